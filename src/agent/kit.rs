@@ -1,0 +1,59 @@
+//! What a launch offers to an agent, and what the agent's description makes of it.
+
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+
+use super::Args;
+use crate::error::Result;
+use crate::model::brief::Catalog;
+use crate::model::skill::Files;
+use crate::sys::env::Env;
+
+pub const PLUGIN_NAME: &str = "cyborgy-workspace";
+/// The folder in a plugin that holds a folder for each skill.
+pub const SKILLS_DIR: &str = "skills";
+
+pub struct Kit<'a> {
+    pub env: &'a Env,
+    /// The folder that the agent will work in.
+    pub folder: &'a Path,
+    pub mcp: McpServer,
+    /// When to use memory, and the notes. They are private: keep them out of argv.
+    pub memory: String,
+    /// The role's instructions, or nothing.
+    pub role: String,
+    pub catalog: Catalog,
+    /// A plugin that holds the listed skills.
+    pub plugin: PathBuf,
+    /// The folder of this workspace's overlays, which the agent has to be able to read.
+    pub overlays: &'a Path,
+    /// Puts files in an overlay that lasts as long as the launch, and answers where it is.
+    pub publish: &'a (dyn Fn(Files) -> Result<PathBuf> + Sync),
+}
+
+/// How to start our MCP server.
+#[derive(Debug, Clone)]
+pub struct McpServer {
+    pub name: &'static str,
+    pub command: String,
+    pub args: Vec<String>,
+    /// The variables that it needs from the agent's environment.
+    pub forwarded: Vec<String>,
+}
+
+/// The arguments to start an agent with, and the variables to set.
+#[derive(Debug, Default)]
+pub struct Invocation {
+    pub args: Vec<OsString>,
+    pub vars: Vec<(&'static str, OsString)>,
+}
+
+impl Invocation {
+    /// Our arguments go first, where they cannot land after a `--` or inside a subcommand.
+    pub fn new(ours: impl IntoIterator<Item = String>, users: Args) -> Self {
+        Self {
+            args: ours.into_iter().map(OsString::from).chain(users.0).collect(),
+            vars: Vec::new(),
+        }
+    }
+}

@@ -1,0 +1,62 @@
+//! All that we know about each agent: one file and one row of [`ALL`] for each.
+
+mod args;
+mod claude;
+mod codex;
+mod kit;
+
+use std::path::PathBuf;
+
+pub use self::args::Args;
+pub use self::kit::{Invocation, Kit, McpServer, PLUGIN_NAME, SKILLS_DIR};
+use crate::error::{Error, Kind, Result};
+use crate::sys::env::Env;
+
+pub static ALL: [&Agent; 2] = [&claude::AGENT, &codex::AGENT];
+
+#[derive(Debug)]
+pub struct Agent {
+    /// Its command, and ours for it.
+    pub name: &'static str,
+    pub title: &'static str,
+    /// The command that installs it.
+    install: &'static str,
+    /// First arguments that start no conversation, and so need nothing from us.
+    plain_commands: &'static [&'static str],
+    /// Options that make it work in another folder.
+    folder_options: &'static [&'static str],
+    /// Adds the kit to the user's arguments, leaving all of the user's own settings in force.
+    pub equip: fn(&Kit<'_>, Args) -> Result<Invocation>,
+}
+
+pub fn named(name: &str) -> Option<&'static Agent> {
+    ALL.into_iter().find(|agent| agent.name == name)
+}
+
+impl Agent {
+    /// The first program of its name on PATH that is not a link back to us.
+    pub fn locate(&self, env: &Env) -> Result<PathBuf> {
+        let us = env.executable()?;
+        let mut found =
+            which::which_in_all(self.name, env.var("PATH"), env.cwd()?).into_iter().flatten();
+        found.find(|path| path.canonicalize().is_ok_and(|path| path != us)).ok_or_else(|| {
+            let message =
+                format!("{} is not installed: there is no `{}` on PATH", self.title, self.name);
+            Error::new(Kind::AgentMissing, message).hint(format!("run `{}`", self.install))
+        })
+    }
+
+    pub fn starts_conversation(&self, args: &Args) -> bool {
+        let is_plain = |first| {
+            ["--help", "-h", "--version"].contains(&first) || self.plain_commands.contains(&first)
+        };
+        !args.first().is_some_and(is_plain)
+    }
+
+    /// The folder that it will work in.
+    pub fn folder(&self, args: &Args, env: &Env) -> Result<PathBuf> {
+        let chosen = args.values(self.folder_options).pop();
+        let cwd = env.cwd()?;
+        Ok(chosen.map_or_else(|| cwd.to_owned(), |folder| cwd.join(folder)))
+    }
+}

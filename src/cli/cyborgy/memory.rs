@@ -1,0 +1,191 @@
+//! `cyborgy memory`.
+
+use std::path::Path;
+
+use clap::{ArgGroup, Args, Subcommand};
+
+use super::{comma_separated, memory_import};
+use crate::backend::Site;
+use crate::cli::ui::{Format, Ui};
+use crate::error::Result;
+use crate::model::memory::{Memory, Note, Scope};
+use crate::model::{limits, text};
+use crate::ops::memory::{EditMemory, Forget, ListMemories, Recall, Remember, Restore};
+use crate::sys::fs;
+
+/// How much of a note a table shows.
+const TEXT_CHARS: usize = 1000;
+
+#[derive(Debug, Subcommand)]
+pub enum Command {
+    /// Store a note, and print its id
+    Add(AddArgs),
+    /// Find notes, the best match first
+    Search(SearchArgs),
+    /// List notes, the pinned first and then the newest
+    List(ListArgs),
+    /// Change a note
+    Edit(EditArgs),
+    /// Forget a note; it can be restored for 30 days
+    Forget(IdArgs),
+    /// Bring back a forgotten or replaced note
+    Restore(IdArgs),
+    /// Store the notes in Markdown or JSON Lines files
+    Import(memory_import::ImportArgs),
+}
+
+#[derive(Debug, Args)]
+pub struct AddArgs {
+    /// The note, or `-` to read it from stdin
+    text: String,
+    /// Keep it for this workspace (the default), or for you everywhere
+    #[arg(long)]
+    scope: Option<Scope>,
+    /// Add a word to find it by; repeatable
+    #[arg(long = "tag", value_name = "TAG")]
+    tags: Vec<String>,
+    /// Give it to the agent at every launch
+    #[arg(long)]
+    pin: bool,
+    /// Forget this older note in its favour
+    #[arg(long, value_name = "ID")]
+    replaces: Option<String>,
+    #[command(flatten)]
+    format: Format,
+}
+
+#[derive(Debug, Args)]
+pub struct SearchArgs {
+    /// Words, identifiers or paths; put `--` before one that starts with a hyphen
+    #[arg(required = true)]
+    query: Vec<String>,
+    /// Show at most this many
+    #[arg(long, value_name = "N", default_value_t = 10, value_parser = clap::value_parser!(u32).range(1..))]
+    limit: u32,
+    #[command(flatten)]
+    format: Format,
+}
+
+#[derive(Debug, Args)]
+pub struct ListArgs {
+    /// Show only this scope
+    #[arg(long)]
+    scope: Option<Scope>,
+    /// Show the notes that can be restored
+    #[arg(long)]
+    forgotten: bool,
+    /// Show at most this many
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+    limit: Option<u32>,
+    #[command(flatten)]
+    format: Format,
+}
+
+#[derive(Debug, Args)]
+#[command(group = ArgGroup::new("change").required(true).multiple(true))]
+pub struct EditArgs {
+    /// The note's id
+    #[arg(index = 1)]
+    id: String,
+    /// The new text, or `-` to read it from stdin
+    #[arg(index = 2, group = "change")]
+    text: Option<String>,
+    /// Move it to this scope
+    #[arg(long, group = "change")]
+    scope: Option<Scope>,
+    /// Replace its tags; repeatable, and `--tag ''` leaves none
+    #[arg(long = "tag", value_name = "TAG", group = "change")]
+    tags: Option<Vec<String>>,
+    /// Give it to the agent at every launch
+    #[arg(long, group = "change")]
+    pin: bool,
+    /// Undo `--pin`
+    #[arg(long, group = "change", conflicts_with = "pin")]
+    unpin: bool,
+    #[command(flatten)]
+    format: Format,
+}
+
+#[derive(Debug, Args)]
+pub struct IdArgs {
+    /// The note's id
+    id: String,
+    #[command(flatten)]
+    format: Format,
+}
+
+pub async fn run(command: Command, site: &Site, ui: &Ui) -> Result<()> {
+    let confirm = |format, memory: Memory, status: String| {
+        ui.status(status);
+        ui.show(format, &memory, |_| Ok(()))
+    };
+    match command {
+        Command::Add(AddArgs { text, scope, tags, pin, replaces, format }) => {
+            let note = Note {
+                text: text_or_stdin(text)?,
+                scope,
+                tags: tags.into_iter().collect(),
+                pinned: pin,
+            };
+            let remembered = site.call(Remember { note, replaces }).await?;
+            if !remembered.is_new {
+                ui.status("That note was already stored.");
+            }
+            ui.show(format, &remembered.memory, |memory| ui.line(&memory.id))
+        }
+        Command::Search(SearchArgs { query, limit, format }) => {
+            let memories = site.call(Recall { query: query.join(" "), limit }).await?;
+            ui.show(format, &memories, |memories| table(ui, memories, "No note matches."))
+        }
+        Command::List(ListArgs { scope, forgotten, limit, format }) => {
+            let memories = site.call(ListMemories { scope, forgotten, limit }).await?;
+            let none = if forgotten {
+                "No forgotten notes."
+            } else {
+                "No notes yet. Add one with `cyborgy memory add TEXT`."
+            };
+            ui.show(format, &memories, |memories| table(ui, memories, none))
+        }
+        Command::Edit(EditArgs { id, text, scope, tags, pin, unpin, format }) => {
+            let text = text.map(text_or_stdin).transpose()?;
+            let (tags, pinned) = (tags.map(FromIterator::from_iter), (pin || unpin).then_some(pin));
+            let status = format!("Changed {id}.");
+            confirm(format, site.call(EditMemory { id, text, scope, tags, pinned }).await?, status)
+        }
+        Command::Forget(IdArgs { id, format }) => {
+            let status =
+                format!("Forgot {id}. For 30 days, `cyborgy memory restore {id}` brings it back.");
+            confirm(format, site.call(Forget { id }).await?, status)
+        }
+        Command::Restore(IdArgs { id, format }) => {
+            let status = format!("Restored {id}.");
+            confirm(format, site.call(Restore { id }).await?, status)
+        }
+        Command::Import(args) => memory_import::run(args, site, ui).await,
+    }
+}
+
+fn text_or_stdin(text: String) -> Result<String> {
+    if text == "-" {
+        fs::read_text_from(std::io::stdin(), Path::new("stdin"), limits::MEMORY)
+    } else {
+        Ok(text)
+    }
+}
+
+fn table(ui: &Ui, memories: &[Memory], when_empty: &str) -> Result<()> {
+    let rows = memories.iter().map(|memory| {
+        let marks = [(memory.pinned, "pinned"), (memory.scope == Scope::User, "user")];
+        let marks =
+            marks.into_iter().filter(|(applies, _)| *applies).map(|(_, mark)| mark.to_owned());
+        let marks = comma_separated(marks.chain(memory.tags.iter().map(|tag| format!("#{tag}"))));
+        let note = text::shorten(&text::one_line(&memory.text), TEXT_CHARS).into_owned();
+        [
+            memory.id.clone(),
+            memory.created_at.strftime("%F").to_string(),
+            memory.agent.clone().unwrap_or_else(|| memory.author.clone()),
+            if marks.is_empty() { note } else { format!("{note} [{marks}]") },
+        ]
+    });
+    ui.table(["ID", "DATE", "BY", "NOTE"], rows, when_empty)
+}

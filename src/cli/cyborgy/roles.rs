@@ -1,0 +1,146 @@
+//! `cyborgy roles`.
+
+use std::path::PathBuf;
+
+use clap::{ArgGroup, Args, Subcommand};
+
+use super::comma_separated;
+use crate::backend::Site;
+use crate::cli::ui::{Format, Ui};
+use crate::error::Result;
+use crate::model::name::Name;
+use crate::model::role::Role;
+use crate::model::{limits, text};
+use crate::ops::roles::{AssignRole, CreateRole, DeleteRole, EditRole, GetRole, ListRoles};
+use crate::sys::fs;
+
+#[derive(Debug, Subcommand)]
+pub enum Command {
+    /// Define a role
+    Create(RoleArgs),
+    /// List the roles
+    List(Format),
+    /// Show a role's skills and instructions
+    Show {
+        /// The role's name
+        name: Name,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// Replace a role's instructions, or add or remove skills
+    #[command(group = ArgGroup::new("change").required(true).multiple(true)
+        .args(["instructions", "instructions_file", "skills", "remove_skills"]))]
+    Edit {
+        #[command(flatten)]
+        role: RoleArgs,
+        /// Take this skill away from it; repeatable
+        #[arg(long = "remove-skill", value_name = "SKILL")]
+        remove_skills: Vec<Name>,
+    },
+    /// Delete a role, and unassign it everywhere
+    Remove {
+        /// The role's name
+        name: Name,
+    },
+    /// Give every launch in this workspace a role
+    Assign {
+        /// The role's name
+        name: Name,
+    },
+    /// Leave this workspace without a role
+    Unassign,
+}
+
+#[derive(Debug, Args)]
+pub struct RoleArgs {
+    /// The role's name
+    name: Name,
+    /// What an agent in this role is told
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    instructions: Option<String>,
+    /// Read the instructions from this file
+    #[arg(long, value_name = "FILE", conflicts_with = "instructions")]
+    instructions_file: Option<PathBuf>,
+    /// Give it this stored skill; repeatable
+    #[arg(long = "skill", value_name = "SKILL")]
+    skills: Vec<Name>,
+    #[command(flatten)]
+    format: Format,
+}
+
+impl RoleArgs {
+    fn instructions(&self) -> Result<Option<String>> {
+        let from_file =
+            self.instructions_file.as_ref().map(|path| fs::read_text(path, limits::PROMPT));
+        Ok(from_file.transpose()?.or_else(|| self.instructions.clone()))
+    }
+}
+
+pub async fn run(command: Command, site: &Site, ui: &Ui) -> Result<()> {
+    match command {
+        Command::Create(args) => {
+            let instructions = args.instructions()?.unwrap_or_default();
+            let role =
+                Role { name: args.name, instructions, skills: args.skills.into_iter().collect() };
+            let role = site.call(CreateRole(role)).await?;
+            let name = &role.name;
+            ui.status(format!("Created role {name}. Use it with `cyborgy roles assign {name}` or `cyborgy --role {name} AGENT`."));
+            ui.show(args.format, &role, |_| Ok(()))?;
+        }
+        Command::List(format) => ui.show(format, &site.call(ListRoles).await?, |roles| {
+            let rows = roles.iter().map(|role| {
+                let summary = text::shorten(&text::one_line(&role.instructions), 100).into_owned();
+                [
+                    role.name.to_string(),
+                    text::shorten(&comma_separated(&role.skills), 40).into_owned(),
+                    summary,
+                ]
+            });
+            ui.table(
+                ["NAME", "SKILLS", "INSTRUCTIONS"],
+                rows,
+                "No roles yet. Define one with `cyborgy roles create NAME`.",
+            )
+        })?,
+        Command::Show { name, format } => {
+            ui.show(format, &site.call(GetRole { name }).await?, |role| {
+                ui.fields(&[
+                    ("Name", role.name.to_string()),
+                    ("Skills", comma_separated(&role.skills)),
+                ])?;
+                if role.instructions.is_empty() {
+                    Ok(())
+                } else {
+                    ui.line(format!("\n{}", role.instructions))
+                }
+            })?
+        }
+        Command::Edit { role: args, remove_skills } => {
+            let edit = EditRole {
+                instructions: args.instructions()?,
+                name: args.name,
+                add_skills: args.skills.into_iter().collect(),
+                remove_skills: remove_skills.into_iter().collect(),
+            };
+            let role = site.call(edit).await?;
+            ui.status(format!("Changed role {}.", role.name));
+            ui.show(args.format, &role, |_| Ok(()))?;
+        }
+        Command::Remove { name } => match site.call(DeleteRole { name: name.clone() }).await? {
+            0 => ui.status(format!("Deleted role {name}.")),
+            count => ui.status(format!(
+                "Deleted role {name}, and unassigned it from {}.",
+                text::plural(count, "workspace")
+            )),
+        },
+        Command::Assign { name } => {
+            site.call(AssignRole { name: Some(name.clone()) }).await?;
+            ui.status(format!("This workspace now has role {name}."));
+        }
+        Command::Unassign => match site.call(AssignRole { name: None }).await? {
+            Some(name) => ui.status(format!("This workspace no longer has role {name}.")),
+            None => ui.status("This workspace has no role."),
+        },
+    }
+    Ok(())
+}

@@ -1,0 +1,251 @@
+//! `cyborgy skills install` and `update`.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use clap::Args;
+
+use crate::backend::{Client, Site};
+use crate::cli::ui::{Format, Ui};
+use crate::error::{Error, IoContext, Result};
+use crate::model::name::Name;
+use crate::model::skill::SKILL_MD;
+use crate::model::source::{Source, Tree, without_credentials};
+use crate::model::text;
+use crate::ops::skills::{Basis, Change, EnableSkills, GetSkill, ListSkills, SaveSkill, Saved};
+use crate::skills::{self, SkillTree};
+use crate::sys::fs;
+
+#[derive(Debug, Args)]
+pub struct InstallArgs {
+    /// A folder, `URL[#REF]` of a Git repository, `owner/repo[/PATH][#REF]` on GitHub, or the name of a stored skill
+    source: String,
+    /// Enable for you in every workspace
+    #[arg(long)]
+    global: bool,
+    /// Store the skill under this name
+    #[arg(long)]
+    name: Option<Name>,
+    /// Replace a different skill that has the same name
+    #[arg(long)]
+    force: bool,
+    #[command(flatten)]
+    format: Format,
+}
+
+#[derive(Debug, Args)]
+pub struct UpdateArgs {
+    /// The skills to update; by default, all that have a source
+    #[arg(value_name = "NAME")]
+    names: Vec<Name>,
+    /// Take the source's version even over pushed edits
+    #[arg(long)]
+    force: bool,
+    #[command(flatten)]
+    format: Format,
+}
+
+pub async fn install(args: InstallArgs, site: &Site, ui: &Ui) -> Result<()> {
+    let mut batch = Batch::new(site, ui, args.force)?;
+    match locate(&args.source)? {
+        Wanted::Source(source) => batch.save_tree(&source, args.name).await?,
+        Wanted::Stored(_) if args.name.is_some() => {
+            return Err(Error::usage("`--name` cannot rename a stored skill")
+                .hint("install it from its folder or URL"));
+        }
+        Wanted::Stored(name) => {
+            let version = batch.client.call(GetSkill { name: name.clone() }).await?.skill.version;
+            batch.saved.push(Saved { name, version, change: Change::Unchanged });
+        }
+    }
+
+    let names = batch.saved.iter().map(|saved| saved.name.clone()).collect();
+    batch.client.call(EnableSkills { names, global: args.global }).await?;
+    if !batch.saved.is_empty() {
+        let place = if args.global { "in every workspace" } else { "for this workspace" };
+        ui.status(format!("Enabled {} {place}.", text::plural(batch.saved.len(), "skill")));
+    }
+    batch.finish(args.format, "installed")
+}
+
+pub async fn update(args: UpdateArgs, site: &Site, ui: &Ui) -> Result<()> {
+    let mut batch = Batch::new(site, ui, args.force)?;
+    let mut wanted =
+        if args.names.is_empty() { batch.client.call(ListSkills).await? } else { Vec::new() };
+    for name in args.names {
+        let skill = batch.client.call(GetSkill { name }).await?.skill;
+        if skill.source.is_none() {
+            return Err(Error::invalid(format!(
+                "skill `{}` was pushed, and has no source",
+                skill.name
+            ))
+            .hint("change it with `cyborgy skills pull` and `push`"));
+        }
+        wanted.push(skill);
+    }
+
+    let mut by_tree = BTreeMap::<Tree, Vec<(Name, Source)>>::new();
+    for (name, source) in wanted.into_iter().filter_map(|skill| Some((skill.name, skill.source?))) {
+        by_tree.entry(source.tree.clone()).or_default().push((name, source));
+    }
+    if by_tree.is_empty() {
+        ui.status("No stored skill has a source.");
+    }
+    for (tree, members) in by_tree {
+        match skills::fetch(&tree) {
+            Ok(fetched) => {
+                for (name, source) in members {
+                    batch.save(&fetched, source, Some(name)).await;
+                }
+            }
+            Err(error) => {
+                ui.error(&error);
+                batch.failures += members.len();
+            }
+        }
+    }
+    batch.finish(args.format, "updated")
+}
+
+enum Wanted {
+    Source(Source),
+    Stored(Name),
+}
+
+/// What exists on disk comes first, unless it is just a folder that shares a stored skill's name.
+fn locate(text: &str) -> Result<Wanted> {
+    let (path, name) = (Path::new(text), text.parse::<Name>());
+    if path.exists() {
+        let is_skill_md = path.file_name().is_some_and(|name| name.eq_ignore_ascii_case(SKILL_MD));
+        let folder = if is_skill_md {
+            Path::new(".").join(path).with_file_name("")
+        } else {
+            path.to_owned()
+        };
+        let folder = folder.canonicalize().cannot("read", path)?;
+        fs::utf8(&folder)?;
+        if name.is_err() || !SkillTree::open(&folder)?.find(Path::new(""))?.skills.is_empty() {
+            return Ok(Wanted::Source(Source {
+                tree: Tree::Folder { folder },
+                path: PathBuf::new(),
+            }));
+        }
+    }
+    name.map(Wanted::Stored)
+        .ok()
+        .or_else(|| Source::parse_git(text).map(Wanted::Source))
+        .ok_or_else(|| {
+            Error::not_found(format!(
+                "`{}` is not a folder, a Git address or a skill's name",
+                without_credentials(text)
+            ))
+            .hint("check the path, or run `cyborgy skills install --help`")
+        })
+}
+
+/// Saves skills one by one. A skill that fails is reported, and does not stop the others.
+struct Batch<'a> {
+    client: Client<'a>,
+    ui: &'a Ui,
+    force: bool,
+    saved: Vec<Saved>,
+    /// The name, version and source of each skill read so far.
+    seen: BTreeMap<Name, (String, Source)>,
+    failures: usize,
+}
+
+impl<'a> Batch<'a> {
+    fn new(site: &'a Site, ui: &'a Ui, force: bool) -> Result<Self> {
+        Ok(Self {
+            client: site.client()?,
+            ui,
+            force,
+            saved: Vec::new(),
+            seen: BTreeMap::new(),
+            failures: 0,
+        })
+    }
+
+    async fn save_tree(&mut self, source: &Source, name: Option<Name>) -> Result<()> {
+        let tree = skills::fetch(&source.tree)?;
+        let mut found = tree.find(&source.path).map_err(|error| error.within(&source.tree))?;
+        found.skipped.iter().for_each(|reason| self.ui.warn(format!("not searched: {reason}")));
+        if found.skills.is_empty() {
+            return Err(Error::not_found(format!("there is no SKILL.md in {source}"))
+                .hint("name a skill's folder, or a folder with skills below it"));
+        }
+        if name.is_some() && found.skills.len() > 1 {
+            if found.skills[0] != source.path {
+                return Err(Error::usage(format!(
+                    "`--name` names one skill, and {source} has {}",
+                    found.skills.len()
+                ))
+                .hint("name the folder of one of them"));
+            }
+            found.skills.truncate(1);
+        }
+        for path in found.skills {
+            self.save(&tree, Source { tree: source.tree.clone(), path }, name.clone()).await;
+        }
+        Ok(())
+    }
+
+    async fn save(&mut self, tree: &SkillTree, source: Source, name: Option<Name>) {
+        let place = Source { path: source.path.join(SKILL_MD), ..source.clone() };
+        if let Err(error) = self.try_save(tree, source, name).await {
+            self.ui.error(&error.within(place));
+            self.failures += 1;
+        }
+    }
+
+    async fn try_save(
+        &mut self,
+        tree: &SkillTree,
+        source: Source,
+        name: Option<Name>,
+    ) -> Result<()> {
+        let skill = tree.read(&source.path)?;
+        let (name, version) = (name.unwrap_or(skill.name), skill.files.version());
+        match self.seen.get(&name) {
+            // Collections often hold a copy of each skill for each agent.
+            Some((seen, _)) if *seen == version => return Ok(()),
+            Some((_, first)) => {
+                return Err(Error::conflict(format!(
+                    "a different skill, {first}, is also named `{name}`"
+                ))
+                .hint("install this one alone with `--name OTHER`"));
+            }
+            None => self.seen.insert(name.clone(), (version, source.clone())),
+        };
+        skill
+            .skipped
+            .iter()
+            .for_each(|reason| self.ui.warn(format!("left out of {name}: {reason}")));
+
+        let save = SaveSkill {
+            name,
+            files: skill.files,
+            basis: Basis::Fetched(source),
+            force: self.force,
+        };
+        let saved = self.client.call(save).await?;
+        let change = match saved.change {
+            Change::Added => "Added",
+            Change::Updated => "Updated",
+            Change::Unchanged => "Unchanged",
+        };
+        self.ui.status(format!("{change} {} {}", saved.name, saved.version));
+        self.saved.push(saved);
+        Ok(())
+    }
+
+    fn finish(self, format: Format, verb: &str) -> Result<()> {
+        self.ui.show(format, &self.saved, |_| Ok(()))?;
+        match self.failures {
+            0 => Ok(()),
+            count => {
+                Err(Error::failed(format!("{} could not be {verb}", text::plural(count, "skill"))))
+            }
+        }
+    }
+}

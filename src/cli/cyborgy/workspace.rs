@@ -1,0 +1,81 @@
+//! `cyborgy workspace`.
+
+use clap::Subcommand;
+use serde::Serialize;
+
+use super::{agent_parser, comma_separated};
+use crate::agent::{self, Agent, Args};
+use crate::backend::Site;
+use crate::cli::ui::{Format, Ui};
+use crate::error::Result;
+use crate::launch;
+use crate::model::brief::Catalog;
+use crate::model::workspace::Workspace;
+use crate::ops::workspace::GetWorkspace;
+
+#[derive(Debug, Subcommand)]
+pub enum Command {
+    /// Show this workspace's identity, role and skills
+    Show(Format),
+    /// Build the overlays now, as each launch does by itself
+    Sync {
+        /// Build only for this agent
+        #[arg(long, value_name = "AGENT", value_parser = agent_parser())]
+        target: Option<&'static Agent>,
+        #[command(flatten)]
+        format: Format,
+    },
+}
+
+#[derive(Serialize)]
+struct Synced {
+    name: &'static str,
+    plugin: String,
+    listed_skills: usize,
+    unlisted_skills: usize,
+}
+
+pub async fn run(command: Command, site: &Site, ui: &Ui) -> Result<()> {
+    match command {
+        Command::Show(format) => {
+            ui.show(format, &site.call(GetWorkspace).await?, |workspace| show(workspace, ui))
+        }
+        Command::Sync { target, format } => {
+            let mut report = Vec::new();
+            for agent in target.map_or(agent::ALL.to_vec(), |agent| vec![agent]) {
+                let prepared = launch::prepare(site, agent, Args::default()).await?;
+                report.push(Synced {
+                    name: agent.name,
+                    plugin: prepared.plugin.display().to_string(),
+                    listed_skills: prepared.catalog.listed.len(),
+                    unlisted_skills: prepared.catalog.unlisted,
+                });
+            }
+            ui.show(format, &report, |report| {
+                let rows = report.iter().map(|synced| {
+                    [
+                        synced.name.to_owned(),
+                        synced.listed_skills.to_string(),
+                        synced.plugin.clone(),
+                    ]
+                });
+                ui.table(["AGENT", "SKILLS", "PLUGIN"], rows, "")
+            })
+        }
+    }
+}
+
+fn show(workspace: &Workspace, ui: &Ui) -> Result<()> {
+    let Catalog { listed, unlisted } = Catalog::within_budget(&workspace.skills);
+    let mut skills = comma_separated(
+        listed.iter().map(|skill| format!("{} ({})", skill.name, skill.via.label())),
+    );
+    if unlisted > 0 {
+        skills += &format!(", and {unlisted} more that agents find by searching");
+    }
+    ui.fields(&[
+        ("Workspace", workspace.id.clone()),
+        ("Role", workspace.role.as_ref().map_or("none".to_owned(), |role| role.name.to_string())),
+        ("Skills", if skills.is_empty() { "none".to_owned() } else { skills }),
+    ])
+}

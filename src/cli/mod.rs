@@ -1,0 +1,107 @@
+//! The command lines of every entry point. Only this module prints.
+
+mod cyborgy;
+mod mcp;
+mod ui;
+
+use std::ffi::OsString;
+use std::path::Path;
+
+use clap::{ArgMatches, Command, FromArgMatches};
+
+pub use self::ui::Ui;
+use crate::backend::Site;
+use crate::error::{Error, Result};
+use crate::model::profile::Profile;
+use crate::sys::env::Env;
+
+/// How the process ends.
+pub enum Exit {
+    Code(u8),
+    /// It becomes this command.
+    Exec(Box<std::process::Command>),
+}
+
+impl Exit {
+    const SUCCESS: Self = Self::Code(0);
+}
+
+#[derive(Debug, Clone, Copy)]
+enum Program {
+    Cyborgy,
+    Mcp,
+}
+
+const ENTRY_POINTS: [(Program, Profile); 4] = [
+    (Program::Cyborgy, Profile::Prod),
+    (Program::Mcp, Profile::Prod),
+    (Program::Cyborgy, Profile::Dev),
+    (Program::Mcp, Profile::Dev),
+];
+
+impl Program {
+    fn name(self, profile: Profile) -> &'static str {
+        match self {
+            Self::Cyborgy => profile.program(),
+            Self::Mcp => profile.mcp_program(),
+        }
+    }
+
+    fn command(self, profile: Profile) -> Command {
+        let command = match self {
+            Self::Cyborgy => cyborgy::command(),
+            Self::Mcp => mcp::command(),
+        };
+        command
+            .name(self.name(profile))
+            .bin_name(self.name(profile))
+            .version(env!("CARGO_PKG_VERSION"))
+    }
+}
+
+/// The grammar of each entry point on the default profile, for the generated reference.
+pub fn entry_points() -> [Command; 2] {
+    [Program::Cyborgy, Program::Mcp].map(|program| program.command(Profile::Prod))
+}
+
+/// Runs the entry point that `args[0]` names. Any name that is not ours means `cyborgy`.
+pub fn run(env: Env, mut args: Vec<OsString>, ui: &Ui) -> Result<Exit> {
+    let named = |arg: &OsString| {
+        let name = Path::new(arg).file_name()?;
+        ENTRY_POINTS.into_iter().find(|(program, profile)| name == program.name(*profile))
+    };
+    // A `run-as` that names no entry point is left for clap to explain.
+    if args.get(1).is_some_and(|arg| arg == "run-as") && args.get(2).and_then(named).is_some() {
+        args.drain(..2);
+    }
+    let (program, profile) = args.first().and_then(named).unwrap_or(ENTRY_POINTS[0]);
+    let ui = &ui.for_profile(profile);
+
+    let agent_args = match program {
+        Program::Cyborgy => cyborgy::split_off_agent_args(&mut args),
+        Program::Mcp => Vec::new(),
+    };
+    let matches = match program.command(profile).try_get_matches_from(args) {
+        Ok(matches) => matches,
+        Err(usage) => return Ok(ui.usage(&usage)),
+    };
+    let site = Site::new(env, profile, matches.try_get_one("role").ok().flatten().cloned())?;
+
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build();
+    let runtime = runtime.map_err(|error| Error::failed(format!("cannot start: {error}")))?;
+    let outcome = runtime.block_on(async {
+        let outcome = match program {
+            Program::Cyborgy => cyborgy::run(&matches, agent_args, &site, ui).await,
+            Program::Mcp => mcp::run(parsed(&matches)?, &site).await,
+        };
+        site.backend.close().await;
+        outcome
+    });
+    // A thread may still be waiting on stdin.
+    runtime.shutdown_background();
+    outcome.map_err(|error| ui.respelled(error))
+}
+
+fn parsed<T: FromArgMatches>(matches: &ArgMatches) -> Result<T> {
+    T::from_arg_matches(matches).map_err(|error| Error::usage(error.to_string()))
+}

@@ -1,0 +1,154 @@
+//! Output: data on stdout, everything else on stderr, and stored text never as terminal commands.
+
+use std::borrow::Cow;
+use std::fmt::Display;
+use std::io::{self, ErrorKind, IsTerminal, Write};
+
+use clap::Args;
+use clap::builder::styling::{AnsiColor, Style};
+use comfy_table::{ColumnConstraint, ContentArrangement, Table, presets};
+use serde::Serialize;
+
+use super::Exit;
+use crate::error::{Error, Result};
+use crate::model::profile::Profile;
+use crate::sys::env::Env;
+
+#[derive(Debug, Clone, Copy, Args)]
+pub struct Format {
+    /// Print JSON
+    #[arg(long)]
+    pub json: bool,
+}
+
+#[derive(Debug, Clone)]
+pub struct Ui {
+    coloured: bool,
+    profile: Profile,
+}
+
+impl Ui {
+    pub fn new(env: &Env) -> Self {
+        let coloured = env.var("NO_COLOR").is_none() && io::stderr().is_terminal();
+        Self { coloured, profile: Profile::Prod }
+    }
+
+    pub fn for_profile(&self, profile: Profile) -> Self {
+        Self { profile, ..*self }
+    }
+
+    /// Prints `value` as JSON if that was asked for, and otherwise leaves it to `for_people`.
+    pub fn show<T: Serialize>(
+        &self,
+        format: Format,
+        value: &T,
+        for_people: impl FnOnce(&T) -> Result<()>,
+    ) -> Result<()> {
+        if format.json {
+            write_out(&serde_json::to_string_pretty(value)?)
+        } else {
+            for_people(value)
+        }
+    }
+
+    pub fn line(&self, text: impl Display) -> Result<()> {
+        write_out(&inert(&text.to_string()))
+    }
+
+    /// Prints labelled values, leaving out the empty ones.
+    pub fn fields(&self, fields: &[(&str, String)]) -> Result<()> {
+        let width = fields.iter().map(|(label, _)| label.len()).max().unwrap_or_default();
+        let mut fields = fields.iter().filter(|(_, value)| !value.is_empty());
+        fields.try_for_each(|(label, value)| self.line(format!("{label:width$}  {value}")))
+    }
+
+    /// Prints rows, or says `when_empty`. On a terminal the last column wraps.
+    pub fn table<const N: usize>(
+        &self,
+        header: [&str; N],
+        rows: impl IntoIterator<Item = [String; N]>,
+        when_empty: &str,
+    ) -> Result<()> {
+        let mut table = Table::new();
+        table.load_style(presets::NOTHING).set_header(header);
+        table.add_rows(rows.into_iter().map(|row| row.map(|cell| inert(&cell).into_owned())));
+        if table.is_empty() {
+            self.status(when_empty);
+            return Ok(());
+        }
+        for (index, column) in table.column_iter_mut().enumerate() {
+            column.set_padding((0, 2));
+            if index + 1 < N {
+                column.set_constraint(ColumnConstraint::ContentWidth);
+            }
+        }
+        if let Some((width, _)) = terminal_size::terminal_size_of(io::stdout()) {
+            table.set_content_arrangement(ContentArrangement::Dynamic).set_width(width.0.max(80));
+        }
+        write_out(&table.trim_fmt())
+    }
+
+    pub fn status(&self, text: impl Display) {
+        write_err(&inert(&self.respell(&text.to_string())));
+    }
+
+    pub fn warn(&self, text: impl Display) {
+        self.labelled("warning", AnsiColor::Yellow, &text.to_string());
+    }
+
+    pub fn error(&self, error: &Error) {
+        self.labelled("error", AnsiColor::Red, &error.message);
+        if let Some(hint) = &error.hint {
+            self.labelled("hint", AnsiColor::Cyan, &self.respell(hint));
+        }
+    }
+
+    /// Prints clap's help, version or complaint.
+    pub fn usage(&self, usage: &clap::Error) -> Exit {
+        let _ = usage.print();
+        Exit::Code(if usage.use_stderr() { 2 } else { 0 })
+    }
+
+    pub fn respelled(&self, error: Error) -> Error {
+        Error { hint: error.hint.map(|hint| self.respell(&hint)), ..error }
+    }
+
+    /// A command that we suggest has to act on the profile in use.
+    fn respell(&self, text: &str) -> String {
+        text.replace("`cyborgy ", &format!("`{} ", self.profile.program()))
+    }
+
+    fn labelled(&self, label: &str, colour: AnsiColor, text: &str) {
+        let style = if self.coloured { colour.on_default().bold() } else { Style::new() };
+        write_err(&format!("{style}{label}:{style:#} {}", inert(text)));
+    }
+}
+
+/// A closed pipe is no failure: the reader has had enough, and the command still does its work.
+fn write_out(text: &str) -> Result<()> {
+    match writeln!(io::stdout(), "{text}") {
+        Err(error) if error.kind() != ErrorKind::BrokenPipe => {
+            Err(Error::failed(format!("cannot write the output: {error}")))
+        }
+        _ => Ok(()),
+    }
+}
+
+fn write_err(text: &str) {
+    // There is nowhere left to report a failure of stderr.
+    let _ = writeln!(io::stderr(), "{text}");
+}
+
+/// Spells out the characters that would command a terminal or reorder its text.
+fn inert(text: &str) -> Cow<'_, str> {
+    let is_active = |c: char| {
+        (c.is_control() && c != '\n' && c != '\t')
+            || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+    };
+    if !text.contains(is_active) {
+        return text.into();
+    }
+    text.chars()
+        .map(|c| if is_active(c) { c.escape_unicode().to_string() } else { c.to_string() })
+        .collect()
+}

@@ -1,0 +1,135 @@
+//! Turns the workspace into what one launch of an agent needs.
+
+mod overlay;
+
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use serde_json::json;
+
+use self::overlay::Overlays;
+use crate::agent::{Agent, Args, Invocation, Kit, McpServer, PLUGIN_NAME, SKILLS_DIR};
+use crate::backend::{Client, Site};
+use crate::error::{Error, Result};
+use crate::model::brief::{self, Catalog};
+use crate::model::skill::{ActiveSkill, Files};
+use crate::model::text;
+use crate::ops::memory::ListMemories;
+use crate::ops::skills::GetSkillFiles;
+use crate::ops::workspace::GetWorkspace;
+use crate::sys::dirs::Dirs;
+use crate::sys::env::{self, Env};
+use crate::sys::fs;
+
+/// An agent may start another through us, but not this often in a row.
+const MAX_DEPTH: u32 = 8;
+
+/// An agent's command line, and what went into it.
+pub struct Prepared {
+    pub invocation: Invocation,
+    pub plugin: PathBuf,
+    pub catalog: Catalog,
+}
+
+/// Builds the overlays, which stay for as long as this process, or what it execs, lives.
+pub async fn prepare(site: &Site, agent: &Agent, args: Args) -> Result<Prepared> {
+    let folder = agent.folder(&args, &site.env)?;
+    let client = site.client_in(&folder)?;
+    let workspace = client.call(GetWorkspace).await?;
+    let notes = client
+        .call(ListMemories { limit: Some(brief::MAX_NOTES), ..ListMemories::default() })
+        .await?;
+    let catalog = Catalog::within_budget(&workspace.skills);
+    let overlays = Overlays::new(&site.dirs, &workspace.id)?;
+
+    let kit = Kit {
+        env: &site.env,
+        folder: &folder,
+        mcp: mcp_server(site)?,
+        memory: brief::memory(&notes),
+        role: workspace.role.as_ref().map(brief::role).unwrap_or_default(),
+        plugin: plugin(&client, &overlays, &catalog.listed).await?,
+        catalog,
+        overlays: &overlays.folder(),
+        publish: &|files| overlays.publish(&files),
+    };
+    let mut invocation = (agent.equip)(&kit, args)?;
+    invocation.vars.push((env::AGENT, agent.name.into()));
+    invocation.vars.extend(client.caller.role.map(|role| (env::ROLE, role.as_str().into())));
+    // The MCP server may start in another folder, where a relative path would mean another place.
+    for name in [env::HOME, env::CACHE_HOME] {
+        invocation.vars.extend(site.env.path(name).map(|path| (name, path.into())));
+    }
+    overlays.collect();
+    Ok(Prepared { invocation, plugin: kit.plugin, catalog: kit.catalog })
+}
+
+fn mcp_server(site: &Site) -> Result<McpServer> {
+    let is_needed = |name: &&str| {
+        name.starts_with("CYBORGY_")
+            || name.starts_with("XDG_")
+            || name.to_uppercase().ends_with("_PROXY")
+            || ["SSL_CERT_FILE", "RUST_LOG"].contains(name)
+    };
+    let forwarded: BTreeSet<_> =
+        site.env.names().filter(is_needed).chain([env::AGENT, env::ROLE]).collect();
+    Ok(McpServer {
+        name: site.profile.program(),
+        command: fs::utf8(site.env.executable()?)?.to_owned(),
+        args: vec!["run-as".to_owned(), site.profile.mcp_program().to_owned()],
+        forwarded: forwarded.into_iter().map(str::to_owned).collect(),
+    })
+}
+
+/// The command that starts the agent's program.
+pub fn command(env: &Env, program: &Path, invocation: Invocation) -> Result<Command> {
+    let depth = env.text(env::DEPTH).and_then(|depth| depth.parse().ok()).unwrap_or(0);
+    if depth >= MAX_DEPTH {
+        return Err(Error::failed(format!("{} keeps starting Cyborgy again", program.display()))
+            .hint("put the real agent first on PATH, and use a shell alias to wrap it"));
+    }
+    let mut command = Command::new(program);
+    command.args(invocation.args).envs(invocation.vars).env(env::DEPTH, (depth + 1).to_string());
+    tracing::debug!(program = %program.display(), "starting the agent");
+    Ok(command)
+}
+
+/// The folder of one skill, in an overlay of its own.
+pub async fn skill_folder(
+    client: &Client<'_>,
+    dirs: &Dirs,
+    skill: &ActiveSkill,
+) -> Result<PathBuf> {
+    let overlays = Overlays::new(dirs, &client.caller.workspace.id)?;
+    let plugin = plugin(client, &overlays, std::slice::from_ref(skill)).await?;
+    overlays.collect();
+    Ok(plugin.join(SKILLS_DIR).join(skill.name.as_str()))
+}
+
+/// A plugin that holds `skills`. It is named after their versions, so a warm launch reads none.
+async fn plugin(
+    client: &Client<'_>,
+    overlays: &Overlays,
+    skills: &[ActiveSkill],
+) -> Result<PathBuf> {
+    const RELEASE: &str = env!("CARGO_PKG_VERSION");
+    let versions = skills.iter().flat_map(|skill| [skill.name.as_str(), &skill.version]);
+    let overlay =
+        overlays.hold(&format!("plugin-{}", text::short_digest(versions.chain([RELEASE]))))?;
+    if overlay.exists() {
+        return Ok(overlay);
+    }
+
+    let draft = overlays.draft()?;
+    let manifest = json!({"name": PLUGIN_NAME, "version": RELEASE, "description": "The skills of this workspace"});
+    draft.add("", &Files::default().with(".claude-plugin/plugin.json", manifest.to_string()))?;
+    for ActiveSkill { name, version, .. } in skills {
+        let files =
+            client.call(GetSkillFiles { name: name.clone(), version: version.clone() }).await?;
+        let files =
+            files.conforming(name).map_err(|error| error.within(format!("skill `{name}`")))?;
+        draft.add(&format!("{SKILLS_DIR}/{name}"), &files)?;
+    }
+    draft.finish(overlay)
+}

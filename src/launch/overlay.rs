@@ -1,0 +1,169 @@
+//! Overlays: generated folders outside the repository, which never change once they exist.
+//!
+//! ```text
+//! workspaces/KEY/overlays/NAME/        named after its contents, so launches share it safely
+//! workspaces/KEY/launches/PROCESS/NAME says that this process uses that overlay
+//! ```
+//!
+//! A launch records its use before it looks for the overlay, and collection reads the records
+//! under the same lock, so nothing in use is ever removed. Half-built and half-removed overlays
+//! stay inside a launch's folder, and go with it.
+
+use std::cmp::Reverse;
+use std::collections::BTreeSet;
+use std::fs::File;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime};
+
+use tempfile::TempDir;
+
+use crate::error::{IoContext, Result};
+use crate::model::skill::Files;
+use crate::model::text;
+use crate::sys::dirs::Dirs;
+use crate::sys::fs::{self, Access};
+use crate::sys::process::{Liveness, ProcessId};
+
+const OVERLAYS: &str = "overlays";
+const LAUNCHES: &str = "launches";
+
+const DAY: Duration = Duration::from_secs(24 * 60 * 60);
+/// Each workspace keeps this many unused overlays for this long, as the next launch may want them.
+const SPARES: usize = 8;
+const SPARE_FOR: Duration = DAY.saturating_mul(7);
+/// How long we believe in a launch from another container.
+const UNSEEN_FOR: Duration = DAY.saturating_mul(30);
+
+/// The overlays of one workspace, as used by this process.
+#[derive(Debug)]
+pub struct Overlays {
+    cache: PathBuf,
+    workspace: PathBuf,
+    process: ProcessId,
+}
+
+impl Overlays {
+    pub fn new(dirs: &Dirs, workspace_id: &str) -> Result<Self> {
+        let workspace = dirs.cache.join("workspaces").join(text::short_digest([workspace_id]));
+        Ok(Self { cache: dirs.cache.clone(), workspace, process: ProcessId::current()? })
+    }
+
+    pub fn folder(&self) -> PathBuf {
+        self.workspace.join(OVERLAYS)
+    }
+
+    /// The overlay that holds exactly `files`.
+    pub fn publish(&self, files: &Files) -> Result<PathBuf> {
+        let overlay = self.hold(&format!("launch-{}", files.version()))?;
+        if overlay.exists() {
+            return Ok(overlay);
+        }
+        let draft = self.draft()?;
+        draft.add("", files)?;
+        draft.finish(overlay)
+    }
+
+    /// Keeps the overlay of this name from collection, and answers where it is or will be.
+    pub fn hold(&self, name: &str) -> Result<PathBuf> {
+        let _lock = fs::lock_dir(&self.workspace)?;
+        fs::create_private_dir(&self.own_folder())?;
+        let record = self.own_folder().join(name);
+        File::create(&record).cannot("write", &record)?;
+
+        let overlay = self.folder().join(name);
+        if let Ok(handle) = File::open(&overlay) {
+            handle.set_modified(SystemTime::now()).cannot("touch", &overlay)?;
+        }
+        Ok(overlay)
+    }
+
+    pub fn draft(&self) -> Result<Draft> {
+        fs::create_private_dir(&self.folder())?;
+        fs::create_private_dir(&self.own_folder())?;
+        Ok(Draft(TempDir::new_in(self.own_folder()).cannot("write in", &self.own_folder())?))
+    }
+
+    /// Removes what no launch needs: here each time, and in the other workspaces once a day.
+    /// A failure costs only disk space, so it does not stop a launch.
+    pub fn collect(&self) {
+        let stamp = self.cache.join("collected");
+        let workspaces = if age(&stamp) > DAY && std::fs::write(&stamp, "\n").is_ok() {
+            entries(&self.cache.join("workspaces"))
+        } else {
+            vec![self.workspace.clone()]
+        };
+        // The Python cyborgy keeps its own folders beside ours.
+        for workspace in workspaces.iter().filter(|workspace| workspace.join(LAUNCHES).is_dir()) {
+            if let Err(error) = self.collect_in(workspace) {
+                tracing::warn!(%error, "cannot collect old overlays");
+            }
+        }
+    }
+
+    fn collect_in(&self, workspace: &Path) -> Result<()> {
+        let _lock = fs::lock_dir(workspace)?;
+        let mut in_use = BTreeSet::new();
+        for launch in entries(&workspace.join(LAUNCHES)) {
+            let process = launch.file_name().and_then(|name| ProcessId::parse(name.to_str()?));
+            let is_running = match process.map(|process| process.liveness(&self.process)) {
+                Some(Liveness::Running) => true,
+                Some(Liveness::Unknown) | None => age(&launch) < UNSEEN_FOR,
+                Some(Liveness::Gone) => false,
+            };
+            if is_running {
+                in_use.extend(
+                    entries(&launch)
+                        .iter()
+                        .filter_map(|record| record.file_name())
+                        .map(ToOwned::to_owned),
+                );
+            } else {
+                fs::remove(&launch)?;
+            }
+        }
+
+        let mut unused = entries(&workspace.join(OVERLAYS));
+        unused.retain(|overlay| overlay.file_name().is_some_and(|name| !in_use.contains(name)));
+        unused.sort_by_cached_key(|overlay| Reverse(modified(overlay)));
+        for (newer, overlay) in unused.iter().enumerate() {
+            if newer >= SPARES || age(overlay) > SPARE_FOR {
+                let Draft(bin) = self.draft()?;
+                std::fs::rename(overlay, bin.path().join("old")).cannot("remove", overlay)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn own_folder(&self) -> PathBuf {
+        self.workspace.join(LAUNCHES).join(self.process.to_string())
+    }
+}
+
+/// An overlay that is being built.
+pub struct Draft(TempDir);
+
+impl Draft {
+    pub fn add(&self, folder: &str, files: &Files) -> Result<()> {
+        fs::write_files(&self.0.path().join(folder), files, Access::ReadOnly)
+    }
+
+    /// Moves it into place, unless another launch has just put the same there.
+    pub fn finish(self, overlay: PathBuf) -> Result<PathBuf> {
+        match std::fs::rename(self.0.path(), &overlay) {
+            Err(_) if overlay.is_dir() => Ok(overlay),
+            moved => moved.cannot("create", &overlay).map(|()| overlay),
+        }
+    }
+}
+
+fn entries(folder: &Path) -> Vec<PathBuf> {
+    folder.read_dir().into_iter().flatten().flatten().map(|entry| entry.path()).collect()
+}
+
+fn modified(path: &Path) -> SystemTime {
+    path.metadata().and_then(|metadata| metadata.modified()).unwrap_or(SystemTime::UNIX_EPOCH)
+}
+
+fn age(path: &Path) -> Duration {
+    modified(path).elapsed().unwrap_or_default()
+}

@@ -1,0 +1,50 @@
+//! Cyborgy gives every coding agent the same memory, skills and roles.
+//!
+//! `docs/architecture.md` is the map of this crate.
+
+mod agent;
+mod backend;
+mod cli;
+mod error;
+mod launch;
+mod mcp;
+mod model;
+mod ops;
+mod skills;
+mod store;
+mod sys;
+
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::process::ExitCode;
+
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::prelude::*;
+
+pub use self::cli::entry_points;
+use self::cli::{Exit, Ui};
+use self::error::IoContext;
+use self::sys::env::Env;
+
+/// Reads the outside world once, runs the entry point that argv names, and ends as it says.
+pub fn main() -> ExitCode {
+    let env = Env::capture();
+    start_tracing(&env);
+    let ui = Ui::new(&env);
+    let outcome = cli::run(env, std::env::args_os().collect(), &ui).and_then(|exit| match exit {
+        Exit::Code(code) => Ok(code),
+        // From here on, the terminal, signals and exit code are the agent's own.
+        Exit::Exec(mut agent) => Err(agent.exec()).cannot("start", Path::new(agent.get_program())),
+    });
+    ExitCode::from(outcome.unwrap_or_else(|error| {
+        ui.error(&error);
+        error.exit_code()
+    }))
+}
+
+fn start_tracing(env: &Env) {
+    if let Some(targets) = env.text("RUST_LOG").and_then(|filter| filter.parse::<Targets>().ok()) {
+        let to_stderr = tracing_subscriber::fmt::layer().with_writer(std::io::stderr);
+        tracing_subscriber::registry().with(to_stderr).with(targets).init();
+    }
+}

@@ -1,0 +1,80 @@
+//! What it takes to be a tool.
+
+use std::pin::Pin;
+
+use rmcp::model::ToolAnnotations;
+use schemars::generate::SchemaSettings;
+use schemars::transform::RecursiveTransform;
+use schemars::{JsonSchema, Schema};
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
+
+use crate::backend::Site;
+use crate::error::{Error, Result};
+
+/// A tool's arguments. The comments on their fields are what the model reads.
+pub trait Tool: DeserializeOwned + JsonSchema + Send + 'static {
+    const NAME: &'static str;
+    const DESCRIPTION: &'static str;
+    const EFFECT: Effect;
+
+    fn call(self, site: &Site) -> impl Future<Output = Result<Value>> + Send;
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Effect {
+    Reads,
+    /// It can take something away, though repeating it changes nothing more.
+    Changes,
+}
+
+type Call<'a> = Pin<Box<dyn Future<Output = Result<Value>> + Send + 'a>>;
+
+/// A tool as a row of the server's table.
+pub struct Entry {
+    pub name: &'static str,
+    pub describe: fn() -> rmcp::model::Tool,
+    pub call: fn(&Site, Value) -> Call<'_>,
+}
+
+impl Entry {
+    pub const fn of<T: Tool>() -> Self {
+        Self { name: T::NAME, describe: describe::<T>, call: call::<T> }
+    }
+}
+
+fn call<T: Tool>(site: &Site, arguments: Value) -> Call<'_> {
+    Box::pin(async move {
+        let arguments: T = serde_json::from_value(arguments).map_err(|error| {
+            Error::from(error).hint(format!("follow the input schema of `{}`", T::NAME))
+        })?;
+        arguments.call(site).await
+    })
+}
+
+fn describe<T: Tool>() -> rmcp::model::Tool {
+    let generator =
+        SchemaSettings::draft07().with_transform(RecursiveTransform(simplify)).into_generator();
+    let mut schema = generator.into_root_schema_for::<T>();
+    let schema = schema.ensure_object();
+    schema.retain(|key, _| !matches!(key.as_str(), "$schema" | "title" | "description"));
+    schema.entry("properties").or_insert(json!({}));
+
+    let annotations = ToolAnnotations::new()
+        .read_only(T::EFFECT == Effect::Reads)
+        .destructive(T::EFFECT == Effect::Changes)
+        .idempotent(true)
+        .open_world(false);
+    rmcp::model::Tool::new(T::NAME, T::DESCRIPTION, std::mem::take(schema)).annotate(annotations)
+}
+
+/// Leaves out what some models' APIs refuse: `null` as a second type, and formats like `uint32`.
+fn simplify(schema: &mut Schema) {
+    schema.remove("format");
+    if let Some(Value::Array(options)) = schema.get_mut("enum") {
+        options.retain(|option| !option.is_null());
+    }
+    if let Some(Value::Array(types)) = schema.get("type").cloned() {
+        schema.insert("type".to_owned(), types.into_iter().find(|name| name != "null").into());
+    }
+}

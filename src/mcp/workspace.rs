@@ -1,0 +1,34 @@
+//! The workspace tool.
+
+use schemars::JsonSchema;
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::tool::{Effect, Tool};
+use crate::backend::Site;
+use crate::error::Result;
+use crate::model::brief::Catalog;
+use crate::model::tool;
+use crate::ops::workspace as ops;
+
+#[derive(Deserialize, JsonSchema)]
+pub struct GetWorkspace {}
+
+impl Tool for GetWorkspace {
+    const NAME: &'static str = tool::GET_WORKSPACE;
+    const DESCRIPTION: &'static str =
+        "Show this workspace's identity, your role with its instructions, and its skills.";
+    const EFFECT: Effect = Effect::Reads;
+
+    async fn call(self, site: &Site) -> Result<Value> {
+        let workspace = site.call(ops::GetWorkspace).await?;
+        let Catalog { listed, unlisted } = Catalog::within_budget(&workspace.skills);
+        let skills = listed.iter().filter(|skill| !skill.on_request);
+        let skills: Vec<_> = skills
+            .map(|skill| json!({"name": skill.name, "description": skill.description}))
+            .collect();
+        Ok(
+            json!({"id": workspace.id, "role": workspace.role, "skills": skills, "unlisted_skills": unlisted}),
+        )
+    }
+}

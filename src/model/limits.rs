@@ -1,0 +1,65 @@
+//! Every limit on input, in one table.
+
+use std::fmt;
+
+use crate::error::{Error, Kind, Result};
+
+const KIB: usize = 1 << 10;
+const MIB: usize = 1 << 20;
+
+pub const MEMORY: Limit = Limit::bytes("a memory", 64 * KIB, "split it into shorter notes");
+pub const TAGS: Limit = Limit::count("a memory", 32, "tags", "use fewer tags");
+pub const TAG: Limit = Limit::count("a tag", 64, "characters", "shorten the tag");
+pub const QUERY: Limit = Limit::bytes("a query", 8 * KIB, "search for a few key words");
+pub const RESULTS: Limit = Limit::count("a search", 1000, "results", "ask for fewer");
+pub const IMPORT: Limit = Limit::bytes("a file of notes", 64 * MIB, "split the file");
+pub const SKILL_FILES: Limit = Limit::count("a skill", 5000, "files", SLIM_THE_SKILL);
+pub const SKILL_BYTES: Limit = Limit::bytes("a skill", 50 * MIB, SLIM_THE_SKILL);
+pub const FRONT_MATTER: Limit =
+    Limit::bytes("a skill's front matter", 64 * KIB, "move the detail into the body");
+pub const PROMPT: Limit = Limit::bytes("a prompt", MIB, "move the detail into a skill");
+pub const CONFIG: Limit = Limit::bytes("a config file", 4 * MIB, "check that it is the right file");
+
+const SLIM_THE_SKILL: &str = "remove build output and data from its folder";
+
+#[derive(Debug, Clone, Copy)]
+pub struct Limit {
+    subject: &'static str,
+    pub max: usize,
+    /// What is counted, if not bytes.
+    unit: Option<&'static str>,
+    remedy: &'static str,
+}
+
+impl Limit {
+    const fn bytes(subject: &'static str, max: usize, remedy: &'static str) -> Self {
+        Self { subject, max, unit: None, remedy }
+    }
+
+    const fn count(
+        subject: &'static str,
+        max: usize,
+        unit: &'static str,
+        remedy: &'static str,
+    ) -> Self {
+        Self { subject, max, unit: Some(unit), remedy }
+    }
+
+    pub fn check(&self, amount: usize) -> Result<()> {
+        if amount <= self.max {
+            return Ok(());
+        }
+        Err(Error::new(Kind::TooLarge, self.to_string()).hint(self.remedy))
+    }
+}
+
+impl fmt::Display for Limit {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (amount, unit) = match self.unit {
+            Some(unit) => (self.max, unit),
+            None if self.max >= MIB => (self.max / MIB, "MiB"),
+            None => (self.max / KIB, "KiB"),
+        };
+        write!(f, "{} is limited to {amount} {unit}", self.subject)
+    }
+}

@@ -1,0 +1,77 @@
+//! A memory: a short note with tags, an author and a time.
+
+use std::collections::BTreeSet;
+
+use jiff::{SignedDuration, Timestamp};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use unicode_normalization::UnicodeNormalization;
+
+use super::{limits, text};
+use crate::error::{Error, Result};
+
+/// How long a forgotten memory can be restored.
+pub const RESTORABLE_FOR: SignedDuration = SignedDuration::from_hours(30 * 24);
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Memory {
+    pub id: String,
+    pub text: String,
+    pub scope: Scope,
+    pub tags: BTreeSet<String>,
+    pub pinned: bool,
+    pub author: String,
+    /// The agent that wrote it, if a person did not.
+    pub agent: Option<String>,
+    pub created_at: Timestamp,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub forgotten_at: Option<Timestamp>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub replaced_by: Option<String>,
+}
+
+#[derive(
+    Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema, clap::ValueEnum,
+)]
+#[serde(rename_all = "lowercase")]
+#[schemars(inline)]
+pub enum Scope {
+    #[default]
+    Workspace,
+    User,
+}
+
+/// What a caller gives to have a memory stored.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Note {
+    pub text: String,
+    pub scope: Option<Scope>,
+    #[serde(default)]
+    pub tags: BTreeSet<String>,
+    #[serde(default)]
+    pub pinned: bool,
+}
+
+impl Note {
+    pub fn new(text: impl Into<String>) -> Self {
+        Self { text: text.into(), ..Self::default() }
+    }
+
+    /// Checks the limits, and settles the spellings in which equal notes may differ.
+    pub fn normalized(self) -> Result<Self> {
+        limits::MEMORY.check(self.text.len())?;
+        text::refuse_nul(&self.text)?;
+        let text: String = text::unix_newlines(self.text.trim()).nfc().collect();
+        if text.is_empty() {
+            return Err(Error::invalid("the note is empty").hint("give the text to remember"));
+        }
+
+        let mut tags = BTreeSet::new();
+        for tag in self.tags.iter().filter(|tag| !tag.trim().is_empty()) {
+            limits::TAG.check(tag.chars().count())?;
+            tags.insert(text::one_line(tag).to_lowercase().nfc().collect());
+        }
+        limits::TAGS.check(tags.len())?;
+        Ok(Self { text, tags, ..self })
+    }
+}

@@ -1,0 +1,23 @@
+//! The product's words as types, and the rules about them. Nothing here does I/O.
+
+pub mod brief;
+pub mod limits;
+pub mod memory;
+pub mod name;
+pub mod note_file;
+pub mod profile;
+pub mod role;
+pub mod skill;
+pub mod skill_md;
+pub mod source;
+pub mod terms;
+pub mod text;
+pub mod tool;
+pub mod workspace;
+
+/// Property tests use one seed, so that a failure repeats on every machine.
+#[cfg(test)]
+pub(crate) fn seeded() -> proptest::test_runner::Config {
+    use proptest::test_runner::{Config, RngSeed};
+    Config { rng_seed: RngSeed::Fixed(7420), failure_persistence: None, ..Config::default() }
+}

@@ -1,0 +1,31 @@
+//! The two profiles, which keep separate state.
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Profile {
+    Prod,
+    Dev,
+}
+
+impl Profile {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Prod => "prod",
+            Self::Dev => "dev",
+        }
+    }
+
+    /// The name of the main command, of its folder in the home directory, and of the MCP server.
+    pub fn program(self) -> &'static str {
+        match self {
+            Self::Prod => "cyborgy",
+            Self::Dev => "cyborgy-dev",
+        }
+    }
+
+    pub fn mcp_program(self) -> &'static str {
+        match self {
+            Self::Prod => "cyborgy-mcp",
+            Self::Dev => "cyborgy-mcp-dev",
+        }
+    }
+}

@@ -1,0 +1,14 @@
+//! A role: named instructions and skills.
+
+use std::collections::BTreeSet;
+
+use serde::{Deserialize, Serialize};
+
+use super::name::Name;
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Role {
+    pub name: Name,
+    pub instructions: String,
+    pub skills: BTreeSet<Name>,
+}

@@ -1,0 +1,126 @@
+//! A skill: a versioned Agent Skills folder.
+
+use std::collections::BTreeMap;
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use super::name::Name;
+use super::skill_md::SkillMd;
+use super::source::Source;
+use super::{limits, text};
+use crate::error::{Error, Result};
+
+pub const SKILL_MD: &str = "SKILL.md";
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Skill {
+    pub name: Name,
+    pub description: String,
+    pub version: String,
+    /// Where `update` fetches it from. A skill that was only ever pushed has none.
+    pub source: Option<Source>,
+    /// Why the caller's workspace has it; empty if it is only stored.
+    pub enabled: Vec<Via>,
+    pub updated_at: Timestamp,
+}
+
+/// A skill that a launch has.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ActiveSkill {
+    pub name: Name,
+    pub description: String,
+    pub version: String,
+    pub via: Via,
+    /// Its author wants it used only when the user asks for it.
+    pub on_request: bool,
+}
+
+/// What enables a skill, the most specific first.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Via {
+    Role,
+    Workspace,
+    Global,
+}
+
+impl Via {
+    pub fn label(self) -> &'static str {
+        match self {
+            Self::Role => "role",
+            Self::Workspace => "workspace",
+            Self::Global => "global",
+        }
+    }
+}
+
+/// The contents of a folder, by relative path with `/` between its parts.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Files(pub BTreeMap<String, File>);
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct File {
+    #[serde(with = "hex")]
+    pub content: Vec<u8>,
+    pub executable: bool,
+}
+
+impl Files {
+    pub fn with(mut self, path: &str, content: impl Into<Vec<u8>>) -> Self {
+        self.0.insert(path.to_owned(), File { content: content.into(), executable: false });
+        self
+    }
+
+    /// A hash of the paths, contents and run bits.
+    pub fn version(&self) -> String {
+        text::short_digest(self.0.iter().flat_map(|(path, file)| {
+            [path.as_bytes(), if file.executable { b"x" } else { b"-" }, &file.content]
+        }))
+    }
+
+    /// Checks that these files are a skill that is safe to write out, and reads its `SKILL.md`.
+    pub fn validate(&self) -> Result<SkillMd> {
+        limits::SKILL_FILES.check(self.0.len())?;
+        limits::SKILL_BYTES.check(self.0.values().map(|file| file.content.len()).sum())?;
+        let is_plain =
+            |part: &str| !matches!(part, "" | "." | ".." | ".git") && !part.contains('\0');
+        if let Some(path) = self.0.keys().find(|path| !path.split('/').all(is_plain)) {
+            return Err(Error::invalid(format!("`{path}` is not a path inside the skill")));
+        }
+        let file = self.0.get(SKILL_MD).ok_or_else(|| Error::invalid("there is no SKILL.md"))?;
+        SkillMd::parse(&text::decode(&file.content)?)
+    }
+
+    /// The skill as agents get it: with a `SKILL.md` that follows the specification.
+    pub fn conforming(self, name: &Name) -> Result<Self> {
+        let skill_md = self.validate()?.render(name)?;
+        Ok(self.with(SKILL_MD, skill_md))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn skill() -> Files {
+        Files::default().with(SKILL_MD, "Ship it.").with("run.sh", "true")
+    }
+
+    #[test]
+    fn the_version_covers_paths_contents_and_run_bits() {
+        let mut executable = skill();
+        executable.0.get_mut("run.sh").unwrap().executable = true;
+        for changed in [executable, skill().with("run.sh", "false"), skill().with("a", "")] {
+            assert_ne!(changed.version(), skill().version());
+        }
+    }
+
+    #[test]
+    fn no_path_leaves_the_folder() {
+        assert!(skill().validate().is_ok());
+        for path in ["../x", "/etc/x", "a/../../x", ".git/config", ""] {
+            assert!(skill().with(path, "").validate().is_err(), "{path}");
+        }
+    }
+}

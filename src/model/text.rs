@@ -1,0 +1,79 @@
+//! Small operations on text that several modules share.
+
+use std::borrow::Cow;
+
+use sha2::{Digest, Sha256};
+
+use crate::error::{Error, Result};
+
+/// Decodes a text file: UTF-8, or what its byte-order mark says, with any line ending.
+pub fn decode(bytes: &[u8]) -> Result<String> {
+    let (text, _, malformed) = encoding_rs::UTF_8.decode(bytes);
+    if malformed || text.contains('\0') {
+        return Err(Error::invalid("not UTF-8 text").hint("save the file as UTF-8"));
+    }
+    Ok(unix_newlines(&text))
+}
+
+pub fn unix_newlines(text: &str) -> String {
+    text.replace("\r\n", "\n").replace('\r', "\n")
+}
+
+/// PostgreSQL and argv cannot hold a NUL, so no stored text may.
+pub fn refuse_nul(text: &str) -> Result<()> {
+    if text.contains('\0') {
+        return Err(Error::invalid("the text holds a NUL character").hint("remove it"));
+    }
+    Ok(())
+}
+
+pub fn one_line(text: &str) -> String {
+    text.split_whitespace().collect::<Vec<_>>().join(" ")
+}
+
+/// Cuts `text` to at most `max` characters, the last of which then is an ellipsis.
+pub fn shorten(text: &str, max: usize) -> Cow<'_, str> {
+    if text.chars().nth(max).is_none() {
+        return text.into();
+    }
+    let kept: String = text.chars().take(max.saturating_sub(1)).collect();
+    format!("{}…", kept.trim_end()).into()
+}
+
+pub fn plural(count: usize, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
+/// The SHA-256 of a sequence, in hex. Lengths are hashed too, so parts cannot run together.
+pub fn digest(parts: impl IntoIterator<Item = impl AsRef<[u8]>>) -> String {
+    let mut hasher = Sha256::new();
+    for part in parts {
+        hasher.update((part.as_ref().len() as u64).to_be_bytes());
+        hasher.update(part);
+    }
+    hex::encode(hasher.finalize())
+}
+
+/// The first 64 bits of [`digest`], for names that people see.
+pub fn short_digest(parts: impl IntoIterator<Item = impl AsRef<[u8]>>) -> String {
+    digest(parts).chars().take(16).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn files_from_windows_decode_like_clean_ones() {
+        let utf16: Vec<u8> = "\u{feff}é\r\nb".encode_utf16().flat_map(u16::to_le_bytes).collect();
+        assert_eq!(decode(&utf16).unwrap(), "é\nb");
+        assert_eq!(decode("\u{feff}é\r\nb".as_bytes()).unwrap(), "é\nb");
+        assert_eq!(decode(b"caf\xe9").unwrap_err().message, "not UTF-8 text");
+    }
+
+    #[test]
+    fn shortening_counts_characters() {
+        assert_eq!(shorten("用户身份", 4), "用户身份");
+        assert_eq!(shorten("用户身份", 3), "用户…");
+    }
+}

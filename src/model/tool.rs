@@ -1,0 +1,12 @@
+//! The names of the MCP tools.
+
+pub const REMEMBER: &str = "remember";
+pub const RECALL: &str = "recall";
+pub const FORGET: &str = "forget";
+pub const SEARCH_SKILLS: &str = "search_skills";
+pub const LOAD_SKILL: &str = "load_skill";
+pub const GET_WORKSPACE: &str = "get_workspace";
+
+/// The tools that a wrapper lets its agent call without asking the user.
+pub const PRE_APPROVED: [&str; 6] =
+    [REMEMBER, RECALL, FORGET, SEARCH_SKILLS, LOAD_SKILL, GET_WORKSPACE];

@@ -1,0 +1,106 @@
+//! A workspace: a project, under an identity that all its checkouts share.
+
+use percent_encoding::percent_decode_str;
+use serde::{Deserialize, Serialize};
+use url::Url;
+
+use super::name::Name;
+use super::role::Role;
+use super::skill::ActiveSkill;
+
+/// Who calls an operation, and from where.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Caller {
+    pub workspace: Identity,
+    /// A role chosen for this launch, in place of the workspace's own.
+    pub role: Option<Name>,
+    pub agent: Option<String>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Identity {
+    pub id: String,
+    /// The ids that this checkout had while it, or the folder it was cloned from, had no origin.
+    pub formerly: Vec<String>,
+}
+
+/// What a launch in a workspace gets.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Workspace {
+    pub id: String,
+    pub role: Option<Role>,
+    /// The role's skills first, then the workspace's, then the user's global ones.
+    pub skills: Vec<ActiveSkill>,
+}
+
+/// Parses a remote Git address, which is a URL or `user@host:path`. A local path gives `None`.
+pub fn remote_url(address: &str) -> Option<Url> {
+    let url = if address.contains("://") {
+        Url::parse(address)
+    } else {
+        let (host, path) = address.split_once(':').filter(|(host, _)| !host.contains('/'))?;
+        Url::parse(&format!("ssh://{host}/{}", path.trim_start_matches('/')))
+    };
+    url.ok().filter(|url| url.scheme() != "file" && url.has_host())
+}
+
+/// The host and path of a remote, the same for each of its spellings and free of credentials.
+pub fn remote_id(address: &str) -> Option<String> {
+    let url = remote_url(address)?;
+    let host = url.host_str()?.to_lowercase();
+    let path = percent_decode_str(url.path()).decode_utf8_lossy().to_lowercase();
+    let path = path.trim_matches('/');
+    let path = path.strip_suffix(".git").unwrap_or(path).trim_end_matches('/');
+    // These hosts give one repository different names over ssh and https.
+    Some(match host.as_str() {
+        "ssh.github.com" | "www.github.com" => format!("github.com/{path}"),
+        "altssh.gitlab.com" => format!("gitlab.com/{path}"),
+        "altssh.bitbucket.org" => format!("bitbucket.org/{path}"),
+        "ssh.dev.azure.com" => format!("dev.azure.com/{}", path.trim_start_matches("v3/")),
+        "dev.azure.com" => format!("{host}/{}", path.replace("/_git/", "/")),
+        _ => format!("{host}/{path}"),
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    #[test]
+    fn the_spellings_of_a_remote_are_equal() {
+        for address in [
+            "https://github.com/acme/app",
+            "https://GitHub.com/Acme/App.git/",
+            "https://user:p%40ss@github.com:443/acme/app.git?token=x",
+            "git@github.com:acme/app.git",
+            "github.com:/acme/app",
+            "ssh://git@ssh.github.com:443/acme/app.git",
+            "git://github.com/acme/app",
+        ] {
+            assert_eq!(remote_id(address).as_deref(), Some("github.com/acme/app"), "{address}");
+        }
+        assert_eq!(
+            remote_id("git@ssh.dev.azure.com:v3/acme/My%20Team/app"),
+            remote_id("https://acme@dev.azure.com/acme/My%20Team/_git/app"),
+        );
+    }
+
+    #[test]
+    fn local_paths_are_not_remotes() {
+        for address in ["/srv/app.git", "../app", "./a:b", "file:///srv/app"] {
+            assert_eq!(remote_id(address), None, "{address}");
+        }
+    }
+
+    proptest! {
+        #![proptest_config(crate::model::seeded())]
+
+        #[test]
+        fn credentials_never_reach_the_id(user in "[a-z@.]{1,9}", secret in "[A-Za-z0-9:@!$%_-]{0,30}") {
+            let id = remote_id(&format!("https://{user}:{secret}@example.com/group/sub/app.git"));
+            prop_assert_eq!(id.as_deref(), Some("example.com/group/sub/app"));
+        }
+    }
+}

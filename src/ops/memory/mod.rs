@@ -1,0 +1,238 @@
+//! Remembering, recalling and forgetting.
+
+mod table;
+
+use std::collections::BTreeSet;
+
+use serde::{Deserialize, Serialize};
+
+pub(super) use self::table::move_workspace;
+use self::table::{find, get, save, twin};
+use super::{Context, Op};
+use crate::error::{Error, Result};
+use crate::model::limits;
+use crate::model::memory::{Memory, Note, Scope};
+use crate::store::{Db, search};
+use crate::sys;
+
+/// Stores a note. If its text is already there, that memory gains the note's tags and pin.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Remember {
+    pub note: Note,
+    /// A memory to forget in favour of this one, which inherits its pin, scope and tags.
+    pub replaces: Option<String>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Remembered {
+    pub memory: Memory,
+    pub is_new: bool,
+}
+
+impl Op for Remember {
+    const NAME: &'static str = "memory/remember";
+    type Output = Remembered;
+
+    async fn run(self, cx: &Context<'_>) -> Result<Remembered> {
+        let note = self.note.normalized()?;
+        let mut db = cx.store.write().await?;
+        table::purge_expired(&mut db).await?;
+        let remembered = match self.replaces {
+            Some(id) => replace(&mut db, cx, &id, note).await?,
+            None => add(&mut db, cx, note).await?,
+        };
+        db.commit().await?;
+        Ok(remembered)
+    }
+}
+
+async fn add(db: &mut Db, cx: &Context<'_>, note: Note) -> Result<Remembered> {
+    let now = super::now();
+    let memory = Memory {
+        // Ids sort by age, so that the newer of two equal matches ranks first.
+        id: format!("{now:013x}{:03x}", sys::random()? % 0x1000),
+        text: note.text,
+        scope: note.scope.unwrap_or_default(),
+        tags: note.tags,
+        pinned: note.pinned,
+        author: cx.user.to_owned(),
+        agent: cx.caller.agent.clone(),
+        created_at: super::timestamp(now)?,
+        forgotten_at: None,
+        replaced_by: None,
+    };
+    if let Some(memory) = table::merge_into_twin(db, cx, &memory).await? {
+        return Ok(Remembered { memory, is_new: false });
+    }
+    table::insert(db, cx, &memory).await?;
+    Ok(Remembered { memory, is_new: true })
+}
+
+async fn replace(db: &mut Db, cx: &Context<'_>, id: &str, note: Note) -> Result<Remembered> {
+    let old = get(db, cx, id).await?;
+    let note = Note {
+        scope: note.scope.or(Some(old.scope)),
+        tags: if note.tags.is_empty() { old.tags.clone() } else { note.tags },
+        pinned: note.pinned || old.pinned,
+        text: note.text,
+    };
+    let new = add(db, cx, note).await?;
+
+    // Two agents must not each correct one note and leave both corrections standing.
+    if let Some(successor) = old.replaced_by.as_ref().filter(|id| **id != new.memory.id) {
+        return Err(Error::conflict(format!("memory {id} was already replaced by {successor}"))
+            .hint(format!("replace {successor} instead")));
+    }
+    if new.memory.id != old.id {
+        let forgotten_at = old.forgotten_at.or(Some(jiff::Timestamp::now()));
+        save(db, cx, &Memory { forgotten_at, replaced_by: Some(new.memory.id.clone()), ..old })
+            .await?;
+    }
+    Ok(new)
+}
+
+/// Stores many notes in one transaction, and answers how many were new.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct RememberAll {
+    pub notes: Vec<Note>,
+}
+
+impl Op for RememberAll {
+    const NAME: &'static str = "memory/remember-all";
+    type Output = usize;
+
+    async fn run(self, cx: &Context<'_>) -> Result<usize> {
+        let mut db = cx.store.write().await?;
+        let mut new = 0;
+        for note in self.notes {
+            new += usize::from(add(&mut db, cx, note.normalized()?).await?.is_new);
+        }
+        db.commit().await?;
+        Ok(new)
+    }
+}
+
+/// Finds the workspace's and the user's memories that best match a query.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Recall {
+    pub query: String,
+    pub limit: u32,
+}
+
+impl Op for Recall {
+    const NAME: &'static str = "memory/recall";
+    type Output = Vec<Memory>;
+
+    async fn run(self, cx: &Context<'_>) -> Result<Vec<Memory>> {
+        limits::RESULTS.check(self.limit as usize)?;
+        let mut db = cx.store.read().await?;
+        let shelves = [Scope::Workspace, Scope::User].map(|scope| table::shelf(cx, scope));
+        let mut memories = Vec::new();
+        for id in search::rank(&mut db, &shelves, &self.query, self.limit).await? {
+            memories.extend(find(&mut db, cx, &id).await?);
+        }
+        Ok(memories)
+    }
+}
+
+/// Lists memories: the pinned first, then the newest.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct ListMemories {
+    pub scope: Option<Scope>,
+    /// List those that can be restored, in place of the current ones.
+    pub forgotten: bool,
+    pub limit: Option<u32>,
+}
+
+impl Op for ListMemories {
+    const NAME: &'static str = "memory/list";
+    type Output = Vec<Memory>;
+
+    async fn run(self, cx: &Context<'_>) -> Result<Vec<Memory>> {
+        table::list(&mut *cx.store.read().await?, cx, &self).await
+    }
+}
+
+/// Changes the given parts of a memory.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct EditMemory {
+    pub id: String,
+    pub text: Option<String>,
+    pub scope: Option<Scope>,
+    pub tags: Option<BTreeSet<String>>,
+    pub pinned: Option<bool>,
+}
+
+impl Op for EditMemory {
+    const NAME: &'static str = "memory/edit";
+    type Output = Memory;
+
+    async fn run(self, cx: &Context<'_>) -> Result<Memory> {
+        let mut db = cx.store.write().await?;
+        let old = get(&mut db, cx, &self.id).await?;
+        if old.forgotten_at.is_some() {
+            return Err(Error::conflict(format!("memory {} is forgotten", old.id))
+                .hint(format!("run `cyborgy memory restore {}` first", old.id)));
+        }
+        let note = Note {
+            tags: self.tags.unwrap_or(old.tags),
+            ..Note::new(self.text.unwrap_or(old.text))
+        };
+        let Note { text, tags, .. } = note.normalized()?;
+        let scope = self.scope.unwrap_or(old.scope);
+        let edited = Memory { text, tags, scope, pinned: self.pinned.unwrap_or(old.pinned), ..old };
+        refuse_twin(&mut db, cx, &edited).await?;
+        save(&mut db, cx, &edited).await?;
+        db.commit().await?;
+        Ok(edited)
+    }
+}
+
+/// Hides a memory from searches and launches. It can be restored for 30 days.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Forget {
+    pub id: String,
+}
+
+impl Op for Forget {
+    const NAME: &'static str = "memory/forget";
+    type Output = Memory;
+
+    async fn run(self, cx: &Context<'_>) -> Result<Memory> {
+        let mut db = cx.store.write().await?;
+        table::purge_expired(&mut db).await?;
+        let mut memory = get(&mut db, cx, &self.id).await?;
+        memory.forgotten_at.get_or_insert_with(jiff::Timestamp::now);
+        save(&mut db, cx, &memory).await?;
+        db.commit().await?;
+        Ok(memory)
+    }
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Restore {
+    pub id: String,
+}
+
+impl Op for Restore {
+    const NAME: &'static str = "memory/restore";
+    type Output = Memory;
+
+    async fn run(self, cx: &Context<'_>) -> Result<Memory> {
+        let mut db = cx.store.write().await?;
+        let memory =
+            Memory { forgotten_at: None, replaced_by: None, ..get(&mut db, cx, &self.id).await? };
+        refuse_twin(&mut db, cx, &memory).await?;
+        save(&mut db, cx, &memory).await?;
+        db.commit().await?;
+        Ok(memory)
+    }
+}
+
+async fn refuse_twin(db: &mut Db, cx: &Context<'_>, memory: &Memory) -> Result<()> {
+    match twin(db, cx, memory).await? {
+        Some(twin) => Err(Error::conflict(format!("memory {} already has this text", twin.id))
+            .hint(format!("keep that one, or run `cyborgy memory forget {}` first", twin.id))),
+        None => Ok(()),
+    }
+}

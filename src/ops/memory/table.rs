@@ -1,0 +1,192 @@
+//! The `memories` table, kept in step with the search index.
+//!
+//! Every query here is confined to the caller's own workspace and user memories.
+
+use sqlx::any::AnyArguments;
+use sqlx::query::QueryAs;
+use sqlx::{Any, FromRow};
+
+use super::ListMemories;
+use crate::error::{Error, Result};
+use crate::model::memory::{Memory, RESTORABLE_FOR, Scope};
+use crate::model::{limits, text};
+use crate::ops::{Context, EVERYWHERE, now, timestamp};
+use crate::store::Db;
+use crate::store::search::{self, Shelf};
+
+#[derive(FromRow)]
+struct Row {
+    id: String,
+    owner: String,
+    workspace: String,
+    text: String,
+    tags: String,
+    pinned: i64,
+    agent: Option<String>,
+    created_at: i64,
+    forgotten_at: Option<i64>,
+    replaced_by: Option<String>,
+}
+
+impl Row {
+    fn into_memory(self) -> Result<Memory> {
+        Ok(Memory {
+            id: self.id,
+            text: self.text,
+            scope: if self.workspace == EVERYWHERE { Scope::User } else { Scope::Workspace },
+            tags: serde_json::from_str(&self.tags)?,
+            pinned: self.pinned != 0,
+            author: self.owner,
+            agent: self.agent,
+            created_at: timestamp(self.created_at)?,
+            forgotten_at: self.forgotten_at.map(timestamp).transpose()?,
+            replaced_by: self.replaced_by,
+        })
+    }
+}
+
+async fn fetch(db: &mut Db, query: QueryAs<'_, Any, Row, AnyArguments>) -> Result<Vec<Memory>> {
+    query.fetch_all(db).await?.into_iter().map(Row::into_memory).collect()
+}
+
+pub async fn get(db: &mut Db, cx: &Context<'_>, id: &str) -> Result<Memory> {
+    find(db, cx, &id.trim().to_lowercase()).await?.ok_or_else(|| {
+        Error::not_found(format!("no memory here has the id `{}`", text::shorten(id, 40)))
+            .hint("search for the note to get its id")
+    })
+}
+
+pub async fn find(db: &mut Db, cx: &Context<'_>, id: &str) -> Result<Option<Memory>> {
+    let query = sqlx::query_as(
+        "SELECT * FROM memories WHERE id = $1 AND owner = $2 AND workspace IN ($3, '')
+         AND (forgotten_at IS NULL OR forgotten_at >= $4)",
+    );
+    Ok(fetch(db, query.bind(id).bind(cx.user).bind(cx.workspace()).bind(expiry())).await?.pop())
+}
+
+/// Another current memory with the same text and scope.
+pub async fn twin(db: &mut Db, cx: &Context<'_>, memory: &Memory) -> Result<Option<Memory>> {
+    let query = sqlx::query_as(
+        "SELECT * FROM memories
+         WHERE owner = $1 AND workspace = $2 AND digest = $3 AND forgotten_at IS NULL AND id <> $4",
+    );
+    let query =
+        query.bind(cx.user).bind(workspace(cx, memory.scope)).bind(digest(memory)).bind(&memory.id);
+    Ok(fetch(db, query).await?.pop())
+}
+
+/// Gives the memory's twin, if it has one, its tags and pin.
+pub async fn merge_into_twin(
+    db: &mut Db,
+    cx: &Context<'_>,
+    memory: &Memory,
+) -> Result<Option<Memory>> {
+    let Some(twin) = twin(db, cx, memory).await? else { return Ok(None) };
+    let mut merged = twin.clone();
+    merged.pinned |= memory.pinned;
+    let room = limits::TAGS.max.saturating_sub(twin.tags.len());
+    merged.tags.extend(memory.tags.difference(&twin.tags).take(room).cloned());
+    if merged != twin {
+        save(db, cx, &merged).await?;
+    }
+    Ok(Some(merged))
+}
+
+pub async fn list(db: &mut Db, cx: &Context<'_>, filter: &ListMemories) -> Result<Vec<Memory>> {
+    let [first, second] = filter.scope.map_or([Scope::Workspace, Scope::User], |scope| [scope; 2]);
+    let query = sqlx::query_as(
+        "SELECT * FROM memories WHERE owner = $1 AND workspace IN ($2, $3)
+         AND CASE WHEN $4 = 0 THEN forgotten_at IS NULL ELSE forgotten_at >= $5 END
+         ORDER BY pinned DESC, id DESC LIMIT $6",
+    )
+    .bind(cx.user)
+    .bind(workspace(cx, first))
+    .bind(workspace(cx, second))
+    .bind(i64::from(filter.forgotten))
+    .bind(expiry())
+    .bind(filter.limit.map_or(i64::MAX, i64::from));
+    fetch(db, query).await
+}
+
+pub async fn insert(db: &mut Db, cx: &Context<'_>, memory: &Memory) -> Result<()> {
+    sqlx::query(
+        "INSERT INTO memories
+         (id, owner, workspace, text, digest, tags, pinned, agent, created_at, forgotten_at, replaced_by)
+         VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11)",
+    )
+    .bind(&memory.id)
+    .bind(&memory.author)
+    .bind(workspace(cx, memory.scope))
+    .bind(&memory.text)
+    .bind(digest(memory))
+    .bind(serde_json::to_string(&memory.tags)?)
+    .bind(i64::from(memory.pinned))
+    .bind(&memory.agent)
+    .bind(memory.created_at.as_microsecond())
+    .bind(memory.forgotten_at.map(|time| time.as_microsecond()))
+    .bind(&memory.replaced_by)
+    .execute(&mut *db)
+    .await?;
+
+    if memory.forgotten_at.is_none() {
+        let searchable = memory.tags.iter().fold(memory.text.clone(), |text, tag| text + " " + tag);
+        search::add(db, shelf(cx, memory.scope), &memory.id, &searchable).await?;
+    }
+    Ok(())
+}
+
+/// Replaces the stored memory that has this one's id, wherever it was.
+pub async fn save(db: &mut Db, cx: &Context<'_>, memory: &Memory) -> Result<()> {
+    let was_in: String =
+        sqlx::query_scalar("DELETE FROM memories WHERE id = $1 AND owner = $2 RETURNING workspace")
+            .bind(&memory.id)
+            .bind(cx.user)
+            .fetch_one(&mut *db)
+            .await?;
+    search::remove(db, shelf_of(cx.user, &was_in), &memory.id).await?;
+    insert(db, cx, memory).await
+}
+
+/// Moves the user's memories from workspace `from` into the caller's.
+pub async fn move_workspace(db: &mut Db, cx: &Context<'_>, from: &str) -> Result<()> {
+    let query = sqlx::query_as("SELECT * FROM memories WHERE owner = $1 AND workspace = $2");
+    for mut memory in fetch(db, query.bind(cx.user).bind(from)).await? {
+        if memory.forgotten_at.is_none()
+            && let Some(twin) = merge_into_twin(db, cx, &memory).await?
+        {
+            memory.forgotten_at = Some(timestamp(now())?);
+            memory.replaced_by = Some(twin.id);
+        }
+        save(db, cx, &memory).await?;
+    }
+    Ok(())
+}
+
+pub async fn purge_expired(db: &mut Db) -> Result<()> {
+    sqlx::query("DELETE FROM memories WHERE forgotten_at < $1").bind(expiry()).execute(db).await?;
+    Ok(())
+}
+
+pub fn shelf(cx: &Context<'_>, scope: Scope) -> Shelf {
+    shelf_of(cx.user, workspace(cx, scope))
+}
+
+fn shelf_of(owner: &str, workspace: &str) -> Shelf {
+    Shelf::named(&["memories", owner, workspace])
+}
+
+fn workspace<'a>(cx: &'a Context<'_>, scope: Scope) -> &'a str {
+    match scope {
+        Scope::Workspace => cx.workspace(),
+        Scope::User => EVERYWHERE,
+    }
+}
+
+fn digest(memory: &Memory) -> String {
+    text::digest([&memory.text])
+}
+
+/// What was forgotten before this time is gone for good.
+fn expiry() -> i64 {
+    now() - RESTORABLE_FOR.as_micros() as i64
+}

@@ -1,0 +1,210 @@
+//! Roles, and which one a workspace has.
+
+use std::collections::BTreeSet;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Context, Op, now, skills};
+use crate::error::{Error, Result};
+use crate::model::name::Name;
+use crate::model::role::Role;
+use crate::model::{limits, text};
+use crate::store::Db;
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct CreateRole(pub Role);
+
+impl Op for CreateRole {
+    const NAME: &'static str = "roles/create";
+    type Output = Role;
+
+    async fn run(self, cx: &Context<'_>) -> Result<Role> {
+        let name = &self.0.name;
+        let mut db = cx.store.write().await?;
+        if find(&mut db, name).await?.is_some() {
+            return Err(Error::conflict(format!("a role named `{name}` exists"))
+                .hint(format!("run `cyborgy roles edit {name}` to change it")));
+        }
+        let role = save(&mut db, cx, self.0).await?;
+        db.commit().await?;
+        Ok(role)
+    }
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct EditRole {
+    pub name: Name,
+    pub instructions: Option<String>,
+    pub add_skills: BTreeSet<Name>,
+    pub remove_skills: BTreeSet<Name>,
+}
+
+impl Op for EditRole {
+    const NAME: &'static str = "roles/edit";
+    type Output = Role;
+
+    async fn run(self, cx: &Context<'_>) -> Result<Role> {
+        let mut db = cx.store.write().await?;
+        let mut role = get(&mut db, &self.name).await?;
+        if let Some(skill) = self.remove_skills.difference(&role.skills).next() {
+            return Err(Error::not_found(format!("role `{}` has no skill `{skill}`", role.name))
+                .hint(format!("run `cyborgy roles show {}` to see its skills", role.name)));
+        }
+        role.skills = &(&role.skills - &self.remove_skills) | &self.add_skills;
+        role.instructions = self.instructions.unwrap_or(role.instructions);
+        let role = save(&mut db, cx, role).await?;
+        db.commit().await?;
+        Ok(role)
+    }
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct GetRole {
+    pub name: Name,
+}
+
+impl Op for GetRole {
+    const NAME: &'static str = "roles/get";
+    type Output = Role;
+
+    async fn run(self, cx: &Context<'_>) -> Result<Role> {
+        get(&mut *cx.store.read().await?, &self.name).await
+    }
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct ListRoles;
+
+impl Op for ListRoles {
+    const NAME: &'static str = "roles/list";
+    type Output = Vec<Role>;
+
+    async fn run(self, cx: &Context<'_>) -> Result<Vec<Role>> {
+        let mut db = cx.store.read().await?;
+        let names: Vec<String> =
+            sqlx::query_scalar("SELECT name FROM roles ORDER BY name").fetch_all(&mut *db).await?;
+        let mut roles = Vec::new();
+        for name in names {
+            roles.push(get(&mut db, &name.parse()?).await?);
+        }
+        Ok(roles)
+    }
+}
+
+/// Deletes a role, and answers how many workspaces it was assigned to.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct DeleteRole {
+    pub name: Name,
+}
+
+impl Op for DeleteRole {
+    const NAME: &'static str = "roles/delete";
+    type Output = usize;
+
+    async fn run(self, cx: &Context<'_>) -> Result<usize> {
+        let name = self.name.as_str();
+        let mut db = cx.store.write().await?;
+        get(&mut db, &self.name).await?;
+        let unassigned = sqlx::query("DELETE FROM assigned_roles WHERE role = $1")
+            .bind(name)
+            .execute(&mut *db)
+            .await?;
+        sqlx::query("DELETE FROM roles WHERE name = $1").bind(name).execute(&mut *db).await?;
+        db.commit().await?;
+        Ok(unassigned.rows_affected() as usize)
+    }
+}
+
+/// Gives the workspace a role, or none, and answers which it had.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct AssignRole {
+    pub name: Option<Name>,
+}
+
+impl Op for AssignRole {
+    const NAME: &'static str = "roles/assign";
+    type Output = Option<Name>;
+
+    async fn run(self, cx: &Context<'_>) -> Result<Option<Name>> {
+        let mut db = cx.store.write().await?;
+        let previous: Option<String> = sqlx::query_scalar(
+            "DELETE FROM assigned_roles WHERE owner = $1 AND workspace = $2 RETURNING role",
+        )
+        .bind(cx.user)
+        .bind(cx.workspace())
+        .fetch_optional(&mut *db)
+        .await?;
+        if let Some(name) = &self.name {
+            get(&mut db, name).await?;
+            sqlx::query("INSERT INTO assigned_roles (owner, workspace, role) VALUES ($1, $2, $3)")
+                .bind(cx.user)
+                .bind(cx.workspace())
+                .bind(name.as_str())
+                .execute(&mut *db)
+                .await?;
+        }
+        db.commit().await?;
+        previous.map(Name::try_from).transpose()
+    }
+}
+
+/// The role that the caller chose, or else the workspace's.
+pub(super) async fn name_in_effect(db: &mut Db, cx: &Context<'_>) -> Result<Option<Name>> {
+    if cx.caller.role.is_some() {
+        return Ok(cx.caller.role.clone());
+    }
+    let assigned: Option<String> =
+        sqlx::query_scalar("SELECT role FROM assigned_roles WHERE owner = $1 AND workspace = $2")
+            .bind(cx.user)
+            .bind(cx.workspace())
+            .fetch_optional(db)
+            .await?;
+    assigned.map(Name::try_from).transpose()
+}
+
+pub(super) async fn get(db: &mut Db, name: &Name) -> Result<Role> {
+    find(db, name).await?.ok_or_else(|| {
+        Error::not_found(format!("no role is named `{name}`"))
+            .hint("run `cyborgy roles list` to see yours")
+    })
+}
+
+async fn find(db: &mut Db, name: &Name) -> Result<Option<Role>> {
+    let instructions =
+        sqlx::query_scalar("SELECT instructions FROM roles WHERE name = $1").bind(name.as_str());
+    let Some(instructions) = instructions.fetch_optional(&mut *db).await? else { return Ok(None) };
+    let skills: Vec<String> = sqlx::query_scalar("SELECT skill FROM role_skills WHERE role = $1")
+        .bind(name.as_str())
+        .fetch_all(db)
+        .await?;
+    let skills = skills.into_iter().map(Name::try_from).collect::<Result<_>>()?;
+    Ok(Some(Role { name: name.clone(), instructions, skills }))
+}
+
+async fn save(db: &mut Db, cx: &Context<'_>, mut role: Role) -> Result<Role> {
+    limits::PROMPT.check(role.instructions.len())?;
+    text::refuse_nul(&role.instructions)?;
+    role.instructions = text::unix_newlines(role.instructions.trim());
+
+    let name = role.name.as_str();
+    sqlx::query(
+        "INSERT INTO roles (name, instructions, author, updated_at) VALUES ($1, $2, $3, $4)
+         ON CONFLICT (name) DO UPDATE SET instructions = $2, author = $3, updated_at = $4",
+    )
+    .bind(name)
+    .bind(&role.instructions)
+    .bind(cx.user)
+    .bind(now())
+    .execute(&mut *db)
+    .await?;
+    sqlx::query("DELETE FROM role_skills WHERE role = $1").bind(name).execute(&mut *db).await?;
+    for skill in &role.skills {
+        skills::require(db, skill).await?;
+        sqlx::query("INSERT INTO role_skills (role, skill) VALUES ($1, $2)")
+            .bind(name)
+            .bind(skill.as_str())
+            .execute(&mut *db)
+            .await?;
+    }
+    Ok(role)
+}

@@ -1,0 +1,312 @@
+//! The library of skills, and which of them a workspace has.
+
+mod save;
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use sqlx::FromRow;
+
+pub use self::save::{Basis, Change, SaveSkill, Saved};
+use super::{Context, EVERYWHERE, Op, roles, timestamp};
+use crate::error::{Error, Result};
+use crate::model::limits;
+use crate::model::name::Name;
+use crate::model::skill::{ActiveSkill, File, Files, Skill, Via};
+use crate::store::Db;
+use crate::store::search::{self, Shelf};
+
+/// Lists the whole library by name, and says what the caller's workspace has of it.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct ListSkills;
+
+impl Op for ListSkills {
+    const NAME: &'static str = "skills/list";
+    type Output = Vec<Skill>;
+
+    async fn run(self, cx: &Context<'_>) -> Result<Vec<Skill>> {
+        let mut db = cx.store.read().await?;
+        let enabled = enabled(&mut db, cx).await?;
+        let rows: Vec<Row> =
+            sqlx::query_as("SELECT * FROM skills ORDER BY name").fetch_all(&mut *db).await?;
+        rows.into_iter().map(|row| row.into_skill(&enabled)).collect()
+    }
+}
+
+/// Finds skills by name and description, best first.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct SearchSkills {
+    pub query: String,
+    pub limit: u32,
+    /// Only skills that an agent in this workspace may pick by itself.
+    pub for_agent: bool,
+}
+
+impl Op for SearchSkills {
+    const NAME: &'static str = "skills/search";
+    type Output = Vec<Skill>;
+
+    async fn run(self, cx: &Context<'_>) -> Result<Vec<Skill>> {
+        limits::RESULTS.check(self.limit as usize)?;
+        let mut db = cx.store.read().await?;
+        let enabled = enabled(&mut db, cx).await?;
+        let mut found = Vec::new();
+        for name in search::rank(&mut db, &[shelf()], &self.query, u32::MAX).await? {
+            if found.len() == self.limit as usize {
+                break;
+            }
+            let is_offered = |skill: &ActiveSkill| skill.name.as_str() == name && !skill.on_request;
+            if !self.for_agent || enabled.iter().any(is_offered) {
+                found.push(get(&mut db, &name.parse()?).await?.into_skill(&enabled)?);
+            }
+        }
+        Ok(found)
+    }
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct GetSkill {
+    pub name: Name,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct SkillHistory {
+    #[serde(flatten)]
+    pub skill: Skill,
+    /// The newest first.
+    pub versions: Vec<Version>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Version {
+    pub version: String,
+    pub author: String,
+    pub created_at: Timestamp,
+}
+
+impl Op for GetSkill {
+    const NAME: &'static str = "skills/get";
+    type Output = SkillHistory;
+
+    async fn run(self, cx: &Context<'_>) -> Result<SkillHistory> {
+        let mut db = cx.store.read().await?;
+        let skill = get(&mut db, &self.name).await?.into_skill(&enabled(&mut db, cx).await?)?;
+        let rows: Vec<(String, String, i64)> = sqlx::query_as(
+            "SELECT version, author, created_at FROM skill_versions WHERE skill = $1 ORDER BY created_at DESC",
+        )
+        .bind(self.name.as_str())
+        .fetch_all(&mut *db)
+        .await?;
+        let versions = rows.into_iter().map(|(version, author, time)| {
+            Ok(Version { version, author, created_at: timestamp(time)? })
+        });
+        Ok(SkillHistory { skill, versions: versions.collect::<Result<_>>()? })
+    }
+}
+
+/// The files of one version, as they were stored.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct GetSkillFiles {
+    pub name: Name,
+    pub version: String,
+}
+
+impl Op for GetSkillFiles {
+    const NAME: &'static str = "skills/files";
+    type Output = Files;
+
+    async fn run(self, cx: &Context<'_>) -> Result<Files> {
+        let Self { name, version } = self;
+        let rows: Vec<(String, Vec<u8>, i64)> = sqlx::query_as(
+            "SELECT path, content, executable FROM skill_files JOIN blobs USING (digest)
+             WHERE skill = $1 AND version = $2",
+        )
+        .bind(name.as_str())
+        .bind(&version)
+        .fetch_all(&mut *cx.store.read().await?)
+        .await?;
+        if rows.is_empty() {
+            return Err(Error::not_found(format!("skill `{name}` has no version {version}"))
+                .hint(format!("run `cyborgy skills show {name}` to see its versions")));
+        }
+        let files = rows.into_iter().map(|(path, content, executable)| {
+            (path, File { content, executable: executable != 0 })
+        });
+        Ok(Files(files.collect::<BTreeMap<_, _>>()))
+    }
+}
+
+/// Enables stored skills for the workspace, or for the user everywhere.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct EnableSkills {
+    pub names: BTreeSet<Name>,
+    pub global: bool,
+}
+
+impl Op for EnableSkills {
+    const NAME: &'static str = "skills/enable";
+    type Output = ();
+
+    async fn run(self, cx: &Context<'_>) -> Result<()> {
+        let mut db = cx.store.write().await?;
+        for name in &self.names {
+            require(&mut db, name).await?;
+            sqlx::query("INSERT INTO enabled_skills (owner, workspace, skill) VALUES ($1, $2, $3) ON CONFLICT DO NOTHING")
+                .bind(cx.user)
+                .bind(if self.global { EVERYWHERE } else { cx.workspace() })
+                .bind(name.as_str())
+                .execute(&mut *db)
+                .await?;
+        }
+        db.commit().await
+    }
+}
+
+/// Undoes [`EnableSkills`], and answers what still enables the skill here.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct DisableSkill {
+    pub name: Name,
+    pub global: bool,
+}
+
+impl Op for DisableSkill {
+    const NAME: &'static str = "skills/disable";
+    type Output = Vec<Via>;
+
+    async fn run(self, cx: &Context<'_>) -> Result<Vec<Via>> {
+        let Self { name, global } = self;
+        let mut db = cx.store.write().await?;
+        let row = get(&mut db, &name).await?;
+        let deleted = sqlx::query(
+            "DELETE FROM enabled_skills WHERE owner = $1 AND workspace = $2 AND skill = $3",
+        )
+        .bind(cx.user)
+        .bind(if global { EVERYWHERE } else { cx.workspace() })
+        .bind(name.as_str())
+        .execute(&mut *db)
+        .await?;
+        let remaining = row.into_skill(&enabled(&mut db, cx).await?)?.enabled;
+        if deleted.rows_affected() == 0 {
+            let place = if global { "globally" } else { "for this workspace" };
+            return Err(Error::not_found(format!("skill `{name}` is not enabled {place}")).hint(
+                match remaining.last() {
+                    Some(Via::Global) => "it is enabled globally: add `--global`".to_owned(),
+                    Some(Via::Workspace) => {
+                        "it is enabled for this workspace: leave out `--global`".to_owned()
+                    }
+                    Some(Via::Role) => format!(
+                        "the role has it: run `cyborgy roles edit ROLE --remove-skill {name}`"
+                    ),
+                    None => "add `--purge` to delete it from the store".to_owned(),
+                },
+            ));
+        }
+        db.commit().await?;
+        Ok(remaining)
+    }
+}
+
+/// Deletes a skill and all its versions, unless a role needs it.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct DeleteSkill {
+    pub name: Name,
+}
+
+impl Op for DeleteSkill {
+    const NAME: &'static str = "skills/delete";
+    type Output = ();
+
+    async fn run(self, cx: &Context<'_>) -> Result<()> {
+        let name = self.name.as_str();
+        let mut db = cx.store.write().await?;
+        require(&mut db, &self.name).await?;
+        let role: Option<String> =
+            sqlx::query_scalar("SELECT role FROM role_skills WHERE skill = $1 ORDER BY role")
+                .bind(name)
+                .fetch_optional(&mut *db)
+                .await?;
+        if let Some(role) = role {
+            return Err(Error::conflict(format!("role `{role}` uses skill `{name}`"))
+                .hint(format!("run `cyborgy roles edit {role} --remove-skill {name}` first")));
+        }
+        sqlx::query("DELETE FROM skills WHERE name = $1").bind(name).execute(&mut *db).await?;
+        sqlx::query("DELETE FROM blobs WHERE digest NOT IN (SELECT digest FROM skill_files)")
+            .execute(&mut *db)
+            .await?;
+        search::remove(&mut db, shelf(), name).await?;
+        db.commit().await
+    }
+}
+
+/// Each way in which the caller has a skill, the most specific first, and then by name.
+pub(super) async fn enabled(db: &mut Db, cx: &Context<'_>) -> Result<Vec<ActiveSkill>> {
+    let role = roles::name_in_effect(db, cx).await?;
+    let rows: Vec<(String, String, String, i64, String)> = sqlx::query_as(
+        "SELECT name, description, version, on_request, via FROM skills JOIN (
+             SELECT skill, 'role' AS via FROM role_skills WHERE role = $3
+             UNION ALL
+             SELECT skill, CASE workspace WHEN '' THEN 'global' ELSE 'workspace' END
+             FROM enabled_skills WHERE owner = $1 AND workspace IN ($2, '')
+         ) AS enabled ON skill = name",
+    )
+    .bind(cx.user)
+    .bind(cx.workspace())
+    .bind(role.as_ref().map(Name::as_str))
+    .fetch_all(db)
+    .await?;
+
+    let mut skills = Vec::new();
+    for (name, description, version, on_request, via) in rows {
+        let (name, via) = (name.parse()?, serde_json::from_value(via.into())?);
+        skills.push(ActiveSkill { name, description, version, via, on_request: on_request != 0 });
+    }
+    skills.sort_by(|a, b| (a.via, &a.name).cmp(&(b.via, &b.name)));
+    Ok(skills)
+}
+
+pub(super) async fn require(db: &mut Db, name: &Name) -> Result<()> {
+    get(db, name).await.map(drop)
+}
+
+#[derive(FromRow)]
+struct Row {
+    name: String,
+    version: String,
+    description: String,
+    source: Option<String>,
+    source_version: Option<String>,
+    updated_at: i64,
+}
+
+impl Row {
+    fn into_skill(self, enabled: &[ActiveSkill]) -> Result<Skill> {
+        let ways = enabled.iter().filter(|skill| skill.name.as_str() == self.name);
+        Ok(Skill {
+            enabled: ways.map(|skill| skill.via).collect(),
+            name: self.name.parse()?,
+            description: self.description,
+            version: self.version,
+            source: self.source.as_deref().map(serde_json::from_str).transpose()?,
+            updated_at: timestamp(self.updated_at)?,
+        })
+    }
+}
+
+async fn get(db: &mut Db, name: &Name) -> Result<Row> {
+    find(db, name).await?.ok_or_else(|| {
+        Error::not_found(format!("no skill is named `{name}`"))
+            .hint("run `cyborgy skills list` to see the stored ones")
+    })
+}
+
+async fn find(db: &mut Db, name: &Name) -> Result<Option<Row>> {
+    Ok(sqlx::query_as("SELECT * FROM skills WHERE name = $1")
+        .bind(name.as_str())
+        .fetch_optional(db)
+        .await?)
+}
+
+fn shelf() -> Shelf {
+    Shelf::named(&["skills"])
+}

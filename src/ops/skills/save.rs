@@ -1,0 +1,226 @@
+//! Stores a version of a skill, and decides when one may replace another.
+
+use serde::{Deserialize, Serialize};
+
+use super::{find, shelf};
+use crate::error::{Error, Result};
+use crate::model::name::Name;
+use crate::model::skill::Files;
+use crate::model::source::Source;
+use crate::model::text;
+use crate::ops::{Context, Op, now};
+use crate::store::{Db, search};
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct SaveSkill {
+    pub name: Name,
+    pub files: Files,
+    pub basis: Basis,
+    /// Replace the current version whatever it is. It stays in the history.
+    pub force: bool,
+}
+
+/// Where the files come from.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub enum Basis {
+    Fetched(Source),
+    /// Edited from this version, or written from scratch.
+    Edited(Option<String>),
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Saved {
+    pub name: Name,
+    pub version: String,
+    pub change: Change,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Change {
+    Added,
+    Updated,
+    Unchanged,
+}
+
+/// What the store holds under a name.
+#[derive(Debug, Clone, PartialEq)]
+struct Head {
+    version: String,
+    /// The source, and the version last fetched from it.
+    fetched: Option<(Source, String)>,
+}
+
+impl Op for SaveSkill {
+    const NAME: &'static str = "skills/save";
+    type Output = Saved;
+
+    async fn run(self, cx: &Context<'_>) -> Result<Saved> {
+        let skill_md = self.files.validate()?;
+        let version = self.files.version();
+        let mut db = cx.store.write().await?;
+        let old = head(&mut db, &self.name).await?;
+        let new = self.advance(old.as_ref(), &version)?;
+        let change = match &old {
+            None => Change::Added,
+            Some(old) if old.version == new.version => Change::Unchanged,
+            Some(_) => Change::Updated,
+        };
+
+        let name = self.name.as_str();
+        if change != Change::Unchanged {
+            sqlx::query(
+                "INSERT INTO skills (name, version, description, on_request, updated_at) VALUES ($1, $2, $3, $4, $5)
+                 ON CONFLICT (name) DO UPDATE SET version = $2, description = $3, on_request = $4, updated_at = $5",
+            )
+            .bind(name)
+            .bind(&version)
+            .bind(&skill_md.description)
+            .bind(i64::from(skill_md.on_request))
+            .bind(now())
+            .execute(&mut *db)
+            .await?;
+            self.store_version(&mut db, cx, &version).await?;
+            search::remove(&mut db, shelf(), name).await?;
+            // Twice, as a word in the name says more than one in the description.
+            search::add(&mut db, shelf(), name, &format!("{name} {name} {}", skill_md.description))
+                .await?;
+        }
+        if let Some((source, source_version)) = &new.fetched {
+            sqlx::query("UPDATE skills SET source = $2, source_version = $3 WHERE name = $1")
+                .bind(name)
+                .bind(serde_json::to_string(source)?)
+                .bind(source_version)
+                .execute(&mut *db)
+                .await?;
+        }
+        db.commit().await?;
+        Ok(Saved { name: self.name, version: new.version, change })
+    }
+}
+
+impl SaveSkill {
+    /// The head after saving `version`, unless that would bury work which the caller has not seen.
+    fn advance(&self, old: Option<&Head>, version: &str) -> Result<Head> {
+        let fetched = match &self.basis {
+            Basis::Fetched(source) => {
+                let source = Source { tree: source.tree.public(), path: source.path.clone() };
+                Some((source, version.to_owned()))
+            }
+            Basis::Edited(_) => old.and_then(|old| old.fetched.clone()),
+        };
+        let new = Head { version: version.to_owned(), fetched };
+        let Some(old) = old.filter(|old| old.version != version && !self.force) else {
+            return Ok(new);
+        };
+
+        let name = &self.name;
+        match (&self.basis, &old.fetched) {
+            (Basis::Edited(Some(base)), _) if *base == old.version => Ok(new),
+            (Basis::Edited(base), _) => Err(Error::conflict(match base {
+                Some(base) => format!("skill `{name}` has moved from version {base} to {} since you pulled it", old.version),
+                None => format!("a skill named `{name}` is stored, and this folder was not pulled from it"),
+            })
+            .hint(format!(
+                "run `cyborgy skills pull {name} --dir OTHER` and merge there, or push with `--force`"
+            ))),
+            (Basis::Fetched(source), Some((recorded, last))) if source.is_same_place(recorded) => {
+                if last == version {
+                    Ok(Head { version: old.version.clone(), ..new })
+                } else if *last == old.version {
+                    Ok(new)
+                } else {
+                    Err(Error::conflict(format!("skill `{name}` has pushed edits, and its source changed too"))
+                        .hint("add `--force` to take the source; the edits stay in the skill's history"))
+                }
+            }
+            (Basis::Fetched(_), fetched) => {
+                let origin = fetched.as_ref().map(|(source, _)| format!(", from {source}")).unwrap_or_default();
+                Err(Error::conflict(format!("a different skill named `{name}` is stored{origin}"))
+                    .hint("install this one alone with `--name OTHER`, or replace that one with `--force`"))
+            }
+        }
+    }
+
+    async fn store_version(&self, db: &mut Db, cx: &Context<'_>, version: &str) -> Result<()> {
+        let inserted = sqlx::query(
+            "INSERT INTO skill_versions (skill, version, author, created_at) VALUES ($1, $2, $3, $4)
+             ON CONFLICT DO NOTHING",
+        )
+        .bind(self.name.as_str())
+        .bind(version)
+        .bind(cx.user)
+        .bind(now())
+        .execute(&mut *db)
+        .await?;
+        if inserted.rows_affected() == 0 {
+            return Ok(());
+        }
+
+        for (path, file) in &self.files.0 {
+            let digest = text::digest([&file.content]);
+            sqlx::query(
+                "INSERT INTO blobs (digest, content) VALUES ($1, $2) ON CONFLICT DO NOTHING",
+            )
+            .bind(&digest)
+            .bind(&file.content)
+            .execute(&mut *db)
+            .await?;
+            sqlx::query("INSERT INTO skill_files (skill, version, path, digest, executable) VALUES ($1, $2, $3, $4, $5)")
+                .bind(self.name.as_str())
+                .bind(version)
+                .bind(path)
+                .bind(&digest)
+                .bind(i64::from(file.executable))
+                .execute(&mut *db)
+                .await?;
+        }
+        Ok(())
+    }
+}
+
+async fn head(db: &mut Db, name: &Name) -> Result<Option<Head>> {
+    let Some(row) = find(db, name).await? else { return Ok(None) };
+    let source = row.source.as_deref().map(serde_json::from_str).transpose()?;
+    Ok(Some(Head { version: row.version, fetched: source.zip(row.source_version) }))
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    fn basis() -> impl Strategy<Value = Basis> {
+        prop_oneof![
+            "acme/[ab]".prop_map(|source| Basis::Fetched(Source::parse_git(&source).unwrap())),
+            prop::option::of("[1-4]").prop_map(Basis::Edited),
+        ]
+    }
+
+    proptest! {
+        #![proptest_config(crate::model::seeded())]
+
+        /// Without `force`, a version gives way only to an edit of it or to its own source.
+        #[test]
+        fn nothing_is_replaced_unseen(saves in prop::collection::vec((basis(), "[1-4]"), 1..12)) {
+            let mut head: Option<Head> = None;
+            let mut offered: Vec<(Source, String)> = Vec::new();
+            for (basis, version) in saves {
+                let save = SaveSkill { name: "a".parse().unwrap(), files: Files::default(), basis, force: false };
+                let Ok(new) = save.advance(head.as_ref(), &version) else { continue };
+                if let Some(old) = head.filter(|old| old.version != new.version) {
+                    let was_seen = match &save.basis {
+                        Basis::Edited(base) => *base == Some(old.version),
+                        Basis::Fetched(source) => offered.last() == Some(&(source.clone(), old.version)),
+                    };
+                    prop_assert!(was_seen);
+                }
+                if let Basis::Fetched(source) = save.basis {
+                    offered.push((source, version));
+                }
+                head = Some(new);
+            }
+        }
+    }
+}

@@ -1,0 +1,67 @@
+//! What a workspace has, and how it keeps that when its identity changes.
+
+use std::collections::BTreeSet;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Context, Op, memory, roles, skills};
+use crate::error::Result;
+use crate::model::workspace::Workspace;
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct GetWorkspace;
+
+impl Op for GetWorkspace {
+    const NAME: &'static str = "workspace/get";
+    type Output = Workspace;
+
+    async fn run(self, cx: &Context<'_>) -> Result<Workspace> {
+        let mut db = cx.store.read().await?;
+        let role = match roles::name_in_effect(&mut db, cx).await? {
+            Some(name) => Some(roles::get(&mut db, &name).await?),
+            None => None,
+        };
+        let mut skills = skills::enabled(&mut db, cx).await?;
+        let mut seen = BTreeSet::new();
+        skills.retain(|skill| seen.insert(skill.name.clone()));
+        Ok(Workspace { id: cx.workspace().to_owned(), role, skills })
+    }
+}
+
+/// Moves what a repository stored while it had no origin to the workspace of its origin.
+pub(super) async fn adopt(cx: &Context<'_>, former: &str) -> Result<()> {
+    let leftover = sqlx::query(
+        "SELECT owner FROM memories WHERE owner = $1 AND workspace = $2
+         UNION ALL SELECT owner FROM enabled_skills WHERE owner = $1 AND workspace = $2
+         UNION ALL SELECT owner FROM assigned_roles WHERE owner = $1 AND workspace = $2
+         LIMIT 1",
+    );
+    if leftover
+        .bind(cx.user)
+        .bind(former)
+        .fetch_optional(&mut *cx.store.read().await?)
+        .await?
+        .is_none()
+    {
+        return Ok(());
+    }
+
+    let mut db = cx.store.write().await?;
+    memory::move_workspace(&mut db, cx, former).await?;
+    for (copy, delete) in [
+        (
+            "INSERT INTO enabled_skills SELECT owner, $3, skill FROM enabled_skills
+             WHERE owner = $1 AND workspace = $2 ON CONFLICT DO NOTHING",
+            "DELETE FROM enabled_skills WHERE owner = $1 AND workspace = $2",
+        ),
+        (
+            "INSERT INTO assigned_roles SELECT owner, $3, role FROM assigned_roles
+             WHERE owner = $1 AND workspace = $2 ON CONFLICT DO NOTHING",
+            "DELETE FROM assigned_roles WHERE owner = $1 AND workspace = $2",
+        ),
+    ] {
+        sqlx::query(copy).bind(cx.user).bind(former).bind(cx.workspace()).execute(&mut *db).await?;
+        sqlx::query(delete).bind(cx.user).bind(former).execute(&mut *db).await?;
+    }
+    db.commit().await
+}

@@ -1,0 +1,155 @@
+//! A BM25 index in plain tables.
+//!
+//! Documents stand on shelves, and a search sees only the shelves that it names: both its results
+//! and its word statistics. One project's notes therefore never slow or skew another's search,
+//! and every database ranks alike. Neither holds for a database's own full-text index.
+
+use std::collections::BTreeMap;
+
+use sha2::{Digest, Sha256};
+use sqlx::AssertSqlSafe;
+
+use super::{Db, placeholders};
+use crate::error::Result;
+use crate::model::{limits, terms};
+
+// BM25's saturation and length weights, at the values usual for short passages.
+const K1: f64 = 0.9;
+const B: f64 = 0.4;
+
+/// Terms written by one statement.
+const BATCH: usize = 200;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Shelf(i64);
+
+impl Shelf {
+    pub fn named(parts: &[&str]) -> Self {
+        let digest = Sha256::digest(parts.join("\0"));
+        Self(digest.iter().take(8).fold(0, |id, byte| (id << 8) | i64::from(*byte)))
+    }
+}
+
+/// Indexes a document that is not on the shelf yet.
+pub async fn add(db: &mut Db, shelf: Shelf, document: &str, text: &str) -> Result<()> {
+    let mut counts = BTreeMap::<String, i64>::new();
+    for term in terms::of_document(text) {
+        *counts.entry(term).or_default() += 1;
+    }
+    let length: i64 = counts.values().sum();
+    let counts: Vec<_> = counts.into_iter().collect();
+
+    for batch in counts.chunks(BATCH) {
+        let rows =
+            (0..batch.len()).map(|row| format!("($1, $2, $3, {})", placeholders(4 + 2 * row, 2)));
+        let sql = format!(
+            "INSERT INTO search_postings (shelf, document, length, term, occurrences) VALUES {}",
+            rows.collect::<Vec<_>>().join(", "),
+        );
+        let query = sqlx::query(AssertSqlSafe(sql)).bind(shelf.0).bind(document).bind(length);
+        let query = batch.iter().fold(query, |query, (term, count)| query.bind(term).bind(count));
+        query.execute(&mut *db).await?;
+    }
+    sqlx::query(
+        "INSERT INTO search_documents (shelf, document, terms, length) VALUES ($1, $2, $3, $4)",
+    )
+    .bind(shelf.0)
+    .bind(document)
+    .bind(counts.iter().map(|(term, _)| term.as_str()).collect::<Vec<_>>().join(" "))
+    .bind(length)
+    .execute(&mut *db)
+    .await?;
+    tally(db, shelf, 1, length).await
+}
+
+/// Takes a document off the shelf, if it is there.
+pub async fn remove(db: &mut Db, shelf: Shelf, document: &str) -> Result<()> {
+    let removed: Option<(String, i64)> = sqlx::query_as(
+        "DELETE FROM search_documents WHERE shelf = $1 AND document = $2 RETURNING terms, length",
+    )
+    .bind(shelf.0)
+    .bind(document)
+    .fetch_optional(&mut *db)
+    .await?;
+    let Some((terms, length)) = removed else { return Ok(()) };
+
+    for batch in terms.split(' ').collect::<Vec<_>>().chunks(BATCH) {
+        let sql = format!(
+            "DELETE FROM search_postings WHERE shelf = $1 AND document = $2 AND term IN ({})",
+            placeholders(3, batch.len()),
+        );
+        let query = sqlx::query(AssertSqlSafe(sql)).bind(shelf.0).bind(document);
+        batch.iter().fold(query, |query, term| query.bind(*term)).execute(&mut *db).await?;
+    }
+    tally(db, shelf, -1, -length).await
+}
+
+async fn tally(db: &mut Db, shelf: Shelf, documents: i64, length: i64) -> Result<()> {
+    sqlx::query(
+        "INSERT INTO search_shelves (shelf, documents, length) VALUES ($1, $2, $3)
+         ON CONFLICT (shelf) DO UPDATE
+         SET documents = search_shelves.documents + $2, length = search_shelves.length + $3",
+    )
+    .bind(shelf.0)
+    .bind(documents)
+    .bind(length)
+    .execute(db)
+    .await?;
+    Ok(())
+}
+
+/// The documents that best match `query`, best first. Among equals the greater id wins.
+pub async fn rank(db: &mut Db, shelves: &[Shelf], query: &str, limit: u32) -> Result<Vec<String>> {
+    limits::QUERY.check(query.len())?;
+    let terms = terms::of_query(query);
+    if terms.is_empty() {
+        return Ok(Vec::new());
+    }
+    let shelves = shelves.iter().map(|shelf| shelf.0.to_string()).collect::<Vec<_>>().join(", ");
+
+    let sql = format!("SELECT documents, length FROM search_shelves WHERE shelf IN ({shelves})");
+    let sizes: Vec<(i64, i64)> = sqlx::query_as(AssertSqlSafe(sql)).fetch_all(&mut *db).await?;
+    let documents = sizes.iter().map(|(documents, _)| documents).sum::<i64>() as f64;
+    let length = sizes.iter().map(|(_, length)| length).sum::<i64>() as f64;
+
+    let sql = format!(
+        "WITH wanted (term) AS (VALUES {})
+         SELECT term, (SELECT COUNT(*) FROM search_postings p WHERE shelf IN ({shelves}) AND p.term = wanted.term)
+         FROM wanted",
+        rows(1, terms.len(), 1),
+    );
+    let counting =
+        terms.iter().fold(sqlx::query_as(AssertSqlSafe(sql)), |query, term| query.bind(term));
+    let mut frequencies: Vec<(String, i64)> = counting.fetch_all(&mut *db).await?;
+    frequencies.retain(|(_, frequency)| *frequency > 0);
+    if frequencies.is_empty() {
+        return Ok(Vec::new());
+    }
+
+    // CROSS JOIN makes SQLite start from the terms, and not scan the shelf.
+    let sql = format!(
+        "WITH wanted (term, weight) AS (VALUES {})
+         SELECT p.document FROM wanted CROSS JOIN search_postings p
+         WHERE p.shelf IN ({shelves}) AND p.term = wanted.term
+         GROUP BY p.document
+         ORDER BY SUM(wanted.weight * p.occurrences / (p.occurrences + $1 + $2 * p.length)) DESC, p.document DESC
+         LIMIT $3",
+        rows(4, frequencies.len(), 2),
+    );
+    let mut ranking = sqlx::query_scalar(AssertSqlSafe(sql))
+        .bind(K1 * (1.0 - B))
+        .bind(K1 * B * documents / length)
+        .bind(i64::from(limit));
+    for (term, frequency) in frequencies {
+        let frequency = frequency as f64;
+        ranking =
+            ranking.bind(term).bind(((documents - frequency + 0.5) / (frequency + 0.5)).ln_1p());
+    }
+    Ok(ranking.fetch_all(db).await?)
+}
+
+/// `count` rows of `width` parameters for a `VALUES` list, numbered from `first`.
+fn rows(first: usize, count: usize, width: usize) -> String {
+    let row = |row| format!("({})", placeholders(first + row * width, width));
+    (0..count).map(row).collect::<Vec<_>>().join(", ")
+}

@@ -1,0 +1,94 @@
+//! Works out the workspace, role and agent that this process acts for.
+
+use std::io::Write;
+use std::path::{Component, Path, PathBuf};
+
+use super::dirs::Dirs;
+use super::env::{self, Env};
+use super::fs;
+use super::git::Repository;
+use crate::error::{Error, IoContext, Result};
+use crate::model::limits;
+use crate::model::name::Name;
+use crate::model::workspace::{Caller, Identity, remote_id};
+
+/// How far to follow clones of local clones. They may form a ring.
+const MAX_CLONE_CHAIN: usize = 8;
+
+pub fn identify(env: &Env, dirs: &Dirs, folder: &Path, role: Option<Name>) -> Result<Caller> {
+    let workspace = match env.text(env::WORKSPACE) {
+        Some(id) => Identity { id, formerly: Vec::new() },
+        None => workspace_of(&folder.canonicalize().cannot("open", folder)?, &device_id(dirs)?)?,
+    };
+    let role = match (role, env.text(env::ROLE)) {
+        (None, Some(name)) => Some(name.parse().map_err(|error: Error| error.within(env::ROLE))?),
+        (role, _) => role,
+    };
+    Ok(Caller { workspace, role, agent: env.text(env::AGENT) })
+}
+
+fn workspace_of(folder: &Path, device: &str) -> Result<Identity> {
+    let local_id = |path: &Path| format!("local:{device}:{}", path.display());
+    let Some(mut repository) = Repository::around(folder) else {
+        return Ok(Identity { id: local_id(folder), formerly: Vec::new() });
+    };
+
+    let mut identity = Identity { id: local_id(repository.main_folder()), formerly: Vec::new() };
+    let mut become_known_as = |id: String| {
+        identity.formerly.push(std::mem::replace(&mut identity.id, id));
+        identity.formerly.retain(|former| *former != identity.id);
+    };
+    for _ in 0..MAX_CLONE_CHAIN {
+        let Some(origin) = repository.origin()? else { break };
+        if let Some(remote) = remote_id(&origin) {
+            become_known_as(remote);
+            break;
+        }
+        // An address that does not parse may still hold credentials, so none of it is kept.
+        let path = origin.strip_prefix("file://").unwrap_or(&origin);
+        if path.contains("://") {
+            break;
+        }
+        // A clone of a folder shares that folder's workspace, whatever its identity is.
+        let path = repository.main_folder().join(path);
+        let Some(parent) = Repository::at(&path) else {
+            become_known_as(local_id(&former_main_folder(&path)));
+            break;
+        };
+        become_known_as(local_id(parent.main_folder()));
+        repository = parent;
+    }
+    Ok(identity)
+}
+
+/// What `main_folder` was for a repository that is gone, so that its clones keep their memory.
+fn former_main_folder(path: &Path) -> PathBuf {
+    let mut folder = PathBuf::new();
+    for part in path.components() {
+        match part {
+            Component::ParentDir => drop(folder.pop()),
+            _ => folder.push(part),
+        }
+    }
+    if folder.ends_with(".git") {
+        folder.pop();
+    }
+    folder
+}
+
+/// A random name for this device, which keeps equal paths on two machines apart.
+fn device_id(dirs: &Dirs) -> Result<String> {
+    let path = dirs.home.join("device-id");
+    if !path.exists() {
+        let _lock = fs::lock_dir(&dirs.home)?;
+        if !path.exists() {
+            let id = format!("{:08x}\n", super::random()?);
+            let mut file = tempfile::NamedTempFile::new_in(&dirs.home).cannot("write", &path)?;
+            file.write_all(id.as_bytes())
+                .and_then(|()| file.as_file().sync_all())
+                .cannot("write", &path)?;
+            file.persist(&path).cannot("write", &path)?;
+        }
+    }
+    Ok(fs::read_text(&path, limits::CONFIG)?.trim().to_owned())
+}

@@ -1,0 +1,75 @@
+//! The process environment, read once and passed down.
+
+use std::collections::BTreeMap;
+use std::ffi::{OsStr, OsString};
+use std::path::{Path, PathBuf};
+
+use crate::error::{Error, Result};
+
+/// Names a workspace outright.
+pub const WORKSPACE: &str = "CYBORGY_WORKSPACE";
+/// The role of this launch. Wrappers set it for the MCP server.
+pub const ROLE: &str = "CYBORGY_ROLE";
+/// The agent on whose behalf we run. Wrappers set it.
+pub const AGENT: &str = "CYBORGY_AGENT";
+/// How many wrappers have run on the way to this process.
+pub const DEPTH: &str = "CYBORGY_DEPTH";
+pub const HOME: &str = "CYBORGY_HOME";
+pub const CACHE_HOME: &str = "CYBORGY_CACHE_HOME";
+
+#[derive(Debug, Clone)]
+pub struct Env {
+    vars: BTreeMap<OsString, OsString>,
+    cwd: Option<PathBuf>,
+    user_home: Option<PathBuf>,
+    executable: Option<PathBuf>,
+}
+
+impl Env {
+    pub fn capture() -> Self {
+        Self {
+            vars: std::env::vars_os().collect(),
+            cwd: std::env::current_dir().ok(),
+            user_home: std::env::home_dir(),
+            executable: std::env::current_exe().ok(),
+        }
+    }
+
+    /// A variable's value. An empty one counts as unset.
+    pub fn var(&self, name: &str) -> Option<&OsStr> {
+        self.vars.get(OsStr::new(name)).map(OsString::as_os_str).filter(|value| !value.is_empty())
+    }
+
+    pub fn text(&self, name: &str) -> Option<String> {
+        self.var(name).map(|value| value.to_string_lossy().into_owned())
+    }
+
+    /// A variable that names a file or folder, made absolute.
+    pub fn path(&self, name: &str) -> Option<PathBuf> {
+        Some(self.cwd.as_deref().unwrap_or(Path::new("")).join(self.var(name)?))
+    }
+
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        self.vars.keys().filter_map(|name| name.to_str())
+    }
+
+    pub fn cwd(&self) -> Result<&Path> {
+        self.cwd.as_deref().ok_or_else(|| {
+            Error::not_found("the current folder no longer exists").hint("change to another")
+        })
+    }
+
+    pub fn user_home(&self) -> Result<&Path> {
+        self.user_home.as_deref().ok_or_else(|| {
+            Error::not_found("this user has no home folder")
+                .hint(format!("set HOME, or {HOME} and {CACHE_HOME}"))
+        })
+    }
+
+    /// This binary, with links resolved.
+    pub fn executable(&self) -> Result<&Path> {
+        self.executable.as_deref().ok_or_else(|| {
+            Error::failed("cannot find the path of this program").hint("mount /proc")
+        })
+    }
+}

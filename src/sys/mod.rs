@@ -1,0 +1,14 @@
+//! The machine: its environment, folders, files, processes and Git checkouts.
+
+pub mod caller;
+pub mod dirs;
+pub mod env;
+pub mod fs;
+pub mod git;
+pub mod process;
+
+use crate::error::{Error, Result};
+
+pub fn random() -> Result<u32> {
+    getrandom::u32().map_err(|error| Error::failed(format!("no source of randomness: {error}")))
+}

@@ -1,0 +1,80 @@
+//! Tells whether a process that we recorded still runs.
+
+use std::fmt;
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+
+use crate::error::{Error, IoContext, Result};
+
+/// A process, told apart from any that later gets its pid. It stays the same across `exec`.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct ProcessId {
+    /// Containers that share a folder each number their own processes.
+    pid_namespace: u64,
+    pid: u32,
+    start_time: u64,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Liveness {
+    Running,
+    Gone,
+    /// It belongs to another pid namespace, into which we cannot see.
+    Unknown,
+}
+
+impl ProcessId {
+    pub fn current() -> Result<Self> {
+        let namespace = Path::new("/proc/self/ns/pid");
+        let pid_namespace = fs::metadata(namespace).cannot("read", namespace)?.ino();
+        let start_time =
+            start_time("self").ok_or_else(|| Error::failed("cannot read /proc/self/stat"))?;
+        Ok(Self { pid_namespace, pid: std::process::id(), start_time })
+    }
+
+    pub fn parse(text: &str) -> Option<Self> {
+        let (pid_namespace, rest) = text.split_once('-')?;
+        let (pid, start_time) = rest.split_once('-')?;
+        Some(Self {
+            pid_namespace: pid_namespace.parse().ok()?,
+            pid: pid.parse().ok()?,
+            start_time: start_time.parse().ok()?,
+        })
+    }
+
+    pub fn liveness(&self, observer: &Self) -> Liveness {
+        if self.pid_namespace != observer.pid_namespace {
+            Liveness::Unknown
+        } else if self == observer || start_time(self.pid) == Some(self.start_time) {
+            Liveness::Running
+        } else {
+            Liveness::Gone
+        }
+    }
+}
+
+impl fmt::Display for ProcessId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}-{}-{}", self.pid_namespace, self.pid, self.start_time)
+    }
+}
+
+/// Field 22 of `/proc/PID/stat`, counted from the end of the name, which may hold any bytes.
+fn start_time(pid: impl fmt::Display) -> Option<u64> {
+    let stat = fs::read(format!("/proc/{pid}/stat")).ok()?;
+    String::from_utf8_lossy(&stat).rsplit_once(") ")?.1.split(' ').nth(19)?.parse().ok()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_reused_pid_is_not_our_process() {
+        let me = ProcessId::current().unwrap();
+        assert_eq!(ProcessId::parse(&me.to_string()).unwrap().liveness(&me), Liveness::Running);
+        assert_eq!(ProcessId { start_time: me.start_time + 1, ..me }.liveness(&me), Liveness::Gone);
+        assert_eq!(ProcessId { pid_namespace: 1, ..me }.liveness(&me), Liveness::Unknown);
+    }
+}

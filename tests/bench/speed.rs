@@ -1,0 +1,150 @@
+//! Start-up time and memory, beside the Python cyborgy.
+
+use std::fs;
+use std::path::Path;
+use std::process::{Command, Stdio};
+use std::time::Instant;
+
+use rig::{Mcp, World};
+use serde_json::json;
+
+use crate::Target;
+
+const AGENTS: [&str; 2] = ["claude", "codex"];
+const SKILLS: usize = 100;
+const NOTES: usize = 10_000;
+const WARM_UP_ROUNDS: usize = 3;
+const ROUNDS: usize = 60;
+
+pub fn measure(peer_venv: &Path) -> Vec<Target> {
+    let world = furnished_world();
+    let peer_world = World::new();
+    let peer_help = || {
+        let mut command = peer_world.command(peer_venv.join("bin/cyborgy"));
+        command.arg("--help");
+        command
+    };
+    let native = native_worker(peer_venv);
+    let peer_server = || {
+        let mut command = peer_world.command(&native);
+        command.arg("mcp-serve");
+        command
+    };
+
+    // Each round takes one sample of everything, so that a busy moment hits all alike.
+    let round = || {
+        let mut samples = vec![time_to_exit(peer_help())];
+        samples.extend(time_to_tools(peer_server()));
+        samples.extend(time_to_tools(world.command(world.path("bin/cyborgy-mcp"))));
+        samples.extend(AGENTS.map(|agent| {
+            let mut command = world.command(world.path("bin/cyborgy"));
+            command.arg(agent);
+            time_to_exit(command)
+        }));
+        samples
+    };
+    let rounds: Vec<_> = (0..WARM_UP_ROUNDS + ROUNDS).map(|_| round()).collect();
+    let median = |column: usize| {
+        let mut samples: Vec<_> =
+            rounds[WARM_UP_ROUNDS..].iter().map(|round| round[column]).collect();
+        samples.sort_by(f64::total_cmp);
+        samples[ROUNDS / 2]
+    };
+    let [help, peer_tools, peer_rss, tools, rss] = [0, 1, 2, 3, 4].map(median);
+
+    let mut targets: Vec<_> = (5..)
+        .zip(AGENTS)
+        .map(|(column, agent)| Target {
+            measure: format!("`cyborgy {agent}`, no-op agent"),
+            ours: format!("{:.1} ms", median(column)),
+            peer: format!("`cyborgy --help`: {help:.0} ms ({:.0}×)", help / median(column)),
+            target: "1/25 of the peer",
+            is_met: median(column) * 25.0 <= help,
+        })
+        .collect();
+    targets.push(Target {
+        measure: "MCP spawn to `tools/list`".to_owned(),
+        ours: format!("{tools:.1} ms"),
+        peer: format!("`cyborgy-worker mcp-serve`: {peer_tools:.1} ms"),
+        target: "no slower",
+        is_met: tools <= peer_tools,
+    });
+    targets.push(Target {
+        measure: "MCP peak RSS by then".to_owned(),
+        ours: format!("{rss:.1} MiB"),
+        peer: format!("`cyborgy-worker mcp-serve`: {peer_rss:.1} MiB"),
+        target: "10 MiB",
+        is_met: rss <= 10.0,
+    });
+    targets
+}
+
+/// A repository with an origin, a role, and many skills and notes.
+fn furnished_world() -> World {
+    let world = World::new();
+    world.write("app/.git/HEAD", "ref: refs/heads/main\n");
+    world.write("app/.git/config", "[remote \"origin\"]\nurl = https://example.com/acme/app\n");
+    for agent in AGENTS {
+        world.link(&format!("bin/{agent}"), "/bin/true");
+    }
+
+    for number in 0..SKILLS {
+        let description = format!(
+            "Use this when the work concerns topic {number}: it has the steps, the checks and the usual traps."
+        );
+        world.write_skill(&format!("skills/skill-{number}"), &description);
+    }
+    world.ok("cyborgy skills install ../skills");
+    world.ok("cyborgy roles create engineer --instructions 'Keep changes small, and test them.'");
+    world.ok("cyborgy roles assign engineer");
+
+    let note = |n: usize| {
+        format!(
+            "Service {} reads setting_{n} from config/{}.toml, and needs a restart after it changes",
+            n % 97,
+            n % 211
+        )
+    };
+    world.write(
+        "notes.jsonl",
+        (0..NOTES).map(|n| json!({"text": note(n)}).to_string() + "\n").collect::<String>(),
+    );
+    world.ok("cyborgy memory import ../notes.jsonl");
+    world
+}
+
+/// The Go binary that the peer's wrappers give to agents, and not the Python script of that name.
+fn native_worker(venv: &Path) -> std::path::PathBuf {
+    let mut files = rig::snapshot_tree(&venv.join("lib")).into_iter();
+    let is_worker =
+        |path: &Path| path.file_name().unwrap().to_string_lossy().starts_with("cyborgy-worker");
+    let (path, _) = files
+        .find(|(path, content)| is_worker(path) && content.starts_with(b"\x7fELF"))
+        .expect("the peer has a native worker");
+    venv.join("lib").join(path)
+}
+
+fn time_to_exit(mut command: Command) -> f64 {
+    let start = Instant::now();
+    let status = command.stdin(Stdio::null()).stdout(Stdio::null()).status().unwrap();
+    let elapsed = start.elapsed();
+    assert!(status.success(), "{command:?}");
+    elapsed.as_secs_f64() * 1000.0
+}
+
+/// Milliseconds from spawn to the tool list, and the peak resident MiB by then.
+fn time_to_tools(command: Command) -> [f64; 2] {
+    let start = Instant::now();
+    let mut mcp = Mcp::spawn(command);
+    mcp.initialize("2025-06-18");
+    let listed = mcp.request("tools/list", json!({}));
+    let elapsed = start.elapsed();
+    assert!(!listed["tools"].as_array().unwrap().is_empty());
+
+    let status = fs::read_to_string(format!("/proc/{}/status", mcp.process.id())).unwrap();
+    let peak = status
+        .lines()
+        .find_map(|line| line.strip_prefix("VmHWM:")?.trim().strip_suffix(" kB"))
+        .unwrap();
+    [elapsed.as_secs_f64() * 1000.0, peak.parse::<f64>().unwrap() / 1024.0]
+}

@@ -1,0 +1,26 @@
+//! The commands, through the binary, in sealed homes. These need nothing but Rust and `/bin/sh`.
+
+#![allow(clippy::unwrap_used, reason = "a test fails by panicking")]
+
+/// Snapshots what a user sees, with ids, versions and dates masked.
+macro_rules! assert_output {
+    ($ran:expr, @$snapshot:literal) => {
+        insta::with_settings!({filters => vec![
+            (r"\b[0-9a-f]{16}\b", "[ID------------]"),
+            (r"\d{4}-\d\d-\d\d", "[DATE----]"),
+            (r"local:[0-9a-f]{8}:", "local:[DEVICE]:"),
+        ]}, { insta::assert_snapshot!($ran, @$snapshot) })
+    };
+}
+
+mod entry_points;
+mod mcp;
+mod memory;
+mod overlays;
+mod roles;
+mod skills;
+mod skills_edit;
+mod store;
+mod tidy;
+mod workspace;
+mod wrappers;

@@ -1,0 +1,194 @@
+//! `cyborgy memory`.
+
+use rig::{Run, World};
+use serde_json::json;
+
+fn search(world: &World, query: &str) -> Vec<String> {
+    let ran = world.line("cyborgy memory search --json --").arg(query).run().succeeded();
+    let found: Vec<serde_json::Value> = serde_json::from_str(&ran.stdout).unwrap();
+    found.iter().map(|memory| memory["text"].as_str().unwrap().to_owned()).collect()
+}
+
+#[test]
+fn notes_are_listed_pinned_first_and_then_newest() {
+    let world = World::new();
+    world.ok("cyborgy memory add 'Deploy on Fridays' --pin --tag Ops");
+    world.ok("cyborgy memory add 'I like tabs' --scope user");
+    world.line("cyborgy memory add -").run_with_input(b"Two\r\nlines \x1b[31mred\n").succeeded();
+    assert_output!(world.run("cyborgy memory list"), @r"
+    exit status: 0
+    --- stdout
+    ID                DATE        BY     NOTE
+    [ID------------]  [DATE----]  owner  Deploy on Fridays [pinned, #ops]
+    [ID------------]  [DATE----]  owner  Two lines \u{1b}[31mred
+    [ID------------]  [DATE----]  owner  I like tabs [user]
+    ");
+}
+
+#[test]
+fn search_ranks_the_closest_note_first() {
+    let world = World::new();
+    let notes = [
+        "ParseConfig panics on an empty file",
+        "The config is slow to parse",
+        "Flags are read in src/main.rs",
+        "The main branch holds src and rs files",
+        "ABC-123 is fixed, don't reopen it",
+        "Le café ferme à midi",
+        "系统必须验证用户身份之后才能登录",
+        "Ratios are written a:b",
+        "Escape \" AND *",
+    ];
+    for note in notes {
+        world.line("cyborgy memory add").arg(note).run().succeeded();
+    }
+    world.ok("cyborgy memory add 'Rotate keys monthly' --tag security");
+
+    for (query, best) in [
+        ("parse_config", notes[0]),
+        ("emptied", notes[0]),
+        ("src/main.rs", notes[2]),
+        ("ABC-123", notes[4]),
+        ("don't", notes[4]),
+        ("CAFE", notes[5]),
+        ("用户身份", notes[6]),
+        ("用户", notes[6]),
+        ("a:b", notes[7]),
+        ("\"", notes[8]),
+        ("AND", notes[8]),
+        ("security", "Rotate keys monthly"),
+    ] {
+        assert_eq!(search(&world, query).first().map(String::as_str), Some(best), "{query}");
+    }
+    for query in ["", "'", "NEAR(", "zebra*", "-x", "%", "\\", "$1"] {
+        assert_eq!(search(&world, query), [""; 0], "{query}");
+    }
+    assert_eq!(world.column("cyborgy memory search config --limit 1", "text").len(), 1);
+}
+
+#[test]
+fn the_same_note_is_kept_once() {
+    let world = World::new();
+    let id = world.ok("cyborgy memory add 'café first' --tag a");
+    assert_eq!(world.ok("cyborgy memory add ' cafe\u{301} first\r\n' --tag b --pin"), id);
+    let notes = world.json("cyborgy memory list");
+    assert_eq!(
+        (notes.as_array().unwrap().len(), &notes[0]["tags"], &notes[0]["pinned"]),
+        (1, &json!(["a", "b"]), &json!(true))
+    );
+}
+
+#[test]
+fn a_replacement_supersedes_a_note_and_inherits_from_it() {
+    let world = World::new();
+    let old = world.ok("cyborgy memory add 'port is 80' --pin --tag net --scope user");
+    let replace = format!("cyborgy memory add 'port is 81' --replaces {old}");
+    let new = world.json(&replace);
+    assert_eq!(
+        (&new["pinned"], &new["tags"], &new["scope"]),
+        (&json!(true), &json!(["net"]), &json!("user"))
+    );
+    assert_eq!(world.json(&replace), new);
+
+    world
+        .run(&format!("cyborgy memory add 'port is 82' --replaces {old}"))
+        .failed(1, "already replaced");
+    world
+        .run("cyborgy memory add 'port is 83' --replaces nothing")
+        .failed(1, "no memory here has the id");
+    assert_eq!(search(&world, "port"), ["port is 81"]);
+}
+
+#[test]
+fn a_forgotten_note_can_be_restored() {
+    let world = World::new();
+    let id = world.ok("cyborgy memory add 'use pnpm'");
+    assert_output!(world.run(&format!("cyborgy memory forget {id}")), @"
+    exit status: 0
+    --- stderr
+    Forgot [ID------------]. For 30 days, `cyborgy memory restore [ID------------]` brings it back.
+    ");
+    assert_eq!(search(&world, "pnpm"), [""; 0]);
+    assert_eq!(world.column("cyborgy memory list --forgotten", "id"), [&*id]);
+    world.run(&format!("cyborgy memory edit {id} --pin")).failed(1, "is forgotten");
+    world.ok(&format!("cyborgy memory restore {id}"));
+    assert_eq!(search(&world, "pnpm"), ["use pnpm"]);
+}
+
+#[test]
+fn an_edit_changes_what_is_found_and_where() {
+    let mut world = World::new();
+    let id = world.ok("cyborgy memory add 'use npm' --tag js --pin");
+    world.ok("cyborgy memory add 'use yarn'");
+    world.run(&format!("cyborgy memory edit {id} 'use yarn'")).failed(1, "already has this text");
+    world.run(&format!("cyborgy memory edit {id}")).failed(2, "required");
+
+    let edited =
+        world.json(&format!("cyborgy memory edit {id} 'use bun' --scope user --tag '' --unpin"));
+    assert_eq!((&edited["tags"], &edited["pinned"]), (&json!([]), &json!(false)));
+    assert_eq!(search(&world, "npm js"), [""; 0]);
+    world.enter("elsewhere");
+    assert_eq!(search(&world, "use"), ["use bun"]);
+}
+
+#[test]
+fn import_reads_both_formats_however_they_were_saved() {
+    let world = World::new();
+    let markdown = "# CLAUDE.md\n\n## Build\n- Run make\n- Never push\n";
+    world.write("app/CLAUDE.md", markdown);
+    world.write("app/AGENTS.MD", format!("\u{feff}{}", markdown.replace('\n', "\r\n")));
+    world.write(
+        "app/my notes.jsonl",
+        "\u{feff}{\"text\": \"one\", \"tags\": [\"x\"]}\r\n\r\n{\"text\": \"two\"}",
+    );
+    assert_output!(world.run("cyborgy memory import CLAUDE.md AGENTS.MD 'my notes.jsonl'"), @"
+    exit status: 0
+    --- stderr
+    CLAUDE.md: 2 notes, 2 new
+    AGENTS.MD: 2 notes, 0 new
+    my notes.jsonl: 2 notes, 2 new
+    ");
+    assert_eq!(
+        world.column("cyborgy memory list", "text"),
+        ["two", "one", "Build: Never push", "Build: Run make"]
+    );
+}
+
+#[test]
+fn a_bad_file_imports_nothing() {
+    let world = World::new();
+    world.write("app/good.md", "A note");
+    world.write("app/bad.jsonl", "{\"text\": \"fine\"}\n{\"text\": 1}\n");
+    world.write("app/latin1.md", b"caf\xe9");
+    assert_output!(world.run("cyborgy memory import good.md bad.jsonl"), @r#"
+    exit status: 1
+    --- stderr
+    error: bad.jsonl: line 2: invalid type: integer `1`, expected a string at column 10
+    hint: write one object on each line: {"text": "…"}
+    "#);
+    world.run("cyborgy memory import good.md latin1.md").failed(1, "latin1.md: not UTF-8");
+    world.run("cyborgy memory import good.md missing.md").failed(1, "cannot read missing.md");
+    assert_eq!(world.json("cyborgy memory list"), json!([]));
+}
+
+#[test]
+fn input_past_a_limit_is_refused() {
+    let world = World::new();
+    let words = |bytes| {
+        (0..)
+            .flat_map(|n| format!("w{n} ").into_bytes())
+            .take(bytes)
+            .map(char::from)
+            .collect::<String>()
+    };
+    world.ok(&format!("cyborgy memory add '{}'", words(64 * 1024)));
+    assert_eq!(search(&world, &words(8 * 1024)).len(), 1);
+    world
+        .run(&format!("cyborgy memory add '{}'", words(64 * 1024 + 1)))
+        .failed(1, "limited to 64 KiB");
+    world
+        .run(&format!("cyborgy memory search '{}'", words(8 * 1024 + 1)))
+        .failed(1, "limited to 8 KiB");
+    world.run("cyborgy memory import /dev/zero").failed(1, "limited to 64 MiB");
+    world.run("cyborgy memory add ' '").failed(1, "the note is empty");
+}

@@ -1,0 +1,149 @@
+//! The store under concurrency, kills and damage.
+
+use std::collections::BTreeSet;
+use std::sync::Barrier;
+use std::thread;
+
+use rig::World;
+use serde_json::json;
+use sqlx::Connection;
+
+/// Changes the store behind the product's back.
+fn tamper(world: &World, sql: &'static str) {
+    let options =
+        sqlx::sqlite::SqliteConnectOptions::new().filename(world.path("home/.cyborgy/store.db"));
+    tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap().block_on(async {
+        let mut db = sqlx::SqliteConnection::connect_with(&options).await.unwrap();
+        sqlx::raw_sql(sql).execute(&mut db).await.unwrap();
+        db.close().await.unwrap();
+    });
+}
+
+fn send_notes(mcp: &mut rig::Mcp, prefix: &str, count: usize) {
+    for note in 0..count {
+        mcp.send(
+            "tools/call",
+            json!({"name": "remember", "arguments": {"text": format!("{prefix} note {note}")}}),
+        );
+    }
+}
+
+#[test]
+fn eight_servers_writing_at_once_from_first_use_keep_every_note() {
+    let world = World::new();
+    let start = Barrier::new(8);
+    thread::scope(|scope| {
+        for writer in 0..8 {
+            let (mut mcp, start) = (world.mcp(), &start);
+            scope.spawn(move || {
+                start.wait();
+                for note in 0..100 {
+                    mcp.call("remember", json!({"text": format!("writer {writer} note {note}")}));
+                }
+            });
+        }
+    });
+    assert_eq!(
+        world.column("cyborgy memory list", "text").into_iter().collect::<BTreeSet<_>>().len(),
+        800
+    );
+    assert_eq!(world.column("cyborgy memory search writer --limit 1000", "id").len(), 800);
+}
+
+#[test]
+fn commands_that_start_together_on_a_new_machine_agree() {
+    for _ in 0..3 {
+        let world = World::new();
+        let ids: BTreeSet<_> = thread::scope(|scope| {
+            let adds: Vec<_> =
+                (0..12).map(|_| scope.spawn(|| world.ok("cyborgy memory add same"))).collect();
+            adds.into_iter().map(|add| add.join().unwrap()).collect()
+        });
+        assert_eq!(ids.len(), 1);
+    }
+}
+
+#[test]
+fn a_kill_in_mid_write_loses_no_acknowledged_note() {
+    let world = World::new();
+    let mut acknowledged = BTreeSet::new();
+    let mut interrupted = 0;
+    for round in 0..12 {
+        let mut mcp = world.mcp();
+        send_notes(&mut mcp, &format!("round {round}"), 150);
+        let mut answers = 0;
+        while let Some(answer) = mcp.receive() {
+            acknowledged
+                .insert(answer["result"]["structuredContent"]["id"].as_str().unwrap().to_owned());
+            answers += 1;
+            if answers == 1 + 3 * round {
+                mcp.process.kill().unwrap();
+            }
+        }
+        interrupted += usize::from(answers < 150);
+    }
+    assert!(interrupted > 0, "no kill came while writes were under way");
+
+    let stored: BTreeSet<_> = world.column("cyborgy memory list", "id").into_iter().collect();
+    assert!(acknowledged.is_subset(&stored));
+    // A note that was not acknowledged is there whole, index included, or not at all.
+    let recent: BTreeSet<_> =
+        world.column("cyborgy memory search note --limit 1000", "id").into_iter().collect();
+    assert_eq!(recent.len(), stored.len().min(1000));
+}
+
+#[test]
+fn overlapping_calls_are_all_answered_even_if_stdin_closes() {
+    let world = World::new();
+    let mut mcp = world.mcp();
+    send_notes(&mut mcp, "parallel", 50);
+    drop(mcp.process.stdin.take());
+    let answers: Vec<_> = std::iter::from_fn(|| mcp.receive()).collect();
+    assert_eq!(answers.iter().filter(|answer| answer["result"]["isError"] == false).count(), 50);
+    assert_eq!(world.column("cyborgy memory list", "id").len(), 50);
+}
+
+#[test]
+fn a_note_can_be_restored_for_thirty_days() {
+    let world = World::new();
+    let [recent, old] =
+        ["recent", "old"].map(|text| world.ok(&format!("cyborgy memory add {text}")));
+    world.ok(&format!("cyborgy memory forget {recent}"));
+    world.ok(&format!("cyborgy memory forget {old}"));
+    tamper(
+        &world,
+        "UPDATE memories SET forgotten_at = forgotten_at - 86400000000 * IIF(text = 'old', 31, 29)",
+    );
+    world.ok(&format!("cyborgy memory restore {recent}"));
+    world.run(&format!("cyborgy memory restore {old}")).failed(1, "no memory here");
+}
+
+#[test]
+fn a_newer_store_is_refused() {
+    let world = World::new();
+    world.ok("cyborgy memory add note");
+    tamper(&world, "INSERT INTO migrations VALUES (99)");
+    assert_output!(world.run("cyborgy memory list"), @"
+    exit status: 1
+    --- stderr
+    error: [WORLD]/home/.cyborgy/store.db: the store has format 99, and this version of Cyborgy knows only format 1
+    hint: upgrade Cyborgy
+    ");
+}
+
+#[test]
+fn a_damaged_store_is_named_and_left_alone() {
+    let world = World::new();
+    let garbage = "not a database ".repeat(100);
+    world.write("home/.cyborgy/store.db", &garbage);
+    assert_output!(world.run("cyborgy memory add note"), @"
+    exit status: 1
+    --- stderr
+    error: [WORLD]/home/.cyborgy/store.db: the store failed: file is not a database
+    hint: restore store.db from a backup, or move it aside to start afresh
+    ");
+    assert!(
+        world.mcp().try_call("recall", json!({"query": "x"})).unwrap_err().contains("store.db")
+    );
+    assert_eq!(world.read("home/.cyborgy/store.db"), garbage);
+}

@@ -1,0 +1,118 @@
+//! The project's own structure and docs.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+/// From the top. A module may import only from the rows below its own.
+const LAYERS: [&[&str]; 10] = [
+    &["main", "lib"],
+    &["cli"],
+    &["mcp"],
+    &["launch", "skills"],
+    &["backend", "agent"],
+    &["ops"],
+    &["store"],
+    &["sys"],
+    &["model"],
+    &["error"],
+];
+
+/// Text that only some modules may hold, and why.
+const CONFINED: [(&str, &[&str], &str); 8] = [
+    ("crate::store", &["backend", "ops"], "everything else reaches the store through an op"),
+    ("crate::ops", &["cli", "mcp", "launch", "backend", "ops"], "agents run without a database"),
+    ("sqlx", &["ops", "store"], "SQL lives in ops"),
+    ("PRAGMA", &["store"], "only the store knows which database it is"),
+    ("std::env::", &["lib", "sys"], "the environment is read once"),
+    ("io::stdout", &["cli"], "only the command line prints"),
+    ("io::stderr", &["lib", "cli"], "only the command line prints"),
+    ("std::fs", &["cli", "launch", "skills", "agent", "store", "sys"], "the model does no I/O"),
+];
+
+fn project(relative: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join(relative)
+}
+
+/// Each source file's top-level module, path and text.
+fn sources() -> Vec<(String, PathBuf, String)> {
+    let files = rig::snapshot_tree(&project("src")).into_iter();
+    let files =
+        files.filter(|(path, _)| path.extension().is_some_and(|extension| extension == "rs"));
+    let module = |path: &Path| {
+        Path::new(path.iter().next().unwrap()).file_stem().unwrap().to_str().unwrap().to_owned()
+    };
+    files.map(|(path, text)| (module(&path), path, String::from_utf8(text).unwrap())).collect()
+}
+
+#[test]
+fn modules_import_only_from_lower_layers() {
+    let row = |module: &str| LAYERS.iter().position(|row| row.contains(&module));
+    let mut imports = 0;
+    for (module, path, text) in sources() {
+        let own_row = row(&module);
+        assert!(own_row.is_some(), "add `{module}` to LAYERS");
+        for import in text.split("crate::").skip(1) {
+            let imported = import.split(|c: char| !c.is_alphanumeric()).next().unwrap();
+            assert!(
+                imported == module || row(imported) > own_row,
+                "{} imports `{imported}`",
+                path.display()
+            );
+            imports += 1;
+        }
+        let is_top = path.iter().count() == 1 || path == Path::new(&module).join("mod.rs");
+        let code = text.split("#[cfg(test)]").next().unwrap();
+        let climbs = code.contains("super::super") || (is_top && code.contains("super::"));
+        assert!(!climbs, "{} has to name other modules from `crate::`", path.display());
+    }
+    assert!(imports > 100, "the scan found too few imports to be working");
+}
+
+#[test]
+fn capabilities_stay_in_their_modules() {
+    for (module, path, text) in sources() {
+        for (needle, allowed, reason) in CONFINED {
+            assert!(
+                allowed.contains(&&*module) || !text.contains(needle),
+                "{} uses {needle}, but {reason}",
+                path.display()
+            );
+        }
+    }
+}
+
+#[test]
+fn the_cli_reference_is_current() {
+    let options = clap_markdown::MarkdownOptions::new()
+        .show_footer(false)
+        .show_table_of_contents(false)
+        .title(String::new());
+    let mut reference = "# Command reference\n\n<!-- Generated. To update: UPDATE_DOCS=1 cargo test reference -->\n".to_owned();
+    for command in cyborgy::entry_points() {
+        let page = clap_markdown::help_markdown_command_custom(&command, &options);
+        reference +=
+            &format!("\n{}\n", page[page.find("## ").unwrap()..].trim_end().replace("###### ", ""));
+    }
+    let reference = reference.replace("\n\n\n\n", "\n\n");
+    if std::env::var_os("UPDATE_DOCS").is_some() {
+        fs::write(project("docs/cli.md"), &reference).unwrap();
+    }
+    assert!(
+        fs::read_to_string(project("docs/cli.md")).unwrap() == reference,
+        "run: UPDATE_DOCS=1 cargo test reference"
+    );
+}
+
+#[test]
+fn every_test_file_is_compiled() {
+    for suite in ["tests/cli", "tests/real"] {
+        let main = fs::read_to_string(project(suite).join("main.rs")).unwrap();
+        for file in fs::read_dir(project(suite)).unwrap() {
+            let name = file.unwrap().path().file_stem().unwrap().to_str().unwrap().to_owned();
+            assert!(
+                name == "main" || name.starts_with('.') || main.contains(&format!("mod {name};")),
+                "{suite}/main.rs lacks {name}"
+            );
+        }
+    }
+}

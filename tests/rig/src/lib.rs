@@ -1,0 +1,12 @@
+//! What the tests and benchmarks share. Everything here panics when it cannot do its job.
+
+mod mcp;
+mod model;
+mod offline;
+mod run;
+mod world;
+
+pub use self::mcp::Mcp;
+pub use self::model::{Model, Step};
+pub use self::run::{Ran, Run};
+pub use self::world::{World, binary, snapshot_tree};

@@ -1,0 +1,167 @@
+//! A sealed machine: a throwaway home, a project folder, and no inherited variable.
+
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+use std::fs;
+use std::os::unix::fs::symlink;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use serde_json::Value;
+use tempfile::TempDir;
+
+use crate::{Mcp, Ran, Run};
+
+const ENTRY_POINTS: [&str; 4] = ["cyborgy", "cyborgy-dev", "cyborgy-mcp", "cyborgy-mcp-dev"];
+
+/// The binary under test: `$CYBORGY_TEST_BINARY`, or else the one that cargo built.
+pub fn binary() -> PathBuf {
+    let path =
+        std::env::var_os("CYBORGY_TEST_BINARY").or(std::env::var_os("CARGO_BIN_EXE_cyborgy"));
+    Path::new(&path.expect("run this through cargo test"))
+        .canonicalize()
+        .expect("the binary exists")
+}
+
+pub struct World {
+    root: TempDir,
+    vars: BTreeMap<String, OsString>,
+    /// Where commands run.
+    pub cwd: PathBuf,
+}
+
+impl Default for World {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl World {
+    /// Its paths have a space and an accent, as users' paths do.
+    pub fn new() -> Self {
+        let root = TempDir::with_prefix_in("wörld ", std::env::temp_dir().canonicalize().unwrap())
+            .unwrap();
+        let mut world = Self { cwd: PathBuf::new(), root, vars: BTreeMap::new() };
+        for (name, folder) in [("HOME", "home"), ("PATH", "bin"), ("TMPDIR", "tmp")] {
+            fs::create_dir(world.path(folder)).unwrap();
+            world.set(name, world.path(folder));
+        }
+        world.set("LANG", "C.UTF-8");
+        for name in ENTRY_POINTS {
+            world.link(&format!("bin/{name}"), binary());
+        }
+        world.enter("app");
+        world
+    }
+
+    pub fn path(&self, relative: impl AsRef<Path>) -> PathBuf {
+        self.root.path().join(relative)
+    }
+
+    pub fn set(&mut self, name: &str, value: impl Into<OsString>) {
+        self.vars.insert(name.to_owned(), value.into());
+    }
+
+    pub fn unset(&mut self, name: &str) {
+        self.vars.remove(name);
+    }
+
+    pub fn append_to_path(&mut self, folders: impl Into<OsString>) {
+        self.vars.get_mut("PATH").unwrap().extend([":".into(), folders.into()]);
+    }
+
+    /// Makes a folder, and runs later commands in it.
+    pub fn enter(&mut self, folder: &str) {
+        self.cwd = self.path(folder);
+        fs::create_dir_all(&self.cwd).unwrap();
+    }
+
+    pub fn write(&self, relative: &str, content: impl AsRef<[u8]>) -> PathBuf {
+        let path = self.path(relative);
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        fs::write(&path, content).unwrap();
+        path
+    }
+
+    pub fn read(&self, relative: impl AsRef<Path>) -> String {
+        let path = self.path(relative);
+        fs::read_to_string(&path).unwrap_or_else(|error| panic!("{}: {error}", path.display()))
+    }
+
+    pub fn link(&self, relative: &str, target: impl AsRef<Path>) {
+        let path = self.path(relative);
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        symlink(target, path).unwrap();
+    }
+
+    /// Writes a skill that is named after its folder.
+    pub fn write_skill(&self, folder: &str, description: &str) {
+        let name = folder.rsplit('/').next().unwrap();
+        let text =
+            format!("---\nname: {name}\ndescription: {description}\n---\nThe steps of {name}.\n");
+        self.write(&format!("{folder}/SKILL.md"), text);
+    }
+
+    /// Puts `tests/rig/stand-in` on PATH under an agent's name.
+    pub fn stand_in(&self, agent: &str) {
+        self.link(&format!("bin/{agent}"), Path::new(env!("CARGO_MANIFEST_DIR")).join("stand-in"));
+    }
+
+    pub fn command(&self, program: impl AsRef<Path>) -> Command {
+        let mut command = Command::new(program.as_ref());
+        command.env_clear().envs(&self.vars).current_dir(&self.cwd);
+        command
+    }
+
+    /// A command line, split as a shell would where it has only spaces and single quotes.
+    pub fn line(&self, line: &str) -> Command {
+        let parts = line.split('\'').enumerate();
+        let mut words = parts.flat_map(|(index, part)| {
+            if index % 2 == 1 { vec![part] } else { part.split_whitespace().collect() }
+        });
+        let mut command = self.command(words.next().unwrap());
+        command.args(words);
+        command
+    }
+
+    /// Runs a command line, with this world's folder shown as `[WORLD]` in its output.
+    pub fn run(&self, line: &str) -> Ran {
+        let ran = self.line(line).run();
+        let mask = |text: String| text.replace(self.root.path().to_str().unwrap(), "[WORLD]");
+        Ran { stdout: mask(ran.stdout), stderr: mask(ran.stderr), ..ran }
+    }
+
+    /// The stdout of a command line that has to succeed, without its last newline.
+    #[track_caller]
+    pub fn ok(&self, line: &str) -> String {
+        self.line(line).run().succeeded().stdout.trim_end().to_owned()
+    }
+
+    #[track_caller]
+    pub fn json(&self, line: &str) -> Value {
+        serde_json::from_str(&self.ok(&format!("{line} --json"))).unwrap()
+    }
+
+    /// One field of each object that a command lists.
+    #[track_caller]
+    pub fn column(&self, line: &str, field: &str) -> Vec<String> {
+        let rows = self.json(line);
+        rows.as_array().unwrap().iter().map(|row| row[field].as_str().unwrap().to_owned()).collect()
+    }
+
+    /// An initialized connection to `cyborgy-mcp`.
+    pub fn mcp(&self) -> Mcp {
+        let mut mcp = Mcp::spawn(self.command("cyborgy-mcp"));
+        mcp.initialize("2025-11-25");
+        mcp
+    }
+}
+
+/// Every path below `folder`, with the contents of those that are files.
+pub fn snapshot_tree(folder: &Path) -> BTreeMap<PathBuf, Vec<u8>> {
+    let entries = walkdir::WalkDir::new(folder).min_depth(1).into_iter().map(Result::unwrap);
+    let content = |path: &Path| if path.is_file() { fs::read(path).unwrap() } else { Vec::new() };
+    entries
+        .map(|entry| (entry.path().strip_prefix(folder).unwrap().to_owned(), content(entry.path())))
+        .collect()
+}
