@@ -14,8 +14,6 @@ mod skills;
 mod store;
 mod sys;
 
-use std::os::unix::process::CommandExt;
-use std::path::Path;
 use std::process::ExitCode;
 
 use tracing_subscriber::filter::Targets;
@@ -23,7 +21,6 @@ use tracing_subscriber::prelude::*;
 
 pub use self::cli::entry_points;
 use self::cli::{Exit, Ui};
-use self::error::IoContext;
 use self::sys::env::Env;
 
 /// Reads the outside world once, runs the entry point that argv names, and ends as it says.
@@ -33,8 +30,7 @@ pub fn main() -> ExitCode {
     let ui = Ui::new(&env);
     let outcome = cli::run(env, std::env::args_os().collect(), &ui).and_then(|exit| match exit {
         Exit::Code(code) => Ok(code),
-        // From here on, the terminal, signals and exit code are the agent's own.
-        Exit::Exec(mut agent) => Err(agent.exec()).cannot("start", Path::new(agent.get_program())),
+        Exit::Exec(mut agent) => Err(sys::process::exec(&mut agent)),
     });
     ExitCode::from(outcome.unwrap_or_else(|error| {
         ui.error(&error);

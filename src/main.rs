@@ -1,6 +1,6 @@
 use std::process::ExitCode;
 
-// musl's own allocator is several times slower.
+// musl's own allocator is several times slower. This one also serves SQLite.
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 

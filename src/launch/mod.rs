@@ -15,9 +15,8 @@ use crate::error::{Error, Result};
 use crate::model::brief::{self, Catalog};
 use crate::model::skill::{ActiveSkill, Files};
 use crate::model::text;
-use crate::ops::memory::ListMemories;
 use crate::ops::skills::GetSkillFiles;
-use crate::ops::workspace::GetWorkspace;
+use crate::ops::workspace::{Briefing, GetBriefing};
 use crate::sys::dirs::Dirs;
 use crate::sys::env::{self, Env};
 use crate::sys::fs;
@@ -36,10 +35,7 @@ pub struct Prepared {
 pub async fn prepare(site: &Site, agent: &Agent, args: Args) -> Result<Prepared> {
     let folder = agent.folder(&args, &site.env)?;
     let client = site.client_in(&folder)?;
-    let workspace = client.call(GetWorkspace).await?;
-    let notes = client
-        .call(ListMemories { limit: Some(brief::MAX_NOTES), ..ListMemories::default() })
-        .await?;
+    let Briefing { workspace, notes } = client.call(GetBriefing).await?;
     let catalog = Catalog::within_budget(&workspace.skills);
     let overlays = Overlays::new(&site.dirs, &workspace.id)?;
 

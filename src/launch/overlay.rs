@@ -1,17 +1,19 @@
 //! Overlays: generated folders outside the repository, which never change once they exist.
 //!
 //! ```text
-//! workspaces/KEY/overlays/NAME/        named after its contents, so launches share it safely
-//! workspaces/KEY/launches/PROCESS/NAME says that this process uses that overlay
+//! workspaces/KEY/overlays/NAME/         named after its contents, so launches share it safely
+//! workspaces/KEY/launches/PROCESS       the names of the overlays that this process uses
+//! workspaces/KEY/launches/PROCESS.XXX/  an overlay that it is building or removing
 //! ```
 //!
 //! A launch records its use before it looks for the overlay, and collection reads the records
-//! under the same lock, so nothing in use is ever removed. Half-built and half-removed overlays
-//! stay inside a launch's folder, and go with it.
+//! under the same lock, so nothing in use is ever removed.
 
 use std::cmp::Reverse;
 use std::collections::BTreeSet;
+use std::ffi::OsString;
 use std::fs::File;
+use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
@@ -66,9 +68,10 @@ impl Overlays {
     /// Keeps the overlay of this name from collection, and answers where it is or will be.
     pub fn hold(&self, name: &str) -> Result<PathBuf> {
         let _lock = fs::lock_dir(&self.workspace)?;
-        fs::create_private_dir(&self.own_folder())?;
-        let record = self.own_folder().join(name);
-        File::create(&record).cannot("write", &record)?;
+        let record = self.launches()?.join(self.process.to_string());
+        let file = File::options().create(true).append(true).open(&record);
+        file.and_then(|mut file| file.write_all(format!("{name}\n").as_bytes()))
+            .cannot("write", &record)?;
 
         let overlay = self.folder().join(name);
         if let Ok(handle) = File::open(&overlay) {
@@ -79,8 +82,9 @@ impl Overlays {
 
     pub fn draft(&self) -> Result<Draft> {
         fs::create_private_dir(&self.folder())?;
-        fs::create_private_dir(&self.own_folder())?;
-        Ok(Draft(TempDir::new_in(self.own_folder()).cannot("write in", &self.own_folder())?))
+        let launches = self.launches()?;
+        let draft = TempDir::with_prefix_in(format!("{}.", self.process), &launches);
+        Ok(Draft(draft.cannot("write in", &launches)?))
     }
 
     /// Removes what no launch needs: here each time, and in the other workspaces once a day.
@@ -104,19 +108,15 @@ impl Overlays {
         let _lock = fs::lock_dir(workspace)?;
         let mut in_use = BTreeSet::new();
         for launch in entries(&workspace.join(LAUNCHES)) {
-            let process = launch.file_name().and_then(|name| ProcessId::parse(name.to_str()?));
+            let process = launch.file_stem().and_then(|name| ProcessId::parse(name.to_str()?));
             let is_running = match process.map(|process| process.liveness(&self.process)) {
                 Some(Liveness::Running) => true,
                 Some(Liveness::Unknown) | None => age(&launch) < UNSEEN_FOR,
                 Some(Liveness::Gone) => false,
             };
             if is_running {
-                in_use.extend(
-                    entries(&launch)
-                        .iter()
-                        .filter_map(|record| record.file_name())
-                        .map(ToOwned::to_owned),
-                );
+                let names = std::fs::read_to_string(&launch).unwrap_or_default();
+                in_use.extend(names.lines().map(OsString::from));
             } else {
                 fs::remove(&launch)?;
             }
@@ -134,8 +134,9 @@ impl Overlays {
         Ok(())
     }
 
-    fn own_folder(&self) -> PathBuf {
-        self.workspace.join(LAUNCHES).join(self.process.to_string())
+    fn launches(&self) -> Result<PathBuf> {
+        let launches = self.workspace.join(LAUNCHES);
+        fs::create_private_dir(&launches).map(|()| launches)
     }
 }
 

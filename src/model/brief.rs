@@ -10,8 +10,8 @@ use super::text;
 
 /// The most bytes that the notes take, with their introduction.
 pub const NOTES_BUDGET: usize = 2000;
-/// More notes than this cannot fit the budget, so a launch need not read more.
-pub const MAX_NOTES: u32 = 64;
+/// How many notes a launch reads. At their usual length, fewer fit the budget.
+pub const MAX_NOTES: u32 = 24;
 /// The most bytes that the entries of the skill catalog take.
 pub const CATALOG_BUDGET: usize = 8000;
 

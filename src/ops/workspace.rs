@@ -4,9 +4,13 @@ use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
 
+use super::memory::ListMemories;
 use super::{Context, Op, memory, roles, skills};
 use crate::error::Result;
+use crate::model::brief;
+use crate::model::memory::Memory;
 use crate::model::workspace::Workspace;
+use crate::store::Db;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct GetWorkspace;
@@ -16,16 +20,45 @@ impl Op for GetWorkspace {
     type Output = Workspace;
 
     async fn run(self, cx: &Context<'_>) -> Result<Workspace> {
-        let mut db = cx.store.read().await?;
-        let role = match roles::name_in_effect(&mut db, cx).await? {
-            Some(name) => Some(roles::get(&mut db, &name).await?),
-            None => None,
-        };
-        let mut skills = skills::enabled(&mut db, cx).await?;
-        let mut seen = BTreeSet::new();
-        skills.retain(|skill| seen.insert(skill.name.clone()));
-        Ok(Workspace { id: cx.workspace().to_owned(), role, skills })
+        get(&mut *cx.store.read().await?, cx).await
     }
+}
+
+/// All that a launch needs from the store, in one trip.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct GetBriefing;
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Briefing {
+    pub workspace: Workspace,
+    /// The pinned and newest ones.
+    pub notes: Vec<Memory>,
+}
+
+impl Op for GetBriefing {
+    const NAME: &'static str = "workspace/briefing";
+    type Output = Briefing;
+
+    async fn run(self, cx: &Context<'_>) -> Result<Briefing> {
+        let mut db = cx.store.read().await?;
+        let newest = ListMemories { limit: Some(brief::MAX_NOTES), ..ListMemories::default() };
+        Ok(Briefing {
+            workspace: get(&mut db, cx).await?,
+            notes: memory::list(&mut db, cx, &newest).await?,
+        })
+    }
+}
+
+async fn get(db: &mut Db, cx: &Context<'_>) -> Result<Workspace> {
+    let name = roles::name_in_effect(db, cx).await?;
+    let role = match &name {
+        Some(name) => Some(roles::get(db, name).await?),
+        None => None,
+    };
+    let mut skills = skills::enabled_with(db, cx, name.as_ref()).await?;
+    let mut seen = BTreeSet::new();
+    skills.retain(|skill| seen.insert(skill.name.clone()));
+    Ok(Workspace { id: cx.workspace().to_owned(), role, skills })
 }
 
 /// Moves what a repository stored while it had no origin to the workspace of its origin.
@@ -63,5 +96,5 @@ pub(super) async fn adopt(cx: &Context<'_>, former: &str) -> Result<()> {
         sqlx::query(copy).bind(cx.user).bind(former).bind(cx.workspace()).execute(&mut *db).await?;
         sqlx::query(delete).bind(cx.user).bind(former).execute(&mut *db).await?;
     }
-    db.commit().await
+    Ok(db.commit().await?)
 }

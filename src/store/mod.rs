@@ -5,15 +5,13 @@ pub mod search;
 
 use std::fs::OpenOptions;
 use std::io::ErrorKind;
-use std::ops::{Deref, DerefMut};
 use std::os::unix::fs::OpenOptionsExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use sqlx::any::AnyPoolOptions;
 use sqlx::{Any, AnyConnection, AnyPool, Executor, Transaction};
-use tokio::sync::{Mutex, MutexGuard};
 
 use crate::error::{Error, IoContext, Result};
 use crate::sys::fs;
@@ -27,17 +25,14 @@ const SETTINGS: &str = "PRAGMA busy_timeout = 60000";
 #[derive(Debug)]
 pub struct Store {
     pool: AnyPool,
-    /// Our own writers queue here, in order, and leave the other connections to readers.
-    writer: Mutex<()>,
+    journal: PathBuf,
 }
 
 impl Store {
     /// Opens the store at `path`, creating or migrating it as needed.
     pub async fn open(path: &Path) -> Result<Self> {
         // Processes start together, and SQLite does not wait its turn to switch to WAL.
-        let folder = path.parent().unwrap_or(path).to_owned();
-        let locking = tokio::task::spawn_blocking(move || fs::lock_dir(&folder));
-        let _lock = locking.await.map_err(|error| Error::failed(error.to_string()))??;
+        let _lock = fs::lock_dir(path.parent().unwrap_or(path))?;
 
         // SQLite would let everyone read a new file, and gives its journal the same mode.
         match OpenOptions::new().write(true).create_new(true).mode(0o600).open(path) {
@@ -51,8 +46,9 @@ impl Store {
     async fn connect(path: &Path) -> Result<Self> {
         sqlx::any::install_default_drivers();
         let url = format!("sqlite:{}", utf8_percent_encode(fs::utf8(path)?, NON_ALPHANUMERIC));
+        // Each connection is a thread and a millisecond, and one process has little to overlap.
         let pool = AnyPoolOptions::new()
-            .max_connections(4)
+            .max_connections(1)
             .acquire_timeout(Duration::from_secs(90))
             .test_before_acquire(false)
             .after_connect(|db, _| Box::pin(async { db.execute(SETTINGS).await.map(drop) }))
@@ -61,8 +57,7 @@ impl Store {
         let mut db = pool.acquire().await?;
         db.execute("PRAGMA journal_mode = WAL").await?;
         migrate::to_latest(&mut db).await?;
-        db.return_to_pool().await;
-        Ok(Self { pool, writer: Mutex::new(()) })
+        Ok(Self { pool, journal: format!("{}-wal", path.display()).into() })
     }
 
     /// A consistent view for reading.
@@ -71,40 +66,16 @@ impl Store {
     }
 
     /// A transaction that takes the write lock at once: SQLite cannot wait to upgrade a read.
-    pub async fn write(&self) -> Result<Write<'_>> {
-        let turn = self.writer.lock().await;
-        Ok(Write { transaction: self.pool.begin_with("BEGIN IMMEDIATE").await?, _turn: turn })
+    pub async fn write(&self) -> Result<Transaction<'static, Any>> {
+        Ok(self.pool.begin_with("BEGIN IMMEDIATE").await?)
     }
 
-    /// Closes the connections, so that the next process finds no journal to replay.
+    /// Folds the journal into the store, so that the next process need not replay it. An empty
+    /// journal stays: removing and creating it again would cost each launch a millisecond.
     pub async fn close(&self) {
-        self.pool.close().await;
-    }
-}
-
-/// Rolls back unless committed.
-pub struct Write<'a> {
-    transaction: Transaction<'static, Any>,
-    _turn: MutexGuard<'a, ()>,
-}
-
-impl Write<'_> {
-    pub async fn commit(self) -> Result<()> {
-        Ok(self.transaction.commit().await?)
-    }
-}
-
-impl Deref for Write<'_> {
-    type Target = Db;
-
-    fn deref(&self) -> &Db {
-        &self.transaction
-    }
-}
-
-impl DerefMut for Write<'_> {
-    fn deref_mut(&mut self) -> &mut Db {
-        &mut self.transaction
+        if self.journal.metadata().is_ok_and(|journal| journal.len() > 0) {
+            self.pool.close().await;
+        }
     }
 }
 

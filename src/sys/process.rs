@@ -1,9 +1,11 @@
-//! Tells whether a process that we recorded still runs.
+//! Process identity, and `exec`.
 
 use std::fmt;
 use std::fs;
 use std::os::unix::fs::MetadataExt;
+use std::os::unix::process::CommandExt;
 use std::path::Path;
+use std::process::Command;
 
 use crate::error::{Error, IoContext, Result};
 
@@ -58,6 +60,15 @@ impl fmt::Display for ProcessId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}-{}-{}", self.pid_namespace, self.pid, self.start_time)
     }
+}
+
+/// Becomes `command`, whose terminal, signals and exit code are then its own. Returns on failure.
+pub fn exec(command: &mut Command) -> Error {
+    // Our allocator turned huge pages off, and the agent and all its builds would inherit that.
+    let _ = rustix::thread::disable_transparent_huge_pages(false);
+    let error = command.exec();
+    Error::failed(format!("cannot start {}: {error}", command.get_program().display()))
+        .hint("reinstall it")
 }
 
 /// Field 22 of `/proc/PID/stat`, counted from the end of the name, which may hold any bytes.

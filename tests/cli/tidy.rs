@@ -81,19 +81,24 @@ fn capabilities_stay_in_their_modules() {
     }
 }
 
+/// The help of a command, and of those below it.
+fn help_pages(command: &clap::Command, depth: usize) -> String {
+    let (name, help) = (command.get_bin_name().unwrap(), command.clone().render_help());
+    let help: Vec<_> = help.to_string().lines().map(|line| line.trim_end().to_owned()).collect();
+    let page =
+        format!("\n{} {name}\n\n```text\n{}\n```\n", "#".repeat(depth.max(2)), help.join("\n"));
+    command.get_subcommands().fold(page, |pages, below| pages + &help_pages(below, depth + 1))
+}
+
 #[test]
 fn the_cli_reference_is_current() {
-    let options = clap_markdown::MarkdownOptions::new()
-        .show_footer(false)
-        .show_table_of_contents(false)
-        .title(String::new());
     let mut reference = "# Command reference\n\n<!-- Generated. To update: UPDATE_DOCS=1 cargo test reference -->\n".to_owned();
     for command in cyborgy::entry_points() {
-        let page = clap_markdown::help_markdown_command_custom(&command, &options);
-        reference +=
-            &format!("\n{}\n", page[page.find("## ").unwrap()..].trim_end().replace("###### ", ""));
+        let mut command =
+            command.term_width(100).disable_help_subcommand(true).disable_help_flag(true);
+        command.build();
+        reference += &help_pages(&command, 1);
     }
-    let reference = reference.replace("\n\n\n\n", "\n\n");
     if std::env::var_os("UPDATE_DOCS").is_some() {
         fs::write(project("docs/cli.md"), &reference).unwrap();
     }

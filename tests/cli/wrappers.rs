@@ -37,6 +37,8 @@ fn the_agent_replaces_our_process() {
         world.line("cyborgy codex").env("STAND_IN", "kill -PIPE $$").run().status.signal(),
         Some(13)
     );
+    let status = world.line("cyborgy codex").env("STAND_IN", "/bin/cat /proc/self/status").run();
+    assert!(status.stdout.contains("THP_enabled:\t1"), "our allocator's setting reached the agent");
     let echo = world
         .line("cyborgy codex")
         .env("STAND_IN", "read -r line; echo $line")

@@ -17,6 +17,7 @@ use crate::sys::fs;
 const TEXT_CHARS: usize = 1000;
 
 #[derive(Debug, Subcommand)]
+#[command(defer = true)]
 pub enum Command {
     /// Store a note, and print its id
     Add(AddArgs),

@@ -24,6 +24,7 @@ use crate::model::name::Name;
 const LAUNCH_OPTIONS: [&str; 1] = ["--role"];
 
 #[derive(Debug, Subcommand)]
+#[command(defer = true)]
 enum Commands {
     /// Store and search notes
     #[command(subcommand)]
@@ -50,6 +51,7 @@ enum Commands {
 }
 
 #[derive(Debug, Subcommand)]
+#[command(defer = true)]
 enum McpCommand {
     /// Serve MCP on stdin and stdout, as `cyborgy-mcp` does
     Serve(mcp::ServeArgs),

@@ -15,6 +15,7 @@ use crate::ops::roles::{AssignRole, CreateRole, DeleteRole, EditRole, GetRole, L
 use crate::sys::fs;
 
 #[derive(Debug, Subcommand)]
+#[command(defer = true)]
 pub enum Command {
     /// Define a role
     Create(RoleArgs),

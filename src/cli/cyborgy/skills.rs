@@ -15,6 +15,7 @@ use crate::ops::skills::{
 };
 
 #[derive(Debug, Subcommand)]
+#[command(defer = true)]
 pub enum Command {
     /// Store skills from a folder or Git, and enable them for this workspace
     Install(skills_install::InstallArgs),

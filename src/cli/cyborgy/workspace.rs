@@ -14,6 +14,7 @@ use crate::model::workspace::Workspace;
 use crate::ops::workspace::GetWorkspace;
 
 #[derive(Debug, Subcommand)]
+#[command(defer = true)]
 pub enum Command {
     /// Show this workspace's identity, role and skills
     Show(Format),

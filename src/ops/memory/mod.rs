@@ -6,8 +6,8 @@ use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
 
-pub(super) use self::table::move_workspace;
 use self::table::{find, get, save, twin};
+pub(super) use self::table::{list, move_workspace};
 use super::{Context, Op};
 use crate::error::{Error, Result};
 use crate::model::limits;

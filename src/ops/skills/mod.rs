@@ -159,7 +159,7 @@ impl Op for EnableSkills {
                 .execute(&mut *db)
                 .await?;
         }
-        db.commit().await
+        Ok(db.commit().await?)
     }
 }
 
@@ -235,15 +235,26 @@ impl Op for DeleteSkill {
             .execute(&mut *db)
             .await?;
         search::remove(&mut db, shelf(), name).await?;
-        db.commit().await
+        Ok(db.commit().await?)
     }
 }
 
 /// Each way in which the caller has a skill, the most specific first, and then by name.
-pub(super) async fn enabled(db: &mut Db, cx: &Context<'_>) -> Result<Vec<ActiveSkill>> {
+async fn enabled(db: &mut Db, cx: &Context<'_>) -> Result<Vec<ActiveSkill>> {
     let role = roles::name_in_effect(db, cx).await?;
-    let rows: Vec<(String, String, String, i64, String)> = sqlx::query_as(
-        "SELECT name, description, version, on_request, via FROM skills JOIN (
+    enabled_with(db, cx, role.as_ref()).await
+}
+
+pub(super) async fn enabled_with(
+    db: &mut Db,
+    cx: &Context<'_>,
+    role: Option<&Name>,
+) -> Result<Vec<ActiveSkill>> {
+    // One line for each, all in one row: every launch asks, and rows cross between threads one by
+    // one. No field but the description has a space, and that has no newline.
+    let lines: Option<String> = sqlx::query_scalar(
+        "SELECT string_agg(via || ' ' || on_request || ' ' || name || ' ' || version || ' ' || description, '\n')
+         FROM skills JOIN (
              SELECT skill, 'role' AS via FROM role_skills WHERE role = $3
              UNION ALL
              SELECT skill, CASE workspace WHEN '' THEN 'global' ELSE 'workspace' END
@@ -252,14 +263,21 @@ pub(super) async fn enabled(db: &mut Db, cx: &Context<'_>) -> Result<Vec<ActiveS
     )
     .bind(cx.user)
     .bind(cx.workspace())
-    .bind(role.as_ref().map(Name::as_str))
-    .fetch_all(db)
+    .bind(role.map(Name::as_str))
+    .fetch_one(db)
     .await?;
 
     let mut skills = Vec::new();
-    for (name, description, version, on_request, via) in rows {
-        let (name, via) = (name.parse()?, serde_json::from_value(via.into())?);
-        skills.push(ActiveSkill { name, description, version, via, on_request: on_request != 0 });
+    for line in lines.unwrap_or_default().lines() {
+        let mut fields = line.splitn(5, ' ');
+        let mut field = || fields.next().unwrap_or_default();
+        skills.push(ActiveSkill {
+            via: serde_json::from_value(field().into())?,
+            on_request: field() != "0",
+            name: field().parse()?,
+            version: field().to_owned(),
+            description: field().to_owned(),
+        });
     }
     skills.sort_by(|a, b| (a.via, &a.name).cmp(&(b.via, &b.name)));
     Ok(skills)
