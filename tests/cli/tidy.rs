@@ -3,6 +3,8 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use rig::project;
+
 /// From the top. A module may import only from the rows below its own.
 const LAYERS: [&[&str]; 10] = [
     &["main", "lib"],
@@ -28,10 +30,6 @@ const CONFINED: [(&str, &[&str], &str); 8] = [
     ("io::stderr", &["lib", "cli"], "only the command line prints"),
     ("std::fs", &["cli", "launch", "skills", "agent", "store", "sys"], "the model does no I/O"),
 ];
-
-fn project(relative: &str) -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join(relative)
-}
 
 /// Each source file's top-level module, path and text.
 fn sources() -> Vec<(String, PathBuf, String)> {

@@ -9,4 +9,4 @@ mod world;
 pub use self::mcp::Mcp;
 pub use self::model::{Model, Step};
 pub use self::run::{Ran, Run};
-pub use self::world::{World, binary, snapshot_tree};
+pub use self::world::{World, binary, project, snapshot_tree};

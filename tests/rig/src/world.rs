@@ -23,6 +23,12 @@ pub fn binary() -> PathBuf {
         .expect("the binary exists")
 }
 
+/// A path in the checkout. It is not compiled in, as checkouts share their build output.
+pub fn project(relative: &str) -> PathBuf {
+    Path::new(&std::env::var_os("CARGO_MANIFEST_DIR").expect("run this through cargo test"))
+        .join(relative)
+}
+
 pub struct World {
     root: TempDir,
     vars: BTreeMap<String, OsString>,
@@ -104,7 +110,7 @@ impl World {
 
     /// Puts `tests/rig/stand-in` on PATH under an agent's name.
     pub fn stand_in(&self, agent: &str) {
-        self.link(&format!("bin/{agent}"), Path::new(env!("CARGO_MANIFEST_DIR")).join("stand-in"));
+        self.link(&format!("bin/{agent}"), project("tests/rig/stand-in"));
     }
 
     pub fn command(&self, program: impl AsRef<Path>) -> Command {
