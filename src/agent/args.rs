@@ -21,6 +21,14 @@ impl Args {
         })
     }
 
+    /// Whether one of these short flags is there, alone or in a cluster such as `-pc`.
+    pub fn has_letter(&self, letters: &[char]) -> bool {
+        let mut clusters =
+            self.before_separator().filter_map(|arg| arg.to_str()?.strip_prefix('-'));
+        clusters
+            .any(|cluster| cluster.chars().all(char::is_alphabetic) && cluster.contains(letters))
+    }
+
     /// The values of an option, as `--name V`, `--name=V`, `-n V` or `-nV`, in order.
     pub fn values(&self, names: &[&str]) -> Vec<OsString> {
         self.occurrences(names).into_iter().map(|(_, value)| value).collect()

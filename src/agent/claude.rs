@@ -28,6 +28,8 @@ pub static AGENT: Agent = Agent {
         "plugin",
         "plugins",
         "purge",
+        "rc",
+        "remote-control",
         "respawn",
         "rm",
         "setup-token",
@@ -40,6 +42,10 @@ pub static AGENT: Agent = Agent {
 };
 
 const PROMPT_FILE: &str = "--append-system-prompt-file";
+/// Claude drops skills' descriptions past a budget that its own skills fill on smaller models.
+/// The value is the budget of its largest ones, plus our catalog.
+const SKILL_BUDGET: (&str, usize) =
+    ("SLASH_COMMAND_TOOL_CHAR_BUDGET", 40_000 + brief::CATALOG_BUDGET);
 const SNAPSHOT: &str = "--system-prompt-snapshot";
 
 fn equip(kit: &Kit<'_>, mut args: Args) -> Result<Invocation> {
@@ -70,9 +76,15 @@ fn equip(kit: &Kit<'_>, mut args: Args) -> Result<Invocation> {
         format!("--allowedTools={}", allowed.join(",")),
     ];
     // A resumed conversation would otherwise keep its first system prompt, and miss the role.
-    let resumes = args.has(&["-c", "--continue", "-r", "--resume", "--from-pr"]);
+    let resumes =
+        args.has(&["--continue", "--resume", "--from-pr"]) || args.has_letter(&['c', 'r']);
     if resumes && !kit.role.is_empty() && !args.has(&[SNAPSHOT]) {
         ours.push(format!("{SNAPSHOT}=off"));
     }
-    Ok(Invocation::new(ours, args))
+    let mut invocation = Invocation::new(ours, args);
+    let (variable, budget) = SKILL_BUDGET;
+    if !kit.catalog.listed.is_empty() && kit.env.var(variable).is_none() {
+        invocation.vars.push((variable, budget.to_string().into()));
+    }
+    Ok(invocation)
 }

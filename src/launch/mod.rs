@@ -13,7 +13,7 @@ use crate::agent::{Agent, Args, Invocation, Kit, McpServer, PLUGIN_NAME, SKILLS_
 use crate::backend::{Client, Site};
 use crate::error::{Error, Result};
 use crate::model::brief::{self, Catalog};
-use crate::model::skill::{ActiveSkill, Files};
+use crate::model::skill::{ActiveSkill, Files, SKILL_MD};
 use crate::model::text;
 use crate::ops::skills::GetSkillFiles;
 use crate::ops::workspace::{Briefing, GetBriefing};
@@ -109,17 +109,19 @@ async fn plugin(
     overlays: &Overlays,
     skills: &[ActiveSkill],
 ) -> Result<PathBuf> {
+    const MANIFEST: &str = ".claude-plugin/plugin.json";
     const RELEASE: &str = env!("CARGO_PKG_VERSION");
     let versions = skills.iter().flat_map(|skill| [skill.name.as_str(), &skill.version]);
-    let overlay =
-        overlays.hold(&format!("plugin-{}", text::short_digest(versions.chain([RELEASE]))))?;
+    let name = format!("plugin-{}", text::short_digest(versions.chain([RELEASE])));
+    let vital = skills.iter().map(|skill| format!("{SKILLS_DIR}/{}/{SKILL_MD}", skill.name));
+    let overlay = overlays.hold(&name, vital.chain([MANIFEST.to_owned()]))?;
     if overlay.exists() {
         return Ok(overlay);
     }
 
     let draft = overlays.draft()?;
     let manifest = json!({"name": PLUGIN_NAME, "version": RELEASE, "description": "The skills of this workspace"});
-    draft.add("", &Files::default().with(".claude-plugin/plugin.json", manifest.to_string()))?;
+    draft.add("", &Files::default().with(MANIFEST, manifest.to_string()))?;
     for ActiveSkill { name, version, .. } in skills {
         let files =
             client.call(GetSkillFiles { name: name.clone(), version: version.clone() }).await?;

@@ -56,7 +56,7 @@ impl Overlays {
 
     /// The overlay that holds exactly `files`.
     pub fn publish(&self, files: &Files) -> Result<PathBuf> {
-        let overlay = self.hold(&format!("launch-{}", files.version()))?;
+        let overlay = self.hold(&format!("launch-{}", files.version()), files.0.keys())?;
         if overlay.exists() {
             return Ok(overlay);
         }
@@ -66,7 +66,12 @@ impl Overlays {
     }
 
     /// Keeps the overlay of this name from collection, and answers where it is or will be.
-    pub fn hold(&self, name: &str) -> Result<PathBuf> {
+    /// One that lost any of its `vital` files, to a cache cleaner or a power cut, is discarded.
+    pub fn hold(
+        &self,
+        name: &str,
+        vital: impl IntoIterator<Item = impl AsRef<Path>>,
+    ) -> Result<PathBuf> {
         let _lock = fs::lock_dir(&self.workspace)?;
         let record = self.launches()?.join(self.process.to_string());
         let file = File::options().create(true).append(true).open(&record);
@@ -76,6 +81,10 @@ impl Overlays {
         let overlay = self.folder().join(name);
         if let Ok(handle) = File::open(&overlay) {
             handle.set_modified(SystemTime::now()).cannot("touch", &overlay)?;
+            let is_there = |path: PathBuf| path.metadata().is_ok_and(|file| file.len() > 0);
+            if !vital.into_iter().map(|path| overlay.join(path)).all(is_there) {
+                self.discard(&overlay)?;
+            }
         }
         Ok(overlay)
     }
@@ -127,11 +136,16 @@ impl Overlays {
         unused.sort_by_cached_key(|overlay| Reverse(modified(overlay)));
         for (newer, overlay) in unused.iter().enumerate() {
             if newer >= SPARES || age(overlay) > SPARE_FOR {
-                let Draft(bin) = self.draft()?;
-                std::fs::rename(overlay, bin.path().join("old")).cannot("remove", overlay)?;
+                self.discard(overlay)?;
             }
         }
         Ok(())
+    }
+
+    /// Takes it away in one step, so that a kill cannot leave half of it under its name.
+    fn discard(&self, overlay: &Path) -> Result<()> {
+        let Draft(bin) = self.draft()?;
+        std::fs::rename(overlay, bin.path().join("old")).cannot("remove", overlay)
     }
 
     fn launches(&self) -> Result<PathBuf> {

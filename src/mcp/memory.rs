@@ -8,8 +8,11 @@ use super::tool::{Effect, Tool};
 use crate::backend::Site;
 use crate::error::Result;
 use crate::model::memory::{Note, Scope};
-use crate::model::tool;
+use crate::model::{limits, text, tool};
 use crate::ops::memory as ops;
+
+/// What is left of a long note once an answer has run out of room.
+const EXCERPT_CHARS: usize = 250;
 
 #[derive(Deserialize, JsonSchema)]
 pub struct Remember {
@@ -32,9 +35,7 @@ impl Tool for Remember {
     async fn call(self, site: &Site) -> Result<Value> {
         let tags = self.tags.into_iter().flatten().collect();
         let note = Note { scope: self.scope, tags, ..Note::new(self.text) };
-        // Some models fill in every optional argument, with an empty string if need be.
-        let replaces = self.replaces.filter(|id| !id.is_empty());
-        let remembered = site.call(ops::Remember { note, replaces }).await?;
+        let remembered = site.call(ops::Remember { note, replaces: self.replaces }).await?;
         Ok(json!({"id": remembered.memory.id}))
     }
 }
@@ -55,7 +56,19 @@ impl Tool for Recall {
 
     async fn call(self, site: &Site) -> Result<Value> {
         let limit = self.limit.filter(|limit| *limit > 0).unwrap_or(10);
-        Ok(json!({"memories": site.call(ops::Recall { query: self.query, limit }).await?}))
+        let mut memories = site.call(ops::Recall { query: self.query, limit }).await?;
+        // The best match always fits whole.
+        let mut room = limits::MEMORY.max;
+        for memory in &mut memories {
+            if memory.text.len() > room.max(EXCERPT_CHARS * 4) {
+                memory.text = format!(
+                    "{} [cut: recall it alone for the rest]",
+                    text::shorten(&memory.text, EXCERPT_CHARS)
+                );
+            }
+            room = room.saturating_sub(memory.text.len());
+        }
+        Ok(json!({"memories": memories}))
     }
 }
 

@@ -78,15 +78,15 @@ impl ServerHandler for Server {
                 None,
             ));
         };
-        let result =
-            match (tool.call)(&self.site, Value::Object(request.arguments.unwrap_or_default()))
-                .await
-            {
-                Ok(output) => CallToolResult::structured(output),
-                Err(Error { message, hint, .. }) => {
-                    CallToolResult::structured_error(json!({"error": message, "hint": hint}))
-                }
-            };
+        // Some models fill in every optional argument, with an empty string if need be.
+        let mut arguments = request.arguments.unwrap_or_default();
+        arguments.retain(|_, value| value != "");
+        let result = match (tool.call)(&self.site, Value::Object(arguments)).await {
+            Ok(output) => CallToolResult::structured(output),
+            Err(Error { message, hint, .. }) => {
+                CallToolResult::structured_error(json!({"error": message, "hint": hint}))
+            }
+        };
         Ok(result.into())
     }
 }

@@ -67,12 +67,7 @@ impl Tool for LoadSkill {
             .call(GetSkillFiles { name: name.clone(), version: skill.version.clone() })
             .await?;
 
-        let path = self
-            .file
-            .as_deref()
-            .filter(|path| !path.is_empty())
-            .unwrap_or(SKILL_MD)
-            .trim_start_matches("./");
+        let path = self.file.as_deref().unwrap_or(SKILL_MD).trim_start_matches("./");
         let file = files.0.get(path).ok_or_else(|| {
             Error::not_found(format!("skill `{name}` has no file `{path}`"))
                 .hint("load it with no `file` to see its files")

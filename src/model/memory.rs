@@ -46,9 +46,7 @@ pub enum Scope {
 pub struct Note {
     pub text: String,
     pub scope: Option<Scope>,
-    #[serde(default)]
     pub tags: BTreeSet<String>,
-    #[serde(default)]
     pub pinned: bool,
 }
 

@@ -1,21 +1,37 @@
 //! Reads the notes in a Markdown or JSON Lines file.
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 
 use pulldown_cmark::{Event, HeadingLevel, Options, Parser, Tag};
+use serde::Deserialize;
 
-use super::memory::Note;
+use super::memory::{Note, Scope};
 use super::text;
 use crate::error::{Error, Result};
 
 /// How much of a heading or a list's introduction each note under it repeats.
 const CONTEXT_CHARS: usize = 200;
 
+#[derive(Deserialize)]
+struct Line {
+    text: String,
+    scope: Option<Scope>,
+    tags: Option<BTreeSet<String>>,
+    pinned: Option<bool>,
+}
+
+impl From<Line> for Note {
+    fn from(Line { text, scope, tags, pinned }: Line) -> Self {
+        Self { text, scope, tags: tags.unwrap_or_default(), pinned: pinned.unwrap_or_default() }
+    }
+}
+
 pub fn from_json_lines(source: &str) -> Result<Vec<Note>> {
     let lines = source.lines().zip(1..).filter(|(line, _)| !line.trim().is_empty());
     lines
         .map(|(line, number)| {
-            let note = serde_json::from_str::<Note>(line).map_err(|error| {
+            let note = serde_json::from_str::<Line>(line).map(Note::from).map_err(|error| {
                 let cause = error.to_string().replace(" at line 1 column ", " at column ");
                 Error::invalid(cause).hint(r#"write one object on each line: {"text": "…"}"#)
             });
@@ -41,11 +57,22 @@ pub fn from_markdown(source: &str) -> Result<Vec<Note>> {
         match (kind, drafts.last_mut()) {
             (Block::Heading(level), _) => {
                 headings.retain(|(outer, _)| *outer < level);
-                let title = content.lines().next().unwrap_or_default();
-                headings.push((level, title.trim_matches(['#', ' ', ':']).to_owned()));
+                let title =
+                    content.lines().next().unwrap_or_default().trim_matches(['#', ' ', ':']);
+                let has_body =
+                    next.is_some_and(|next| !matches!(next, Block::Heading(next) if next <= level));
+                if !has_body && says_something(title) {
+                    drafts.push((range.start, context(&headings, None) + title));
+                }
+                headings.push((level, title.to_owned()));
             }
-            (Block::Paragraph, _) if next == Some(Block::Item) && introduces(content) => {
-                introduction = Some(text::one_line(content));
+            (Block::Paragraph, _) if next == Some(Block::Item) => {
+                let paragraph = text::one_line(content);
+                let lead = last_words(&paragraph);
+                if lead != paragraph {
+                    drafts.push((range.start, context(&headings, None) + content));
+                }
+                introduction = Some(lead.to_owned());
             }
             (Block::Figure, Some((_, draft))) if follows_text => {
                 draft.push_str("\n\n");
@@ -114,9 +141,19 @@ fn blocks(source: &str) -> Vec<(Block, Range<usize>)> {
     blocks
 }
 
-fn introduces(paragraph: &str) -> bool {
-    paragraph.trim_end_matches(['*', '_']).ends_with([':', '：'])
-        && paragraph.chars().count() <= CONTEXT_CHARS
+/// A short paragraph whole; of a long one, its last sentence or as much of that as fits.
+fn last_words(paragraph: &str) -> &str {
+    let Some((start, _)) = paragraph.char_indices().nth_back(CONTEXT_CHARS) else {
+        return paragraph;
+    };
+    let tail = &paragraph[start..];
+    tail.rsplit_once(". ").or_else(|| tail.split_once(' ')).map_or(tail, |(_, last)| last)
+}
+
+/// A title such as `CLAUDE.md` only names the file.
+fn says_something(title: &str) -> bool {
+    let names_a_file = !title.contains(' ') && title.to_lowercase().ends_with(".md");
+    !title.is_empty() && !names_a_file
 }
 
 fn without_marker(item: &str) -> &str {
@@ -124,9 +161,7 @@ fn without_marker(item: &str) -> &str {
 }
 
 fn context(headings: &[(HeadingLevel, String)], introduction: Option<&str>) -> String {
-    // A title such as `CLAUDE.md` names the file, and says nothing about the note.
-    let titles = headings.iter().map(|(_, title)| title);
-    let titles = titles.filter(|title| !title.is_empty() && !title.to_lowercase().ends_with(".md"));
+    let titles = headings.iter().map(|(_, title)| title).filter(|title| says_something(title));
     let titles: Vec<_> = titles.map(|title| text::shorten(title, CONTEXT_CHARS)).collect();
     let mut context = if titles.is_empty() { String::new() } else { titles.join(" > ") + ": " };
     context.extend(introduction.map(|line| format!("{line} ")));
@@ -162,6 +197,20 @@ mod tests {
     }
 
     #[test]
+    fn no_rule_is_dropped_or_turned_around() {
+        let markdown = format!(
+            "# Never commit to main\n# Git\n**Do not**\n- rebase\n\n{}Avoid these.\n- amend",
+            "Long. ".repeat(40)
+        );
+        let notes = texts(&markdown);
+        assert_eq!(
+            [&notes[0], &notes[1], &notes[3]],
+            ["Never commit to main", "Git: **Do not** rebase", "Git: Avoid these. amend"]
+        );
+        assert!(notes[2].starts_with("Git: Long."));
+    }
+
+    #[test]
     fn a_bad_json_line_is_named() {
         let error =
             from_json_lines("{\"text\": \"a\", \"id\": 1}\n\n{\"note\": \"b\"}\n").unwrap_err();
@@ -172,7 +221,7 @@ mod tests {
         #![proptest_config(crate::model::seeded())]
 
         #[test]
-        fn no_text_is_lost(lines in prop::collection::vec(("(- |  - |1\\. |> |    |\n|\n---\n|)", "(:|)"), 1..12)) {
+        fn no_text_is_lost(lines in prop::collection::vec(("(# |## |- |  - |1\\. |> |    |\n|\n---\n|)", "(:|)"), 1..12)) {
             let lines = lines.iter().enumerate().map(|(n, (start, end))| format!("{start}word{n}x{end}"));
             let lines: Vec<String> = lines.collect();
             let notes = texts(&format!("Start\n\n{}\n", lines.join("\n"))).concat();

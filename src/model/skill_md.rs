@@ -88,14 +88,18 @@ impl SkillMd {
         let options = serde_saphyr::ser_options! { prefer_block_scalars: false };
         let yaml = serde_saphyr::to_string_with_options(&front_matter, options)
             .map_err(|error| Error::failed(format!("cannot write the front matter: {error}")))?;
-        Ok(format!("---\n{yaml}---\n{}", self.body))
+        // Claude Code ends the front matter at any `---`, even inside a value.
+        Ok(format!("---\n{}---\n{}", yaml.replace("---", "—"), self.body))
     }
 }
 
 /// Splits the file into its front matter, which may be empty, and its body.
 fn split(source: &str) -> Result<(&str, &str)> {
     let is_fence = |line: &str| line.trim_end() == "---";
-    let Some((_, rest)) = source.trim_start().split_once('\n').filter(|(line, _)| is_fence(line))
+    let comment = source.trim_start().strip_prefix("<!--").and_then(|rest| rest.split_once("-->"));
+    let after_comment = comment.map_or(source, |(_, after)| after);
+    let Some((_, rest)) =
+        after_comment.trim_start().split_once('\n').filter(|(line, _)| is_fence(line))
     else {
         return Ok(("", source));
     };
@@ -218,6 +222,7 @@ mod tests {
             ("|\n  Use when: ready\n\n  # Really", "Use when: ready # Really"),
             ("Ship it\n  Use when: ready", "Ship it Use when: ready"),
             ("Ship it.\nUse it when: ready", "Ship it. Use it when: ready"),
+            ("Ship --- now", "Ship — now"),
             ("", "The body's first paragraph."),
         ] {
             let source = format!(
@@ -229,7 +234,7 @@ mod tests {
 
     #[test]
     fn other_keys_are_made_to_conform() {
-        let source = "---\nName: Ship It\ndescription: d\nallowed-tools: Bash(a, b), Read\nversion: 2\n\
+        let source = "<!-- Licence -->\n---\nName: Ship It\ndescription: d\nallowed-tools: Bash(a, b), Read\nversion: 2\n\
             argument-hint: [a] [b]\ndisable-model-invocation: yes\nmetadata:\n  tags: [x]\n---\n";
         assert_eq!(SkillMd::parse(source).unwrap().name, Name::nearest("ship-it"));
         let expected = json!({
@@ -266,7 +271,7 @@ mod tests {
         ) {
             let other = other.replace('\n', "\n ");
             let source = format!("---\ndescription: {description}\nother: {other}\n---\n{body}");
-            prop_assert_eq!(&handed_on(&source).unwrap()["description"], &json!(text::one_line(&description)));
+            prop_assert_eq!(&handed_on(&source).unwrap()["description"], &json!(text::one_line(&description).replace("---", "—")));
             prop_assert_eq!(SkillMd::parse(&source).unwrap().body, body);
         }
     }

@@ -85,13 +85,31 @@ fn push_words(run: &str, terms: &mut Vec<Term>) {
     {
         let first = parts.len();
         let snake = identifier.to_snake_case();
-        parts.extend(snake.split('_').filter(|part| !part.is_empty()).map(plain_letters));
+        parts.extend(
+            snake
+                .split('_')
+                .flat_map(word_and_number)
+                .filter(|part| !part.is_empty())
+                .map(plain_letters),
+        );
         if parts.len() - first > 2 {
             terms.push(Term::stemmed(&parts[first..].concat()));
         }
     }
+    // `C++` and `C#` are not `C`.
+    let symbols = run.split(|c: char| !(c.is_alphanumeric() || "+#".contains(c)));
+    let symbols =
+        symbols.filter(|word| word.starts_with(char::is_alphabetic) && word.ends_with(['+', '#']));
+    terms.extend(symbols.map(|word| Term::new(&word.to_lowercase(), false)));
     terms.extend(parts.iter().map(|part| Term::stemmed(part)));
     terms.extend(parts.windows(2).map(|pair| Term::stemmed(&pair.concat())));
+}
+
+/// Splits `oauth2` and `sha256`, but not a hash or `s3`.
+fn word_and_number(part: &str) -> [&str; 2] {
+    let word = part.trim_end_matches(|c: char| c.is_ascii_digit());
+    let is_word = word.len() > 1 && word.chars().all(char::is_alphabetic);
+    part.split_at(if is_word { word.len() } else { part.len() }).into()
 }
 
 fn is_unspaced(c: char) -> bool {
@@ -156,6 +174,8 @@ mod tests {
             ("main.rs", "edit src/main.rs"),
             ("github", "hosted on GitHub"),
             ("sha256", "uses SHA-256"),
+            ("oauth", "the OAuth2Client type"),
+            ("c++", "written in C++."),
             ("cafe", "the Café module"),
             ("CAFÉ", "the cafe\u{301} module"),
             ("strasse lodz", "Straße in Łódź"),
@@ -181,6 +201,7 @@ mod tests {
     #[test]
     fn weak_terms_give_way_to_strong_ones() {
         assert_eq!(of_query("where is the cache - and why?"), of_query("cache"));
+        assert!(!finds("C++", "plan C, or C#"));
         assert_eq!(of_query("用户"), BTreeSet::from(["用户".to_owned()]));
     }
 

@@ -41,11 +41,17 @@ impl Op for GetBriefing {
 
     async fn run(self, cx: &Context<'_>) -> Result<Briefing> {
         let mut db = cx.store.read().await?;
-        let newest = ListMemories { limit: Some(brief::MAX_NOTES), ..ListMemories::default() };
-        Ok(Briefing {
-            workspace: get(&mut db, cx).await?,
-            notes: memory::list(&mut db, cx, &newest).await?,
-        })
+        let workspace = get(&mut db, cx).await?;
+        let first = ListMemories { limit: Some(brief::MAX_NOTES), ..ListMemories::default() };
+        let mut notes = memory::list(&mut db, cx, &first).await?;
+        // However many are pinned, the newest are wanted too.
+        if notes.iter().any(|note| note.pinned) {
+            notes.retain(|note| note.pinned);
+            notes.extend(
+                memory::list(&mut db, cx, &ListMemories { unpinned: true, ..first }).await?,
+            );
+        }
+        Ok(Briefing { workspace, notes })
     }
 }
 

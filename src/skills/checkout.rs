@@ -4,13 +4,14 @@ use std::fs;
 use std::path::Path;
 
 use serde::{Deserialize, Serialize};
+use walkdir::WalkDir;
 
 use super::{FolderSkill, SkillTree};
 use crate::error::{Error, IoContext, Result};
 use crate::model::limits;
 use crate::model::name::Name;
 use crate::model::skill::Files;
-use crate::sys::fs::{Access, read_text_if_exists, remove, write_files};
+use crate::sys::fs::{Access, read_text_if_exists, write_files};
 
 pub const MARKER: &str = ".cyborgy-skill.json";
 
@@ -50,10 +51,10 @@ pub fn set_base(folder: &Path, name: &Name, version: &str) -> Result<()> {
 /// Makes `folder` hold `files`. It replaces only an earlier pull, and edits to that only by `force`.
 pub fn write(folder: &Path, name: &Name, files: &Files, force: bool) -> Result<()> {
     fs::create_dir_all(folder).cannot("create", folder)?;
+    let walk = WalkDir::new(folder).min_depth(1).into_iter();
     let entries: Result<Vec<_>, _> =
-        folder.read_dir().cannot("read", folder)?.map(|entry| entry.map(|e| e.path())).collect();
-    let mut entries = entries.cannot("read", folder)?;
-    entries.retain(|path| !path.ends_with(".git"));
+        walk.filter_entry(|entry| entry.file_name() != ".git").collect();
+    let entries = entries.cannot("read", folder)?;
 
     if !entries.is_empty() {
         let Some(base) = base(folder, name)? else {
@@ -74,7 +75,14 @@ pub fn write(folder: &Path, name: &Name, files: &Files, force: bool) -> Result<(
         }
     }
     // The marker stays throughout, so that `--force` can finish a pull that was cut short.
-    entries.iter().filter(|path| !path.ends_with(MARKER)).try_for_each(|path| remove(path))?;
+    for entry in entries.iter().rev().filter(|entry| entry.file_name() != MARKER) {
+        if entry.file_type().is_dir() {
+            // This fails, as it should, for a folder that holds a `.git`.
+            let _ = fs::remove_dir(entry.path());
+        } else {
+            fs::remove_file(entry.path()).cannot("remove", entry.path())?;
+        }
+    }
     set_base(folder, name, &files.version())?;
     write_files(folder, files, Access::Writable)
 }

@@ -84,6 +84,21 @@ pub async fn remove(db: &mut Db, shelf: Shelf, document: &str) -> Result<()> {
     tally(db, shelf, -1, -length).await
 }
 
+/// Moves every document from one shelf to another.
+pub async fn merge(db: &mut Db, from: Shelf, into: Shelf) -> Result<()> {
+    for sql in [
+        "UPDATE search_postings SET shelf = $2 WHERE shelf = $1",
+        "UPDATE search_documents SET shelf = $2 WHERE shelf = $1",
+    ] {
+        sqlx::query(sql).bind(from.0).bind(into.0).execute(&mut *db).await?;
+    }
+    let moved =
+        sqlx::query_as("DELETE FROM search_shelves WHERE shelf = $1 RETURNING documents, length");
+    let (documents, length) =
+        moved.bind(from.0).fetch_optional(&mut *db).await?.unwrap_or_default();
+    tally(db, into, documents, length).await
+}
+
 async fn tally(db: &mut Db, shelf: Shelf, documents: i64, length: i64) -> Result<()> {
     sqlx::query(
         "INSERT INTO search_shelves (shelf, documents, length) VALUES ($1, $2, $3)

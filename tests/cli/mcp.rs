@@ -72,7 +72,7 @@ fn agents_remember_recall_replace_and_forget() {
     let mut mcp = world.mcp();
     let old = mcp.call(
         "remember",
-        json!({"text": "tests need redis", "tags": ["ci"], "replaces": "", "scope": null}),
+        json!({"text": "tests need redis", "tags": ["ci"], "replaces": "", "scope": ""}),
     );
     let new = mcp.call("remember", json!({"text": "tests need valkey", "replaces": old["id"]}));
 
@@ -139,4 +139,17 @@ fn agents_find_and_load_only_their_own_skills() {
     let mut mcp = world.mcp();
     assert_eq!(mcp.call("search_skills", json!({"query": "form"}))["skills"], json!([]));
     assert!(mcp.try_call("load_skill", json!({"name": "pdf"})).is_err());
+}
+
+#[test]
+fn long_notes_do_not_flood_the_agent() {
+    let world = World::new();
+    let mut mcp = world.mcp();
+    for number in 0..5 {
+        mcp.call("remember", json!({"text": format!("{}end {number}", "word ".repeat(12_000))}));
+    }
+    let answer = mcp.call("recall", json!({"query": "word"})).to_string();
+    assert!(
+        answer.len() < 70_000 && answer.contains("end 4") && answer.matches("[cut").count() == 4
+    );
 }

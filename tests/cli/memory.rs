@@ -192,3 +192,14 @@ fn input_past_a_limit_is_refused() {
     world.run("cyborgy memory import /dev/zero").failed(1, "limited to 64 MiB");
     world.run("cyborgy memory add ' '").failed(1, "the note is empty");
 }
+
+#[test]
+fn importing_again_does_not_undo_a_correction() {
+    let world = World::new();
+    world.write("app/AGENTS.md", "- Use npm");
+    world.ok("cyborgy memory import AGENTS.md");
+    let id = world.column("cyborgy memory list", "id").concat();
+    world.ok(&format!("cyborgy memory add '- Use pnpm' --replaces {id}"));
+    assert_eq!(world.json("cyborgy memory import AGENTS.md")[0]["new"], 0);
+    assert_eq!(search(&world, "use"), ["- Use pnpm"]);
+}

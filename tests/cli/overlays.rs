@@ -112,6 +112,8 @@ fn the_cache_is_safe_to_delete() {
     let world = World::new();
     world.stand_in("claude");
     let prompt = launch(&world);
+    fs::remove_file(&prompt).unwrap();
+    assert!(launch(&world) == prompt && prompt.exists());
     fs::remove_dir_all(world.path("home/.cache")).unwrap();
     assert!(launch(&world) == prompt && prompt.exists());
 }

@@ -191,7 +191,7 @@ fn update_refetches_and_goes_on_past_a_lost_source() {
     exit status: 1
     --- stderr
     error: cannot read [WORLD]/gone: No such file or directory (os error 2)
-    hint: check the path
+    hint: if the source has moved, install from the new place with `--force`; if it is gone, name the skills to update, or run `cyborgy skills remove NAME --purge`
     Updated changed [ID------------]
     Unchanged same [ID------------]
     error: 1 skill could not be updated
@@ -216,6 +216,7 @@ fn skills_are_enabled_for_a_workspace_or_everywhere() {
     assert_eq!(active(&world), ["here", "everywhere"]);
     world.run("cyborgy skills install nothing").failed(1, "no skill is named `nothing`");
     world.run("cyborgy skills install ./nothing").failed(1, "is not a folder");
+    world.run("cyborgy skills install ./here/unrelated.txt").failed(1, "is not a folder");
     world.run("cyborgy skills install ./here").failed(1, "there is no SKILL.md");
     world.run("cyborgy skills remove everywhere").failed(1, "add `--global`");
 

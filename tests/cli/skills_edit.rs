@@ -48,7 +48,9 @@ fn a_pull_does_not_overwrite_edits_or_other_files() {
     world.ok("cyborgy skills pull pdf");
     std::fs::remove_file(world.path("source/pdf/old.txt")).unwrap();
     world.ok("cyborgy skills update");
+    let history = world.write("app/pdf/lib/.git/HEAD", "history");
     world.ok("cyborgy skills pull pdf");
+    assert!(history.exists());
     assert!(!world.path("app/pdf/old.txt").exists());
 
     world.write("app/pdf/draft.txt", "draft");
@@ -86,4 +88,16 @@ fn a_new_folder_is_pushed_only_under_a_free_name() {
     ");
     world.run("cyborgy skills push pdf").failed(1, "holds skill `forms`, not `pdf`");
     world.run("cyborgy skills update forms").failed(1, "has no source");
+}
+
+#[test]
+fn an_equal_copy_does_not_become_the_source() {
+    let world = with_skill();
+    world.ok("cyborgy skills pull pdf");
+    world.ok("cyborgy skills install ./pdf");
+    world.write_skill("app/pdf", "The copy");
+    world.ok("cyborgy skills install pdf --global");
+    world.write_skill("source/pdf", "Upstream");
+    world.ok("cyborgy skills update");
+    assert_eq!(description(&world), "Upstream");
 }

@@ -66,7 +66,10 @@ fn every_listed_skill_keeps_its_description() {
         "library/a-colon/SKILL.md",
         "\u{feff}---\r\ndescription: Ship it. Use when: tests pass\r\n---\r\n",
     );
-    world.write_skill("library/a-manual", "ONLY_ON_REQUEST\ndisable-model-invocation: true");
+    world.write_skill(
+        "library/a-manual",
+        "ONLY_ON_REQUEST --- or so\ndisable-model-invocation: true",
+    );
     for number in 0..150 {
         world.write_skill(
             &format!("library/skill-{number:03}"),
@@ -77,7 +80,8 @@ fn every_listed_skill_keeps_its_description() {
     let listed =
         world.json("cyborgy workspace sync --target claude")[0]["listed_skills"].as_u64().unwrap();
 
-    world.ok("cyborgy claude -p hello");
+    // This model has the smallest budget for skills.
+    world.ok("cyborgy claude -p hello --model claude-haiku-4-5");
     model.assert_received(&["Ship it. Use when: tests pass", "cut short"]);
     assert_eq!(
         (0..150).filter(|number| model.received(&format!("topic{number}."))).count() as u64,
@@ -92,7 +96,7 @@ fn a_resumed_conversation_takes_a_new_role() {
     world.ok("cyborgy claude -p FIRST_TURN");
     furnish(&world);
     model.script([]);
-    world.ok("cyborgy claude -p --continue again");
+    world.ok("cyborgy claude -pc again");
     model.assert_received(&["FIRST_TURN", "OUR_ROLE_INSTRUCTIONS"]);
 }
 
@@ -104,5 +108,9 @@ fn its_subcommands_work() {
     for line in ["cyborgy claude mcp list", "cyborgy claude --verbose mcp list"] {
         assert!(world.ok(line).contains("mine: cyborgy-mcp-dev"));
     }
+    assert_eq!(
+        world.ok("cyborgy claude remote-control --help"),
+        world.ok("claude remote-control --help")
+    );
     world.run("cyborgy claude --no-such-flag").failed(1, "unknown option");
 }

@@ -38,6 +38,7 @@ pub enum Command {
 #[derive(Debug, Args)]
 pub struct AddArgs {
     /// The note, or `-` to read it from stdin
+    #[arg(allow_hyphen_values = true)]
     text: String,
     /// Keep it for this workspace (the default), or for you everywhere
     #[arg(long)]
@@ -45,7 +46,7 @@ pub struct AddArgs {
     /// Add a word to find it by; repeatable
     #[arg(long = "tag", value_name = "TAG")]
     tags: Vec<String>,
-    /// Give it to the agent at every launch
+    /// Put it first among the notes that agents get at launch
     #[arg(long)]
     pin: bool,
     /// Forget this older note in its favour
@@ -97,7 +98,7 @@ pub struct EditArgs {
     /// Replace its tags; repeatable, and `--tag ''` leaves none
     #[arg(long = "tag", value_name = "TAG", group = "change")]
     tags: Option<Vec<String>>,
-    /// Give it to the agent at every launch
+    /// Put it first among the notes that agents get at launch
     #[arg(long, group = "change")]
     pin: bool,
     /// Undo `--pin`
@@ -139,7 +140,8 @@ pub async fn run(command: Command, site: &Site, ui: &Ui) -> Result<()> {
             ui.show(format, &memories, |memories| table(ui, memories, "No note matches."))
         }
         Command::List(ListArgs { scope, forgotten, limit, format }) => {
-            let memories = site.call(ListMemories { scope, forgotten, limit }).await?;
+            let memories =
+                site.call(ListMemories { scope, forgotten, limit, unpinned: false }).await?;
             let none = if forgotten {
                 "No forgotten notes."
             } else {

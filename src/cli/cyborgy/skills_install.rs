@@ -7,14 +7,17 @@ use clap::Args;
 
 use crate::backend::{Client, Site};
 use crate::cli::ui::{Format, Ui};
-use crate::error::{Error, IoContext, Result};
+use crate::error::{Error, IoContext, Kind, Result};
 use crate::model::name::Name;
 use crate::model::skill::SKILL_MD;
 use crate::model::source::{Source, Tree, without_credentials};
 use crate::model::text;
 use crate::ops::skills::{Basis, Change, EnableSkills, GetSkill, ListSkills, SaveSkill, Saved};
-use crate::skills::{self, SkillTree};
+use crate::skills::{self, SkillTree, checkout};
 use crate::sys::fs;
+
+const LOST_SOURCE: &str = "if the source has moved, install from the new place with `--force`; \
+    if it is gone, name the skills to update, or run `cyborgy skills remove NAME --purge`";
 
 #[derive(Debug, Args)]
 pub struct InstallArgs {
@@ -99,7 +102,7 @@ pub async fn update(args: UpdateArgs, site: &Site, ui: &Ui) -> Result<()> {
                 }
             }
             Err(error) => {
-                ui.error(&error);
+                ui.error(&error.hint(LOST_SOURCE));
                 batch.failures += members.len();
             }
         }
@@ -112,19 +115,20 @@ enum Wanted {
     Stored(Name),
 }
 
-/// What exists on disk comes first, unless it is just a folder that shares a stored skill's name.
+/// What exists on disk comes first. But a bare name means the stored skill, unless the folder of
+/// that name holds skills that were not pulled from the store.
 fn locate(text: &str) -> Result<Wanted> {
     let (path, name) = (Path::new(text), text.parse::<Name>());
-    if path.exists() {
-        let is_skill_md = path.file_name().is_some_and(|name| name.eq_ignore_ascii_case(SKILL_MD));
-        let folder = if is_skill_md {
-            Path::new(".").join(path).with_file_name("")
-        } else {
-            path.to_owned()
-        };
+    let is_skill_md = path.file_name().is_some_and(|name| name.eq_ignore_ascii_case(SKILL_MD));
+    let folder =
+        if is_skill_md { Path::new(".").join(path).with_file_name("") } else { path.to_owned() };
+    if folder.is_dir() {
         let folder = folder.canonicalize().cannot("read", path)?;
         fs::utf8(&folder)?;
-        if name.is_err() || !SkillTree::open(&folder)?.find(Path::new(""))?.skills.is_empty() {
+        let is_pulled = folder.join(checkout::MARKER).exists();
+        if name.is_err()
+            || !(is_pulled || SkillTree::open(&folder)?.find(Path::new(""))?.skills.is_empty())
+        {
             return Ok(Wanted::Source(Source {
                 tree: Tree::Folder { folder },
                 path: PathBuf::new(),
@@ -193,6 +197,7 @@ impl<'a> Batch<'a> {
     async fn save(&mut self, tree: &SkillTree, source: Source, name: Option<Name>) {
         let place = Source { path: source.path.join(SKILL_MD), ..source.clone() };
         if let Err(error) = self.try_save(tree, source, name).await {
+            let error = if error.kind == Kind::NotFound { error.hint(LOST_SOURCE) } else { error };
             self.ui.error(&error.within(place));
             self.failures += 1;
         }

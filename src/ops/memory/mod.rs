@@ -91,7 +91,8 @@ async fn replace(db: &mut Db, cx: &Context<'_>, id: &str, note: Note) -> Result<
     Ok(new)
 }
 
-/// Stores many notes in one transaction, and answers how many were new.
+/// Stores many notes in one transaction, and answers how many were new. It does not bring back
+/// what was forgotten or corrected since an earlier import.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct RememberAll {
     pub notes: Vec<Note>,
@@ -105,7 +106,10 @@ impl Op for RememberAll {
         let mut db = cx.store.write().await?;
         let mut new = 0;
         for note in self.notes {
-            new += usize::from(add(&mut db, cx, note.normalized()?).await?.is_new);
+            let note = note.normalized()?;
+            if !table::was_forgotten(&mut db, cx, &note).await? {
+                new += usize::from(add(&mut db, cx, note).await?.is_new);
+            }
         }
         db.commit().await?;
         Ok(new)
@@ -141,6 +145,8 @@ pub struct ListMemories {
     pub scope: Option<Scope>,
     /// List those that can be restored, in place of the current ones.
     pub forgotten: bool,
+    /// Leave out the pinned ones.
+    pub unpinned: bool,
     pub limit: Option<u32>,
 }
 

@@ -8,7 +8,7 @@ use sqlx::{Any, FromRow};
 
 use super::ListMemories;
 use crate::error::{Error, Result};
-use crate::model::memory::{Memory, RESTORABLE_FOR, Scope};
+use crate::model::memory::{Memory, Note, RESTORABLE_FOR, Scope};
 use crate::model::{limits, text};
 use crate::ops::{Context, EVERYWHERE, now, timestamp};
 use crate::store::Db;
@@ -95,7 +95,7 @@ pub async fn merge_into_twin(
 pub async fn list(db: &mut Db, cx: &Context<'_>, filter: &ListMemories) -> Result<Vec<Memory>> {
     let [first, second] = filter.scope.map_or([Scope::Workspace, Scope::User], |scope| [scope; 2]);
     let query = sqlx::query_as(
-        "SELECT * FROM memories WHERE owner = $1 AND workspace IN ($2, $3)
+        "SELECT * FROM memories WHERE owner = $1 AND workspace IN ($2, $3) AND pinned <= $7
          AND CASE WHEN $4 = 0 THEN forgotten_at IS NULL ELSE forgotten_at >= $5 END
          ORDER BY pinned DESC, id DESC LIMIT $6",
     )
@@ -104,7 +104,8 @@ pub async fn list(db: &mut Db, cx: &Context<'_>, filter: &ListMemories) -> Resul
     .bind(workspace(cx, second))
     .bind(i64::from(filter.forgotten))
     .bind(expiry())
-    .bind(filter.limit.map_or(i64::MAX, i64::from));
+    .bind(filter.limit.map_or(i64::MAX, i64::from))
+    .bind(i64::from(!filter.unpinned));
     fetch(db, query).await
 }
 
@@ -149,17 +150,32 @@ pub async fn save(db: &mut Db, cx: &Context<'_>, memory: &Memory) -> Result<()> 
 
 /// Moves the user's memories from workspace `from` into the caller's.
 pub async fn move_workspace(db: &mut Db, cx: &Context<'_>, from: &str) -> Result<()> {
-    let query = sqlx::query_as("SELECT * FROM memories WHERE owner = $1 AND workspace = $2");
-    for mut memory in fetch(db, query.bind(cx.user).bind(from)).await? {
-        if memory.forgotten_at.is_none()
-            && let Some(twin) = merge_into_twin(db, cx, &memory).await?
-        {
-            memory.forgotten_at = Some(timestamp(now())?);
-            memory.replaced_by = Some(twin.id);
-        }
-        save(db, cx, &memory).await?;
+    let twins = sqlx::query_as(
+        "SELECT * FROM memories WHERE owner = $1 AND workspace = $2 AND forgotten_at IS NULL AND digest IN
+         (SELECT digest FROM memories WHERE owner = $1 AND workspace = $3 AND forgotten_at IS NULL)",
+    );
+    for memory in fetch(db, twins.bind(cx.user).bind(from).bind(cx.workspace())).await? {
+        let replaced_by = merge_into_twin(db, cx, &memory).await?.map(|twin| twin.id);
+        save(db, cx, &Memory { forgotten_at: Some(timestamp(now())?), replaced_by, ..memory })
+            .await?;
     }
-    Ok(())
+    sqlx::query("UPDATE memories SET workspace = $3 WHERE owner = $1 AND workspace = $2")
+        .bind(cx.user)
+        .bind(from)
+        .bind(cx.workspace())
+        .execute(&mut *db)
+        .await?;
+    search::merge(db, shelf_of(cx.user, from), shelf(cx, Scope::Workspace)).await
+}
+
+/// Whether this text was forgotten or replaced, and can still be restored.
+pub async fn was_forgotten(db: &mut Db, cx: &Context<'_>, note: &Note) -> Result<bool> {
+    let query = sqlx::query("SELECT id FROM memories WHERE owner = $1 AND workspace = $2 AND digest = $3 AND forgotten_at >= $4")
+        .bind(cx.user)
+        .bind(workspace(cx, note.scope.unwrap_or_default()))
+        .bind(text::digest([&note.text]))
+        .bind(expiry());
+    Ok(query.fetch_optional(db).await?.is_some())
 }
 
 pub async fn purge_expired(db: &mut Db) -> Result<()> {

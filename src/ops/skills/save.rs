@@ -110,9 +110,14 @@ impl SaveSkill {
             Basis::Edited(_) => old.and_then(|old| old.fetched.clone()),
         };
         let new = Head { version: version.to_owned(), fetched };
-        let Some(old) = old.filter(|old| old.version != version && !self.force) else {
-            return Ok(new);
-        };
+        let Some(old) = old.filter(|_| !self.force) else { return Ok(new) };
+        if old.version == version {
+            // An equal copy elsewhere does not take over the right to update the skill.
+            let is_rival =
+                |((new, _), (old, _)): (&(Source, _), &(Source, _))| !new.is_same_place(old);
+            let keeps_source = new.fetched.as_ref().zip(old.fetched.as_ref()).is_some_and(is_rival);
+            return Ok(if keeps_source { old.clone() } else { new });
+        }
 
         let name = &self.name;
         match (&self.basis, &old.fetched) {
@@ -205,19 +210,21 @@ mod tests {
         #[test]
         fn nothing_is_replaced_unseen(saves in prop::collection::vec((basis(), "[1-4]"), 1..12)) {
             let mut head: Option<Head> = None;
-            let mut offered: Vec<(Source, String)> = Vec::new();
+            let mut first_source = None;
             for (basis, version) in saves {
                 let save = SaveSkill { name: "a".parse().unwrap(), files: Files::default(), basis, force: false };
                 let Ok(new) = save.advance(head.as_ref(), &version) else { continue };
+                if let Basis::Fetched(source) = &save.basis {
+                    first_source.get_or_insert(source.clone());
+                }
                 if let Some(old) = head.filter(|old| old.version != new.version) {
-                    let was_seen = match &save.basis {
-                        Basis::Edited(base) => *base == Some(old.version),
-                        Basis::Fetched(source) => offered.last() == Some(&(source.clone(), old.version)),
+                    let was_seen = match save.basis {
+                        Basis::Edited(base) => base == Some(old.version),
+                        Basis::Fetched(source) => {
+                            first_source.as_ref() == Some(&source) && old.fetched == Some((source, old.version))
+                        }
                     };
                     prop_assert!(was_seen);
-                }
-                if let Basis::Fetched(source) = save.basis {
-                    offered.push((source, version));
                 }
                 head = Some(new);
             }

@@ -15,6 +15,7 @@ CREATE TABLE memories (
     replaced_by  TEXT
 );
 CREATE UNIQUE INDEX memories_by_digest ON memories (owner, workspace, digest) WHERE forgotten_at IS NULL;
+CREATE INDEX memories_forgotten ON memories (owner, workspace, digest) WHERE forgotten_at IS NOT NULL;
 CREATE INDEX memories_by_prominence ON memories (owner, workspace, pinned, id);
 CREATE INDEX memories_by_expiry ON memories (forgotten_at) WHERE forgotten_at IS NOT NULL;
 
