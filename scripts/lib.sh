@@ -26,7 +26,7 @@ need() {
     ((EUID == 0)) || as_root=(sudo)
     step "Installing ${missing[*]}"
     "${as_root[@]}" apt-get update -qq
-    "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -qq --yes "${missing[@]}"
+    "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -qq --yes --no-install-recommends "${missing[@]}"
 }
 
 # Builds the static release binary, and makes it the one that the test rig runs.

@@ -28,13 +28,15 @@ pub struct Site {
     pub dirs: Dirs,
     pub backend: Arc<Backend>,
     role: Option<Name>,
+    /// The agent that we serve, where it is known better than from the environment.
+    pub agent: Option<String>,
 }
 
 impl Site {
     /// Touches no file.
     pub fn new(env: Env, profile: Profile, role: Option<Name>) -> Result<Self> {
         let dirs = Dirs::resolve(&env, profile)?;
-        Ok(Self { backend: Arc::new(Backend::new(&dirs)), env, profile, dirs, role })
+        Ok(Self { backend: Arc::new(Backend::new(&dirs)), env, profile, dirs, role, agent: None })
     }
 
     pub async fn call<O: Op>(&self, op: O) -> Result<O::Output> {
@@ -47,7 +49,8 @@ impl Site {
 
     /// Looks for the workspace anew each time, as a repository may gain an origin while we run.
     pub fn client_in(&self, folder: &Path) -> Result<Client<'_>> {
-        let caller = caller::identify(&self.env, &self.dirs, folder, self.role.clone())?;
+        let mut caller = caller::identify(&self.env, &self.dirs, folder, self.role.clone())?;
+        caller.agent = self.agent.clone().or(caller.agent);
         Ok(Client { backend: &self.backend, caller })
     }
 }

@@ -1,9 +1,13 @@
 //! Claude Code takes everything through flags.
 
-use serde_json::json;
+use serde_json::{Value, json};
 
-use super::{Agent, Args, Invocation, Kit};
-use crate::error::Result;
+use super::native::Native;
+use super::probe::{Framing, Probe, items};
+use super::{Agent, Args, Invocation, Kit, ModelSource, SourceKind, UsageSource};
+use crate::error::{Error, Result};
+use crate::model::models::Model;
+use crate::model::quota::Window;
 use crate::model::skill::Files;
 use crate::model::{brief, limits, tool};
 use crate::sys::fs;
@@ -39,6 +43,27 @@ pub static AGENT: Agent = Agent {
     ],
     folder_options: &[],
     equip,
+    native: Native {
+        user_config: |env| Ok(vec![env.folder("CLAUDE_CONFIG_DIR", "")?.join(".claude.json")]),
+        project_config: &[".mcp.json"],
+        project_skills: ".claude/skills",
+        table: "mcpServers",
+        entry,
+        needs_entry: false,
+    },
+    models: &[
+        ModelSource {
+            label: "initialize over stream-json",
+            kind: SourceKind::Scriptable,
+            read: models,
+        },
+        ModelSource {
+            label: "its usual aliases",
+            kind: SourceKind::Fallback,
+            read: |_| Ok(["opus", "sonnet", "haiku"].map(|id| Model::new(id, None)).into()),
+        },
+    ],
+    usage: Some(UsageSource { label: "get_usage over stream-json", read: usage }),
 };
 
 const PROMPT_FILE: &str = "--append-system-prompt-file";
@@ -54,10 +79,8 @@ fn equip(kit: &Kit<'_>, mut args: Args) -> Result<Invocation> {
         Some(path) => fs::read_text(&kit.folder.join(path), limits::PROMPT)?,
         None => String::new(),
     };
-    let prompt = brief::join([&*kit.memory, &kit.catalog.remainder(), &kit.role, &users_prompt]);
-    // Without `alwaysLoad`, the model would have to search for our tools before it could call them.
-    let server = json!({"command": kit.mcp.command, "args": kit.mcp.args, "alwaysLoad": true});
-    let servers = json!({"mcpServers": {kit.mcp.name: server}});
+    let prompt = brief::join([&*kit.prompt_beside_plugin(), &users_prompt]);
+    let servers = json!({"mcpServers": {kit.mcp.name: entry(&kit.mcp.command, &kit.mcp.args)}});
     let overlay = (kit.publish)(
         Files::default().with("prompt.md", prompt).with("mcp.json", servers.to_string()),
     )?;
@@ -87,4 +110,61 @@ fn equip(kit: &Kit<'_>, mut args: Args) -> Result<Invocation> {
         invocation.vars.push((variable, budget.to_string().into()));
     }
     Ok(invocation)
+}
+
+/// Without `alwaysLoad`, the model would have to search for our tools before it could call them.
+fn entry(command: &str, args: &[String]) -> Value {
+    json!({"command": command, "args": args, "alwaysLoad": true})
+}
+
+/// Asks over the control channel, with no model call and none of the user's hooks or servers.
+fn ask(probe: &Probe<'_>, subtype: &str) -> Result<Value> {
+    let args = [
+        "-p",
+        "--input-format=stream-json",
+        "--output-format=stream-json",
+        "--verbose",
+        "--safe-mode",
+        "--no-session-persistence",
+    ];
+    let mut pipe = probe.pipe(&args, Framing::Lines)?;
+    pipe.send(
+        &json!({"type": "control_request", "request_id": "1", "request": {"subtype": subtype}}),
+    );
+    let answer = pipe.receive(|message| message["type"] == "control_response")?;
+    match answer["response"]["error"].as_str() {
+        Some(message) => Err(Error::failed(message)),
+        None => Ok(answer["response"]["response"].clone()),
+    }
+}
+
+fn models(probe: &Probe<'_>) -> Result<Vec<Model>> {
+    let model = |model: &Value| {
+        let levels = items(&model["supportedEffortLevels"]).filter_map(Value::as_str);
+        Some(
+            Model::new(model["value"].as_str()?, model["displayName"].as_str())
+                .with_reasoning(levels),
+        )
+    };
+    Ok(items(&ask(probe, "initialize")?["models"]).filter_map(model).collect())
+}
+
+fn usage(probe: &Probe<'_>) -> Result<Vec<Window>> {
+    let answer = ask(probe, "get_usage")?;
+    let limits = &answer["rate_limits"];
+    if answer["rate_limits_available"] == true && limits.is_null() {
+        return Err(Error::failed("it could not fetch its quota"));
+    }
+    let general =
+        limits.as_object().into_iter().flatten().map(|(name, limit)| (name.as_str(), limit));
+    let by_model = items(&limits["model_scoped"])
+        .filter_map(|limit| Some((limit["display_name"].as_str()?, limit)));
+    let window = |(name, limit): (&str, &Value)| {
+        Window::new(
+            name,
+            limit["utilization"].as_f64()?,
+            limit["resets_at"].as_str().and_then(|time| time.parse().ok()),
+        )
+    };
+    Ok(general.chain(by_model).filter_map(window).collect())
 }

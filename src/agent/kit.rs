@@ -5,8 +5,9 @@ use std::path::{Path, PathBuf};
 
 use super::Args;
 use crate::error::Result;
-use crate::model::brief::Catalog;
+use crate::model::brief::{self, Catalog};
 use crate::model::skill::Files;
+use crate::sys::dirs::Dirs;
 use crate::sys::env::Env;
 
 pub const PLUGIN_NAME: &str = "cyborgy-workspace";
@@ -15,11 +16,12 @@ pub const SKILLS_DIR: &str = "skills";
 
 pub struct Kit<'a> {
     pub env: &'a Env,
+    pub dirs: &'a Dirs,
     /// The folder that the agent will work in.
     pub folder: &'a Path,
     pub mcp: McpServer,
-    /// When to use memory, and the notes. They are private: keep them out of argv.
-    pub memory: String,
+    /// The pinned and newest notes, or nothing. They are private: keep them out of argv.
+    pub notes: String,
     /// The role's instructions, or nothing.
     pub role: String,
     pub catalog: Catalog,
@@ -29,6 +31,32 @@ pub struct Kit<'a> {
     pub overlays: &'a Path,
     /// Puts files in an overlay that lasts as long as the launch, and answers where it is.
     pub publish: &'a (dyn Fn(Files) -> Result<PathBuf> + Sync),
+    /// Likewise, but the overlay also has all that `plugin` has.
+    pub extend_plugin: &'a (dyn Fn(Files) -> Result<PathBuf> + Sync),
+    /// Whether the agent's own config starts our server. Most agents merge servers by name.
+    pub is_registered: &'a (dyn Fn() -> bool + Sync),
+}
+
+impl Kit<'_> {
+    /// The prompt for an agent that finds the skills in the plugin.
+    pub fn prompt_beside_plugin(&self) -> String {
+        brief::join([brief::MEMORY_GUIDE, &self.notes, &self.catalog.remainder(), &self.role])
+    }
+
+    /// The prompt for an agent that has to be told about the skills.
+    pub fn prompt_with_skills(&self) -> String {
+        brief::join([brief::MEMORY_GUIDE, &self.notes, &self.directions()])
+    }
+
+    /// The list of skills and the role, or nothing.
+    pub fn directions(&self) -> String {
+        brief::join([&*self.catalog.listing(&self.plugin.join(SKILLS_DIR)), &self.role])
+    }
+
+    /// Whether an inherited path is an overlay of a launch that this one runs inside.
+    pub fn is_overlay(&self, path: &str) -> bool {
+        Path::new(path).starts_with(self.dirs.cache.parent().unwrap_or(&self.dirs.cache))
+    }
 }
 
 /// How to start our MCP server.
@@ -55,5 +83,10 @@ impl Invocation {
             args: ours.into_iter().map(OsString::from).chain(users.0).collect(),
             vars: Vec::new(),
         }
+    }
+
+    pub fn with_var(mut self, name: &'static str, value: impl Into<OsString>) -> Self {
+        self.vars.push((name, value.into()));
+        self
     }
 }

@@ -3,16 +3,45 @@
 mod args;
 mod claude;
 mod codex;
+mod copilot;
+mod cursor;
+mod devin;
+mod gemini;
+mod grok;
 mod kit;
+mod native;
+mod opencode;
+mod pi;
+mod probe;
+mod survey;
 
 use std::path::PathBuf;
 
 pub use self::args::Args;
 pub use self::kit::{Invocation, Kit, McpServer, PLUGIN_NAME, SKILLS_DIR};
+use self::native::Native;
+pub use self::probe::{Framing, Probe};
+use self::survey::{ModelSource, UsageSource};
+pub use self::survey::{SourceKind, Survey};
 use crate::error::{Error, Kind, Result};
 use crate::sys::env::Env;
 
-pub static ALL: [&Agent; 2] = [&claude::AGENT, &codex::AGENT];
+pub static ALL: [&Agent; 9] = [
+    &claude::AGENT,
+    &codex::AGENT,
+    &gemini::AGENT,
+    &opencode::AGENT,
+    &copilot::AGENT,
+    &cursor::AGENT,
+    &devin::AGENT,
+    &grok::AGENT,
+    &pi::AGENT,
+];
+
+/// Linux refuses to start a program with an argument of this many bytes.
+const ARGUMENT_LIMIT: usize = 128 * 1024;
+/// Among `folder_options`: the first argument, if it is a folder.
+const FIRST_ARGUMENT: &str = "[FOLDER]";
 
 #[derive(Debug)]
 pub struct Agent {
@@ -20,13 +49,17 @@ pub struct Agent {
     pub name: &'static str,
     pub title: &'static str,
     /// The command that installs it.
-    install: &'static str,
+    pub install: &'static str,
     /// First arguments that start no conversation, and so need nothing from us.
     plain_commands: &'static [&'static str],
     /// Options that make it work in another folder.
     folder_options: &'static [&'static str],
     /// Adds the kit to the user's arguments, leaving all of the user's own settings in force.
     pub equip: fn(&Kit<'_>, Args) -> Result<Invocation>,
+    pub native: Native,
+    /// The best first.
+    models: &'static [ModelSource],
+    usage: Option<UsageSource>,
 }
 
 pub fn named(name: &str) -> Option<&'static Agent> {
@@ -55,8 +88,13 @@ impl Agent {
 
     /// The folder that it will work in.
     pub fn folder(&self, args: &Args, env: &Env) -> Result<PathBuf> {
-        let chosen = args.values(self.folder_options).pop();
         let cwd = env.cwd()?;
+        let first = args.first().filter(|first| {
+            self.folder_options.contains(&FIRST_ARGUMENT)
+                && first.contains(['.', '/'])
+                && cwd.join(first).is_dir()
+        });
+        let chosen = args.values(self.folder_options).pop().or(first.map(Into::into));
         Ok(chosen.map_or_else(|| cwd.to_owned(), |folder| cwd.join(folder)))
     }
 }

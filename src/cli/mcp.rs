@@ -1,10 +1,9 @@
 //! `cyborgy-mcp`.
 
-use std::path::PathBuf;
+use std::ffi::OsString;
 
 use clap::{Args, Command};
 
-use super::Exit;
 use crate::backend::Site;
 use crate::error::Result;
 use crate::model::limits;
@@ -12,9 +11,12 @@ use crate::sys::fs;
 
 #[derive(Debug, Args)]
 pub struct ServeArgs {
-    /// Give the client this file's text as the server's instructions
+    /// Record this agent on new notes
+    #[arg(long, value_name = "NAME")]
+    agent: Option<String>,
+    /// Give the client this file's text as the server's instructions, unless FILE is empty
     #[arg(long, value_name = "FILE")]
-    instructions_file: Option<PathBuf>,
+    instructions_file: Option<OsString>,
 }
 
 pub fn command() -> Command {
@@ -22,9 +24,10 @@ pub fn command() -> Command {
         .about("Serve the current folder's memory, skills and role over MCP, on stdin and stdout")
 }
 
-pub async fn run(args: ServeArgs, site: &Site) -> Result<Exit> {
-    let instructions =
-        args.instructions_file.map(|path| fs::read_text(&path, limits::CONFIG)).transpose()?;
-    crate::mcp::serve(site.clone(), instructions).await?;
-    Ok(Exit::SUCCESS)
+pub async fn run(args: ServeArgs, site: &Site) -> Result<()> {
+    let file = args.instructions_file.filter(|path| !path.is_empty());
+    let instructions = file.map(|path| fs::read_text(path.as_ref(), limits::CONFIG)).transpose()?;
+    let mut site = site.clone();
+    site.agent = args.agent;
+    crate::mcp::serve(site, instructions).await
 }

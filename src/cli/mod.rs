@@ -14,6 +14,7 @@ use crate::backend::Site;
 use crate::error::{Error, Result};
 use crate::model::profile::Profile;
 use crate::sys::env::Env;
+use crate::sys::guard;
 
 /// How the process ends.
 pub enum Exit {
@@ -66,6 +67,11 @@ pub fn entry_points() -> [Command; 2] {
 
 /// Runs the entry point that `args[0]` names. Any name that is not ours means `cyborgy`.
 pub fn run(env: Env, mut args: Vec<OsString>, ui: &Ui) -> Result<Exit> {
+    if let [name, command @ ..] = args.as_slice()
+        && name == guard::NAME
+    {
+        return guard::run(command).map(Exit::Code);
+    }
     let named = |arg: &OsString| {
         let name = Path::new(arg).file_name()?;
         ENTRY_POINTS.into_iter().find(|(program, profile)| name == program.name(*profile))
@@ -92,7 +98,7 @@ pub fn run(env: Env, mut args: Vec<OsString>, ui: &Ui) -> Result<Exit> {
     let outcome = runtime.block_on(async {
         let outcome = match program {
             Program::Cyborgy => cyborgy::run(&matches, agent_args, &site, ui).await,
-            Program::Mcp => mcp::run(parsed(&matches)?, &site).await,
+            Program::Mcp => mcp::run(parsed(&matches)?, &site).await.map(|()| Exit::SUCCESS),
         };
         site.backend.close().await;
         outcome

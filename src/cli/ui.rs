@@ -114,7 +114,7 @@ impl Ui {
     }
 
     /// A command that we suggest has to act on the profile in use.
-    fn respell(&self, text: &str) -> String {
+    pub fn respell(&self, text: &str) -> String {
         text.replace("`cyborgy ", &format!("`{} ", self.profile.program()))
     }
 

@@ -1,6 +1,9 @@
-//! Turns the workspace into what one launch of an agent needs.
+//! Brings the workspace to an agent: for one launch in overlays, or for good in its own files.
 
 mod overlay;
+mod project;
+mod receipt;
+mod registration;
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
@@ -9,6 +12,8 @@ use std::process::Command;
 use serde_json::json;
 
 use self::overlay::Overlays;
+pub use self::project::{Change, Project, Touched};
+pub use self::registration::Registration;
 use crate::agent::{Agent, Args, Invocation, Kit, McpServer, PLUGIN_NAME, SKILLS_DIR};
 use crate::backend::{Client, Site};
 use crate::error::{Error, Result};
@@ -19,7 +24,7 @@ use crate::ops::skills::GetSkillFiles;
 use crate::ops::workspace::{Briefing, GetBriefing};
 use crate::sys::dirs::Dirs;
 use crate::sys::env::{self, Env};
-use crate::sys::fs;
+use crate::sys::{fs, git, lasting};
 
 /// An agent may start another through us, but not this often in a row.
 const MAX_DEPTH: u32 = 8;
@@ -39,29 +44,67 @@ pub async fn prepare(site: &Site, agent: &Agent, args: Args) -> Result<Prepared>
     let catalog = Catalog::within_budget(&workspace.skills);
     let overlays = Overlays::new(&site.dirs, &workspace.id)?;
 
+    let plugin = plugin(&client, &overlays, &catalog.listed).await?;
     let kit = Kit {
         env: &site.env,
+        dirs: &site.dirs,
         folder: &folder,
-        mcp: mcp_server(site)?,
-        memory: brief::memory(&notes),
+        mcp: mcp_server(site, agent)?,
+        notes: brief::notes(&notes),
         role: workspace.role.as_ref().map(brief::role).unwrap_or_default(),
-        plugin: plugin(&client, &overlays, &catalog.listed).await?,
+        plugin: plugin.clone(),
         catalog,
         overlays: &overlays.folder(),
-        publish: &|files| overlays.publish(&files),
+        publish: &|files| overlays.publish(&files, None),
+        extend_plugin: &|files| overlays.publish(&files, Some(&plugin)),
+        is_registered: &|| is_registered(site, agent, &folder),
     };
     let mut invocation = (agent.equip)(&kit, args)?;
     invocation.vars.push((env::AGENT, agent.name.into()));
     invocation.vars.extend(client.caller.role.map(|role| (env::ROLE, role.as_str().into())));
     // The MCP server may start in another folder, where a relative path would mean another place.
-    for name in [env::HOME, env::CACHE_HOME] {
+    for name in [env::HOME, env::DATA_HOME, env::CACHE_HOME] {
         invocation.vars.extend(site.env.path(name).map(|path| (name, path.into())));
     }
     overlays.collect();
     Ok(Prepared { invocation, plugin: kit.plugin, catalog: kit.catalog })
 }
 
-fn mcp_server(site: &Site) -> Result<McpServer> {
+/// Adds our entry to the user's config if this agent needs it, and answers the file that changed.
+pub fn register_if_needed(site: &Site, agent: &Agent) -> Result<Option<PathBuf>> {
+    if !agent.native.needs_entry {
+        return Ok(None);
+    }
+    let registration = Registration::for_user(site, agent)?;
+    let (env, binary) = (&site.env, site.env.executable()?);
+    if registration
+        .current_program()?
+        .is_some_and(|program| program == binary || lasting::lasts(env, &program))
+    {
+        return Ok(None);
+    }
+    // Where no path lasts, the entry follows whichever binary launched last.
+    let command = lasting::path(env).unwrap_or_else(|_| binary.to_owned());
+    Ok(registration.install(fs::utf8(&command)?)?.then_some(registration.path))
+}
+
+/// A config that we cannot read is the agent's to report.
+fn is_registered(site: &Site, agent: &Agent, folder: &Path) -> bool {
+    let root = git::project_root(folder);
+    let places =
+        [Registration::for_user(site, agent), Registration::for_project(site, agent, &root)];
+    places.into_iter().flatten().any(|place| matches!(place.current_program(), Ok(Some(_))))
+}
+
+fn server_args(site: &Site, agent: &Agent) -> Vec<String> {
+    vec![
+        "run-as".to_owned(),
+        site.profile.mcp_program().to_owned(),
+        format!("--agent={}", agent.name),
+    ]
+}
+
+fn mcp_server(site: &Site, agent: &Agent) -> Result<McpServer> {
     let is_needed = |name: &&str| {
         name.starts_with("CYBORGY_")
             || name.starts_with("XDG_")
@@ -73,7 +116,7 @@ fn mcp_server(site: &Site) -> Result<McpServer> {
     Ok(McpServer {
         name: site.profile.program(),
         command: fs::utf8(site.env.executable()?)?.to_owned(),
-        args: vec!["run-as".to_owned(), site.profile.mcp_program().to_owned()],
+        args: server_args(site, agent),
         forwarded: forwarded.into_iter().map(str::to_owned).collect(),
     })
 }

@@ -23,8 +23,8 @@ use crate::error::{IoContext, Result};
 use crate::model::skill::Files;
 use crate::model::text;
 use crate::sys::dirs::Dirs;
-use crate::sys::fs::{self, Access};
-use crate::sys::process::{Liveness, ProcessId};
+use crate::sys::fs::{self, Access, age, entries, modified};
+use crate::sys::process::ProcessId;
 
 const OVERLAYS: &str = "overlays";
 const LAUNCHES: &str = "launches";
@@ -33,8 +33,6 @@ const DAY: Duration = Duration::from_secs(24 * 60 * 60);
 /// Each workspace keeps this many unused overlays for this long, as the next launch may want them.
 const SPARES: usize = 8;
 const SPARE_FOR: Duration = DAY.saturating_mul(7);
-/// How long we believe in a launch from another container.
-const UNSEEN_FOR: Duration = DAY.saturating_mul(30);
 
 /// The overlays of one workspace, as used by this process.
 #[derive(Debug)]
@@ -54,13 +52,16 @@ impl Overlays {
         self.workspace.join(OVERLAYS)
     }
 
-    /// The overlay that holds exactly `files`.
-    pub fn publish(&self, files: &Files) -> Result<PathBuf> {
-        let overlay = self.hold(&format!("launch-{}", files.version()), files.0.keys())?;
+    /// The overlay that holds `files`, and with a `base` all of that overlay too.
+    pub fn publish(&self, files: &Files, base: Option<&Path>) -> Result<PathBuf> {
+        let base_name = base.and_then(Path::file_name).unwrap_or_default();
+        let name = text::short_digest([files.version().as_bytes(), base_name.as_encoded_bytes()]);
+        let overlay = self.hold(&format!("launch-{name}"), files.0.keys())?;
         if overlay.exists() {
             return Ok(overlay);
         }
         let draft = self.draft()?;
+        base.map(|base| draft.share(base)).transpose()?;
         draft.add("", files)?;
         draft.finish(overlay)
     }
@@ -117,13 +118,7 @@ impl Overlays {
         let _lock = fs::lock_dir(workspace)?;
         let mut in_use = BTreeSet::new();
         for launch in entries(&workspace.join(LAUNCHES)) {
-            let process = launch.file_stem().and_then(|name| ProcessId::parse(name.to_str()?));
-            let is_running = match process.map(|process| process.liveness(&self.process)) {
-                Some(Liveness::Running) => true,
-                Some(Liveness::Unknown) | None => age(&launch) < UNSEEN_FOR,
-                Some(Liveness::Gone) => false,
-            };
-            if is_running {
+            if self.process.believes_alive(&launch) {
                 let names = std::fs::read_to_string(&launch).unwrap_or_default();
                 in_use.extend(names.lines().map(OsString::from));
             } else {
@@ -162,6 +157,21 @@ impl Draft {
         fs::write_files(&self.0.path().join(folder), files, Access::ReadOnly)
     }
 
+    /// Takes in another overlay by hard links: agents distrust symlinks that leave a plugin.
+    fn share(&self, base: &Path) -> Result<()> {
+        for entry in walkdir::WalkDir::new(base).min_depth(1) {
+            let entry = entry.cannot("read", base)?;
+            let copy = self.0.path().join(entry.path().strip_prefix(base).unwrap_or(entry.path()));
+            let made = if entry.file_type().is_dir() {
+                std::fs::create_dir(&copy)
+            } else {
+                std::fs::hard_link(entry.path(), &copy)
+            };
+            made.cannot("create", &copy)?;
+        }
+        Ok(())
+    }
+
     /// Moves it into place, unless another launch has just put the same there.
     pub fn finish(self, overlay: PathBuf) -> Result<PathBuf> {
         match std::fs::rename(self.0.path(), &overlay) {
@@ -169,16 +179,4 @@ impl Draft {
             moved => moved.cannot("create", &overlay).map(|()| overlay),
         }
     }
-}
-
-fn entries(folder: &Path) -> Vec<PathBuf> {
-    folder.read_dir().into_iter().flatten().flatten().map(|entry| entry.path()).collect()
-}
-
-fn modified(path: &Path) -> SystemTime {
-    path.metadata().and_then(|metadata| metadata.modified()).unwrap_or(SystemTime::UNIX_EPOCH)
-}
-
-fn age(path: &Path) -> Duration {
-    modified(path).elapsed().unwrap_or_default()
 }

@@ -22,8 +22,8 @@ impl Tool for GetWorkspace {
 
     async fn call(self, site: &Site) -> Result<Value> {
         let workspace = site.call(ops::GetWorkspace).await?;
-        let Catalog { listed, unlisted } = Catalog::within_budget(&workspace.skills);
-        let skills = listed.iter().filter(|skill| !skill.on_request);
+        let catalog = Catalog::within_budget(&workspace.skills);
+        let (skills, unlisted) = (catalog.offered(), catalog.unlisted);
         let skills: Vec<_> = skills
             .map(|skill| json!({"name": skill.name, "description": skill.description}))
             .collect();

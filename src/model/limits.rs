@@ -20,6 +20,11 @@ pub const FRONT_MATTER: Limit =
 pub const PROMPT: Limit = Limit::bytes("a prompt", MIB, "move the detail into a skill");
 pub const CONFIG: Limit = Limit::bytes("a config file", 4 * MIB, "check that it is the right file");
 
+/// Claude Code keeps its servers in a file that also grows with its history.
+pub const AGENT_STATE: Limit =
+    Limit::bytes("an agent's config file", 64 * MIB, "check that it is the right file");
+pub const AGENT_ANSWER: Limit = Limit::bytes("an agent's answer", 64 * MIB, "reinstall the agent");
+
 const SLIM_THE_SKILL: &str = "remove build output and data from its folder";
 
 #[derive(Debug, Clone, Copy)]

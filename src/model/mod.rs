@@ -1,11 +1,15 @@
 //! The product's words as types, and the rules about them. Nothing here does I/O.
 
 pub mod brief;
+pub mod config_text;
+mod json_text;
 pub mod limits;
 pub mod memory;
+pub mod models;
 pub mod name;
 pub mod note_file;
 pub mod profile;
+pub mod quota;
 pub mod role;
 pub mod skill;
 pub mod skill_md;

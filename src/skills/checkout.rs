@@ -4,7 +4,7 @@ use std::fs;
 use std::path::Path;
 
 use serde::{Deserialize, Serialize};
-use walkdir::WalkDir;
+use walkdir::{DirEntry, WalkDir};
 
 use super::{FolderSkill, SkillTree};
 use crate::error::{Error, IoContext, Result};
@@ -51,11 +51,7 @@ pub fn set_base(folder: &Path, name: &Name, version: &str) -> Result<()> {
 /// Makes `folder` hold `files`. It replaces only an earlier pull, and edits to that only by `force`.
 pub fn write(folder: &Path, name: &Name, files: &Files, force: bool) -> Result<()> {
     fs::create_dir_all(folder).cannot("create", folder)?;
-    let walk = WalkDir::new(folder).min_depth(1).into_iter();
-    let entries: Result<Vec<_>, _> =
-        walk.filter_entry(|entry| entry.file_name() != ".git").collect();
-    let entries = entries.cannot("read", folder)?;
-
+    let entries = entries(folder)?;
     if !entries.is_empty() {
         let Some(base) = base(folder, name)? else {
             return Err(Error::conflict(format!(
@@ -64,9 +60,7 @@ pub fn write(folder: &Path, name: &Name, files: &Files, force: bool) -> Result<(
             ))
             .hint("name another folder with `--dir`"));
         };
-        let is_clean = read(folder)
-            .is_ok_and(|skill| skill.skipped.is_empty() && skill.files.version() == base);
-        if !is_clean && !force {
+        if !force && !is_at(folder, &base) {
             return Err(Error::conflict(format!(
                 "{} has edits that were not pushed",
                 folder.display()
@@ -75,7 +69,35 @@ pub fn write(folder: &Path, name: &Name, files: &Files, force: bool) -> Result<(
         }
     }
     // The marker stays throughout, so that `--force` can finish a pull that was cut short.
-    for entry in entries.iter().rev().filter(|entry| entry.file_name() != MARKER) {
+    remove_all(entries.iter().filter(|entry| entry.file_name() != MARKER))?;
+    set_base(folder, name, &files.version())?;
+    write_files(folder, files, Access::Writable)
+}
+
+/// Removes a pull of skill `name`, unless it was edited. Answers whether it did.
+pub fn remove_if_clean(folder: &Path, name: &Name) -> Result<bool> {
+    let is_clean = base(folder, name).ok().flatten().is_some_and(|base| is_at(folder, &base));
+    if is_clean {
+        remove_all(entries(folder)?.iter())?;
+        let _ = fs::remove_dir(folder);
+    }
+    Ok(is_clean)
+}
+
+fn is_at(folder: &Path, version: &str) -> bool {
+    read(folder).is_ok_and(|skill| skill.skipped.is_empty() && skill.files.version() == version)
+}
+
+/// All that is below `folder`, except Git's own folders.
+fn entries(folder: &Path) -> Result<Vec<DirEntry>> {
+    let walk = WalkDir::new(folder).min_depth(1).into_iter();
+    walk.filter_entry(|entry| entry.file_name() != ".git")
+        .collect::<Result<_, _>>()
+        .cannot("read", folder)
+}
+
+fn remove_all<'a>(entries: impl DoubleEndedIterator<Item = &'a DirEntry>) -> Result<()> {
+    for entry in entries.rev() {
         if entry.file_type().is_dir() {
             // This fails, as it should, for a folder that holds a `.git`.
             let _ = fs::remove_dir(entry.path());
@@ -83,6 +105,5 @@ pub fn write(folder: &Path, name: &Name, files: &Files, force: bool) -> Result<(
             fs::remove_file(entry.path()).cannot("remove", entry.path())?;
         }
     }
-    set_base(folder, name, &files.version())?;
-    write_files(folder, files, Access::Writable)
+    Ok(())
 }

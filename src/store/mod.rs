@@ -14,6 +14,7 @@ use sqlx::any::AnyPoolOptions;
 use sqlx::{Any, AnyConnection, AnyPool, Executor, Transaction};
 
 use crate::error::{Error, IoContext, Result};
+use crate::model::text;
 use crate::sys::fs;
 
 pub type Db = AnyConnection;
@@ -68,6 +69,20 @@ impl Store {
     /// A transaction that takes the write lock at once: SQLite cannot wait to upgrade a read.
     pub async fn write(&self) -> Result<Transaction<'static, Any>> {
         Ok(self.pool.begin_with("BEGIN IMMEDIATE").await?)
+    }
+
+    /// Reads every page, and tries a write.
+    pub async fn check(&self) -> Result<()> {
+        let verdict: String =
+            sqlx::query_scalar("PRAGMA quick_check(1)").fetch_one(&self.pool).await?;
+        if verdict != "ok" {
+            return Err(Error::failed(format!(
+                "the store is damaged: {}",
+                text::one_line(&verdict)
+            )));
+        }
+        self.write().await?.execute("UPDATE migrations SET version = version").await?;
+        Ok(())
     }
 
     /// Folds the journal into the store, so that the next process need not replay it. An empty

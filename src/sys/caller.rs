@@ -1,6 +1,5 @@
 //! Works out the workspace, role and agent that this process acts for.
 
-use std::io::Write;
 use std::path::{Component, Path, PathBuf};
 
 use super::dirs::Dirs;
@@ -82,12 +81,7 @@ fn device_id(dirs: &Dirs) -> Result<String> {
     if !path.exists() {
         let _lock = fs::lock_dir(&dirs.home)?;
         if !path.exists() {
-            let id = format!("{:08x}\n", super::random()?);
-            let mut file = tempfile::NamedTempFile::new_in(&dirs.home).cannot("write", &path)?;
-            file.write_all(id.as_bytes())
-                .and_then(|()| file.as_file().sync_all())
-                .cannot("write", &path)?;
-            file.persist(&path).cannot("write", &path)?;
+            fs::replace(&path, format!("{:08x}\n", super::random()?).as_bytes())?;
         }
     }
     Ok(fs::read_text(&path, limits::CONFIG)?.trim().to_owned())

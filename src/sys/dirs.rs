@@ -10,21 +10,25 @@ use crate::model::profile::Profile;
 pub struct Dirs {
     /// The store and the device id.
     pub home: PathBuf,
+    /// What agents write through us, and records of what we changed elsewhere.
+    pub data: PathBuf,
     /// What can be made again.
     pub cache: PathBuf,
 }
 
 impl Dirs {
     pub fn resolve(env: &Env, profile: Profile) -> Result<Self> {
-        let home = match env.path(env::HOME) {
-            Some(home) => home,
-            None => env.user_home()?.join(format!(".{}", profile.program())),
+        let root = |own: &str, base: &str, default: &str| -> Result<PathBuf> {
+            let root = env
+                .path(own)
+                .map_or_else(|| xdg(env, base, default).map(|base| base.join("cyborgy")), Ok)?;
+            Ok(root.join(profile.name()))
         };
-        let cache = match env.path(env::CACHE_HOME) {
-            Some(cache) => cache,
-            None => xdg(env, "XDG_CACHE_HOME", ".cache")?.join("cyborgy"),
-        };
-        Ok(Self { home, cache: cache.join(profile.name()) })
+        Ok(Self {
+            home: env.folder(env::HOME, &format!(".{}", profile.program()))?,
+            data: root(env::DATA_HOME, "XDG_DATA_HOME", ".local/share")?,
+            cache: root(env::CACHE_HOME, "XDG_CACHE_HOME", ".cache")?,
+        })
     }
 
     pub fn store(&self) -> PathBuf {

@@ -15,6 +15,7 @@ pub const AGENT: &str = "CYBORGY_AGENT";
 /// How many wrappers have run on the way to this process.
 pub const DEPTH: &str = "CYBORGY_DEPTH";
 pub const HOME: &str = "CYBORGY_HOME";
+pub const DATA_HOME: &str = "CYBORGY_DATA_HOME";
 pub const CACHE_HOME: &str = "CYBORGY_CACHE_HOME";
 
 #[derive(Debug, Clone)]
@@ -49,6 +50,22 @@ impl Env {
         Some(self.cwd.as_deref().unwrap_or(Path::new("")).join(self.var(name)?))
     }
 
+    /// The folder that a variable names, or else `default` in the user's home.
+    pub fn folder(&self, name: &str, default: &str) -> Result<PathBuf> {
+        self.path(name)
+            .map_or_else(|| Ok(self.user_home()?.join(default).components().collect()), Ok)
+    }
+
+    /// Hides the values of variables whose names suggest a secret.
+    pub fn mask_secrets(&self, text: &str) -> String {
+        const SIGNS: [&str; 6] = ["KEY", "TOKEN", "SECRET", "PASSW", "CREDENTIAL", "AUTH"];
+        let names =
+            self.names().filter(|name| SIGNS.iter().any(|sign| name.to_uppercase().contains(sign)));
+        // A short value is a switch such as `true`.
+        let secrets = names.filter_map(|name| self.text(name)).filter(|value| value.len() >= 6);
+        secrets.fold(text.to_owned(), |text, secret| text.replace(&secret, "[hidden]"))
+    }
+
     pub fn names(&self) -> impl Iterator<Item = &str> {
         self.vars.keys().filter_map(|name| name.to_str())
     }
@@ -62,7 +79,7 @@ impl Env {
     pub fn user_home(&self) -> Result<&Path> {
         self.user_home.as_deref().ok_or_else(|| {
             Error::not_found("this user has no home folder")
-                .hint(format!("set HOME, or {HOME} and {CACHE_HOME}"))
+                .hint(format!("set HOME, or {HOME}, {DATA_HOME} and {CACHE_HOME}"))
         })
     }
 

@@ -1,12 +1,14 @@
-//! Bounded reads, private folders, locks and whole-folder writes.
+//! Bounded reads, atomic writes, private folders and locks.
 
-use std::fs::{self, DirBuilder, File, OpenOptions};
-use std::io::{Read, Write};
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
-use std::path::Path;
+use std::fs::{self, DirBuilder, File, OpenOptions, Permissions};
+use std::io::{self, Read, Write};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt, fchown};
+use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime};
 
 use crate::error::{Error, IoContext, Kind, Result};
-use crate::model::limits::Limit;
+use crate::model::config_text::{Entry, Syntax};
+use crate::model::limits::{self, Limit};
 use crate::model::skill::Files;
 use crate::model::text;
 
@@ -22,12 +24,97 @@ pub fn read_text_if_exists(path: &Path, limit: Limit) -> Result<Option<String>> 
     }
 }
 
-/// Reads no further than just past the limit, so an endless input is refused too.
 pub fn read_text_from(reader: impl Read, name: &Path, limit: Limit) -> Result<String> {
+    text::decode(&read_from(reader, name, limit)?).map_err(|error| error.within(name.display()))
+}
+
+pub fn read_if_exists(path: &Path, limit: Limit) -> Result<Option<Vec<u8>>> {
+    match File::open(path).cannot("read", path) {
+        Err(error) if error.kind == Kind::NotFound => Ok(None),
+        opened => read_from(opened?, path, limit).map(Some),
+    }
+}
+
+/// Reads no further than just past the limit, so an endless input is refused too.
+fn read_from(reader: impl Read, name: &Path, limit: Limit) -> Result<Vec<u8>> {
     let mut bytes = Vec::new();
     reader.take(limit.max as u64 + 1).read_to_end(&mut bytes).cannot("read", name)?;
-    let text = limit.check(bytes.len()).and_then(|()| text::decode(&bytes));
-    text.map_err(|error| error.within(name.display()))
+    limit.check(bytes.len()).map(|()| bytes).map_err(|error| error.within(name.display()))
+}
+
+/// An agent's JSON or TOML config as data. A file that does not exist is empty.
+pub fn read_config(path: &Path) -> Result<Entry> {
+    let text = read_text_if_exists(path, limits::AGENT_STATE)?.unwrap_or_default();
+    Syntax::of(path)
+        .parse(&text)
+        .map_err(|error| error.within(path.display()).hint("correct the file"))
+}
+
+/// Gives a file new contents in one step. A link to it, its mode and its owner all stay.
+pub fn replace(path: &Path, content: &[u8]) -> Result<()> {
+    replace_with(path, 0o600, |file| file.write_all(content))
+}
+
+/// Like [`replace`], with the mode for a file that is new.
+pub fn replace_with(
+    path: &Path,
+    new_mode: u32,
+    write: impl FnOnce(&mut File) -> io::Result<()>,
+) -> Result<()> {
+    let target = resolve(path);
+    let old = target.metadata().ok();
+    let mode = old.as_ref().map_or(Permissions::from_mode(new_mode), |old| old.permissions());
+    let replace = || {
+        let mut draft =
+            tempfile::Builder::new().permissions(mode).tempfile_in(target.with_file_name(""))?;
+        if let Some(old) = old {
+            // Only root may give a file away; for anyone else the file is their own already.
+            let _ = fchown(draft.as_file(), Some(old.uid()), Some(old.gid()));
+            draft.as_file().set_permissions(old.permissions())?;
+        }
+        write(draft.as_file_mut())?;
+        draft.as_file().sync_all()?;
+        draft.persist(&target).map(drop).map_err(io::Error::from)
+    };
+    replace().cannot("write", path)
+}
+
+/// Where an absolute path leads, also when its end, or the end of a link, does not exist yet.
+pub fn resolve(path: &Path) -> PathBuf {
+    match (path.canonicalize(), path.parent(), path.file_name()) {
+        (Ok(real), ..) => real,
+        // A ring of links is another error, so this ends.
+        (Err(error), Some(parent), Some(name)) if error.kind() == io::ErrorKind::NotFound => {
+            let parent = resolve(parent);
+            parent
+                .join(name)
+                .read_link()
+                .map_or_else(|_| parent.join(name), |target| resolve(&parent.join(target)))
+        }
+        _ => path.to_owned(),
+    }
+}
+
+/// A repository can hold links that lead anywhere, and we do not write through those.
+pub fn require_inside(root: &Path, path: &Path) -> Result<()> {
+    if resolve(path).starts_with(resolve(root)) {
+        return Ok(());
+    }
+    Err(Error::invalid(format!("{} leads out of the project", path.display()))
+        .hint("remove the link on the way to it"))
+}
+
+/// What a folder holds; nothing if it cannot be read.
+pub fn entries(folder: &Path) -> Vec<PathBuf> {
+    folder.read_dir().into_iter().flatten().flatten().map(|entry| entry.path()).collect()
+}
+
+pub fn modified(path: &Path) -> SystemTime {
+    path.metadata().and_then(|metadata| metadata.modified()).unwrap_or(SystemTime::UNIX_EPOCH)
+}
+
+pub fn age(path: &Path) -> Duration {
+    modified(path).elapsed().unwrap_or_default()
 }
 
 pub fn create_private_dir(path: &Path) -> Result<()> {

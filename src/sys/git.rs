@@ -67,6 +67,11 @@ impl Repository {
     }
 }
 
+/// The top of the work tree that holds `folder`, or else `folder` itself.
+pub fn project_root(folder: &Path) -> PathBuf {
+    Repository::around(folder).map_or_else(|| folder.to_owned(), |repository| repository.root)
+}
+
 /// Follows a file that holds one path, relative to its own folder.
 fn follow(file: &Path, prefix: &str) -> Option<PathBuf> {
     let content = fs::read(file).ok()?;

@@ -5,6 +5,8 @@ pub mod dirs;
 pub mod env;
 pub mod fs;
 pub mod git;
+pub mod guard;
+pub mod lasting;
 pub mod process;
 
 use crate::error::{Error, Result};

@@ -6,8 +6,12 @@ use std::os::unix::fs::MetadataExt;
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::Command;
+use std::time::Duration;
 
 use crate::error::{Error, IoContext, Result};
+
+/// How long we believe in a process of another container.
+const UNSEEN_FOR: Duration = Duration::from_secs(30 * 24 * 60 * 60);
 
 /// A process, told apart from any that later gets its pid. It stays the same across `exec`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -19,7 +23,7 @@ pub struct ProcessId {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Liveness {
+enum Liveness {
     Running,
     Gone,
     /// It belongs to another pid namespace, into which we cannot see.
@@ -35,7 +39,7 @@ impl ProcessId {
         Ok(Self { pid_namespace, pid: std::process::id(), start_time })
     }
 
-    pub fn parse(text: &str) -> Option<Self> {
+    fn parse(text: &str) -> Option<Self> {
         let (pid_namespace, rest) = text.split_once('-')?;
         let (pid, start_time) = rest.split_once('-')?;
         Some(Self {
@@ -45,7 +49,17 @@ impl ProcessId {
         })
     }
 
-    pub fn liveness(&self, observer: &Self) -> Liveness {
+    /// Whether the process that a file or folder is named after may still be using it.
+    pub fn believes_alive(&self, record: &Path) -> bool {
+        let process = record.file_stem().and_then(|name| Self::parse(name.to_str()?));
+        match process.map(|process| process.liveness(self)) {
+            Some(Liveness::Running) => true,
+            Some(Liveness::Unknown) | None => super::fs::age(record) < UNSEEN_FOR,
+            Some(Liveness::Gone) => false,
+        }
+    }
+
+    fn liveness(&self, observer: &Self) -> Liveness {
         if self.pid_namespace != observer.pid_namespace {
             Liveness::Unknown
         } else if self == observer || start_time(self.pid) == Some(self.start_time) {
@@ -64,17 +78,32 @@ impl fmt::Display for ProcessId {
 
 /// Becomes `command`, whose terminal, signals and exit code are then its own. Returns on failure.
 pub fn exec(command: &mut Command) -> Error {
-    // Our allocator turned huge pages off, and the agent and all its builds would inherit that.
-    let _ = rustix::thread::disable_transparent_huge_pages(false);
+    restore_huge_pages();
     let error = command.exec();
     Error::failed(format!("cannot start {}: {error}", command.get_program().display()))
         .hint("reinstall it")
 }
 
-/// Field 22 of `/proc/PID/stat`, counted from the end of the name, which may hold any bytes.
+/// Our allocator turns huge pages off, and an agent and all its builds would inherit that.
+pub fn restore_huge_pages() {
+    let _ = rustix::thread::disable_transparent_huge_pages(false);
+}
+
+pub fn children() -> Vec<i32> {
+    let pids = super::fs::entries(Path::new("/proc"))
+        .into_iter()
+        .filter_map(|path| path.file_name()?.to_str()?.parse().ok());
+    pids.filter(|pid| stat_field(pid, 4) == Some(std::process::id().into())).collect()
+}
+
 fn start_time(pid: impl fmt::Display) -> Option<u64> {
+    stat_field(pid, 22)
+}
+
+/// A field of `/proc/PID/stat`. We count from the end of the second, a name that may hold any bytes.
+fn stat_field(pid: impl fmt::Display, number: usize) -> Option<u64> {
     let stat = fs::read(format!("/proc/{pid}/stat")).ok()?;
-    String::from_utf8_lossy(&stat).rsplit_once(") ")?.1.split(' ').nth(19)?.parse().ok()
+    String::from_utf8_lossy(&stat).rsplit_once(") ")?.1.split(' ').nth(number - 3)?.parse().ok()
 }
 
 #[cfg(test)]

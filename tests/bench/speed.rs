@@ -10,7 +10,9 @@ use serde_json::json;
 
 use crate::Target;
 
-const AGENTS: [&str; 2] = ["claude", "codex"];
+/// The first is the measure for the rest.
+const AGENTS: [&str; 9] =
+    ["claude", "codex", "gemini", "opencode", "copilot", "cursor-agent", "devin", "grok", "pi"];
 const SKILLS: usize = 100;
 const NOTES: usize = 10_000;
 const WARM_UP_ROUNDS: usize = 3;
@@ -52,16 +54,26 @@ pub fn measure(peer_venv: &Path) -> Vec<Target> {
     };
     let [help, peer_tools, peer_rss, tools, rss] = [0, 1, 2, 3, 4].map(median);
 
-    let mut targets: Vec<_> = (5..)
-        .zip(AGENTS)
-        .map(|(column, agent)| Target {
+    let claude = median(5);
+    let wrapper = |(column, agent)| {
+        let time = median(column);
+        let (peer, target, is_met) = match agent {
+            "claude" | "codex" => (
+                format!("`cyborgy --help`: {help:.0} ms ({:.0}×)", help / time),
+                "1/25 of the peer",
+                time * 25.0 <= help,
+            ),
+            _ => (format!("{:.2}× our Claude wrapper", time / claude), "2×", time <= 2.0 * claude),
+        };
+        Target {
             measure: format!("`cyborgy {agent}`, no-op agent"),
-            ours: format!("{:.1} ms", median(column)),
-            peer: format!("`cyborgy --help`: {help:.0} ms ({:.0}×)", help / median(column)),
-            target: "1/25 of the peer",
-            is_met: median(column) * 25.0 <= help,
-        })
-        .collect();
+            ours: format!("{time:.1} ms"),
+            peer,
+            target,
+            is_met,
+        }
+    };
+    let mut targets: Vec<_> = (5..).zip(AGENTS).map(wrapper).collect();
     targets.push(Target {
         measure: "MCP spawn to `tools/list`".to_owned(),
         ours: format!("{tools:.1} ms"),

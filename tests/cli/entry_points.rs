@@ -45,7 +45,7 @@ fn variables_move_every_folder() {
     world.set("CYBORGY_HOME", world.path("state?#%41"));
     world.set("CYBORGY_CACHE_HOME", world.path("cache"));
     world.ok("cyborgy memory add note");
-    world.ok("cyborgy workspace sync");
+    world.ok("cyborgy workspace sync --target codex");
     assert!(world.path("state?#%41/store.db").metadata().unwrap().len() > 0);
     assert!(world.path("cache/prod/workspaces").is_dir());
     assert!(snapshot_tree(&world.path("home")).is_empty());

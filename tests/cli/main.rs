@@ -13,14 +13,20 @@ macro_rules! assert_output {
     };
 }
 
+mod doctor;
 mod entry_points;
+mod gemini_home;
+mod install;
 mod mcp;
 mod memory;
 mod overlays;
+mod project_local;
 mod roles;
 mod skills;
 mod skills_edit;
+mod stand_ins;
 mod store;
+mod surveys;
 mod tidy;
 mod workspace;
 mod wrappers;

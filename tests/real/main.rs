@@ -4,8 +4,12 @@
 
 mod claude;
 mod codex;
+mod every_agent;
+mod gemini;
 mod git;
 mod shared_memory;
+mod shells;
+mod surveys;
 
 use rig::{Model, Run, World};
 

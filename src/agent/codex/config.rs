@@ -10,7 +10,7 @@ use toml_edit::DocumentMut;
 
 use crate::agent::Args;
 use crate::error::{Error, Result};
-use crate::model::limits;
+use crate::model::{config_text, limits};
 use crate::sys::env::Env;
 use crate::sys::fs;
 use crate::sys::git::Repository;
@@ -46,8 +46,8 @@ pub fn sets_instructions(assignment: &OsStr) -> bool {
     parse_override(assignment).is_some_and(|layer| layer.contains_key(INSTRUCTIONS))
 }
 
-fn home(env: &Env) -> Result<PathBuf> {
-    env.path("CODEX_HOME").map_or_else(|| Ok(env.user_home()?.join(".codex")), Ok)
+pub fn home(env: &Env) -> Result<PathBuf> {
+    env.folder("CODEX_HOME", ".codex")
 }
 
 /// The folders from the project's top down to `folder` whose configuration Codex reads.
@@ -91,13 +91,10 @@ fn load(path: &Path) -> Result<Option<DocumentMut>> {
         return Ok(None);
     }
     let text = fs::read_text(path, limits::CONFIG)?;
-    // The parser's full message quotes the line, which may hold a key.
-    text.parse().map(Some).map_err(|error: toml_edit::TomlError| {
-        let before = error.span().and_then(|span| text.get(..span.start)).unwrap_or_default();
-        Error::invalid(error.message())
-            .within(format!("{}: line {}", path.display(), before.matches('\n').count() + 1))
-            .hint("correct it: Codex cannot read this file either")
-    })
+    let unreadable = |error: Error| {
+        error.within(path.display()).hint("correct it: Codex cannot read this file either")
+    };
+    config_text::toml_tree(&text).map(Some).map_err(unreadable)
 }
 
 /// `key=value`, where a value that is not TOML is a string.

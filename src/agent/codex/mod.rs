@@ -1,14 +1,16 @@
 //! Codex takes everything through `-c` overrides of its configuration.
 
 mod config;
+mod probes;
 
 use toml_edit::{Array, Value};
 
-use super::{Agent, Args, Invocation, Kit, SKILLS_DIR};
+use super::native::Native;
+use super::{ARGUMENT_LIMIT, Agent, Args, Invocation, Kit, ModelSource, SourceKind, UsageSource};
 use crate::error::Result;
 use crate::model::skill::Files;
 use crate::model::{brief, tool};
-use crate::sys::fs;
+use crate::sys::{env, fs};
 
 pub static AGENT: Agent = Agent {
     name: "codex",
@@ -37,21 +39,36 @@ pub static AGENT: Agent = Agent {
     ],
     folder_options: &["-C", "--cd"],
     equip,
+    native: Native {
+        user_config: |env| Ok(vec![config::home(env)?.join("config.toml")]),
+        project_config: &[".codex/config.toml"],
+        project_skills: ".agents/skills",
+        table: "mcp_servers",
+        entry,
+        needs_entry: false,
+    },
+    models: &[ModelSource {
+        label: "codex debug models",
+        kind: SourceKind::Scriptable,
+        read: probes::models,
+    }],
+    usage: Some(UsageSource {
+        label: "account/rateLimits/read over app-server",
+        read: probes::usage,
+    }),
 };
 
-/// Linux refuses to start a program with an argument of this many bytes.
-const ARGUMENT_LIMIT: usize = 128 * 1024;
+/// Without this, models that call tools from code are not told about ours.
+const OMIT_TOOLS_FROM: [&str; 1] = ["deferred"];
 
 /// Text has two ways to the model. `developer_instructions` carries more weight, so the role and
 /// the skills go there. But it travels in argv, which is short and which other users can read, and
 /// a resumed thread keeps its first value. So our MCP server's instructions, read from a file,
 /// carry the notes, and the rest too whenever argv cannot.
 fn equip(kit: &Kit<'_>, mut args: Args) -> Result<Invocation> {
-    let directions = brief::join(
-        [&kit.catalog.listing(&kit.plugin.join(SKILLS_DIR)), &kit.role].map(String::as_str),
-    );
+    let (memory, directions) = (brief::join([brief::MEMORY_GUIDE, &kit.notes]), kit.directions());
     let mut overrides = Vec::new();
-    let mut from_server = kit.memory.clone();
+    let mut from_server = memory.clone();
     if !directions.is_empty() {
         let users = config::developer_instructions(kit.env, kit.folder, &args)?;
         let merged = format!(
@@ -63,7 +80,7 @@ fn equip(kit: &Kit<'_>, mut args: Args) -> Result<Invocation> {
             args.take(&config::OVERRIDE, config::sets_instructions);
             overrides.push(merged);
         } else {
-            from_server = brief::join([&*kit.memory, &directions]);
+            from_server = brief::join([&*memory, &directions]);
         }
     }
 
@@ -78,10 +95,23 @@ fn equip(kit: &Kit<'_>, mut args: Args) -> Result<Invocation> {
     set("env_vars", Value::from_iter(&kit.mcp.forwarded));
     // Otherwise the first request may go out before our tools are known.
     set("required", true.into());
-    // Otherwise models that call tools from code are not told about ours.
-    set("omit_tools_from", Value::from_iter(["deferred"]));
+    set("omit_tools_from", Value::from_iter(OMIT_TOOLS_FROM));
     for tool in tool::PRE_APPROVED {
         set(&format!("tools.{tool}.approval_mode"), "approve".into());
     }
     Ok(Invocation::new(overrides.into_iter().flat_map(|value| ["-c".to_owned(), value]), args))
+}
+
+/// Codex gives a server only the variables that its entry names.
+fn entry(command: &str, args: &[String]) -> serde_json::Value {
+    let variables = [
+        env::HOME,
+        env::DATA_HOME,
+        env::CACHE_HOME,
+        env::WORKSPACE,
+        env::ROLE,
+        "XDG_CACHE_HOME",
+        "XDG_DATA_HOME",
+    ];
+    serde_json::json!({"command": command, "args": args, "env_vars": variables, "omit_tools_from": OMIT_TOOLS_FROM})
 }

@@ -1,21 +1,28 @@
 //! `cyborgy`.
 
+mod completions;
+mod doctor;
+mod mcp;
 mod memory;
 mod memory_import;
+mod models;
+mod project_files;
 mod roles;
 mod skills;
 mod skills_edit;
 mod skills_install;
+mod usage;
 mod workspace;
 mod wrapper;
 
 use std::ffi::OsString;
+use std::time::Duration;
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{Arg, ArgMatches, Command, Subcommand};
 
-use super::{ENTRY_POINTS, Exit, Ui, mcp, parsed};
-use crate::agent::{self, Agent, Args};
+use super::{ENTRY_POINTS, Exit, Ui, parsed};
+use crate::agent::{self, Agent, Args, Survey};
 use crate::backend::Site;
 use crate::error::{Error, Result};
 use crate::model::name::Name;
@@ -38,9 +45,18 @@ enum Commands {
     /// Show or prepare what agents get in this folder
     #[command(subcommand)]
     Workspace(workspace::Command),
-    /// Run the MCP server
+    /// Register the MCP server with an agent, or run it
     #[command(subcommand)]
-    Mcp(McpCommand),
+    Mcp(mcp::Command),
+    /// Show the models that the installed agents offer
+    #[command(subcommand)]
+    Models(models::Command),
+    /// Show how much of its quota each installed agent has left
+    Usage(usage::UsageArgs),
+    /// Check the agents, the store and the MCP server
+    Doctor(doctor::DoctorArgs),
+    /// Print a shell's completions for every entry point
+    Completions(completions::CompletionsArgs),
     /// Act as another entry point, where a link to this program is awkward
     RunAs {
         #[arg(value_parser = ENTRY_POINTS.map(|(program, profile)| program.name(profile)))]
@@ -50,11 +66,17 @@ enum Commands {
     },
 }
 
-#[derive(Debug, Subcommand)]
-#[command(defer = true)]
-enum McpCommand {
-    /// Serve MCP on stdin and stdout, as `cyborgy-mcp` does
-    Serve(mcp::ServeArgs),
+#[derive(Debug, Clone, Copy, clap::Args)]
+struct Timeout {
+    /// Give up on an agent after this many seconds
+    #[arg(long, value_name = "SECONDS", default_value = "45", value_parser = seconds)]
+    timeout: Duration,
+}
+
+impl Timeout {
+    fn survey(self, site: &Site) -> Survey<'_> {
+        Survey { env: &site.env, dirs: &site.dirs, timeout: self.timeout }
+    }
 }
 
 pub fn command() -> Command {
@@ -96,14 +118,18 @@ pub async fn run(
     ui: &Ui,
 ) -> Result<Exit> {
     if let Some(agent) = matches.subcommand_name().and_then(agent::named) {
-        return wrapper::run(agent, Args(agent_args), site).await;
+        return wrapper::run(agent, Args(agent_args), site, ui).await;
     }
     match parsed(matches)? {
         Commands::Memory(command) => memory::run(command, site, ui).await?,
         Commands::Skills(command) => skills::run(command, site, ui).await?,
         Commands::Roles(command) => roles::run(command, site, ui).await?,
         Commands::Workspace(command) => workspace::run(command, site, ui).await?,
-        Commands::Mcp(McpCommand::Serve(args)) => return mcp::run(args, site).await,
+        Commands::Mcp(command) => mcp::run(command, site, ui).await?,
+        Commands::Models(command) => models::run(command, site, ui)?,
+        Commands::Usage(args) => usage::run(args, site, ui)?,
+        Commands::Doctor(args) => doctor::run(args, site, ui).await?,
+        Commands::Completions(args) => completions::run(args, ui)?,
         Commands::RunAs { name, .. } => {
             return Err(Error::usage("`run-as` has to come first")
                 .hint(format!("run `cyborgy run-as {name} …`")));
@@ -119,4 +145,16 @@ fn agent_parser() -> impl TypedValueParser<Value = &'static Agent> {
 
 fn comma_separated(items: impl IntoIterator<Item = impl ToString>) -> String {
     items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(", ")
+}
+
+fn seconds(text: &str) -> Result<Duration, &'static str> {
+    let seconds = text.parse().ok().filter(|seconds| (0.01..=3600.0).contains(seconds));
+    seconds.map(Duration::from_secs_f64).ok_or("give a number of seconds, up to 3600")
+}
+
+fn report_missing<'a>(ui: &Ui, agents: impl IntoIterator<Item = &'a str>) {
+    let missing = comma_separated(agents);
+    if !missing.is_empty() {
+        ui.status(format!("Not installed: {missing}"));
+    }
 }

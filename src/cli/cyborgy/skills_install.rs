@@ -5,6 +5,8 @@ use std::path::{Path, PathBuf};
 
 use clap::Args;
 
+use super::{agent_parser, project_files};
+use crate::agent::Agent;
 use crate::backend::{Client, Site};
 use crate::cli::ui::{Format, Ui};
 use crate::error::{Error, IoContext, Kind, Result};
@@ -26,6 +28,12 @@ pub struct InstallArgs {
     /// Enable for you in every workspace
     #[arg(long)]
     global: bool,
+    /// The agent to write project files for; without them, every agent gets the skill anyway
+    #[arg(long, value_name = "AGENT", value_parser = agent_parser())]
+    target: Option<&'static Agent>,
+    /// Also write the skill into the project, in that agent's own layout, fit to commit
+    #[arg(long, requires = "target", conflicts_with = "global")]
+    project_local: bool,
     /// Store the skill under this name
     #[arg(long)]
     name: Option<Name>,
@@ -67,6 +75,15 @@ pub async fn install(args: InstallArgs, site: &Site, ui: &Ui) -> Result<()> {
     if !batch.saved.is_empty() {
         let place = if args.global { "in every workspace" } else { "for this workspace" };
         ui.status(format!("Enabled {} {place}.", text::plural(batch.saved.len(), "skill")));
+    }
+    if let Some(agent) = args.target.filter(|_| args.project_local) {
+        project_files::write_skills(
+            site,
+            agent,
+            batch.saved.iter().map(|saved| (&saved.name, &*saved.version)),
+            ui,
+        )
+        .await?;
     }
     batch.finish(args.format, "installed")
 }

@@ -3,7 +3,7 @@
 use clap::Subcommand;
 use serde::Serialize;
 
-use super::{agent_parser, comma_separated};
+use super::{agent_parser, comma_separated, project_files};
 use crate::agent::{self, Agent, Args};
 use crate::backend::Site;
 use crate::cli::ui::{Format, Ui};
@@ -20,9 +20,12 @@ pub enum Command {
     Show(Format),
     /// Build the overlays now, as each launch does by itself
     Sync {
-        /// Build only for this agent
+        /// Build for this agent, and not for all that are installed
         #[arg(long, value_name = "AGENT", value_parser = agent_parser())]
         target: Option<&'static Agent>,
+        /// Instead write that agent's own MCP config and skills into the project, fit to commit
+        #[arg(long, requires = "target")]
+        project_local: bool,
         #[command(flatten)]
         format: Format,
     },
@@ -41,9 +44,13 @@ pub async fn run(command: Command, site: &Site, ui: &Ui) -> Result<()> {
         Command::Show(format) => {
             ui.show(format, &site.call(GetWorkspace).await?, |workspace| show(workspace, ui))
         }
-        Command::Sync { target, format } => {
+        Command::Sync { target: Some(agent), project_local: true, format } => {
+            ui.show(format, &project_files::sync(site, agent, ui).await?, |_| Ok(()))
+        }
+        Command::Sync { target, format, .. } => {
+            let installed = agent::ALL.into_iter().filter(|agent| agent.locate(&site.env).is_ok());
             let mut report = Vec::new();
-            for agent in target.map_or(agent::ALL.to_vec(), |agent| vec![agent]) {
+            for agent in target.map_or_else(|| installed.collect(), |agent| vec![agent]) {
                 let prepared = launch::prepare(site, agent, Args::default()).await?;
                 report.push(Synced {
                     name: agent.name,
@@ -60,7 +67,7 @@ pub async fn run(command: Command, site: &Site, ui: &Ui) -> Result<()> {
                         synced.plugin.clone(),
                     ]
                 });
-                ui.table(["AGENT", "SKILLS", "PLUGIN"], rows, "")
+                ui.table(["AGENT", "SKILLS", "PLUGIN"], rows, "No agent is installed.")
             })
         }
     }

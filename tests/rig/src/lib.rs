@@ -1,5 +1,6 @@
 //! What the tests and benchmarks share. Everything here panics when it cannot do its job.
 
+mod dialect;
 mod mcp;
 mod model;
 mod offline;

@@ -4,8 +4,10 @@ use std::collections::VecDeque;
 use std::sync::{Arc, Mutex};
 use std::thread;
 
-use serde_json::{Value, json};
+use serde_json::Value;
 use tiny_http::{Header, Request, Response, Server};
+
+use crate::dialect;
 
 /// One answer of the model. When the script runs out, it says "Done."
 #[derive(Debug, Clone)]
@@ -32,6 +34,8 @@ pub struct Model {
 struct State {
     script: VecDeque<Step>,
     requests: Vec<Value>,
+    /// What an account service answers, by the end of its path.
+    fixed: Vec<(&'static str, Value)>,
     /// Numbers the ids in answers, which must not repeat in a resumed conversation.
     answered: usize,
 }
@@ -56,6 +60,11 @@ impl Model {
         let mut state = self.state.lock().unwrap();
         state.script = steps.into_iter().collect();
         state.requests.clear();
+    }
+
+    /// Answers a path of an agent's account service, such as the one that reports its quota.
+    pub fn serve(&self, path_end: &'static str, answer: Value) {
+        self.state.lock().unwrap().fixed.push((path_end, answer));
     }
 
     /// All the strings in each request of the conversation, joined.
@@ -94,16 +103,21 @@ fn strings(value: &Value) -> String {
 }
 
 fn answer(mut request: Request, state: &Mutex<State>) {
-    let dialect = match request.url().split('?').next().unwrap() {
-        path if path.ends_with("/messages") => anthropic_messages,
-        path if path.ends_with("/responses") => openai_responses,
-        _ => return drop(request.respond(Response::empty(404))),
+    let path = request.url().split('?').next().unwrap().to_owned();
+    if let Some((_, answer)) =
+        state.lock().unwrap().fixed.iter().find(|(end, _)| path.ends_with(end))
+    {
+        return respond(request, "application/json", answer.to_string());
+    }
+    let Some((_, dialect)) = dialect::BY_PATH.into_iter().find(|(end, _)| path.ends_with(end))
+    else {
+        return drop(request.respond(Response::empty(404)));
     };
     let Ok(body) = serde_json::from_reader::<_, Value>(request.as_reader()) else { return };
 
     // Agents also ask for titles and the like, with no tools or a single one.
-    let has_tools =
-        |holder: &Value| holder["tools"].as_array().is_some_and(|tools| tools.len() > 1);
+    let several = |tools: &Value| tools.as_array().is_some_and(|tools| tools.len() > 1);
+    let has_tools = several(&body["tools"]) || several(&body["tools"][0]["functionDeclarations"]);
     let code_mode = body["input"]
         .as_array()
         .into_iter()
@@ -111,7 +125,7 @@ fn answer(mut request: Request, state: &Mutex<State>) {
         .any(|item| item["type"] == "additional_tools");
     let mut state = state.lock().unwrap();
     let mut step = None;
-    if has_tools(&body) || code_mode {
+    if has_tools || code_mode {
         state.requests.push(body);
         step = state.script.pop_front();
     }
@@ -119,58 +133,15 @@ fn answer(mut request: Request, state: &Mutex<State>) {
 
     let events =
         dialect(step.unwrap_or(Step::Say("Done.".into())), &format!("id{}", state.answered));
-    let frame =
-        |event: &Value| format!("event: {}\ndata: {event}\n\n", event["type"].as_str().unwrap());
-    let stream = Response::from_string(events.iter().map(frame).collect::<String>());
-    let _ = request.respond(
-        stream.with_header(Header::from_bytes("content-type", "text/event-stream").unwrap()),
-    );
+    let frame = |event: &Value| match (event.as_str(), event["type"].as_str()) {
+        (Some(word), _) => format!("data: {word}\n\n"),
+        (None, Some(kind)) => format!("event: {kind}\ndata: {event}\n\n"),
+        (None, None) => format!("data: {event}\n\n"),
+    };
+    respond(request, "text/event-stream", events.iter().map(frame).collect());
 }
 
-fn anthropic_messages(step: Step, id: &str) -> Vec<Value> {
-    let (block, delta, stop) = match step {
-        Step::Say(text) => (
-            json!({"type": "text", "text": ""}),
-            json!({"type": "text_delta", "text": text}),
-            "end_turn",
-        ),
-        Step::Call(name, input) => (
-            json!({"type": "tool_use", "id": id, "name": name, "input": {}}),
-            json!({"type": "input_json_delta", "partial_json": input.to_string()}),
-            "tool_use",
-        ),
-        Step::Code(_) => panic!("only the Responses API has code mode"),
-    };
-    let usage = json!({"input_tokens": 50, "output_tokens": 5});
-    let message = json!({"id": id, "type": "message", "role": "assistant", "model": "scripted", "content": [], "usage": usage});
-    vec![
-        json!({"type": "message_start", "message": message}),
-        json!({"type": "content_block_start", "index": 0, "content_block": block}),
-        json!({"type": "content_block_delta", "index": 0, "delta": delta}),
-        json!({"type": "content_block_stop", "index": 0}),
-        json!({"type": "message_delta", "delta": {"stop_reason": stop}, "usage": usage}),
-        json!({"type": "message_stop"}),
-    ]
-}
-
-fn openai_responses(step: Step, id: &str) -> Vec<Value> {
-    let item = match step {
-        Step::Say(text) => {
-            json!({"type": "message", "id": id, "role": "assistant", "content": [{"type": "output_text", "text": text}]})
-        }
-        Step::Call(tool, input) => {
-            let (namespace, name) =
-                tool.rsplit_once("__").map_or((None, &*tool), |(a, b)| (Some(a), b));
-            json!({"type": "function_call", "call_id": id, "namespace": namespace, "name": name, "arguments": input.to_string()})
-        }
-        Step::Code(code) => {
-            json!({"type": "custom_tool_call", "call_id": id, "namespace": "functions", "name": "exec", "input": code})
-        }
-    };
-    let usage = json!({"input_tokens": 50, "output_tokens": 5, "total_tokens": 55});
-    vec![
-        json!({"type": "response.created", "response": {"id": id}}),
-        json!({"type": "response.output_item.done", "output_index": 0, "item": item}),
-        json!({"type": "response.completed", "response": {"id": id, "usage": usage}}),
-    ]
+fn respond(request: Request, content_type: &str, body: String) {
+    let header = Header::from_bytes("content-type", content_type).unwrap();
+    let _ = request.respond(Response::from_string(body).with_header(header));
 }

@@ -2,6 +2,8 @@
 
 use std::fs;
 
+use serde_json::json;
+
 use crate::{Model, World};
 
 impl World {
@@ -28,7 +30,64 @@ impl World {
                  env_key = 'SCRIPTED_KEY', wire_api = 'responses' }}\n"
             ),
         );
+
+        self.set("GOOGLE_GEMINI_BASE_URL", &url);
+        self.set("GEMINI_API_KEY", "dummy");
+        self.set("GEMINI_CLI_TRUST_WORKSPACE", "true");
+        self.set("GEMINI_CLI_NO_RELAUNCH", "true");
+        let settings = json!({
+            "security": {"auth": {"selectedType": "gemini-api-key"}},
+            "model": {"name": "gemini-2.5-pro"},
+            "privacy": {"usageStatisticsEnabled": false},
+            "general": {"enableAutoUpdate": false, "enableAutoUpdateNotification": false},
+        });
+        self.write("home/.gemini/settings.json", settings.to_string());
+
+        let url = format!("{url}/v1");
+        for part in ["AUTOUPDATE", "MODELS_FETCH", "LSP_DOWNLOAD", "DEFAULT_PLUGINS"] {
+            self.set(&format!("OPENCODE_DISABLE_{part}"), "1");
+        }
+        let provider = json!({
+            "npm": "@ai-sdk/openai-compatible",
+            "options": {"baseURL": url, "apiKey": "dummy"},
+            "models": {"scripted": {"limit": {"context": 1_000_000, "output": 4096}}},
+        });
+        let config = json!({"model": "lab/scripted", "enabled_providers": ["lab"], "provider": {"lab": provider}});
+        self.write("home/.config/opencode/opencode.json", config.to_string());
+
+        self.set("COPILOT_OFFLINE", "true");
+        self.set("COPILOT_AUTO_UPDATE", "false");
+        self.set("COPILOT_PROVIDER_BASE_URL", &url);
+        self.set("COPILOT_PROVIDER_API_KEY", "dummy");
+        self.set("COPILOT_MODEL", "scripted");
+
+        self.set("GROK_DISABLE_AUTOUPDATER", "1");
+        self.set("GROK_TELEMETRY_ENABLED", "0");
+        self.write(
+            "home/.grok/config.toml",
+            format!(
+                "[models]\ndefault = 'scripted'\n[features]\nremote_fetch = false\n[model.scripted]\nmodel = 'scripted'\n\
+                 base_url = '{url}'\nenv_key = 'SCRIPTED_KEY'\napi_backend = 'chat_completions'\ncontext_window = 1000000\n"
+            ),
+        );
+
+        self.set("PI_OFFLINE", "1");
+        let models = json!([{"id": "scripted", "contextWindow": 500_000}]);
+        let provider = json!({"baseUrl": url, "api": "openai-completions", "apiKey": "dummy", "models": models});
+        self.write(
+            "home/.pi/agent/models.json",
+            json!({"providers": {"lab": provider}}).to_string(),
+        );
+        self.write(
+            "home/.pi/agent/settings.json",
+            json!({"defaultProvider": "lab", "defaultModel": "scripted"}).to_string(),
+        );
         model
+    }
+
+    /// Makes `pi` the last release of the package that it had before 1.0.
+    pub fn use_old_pi(&self) {
+        self.link("bin/pi", self.ok("sh -c 'command -v pi-0.73'"));
     }
 
     /// Other people's programs run only in a network namespace that has nothing but loopback.

@@ -113,6 +113,38 @@ impl World {
         self.link(&format!("bin/{agent}"), project("tests/rig/stand-in"));
     }
 
+    /// Puts a shell script on PATH. A child writes it: a file that one of our threads had open
+    /// while another forked could not be run.
+    pub fn script(&self, name: &str, body: &str) {
+        let mut install = self.command("/usr/bin/install");
+        install.arg(self.write("script", format!("#!/bin/sh\nPATH=$PATH:/usr/bin:/bin\n{body}\n")));
+        install.arg(self.path("bin").join(name)).run().succeeded();
+    }
+
+    /// Makes `cyborgy` a link to a copy outside the build folder, as an installation is.
+    pub fn install_binary(&self) {
+        self.command("/usr/bin/install")
+            .arg("-D")
+            .arg(binary())
+            .arg(self.path("opt/cyborgy-1.0"))
+            .run()
+            .succeeded();
+        fs::remove_file(self.path("bin/cyborgy")).unwrap();
+        self.link("bin/cyborgy", "../opt/cyborgy-1.0");
+    }
+
+    /// The command lines of the running processes that have this world's home.
+    pub fn processes(&self) -> Vec<String> {
+        let home = format!("HOME={}\0", self.path("home").display());
+        let read = |path: PathBuf| {
+            String::from_utf8_lossy(&fs::read(path).unwrap_or_default()).into_owned()
+        };
+        let all = fs::read_dir("/proc").unwrap().map(|entry| entry.unwrap().path());
+        all.filter(|process| read(process.join("environ")).contains(&home))
+            .map(|process| read(process.join("cmdline")))
+            .collect()
+    }
+
     pub fn command(&self, program: impl AsRef<Path>) -> Command {
         let mut command = Command::new(program.as_ref());
         command.env_clear().envs(&self.vars).current_dir(&self.cwd);

@@ -1,0 +1,91 @@
+//! Cursor Agent takes everything as one plugin. This follows its documentation, not a run.
+
+use serde_json::json;
+
+use super::native::{Native, plain_entry};
+use super::probe::{Probe, shows_prompt};
+use super::{Agent, Args, Invocation, Kit, ModelSource, PLUGIN_NAME, SourceKind, UsageSource};
+use crate::error::Result;
+use crate::model::brief;
+use crate::model::models::Model;
+use crate::model::quota::Window;
+use crate::model::skill::Files;
+use crate::sys::fs;
+
+pub static AGENT: Agent = Agent {
+    name: "cursor-agent",
+    title: "Cursor Agent",
+    install: "curl -fsS https://cursor.com/install | bash",
+    plain_commands: &[
+        "-v",
+        "about",
+        "create-chat",
+        "help",
+        "install-shell-integration",
+        "login",
+        "logout",
+        "mcp",
+        "models",
+        "status",
+        "uninstall-shell-integration",
+        "update",
+        "whoami",
+    ],
+    folder_options: &["--workspace"],
+    equip,
+    native: Native {
+        user_config: |env| Ok(vec![env.user_home()?.join(".cursor/mcp.json")]),
+        project_config: &[".cursor/mcp.json"],
+        project_skills: ".cursor/skills",
+        table: "mcpServers",
+        entry: plain_entry,
+        needs_entry: false,
+    },
+    models: &[ModelSource {
+        label: "cursor-agent models",
+        kind: SourceKind::Scriptable,
+        read: models,
+    }],
+    usage: Some(UsageSource { label: "the /usage screen", read: usage }),
+};
+
+fn equip(kit: &Kit<'_>, args: Args) -> Result<Invocation> {
+    let prompt = brief::without_imports(&kit.prompt_beside_plugin());
+    let rule = format!(
+        "---\ndescription: The memory and role of this workspace\nalwaysApply: true\n---\n{prompt}\n"
+    );
+    let mut manifest = json!({"name": PLUGIN_NAME});
+    let mut files = Files::default().with("rules/cyborgy.mdc", rule);
+    // A plugin's server has a name of its own, so it would run beside an installed one.
+    if !(kit.is_registered)() {
+        let servers =
+            json!({"mcpServers": {kit.mcp.name: plain_entry(&kit.mcp.command, &kit.mcp.args)}});
+        files = files.with(".mcp.json", servers.to_string());
+        manifest["mcpServers"] = "./.mcp.json".into();
+    }
+    let plugin =
+        (kit.extend_plugin)(files.with(".cursor-plugin/plugin.json", manifest.to_string()))?;
+    Ok(Invocation::new(["--plugin-dir".to_owned(), fs::utf8(&plugin)?.to_owned()], args))
+}
+
+fn models(probe: &Probe<'_>) -> Result<Vec<Model>> {
+    let listed = probe.output(&["models"])?;
+    let rows = listed
+        .lines()
+        .filter_map(|line| line.trim().split_once(" - "))
+        .filter(|(id, _)| Model::is_id(id));
+    let without_marks = |name: &str| {
+        name.replace("(current)", "").replace("(default)", "").replace("(current, default)", "")
+    };
+    Ok(rows.map(|(id, name)| Model::new(id, Some(without_marks(name).trim()))).collect())
+}
+
+fn usage(probe: &Probe<'_>) -> Result<Vec<Window>> {
+    let windows = |screen: &str| -> Vec<_> {
+        let rows = screen.lines().filter(|line| !line.to_lowercase().contains("context"));
+        rows.filter_map(|row| Window::from_screen(row, false)).collect()
+    };
+    let mut terminal = probe.terminal(&[])?;
+    terminal.wait_for(shows_prompt)?;
+    Ok(windows(&terminal.open_screen_if_offered("/usage", |screen| !windows(screen).is_empty())?))
+}

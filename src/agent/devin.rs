@@ -1,0 +1,150 @@
+//! Devin CLI takes a prompt through `--agent-config`, and servers only from its config.
+//! This follows its documentation, not a run.
+
+use std::path::{Path, PathBuf};
+
+use serde_json::{Map, Value};
+
+use super::native::{Native, plain_entry};
+use super::probe::{Probe, shows_prompt};
+use super::{Agent, Args, Invocation, Kit, ModelSource, SourceKind};
+use crate::error::{Error, Result};
+use crate::model::limits;
+use crate::model::models::Model;
+use crate::model::skill::Files;
+use crate::sys::dirs::xdg;
+use crate::sys::env::Env;
+use crate::sys::fs;
+
+pub static AGENT: Agent = Agent {
+    name: "devin",
+    title: "Devin CLI",
+    install: "curl -fsSL https://cli.devin.ai/install.sh | bash",
+    plain_commands: &[
+        "-V",
+        "auth",
+        "cloud",
+        "help",
+        "list",
+        "mcp",
+        "models",
+        "plugins",
+        "rules",
+        "sandbox",
+        "setup",
+        "shell",
+        "skills",
+        "uninstall",
+        "update",
+        "version",
+        "worker",
+    ],
+    folder_options: &[],
+    equip,
+    native: Native {
+        // Newer releases move the servers from the second file to the first.
+        user_config: |env| {
+            Ok(vec![home(env)?.join("mcp_config.json"), home(env)?.join("config.json")])
+        },
+        project_config: &[".devin/mcp_config.json", ".devin/config.json"],
+        project_skills: ".devin/skills",
+        table: "mcpServers",
+        entry: plain_entry,
+        needs_entry: true,
+    },
+    models: &[
+        ModelSource {
+            label: "the /model selector",
+            kind: SourceKind::Interactive,
+            read: selector_models,
+        },
+        ModelSource {
+            label: "the model in its config",
+            kind: SourceKind::Fallback,
+            read: configured_model,
+        },
+    ],
+    usage: None,
+};
+
+const AGENT_CONFIG: &str = "--agent-config";
+const INSTRUCTIONS: &str = "system_instructions";
+
+fn equip(kit: &Kit<'_>, mut args: Args) -> Result<Invocation> {
+    let mut config = match args.take(&[AGENT_CONFIG], |_| true).pop() {
+        Some(path) => read_agent_config(&kit.folder.join(path))?,
+        None => Map::new(),
+    };
+    let mut instructions = match config.remove(INSTRUCTIONS) {
+        Some(Value::Array(several)) => several,
+        None | Some(Value::Null) => Vec::new(),
+        Some(one) => vec![one],
+    };
+    instructions.push(kit.prompt_with_skills().into());
+    config.insert(INSTRUCTIONS.to_owned(), instructions.into());
+    let overlay = (kit.publish)(
+        Files::default().with("agent-config.json", Value::Object(config).to_string()),
+    )?;
+    Ok(Invocation::new(
+        [AGENT_CONFIG.to_owned(), format!("{}/agent-config.json", fs::utf8(&overlay)?)],
+        args,
+    ))
+}
+
+fn read_agent_config(path: &Path) -> Result<Map<String, Value>> {
+    let text = fs::read_text(path, limits::CONFIG)?;
+    if path.extension().is_some_and(|end| end.eq_ignore_ascii_case("json")) {
+        return fs::read_config(path);
+    }
+    // A snippet of the file may hold a key.
+    let options = serde_saphyr::options! { strict_booleans: true, with_snippet: false };
+    let config: Result<Option<_>, _> = serde_saphyr::from_str_with_options(&text, options);
+    let unreadable = |error: serde_saphyr::Error| {
+        Error::invalid(error.to_string())
+            .within(path.display())
+            .hint("correct it: it has to be a JSON or YAML object")
+    };
+    Ok(config.map_err(unreadable)?.unwrap_or_default())
+}
+
+fn home(env: &Env) -> Result<PathBuf> {
+    Ok(xdg(env, "XDG_CONFIG_HOME", ".config")?.join("devin"))
+}
+
+fn selector_models(probe: &Probe<'_>) -> Result<Vec<Model>> {
+    let mut terminal = probe.terminal(&["--respect-workspace-trust", "false"])?;
+    terminal.wait_for(shows_prompt)?;
+    Ok(selector_rows(&terminal.open_screen("/model", |screen| !selector_rows(screen).is_empty())?))
+}
+
+/// The rows between the selector's title and its line of keys. Devin takes a row's label as an id.
+fn selector_rows(screen: &str) -> Vec<Model> {
+    let has_any =
+        |line: &str, words: &[&str]| words.iter().any(|word| line.to_lowercase().contains(word));
+    // The list of commands describes `/model` in much the same words as the title.
+    let is_title = |line: &&str| {
+        has_any(line, &["select model", "select a model", "choose a model"]) && !line.contains('/')
+    };
+    let rows = screen.lines().skip_while(|line| !is_title(line)).skip(1);
+    let rows = rows
+        .take_while(|line| !has_any(line, &["esc ", " esc", "enter to"]))
+        .filter(|line| !has_any(line, &["search", "/model"]));
+    let labels = rows.filter_map(|row| {
+        let row = row.trim_start_matches(|c: char| !c.is_alphanumeric());
+        let row = row
+            .split_once(". ")
+            .filter(|(number, _)| number.parse::<u32>().is_ok())
+            .map_or(row, |(_, rest)| rest);
+        row.split("  ")
+            .next()?
+            .split(" (")
+            .next()
+            .map(|label| label.trim_end_matches(|c: char| !c.is_alphanumeric()))
+    });
+    labels.filter(|label| !label.is_empty()).map(|label| Model::new(label, None)).collect()
+}
+
+fn configured_model(probe: &Probe<'_>) -> Result<Vec<Model>> {
+    let config = Value::Object(fs::read_config(&home(probe.env)?.join("config.json"))?);
+    Ok(Vec::from_iter(config["agent"]["model"].as_str().map(|id| Model::new(id, None))))
+}

@@ -1,0 +1,158 @@
+//! Gemini CLI has no flag for a server, a skill or a prompt. It gets them as an extension, which it
+//! finds only in its home; so each launch has a substitute for that.
+
+mod home;
+
+use std::path::Path;
+
+use serde_json::{Map, json};
+
+use self::home::SubstituteHome;
+use super::native::{Native, plain_entry};
+use super::probe::{Probe, items};
+use super::{Agent, Args, Invocation, Kit, ModelSource, PLUGIN_NAME, SourceKind, UsageSource};
+use crate::error::{Error, Result};
+use crate::model::models::Model;
+use crate::model::quota::Window;
+use crate::model::skill::Files;
+use crate::model::{brief, tool};
+use crate::sys::fs;
+
+pub static AGENT: Agent = Agent {
+    name: "gemini",
+    title: "Gemini CLI",
+    install: "npm install -g @google/gemini-cli",
+    plain_commands: &[
+        "-v",
+        "extension",
+        "extensions",
+        "gemma",
+        "hook",
+        "hooks",
+        "mcp",
+        "models",
+        "skill",
+        "skills",
+    ],
+    folder_options: &[],
+    equip,
+    native: Native {
+        user_config: |env| Ok(vec![home::real(env)?.join(".gemini/settings.json")]),
+        project_config: &[".gemini/settings.json"],
+        project_skills: ".gemini/skills",
+        table: "mcpServers",
+        entry: plain_entry,
+        needs_entry: false,
+    },
+    models: &[ModelSource {
+        label: "gemini --list-models",
+        kind: SourceKind::Scriptable,
+        read: models,
+    }],
+    usage: Some(UsageSource { label: "the /model screen", read: usage }),
+};
+
+fn equip(kit: &Kit<'_>, args: Args) -> Result<Invocation> {
+    let real_home = home::real(kit.env)?;
+    // Gemini withholds variables with secret-looking names, unless the entry asks for them.
+    let env: Map<_, _> = kit
+        .mcp
+        .forwarded
+        .iter()
+        .map(|name| (name.clone(), format!("${{{name}:-}}").into()))
+        .collect();
+    let server = json!({"command": kit.mcp.command, "args": kit.mcp.args, "env": env});
+    let manifest = json!({"name": PLUGIN_NAME, "version": "1.0.0", "contextFileName": "GEMINI.md", "mcpServers": {kit.mcp.name: server}});
+    let extension = (kit.extend_plugin)(
+        Files::default()
+            .with("gemini-extension.json", manifest.to_string())
+            .with("GEMINI.md", brief::without_imports(&kit.prompt_beside_plugin()))
+            .with("approvals.toml", approvals(kit)),
+    )?;
+
+    let policies = users_policies(&args, &real_home, kit.folder)?;
+    let approvals = format!("{}/approvals.toml", fs::utf8(&extension)?);
+    let policies =
+        policies.into_iter().flat_map(|users| users.into_iter().chain([approvals.clone()]));
+    let mut ours: Vec<_> = policies.map(|path| format!("--policy={path}")).collect();
+    if args.values(&["-e", "--extensions"]).iter().any(|name| name != "none") {
+        ours.push(format!("--extensions={PLUGIN_NAME}"));
+    }
+    let home = SubstituteHome::create(&kit.dirs.data, &real_home, &extension)?;
+    Ok(Invocation::new(ours, args).with_var(home::VARIABLE, home.path))
+}
+
+/// Without approval, a headless Gemini hides a tool. The lowest priority lets the user's rules win.
+fn approvals(kit: &Kit<'_>) -> String {
+    let rule =
+        |subject: String| format!("[[rule]]\n{subject}\ndecision = \"allow\"\npriority = 0\n");
+    let mut rules =
+        rule(format!("mcpName = \"{}\"\ntoolName = {}", kit.mcp.name, json!(tool::PRE_APPROVED)));
+    let skills: Vec<_> = kit.catalog.offered().map(|skill| skill.name.as_str()).collect();
+    if !skills.is_empty() {
+        rules += &rule(format!(
+            "toolName = \"activate_skill\"\nargsPattern = '\"name\":\"({})\"'",
+            skills.join("|")
+        ));
+    }
+    rules
+}
+
+/// The policies to repeat, as Gemini stops loading them once it is given `--policy`. `None` if we
+/// cannot know them, and so must not give that flag.
+fn users_policies(args: &Args, home: &Path, folder: &Path) -> Result<Option<Vec<String>>> {
+    if args.has(&["--policy"]) {
+        return Ok(Some(Vec::new()));
+    }
+    let configured = |base: &Path| -> Result<Vec<String>> {
+        let settings = fs::read_config(&base.join(".gemini/settings.json"))?;
+        Ok(settings
+            .get("policyPaths")
+            .into_iter()
+            .flat_map(items)
+            .filter_map(|path| Some(path.as_str()?.to_owned()))
+            .collect())
+    };
+    // Whether to trust a project's settings is Gemini's decision, which we cannot repeat here.
+    if folder != home && !configured(folder)?.is_empty() {
+        return Ok(None);
+    }
+    let mut paths = configured(home)?;
+    if paths.is_empty() {
+        paths.push(fs::utf8(&home.join(".gemini/policies"))?.to_owned());
+    }
+    Ok(Some(paths))
+}
+
+fn models(probe: &Probe<'_>) -> Result<Vec<Model>> {
+    let listed = probe.json(&["--list-models", "--output-format=json", "--skip-trust"])?;
+    Ok(items(&listed)
+        .filter_map(|model| Some(Model::new(model["id"].as_str()?, model["displayName"].as_str())))
+        .collect())
+}
+
+fn usage(probe: &Probe<'_>) -> Result<Vec<Window>> {
+    const READY: &str = "Type your message";
+    let mut terminal = probe.terminal(&[
+        "--skip-trust",
+        "--extensions=none",
+        "--allowed-mcp-server-names=none",
+    ])?;
+    let asks_to_sign_in = |screen: &str| {
+        ["to authenticate", "authorization code", "Enter Gemini API Key"]
+            .iter()
+            .any(|text| screen.contains(text))
+    };
+    if !terminal
+        .wait_for(|screen| screen.contains(READY) || asks_to_sign_in(screen))?
+        .contains(READY)
+    {
+        return Err(Error::failed("it is not signed in"));
+    }
+    let screen = terminal.open_screen("/model", |screen| screen.contains("Select Model"))?;
+    let rows = screen
+        .lines()
+        .skip_while(|line| !line.contains("Model usage"))
+        .take_while(|line| !line.contains("Esc"));
+    Ok(rows.filter_map(|row| Window::from_screen(row, true)).collect())
+}

@@ -1,0 +1,169 @@
+//! `cyborgy doctor`.
+
+use std::time::Instant;
+
+use clap::Args;
+use serde::Serialize;
+use serde_json::json;
+
+use super::Timeout;
+use crate::agent::{self, Agent, Framing, Probe};
+use crate::backend::Site;
+use crate::cli::ui::{Format, Ui};
+use crate::error::{Error, IoContext, Kind, Result};
+use crate::launch::Registration;
+use crate::model::{text, tool};
+use crate::ops::health::CheckStore;
+use crate::sys::fs;
+
+#[derive(Debug, Args)]
+pub struct DoctorArgs {
+    #[command(flatten)]
+    timeout: Timeout,
+    #[command(flatten)]
+    format: Format,
+}
+
+#[derive(Serialize)]
+struct Check {
+    name: String,
+    status: Status,
+    detail: String,
+    fix: Option<String>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+enum Status {
+    Ok,
+    /// An agent that is not installed, which is no fault.
+    Absent,
+    Failed,
+}
+
+impl Check {
+    /// `fix` is for an error that brings no hint of its own.
+    fn new(name: &str, outcome: Result<String>, fix: &str) -> Self {
+        let (status, detail, fix) = match outcome {
+            Ok(detail) => (Status::Ok, detail, None),
+            Err(error) if error.kind == Kind::AgentMissing => {
+                (Status::Absent, "not installed".to_owned(), error.hint)
+            }
+            Err(error) => {
+                (Status::Failed, error.message, Some(error.hint.unwrap_or_else(|| fix.to_owned())))
+            }
+        };
+        Self { name: name.to_owned(), status, detail, fix }
+    }
+}
+
+pub async fn run(args: DoctorArgs, site: &Site, ui: &Ui) -> Result<()> {
+    let survey = args.timeout.survey(site);
+    let mut checks = survey.each(&agent::ALL, |survey, agent| {
+        Check::new(
+            agent.name,
+            survey.version(agent),
+            &format!("reinstall it with `{}`", agent.install),
+        )
+    });
+    if checks.iter().all(|check| check.status == Status::Absent) {
+        let fix = format!("install one, for example with `{}`", agent::ALL[0].install);
+        checks.push(Check::new("agents", Err(Error::not_found("none is on PATH")), &fix));
+    }
+    checks.extend(agent::ALL.iter().filter_map(|agent| {
+        let fix = format!(
+            "run `cyborgy mcp install --target {0}`, or `cyborgy mcp uninstall --target {0}`",
+            agent.name
+        );
+        Some(Check::new(
+            &format!("{} config", agent.name),
+            registration(site, agent).transpose()?,
+            &fix,
+        ))
+    }));
+
+    let store = site.call(CheckStore).await.map(|()| site.dirs.store().display().to_string());
+    checks.push(Check::new(
+        "store",
+        store,
+        "restore store.db from a backup, or move it aside to start afresh",
+    ));
+    checks.push(Check::new(
+        "folders",
+        writable_folders(site),
+        "free some space, or check their owner and permissions",
+    ));
+    let round_trip = mcp_round_trip(site, Instant::now() + survey.timeout);
+    checks.push(Check::new(
+        "mcp",
+        round_trip,
+        "fix the other failures first; `RUST_LOG=debug cyborgy mcp serve` shows more",
+    ));
+
+    ui.show(args.format, &checks, |checks| {
+        ui.table(["CHECK", "STATUS", "DETAIL"], checks.iter().map(|check| row(check, ui)), "")
+    })?;
+    match checks.iter().filter(|check| check.status == Status::Failed).count() {
+        0 => Ok(()),
+        count => Err(Error::failed(format!("{} failed", text::plural(count, "check")))),
+    }
+}
+
+fn row(check: &Check, ui: &Ui) -> [String; 3] {
+    let (status, detail) = match (check.status, &check.fix) {
+        (Status::Failed, Some(fix)) => {
+            ("FAILED", format!("{}\nfix: {}", check.detail, ui.respell(fix)))
+        }
+        (Status::Failed, None) => ("FAILED", check.detail.clone()),
+        (Status::Absent, _) => ("-", check.detail.clone()),
+        (Status::Ok, _) => ("ok", check.detail.clone()),
+    };
+    [check.name.clone(), status.to_owned(), detail]
+}
+
+/// What the agent's own config says about us, if anything.
+fn registration(site: &Site, agent: &Agent) -> Result<Option<String>> {
+    let registration = Registration::for_user(site, agent)?;
+    if !registration.has_entry()? {
+        return Ok(None);
+    }
+    let path = registration.path.display();
+    if registration.current_program()?.is_some() {
+        return Ok(Some(format!("our server is in {path}")));
+    }
+    Err(Error::failed(format!("our entry in {path} is out of date, or its program is gone")))
+}
+
+fn writable_folders(site: &Site) -> Result<String> {
+    for folder in [&site.dirs.cache, &site.dirs.data] {
+        fs::create_private_dir(folder)?;
+        tempfile::tempfile_in(folder).cannot("write in", folder)?;
+    }
+    Ok(format!("{} and {}", site.dirs.cache.display(), site.dirs.data.display()))
+}
+
+/// Starts the server as an agent would, and calls a tool that reads the store.
+fn mcp_round_trip(site: &Site, deadline: Instant) -> Result<String> {
+    let env = &site.env;
+    let probe = Probe {
+        env,
+        program: env.executable()?.to_owned(),
+        folder: env.cwd()?.to_owned(),
+        deadline,
+    };
+    let mut server = probe.pipe(&["run-as", site.profile.mcp_program()], Framing::Lines)?;
+    let client = json!({"name": "cyborgy-doctor", "version": env!("CARGO_PKG_VERSION")});
+    server.request(
+        "initialize",
+        json!({"protocolVersion": "2025-11-25", "capabilities": {}, "clientInfo": client}),
+    )?;
+    server.send(&json!({"jsonrpc": "2.0", "method": "notifications/initialized"}));
+    let tools = server.request("tools/list", json!({}))?["tools"].as_array().map_or(0, Vec::len);
+
+    let answer =
+        &server.request("tools/call", json!({"name": tool::GET_WORKSPACE}))?["structuredContent"];
+    match answer["id"].as_str() {
+        Some(workspace) => Ok(format!("{}, in workspace {workspace}", text::plural(tools, "tool"))),
+        None => Err(Error::failed(answer["error"].as_str().unwrap_or("it gave no workspace"))),
+    }
+}

@@ -1,0 +1,194 @@
+//! Our entry in an agent's own config file.
+
+use std::io::Write;
+use std::path::{Path, PathBuf};
+
+use serde_json::Value;
+
+use super::receipt::Receipt;
+use crate::agent::Agent;
+use crate::backend::Site;
+use crate::error::{Error, IoContext, Result};
+use crate::model::config_text::{Entry, Syntax};
+use crate::model::limits;
+use crate::sys::fs;
+
+/// What we had to create to add the entry, and may take away with it.
+const CREATED_FILE: &str = "file";
+const CREATED_TABLE: &str = "table";
+
+pub struct Registration<'a> {
+    site: &'a Site,
+    agent: &'a Agent,
+    pub path: PathBuf,
+    /// For a file that we create. An agent may later put a login in its user config.
+    new_mode: u32,
+}
+
+impl<'a> Registration<'a> {
+    pub fn for_user(site: &'a Site, agent: &'a Agent) -> Result<Self> {
+        Ok(Self { site, agent, path: agent.native.user_file(&site.env)?, new_mode: 0o600 })
+    }
+
+    pub fn for_project(site: &'a Site, agent: &'a Agent, root: &Path) -> Result<Self> {
+        let path = agent.native.project_file(root);
+        fs::require_inside(root, &path)?;
+        Ok(Self { site, agent, path, new_mode: 0o644 })
+    }
+
+    pub fn has_entry(&self) -> Result<bool> {
+        Ok(self.entry_in(&fs::read_config(&self.path)?).is_some())
+    }
+
+    /// The program that the entry runs, if it exists and is started the way that we would have it.
+    pub fn current_program(&self) -> Result<Option<PathBuf>> {
+        let line =
+            self.entry_in(&fs::read_config(&self.path)?).map(command_line).unwrap_or_default();
+        let Some(command) =
+            line.first().filter(|_| line.get(1..) == command_line(&self.entry("")).get(1..))
+        else {
+            return Ok(None);
+        };
+        // Grok's is `${VARIABLE:-PROGRAM}`.
+        let program = Path::new(
+            command
+                .split_once(":-")
+                .map_or(command.as_str(), |(_, default)| default.trim_end_matches('}')),
+        );
+        Ok((program.is_relative() || program.exists()).then(|| program.to_owned()))
+    }
+
+    /// Makes the entry run `command`, and answers whether that changed the file.
+    pub fn install(&self, command: &str) -> Result<bool> {
+        let (table, name) = (self.agent.native.table, self.name());
+        let wanted = self.entry(command);
+        let folder = fs::resolve(&self.path).with_file_name("");
+        std::fs::create_dir_all(&folder).cannot("create", &folder)?;
+        let _lock = fs::lock_dir(&folder)?;
+
+        let (text, config) = self.read()?;
+        let present = self.own_entry_in(&config)?;
+        let missing: Entry = wanted
+            .into_iter()
+            .filter(|(key, value)| present.and_then(|entry| entry.get(key)) != Some(value))
+            .collect();
+        if missing.is_empty() {
+            return Ok(false);
+        }
+        if present.is_none() {
+            let created = if text.is_none() {
+                CREATED_FILE
+            } else if config.contains_key(table) {
+                ""
+            } else {
+                CREATED_TABLE
+            };
+            self.receipt().write(created)?;
+        }
+        let edited = self.syntax().set(&text.unwrap_or_default(), table, name, &missing);
+        self.write(&edited.map_err(|error| self.unreadable(error))?).map(|()| true)
+    }
+
+    /// Removes the entry, and answers whether it was there.
+    pub fn uninstall(&self) -> Result<bool> {
+        if !self.path.exists() {
+            return Ok(false);
+        }
+        let table = self.agent.native.table;
+        let _lock = fs::lock_dir(&fs::resolve(&self.path).with_file_name(""))?;
+        let (Some(text), config) = self.read()? else { return Ok(false) };
+        if self.own_entry_in(&config)?.is_none() {
+            return Ok(false);
+        }
+
+        let created = self.receipt().read().unwrap_or_default();
+        let is_alone =
+            config.get(table).and_then(Value::as_object).is_some_and(|servers| servers.len() == 1);
+        let drops_table = is_alone && [CREATED_FILE, CREATED_TABLE].contains(&&*created);
+        let edited = self.syntax().remove(&text, table, (!drops_table).then_some(self.name()))?;
+        if created == CREATED_FILE && ["", "{}"].contains(&edited.trim()) {
+            fs::remove(&fs::resolve(&self.path))?;
+        } else {
+            self.write(&edited)?;
+        }
+        self.receipt().discard();
+        Ok(true)
+    }
+
+    fn entry(&self, command: &str) -> Entry {
+        match (self.agent.native.entry)(command, &super::server_args(self.site, self.agent)) {
+            Value::Object(entry) => entry,
+            _ => Entry::new(),
+        }
+    }
+
+    fn entry_in<'c>(&self, config: &'c Entry) -> Option<&'c Entry> {
+        config.get(self.agent.native.table)?.get(self.name())?.as_object()
+    }
+
+    /// The entry with our name, which may be of another release or of the Python tool.
+    fn own_entry_in<'c>(&self, config: &'c Entry) -> Result<Option<&'c Entry>> {
+        match self.entry_in(config) {
+            Some(entry) if !command_line(entry).concat().contains("cyborgy") => {
+                let message =
+                    format!("{} has another server named `{}`", self.path.display(), self.name());
+                Err(Error::conflict(message).hint("rename or remove that entry"))
+            }
+            entry => Ok(entry),
+        }
+    }
+
+    /// The exact text, if the file exists, and what it holds.
+    fn read(&self) -> Result<(Option<String>, Entry)> {
+        let Some(bytes) = fs::read_if_exists(&self.path, limits::AGENT_STATE)? else {
+            return Ok((None, Entry::new()));
+        };
+        let text = String::from_utf8(bytes)
+            .map_err(|_| self.unreadable(Error::invalid("not UTF-8 text")))?;
+        let config = self.syntax().parse(&text).map_err(|error| self.unreadable(error))?;
+        Ok((Some(text), config))
+    }
+
+    fn write(&self, text: &str) -> Result<()> {
+        let is_read_only = self.path.metadata().is_ok_and(|file| file.permissions().readonly());
+        if is_read_only {
+            let entry = Value::Object(self.entry(self.site.profile.program()));
+            return Err(Error::failed(format!("{} is read-only", self.path.display())).hint(
+                format!(
+                    "make it writable, or edit it yourself; our `{}.{}` is {entry}",
+                    self.agent.native.table,
+                    self.name()
+                ),
+            ));
+        }
+        fs::replace_with(&self.path, self.new_mode, |file| file.write_all(text.as_bytes()))
+    }
+
+    fn unreadable(&self, error: Error) -> Error {
+        error.within(self.path.display()).hint("correct the file and try again; it was not changed")
+    }
+
+    fn name(&self) -> &'static str {
+        self.site.profile.program()
+    }
+
+    fn syntax(&self) -> Syntax {
+        Syntax::of(&self.path)
+    }
+
+    fn receipt(&self) -> Receipt {
+        Receipt::of(&self.site.dirs, &self.path)
+    }
+}
+
+/// OpenCode has the arguments in `command`, and the others in `args`.
+fn command_line(entry: &Entry) -> Vec<String> {
+    let words =
+        ["command", "args"].iter().filter_map(|key| entry.get(*key)).flat_map(
+            |value| match value {
+                Value::Array(words) => words.as_slice(),
+                word => std::slice::from_ref(word),
+            },
+        );
+    words.filter_map(|word| Some(word.as_str()?.to_owned())).collect()
+}

@@ -1,0 +1,38 @@
+//! Finds a path to this program that will still work next month.
+
+use std::path::{Path, PathBuf};
+
+use super::env::Env;
+use crate::error::{Error, Result};
+
+/// A `cyborgy` on PATH that leads to this binary, or else the binary's own path.
+///
+/// A link is better than its target, as upgrades move the target. A Nix profile is such a link.
+pub fn path(env: &Env) -> Result<PathBuf> {
+    let binary = env.executable()?;
+    let on_path = which::which_in_all("cyborgy", env.var("PATH"), env.cwd()?).into_iter().flatten();
+    let ours = on_path.filter(|path| {
+        path.is_absolute() && path.canonicalize().is_ok_and(|target| target == binary)
+    });
+    ours.chain([binary.to_owned()]).find(|path| lasts(env, path)).ok_or_else(|| {
+        let hint = if binary.starts_with("/nix/store") {
+            "install it with `nix profile install`, and run this again from your profile".to_owned()
+        } else {
+            format!("install it, as with `install -D '{}' ~/.local/bin/cyborgy`, and run this again from there", binary.display())
+        };
+        Error::failed(format!("{} is in a place that does not last", binary.display())).hint(hint)
+    })
+}
+
+/// Whether a path is outside the Nix store, and leads into no build or temporary folder.
+pub fn lasts(env: &Env, path: &Path) -> bool {
+    let temporary = env.path("TMPDIR").unwrap_or_else(|| "/tmp".into());
+    let is_scratch = |path: &Path| {
+        path.starts_with(&temporary)
+            || path.ancestors().any(|folder| folder.join("CACHEDIR.TAG").exists())
+    };
+    path.is_relative()
+        || !(path.starts_with("/nix/store")
+            || is_scratch(path)
+            || is_scratch(&super::fs::resolve(path)))
+}

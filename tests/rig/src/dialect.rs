@@ -1,0 +1,92 @@
+//! The least that a model has to stream for one step, in each API.
+
+use serde_json::{Value, json};
+
+use crate::Step;
+
+/// Takes a step and an id that is new to the conversation, and gives the events.
+type Dialect = fn(Step, &str) -> Vec<Value>;
+
+pub const BY_PATH: [(&str, Dialect); 4] = [
+    ("/messages", anthropic_messages),
+    ("/responses", openai_responses),
+    ("/chat/completions", chat_completions),
+    (":streamGenerateContent", gemini),
+];
+
+fn anthropic_messages(step: Step, id: &str) -> Vec<Value> {
+    let (block, delta, stop) = match step {
+        Step::Say(text) => (
+            json!({"type": "text", "text": ""}),
+            json!({"type": "text_delta", "text": text}),
+            "end_turn",
+        ),
+        Step::Call(name, input) => (
+            json!({"type": "tool_use", "id": id, "name": name, "input": {}}),
+            json!({"type": "input_json_delta", "partial_json": input.to_string()}),
+            "tool_use",
+        ),
+        Step::Code(_) => panic!("only the Responses API has code mode"),
+    };
+    let usage = json!({"input_tokens": 50, "output_tokens": 5});
+    let message = json!({"id": id, "type": "message", "role": "assistant", "model": "scripted", "content": [], "usage": usage});
+    vec![
+        json!({"type": "message_start", "message": message}),
+        json!({"type": "content_block_start", "index": 0, "content_block": block}),
+        json!({"type": "content_block_delta", "index": 0, "delta": delta}),
+        json!({"type": "content_block_stop", "index": 0}),
+        json!({"type": "message_delta", "delta": {"stop_reason": stop}, "usage": usage}),
+        json!({"type": "message_stop"}),
+    ]
+}
+
+fn openai_responses(step: Step, id: &str) -> Vec<Value> {
+    let item = match step {
+        Step::Say(text) => {
+            json!({"type": "message", "id": id, "role": "assistant", "content": [{"type": "output_text", "text": text}]})
+        }
+        Step::Call(tool, input) => {
+            let (namespace, name) =
+                tool.rsplit_once("__").map_or((None, &*tool), |(a, b)| (Some(a), b));
+            json!({"type": "function_call", "call_id": id, "namespace": namespace, "name": name, "arguments": input.to_string()})
+        }
+        Step::Code(code) => {
+            json!({"type": "custom_tool_call", "call_id": id, "namespace": "functions", "name": "exec", "input": code})
+        }
+    };
+    let usage = json!({"input_tokens": 50, "output_tokens": 5, "total_tokens": 55});
+    vec![
+        json!({"type": "response.created", "response": {"id": id}}),
+        json!({"type": "response.output_item.done", "output_index": 0, "item": item}),
+        json!({"type": "response.completed", "response": {"id": id, "usage": usage}}),
+    ]
+}
+
+fn chat_completions(step: Step, id: &str) -> Vec<Value> {
+    let (delta, finish) = match step {
+        Step::Say(text) => (json!({"role": "assistant", "content": text}), "stop"),
+        Step::Call(name, input) => {
+            let function = json!({"name": name, "arguments": input.to_string()});
+            let call = json!({"index": 0, "id": id, "type": "function", "function": function});
+            (json!({"role": "assistant", "tool_calls": [call]}), "tool_calls")
+        }
+        Step::Code(_) => panic!("only the Responses API has code mode"),
+    };
+    let chunk = |delta: Value, finish: Option<&str>| {
+        let usage = finish
+            .map(|_| json!({"prompt_tokens": 50, "completion_tokens": 5, "total_tokens": 55}));
+        let choice = json!({"index": 0, "delta": delta, "finish_reason": finish});
+        json!({"id": id, "object": "chat.completion.chunk", "created": 1, "model": "scripted", "choices": [choice], "usage": usage})
+    };
+    vec![chunk(delta, None), chunk(json!({}), Some(finish)), json!("[DONE]")]
+}
+
+fn gemini(step: Step, _: &str) -> Vec<Value> {
+    let part = match step {
+        Step::Say(text) => json!({"text": text}),
+        Step::Call(name, input) => json!({"functionCall": {"name": name, "args": input}}),
+        Step::Code(_) => panic!("only the Responses API has code mode"),
+    };
+    let candidate = json!({"content": {"role": "model", "parts": [part]}, "finishReason": "STOP"});
+    vec![json!({"candidates": [candidate], "usageMetadata": {"totalTokenCount": 55}})]
+}
