@@ -5,6 +5,7 @@
 mod agent;
 mod backend;
 mod cli;
+mod cybo;
 mod error;
 mod launch;
 mod mcp;

@@ -2,8 +2,10 @@
 
 use serde_json::{Value, json};
 
+use super::driver::{Driver, Options, Thinking};
 use super::native::Native;
 use super::probe::{Framing, Probe, items};
+use super::protocol::StreamJson;
 use super::{Agent, Args, Invocation, Kit, ModelSource, SourceKind, UsageSource};
 use crate::error::{Error, Result};
 use crate::model::models::Model;
@@ -43,6 +45,13 @@ pub static AGENT: Agent = Agent {
     ],
     folder_options: &[],
     equip,
+    driver: Driver {
+        args: driven_args,
+        unset: &[],
+        protocol: StreamJson::start,
+        reclassify: Driver::AS_REPORTED,
+        providers: &["claude", "anthropic"],
+    },
     native: Native {
         user_config: |env| Ok(vec![env.folder("CLAUDE_CONFIG_DIR", "")?.join(".claude.json")]),
         project_config: &[".mcp.json"],
@@ -50,6 +59,7 @@ pub static AGENT: Agent = Agent {
         table: "mcpServers",
         entry,
         needs_entry: false,
+        settle: None,
     },
     models: &[
         ModelSource {
@@ -66,6 +76,8 @@ pub static AGENT: Agent = Agent {
     usage: Some(UsageSource { label: "get_usage over stream-json", read: usage }),
 };
 
+const STREAM_JSON: [&str; 4] =
+    ["-p", "--input-format=stream-json", "--output-format=stream-json", "--verbose"];
 const PROMPT_FILE: &str = "--append-system-prompt-file";
 /// Claude drops skills' descriptions past a budget that its own skills fill on smaller models.
 /// The value is the budget of its largest ones, plus our catalog.
@@ -101,7 +113,7 @@ fn equip(kit: &Kit<'_>, mut args: Args) -> Result<Invocation> {
     // A resumed conversation would otherwise keep its first system prompt, and miss the role.
     let resumes =
         args.has(&["--continue", "--resume", "--from-pr"]) || args.has_letter(&['c', 'r']);
-    if resumes && !kit.role.is_empty() && !args.has(&[SNAPSHOT]) {
+    if resumes && !(kit.role.is_empty() && kit.persona.is_empty()) && !args.has(&[SNAPSHOT]) {
         ours.push(format!("{SNAPSHOT}=off"));
     }
     let mut invocation = Invocation::new(ours, args);
@@ -119,14 +131,7 @@ fn entry(command: &str, args: &[String]) -> Value {
 
 /// Asks over the control channel, with no model call and none of the user's hooks or servers.
 fn ask(probe: &Probe<'_>, subtype: &str) -> Result<Value> {
-    let args = [
-        "-p",
-        "--input-format=stream-json",
-        "--output-format=stream-json",
-        "--verbose",
-        "--safe-mode",
-        "--no-session-persistence",
-    ];
+    let args = [&STREAM_JSON[..], &["--safe-mode", "--no-session-persistence"]].concat();
     let mut pipe = probe.pipe(&args, Framing::Lines)?;
     pipe.send(
         &json!({"type": "control_request", "request_id": "1", "request": {"subtype": subtype}}),
@@ -167,4 +172,25 @@ fn usage(probe: &Probe<'_>) -> Result<Vec<Window>> {
         )
     };
     Ok(general.chain(by_model).filter_map(window).collect())
+}
+
+/// Approvals come over the control channel: Claude refuses to skip them when it runs as root.
+fn driven_args(options: &Options) -> Result<Vec<String>> {
+    let mut args: Vec<_> = STREAM_JSON
+        .into_iter()
+        .chain([
+            "--include-partial-messages",
+            "--permission-prompt-tool=stdio",
+            "--permission-mode=manual",
+            "--disallowedTools=AskUserQuestion,EnterPlanMode,ExitPlanMode",
+        ])
+        .map(str::to_owned)
+        .collect();
+    args.extend(options.model_flag("--model"));
+    args.extend(
+        options.thinking.map(|level| format!("--effort={}", level.max(Thinking::Low).name(""))),
+    );
+    args.extend(options.resume.as_ref().map(|id| format!("--resume={id}")));
+    args.extend(options.ephemeral.then(|| "--no-session-persistence".to_owned()));
+    Ok(args)
 }

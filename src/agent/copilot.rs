@@ -2,10 +2,13 @@
 
 use serde_json::{Value, json};
 
+use super::driver::{Driver, Options};
 use super::native::Native;
 use super::probe::{Framing, Probe, items};
+use super::protocol::Acp;
 use super::{Agent, Args, Invocation, Kit, ModelSource, SourceKind, UsageSource};
 use crate::error::{Error, Result};
+use crate::model::event::Outcome;
 use crate::model::models::Model;
 use crate::model::quota::Window;
 use crate::model::skill::Files;
@@ -38,6 +41,13 @@ pub static AGENT: Agent = Agent {
     ],
     folder_options: &["-C"],
     equip,
+    driver: Driver {
+        args: driven_args,
+        unset: &["COPILOT_ALLOW_ALL"],
+        protocol: Acp::start,
+        reclassify,
+        providers: &["copilot", "github-copilot"],
+    },
     native: Native {
         user_config: |env| {
             Ok(vec![env.folder("COPILOT_HOME", ".copilot")?.join("mcp-config.json")])
@@ -48,6 +58,7 @@ pub static AGENT: Agent = Agent {
         table: "mcpServers",
         entry,
         needs_entry: false,
+        settle: None,
     },
     models: &[
         ModelSource {
@@ -167,4 +178,23 @@ fn usage(probe: &Probe<'_>) -> Result<Vec<Window>> {
         Window::new(name, 100.0 - quota["remainingPercentage"].as_f64()?, resets_at)
     };
     Ok(limited.filter_map(window).collect())
+}
+
+fn driven_args(options: &Options) -> Result<Vec<String>> {
+    let effort = options.thinking.map(|level| format!("--reasoning-effort={}", level.name("none")));
+    Ok(["--acp".to_owned()]
+        .into_iter()
+        .chain(options.model_flag("--model"))
+        .chain(effort)
+        .collect())
+}
+
+/// Copilot ends a turn whose model failed like any other, with the error as its last words.
+fn reclassify(outcome: Outcome, last_text: &str) -> Outcome {
+    match last_text.trim_start().strip_prefix("Error: ") {
+        Some(reason) if outcome == Outcome::Completed && !reason.trim().is_empty() => {
+            Outcome::from_error(reason.trim())
+        }
+        _ => outcome,
+    }
 }

@@ -2,8 +2,10 @@
 
 use serde_json::json;
 
+use super::driver::Driver;
 use super::native::{Native, plain_entry};
 use super::probe::{Probe, shows_prompt};
+use super::protocol::Acp;
 use super::{Agent, Args, Invocation, Kit, ModelSource, PLUGIN_NAME, SourceKind, UsageSource};
 use crate::error::Result;
 use crate::model::brief;
@@ -33,6 +35,17 @@ pub static AGENT: Agent = Agent {
     ],
     folder_options: &["--workspace"],
     equip,
+    driver: Driver {
+        args: |options| {
+            options.refuse_thinking().map(|()| {
+                options.model_flag("--model").into_iter().chain(["acp".to_owned()]).collect()
+            })
+        },
+        unset: &[],
+        protocol: Acp::start,
+        reclassify: Driver::AS_REPORTED,
+        providers: &["cursor-agent", "cursor"],
+    },
     native: Native {
         user_config: |env| Ok(vec![env.user_home()?.join(".cursor/mcp.json")]),
         project_config: &[".cursor/mcp.json"],
@@ -40,6 +53,7 @@ pub static AGENT: Agent = Agent {
         table: "mcpServers",
         entry: plain_entry,
         needs_entry: false,
+        settle: None,
     },
     models: &[ModelSource {
         label: "cursor-agent models",

@@ -5,8 +5,10 @@ use std::path::{Path, PathBuf};
 
 use serde_json::{Map, Value};
 
+use super::driver::Driver;
 use super::native::{Native, plain_entry};
 use super::probe::{Probe, shows_prompt};
+use super::protocol::Acp;
 use super::{Agent, Args, Invocation, Kit, ModelSource, SourceKind};
 use crate::error::{Error, Result};
 use crate::model::limits;
@@ -41,6 +43,17 @@ pub static AGENT: Agent = Agent {
     ],
     folder_options: &[],
     equip,
+    driver: Driver {
+        args: |options| {
+            options.refuse_thinking().map(|()| {
+                ["acp".to_owned()].into_iter().chain(options.model_flag("--model")).collect()
+            })
+        },
+        unset: &["DEVIN_PERMISSION_MODE"],
+        protocol: Acp::start,
+        reclassify: Driver::AS_REPORTED,
+        providers: &["devin"],
+    },
     native: Native {
         // Newer releases move the servers from the second file to the first.
         user_config: |env| {
@@ -51,6 +64,7 @@ pub static AGENT: Agent = Agent {
         table: "mcpServers",
         entry: plain_entry,
         needs_entry: true,
+        settle: None,
     },
     models: &[
         ModelSource {

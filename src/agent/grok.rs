@@ -2,11 +2,14 @@
 
 use serde_json::{Value, json};
 
+use super::driver::{Approval, Driver, Options};
 use super::native::Native;
 use super::probe::{Framing, Probe};
+use super::protocol::{Acp, Dialect, decision};
 use super::{ARGUMENT_LIMIT, Agent, Args, Invocation, Kit, ModelSource, SourceKind, UsageSource};
 use crate::error::{Error, Kind, Result};
 use crate::model::models::Model;
+use crate::model::profile::Profile;
 use crate::model::quota::Window;
 use crate::model::skill::Files;
 use crate::model::{brief, tool};
@@ -46,6 +49,13 @@ pub static AGENT: Agent = Agent {
     ],
     folder_options: &["--cwd"],
     equip,
+    driver: Driver {
+        args: driven_args,
+        unset: &[],
+        protocol: |options| Acp::start_with(options, Dialect { meta: session_meta, reply }),
+        reclassify: Driver::AS_REPORTED,
+        providers: &["grok", "xai"],
+    },
     native: Native {
         user_config: |env| Ok(vec![env.folder("GROK_HOME", ".grok")?.join("config.toml")]),
         project_config: &[".grok/config.toml"],
@@ -53,6 +63,7 @@ pub static AGENT: Agent = Agent {
         table: "mcp_servers",
         entry,
         needs_entry: true,
+        settle: None,
     },
     models: &[ModelSource { label: "grok models", kind: SourceKind::Scriptable, read: models }],
     usage: Some(UsageSource { label: "x.ai/billing over ACP", read: usage }),
@@ -75,7 +86,10 @@ fn equip(kit: &Kit<'_>, mut args: Args) -> Result<Invocation> {
         || args.has(&["--continue", "--resume", "--system-prompt", "--system-prompt-override"])
         || args.has_letter(&['c', 'r']);
     let mut from_server = kit.notes.clone();
-    if ignores_rules {
+    let mut over_protocol = None;
+    if kit.driven.is_some() {
+        over_protocol = Some(brief::join([brief::MEMORY_GUIDE, &kit.directions()]));
+    } else if ignores_rules {
         from_server = brief::join([FETCH_THE_REST, &kit.notes]);
     } else {
         // Grok refuses a second `--rules`.
@@ -83,7 +97,7 @@ fn equip(kit: &Kit<'_>, mut args: Args) -> Result<Invocation> {
             args.take(&["--rules", "--append-system-prompt"], |_| true).join("\n\n".as_ref());
         let rules = brief::join([&users.to_string_lossy(), brief::MEMORY_GUIDE, &kit.directions()]);
         if rules.len() >= ARGUMENT_LIMIT {
-            let message = "Grok takes the role and your `--rules` as one argument, which is limited to 128 KiB";
+            let message = "Grok takes the role, the cybo and your `--rules` as one argument, which is limited to 128 KiB";
             return Err(Error::new(Kind::TooLarge, message).hint("move the detail into a skill"));
         }
         ours.extend(["--rules".to_owned(), rules]);
@@ -94,9 +108,8 @@ fn equip(kit: &Kit<'_>, mut args: Args) -> Result<Invocation> {
         let overlay = (kit.publish)(Files::default().with("instructions.md", from_server))?;
         instructions = format!("{}/instructions.md", fs::utf8(&overlay)?);
     }
-    Ok(Invocation::new(ours, args)
-        .with_var(COMMAND, &kit.mcp.command)
-        .with_var(INSTRUCTIONS, instructions))
+    let invocation = Invocation { rules: over_protocol, ..Invocation::new(ours, args) };
+    Ok(invocation.with_var(COMMAND, &kit.mcp.command).with_var(INSTRUCTIONS, instructions))
 }
 
 fn entry(command: &str, args: &[String]) -> Value {
@@ -128,4 +141,49 @@ fn usage(probe: &Probe<'_>) -> Result<Vec<Window>> {
             .as_f64()
             .and_then(|used| Window::new(&name, used, resets_at)),
     ))
+}
+
+fn driven_args(options: &Options) -> Result<Vec<String>> {
+    let mut args =
+        ["--permission-mode=default", "agent", "--no-leader"].map(str::to_owned).to_vec();
+    args.extend(options.model_flag("--model"));
+    args.extend(options.thinking.map(|level| format!("--reasoning-effort={}", level.name("none"))));
+    args.push("stdio".to_owned());
+    Ok(args)
+}
+
+fn session_meta(options: &Options) -> Value {
+    let mut meta = json!({"rules": options.rules});
+    if options.approval == Approval::Ask {
+        meta["x.ai/hooks"] =
+            json!({"PreToolUse": [{"matcher": "*", "hookCallbackIds": ["cyborgy"]}]});
+    }
+    meta
+}
+
+/// `grok agent` ignores `--allow` and `--deny`, so we do their work here.
+fn reply(method: &str, params: &Value) -> Option<Value> {
+    match method {
+        "session/request_permission" => {
+            let call = &params["toolCall"];
+            let (server, tool) = call["rawInput"]["tool_name"]
+                .as_str()
+                .filter(|name| call["title"] == *name)?
+                .split_once("__")?;
+            let is_ours = [Profile::Prod, Profile::Dev].map(Profile::program).contains(&server)
+                && tool::PRE_APPROVED.contains(&tool);
+            is_ours.then(|| decision(params, true))
+        }
+        // Grok runs these two unasked. A hook cannot wait for the user, as it allows once it times out.
+        "_x.ai/hooks/run" => {
+            let command = params["toolInput"]["command"].as_str().unwrap_or_default();
+            let mut words = command.split(|c: char| c.is_whitespace() || ";&|()/'\"".contains(c));
+            Some(if words.any(|word| word == "touch" || word == "mkdir") {
+                json!({"decision": "deny", "systemMessage": "`touch` and `mkdir` are not available here. Write the file with a tool, or use `install`."})
+            } else {
+                json!({"decision": "continue"})
+            })
+        }
+        _ => None,
+    }
 }

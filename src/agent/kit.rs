@@ -3,7 +3,7 @@
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
-use super::Args;
+use super::{Args, Options};
 use crate::error::Result;
 use crate::model::brief::{self, Catalog};
 use crate::model::skill::Files;
@@ -22,6 +22,10 @@ pub struct Kit<'a> {
     pub mcp: McpServer,
     /// The pinned and newest notes, or nothing. They are private: keep them out of argv.
     pub notes: String,
+    /// A cybo's prompt, or nothing.
+    pub persona: String,
+    /// What the driver asks for, if it and not a person will talk to the agent.
+    pub driven: Option<&'a Options>,
     /// The role's instructions, or nothing.
     pub role: String,
     pub catalog: Catalog,
@@ -40,7 +44,13 @@ pub struct Kit<'a> {
 impl Kit<'_> {
     /// The prompt for an agent that finds the skills in the plugin.
     pub fn prompt_beside_plugin(&self) -> String {
-        brief::join([brief::MEMORY_GUIDE, &self.notes, &self.catalog.remainder(), &self.role])
+        brief::join([
+            brief::MEMORY_GUIDE,
+            &self.notes,
+            &self.catalog.remainder(),
+            &self.persona,
+            &self.role,
+        ])
     }
 
     /// The prompt for an agent that has to be told about the skills.
@@ -48,9 +58,13 @@ impl Kit<'_> {
         brief::join([brief::MEMORY_GUIDE, &self.notes, &self.directions()])
     }
 
-    /// The list of skills and the role, or nothing.
+    /// The list of skills, the persona and the role, or nothing.
     pub fn directions(&self) -> String {
-        brief::join([&*self.catalog.listing(&self.plugin.join(SKILLS_DIR)), &self.role])
+        brief::join([
+            &*self.catalog.listing(&self.plugin.join(SKILLS_DIR)),
+            &self.persona,
+            &self.role,
+        ])
     }
 
     /// Whether an inherited path is an overlay of a launch that this one runs inside.
@@ -74,6 +88,8 @@ pub struct McpServer {
 pub struct Invocation {
     pub args: Vec<OsString>,
     pub vars: Vec<(&'static str, OsString)>,
+    /// For `Options::rules`.
+    pub rules: Option<String>,
 }
 
 impl Invocation {
@@ -81,7 +97,7 @@ impl Invocation {
     pub fn new(ours: impl IntoIterator<Item = String>, users: Args) -> Self {
         Self {
             args: ours.into_iter().map(OsString::from).chain(users.0).collect(),
-            vars: Vec::new(),
+            ..Self::default()
         }
     }
 

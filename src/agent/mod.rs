@@ -6,6 +6,8 @@ mod codex;
 mod copilot;
 mod cursor;
 mod devin;
+mod driver;
+mod engine;
 mod gemini;
 mod grok;
 mod kit;
@@ -13,17 +15,23 @@ mod native;
 mod opencode;
 mod pi;
 mod probe;
+mod protocol;
 mod survey;
 
 use std::path::PathBuf;
 
 pub use self::args::Args;
+use self::driver::Driver;
+pub use self::driver::{Approval, Conversation, Options, Thinking};
+pub use self::engine::Engine;
 pub use self::kit::{Invocation, Kit, McpServer, PLUGIN_NAME, SKILLS_DIR};
 use self::native::Native;
 pub use self::probe::{Framing, Probe};
 use self::survey::{ModelSource, UsageSource};
 pub use self::survey::{SourceKind, Survey};
 use crate::error::{Error, Kind, Result};
+use crate::model::cybo::ModelChoice;
+use crate::sys::dirs::Dirs;
 use crate::sys::env::Env;
 
 pub static ALL: [&Agent; 9] = [
@@ -56,6 +64,7 @@ pub struct Agent {
     folder_options: &'static [&'static str],
     /// Adds the kit to the user's arguments, leaving all of the user's own settings in force.
     pub equip: fn(&Kit<'_>, Args) -> Result<Invocation>,
+    pub driver: Driver,
     pub native: Native,
     /// The best first.
     models: &'static [ModelSource],
@@ -64,6 +73,15 @@ pub struct Agent {
 
 pub fn named(name: &str) -> Option<&'static Agent> {
     ALL.into_iter().find(|agent| agent.name == name)
+}
+
+/// The provider under the name that PI and OpenCode know it by. `pi` is no provider.
+pub fn usual_provider(choice: &ModelChoice) -> Option<&str> {
+    match choice.provider.as_deref()? {
+        "claude" => Some("anthropic"),
+        "pi" => None,
+        provider => Some(provider),
+    }
 }
 
 impl Agent {
@@ -77,6 +95,11 @@ impl Agent {
                 format!("{} is not installed: there is no `{}` on PATH", self.title, self.name);
             Error::new(Kind::AgentMissing, message).hint(format!("run `{}`", self.install))
         })
+    }
+
+    /// Call this before the agent, or we, read its own files. It answers what the user should know.
+    pub fn settle(&self, dirs: &Dirs) -> Vec<String> {
+        self.native.settle.map(|settle| settle(dirs)).unwrap_or_default()
     }
 
     pub fn starts_conversation(&self, args: &Args) -> bool {

@@ -1,15 +1,19 @@
 //! Where an agent keeps MCP servers and skills when it runs without us.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use serde_json::{Value, json};
 
 use crate::error::Result;
+use crate::sys::dirs::Dirs;
 use crate::sys::env::Env;
+
+type Settle = fn(&Dirs) -> Vec<String>;
 
 #[derive(Debug)]
 pub struct Native {
-    /// The files that may hold the user's servers. The first that exists is used, or else the last.
+    /// The files that may hold the user's servers. We use the one that has our entry, or else
+    /// the first that exists, or else the last.
     pub user_config: fn(&Env) -> Result<Vec<PathBuf>>,
     /// Likewise, from the top of a project.
     pub project_config: &'static [&'static str],
@@ -20,20 +24,8 @@ pub struct Native {
     pub entry: fn(&str, &[String]) -> Value,
     /// No flag can add a server, so the wrapper needs the entry in the user's config.
     pub needs_entry: bool,
-}
-
-impl Native {
-    pub fn user_file(&self, env: &Env) -> Result<PathBuf> {
-        Ok(choose((self.user_config)(env)?))
-    }
-
-    pub fn project_file(&self, root: &Path) -> PathBuf {
-        choose(self.project_config.iter().map(|file| root.join(file)).collect())
-    }
-}
-
-fn choose(candidates: Vec<PathBuf>) -> PathBuf {
-    candidates.iter().find(|path| path.exists()).or(candidates.last()).cloned().unwrap_or_default()
+    /// Brings what earlier launches wrote elsewhere into its own files.
+    pub settle: Option<Settle>,
 }
 
 /// The entry that most agents take.

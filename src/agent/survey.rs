@@ -49,7 +49,11 @@ pub struct Survey<'a> {
     pub timeout: Duration,
 }
 
-impl Survey<'_> {
+impl<'a> Survey<'a> {
+    pub fn of(env: &'a Env, dirs: &'a Dirs) -> Self {
+        Self { env, dirs, timeout: Duration::from_secs(45) }
+    }
+
     /// Asks all agents at once, so that one that hangs costs only its own deadline.
     pub fn each<T: Send>(
         &self,
@@ -173,6 +177,7 @@ impl Survey<'_> {
 
     fn probe(&self, agent: &Agent) -> Result<Probe<'_>> {
         let program = agent.locate(self.env)?;
+        agent.settle(self.dirs).iter().for_each(|news| tracing::warn!(news));
         let folder = self.dirs.cache.join("probe").join(agent.name);
         fs::create_private_dir(&folder)?;
         Ok(Probe { env: self.env, program, folder, deadline: Instant::now() + self.timeout })
@@ -180,7 +185,9 @@ impl Survey<'_> {
 
     /// An agent's own words, fit to show and to cache.
     fn reason(&self, message: &str) -> String {
-        text::shorten(&text::one_line(&self.env.mask_secrets(message)), REASON_CHARS).into_owned()
+        let mut message = message.to_owned();
+        self.env.secrets().hide(&mut message);
+        text::shorten(&text::one_line(&message), REASON_CHARS).into_owned()
     }
 
     fn cache(&self, agent: &Agent, excluded: &[SourceKind], catalog: &ModelCatalog) -> Result<()> {

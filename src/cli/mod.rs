@@ -1,5 +1,8 @@
 //! The command lines of every entry point. Only this module prints.
 
+mod checks;
+mod console;
+mod cybo;
 mod cyborgy;
 mod mcp;
 mod ui;
@@ -25,19 +28,22 @@ pub enum Exit {
 
 impl Exit {
     const SUCCESS: Self = Self::Code(0);
+    const INTERRUPTED: Self = Self::Code(130);
 }
 
 #[derive(Debug, Clone, Copy)]
 enum Program {
     Cyborgy,
     Mcp,
+    Cybo,
 }
 
-const ENTRY_POINTS: [(Program, Profile); 4] = [
+const ENTRY_POINTS: [(Program, Profile); 5] = [
     (Program::Cyborgy, Profile::Prod),
     (Program::Mcp, Profile::Prod),
     (Program::Cyborgy, Profile::Dev),
     (Program::Mcp, Profile::Dev),
+    (Program::Cybo, Profile::Prod),
 ];
 
 impl Program {
@@ -45,6 +51,7 @@ impl Program {
         match self {
             Self::Cyborgy => profile.program(),
             Self::Mcp => profile.mcp_program(),
+            Self::Cybo => "cybo",
         }
     }
 
@@ -52,6 +59,7 @@ impl Program {
         let command = match self {
             Self::Cyborgy => cyborgy::command(),
             Self::Mcp => mcp::command(),
+            Self::Cybo => cybo::command(),
         };
         command
             .name(self.name(profile))
@@ -61,8 +69,8 @@ impl Program {
 }
 
 /// The grammar of each entry point on the default profile, for the generated reference.
-pub fn entry_points() -> [Command; 2] {
-    [Program::Cyborgy, Program::Mcp].map(|program| program.command(Profile::Prod))
+pub fn entry_points() -> [Command; 3] {
+    [Program::Cyborgy, Program::Mcp, Program::Cybo].map(|program| program.command(Profile::Prod))
 }
 
 /// Runs the entry point that `args[0]` names. Any name that is not ours means `cyborgy`.
@@ -86,6 +94,10 @@ pub fn run(env: Env, mut args: Vec<OsString>, ui: &Ui) -> Result<Exit> {
     let agent_args = match program {
         Program::Cyborgy => cyborgy::split_off_agent_args(&mut args),
         Program::Mcp => Vec::new(),
+        Program::Cybo => {
+            cybo::respell_args(&mut args);
+            Vec::new()
+        }
     };
     let matches = match program.command(profile).try_get_matches_from(args) {
         Ok(matches) => matches,
@@ -98,6 +110,7 @@ pub fn run(env: Env, mut args: Vec<OsString>, ui: &Ui) -> Result<Exit> {
     let outcome = runtime.block_on(async {
         let outcome = match program {
             Program::Cyborgy => cyborgy::run(&matches, agent_args, &site, ui).await,
+            Program::Cybo => cybo::run(parsed(&matches)?, &site, ui).await,
             Program::Mcp => mcp::run(parsed(&matches)?, &site).await.map(|()| Exit::SUCCESS),
         };
         site.backend.close().await;

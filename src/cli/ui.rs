@@ -55,6 +55,20 @@ impl Ui {
         write_out(&inert(&text.to_string()))
     }
 
+    pub fn json_line(&self, value: &impl Serialize) -> Result<()> {
+        write_out(&serde_json::to_string(value)?)
+    }
+
+    /// Prints a piece of an answer at once, with no newline.
+    pub fn stream(&self, text: &str) -> Result<()> {
+        write_piece(&inert(text))
+    }
+
+    /// Asks a question, whose answer follows on the same line.
+    pub fn prompt(&self, question: &str) {
+        let _ = write!(io::stderr(), "{}", inert(question));
+    }
+
     /// Prints labelled values, leaving out the empty ones.
     pub fn fields(&self, fields: &[(&str, String)]) -> Result<()> {
         let width = fields.iter().map(|(label, _)| label.len()).max().unwrap_or_default();
@@ -124,9 +138,13 @@ impl Ui {
     }
 }
 
-/// A closed pipe is no failure: the reader has had enough, and the command still does its work.
 fn write_out(text: &str) -> Result<()> {
-    match writeln!(io::stdout(), "{text}") {
+    write_piece(&format!("{text}\n"))
+}
+
+/// A closed pipe is no failure: the reader has had enough, and the command still does its work.
+fn write_piece(text: &str) -> Result<()> {
+    match io::stdout().write_all(text.as_bytes()).and_then(|()| io::stdout().flush()) {
         Err(error) if error.kind() != ErrorKind::BrokenPipe => {
             Err(Error::failed(format!("cannot write the output: {error}")))
         }

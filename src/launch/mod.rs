@@ -14,31 +14,34 @@ use serde_json::json;
 use self::overlay::Overlays;
 pub use self::project::{Change, Project, Touched};
 pub use self::registration::Registration;
-use crate::agent::{Agent, Args, Invocation, Kit, McpServer, PLUGIN_NAME, SKILLS_DIR};
+use crate::agent::{
+    Agent, Approval, Args, Conversation, Engine, Invocation, Kit, McpServer, Options, PLUGIN_NAME,
+    SKILLS_DIR,
+};
 use crate::backend::{Client, Site};
 use crate::error::{Error, Result};
 use crate::model::brief::{self, Catalog};
 use crate::model::skill::{ActiveSkill, Files, SKILL_MD};
 use crate::model::text;
 use crate::ops::skills::GetSkillFiles;
-use crate::ops::workspace::{Briefing, GetBriefing};
+use crate::ops::workspace::{Briefing, GetBriefing, GetWorkspace};
 use crate::sys::dirs::Dirs;
 use crate::sys::env::{self, Env};
-use crate::sys::{fs, git, lasting};
+use crate::sys::{fs, git, guard, lasting};
 
 /// An agent may start another through us, but not this often in a row.
 const MAX_DEPTH: u32 = 8;
 
-/// An agent's command line, and what went into it.
-pub struct Prepared {
-    pub invocation: Invocation,
-    pub plugin: PathBuf,
-    pub catalog: Catalog,
-}
-
 /// Builds the overlays, which stay for as long as this process, or what it execs, lives.
-pub async fn prepare(site: &Site, agent: &Agent, args: Args) -> Result<Prepared> {
-    let folder = agent.folder(&args, &site.env)?;
+pub async fn prepare(
+    site: &Site,
+    agent: &Agent,
+    args: Args,
+    persona: String,
+    driven: Option<&Options>,
+) -> Result<Invocation> {
+    let folder = driven
+        .map_or_else(|| agent.folder(&args, &site.env), |options| Ok(options.folder.clone()))?;
     let client = site.client_in(&folder)?;
     let Briefing { workspace, notes } = client.call(GetBriefing).await?;
     let catalog = Catalog::within_budget(&workspace.skills);
@@ -52,6 +55,8 @@ pub async fn prepare(site: &Site, agent: &Agent, args: Args) -> Result<Prepared>
         mcp: mcp_server(site, agent)?,
         notes: brief::notes(&notes),
         role: workspace.role.as_ref().map(brief::role).unwrap_or_default(),
+        persona,
+        driven,
         plugin: plugin.clone(),
         catalog,
         overlays: &overlays.folder(),
@@ -67,7 +72,32 @@ pub async fn prepare(site: &Site, agent: &Agent, args: Args) -> Result<Prepared>
         invocation.vars.extend(site.env.path(name).map(|path| (name, path.into())));
     }
     overlays.collect();
-    Ok(Prepared { invocation, plugin: kit.plugin, catalog: kit.catalog })
+    Ok(invocation)
+}
+
+/// Starts an agent for the driver, with all that a wrapper would give it.
+pub async fn converse(
+    site: &Site,
+    engine: Engine,
+    persona: String,
+    options: &Options,
+) -> Result<Conversation> {
+    let Engine::Agent(agent) = engine else {
+        return Ok(Conversation::mock(options, site.env.secrets()));
+    };
+    let program = agent.locate(&site.env)?;
+    agent.settle(&site.dirs).iter().for_each(|news| tracing::warn!(news));
+    let args = Args((agent.driver.args)(options)?.into_iter().map(Into::into).collect());
+    let mut invocation = prepare(site, agent, args, persona, Some(options)).await?;
+    register_if_needed(site, agent)?;
+
+    let options = Options { rules: invocation.rules.take(), ..options.clone() };
+    let mut command = complete(guard::command(&program), &site.env, &program, invocation)?;
+    command.current_dir(&options.folder);
+    if options.approval == Approval::Ask {
+        agent.driver.unset.iter().fold(&mut command, Command::env_remove);
+    }
+    Conversation::start(&agent.driver, command, &options, site.env.secrets())
 }
 
 /// Adds our entry to the user's config if this agent needs it, and answers the file that changed.
@@ -123,15 +153,34 @@ fn mcp_server(site: &Site, agent: &Agent) -> Result<McpServer> {
 
 /// The command that starts the agent's program.
 pub fn command(env: &Env, program: &Path, invocation: Invocation) -> Result<Command> {
+    complete(Command::new(program), env, program, invocation)
+}
+
+fn complete(
+    mut command: Command,
+    env: &Env,
+    program: &Path,
+    invocation: Invocation,
+) -> Result<Command> {
     let depth = env.text(env::DEPTH).and_then(|depth| depth.parse().ok()).unwrap_or(0);
     if depth >= MAX_DEPTH {
         return Err(Error::failed(format!("{} keeps starting Cyborgy again", program.display()))
             .hint("put the real agent first on PATH, and use a shell alias to wrap it"));
     }
-    let mut command = Command::new(program);
     command.args(invocation.args).envs(invocation.vars).env(env::DEPTH, (depth + 1).to_string());
     tracing::debug!(program = %program.display(), "starting the agent");
     Ok(command)
+}
+
+/// Builds the plugin with the listed skills, which is the costly part of a launch.
+pub async fn sync(site: &Site) -> Result<(PathBuf, Catalog)> {
+    let client = site.client()?;
+    let workspace = client.call(GetWorkspace).await?;
+    let (catalog, overlays) =
+        (Catalog::within_budget(&workspace.skills), Overlays::new(&site.dirs, &workspace.id)?);
+    let plugin = plugin(&client, &overlays, &catalog.listed).await?;
+    overlays.collect();
+    Ok((plugin, catalog))
 }
 
 /// The folder of one skill, in an overlay of its own.

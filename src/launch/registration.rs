@@ -15,6 +15,7 @@ use crate::sys::fs;
 
 /// What we had to create to add the entry, and may take away with it.
 const CREATED_FILE: &str = "file";
+const CREATED_CONTENT: &str = "content";
 const CREATED_TABLE: &str = "table";
 
 pub struct Registration<'a> {
@@ -27,13 +28,23 @@ pub struct Registration<'a> {
 
 impl<'a> Registration<'a> {
     pub fn for_user(site: &'a Site, agent: &'a Agent) -> Result<Self> {
-        Ok(Self { site, agent, path: agent.native.user_file(&site.env)?, new_mode: 0o600 })
+        Ok(Self::among(site, agent, (agent.native.user_config)(&site.env)?, 0o600))
     }
 
     pub fn for_project(site: &'a Site, agent: &'a Agent, root: &Path) -> Result<Self> {
-        let path = agent.native.project_file(root);
-        fs::require_inside(root, &path)?;
-        Ok(Self { site, agent, path, new_mode: 0o644 })
+        let files = agent.native.project_config.iter().map(|file| root.join(file)).collect();
+        let registration = Self::among(site, agent, files, 0o644);
+        fs::require_inside(root, &registration.path).map(|()| registration)
+    }
+
+    fn among(site: &'a Site, agent: &'a Agent, files: Vec<PathBuf>, new_mode: u32) -> Self {
+        let at = |path: &PathBuf| Self { site, agent, path: path.clone(), new_mode };
+        let with_entry =
+            files.iter().find(|file| files.len() > 1 && at(file).has_entry().unwrap_or(false));
+        at(with_entry
+            .or(files.iter().find(|file| file.exists()))
+            .or(files.last())
+            .unwrap_or(&PathBuf::new()))
     }
 
     pub fn has_entry(&self) -> Result<bool> {
@@ -76,12 +87,11 @@ impl<'a> Registration<'a> {
             return Ok(false);
         }
         if present.is_none() {
-            let created = if text.is_none() {
-                CREATED_FILE
-            } else if config.contains_key(table) {
-                ""
-            } else {
-                CREATED_TABLE
+            let created = match text.as_deref() {
+                None => CREATED_FILE,
+                Some("") => CREATED_CONTENT,
+                Some(_) if config.contains_key(table) => "",
+                Some(_) => CREATED_TABLE,
             };
             self.receipt().write(created)?;
         }
@@ -104,12 +114,21 @@ impl<'a> Registration<'a> {
         let created = self.receipt().read().unwrap_or_default();
         let is_alone =
             config.get(table).and_then(Value::as_object).is_some_and(|servers| servers.len() == 1);
-        let drops_table = is_alone && [CREATED_FILE, CREATED_TABLE].contains(&&*created);
-        let edited = self.syntax().remove(&text, table, (!drops_table).then_some(self.name()))?;
-        if created == CREATED_FILE && ["", "{}"].contains(&edited.trim()) {
-            fs::remove(&fs::resolve(&self.path))?;
-        } else {
-            self.write(&edited)?;
+        let edited =
+            self.syntax().remove(&text, table, self.name(), is_alone && !created.is_empty());
+        let edited = edited.map_err(|error| self.unreadable(error))?;
+        match (&*created, edited.trim()) {
+            (CREATED_FILE, "" | "{}") => {
+                fs::remove(&fs::resolve(&self.path))?;
+                // An agent's own folder goes too, if that leaves it empty.
+                let folder = self.path.with_file_name("");
+                if folder.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"."))
+                {
+                    let _ = std::fs::remove_dir(folder);
+                }
+            }
+            (CREATED_CONTENT, "{}") => self.write("")?,
+            _ => self.write(&edited)?,
         }
         self.receipt().discard();
         Ok(true)
@@ -152,13 +171,14 @@ impl<'a> Registration<'a> {
     fn write(&self, text: &str) -> Result<()> {
         let is_read_only = self.path.metadata().is_ok_and(|file| file.permissions().readonly());
         if is_read_only {
-            let entry = Value::Object(self.entry(self.site.profile.program()));
+            let entry = self.syntax().set(
+                "",
+                self.agent.native.table,
+                self.name(),
+                &self.entry(super::Project::COMMAND),
+            )?;
             return Err(Error::failed(format!("{} is read-only", self.path.display())).hint(
-                format!(
-                    "make it writable, or edit it yourself; our `{}.{}` is {entry}",
-                    self.agent.native.table,
-                    self.name()
-                ),
+                format!("make it writable, or add or remove this yourself:\n{}", entry.trim_end()),
             ));
         }
         fs::replace_with(&self.path, self.new_mode, |file| file.write_all(text.as_bytes()))

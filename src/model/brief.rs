@@ -160,10 +160,19 @@ pub fn without_imports(prompt: &str) -> String {
     escaped
 }
 
-/// Joins the sections that have text, with an empty line between them.
+/// Joins the sections that have text, each as it is, with an empty line between them.
 pub fn join<'a>(sections: impl IntoIterator<Item = &'a str>) -> String {
-    let sections = sections.into_iter().map(str::trim_end).filter(|section| !section.is_empty());
-    sections.collect::<Vec<_>>().join("\n\n")
+    let sections = sections.into_iter().filter(|section| !section.trim().is_empty());
+    sections.fold(String::new(), |joined, section| {
+        let gap = if joined.is_empty() {
+            ""
+        } else if joined.ends_with('\n') {
+            "\n"
+        } else {
+            "\n\n"
+        };
+        joined + gap + section
+    })
 }
 
 #[cfg(test)]

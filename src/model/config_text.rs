@@ -2,11 +2,9 @@
 
 use std::path::Path;
 
-use serde::Serialize;
 use serde_json::{Map, Value};
-use toml_edit::{DocumentMut, Item, Table};
 
-use super::json_text;
+use super::{json_text, toml_text};
 use crate::error::{Error, Result};
 
 const BOM: char = '\u{feff}';
@@ -30,8 +28,7 @@ impl Syntax {
         let text = text.trim_start_matches(BOM);
         let value = match self {
             Self::Json => json_text::parse(text)?.unwrap_or(Value::Object(Map::new())),
-            Self::Toml => toml_edit::de::from_document(toml_tree(text)?)
-                .map_err(|error| Error::invalid(error.message()))?,
+            Self::Toml => toml_text::parse(text)?,
         };
         match value {
             Value::Object(fields) => Ok(fields),
@@ -41,56 +38,75 @@ impl Syntax {
 
     /// Sets the given keys of `table.name`. Other keys of that entry stay.
     pub fn set(self, text: &str, table: &str, name: &str, entry: &Entry) -> Result<String> {
-        let misshapen = || {
-            Error::invalid(format!(
+        let before = Value::Object(self.parse(text)?);
+        if ![&before[table], &before[table][name]]
+            .iter()
+            .all(|value| value.is_object() || value.is_null())
+        {
+            return Err(Error::invalid(format!(
                 "`{table}.{name}` cannot be set, as something on the way is not a table"
-            ))
-        };
-        keeping_conventions(text, |text| match self {
+            )));
+        }
+        let mut merged = before[table][name].as_object().cloned().unwrap_or_default();
+        merged.extend(entry.clone());
+        if before[table][name].as_object() == Some(&merged) {
+            return Ok(text.to_owned());
+        }
+
+        let edited = keeping_conventions(text, |text| match self {
             Self::Json => entry.iter().try_fold(text.to_owned(), |text, (key, value)| {
                 json_text::set(&text, &[table, name, key], value)
             }),
             Self::Toml => {
-                let mut document = toml_tree(text)?;
-                let mut headless = Table::new();
-                headless.set_implicit(true);
-                let outer = document.entry(table).or_insert(headless.into());
-                let empty = if outer.is_inline_table() {
-                    toml_edit::value(toml_edit::InlineTable::new())
-                } else {
-                    toml_edit::table()
-                };
-                let target = outer
-                    .as_table_like_mut()
-                    .and_then(|outer| outer.entry(name).or_insert(empty).as_table_like_mut());
-                let target = target.ok_or_else(misshapen)?;
-                for (key, value) in entry {
-                    let value = value.serialize(toml_edit::ser::ValueSerializer::new());
-                    *target.entry(key).or_insert(Item::None) =
-                        value.map_err(|error| Error::failed(error.to_string()))?.into();
-                }
-                Ok(document.to_string())
+                toml_text::append(&toml_text::remove(text, table, name)?, table, name, &merged)
             }
-        })
+        })?;
+        self.checked(edited, before, table, name, Some(&Value::Object(merged)))
     }
 
-    /// Removes `table.name`, or with no `name` the whole table.
-    pub fn remove(self, text: &str, table: &str, name: Option<&str>) -> Result<String> {
-        keeping_conventions(text, |text| match self {
-            Self::Json => json_text::remove(text, &Vec::from_iter([table].into_iter().chain(name))),
-            Self::Toml => {
-                let mut document = toml_tree(text)?;
-                match name {
-                    Some(name) => document
-                        .get_mut(table)
-                        .and_then(Item::as_table_like_mut)
-                        .and_then(|table| table.remove(name)),
-                    None => document.remove(table),
-                };
-                Ok(document.to_string())
-            }
-        })
+    /// Removes `table.name`, and with `also_table` the table, which then has to be empty.
+    pub fn remove(self, text: &str, table: &str, name: &str, also_table: bool) -> Result<String> {
+        let edited = keeping_conventions(text, |text| match self {
+            Self::Json => json_text::remove(text, &[table, name][..if also_table { 1 } else { 2 }]),
+            // A table that we made has no header of its own.
+            Self::Toml => toml_text::remove(text, table, name),
+        })?;
+        self.checked(edited, Value::Object(self.parse(text)?), table, name, None)
     }
+
+    /// The file is someone else's, so we prove that the splice changed our entry and nothing more.
+    fn checked(
+        self,
+        edited: String,
+        before: Value,
+        table: &str,
+        name: &str,
+        entry: Option<&Value>,
+    ) -> Result<String> {
+        let split = |mut config: Value| {
+            let mut others = config
+                .as_object_mut()
+                .and_then(|config| config.remove(table))
+                .and_then(|others| others.as_object().cloned())
+                .unwrap_or_default();
+            (others.remove(name), others, config)
+        };
+        let (_, others, rest) = split(before);
+        match self.parse(&edited).map(Value::Object).map(split) {
+            Ok(after) if after == (entry.cloned(), others, rest) => Ok(edited),
+            _ => Err(Error::invalid(format!(
+                "`{table}.{name}` is written in a form that we cannot edit"
+            ))),
+        }
+    }
+}
+
+/// Sets a top-level key of a JSON file, or with no value removes it.
+pub fn set_json_field(text: &str, key: &str, value: Option<&str>) -> Result<String> {
+    keeping_conventions(text, |text| match value {
+        Some(value) => json_text::set(text, &[key], &value.into()),
+        None => json_text::remove(text, &[key]),
+    })
 }
 
 /// Runs `edit` on plain text, and then puts back the file's byte-order mark and line endings.
@@ -104,13 +120,6 @@ fn keeping_conventions(text: &str, edit: impl FnOnce(&str) -> Result<String>) ->
     }
     let mark = &text[..text.len() - body.len()];
     Ok(mark.to_owned() + &if is_crlf { edited.replace('\n', "\r\n") } else { edited })
-}
-
-pub fn toml_tree(text: &str) -> Result<DocumentMut> {
-    text.parse().map_err(|error: toml_edit::TomlError| {
-        let before = error.span().and_then(|span| text.get(..span.start)).unwrap_or_default();
-        Error::invalid(error.message()).within(format!("line {}", before.matches('\n').count() + 1))
-    })
 }
 
 #[cfg(test)]
@@ -134,7 +143,7 @@ mod tests {
         assert_eq!(Value::Object(syntax.parse(&edited).unwrap()), expected);
         assert_eq!(set(&edited), edited);
         assert_eq!(
-            syntax.remove(&edited, "servers", had_table.then_some("ours")).unwrap(),
+            syntax.remove(&edited, "servers", "ours", !had_table).unwrap(),
             text,
             "from:\n{edited}"
         );
@@ -163,9 +172,20 @@ mod tests {
             "servers = { a = { b = 1 } }\n",
             "servers.a.b = 1\n",
             "[servers]\n",
+            "servers = {}\n",
+            "a.x = 1\nb = 2\r\na.y = 3\n",
         ] {
             check(Syntax::Toml, text);
         }
+    }
+
+    #[test]
+    fn removing_an_entry_keeps_the_comments_around_it() {
+        let text = "a = 1\n# b = 2\n[servers.ours]\n# mine\nx = [\n1]\ny.z = 2\n[other]\n[servers.ours.env]\nK = 'v'\n# end\n";
+        assert_eq!(
+            Syntax::Toml.remove(text, "servers", "ours", true).unwrap(),
+            "a = 1\n# b = 2\n# mine\n[other]\n# end\n"
+        );
     }
 
     #[test]

@@ -2,8 +2,11 @@
 
 pub mod brief;
 pub mod config_text;
+pub mod cybo;
+pub mod event;
 mod json_text;
 pub mod limits;
+pub mod mask;
 pub mod memory;
 pub mod models;
 pub mod name;
@@ -16,6 +19,7 @@ pub mod skill_md;
 pub mod source;
 pub mod terms;
 pub mod text;
+pub mod toml_text;
 pub mod tool;
 pub mod workspace;
 

@@ -2,6 +2,7 @@
 //!
 //! The SQL is the subset that SQLite and PostgreSQL share.
 
+pub mod cybos;
 pub mod health;
 pub mod memory;
 pub mod roles;

@@ -5,6 +5,7 @@ use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
 
 use crate::error::{Error, Result};
+use crate::model::mask::Secrets;
 
 /// Names a workspace outright.
 pub const WORKSPACE: &str = "CYBORGY_WORKSPACE";
@@ -56,14 +57,10 @@ impl Env {
             .map_or_else(|| Ok(self.user_home()?.join(default).components().collect()), Ok)
     }
 
-    /// Hides the values of variables whose names suggest a secret.
-    pub fn mask_secrets(&self, text: &str) -> String {
-        const SIGNS: [&str; 6] = ["KEY", "TOKEN", "SECRET", "PASSW", "CREDENTIAL", "AUTH"];
-        let names =
-            self.names().filter(|name| SIGNS.iter().any(|sign| name.to_uppercase().contains(sign)));
-        // A short value is a switch such as `true`.
-        let secrets = names.filter_map(|name| self.text(name)).filter(|value| value.len() >= 6);
-        secrets.fold(text.to_owned(), |text, secret| text.replace(&secret, "[hidden]"))
+    pub fn secrets(&self) -> Secrets {
+        Secrets::among(
+            self.vars.iter().filter_map(|(name, value)| Some((name.to_str()?, value.to_str()?))),
+        )
     }
 
     pub fn names(&self) -> impl Iterator<Item = &str> {

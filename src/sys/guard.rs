@@ -44,6 +44,18 @@ impl Drop for Guarded {
     }
 }
 
+/// Says why a program ended, with the line of its stderr that tells most.
+pub fn describe_exit(code: Option<i32>, stderr: &str) -> String {
+    let mut lines = stderr.lines().map(str::trim).filter(|line| !line.is_empty());
+    let cause =
+        lines.clone().find(|line| line.to_lowercase().contains("error")).or(lines.next_back());
+    format!(
+        "it exited with code {}{}",
+        code.unwrap_or(-1),
+        cause.map(|line| format!(": {line}")).unwrap_or_default()
+    )
+}
+
 /// The guard's `main`, given its parent's pid and the command. It answers the program's exit code.
 pub fn run(args: &[OsString]) -> Result<u8> {
     let [parent, program, args @ ..] = args else {

@@ -92,3 +92,29 @@ fn a_launch_inside_another_uses_the_real_home() {
     launch(&world, ":");
     assert_eq!(world.read(LOGIN), "token\n");
 }
+
+#[test]
+fn an_extension_is_installed_and_removed_whole() {
+    let world = world();
+    launch(
+        &world,
+        "mkdir -p extensions/e/bin extensions/e/empty; cd extensions/e; echo x >uv.lock; ln -s ../uv.lock bin/l",
+    );
+    world.ok("cyborgy gemini mcp list");
+    assert_eq!(world.read("home/.gemini/extensions/e/bin/l"), "x\n");
+    assert!(world.path("home/.gemini/extensions/e/empty").is_dir());
+
+    launch(&world, "rm extensions/e");
+    world.ok("cyborgy gemini --version");
+    assert!(!world.path("home/.gemini/extensions/e").exists());
+}
+
+#[test]
+fn installing_the_server_first_takes_in_waiting_settings() {
+    let world = world();
+    world.install_binary();
+    launch(&world, r#"echo '{"mine": 1}' >settings.json"#);
+    world.ok("cyborgy mcp install --target gemini");
+    let settings = launch(&world, "cat settings.json");
+    assert!(settings.contains("\"mine\"") && settings.contains("mcpServers"));
+}

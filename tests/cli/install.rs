@@ -143,3 +143,26 @@ fn writers_at_once_lose_nothing_and_a_reader_never_sees_half() {
         assert_eq!(rounds, [(true, 2), (true, 0), (true, 2)]);
     });
 }
+
+#[test]
+fn our_entry_is_found_in_whichever_file_has_it() {
+    let world = installed();
+    world.write("home/.config/opencode/opencode.json", "");
+    world.ok("cyborgy mcp install --target opencode");
+    world.write("home/.config/opencode/opencode.jsonc", "{}");
+    assert_eq!(world.json("cyborgy mcp uninstall --target opencode")["changed"], true);
+    assert_eq!(world.read("home/.config/opencode/opencode.json"), "");
+}
+
+#[test]
+fn an_agent_whose_config_is_read_only_still_starts() {
+    let world = World::new();
+    world.stand_in("grok");
+    fs::set_permissions(world.write("home/.grok/config.toml", ""), Permissions::from_mode(0o444))
+        .unwrap();
+    let warning = world.run("cyborgy grok").succeeded().stderr;
+    assert!(
+        warning.contains("starts without memory") && warning.contains("[mcp_servers.cyborgy]"),
+        "{warning}"
+    );
+}

@@ -13,7 +13,9 @@ macro_rules! assert_output {
     };
 }
 
+mod cybo;
 mod doctor;
+mod driver;
 mod entry_points;
 mod gemini_home;
 mod install;

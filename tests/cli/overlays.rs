@@ -51,7 +51,8 @@ fn concurrent_launches_each_get_their_own_role() {
             scope.spawn(move || {
                 let ran = command.env("STAND_IN", read).run().succeeded();
                 assert!(
-                    ran.stdout.ends_with(&format!("Be number {role}.skill-{role}\nrole-{role}\n")),
+                    ran.stdout
+                        .ends_with(&format!("Be number {role}.\nskill-{role}\nrole-{role}\n")),
                     "{ran}"
                 );
             });

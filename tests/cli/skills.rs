@@ -18,7 +18,7 @@ fn active(world: &World) -> Vec<String> {
 
 /// Where agents find the skills.
 fn overlay(world: &World) -> String {
-    world.column("cyborgy workspace sync --target claude", "plugin").concat() + "/skills"
+    world.ok("cyborgy workspace sync") + "/skills"
 }
 
 #[test]

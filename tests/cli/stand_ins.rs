@@ -125,6 +125,10 @@ fn a_launch_inside_another_does_not_get_both_roles() {
         world.ok("cyborgy roles create inner");
         let nest = format!("STAND_IN='echo; echo ${variable}' cyborgy --role inner {agent}");
         let ran = world.line(&format!("cyborgy {agent}")).env("STAND_IN", nest).run().succeeded();
-        assert_eq!(ran.stdout.lines().last().unwrap().matches("/overlays/").count(), 1, "{ran}");
+        assert_eq!(
+            ran.stdout.lines().last().unwrap().matches("/overlays/launch-").count(),
+            1,
+            "{ran}"
+        );
     }
 }

@@ -1,10 +1,8 @@
 //! `cyborgy models list` and `usage`, against scripts that answer, hang or garble.
 
 use std::process::Stdio;
-use std::thread::sleep;
-use std::time::Duration;
 
-use rig::World;
+use rig::{World, eventually};
 use serde_json::{Value, json};
 
 /// Ignores signals, and leaves a descendant in a session of its own.
@@ -23,15 +21,6 @@ fn interactive(on_command: &str) -> String {
 
 fn catalog(world: &World, args: &str) -> Value {
     world.json(&format!("cyborgy models list {args}"))["catalogs"][0].take()
-}
-
-fn eventually(condition: impl Fn() -> bool) -> bool {
-    (0..3000).any(|_| {
-        condition() || {
-            sleep(Duration::from_millis(10));
-            false
-        }
-    })
 }
 
 #[test]

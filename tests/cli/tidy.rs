@@ -10,7 +10,7 @@ const LAYERS: [&[&str]; 10] = [
     &["main", "lib"],
     &["cli"],
     &["mcp"],
-    &["launch"],
+    &["launch", "cybo"],
     &["backend", "agent", "skills"],
     &["ops"],
     &["store"],
@@ -28,7 +28,11 @@ const CONFINED: [(&str, &[&str], &str); 8] = [
     ("std::env::", &["lib", "sys"], "the environment is read once"),
     ("io::stdout", &["cli"], "only the command line prints"),
     ("io::stderr", &["lib", "cli"], "only the command line prints"),
-    ("std::fs", &["cli", "launch", "skills", "agent", "store", "sys"], "the model does no I/O"),
+    (
+        "std::fs",
+        &["cli", "launch", "cybo", "skills", "agent", "store", "sys"],
+        "the model does no I/O",
+    ),
 ];
 
 /// Each source file's top-level module, path and text.

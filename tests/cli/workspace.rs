@@ -97,7 +97,7 @@ fn sync_builds_overlays_outside_the_project() {
     Role       none
     Skills     pdf (workspace)
     ");
-    let plugin = world.column("cyborgy workspace sync --target codex", "plugin").concat();
+    let plugin = world.ok("cyborgy workspace sync");
     assert!(world.read(format!("{plugin}/skills/pdf/SKILL.md")).contains("The steps of pdf."));
     assert!(rig::snapshot_tree(&world.cwd).is_empty());
 }

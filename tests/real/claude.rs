@@ -50,7 +50,7 @@ fn the_users_own_setup_stays_in_force() {
 fn a_skill_and_its_files_load_without_asking() {
     let (world, model) = real_world();
     furnish(&world);
-    let plugin = world.column("cyborgy workspace sync --target claude", "plugin").concat();
+    let plugin = world.ok("cyborgy workspace sync");
     model.script([
         Step::call("Skill", json!({"skill": "cyborgy-workspace:release"})),
         Step::call("Read", json!({"file_path": format!("{plugin}/skills/release/checklist.md")})),
@@ -77,8 +77,7 @@ fn every_listed_skill_keeps_its_description() {
         );
     }
     world.ok("cyborgy skills install ../library");
-    let listed =
-        world.json("cyborgy workspace sync --target claude")[0]["listed_skills"].as_u64().unwrap();
+    let listed = world.json("cyborgy workspace sync")["listed_skills"].as_u64().unwrap();
 
     // This model has the smallest budget for skills.
     world.ok("cyborgy claude -p hello --model claude-haiku-4-5");

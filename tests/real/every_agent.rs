@@ -1,13 +1,13 @@
 //! The same scenarios, on each real agent.
 
-use rig::{Model, Step, World};
+use rig::{Model, Step, World, snapshot_tree};
 use serde_json::{Value, json};
 
 use crate::{furnish, real_world};
 
 const NOTE: &str = "Migrations run through migrate_db";
 
-struct Case {
+pub struct Case {
     agent: &'static str,
     /// The arguments for one turn without a terminal.
     headless: &'static str,
@@ -69,8 +69,15 @@ const PI: Case = Case {
     approval: "--approve",
 };
 
+pub fn case(agent: &str) -> Case {
+    [CLAUDE, CODEX, GEMINI, OPENCODE, COPILOT, GROK, PI]
+        .into_iter()
+        .find(|case| case.agent == agent)
+        .unwrap()
+}
+
 impl Case {
-    fn call(&self, tool: &str, input: Value) -> Step {
+    pub fn call(&self, tool: &str, input: Value) -> Step {
         let name = format!("{}{tool}", self.tool_prefix);
         match self.agent {
             "grok" => Step::call("use_tool", json!({"tool_name": name, "tool_input": input})),
@@ -80,7 +87,13 @@ impl Case {
 
     /// Runs a turn in which the model recalls the note, which nothing else has told it.
     #[track_caller]
-    fn recalls(&self, world: &World, model: &Model, line: &str, then: Option<Step>) {
+    fn recalls(
+        &self,
+        world: &World,
+        model: &Model,
+        line: &str,
+        then: impl IntoIterator<Item = Step>,
+    ) {
         model.script([self.call("recall", json!({"query": "migration"}))].into_iter().chain(then));
         world.ok(line);
         model.assert_received(&[NOTE]);
@@ -100,15 +113,15 @@ fn gets_the_workspace(case: &Case, (world, model): (World, Model)) {
     remember_note(&world);
     world.write(&format!("home/{}", case.own_instructions), "USERS_INSTRUCTIONS");
 
-    let remember = case.call("remember", json!({"text": "learned"}));
-    case.recalls(
-        &world,
-        &model,
-        &format!("cyborgy {} {}", case.agent, case.headless),
-        Some(remember),
-    );
+    let before = snapshot_tree(&world.cwd);
+    let steps = [
+        case.call("remember", json!({"text": "learned"})),
+        case.call("load_skill", json!({"name": "release", "file": "checklist.md"})),
+    ];
+    case.recalls(&world, &model, &format!("cyborgy {} {}", case.agent, case.headless), steps);
     model.assert_received(&[
         "OUR_SKILL_DESCRIPTION",
+        "OUR_SKILL_FILE",
         "OUR_ROLE_INSTRUCTIONS",
         "USERS_INSTRUCTIONS",
         "Call `recall` before",
@@ -117,6 +130,10 @@ fn gets_the_workspace(case: &Case, (world, model): (World, Model)) {
     ]);
     assert!(!model.received("An app."), "a note pulled a file into the prompt");
     assert_eq!(world.column("cyborgy memory search learned", "agent"), [case.agent]);
+    let mut after = snapshot_tree(&world.cwd);
+    // OpenCode writes this by itself.
+    after.remove(std::path::Path::new(".git/opencode"));
+    assert_eq!(after.keys().collect::<Vec<_>>(), before.keys().collect::<Vec<_>>());
     assert_eq!(world.ok("git status --ignored --porcelain"), "");
 }
 
@@ -223,4 +240,26 @@ fn subcommands_and_versions_are_the_agents_own() {
     {
         assert_eq!(world.ok(&format!("cyborgy {line}")), world.ok(line));
     }
+}
+
+#[test]
+fn opencode_reads_a_skills_files_and_keeps_the_users_denials() {
+    let (world, model) = real_world();
+    furnish(&world);
+    world.write(
+        "app/opencode.json",
+        json!({"permission": {"external_directory": "deny", "bash": "deny"}}).to_string(),
+    );
+    let read = |path: &str| Step::call("read", json!({"filePath": path}));
+    let checklist = world.ok("cyborgy workspace sync") + "/skills/release/checklist.md";
+    model.script([
+        read(&checklist),
+        read(world.write("outside.txt", "OUTSIDE_TEXT").to_str().unwrap()),
+    ]);
+    assert_eq!(world.ok("cyborgy opencode run hello"), "Done.");
+    assert!(model.received("OUR_SKILL_FILE") && !model.received("OUTSIDE_TEXT"));
+
+    world.ok("cybo init --engine opencode");
+    model.script([Step::call("bash", json!({"command": "true", "description": "Run it"}))]);
+    assert!(!world.ok("cybo --json go").contains("approval_request"));
 }

@@ -19,6 +19,16 @@ fn the_users_policies_extensions_and_skills_stay_in_force() {
     world.write("home/.gemini/extensions/mine/GEMINI.md", "USERS_EXTENSION");
     world.write_skill("home/.agents/skills/own", "USERS_SKILL");
 
+    world.write("home/.gemini/GEMINI.md", "@./rules/a.md and `@./code.md` @../outside.md");
+    world.write("home/.gemini/rules/a.md", "@b.md");
+    for (file, text) in [
+        (".gemini/rules/b.md", "USERS_IMPORT"),
+        (".gemini/code.md", "NO_IMPORT"),
+        ("outside.md", "NO_IMPORT"),
+    ] {
+        world.write(&format!("home/{file}"), text);
+    }
+
     model.script([
         Step::call("activate_skill", json!({"name": "release"})),
         Step::call("activate_skill", json!({"name": "own"})),
@@ -26,12 +36,22 @@ fn the_users_policies_extensions_and_skills_stay_in_force() {
     world.ok("cyborgy gemini -e mine -p hello");
     model.assert_received(&[
         "USERS_EXTENSION",
+        "USERS_IMPORT",
         "USERS_SKILL",
         "mcp_cyborgy_recall",
         "The steps of release.",
     ]);
     assert!(!model.received("mcp_cyborgy_forget"), "our approval beat the user's rule");
     assert!(!model.received("The steps of own."), "we approved a skill that is not ours");
+    assert!(!model.received("NO_IMPORT"));
+
+    model.script([]);
+    world.ok("cyborgy gemini -e none --approval-mode plan -p hello");
+    assert!(
+        model.received("OUR_ROLE_INSTRUCTIONS")
+            && !model.received("USERS_EXTENSION")
+            && !model.received("mcp_cyborgy_remember")
+    );
 }
 
 #[test]

@@ -4,6 +4,8 @@
 
 mod claude;
 mod codex;
+mod cybo;
+mod driver;
 mod every_agent;
 mod gemini;
 mod git;

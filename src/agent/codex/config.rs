@@ -10,7 +10,7 @@ use toml_edit::DocumentMut;
 
 use crate::agent::Args;
 use crate::error::{Error, Result};
-use crate::model::{config_text, limits};
+use crate::model::{limits, toml_text};
 use crate::sys::env::Env;
 use crate::sys::fs;
 use crate::sys::git::Repository;
@@ -94,7 +94,7 @@ fn load(path: &Path) -> Result<Option<DocumentMut>> {
     let unreadable = |error: Error| {
         error.within(path.display()).hint("correct it: Codex cannot read this file either")
     };
-    config_text::toml_tree(&text).map(Some).map_err(unreadable)
+    toml_text::tree(&text).map(|tree| Some(tree.into_mut())).map_err(unreadable)
 }
 
 /// `key=value`, where a value that is not TOML is a string.

@@ -5,7 +5,9 @@ mod probes;
 
 use toml_edit::{Array, Value};
 
+use super::driver::Driver;
 use super::native::Native;
+use super::protocol::AppServer;
 use super::{ARGUMENT_LIMIT, Agent, Args, Invocation, Kit, ModelSource, SourceKind, UsageSource};
 use crate::error::Result;
 use crate::model::skill::Files;
@@ -39,6 +41,13 @@ pub static AGENT: Agent = Agent {
     ],
     folder_options: &["-C", "--cd"],
     equip,
+    driver: Driver {
+        args: |_| Ok(vec!["app-server".to_owned()]),
+        unset: &[],
+        protocol: AppServer::start,
+        reclassify: Driver::AS_REPORTED,
+        providers: &["codex", "openai", "openai-codex"],
+    },
     native: Native {
         user_config: |env| Ok(vec![config::home(env)?.join("config.toml")]),
         project_config: &[".codex/config.toml"],
@@ -46,6 +55,7 @@ pub static AGENT: Agent = Agent {
         table: "mcp_servers",
         entry,
         needs_entry: false,
+        settle: None,
     },
     models: &[ModelSource {
         label: "codex debug models",

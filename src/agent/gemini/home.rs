@@ -1,33 +1,39 @@
 //! A substitute home for one launch of Gemini: links to all that the real home has, and our extension.
 //!
-//! Most writes follow the links. But Gemini also creates files, and replaces links by renaming over
-//! them; a login is such a file. Each launch copies those to the real home before it builds its own,
-//! and a substitute is removed only once that has worked and its launch is gone.
+//! Most writes follow the links. But Gemini also creates files, replaces links by renaming over them,
+//! and removes links; logging in and out are among those. [`settle`] repeats that in the real home,
+//! and removes a substitute only once that has worked and its launch is gone.
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::os::unix::fs::{MetadataExt, symlink};
 use std::path::{Path, PathBuf};
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
-use walkdir::WalkDir;
+use walkdir::{DirEntry, WalkDir};
 
 use crate::agent::PLUGIN_NAME;
 use crate::error::{IoContext, Result};
+use crate::sys::dirs::Dirs;
 use crate::sys::env::Env;
 use crate::sys::fs::{create_private_dir, entries, lock_dir, modified, remove, replace_with};
 use crate::sys::process::ProcessId;
 
 pub const VARIABLE: &str = "GEMINI_CLI_HOME";
 
+const HOMES: &str = "gemini/homes";
+/// Where a file goes that lost a conflict, or that Gemini deleted.
+const ATTIC: &str = "gemini/superseded";
+
+const EXTENSIONS: &str = ".gemini/extensions";
 /// The folders that are the substitute's own, so that it can have one more extension.
-const OWN_FOLDERS: [&str; 3] = ["", ".gemini", ".gemini/extensions"];
+const OWN_FOLDERS: [&str; 3] = ["", ".gemini", EXTENSIONS];
 /// Made in the real home first, so that sessions go straight there.
 const BUSY_FOLDERS: [&str; 2] = [".gemini/tmp", ".gemini/history"];
-/// A link to the real home. It is made last and removed first, and its time is the launch's.
+/// A link to the real home. It is made last and removed first.
 const ORIGIN: &str = ".cyborgy-real-home";
-/// Logging out removes the link to this file, and has to reach the real one.
-const LOGIN: &str = ".gemini/oauth_creds.json";
-const HAD_LOGIN: &str = ".cyborgy-had-login";
+/// The names whose removal has to reach the real home. Its time is when the two last agreed.
+const SHARED: &str = ".cyborgy-shared";
 
 /// The home that Gemini would use without us, also when we run inside a launch of it.
 pub fn real(env: &Env) -> Result<PathBuf> {
@@ -35,108 +41,187 @@ pub fn real(env: &Env) -> Result<PathBuf> {
     Ok(home.join(ORIGIN).read_link().unwrap_or(home))
 }
 
-pub struct SubstituteHome {
-    pub path: PathBuf,
+pub fn create(dirs: &Dirs, real: &Path, extension: &Path) -> Result<PathBuf> {
+    let homes = dirs.data.join(HOMES);
+    let _lock = lock_dir(&homes)?;
+    let home = tempfile::TempDir::with_prefix_in(format!("{}.", ProcessId::current()?), &homes)
+        .cannot("write in", &homes)?
+        .keep();
+    BUSY_FOLDERS.iter().try_for_each(|folder| create_private_dir(&real.join(folder)))?;
+    create_private_dir(&home.join(EXTENSIONS))?;
+
+    let link = |target: &Path, name: &Path| {
+        symlink(target, home.join(name)).cannot("create", &home.join(name))
+    };
+    let ours = Path::new(EXTENSIONS).join(PLUGIN_NAME);
+    for target in OWN_FOLDERS.iter().flat_map(|folder| entries(&real.join(folder))) {
+        let name = target.strip_prefix(real).unwrap_or(&target);
+        if name != ours && !OWN_FOLDERS.iter().any(|folder| name == Path::new(folder)) {
+            link(&target, name)?;
+        }
+    }
+    link(extension, &ours)?;
+    record_agreement(&home, SystemTime::now())?;
+    link(real, Path::new(ORIGIN)).map(|()| home)
 }
 
-impl SubstituteHome {
-    pub fn create(data: &Path, real: &Path, extension: &Path) -> Result<Self> {
-        let (homes, attic) = (data.join("gemini/homes"), data.join("gemini/superseded"));
-        let _lock = lock_dir(&homes)?;
-        let us = ProcessId::current()?;
-        let path = homes.join(us.to_string());
-        for home in entries(&homes).into_iter().map(|path| Self { path }) {
-            // One with our own name is from before an exec.
-            let is_over = home.path == path || !us.believes_alive(&home.path);
-            // A home that could not be emptied stays, and the next launch tries again.
-            match home.carry_back(&attic) {
-                Ok(()) if is_over => {
-                    let _ = fs::remove_file(home.path.join(ORIGIN));
-                    remove(&home.path)?;
-                }
-                Ok(()) => {}
-                Err(error) if is_over => return Err(error),
-                // Its files come and go as we read them.
-                Err(error) => tracing::warn!(%error, "cannot copy from a running Gemini's home"),
+/// Brings the real home up to date with every substitute, and answers what the user should know.
+pub fn settle(dirs: &Dirs) -> Vec<String> {
+    let homes = dirs.data.join(HOMES);
+    let mut news = Vec::new();
+    if !homes.is_dir() {
+        return news;
+    }
+    let (Ok(_lock), Ok(us)) = (lock_dir(&homes), ProcessId::current()) else { return news };
+    for home in entries(&homes) {
+        let is_over = !us.believes_alive(&home);
+        let mut settled = match home.join(ORIGIN).read_link() {
+            Ok(real) => {
+                Return { home: &home, real, attic: dirs.data.join(ATTIC), news: &mut news }.run()
             }
+            Err(_) => Ok(()),
+        };
+        if is_over && settled.is_ok() {
+            let _ = fs::remove_file(home.join(ORIGIN));
+            settled = remove(&home);
+        }
+        // In a home that is in use, files come and go as we read them.
+        if let (true, Err(error)) = (is_over, settled) {
+            news.push(format!(
+                "what Gemini wrote stays in {} for now: {}",
+                home.display(),
+                error.message
+            ));
+        }
+    }
+    news
+}
+
+/// The way from one substitute back to the real home.
+struct Return<'a> {
+    home: &'a Path,
+    real: PathBuf,
+    attic: PathBuf,
+    news: &'a mut Vec<String>,
+}
+
+impl Return<'_> {
+    fn run(mut self) -> Result<()> {
+        let (agreed, start) = (modified(&self.home.join(SHARED)), SystemTime::now());
+        let shared = fs::read_to_string(self.home.join(SHARED)).unwrap_or_default();
+        let gemini = self.home.join(".gemini");
+        let is_passing = |entry: &DirEntry| {
+            entry.path().parent() == Some(&gemini)
+                && entry.path().extension().is_some_and(|end| end == "lock" || end == "tmp")
+        };
+        for entry in WalkDir::new(self.home)
+            .min_depth(1)
+            .into_iter()
+            .filter_entry(|entry| !is_passing(entry))
+        {
+            self.carry(entry.cannot("read", self.home)?.path(), agreed, &shared)?;
         }
 
-        BUSY_FOLDERS.iter().try_for_each(|folder| create_private_dir(&real.join(folder)))?;
-        create_private_dir(&path.join(".gemini/extensions"))?;
-        let link = |target: &Path, name: &Path| {
-            symlink(target, path.join(name)).cannot("create", &path.join(name))
-        };
-        let ours = Path::new(".gemini/extensions").join(PLUGIN_NAME);
-        for target in OWN_FOLDERS.iter().flat_map(|folder| entries(&real.join(folder))) {
-            let name = target.strip_prefix(real).unwrap_or(&target);
-            if name != ours && !OWN_FOLDERS.iter().any(|folder| name == Path::new(folder)) {
-                link(&target, name)?;
+        for name in shared.lines().filter(|name| self.home.join(name).symlink_metadata().is_err()) {
+            let deleted = self.real.join(name);
+            if deleted.exists() && modified(&deleted) <= agreed {
+                let shelved = self.shelf(&deleted)?;
+                // A rename fails between file systems; a login has to go all the same.
+                if fs::rename(&deleted, shelved).is_err() && deleted.is_file() {
+                    remove(&deleted)?;
+                }
             }
         }
-        link(extension, &ours)?;
-        if real.join(LOGIN).exists() {
-            link(Path::new(LOGIN), Path::new(HAD_LOGIN))?;
-        }
-        link(real, Path::new(ORIGIN))?;
-        Ok(Self { path })
+        record_agreement(self.home, start)
     }
 
-    /// Copies what Gemini made here to the real home. Where both changed the newer file wins, and
-    /// the other is kept in `attic`.
-    fn carry_back(&self, attic: &Path) -> Result<()> {
-        let origin = self.path.join(ORIGIN);
-        let (Ok(real), Ok(launched)) =
-            (origin.read_link(), origin.symlink_metadata().and_then(|link| link.modified()))
-        else {
+    /// Where both sides changed a file the newer wins, and the other is kept.
+    fn carry(&mut self, made: &Path, agreed: SystemTime, shared: &str) -> Result<()> {
+        let name = made.strip_prefix(self.home).unwrap_or(made);
+        let target = self.real.join(name);
+        let metadata = made.symlink_metadata().cannot("read", made)?;
+        let is_ours = [ORIGIN, SHARED].iter().any(|own| name == Path::new(own))
+            || name == Path::new(EXTENSIONS).join(PLUGIN_NAME);
+        // File times lag the clock by up to a tick.
+        let changed = SystemTime::UNIX_EPOCH
+            + Duration::new(metadata.ctime() as u64, metadata.ctime_nsec() as u32)
+            + Duration::from_millis(20);
+        // A login that was carried once and is gone from the real home must not come back.
+        let was_carried = target.exists() || shared.lines().any(|login| name == Path::new(login));
+        if is_ours || (changed < agreed && was_carried) {
             return Ok(());
-        };
-
-        let is_passing =
-            |name: &Path| name.extension().is_some_and(|end| end == "lock" || end == "tmp");
-        for entry in
-            WalkDir::new(&self.path).into_iter().filter_entry(|entry| !is_passing(entry.path()))
-        {
-            let entry = entry.cannot("read", &self.path)?;
-            let (made, name) =
-                (entry.path(), entry.path().strip_prefix(&self.path).unwrap_or(entry.path()));
-            let target = real.join(name);
-            if !entry.file_type().is_file() || fs::read(made).ok() == fs::read(&target).ok() {
-                continue;
-            }
-            if !target.exists() || modified(made) >= modified(&target) {
-                if target.exists() && modified(&target) > launched {
-                    copy(&target, &shelved(attic, &target))?;
-                }
-                // The real file may be read-only, as one that Nix manages is.
-                copy(made, &target).or_else(|_| copy(made, &shelved(attic, made)))?;
-            } else {
-                copy(made, &shelved(attic, made))?;
-            }
         }
 
-        let (had_login, login) = (self.path.join(HAD_LOGIN), real.join(LOGIN));
-        if had_login.is_symlink() && self.path.join(LOGIN).symlink_metadata().is_err() {
-            if login.exists() && modified(&login) <= launched {
-                remove(&login)?;
+        if let Ok(destination) = made.read_link() {
+            if destination != target && target.symlink_metadata().is_err() {
+                symlink(destination, &target).cannot("create", &target)?;
             }
-            remove(&had_login)?;
+        } else if metadata.is_dir() {
+            create_private_dir(&target)?;
+        } else if metadata.is_file() && fs::read(made).ok() != fs::read(&target).ok() {
+            let is_newer = modified(made) >= modified(&target);
+            if is_newer && modified(&target) > agreed {
+                self.shelve(&target)?;
+            }
+            // The real file may be read-only, as one that Nix manages is.
+            if !is_newer || copy(made, &target).is_err() {
+                self.shelve(made)?;
+            }
         }
         Ok(())
     }
+
+    fn shelve(&mut self, file: &Path) -> Result<()> {
+        let shelved = self.shelf(file)?;
+        copy(file, &shelved)?;
+        // Gemini rebuilds its index of projects, and parallel launches often both rewrite it.
+        if !file.ends_with("projects.json") {
+            self.news.push(format!(
+                "Gemini's home had two versions of a file; the other is kept as {}",
+                shelved.display()
+            ));
+        }
+        Ok(())
+    }
+
+    fn shelf(&self, file: &Path) -> Result<PathBuf> {
+        let time = modified(file).duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
+        create_private_dir(&self.attic)?;
+        Ok(self.attic.join(format!(
+            "{}.{}",
+            file.file_name().unwrap_or_default().display(),
+            time.as_nanos()
+        )))
+    }
+}
+
+/// Only logins and extensions: anything else that is missing may be an accident, and comes back.
+fn record_agreement(home: &Path, time: SystemTime) -> Result<()> {
+    let is_login = |path: &PathBuf| {
+        ["cred", "token"]
+            .iter()
+            .any(|word| path.file_name().unwrap_or_default().to_string_lossy().contains(word))
+    };
+    let shared = entries(&home.join(".gemini"))
+        .into_iter()
+        .filter(is_login)
+        .chain(entries(&home.join(EXTENSIONS)));
+    let names: BTreeSet<_> = shared
+        .filter_map(|path| Some(format!("{}\n", path.strip_prefix(home).ok()?.to_str()?)))
+        .collect();
+    let path = home.join(SHARED);
+    let written = fs::write(&path, names.into_iter().collect::<String>())
+        .and_then(|()| fs::File::open(&path)?.set_modified(time));
+    written.cannot("write", &path)
 }
 
 /// Keeps the mode, which guards a login, and the time, by which versions are compared.
 fn copy(from: &Path, to: &Path) -> Result<()> {
-    create_private_dir(to.parent().unwrap_or(to))?;
     let mut source = fs::File::open(from).cannot("read", from)?;
     let original = source.metadata().cannot("read", from)?;
+    create_private_dir(to.parent().unwrap_or(to))?;
     replace_with(to, original.mode(), |file| {
         std::io::copy(&mut source, file)?;
         file.set_modified(original.modified()?)
     })
-}
-
-fn shelved(attic: &Path, file: &Path) -> PathBuf {
-    let time = modified(file).duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
-    attic.join(format!("{}.{}", file.file_name().unwrap_or_default().display(), time.as_millis()))
 }

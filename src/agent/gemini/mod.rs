@@ -2,14 +2,16 @@
 //! finds only in its home; so each launch has a substitute for that.
 
 mod home;
+mod imports;
 
 use std::path::Path;
 
-use serde_json::{Map, json};
+use serde_json::{Map, Value, json};
 
-use self::home::SubstituteHome;
+use super::driver::{Driver, Options};
 use super::native::{Native, plain_entry};
 use super::probe::{Probe, items};
+use super::protocol::Acp;
 use super::{Agent, Args, Invocation, Kit, ModelSource, PLUGIN_NAME, SourceKind, UsageSource};
 use crate::error::{Error, Result};
 use crate::model::models::Model;
@@ -36,6 +38,13 @@ pub static AGENT: Agent = Agent {
     ],
     folder_options: &[],
     equip,
+    driver: Driver {
+        args: driven_args,
+        unset: &[],
+        protocol: Acp::start,
+        reclassify: Driver::AS_REPORTED,
+        providers: &["gemini", "google", "google-vertex"],
+    },
     native: Native {
         user_config: |env| Ok(vec![home::real(env)?.join(".gemini/settings.json")]),
         project_config: &[".gemini/settings.json"],
@@ -43,6 +52,7 @@ pub static AGENT: Agent = Agent {
         table: "mcpServers",
         entry: plain_entry,
         needs_entry: false,
+        settle: Some(home::settle),
     },
     models: &[ModelSource {
         label: "gemini --list-models",
@@ -52,7 +62,9 @@ pub static AGENT: Agent = Agent {
     usage: Some(UsageSource { label: "the /model screen", read: usage }),
 };
 
-fn equip(kit: &Kit<'_>, args: Args) -> Result<Invocation> {
+const EXTENSIONS: [&str; 2] = ["-e", "--extensions"];
+
+fn equip(kit: &Kit<'_>, mut args: Args) -> Result<Invocation> {
     let real_home = home::real(kit.env)?;
     // Gemini withholds variables with secret-looking names, unless the entry asks for them.
     let env: Map<_, _> = kit
@@ -63,10 +75,14 @@ fn equip(kit: &Kit<'_>, args: Args) -> Result<Invocation> {
         .collect();
     let server = json!({"command": kit.mcp.command, "args": kit.mcp.args, "env": env});
     let manifest = json!({"name": PLUGIN_NAME, "version": "1.0.0", "contextFileName": "GEMINI.md", "mcpServers": {kit.mcp.name: server}});
+    let imported = imports::of_global_instructions(&real_home, &settings(&real_home)?);
     let extension = (kit.extend_plugin)(
         Files::default()
             .with("gemini-extension.json", manifest.to_string())
-            .with("GEMINI.md", brief::without_imports(&kit.prompt_beside_plugin()))
+            .with(
+                "GEMINI.md",
+                brief::without_imports(&brief::join([&*imported, &kit.prompt_beside_plugin()])),
+            )
             .with("approvals.toml", approvals(kit)),
     )?;
 
@@ -75,17 +91,27 @@ fn equip(kit: &Kit<'_>, args: Args) -> Result<Invocation> {
     let policies =
         policies.into_iter().flat_map(|users| users.into_iter().chain([approvals.clone()]));
     let mut ours: Vec<_> = policies.map(|path| format!("--policy={path}")).collect();
-    if args.values(&["-e", "--extensions"]).iter().any(|name| name != "none") {
+    // A choice of extensions, even of none, is a choice among the user's own.
+    if !args.values(&EXTENSIONS).is_empty() {
+        args.take(&EXTENSIONS, |name| name.eq_ignore_ascii_case("none"));
         ours.push(format!("--extensions={PLUGIN_NAME}"));
     }
-    let home = SubstituteHome::create(&kit.dirs.data, &real_home, &extension)?;
-    Ok(Invocation::new(ours, args).with_var(home::VARIABLE, home.path))
+    Ok(Invocation::new(ours, args)
+        .with_var(home::VARIABLE, home::create(kit.dirs, &real_home, &extension)?))
 }
 
-/// Without approval, a headless Gemini hides a tool. The lowest priority lets the user's rules win.
+fn settings(base: &Path) -> Result<Value> {
+    fs::read_config(&base.join(".gemini/settings.json")).map(Value::Object)
+}
+
+/// Without approval, a headless Gemini hides a tool. The lowest priority lets the user's rules win,
+/// and plan mode keeps its own.
 fn approvals(kit: &Kit<'_>) -> String {
-    let rule =
-        |subject: String| format!("[[rule]]\n{subject}\ndecision = \"allow\"\npriority = 0\n");
+    let rule = |subject: String| {
+        format!(
+            "[[rule]]\n{subject}\ndecision = \"allow\"\npriority = 0\nmodes = [\"default\", \"autoEdit\"]\n"
+        )
+    };
     let mut rules =
         rule(format!("mcpName = \"{}\"\ntoolName = {}", kit.mcp.name, json!(tool::PRE_APPROVED)));
     let skills: Vec<_> = kit.catalog.offered().map(|skill| skill.name.as_str()).collect();
@@ -105,11 +131,7 @@ fn users_policies(args: &Args, home: &Path, folder: &Path) -> Result<Option<Vec<
         return Ok(Some(Vec::new()));
     }
     let configured = |base: &Path| -> Result<Vec<String>> {
-        let settings = fs::read_config(&base.join(".gemini/settings.json"))?;
-        Ok(settings
-            .get("policyPaths")
-            .into_iter()
-            .flat_map(items)
+        Ok(items(&settings(base)?["policyPaths"])
             .filter_map(|path| Some(path.as_str()?.to_owned()))
             .collect())
     };
@@ -155,4 +177,13 @@ fn usage(probe: &Probe<'_>) -> Result<Vec<Window>> {
         .skip_while(|line| !line.contains("Model usage"))
         .take_while(|line| !line.contains("Esc"));
     Ok(rows.filter_map(|row| Window::from_screen(row, true)).collect())
+}
+
+fn driven_args(options: &Options) -> Result<Vec<String>> {
+    options.refuse_thinking()?;
+    Ok(["--acp", "--approval-mode=default"]
+        .map(str::to_owned)
+        .into_iter()
+        .chain(options.model_flag("--model"))
+        .collect())
 }

@@ -1,30 +1,79 @@
-// Gives PI the prompt and the MCP server that launch.json, beside this file, describes.
+// Gives PI the prompt, the MCP server and the approvals that launch.json, beside this file, describes.
 
 import { spawn } from "node:child_process";
-import { readFileSync } from "node:fs";
+import { existsSync, readFileSync } from "node:fs";
+import { join } from "node:path";
 
 /**
  * @typedef {{ command: string, args: string[] }} Server
- * @typedef {{ name: string, server: Server, prompt: string }} Launch
+ * @typedef {object} Launch
+ * @property {string} name
+ * @property {Server} server
+ * @property {string} prompt
+ * @property {string | null} restoreAppendFrom PI's own folder, if its APPEND_SYSTEM.md was displaced.
+ * @property {boolean} isDriven
+ * @property {boolean} asks
+ * @property {string[]} preApproved
+ * @typedef {{ systemPrompt: string, toolName: string, input: object }} PiEvent
+ * @typedef {object} Context
+ * @property {string} cwd
+ * @property {{ confirm: (title: string, message: string) => Promise<boolean> }} ui
+ * @property {() => boolean} [isProjectTrusted] Absent in 0.73, which trusts every project.
  * @typedef {{ name: string, description: string, inputSchema: object }} Tool
  * @typedef {{ content: { type: "text", text: string }[], isError?: boolean }} ToolResult
  * @typedef {object} Pi The part of PI's extension API that we use.
- * @property {(event: string, handler: (event: { systemPrompt: string }) => unknown) => void} on
+ * @property {(event: string, handler: (event: PiEvent, context: Context) => unknown) => void} on
+ * @property {(name: string, command: object) => void} registerCommand
  * @property {(tool: object) => void} registerTool
  * @property {(name: string, server: Server) => void} [registerMcpServer] Absent in 0.73.
  */
+
+const APPROVAL = "cyborgy-approval";
+const READING_TOOLS = ["read", "grep", "find", "ls"];
 
 /** @param {Pi} pi */
 export default async function (pi) {
   /** @type {Launch} */
   const launch = JSON.parse(readFileSync(new URL("launch.json", import.meta.url), "utf8"));
-  pi.on("before_agent_start", (event) => ({ systemPrompt: `${event.systemPrompt}\n\n${launch.prompt}` }));
+  pi.on("before_agent_start", (event, context) => ({
+    systemPrompt: [event.systemPrompt, usersAppendedPrompt(launch, context), launch.prompt].filter(Boolean).join("\n\n"),
+  }));
+  if (launch.asks) askBeforeActing(pi, launch);
+  if (launch.isDriven) pi.registerCommand(APPROVAL, { description: "Tells Cyborgy that this has loaded", handler() {} });
   if (pi.registerMcpServer) {
     pi.registerMcpServer(launch.name, launch.server);
   } else {
     await bridge(pi, launch);
   }
 }
+
+/**
+ * The file that PI would have appended by itself.
+ * @param {Launch} launch
+ * @param {Context} context
+ */
+function usersAppendedPrompt({ restoreAppendFrom }, context) {
+  if (!restoreAppendFrom) return "";
+  const project = (context.isProjectTrusted?.() ?? true) ? [join(context.cwd, ".pi")] : [];
+  const file = [...project, restoreAppendFrom].map((folder) => join(folder, "APPEND_SYSTEM.md")).find(existsSync);
+  return file ? readFileSync(file, "utf8") : "";
+}
+
+/**
+ * PI has no approvals of its own. In RPC mode, a dialog reaches the driver.
+ * @param {Pi} pi
+ * @param {Launch} launch
+ */
+function askBeforeActing(pi, launch) {
+  const harmless = [...READING_TOOLS, ...launch.preApproved.map((tool) => toolName(launch.name, tool))];
+  pi.on("tool_call", async ({ toolName: tool, input }, context) => {
+    if (harmless.includes(tool) || (await context.ui.confirm(APPROVAL, JSON.stringify({ tool, input })))) return undefined;
+    return { block: true, reason: "The user did not allow this." };
+  });
+}
+
+/** @type {(server: string, tool: string) => string} */
+const toolName = (server, tool) => `mcp__${server.replaceAll("-", "_")}__${tool}`;
 
 /**
  * Registers the server's tools one by one, under the names that a newer PI would give them.
@@ -36,7 +85,7 @@ async function bridge(pi, { name, server }) {
   const { tools } = await request(server, "tools/list", {});
   for (const tool of tools) {
     pi.registerTool({
-      name: `mcp__${name.replaceAll("-", "_")}__${tool.name}`,
+      name: toolName(name, tool.name),
       label: `${name} ${tool.name}`,
       description: tool.description,
       parameters: tool.inputSchema,

@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use super::{Next, Stream};
 use crate::error::{Error, Result};
 use crate::model::limits;
-use crate::sys::guard::Guarded;
+use crate::sys::guard::{self, Guarded};
 
 const STDERR_BYTES: u64 = 1 << 16;
 
@@ -129,11 +129,7 @@ impl Pipe {
         if status.success() {
             return Ok(stderr);
         }
-        let mut lines = stderr.lines().map(str::trim).filter(|line| !line.is_empty());
-        let cause =
-            lines.clone().find(|line| line.to_lowercase().contains("error")).or(lines.next_back());
-        let cause = cause.map(|line| format!(": {line}")).unwrap_or_default();
-        Err(Error::failed(format!("it exited with code {}{cause}", status.code().unwrap_or(-1))))
+        Err(Error::failed(guard::describe_exit(status.code(), &stderr)))
     }
 }
 

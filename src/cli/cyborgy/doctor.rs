@@ -3,12 +3,12 @@
 use std::time::Instant;
 
 use clap::Args;
-use serde::Serialize;
 use serde_json::json;
 
 use super::Timeout;
 use crate::agent::{self, Agent, Framing, Probe};
 use crate::backend::Site;
+use crate::cli::checks::{self, Check, Status};
 use crate::cli::ui::{Format, Ui};
 use crate::error::{Error, IoContext, Kind, Result};
 use crate::launch::Registration;
@@ -24,47 +24,15 @@ pub struct DoctorArgs {
     format: Format,
 }
 
-#[derive(Serialize)]
-struct Check {
-    name: String,
-    status: Status,
-    detail: String,
-    fix: Option<String>,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "lowercase")]
-enum Status {
-    Ok,
-    /// An agent that is not installed, which is no fault.
-    Absent,
-    Failed,
-}
-
-impl Check {
-    /// `fix` is for an error that brings no hint of its own.
-    fn new(name: &str, outcome: Result<String>, fix: &str) -> Self {
-        let (status, detail, fix) = match outcome {
-            Ok(detail) => (Status::Ok, detail, None),
-            Err(error) if error.kind == Kind::AgentMissing => {
-                (Status::Absent, "not installed".to_owned(), error.hint)
-            }
-            Err(error) => {
-                (Status::Failed, error.message, Some(error.hint.unwrap_or_else(|| fix.to_owned())))
-            }
-        };
-        Self { name: name.to_owned(), status, detail, fix }
-    }
-}
-
 pub async fn run(args: DoctorArgs, site: &Site, ui: &Ui) -> Result<()> {
     let survey = args.timeout.survey(site);
-    let mut checks = survey.each(&agent::ALL, |survey, agent| {
-        Check::new(
-            agent.name,
-            survey.version(agent),
-            &format!("reinstall it with `{}`", agent.install),
-        )
+    let mut checks = survey.each(&agent::ALL, |survey, agent| match survey.version(agent) {
+        Err(error) if error.kind == Kind::AgentMissing => {
+            Check::absent(agent.name, "not installed")
+        }
+        version => {
+            Check::new(agent.name, version, &format!("reinstall it with `{}`", agent.install))
+        }
     });
     if checks.iter().all(|check| check.status == Status::Absent) {
         let fix = format!("install one, for example with `{}`", agent::ALL[0].install);
@@ -100,25 +68,7 @@ pub async fn run(args: DoctorArgs, site: &Site, ui: &Ui) -> Result<()> {
         "fix the other failures first; `RUST_LOG=debug cyborgy mcp serve` shows more",
     ));
 
-    ui.show(args.format, &checks, |checks| {
-        ui.table(["CHECK", "STATUS", "DETAIL"], checks.iter().map(|check| row(check, ui)), "")
-    })?;
-    match checks.iter().filter(|check| check.status == Status::Failed).count() {
-        0 => Ok(()),
-        count => Err(Error::failed(format!("{} failed", text::plural(count, "check")))),
-    }
-}
-
-fn row(check: &Check, ui: &Ui) -> [String; 3] {
-    let (status, detail) = match (check.status, &check.fix) {
-        (Status::Failed, Some(fix)) => {
-            ("FAILED", format!("{}\nfix: {}", check.detail, ui.respell(fix)))
-        }
-        (Status::Failed, None) => ("FAILED", check.detail.clone()),
-        (Status::Absent, _) => ("-", check.detail.clone()),
-        (Status::Ok, _) => ("ok", check.detail.clone()),
-    };
-    [check.name.clone(), status.to_owned(), detail]
+    checks::report(&checks, args.format, ui)
 }
 
 /// What the agent's own config says about us, if anything.

@@ -42,6 +42,7 @@ pub async fn run(command: Command, site: &Site, ui: &Ui) -> Result<()> {
         Command::Serve(args) => return server::run(args, site).await,
     };
     let TargetArgs { target: agent, project_local, format } = args;
+    agent.settle(&site.dirs).iter().for_each(|news| ui.warn(news));
     let registration = if project_local {
         Registration::for_project(site, agent, &Project::here(site, agent)?.root)?
     } else {

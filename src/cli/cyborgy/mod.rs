@@ -1,6 +1,7 @@
 //! `cyborgy`.
 
 mod completions;
+mod cybo;
 mod doctor;
 mod mcp;
 mod memory;
@@ -28,7 +29,7 @@ use crate::error::{Error, Result};
 use crate::model::name::Name;
 
 /// Our options that may come before an agent's name. Each takes a value.
-const LAUNCH_OPTIONS: [&str; 1] = ["--role"];
+const LAUNCH_OPTIONS: [&str; 2] = ["--role", "--cybo"];
 
 #[derive(Debug, Subcommand)]
 #[command(defer = true)]
@@ -45,6 +46,9 @@ enum Commands {
     /// Show or prepare what agents get in this folder
     #[command(subcommand)]
     Workspace(workspace::Command),
+    /// Keep cybos in the store
+    #[command(subcommand)]
+    Cybo(cybo::Command),
     /// Register the MCP server with an agent, or run it
     #[command(subcommand)]
     Mcp(mcp::Command),
@@ -68,14 +72,15 @@ enum Commands {
 
 #[derive(Debug, Clone, Copy, clap::Args)]
 struct Timeout {
-    /// Give up on an agent after this many seconds
-    #[arg(long, value_name = "SECONDS", default_value = "45", value_parser = seconds)]
-    timeout: Duration,
+    /// Give up on an agent after this many seconds [default: 45]
+    #[arg(long, value_name = "SECONDS", value_parser = seconds)]
+    timeout: Option<Duration>,
 }
 
 impl Timeout {
     fn survey(self, site: &Site) -> Survey<'_> {
-        Survey { env: &site.env, dirs: &site.dirs, timeout: self.timeout }
+        let usual = Survey::of(&site.env, &site.dirs);
+        Survey { timeout: self.timeout.unwrap_or(usual.timeout), ..usual }
     }
 }
 
@@ -90,7 +95,12 @@ pub fn command() -> Command {
         .value_name("ROLE")
         .value_parser(clap::value_parser!(Name))
         .help("Use this role in place of the workspace's");
-    Commands::augment_subcommands(Command::default().arg(role).subcommands(wrappers))
+    let cybo = Arg::new("cybo")
+        .long("cybo")
+        .value_name("SLUG")
+        .value_parser(clap::value_parser!(Name))
+        .help("Start the agent as this cybo");
+    Commands::augment_subcommands(Command::default().args([role, cybo]).subcommands(wrappers))
         .about("The same memory, skills and roles for every coding agent")
         .subcommand_required(true)
         .arg_required_else_help(true)
@@ -118,13 +128,14 @@ pub async fn run(
     ui: &Ui,
 ) -> Result<Exit> {
     if let Some(agent) = matches.subcommand_name().and_then(agent::named) {
-        return wrapper::run(agent, Args(agent_args), site, ui).await;
+        return wrapper::run(agent, Args(agent_args), matches.get_one("cybo"), site, ui).await;
     }
     match parsed(matches)? {
         Commands::Memory(command) => memory::run(command, site, ui).await?,
         Commands::Skills(command) => skills::run(command, site, ui).await?,
         Commands::Roles(command) => roles::run(command, site, ui).await?,
         Commands::Workspace(command) => workspace::run(command, site, ui).await?,
+        Commands::Cybo(command) => cybo::run(command, site, ui).await?,
         Commands::Mcp(command) => mcp::run(command, site, ui).await?,
         Commands::Models(command) => models::run(command, site, ui)?,
         Commands::Usage(args) => usage::run(args, site, ui)?,

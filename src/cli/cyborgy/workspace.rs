@@ -1,15 +1,16 @@
 //! `cyborgy workspace`.
 
 use clap::Subcommand;
-use serde::Serialize;
+use serde_json::json;
 
 use super::{agent_parser, comma_separated, project_files};
-use crate::agent::{self, Agent, Args};
+use crate::agent::{Agent, PLUGIN_NAME};
 use crate::backend::Site;
 use crate::cli::ui::{Format, Ui};
 use crate::error::Result;
 use crate::launch;
 use crate::model::brief::Catalog;
+use crate::model::text;
 use crate::model::workspace::Workspace;
 use crate::ops::workspace::GetWorkspace;
 
@@ -18,9 +19,9 @@ use crate::ops::workspace::GetWorkspace;
 pub enum Command {
     /// Show this workspace's identity, role and skills
     Show(Format),
-    /// Build the overlays now, as each launch does by itself
+    /// Build the overlay with the skills now, as a launch does by itself, and print where it is
     Sync {
-        /// Build for this agent, and not for all that are installed
+        /// The agent to write project files for; the overlay serves every agent
         #[arg(long, value_name = "AGENT", value_parser = agent_parser())]
         target: Option<&'static Agent>,
         /// Instead write that agent's own MCP config and skills into the project, fit to commit
@@ -31,14 +32,6 @@ pub enum Command {
     },
 }
 
-#[derive(Serialize)]
-struct Synced {
-    name: &'static str,
-    plugin: String,
-    listed_skills: usize,
-    unlisted_skills: usize,
-}
-
 pub async fn run(command: Command, site: &Site, ui: &Ui) -> Result<()> {
     match command {
         Command::Show(format) => {
@@ -47,28 +40,11 @@ pub async fn run(command: Command, site: &Site, ui: &Ui) -> Result<()> {
         Command::Sync { target: Some(agent), project_local: true, format } => {
             ui.show(format, &project_files::sync(site, agent, ui).await?, |_| Ok(()))
         }
-        Command::Sync { target, format, .. } => {
-            let installed = agent::ALL.into_iter().filter(|agent| agent.locate(&site.env).is_ok());
-            let mut report = Vec::new();
-            for agent in target.map_or_else(|| installed.collect(), |agent| vec![agent]) {
-                let prepared = launch::prepare(site, agent, Args::default()).await?;
-                report.push(Synced {
-                    name: agent.name,
-                    plugin: prepared.plugin.display().to_string(),
-                    listed_skills: prepared.catalog.listed.len(),
-                    unlisted_skills: prepared.catalog.unlisted,
-                });
-            }
-            ui.show(format, &report, |report| {
-                let rows = report.iter().map(|synced| {
-                    [
-                        synced.name.to_owned(),
-                        synced.listed_skills.to_string(),
-                        synced.plugin.clone(),
-                    ]
-                });
-                ui.table(["AGENT", "SKILLS", "PLUGIN"], rows, "No agent is installed.")
-            })
+        Command::Sync { format, .. } => {
+            let (plugin, Catalog { listed, unlisted }) = launch::sync(site).await?;
+            ui.status(format!("Built the overlay, with {}.", text::plural(listed.len(), "skill")));
+            let synced = json!({"name": PLUGIN_NAME, "plugin": plugin.to_string_lossy(), "listed_skills": listed.len(), "unlisted_skills": unlisted});
+            ui.show(format, &synced, |_| ui.line(plugin.display()))
         }
     }
 }

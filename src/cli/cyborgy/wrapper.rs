@@ -5,19 +5,37 @@ use crate::backend::Site;
 use crate::cli::{Exit, Ui};
 use crate::error::Result;
 use crate::launch;
+use crate::model::name::Name;
 
-pub async fn run(agent: &Agent, args: Args, site: &Site, ui: &Ui) -> Result<Exit> {
+pub async fn run(
+    agent: &Agent,
+    args: Args,
+    cybo: Option<&Name>,
+    site: &Site,
+    ui: &Ui,
+) -> Result<Exit> {
     let program = agent.locate(&site.env)?;
+    agent.settle(&site.dirs).iter().for_each(|news| ui.warn(news));
     let invocation = if agent.starts_conversation(&args) {
-        let prepared = launch::prepare(site, agent, args).await?;
-        if let Some(config) = launch::register_if_needed(site, agent)? {
-            ui.status(format!(
+        let persona = match cybo {
+            Some(slug) => super::cybo::named(slug, site).await?.prompt(),
+            None => String::new(),
+        };
+        let prepared = launch::prepare(site, agent, args, persona, None).await?;
+        match launch::register_if_needed(site, agent) {
+            Ok(Some(config)) => ui.status(format!(
                 "Added our MCP server to {}; `cyborgy mcp uninstall --target {}` removes it.",
                 config.display(),
                 agent.name
-            ));
+            )),
+            Ok(None) => {}
+            // The role, skills and the agent itself are still worth having.
+            Err(error) => ui.warn(format!(
+                "{} starts without memory and our other tools: {error}",
+                agent.title
+            )),
         }
-        prepared.invocation
+        prepared
     } else {
         Invocation::new([], args)
     };

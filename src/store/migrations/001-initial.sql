@@ -80,6 +80,20 @@ CREATE TABLE assigned_roles (
     PRIMARY KEY (owner, workspace)
 );
 
+CREATE TABLE cybos (
+    slug        TEXT   NOT NULL PRIMARY KEY,
+    name        TEXT   NOT NULL,
+    role        TEXT,
+    description TEXT,
+    avatar      TEXT,
+    provider    TEXT,
+    model       TEXT,
+    engine      TEXT,
+    soul        TEXT,
+    author      TEXT   NOT NULL,
+    updated_at  BIGINT NOT NULL
+);
+
 -- The search index, which `search.rs` describes.
 
 CREATE TABLE search_shelves (

@@ -26,7 +26,7 @@ fn anthropic_messages(step: Step, id: &str) -> Vec<Value> {
             json!({"type": "input_json_delta", "partial_json": input.to_string()}),
             "tool_use",
         ),
-        Step::Code(_) => panic!("only the Responses API has code mode"),
+        other => panic!("this API cannot stream {other:?}"),
     };
     let usage = json!({"input_tokens": 50, "output_tokens": 5});
     let message = json!({"id": id, "type": "message", "role": "assistant", "model": "scripted", "content": [], "usage": usage});
@@ -53,6 +53,7 @@ fn openai_responses(step: Step, id: &str) -> Vec<Value> {
         Step::Code(code) => {
             json!({"type": "custom_tool_call", "call_id": id, "namespace": "functions", "name": "exec", "input": code})
         }
+        other => panic!("this API cannot stream {other:?}"),
     };
     let usage = json!({"input_tokens": 50, "output_tokens": 5, "total_tokens": 55});
     vec![
@@ -70,7 +71,7 @@ fn chat_completions(step: Step, id: &str) -> Vec<Value> {
             let call = json!({"index": 0, "id": id, "type": "function", "function": function});
             (json!({"role": "assistant", "tool_calls": [call]}), "tool_calls")
         }
-        Step::Code(_) => panic!("only the Responses API has code mode"),
+        other => panic!("this API cannot stream {other:?}"),
     };
     let chunk = |delta: Value, finish: Option<&str>| {
         let usage = finish
@@ -85,7 +86,7 @@ fn gemini(step: Step, _: &str) -> Vec<Value> {
     let part = match step {
         Step::Say(text) => json!({"text": text}),
         Step::Call(name, input) => json!({"functionCall": {"name": name, "args": input}}),
-        Step::Code(_) => panic!("only the Responses API has code mode"),
+        other => panic!("this API cannot stream {other:?}"),
     };
     let candidate = json!({"content": {"role": "model", "parts": [part]}, "finishReason": "STOP"});
     vec![json!({"candidates": [candidate], "usageMetadata": {"totalTokenCount": 55}})]

@@ -5,9 +5,11 @@ mod mcp;
 mod model;
 mod offline;
 mod run;
+mod terminal;
 mod world;
 
 pub use self::mcp::Mcp;
 pub use self::model::{Model, Step};
-pub use self::run::{Ran, Run};
+pub use self::run::{Ran, Run, eventually};
+pub use self::terminal::Terminal;
 pub use self::world::{World, binary, project, snapshot_tree};

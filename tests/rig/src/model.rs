@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::sync::{Arc, Mutex};
 use std::thread;
 
-use serde_json::Value;
+use serde_json::{Value, json};
 use tiny_http::{Header, Request, Response, Server};
 
 use crate::dialect;
@@ -17,6 +17,10 @@ pub enum Step {
     Call(String, Value),
     /// Runs JavaScript, as Codex's code-mode models do to call a tool.
     Code(String),
+    /// Never answers.
+    Hang,
+    /// Answers this and every later request with an HTTP error.
+    Refuse(u16),
 }
 
 impl Step {
@@ -38,6 +42,7 @@ struct State {
     fixed: Vec<(&'static str, Value)>,
     /// Numbers the ids in answers, which must not repeat in a resumed conversation.
     answered: usize,
+    unanswered: Vec<Request>,
 }
 
 impl Model {
@@ -107,7 +112,7 @@ fn answer(mut request: Request, state: &Mutex<State>) {
     if let Some((_, answer)) =
         state.lock().unwrap().fixed.iter().find(|(end, _)| path.ends_with(end))
     {
-        return respond(request, "application/json", answer.to_string());
+        return respond(request, 200, "application/json", answer.to_string());
     }
     let Some((_, dialect)) = dialect::BY_PATH.into_iter().find(|(end, _)| path.ends_with(end))
     else {
@@ -130,6 +135,17 @@ fn answer(mut request: Request, state: &Mutex<State>) {
         step = state.script.pop_front();
     }
     state.answered += 1;
+    match step {
+        Some(Step::Hang) => return state.unanswered.push(request),
+        Some(Step::Refuse(status)) => {
+            state.script.push_front(Step::Refuse(status));
+            // OpenCode passes on only these words.
+            let message = if status == 401 { "Invalid API key." } else { "The script says no." };
+            let error = json!({"type": "error", "error": {"code": status, "type": "scripted", "message": message}});
+            return respond(request, status, "application/json", error.to_string());
+        }
+        _ => {}
+    }
 
     let events =
         dialect(step.unwrap_or(Step::Say("Done.".into())), &format!("id{}", state.answered));
@@ -138,10 +154,11 @@ fn answer(mut request: Request, state: &Mutex<State>) {
         (None, Some(kind)) => format!("event: {kind}\ndata: {event}\n\n"),
         (None, None) => format!("data: {event}\n\n"),
     };
-    respond(request, "text/event-stream", events.iter().map(frame).collect());
+    respond(request, 200, "text/event-stream", events.iter().map(frame).collect());
 }
 
-fn respond(request: Request, content_type: &str, body: String) {
+fn respond(request: Request, status: u16, content_type: &str, body: String) {
     let header = Header::from_bytes("content-type", content_type).unwrap();
-    let _ = request.respond(Response::from_string(body).with_header(header));
+    let _ =
+        request.respond(Response::from_string(body).with_status_code(status).with_header(header));
 }

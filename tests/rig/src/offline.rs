@@ -59,6 +59,7 @@ impl World {
         self.set("COPILOT_AUTO_UPDATE", "false");
         self.set("COPILOT_PROVIDER_BASE_URL", &url);
         self.set("COPILOT_PROVIDER_API_KEY", "dummy");
+        self.set("COPILOT_PROVIDER_MAX_PROMPT_TOKENS", "900000");
         self.set("COPILOT_MODEL", "scripted");
 
         self.set("GROK_DISABLE_AUTOUPDATER", "1");

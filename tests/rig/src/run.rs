@@ -4,12 +4,24 @@ use std::fmt;
 use std::fs::File;
 use std::io::{Read, Seek, Write};
 use std::process::{Command, ExitStatus};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use wait_timeout::ChildExt;
 
 /// Only there to turn a hang into a failure.
 pub const DEADLINE: Duration = Duration::from_secs(180);
+
+/// Whether `condition` comes to hold.
+pub fn eventually(condition: impl Fn() -> bool) -> bool {
+    let start = Instant::now();
+    while start.elapsed() < DEADLINE / 2 {
+        if condition() {
+            return true;
+        }
+        std::thread::sleep(Duration::from_millis(10));
+    }
+    false
+}
 
 pub trait Run {
     fn run_with_input(&mut self, input: &[u8]) -> Ran;

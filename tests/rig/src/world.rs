@@ -10,9 +10,10 @@ use std::process::Command;
 use serde_json::Value;
 use tempfile::TempDir;
 
-use crate::{Mcp, Ran, Run};
+use crate::{Mcp, Ran, Run, Terminal};
 
-const ENTRY_POINTS: [&str; 4] = ["cyborgy", "cyborgy-dev", "cyborgy-mcp", "cyborgy-mcp-dev"];
+const ENTRY_POINTS: [&str; 5] =
+    ["cybo", "cyborgy", "cyborgy-dev", "cyborgy-mcp", "cyborgy-mcp-dev"];
 
 /// The binary under test: `$CYBORGY_TEST_BINARY`, or else the one that cargo built.
 pub fn binary() -> PathBuf {
@@ -185,6 +186,10 @@ impl World {
     pub fn column(&self, line: &str, field: &str) -> Vec<String> {
         let rows = self.json(line);
         rows.as_array().unwrap().iter().map(|row| row[field].as_str().unwrap().to_owned()).collect()
+    }
+
+    pub fn terminal(&self, line: &str) -> Terminal {
+        Terminal::open(&self.line(line))
     }
 
     /// An initialized connection to `cyborgy-mcp`.

@@ -1,0 +1,152 @@
+//! JSON lines to and from an agent's process.
+//!
+//! The guard holds the pipes until every descendant is gone, so their end is the end of them all:
+//! a child that keeps a pipe open cannot hold us up.
+
+use std::collections::VecDeque;
+use std::io::{BufRead, BufReader, PipeReader, Read, Write};
+use std::process::Command;
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use serde_json::Value;
+use tokio::sync::mpsc;
+
+use crate::error::{Error, Result};
+use crate::model::{limits, text};
+use crate::sys::guard::{self, Guarded};
+
+/// How much of the end of stderr is kept, to say why an agent exited.
+const STDERR_BYTES: usize = 1 << 14;
+
+pub enum Heard {
+    Message(Value),
+    Oversized,
+    /// The agent is gone, for this reason.
+    Exit(String),
+}
+
+pub struct Wire {
+    process: Guarded,
+    outgoing: std::sync::mpsc::Sender<(Duration, String)>,
+    incoming: mpsc::Receiver<Heard>,
+    stderr: Option<JoinHandle<String>>,
+}
+
+impl Wire {
+    pub fn connect(mut command: Command) -> Result<Self> {
+        let failed = |error| Error::failed(format!("cannot start the agent: {error}"));
+        let ((stdin_end, mut stdin), (stdout, stdout_end)) =
+            (std::io::pipe().map_err(failed)?, std::io::pipe().map_err(failed)?);
+        let (stderr, stderr_end) = std::io::pipe().map_err(failed)?;
+        let process = Guarded(
+            command
+                .stdin(stdin_end)
+                .stdout(stdout_end)
+                .stderr(stderr_end)
+                .spawn()
+                .map_err(failed)?,
+        );
+
+        // On a thread, as an agent may not read a long prompt until we have read what it says.
+        let (outgoing, lines) = std::sync::mpsc::channel::<(Duration, String)>();
+        thread::spawn(move || {
+            lines.iter().try_for_each(|(delay, line)| {
+                thread::sleep(delay);
+                stdin.write_all(line.as_bytes())
+            })
+        });
+        // A short queue: an agent that outruns us waits, and its output is never piled up.
+        let (heard, incoming) = mpsc::channel(2);
+        thread::spawn(move || read_messages(stdout, &heard));
+        Ok(Self { process, outgoing, incoming, stderr: Some(thread::spawn(|| tail(stderr))) })
+    }
+
+    /// An agent that has gone shows in `hear`.
+    pub fn say(&self, message: &Value, delay: Duration) {
+        let _ = self.outgoing.send((delay, format!("{message}\n")));
+    }
+
+    pub async fn hear(&mut self) -> Heard {
+        if let Some(heard) = self.incoming.recv().await {
+            return heard;
+        }
+        let code = self.process.0.wait().ok().and_then(|status| status.code());
+        let stderr = self.stderr.take().and_then(|reader| reader.join().ok()).unwrap_or_default();
+        Heard::Exit(text::one_line(&guard::describe_exit(code, &stderr)))
+    }
+
+    /// Closes the agent's stdin, and waits for it to exit.
+    pub async fn hang_up(self) {
+        let Self { process: _process, outgoing, mut incoming, .. } = self;
+        drop(outgoing);
+        while incoming.recv().await.is_some() {}
+    }
+}
+
+/// Passes over what is not a JSON object: agents print banners and warnings too.
+fn read_messages(stdout: PipeReader, heard: &mpsc::Sender<Heard>) -> Option<()> {
+    let mut stdout = BufReader::new(stdout);
+    loop {
+        let mut line = Vec::new();
+        let length = (&mut stdout)
+            .take(limits::AGENT_ANSWER.max as u64 + 1)
+            .read_until(b'\n', &mut line)
+            .ok()
+            .filter(|length| *length > 0)?;
+        if length > limits::AGENT_ANSWER.max && !line.ends_with(b"\n") {
+            stdout.skip_until(b'\n').ok()?;
+            heard.blocking_send(Heard::Oversized).ok()?;
+        } else if let Ok(message @ Value::Object(_)) =
+            serde_json::from_str(&without_lone_surrogates(&String::from_utf8_lossy(&line)))
+        {
+            heard.blocking_send(Heard::Message(message)).ok()?;
+        }
+    }
+}
+
+/// JavaScript that cuts a string inside an emoji writes half of it as an escape, which is not text.
+fn without_lone_surrogates(line: &str) -> std::borrow::Cow<'_, str> {
+    let unit = |at: usize| u16::from_str_radix(line.get(at..at + 6)?.strip_prefix("\\u")?, 16).ok();
+    let mut mended = std::borrow::Cow::Borrowed(line);
+    let mut at = 0;
+    while let Some(found) = line.get(at..).and_then(|rest| rest.find('\\')) {
+        at += found;
+        at += match (unit(at), unit(at + 6)) {
+            (Some(0xd800..0xdc00), Some(0xdc00..0xe000)) => 12,
+            (Some(0xd800..0xe000), _) => {
+                mended.to_mut().replace_range(at..at + 6, "\\ufffd");
+                6
+            }
+            _ => 2,
+        };
+    }
+    mended
+}
+
+fn tail(mut stderr: PipeReader) -> String {
+    let (mut kept, mut buffer) = (VecDeque::new(), [0; 4096]);
+    while let Ok(length @ 1..) = stderr.read(&mut buffer) {
+        kept.extend(&buffer[..length]);
+        kept.drain(..kept.len().saturating_sub(STDERR_BYTES));
+    }
+    String::from_utf8_lossy(kept.make_contiguous()).into_owned()
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(crate::model::seeded())]
+
+        #[test]
+        fn any_javascript_string_is_read(units in prop::collection::vec(prop::sample::select(vec![0xd83d, 0xde00, 0x5c, 0x75, 0xe9]), 0..8)) {
+            let escape = |unit: &u16| if *unit == 0x5c { "\\\\".to_owned() } else { format!("\\u{unit:04x}") };
+            let line = format!("\"{}\"", units.iter().map(escape).collect::<String>());
+            prop_assert_eq!(serde_json::from_str::<String>(&without_lone_surrogates(&line)).unwrap(), String::from_utf16_lossy(&units));
+        }
+    }
+}

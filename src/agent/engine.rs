@@ -1,0 +1,53 @@
+//! What can hold a conversation: one of the agents, or the mock.
+
+use std::str::FromStr;
+
+use super::{ALL, Agent, named};
+use crate::error::{Error, Result};
+use crate::model::cybo::ModelChoice;
+
+const MOCK: &str = "mock";
+
+#[derive(Debug, Clone, Copy)]
+pub enum Engine {
+    Agent(&'static Agent),
+    Mock,
+}
+
+impl Engine {
+    pub fn names() -> Vec<&'static str> {
+        ALL.iter().map(|agent| agent.name).chain([MOCK]).collect()
+    }
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Agent(agent) => agent.name,
+            Self::Mock => MOCK,
+        }
+    }
+
+    /// Whether it can run this model. `claude` cannot run one of `openai`.
+    pub fn runs(self, choice: &ModelChoice) -> bool {
+        let (Self::Agent(agent), Some(provider)) = (self, &choice.provider) else { return true };
+        agent.driver.providers.is_empty() || agent.driver.providers.contains(&provider.as_str())
+    }
+
+    /// Reads a model as typed: `provider/model`, or the engine's own id for one.
+    pub fn model_named(self, text: &str) -> ModelChoice {
+        let with_provider =
+            ModelChoice::parse(text).filter(|choice| choice.model.is_some() && self.runs(choice));
+        with_provider.unwrap_or(ModelChoice { provider: None, model: Some(text.to_owned()) })
+    }
+}
+
+impl FromStr for Engine {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        let engine = if name == MOCK { Some(Self::Mock) } else { named(name).map(Self::Agent) };
+        engine.ok_or_else(|| {
+            Error::invalid(format!("`{name}` is not an agent"))
+                .hint(format!("use one of {}", Self::names().join(", ")))
+        })
+    }
+}

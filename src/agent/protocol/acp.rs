@@ -1,0 +1,207 @@
+//! The client's side of the Agent Client Protocol, version 1.
+
+use std::collections::BTreeMap;
+
+use serde_json::{Value, json};
+
+use super::json_rpc::{self, Incoming, JsonRpc};
+use super::{Action, Protocol, content_text, string};
+use crate::agent::driver::{Approval, Options};
+use crate::agent::probe::items;
+use crate::model::event::{Event, Outcome, Tokens};
+
+/// Modes in which an agent acts without asking.
+const UNASKING_MODES: [&str; 6] =
+    ["yolo", "bypass", "dangerous", "autopilot", "autoedit", "accept-edits"];
+
+/// What one agent adds to the protocol.
+#[derive(Clone, Copy)]
+pub struct Dialect {
+    /// The `_meta` of a session.
+    pub meta: fn(&Options) -> Value,
+    /// Answers a request, by method and parameters, that is not for the user.
+    pub reply: fn(&str, &Value) -> Option<Value>,
+}
+
+pub struct Acp {
+    dialect: Dialect,
+    options: Options,
+    rpc: JsonRpc,
+    /// `None` while an old conversation is replayed to us, which is no part of the turn.
+    session: Option<Value>,
+    /// The calls that have begun, as a request for approval may only refer to one.
+    calls: BTreeMap<String, Value>,
+    /// Agents end a turn as cancelled when they are denied a tool.
+    was_denied: bool,
+}
+
+impl Acp {
+    pub fn start(options: &Options) -> Box<dyn Protocol> {
+        Self::start_with(options, Dialect { meta: |_| json!({}), reply: |_, _| None })
+    }
+
+    pub fn start_with(options: &Options, dialect: Dialect) -> Box<dyn Protocol> {
+        let (options, rpc) = (options.clone(), JsonRpc::default());
+        Box::new(Self {
+            dialect,
+            options,
+            rpc,
+            session: None,
+            calls: BTreeMap::new(),
+            was_denied: false,
+        })
+    }
+
+    fn open_session(&mut self) -> Action {
+        // Our server comes with the launch, as not every agent takes one from here.
+        let mut params = json!({"cwd": self.options.folder.to_string_lossy(), "mcpServers": []});
+        params["_meta"] = (self.dialect.meta)(&self.options);
+        let Some(id) = &self.options.resume else { return self.rpc.request("session/new", params) };
+        params["sessionId"] = json!(id);
+        self.rpc.request("session/load", params)
+    }
+
+    fn session_opened(&mut self, session: &Value) -> Vec<Action> {
+        let mode = string(&session["modes"]["currentModeId"]).to_lowercase();
+        if self.options.approval == Approval::Ask
+            && UNASKING_MODES.iter().any(|word| mode.contains(word))
+        {
+            return vec![Action::Abort(Outcome::failed(format!(
+                "it is set to act without asking (mode `{mode}`)"
+            )))];
+        }
+        let id =
+            self.options.resume.clone().map_or_else(|| session["sessionId"].clone(), Value::from);
+        vec![Action::conversation(self.session.insert(id)), Action::Ready]
+    }
+
+    fn update(&mut self, update: &Value) -> Vec<Action> {
+        let id = &update["toolCallId"];
+        match update["sessionUpdate"].as_str().unwrap_or_default() {
+            "agent_message_chunk" => vec![Action::text(&update["content"]["text"])],
+            "agent_thought_chunk" => vec![Action::thinking(&update["content"]["text"])],
+            "tool_call" | "tool_call_update" => {
+                let mut actions = Vec::from_iter(self.note_call(update));
+                if update["status"] == "completed" || update["status"] == "failed" {
+                    let output =
+                        Some(content_text(&update["content"])).filter(|text| !text.is_empty());
+                    let output = output
+                        .or_else(|| update.get("rawOutput").map(Value::to_string))
+                        .unwrap_or_default();
+                    actions.push(Action::tool_result(id, output, update["status"] == "failed"));
+                    self.calls.remove(&string(id));
+                }
+                actions
+            }
+            "usage_update" => {
+                let tokens = Tokens {
+                    context_used: update["used"].as_u64(),
+                    context_size: update["size"].as_u64(),
+                    ..Tokens::default()
+                };
+                vec![Action::Emit(Event::Tokens(tokens))]
+            }
+            _ => Vec::new(),
+        }
+    }
+
+    /// Gathers what is said about a call, and announces it once its input is known.
+    fn note_call(&mut self, said: &Value) -> Option<Action> {
+        let call = self.calls.entry(string(&said["toolCallId"])).or_insert(json!({}));
+        for key in ["title", "rawInput"].into_iter().filter(|key| !said[key].is_null()) {
+            call[key] = said[key].clone();
+        }
+        // OpenCode names a call before the model has written its input.
+        let has_input =
+            call["rawInput"].as_object().is_some_and(|input| input.keys().any(|key| key != "cwd"));
+        let is_due = (has_input || said["status"] != "pending") && call["announced"].is_null();
+        is_due.then(|| {
+            call["announced"] = json!(true);
+            Action::tool_call(&said["toolCallId"], &call["title"], &call["rawInput"])
+        })
+    }
+
+    fn ending(&self, stop_reason: &Value) -> Outcome {
+        match stop_reason.as_str() {
+            Some("end_turn") => Outcome::Completed,
+            Some("cancelled") if self.was_denied => {
+                Outcome::failed("it stopped, as a tool was not allowed")
+            }
+            Some("cancelled") => Outcome::Cancelled,
+            _ => Outcome::failed(format!("it stopped early: {stop_reason}")),
+        }
+    }
+}
+
+impl Protocol for Acp {
+    fn open(&mut self) -> Vec<Action> {
+        vec![
+            self.rpc.request("initialize", json!({"protocolVersion": 1, "clientCapabilities": {}})),
+        ]
+    }
+
+    fn prompt(&mut self, text: &str) -> Vec<Action> {
+        self.was_denied = false;
+        vec![self.rpc.request(
+            "session/prompt",
+            json!({"sessionId": self.session, "prompt": [{"type": "text", "text": text}]}),
+        )]
+    }
+
+    fn receive(&mut self, message: &Value) -> Vec<Action> {
+        match self.rpc.sort(message) {
+            Incoming::Answer("session/prompt", Ok(result)) => {
+                vec![Action::End(self.ending(&result["stopReason"]))]
+            }
+            Incoming::Answer("session/prompt", Err(error)) => {
+                vec![Action::End(Outcome::from_error(error))]
+            }
+            Incoming::Answer(_, Err(error)) => vec![Action::Abort(Outcome::from_error(error))],
+            Incoming::Answer("initialize", Ok(_)) => vec![self.open_session()],
+            Incoming::Answer(_, Ok(session)) => self.session_opened(session),
+            Incoming::Notification("session/update", params)
+                if self.session.as_ref() == Some(&params["sessionId"]) =>
+            {
+                self.update(&params["update"])
+            }
+            Incoming::Request(method, params)
+                if let Some(result) = (self.dialect.reply)(method, params) =>
+            {
+                vec![json_rpc::reply(message, result)]
+            }
+            Incoming::Request("session/request_permission", params) => {
+                let announcement = self.note_call(&params["toolCall"]);
+                let call = self
+                    .calls
+                    .get(&string(&params["toolCall"]["toolCallId"]))
+                    .unwrap_or(&Value::Null);
+                let ask = Action::Ask {
+                    request: message.clone(),
+                    tool: string(&call["title"]),
+                    input: call["rawInput"].clone(),
+                };
+                announcement.into_iter().chain([ask]).collect()
+            }
+            Incoming::Request(..) => vec![json_rpc::decline(message)],
+            Incoming::Notification(..) | Incoming::Other => Vec::new(),
+        }
+    }
+
+    fn answer(&mut self, request: &Value, allow: bool) -> Vec<Action> {
+        self.was_denied |= !allow;
+        vec![json_rpc::reply(request, decision(&request["params"], allow))]
+    }
+
+    fn cancel(&mut self) -> Vec<Action> {
+        vec![json_rpc::notify("session/cancel", json!({"sessionId": self.session}))]
+    }
+}
+
+/// The answer to a request for permission: never an `always`, which would change the user's settings.
+pub fn decision(request: &Value, allow: bool) -> Value {
+    let kind = if allow { "allow_once" } else { "reject_once" };
+    match items(&request["options"]).find(|option| option["kind"] == kind) {
+        Some(option) => json!({"outcome": {"outcome": "selected", "optionId": option["optionId"]}}),
+        None => json!({"outcome": {"outcome": "cancelled"}}),
+    }
+}

@@ -1,0 +1,118 @@
+//! The four protocols that agents speak, as state machines with no I/O.
+//!
+//! Each reads only the fields that it needs, and ignores a message that it does not know.
+
+mod acp;
+mod app_server;
+mod json_rpc;
+mod pi_rpc;
+mod stream_json;
+
+use serde_json::Value;
+
+pub use self::acp::{Acp, Dialect, decision};
+pub use self::app_server::AppServer;
+pub use self::pi_rpc::PiRpc;
+pub use self::stream_json::StreamJson;
+use super::probe::items;
+use crate::model::event::{Event, Outcome};
+
+pub trait Protocol: Send {
+    fn open(&mut self) -> Vec<Action>;
+    /// Called only after `Ready`, and never during a turn.
+    fn prompt(&mut self, text: &str) -> Vec<Action>;
+    fn receive(&mut self, message: &Value) -> Vec<Action>;
+    /// `request` is that of an `Ask`.
+    fn answer(&mut self, request: &Value, allow: bool) -> Vec<Action>;
+    fn cancel(&mut self) -> Vec<Action>;
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Action {
+    Send(Value),
+    /// Sends after a short pause.
+    Poll(Value),
+    Emit(Event),
+    Ask {
+        request: Value,
+        tool: String,
+        input: Value,
+    },
+    /// The agent can take a prompt.
+    Ready,
+    End(Outcome),
+    /// Ends the turn, and the agent with it.
+    Abort(Outcome),
+}
+
+impl Action {
+    pub fn notice(text: impl Into<String>) -> Self {
+        Self::Emit(Event::Notice { text: text.into() })
+    }
+
+    fn text(text: &Value) -> Self {
+        Self::Emit(Event::Text { text: string(text) })
+    }
+
+    fn thinking(text: &Value) -> Self {
+        Self::Emit(Event::Thinking { text: string(text) })
+    }
+
+    fn conversation(id: &Value) -> Self {
+        Self::Emit(Event::Conversation { id: string(id) })
+    }
+
+    fn tool_call(id: &Value, name: &Value, input: &Value) -> Self {
+        Self::Emit(Event::ToolCall { id: string(id), name: string(name), input: input.clone() })
+    }
+
+    fn tool_result(id: &Value, output: String, is_error: bool) -> Self {
+        Self::Emit(Event::ToolResult { id: string(id), output, is_error })
+    }
+}
+
+const DENIED: &str = "The user did not allow this.";
+
+fn string(value: &Value) -> String {
+    value.as_str().unwrap_or_default().to_owned()
+}
+
+/// Text that comes as a string, or as a list of blocks.
+fn content_text(content: &Value) -> String {
+    let blocks = items(content)
+        .filter_map(|block| block["text"].as_str().or(block["content"]["text"].as_str()));
+    content.as_str().map_or_else(|| blocks.collect::<Vec<_>>().join("\n"), str::to_owned)
+}
+
+/// The sum of those of `keys` that are there.
+fn sum(counts: &Value, keys: &[&str]) -> Option<u64> {
+    keys.iter().filter_map(|key| counts[key].as_u64()).reduce(u64::saturating_add)
+}
+
+/// Answers each prompt by repeating it.
+pub struct Mock;
+
+impl Protocol for Mock {
+    fn open(&mut self) -> Vec<Action> {
+        vec![Action::conversation(&"mock".into()), Action::Ready]
+    }
+
+    fn prompt(&mut self, text: &str) -> Vec<Action> {
+        vec![
+            Action::text(&format!("The mock agent was asked: {text}").into()),
+            Action::End(Outcome::Completed),
+        ]
+    }
+
+    fn receive(&mut self, _: &Value) -> Vec<Action> {
+        Vec::new()
+    }
+
+    fn answer(&mut self, _: &Value, _: bool) -> Vec<Action> {
+        Vec::new()
+    }
+
+    fn cancel(&mut self) -> Vec<Action> {
+        Vec::new()
+    }
+}

@@ -1,0 +1,200 @@
+//! The user's side of a turn: its events on the screen, approvals from the keyboard, and Ctrl-C.
+
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, IsTerminal};
+use std::thread;
+
+use serde_json::Value;
+use signal_hook::consts::{SIGINT, SIGTERM};
+use signal_hook::iterator::Signals;
+use tokio::sync::mpsc;
+
+use super::ui::{Format, Ui};
+use crate::agent::Conversation;
+use crate::error::{Error, Result};
+use crate::model::event::{Event, Outcome};
+use crate::model::text;
+
+const CALL_CHARS: usize = 160;
+/// An approval shows this much of the tool's input.
+const INPUT_CHARS: usize = 20_000;
+
+pub struct Console<'a> {
+    ui: &'a Ui,
+    format: Format,
+    signals: mpsc::UnboundedReceiver<i32>,
+    /// `None` when nobody is there to ask.
+    keyboard: Option<Keyboard>,
+    /// Whether the answer so far ends inside a line.
+    is_mid_line: bool,
+    /// The signal that cancelled the last turn, if one did.
+    pub signal: Option<i32>,
+}
+
+/// How a turn went.
+pub struct Report {
+    pub outcome: Outcome,
+    pub conversation: Option<String>,
+    /// Whether the agent got far enough to have a record of the turn.
+    pub has_answered: bool,
+}
+
+impl<'a> Console<'a> {
+    /// From here on, Ctrl-C is ours to handle.
+    pub fn open(ui: &'a Ui, format: Format) -> Result<Self> {
+        let mut caught = Signals::new([SIGINT, SIGTERM])
+            .map_err(|error| Error::failed(format!("cannot catch signals: {error}")))?;
+        let (sender, signals) = mpsc::unbounded_channel();
+        thread::spawn(move || caught.forever().try_for_each(|signal| sender.send(signal)));
+        let keyboard = io::stderr().is_terminal().then(Keyboard::open).flatten();
+        Ok(Self { ui, format, signals, keyboard, is_mid_line: false, signal: None })
+    }
+
+    /// Asks for a line. `None` at the end of input, or after a signal.
+    pub async fn read_line(&mut self, prompt: &str) -> Option<String> {
+        let keyboard = self.keyboard.as_mut()?;
+        self.ui.prompt(prompt);
+        let line = tokio::select! {
+            line = keyboard.line() => line,
+            signal = self.signals.recv() => {
+                self.signal = signal;
+                None
+            }
+        };
+        if line.is_none() {
+            self.ui.status("");
+        }
+        line
+    }
+
+    pub async fn run_turn(
+        &mut self,
+        conversation: &mut Conversation,
+        prompt: String,
+    ) -> Result<Report> {
+        self.signal = None;
+        conversation.send(prompt)?;
+        let mut report =
+            Report { outcome: Outcome::Cancelled, conversation: None, has_answered: false };
+        loop {
+            let event = tokio::select! {
+                biased;
+                signal = self.signals.recv() => {
+                    self.signal = signal;
+                    conversation.cancel();
+                    continue;
+                }
+                event = conversation.next() => event,
+            };
+            let Some(event) = event else { return Ok(report) };
+            self.show(&event)?;
+            match event {
+                Event::Conversation { id } => report.conversation = Some(id),
+                Event::Text { .. } | Event::ToolCall { .. } => report.has_answered = true,
+                Event::ApprovalRequest { id, tool, input } if self.signal.is_none() => {
+                    let allow = self.approve(&tool, &input).await;
+                    if self.signal.is_some() {
+                        conversation.cancel()
+                    } else {
+                        conversation.answer(&id, allow)
+                    }
+                }
+                Event::TurnEnded { outcome } => report.outcome = outcome,
+                Event::ApprovalRequest { .. }
+                | Event::Thinking { .. }
+                | Event::ToolResult { .. }
+                | Event::Tokens(_)
+                | Event::Notice { .. } => {}
+            }
+        }
+    }
+
+    fn show(&mut self, event: &Event) -> Result<()> {
+        if self.format.json {
+            return self.ui.json_line(event);
+        }
+        match event {
+            Event::Text { text } => {
+                self.is_mid_line = !text.ends_with('\n');
+                return self.ui.stream(text);
+            }
+            Event::Conversation { .. }
+            | Event::Thinking { .. }
+            | Event::ToolResult { .. }
+            | Event::Tokens(_) => return Ok(()),
+            Event::ToolCall { .. }
+            | Event::ApprovalRequest { .. }
+            | Event::Notice { .. }
+            | Event::TurnEnded { .. } => {}
+        }
+        if std::mem::take(&mut self.is_mid_line) {
+            self.ui.stream("\n")?;
+        }
+        if let Event::ToolCall { name, input, .. } = event {
+            self.ui.status(format!(
+                "· {}",
+                text::shorten(&text::one_line(&describe(name, input)), CALL_CHARS)
+            ));
+        } else if let Event::Notice { text } = event {
+            self.ui.warn(text);
+        }
+        Ok(())
+    }
+
+    async fn approve(&mut self, tool: &str, input: &Value) -> bool {
+        let Some(keyboard) = &mut self.keyboard else {
+            self.ui.warn(format!(
+                "denied {}, as there is no terminal to ask on; `--approve all` allows every tool",
+                text::shorten(tool, CALL_CHARS)
+            ));
+            return false;
+        };
+        keyboard.discard_typeahead();
+        self.ui.status(text::shorten(&describe(tool, input), INPUT_CHARS));
+        self.read_line("Allow? [y/N] ")
+            .await
+            .is_some_and(|answer| ["y", "yes"].contains(&&*answer.trim().to_lowercase()))
+    }
+}
+
+fn describe(tool: &str, input: &Value) -> String {
+    let is_empty = input.is_null() || input.as_object().is_some_and(|fields| fields.is_empty());
+    if is_empty { tool.to_owned() } else { format!("{tool} {input}") }
+}
+
+/// Lines from the terminal, which is there even when stdin is a pipe.
+struct Keyboard {
+    terminal: File,
+    wanted: std::sync::mpsc::Sender<()>,
+    lines: mpsc::UnboundedReceiver<String>,
+    is_reading: bool,
+}
+
+impl Keyboard {
+    fn open() -> Option<Self> {
+        let terminal = File::open("/dev/tty").ok()?;
+        let typed = BufReader::new(terminal.try_clone().ok()?).lines().map_while(Result::ok);
+        let (wanted, requests) = std::sync::mpsc::channel();
+        let (sender, lines) = mpsc::unbounded_channel();
+        // It reads only on request, so that a pager further down the pipe keeps its keys.
+        thread::spawn(move || {
+            requests.iter().zip(typed).try_for_each(|((), line)| sender.send(line))
+        });
+        Some(Self { terminal, wanted, lines, is_reading: false })
+    }
+
+    /// What was typed before a question is no answer to it.
+    fn discard_typeahead(&mut self) {
+        let _ = rustix::termios::tcflush(&self.terminal, rustix::termios::QueueSelector::IFlush);
+        self.is_reading &= self.lines.try_recv().is_err();
+    }
+
+    async fn line(&mut self) -> Option<String> {
+        if !std::mem::replace(&mut self.is_reading, true) {
+            self.wanted.send(()).ok()?;
+        }
+        let line = self.lines.recv().await;
+        self.is_reading = false;
+        line
+    }
+}

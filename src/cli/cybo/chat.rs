@@ -1,0 +1,248 @@
+//! `cybo PROMPT`, and the interactive mode.
+
+use std::io::{self, IsTerminal};
+use std::path::{Path, PathBuf};
+
+use clap::Args;
+use signal_hook::consts::SIGTERM;
+
+use super::{Choice, LITERAL};
+use crate::agent::{Approval, Conversation, Engine, Options, Thinking};
+use crate::backend::Site;
+use crate::cli::console::{Console, Report};
+use crate::cli::ui::Format;
+use crate::cli::{Exit, Ui};
+use crate::cybo::CyboFolder;
+use crate::error::{Error, Result};
+use crate::launch;
+use crate::model::cybo::ModelChoice;
+use crate::model::event::Outcome;
+use crate::model::name::Name;
+use crate::model::{limits, text};
+use crate::sys::fs;
+
+#[derive(Debug, Args)]
+pub struct ChatArgs {
+    /// What to ask, with piped stdin as its context; with neither, chat until `/exit`
+    #[arg(value_name = "PROMPT")]
+    words: Vec<String>,
+    /// Use this model, as `PROVIDER/MODEL` or by the engine's own id
+    #[arg(long)]
+    model: Option<String>,
+    /// How much the model thinks
+    #[arg(long, value_name = "LEVEL")]
+    thinking: Option<Thinking>,
+    /// Ask before the agent uses a tool that can change something, or allow all
+    #[arg(long, value_name = "POLICY", default_value = "ask")]
+    approve: Approval,
+    /// Continue this cybo's last conversation in this folder
+    #[arg(short = 'c', long = "continue", group = "history")]
+    continues: bool,
+    /// Continue the conversation with this id
+    #[arg(long, value_name = "ID", group = "history")]
+    session: Option<String>,
+    /// Keep no record of the conversation
+    #[arg(long, group = "history")]
+    no_session: bool,
+    #[command(flatten)]
+    format: Format,
+}
+
+impl ChatArgs {
+    /// An `@slug` that follows an option is parsed as the first word of the prompt.
+    pub fn take_slug(&mut self) -> Result<Option<Name>> {
+        let Some(slug) = self.words.first().and_then(|word| word.strip_prefix('@')).map(str::parse)
+        else {
+            return Ok(None);
+        };
+        self.words.remove(0);
+        slug.map(Some)
+    }
+
+    /// `None` asks for the interactive mode.
+    fn prompt(&self) -> Result<Option<String>> {
+        let words = self.words.join(" ").replace(LITERAL, "");
+        if io::stdin().is_terminal() && self.words.is_empty() {
+            return Ok(None);
+        }
+        let piped = if io::stdin().is_terminal() {
+            String::new()
+        } else {
+            fs::read_text_from(io::stdin(), Path::new("stdin"), limits::PROMPT)?
+        };
+        match (words.trim().is_empty(), piped.trim().is_empty()) {
+            (true, true) => Err(Error::usage("there is no prompt")
+                .hint("give one as an argument or on stdin, or run `cybo` on a terminal")),
+            (false, true) => Ok(Some(words)),
+            (true, false) => Ok(Some(piped)),
+            (false, false) => {
+                Ok(Some(format!("{words}\n\n<stdin>\n{}\n</stdin>", piped.trim_end())))
+            }
+        }
+    }
+}
+
+pub async fn run(args: ChatArgs, choice: &Choice<'_>, ui: &Ui) -> Result<Exit> {
+    let (site, cybo) = (choice.site, choice.cybo()?);
+    let engine = choice.engine(Some(&cybo))?;
+    let folder = site.env.cwd()?.to_owned();
+    let last = LastConversation::of(site, &cybo, engine, &folder);
+    let options = Options {
+        resume: if args.continues { Some(last.read()?) } else { args.session.clone() },
+        ephemeral: args.no_session,
+        model: model(args.model.as_deref(), &cybo, engine, ui),
+        thinking: args.thinking,
+        approval: args.approve,
+        folder,
+        rules: None,
+    };
+    let prompt = args.prompt()?;
+
+    let mut chat = Chat {
+        choice,
+        cybo: &cybo,
+        engine,
+        options,
+        last,
+        console: Console::open(ui, args.format)?,
+        conversation: None,
+        id: None,
+    };
+    let exit = match prompt {
+        Some(prompt) => chat.once(prompt).await,
+        None => chat.interactively(ui).await,
+    };
+    if let Some(conversation) = chat.conversation {
+        conversation.close().await;
+    }
+    exit
+}
+
+fn model(chosen: Option<&str>, cybo: &CyboFolder, engine: Engine, ui: &Ui) -> ModelChoice {
+    let own = &cybo.cybo.model;
+    match chosen {
+        Some(model) => engine.model_named(model),
+        None if engine.runs(own) => own.clone(),
+        None => {
+            ui.status(format!(
+                "{} cannot run {}, so it uses its own default model.",
+                engine.name(),
+                own.label()
+            ));
+            ModelChoice::default()
+        }
+    }
+}
+
+struct Chat<'a> {
+    choice: &'a Choice<'a>,
+    cybo: &'a CyboFolder,
+    engine: Engine,
+    options: Options,
+    last: LastConversation,
+    console: Console<'a>,
+    conversation: Option<Conversation>,
+    /// The running conversation's id, which an agent may give only once.
+    id: Option<String>,
+}
+
+impl Chat<'_> {
+    async fn once(&mut self, prompt: String) -> Result<Exit> {
+        let outcome = self.turn(prompt).await?;
+        match self.console.signal {
+            Some(_) => Ok(Exit::INTERRUPTED),
+            None => self.judge(outcome).map(|()| Exit::SUCCESS),
+        }
+    }
+
+    /// The exit code is that of the last turn.
+    async fn interactively(&mut self, ui: &Ui) -> Result<Exit> {
+        self.conversation = Some(self.start().await?);
+        let name = &self.cybo.cybo.name;
+        ui.status(format!(
+            "{name}, on {}. /clear starts afresh, Ctrl-C stops an answer, and /exit leaves.",
+            self.engine.name()
+        ));
+        let mut exit = Exit::SUCCESS;
+        while let Some(line) = self.console.read_line("> ").await {
+            match line.trim() {
+                "" => {}
+                "/exit" | "/quit" => return Ok(exit),
+                "/clear" => (self.conversation, self.options.resume) = (None, None),
+                _ => {
+                    let outcome = self.turn(line).await?;
+                    if self.console.signal.take() == Some(SIGTERM) {
+                        return Ok(Exit::INTERRUPTED);
+                    }
+                    let verdict = self.judge(outcome).inspect_err(|error| ui.error(error));
+                    exit = Exit::Code(verdict.map_or_else(|error| error.exit_code(), |()| 0));
+                }
+            }
+        }
+        Ok(if self.console.signal.is_some() { Exit::INTERRUPTED } else { exit })
+    }
+
+    async fn start(&self) -> Result<Conversation> {
+        let started =
+            launch::converse(self.choice.site, self.engine, self.cybo.cybo.prompt(), &self.options)
+                .await;
+        started.map_err(|error| self.choice.with_alternatives(error))
+    }
+
+    /// An agent that has gone is started again, on the same conversation.
+    async fn turn(&mut self, prompt: String) -> Result<Outcome> {
+        let conversation = match self.conversation.take().filter(Conversation::is_open) {
+            Some(conversation) => conversation,
+            None => self.start().await?,
+        };
+        let Report { outcome, conversation, has_answered } =
+            self.console.run_turn(self.conversation.insert(conversation), prompt).await?;
+        self.id = conversation.or(self.id.take());
+        if let Some(id) = self.id.as_ref().filter(|_| has_answered && !self.options.ephemeral) {
+            self.last.write(id)?;
+            self.options.resume = Some(id.clone());
+        }
+        Ok(outcome)
+    }
+
+    fn judge(&self, outcome: Outcome) -> Result<()> {
+        let engine = self.engine.name();
+        let error = Error::failed(format!("{engine} {outcome}"));
+        match outcome {
+            Outcome::Completed => Ok(()),
+            Outcome::Cancelled => Err(error),
+            Outcome::Failed { .. } => {
+                Err(error.hint("run `cybo doctor` to check the agent and the model"))
+            }
+            Outcome::UsageLimited { .. } => {
+                Err(error.hint("try later, or with another `--model` or `--engine`"))
+            }
+            Outcome::NotSignedIn { .. } => {
+                Err(error.hint(format!("run `{engine}` to sign in, or set its API key")))
+            }
+        }
+    }
+}
+
+/// The id of a cybo's last conversation. Agents look for one only in the folder where it began.
+struct LastConversation(PathBuf);
+
+impl LastConversation {
+    fn of(site: &Site, cybo: &CyboFolder, engine: Engine, folder: &Path) -> Self {
+        let key = [cybo.path.as_os_str(), engine.name().as_ref(), folder.as_os_str()]
+            .map(|part| part.as_encoded_bytes());
+        Self(site.dirs.data.join("cybo").join(text::short_digest(key)))
+    }
+
+    fn read(&self) -> Result<String> {
+        fs::read_text_if_exists(&self.0, limits::CONFIG)?.ok_or_else(|| {
+            Error::not_found("this cybo has had no conversation in this folder, on this engine")
+                .hint("leave out `--continue`")
+        })
+    }
+
+    fn write(&self, id: &str) -> Result<()> {
+        fs::create_private_dir(&self.0.with_file_name(""))?;
+        fs::replace(&self.0, id.as_bytes())
+    }
+}

@@ -1,0 +1,135 @@
+//! `cybo`.
+
+mod chat;
+mod doctor;
+mod init;
+mod model;
+mod registry;
+
+use std::ffi::OsString;
+
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use clap::{Args, Command, Subcommand};
+
+use super::ui::Format;
+use super::{Exit, Ui};
+use crate::agent::{Agent, Engine};
+use crate::backend::Site;
+use crate::cybo::{CyboFolder, Registry};
+use crate::error::{Error, Kind, Result};
+use crate::model::name::Name;
+
+/// Put before a word of the prompt that would pass for an option or a slug. No argument holds it.
+const LITERAL: char = '\0';
+
+#[derive(Debug, Args)]
+pub struct CyboArgs {
+    /// Use this linked cybo, as `@SLUG` does, and not the nearest cybo.json or the default
+    #[arg(long, value_name = "SLUG", global = true)]
+    agent: Option<Name>,
+    /// Run it on this agent, in place of its own `engine` or PI
+    #[arg(long, value_name = "AGENT", global = true,
+        value_parser = PossibleValuesParser::new(Engine::names()).try_map(|name| name.parse::<Engine>()))]
+    engine: Option<Engine>,
+    #[command(flatten)]
+    chat: chat::ChatArgs,
+    #[command(subcommand)]
+    command: Option<Commands>,
+}
+
+#[derive(Debug, Subcommand)]
+enum Commands {
+    /// Make a cybo.json and a soul.md in this folder
+    Init(init::InitArgs),
+    /// Register the nearest cybo, so that `@SLUG` finds it from anywhere
+    Link,
+    /// Undo `link`; the cybo's files stay
+    Unlink {
+        /// By default, that of the nearest cybo
+        slug: Option<String>,
+    },
+    /// List the linked cybos
+    List(Format),
+    /// Check the manifest, the agent, its login and the model
+    Doctor(Format),
+    /// Show or change the cybo's model
+    Model(model::ModelArgs),
+}
+
+pub fn command() -> Command {
+    CyboArgs::augment_args(Command::default())
+        .about("Run a reusable personality: a cybo.json and a soul.md")
+        .override_usage("cybo [@SLUG] [OPTIONS] [PROMPT]...\n       cybo [@SLUG] <COMMAND>")
+        .disable_help_subcommand(true)
+}
+
+/// Spells `@slug` as an option, and marks the words that only look like one or the other.
+pub fn respell_args(args: &mut [OsString]) {
+    let has_command =
+        args.get(1).and_then(|first| first.to_str()).is_some_and(Commands::has_subcommand);
+    let mut is_literal = false;
+    for (index, arg) in args.iter_mut().enumerate().skip(1) {
+        let Some(word) = arg.to_str() else { continue };
+        let is_sentence =
+            word.split('=').next().is_some_and(|start| start.contains(char::is_whitespace));
+        if !has_command && (is_literal || (is_sentence && word.starts_with(['-', '@']))) {
+            *arg = format!("{LITERAL}{word}").into();
+        } else if let Some(slug) = word.strip_prefix('@').filter(|_| index == 1 || has_command) {
+            *arg = format!("--agent={slug}").into();
+        } else {
+            is_literal |= word == "--";
+        }
+    }
+}
+
+pub async fn run(mut args: CyboArgs, site: &Site, ui: &Ui) -> Result<Exit> {
+    let slug = args.chat.take_slug()?;
+    let choice = Choice { site, slug: args.agent.or(slug), engine: args.engine };
+    match args.command {
+        None => return chat::run(args.chat, &choice, ui).await,
+        Some(Commands::Init(args)) => init::run(args, &choice, ui)?,
+        Some(Commands::Link) => registry::link(site, ui)?,
+        Some(Commands::Unlink { slug }) => {
+            registry::unlink(slug.or(choice.slug.map(|slug| slug.to_string())), site, ui)?
+        }
+        Some(Commands::List(format)) => registry::list(format, site, ui)?,
+        Some(Commands::Doctor(format)) => doctor::run(format, &choice, ui)?,
+        Some(Commands::Model(args)) => model::run(args, &choice, ui)?,
+    }
+    Ok(Exit::SUCCESS)
+}
+
+/// Which cybo and engine the command line asks for.
+struct Choice<'a> {
+    site: &'a Site,
+    slug: Option<Name>,
+    engine: Option<Engine>,
+}
+
+impl Choice<'_> {
+    fn cybo(&self) -> Result<CyboFolder> {
+        Registry::of(&self.site.env)?.choose(self.slug.as_ref(), self.site.env.cwd()?)
+    }
+
+    fn engine(&self, cybo: Option<&CyboFolder>) -> Result<Engine> {
+        self.engine.map_or_else(
+            || cybo.and_then(|folder| folder.cybo.engine.as_deref()).unwrap_or("pi").parse(),
+            Ok,
+        )
+    }
+
+    /// Offers the installed agents beside the command that installs the missing one.
+    fn with_alternatives(&self, error: Error) -> Error {
+        if error.kind != Kind::AgentMissing {
+            return error;
+        }
+        let is_installed = |agent: &&Agent| agent.locate(&self.site.env).is_ok();
+        let other =
+            crate::agent::ALL.into_iter().find(is_installed).map_or("AGENT", |agent| agent.name);
+        let hint = format!(
+            "{}, or run the cybo on another agent with `--engine {other}`",
+            error.hint.as_deref().unwrap_or_default()
+        );
+        error.hint(hint)
+    }
+}

@@ -1,0 +1,85 @@
+//! `cybo link`, `unlink` and `list`.
+
+use serde_json::json;
+
+use crate::backend::Site;
+use crate::cli::ui::{Format, Ui};
+use crate::cybo::{CyboFolder, Registry};
+use crate::error::{Error, Result};
+
+pub fn link(site: &Site, ui: &Ui) -> Result<()> {
+    let cybo = nearest(site)?;
+    let was_new = Registry::of(&site.env)?.link(&cybo)?;
+    let slug = &cybo.cybo.slug;
+    ui.status(format!(
+        "{} {}. Use it anywhere as `cybo @{slug}`.",
+        if was_new { "Linked" } else { "Already linked:" },
+        cybo.path.display()
+    ));
+    Ok(())
+}
+
+pub fn unlink(slug: Option<String>, site: &Site, ui: &Ui) -> Result<()> {
+    let registry = Registry::of(&site.env)?;
+    let slug = match slug {
+        Some(slug) => slug,
+        None => {
+            // By folder, as its slug may have changed, or may name another cybo.
+            let here =
+                CyboFolder::nearest(site.env.cwd()?).and_then(|folder| folder.canonicalize().ok());
+            let linked =
+                registry.entries().into_iter().find(|entry| Some(&entry.path) == here.as_ref());
+            linked
+                .ok_or_else(|| {
+                    Error::not_found("no linked cybo is here").hint("name one from `cybo list`")
+                })?
+                .slug
+        }
+    };
+    registry.unlink(&slug)?;
+    ui.status(format!("Unlinked {slug}. Its files stay where they are."));
+    Ok(())
+}
+
+pub fn list(format: Format, site: &Site, ui: &Ui) -> Result<()> {
+    let entries = Registry::of(&site.env)?.entries();
+    let described = entries.iter().map(|entry| {
+        let folder = entry.cybo.as_ref().ok();
+        json!({
+            "slug": entry.slug,
+            "name": folder.map(|folder| &folder.cybo.name),
+            "model": folder.map(|folder| folder.cybo.model.label()),
+            "path": entry.path.to_string_lossy(),
+            "is_default": folder.is_some_and(|folder| folder.is_default),
+            "error": entry.cybo.as_ref().err().map(|error| &error.message),
+        })
+    });
+    ui.show(format, &described.collect::<Vec<_>>(), |_| {
+        let rows = entries.iter().map(|entry| match &entry.cybo {
+            Ok(folder) => {
+                let mark = if folder.is_default { " (default)" } else { "" };
+                [
+                    entry.slug.clone(),
+                    format!("{}{mark}", folder.cybo.name),
+                    folder.cybo.model.label(),
+                    entry.path.display().to_string(),
+                ]
+            }
+            Err(error) => {
+                [entry.slug.clone(), "(broken)".to_owned(), "-".to_owned(), error.message.clone()]
+            }
+        });
+        ui.table(
+            ["SLUG", "NAME", "MODEL", "PATH"],
+            rows,
+            "No cybo is linked. Run `cybo link` in the folder of one.",
+        )
+    })
+}
+
+fn nearest(site: &Site) -> Result<CyboFolder> {
+    let missing = || {
+        Error::not_found("there is no cybo.json here or above").hint("run `cybo init` to make one")
+    };
+    CyboFolder::load(CyboFolder::nearest(site.env.cwd()?).ok_or_else(missing)?)
+}

@@ -1,0 +1,101 @@
+//! `cyborgy cybo`.
+
+use std::path::PathBuf;
+
+use clap::Subcommand;
+
+use crate::backend::Site;
+use crate::cli::ui::{Format, Ui};
+use crate::cybo::{CyboFolder, MANIFEST, Registry};
+use crate::error::Result;
+use crate::model::cybo::Cybo;
+use crate::model::name::Name;
+use crate::ops::cybos::{DeleteCybo, FindCybo, ImportCybo, ListCybos};
+use crate::ops::skills::Change;
+
+#[derive(Debug, Subcommand)]
+#[command(defer = true)]
+pub enum Command {
+    /// Copy a cybo from disk into the store; later edits on either side stay there
+    Import {
+        /// Its folder or cybo.json, or `@SLUG`; by default, the one that `cybo` would run here
+        path: Option<PathBuf>,
+        /// Replace a stored cybo that differs
+        #[arg(long)]
+        force: bool,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// List the stored cybos
+    List(Format),
+    /// Delete a stored cybo; its files on disk stay
+    Remove {
+        /// The cybo's slug
+        slug: Name,
+    },
+}
+
+pub async fn run(command: Command, site: &Site, ui: &Ui) -> Result<()> {
+    match command {
+        Command::Import { path, force, format } => {
+            let cybo = on_disk(path, site)?.cybo;
+            let verb = match site.call(ImportCybo { cybo: cybo.clone(), force }).await? {
+                Change::Added => "Imported",
+                Change::Updated => "Replaced",
+                Change::Unchanged => "Unchanged:",
+            };
+            ui.status(format!("{verb} {0}. Use it with `cyborgy --cybo {0} AGENT`.", cybo.slug));
+            ui.show(format, &cybo, |_| Ok(()))
+        }
+        Command::List(format) => ui.show(format, &site.call(ListCybos).await?, |cybos| {
+            let rows = cybos.iter().map(|cybo| {
+                [
+                    cybo.slug.to_string(),
+                    cybo.name.clone(),
+                    cybo.model.label(),
+                    cybo.role.clone().unwrap_or_default(),
+                ]
+            });
+            ui.table(
+                ["SLUG", "NAME", "MODEL", "ROLE"],
+                rows,
+                "No stored cybos. Add one with `cyborgy cybo import`.",
+            )
+        }),
+        Command::Remove { slug } => {
+            site.call(DeleteCybo { slug: slug.clone() }).await?;
+            ui.status(format!("Deleted {slug} from the store."));
+            Ok(())
+        }
+    }
+}
+
+/// The stored cybo of this slug, or else the nearest if it has that slug, or else the linked one.
+pub async fn named(slug: &Name, site: &Site) -> Result<Cybo> {
+    if let Some(stored) = site.call(FindCybo { slug: slug.clone() }).await? {
+        return Ok(stored);
+    }
+    let nearest =
+        CyboFolder::nearest(site.env.cwd()?).and_then(|folder| CyboFolder::load(folder).ok());
+    let found = nearest
+        .filter(|folder| folder.cybo.slug == *slug)
+        .map_or_else(|| Registry::of(&site.env)?.get(slug), Ok);
+    Ok(found?.cybo)
+}
+
+fn on_disk(path: Option<PathBuf>, site: &Site) -> Result<CyboFolder> {
+    let slug = path
+        .as_ref()
+        .and_then(|path| path.to_str()?.strip_prefix('@'))
+        .map(str::parse::<Name>)
+        .transpose()?;
+    match path
+        .filter(|_| slug.is_none())
+        .map(|path| site.env.cwd().map(|cwd| cwd.join(path)))
+        .transpose()?
+    {
+        Some(path) if path.ends_with(MANIFEST) => CyboFolder::load(&path.with_file_name("")),
+        Some(path) => CyboFolder::load(&path),
+        None => Registry::of(&site.env)?.choose(slug.as_ref(), site.env.cwd()?),
+    }
+}

@@ -1,0 +1,114 @@
+//! `~/.cybo/agents/`: a link, or a folder, for each cybo that can be named by its slug.
+
+use std::path::{Path, PathBuf};
+
+use super::CyboFolder;
+use crate::error::{Error, IoContext, Result};
+use crate::model::name::Name;
+use crate::sys::env::Env;
+use crate::sys::fs;
+
+pub struct Registry {
+    folder: PathBuf,
+}
+
+/// A registered cybo, or why it cannot be used.
+pub struct Entry {
+    pub slug: String,
+    pub path: PathBuf,
+    pub cybo: Result<CyboFolder>,
+}
+
+impl Registry {
+    pub fn of(env: &Env) -> Result<Self> {
+        Ok(Self { folder: env.user_home()?.join(".cybo/agents") })
+    }
+
+    /// The cybo that is named, or else the nearest from `cwd` upward, or else the default.
+    pub fn choose(&self, slug: Option<&Name>, cwd: &Path) -> Result<CyboFolder> {
+        match (slug, CyboFolder::nearest(cwd)) {
+            (Some(slug), _) => self.get(slug),
+            (None, Some(folder)) => CyboFolder::load(folder),
+            (None, None) => {
+                self.entries()
+                    .into_iter()
+                    .filter_map(|entry| entry.cybo.ok())
+                    .find(|cybo| cybo.is_default)
+                    .ok_or_else(|| {
+                        Error::not_found("there is no cybo.json here or above, and no default cybo")
+                    .hint("run `cybo init` to make one, or name one from `cybo list` as `@slug`")
+                    })
+            }
+        }
+    }
+
+    pub fn get(&self, slug: &Name) -> Result<CyboFolder> {
+        let entry = self.folder.join(slug.as_str());
+        if entry.symlink_metadata().is_err() {
+            return Err(Error::not_found(format!("no cybo is named `{slug}`"))
+                .hint("run `cybo list` to see yours, or `cybo link` in its folder"));
+        }
+        load(&entry)
+    }
+
+    pub fn entries(&self) -> Vec<Entry> {
+        let mut paths = fs::entries(&self.folder);
+        paths.sort();
+        let entry = |path: PathBuf| {
+            let slug = path.file_name()?.to_string_lossy().into_owned();
+            (!slug.starts_with('.')).then(|| Entry {
+                slug,
+                cybo: load(&path),
+                path: path.read_link().unwrap_or(path),
+            })
+        };
+        paths.into_iter().filter_map(entry).collect()
+    }
+
+    /// Answers whether the link is new. One whose folder is gone gives way.
+    pub fn link(&self, cybo: &CyboFolder) -> Result<bool> {
+        let slug = &cybo.cybo.slug;
+        let entry = self.folder.join(slug.as_str());
+        let _lock = fs::lock_dir(&self.folder)?;
+        match entry.canonicalize() {
+            Ok(target) if target == cybo.path => return Ok(false),
+            Ok(target) => {
+                return Err(Error::conflict(format!(
+                    "`{slug}` already names {}",
+                    target.display()
+                ))
+                .hint(format!("change the slug in cybo.json, or run `cybo unlink {slug}`")));
+            }
+            Err(_) if entry.is_symlink() => fs::remove(&entry)?,
+            Err(_) => {}
+        }
+        std::os::unix::fs::symlink(&cybo.path, &entry).cannot("create", &entry).map(|()| true)
+    }
+
+    /// Removes a link, and never a cybo's files.
+    pub fn unlink(&self, slug: &str) -> Result<()> {
+        let entry = fs::entries(&self.folder)
+            .into_iter()
+            .find(|entry| entry.file_name().is_some_and(|name| name.eq_ignore_ascii_case(slug)));
+        match entry {
+            Some(entry) if entry.is_symlink() => fs::remove(&entry),
+            Some(entry) => Err(Error::conflict(format!(
+                "{} is the cybo itself, not a link to it",
+                entry.display()
+            ))
+            .hint("move or delete it yourself")),
+            None => Err(Error::not_found(format!("no cybo is named `{slug}`"))
+                .hint("run `cybo list` to see yours")),
+        }
+    }
+}
+
+fn load(entry: &Path) -> Result<CyboFolder> {
+    match entry.read_link() {
+        Ok(target) if !entry.exists() => {
+            Err(Error::not_found(format!("its folder, {}, is gone", target.display()))
+                .hint("run `cybo link` in its new place, or `cybo unlink SLUG`"))
+        }
+        _ => CyboFolder::load(entry),
+    }
+}

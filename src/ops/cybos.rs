@@ -1,0 +1,153 @@
+//! Cybos in the store: one-way snapshots of folders on disk.
+
+use serde::{Deserialize, Serialize};
+use sqlx::FromRow;
+
+use super::skills::Change;
+use super::{Context, Op, now};
+use crate::error::{Error, Result};
+use crate::model::cybo::{Cybo, ModelChoice};
+use crate::model::name::Name;
+use crate::model::{limits, text};
+use crate::store::Db;
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct ImportCybo {
+    pub cybo: Cybo,
+    /// Replace a stored cybo that differs.
+    pub force: bool,
+}
+
+impl Op for ImportCybo {
+    const NAME: &'static str = "cybos/import";
+    type Output = Change;
+
+    async fn run(self, cx: &Context<'_>) -> Result<Change> {
+        let Self { cybo, force } = self;
+        limits::PROMPT.check(cybo.prompt().len())?;
+        text::refuse_nul(&cybo.prompt())?;
+        let mut db = cx.store.write().await?;
+        let change = match find(&mut db, &cybo.slug).await? {
+            None => Change::Added,
+            Some(stored) if stored == cybo => return Ok(Change::Unchanged),
+            Some(_) if force => Change::Updated,
+            Some(_) => {
+                return Err(Error::conflict(format!(
+                    "the stored cybo `{}` differs from this one",
+                    cybo.slug
+                ))
+                .hint("add `--force` to replace it, with any edits that were made to it"));
+            }
+        };
+        sqlx::query(
+            "INSERT INTO cybos (slug, name, role, description, avatar, provider, model, engine, soul, author, updated_at)
+             VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11)
+             ON CONFLICT (slug) DO UPDATE SET name = $2, role = $3, description = $4, avatar = $5, provider = $6,
+                 model = $7, engine = $8, soul = $9, author = $10, updated_at = $11",
+        )
+        .bind(cybo.slug.as_str())
+        .bind(cybo.name)
+        .bind(cybo.role)
+        .bind(cybo.description)
+        .bind(cybo.avatar)
+        .bind(cybo.model.provider)
+        .bind(cybo.model.model)
+        .bind(cybo.engine)
+        .bind(cybo.soul)
+        .bind(cx.user)
+        .bind(now())
+        .execute(&mut *db)
+        .await?;
+        db.commit().await?;
+        Ok(change)
+    }
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct FindCybo {
+    pub slug: Name,
+}
+
+impl Op for FindCybo {
+    const NAME: &'static str = "cybos/find";
+    type Output = Option<Cybo>;
+
+    async fn run(self, cx: &Context<'_>) -> Result<Option<Cybo>> {
+        find(&mut *cx.store.read().await?, &self.slug).await
+    }
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct ListCybos;
+
+impl Op for ListCybos {
+    const NAME: &'static str = "cybos/list";
+    type Output = Vec<Cybo>;
+
+    async fn run(self, cx: &Context<'_>) -> Result<Vec<Cybo>> {
+        let rows: Vec<Row> = sqlx::query_as("SELECT * FROM cybos ORDER BY slug")
+            .fetch_all(&mut *cx.store.read().await?)
+            .await?;
+        rows.into_iter().map(Row::into_cybo).collect()
+    }
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct DeleteCybo {
+    pub slug: Name,
+}
+
+impl Op for DeleteCybo {
+    const NAME: &'static str = "cybos/delete";
+    type Output = ();
+
+    async fn run(self, cx: &Context<'_>) -> Result<()> {
+        let mut db = cx.store.write().await?;
+        let deleted = sqlx::query("DELETE FROM cybos WHERE slug = $1")
+            .bind(self.slug.as_str())
+            .execute(&mut *db)
+            .await?;
+        if deleted.rows_affected() == 0 {
+            return Err(Error::not_found(format!("no stored cybo is named `{}`", self.slug))
+                .hint("run `cyborgy cybo list` to see them"));
+        }
+        Ok(db.commit().await?)
+    }
+}
+
+async fn find(db: &mut Db, slug: &Name) -> Result<Option<Cybo>> {
+    let row: Option<Row> = sqlx::query_as("SELECT * FROM cybos WHERE slug = $1")
+        .bind(slug.as_str())
+        .fetch_optional(db)
+        .await?;
+    row.map(Row::into_cybo).transpose()
+}
+
+#[derive(FromRow)]
+struct Row {
+    slug: String,
+    name: String,
+    role: Option<String>,
+    description: Option<String>,
+    avatar: Option<String>,
+    provider: Option<String>,
+    model: Option<String>,
+    engine: Option<String>,
+    soul: Option<String>,
+}
+
+impl Row {
+    fn into_cybo(self) -> Result<Cybo> {
+        let Self { slug, name, role, description, avatar, provider, model, engine, soul } = self;
+        Ok(Cybo {
+            slug: slug.parse()?,
+            name,
+            role,
+            description,
+            avatar,
+            model: ModelChoice { provider, model },
+            engine,
+            soul,
+        })
+    }
+}

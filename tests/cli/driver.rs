@@ -1,0 +1,94 @@
+//! The turn driver against scripts: agents that misbehave, and stand-ins for Cursor and Devin.
+
+use std::process::Stdio;
+
+use rig::{Run, World, eventually};
+
+const SAYS_HI: &str = r#"printf '{"type":"assistant","message":{"content":[{"type":"text","text":"hi \377 \\ud83d"}]}}\n'"#;
+const SUCCEEDS: &str = r#"echo '{"type":"result","subtype":"success","is_error":false}'"#;
+
+fn on(engine: &str, script: &str) -> World {
+    let world = World::new();
+    world.script(engine, script);
+    world.ok(&format!("cybo init --engine {engine}"));
+    world
+}
+
+/// An ACP agent in `mode` that asks to run a command, and says what it was answered.
+fn acp_agent(mode: &str) -> String {
+    format!(
+        r#"echo "$@" >"$HOME/args"
+        read -r line; echo '{{"id":1,"result":{{}}}}'
+        read -r line; echo '{{"id":2,"result":{{"sessionId":"s","modes":{{"currentModeId":"{mode}"}}}}}}'
+        read -r line; echo '{{"id":"q","method":"vendor/question"}}'; read -r line
+        echo '{{"id":"p","method":"session/request_permission","params":{{"toolCall":{{"toolCallId":"c","title":"rm"}},"options":[
+            {{"kind":"allow_always","optionId":"ever"}},{{"kind":"allow_once","optionId":"yes"}},{{"kind":"reject_once","optionId":"no"}}]}}}}' | tr -d '\n'; echo
+        read -r line; line=${{line##*:\"}}
+        echo '{{"method":"session/update","params":{{"sessionId":"s","update":{{"sessionUpdate":"agent_message_chunk","content":{{"text":"'${{line%%\"*}}'"}}}}}}}}'
+        echo '{{"id":3,"result":{{"stopReason":"end_turn"}}}}'"#
+    )
+}
+
+#[test]
+fn cursor_and_devin_are_driven_over_acp() {
+    for engine in ["cursor-agent", "devin"] {
+        let world = on(engine, &acp_agent("normal"));
+        assert_eq!(
+            [world.ok("cybo THE_PROMPT"), world.ok("cybo --approve all THE_PROMPT")],
+            ["no", "yes"]
+        );
+        assert!(
+            world.read("home/args").ends_with(" acp\n")
+                && !world.read("home/args").contains("THE_PROMPT")
+        );
+    }
+}
+
+#[test]
+fn an_agent_that_will_not_ask_is_not_started_under_ask() {
+    let world = on("devin", &acp_agent("bypass"));
+    world.run("cybo go").failed(1, "set to act without asking");
+    world.ok("cybo --approve all go");
+
+    let without_extension = r#"read -r line; echo '{"type":"response","command":"get_commands","success":true,"data":{"commands":[]}}'; cat"#;
+    on("pi", without_extension).run("cybo go").failed(1, "did not load the extension");
+}
+
+#[test]
+fn noise_bad_bytes_huge_lines_and_a_child_on_the_pipe_are_survived() {
+    let noise = "echo a banner; echo '[1]'; echo '{\"type\":\"new\"}'; head -c 70000000 /dev/zero | tr '\\0' x; echo";
+    let world =
+        on("claude", &format!("setsid sleep 1000 & {noise}; {SAYS_HI}; {SUCCEEDS}; sleep 1000"));
+    assert_output!(world.run("cybo go"), @"
+    exit status: 0
+    --- stdout
+    hi � �
+    --- stderr
+    warning: a line was skipped: an agent's answer is limited to 64 MiB
+    ");
+    assert_eq!(world.processes(), [""; 0]);
+}
+
+#[test]
+fn only_a_reported_success_is_one() {
+    let world = on("claude", &format!("setsid sleep 1000 & {SAYS_HI}; exit 0"));
+    world.run("cybo go").failed(1, "claude failed: it exited with code 0");
+    assert_eq!(world.processes(), [""; 0]);
+
+    let mut world = on("claude", "echo \"Error: invalid API key $MY_KEY\" >&2; exit 1");
+    world.set("MY_KEY", "hunter2hunter2");
+    world.run("cybo go").failed(
+        1,
+        "claude is not signed in: it exited with code 1: Error: invalid API key [hidden]",
+    );
+}
+
+#[test]
+fn a_cancel_ends_an_agent_that_ignores_it() {
+    let world =
+        on("claude", r#"trap '' TERM INT HUP; touch "$HOME/started"; exec yes '{"type":"new"}'"#);
+    let mut cybo = world.line("cybo go").stdin(Stdio::null()).spawn().unwrap();
+    assert!(eventually(|| world.path("home/started").exists()));
+    world.command("/bin/sh").args(["-c", &format!("kill -TERM {}", cybo.id())]).run().succeeded();
+    assert_eq!((cybo.wait().unwrap().code(), world.processes()), (Some(130), Vec::new()));
+}
