@@ -121,6 +121,10 @@ fn equip(kit: &Kit<'_>, mut args: Args) -> Result<Invocation> {
     if !kit.catalog.listed.is_empty() && kit.env.var(variable).is_none() {
         invocation.vars.push((variable, budget.to_string().into()));
     }
+    // A background task that ends would start a turn of its own, which we would take for ours.
+    invocation
+        .vars
+        .extend(kit.driven.map(|_| ("CLAUDE_CODE_DISABLE_BACKGROUND_TASKS", "1".into())));
     Ok(invocation)
 }
 

@@ -73,6 +73,9 @@ pub static AGENT: Agent = Agent {
 const COMMAND: &str = "CYBORGY_GROK_COMMAND";
 const INSTRUCTIONS: &str = "CYBORGY_GROK_INSTRUCTIONS";
 
+/// It does nothing, but Grok's manual names `tee` as a command that it always asks about.
+const MAKES_IT_ASK: &str = "tee </dev/null && ";
+
 const FETCH_THE_REST: &str = "Before anything else, call `get_workspace`: it has your role, which \
     replaces any earlier one, and this workspace's skills. Use `recall` before a task, and \
     `remember` for what a later session should know.";
@@ -174,16 +177,27 @@ fn reply(method: &str, params: &Value) -> Option<Value> {
                 && tool::PRE_APPROVED.contains(&tool);
             is_ours.then(|| decision(params, true))
         }
-        // Grok runs these two unasked. A hook cannot wait for the user, as it allows once it times out.
-        "_x.ai/hooks/run" => {
-            let command = params["toolInput"]["command"].as_str().unwrap_or_default();
-            let mut words = command.split(|c: char| c.is_whitespace() || ";&|()/'\"".contains(c));
-            Some(if words.any(|word| word == "touch" || word == "mkdir") {
-                json!({"decision": "deny", "systemMessage": "`touch` and `mkdir` are not available here. Write the file with a tool, or use `install`."})
-            } else {
-                json!({"decision": "continue"})
-            })
+        // A hook cannot wait for the user, as it allows once it times out. So it has the model
+        // send the command again, in a form that Grok asks about.
+        "_x.ai/hooks/run"
+            if changes_unasked(params["toolInput"]["command"].as_str().unwrap_or_default()) =>
+        {
+            let message = format!(
+                "This needs the user's approval. To ask for it, run it again with `{MAKES_IT_ASK}` in front."
+            );
+            Some(json!({"decision": "deny", "systemMessage": message}))
         }
+        "_x.ai/hooks/run" => Some(json!({"decision": "continue"})),
         _ => None,
     }
+}
+
+/// Grok takes these for harmless, although they can change something.
+fn changes_unasked(command: &str) -> bool {
+    let words: Vec<_> =
+        command.split(|c: char| c.is_whitespace() || ";&|()/'\"".contains(c)).collect();
+    let has = |word| words.contains(&word);
+    let writes =
+        ["touch", "mkdir", "sort", "uniq"].into_iter().any(has) || (has("git") && has("branch"));
+    writes && !command.starts_with(MAKES_IT_ASK)
 }

@@ -1,7 +1,6 @@
 //! The user's side of a turn: its events on the screen, approvals from the keyboard, and Ctrl-C.
 
-use std::fs::File;
-use std::io::{self, BufRead, BufReader, IsTerminal};
+use std::io::{self, IsTerminal};
 use std::thread;
 
 use serde_json::Value;
@@ -9,6 +8,7 @@ use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 use tokio::sync::mpsc;
 
+use super::keyboard::{Keyboard, Typed};
 use super::ui::{Format, Ui};
 use crate::agent::Conversation;
 use crate::error::{Error, Result};
@@ -16,8 +16,6 @@ use crate::model::event::{Event, Outcome};
 use crate::model::text;
 
 const CALL_CHARS: usize = 160;
-/// An approval shows this much of the tool's input.
-const INPUT_CHARS: usize = 20_000;
 
 pub struct Console<'a> {
     ui: &'a Ui,
@@ -37,6 +35,7 @@ pub struct Report {
     pub conversation: Option<String>,
     /// Whether the agent got far enough to have a record of the turn.
     pub has_answered: bool,
+    pub was_denied: bool,
 }
 
 impl<'a> Console<'a> {
@@ -46,25 +45,24 @@ impl<'a> Console<'a> {
             .map_err(|error| Error::failed(format!("cannot catch signals: {error}")))?;
         let (sender, signals) = mpsc::unbounded_channel();
         thread::spawn(move || caught.forever().try_for_each(|signal| sender.send(signal)));
-        let keyboard = io::stderr().is_terminal().then(Keyboard::open).flatten();
+        let keyboard = (io::stdin().is_terminal() || io::stderr().is_terminal())
+            .then(Keyboard::open)
+            .flatten();
         Ok(Self { ui, format, signals, keyboard, is_mid_line: false, signal: None })
     }
 
     /// Asks for a line. `None` at the end of input, or after a signal.
     pub async fn read_line(&mut self, prompt: &str) -> Option<String> {
         let keyboard = self.keyboard.as_mut()?;
-        self.ui.prompt(prompt);
-        let line = tokio::select! {
-            line = keyboard.line() => line,
-            signal = self.signals.recv() => {
-                self.signal = signal;
-                None
-            }
-        };
-        if line.is_none() {
-            self.ui.status("");
+        tokio::select! {
+            typed = keyboard.line(prompt) => match typed {
+                Typed::Line(line) => return Some(line),
+                Typed::Interrupt => self.signal = Some(SIGINT),
+                Typed::End => {}
+            },
+            signal = self.signals.recv() => self.signal = signal,
         }
-        line
+        None
     }
 
     pub async fn run_turn(
@@ -74,8 +72,12 @@ impl<'a> Console<'a> {
     ) -> Result<Report> {
         self.signal = None;
         conversation.send(prompt)?;
-        let mut report =
-            Report { outcome: Outcome::Cancelled, conversation: None, has_answered: false };
+        let mut report = Report {
+            outcome: Outcome::Cancelled,
+            conversation: None,
+            has_answered: false,
+            was_denied: false,
+        };
         loop {
             let event = tokio::select! {
                 biased;
@@ -93,6 +95,7 @@ impl<'a> Console<'a> {
                 Event::Text { .. } | Event::ToolCall { .. } => report.has_answered = true,
                 Event::ApprovalRequest { id, tool, input } if self.signal.is_none() => {
                     let allow = self.approve(&tool, &input).await;
+                    report.was_denied |= !allow;
                     if self.signal.is_some() {
                         conversation.cancel()
                     } else {
@@ -150,7 +153,7 @@ impl<'a> Console<'a> {
             return false;
         };
         keyboard.discard_typeahead();
-        self.ui.status(text::shorten(&describe(tool, input), INPUT_CHARS));
+        self.ui.status(describe(tool, input));
         self.read_line("Allow? [y/N] ")
             .await
             .is_some_and(|answer| ["y", "yes"].contains(&&*answer.trim().to_lowercase()))
@@ -160,41 +163,4 @@ impl<'a> Console<'a> {
 fn describe(tool: &str, input: &Value) -> String {
     let is_empty = input.is_null() || input.as_object().is_some_and(|fields| fields.is_empty());
     if is_empty { tool.to_owned() } else { format!("{tool} {input}") }
-}
-
-/// Lines from the terminal, which is there even when stdin is a pipe.
-struct Keyboard {
-    terminal: File,
-    wanted: std::sync::mpsc::Sender<()>,
-    lines: mpsc::UnboundedReceiver<String>,
-    is_reading: bool,
-}
-
-impl Keyboard {
-    fn open() -> Option<Self> {
-        let terminal = File::open("/dev/tty").ok()?;
-        let typed = BufReader::new(terminal.try_clone().ok()?).lines().map_while(Result::ok);
-        let (wanted, requests) = std::sync::mpsc::channel();
-        let (sender, lines) = mpsc::unbounded_channel();
-        // It reads only on request, so that a pager further down the pipe keeps its keys.
-        thread::spawn(move || {
-            requests.iter().zip(typed).try_for_each(|((), line)| sender.send(line))
-        });
-        Some(Self { terminal, wanted, lines, is_reading: false })
-    }
-
-    /// What was typed before a question is no answer to it.
-    fn discard_typeahead(&mut self) {
-        let _ = rustix::termios::tcflush(&self.terminal, rustix::termios::QueueSelector::IFlush);
-        self.is_reading &= self.lines.try_recv().is_err();
-    }
-
-    async fn line(&mut self) -> Option<String> {
-        if !std::mem::replace(&mut self.is_reading, true) {
-            self.wanted.send(()).ok()?;
-        }
-        let line = self.lines.recv().await;
-        self.is_reading = false;
-        line
-    }
 }

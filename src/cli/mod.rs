@@ -4,6 +4,7 @@ mod checks;
 mod console;
 mod cybo;
 mod cyborgy;
+mod keyboard;
 mod mcp;
 mod ui;
 

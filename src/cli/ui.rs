@@ -14,7 +14,7 @@ use crate::error::{Error, Result};
 use crate::model::profile::Profile;
 use crate::sys::env::Env;
 
-#[derive(Debug, Clone, Copy, Args)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Args)]
 pub struct Format {
     /// Print JSON
     #[arg(long)]

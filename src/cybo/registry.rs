@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use super::CyboFolder;
+use super::{CyboFolder, MANIFEST};
 use crate::error::{Error, IoContext, Result};
 use crate::model::name::Name;
 use crate::sys::env::Env;
@@ -30,14 +30,20 @@ impl Registry {
             (Some(slug), _) => self.get(slug),
             (None, Some(folder)) => CyboFolder::load(folder),
             (None, None) => {
-                self.entries()
-                    .into_iter()
-                    .filter_map(|entry| entry.cybo.ok())
-                    .find(|cybo| cybo.is_default)
-                    .ok_or_else(|| {
-                        Error::not_found("there is no cybo.json here or above, and no default cybo")
-                    .hint("run `cybo init` to make one, or name one from `cybo list` as `@slug`")
+                // Judged by the manifest alone, so that a broken default is reported and not passed over.
+                let is_default = |entry: &Entry| {
+                    let manifest = fs::read_config(&self.folder.join(&entry.slug).join(MANIFEST));
+                    manifest.is_ok_and(|fields| {
+                        fields.get("isDefault").is_some_and(|flag| flag == true)
                     })
+                };
+                let none = || {
+                    Error::not_found("there is no cybo.json here or above, and no default cybo")
+                        .hint(
+                            "run `cybo init` to make one, or name one from `cybo list` as `@slug`",
+                        )
+                };
+                self.entries().into_iter().find(is_default).ok_or_else(none)?.cybo
             }
         }
     }

@@ -17,6 +17,7 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
+use rustix::fs::{AtFlags, statat};
 use tempfile::TempDir;
 
 use crate::error::{IoContext, Result};
@@ -82,8 +83,10 @@ impl Overlays {
         let overlay = self.folder().join(name);
         if let Ok(handle) = File::open(&overlay) {
             handle.set_modified(SystemTime::now()).cannot("touch", &overlay)?;
-            let is_there = |path: PathBuf| path.metadata().is_ok_and(|file| file.len() > 0);
-            if !vital.into_iter().map(|path| overlay.join(path)).all(is_there) {
+            let is_there = |path: &Path| {
+                statat(&handle, path, AtFlags::empty()).is_ok_and(|file| file.st_size > 0)
+            };
+            if !vital.into_iter().all(|path| is_there(path.as_ref())) {
                 self.discard(&overlay)?;
             }
         }

@@ -21,12 +21,13 @@ impl Secrets {
             SIGNS.iter().any(|sign| name.contains(sign))
                 || name.rsplit_once('_').is_some_and(|(_, last)| LAST_WORDS.contains(&last))
         };
+        // A value may be shown without its padding, or a line at a time.
+        let secrets =
+            variables.into_iter().filter(|(name, _)| is_secret(name)).map(|(_, value)| value);
+        let forms = secrets.flat_map(|value| value.lines().chain([value])).map(str::trim);
         // A short value is a switch or a count, and hiding it would garble ordinary text.
-        let mut values: Vec<_> = variables
-            .into_iter()
-            .filter(|(name, value)| is_secret(name) && value.len() >= 8)
-            .map(|(_, value)| value.to_owned())
-            .collect();
+        let mut values: Vec<_> =
+            forms.filter(|value| value.len() >= 8).map(str::to_owned).collect();
         // Tool results often hold JSON, in which a secret is spelled with escapes.
         let escaped: Vec<_> = values
             .iter()

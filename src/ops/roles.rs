@@ -170,14 +170,15 @@ pub(super) async fn get(db: &mut Db, name: &Name) -> Result<Role> {
 }
 
 async fn find(db: &mut Db, name: &Name) -> Result<Option<Role>> {
-    let instructions =
-        sqlx::query_scalar("SELECT instructions FROM roles WHERE name = $1").bind(name.as_str());
-    let Some(instructions) = instructions.fetch_optional(&mut *db).await? else { return Ok(None) };
-    let skills: Vec<String> = sqlx::query_scalar("SELECT skill FROM role_skills WHERE role = $1")
-        .bind(name.as_str())
-        .fetch_all(db)
-        .await?;
-    let skills = skills.into_iter().map(Name::try_from).collect::<Result<_>>()?;
+    let row: Option<(String, Option<String>)> = sqlx::query_as(
+        "SELECT instructions, (SELECT string_agg(skill, ' ') FROM role_skills WHERE role = $1) FROM roles WHERE name = $1",
+    )
+    .bind(name.as_str())
+    .fetch_optional(db)
+    .await?;
+    let Some((instructions, skills)) = row else { return Ok(None) };
+    let skills =
+        skills.unwrap_or_default().split_whitespace().map(str::parse).collect::<Result<_>>()?;
     Ok(Some(Role { name: name.clone(), instructions, skills }))
 }
 

@@ -75,13 +75,7 @@ pub(super) async fn adopt(cx: &Context<'_>, former: &str) -> Result<()> {
          UNION ALL SELECT owner FROM assigned_roles WHERE owner = $1 AND workspace = $2
          LIMIT 1",
     );
-    if leftover
-        .bind(cx.user)
-        .bind(former)
-        .fetch_optional(&mut *cx.store.read().await?)
-        .await?
-        .is_none()
-    {
+    if leftover.bind(cx.user).bind(former).fetch_optional(cx.store.pool()).await?.is_none() {
         return Ok(());
     }
 

@@ -1,6 +1,6 @@
 //! Brings the schema up to date. The caller holds the lock that keeps other processes out.
 
-use sqlx::{AssertSqlSafe, Connection, Executor};
+use sqlx::{AssertSqlSafe, Connection, Executor, Row};
 
 use super::Db;
 use crate::error::{Error, Result};
@@ -9,11 +9,14 @@ use crate::error::{Error, Result};
 const MIGRATIONS: [&str; 1] = [include_str!("migrations/001-initial.sql")];
 
 pub async fn to_latest(db: &mut Db) -> Result<()> {
-    db.execute("CREATE TABLE IF NOT EXISTS migrations (version BIGINT NOT NULL PRIMARY KEY)")
-        .await?;
-    let applied: i64 = sqlx::query_scalar("SELECT COALESCE(MAX(version), 0) FROM migrations")
-        .fetch_one(&mut *db)
-        .await?;
+    // In one trip, as every process starts with this. The last row is the version.
+    let rows = sqlx::raw_sql(
+        "PRAGMA journal_mode = WAL;
+         CREATE TABLE IF NOT EXISTS migrations (version BIGINT NOT NULL PRIMARY KEY);
+         SELECT COALESCE(MAX(version), 0) FROM migrations",
+    );
+    let applied: i64 =
+        db.fetch_all(rows).await?.last().ok_or(sqlx::Error::RowNotFound)?.try_get(0)?;
     let known = MIGRATIONS.len() as i64;
     if applied > known {
         return Err(Error::conflict(format!(

@@ -56,9 +56,13 @@ impl Store {
             .connect_lazy(&url)?;
 
         let mut db = pool.acquire().await?;
-        db.execute("PRAGMA journal_mode = WAL").await?;
         migrate::to_latest(&mut db).await?;
         Ok(Self { pool, journal: format!("{}-wal", path.display()).into() })
+    }
+
+    /// For a single query, which needs no transaction.
+    pub fn pool(&self) -> &AnyPool {
+        &self.pool
     }
 
     /// A consistent view for reading.

@@ -36,7 +36,7 @@ pub fn read_if_exists(path: &Path, limit: Limit) -> Result<Option<Vec<u8>>> {
 }
 
 /// Reads no further than just past the limit, so an endless input is refused too.
-fn read_from(reader: impl Read, name: &Path, limit: Limit) -> Result<Vec<u8>> {
+pub fn read_from(reader: impl Read, name: &Path, limit: Limit) -> Result<Vec<u8>> {
     let mut bytes = Vec::new();
     reader.take(limit.max as u64 + 1).read_to_end(&mut bytes).cannot("read", name)?;
     limit.check(bytes.len()).map(|()| bytes).map_err(|error| error.within(name.display()))
@@ -118,6 +118,9 @@ pub fn age(path: &Path) -> Duration {
 }
 
 pub fn create_private_dir(path: &Path) -> Result<()> {
+    if path.is_dir() {
+        return Ok(());
+    }
     DirBuilder::new().recursive(true).mode(0o700).create(path).cannot("create", path)
 }
 

@@ -113,9 +113,14 @@ fn a_cybo_is_found_by_flag_then_folder_then_default() {
             .map(|line| world.ok(line));
     assert_eq!(found, ["flagged", "flagged", "flagged", "near"]);
     world.run("cybo @nothing hello").failed(1, "no cybo is named `nothing`");
-    world.run("cybo @../near hello").failed(2, "not a valid name");
+    world.run("cybo @near link").failed(2, "acts on a folder");
+    world.run("cybo --json list").failed(2, "put it after the command");
+    world.ok("cybo @nothing --agent near hello");
+    world.run("cybo @../near hello").failed(1, "not a valid name");
     world.enter("app");
     assert_eq!(world.ok("cybo model"), "fallback");
+    fs::remove_file(world.path("fallback/soul.md")).unwrap();
+    world.run("cybo hello").failed(1, "fallback/soul.md");
 }
 
 #[test]

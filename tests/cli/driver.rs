@@ -76,7 +76,7 @@ fn only_a_reported_success_is_one() {
     assert_eq!(world.processes(), [""; 0]);
 
     let mut world = on("claude", "echo \"Error: invalid API key $MY_KEY\" >&2; exit 1");
-    world.set("MY_KEY", "hunter2hunter2");
+    world.set("MY_KEY", "hunter2  hunter2\r");
     world.run("cybo go").failed(
         1,
         "claude is not signed in: it exited with code 1: Error: invalid API key [hidden]",

@@ -75,6 +75,20 @@ fn scenario(agent: &str, (mut world, model): (World, Model)) {
         "{allowed}"
     );
 
+    model.script([Step::Say("One.".into())]);
+    let mut chat = world.terminal("cybo");
+    chat.after("> ", "LIVE_ONE\r");
+    chat.after("One.", "");
+    assert!(
+        eventually(|| model.requests().len() >= if agent == "grok" { 2 } else { 1 }),
+        "Grok sums up each turn"
+    );
+    model.script([Step::Say("Two.".into())]);
+    for (shown, typed) in [("> ", "LIVE_TWO\r"), ("Two.", ""), ("> ", "/exit\r")] {
+        chat.after(shown, typed);
+    }
+    assert!(chat.exit_code() == Some(0) && model.received("LIVE_ONE"));
+
     model.script([Step::Hang]);
     let cybo = start("cybo --json go");
     assert!(eventually(|| !model.requests().is_empty()));
@@ -141,22 +155,90 @@ fn a_usage_limit_is_told_from_a_failure_also_after_retries() {
 fn the_model_and_the_thinking_level_reach_the_model() {
     let (world, model) = real_world();
     world.ok("cybo init --name Atlas");
+    let grok = world.read("home/.grok/config.toml");
+    let other = grok[grok.find("[model.scripted]").unwrap()..].replace("scripted", "other-model");
+    world.write("home/.grok/config.toml", grok + &other);
+    // A value in a request stands on a line of its own.
     for (args, sent) in [
-        ("--engine claude --model claude/claude-opus-4-8 --thinking low", "claude-opus-4-8"),
-        ("--engine codex --model gpt-5.5 --thinking xhigh", "xhigh"),
-        ("--engine gemini --model google/gemini-2.5-flash", "hello"),
-        ("--engine opencode --model lab/scripted", "scripted"),
-        ("--engine copilot --model gpt-5.5 --thinking low", "gpt-5.5"),
-        ("--engine grok --model scripted --thinking low", "scripted"),
-        ("--model lab/scripted --thinking off --no-session", "scripted"),
+        (
+            "--engine claude --model claude/claude-opus-4-8 --thinking low",
+            &["\nclaude-opus-4-8\n", "\nlow\n"][..],
+        ),
+        ("--engine codex --model gpt-5.5 --thinking xhigh", &["\ngpt-5.5\n", "\nxhigh\n"]),
+        ("--engine gemini --model google/gemini-other", &["/gemini-other:"]),
+        ("--engine opencode --model lab/other-model", &["\nother-model\n"]),
+        ("--engine copilot --model gpt-5.5 --thinking low", &["\ngpt-5.5\n", "\nlow\n"]),
+        ("--engine grok --model other-model --thinking low", &["\nother-model\n"]),
+        ("--model lab/other-model --thinking low --no-session", &["\nother-model\n", "\nlow\n"]),
     ] {
         model.script([]);
         assert_eq!(world.ok(&format!("cybo {args} hello")), "Done.");
-        model.assert_received(&[sent]);
+        model.assert_received(sent);
     }
     assert!(
         rig::snapshot_tree(&world.path("home/.pi"))
             .keys()
             .all(|path| path.extension().is_none_or(|end| end != "jsonl"))
     );
+}
+
+/// Whether the agent asked about `command`, which was denied.
+fn asks_about(world: &World, model: &Model, agent: &str, command: &str) -> bool {
+    model.script([shell(agent, command)]);
+    let asked =
+        world.run(&format!("cybo --json --engine {agent} go")).stdout.contains("approval_request");
+    assert!(
+        !world.path("app/made").exists() && world.ok("git branch --list made").is_empty(),
+        "{command} ran"
+    );
+    asked
+}
+
+#[test]
+fn grok_asks_even_about_what_it_takes_for_harmless() {
+    let (world, model) = real_world();
+    world.ok("cybo init");
+    for command in ["mkdir made", "git branch made"] {
+        assert!(
+            !asks_about(&world, &model, "grok", command) && model.received("run it again with")
+        );
+        assert!(asks_about(&world, &model, "grok", &format!("tee </dev/null && {command}")));
+    }
+}
+
+#[test]
+fn opencode_asks_whatever_its_config_allows_in_general() {
+    let (world, model) = real_world();
+    world.ok("cybo init");
+    let asks_with = |config: Value| {
+        world.write("app/opencode.json", config.to_string());
+        asks_about(&world, &model, "opencode", "touch made")
+    };
+    assert!(asks_with(
+        json!({"permission": {"bash": "ask", "*": "allow"}, "agent": {"build": {"permission": {"bash": "allow"}}}})
+    ));
+    assert!(
+        !model.received("\ntask\n"),
+        "it was offered subagents, whose questions never reach us"
+    );
+    assert!(!asks_with(json!({"permission": {"bash": {"touch *": "deny"}}})));
+    assert!(
+        !asks_with(json!({"agent": {"build": {"permission": "allow"}}}))
+            && model.requests().is_empty()
+    );
+}
+
+#[test]
+fn claude_is_offered_no_background_tasks() {
+    let (world, model) = real_world();
+    world.ok("cybo init --engine claude");
+    for (line, is_offered) in [("cyborgy claude -p go", true), ("cybo go", false)] {
+        model
+            .script([Step::call("Bash", json!({"command": "sleep 1", "run_in_background": true}))]);
+        world.ok(&format!(
+            "{line} {}",
+            if is_offered { "--allowedTools Bash" } else { "--approve all" }
+        ));
+        assert_eq!(model.received("running in background"), is_offered, "{line}");
+    }
 }

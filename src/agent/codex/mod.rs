@@ -86,7 +86,9 @@ fn equip(kit: &Kit<'_>, mut args: Args) -> Result<Invocation> {
             config::INSTRUCTIONS,
             Value::from(brief::join([&*users, &directions]))
         );
-        if merged.len() < ARGUMENT_LIMIT && !args.has(&["resume", "fork"]) {
+        let resumes = args.has(&["resume", "fork"])
+            || kit.driven.is_some_and(|options| options.resume.is_some());
+        if merged.len() < ARGUMENT_LIMIT && !resumes {
             args.take(&config::OVERRIDE, config::sets_instructions);
             overrides.push(merged);
         } else {

@@ -13,7 +13,7 @@ use serde_json::Value;
 use tokio::sync::mpsc;
 
 use crate::error::{Error, Result};
-use crate::model::{limits, text};
+use crate::model::limits;
 use crate::sys::guard::{self, Guarded};
 
 /// How much of the end of stderr is kept, to say why an agent exited.
@@ -73,7 +73,7 @@ impl Wire {
         }
         let code = self.process.0.wait().ok().and_then(|status| status.code());
         let stderr = self.stderr.take().and_then(|reader| reader.join().ok()).unwrap_or_default();
-        Heard::Exit(text::one_line(&guard::describe_exit(code, &stderr)))
+        Heard::Exit(guard::describe_exit(code, &stderr))
     }
 
     /// Closes the agent's stdin, and waits for it to exit.

@@ -31,7 +31,7 @@ pub struct Acp {
     session: Option<Value>,
     /// The calls that have begun, as a request for approval may only refer to one.
     calls: BTreeMap<String, Value>,
-    /// Agents end a turn as cancelled when they are denied a tool.
+    /// Whether a tool was denied, and the agent has said nothing since. Some stop there.
     was_denied: bool,
 }
 
@@ -78,7 +78,10 @@ impl Acp {
     fn update(&mut self, update: &Value) -> Vec<Action> {
         let id = &update["toolCallId"];
         match update["sessionUpdate"].as_str().unwrap_or_default() {
-            "agent_message_chunk" => vec![Action::text(&update["content"]["text"])],
+            "agent_message_chunk" => {
+                self.was_denied = false;
+                vec![Action::text(&update["content"]["text"])]
+            }
             "agent_thought_chunk" => vec![Action::thinking(&update["content"]["text"])],
             "tool_call" | "tool_call_update" => {
                 let mut actions = Vec::from_iter(self.note_call(update));
@@ -123,10 +126,10 @@ impl Acp {
 
     fn ending(&self, stop_reason: &Value) -> Outcome {
         match stop_reason.as_str() {
-            Some("end_turn") => Outcome::Completed,
-            Some("cancelled") if self.was_denied => {
+            Some("end_turn" | "cancelled") if self.was_denied => {
                 Outcome::failed("it stopped, as a tool was not allowed")
             }
+            Some("end_turn") => Outcome::Completed,
             Some("cancelled") => Outcome::Cancelled,
             _ => Outcome::failed(format!("it stopped early: {stop_reason}")),
         }

@@ -2,6 +2,8 @@
 
 use std::io::{self, IsTerminal};
 use std::path::{Path, PathBuf};
+use std::sync::mpsc;
+use std::time::Duration;
 
 use clap::Args;
 use signal_hook::consts::SIGTERM;
@@ -21,7 +23,7 @@ use crate::model::name::Name;
 use crate::model::{limits, text};
 use crate::sys::fs;
 
-#[derive(Debug, Args)]
+#[derive(Debug, Default, PartialEq, Args)]
 pub struct ChatArgs {
     /// What to ask, with piped stdin as its context; with neither, chat until `/exit`
     #[arg(value_name = "PROMPT")]
@@ -49,7 +51,7 @@ pub struct ChatArgs {
 }
 
 impl ChatArgs {
-    /// An `@slug` that follows an option is parsed as the first word of the prompt.
+    /// An `@slug` is parsed as the first word of the prompt.
     pub fn take_slug(&mut self) -> Result<Option<Name>> {
         let Some(slug) = self.words.first().and_then(|word| word.strip_prefix('@')).map(str::parse)
         else {
@@ -60,16 +62,12 @@ impl ChatArgs {
     }
 
     /// `None` asks for the interactive mode.
-    fn prompt(&self) -> Result<Option<String>> {
+    fn prompt(&self, ui: &Ui) -> Result<Option<String>> {
         let words = self.words.join(" ").replace(LITERAL, "");
         if io::stdin().is_terminal() && self.words.is_empty() {
             return Ok(None);
         }
-        let piped = if io::stdin().is_terminal() {
-            String::new()
-        } else {
-            fs::read_text_from(io::stdin(), Path::new("stdin"), limits::PROMPT)?
-        };
+        let piped = if io::stdin().is_terminal() { String::new() } else { read_stdin(ui)? };
         match (words.trim().is_empty(), piped.trim().is_empty()) {
             (true, true) => Err(Error::usage("there is no prompt")
                 .hint("give one as an argument or on stdin, or run `cybo` on a terminal")),
@@ -96,7 +94,7 @@ pub async fn run(args: ChatArgs, choice: &Choice<'_>, ui: &Ui) -> Result<Exit> {
         folder,
         rules: None,
     };
-    let prompt = args.prompt()?;
+    let prompt = args.prompt(ui)?;
 
     let mut chat = Chat {
         choice,
@@ -116,6 +114,20 @@ pub async fn run(args: ChatArgs, choice: &Choice<'_>, ui: &Ui) -> Result<Exit> {
         conversation.close().await;
     }
     exit
+}
+
+/// A diff may hold any bytes, so what is not text is replaced and not refused.
+fn read_stdin(ui: &Ui) -> Result<String> {
+    let (done, is_done) = mpsc::channel::<()>();
+    let ui = ui.clone();
+    std::thread::spawn(move || {
+        if is_done.recv_timeout(Duration::from_secs(2)) == Err(mpsc::RecvTimeoutError::Timeout) {
+            ui.status("Waiting for stdin to end. If there is nothing to read, add `</dev/null`.");
+        }
+    });
+    let bytes = fs::read_from(io::stdin(), Path::new("stdin"), limits::PROMPT)?;
+    drop(done);
+    Ok(encoding_rs::UTF_8.decode(&bytes).0.into_owned())
 }
 
 fn model(chosen: Option<&str>, cybo: &CyboFolder, engine: Engine, ui: &Ui) -> ModelChoice {
@@ -148,10 +160,10 @@ struct Chat<'a> {
 
 impl Chat<'_> {
     async fn once(&mut self, prompt: String) -> Result<Exit> {
-        let outcome = self.turn(prompt).await?;
+        let report = self.turn(prompt).await?;
         match self.console.signal {
             Some(_) => Ok(Exit::INTERRUPTED),
-            None => self.judge(outcome).map(|()| Exit::SUCCESS),
+            None => self.judge(report).map(|()| Exit::SUCCESS),
         }
     }
 
@@ -170,11 +182,11 @@ impl Chat<'_> {
                 "/exit" | "/quit" => return Ok(exit),
                 "/clear" => (self.conversation, self.options.resume) = (None, None),
                 _ => {
-                    let outcome = self.turn(line).await?;
+                    let report = self.turn(line).await?;
                     if self.console.signal.take() == Some(SIGTERM) {
                         return Ok(Exit::INTERRUPTED);
                     }
-                    let verdict = self.judge(outcome).inspect_err(|error| ui.error(error));
+                    let verdict = self.judge(report).inspect_err(|error| ui.error(error));
                     exit = Exit::Code(verdict.map_or_else(|error| error.exit_code(), |()| 0));
                 }
             }
@@ -190,27 +202,31 @@ impl Chat<'_> {
     }
 
     /// An agent that has gone is started again, on the same conversation.
-    async fn turn(&mut self, prompt: String) -> Result<Outcome> {
+    async fn turn(&mut self, prompt: String) -> Result<Report> {
         let conversation = match self.conversation.take().filter(Conversation::is_open) {
             Some(conversation) => conversation,
             None => self.start().await?,
         };
-        let Report { outcome, conversation, has_answered } =
-            self.console.run_turn(self.conversation.insert(conversation), prompt).await?;
-        self.id = conversation.or(self.id.take());
-        if let Some(id) = self.id.as_ref().filter(|_| has_answered && !self.options.ephemeral) {
+        let report = self.console.run_turn(self.conversation.insert(conversation), prompt).await?;
+        self.id = report.conversation.clone().or(self.id.take());
+        if let Some(id) =
+            self.id.as_ref().filter(|_| report.has_answered && !self.options.ephemeral)
+        {
             self.last.write(id)?;
             self.options.resume = Some(id.clone());
         }
-        Ok(outcome)
+        Ok(report)
     }
 
-    fn judge(&self, outcome: Outcome) -> Result<()> {
+    fn judge(&self, Report { outcome, was_denied, .. }: Report) -> Result<()> {
         let engine = self.engine.name();
         let error = Error::failed(format!("{engine} {outcome}"));
         match outcome {
             Outcome::Completed => Ok(()),
             Outcome::Cancelled => Err(error),
+            Outcome::Failed { .. } if was_denied => {
+                Err(error.hint("allow the tool when asked, or use `--approve all`"))
+            }
             Outcome::Failed { .. } => {
                 Err(error.hint("run `cybo doctor` to check the agent and the model"))
             }

@@ -63,18 +63,18 @@ pub fn command() -> Command {
         .disable_help_subcommand(true)
 }
 
-/// Spells `@slug` as an option, and marks the words that only look like one or the other.
+/// Spells `@slug` as an option where there is a command, and marks the words that only look like one or the other.
 pub fn respell_args(args: &mut [OsString]) {
-    let has_command =
-        args.get(1).and_then(|first| first.to_str()).is_some_and(Commands::has_subcommand);
+    let word = |index: usize| args.get(index).and_then(|arg| arg.to_str()).unwrap_or_default();
+    let has_command = Commands::has_subcommand(word(usize::from(word(1).starts_with('@')) + 1));
     let mut is_literal = false;
-    for (index, arg) in args.iter_mut().enumerate().skip(1) {
+    for arg in args.iter_mut().skip(1) {
         let Some(word) = arg.to_str() else { continue };
         let is_sentence =
             word.split('=').next().is_some_and(|start| start.contains(char::is_whitespace));
         if !has_command && (is_literal || (is_sentence && word.starts_with(['-', '@']))) {
             *arg = format!("{LITERAL}{word}").into();
-        } else if let Some(slug) = word.strip_prefix('@').filter(|_| index == 1 || has_command) {
+        } else if let Some(slug) = word.strip_prefix('@').filter(|_| has_command) {
             *arg = format!("--agent={slug}").into();
         } else {
             is_literal |= word == "--";
@@ -85,8 +85,16 @@ pub fn respell_args(args: &mut [OsString]) {
 pub async fn run(mut args: CyboArgs, site: &Site, ui: &Ui) -> Result<Exit> {
     let slug = args.chat.take_slug()?;
     let choice = Choice { site, slug: args.agent.or(slug), engine: args.engine };
+    if args.command.is_some() && args.chat != chat::ChatArgs::default() {
+        return Err(Error::usage("an option before the command would have no effect")
+            .hint("put it after the command"));
+    }
     match args.command {
         None => return chat::run(args.chat, &choice, ui).await,
+        Some(Commands::Link | Commands::Init(_)) if choice.slug.is_some() => {
+            return Err(Error::usage("this acts on a folder, and not on a linked cybo")
+                .hint("run it in the folder, with no slug"));
+        }
         Some(Commands::Init(args)) => init::run(args, &choice, ui)?,
         Some(Commands::Link) => registry::link(site, ui)?,
         Some(Commands::Unlink { slug }) => {

@@ -48,7 +48,11 @@ pub fn run(args: ModelArgs, choice: &Choice<'_>, ui: &Ui) -> Result<()> {
         Some(Command::Set { model }) => {
             let cybo = choice.cybo()?;
             cybo.set_model(&model)?;
-            ui.status(format!("{} now uses {}.", cybo.cybo.name, model.label()));
+            let (name, label) = (&cybo.cybo.name, model.label());
+            ui.status(match model.model {
+                Some(_) => format!("{name} now uses {label}."),
+                None => format!("{name} now uses provider {label}, and no particular model. For a model, give PROVIDER/MODEL."),
+            });
             Ok(())
         }
     }

@@ -131,7 +131,8 @@ fn answer(mut request: Request, state: &Mutex<State>) {
     let mut state = state.lock().unwrap();
     let mut step = None;
     if has_tools || code_mode {
-        state.requests.push(body);
+        // Gemini names its model in the path.
+        state.requests.push(json!([path, body]));
         step = state.script.pop_front();
     }
     state.answered += 1;

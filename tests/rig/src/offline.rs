@@ -50,7 +50,7 @@ impl World {
         let provider = json!({
             "npm": "@ai-sdk/openai-compatible",
             "options": {"baseURL": url, "apiKey": "dummy"},
-            "models": {"scripted": {"limit": {"context": 1_000_000, "output": 4096}}},
+            "models": {"scripted": {"limit": {"context": 1_000_000, "output": 4096}}, "other-model": {}},
         });
         let config = json!({"model": "lab/scripted", "enabled_providers": ["lab"], "provider": {"lab": provider}});
         self.write("home/.config/opencode/opencode.json", config.to_string());
@@ -73,7 +73,7 @@ impl World {
         );
 
         self.set("PI_OFFLINE", "1");
-        let models = json!([{"id": "scripted", "contextWindow": 500_000}]);
+        let models = json!([{"id": "scripted", "contextWindow": 500_000}, {"id": "other-model", "reasoning": true}]);
         let provider = json!({"baseUrl": url, "api": "openai-completions", "apiKey": "dummy", "models": models});
         self.write(
             "home/.pi/agent/models.json",

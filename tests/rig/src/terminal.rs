@@ -26,6 +26,7 @@ impl Terminal {
         let process = on_terminal
             .env_clear()
             .envs(vars)
+            .env("TERM", "xterm")
             .current_dir(command.get_current_dir().unwrap())
             .spawn(device)
             .unwrap();

@@ -3,7 +3,9 @@
 //! Its own ways to add skills would replace the user's `skills.paths`, or have it install packages
 //! into our folder. So the skills are listed in the prompt.
 
-use serde_json::{Map, Value, json};
+mod permissions;
+
+use serde_json::{Value, json};
 
 use super::driver::{Approval, Driver};
 use super::native::Native;
@@ -16,7 +18,7 @@ use crate::model::cybo::ModelChoice;
 use crate::model::models::Model;
 use crate::model::skill::Files;
 use crate::sys::dirs::xdg;
-use crate::sys::{fs, git};
+use crate::sys::fs;
 
 pub static AGENT: Agent = Agent {
     name: "opencode",
@@ -86,13 +88,11 @@ fn equip(kit: &Kit<'_>, args: Args) -> Result<Invocation> {
     if let Some(servers) = config.entry("mcp").or_insert(json!({})).as_object_mut() {
         servers.insert(kit.mcp.name.to_owned(), entry(&kit.mcp.command, &kit.mcp.args));
     }
-    // Reading a skill's files would otherwise end a run that has no terminal.
-    let overlays = format!("{}/**", fs::utf8(kit.overlays)?);
-    let mut rules = vec![("external_directory", &*overlays, "allow")];
+    let layers = permissions::users_layers(kit, &config)?;
+    permissions::allow_folder(&mut config, &layers, fs::utf8(kit.overlays)?);
     if kit.driven.is_some_and(|options| options.approval == Approval::Ask) {
-        rules.extend(["bash", "edit", "webfetch"].map(|tool| (tool, "*", "ask")));
+        permissions::ask_before_acting(&mut config, &layers)?;
     }
-    add_permissions(&mut config, &users_permissions(kit)?, &rules);
     // It takes a model only from its config.
     if let Some(choice @ ModelChoice { model: Some(model), .. }) =
         kit.driven.map(|options| &options.model)
@@ -103,61 +103,6 @@ fn equip(kit: &Kit<'_>, args: Args) -> Result<Invocation> {
         config.insert("model".to_owned(), format!("{provider}{model}").into());
     }
     Ok(Invocation::new([], args).with_var(CONFIG, Value::Object(config).to_string()))
-}
-
-/// The `permission` of each of the user's configs, the weakest first.
-fn users_permissions(kit: &Kit<'_>) -> Result<Vec<Value>> {
-    let top = git::project_root(kit.folder);
-    let project = kit
-        .folder
-        .ancestors()
-        .take_while(|folder| folder.starts_with(&top))
-        .flat_map(|folder| [folder.join(".opencode"), folder.to_owned()]);
-    let mut files: Vec<_> =
-        project.flat_map(|folder| CONFIG_FILES.map(|name| folder.join(name))).collect();
-    files.extend(kit.env.path("OPENCODE_CONFIG"));
-    files.extend((AGENT.native.user_config)(kit.env)?);
-    // OpenCode reports a broken file itself.
-    Ok(files
-        .iter()
-        .rev()
-        .filter_map(|file| fs::read_config(file).ok()?.remove("permission"))
-        .collect())
-}
-
-/// Patterns merge with the user's, but would replace a single word such as `"bash": "deny"`. So that
-/// word is repeated as a pattern, and what the user denies outright is never opened for asking.
-fn add_permissions(
-    config: &mut Map<String, Value>,
-    layers: &[Value],
-    rules: &[(&str, &str, &str)],
-) {
-    let mut permission = match config.remove("permission") {
-        Some(Value::Object(by_tool)) => Value::Object(by_tool),
-        Some(word) => json!({"*": word}),
-        None => json!({}),
-    };
-    for (tool, pattern, action) in rules {
-        let strongest_first = || [&permission].into_iter().chain(layers.iter().rev());
-        let own = strongest_first()
-            .map(|layer| &layer[tool])
-            .find(|rule| !rule.is_null())
-            .cloned()
-            .unwrap_or_default();
-        let general = strongest_first().find_map(|layer| layer.as_str().or(layer["*"].as_str()));
-        if *action == "ask" && own.as_str().or(own["*"].as_str()).or(general) == Some("deny") {
-            continue;
-        }
-        if *tool == "webfetch" {
-            permission[tool] = json!(action);
-            continue;
-        }
-        if !permission[tool].is_object() {
-            permission[tool] = if own.is_string() { json!({"*": own}) } else { json!({}) };
-        }
-        permission[tool][pattern] = json!(action);
-    }
-    config.insert("permission".to_owned(), permission);
 }
 
 fn entry(command: &str, args: &[String]) -> Value {

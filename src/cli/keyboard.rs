@@ -1,0 +1,67 @@
+//! Edited lines from the terminal, which is there even when stdin is a pipe.
+
+use std::fs::File;
+
+use rustix::termios::{self, OptionalActions, QueueSelector, Termios};
+use rustyline::error::ReadlineError;
+use rustyline::{Behavior, Config, DefaultEditor};
+use tokio::sync::mpsc;
+
+pub enum Typed {
+    Line(String),
+    Interrupt,
+    End,
+}
+
+pub struct Keyboard {
+    terminal: File,
+    /// The terminal's settings from before a line that is still being edited.
+    interrupted: Option<Termios>,
+    prompts: std::sync::mpsc::Sender<String>,
+    typed: mpsc::UnboundedReceiver<Typed>,
+}
+
+impl Keyboard {
+    pub fn open() -> Option<Self> {
+        let terminal = File::open("/dev/tty").ok()?;
+        let (prompts, requests) = std::sync::mpsc::channel::<String>();
+        let (sender, typed) = mpsc::unbounded_channel();
+        // It reads only on request, so that a pager further down the pipe keeps its keys.
+        std::thread::spawn(move || {
+            let config =
+                Config::builder().behavior(Behavior::PreferTerm).auto_add_history(true).build();
+            let mut editor = DefaultEditor::with_config(config).ok()?;
+            requests.iter().try_for_each(|prompt| {
+                let typed = match editor.readline(&prompt) {
+                    Ok(line) => Typed::Line(line),
+                    Err(ReadlineError::Interrupted) => Typed::Interrupt,
+                    Err(_) => Typed::End,
+                };
+                sender.send(typed).ok()
+            })
+        });
+        Some(Self { terminal, interrupted: None, prompts, typed })
+    }
+
+    /// What was typed before a question is no answer to it.
+    pub fn discard_typeahead(&self) {
+        let _ = termios::tcflush(&self.terminal, QueueSelector::IFlush);
+    }
+
+    pub async fn line(&mut self, prompt: &str) -> Typed {
+        self.interrupted = termios::tcgetattr(&self.terminal).ok();
+        let _ = self.prompts.send(prompt.to_owned());
+        let typed = self.typed.recv().await.unwrap_or(Typed::End);
+        self.interrupted = None;
+        typed
+    }
+}
+
+impl Drop for Keyboard {
+    /// A signal may end us while the editor has the terminal in raw mode.
+    fn drop(&mut self) {
+        if let Some(settings) = &self.interrupted {
+            let _ = termios::tcsetattr(&self.terminal, OptionalActions::Now, settings);
+        }
+    }
+}
