@@ -59,7 +59,7 @@ pub fn measure(peer_venv: &Path) -> Vec<Target> {
         let time = median(column);
         let (peer, target, is_met) = match agent {
             "claude" | "codex" => (
-                format!("`cyborgy --help`: {help:.0} ms ({:.0}×)", help / time),
+                format!("`cyborgy --help`: {help:.0} ms ({:.1}×)", help / time),
                 "1/25 of the peer",
                 time * 25.0 <= help,
             ),
