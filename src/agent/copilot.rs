@@ -181,11 +181,10 @@ fn usage(probe: &Probe<'_>) -> Result<Vec<Window>> {
 }
 
 fn driven_args(options: &Options) -> Result<Vec<String>> {
-    let effort = options.thinking.map(|level| format!("--reasoning-effort={}", level.name("none")));
     Ok(["--acp".to_owned()]
         .into_iter()
         .chain(options.model_flag("--model"))
-        .chain(effort)
+        .chain(options.reasoning_effort_flag())
         .collect())
 }
 

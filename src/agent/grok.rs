@@ -150,7 +150,7 @@ fn driven_args(options: &Options) -> Result<Vec<String>> {
     let mut args =
         ["--permission-mode=default", "agent", "--no-leader"].map(str::to_owned).to_vec();
     args.extend(options.model_flag("--model"));
-    args.extend(options.thinking.map(|level| format!("--reasoning-effort={}", level.name("none"))));
+    args.extend(options.reasoning_effort_flag());
     args.push("stdio".to_owned());
     Ok(args)
 }

@@ -30,6 +30,11 @@ impl Options {
         self.model.model.as_ref().map(|model| format!("{name}={model}"))
     }
 
+    /// The thinking level, if one was chosen, as Copilot and Grok take it.
+    pub fn reasoning_effort_flag(&self) -> Option<String> {
+        self.thinking.map(|level| format!("--reasoning-effort={}", level.name("none")))
+    }
+
     pub fn refuse_thinking(&self) -> Result<()> {
         match self.thinking {
             Some(_) => Err(Error::usage("this agent has no setting for how much to think")

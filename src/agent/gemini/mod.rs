@@ -75,7 +75,8 @@ fn equip(kit: &Kit<'_>, mut args: Args) -> Result<Invocation> {
         .collect();
     let server = json!({"command": kit.mcp.command, "args": kit.mcp.args, "env": env});
     let manifest = json!({"name": PLUGIN_NAME, "version": "1.0.0", "contextFileName": "GEMINI.md", "mcpServers": {kit.mcp.name: server}});
-    let imported = imports::of_global_instructions(&real_home, &settings(&real_home)?);
+    let users_settings = settings(&real_home)?;
+    let imported = imports::of_global_instructions(&real_home, &users_settings);
     let extension = (kit.extend_plugin)(
         Files::default()
             .with("gemini-extension.json", manifest.to_string())
@@ -86,7 +87,7 @@ fn equip(kit: &Kit<'_>, mut args: Args) -> Result<Invocation> {
             .with("approvals.toml", approvals(kit)),
     )?;
 
-    let policies = users_policies(&args, &real_home, kit.folder)?;
+    let policies = users_policies(&args, &real_home, &users_settings, kit.folder)?;
     let approvals = format!("{}/approvals.toml", fs::utf8(&extension)?);
     let policies =
         policies.into_iter().flat_map(|users| users.into_iter().chain([approvals.clone()]));
@@ -126,20 +127,23 @@ fn approvals(kit: &Kit<'_>) -> String {
 
 /// The policies to repeat, as Gemini stops loading them once it is given `--policy`. `None` if we
 /// cannot know them, and so must not give that flag.
-fn users_policies(args: &Args, home: &Path, folder: &Path) -> Result<Option<Vec<String>>> {
+fn users_policies(
+    args: &Args,
+    home: &Path,
+    users_settings: &Value,
+    folder: &Path,
+) -> Result<Option<Vec<String>>> {
     if args.has(&["--policy"]) {
         return Ok(Some(Vec::new()));
     }
-    let configured = |base: &Path| -> Result<Vec<String>> {
-        Ok(items(&settings(base)?["policyPaths"])
-            .filter_map(|path| Some(path.as_str()?.to_owned()))
-            .collect())
+    let configured = |settings: &Value| -> Vec<String> {
+        items(&settings["policyPaths"]).filter_map(|path| Some(path.as_str()?.to_owned())).collect()
     };
     // Whether to trust a project's settings is Gemini's decision, which we cannot repeat here.
-    if folder != home && !configured(folder)?.is_empty() {
+    if folder != home && !configured(&settings(folder)?).is_empty() {
         return Ok(None);
     }
-    let mut paths = configured(home)?;
+    let mut paths = configured(users_settings);
     if paths.is_empty() {
         paths.push(fs::utf8(&home.join(".gemini/policies"))?.to_owned());
     }
