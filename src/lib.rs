@@ -11,6 +11,7 @@ mod launch;
 mod mcp;
 mod model;
 mod ops;
+mod pipeline;
 mod skills;
 mod store;
 mod sys;

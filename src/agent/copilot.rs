@@ -60,6 +60,7 @@ pub static AGENT: Agent = Agent {
         needs_entry: false,
         settle: None,
     },
+    speckit: "/speckit-",
     models: &[
         ModelSource {
             label: "models.list over --headless",

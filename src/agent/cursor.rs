@@ -55,6 +55,7 @@ pub static AGENT: Agent = Agent {
         needs_entry: false,
         settle: None,
     },
+    speckit: "/speckit-",
     models: &[ModelSource {
         label: "cursor-agent models",
         kind: SourceKind::Scriptable,

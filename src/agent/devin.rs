@@ -66,6 +66,7 @@ pub static AGENT: Agent = Agent {
         needs_entry: true,
         settle: None,
     },
+    speckit: "/speckit-",
     models: &[
         ModelSource {
             label: "the /model selector",

@@ -40,6 +40,12 @@ impl Engine {
     }
 }
 
+impl PartialEq for Engine {
+    fn eq(&self, other: &Self) -> bool {
+        self.name() == other.name()
+    }
+}
+
 impl FromStr for Engine {
     type Err = Error;
 

@@ -65,6 +65,7 @@ pub static AGENT: Agent = Agent {
         needs_entry: true,
         settle: None,
     },
+    speckit: "/speckit-",
     models: &[ModelSource { label: "grok models", kind: SourceKind::Scriptable, read: models }],
     usage: Some(UsageSource { label: "x.ai/billing over ACP", read: usage }),
 };

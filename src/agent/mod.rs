@@ -10,6 +10,7 @@ mod driver;
 mod engine;
 mod gemini;
 mod grok;
+mod hook;
 mod kit;
 mod native;
 mod opencode;
@@ -24,6 +25,7 @@ pub use self::args::Args;
 use self::driver::Driver;
 pub use self::driver::{Approval, Conversation, Options, Thinking};
 pub use self::engine::Engine;
+pub use self::hook::{Intent, ToolRequest};
 pub use self::kit::{Invocation, Kit, McpServer, PLUGIN_NAME, SKILLS_DIR};
 use self::native::Native;
 pub use self::probe::{Framing, Probe};
@@ -66,6 +68,8 @@ pub struct Agent {
     pub equip: fn(&Kit<'_>, Args) -> Result<Invocation>,
     pub driver: Driver,
     pub native: Native,
+    /// How Spec Kit's commands start for it.
+    pub speckit: &'static str,
     /// The best first.
     models: &'static [ModelSource],
     usage: Option<UsageSource>,

@@ -1,19 +1,18 @@
 //! The user's side of a turn: its events on the screen, approvals from the keyboard, and Ctrl-C.
 
 use std::io::{self, IsTerminal};
-use std::thread;
 
 use serde_json::Value;
 use signal_hook::consts::{SIGINT, SIGTERM};
-use signal_hook::iterator::Signals;
 use tokio::sync::mpsc;
 
 use super::keyboard::{Keyboard, Typed};
 use super::ui::{Format, Ui};
 use crate::agent::Conversation;
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::model::event::{Event, Outcome};
 use crate::model::text;
+use crate::sys::signals;
 
 const CALL_CHARS: usize = 160;
 
@@ -41,10 +40,8 @@ pub struct Report {
 impl<'a> Console<'a> {
     /// From here on, Ctrl-C is ours to handle.
     pub fn open(ui: &'a Ui, format: Format) -> Result<Self> {
-        let mut caught = Signals::new([SIGINT, SIGTERM])
-            .map_err(|error| Error::failed(format!("cannot catch signals: {error}")))?;
         let (sender, signals) = mpsc::unbounded_channel();
-        thread::spawn(move || caught.forever().try_for_each(|signal| sender.send(signal)));
+        signals::catch(&[SIGINT, SIGTERM], move |signal| _ = sender.send(signal))?;
         let keyboard = (io::stdin().is_terminal() || io::stderr().is_terminal())
             .then(Keyboard::open)
             .flatten();
@@ -134,10 +131,7 @@ impl<'a> Console<'a> {
             self.ui.stream("\n")?;
         }
         if let Event::ToolCall { name, input, .. } = event {
-            self.ui.status(format!(
-                "· {}",
-                text::shorten(&text::one_line(&describe(name, input)), CALL_CHARS)
-            ));
+            self.ui.status(describe_call(name, input));
         } else if let Event::Notice { text } = event {
             self.ui.warn(text);
         }
@@ -158,6 +152,11 @@ impl<'a> Console<'a> {
             .await
             .is_some_and(|answer| ["y", "yes"].contains(&&*answer.trim().to_lowercase()))
     }
+}
+
+/// A tool call, on one short line.
+pub fn describe_call(tool: &str, input: &Value) -> String {
+    format!("· {}", text::shorten(&text::one_line(&describe(tool, input)), CALL_CHARS))
 }
 
 fn describe(tool: &str, input: &Value) -> String {

@@ -2,18 +2,22 @@
 
 mod checks;
 mod console;
+mod cybervisor;
 mod cybo;
 mod cyborgy;
 mod keyboard;
 mod mcp;
+mod stdin;
 mod ui;
 
 use std::ffi::OsString;
 use std::path::Path;
 
+use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{ArgMatches, Command, FromArgMatches};
 
 pub use self::ui::Ui;
+use crate::agent::Engine;
 use crate::backend::Site;
 use crate::error::{Error, Result};
 use crate::model::profile::Profile;
@@ -37,14 +41,16 @@ enum Program {
     Cyborgy,
     Mcp,
     Cybo,
+    Cybervisor,
 }
 
-const ENTRY_POINTS: [(Program, Profile); 5] = [
+const ENTRY_POINTS: [(Program, Profile); 6] = [
     (Program::Cyborgy, Profile::Prod),
     (Program::Mcp, Profile::Prod),
     (Program::Cyborgy, Profile::Dev),
     (Program::Mcp, Profile::Dev),
     (Program::Cybo, Profile::Prod),
+    (Program::Cybervisor, Profile::Prod),
 ];
 
 impl Program {
@@ -53,6 +59,7 @@ impl Program {
             Self::Cyborgy => profile.program(),
             Self::Mcp => profile.mcp_program(),
             Self::Cybo => "cybo",
+            Self::Cybervisor => "cybervisor",
         }
     }
 
@@ -61,6 +68,7 @@ impl Program {
             Self::Cyborgy => cyborgy::command(),
             Self::Mcp => mcp::command(),
             Self::Cybo => cybo::command(),
+            Self::Cybervisor => cybervisor::command(),
         };
         command
             .name(self.name(profile))
@@ -70,8 +78,9 @@ impl Program {
 }
 
 /// The grammar of each entry point on the default profile, for the generated reference.
-pub fn entry_points() -> [Command; 3] {
-    [Program::Cyborgy, Program::Mcp, Program::Cybo].map(|program| program.command(Profile::Prod))
+pub fn entry_points() -> [Command; 4] {
+    [Program::Cyborgy, Program::Mcp, Program::Cybo, Program::Cybervisor]
+        .map(|program| program.command(Profile::Prod))
 }
 
 /// Runs the entry point that `args[0]` names. Any name that is not ours means `cyborgy`.
@@ -94,7 +103,7 @@ pub fn run(env: Env, mut args: Vec<OsString>, ui: &Ui) -> Result<Exit> {
 
     let agent_args = match program {
         Program::Cyborgy => cyborgy::split_off_agent_args(&mut args),
-        Program::Mcp => Vec::new(),
+        Program::Mcp | Program::Cybervisor => Vec::new(),
         Program::Cybo => {
             cybo::respell_args(&mut args);
             Vec::new()
@@ -106,12 +115,13 @@ pub fn run(env: Env, mut args: Vec<OsString>, ui: &Ui) -> Result<Exit> {
     };
     let site = Site::new(env, profile, matches.try_get_one("role").ok().flatten().cloned())?;
 
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build();
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
     let runtime = runtime.map_err(|error| Error::failed(format!("cannot start: {error}")))?;
     let outcome = runtime.block_on(async {
         let outcome = match program {
             Program::Cyborgy => cyborgy::run(&matches, agent_args, &site, ui).await,
             Program::Cybo => cybo::run(parsed(&matches)?, &site, ui).await,
+            Program::Cybervisor => cybervisor::run(parsed(&matches)?, &site, ui).await,
             Program::Mcp => mcp::run(parsed(&matches)?, &site).await.map(|()| Exit::SUCCESS),
         };
         site.backend.close().await;
@@ -124,4 +134,8 @@ pub fn run(env: Env, mut args: Vec<OsString>, ui: &Ui) -> Result<Exit> {
 
 fn parsed<T: FromArgMatches>(matches: &ArgMatches) -> Result<T> {
     T::from_arg_matches(matches).map_err(|error| Error::usage(error.to_string()))
+}
+
+fn engine_parser() -> impl TypedValueParser<Value = Engine> {
+    PossibleValuesParser::new(Engine::names()).try_map(|name| name.parse::<Engine>())
 }

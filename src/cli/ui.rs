@@ -64,9 +64,9 @@ impl Ui {
         write_piece(&inert(text))
     }
 
-    /// Asks a question, whose answer follows on the same line.
-    pub fn prompt(&self, question: &str) {
-        let _ = write!(io::stderr(), "{}", inert(question));
+    /// Prints on stderr with no newline: a question, or a piece of an agent's output.
+    pub fn aside(&self, text: &str) {
+        let _ = io::stderr().write_all(inert(text).as_bytes());
     }
 
     /// Prints labelled values, leaving out the empty ones.
@@ -83,23 +83,23 @@ impl Ui {
         rows: impl IntoIterator<Item = [String; N]>,
         when_empty: &str,
     ) -> Result<()> {
-        let mut table = Table::new();
-        table.load_style(presets::NOTHING).set_header(header);
-        table.add_rows(rows.into_iter().map(|row| row.map(|cell| inert(&cell).into_owned())));
+        let mut table = layout(header, rows);
         if table.is_empty() {
             self.status(when_empty);
             return Ok(());
-        }
-        for (index, column) in table.column_iter_mut().enumerate() {
-            column.set_padding((0, 2));
-            if index + 1 < N {
-                column.set_constraint(ColumnConstraint::ContentWidth);
-            }
         }
         if let Some((width, _)) = terminal_size::terminal_size_of(io::stdout()) {
             table.set_content_arrangement(ContentArrangement::Dynamic).set_width(width.0.max(80));
         }
         write_out(&table.trim_fmt())
+    }
+
+    /// A table as text, for a summary that is no data.
+    pub fn columns<const N: usize>(
+        header: [&str; N],
+        rows: impl IntoIterator<Item = [String; N]>,
+    ) -> String {
+        layout(header, rows).trim_fmt()
     }
 
     pub fn status(&self, text: impl Display) {
@@ -136,6 +136,19 @@ impl Ui {
         let style = if self.coloured { colour.on_default().bold() } else { Style::new() };
         write_err(&format!("{style}{label}:{style:#} {}", inert(text)));
     }
+}
+
+fn layout<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> Table {
+    let mut table = Table::new();
+    table.load_style(presets::NOTHING).set_header(header);
+    table.add_rows(rows.into_iter().map(|row| row.map(|cell| inert(&cell).into_owned())));
+    for (index, column) in table.column_iter_mut().enumerate() {
+        column.set_padding((0, 2));
+        if index + 1 < N {
+            column.set_constraint(ColumnConstraint::ContentWidth);
+        }
+    }
+    table
 }
 
 fn write_out(text: &str) -> Result<()> {

@@ -93,7 +93,7 @@ pub async fn converse(
 
     let options = Options { rules: invocation.rules.take(), ..options.clone() };
     let mut command = complete(guard::command(&program), &site.env, &program, invocation)?;
-    command.current_dir(&options.folder);
+    command.current_dir(&options.folder).env_remove(env::VERIFIER_KEY);
     if options.approval == Approval::Ask {
         agent.driver.unset.iter().fold(&mut command, Command::env_remove);
     }

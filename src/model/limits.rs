@@ -19,6 +19,13 @@ pub const FRONT_MATTER: Limit =
     Limit::bytes("a skill's front matter", 64 * KIB, "move the detail into the body");
 pub const PROMPT: Limit = Limit::bytes("a prompt", MIB, "move the detail into a skill");
 pub const CONFIG: Limit = Limit::bytes("a config file", 4 * MIB, "check that it is the right file");
+pub const STAGES: Limit =
+    Limit::count("a pipeline", 1000, "stages", "use a loop, or several pipelines");
+/// Linux starts no program with an argument or a variable of 128 KiB.
+pub const COMMAND: Limit =
+    Limit::bytes("a command, and each text put into it,", 120 * KIB, "pass it through a file");
+pub const VERDICT: Limit = Limit::bytes("the verifier's answer", 4 * MIB, "check its address");
+pub const RUN_RECORD: Limit = Limit::bytes("a run's record", 1024 * MIB, "remove it");
 
 /// Claude Code keeps its servers in a file that also grows with its history.
 pub const AGENT_STATE: Limit =

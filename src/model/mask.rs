@@ -48,7 +48,7 @@ impl Secrets {
         }
     }
 
-    fn hide_in(&self, value: &mut Value) {
+    pub fn hide_in(&self, value: &mut Value) {
         match value {
             Value::String(text) => self.hide(text),
             Value::Array(items) => items.iter_mut().for_each(|item| self.hide_in(item)),
@@ -126,6 +126,11 @@ impl Masker {
         let mut events = self.release(true);
         events.push(event);
         events
+    }
+
+    /// Gives what was held back, at the end of a stream that has no last event.
+    pub fn finish(mut self) -> Vec<Event> {
+        self.release(true)
     }
 
     fn release(&mut self, all: bool) -> Vec<Event> {

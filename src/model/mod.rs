@@ -22,6 +22,7 @@ pub mod text;
 pub mod toml_text;
 pub mod tool;
 pub mod workspace;
+pub mod yaml;
 
 /// Property tests use one seed, so that a failure repeats on every machine.
 #[cfg(test)]

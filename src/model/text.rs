@@ -40,6 +40,18 @@ pub fn shorten(text: &str, max: usize) -> Cow<'_, str> {
     format!("{}…", kept.trim_end()).into()
 }
 
+/// The one of `known` that `typed` is most likely a slip for.
+pub fn nearest<'a>(typed: &str, known: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
+    let typed = typed.to_lowercase();
+    let distance = |word: &'a str| {
+        let allowed = if word.len() <= 4 { 1 } else { 2 };
+        let is_in_reach = typed.len().abs_diff(word.len()) <= allowed && word.len() <= 256;
+        let distance = is_in_reach.then(|| strsim::osa_distance(&typed, &word.to_lowercase()))?;
+        (distance <= allowed).then_some((distance, word))
+    };
+    known.into_iter().filter_map(distance).min().map(|(_, word)| word)
+}
+
 pub fn plural(count: usize, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }

@@ -18,6 +18,8 @@ pub const DEPTH: &str = "CYBORGY_DEPTH";
 pub const HOME: &str = "CYBORGY_HOME";
 pub const DATA_HOME: &str = "CYBORGY_DATA_HOME";
 pub const CACHE_HOME: &str = "CYBORGY_CACHE_HOME";
+/// The key of cybervisor's verifier, which no agent or script of a pipeline gets.
+pub const VERIFIER_KEY: &str = "CYBERVISOR_LLM_API_KEY";
 
 #[derive(Debug, Clone)]
 pub struct Env {
@@ -25,6 +27,8 @@ pub struct Env {
     cwd: Option<PathBuf>,
     user_home: Option<PathBuf>,
     executable: Option<PathBuf>,
+    /// Secrets that came from files.
+    hidden: Vec<String>,
 }
 
 impl Env {
@@ -34,6 +38,7 @@ impl Env {
             cwd: std::env::current_dir().ok(),
             user_home: std::env::home_dir(),
             executable: std::env::current_exe().ok(),
+            hidden: Vec::new(),
         }
     }
 
@@ -57,10 +62,15 @@ impl Env {
             .map_or_else(|| Ok(self.user_home()?.join(default).components().collect()), Ok)
     }
 
+    /// Counts these among the secrets from now on.
+    pub fn hide(&mut self, secrets: Vec<String>) {
+        self.hidden.extend(secrets);
+    }
+
     pub fn secrets(&self) -> Secrets {
-        Secrets::among(
-            self.vars.iter().filter_map(|(name, value)| Some((name.to_str()?, value.to_str()?))),
-        )
+        let variables =
+            self.vars.iter().filter_map(|(name, value)| Some((name.to_str()?, value.to_str()?)));
+        Secrets::among(variables.chain(self.hidden.iter().map(|value| ("SECRET", &**value))))
     }
 
     pub fn names(&self) -> impl Iterator<Item = &str> {

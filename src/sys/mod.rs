@@ -6,8 +6,10 @@ pub mod env;
 pub mod fs;
 pub mod git;
 pub mod guard;
+pub mod http;
 pub mod lasting;
 pub mod process;
+pub mod signals;
 
 use crate::error::{Error, Result};
 

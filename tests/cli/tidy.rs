@@ -6,10 +6,11 @@ use std::path::{Path, PathBuf};
 use rig::project;
 
 /// From the top. A module may import only from the rows below its own.
-const LAYERS: [&[&str]; 10] = [
+const LAYERS: [&[&str]; 11] = [
     &["main", "lib"],
     &["cli"],
     &["mcp"],
+    &["pipeline"],
     &["launch", "cybo"],
     &["backend", "agent", "skills"],
     &["ops"],
@@ -22,7 +23,11 @@ const LAYERS: [&[&str]; 10] = [
 /// Text that only some modules may hold, and why.
 const CONFINED: [(&str, &[&str], &str); 8] = [
     ("crate::store", &["backend", "ops"], "everything else reaches the store through an op"),
-    ("crate::ops", &["cli", "mcp", "launch", "backend", "ops"], "agents run without a database"),
+    (
+        "crate::ops",
+        &["cli", "mcp", "launch", "cybo", "backend", "ops"],
+        "agents run without a database",
+    ),
     ("sqlx", &["ops", "store"], "SQL lives in ops"),
     ("PRAGMA", &["store"], "only the store knows which database it is"),
     ("std::env::", &["lib", "sys"], "the environment is read once"),
@@ -30,7 +35,7 @@ const CONFINED: [(&str, &[&str], &str); 8] = [
     ("io::stderr", &["lib", "cli"], "only the command line prints"),
     (
         "std::fs",
-        &["cli", "launch", "cybo", "skills", "agent", "store", "sys"],
+        &["cli", "pipeline", "launch", "cybo", "skills", "agent", "store", "sys"],
         "the model does no I/O",
     ),
 ];

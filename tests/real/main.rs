@@ -4,6 +4,7 @@
 
 mod claude;
 mod codex;
+mod cybervisor;
 mod cybo;
 mod driver;
 mod every_agent;

@@ -57,6 +57,7 @@ pub static AGENT: Agent = Agent {
         needs_entry: false,
         settle: None,
     },
+    speckit: "$speckit-",
     models: &[ModelSource {
         label: "codex debug models",
         kind: SourceKind::Scriptable,

@@ -39,6 +39,7 @@ pub struct Conversation {
     state: State,
     turn: Option<Turn>,
     events: VecDeque<Event>,
+    last_heard: Instant,
 }
 
 enum State {
@@ -100,6 +101,7 @@ impl Conversation {
             state,
             turn: None,
             events: VecDeque::new(),
+            last_heard: Instant::now(),
         };
         let greeting = conversation.protocol.open();
         conversation.act(greeting);
@@ -109,6 +111,7 @@ impl Conversation {
     /// Begins a turn. The one before has to have ended.
     pub fn send(&mut self, prompt: String) -> Result<()> {
         limits::PROMPT.check(prompt.len())?;
+        self.last_heard = Instant::now();
         self.turn = Some(Turn { unsent: Some(prompt), ..Turn::default() });
         match &self.state {
             State::Starting { .. } => {}
@@ -137,6 +140,7 @@ impl Conversation {
                 Some(deadline) => timeout_at(deadline, wire.hear()).await.ok(),
                 None => Some(wire.hear().await),
             };
+            self.last_heard = Instant::now();
             let actions = match heard {
                 Some(Heard::Message(message)) => self.protocol.receive(&message),
                 Some(Heard::Oversized) => {
@@ -170,6 +174,11 @@ impl Conversation {
         let mut actions = self.protocol.cancel();
         actions.extend(waiting.values().flat_map(|request| self.protocol.answer(request, false)));
         self.act(actions);
+    }
+
+    /// When the agent last sent any message, or else when the turn began.
+    pub fn last_heard(&self) -> Instant {
+        self.last_heard
     }
 
     /// Whether another turn can follow.

@@ -20,6 +20,8 @@ pub struct Options {
     pub model: ModelChoice,
     pub thinking: Option<Thinking>,
     pub approval: Approval,
+    /// A shell command to ask before each tool, for the agents that take one for a launch.
+    pub hook: Option<String>,
     /// Instructions that the protocol has to carry, as the agent's `equip` could not.
     pub rules: Option<String>,
 }

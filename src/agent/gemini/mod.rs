@@ -12,7 +12,9 @@ use super::driver::{Driver, Options};
 use super::native::{Native, plain_entry};
 use super::probe::{Probe, items};
 use super::protocol::Acp;
-use super::{Agent, Args, Invocation, Kit, ModelSource, PLUGIN_NAME, SourceKind, UsageSource};
+use super::{
+    Agent, Args, Invocation, Kit, ModelSource, PLUGIN_NAME, SourceKind, UsageSource, hook,
+};
 use crate::error::{Error, Result};
 use crate::model::models::Model;
 use crate::model::quota::Window;
@@ -54,6 +56,7 @@ pub static AGENT: Agent = Agent {
         needs_entry: false,
         settle: Some(home::settle),
     },
+    speckit: "/speckit.",
     models: &[ModelSource {
         label: "gemini --list-models",
         kind: SourceKind::Scriptable,
@@ -77,15 +80,17 @@ fn equip(kit: &Kit<'_>, mut args: Args) -> Result<Invocation> {
     let manifest = json!({"name": PLUGIN_NAME, "version": "1.0.0", "contextFileName": "GEMINI.md", "mcpServers": {kit.mcp.name: server}});
     let users_settings = settings(&real_home)?;
     let imported = imports::of_global_instructions(&real_home, &users_settings);
-    let extension = (kit.extend_plugin)(
-        Files::default()
-            .with("gemini-extension.json", manifest.to_string())
-            .with(
-                "GEMINI.md",
-                brief::without_imports(&brief::join([&*imported, &kit.prompt_beside_plugin()])),
-            )
-            .with("approvals.toml", approvals(kit)),
-    )?;
+    let mut files = Files::default()
+        .with("gemini-extension.json", manifest.to_string())
+        .with(
+            "GEMINI.md",
+            brief::without_imports(&brief::join([&*imported, &kit.prompt_beside_plugin()])),
+        )
+        .with("approvals.toml", approvals(kit));
+    if let Some(command) = kit.driven.and_then(|options| options.hook.as_ref()) {
+        files = files.with("hooks/hooks.json", hook::settings("BeforeTool", command).to_string());
+    }
+    let extension = (kit.extend_plugin)(files)?;
 
     let policies = users_policies(&args, &real_home, &users_settings, kit.folder)?;
     let approvals = format!("{}/approvals.toml", fs::utf8(&extension)?);

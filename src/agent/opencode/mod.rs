@@ -65,6 +65,7 @@ pub static AGENT: Agent = Agent {
         needs_entry: false,
         settle: None,
     },
+    speckit: "/speckit.",
     models: &[ModelSource { label: "opencode models", kind: SourceKind::Scriptable, read: models }],
     usage: None,
 };

@@ -49,6 +49,7 @@ pub static AGENT: Agent = Agent {
         needs_entry: false,
         settle: None,
     },
+    speckit: "/speckit.",
     models: &[ModelSource {
         label: "get_available_models over RPC",
         kind: SourceKind::Scriptable,

@@ -154,7 +154,15 @@ impl Protocol for Acp {
     fn receive(&mut self, message: &Value) -> Vec<Action> {
         match self.rpc.sort(message) {
             Incoming::Answer("session/prompt", Ok(result)) => {
-                vec![Action::End(self.ending(&result["stopReason"]))]
+                let [input, output] =
+                    ["inputTokens", "outputTokens"].map(|key| result["usage"][key].as_u64());
+                let tokens = input.or(output).map(|_| {
+                    Action::Emit(Event::Tokens(Tokens { input, output, ..Tokens::default() }))
+                });
+                tokens
+                    .into_iter()
+                    .chain([Action::End(self.ending(&result["stopReason"]))])
+                    .collect()
             }
             Incoming::Answer("session/prompt", Err(error)) => {
                 vec![Action::End(Outcome::from_error(error))]

@@ -2,8 +2,6 @@
 
 use std::io::{self, IsTerminal};
 use std::path::{Path, PathBuf};
-use std::sync::mpsc;
-use std::time::Duration;
 
 use clap::Args;
 use signal_hook::consts::SIGTERM;
@@ -13,7 +11,7 @@ use crate::agent::{Approval, Conversation, Engine, Options, Thinking};
 use crate::backend::Site;
 use crate::cli::console::{Console, Report};
 use crate::cli::ui::Format;
-use crate::cli::{Exit, Ui};
+use crate::cli::{Exit, Ui, stdin};
 use crate::cybo::CyboFolder;
 use crate::error::{Error, Result};
 use crate::launch;
@@ -67,7 +65,7 @@ impl ChatArgs {
         if io::stdin().is_terminal() && self.words.is_empty() {
             return Ok(None);
         }
-        let piped = if io::stdin().is_terminal() { String::new() } else { read_stdin(ui)? };
+        let piped = if io::stdin().is_terminal() { String::new() } else { stdin::read(ui)? };
         match (words.trim().is_empty(), piped.trim().is_empty()) {
             (true, true) => Err(Error::usage("there is no prompt")
                 .hint("give one as an argument or on stdin, or run `cybo` on a terminal")),
@@ -92,7 +90,7 @@ pub async fn run(args: ChatArgs, choice: &Choice<'_>, ui: &Ui) -> Result<Exit> {
         thinking: args.thinking,
         approval: args.approve,
         folder,
-        rules: None,
+        ..Options::default()
     };
     let prompt = args.prompt(ui)?;
 
@@ -114,20 +112,6 @@ pub async fn run(args: ChatArgs, choice: &Choice<'_>, ui: &Ui) -> Result<Exit> {
         conversation.close().await;
     }
     exit
-}
-
-/// A diff may hold any bytes, so what is not text is replaced and not refused.
-fn read_stdin(ui: &Ui) -> Result<String> {
-    let (done, is_done) = mpsc::channel::<()>();
-    let ui = ui.clone();
-    std::thread::spawn(move || {
-        if is_done.recv_timeout(Duration::from_secs(2)) == Err(mpsc::RecvTimeoutError::Timeout) {
-            ui.status("Waiting for stdin to end. If there is nothing to read, add `</dev/null`.");
-        }
-    });
-    let bytes = fs::read_from(io::stdin(), Path::new("stdin"), limits::PROMPT)?;
-    drop(done);
-    Ok(encoding_rs::UTF_8.decode(&bytes).0.into_owned())
 }
 
 fn model(chosen: Option<&str>, cybo: &CyboFolder, engine: Engine, ui: &Ui) -> ModelChoice {

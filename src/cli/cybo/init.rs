@@ -85,7 +85,7 @@ impl Wizard<'_> {
             return Ok(given);
         }
         loop {
-            self.ui.prompt(&format!("{question} [{default}]: "));
+            self.ui.aside(&format!("{question} [{default}]: "));
             let Some(Ok(answer)) = io::stdin().lines().next() else {
                 return Err(Error::failed("no answer, so nothing was written"));
             };

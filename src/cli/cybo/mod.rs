@@ -8,11 +8,10 @@ mod registry;
 
 use std::ffi::OsString;
 
-use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{Args, Command, Subcommand};
 
 use super::ui::Format;
-use super::{Exit, Ui};
+use super::{Exit, Ui, engine_parser};
 use crate::agent::{Agent, Engine};
 use crate::backend::Site;
 use crate::cybo::{CyboFolder, Registry};
@@ -28,8 +27,7 @@ pub struct CyboArgs {
     #[arg(long, value_name = "SLUG", global = true)]
     agent: Option<Name>,
     /// Run it on this agent, in place of its own `engine` or PI
-    #[arg(long, value_name = "AGENT", global = true,
-        value_parser = PossibleValuesParser::new(Engine::names()).try_map(|name| name.parse::<Engine>()))]
+    #[arg(long, value_name = "AGENT", global = true, value_parser = engine_parser())]
     engine: Option<Engine>,
     #[command(flatten)]
     chat: chat::ChatArgs,

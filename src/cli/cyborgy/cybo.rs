@@ -8,9 +8,8 @@ use crate::backend::Site;
 use crate::cli::ui::{Format, Ui};
 use crate::cybo::{CyboFolder, MANIFEST, Registry};
 use crate::error::Result;
-use crate::model::cybo::Cybo;
 use crate::model::name::Name;
-use crate::ops::cybos::{DeleteCybo, FindCybo, ImportCybo, ListCybos};
+use crate::ops::cybos::{DeleteCybo, ImportCybo, ListCybos};
 use crate::ops::skills::Change;
 
 #[derive(Debug, Subcommand)]
@@ -68,19 +67,6 @@ pub async fn run(command: Command, site: &Site, ui: &Ui) -> Result<()> {
             Ok(())
         }
     }
-}
-
-/// The stored cybo of this slug, or else the nearest if it has that slug, or else the linked one.
-pub async fn named(slug: &Name, site: &Site) -> Result<Cybo> {
-    if let Some(stored) = site.call(FindCybo { slug: slug.clone() }).await? {
-        return Ok(stored);
-    }
-    let nearest =
-        CyboFolder::nearest(site.env.cwd()?).and_then(|folder| CyboFolder::load(folder).ok());
-    let found = nearest
-        .filter(|folder| folder.cybo.slug == *slug)
-        .map_or_else(|| Registry::of(&site.env)?.get(slug), Ok);
-    Ok(found?.cybo)
 }
 
 fn on_disk(path: Option<PathBuf>, site: &Site) -> Result<CyboFolder> {

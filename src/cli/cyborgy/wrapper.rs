@@ -3,6 +3,7 @@
 use crate::agent::{Agent, Args, Invocation};
 use crate::backend::Site;
 use crate::cli::{Exit, Ui};
+use crate::cybo::named;
 use crate::error::Result;
 use crate::launch;
 use crate::model::name::Name;
@@ -18,7 +19,7 @@ pub async fn run(
     agent.settle(&site.dirs).iter().for_each(|news| ui.warn(news));
     let invocation = if agent.starts_conversation(&args) {
         let persona = match cybo {
-            Some(slug) => super::cybo::named(slug, site).await?.prompt(),
+            Some(slug) => named(slug, site).await?.prompt(),
             None => String::new(),
         };
         let prepared = launch::prepare(site, agent, args, persona, None).await?;

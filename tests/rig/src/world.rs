@@ -12,8 +12,8 @@ use tempfile::TempDir;
 
 use crate::{Mcp, Ran, Run, Terminal};
 
-const ENTRY_POINTS: [&str; 5] =
-    ["cybo", "cyborgy", "cyborgy-dev", "cyborgy-mcp", "cyborgy-mcp-dev"];
+const ENTRY_POINTS: [&str; 6] =
+    ["cybervisor", "cybo", "cyborgy", "cyborgy-dev", "cyborgy-mcp", "cyborgy-mcp-dev"];
 
 /// The binary under test: `$CYBORGY_TEST_BINARY`, or else the one that cargo built.
 pub fn binary() -> PathBuf {

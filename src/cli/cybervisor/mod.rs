@@ -1,0 +1,113 @@
+//! `cybervisor`.
+
+mod run;
+mod screen;
+mod setup;
+mod validate;
+
+use std::io;
+use std::path::{Path, PathBuf};
+
+use clap::{Args, Command, Subcommand};
+
+use super::{Exit, Ui};
+use crate::backend::Site;
+use crate::error::{Error, Result};
+use crate::model::{limits, text};
+use crate::pipeline::{self, hook};
+use crate::sys::fs;
+
+/// Commands of the Python cybervisor that are not here, and what takes their place.
+const ABSENT: [(&[&str], &str); 6] = [
+    (
+        &["serve", "submit", "attach", "status", "cancel", "logs", "end"],
+        "there is no daemon: start a run with `cybervisor \"the task\"`; its logs are in .cybervisor/logs",
+    ),
+    (
+        &["sandbox", "sandbox-service"],
+        "there is no sandbox: run in a container to confine the agents",
+    ),
+    (&["doctor", "usage"], "`cyborgy doctor` and `cyborgy usage` report on your agents"),
+    (&["completion"], "run `cyborgy completions SHELL`"),
+    (&["restore-skills"], "skills are never moved, so there are none to restore"),
+    (
+        &["docs", "help", "version", "check", "continue", "list", "start", "stop"],
+        "run `cybervisor --help`",
+    ),
+];
+
+#[derive(Debug, Args)]
+pub struct CybervisorArgs {
+    #[command(flatten)]
+    run: run::RunArgs,
+    #[command(subcommand)]
+    command: Option<Commands>,
+}
+
+#[derive(Debug, Subcommand)]
+enum Commands {
+    /// Take a task through the pipeline, as a bare PROMPT does
+    Run(run::RunArgs),
+    /// Continue the run that stopped or was killed in this folder
+    Resume(run::Controls),
+    /// Write a pipeline and its guidance files into this folder
+    Init(setup::InitArgs),
+    /// Choose the agent for stages that name none
+    Use(setup::UseArgs),
+    /// Find the mistakes in the pipeline and the global config
+    Validate(validate::ValidateArgs),
+    #[command(name = hook::COMMAND, hide = true)]
+    Hook { rules: PathBuf },
+}
+
+pub fn command() -> Command {
+    CybervisorArgs::augment_args(Command::default())
+        .about("Take a task through a pipeline of agents, unattended")
+        .override_usage("cybervisor [OPTIONS] [PROMPT]\n       cybervisor <COMMAND>")
+        .arg_required_else_help(true)
+        .disable_help_subcommand(true)
+}
+
+pub async fn run(args: CybervisorArgs, site: &Site, ui: &Ui) -> Result<Exit> {
+    if args.command.is_some() && args.run != run::RunArgs::default() {
+        return Err(Error::usage("what comes before the command would have no effect")
+            .hint("put options after the command, and a prompt in quotes"));
+    }
+    match args.command {
+        None => {
+            args.run.prompt.as_deref().map_or(Ok(()), refuse_stray_command)?;
+            return run::start(args.run, site, ui).await;
+        }
+        Some(Commands::Run(args)) => return run::start(args, site, ui).await,
+        Some(Commands::Resume(controls)) => return run::resume(controls, site, ui).await,
+        Some(Commands::Init(args)) => setup::init(args, site, ui)?,
+        Some(Commands::Use(args)) => setup::choose_agent(args, site, ui)?,
+        Some(Commands::Validate(args)) => validate::run(args, site, ui)?,
+        Some(Commands::Hook { rules }) => {
+            // Claude Code takes a hook's failure for an objection, or shows it to the model.
+            let request = fs::read_from(io::stdin(), Path::new("stdin"), limits::AGENT_ANSWER);
+            ui.json_line(&hook::answer(&rules, &request.unwrap_or_default()))?
+        }
+    }
+    Ok(Exit::SUCCESS)
+}
+
+/// A slip of the finger must not cost hours of an agent's work.
+fn refuse_stray_command(prompt: &str) -> Result<()> {
+    let word = prompt.trim().to_lowercase();
+    let commands = ["run", "resume", "init", "use", "validate"];
+    let shortened =
+        commands.into_iter().find(|command| word.len() >= 3 && command.starts_with(&word));
+    let hint = match (
+        ABSENT.iter().find(|(names, _)| names.contains(&&*word)),
+        text::nearest(&word, commands).or(shortened),
+    ) {
+        (Some((_, instead)), _) => (*instead).to_owned(),
+        (None, Some(meant)) if !word.contains(' ') => format!(
+            "did you mean `cybervisor {meant}`? If it is the task, run `cybervisor run {}`",
+            pipeline::quoted(prompt)
+        ),
+        _ => return Ok(()),
+    };
+    Err(Error::usage(format!("`{}` is not a command", prompt.trim())).hint(hint))
+}

@@ -1,0 +1,165 @@
+//! `cybervisor run` and `cybervisor resume`.
+
+use std::io::{self, IsTerminal};
+use std::time::Duration;
+
+use clap::Args;
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
+use tokio::sync::watch;
+
+use super::screen::Terminal;
+use super::validate;
+use crate::agent::Engine;
+use crate::backend::Site;
+use crate::cli::ui::Format;
+use crate::cli::{Exit, Ui, engine_parser, stdin};
+use crate::error::{Error, Result};
+use crate::model::limits;
+use crate::pipeline::{self, Boundary, Brakes, Plan, Record, Start, Workbench};
+use crate::sys::signals;
+
+#[derive(Debug, Default, PartialEq, Args)]
+pub struct RunArgs {
+    /// The task, which prompts know as {objective}; without it, stdin
+    pub prompt: Option<String>,
+    /// The pipeline file, in place of ./cybervisor.yaml
+    #[arg(long, value_name = "FILE")]
+    config: Option<String>,
+    /// Start at this stage, with what the last run's artifacts say
+    #[arg(long, value_name = "STAGE", visible_alias = "start-from")]
+    start_stage: Option<String>,
+    /// The Python cybervisor needs this for what `--start-stage` always does here.
+    #[arg(long, hide = true, requires = "start_stage")]
+    resume: bool,
+    #[command(flatten)]
+    controls: Controls,
+}
+
+/// What `resume` can change too.
+#[derive(Debug, Default, PartialEq, Args)]
+pub struct Controls {
+    /// Stop before this stage
+    #[arg(long, value_name = "STAGE", group = "end")]
+    end_before: Option<String>,
+    /// Stop after this stage
+    #[arg(long, value_name = "STAGE", visible_alias = "end-stage", group = "end")]
+    end_after: Option<String>,
+    /// The agent for stages that name none; `mock` takes every stage
+    #[arg(long, value_parser = engine_parser())]
+    agent: Option<Engine>,
+    /// How often one stage may be visited; 0 for no limit [default: 10]
+    #[arg(long, value_name = "N")]
+    max_visits: Option<u32>,
+    /// How long a visit may take, with all its attempts; 0 for no limit [default: 2h]
+    #[arg(long, value_name = "TIME", value_parser = pipeline::parse_duration)]
+    stage_timeout: Option<Duration>,
+    /// How long an agent or a command may be silent; 0 for no limit [default: 20m]
+    #[arg(long, value_name = "TIME", value_parser = pipeline::parse_duration)]
+    stall_timeout: Option<Duration>,
+    /// Leave out what agents and commands print; the logs still have it
+    #[arg(short, long)]
+    quiet: bool,
+    #[command(flatten)]
+    format: Format,
+}
+
+impl Controls {
+    fn apply(&self, record: &mut Record) {
+        let Self { max_visits, stage_timeout, stall_timeout, .. } = *self;
+        record.brakes = Brakes { max_visits, stage_timeout, stall_timeout, max_repairs: None }
+            .or(record.brakes);
+        record.agent = self.agent.map(|engine| engine.name().to_owned()).or(record.agent.take());
+        record.boundary = self.boundary().unwrap_or(record.boundary.clone());
+    }
+
+    fn boundary(&self) -> Option<Boundary> {
+        self.end_before
+            .clone()
+            .map(Boundary::Before)
+            .or(self.end_after.clone().map(Boundary::After))
+    }
+}
+
+pub async fn start(args: RunArgs, site: &Site, ui: &Ui) -> Result<Exit> {
+    let (definition, settings) = validate::for_run(args.config.as_deref(), site, ui)?;
+    let first =
+        args.start_stage.as_deref().map_or(Ok(0), |stage| definition.pipeline.position(stage))?;
+    let mut record = Record::new()?;
+    record.config = args.config;
+    record.progress.next = definition.pipeline.stages.get(first).map(|stage| stage.name.clone());
+    args.controls.apply(&mut record);
+    record.boundary.check(&definition.pipeline, first)?;
+    let plan = Plan::new(site, definition, settings, &record).await?;
+
+    let needy = plan.stage_that_needs_objective();
+    let typed = match args.prompt {
+        None if needy.is_some() && !io::stdin().is_terminal() => stdin::read(ui)?,
+        prompt => prompt.unwrap_or_default(),
+    };
+    limits::PROMPT.check(typed.len())?;
+    let last = Workbench::last_run(site.env.cwd()?)
+        .ok()
+        .flatten()
+        .filter(|_| first > 0)
+        .map(|last| last.objective);
+    let start = match (typed.trim(), last) {
+        (typed, Some(last)) if typed.is_empty() || typed == last => {
+            record.objective = last;
+            Start::FromArtifacts
+        }
+        (typed, last) => {
+            record.objective = typed.to_owned();
+            last.is_some().then(|| ui.warn("the last run had another objective, so this one is told nothing from its artifacts; leave out the prompt to go on from them"));
+            match (first, last) {
+                (0, _) => Start::Afresh,
+                (_, None) => Start::FromArtifacts,
+                (_, Some(_)) => Start::Midway,
+            }
+        }
+    };
+    if let Some(stage) = needy.filter(|_| record.objective.is_empty()) {
+        return Err(Error::usage(format!("there is no task, and the stage `{stage}` needs one"))
+            .hint("give it as an argument, in quotes, or on stdin"));
+    }
+    supervise(&plan, record, start, &Workbench::lock(site)?, &args.controls, ui).await
+}
+
+pub async fn resume(controls: Controls, site: &Site, ui: &Ui) -> Result<Exit> {
+    let unfinished = || {
+        let record =
+            Workbench::last_run(site.env.cwd()?)?.filter(|record| record.progress.next.is_some());
+        record.ok_or_else(|| {
+            Error::not_found("no run in this folder is waiting to be resumed")
+                .hint("start one with `cybervisor \"the task\"`")
+        })
+    };
+    // Without the lock first, so that a folder with no run gets no files; then as no other run can change it.
+    let bench = unfinished().and_then(|_| Workbench::lock(site))?;
+    let mut record = unfinished()?;
+    let (definition, settings) = validate::for_run(record.config.as_deref(), site, ui)?;
+    let next = definition.pipeline.position(record.progress.next.as_deref().unwrap_or_default())?;
+    controls.boundary().map_or(Ok(()), |boundary| boundary.check(&definition.pipeline, next))?;
+    controls.apply(&mut record);
+    let plan = Plan::new(site, definition, settings, &record).await?;
+    supervise(&plan, record, Start::Resumed, &bench, &controls, ui).await
+}
+
+async fn supervise(
+    plan: &Plan,
+    mut record: Record,
+    start: Start,
+    bench: &Workbench,
+    controls: &Controls,
+    ui: &Ui,
+) -> Result<Exit> {
+    let (interrupt, interrupted) = watch::channel(false);
+    let hangup = Some(SIGHUP).filter(|signal| !signals::is_ignored(*signal));
+    signals::catch(&Vec::from_iter([SIGINT, SIGTERM].into_iter().chain(hangup)), move |_| {
+        _ = interrupt.send(true)
+    })?;
+
+    let terminal = Terminal::new(ui, controls.quiet);
+    let ending = pipeline::run(plan, &mut record, start, bench, &terminal, interrupted).await?;
+    terminal.sum_up(&record, &ending, controls.format)?;
+    Ok(Exit::Code(ending.exit_code()))
+}

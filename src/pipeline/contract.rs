@@ -1,0 +1,259 @@
+//! A stage's contract: what its artifact has to say, and the guidance that tells the agent so.
+
+use std::collections::BTreeMap;
+use std::fmt::Write;
+
+use heck::ToSnakeCase;
+
+use super::context;
+use crate::model::text;
+use crate::model::yaml::{self, Node};
+
+pub const STATUS: &str = "status";
+pub const COMPLETED_TASKS: &str = "Completed Tasks";
+
+const FAILURE_WORDS: [&str; 9] =
+    ["fail", "failed", "failure", "blocked", "reject", "rejected", "error", "errored", "aborted"];
+/// Beside one of these, such a word no longer plainly means failure: `no_error`, `error_fixed`.
+const SOFTENING_WORDS: [&str; 8] =
+    ["no", "not", "without", "free", "fixed", "resolved", "handled", "expected"];
+
+#[derive(Debug, Clone)]
+pub struct Contract {
+    pub routes: Vec<Route>,
+    /// By [`context::key`].
+    pub fields: BTreeMap<String, Description>,
+    pub required_tasks: Vec<String>,
+}
+
+#[derive(Debug, Clone)]
+pub struct Route {
+    pub status: String,
+    /// `None` ends the run.
+    pub next: Option<usize>,
+    pub description: String,
+    /// The fields that the artifact needs for this route, and that the next stage is handed.
+    pub injections: Vec<String>,
+    pub ignores_cap: bool,
+    pub fail: Option<bool>,
+}
+
+#[derive(Debug, Clone)]
+pub struct Description {
+    pub text: String,
+    pub examples: Vec<String>,
+}
+
+/// An artifact that meets its contract.
+#[derive(Debug, Clone)]
+pub struct Artifact<'a> {
+    pub route: &'a Route,
+    pub source: String,
+    /// By [`context::key`].
+    pub fields: BTreeMap<String, String>,
+}
+
+impl Route {
+    pub fn is_failure(&self) -> bool {
+        let status = self.status.to_snake_case();
+        let has = |words: &[&str]| status.split('_').any(|word| words.contains(&word));
+        self.fail.unwrap_or(has(&FAILURE_WORDS) && !has(&SOFTENING_WORDS))
+    }
+}
+
+impl Contract {
+    /// The error is for the agent, and says all that it has to mend.
+    pub fn check(&self, source: String) -> Result<Artifact<'_>, String> {
+        let root = yaml::parse(&source)
+            .map_err(|error| format!("it is not valid YAML: {}", error.message))?;
+        let route = self.route(&root)?;
+        let fields: BTreeMap<_, _> = root
+            .entries()
+            .iter()
+            .map(|entry| (context::key(&entry.key), entry.node.outline()))
+            .collect();
+
+        let is_blank =
+            |name: &&String| fields.get(&context::key(name)).is_none_or(String::is_empty);
+        let mut faults: Vec<_> = route
+            .injections
+            .iter()
+            .filter(is_blank)
+            .map(|name| format!("`{}` needs text under `{name}`", route.status))
+            .collect();
+        let done: Vec<_> = values_of(&root, COMPLETED_TASKS)
+            .flat_map(Node::items)
+            .map(|task| text::one_line(&task.outline()))
+            .collect();
+        let undone =
+            self.required_tasks.iter().filter(|task| !done.contains(&text::one_line(task)));
+        faults.extend(
+            undone.map(|task| format!("the list `{COMPLETED_TASKS}` lacks {}", yaml::scalar(task))),
+        );
+        if faults.is_empty() {
+            Ok(Artifact { route, source, fields })
+        } else {
+            Err(faults.join("; "))
+        }
+    }
+
+    fn route(&self, root: &Node) -> Result<&Route, String> {
+        let allowed = self
+            .routes
+            .iter()
+            .map(|route| format!("`{}`", route.status))
+            .collect::<Vec<_>>()
+            .join(", ");
+        let mut named = values_of(root, STATUS).map(|node| {
+            let status = node.outline();
+            let exact = self.routes.iter().position(|route| route.status == status);
+            let in_any_case = || {
+                self.routes
+                    .iter()
+                    .position(|route| route.status.to_lowercase() == status.to_lowercase())
+            };
+            let unknown = || {
+                format!(
+                    "its status is `{}`, and has to be one of {allowed}",
+                    text::shorten(&status, 80)
+                )
+            };
+            exact.or_else(in_any_case).ok_or_else(unknown)
+        });
+        let first = named
+            .next()
+            .ok_or_else(|| format!("it has no `{STATUS}`, which is one of {allowed}"))??;
+        if named.any(|other| other != Ok(first)) {
+            return Err("it gives two statuses that disagree".to_owned());
+        }
+        Ok(&self.routes[first])
+    }
+
+    /// The least artifact that takes `route`, with `value` for each field.
+    pub fn example(&self, route: &Route, value: impl Fn(&str) -> String) -> String {
+        let mut example = format!("{STATUS}: {}\n", yaml::scalar(&route.status));
+        for name in &route.injections {
+            let _ = writeln!(
+                example,
+                "{}: |\n  {}",
+                yaml::scalar(name),
+                value(name).replace('\n', "\n  ")
+            );
+        }
+        if !self.required_tasks.is_empty() {
+            let _ = writeln!(example, "{COMPLETED_TASKS}:");
+        }
+        self.required_tasks
+            .iter()
+            .fold(example, |example, task| format!("{example}  - {}\n", yaml::scalar(task)))
+    }
+
+    /// `path` is where the artifact belongs.
+    pub fn guidance(&self, path: &str) -> String {
+        let mut guidance = format!(
+            "When the work of this stage is done, and not before, write its result to the YAML file \
+             `{path}`. The pipeline reads that file and not your reply. Choose the one status below that is \
+             true, even if it is not the one hoped for, and write the file in the form shown for it, with \
+             your own text in place of each <…>.\n"
+        );
+        if !self.required_tasks.is_empty() {
+            let _ = writeln!(
+                guidance,
+                "\nThe tasks under `{COMPLETED_TASKS}` are part of the work: do each, and then list it word for word."
+            );
+        }
+        for route in &self.routes {
+            let example = self.example(route, |name| format!("<{}>", self.describe(name)));
+            let meaning = if route.description.is_empty() {
+                String::new()
+            } else {
+                format!(": {}", route.description)
+            };
+            let _ = write!(guidance, "\n`{}`{meaning}\n```yaml\n{example}```\n", route.status);
+        }
+        guidance
+    }
+
+    fn describe(&self, name: &str) -> String {
+        let Some(Description { text, examples }) = self.fields.get(&context::key(name)) else {
+            return name.to_owned();
+        };
+        let text = if text.is_empty() { name } else { text };
+        examples
+            .iter()
+            .fold(text.to_owned(), |text, example| format!("{text}\nFor example: {example}"))
+    }
+}
+
+fn values_of<'a>(root: &'a Node, field: &str) -> impl Iterator<Item = &'a Node> {
+    let key = context::key(field);
+    root.entries()
+        .iter()
+        .filter(move |entry| context::key(&entry.key) == key)
+        .map(|entry| &entry.node)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::pipeline::definition::load;
+
+    fn contract(yaml: &str) -> Contract {
+        load("", &format!("stages: [{{name: A, contract: {yaml}}}]"))
+            .0
+            .stages
+            .remove(0)
+            .contract
+            .unwrap()
+    }
+
+    #[test]
+    fn artifacts_of_both_dialects_are_read() {
+        let contract =
+            contract("{routes: {yes: {}, no: {injections: [Required Changes]}, Ok: {}, OK: {}}}");
+        for (artifact, verdict) in [
+            ("status: yes\nwhen: 2026-01-02", Ok("yes")),
+            ("Status: YES\nstatus: yes", Ok("yes")),
+            ("status: OK", Ok("OK")),
+            ("status: no\nrequired_changes: [a, b]", Ok("no")),
+            ("status: yes\nStatus: OK", Err("two statuses")),
+            ("status: no\nRequired Changes: ' '", Err("needs text under `Required Changes`")),
+            ("status: no\nRequired Changes: []", Err("needs text")),
+            ("status: maybe", Err("has to be one of `yes`, `no`")),
+            ("- status: yes", Err("no `status`")),
+            ("status: yes: no", Err("not valid YAML")),
+        ] {
+            match (contract.check(artifact.to_owned()), verdict) {
+                (Ok(read), Ok(status)) => assert_eq!(read.route.status, status),
+                (Err(reason), Err(part)) => assert!(reason.contains(part), "{reason}"),
+                (read, _) => panic!("{artifact}: {read:?}"),
+            }
+        }
+    }
+
+    #[test]
+    fn the_example_meets_the_contract_and_every_task_counts() {
+        let contract = contract(
+            "{required_tasks: ['Read: it', Run it], routes: {'a: b': {injections: [问题, '#2']}}}",
+        );
+        let example = contract.example(&contract.routes[0], |_| "one\ntwo".to_owned());
+        assert_eq!(contract.check(example.clone()).unwrap().fields["问题"], "one\ntwo");
+        assert_eq!(
+            contract.check(example.replace("Run it", "Ran it")).unwrap_err(),
+            "the list `Completed Tasks` lacks Run it"
+        );
+    }
+
+    #[test]
+    fn only_plain_words_mean_failure() {
+        let routes = contract(
+            "{routes: {FAILED: , tests-failed: , BlockedOnUser: , error: , sad: {fail: true}, \
+            no_error: , error_free: , unblocked: , approved: , rejected: {fail: false}}}",
+        )
+        .routes;
+        assert_eq!(
+            routes.iter().map(Route::is_failure).collect::<Vec<_>>(),
+            [[true; 5], [false; 5]].concat()
+        );
+    }
+}

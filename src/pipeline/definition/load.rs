@@ -1,0 +1,170 @@
+//! Reads a pipeline file in either dialect: there is one schema, and no version switch.
+
+use super::placeholders::Placeholders;
+use super::stage::{self, Draft};
+use super::{Hooks, Pipeline};
+use crate::error::Error;
+use crate::model::{limits, text};
+use crate::pipeline::brakes::{self, Brakes};
+use crate::pipeline::reader::{Field, Map, Problem, Reader, Severity};
+use crate::pipeline::scaffold;
+
+const KEYS: [&str; 11] = [
+    "stages",
+    "instructions",
+    "hooks",
+    "limits",
+    "disabled_skills",
+    "sandbox",
+    "server",
+    "pipeline",
+    "hook",
+    "verifier",
+    "read_only_paths",
+];
+pub const BRAKES: [&str; 4] = ["max_visits", "max_repairs", "stage_timeout", "stall_timeout"];
+
+const TO_GLOBAL: &str = "move it under `llm:` in ~/.cybervisor/config.yaml";
+/// Keys that would be ignored where they stand, although a run depends on them.
+const MISPLACED: [(&[&str], &str); 10] = [
+    (&["read_only_paths"], "move it into each stage that it is for"),
+    (&["protected_paths"], "give each stage that it is for `read_only_paths`"),
+    (&["pipeline", "stages"], "move `stages` to the top level"),
+    (&["pipeline", "agent_tool"], "run `cybervisor use AGENT`, or give a stage an `agent`"),
+    (&["hook", "api_endpoint"], TO_GLOBAL),
+    (&["hook", "api_key"], TO_GLOBAL),
+    (&["hook", "model"], TO_GLOBAL),
+    (&["verifier", "api_endpoint"], TO_GLOBAL),
+    (&["verifier", "api_key"], TO_GLOBAL),
+    (&["verifier", "model"], TO_GLOBAL),
+];
+
+/// The pipeline can be run only if none of the problems is fatal.
+pub fn load(file: &str, source: &str) -> (Pipeline, Vec<Problem>) {
+    let reader = Reader::new(file, source);
+    let pipeline = read(&reader);
+    let (mut problems, lines) = (reader.problems(), source.lines().collect::<Vec<_>>());
+    for problem in &mut problems {
+        let line = lines.get(problem.line.saturating_sub(1));
+        let line =
+            line.map(|line| text::shorten(line, 200)).filter(|line| !line.contains("api_key"));
+        problem.excerpt = line.map(Into::into);
+    }
+    (pipeline, problems)
+}
+
+fn read(reader: &Reader<'_>) -> Pipeline {
+    let root = reader.root().map(&KEYS);
+    let listed = root.entry("stages").map(Field::items).unwrap_or_default();
+    if root.entry("stages").is_none() && reader.has_problems() {
+        let has_keys = !reader.root().node.entries().is_empty();
+        let hint = "correct the key, or write `stages: []` for the default five";
+        has_keys.then(|| reader.root().refuse("the file has no `stages`", hint));
+    }
+    refuse_misplaced(reader.root());
+    for field in ["sandbox", "server"].into_iter().filter_map(|key| root.get(key)) {
+        let ignored = Error::invalid(format!(
+            "`{}` is ignored: there is no daemon or sandbox here",
+            field.name
+        ));
+        field.report(
+            Severity::Unsupported,
+            ignored.hint("run in a container to confine the agents"),
+        );
+    }
+
+    let stages = match listed.get(limits::STAGES.max) {
+        Some(first_too_many) => {
+            first_too_many.check(limits::STAGES.check(listed.len()));
+            Vec::new()
+        }
+        None if listed.is_empty() => load("", scaffold::DEFAULT_PIPELINE).0.stages,
+        None => read_stages(&listed),
+    };
+    let mut brakes =
+        root.get("limits").map(|limits| read_brakes(&limits.map(&BRAKES))).unwrap_or_default();
+    // A file that allows itself many iterations needs the visits for them.
+    let most =
+        stages.iter().filter_map(|stage| Some(stage.cap?.iterations)).max().unwrap_or_default();
+    brakes.max_visits.get_or_insert(brakes::VISITS.max(most.saturating_mul(2)));
+
+    // A mistake in a route would pass for a loop.
+    let is_whole = !reader.has_fatal_problem();
+    let pipeline = Pipeline {
+        stages,
+        is_default: listed.is_empty(),
+        instructions: root
+            .get("instructions")
+            .and_then(Field::text)
+            .unwrap_or_default()
+            .trim()
+            .to_owned(),
+        hooks: read_hooks(&root),
+        disabled_skills: root
+            .words("disabled_skills")
+            .into_iter()
+            .map(|(_, name)| name.to_owned())
+            .collect(),
+        brakes,
+    };
+    if let Some(at) = pipeline.distances().iter().rposition(Option::is_none).filter(|_| is_whole) {
+        let endless =
+            Error::invalid(format!("no route leads from `{}` to an end", pipeline.stages[at].name));
+        listed[at].report(
+            Severity::Suspect,
+            endless.hint("add a route out of the loop, or `max_iterations`"),
+        );
+    }
+    pipeline
+}
+
+fn refuse_misplaced(root: Field<'_>) {
+    for (path, hint) in MISPLACED {
+        let found = path.iter().try_fold(root, |field, key| {
+            field.entries().into_iter().find(|entry| entry.name == *key)
+        });
+        if let Some(field) = found {
+            field.refuse(format!("`{}` does not belong here", path.join(".")), hint);
+        }
+    }
+}
+
+/// In three passes, as routes need all the names, and prompts need all the contracts.
+fn read_stages(listed: &[Field<'_>]) -> Vec<super::Stage> {
+    let drafts: Vec<_> = listed.iter().copied().map(Draft::new).collect();
+    let names = stage::names(&drafts);
+    let contracts: Vec<_> =
+        drafts.iter().enumerate().map(|(at, draft)| draft.contract(at, &names)).collect();
+
+    let mut placeholders = Placeholders::default();
+    for (name, contract) in names.iter().zip(&contracts) {
+        if let Some(contract) = contract {
+            placeholders
+                .add_contract(name, contract.routes.iter().flat_map(|route| &route.injections));
+        }
+    }
+    let stages = drafts.iter().zip(contracts).enumerate();
+    stages
+        .map(|(at, (draft, contract))| draft.finish(at, &names, contract, &placeholders))
+        .collect()
+}
+
+pub fn read_brakes(map: &Map<'_>) -> Brakes {
+    Brakes {
+        max_visits: map.get("max_visits").and_then(|field| field.number(0)),
+        max_repairs: map.get("max_repairs").and_then(|field| field.number(0)),
+        stage_timeout: map.get("stage_timeout").and_then(Field::duration),
+        stall_timeout: map.get("stall_timeout").and_then(Field::duration),
+    }
+}
+
+pub fn read_hooks(root: &Map<'_>) -> Hooks {
+    let Some(hooks) = root.get("hooks") else { return Hooks::default() };
+    let hooks = hooks.map(&["before_stage", "after_stage"]);
+    let script = |key| {
+        let field = hooks.entry(key)?;
+        let script = if field.is_null() { "" } else { field.text()? };
+        field.check(limits::COMMAND.check(script.len())).map(|()| script.trim().to_owned())
+    };
+    Hooks { before_stage: script("before_stage"), after_stage: script("after_stage") }
+}

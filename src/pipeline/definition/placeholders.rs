@@ -1,0 +1,58 @@
+//! Which placeholders a pipeline can fill, and a report of those that it cannot.
+
+use std::collections::BTreeSet;
+
+use crate::error::Error;
+use crate::model::text;
+use crate::pipeline::reader::{Field, Severity};
+use crate::pipeline::template::Template;
+use crate::pipeline::{context, speckit};
+
+/// The last four are never filled, but older files name them.
+const ALWAYS: [&str; 8] = [
+    "objective",
+    "stage_name",
+    context::LATEST_STATUS,
+    context::LATEST_YAML,
+    "spec_content",
+    "plan_content",
+    "implementation_summary",
+    "test_plan",
+];
+
+#[derive(Default)]
+pub struct Placeholders {
+    injected: BTreeSet<String>,
+    /// An artifact may have any field, so any name after one of these can come true.
+    prefixes: BTreeSet<String>,
+}
+
+impl Placeholders {
+    pub fn add_contract<'a>(&mut self, stage: &str, injected: impl Iterator<Item = &'a String>) {
+        self.prefixes.insert(context::prefix(stage));
+        self.injected.extend(injected.map(|field| context::latest(field)));
+    }
+
+    pub fn template(&self, field: Field<'_>) -> Option<Template> {
+        let template = Template::parse(field.text()?, |name| self.has(name));
+        // A file full of braces would otherwise bury every other problem.
+        for name in template.unknown.iter().take(10) {
+            let names = ALWAYS.into_iter().chain(self.injected.iter().map(String::as_str));
+            let hint = match text::nearest(name, names) {
+                Some(meant) => format!("did you mean `{{{meant}}}`?"),
+                None => format!("write `{{{{{name}}}}}` if it is meant as text"),
+            };
+            let unknown = Error::invalid(format!("nothing defines `{{{name}}}`")).hint(hint);
+            field.report_in_text(&format!("{{{name}"), Severity::Suspect, unknown);
+        }
+        Some(template)
+    }
+
+    fn has(&self, name: &str) -> bool {
+        let mut prefixes = name.match_indices('_').map(|(at, _)| &name[..=at]);
+        ALWAYS.contains(&name)
+            || self.injected.contains(name)
+            || speckit::command_in(name).is_some()
+            || prefixes.any(|prefix| self.prefixes.contains(prefix))
+    }
+}

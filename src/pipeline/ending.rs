@@ -1,0 +1,80 @@
+//! How a run can end, and the exit code of each way.
+
+use crate::error::Error;
+use crate::model::mask::Secrets;
+
+#[derive(Debug, Clone)]
+pub enum Ending {
+    Completed,
+    /// It stopped where the user asked, before this stage.
+    Paused(String),
+    /// Every stage ran, but a request for more work went unanswered.
+    Unsatisfied(Error),
+    Failed(Error),
+    UsageLimited(Error),
+    Interrupted,
+}
+
+impl Ending {
+    pub fn on_failure(stage: &str, status: &str) -> Self {
+        Self::Failed(
+            Error::failed(format!("`{stage}` ended with the status {status}"))
+                .hint(format!("its reasons are in {}", super::workbench::artifact_path(stage))),
+        )
+    }
+
+    pub fn masked(mut self, secrets: &Secrets) -> Self {
+        if let Self::Unsatisfied(error) | Self::Failed(error) | Self::UsageLimited(error) =
+            &mut self
+        {
+            secrets.hide(&mut error.message);
+        }
+        self
+    }
+
+    pub fn exit_code(&self) -> u8 {
+        match self {
+            Self::Completed | Self::Paused(_) => 0,
+            Self::Failed(_) => 1,
+            Self::Unsatisfied(_) => 3,
+            // EX_TEMPFAIL of sysexits.h
+            Self::UsageLimited(_) => 75,
+            Self::Interrupted => 130,
+        }
+    }
+
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::Completed => "completed",
+            Self::Paused(_) => "paused",
+            Self::Unsatisfied(_) => "unsatisfied",
+            Self::Failed(_) => "failed",
+            Self::UsageLimited(_) => "usage_limited",
+            Self::Interrupted => "interrupted",
+        }
+    }
+
+    pub fn error(&self) -> Option<&Error> {
+        match self {
+            Self::Unsatisfied(error) | Self::Failed(error) | Self::UsageLimited(error) => {
+                Some(error)
+            }
+            Self::Completed | Self::Paused(_) | Self::Interrupted => None,
+        }
+    }
+}
+
+/// Why an attempt did not pass.
+#[derive(Debug, Clone)]
+pub enum Setback {
+    /// Another attempt may do better, if it is told this reason.
+    Failed(String),
+    /// Another attempt would be of no use, and this one is not counted.
+    Halt(Ending),
+}
+
+impl From<Error> for Setback {
+    fn from(error: Error) -> Self {
+        Self::Halt(Ending::Failed(error))
+    }
+}

@@ -1,0 +1,278 @@
+//! The way of a run through its stages, as a state machine with no I/O.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use super::context::Context;
+use super::contract::{Artifact, Route};
+use super::definition::Pipeline;
+use super::ending::Ending;
+use crate::error::{Error, Result};
+
+/// Stages go by name here, so that a run can be resumed after its file was edited.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct Progress {
+    /// The stage that runs next. `None` once the run has reached the end.
+    pub next: Option<String>,
+    pub context: Context,
+    visits: BTreeMap<String, u32>,
+    /// Like `visits`, but `reset_iterations` clears them.
+    iterations: BTreeMap<String, u32>,
+    /// Stages whose last word stands against the run's success, with that word.
+    objections: BTreeMap<String, (Objection, String)>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Objection {
+    /// A cap overrode its request for more work.
+    Overridden,
+    /// Its route is marked `fail: true`.
+    Failed,
+}
+
+/// Where the user wants the run to stop.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Boundary {
+    #[default]
+    None,
+    Before(String),
+    After(String),
+}
+
+/// What a stage's success led to.
+#[derive(Debug)]
+pub struct Move {
+    pub is_capped: bool,
+    pub ending: Option<Ending>,
+}
+
+impl Progress {
+    /// The number of the coming visit.
+    pub fn visit(&self, stage: &str) -> u32 {
+        self.visits.get(stage).map_or(1, |count| count.saturating_add(1))
+    }
+
+    pub fn iteration(&self, stage: &str) -> u32 {
+        self.iterations.get(stage).map_or(1, |count| count.saturating_add(1))
+    }
+
+    /// Takes the success of the stage `at`, with its artifact if it has a contract.
+    pub fn advance(
+        &mut self,
+        pipeline: &Pipeline,
+        at: usize,
+        artifact: Option<&Artifact<'_>>,
+        boundary: &Boundary,
+    ) -> Move {
+        let (stage, route) = (&pipeline.stages[at], artifact.map(|artifact| artifact.route));
+        let (name, iteration) = (&stage.name, self.iteration(&stage.name));
+        if let Some(route) = route.filter(|route| route.next.is_none() && route.is_failure()) {
+            // Nothing moves: `resume` runs this stage again, once the user has cleared its way.
+            return Move {
+                is_capped: false,
+                ending: Some(Ending::on_failure(name, &route.status)),
+            };
+        }
+        self.visits.insert(name.clone(), self.visit(name));
+        self.iterations.insert(name.clone(), iteration);
+        self.objections.remove(name);
+        self.context.handoff = None;
+
+        let next = pipeline.destination(at, route, iteration);
+        let is_capped = next != route.map_or(stage.next, |route| route.next);
+        let asks_for_work = route.is_some_and(|route| {
+            route.is_failure() || route.next.is_some_and(|to| pipeline.sends_back(at, to))
+        });
+        self.next = next.map(|next| pipeline.stages[next].name.clone());
+
+        if let Some(artifact) = artifact {
+            self.context.learn(name, artifact);
+            if !is_capped {
+                self.context.inject(name, artifact);
+            }
+            let objection = match artifact.route.fail {
+                Some(true) => Some(Objection::Failed),
+                _ => (is_capped && asks_for_work).then_some(Objection::Overridden),
+            };
+            let status = artifact.route.status.clone();
+            self.objections.extend(objection.map(|objection| (name.clone(), (objection, status))));
+        }
+        for other in stage.reset_iterations.iter().filter(|_| !is_capped) {
+            self.iterations.remove(&pipeline.stages[*other].name);
+        }
+
+        let stops = next.is_none_or(|next| boundary.stops(pipeline, at, next));
+        let unanswered = route.filter(|_| asks_for_work && !is_capped);
+        Move { is_capped, ending: stops.then(|| self.ending(name, unanswered)) }
+    }
+
+    /// `unanswered` is a request for more work that the last stage made as the run stopped.
+    fn ending(&self, last: &str, unanswered: Option<&Route>) -> Ending {
+        let objecting =
+            |kind| self.objections.iter().find(|(_, (objection, _))| *objection == kind);
+        match (unanswered, objecting(Objection::Failed), objecting(Objection::Overridden)) {
+            (Some(route), ..) if route.is_failure() => Ending::on_failure(last, &route.status),
+            (_, Some((stage, (_, status))), _) => Ending::on_failure(stage, status),
+            (Some(route), ..) => Ending::Unsatisfied(
+                Error::failed(format!("the run stopped where you asked, but `{last}` wants more work: {}", route.status))
+                    .hint("run `cybervisor resume` to have it done"),
+            ),
+            (.., Some((stage, (_, status)))) => Ending::Unsatisfied(
+                Error::failed(format!("`{stage}` still wanted more work ({status}) when its `max_iterations` moved the run on"))
+                    .hint(format!("read its artifact, or go on with `cybervisor --start-stage {}`", super::quoted(stage))),
+            ),
+            _ => self.next.clone().map_or(Ending::Completed, Ending::Paused),
+        }
+    }
+}
+
+impl Boundary {
+    /// Refuses a stage that the pipeline lacks, or that a run from `start` has already passed.
+    pub fn check(&self, pipeline: &Pipeline, start: usize) -> Result<()> {
+        let (name, least) = match self {
+            Self::None => return Ok(()),
+            Self::Before(name) => (name, start + 1),
+            Self::After(name) => (name, start),
+        };
+        if pipeline.position(name)? < least {
+            let start = &pipeline.stages[start].name;
+            return Err(Error::usage(format!(
+                "the run would end at `{name}` before it has started at `{start}`"
+            ))
+            .hint("name a later stage to end at"));
+        }
+        Ok(())
+    }
+
+    /// Also a route that leaps over the boundary stops there, unless it is a loop's way round.
+    pub fn stops(&self, pipeline: &Pipeline, from: usize, to: usize) -> bool {
+        let (name, at) = match self {
+            Self::None => return false,
+            Self::Before(name) => (name, to),
+            Self::After(name) => (name, from),
+        };
+        pipeline.position(name).is_ok_and(|boundary| {
+            boundary == at || (from < boundary && boundary < to && !pipeline.sends_back(from, to))
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::pipeline::definition::load;
+    use crate::pipeline::mock;
+
+    /// The stages visited and the exit code, when contract stages answer with `statuses` in turn.
+    fn walk(stages: &str, statuses: &str, boundary: &Boundary) -> (String, u8) {
+        let (pipeline, problems) = load("", &format!("stages: [{stages}]"));
+        assert!(problems.is_empty(), "{problems:?}");
+        let (mut progress, mut statuses, mut path, mut at) =
+            (Progress::default(), statuses.split(' '), String::new(), 0);
+        loop {
+            path += &pipeline.stages[at].name;
+            let contract = pipeline.stages[at].contract.as_ref();
+            let artifact = contract.map(|contract| {
+                contract.check(format!("status: {}", statuses.next().unwrap())).unwrap()
+            });
+            match progress.advance(&pipeline, at, artifact.as_ref(), boundary).ending {
+                Some(ending) => return (path, ending.exit_code()),
+                None => at = pipeline.position(progress.next.as_ref().unwrap()).unwrap(),
+            }
+        }
+    }
+
+    #[test]
+    fn the_exit_code_tells_the_last_word_of_every_stage() {
+        let review = "{name: R, max_iterations: 2, contract: {routes: {ok: {next_stage: V}, again: {next_stage: I}, \
+            FAILED: {next_stage: I}, must: {next_stage: I, ignore_max_iterations: true}, blocked: , bad: {next_stage: V, fail: true}}}}";
+        let verify = "{name: V, contract: {routes: {ok: , again: {next_stage: R}}}}";
+        let stages = format!("{{name: I}}, {review}, {verify}");
+        for (statuses, path, code) in [
+            ("ok ok", "IRV", 0),
+            ("again ok ok", "IRIRV", 0),
+            ("again again ok", "IRIRV", 3),
+            ("FAILED FAILED ok", "IRIRV", 3),
+            ("again again again ok ok", "IRIRVRV", 0),
+            ("again must ok ok", "IRIRIRV", 0),
+            ("again blocked", "IRIR", 1),
+            ("bad ok", "IRV", 1),
+        ] {
+            assert_eq!(
+                walk(&stages, statuses, &Boundary::None),
+                (path.to_owned(), code),
+                "{statuses}"
+            );
+        }
+        let resetting = stages.replace("name: V,", "name: V, reset_iterations: [R],");
+        assert_eq!(
+            walk(&resetting, "ok again again ok ok", &Boundary::None),
+            ("IRVRIRV".to_owned(), 0)
+        );
+        for (statuses, code) in [("ok", 0), ("again", 3), ("FAILED", 1)] {
+            assert_eq!(
+                walk(&stages, statuses, &Boundary::After("R".to_owned())),
+                ("IR".to_owned(), code)
+            );
+        }
+    }
+
+    #[test]
+    fn a_fixing_stage_later_in_the_list_is_still_a_way_back() {
+        let stages = "{name: R, max_iterations: 2, contract: {routes: {ok: {next_stage: V}, skip: {next_stage: Z}, again: {next_stage: F}}}}, \
+            {name: V, next_stage: Z}, {name: F, next_stage: R}, {name: Z}";
+        assert_eq!(walk(stages, "again again", &Boundary::None), ("RFRVZ".to_owned(), 3));
+        assert_eq!(walk(stages, "again skip", &Boundary::None), ("RFRVZ".to_owned(), 0));
+        assert_eq!(
+            walk(stages, "again ok", &Boundary::Before("V".to_owned())),
+            ("RFR".to_owned(), 0)
+        );
+        assert_eq!(walk(stages, "skip", &Boundary::Before("V".to_owned())), ("R".to_owned(), 0));
+    }
+
+    /// Five stages, each with a cap or none, and up to three routes. A target of 5 is the end.
+    fn any_stages() -> impl Strategy<Value = String> {
+        prop::collection::vec((0..3, prop::collection::vec(0..6, 0..4)), 5).prop_map(|stages| {
+            let stage = |(at, (cap, targets)): (usize, &(i32, Vec<i32>))| {
+                let route = |(number, to): (usize, &i32)| {
+                    format!(
+                        "r{number}: {{next_stage: {}}},",
+                        if *to < 5 { format!("S{to}") } else { "~".to_owned() }
+                    )
+                };
+                let routes: String = targets.iter().enumerate().map(route).collect();
+                let contract = if routes.is_empty() {
+                    "~".to_owned()
+                } else {
+                    format!("{{routes: {{{routes}}}}}")
+                };
+                format!("{{name: S{at}, max_iterations: {cap}, contract: {contract}}},")
+            };
+            format!("stages: [{}]", stages.iter().enumerate().map(stage).collect::<String>())
+        })
+    }
+
+    proptest! {
+        #![proptest_config(proptest::test_runner::Config { cases: 500, ..crate::model::seeded() })]
+
+        #[test]
+        fn the_mock_reaches_the_end_of_any_valid_pipeline(source in any_stages()) {
+            let (pipeline, problems) = load("", &source);
+            let (mut progress, mut at) = (Progress::default(), 0);
+            while problems.is_empty() {
+                let (stage, visit) = (&pipeline.stages[at], progress.visit(&pipeline.stages[at].name));
+                prop_assert!(pipeline.brakes.allows_visit(visit));
+                let artifact = stage.contract.as_ref().map(|contract| contract.check(mock::artifact(&pipeline, at, contract, &progress)).unwrap());
+                match progress.advance(&pipeline, at, artifact.as_ref(), &Boundary::None).ending {
+                    Some(_) => break,
+                    None => at = pipeline.position(progress.next.as_ref().unwrap()).unwrap(),
+                }
+            }
+        }
+    }
+}

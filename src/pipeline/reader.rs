@@ -1,0 +1,230 @@
+//! Reads values out of a YAML file, and gathers every problem on the way with its line.
+
+use std::cell::RefCell;
+use std::fmt::Display;
+use std::time::Duration;
+
+use serde::Serialize;
+
+use super::brakes;
+use crate::error::{Error, Result};
+use crate::model::text;
+use crate::model::yaml::{self, Node, Value};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Severity {
+    /// Understood, but not done here.
+    Unsupported,
+    /// Fails `validate`. A run warns and goes on, as the tools that these files were written for do.
+    Suspect,
+    Fatal,
+}
+
+#[derive(Debug, Clone, Serialize)]
+pub struct Problem {
+    pub file: String,
+    pub line: usize,
+    pub severity: Severity,
+    pub message: String,
+    pub hint: Option<String>,
+    /// The line's text, from a file that is no place for secrets.
+    pub excerpt: Option<String>,
+}
+
+pub struct Reader<'a> {
+    file: &'a str,
+    source: &'a str,
+    root: Node,
+    problems: RefCell<Vec<Problem>>,
+}
+
+impl<'a> Reader<'a> {
+    /// A file that is not YAML reads as empty, with that one problem.
+    pub fn new(file: &'a str, source: &'a str) -> Self {
+        let root = Node { line: 1, span: 0..0, value: Value::Null };
+        let mut reader = Self { file, source, root, problems: RefCell::default() };
+        match yaml::parse(source) {
+            Ok(root) => reader.root = root,
+            Err(error) => {
+                let problem = Error::invalid(error.message).hint("correct the YAML");
+                reader.report(error.line, Severity::Fatal, problem);
+            }
+        }
+        reader
+    }
+
+    pub fn root(&self) -> Field<'_> {
+        Field { name: "the file", line: 1, node: &self.root, reader: self }
+    }
+
+    pub fn has_problems(&self) -> bool {
+        !self.problems.borrow().is_empty()
+    }
+
+    pub fn has_fatal_problem(&self) -> bool {
+        self.problems.borrow().iter().any(|problem| problem.severity == Severity::Fatal)
+    }
+
+    /// In the order of the file. A problem in an anchor counts once, however often that is used.
+    pub fn problems(self) -> Vec<Problem> {
+        let mut problems = self.problems.into_inner();
+        problems.sort_by(|a, b| (a.line, &a.message).cmp(&(b.line, &b.message)));
+        problems.dedup_by(|a, b| (a.line, &a.message) == (b.line, &b.message));
+        problems
+    }
+
+    fn report(&self, line: usize, severity: Severity, Error { message, hint, .. }: Error) {
+        let file = self.file.to_owned();
+        let problem = Problem { file, line, severity, message, hint, excerpt: None };
+        self.problems.borrow_mut().push(problem);
+    }
+}
+
+/// A value and the key that it came under. A method that finds another type reports it.
+#[derive(Clone, Copy)]
+pub struct Field<'a> {
+    pub name: &'a str,
+    line: usize,
+    pub node: &'a Node,
+    reader: &'a Reader<'a>,
+}
+
+impl<'a> Field<'a> {
+    pub fn report(self, severity: Severity, problem: Error) {
+        self.reader.report(self.line, severity, problem);
+    }
+
+    /// Reports at the line of a long text that holds `part`.
+    pub fn report_in_text(self, part: &str, severity: Severity, problem: Error) {
+        let typed = self.reader.source.get(self.node.span.clone()).unwrap_or_default();
+        let offset = typed.split_once(part).map_or(0, |(before, _)| before.matches('\n').count());
+        self.reader.report(self.node.line + offset, severity, problem);
+    }
+
+    pub fn refuse(self, message: impl Into<String>, hint: impl Into<String>) {
+        self.report(Severity::Fatal, Error::invalid(message).hint(hint));
+    }
+
+    pub fn check<T>(self, outcome: Result<T>) -> Option<T> {
+        outcome.map_err(|error| self.report(Severity::Fatal, error)).ok()
+    }
+
+    fn expect<T>(self, value: Option<T>, kind: impl Display, example: &str) -> Option<T> {
+        if value.is_none() {
+            self.refuse(format!("`{}` has to be {kind}", self.name), format!("write {example}"));
+        }
+        value
+    }
+
+    pub fn text(self) -> Option<&'a str> {
+        self.expect(self.node.text(), "text", "it in quotes if it starts with `{` or `[`")
+    }
+
+    /// Trimmed, and not empty.
+    pub fn word(self) -> Option<&'a str> {
+        let word = Some(self.text()?.trim()).filter(|word| !word.is_empty());
+        self.expect(word, "more than blank", "a value, or remove it")
+    }
+
+    pub fn number(self, least: u32) -> Option<u32> {
+        let number = self.node.text().and_then(|text| text.trim().parse().ok());
+        let kind = format!("a whole number of at least {least}");
+        self.expect(number.filter(|number| *number >= least), kind, "one such as 3")
+    }
+
+    pub fn flag(self) -> Option<bool> {
+        let flag = match self.node.text().map(str::to_lowercase).as_deref() {
+            Some("true" | "yes" | "on") => Some(true),
+            Some("false" | "no" | "off") => Some(false),
+            _ => None,
+        };
+        self.expect(flag, "true or false", "one of those")
+    }
+
+    pub fn duration(self) -> Option<Duration> {
+        self.check(brakes::parse_duration(self.text()?))
+    }
+
+    pub fn items(self) -> Vec<Self> {
+        let is_list = matches!(self.node.value, Value::List(_));
+        self.expect(
+            is_list.then_some(()),
+            "a list",
+            "it as `[a, b]`, or an item a line after `- `",
+        );
+        self.node.items().iter().map(|node| Self { line: node.line, node, ..self }).collect()
+    }
+
+    /// The items of a list of words, each once.
+    pub fn words(self) -> Vec<(Self, &'a str)> {
+        let mut seen = std::collections::HashSet::new();
+        let words = self.items().into_iter().filter_map(|item| Some((item, item.word()?)));
+        words.filter(|(_, word)| seen.insert(*word)).collect()
+    }
+
+    /// The entries of a map whose keys are the author's. Null is an empty map.
+    pub fn entries(self) -> Vec<Self> {
+        let is_map = matches!(self.node.value, Value::Map(_) | Value::Null);
+        self.expect(is_map.then_some(()), "a map", "`key: value` pairs in it");
+        let field = |entry: &'a yaml::Entry| Self {
+            name: &entry.key,
+            line: entry.line,
+            node: &entry.node,
+            ..self
+        };
+        self.node.entries().iter().map(field).collect()
+    }
+
+    /// A map whose keys are ours.
+    pub fn map(self, known: &[&str]) -> Map<'a> {
+        let entries = self.entries();
+        for entry in entries.iter().filter(|entry| !known.contains(&entry.name)) {
+            let unknown = Error::invalid(format!("the key `{}` is unknown", entry.name));
+            entry.report(Severity::Suspect, unknown.hint(suggest(entry.name, known)));
+        }
+        Map(entries)
+    }
+
+    pub fn is_null(self) -> bool {
+        self.node.value == Value::Null
+    }
+}
+
+pub struct Map<'a>(Vec<Field<'a>>);
+
+impl<'a> Map<'a> {
+    /// The value of `key`, unless it is absent or null.
+    pub fn get(&self, key: &str) -> Option<Field<'a>> {
+        self.entry(key).filter(|field| !field.is_null())
+    }
+
+    pub fn entry(&self, key: &str) -> Option<Field<'a>> {
+        self.0.iter().find(|field| field.name == key).copied()
+    }
+
+    /// The value of a key that has several spellings.
+    pub fn one_of(&self, spellings: &[&str]) -> Option<Field<'a>> {
+        let mut found = spellings.iter().filter_map(|key| self.get(key));
+        let first = found.next()?;
+        for other in found {
+            other.refuse(
+                format!("`{}` is another name for `{}`", other.name, first.name),
+                "keep one",
+            );
+        }
+        Some(first)
+    }
+
+    pub fn words(&self, key: &str) -> Vec<(Field<'a>, &'a str)> {
+        self.get(key).map(Field::words).unwrap_or_default()
+    }
+}
+
+/// A hint for a word that is not among `known`.
+pub fn suggest(word: &str, known: &[&str]) -> String {
+    match text::nearest(word, known.iter().copied()) {
+        Some(meant) => format!("did you mean `{meant}`?"),
+        None => format!("use one of {}", text::shorten(&known.join(", "), 400)),
+    }
+}

@@ -1,0 +1,109 @@
+//! What is saved of a run before each attempt, so that `resume` can take it up.
+
+use std::ops::AddAssign;
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use super::brakes::Brakes;
+use super::progress::{Boundary, Progress};
+use crate::error::{Error, Result};
+use crate::model::event::Tokens;
+
+const FORMAT: u32 = 1;
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct Record {
+    format: u32,
+    pub id: String,
+    pub objective: String,
+    /// The values of `--config` and `--agent`.
+    pub config: Option<String>,
+    pub agent: Option<String>,
+    pub boundary: Boundary,
+    pub brakes: Brakes,
+    pub progress: Progress,
+    /// The attempts that the current visit has used up.
+    pub spent: u32,
+    /// What the next attempt is told about the one before.
+    pub feedback: Option<String>,
+    pub stages: Vec<Tally>,
+}
+
+/// What a stage has cost, over all its visits.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct Tally {
+    pub name: String,
+    /// These two are of its last attempt.
+    pub agent: String,
+    pub result: String,
+    pub attempts: u32,
+    pub seconds: f64,
+    #[serde(flatten)]
+    pub usage: Usage,
+}
+
+/// Each is `None` unless an agent reported it.
+#[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
+pub struct Usage {
+    pub input_tokens: Option<u64>,
+    pub output_tokens: Option<u64>,
+    pub cost_usd: Option<f64>,
+}
+
+impl Record {
+    /// Ids sort by time.
+    pub fn new() -> Result<Self> {
+        let id = format!(
+            "{}-{:04x}",
+            Timestamp::now().strftime("%Y%m%d-%H%M%S"),
+            crate::sys::random()? >> 16
+        );
+        Ok(Self { format: FORMAT, id, ..Self::default() })
+    }
+
+    pub fn parse(json: &[u8]) -> Result<Self> {
+        let record: Self = serde_json::from_slice(json)?;
+        if record.format > FORMAT {
+            return Err(Error::invalid("it is from a newer release"));
+        }
+        // The id becomes the name of folders.
+        if record.id.is_empty() || !record.id.chars().all(|c| c.is_ascii_hexdigit() || c == '-') {
+            return Err(Error::invalid("its id is damaged"));
+        }
+        Ok(record)
+    }
+
+    pub fn tally(&mut self, stage: &str) -> &mut Tally {
+        let at = self.stages.iter().position(|tally| tally.name == stage).unwrap_or_else(|| {
+            self.stages.push(Tally { name: stage.to_owned(), ..Tally::default() });
+            self.stages.len() - 1
+        });
+        &mut self.stages[at]
+    }
+
+    pub fn total(&self) -> Tally {
+        let mut total = Tally { name: "total".to_owned(), ..Tally::default() };
+        for stage in &self.stages {
+            total.attempts = total.attempts.saturating_add(stage.attempts);
+            total.seconds += stage.seconds;
+            total.usage += stage.usage;
+        }
+        total
+    }
+}
+
+impl From<Tokens> for Usage {
+    fn from(tokens: Tokens) -> Self {
+        Self { input_tokens: tokens.input, output_tokens: tokens.output, cost_usd: tokens.cost_usd }
+    }
+}
+
+impl AddAssign for Usage {
+    fn add_assign(&mut self, more: Self) {
+        let sum = |a: Option<u64>, b| a.into_iter().chain(b).reduce(u64::saturating_add);
+        self.input_tokens = sum(self.input_tokens, more.input_tokens);
+        self.output_tokens = sum(self.output_tokens, more.output_tokens);
+        self.cost_usd = self.cost_usd.into_iter().chain(more.cost_usd).reduce(|a, b| a + b);
+    }
+}

@@ -1,0 +1,324 @@
+//! A run: it visits stage after stage, and tidies up however that ends.
+
+use std::cell::Cell;
+
+use serde_json::json;
+use tokio::sync::watch;
+use tokio::time::Instant;
+
+use super::attempt::{Attempt, Passed};
+use super::ending::{Ending, Setback};
+use super::journal::{Journal, Screen, Status, Transcript};
+use super::plan::Plan;
+use super::progress::Boundary;
+use super::record::Record;
+use super::workbench::{self, AgentSettings, Snapshot, Workbench};
+use crate::error::{Error, Result};
+use crate::model::text;
+use crate::sys::fs;
+
+const CUT_SHORT: &str = "it was cut short";
+
+/// What a run takes over from the one before it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Start {
+    Afresh,
+    /// The artifacts stay, but they are of another task.
+    Midway,
+    /// The artifacts, and the context that they hold.
+    FromArtifacts,
+    Resumed,
+}
+
+struct Run<'a> {
+    plan: &'a Plan,
+    journal: Journal<'a>,
+    record: &'a mut Record,
+    interrupted: watch::Receiver<bool>,
+}
+
+/// An error means that the run did not start. Once it has, whatever goes wrong is an ending.
+pub async fn run(
+    plan: &Plan,
+    record: &mut Record,
+    start: Start,
+    bench: &Workbench,
+    screen: &dyn Screen,
+    interrupted: watch::Receiver<bool>,
+) -> Result<Ending> {
+    let journal =
+        Journal { run_id: record.id.clone(), bench, screen, secrets: plan.site.env.secrets() };
+    let mut run = Run { plan, journal, record, interrupted };
+    run.begin(start)?;
+    let settings = if plan.has_real_agent() {
+        AgentSettings::snapshot(bench, &Record::new()?.id)?
+    } else {
+        Vec::new()
+    };
+
+    let mut ending = run.visit_stages().await.unwrap_or_else(Ending::Failed);
+    let mut chores: Vec<_> = settings.iter().map(|settings| run.restore(settings)).collect();
+    chores.extend([bench.discard(workbench::HOOK_CONFIG.as_ref()), bench.save(run.record)]);
+    for error in chores.into_iter().filter_map(Result::err) {
+        match ending.exit_code() {
+            0 => ending = Ending::Failed(error),
+            _ => drop(run.journal.note(Status::Warning, error.to_string())),
+        }
+    }
+    let details = json!({"exit_status": ending.exit_code(), "error": ending.error().map(|error| &error.message), "stages": run.record.stages});
+    // Where the log cannot be written, the run has already failed for that.
+    let _ = run.journal.write(None, Status::RunEnded, ending.name(), details);
+    Ok(ending.masked(&run.journal.secrets))
+}
+
+impl<'a> Run<'a> {
+    fn begin(&mut self, start: Start) -> Result<()> {
+        let bench = self.journal.bench;
+        let mut news = Vec::new();
+        if let Ok(Some(last)) = Workbench::last_run(&bench.root)
+            && let Some((changed, originals)) = Snapshot::left_by(&last.id, bench)?
+        {
+            let finding = format!(
+                "read-only paths changed in or since an attempt that was killed: {}",
+                workbench::list(&changed)
+            );
+            if start == Start::Resumed {
+                let stage = super::quoted(last.progress.next.as_deref().unwrap_or_default());
+                return Err(Error::conflict(finding).hint(format!(
+                    "undo that, with the originals in {}; or accept it by running `cybervisor --start-stage {stage}`",
+                    originals.display()
+                )));
+            }
+            news.push(format!("{finding}; the originals are in {}", originals.display()));
+        }
+
+        news.extend(AgentSettings::left_behind(bench)?);
+
+        match start {
+            Start::Afresh => bench.reset_artifacts()?,
+            Start::FromArtifacts => self.recall_artifacts(),
+            Start::Midway | Start::Resumed => {}
+        }
+        bench.save(self.record)?;
+        let Record { id, objective, config, progress, .. } = &*self.record;
+        let details = json!({"objective": text::shorten(objective, 2000), "config": config, "first_stage": progress.next, "resumed": start == Start::Resumed});
+        let verb = if start == Start::Resumed { "Resuming" } else { "Starting" };
+        self.journal.write(None, Status::RunStarted, format!("{verb} run {id}."), details)?;
+        news.into_iter().try_for_each(|news| self.journal.note(Status::Warning, news))
+    }
+
+    /// Learns from the artifacts in the order in which they were written, as the last run did.
+    fn recall_artifacts(&mut self) {
+        let (bench, pipeline, progress) =
+            (self.journal.bench, &self.plan.pipeline, &mut self.record.progress);
+        let mut stages: Vec<_> = pipeline
+            .stages
+            .iter()
+            .map(|stage| (stage, workbench::artifact_path(&stage.name)))
+            .collect();
+        stages.sort_by_cached_key(|(_, path)| fs::modified(&bench.root.join(path)));
+        let mut handoff = None;
+        for (stage, path) in stages {
+            let read = || stage.contract.as_ref()?.check(bench.read(&path).ok()??).ok();
+            let Some(artifact) = read() else { continue };
+            progress.context.learn(&stage.name, &artifact);
+            progress.context.inject(&stage.name, &artifact);
+            if artifact.route.next.map(|next| &pipeline.stages[next].name) == progress.next.as_ref()
+            {
+                handoff = progress.context.handoff.take();
+            }
+        }
+        progress.context.handoff = handoff;
+    }
+
+    async fn visit_stages(&mut self) -> Result<Ending> {
+        let pipeline = &self.plan.pipeline;
+        while let Some(name) = self.record.progress.next.clone() {
+            let (at, visit) = (pipeline.position(&name)?, self.record.progress.visit(&name));
+            let stage = &pipeline.stages[at];
+            if !self.plan.brakes(stage).allows_visit(visit) {
+                return Err(Error::failed(format!(
+                    "`{name}` has had {} and the run keeps coming back to it",
+                    text::plural(visit as usize - 1, "visit")
+                ))
+                .hint(format!(
+                    "if it is getting somewhere, run `cybervisor resume --max-visits {}`",
+                    visit.saturating_mul(2) - 2
+                )));
+            }
+            let artifact = match self.visit(at).await? {
+                Ok(artifact) => artifact,
+                Err(ending) => return Ok(ending),
+            };
+            self.back_up(at)?;
+
+            let step = self.record.progress.advance(
+                pipeline,
+                at,
+                artifact.as_ref(),
+                &self.record.boundary,
+            );
+            let (status, next) = (
+                artifact.as_ref().map(|artifact| &artifact.route.status),
+                &self.record.progress.next,
+            );
+            let details = json!({"artifact_status": status, "next_stage": next});
+            if step.is_capped {
+                let instead = next
+                    .as_ref()
+                    .map_or("the run ends".to_owned(), |next| format!("{next} is next"));
+                self.journal.write(
+                    Some(&name),
+                    Status::MaxIterationsExceeded,
+                    format!("it has reached its `max_iterations`, so {instead}"),
+                    details,
+                )?;
+            } else if let Some(next) = next.as_ref().filter(|_| step.ending.is_none()) {
+                self.journal.write(
+                    Some(&name),
+                    Status::Routing,
+                    format!("{next} is next"),
+                    details,
+                )?;
+            }
+            if let Some(ending) = step.ending {
+                // `resume` goes on past the place where the run was asked to stop.
+                if self.record.progress.visit(&name) > visit {
+                    self.record.boundary = Boundary::None;
+                }
+                return Ok(ending);
+            }
+        }
+        Ok(Ending::Completed)
+    }
+
+    /// Attempts a stage until it passes, or the run has to end.
+    async fn visit(&mut self, at: usize) -> Result<Result<Passed<'a>, Ending>> {
+        let stage = &self.plan.pipeline.stages[at];
+        let deadline = Instant::now() + self.plan.brakes(stage).stage_time();
+        loop {
+            match self.attempt(at, deadline).await? {
+                Ok(passed) => {
+                    (self.record.spent, self.record.feedback) = (0, None);
+                    return Ok(Ok(passed));
+                }
+                Err(Setback::Halt(ending)) => return Ok(Err(ending)),
+                Err(Setback::Failed(reason)) => {
+                    self.record.spent += 1;
+                    self.record.feedback = Some(reason.clone());
+                    if self.record.spent >= stage.max_retries {
+                        let attempts = text::plural(
+                            std::mem::take(&mut self.record.spent) as usize,
+                            "attempt",
+                        );
+                        let error = Error::failed(format!(
+                            "`{}` did not pass in {attempts}: {reason}",
+                            stage.name
+                        ));
+                        return Ok(Err(Ending::Failed(
+                            error.hint("run `cybervisor resume` to try again from this stage"),
+                        )));
+                    }
+                }
+            }
+        }
+    }
+
+    async fn attempt(
+        &mut self,
+        at: usize,
+        deadline: Instant,
+    ) -> Result<Result<Passed<'a>, Setback>> {
+        let (plan, bench, started) = (self.plan, self.journal.bench, Instant::now());
+        let stage = &plan.pipeline.stages[at];
+        if *self.interrupted.borrow() {
+            return Ok(Err(Setback::Halt(Ending::Interrupted)));
+        }
+        let agent = plan
+            .player(at, self.record.progress.iteration(&stage.name))
+            .map_or("command", |player| player.engine.name());
+        let tally = self.record.tally(&stage.name);
+        (tally.agent, tally.result, tally.attempts) =
+            (agent.to_owned(), "stopped".to_owned(), tally.attempts + 1);
+        // What is saved here is what `resume` finds if we are killed.
+        let feedback = self.record.feedback.take();
+        self.record.feedback = feedback.clone().or(Some(CUT_SHORT.to_owned()));
+        bench.save(self.record)?;
+        bench.clean_for(stage, &self.record.id)?;
+
+        let (usage, record) = (Cell::default(), &*self.record);
+        let transcript = Transcript::open(
+            &self.journal,
+            workbench::transcript_path(&record.id, record.total().attempts, &stage.name),
+            &usage,
+        )?;
+        let interrupted = self.interrupted.clone();
+        let attempt = Attempt {
+            plan,
+            at,
+            record,
+            journal: &self.journal,
+            transcript,
+            feedback,
+            deadline,
+            interrupted,
+            exit_code: Cell::default(),
+        };
+        let visit = Some(record.progress.visit(&stage.name))
+            .filter(|visit| *visit > 1)
+            .map(|visit| format!("visit {visit}, "));
+        attempt.note(
+            Status::Running,
+            format!(
+                "{}attempt {} of {}, on {agent}",
+                visit.unwrap_or_default(),
+                record.spent + 1,
+                stage.max_retries
+            ),
+            json!({}),
+        )?;
+        let result = attempt.run().await;
+
+        let (status, word, error) = match &result {
+            Ok(passed) => (
+                Status::Success,
+                passed.as_ref().map_or("passed", |artifact| &artifact.route.status),
+                None,
+            ),
+            Err(Setback::Failed(reason)) => (Status::Failed, "failed", Some(reason)),
+            Err(Setback::Halt(ending @ Ending::Failed(error))) => {
+                (Status::Failed, ending.name(), Some(&error.message))
+            }
+            Err(Setback::Halt(ending)) => {
+                (Status::Interrupted, ending.name(), ending.error().map(|error| &error.message))
+            }
+        };
+        let message = error.map_or_else(|| word.to_owned(), |error| format!("{word}: {error}"));
+        attempt.note(status, message, json!({"error": error, "usage": usage.get()}))?;
+        let tally = self.record.tally(&stage.name);
+        tally.result = word.to_owned();
+        tally.seconds += started.elapsed().as_secs_f64();
+        tally.usage += usage.get();
+        Ok(result)
+    }
+
+    fn back_up(&self, at: usize) -> Result<()> {
+        let (stage, bench) = (&self.plan.pipeline.stages[at], self.journal.bench);
+        let missing = bench.missing(&stage.backup_artifacts);
+        if !missing.is_empty() {
+            self.journal.write(
+                Some(&stage.name),
+                Status::Warning,
+                format!("there is nothing to back up at {}", missing.join(", ")),
+                json!({}),
+            )?;
+        }
+        bench.back_up(stage)
+    }
+
+    fn restore(&self, settings: &AgentSettings) -> Result<()> {
+        settings
+            .restore(self.journal.bench)?
+            .map_or(Ok(()), |news| self.journal.note(Status::Warning, news))
+    }
+}

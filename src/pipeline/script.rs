@@ -1,0 +1,58 @@
+//! Runs a stage's command or a lifecycle hook, and leaves no process of it behind.
+
+use std::io::Read;
+use std::path::Path;
+use std::process::Stdio;
+use std::time::Duration;
+
+use tokio::sync::mpsc;
+
+use super::brakes;
+use super::ending::Setback;
+use super::journal::Transcript;
+use crate::error::IoContext;
+use crate::model::event::Event;
+use crate::model::mask::Masker;
+use crate::sys::env::{self, Env};
+use crate::sys::guard::{self, Guarded};
+
+const SHELL: &str = "/bin/sh";
+
+/// Answers the exit code. Dropping the future ends the script.
+pub async fn run(
+    script: &str,
+    variables: Vec<(String, String)>,
+    env: &Env,
+    stall: Duration,
+    transcript: &Transcript<'_>,
+) -> Result<i32, Setback> {
+    let shell = Path::new(SHELL);
+    let (mut output, output_end) = std::io::pipe().cannot("start", shell)?;
+    let mut command = guard::command(shell);
+    command.args(["-c", script]).env_remove(env::VERIFIER_KEY).stdin(Stdio::null());
+    command.envs(variables.into_iter().map(|(name, value)| (name, value.replace('\0', ""))));
+    command.stdout(output_end.try_clone().cannot("start", shell)?).stderr(output_end);
+    let mut process = Guarded(command.spawn().cannot("start", shell)?);
+    // It holds our copies of the pipe's end, and the output ends only when all are closed.
+    drop(command);
+
+    let (sender, mut pieces) = mpsc::channel(2);
+    std::thread::spawn(move || {
+        let (mut decoder, mut buffer) = (encoding_rs::UTF_8.new_decoder(), vec![0; 1 << 16]);
+        while let Ok(length @ 1..) = output.read(&mut buffer) {
+            let mut text = String::with_capacity(decoder.max_utf8_buffer_length(length)?);
+            let _ = decoder.decode_to_string(&buffer[..length], &mut text, false);
+            sender.blocking_send(text).ok()?;
+        }
+        Some(())
+    });
+
+    let mut masker = Masker::new(env.secrets());
+    let stalled =
+        |_| Setback::Failed(format!("it printed nothing for {}", brakes::describe(stall)));
+    while let Some(text) = tokio::time::timeout(stall, pieces.recv()).await.map_err(stalled)? {
+        masker.pass(Event::Text { text }).iter().try_for_each(|event| transcript.event(event))?;
+    }
+    masker.finish().iter().try_for_each(|event| transcript.event(event))?;
+    Ok(process.0.wait().cannot("wait for", shell)?.code().unwrap_or(-1))
+}

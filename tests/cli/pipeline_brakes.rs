@@ -1,0 +1,104 @@
+//! Runs that would never end, runs that are stopped or killed, and `resume`.
+
+use rig::eventually;
+
+use crate::pipelines::{
+    BUILD_AND_REVIEW, BUILDS, ONE_STAGE, audit, launches, project, prompts, signal, start_busy,
+};
+
+const STUBBORN: &str = "trap '' INT TERM HUP; setsid sleep 1000 & touch ~/busy; sleep 1000";
+
+#[test]
+fn a_loop_stops_at_the_cap_on_visits() {
+    let world = project(
+        "stages: [{name: A, command: 'echo >>count'}, {name: B, agent: mock, next_stage: A}]",
+        "",
+    );
+    world.run("cybervisor validate").failed(1, "no route leads from `B` to an end");
+    world.run("cybervisor 'do it'").failed(1, "`A` has had 10 visits");
+    world.run("cybervisor resume --max-visits 12").failed(1, "`A` has had 12 visits");
+    world.run("cybervisor 'do it' --max-visits=3").failed(1, "`A` has had 3 visits");
+    assert_eq!(world.read("app/count").len(), 15);
+}
+
+#[test]
+fn a_timeout_fails_the_stage_whatever_was_written() {
+    let world = project(
+        &format!("{ONE_STAGE}\nlimits: {{stall_timeout: 500ms}}"),
+        &format!("verdict A ok; say 'All done.'; {STUBBORN}"),
+    );
+    world.run("cybervisor 'do it'").failed(1, "did not pass in 3 attempts: claude stalled");
+    world.write("home/turn", "verdict A ok; while :; do say more; done");
+    world
+        .run("cybervisor 'do it' --quiet --stall-timeout 0 --stage-timeout 1")
+        .failed(1, "`A` timed out after 1s");
+    world.write(
+        "app/cybervisor.yaml",
+        "stages: [{name: A, command: /bin/sleep 1000, stall_timeout: 0.2s, max_retries: 1}]",
+    );
+    world.run("cybervisor run").failed(1, "it printed nothing for 200ms");
+    assert_eq!(world.processes(), [""; 0]);
+}
+
+#[test]
+fn a_child_that_holds_the_output_does_not_hold_the_run() {
+    let pipeline = "stages: [{name: Z, command: '/usr/bin/setsid /bin/sleep 1000 &'}, {name: A, contract: {routes: {ok: }}}]";
+    let world = project(pipeline, "setsid sleep 1000 & [ $n = 1 ] && exit 1; verdict A ok");
+    world.ok("cybervisor 'do it'");
+    assert_eq!(world.processes(), [""; 0]);
+}
+
+#[test]
+fn a_usage_limit_stops_with_75_and_spends_no_attempt() {
+    let limited = r#"echo '{"type":"rate_limit_event","rate_limit_info":{"status":"rejected","resetsAt":1900000000}}'
+        echo '{"type":"assistant","error":"rate_limit"}'; echo '{"type":"result","is_error":true,"result":"Limit reached"}'; exit"#;
+    let pipeline = BUILD_AND_REVIEW.replace("max_iterations: 2", "max_retries: 1");
+    let world = project(
+        &pipeline,
+        &format!("{BUILDS}\nif [ $n -lt 4 ]; then {limited}; fi; verdict Review yes"),
+    );
+    world.run("cybervisor 'do it'").failed(75, "until 2030-03-17T17:46:40Z");
+    world.run("cybervisor resume").failed(75, "Limit reached");
+    assert!(world.run("cybervisor resume").succeeded().stderr.contains("[Review] attempt 1 of 1"));
+    assert!(launches(&world) == 4 && prompts(&world)[3].contains("## Summary\nTHE_SUMMARY"));
+}
+
+#[test]
+fn a_signal_leaves_nothing_running_and_the_run_can_be_resumed() {
+    for name in ["INT", "TERM", "HUP", "KILL"] {
+        let world = project(
+            BUILD_AND_REVIEW,
+            &format!("{BUILDS}\nif [ $n = 2 ]; then {STUBBORN}; fi; verdict Review yes"),
+        );
+        let mut run = start_busy(&world, "/usr/bin/env --default-signal cybervisor 'do it'");
+        world.run("cybervisor 'do it'").failed(1, "another run is under way");
+        world.run("cybervisor resume").failed(1, "another run is under way");
+        signal(&world, &run, name);
+        let code = run.wait().unwrap().code();
+        if name == "KILL" {
+            assert!(eventually(|| world.processes().is_empty()));
+        } else {
+            assert_eq!((code, world.processes()), (Some(130), Vec::new()));
+            assert_eq!(audit(&world).last().unwrap()["message"], "interrupted");
+        }
+        world.ok("cybervisor resume");
+        let prompt = prompts(&world).remove(2);
+        assert!(
+            prompt.contains("Review THE_SUMMARY")
+                && prompt.contains("## Summary")
+                && prompt.contains("cut short"),
+            "{prompt}"
+        );
+        assert!(audit(&world).iter().all(|record| record["run_id"] == audit(&world)[0]["run_id"]));
+    }
+}
+
+#[test]
+fn nohup_still_outlives_a_hangup() {
+    let world =
+        project(ONE_STAGE, "touch ~/busy; until [ -e ~/go ]; do sleep 0.05; done; verdict A ok");
+    let mut run = start_busy(&world, "/usr/bin/env --ignore-signal=HUP cybervisor 'do it'");
+    signal(&world, &run, "HUP");
+    world.write("home/go", "");
+    assert!(run.wait().unwrap().success());
+}

@@ -1,0 +1,273 @@
+//! `init`, `use` and `validate`, and which pipeline a run takes.
+
+use rig::{Run, World, snapshot_tree};
+
+use crate::pipelines::{ONE_STAGE, project, prompts};
+
+fn stages(world: &World, line: &str) -> String {
+    let summary = world.json(line);
+    Vec::from_iter(
+        summary["stages"].as_array().unwrap().iter().map(|stage| stage["name"].as_str().unwrap()),
+    )
+    .join(", ")
+}
+
+#[test]
+fn init_writes_a_pipeline_that_the_mock_walks() {
+    let mut world = World::new();
+    world.write("app/.cybervisor/contracts/prompts/Plan.md", "Mine.");
+    assert_output!(world.run("cybervisor init"), @r#"
+    exit status: 0
+    --- stdout
+    created .cybervisor/contracts/prompts/Specify.md
+    created .cybervisor/contracts/prompts/Review Spec.md
+    kept    .cybervisor/contracts/prompts/Plan.md
+    created .cybervisor/contracts/prompts/Tasks.md
+    created .cybervisor/contracts/prompts/Review Code.md
+    created .cybervisor/contracts/prompts/Verify.md
+    created cybervisor.yaml
+    --- stderr
+    This is the standalone pipeline. Try it with `cybervisor --agent mock "the task"`, then leave out `--agent mock`.
+    "#);
+    world.run("cybervisor init").failed(1, "cybervisor.yaml exists already");
+    assert_eq!(world.read("app/.cybervisor/contracts/prompts/Plan.md"), "Mine.");
+    world.ok("cybervisor validate");
+    assert_eq!(
+        stages(&world, "cybervisor 'do it' --agent mock"),
+        "Specify, Review Spec, Plan, Tasks, Implement, Review Code, Verify"
+    );
+
+    world.enter("kit/.specify");
+    world.enter("kit");
+    let prompt = |stage| format!(".cybervisor/contracts/prompts/{stage}.md");
+    assert_eq!(
+        world.column("cybervisor init", "name"),
+        [
+            prompt("Review Spec"),
+            prompt("Review Code"),
+            prompt("Verify E2E"),
+            "cybervisor.yaml".to_owned()
+        ]
+    );
+    world.ok("cybervisor validate");
+    assert_eq!(
+        stages(&world, "cybervisor 'do it' --agent mock"),
+        "Specify, Review Spec, Plan, Tasks, Implement, Review Code, Verify E2E"
+    );
+}
+
+#[test]
+fn spec_kit_commands_are_spelled_for_the_agent() {
+    let world = project(
+        &ONE_STAGE.replace(
+            "name: A,",
+            "name: A, prompt: '{speckit_specify}|{speckit_plan}|{speckit_tasks}|',",
+        ),
+        "verdict A ok",
+    );
+    world.write("app/.claude/commands/speckit.specify.md", "");
+    world.write("app/.agents/skills/speckit-plan/SKILL.md", "");
+    world.ok("cybervisor run");
+    assert_eq!(
+        Vec::from_iter(prompts(&world)[0].split('|').take(3)),
+        [
+            "`/speckit.specify` (its instructions are in `.claude/commands/speckit.specify.md`)",
+            "`/speckit-plan` (its instructions are in `.agents/skills/speckit-plan/SKILL.md`)",
+            "`/speckit-tasks`"
+        ]
+    );
+}
+
+#[test]
+fn the_default_stages_run_in_a_repository_and_say_so() {
+    let mut world = World::new();
+    world.run("cybervisor 'do it'").failed(1, "run `cybervisor init`");
+    world.write("app/.git/HEAD", "");
+    world.ok("cybervisor use mock");
+    assert!(
+        world
+            .run("cybervisor 'do it'")
+            .succeeded()
+            .stderr
+            .starts_with("There is no cybervisor.yaml, so the default stages are used")
+    );
+    assert_eq!(
+        stages(&world, "cybervisor 'do it'"),
+        "Spec, Review Spec, Implement, Review Code, Verify"
+    );
+    world.write("app/Cybervisor.YML", "# to come\n");
+    assert!(
+        world
+            .run("cybervisor 'do it'")
+            .succeeded()
+            .stderr
+            .starts_with("Cybervisor.YML names no stages")
+    );
+    world.write("app/Cybervisor.YML", include_str!("../../src/pipeline/scaffold/default.yaml"));
+    world.ok("cybervisor validate");
+    world.enter("app/src");
+    world.run("cybervisor 'do it'").failed(1, "[WORLD]/app has one");
+}
+
+#[test]
+fn validate_shows_every_mistake_with_its_line() {
+    let pipeline = "\
+sandbox: {mounts: []}
+hook: {api_key: THE_SECRET}
+stages:
+  - name: ../up
+    promt: Go
+    max_retries: 0
+    cleanup: [/tmp]
+  - name: Build
+    agent: claud
+    next_stage: Biuld
+    prompt: |
+      Fine: {objective} {} ${HOME}
+      Not so: {objectve}
+  - name: Build
+    command: make
+    read_only_paths: ['src/[']
+  - name: Check
+    stall_timeout: soon
+    contract:
+      prompt_file: x
+      routes:
+        ok: {injections: [status], fail: perhaps}
+";
+    assert_output!(project(pipeline, "").run("cybervisor validate"), @r"
+    exit status: 1
+    --- stderr
+    warning: cybervisor.yaml:1: `sandbox` is ignored: there is no daemon or sandbox here
+        1 | sandbox: {mounts: []}
+    hint: run in a container to confine the agents
+    error: cybervisor.yaml:2: `hook.api_key` does not belong here
+    hint: move it under `llm:` in ~/.cybervisor/config.yaml
+    error: cybervisor.yaml:4: a stage's name has to serve as a file's name
+        4 |   - name: ../up
+    hint: use at most 200 bytes, with no `/`, `\` or `..`
+    error: cybervisor.yaml:5: the key `promt` is unknown
+        5 |     promt: Go
+    hint: did you mean `prompt`?
+    error: cybervisor.yaml:6: `max_retries` has to be a whole number of at least 1
+        6 |     max_retries: 0
+    hint: write one such as 3
+    error: cybervisor.yaml:7: `/tmp` is not a path inside the project
+        7 |     cleanup: [/tmp]
+    hint: write it relative to the project's folder, without `..`
+    error: cybervisor.yaml:9: `claud` is not an agent
+        9 |     agent: claud
+    hint: use one of claude, codex, gemini, opencode, copilot, cursor-agent, devin, grok, pi, mock
+    error: cybervisor.yaml:10: no stage is named `Biuld`
+       10 |     next_stage: Biuld
+    hint: did you mean `Build`?
+    error: cybervisor.yaml:13: nothing defines `{objectve}`
+       13 |       Not so: {objectve}
+    hint: did you mean `{objective}`?
+    error: cybervisor.yaml:14: two stages are named `Build`
+       14 |   - name: Build
+    hint: rename one
+    error: cybervisor.yaml:16: a stage with a `command` cannot have `read_only_paths`
+       16 |     read_only_paths: ['src/[']
+    hint: split it into two stages
+    error: cybervisor.yaml:16: error parsing glob 'src/[': unclosed character class; missing ']'
+       16 |     read_only_paths: ['src/[']
+    hint: correct the pattern
+    error: cybervisor.yaml:18: `soon` is not a length of time
+       18 |     stall_timeout: soon
+    hint: write it as 90s, 20m or 2h, or 0 for no limit
+    error: cybervisor.yaml:20: `prompt_file` is no longer a key
+       20 |       prompt_file: x
+    hint: remove it: `routes` says it all
+    error: cybervisor.yaml:22: `fail` has to be true or false
+       22 |         ok: {injections: [status], fail: perhaps}
+    hint: write one of those
+    error: cybervisor.yaml:22: `status` cannot be injected
+       22 |         ok: {injections: [status], fail: perhaps}
+    hint: remove it, or name the field otherwise
+    error: found 15 mistakes
+    ");
+}
+
+#[test]
+fn a_file_that_cannot_be_meant_starts_no_run() {
+    for (pipeline, message) in [
+        ("stagse: [{name: A}]", "did you mean `stages`?"),
+        ("stages: [{name: A}]\nstages: []", "cybervisor.yaml:2: "),
+        ("stages: [{name: A}]\n  x: [", "cybervisor.yaml:2: "),
+        ("stages:", "`stages` has to be a list"),
+        ("- name: A", "has to be a map"),
+        ("pipeline: {stages: [{name: A}]}", "move `stages` to the top level"),
+        ("stages: [{name: a/b}]", "has to serve as a file's name"),
+        ("stages: [{name: A, prompt: a, prompt_template: b}]", "is another name for"),
+        ("stages: [{name: A, prompt: {objective}}]", "write it in quotes"),
+        (&format!("stages: [{}]", "{name: A},".repeat(1001)), "limited to 1000 stages"),
+    ] {
+        let world = project(pipeline, "");
+        world.run("cybervisor 'do it' --agent mock").failed(1, message);
+        assert!(!world.path("app/.cybervisor").exists());
+    }
+    let world =
+        project("hook: {}\nstages: [{name: A, retries: 2, prompt: '{id}', max_retries: '3'}]", "");
+    world.run("cybervisor validate").failed(1, "found 2 mistakes");
+    assert!(
+        world
+            .run("cybervisor run --agent mock")
+            .succeeded()
+            .stderr
+            .contains("warning: cybervisor.yaml:2: the key `retries` is unknown")
+    );
+}
+
+#[test]
+fn a_mistyped_command_starts_no_run() {
+    let world = project(ONE_STAGE, "verdict A ok");
+    for (word, hint) in [
+        ("valdate", "validate"),
+        ("Init", "init"),
+        ("res", "resume"),
+        ("submit", "no daemon"),
+        ("sandbox", "no sandbox"),
+        ("us claude", "unexpected"),
+    ] {
+        world.run(&format!("cybervisor {word}")).failed(2, hint);
+    }
+    world.run("cybervisor --agent mock resume").failed(2, "no effect");
+    assert!(prompts(&world).is_empty());
+    world.ok("cybervisor run valdate");
+    world.ok("cybervisor refactor");
+}
+
+#[test]
+fn a_file_from_windows_and_elsewhere_runs_with_the_guidance_beside_it() {
+    let world = project("stages: [", "verdict 审查 ok '问题: 无'");
+    world.write("shared flows/ci.yml", "\u{feff}stages:\r\n  - name: 审查\r\n    contract: {routes: {ok: {next_stage: B, injections: [问题]}}}\r\n  - name: B\r\n    command: |\r\n      echo {审查_contract_问题} >out\r\n");
+    world.write("shared flows/.cybervisor/contracts/prompts/审查.md", "BESIDE_THE_FILE");
+    world.line("cybervisor 'do it' --config '../shared flows/ci'").run().succeeded();
+    assert!(prompts(&world)[0].contains("BESIDE_THE_FILE") && world.read("app/out") == "无\n");
+    assert!(
+        world
+            .ok("cybervisor validate --config '../shared flows/ci.yml' --show-guidance")
+            .contains("BESIDE_THE_FILE")
+    );
+
+    world.write("app/.cybervisor/mock_artifact_payload.yaml", "status: ok\n问题: GIVEN");
+    world.ok("cybervisor 'do it' --config '../shared flows/ci' --agent mock");
+    assert_eq!(world.read("app/out"), "GIVEN\n");
+}
+
+#[test]
+fn use_keeps_the_rest_of_the_config() {
+    let world = World::new();
+    let config = "home/.cybervisor/config.yaml";
+    world.write(config, "# Mine\nharness: antigravity # for now\nnew: [1]\n");
+    assert!(
+        world.run("cybervisor use codex").succeeded().stderr.contains("Codex is not installed")
+    );
+    assert_eq!(world.read(config), "# Mine\nharness: codex # for now\nnew: [1]\n");
+
+    world.write(config, "llm: {api_key: THE_SECRET\n");
+    let before = snapshot_tree(&world.path("home"));
+    let ran = world.run("cybervisor use claude").failed(1, "config.yaml: ");
+    assert!(!ran.stderr.contains("THE_SECRET") && snapshot_tree(&world.path("home")) == before);
+}

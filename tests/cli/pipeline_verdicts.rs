@@ -1,0 +1,177 @@
+//! A stage passes only by its contract or the verifier.
+
+use rig::{Verifier, World};
+
+use crate::pipelines::{ONE_STAGE, launches, project, prompts};
+
+const KEY: &str = "sk-the-users-key";
+
+fn verified_by(answers: &'static [&'static str], turn: &str) -> (World, Verifier) {
+    let (world, verifier) =
+        (project("stages: [{name: A, max_retries: 2}]", turn), Verifier::start(answers));
+    world.write(
+        "home/.cybervisor/config.yaml",
+        format!("llm: {{api_key: {KEY}, base_url: '{}', model: judge}}", verifier.url()),
+    );
+    (world, verifier)
+}
+
+fn assert_key_is_nowhere(world: &World, output: &str) {
+    let files = rig::snapshot_tree(&world.cwd);
+    assert!(
+        !output.contains(KEY)
+            && !files.values().any(|content| String::from_utf8_lossy(content).contains(KEY)),
+        "{output}"
+    );
+}
+
+#[test]
+fn a_block_continues_the_conversation_with_the_reason() {
+    let (world, verifier) = verified_by(&["block", "approve"], "say REPLY_$n");
+    assert_eq!(world.json("cybervisor THE_TASK")["total"]["input_tokens"], 220);
+    assert!(launches(&world) == 1 && prompts(&world)[1].contains("THE_REASON"));
+    let request = verifier.requests().remove(1);
+    assert_eq!(
+        [&request["path"], &request["key"], &request["body"]["model"]],
+        ["/v1/chat/completions", &format!("Bearer {KEY}"), "judge"]
+    );
+    assert!(
+        ["THE_TASK", "REPLY_2"]
+            .iter()
+            .all(|text| request["body"]["messages"][1].to_string().contains(text))
+    );
+}
+
+#[test]
+fn the_last_attempt_is_judged_like_the_others() {
+    let (world, verifier) = verified_by(&["block"], "say done");
+    world
+        .run("cybervisor 'do it'")
+        .failed(1, "did not pass in 2 attempts: the verifier says: THE_REASON");
+    assert_eq!([launches(&world), prompts(&world).len(), verifier.requests().len()], [2, 8, 8]);
+}
+
+#[test]
+fn a_verifier_without_a_verdict_passes_nothing_and_costs_no_further_turn() {
+    for (answers, code, message, requests) in [
+        (&["401"], 1, "rejects the key", 1),
+        (&["429"], 75, "has reached a usage limit", 1),
+        (&["500"], 1, "500 Internal Server Error", 3),
+        (&["Looks good to me!"], 1, "its answer was \"Looks good to me!\"", 3),
+    ] {
+        let (world, verifier) = verified_by(answers, "say done");
+        let ran = world.run("cybervisor 'do it'").failed(code, message);
+        assert_eq!([prompts(&world).len(), verifier.requests().len()], [1, requests]);
+        assert_key_is_nowhere(&world, &ran.stderr);
+    }
+    let (mut world, _verifier) = verified_by(&["500", "approve"], "say done");
+    world.ok("cybervisor 'do it'");
+    // Bound, so that nothing else can answer there, and then closed.
+    let closed = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
+    world.set("CYBERVISOR_LLM_BASE_URL", format!("http://{closed}"));
+    world.run("cybervisor 'do it'").failed(1, "the verifier gave no verdict");
+}
+
+#[test]
+fn what_a_later_stage_lacks_fails_before_the_first() {
+    let world = project(
+        "stages: [{name: A, command: ': >ran'}, {name: B}, {name: C, agent: codex, contract: {routes: {ok: }}}]",
+        "",
+    );
+    world.write("app/.cybervisor/artifacts/kept.md", "");
+    world
+        .run("cybervisor 'do it'")
+        .failed(1, "stage `B`: it has no contract, so it needs the verifier");
+    world.write("home/.cybervisor/config.yaml", "llm: {agent: mock}");
+    world.run("cybervisor 'do it'").failed(1, "cannot judge a real agent's work");
+    world.write("home/.cybervisor/config.yaml", "llm: {agent: claude}");
+    world.run("cybervisor 'do it'").failed(127, "stage `C`: Codex is not installed");
+    assert!(
+        !world.path("app/ran").exists() && world.path("app/.cybervisor/artifacts/kept.md").exists()
+    );
+    world.ok("cybervisor 'do it' --end-before B");
+}
+
+#[test]
+fn an_agent_can_be_the_verifier() {
+    let mut world = project(
+        "stages: [{name: A}]",
+        r#"case $n in 2) say '{\"decision\":\"block\",\"reason\":\"THE_REASON\"}';; 4) say '{\"decision\":\"approve\",\"reason\":\"r\"}';; *) say THE_REPLY;; esac"#,
+    );
+    world.set("CYBERVISOR_LLM_AGENT", "claude");
+    world.ok("cybervisor 'do it'");
+    let prompts = prompts(&world);
+    assert!(
+        launches(&world) == 3
+            && prompts[1].contains("THE_REPLY")
+            && prompts[2].contains("THE_REASON")
+    );
+}
+
+#[test]
+fn the_key_reaches_no_agent_script_or_log() {
+    let (mut world, verifier) =
+        verified_by(&["approve"], "env >agents-env; say \"$(cat ~/.cybervisor/config.yaml)\"");
+    world.write("app/cybervisor.yaml", "stages: [{name: A}, {name: B, command: '/usr/bin/env >commands-env; /bin/cat ~/.cybervisor/config.yaml'}]");
+    assert_key_is_nowhere(&world, &world.run("cybervisor 'do it'").succeeded().stderr);
+    world.write(
+        "home/.cybervisor/config.yaml",
+        "llm: {api_key: another-key, model: other, agent: codex}",
+    );
+    for (name, value) in [
+        ("API_KEY", KEY),
+        ("BASE_URL", &format!("{}/chat/completions/", verifier.url())),
+        ("MODEL", "from-ci"),
+    ] {
+        world.set(&format!("CYBERVISOR_LLM_{name}"), value);
+    }
+    assert_key_is_nowhere(&world, &world.run("cybervisor 'do it'").succeeded().stderr);
+    let request = verifier.requests().remove(1);
+    assert_eq!(
+        [&request["path"], &request["key"], &request["body"]["model"]],
+        ["/v1/chat/completions", &format!("Bearer {KEY}"), "from-ci"]
+    );
+}
+
+#[test]
+fn the_key_never_goes_where_the_project_says() {
+    let (mut world, _users) = verified_by(&["block"], "say done");
+    let projects = Verifier::start(&["approve"]);
+    world.set("CYBERVISOR_LLM_API_KEY", KEY);
+    world.write("app/.cybervisor/config.yaml", format!("llm: {{base_url: '{}'}}", projects.url()));
+    world.run("cybervisor 'do it'").failed(1, "your key is not sent there");
+    world.write(
+        "app/.cybervisor/config.yaml",
+        format!("llm: {{base_url: '{}', api_key: its-own}}", projects.url()),
+    );
+    world.ok("cybervisor 'do it'");
+    assert_eq!(
+        Vec::from_iter(projects.requests().iter().map(|request| &request["key"])),
+        ["Bearer its-own"]
+    );
+}
+
+#[test]
+fn only_a_fresh_and_whole_artifact_passes() {
+    let pipeline = "stages: [{name: Z, command: ':'}, {name: A, max_retries: 1, keep_artifacts: ['notes/*.md'], contract: {required_tasks: [Read it], routes: {ok: }}}]";
+    let world = project(
+        pipeline,
+        "case $n in 2) mkdir notes; touch notes/a.md;; 3) verdict A ok;; 4) verdict A ok 'Completed Tasks: [Read it]';; esac",
+    );
+    world.ok("cybervisor 'do it'");
+    for (prompt, reason) in prompts(&world)[1..].iter().zip([
+        "do not: notes/*.md",
+        "has not been written",
+        "lacks Read it",
+    ]) {
+        assert!(prompt.contains(reason), "{prompt}");
+    }
+    world.run("cybervisor --start-stage A").failed(1, "has not been written");
+
+    project(ONE_STAGE, "verdict A ok; exit 0")
+        .run("cybervisor 'do it'")
+        .failed(1, "it exited with code 0");
+    project(ONE_STAGE, "mkfifo .cybervisor/contracts/artifacts/A.yaml")
+        .run("cybervisor 'do it'")
+        .failed(1, "has not been written");
+}
