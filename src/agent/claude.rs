@@ -6,7 +6,7 @@ use super::driver::{Driver, Options, Thinking};
 use super::native::Native;
 use super::probe::{Framing, Probe, items};
 use super::protocol::StreamJson;
-use super::{Agent, Args, Invocation, Kit, ModelSource, SourceKind, UsageSource, hook};
+use super::{Agent, Args, Invocation, Kit, ModelSource, SourceKind, UsageSource};
 use crate::error::{Error, Result};
 use crate::model::models::Model;
 use crate::model::quota::Window;
@@ -195,12 +195,7 @@ fn driven_args(options: &Options) -> Result<Vec<String>> {
     args.extend(
         options.thinking.map(|level| format!("--effort={}", level.max(Thinking::Low).name(""))),
     );
-    args.extend(
-        options
-            .hook
-            .as_ref()
-            .map(|hook| format!("--settings={}", hook::settings("PreToolUse", hook))),
-    );
+    args.extend(options.hook.as_ref().map(|hook| format!("--settings={}", hook.claude_settings())));
     args.extend(options.resume.as_ref().map(|id| format!("--resume={id}")));
     args.extend(options.ephemeral.then(|| "--no-session-persistence".to_owned()));
     Ok(args)

@@ -25,7 +25,7 @@ pub use self::args::Args;
 use self::driver::Driver;
 pub use self::driver::{Approval, Conversation, Options, Thinking};
 pub use self::engine::Engine;
-pub use self::hook::{Intent, ToolRequest};
+pub use self::hook::{Hook, Intent, ToolRequest};
 pub use self::kit::{Invocation, Kit, McpServer, PLUGIN_NAME, SKILLS_DIR};
 use self::native::Native;
 pub use self::probe::{Framing, Probe};

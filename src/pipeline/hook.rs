@@ -1,16 +1,17 @@
-//! The hook that Claude Code and Gemini ask before they use a tool.
+//! What stops an agent before it asks a question, plans, or edits a read-only path.
 //!
 //! It only saves an agent a wasted attempt. What holds on every agent is checked after the turn, so
 //! a hook that is switched off, or cannot read its rules, lets nothing pass.
 
 use std::path::Path;
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::quoted;
 use super::workbench::{HOOK_CONFIG, ReadOnly, Workbench};
-use crate::agent::{Intent, ToolRequest};
+use crate::agent::{Hook, Intent, ToolRequest};
 use crate::error::Result;
 use crate::model::limits;
 use crate::sys::env::Env;
@@ -28,11 +29,15 @@ pub struct Rules {
 }
 
 impl Rules {
-    /// Saves the rules, and answers the shell command that enforces them.
-    pub(super) fn install(&self, bench: &Workbench, env: &Env) -> Result<String> {
-        bench.write(HOOK_CONFIG, &serde_json::to_vec_pretty(self)?)?;
+    pub(super) fn install(self, bench: &Workbench, env: &Env) -> Result<Hook> {
+        bench.write(HOOK_CONFIG, &serde_json::to_vec_pretty(&self)?)?;
         let (program, rules) = (fs::utf8(env.executable()?)?, bench.root.join(HOOK_CONFIG));
-        Ok(format!("{} run-as cybervisor {COMMAND} {}", quoted(program), quoted(fs::utf8(&rules)?)))
+        let command = format!(
+            "{} run-as cybervisor {COMMAND} {}",
+            quoted(program),
+            quoted(fs::utf8(&rules)?)
+        );
+        Ok(Hook { command, is_read_only: Arc::new(move |path| self.read_only.forbids(path)) })
     }
 
     fn objection(&self, intent: Intent) -> Option<String> {
@@ -62,5 +67,5 @@ pub fn answer(file: &Path, request: &[u8]) -> Value {
     let rules: Rules =
         rules.and_then(|json| serde_json::from_slice(&json).ok()).unwrap_or_default();
     let request = ToolRequest(serde_json::from_slice(request).unwrap_or_default());
-    request.answer(rules.objection(request.intent()))
+    ToolRequest::answer(rules.objection(request.intent()))
 }

@@ -7,16 +7,19 @@
     reason = "a benchmark prints, and fails by panicking"
 )]
 
+mod pipeline;
 mod recall;
 mod speed;
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 fn main() -> ExitCode {
     rig::World::assert_offline();
-    let peer = std::env::var_os("CYBORGY_BENCH_PEER").expect("run this through scripts/bench");
-    let mut targets = speed::measure(Path::new(&peer));
+    let peer =
+        |name| PathBuf::from(std::env::var_os(name).expect("run this through scripts/bench"));
+    let mut targets = speed::measure(&peer("CYBORGY_BENCH_CYBORGY"));
+    targets.extend(pipeline::measure(&peer("CYBORGY_BENCH_CYBERVISOR")));
     targets.extend(std::env::args_os().nth(1).map(|data| recall::measure(Path::new(&data))));
 
     println!("| Measure | Cyborgy | Compared with | Target | Met |\n|---|---|---|---|---|");

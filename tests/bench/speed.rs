@@ -33,7 +33,6 @@ pub fn measure(peer_venv: &Path) -> Vec<Target> {
         command
     };
 
-    // Each round takes one sample of everything, so that a busy moment hits all alike.
     let round = || {
         let mut samples = vec![time_to_exit(peer_help())];
         samples.extend(time_to_tools(peer_server()));
@@ -45,13 +44,8 @@ pub fn measure(peer_venv: &Path) -> Vec<Target> {
         }));
         samples
     };
-    let rounds: Vec<_> = (0..WARM_UP_ROUNDS + ROUNDS).map(|_| round()).collect();
-    let median = |column: usize| {
-        let mut samples: Vec<_> =
-            rounds[WARM_UP_ROUNDS..].iter().map(|round| round[column]).collect();
-        samples.sort_by(f64::total_cmp);
-        samples[ROUNDS / 2]
-    };
+    let medians = medians(round);
+    let median = |column: usize| medians[column];
     let [help, peer_tools, peer_rss, tools, rss] = [0, 1, 2, 3, 4].map(median);
 
     let claude = median(5);
@@ -89,6 +83,18 @@ pub fn measure(peer_venv: &Path) -> Vec<Target> {
         is_met: rss <= 10.0,
     });
     targets
+}
+
+/// Each round takes one sample of everything, so that a busy moment hits all alike.
+pub fn medians(round: impl Fn() -> Vec<f64>) -> Vec<f64> {
+    let rounds: Vec<_> = (0..WARM_UP_ROUNDS + ROUNDS).map(|_| round()).collect();
+    let median = |column: usize| {
+        let mut samples: Vec<_> =
+            rounds[WARM_UP_ROUNDS..].iter().map(|round| round[column]).collect();
+        samples.sort_by(f64::total_cmp);
+        samples[ROUNDS / 2]
+    };
+    (0..rounds[0].len()).map(median).collect()
 }
 
 /// A repository with an origin, a role, and many skills and notes.
@@ -136,7 +142,7 @@ fn native_worker(venv: &Path) -> std::path::PathBuf {
     venv.join("lib").join(path)
 }
 
-fn time_to_exit(mut command: Command) -> f64 {
+pub fn time_to_exit(mut command: Command) -> f64 {
     let start = Instant::now();
     let status = command.stdin(Stdio::null()).stdout(Stdio::null()).status().unwrap();
     let elapsed = start.elapsed();

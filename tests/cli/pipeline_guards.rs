@@ -100,7 +100,7 @@ fn the_hook_refuses_questions_plans_and_read_only_paths() {
     world.ok("cybervisor 'do it'");
     assert!(prompts(&world)[0].contains("Do not use these skills: `brainstorming`"));
     let ask = |rules: &str, tool: &str, input: Value| {
-        let request = json!({"hook_event_name": "BeforeTool", "cwd": world.cwd, "tool_name": tool, "tool_input": input});
+        let request = json!({"cwd": world.cwd, "tool_name": tool, "tool_input": input});
         let ran = world
             .line("cybervisor tool-hook")
             .arg(world.path(rules))
@@ -113,23 +113,13 @@ fn the_hook_refuses_questions_plans_and_read_only_paths() {
         ("new/../src/a.rs", true),
         ("src/../b.rs", false),
     ] {
-        assert_eq!(
-            ask("home/rules", "write_file", json!({"file_path": path})),
-            is_denied,
-            "{path}"
-        );
+        assert_eq!(ask("home/rules", "Write", json!({"file_path": path})), is_denied, "{path}");
     }
     assert!(
         ask("home/rules", "Skill", json!({"skill": "plugin:brainstorming"}))
             && !ask("home/rules", "Skill", json!({"skill": "other"}))
     );
-    assert!(
-        ["ask_user", "enter_plan_mode", "AskUserQuestion", "EnterPlanMode"].iter().all(|tool| ask(
-            "gone",
-            tool,
-            json!({})
-        ))
-    );
+    assert!(["AskUserQuestion", "EnterPlanMode"].iter().all(|tool| ask("gone", tool, json!({}))));
 }
 
 #[test]

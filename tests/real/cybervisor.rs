@@ -112,12 +112,13 @@ fn hooks_stop_claude_and_gemini_before_the_harm_is_done() {
             done(),
         ]);
         world.ok(&format!("cybervisor 'do it' --agent {agent}"));
-        model.assert_received(&["src/new.rs is read-only in this stage"]);
-        model.assert_received(&[if agent == "claude" {
-            "No such tool"
-        } else {
-            "Nobody can approve a plan"
-        }]);
+        let told = match agent {
+            "claude" => {
+                ["No such tool available: EnterPlanMode", "src/new.rs is read-only in this stage"]
+            }
+            _ => ["\"enter_plan_mode\" not found", "\"write_file\" was canceled"],
+        };
+        model.assert_received(&told);
         assert!(!world.path("app/src").exists() && !world.path(format!("app/.{agent}")).exists());
     }
 }

@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use clap::ValueEnum;
 
+use crate::agent::Hook;
 use crate::agent::protocol::Protocol;
 use crate::error::{Error, Result};
 use crate::model::cybo::ModelChoice;
@@ -20,8 +21,7 @@ pub struct Options {
     pub model: ModelChoice,
     pub thinking: Option<Thinking>,
     pub approval: Approval,
-    /// A shell command to ask before each tool, for the agents that take one for a launch.
-    pub hook: Option<String>,
+    pub hook: Option<Hook>,
     /// Instructions that the protocol has to carry, as the agent's `equip` could not.
     pub rules: Option<String>,
 }

@@ -12,9 +12,7 @@ use super::driver::{Driver, Options};
 use super::native::{Native, plain_entry};
 use super::probe::{Probe, items};
 use super::protocol::Acp;
-use super::{
-    Agent, Args, Invocation, Kit, ModelSource, PLUGIN_NAME, SourceKind, UsageSource, hook,
-};
+use super::{Agent, Args, Invocation, Kit, ModelSource, PLUGIN_NAME, SourceKind, UsageSource};
 use crate::error::{Error, Result};
 use crate::model::models::Model;
 use crate::model::quota::Window;
@@ -77,20 +75,20 @@ fn equip(kit: &Kit<'_>, mut args: Args) -> Result<Invocation> {
         .map(|name| (name.clone(), format!("${{{name}:-}}").into()))
         .collect();
     let server = json!({"command": kit.mcp.command, "args": kit.mcp.args, "env": env});
-    let manifest = json!({"name": PLUGIN_NAME, "version": "1.0.0", "contextFileName": "GEMINI.md", "mcpServers": {kit.mcp.name: server}});
+    // Nobody answers a driven Gemini's questions, or approves its plans.
+    let excluded = kit.driven.map_or(&[][..], |_| &["ask_user", "enter_plan_mode"]);
+    let manifest = json!({"name": PLUGIN_NAME, "excludeTools": excluded, "version": "1.0.0", "contextFileName": "GEMINI.md", "mcpServers": {kit.mcp.name: server}});
     let users_settings = settings(&real_home)?;
     let imported = imports::of_global_instructions(&real_home, &users_settings);
-    let mut files = Files::default()
-        .with("gemini-extension.json", manifest.to_string())
-        .with(
-            "GEMINI.md",
-            brief::without_imports(&brief::join([&*imported, &kit.prompt_beside_plugin()])),
-        )
-        .with("approvals.toml", approvals(kit));
-    if let Some(command) = kit.driven.and_then(|options| options.hook.as_ref()) {
-        files = files.with("hooks/hooks.json", hook::settings("BeforeTool", command).to_string());
-    }
-    let extension = (kit.extend_plugin)(files)?;
+    let extension = (kit.extend_plugin)(
+        Files::default()
+            .with("gemini-extension.json", manifest.to_string())
+            .with(
+                "GEMINI.md",
+                brief::without_imports(&brief::join([&*imported, &kit.prompt_beside_plugin()])),
+            )
+            .with("approvals.toml", approvals(kit)),
+    )?;
 
     let policies = users_policies(&args, &real_home, &users_settings, kit.folder)?;
     let approvals = format!("{}/approvals.toml", fs::utf8(&extension)?);

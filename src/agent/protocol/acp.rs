@@ -124,6 +124,16 @@ impl Acp {
         })
     }
 
+    fn read_only_target<'a>(&self, call: &'a Value) -> Option<&'a str> {
+        let hook = self
+            .options
+            .hook
+            .as_ref()
+            .filter(|_| ["edit", "delete", "move"].iter().any(|kind| call["kind"] == *kind))?;
+        let mut paths = items(&call["locations"]).filter_map(|location| location["path"].as_str());
+        paths.find(|path| (hook.is_read_only)(&self.options.folder.join(path)))
+    }
+
     fn ending(&self, stop_reason: &Value) -> Outcome {
         match stop_reason.as_str() {
             Some("end_turn" | "cancelled") if self.was_denied => {
@@ -179,6 +189,14 @@ impl Protocol for Acp {
                 if let Some(result) = (self.dialect.reply)(method, params) =>
             {
                 vec![json_rpc::reply(message, result)]
+            }
+            Incoming::Request("session/request_permission", params)
+                if let Some(path) = self.read_only_target(&params["toolCall"]) =>
+            {
+                vec![
+                    Action::notice(format!("refused a change to {path}, which is read-only")),
+                    json_rpc::reply(message, decision(params, false)),
+                ]
             }
             Incoming::Request("session/request_permission", params) => {
                 let announcement = self.note_call(&params["toolCall"]);
