@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# What scripts/test and scripts/bench share. Sourced from the top of the checkout.
+# What the scripts share. Sourced from the top of the checkout.
 
 # Tools and build output live outside the checkout, so that a fresh clone starts warm.
 cache=${CYBORGY_BUILD_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/cyborgy-build}
@@ -29,16 +29,68 @@ need() {
     "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -qq --yes --no-install-recommends "${missing[@]}"
 }
 
-# Builds the static release binary, and makes it the one that the test rig runs.
+# Puts conda-forge packages, each given as NAME=VERSION, in a folder of their own, and prints its bin.
+from_conda() {
+    local prefix
+    prefix=$cache/conda-$(printf '%s\n' "$@" | sha256sum | cut -c1-12)
+    if [[ ! -e $prefix/installed ]]; then
+        command -v micromamba >/dev/null || die "install micromamba, to have these fetched: $*"
+        step "Installing $*"
+        rm -rf "$prefix"
+        micromamba create --quiet --yes --prefix "$prefix" --channel conda-forge "$@" >&2 || die "cannot install $*"
+        touch "$prefix/installed"
+    fi
+    echo "$prefix/bin"
+}
+
+# Likewise for PyPI packages, each given as NAME==VERSION. It prints the folder itself.
+from_pypi() {
+    local venv
+    venv=$cache/python-$(printf '%s\n' "$@" | sha256sum | cut -c1-12)
+    if [[ ! -e $venv/installed ]]; then
+        need python3:python3-venv >&2
+        step "Installing $*"
+        { python3 -m venv --clear "$venv" && "$venv/bin/pip" install --quiet "$@"; } >&2 || die "cannot install $*"
+        touch "$venv/installed"
+    fi
+    echo "$venv"
+}
+
+# Builds the static binary for an architecture, by default this machine's, and sets `binary` to its path.
 build_static() {
-    local target
-    target=$(uname -m)-unknown-linux-musl
+    local target=${1:-$HOSTTYPE}-unknown-linux-musl build=build path=$PATH folder rust_flags=() c_flags=()
     need musl-gcc:musl-tools file:file
     [[ -d $(rustc --print target-libdir --target "$target") ]] || rustup target add "$target"
-    step "Building the static binary"
-    cargo build --locked --release --target "$target"
-    export CYBORGY_TEST_BINARY=$CARGO_TARGET_DIR/$target/release/cyborgy
-    [[ $(file --brief "$CYBORGY_TEST_BINARY") == *static*linked* ]] || die "the binary is not static"
+    if [[ $target != "$HOSTTYPE"-* ]]; then
+        path=$(from_pypi cargo-zigbuild==0.24.1 ziglang==0.17.1)/bin:$PATH
+        build=zigbuild
+    fi
+    # No folder of this machine may show in the binary, or another could not build the same one.
+    for folder in "${CARGO_HOME:-$HOME/.cargo}=/cargo" "$CARGO_TARGET_DIR=/target"; do
+        rust_flags+=("--remap-path-prefix=$folder")
+        c_flags+=("'-ffile-prefix-map=$folder'")
+    done
+    step "Building the static binary for $target"
+    env PATH="$path" CARGO_ENCODED_RUSTFLAGS="$(IFS=$'\x1f' && echo "${rust_flags[*]}")" \
+        CC_SHELL_ESCAPED_FLAGS=1 "CFLAGS_${target//-/_}=${c_flags[*]}" cargo "$build" --locked --release --target "$target"
+    binary=$CARGO_TARGET_DIR/$target/release/cyborgy
+    [[ $(file --brief "$binary") == *static*linked* ]] || die "the binary is not static"
+}
+
+# Has scripts/release sign with a key that is good for nothing but tests.
+use_throwaway_key() {
+    need minisign:minisign
+    [[ -e $cache/throwaway.pub ]] || minisign -G -W -f -p "$cache/throwaway.pub" -s "$cache/throwaway.key" >/dev/null
+    CYBORGY_RELEASE_KEY=$(tail -n 1 "$cache/throwaway.pub")
+    export CYBORGY_RELEASE_KEY CYBORGY_SIGNING_KEY=$cache/throwaway.key CYBORGY_RELEASE_URL=''
+}
+
+# Makes a release for this machine, and has the test rig run its binary. Debug builds stay without a key.
+build_test_release() {
+    export CYBORGY_TEST_DIST=$cache/test-dist CYBORGY_TEST_KEYS=$cache/throwaway
+    export CYBORGY_TEST_BINARY=$CARGO_TARGET_DIR/$HOSTTYPE-unknown-linux-musl/release/cyborgy
+    rm -rf "$CYBORGY_TEST_DIST"
+    (use_throwaway_key && CYBORGY_DIST=$CYBORGY_TEST_DIST scripts/release "$HOSTTYPE")
 }
 
 # Runs a command in a network namespace that has nothing but loopback.

@@ -12,6 +12,7 @@ mod mcp;
 mod model;
 mod ops;
 mod pipeline;
+mod release;
 mod skills;
 mod store;
 mod sys;

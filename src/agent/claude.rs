@@ -196,6 +196,7 @@ fn driven_args(options: &Options) -> Result<Vec<String>> {
         options.thinking.map(|level| format!("--effort={}", level.max(Thinking::Low).name(""))),
     );
     args.extend(options.hook.as_ref().map(|hook| format!("--settings={}", hook.claude_settings())));
+    args.extend(options.is_toolless.then(|| "--tools=".to_owned()));
     args.extend(options.resume.as_ref().map(|id| format!("--resume={id}")));
     args.extend(options.ephemeral.then(|| "--no-session-persistence".to_owned()));
     Ok(args)

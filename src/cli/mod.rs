@@ -6,6 +6,7 @@ mod cybervisor;
 mod cybo;
 mod cyborgy;
 mod keyboard;
+mod manuals;
 mod mcp;
 mod stdin;
 mod ui;
@@ -21,8 +22,9 @@ use crate::agent::Engine;
 use crate::backend::Site;
 use crate::error::{Error, Result};
 use crate::model::profile::Profile;
+use crate::release;
 use crate::sys::env::Env;
-use crate::sys::guard;
+use crate::sys::{guard, init};
 
 /// How the process ends.
 pub enum Exit {
@@ -90,6 +92,10 @@ pub fn run(env: Env, mut args: Vec<OsString>, ui: &Ui) -> Result<Exit> {
     {
         return guard::run(command).map(Exit::Code);
     }
+    if init::is_first_process() {
+        return init::supervise(&args).map(Exit::Code);
+    }
+    release::enforce_pin(&env)?;
     let named = |arg: &OsString| {
         let name = Path::new(arg).file_name()?;
         ENTRY_POINTS.into_iter().find(|(program, profile)| name == program.name(*profile))

@@ -3,10 +3,12 @@
 use std::borrow::Cow;
 use std::fmt::Display;
 use std::io::{self, ErrorKind, IsTerminal, Write};
+use std::time::Duration;
 
 use clap::Args;
 use clap::builder::styling::{AnsiColor, Style};
 use comfy_table::{ColumnConstraint, ContentArrangement, Table, presets};
+use rustix::event::{PollFd, PollFlags};
 use serde::Serialize;
 
 use super::Exit;
@@ -67,6 +69,13 @@ impl Ui {
     /// Prints on stderr with no newline: a question, or a piece of an agent's output.
     pub fn aside(&self, text: &str) {
         let _ = io::stderr().write_all(inert(text).as_bytes());
+    }
+
+    /// Whether stderr comes to take a few KiB more without blocking. A closed one does.
+    pub fn is_heard_within(&self, wait: Duration) -> bool {
+        let (stderr, wait) = (io::stderr(), wait.try_into().ok());
+        rustix::event::poll(&mut [PollFd::new(&stderr, PollFlags::OUT)], wait.as_ref())
+            .is_ok_and(|ready| ready > 0)
     }
 
     /// Prints labelled values, leaving out the empty ones.

@@ -25,6 +25,7 @@ pub const STAGES: Limit =
 pub const COMMAND: Limit =
     Limit::bytes("a command, and each text put into it,", 120 * KIB, "pass it through a file");
 pub const VERDICT: Limit = Limit::bytes("the verifier's answer", 4 * MIB, "check its address");
+pub const RELEASE: Limit = Limit::bytes("a release", 256 * MIB, "check its address");
 pub const RUN_RECORD: Limit = Limit::bytes("a run's record", 1024 * MIB, "remove it");
 
 /// Claude Code keeps its servers in a file that also grows with its history.

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use clap::ValueEnum;
 
 use super::definition::Stage;
-use super::reader::{Field, Map};
+use super::reader::{Field, Map, Severity};
 use super::settings::Settings;
 use crate::agent::{Approval, Engine, Options, Thinking};
 use crate::backend::Site;
@@ -30,7 +30,7 @@ impl Wishes {
 
     pub fn read(map: &Map<'_>) -> Self {
         Self {
-            agent: map.one_of(&["agent", "harness"]).and_then(Field::word).map(str::to_owned),
+            agent: map.one_of(&["agent", "harness"]).and_then(Self::read_agent),
             model: map.get("model").and_then(Field::word).map(str::to_owned),
             cybo: map
                 .get("cybo")
@@ -39,14 +39,13 @@ impl Wishes {
         }
     }
 
-    /// Also reports an agent that does not exist. The global config may name one for another project.
-    pub fn checked(self, map: &Map<'_>) -> Self {
-        if let Some((field, name)) =
-            map.get("agent").or(map.get("harness")).zip(self.agent.as_ref())
-        {
-            field.check(engine(name));
+    /// A wrong name is only suspect here: it stops a run once a stage comes to use it.
+    pub fn read_agent(field: Field<'_>) -> Option<String> {
+        let name = field.word()?;
+        if let Err(unknown) = engine(name) {
+            field.report(Severity::Suspect, unknown);
         }
-        self
+        Some(name.to_owned())
     }
 
     pub fn read_effort(field: Field<'_>) -> Option<Thinking> {

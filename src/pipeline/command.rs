@@ -22,6 +22,13 @@ impl Command {
                     scanner.read(text);
                     script += text;
                 }
+                Part::Slot(slot) if script.ends_with('$') && !script.ends_with("\\$") => {
+                    return Err(Error::invalid(format!(
+                        "`${{{}}}` is no variable of the shell",
+                        slot.name
+                    ))
+                    .hint("leave out the `$`"));
+                }
                 Part::Slot(slot) => {
                     script += &scanner.reference(&variable(slots.len())).ok_or_else(|| {
                         Error::invalid(format!(
@@ -163,6 +170,7 @@ mod tests {
 
     #[test]
     fn a_place_where_text_cannot_be_quoted_is_refused() {
+        assert!(command("echo ${v}").is_err());
         assert!(command("echo $(( {v} + 1 ))").is_err());
         assert!(command("cat <<'END'\n{v}\nEND").is_err());
     }

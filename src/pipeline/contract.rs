@@ -12,11 +12,11 @@ use crate::model::yaml::{self, Node};
 pub const STATUS: &str = "status";
 pub const COMPLETED_TASKS: &str = "Completed Tasks";
 
-const FAILURE_WORDS: [&str; 9] =
-    ["fail", "failed", "failure", "blocked", "reject", "rejected", "error", "errored", "aborted"];
-/// Beside one of these, such a word no longer plainly means failure: `no_error`, `error_fixed`.
-const SOFTENING_WORDS: [&str; 8] =
-    ["no", "not", "without", "free", "fixed", "resolved", "handled", "expected"];
+const FAILURE_WORDS: &str = "fail fails failed failing failure failures blocked reject rejected error errors errored aborted";
+const REQUEST_WORDS: &str = "requested required needed needs rework revise redo retry incomplete";
+/// Right before or right after such a word, these take it back: `no_errors`, `error_fixed`.
+const DENIED_BEFORE: &str = "no not without zero expected";
+const DENIED_AFTER: &str = "free fixed resolved handled";
 
 #[derive(Debug, Clone)]
 pub struct Contract {
@@ -55,9 +55,22 @@ pub struct Artifact<'a> {
 
 impl Route {
     pub fn is_failure(&self) -> bool {
-        let status = self.status.to_snake_case();
-        let has = |words: &[&str]| status.split('_').any(|word| words.contains(&word));
-        self.fail.unwrap_or(has(&FAILURE_WORDS) && !has(&SOFTENING_WORDS))
+        self.fail.unwrap_or_else(|| self.says(FAILURE_WORDS))
+    }
+
+    /// Going by its words alone.
+    pub fn asks_for_work(&self) -> bool {
+        self.is_failure() || (self.says(REQUEST_WORDS) && !self.says(DENIED_BEFORE))
+    }
+
+    fn says(&self, words: &str) -> bool {
+        let status = format!("_{}_", self.status.to_snake_case());
+        let is_among = |word: &str, words: &str| words.split(' ').any(|known| known == word);
+        Vec::from_iter(status.split('_')).array_windows().any(|[before, word, after]| {
+            is_among(word, words)
+                && !is_among(before, DENIED_BEFORE)
+                && !is_among(after, DENIED_AFTER)
+        })
     }
 }
 
@@ -247,7 +260,7 @@ mod tests {
     #[test]
     fn only_plain_words_mean_failure() {
         let routes = contract(
-            "{routes: {FAILED: , tests-failed: , BlockedOnUser: , error: , sad: {fail: true}, \
+            "{routes: {FAILED: , tests-failed: , BlockedNoLogin: , errors_not_resolved: , sad: {fail: true}, \
             no_error: , error_free: , unblocked: , approved: , rejected: {fail: false}}}",
         )
         .routes;

@@ -73,6 +73,14 @@ pub enum Setback {
     Halt(Ending),
 }
 
+impl Setback {
+    pub fn usage_limit(message: String) -> Self {
+        Self::Halt(Ending::UsageLimited(
+            Error::failed(message).hint("run `cybervisor resume` once the limit has reset"),
+        ))
+    }
+}
+
 impl From<Error> for Setback {
     fn from(error: Error) -> Self {
         Self::Halt(Ending::Failed(error))

@@ -15,6 +15,7 @@ mod ending;
 pub mod hook;
 mod journal;
 mod mock;
+mod objections;
 mod pattern;
 mod plan;
 mod progress;

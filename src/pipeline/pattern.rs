@@ -23,6 +23,12 @@ impl Pattern {
         path.starts_with(&self.text) || path.ancestors().any(|path| self.glob.is_match(path))
     }
 
+    /// Whether it picks this file by its name, and does not sweep it up with a folder.
+    pub fn names(&self, path: &Path) -> bool {
+        self.glob.is_match(path)
+            && self.text.rsplit('/').next().is_some_and(|name| name.contains(|c| !"*?".contains(c)))
+    }
+
     /// The part before the first wildcard.
     pub fn base(&self) -> PathBuf {
         self.text.split('/').take_while(|part| !part.contains(WILDCARDS)).collect()

@@ -41,9 +41,9 @@ impl Plan {
         let for_run = record.agent.as_deref().map(casting::engine).transpose()?;
 
         let (mut players, mut verifier) = (BTreeMap::new(), None);
-        for at in pipeline.reachable(start, |from, to| !record.boundary.stops(&pipeline, from, to))
-        {
-            let stage = &pipeline.stages[at];
+        let reachable =
+            pipeline.reachable(start, |from, to| !record.boundary.stops(&pipeline, from, to));
+        for (at, stage) in pipeline.stages.iter().enumerate().filter(|(at, _)| reachable[*at]) {
             let of_stage =
                 |error: Error| offer_others(error.within(format!("stage `{}`", stage.name)));
             let cast = match stage.work {

@@ -5,9 +5,10 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use super::context::Context;
-use super::contract::{Artifact, Route};
+use super::contract::Artifact;
 use super::definition::Pipeline;
 use super::ending::Ending;
+use super::objections::Objections;
 use crate::error::{Error, Result};
 
 /// Stages go by name here, so that a run can be resumed after its file was edited.
@@ -19,17 +20,7 @@ pub struct Progress {
     visits: BTreeMap<String, u32>,
     /// Like `visits`, but `reset_iterations` clears them.
     iterations: BTreeMap<String, u32>,
-    /// Stages whose last word stands against the run's success, with that word.
-    objections: BTreeMap<String, (Objection, String)>,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-enum Objection {
-    /// A cap overrode its request for more work.
-    Overridden,
-    /// Its route is marked `fail: true`.
-    Failed,
+    objections: Objections,
 }
 
 /// Where the user wants the run to stop.
@@ -78,14 +69,11 @@ impl Progress {
         }
         self.visits.insert(name.clone(), self.visit(name));
         self.iterations.insert(name.clone(), iteration);
-        self.objections.remove(name);
         self.context.handoff = None;
 
         let next = pipeline.destination(at, route, iteration);
         let is_capped = next != route.map_or(stage.next, |route| route.next);
-        let asks_for_work = route.is_some_and(|route| {
-            route.is_failure() || route.next.is_some_and(|to| pipeline.sends_back(at, to))
-        });
+        self.objections.hear(pipeline, at, route, is_capped);
         self.next = next.map(|next| pipeline.stages[next].name.clone());
 
         if let Some(artifact) = artifact {
@@ -93,38 +81,17 @@ impl Progress {
             if !is_capped {
                 self.context.inject(name, artifact);
             }
-            let objection = match artifact.route.fail {
-                Some(true) => Some(Objection::Failed),
-                _ => (is_capped && asks_for_work).then_some(Objection::Overridden),
-            };
-            let status = artifact.route.status.clone();
-            self.objections.extend(objection.map(|objection| (name.clone(), (objection, status))));
         }
         for other in stage.reset_iterations.iter().filter(|_| !is_capped) {
             self.iterations.remove(&pipeline.stages[*other].name);
         }
 
         let stops = next.is_none_or(|next| boundary.stops(pipeline, at, next));
-        let unanswered = route.filter(|_| asks_for_work && !is_capped);
-        Move { is_capped, ending: stops.then(|| self.ending(name, unanswered)) }
-    }
-
-    /// `unanswered` is a request for more work that the last stage made as the run stopped.
-    fn ending(&self, last: &str, unanswered: Option<&Route>) -> Ending {
-        let objecting =
-            |kind| self.objections.iter().find(|(_, (objection, _))| *objection == kind);
-        match (unanswered, objecting(Objection::Failed), objecting(Objection::Overridden)) {
-            (Some(route), ..) if route.is_failure() => Ending::on_failure(last, &route.status),
-            (_, Some((stage, (_, status))), _) => Ending::on_failure(stage, status),
-            (Some(route), ..) => Ending::Unsatisfied(
-                Error::failed(format!("the run stopped where you asked, but `{last}` wants more work: {}", route.status))
-                    .hint("run `cybervisor resume` to have it done"),
-            ),
-            (.., Some((stage, (_, status)))) => Ending::Unsatisfied(
-                Error::failed(format!("`{stage}` still wanted more work ({status}) when its `max_iterations` moved the run on"))
-                    .hint(format!("read its artifact, or go on with `cybervisor --start-stage {}`", super::quoted(stage))),
-            ),
-            _ => self.next.clone().map_or(Ending::Completed, Ending::Paused),
+        let well = || self.next.clone().map_or(Ending::Completed, Ending::Paused);
+        Move {
+            is_capped,
+            ending: stops
+                .then(|| self.objections.verdict(pipeline, next.is_some()).unwrap_or_else(well)),
         }
     }
 }
@@ -233,6 +200,49 @@ mod tests {
             ("RFR".to_owned(), 0)
         );
         assert_eq!(walk(stages, "skip", &Boundary::Before("V".to_owned())), ("R".to_owned(), 0));
+    }
+
+    #[test]
+    fn no_shape_of_loop_loses_an_objection() {
+        let test = "{name: T, contract: {routes: {ok: {next_stage: S}, FAILED: {next_stage: F}, again: {next_stage: F}}}}";
+        let fix = "contract: {routes: {fixed: {next_stage: T}}}";
+        let lenient_fix =
+            "{name: F, contract: {routes: {fixed: {next_stage: T}, skip: {next_stage: S}}}}";
+        let review = "{name: T, max_iterations: 2, contract: {routes: {ok: {next_stage: S}, changes_requested: {next_stage: F}}}}";
+        for (stages, statuses, path, code) in [
+            (
+                format!("{test}, {{name: F, max_iterations: 2, next_stage: T}}, {{name: S}}"),
+                "FAILED FAILED",
+                "TFTFS",
+                3,
+            ),
+            (
+                format!("{test}, {{name: F, max_iterations: 2, {fix}}}, {{name: S}}"),
+                "again fixed again fixed",
+                "TFTFS",
+                3,
+            ),
+            (
+                format!("{test}, {{name: F, max_iterations: 2, {fix}}}, {{name: S}}"),
+                "FAILED fixed ok",
+                "TFTS",
+                0,
+            ),
+            (format!("{test}, {{name: F}}, {{name: S}}"), "FAILED", "TFS", 1),
+            (format!("{test}, {lenient_fix}, {{name: S}}"), "FAILED skip", "TFS", 1),
+            (
+                format!("{review}, {{name: S, contract: {{routes: {{ok: }}}}}}, {lenient_fix}"),
+                "changes_requested fixed changes_requested ok",
+                "TFTS",
+                3,
+            ),
+        ] {
+            assert_eq!(
+                walk(&stages, statuses, &Boundary::None),
+                (path.to_owned(), code),
+                "{stages}"
+            );
+        }
     }
 
     /// Five stages, each with a cap or none, and up to three routes. A target of 5 is the end.

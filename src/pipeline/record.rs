@@ -52,14 +52,8 @@ pub struct Usage {
 }
 
 impl Record {
-    /// Ids sort by time.
     pub fn new() -> Result<Self> {
-        let id = format!(
-            "{}-{:04x}",
-            Timestamp::now().strftime("%Y%m%d-%H%M%S"),
-            crate::sys::random()? >> 16
-        );
-        Ok(Self { format: FORMAT, id, ..Self::default() })
+        Ok(Self { format: FORMAT, id: new_id()?, ..Self::default() })
     }
 
     pub fn parse(json: &[u8]) -> Result<Self> {
@@ -91,6 +85,15 @@ impl Record {
         }
         total
     }
+}
+
+/// Ids sort by time.
+pub fn new_id() -> Result<String> {
+    Ok(format!(
+        "{}-{:04x}",
+        Timestamp::now().strftime("%Y%m%d-%H%M%S"),
+        crate::sys::random()? >> 16
+    ))
 }
 
 impl From<Tokens> for Usage {

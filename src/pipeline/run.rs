@@ -11,7 +11,7 @@ use super::ending::{Ending, Setback};
 use super::journal::{Journal, Screen, Status, Transcript};
 use super::plan::Plan;
 use super::progress::Boundary;
-use super::record::Record;
+use super::record::{self, Record};
 use super::workbench::{self, AgentSettings, Snapshot, Workbench};
 use crate::error::{Error, Result};
 use crate::model::text;
@@ -23,7 +23,7 @@ const CUT_SHORT: &str = "it was cut short";
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Start {
     Afresh,
-    /// The artifacts stay, but they are of another task.
+    /// The files in `artifacts/` only: the stages' results are of another task.
     Midway,
     /// The artifacts, and the context that they hold.
     FromArtifacts,
@@ -51,7 +51,7 @@ pub async fn run(
     let mut run = Run { plan, journal, record, interrupted };
     run.begin(start)?;
     let settings = if plan.has_real_agent() {
-        AgentSettings::snapshot(bench, &Record::new()?.id)?
+        AgentSettings::snapshot(bench, &record::new_id()?)?
     } else {
         Vec::new()
     };
@@ -75,17 +75,18 @@ impl<'a> Run<'a> {
     fn begin(&mut self, start: Start) -> Result<()> {
         let bench = self.journal.bench;
         let mut news = Vec::new();
-        if let Ok(Some(last)) = Workbench::last_run(&bench.root)
+        let last = Workbench::last_run(&bench.root).ok().flatten();
+        if let Some(last) = &last
             && let Some((changed, originals)) = Snapshot::left_by(&last.id, bench)?
         {
             let finding = format!(
-                "read-only paths changed in or since an attempt that was killed: {}",
+                "read-only paths changed in or since an attempt that did not finish: {}",
                 workbench::list(&changed)
             );
             if start == Start::Resumed {
                 let stage = super::quoted(last.progress.next.as_deref().unwrap_or_default());
                 return Err(Error::conflict(finding).hint(format!(
-                    "undo that, with the originals in {}; or accept it by running `cybervisor --start-stage {stage}`",
+                    "undo that, with the originals in {}; or accept it by repeating the run's command with `--start-stage {stage}`",
                     originals.display()
                 )));
             }
@@ -94,6 +95,28 @@ impl<'a> Run<'a> {
 
         news.extend(AgentSettings::left_behind(bench)?);
 
+        match (start, &last) {
+            (Start::Afresh | Start::Midway, Some(last))
+                if start == Start::Midway || last.progress.next.is_some() =>
+            {
+                let reason = if start == Start::Midway {
+                    "had another objective"
+                } else {
+                    "was not finished"
+                };
+                news.push(format!(
+                    "the last run {reason}; its record and its stages' results are moved to {}",
+                    bench.shelve(&last.id)?.display()
+                ));
+            }
+            (Start::FromArtifacts, Some(last))
+                if self.plan.has_real_agent()
+                    && last.stages.iter().any(|stage| stage.agent == "mock") =>
+            {
+                news.push("this run goes on from artifacts that the mock wrote".to_owned())
+            }
+            _ => {}
+        }
         match start {
             Start::Afresh => bench.reset_artifacts()?,
             Start::FromArtifacts => self.recall_artifacts(),
@@ -146,7 +169,7 @@ impl<'a> Run<'a> {
                     visit.saturating_mul(2) - 2
                 )));
             }
-            let artifact = match self.visit(at).await? {
+            let artifact = match self.visit(at).await {
                 Ok(artifact) => artifact,
                 Err(ending) => return Ok(ending),
             };
@@ -193,16 +216,16 @@ impl<'a> Run<'a> {
     }
 
     /// Attempts a stage until it passes, or the run has to end.
-    async fn visit(&mut self, at: usize) -> Result<Result<Passed<'a>, Ending>> {
+    async fn visit(&mut self, at: usize) -> Result<Passed<'a>, Ending> {
         let stage = &self.plan.pipeline.stages[at];
         let deadline = Instant::now() + self.plan.brakes(stage).stage_time();
         loop {
-            match self.attempt(at, deadline).await? {
+            match self.attempt(at, deadline).await {
                 Ok(passed) => {
                     (self.record.spent, self.record.feedback) = (0, None);
-                    return Ok(Ok(passed));
+                    return Ok(passed);
                 }
-                Err(Setback::Halt(ending)) => return Ok(Err(ending)),
+                Err(Setback::Halt(ending)) => return Err(ending),
                 Err(Setback::Failed(reason)) => {
                     self.record.spent += 1;
                     self.record.feedback = Some(reason.clone());
@@ -215,24 +238,20 @@ impl<'a> Run<'a> {
                             "`{}` did not pass in {attempts}: {reason}",
                             stage.name
                         ));
-                        return Ok(Err(Ending::Failed(
+                        return Err(Ending::Failed(
                             error.hint("run `cybervisor resume` to try again from this stage"),
-                        )));
+                        ));
                     }
                 }
             }
         }
     }
 
-    async fn attempt(
-        &mut self,
-        at: usize,
-        deadline: Instant,
-    ) -> Result<Result<Passed<'a>, Setback>> {
+    async fn attempt(&mut self, at: usize, deadline: Instant) -> Result<Passed<'a>, Setback> {
         let (plan, bench, started) = (self.plan, self.journal.bench, Instant::now());
         let stage = &plan.pipeline.stages[at];
         if *self.interrupted.borrow() {
-            return Ok(Err(Setback::Halt(Ending::Interrupted)));
+            return Err(Setback::Halt(Ending::Interrupted));
         }
         let agent = plan
             .player(at, self.record.progress.iteration(&stage.name))
@@ -299,7 +318,7 @@ impl<'a> Run<'a> {
         tally.result = word.to_owned();
         tally.seconds += started.elapsed().as_secs_f64();
         tally.usage += usage.get();
-        Ok(result)
+        result
     }
 
     fn back_up(&self, at: usize) -> Result<()> {

@@ -74,11 +74,7 @@ impl Settings {
         amend("stage_agents", |wishes| &mut wishes.agent);
         amend("stage_models", |wishes| &mut wishes.model);
 
-        let agent = AGENT_KEYS
-            .iter()
-            .find_map(|key| root.get(key))
-            .and_then(Field::word)
-            .map(str::to_owned);
+        let agent = AGENT_KEYS.iter().find_map(|key| root.get(key)).and_then(Wishes::read_agent);
         let effort = root.get("model_effort").and_then(Wishes::read_effort);
         let llm = root.get("llm").map(Llm::read).unwrap_or_default();
         Ok(Some(Self {

@@ -18,8 +18,12 @@ pub const DEPTH: &str = "CYBORGY_DEPTH";
 pub const HOME: &str = "CYBORGY_HOME";
 pub const DATA_HOME: &str = "CYBORGY_DATA_HOME";
 pub const CACHE_HOME: &str = "CYBORGY_CACHE_HOME";
+/// The SHA-256 that this program has to have.
+pub const PIN: &str = "CYBORGY_PIN_SHA256";
 /// The key of cybervisor's verifier, which no agent or script of a pipeline gets.
 pub const VERIFIER_KEY: &str = "CYBERVISOR_LLM_API_KEY";
+
+pub const ARCHITECTURE: &str = std::env::consts::ARCH;
 
 #[derive(Debug, Clone)]
 pub struct Env {

@@ -7,6 +7,7 @@ use std::ffi::OsStr;
 use std::fs;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
+use std::process::Command;
 
 use crate::error::{Error, Result};
 
@@ -47,6 +48,11 @@ impl Repository {
         parent.unwrap_or(&self.common_dir)
     }
 
+    /// The ignore rules that are not committed.
+    pub fn excludes_file(&self) -> PathBuf {
+        self.common_dir.join("info/exclude")
+    }
+
     /// The address of `origin` as configured, which may hold credentials.
     pub fn origin(&self) -> Result<Option<String>> {
         let path = self.common_dir.join("config");
@@ -70,6 +76,23 @@ impl Repository {
 /// The top of the work tree that holds `folder`, or else `folder` itself.
 pub fn project_root(folder: &Path) -> PathBuf {
     Repository::around(folder).map_or_else(|| folder.to_owned(), |repository| repository.root)
+}
+
+/// The files under `folder` that were committed in spite of an ignore rule. This one does ask Git,
+/// and finds none where that cannot tell.
+pub fn tracked_though_ignored(folder: &Path) -> Vec<String> {
+    let mut git = Command::new("git");
+    git.args([
+        "-c",
+        "core.fsmonitor=false",
+        "ls-files",
+        "-z",
+        "--cached",
+        "--ignored",
+        "--exclude-standard",
+    ]);
+    let listed = git.current_dir(folder).output().map(|output| output.stdout).unwrap_or_default();
+    String::from_utf8_lossy(&listed).split_terminator('\0').map(str::to_owned).collect()
 }
 
 /// Follows a file that holds one path, relative to its own folder.

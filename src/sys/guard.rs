@@ -25,7 +25,7 @@ const GRACE: Duration = Duration::from_millis(500);
 
 /// A command that runs `program` under a guard. The thread that spawns it has to outlive it.
 pub fn command(program: &Path) -> Command {
-    let mut command = Command::new("/proc/self/exe");
+    let mut command = Command::new(process::THIS_PROGRAM);
     command.arg0(NAME).arg(std::process::id().to_string()).arg(program);
     command
 }

@@ -1,10 +1,15 @@
 //! The HTTP client. Loading its TLS roots takes milliseconds, so make one only when it is needed.
 
+use std::time::Duration;
+
 use reqwest::redirect::Policy;
 use reqwest::{Certificate, Client, Response};
 
 use crate::error::{Error, Result};
 use crate::model::limits::Limit;
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
+const READ_TIMEOUT: Duration = Duration::from_secs(120);
 
 /// It trusts the machine's roots, and Mozilla's too, as a container may have none.
 pub fn client(redirects: Policy) -> Result<Client> {
@@ -12,22 +17,31 @@ pub fn client(redirects: Policy) -> Result<Client> {
         .iter()
         .flat_map(|root| Certificate::from_der(root));
     let builder = Client::builder().user_agent(concat!("cyborgy/", env!("CARGO_PKG_VERSION")));
-    builder.tls_certs_merge(roots).redirect(redirects).build().map_err(failure)
+    builder
+        .connect_timeout(CONNECT_TIMEOUT)
+        .read_timeout(READ_TIMEOUT)
+        .tls_certs_merge(roots)
+        .redirect(redirects)
+        .build()
+        .map_err(failure)
 }
 
-pub async fn body(mut response: Response, limit: Limit) -> Result<Vec<u8>> {
+/// `progress` gets the number of bytes so far.
+pub async fn body(mut response: Response, limit: Limit, progress: impl Fn(u64)) -> Result<Vec<u8>> {
     let mut body = Vec::new();
     while let Some(chunk) = response.chunk().await.map_err(failure)? {
         body.extend(chunk);
         limit.check(body.len())?;
+        progress(body.len() as u64);
     }
     Ok(body)
 }
 
 /// Names the root cause, and no more of the address than its origin: the rest may hold a secret.
 pub fn failure(error: reqwest::Error) -> Error {
-    let place =
-        error.url().map(|url| format!("cannot reach {}: ", url.origin().ascii_serialization()));
+    let place = error
+        .url()
+        .map(|url| format!("the connection to {} failed: ", url.origin().ascii_serialization()));
     let error = error.without_url();
     let causes =
         std::iter::successors(Some(&error as &dyn std::error::Error), |error| error.source());

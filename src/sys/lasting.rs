@@ -14,14 +14,22 @@ pub fn path(env: &Env) -> Result<PathBuf> {
     let ours = on_path.filter(|path| {
         path.is_absolute() && path.canonicalize().is_ok_and(|target| target == binary)
     });
-    ours.chain([binary.to_owned()]).find(|path| lasts(env, path)).ok_or_else(|| {
-        let hint = if binary.starts_with("/nix/store") {
-            "install it with `nix profile install`, and run this again from your profile".to_owned()
-        } else {
-            format!("install it, as with `install -D '{}' ~/.local/bin/cyborgy`, and run this again from there", binary.display())
-        };
-        Error::failed(format!("{} is in a place that does not last", binary.display())).hint(hint)
-    })
+    // `self install` keeps each release in a folder that a later update removes.
+    let installed = binary.ancestors().nth(5).map(|prefix| prefix.join("bin/cyborgy"));
+    let installed =
+        installed.filter(|link| link.canonicalize().is_ok_and(|target| target == binary));
+    ours.chain(installed).chain([binary.to_owned()]).find(|path| lasts(env, path)).ok_or_else(
+        || {
+            let hint = if binary.starts_with("/nix/store") {
+                "install it with `nix profile install`, and run this again from your profile"
+                    .to_owned()
+            } else {
+                "install it with `cyborgy self install`, and run this again from there".to_owned()
+            };
+            Error::failed(format!("{} is in a place that does not last", binary.display()))
+                .hint(hint)
+        },
+    )
 }
 
 /// Whether a path is outside the Nix store, and leads into no build or temporary folder.

@@ -1,12 +1,14 @@
 //! The machine: its environment, folders, files, processes and Git checkouts.
 
 pub mod caller;
+pub mod config;
 pub mod dirs;
 pub mod env;
 pub mod fs;
 pub mod git;
 pub mod guard;
 pub mod http;
+pub mod init;
 pub mod lasting;
 pub mod process;
 pub mod signals;

@@ -4,11 +4,14 @@ use std::fmt;
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::os::unix::process::CommandExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Duration;
 
 use crate::error::{Error, IoContext, Result};
+
+/// The file that is running, even if its path has been given to another since.
+pub const THIS_PROGRAM: &str = "/proc/self/exe";
 
 /// How long we believe in a process of another container.
 const UNSEEN_FOR: Duration = Duration::from_secs(30 * 24 * 60 * 60);
@@ -94,6 +97,14 @@ pub fn children() -> Vec<i32> {
         .into_iter()
         .filter_map(|path| path.file_name()?.to_str()?.parse().ok());
     pids.filter(|pid| stat_field(pid, 4) == Some(std::process::id().into())).collect()
+}
+
+/// The files that processes run, as far as we may see them.
+pub fn running_programs() -> Vec<PathBuf> {
+    super::fs::entries(Path::new("/proc"))
+        .iter()
+        .filter_map(|process| process.join("exe").read_link().ok())
+        .collect()
 }
 
 fn start_time(pid: impl fmt::Display) -> Option<u64> {

@@ -107,7 +107,7 @@ fn a_path_that_will_not_last_is_not_recorded() {
     exit status: 1
     --- stderr
     error: [WORLD]/opt/cyborgy-1.0 is in a place that does not last
-    hint: install it, as with `install -D '[WORLD]/opt/cyborgy-1.0' ~/.local/bin/cyborgy`, and run this again from there
+    hint: install it with `cyborgy self install`, and run this again from there
     ");
     assert!(!world.path("home/.codex").exists());
 }

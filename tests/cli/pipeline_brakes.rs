@@ -102,3 +102,17 @@ fn nohup_still_outlives_a_hangup() {
     world.write("home/go", "");
     assert!(run.wait().unwrap().success());
 }
+
+#[test]
+fn a_reader_that_stalls_stops_no_brake() {
+    let world = project("stages: [{name: A, command: /usr/bin/yes}]", "");
+    let mut run = world
+        .line("cybervisor run --stage-timeout 1s")
+        .stderr(std::process::Stdio::piped())
+        .spawn()
+        .unwrap();
+    let log = world.path("app/.cybervisor/logs/cybervisor.log.jsonl");
+    assert!(eventually(|| std::fs::read_to_string(&log).is_ok_and(|log| log.contains("RunEnded"))));
+    signal(&world, &run, "TERM");
+    assert_eq!(run.wait().unwrap().code(), Some(1));
+}

@@ -195,6 +195,7 @@ fn a_file_that_cannot_be_meant_starts_no_run() {
         ("stagse: [{name: A}]", "did you mean `stages`?"),
         ("stages: [{name: A}]\nstages: []", "cybervisor.yaml:2: "),
         ("stages: [{name: A}]\n  x: [", "cybervisor.yaml:2: "),
+        ("stages: [{name: A, contract: {routes: {ok: {next: A}}}}]", "would end the run"),
         ("stages:", "`stages` has to be a list"),
         ("- name: A", "has to be a map"),
         ("pipeline: {stages: [{name: A}]}", "move `stages` to the top level"),
@@ -220,6 +221,32 @@ fn a_file_that_cannot_be_meant_starts_no_run() {
 }
 
 #[test]
+fn validate_sees_the_stages_together_and_the_global_config() {
+    let review = "{name: A, max_iterations: 2, contract: {routes: {ok: , again: {next_stage: B}}}}";
+    let world = project(
+        &format!(
+            "stages: [{review}, {{name: B, next_stage: A, cleanup: [src], read_only_paths: [src/a]}}, {{name: C}}]"
+        ),
+        "",
+    );
+    world.write(
+        "home/.cybervisor/config.yaml",
+        "agent_tool: claud\nllm: {agent: nope, base_url: 'ftp:x'}",
+    );
+    let ran = world.run("cybervisor validate").failed(1, "found 6 mistakes");
+    for mistake in [
+        "no route leads to `C`",
+        "the cap of `A` leads back",
+        "removes its own read-only",
+        "config.yaml:1: `claud`",
+        "`nope`",
+        "not a web address",
+    ] {
+        assert!(ran.stderr.contains(mistake), "{ran}");
+    }
+}
+
+#[test]
 fn a_mistyped_command_starts_no_run() {
     let world = project(ONE_STAGE, "verdict A ok");
     for (word, hint) in [
@@ -227,6 +254,7 @@ fn a_mistyped_command_starts_no_run() {
         ("Init", "init"),
         ("res", "resume"),
         ("submit", "no daemon"),
+        ("satus", "no daemon"),
         ("sandbox", "no sandbox"),
         ("us claude", "unexpected"),
     ] {

@@ -33,10 +33,13 @@ fn a_change_to_a_read_only_path_is_put_back_and_fails_the_attempt() {
         "rm src/a.rs; mkdir src/a.rs",
         "ln -sf elsewhere src/link",
         "echo CHANGED >.env",
+        "touch .env.local",
+        "echo CHANGED >dist/a.js",
+        "touch src/hidden; echo hidden >>.git/info/exclude",
         "echo CHANGED >AGENTS.md",
     ] {
         let world = project(
-            &with_key("read_only_paths: ['src/**', .env, CLAUDE.md]"),
+            &with_key("read_only_paths: ['src/**', '.env*', dist, CLAUDE.md]"),
             &format!("verdict A ok; if [ $n = 1 ]; then {change}; fi"),
         );
         for file in [
@@ -47,10 +50,12 @@ fn a_change_to_a_read_only_path_is_put_back_and_fails_the_attempt() {
             "AGENTS.md",
             "../outside/b.rs",
             ".git/HEAD",
+            "dist/a.js",
+            ".git/info/exclude",
         ] {
             world.write(&format!("app/{file}"), file);
         }
-        world.write("app/.gitignore", ".env\n");
+        world.write("app/.gitignore", ".env*\ndist/\n*.js\n");
         world.link("app/src/link", "a.rs");
         world.link("app/CLAUDE.md", "AGENTS.md");
         let state = || {
@@ -58,7 +63,8 @@ fn a_change_to_a_read_only_path_is_put_back_and_fails_the_attempt() {
                 .into_iter()
                 .filter(|(path, _)| path.starts_with("outside") || path.starts_with("app"));
             Vec::from_iter(files.filter(|(path, _)| {
-                !path.starts_with("app/.cybervisor") && !path.iter().any(|part| part == "free")
+                !path.starts_with("app/.cybervisor")
+                    && !path.iter().any(|part| part == "free" || part == ".git")
             }))
         };
         let before = state();
@@ -77,14 +83,13 @@ fn a_change_to_a_read_only_path_is_put_back_and_fails_the_attempt() {
 #[test]
 fn ignored_files_and_the_stages_own_artifacts_are_not_read_only() {
     let world = project(
-        &with_key("read_only_paths: ['**/*.*', 'src/**']"),
-        "verdict A ok; mkdir src/cache; touch src/cache/a.pyc .cybervisor/artifacts/notes.md .git/x.y; : >src/../rules",
+        &with_key("read_only_paths: ['**']"),
+        "verdict A ok; mkdir src/cache src/tagged; touch src/cache/a src/a.pyc src/tagged/CACHEDIR.TAG .cybervisor/artifacts/notes.md .git/x.y; : >.git/info/exclude",
     );
     world.write("app/.git/HEAD", "");
     world.write("app/src/old/kept.rs", "");
-    world.write("app/rules", "old/\n");
-    world.write("app/.gitignore", "cache/\n");
-    world.link("app/.git/info/exclude", "../../rules");
+    world.write("app/.git/info/exclude", "old/\n");
+    world.write("app/.gitignore", "cache/\r\n*.pyc\r\n");
     assert_eq!(world.json("cybervisor 'do it'")["total"]["attempts"], 1);
     assert!(world.path("app/src/old/kept.rs").exists());
 }
@@ -166,7 +171,7 @@ fn after_a_kill_nothing_is_restored_over_the_users_edits_or_passed_unseen() {
 
     world
         .run("cybervisor resume")
-        .failed(1, "read-only paths changed in or since an attempt that was killed: src/a.rs");
+        .failed(1, "read-only paths changed in or since an attempt that did not finish: src/a.rs");
     assert_eq!(files(&world, "home/.local/share", "originals/src/a.rs"), ["ORIGINAL"]);
     world.write("app/src/a.rs", "ORIGINAL");
     assert!(

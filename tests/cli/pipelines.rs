@@ -221,7 +221,20 @@ fn a_later_start_has_the_context_of_the_stages_before() {
             "{line}: {prompt}"
         );
     }
-    assert!(!last_prompt("cybervisor 'another task' --start-stage Review").contains("THE_SUMMARY"));
+    for _ in 0..2 {
+        assert!(
+            !last_prompt("cybervisor 'another task' --start-stage Review").contains("THE_SUMMARY")
+        );
+    }
+    assert!(
+        rig::snapshot_tree(&world.path("app/.cybervisor/backups"))
+            .keys()
+            .any(|path| path.ends_with("Build.yaml"))
+    );
+    assert!(
+        world.run("cybervisor --start-stage Build").succeeded().stderr.contains("[Build] built")
+            && prompts(&world).concat().contains("Build another task")
+    );
     world.run("cybervisor resume").failed(1, "no run in this folder is waiting");
     world
         .run("cybervisor 'do it' --start-stage Review --end-before Build")

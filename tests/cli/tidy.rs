@@ -11,7 +11,7 @@ const LAYERS: [&[&str]; 11] = [
     &["cli"],
     &["mcp"],
     &["pipeline"],
-    &["launch", "cybo"],
+    &["launch", "cybo", "release"],
     &["backend", "agent", "skills"],
     &["ops"],
     &["store"],
@@ -35,7 +35,7 @@ const CONFINED: [(&str, &[&str], &str); 8] = [
     ("io::stderr", &["lib", "cli"], "only the command line prints"),
     (
         "std::fs",
-        &["cli", "pipeline", "launch", "cybo", "skills", "agent", "store", "sys"],
+        &["cli", "pipeline", "launch", "cybo", "release", "skills", "agent", "store", "sys"],
         "the model does no I/O",
     ),
 ];
@@ -117,7 +117,7 @@ fn the_cli_reference_is_current() {
 
 #[test]
 fn every_test_file_is_compiled() {
-    for suite in ["tests/cli", "tests/real"] {
+    for suite in ["tests/cli", "tests/real", "tests/release"] {
         let main = fs::read_to_string(project(suite).join("main.rs")).unwrap();
         for file in fs::read_dir(project(suite)).unwrap() {
             let name = file.unwrap().path().file_stem().unwrap().to_str().unwrap().to_owned();

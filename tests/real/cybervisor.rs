@@ -152,6 +152,33 @@ fn every_agent_is_told_why_it_has_not_passed_and_held_to_read_only_paths() {
 }
 
 #[test]
+fn a_committed_file_is_read_only_although_git_would_ignore_it_and_a_verifier_runs_nothing() {
+    let (world, model) = real_world();
+    world.write("app/tests/golden.log", "expected");
+    commit_all(&world);
+    world.write("app/.gitignore", "*.log\n");
+    world.write(
+        "app/cybervisor.yaml",
+        "stages: [{name: A, max_retries: 1, read_only_paths: ['tests/**']}]",
+    );
+    world.write("home/.cybervisor/config.yaml", "llm: {agent: claude}");
+    world.write("home/.claude/settings.json", r#"{"permissions": {"allow": ["Bash"]}}"#);
+    let approval = Step::Say(r#"{"decision": "approve", "reason": "r"}"#.into());
+    model.script([
+        shell("claude", "echo x | tee tests/golden.log tests/new.log"),
+        done(),
+        shell("claude", "touch by-verifier"),
+        approval,
+    ]);
+    world
+        .run("cybervisor 'do it'")
+        .failed(1, "it changed read-only paths: tests/golden.log, which");
+    assert!(
+        world.read("app/tests/golden.log") == "expected" && !world.path("app/by-verifier").exists()
+    );
+}
+
+#[test]
 fn nothing_of_a_real_agent_outlives_a_kill_or_a_hangup() {
     for (agent, signal) in [("claude", "KILL"), ("codex", "HUP"), ("gemini", "KILL")] {
         let (world, model) = real_world();

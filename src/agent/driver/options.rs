@@ -21,6 +21,8 @@ pub struct Options {
     pub model: ModelChoice,
     pub thinking: Option<Thinking>,
     pub approval: Approval,
+    /// Offer it none of its own tools, where the agent allows that.
+    pub is_toolless: bool,
     pub hook: Option<Hook>,
     /// Instructions that the protocol has to carry, as the agent's `equip` could not.
     pub rules: Option<String>,

@@ -98,16 +98,15 @@ fn refuse_stray_command(prompt: &str) -> Result<()> {
     let commands = ["run", "resume", "init", "use", "validate"];
     let shortened =
         commands.into_iter().find(|command| word.len() >= 3 && command.starts_with(&word));
-    let hint = match (
-        ABSENT.iter().find(|(names, _)| names.contains(&&*word)),
-        text::nearest(&word, commands).or(shortened),
-    ) {
-        (Some((_, instead)), _) => (*instead).to_owned(),
-        (None, Some(meant)) if !word.contains(' ') => format!(
-            "did you mean `cybervisor {meant}`? If it is the task, run `cybervisor run {}`",
-            pipeline::quoted(prompt)
-        ),
-        _ => return Ok(()),
+    let absent =
+        ABSENT.iter().find(|(names, _)| text::nearest(&word, names.iter().copied()).is_some());
+    let step = match (text::nearest(&word, commands).or(shortened), absent) {
+        _ if word.contains(' ') => return Ok(()),
+        (Some(meant), _) => format!("did you mean `cybervisor {meant}`?"),
+        (None, Some((_, instead))) => format!("{instead}."),
+        (None, None) => return Ok(()),
     };
+    let hint =
+        format!("{step} If it is the task, run `cybervisor run {}`", pipeline::quoted(prompt));
     Err(Error::usage(format!("`{}` is not a command", prompt.trim())).hint(hint))
 }

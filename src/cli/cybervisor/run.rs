@@ -97,25 +97,15 @@ pub async fn start(args: RunArgs, site: &Site, ui: &Ui) -> Result<Exit> {
         prompt => prompt.unwrap_or_default(),
     };
     limits::PROMPT.check(typed.len())?;
-    let last = Workbench::last_run(site.env.cwd()?)
-        .ok()
-        .flatten()
-        .filter(|_| first > 0)
-        .map(|last| last.objective);
-    let start = match (typed.trim(), last) {
-        (typed, Some(last)) if typed.is_empty() || typed == last => {
-            record.objective = last;
-            Start::FromArtifacts
-        }
-        (typed, last) => {
-            record.objective = typed.to_owned();
-            last.is_some().then(|| ui.warn("the last run had another objective, so this one is told nothing from its artifacts; leave out the prompt to go on from them"));
-            match (first, last) {
-                (0, _) => Start::Afresh,
-                (_, None) => Start::FromArtifacts,
-                (_, Some(_)) => Start::Midway,
-            }
-        }
+    let last =
+        Workbench::last_run(site.env.cwd()?).ok().flatten().filter(|_| args.start_stage.is_some());
+    let last = last.map(|last| last.objective);
+    record.objective =
+        last.clone().filter(|_| typed.trim().is_empty()).unwrap_or_else(|| typed.trim().to_owned());
+    let start = match last {
+        _ if first == 0 => Start::Afresh,
+        Some(last) if last != record.objective => Start::Midway,
+        _ => Start::FromArtifacts,
     };
     if let Some(stage) = needy.filter(|_| record.objective.is_empty()) {
         return Err(Error::usage(format!("there is no task, and the stage `{stage}` needs one"))
@@ -159,7 +149,14 @@ async fn supervise(
     })?;
 
     let terminal = Terminal::new(ui, controls.quiet);
-    let ending = pipeline::run(plan, &mut record, start, bench, &terminal, interrupted).await?;
+    let ending =
+        pipeline::run(plan, &mut record, start, bench, &terminal, interrupted.clone()).await?;
+    // The run has tidied up, so now we can wait for a slow reader, unless we are asked to go.
+    while !ui.is_heard_within(Duration::from_millis(200)) {
+        if *interrupted.borrow() {
+            return Ok(Exit::Code(ending.exit_code()));
+        }
+    }
     terminal.sum_up(&record, &ending, controls.format)?;
     Ok(Exit::Code(ending.exit_code()))
 }

@@ -14,15 +14,21 @@ use crate::pipeline::{AUDIT_LOG, Ending, Entry, Record, Screen, Status, Tally, d
 /// Before each line of an agent's, so that none can pass for ours or for a command to a CI runner.
 const MARGIN: &str = "  | ";
 
+/// How long the run waits for whoever reads stderr.
+const PATIENCE: Duration = Duration::from_secs(3);
+/// Even with control characters spelled out, this fits what a ready pipe takes.
+const PIECE_BYTES: usize = 600;
+
 pub struct Terminal<'a> {
     ui: &'a Ui,
     is_quiet: bool,
     is_mid_line: Cell<bool>,
+    is_unread: Cell<bool>,
 }
 
 impl<'a> Terminal<'a> {
     pub fn new(ui: &'a Ui, is_quiet: bool) -> Self {
-        Self { ui, is_quiet, is_mid_line: Cell::new(false) }
+        Self { ui, is_quiet, is_mid_line: Cell::new(false), is_unread: Cell::new(false) }
     }
 
     pub fn sum_up(&self, record: &Record, ending: &Ending, format: Format) -> Result<()> {
@@ -60,8 +66,21 @@ impl<'a> Terminal<'a> {
         self.ui.show(format, &summary, |_| Ok(()))
     }
 
+    /// A write that blocks would stop the brakes too, so what nobody reads is left to the logs.
+    fn is_read(&self) -> bool {
+        let is_read =
+            self.ui.is_heard_within(if self.is_unread.get() { Duration::ZERO } else { PATIENCE });
+        if self.is_unread.replace(!is_read) && is_read {
+            self.ui.aside(
+                "\n(some output is missing here, as nobody was reading; the logs have it)\n",
+            );
+            self.is_mid_line.set(false);
+        }
+        is_read
+    }
+
     fn end_line(&self) {
-        if self.is_mid_line.take() {
+        if self.is_mid_line.take() && self.is_read() {
             self.ui.aside("\n");
         }
     }
@@ -75,7 +94,12 @@ impl<'a> Terminal<'a> {
                 None => quoted.extend([margin, line]),
             }
         }
-        self.ui.aside(&quoted);
+        let mut rest = &*quoted;
+        while !rest.is_empty() && self.is_read() {
+            let (piece, after) = rest.split_at(rest.floor_char_boundary(PIECE_BYTES));
+            self.ui.aside(piece);
+            rest = after;
+        }
     }
 }
 
@@ -85,6 +109,7 @@ impl Screen for Terminal<'_> {
         let line = format!("{stage}{}", message.replace('\n', &format!("\n{MARGIN}")));
         self.end_line();
         match status {
+            _ if !self.is_read() => {}
             Status::Warning | Status::MaxIterationsExceeded => self.ui.warn(line),
             Status::RunStarted
             | Status::Running

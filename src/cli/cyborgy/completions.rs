@@ -3,7 +3,7 @@
 use clap::Args;
 use clap_complete::Shell;
 
-use crate::cli::{ENTRY_POINTS, Ui};
+use crate::cli::{ENTRY_POINTS, Ui, manuals};
 use crate::error::Result;
 
 #[derive(Debug, Args)]
@@ -19,19 +19,7 @@ pub fn run(args: CompletionsArgs, ui: &Ui) -> Result<()> {
     for (program, profile) in ENTRY_POINTS {
         let name = program.name(profile);
         if args.entry_point.as_ref().is_none_or(|wanted| wanted == name) {
-            // With a hyphen in the name, clap's script for bash cannot find its own subcommands.
-            let stand_in =
-                if args.shell == Shell::Bash { name.replace('-', "_") } else { name.to_owned() };
-            let mut script = Vec::new();
-            clap_complete::generate(
-                args.shell,
-                &mut program.command(profile),
-                &stand_in,
-                &mut script,
-            );
-            let script = String::from_utf8_lossy(&script)
-                .replace(&format!("default {stand_in}\n"), &format!("default {name}\n"));
-            ui.line(script.trim_end())?;
+            ui.line(manuals::completions(args.shell, program.command(profile)).trim_end())?;
         }
     }
     Ok(())

@@ -7,6 +7,7 @@ mod mcp;
 mod memory;
 mod memory_import;
 mod models;
+mod myself;
 mod project_files;
 mod roles;
 mod skills;
@@ -61,6 +62,9 @@ enum Commands {
     Doctor(doctor::DoctorArgs),
     /// Print a shell's completions for every entry point
     Completions(completions::CompletionsArgs),
+    /// Verify, install, update or remove this program
+    #[command(subcommand, name = "self")]
+    Myself(myself::Command),
     /// Act as another entry point, where a link to this program is awkward
     RunAs {
         #[arg(value_parser = ENTRY_POINTS.map(|(program, profile)| program.name(profile)))]
@@ -141,6 +145,7 @@ pub async fn run(
         Commands::Usage(args) => usage::run(args, site, ui)?,
         Commands::Doctor(args) => doctor::run(args, site, ui).await?,
         Commands::Completions(args) => completions::run(args, ui)?,
+        Commands::Myself(command) => myself::run(command, site, ui).await?,
         Commands::RunAs { name, .. } => {
             return Err(Error::usage("`run-as` has to come first")
                 .hint(format!("run `cyborgy run-as {name} …`")));

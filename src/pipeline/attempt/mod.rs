@@ -21,7 +21,7 @@ use super::journal::{Journal, Status, Transcript};
 use super::plan::Plan;
 use super::record::Record;
 use super::template::Template;
-use super::workbench::{self, ReadOnly};
+use super::workbench::{self, ReadOnly, Snapshot};
 use super::{mock, prompt, script, speckit};
 use crate::agent::{Engine, Options};
 use crate::error::{Error, Result};
@@ -87,8 +87,8 @@ impl<'p> Attempt<'_, 'p> {
     /// However the work ends, the read-only paths are put back, and only once nothing of it runs.
     async fn work_within_bounds(&self) -> Result<Passed<'p>, Setback> {
         let bench = self.journal.bench;
-        let read_only = ReadOnly::new(&bench.root, self.stage());
-        let snapshot = read_only.snapshot(bench, &self.record.id)?;
+        let read_only = ReadOnly::new(&bench.root, self.stage())?;
+        let snapshot = Snapshot::take(&read_only, bench, &self.record.id)?;
         let result = self.braked(self.deadline, self.work(&read_only)).await;
 
         let keep_in = workbench::rejected_folder(&self.transcript.path);

@@ -10,7 +10,7 @@ use crate::error::{Error, Result};
 use crate::model::event::{Event, Outcome};
 use crate::model::text;
 use crate::pipeline::brakes;
-use crate::pipeline::ending::{Ending, Setback};
+use crate::pipeline::ending::Setback;
 
 const REPLY_BYTES: usize = 16 << 10;
 const ACTIONS: usize = 60;
@@ -51,9 +51,7 @@ pub async fn take_turn(
     match ending {
         Outcome::Completed => Ok(()),
         Outcome::Failed { .. } | Outcome::Cancelled => Err(Setback::Failed(error.message)),
-        Outcome::UsageLimited { .. } => Err(Setback::Halt(Ending::UsageLimited(
-            error.hint("run `cybervisor resume` once the limit has reset"),
-        ))),
+        Outcome::UsageLimited { .. } => Err(Setback::usage_limit(error.message)),
         Outcome::NotSignedIn { .. } => Err(error
             .hint(format!(
                 "run `{agent}` to sign in, or set its API key; then run `cybervisor resume`"

@@ -5,45 +5,66 @@ use std::collections::BTreeSet;
 use super::{Pipeline, Stage};
 use crate::pipeline::contract::Route;
 
+/// How every stage stands to one of them.
+#[derive(Debug, Clone)]
+pub struct Bearings {
+    /// Whether it can lead to that one.
+    leads_here: Vec<bool>,
+    /// Whether it can lead to a good end without that one, and with no cap's help.
+    gets_by: Vec<bool>,
+}
+
 impl Stage {
-    /// The stages that can follow when no cap steps in, and whether the run can end well here.
-    fn exits(&self) -> (Vec<usize>, bool) {
-        let Some(contract) = &self.contract else {
-            return (Vec::from_iter(self.next), self.next.is_none());
-        };
-        let routes = contract.routes.iter();
-        let can_succeed = routes.clone().any(|route| route.next.is_none() && !route.is_failure());
-        (routes.filter_map(|route| route.next).collect(), can_succeed)
+    /// A stage without a contract has one way on, which is no route.
+    pub(super) fn ways(&self) -> Vec<(Option<&Route>, Option<usize>)> {
+        match &self.contract {
+            Some(contract) => {
+                contract.routes.iter().map(|route| (Some(route), route.next)).collect()
+            }
+            None => vec![(None, self.next)],
+        }
     }
 
-    fn successors(&self) -> Vec<usize> {
-        self.exits().0.into_iter().chain(self.cap.and_then(|cap| cap.next)).collect()
+    fn successors(&self) -> impl Iterator<Item = usize> {
+        self.ways().into_iter().map(|(_, next)| next).chain(self.cap.map(|cap| cap.next)).flatten()
     }
 }
 
 impl Pipeline {
-    /// Whether going from `from` to `to` asks for more work, which `from` will see again.
+    /// Whether going from `from` to `to` is a loop's way round, after which `from` runs again.
     ///
-    /// The order of the list does not tell: a stage that fixes comes after the review that it returns to.
+    /// The order of the list does not tell: a stage that fixes may come after its review. Where
+    /// that stage can also leave the loop, only the words of the status tell it from the way onward.
     pub fn sends_back(&self, from: usize, to: usize) -> bool {
-        let ahead = reach(to, |at| if at == from { Vec::new() } else { self.stages[at].exits().0 });
-        let can_get_by = ahead.iter().any(|at| *at != from && self.stages[*at].exits().1);
-        self.can_reach(to, from) && (to <= from || !can_get_by)
+        let Bearings { leads_here, gets_by } = self.bearings(from);
+        let ways = self.stages[from].ways();
+        let mut there = ways.iter().filter(|(_, next)| *next == Some(to)).peekable();
+        let is_requested = there.peek().is_some()
+            && there.all(|(route, _)| route.is_some_and(Route::asks_for_work));
+        leads_here[to] && (to <= from || !gets_by[to] || is_requested)
     }
 
-    fn can_reach(&self, from: usize, to: usize) -> bool {
-        self.reachable(from, |_, _| true).contains(&to)
+    pub fn leads_to(&self, from: usize, to: usize) -> bool {
+        self.bearings(to).leads_here[from]
+    }
+
+    /// Whether the stage could choose to leave its loops. One that cannot only hands its work back.
+    pub fn can_approve(&self, at: usize) -> bool {
+        let is_onward = |route: &Route| {
+            !route.is_failure() && !route.next.is_some_and(|to| self.sends_back(at, to))
+        };
+        self.stages[at]
+            .contract
+            .as_ref()
+            .is_some_and(|contract| contract.routes.iter().any(is_onward))
     }
 
     /// The stages that a run from `start` can visit, taking only the steps that `goes_on` allows.
-    pub fn reachable(
-        &self,
-        start: usize,
-        goes_on: impl Fn(usize, usize) -> bool,
-    ) -> BTreeSet<usize> {
-        reach(start, |at| {
-            self.stages[at].successors().into_iter().filter(|to| goes_on(at, *to)).collect()
-        })
+    pub fn reachable(&self, start: usize, goes_on: impl Fn(usize, usize) -> bool) -> Vec<bool> {
+        let steps = self
+            .steps(|stage| stage.successors().collect())
+            .filter(|(from, to)| goes_on(*from, *to));
+        self.spread(vec![start], steps)
     }
 
     /// Where the stage `at` leads in its `iteration`th success, by `route` if it has a contract.
@@ -57,7 +78,7 @@ impl Pipeline {
         };
         // A cap is there to leave a loop, so it never turns a way out into a way back.
         let is_way_out = !wanted.is_some_and(|to| self.sends_back(at, to));
-        if is_way_out && cap.next.is_some_and(|next| self.can_reach(next, at)) {
+        if is_way_out && cap.next.is_some_and(|next| self.leads_to(next, at)) {
             wanted
         } else {
             cap.next
@@ -66,14 +87,9 @@ impl Pipeline {
 
     /// For each stage, the fewest steps to an end once the caps are reached. `None` in an endless loop.
     pub fn distances(&self) -> Vec<Option<usize>> {
-        let mut sources = vec![Vec::new(); self.stages.len()];
-        let mut waiting = BTreeSet::new();
+        let (mut sources, mut waiting) = (vec![Vec::new(); self.stages.len()], BTreeSet::new());
         for (at, stage) in self.stages.iter().enumerate() {
-            let routes = stage
-                .contract
-                .as_ref()
-                .map_or(vec![None], |contract| contract.routes.iter().map(Some).collect());
-            for route in routes {
+            for (route, _) in stage.ways() {
                 match self.destination(at, route, u32::MAX) {
                     Some(to) => sources[to].push(at),
                     // A failure is an end too, but further than any other.
@@ -93,14 +109,51 @@ impl Pipeline {
         }
         distances
     }
-}
 
-fn reach(start: usize, successors: impl Fn(usize) -> Vec<usize>) -> BTreeSet<usize> {
-    let (mut seen, mut waiting) = (BTreeSet::new(), vec![start]);
-    while let Some(at) = waiting.pop() {
-        if seen.insert(at) {
-            waiting.extend(successors(at));
-        }
+    fn bearings(&self, at: usize) -> &Bearings {
+        self.stages[at].bearings.get_or_init(|| {
+            let backward = |(from, to)| (to, from);
+            let uncapped =
+                self.steps(|stage| stage.ways().into_iter().filter_map(|(_, next)| next).collect());
+            let ends_well = |other: &usize| {
+                self.stages[*other]
+                    .ways()
+                    .into_iter()
+                    .any(|(route, next)| next.is_none() && !route.is_some_and(Route::is_failure))
+            };
+            let good_ends =
+                (0..self.stages.len()).filter(|other| *other != at).filter(ends_well).collect();
+            Bearings {
+                leads_here: self.spread(
+                    vec![at],
+                    self.steps(|stage| stage.successors().collect()).map(backward),
+                ),
+                gets_by: self
+                    .spread(good_ends, uncapped.filter(|(from, _)| *from != at).map(backward)),
+            }
+        })
     }
-    seen
+
+    fn steps(&self, targets: fn(&Stage) -> Vec<usize>) -> impl Iterator<Item = (usize, usize)> {
+        self.stages
+            .iter()
+            .enumerate()
+            .flat_map(move |(from, stage)| targets(stage).into_iter().map(move |to| (from, to)))
+    }
+
+    /// Marks the stages that `steps` lead to from those that are `waiting`.
+    fn spread(
+        &self,
+        mut waiting: Vec<usize>,
+        steps: impl Iterator<Item = (usize, usize)>,
+    ) -> Vec<bool> {
+        let (mut targets, mut marked) =
+            (vec![Vec::new(); self.stages.len()], vec![false; self.stages.len()]);
+        steps.for_each(|(from, to)| targets[from].push(to));
+        while let Some(at) = waiting.pop() {
+            marked[at] = true;
+            waiting.append(&mut targets[at]);
+        }
+        marked
+    }
 }

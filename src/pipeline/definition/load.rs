@@ -56,10 +56,14 @@ pub fn load(file: &str, source: &str) -> (Pipeline, Vec<Problem>) {
 fn read(reader: &Reader<'_>) -> Pipeline {
     let root = reader.root().map(&KEYS);
     let listed = root.entry("stages").map(Field::items).unwrap_or_default();
-    if root.entry("stages").is_none() && reader.has_problems() {
-        let has_keys = !reader.root().node.entries().is_empty();
-        let hint = "correct the key, or write `stages: []` for the default five";
-        has_keys.then(|| reader.root().refuse("the file has no `stages`", hint));
+    if root.entry("stages").is_none()
+        && reader.has_problems()
+        && !reader.root().node.entries().is_empty()
+    {
+        reader.root().refuse(
+            "the file has no `stages`",
+            "correct the key, or write `stages: []` for the default five",
+        );
     }
     refuse_misplaced(reader.root());
     for field in ["sandbox", "server"].into_iter().filter_map(|key| root.get(key)) {
@@ -88,8 +92,6 @@ fn read(reader: &Reader<'_>) -> Pipeline {
         stages.iter().filter_map(|stage| Some(stage.cap?.iterations)).max().unwrap_or_default();
     brakes.max_visits.get_or_insert(brakes::VISITS.max(most.saturating_mul(2)));
 
-    // A mistake in a route would pass for a loop.
-    let is_whole = !reader.has_fatal_problem();
     let pipeline = Pipeline {
         stages,
         is_default: listed.is_empty(),
@@ -107,15 +109,55 @@ fn read(reader: &Reader<'_>) -> Pipeline {
             .collect(),
         brakes,
     };
-    if let Some(at) = pipeline.distances().iter().rposition(Option::is_none).filter(|_| is_whole) {
-        let endless =
-            Error::invalid(format!("no route leads from `{}` to an end", pipeline.stages[at].name));
-        listed[at].report(
-            Severity::Suspect,
-            endless.hint("add a route out of the loop, or `max_iterations`"),
-        );
+    // A mistake in one route would show in the whole as others.
+    if !reader.has_fatal_problem() && !listed.is_empty() {
+        review(&pipeline, &listed);
     }
     pipeline
+}
+
+/// Finds what is wrong only with the stages taken together.
+fn review(pipeline: &Pipeline, listed: &[Field<'_>]) {
+    let suspect = |at: usize, message: &str, hint: &str| {
+        let problem =
+            Error::invalid(message.replace("STAGE", &format!("`{}`", pipeline.stages[at].name)));
+        listed[at].report(Severity::Suspect, problem.hint(hint));
+    };
+    if let Some(at) = pipeline.distances().iter().rposition(Option::is_none) {
+        suspect(
+            at,
+            "no route leads from STAGE to an end",
+            "add a route out of the loop, or `max_iterations`",
+        );
+    }
+    if let Some(at) = pipeline.reachable(0, |_, _| true).iter().position(|is_reached| !is_reached) {
+        suspect(
+            at,
+            "no route leads to STAGE",
+            "a route without `next_stage` ends the run, so add one that names it",
+        );
+    }
+    for (at, stage) in pipeline.stages.iter().enumerate() {
+        let is_way_back = |next| {
+            stage.ways().iter().any(|(_, to)| *to == Some(next)) && pipeline.sends_back(at, next)
+        };
+        if stage.cap.and_then(|cap| cap.next).is_some_and(is_way_back) {
+            suspect(
+                at,
+                "the cap of STAGE leads back into its loop",
+                "name the stage after the loop in `max_iterations_next_stage`",
+            );
+        }
+        if stage.cleanup.iter().any(|path| {
+            stage.read_only_paths.iter().any(|pattern| pattern.base().starts_with(path))
+        }) {
+            suspect(
+                at,
+                "the `cleanup` of STAGE removes its own read-only paths",
+                "take the path out of one of the two",
+            );
+        }
+    }
 }
 
 fn refuse_misplaced(root: Field<'_>) {

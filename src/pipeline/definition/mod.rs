@@ -5,6 +5,7 @@ mod load;
 mod placeholders;
 mod stage;
 
+use std::cell::OnceCell;
 use std::path::PathBuf;
 
 pub use self::load::{load, read_hooks};
@@ -46,6 +47,7 @@ pub struct Stage {
     pub cleanup: Vec<PathBuf>,
     pub wishes: Wishes,
     pub brakes: Brakes,
+    bearings: OnceCell<graph::Bearings>,
 }
 
 #[derive(Debug, Clone)]

@@ -7,6 +7,7 @@ use super::load::{BRAKES, read_brakes};
 use super::placeholders::Placeholders;
 use super::{Cap, Stage, Work, position};
 use crate::error::Error;
+use crate::model::text;
 use crate::pipeline::casting::Wishes;
 use crate::pipeline::command::Command;
 use crate::pipeline::context;
@@ -107,9 +108,9 @@ impl<'a> Draft<'a> {
         }
         let reset = |(field, _): (Field<'_>, _)| {
             let other = stage_named(field, names)?;
-            (other == at).then(|| {
-                field.refuse("a stage cannot reset its own iterations", "remove its name")
-            });
+            if other == at {
+                field.refuse("a stage cannot reset its own iterations", "remove its name");
+            }
             Some(other)
         };
         Stage {
@@ -127,8 +128,9 @@ impl<'a> Draft<'a> {
             keep_artifacts: self.patterns("keep_artifacts"),
             backup_artifacts: self.patterns("backup_artifacts"),
             cleanup: map.words("cleanup").into_iter().filter_map(cleanup_path).collect(),
-            wishes: Wishes::read(map).checked(map),
+            wishes: Wishes::read(map),
             brakes: read_brakes(map),
+            bearings: Default::default(),
         }
     }
 
@@ -213,6 +215,18 @@ fn route(field: Field<'_>, at: usize, names: &[&str]) -> Route {
         field.refuse(
             "a route to its own stage cannot ignore the cap",
             "remove `ignore_max_iterations`",
+        );
+    }
+    // A slip in one of these keys would make the route a successful end.
+    let is_slip = |entry: &Field<'_>| {
+        !ROUTE_KEYS.contains(&entry.name)
+            && (text::nearest(entry.name, ["next_stage", "fail"]).is_some()
+                || entry.node.text().is_some_and(|value| names.contains(&value)))
+    };
+    if next.is_none() && field.entries().iter().any(is_slip) {
+        field.refuse(
+            format!("the route `{}` would end the run, but looks meant otherwise", field.name),
+            "correct its unknown key",
         );
     }
     if field.name.trim().is_empty() {

@@ -2,15 +2,18 @@
 
 use std::time::Duration;
 
+use jiff::Timestamp;
+use reqwest::header::RETRY_AFTER;
 use reqwest::{Client, StatusCode};
 use serde_json::{Value, json};
 use url::Url;
 
 use super::llm::{self, Llm};
 use crate::error::{Error, Result};
-use crate::model::event::{Event, Tokens};
+use crate::model::event::{Event, Outcome, Tokens};
+use crate::model::mask::Secrets;
 use crate::model::{limits, text};
-use crate::pipeline::ending::{Ending, Setback};
+use crate::pipeline::ending::Setback;
 use crate::pipeline::journal::Transcript;
 use crate::sys::{env, http};
 
@@ -24,6 +27,12 @@ pub struct Endpoint {
     model: String,
 }
 
+struct Reply {
+    status: StatusCode,
+    retry_after: Option<u64>,
+    answer: Value,
+}
+
 impl Endpoint {
     pub fn new(llm: &Llm) -> Result<Self> {
         let key = llm.api_key.clone().ok_or_else(|| match llm.is_projects_url {
@@ -34,12 +43,7 @@ impl Endpoint {
                 env::VERIFIER_KEY
             )),
         })?;
-        let url = Url::parse(llm.base_url.as_deref().unwrap_or(llm::DEFAULT_URL)).ok();
-        let mut url =
-            url.filter(|url| ["http", "https"].contains(&url.scheme())).ok_or_else(|| {
-                Error::invalid("the verifier's `base_url` is not a web address")
-                    .hint(format!("write it like {}", llm::DEFAULT_URL))
-            })?;
+        let mut url = llm::address(llm.base_url.as_deref().unwrap_or(llm::DEFAULT_URL))?;
         url.set_path(&format!("{}{PATH}", url.path().trim_end_matches('/').trim_end_matches(PATH)));
         let model = llm.model.clone().unwrap_or_else(|| llm::ANY_MODEL.to_owned());
         Ok(Self { client: http::client(reqwest::redirect::Policy::none())?, url, key, model })
@@ -56,20 +60,20 @@ impl Endpoint {
             json!({"role": "system", "content": system}),
             json!({"role": "user", "content": user}),
         ];
-        let request = self.client.post(self.url.clone()).timeout(TIMEOUT).bearer_auth(&self.key);
-        let exchange = async {
-            let response = request
-                .json(&json!({"model": self.model, "messages": messages}))
-                .send()
-                .await
-                .map_err(http::failure)?;
-            Ok((response.status(), http::body(response, limits::VERDICT).await?))
-        };
-        let (status, body) =
-            exchange.await.map_err(|error: Error| Setback::Failed(error.message))?;
-        let answer: Value =
-            serde_json::from_str(&String::from_utf8_lossy(&body).replace(&self.key, "[hidden]"))
-                .unwrap_or_default();
+        let body = json!({"model": self.model, "messages": messages});
+        let mut reply = self.post(&body).await;
+        // A limit for each minute is worth waiting out.
+        if let Ok(Reply {
+            status: StatusCode::TOO_MANY_REQUESTS,
+            retry_after: Some(seconds @ ..=60),
+            ..
+        }) = reply
+        {
+            tokio::time::sleep(Duration::from_secs(seconds)).await;
+            reply = self.post(&body).await;
+        }
+        let Reply { status, retry_after, answer } =
+            reply.map_err(|error| Setback::Failed(error.message))?;
 
         let words = answer["error"]["message"]
             .as_str()
@@ -79,18 +83,23 @@ impl Endpoint {
             self.url.origin().ascii_serialization(),
             words.unwrap_or_default()
         );
-        let halt = |ending: fn(Error) -> Ending, summary: &str| {
-            Err(Setback::Halt(ending(
-                Error::failed(format!("the verifier {summary}: {trouble}"))
-                    .hint(llm::CHECK_AND_RESUME),
-            )))
-        };
         match status {
             StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN => {
-                halt(Ending::Failed, "rejects the key")
+                Err(Error::failed(format!("the verifier rejects the key: {trouble}"))
+                    .hint(llm::CHECK_AND_RESUME)
+                    .into())
             }
             StatusCode::TOO_MANY_REQUESTS | StatusCode::PAYMENT_REQUIRED => {
-                halt(Ending::UsageLimited, "has reached a usage limit")
+                let resets_at = retry_after.and_then(|seconds| {
+                    Timestamp::from_second(
+                        Timestamp::now().as_second().checked_add_unsigned(seconds)?,
+                    )
+                    .ok()
+                });
+                Err(Setback::usage_limit(format!(
+                    "the verifier {}",
+                    Outcome::UsageLimited { reason: trouble, resets_at }
+                )))
             }
             status if !status.is_success() => Err(Setback::Failed(trouble)),
             _ => {
@@ -109,5 +118,18 @@ impl Endpoint {
                     .to_owned())
             }
         }
+    }
+
+    async fn post(&self, body: &Value) -> Result<Reply> {
+        let request = self.client.post(self.url.clone()).timeout(TIMEOUT).bearer_auth(&self.key);
+        let response = request.json(body).send().await.map_err(http::failure)?;
+        let (status, retry_after) = (response.status(), response.headers().get(RETRY_AFTER));
+        let retry_after = retry_after.and_then(|seconds| seconds.to_str().ok()?.parse().ok());
+        let mut answer =
+            serde_json::from_slice(&http::body(response, limits::VERDICT, |_| ()).await?)
+                .unwrap_or_default();
+        // Before any of it is cut short, which could leave half a key.
+        Secrets::among([(env::VERIFIER_KEY, &*self.key)]).hide_in(&mut answer);
+        Ok(Reply { status, retry_after, answer })
     }
 }

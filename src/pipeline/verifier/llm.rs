@@ -1,7 +1,11 @@
 //! The verifier's settings, and the rule that a project never learns the user's key.
 
-use crate::pipeline::reader::Field;
-use crate::sys::env::{self, Env};
+use url::Url;
+
+use crate::error::{Error, Result};
+use crate::pipeline::casting::Wishes;
+use crate::pipeline::reader::{Field, Severity};
+use crate::sys::env::Env;
 
 pub const ANY_MODEL: &str = "auto";
 pub const DEFAULT_URL: &str = "https://api.openai.com/v1";
@@ -21,12 +25,17 @@ pub struct Llm {
 impl Llm {
     pub fn read(field: Field<'_>) -> Self {
         let map = field.map(&["api_key", "base_url", "model", "agent"]);
+        map.get("agent").and_then(Wishes::read_agent);
+        if let Some((field, Err(unusable))) =
+            map.get("base_url").and_then(|field| Some((field, address(field.node.text()?))))
+        {
+            field.report(Severity::Suspect, unusable);
+        }
         Self::from(|key| map.get(key)?.text().map(str::to_owned))
     }
 
     pub fn of_variables(env: &Env) -> Self {
-        let prefix = env::VERIFIER_KEY.trim_end_matches("API_KEY");
-        Self::from(|key| env.text(&format!("{prefix}{}", key.to_uppercase())))
+        Self::from(|key| env.text(&format!("CYBERVISOR_LLM_{}", key.to_uppercase())))
     }
 
     fn from(value: impl Fn(&str) -> Option<String>) -> Self {
@@ -65,6 +74,14 @@ impl Llm {
         };
         Self { api_key, base_url, model, agent, is_projects_url }
     }
+}
+
+pub fn address(base_url: &str) -> Result<Url> {
+    let url = Url::parse(base_url).ok().filter(|url| ["http", "https"].contains(&url.scheme()));
+    url.ok_or_else(|| {
+        Error::invalid("the verifier's `base_url` is not a web address")
+            .hint(format!("write it like {DEFAULT_URL}"))
+    })
 }
 
 #[cfg(test)]

@@ -15,7 +15,7 @@ use super::attempt::{Evidence, take_turn};
 use super::casting::{self, Player};
 use super::ending::{Ending, Setback};
 use super::journal::Transcript;
-use crate::agent::{Approval, Engine};
+use crate::agent::{Approval, Engine, Options};
 use crate::backend::Site;
 use crate::error::{Error, Result};
 use crate::launch;
@@ -68,7 +68,12 @@ impl Verifier {
             model.map(|model| engine.model_named(model)).unwrap_or_default(),
             None,
         )?;
-        (player.options.approval, player.options.ephemeral) = (Approval::Ask, true);
+        player.options = Options {
+            approval: Approval::Ask,
+            ephemeral: true,
+            is_toolless: true,
+            ..player.options
+        };
         Ok(Self::Agent(player))
     }
 

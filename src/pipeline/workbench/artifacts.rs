@@ -6,8 +6,8 @@ use jiff::Timestamp;
 use walkdir::WalkDir;
 
 use super::{
-    AGENTS, AUDIT_LOG, BACKUPS, GITIGNORE, HOOKS, RECORD, REJECTED, STAGE_LOGS, Workbench,
-    artifact_path,
+    AGENTS, AUDIT_LOG, BACKUPS, CONTRACT_ARTIFACTS, FOLDER, GITIGNORE, HOOKS, RECORD, REJECTED,
+    STAGE_LOGS, Workbench, artifact_path,
 };
 use crate::error::{IoContext, Result};
 use crate::pipeline::definition::Stage;
@@ -23,6 +23,21 @@ impl Workbench {
     /// Nothing of an earlier run may pass for this one's work.
     pub fn reset_artifacts(&self) -> Result<()> {
         AGENTS.iter().try_for_each(|folder| self.empty(folder.as_ref(), &[]))
+    }
+
+    /// Moves the record of `run` and its contracts' artifacts out of the next run's way, and answers where to.
+    pub fn shelve(&self, run: &str) -> Result<PathBuf> {
+        let shelf = Path::new(BACKUPS).join(run);
+        for path in [RECORD, CONTRACT_ARTIFACTS]
+            .map(Path::new)
+            .into_iter()
+            .filter(|path| self.root.join(path).exists())
+        {
+            let place = self.place(shelf.join(path.strip_prefix(FOLDER).unwrap_or(path)))?;
+            self.linkless(&path.with_file_name(""))?;
+            std::fs::rename(self.root.join(path), place).cannot("move", path)?;
+        }
+        Ok(shelf)
     }
 
     /// Readies the folder for an attempt at `stage`.

@@ -4,7 +4,9 @@
 
 mod agent_settings;
 mod artifacts;
+mod ignored;
 mod read_only;
+mod snapshot;
 
 use std::fs::{File, OpenOptions, TryLockError};
 use std::io::Write;
@@ -14,7 +16,8 @@ use std::path::{Path, PathBuf};
 use rustix::fs::OFlags;
 
 pub use self::agent_settings::AgentSettings;
-pub use self::read_only::{ReadOnly, Snapshot};
+pub use self::read_only::ReadOnly;
+pub use self::snapshot::Snapshot;
 use super::record::Record;
 use crate::backend::Site;
 use crate::error::{Error, IoContext, Result};

@@ -1,0 +1,59 @@
+# Two images, each from source or from a signed release. docs/install.md says how to use them.
+#
+#   docker build .                   the binary alone, on scratch
+#   docker build --target worker .   with Git and Node, for CI and for agents
+#   docker build --build-arg BINARY=release --build-arg RELEASE_KEY=RW… .   from the files in dist/
+
+ARG BINARY=source
+ARG RUST_IMAGE=rust:1.95-slim-bookworm
+ARG TOOLS_IMAGE=debian:bookworm-slim
+ARG NODE_IMAGE=node:22-bookworm-slim
+
+FROM ${RUST_IMAGE} AS source
+RUN command -v musl-gcc || { apt-get update && apt-get install --yes --no-install-recommends musl-tools; }
+RUN target="$(uname -m)-unknown-linux-musl" \
+    && { test -d "$(rustc --print target-libdir --target "$target")" || rustup target add "$target"; }
+WORKDIR /src
+COPY . .
+RUN target="$(uname -m)-unknown-linux-musl" \
+    && cargo build --locked --release --target "$target" \
+    && "target/$target/release/cyborgy" self stage /out/usr/local \
+    && sh packaging/image-root.sh /out
+
+FROM ${TOOLS_IMAGE} AS release
+RUN command -v minisign || { apt-get update && apt-get install --yes --no-install-recommends minisign; }
+ARG RELEASE_KEY
+COPY packaging /packaging
+COPY dist /dist
+RUN sh /packaging/install.sh --from /dist --key "$RELEASE_KEY" --prefix /verified \
+    && mkdir -p /out/usr/local \
+    && cp -a /verified/lib/cyborgy/current/. /out/usr/local \
+    && sh /packaging/image-root.sh /out
+
+FROM ${BINARY} AS root
+
+FROM ${NODE_IMAGE} AS worker
+RUN command -v git || { \
+    apt-get update && apt-get install --yes --no-install-recommends ca-certificates git openssh-client \
+    && rm -rf /var/lib/apt/lists/*; }
+# npm packages, as in "@anthropic-ai/claude-code @openai/codex"
+ARG AGENTS=""
+RUN test -z "$AGENTS" || { npm install --global $AGENTS && npm cache clean --force; }
+COPY --from=root /out/usr/local /usr/local
+RUN useradd --uid 65532 --no-create-home --home-dir /home/cyborgy cyborgy \
+    && install -d -m 1777 /home/cyborgy /work
+# So that `npm install --global` also works without root.
+ENV HOME=/home/cyborgy NPM_CONFIG_PREFIX=/home/cyborgy/.local PATH=/usr/local/bin:/usr/bin:/bin:/home/cyborgy/.local/bin
+USER 65532
+WORKDIR /work
+# CI systems start a shell of their own.
+ENTRYPOINT []
+CMD ["cyborgy", "--help"]
+
+# The TLS roots are inside the binary.
+FROM scratch AS minimal
+COPY --from=root /out /
+ENV HOME=/home/cyborgy PATH=/usr/local/bin
+USER 65532:65532
+WORKDIR /work
+ENTRYPOINT ["/usr/local/bin/cyborgy"]

@@ -1,0 +1,187 @@
+//! Finds a release's tarball for this machine, and unpacks it only once it has been verified.
+
+use std::fmt;
+use std::fs::File;
+use std::path::Path;
+
+use percent_encoding::percent_decode_str;
+use reqwest::redirect::Policy;
+use semver::Version;
+use url::Url;
+
+use super::unpack::unpack;
+use super::{BUILT_IN_URL, Digest, Tree, Trust};
+use crate::error::{Error, IoContext, Result};
+use crate::model::limits::{self, Limit};
+use crate::sys::config::Config;
+use crate::sys::{env, fs, http};
+
+const INDEX: &str = "SHA256SUMS";
+const TARBALL: &str = ".tar.gz";
+
+/// The address or path of a release's folder, or of a file in it.
+#[derive(Debug, Clone)]
+pub struct Origin(Url);
+
+/// A tarball, and what it has to be.
+pub struct Offer {
+    pub version: Version,
+    origin: Origin,
+    digest: Digest,
+}
+
+impl Origin {
+    /// The one that the user `named`, or else the operator's, or else the build's.
+    pub fn choose(named: Option<&str>, config: &Config, cwd: &Path) -> Result<Self> {
+        let text = named
+            .or(config.release.url.as_deref())
+            .or(BUILT_IN_URL.filter(|url| !url.is_empty()))
+            .ok_or_else(|| {
+                Error::usage("this build knows no place for releases").hint(format!(
+                    "give `--from URL`, or set `release.url` in {}",
+                    config.path.display()
+                ))
+            })?;
+        let url = if text.contains("://") {
+            Url::parse(text).ok()
+        } else {
+            Url::from_file_path(cwd.join(text)).ok()
+        };
+        let mut url = url
+            .filter(|url| ["https", "http", "file"].contains(&url.scheme()))
+            .ok_or_else(|| {
+                Error::usage("the place of the release is neither a web address nor a path")
+                    .hint("name the folder that holds SHA256SUMS")
+            })?;
+        if ![INDEX, TARBALL, "/"].iter().any(|end| url.path().ends_with(end)) {
+            url.set_path(&format!("{}/", url.path()));
+        }
+        Ok(Self(url))
+    }
+
+    fn name(&self) -> String {
+        percent_decode_str(self.0.path().rsplit('/').next().unwrap_or_default())
+            .decode_utf8_lossy()
+            .into_owned()
+    }
+
+    fn beside(&self, name: &str) -> Self {
+        let mut url = self.0.clone();
+        if let Ok(mut path) = url.path_segments_mut() {
+            path.pop().push(name);
+        }
+        Self(url)
+    }
+
+    async fn read(&self, limit: Limit, progress: impl Fn(u64, Option<u64>)) -> Result<Vec<u8>> {
+        if let Some(path) = self.0.to_file_path().ok().filter(|_| self.0.scheme() == "file") {
+            return fs::read_from(File::open(&path).cannot("read", &path)?, &path, limit);
+        }
+        let download = async {
+            let response = http::client(Policy::default())?
+                .get(self.0.clone())
+                .send()
+                .await
+                .map_err(http::failure)?;
+            if !response.status().is_success() {
+                return Err(Error::failed(format!("the server answered {}", response.status())));
+            }
+            let length = response.content_length();
+            http::body(response, limit, |received| progress(received, length)).await
+        };
+        download.await.map_err(|error| {
+            error.within(format!("cannot download {self}")).hint("check the address, and try again")
+        })
+    }
+}
+
+/// Without a password or a query, which may be secret.
+impl fmt::Display for Origin {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(
+            f,
+            "{}://{}",
+            self.0.scheme(),
+            &self.0[url::Position::BeforeHost..url::Position::AfterPath]
+        )
+    }
+}
+
+impl Offer {
+    /// A trusted key has to have signed the index. Only where none is trusted does `pin` do alone.
+    pub async fn find(origin: &Origin, trust: &Trust, pin: Option<Digest>) -> Result<Self> {
+        let named = Some(origin.name()).filter(|name| name.ends_with(TARBALL));
+        let none = || {
+            Error::not_found(format!("{origin} has no release for {}", env::ARCHITECTURE))
+                .hint("name a release's folder, or its tarball for this machine")
+        };
+        match (trust.has_key(), pin, &named) {
+            (false, None, _) => return Err(trust.no_key()),
+            (false, Some(digest), Some(name)) => {
+                return Ok(Self {
+                    version: version_in(name).ok_or_else(none)?,
+                    origin: origin.clone(),
+                    digest,
+                });
+            }
+            _ => {}
+        }
+
+        let read = async |name: &str| origin.beside(name).read(limits::CONFIG, |_, _| ()).await;
+        let (index, mut signed_version) = (read(INDEX).await?, None);
+        if trust.has_key() {
+            signed_version = Some(
+                trust.check(INDEX, &index, &read(&format!("{INDEX}.minisig")).await?)?.version,
+            );
+        }
+        let index = String::from_utf8_lossy(&index);
+        let mut offers = Digest::listed(&index)
+            .filter(|(_, name)| named.as_ref().is_none_or(|named| named == name))
+            .filter_map(|(digest, name)| {
+                Some(Self { version: version_in(name)?, origin: origin.beside(name), digest })
+            });
+        let offer = offers
+            .find(|offer| signed_version.as_ref().is_none_or(|signed| *signed == offer.version))
+            .ok_or_else(none)?;
+        let pinned =
+            pin.map_or(Ok(()), |pin| offer.digest.expect(pin, &offer.origin.name(), "the pin"));
+        pinned.map(|()| offer).map_err(|error| {
+            error.hint("pin the SHA-256 of the tarball, and not that of the binary")
+        })
+    }
+
+    /// `progress` gets the bytes so far, and their total if that is known.
+    pub async fn unpack_into(
+        &self,
+        folder: &Path,
+        trust: &Trust,
+        progress: impl Fn(u64, Option<u64>),
+    ) -> Result<Tree> {
+        let (name, tarball) =
+            (self.origin.name(), self.origin.read(limits::RELEASE, progress).await?);
+        let unusable = |error: Error| {
+            error.hint("try again, and tell the release's maintainer if it stays so")
+        };
+        Digest::of(&tarball).expect(self.digest, &name, "the release").map_err(unusable)?;
+        unpack(&tarball, name.trim_end_matches(TARBALL), folder)
+            .map_err(|error| unusable(error.within(&name)))?;
+
+        let tree = Tree(folder.to_owned());
+        if trust.has_key()
+            && tree.verify(Digest::of_file(&tree.binary())?, trust)?.version != self.version
+        {
+            return Err(unusable(Error::invalid(format!(
+                "{name} holds the binary of another version"
+            ))));
+        }
+        Ok(tree)
+    }
+}
+
+/// The version in the name of a tarball for this machine.
+fn version_in(name: &str) -> Option<Version> {
+    name.strip_prefix("cyborgy-")?
+        .strip_suffix(&format!("-{}-unknown-linux-musl{TARBALL}", env::ARCHITECTURE))?
+        .parse()
+        .ok()
+}

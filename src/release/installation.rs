@@ -1,0 +1,201 @@
+//! An installation under a prefix.
+//!
+//! ```text
+//! lib/cyborgy/VERSION+DIGEST/   a tree, never changed once it is there
+//! lib/cyborgy/current           a link to one of them
+//! bin/…, share/…                links through `current`
+//! ```
+//!
+//! Renaming `current` is the one step that switches, so a kill leaves the old release or the new.
+
+use std::fs::File;
+use std::os::unix::fs::symlink;
+use std::path::{Path, PathBuf};
+
+use semver::Version;
+use tempfile::TempDir;
+
+use super::tree::BINARY;
+use super::{Digest, Tree};
+use crate::error::{Error, IoContext, Result};
+use crate::sys::{fs, process};
+
+const RELEASES: &str = "lib/cyborgy";
+const CURRENT: &str = "current";
+const DRAFT: &str = ".draft-";
+
+pub struct Installation {
+    pub prefix: PathBuf,
+}
+
+/// While it exists, no other process changes the installation.
+pub struct Draft<'a> {
+    installation: &'a Installation,
+    folder: TempDir,
+    _lock: File,
+}
+
+pub struct Switched {
+    /// Places that hold something else than our link, and were left as they are.
+    pub taken: Vec<PathBuf>,
+}
+
+impl Installation {
+    pub fn at(prefix: &Path) -> Self {
+        Self { prefix: fs::resolve(prefix) }
+    }
+
+    /// The installation that `binary` is part of.
+    pub fn around(binary: &Path) -> Option<Self> {
+        let prefix = binary.ancestors().nth(5)?;
+        let tree = binary.ancestors().nth(2).filter(|tree| version_of(tree).is_some())?;
+        (tree.parent()? == prefix.join(RELEASES)).then(|| Self { prefix: prefix.to_owned() })
+    }
+
+    /// The link that stays, whichever release is current.
+    pub fn command(&self) -> PathBuf {
+        self.prefix.join(BINARY)
+    }
+
+    pub fn current(&self) -> Option<(Version, Tree)> {
+        let tree = self.releases().join(self.releases().join(CURRENT).read_link().ok()?);
+        Some((version_of(&tree)?, Tree(tree)))
+    }
+
+    /// Those of `names` in `bin` that are someone else's. A copy of `binary` is ours.
+    pub fn foreign_commands(&self, names: &[&str], binary: &Path) -> Vec<PathBuf> {
+        let paths = names.iter().map(|name| self.command().with_file_name(name));
+        paths.filter(|path| self.is_taken(path, binary)).collect()
+    }
+
+    /// An empty folder to build the next tree in.
+    pub fn draft(&self) -> Result<Draft<'_>> {
+        let releases = self.releases();
+        std::fs::create_dir_all(&releases).cannot("create", &releases)?;
+        let _lock = fs::lock_dir(&releases)?;
+        fs::entries(&releases)
+            .iter()
+            .filter(|entry| is_draft(entry))
+            .try_for_each(|draft| fs::remove(draft))?;
+        let folder = TempDir::with_prefix_in(DRAFT, &releases).cannot("write in", &releases)?;
+        Ok(Draft { installation: self, folder, _lock })
+    }
+
+    /// Removes our links and releases, and answers whether there were any.
+    pub fn remove(&self) -> Result<bool> {
+        let releases = self.releases();
+        if !releases.is_dir() {
+            return Ok(false);
+        }
+        let _lock = fs::lock_dir(&releases)?;
+        let entries = fs::entries(&releases);
+        let trees: Vec<_> = entries.iter().filter(|entry| version_of(entry).is_some()).collect();
+        trees.iter().try_for_each(|tree| self.unlink(Tree(tree.to_path_buf()).exported()))?;
+        let is_ours = |entry: &&PathBuf| {
+            trees.contains(entry)
+                || is_draft(entry)
+                || (entry.ends_with(CURRENT) && entry.is_symlink())
+        };
+        entries.iter().filter(is_ours).try_for_each(|entry| fs::remove(entry))?;
+        // It stays if someone else has put something there.
+        let _ = std::fs::remove_dir(&releases);
+        Ok(!trees.is_empty())
+    }
+
+    fn releases(&self) -> PathBuf {
+        self.prefix.join(RELEASES)
+    }
+
+    fn is_our_link(&self, path: &Path) -> bool {
+        path.read_link().is_ok_and(|target| target.starts_with(self.releases().join(CURRENT)))
+    }
+
+    fn is_taken(&self, path: &Path, binary: &Path) -> bool {
+        path.symlink_metadata().is_ok() && !self.is_our_link(path) && fs::resolve(path) != binary
+    }
+
+    fn unlink(&self, paths: impl IntoIterator<Item = PathBuf>) -> Result<()> {
+        let links = paths
+            .into_iter()
+            .map(|path| self.prefix.join(path))
+            .filter(|path| self.is_our_link(path));
+        links.into_iter().try_for_each(|link| fs::remove(&link))
+    }
+}
+
+impl Draft<'_> {
+    pub fn folder(&self) -> &Path {
+        self.folder.path()
+    }
+
+    /// Makes the tree in this draft the current one. `running` is the path of this program.
+    pub fn switch(self, version: &Version, running: &Path) -> Result<Switched> {
+        let (installation, draft) = (self.installation, Tree(self.folder().to_owned()));
+        let (releases, previous) =
+            (installation.releases(), installation.current().map(|(_, tree)| tree));
+        draft.seal()?;
+        draft.try_out()?;
+
+        // A folder of this name may be in use, or damaged, so the new tree never takes its place.
+        let digest = Digest::of_file(&draft.binary())?;
+        let version = Version { build: semver::BuildMetadata::EMPTY, ..version.clone() };
+        let names = (1..).map(|copy| format!("{version}+{digest:.12}.{copy}"));
+        let name = names.into_iter().find(|name| !releases.join(name).exists()).unwrap_or_default();
+        let tree = Tree(releases.join(&name));
+        std::fs::rename(&draft.0, &tree.0).cannot("create", &tree.0)?;
+        point(&releases.join(CURRENT), name.as_ref())?;
+
+        let (exported, mut taken) = (tree.exported(), Vec::new());
+        for path in &exported {
+            let link = installation.prefix.join(path);
+            match installation.is_taken(&link, running) {
+                true => taken.push(link),
+                false => point(&link, &releases.join(CURRENT).join(path))?,
+            }
+        }
+        installation.unlink(
+            previous.iter().flat_map(Tree::exported).filter(|path| !exported.contains(path)),
+        )?;
+
+        // A running agent starts our MCP server by the path of the release that launched it.
+        let in_use = process::running_programs();
+        let is_needed = |old: &Tree| {
+            old.0 == tree.0
+                || previous.as_ref().is_some_and(|previous| previous.0 == old.0)
+                || in_use.contains(&old.binary())
+        };
+        let trees = fs::entries(&releases)
+            .into_iter()
+            .filter(|entry| version_of(entry).is_some())
+            .map(Tree);
+        trees.filter(|old| !is_needed(old)).try_for_each(|old| fs::remove(&old.0))?;
+        Ok(Switched { taken })
+    }
+}
+
+/// Makes `link` lead to `target`, with no moment at which it is missing.
+fn point(link: &Path, target: &Path) -> Result<()> {
+    if link.read_link().is_ok_and(|present| present == target) {
+        return Ok(());
+    }
+    let folder = link.with_file_name("");
+    let point = || {
+        std::fs::create_dir_all(&folder)?;
+        let draft = tempfile::Builder::new()
+            .prefix(DRAFT)
+            .make_in(&folder, |draft| symlink(target, draft))?;
+        draft.persist(link).map_err(std::io::Error::from)
+    };
+    point().cannot("create", link).map_err(|error: Error| {
+        error.hint("check the folder's owner and permissions, then run this again")
+    })
+}
+
+fn version_of(tree: &Path) -> Option<Version> {
+    let (version, _digest) = tree.file_name()?.to_str()?.split_once('+')?;
+    version.parse().ok()
+}
+
+fn is_draft(entry: &Path) -> bool {
+    entry.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(DRAFT.as_bytes()))
+}

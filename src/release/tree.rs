@@ -1,0 +1,146 @@
+//! The files of one release, laid out as under `/usr/local`.
+
+use std::fs::{File, Permissions};
+use std::os::unix::fs::{PermissionsExt, symlink};
+use std::path::{Path, PathBuf};
+use std::process::Stdio;
+
+use walkdir::WalkDir;
+
+use super::trust::Signed;
+use super::{Digest, Trust};
+use crate::error::{Error, IoContext, Result};
+use crate::model::limits;
+use crate::model::skill::Files;
+use crate::sys::fs::{self, Access};
+use crate::sys::process::THIS_PROGRAM;
+use crate::sys::{env, guard};
+
+pub const BINARY: &str = "bin/cyborgy";
+/// What the binary cannot make by itself: its signed digest, and the licences of its libraries.
+const PAPERS: &str = "share/cyborgy";
+const SIGNED_DIGEST: &str = "cyborgy.sha256";
+
+pub struct Tree(pub PathBuf);
+
+impl Tree {
+    /// The tree that `binary` is in, if it has come with a signed digest.
+    pub fn signed_around(binary: &Path) -> Option<Self> {
+        Some(Self(binary.parent()?.parent()?.to_owned()))
+            .filter(|tree| tree.is_signed() && tree.binary() == binary)
+    }
+
+    /// Lays this program out in `folder`, with a link for each of `names`, and `files`.
+    pub fn of_this_program(folder: &Path, names: &[&str], files: &Files) -> Result<Self> {
+        let tree = Self(folder.to_owned());
+        fs::write_files(
+            folder,
+            &files.clone().with(&format!("{PAPERS}/LICENSE"), include_str!("../../LICENSE")),
+            Access::Writable,
+        )?;
+        let binary = tree.binary();
+        std::fs::create_dir_all(binary.with_file_name(""))
+            .and_then(|()| std::fs::copy(THIS_PROGRAM, &binary))
+            .cannot("write", &binary)?;
+        for link in
+            names.iter().map(|name| binary.with_file_name(name)).filter(|link| *link != binary)
+        {
+            symlink("cyborgy", &link).cannot("create", &link)?;
+        }
+        Ok(tree)
+    }
+
+    pub fn binary(&self) -> PathBuf {
+        self.0.join(BINARY)
+    }
+
+    pub fn is_signed(&self) -> bool {
+        self.paper(SIGNED_DIGEST).exists()
+    }
+
+    pub fn copy_papers_from(&self, other: &Self) -> Result<()> {
+        for paper in fs::entries(&other.0.join(PAPERS)).into_iter().filter(|paper| paper.is_file())
+        {
+            std::fs::copy(&paper, self.0.join(PAPERS).join(paper.file_name().unwrap_or_default()))
+                .cannot("copy", &paper)?;
+        }
+        Ok(())
+    }
+
+    /// Checks that a trusted key has signed `digest` as that of this tree's binary.
+    pub fn verify(&self, digest: Digest, trust: &Trust) -> Result<Signed> {
+        let [sums, signature] = [SIGNED_DIGEST, &format!("{SIGNED_DIGEST}.minisig")].map(|name| {
+            let path = self.paper(name);
+            fs::read_from(File::open(&path).cannot("read", &path)?, &path, limits::CONFIG)
+        });
+        let (sums, signature) = (sums?, signature?);
+        let signed = trust.check(SIGNED_DIGEST, &sums, &signature)?;
+        let listed = Digest::listed(&String::from_utf8_lossy(&sums))
+            .find(|(_, name)| *name == BINARY)
+            .map(|(digest, _)| digest);
+        let listed = listed
+            .ok_or_else(|| Error::invalid(format!("{SIGNED_DIGEST} does not list {BINARY}")))?;
+        let matches = digest.expect(listed, &self.binary().to_string_lossy(), "its signed digest");
+        matches.map(|()| signed).map_err(|error| {
+            error.hint(
+                "it has been changed since its release: do not trust it, and install it again",
+            )
+        })
+    }
+
+    /// A release that cannot start here must not replace one that can.
+    pub fn try_out(&self) -> Result<()> {
+        let binary = self.binary();
+        let output = guard::command(&binary)
+            .arg("--version")
+            .env_remove(env::PIN)
+            .stdin(Stdio::null())
+            .output()
+            .cannot("start", &binary)?;
+        if output.status.success() {
+            return Ok(());
+        }
+        let cause =
+            guard::describe_exit(output.status.code(), &String::from_utf8_lossy(&output.stderr));
+        Err(Error::failed(format!("the new binary does not run here: {cause}"))
+            .hint("the installed one stays; tell the release's maintainer"))
+    }
+
+    /// Makes it readable to all, whatever the umask, and safe from a loss of power.
+    pub fn seal(&self) -> Result<()> {
+        for entry in WalkDir::new(&self.0) {
+            let entry = entry.cannot("read", &self.0)?;
+            let mode = if entry.file_type().is_dir() || entry.path() == self.binary() {
+                0o755
+            } else {
+                0o644
+            };
+            if !entry.path_is_symlink() {
+                std::fs::set_permissions(entry.path(), Permissions::from_mode(mode))
+                    .cannot("write", entry.path())?;
+            }
+        }
+        rustix::fs::syncfs(File::open(&self.0).cannot("open", &self.0)?).cannot("write", &self.0)
+    }
+
+    /// The files and links that belong in a prefix's own folders, relative to the tree.
+    pub fn exported(&self) -> Vec<PathBuf> {
+        let entries = WalkDir::new(&self.0)
+            .min_depth(1)
+            .sort_by_file_name()
+            .into_iter()
+            .flatten()
+            .filter(|entry| !entry.file_type().is_dir());
+        let paths =
+            entries.filter_map(|entry| Some(entry.path().strip_prefix(&self.0).ok()?.to_owned()));
+        paths
+            .filter(|path| {
+                (path.starts_with("bin") || path.starts_with("share")) && !path.starts_with(PAPERS)
+            })
+            .collect()
+    }
+
+    fn paper(&self, name: &str) -> PathBuf {
+        self.0.join(PAPERS).join(name)
+    }
+}

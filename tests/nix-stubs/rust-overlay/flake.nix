@@ -1,0 +1,1 @@
+{ inputs.nixpkgs.follows = ""; outputs = _: { }; }
