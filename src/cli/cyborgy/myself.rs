@@ -242,15 +242,13 @@ async fn update(args: UpdateArgs, site: &Site, ui: &Ui) -> Result<()> {
 }
 
 fn cannot_update(env: &Env, binary: &Path, is_installed: bool) -> Error {
-    let is_in_container =
-        ["/.dockerenv", "/run/.containerenv"].iter().any(|mark| Path::new(mark).exists())
-            || env.var("KUBERNETES_SERVICE_HOST").is_some();
     let (cause, step) = match () {
         () if binary.starts_with("/nix/store") => ("is in the Nix store", "run `nix profile upgrade cyborgy`, or `nix flake update` in the flake that uses it".to_owned()),
         () if env.var(env::PIN).is_some() => ("is pinned, so no other binary would run", format!("unset {} to update, and then pin the new binary", env::PIN)),
-        () if is_in_container && !fs::is_writable(&binary.with_file_name("")) => ("is part of a read-only image", "pull a newer image, or build yours again".to_owned()),
         () if is_installed => ("is installed where you cannot write", "run this as the folder's owner, or build a read-only image again".to_owned()),
-        () => ("was not installed by `cyborgy self install`", "run that first, or update it the way that it came: with cargo, a package or a newer image".to_owned()),
+        () if !fs::is_writable(&binary.with_file_name("")) => ("is in a read-only place", "in a container, pull a newer image or build yours again; elsewhere, update its package".to_owned()),
+() => (
+            "was not installed by `cyborgy self install`", "run that first, or update it the way that it came: with cargo, a package or a newer image".to_owned()),
     };
     Error::conflict(format!("{} {cause}", binary.display())).hint(step)
 }
