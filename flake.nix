@@ -90,6 +90,10 @@
       bySystem = genAttrs [ "x86_64-linux" "aarch64-linux" ] outputsFor;
     in
     genAttrs [ "packages" "apps" "checks" "devShells" ] (kind: builtins.mapAttrs (_: outputs: outputs.${kind}) bySystem) // {
+      nixosModules.default = { lib, pkgs, ... }: {
+        imports = [ ./packaging/nixos-module.nix ];
+        services.cyborgy.package = lib.mkDefault self.packages.${pkgs.stdenv.hostPlatform.system}.default;
+      };
       overlays.default = final: _prev: { inherit (self.packages.${final.stdenv.hostPlatform.system}) cyborgy; };
     };
 }

@@ -93,6 +93,21 @@ build_test_release() {
     (use_throwaway_key && CYBORGY_DIST=$CYBORGY_TEST_DIST scripts/release "$HOSTTYPE")
 }
 
+# Starts a PostgreSQL that lasts as long as this script. It has a socket and no port, so every network namespace reaches it.
+start_postgres() {
+    local as_postgres=()
+    need pg_ctlcluster:postgresql createdb:postgresql
+    ((EUID != 0)) || as_postgres=(runuser --user postgres --)
+    pg_ctl=("${as_postgres[@]}" "$(find /usr/lib/postgresql -name pg_ctl | sort --version-sort | tail -n 1)" --silent)
+    CYBORGY_TEST_POSTGRES=$("${as_postgres[@]}" mktemp --directory /tmp/cyborgy-postgres.XXXXXX)
+    export CYBORGY_TEST_POSTGRES
+    pg_ctl+=(--pgdata "$CYBORGY_TEST_POSTGRES/data")
+    trap '(cd / && "${pg_ctl[@]}" stop --mode immediate); rm -rf "$CYBORGY_TEST_POSTGRES"' EXIT
+    # A locale that does not sort by bytes, as most have.
+    (cd / && "${pg_ctl[@]}" initdb --options '--username postgres --auth trust --no-sync --encoding UTF8 --locale C --locale-provider icu --icu-locale en-u-ka-shifted' &&
+        "${pg_ctl[@]}" start --log "$CYBORGY_TEST_POSTGRES/log" --options "-c listen_addresses= -c max_connections=300 -k $CYBORGY_TEST_POSTGRES")
+}
+
 # Runs a command in a network namespace that has nothing but loopback.
 offline() {
     local as_root=()

@@ -24,6 +24,11 @@ pub enum Kind {
     Conflict,
     TooLarge,
     AgentMissing,
+    Unauthenticated,
+    Forbidden,
+    Throttled,
+    /// A server or a database does not answer, and may later.
+    Unavailable,
     Failed,
 }
 
@@ -65,7 +70,15 @@ impl Error {
         match self.kind {
             Kind::Usage => 2,
             Kind::AgentMissing => 127,
-            Kind::Invalid | Kind::NotFound | Kind::Conflict | Kind::TooLarge | Kind::Failed => 1,
+            Kind::Invalid
+            | Kind::NotFound
+            | Kind::Conflict
+            | Kind::TooLarge
+            | Kind::Unauthenticated
+            | Kind::Forbidden
+            | Kind::Throttled
+            | Kind::Unavailable
+            | Kind::Failed => 1,
         }
     }
 }

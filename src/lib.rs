@@ -13,14 +13,12 @@ mod model;
 mod ops;
 mod pipeline;
 mod release;
+mod server;
 mod skills;
 mod store;
 mod sys;
 
 use std::process::ExitCode;
-
-use tracing_subscriber::filter::Targets;
-use tracing_subscriber::prelude::*;
 
 pub use self::cli::entry_points;
 use self::cli::{Exit, Ui};
@@ -29,7 +27,6 @@ use self::sys::env::Env;
 /// Reads the outside world once, runs the entry point that argv names, and ends as it says.
 pub fn main() -> ExitCode {
     let env = Env::capture();
-    start_tracing(&env);
     let ui = Ui::new(&env);
     let outcome = cli::run(env, std::env::args_os().collect(), &ui).and_then(|exit| match exit {
         Exit::Code(code) => Ok(code),
@@ -39,11 +36,4 @@ pub fn main() -> ExitCode {
         ui.error(&error);
         error.exit_code()
     }))
-}
-
-fn start_tracing(env: &Env) {
-    if let Some(targets) = env.text("RUST_LOG").and_then(|filter| filter.parse::<Targets>().ok()) {
-        let to_stderr = tracing_subscriber::fmt::layer().with_writer(std::io::stderr);
-        tracing_subscriber::registry().with(to_stderr).with(targets).init();
-    }
 }

@@ -88,6 +88,8 @@ pub struct McpServer {
 pub struct Invocation {
     pub args: Vec<OsString>,
     pub vars: Vec<(&'static str, OsString)>,
+    /// What the user should know about this launch.
+    pub warning: Option<String>,
     /// For `Options::rules`.
     pub rules: Option<String>,
 }

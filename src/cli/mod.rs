@@ -6,6 +6,7 @@ mod cybervisor;
 mod cybo;
 mod cyborgy;
 mod keyboard;
+mod logs;
 mod manuals;
 mod mcp;
 mod stdin;
@@ -16,6 +17,7 @@ use std::path::Path;
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{ArgMatches, Command, FromArgMatches};
+use tokio::runtime::Builder;
 
 pub use self::ui::Ui;
 use crate::agent::Engine;
@@ -119,9 +121,13 @@ pub fn run(env: Env, mut args: Vec<OsString>, ui: &Ui) -> Result<Exit> {
         Ok(matches) => matches,
         Err(usage) => return Ok(ui.usage(&usage)),
     };
+    let is_server = matches.subcommand_name() == Some("serve");
+    logs::start(&env, is_server);
     let site = Site::new(env, profile, matches.try_get_one("role").ok().flatten().cloned())?;
 
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+    let mut runtime =
+        if is_server { Builder::new_multi_thread() } else { Builder::new_current_thread() };
+    let runtime = runtime.enable_all().build();
     let runtime = runtime.map_err(|error| Error::failed(format!("cannot start: {error}")))?;
     let outcome = runtime.block_on(async {
         let outcome = match program {

@@ -57,6 +57,11 @@ impl Ui {
         write_out(&inert(&text.to_string()))
     }
 
+    /// For text that is safe as it is, such as JSON.
+    pub fn raw_line(&self, text: &str) -> Result<()> {
+        write_out(text)
+    }
+
     pub fn json_line(&self, value: &impl Serialize) -> Result<()> {
         write_out(&serde_json::to_string(value)?)
     }

@@ -75,6 +75,7 @@ impl CyboFolder {
                 .transpose()
                 .map_err(in_field("soul"))?
                 .filter(|soul| !soul.trim().is_empty()),
+            author: None,
         };
         cybo.engine.as_deref().map(str::parse::<Engine>).transpose().map_err(in_field("engine"))?;
         limits::PROMPT.check(cybo.prompt().len()).map_err(in_field("soul"))?;

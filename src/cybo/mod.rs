@@ -5,7 +5,7 @@ mod registry;
 
 pub use self::folder::{CyboFolder, MANIFEST};
 pub use self::registry::Registry;
-use crate::backend::Site;
+use crate::backend::{Remote, Site};
 use crate::error::Result;
 use crate::model::cybo::Cybo;
 use crate::model::name::Name;
@@ -13,7 +13,9 @@ use crate::ops::cybos::FindCybo;
 
 /// The stored cybo of this slug, or else the nearest if it has that slug, or else the linked one.
 pub async fn named(slug: &Name, site: &Site) -> Result<Cybo> {
-    if let Some(stored) = site.call(FindCybo { slug: slug.clone() }).await? {
+    if let Some(stored) =
+        site.client()?.call_for_launch(FindCybo { slug: slug.clone() }).await?.flatten()
+    {
         return Ok(stored);
     }
     let nearest =
@@ -21,5 +23,8 @@ pub async fn named(slug: &Name, site: &Site) -> Result<Cybo> {
     let found = nearest
         .filter(|folder| folder.cybo.slug == *slug)
         .map_or_else(|| Registry::of(&site.env)?.get(slug), Ok);
-    Ok(found?.cybo)
+    // It may well be on the server that is away.
+    found
+        .map(|folder| folder.cybo)
+        .map_err(|error| site.backend.remote().and_then(Remote::outage).unwrap_or(error))
 }

@@ -18,13 +18,12 @@ use crate::agent::{
     Agent, Approval, Args, Conversation, Engine, Invocation, Kit, McpServer, Options, PLUGIN_NAME,
     SKILLS_DIR,
 };
-use crate::backend::{Client, Site};
-use crate::error::{Error, Result};
+use crate::backend::{Client, Remote, Site};
+use crate::error::{Error, Kind, Result};
 use crate::model::brief::{self, Catalog};
 use crate::model::skill::{ActiveSkill, Files, SKILL_MD};
 use crate::model::text;
-use crate::ops::skills::GetSkillFiles;
-use crate::ops::workspace::{Briefing, GetBriefing, GetWorkspace};
+use crate::ops::workspace::{Briefing, GetBriefing};
 use crate::sys::dirs::Dirs;
 use crate::sys::env::{self, Env};
 use crate::sys::{fs, git, guard, lasting};
@@ -43,18 +42,30 @@ pub async fn prepare(
     let folder = driven
         .map_or_else(|| agent.folder(&args, &site.env), |options| Ok(options.folder.clone()))?;
     let client = site.client_in(&folder)?;
-    let Briefing { workspace, notes } = client.call(GetBriefing).await?;
-    let catalog = Catalog::within_budget(&workspace.skills);
-    let overlays = Overlays::new(&site.dirs, &workspace.id)?;
+    let overlays = Overlays::new(&site.dirs, &client.caller.workspace.id)?;
+    let briefing = client.call_for_launch(GetBriefing).await?;
+    let mut lacks =
+        briefing.is_none().then_some("without the notes, skills and role that it has there");
+    let (notes, role, skills) = briefing
+        .map(|Briefing { workspace, notes }| (notes, workspace.role, workspace.skills))
+        .unwrap_or_default();
+    let mut catalog = Catalog::within_budget(&skills);
+    let (mut outage, plugin) = match plugin(&client, &overlays, &catalog.listed).await {
+        Err(error) if error.kind == Kind::Unavailable => {
+            (catalog, lacks) = (Catalog::within_budget(&[]), Some("without its skills"));
+            (Some(error), plugin(&client, &overlays, &[]).await?)
+        }
+        plugin => (None, plugin?),
+    };
+    outage = outage.or(site.backend.remote().and_then(Remote::outage));
 
-    let plugin = plugin(&client, &overlays, &catalog.listed).await?;
     let kit = Kit {
         env: &site.env,
         dirs: &site.dirs,
         folder: &folder,
         mcp: mcp_server(site, agent)?,
         notes: brief::notes(&notes),
-        role: workspace.role.as_ref().map(brief::role).unwrap_or_default(),
+        role: role.as_ref().map(brief::role).unwrap_or_default(),
         persona,
         driven,
         plugin: plugin.clone(),
@@ -67,6 +78,14 @@ pub async fn prepare(
     let mut invocation = (agent.equip)(&kit, args)?;
     invocation.vars.push((env::AGENT, agent.name.into()));
     invocation.vars.extend(client.caller.role.map(|role| (env::ROLE, role.as_str().into())));
+    if let Some(outage) = outage {
+        let how = lacks.unwrap_or("with the notes, skills and role of its last launch here");
+        invocation.warning = Some(format!(
+            "{}. {} starts {how}, and its tools will work when the server does",
+            outage.message, agent.title
+        ));
+        invocation.vars.push((env::STALE, "1".into()));
+    }
     // The MCP server may start in another folder, where a relative path would mean another place.
     for name in [env::HOME, env::DATA_HOME, env::CACHE_HOME] {
         invocation.vars.extend(site.env.path(name).map(|path| (name, path.into())));
@@ -91,13 +110,17 @@ pub async fn converse(
     let mut invocation = prepare(site, agent, args, persona, Some(options)).await?;
     register_if_needed(site, agent)?;
 
+    let warning = invocation.warning.take();
     let options = Options { rules: invocation.rules.take(), ..options.clone() };
     let mut command = complete(guard::command(&program), &site.env, &program, invocation)?;
     command.current_dir(&options.folder).env_remove(env::VERIFIER_KEY);
     if options.approval == Approval::Ask {
         agent.driver.unset.iter().fold(&mut command, Command::env_remove);
     }
-    Conversation::start(&agent.driver, command, &options, site.env.secrets())
+    let mut conversation =
+        Conversation::start(&agent.driver, command, &options, site.env.secrets())?;
+    warning.into_iter().for_each(|warning| conversation.notify(warning));
+    Ok(conversation)
 }
 
 /// Adds our entry to the user's config if this agent needs it, and answers the file that changed.
@@ -141,8 +164,13 @@ fn mcp_server(site: &Site, agent: &Agent) -> Result<McpServer> {
             || name.to_uppercase().ends_with("_PROXY")
             || ["SSL_CERT_FILE", "RUST_LOG"].contains(name)
     };
-    let forwarded: BTreeSet<_> =
-        site.env.names().filter(is_needed).chain([env::AGENT, env::ROLE]).collect();
+    let forwarded: BTreeSet<_> = site
+        .env
+        .names()
+        .filter(is_needed)
+        .chain([env::AGENT, env::ROLE])
+        .chain(site.backend.remote().map(|_| env::STALE))
+        .collect();
     Ok(McpServer {
         name: site.profile.program(),
         command: fs::utf8(site.env.executable()?)?.to_owned(),
@@ -175,7 +203,10 @@ fn complete(
 /// Builds the plugin with the listed skills, which is the costly part of a launch.
 pub async fn sync(site: &Site) -> Result<(PathBuf, Catalog)> {
     let client = site.client()?;
-    let workspace = client.call(GetWorkspace).await?;
+    let Briefing { workspace, .. } = match site.backend.remote() {
+        Some(remote) => remote.call_and_keep(&client.caller, &GetBriefing).await?,
+        None => client.call(GetBriefing).await?,
+    };
     let (catalog, overlays) =
         (Catalog::within_budget(&workspace.skills), Overlays::new(&site.dirs, &workspace.id)?);
     let plugin = plugin(&client, &overlays, &catalog.listed).await?;
@@ -215,8 +246,7 @@ async fn plugin(
     let manifest = json!({"name": PLUGIN_NAME, "version": RELEASE, "description": "The skills of this workspace"});
     draft.add("", &Files::default().with(MANIFEST, manifest.to_string()))?;
     for ActiveSkill { name, version, .. } in skills {
-        let files =
-            client.call(GetSkillFiles { name: name.clone(), version: version.clone() }).await?;
+        let files = client.skill_files(name, version).await?;
         let files =
             files.conforming(name).map_err(|error| error.within(format!("skill `{name}`")))?;
         draft.add(&format!("{SKILLS_DIR}/{name}"), &files)?;

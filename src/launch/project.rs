@@ -9,7 +9,6 @@ use crate::agent::Agent;
 use crate::backend::Site;
 use crate::error::{Kind, Result};
 use crate::model::name::Name;
-use crate::ops::skills::GetSkillFiles;
 use crate::skills::checkout;
 use crate::sys::{fs, git};
 
@@ -50,11 +49,7 @@ impl<'a> Project<'a> {
     pub async fn write_skill(&self, name: &Name, version: &str) -> Result<Vec<Touched>> {
         let folder = self.skills_folder().join(name.as_str());
         fs::require_inside(&self.root, &folder)?;
-        let mut files = self
-            .site
-            .call(GetSkillFiles { name: name.clone(), version: version.to_owned() })
-            .await?
-            .conforming(name)?;
+        let mut files = self.site.client()?.skill_files(name, version).await?.conforming(name)?;
         let secret = files.0.extract_if(.., |path, _| may_hold_secrets(path));
         let mut touched: Vec<_> =
             secret.map(|(path, _)| self.touched(&folder.join(path), Change::LeftOut)).collect();

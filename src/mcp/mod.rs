@@ -5,17 +5,30 @@ mod skills;
 mod tool;
 mod workspace;
 
+use std::convert::Infallible;
+use std::sync::Arc;
+
+use axum::body::{Bytes, HttpBody};
+use axum::extract::Request;
+use axum::http::Response;
 use rmcp::model::{
     CallToolRequestParams, CallToolResponse, CallToolResult, Implementation, ListToolsResult,
     PaginatedRequestParams, ServerCapabilities, ServerConfig,
 };
 use rmcp::service::{RequestContext, ServerInitializeError};
+use rmcp::transport::streamable_http_server::session::never::NeverSessionManager;
+use rmcp::transport::streamable_http_server::{StreamableHttpServerConfig, StreamableHttpService};
 use rmcp::{ErrorData, RoleServer, ServerHandler, ServiceExt};
 use serde_json::{Value, json};
 
-use self::tool::Entry;
-use crate::backend::Site;
+use self::tool::{Desk, Entry};
+use crate::backend::{Backend, Client, Site};
 use crate::error::{Error, Result};
+use crate::launch;
+use crate::model::limits;
+use crate::model::profile::Profile;
+use crate::model::workspace::Caller;
+use crate::sys::env;
 
 const TOOLS: [Entry; 6] = [
     Entry::of::<memory::Remember>(),
@@ -31,8 +44,13 @@ const INSTRUCTIONS: &str = "The memory, skills and role that all agents on this 
 
 /// Serves on stdin and stdout until stdin closes. Only a tool call opens the store.
 pub async fn serve(site: Site, instructions: Option<String>) -> Result<()> {
-    let server =
-        Server { site, instructions: instructions.unwrap_or_else(|| INSTRUCTIONS.to_owned()) };
+    if site.env.var(env::STALE).is_some() {
+        let site = site.clone();
+        tokio::spawn(async move { launch::sync(&site).await.map(drop) });
+    }
+    let (profile, instructions) =
+        (site.profile, instructions.unwrap_or_else(|| INSTRUCTIONS.to_owned()));
+    let server = Server { seat: Seat::Here(site), profile, instructions };
     let failed = |error: &dyn std::error::Error| {
         Error::failed(format!("the MCP connection failed: {error}"))
     };
@@ -44,16 +62,60 @@ pub async fn serve(site: Site, instructions: Option<String>) -> Result<()> {
     }
 }
 
+/// Answers one request of streamable HTTP. It keeps no session, so any replica can take the next.
+pub async fn answer_http(
+    backend: Backend,
+    caller: Caller,
+    profile: Profile,
+    request: Request,
+) -> Response<impl HttpBody<Data = Bytes, Error = Infallible>> {
+    let backend = Arc::new(backend);
+    let server = move || {
+        Ok(Server {
+            seat: Seat::Elsewhere(backend.clone(), caller.clone()),
+            profile,
+            instructions: INSTRUCTIONS.to_owned(),
+        })
+    };
+    // The server has checked the Host and the Origin already, by its own addresses.
+    let config = StreamableHttpServerConfig::default()
+        .with_legacy_session_mode(false)
+        .with_json_response(true)
+        .disable_allowed_hosts()
+        .with_max_request_body_bytes(limits::PROMPT.max);
+    StreamableHttpService::new(server, Arc::new(NeverSessionManager::default()), config)
+        .handle(request)
+        .await
+}
+
 struct Server {
-    site: Site,
+    seat: Seat,
+    profile: Profile,
     instructions: String,
+}
+
+/// Where the agent runs.
+enum Seat {
+    Here(Site),
+    Elsewhere(Arc<Backend>, Caller),
+}
+
+impl Seat {
+    fn desk(&self) -> Result<Desk<'_>> {
+        Ok(match self {
+            Self::Here(site) => Desk { client: site.client()?, dirs: Some(&site.dirs) },
+            Self::Elsewhere(backend, caller) => {
+                Desk { client: Client { backend, caller: caller.clone() }, dirs: None }
+            }
+        })
+    }
 }
 
 impl ServerHandler for Server {
     fn get_info(&self) -> ServerConfig {
         ServerConfig::new(ServerCapabilities::builder().enable_tools().build())
             .with_server_info(Implementation::new(
-                self.site.profile.program(),
+                self.profile.program(),
                 env!("CARGO_PKG_VERSION"),
             ))
             .with_instructions(&self.instructions)
@@ -81,7 +143,8 @@ impl ServerHandler for Server {
         // Some models fill in every optional argument, with an empty string if need be.
         let mut arguments = request.arguments.unwrap_or_default();
         arguments.retain(|_, value| value != "");
-        let result = match (tool.call)(&self.site, Value::Object(arguments)).await {
+        let calling = async { (tool.call)(&self.seat.desk()?, Value::Object(arguments)).await };
+        let result = match calling.await {
             Ok(output) => CallToolResult::structured(output),
             Err(Error { message, hint, .. }) => {
                 CallToolResult::structured_error(json!({"error": message, "hint": hint}))

@@ -1,17 +1,18 @@
 //! The skill tools.
 
+use std::path::Path;
+
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::tool::{Effect, Tool};
-use crate::backend::Site;
+use super::tool::{Desk, Effect, Tool};
 use crate::error::{Error, Result};
 use crate::launch;
 use crate::model::name::Name;
 use crate::model::skill::SKILL_MD;
 use crate::model::{limits, text, tool};
-use crate::ops::skills::{self as ops, GetSkillFiles};
+use crate::ops::skills::{self as ops};
 use crate::ops::workspace::GetWorkspace;
 
 const MAX_MATCHES: u32 = 10;
@@ -29,8 +30,9 @@ impl Tool for SearchSkills {
         "Find this workspace's skills for a task, including those that your list leaves out.";
     const EFFECT: Effect = Effect::Reads;
 
-    async fn call(self, site: &Site) -> Result<Value> {
-        let found = site
+    async fn call(self, desk: &Desk<'_>) -> Result<Value> {
+        let found = desk
+            .client
             .call(ops::SearchSkills { query: self.query, limit: MAX_MATCHES, for_agent: true })
             .await?;
         let skills =
@@ -49,11 +51,11 @@ pub struct LoadSkill {
 impl Tool for LoadSkill {
     const NAME: &'static str = tool::LOAD_SKILL;
     const DESCRIPTION: &'static str = "Read a skill's instructions, or another of its files. The \
-        answer also gives the folder where its scripts can be run from.";
+        answer also gives the folder, if there is one, where its scripts can be run from.";
     const EFFECT: Effect = Effect::Reads;
 
-    async fn call(self, site: &Site) -> Result<Value> {
-        let client = site.client()?;
+    async fn call(self, desk: &Desk<'_>) -> Result<Value> {
+        let client = &desk.client;
         // An agent's own list shows the name after the plugin's, as in `cyborgy-workspace:pdf`.
         let wanted = self.name.rsplit(':').next().and_then(Name::nearest);
         let skills = client.call(GetWorkspace).await?.skills;
@@ -63,24 +65,29 @@ impl Tool for LoadSkill {
                     .hint("find one with `search_skills`")
             })?;
         let name = &skill.name;
-        let files = client
-            .call(GetSkillFiles { name: name.clone(), version: skill.version.clone() })
-            .await?;
+        let files = client.skill_files(name, &skill.version).await?;
 
         let path = self.file.as_deref().unwrap_or(SKILL_MD).trim_start_matches("./");
         let file = files.0.get(path).ok_or_else(|| {
             Error::not_found(format!("skill `{name}` has no file `{path}`"))
                 .hint("load it with no `file` to see its files")
         })?;
-        let folder = launch::skill_folder(&client, &site.dirs, skill).await?;
+        let folder = match desk.dirs {
+            Some(dirs) => Some(launch::skill_folder(client, dirs, skill).await?),
+            None => None,
+        };
         let content =
             limits::PROMPT.check(file.content.len()).and_then(|()| text::decode(&file.content));
         let content = content.map_err(|error| {
-            error.within(path).hint(format!("use it at {}", folder.join(path).display()))
+            let place =
+                folder.as_ref().map(|folder| format!("use it at {}", folder.join(path).display()));
+            error.within(path).hint(
+                place.unwrap_or_else(|| format!("fetch it with `cyborgy skills pull {name}`")),
+            )
         })?;
         let listed: Vec<_> = files.0.keys().take(MAX_LISTED_FILES).collect();
         Ok(
-            json!({"name": name, "file": path, "content": content, "folder": folder.to_string_lossy(), "files": listed}),
+            json!({"name": name, "file": path, "content": content, "folder": folder.as_deref().map(Path::to_string_lossy), "files": listed}),
         )
     }
 }

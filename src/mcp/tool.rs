@@ -9,8 +9,16 @@ use schemars::{JsonSchema, Schema};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-use crate::backend::Site;
+use crate::backend::Client;
 use crate::error::{Error, Result};
+use crate::sys::dirs::Dirs;
+
+/// All that a tool can reach.
+pub struct Desk<'a> {
+    pub client: Client<'a>,
+    /// `None` for an agent on another machine, which has no business with this one's files or ports.
+    pub dirs: Option<&'a Dirs>,
+}
 
 /// A tool's arguments. The comments on their fields are what the model reads.
 pub trait Tool: DeserializeOwned + JsonSchema + Send + 'static {
@@ -18,7 +26,7 @@ pub trait Tool: DeserializeOwned + JsonSchema + Send + 'static {
     const DESCRIPTION: &'static str;
     const EFFECT: Effect;
 
-    fn call(self, site: &Site) -> impl Future<Output = Result<Value>> + Send;
+    fn call(self, desk: &Desk<'_>) -> impl Future<Output = Result<Value>> + Send;
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -34,7 +42,7 @@ type Call<'a> = Pin<Box<dyn Future<Output = Result<Value>> + Send + 'a>>;
 pub struct Entry {
     pub name: &'static str,
     pub describe: fn() -> rmcp::model::Tool,
-    pub call: fn(&Site, Value) -> Call<'_>,
+    pub call: for<'a> fn(&'a Desk<'a>, Value) -> Call<'a>,
 }
 
 impl Entry {
@@ -43,12 +51,12 @@ impl Entry {
     }
 }
 
-fn call<T: Tool>(site: &Site, arguments: Value) -> Call<'_> {
+fn call<'a, T: Tool>(desk: &'a Desk<'a>, arguments: Value) -> Call<'a> {
     Box::pin(async move {
         let arguments: T = serde_json::from_value(arguments).map_err(|error| {
             Error::from(error).hint(format!("follow the input schema of `{}`", T::NAME))
         })?;
-        arguments.call(site).await
+        arguments.call(desk).await
     })
 }
 

@@ -4,8 +4,7 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::tool::{Effect, Tool};
-use crate::backend::Site;
+use super::tool::{Desk, Effect, Tool};
 use crate::error::Result;
 use crate::model::brief::Catalog;
 use crate::model::tool;
@@ -20,8 +19,8 @@ impl Tool for GetWorkspace {
         "Show this workspace's identity, your role with its instructions, and its skills.";
     const EFFECT: Effect = Effect::Reads;
 
-    async fn call(self, site: &Site) -> Result<Value> {
-        let workspace = site.call(ops::GetWorkspace).await?;
+    async fn call(self, desk: &Desk<'_>) -> Result<Value> {
+        let workspace = desk.client.call(ops::GetWorkspace).await?;
         let catalog = Catalog::within_budget(&workspace.skills);
         let (skills, unlisted) = (catalog.offered(), catalog.unlisted);
         let skills: Vec<_> = skills

@@ -17,9 +17,17 @@ pub struct Cybo {
     /// The agent that runs it, if not PI.
     pub engine: Option<String>,
     pub soul: Option<String>,
+    /// Who put it in the store, if it comes from there.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub author: Option<String>,
 }
 
 impl Cybo {
+    /// Whether they differ in nothing but their author.
+    pub fn is_like(&self, other: &Self) -> bool {
+        *self == Self { author: self.author.clone(), ..other.clone() }
+    }
+
     pub fn prompt(&self) -> String {
         let part = |before: &str, text: &Option<String>| {
             text.as_ref().map(|text| format!("{before}{text}")).unwrap_or_default()
@@ -79,6 +87,7 @@ mod tests {
                 avatar: None,
                 model: ModelChoice::default(),
                 engine: None,
+                author: None,
             }
             .prompt()
         };

@@ -26,6 +26,16 @@ pub const COMMAND: Limit =
     Limit::bytes("a command, and each text put into it,", 120 * KIB, "pass it through a file");
 pub const VERDICT: Limit = Limit::bytes("the verifier's answer", 4 * MIB, "check its address");
 pub const RELEASE: Limit = Limit::bytes("a release", 256 * MIB, "check its address");
+/// The largest skill, in hex, fits.
+pub const REQUEST: Limit =
+    Limit::bytes("a request, an answer or a dump's line", 128 * MIB, "ask for less at once");
+/// PostgreSQL indexes no longer key.
+pub const WORKSPACE_ID: Limit =
+    Limit::bytes("a workspace's id", 2 * KIB, "name it with CYBORGY_WORKSPACE");
+pub const FORMER_IDS: Limit =
+    Limit::count("a workspace", 16, "former ids", "name it with CYBORGY_WORKSPACE");
+pub const LABEL: Limit = Limit::bytes("an agent's name", KIB, "shorten it");
+pub const PASSWORD: Limit = Limit::bytes("a password", KIB, "choose a shorter one");
 pub const RUN_RECORD: Limit = Limit::bytes("a run's record", 1024 * MIB, "remove it");
 
 /// Claude Code keeps its servers in a file that also grows with its history.

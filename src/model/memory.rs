@@ -66,6 +66,7 @@ impl Note {
 
         let mut tags = BTreeSet::new();
         for tag in self.tags.iter().filter(|tag| !tag.trim().is_empty()) {
+            text::refuse_nul(tag)?;
             limits::TAG.check(tag.chars().count())?;
             tags.insert(text::one_line(tag).to_lowercase().nfc().collect());
         }

@@ -1,5 +1,7 @@
 //! The product's words as types, and the rules about them. Nothing here does I/O.
 
+pub mod access;
+pub mod address;
 pub mod brief;
 pub mod config_text;
 pub mod cybo;

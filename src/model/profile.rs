@@ -22,6 +22,21 @@ impl Profile {
         }
     }
 
+    /// That of its server's built-in address.
+    pub fn port(self) -> u16 {
+        match self {
+            Self::Prod => 7420,
+            Self::Dev => 7421,
+        }
+    }
+
+    pub fn other(self) -> Self {
+        match self {
+            Self::Prod => Self::Dev,
+            Self::Dev => Self::Prod,
+        }
+    }
+
     pub fn mcp_program(self) -> &'static str {
         match self {
             Self::Prod => "cyborgy-mcp",

@@ -11,4 +11,6 @@ pub struct Role {
     pub name: Name,
     pub instructions: String,
     pub skills: BTreeSet<Name>,
+    /// Who changed it last. The store fills this in.
+    pub author: Option<String>,
 }

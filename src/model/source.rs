@@ -31,6 +31,13 @@ pub enum Tree {
 }
 
 impl Source {
+    pub fn is_on_disk(&self) -> bool {
+        match &self.tree {
+            Tree::Folder { .. } => true,
+            Tree::Git { git, .. } => remote_url(git).is_none(),
+        }
+    }
+
     /// Reads `URL[#REF]`, `owner/repo[/PATH][#REF]`, or the address of a folder's page on GitHub.
     pub fn parse_git(text: &str) -> Option<Self> {
         let (address, reference) = text.split_once('#').map_or((text, None), |(a, r)| (a, Some(r)));

@@ -33,6 +33,13 @@ pub struct Workspace {
     pub skills: Vec<ActiveSkill>,
 }
 
+/// The id of a workspace that someone names, by that id or by its Git address.
+pub fn named(name: &str) -> String {
+    remote_id(name)
+        .filter(|_| name.contains("://") || (name.contains('@') && !name.starts_with("local:")))
+        .unwrap_or_else(|| name.to_owned())
+}
+
 /// Parses a remote Git address, which is a URL or `user@host:path`. A local path gives `None`.
 pub fn remote_url(address: &str) -> Option<Url> {
     let url = if address.contains("://") {

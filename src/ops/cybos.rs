@@ -6,6 +6,7 @@ use sqlx::FromRow;
 use super::skills::Change;
 use super::{Context, Op, now};
 use crate::error::{Error, Result};
+use crate::model::access::Access;
 use crate::model::cybo::{Cybo, ModelChoice};
 use crate::model::name::Name;
 use crate::model::{limits, text};
@@ -20,16 +21,15 @@ pub struct ImportCybo {
 
 impl Op for ImportCybo {
     const NAME: &'static str = "cybos/import";
+    const ACCESS: Access = Access::Unconfined;
     type Output = Change;
 
     async fn run(self, cx: &Context<'_>) -> Result<Change> {
         let Self { cybo, force } = self;
-        limits::PROMPT.check(cybo.prompt().len())?;
-        text::refuse_nul(&cybo.prompt())?;
         let mut db = cx.store.write().await?;
         let change = match find(&mut db, &cybo.slug).await? {
             None => Change::Added,
-            Some(stored) if stored == cybo => return Ok(Change::Unchanged),
+            Some(stored) if stored.is_like(&cybo) => return Ok(Change::Unchanged),
             Some(_) if force => Change::Updated,
             Some(_) => {
                 return Err(Error::conflict(format!(
@@ -39,25 +39,7 @@ impl Op for ImportCybo {
                 .hint("add `--force` to replace it, with any edits that were made to it"));
             }
         };
-        sqlx::query(
-            "INSERT INTO cybos (slug, name, role, description, avatar, provider, model, engine, soul, author, updated_at)
-             VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11)
-             ON CONFLICT (slug) DO UPDATE SET name = $2, role = $3, description = $4, avatar = $5, provider = $6,
-                 model = $7, engine = $8, soul = $9, author = $10, updated_at = $11",
-        )
-        .bind(cybo.slug.as_str())
-        .bind(cybo.name)
-        .bind(cybo.role)
-        .bind(cybo.description)
-        .bind(cybo.avatar)
-        .bind(cybo.model.provider)
-        .bind(cybo.model.model)
-        .bind(cybo.engine)
-        .bind(cybo.soul)
-        .bind(cx.user)
-        .bind(now())
-        .execute(&mut *db)
-        .await?;
+        save(&mut db, cx.user, now(), cybo).await?;
         db.commit().await?;
         Ok(change)
     }
@@ -70,6 +52,7 @@ pub struct FindCybo {
 
 impl Op for FindCybo {
     const NAME: &'static str = "cybos/find";
+    const ACCESS: Access = Access::Workspace;
     type Output = Option<Cybo>;
 
     async fn run(self, cx: &Context<'_>) -> Result<Option<Cybo>> {
@@ -82,6 +65,7 @@ pub struct ListCybos;
 
 impl Op for ListCybos {
     const NAME: &'static str = "cybos/list";
+    const ACCESS: Access = Access::Workspace;
     type Output = Vec<Cybo>;
 
     async fn run(self, cx: &Context<'_>) -> Result<Vec<Cybo>> {
@@ -99,6 +83,7 @@ pub struct DeleteCybo {
 
 impl Op for DeleteCybo {
     const NAME: &'static str = "cybos/delete";
+    const ACCESS: Access = Access::Unconfined;
     type Output = ();
 
     async fn run(self, cx: &Context<'_>) -> Result<()> {
@@ -115,7 +100,32 @@ impl Op for DeleteCybo {
     }
 }
 
-async fn find(db: &mut Db, slug: &Name) -> Result<Option<Cybo>> {
+pub(super) async fn save(db: &mut Db, author: &str, time: i64, cybo: Cybo) -> Result<()> {
+    limits::PROMPT.check(cybo.prompt().len())?;
+    text::refuse_nul(&cybo.prompt())?;
+    sqlx::query(
+            "INSERT INTO cybos (slug, name, role, description, avatar, provider, model, engine, soul, author, updated_at)
+         VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11)
+         ON CONFLICT (slug) DO UPDATE SET name = $2, role = $3, description = $4, avatar = $5, provider = $6,
+             model = $7, engine = $8, soul = $9, author = $10, updated_at = $11",
+        )
+        .bind(cybo.slug.as_str())
+        .bind(cybo.name)
+        .bind(cybo.role)
+        .bind(cybo.description)
+        .bind(cybo.avatar)
+        .bind(cybo.model.provider)
+        .bind(cybo.model.model)
+        .bind(cybo.engine)
+        .bind(cybo.soul)
+        .bind(author)
+        .bind(time)
+        .execute(db)
+        .await?;
+    Ok(())
+}
+
+pub(super) async fn find(db: &mut Db, slug: &Name) -> Result<Option<Cybo>> {
     let row: Option<Row> = sqlx::query_as("SELECT * FROM cybos WHERE slug = $1")
         .bind(slug.as_str())
         .fetch_optional(db)
@@ -124,7 +134,7 @@ async fn find(db: &mut Db, slug: &Name) -> Result<Option<Cybo>> {
 }
 
 #[derive(FromRow)]
-struct Row {
+pub(super) struct Row {
     slug: String,
     name: String,
     role: Option<String>,
@@ -134,11 +144,13 @@ struct Row {
     model: Option<String>,
     engine: Option<String>,
     soul: Option<String>,
+    author: String,
 }
 
 impl Row {
-    fn into_cybo(self) -> Result<Cybo> {
-        let Self { slug, name, role, description, avatar, provider, model, engine, soul } = self;
+    pub fn into_cybo(self) -> Result<Cybo> {
+        let Self { slug, name, role, description, avatar, provider, model, engine, soul, author } =
+            self;
         Ok(Cybo {
             slug: slug.parse()?,
             name,
@@ -148,6 +160,7 @@ impl Row {
             model: ModelChoice { provider, model },
             engine,
             soul,
+            author: Some(author),
         })
     }
 }

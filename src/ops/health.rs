@@ -4,6 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Context, Op};
 use crate::error::Result;
+use crate::model::access::Access;
 
 /// Fails if the store is damaged or cannot be written.
 #[derive(Debug, Serialize, Deserialize)]
@@ -11,6 +12,7 @@ pub struct CheckStore;
 
 impl Op for CheckStore {
     const NAME: &'static str = "store/check";
+    const ACCESS: Access = Access::Owner;
     type Output = ();
 
     async fn run(self, cx: &Context<'_>) -> Result<()> {

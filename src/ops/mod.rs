@@ -2,11 +2,14 @@
 //!
 //! The SQL is the subset that SQLite and PostgreSQL share.
 
+pub mod accounts;
 pub mod cybos;
+pub mod dump;
 pub mod health;
 pub mod memory;
 pub mod roles;
 pub mod skills;
+pub mod table;
 pub mod workspace;
 
 use jiff::Timestamp;
@@ -14,16 +17,23 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::error::{Error, Result};
+use crate::model::access::{Access, Principal};
 use crate::model::workspace::Caller;
 use crate::store::Store;
 
 /// In a `workspace` column: every workspace of the row's owner.
 const EVERYWHERE: &str = "";
 
-/// A request, which knows its name, its answer, and how to get from one to the other.
+/// A request, which knows its name, who may make it, its answer, and how to get from one to the other.
 pub trait Op: Serialize + DeserializeOwned + Send {
     const NAME: &'static str;
+    const ACCESS: Access;
     type Output: Serialize + DeserializeOwned + Send;
+
+    /// Whether this very request reaches beyond its workspace, though others of its kind do not.
+    fn is_unconfined(&self) -> bool {
+        false
+    }
 
     fn run(self, cx: &Context<'_>) -> impl Future<Output = Result<Self::Output>> + Send;
 }
@@ -31,18 +41,32 @@ pub trait Op: Serialize + DeserializeOwned + Send {
 /// What an operation runs with.
 pub struct Context<'a> {
     store: &'a Store,
+    principal: &'a Principal,
+    /// Whose private rows it sees.
     user: &'a str,
     caller: &'a Caller,
 }
 
 impl Context<'_> {
+    /// Whether the caller has opened the store, and so could read all of it anyway.
+    fn is_direct(&self) -> bool {
+        self.principal.token.is_none()
+    }
+
     fn workspace(&self) -> &str {
         &self.caller.workspace.id
     }
 }
 
-pub async fn run<O: Op>(store: &Store, user: &str, caller: &Caller, op: O) -> Result<O::Output> {
-    let cx = Context { store, user, caller };
+pub async fn run<O: Op>(
+    store: &Store,
+    principal: &Principal,
+    caller: &Caller,
+    op: O,
+) -> Result<O::Output> {
+    let access = if op.is_unconfined() { O::ACCESS.max(Access::Unconfined) } else { O::ACCESS };
+    let caller = &principal.admit(access, caller.clone())?;
+    let cx = Context { store, principal, user: &principal.user, caller };
     for former in &caller.workspace.formerly {
         workspace::adopt(&cx, former).await?;
     }

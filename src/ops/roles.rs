@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Context, Op, now, skills};
 use crate::error::{Error, Result};
+use crate::model::access::Access;
 use crate::model::name::Name;
 use crate::model::role::Role;
 use crate::model::{limits, text};
@@ -16,6 +17,7 @@ pub struct CreateRole(pub Role);
 
 impl Op for CreateRole {
     const NAME: &'static str = "roles/create";
+    const ACCESS: Access = Access::Unconfined;
     type Output = Role;
 
     async fn run(self, cx: &Context<'_>) -> Result<Role> {
@@ -25,7 +27,7 @@ impl Op for CreateRole {
             return Err(Error::conflict(format!("a role named `{name}` exists"))
                 .hint(format!("run `cyborgy roles edit {name}` to change it")));
         }
-        let role = save(&mut db, cx, self.0).await?;
+        let role = save(&mut db, cx.user, now(), self.0).await?;
         db.commit().await?;
         Ok(role)
     }
@@ -41,6 +43,7 @@ pub struct EditRole {
 
 impl Op for EditRole {
     const NAME: &'static str = "roles/edit";
+    const ACCESS: Access = Access::Unconfined;
     type Output = Role;
 
     async fn run(self, cx: &Context<'_>) -> Result<Role> {
@@ -52,7 +55,7 @@ impl Op for EditRole {
         }
         role.skills = &(&role.skills - &self.remove_skills) | &self.add_skills;
         role.instructions = self.instructions.unwrap_or(role.instructions);
-        let role = save(&mut db, cx, role).await?;
+        let role = save(&mut db, cx.user, now(), role).await?;
         db.commit().await?;
         Ok(role)
     }
@@ -65,6 +68,7 @@ pub struct GetRole {
 
 impl Op for GetRole {
     const NAME: &'static str = "roles/get";
+    const ACCESS: Access = Access::Workspace;
     type Output = Role;
 
     async fn run(self, cx: &Context<'_>) -> Result<Role> {
@@ -77,6 +81,7 @@ pub struct ListRoles;
 
 impl Op for ListRoles {
     const NAME: &'static str = "roles/list";
+    const ACCESS: Access = Access::Workspace;
     type Output = Vec<Role>;
 
     async fn run(self, cx: &Context<'_>) -> Result<Vec<Role>> {
@@ -99,6 +104,7 @@ pub struct DeleteRole {
 
 impl Op for DeleteRole {
     const NAME: &'static str = "roles/delete";
+    const ACCESS: Access = Access::Unconfined;
     type Output = usize;
 
     async fn run(self, cx: &Context<'_>) -> Result<usize> {
@@ -123,6 +129,7 @@ pub struct AssignRole {
 
 impl Op for AssignRole {
     const NAME: &'static str = "roles/assign";
+    const ACCESS: Access = Access::Unconfined;
     type Output = Option<Name>;
 
     async fn run(self, cx: &Context<'_>) -> Result<Option<Name>> {
@@ -169,20 +176,20 @@ pub(super) async fn get(db: &mut Db, name: &Name) -> Result<Role> {
     })
 }
 
-async fn find(db: &mut Db, name: &Name) -> Result<Option<Role>> {
-    let row: Option<(String, Option<String>)> = sqlx::query_as(
-        "SELECT instructions, (SELECT string_agg(skill, ' ') FROM role_skills WHERE role = $1) FROM roles WHERE name = $1",
+pub(super) async fn find(db: &mut Db, name: &Name) -> Result<Option<Role>> {
+    let row: Option<(String, String, Option<String>)> = sqlx::query_as(
+        "SELECT instructions, author, (SELECT string_agg(skill, ' ') FROM role_skills WHERE role = $1) FROM roles WHERE name = $1",
     )
     .bind(name.as_str())
     .fetch_optional(db)
     .await?;
-    let Some((instructions, skills)) = row else { return Ok(None) };
+    let Some((instructions, author, skills)) = row else { return Ok(None) };
     let skills =
         skills.unwrap_or_default().split_whitespace().map(str::parse).collect::<Result<_>>()?;
-    Ok(Some(Role { name: name.clone(), instructions, skills }))
+    Ok(Some(Role { name: name.clone(), instructions, skills, author: Some(author) }))
 }
 
-async fn save(db: &mut Db, cx: &Context<'_>, mut role: Role) -> Result<Role> {
+pub(super) async fn save(db: &mut Db, author: &str, time: i64, mut role: Role) -> Result<Role> {
     limits::PROMPT.check(role.instructions.len())?;
     text::refuse_nul(&role.instructions)?;
     role.instructions = text::unix_newlines(role.instructions.trim());
@@ -194,8 +201,8 @@ async fn save(db: &mut Db, cx: &Context<'_>, mut role: Role) -> Result<Role> {
     )
     .bind(name)
     .bind(&role.instructions)
-    .bind(cx.user)
-    .bind(now())
+    .bind(author)
+    .bind(time)
     .execute(&mut *db)
     .await?;
     sqlx::query("DELETE FROM role_skills WHERE role = $1").bind(name).execute(&mut *db).await?;
@@ -207,5 +214,5 @@ async fn save(db: &mut Db, cx: &Context<'_>, mut role: Role) -> Result<Role> {
             .execute(&mut *db)
             .await?;
     }
-    Ok(role)
+    Ok(Role { author: Some(author.to_owned()), ..role })
 }

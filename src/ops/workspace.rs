@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::memory::ListMemories;
 use super::{Context, Op, memory, roles, skills};
 use crate::error::Result;
+use crate::model::access::Access;
 use crate::model::brief;
 use crate::model::memory::Memory;
 use crate::model::workspace::Workspace;
@@ -17,6 +18,7 @@ pub struct GetWorkspace;
 
 impl Op for GetWorkspace {
     const NAME: &'static str = "workspace/get";
+    const ACCESS: Access = Access::Workspace;
     type Output = Workspace;
 
     async fn run(self, cx: &Context<'_>) -> Result<Workspace> {
@@ -37,6 +39,7 @@ pub struct Briefing {
 
 impl Op for GetBriefing {
     const NAME: &'static str = "workspace/briefing";
+    const ACCESS: Access = Access::Workspace;
     type Output = Briefing;
 
     async fn run(self, cx: &Context<'_>) -> Result<Briefing> {
@@ -53,6 +56,58 @@ impl Op for GetBriefing {
         }
         Ok(Briefing { workspace, notes })
     }
+}
+
+/// Lets the team read what the user has written in this workspace, or no longer. It answers how many notes that is.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Share {
+    pub is_shared: bool,
+}
+
+impl Op for Share {
+    const NAME: &'static str = "workspace/share";
+    const ACCESS: Access = Access::Account;
+    type Output = usize;
+
+    async fn run(self, cx: &Context<'_>) -> Result<usize> {
+        let mut db = cx.store.write().await?;
+        let sql = match self.is_shared {
+            true => {
+                "INSERT INTO shared_workspaces (owner, workspace) VALUES ($1, $2) ON CONFLICT DO NOTHING"
+            }
+            false => "DELETE FROM shared_workspaces WHERE owner = $1 AND workspace = $2",
+        };
+        sqlx::query(sql).bind(cx.user).bind(cx.workspace()).execute(&mut *db).await?;
+        let counting = sqlx::query_scalar(
+            "SELECT COUNT(*) FROM memories WHERE owner = $1 AND workspace = $2 AND forgotten_at IS NULL",
+        );
+        let notes: i64 = counting.bind(cx.user).bind(cx.workspace()).fetch_one(&mut *db).await?;
+        db.commit().await?;
+        Ok(notes as usize)
+    }
+}
+
+/// The users who share their notes in this workspace.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct GetSharers;
+
+impl Op for GetSharers {
+    const NAME: &'static str = "workspace/sharers";
+    const ACCESS: Access = Access::Workspace;
+    type Output = Vec<String>;
+
+    async fn run(self, cx: &Context<'_>) -> Result<Vec<String>> {
+        sharers(&mut *cx.store.read().await?, cx).await
+    }
+}
+
+pub(super) async fn sharers(db: &mut Db, cx: &Context<'_>) -> Result<Vec<String>> {
+    Ok(sqlx::query_scalar(
+        "SELECT owner FROM shared_workspaces WHERE workspace = $1 ORDER BY owner",
+    )
+    .bind(cx.workspace())
+    .fetch_all(db)
+    .await?)
 }
 
 async fn get(db: &mut Db, cx: &Context<'_>) -> Result<Workspace> {

@@ -1,22 +1,28 @@
 //! Brings the schema up to date. The caller holds the lock that keeps other processes out.
 
-use sqlx::{AssertSqlSafe, Connection, Executor, Row};
+use sqlx::{AssertSqlSafe, Executor, Row};
 
-use super::Db;
+use super::{Db, Dialect};
 use crate::error::{Error, Result};
 
 /// In order. A released migration never changes; add another.
-const MIGRATIONS: [&str; 1] = [include_str!("migrations/001-initial.sql")];
+const MIGRATIONS: [&str; 2] =
+    [include_str!("migrations/001-initial.sql"), include_str!("migrations/002-team.sql")];
 
-pub async fn to_latest(db: &mut Db) -> Result<()> {
-    // In one trip, as every process starts with this. The last row is the version.
-    let rows = sqlx::raw_sql(
-        "PRAGMA journal_mode = WAL;
-         CREATE TABLE IF NOT EXISTS migrations (version BIGINT NOT NULL PRIMARY KEY);
-         SELECT COALESCE(MAX(version), 0) FROM migrations",
-    );
-    let applied: i64 =
-        db.fetch_all(rows).await?.last().ok_or(sqlx::Error::RowNotFound)?.try_get(0)?;
+pub const CREATE_TABLE: &str =
+    "CREATE TABLE IF NOT EXISTS migrations (version BIGINT NOT NULL PRIMARY KEY);";
+
+/// The last version that was applied. `setup` runs first, in the same trip, as every process starts with this.
+pub async fn applied(db: &mut Db, setup: &str) -> Result<i64> {
+    let rows = db
+        .fetch_all(sqlx::raw_sql(AssertSqlSafe(format!(
+            "{setup} SELECT COALESCE(MAX(version), 0) FROM migrations"
+        ))))
+        .await?;
+    Ok(rows.last().ok_or(sqlx::Error::RowNotFound)?.try_get(0)?)
+}
+
+pub fn pending(applied: i64) -> Result<Vec<(i64, &'static str)>> {
     let known = MIGRATIONS.len() as i64;
     if applied > known {
         return Err(Error::conflict(format!(
@@ -24,16 +30,15 @@ pub async fn to_latest(db: &mut Db) -> Result<()> {
         ))
         .hint("upgrade Cyborgy"));
     }
+    Ok((1..).zip(MIGRATIONS).filter(|(version, _)| *version > applied).collect())
+}
 
-    for (version, migration) in (1..).zip(MIGRATIONS).filter(|(version, _)| *version > applied) {
-        let mut transaction = db.begin_with("BEGIN IMMEDIATE").await?;
-        let sql = migration.replace("/* clustered */", "WITHOUT ROWID");
-        transaction.execute(AssertSqlSafe(sql)).await?;
-        sqlx::query("INSERT INTO migrations (version) VALUES ($1)")
-            .bind(version)
-            .execute(&mut *transaction)
-            .await?;
-        transaction.commit().await?;
-    }
+pub async fn apply(db: &mut Db, version: i64, migration: &str, dialect: &Dialect) -> Result<()> {
+    let sql = dialect
+        .spellings
+        .iter()
+        .fold(migration.to_owned(), |sql, (ours, theirs)| sql.replace(ours, theirs));
+    db.execute(AssertSqlSafe(sql)).await?;
+    sqlx::query("INSERT INTO migrations (version) VALUES ($1)").bind(version).execute(db).await?;
     Ok(())
 }

@@ -1,100 +1,146 @@
-//! The database: opening it, and its transactions. Only this module knows that it is SQLite.
+//! The database and its transactions. Only this module knows whether it is SQLite or PostgreSQL.
 
 mod migrate;
+mod postgres;
 pub mod search;
+mod sqlite;
 
-use std::fs::OpenOptions;
-use std::io::ErrorKind;
-use std::os::unix::fs::OpenOptionsExt;
-use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::fmt;
+use std::path::PathBuf;
 
-use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
-use sqlx::any::AnyPoolOptions;
 use sqlx::{Any, AnyConnection, AnyPool, Executor, Transaction};
 
-use crate::error::{Error, IoContext, Result};
-use crate::model::text;
-use crate::sys::fs;
+use crate::error::{Error, Kind, Result};
 
 pub type Db = AnyConnection;
 
-/// Other processes write only in short transactions, so a minute outlasts any honest queue.
-/// Nothing here may read the file: the pool would retry a failure in silence.
-const SETTINGS: &str = "PRAGMA busy_timeout = 60000";
+#[derive(Clone, PartialEq, Eq)]
+pub enum Database {
+    Sqlite(PathBuf),
+    /// Its URL, which may hold a password.
+    Postgres(String),
+}
 
-#[derive(Debug)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Load {
+    OneCommand,
+    Server,
+}
+
+#[derive(Debug, Clone)]
 pub struct Store {
-    pool: AnyPool,
-    journal: PathBuf,
+    database: Database,
+    readers: AnyPool,
+    /// Apart from the readers on a server, where writers that queue must not hold those up.
+    writers: AnyPool,
+}
+
+/// What differs between the databases in the SQL of this module.
+struct Dialect {
+    begin_read: &'static str,
+    /// Writes take turns, so that an op can look before it writes.
+    begin_write: &'static str,
+    /// Replacements in a migration's text.
+    spellings: &'static [(&'static str, &'static str)],
+}
+
+impl Database {
+    /// A PostgreSQL URL, or the path of an SQLite file, relative to `cwd`.
+    pub fn parse(text: &str, cwd: &std::path::Path) -> Result<Self> {
+        match text.split_once("://") {
+            Some(("postgres" | "postgresql", _)) => Ok(Self::Postgres(text.to_owned())),
+            Some(("sqlite", path)) => Ok(Self::Sqlite(cwd.join(path))),
+            None if !text.contains(['=', '@']) => {
+                Ok(Self::Sqlite(cwd.join(text.trim_start_matches("sqlite:"))))
+            }
+            _ => Err(Error::usage("the database is neither PostgreSQL nor SQLite")
+                .hint("write postgres://USER@HOST/NAME, or the path of a file")),
+        }
+    }
+
+    fn dialect(&self) -> Dialect {
+        match self {
+            Self::Sqlite(_) => sqlite::DIALECT,
+            Self::Postgres(_) => postgres::DIALECT,
+        }
+    }
+}
+
+/// With no password.
+impl fmt::Display for Database {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Sqlite(path) => path.display().fmt(f),
+            Self::Postgres(url) => match url::Url::parse(url) {
+                Ok(url) => write!(
+                    f,
+                    "postgres://{}",
+                    &url[url::Position::BeforeHost..url::Position::AfterPath]
+                ),
+                Err(_) => f.write_str("PostgreSQL"),
+            },
+        }
+    }
+}
+
+impl fmt::Debug for Database {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
 }
 
 impl Store {
-    /// Opens the store at `path`, creating or migrating it as needed.
-    pub async fn open(path: &Path) -> Result<Self> {
-        // Processes start together, and SQLite does not wait its turn to switch to WAL.
-        let _lock = fs::lock_dir(path.parent().unwrap_or(path))?;
-
-        // SQLite would let everyone read a new file, and gives its journal the same mode.
-        match OpenOptions::new().write(true).create_new(true).mode(0o600).open(path) {
-            Err(error) if error.kind() == ErrorKind::AlreadyExists => {}
-            created => drop(created.cannot("create", path)?),
-        }
-
-        Self::connect(path).await.map_err(|error| error.within(path.display()))
-    }
-
-    async fn connect(path: &Path) -> Result<Self> {
+    /// Opens the store, creating or migrating it as needed.
+    pub async fn open(database: &Database, load: Load) -> Result<Self> {
         sqlx::any::install_default_drivers();
-        let url = format!("sqlite:{}", utf8_percent_encode(fs::utf8(path)?, NON_ALPHANUMERIC));
-        // Each connection is a thread and a millisecond, and one process has little to overlap.
-        let pool = AnyPoolOptions::new()
-            .max_connections(1)
-            .acquire_timeout(Duration::from_secs(90))
-            .test_before_acquire(false)
-            .after_connect(|db, _| Box::pin(async { db.execute(SETTINGS).await.map(drop) }))
-            .connect_lazy(&url)?;
-
-        let mut db = pool.acquire().await?;
-        migrate::to_latest(&mut db).await?;
-        Ok(Self { pool, journal: format!("{}-wal", path.display()).into() })
+        let [readers, writers] = match database {
+            Database::Sqlite(path) => sqlite::open(path, load).await?,
+            Database::Postgres(url) => {
+                postgres::open(url).await.map_err(|error| error.within(database))?
+            }
+        };
+        Ok(Self { database: database.clone(), readers, writers })
     }
 
-    /// For a single query, which needs no transaction.
+    pub fn database(&self) -> &Database {
+        &self.database
+    }
+
+    /// For a single query that reads, which needs no transaction.
     pub fn pool(&self) -> &AnyPool {
-        &self.pool
+        &self.readers
     }
 
     /// A consistent view for reading.
     pub async fn read(&self) -> Result<Transaction<'static, Any>> {
-        Ok(self.pool.begin().await?)
+        Ok(self.readers.begin_with(self.database.dialect().begin_read).await?)
     }
 
-    /// A transaction that takes the write lock at once: SQLite cannot wait to upgrade a read.
+    /// The only transaction that writes, until it ends.
     pub async fn write(&self) -> Result<Transaction<'static, Any>> {
-        Ok(self.pool.begin_with("BEGIN IMMEDIATE").await?)
+        Ok(self.writers.begin_with(self.database.dialect().begin_write).await?)
     }
 
-    /// Reads every page, and tries a write.
+    /// Whether it answers, and no newer release has migrated it since.
+    pub async fn is_ready(&self) -> Result<()> {
+        migrate::pending(migrate::applied(&mut *self.readers.acquire().await?, "").await?).map(drop)
+    }
+
+    /// Looks for damage, and tries a write.
     pub async fn check(&self) -> Result<()> {
-        let verdict: String =
-            sqlx::query_scalar("PRAGMA quick_check(1)").fetch_one(&self.pool).await?;
-        if verdict != "ok" {
-            return Err(Error::failed(format!(
-                "the store is damaged: {}",
-                text::one_line(&verdict)
-            )));
+        if let Database::Sqlite(_) = self.database {
+            sqlite::check(&self.readers).await?;
         }
         self.write().await?.execute("UPDATE migrations SET version = version").await?;
         Ok(())
     }
 
-    /// Folds the journal into the store, so that the next process need not replay it. An empty
-    /// journal stays: removing and creating it again would cost each launch a millisecond.
     pub async fn close(&self) {
-        if self.journal.metadata().is_ok_and(|journal| journal.len() > 0) {
-            self.pool.close().await;
+        if matches!(&self.database, Database::Sqlite(path) if sqlite::has_empty_journal(path)) {
+            return;
         }
+        self.readers.close().await;
+        self.writers.close().await;
     }
 }
 
@@ -106,36 +152,29 @@ pub fn placeholders(first: usize, count: usize) -> String {
 impl From<sqlx::Error> for Error {
     fn from(error: sqlx::Error) -> Self {
         let Some(cause) = error.as_database_error() else {
-            return Self::failed(format!("the store failed: {error}"));
+            let is_away = matches!(
+                error,
+                sqlx::Error::Io(_) | sqlx::Error::PoolTimedOut | sqlx::Error::PoolClosed
+            );
+            let failure = Self::failed(format!("the store failed: {error}"));
+            return if is_away {
+                Self {
+                    kind: Kind::Unavailable,
+                    ..failure.hint("check that the database is up, and try again")
+                }
+            } else {
+                failure
+            };
         };
-        let failure = Self::failed(format!("the store failed: {}", cause.message()));
-        // The low byte is SQLite's primary result code.
-        match cause.code().and_then(|code| code.parse::<u32>().ok()).map(|code| code as u8) {
-            Some(5) => {
-                failure.hint("another process has held it for a minute; end it and try again")
-            }
-            Some(8 | 14) => failure.hint("check that you may write to store.db and its folder"),
-            Some(11 | 26) => {
-                failure.hint("restore store.db from a backup, or move it aside to start afresh")
-            }
-            Some(13) => failure.hint("free some disk space and try again"),
-            _ => failure,
+        let (failure, code) = (
+            Self::failed(format!("the store failed: {}", cause.message())),
+            cause.code().unwrap_or_default(),
+        );
+        // An SQLSTATE has five characters, and none of SQLite's codes has as many.
+        if code.len() == 5 {
+            postgres::explain(failure, &code)
+        } else {
+            sqlite::explain(failure, &code)
         }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    /// No kill can show this, only a power cut; and it is SQLite's default, which a build may change.
-    #[tokio::test]
-    async fn a_commit_waits_for_the_disk() {
-        let folder = tempfile::tempdir().unwrap();
-        let store = Store::open(&folder.path().join("store.db")).await.unwrap();
-        let settings = sqlx::query_as("SELECT * FROM pragma_journal_mode, pragma_synchronous");
-        let settings: (String, i64) =
-            settings.fetch_one(&mut *store.write().await.unwrap()).await.unwrap();
-        assert_eq!(settings, ("wal".to_owned(), 2), "2 is FULL");
     }
 }

@@ -3,10 +3,15 @@
 use std::path::PathBuf;
 
 use serde::Deserialize;
+use toml_edit::{DocumentMut, Item, Table};
 
 use super::dirs::Dirs;
 use super::fs;
 use crate::error::{Error, Result};
+use crate::model::address::Address;
+use crate::model::limits;
+
+const FILE: &str = "config.toml";
 
 /// Other tables are passed over, so that an older release can still be rolled back to.
 #[derive(Debug, Default, Deserialize)]
@@ -14,7 +19,15 @@ use crate::error::{Error, Result};
 pub struct Config {
     #[serde(skip)]
     pub path: PathBuf,
+    pub server: Server,
     pub release: Release,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Server {
+    pub url: Option<String>,
+    pub allow_http: bool,
 }
 
 #[derive(Debug, Default, Deserialize)]
@@ -27,13 +40,35 @@ pub struct Release {
 
 impl Config {
     pub fn read(dirs: &Dirs) -> Result<Self> {
-        let path = dirs.home.join("config.toml");
+        let path = dirs.home.join(FILE);
         let config: Self =
             serde_json::from_value(fs::read_config(&path)?.into()).map_err(|error| {
                 Error::invalid(error.to_string())
                     .within(path.display())
-                    .hint("under `[release]`, write `keys = [\"RW…\"]` and `url = \"https://…\"`")
+                    .hint("`[server]` takes `url` and `allow_http`; `[release]` takes `url` and a list of `keys`")
             })?;
         Ok(Self { path, ..config })
+    }
+
+    /// Saves the server to use, or none. The rest of the file, comments too, stays as it is.
+    pub fn save_server(dirs: &Dirs, server: Option<(&Address, bool)>) -> Result<()> {
+        let (_lock, path) = (fs::lock_dir(&dirs.home)?, dirs.home.join(FILE));
+        let text = fs::read_text_if_exists(&path, limits::CONFIG)?.unwrap_or_default();
+        let unreadable = |_| {
+            Error::invalid("it is not valid TOML").within(path.display()).hint("correct the file")
+        };
+        let mut document: DocumentMut = text.parse().map_err(unreadable)?;
+        match server {
+            Some((address, allows_http)) => {
+                let mut table = Table::from_iter([("url", address.to_string())]);
+                table.extend(allows_http.then_some(("allow_http", true)));
+                if let Some(old) = document.get("server").and_then(Item::as_table) {
+                    *table.decor_mut() = old.decor().clone();
+                }
+                document["server"] = table.into();
+            }
+            None => _ = document.remove("server"),
+        }
+        fs::replace(&path, document.to_string().as_bytes())
     }
 }

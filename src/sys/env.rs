@@ -18,6 +18,14 @@ pub const DEPTH: &str = "CYBORGY_DEPTH";
 pub const HOME: &str = "CYBORGY_HOME";
 pub const DATA_HOME: &str = "CYBORGY_DATA_HOME";
 pub const CACHE_HOME: &str = "CYBORGY_CACHE_HOME";
+/// These choose a server.
+pub const API_URL: &str = "CYBORGY_API_URL";
+pub const TOKEN: &str = "CYBORGY_TOKEN";
+pub const ALLOW_HTTP: &str = "CYBORGY_ALLOW_HTTP";
+/// The store that `serve` serves. Unlike an option, it keeps a password out of argv.
+pub const DATABASE_URL: &str = "CYBORGY_DATABASE_URL";
+/// A wrapper sets it if it could not wait for the server, so that the MCP server catches up.
+pub const STALE: &str = "CYBORGY_STALE";
 /// The SHA-256 that this program has to have.
 pub const PIN: &str = "CYBORGY_PIN_SHA256";
 /// The key of cybervisor's verifier, which no agent or script of a pipeline gets.

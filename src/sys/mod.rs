@@ -16,5 +16,12 @@ pub mod signals;
 use crate::error::{Error, Result};
 
 pub fn random() -> Result<u32> {
-    getrandom::u32().map_err(|error| Error::failed(format!("no source of randomness: {error}")))
+    random_bytes().map(u32::from_ne_bytes)
+}
+
+pub fn random_bytes<const N: usize>() -> Result<[u8; N]> {
+    let mut bytes = [0; N];
+    getrandom::fill(&mut bytes)
+        .map(|()| bytes)
+        .map_err(|error| Error::failed(format!("no source of randomness: {error}")))
 }

@@ -20,7 +20,9 @@ fn main() -> ExitCode {
         |name| PathBuf::from(std::env::var_os(name).expect("run this through scripts/bench"));
     let mut targets = speed::measure(&peer("CYBORGY_BENCH_CYBORGY"));
     targets.extend(pipeline::measure(&peer("CYBORGY_BENCH_CYBERVISOR")));
-    targets.extend(std::env::args_os().nth(1).map(|data| recall::measure(Path::new(&data))));
+    targets.extend(
+        std::env::args_os().nth(1).into_iter().flat_map(|data| recall::measure(Path::new(&data))),
+    );
 
     println!("| Measure | Cyborgy | Compared with | Target | Met |\n|---|---|---|---|---|");
     for Target { measure, ours, peer, target, is_met } in &targets {

@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::path::Path;
 
-use rig::World;
+use rig::{Server, World};
 use serde::Deserialize;
 use serde_json::json;
 use sqlx::Connection;
@@ -37,26 +37,42 @@ impl Question {
     }
 }
 
-pub fn measure(data: &Path) -> Target {
+pub fn measure(data: &Path) -> [Target; 2] {
     let data = fs::read_to_string(data).unwrap();
     let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap();
-    let mut world = World::new();
-    let (mut ours, mut baseline) = (Vec::new(), Vec::new());
+    let (mut world, mut client, server) =
+        (World::new(), World::new(), Server::on_postgres(&rig::new_database()));
+    client.set("CYBORGY_API_URL", &server.url);
+    client.set("CYBORGY_TOKEN", server.token("bench"));
+    let (mut ours, mut on_postgres, mut baseline) = (Vec::new(), Vec::new(), Vec::new());
     for (number, line) in data.lines().enumerate() {
         let collection: Collection = serde_json::from_str(line).unwrap();
-        world.set("CYBORGY_WORKSPACE", format!("collection-{number}"));
-        ours.extend(through_mcp(&world, &collection));
+        for (world, shares) in [(&mut world, &mut ours), (&mut client, &mut on_postgres)] {
+            world.set("CYBORGY_WORKSPACE", format!("collection-{number}"));
+            shares.extend(through_mcp(world, &collection));
+        }
         baseline.extend(runtime.block_on(through_fts5(&collection)));
     }
 
-    let mean = |shares: &[f64]| shares.iter().sum::<f64>() / shares.len() as f64;
-    Target {
-        measure: format!("recall@10, {} questions", ours.len()),
-        ours: format!("{:.3}", mean(&ours)),
-        peer: format!("FTS5, Porter, words ORed: {:.3}", mean(&baseline)),
-        target: "0.63",
-        is_met: mean(&ours) >= 0.63,
-    }
+    let questions = ours.len();
+    let [ours, on_postgres, baseline] =
+        [ours, on_postgres, baseline].map(|shares| shares.iter().sum::<f64>() / questions as f64);
+    [
+        Target {
+            measure: format!("recall@10, {questions} questions"),
+            ours: format!("{ours:.3}"),
+            peer: format!("FTS5, Porter, words ORed: {baseline:.3}"),
+            target: "0.63",
+            is_met: ours >= 0.63,
+        },
+        Target {
+            measure: "recall@10 through a server on PostgreSQL".to_owned(),
+            ours: format!("{on_postgres:.3}"),
+            peer: format!("SQLite: {ours:.3}"),
+            target: "within 0.02",
+            is_met: (ours - on_postgres).abs() <= 0.02,
+        },
+    ]
 }
 
 fn through_mcp(world: &World, collection: &Collection) -> Vec<f64> {

@@ -13,12 +13,15 @@ macro_rules! assert_output {
     };
 }
 
+mod access;
 mod cybo;
 mod doctor;
 mod driver;
+mod dump;
 mod entry_points;
 mod gemini_home;
 mod install;
+mod login;
 mod mcp;
 mod memory;
 mod overlays;
@@ -29,6 +32,7 @@ mod pipeline_verdicts;
 mod pipelines;
 mod project_local;
 mod roles;
+mod server;
 mod skills;
 mod skills_edit;
 mod stand_ins;

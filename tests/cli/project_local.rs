@@ -17,7 +17,7 @@ fn with_skills(names: &[&str]) -> World {
 #[test]
 fn every_agents_files_are_fit_to_commit() {
     let mut world = with_skills(&["pdf"]);
-    world.set("CYBORGY_TOKEN", "hunter2");
+    world.set("CYBORGY_SOME_TOKEN", "hunter2");
     world.write("lib/pdf/.env", "KEY=hunter2");
     world.write_skill("personal", "Mine alone");
     world.ok("cyborgy skills update");

@@ -6,9 +6,10 @@ use std::path::{Path, PathBuf};
 use rig::project;
 
 /// From the top. A module may import only from the rows below its own.
-const LAYERS: [&[&str]; 11] = [
+const LAYERS: [&[&str]; 12] = [
     &["main", "lib"],
     &["cli"],
+    &["server"],
     &["mcp"],
     &["pipeline"],
     &["launch", "cybo", "release"],
@@ -22,17 +23,21 @@ const LAYERS: [&[&str]; 11] = [
 
 /// Text that only some modules may hold, and why.
 const CONFINED: [(&str, &[&str], &str); 8] = [
-    ("crate::store", &["backend", "ops"], "everything else reaches the store through an op"),
+    (
+        "crate::store",
+        &["server", "backend", "ops"],
+        "everything else reaches the store through an op",
+    ),
     (
         "crate::ops",
-        &["cli", "mcp", "launch", "cybo", "backend", "ops"],
+        &["cli", "server", "mcp", "launch", "cybo", "backend", "ops"],
         "agents run without a database",
     ),
     ("sqlx", &["ops", "store"], "SQL lives in ops"),
     ("PRAGMA", &["store"], "only the store knows which database it is"),
     ("std::env::", &["lib", "sys"], "the environment is read once"),
     ("io::stdout", &["cli"], "only the command line prints"),
-    ("io::stderr", &["lib", "cli"], "only the command line prints"),
+    ("io::stderr", &["cli"], "only the command line prints"),
     (
         "std::fs",
         &["cli", "pipeline", "launch", "cybo", "release", "skills", "agent", "store", "sys"],

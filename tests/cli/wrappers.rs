@@ -130,12 +130,12 @@ fn the_brief_has_the_pinned_and_newest_notes_within_its_budget() {
 #[test]
 fn notes_and_secrets_stay_out_of_argv_and_secrets_out_of_files() {
     let mut world = world();
-    world.set("CYBORGY_TOKEN", "hunter2");
+    world.set("CYBORGY_SOME_TOKEN", "hunter2");
     world.ok("cyborgy memory add 'a private note'");
     world.ok("cyborgy roles create tester --instructions Test.");
     let [claude, codex] =
         ["claude", "codex"].map(|agent| world.run(&format!("cyborgy --role tester {agent}")));
-    assert!(codex.agent_arg("mcp_servers.cyborgy.env_vars=").contains("\"CYBORGY_TOKEN\""));
+    assert!(codex.agent_arg("mcp_servers.cyborgy.env_vars=").contains("\"CYBORGY_SOME_TOKEN\""));
     for ran in [claude, codex] {
         assert!(!ran.stdout.contains("hunter2") && !ran.stdout.contains("private note"));
     }

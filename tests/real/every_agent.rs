@@ -10,13 +10,13 @@ const NOTE: &str = "Migrations run through migrate_db";
 pub struct Case {
     agent: &'static str,
     /// The arguments for one turn without a terminal.
-    headless: &'static str,
+    pub headless: &'static str,
     /// The file with the user's own instructions.
     own_instructions: &'static str,
     /// The model's name for our tool, without the tool's own.
     tool_prefix: &'static str,
     /// What the bare agent needs before it will call a tool of ours unattended.
-    approval: &'static str,
+    pub approval: &'static str,
 }
 
 const CLAUDE: Case = Case {

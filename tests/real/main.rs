@@ -10,9 +10,11 @@ mod driver;
 mod every_agent;
 mod gemini;
 mod git;
+mod postgres;
 mod shared_memory;
 mod shells;
 mod surveys;
+mod team;
 
 use rig::{Model, Run, World};
 

@@ -86,6 +86,18 @@ fn the_flake_parses_agrees_with_its_lock_and_evaluates() {
         );
     }
 
+    let service = r#"module: let
+        lib = { mkDefault = value: value; mkIf = is: value: if is then value else null; escapeShellArgs = toString; };
+        outer = module { inherit lib; pkgs.stdenv.hostPlatform.system = "x86_64-linux"; };
+        config.services.cyborgy = outer.services.cyborgy // { enable = true; listen = "L"; publicUrl = "U"; environmentFile = null; };
+    in (import (builtins.head outer.imports) { inherit config lib; }).config.systemd.services.cyborgy"#;
+    let command =
+        evaluate(&world, "nixosModules.default", service)["serviceConfig"]["ExecStart"].take();
+    assert!(
+        command.as_str().unwrap().ends_with("/bin/cyborgy serve --listen L --public-url U"),
+        "{command}"
+    );
+
     let flake = world.cwd.join("flake/flake.nix");
     std::fs::write(&flake, world.read(&flake).replace("nixpkgs-unstable", "nixos-25.05")).unwrap();
     assert!(!nix(&world, "flake metadata --no-update-lock-file FLAKE").run().status.success());

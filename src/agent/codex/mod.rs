@@ -118,6 +118,10 @@ fn equip(kit: &Kit<'_>, mut args: Args) -> Result<Invocation> {
 /// Codex gives a server only the variables that its entry names.
 fn entry(command: &str, args: &[String]) -> serde_json::Value {
     let variables = [
+        env::API_URL,
+        env::TOKEN,
+        env::ALLOW_HTTP,
+        "SSL_CERT_FILE",
         env::HOME,
         env::DATA_HOME,
         env::CACHE_HOME,

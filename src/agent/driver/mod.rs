@@ -176,6 +176,11 @@ impl Conversation {
         self.act(actions);
     }
 
+    /// Adds a notice of ours to the events.
+    pub fn notify(&mut self, text: String) {
+        self.emit(Event::Notice { text });
+    }
+
     /// When the agent last sent any message, or else when the turn began.
     pub fn last_heard(&self) -> Instant {
         self.last_heard

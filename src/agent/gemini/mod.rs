@@ -9,7 +9,7 @@ use std::path::Path;
 use serde_json::{Map, Value, json};
 
 use super::driver::{Driver, Options};
-use super::native::{Native, plain_entry};
+use super::native::Native;
 use super::probe::{Probe, items};
 use super::protocol::Acp;
 use super::{Agent, Args, Invocation, Kit, ModelSource, PLUGIN_NAME, SourceKind, UsageSource};
@@ -18,7 +18,7 @@ use crate::model::models::Model;
 use crate::model::quota::Window;
 use crate::model::skill::Files;
 use crate::model::{brief, tool};
-use crate::sys::fs;
+use crate::sys::{env, fs};
 
 pub static AGENT: Agent = Agent {
     name: "gemini",
@@ -50,7 +50,7 @@ pub static AGENT: Agent = Agent {
         project_config: &[".gemini/settings.json"],
         project_skills: ".gemini/skills",
         table: "mcpServers",
-        entry: plain_entry,
+        entry,
         needs_entry: false,
         settle: Some(home::settle),
     },
@@ -102,6 +102,11 @@ fn equip(kit: &Kit<'_>, mut args: Args) -> Result<Invocation> {
     }
     Ok(Invocation::new(ours, args)
         .with_var(home::VARIABLE, home::create(kit.dirs, &real_home, &extension)?))
+}
+
+/// Gemini withholds the token, unless the entry asks for it.
+fn entry(command: &str, args: &[String]) -> Value {
+    json!({"command": command, "args": args, "env": {env::TOKEN: format!("${{{}:-}}", env::TOKEN)}})
 }
 
 fn settings(base: &Path) -> Result<Value> {

@@ -48,6 +48,7 @@ pub fn run(args: InitArgs, choice: &Choice<'_>, ui: &Ui) -> Result<()> {
         .unwrap_or(folder_name.to_string());
     let usual_slug = Name::nearest(&name).map_or_else(|| "cybo".parse(), Ok)?;
     let cybo = Cybo {
+        author: None,
         slug: wizard.ask(args.slug, "Slug", usual_slug.as_str(), str::parse)?.unwrap_or(usual_slug),
         name,
         role: wizard.ask(args.role, "Role, such as Code Reviewer", "none", text)?,

@@ -52,11 +52,12 @@ pub async fn run(command: Command, site: &Site, ui: &Ui) -> Result<()> {
                     cybo.slug.to_string(),
                     cybo.name.clone(),
                     cybo.model.label(),
+                    cybo.author.clone().unwrap_or_default(),
                     cybo.role.clone().unwrap_or_default(),
                 ]
             });
             ui.table(
-                ["SLUG", "NAME", "MODEL", "ROLE"],
+                ["SLUG", "NAME", "MODEL", "AUTHOR", "ROLE"],
                 rows,
                 "No stored cybos. Add one with `cyborgy cybo import`.",
             )

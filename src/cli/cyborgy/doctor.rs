@@ -13,6 +13,7 @@ use crate::cli::ui::{Format, Ui};
 use crate::error::{Error, IoContext, Kind, Result};
 use crate::launch::Registration;
 use crate::model::{text, tool};
+use crate::ops::accounts::tokens::WhoAmI;
 use crate::ops::health::CheckStore;
 use crate::sys::fs;
 
@@ -50,12 +51,20 @@ pub async fn run(args: DoctorArgs, site: &Site, ui: &Ui) -> Result<()> {
         ))
     }));
 
-    let store = site.call(CheckStore).await.map(|()| site.dirs.store().display().to_string());
-    checks.push(Check::new(
-        "store",
-        store,
-        "restore store.db from a backup, or move it aside to start afresh",
-    ));
+    checks.push(match site.backend.remote() {
+        Some(remote) => Check::new(
+            "server",
+            site.call(WhoAmI)
+                .await
+                .map(|principal| format!("{}, as {}", remote.address, principal.user)),
+            "run `cyborgy login`",
+        ),
+        None => Check::new(
+            "store",
+            site.call(CheckStore).await.map(|()| site.dirs.store().display().to_string()),
+            "restore store.db from a backup, or move it aside to start afresh",
+        ),
+    });
     checks.push(Check::new(
         "folders",
         writable_folders(site),

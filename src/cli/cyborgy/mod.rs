@@ -3,6 +3,8 @@
 mod completions;
 mod cybo;
 mod doctor;
+mod dump;
+mod login;
 mod mcp;
 mod memory;
 mod memory_import;
@@ -10,10 +12,13 @@ mod models;
 mod myself;
 mod project_files;
 mod roles;
+mod serve;
 mod skills;
 mod skills_edit;
 mod skills_install;
+mod tokens;
 mod usage;
+mod users;
 mod workspace;
 mod wrapper;
 
@@ -23,6 +28,7 @@ use std::time::Duration;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{Arg, ArgMatches, Command, Subcommand};
 
+use super::ui::Format;
 use super::{ENTRY_POINTS, Exit, Ui, parsed};
 use crate::agent::{self, Agent, Args, Survey};
 use crate::backend::Site;
@@ -60,6 +66,25 @@ enum Commands {
     Usage(usage::UsageArgs),
     /// Check the agents, the store and the MCP server
     Doctor(doctor::DoctorArgs),
+    /// Serve the store to a team
+    Serve(serve::ServeArgs),
+    /// Use a team's server from this machine
+    Login(login::LoginArgs),
+    /// Revoke this machine's token, and return to the local store
+    Logout(login::LogoutArgs),
+    /// Show who the server takes you for
+    Whoami(Format),
+    /// Invite and remove a server's users
+    Users(users::UsersArgs),
+    /// Make and revoke tokens, for CI and for agents elsewhere
+    Tokens(tokens::TokensArgs),
+    /// Show or choose the server
+    #[command(subcommand)]
+    Config(login::ConfigCommand),
+    /// Write the store as a dump: a backup, or the way to another store
+    Export(dump::ExportArgs),
+    /// Add what a dump holds to the store
+    Import(dump::ImportArgs),
     /// Print a shell's completions for every entry point
     Completions(completions::CompletionsArgs),
     /// Verify, install, update or remove this program
@@ -144,6 +169,15 @@ pub async fn run(
         Commands::Models(command) => models::run(command, site, ui)?,
         Commands::Usage(args) => usage::run(args, site, ui)?,
         Commands::Doctor(args) => doctor::run(args, site, ui).await?,
+        Commands::Serve(args) => serve::run(args, site, ui).await?,
+        Commands::Login(args) => login::login(args, site, ui).await?,
+        Commands::Logout(args) => login::logout(args, site, ui).await?,
+        Commands::Whoami(format) => login::whoami(format, site, ui).await?,
+        Commands::Users(args) => users::run(args, site, ui).await?,
+        Commands::Tokens(args) => tokens::run(args, site, ui).await?,
+        Commands::Config(command) => login::config(command, site, ui)?,
+        Commands::Export(args) => dump::export(args, site, ui).await?,
+        Commands::Import(args) => dump::import(args, site, ui).await?,
         Commands::Completions(args) => completions::run(args, ui)?,
         Commands::Myself(command) => myself::run(command, site, ui).await?,
         Commands::RunAs { name, .. } => {

@@ -81,8 +81,12 @@ pub async fn run(command: Command, site: &Site, ui: &Ui) -> Result<()> {
     match command {
         Command::Create(args) => {
             let instructions = args.instructions()?.unwrap_or_default();
-            let role =
-                Role { name: args.name, instructions, skills: args.skills.into_iter().collect() };
+            let role = Role {
+                name: args.name,
+                instructions,
+                skills: args.skills.into_iter().collect(),
+                author: None,
+            };
             let role = site.call(CreateRole(role)).await?;
             let name = &role.name;
             ui.status(format!("Created role {name}. Use it with `cyborgy roles assign {name}` or `cyborgy --role {name} AGENT`."));
@@ -108,6 +112,7 @@ pub async fn run(command: Command, site: &Site, ui: &Ui) -> Result<()> {
                 ui.fields(&[
                     ("Name", role.name.to_string()),
                     ("Skills", comma_separated(&role.skills)),
+                    ("Author", role.author.clone().unwrap_or_default()),
                 ])?;
                 if role.instructions.is_empty() {
                     Ok(())

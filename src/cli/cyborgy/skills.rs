@@ -11,7 +11,7 @@ use crate::model::name::Name;
 use crate::model::skill::{SKILL_MD, Skill};
 use crate::model::text;
 use crate::ops::skills::{
-    DeleteSkill, DisableSkill, GetSkill, GetSkillFiles, ListSkills, SearchSkills, SkillHistory,
+    DeleteSkill, DisableSkill, GetSkill, ListSkills, SearchSkills, SkillHistory,
 };
 
 #[derive(Debug, Subcommand)]
@@ -90,7 +90,7 @@ pub async fn run(command: Command, site: &Site, ui: &Ui) -> Result<()> {
 
 async fn show(name: Name, format: Format, site: &Site, ui: &Ui) -> Result<()> {
     let history = site.call(GetSkill { name: name.clone() }).await?;
-    let files = site.call(GetSkillFiles { name, version: history.skill.version.clone() }).await?.0;
+    let files = site.client()?.skill_files(&name, &history.skill.version).await?.0;
     let content = files
         .get(SKILL_MD)
         .map(|file| text::decode(&file.content))

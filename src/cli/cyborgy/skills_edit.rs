@@ -9,7 +9,7 @@ use crate::backend::Site;
 use crate::cli::ui::{Format, Ui};
 use crate::error::Result;
 use crate::model::name::Name;
-use crate::ops::skills::{Basis, Change, GetSkill, GetSkillFiles, SaveSkill};
+use crate::ops::skills::{Basis, Change, GetSkill, SaveSkill};
 use crate::skills::checkout;
 
 #[derive(Debug, Args)]
@@ -50,7 +50,7 @@ pub async fn pull(
 ) -> Result<()> {
     let current = site.call(GetSkill { name: name.clone() }).await?.skill.version;
     let version = at.unwrap_or(current);
-    let files = site.call(GetSkillFiles { name: name.clone(), version: version.clone() }).await?;
+    let files = site.client()?.skill_files(&name, &version).await?;
     let folder = dir.join(name.as_str());
     checkout::write(&folder, &name, &files, force)?;
 

@@ -12,13 +12,17 @@ use crate::launch;
 use crate::model::brief::Catalog;
 use crate::model::text;
 use crate::model::workspace::Workspace;
-use crate::ops::workspace::GetWorkspace;
+use crate::ops::workspace::{GetSharers, GetWorkspace, Share};
 
 #[derive(Debug, Subcommand)]
 #[command(defer = true)]
 pub enum Command {
     /// Show this workspace's identity, role and skills
     Show(Format),
+    /// Let the others on your server read your notes in this workspace, also later ones
+    Share,
+    /// Make them private again
+    Unshare,
     /// Build the overlay with the skills now, as a launch does by itself, and print where it is
     Sync {
         /// The agent to write project files for; the overlay serves every agent
@@ -35,7 +39,25 @@ pub enum Command {
 pub async fn run(command: Command, site: &Site, ui: &Ui) -> Result<()> {
     match command {
         Command::Show(format) => {
-            ui.show(format, &site.call(GetWorkspace).await?, |workspace| show(workspace, ui))
+            let (workspace, sharers) =
+                (site.call(GetWorkspace).await?, site.call(GetSharers).await?);
+            let mut report = serde_json::to_value(&workspace)?;
+            report["shared_by"] = json!(sharers);
+            ui.show(format, &report, |_| show(&workspace, &sharers, ui))
+        }
+        Command::Share | Command::Unshare => {
+            let (is_shared, id) =
+                (matches!(command, Command::Share), site.client()?.caller.workspace.id);
+            let notes = text::plural(site.call(Share { is_shared }).await?, "note");
+            let who = match (is_shared, site.backend.remote()) {
+                (true, Some(remote)) => format!("every user of {}", remote.address),
+                (true, None) => {
+                    "every user of this store, once `cyborgy serve` serves it".to_owned()
+                }
+                (false, _) => "you alone".to_owned(),
+            };
+            ui.status(format!("What you write in {id}, {notes} so far, can now be read by {who}."));
+            Ok(())
         }
         Command::Sync { target: Some(agent), project_local: true, format } => {
             ui.show(format, &project_files::sync(site, agent, ui).await?, |_| Ok(()))
@@ -49,7 +71,7 @@ pub async fn run(command: Command, site: &Site, ui: &Ui) -> Result<()> {
     }
 }
 
-fn show(workspace: &Workspace, ui: &Ui) -> Result<()> {
+fn show(workspace: &Workspace, sharers: &[String], ui: &Ui) -> Result<()> {
     let Catalog { listed, unlisted } = Catalog::within_budget(&workspace.skills);
     let mut skills = comma_separated(
         listed.iter().map(|skill| format!("{} ({})", skill.name, skill.via.label())),
@@ -61,5 +83,6 @@ fn show(workspace: &Workspace, ui: &Ui) -> Result<()> {
         ("Workspace", workspace.id.clone()),
         ("Role", workspace.role.as_ref().map_or("none".to_owned(), |role| role.name.to_string())),
         ("Skills", if skills.is_empty() { "none".to_owned() } else { skills }),
+        ("Shared by", comma_separated(sharers)),
     ])
 }

@@ -1,15 +1,18 @@
 //! Remembering, recalling and forgetting.
 
+mod restore;
 mod table;
 
 use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
 
+pub(super) use self::restore::restore;
+pub(super) use self::table::{Row, has_expired, list, move_workspace};
 use self::table::{find, get, save, twin};
-pub(super) use self::table::{list, move_workspace};
 use super::{Context, Op};
 use crate::error::{Error, Result};
+use crate::model::access::Access;
 use crate::model::limits;
 use crate::model::memory::{Memory, Note, Scope};
 use crate::store::{Db, search};
@@ -31,7 +34,12 @@ pub struct Remembered {
 
 impl Op for Remember {
     const NAME: &'static str = "memory/remember";
+    const ACCESS: Access = Access::Workspace;
     type Output = Remembered;
+
+    fn is_unconfined(&self) -> bool {
+        self.note.scope == Some(Scope::User)
+    }
 
     async fn run(self, cx: &Context<'_>) -> Result<Remembered> {
         let note = self.note.normalized()?;
@@ -100,7 +108,12 @@ pub struct RememberAll {
 
 impl Op for RememberAll {
     const NAME: &'static str = "memory/remember-all";
+    const ACCESS: Access = Access::Workspace;
     type Output = usize;
+
+    fn is_unconfined(&self) -> bool {
+        self.notes.iter().any(|note| note.scope == Some(Scope::User))
+    }
 
     async fn run(self, cx: &Context<'_>) -> Result<usize> {
         let mut db = cx.store.write().await?;
@@ -125,12 +138,13 @@ pub struct Recall {
 
 impl Op for Recall {
     const NAME: &'static str = "memory/recall";
+    const ACCESS: Access = Access::Workspace;
     type Output = Vec<Memory>;
 
     async fn run(self, cx: &Context<'_>) -> Result<Vec<Memory>> {
         limits::RESULTS.check(self.limit as usize)?;
         let mut db = cx.store.read().await?;
-        let shelves = [Scope::Workspace, Scope::User].map(|scope| table::shelf(cx, scope));
+        let shelves = table::shelves(&mut db, cx).await?;
         let mut memories = Vec::new();
         for id in search::rank(&mut db, &shelves, &self.query, self.limit).await? {
             memories.extend(find(&mut db, cx, &id).await?);
@@ -152,7 +166,12 @@ pub struct ListMemories {
 
 impl Op for ListMemories {
     const NAME: &'static str = "memory/list";
+    const ACCESS: Access = Access::Workspace;
     type Output = Vec<Memory>;
+
+    fn is_unconfined(&self) -> bool {
+        self.scope == Some(Scope::User)
+    }
 
     async fn run(self, cx: &Context<'_>) -> Result<Vec<Memory>> {
         table::list(&mut *cx.store.read().await?, cx, &self).await
@@ -171,7 +190,12 @@ pub struct EditMemory {
 
 impl Op for EditMemory {
     const NAME: &'static str = "memory/edit";
+    const ACCESS: Access = Access::Workspace;
     type Output = Memory;
+
+    fn is_unconfined(&self) -> bool {
+        self.scope == Some(Scope::User)
+    }
 
     async fn run(self, cx: &Context<'_>) -> Result<Memory> {
         let mut db = cx.store.write().await?;
@@ -202,6 +226,7 @@ pub struct Forget {
 
 impl Op for Forget {
     const NAME: &'static str = "memory/forget";
+    const ACCESS: Access = Access::Workspace;
     type Output = Memory;
 
     async fn run(self, cx: &Context<'_>) -> Result<Memory> {
@@ -222,6 +247,7 @@ pub struct Restore {
 
 impl Op for Restore {
     const NAME: &'static str = "memory/restore";
+    const ACCESS: Access = Access::Workspace;
     type Output = Memory;
 
     async fn run(self, cx: &Context<'_>) -> Result<Memory> {

@@ -1,13 +1,14 @@
 //! The `memories` table, kept in step with the search index.
 //!
-//! Every query here is confined to the caller's own workspace and user memories.
+//! Every query here is confined to the caller's own workspace and user memories, and to what others
+//! have shared of that workspace, which can only be read.
 
 use sqlx::any::AnyArguments;
 use sqlx::query::QueryAs;
 use sqlx::{Any, FromRow};
 
 use super::ListMemories;
-use crate::error::{Error, Result};
+use crate::error::{Error, Kind, Result};
 use crate::model::memory::{Memory, Note, RESTORABLE_FOR, Scope};
 use crate::model::{limits, text};
 use crate::ops::{Context, EVERYWHERE, now, timestamp};
@@ -15,7 +16,7 @@ use crate::store::Db;
 use crate::store::search::{self, Shelf};
 
 #[derive(FromRow)]
-struct Row {
+pub struct Row {
     id: String,
     owner: String,
     workspace: String,
@@ -29,7 +30,7 @@ struct Row {
 }
 
 impl Row {
-    fn into_memory(self) -> Result<Memory> {
+    pub fn into_memory(self) -> Result<Memory> {
         Ok(Memory {
             id: self.id,
             text: self.text,
@@ -49,19 +50,54 @@ async fn fetch(db: &mut Db, query: QueryAs<'_, Any, Row, AnyArguments>) -> Resul
     query.fetch_all(db).await?.into_iter().map(Row::into_memory).collect()
 }
 
+/// A memory that the caller may change.
 pub async fn get(db: &mut Db, cx: &Context<'_>, id: &str) -> Result<Memory> {
-    find(db, cx, &id.trim().to_lowercase()).await?.ok_or_else(|| {
-        Error::not_found(format!("no memory here has the id `{}`", text::shorten(id, 40)))
-            .hint("search for the note to get its id")
-    })
+    let memory =
+        find(db, cx, &id.trim().to_lowercase().replace('\0', " ")).await?.ok_or_else(|| {
+            Error::not_found(format!("no memory here has the id `{}`", text::shorten(id, 40)))
+                .hint("search for the note to get its id")
+        })?;
+    if memory.author != cx.user {
+        return Err(Error::new(
+            Kind::Forbidden,
+            format!("memory {} is {}'s, and only they can change it", memory.id, memory.author),
+        )
+        .hint("add a note of your own that corrects it"));
+    }
+    Ok(memory)
 }
 
 pub async fn find(db: &mut Db, cx: &Context<'_>, id: &str) -> Result<Option<Memory>> {
     let query = sqlx::query_as(
-        "SELECT * FROM memories WHERE id = $1 AND owner = $2 AND workspace IN ($3, '')
-         AND (forgotten_at IS NULL OR forgotten_at >= $4)",
-    );
-    Ok(fetch(db, query.bind(id).bind(cx.user).bind(cx.workspace()).bind(expiry())).await?.pop())
+"SELECT * FROM memories WHERE id = $1 AND CASE WHEN owner = $2
+         THEN workspace IN ($3, $5) AND (forgotten_at IS NULL OR forgotten_at >= $4)
+         ELSE workspace = $3 AND forgotten_at IS NULL AND owner IN (SELECT owner FROM shared_workspaces WHERE workspace = $3) END",
+);
+    Ok(fetch(
+        db,
+        query
+            .bind(id)
+            .bind(cx.user)
+            .bind(cx.workspace())
+            .bind(expiry())
+            .bind(readable(cx, Scope::User)),
+    )
+    .await?
+    .pop())
+}
+
+/// The shelves that the caller may search.
+pub async fn shelves(db: &mut Db, cx: &Context<'_>) -> Result<Vec<Shelf>> {
+    let sharers = crate::ops::workspace::sharers(db, cx).await?;
+    let shared = sharers
+        .iter()
+        .filter(|owner| *owner != cx.user)
+        .map(|owner| shelf_of(owner, cx.workspace()));
+    Ok([Scope::Workspace, Scope::User]
+        .map(|scope| shelf_of(cx.user, readable(cx, scope)))
+        .into_iter()
+        .chain(shared)
+        .collect())
 }
 
 /// Another current memory with the same text and scope.
@@ -95,13 +131,14 @@ pub async fn merge_into_twin(
 pub async fn list(db: &mut Db, cx: &Context<'_>, filter: &ListMemories) -> Result<Vec<Memory>> {
     let [first, second] = filter.scope.map_or([Scope::Workspace, Scope::User], |scope| [scope; 2]);
     let query = sqlx::query_as(
-        "SELECT * FROM memories WHERE owner = $1 AND workspace IN ($2, $3) AND pinned <= $7
+        "SELECT * FROM memories WHERE owner IN (SELECT $1 UNION ALL SELECT owner FROM shared_workspaces WHERE workspace = $2)
+         AND workspace IN ($2, $3) AND pinned <= $7 AND (owner = $1 OR (workspace = $2 AND $4 = 0))
          AND CASE WHEN $4 = 0 THEN forgotten_at IS NULL ELSE forgotten_at >= $5 END
          ORDER BY pinned DESC, id DESC LIMIT $6",
     )
     .bind(cx.user)
-    .bind(workspace(cx, first))
-    .bind(workspace(cx, second))
+    .bind(readable(cx, first))
+    .bind(readable(cx, second))
     .bind(i64::from(filter.forgotten))
     .bind(expiry())
     .bind(filter.limit.map_or(i64::MAX, i64::from))
@@ -183,7 +220,7 @@ pub async fn purge_expired(db: &mut Db) -> Result<()> {
     Ok(())
 }
 
-pub fn shelf(cx: &Context<'_>, scope: Scope) -> Shelf {
+fn shelf(cx: &Context<'_>, scope: Scope) -> Shelf {
     shelf_of(cx.user, workspace(cx, scope))
 }
 
@@ -198,8 +235,17 @@ fn workspace<'a>(cx: &'a Context<'_>, scope: Scope) -> &'a str {
     }
 }
 
+/// A token that is limited sees no `user` memory, which reaches beyond its limit.
+fn readable<'a>(cx: &'a Context<'_>, scope: Scope) -> &'a str {
+    workspace(cx, if cx.principal.grant.is_confined() { Scope::Workspace } else { scope })
+}
+
 fn digest(memory: &Memory) -> String {
     text::digest([&memory.text])
+}
+
+pub fn has_expired(memory: &Memory) -> bool {
+    memory.forgotten_at.is_some_and(|time| time.as_microsecond() < expiry())
 }
 
 /// What was forgotten before this time is gone for good.

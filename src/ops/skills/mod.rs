@@ -1,19 +1,23 @@
 //! The library of skills, and which of them a workspace has.
 
 mod save;
+mod write;
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
-use sqlx::FromRow;
+use sqlx::{AssertSqlSafe, FromRow};
 
 pub use self::save::{Basis, Change, SaveSkill, Saved};
+pub(super) use self::write::restore;
 use super::{Context, EVERYWHERE, Op, roles, timestamp};
 use crate::error::{Error, Result};
+use crate::model::access::Access;
 use crate::model::limits;
 use crate::model::name::Name;
 use crate::model::skill::{ActiveSkill, File, Files, Skill, Via};
+use crate::model::source::Source;
 use crate::store::Db;
 use crate::store::search::{self, Shelf};
 
@@ -23,14 +27,16 @@ pub struct ListSkills;
 
 impl Op for ListSkills {
     const NAME: &'static str = "skills/list";
+    const ACCESS: Access = Access::Workspace;
     type Output = Vec<Skill>;
 
     async fn run(self, cx: &Context<'_>) -> Result<Vec<Skill>> {
         let mut db = cx.store.read().await?;
         let enabled = enabled(&mut db, cx).await?;
-        let rows: Vec<Row> =
-            sqlx::query_as("SELECT * FROM skills ORDER BY name").fetch_all(&mut *db).await?;
-        rows.into_iter().map(|row| row.into_skill(&enabled)).collect()
+        let rows: Vec<Row> = sqlx::query_as(AssertSqlSafe(format!("{ROWS} ORDER BY name")))
+            .fetch_all(&mut *db)
+            .await?;
+        rows.into_iter().map(|row| row.into_skill(cx, &enabled)).collect()
     }
 }
 
@@ -45,6 +51,7 @@ pub struct SearchSkills {
 
 impl Op for SearchSkills {
     const NAME: &'static str = "skills/search";
+    const ACCESS: Access = Access::Workspace;
     type Output = Vec<Skill>;
 
     async fn run(self, cx: &Context<'_>) -> Result<Vec<Skill>> {
@@ -58,7 +65,7 @@ impl Op for SearchSkills {
             }
             let is_offered = |skill: &ActiveSkill| skill.name.as_str() == name && !skill.on_request;
             if !self.for_agent || enabled.iter().any(is_offered) {
-                found.push(get(&mut db, &name.parse()?).await?.into_skill(&enabled)?);
+                found.push(get(&mut db, &name.parse()?).await?.into_skill(cx, &enabled)?);
             }
         }
         Ok(found)
@@ -87,11 +94,12 @@ pub struct Version {
 
 impl Op for GetSkill {
     const NAME: &'static str = "skills/get";
+    const ACCESS: Access = Access::Workspace;
     type Output = SkillHistory;
 
     async fn run(self, cx: &Context<'_>) -> Result<SkillHistory> {
         let mut db = cx.store.read().await?;
-        let skill = get(&mut db, &self.name).await?.into_skill(&enabled(&mut db, cx).await?)?;
+        let skill = get(&mut db, &self.name).await?.into_skill(cx, &enabled(&mut db, cx).await?)?;
         let rows: Vec<(String, String, i64)> = sqlx::query_as(
             "SELECT version, author, created_at FROM skill_versions WHERE skill = $1 ORDER BY created_at DESC",
         )
@@ -114,27 +122,31 @@ pub struct GetSkillFiles {
 
 impl Op for GetSkillFiles {
     const NAME: &'static str = "skills/files";
+    const ACCESS: Access = Access::Workspace;
     type Output = Files;
 
     async fn run(self, cx: &Context<'_>) -> Result<Files> {
-        let Self { name, version } = self;
-        let rows: Vec<(String, Vec<u8>, i64)> = sqlx::query_as(
-            "SELECT path, content, executable FROM skill_files JOIN blobs USING (digest)
-             WHERE skill = $1 AND version = $2",
-        )
-        .bind(name.as_str())
-        .bind(&version)
-        .fetch_all(&mut *cx.store.read().await?)
-        .await?;
-        if rows.is_empty() {
-            return Err(Error::not_found(format!("skill `{name}` has no version {version}"))
-                .hint(format!("run `cyborgy skills show {name}` to see its versions")));
-        }
-        let files = rows.into_iter().map(|(path, content, executable)| {
-            (path, File { content, executable: executable != 0 })
-        });
-        Ok(Files(files.collect::<BTreeMap<_, _>>()))
+        files(&mut *cx.store.read().await?, &self.name, &self.version).await
     }
+}
+
+pub(super) async fn files(db: &mut Db, name: &Name, version: &str) -> Result<Files> {
+    let rows: Vec<(String, Vec<u8>, i64)> = sqlx::query_as(
+        "SELECT path, content, executable FROM skill_files JOIN blobs USING (digest)
+         WHERE skill = $1 AND version = $2",
+    )
+    .bind(name.as_str())
+    .bind(version)
+    .fetch_all(db)
+    .await?;
+    if rows.is_empty() {
+        return Err(Error::not_found(format!("skill `{name}` has no version {version}"))
+            .hint(format!("run `cyborgy skills show {name}` to see its versions")));
+    }
+    let files = rows
+        .into_iter()
+        .map(|(path, content, executable)| (path, File { content, executable: executable != 0 }));
+    Ok(Files(files.collect::<BTreeMap<_, _>>()))
 }
 
 /// Enables stored skills for the workspace, or for the user everywhere.
@@ -146,7 +158,12 @@ pub struct EnableSkills {
 
 impl Op for EnableSkills {
     const NAME: &'static str = "skills/enable";
+    const ACCESS: Access = Access::Workspace;
     type Output = ();
+
+    fn is_unconfined(&self) -> bool {
+        self.global
+    }
 
     async fn run(self, cx: &Context<'_>) -> Result<()> {
         let mut db = cx.store.write().await?;
@@ -172,7 +189,12 @@ pub struct DisableSkill {
 
 impl Op for DisableSkill {
     const NAME: &'static str = "skills/disable";
+    const ACCESS: Access = Access::Workspace;
     type Output = Vec<Via>;
+
+    fn is_unconfined(&self) -> bool {
+        self.global
+    }
 
     async fn run(self, cx: &Context<'_>) -> Result<Vec<Via>> {
         let Self { name, global } = self;
@@ -186,7 +208,7 @@ impl Op for DisableSkill {
         .bind(name.as_str())
         .execute(&mut *db)
         .await?;
-        let remaining = row.into_skill(&enabled(&mut db, cx).await?)?.enabled;
+        let remaining = row.into_skill(cx, &enabled(&mut db, cx).await?)?.enabled;
         if deleted.rows_affected() == 0 {
             let place = if global { "globally" } else { "for this workspace" };
             return Err(Error::not_found(format!("skill `{name}` is not enabled {place}")).hint(
@@ -215,6 +237,7 @@ pub struct DeleteSkill {
 
 impl Op for DeleteSkill {
     const NAME: &'static str = "skills/delete";
+    const ACCESS: Access = Access::Unconfined;
     type Output = ();
 
     async fn run(self, cx: &Context<'_>) -> Result<()> {
@@ -287,6 +310,8 @@ pub(super) async fn require(db: &mut Db, name: &Name) -> Result<()> {
     get(db, name).await.map(drop)
 }
 
+const ROWS: &str = "SELECT *, (SELECT author FROM skill_versions v WHERE skill = name AND v.version = source_version) AS fetched_by FROM skills";
+
 #[derive(FromRow)]
 struct Row {
     name: String,
@@ -294,18 +319,24 @@ struct Row {
     description: String,
     source: Option<String>,
     source_version: Option<String>,
+    fetched_by: Option<String>,
     updated_at: i64,
 }
 
 impl Row {
-    fn into_skill(self, enabled: &[ActiveSkill]) -> Result<Skill> {
+    fn into_skill(self, cx: &Context<'_>, enabled: &[ActiveSkill]) -> Result<Skill> {
+        // A path means nothing on another user's machine, and must not make them upload what is there.
+        let is_theirs =
+            |source: &Source| !source.is_on_disk() || self.fetched_by.as_deref() == Some(cx.user);
+        let source =
+            self.source.as_deref().map(serde_json::from_str).transpose()?.filter(is_theirs);
         let ways = enabled.iter().filter(|skill| skill.name.as_str() == self.name);
         Ok(Skill {
             enabled: ways.map(|skill| skill.via).collect(),
             name: self.name.parse()?,
             description: self.description,
             version: self.version,
-            source: self.source.as_deref().map(serde_json::from_str).transpose()?,
+            source,
             updated_at: timestamp(self.updated_at)?,
         })
     }
@@ -319,7 +350,7 @@ async fn get(db: &mut Db, name: &Name) -> Result<Row> {
 }
 
 async fn find(db: &mut Db, name: &Name) -> Result<Option<Row>> {
-    Ok(sqlx::query_as("SELECT * FROM skills WHERE name = $1")
+    Ok(sqlx::query_as(AssertSqlSafe(format!("{ROWS} WHERE name = $1")))
         .bind(name.as_str())
         .fetch_optional(db)
         .await?)

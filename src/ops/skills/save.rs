@@ -2,14 +2,14 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{find, shelf};
+use super::{find, write};
 use crate::error::{Error, Result};
+use crate::model::access::Access;
 use crate::model::name::Name;
 use crate::model::skill::Files;
 use crate::model::source::Source;
-use crate::model::text;
 use crate::ops::{Context, Op, now};
-use crate::store::{Db, search};
+use crate::store::Db;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct SaveSkill {
@@ -53,6 +53,7 @@ struct Head {
 
 impl Op for SaveSkill {
     const NAME: &'static str = "skills/save";
+    const ACCESS: Access = Access::Unconfined;
     type Output = Saved;
 
     async fn run(self, cx: &Context<'_>) -> Result<Saved> {
@@ -67,33 +68,11 @@ impl Op for SaveSkill {
             Some(_) => Change::Updated,
         };
 
-        let name = self.name.as_str();
         if change != Change::Unchanged {
-            sqlx::query(
-                "INSERT INTO skills (name, version, description, on_request, updated_at) VALUES ($1, $2, $3, $4, $5)
-                 ON CONFLICT (name) DO UPDATE SET version = $2, description = $3, on_request = $4, updated_at = $5",
-            )
-            .bind(name)
-            .bind(&version)
-            .bind(&skill_md.description)
-            .bind(i64::from(skill_md.on_request))
-            .bind(now())
-            .execute(&mut *db)
-            .await?;
-            self.store_version(&mut db, cx, &version).await?;
-            search::remove(&mut db, shelf(), name).await?;
-            // Twice, as a word in the name says more than one in the description.
-            search::add(&mut db, shelf(), name, &format!("{name} {name} {}", skill_md.description))
-                .await?;
+            write::make_current(&mut db, &self.name, &version, &skill_md, now()).await?;
+            write::add_version(&mut db, &self.name, &self.files, cx.user, now()).await?;
         }
-        if let Some((source, source_version)) = &new.fetched {
-            sqlx::query("UPDATE skills SET source = $2, source_version = $3 WHERE name = $1")
-                .bind(name)
-                .bind(serde_json::to_string(source)?)
-                .bind(source_version)
-                .execute(&mut *db)
-                .await?;
-        }
+        write::note_source(&mut db, &self.name, new.fetched.as_ref()).await?;
         db.commit().await?;
         Ok(Saved { name: self.name, version: new.version, change })
     }
@@ -145,42 +124,6 @@ impl SaveSkill {
                     .hint("install this one alone with `--name OTHER`, or replace that one with `--force`"))
             }
         }
-    }
-
-    async fn store_version(&self, db: &mut Db, cx: &Context<'_>, version: &str) -> Result<()> {
-        let inserted = sqlx::query(
-            "INSERT INTO skill_versions (skill, version, author, created_at) VALUES ($1, $2, $3, $4)
-             ON CONFLICT DO NOTHING",
-        )
-        .bind(self.name.as_str())
-        .bind(version)
-        .bind(cx.user)
-        .bind(now())
-        .execute(&mut *db)
-        .await?;
-        if inserted.rows_affected() == 0 {
-            return Ok(());
-        }
-
-        for (path, file) in &self.files.0 {
-            let digest = text::digest([&file.content]);
-            sqlx::query(
-                "INSERT INTO blobs (digest, content) VALUES ($1, $2) ON CONFLICT DO NOTHING",
-            )
-            .bind(&digest)
-            .bind(&file.content)
-            .execute(&mut *db)
-            .await?;
-            sqlx::query("INSERT INTO skill_files (skill, version, path, digest, executable) VALUES ($1, $2, $3, $4, $5)")
-                .bind(self.name.as_str())
-                .bind(version)
-                .bind(path)
-                .bind(&digest)
-                .bind(i64::from(file.executable))
-                .execute(&mut *db)
-                .await?;
-        }
-        Ok(())
     }
 }
 

@@ -1,10 +1,12 @@
 //! What the tests and benchmarks share. Everything here panics when it cannot do its job.
 
 mod dialect;
+pub mod http;
 mod mcp;
 mod model;
 mod offline;
 mod run;
+mod server;
 mod terminal;
 mod verifier;
 mod world;
@@ -12,6 +14,7 @@ mod world;
 pub use self::mcp::Mcp;
 pub use self::model::{Model, Step};
 pub use self::run::{Ran, Run, eventually};
+pub use self::server::{Browser, PASSWORD, Server, new_database};
 pub use self::terminal::Terminal;
 pub use self::verifier::Verifier;
 pub use self::world::{World, binary, project, snapshot_tree};

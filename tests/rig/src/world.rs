@@ -10,7 +10,7 @@ use std::process::Command;
 use serde_json::Value;
 use tempfile::TempDir;
 
-use crate::{Mcp, Ran, Run, Terminal};
+use crate::{Mcp, Ran, Run, Server, Terminal, server};
 
 const ENTRY_POINTS: [&str; 6] =
     ["cybervisor", "cybo", "cyborgy", "cyborgy-dev", "cyborgy-mcp", "cyborgy-mcp-dev"];
@@ -35,6 +35,7 @@ pub struct World {
     vars: BTreeMap<String, OsString>,
     /// Where commands run.
     pub cwd: PathBuf,
+    servers: Vec<Server>,
 }
 
 impl Default for World {
@@ -44,11 +45,23 @@ impl Default for World {
 }
 
 impl World {
-    /// Its paths have a space and an accent, as users' paths do.
+    /// It uses a server if `$CYBORGY_TEST_BACKEND` says so, and thus a scenario runs three ways.
     pub fn new() -> Self {
+        let mut world = Self::embedded();
+        if let Some((servers, url)) = server::for_every_world() {
+            world.set("CYBORGY_API_URL", url);
+            world.set("CYBORGY_TOKEN", servers[0].token("scenario --full"));
+            world.servers = servers;
+        }
+        world
+    }
+
+    /// Its paths have a space and an accent, as users' paths do.
+    pub fn embedded() -> Self {
         let root = TempDir::with_prefix_in("wörld ", std::env::temp_dir().canonicalize().unwrap())
             .unwrap();
-        let mut world = Self { cwd: PathBuf::new(), root, vars: BTreeMap::new() };
+        let mut world =
+            Self { cwd: PathBuf::new(), root, vars: BTreeMap::new(), servers: Vec::new() };
         for (name, folder) in [("HOME", "home"), ("PATH", "bin"), ("TMPDIR", "tmp")] {
             fs::create_dir(world.path(folder)).unwrap();
             world.set(name, world.path(folder));

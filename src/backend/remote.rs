@@ -1,0 +1,213 @@
+//! A server as a backend, and what is kept of its answers for when it is away.
+
+use std::path::PathBuf;
+use std::sync::{Mutex, OnceLock};
+use std::time::{Duration, Instant};
+
+use reqwest::header::CONTENT_TYPE;
+use reqwest::{RequestBuilder, StatusCode};
+use serde::de::DeserializeOwned;
+
+use super::login::Credential;
+use crate::error::{Error, Kind, Result};
+use crate::model::address::Address;
+use crate::model::name::Name;
+use crate::model::skill::Files;
+use crate::model::workspace::Caller;
+use crate::model::{limits, text};
+use crate::ops::Op;
+use crate::ops::skills::GetSkillFiles;
+use crate::ops::table::Request;
+use crate::sys::dirs::Dirs;
+use crate::sys::{fs, http};
+
+/// An op's name follows it.
+pub const OPS_PATH: &str = "/api/ops/";
+
+/// How long we wait for an answer to begin, and for how many bytes of request we wait a second more.
+const PATIENCE: Duration = Duration::from_secs(10);
+const BYTES_A_SECOND: usize = 20_000;
+const LAUNCH_PATIENCE: Duration = Duration::from_millis(700);
+/// A launch makes several calls, and waits only for the first.
+const OUTAGE_HOLDS: Duration = Duration::from_secs(2);
+const KEPT_FOR: Duration = Duration::from_secs(30 * 24 * 60 * 60);
+
+#[derive(Debug)]
+pub struct Remote {
+    pub address: Address,
+    pub credential: Credential,
+    /// Answers, in files that are named after the question.
+    kept: PathBuf,
+    client: OnceLock<Result<reqwest::Client>>,
+    outage: Mutex<Option<(Instant, Error)>>,
+}
+
+impl Remote {
+    pub fn new(address: Address, credential: Credential, dirs: &Dirs) -> Self {
+        let kept = dirs.cache.join("servers").join(text::short_digest([address.to_string()]));
+        Self { address, credential, kept, client: OnceLock::new(), outage: Mutex::default() }
+    }
+
+    pub async fn call<O: Op>(&self, caller: &Caller, op: &O) -> Result<O::Output> {
+        self.read(&self.post(caller, op).await?)
+    }
+
+    pub async fn call_or_recall<O: Op>(
+        &self,
+        caller: &Caller,
+        op: &O,
+    ) -> Result<Option<O::Output>> {
+        if self.outage().is_none() {
+            let late = |_| Err(self.away("it did not answer at once"));
+            match tokio::time::timeout(LAUNCH_PATIENCE, self.call_and_keep(caller, op))
+                .await
+                .unwrap_or_else(late)
+            {
+                Err(error) if error.kind == Kind::Unavailable => {
+                    _ = self.outage.lock().map(|mut outage| *outage = Some((Instant::now(), error)))
+                }
+                answer => return answer.map(Some),
+            }
+        }
+        Ok(self.recall(&self.question(caller, op)?))
+    }
+
+    /// Brings what [`Self::call_or_recall`] falls back on up to date, however slow the server is.
+    pub async fn call_and_keep<O: Op>(&self, caller: &Caller, op: &O) -> Result<O::Output> {
+        let (question, answer) = (self.question(caller, op)?, self.post(caller, op).await?);
+        self.read(&answer).inspect(|_| self.keep(&question, &answer))
+    }
+
+    /// Why a launch has just had to do without the server.
+    pub fn outage(&self) -> Option<Error> {
+        self.outage
+            .lock()
+            .ok()?
+            .clone()
+            .filter(|(since, _)| since.elapsed() < OUTAGE_HOLDS)
+            .map(|(_, error)| error)
+    }
+
+    pub async fn skill_files(&self, caller: &Caller, op: GetSkillFiles) -> Result<Files> {
+        let (name, is_whole) = (text::short_digest(["skill", &op.version]), |files: &Files| {
+            files.version() == op.version && files.validate().is_ok()
+        });
+        if let Some(files) = self.recall(&name).filter(is_whole) {
+            return Ok(files);
+        }
+        self.outage().map_or(Ok(()), Err)?;
+        let answer = self.post(caller, &op).await?;
+        let files = Some(self.read(&answer)?).filter(is_whole);
+        let files = files.ok_or_else(|| {
+            Error::failed(format!(
+                "{} sent files that are not version {} of `{}`",
+                self.address, op.version, op.name
+            ))
+        })?;
+        self.keep(&name, &answer);
+        Ok(files)
+    }
+
+    pub fn forget_answers(&self) -> Result<()> {
+        if self.kept.exists() { fs::remove(&self.kept) } else { Ok(()) }
+    }
+
+    /// Starts a request, which no redirect takes to another server.
+    pub(super) fn request(&self, path: &str) -> Result<RequestBuilder> {
+        let client = self.client.get_or_init(|| http::client_for(&self.address)).clone()?;
+        Ok(client.post(format!("{}{path}", self.address)))
+    }
+
+    pub(super) async fn exchange(
+        &self,
+        request: RequestBuilder,
+        patience: Duration,
+    ) -> Result<(StatusCode, Vec<u8>)> {
+        let late = |_| self.away(&format!("it did not answer in {} seconds", patience.as_secs()));
+        let response = tokio::time::timeout(patience, request.send())
+            .await
+            .map_err(late)?
+            .map_err(|error| self.away(&http::cause(error)))?;
+        let status = response.status();
+        let body = http::body(response, limits::REQUEST, |_| ()).await;
+        Ok((
+            status,
+            body.map_err(|error| {
+                if error.kind == Kind::TooLarge { error } else { self.away("its answer broke off") }
+            })?,
+        ))
+    }
+
+    /// The error in an answer that is no success: the server's own, or else a proxy's.
+    pub(super) fn refusal(&self, status: StatusCode, body: &[u8]) -> Error {
+        serde_json::from_slice(body).unwrap_or_else(|_| match status {
+            StatusCode::PAYLOAD_TOO_LARGE => Error::new(
+                Kind::TooLarge,
+                format!("{} takes no request of this size", self.address),
+            )
+            .hint("raise the limit of the proxy before it"),
+            status => self.away(&format!("something else answered there, with {status}")),
+        })
+    }
+
+    async fn post<O: Op>(&self, caller: &Caller, op: &O) -> Result<Vec<u8>> {
+        let body = serde_json::to_vec(&Request { caller, op })?;
+        limits::REQUEST.check(body.len())?;
+        let patience = PATIENCE + Duration::from_secs((body.len() / BYTES_A_SECOND) as u64);
+        let request = self
+            .request(&format!("{OPS_PATH}{}", O::NAME))?
+            .bearer_auth(self.credential.token(&self.address)?);
+        match self
+            .exchange(request.header(CONTENT_TYPE, "application/json").body(body), patience)
+            .await?
+        {
+            (StatusCode::OK, answer) => Ok(answer),
+            (status, body) => Err(self.refusal(status, &body)),
+        }
+    }
+
+    pub(super) fn read<T: DeserializeOwned>(&self, answer: &[u8]) -> Result<T> {
+        serde_json::from_slice(answer)
+            .map_err(|_| self.away("its answer is not one that this release understands"))
+    }
+
+    fn away(&self, cause: &str) -> Error {
+        Error::new(Kind::Unavailable, format!("cannot use the server {}: {cause}", self.address))
+            .hint("try again when it is back, and check whether a write got through; `cyborgy config show` says why it is used")
+    }
+
+    /// With the token in it, one user is never given what another was told.
+    fn question<O: Op>(&self, caller: &Caller, op: &O) -> Result<String> {
+        let role = caller.role.as_ref().map_or("", Name::as_str);
+        Ok(text::short_digest([
+            &*self.credential.token(&self.address)?,
+            &caller.workspace.id,
+            role,
+            O::NAME,
+            &serde_json::to_string(op)?,
+        ]))
+    }
+
+    fn recall<T: DeserializeOwned>(&self, name: &str) -> Option<T> {
+        serde_json::from_slice(&fs::read_if_exists(&self.kept.join(name), limits::REQUEST).ok()??)
+            .ok()
+    }
+
+    /// A failure costs only the fallback, so it stops nothing.
+    fn keep(&self, name: &str, answer: &[u8]) {
+        let path = self.kept.join(name);
+        if fs::age(&path) < KEPT_FOR / 2
+            && fs::read_if_exists(&path, limits::REQUEST)
+                .is_ok_and(|kept| kept.as_deref() == Some(answer))
+        {
+            return;
+        }
+        let stale = fs::entries(&self.kept).into_iter().filter(|entry| fs::age(entry) > KEPT_FOR);
+        stale.for_each(|entry| _ = fs::remove(&entry));
+        if let Err(error) =
+            fs::create_private_dir(&self.kept).and_then(|()| fs::replace(&path, answer))
+        {
+            tracing::warn!(%error, "cannot keep the server's answer");
+        }
+    }
+}

@@ -1,0 +1,249 @@
+//! `cyborgy export` and `cyborgy import`.
+//!
+//! A dump is JSON lines: a header, the records, and a last line that counts them, so that a dump
+//! which was cut short is known for one.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, Read, Write};
+use std::path::{Path, PathBuf};
+
+use clap::Args;
+use serde::{Deserialize, Serialize};
+
+use super::serve::Direct;
+use crate::backend::Site;
+use crate::cli::ui::{Format, Ui};
+use crate::error::{Error, IoContext, Result};
+use crate::model::{limits, text};
+use crate::ops::dump::{Export, Import, Imported, Page, Record};
+
+const FORMAT: u32 = 1;
+/// One transaction takes about this much, so that other writers get their turns.
+const BATCH_BYTES: usize = 64 << 10;
+
+#[derive(Debug, Args)]
+pub struct ExportArgs {
+    /// Write this file, once the dump is whole, and not stdout
+    #[arg(long, short, value_name = "FILE")]
+    output: Option<PathBuf>,
+    #[command(flatten)]
+    direct: Direct,
+}
+
+#[derive(Debug, Args)]
+pub struct ImportArgs {
+    /// A dump from `export`, or `-` for stdin
+    file: PathBuf,
+    #[command(flatten)]
+    direct: Direct,
+    #[command(flatten)]
+    format: Format,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Header {
+    cyborgy_dump: u32,
+    #[serde(default)]
+    user: String,
+}
+
+#[derive(Serialize, Deserialize)]
+struct End {
+    records: usize,
+}
+
+pub async fn export(args: ExportArgs, site: &Site, ui: &Ui) -> Result<()> {
+    let site = &args.direct.site(site)?;
+    let count = match &args.output {
+        None => write_dump(site, |line| ui.raw_line(line)).await?,
+        Some(path) => {
+            let path = site.env.cwd()?.join(path);
+            let mut draft =
+                tempfile::NamedTempFile::new_in(path.with_file_name("")).cannot("write", &path)?;
+            let count =
+                write_dump(site, |line| writeln!(draft, "{line}").cannot("write", &path)).await?;
+            draft
+                .as_file()
+                .sync_all()
+                .and_then(|()| Ok(draft.persist(&path)?))
+                .cannot("write", &path)
+                .map(|_| count)?
+        }
+    };
+    let scope = if site.backend.remote().is_some() {
+        "your own notes and settings, and the team's library"
+    } else {
+        "the whole store"
+    };
+    ui.status(format!("Exported {}: {scope}.", text::plural(count, "record")));
+    Ok(())
+}
+
+async fn write_dump(site: &Site, mut write: impl FnMut(&str) -> Result<()>) -> Result<usize> {
+    let (mut page, mut records) = (site.call(Export::default()).await?, 0);
+    write(&serde_json::to_string(&Header { cyborgy_dump: FORMAT, user: page.user.clone() })?)?;
+    loop {
+        page.records.iter().try_for_each(|record| write(&serde_json::to_string(record)?))?;
+        records += page.records.len();
+        match page.next {
+            Some(cursor) => page = site.call(Export { cursor, is_personal: false }).await?,
+            None => return write(&serde_json::to_string(&End { records })?).map(|()| records),
+        }
+    }
+}
+
+pub async fn import(args: ImportArgs, site: &Site, ui: &Ui) -> Result<()> {
+    let (site, is_piped) = (&args.direct.site(site)?, args.file == Path::new("-"));
+    let input: Box<dyn Read> = if is_piped {
+        Box::new(io::stdin())
+    } else {
+        Box::new(File::open(&args.file).cannot("read", &args.file)?)
+    };
+    let mut lines = Lines {
+        input: BufReader::new(input),
+        name: if is_piped { "stdin".into() } else { args.file },
+        number: 0,
+    };
+
+    let header = lines.next()?.and_then(|line| serde_json::from_slice::<Header>(&line).ok());
+    let header = header.ok_or_else(|| {
+        lines.fault("this is no dump of Cyborgy's, in UTF-8").hint(
+            "make one with `cyborgy export`; for a file of notes, use `cyborgy memory import`",
+        )
+    })?;
+    if header.cyborgy_dump > FORMAT {
+        return Err(lines
+            .fault(&format!(
+                "the dump has format {}, and this version knows only {FORMAT}",
+                header.cyborgy_dump
+            ))
+            .hint("upgrade Cyborgy"));
+    }
+    let mut imported = Imported::default();
+    let outcome = add_records(&mut lines, &header.user, site, &mut imported).await;
+    report(&imported, ui);
+    outcome.and_then(|()| ui.show(args.format, &imported, |_| Ok(())))
+}
+
+async fn add_records(
+    lines: &mut Lines,
+    user: &str,
+    site: &Site,
+    imported: &mut Imported,
+) -> Result<()> {
+    let again = "importing a whole copy later adds just what is missing";
+    let (mut batch, mut bytes, mut count) = (Vec::new(), 0, 0);
+    loop {
+        let line = lines.next()?;
+        let record = line.as_deref().map(serde_json::from_slice::<Record>);
+        let last = match record {
+            Some(Ok(record)) => {
+                batch.push(record);
+                (bytes, count) = (bytes + line.map_or(0, |line| line.len()), count + 1);
+                None
+            }
+            Some(Err(cause)) => Some(match serde_json::from_slice(&line.unwrap_or_default()) {
+                Ok(End { records }) if records == count && lines.next()?.is_none() => Ok(()),
+                Ok(End { .. }) => Err(lines.fault("the dump has lost or gained lines").hint(again)),
+                Err(_) => Err(lines
+                    .fault(&format!(
+                        "the record is damaged or cut short, at column {}",
+                        cause.column()
+                    ))
+                    .hint(again)),
+            }),
+            None => Some(Err(lines.fault("the dump is cut short").hint(again))),
+        };
+        if bytes >= BATCH_BYTES || last.is_some() {
+            let import = Import { user: user.to_owned(), records: std::mem::take(&mut batch) };
+            imported.merge(site.call(import).await.map_err(|error| {
+                error.within(format!(
+                    "{}, at or before line {}",
+                    lines.name.display(),
+                    lines.number
+                ))
+            })?);
+            bytes = 0;
+        }
+        if let Some(outcome) = last {
+            return outcome;
+        }
+    }
+}
+
+/// Copies the user's own part of one store into another.
+pub async fn copy(from: &Site, to: &Site, ui: &Ui) -> Result<()> {
+    let (mut imported, mut next) = (Imported::default(), Some(Default::default()));
+    while let Some(cursor) = next {
+        let Page { user, records, next: after } =
+            from.call(Export { cursor, is_personal: true }).await?;
+        if !records.is_empty() {
+            imported.merge(to.call(Import { user, records }).await?);
+        }
+        next = after;
+    }
+    report(&imported, ui);
+    Ok(())
+}
+
+fn report(Imported { added, present, refused, conflicts }: &Imported, ui: &Ui) {
+    let also = if present.is_empty() {
+        String::new()
+    } else {
+        format!(" Already there: {}.", counted(present))
+    };
+    ui.status(format!(
+        "Added {}.{also}",
+        if added.is_empty() { "nothing".to_owned() } else { counted(added) }
+    ));
+    if !refused.is_empty() {
+        ui.warn(format!(
+            "left out {}: accounts and other users' rows need `--direct`, on the server's machine",
+            counted(refused)
+        ));
+    }
+    conflicts
+        .iter()
+        .for_each(|thing| ui.warn(format!("the store has a different {thing}, and keeps it")));
+}
+
+/// As in `3 notes, 1 role`.
+pub fn counted(counts: &BTreeMap<String, usize>) -> String {
+    super::comma_separated(counts.iter().map(|(noun, count)| text::plural(*count, noun)))
+}
+
+struct Lines {
+    input: BufReader<Box<dyn Read>>,
+    name: PathBuf,
+    number: usize,
+}
+
+impl Lines {
+    /// The next that is not blank.
+    fn next(&mut self) -> Result<Option<Vec<u8>>> {
+        loop {
+            let mut line = Vec::new();
+            if (&mut self.input)
+                .take(limits::REQUEST.max as u64 + 1)
+                .read_until(b'\n', &mut line)
+                .cannot("read", &self.name)?
+                == 0
+            {
+                return Ok(None);
+            }
+            self.number += 1;
+            limits::REQUEST.check(line.len()).map_err(|error| self.fault(&error.message))?;
+            if line.starts_with("\u{feff}".as_bytes()) {
+                line.drain(..3);
+            }
+            if !line.trim_ascii().is_empty() {
+                return Ok(Some(line));
+            }
+        }
+    }
+
+    fn fault(&self, message: &str) -> Error {
+        Error::invalid(message).within(format!("{}:{}", self.name.display(), self.number.max(1)))
+    }
+}

@@ -1,0 +1,88 @@
+//! `cyborgy serve`, and the options by which other commands open a server's store.
+
+use std::net::{Ipv4Addr, SocketAddr, ToSocketAddrs};
+use std::path::PathBuf;
+
+use clap::Args;
+
+use crate::backend::{Backend, Database, Site};
+use crate::cli::Ui;
+use crate::error::Result;
+use crate::model::address::Address;
+use crate::ops::accounts::users::LINK_DAYS;
+use crate::server::{Server, Settings};
+use crate::sys::env;
+
+#[derive(Debug, Args)]
+pub struct ServeArgs {
+    /// The address and port to listen on [default: 127.0.0.1:7420, or 7421 for cyborgy-dev]
+    #[arg(long, value_name = "ADDR", value_parser = socket_address)]
+    listen: Option<SocketAddr>,
+    /// postgres://… or an SQLite file [default: $CYBORGY_DATABASE_URL, or else the local store]
+    #[arg(long, value_name = "URL")]
+    database: Option<String>,
+    /// The address at which users reach it, such as that of a proxy
+    #[arg(long, value_name = "URL")]
+    public_url: Option<Address>,
+    /// Serve TLS with this PEM certificate chain; SIGHUP reads it again
+    #[arg(long, value_name = "FILE", requires = "tls_key")]
+    tls_cert: Option<PathBuf>,
+    /// The certificate's PEM key
+    #[arg(long, value_name = "FILE", requires = "tls_cert")]
+    tls_key: Option<PathBuf>,
+    /// Serve plain HTTP beyond this machine
+    #[arg(long)]
+    allow_http: bool,
+}
+
+#[derive(Debug, Args)]
+pub struct Direct {
+    /// Open the store that `serve` would serve here, even if you are logged in to a server
+    #[arg(long, global = true)]
+    direct: bool,
+    /// Likewise, but this store: postgres://… or an SQLite file
+    #[arg(long, value_name = "URL", global = true)]
+    database: Option<String>,
+}
+
+impl Direct {
+    pub fn site(&self, site: &Site) -> Result<Site> {
+        if !self.direct && self.database.is_none() {
+            return Ok(site.clone());
+        }
+        Ok(site.with_backend(Backend::direct(database(self.database.clone(), site)?)))
+    }
+}
+
+pub async fn run(args: ServeArgs, site: &Site, ui: &Ui) -> Result<()> {
+    let database = database(args.database, site)?;
+    let settings = Settings {
+        listen: args.listen.unwrap_or((Ipv4Addr::LOCALHOST, site.profile.port()).into()),
+        database: database.clone(),
+        public_url: args.public_url,
+        tls: args.tls_cert.zip(args.tls_key),
+        allows_http: args.allow_http,
+        profile: site.profile,
+    };
+    let server = Server::open(settings).await?;
+    // On stdout, as stderr is the log: nothing but JSON, and no secret.
+    ui.line(format!("Serving {database} at {}", server.address))?;
+    if let Some(link) = &server.sign_in_link {
+        ui.line(format!("To sign in as its owner, open this link. It works once, within {LINK_DAYS} days:\n{link}"))?;
+    }
+    server.run().await
+}
+
+fn database(named: Option<String>, site: &Site) -> Result<Database> {
+    match named.or(site.env.text(env::DATABASE_URL)) {
+        Some(named) => Database::parse(&named, site.env.cwd()?),
+        None => Ok(Database::Sqlite(site.dirs.store())),
+    }
+}
+
+fn socket_address(text: &str) -> Result<SocketAddr, &'static str> {
+    let addresses = text.to_socket_addrs().into_iter().flatten();
+    addresses
+        .min_by_key(SocketAddr::is_ipv6)
+        .ok_or("write an address and a port, as in 127.0.0.1:7420")
+}

@@ -1,0 +1,104 @@
+//! `cyborgy tokens`.
+
+use clap::{Args, Subcommand};
+
+use super::serve::Direct;
+use crate::backend::Site;
+use crate::cli::ui::{Format, Ui};
+use crate::error::Result;
+use crate::model::access::Grant;
+use crate::model::name::Name;
+use crate::model::workspace;
+use crate::ops::accounts::tokens::{CreateToken, ListTokens, RevokeToken};
+
+#[derive(Debug, Args)]
+pub struct TokensArgs {
+    #[command(subcommand)]
+    command: Command,
+    #[command(flatten)]
+    direct: Direct,
+}
+
+#[derive(Debug, Subcommand)]
+enum Command {
+    /// Print a new token of yours, for CYBORGY_TOKEN
+    Create {
+        /// What it is for
+        name: Name,
+        /// Limit it to the workspace with this id or Git address; `.` is this one
+        #[arg(long, value_name = "ID")]
+        workspace: Option<String>,
+        /// Limit it to this role
+        #[arg(long)]
+        role: Option<Name>,
+        /// Let it manage tokens, sharing and, for an owner, users
+        #[arg(long, conflicts_with_all = ["workspace", "role"])]
+        full: bool,
+        /// Have it expire after this many days
+        #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=3650))]
+        days: Option<u32>,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// List your tokens, logins and browser sessions
+    List(Format),
+    /// End one of them, at once and everywhere
+    Revoke {
+        /// Its name or id
+        token: String,
+    },
+}
+
+pub async fn run(args: TokensArgs, site: &Site, ui: &Ui) -> Result<()> {
+    let site = &args.direct.site(site)?;
+    match args.command {
+        Command::Create { name, workspace, role, full, days, format } => {
+            let workspace = match workspace.as_deref() {
+                Some(".") => Some(site.client()?.caller.workspace.id),
+                named => named.map(workspace::named),
+            };
+            let grant = Grant { is_full: full, workspace, role };
+            let new = site.call(CreateToken { name, grant: grant.clone(), days }).await?;
+            ui.status(format!(
+                "Created the token {} ({}). It is shown only this once.",
+                new.name,
+                rights(&grant)
+            ));
+            ui.show(format, &new, |new| ui.line(&new.token))
+        }
+        Command::List(format) => ui.show(format, &site.call(ListTokens).await?, |tokens| {
+            let rows = tokens.iter().map(|token| {
+                let [created, expires] = [Some(token.created_at), token.expires_at].map(|time| {
+                    time.map_or("never".to_owned(), |time| time.strftime("%F").to_string())
+                });
+                [
+                    token.id.clone(),
+                    token.name.clone(),
+                    token.kind.name().to_owned(),
+                    created,
+                    expires,
+                    rights(&token.grant),
+                ]
+            });
+            ui.table(
+                ["ID", "NAME", "KIND", "CREATED", "EXPIRES", "RIGHTS"],
+                rows,
+                "No tokens. Make one with `cyborgy tokens create NAME`.",
+            )
+        }),
+        Command::Revoke { token } => {
+            let revoked = site.call(RevokeToken { token }).await?;
+            ui.status(format!("Revoked {} ({}).", revoked.name, revoked.id));
+            Ok(())
+        }
+    }
+}
+
+pub fn rights(Grant { is_full, workspace, role }: &Grant) -> String {
+    let limits = [
+        workspace.as_ref().map(|id| format!("only in {id}")),
+        role.as_ref().map(|role| format!("only as {role}")),
+    ];
+    let level = if *is_full { "all your rights" } else { "memory and the library" };
+    super::comma_separated([level.to_owned()].into_iter().chain(limits.into_iter().flatten()))
+}

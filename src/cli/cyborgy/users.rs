@@ -1,0 +1,90 @@
+//! `cyborgy users`.
+
+use clap::{Args, Subcommand};
+use serde_json::json;
+
+use super::serve::Direct;
+use crate::backend::Site;
+use crate::cli::ui::{Format, Ui};
+use crate::error::Result;
+use crate::model::address::Address;
+use crate::model::name::Name;
+use crate::ops::accounts::users::{
+    InviteUser, LINK_DAYS, Link, ListUsers, RemoveUser, ResetUser, Status,
+};
+
+#[derive(Debug, Args)]
+pub struct UsersArgs {
+    #[command(subcommand)]
+    command: Command,
+    #[command(flatten)]
+    direct: Direct,
+}
+
+#[derive(Debug, Subcommand)]
+enum Command {
+    /// Add a user, and print the link at which they choose a password
+    Invite {
+        /// Their name here
+        name: Name,
+        /// Let them manage users too
+        #[arg(long)]
+        owner: bool,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// List the users
+    List(Format),
+    /// Print a new link for a user who has lost the password or the invitation
+    Reset {
+        /// The user
+        name: Name,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// Revoke a user's password and tokens; what they have shared stays
+    Remove {
+        /// The user
+        name: Name,
+    },
+}
+
+pub async fn run(args: UsersArgs, site: &Site, ui: &Ui) -> Result<()> {
+    let site = &args.direct.site(site)?;
+    let show_link = |name: &Name, link: Link, format| {
+        let server = site.backend.remote().map(|remote| remote.address.to_string()).or(link.server);
+        let url =
+            server.unwrap_or_else(|| Address::built_in(site.profile).to_string()) + &link.path;
+        ui.status(format!(
+            "Give this link to {name} alone. It works once, within {LINK_DAYS} days."
+        ));
+        ui.show(format, &json!({"name": name, "link": url}), |_| ui.line(&url))
+    };
+    match args.command {
+        Command::Invite { name, owner, format } => show_link(
+            &name,
+            site.call(InviteUser { name: name.clone(), is_owner: owner }).await?,
+            format,
+        ),
+        Command::Reset { name, format } => {
+            show_link(&name, site.call(ResetUser { name: name.clone() }).await?, format)
+        }
+        Command::List(format) => ui.show(format, &site.call(ListUsers).await?, |users| {
+            let rows = users.iter().map(|user| {
+                let status = match user.status {
+                    Status::Invited => "no password yet",
+                    Status::Active => "active",
+                    Status::Removed => "removed",
+                };
+                [&*user.name, if user.is_owner { "owner" } else { "member" }, status]
+                    .map(str::to_owned)
+            });
+            ui.table(["NAME", "KIND", "STATUS"], rows, "")
+        }),
+        Command::Remove { name } => {
+            site.call(RemoveUser { name: name.clone() }).await?;
+            ui.status(format!("Removed {name}, whose password and tokens no longer work."));
+            Ok(())
+        }
+    }
+}

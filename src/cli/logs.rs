@@ -1,0 +1,22 @@
+//! Tracing on stderr.
+
+use std::io;
+
+use tracing::Level;
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::fmt::layer;
+use tracing_subscriber::prelude::*;
+
+use crate::sys::env::Env;
+
+/// A server always logs, as JSON lines. Anything else does only under `RUST_LOG`.
+pub fn start(env: &Env, is_server: bool) {
+    let chosen = env.text("RUST_LOG").and_then(|filter| filter.parse::<Targets>().ok());
+    if is_server {
+        let usual = Targets::new().with_default(Level::ERROR).with_target("cyborgy", Level::INFO);
+        let json = layer().json().flatten_event(true).with_span_list(false).with_writer(io::stderr);
+        tracing_subscriber::registry().with(json).with(chosen.unwrap_or(usual)).init();
+    } else if let Some(chosen) = chosen {
+        tracing_subscriber::registry().with(layer().with_writer(io::stderr)).with(chosen).init();
+    }
+}

@@ -1,0 +1,128 @@
+//! Who may ask for what. [`Principal::admit`] is the one place where that is decided.
+
+use serde::{Deserialize, Serialize};
+
+use super::name::Name;
+use super::workspace::Caller;
+use super::{limits, text};
+use crate::error::{Error, Kind, Result};
+
+/// The one user of an embedded store, who is also a server's first. It is not the login name,
+/// which differs between containers that share a home.
+pub const FIRST_USER: &str = "owner";
+
+/// What an operation needs. Each level needs all that those before it do.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Access {
+    /// Any token, in any workspace.
+    Identity,
+    /// The caller's workspace, and reading the library.
+    Workspace,
+    /// What reaches beyond one workspace or role: `user` memory, and changing the library.
+    Unconfined,
+    /// The user's own tokens and privacy.
+    Account,
+    Owner,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Principal {
+    pub user: String,
+    pub is_owner: bool,
+    /// The token's id. `None` for a process that has opened the store itself.
+    pub token: Option<String>,
+    #[serde(flatten)]
+    pub grant: Grant,
+}
+
+/// How much of its user's rights a token has.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Grant {
+    pub is_full: bool,
+    pub workspace: Option<String>,
+    pub role: Option<Name>,
+}
+
+impl Grant {
+    pub const FULL: Self = Self { is_full: true, workspace: None, role: None };
+
+    pub fn is_confined(&self) -> bool {
+        self.workspace.is_some() || self.role.is_some()
+    }
+}
+
+impl Principal {
+    pub fn direct() -> Self {
+        Self { user: FIRST_USER.to_owned(), is_owner: true, token: None, grant: Grant::FULL }
+    }
+
+    /// Answers the caller as the operation is to see it.
+    pub fn admit(&self, access: Access, mut caller: Caller) -> Result<Caller> {
+        let forbidden =
+            |message: String, hint: &str| Err(Error::new(Kind::Forbidden, message).hint(hint));
+        let Grant { is_full, workspace, role } = &self.grant;
+        if access >= Access::Account && !is_full {
+            return forbidden(
+                "this token cannot manage users, tokens or sharing".to_owned(),
+                "run `cyborgy login`, or use a token made with `--full`",
+            );
+        }
+        if access == Access::Owner && !self.is_owner {
+            return forbidden(
+                format!("only an owner may do this, and `{}` is a member", self.user),
+                "ask an owner of the server",
+            );
+        }
+        if access >= Access::Unconfined && self.grant.is_confined() {
+            return forbidden(
+                "this token is limited to a workspace or a role, and this would reach beyond it"
+                    .to_owned(),
+                "use a token without such a limit",
+            );
+        }
+
+        caller
+            .workspace
+            .formerly
+            .iter()
+            .chain([&caller.workspace.id])
+            .try_for_each(|id| check_workspace(id))?;
+        limits::FORMER_IDS.check(caller.workspace.formerly.len())?;
+        caller
+            .agent
+            .iter()
+            .try_for_each(|agent| text::refuse_nul(agent).and(limits::LABEL.check(agent.len())))?;
+        if let Some(own) = workspace
+            .as_ref()
+            .filter(|own| access >= Access::Workspace && **own != caller.workspace.id)
+        {
+            let message = format!(
+                "this token is for the workspace {own}, and this is {}",
+                caller.workspace.id
+            );
+            return forbidden(message, "run this in that project, or set CYBORGY_WORKSPACE");
+        }
+        if let Some((own, _)) =
+            role.as_ref().zip(caller.role.as_ref()).filter(|(own, asked)| own != asked)
+        {
+            return forbidden(
+                format!("this token is limited to the role `{own}`"),
+                "leave out `--role`",
+            );
+        }
+        caller.role = role.clone().or(caller.role);
+        // Naming a workspace as a former one moves its notes here.
+        if workspace.is_some() || access == Access::Identity {
+            caller.workspace.formerly.clear();
+        }
+        Ok(caller)
+    }
+}
+
+/// In the store, an empty id stands for all of a user's workspaces.
+pub fn check_workspace(id: &str) -> Result<()> {
+    if id.is_empty() {
+        return Err(Error::invalid("the workspace has no name").hint("name one"));
+    }
+    text::refuse_nul(id).and(limits::WORKSPACE_ID.check(id.len()))
+}

@@ -1,0 +1,85 @@
+//! Users and their secrets.
+//!
+//! [`users`] and [`tokens`] hold operations. [`gate`] and [`device`] are what comes before any:
+//! the server calls them for someone who has no token yet.
+
+pub mod device;
+pub mod gate;
+pub mod tokens;
+pub mod users;
+
+use jiff::SignedDuration;
+use serde::{Deserialize, Serialize};
+
+use super::now;
+use crate::error::Result;
+use crate::model::access::Grant;
+use crate::model::name::Name;
+use crate::model::text;
+use crate::store::Db;
+use crate::sys;
+
+/// One kind never passes for another.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Kind {
+    /// From `cyborgy login`.
+    Login,
+    /// From `cyborgy tokens create`.
+    Created,
+    /// A browser's cookie.
+    Browser,
+    /// In a link that sets a password, once.
+    Link,
+}
+
+impl Kind {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Login => "login",
+            Self::Created => "created",
+            Self::Browser => "browser",
+            Self::Link => "link",
+        }
+    }
+}
+
+/// The prefix lets scanners know a token that has leaked.
+fn new_secret() -> Result<String> {
+    Ok(format!("cyb_{}", hex::encode(sys::random_bytes::<32>()?)))
+}
+
+/// A secret has 256 random bits, so a fast hash is enough.
+fn digest(secret: &str) -> String {
+    text::digest([secret])
+}
+
+/// What people call a token by.
+fn id_of(digest: &str) -> String {
+    digest.chars().take(12).collect()
+}
+
+fn after(lifetime: SignedDuration) -> i64 {
+    now().saturating_add(lifetime.as_micros().try_into().unwrap_or(i64::MAX))
+}
+
+/// Stores a new token, and answers its secret.
+async fn issue(
+    db: &mut Db,
+    owner: &str,
+    kind: Kind,
+    name: &str,
+    grant: &Grant,
+    lifetime: Option<SignedDuration>,
+) -> Result<String> {
+    let secret = new_secret()?;
+    sqlx::query("DELETE FROM tokens WHERE expires_at < $1").bind(now()).execute(&mut *db).await?;
+    sqlx::query(
+        "INSERT INTO tokens (digest, owner, kind, name, is_full, workspace, role, created_at, expires_at)
+         VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9)",
+    )
+    .bind(digest(&secret)).bind(owner).bind(kind.name()).bind(name).bind(i64::from(grant.is_full)).bind(&grant.workspace)
+    .bind(grant.role.as_ref().map(Name::as_str)).bind(now()).bind(lifetime.map(after))
+    .execute(db).await?;
+    Ok(secret)
+}

@@ -1,0 +1,192 @@
+//! A user's own tokens.
+
+use jiff::{SignedDuration, Timestamp};
+use serde::{Deserialize, Serialize};
+use sqlx::FromRow;
+
+use super::{Kind, digest, id_of, issue};
+use crate::error::{Error, Result};
+use crate::model::access::{self, Access, Grant, Principal};
+use crate::model::name::Name;
+use crate::ops::{Context, Op, now, roles, timestamp};
+use crate::store::Db;
+
+const MAX_DAYS: u32 = 3650;
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Token {
+    pub id: String,
+    pub name: String,
+    pub kind: Kind,
+    #[serde(flatten)]
+    pub grant: Grant,
+    pub created_at: Timestamp,
+    pub expires_at: Option<Timestamp>,
+}
+
+#[derive(Debug, FromRow, Serialize, Deserialize)]
+pub struct Row {
+    pub digest: String,
+    pub owner: String,
+    pub kind: String,
+    pub name: String,
+    pub is_full: i64,
+    pub workspace: Option<String>,
+    pub role: Option<String>,
+    pub created_at: i64,
+    pub expires_at: Option<i64>,
+}
+
+impl Row {
+    pub(super) fn into_token(self) -> Result<Token> {
+        Ok(Token {
+            id: id_of(&self.digest),
+            name: self.name,
+            kind: serde_json::from_value(self.kind.into())?,
+            grant: Grant {
+                is_full: self.is_full != 0,
+                workspace: self.workspace,
+                role: self.role.map(Name::try_from).transpose()?,
+            },
+            created_at: timestamp(self.created_at)?,
+            expires_at: self.expires_at.map(timestamp).transpose()?,
+        })
+    }
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct WhoAmI;
+
+impl Op for WhoAmI {
+    const NAME: &'static str = "tokens/who-am-i";
+    const ACCESS: Access = Access::Identity;
+    type Output = Principal;
+
+    async fn run(self, cx: &Context<'_>) -> Result<Principal> {
+        Ok(cx.principal.clone())
+    }
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct CreateToken {
+    pub name: Name,
+    pub grant: Grant,
+    pub days: Option<u32>,
+}
+
+/// It has no `Debug`, which would show the secret.
+#[derive(Serialize, Deserialize)]
+pub struct NewToken {
+    pub id: String,
+    pub name: Name,
+    pub token: String,
+}
+
+impl Op for CreateToken {
+    const NAME: &'static str = "tokens/create";
+    const ACCESS: Access = Access::Account;
+    type Output = NewToken;
+
+    async fn run(self, cx: &Context<'_>) -> Result<NewToken> {
+        let Self { name, grant, days } = self;
+        grant.workspace.as_deref().map_or(Ok(()), access::check_workspace)?;
+        if grant.is_full && grant.is_confined() {
+            return Err(Error::usage("a full token could make itself one without limits")
+                .hint("leave out `--full`"));
+        }
+        let mut db = cx.store.write().await?;
+        if let Some(role) = &grant.role {
+            roles::get(&mut db, role).await?;
+        }
+        if list(&mut db, cx)
+            .await?
+            .iter()
+            .any(|token| token.kind == Kind::Created && token.name == name.as_str())
+        {
+            return Err(Error::conflict(format!("you have a token named `{name}`"))
+                .hint(format!("choose another name, or run `cyborgy tokens revoke {name}`")));
+        }
+        let lifetime =
+            days.map(|days| SignedDuration::from_hours(24 * i64::from(days.min(MAX_DAYS))));
+        let token = issue(&mut db, cx.user, Kind::Created, name.as_str(), &grant, lifetime).await?;
+        db.commit().await?;
+        Ok(NewToken { id: id_of(&digest(&token)), name, token })
+    }
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct ListTokens;
+
+impl Op for ListTokens {
+    const NAME: &'static str = "tokens/list";
+    const ACCESS: Access = Access::Account;
+    type Output = Vec<Token>;
+
+    async fn run(self, cx: &Context<'_>) -> Result<Vec<Token>> {
+        list(&mut *cx.store.read().await?, cx).await
+    }
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct RevokeToken {
+    /// Its id, or its name if only one has that.
+    pub token: String,
+}
+
+impl Op for RevokeToken {
+    const NAME: &'static str = "tokens/revoke";
+    const ACCESS: Access = Access::Account;
+    type Output = Token;
+
+    async fn run(self, cx: &Context<'_>) -> Result<Token> {
+        let mut db = cx.store.write().await?;
+        let mut meant = list(&mut db, cx).await?;
+        meant.retain(|token| token.id == self.token || token.name == self.token);
+        // What was typed is not repeated, as it may be the secret itself.
+        let token = match (meant.pop(), meant.is_empty()) {
+            (Some(token), true) => token,
+            (Some(_), false) => {
+                return Err(Error::conflict("several of your tokens have that name")
+                    .hint("give an id from `cyborgy tokens list`"));
+            }
+            (None, _) => {
+                return Err(Error::not_found("you have no token with that name or id")
+                    .hint("run `cyborgy tokens list` to see yours"));
+            }
+        };
+        delete(&mut db, cx.user, &token.id).await?;
+        db.commit().await?;
+        Ok(token)
+    }
+}
+
+/// Revokes the token that asks.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct LogOut;
+
+impl Op for LogOut {
+    const NAME: &'static str = "tokens/log-out";
+    const ACCESS: Access = Access::Identity;
+    type Output = ();
+
+    async fn run(self, cx: &Context<'_>) -> Result<()> {
+        super::gate::sign_out(cx.store, cx.principal).await
+    }
+}
+
+async fn list(db: &mut Db, cx: &Context<'_>) -> Result<Vec<Token>> {
+    let query = sqlx::query_as(
+        "SELECT * FROM tokens WHERE owner = $1 AND (expires_at IS NULL OR expires_at > $2) ORDER BY created_at",
+    );
+    let rows: Vec<Row> = query.bind(cx.user).bind(now()).fetch_all(db).await?;
+    rows.into_iter().map(Row::into_token).collect()
+}
+
+pub(super) async fn delete(db: &mut Db, owner: &str, id: &str) -> Result<()> {
+    sqlx::query("DELETE FROM tokens WHERE owner = $1 AND substr(digest, 1, 12) = $2")
+        .bind(owner)
+        .bind(id)
+        .execute(db)
+        .await?;
+    Ok(())
+}

@@ -1,0 +1,186 @@
+//! Inviting and removing users, which is the owners' job.
+
+use jiff::SignedDuration;
+use serde::{Deserialize, Serialize};
+use sqlx::FromRow;
+
+use super::{Kind, issue};
+use crate::error::{Error, Result};
+use crate::model::access::{Access, Grant};
+use crate::model::name::Name;
+use crate::ops::{Context, Op, now};
+use crate::store::Db;
+
+pub const LINK_DAYS: i64 = 7;
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct User {
+    pub name: String,
+    pub is_owner: bool,
+    pub status: Status,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Status {
+    Invited,
+    Active,
+    Removed,
+}
+
+#[derive(FromRow, Serialize, Deserialize)]
+pub struct Row {
+    pub name: String,
+    pub is_owner: i64,
+    pub password: Option<String>,
+    pub removed_at: Option<i64>,
+}
+
+/// A link at which a user chooses a password.
+#[derive(Serialize, Deserialize)]
+pub struct Link {
+    pub path: String,
+    /// The address that the server last started with.
+    pub server: Option<String>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct InviteUser {
+    pub name: Name,
+    pub is_owner: bool,
+}
+
+impl Op for InviteUser {
+    const NAME: &'static str = "users/invite";
+    const ACCESS: Access = Access::Owner;
+    type Output = Link;
+
+    async fn run(self, cx: &Context<'_>) -> Result<Link> {
+        let name = self.name.as_str();
+        let mut db = cx.store.write().await?;
+        if find(&mut db, name).await?.is_some() {
+            return Err(Error::conflict(format!("there is, or was, a user named `{name}`"))
+                .hint(format!("for the same person, run `cyborgy users reset {name}`; for another, choose another name")));
+        }
+        sqlx::query("INSERT INTO users (name, is_owner) VALUES ($1, $2)")
+            .bind(name)
+            .bind(i64::from(self.is_owner))
+            .execute(&mut *db)
+            .await?;
+        let link = link(&mut db, name).await?;
+        db.commit().await?;
+        Ok(link)
+    }
+}
+
+/// Makes a new link in place of any earlier one, and lets a removed user back in.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct ResetUser {
+    pub name: Name,
+}
+
+impl Op for ResetUser {
+    const NAME: &'static str = "users/reset";
+    const ACCESS: Access = Access::Owner;
+    type Output = Link;
+
+    async fn run(self, cx: &Context<'_>) -> Result<Link> {
+        let name = self.name.as_str();
+        let mut db = cx.store.write().await?;
+        get(&mut db, name).await?;
+        sqlx::query("UPDATE users SET removed_at = NULL WHERE name = $1")
+            .bind(name)
+            .execute(&mut *db)
+            .await?;
+        sqlx::query("DELETE FROM tokens WHERE owner = $1 AND kind = 'link'")
+            .bind(name)
+            .execute(&mut *db)
+            .await?;
+        let link = link(&mut db, name).await?;
+        db.commit().await?;
+        Ok(link)
+    }
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct ListUsers;
+
+impl Op for ListUsers {
+    const NAME: &'static str = "users/list";
+    const ACCESS: Access = Access::Owner;
+    type Output = Vec<User>;
+
+    async fn run(self, cx: &Context<'_>) -> Result<Vec<User>> {
+        let rows: Vec<Row> =
+            sqlx::query_as("SELECT * FROM users ORDER BY name").fetch_all(cx.store.pool()).await?;
+        let user = |row: Row| {
+            let status = match (row.removed_at, row.password) {
+                (Some(_), _) => Status::Removed,
+                (None, Some(_)) => Status::Active,
+                (None, None) => Status::Invited,
+            };
+            User { name: row.name, is_owner: row.is_owner != 0, status }
+        };
+        Ok(rows.into_iter().map(user).collect())
+    }
+}
+
+/// Takes away a user's password and tokens. What they have shared stays.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct RemoveUser {
+    pub name: Name,
+}
+
+impl Op for RemoveUser {
+    const NAME: &'static str = "users/remove";
+    const ACCESS: Access = Access::Owner;
+    type Output = ();
+
+    async fn run(self, cx: &Context<'_>) -> Result<()> {
+        let name = self.name.as_str();
+        if name == cx.user {
+            return Err(Error::conflict("you cannot remove yourself")
+                .hint("invite another with `--owner`, and have them do it"));
+        }
+        let mut db = cx.store.write().await?;
+        get(&mut db, name).await?;
+        sqlx::query("UPDATE users SET password = NULL, removed_at = $2 WHERE name = $1")
+            .bind(name)
+            .bind(now())
+            .execute(&mut *db)
+            .await?;
+        for sql in
+            ["DELETE FROM tokens WHERE owner = $1", "DELETE FROM devices WHERE decided_by = $1"]
+        {
+            sqlx::query(sql).bind(name).execute(&mut *db).await?;
+        }
+        Ok(db.commit().await?)
+    }
+}
+
+pub(super) async fn link(db: &mut Db, name: &str) -> Result<Link> {
+    let secret = issue(
+        db,
+        name,
+        Kind::Link,
+        "sign-in link",
+        &Grant::default(),
+        Some(SignedDuration::from_hours(24 * LINK_DAYS)),
+    )
+    .await?;
+    let server = sqlx::query_scalar("SELECT value FROM server_facts WHERE name = 'address'")
+        .fetch_optional(db)
+        .await?;
+    Ok(Link { path: format!("/join/{secret}"), server })
+}
+
+async fn get(db: &mut Db, name: &str) -> Result<Row> {
+    find(db, name).await?.ok_or_else(|| {
+        Error::not_found(format!("no user is named `{name}`"))
+            .hint("run `cyborgy users list` to see them")
+    })
+}
+
+pub(super) async fn find(db: &mut Db, name: &str) -> Result<Option<Row>> {
+    Ok(sqlx::query_as("SELECT * FROM users WHERE name = $1").bind(name).fetch_optional(db).await?)
+}

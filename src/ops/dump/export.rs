@@ -1,0 +1,164 @@
+//! Reads a dump, a page at a time.
+
+use serde::{Deserialize, Serialize};
+use sqlx::any::AnyRow;
+use sqlx::{FromRow, Row};
+
+use super::{Current, Record};
+use crate::error::Result;
+use crate::model::access::Access;
+use crate::model::name::Name;
+use crate::ops::{Context, Op, cybos, memory, roles, skills};
+use crate::store::Db;
+
+#[derive(Clone, Copy)]
+enum Section {
+    Users,
+    Tokens,
+    Skills,
+    Roles,
+    Cybos,
+    EnabledSkills,
+    AssignedRoles,
+    Shares,
+    Memories,
+}
+
+/// Each query has a `key` to page by, after `$1`. `$2` is the user whose rows are wanted, or empty for everyone's.
+const SECTIONS: [(Section, &str); 9] = [
+    (Section::Users, "SELECT name AS key, * FROM users WHERE $2 = ''"),
+    (
+        Section::Tokens,
+        "SELECT digest AS key, * FROM tokens WHERE $2 = '' AND kind IN ('login', 'created')",
+    ),
+    (
+        Section::Skills,
+        "SELECT skill || CASE v.version WHEN s.version THEN ' ' ELSE ' ~' || v.version END AS key,
+         v.*, s.version AS current, source, source_version, updated_at
+         FROM skill_versions v JOIN skills s ON name = skill WHERE $2 = $2",
+    ),
+    (Section::Roles, "SELECT name AS key, updated_at FROM roles WHERE $2 = $2"),
+    (Section::Cybos, "SELECT slug AS key, * FROM cybos WHERE $2 = $2"),
+    (
+        Section::EnabledSkills,
+        "SELECT owner || ' ' || skill || ' ' || workspace AS key, owner, workspace, skill AS name FROM enabled_skills WHERE $2 IN ('', owner)",
+    ),
+    (
+        Section::AssignedRoles,
+        "SELECT owner || ' ' || workspace AS key, owner, workspace, role AS name FROM assigned_roles WHERE $2 IN ('', owner)",
+    ),
+    (
+        Section::Shares,
+        "SELECT owner || ' ' || workspace AS key, * FROM shared_workspaces WHERE $2 = ''",
+    ),
+    (Section::Memories, "SELECT id AS key, * FROM memories WHERE $2 IN ('', owner)"),
+];
+
+/// A page holds fewer of what can be large, which bounds the memory that it takes.
+impl Section {
+    fn page_size(self) -> i64 {
+        match self {
+            Self::Skills => 1,
+            Self::Roles | Self::Cybos => 10,
+            Self::Users
+            | Self::Tokens
+            | Self::EnabledSkills
+            | Self::AssignedRoles
+            | Self::Shares
+            | Self::Memories => 200,
+        }
+    }
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct Cursor {
+    section: usize,
+    after: String,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Export {
+    pub cursor: Cursor,
+    /// Only the library and the caller's own rows, even with the store open.
+    pub is_personal: bool,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Page {
+    /// Whose dump it is.
+    pub user: String,
+    pub records: Vec<Record>,
+    pub next: Option<Cursor>,
+}
+
+impl Op for Export {
+    const NAME: &'static str = "dump/export";
+    const ACCESS: Access = Access::Unconfined;
+    type Output = Page;
+
+    async fn run(self, cx: &Context<'_>) -> Result<Page> {
+        let mut page = Page { user: cx.user.to_owned(), records: Vec::new(), next: None };
+        let Some((section, sql)) = SECTIONS.get(self.cursor.section) else { return Ok(page) };
+        let whose = if cx.is_direct() && !self.is_personal { "" } else { cx.user };
+        let sql = format!("SELECT * FROM ({sql}) AS section WHERE key > $1 ORDER BY key LIMIT $3");
+
+        let mut db = cx.store.read().await?;
+        let rows = sqlx::query(sqlx::AssertSqlSafe(sql))
+            .bind(self.cursor.after)
+            .bind(whose)
+            .bind(section.page_size())
+            .fetch_all(&mut *db)
+            .await?;
+        for row in &rows {
+            page.records.extend(record(&mut db, *section, row).await?);
+        }
+        page.next = Some(match rows.last().filter(|_| rows.len() as i64 == section.page_size()) {
+            Some(last) => Cursor { section: self.cursor.section, after: last.try_get("key")? },
+            None => Cursor { section: self.cursor.section + 1, after: String::new() },
+        });
+        Ok(page)
+    }
+}
+
+async fn record(db: &mut Db, section: Section, row: &AnyRow) -> Result<Option<Record>> {
+    let text = |column: &str| row.try_get::<String, _>(column);
+    Ok(Some(match section {
+        Section::Users => Record::User(FromRow::from_row(row)?),
+        Section::Tokens => Record::Token(FromRow::from_row(row)?),
+        Section::Skills => {
+            let (name, version): (Name, _) = (text("skill")?.parse()?, text("version")?);
+            let source = row
+                .try_get::<Option<String>, _>("source")?
+                .as_deref()
+                .map(serde_json::from_str)
+                .transpose()?;
+            let current = Current {
+                updated_at: row.try_get("updated_at")?,
+                fetched: source.zip(row.try_get("source_version")?),
+            };
+            Record::Skill {
+                author: text("author")?,
+                created_at: row.try_get("created_at")?,
+                current: (version == text("current")?).then_some(current),
+                files: skills::files(db, &name, &version).await?,
+                name,
+            }
+        }
+        Section::Roles => Record::Role {
+            role: roles::get(db, &text("key")?.parse()?).await?,
+            updated_at: row.try_get("updated_at")?,
+        },
+        Section::Cybos => Record::Cybo {
+            cybo: cybos::Row::from_row(row)?.into_cybo()?,
+            updated_at: row.try_get("updated_at")?,
+        },
+        Section::EnabledSkills => Record::EnabledSkill(FromRow::from_row(row)?),
+        Section::AssignedRoles => Record::AssignedRole(FromRow::from_row(row)?),
+        Section::Shares => Record::Share { owner: text("owner")?, workspace: text("workspace")? },
+        Section::Memories => {
+            let memory = memory::Row::from_row(row)?.into_memory()?;
+            return Ok((!memory::has_expired(&memory))
+                .then_some(Record::Memory { workspace: text("workspace")?, memory }));
+        }
+    }))
+}

@@ -1,0 +1,196 @@
+//! Adds a dump's records to the store. It replaces nothing, so it can be repeated.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::{Deserialize, Serialize};
+
+use super::{Choice, Record};
+use crate::error::{Error, Result};
+use crate::model::access::{self, Access};
+use crate::model::cybo::Cybo;
+use crate::model::memory::Memory;
+use crate::model::name::Name;
+use crate::model::role::Role;
+use crate::ops::{Context, EVERYWHERE, Op, cybos, memory, roles, skills, timestamp};
+use crate::store::Db;
+
+#[derive(Serialize, Deserialize)]
+pub struct Import {
+    /// Whose dump it is. Their rows become the caller's.
+    pub user: String,
+    pub records: Vec<Record>,
+}
+
+/// The counts are by noun.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Imported {
+    pub added: BTreeMap<String, usize>,
+    pub present: BTreeMap<String, usize>,
+    /// Accounts and other users' rows, which only a process that has opened the store may add.
+    pub refused: BTreeMap<String, usize>,
+    /// What the store has otherwise under the same name, and has kept so.
+    pub conflicts: BTreeSet<String>,
+}
+
+enum Outcome {
+    Added,
+    Present,
+    Refused,
+    Conflict(String),
+}
+
+impl Imported {
+    pub fn merge(&mut self, more: Self) {
+        for (counts, more) in [
+            (&mut self.added, more.added),
+            (&mut self.present, more.present),
+            (&mut self.refused, more.refused),
+        ] {
+            more.into_iter().for_each(|(noun, count)| *counts.entry(noun).or_default() += count);
+        }
+        self.conflicts.extend(more.conflicts);
+    }
+}
+
+impl Op for Import {
+    const NAME: &'static str = "dump/import";
+    const ACCESS: Access = Access::Unconfined;
+    type Output = Imported;
+
+    async fn run(self, cx: &Context<'_>) -> Result<Imported> {
+        let (importer, mut imported) =
+            (Importer { cx, dumps_user: &self.user }, Imported::default());
+        let mut db = cx.store.write().await?;
+        for record in self.records {
+            let noun = record.noun();
+            let counts = match importer
+                .add(&mut db, record)
+                .await
+                .map_err(|error| error.within(format!("a {noun}")))?
+            {
+                Outcome::Added => &mut imported.added,
+                Outcome::Present => &mut imported.present,
+                Outcome::Refused => &mut imported.refused,
+                Outcome::Conflict(thing) => {
+                    imported.conflicts.insert(thing);
+                    continue;
+                }
+            };
+            *counts.entry(noun.to_owned()).or_default() += 1;
+        }
+        db.commit().await?;
+        Ok(imported)
+    }
+}
+
+struct Importer<'a> {
+    cx: &'a Context<'a>,
+    dumps_user: &'a str,
+}
+
+impl Importer<'_> {
+    async fn add(&self, db: &mut Db, record: Record) -> Result<Outcome> {
+        let inserted = match record {
+            Record::User(_) | Record::Token(_) | Record::Share { .. } if !self.cx.is_direct() => return Ok(Outcome::Refused),
+            // A new store has its first user already, with no password.
+            Record::User(user) => sqlx::query(
+                "INSERT INTO users (name, is_owner, password, removed_at) VALUES ($1, $2, $3, $4) ON CONFLICT (name) DO UPDATE
+                 SET password = $3, removed_at = $4 WHERE users.password IS NULL AND users.removed_at IS NULL AND ($3 IS NOT NULL OR $4 IS NOT NULL)",
+            ).bind(user.name).bind(user.is_owner).bind(user.password).bind(user.removed_at),
+            Record::Token(token) => sqlx::query(
+                "INSERT INTO tokens (digest, owner, kind, name, is_full, workspace, role, created_at, expires_at)
+                 VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9) ON CONFLICT DO NOTHING",
+            ).bind(token.digest).bind(token.owner).bind(token.kind).bind(token.name).bind(token.is_full).bind(token.workspace).bind(token.role).bind(token.created_at).bind(token.expires_at),
+            Record::Share { owner, workspace } => {
+                access::check_workspace(&workspace)?;
+                sqlx::query("INSERT INTO shared_workspaces (owner, workspace) VALUES ($1, $2) ON CONFLICT DO NOTHING").bind(owner).bind(workspace)
+            }
+            Record::Skill { name, author, created_at, current, files } => {
+                let (author, time) = (self.author(Some(author)), timestamp(created_at)?.as_microsecond());
+                return Ok(match skills::restore(db, &name, &files, &author, time, current).await? {
+                    (_, true) => Outcome::Conflict(format!("skill `{name}`")),
+                    (is_new, false) => Outcome::of(is_new),
+                });
+            }
+            Record::Role { role, updated_at } => return self.add_role(db, role, updated_at).await,
+            Record::Cybo { cybo, updated_at } => return self.add_cybo(db, cybo, updated_at).await,
+            Record::EnabledSkill(choice) => {
+                return self.choose(db, choice, "INSERT INTO enabled_skills (owner, workspace, skill) SELECT $1, $2, name FROM skills WHERE name = $3 ON CONFLICT DO NOTHING").await;
+            }
+            Record::AssignedRole(choice) => {
+                return self.choose(db, choice, "INSERT INTO assigned_roles (owner, workspace, role) SELECT $1, $2, name FROM roles WHERE name = $3 ON CONFLICT DO NOTHING").await;
+            }
+            Record::Memory { workspace, memory } => {
+                let Some(author) = self.owner(&memory.author, &workspace)? else { return Ok(Outcome::Refused) };
+                return memory::restore(db, self.cx, &workspace, Memory { author, ..memory }).await.map(Outcome::of);
+            }
+        };
+        Ok(Outcome::of(inserted.execute(db).await?.rows_affected() > 0))
+    }
+
+    async fn add_role(&self, db: &mut Db, role: Role, updated_at: i64) -> Result<Outcome> {
+        Ok(match roles::find(db, &role.name).await? {
+            Some(stored)
+                if (&stored.instructions, &stored.skills) == (&role.instructions, &role.skills) =>
+            {
+                Outcome::Present
+            }
+            Some(_) => Outcome::Conflict(format!("role `{}`", role.name)),
+            None => roles::save(db, &self.author(role.author.clone()), updated_at, role)
+                .await
+                .map(|_| Outcome::Added)?,
+        })
+    }
+
+    async fn add_cybo(&self, db: &mut Db, cybo: Cybo, updated_at: i64) -> Result<Outcome> {
+        Ok(match cybos::find(db, &cybo.slug).await? {
+            Some(stored) if stored.is_like(&cybo) => Outcome::Present,
+            Some(_) => Outcome::Conflict(format!("cybo `{}`", cybo.slug)),
+            None => cybos::save(db, &self.author(cybo.author.clone()), updated_at, cybo)
+                .await
+                .map(|()| Outcome::Added)?,
+        })
+    }
+
+    async fn choose(&self, db: &mut Db, choice: Choice, sql: &'static str) -> Result<Outcome> {
+        let Some(owner) = self.owner(&choice.owner, &choice.workspace)? else {
+            return Ok(Outcome::Refused);
+        };
+        Ok(Outcome::of(
+            sqlx::query(sql)
+                .bind(owner)
+                .bind(choice.workspace)
+                .bind(choice.name)
+                .execute(db)
+                .await?
+                .rows_affected()
+                > 0,
+        ))
+    }
+
+    /// Who gets a private row, if it may be added at all.
+    fn owner(&self, in_dump: &str, workspace: &str) -> Result<Option<String>> {
+        if workspace != EVERYWHERE {
+            access::check_workspace(workspace)?;
+        }
+        let owner = in_dump.parse::<Name>().map_err(|error: Error| error.within("its owner"))?;
+        Ok(if in_dump == self.dumps_user {
+            Some(self.cx.user.to_owned())
+        } else {
+            self.cx.is_direct().then(|| owner.to_string())
+        })
+    }
+
+    /// Nobody can put another's name to something through a server.
+    fn author(&self, in_dump: Option<String>) -> String {
+        in_dump
+            .filter(|author| self.cx.is_direct() && author != self.dumps_user)
+            .unwrap_or_else(|| self.cx.user.to_owned())
+    }
+}
+
+impl Outcome {
+    fn of(is_new: bool) -> Self {
+        if is_new { Self::Added } else { Self::Present }
+    }
+}

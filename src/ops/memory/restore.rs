@@ -1,0 +1,61 @@
+//! Puts a memory from a dump into the store.
+
+use super::table;
+use crate::error::{Error, Result};
+use crate::model::memory::{Memory, Note, Scope};
+use crate::model::workspace::{Caller, Identity};
+use crate::model::{limits, text};
+use crate::ops::{Context, EVERYWHERE};
+use crate::store::Db;
+
+/// Stores it for its author, and answers whether it is new to them.
+pub async fn restore(
+    db: &mut Db,
+    cx: &Context<'_>,
+    workspace: &str,
+    memory: Memory,
+) -> Result<bool> {
+    let is_id = |id: &String| {
+        id.len() == 16 && id.bytes().all(|digit| matches!(digit, b'0'..=b'9' | b'a'..=b'f'))
+    };
+    if !is_id(&memory.id) || !memory.replaced_by.iter().all(is_id) {
+        return Err(Error::invalid("its id is not one of ours"));
+    }
+    memory.agent.iter().try_for_each(|agent| limits::LABEL.check(agent.len()))?;
+    let Note { text, tags, .. } =
+        Note { tags: memory.tags, ..Note::new(memory.text) }.normalized()?;
+    let scope = if workspace == EVERYWHERE { Scope::User } else { Scope::Workspace };
+    let mut memory = Memory { text, tags, scope, ..memory };
+
+    // Two users may bring the same dump. The second gets another id, and the same one each time.
+    let (time, original) = (memory.id[..13].to_owned(), memory.id.clone());
+    for copy in 0..u8::MAX {
+        let holder: Option<String> = sqlx::query_scalar("SELECT owner FROM memories WHERE id = $1")
+            .bind(&memory.id)
+            .fetch_optional(&mut *db)
+            .await?;
+        match holder {
+            Some(holder) if holder == memory.author => return Ok(false),
+            Some(_) => {
+                memory.id = format!(
+                    "{time}{:.3}",
+                    text::digest([memory.author.as_bytes(), original.as_bytes(), &[copy]])
+                )
+            }
+            None => break,
+        }
+    }
+
+    let caller = Caller {
+        workspace: Identity { id: workspace.to_owned(), formerly: Vec::new() },
+        role: None,
+        agent: None,
+    };
+    let cx = Context { user: &memory.author, caller: &caller, ..*cx };
+    if table::has_expired(&memory)
+        || (memory.forgotten_at.is_none() && table::twin(db, &cx, &memory).await?.is_some())
+    {
+        return Ok(false);
+    }
+    table::insert(db, &cx, &memory).await.map(|()| true)
+}

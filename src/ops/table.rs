@@ -1,0 +1,89 @@
+//! Every operation by its name, for the server's one route.
+
+use std::pin::Pin;
+
+use serde::{Deserialize, Serialize};
+
+use super::accounts::{tokens, users};
+use super::{Op, cybos, dump, health, memory, roles, run, skills, workspace};
+use crate::error::{Error, Result};
+use crate::model::access::Principal;
+use crate::model::workspace::Caller;
+use crate::store::Store;
+
+/// The body of a request to that route.
+#[derive(Serialize, Deserialize)]
+pub struct Request<C, O> {
+    pub caller: C,
+    pub op: O,
+}
+
+type Answer = Pin<Box<dyn Future<Output = Result<Vec<u8>>> + Send>>;
+
+pub struct Entry {
+    pub name: &'static str,
+    /// From the JSON of a [`Request`] to that of the output.
+    pub run: fn(Store, Principal, &[u8]) -> Answer,
+}
+
+pub const ALL: &[Entry] = &[
+    of::<cybos::DeleteCybo>(),
+    of::<cybos::FindCybo>(),
+    of::<cybos::ImportCybo>(),
+    of::<cybos::ListCybos>(),
+    of::<dump::Count>(),
+    of::<dump::Export>(),
+    of::<dump::Import>(),
+    of::<health::CheckStore>(),
+    of::<memory::EditMemory>(),
+    of::<memory::Forget>(),
+    of::<memory::ListMemories>(),
+    of::<memory::Recall>(),
+    of::<memory::Remember>(),
+    of::<memory::RememberAll>(),
+    of::<memory::Restore>(),
+    of::<roles::AssignRole>(),
+    of::<roles::CreateRole>(),
+    of::<roles::DeleteRole>(),
+    of::<roles::EditRole>(),
+    of::<roles::GetRole>(),
+    of::<roles::ListRoles>(),
+    of::<skills::DeleteSkill>(),
+    of::<skills::DisableSkill>(),
+    of::<skills::EnableSkills>(),
+    of::<skills::GetSkill>(),
+    of::<skills::GetSkillFiles>(),
+    of::<skills::ListSkills>(),
+    of::<skills::SaveSkill>(),
+    of::<skills::SearchSkills>(),
+    of::<tokens::CreateToken>(),
+    of::<tokens::ListTokens>(),
+    of::<tokens::LogOut>(),
+    of::<tokens::RevokeToken>(),
+    of::<tokens::WhoAmI>(),
+    of::<users::InviteUser>(),
+    of::<users::ListUsers>(),
+    of::<users::RemoveUser>(),
+    of::<users::ResetUser>(),
+    of::<workspace::GetBriefing>(),
+    of::<workspace::GetSharers>(),
+    of::<workspace::GetWorkspace>(),
+    of::<workspace::Share>(),
+];
+
+const fn of<O: Op + 'static>() -> Entry {
+    Entry { name: O::NAME, run: answer::<O> }
+}
+
+fn answer<O: Op + 'static>(store: Store, principal: Principal, body: &[u8]) -> Answer {
+    let request = serde_json::from_slice::<Request<Caller, O>>(body);
+    Box::pin(async move {
+        let unreadable = |error| {
+            Error::from(error)
+                .within(format!("the server cannot read this `{}`", O::NAME))
+                .hint("use the same release as the server")
+        };
+        let Request { caller, op } = request.map_err(unreadable)?;
+        Ok(serde_json::to_vec(&run(&store, &principal, &caller, op).await?)?)
+    })
+}

@@ -1,0 +1,112 @@
+//! The routes for programs, which take a bearer token and never a cookie.
+
+use axum::Extension;
+use axum::body::Body;
+use axum::extract::{Path, Query, Request};
+use axum::http::header::{AUTHORIZATION, CONTENT_LENGTH, CONTENT_TYPE};
+use axum::middleware::Next;
+use axum::response::{IntoResponse, Response};
+use serde::Deserialize;
+
+use super::State;
+use super::observe::{OpName, User};
+use crate::backend::Backend;
+use crate::error::{Error, Kind, Result};
+use crate::model::access::{Access, Principal};
+use crate::model::limits;
+use crate::model::workspace::{self, Caller, Identity};
+use crate::ops::accounts::{self, gate};
+use crate::ops::table;
+
+/// It runs before any of a body is read.
+pub async fn require_token(app: State, mut request: Request, next: Next) -> Result<Response> {
+    // Taken out, so that nothing further in can log it.
+    let header = request.headers_mut().remove(AUTHORIZATION);
+    let secret = header
+        .as_ref()
+        .and_then(|header| header.to_str().ok()?.split_once(' '))
+        .filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
+    let refusal = |message| {
+        Error::new(Kind::Unauthenticated, message).hint(
+            "run `cyborgy login`, or set CYBORGY_TOKEN to a token from `cyborgy tokens create`",
+        )
+    };
+    let (_, secret) = secret.ok_or_else(|| refusal("the server needs a token"))?;
+    let principal = gate::authenticate(
+        &app.store,
+        secret.trim(),
+        &[accounts::Kind::Login, accounts::Kind::Created],
+    )
+    .await?;
+    let principal = principal.ok_or_else(|| {
+        refusal("the server does not know this token: it is revoked, expired or another server's")
+    })?;
+
+    let user = Extension(User(principal.user.clone()));
+    request.extensions_mut().insert(principal);
+    Ok((user, next.run(request).await).into_response())
+}
+
+pub async fn op(
+    app: State,
+    Path(name): Path<String>,
+    Extension(principal): Extension<Principal>,
+    request: Request,
+) -> Result<Response> {
+    let entry = table::ALL.iter().find(|entry| entry.name == name);
+    let entry = entry.ok_or_else(|| {
+        Error::not_found("the server does not have this operation").hint("upgrade the server")
+    })?;
+    limits::REQUEST.check(
+        request
+            .headers()
+            .get(CONTENT_LENGTH)
+            .and_then(|length| length.to_str().ok()?.parse().ok())
+            .unwrap_or(0),
+    )?;
+    let body = axum::body::to_bytes(request.into_body(), limits::REQUEST.max).await;
+    let body = body.map_err(|_| {
+        Error::invalid(format!("the request broke off, or was too large: {}", limits::REQUEST))
+    })?;
+    // As a task of its own it ends its transaction properly, also when its client goes away.
+    let answer = tokio::spawn((entry.run)(app.store.clone(), principal, &body))
+        .await
+        .map_err(|error| Error::failed(error.to_string()))?;
+    let answer = answer.map(|json| ([(CONTENT_TYPE, "application/json")], json));
+    Ok((Extension(OpName(entry.name)), answer).into_response())
+}
+
+/// An agent elsewhere has no folder here, so the address says whom it works for.
+#[derive(Deserialize)]
+pub struct Whose {
+    workspace: Option<String>,
+    role: Option<String>,
+    agent: Option<String>,
+}
+
+pub async fn mcp(
+    app: State,
+    Query(whose): Query<Whose>,
+    Extension(principal): Extension<Principal>,
+    request: Request,
+) -> Result<Response> {
+    let named = whose.workspace.as_deref().map(workspace::named);
+    let id = named.or(principal.grant.workspace.clone()).ok_or_else(|| {
+        Error::usage("no workspace is named").hint(
+            "add `?workspace=ID` to the address; `cyborgy workspace show` gives a project's id",
+        )
+    })?;
+    let caller = Caller {
+        workspace: Identity { id, formerly: Vec::new() },
+        role: whose.role.map(|role| role.parse()).transpose()?,
+        agent: whose.agent,
+    };
+    let caller = principal.admit(Access::Workspace, caller)?;
+    let answering = crate::mcp::answer_http(
+        Backend::serving(&app.store, principal),
+        caller,
+        app.profile,
+        request,
+    );
+    Ok(answering.await.map(Body::new))
+}

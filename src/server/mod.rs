@@ -1,0 +1,197 @@
+//! `cyborgy serve`: the ops over HTTP, MCP for agents elsewhere, and the pages for signing in.
+//!
+//! It keeps nothing but in the store, so any number of replicas can share one.
+
+mod api;
+mod door;
+mod failure;
+mod oauth;
+mod observe;
+mod pages;
+
+use std::net::{SocketAddr, TcpListener};
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::Router;
+use axum::extract::DefaultBodyLimit;
+use axum::middleware::from_fn_with_state;
+use axum::routing::{any, get, post};
+use axum_server::Handle;
+use axum_server::accept::NoDelayAcceptor;
+use axum_server::tls_rustls::{RustlsAcceptor, RustlsConfig};
+use hyper_util::rt::TokioTimer;
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
+use tokio::sync::mpsc;
+
+use self::door::Door;
+use self::observe::Metrics;
+use crate::backend::{Database, OPS_PATH, device_flow};
+use crate::error::{Error, Result};
+use crate::model::address::Address;
+use crate::model::profile::Profile;
+use crate::ops::accounts::gate;
+use crate::store::{Load, Store};
+use crate::sys::signals;
+
+/// For a form. An op and an MCP message have limits of their own.
+const FORM_BYTES: usize = 16 << 10;
+/// How long a connection may take over a request's head, or be idle.
+const HEAD_TIMEOUT: Duration = Duration::from_secs(30);
+/// How long requests have to finish once we are asked to stop.
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(20);
+
+pub struct Settings {
+    pub listen: SocketAddr,
+    pub database: Database,
+    pub public_url: Option<Address>,
+    /// The files of the certificate chain and of its key.
+    pub tls: Option<(PathBuf, PathBuf)>,
+    pub allows_http: bool,
+    pub profile: Profile,
+}
+
+/// What every request can reach.
+struct App {
+    store: Store,
+    door: Door,
+    metrics: Metrics,
+    profile: Profile,
+}
+
+type State = axum::extract::State<Arc<App>>;
+
+/// It has its port and its store, and has not yet answered anyone.
+pub struct Server {
+    pub address: Address,
+    /// For the first owner, while no owner has a password.
+    pub sign_in_link: Option<String>,
+    app: Arc<App>,
+    listener: TcpListener,
+    tls: Option<(RustlsConfig, (PathBuf, PathBuf))>,
+    signals: mpsc::UnboundedReceiver<i32>,
+}
+
+impl Server {
+    pub async fn open(settings: Settings) -> Result<Self> {
+        settings.refuse_exposure()?;
+        let tls = match settings.tls.clone() {
+            Some(files) => Some((read_tls(&files).await?, files)),
+            None => None,
+        };
+        let listen = settings.listen;
+        let unbound = |error| {
+            Error::failed(format!("cannot listen on {listen}: {error}"))
+                .hint("stop what is using it, or choose another `--listen`")
+        };
+        let listener = TcpListener::bind(listen)
+            .and_then(|listener| listener.set_nonblocking(true).map(|()| listener))
+            .map_err(unbound)?;
+        let door =
+            Door::new(listener.local_addr().map_err(unbound)?, settings.public_url, tls.is_some())?;
+
+        let (store, address) =
+            (Store::open(&settings.database, Load::Server).await?, door.address().clone());
+        let sign_in_link =
+            gate::open(&store, &address).await?.map(|link| format!("{address}{}", link.path));
+        let (sender, signals) = mpsc::unbounded_channel();
+        signals::catch(&[SIGHUP, SIGINT, SIGTERM], move |signal| _ = sender.send(signal))?;
+        let app =
+            Arc::new(App { store, door, metrics: Metrics::default(), profile: settings.profile });
+        Ok(Self { address, sign_in_link, app, listener, tls, signals })
+    }
+
+    /// Serves until SIGINT or SIGTERM, and then lets the requests under way finish.
+    pub async fn run(self) -> Result<()> {
+        let Self { app, listener, tls, mut signals, address, .. } = self;
+        let failed = |error| Error::failed(format!("cannot serve: {error}"));
+        tracing::info!(%address, listen = %listener.local_addr().map_err(failed)?, database = %app.store.database(), "listening");
+        let handle = Handle::new();
+        let mut server =
+            axum_server::from_tcp(listener).map_err(failed)?.http1_only().handle(handle.clone());
+        server.http_builder().http1().timer(TokioTimer::new()).header_read_timeout(HEAD_TIMEOUT);
+        let service = routes(&app).into_make_service_with_connect_info::<SocketAddr>();
+        let acceptor = tls
+            .as_ref()
+            .map(|(config, _)| RustlsAcceptor::new(config.clone()).acceptor(NoDelayAcceptor));
+
+        tokio::spawn(async move {
+            while signals.recv().await == Some(SIGHUP) {
+                if let Some((config, files)) = &tls {
+                    match read_tls(files).await {
+                        Ok(renewed) => config.reload_from_config(renewed.get_inner()),
+                        Err(error) => tracing::error!(
+                            error = error.message,
+                            "the old certificate stays in use"
+                        ),
+                    }
+                }
+            }
+            tracing::info!("stopping");
+            handle.graceful_shutdown(Some(DRAIN_TIMEOUT));
+            signals.recv().await;
+            handle.shutdown();
+        });
+        let served = match acceptor {
+            Some(acceptor) => server.acceptor(acceptor).serve(service).await,
+            None => server.acceptor(NoDelayAcceptor).serve(service).await,
+        };
+        let _ = tokio::time::timeout(DRAIN_TIMEOUT / 4, app.store.close()).await;
+        served.map_err(failed)
+    }
+}
+
+impl Settings {
+    fn refuse_exposure(&self) -> Result<()> {
+        let is_encrypted = self.public_url.as_ref().map_or(self.tls.is_some(), Address::is_https);
+        let is_exposed = self.public_url.as_ref().is_some_and(Address::is_exposed)
+            || !(is_encrypted || self.listen.ip().is_loopback());
+        if self.tls.is_some() && !is_encrypted {
+            return Err(Error::usage(
+                "the server would speak TLS, but its `--public-url` is plain HTTP",
+            )
+            .hint("start that with https://"));
+        }
+        if is_exposed && !self.allows_http {
+            return Err(Error::usage("plain HTTP beyond this machine would let others read passwords, tokens and notes")
+                .hint("give `--tls-cert` and `--tls-key`, or the https `--public-url` of a proxy; on a network that you trust, `--allow-http`"));
+        }
+        Ok(())
+    }
+}
+
+fn routes(app: &Arc<App>) -> Router {
+    let with_token = Router::new()
+        .route(&format!("{OPS_PATH}{{*name}}"), post(api::op))
+        .route("/mcp", any(api::mcp))
+        .route("/metrics", get(observe::metrics))
+        .route_layer(from_fn_with_state(app.clone(), api::require_token));
+    Router::new()
+        .route("/healthz", get(observe::health))
+        .route("/readyz", get(observe::readiness))
+        .route(device_flow::AUTHORIZATION_PATH, post(oauth::authorize))
+        .route(device_flow::TOKEN_PATH, post(oauth::token))
+        .merge(with_token)
+        .merge(pages::routes())
+        .layer(DefaultBodyLimit::max(FORM_BYTES))
+        .layer(from_fn_with_state(app.clone(), door::admit))
+        .layer(from_fn_with_state(app.clone(), observe::record))
+        .with_state(app.clone())
+}
+
+async fn read_tls((certificate, key): &(PathBuf, PathBuf)) -> Result<RustlsConfig> {
+    let unusable = |error| {
+        Error::invalid(format!(
+            "cannot use {} and {} for TLS: {error}",
+            certificate.display(),
+            key.display()
+        ))
+        .hint("give a PEM certificate chain and its PEM key")
+    };
+    let mut config = Arc::unwrap_or_clone(
+        RustlsConfig::from_pem_file(certificate, key).await.map_err(unusable)?.get_inner(),
+    );
+    config.alpn_protocols = vec![b"http/1.1".to_vec()];
+    Ok(RustlsConfig::from_config(Arc::new(config)))
+}

@@ -1,0 +1,108 @@
+//! The store in an SQLite file.
+
+use std::fs::OpenOptions;
+use std::io::ErrorKind;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::Path;
+use std::time::Duration;
+
+use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
+use sqlx::any::AnyPoolOptions;
+use sqlx::{AnyPool, Executor};
+
+use super::{Dialect, Load, migrate};
+use crate::error::{Error, IoContext, Result};
+use crate::model::text;
+use crate::sys::fs;
+
+pub const DIALECT: Dialect = Dialect {
+    begin_read: "BEGIN",
+    // SQLite cannot wait to upgrade a read.
+    begin_write: "BEGIN IMMEDIATE",
+    spellings: &[("/* clustered */", "WITHOUT ROWID")],
+};
+
+/// Other processes write only in short transactions, so a minute outlasts any honest queue.
+/// Nothing here may read the file: the pool would retry a failure in silence.
+const SETTINGS: &str = "PRAGMA busy_timeout = 60000";
+
+/// The pools of readers and of writers.
+pub async fn open(path: &Path, load: Load) -> Result<[AnyPool; 2]> {
+    // Processes start together, and SQLite does not wait its turn to switch to WAL.
+    let _lock = fs::lock_dir(path.parent().unwrap_or(path))?;
+
+    // SQLite would let everyone read a new file, and gives its journal the same mode.
+    match OpenOptions::new().write(true).create_new(true).mode(0o600).open(path) {
+        Err(error) if error.kind() == ErrorKind::AlreadyExists => {}
+        created => drop(created.cannot("create", path)?),
+    }
+    connect(path, load).await.map_err(|error| error.within(path.display()))
+}
+
+async fn connect(path: &Path, load: Load) -> Result<[AnyPool; 2]> {
+    let url = format!("sqlite:{}", utf8_percent_encode(fs::utf8(path)?, NON_ALPHANUMERIC));
+    let pool = |connections| {
+        AnyPoolOptions::new()
+            .max_connections(connections)
+            .acquire_timeout(Duration::from_secs(90))
+            .test_before_acquire(false)
+            .after_connect(|db, _| Box::pin(async { db.execute(SETTINGS).await.map(drop) }))
+            .connect_lazy(&url)
+    };
+    let writers = pool(1)?;
+    let mut db = writers.acquire().await?;
+    let setup = format!("PRAGMA journal_mode = WAL; {}", migrate::CREATE_TABLE);
+    for (version, migration) in migrate::pending(migrate::applied(&mut db, &setup).await?)? {
+        let mut transaction = sqlx::Connection::begin_with(&mut *db, DIALECT.begin_write).await?;
+        migrate::apply(&mut transaction, version, migration, &DIALECT).await?;
+        transaction.commit().await?;
+    }
+    // Each connection is a thread and a millisecond, and one command has little to overlap.
+    Ok([if load == Load::Server { pool(4)? } else { writers.clone() }, writers])
+}
+
+/// Reads every page.
+pub async fn check(pool: &AnyPool) -> Result<()> {
+    match &*sqlx::query_scalar::<_, String>("PRAGMA quick_check(1)").fetch_one(pool).await? {
+        "ok" => Ok(()),
+        verdict => Err(Error::failed(format!("the store is damaged: {}", text::one_line(verdict)))),
+    }
+}
+
+/// Closing folds the journal into the store, so that the next process need not replay it. An empty
+/// one is better left: removing and creating it again would cost each launch a millisecond.
+pub fn has_empty_journal(path: &Path) -> bool {
+    !Path::new(&format!("{}-wal", path.display())).metadata().is_ok_and(|journal| journal.len() > 0)
+}
+
+pub fn explain(failure: Error, code: &str) -> Error {
+    // The low byte is the primary result code.
+    match code.parse::<u32>().map(|code| code as u8) {
+        Ok(5) => failure.hint("another process has held it for a minute; end it and try again"),
+        Ok(8 | 14) => failure.hint("check that you may write to store.db and its folder"),
+        Ok(11 | 26) => {
+            failure.hint("restore store.db from a backup, or move it aside to start afresh")
+        }
+        Ok(13) => failure.hint("free some disk space and try again"),
+        _ => failure,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::{Database, Store};
+    use super::*;
+
+    /// No kill can show this, only a power cut; and it is SQLite's default, which a build may change.
+    #[tokio::test]
+    async fn a_commit_waits_for_the_disk() {
+        let folder = tempfile::tempdir().unwrap();
+        let store = Store::open(&Database::Sqlite(folder.path().join("store.db")), Load::Server)
+            .await
+            .unwrap();
+        let settings = sqlx::query_as("SELECT * FROM pragma_journal_mode, pragma_synchronous");
+        let settings: (String, i64) =
+            settings.fetch_one(&mut *store.write().await.unwrap()).await.unwrap();
+        assert_eq!(settings, ("wal".to_owned(), 2), "2 is FULL");
+    }
+}

@@ -1,0 +1,277 @@
+//! Who may do what, for every operation.
+
+use std::collections::BTreeSet;
+
+use rig::http::{Answer, send};
+use rig::{Server, World};
+use serde_json::{Value, json};
+
+const WORKSPACE: &str = "example.com/acme/app";
+const PRIVATE: &str = "ANAS_SECRET";
+
+/// The least token that an op takes, in the order of their rights.
+#[derive(Debug, Clone, Copy, PartialEq, PartialOrd)]
+enum Needs {
+    Limited,
+    Plain,
+    Full,
+    Owner,
+}
+
+/// Every op, aimed at what is Ana's wherever it can be: her note and her token.
+fn requests(note: &str, token: &str) -> Vec<(&'static str, Needs, Value)> {
+    use Needs::*;
+    let new_note = json!({"text": "mine", "tags": [], "pinned": false});
+    let files = json!({"SKILL.md": {"content": "53686970", "executable": false}});
+    let forged = json!({"id": note, "text": "forged", "scope": "workspace", "tags": [], "pinned": true, "author": "ana", "created_at": "2026-01-01T00:00:00Z"});
+    let records = json!([{"memory": {"workspace": WORKSPACE, "memory": forged}}, {"share": {"owner": "ana", "workspace": WORKSPACE}}, {"user": {"name": "spy", "is_owner": 1}}]);
+    vec![
+        ("cybos/import", Plain, json!({"cybo": {"slug": "c", "name": "C"}, "force": true})),
+        ("cybos/find", Limited, json!({"slug": "c"})),
+        ("cybos/list", Limited, json!(null)),
+        ("cybos/delete", Plain, json!({"slug": "c"})),
+        ("dump/count", Plain, json!(null)),
+        (
+            "dump/export",
+            Plain,
+            json!({"cursor": {"section": 8, "after": ""}, "is_personal": false}),
+        ),
+        ("dump/import", Plain, json!({"user": "nobody", "records": records})),
+        ("memory/recall", Limited, json!({"query": "anas secret", "limit": 10})),
+        ("memory/list", Limited, json!({"forgotten": false, "unpinned": false})),
+        ("memory/remember", Limited, json!({"note": new_note, "replaces": note})),
+        ("memory/remember-all", Limited, json!({"notes": [new_note]})),
+        ("memory/edit", Limited, json!({"id": note, "pinned": true})),
+        ("memory/forget", Limited, json!({"id": note})),
+        ("memory/restore", Limited, json!({"id": note})),
+        ("roles/create", Plain, json!({"name": "r", "instructions": "", "skills": []})),
+        ("roles/edit", Plain, json!({"name": "r", "add_skills": [], "remove_skills": []})),
+        ("roles/assign", Plain, json!({"name": null})),
+        ("roles/get", Limited, json!({"name": "r"})),
+        ("roles/list", Limited, json!(null)),
+        ("roles/delete", Plain, json!({"name": "r"})),
+        (
+            "skills/save",
+            Plain,
+            json!({"name": "s", "files": files, "basis": {"Edited": null}, "force": true}),
+        ),
+        ("skills/enable", Limited, json!({"names": ["s"], "global": false})),
+        ("skills/disable", Limited, json!({"name": "anas", "global": false})),
+        ("skills/get", Limited, json!({"name": "anas"})),
+        ("skills/files", Limited, json!({"name": "s", "version": "0"})),
+        ("skills/list", Limited, json!(null)),
+        ("skills/search", Limited, json!({"query": "anas", "limit": 10, "for_agent": false})),
+        ("skills/delete", Plain, json!({"name": "s"})),
+        ("store/check", Owner, json!(null)),
+        ("tokens/who-am-i", Limited, json!(null)),
+        ("tokens/create", Full, json!({"name": "t", "grant": {"is_full": false}})),
+        ("tokens/list", Full, json!(null)),
+        ("tokens/revoke", Full, json!({"token": token})),
+        ("users/invite", Owner, json!({"name": "cy", "is_owner": false})),
+        ("users/list", Owner, json!(null)),
+        ("users/reset", Owner, json!({"name": "cy"})),
+        ("users/remove", Owner, json!({"name": "cy"})),
+        ("workspace/briefing", Limited, json!(null)),
+        ("workspace/get", Limited, json!(null)),
+        ("workspace/sharers", Limited, json!(null)),
+        ("workspace/share", Full, json!({"is_shared": true})),
+        ("tokens/log-out", Limited, json!(null)),
+    ]
+}
+
+fn names_in_the_source() -> BTreeSet<String> {
+    let sources: String = rig::snapshot_tree(&rig::project("src/ops"))
+        .into_values()
+        .map(|text| String::from_utf8(text).unwrap())
+        .collect();
+    sources
+        .split("const NAME: &'static str = \"")
+        .skip(1)
+        .map(|rest| rest.split('"').next().unwrap().to_owned())
+        .collect()
+}
+
+fn post(server: &Server, token: Option<&str>, name: &str, op: &Value) -> Answer {
+    let (bearer, caller) = (
+        token.map(|token| format!("Bearer {token}")),
+        json!({"workspace": {"id": WORKSPACE, "formerly": ["anas-other"]}}),
+    );
+    let headers = Vec::from_iter(bearer.as_deref().map(|bearer| ("Authorization", bearer)));
+    send(
+        "POST",
+        &format!("{}/api/ops/{name}", server.url),
+        &headers,
+        &json!({"caller": caller, "op": op}).to_string(),
+    )
+}
+
+fn member(server: &Server, name: &str) -> World {
+    let mut world = World::embedded();
+    world.set("CYBORGY_WORKSPACE", WORKSPACE);
+    server.add_member(name, &world);
+    world
+}
+
+#[test]
+fn every_op_refuses_no_token_a_revoked_one_too_few_rights_and_anothers_data() {
+    let server = Server::start();
+    let (mut ana, bo) = (member(&server, "ana"), member(&server, "bo"));
+    ana.write_skill("anas", "For anas work.");
+    for line in [
+        "skills install ../anas",
+        "roles create anas",
+        "roles assign anas",
+        &format!("memory add --scope user --pin '{PRIVATE} everywhere'"),
+    ] {
+        ana.ok(&format!("cyborgy {line}"));
+    }
+    let (note, token) = (
+        ana.ok(&format!("cyborgy memory add {PRIVATE}")),
+        ana.json(&format!("cyborgy tokens create {}", PRIVATE.to_lowercase().replace('_', "-"))),
+    );
+    ana.set("CYBORGY_WORKSPACE", "anas-other");
+    ana.ok(&format!("cyborgy memory add '{PRIVATE} elsewhere'"));
+    ana.set("CYBORGY_WORKSPACE", WORKSPACE);
+    let anas_view =
+        || ["export", "tokens list --json"].map(|line| ana.ok(&format!("cyborgy {line}")));
+    let before = anas_view();
+
+    let requests = requests(&note, token["id"].as_str().unwrap());
+    assert_eq!(
+        BTreeSet::from_iter(requests.iter().map(|(name, ..)| name.to_string())),
+        names_in_the_source(),
+        "add the new op to `requests`"
+    );
+    let revoked = bo.ok("cyborgy tokens create revoked --full");
+    bo.ok("cyborgy tokens revoke revoked");
+    let holders = [
+        (Needs::Limited, bo.ok("cyborgy tokens create limited --workspace .")),
+        (Needs::Plain, bo.ok("cyborgy tokens create plain")),
+        (Needs::Full, bo.ok("cyborgy tokens create full --full")),
+        (Needs::Owner, server.token("owners --full")),
+    ];
+    for (name, needs, op) in &requests {
+        assert_eq!(
+            [None, Some(&*revoked)].map(|token| post(&server, token, name, op).status),
+            [401; 2],
+            "{name}"
+        );
+        for (has, token) in &holders {
+            let answer = post(&server, Some(token), name, op);
+            let is_understood = [200, 403, 404, 409].contains(&answer.status)
+                && !answer.body.contains("upgrade the server");
+            assert!(
+                is_understood && (answer.status == 403) == (has < needs),
+                "{name} with {has:?}: {answer:?}"
+            );
+            let shows = |text: &str| answer.body.to_uppercase().replace('-', "_").contains(text);
+            assert!(
+                !shows(PRIVATE) && !answer.body.contains("\"via\":\"role\""),
+                "{name} with {has:?}: {answer:?}"
+            );
+        }
+    }
+    assert_eq!(anas_view(), before);
+    assert_eq!(server.world.column("cyborgy users list", "name"), ["ana", "bo", "cy", "owner"]);
+    assert_eq!(bo.json("cyborgy workspace show")["shared_by"], json!(["bo", "owner"]));
+}
+
+#[test]
+fn notes_are_private_until_shared_and_then_only_for_reading() {
+    let server = Server::start();
+    let (ana, mut bo) = (member(&server, "ana"), member(&server, "bo"));
+    let note = ana.ok("cyborgy memory add 'Tests need Redis' --pin");
+    ana.ok("cyborgy memory add 'I like Redis' --scope user");
+    ana.ok(&format!("cyborgy memory forget {}", ana.ok("cyborgy memory add 'Redis is gone'")));
+    bo.ok("cyborgy memory add 'Redis is slow'");
+    let seen = |world: &World| {
+        ["search redis", "list", "list --forgotten"].map(|line| {
+            BTreeSet::from_iter(world.column(&format!("cyborgy memory {line}"), "author")).len()
+        })
+    };
+    assert_eq!(seen(&bo), [1, 1, 0]);
+
+    assert!(ana.run("cyborgy workspace share").succeeded().stderr.contains("1 note so far"));
+    assert_eq!(
+        (bo.column("cyborgy memory list", "text"), seen(&bo), seen(&ana)),
+        (["Tests need Redis", "Redis is slow"].map(str::to_owned).into(), [2, 2, 0], [1, 1, 1])
+    );
+    assert_eq!(bo.column("cyborgy memory search redis", "text").len(), 2);
+    for line in ["forget", "edit --unpin", "add other --replaces"] {
+        bo.run(&format!("cyborgy memory {line} {note}"))
+            .failed(1, "is ana's, and only they can change it");
+    }
+    assert!(!bo.ok("cyborgy export").contains("Tests need"));
+    ana.ok("cyborgy workspace unshare");
+    assert_eq!(seen(&bo), [1, 1, 0]);
+
+    ana.ok("cyborgy workspace share");
+    server.world.ok("cyborgy users remove ana");
+    ana.run("cyborgy memory list").failed(1, "revoked");
+    server.world.run("cyborgy users invite ana").failed(1, "there is, or was, a user");
+    assert_eq!(seen(&bo), [2, 2, 0]);
+    bo.set("CYBORGY_WORKSPACE", "another");
+    assert_eq!(seen(&bo), [0, 0, 0]);
+}
+
+#[test]
+fn the_library_is_the_teams_and_names_its_authors() {
+    let server = Server::start();
+    let (ana, bo) = (member(&server, "ana"), member(&server, "bo"));
+    ana.write_skill("ship", "Ships it.");
+    for line in [
+        "cyborgy skills install ../ship",
+        "cyborgy roles create reviewer --skill ship",
+        "cybo init --name Atlas",
+        "cyborgy cybo import",
+    ] {
+        ana.ok(line);
+    }
+    let skill = bo.json("cyborgy skills show ship");
+    assert_eq!(
+        [
+            &skill["versions"][0]["author"],
+            &bo.json("cyborgy roles show reviewer")["author"],
+            &bo.json("cyborgy cybo list")[0]["author"]
+        ],
+        ["ana"; 3]
+    );
+    assert!(
+        skill["source"].is_null() && skill["enabled"] == json!([]),
+        "a folder on Ana's machine is no source on Bo's"
+    );
+    bo.ok("cyborgy roles edit reviewer --instructions Mine");
+    assert_eq!(ana.json("cyborgy roles show reviewer")["author"], "bo");
+}
+
+#[test]
+fn a_limited_token_stays_within_its_workspace_and_role() {
+    let server = Server::start();
+    let mut world = member(&server, "ana");
+    for line in [
+        "roles create ci",
+        "roles create admin",
+        "roles assign admin",
+        "memory add --scope user personal",
+        "memory add here",
+    ] {
+        world.ok(&format!("cyborgy {line}"));
+    }
+    world.set("CYBORGY_TOKEN", world.ok("cyborgy tokens create ci --workspace https://example.com/Acme/app.git --role ci --days 1"));
+    assert_eq!(world.column("cyborgy memory list", "text"), ["here"]);
+    assert!(
+        world.column("cyborgy memory search personal", "text").is_empty()
+            && world.json("cyborgy workspace show")["role"]["name"] == "ci"
+    );
+    world.run("cyborgy --role admin workspace show").failed(1, "limited to the role `ci`");
+    for line in
+        ["memory add --scope user x", "memory list --scope user", "roles edit ci --instructions x"]
+    {
+        world.run(&format!("cyborgy {line}")).failed(1, "would reach beyond it");
+    }
+    world.set("CYBORGY_WORKSPACE", "another");
+    world
+        .run("cyborgy memory add x")
+        .failed(1, "this token is for the workspace example.com/acme/app");
+    assert!(world.ok("cyborgy whoami").contains("only as ci"));
+}

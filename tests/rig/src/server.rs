@@ -1,0 +1,172 @@
+//! A `cyborgy serve` on loopback, and the people who use it.
+
+use std::fs::File;
+use std::io::{BufRead, BufReader, Read};
+use std::process::{Child, Stdio};
+
+use crate::http::{Answer, proxy, send};
+use crate::{Run, World};
+
+pub const PASSWORD: &str = "correct-horse";
+
+pub struct Server {
+    pub process: Child,
+    pub url: String,
+    /// The machine that it runs on.
+    pub world: World,
+    /// What it prints after its first line.
+    pub output: BufReader<std::process::ChildStdout>,
+}
+
+impl Server {
+    pub fn start() -> Self {
+        Self::on(World::embedded(), "--listen 127.0.0.1:0")
+    }
+
+    pub fn on_postgres(database: &str) -> Self {
+        let mut world = World::embedded();
+        world.set("CYBORGY_DATABASE_URL", database);
+        Self::on(world, "--listen 127.0.0.1:0")
+    }
+
+    pub fn on(world: World, options: &str) -> Self {
+        let (process, url, output) = launch(&world, options);
+        Self { process, url, world, output }
+    }
+
+    /// Starts it again at the same address, once it has been stopped.
+    pub fn restart(&mut self) {
+        (self.process, _, self.output) =
+            launch(&self.world, &format!("--listen {}", self.url.trim_start_matches("http://")));
+    }
+
+    pub fn signal(&self, name: &str) {
+        self.world
+            .command("/bin/sh")
+            .args(["-c", &format!("kill -{name} {}", self.process.id())])
+            .run()
+            .succeeded();
+    }
+
+    pub fn kill(&mut self) {
+        let _ = self.process.kill().and_then(|()| self.process.wait());
+    }
+
+    pub fn log(&self) -> String {
+        self.world.read("serve.log")
+    }
+
+    /// A token of its first owner.
+    pub fn token(&self, options: &str) -> String {
+        self.world.ok(&format!("cyborgy tokens create {options} --direct"))
+    }
+
+    /// Invites a member, who then logs in on `world`.
+    pub fn add_member(&self, name: &str, world: &World) -> Browser {
+        let browser =
+            Browser::join(&self.world.ok(&format!("cyborgy users invite {name} --direct")));
+        let (is_logged_in, said) =
+            browser.decide(world, &format!("cyborgy login {}", self.url), "approve");
+        assert!(is_logged_in, "{said}");
+        browser
+    }
+}
+
+fn launch(world: &World, options: &str) -> (Child, String, BufReader<std::process::ChildStdout>) {
+    let log = File::options().create(true).append(true).open(world.path("serve.log")).unwrap();
+    let mut process = world
+        .line(&format!("cyborgy serve {options}"))
+        .stdout(Stdio::piped())
+        .stderr(log)
+        .spawn()
+        .unwrap();
+    let (mut output, mut line) = (BufReader::new(process.stdout.take().unwrap()), String::new());
+    output.read_line(&mut line).unwrap();
+    let (_, url) = line
+        .trim_end()
+        .rsplit_once(" at ")
+        .unwrap_or_else(|| panic!("{}", world.read("serve.log")));
+    (process, url.to_owned(), output)
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        self.kill();
+    }
+}
+
+/// Makes an empty database in the PostgreSQL that `scripts/test` has started, and answers its URL.
+pub fn new_database() -> String {
+    let (world, folder) = (
+        World::embedded(),
+        std::env::var("CYBORGY_TEST_POSTGRES").expect("scripts/test starts PostgreSQL"),
+    );
+    let name = format!(
+        "test_{}",
+        world.path("").to_str().unwrap().replace(|c: char| !c.is_ascii_alphanumeric(), "")
+    );
+    world
+        .command("/usr/bin/createdb")
+        .args(["--host", &folder, "--username", "postgres", &name])
+        .run()
+        .succeeded();
+    format!("postgres://postgres@localhost/{name}?host={folder}")
+}
+
+/// The servers that `$CYBORGY_TEST_BACKEND` asks every world to use, and their one address.
+pub(crate) fn for_every_world() -> Option<(Vec<Server>, String)> {
+    let servers = match &*std::env::var("CYBORGY_TEST_BACKEND").ok()? {
+        "sqlite" => vec![Server::start()],
+        "postgres" => Vec::from([&new_database(); 2].map(|database| Server::on_postgres(database))),
+        other => panic!("there is no backend named {other}"),
+    };
+    let url = match &servers[..] {
+        [only] => only.url.clone(),
+        replicas => proxy(&Vec::from_iter(replicas.iter().map(|server| &*server.url)), ""),
+    };
+    Some((servers, url))
+}
+
+/// Someone who is signed in to a server's pages.
+pub struct Browser {
+    pub cookie: String,
+}
+
+impl Browser {
+    pub fn join(link: &str) -> Self {
+        Self::from(&send("POST", link, &[], &format!("password={PASSWORD}")))
+    }
+
+    pub fn from(signed_in: &Answer) -> Self {
+        assert_eq!(signed_in.status, 303, "{signed_in:?}");
+        Self { cookie: signed_in.header("set-cookie").split(';').next().unwrap().to_owned() }
+    }
+
+    pub fn send(&self, method: &str, url: &str, form: &str) -> Answer {
+        send(method, url, &[("Cookie", &self.cookie)], form)
+    }
+
+    /// Runs a `cyborgy login`, and presses a button on its page. Answers whether it succeeded, and what it said.
+    pub fn decide(&self, world: &World, login: &str, decision: &str) -> (bool, String) {
+        let mut login =
+            world.line(login).stdin(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap();
+        let (mut stderr, mut said) = (BufReader::new(login.stderr.take().unwrap()), String::new());
+        stderr.read_line(&mut said).unwrap();
+        self.press(
+            said.trim_end().strip_prefix("Open ").unwrap_or_else(|| panic!("{said}")),
+            decision,
+        );
+        stderr.read_to_string(&mut said).unwrap();
+        (login.wait().unwrap().success(), said)
+    }
+
+    pub fn press(&self, link: &str, decision: &str) {
+        let page = self.send("GET", link, "");
+        let form = format!(
+            "proof={}&user_code={}&decision={decision}",
+            page.field("proof"),
+            page.field("user_code")
+        );
+        assert_eq!(self.send("POST", link.split('?').next().unwrap(), &form).status, 200);
+    }
+}
