@@ -4,7 +4,7 @@
 #   docker build --target worker .   with Git and Node, for CI and for agents
 #   docker build --build-arg BINARY=release --build-arg RELEASE_KEY=RW… .   from the files in dist/
 
-ARG BINARY=source
+ARG BINARY
 ARG RUST_IMAGE=rust:1.95-slim-bookworm
 ARG TOOLS_IMAGE=debian:bookworm-slim
 ARG NODE_IMAGE=node:22-bookworm-slim
@@ -30,7 +30,8 @@ RUN sh /packaging/install.sh --from /dist --key "$RELEASE_KEY" --prefix /verifie
     && cp -a /verified/lib/cyborgy/current/. /out/usr/local \
     && sh /packaging/image-root.sh /out
 
-FROM ${BINARY} AS root
+# The default stands here because Buildah 1.28 overlooks an ARG's when it picks the stages to build.
+FROM ${BINARY:-source} AS root
 
 FROM ${NODE_IMAGE} AS worker
 RUN command -v git || { \
@@ -43,7 +44,7 @@ COPY --from=root /out/usr/local /usr/local
 RUN useradd --uid 65532 --no-create-home --home-dir /home/cyborgy cyborgy \
     && install -d -m 1777 /home/cyborgy /work
 # So that `npm install --global` also works without root.
-ENV HOME=/home/cyborgy NPM_CONFIG_PREFIX=/home/cyborgy/.local PATH=/usr/local/bin:/usr/bin:/bin:/home/cyborgy/.local/bin
+ENV HOME=/home/cyborgy NPM_CONFIG_PREFIX=/home/cyborgy/.local PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin:/home/cyborgy/.local/bin
 USER 65532
 WORKDIR /work
 # CI systems start a shell of their own.

@@ -14,6 +14,7 @@ Usage: install.sh [OPTIONS]
   --prefix FOLDER  The folder above bin (default: ~/.local)
   --key KEY        The minisign public key that has to have signed the release
   --sha256 HEX     The SHA-256 that the tarball has to have. Without --key, it is checked alone
+  --allow-downgrade
 END
 }
 
@@ -37,7 +38,7 @@ fetch() {
         fi
         ;;
     *) cp -- "${from#file://}/$1" "$work/$1" ;;
-    esac || die "cannot fetch $1" "check --from, and that curl or wget is installed"
+    esac || die "cannot fetch $1" "check that --from names the folder of a release, and that curl or wget is installed"
 }
 
 # Sets `version` to the one that the index was signed for.
@@ -51,10 +52,11 @@ verify_index() {
 
 # In a function, so that a script which is cut short as it is piped in does nothing.
 main() {
-    from=$default_url prefix='' key='' pin='' version=''
+    from=$default_url prefix='' key='' pin='' version='' downgrade=''
     while [ $# -gt 0 ]; do
         case $1 in
         -h | --help) usage && exit ;;
+        --allow-downgrade) downgrade=$1 && shift && continue ;;
         --*=*) option=${1%%=*} value=${1#*=} ;;
         *) option=$1 value=${2:-} && { [ $# -lt 2 ] || shift; } ;;
         esac
@@ -97,8 +99,8 @@ main() {
         die "$tarball has an entry that leaves its folder" "tell its maintainer"
     fi
     tar -xzf "$work/$tarball" -C "$work"
-    "$work/$tree/bin/cyborgy" --version >/dev/null || die "the binary does not run here" "if $work forbids programs, set TMPDIR to another folder"
-    "$work/$tree/bin/cyborgy" self install ${prefix:+--prefix "$prefix"}
+    CYBORGY_PIN_SHA256='' "$work/$tree/bin/cyborgy" --version >/dev/null || die "the binary does not run here" "if $work forbids programs, set TMPDIR to another folder"
+    "$work/$tree/bin/cyborgy" self install ${prefix:+--prefix "$prefix"} ${downgrade:+"$downgrade"}
 }
 
 main "$@"

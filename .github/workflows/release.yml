@@ -9,8 +9,6 @@ permissions:
   contents: read
 
 env:
-  CYBORGY_RELEASE_KEY: ${{ vars.CYBORGY_RELEASE_KEY }}
-  CYBORGY_RELEASE_URL: ${{ github.server_url }}/${{ github.repository }}/releases/latest/download
   # Part of what makes a release reproducible.
   RUSTUP_TOOLCHAIN: 1.95.0
 
@@ -42,6 +40,9 @@ jobs:
   # Dependencies run code as they are built, so this job never sees the secret key.
   build:
     runs-on: ubuntu-24.04
+    env:
+      CYBORGY_RELEASE_KEY: ${{ vars.CYBORGY_RELEASE_KEY }}
+      CYBORGY_RELEASE_URL: ${{ github.server_url }}/${{ github.repository }}/releases/latest/download
     steps:
       - uses: actions/checkout@v5
         with:
@@ -53,7 +54,7 @@ jobs:
           test -n "$CYBORGY_RELEASE_KEY"
       - run: scripts/release build
       # An artifact would lose the links and the modes.
-      - run: tar --create --file trees.tar dist
+      - run: tar --create --file trees.tar --directory dist .
       - uses: actions/upload-artifact@v4
         with:
           name: trees
@@ -63,6 +64,10 @@ jobs:
     needs: [test, nix, build]
     runs-on: ubuntu-24.04
     environment: release
+    env:
+      CYBORGY_RELEASE_KEY: ${{ vars.CYBORGY_RELEASE_KEY }}
+      # Each release's install.sh installs that release.
+      CYBORGY_RELEASE_URL: ${{ github.server_url }}/${{ github.repository }}/releases/download/${{ github.ref_name }}
     permissions:
       contents: write
       packages: write
@@ -73,7 +78,9 @@ jobs:
       - uses: actions/download-artifact@v5
         with:
           name: trees
-      - run: tar --extract --file trees.tar
+          path: ${{ runner.temp }}
+      # Into dist/ alone, so that nothing from the build can replace the script that gets the key.
+      - run: mkdir dist && tar --extract --file "$RUNNER_TEMP/trees.tar" --directory dist
       - name: Sign the tarballs
         env:
           SECRET_KEY: ${{ secrets.CYBORGY_SIGNING_KEY }}

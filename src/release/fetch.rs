@@ -156,7 +156,7 @@ impl Offer {
         folder: &Path,
         trust: &Trust,
         progress: impl Fn(u64, Option<u64>),
-    ) -> Result<Tree> {
+    ) -> Result<()> {
         let (name, tarball) =
             (self.origin.name(), self.origin.read(limits::RELEASE, progress).await?);
         let unusable = |error: Error| {
@@ -174,7 +174,7 @@ impl Offer {
                 "{name} holds the binary of another version"
             ))));
         }
-        Ok(tree)
+        Ok(())
     }
 }
 

@@ -3,13 +3,14 @@
 //! ```text
 //! lib/cyborgy/VERSION+DIGEST/   a tree, never changed once it is there
 //! lib/cyborgy/current           a link to one of them
+//! lib/cyborgy/prefix            names the prefix, as `lib` may be a link to elsewhere
 //! bin/…, share/…                links through `current`
 //! ```
 //!
 //! Renaming `current` is the one step that switches, so a kill leaves the old release or the new.
 
-use std::fs::File;
-use std::os::unix::fs::symlink;
+use std::fs::{File, Permissions};
+use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 
 use semver::Version;
@@ -18,7 +19,7 @@ use tempfile::TempDir;
 use super::tree::BINARY;
 use super::{Digest, Tree};
 use crate::error::{Error, IoContext, Result};
-use crate::sys::{fs, process};
+use crate::sys::{fs, lasting, process};
 
 const RELEASES: &str = "lib/cyborgy";
 const CURRENT: &str = "current";
@@ -47,9 +48,20 @@ impl Installation {
 
     /// The installation that `binary` is part of.
     pub fn around(binary: &Path) -> Option<Self> {
-        let prefix = binary.ancestors().nth(5)?;
-        let tree = binary.ancestors().nth(2).filter(|tree| version_of(tree).is_some())?;
-        (tree.parent()? == prefix.join(RELEASES)).then(|| Self { prefix: prefix.to_owned() })
+        let installation = Self { prefix: lasting::prefix_of(binary)? };
+        binary.starts_with(installation.releases()).then_some(installation)
+    }
+
+    pub fn is_writable(&self) -> bool {
+        fs::is_writable(&self.releases())
+    }
+
+    /// Whether the current release is signed, undamaged and linked, so that installing it again would change nothing.
+    pub fn is_intact(&self) -> bool {
+        self.current().is_some_and(|(_, tree)| {
+            Digest::of_file(&tree.binary()).and_then(|digest| tree.check_digest(digest)).is_ok()
+                && tree.exported().iter().all(|path| self.prefix.join(path).exists())
+        })
     }
 
     /// The link that stays, whichever release is current.
@@ -62,7 +74,7 @@ impl Installation {
         Some((version_of(&tree)?, Tree(tree)))
     }
 
-    /// Those of `names` in `bin` that are someone else's. A copy of `binary` is ours.
+    /// Those of `names` in `bin` that are someone else's. `binary` itself, or a link to it, is ours.
     pub fn foreign_commands(&self, names: &[&str], binary: &Path) -> Vec<PathBuf> {
         let paths = names.iter().map(|name| self.command().with_file_name(name));
         paths.filter(|path| self.is_taken(path, binary)).collect()
@@ -71,7 +83,7 @@ impl Installation {
     /// An empty folder to build the next tree in.
     pub fn draft(&self) -> Result<Draft<'_>> {
         let releases = self.releases();
-        std::fs::create_dir_all(&releases).cannot("create", &releases)?;
+        create_shared_dir(&releases).cannot("create", &releases)?;
         let _lock = fs::lock_dir(&releases)?;
         fs::entries(&releases)
             .iter()
@@ -94,6 +106,7 @@ impl Installation {
         let is_ours = |entry: &&PathBuf| {
             trees.contains(entry)
                 || is_draft(entry)
+                || (entry.ends_with(lasting::PREFIX_FILE) && !trees.is_empty())
                 || (entry.ends_with(CURRENT) && entry.is_symlink())
         };
         entries.iter().filter(is_ours).try_for_each(|entry| fs::remove(entry))?;
@@ -103,7 +116,7 @@ impl Installation {
     }
 
     fn releases(&self) -> PathBuf {
-        self.prefix.join(RELEASES)
+        fs::resolve(&self.prefix.join(RELEASES))
     }
 
     fn is_our_link(&self, path: &Path) -> bool {
@@ -143,16 +156,20 @@ impl Draft<'_> {
         let name = names.into_iter().find(|name| !releases.join(name).exists()).unwrap_or_default();
         let tree = Tree(releases.join(&name));
         std::fs::rename(&draft.0, &tree.0).cannot("create", &tree.0)?;
-        point(&releases.join(CURRENT), name.as_ref())?;
+        let prefix_file = releases.join(lasting::PREFIX_FILE);
+        fs::replace(&prefix_file, installation.prefix.as_os_str().as_encoded_bytes())?;
+        std::fs::set_permissions(&prefix_file, Permissions::from_mode(0o644))
+            .cannot("write", &prefix_file)?;
 
-        let (exported, mut taken) = (tree.exported(), Vec::new());
-        for path in &exported {
-            let link = installation.prefix.join(path);
-            match installation.is_taken(&link, running) {
-                true => taken.push(link),
-                false => point(&link, &releases.join(CURRENT).join(path))?,
-            }
-        }
+        // Decided first, as a link to the running binary is known for ours only until that is replaced.
+        let exported = tree.exported();
+        let (taken, free): (Vec<_>, Vec<_>) = exported
+            .iter()
+            .partition(|path| installation.is_taken(&installation.prefix.join(path), running));
+        point(&releases.join(CURRENT), name.as_ref())?;
+        free.iter().try_for_each(|path| {
+            point(&installation.prefix.join(path), &releases.join(CURRENT).join(path))
+        })?;
         installation.unlink(
             previous.iter().flat_map(Tree::exported).filter(|path| !exported.contains(path)),
         )?;
@@ -169,7 +186,7 @@ impl Draft<'_> {
             .filter(|entry| version_of(entry).is_some())
             .map(Tree);
         trees.filter(|old| !is_needed(old)).try_for_each(|old| fs::remove(&old.0))?;
-        Ok(Switched { taken })
+        Ok(Switched { taken: taken.iter().map(|path| installation.prefix.join(path)).collect() })
     }
 }
 
@@ -180,7 +197,7 @@ fn point(link: &Path, target: &Path) -> Result<()> {
     }
     let folder = link.with_file_name("");
     let point = || {
-        std::fs::create_dir_all(&folder)?;
+        create_shared_dir(&folder)?;
         let draft = tempfile::Builder::new()
             .prefix(DRAFT)
             .make_in(&folder, |draft| symlink(target, draft))?;
@@ -189,6 +206,15 @@ fn point(link: &Path, target: &Path) -> Result<()> {
     point().cannot("create", link).map_err(|error: Error| {
         error.hint("check the folder's owner and permissions, then run this again")
     })
+}
+
+/// What it creates, all can enter, whatever the umask.
+fn create_shared_dir(folder: &Path) -> std::io::Result<()> {
+    let missing: Vec<_> = folder.ancestors().take_while(|folder| !folder.exists()).collect();
+    std::fs::create_dir_all(folder)?;
+    missing
+        .iter()
+        .try_for_each(|folder| std::fs::set_permissions(folder, Permissions::from_mode(0o755)))
 }
 
 fn version_of(tree: &Path) -> Option<Version> {

@@ -1,9 +1,11 @@
 //! The files of one release, laid out as under `/usr/local`.
 
 use std::fs::{File, Permissions};
+use std::io::Seek;
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
+use std::time::{Duration, Instant};
 
 use walkdir::WalkDir;
 
@@ -12,14 +14,16 @@ use super::{Digest, Trust};
 use crate::error::{Error, IoContext, Result};
 use crate::model::limits;
 use crate::model::skill::Files;
+use crate::sys::env;
 use crate::sys::fs::{self, Access};
+use crate::sys::guard::{self, Guarded};
 use crate::sys::process::THIS_PROGRAM;
-use crate::sys::{env, guard};
 
 pub const BINARY: &str = "bin/cyborgy";
 /// What the binary cannot make by itself: its signed digest, and the licences of its libraries.
 const PAPERS: &str = "share/cyborgy";
 const SIGNED_DIGEST: &str = "cyborgy.sha256";
+const START_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub struct Tree(pub PathBuf);
 
@@ -32,6 +36,10 @@ impl Tree {
 
     /// Lays this program out in `folder`, with a link for each of `names`, and `files`.
     pub fn of_this_program(folder: &Path, names: &[&str], files: &Files) -> Result<Self> {
+        if WalkDir::new(folder).into_iter().flatten().any(|entry| !entry.file_type().is_dir()) {
+            return Err(Error::conflict(format!("{} already holds files", folder.display()))
+                .hint("name an empty folder, or use `cyborgy self install`"));
+        }
         let tree = Self(folder.to_owned());
         fs::write_files(
             folder,
@@ -54,7 +62,7 @@ impl Tree {
         self.0.join(BINARY)
     }
 
-    pub fn is_signed(&self) -> bool {
+    fn is_signed(&self) -> bool {
         self.paper(SIGNED_DIGEST).exists()
     }
 
@@ -69,19 +77,21 @@ impl Tree {
 
     /// Checks that a trusted key has signed `digest` as that of this tree's binary.
     pub fn verify(&self, digest: Digest, trust: &Trust) -> Result<Signed> {
-        let [sums, signature] = [SIGNED_DIGEST, &format!("{SIGNED_DIGEST}.minisig")].map(|name| {
-            let path = self.paper(name);
-            fs::read_from(File::open(&path).cannot("read", &path)?, &path, limits::CONFIG)
-        });
-        let (sums, signature) = (sums?, signature?);
-        let signed = trust.check(SIGNED_DIGEST, &sums, &signature)?;
+        let signature = self.read_paper(&format!("{SIGNED_DIGEST}.minisig"))?;
+        let signed = trust.check(SIGNED_DIGEST, &self.read_paper(SIGNED_DIGEST)?, &signature)?;
+        self.check_digest(digest).map(|()| signed)
+    }
+
+    /// Checks `digest` against the signed one, whoever has signed that.
+    pub fn check_digest(&self, digest: Digest) -> Result<()> {
+        let sums = self.read_paper(SIGNED_DIGEST)?;
         let listed = Digest::listed(&String::from_utf8_lossy(&sums))
             .find(|(_, name)| *name == BINARY)
             .map(|(digest, _)| digest);
         let listed = listed
             .ok_or_else(|| Error::invalid(format!("{SIGNED_DIGEST} does not list {BINARY}")))?;
         let matches = digest.expect(listed, &self.binary().to_string_lossy(), "its signed digest");
-        matches.map(|()| signed).map_err(|error| {
+        matches.map_err(|error| {
             error.hint(
                 "it has been changed since its release: do not trust it, and install it again",
             )
@@ -90,18 +100,32 @@ impl Tree {
 
     /// A release that cannot start here must not replace one that can.
     pub fn try_out(&self) -> Result<()> {
-        let binary = self.binary();
-        let output = guard::command(&binary)
-            .arg("--version")
-            .env_remove(env::PIN)
-            .stdin(Stdio::null())
-            .output()
-            .cannot("start", &binary)?;
-        if output.status.success() {
-            return Ok(());
-        }
-        let cause =
-            guard::describe_exit(output.status.code(), &String::from_utf8_lossy(&output.stderr));
+        let (binary, deadline) = (self.binary(), Instant::now() + START_TIMEOUT);
+        let mut stderr = tempfile::tempfile_in(&self.0).cannot("write in", &self.0)?;
+        let mut command = guard::command(&binary);
+        command.arg("--version").env_remove(env::PIN).stdin(Stdio::null()).stdout(Stdio::null());
+        let mut child = Guarded(
+            command
+                .stderr(stderr.try_clone().cannot("start", &binary)?)
+                .spawn()
+                .cannot("start", &binary)?,
+        );
+        let cause = loop {
+            match child.0.try_wait().cannot("wait for", &binary)? {
+                Some(status) if status.success() => return Ok(()),
+                Some(status) => {
+                    break guard::describe_exit(
+                        status.code(),
+                        &stderr
+                            .rewind()
+                            .and_then(|()| std::io::read_to_string(stderr))
+                            .unwrap_or_default(),
+                    );
+                }
+                None if Instant::now() > deadline => break "it hangs".to_owned(),
+                None => std::thread::sleep(Duration::from_millis(5)),
+            }
+        };
         Err(Error::failed(format!("the new binary does not run here: {cause}"))
             .hint("the installed one stays; tell the release's maintainer"))
     }
@@ -138,6 +162,11 @@ impl Tree {
                 (path.starts_with("bin") || path.starts_with("share")) && !path.starts_with(PAPERS)
             })
             .collect()
+    }
+
+    fn read_paper(&self, name: &str) -> Result<Vec<u8>> {
+        let path = self.paper(name);
+        fs::read_from(File::open(&path).cannot("read", &path)?, &path, limits::CONFIG)
     }
 
     fn paper(&self, name: &str) -> PathBuf {

@@ -1,9 +1,20 @@
 //! Finds a path to this program that will still work next month.
 
+use std::ffi::OsString;
+use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
 
 use super::env::Env;
 use crate::error::{Error, Result};
+
+/// Beside an installation's releases: the file that names its prefix.
+pub const PREFIX_FILE: &str = "prefix";
+
+/// The prefix under which `self install` has put `binary`, which is at `RELEASE/bin/cyborgy`.
+pub fn prefix_of(binary: &Path) -> Option<PathBuf> {
+    let prefix = std::fs::read(binary.ancestors().nth(3)?.join(PREFIX_FILE)).ok()?;
+    Some(OsString::from_vec(prefix).into())
+}
 
 /// A `cyborgy` on PATH that leads to this binary, or else the binary's own path.
 ///
@@ -15,7 +26,7 @@ pub fn path(env: &Env) -> Result<PathBuf> {
         path.is_absolute() && path.canonicalize().is_ok_and(|target| target == binary)
     });
     // `self install` keeps each release in a folder that a later update removes.
-    let installed = binary.ancestors().nth(5).map(|prefix| prefix.join("bin/cyborgy"));
+    let installed = prefix_of(binary).map(|prefix| prefix.join("bin/cyborgy"));
     let installed =
         installed.filter(|link| link.canonicalize().is_ok_and(|target| target == binary));
     ours.chain(installed).chain([binary.to_owned()]).find(|path| lasts(env, path)).ok_or_else(

@@ -146,10 +146,7 @@ fn links_that_leave_the_source_are_not_followed() {
         world.json("cyborgy skills show tool")["files"],
         json!(["SKILL.md", "common/notes.md"])
     );
-    assert!(
-        !String::from_utf8_lossy(&fs::read(world.path("home/.cyborgy/store.db")).unwrap())
-            .contains("hunter2")
-    );
+    assert!(!world.ok("cyborgy export").contains(&hex::encode("hunter2")));
 }
 
 #[test]

@@ -46,25 +46,23 @@ fn every_agent_reaches_the_server_by_two_variables_alone() {
         world.ok("git remote add origin https://example.com/acme/app");
         world.set("CYBORGY_API_URL", &server.url);
         world.set("CYBORGY_TOKEN", &token);
-        let remember = |line: &str| {
-            model.script([case(agent).call("remember", json!({"text": line}))]);
-            world.ok(line);
-            assert!(
-                server.world.column("cyborgy memory list", "text").iter().any(|text| text == line),
-                "{:?}",
-                model.requests().last()
-            );
-        };
-        remember(&format!("cyborgy {agent} {}", case(agent).headless));
+        model
+            .script([case(agent).call("remember", json!({"text": format!("Learned by {agent}")}))]);
+        world.ok(&format!("cyborgy {agent} {}", case(agent).headless));
+        assert_eq!(
+            server.world.column(&format!("cyborgy memory search {agent}"), "agent"),
+            [agent]
+        );
         // These two withhold variables from a server, so their own configs have to ask for ours.
         if ["codex", "gemini"].contains(&agent) {
             world.install_binary();
             world.ok(&format!("cyborgy mcp install --target {agent}"));
-            remember(&format!("{agent} {} {}", case(agent).approval, case(agent).headless));
+            model.script([case(agent).call("recall", json!({"query": agent}))]);
+            world.ok(&format!("{agent} {} {}", case(agent).approval, case(agent).headless));
+            model.assert_received(&[&format!("Learned by {agent}")]);
         }
         let holds_token = rig::snapshot_tree(&world.path("home"))
             .into_iter()
-            .filter(|(path, _)| !path.starts_with(".codex"))
             .find(|(_, bytes)| String::from_utf8_lossy(bytes).contains(&token));
         assert!(
             holds_token.is_none() && !world.path("home/.cyborgy/store.db").exists(),

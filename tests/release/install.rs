@@ -113,6 +113,17 @@ fn the_script_installs_nothing_that_it_could_not_verify() {
         release.edited("touch escaped; tar -Pczf $TREE.tar.gz $TREE $TREE/../escaped; index");
     refused(release.folder.to_str().unwrap(), &[], "leaves its folder");
 
+    let mirror = Release {
+        secret_key: world.path("other.key"),
+        ..Release::draft(&world, "mirror", VERSION)
+    }
+    .signed();
+    assert!(
+        install_from(&world, mirror.folder.to_str().unwrap(), &["--key", &key])
+            .succeeded()
+            .stderr
+            .contains("no key that this machine trusts")
+    );
     let pin = sha256(&world, &dist().join(format!("{}.tar.gz", tree_name(VERSION))));
     let installed =
         install_from(&world, &from, &[&format!("--sha256={pin}"), "--prefix", "my tools"])

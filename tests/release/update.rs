@@ -22,6 +22,7 @@ fn entries(world: &World) -> Vec<PathBuf> {
         .read_dir()
         .unwrap()
         .map(|entry| entry.unwrap().path())
+        .filter(|entry| entry.is_dir())
         .collect()
 }
 
@@ -53,6 +54,8 @@ fn an_update_switches_and_goes_back_only_when_asked() {
         format!("\u{feff}[release]\r\nurl = '{}'\r\n", dist().display()),
     );
     world.run("cyborgy self update").failed(1, "older than the installed 10.0.0-rc.1");
+    crate::install_from(&world, dist().to_str().unwrap(), &[])
+        .failed(1, "older than the installed");
     world.ok("cyborgy self update --allow-downgrade");
     assert!(installed(&world) == VERSION && !world.path("home/.local/bin/new-name").is_symlink());
 
@@ -64,6 +67,26 @@ fn an_update_switches_and_goes_back_only_when_asked() {
     server.process.kill().and_then(|()| server.process.wait()).unwrap();
     world.ok(&line);
     assert_eq!(entries(&world).len(), 3);
+}
+
+#[test]
+fn an_update_mends_an_install_also_under_a_linked_lib_and_a_strict_umask() {
+    let world = bare_world();
+    std::fs::create_dir(world.path("big")).unwrap();
+    world.link("home/.local/lib", world.path("big"));
+    world
+        .command("sh")
+        .args(["-c", "umask 077; sh \"$0/install.sh\" --from \"$0\""])
+        .arg(dist())
+        .run()
+        .succeeded();
+    assert_eq!(world.ok("find ../big ../home/.local/share ../home/.local/bin ! -perm -o=r"), "");
+    for damage in ["rm ~/.local/bin/cybo", "echo >>~/.local/bin/cyborgy"] {
+        world.command("sh").args(["-c", damage]).run().succeeded();
+        world.line("cyborgy self update --from").arg(dist()).run().succeeded();
+        world.ok("cybo run-as cyborgy self verify");
+    }
+    world.run("cyborgy self stage ../big").failed(1, "already holds files");
 }
 
 #[test]
@@ -136,6 +159,9 @@ fn a_bad_release_changes_nothing() {
         format!("release.keys = ['{}']", public_key(&world.path("other.pub"))),
     );
     world.run(&update(&good, Delivery::Whole)).failed(1, "is not from a trusted key");
+    world
+        .run(&update(&good, Delivery::Whole).replace("cyborgy ", "cyborgy-dev "))
+        .failed(1, "is not from a trusted key");
     world.ok(&update(&foreign, Delivery::Whole));
     assert_eq!(installed(&world), "9.0.0");
 }

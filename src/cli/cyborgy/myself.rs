@@ -1,5 +1,6 @@
 //! `cyborgy self`.
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use clap::{Args, Subcommand};
@@ -11,8 +12,10 @@ use crate::backend::Site;
 use crate::cli::ui::{Format, Ui};
 use crate::cli::{ENTRY_POINTS, manuals};
 use crate::error::{Error, Result};
+use crate::model::profile::Profile;
 use crate::release::{self, Digest, Installation, Offer, Origin, Switched, Tree, Trust};
 use crate::sys::config::Config;
+use crate::sys::dirs::Dirs;
 use crate::sys::env::{self, Env};
 use crate::sys::fs;
 
@@ -27,7 +30,13 @@ pub enum Command {
         format: Format,
     },
     /// Put this binary, its entry points, manual pages and completions under a prefix
-    Install(Prefix),
+    Install {
+        #[command(flatten)]
+        prefix: Prefix,
+        /// Replace a newer release
+        #[arg(long)]
+        allow_downgrade: bool,
+    },
     /// Download a release, verify it, and switch to it
     Update(UpdateArgs),
     /// Remove what `install` put there; your data stays
@@ -58,12 +67,17 @@ pub struct UpdateArgs {
     /// Only say which version is offered
     #[arg(long, conflicts_with = "allow_downgrade")]
     check: bool,
+    /// Say that as JSON
+    #[arg(long, requires = "check")]
+    json: bool,
 }
 
 pub async fn run(command: Command, site: &Site, ui: &Ui) -> Result<()> {
     match command {
         Command::Verify { sha256, format } => verify(sha256, format, site, ui),
-        Command::Install(prefix) => install(&prefix.installation(&site.env)?, site, ui),
+        Command::Install { prefix, allow_downgrade } => {
+            install(&prefix.installation(&site.env)?, allow_downgrade, site, ui)
+        }
         Command::Update(args) => update(args, site, ui).await,
         Command::Uninstall(prefix) => uninstall(&prefix.installation(&site.env)?, site, ui),
         Command::Stage { folder } => stage(&folder)?.seal(),
@@ -84,7 +98,7 @@ fn verify(pin: Option<Digest>, format: Format, site: &Site, ui: &Ui) -> Result<(
     let (binary, digest) = (site.env.executable()?, Digest::of_this_program()?);
     let (version, key) = match (pin, Tree::signed_around(binary), release::pin(&site.env)?) {
         (None, Some(tree), None) => {
-            let signed = tree.verify(digest, &Trust::new(&Config::read(&site.dirs)?)?)?;
+            let signed = tree.verify(digest, &Trust::new(&config(site)?)?)?;
             (signed.version, Some(signed.key))
         }
         (Some(pin), ..) | (None, _, Some(pin)) => {
@@ -126,6 +140,18 @@ fn verify(pin: Option<Digest>, format: Format, site: &Site, ui: &Ui) -> Result<(
     })
 }
 
+/// Both profiles are one binary, so both trust the same keys.
+fn config(site: &Site) -> Result<Config> {
+    Config::read(&Dirs::resolve(&site.env, Profile::Prod)?)
+}
+
+fn refuse_downgrade(new: &Version, installed: &Version, is_allowed: bool) -> Result<()> {
+    if new >= installed || is_allowed {
+        return Ok(());
+    }
+    Err(Error::conflict(format!("this release is {new}, which is older than the installed {installed}")).hint("add `--allow-downgrade` if you mean it; an older release may refuse a store that a newer one has used"))
+}
+
 fn names() -> Vec<&'static str> {
     ENTRY_POINTS.map(|(program, profile)| program.name(profile)).into()
 }
@@ -138,7 +164,12 @@ fn stage(folder: &Path) -> Result<Tree> {
     Tree::of_this_program(folder, &names(), &manuals::files()?)
 }
 
-fn install(installation: &Installation, site: &Site, ui: &Ui) -> Result<()> {
+fn install(
+    installation: &Installation,
+    allows_downgrade: bool,
+    site: &Site,
+    ui: &Ui,
+) -> Result<()> {
     let binary = site.env.executable()?;
     let foreign = installation.foreign_commands(&names(), binary);
     if !foreign.is_empty() {
@@ -148,13 +179,20 @@ fn install(installation: &Installation, site: &Site, ui: &Ui) -> Result<()> {
         ))
         .hint("uninstall that, or choose another `--prefix`"));
     }
-    let (release, trust) = (Tree::signed_around(binary), Trust::new(&Config::read(&site.dirs)?)?);
-    let version = match release.as_ref().filter(|_| trust.has_key()) {
-        Some(release) => release.verify(Digest::of_this_program()?, &trust)?.version,
-        None => own_version()?,
-    };
+    // Whoever runs this has chosen to trust it, so only damage stops the installation.
+    let (release, digest, trust) =
+        (Tree::signed_around(binary), Digest::of_this_program()?, Trust::new(&config(site)?)?);
+    release.iter().try_for_each(|release| release.check_digest(digest))?;
+    let signed = release.as_ref().and_then(|release| release.verify(digest, &trust).ok());
+    if signed.is_none() && release::IS_RELEASE_BUILD {
+        ui.warn("no key that this machine trusts has signed this binary; `cyborgy self verify` says more");
+    }
+    let version = signed.map_or_else(own_version, |signed| Ok(signed.version))?;
 
     let draft = installation.draft()?;
+    installation.current().map_or(Ok(()), |(installed, _)| {
+        refuse_downgrade(&version, &installed, allows_downgrade)
+    })?;
     let tree = stage(draft.folder())?;
     release.iter().try_for_each(|release| tree.copy_papers_from(release))?;
     report_taken(draft.switch(&version, binary)?, ui);
@@ -187,11 +225,9 @@ fn uninstall(installation: &Installation, site: &Site, ui: &Ui) -> Result<()> {
 }
 
 async fn update(args: UpdateArgs, site: &Site, ui: &Ui) -> Result<()> {
-    let (binary, config) = (site.env.executable()?, Config::read(&site.dirs)?);
+    let (binary, config) = (site.env.executable()?, config(site)?);
     let installation = Installation::around(binary);
-    let writable = installation
-        .as_ref()
-        .filter(|installation| fs::is_writable(&installation.prefix.join("lib/cyborgy")));
+    let writable = installation.as_ref().filter(|installation| installation.is_writable());
     if !args.check && (writable.is_none() || release::pin(&site.env)?.is_some()) {
         return Err(cannot_update(&site.env, binary, installation.is_some()));
     }
@@ -208,15 +244,15 @@ async fn update(args: UpdateArgs, site: &Site, ui: &Ui) -> Result<()> {
     let current = installation.as_ref().and_then(Installation::current);
     let installed =
         current.as_ref().map_or_else(own_version, |(version, _)| Ok(version.clone()))?;
-    let (offered, is_release) = (&offer.version, current.is_some_and(|(_, tree)| tree.is_signed()));
+    let offered = &offer.version;
     let Some(draft) = draft else {
-        return ui
-            .fields(&[("installed", installed.to_string()), ("offered", offered.to_string())]);
+        let versions = [("installed", installed.to_string()), ("offered", offered.to_string())];
+        return ui.show(Format { json: args.json }, &BTreeMap::from(versions.clone()), |_| {
+            ui.fields(&versions)
+        });
     };
-    if *offered < installed && !args.allow_downgrade {
-        return Err(Error::conflict(format!("the release is {offered}, which is older than the installed {installed}"))
-            .hint("add `--allow-downgrade` if you mean it; an older release may refuse a store that a newer one has used"));
-    } else if *offered == installed && is_release {
+    refuse_downgrade(offered, &installed, args.allow_downgrade)?;
+    if *offered == installed && writable.is_some_and(Installation::is_intact) {
         ui.status(format!("Cyborgy {installed} is installed already."));
         return Ok(());
     }
@@ -231,7 +267,7 @@ async fn update(args: UpdateArgs, site: &Site, ui: &Ui) -> Result<()> {
     };
     let unpacked = offer.unpack_into(draft.folder(), &trust, progress).await;
     bar.finish_and_clear();
-    report_taken(unpacked.and_then(|_| draft.switch(offered, binary))?, ui);
+    report_taken(unpacked.and_then(|()| draft.switch(offered, binary))?, ui);
     let proof = if trust.has_key() {
         "its signature"
     } else {
@@ -242,13 +278,31 @@ async fn update(args: UpdateArgs, site: &Site, ui: &Ui) -> Result<()> {
 }
 
 fn cannot_update(env: &Env, binary: &Path, is_installed: bool) -> Error {
-    let (cause, step) = match () {
-        () if binary.starts_with("/nix/store") => ("is in the Nix store", "run `nix profile upgrade cyborgy`, or `nix flake update` in the flake that uses it".to_owned()),
-        () if env.var(env::PIN).is_some() => ("is pinned, so no other binary would run", format!("unset {} to update, and then pin the new binary", env::PIN)),
-        () if is_installed => ("is installed where you cannot write", "run this as the folder's owner, or build a read-only image again".to_owned()),
-        () if !fs::is_writable(&binary.with_file_name("")) => ("is in a read-only place", "in a container, pull a newer image or build yours again; elsewhere, update its package".to_owned()),
-() => (
-            "was not installed by `cyborgy self install`", "run that first, or update it the way that it came: with cargo, a package or a newer image".to_owned()),
+    let (cause, step) = if binary.starts_with("/nix/store") {
+        (
+            "is in the Nix store",
+            "run `nix profile upgrade cyborgy`, or `nix flake update` in the flake that uses it",
+        )
+    } else if env.var(env::PIN).is_some() {
+        (
+            "is pinned, so no other binary would run",
+            "unset CYBORGY_PIN_SHA256 to update, and then pin the new binary",
+        )
+    } else if is_installed {
+        (
+            "is installed where you cannot write",
+            "run this as the folder's owner, or build a read-only image again",
+        )
+    } else if !fs::is_writable(&binary.with_file_name("")) {
+        (
+            "is in a read-only place",
+            "in a container, pull a newer image or build yours again; elsewhere, update its package",
+        )
+    } else {
+        (
+            "was not installed by `cyborgy self install`",
+            "run that first, or update it the way that it came: with cargo, a package or a newer image",
+        )
     };
     Error::conflict(format!("{} {cause}", binary.display())).hint(step)
 }
