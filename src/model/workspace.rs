@@ -35,9 +35,18 @@ pub struct Workspace {
 
 /// The id of a workspace that someone names, by that id or by its Git address.
 pub fn named(name: &str) -> String {
-    remote_id(name)
-        .filter(|_| name.contains("://") || (name.contains('@') && !name.starts_with("local:")))
-        .unwrap_or_else(|| name.to_owned())
+    let starts_with_host =
+        name.split_once('/').is_some_and(|(host, _)| host.trim_matches('.').contains('.'));
+    let id = if name.starts_with("local:") {
+        None
+    } else if name.contains("://") || name.contains('@') {
+        remote_id(name)
+    } else if starts_with_host && !name.contains(['%', '#', '?', ':']) {
+        remote_id(&format!("https://{name}"))
+    } else {
+        None
+    };
+    id.unwrap_or_else(|| name.to_owned())
 }
 
 /// Parses a remote Git address, which is a URL or `user@host:path`. A local path gives `None`.
@@ -92,6 +101,20 @@ mod tests {
             remote_id("git@ssh.dev.azure.com:v3/acme/My%20Team/app"),
             remote_id("https://acme@dev.azure.com/acme/My%20Team/_git/app"),
         );
+    }
+
+    #[test]
+    fn a_workspace_is_named_by_any_spelling_of_its_address() {
+        for name in [
+            "github.com/Acme/App.git/",
+            "git@github.com:acme/app.git",
+            "https://github.com/acme/app",
+        ] {
+            assert_eq!(named(name), "github.com/acme/app");
+        }
+        for id in ["Team/App", "local:1f:/home/a@b.c/App", "dev.azure.com/acme/my team/app"] {
+            assert_eq!(named(id), id);
+        }
     }
 
     #[test]

@@ -10,6 +10,7 @@ pub mod memory;
 pub mod roles;
 pub mod skills;
 pub mod table;
+mod withdrawn;
 pub mod workspace;
 
 use jiff::Timestamp;

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use serde::{Deserialize, Serialize};
 
 use super::memory::ListMemories;
-use super::{Context, Op, memory, roles, skills};
+use super::{Context, Op, memory, roles, skills, withdrawn};
 use crate::error::Result;
 use crate::model::access::Access;
 use crate::model::brief;
@@ -71,13 +71,13 @@ impl Op for Share {
 
     async fn run(self, cx: &Context<'_>) -> Result<usize> {
         let mut db = cx.store.write().await?;
-        let sql = match self.is_shared {
-            true => {
-                "INSERT INTO shared_workspaces (owner, workspace) VALUES ($1, $2) ON CONFLICT DO NOTHING"
-            }
-            false => "DELETE FROM shared_workspaces WHERE owner = $1 AND workspace = $2",
-        };
-        sqlx::query(sql).bind(cx.user).bind(cx.workspace()).execute(&mut *db).await?;
+        if self.is_shared {
+            let sql = "INSERT INTO shared_workspaces (owner, workspace) VALUES ($1, $2) ON CONFLICT DO NOTHING";
+            sqlx::query(sql).bind(cx.user).bind(cx.workspace()).execute(&mut *db).await?;
+        } else {
+            let sql = "DELETE FROM shared_workspaces WHERE owner = $1 AND workspace = $2 RETURNING workspace";
+            withdrawn::delete(&mut db, sql, cx.user, &[cx.workspace()]).await?;
+        }
         let counting = sqlx::query_scalar(
             "SELECT COUNT(*) FROM memories WHERE owner = $1 AND workspace = $2 AND forgotten_at IS NULL",
         );
@@ -99,6 +99,12 @@ impl Op for GetSharers {
     async fn run(self, cx: &Context<'_>) -> Result<Vec<String>> {
         sharers(&mut *cx.store.read().await?, cx).await
     }
+}
+
+pub(super) async fn is_shared(db: &mut Db, owner: &str, workspace: &str) -> Result<bool> {
+    let query =
+        sqlx::query("SELECT owner FROM shared_workspaces WHERE owner = $1 AND workspace = $2");
+    Ok(query.bind(owner).bind(workspace).fetch_optional(db).await?.is_some())
 }
 
 pub(super) async fn sharers(db: &mut Db, cx: &Context<'_>) -> Result<Vec<String>> {

@@ -16,7 +16,7 @@ const MAX_CLONE_CHAIN: usize = 8;
 
 pub fn identify(env: &Env, dirs: &Dirs, folder: &Path, role: Option<Name>) -> Result<Caller> {
     let workspace = match env.text(env::WORKSPACE) {
-        Some(id) => Identity { id, formerly: Vec::new() },
+        Some(name) => Identity { id: crate::model::workspace::named(&name), formerly: Vec::new() },
         None => workspace_of(&folder.canonicalize().cannot("open", folder)?, &device_id(dirs)?)?,
     };
     let role = match (role, env.text(env::ROLE)) {

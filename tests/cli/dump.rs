@@ -6,7 +6,8 @@ use rig::{Browser, Run, Server, World};
 use sqlx::{Connection, Row};
 
 /// The tables that a dump does not have, and why.
-const LEFT_OUT: [(&str, &str); 4] = [
+const LEFT_OUT: [(&str, &str); 5] = [
+    ("withdrawn", "a dump has only what stands"),
     ("migrations", "the store that takes a dump has its own"),
     ("devices", "a login waits for minutes"),
     ("attempts", "a throttle lasts for minutes"),
@@ -138,4 +139,79 @@ fn a_dump_that_is_not_whole_is_no_success() {
     }
     world.line("cyborgy import -").run_with_input(dump.as_bytes()).succeeded();
     assert_eq!(world.ok("cyborgy export"), dump);
+}
+
+/// A member of the server, in the same workspace as everyone else.
+fn member(server: &Server, name: &str) -> World {
+    let mut world = World::embedded();
+    world.set("CYBORGY_WORKSPACE", "github.com/acme/app");
+    server.add_member(name, &world);
+    world
+}
+
+#[test]
+fn an_import_publishes_no_private_note_or_rival_skill() {
+    let (server, mut laptop) = (Server::start(), World::embedded());
+    let (ana, bo) = (member(&server, "ana"), member(&server, "bo"));
+    laptop.set("CYBORGY_WORKSPACE", "https://github.com/Acme/App.git");
+    laptop.ok("cyborgy memory add private");
+    for (world, description) in [(&laptop, "An old draft."), (&laptop, "A draft."), (&bo, "Ships.")]
+    {
+        world.write_skill("ship", description);
+        world.ok("cyborgy skills install ../ship");
+    }
+    ana.write("app/dump.jsonl", laptop.ok("cyborgy export"));
+    ana.ok("cyborgy workspace share");
+    let before = bo.ok("cyborgy export");
+
+    let ran = ana.run("cyborgy import dump.jsonl").succeeded();
+    assert!(ran.stderr.contains("left out 1 private note of github.com/acme/app"), "{ran}");
+    assert!(bo.column("cyborgy memory list", "text").is_empty());
+    assert_eq!(bo.ok("cyborgy export"), before);
+
+    ana.ok("cyborgy import dump.jsonl --publish");
+    assert_eq!(bo.column("cyborgy memory list", "text"), ["private"]);
+    server.world.ok("cyborgy users remove ana --unshare");
+    assert!(bo.column("cyborgy memory list", "text").is_empty());
+}
+
+#[test]
+fn an_old_backup_brings_back_no_token_or_sharing_that_was_ended() {
+    let server = Server::start();
+    let (mut ana, bo) = (member(&server, "ana"), member(&server, "bo"));
+    for line in ["memory add mine", "workspace share"] {
+        ana.ok(&format!("cyborgy {line}"));
+    }
+    let token = ana.ok("cyborgy tokens create ci");
+    server.world.ok("cyborgy export --direct --output backup.jsonl");
+    for line in ["tokens revoke ci", "workspace unshare"] {
+        ana.ok(&format!("cyborgy {line}"));
+    }
+    Browser::join(&server.world.ok("cyborgy users reset ana"));
+
+    let ran = server.world.run("cyborgy import backup.jsonl --direct").succeeded();
+    assert!(ran.stderr.contains("left out 2 tokens, 1 workspace setting"), "{ran}");
+    assert!(bo.column("cyborgy memory list", "text").is_empty());
+    ana.run("cyborgy whoami").failed(1, "token");
+    ana.set("CYBORGY_TOKEN", token);
+    ana.run("cyborgy whoami").failed(1, "token");
+}
+
+#[test]
+fn a_users_dump_is_restored_to_that_user() {
+    let (server, other) = (Server::start(), Server::start());
+    let (ana, moved) = (member(&server, "ana"), member(&other, "ana"));
+    ana.ok("cyborgy memory add private --scope user");
+    other.world.write("app/ana.jsonl", ana.ok("cyborgy export"));
+    other.world.ok("cyborgy import ana.jsonl --direct");
+    assert!(other.world.column("cyborgy memory list", "text").is_empty());
+    assert_eq!(moved.column("cyborgy memory list", "text"), ["private"]);
+}
+
+#[test]
+fn a_store_that_is_not_there_is_not_backed_up() {
+    let world = World::embedded();
+    for options in ["--direct", "--database typo.db"] {
+        world.run(&format!("cyborgy export {options}")).failed(1, "there is no store at");
+    }
 }

@@ -12,7 +12,7 @@ use clap::Args;
 use serde::{Deserialize, Serialize};
 
 use super::serve::Direct;
-use crate::backend::Site;
+use crate::backend::{Backend, Site};
 use crate::cli::ui::{Format, Ui};
 use crate::error::{Error, IoContext, Result};
 use crate::model::{limits, text};
@@ -35,6 +35,9 @@ pub struct ExportArgs {
 pub struct ImportArgs {
     /// A dump from `export`, or `-` for stdin
     file: PathBuf,
+    /// Add private notes even to workspaces that you share here, where the team reads them
+    #[arg(long)]
+    publish: bool,
     #[command(flatten)]
     direct: Direct,
     #[command(flatten)]
@@ -71,10 +74,11 @@ pub async fn export(args: ExportArgs, site: &Site, ui: &Ui) -> Result<()> {
                 .map(|_| count)?
         }
     };
-    let scope = if site.backend.remote().is_some() {
-        "your own notes and settings, and the team's library"
-    } else {
-        "the whole store"
+    let scope = match &*site.backend {
+        Backend::Local { database, .. } => format!("the whole of {database}"),
+        Backend::Remote(_) | Backend::Unusable(_) => {
+            "your own notes and settings, and the team's library".to_owned()
+        }
     };
     ui.status(format!("Exported {}: {scope}.", text::plural(count, "record")));
     Ok(())
@@ -94,7 +98,7 @@ async fn write_dump(site: &Site, mut write: impl FnMut(&str) -> Result<()>) -> R
 }
 
 pub async fn import(args: ImportArgs, site: &Site, ui: &Ui) -> Result<()> {
-    let (site, is_piped) = (&args.direct.site(site)?, args.file == Path::new("-"));
+    let (site, is_piped) = (&args.direct.site_or_new(site)?, args.file == Path::new("-"));
     let input: Box<dyn Read> = if is_piped {
         Box::new(io::stdin())
     } else {
@@ -121,7 +125,7 @@ pub async fn import(args: ImportArgs, site: &Site, ui: &Ui) -> Result<()> {
             .hint("upgrade Cyborgy"));
     }
     let mut imported = Imported::default();
-    let outcome = add_records(&mut lines, &header.user, site, &mut imported).await;
+    let outcome = add_records(&mut lines, &header.user, args.publish, site, &mut imported).await;
     report(&imported, ui);
     outcome.and_then(|()| ui.show(args.format, &imported, |_| Ok(())))
 }
@@ -129,6 +133,7 @@ pub async fn import(args: ImportArgs, site: &Site, ui: &Ui) -> Result<()> {
 async fn add_records(
     lines: &mut Lines,
     user: &str,
+    publish: bool,
     site: &Site,
     imported: &mut Imported,
 ) -> Result<()> {
@@ -156,7 +161,8 @@ async fn add_records(
             None => Some(Err(lines.fault("the dump is cut short").hint(again))),
         };
         if bytes >= BATCH_BYTES || last.is_some() {
-            let import = Import { user: user.to_owned(), records: std::mem::take(&mut batch) };
+            let import =
+                Import { user: user.to_owned(), publish, records: std::mem::take(&mut batch) };
             imported.merge(site.call(import).await.map_err(|error| {
                 error.within(format!(
                     "{}, at or before line {}",
@@ -179,7 +185,7 @@ pub async fn copy(from: &Site, to: &Site, ui: &Ui) -> Result<()> {
         let Page { user, records, next: after } =
             from.call(Export { cursor, is_personal: true }).await?;
         if !records.is_empty() {
-            imported.merge(to.call(Import { user, records }).await?);
+            imported.merge(to.call(Import { user, publish: false, records }).await?);
         }
         next = after;
     }
@@ -187,7 +193,10 @@ pub async fn copy(from: &Site, to: &Site, ui: &Ui) -> Result<()> {
     Ok(())
 }
 
-fn report(Imported { added, present, refused, conflicts }: &Imported, ui: &Ui) {
+fn report(
+    Imported { added, present, refused, conflicts, withheld, withdrawn }: &Imported,
+    ui: &Ui,
+) {
     let also = if present.is_empty() {
         String::new()
     } else {
@@ -202,6 +211,12 @@ fn report(Imported { added, present, refused, conflicts }: &Imported, ui: &Ui) {
             "left out {}: accounts and other users' rows need `--direct`, on the server's machine",
             counted(refused)
         ));
+    }
+    for (workspace, count) in withheld {
+        ui.warn(format!("left out {} of {workspace}, as it is shared here; to let the team read them, use `cyborgy import --publish`", text::plural(*count, "private note")));
+    }
+    if !withdrawn.is_empty() {
+        ui.warn(format!("left out {}, revoked or unshared since", counted(withdrawn)));
     }
     conflicts
         .iter()

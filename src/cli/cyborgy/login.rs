@@ -72,9 +72,9 @@ pub async fn login(args: LoginArgs, site: &Site, ui: &Ui) -> Result<()> {
     let remote = with(Credential::Saved(Tokens::of(&site.dirs)));
     let name = rustix::system::uname().nodename().to_string_lossy().into_owned();
     let authorization = device_flow::begin(&remote, &name).await.map_err(|error| match error.kind {
-        Kind::Unavailable if address == built_in => Error::not_found(format!("there is no server at {address}, and on your own you need none: local use needs no login"))
+        Kind::Unavailable if address == built_in && saved.is_none() && in_variable.is_none() => Error::not_found(format!("there is no server at {address}, and on your own you need none: local use needs no login"))
             .hint("for a team's server, run `cyborgy login URL`; to start one, `cyborgy serve`"),
-        Kind::Unavailable => error.hint("check the address"),
+        Kind::Unavailable => error.hint("check the address; `cyborgy logout --force` returns to the local store"),
         _ => error,
     })?;
     ui.status(format!(

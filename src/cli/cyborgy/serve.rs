@@ -7,7 +7,7 @@ use clap::Args;
 
 use crate::backend::{Backend, Database, Site};
 use crate::cli::Ui;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::model::address::Address;
 use crate::ops::accounts::users::LINK_DAYS;
 use crate::server::{Server, Settings};
@@ -46,8 +46,23 @@ pub struct Direct {
 }
 
 impl Direct {
+    /// A store that is not there is refused: a backup of a new, empty one would look like success.
     pub fn site(&self, site: &Site) -> Result<Site> {
-        if !self.direct && self.database.is_none() {
+        let site = self.site_or_new(site)?;
+        match &*site.backend {
+Backend::Local { database: Database::Sqlite(path), .. } if self.is_chosen() && !path.exists() => {
+Err(Error::not_found(format!("there is no store at {}", path.display())).hint("run this with the server's HOME and CYBORGY_DATABASE_URL, or name its store with `--database`"))
+}
+_ => Ok(site),
+}
+    }
+
+    fn is_chosen(&self) -> bool {
+        self.direct || self.database.is_some()
+    }
+
+    pub fn site_or_new(&self, site: &Site) -> Result<Site> {
+        if !self.is_chosen() {
             return Ok(site.clone());
         }
         Ok(site.with_backend(Backend::direct(database(self.database.clone(), site)?)))

@@ -55,6 +55,12 @@ pub async fn run(args: TokensArgs, site: &Site, ui: &Ui) -> Result<()> {
         Command::Create { name, workspace, role, full, days, format } => {
             let workspace = match workspace.as_deref() {
                 Some(".") => Some(site.client()?.caller.workspace.id),
+                Some(path) if path.starts_with(['.', '/']) => {
+                    return Err(crate::error::Error::usage(format!(
+                        "{path} is a folder, not a workspace's id"
+                    ))
+                    .hint("run this there, with `--workspace .`"));
+                }
                 named => named.map(workspace::named),
             };
             let grant = Grant { is_full: full, workspace, role };

@@ -46,6 +46,9 @@ enum Command {
     Remove {
         /// The user
         name: Name,
+        /// Make their shared notes private too
+        #[arg(long)]
+        unshare: bool,
     },
 }
 
@@ -81,9 +84,13 @@ pub async fn run(args: UsersArgs, site: &Site, ui: &Ui) -> Result<()> {
             });
             ui.table(["NAME", "KIND", "STATUS"], rows, "")
         }),
-        Command::Remove { name } => {
-            site.call(RemoveUser { name: name.clone() }).await?;
-            ui.status(format!("Removed {name}, whose password and tokens no longer work."));
+        Command::Remove { name, unshare } => {
+            site.call(RemoveUser { name: name.clone(), unshare }).await?;
+            let notes =
+                if unshare { "are private again" } else { "stay shared; `--unshare` ends that" };
+            ui.status(format!(
+                "Removed {name}, whose password and tokens no longer work. Shared notes {notes}."
+            ));
             Ok(())
         }
     }

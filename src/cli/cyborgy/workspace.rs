@@ -57,6 +57,9 @@ pub async fn run(command: Command, site: &Site, ui: &Ui) -> Result<()> {
                 (false, _) => "you alone".to_owned(),
             };
             ui.status(format!("What you write in {id}, {notes} so far, can now be read by {who}."));
+            if is_shared && id.starts_with("local:") {
+                ui.warn("this project has no origin, so no other checkout is this workspace; add one, and share again");
+            }
             Ok(())
         }
         Command::Sync { target: Some(agent), project_local: true, format } => {

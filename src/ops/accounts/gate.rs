@@ -104,7 +104,7 @@ pub async fn sign_in(store: &Store, name: &str, password: String, peer: &str) ->
     Ok(secret)
 }
 
-/// Sets the password of a link's user, ends their other links and browser sessions, and signs them in.
+/// Sets the password of a link's user, ends their other links, logins and browser sessions, and signs them in.
 pub async fn redeem(store: &Store, link: &str, password: String) -> Result<String> {
     authenticate(store, link, &[Kind::Link]).await?.ok_or_else(spent_link)?;
     limits::PASSWORD.check(password.len())?;
@@ -127,10 +127,8 @@ pub async fn redeem(store: &Store, link: &str, password: String) -> Result<Strin
         .bind(hash)
         .execute(&mut *db)
         .await?;
-    sqlx::query("DELETE FROM tokens WHERE owner = $1 AND kind IN ('link', 'browser')")
-        .bind(&user)
-        .execute(&mut *db)
-        .await?;
+    let sql = "DELETE FROM tokens WHERE owner = $1 AND kind <> 'created' RETURNING digest";
+    crate::ops::withdrawn::delete(&mut db, sql, &user, &[]).await?;
     let secret = admit(&mut db, &user).await?;
     db.commit().await?;
     Ok(secret)

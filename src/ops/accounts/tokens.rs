@@ -8,7 +8,7 @@ use super::{Kind, digest, id_of, issue};
 use crate::error::{Error, Result};
 use crate::model::access::{self, Access, Grant, Principal};
 use crate::model::name::Name;
-use crate::ops::{Context, Op, now, roles, timestamp};
+use crate::ops::{Context, Op, now, roles, timestamp, withdrawn};
 use crate::store::Db;
 
 const MAX_DAYS: u32 = 3650;
@@ -183,10 +183,6 @@ async fn list(db: &mut Db, cx: &Context<'_>) -> Result<Vec<Token>> {
 }
 
 pub(super) async fn delete(db: &mut Db, owner: &str, id: &str) -> Result<()> {
-    sqlx::query("DELETE FROM tokens WHERE owner = $1 AND substr(digest, 1, 12) = $2")
-        .bind(owner)
-        .bind(id)
-        .execute(db)
-        .await?;
-    Ok(())
+    let sql = "DELETE FROM tokens WHERE owner = $1 AND substr(digest, 1, 12) = $2 RETURNING digest";
+    withdrawn::delete(db, sql, owner, &[id]).await
 }

@@ -8,7 +8,7 @@ use super::{Kind, issue};
 use crate::error::{Error, Result};
 use crate::model::access::{Access, Grant};
 use crate::model::name::Name;
-use crate::ops::{Context, Op, now};
+use crate::ops::{Context, Op, now, withdrawn};
 use crate::store::Db;
 
 pub const LINK_DAYS: i64 = 7;
@@ -125,10 +125,13 @@ impl Op for ListUsers {
     }
 }
 
-/// Takes away a user's password and tokens. What they have shared stays.
+/// Takes away a user's password and tokens.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct RemoveUser {
     pub name: Name,
+    /// What they have shared stays shared without it.
+    #[serde(default)]
+    pub unshare: bool,
 }
 
 impl Op for RemoveUser {
@@ -149,10 +152,20 @@ impl Op for RemoveUser {
             .bind(now())
             .execute(&mut *db)
             .await?;
-        for sql in
-            ["DELETE FROM tokens WHERE owner = $1", "DELETE FROM devices WHERE decided_by = $1"]
-        {
-            sqlx::query(sql).bind(name).execute(&mut *db).await?;
+        sqlx::query("DELETE FROM devices WHERE decided_by = $1")
+            .bind(name)
+            .execute(&mut *db)
+            .await?;
+        withdrawn::delete(
+            &mut db,
+            "DELETE FROM tokens WHERE owner = $1 RETURNING digest",
+            name,
+            &[],
+        )
+        .await?;
+        if self.unshare {
+            let sql = "DELETE FROM shared_workspaces WHERE owner = $1 RETURNING workspace";
+            withdrawn::delete(&mut db, sql, name, &[]).await?;
         }
         Ok(db.commit().await?)
     }
@@ -181,6 +194,6 @@ async fn get(db: &mut Db, name: &str) -> Result<Row> {
     })
 }
 
-pub(super) async fn find(db: &mut Db, name: &str) -> Result<Option<Row>> {
+pub async fn find(db: &mut Db, name: &str) -> Result<Option<Row>> {
     Ok(sqlx::query_as("SELECT * FROM users WHERE name = $1").bind(name).fetch_optional(db).await?)
 }

@@ -51,7 +51,8 @@ const SECTIONS: [(Section, &str); 9] = [
         Section::Shares,
         "SELECT owner || ' ' || workspace AS key, * FROM shared_workspaces WHERE $2 = ''",
     ),
-    (Section::Memories, "SELECT id AS key, * FROM memories WHERE $2 IN ('', owner)"),
+    (Section::Memories, "SELECT id AS key, *, (SELECT COUNT(*) FROM shared_workspaces s WHERE s.owner = m.owner AND s.workspace = m.workspace) AS shares
+         FROM memories m WHERE $2 IN ('', owner)"),
 ];
 
 /// A page holds fewer of what can be large, which bounds the memory that it takes.
@@ -140,6 +141,7 @@ async fn record(db: &mut Db, section: Section, row: &AnyRow) -> Result<Option<Re
                 author: text("author")?,
                 created_at: row.try_get("created_at")?,
                 current: (version == text("current")?).then_some(current),
+                latest: text("current")?,
                 files: skills::files(db, &name, &version).await?,
                 name,
             }
@@ -157,8 +159,11 @@ async fn record(db: &mut Db, section: Section, row: &AnyRow) -> Result<Option<Re
         Section::Shares => Record::Share { owner: text("owner")?, workspace: text("workspace")? },
         Section::Memories => {
             let memory = memory::Row::from_row(row)?.into_memory()?;
-            return Ok((!memory::has_expired(&memory))
-                .then_some(Record::Memory { workspace: text("workspace")?, memory }));
+            if memory::has_expired(&memory) {
+                return Ok(None);
+            }
+            let is_shared = row.try_get::<i64, _>("shares")? > 0;
+            Record::Memory { workspace: text("workspace")?, is_shared, memory }
         }
     }))
 }

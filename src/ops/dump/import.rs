@@ -11,13 +11,19 @@ use crate::model::cybo::Cybo;
 use crate::model::memory::Memory;
 use crate::model::name::Name;
 use crate::model::role::Role;
-use crate::ops::{Context, EVERYWHERE, Op, cybos, memory, roles, skills, timestamp};
+use crate::ops::accounts::{tokens, users};
+use crate::ops::{
+    Context, EVERYWHERE, Op, cybos, memory, roles, skills, timestamp, withdrawn, workspace,
+};
 use crate::store::Db;
 
 #[derive(Serialize, Deserialize)]
 pub struct Import {
-    /// Whose dump it is. Their rows become the caller's.
+    /// Whose dump it is. Their rows become the caller's, unless the store is open and has that user.
     pub user: String,
+    /// Add private notes even where that lets the team read them.
+    #[serde(default)]
+    pub publish: bool,
     pub records: Vec<Record>,
 }
 
@@ -30,12 +36,18 @@ pub struct Imported {
     pub refused: BTreeMap<String, usize>,
     /// What the store has otherwise under the same name, and has kept so.
     pub conflicts: BTreeSet<String>,
+    /// How many private notes were left out of each workspace that their author shares here.
+    pub withheld: BTreeMap<String, usize>,
+    /// Tokens and sharing that were ended in this store, and stay so.
+    pub withdrawn: BTreeMap<String, usize>,
 }
 
 enum Outcome {
     Added,
     Present,
     Refused,
+    Withdrawn,
+    Withheld { workspace: String },
     Conflict(String),
 }
 
@@ -45,6 +57,8 @@ impl Imported {
             (&mut self.added, more.added),
             (&mut self.present, more.present),
             (&mut self.refused, more.refused),
+            (&mut self.withheld, more.withheld),
+            (&mut self.withdrawn, more.withdrawn),
         ] {
             more.into_iter().for_each(|(noun, count)| *counts.entry(noun).or_default() += count);
         }
@@ -58,9 +72,10 @@ impl Op for Import {
     type Output = Imported;
 
     async fn run(self, cx: &Context<'_>) -> Result<Imported> {
-        let (importer, mut imported) =
-            (Importer { cx, dumps_user: &self.user }, Imported::default());
-        let mut db = cx.store.write().await?;
+        let (mut db, mut imported) = (cx.store.write().await?, Imported::default());
+        let is_known = cx.is_direct() && users::find(&mut db, &self.user).await?.is_some();
+        let heir = if is_known { &self.user } else { cx.user };
+        let importer = Importer { cx, dumps_user: &self.user, heir, publish: self.publish };
         for record in self.records {
             let noun = record.noun();
             let counts = match importer
@@ -71,6 +86,11 @@ impl Op for Import {
                 Outcome::Added => &mut imported.added,
                 Outcome::Present => &mut imported.present,
                 Outcome::Refused => &mut imported.refused,
+                Outcome::Withdrawn => &mut imported.withdrawn,
+                Outcome::Withheld { workspace } => {
+                    *imported.withheld.entry(workspace).or_default() += 1;
+                    continue;
+                }
                 Outcome::Conflict(thing) => {
                     imported.conflicts.insert(thing);
                     continue;
@@ -86,12 +106,17 @@ impl Op for Import {
 struct Importer<'a> {
     cx: &'a Context<'a>,
     dumps_user: &'a str,
+    /// Who gets that user's rows.
+    heir: &'a str,
+    publish: bool,
 }
 
 impl Importer<'_> {
     async fn add(&self, db: &mut Db, record: Record) -> Result<Outcome> {
         let inserted = match record {
             Record::User(_) | Record::Token(_) | Record::Share { .. } if !self.cx.is_direct() => return Ok(Outcome::Refused),
+            Record::Token(tokens::Row { ref owner, digest: ref thing, .. }) | Record::Share { ref owner, workspace: ref thing }
+                if withdrawn::has(db, owner, thing).await? => return Ok(Outcome::Withdrawn),
             // A new store has its first user already, with no password.
             Record::User(user) => sqlx::query(
                 "INSERT INTO users (name, is_owner, password, removed_at) VALUES ($1, $2, $3, $4) ON CONFLICT (name) DO UPDATE
@@ -105,12 +130,12 @@ impl Importer<'_> {
                 access::check_workspace(&workspace)?;
                 sqlx::query("INSERT INTO shared_workspaces (owner, workspace) VALUES ($1, $2) ON CONFLICT DO NOTHING").bind(owner).bind(workspace)
             }
-            Record::Skill { name, author, created_at, current, files } => {
+            Record::Skill { name, author, created_at, latest, current, files } => {
+                if skills::current_version(db, &name).await?.is_some_and(|stored| stored != latest) {
+                    return Ok(Outcome::Conflict(format!("skill `{name}`")));
+                }
                 let (author, time) = (self.author(Some(author)), timestamp(created_at)?.as_microsecond());
-                return Ok(match skills::restore(db, &name, &files, &author, time, current).await? {
-                    (_, true) => Outcome::Conflict(format!("skill `{name}`")),
-                    (is_new, false) => Outcome::of(is_new),
-                });
+                return skills::restore(db, &name, &files, &author, time, current).await.map(Outcome::of);
             }
             Record::Role { role, updated_at } => return self.add_role(db, role, updated_at).await,
             Record::Cybo { cybo, updated_at } => return self.add_cybo(db, cybo, updated_at).await,
@@ -120,12 +145,26 @@ impl Importer<'_> {
             Record::AssignedRole(choice) => {
                 return self.choose(db, choice, "INSERT INTO assigned_roles (owner, workspace, role) SELECT $1, $2, name FROM roles WHERE name = $3 ON CONFLICT DO NOTHING").await;
             }
-            Record::Memory { workspace, memory } => {
-                let Some(author) = self.owner(&memory.author, &workspace)? else { return Ok(Outcome::Refused) };
-                return memory::restore(db, self.cx, &workspace, Memory { author, ..memory }).await.map(Outcome::of);
-            }
+            Record::Memory { workspace, is_shared, memory } => return self.add_note(db, workspace, is_shared, memory).await,
         };
         Ok(Outcome::of(inserted.execute(db).await?.rows_affected() > 0))
+    }
+
+    async fn add_note(
+        &self,
+        db: &mut Db,
+        workspace: String,
+        was_shared: bool,
+        memory: Memory,
+    ) -> Result<Outcome> {
+        let Some(author) = self.owner(&memory.author, &workspace)? else {
+            return Ok(Outcome::Refused);
+        };
+        let may_add =
+            was_shared || self.publish || !workspace::is_shared(db, &author, &workspace).await?;
+        let is_new =
+            memory::restore(db, self.cx, &workspace, Memory { author, ..memory }, may_add).await?;
+        Ok(if is_new && !may_add { Outcome::Withheld { workspace } } else { Outcome::of(is_new) })
     }
 
     async fn add_role(&self, db: &mut Db, role: Role, updated_at: i64) -> Result<Outcome> {
@@ -175,7 +214,7 @@ impl Importer<'_> {
         }
         let owner = in_dump.parse::<Name>().map_err(|error: Error| error.within("its owner"))?;
         Ok(if in_dump == self.dumps_user {
-            Some(self.cx.user.to_owned())
+            Some(self.heir.to_owned())
         } else {
             self.cx.is_direct().then(|| owner.to_string())
         })
@@ -185,7 +224,7 @@ impl Importer<'_> {
     fn author(&self, in_dump: Option<String>) -> String {
         in_dump
             .filter(|author| self.cx.is_direct() && author != self.dumps_user)
-            .unwrap_or_else(|| self.cx.user.to_owned())
+            .unwrap_or_else(|| self.heir.to_owned())
     }
 }
 

@@ -35,6 +35,8 @@ pub enum Record {
         name: Name,
         author: String,
         created_at: i64,
+        /// The skill's current version, which this one may be.
+        latest: String,
         current: Option<Current>,
         files: Files,
     },
@@ -55,6 +57,8 @@ pub enum Record {
     /// Its author is its owner. The workspace is empty for the scope `user`.
     Memory {
         workspace: String,
+        #[serde(default)]
+        is_shared: bool,
         memory: Memory,
     },
 }

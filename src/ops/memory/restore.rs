@@ -8,12 +8,13 @@ use crate::model::{limits, text};
 use crate::ops::{Context, EVERYWHERE};
 use crate::store::Db;
 
-/// Stores it for its author, and answers whether it is new to them.
+/// Answers whether it is new to its author, and if it is and `may_add`, stores it for them.
 pub async fn restore(
     db: &mut Db,
     cx: &Context<'_>,
     workspace: &str,
     memory: Memory,
+    may_add: bool,
 ) -> Result<bool> {
     let is_id = |id: &String| {
         id.len() == 16 && id.bytes().all(|digit| matches!(digit, b'0'..=b'9' | b'a'..=b'f'))
@@ -57,5 +58,8 @@ pub async fn restore(
     {
         return Ok(false);
     }
-    table::insert(db, &cx, &memory).await.map(|()| true)
+    if may_add {
+        table::insert(db, &cx, &memory).await?;
+    }
+    Ok(true)
 }

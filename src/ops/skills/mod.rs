@@ -349,6 +349,10 @@ async fn get(db: &mut Db, name: &Name) -> Result<Row> {
     })
 }
 
+pub(super) async fn current_version(db: &mut Db, name: &Name) -> Result<Option<String>> {
+    Ok(find(db, name).await?.map(|row| row.version))
+}
+
 async fn find(db: &mut Db, name: &Name) -> Result<Option<Row>> {
     Ok(sqlx::query_as(AssertSqlSafe(format!("{ROWS} WHERE name = $1")))
         .bind(name.as_str())

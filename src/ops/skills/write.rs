@@ -82,7 +82,7 @@ pub async fn note_source(
 }
 
 /// Adds a version from a dump. It becomes the current one only of a skill that is new. The answer is
-/// whether it was added, and whether the dump's current version is not the store's.
+/// whether it was added.
 pub async fn restore(
     db: &mut Db,
     name: &Name,
@@ -90,7 +90,7 @@ pub async fn restore(
     author: &str,
     time: i64,
     current: Option<Current>,
-) -> Result<(bool, bool)> {
+) -> Result<bool> {
     let (skill_md, version, stored) = (files.validate()?, files.version(), find(db, name).await?);
     if stored.is_none() {
         let updated_at = timestamp(current.as_ref().map_or(time, |current| current.updated_at))?;
@@ -98,6 +98,5 @@ pub async fn restore(
         note_source(db, name, current.as_ref().and_then(|current| current.fetched.as_ref()))
             .await?;
     }
-    let differs = current.is_some() && stored.is_some_and(|stored| stored.version != version);
-    Ok((add_version(db, name, files, author, time).await?, differs))
+    add_version(db, name, files, author, time).await
 }

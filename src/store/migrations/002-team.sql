@@ -26,6 +26,13 @@ CREATE TABLE shared_workspaces (
     PRIMARY KEY (workspace, owner)
 ) /* clustered */;
 
+-- Revoked tokens by their digest, and workspaces that were unshared.
+CREATE TABLE withdrawn (
+    owner TEXT NOT NULL,
+    thing TEXT NOT NULL,
+    PRIMARY KEY (owner, thing)
+) /* clustered */;
+
 -- Logins that wait for their user's approval.
 CREATE TABLE devices (
     digest      TEXT   NOT NULL PRIMARY KEY,
