@@ -113,6 +113,14 @@ fn the_script_installs_nothing_that_it_could_not_verify() {
         release.edited("touch escaped; tar -Pczf $TREE.tar.gz $TREE $TREE/../escaped; index");
     refused(release.folder.to_str().unwrap(), &[], "leaves its folder");
 
+    let pin = sha256(&world, &dist().join(format!("{}.tar.gz", tree_name(VERSION))));
+    let installed =
+        install_from(&world, &from, &[&format!("--sha256={pin}"), "--prefix", "my tools"])
+            .succeeded();
+    assert!(
+        installed.stderr.contains("is not on PATH") && world.path("app/my tools/bin/cybo").exists()
+    );
+
     let mirror = Release {
         secret_key: world.path("other.key"),
         ..Release::draft(&world, "mirror", VERSION)
@@ -123,13 +131,6 @@ fn the_script_installs_nothing_that_it_could_not_verify() {
             .succeeded()
             .stderr
             .contains("no key that this machine trusts")
-    );
-    let pin = sha256(&world, &dist().join(format!("{}.tar.gz", tree_name(VERSION))));
-    let installed =
-        install_from(&world, &from, &[&format!("--sha256={pin}"), "--prefix", "my tools"])
-            .succeeded();
-    assert!(
-        installed.stderr.contains("is not on PATH") && world.path("app/my tools/bin/cybo").exists()
     );
 }
 
