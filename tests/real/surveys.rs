@@ -117,8 +117,10 @@ fn signed_in_agents_report_their_quota() {
     );
     assert_eq!(windows(&world, "grok"), json!([["weekly", 12.5, reset]]));
 
-    let settings =
-        world.read("home/.gemini/settings.json").replace("gemini-api-key", "oauth-personal");
+    let settings = world
+        .read("home/.gemini/settings.json")
+        .replace("gemini-api-key", "oauth-personal")
+        .replacen('{', r#"{"ui": {"hideBanner": true},"#, 1);
     world.write("home/.gemini/settings.json", &settings);
     world.unset("GEMINI_API_KEY");
     world.unset("GOOGLE_GEMINI_BASE_URL");

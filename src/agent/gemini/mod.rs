@@ -166,24 +166,30 @@ fn models(probe: &Probe<'_>) -> Result<Vec<Model>> {
 }
 
 fn usage(probe: &Probe<'_>) -> Result<Vec<Window>> {
-    const READY: &str = "Type your message";
-    let mut terminal = probe.terminal(&[
-        "--skip-trust",
-        "--extensions=none",
-        "--allowed-mcp-server-names=none",
-    ])?;
+    // Its prompt comes early, and until its banner follows, it sends even a command to the model.
+    let is_ready =
+        |screen: &str| screen.contains("Type your message") && screen.contains("Gemini CLI v");
+    let with_banner =
+        json!({"ui": {"hideBanner": false, "accessibility": {"screenReader": false}}});
+    let own = probe.folder.join(".gemini");
+    fs::create_private_dir(&own)?;
+    fs::replace(&own.join("settings.json"), with_banner.to_string().as_bytes())?;
+    // `--skip-trust` takes effect too late for the folder's settings.
+    let mut terminal = probe.terminal_with(
+        &[("GEMINI_CLI_TRUST_WORKSPACE", "true")],
+        &["--extensions=none", "--allowed-mcp-server-names=none"],
+    )?;
     let asks_to_sign_in = |screen: &str| {
         ["to authenticate", "authorization code", "Enter Gemini API Key"]
             .iter()
             .any(|text| screen.contains(text))
     };
-    if !terminal
-        .wait_for(|screen| screen.contains(READY) || asks_to_sign_in(screen))?
-        .contains(READY)
-    {
+    if !is_ready(&terminal.wait_for(|screen| is_ready(screen) || asks_to_sign_in(screen))?) {
         return Err(Error::failed("it is not signed in"));
     }
-    let screen = terminal.open_screen("/model", |screen| screen.contains("Select Model"))?;
+    let screen = terminal.open_screen_once_described("/model", "Manage model", |screen| {
+        screen.contains("Select Model")
+    })?;
     let rows = screen
         .lines()
         .skip_while(|line| !line.contains("Model usage"))

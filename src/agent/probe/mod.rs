@@ -23,7 +23,7 @@ use crate::sys::guard;
 pub struct Probe<'a> {
     pub env: &'a Env,
     pub program: PathBuf,
-    /// An empty folder, so that no project's hooks or servers start and none is written to.
+    /// A folder of our own, so that no project's hooks or servers start and none is written to.
     pub folder: PathBuf,
     pub deadline: Instant,
 }
@@ -52,7 +52,13 @@ impl Probe<'_> {
     }
 
     pub fn terminal(&self, args: &[&str]) -> Result<Terminal> {
-        Terminal::open(self.command(args), self.deadline)
+        self.terminal_with(&[], args)
+    }
+
+    pub fn terminal_with(&self, variables: &[(&str, &str)], args: &[&str]) -> Result<Terminal> {
+        let mut command = self.command(args);
+        command.envs(variables.iter().copied());
+        Terminal::open(command, self.deadline)
     }
 
     fn command(&self, args: &[&str]) -> Command {

@@ -102,6 +102,22 @@ impl Terminal {
         self.type_command(command, 2, opens)
     }
 
+    /// Like [`Self::open_screen`], for an agent that shows its prompt before it knows its commands,
+    /// and would send this one to the model. It has to show the command's `description` first.
+    pub fn open_screen_once_described(
+        &mut self,
+        command: &str,
+        description: &str,
+        opens: impl Fn(&str) -> bool,
+    ) -> Result<String> {
+        self.press(command);
+        self.wait_for(|screen| {
+            screen.contains(description) && screen.contains(&format!("> {command}"))
+        })?;
+        self.press("\r");
+        self.wait_for(opens)
+    }
+
     fn type_command(
         &mut self,
         command: &str,
