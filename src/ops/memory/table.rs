@@ -11,6 +11,7 @@ use super::ListMemories;
 use crate::error::{Error, Kind, Result};
 use crate::model::memory::{Memory, Note, RESTORABLE_FOR, Scope};
 use crate::model::{limits, text};
+use crate::ops::workspace::sharers;
 use crate::ops::{Context, EVERYWHERE, now, timestamp};
 use crate::store::Db;
 use crate::store::search::{self, Shelf};
@@ -88,7 +89,7 @@ pub async fn find(db: &mut Db, cx: &Context<'_>, id: &str) -> Result<Option<Memo
 
 /// The shelves that the caller may search.
 pub async fn shelves(db: &mut Db, cx: &Context<'_>) -> Result<Vec<Shelf>> {
-    let sharers = crate::ops::workspace::sharers(db, cx).await?;
+    let sharers = sharers(db, cx).await?;
     let shared = sharers
         .iter()
         .filter(|owner| *owner != cx.user)
@@ -128,17 +129,35 @@ pub async fn merge_into_twin(
     Ok(Some(merged))
 }
 
+/// One query for each author, since the index then gives the order, and only a limit's worth is read.
 pub async fn list(db: &mut Db, cx: &Context<'_>, filter: &ListMemories) -> Result<Vec<Memory>> {
-    let [first, second] = filter.scope.map_or([Scope::Workspace, Scope::User], |scope| [scope; 2]);
+    let scopes = filter.scope.map_or([Scope::Workspace, Scope::User], |scope| [scope; 2]);
+    let own = scopes.map(|scope| readable(cx, scope));
+    let mut memories = list_of(db, cx.user, own, filter).await?;
+    if !filter.forgotten && own[0] == cx.workspace() {
+        for sharer in sharers(db, cx).await?.iter().filter(|sharer| *sharer != cx.user) {
+            memories.extend(list_of(db, sharer, [cx.workspace(); 2], filter).await?);
+        }
+        memories.sort_by(|a, b| (b.pinned, &b.id).cmp(&(a.pinned, &a.id)));
+        memories.truncate(filter.limit.map_or(usize::MAX, |limit| limit as usize));
+    }
+    Ok(memories)
+}
+
+async fn list_of(
+    db: &mut Db,
+    owner: &str,
+    [first, second]: [&str; 2],
+    filter: &ListMemories,
+) -> Result<Vec<Memory>> {
     let query = sqlx::query_as(
-        "SELECT * FROM memories WHERE owner IN (SELECT $1 UNION ALL SELECT owner FROM shared_workspaces WHERE workspace = $2)
-         AND workspace IN ($2, $3) AND pinned <= $7 AND (owner = $1 OR (workspace = $2 AND $4 = 0))
+        "SELECT * FROM memories WHERE owner = $1 AND workspace IN ($2, $3) AND pinned <= $7
          AND CASE WHEN $4 = 0 THEN forgotten_at IS NULL ELSE forgotten_at >= $5 END
          ORDER BY pinned DESC, id DESC LIMIT $6",
     )
-    .bind(cx.user)
-    .bind(readable(cx, first))
-    .bind(readable(cx, second))
+    .bind(owner)
+    .bind(first)
+    .bind(second)
     .bind(i64::from(filter.forgotten))
     .bind(expiry())
     .bind(filter.limit.map_or(i64::MAX, i64::from))
