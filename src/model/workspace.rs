@@ -8,6 +8,9 @@ use super::name::Name;
 use super::role::Role;
 use super::skill::ActiveSkill;
 
+/// What starts the id of a project that has no origin.
+pub const LOCAL: &str = "local:";
+
 /// Who calls an operation, and from where.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Caller {
@@ -37,7 +40,7 @@ pub struct Workspace {
 pub fn named(name: &str) -> String {
     let starts_with_host =
         name.split_once('/').is_some_and(|(host, _)| host.trim_matches('.').contains('.'));
-    let id = if name.starts_with("local:") {
+    let id = if name.starts_with(LOCAL) {
         None
     } else if name.contains("://") || name.contains('@') {
         remote_id(name)

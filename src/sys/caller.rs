@@ -9,14 +9,14 @@ use super::git::Repository;
 use crate::error::{Error, IoContext, Result};
 use crate::model::limits;
 use crate::model::name::Name;
-use crate::model::workspace::{Caller, Identity, remote_id};
+use crate::model::workspace::{Caller, Identity, LOCAL, named, remote_id};
 
 /// How far to follow clones of local clones. They may form a ring.
 const MAX_CLONE_CHAIN: usize = 8;
 
 pub fn identify(env: &Env, dirs: &Dirs, folder: &Path, role: Option<Name>) -> Result<Caller> {
     let workspace = match env.text(env::WORKSPACE) {
-        Some(name) => Identity { id: crate::model::workspace::named(&name), formerly: Vec::new() },
+        Some(name) => Identity { id: named(&name), formerly: Vec::new() },
         None => workspace_of(&folder.canonicalize().cannot("open", folder)?, &device_id(dirs)?)?,
     };
     let role = match (role, env.text(env::ROLE)) {
@@ -27,7 +27,7 @@ pub fn identify(env: &Env, dirs: &Dirs, folder: &Path, role: Option<Name>) -> Re
 }
 
 fn workspace_of(folder: &Path, device: &str) -> Result<Identity> {
-    let local_id = |path: &Path| format!("local:{device}:{}", path.display());
+    let local_id = |path: &Path| format!("{LOCAL}{device}:{}", path.display());
     let Some(mut repository) = Repository::around(folder) else {
         return Ok(Identity { id: local_id(folder), formerly: Vec::new() });
     };

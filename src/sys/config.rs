@@ -44,8 +44,8 @@ impl Config {
         let config: Self =
             serde_json::from_value(fs::read_config(&path)?.into()).map_err(|error| {
                 // Any other message would quote the value, which may be a secret.
-let cause = Some(error.to_string()).filter(|cause| cause.starts_with("unknown field"));
-Error::invalid(cause.unwrap_or_else(|| "a value is of the wrong type".to_owned()))
+                let cause = Some(error.to_string()).filter(|cause| cause.starts_with("unknown field"));
+                Error::invalid(cause.unwrap_or_else(|| "a value is of the wrong type".to_owned()))
                     .within(path.display())
                     .hint("`[server]` takes `url` and `allow_http`; `[release]` takes `url` and a list of `keys`")
             })?;

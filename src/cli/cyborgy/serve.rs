@@ -49,12 +49,17 @@ impl Direct {
     /// A store that is not there is refused: a backup of a new, empty one would look like success.
     pub fn site(&self, site: &Site) -> Result<Site> {
         let site = self.site_or_new(site)?;
-        match &*site.backend {
-Backend::Local { database: Database::Sqlite(path), .. } if self.is_chosen() && !path.exists() => {
-Err(Error::not_found(format!("there is no store at {}", path.display())).hint("run this with the server's HOME and CYBORGY_DATABASE_URL, or name its store with `--database`"))
-}
-_ => Ok(site),
-}
+        if let Backend::Local { database: Database::Sqlite(path), .. } = &*site.backend
+            && self.is_chosen()
+            && !path.exists()
+        {
+            let step = "run this with the server's HOME and CYBORGY_DATABASE_URL, \
+                        or name its store with `--database`";
+            return Err(
+                Error::not_found(format!("there is no store at {}", path.display())).hint(step)
+            );
+        }
+        Ok(site)
     }
 
     fn is_chosen(&self) -> bool {

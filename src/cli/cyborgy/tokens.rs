@@ -5,7 +5,7 @@ use clap::{Args, Subcommand};
 use super::serve::Direct;
 use crate::backend::Site;
 use crate::cli::ui::{Format, Ui};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::model::access::Grant;
 use crate::model::name::Name;
 use crate::model::workspace;
@@ -56,10 +56,8 @@ pub async fn run(args: TokensArgs, site: &Site, ui: &Ui) -> Result<()> {
             let workspace = match workspace.as_deref() {
                 Some(".") => Some(site.client()?.caller.workspace.id),
                 Some(path) if path.starts_with(['.', '/']) => {
-                    return Err(crate::error::Error::usage(format!(
-                        "{path} is a folder, not a workspace's id"
-                    ))
-                    .hint("run this there, with `--workspace .`"));
+                    return Err(Error::usage(format!("{path} is a folder, not a workspace's id"))
+                        .hint("run this there, with `--workspace .`"));
                 }
                 named => named.map(workspace::named),
             };

@@ -11,7 +11,7 @@ use crate::error::Result;
 use crate::launch;
 use crate::model::brief::Catalog;
 use crate::model::text;
-use crate::model::workspace::Workspace;
+use crate::model::workspace::{LOCAL, Workspace};
 use crate::ops::workspace::{GetSharers, GetWorkspace, Share};
 
 #[derive(Debug, Subcommand)]
@@ -57,7 +57,7 @@ pub async fn run(command: Command, site: &Site, ui: &Ui) -> Result<()> {
                 (false, _) => "you alone".to_owned(),
             };
             ui.status(format!("What you write in {id}, {notes} so far, can now be read by {who}."));
-            if is_shared && id.starts_with("local:") {
+            if is_shared && id.starts_with(LOCAL) {
                 ui.warn("this project has no origin, so no other checkout is this workspace; add one, and share again");
             }
             Ok(())

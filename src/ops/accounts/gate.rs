@@ -12,7 +12,7 @@ use crate::model::access::{FIRST_USER, Grant, Principal};
 use crate::model::address::Address;
 use crate::model::limits;
 use crate::model::name::Name;
-use crate::ops::now;
+use crate::ops::{now, withdrawn};
 use crate::store::{Db, Store};
 
 pub const BROWSER_LIFETIME: SignedDuration = SignedDuration::from_hours(30 * 24);
@@ -128,7 +128,7 @@ pub async fn redeem(store: &Store, link: &str, password: String) -> Result<Strin
         .execute(&mut *db)
         .await?;
     let sql = "DELETE FROM tokens WHERE owner = $1 AND kind <> 'created' RETURNING digest";
-    crate::ops::withdrawn::delete(&mut db, sql, &user, &[]).await?;
+    withdrawn::delete(&mut db, sql, &user, &[]).await?;
     let secret = admit(&mut db, &user).await?;
     db.commit().await?;
     Ok(secret)

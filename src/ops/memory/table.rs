@@ -70,10 +70,10 @@ pub async fn get(db: &mut Db, cx: &Context<'_>, id: &str) -> Result<Memory> {
 
 pub async fn find(db: &mut Db, cx: &Context<'_>, id: &str) -> Result<Option<Memory>> {
     let query = sqlx::query_as(
-"SELECT * FROM memories WHERE id = $1 AND CASE WHEN owner = $2
+        "SELECT * FROM memories WHERE id = $1 AND CASE WHEN owner = $2
          THEN workspace IN ($3, $5) AND (forgotten_at IS NULL OR forgotten_at >= $4)
          ELSE workspace = $3 AND forgotten_at IS NULL AND owner IN (SELECT owner FROM shared_workspaces WHERE workspace = $3) END",
-);
+    );
     Ok(fetch(
         db,
         query

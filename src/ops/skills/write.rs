@@ -19,9 +19,16 @@ pub async fn make_current(
     time: i64,
 ) -> Result<()> {
     sqlx::query(
-"INSERT INTO skills (name, version, description, on_request, updated_at) VALUES ($1, $2, $3, $4, $5)
+        "INSERT INTO skills (name, version, description, on_request, updated_at) VALUES ($1, $2, $3, $4, $5)
          ON CONFLICT (name) DO UPDATE SET version = $2, description = $3, on_request = $4, updated_at = $5",
-).bind(name.as_str()).bind(version).bind(&skill_md.description).bind(i64::from(skill_md.on_request)).bind(time).execute(&mut *db).await?;
+    )
+    .bind(name.as_str())
+    .bind(version)
+    .bind(&skill_md.description)
+    .bind(i64::from(skill_md.on_request))
+    .bind(time)
+    .execute(&mut *db)
+    .await?;
     search::remove(db, shelf(), name.as_str()).await?;
     // Twice, as a word in the name says more than one in the description.
     search::add(db, shelf(), name.as_str(), &format!("{name} {name} {}", skill_md.description))
@@ -60,7 +67,13 @@ pub async fn add_version(
             .execute(&mut *db)
             .await?;
         sqlx::query("INSERT INTO skill_files (skill, version, path, digest, executable) VALUES ($1, $2, $3, $4, $5)")
-.bind(name.as_str()).bind(&version).bind(path).bind(&digest).bind(i64::from(file.executable)).execute(&mut *db).await?;
+            .bind(name.as_str())
+            .bind(&version)
+            .bind(path)
+            .bind(&digest)
+            .bind(i64::from(file.executable))
+            .execute(&mut *db)
+            .await?;
     }
     Ok(true)
 }
