@@ -17,6 +17,7 @@ mod server;
 mod skills;
 mod store;
 mod sys;
+mod worker;
 
 use std::process::ExitCode;
 

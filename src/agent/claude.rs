@@ -51,6 +51,7 @@ pub static AGENT: Agent = Agent {
         protocol: StreamJson::start,
         reclassify: Driver::AS_REPORTED,
         providers: &["claude", "anthropic"],
+        transcripts: Some(|env| Ok(env.folder("CLAUDE_CONFIG_DIR", ".claude")?.join("projects"))),
     },
     native: Native {
         user_config: |env| Ok(vec![env.folder("CLAUDE_CONFIG_DIR", "")?.join(".claude.json")]),

@@ -47,6 +47,7 @@ pub static AGENT: Agent = Agent {
         protocol: Acp::start,
         reclassify,
         providers: &["copilot", "github-copilot"],
+        transcripts: Some(|env| Ok(env.folder("COPILOT_HOME", ".copilot")?.join("session-state"))),
     },
     native: Native {
         user_config: |env| {

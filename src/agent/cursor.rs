@@ -45,6 +45,7 @@ pub static AGENT: Agent = Agent {
         protocol: Acp::start,
         reclassify: Driver::AS_REPORTED,
         providers: &["cursor-agent", "cursor"],
+        transcripts: None,
     },
     native: Native {
         user_config: |env| Ok(vec![env.user_home()?.join(".cursor/mcp.json")]),

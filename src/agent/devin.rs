@@ -53,6 +53,7 @@ pub static AGENT: Agent = Agent {
         protocol: Acp::start,
         reclassify: Driver::AS_REPORTED,
         providers: &["devin"],
+        transcripts: None,
     },
     native: Native {
         // Newer releases move the servers from the second file to the first.

@@ -4,7 +4,7 @@ use std::str::FromStr;
 
 use super::{ALL, Agent, named};
 use crate::error::{Error, Result};
-use crate::model::cybo::ModelChoice;
+use crate::model::cybo::{Cybo, ModelChoice};
 
 const MOCK: &str = "mock";
 
@@ -17,6 +17,11 @@ pub enum Engine {
 impl Engine {
     pub fn names() -> Vec<&'static str> {
         ALL.iter().map(|agent| agent.name).chain([MOCK]).collect()
+    }
+
+    /// The one that a cybo runs on unless another is chosen.
+    pub fn of(cybo: Option<&Cybo>) -> Result<Self> {
+        cybo.and_then(|cybo| cybo.engine.as_deref()).unwrap_or("pi").parse()
     }
 
     pub fn name(self) -> &'static str {

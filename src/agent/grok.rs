@@ -55,6 +55,7 @@ pub static AGENT: Agent = Agent {
         protocol: |options| Acp::start_with(options, Dialect { meta: session_meta, reply }),
         reclassify: Driver::AS_REPORTED,
         providers: &["grok", "xai"],
+        transcripts: Some(|env| Ok(env.folder("GROK_HOME", ".grok")?.join("sessions"))),
     },
     native: Native {
         user_config: |env| Ok(vec![env.folder("GROK_HOME", ".grok")?.join("config.toml")]),

@@ -106,6 +106,15 @@ impl Agent {
         self.native.settle.map(|settle| settle(dirs)).unwrap_or_default()
     }
 
+    /// Its own record of a conversation, if it has one on this machine that we can find.
+    pub fn transcript(&self, env: &Env, id: &str) -> Option<PathBuf> {
+        let mut entries =
+            walkdir::WalkDir::new(self.driver.transcripts?(env).ok()?).into_iter().flatten();
+        entries
+            .find(|entry| entry.file_name().to_string_lossy().contains(id))
+            .map(walkdir::DirEntry::into_path)
+    }
+
     pub fn starts_conversation(&self, args: &Args) -> bool {
         let is_plain = |first| {
             ["--help", "-h", "--version"].contains(&first) || self.plain_commands.contains(&first)

@@ -171,8 +171,15 @@ impl<'a> Survey<'a> {
             }
             Err(error) => (quota::Status::Unknown, Some(self.reason(&error.message)), Vec::new()),
         };
-        let source = agent.usage.as_ref().map(|source| source.label);
-        Usage { name: agent.name, status, source, reason, fetched_at: Timestamp::now(), windows }
+        let source = agent.usage.as_ref().map(|source| source.label.to_owned());
+        Usage {
+            name: agent.name.to_owned(),
+            status,
+            source,
+            reason,
+            fetched_at: Timestamp::now(),
+            windows,
+        }
     }
 
     fn probe(&self, agent: &Agent) -> Result<Probe<'_>> {

@@ -2,17 +2,23 @@
 
 pub mod device_flow;
 pub mod login;
+mod recorder;
 mod remote;
+mod retry;
 
 use std::path::Path;
 use std::sync::Arc;
+use std::time::Duration;
 
 use tokio::sync::OnceCell;
 use tracing::Instrument;
 
+pub use self::recorder::Recorder;
 pub use self::remote::{OPS_PATH, Remote};
+pub use self::retry::{Backoff, insist};
 use crate::error::{Error, Result};
 use crate::model::access::Principal;
+use crate::model::address::Address;
 use crate::model::name::Name;
 use crate::model::profile::Profile;
 use crate::model::skill::Files;
@@ -50,6 +56,11 @@ impl Site {
 
     pub fn with_backend(&self, backend: Backend) -> Self {
         Self { backend: Arc::new(backend), ..self.clone() }
+    }
+
+    /// The same backend, for work in another folder and under this role.
+    pub fn in_folder(&self, folder: &Path, role: Option<Name>) -> Self {
+        Self { env: self.env.in_folder(folder), role, ..self.clone() }
     }
 
     pub async fn call<O: Op>(&self, op: O) -> Result<O::Output> {
@@ -109,6 +120,15 @@ impl Backend {
         }
     }
 
+    /// That of the server, if one is used.
+    pub fn address(&self) -> Result<Option<&Address>> {
+        match self {
+            Self::Local { .. } => Ok(None),
+            Self::Remote(remote) => Ok(Some(&remote.address)),
+            Self::Unusable(error) => Err(error.clone()),
+        }
+    }
+
     pub fn remote(&self) -> Option<&Remote> {
         if let Self::Remote(remote) = self { Some(remote) } else { None }
     }
@@ -132,6 +152,15 @@ pub struct Client<'a> {
 impl Client<'_> {
     pub async fn call<O: Op>(&self, op: O) -> Result<O::Output> {
         self.backend.call(&self.caller, op).await
+    }
+
+    /// For a request that is safe to repeat: asks again while the store is away, for up to `patience`.
+    pub async fn insist<O: Op + Clone + Sync>(
+        &self,
+        op: O,
+        patience: Duration,
+    ) -> Result<O::Output> {
+        insist(patience, || self.call(op.clone())).await
     }
 
     /// A read that an agent's start waits for. If the server does not answer at once, this is what

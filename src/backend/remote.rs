@@ -153,7 +153,8 @@ impl Remote {
     async fn post<O: Op>(&self, caller: &Caller, op: &O) -> Result<Vec<u8>> {
         let body = serde_json::to_vec(&Request { caller, op })?;
         limits::REQUEST.check(body.len())?;
-        let patience = PATIENCE + Duration::from_secs((body.len() / BYTES_A_SECOND) as u64);
+        let patience =
+            PATIENCE + op.wait() + Duration::from_secs((body.len() / BYTES_A_SECOND) as u64);
         let request = self
             .request(&format!("{OPS_PATH}{}", O::NAME))?
             .bearer_auth(self.credential.token(&self.address)?);

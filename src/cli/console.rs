@@ -15,6 +15,7 @@ use crate::model::text;
 use crate::sys::signals;
 
 const CALL_CHARS: usize = 160;
+const PROMPT_BYTES: usize = 2000;
 
 pub struct Console<'a> {
     ui: &'a Ui,
@@ -100,7 +101,11 @@ impl<'a> Console<'a> {
                     }
                 }
                 Event::TurnEnded { outcome } => report.outcome = outcome,
-                Event::ApprovalRequest { .. }
+                Event::Prompt { .. }
+                | Event::TurnStarted { .. }
+                | Event::Rollover { .. }
+                | Event::Decision { .. }
+                | Event::ApprovalRequest { .. }
                 | Event::Thinking { .. }
                 | Event::ToolResult { .. }
                 | Event::Tokens(_)
@@ -109,48 +114,74 @@ impl<'a> Console<'a> {
         }
     }
 
-    fn show(&mut self, event: &Event) -> Result<()> {
+    pub fn show(&mut self, event: &Event) -> Result<()> {
         if self.format.json {
             return self.ui.json_line(event);
         }
-        match event {
+        let remark = match event {
             Event::Text { text } => {
                 self.is_mid_line = !text.ends_with('\n');
                 return self.ui.stream(text);
             }
             Event::Conversation { .. }
+            | Event::TurnStarted { .. }
             | Event::Thinking { .. }
             | Event::ToolResult { .. }
             | Event::Tokens(_) => return Ok(()),
-            Event::ToolCall { .. }
-            | Event::ApprovalRequest { .. }
-            | Event::Notice { .. }
-            | Event::TurnEnded { .. } => {}
-        }
-        if std::mem::take(&mut self.is_mid_line) {
-            self.ui.stream("\n")?;
-        }
-        if let Event::ToolCall { name, input, .. } = event {
-            self.ui.status(describe_call(name, input));
-        } else if let Event::Notice { text } = event {
-            self.ui.warn(text);
-        }
-        Ok(())
+            Event::ApprovalRequest { .. } | Event::TurnEnded { .. } => return self.end_line(),
+            Event::Notice { text } => return self.end_line().map(|()| self.ui.warn(text)),
+            Event::Prompt { text } => {
+                format!("> {}", text::abridge(text.trim(), PROMPT_BYTES).replace('\n', "\n> "))
+            }
+            Event::ToolCall { name, input, .. } => describe_call(name, input),
+            Event::Decision { is_allowed, .. } => {
+                format!("· {}", if *is_allowed { "allowed" } else { "denied" })
+            }
+            Event::Rollover { reason, agent } => {
+                format!("Rollover: {reason}, so {agent} carries on in a fresh conversation.")
+            }
+        };
+        self.end_line().map(|()| self.ui.aside(&format!("{remark}\n")))
     }
 
-    async fn approve(&mut self, tool: &str, input: &Value) -> bool {
-        let Some(keyboard) = &mut self.keyboard else {
-            self.ui.warn(format!(
-                "denied {}, as there is no terminal to ask on; `--approve all` allows every tool",
-                text::shorten(tool, CALL_CHARS)
-            ));
+    pub fn end_line(&mut self) -> Result<()> {
+        if std::mem::take(&mut self.is_mid_line) { self.ui.stream("\n") } else { Ok(()) }
+    }
+
+    /// Puts a request to the user, and answers whether there is one to ask.
+    pub fn ask(&self, tool: &str, input: &Value) -> bool {
+        let Some(keyboard) = self.keyboard.as_ref().filter(|keyboard| keyboard.is_ours()) else {
             return false;
         };
         keyboard.discard_typeahead();
-        self.ui.status(describe(tool, input));
-        self.read_line("Allow? [y/N] ")
-            .await
-            .is_some_and(|answer| ["y", "yes"].contains(&&*answer.trim().to_lowercase()))
+        self.ui.aside(&format!("{}\nAllow? [y/N] ", describe(tool, input)));
+        true
+    }
+
+    /// Waits for the answer, if something `is_asked`. `None` after a signal.
+    pub async fn answer(&mut self, is_asked: bool) -> Option<bool> {
+        let typed = async {
+            match self.keyboard.as_ref().filter(|_| is_asked) {
+                Some(keyboard) => keyboard.plain_line().await,
+                None => std::future::pending().await,
+            }
+        };
+        tokio::select! {
+            line = typed => return Some(["y", "yes"].contains(&&*line.trim().to_lowercase())),
+            signal = self.signals.recv() => self.signal = signal,
+        }
+        None
+    }
+
+    async fn approve(&mut self, tool: &str, input: &Value) -> bool {
+        if self.ask(tool, input) {
+            return self.answer(true).await == Some(true);
+        }
+        self.ui.warn(format!(
+            "denied {}, as there is no terminal to ask on; `--approve all` allows every tool",
+            text::shorten(tool, CALL_CHARS)
+        ));
+        false
     }
 }
 
@@ -159,7 +190,7 @@ pub fn describe_call(tool: &str, input: &Value) -> String {
     format!("· {}", text::shorten(&text::one_line(&describe(tool, input)), CALL_CHARS))
 }
 
-fn describe(tool: &str, input: &Value) -> String {
+pub fn describe(tool: &str, input: &Value) -> String {
     let is_empty = input.is_null() || input.as_object().is_some_and(|fields| fields.is_empty());
     if is_empty { tool.to_owned() } else { format!("{tool} {input}") }
 }

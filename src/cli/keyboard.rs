@@ -1,10 +1,14 @@
 //! Edited lines from the terminal, which is there even when stdin is a pipe.
 
 use std::fs::File;
+use std::os::unix::fs::OpenOptionsExt;
 
+use rustix::fs::OFlags;
 use rustix::termios::{self, OptionalActions, QueueSelector, Termios};
 use rustyline::error::ReadlineError;
 use rustyline::{Behavior, Config, DefaultEditor};
+use tokio::io::AsyncReadExt;
+use tokio::net::unix::pipe::Receiver;
 use tokio::sync::mpsc;
 
 pub enum Typed {
@@ -23,7 +27,11 @@ pub struct Keyboard {
 
 impl Keyboard {
     pub fn open() -> Option<Self> {
-        let terminal = File::open("/dev/tty").ok()?;
+        let terminal = File::options()
+            .read(true)
+            .custom_flags(OFlags::NONBLOCK.bits() as i32)
+            .open("/dev/tty")
+            .ok()?;
         let (prompts, requests) = std::sync::mpsc::channel::<String>();
         let (sender, typed) = mpsc::unbounded_channel();
         // It reads only on request, so that a pager further down the pipe keeps its keys.
@@ -43,9 +51,24 @@ impl Keyboard {
         Some(Self { terminal, interrupted: None, prompts, typed })
     }
 
+    /// A job in the background would be stopped if it asked anything.
+    pub fn is_ours(&self) -> bool {
+        termios::tcgetpgrp(&self.terminal) == Ok(rustix::process::getpgrp())
+    }
+
     /// What was typed before a question is no answer to it.
     pub fn discard_typeahead(&self) {
         let _ = termios::tcflush(&self.terminal, QueueSelector::IFlush);
+    }
+
+    /// A line as the terminal itself edits it. Unlike with [`Self::line`], dropping this future stops the reading.
+    pub async fn plain_line(&self) -> String {
+        let mut line = [0; 4096];
+        let read = async {
+            Receiver::from_file_unchecked(self.terminal.try_clone()?)?.read(&mut line).await
+        };
+        let length = read.await.unwrap_or(0);
+        String::from_utf8_lossy(&line[..length]).into_owned()
     }
 
     pub async fn line(&mut self, prompt: &str) -> Typed {

@@ -9,17 +9,17 @@ use tracing_subscriber::prelude::*;
 
 use crate::sys::env::Env;
 
-/// A server always logs, as JSON lines. Anything else does only under `RUST_LOG`.
-pub fn start(env: &Env, is_server: bool) {
+/// A server always logs, as JSON lines, and a worker as text. Anything else does only under `RUST_LOG`.
+pub fn start(env: &Env, command: Option<&str>) {
     let chosen = env.text("RUST_LOG").and_then(|filter| filter.parse::<Targets>().ok());
     // Below this level, rmcp logs the notes that pass through it.
     let discreet = Targets::new().with_default(Level::TRACE).with_target("rmcp", Level::WARN);
     let registry = tracing_subscriber::registry().with(discreet);
-    if is_server {
-        let usual = Targets::new().with_default(Level::ERROR).with_target("cyborgy", Level::INFO);
+    let usual = || Targets::new().with_default(Level::ERROR).with_target("cyborgy", Level::INFO);
+    if command == Some("serve") {
         let json = layer().json().flatten_event(true).with_span_list(false).with_writer(io::stderr);
-        registry.with(json).with(chosen.unwrap_or(usual)).init();
-    } else if let Some(chosen) = chosen {
+        registry.with(json).with(chosen.unwrap_or_else(usual)).init();
+    } else if let Some(chosen) = chosen.or_else(|| (command == Some("worker")).then(usual)) {
         registry.with(layer().with_writer(io::stderr)).with(chosen).init();
     }
 }

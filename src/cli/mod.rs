@@ -23,6 +23,7 @@ pub use self::ui::Ui;
 use crate::agent::Engine;
 use crate::backend::Site;
 use crate::error::{Error, Result};
+use crate::model::cybo::{Cybo, ModelChoice};
 use crate::model::profile::Profile;
 use crate::release;
 use crate::sys::env::Env;
@@ -122,7 +123,7 @@ pub fn run(env: Env, mut args: Vec<OsString>, ui: &Ui) -> Result<Exit> {
         Err(usage) => return Ok(ui.usage(&usage)),
     };
     let is_server = matches.subcommand_name() == Some("serve");
-    logs::start(&env, is_server);
+    logs::start(&env, matches.subcommand_name());
     let site = Site::new(env, profile, matches.try_get_one("role").ok().flatten().cloned())?;
 
     let mut runtime =
@@ -150,4 +151,17 @@ fn parsed<T: FromArgMatches>(matches: &ArgMatches) -> Result<T> {
 
 fn engine_parser() -> impl TypedValueParser<Value = Engine> {
     PossibleValuesParser::new(Engine::names()).try_map(|name| name.parse::<Engine>())
+}
+
+/// The cybo's own model, if the engine can run it.
+fn cybo_model(cybo: &Cybo, engine: Engine, ui: &Ui) -> ModelChoice {
+    if engine.runs(&cybo.model) {
+        return cybo.model.clone();
+    }
+    ui.status(format!(
+        "{} cannot run {}, so it uses its own default model.",
+        engine.name(),
+        cybo.model.label()
+    ));
+    ModelChoice::default()
 }

@@ -83,6 +83,13 @@ impl Ui {
             .is_ok_and(|ready| ready > 0)
     }
 
+    /// Whether stdout still has a reader. What would print for ever stops without one.
+    pub fn is_read(&self) -> bool {
+        let stdout = io::stdout();
+        let mut polled = [PollFd::new(&stdout, PollFlags::empty())];
+        !matches!(rustix::event::poll(&mut polled, Some(&Default::default())), Ok(1..))
+    }
+
     /// Prints labelled values, leaving out the empty ones.
     pub fn fields(&self, fields: &[(&str, String)]) -> Result<()> {
         let width = fields.iter().map(|(label, _)| label.len()).max().unwrap_or_default();

@@ -8,6 +8,7 @@ mod registration;
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::time::Duration;
 
 use serde_json::json;
 
@@ -18,7 +19,7 @@ use crate::agent::{
     Agent, Approval, Args, Conversation, Engine, Invocation, Kit, McpServer, Options, PLUGIN_NAME,
     SKILLS_DIR,
 };
-use crate::backend::{Client, Remote, Site};
+use crate::backend::{self, Client, Remote, Site};
 use crate::error::{Error, Kind, Result};
 use crate::model::brief::{self, Catalog};
 use crate::model::skill::{ActiveSkill, Files, SKILL_MD};
@@ -42,7 +43,7 @@ pub async fn prepare(
     let folder = driven
         .map_or_else(|| agent.folder(&args, &site.env), |options| Ok(options.folder.clone()))?;
     let client = site.client_in(&folder)?;
-    let overlays = Overlays::new(&site.dirs, &client.caller.workspace.id)?;
+    let overlays = overlays(site, &client.caller.workspace.id)?;
     let briefing = client.call_for_launch(GetBriefing).await?;
     let mut lacks =
         briefing.is_none().then_some("without the notes, skills and role that it has there");
@@ -123,6 +124,15 @@ pub async fn converse(
     Ok(conversation)
 }
 
+/// Lets go of the overlays of the session that `site` names.
+pub fn release(site: &Site) -> Result<()> {
+    overlays(site, &site.client()?.caller.workspace.id).map(|overlays| overlays.release())
+}
+
+fn overlays(site: &Site, workspace: &str) -> Result<Overlays> {
+    Ok(Overlays::new(&site.dirs, workspace)?.of_session(site.env.text(env::SESSION)))
+}
+
 /// Adds our entry to the user's config if this agent needs it, and answers the file that changed.
 pub fn register_if_needed(site: &Site, agent: &Agent) -> Result<Option<PathBuf>> {
     if !agent.native.needs_entry {
@@ -195,20 +205,26 @@ fn complete(
         return Err(Error::failed(format!("{} keeps starting Cyborgy again", program.display()))
             .hint("put the real agent first on PATH, and use a shell alias to wrap it"));
     }
+    command.env_clear().envs(env.vars());
     command.args(invocation.args).envs(invocation.vars).env(env::DEPTH, (depth + 1).to_string());
     tracing::debug!(program = %program.display(), "starting the agent");
     Ok(command)
 }
 
 /// Builds the plugin with the listed skills, which is the costly part of a launch.
-pub async fn sync(site: &Site) -> Result<(PathBuf, Catalog)> {
+/// It waits `patience` for a server that is away.
+pub async fn sync(site: &Site, patience: Duration) -> Result<(PathBuf, Catalog)> {
+    backend::insist(patience, || sync_once(site)).await
+}
+
+async fn sync_once(site: &Site) -> Result<(PathBuf, Catalog)> {
     let client = site.client()?;
     let Briefing { workspace, .. } = match site.backend.remote() {
         Some(remote) => remote.call_and_keep(&client.caller, &GetBriefing).await?,
         None => client.call(GetBriefing).await?,
     };
     let (catalog, overlays) =
-        (Catalog::within_budget(&workspace.skills), Overlays::new(&site.dirs, &workspace.id)?);
+        (Catalog::within_budget(&workspace.skills), overlays(site, &workspace.id)?);
     let plugin = plugin(&client, &overlays, &catalog.listed).await?;
     overlays.collect();
     Ok((plugin, catalog))

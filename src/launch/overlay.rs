@@ -3,6 +3,7 @@
 //! ```text
 //! workspaces/KEY/overlays/NAME/         named after its contents, so launches share it safely
 //! workspaces/KEY/launches/PROCESS       the names of the overlays that this process uses
+//! workspaces/KEY/launches/PROCESS.ID    likewise for one of its sessions, if it is a worker
 //! workspaces/KEY/launches/PROCESS.XXX/  an overlay that it is building or removing
 //! ```
 //!
@@ -41,12 +42,25 @@ pub struct Overlays {
     cache: PathBuf,
     workspace: PathBuf,
     process: ProcessId,
+    /// The name of the file that lists what is in use.
+    record: String,
 }
 
 impl Overlays {
     pub fn new(dirs: &Dirs, workspace_id: &str) -> Result<Self> {
         let workspace = dirs.cache.join("workspaces").join(text::short_digest([workspace_id]));
-        Ok(Self { cache: dirs.cache.clone(), workspace, process: ProcessId::current()? })
+        let process = ProcessId::current()?;
+        Ok(Self { cache: dirs.cache.clone(), workspace, process, record: process.to_string() })
+    }
+
+    /// A worker outlives its sessions' turns, so each holds its own overlays, until [`Self::release`].
+    pub fn of_session(self, session: Option<String>) -> Self {
+        let Some(session) = session else { return self };
+        Self { record: format!("{}.{}", self.process, text::short_digest([session])), ..self }
+    }
+
+    pub fn release(&self) {
+        let _ = fs::remove(&self.workspace.join(LAUNCHES).join(&self.record));
     }
 
     pub fn folder(&self) -> PathBuf {
@@ -75,7 +89,7 @@ impl Overlays {
         vital: impl IntoIterator<Item = impl AsRef<Path>>,
     ) -> Result<PathBuf> {
         let _lock = fs::lock_dir(&self.workspace)?;
-        let record = self.launches()?.join(self.process.to_string());
+        let record = self.launches()?.join(&self.record);
         let file = File::options().create(true).append(true).open(&record);
         file.and_then(|mut file| file.write_all(format!("{name}\n").as_bytes()))
             .cannot("write", &record)?;

@@ -1,12 +1,14 @@
 //! The MCP server, through which agents reach memory, skills and the workspace.
 
 mod memory;
+mod session;
 mod skills;
 mod tool;
 mod workspace;
 
 use std::convert::Infallible;
 use std::sync::Arc;
+use std::time::Duration;
 
 use axum::body::{Bytes, HttpBody};
 use axum::extract::Request;
@@ -21,6 +23,7 @@ use rmcp::transport::streamable_http_server::{StreamableHttpServerConfig, Stream
 use rmcp::{ErrorData, RoleServer, ServerHandler, ServiceExt};
 use serde_json::{Value, json};
 
+use self::session::Launch;
 use self::tool::{Desk, Entry};
 use crate::backend::{Backend, Client, Site};
 use crate::error::{Error, Result};
@@ -30,13 +33,14 @@ use crate::model::profile::Profile;
 use crate::model::workspace::Caller;
 use crate::sys::env;
 
-const TOOLS: [Entry; 6] = [
+const TOOLS: [Entry; 7] = [
     Entry::of::<memory::Remember>(),
     Entry::of::<memory::Recall>(),
     Entry::of::<memory::Forget>(),
     Entry::of::<skills::SearchSkills>(),
     Entry::of::<skills::LoadSkill>(),
     Entry::of::<workspace::GetWorkspace>(),
+    Entry::of::<session::SessionHistory>(),
 ];
 
 const INSTRUCTIONS: &str = "The memory, skills and role that all agents on this project share. \
@@ -46,20 +50,23 @@ const INSTRUCTIONS: &str = "The memory, skills and role that all agents on this 
 pub async fn serve(site: Site, instructions: Option<String>) -> Result<()> {
     if site.env.var(env::STALE).is_some() {
         let site = site.clone();
-        tokio::spawn(async move { launch::sync(&site).await.map(drop) });
+        tokio::spawn(async move { launch::sync(&site, Duration::ZERO).await.map(drop) });
     }
     let (profile, instructions) =
         (site.profile, instructions.unwrap_or_else(|| INSTRUCTIONS.to_owned()));
-    let server = Server { seat: Seat::Here(site), profile, instructions };
+    let launch = Arc::<Launch>::default();
+    let server = Server { seat: Seat::Here(site, launch.clone()), profile, instructions };
     let failed = |error: &dyn std::error::Error| {
         Error::failed(format!("the MCP connection failed: {error}"))
     };
-    match server.serve(rmcp::transport::stdio()).await {
+    let served = match server.serve(rmcp::transport::stdio()).await {
         Ok(running) => running.waiting().await.map(drop).map_err(|error| failed(&error)),
         // A client may leave after a lone `server/discover`, or before it.
         Err(ServerInitializeError::ConnectionClosed(_)) => Ok(()),
         Err(error) => Err(failed(&error)),
-    }
+    };
+    launch.end().await;
+    served
 }
 
 /// Answers one request of streamable HTTP. It keeps no session, so any replica can take the next.
@@ -96,16 +103,16 @@ struct Server {
 
 /// Where the agent runs.
 enum Seat {
-    Here(Site),
+    Here(Site, Arc<Launch>),
     Elsewhere(Arc<Backend>, Caller),
 }
 
 impl Seat {
     fn desk(&self) -> Result<Desk<'_>> {
         Ok(match self {
-            Self::Here(site) => Desk { client: site.client()?, dirs: Some(&site.dirs) },
+            Self::Here(site, launch) => Desk { client: site.client()?, here: Some((site, launch)) },
             Self::Elsewhere(backend, caller) => {
-                Desk { client: Client { backend, caller: caller.clone() }, dirs: None }
+                Desk { client: Client { backend, caller: caller.clone() }, here: None }
             }
         })
     }

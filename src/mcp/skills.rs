@@ -72,7 +72,7 @@ impl Tool for LoadSkill {
             Error::not_found(format!("skill `{name}` has no file `{path}`"))
                 .hint("load it with no `file` to see its files")
         })?;
-        let folder = match desk.dirs {
+        let folder = match desk.here.map(|(site, _)| &site.dirs) {
             Some(dirs) => Some(launch::skill_folder(client, dirs, skill).await?),
             None => None,
         };

@@ -9,15 +9,15 @@ use schemars::{JsonSchema, Schema};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-use crate::backend::Client;
+use super::session::Launch;
+use crate::backend::{Client, Site};
 use crate::error::{Error, Result};
-use crate::sys::dirs::Dirs;
 
 /// All that a tool can reach.
 pub struct Desk<'a> {
     pub client: Client<'a>,
     /// `None` for an agent on another machine, which has no business with this one's files or ports.
-    pub dirs: Option<&'a Dirs>,
+    pub here: Option<(&'a Site, &'a Launch)>,
 }
 
 /// A tool's arguments. The comments on their fields are what the model reads.

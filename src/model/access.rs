@@ -18,9 +18,11 @@ pub enum Access {
     Identity,
     /// The caller's workspace, and reading the library.
     Workspace,
-    /// What reaches beyond one workspace or role: `user` memory, and changing the library.
+    /// `user` memory.
+    Personal,
+    /// Changing the library, or what applies to every workspace.
     Unconfined,
-    /// The user's own tokens and privacy.
+    /// The user's own tokens and privacy, and running agents on their machines.
     Account,
     Owner,
 }
@@ -41,13 +43,21 @@ pub struct Grant {
     pub is_full: bool,
     pub workspace: Option<String>,
     pub role: Option<Name>,
+    /// The session whose agent holds it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub session: Option<String>,
 }
 
 impl Grant {
-    pub const FULL: Self = Self { is_full: true, workspace: None, role: None };
+    pub const FULL: Self = Self { is_full: true, workspace: None, role: None, session: None };
 
     pub fn is_confined(&self) -> bool {
         self.workspace.is_some() || self.role.is_some()
+    }
+
+    /// A session's agent has its user's memory, as it would under a wrapper.
+    pub fn reaches_user_memory(&self) -> bool {
+        !self.is_confined() || self.session.is_some()
     }
 }
 
@@ -60,10 +70,10 @@ impl Principal {
     pub fn admit(&self, access: Access, mut caller: Caller) -> Result<Caller> {
         let forbidden =
             |message: String, hint: &str| Err(Error::new(Kind::Forbidden, message).hint(hint));
-        let Grant { is_full, workspace, role } = &self.grant;
+        let Grant { is_full, workspace, role, session } = &self.grant;
         if access >= Access::Account && !is_full {
             return forbidden(
-                "this token cannot manage users, tokens or sharing".to_owned(),
+                "this token cannot manage users, tokens, sharing, sessions or workers".to_owned(),
                 "run `cyborgy login`, or use a token made with `--full`",
             );
         }
@@ -73,7 +83,9 @@ impl Principal {
                 "ask an owner of the server",
             );
         }
-        if access >= Access::Unconfined && self.grant.is_confined() {
+        if (access >= Access::Unconfined && self.grant.is_confined())
+            || (access == Access::Personal && !self.grant.reaches_user_memory())
+        {
             return forbidden(
                 "this token is limited to a workspace or a role, and this would reach beyond it"
                     .to_owned(),
@@ -107,6 +119,12 @@ impl Principal {
         {
             return forbidden(
                 format!("this token is limited to the role `{own}`"),
+                "leave out `--role`",
+            );
+        }
+        if session.is_some() && role.is_none() && caller.role.is_some() {
+            return forbidden(
+                "this token is for a session that has no role".to_owned(),
                 "leave out `--role`",
             );
         }

@@ -6,9 +6,24 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use super::text;
+
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "type", rename_all = "snake_case")]
 pub enum Event {
+    /// What the user has sent to a session. Its turn may have to wait for earlier ones.
+    Prompt {
+        text: String,
+    },
+    TurnStarted {
+        agent: String,
+        worker: String,
+    },
+    /// From here on, `agent` works in a fresh conversation of its own.
+    Rollover {
+        reason: Rollover,
+        agent: String,
+    },
     /// The agent's own id for the conversation, by which it can be resumed.
     Conversation {
         id: String,
@@ -36,6 +51,11 @@ pub enum Event {
         tool: String,
         input: Value,
     },
+    /// The user's answer to that request.
+    Decision {
+        id: String,
+        is_allowed: bool,
+    },
     Tokens(Tokens),
     /// Something that does not end the turn, such as a retry.
     Notice {
@@ -45,6 +65,16 @@ pub enum Event {
     TurnEnded {
         outcome: Outcome,
     },
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Rollover {
+    ContextFull,
+    CannotResume,
+    AgentChanged,
+    WorkerChanged,
+    UsageLimit,
 }
 
 /// Whatever the agent reports. The first three add up over a turn; for the rest the latest counts.
@@ -61,15 +91,110 @@ pub struct Tokens {
 #[serde(tag = "status", rename_all = "snake_case")]
 pub enum Outcome {
     Completed,
-    Failed { reason: String },
+    Failed {
+        reason: String,
+    },
     Cancelled,
-    UsageLimited { reason: String, resets_at: Option<Timestamp> },
-    NotSignedIn { reason: String },
+    /// Whoever ran the turn has gone. It is never run again unasked.
+    Interrupted,
+    UsageLimited {
+        reason: String,
+        resets_at: Option<Timestamp>,
+    },
+    NotSignedIn {
+        reason: String,
+    },
+}
+
+impl Event {
+    /// About how many bytes it takes.
+    pub fn size(&self) -> usize {
+        match self {
+            Self::Prompt { text }
+            | Self::Text { text }
+            | Self::Thinking { text }
+            | Self::Notice { text }
+            | Self::ToolResult { output: text, .. } => text.len(),
+            Self::ToolCall { input, .. } | Self::ApprovalRequest { input, .. } => {
+                input.to_string().len()
+            }
+            Self::TurnEnded { outcome } => outcome.to_string().len(),
+            Self::TurnStarted { .. }
+            | Self::Rollover { .. }
+            | Self::Conversation { .. }
+            | Self::Decision { .. }
+            | Self::Tokens(_) => 0,
+        }
+    }
+
+    /// Cuts the middle out of a text that is longer than `max` bytes.
+    pub fn abridge(&mut self, max: usize) {
+        if self.size() <= max {
+            return;
+        }
+        match self {
+            Self::Prompt { text }
+            | Self::Text { text }
+            | Self::Thinking { text }
+            | Self::Notice { text }
+            | Self::ToolResult { output: text, .. }
+            | Self::TurnEnded {
+                outcome:
+                    Outcome::Failed { reason: text }
+                    | Outcome::UsageLimited { reason: text, .. }
+                    | Outcome::NotSignedIn { reason: text },
+            } => *text = text::abridge(text, max),
+            Self::ToolCall { input, .. } | Self::ApprovalRequest { input, .. } => {
+                *input = text::abridge(&input.to_string(), max).into();
+            }
+            Self::TurnEnded { .. }
+            | Self::TurnStarted { .. }
+            | Self::Rollover { .. }
+            | Self::Conversation { .. }
+            | Self::Decision { .. }
+            | Self::Tokens(_) => {}
+        }
+    }
+
+    /// Whether it shows that the model has taken up the prompt.
+    pub fn is_answer(&self) -> bool {
+        matches!(
+            self,
+            Self::Text { .. }
+                | Self::Thinking { .. }
+                | Self::ToolCall { .. }
+                | Self::ApprovalRequest { .. }
+        )
+    }
+}
+
+impl fmt::Display for Rollover {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::ContextFull => "the context is full",
+            Self::CannotResume => "the last conversation cannot be resumed",
+            Self::AgentChanged => "the agent has changed",
+            Self::WorkerChanged => "the worker has changed",
+            Self::UsageLimit => "a usage limit was reached",
+        })
+    }
 }
 
 impl Outcome {
     pub fn failed(reason: impl Into<String>) -> Self {
         Self::Failed { reason: reason.into() }
+    }
+
+    /// Whether the model refused the conversation as too long.
+    pub fn is_context_overflow(&self) -> bool {
+        const SIGNS: [&str; 5] = [
+            "prompt is too long",
+            "context window",
+            "context length",
+            "context_length",
+            "maximum number of tokens",
+        ];
+        matches!(self, Self::Failed { reason } if SIGNS.iter().any(|sign| reason.to_lowercase().contains(sign)))
     }
 
     /// Sorts an error for which the agent gives only words.
@@ -117,6 +242,7 @@ impl fmt::Display for Outcome {
             Self::Completed => f.write_str("finished"),
             Self::Failed { reason } => write!(f, "failed: {reason}"),
             Self::Cancelled => f.write_str("was cancelled"),
+            Self::Interrupted => f.write_str("was interrupted"),
             Self::UsageLimited { reason, resets_at: None } => {
                 write!(f, "has reached a usage limit: {reason}")
             }

@@ -18,6 +18,10 @@ pub const SKILL_BYTES: Limit = Limit::bytes("a skill", 50 * MIB, SLIM_THE_SKILL)
 pub const FRONT_MATTER: Limit =
     Limit::bytes("a skill's front matter", 64 * KIB, "move the detail into the body");
 pub const PROMPT: Limit = Limit::bytes("a prompt", MIB, "move the detail into a skill");
+/// A longer text is split, and a tool's input or output is abridged.
+pub const EVENT: Limit = Limit::bytes("an event", MIB, "send it in pieces");
+pub const FALLBACKS: Limit = Limit::count("a session", 16, "fallback agents", "name fewer");
+pub const PATH: Limit = Limit::bytes("a folder's path", 4 * KIB, "check the path");
 pub const CONFIG: Limit = Limit::bytes("a config file", 4 * MIB, "check that it is the right file");
 pub const STAGES: Limit =
     Limit::count("a pipeline", 1000, "stages", "use a loop, or several pipelines");
@@ -34,7 +38,7 @@ pub const WORKSPACE_ID: Limit =
     Limit::bytes("a workspace's id", 2 * KIB, "name it with CYBORGY_WORKSPACE");
 pub const FORMER_IDS: Limit =
     Limit::count("a workspace", 16, "former ids", "name it with CYBORGY_WORKSPACE");
-pub const LABEL: Limit = Limit::bytes("an agent's name", KIB, "shorten it");
+pub const LABEL: Limit = Limit::bytes("a name", KIB, "shorten it");
 pub const PASSWORD: Limit = Limit::bytes("a password", KIB, "choose a shorter one");
 pub const RUN_RECORD: Limit = Limit::bytes("a run's record", 1024 * MIB, "remove it");
 

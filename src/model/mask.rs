@@ -110,6 +110,11 @@ impl Masker {
             }
             // These may come in the middle of a sentence.
             Event::Conversation { .. } | Event::Tokens(_) => return vec![event],
+            // No agent says these.
+            Event::Prompt { .. }
+            | Event::TurnStarted { .. }
+            | Event::Rollover { .. }
+            | Event::Decision { .. } => {}
             Event::ToolCall { name, input, .. }
             | Event::ApprovalRequest { tool: name, input, .. } => {
                 secrets.hide(name);
@@ -120,7 +125,7 @@ impl Masker {
                 Outcome::Failed { reason }
                 | Outcome::UsageLimited { reason, .. }
                 | Outcome::NotSignedIn { reason } => secrets.hide(reason),
-                Outcome::Completed | Outcome::Cancelled => {}
+                Outcome::Completed | Outcome::Cancelled | Outcome::Interrupted => {}
             },
         }
         let mut events = self.release(true);

@@ -1,21 +1,21 @@
 //! How much of its quota an agent has used, as the agent itself reports it.
 
 use jiff::Timestamp;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
-#[derive(Debug, Clone, PartialEq, Serialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Usage {
     /// The agent's name.
-    pub name: &'static str,
+    pub name: String,
     pub status: Status,
-    pub source: Option<&'static str>,
+    pub source: Option<String>,
     /// Why there are no windows.
     pub reason: Option<String>,
     pub fetched_at: Timestamp,
     pub windows: Vec<Window>,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Status {
     Known,
@@ -24,7 +24,7 @@ pub enum Status {
     Unavailable,
 }
 
-#[derive(Debug, Clone, PartialEq, Serialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Window {
     pub name: String,
     pub used_percent: f64,

@@ -40,6 +40,16 @@ pub fn shorten(text: &str, max: usize) -> Cow<'_, str> {
     format!("{}…", kept.trim_end()).into()
 }
 
+/// Cuts the middle out of `text`, so that about `max` bytes are left.
+pub fn abridge(text: &str, max: usize) -> String {
+    if text.len() <= max {
+        return text.to_owned();
+    }
+    let (head, tail) =
+        (text.floor_char_boundary(max / 2), text.ceil_char_boundary(text.len() - max / 2));
+    format!("{} […{} bytes left out…] {}", &text[..head], tail - head, &text[tail..])
+}
+
 /// The one of `known` that `typed` is most likely a slip for.
 pub fn nearest<'a>(typed: &str, known: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
     let typed = typed.to_lowercase();

@@ -6,7 +6,8 @@ pub const FORGET: &str = "forget";
 pub const SEARCH_SKILLS: &str = "search_skills";
 pub const LOAD_SKILL: &str = "load_skill";
 pub const GET_WORKSPACE: &str = "get_workspace";
+pub const SESSION_HISTORY: &str = "session_history";
 
 /// The tools that a wrapper lets its agent call without asking the user.
-pub const PRE_APPROVED: [&str; 6] =
-    [REMEMBER, RECALL, FORGET, SEARCH_SKILLS, LOAD_SKILL, GET_WORKSPACE];
+pub const PRE_APPROVED: [&str; 7] =
+    [REMEMBER, RECALL, FORGET, SEARCH_SKILLS, LOAD_SKILL, GET_WORKSPACE, SESSION_HISTORY];

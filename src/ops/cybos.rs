@@ -93,11 +93,15 @@ impl Op for DeleteCybo {
             .execute(&mut *db)
             .await?;
         if deleted.rows_affected() == 0 {
-            return Err(Error::not_found(format!("no stored cybo is named `{}`", self.slug))
-                .hint("run `cyborgy cybo list` to see them"));
+            return Err(missing(&self.slug));
         }
         Ok(db.commit().await?)
     }
+}
+
+pub fn missing(slug: &Name) -> Error {
+    Error::not_found(format!("no stored cybo is named `{slug}`"))
+        .hint("run `cyborgy cybo list` to see them, or `cyborgy cybo import` to add one")
 }
 
 pub(super) async fn save(db: &mut Db, author: &str, time: i64, cybo: Cybo) -> Result<()> {

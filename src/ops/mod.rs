@@ -8,10 +8,14 @@ pub mod dump;
 pub mod health;
 pub mod memory;
 pub mod roles;
+pub mod sessions;
 pub mod skills;
 pub mod table;
 mod withdrawn;
+pub mod workers;
 pub mod workspace;
+
+use std::time::Duration;
 
 use jiff::Timestamp;
 use serde::Serialize;
@@ -31,9 +35,14 @@ pub trait Op: Serialize + DeserializeOwned + Send {
     const ACCESS: Access;
     type Output: Serialize + DeserializeOwned + Send;
 
-    /// Whether this very request reaches beyond its workspace, though others of its kind do not.
-    fn is_unconfined(&self) -> bool {
-        false
+    /// What this very request needs, where that is more than others of its kind do.
+    fn access(&self) -> Access {
+        Self::ACCESS
+    }
+
+    /// How long it may wait for something to happen before it answers.
+    fn wait(&self) -> Duration {
+        Duration::ZERO
     }
 
     fn run(self, cx: &Context<'_>) -> impl Future<Output = Result<Self::Output>> + Send;
@@ -65,8 +74,7 @@ pub async fn run<O: Op>(
     caller: &Caller,
     op: O,
 ) -> Result<O::Output> {
-    let access = if op.is_unconfined() { O::ACCESS.max(Access::Unconfined) } else { O::ACCESS };
-    let caller = &principal.admit(access, caller.clone())?;
+    let caller = &principal.admit(op.access(), caller.clone())?;
     let cx = Context { store, principal, user: &principal.user, caller };
     for former in &caller.workspace.formerly {
         workspace::adopt(&cx, former).await?;

@@ -5,7 +5,7 @@ use std::pin::Pin;
 use serde::{Deserialize, Serialize};
 
 use super::accounts::{tokens, users};
-use super::{Op, cybos, dump, health, memory, roles, run, skills, workspace};
+use super::{Op, cybos, dump, health, memory, roles, run, sessions, skills, workers, workspace};
 use crate::error::{Error, Result};
 use crate::model::access::Principal;
 use crate::model::workspace::Caller;
@@ -48,6 +48,18 @@ pub const ALL: &[Entry] = &[
     of::<roles::EditRole>(),
     of::<roles::GetRole>(),
     of::<roles::ListRoles>(),
+    of::<sessions::AdmitAgent>(),
+    of::<sessions::ClaimTurn>(),
+    of::<sessions::Decide>(),
+    of::<sessions::GetSession>(),
+    of::<sessions::ListSessions>(),
+    of::<sessions::OpenSession>(),
+    of::<sessions::ReadEvents>(),
+    of::<sessions::RecordEvents>(),
+    of::<sessions::RemoveSession>(),
+    of::<sessions::SendTurn>(),
+    of::<sessions::StartSession>(),
+    of::<sessions::StopSession>(),
     of::<skills::DeleteSkill>(),
     of::<skills::DisableSkill>(),
     of::<skills::EnableSkills>(),
@@ -65,6 +77,11 @@ pub const ALL: &[Entry] = &[
     of::<users::ListUsers>(),
     of::<users::RemoveUser>(),
     of::<users::ResetUser>(),
+    of::<workers::AwaitOrders>(),
+    of::<workers::DescribeWorker>(),
+    of::<workers::ListWorkers>(),
+    of::<workers::RegisterWorker>(),
+    of::<workers::SignOff>(),
     of::<workspace::GetBriefing>(),
     of::<workspace::GetSharers>(),
     of::<workspace::GetWorkspace>(),

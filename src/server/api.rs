@@ -15,7 +15,7 @@ use crate::error::{Error, Kind, Result};
 use crate::model::access::{Access, Principal};
 use crate::model::limits;
 use crate::model::workspace::{self, Caller, Identity};
-use crate::ops::accounts::{self, gate};
+use crate::ops::accounts::gate;
 use crate::ops::table;
 
 /// It runs before any of a body is read.
@@ -32,12 +32,7 @@ pub async fn require_token(app: State, mut request: Request, next: Next) -> Resu
         )
     };
     let (_, secret) = secret.ok_or_else(|| refusal("the server needs a token"))?;
-    let principal = gate::authenticate(
-        &app.store,
-        secret.trim(),
-        &[accounts::Kind::Login, accounts::Kind::Created],
-    )
-    .await?;
+    let principal = gate::bearer(&app.store, secret.trim()).await?;
     let principal = principal.ok_or_else(|| {
         refusal("the server does not know this token: it is revoked, expired or another server's")
     })?;

@@ -116,6 +116,7 @@ impl Server {
             .as_ref()
             .map(|(config, _)| RustlsAcceptor::new(config.clone()).acceptor(NoDelayAcceptor));
 
+        let store = app.store.clone();
         tokio::spawn(async move {
             while signals.recv().await == Some(SIGHUP) {
                 if let Some((config, files)) = &tls {
@@ -129,6 +130,7 @@ impl Server {
                 }
             }
             tracing::info!("stopping");
+            store.end_waits();
             handle.graceful_shutdown(Some(DRAIN_TIMEOUT));
             signals.recv().await;
             handle.shutdown();

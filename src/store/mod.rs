@@ -4,12 +4,17 @@ mod migrate;
 mod postgres;
 pub mod search;
 mod sqlite;
+mod wake;
 
 use std::fmt;
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use sqlx::{Any, AnyConnection, AnyPool, Executor, Transaction};
+use tokio::sync::OnceCell;
 
+pub use self::wake::Listener;
+use self::wake::Waiters;
 use crate::error::{Error, Kind, Result};
 
 pub type Db = AnyConnection;
@@ -33,6 +38,9 @@ pub struct Store {
     readers: AnyPool,
     /// Apart from the readers on a server, where writers that queue must not hold those up.
     writers: AnyPool,
+    waiters: Arc<Waiters>,
+    /// Set once wake-ups reach `waiters`. Most commands wait for nothing.
+    is_listening: Arc<OnceCell<()>>,
 }
 
 /// What differs between the databases in the SQL of this module.
@@ -40,6 +48,8 @@ struct Dialect {
     begin_read: &'static str,
     /// Writes take turns, so that an op can look before it writes.
     begin_write: &'static str,
+    /// Selects the time, in microseconds.
+    now: &'static str,
     /// Replacements in a migration's text.
     spellings: &'static [(&'static str, &'static str)],
 }
@@ -99,7 +109,13 @@ impl Store {
                 postgres::open(url).await.map_err(|error| error.within(database))?
             }
         };
-        Ok(Self { database: database.clone(), readers, writers })
+        Ok(Self {
+            database: database.clone(),
+            readers,
+            writers,
+            waiters: Arc::default(),
+            is_listening: Arc::default(),
+        })
     }
 
     pub fn database(&self) -> &Database {
@@ -119,6 +135,46 @@ impl Store {
     /// The only transaction that writes, until it ends.
     pub async fn write(&self) -> Result<Transaction<'static, Any>> {
         Ok(self.writers.begin_with(self.database.dialect().begin_write).await?)
+    }
+
+    /// The database's own time in microseconds, which is the same for every replica.
+    pub async fn now(&self, db: &mut Db) -> Result<i64> {
+        Ok(sqlx::query_scalar(self.database.dialect().now).fetch_one(db).await?)
+    }
+
+    /// Commits, and wakes whoever listens for these topics. A topic has to be safe as a file's name.
+    pub async fn commit_and_wake(
+        &self,
+        mut db: Transaction<'static, Any>,
+        topics: &[String],
+    ) -> Result<()> {
+        match &self.database {
+            Database::Sqlite(path) => {
+                db.commit().await?;
+                topics.iter().for_each(|topic| sqlite::wake(path, topic));
+            }
+            Database::Postgres(_) => {
+                postgres::wake(&mut db, topics).await?;
+                db.commit().await?;
+            }
+        }
+        Ok(())
+    }
+
+    pub async fn listen(&self, topic: &str) -> Result<Listener> {
+        let start = || async {
+            match &self.database {
+                Database::Sqlite(path) => sqlite::listen(path, self.waiters.clone()),
+                Database::Postgres(url) => postgres::listen(url, self.waiters.clone()).await,
+            }
+        };
+        self.is_listening.get_or_try_init(start).await?;
+        Ok(self.waiters.listen(topic))
+    }
+
+    /// Has every op that waits answer at once, so that a server can stop.
+    pub fn end_waits(&self) {
+        self.waiters.close();
     }
 
     /// Whether it answers, and no newer release has migrated it since.

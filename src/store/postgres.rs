@@ -1,21 +1,26 @@
 //! The store in PostgreSQL, which several replicas can share.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use sqlx::any::AnyPoolOptions;
+use sqlx::postgres::PgListener;
 use sqlx::{AnyConnection, AnyPool, Connection};
 
-use super::{Dialect, migrate};
+use super::{Db, Dialect, Waiters, migrate};
 use crate::error::{Error, Kind, Result};
 
 pub const DIALECT: Dialect = Dialect {
     begin_read: "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY",
     // The timeout frees the lock of a replica that hangs. All of this ends with the transaction.
     begin_write: "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL idle_in_transaction_session_timeout = '8s'; SELECT pg_advisory_xact_lock(7420)",
+    now: "SELECT CAST(extract(epoch FROM clock_timestamp()) * 1000000 AS BIGINT)",
     // Text sorts by its bytes, as in SQLite, whatever the database's locale.
     spellings: &[(" TEXT", " TEXT COLLATE \"C\"")],
 };
 
+const CHANNEL: &str = "cyborgy";
+const RECONNECT_PAUSE: Duration = Duration::from_millis(250);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(8);
 
 /// The pools of readers and of writers.
@@ -37,6 +42,32 @@ pub async fn open(url: &str) -> Result<[AnyPool; 2]> {
         AnyPoolOptions::new().max_connections(connections).acquire_timeout(wait).connect_lazy(url)
     };
     Ok([pool(8, CONNECT_TIMEOUT)?, pool(2, 4 * CONNECT_TIMEOUT)?])
+}
+
+/// The topics are heard when the transaction commits.
+pub async fn wake(db: &mut Db, topics: &[String]) -> Result<()> {
+    // The `Any` driver cannot read the function's result, which is `void`.
+    let sql = "SELECT 1 FROM unnest(string_to_array($2, ' ')) topic, pg_notify($1, topic)";
+    sqlx::query(sql).bind(CHANNEL).bind(topics.join(" ")).execute(db).await?;
+    Ok(())
+}
+
+pub async fn listen(url: &str, waiters: Arc<Waiters>) -> Result<()> {
+    let mut listener = PgListener::connect(url).await?;
+    listener.listen(CHANNEL).await?;
+    tokio::spawn(async move {
+        loop {
+            match listener.try_recv().await {
+                Ok(Some(topic)) => waiters.wake(topic.payload()),
+                // It has connected again, or will. Until then, waiters have to look for themselves.
+                Ok(None) | Err(_) => {
+                    waiters.wake_all();
+                    tokio::time::sleep(RECONNECT_PAUSE).await;
+                }
+            }
+        }
+    });
+    Ok(())
 }
 
 pub fn explain(failure: Error, code: &str) -> Error {

@@ -1,16 +1,20 @@
 //! The store in an SQLite file.
 
-use std::fs::OpenOptions;
+use std::fs::{File, OpenOptions};
 use std::io::ErrorKind;
+use std::mem::MaybeUninit;
 use std::os::unix::fs::OpenOptionsExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Duration;
 
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
+use rustix::fs::inotify;
+use rustix::io::Errno;
 use sqlx::any::AnyPoolOptions;
 use sqlx::{AnyPool, Executor};
 
-use super::{Dialect, Load, migrate};
+use super::{Dialect, Load, Waiters, migrate};
 use crate::error::{Error, IoContext, Result};
 use crate::model::text;
 use crate::sys::fs;
@@ -19,6 +23,7 @@ pub const DIALECT: Dialect = Dialect {
     begin_read: "BEGIN",
     // SQLite cannot wait to upgrade a read.
     begin_write: "BEGIN IMMEDIATE",
+    now: "SELECT CAST(unixepoch('subsec') * 1000000 AS BIGINT)",
     spellings: &[("/* clustered */", "WITHOUT ROWID")],
 };
 
@@ -59,6 +64,44 @@ async fn connect(path: &Path, load: Load) -> Result<[AnyPool; 2]> {
     }
     // Each connection is a thread and a millisecond, and one command has little to overlap.
     Ok([if load == Load::Server { pool(4)? } else { writers.clone() }, writers])
+}
+
+/// SQLite tells no other process of a change, but inotify does: a file named after the topic comes and goes.
+pub fn wake(store: &Path, topic: &str) {
+    let (folder, bell) = (bells(store), bells(store).join(topic));
+    // With no folder, nobody has ever listened.
+    if folder.exists()
+        && let Err(error) = File::create(&bell).and_then(|_| std::fs::remove_file(&bell))
+    {
+        tracing::debug!(%error, "another writer may have rung for us");
+    }
+}
+
+pub fn listen(store: &Path, waiters: Arc<Waiters>) -> Result<()> {
+    let folder = bells(store);
+    fs::create_private_dir(&folder)?;
+    let watch = inotify::init(inotify::CreateFlags::CLOEXEC)
+        .and_then(|watch| {
+            inotify::add_watch(&watch, &folder, inotify::WatchFlags::DELETE).map(|_| watch)
+        })
+        .cannot("watch", &folder)
+        .map_err(|error| error.hint("raise the sysctl fs.inotify.max_user_instances"))?;
+    std::thread::spawn(move || {
+        let mut buffer = [MaybeUninit::uninit(); 4096];
+        let mut reader = inotify::Reader::new(watch, &mut buffer);
+        loop {
+            match reader.next().as_ref().map(|event| event.file_name()) {
+                Ok(Some(topic)) => waiters.wake(&topic.to_string_lossy()),
+                Ok(None) | Err(&Errno::INTR) => waiters.wake_all(),
+                Err(error) => return tracing::error!(%error, "cannot watch the store any more"),
+            }
+        }
+    });
+    Ok(())
+}
+
+fn bells(store: &Path) -> PathBuf {
+    format!("{}-wake", fs::resolve(store).display()).into()
 }
 
 /// Reads every page.

@@ -76,7 +76,7 @@ fn former_main_folder(path: &Path) -> PathBuf {
 }
 
 /// A random name for this device, which keeps equal paths on two machines apart.
-fn device_id(dirs: &Dirs) -> Result<String> {
+pub fn device_id(dirs: &Dirs) -> Result<String> {
     let path = dirs.home.join("device-id");
     if !path.exists() {
         let _lock = fs::lock_dir(&dirs.home)?;

@@ -12,6 +12,8 @@ use crate::model::address::Address;
 use crate::model::limits;
 
 const FILE: &str = "config.toml";
+const KEYS: &str = "`[server]` takes `url` and `allow_http`; `[release]` takes `url` and a list of `keys`; \
+    `[worker]` takes a list of `allowed_dirs`, and the numbers `max_turns`, `rollover_percent` and `lease_seconds`";
 
 /// Other tables are passed over, so that an older release can still be rolled back to.
 #[derive(Debug, Default, Deserialize)]
@@ -21,6 +23,7 @@ pub struct Config {
     pub path: PathBuf,
     pub server: Server,
     pub release: Release,
+    pub worker: Worker,
 }
 
 #[derive(Debug, Default, Deserialize)]
@@ -38,16 +41,26 @@ pub struct Release {
     pub url: Option<String>,
 }
 
+#[derive(Debug, Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Worker {
+    pub allowed_dirs: Option<Vec<PathBuf>>,
+    pub max_turns: Option<u64>,
+    pub rollover_percent: Option<u64>,
+    pub lease_seconds: Option<u64>,
+}
+
 impl Config {
     pub fn read(dirs: &Dirs) -> Result<Self> {
         let path = dirs.home.join(FILE);
         let config: Self =
             serde_json::from_value(fs::read_config(&path)?.into()).map_err(|error| {
                 // Any other message would quote the value, which may be a secret.
-                let cause = Some(error.to_string()).filter(|cause| cause.starts_with("unknown field"));
+                let cause =
+                    Some(error.to_string()).filter(|cause| cause.starts_with("unknown field"));
                 Error::invalid(cause.unwrap_or_else(|| "a value is of the wrong type".to_owned()))
                     .within(path.display())
-                    .hint("`[server]` takes `url` and `allow_http`; `[release]` takes `url` and a list of `keys`")
+                    .hint(KEYS)
             })?;
         Ok(Self { path, ..config })
     }

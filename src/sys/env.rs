@@ -13,6 +13,8 @@ pub const WORKSPACE: &str = "CYBORGY_WORKSPACE";
 pub const ROLE: &str = "CYBORGY_ROLE";
 /// The agent on whose behalf we run. Wrappers set it.
 pub const AGENT: &str = "CYBORGY_AGENT";
+/// The session whose turn an agent runs. A worker sets it.
+pub const SESSION: &str = "CYBORGY_SESSION";
 /// How many wrappers have run on the way to this process.
 pub const DEPTH: &str = "CYBORGY_DEPTH";
 pub const HOME: &str = "CYBORGY_HOME";
@@ -72,6 +74,29 @@ impl Env {
     pub fn folder(&self, name: &str, default: &str) -> Result<PathBuf> {
         self.path(name)
             .map_or_else(|| Ok(self.user_home()?.join(default).components().collect()), Ok)
+    }
+
+    /// Changes a variable for this copy, and for the agents that are started from it.
+    pub fn set(&mut self, name: &str, value: impl Into<OsString>) {
+        self.vars.insert(name.into(), value.into());
+    }
+
+    pub fn unset(&mut self, name: &str) {
+        self.vars.remove(OsStr::new(name));
+    }
+
+    pub fn vars(&self) -> &BTreeMap<OsString, OsString> {
+        &self.vars
+    }
+
+    /// The same in another folder, where our own folders still are where they were.
+    pub fn in_folder(&self, folder: &Path) -> Self {
+        let mut env = Self { cwd: Some(folder.to_owned()), ..self.clone() };
+        for name in [HOME, DATA_HOME, CACHE_HOME] {
+            self.path(name).into_iter().for_each(|path| env.set(name, path));
+        }
+        env.set("PWD", folder);
+        env
     }
 
     /// Counts these among the secrets from now on.

@@ -19,6 +19,11 @@ pub fn random() -> Result<u32> {
     random_bytes().map(u32::from_ne_bytes)
 }
 
+/// For a session, a turn or a lease.
+pub fn new_id() -> Result<String> {
+    random_bytes::<8>().map(hex::encode)
+}
+
 pub fn random_bytes<const N: usize>() -> Result<[u8; N]> {
     let mut bytes = [0; N];
     getrandom::fill(&mut bytes)

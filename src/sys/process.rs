@@ -6,7 +6,11 @@ use std::os::unix::fs::MetadataExt;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::str::FromStr;
 use std::time::Duration;
+
+use rustix::process::{Pid, Signal};
+use serde::{Deserialize, Serialize};
 
 use crate::error::{Error, IoContext, Result};
 
@@ -17,11 +21,11 @@ pub const THIS_PROGRAM: &str = "/proc/self/exe";
 const UNSEEN_FOR: Duration = Duration::from_secs(30 * 24 * 60 * 60);
 
 /// A process, told apart from any that later gets its pid. It stays the same across `exec`.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ProcessId {
     /// Containers that share a folder each number their own processes.
     pid_namespace: u64,
-    pid: u32,
+    pub pid: u32,
     start_time: u64,
 }
 
@@ -62,10 +66,28 @@ impl ProcessId {
         }
     }
 
+    pub fn is_running(&self) -> bool {
+        Self::current().is_ok_and(|us| self.liveness(&us) == Liveness::Running)
+    }
+
+    /// Sends nothing unless it is still this very process.
+    pub fn signal(&self, signal: Signal) -> Result<()> {
+        let pid =
+            i32::try_from(self.pid).ok().and_then(Pid::from_raw).filter(|_| self.is_running());
+        match pid.map(|pid| rustix::process::kill_process(pid, signal)) {
+            None | Some(Ok(()) | Err(rustix::io::Errno::SRCH)) => Ok(()),
+            Some(Err(error)) => {
+                Err(Error::failed(format!("cannot signal process {}: {error}", self.pid)))
+            }
+        }
+    }
+
     fn liveness(&self, observer: &Self) -> Liveness {
         if self.pid_namespace != observer.pid_namespace {
             Liveness::Unknown
-        } else if self == observer || start_time(self.pid) == Some(self.start_time) {
+        } else if self == observer
+            || (start_time(self.pid) == Some(self.start_time) && !has_exited(self.pid))
+        {
             Liveness::Running
         } else {
             Liveness::Gone
@@ -96,7 +118,7 @@ pub fn children() -> Vec<i32> {
     let pids = super::fs::entries(Path::new("/proc"))
         .into_iter()
         .filter_map(|path| path.file_name()?.to_str()?.parse().ok());
-    pids.filter(|pid| stat_field(pid, 4) == Some(std::process::id().into())).collect()
+    pids.filter(|pid| stat_field(pid, 4) == Some(std::process::id())).collect()
 }
 
 /// The files that processes run, as far as we may see them.
@@ -107,12 +129,23 @@ pub fn running_programs() -> Vec<PathBuf> {
         .collect()
 }
 
+/// Pids and start times repeat from one boot to the next.
+pub fn boot_id() -> Result<String> {
+    let path = Path::new("/proc/sys/kernel/random/boot_id");
+    Ok(fs::read_to_string(path).cannot("read", path)?.trim().to_owned())
+}
+
+/// Whether only its exit code is left, which nobody has collected.
+fn has_exited(pid: u32) -> bool {
+    stat_field(pid, 3) == Some('Z') && stat_field(pid, 20) == Some(1)
+}
+
 fn start_time(pid: impl fmt::Display) -> Option<u64> {
     stat_field(pid, 22)
 }
 
 /// A field of `/proc/PID/stat`. We count from the end of the second, a name that may hold any bytes.
-fn stat_field(pid: impl fmt::Display, number: usize) -> Option<u64> {
+fn stat_field<T: FromStr>(pid: impl fmt::Display, number: usize) -> Option<T> {
     let stat = fs::read(format!("/proc/{pid}/stat")).ok()?;
     String::from_utf8_lossy(&stat).rsplit_once(") ")?.1.split(' ').nth(number - 3)?.parse().ok()
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use rig::http::{Answer, send};
-use rig::{Server, World};
+use rig::{Run, Server, World};
 use serde_json::{Value, json};
 
 const WORKSPACE: &str = "example.com/acme/app";
@@ -18,13 +18,18 @@ enum Needs {
     Owner,
 }
 
-/// Every op, aimed at what is Ana's wherever it can be: her note and her token.
-fn requests(note: &str, token: &str) -> Vec<(&'static str, Needs, Value)> {
+/// Every op, aimed at what is Ana's wherever it can be: her note, token, session and worker.
+fn requests(note: &str, token: &str, session: &Value) -> Vec<(&'static str, Needs, Value)> {
     use Needs::*;
     let new_note = json!({"text": "mine", "tags": [], "pinned": false});
     let files = json!({"SKILL.md": {"content": "53686970", "executable": false}});
     let forged = json!({"id": note, "text": "forged", "scope": "workspace", "tags": [], "pinned": true, "author": "ana", "created_at": "2026-01-01T00:00:00Z"});
     let records = json!([{"memory": {"workspace": WORKSPACE, "memory": forged}}, {"share": {"owner": "ana", "workspace": WORKSPACE}}, {"user": {"name": "spy", "is_owner": 1}}]);
+    let (id, badge) = (&session["id"], json!({"id": session["worker"]["id"], "generation": 1}));
+    let (lease, facts) =
+        (json!({"session": id, "epoch": 2, "key": ""}), json!({"version": "1", "agents": []}));
+    let wish = json!({"agent": "mock", "worker": session["worker"]["name"]});
+    let place = json!({"id": session["worker"]["id"], "name": "mine", "device": "", "root": "/", "home": "/"});
     vec![
         ("cybos/import", Plain, json!({"cybo": {"slug": "c", "name": "C"}, "force": true})),
         ("cybos/find", Limited, json!({"slug": "c"})),
@@ -50,6 +55,39 @@ fn requests(note: &str, token: &str) -> Vec<(&'static str, Needs, Value)> {
         ("roles/get", Limited, json!({"name": "r"})),
         ("roles/list", Limited, json!(null)),
         ("roles/delete", Plain, json!({"name": "r"})),
+        (
+            "sessions/start",
+            Full,
+            json!({"id": id, "prompt": "x", "wish": wish, "has_worktree": false, "approve": "all", "fallbacks": []}),
+        ),
+        (
+            "sessions/open",
+            Limited,
+            json!({"lease": lease, "kind": "launch", "title": "", "folder": "/"}),
+        ),
+        ("sessions/list", Full, json!({"limit": 9})),
+        ("sessions/get", Full, json!({"id": id})),
+        ("sessions/events", Limited, json!({"session": id, "after": 0, "waits": false})),
+        (
+            "sessions/send",
+            Full,
+            json!({"session": id, "id": id, "task": {"prompt": "x"}, "wish": {}}),
+        ),
+        ("sessions/decide", Full, json!({"session": id, "request": "", "is_allowed": true})),
+        ("sessions/claim", Full, json!({"worker": badge, "lease": lease})),
+        ("sessions/admit-agent", Full, json!({"lease": lease, "workspace": "w", "folder": "/"})),
+        ("sessions/record", Limited, json!({"lease": lease, "first": 0, "events": []})),
+        ("sessions/stop", Full, json!({"session": id})),
+        ("sessions/remove", Full, json!({"session": id})),
+        ("workers/list", Full, json!(null)),
+        (
+            "workers/register",
+            Full,
+            json!({"place": place, "facts": facts, "instance": id, "lease_seconds": 60}),
+        ),
+        ("workers/describe", Full, json!({"worker": badge, "facts": facts})),
+        ("workers/await-orders", Full, json!({"worker": badge, "known": ""})),
+        ("workers/sign-off", Full, json!({"worker": badge})),
         (
             "skills/save",
             Plain,
@@ -132,11 +170,16 @@ fn every_op_refuses_no_token_a_revoked_one_too_few_rights_and_anothers_data() {
     ana.set("CYBORGY_WORKSPACE", "anas-other");
     ana.ok(&format!("cyborgy memory add '{PRIVATE} elsewhere'"));
     ana.set("CYBORGY_WORKSPACE", WORKSPACE);
-    let anas_view =
-        || ["export", "tokens list --json"].map(|line| ana.ok(&format!("cyborgy {line}")));
+    let _worker = ana.worker(&format!("--name {PRIVATE}"));
+    ana.ok(&format!("cyborgy sessions start --agent mock --wait {PRIVATE}"));
+    let session = ana.json("cyborgy sessions list")[0].take();
+    let anas_view = || {
+        ["export", "tokens list --json", "worker list"]
+            .map(|line| ana.ok(&format!("cyborgy {line}")))
+    };
     let before = anas_view();
 
-    let requests = requests(&note, token["id"].as_str().unwrap());
+    let requests = requests(&note, token["id"].as_str().unwrap(), &session);
     assert_eq!(
         BTreeSet::from_iter(requests.iter().map(|(name, ..)| name.to_string())),
         names_in_the_source(),
@@ -164,7 +207,15 @@ fn every_op_refuses_no_token_a_revoked_one_too_few_rights_and_anothers_data() {
                 is_understood && (answer.status == 403) == (has < needs),
                 "{name} with {has:?}: {answer:?}"
             );
-            let shows = |text: &str| answer.body.to_uppercase().replace('-', "_").contains(text);
+            // A refusal may repeat the name that was asked for.
+            let shows = |text: &str| {
+                answer
+                    .body
+                    .replace(&format!("no worker named `{text}`"), "")
+                    .to_uppercase()
+                    .replace('-', "_")
+                    .contains(text)
+            };
             assert!(
                 !shows(PRIVATE) && !answer.body.contains("\"via\":\"role\""),
                 "{name} with {has:?}: {answer:?}"
@@ -172,6 +223,14 @@ fn every_op_refuses_no_token_a_revoked_one_too_few_rights_and_anothers_data() {
         }
     }
     assert_eq!(anas_view(), before);
+    let exported = |token| {
+        ana.line("cyborgy export").env("CYBORGY_TOKEN", token).run().stdout.contains("turn_ended")
+    };
+    assert_eq!(
+        ["plain", "full --full"]
+            .map(|token| exported(ana.ok(&format!("cyborgy tokens create {token}")))),
+        [false, true]
+    );
     assert_eq!(server.world.column("cyborgy users list", "name"), ["ana", "bo", "cy", "owner"]);
     assert_eq!(bo.json("cyborgy workspace show")["shared_by"], json!(["bo", "owner"]));
 }

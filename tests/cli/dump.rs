@@ -3,10 +3,13 @@
 use std::collections::BTreeMap;
 
 use rig::{Browser, Run, Server, World};
+use sqlx::sqlite::{SqliteConnectOptions, SqliteConnection};
 use sqlx::{Connection, Row};
 
 /// The tables that a dump does not have, and why.
-const LEFT_OUT: [(&str, &str); 5] = [
+const LEFT_OUT: [(&str, &str); 7] = [
+    ("workers", "each registers again"),
+    ("turns", "none runs in a copy, and the events tell each"),
     ("withdrawn", "a dump has only what stands"),
     ("migrations", "the store that takes a dump has its own"),
     ("devices", "a login waits for minutes"),
@@ -38,21 +41,36 @@ pub fn furnish(world: &World) {
     }
     world.ok("cybo init --name Atlas");
     world.ok("cyborgy cybo import");
+    let _worker = world.worker("");
+    let id = world.ok("cyborgy cybo spawn atlas --agent mock");
+    (0..12).for_each(|turn| _ = world.ok(&format!("cyborgy sessions send {id} --wait {turn}")));
+}
+
+fn with_store<T>(world: &World, work: impl AsyncFnOnce(&mut SqliteConnection) -> T) -> T {
+    let options = SqliteConnectOptions::new().filename(world.path("home/.cyborgy/store.db"));
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap();
+    runtime.block_on(async {
+        work(&mut SqliteConnection::connect_with(&options).await.unwrap()).await
+    })
+}
+
+pub fn execute(world: &World, sql: &'static str) {
+    with_store(world, async |db| sqlx::query(sql).execute(db).await.unwrap());
 }
 
 /// Every row of every table, as text.
 fn tables(world: &World) -> BTreeMap<String, Vec<String>> {
-    let options =
-        sqlx::sqlite::SqliteConnectOptions::new().filename(world.path("home/.cyborgy/store.db"));
-    tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap().block_on(async {
-        let (mut db, mut tables) = (sqlx::SqliteConnection::connect_with(&options).await.unwrap(), BTreeMap::new());
+    with_store(world, async |db| {
+        let mut tables = BTreeMap::new();
         let columns = "SELECT t.name, string_agg('quote(' || c.name || ')', ' || ') FROM sqlite_schema t, pragma_table_info(t.name) c WHERE t.type = 'table' GROUP BY t.name";
-        for table in sqlx::query(columns).fetch_all(&mut db).await.unwrap() {
+        for table in sqlx::query(columns).fetch_all(&mut *db).await.unwrap() {
             let (name, columns): (String, String) = (table.get(0), table.get(1));
             // A browser's session and a link are not worth keeping.
             let filter = if name == "tokens" { "WHERE kind IN ('login', 'created')" } else { "" };
-            let rows = sqlx::query_scalar(sqlx::AssertSqlSafe(format!("SELECT {columns} FROM {name} {filter} ORDER BY 1")));
-            tables.insert(name, rows.fetch_all(&mut db).await.unwrap());
+            let rows = sqlx::query_scalar(sqlx::AssertSqlSafe(format!(
+                "SELECT {columns} FROM {name} {filter} ORDER BY 1"
+            )));
+            tables.insert(name, rows.fetch_all(&mut *db).await.unwrap());
         }
         tables
     })
@@ -66,7 +84,7 @@ fn every_table_comes_back_from_a_dump_or_is_listed_as_left_out() {
     server.world.ok("cyborgy memory add owners");
     Browser::join(&server.world.ok("cyborgy users reset owner"));
     let dump = server.world.ok("cyborgy export");
-    for added in ["Added 1 cybo, 453 notes", "Added nothing."] {
+    for added in ["Added 1 cybo, 60 events, 453 notes", "Added nothing."] {
         assert!(
             restored
                 .line("cyborgy import -")

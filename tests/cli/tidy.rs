@@ -11,7 +11,7 @@ const LAYERS: [&[&str]; 12] = [
     &["cli"],
     &["server"],
     &["mcp"],
-    &["pipeline"],
+    &["worker", "pipeline"],
     &["launch", "cybo", "release"],
     &["backend", "agent", "skills"],
     &["ops"],
@@ -30,7 +30,7 @@ const CONFINED: [(&str, &[&str], &str); 8] = [
     ),
     (
         "crate::ops",
-        &["cli", "server", "mcp", "launch", "cybo", "backend", "ops"],
+        &["cli", "server", "mcp", "worker", "launch", "cybo", "backend", "ops"],
         "agents run without a database",
     ),
     ("sqlx", &["ops", "store"], "SQL lives in ops"),
@@ -40,7 +40,10 @@ const CONFINED: [(&str, &[&str], &str); 8] = [
     ("io::stderr", &["cli"], "only the command line prints"),
     (
         "std::fs",
-        &["cli", "pipeline", "launch", "cybo", "release", "skills", "agent", "store", "sys"],
+        &[
+            "cli", "worker", "pipeline", "launch", "cybo", "release", "skills", "agent", "store",
+            "sys",
+        ],
         "the model does no I/O",
     ),
 ];

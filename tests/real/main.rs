@@ -11,6 +11,7 @@ mod every_agent;
 mod gemini;
 mod git;
 mod postgres;
+mod sessions;
 mod shared_memory;
 mod shells;
 mod surveys;

@@ -47,6 +47,7 @@ pub static AGENT: Agent = Agent {
         protocol: AppServer::start,
         reclassify: Driver::AS_REPORTED,
         providers: &["codex", "openai", "openai-codex"],
+        transcripts: Some(|env| Ok(config::home(env)?.join("sessions"))),
     },
     native: Native {
         user_config: |env| Ok(vec![config::home(env)?.join("config.toml")]),
@@ -127,6 +128,7 @@ fn entry(command: &str, args: &[String]) -> serde_json::Value {
         env::CACHE_HOME,
         env::WORKSPACE,
         env::ROLE,
+        env::SESSION,
         "XDG_CACHE_HOME",
         "XDG_DATA_HOME",
     ];

@@ -11,6 +11,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::process::Command;
 use std::time::Duration;
 
+use jiff::Timestamp;
 use serde_json::Value;
 use tokio::time::{Instant, timeout_at};
 
@@ -19,8 +20,8 @@ use self::wire::{Heard, Wire};
 use super::protocol::{Action, Mock, Protocol};
 use crate::error::Result;
 use crate::model::event::{Event, Outcome};
-use crate::model::limits;
 use crate::model::mask::{Masker, Secrets};
+use crate::model::{limits, text};
 
 /// How long an agent has to act on a cancel before it is killed.
 const CANCEL_GRACE: Duration = Duration::from_secs(5);
@@ -81,7 +82,11 @@ impl Conversation {
 
     /// An agent that needs no program or account, and answers by itself.
     pub fn mock(options: &Options, secrets: Secrets) -> Self {
-        Self::new(Box::new(Mock), None, options.approval, Driver::AS_REPORTED, secrets)
+        let id = options
+            .resume
+            .clone()
+            .unwrap_or_else(|| format!("mock-{}", Timestamp::now().as_nanosecond()));
+        Self::new(Box::new(Mock { id }), None, options.approval, Driver::AS_REPORTED, secrets)
     }
 
     fn new(
@@ -110,9 +115,14 @@ impl Conversation {
 
     /// Begins a turn. The one before has to have ended.
     pub fn send(&mut self, prompt: String) -> Result<()> {
+        self.send_after(String::new(), &prompt)
+    }
+
+    /// Likewise, with text of our own before the prompt, which does not count against its limit.
+    pub fn send_after(&mut self, preface: String, prompt: &str) -> Result<()> {
         limits::PROMPT.check(prompt.len())?;
         self.last_heard = Instant::now();
-        self.turn = Some(Turn { unsent: Some(prompt), ..Turn::default() });
+        self.turn = Some(Turn { unsent: Some(preface + prompt), ..Turn::default() });
         match &self.state {
             State::Starting { .. } => {}
             State::Ready => self.act(vec![Action::Ready]),
@@ -230,7 +240,8 @@ impl Conversation {
         let turn = self.turn.as_mut().filter(|turn| turn.cancel_deadline.is_none());
         match (turn, self.approval) {
             (Some(turn), Approval::Ask) => {
-                let id = crate::model::text::short_digest([request.to_string()]);
+                // An answer to an earlier request, however alike, must not fit this one.
+                let id = text::short_digest([request.to_string(), Timestamp::now().to_string()]);
                 turn.approvals.insert(id.clone(), request);
                 self.emit(Event::ApprovalRequest { id, tool, input });
             }

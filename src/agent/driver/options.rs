@@ -9,6 +9,8 @@ use crate::agent::protocol::Protocol;
 use crate::error::{Error, Result};
 use crate::model::cybo::ModelChoice;
 use crate::model::event::Outcome;
+pub use crate::model::session::Approval;
+use crate::sys::env::Env;
 
 #[derive(Debug, Clone, Default)]
 pub struct Options {
@@ -48,13 +50,6 @@ impl Options {
     }
 }
 
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, ValueEnum)]
-pub enum Approval {
-    #[default]
-    Ask,
-    All,
-}
-
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, ValueEnum)]
 pub enum Thinking {
     Off,
@@ -90,6 +85,8 @@ pub struct Driver {
     pub reclassify: fn(Outcome, &str) -> Outcome,
     /// The providers whose models it runs, as cybos name them. Empty: it takes `provider/model`.
     pub providers: &'static [&'static str],
+    /// The folder in which it keeps its conversations, each under a name that holds its id.
+    pub transcripts: Option<fn(&Env) -> Result<PathBuf>>,
 }
 
 impl Driver {

@@ -44,6 +44,7 @@ pub static AGENT: Agent = Agent {
         protocol: Acp::start,
         reclassify: Driver::AS_REPORTED,
         providers: &["gemini", "google", "google-vertex"],
+        transcripts: None,
     },
     native: Native {
         user_config: |env| Ok(vec![home::real(env)?.join(".gemini/settings.json")]),

@@ -52,6 +52,7 @@ pub static AGENT: Agent = Agent {
         protocol: Acp::start,
         reclassify: Driver::AS_REPORTED,
         providers: &[],
+        transcripts: None,
     },
     native: Native {
         user_config: |env| {

@@ -39,6 +39,7 @@ pub static AGENT: Agent = Agent {
         protocol: |options| PiRpc::start(options, usual_provider(&options.model)),
         reclassify: Driver::AS_REPORTED,
         providers: &[],
+        transcripts: Some(|env| Ok(home(env)?.join("sessions"))),
     },
     native: Native {
         user_config: |env| Ok(vec![home(env)?.join("mcp.json")]),

@@ -90,11 +90,13 @@ fn sum(counts: &Value, keys: &[&str]) -> Option<u64> {
 }
 
 /// Answers each prompt by repeating it.
-pub struct Mock;
+pub struct Mock {
+    pub id: String,
+}
 
 impl Protocol for Mock {
     fn open(&mut self) -> Vec<Action> {
-        vec![Action::conversation(&"mock".into()), Action::Ready]
+        vec![Action::conversation(&self.id.as_str().into()), Action::Ready]
     }
 
     fn prompt(&mut self, text: &str) -> Vec<Action> {

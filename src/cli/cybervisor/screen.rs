@@ -128,7 +128,11 @@ impl Screen for Terminal<'_> {
             Event::Text { text } => return self.quote(text),
             Event::ToolCall { name, input, .. } => describe_call(name, input),
             Event::Notice { text } => format!("({text})"),
-            Event::Conversation { .. }
+            Event::Prompt { .. }
+            | Event::TurnStarted { .. }
+            | Event::Rollover { .. }
+            | Event::Decision { .. }
+            | Event::Conversation { .. }
             | Event::Thinking { .. }
             | Event::ToolResult { .. }
             | Event::ApprovalRequest { .. }

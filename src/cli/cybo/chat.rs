@@ -11,11 +11,10 @@ use crate::agent::{Approval, Conversation, Engine, Options, Thinking};
 use crate::backend::Site;
 use crate::cli::console::{Console, Report};
 use crate::cli::ui::Format;
-use crate::cli::{Exit, Ui, stdin};
+use crate::cli::{Exit, Ui, cybo_model, stdin};
 use crate::cybo::CyboFolder;
 use crate::error::{Error, Result};
 use crate::launch;
-use crate::model::cybo::ModelChoice;
 use crate::model::event::Outcome;
 use crate::model::name::Name;
 use crate::model::{limits, text};
@@ -86,7 +85,10 @@ pub async fn run(args: ChatArgs, choice: &Choice<'_>, ui: &Ui) -> Result<Exit> {
     let options = Options {
         resume: if args.continues { Some(last.read()?) } else { args.session.clone() },
         ephemeral: args.no_session,
-        model: model(args.model.as_deref(), &cybo, engine, ui),
+        model: args
+            .model
+            .as_ref()
+            .map_or_else(|| cybo_model(&cybo.cybo, engine, ui), |model| engine.model_named(model)),
         thinking: args.thinking,
         approval: args.approve,
         folder,
@@ -112,22 +114,6 @@ pub async fn run(args: ChatArgs, choice: &Choice<'_>, ui: &Ui) -> Result<Exit> {
         conversation.close().await;
     }
     exit
-}
-
-fn model(chosen: Option<&str>, cybo: &CyboFolder, engine: Engine, ui: &Ui) -> ModelChoice {
-    let own = &cybo.cybo.model;
-    match chosen {
-        Some(model) => engine.model_named(model),
-        None if engine.runs(own) => own.clone(),
-        None => {
-            ui.status(format!(
-                "{} cannot run {}, so it uses its own default model.",
-                engine.name(),
-                own.label()
-            ));
-            ModelChoice::default()
-        }
-    }
 }
 
 struct Chat<'a> {
@@ -207,7 +193,7 @@ impl Chat<'_> {
         let error = Error::failed(format!("{engine} {outcome}"));
         match outcome {
             Outcome::Completed => Ok(()),
-            Outcome::Cancelled => Err(error),
+            Outcome::Cancelled | Outcome::Interrupted => Err(error),
             Outcome::Failed { .. } if was_denied => {
                 Err(error.hint("allow the tool when asked, or use `--approve all`"))
             }

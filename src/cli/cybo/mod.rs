@@ -118,10 +118,7 @@ impl Choice<'_> {
     }
 
     fn engine(&self, cybo: Option<&CyboFolder>) -> Result<Engine> {
-        self.engine.map_or_else(
-            || cybo.and_then(|folder| folder.cybo.engine.as_deref()).unwrap_or("pi").parse(),
-            Ok,
-        )
+        self.engine.map_or_else(|| Engine::of(cybo.map(|folder| &folder.cybo)), Ok)
     }
 
     /// Offers the installed agents beside the command that installs the missing one.

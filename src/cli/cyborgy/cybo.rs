@@ -4,7 +4,9 @@ use std::path::PathBuf;
 
 use clap::Subcommand;
 
+use super::sessions::start::{SpawnArgs, spawn};
 use crate::backend::Site;
+use crate::cli::Exit;
 use crate::cli::ui::{Format, Ui};
 use crate::cybo::{CyboFolder, MANIFEST, Registry};
 use crate::error::Result;
@@ -27,6 +29,8 @@ pub enum Command {
     },
     /// List the stored cybos
     List(Format),
+    /// Start a session as a stored cybo
+    Spawn(SpawnArgs),
     /// Delete a stored cybo; its files on disk stay
     Remove {
         /// The cybo's slug
@@ -34,8 +38,9 @@ pub enum Command {
     },
 }
 
-pub async fn run(command: Command, site: &Site, ui: &Ui) -> Result<()> {
-    match command {
+pub async fn run(command: Command, site: &Site, ui: &Ui) -> Result<Exit> {
+    let done = match command {
+        Command::Spawn(args) => return spawn(args, site, ui).await,
         Command::Import { path, force, format } => {
             let cybo = on_disk(path, site)?.cybo;
             let verb = match site.call(ImportCybo { cybo: cybo.clone(), force }).await? {
@@ -67,7 +72,8 @@ pub async fn run(command: Command, site: &Site, ui: &Ui) -> Result<()> {
             ui.status(format!("Deleted {slug} from the store."));
             Ok(())
         }
-    }
+    };
+    done.map(|()| Exit::SUCCESS)
 }
 
 fn on_disk(path: Option<PathBuf>, site: &Site) -> Result<CyboFolder> {

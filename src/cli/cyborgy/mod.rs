@@ -13,12 +13,14 @@ mod myself;
 mod project_files;
 mod roles;
 mod serve;
+mod sessions;
 mod skills;
 mod skills_edit;
 mod skills_install;
 mod tokens;
 mod usage;
 mod users;
+mod worker;
 mod workspace;
 mod wrapper;
 
@@ -53,9 +55,18 @@ enum Commands {
     /// Show or prepare what agents get in this folder
     #[command(subcommand)]
     Workspace(workspace::Command),
-    /// Keep cybos in the store
+    /// Keep cybos in the store, and spawn them on a worker
     #[command(subcommand)]
     Cybo(cybo::Command),
+    /// Run agents on your workers, and follow and steer them
+    #[command(subcommand)]
+    Sessions(sessions::Command),
+    /// Run sessions on this machine
+    #[command(subcommand)]
+    Worker(worker::Command),
+    /// The same as `cybo spawn`
+    #[command(name = "cybo:spawn", hide = true)]
+    CyboSpawn(sessions::start::SpawnArgs),
     /// Register the MCP server with an agent, or run it
     #[command(subcommand)]
     Mcp(mcp::Command),
@@ -164,7 +175,10 @@ pub async fn run(
         Commands::Skills(command) => skills::run(command, site, ui).await?,
         Commands::Roles(command) => roles::run(command, site, ui).await?,
         Commands::Workspace(command) => workspace::run(command, site, ui).await?,
-        Commands::Cybo(command) => cybo::run(command, site, ui).await?,
+        Commands::Cybo(command) => return cybo::run(command, site, ui).await,
+        Commands::CyboSpawn(args) => return sessions::start::spawn(args, site, ui).await,
+        Commands::Sessions(command) => return sessions::run(command, site, ui).await,
+        Commands::Worker(command) => return worker::run(command, site, ui).await,
         Commands::Mcp(command) => mcp::run(command, site, ui).await?,
         Commands::Models(command) => models::run(command, site, ui)?,
         Commands::Usage(args) => usage::run(args, site, ui)?,

@@ -61,7 +61,7 @@ pub async fn run(args: TokensArgs, site: &Site, ui: &Ui) -> Result<()> {
                 }
                 named => named.map(workspace::named),
             };
-            let grant = Grant { is_full: full, workspace, role };
+            let grant = Grant { is_full: full, workspace, role, session: None };
             let new = site.call(CreateToken { name, grant: grant.clone(), days }).await?;
             ui.status(format!(
                 "Created the token {} ({}). It is shown only this once.",
@@ -98,7 +98,7 @@ pub async fn run(args: TokensArgs, site: &Site, ui: &Ui) -> Result<()> {
     }
 }
 
-pub fn rights(Grant { is_full, workspace, role }: &Grant) -> String {
+pub fn rights(Grant { is_full, workspace, role, .. }: &Grant) -> String {
     let limits = [
         workspace.as_ref().map(|id| format!("only in {id}")),
         role.as_ref().map(|role| format!("only as {role}")),

@@ -34,7 +34,7 @@ pub fn run(args: UsageArgs, site: &Site, ui: &Ui) -> Result<()> {
         for usage in installed {
             usage.reason.iter().for_each(|reason| ui.status(format!("{}: {reason}", usage.name)));
         }
-        super::report_missing(ui, missing.iter().map(|usage| usage.name));
+        super::report_missing(ui, missing.iter().map(|usage| &*usage.name));
         Ok(())
     })
 }
@@ -42,12 +42,12 @@ pub fn run(args: UsageArgs, site: &Site, ui: &Ui) -> Result<()> {
 fn rows(usage: &Usage) -> Vec<[String; 5]> {
     const UNKNOWN: &str = "unknown";
     if usage.windows.is_empty() {
-        return vec![[usage.name, "-", UNKNOWN, UNKNOWN, UNKNOWN].map(str::to_owned)];
+        return vec![[&usage.name, "-", UNKNOWN, UNKNOWN, UNKNOWN].map(str::to_owned)];
     }
     let rows = usage.windows.iter().map(|window| {
         let exact = window.resets_at.map(|time| time.strftime("%F %R UTC").to_string());
         [
-            usage.name.to_owned(),
+            usage.name.clone(),
             window.name.clone(),
             format!("{}%", window.used_percent),
             format!("{}%", window.remaining_percent),

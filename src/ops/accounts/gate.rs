@@ -12,7 +12,7 @@ use crate::model::access::{FIRST_USER, Grant, Principal};
 use crate::model::address::Address;
 use crate::model::limits;
 use crate::model::name::Name;
-use crate::ops::{now, withdrawn};
+use crate::ops::{now, sessions, withdrawn};
 use crate::store::{Db, Store};
 
 pub const BROWSER_LIFETIME: SignedDuration = SignedDuration::from_hours(30 * 24);
@@ -48,6 +48,14 @@ pub async fn authenticate(
     kinds: &[Kind],
 ) -> Result<Option<Principal>> {
     holder(&mut *store.pool().acquire().await?, secret, kinds).await
+}
+
+/// Whose `secret` is, if it is one that a program may bear: a user's token, or an agent's.
+pub async fn bearer(store: &Store, secret: &str) -> Result<Option<Principal>> {
+    match authenticate(store, secret, &[Kind::Login, Kind::Created]).await? {
+        None => sessions::agent_with(store, secret).await,
+        user => Ok(user),
+    }
 }
 
 async fn holder(db: &mut Db, secret: &str, kinds: &[Kind]) -> Result<Option<Principal>> {

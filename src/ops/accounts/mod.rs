@@ -45,17 +45,17 @@ impl Kind {
 }
 
 /// The prefix lets scanners know a token that has leaked.
-fn new_secret() -> Result<String> {
+pub(super) fn new_secret() -> Result<String> {
     Ok(format!("cyb_{}", hex::encode(sys::random_bytes::<32>()?)))
 }
 
 /// A secret has 256 random bits, so a fast hash is enough.
-fn digest(secret: &str) -> String {
+pub(super) fn digest(secret: &str) -> String {
     text::digest([secret])
 }
 
 /// What people call a token by.
-fn id_of(digest: &str) -> String {
+pub(super) fn id_of(digest: &str) -> String {
     digest.chars().take(12).collect()
 }
 

@@ -47,6 +47,7 @@ impl Row {
                 is_full: self.is_full != 0,
                 workspace: self.workspace,
                 role: self.role.map(Name::try_from).transpose()?,
+                session: None,
             },
             created_at: timestamp(self.created_at)?,
             expires_at: self.expires_at.map(timestamp).transpose()?,

@@ -8,7 +8,7 @@ use super::{Current, Record};
 use crate::error::Result;
 use crate::model::access::Access;
 use crate::model::name::Name;
-use crate::ops::{Context, Op, cybos, memory, roles, skills};
+use crate::ops::{Context, Op, cybos, memory, roles, sessions, skills};
 use crate::store::Db;
 
 #[derive(Clone, Copy)]
@@ -22,10 +22,12 @@ enum Section {
     AssignedRoles,
     Shares,
     Memories,
+    Sessions,
+    Events,
 }
 
 /// Each query has a `key` to page by, after `$1`. `$2` is the user whose rows are wanted, or empty for everyone's.
-const SECTIONS: [(Section, &str); 9] = [
+const SECTIONS: [(Section, &str); 11] = [
     (Section::Users, "SELECT name AS key, * FROM users WHERE $2 = ''"),
     (
         Section::Tokens,
@@ -53,14 +55,36 @@ const SECTIONS: [(Section, &str); 9] = [
     ),
     (Section::Memories, "SELECT id AS key, *, (SELECT COUNT(*) FROM shared_workspaces s WHERE s.owner = m.owner AND s.workspace = m.workspace) AS shares
          FROM memories m WHERE $2 IN ('', owner)"),
+    (
+        Section::Sessions,
+        "SELECT id AS key, owner, s.session, turns, prompt
+         FROM sessions s LEFT JOIN personas p ON p.session = id WHERE $2 IN ('', owner)",
+    ),
+    (
+        Section::Events,
+        "SELECT e.session || ' ' || number AS key, owner, e.*
+         FROM events e JOIN sessions ON id = e.session WHERE $2 IN ('', owner)",
+    ),
 ];
 
 /// A page holds fewer of what can be large, which bounds the memory that it takes.
 impl Section {
+    /// The rows after the key `$1`. Events are too many to sort by a key that no index has.
+    fn paging(self) -> &'static str {
+        match self {
+            Self::Events => {
+                "WHERE (session, number) > (substr($1, 1, 16), CAST('0' || substr($1, 18) AS BIGINT))
+                 ORDER BY session, number"
+            }
+            _ => "WHERE key > $1 ORDER BY key",
+        }
+    }
+
     fn page_size(self) -> i64 {
         match self {
             Self::Skills => 1,
-            Self::Roles | Self::Cybos => 10,
+            Self::Roles | Self::Cybos | Self::Sessions => 10,
+            Self::Events => 50,
             Self::Users
             | Self::Tokens
             | Self::EnabledSkills
@@ -100,8 +124,11 @@ impl Op for Export {
     async fn run(self, cx: &Context<'_>) -> Result<Page> {
         let mut page = Page { user: cx.user.to_owned(), records: Vec::new(), next: None };
         let Some((section, sql)) = SECTIONS.get(self.cursor.section) else { return Ok(page) };
+        if matches!(section, Section::Sessions | Section::Events) && !cx.principal.grant.is_full {
+            return Ok(page);
+        }
         let whose = if cx.is_direct() && !self.is_personal { "" } else { cx.user };
-        let sql = format!("SELECT * FROM ({sql}) AS section WHERE key > $1 ORDER BY key LIMIT $3");
+        let sql = format!("SELECT * FROM ({sql}) AS section {} LIMIT $3", section.paging());
 
         let mut db = cx.store.read().await?;
         let rows = sqlx::query(sqlx::AssertSqlSafe(sql))
@@ -157,6 +184,21 @@ async fn record(db: &mut Db, section: Section, row: &AnyRow) -> Result<Option<Re
         Section::EnabledSkills => Record::EnabledSkill(FromRow::from_row(row)?),
         Section::AssignedRoles => Record::AssignedRole(FromRow::from_row(row)?),
         Section::Shares => Record::Share { owner: text("owner")?, workspace: text("workspace")? },
+        Section::Sessions => {
+            let (session, mut turns) = sessions::ledger::parse((text("session")?, text("turns")?))?;
+            turns.abandon();
+            Record::Session {
+                owner: text("owner")?,
+                session: session.into(),
+                turns,
+                persona: row.try_get("prompt")?,
+            }
+        }
+        Section::Events => Record::Event {
+            owner: text("owner")?,
+            session: text("session")?,
+            entry: sessions::EventRow::from_row(row)?.into_entry()?,
+        },
         Section::Memories => {
             let memory = memory::Row::from_row(row)?.into_memory()?;
             if memory::has_expired(&memory) {

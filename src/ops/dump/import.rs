@@ -11,7 +11,10 @@ use crate::model::cybo::Cybo;
 use crate::model::memory::Memory;
 use crate::model::name::Name;
 use crate::model::role::Role;
+use crate::model::session::{self, Entry, Session};
+use crate::model::turns::Turns;
 use crate::ops::accounts::{tokens, users};
+use crate::ops::sessions::ledger;
 use crate::ops::{
     Context, EVERYWHERE, Op, cybos, memory, roles, skills, timestamp, withdrawn, workspace,
 };
@@ -145,6 +148,9 @@ impl Importer<'_> {
             Record::AssignedRole(choice) => {
                 return self.choose(db, choice, "INSERT INTO assigned_roles (owner, workspace, role) SELECT $1, $2, name FROM roles WHERE name = $3 ON CONFLICT DO NOTHING").await;
             }
+            Record::Session { .. } | Record::Event { .. } if !self.cx.principal.grant.is_full => return Ok(Outcome::Refused),
+            Record::Session { owner, session, turns, persona } => return self.add_session(db, &owner, &session, turns, persona).await,
+            Record::Event { owner, session, entry } => return self.add_event(db, &owner, &session, entry).await,
             Record::Memory { workspace, is_shared, memory } => return self.add_note(db, workspace, is_shared, memory).await,
         };
         Ok(Outcome::of(inserted.execute(db).await?.rows_affected() > 0))
@@ -165,6 +171,52 @@ impl Importer<'_> {
         let is_new =
             memory::restore(db, self.cx, &workspace, Memory { author, ..memory }, may_add).await?;
         Ok(if is_new && !may_add { Outcome::Withheld { workspace } } else { Outcome::of(is_new) })
+    }
+
+    async fn add_session(
+        &self,
+        db: &mut Db,
+        owner: &str,
+        session: &Session,
+        mut turns: Turns,
+        persona: Option<String>,
+    ) -> Result<Outcome> {
+        let Some(owner) = self.owner(owner, EVERYWHERE)? else { return Ok(Outcome::Refused) };
+        session.plan.worker_id().map_or(Ok(()), session::check_id)?;
+        turns.abandon();
+        if !ledger::insert(db, &owner, session, &turns).await? {
+            let stored = ledger::find(db, &owner, &session.id).await?;
+            let is_whole = stored.is_some_and(|(stored, _)| stored.events >= session.events);
+            return Ok(if is_whole {
+                Outcome::Present
+            } else {
+                Outcome::Conflict(format!("session {}", session.id))
+            });
+        }
+        if let Some(prompt) = persona {
+            ledger::set_persona(db, &session.id, prompt).await?;
+        }
+        Ok(Outcome::Added)
+    }
+
+    async fn add_event(&self, db: &mut Db, owner: &str, id: &str, entry: Entry) -> Result<Outcome> {
+        let Some(owner) = self.owner(owner, EVERYWHERE)? else { return Ok(Outcome::Refused) };
+        // A session that ran during the export has events past its counter, whose numbers it would give again.
+        if ledger::find(db, &owner, id)
+            .await?
+            .is_none_or(|(session, _)| entry.number > session.events)
+        {
+            return Ok(Outcome::Conflict(format!("session {id}")));
+        }
+        let insert = sqlx::query(
+            "INSERT INTO events (session, number, turn, time, event) VALUES ($1, $2, $3, $4, $5) ON CONFLICT DO NOTHING",
+        )
+        .bind(id)
+        .bind(entry.number as i64)
+        .bind(i64::from(entry.turn))
+        .bind(entry.time.as_microsecond())
+        .bind(serde_json::to_string(&entry.event)?);
+        Ok(Outcome::of(insert.execute(db).await?.rows_affected() > 0))
     }
 
     async fn add_role(&self, db: &mut Db, role: Role, updated_at: i64) -> Result<Outcome> {

@@ -21,8 +21,10 @@ use crate::model::cybo::Cybo;
 use crate::model::memory::Memory;
 use crate::model::name::Name;
 use crate::model::role::Role;
+use crate::model::session::{Entry, Session};
 use crate::model::skill::Files;
 use crate::model::source::Source;
+use crate::model::turns::Turns;
 
 /// In the order of a dump, in which nothing comes before what it refers to. Times are microseconds.
 #[derive(Serialize, Deserialize)]
@@ -61,6 +63,17 @@ pub enum Record {
         is_shared: bool,
         memory: Memory,
     },
+    Session {
+        owner: String,
+        session: Box<Session>,
+        turns: Turns,
+        persona: Option<String>,
+    },
+    Event {
+        owner: String,
+        session: String,
+        entry: Entry,
+    },
 }
 
 #[derive(Serialize, Deserialize)]
@@ -90,6 +103,8 @@ impl Record {
                 "workspace setting"
             }
             Self::Memory { .. } => "note",
+            Self::Session { .. } => "session",
+            Self::Event { .. } => "event",
         }
     }
 }

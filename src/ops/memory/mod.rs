@@ -37,8 +37,8 @@ impl Op for Remember {
     const ACCESS: Access = Access::Workspace;
     type Output = Remembered;
 
-    fn is_unconfined(&self) -> bool {
-        self.note.scope == Some(Scope::User)
+    fn access(&self) -> Access {
+        if self.note.scope == Some(Scope::User) { Access::Personal } else { Self::ACCESS }
     }
 
     async fn run(self, cx: &Context<'_>) -> Result<Remembered> {
@@ -111,8 +111,12 @@ impl Op for RememberAll {
     const ACCESS: Access = Access::Workspace;
     type Output = usize;
 
-    fn is_unconfined(&self) -> bool {
-        self.notes.iter().any(|note| note.scope == Some(Scope::User))
+    fn access(&self) -> Access {
+        if self.notes.iter().any(|note| note.scope == Some(Scope::User)) {
+            Access::Personal
+        } else {
+            Self::ACCESS
+        }
     }
 
     async fn run(self, cx: &Context<'_>) -> Result<usize> {
@@ -169,8 +173,8 @@ impl Op for ListMemories {
     const ACCESS: Access = Access::Workspace;
     type Output = Vec<Memory>;
 
-    fn is_unconfined(&self) -> bool {
-        self.scope == Some(Scope::User)
+    fn access(&self) -> Access {
+        if self.scope == Some(Scope::User) { Access::Personal } else { Self::ACCESS }
     }
 
     async fn run(self, cx: &Context<'_>) -> Result<Vec<Memory>> {
@@ -193,8 +197,8 @@ impl Op for EditMemory {
     const ACCESS: Access = Access::Workspace;
     type Output = Memory;
 
-    fn is_unconfined(&self) -> bool {
-        self.scope == Some(Scope::User)
+    fn access(&self) -> Access {
+        if self.scope == Some(Scope::User) { Access::Personal } else { Self::ACCESS }
     }
 
     async fn run(self, cx: &Context<'_>) -> Result<Memory> {

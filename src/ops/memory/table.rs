@@ -256,7 +256,7 @@ fn workspace<'a>(cx: &'a Context<'_>, scope: Scope) -> &'a str {
 
 /// A token that is limited sees no `user` memory, which reaches beyond its limit.
 fn readable<'a>(cx: &'a Context<'_>, scope: Scope) -> &'a str {
-    workspace(cx, if cx.principal.grant.is_confined() { Scope::Workspace } else { scope })
+    workspace(cx, if cx.principal.grant.reaches_user_memory() { scope } else { Scope::Workspace })
 }
 
 fn digest(memory: &Memory) -> String {

@@ -161,8 +161,8 @@ impl Op for EnableSkills {
     const ACCESS: Access = Access::Workspace;
     type Output = ();
 
-    fn is_unconfined(&self) -> bool {
-        self.global
+    fn access(&self) -> Access {
+        if self.global { Access::Unconfined } else { Self::ACCESS }
     }
 
     async fn run(self, cx: &Context<'_>) -> Result<()> {
@@ -192,8 +192,8 @@ impl Op for DisableSkill {
     const ACCESS: Access = Access::Workspace;
     type Output = Vec<Via>;
 
-    fn is_unconfined(&self) -> bool {
-        self.global
+    fn access(&self) -> Access {
+        if self.global { Access::Unconfined } else { Self::ACCESS }
     }
 
     async fn run(self, cx: &Context<'_>) -> Result<Vec<Via>> {

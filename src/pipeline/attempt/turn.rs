@@ -50,7 +50,9 @@ pub async fn take_turn(
     let error = Error::failed(format!("{agent} {ending}"));
     match ending {
         Outcome::Completed => Ok(()),
-        Outcome::Failed { .. } | Outcome::Cancelled => Err(Setback::Failed(error.message)),
+        Outcome::Failed { .. } | Outcome::Cancelled | Outcome::Interrupted => {
+            Err(Setback::Failed(error.message))
+        }
         Outcome::UsageLimited { .. } => Err(Setback::usage_limit(error.message)),
         Outcome::NotSignedIn { .. } => Err(error
             .hint(format!(
@@ -87,7 +89,11 @@ impl Evidence {
                     [output.ceil_char_boundary(output.len().saturating_sub(ACTION_CHARS - 20))..];
                 format!("{}: {end}", if *is_error { "failed" } else { "result" })
             }
-            Event::Conversation { .. }
+            Event::Prompt { .. }
+            | Event::TurnStarted { .. }
+            | Event::Rollover { .. }
+            | Event::Decision { .. }
+            | Event::Conversation { .. }
             | Event::Thinking { .. }
             | Event::ApprovalRequest { .. }
             | Event::Tokens(_)

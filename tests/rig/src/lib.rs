@@ -9,6 +9,7 @@ mod run;
 mod server;
 mod terminal;
 mod verifier;
+mod worker;
 mod world;
 
 pub use self::mcp::Mcp;
@@ -17,4 +18,5 @@ pub use self::run::{Ran, Run, eventually};
 pub use self::server::{Browser, PASSWORD, Server, new_database};
 pub use self::terminal::Terminal;
 pub use self::verifier::Verifier;
+pub use self::worker::Worker;
 pub use self::world::{World, binary, project, snapshot_tree};

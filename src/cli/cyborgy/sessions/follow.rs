@@ -1,0 +1,217 @@
+//! Following a session from a cursor, so that a lost connection loses and repeats nothing.
+
+use std::collections::BTreeSet;
+
+use serde::Serialize;
+
+use super::{PATIENCE, show};
+use crate::backend::{Backoff, Client};
+use crate::cli::Exit;
+use crate::cli::console::{Console, describe_call};
+use crate::cli::ui::{Format, Ui};
+use crate::error::{Error, Kind, Result};
+use crate::model::event::{Event, Outcome};
+use crate::model::session::{self, Entry, Request, Session, Status};
+use crate::ops::sessions::{Decide, Page, ReadEvents};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Until {
+    /// Only this turn is shown.
+    Turn(u32),
+    Idle,
+}
+
+struct Pages<'a> {
+    client: &'a Client<'a>,
+    ui: &'a Ui,
+    read: ReadEvents,
+    is_stranded: bool,
+}
+
+#[derive(Serialize)]
+struct Line<'a> {
+    session: &'a str,
+    #[serde(flatten)]
+    entry: &'a Entry,
+}
+
+/// A signal ends only the following: the session goes on.
+pub async fn follow(
+    id: &str,
+    after: u64,
+    until: Until,
+    format: Format,
+    client: &Client<'_>,
+    ui: &Ui,
+) -> Result<Exit> {
+    let (mut console, mut pages) = (Console::open(ui, format)?, Pages::new(id, after, client, ui));
+    let (mut asked, mut question) = (BTreeSet::new(), None::<String>);
+    loop {
+        let Page { entries, session, .. } = tokio::select! {
+            page = pages.next() => page?,
+            answer = console.answer(question.is_some()) => match (answer, question.take()) {
+                (Some(is_allowed), Some(request)) => {
+                    let decided = client.insist(Decide { session: id.to_owned(), request: request.clone(), is_allowed }, PATIENCE).await;
+                    if let Err(error) = decided {
+                        ui.warn(error.message);
+                        asked.remove(&request);
+                    }
+                    pages.read.waits = false;
+                    continue;
+                }
+                _ => {
+                    console.end_line()?;
+                    ui.status(format!("The session goes on. To end its turn, run `cyborgy sessions stop {id}`."));
+                    return Ok(Exit::INTERRUPTED);
+                }
+            },
+        };
+        if question
+            .take_if(|open| !session.approvals.iter().any(|request| request.id == *open))
+            .is_some()
+        {
+            ui.status("\nThat request no longer waits.");
+        }
+
+        for entry in
+            entries.iter().filter(|entry| until == Until::Idle || until == Until::Turn(entry.turn))
+        {
+            match &entry.event {
+                _ if format.json => ui.json_line(&Line { session: id, entry })?,
+                Event::Prompt { .. } if until != Until::Idle => {}
+                event => console.show(event)?,
+            }
+            match &entry.event {
+                Event::TurnEnded { outcome } if until != Until::Idle => {
+                    return judge(outcome, &session);
+                }
+                // The last is judged below.
+                Event::TurnEnded { outcome }
+                    if *outcome != Outcome::Completed && entry.number < session.events =>
+                {
+                    ui.warn(format!("turn {} {outcome}", entry.turn));
+                }
+                _ => {}
+            }
+        }
+        if pages.read.after < session.events {
+            continue;
+        }
+        if !session.status.is_busy() || !ui.is_read() {
+            // Nobody says when a launch is over, so its end is no failure.
+            let outcome = session
+                .outcome
+                .as_ref()
+                .filter(|_| !session.status.is_busy() && session.kind != session::Kind::Launch);
+            return outcome.map_or(Ok(Exit::SUCCESS), |outcome| judge(outcome, &session));
+        }
+        // Also those of an earlier turn, which ours waits for.
+        for request in &session.approvals {
+            if question.is_none() && asked.insert(request.id.clone()) {
+                console.end_line()?;
+                question = console.ask(&request.tool, &request.input).then(|| request.id.clone());
+                if question.is_none() {
+                    ui.status(how_to_answer(id, request));
+                }
+            }
+        }
+    }
+}
+
+/// Waits in silence for the end of a turn that had not ended as of `session`.
+pub async fn await_end(
+    session: &Session,
+    turn: u32,
+    client: &Client<'_>,
+    ui: &Ui,
+) -> Result<Outcome> {
+    let mut pages = Pages::new(&session.id, session.events, client, ui);
+    loop {
+        for entry in pages.next().await?.entries.into_iter().filter(|entry| entry.turn == turn) {
+            if let Event::TurnEnded { outcome } = entry.event {
+                return Ok(outcome);
+            }
+        }
+    }
+}
+
+pub fn how_to_answer(session: &str, Request { id, tool, input }: &Request) -> String {
+    let call = describe_call(tool, input);
+    let whole = if call.ends_with('…') {
+        format!("\n  See all of it: `cyborgy sessions show {session}`")
+    } else {
+        String::new()
+    };
+    format!(
+        "Waiting for you {call}{whole}\n  Allow it: `cyborgy sessions approve {session} {id}`\n  Refuse it: `cyborgy sessions deny {session} {id}`"
+    )
+}
+
+/// What to say of a turn that waits for a worker which is not there.
+pub fn stranded(Page { session, has_live_worker, .. }: &Page) -> Option<String> {
+    (session.status == Status::Queued && !has_live_worker).then(|| {
+        format!(
+            "the worker `{}` is not running, and the turn waits for it. Run `cyborgy worker start` there; or \
+             `cyborgy sessions stop {}`, and send again with `--worker`",
+            show::worker(session),
+            session.id
+        )
+    })
+}
+
+fn judge(outcome: &Outcome, session: &Session) -> Result<Exit> {
+    let (id, agent) = (&session.id, &session.plan.agent);
+    let (subject, hint) = match outcome {
+        Outcome::Completed => return Ok(Exit::SUCCESS),
+        Outcome::Failed { .. } | Outcome::Cancelled => ("the turn", None),
+        Outcome::Interrupted => (
+            "the turn",
+            Some(format!(
+                "its worker stopped or lost the store, and it is not run again unasked; go on with `cyborgy sessions send {id} PROMPT`"
+            )),
+        ),
+        Outcome::UsageLimited { .. } => (
+            &**agent,
+            Some(format!("go on with another: `cyborgy sessions send {id} --agent AGENT PROMPT`")),
+        ),
+        Outcome::NotSignedIn { .. } => (
+            &**agent,
+            Some(format!("run `{agent}` on the machine of `{}` to sign in", show::worker(session))),
+        ),
+    };
+    Err(Error { hint, ..Error::failed(format!("{subject} {outcome}")) })
+}
+
+impl<'a> Pages<'a> {
+    fn new(session: &str, after: u64, client: &'a Client<'a>, ui: &'a Ui) -> Self {
+        let read = ReadEvents { session: session.to_owned(), after, ..ReadEvents::default() };
+        Self { client, ui, read, is_stranded: false }
+    }
+
+    /// The first comes at once, and each later one when there is news. Dropping this future loses nothing.
+    async fn next(&mut self) -> Result<Page> {
+        let mut backoff = Backoff::default();
+        let page = loop {
+            match self.client.call(self.read.clone()).await {
+                Err(error) if error.kind == Kind::Unavailable => {
+                    if !backoff.has_failed() {
+                        self.ui.warn(format!("{}; trying again until it is back", error.message));
+                    }
+                    backoff.pause().await;
+                }
+                page => break page?,
+            }
+        };
+        self.read.after = page
+            .entries
+            .last()
+            .map_or(self.read.after, |entry| entry.number)
+            .min(page.session.events);
+        self.read.waits = true;
+        let warning = stranded(&page);
+        if !std::mem::replace(&mut self.is_stranded, warning.is_some()) {
+            warning.iter().for_each(|warning| self.ui.warn(self.ui.respell(warning)));
+        }
+        Ok(page)
+    }
+}

@@ -1,0 +1,212 @@
+//! `cyborgy sessions`.
+
+mod follow;
+mod show;
+pub mod start;
+
+use std::time::Duration;
+
+use clap::{Args, Subcommand};
+
+use self::follow::Until;
+use self::start::{SendArgs, StartArgs};
+use crate::backend::{Client, Site};
+use crate::cli::Exit;
+use crate::cli::console::describe_call;
+use crate::cli::ui::{Format, Ui};
+use crate::error::{Error, Result};
+use crate::model::event::Outcome;
+use crate::model::session::{Session, Task};
+use crate::ops::sessions::{
+    Decide, GetSession, ListSessions, ReadEvents, RemoveSession, SendTurn, StopSession, Wish,
+};
+use crate::sys;
+
+/// How long a request that is safe to repeat waits for a server that is restarting.
+const PATIENCE: Duration = Duration::from_secs(5);
+
+#[derive(Debug, Subcommand)]
+#[command(defer = true)]
+pub enum Command {
+    /// Start an agent on a worker, and print the session's id
+    Start(StartArgs),
+    /// Send a session its next prompt, which runs after those before it
+    Send(SendArgs),
+    /// Allow what the agent has asked to do
+    Approve(Answer),
+    /// Refuse it
+    Deny(Answer),
+    /// List your sessions, the latest first
+    List {
+        /// Show at most this many
+        #[arg(long, value_name = "N", default_value_t = 50)]
+        limit: u32,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// Show a session's state, and the requests that wait for you
+    Show {
+        #[command(flatten)]
+        which: Which,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// Print what has happened, and follow it until no turn is left; exit with the last one's outcome
+    Attach {
+        #[command(flatten)]
+        which: Which,
+        /// Leave out the events up to this number
+        #[arg(long, value_name = "N", default_value_t = 0)]
+        after: u64,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// Cancel the turn that runs and those that wait; the session stays usable
+    Stop(Which),
+    /// Delete a session, and its worktree if that holds no uncommitted work
+    Remove {
+        #[command(flatten)]
+        which: Which,
+        /// Stop it first, and discard uncommitted work
+        #[arg(long)]
+        force: bool,
+    },
+}
+
+#[derive(Debug, Args)]
+pub struct Which {
+    /// The session's id, or the start of it
+    id: String,
+}
+
+#[derive(Debug, Args)]
+pub struct Answer {
+    #[command(flatten)]
+    which: Which,
+    /// The request's id [default: the only one that waits]
+    request: Option<String>,
+}
+
+pub async fn run(command: Command, site: &Site, ui: &Ui) -> Result<Exit> {
+    let client = &site.client()?;
+    match command {
+        Command::Start(args) => return start::start(args, site, ui).await,
+        Command::Send(args) => return start::send(args, site, ui).await,
+        Command::Approve(answer) => decide(answer, true, client, ui).await?,
+        Command::Deny(answer) => decide(answer, false, client, ui).await?,
+        Command::List { limit, format } => {
+            ui.show(format, &client.call(ListSessions { limit }).await?, |sessions| {
+                show::table(sessions, ui)
+            })?;
+        }
+        Command::Show { which, format } => {
+            ui.show(format, &which.find(client).await?, |session| show::one(session, ui))?
+        }
+        Command::Attach { which, after, format } => {
+            return follow::follow(
+                &which.find(client).await?.id,
+                after,
+                Until::Idle,
+                format,
+                client,
+                ui,
+            )
+            .await;
+        }
+        Command::Stop(which) => {
+            let session = which.find(client).await?;
+            stop(&session, client, ui).await?;
+            ui.status(if session.status.is_busy() { "Stopped." } else { "Nothing was running." });
+        }
+        Command::Remove { which, force } => {
+            remove(which.find(client).await?, force, client, ui).await?
+        }
+    }
+    Ok(Exit::SUCCESS)
+}
+
+impl Which {
+    async fn find(&self, client: &Client<'_>) -> Result<Session> {
+        client.insist(GetSession { id: self.id.clone() }, PATIENCE).await
+    }
+}
+
+async fn decide(
+    Answer { which, request }: Answer,
+    is_allowed: bool,
+    client: &Client<'_>,
+    ui: &Ui,
+) -> Result<()> {
+    let Session { id: session, approvals, .. } = which.find(client).await?;
+    let show = format!("run `cyborgy sessions show {session}` to see what waits");
+    let request = match (request, &approvals[..]) {
+        (Some(request), _) => request,
+        (None, [only]) => only.id.clone(),
+        (None, []) => return Err(Error::not_found("no request waits in this session").hint(show)),
+        (None, _) => return Err(Error::usage("several requests wait, so name one").hint(show)),
+    };
+    client.insist(Decide { session, request: request.clone(), is_allowed }, PATIENCE).await?;
+    let verb = if is_allowed { "Allowed" } else { "Denied" };
+    ui.status(match approvals.iter().find(|waiting| waiting.id == request) {
+        Some(request) => format!("{verb} {}", describe_call(&request.tool, &request.input)),
+        None => format!("{verb} already."),
+    });
+    Ok(())
+}
+
+/// Returns once the agent is gone.
+async fn stop(session: &Session, client: &Client<'_>, ui: &Ui) -> Result<()> {
+    let stopped = client.call(StopSession { session: session.id.clone() }).await?;
+    if stopped.status.is_busy() {
+        follow::await_end(&stopped, stopped.turns, client, ui).await?;
+    }
+    Ok(())
+}
+
+async fn remove(session: Session, force: bool, client: &Client<'_>, ui: &Ui) -> Result<()> {
+    if force && session.status.is_busy() {
+        stop(&session, client, ui).await?;
+    }
+    if let Some(folder) = session
+        .work_folder
+        .as_ref()
+        .filter(|_| session.plan.has_worktree && (force || !session.status.is_busy()))
+    {
+        remove_worktree(&session, folder, force, client, ui).await?;
+    }
+    client.call(RemoveSession { session: session.id.clone() }).await?;
+    ui.status(format!("Removed session {}.", session.id));
+    Ok(())
+}
+
+/// Only its worker can, so this is a turn like any other.
+async fn remove_worktree(
+    session: &Session,
+    folder: &str,
+    force: bool,
+    client: &Client<'_>,
+    ui: &Ui,
+) -> Result<()> {
+    let read = ReadEvents { session: session.id.clone(), after: u64::MAX, ..ReadEvents::default() };
+    if !client.call(read).await?.has_live_worker {
+        let cause = format!(
+            "the worker `{}` is not running, so {folder} cannot be removed",
+            show::worker(session)
+        );
+        if force {
+            ui.warn(format!("{cause}, and stays"));
+            return Ok(());
+        }
+        return Err(Error::conflict(cause).hint(
+            "run `cyborgy worker start` there, or add `--force` to remove just the session",
+        ));
+    }
+    let task = Task::RemoveWorktree { force };
+    let removal =
+        SendTurn { session: session.id.clone(), id: sys::new_id()?, task, wish: Wish::default() };
+    match follow::await_end(session, client.insist(removal, PATIENCE).await?, client, ui).await? {
+        Outcome::Completed => Ok(()),
+        Outcome::Failed { reason } => Err(Error::failed(reason)),
+        other => Err(Error::failed(format!("the removal of {folder} {other}")).hint("try again")),
+    }
+}

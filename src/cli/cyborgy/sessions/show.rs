@@ -1,0 +1,99 @@
+//! Sessions, for people to read.
+
+use crate::cli::Ui;
+use crate::cli::console::describe;
+use crate::cli::cyborgy::comma_separated;
+use crate::error::Result;
+use crate::model::event::Outcome;
+use crate::model::session::{self, Approval, Kind, Native, Session, Status};
+
+pub fn table(sessions: &[Session], ui: &Ui) -> Result<()> {
+    let rows = sessions.iter().map(|session| {
+        [
+            session.id.clone(),
+            state(session),
+            session.plan.agent.clone(),
+            worker(session).to_owned(),
+            session.updated_at.strftime("%F %R").to_string(),
+            session.title.clone(),
+        ]
+    });
+    let header = ["ID", "STATUS", "AGENT", "WORKER", "UPDATED (UTC)", "TITLE"];
+    ui.table(
+        header,
+        rows,
+        "No sessions. Start one with `cyborgy sessions start --agent AGENT PROMPT`.",
+    )
+}
+
+pub fn one(session: &Session, ui: &Ui) -> Result<()> {
+    let Session { id, plan, .. } = session;
+    let only_if = |is_so: bool, text: String| if is_so { text } else { String::new() };
+    let in_worktree = plan.has_worktree && session.work_folder.is_some();
+    ui.fields(&[
+        ("Session", id.clone()),
+        ("Title", session.title.clone()),
+        ("Status", session.status.to_string()),
+        (
+            "Last turn",
+            session
+                .outcome
+                .as_ref()
+                .filter(|_| session.kind != Kind::Launch)
+                .map(ToString::to_string)
+                .unwrap_or_default(),
+        ),
+        ("Agent", plan.agent.clone()),
+        ("Model", only_if(plan.model != Default::default(), plan.model.label())),
+        ("Fallbacks", comma_separated(&plan.fallbacks)),
+        ("Cybo", comma_separated(&plan.cybo)),
+        ("Role", comma_separated(&plan.role)),
+        ("Approvals", only_if(plan.approve == Approval::All, "all are allowed".to_owned())),
+        ("Worker", worker(session).to_owned()),
+        ("Folder", plan.folder.clone()),
+        ("Worktree", only_if(in_worktree, comma_separated(&session.work_folder))),
+        ("Branch", only_if(in_worktree, session::branch(id))),
+        ("Turns", session.turns.to_string()),
+        (
+            "Context",
+            session
+                .conversation
+                .as_ref()
+                .map(|native| context(native, plan.context_limit))
+                .unwrap_or_default(),
+        ),
+        ("Cost", session.cost_usd.map(|cost| format!("${cost:.2}")).unwrap_or_default()),
+        ("Updated", session.updated_at.strftime("%F %R UTC").to_string()),
+    ])?;
+    session.approvals.iter().try_for_each(|request| {
+        ui.line(format!("\nWaiting for you: {}", describe(&request.tool, &request.input)))?;
+        ui.line(ui.respell(&format!("  Allow it: `cyborgy sessions approve {id} {}`", request.id)))
+    })
+}
+
+/// Or else what runs the session.
+pub fn worker(session: &Session) -> &str {
+    match (session.kind, &session.plan.worker) {
+        (Kind::Worker, place) => place.as_ref().map_or("", |place| &place.name),
+        (Kind::Launch, _) => "(launch)",
+        (Kind::Pipeline, _) => "(pipeline)",
+    }
+}
+
+fn state(session: &Session) -> String {
+    let ending = match session.outcome.as_ref().filter(|_| session.status == Status::Idle) {
+        None | Some(Outcome::Completed) => return session.status.to_string(),
+        Some(Outcome::Failed { .. }) => "failed",
+        Some(Outcome::Cancelled) => "stopped",
+        Some(Outcome::Interrupted) => "interrupted",
+        Some(Outcome::UsageLimited { .. }) => "usage limit",
+        Some(Outcome::NotSignedIn { .. }) => "not signed in",
+    };
+    ending.to_owned()
+}
+
+fn context(native: &Native, limit: Option<u64>) -> String {
+    let about = if native.context_used.is_none() { "about " } else { "" };
+    let of = limit.or(native.context_size).map(|size| format!(" of {size}")).unwrap_or_default();
+    format!("{about}{}{of} tokens", native.tokens())
+}

@@ -1,0 +1,227 @@
+//! Sending prompts: `sessions start`, `sessions send` and `cybo spawn`.
+
+use clap::Args;
+use serde_json::json;
+
+use super::follow::{self, Until};
+use super::{PATIENCE, Which, show};
+use crate::agent::Engine;
+use crate::backend::{Client, Site};
+use crate::cli::ui::{Format, Ui};
+use crate::cli::{Exit, engine_parser, stdin};
+use crate::error::{Error, Result};
+use crate::model::cybo::ModelChoice;
+use crate::model::name::Name;
+use crate::model::session::{Approval, Task};
+use crate::model::worker::Typed;
+use crate::ops::cybos::{self, FindCybo};
+use crate::ops::sessions::{ReadEvents, SendTurn, StartSession, Wish};
+use crate::sys::{self, caller, fs};
+
+#[derive(Debug, Args)]
+pub struct StartArgs {
+    /// What the agent is to do; `-` reads it from stdin
+    #[arg(value_name = "PROMPT", required = true)]
+    words: Vec<String>,
+    /// The agent to run
+    #[arg(long, value_parser = engine_parser())]
+    agent: Engine,
+    #[command(flatten)]
+    setup: Setup,
+}
+
+#[derive(Debug, Args)]
+pub struct SpawnArgs {
+    /// The stored cybo's slug
+    slug: Name,
+    /// What it is to do; `-` reads it from stdin; with none, the session waits for `sessions send`
+    #[arg(value_name = "PROMPT")]
+    words: Vec<String>,
+    /// The agent to run it on [default: the cybo's engine]
+    #[arg(long, value_parser = engine_parser())]
+    agent: Option<Engine>,
+    #[command(flatten)]
+    setup: Setup,
+}
+
+#[derive(Debug, Args)]
+pub struct SendArgs {
+    #[command(flatten)]
+    which: Which,
+    /// What the agent is to do next; `-` reads it from stdin
+    #[arg(value_name = "PROMPT", required = true)]
+    words: Vec<String>,
+    /// Carry the conversation over to this agent
+    #[arg(long, value_parser = engine_parser())]
+    agent: Option<Engine>,
+    #[command(flatten)]
+    turn: TurnArgs,
+}
+
+#[derive(Debug, Args)]
+struct Setup {
+    #[command(flatten)]
+    turn: TurnArgs,
+    /// Use this role in place of the workspace's
+    #[arg(long)]
+    role: Option<Name>,
+    /// Work in a Git worktree and on a branch of the session's own
+    #[arg(long)]
+    worktree: bool,
+    /// Wait for you before the agent uses a tool that can change something, or allow all
+    #[arg(long, value_name = "POLICY", default_value = "ask")]
+    approve: Approval,
+    /// An agent to take over at a usage limit; repeat it for more
+    #[arg(long, value_name = "AGENT", value_parser = engine_parser())]
+    fallback: Vec<Engine>,
+    /// Start a fresh conversation past this many tokens [default: 80% of the agent's window]
+    #[arg(long, value_name = "TOKENS", value_parser = clap::value_parser!(u64).range(1..))]
+    context_limit: Option<u64>,
+}
+
+#[derive(Debug, Args)]
+struct TurnArgs {
+    /// The worker to run on, by its name or id
+    #[arg(long)]
+    worker: Option<String>,
+    /// The model, as `PROVIDER/MODEL` or by the agent's own id
+    #[arg(long)]
+    model: Option<String>,
+    /// The folder on the worker's machine; a new session's default is the worker's root
+    #[arg(long)]
+    dir: Option<String>,
+    /// Stream the turn, and exit with its outcome
+    #[arg(long)]
+    wait: bool,
+    #[command(flatten)]
+    format: Format,
+}
+
+pub async fn start(
+    StartArgs { words, agent, setup }: StartArgs,
+    site: &Site,
+    ui: &Ui,
+) -> Result<Exit> {
+    let wish = setup.turn.wish(agent, site)?;
+    setup.begin(wish, None, Some(prompt(&words, ui)?), site, ui).await
+}
+
+pub async fn spawn(
+    SpawnArgs { slug, words, agent, setup }: SpawnArgs,
+    site: &Site,
+    ui: &Ui,
+) -> Result<Exit> {
+    if words.is_empty() && setup.turn.wait {
+        return Err(Error::usage("there is no turn to wait for")
+            .hint("give a prompt, or leave out `--wait`"));
+    }
+    let cybo =
+        site.call(FindCybo { slug: slug.clone() }).await?.ok_or_else(|| cybos::missing(&slug))?;
+    let engine = agent.map_or_else(|| Engine::of(Some(&cybo)), Ok)?;
+    let mut wish = setup.turn.wish(engine, site)?;
+    wish.model = wish.model.or_else(|| Some(crate::cli::cybo_model(&cybo, engine, ui)));
+    let prompt = (!words.is_empty()).then(|| prompt(&words, ui)).transpose()?;
+    setup.begin(wish, Some(slug), prompt, site, ui).await
+}
+
+pub async fn send(
+    SendArgs { which, words, agent, turn: args }: SendArgs,
+    site: &Site,
+    ui: &Ui,
+) -> Result<Exit> {
+    let (task, client) = (Task::Prompt(prompt(&words, ui)?), &site.client()?);
+    let session = which.find(client).await?;
+    let engine = agent.or(session.plan.agent.parse().ok()).unwrap_or(Engine::Mock);
+    let wish =
+        Wish { agent: agent.map(|agent| agent.name().to_owned()), ..args.wish(engine, site)? };
+    let turn = client
+        .insist(SendTurn { session: session.id.clone(), id: sys::new_id()?, task, wish }, PATIENCE)
+        .await?;
+    if args.wait {
+        return follow::follow(
+            &session.id,
+            session.events,
+            Until::Turn(turn),
+            args.format,
+            client,
+            ui,
+        )
+        .await;
+    }
+    ui.status(format!(
+        "Sent turn {turn}. Follow it with `cyborgy sessions attach {}`.",
+        session.id
+    ));
+    warn_if_stranded(&session.id, client, ui).await;
+    ui.show(args.format, &json!({"id": session.id, "turn": turn}), |_| Ok(()))
+        .map(|()| Exit::SUCCESS)
+}
+
+impl Setup {
+    async fn begin(
+        self,
+        wish: Wish,
+        cybo: Option<Name>,
+        prompt: Option<String>,
+        site: &Site,
+        ui: &Ui,
+    ) -> Result<Exit> {
+        let client = &site.client()?;
+        let start = StartSession {
+            id: sys::new_id()?,
+            prompt,
+            wish,
+            role: self.role.or(client.caller.role.clone()),
+            cybo,
+            has_worktree: self.worktree,
+            approve: self.approve,
+            fallbacks: self.fallback.iter().map(|engine| engine.name().to_owned()).collect(),
+            context_limit: self.context_limit,
+        };
+        let session = client.insist(start, PATIENCE).await?;
+        let (id, plan) = (&session.id, &session.plan);
+        let inside = if plan.has_worktree { "a worktree of " } else { "" };
+        ui.status(format!(
+            "Session {id}: {} on `{}`, in {inside}{}",
+            plan.agent,
+            show::worker(&session),
+            plan.folder
+        ));
+        if self.turn.wait {
+            return follow::follow(id, 0, Until::Turn(1), self.turn.format, client, ui).await;
+        }
+        ui.status(match session.turns {
+            0 => format!("Give it a task with `cyborgy sessions send {id} PROMPT`."),
+            _ => format!("Follow it with `cyborgy sessions attach {id}`."),
+        });
+        ui.show(self.turn.format, &session, |_| ui.line(id)).map(|()| Exit::SUCCESS)
+    }
+}
+
+impl TurnArgs {
+    fn wish(&self, engine: Engine, site: &Site) -> Result<Wish> {
+        let device = caller::device_id(&site.dirs)?;
+        let at = Some((device.clone(), fs::utf8(site.env.cwd()?)?.to_owned()));
+        let model: Option<ModelChoice> =
+            self.model.as_deref().map(|model| engine.model_named(model));
+        Ok(Wish {
+            agent: Some(engine.name().to_owned()),
+            model,
+            worker: self.worker.clone(),
+            folder: self.dir.clone().map(|path| Typed { path, at }),
+            device: Some(device),
+        })
+    }
+}
+
+fn prompt(words: &[String], ui: &Ui) -> Result<String> {
+    if words == ["-"] { stdin::read(ui) } else { Ok(words.join(" ")) }
+}
+
+/// The turn is stored by now, so a failure here is none of the command's.
+async fn warn_if_stranded(session: &str, client: &Client<'_>, ui: &Ui) {
+    let read = ReadEvents { session: session.to_owned(), after: u64::MAX, ..ReadEvents::default() };
+    if let Some(warning) = client.call(read).await.ok().as_ref().and_then(follow::stranded) {
+        ui.warn(ui.respell(&warning));
+    }
+}

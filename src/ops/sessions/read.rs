@@ -1,0 +1,197 @@
+//! Reading sessions, and following their events from a cursor.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use sqlx::FromRow;
+use tokio::time::Instant;
+
+use super::ledger::{self, missing, settle_all};
+use crate::error::{Error, Result};
+use crate::model::access::Access;
+use crate::model::session::{Entry, Session};
+use crate::ops::{Context, Op, timestamp, workers};
+use crate::store::Db;
+
+const PAGE_EVENTS: i64 = 500;
+const PAGE_BYTES: usize = 1 << 20;
+const LONGEST_WAIT: Duration = Duration::from_secs(20);
+
+/// The latest first.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct ListSessions {
+    pub limit: u32,
+}
+
+impl Op for ListSessions {
+    const NAME: &'static str = "sessions/list";
+    const ACCESS: Access = Access::Account;
+    type Output = Vec<Session>;
+
+    async fn run(self, cx: &Context<'_>) -> Result<Vec<Session>> {
+        settle_all(cx).await?;
+        let query = sqlx::query_scalar(
+            "SELECT session FROM sessions WHERE owner = $1 ORDER BY updated_at DESC LIMIT $2",
+        );
+        let rows: Vec<String> =
+            query.bind(cx.user).bind(i64::from(self.limit)).fetch_all(cx.store.pool()).await?;
+        rows.iter().map(|session| Ok(serde_json::from_str(session)?)).collect()
+    }
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct GetSession {
+    /// Its id, or a start of it that no other has.
+    pub id: String,
+}
+
+impl Op for GetSession {
+    const NAME: &'static str = "sessions/get";
+    const ACCESS: Access = Access::Account;
+    type Output = Session;
+
+    async fn run(self, cx: &Context<'_>) -> Result<Session> {
+        let start = self.id.trim().to_lowercase();
+        if start.is_empty() || !start.bytes().all(|byte| byte.is_ascii_hexdigit()) {
+            return Err(missing(&self.id));
+        }
+        settle_all(cx).await?;
+        let query = sqlx::query_scalar(
+            "SELECT session FROM sessions WHERE id >= $2 AND id < $3 AND owner = $1 LIMIT 2",
+        );
+        let rows: Vec<String> = query
+            .bind(cx.user)
+            .bind(&start)
+            .bind(format!("{start}g"))
+            .fetch_all(cx.store.pool())
+            .await?;
+        match &rows[..] {
+            [] => Err(missing(&self.id)),
+            [session] => Ok(serde_json::from_str(session)?),
+            _ => Err(Error::conflict(format!("several sessions start with `{start}`"))
+                .hint("give more of the id")),
+        }
+    }
+}
+
+/// For the session's user, its agent, and the holder of its lease.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct ReadEvents {
+    pub session: String,
+    /// The number of the last event that the reader has.
+    pub after: u64,
+    /// Whether to wait a while for an event, if there is none.
+    pub waits: bool,
+    /// A smaller page than usual. It always has an event, if there is one.
+    pub bytes: Option<usize>,
+    /// That of the lease.
+    pub key: Option<String>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Page {
+    pub entries: Vec<Entry>,
+    /// As it was when they were read. It may have more events.
+    pub session: Session,
+    pub has_live_worker: bool,
+}
+
+impl Op for ReadEvents {
+    const NAME: &'static str = "sessions/events";
+    const ACCESS: Access = Access::Identity;
+    type Output = Page;
+
+    fn wait(&self) -> Duration {
+        if self.waits { LONGEST_WAIT } else { Duration::ZERO }
+    }
+
+    async fn run(self, cx: &Context<'_>) -> Result<Page> {
+        let mut listener =
+            if self.waits { Some(cx.store.listen(&self.session).await?) } else { None };
+        let mut deadline = Instant::now() + self.wait();
+        loop {
+            let (page, until_lapse) = self.look(cx).await?;
+            let left = deadline.saturating_duration_since(Instant::now());
+            match &mut listener {
+                _ if until_lapse.is_zero() => settle_all(cx).await?,
+                Some(listener) if page.entries.is_empty() && !left.is_zero() => {
+                    if !listener.wait(left.min(until_lapse)).await {
+                        deadline = Instant::now();
+                    }
+                }
+                _ => return Ok(page),
+            }
+        }
+    }
+}
+
+impl ReadEvents {
+    /// The page, and how long the session's lease has left.
+    async fn look(&self, cx: &Context<'_>) -> Result<(Page, Duration)> {
+        let (mut db, grant) = (cx.store.read().await?, &cx.principal.grant);
+        let found =
+            ledger::find(&mut db, cx.user, &self.session).await?.filter(|(session, turns)| {
+                grant.is_full
+                    || grant.session.as_ref() == Some(&session.id)
+                    || self.key.as_ref().is_some_and(|key| turns.is_held_with(key))
+            });
+        let (session, turns) = found.ok_or_else(|| missing(&self.session))?;
+        let now = cx.store.now(&mut db).await?;
+        let has_live_worker = match session.plan.worker_id() {
+            Some(worker) if !turns.is_held() => workers::is_live(&mut db, cx, worker, now).await?,
+            _ => turns.is_held(),
+        };
+        let entries =
+            if self.after < session.events { self.entries(&mut db).await? } else { Vec::new() };
+        let until_lapse = turns
+            .due_at()
+            .map_or(Duration::MAX, |due| Duration::from_micros((due - now).max(0) as u64));
+        Ok((Page { entries, session, has_live_worker }, until_lapse))
+    }
+
+    /// Looks at the sizes first, so that no more is read than fits.
+    async fn entries(&self, db: &mut Db) -> Result<Vec<Entry>> {
+        let sizes = sqlx::query_scalar::<_, i64>(
+            "SELECT CAST(octet_length(event) AS BIGINT) FROM events WHERE session = $1 AND number > $2 ORDER BY number LIMIT $3",
+        );
+        let sizes = sizes
+            .bind(&self.session)
+            .bind(self.after as i64)
+            .bind(PAGE_EVENTS)
+            .fetch_all(&mut *db)
+            .await?;
+        let mut room = self.bytes.unwrap_or(PAGE_BYTES).min(PAGE_BYTES) as i64;
+        let fitting = sizes.iter().take_while(|size| {
+            room -= **size;
+            room >= 0
+        });
+        let count = fitting.count().max(1) as i64;
+        let query = sqlx::query_as(
+            "SELECT * FROM events WHERE session = $1 AND number > $2 ORDER BY number LIMIT $3",
+        );
+        let rows: Vec<EventRow> =
+            query.bind(&self.session).bind(self.after as i64).bind(count).fetch_all(db).await?;
+        rows.into_iter().map(EventRow::into_entry).collect()
+    }
+}
+
+#[derive(FromRow)]
+pub(in crate::ops) struct EventRow {
+    session: String,
+    number: i64,
+    turn: i64,
+    time: i64,
+    event: String,
+}
+
+impl EventRow {
+    pub fn into_entry(self) -> Result<Entry> {
+        let Self { session, number, turn, time, event } = self;
+        let event = serde_json::from_str(&event).map_err(|_| {
+            Error::failed(format!(
+                "event {number} of session {session} is damaged, or a newer release's"
+            ))
+        })?;
+        Ok(Entry { number: number as u64, turn: turn as u32, time: timestamp(time)?, event })
+    }
+}

@@ -1,0 +1,263 @@
+//! What a user does with a session. Each request can be repeated, and then changes nothing.
+
+use serde::{Deserialize, Serialize};
+
+use super::ledger::{self, Change, Ledger};
+use crate::error::{Error, Result};
+use crate::model::access::Access;
+use crate::model::cybo::ModelChoice;
+use crate::model::event::Event;
+use crate::model::name::Name;
+use crate::model::session::{Approval, Kind, Plan, Session, Task};
+use crate::model::worker::{self, Typed};
+use crate::model::{limits, text};
+use crate::ops::{Context, Op, cybos, roles, workers};
+use crate::store::Db;
+
+const TITLE_CHARS: usize = 80;
+
+/// Where and with what the user wants a turn to run. What is left out stays as it is.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct Wish {
+    pub agent: Option<String>,
+    pub model: Option<ModelChoice>,
+    /// Its name or id.
+    pub worker: Option<String>,
+    pub folder: Option<Typed>,
+    /// The user's own, whose worker is preferred.
+    pub device: Option<String>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct StartSession {
+    pub id: String,
+    /// With none, the session waits for its first.
+    pub prompt: Option<String>,
+    pub wish: Wish,
+    pub role: Option<Name>,
+    pub cybo: Option<Name>,
+    pub has_worktree: bool,
+    pub approve: Approval,
+    pub fallbacks: Vec<String>,
+    pub context_limit: Option<u64>,
+}
+
+impl Op for StartSession {
+    const NAME: &'static str = "sessions/start";
+    const ACCESS: Access = Access::Account;
+    type Output = Session;
+
+    async fn run(self, cx: &Context<'_>) -> Result<Session> {
+        let Self { id, prompt, wish, role, cybo, has_worktree, approve, fallbacks, context_limit } =
+            self;
+        prompt.as_deref().map_or(Ok(()), check_prompt)?;
+        limits::FALLBACKS.check(fallbacks.len())?;
+        let mut db = cx.store.write().await?;
+        if let Some((session, _)) = ledger::find(&mut db, cx.user, &id).await? {
+            return Ok(session);
+        }
+        if let Some(role) = &role {
+            roles::get(&mut db, role).await?;
+        }
+        let stored = match &cybo {
+            Some(slug) => {
+                Some(cybos::find(&mut db, slug).await?.ok_or_else(|| cybos::missing(slug))?)
+            }
+            None => None,
+        };
+        let mut plan =
+            Plan { role, cybo, has_worktree, approve, fallbacks, context_limit, ..Plan::default() };
+        wish.grant(&mut db, cx, &plan).await?.apply(&mut plan);
+
+        let title =
+            prompt.as_deref().or(stored.as_ref().map(|cybo| &*cybo.name)).unwrap_or_default();
+        let title = text::one_line(&text::shorten(title.trim(), TITLE_CHARS));
+        let mut ledger = Ledger::create(cx, db, id.clone(), Kind::Worker, title, plan).await?;
+        if let Some(cybo) = stored {
+            ledger::set_persona(&mut ledger.db, &id, cybo.prompt()).await?;
+        }
+        if let Some(prompt) = prompt {
+            ledger.send(&id, Task::Prompt(prompt), Change::default()).await?;
+        }
+        ledger.save().await
+    }
+}
+
+/// Answers the turn's number.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct SendTurn {
+    pub session: String,
+    pub id: String,
+    pub task: Task,
+    pub wish: Wish,
+}
+
+impl Op for SendTurn {
+    const NAME: &'static str = "sessions/send";
+    const ACCESS: Access = Access::Account;
+    type Output = u32;
+
+    async fn run(self, cx: &Context<'_>) -> Result<u32> {
+        if let Task::Prompt(prompt) = &self.task {
+            check_prompt(prompt)?;
+        }
+        let mut ledger = steerable(cx, &self.session).await?;
+        let sent =
+            sqlx::query_scalar::<_, i64>("SELECT number FROM turns WHERE session = $1 AND id = $2");
+        if let Some(number) =
+            sent.bind(&self.session).bind(&self.id).fetch_optional(&mut *ledger.db).await?
+        {
+            return Ok(number as u32);
+        }
+        let plan = ledger.last_plan().await?;
+        let change = self.wish.grant(&mut ledger.db, cx, &plan).await?;
+        let turn = ledger.send(&self.id, self.task, change).await?;
+        ledger.save().await.map(|_| turn)
+    }
+}
+
+/// Answers whether this was the first answer.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Decide {
+    pub session: String,
+    pub request: String,
+    pub is_allowed: bool,
+}
+
+impl Op for Decide {
+    const NAME: &'static str = "sessions/decide";
+    const ACCESS: Access = Access::Account;
+    type Output = bool;
+
+    async fn run(self, cx: &Context<'_>) -> Result<bool> {
+        let Self { session, request: id, is_allowed } = self;
+        let mut ledger = steerable(cx, &session).await?;
+        match ledger.session.decisions.get(&id) {
+            Some(earlier) if *earlier == is_allowed => return Ok(false),
+            Some(true) => return Err(Error::conflict("this request was allowed already")),
+            Some(false) => return Err(Error::conflict("this request was denied already")),
+            None => {}
+        }
+        if ledger.turns.is_stopped()
+            || !ledger.session.approvals.iter().any(|request| request.id == id)
+        {
+            return Err(Error::not_found(
+                "no such request waits: it has expired with its turn, or the id is wrong",
+            )
+            .hint(format!("run `cyborgy sessions show {session}` to see what waits")));
+        }
+        ledger.record(&Event::Decision { id, is_allowed }).await?;
+        ledger.save().await.map(|_| true)
+    }
+}
+
+/// Cancels the turn that runs and those that wait. The session stays usable.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct StopSession {
+    pub session: String,
+}
+
+impl Op for StopSession {
+    const NAME: &'static str = "sessions/stop";
+    const ACCESS: Access = Access::Account;
+    type Output = Session;
+
+    async fn run(self, cx: &Context<'_>) -> Result<Session> {
+        let mut ledger = steerable(cx, &self.session).await?;
+        ledger.turns.stop();
+        ledger.settle().await?;
+        ledger.save().await
+    }
+}
+
+/// Deletes its record. A worktree is its worker's to remove, in a turn before this.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct RemoveSession {
+    pub session: String,
+}
+
+impl Op for RemoveSession {
+    const NAME: &'static str = "sessions/remove";
+    const ACCESS: Access = Access::Account;
+    type Output = ();
+
+    async fn run(self, cx: &Context<'_>) -> Result<()> {
+        let Ledger { mut db, session, turns, .. } = Ledger::open(cx, &self.session).await?;
+        if turns.current().is_some() {
+            let hint = match session.kind {
+                Kind::Worker => format!("run `cyborgy sessions stop {}` first", session.id),
+                Kind::Launch | Kind::Pipeline => "end it where it was started".to_owned(),
+            };
+            return Err(Error::conflict("the session is still at work").hint(hint));
+        }
+        sqlx::query("DELETE FROM sessions WHERE id = $1")
+            .bind(&session.id)
+            .execute(&mut *db)
+            .await?;
+        cx.store.commit_and_wake(db, &[session.id]).await
+    }
+}
+
+impl Wish {
+    /// Checks it against the workers that there are. `plan` has no worker yet in a new session.
+    async fn grant(self, db: &mut Db, cx: &Context<'_>, plan: &Plan) -> Result<Change> {
+        let Self { agent, model, worker: named, folder, device } = self;
+        let (workers, next_agent) =
+            (workers::list(db, cx).await?, agent.as_deref().unwrap_or(&plan.agent));
+        let worker = match plan.worker.as_ref().filter(|_| named.is_none()) {
+            // It need not be live: the turn waits for it.
+            Some(own) => {
+                workers.into_iter().find(|worker| worker.place.id == own.id).ok_or_else(|| {
+                    Error::not_found(format!(
+                        "this store does not know the session's worker, `{}`",
+                        own.name
+                    ))
+                    .hint("name one with `--worker`; `cyborgy worker list` shows yours")
+                })?
+            }
+            None => worker::choose(workers, named.as_deref(), next_agent, device.as_deref())?,
+        };
+        let fallbacks = plan.fallbacks.iter().filter(|_| plan.worker.is_none()).map(String::as_str);
+        [next_agent]
+            .into_iter()
+            .chain(fallbacks)
+            .try_for_each(|agent| worker.require_agent(agent))?;
+
+        let place = worker.place;
+        let folder = match (folder, &plan.worker) {
+            (Some(typed), _) => place.folder(&typed),
+            (None, Some(old)) => place.counterpart(old, &plan.folder),
+            (None, None) => place.root.clone(),
+        };
+        limits::PATH.check(folder.len())?;
+        limits::LABEL.check(model.as_ref().map_or(0, |model| model.label().len()))?;
+        if let Some(old) = plan.worker.as_ref().filter(|old| {
+            plan.has_worktree && (old.device != place.device || folder != plan.folder)
+        }) {
+            return Err(Error::conflict(format!(
+                "the session's work is in a worktree on `{}`, and would be left behind",
+                old.name
+            ))
+            .hint("push its branch, and start a new session in the other place"));
+        }
+        Ok(Change { agent, model, worker: Some(place), folder: Some(folder) })
+    }
+}
+
+async fn steerable<'a>(cx: &'a Context<'a>, id: &str) -> Result<Ledger<'a>> {
+    let ledger = Ledger::open(cx, id).await?;
+    match ledger.session.kind {
+        Kind::Worker => Ok(ledger),
+        Kind::Launch | Kind::Pipeline => {
+            Err(Error::conflict("no worker runs this session, so it can only be read")
+                .hint("steer it where it was started"))
+        }
+    }
+}
+
+fn check_prompt(prompt: &str) -> Result<()> {
+    if prompt.trim().is_empty() {
+        return Err(Error::usage("the prompt is empty").hint("say what the agent is to do"));
+    }
+    limits::PROMPT.check(prompt.len())
+}

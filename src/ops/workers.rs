@@ -1,0 +1,300 @@
+//! Workers: they register, say what they offer, and wait for orders. Each is private to its owner.
+
+use std::ops::RangeInclusive;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use sqlx::FromRow;
+use tokio::time::Instant;
+
+pub use super::sessions::ledger::Order;
+use super::sessions::ledger::{self, Ledger, settle_all};
+use super::{Context, Op, timestamp};
+use crate::error::{Error, Result};
+use crate::model::access::Access;
+use crate::model::worker::{Facts, Place, Worker};
+use crate::model::{limits, session, text};
+use crate::store::Db;
+
+pub const LEASE_SECONDS: RangeInclusive<u64> = 2..=600;
+const LONGEST_WAIT: Duration = Duration::from_secs(20);
+/// Containers come and go, each a worker of its own.
+const REMEMBERED_FOR: Duration = Duration::from_secs(30 * 24 * 60 * 60);
+
+/// One registration of a worker.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Badge {
+    pub id: String,
+    pub generation: u64,
+}
+
+/// Fences the worker's earlier registration, whose turns are then interrupted.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct RegisterWorker {
+    pub place: Place,
+    pub facts: Facts,
+    /// Minted by the process, so that it does not fence itself if it has to ask again.
+    pub instance: String,
+    pub lease_seconds: u64,
+}
+
+impl Op for RegisterWorker {
+    const NAME: &'static str = "workers/register";
+    const ACCESS: Access = Access::Account;
+    type Output = Badge;
+
+    async fn run(self, cx: &Context<'_>) -> Result<Badge> {
+        let Self { place, facts, instance, lease_seconds } = self;
+        session::check_id(&place.id).and(session::check_id(&instance))?;
+        limits::LABEL.check(place.name.len() + place.device.len())?;
+        limits::PATH.check(place.root.len().max(place.home.len()))?;
+        let lease =
+            lease_seconds.clamp(*LEASE_SECONDS.start(), *LEASE_SECONDS.end()) as i64 * 1_000_000;
+
+        let mut db = cx.store.write().await?;
+        let now = cx.store.now(&mut db).await?;
+        let generation: i64 = sqlx::query_scalar(
+            "INSERT INTO workers (owner, id, generation, instance, lease, seen_at, live_until, place, facts)
+             VALUES ($1, $2, 1, $3, $4, $5, $6, $7, $8)
+             ON CONFLICT (owner, id) DO UPDATE SET
+                 generation = workers.generation + CASE workers.instance WHEN $3 THEN 0 ELSE 1 END,
+                 instance = $3, lease = $4, seen_at = $5, live_until = $6, place = $7, facts = $8
+             RETURNING generation",
+        )
+        .bind(cx.user)
+        .bind(&place.id)
+        .bind(instance)
+        .bind(lease)
+        .bind(now)
+        .bind(now + lease)
+        .bind(serde_json::to_string(&place)?)
+        .bind(facts_json(&facts)?)
+        .fetch_one(&mut *db)
+        .await?;
+        let forget = sqlx::query("DELETE FROM workers WHERE owner = $1 AND seen_at < $2");
+        forget
+            .bind(cx.user)
+            .bind(now - REMEMBERED_FOR.as_micros() as i64)
+            .execute(&mut *db)
+            .await?;
+        let orphans = orders(&mut db, cx, &place.id).await?;
+        cx.store.commit_and_wake(db, std::slice::from_ref(&place.id)).await?;
+
+        // They would lapse in any case. This spares their users the wait.
+        for orphan in orphans.into_iter().filter(|order| order.is_claimed) {
+            let mut ledger = Ledger::open(cx, &orphan.session).await?;
+            if ledger.turns.current() == Some(orphan.turn) {
+                ledger.turns.revoke();
+                ledger.settle().await?;
+            }
+            ledger.save().await?;
+        }
+        Ok(Badge { id: place.id, generation: generation as u64 })
+    }
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct DescribeWorker {
+    pub worker: Badge,
+    pub facts: Facts,
+}
+
+impl Op for DescribeWorker {
+    const NAME: &'static str = "workers/describe";
+    const ACCESS: Access = Access::Account;
+    type Output = ();
+
+    async fn run(self, cx: &Context<'_>) -> Result<()> {
+        let sql = "UPDATE workers SET facts = $4 WHERE owner = $1 AND id = $2 AND generation = $3";
+        let mut db = cx.store.write().await?;
+        self.worker.query(sql, cx).bind(facts_json(&self.facts)?).execute(&mut *db).await?;
+        Ok(db.commit().await?)
+    }
+}
+
+/// Says that the worker is gone, so that no session is started on it.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct SignOff {
+    pub worker: Badge,
+}
+
+impl Op for SignOff {
+    const NAME: &'static str = "workers/sign-off";
+    const ACCESS: Access = Access::Account;
+    type Output = ();
+
+    async fn run(self, cx: &Context<'_>) -> Result<()> {
+        let sql =
+            "UPDATE workers SET live_until = 0 WHERE owner = $1 AND id = $2 AND generation = $3";
+        let mut db = cx.store.write().await?;
+        self.worker.query(sql, cx).execute(&mut *db).await?;
+        Ok(db.commit().await?)
+    }
+}
+
+/// Keeps the worker live, and waits until its orders differ from those that it has.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct AwaitOrders {
+    pub worker: Badge,
+    /// The [`digest`] of those.
+    pub known: String,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum News {
+    /// All of them, not just what has changed, so that a lost answer loses nothing.
+    Orders(Vec<Order>),
+    /// A newer registration has taken its place.
+    Fenced { name: String, generation: u64 },
+    /// The store has no such registration, as after a restore.
+    Unknown,
+}
+
+impl Op for AwaitOrders {
+    const NAME: &'static str = "workers/await-orders";
+    const ACCESS: Access = Access::Account;
+    type Output = News;
+
+    fn wait(&self) -> Duration {
+        LONGEST_WAIT
+    }
+
+    async fn run(self, cx: &Context<'_>) -> Result<News> {
+        let (started, id) = (Instant::now(), &self.worker.id);
+        session::check_id(id)?;
+        let mut listener = cx.store.listen(id).await?;
+        settle_all(cx).await?;
+        let (mut is_first, mut may_wait) = (true, true);
+        loop {
+            let mut db = cx.store.read().await?;
+            let query = sqlx::query_as(
+                "SELECT generation, lease, live_until, place FROM workers WHERE owner = $1 AND id = $2",
+            );
+            let row: Option<(i64, i64, i64, String)> =
+                query.bind(cx.user).bind(id).fetch_optional(&mut *db).await?;
+            let Some((generation, lease, live_until, place)) =
+                row.filter(|row| row.0 as u64 >= self.worker.generation)
+            else {
+                return Ok(News::Unknown);
+            };
+            if generation as u64 > self.worker.generation {
+                let name = serde_json::from_str::<Place>(&place)?.name;
+                return Ok(News::Fenced { name, generation: generation as u64 });
+            }
+            let (orders, now) = (orders(&mut db, cx, id).await?, cx.store.now(&mut db).await?);
+            drop(db);
+
+            // Only a request shows that the worker is there. One that waits may have outlived it.
+            if std::mem::take(&mut is_first) && live_until - now < lease * 3 / 4 {
+                self.worker.keep_live(cx, now).await?;
+            }
+            let left = LONGEST_WAIT
+                .min(Duration::from_micros(lease as u64 / 3))
+                .saturating_sub(started.elapsed());
+            if !may_wait || left.is_zero() || digest(&orders)? != self.known {
+                return Ok(News::Orders(orders));
+            }
+            may_wait = listener.wait(left).await;
+        }
+    }
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct ListWorkers;
+
+impl Op for ListWorkers {
+    const NAME: &'static str = "workers/list";
+    const ACCESS: Access = Access::Account;
+    type Output = Vec<Worker>;
+
+    async fn run(self, cx: &Context<'_>) -> Result<Vec<Worker>> {
+        list(&mut *cx.store.read().await?, cx).await
+    }
+}
+
+pub fn digest(orders: &[Order]) -> Result<String> {
+    Ok(text::short_digest([serde_json::to_string(orders)?]))
+}
+
+pub(super) async fn list(db: &mut Db, cx: &Context<'_>) -> Result<Vec<Worker>> {
+    #[derive(FromRow)]
+    struct Row {
+        generation: i64,
+        seen_at: i64,
+        live_until: i64,
+        place: String,
+        facts: String,
+    }
+    let now = cx.store.now(db).await?;
+    let query = sqlx::query_as("SELECT * FROM workers WHERE owner = $1 ORDER BY id");
+    let rows: Vec<Row> = query.bind(cx.user).fetch_all(db).await?;
+    let worker = |row: Row| {
+        Ok(Worker {
+            place: serde_json::from_str(&row.place)?,
+            generation: row.generation as u64,
+            is_live: row.live_until > now,
+            seen_at: timestamp(row.seen_at)?,
+            facts: serde_json::from_str(&row.facts)?,
+        })
+    };
+    rows.into_iter().map(worker).collect()
+}
+
+pub(super) async fn is_live(db: &mut Db, cx: &Context<'_>, id: &str, now: i64) -> Result<bool> {
+    let query =
+        sqlx::query("SELECT id FROM workers WHERE owner = $1 AND id = $2 AND live_until > $3");
+    Ok(query.bind(cx.user).bind(id).bind(now).fetch_optional(db).await?.is_some())
+}
+
+/// In microseconds. `None` if that registration is not the latest.
+pub(super) async fn lease_length(
+    db: &mut Db,
+    cx: &Context<'_>,
+    worker: &Badge,
+) -> Result<Option<i64>> {
+    let sql = "SELECT lease FROM workers WHERE owner = $1 AND id = $2 AND generation = $3";
+    let row = worker.query(sql, cx).fetch_optional(db).await?;
+    row.map(|row| sqlx::Row::try_get(&row, 0)).transpose().map_err(Error::from)
+}
+
+/// What has waited longest comes first.
+async fn orders(db: &mut Db, cx: &Context<'_>, worker: &str) -> Result<Vec<Order>> {
+    let query =
+        sqlx::query_as("SELECT session, turns FROM sessions WHERE owner = $1 AND busy_worker = $2");
+    let rows: Vec<(String, String)> = query.bind(cx.user).bind(worker).fetch_all(db).await?;
+    let mut sessions = rows.into_iter().map(ledger::parse).collect::<Result<Vec<_>>>()?;
+    sessions.sort_by_key(|(session, turns)| {
+        ((!turns.is_held()).then_some(session.updated_at), session.id.clone())
+    });
+    Ok(sessions
+        .iter()
+        .filter_map(|(session, turns)| ledger::order(session, turns))
+        .map(|(_, order)| order)
+        .collect())
+}
+
+fn facts_json(facts: &Facts) -> Result<String> {
+    let json = serde_json::to_string(facts)?;
+    limits::CONFIG.check(json.len()).map(|()| json)
+}
+
+impl Badge {
+    /// Binds the owner, the id and the generation.
+    fn query(
+        &self,
+        sql: &'static str,
+        cx: &Context<'_>,
+    ) -> sqlx::query::Query<'static, sqlx::Any, sqlx::any::AnyArguments> {
+        sqlx::query(sql).bind(cx.user).bind(&self.id).bind(self.generation as i64)
+    }
+
+    /// A request that was under way when the worker signed off does not bring it back.
+    async fn keep_live(&self, cx: &Context<'_>, now: i64) -> Result<()> {
+        let sql = "UPDATE workers SET seen_at = $4, live_until = $4 + lease
+                   WHERE owner = $1 AND id = $2 AND generation = $3 AND live_until > 0";
+        let mut db = cx.store.write().await?;
+        self.query(sql, cx).bind(now).execute(&mut *db).await?;
+        Ok(db.commit().await?)
+    }
+}

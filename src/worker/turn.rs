@@ -1,0 +1,334 @@
+//! One turn on a worker, from its claim to its last event.
+//!
+//! The agent starts with the turn and is gone before the turn ends, so nothing runs without a lease.
+
+use std::path::{Path, PathBuf};
+
+use tokio::sync::watch;
+use tokio::time::{Instant, sleep};
+
+use super::Settings;
+use super::serve::FAREWELL;
+use super::worktree::Worktree;
+use crate::agent::{self, Conversation, Engine, Options};
+use crate::backend::{Client, Recorder, Site};
+use crate::error::{Error, Result};
+use crate::launch;
+use crate::model::event::{Event, Outcome, Rollover};
+use crate::model::handover::{self, Handover};
+use crate::model::limits;
+use crate::model::session::{Lease, Opening, Session, Task};
+use crate::model::workspace::Caller;
+use crate::ops::sessions::{AdmitAgent, ClaimTurn, Job, ReadEvents};
+use crate::ops::workers::{Badge, Order};
+use crate::sys::{self, env};
+
+/// What all the turns of a worker share.
+pub struct Crew {
+    pub site: Site,
+    pub caller: Caller,
+    pub settings: Settings,
+    pub badge: watch::Receiver<Badge>,
+    pub orders: watch::Receiver<Vec<Order>>,
+    pub stopping: watch::Receiver<bool>,
+}
+
+struct Turn<'a> {
+    crew: &'a Crew,
+    recorder: &'a Recorder,
+    /// Kept up to date with what we record.
+    session: Session,
+    persona: String,
+}
+
+/// How one agent fared with the prompt.
+struct Attempt {
+    outcome: Outcome,
+    /// Whether it got as far as to name its conversation.
+    has_opened: bool,
+    has_answered: bool,
+}
+
+/// The session's overlays, which are let go when this is dropped.
+struct Seat(Site);
+
+pub async fn run(crew: &Crew, session: &str, turn: u32) {
+    match claim_and_run(crew, session, turn).await {
+        // Its reason may quote the agent, so it is in the session and not in the log.
+        Ok(Some(outcome)) => tracing::info!(
+            session,
+            turn,
+            is_completed = outcome == Outcome::Completed,
+            "a turn has ended"
+        ),
+        Ok(None) => {}
+        Err(error) => tracing::warn!(session, turn, "gave up a turn: {}", error.message),
+    }
+}
+
+async fn claim_and_run(crew: &Crew, session: &str, turn: u32) -> Result<Option<Outcome>> {
+    let lease = Lease { session: session.to_owned(), epoch: turn, key: sys::new_id()? };
+    let (claim, length) = (
+        ClaimTurn { worker: crew.badge.borrow().clone(), lease: lease.clone() },
+        crew.settings.lease,
+    );
+    let (client, mut stopping, asked_at) = (crew.client(), crew.stopping.clone(), Instant::now());
+    let job = tokio::select! {
+        job = client.insist(claim, length / 2) => job?,
+        _ = stopping.wait_for(|is_stopping| *is_stopping) => None,
+    };
+    let Some(Job { session, task, persona }) = job else { return Ok(None) };
+    tracing::info!(session = session.id, turn, agent = session.plan.agent, "a turn has begun");
+
+    let recorder =
+        Recorder::start(crew.site.backend.clone(), crew.caller.clone(), lease, length, asked_at);
+    let turn = Turn { crew, recorder: &recorder, session, persona: persona.unwrap_or_default() };
+    // Dropping the turn ends its agent.
+    let outcome = tokio::select! {
+        biased;
+        loss = recorder.lost() => return Err(loss),
+        _ = stopping.wait_for(|is_stopping| *is_stopping) => Outcome::Interrupted,
+        outcome = turn.perform(task) => outcome.unwrap_or_else(|error| crew.failure(&error)),
+    };
+    let ending = async {
+        recorder.record(Event::TurnEnded { outcome: outcome.clone() }).await;
+        recorder.flush().await
+    };
+    let leaving = async {
+        let _ = stopping.wait_for(|is_stopping| *is_stopping).await;
+        sleep(FAREWELL).await
+    };
+    tokio::select! {
+        stored = ending => stored.map(|()| Some(outcome)),
+        _ = leaving => Err(Error::failed("the store did not take its last events in time")),
+    }
+}
+
+impl Crew {
+    fn client(&self) -> Client<'_> {
+        Client { backend: &self.site.backend, caller: self.caller.clone() }
+    }
+
+    fn failure(&self, error: &Error) -> Outcome {
+        let mut reason = error.to_string();
+        self.site.env.secrets().hide(&mut reason);
+        Outcome::failed(reason)
+    }
+}
+
+impl Turn<'_> {
+    async fn perform(self, task: Task) -> Result<Outcome> {
+        let (settings, plan) = (&self.crew.settings, &self.session.plan);
+        let worktree = Worktree::of(&self.crew.site, &self.session.id)?;
+        match task {
+            Task::RemoveWorktree { force } => worktree.remove(force).map(|()| Outcome::Completed),
+            Task::Prompt(prompt) => {
+                let source = settings.admit(Path::new(&plan.folder))?;
+                let folder = if plan.has_worktree { worktree.enter(&source)? } else { source };
+                let seat = self.seat(folder).await?;
+                self.answer(&seat.0, &prompt).await
+            }
+        }
+    }
+
+    /// The site as the agent is to see it: in its folder, and with a token of its own in place of ours.
+    async fn seat(&self, folder: PathBuf) -> Result<Seat> {
+        let mut site = self.crew.site.in_folder(&folder, self.session.plan.role.clone());
+        let workspace = site.client()?.caller.workspace.id;
+        let admission = AdmitAgent {
+            lease: self.recorder.lease.clone(),
+            workspace: workspace.clone(),
+            folder: sys::fs::utf8(&folder)?.to_owned(),
+        };
+        let token = self.crew.client().insist(admission, self.crew.settings.lease).await?;
+        site.env.set(env::SESSION, &self.session.id);
+        let mut seat = Seat(site);
+        if let Some(address) = self.crew.site.backend.address()? {
+            // A launch does not wait for a slow server, and a turn should: it must not lack its role.
+            launch::sync(&seat.0, self.crew.settings.lease).await?;
+            // The token is for this workspace, even if the agent gives the repository an origin.
+            let env = &mut seat.0.env;
+            env.set(env::WORKSPACE, workspace);
+            env.set(env::API_URL, address.to_string());
+            env.set(env::TOKEN, token);
+            if address.is_exposed() {
+                env.set(env::ALLOW_HTTP, "1");
+            }
+        }
+        Ok(seat)
+    }
+
+    /// Each attempt but the first is a rollover, and none repeats what an agent has begun to answer.
+    async fn answer(mut self, site: &Site, prompt: &str) -> Result<Outcome> {
+        let mut opening =
+            self.session.opening(self.recorder.lease.epoch, self.crew.settings.rollover_percent);
+        let (mut agent, mut tried) = (self.session.plan.agent.clone(), Vec::new());
+        loop {
+            let (resume, context) = match opening {
+                Opening::First => (None, String::new()),
+                Opening::Resume(id) => (Some(id), String::new()),
+                Opening::RollOver(reason) => (None, self.roll_over(site, reason, &agent).await?),
+            };
+            if self.order().is_some_and(|order| order.is_stopped) {
+                return Ok(Outcome::Cancelled);
+            }
+            let has_resumed = resume.is_some();
+            let Attempt { outcome, has_opened, has_answered } =
+                self.attempt(site, resume, context, prompt).await?;
+            tried.push(agent.clone());
+
+            let is_installed = |name: &&String| {
+                agent::named(name).is_none_or(|agent| agent.locate(&site.env).is_ok())
+            };
+            let fallback = self
+                .session
+                .plan
+                .fallbacks
+                .iter()
+                .filter(|name| !tried.contains(name))
+                .find(is_installed)
+                .cloned();
+            let text = format!("{agent} {outcome}");
+            opening = Opening::RollOver(match (&outcome, fallback) {
+                (Outcome::UsageLimited { .. }, Some(fallback)) => {
+                    agent = fallback;
+                    Rollover::UsageLimit
+                }
+                (Outcome::Failed { .. }, _) if has_resumed && !has_opened && !has_answered => {
+                    Rollover::CannotResume
+                }
+                _ if has_resumed && outcome.is_context_overflow() => Rollover::ContextFull,
+                _ => return Ok(outcome),
+            });
+            self.record(Event::Notice { text }).await;
+        }
+    }
+
+    /// Answers the context for the fresh conversation.
+    async fn roll_over(&mut self, site: &Site, reason: Rollover, agent: &str) -> Result<String> {
+        self.record(Event::Rollover { reason, agent: agent.to_owned() }).await;
+        self.recorder.flush().await?;
+        let error = match self.read_history().await {
+            Ok(context) => return Ok(context),
+            Err(error) => error.within("the history cannot be read"),
+        };
+        let last = self.session.conversation.as_ref();
+        let transcript =
+            last.and_then(|native| agent::named(&native.agent)?.transcript(&site.env, &native.id));
+        let transcript = transcript.ok_or_else(|| error.clone().hint("start a new session"))?;
+        let text = format!(
+            "{}; {agent} is given the transcript {} instead",
+            error.message,
+            transcript.display()
+        );
+        self.record(Event::Notice { text }).await;
+        Ok(handover::from_transcript(&transcript))
+    }
+
+    async fn read_history(&self) -> Result<String> {
+        let mut handover =
+            Handover::new(self.recorder.lease.epoch, self.session.plan.context_limit);
+        let mut read = ReadEvents { session: self.session.id.clone(), ..ReadEvents::default() };
+        loop {
+            let entries =
+                self.crew.client().insist(read.clone(), self.crew.settings.lease).await?.entries;
+            let Some(last) = entries.last() else { return Ok(handover.finish()) };
+            read.after = last.number;
+            entries.into_iter().for_each(|entry| handover.note(entry));
+        }
+    }
+
+    async fn attempt(
+        &mut self,
+        site: &Site,
+        resume: Option<String>,
+        context: String,
+        prompt: &str,
+    ) -> Result<Attempt> {
+        let plan = &self.session.plan;
+        let options = Options {
+            folder: site.env.cwd()?.to_owned(),
+            resume,
+            model: plan.model.clone(),
+            approval: plan.approve,
+            ..Options::default()
+        };
+        let mut conversation =
+            launch::converse(site, plan.agent.parse::<Engine>()?, self.persona.clone(), &options)
+                .await?;
+        conversation.send_after(context, prompt)?;
+        let attempt = self.relay(&mut conversation).await;
+        conversation.close().await;
+        Ok(attempt)
+    }
+
+    /// Takes the agent's events to the store, and the user's decisions to the agent.
+    async fn relay(&mut self, conversation: &mut Conversation) -> Attempt {
+        let mut attempt =
+            Attempt { outcome: Outcome::Cancelled, has_opened: false, has_answered: false };
+        let (mut orders, mut unconfirmed) = (self.crew.orders.clone(), None);
+        orders.mark_changed();
+        loop {
+            let event = tokio::select! {
+                biased;
+                Ok(()) = orders.changed() => {
+                    match self.order() {
+                        Some(order) if order.is_stopped => conversation.cancel(),
+                        Some(order) => order.decisions.iter().for_each(|(id, allow)| conversation.answer(id, *allow)),
+                        None => {}
+                    }
+                    continue;
+                }
+                event = conversation.next() => event,
+            };
+            let Some(event) = event else { return attempt };
+            attempt.has_answered |=
+                event.is_answer() || event == Event::TurnEnded { outcome: Outcome::Completed };
+            let event = match event {
+                Event::Conversation { .. } => {
+                    (attempt.has_opened, unconfirmed) = (true, Some(event));
+                    None
+                }
+                Event::TurnEnded { outcome } => {
+                    attempt.outcome = outcome;
+                    None
+                }
+                Event::ApprovalRequest { ref id, .. } if event.size() > limits::EVENT.max => {
+                    conversation.answer(id, false);
+                    Some(Event::Notice {
+                        text: format!(
+                            "a request was denied, as it is too large to show: {}",
+                            limits::EVENT
+                        ),
+                    })
+                }
+                event => Some(event),
+            };
+            // A conversation that never took up its first prompt lacks the context, and must not be resumed.
+            for event in unconfirmed.take_if(|_| attempt.has_answered).into_iter().chain(event) {
+                self.record(event).await;
+            }
+        }
+    }
+
+    async fn record(&mut self, event: Event) {
+        self.session.note(&event);
+        self.recorder.record(event).await;
+    }
+
+    fn order(&self) -> Option<Order> {
+        let Lease { session, epoch, .. } = &self.recorder.lease;
+        self.crew
+            .orders
+            .borrow()
+            .iter()
+            .find(|order| order.session == *session && order.turn == *epoch)
+            .cloned()
+    }
+}
+
+impl Drop for Seat {
+    fn drop(&mut self) {
+        let _ = launch::release(&self.0);
+    }
+}

@@ -1,0 +1,214 @@
+//! Sessions through a server that goes away, and what an agent's token can do there.
+
+use std::process::Stdio;
+
+use rig::{Run, Server, World, eventually};
+use serde_json::json;
+
+use crate::sessions::has_agent;
+
+fn client_of(server: &Server) -> World {
+    let mut world = World::embedded().with_scripted_claude();
+    world.set("CYBORGY_API_URL", &server.url);
+    world.set("CYBORGY_TOKEN", server.token("worker --full"));
+    world
+}
+
+#[test]
+fn every_event_arrives_once_and_in_order_across_a_killed_server() {
+    let mut server = Server::start();
+    let world = client_of(&server);
+    let _worker = world.worker("");
+    let id = world.ok("cyborgy sessions start --agent claude COUNT");
+    let seen = std::fs::File::create(world.path("seen")).unwrap();
+    let mut reader = world
+        .line(&format!("cyborgy sessions attach {id}"))
+        .stdout(seen)
+        .stderr(Stdio::null())
+        .spawn()
+        .unwrap();
+    assert!(eventually(|| world.read("seen").ends_with("10,")));
+
+    // Some requests are then lost on their way, and the rest find nobody.
+    server.signal("STOP");
+    world.write("home/more", "");
+    assert!(eventually(|| world.path("home/sixty").exists()));
+    server.kill();
+    world.write("home/rest", "");
+    server.restart();
+
+    let all: String = (1..=100).map(|number| format!("{number},")).collect();
+    assert!(reader.wait().unwrap().success());
+    assert_eq!(
+        (world.read("seen").trim_end(), &*world.of_events(&id, "text", "/text").concat()),
+        (&*all, &*all)
+    );
+    let numbers =
+        Vec::from_iter(world.events(&id).iter().map(|event| event["number"].as_u64().unwrap()));
+    assert!(numbers.iter().copied().eq(1..=numbers.len() as u64));
+}
+
+#[test]
+fn an_agent_waits_while_the_buffer_is_full_and_nothing_is_lost() {
+    let mut server = Server::start();
+    let world = client_of(&server);
+    let _worker = world.worker("");
+    let id = world.ok("cyborgy sessions start --agent claude FLOOD");
+    world.session_once(&id, |session| session["conversation"].is_object());
+    server.kill();
+    world.write("home/more", "");
+    let flooded = || {
+        std::fs::read_to_string(world.path("home/flooded"))
+            .unwrap_or_default()
+            .trim()
+            .parse()
+            .unwrap_or(0)
+    };
+    assert!(eventually(|| flooded() > 160));
+    std::thread::sleep(std::time::Duration::from_secs(2));
+    assert!(flooded() < 180, "16 MiB hold 167 pieces, and it wrote {}", flooded());
+    server.restart();
+    assert_eq!(
+        world.ok(&format!("cyborgy sessions attach {id}")).len(),
+        "Flooding.".len() + 40_000_000
+    );
+}
+
+#[test]
+fn a_worker_that_cannot_renew_stops_its_agent_and_carries_on_later() {
+    let mut server = Server::start();
+    let world = client_of(&server);
+    world.write("home/.cyborgy/config.toml", "[worker]\nlease_seconds = 6");
+    let _worker = world.worker("");
+    let id = world.ok("cyborgy sessions start --agent claude HANG");
+    assert!(eventually(|| has_agent(&world)));
+    server.kill();
+    assert!(eventually(|| !has_agent(&world)));
+    assert_eq!(world.json("cyborgy worker status")["status"], "disconnected");
+
+    server.restart();
+    assert_eq!(world.ok(&format!("cyborgy sessions send {id} --wait again")), "Done.");
+    assert_eq!(world.of_events(&id, "turn_ended", "/outcome/status"), ["interrupted", "completed"]);
+}
+
+#[test]
+fn an_agents_token_reaches_its_session_and_role_and_ends_with_its_turn() {
+    let server = Server::start();
+    let world = client_of(&server);
+    for line in ["roles create r", "roles create admin", "memory add personal --scope user"] {
+        world.ok(&format!("cyborgy {line}"));
+    }
+    let _worker = world.worker("");
+    let other = world.ok("cyborgy sessions start --agent mock other");
+    let id = world.ok("cyborgy sessions start --agent claude --role r ASK");
+    let request = world.session_once(&id, |session| session["status"] == "waiting")["approvals"][0]
+        ["id"]
+        .clone();
+
+    let token = world.read("home/token");
+    let as_agent =
+        |line: &str| world.line(&format!("cyborgy {line}")).env("CYBORGY_TOKEN", &token).run();
+    assert!(as_agent("memory list").succeeded().stdout.contains("personal"));
+    for line in ["sessions list", "sessions start --agent mock x", "worker list", "tokens create t"]
+    {
+        as_agent(line).failed(1, "this token cannot manage");
+    }
+    as_agent("--role admin workspace show").failed(1, "limited to the role `r`");
+    as_agent("roles edit r --instructions x").failed(1, "would reach beyond it");
+    let post = |name: &str, op| {
+        let body =
+            json!({"caller": {"workspace": {"id": "any", "formerly": []}}, "op": op}).to_string();
+        rig::http::send(
+            "POST",
+            &format!("{}/api/ops/sessions/{name}", server.url),
+            &[("Authorization", &format!("Bearer {token}"))],
+            &body,
+        )
+        .status
+    };
+    let events =
+        |session: &str| post("events", json!({"session": session, "after": 0, "waits": false}));
+    let forged = json!({"lease": {"session": id, "epoch": 1, "key": ""}, "first": 0, "events": [{"type": "decision", "id": request, "is_allowed": true}]});
+    assert_eq!(post("decide", json!({"session": id, "request": request, "is_allowed": true})), 403);
+    assert_eq!([post("record", forged), events(&id), events(&other)], [409, 200, 404]);
+
+    world.ok(&format!("cyborgy sessions deny {id}"));
+    assert_eq!(world.of_events(&id, "text", "/text"), ["It was denied."]);
+    as_agent("memory list").failed(1, "does not know this token");
+    assert!(
+        !(server.log() + &world.ok("cyborgy worker logs") + &world.ok("cyborgy export"))
+            .contains(&token)
+    );
+}
+
+#[test]
+fn only_a_newer_registration_fences_a_worker_which_then_exits() {
+    let server = Server::start();
+    let world = client_of(&server);
+    let mut first = world
+        .line("cyborgy worker start --foreground")
+        .stderr(std::fs::File::create(world.path("log")).unwrap())
+        .spawn()
+        .unwrap();
+    assert!(eventually(|| world.read("log").contains("registered")));
+    let id = world.ok("cyborgy sessions start --agent claude HANG");
+    assert!(eventually(|| has_agent(&world)));
+
+    // As on a clone of this machine, which has the same identity and cannot see the first.
+    std::fs::remove_dir_all(world.path("home/.cyborgy/launcher")).unwrap();
+    let _second = world.worker("--name clone");
+    assert_eq!((first.wait().unwrap().code(), has_agent(&world)), (Some(78), false));
+    assert!(
+        world
+            .read("log")
+            .contains("fenced: `clone` has registered with its identity, as generation 2")
+    );
+    assert_eq!(world.ok(&format!("cyborgy sessions send {id} --wait again")), "Done.");
+    assert_eq!(world.of_events(&id, "turn_ended", "/outcome/status"), ["interrupted", "completed"]);
+}
+
+#[test]
+fn a_transcript_stands_in_only_for_a_history_that_cannot_be_read() {
+    let world = World::embedded().with_scripted_claude();
+    let _worker = world.worker("");
+    let id = world.ok("cyborgy sessions start --agent claude first");
+    world.events(&id);
+    crate::dump::execute(&world, "UPDATE events SET event = '{' WHERE number = 1");
+    let ran =
+        world.run(&format!("cyborgy sessions send {id} --agent mock --wait next")).succeeded();
+    assert!(
+        ran.stderr.contains("event 1 of session")
+            && ran.stdout.contains("[WORLD]/home/.claude/projects/p/c"),
+        "{ran}"
+    );
+    world
+        .run(&format!("cyborgy sessions send {id} --agent claude --wait next"))
+        .failed(1, "the history cannot be read");
+}
+
+#[test]
+fn a_restored_session_runs_nothing_again_and_can_go_on() {
+    let (world, restored) = (World::embedded().with_scripted_claude(), World::embedded());
+    let _worker = world.worker("");
+    let id = world.ok("cyborgy sessions start --agent claude HANG");
+    world.session_once(&id, |session| session["conversation"].is_object());
+    world.ok(&format!("cyborgy sessions send {id} waits"));
+    restored
+        .line("cyborgy import -")
+        .run_with_input(world.ok("cyborgy export").as_bytes())
+        .succeeded();
+
+    let _worker = restored.worker("--name new");
+    assert_eq!(
+        restored.of_events(&id, "turn_ended", "/outcome/status"),
+        ["interrupted", "cancelled"]
+    );
+    restored
+        .run(&format!("cyborgy sessions send {id} --agent mock next"))
+        .failed(1, "name one with `--worker`");
+    assert!(
+        restored
+            .ok(&format!("cyborgy sessions send {id} --agent mock --worker new --wait next"))
+            .contains("Hanging.")
+    );
+}
