@@ -91,7 +91,7 @@
     in
     genAttrs [ "packages" "apps" "checks" "devShells" ] (kind: builtins.mapAttrs (_: outputs: outputs.${kind}) bySystem) // {
       nixosModules.default = { lib, pkgs, ... }: {
-        imports = [ ./packaging/nixos-module.nix ];
+        imports = [ ./packaging/nixos-module.nix ./packaging/nixos-worker.nix ];
         services.cyborgy.package = lib.mkDefault self.packages.${pkgs.stdenv.hostPlatform.system}.default;
       };
       overlays.default = final: _prev: { inherit (self.packages.${final.stdenv.hostPlatform.system}) cyborgy; };

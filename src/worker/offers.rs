@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::sync::{Notify, watch};
+use tokio::sync::{Notify, OnceCell, watch};
 
 use crate::agent::{self, Agent, Engine, Survey};
 use crate::backend::Site;
@@ -21,52 +21,71 @@ pub fn installed(site: &Site) -> Facts {
     Facts { version: env!("CARGO_PKG_VERSION").to_owned(), agents: offers.collect() }
 }
 
-/// Adds models and usage, an agent at a time. Asking starts every agent, so an idle worker does not ask again.
-pub async fn keep_current(
+/// The agents of this machine.
+pub struct Stock {
     site: Site,
-    badge: watch::Receiver<Badge>,
-    has_worked: Arc<Notify>,
-) -> Result<()> {
-    let mut facts = installed(&site);
-    loop {
-        let known = std::mem::replace(&mut facts, installed(&site)).agents;
-        for offer in &mut facts.agents {
-            if let Some(old) = known.iter().find(|old| old.name == offer.name) {
-                offer.clone_from(old);
-            }
+    /// For each of `agent::ALL`, set once it has been started.
+    has_started: [OnceCell<()>; agent::ALL.len()],
+    pub has_worked: Notify,
+}
+
+impl Stock {
+    pub fn of(site: &Site) -> Self {
+        Self { site: site.clone(), has_started: Default::default(), has_worked: Notify::new() }
+    }
+
+    /// An agent sets up its files when it first starts, and OpenCode fails if two do so at once.
+    /// So one start comes before all others: the one that asks for its models.
+    pub async fn first_start(&self, agent: &'static Agent) {
+        let ask = || async { _ = self.ask(move |survey| survey.cached_models(agent, &[])).await };
+        if let Some((_, once)) =
+            agent::ALL.iter().zip(&self.has_started).find(|(other, _)| other.name == agent.name)
+        {
+            once.get_or_init(ask).await;
         }
-        for agent in agents(&site) {
-            let here = site.clone();
-            let Ok(surveyed) = tokio::task::spawn_blocking(move || survey(&here, agent)).await
-            else {
-                continue;
-            };
-            if let Some(offer) = facts.agents.iter_mut().find(|offer| offer.name == agent.name) {
-                *offer = surveyed;
+    }
+
+    /// Adds models and usage, an agent at a time. Asking starts every agent, so an idle worker does not ask again.
+    pub async fn keep_current(self: Arc<Self>, badge: watch::Receiver<Badge>) -> Result<()> {
+        let mut facts = installed(&self.site);
+        loop {
+            for agent in agents(&self.site) {
+                self.first_start(agent).await;
+                let models = self.ask(move |survey| survey.cached_models(agent, &[])).await;
+                let usage = self.ask(move |survey| survey.usage(agent)).await;
+                let mut known = std::mem::replace(&mut facts, installed(&self.site)).agents;
+                known.insert(0, Offer { name: agent.name.to_owned(), models, usage });
+                for offer in &mut facts.agents {
+                    known
+                        .iter()
+                        .find(|known| known.name == offer.name)
+                        .into_iter()
+                        .for_each(|known| offer.clone_from(known));
+                }
+                let describe =
+                    DescribeWorker { worker: badge.borrow().clone(), facts: facts.clone() };
+                if let Err(error) = self.site.client()?.insist(describe, SURVEY_HOLDS).await {
+                    tracing::warn!(
+                        "cannot report the models and usage of {}: {}",
+                        agent.name,
+                        error.message
+                    );
+                }
             }
-            let describe = DescribeWorker { worker: badge.borrow().clone(), facts: facts.clone() };
-            if let Err(error) = site.client()?.insist(describe, SURVEY_HOLDS).await {
-                tracing::warn!(
-                    "cannot report the models and usage of {}: {}",
-                    agent.name,
-                    error.message
-                );
-            }
+            tokio::time::sleep(SURVEY_HOLDS).await;
+            self.has_worked.notified().await;
         }
-        tokio::time::sleep(SURVEY_HOLDS).await;
-        has_worked.notified().await;
+    }
+
+    async fn ask<T: Send + 'static>(
+        &self,
+        question: impl FnOnce(Survey<'_>) -> T + Send + 'static,
+    ) -> Option<T> {
+        let site = self.site.clone();
+        tokio::task::spawn_blocking(move || question(Survey::of(&site.env, &site.dirs))).await.ok()
     }
 }
 
 fn agents(site: &Site) -> impl Iterator<Item = &'static Agent> {
     agent::ALL.into_iter().filter(|agent| agent.locate(&site.env).is_ok())
-}
-
-fn survey(site: &Site, agent: &'static Agent) -> Offer {
-    let survey = Survey::of(&site.env, &site.dirs);
-    Offer {
-        name: agent.name.to_owned(),
-        models: Some(survey.cached_models(agent, &[])),
-        usage: Some(survey.usage(agent)),
-    }
 }

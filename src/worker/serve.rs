@@ -6,12 +6,13 @@ use std::time::Duration;
 
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use tokio::runtime::Handle;
-use tokio::sync::{Notify, watch};
+use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio::time::timeout;
 
+use super::Settings;
+use super::offers::{self, Stock};
 use super::turn::{self, Crew};
-use super::{Settings, offers};
 use crate::backend::{Backoff, Client, Site};
 use crate::error::{Error, Kind, Result};
 use crate::ops::workers::{self, AwaitOrders, Badge, News, Order, RegisterWorker, SignOff};
@@ -58,12 +59,13 @@ pub async fn serve(
     };
     on_registered(badge.borrow().generation)?;
 
-    let (orders, has_worked) = (watch::Sender::new(Vec::new()), Arc::new(Notify::new()));
-    tokio::spawn(offers::keep_current(site.clone(), badge.subscribe(), has_worked.clone()));
+    let (orders, stock) = (watch::Sender::new(Vec::new()), Arc::new(Stock::of(&site)));
+    tokio::spawn(stock.clone().keep_current(badge.subscribe()));
     let crew = Arc::new(Crew {
         caller: client.caller.clone(),
         site: site.clone(),
         settings,
+        stock,
         badge: badge.subscribe(),
         orders: orders.subscribe(),
         stopping: stop.subscribe(),
@@ -71,7 +73,7 @@ pub async fn serve(
     let mut turns = JoinSet::new();
     let ending = tokio::select! {
         fence = follow_orders(&client, &registration, &badge, &orders) => fence,
-        never = dispatch(&crew, &mut turns, &has_worked) => match never {},
+        never = dispatch(&crew, &mut turns) => match never {},
         _ = stopping.changed() => Ok(Ending::Stopped),
     };
 
@@ -140,11 +142,7 @@ async fn wait_out(error: &Error, backoff: &mut Backoff) {
 }
 
 /// Starts each turn that waits, as soon as there is room and its session's last agent is gone.
-async fn dispatch(
-    crew: &Arc<Crew>,
-    turns: &mut JoinSet<String>,
-    has_worked: &Notify,
-) -> std::convert::Infallible {
+async fn dispatch(crew: &Arc<Crew>, turns: &mut JoinSet<String>) -> std::convert::Infallible {
     let (mut orders, mut busy, mut tried) = (crew.orders.clone(), BTreeSet::new(), BTreeSet::new());
     loop {
         for Order { session, turn, .. } in
@@ -169,7 +167,7 @@ async fn dispatch(
             _ = orders.changed() => tried.clear(),
             Some(Ok(session)) = turns.join_next() => {
                 busy.remove(&session);
-                has_worked.notify_one();
+                crew.stock.has_worked.notify_one();
             }
         }
     }

@@ -3,11 +3,13 @@
 //! The agent starts with the turn and is gone before the turn ends, so nothing runs without a lease.
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep};
 
 use super::Settings;
+use super::offers::Stock;
 use super::serve::FAREWELL;
 use super::worktree::Worktree;
 use crate::agent::{self, Conversation, Engine, Options};
@@ -28,6 +30,7 @@ pub struct Crew {
     pub site: Site,
     pub caller: Caller,
     pub settings: Settings,
+    pub stock: Arc<Stock>,
     pub badge: watch::Receiver<Badge>,
     pub orders: watch::Receiver<Vec<Order>>,
     pub stopping: watch::Receiver<bool>,
@@ -169,6 +172,9 @@ impl Turn<'_> {
                 Opening::Resume(id) => (Some(id), String::new()),
                 Opening::RollOver(reason) => (None, self.roll_over(site, reason, &agent).await?),
             };
+            if let Some(agent) = agent::named(&agent) {
+                self.crew.stock.first_start(agent).await;
+            }
             if self.order().is_some_and(|order| order.is_stopped) {
                 return Ok(Outcome::Cancelled);
             }

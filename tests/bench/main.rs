@@ -10,6 +10,7 @@
 mod pipeline;
 mod recall;
 mod speed;
+mod worker;
 
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
@@ -20,6 +21,7 @@ fn main() -> ExitCode {
         |name| PathBuf::from(std::env::var_os(name).expect("run this through scripts/bench"));
     let mut targets = speed::measure(&peer("CYBORGY_BENCH_CYBORGY"));
     targets.extend(pipeline::measure(&peer("CYBORGY_BENCH_CYBERVISOR")));
+    targets.extend(worker::measure());
     targets.extend(
         std::env::args_os().nth(1).into_iter().flat_map(|data| recall::measure(Path::new(&data))),
     );

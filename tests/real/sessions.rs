@@ -114,7 +114,7 @@ fn resumes_or_rolls_over(agent: &str, records: &[&str]) {
         model.assert_received(&["FIRST_REQUEST", prompt]);
         world.of_events(&id, "rollover", "/reason")
     };
-    world.events(&id);
+    world.ok(&format!("cyborgy sessions attach {id}"));
     assert_eq!(
         send("SECOND", vec![crate::every_agent::case(agent).call("session_history", json!({}))]),
         [""; 0]

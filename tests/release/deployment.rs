@@ -1,21 +1,40 @@
-//! The files for running a server, as far as their own tools can check them without starting one.
+//! The files for running a server or a worker, as far as their own tools can check them without starting one.
 
 use rig::{Run, Server, World};
 
 use crate::bare_world;
 
-#[test]
-fn the_unit_is_valid_and_its_command_serves() {
+/// Answers its text.
+fn verify_unit(name: &str) -> String {
     let world = bare_world();
-    let unit = world.read(rig::project("packaging/cyborgy.service"));
+    let unit = world.read(rig::project("packaging").join(name));
     world.write(
-        "app/cyborgy.service",
+        &format!("app/{name}"),
         unit.replace("/usr/local/bin/cyborgy", rig::binary().to_str().unwrap()),
     );
     let verified =
-        world.run("systemd-analyze verify --recursive-errors=no ./cyborgy.service").succeeded();
+        world.run(&format!("systemd-analyze verify --recursive-errors=no ./{name}")).succeeded();
     assert!(!verified.stderr.contains("cyborgy"), "{verified}");
+    unit
+}
 
+#[test]
+fn the_workers_unit_is_valid_and_its_command_runs_turns_until_it_is_stopped() {
+    let (unit, world) = (verify_unit("cyborgy-worker@.service"), World::embedded());
+    let command =
+        unit.lines().find_map(|line| line.strip_prefix("ExecStart=/usr/local/bin/")).unwrap();
+    let mut worker = world.line(command).stderr(std::process::Stdio::null()).spawn().unwrap();
+    assert!(rig::eventually(|| world
+        .run("cyborgy sessions start --agent mock --wait go")
+        .status
+        .success()));
+    world.signal("TERM", worker.id().into());
+    assert!(worker.wait().unwrap().success());
+}
+
+#[test]
+fn the_unit_is_valid_and_its_command_serves() {
+    let unit = verify_unit("cyborgy.service");
     let options = unit
         .lines()
         .find_map(|line| line.strip_prefix("ExecStart=/usr/local/bin/cyborgy serve"))

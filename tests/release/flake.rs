@@ -98,6 +98,13 @@ fn the_flake_parses_agrees_with_its_lock_and_evaluates() {
         "{command}"
     );
 
+    let worker = service
+        .replace("builtins.head outer.imports", "builtins.elemAt outer.imports 1")
+        .replace("{ enable = true;", r#"{ worker = { enable = true; name = "N"; user = "U"; root = "~"; path = []; environmentFile = null; };"#);
+    let unit = evaluate(&world, "nixosModules.default", &format!("{worker}-worker"));
+    let command = unit["serviceConfig"]["ExecStart"].as_str().unwrap();
+    assert!(command.ends_with("/bin/cyborgy worker start --foreground --name N"), "{command}");
+
     let flake = world.cwd.join("flake/flake.nix");
     std::fs::write(&flake, world.read(&flake).replace("nixpkgs-unstable", "nixos-25.05")).unwrap();
     assert!(!nix(&world, "flake metadata --no-update-lock-file FLAKE").run().status.success());

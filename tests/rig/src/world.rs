@@ -149,14 +149,14 @@ impl World {
 
     /// The command lines of the running processes that have this world's home.
     pub fn processes(&self) -> Vec<String> {
+        self.process_folders().iter().map(|process| read_lossily(process.join("cmdline"))).collect()
+    }
+
+    /// Their folders under `/proc`.
+    pub fn process_folders(&self) -> Vec<PathBuf> {
         let home = format!("HOME={}\0", self.path("home").display());
-        let read = |path: PathBuf| {
-            String::from_utf8_lossy(&fs::read(path).unwrap_or_default()).into_owned()
-        };
         let all = fs::read_dir("/proc").unwrap().map(|entry| entry.unwrap().path());
-        all.filter(|process| read(process.join("environ")).contains(&home))
-            .map(|process| read(process.join("cmdline")))
-            .collect()
+        all.filter(|process| read_lossily(process.join("environ")).contains(&home)).collect()
     }
 
     pub fn command(&self, program: impl AsRef<Path>) -> Command {
@@ -211,6 +211,10 @@ impl World {
         mcp.initialize("2025-11-25");
         mcp
     }
+}
+
+fn read_lossily(path: PathBuf) -> String {
+    String::from_utf8_lossy(&fs::read(path).unwrap_or_default()).into_owned()
 }
 
 /// Every path below `folder`, with the contents of those that are files.

@@ -1,0 +1,45 @@
+# services.cyborgy.worker. It runs `services.cyborgy.package`, with or without the server.
+{ config, lib, ... }:
+let
+  inherit (lib) mkOption types;
+  inherit (config.services.cyborgy) package worker;
+  arguments = [ "${package}/bin/cyborgy" "worker" "start" "--foreground" "--name" worker.name ];
+in
+{
+  options.services.cyborgy.worker = {
+    enable = lib.mkEnableOption "a Cyborgy worker";
+    user = mkOption { type = types.str; description = "The user whose agents, logins and files it uses."; };
+    name = mkOption { type = types.str; default = config.networking.hostName; defaultText = "the host's name"; description = "What `--worker` calls it."; };
+    root = mkOption { type = types.str; default = "~"; description = "The folder of sessions that name none."; };
+    path = mkOption { type = types.listOf types.package; default = [ ]; description = "The agents, Git, and the tools that they need."; };
+    environmentFile = mkOption {
+      type = types.nullOr types.str;
+      default = null;
+      description = "A file outside the Nix store that sets API keys, and CYBORGY_API_URL with CYBORGY_TOKEN.";
+    };
+  };
+
+  config = lib.mkIf worker.enable {
+    environment.systemPackages = [ package ];
+
+    # As in cyborgy-worker@.service, which gives the reasons.
+    systemd.services.cyborgy-worker = {
+      description = "Cyborgy worker";
+      wantedBy = [ "multi-user.target" ];
+      wants = [ "network-online.target" ];
+      after = [ "network-online.target" ];
+      inherit (worker) path;
+      serviceConfig = {
+        Type = "exec";
+        User = worker.user;
+        WorkingDirectory = worker.root;
+        EnvironmentFile = lib.mkIf (worker.environmentFile != null) worker.environmentFile;
+        ExecStart = lib.escapeShellArgs arguments;
+        Restart = "on-failure";
+        RestartSec = 5;
+        RestartPreventExitStatus = 78;
+        KillMode = "mixed";
+      };
+    };
+  };
+}

@@ -1,0 +1,90 @@
+//! How soon a worker answers, and what it costs while idle.
+
+use std::io::{BufRead, BufReader};
+use std::process::Stdio;
+use std::time::{Duration, Instant};
+
+use rig::{Server, World};
+
+use crate::Target;
+use crate::speed::time_to_exit;
+
+const SENDS: usize = 200;
+/// Two of its waits for orders, and their renewals.
+const IDLE: Duration = Duration::from_secs(45);
+
+pub fn measure() -> Vec<Target> {
+    let (server, embedded, mut remote) = (Server::start(), World::embedded(), World::embedded());
+    remote.set("CYBORGY_API_URL", &server.url);
+    remote.set("CYBORGY_TOKEN", server.token("bench --full"));
+    let worlds = [("embedded", &embedded), ("through a server", &remote)];
+    let _workers = worlds.map(|(_, world)| world.worker(""));
+    let mut targets = Vec::from(worlds.map(|(backend, world)| latency(backend, world)));
+
+    let ticks = |world: &World| {
+        sum_over(world, "stat", |stat| stat.split(' ').skip(13).take(2).map(number).sum())
+    };
+    let before = worlds.map(|(_, world)| ticks(world));
+    std::thread::sleep(IDLE);
+    for ((backend, world), before) in worlds.into_iter().zip(before) {
+        // A tick is a hundredth of a second.
+        let percent = (ticks(world) - before) / IDLE.as_secs_f64();
+        let mebibytes = |field: &str| {
+            sum_over(world, "smaps_rollup", |sizes| {
+                number(sizes.split(field).nth(1).unwrap().split_whitespace().next().unwrap())
+            }) / 1024.0
+        };
+        let resident = mebibytes("\nRss:");
+        targets.push(Target {
+            measure: format!("Idle worker after {SENDS} turns, {backend}"),
+            ours: format!("{resident:.1} MiB, {percent:.2}% of a core"),
+            peer: format!("{:.1} MiB with shared pages counted once", mebibytes("\nPss:")),
+            target: "20 MiB, 0.5%",
+            is_met: resident < 20.0 && percent < 0.5,
+        });
+    }
+    targets
+}
+
+/// From starting `sessions send --wait` to reading the first of the agent's text from it.
+fn latency(backend: &str, world: &World) -> Target {
+    let id = world.ok("cyborgy sessions start --agent mock hello");
+    let round = |_| {
+        let started = Instant::now();
+        let mut send = world
+            .line(&format!("cyborgy sessions send {id} --wait hello"))
+            .stdout(Stdio::piped())
+            .spawn()
+            .unwrap();
+        let mut answer = BufReader::new(send.stdout.take().unwrap());
+        assert!(answer.fill_buf().unwrap().starts_with(b"The mock"));
+        let elapsed = started.elapsed().as_secs_f64() * 1000.0;
+        assert!(send.wait().unwrap().success());
+        (elapsed, time_to_exit(world.line(&format!("cyborgy sessions show {id}"))))
+    };
+    let (sends, shows) = (0..SENDS).map(round).unzip();
+    let [send, show] = [sends, shows].map(|mut samples: Vec<f64>| {
+        samples.sort_by(f64::total_cmp);
+        samples[SENDS * 95 / 100]
+    });
+    Target {
+        measure: format!("Send to first event at p95, {backend}"),
+        ours: format!("{send:.1} ms"),
+        peer: format!("our `sessions show`: {show:.1} ms"),
+        target: "50 ms",
+        is_met: send < 50.0,
+    }
+}
+
+fn sum_over(world: &World, file: &str, read: impl Fn(&str) -> f64) -> f64 {
+    let processes = world.process_folders();
+    assert!(!processes.is_empty(), "the worker has gone");
+    processes
+        .iter()
+        .map(|process| read(&std::fs::read_to_string(process.join(file)).unwrap()))
+        .sum()
+}
+
+fn number(text: &str) -> f64 {
+    text.parse().unwrap()
+}
