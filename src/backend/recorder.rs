@@ -12,7 +12,6 @@ use tokio::time::{Instant, timeout, timeout_at};
 use super::{Backend, Backoff};
 use crate::error::{Error, Kind, Result};
 use crate::model::event::Event;
-use crate::model::limits;
 use crate::model::session::Lease;
 use crate::model::workspace::Caller;
 use crate::ops::sessions::RecordEvents;
@@ -62,7 +61,7 @@ impl Recorder {
         Self { lease, queue, room: Arc::new(Semaphore::new(BUFFER_BYTES)), loss }
     }
 
-    /// Waits only while the buffer is full. A request for approval has to be within `limits::EVENT`.
+    /// Waits only while the buffer is full. A request for approval has to be within `limits::APPROVAL`.
     pub async fn record(&self, mut event: Event) {
         if let Event::Text { text } = &event
             && text.len() > PIECE_BYTES
@@ -77,7 +76,7 @@ impl Recorder {
         }
         // The user has to see all that they are asked to allow.
         event.abridge(if let Event::ApprovalRequest { .. } = event {
-            limits::EVENT.max
+            usize::MAX
         } else {
             PIECE_BYTES
         });

@@ -94,6 +94,9 @@ impl Tool for SessionHistory {
                 Event::Thinking { .. } | Event::Tokens(_) | Event::Conversation { .. }
             )
         });
+        // A prompt that still waits is not the agent's to act on.
+        events
+            .retain(|entry| page.session.current_turn.is_none_or(|current| entry.turn <= current));
         for entry in &mut events {
             let is_said = matches!(entry.event, Event::Prompt { .. } | Event::Text { .. });
             entry.event.abridge(if is_said { 3 * PAGE_BYTES } else { TOOL_BYTES });

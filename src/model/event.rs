@@ -8,6 +8,8 @@ use serde_json::Value;
 
 use super::text;
 
+const MAX_DEPTH: usize = 64;
+
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "type", rename_all = "snake_case")]
 pub enum Event {
@@ -127,8 +129,14 @@ impl Event {
         }
     }
 
-    /// Cuts the middle out of a text that is longer than `max` bytes.
+    /// Cuts the middle out of a text that is longer than `max` bytes. An input becomes text if it is that
+    /// long, or nested so deeply that no parser would read it inside a session.
     pub fn abridge(&mut self, max: usize) {
+        if let Self::ToolCall { input, .. } | Self::ApprovalRequest { input, .. } = self
+            && depth(input) > MAX_DEPTH
+        {
+            *input = input.to_string().into();
+        }
         if self.size() <= max {
             return;
         }
@@ -166,6 +174,15 @@ impl Event {
                 | Self::ApprovalRequest { .. }
         )
     }
+}
+
+fn depth(value: &Value) -> usize {
+    let inner = value
+        .as_array()
+        .into_iter()
+        .flatten()
+        .chain(value.as_object().into_iter().flat_map(|fields| fields.values()));
+    1 + inner.map(depth).max().unwrap_or(0)
 }
 
 impl fmt::Display for Rollover {

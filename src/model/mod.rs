@@ -2,6 +2,7 @@
 
 pub mod access;
 pub mod address;
+pub mod advert;
 pub mod brief;
 pub mod config_text;
 pub mod cybo;

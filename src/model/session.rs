@@ -30,6 +30,10 @@ pub struct Session {
     pub updated_at: Timestamp,
     /// How many were sent.
     pub turns: u32,
+    /// The one that runs, or is next.
+    pub current_turn: Option<u32>,
+    /// The last turn that had no prompt. How that ends is no outcome of the conversation.
+    pub chore: Option<u32>,
     /// Of the last turn that ended.
     pub outcome: Option<Outcome>,
     /// The number of its last event.
@@ -164,6 +168,8 @@ impl Session {
             created_at: now,
             updated_at: now,
             turns: 0,
+            current_turn: None,
+            chore: None,
             outcome: None,
             events: 0,
             work_folder: None,
@@ -177,7 +183,7 @@ impl Session {
     }
 
     /// Takes in its next event.
-    pub fn note(&mut self, event: &Event) {
+    pub fn note(&mut self, turn: u32, event: &Event) {
         self.events += 1;
         self.conversation.iter_mut().for_each(|native| native.bytes += event.size() as u64);
         match event {
@@ -207,7 +213,9 @@ impl Session {
             }
             Event::TurnEnded { outcome } => {
                 (self.approvals, self.decisions) = Default::default();
-                self.outcome = Some(outcome.clone());
+                if self.chore != Some(turn) {
+                    self.outcome = Some(outcome.clone());
+                }
             }
             Event::Prompt { text } => self.last_prompt_bytes = text.len() as u64,
             Event::TurnStarted { .. }
@@ -333,19 +341,22 @@ mod tests {
             [Opening::First, Opening::RollOver(Rollover::CannotResume)]
         );
 
-        session.note(&Event::Conversation { id: "a".to_owned() });
-        session.note(&Event::Text { text: "x".repeat(400) });
+        session.note(1, &Event::Conversation { id: "a".to_owned() });
+        session.note(1, &Event::Text { text: "x".repeat(400) });
         assert_eq!(session.opening(2, 80), resume);
         session.plan.context_limit = Some(100);
         assert_eq!(session.opening(2, 80), full, "by the estimate");
 
         session.plan.context_limit = None;
-        session.note(&Event::Tokens(Tokens {
-            context_used: Some(80),
-            context_size: Some(100),
-            ..Tokens::default()
-        }));
-        session.note(&Event::Conversation { id: "a".to_owned() });
+        session.note(
+            1,
+            &Event::Tokens(Tokens {
+                context_used: Some(80),
+                context_size: Some(100),
+                ..Tokens::default()
+            }),
+        );
+        session.note(1, &Event::Conversation { id: "a".to_owned() });
         assert_eq!([81, 80].map(|percent| session.opening(2, percent)), [resume, full]);
 
         session.plan.hand_to("codex");

@@ -7,6 +7,7 @@ pub mod cybos;
 pub mod dump;
 pub mod health;
 pub mod memory;
+pub mod release;
 pub mod roles;
 pub mod sessions;
 pub mod skills;

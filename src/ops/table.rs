@@ -5,7 +5,9 @@ use std::pin::Pin;
 use serde::{Deserialize, Serialize};
 
 use super::accounts::{tokens, users};
-use super::{Op, cybos, dump, health, memory, roles, run, sessions, skills, workers, workspace};
+use super::{
+    Op, cybos, dump, health, memory, release, roles, run, sessions, skills, workers, workspace,
+};
 use crate::error::{Error, Result};
 use crate::model::access::Principal;
 use crate::model::workspace::Caller;
@@ -42,6 +44,7 @@ pub const ALL: &[Entry] = &[
     of::<memory::Remember>(),
     of::<memory::RememberAll>(),
     of::<memory::Restore>(),
+    of::<release::AwaitRelease>(),
     of::<roles::AssignRole>(),
     of::<roles::CreateRole>(),
     of::<roles::DeleteRole>(),

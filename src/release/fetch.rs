@@ -4,7 +4,6 @@ use std::fmt;
 use std::fs::File;
 use std::path::Path;
 
-use percent_encoding::percent_decode_str;
 use reqwest::redirect::Policy;
 use semver::Version;
 use url::Url;
@@ -12,6 +11,7 @@ use url::Url;
 use super::unpack::unpack;
 use super::{BUILT_IN_URL, Digest, Tree, Trust};
 use crate::error::{Error, IoContext, Result};
+use crate::model::advert::{self, Advert};
 use crate::model::limits::{self, Limit};
 use crate::sys::config::Config;
 use crate::sys::{env, fs, http};
@@ -26,6 +26,8 @@ pub struct Origin(Url);
 /// A tarball, and what it has to be.
 pub struct Offer {
     pub version: Version,
+    /// As the index has it, which its address need not.
+    name: String,
     origin: Origin,
     digest: Digest,
 }
@@ -60,9 +62,7 @@ impl Origin {
     }
 
     fn name(&self) -> String {
-        percent_decode_str(self.0.path().rsplit('/').next().unwrap_or_default())
-            .decode_utf8_lossy()
-            .into_owned()
+        advert::last_segment(&self.0)
     }
 
     fn beside(&self, name: &str) -> Self {
@@ -120,6 +120,7 @@ impl Offer {
             (false, Some(digest), Some(name)) => {
                 return Ok(Self {
                     version: version_in(name).ok_or_else(none)?,
+                    name: name.clone(),
                     origin: origin.clone(),
                     digest,
                 });
@@ -138,16 +139,47 @@ impl Offer {
         let mut offers = Digest::listed(&index)
             .filter(|(_, name)| named.as_ref().is_none_or(|named| named == name))
             .filter_map(|(digest, name)| {
-                Some(Self { version: version_in(name)?, origin: origin.beside(name), digest })
+                Some(Self {
+                    version: version_in(name)?,
+                    name: name.to_owned(),
+                    origin: origin.beside(name),
+                    digest,
+                })
             });
         let offer = offers
             .find(|offer| signed_version.as_ref().is_none_or(|signed| *signed == offer.version))
             .ok_or_else(none)?;
-        let pinned =
-            pin.map_or(Ok(()), |pin| offer.digest.expect(pin, &offer.origin.name(), "the pin"));
+        let pinned = pin.map_or(Ok(()), |pin| offer.digest.expect(pin, &offer.name, "the pin"));
         pinned.map(|()| offer).map_err(|error| {
             error.hint("pin the SHA-256 of the tarball, and not that of the binary")
         })
+    }
+
+    /// The tarball for this machine, from an index that a trusted key has signed and that lists the server's pin.
+    pub async fn advertised(advert: &Advert, trust: &Trust) -> Result<Self> {
+        let Advert { release, url, file_name, index_url, .. } = advert;
+        if !(advert::is_web(url) && advert::is_web(index_url)) {
+            return Err(Error::invalid("the server names no web address for it"));
+        }
+        let (place, mut signature) = (Origin(index_url.clone()), Origin(index_url.clone()));
+        signature.0.set_path(&format!("{}.minisig", index_url.path()));
+        let index = place.read(limits::CONFIG, |_, _| ()).await?;
+        let version =
+            trust.check(INDEX, &index, &signature.read(limits::CONFIG, |_, _| ()).await?)?.version;
+        if version != release.version {
+            return Err(Error::invalid(format!("{INDEX} is signed for version {version}")));
+        }
+        let index = String::from_utf8_lossy(&index);
+        let listed = |is_meant: &dyn Fn(&str) -> bool, what: &str| {
+            let found = Digest::listed(&index).find(|(_, name)| is_meant(name));
+            found.ok_or_else(|| Error::not_found(format!("{INDEX} does not list {what}")))
+        };
+        let (pinned, _) = listed(&|name| name == file_name, "the advertised tarball")?;
+        pinned.expect(release.sha256.into(), file_name, "the server's pin")?;
+        let (digest, name) =
+            listed(&|name| version_in(name).as_ref() == Some(&version), env::ARCHITECTURE)?;
+        let origin = if name == file_name { Origin(url.clone()) } else { place.beside(name) };
+        Ok(Self { version, name: name.to_owned(), origin, digest })
     }
 
     /// `progress` gets the bytes so far, and their total if that is known.
@@ -157,14 +189,13 @@ impl Offer {
         trust: &Trust,
         progress: impl Fn(u64, Option<u64>),
     ) -> Result<()> {
-        let (name, tarball) =
-            (self.origin.name(), self.origin.read(limits::RELEASE, progress).await?);
+        let (name, tarball) = (&self.name, self.origin.read(limits::RELEASE, progress).await?);
         let unusable = |error: Error| {
             error.hint("try again, and tell the release's maintainer if it stays so")
         };
-        Digest::of(&tarball).expect(self.digest, &name, "the release").map_err(unusable)?;
+        Digest::of(&tarball).expect(self.digest, name, "the release").map_err(unusable)?;
         unpack(&tarball, name.trim_end_matches(TARBALL), folder)
-            .map_err(|error| unusable(error.within(&name)))?;
+            .map_err(|error| unusable(error.within(name)))?;
 
         let tree = Tree(folder.to_owned());
         if trust.has_key()
@@ -180,8 +211,7 @@ impl Offer {
 
 /// The version in the name of a tarball for this machine.
 fn version_in(name: &str) -> Option<Version> {
-    name.strip_prefix("cyborgy-")?
-        .strip_suffix(&format!("-{}-unknown-linux-musl{TARBALL}", env::ARCHITECTURE))?
-        .parse()
-        .ok()
+    advert::read_tarball_name(name)
+        .filter(|(_, architecture)| *architecture == env::ARCHITECTURE)
+        .map(|(version, _)| version)
 }

@@ -142,12 +142,12 @@ impl Draft<'_> {
     }
 
     /// Makes the tree in this draft the current one. `running` is the path of this program.
-    pub fn switch(self, version: &Version, running: &Path) -> Result<Switched> {
+    pub async fn switch(self, version: &Version, running: &Path) -> Result<Switched> {
         let (installation, draft) = (self.installation, Tree(self.folder().to_owned()));
         let (releases, previous) =
             (installation.releases(), installation.current().map(|(_, tree)| tree));
         draft.seal()?;
-        draft.try_out()?;
+        draft.try_out().await?;
 
         // A folder of this name may be in use, or damaged, so the new tree never takes its place.
         let digest = Digest::of_file(&draft.binary())?;

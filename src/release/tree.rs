@@ -1,11 +1,8 @@
 //! The files of one release, laid out as under `/usr/local`.
 
 use std::fs::{File, Permissions};
-use std::io::Seek;
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
-use std::process::Stdio;
-use std::time::{Duration, Instant};
 
 use walkdir::WalkDir;
 
@@ -16,14 +13,13 @@ use crate::model::limits;
 use crate::model::skill::Files;
 use crate::sys::env;
 use crate::sys::fs::{self, Access};
-use crate::sys::guard::{self, Guarded};
+use crate::sys::guard;
 use crate::sys::process::THIS_PROGRAM;
 
 pub const BINARY: &str = "bin/cyborgy";
 /// What the binary cannot make by itself: its signed digest, and the licences of its libraries.
 const PAPERS: &str = "share/cyborgy";
 const SIGNED_DIGEST: &str = "cyborgy.sha256";
-const START_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub struct Tree(pub PathBuf);
 
@@ -99,35 +95,13 @@ impl Tree {
     }
 
     /// A release that cannot start here must not replace one that can.
-    pub fn try_out(&self) -> Result<()> {
-        let (binary, deadline) = (self.binary(), Instant::now() + START_TIMEOUT);
-        let mut stderr = tempfile::tempfile_in(&self.0).cannot("write in", &self.0)?;
-        let mut command = guard::command(&binary);
-        command.arg("--version").env_remove(env::PIN).stdin(Stdio::null()).stdout(Stdio::null());
-        let mut child = Guarded(
-            command
-                .stderr(stderr.try_clone().cannot("start", &binary)?)
-                .spawn()
-                .cannot("start", &binary)?,
-        );
-        let cause = loop {
-            match child.0.try_wait().cannot("wait for", &binary)? {
-                Some(status) if status.success() => return Ok(()),
-                Some(status) => {
-                    break guard::describe_exit(
-                        status.code(),
-                        &stderr
-                            .rewind()
-                            .and_then(|()| std::io::read_to_string(stderr))
-                            .unwrap_or_default(),
-                    );
-                }
-                None if Instant::now() > deadline => break "it hangs".to_owned(),
-                None => std::thread::sleep(Duration::from_millis(5)),
-            }
-        };
-        Err(Error::failed(format!("the new binary does not run here: {cause}"))
-            .hint("the installed one stays; tell the release's maintainer"))
+    pub async fn try_out(&self) -> Result<()> {
+        guard::try_out(guard::command(&self.binary()).arg("--version").env_remove(env::PIN))
+            .await
+            .map_err(|cause| {
+                Error::failed(format!("the new binary does not run here: {cause}"))
+                    .hint("the installed one stays; tell the release's maintainer")
+            })
     }
 
     /// Makes it readable to all, whatever the umask, and safe from a loss of power.

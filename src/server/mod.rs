@@ -30,8 +30,10 @@ use self::observe::Metrics;
 use crate::backend::{Database, OPS_PATH, device_flow};
 use crate::error::{Error, Result};
 use crate::model::address::Address;
+use crate::model::advert::Advert;
 use crate::model::profile::Profile;
 use crate::ops::accounts::gate;
+use crate::ops::release;
 use crate::store::{Load, Store};
 use crate::sys::signals;
 
@@ -49,6 +51,7 @@ pub struct Settings {
     /// The files of the certificate chain and of its key.
     pub tls: Option<(PathBuf, PathBuf)>,
     pub allows_http: bool,
+    pub advert: Option<Advert>,
     pub profile: Profile,
 }
 
@@ -95,6 +98,7 @@ impl Server {
             (Store::open(&settings.database, Load::Server).await?, door.address().clone());
         let sign_in_link =
             gate::open(&store, &address).await?.map(|link| format!("{address}{}", link.path));
+        release::advertise(&store, settings.advert.as_ref()).await?;
         let (sender, signals) = mpsc::unbounded_channel();
         signals::catch(&[SIGHUP, SIGINT, SIGTERM], move |signal| _ = sender.send(signal))?;
         let app =

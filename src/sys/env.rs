@@ -30,6 +30,8 @@ pub const DATABASE_URL: &str = "CYBORGY_DATABASE_URL";
 pub const STALE: &str = "CYBORGY_STALE";
 /// The SHA-256 that this program has to have.
 pub const PIN: &str = "CYBORGY_PIN_SHA256";
+/// For tests: the step of a handoff at which a manager kills itself.
+pub const KILL_AT: &str = "CYBORGY_TEST_KILL_AT";
 /// The key of cybervisor's verifier, which no agent or script of a pipeline gets.
 pub const VERIFIER_KEY: &str = "CYBERVISOR_LLM_API_KEY";
 

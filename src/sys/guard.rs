@@ -5,9 +5,11 @@
 //! and it ends them all when the program exits, when we ask, or when we die.
 
 use std::ffi::OsString;
+use std::fs::File;
+use std::io::{Read, Seek};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::Path;
-use std::process::{Child, Command};
+use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
 use rustix::process::{self as os, Pid, Signal, WaitOptions};
@@ -22,6 +24,7 @@ pub const NAME: &str = "cyborgy-guard";
 
 /// How long processes have to tidy up before they are killed.
 const GRACE: Duration = Duration::from_millis(500);
+const TRY_OUT_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// A command that runs `program` under a guard. The thread that spawns it has to outlive it.
 pub fn command(program: &Path) -> Command {
@@ -42,6 +45,35 @@ impl Drop for Guarded {
             let _ = self.0.wait();
         }
     }
+}
+
+/// Runs a guarded command, and answers its stdout or else why it failed. Dropping this future ends it.
+pub async fn output(command: &mut Command) -> Result<Vec<u8>, String> {
+    let run = async {
+        let memory =
+            || rustix::fs::memfd_create(NAME, rustix::fs::MemfdFlags::CLOEXEC).map(File::from);
+        let (stdout, stderr) = (memory()?, memory()?);
+        command.stdin(Stdio::null()).stdout(stdout.try_clone()?).stderr(stderr.try_clone()?);
+        let mut child = Guarded(command.spawn()?);
+        let status = loop {
+            match child.0.try_wait()? {
+                Some(status) => break status,
+                None => tokio::time::sleep(Duration::from_millis(5)).await,
+            }
+        };
+        let (mut file, mut said) = (if status.success() { stdout } else { stderr }, Vec::new());
+        file.rewind().and_then(|()| file.read_to_end(&mut said)).map(|_| (status, said))
+    };
+    match run.await.map_err(|error| error.to_string())? {
+        (status, said) if status.success() => Ok(said),
+        (status, said) => Err(describe_exit(status.code(), &String::from_utf8_lossy(&said))),
+    }
+}
+
+/// Likewise, for a command that should succeed at once.
+pub async fn try_out(command: &mut Command) -> Result<(), String> {
+    let ended = tokio::time::timeout(TRY_OUT_TIMEOUT, output(command)).await;
+    ended.unwrap_or(Err("it hangs".to_owned())).map(drop)
 }
 
 /// Says why a program ended, with the line of its stderr that tells most.

@@ -5,7 +5,7 @@ use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::process::{Child, Command};
 use std::str::FromStr;
 use std::time::Duration;
 
@@ -39,11 +39,19 @@ enum Liveness {
 
 impl ProcessId {
     pub fn current() -> Result<Self> {
+        Self::read("self", std::process::id())
+    }
+
+    pub fn of(child: &Child) -> Result<Self> {
+        Self::read(child.id(), child.id())
+    }
+
+    fn read(name: impl fmt::Display, pid: u32) -> Result<Self> {
         let namespace = Path::new("/proc/self/ns/pid");
         let pid_namespace = fs::metadata(namespace).cannot("read", namespace)?.ino();
-        let start_time =
-            start_time("self").ok_or_else(|| Error::failed("cannot read /proc/self/stat"))?;
-        Ok(Self { pid_namespace, pid: std::process::id(), start_time })
+        let start_time = start_time(&name)
+            .ok_or_else(|| Error::failed(format!("cannot read /proc/{name}/stat")))?;
+        Ok(Self { pid_namespace, pid, start_time })
     }
 
     fn parse(text: &str) -> Option<Self> {

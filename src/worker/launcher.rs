@@ -1,13 +1,15 @@
-//! Keeps one worker for each scope, and signals none but that one.
+//! Keeps one manager for each scope, and signals none but that one.
 //!
 //! ```text
-//! launcher/            locked by whoever starts or stops a worker, so they take turns
-//! launcher/SCOPE.json  the record: the worker's pid and start time, and whether it has registered
-//! launcher/SCOPE.lock  locked by the worker for as long as it lives
+//! launcher/             locked by whoever starts or stops a manager, so they take turns
+//! launcher/SCOPE.json   the record: its pid and start time, and whether its worker has registered
+//! launcher/SCOPE.lock   locked by the manager for as long as it lives
+//! launcher/SCOPE.state  which runtime is active, and which have failed
+//! launcher/SCOPE.fence  left by a worker that was fenced
 //! launcher/SCOPE.log
 //! ```
 //!
-//! The record says whom to signal. The lock shows a worker that the record cannot vouch for, such
+//! The record says whom to signal. The lock shows a manager that the record cannot vouch for, such
 //! as one in another container, and then nothing is started or signalled.
 
 use std::fs::{File, TryLockError};
@@ -21,14 +23,14 @@ use jiff::Timestamp;
 use rustix::process::Signal;
 use serde::{Deserialize, Serialize};
 
-use super::{Settings, settings};
+use super::{Runtime, Settings, State, link, settings};
 use crate::backend::Site;
 use crate::error::{Error, IoContext, Kind, Result};
 use crate::model::limits;
 use crate::sys::fs;
 use crate::sys::process::{self, ProcessId};
 
-const REGISTRATION_TIMEOUT: Duration = Duration::from_secs(30);
+const REGISTRATION_TIMEOUT: Duration = Duration::from_secs(45);
 /// It ends its agents first, and tells the store.
 const STOP_TIMEOUT: Duration = Duration::from_secs(15);
 const LOOK_EVERY: Duration = Duration::from_millis(10);
@@ -52,13 +54,24 @@ pub struct Record {
     /// Then it has no log of ours.
     pub is_foreground: bool,
     pub started_at: Timestamp,
-    /// `None` until it has registered.
+    /// `None` until its worker has registered.
     pub generation: Option<u64>,
+    /// The manager's own.
+    pub version: String,
+    pub worker: Option<Running>,
 }
 
-/// The scope, as held by its worker.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Running {
+    pub pid: u32,
+    pub version: String,
+    pub program: PathBuf,
+    pub runtime: Runtime,
+}
+
+/// The scope, as held by its manager.
 pub struct Tenure {
-    record: Record,
+    pub record: Record,
     path: PathBuf,
     _lock: File,
 }
@@ -77,7 +90,31 @@ impl<'a> Launcher<'a> {
         self.file("log")
     }
 
-    /// The worker, if one verifiably runs. It fails if that cannot be told.
+    pub fn fence(&self) -> PathBuf {
+        self.file("fence")
+    }
+
+    /// A corrupt one is not taken for an empty one, which would let an older release in.
+    pub fn state(&self) -> Result<State> {
+        let path = self.file("state");
+        let text = fs::read_text_if_exists(&path, limits::CONFIG)?;
+        serde_json::from_str(text.as_deref().unwrap_or("{}")).map_err(|error| {
+            Error::invalid(format!("{} is corrupt: {error}", path.display()))
+                .hint("inspect it, and remove it to start from this binary")
+        })
+    }
+
+    pub fn save_state(&self, state: &State) -> Result<()> {
+        fs::replace(&self.file("state"), &serde_json::to_vec_pretty(state)?)
+    }
+
+    /// Lifts the fence and every quarantine. No manager may be running.
+    pub fn pardon(&self) -> Result<()> {
+        self.save_state(&State { quarantine: Vec::new(), ..self.state()? })?;
+        if self.fence().exists() { fs::remove(&self.fence()) } else { Ok(()) }
+    }
+
+    /// The manager, if one verifiably runs. It fails if that cannot be told.
     pub fn running(&self) -> Result<Option<Record>> {
         let (record, path) = (self.record()?, self.file("json"));
         let boot = process::boot_id()?;
@@ -92,7 +129,21 @@ impl<'a> Launcher<'a> {
         })
     }
 
-    /// Starts `cyborgy worker run` in the background, and waits until it has registered.
+    /// The pids of managers in this folder that have another scope, as after a login to another server.
+    pub fn others(&self) -> Vec<u32> {
+        let paths = fs::entries(&self.folder)
+            .into_iter()
+            .filter(|path| path.extension() == Some("json".as_ref()));
+        let records = paths.filter_map(|path| {
+            serde_json::from_str::<Record>(&fs::read_text(&path, limits::CONFIG).ok()?).ok()
+        });
+        records
+            .filter(|record| record.scope != self.scope && record.process.is_running())
+            .map(|record| record.process.pid)
+            .collect()
+    }
+
+    /// Starts a manager in the background, and waits until its worker has registered.
     pub fn start(&self, settings: &Settings) -> Result<Record> {
         let (path, place) = (self.log(), &settings.place);
         if path.metadata().is_ok_and(|log| log.len() > LOG_BYTES) {
@@ -108,8 +159,7 @@ impl<'a> Launcher<'a> {
         let earlier = log.seek(SeekFrom::End(0)).cannot("read", &path)?;
 
         let mut command = Command::new(self.site.env.executable()?);
-        command.args(["run-as", self.site.profile.program(), "worker", "run"]);
-        command.args([format!("--name={}", place.name), format!("--root={}", place.root)]);
+        command.args(link::args("manage", self.site.profile, settings));
         command
             .env_clear()
             .envs(self.site.env.in_folder(place.root.as_ref()).vars())
@@ -161,7 +211,7 @@ impl<'a> Launcher<'a> {
         Ok(running)
     }
 
-    /// Makes this process the scope's worker. Whoever has started it holds [`Self::lock`].
+    /// Makes this process the scope's manager. Whoever has started it holds [`Self::lock`].
     pub fn occupy(&self, settings: &Settings, is_foreground: bool) -> Result<Tenure> {
         let lock = self
             .try_life_lock()?
@@ -175,6 +225,8 @@ impl<'a> Launcher<'a> {
             is_foreground,
             started_at: Timestamp::now(),
             generation: None,
+            version: env!("CARGO_PKG_VERSION").to_owned(),
+            worker: None,
         };
         let tenure = Tenure { record, path: self.file("json"), _lock: lock };
         tenure.save().map(|()| tenure)
@@ -244,8 +296,8 @@ impl<'a> Launcher<'a> {
 }
 
 impl Tenure {
-    pub fn registered(&mut self, generation: u64) -> Result<()> {
-        self.record.generation = Some(generation);
+    pub fn update(&mut self, change: impl FnOnce(&mut Record)) -> Result<()> {
+        change(&mut self.record);
         self.save()
     }
 

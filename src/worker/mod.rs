@@ -1,15 +1,19 @@
 //! The worker: a process that connects outward to the store, and runs its owner's turns.
 //!
-//! [`Launcher`] keeps one for each scope. [`serve`] waits for orders, and gives each turn a thread,
-//! on which `turn` holds the lease and drives the agent.
+//! [`Launcher`] keeps one manager for each scope, and [`manage`] keeps that one's worker alive and up to
+//! date. In the worker, [`serve`] waits for orders, and `turn` holds each lease and drives the agent.
 
 mod launcher;
+mod link;
+mod manager;
 mod offers;
 mod serve;
 mod settings;
 mod turn;
 mod worktree;
 
-pub use self::launcher::{Launcher, Record};
-pub use self::serve::{Ending, serve};
+pub use self::launcher::{Launcher, Record, Tenure};
+pub use self::link::Fence;
+pub use self::manager::{Ending, Quarantined, Runtime, State, manage};
+pub use self::serve::serve;
 pub use self::settings::Settings;

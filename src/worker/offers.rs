@@ -15,10 +15,10 @@ use crate::ops::workers::{Badge, DescribeWorker};
 const SURVEY_HOLDS: Duration = Duration::from_secs(15 * 60);
 
 /// Which agents there are. It starts none of them, so a worker registers at once.
-pub fn installed(site: &Site) -> Facts {
+pub fn installed(site: &Site, version: &str) -> Facts {
     let names = agents(site).map(|agent| agent.name).chain([Engine::Mock.name()]);
     let offers = names.map(|name| Offer { name: name.to_owned(), models: None, usage: None });
-    Facts { version: env!("CARGO_PKG_VERSION").to_owned(), agents: offers.collect() }
+    Facts { version: version.to_owned(), agents: offers.collect() }
 }
 
 /// The agents of this machine.
@@ -36,24 +36,30 @@ impl Stock {
 
     /// An agent sets up its files when it first starts, and OpenCode fails if two do so at once.
     /// So one start comes before all others: the one that asks for its models.
-    pub async fn first_start(&self, agent: &'static Agent) {
-        let ask = || async { _ = self.ask(move |survey| survey.cached_models(agent, &[])).await };
-        if let Some((_, once)) =
-            agent::ALL.iter().zip(&self.has_started).find(|(other, _)| other.name == agent.name)
+    pub async fn first_start(&self, name: &str) {
+        for (&agent, once) in
+            agent::ALL.iter().zip(&self.has_started).filter(|(agent, _)| agent.name == name)
         {
-            once.get_or_init(ask).await;
+            once.get_or_init(|| async {
+                _ = self.ask(move |survey| survey.cached_models(agent, &[])).await
+            })
+            .await;
         }
     }
 
     /// Adds models and usage, an agent at a time. Asking starts every agent, so an idle worker does not ask again.
-    pub async fn keep_current(self: Arc<Self>, badge: watch::Receiver<Badge>) -> Result<()> {
-        let mut facts = installed(&self.site);
+    pub async fn keep_current(
+        self: Arc<Self>,
+        mut facts: Facts,
+        badge: watch::Receiver<Badge>,
+    ) -> Result<()> {
         loop {
             for agent in agents(&self.site) {
-                self.first_start(agent).await;
+                self.first_start(agent.name).await;
                 let models = self.ask(move |survey| survey.cached_models(agent, &[])).await;
                 let usage = self.ask(move |survey| survey.usage(agent)).await;
-                let mut known = std::mem::replace(&mut facts, installed(&self.site)).agents;
+                let latest = installed(&self.site, &facts.version);
+                let mut known = std::mem::replace(&mut facts, latest).agents;
                 known.insert(0, Offer { name: agent.name.to_owned(), models, usage });
                 for offer in &mut facts.agents {
                     known

@@ -1,66 +1,88 @@
 //! The worker's life: it registers, follows its orders, and starts a thread for each turn.
 
 use std::collections::BTreeSet;
+use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
-use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
+use jiff::Timestamp;
 use tokio::runtime::Handle;
 use tokio::sync::watch;
 use tokio::task::JoinSet;
-use tokio::time::timeout;
+use tokio::time::{Instant, sleep_until, timeout};
 
-use super::Settings;
+use super::link::{self, Duty, Fence, Report};
 use super::offers::{self, Stock};
 use super::turn::{self, Crew};
+use super::{Launcher, Settings};
 use crate::backend::{Backoff, Client, Site};
 use crate::error::{Error, Kind, Result};
 use crate::ops::workers::{self, AwaitOrders, Badge, News, Order, RegisterWorker, SignOff};
-use crate::sys::{self, env, signals};
+use crate::sys::process::ProcessId;
+use crate::sys::{self, env};
 
 /// How long the store has for our last words.
 pub const FAREWELL: Duration = Duration::from_secs(3);
 
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub enum Ending {
-    Stopped,
-    /// By this registration of the same identity.
-    Fenced {
-        name: String,
-        generation: u64,
-    },
-}
-
-/// Serves until a signal or a fence. No agent is left when it returns.
+/// Serves until it is told otherwise, or fenced. No agent is left when it returns.
 pub async fn serve(
     site: &Site,
     settings: Settings,
-    on_registered: impl FnOnce(u64) -> Result<()>,
-) -> Result<Ending> {
-    let stop = watch::Sender::new(false);
-    let (signalled, mut stopping) = (stop.clone(), stop.subscribe());
-    signals::catch(&[SIGHUP, SIGINT, SIGTERM], move |_| _ = signalled.send(true))?;
+    version: &str,
+    report: impl Fn(&Report) -> Result<()>,
+) -> Result<()> {
+    let duty = link::obey()?;
+    let fence = tokio::select! {
+        biased;
+        never = pulse(&report) => match never {},
+        fence = work(site, settings, version, &duty, &report) => fence?,
+    };
+    let Some((active_worker, generation)) = fence else { return Ok(()) };
+    let (process, runtime) =
+        (ProcessId::current()?, site.env.executable()?.to_string_lossy().into_owned());
+    Fence { process, runtime, fenced_at: Timestamp::now(), active_worker, generation }
+        .write(&Launcher::of(site)?.fence())
+}
 
+async fn pulse(report: impl Fn(&Report) -> Result<()>) -> Infallible {
+    loop {
+        tokio::time::sleep(link::PULSE).await;
+        let _ = report(&Report::Alive);
+    }
+}
+
+/// Answers the name and generation of the registration that has fenced it, if one has.
+async fn work(
+    site: &Site,
+    settings: Settings,
+    version: &str,
+    duty: &watch::Sender<Duty>,
+    report: impl Fn(&Report) -> Result<()>,
+) -> Result<Option<(String, u64)>> {
+    let mut told = duty.subscribe();
     // Whoever has started us may have been an agent. Each session has its own of these.
     let mut site = site.in_folder(settings.place.root.as_ref(), None);
     [env::ROLE, env::AGENT, env::SESSION, env::STALE, env::DATABASE_URL]
         .iter()
         .for_each(|name| site.env.unset(name));
+    // Our token stays with the backend: no agent, probe or Git hook is given it.
+    site.env.hide(Vec::from_iter(site.env.text(env::TOKEN)));
+    site.env.unset(env::TOKEN);
     let client = site.client()?;
     let registration = RegisterWorker {
         place: settings.place.clone(),
-        facts: offers::installed(&site),
+        facts: offers::installed(&site, version),
         instance: sys::new_id()?,
         lease_seconds: settings.lease.as_secs(),
     };
     let badge = tokio::select! {
         badge = register(&client, &registration) => watch::Sender::new(badge?),
-        _ = stopping.changed() => return Ok(Ending::Stopped),
+        _ = told.wait_for(|duty| *duty > Duty::Serve) => return Ok(None),
     };
-    on_registered(badge.borrow().generation)?;
+    report(&Report::Registered { generation: badge.borrow().generation })?;
 
     let (orders, stock) = (watch::Sender::new(Vec::new()), Arc::new(Stock::of(&site)));
-    tokio::spawn(stock.clone().keep_current(badge.subscribe()));
+    tokio::spawn(stock.clone().keep_current(registration.facts.clone(), badge.subscribe()));
     let crew = Arc::new(Crew {
         caller: client.caller.clone(),
         site: site.clone(),
@@ -68,26 +90,35 @@ pub async fn serve(
         stock,
         badge: badge.subscribe(),
         orders: orders.subscribe(),
-        stopping: stop.subscribe(),
+        duty: duty.subscribe(),
     });
     let mut turns = JoinSet::new();
-    let ending = tokio::select! {
-        fence = follow_orders(&client, &registration, &badge, &orders) => fence,
-        never = dispatch(&crew, &mut turns) => match never {},
-        _ = stopping.changed() => Ok(Ending::Stopped),
+    let fence = tokio::select! {
+        fence = follow_orders(&client, &registration, &badge, &orders) => fence.map(Some),
+        // It does not sign off, so that sessions can still be started, for its successor.
+        () = dispatch(&crew, &mut turns) => return Ok(None),
+        _ = told.wait_for(|duty| *duty == Duty::Stop) => Ok(None),
     };
 
-    stop.send_replace(true);
+    duty.send_replace(Duty::Stop);
     let sign_off = SignOff { worker: badge.borrow().clone() };
     let _ = tokio::join!(timeout(FAREWELL, client.call(sign_off)), turns.join_all());
-    ending
+    fence
 }
 
+/// What a later login or the server's return can cure is no fault of this runtime, so it waits.
 async fn register(client: &Client<'_>, registration: &RegisterWorker) -> Result<Badge> {
     let mut backoff = Backoff::default();
     loop {
         match client.call(registration.clone()).await {
-            Err(error) if error.kind == Kind::Unavailable => wait_out(&error, &mut backoff).await,
+            Err(error)
+                if matches!(
+                    error.kind,
+                    Kind::Unavailable | Kind::Unauthenticated | Kind::Forbidden
+                ) =>
+            {
+                wait_out(&error, &mut backoff).await
+            }
             registered => {
                 return registered.inspect(|badge| {
                     tracing::info!(
@@ -107,7 +138,7 @@ async fn follow_orders(
     registration: &RegisterWorker,
     badge: &watch::Sender<Badge>,
     orders: &watch::Sender<Vec<Order>>,
-) -> Result<Ending> {
+) -> Result<(String, u64)> {
     let mut backoff = Backoff::default();
     loop {
         // After a failure, an answer is wanted at once.
@@ -117,7 +148,7 @@ async fn follow_orders(
         let heard = match client.call(AwaitOrders { worker, known }).await {
             Ok(News::Orders(latest)) => Ok(_ = orders.send(latest)),
             Ok(News::Fenced { name, generation }) => {
-                return Ok(Ending::Fenced { name, generation });
+                return Ok((name, generation));
             }
             Ok(News::Unknown) => {
                 register(client, registration).await.map(|new| _ = badge.send(new))
@@ -142,11 +173,16 @@ async fn wait_out(error: &Error, backoff: &mut Backoff) {
 }
 
 /// Starts each turn that waits, as soon as there is room and its session's last agent is gone.
-async fn dispatch(crew: &Arc<Crew>, turns: &mut JoinSet<String>) -> std::convert::Infallible {
+///
+/// It returns when it is to drain and no turn runs. New turns are held back for that, but only for
+/// the length of a lease: one that waits for its user all night must not keep the others waiting.
+async fn dispatch(crew: &Arc<Crew>, turns: &mut JoinSet<String>) {
     let (mut orders, mut busy, mut tried) = (crew.orders.clone(), BTreeSet::new(), BTreeSet::new());
-    loop {
+    let (mut duty, mut held_until) = (crew.duty.clone(), None);
+    while held_until.is_none() || !busy.is_empty() {
+        let hold = held_until.filter(|until| Instant::now() < *until);
         for Order { session, turn, .. } in
-            orders.borrow_and_update().iter().filter(|order| !order.is_claimed)
+            orders.borrow_and_update().iter().filter(|order| hold.is_none() && !order.is_claimed)
         {
             if busy.len() < crew.settings.max_turns
                 && !busy.contains(session)
@@ -165,6 +201,10 @@ async fn dispatch(crew: &Arc<Crew>, turns: &mut JoinSet<String>) -> std::convert
         tokio::select! {
             // Orders that have not caught up with a turn still show it as waiting.
             _ = orders.changed() => tried.clear(),
+            _ = duty.wait_for(|duty| *duty == Duty::Drain), if held_until.is_none() => {
+                held_until = Some(Instant::now() + crew.settings.lease);
+            }
+            () = sleep_until(hold.unwrap_or_else(Instant::now)), if hold.is_some() => {}
             Some(Ok(session)) = turns.join_next() => {
                 busy.remove(&session);
                 crew.stock.has_worked.notify_one();

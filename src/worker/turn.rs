@@ -9,6 +9,7 @@ use tokio::sync::watch;
 use tokio::time::{Instant, sleep};
 
 use super::Settings;
+use super::link::Duty;
 use super::offers::Stock;
 use super::serve::FAREWELL;
 use super::worktree::Worktree;
@@ -23,7 +24,7 @@ use crate::model::session::{Lease, Opening, Session, Task};
 use crate::model::workspace::Caller;
 use crate::ops::sessions::{AdmitAgent, ClaimTurn, Job, ReadEvents};
 use crate::ops::workers::{Badge, Order};
-use crate::sys::{self, env};
+use crate::sys::{self, env, git};
 
 /// What all the turns of a worker share.
 pub struct Crew {
@@ -33,7 +34,7 @@ pub struct Crew {
     pub stock: Arc<Stock>,
     pub badge: watch::Receiver<Badge>,
     pub orders: watch::Receiver<Vec<Order>>,
-    pub stopping: watch::Receiver<bool>,
+    pub duty: watch::Receiver<Duty>,
 }
 
 struct Turn<'a> {
@@ -75,10 +76,10 @@ async fn claim_and_run(crew: &Crew, session: &str, turn: u32) -> Result<Option<O
         ClaimTurn { worker: crew.badge.borrow().clone(), lease: lease.clone() },
         crew.settings.lease,
     );
-    let (client, mut stopping, asked_at) = (crew.client(), crew.stopping.clone(), Instant::now());
+    let (client, mut duty, asked_at) = (crew.client(), crew.duty.clone(), Instant::now());
     let job = tokio::select! {
         job = client.insist(claim, length / 2) => job?,
-        _ = stopping.wait_for(|is_stopping| *is_stopping) => None,
+        _ = duty.wait_for(|duty| *duty == Duty::Stop) => None,
     };
     let Some(Job { session, task, persona }) = job else { return Ok(None) };
     tracing::info!(session = session.id, turn, agent = session.plan.agent, "a turn has begun");
@@ -90,7 +91,7 @@ async fn claim_and_run(crew: &Crew, session: &str, turn: u32) -> Result<Option<O
     let outcome = tokio::select! {
         biased;
         loss = recorder.lost() => return Err(loss),
-        _ = stopping.wait_for(|is_stopping| *is_stopping) => Outcome::Interrupted,
+        _ = duty.wait_for(|duty| *duty == Duty::Stop) => Outcome::Interrupted,
         outcome = turn.perform(task) => outcome.unwrap_or_else(|error| crew.failure(&error)),
     };
     let ending = async {
@@ -98,7 +99,7 @@ async fn claim_and_run(crew: &Crew, session: &str, turn: u32) -> Result<Option<O
         recorder.flush().await
     };
     let leaving = async {
-        let _ = stopping.wait_for(|is_stopping| *is_stopping).await;
+        let _ = duty.wait_for(|duty| *duty == Duty::Stop).await;
         sleep(FAREWELL).await
     };
     tokio::select! {
@@ -123,20 +124,45 @@ impl Turn<'_> {
     async fn perform(self, task: Task) -> Result<Outcome> {
         let (settings, plan) = (&self.crew.settings, &self.session.plan);
         let worktree = Worktree::of(&self.crew.site, &self.session.id)?;
-        match task {
-            Task::RemoveWorktree { force } => worktree.remove(force).map(|()| Outcome::Completed),
-            Task::Prompt(prompt) => {
-                let source = settings.admit(Path::new(&plan.folder))?;
-                let folder = if plan.has_worktree { worktree.enter(&source)? } else { source };
-                let seat = self.seat(folder).await?;
-                self.answer(&seat.0, &prompt).await
+        let prompt = match task {
+            Task::RemoveWorktree { force } => {
+                return worktree.remove(force).await.map(|()| Outcome::Completed);
             }
+            Task::Prompt(prompt) => prompt,
+        };
+        let settle_in = async {
+            let source = settings.admit(Path::new(&plan.folder))?;
+            let is_roots_project =
+                git::project_root(&source) == git::project_root(settings.place.root.as_ref());
+            self.seat(
+                if plan.has_worktree { worktree.enter(&source).await? } else { source },
+                is_roots_project,
+            )
+            .await
+        };
+        match self.unless_stopped(settle_in).await.transpose()? {
+            Some(seat) => self.answer(&seat.0, &prompt).await,
+            None => Ok(Outcome::Cancelled),
+        }
+    }
+
+    /// For what comes before the agent, which has its own way to be cancelled.
+    async fn unless_stopped<T>(&self, work: impl Future<Output = T>) -> Option<T> {
+        let mut orders = self.crew.orders.clone();
+        tokio::select! {
+            biased;
+            Ok(_) = orders.wait_for(|orders| self.order_among(orders).is_some_and(|order| order.is_stopped)) => None,
+            done = work => Some(done),
         }
     }
 
     /// The site as the agent is to see it: in its folder, and with a token of its own in place of ours.
-    async fn seat(&self, folder: PathBuf) -> Result<Seat> {
+    async fn seat(&self, folder: PathBuf, is_roots_project: bool) -> Result<Seat> {
         let mut site = self.crew.site.in_folder(&folder, self.session.plan.role.clone());
+        // The name was given for the project in which the worker was started.
+        if !is_roots_project {
+            site.env.unset(env::WORKSPACE);
+        }
         let workspace = site.client()?.caller.workspace.id;
         let admission = AdmitAgent {
             lease: self.recorder.lease.clone(),
@@ -161,21 +187,19 @@ impl Turn<'_> {
         Ok(seat)
     }
 
-    /// Each attempt but the first is a rollover, and none repeats what an agent has begun to answer.
+    /// Each attempt but the first is a rollover, whose context has what the earlier ones did.
     async fn answer(mut self, site: &Site, prompt: &str) -> Result<Outcome> {
         let mut opening =
             self.session.opening(self.recorder.lease.epoch, self.crew.settings.rollover_percent);
         let (mut agent, mut tried) = (self.session.plan.agent.clone(), Vec::new());
+        let failed_before = matches!(self.session.outcome, Some(Outcome::Failed { .. }));
         loop {
             let (resume, context) = match opening {
                 Opening::First => (None, String::new()),
                 Opening::Resume(id) => (Some(id), String::new()),
                 Opening::RollOver(reason) => (None, self.roll_over(site, reason, &agent).await?),
             };
-            if let Some(agent) = agent::named(&agent) {
-                self.crew.stock.first_start(agent).await;
-            }
-            if self.order().is_some_and(|order| order.is_stopped) {
+            if self.unless_stopped(self.crew.stock.first_start(&agent)).await.is_none() {
                 return Ok(Outcome::Cancelled);
             }
             let has_resumed = resume.is_some();
@@ -200,10 +224,13 @@ impl Turn<'_> {
                     agent = fallback;
                     Rollover::UsageLimit
                 }
-                (Outcome::Failed { .. }, _) if has_resumed && !has_opened && !has_answered => {
+                _ if has_resumed && outcome.is_context_overflow() => Rollover::ContextFull,
+                // The agent lacks the conversation, or else the model keeps refusing something in it.
+                (Outcome::Failed { .. }, _)
+                    if has_resumed && !has_answered && (!has_opened || failed_before) =>
+                {
                     Rollover::CannotResume
                 }
-                _ if has_resumed && outcome.is_context_overflow() => Rollover::ContextFull,
                 _ => return Ok(outcome),
             });
             self.record(Event::Notice { text }).await;
@@ -278,7 +305,7 @@ impl Turn<'_> {
             let event = tokio::select! {
                 biased;
                 Ok(()) = orders.changed() => {
-                    match self.order() {
+                    match self.order_among(&orders.borrow()) {
                         Some(order) if order.is_stopped => conversation.cancel(),
                         Some(order) => order.decisions.iter().for_each(|(id, allow)| conversation.answer(id, *allow)),
                         None => {}
@@ -299,12 +326,12 @@ impl Turn<'_> {
                     attempt.outcome = outcome;
                     None
                 }
-                Event::ApprovalRequest { ref id, .. } if event.size() > limits::EVENT.max => {
+                Event::ApprovalRequest { ref id, .. } if event.size() > limits::APPROVAL.max => {
                     conversation.answer(id, false);
                     Some(Event::Notice {
                         text: format!(
                             "a request was denied, as it is too large to show: {}",
-                            limits::EVENT
+                            limits::APPROVAL
                         ),
                     })
                 }
@@ -318,18 +345,13 @@ impl Turn<'_> {
     }
 
     async fn record(&mut self, event: Event) {
-        self.session.note(&event);
+        self.session.note(self.recorder.lease.epoch, &event);
         self.recorder.record(event).await;
     }
 
-    fn order(&self) -> Option<Order> {
+    fn order_among<'o>(&self, orders: &'o [Order]) -> Option<&'o Order> {
         let Lease { session, epoch, .. } = &self.recorder.lease;
-        self.crew
-            .orders
-            .borrow()
-            .iter()
-            .find(|order| order.session == *session && order.turn == *epoch)
-            .cloned()
+        orders.iter().find(|order| order.session == *session && order.turn == *epoch)
     }
 }
 

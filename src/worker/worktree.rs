@@ -1,7 +1,8 @@
 //! A session's own Git worktree and branch. It is under the data directory, which no cleaner empties.
 
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
-use std::process::Stdio;
 
 use crate::backend::Site;
 use crate::error::{Error, IoContext, Result};
@@ -24,21 +25,35 @@ impl<'a> Worktree<'a> {
     }
 
     /// Makes it from the `HEAD` of `source` if need be, and answers the folder in it that stands for `source`.
-    pub fn enter(&self, source: &Path) -> Result<PathBuf> {
+    pub async fn enter(&self, source: &Path) -> Result<PathBuf> {
         let repository = Repository::around(source).ok_or_else(|| {
             Error::invalid(format!("{} is in no Git repository", source.display()))
                 .hint("leave out `--worktree`")
         })?;
+        if self.unfinished_mark().exists() {
+            self.remove(true).await?;
+        }
         if !self.path.exists() {
             let path = fs::utf8(&self.path)?;
             fs::create_private_dir(&self.path.with_file_name(""))?;
+            fs::replace(&self.unfinished_mark(), b"")?;
             // Its branch outlives a worktree that someone has deleted.
             match self
                 .git(source, &["show-ref", "--verify", &format!("refs/heads/{}", self.branch)])
+                .await
             {
-                Ok(_) => self.git(source, &["worktree", "add", "--force", path, &self.branch]),
-                Err(_) => self.git(source, &["worktree", "add", "-b", &self.branch, path, "HEAD"]),
+                Ok(_) => {
+                    self.git(source, &["worktree", "add", "--force", "--force", path, &self.branch])
+                        .await
+                }
+                Err(_) => {
+                    self.git(source, &["worktree", "add", "-b", &self.branch, path, "HEAD"]).await
+                }
             }?;
+            fs::remove(&self.unfinished_mark())?;
+            std::fs::File::open(self.path.with_file_name(""))
+                .and_then(|folder| folder.sync_all())
+                .cannot("write", &self.path)?;
         }
         // Git has no folder that holds nothing committed.
         let folder = self.path.join(source.strip_prefix(&repository.root).unwrap_or("".as_ref()));
@@ -48,69 +63,90 @@ impl<'a> Worktree<'a> {
     }
 
     /// Its branch stays, unless all on it is merged.
-    pub fn remove(&self, force: bool) -> Result<()> {
-        if !self.path.exists() {
-            return Ok(());
+    pub async fn remove(&self, force: bool) -> Result<()> {
+        let is_unfinished = self.unfinished_mark().exists();
+        let force = force || is_unfinished;
+        if !force
+            && self.path.exists()
+            && let Some(work) = self.unsaved_work().await?
+        {
+            return Err(Error::conflict(format!("the worktree {} {work}", self.path.display()))
+                .hint("commit what you need to a branch, or add `--force` to discard it"));
         }
-        let keeps = |what: &str| {
-            Err(Error::conflict(format!("the worktree {} {what}", self.path.display()))
-                .hint("commit that to a branch, or add `--force` to discard it"))
-        };
-        let Some(repository) = Repository::at(&self.path) else {
-            return if force {
-                fs::remove(&self.path)
-            } else {
-                keeps("has lost its repository, and may hold work")
-            };
-        };
-        if !force {
-            // With these options, no setting hides a change.
-            let status =
-                ["status", "--porcelain", "--untracked-files=normal", "--ignore-submodules=none"];
-            if !self.git(&self.path, &status)?.is_empty() {
-                return keeps("has uncommitted work");
-            }
-            if !self
-                .git(
-                    &self.path,
-                    &["rev-list", "-1", "HEAD", "--not", "--branches", "--tags", "--remotes"],
-                )?
-                .is_empty()
+        if let Some(repository) = Repository::at(&self.path) {
+            let remove = ["worktree", "remove", fs::utf8(&self.path)?, "--force", "--force"];
+            self.git(repository.main_folder(), &remove[..if force { 5 } else { 3 }]).await?;
+            let _ = self.git(repository.main_folder(), &["branch", "--delete", &self.branch]).await;
+        }
+        [self.path.clone(), self.unfinished_mark()]
+            .iter()
+            .filter(|path| path.exists())
+            .try_for_each(|path| fs::remove(path))
+    }
+
+    async fn unsaved_work(&self) -> Result<Option<&'static str>> {
+        if Repository::at(&self.path).is_none() {
+            return Ok(Some("has lost its repository, and may hold work"));
+        }
+        let git = async |args: &[&str]| self.git(&self.path, args).await;
+        // A tag other than `H` marks a file that is assumed unchanged, or outside a sparse checkout.
+        let is_unwatched = |entry: &[u8]| matches!(entry, [tag, b' ', path @ ..] if *tag != b'H' && self.path.join(OsStr::from_bytes(path)).exists());
+        Ok(
+            if !git(&[
+                "status",
+                "--porcelain",
+                "--untracked-files=normal",
+                "--ignore-submodules=none",
+            ])
+            .await?
+            .is_empty()
             {
-                return keeps("has commits that are on no branch");
-            }
-        }
-        let remove = ["worktree", "remove", fs::utf8(&self.path)?, "--force", "--force"];
-        self.git(repository.main_folder(), &remove[..if force { 5 } else { 3 }])?;
-        let _ = self.git(repository.main_folder(), &["branch", "--delete", &self.branch]);
-        Ok(())
+                Some("has uncommitted work")
+            } else if git(&["ls-files", "-v", "-z"])
+                .await?
+                .split(|byte| *byte == 0)
+                .any(is_unwatched)
+            {
+                Some("has files whose changes Git is told not to look for")
+            } else if !git(&[
+                "rev-list",
+                "-1",
+                "HEAD",
+                "--not",
+                "--branches",
+                "--tags",
+                "--remotes",
+            ])
+            .await?
+            .is_empty()
+            {
+                Some("has commits that are on no branch")
+            } else {
+                None
+            },
+        )
+    }
+
+    /// It is there until the checkout is whole. No agent has worked in one that has it.
+    fn unfinished_mark(&self) -> PathBuf {
+        self.path.with_extension("unfinished")
     }
 
     /// Under a guard, as Git runs hooks and filters.
-    fn git(&self, folder: &Path, args: &[&str]) -> Result<Vec<u8>> {
+    async fn git(&self, folder: &Path, args: &[&str]) -> Result<Vec<u8>> {
         let mut git = guard::command("git".as_ref());
+        git.env_clear().envs(self.env.vars());
         // A worker that a Git hook has started would otherwise work on that hook's repository.
-        git.env_clear()
-            .envs(self.env.vars())
-            .env_remove("GIT_DIR")
-            .env_remove("GIT_WORK_TREE")
-            .env_remove("GIT_INDEX_FILE");
-        let output = git
-            .args(args)
-            .current_dir(folder)
-            .stdin(Stdio::null())
-            .output()
-            .cannot("run Git in", folder)?;
-        if output.status.success() {
-            return Ok(output.stdout);
-        }
-        let cause =
-            guard::describe_exit(output.status.code(), &String::from_utf8_lossy(&output.stderr));
-        Err(Error::failed(format!(
-            "`git {}` failed in {}: {cause}",
-            args[..2].join(" "),
-            folder.display()
-        ))
-        .hint("a worktree needs Git, and a repository with a commit"))
+        ["GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE"]
+            .iter()
+            .fold(&mut git, std::process::Command::env_remove);
+        guard::output(git.args(args).current_dir(folder)).await.map_err(|cause| {
+            Error::failed(format!(
+                "`git {}` failed in {}: {cause}",
+                args[..2].join(" "),
+                folder.display()
+            ))
+            .hint("a worktree needs Git, and a repository with a commit")
+        })
     }
 }

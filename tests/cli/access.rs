@@ -49,6 +49,7 @@ fn requests(note: &str, token: &str, session: &Value) -> Vec<(&'static str, Need
         ("memory/edit", Limited, json!({"id": note, "pinned": true})),
         ("memory/forget", Limited, json!({"id": note})),
         ("memory/restore", Limited, json!({"id": note})),
+        ("release/await", Full, json!({"waits": false})),
         ("roles/create", Plain, json!({"name": "r", "instructions": "", "skills": []})),
         ("roles/edit", Plain, json!({"name": "r", "add_skills": [], "remove_skills": []})),
         ("roles/assign", Plain, json!({"name": null})),

@@ -88,8 +88,8 @@ fn a_record_whose_pid_is_now_anothers_causes_no_signal() {
     let world = World::embedded();
     let (path, worker) = (record(&world), world.worker(""));
     let mut stale: Value = serde_json::from_str(&world.read(&path)).unwrap();
-    worker.signal("KILL");
-    assert!(eventually(|| workers(&world) == 0));
+    world.signal("KILL", worker.pid);
+    assert!(eventually(|| world.processes().is_empty()));
 
     let mut bystander = world.line("/bin/sleep 600").spawn().unwrap();
     stale["pid"] = bystander.id().into();
@@ -162,4 +162,37 @@ fn a_worker_that_cannot_register_is_no_success() {
     world.write("home/.cyborgy/config.toml", "[worker]\nmax_turns = 0");
     world.run("cyborgy worker start").failed(1, "`worker.max_turns` is out of range");
     assert_eq!(world.processes(), [""; 0]);
+}
+
+#[test]
+fn a_server_with_half_a_release_does_not_start() {
+    let tarball = "https://example.com/cyborgy-1.2.3-x86_64-unknown-linux-musl.tar.gz";
+    let whole = [
+        ("LATEST_VERSION", "1.2.3"),
+        ("ARTIFACT_URL", tarball),
+        ("ARTIFACT_SHA256", &"a".repeat(64)),
+        ("ARTIFACT_INDEX_URL", "https://example.com/SHA256SUMS"),
+    ];
+    let refuses = |variables: &[(&str, &str)], message: &str| {
+        let world = World::embedded();
+        let variables =
+            variables.iter().map(|(name, value)| (format!("CYBORGY_CLI_{name}"), value));
+        let ran = world
+            .line("cyborgy serve --listen 127.0.0.1:0")
+            .envs(variables)
+            .run()
+            .failed(1, message);
+        assert!(!ran.stderr.contains("SECRET"), "{ran}");
+    };
+    refuses(&whole[..2], "lacks CYBORGY_CLI_ARTIFACT_SHA256, CYBORGY_CLI_ARTIFACT_INDEX_URL\n");
+    refuses(&[("ARTIFACT_FILENAME", "x")], "lacks CYBORGY_CLI_LATEST_VERSION, ");
+    for (change, message) in [
+        (("LATEST_VERSION", "1.2.4"), "names a tarball of version 1.2.4"),
+        (("ARTIFACT_URL", "https://example.com/42?SECRET"), "set CYBORGY_CLI_ARTIFACT_FILENAME"),
+        (("ARTIFACT_INDEX_URL", "file:///SECRET"), "CYBORGY_CLI_ARTIFACT_INDEX_URL is not valid"),
+        (("ARTIFACT_SHA256", "abc"), "CYBORGY_CLI_ARTIFACT_SHA256 is not valid"),
+        (("ARTIFACT_SOURCE_SHA", &"b".repeat(40)), "only for `cyborgy-dev serve`"),
+    ] {
+        refuses(&[&whole[..], &[change]].concat(), message);
+    }
 }

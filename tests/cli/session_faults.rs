@@ -14,6 +14,18 @@ fn client_of(server: &Server) -> World {
     world
 }
 
+fn post(server: &Server, token: &str, name: &str, op: serde_json::Value) -> u16 {
+    let body = json!({"caller": {"workspace": {"id": "any", "formerly": []}}, "op": op});
+    let url = format!("{}/api/ops/{name}", server.url);
+    rig::http::send(
+        "POST",
+        &url,
+        &[("Authorization", &format!("Bearer {token}"))],
+        &body.to_string(),
+    )
+    .status
+}
+
 #[test]
 fn every_event_arrives_once_and_in_order_across_a_killed_server() {
     let mut server = Server::start();
@@ -105,6 +117,7 @@ fn an_agents_token_reaches_its_session_and_role_and_ends_with_its_turn() {
         ["id"]
         .clone();
 
+    assert_eq!(world.read("home/probe"), "probed \n");
     let token = world.read("home/token");
     let as_agent =
         |line: &str| world.line(&format!("cyborgy {line}")).env("CYBORGY_TOKEN", &token).run();
@@ -115,17 +128,7 @@ fn an_agents_token_reaches_its_session_and_role_and_ends_with_its_turn() {
     }
     as_agent("--role admin workspace show").failed(1, "limited to the role `r`");
     as_agent("roles edit r --instructions x").failed(1, "would reach beyond it");
-    let post = |name: &str, op| {
-        let body =
-            json!({"caller": {"workspace": {"id": "any", "formerly": []}}, "op": op}).to_string();
-        rig::http::send(
-            "POST",
-            &format!("{}/api/ops/sessions/{name}", server.url),
-            &[("Authorization", &format!("Bearer {token}"))],
-            &body,
-        )
-        .status
-    };
+    let post = |name: &str, op| post(&server, &token, &format!("sessions/{name}"), op);
     let events =
         |session: &str| post("events", json!({"session": session, "after": 0, "waits": false}));
     let forged = json!({"lease": {"session": id, "epoch": 1, "key": ""}, "first": 0, "events": [{"type": "decision", "id": request, "is_allowed": true}]});
@@ -142,7 +145,7 @@ fn an_agents_token_reaches_its_session_and_role_and_ends_with_its_turn() {
 }
 
 #[test]
-fn only_a_newer_registration_fences_a_worker_which_then_exits() {
+fn a_newer_registration_fences_a_worker_until_it_is_restarted() {
     let server = Server::start();
     let world = client_of(&server);
     let mut first = world
@@ -154,15 +157,31 @@ fn only_a_newer_registration_fences_a_worker_which_then_exits() {
     let id = world.ok("cyborgy sessions start --agent claude HANG");
     assert!(eventually(|| has_agent(&world)));
 
-    // As on a clone of this machine, which has the same identity and cannot see the first.
-    std::fs::remove_dir_all(world.path("home/.cyborgy/launcher")).unwrap();
-    let _second = world.worker("--name clone");
-    assert_eq!((first.wait().unwrap().code(), has_agent(&world)), (Some(78), false));
-    assert!(
-        world
-            .read("log")
-            .contains("fenced: `clone` has registered with its identity, as generation 2")
+    // As a clone of this machine would.
+    let (running, mut place) = (
+        world.json("cyborgy worker status")["running"].take(),
+        world.session(&id)["worker"].take(),
     );
+    place["name"] = "clone".into();
+    let op = json!({"place": place, "facts": {"version": "1", "agents": []}, "instance": id, "lease_seconds": 60});
+    assert_eq!(post(&server, &server.token("clone --full"), "workers/register", op), 200);
+    assert_eq!((first.wait().unwrap().code(), world.processes()), (Some(78), Vec::new()));
+
+    world.ok("cyborgy worker stop");
+    world
+        .run("cyborgy worker start")
+        .failed(1, "fenced: `clone` registered with this worker's identity");
+    world.run("cyborgy worker start --foreground").failed(78, "as generation 2");
+    let status: serde_json::Value = serde_json::from_str(
+        &world.run("cyborgy worker status --json").failed(1, "lifts the fence").stdout,
+    )
+    .unwrap();
+    assert_eq!(
+        [&status["status"], &status["fence"]["pid"], &status["fence"]["runtime"]],
+        [&json!("fenced"), &running["pid"], &running["program"]]
+    );
+    assert_eq!(world.json("cyborgy worker restart")["generation"], 3);
+    let _worker = world.worker("");
     assert_eq!(world.ok(&format!("cyborgy sessions send {id} --wait again")), "Done.");
     assert_eq!(world.of_events(&id, "turn_ended", "/outcome/status"), ["interrupted", "completed"]);
 }
@@ -211,4 +230,9 @@ fn a_restored_session_runs_nothing_again_and_can_go_on() {
             .ok(&format!("cyborgy sessions send {id} --agent mock --worker new --wait next"))
             .contains("Hanging.")
     );
+
+    world.ok(&format!("cyborgy sessions stop {id}"));
+    let again =
+        restored.line("cyborgy import -").run_with_input(world.ok("cyborgy export").as_bytes());
+    assert!(again.stderr.contains(&format!("a different session {id}")), "{again}");
 }

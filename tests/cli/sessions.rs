@@ -197,13 +197,24 @@ fn a_killed_worker_interrupts_its_turn_and_leaves_no_agent() {
     let worker = world.worker("");
     let id = start(&world, "--agent claude HANG");
     assert!(eventually(|| has_agent(&world)));
-    worker.signal("KILL");
+    // With its manager, so that it is the lease that ends the turn.
+    world.signal("KILL", worker.pid);
     assert!(eventually(|| world.processes().is_empty()), "{:?}", world.processes());
     world.run(&format!("cyborgy sessions attach {id}")).failed(1, "the turn was interrupted");
 
-    let _worker = world.worker("");
+    let worker = world.worker("");
+    world.ok(&format!("cyborgy sessions send {id} HANG"));
+    assert!(eventually(|| has_agent(&world)));
+    worker.signal("KILL");
     assert_eq!(world.ok(&format!("cyborgy sessions send {id} --wait again")), "Done.");
-    assert_eq!(world.read("home/prompts").matches("HANG\"}}").count(), 1);
+    assert_eq!(
+        world.of_events(&id, "turn_ended", "/outcome/status"),
+        ["interrupted", "interrupted", "completed"]
+    );
+    assert!(
+        eventually(|| !has_agent(&world))
+            && world.read("home/prompts").matches("HANG\"}}").count() == 2
+    );
 }
 
 #[test]
@@ -363,4 +374,40 @@ fn session_history_pages_through_its_own_session_or_begins_one() {
         [&world.session(&first)["kind"], &world.session(&first)["status"]],
         ["launch", "ended"]
     );
+}
+
+#[test]
+fn a_conversation_rolls_over_at_a_share_of_its_window_or_when_it_is_refused_twice() {
+    let world = world();
+    let _worker = world.worker("");
+    let id = start(&world, "--agent claude FULL");
+    let send = |prompt: &str| world.run(&format!("cyborgy sessions send {id} --wait {prompt}"));
+    send("next").succeeded();
+    send("POISON").failed(1, "Bad request");
+    assert_eq!(send("POISON").succeeded().stdout, "Fresh.\n");
+    assert_eq!(world.of_events(&id, "rollover", "/reason"), ["context_full", "cannot_resume"]);
+}
+
+#[test]
+fn a_deeply_nested_request_is_stored_and_a_closed_pipe_is_no_success() {
+    let world = world();
+    let _worker = world.worker("");
+    let mut waiting = world.line("cyborgy sessions start --agent claude --wait DEEP");
+    let (_, closed) = std::io::pipe().map(|(reader, writer)| (drop(reader), writer)).unwrap();
+    assert_eq!(waiting.stdout(closed).output().unwrap().status.code(), Some(141));
+    let id = world.column("cyborgy sessions list", "id").remove(0);
+    let session = world.session_once(&id, |session| session["status"] == "waiting");
+    assert_eq!(session["approvals"][0]["input"].as_str().unwrap().len(), 248);
+}
+
+#[test]
+fn a_workspace_that_the_worker_was_given_is_only_its_roots() {
+    let mut world = world();
+    world.set("CYBORGY_WORKSPACE", "named");
+    let _worker = world.worker("");
+    let is_named = ["", "--dir ~"].map(|dir| {
+        let id = start(&world, &format!("--agent mock {dir} go"));
+        world.session_once(&id, |session| session["status"] == "idle")["workspace"] == "named"
+    });
+    assert_eq!(is_named, [true, false]);
 }

@@ -185,6 +185,10 @@ fn a_worktree_lasts_and_loses_no_work_unless_forced() {
     ["checkout --detach", "add new", "commit --message work"].iter().for_each(|line| _ = git(line));
     world.run(&remove).failed(1, "commits that are on no branch");
     git(&format!("checkout -B cyborgy/{id}"));
+    git("update-index --assume-unchanged new");
+    world.run(&remove).failed(1, "told not to look for");
+    git("update-index --no-assume-unchanged new");
+    world.ok(&format!("cyborgy sessions attach {id}"));
     world.ok(&remove);
     assert_eq!(world.ok(&format!("git show cyborgy/{id}:sub/new")), "work");
 
@@ -197,4 +201,22 @@ fn a_worktree_lasts_and_loses_no_work_unless_forced() {
     world
         .run("cyborgy sessions start --agent mock --worktree --dir ~ --wait go")
         .failed(1, "is in no Git repository");
+}
+
+#[test]
+fn a_checkout_that_hangs_can_be_stopped_and_is_made_anew() {
+    let server = Server::start();
+    let (world, _model) = machine(&[], Some((&server, &server.token("mine --full"))));
+    world.script("hook", r#"[ -e "$HOME/hooked" ] && exit; rm README.md; echo "[$CYBORGY_TOKEN]" >"$HOME/hooked"; sleep 987"#);
+    world.link("app/.git/hooks/post-checkout", world.path("bin/hook"));
+    let _worker = world.worker("");
+    let id = world.ok("cyborgy sessions start --agent mock --worktree go");
+    assert!(eventually(|| world.processes().iter().any(|process| process.starts_with("sleep"))));
+    world.ok(&format!("cyborgy sessions stop {id}"));
+    assert_eq!(world.read("home/hooked"), "[]\n");
+    world.ok(&format!("cyborgy sessions send {id} --wait go"));
+    assert_eq!(
+        world.read(format!("{}/README.md", world.session(&id)["work_folder"].as_str().unwrap())),
+        "An app.\n"
+    );
 }

@@ -5,6 +5,7 @@
 
 mod deployment;
 mod flake;
+mod fleet;
 mod host;
 mod image;
 mod install;

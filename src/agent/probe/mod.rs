@@ -63,6 +63,7 @@ impl Probe<'_> {
 
     fn command(&self, args: &[&str]) -> Command {
         let mut command = guard::command(&self.program);
+        command.env_clear().envs(self.env.vars());
         // A probe must not open a browser to sign in.
         command.args(args).current_dir(&self.folder).envs([
             ("NO_COLOR", "1"),

@@ -76,7 +76,7 @@ pub async fn run(command: Command, site: &Site, ui: &Ui) -> Result<()> {
     match command {
         Command::Verify { sha256, format } => verify(sha256, format, site, ui),
         Command::Install { prefix, allow_downgrade } => {
-            install(&prefix.installation(&site.env)?, allow_downgrade, site, ui)
+            install(&prefix.installation(&site.env)?, allow_downgrade, site, ui).await
         }
         Command::Update(args) => update(args, site, ui).await,
         Command::Uninstall(prefix) => uninstall(&prefix.installation(&site.env)?, site, ui),
@@ -164,7 +164,7 @@ fn stage(folder: &Path) -> Result<Tree> {
     Tree::of_this_program(folder, &names(), &manuals::files()?)
 }
 
-fn install(
+async fn install(
     installation: &Installation,
     allows_downgrade: bool,
     site: &Site,
@@ -195,7 +195,7 @@ fn install(
     })?;
     let tree = stage(draft.folder())?;
     release.iter().try_for_each(|release| tree.copy_papers_from(release))?;
-    report_taken(draft.switch(&version, binary)?, ui);
+    report_taken(draft.switch(&version, binary).await?, ui);
     let (command, bin) = (installation.command(), installation.prefix.join("bin"));
     ui.status(format!("Installed Cyborgy {version} in {}: {}.", bin.display(), names().join(", ")));
     match which::which_in("cyborgy", site.env.var("PATH"), site.env.cwd()?) {
@@ -267,7 +267,8 @@ async fn update(args: UpdateArgs, site: &Site, ui: &Ui) -> Result<()> {
     };
     let unpacked = offer.unpack_into(draft.folder(), &trust, progress).await;
     bar.finish_and_clear();
-    report_taken(unpacked.and_then(|()| draft.switch(offered, binary))?, ui);
+    unpacked?;
+    report_taken(draft.switch(offered, binary).await?, ui);
     let proof = if trust.has_key() {
         "its signature"
     } else {

@@ -9,6 +9,7 @@ use crate::backend::{Backend, Database, Site};
 use crate::cli::Ui;
 use crate::error::{Error, Result};
 use crate::model::address::Address;
+use crate::model::advert::Advert;
 use crate::ops::accounts::users::LINK_DAYS;
 use crate::server::{Server, Settings};
 use crate::sys::env;
@@ -76,12 +77,14 @@ impl Direct {
 
 pub async fn run(args: ServeArgs, site: &Site, ui: &Ui) -> Result<()> {
     let database = database(args.database, site)?;
+    let advert = Advert::from_variables(|name| site.env.text(name), site.profile)?;
     let settings = Settings {
         listen: args.listen.unwrap_or((Ipv4Addr::LOCALHOST, site.profile.port()).into()),
         database: database.clone(),
         public_url: args.public_url,
         tls: args.tls_cert.zip(args.tls_key),
         allows_http: args.allow_http,
+        advert: advert.clone(),
         profile: site.profile,
     };
     let server = Server::open(settings).await?;
@@ -89,6 +92,9 @@ pub async fn run(args: ServeArgs, site: &Site, ui: &Ui) -> Result<()> {
     ui.line(format!("Serving {database} at {}", server.address))?;
     if let Some(link) = &server.sign_in_link {
         ui.line(format!("To sign in as its owner, open this link. It works once, within {LINK_DAYS} days:\n{link}"))?;
+    }
+    if let Some(advert) = advert {
+        ui.line(format!("Advertising release {} to workers", advert.release.version))?;
     }
     server.run().await
 }

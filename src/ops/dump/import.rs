@@ -208,15 +208,28 @@ impl Importer<'_> {
         {
             return Ok(Outcome::Conflict(format!("session {id}")));
         }
-        let insert = sqlx::query(
-            "INSERT INTO events (session, number, turn, time, event) VALUES ($1, $2, $3, $4, $5) ON CONFLICT DO NOTHING",
+        let event = serde_json::to_string(&entry.event)?;
+        let stored = sqlx::query_as::<_, (String, i64)>(
+            "SELECT event, time FROM events WHERE session = $1 AND number = $2",
+        );
+        match stored.bind(id).bind(entry.number as i64).fetch_optional(&mut *db).await? {
+            Some(stored) if stored == (event.clone(), entry.time.as_microsecond()) => {
+                return Ok(Outcome::Present);
+            }
+            Some(_) => return Ok(Outcome::Conflict(format!("session {id}"))),
+            None => {}
+        }
+        sqlx::query(
+            "INSERT INTO events (session, number, turn, time, event) VALUES ($1, $2, $3, $4, $5)",
         )
         .bind(id)
         .bind(entry.number as i64)
         .bind(i64::from(entry.turn))
         .bind(entry.time.as_microsecond())
-        .bind(serde_json::to_string(&entry.event)?);
-        Ok(Outcome::of(insert.execute(db).await?.rows_affected() > 0))
+        .bind(event)
+        .execute(db)
+        .await?;
+        Ok(Outcome::Added)
     }
 
     async fn add_role(&self, db: &mut Db, role: Role, updated_at: i64) -> Result<Outcome> {

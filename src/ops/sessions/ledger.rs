@@ -31,7 +31,8 @@ pub struct Ledger<'a> {
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Change {
     pub agent: Option<String>,
-    pub model: Option<ModelChoice>,
+    /// With the agent that it was meant for, as a fallback may have taken over by then.
+    pub model: Option<(String, ModelChoice)>,
     pub worker: Option<Place>,
     pub folder: Option<String>,
 }
@@ -96,8 +97,9 @@ impl<'a> Ledger<'a> {
         .bind(serde_json::to_string(&change)?)
         .execute(&mut *self.db)
         .await?;
-        if let Task::Prompt(text) = task {
-            self.append(turn, &Event::Prompt { text })?;
+        match task {
+            Task::Prompt(text) => self.append(turn, &Event::Prompt { text })?,
+            Task::RemoveWorktree { .. } => self.session.chore = Some(turn),
         }
         if self.turns.current() == Some(turn) {
             change.apply(&mut self.session.plan);
@@ -171,6 +173,7 @@ impl<'a> Ledger<'a> {
         if before != after {
             topics.extend(before.iter().chain(&after).map(|(worker, _)| worker.clone()));
         }
+        session.current_turn = turns.current();
         (session.status, session.turns) = (status(&session, &turns), turns.sent());
         sqlx::query(
             "UPDATE sessions SET session = $2, turns = $3, busy_worker = $4, due_at = $5, updated_at = $6 WHERE id = $1",
@@ -188,7 +191,7 @@ impl<'a> Ledger<'a> {
     }
 
     fn append(&mut self, turn: u32, event: &Event) -> Result<()> {
-        self.session.note(event);
+        self.session.note(turn, event);
         self.unsaved.push((self.session.events, turn, serde_json::to_string(event)?));
         Ok(())
     }
@@ -215,7 +218,9 @@ impl<'a> Ledger<'a> {
 impl Change {
     pub fn apply(self, plan: &mut Plan) {
         self.agent.iter().for_each(|agent| plan.hand_to(agent));
-        self.model.into_iter().for_each(|model| plan.model = model);
+        if let Some((_, model)) = self.model.filter(|(agent, _)| *agent == plan.agent) {
+            plan.model = model;
+        }
         self.folder.into_iter().for_each(|folder| plan.folder = folder);
         plan.worker = self.worker.or(plan.worker.take());
     }

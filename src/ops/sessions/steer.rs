@@ -109,8 +109,13 @@ impl Op for SendTurn {
         {
             return Ok(number as u32);
         }
-        let plan = ledger.last_plan().await?;
-        let change = self.wish.grant(&mut ledger.db, cx, &plan).await?;
+        let change = match self.task {
+            Task::Prompt(_) => {
+                let plan = ledger.last_plan().await?;
+                self.wish.grant(&mut ledger.db, cx, &plan).await?
+            }
+            Task::RemoveWorktree { .. } => Change::default(),
+        };
         let turn = ledger.send(&self.id, self.task, change).await?;
         ledger.save().await.map(|_| turn)
     }
@@ -240,6 +245,7 @@ impl Wish {
             ))
             .hint("push its branch, and start a new session in the other place"));
         }
+        let model = model.map(|model| (next_agent.to_owned(), model));
         Ok(Change { agent, model, worker: Some(place), folder: Some(folder) })
     }
 }

@@ -7,6 +7,7 @@ use crate::{Run, World, eventually, project};
 /// Dropping it stops the worker.
 pub struct Worker<'a> {
     world: &'a World,
+    /// Its manager's.
     pub pid: u64,
 }
 
@@ -53,8 +54,12 @@ impl World {
 }
 
 impl Worker<'_> {
+    /// Signals the worker itself, and not its manager.
     pub fn signal(&self, name: &str) {
-        self.world.signal(name, self.pid);
+        self.world.signal(
+            name,
+            self.world.json("cyborgy worker status")["running"]["pid"].as_u64().unwrap(),
+        );
     }
 }
 

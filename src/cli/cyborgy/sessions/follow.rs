@@ -14,6 +14,9 @@ use crate::model::event::{Event, Outcome};
 use crate::model::session::{self, Entry, Request, Session, Status};
 use crate::ops::sessions::{Decide, Page, ReadEvents};
 
+/// As after SIGPIPE. It is no success, as we do not know how the turn will end.
+const UNREAD: Exit = Exit::Code(141);
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Until {
     /// Only this turn is shown.
@@ -25,7 +28,8 @@ struct Pages<'a> {
     client: &'a Client<'a>,
     ui: &'a Ui,
     read: ReadEvents,
-    is_stranded: bool,
+    /// Why the turn waits, as last said.
+    warning: Option<String>,
 }
 
 #[derive(Serialize)]
@@ -97,13 +101,14 @@ pub async fn follow(
         if pages.read.after < session.events {
             continue;
         }
-        if !session.status.is_busy() || !ui.is_read() {
+        if !session.status.is_busy() {
             // Nobody says when a launch is over, so its end is no failure.
-            let outcome = session
-                .outcome
-                .as_ref()
-                .filter(|_| !session.status.is_busy() && session.kind != session::Kind::Launch);
+            let outcome =
+                session.outcome.as_ref().filter(|_| session.kind != session::Kind::Launch);
             return outcome.map_or(Ok(Exit::SUCCESS), |outcome| judge(outcome, &session));
+        }
+        if !ui.is_read() {
+            return Ok(UNREAD);
         }
         // Also those of an earlier turn, which ours waits for.
         for request in &session.approvals {
@@ -118,18 +123,22 @@ pub async fn follow(
     }
 }
 
-/// Waits in silence for the end of a turn that had not ended as of `session`.
+/// Waits in silence for the end of a turn that had not ended as of `session`. Answers all the outcomes up to its own.
 pub async fn await_end(
     session: &Session,
     turn: u32,
     client: &Client<'_>,
     ui: &Ui,
-) -> Result<Outcome> {
-    let mut pages = Pages::new(&session.id, session.events, client, ui);
+) -> Result<Vec<Outcome>> {
+    let (mut pages, mut outcomes) =
+        (Pages::new(&session.id, session.events, client, ui), Vec::new());
     loop {
-        for entry in pages.next().await?.entries.into_iter().filter(|entry| entry.turn == turn) {
+        for entry in pages.next().await?.entries {
             if let Event::TurnEnded { outcome } = entry.event {
-                return Ok(outcome);
+                outcomes.push(outcome);
+                if entry.turn == turn {
+                    return Ok(outcomes);
+                }
             }
         }
     }
@@ -185,7 +194,7 @@ fn judge(outcome: &Outcome, session: &Session) -> Result<Exit> {
 impl<'a> Pages<'a> {
     fn new(session: &str, after: u64, client: &'a Client<'a>, ui: &'a Ui) -> Self {
         let read = ReadEvents { session: session.to_owned(), after, ..ReadEvents::default() };
-        Self { client, ui, read, is_stranded: false }
+        Self { client, ui, read, warning: None }
     }
 
     /// The first comes at once, and each later one when there is news. Dropping this future loses nothing.
@@ -207,10 +216,20 @@ impl<'a> Pages<'a> {
             .last()
             .map_or(self.read.after, |entry| entry.number)
             .min(page.session.events);
-        self.read.waits = true;
-        let warning = stranded(&page);
-        if !std::mem::replace(&mut self.is_stranded, warning.is_some()) {
+        if page.entries.is_empty() && self.read.after < page.session.events {
+            return Err(Error::failed(format!(
+                "the store lacks this session's events after number {}",
+                self.read.after
+            ))
+            .hint("import the whole of the dump that it came from"));
+        }
+        let has_waited = std::mem::replace(&mut self.read.waits, true) && page.entries.is_empty();
+        let is_full = has_waited && page.session.status == Status::Queued;
+        let full = "the turn has not begun: its worker runs `worker.max_turns` others, or is changing its runtime";
+        let warning = stranded(&page).or(is_full.then(|| full.to_owned()));
+        if warning != self.warning {
             warning.iter().for_each(|warning| self.ui.warn(self.ui.respell(warning)));
+            self.warning = warning;
         }
         Ok(page)
     }

@@ -154,11 +154,18 @@ async fn decide(
     Ok(())
 }
 
-/// Returns once the agent is gone.
+/// Returns once the agent is gone, or its lease is.
 async fn stop(session: &Session, client: &Client<'_>, ui: &Ui) -> Result<()> {
     let stopped = client.call(StopSession { session: session.id.clone() }).await?;
-    if stopped.status.is_busy() {
-        follow::await_end(&stopped, stopped.turns, client, ui).await?;
+    if stopped.status.is_busy()
+        && follow::await_end(&stopped, stopped.turns, client, ui)
+            .await?
+            .contains(&Outcome::Interrupted)
+    {
+        ui.warn(format!(
+            "the worker `{}` did not answer. If it is only paused or cut off, the agent runs until it notices",
+            show::worker(session)
+        ));
     }
     Ok(())
 }
@@ -167,12 +174,8 @@ async fn remove(session: Session, force: bool, client: &Client<'_>, ui: &Ui) -> 
     if force && session.status.is_busy() {
         stop(&session, client, ui).await?;
     }
-    if let Some(folder) = session
-        .work_folder
-        .as_ref()
-        .filter(|_| session.plan.has_worktree && (force || !session.status.is_busy()))
-    {
-        remove_worktree(&session, folder, force, client, ui).await?;
+    if session.plan.has_worktree && session.turns > 0 && (force || !session.status.is_busy()) {
+        remove_worktree(&session, force, client, ui).await?;
     }
     client.call(RemoveSession { session: session.id.clone() }).await?;
     ui.status(format!("Removed session {}.", session.id));
@@ -182,11 +185,11 @@ async fn remove(session: Session, force: bool, client: &Client<'_>, ui: &Ui) -> 
 /// Only its worker can, so this is a turn like any other.
 async fn remove_worktree(
     session: &Session,
-    folder: &str,
     force: bool,
     client: &Client<'_>,
     ui: &Ui,
 ) -> Result<()> {
+    let folder = session.work_folder.as_deref().unwrap_or("its worktree");
     let read = ReadEvents { session: session.id.clone(), after: u64::MAX, ..ReadEvents::default() };
     if !client.call(read).await?.has_live_worker {
         let cause = format!(
@@ -204,9 +207,12 @@ async fn remove_worktree(
     let task = Task::RemoveWorktree { force };
     let removal =
         SendTurn { session: session.id.clone(), id: sys::new_id()?, task, wish: Wish::default() };
-    match follow::await_end(session, client.insist(removal, PATIENCE).await?, client, ui).await? {
-        Outcome::Completed => Ok(()),
-        Outcome::Failed { reason } => Err(Error::failed(reason)),
-        other => Err(Error::failed(format!("the removal of {folder} {other}")).hint("try again")),
+    match follow::await_end(session, client.insist(removal, PATIENCE).await?, client, ui)
+        .await?
+        .pop()
+    {
+        Some(Outcome::Completed) => Ok(()),
+        Some(Outcome::Failed { reason }) => Err(Error::failed(reason)),
+        _ => Err(Error::failed(format!("the removal of {folder} was cut short")).hint("try again")),
     }
 }

@@ -1,0 +1,58 @@
+//! The release that the server advertises. It is in the store, so that all replicas say the same.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Context, Op};
+use crate::error::Result;
+use crate::model::access::Access;
+use crate::model::advert::Advert;
+use crate::store::Store;
+
+const TOPIC: &str = "release";
+
+/// For a server that starts. The last to start decides.
+pub async fn advertise(store: &Store, advert: Option<&Advert>) -> Result<()> {
+    let mut db = store.write().await?;
+    sqlx::query("INSERT INTO server_facts (name, value) VALUES ($1, $2) ON CONFLICT (name) DO UPDATE SET value = $2")
+        .bind(TOPIC)
+        .bind(serde_json::to_string(&advert)?)
+        .execute(&mut *db)
+        .await?;
+    store.commit_and_wake(db, &[TOPIC.to_owned()]).await
+}
+
+/// Managers of every earlier release send this, so its name and its shape must stay.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct AwaitRelease {
+    pub known: Option<Advert>,
+    /// Whether to wait a while for it to differ from that.
+    pub waits: bool,
+}
+
+impl Op for AwaitRelease {
+    const NAME: &'static str = "release/await";
+    const ACCESS: Access = Access::Account;
+    type Output = Option<Advert>;
+
+    fn wait(&self) -> Duration {
+        Duration::from_secs(20)
+    }
+
+    async fn run(self, cx: &Context<'_>) -> Result<Option<Advert>> {
+        let mut listener = cx.store.listen(TOPIC).await?;
+        let advert = read(cx.store).await?;
+        if !self.waits || advert != self.known {
+            return Ok(advert);
+        }
+        listener.wait(self.wait()).await;
+        read(cx.store).await
+    }
+}
+
+async fn read(store: &Store) -> Result<Option<Advert>> {
+    let query = sqlx::query_scalar::<_, String>("SELECT value FROM server_facts WHERE name = $1");
+    let stored = query.bind(TOPIC).fetch_optional(store.pool()).await?;
+    Ok(serde_json::from_str(stored.as_deref().unwrap_or("null"))?)
+}

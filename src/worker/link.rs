@@ -1,0 +1,114 @@
+//! All that passes between a manager and its worker, which may be a much later release. Only add to it.
+//!
+//! The manager runs `worker check`, and then `worker run`, each with the options of [`args`]. It writes
+//! [`DRAIN`] on the worker's stdin, and closes that to stop it. The worker prints a [`Report`] on each
+//! line of its stdout, and leaves a [`Fence`] in a file, where it outlives them both.
+
+use std::io::BufRead;
+use std::path::Path;
+use std::time::Duration;
+
+use jiff::Timestamp;
+use rustix::process::{Signal, set_parent_process_death_signal};
+use serde::{Deserialize, Serialize};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
+use tokio::sync::watch;
+
+use super::Settings;
+use crate::error::{Error, Result};
+use crate::model::limits;
+use crate::model::profile::Profile;
+use crate::sys::process::ProcessId;
+use crate::sys::{fs, signals};
+
+pub const DRAIN: &str = "drain";
+/// How often a worker reports, if only to show that it does not hang.
+pub const PULSE: Duration = Duration::from_secs(30);
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(tag = "type", rename_all = "snake_case")]
+pub enum Report {
+    Registered {
+        generation: u64,
+    },
+    #[serde(other)]
+    Alive,
+}
+
+/// What a worker has been told, in rising urgency.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Duty {
+    Serve,
+    /// Exit once no turn runs, for another worker to follow.
+    Drain,
+    Stop,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Fence {
+    /// The worker that was fenced, and the program that it ran.
+    #[serde(flatten)]
+    pub process: ProcessId,
+    pub runtime: String,
+    pub fenced_at: Timestamp,
+    /// The registration that has taken its place.
+    pub active_worker: String,
+    pub generation: u64,
+}
+
+pub fn args(command: &str, profile: Profile, settings: &Settings) -> Vec<String> {
+    let start = ["run-as", profile.program(), "worker", command].map(str::to_owned);
+    start
+        .into_iter()
+        .chain([
+            format!("--name={}", settings.place.name),
+            format!("--root={}", settings.place.root),
+        ])
+        .collect()
+}
+
+/// The worker's end. From now on this process dies with its manager.
+pub fn obey() -> Result<watch::Sender<Duty>> {
+    set_parent_process_death_signal(Some(Signal::KILL))
+        .map_err(|error| Error::failed(format!("cannot follow the manager: {error}")))?;
+    let duty = watch::Sender::new(Duty::Serve);
+    let (signalled, told) = (duty.clone(), duty.clone());
+    signals::catch(&[SIGHUP, SIGINT, SIGTERM], move |_| _ = signalled.send_replace(Duty::Stop))?;
+    std::thread::spawn(move || {
+        for _ in std::io::stdin().lock().lines().map_while(Result::ok).filter(|line| line == DRAIN)
+        {
+            told.send_modify(|duty| *duty = Duty::Drain.max(*duty));
+        }
+        told.send_replace(Duty::Stop);
+    });
+    Ok(duty)
+}
+
+impl Fence {
+    pub fn read(path: &Path) -> Result<Option<Self>> {
+        let unreadable =
+            |error: Error| error.hint("inspect it; `cyborgy worker restart` lifts the fence");
+        let text = fs::read_text_if_exists(path, limits::CONFIG).map_err(unreadable)?;
+        let fence = text.map(|text| serde_json::from_str(&text)).transpose();
+        fence.map_err(|error| unreadable(Error::from(error).within(path.display())))
+    }
+
+    pub fn write(&self, path: &Path) -> Result<()> {
+        fs::replace(path, &serde_json::to_vec_pretty(self)?)
+    }
+
+    pub fn reason(&self) -> String {
+        format!(
+            "`{}` registered with this worker's identity at {}, as generation {}",
+            self.active_worker,
+            self.fenced_at.strftime("%F %R UTC"),
+            self.generation
+        )
+    }
+
+    pub fn error(&self) -> Error {
+        Error::conflict(format!("this worker is fenced: {}", self.reason())).hint(
+            "if that is a copy of this home, remove the copy's `device-id`; `cyborgy worker restart` takes the identity back",
+        )
+    }
+}

@@ -1,0 +1,395 @@
+//! Every decision of the manager: facts in, actions out, and no I/O. Times are in milliseconds.
+//!
+//! A runtime that is wanted is prepared while the active one serves. Then that one drains, and only
+//! when it is gone does the candidate start. It becomes the active one by registering.
+
+use std::fmt;
+
+use semver::Version;
+use serde::{Deserialize, Serialize};
+
+use crate::model::advert::Release;
+
+const SECOND: i64 = 1000;
+const MINUTE: i64 = 60 * SECOND;
+/// For a candidate. The active runtime may wait for its server for ever.
+const REGISTRATION_LIMIT: i64 = 30 * SECOND;
+const SILENCE_LIMIT: i64 = 5 * MINUTE;
+const STOP_LIMIT: i64 = 10 * SECOND;
+/// A release is rolled back after this many crashes, with no run of `STABLE_AFTER` between them.
+const CRASHES: u32 = 3;
+const STABLE_AFTER: i64 = 10 * MINUTE;
+/// The first pause and the longest. Each is twice the last.
+const RESTART_PAUSES: (i64, i64) = (SECOND / 2, MINUTE);
+const QUARANTINES: (i64, i64) = (MINUTE, 360 * MINUTE);
+const REMEMBERED_FAILURES: usize = 8;
+
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Runtime {
+    /// The manager's own binary, which is the last resort.
+    #[default]
+    Own,
+    Release(Release),
+}
+
+/// What outlives the manager.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct State {
+    pub active: Runtime,
+    /// What a rollback returns to.
+    pub previous: Runtime,
+    /// The newest version that was ever active. Nothing older is installed.
+    pub floor: Option<Version>,
+    pub quarantine: Vec<Quarantined>,
+    pub wanted: Runtime,
+    pub why_wanted: String,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Quarantined {
+    pub runtime: Runtime,
+    pub reason: String,
+    pub failures: u32,
+    pub retry_at: i64,
+}
+
+#[derive(Debug, Clone)]
+pub enum Fact {
+    TimePassed,
+    /// The server says something new.
+    Advertised(Option<Release>),
+    /// The end of a `Prepare`.
+    Prepared(Result<(), String>),
+    Registered,
+    Heard,
+    /// The end of a `Start`.
+    Exited(Exit),
+    AskedToStop,
+}
+
+#[derive(Debug, Clone)]
+pub enum Exit {
+    Ended(String),
+    /// Its runtime did not pass the check before a launch.
+    Unfit(String),
+    Fenced,
+}
+
+/// To be done in the order given, each in full before the next.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Action {
+    Save(Box<State>),
+    /// Install it if need be, and check its health.
+    Prepare(Runtime),
+    Start(Runtime),
+    Drain,
+    Stop,
+    Kill,
+    /// Remove every runtime but these.
+    Collect(Vec<Runtime>),
+    Leave(Ending),
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Ending {
+    Stopped,
+    Fenced,
+    /// Not even our own binary gets as far as to register.
+    Failed(String),
+}
+
+pub struct Machine {
+    state: State,
+    saved: Option<State>,
+    kept: Option<Vec<Runtime>>,
+    own_version: Version,
+    /// Why this machine runs only our own binary, if so.
+    bar: Option<String>,
+    /// `None` until the server has said, which is not the same as its advertising nothing.
+    advert: Option<Option<Release>>,
+    candidate: Option<Candidate>,
+    worker: Option<Worker>,
+    has_served: bool,
+    crashes: u32,
+    restart_at: i64,
+    ending: Option<Ending>,
+}
+
+struct Candidate {
+    runtime: Runtime,
+    is_ready: bool,
+}
+
+struct Worker {
+    runtime: Runtime,
+    started_at: i64,
+    heard_at: i64,
+    told: Told,
+}
+
+#[derive(PartialEq)]
+enum Told {
+    Nothing,
+    ToDrain,
+    ToStop { at: i64 },
+    Killed { because: &'static str },
+}
+
+impl Machine {
+    pub fn new(mut state: State, own_version: Version, bar: Option<String>, now: i64) -> Self {
+        for runtime in [&mut state.active, &mut state.previous] {
+            if bar.is_some() || runtime.version().is_some_and(|version| *version < own_version) {
+                *runtime = Runtime::Own;
+            }
+        }
+        // The clock may have been wrong then.
+        state
+            .quarantine
+            .iter_mut()
+            .for_each(|entry| entry.retry_at = entry.retry_at.min(now + QUARANTINES.1));
+        Self {
+            state,
+            saved: None,
+            kept: None,
+            own_version,
+            bar,
+            advert: None,
+            candidate: None,
+            worker: None,
+            has_served: false,
+            crashes: 0,
+            restart_at: now,
+            ending: None,
+        }
+    }
+
+    pub fn step(&mut self, fact: Fact, now: i64) -> Vec<Action> {
+        self.learn(fact, now);
+        (self.state.wanted, self.state.why_wanted) = self.wanted();
+        // First, so that no kill finds a record that names what has since been collected.
+        let save = (self.saved.as_ref() != Some(&self.state))
+            .then(|| Action::Save(self.saved.insert(self.state.clone()).clone().into()));
+        let steps = match self.ending.clone() {
+            Some(ending) => [self.wind_down(ending, now), None, None],
+            None => [self.collect(), self.prepare(now), self.tend_worker(now)],
+        };
+        save.into_iter().chain(steps.into_iter().flatten()).collect()
+    }
+
+    fn learn(&mut self, fact: Fact, now: i64) {
+        match fact {
+            Fact::TimePassed => {}
+            Fact::AskedToStop => _ = self.ending.get_or_insert(Ending::Stopped),
+            Fact::Heard => self.worker.iter_mut().for_each(|worker| worker.heard_at = now),
+            Fact::Advertised(release) => {
+                // The operator has changed something, perhaps what was wrong.
+                if self.advert.replace(release).is_some() {
+                    self.state
+                        .quarantine
+                        .iter_mut()
+                        .for_each(|entry| entry.retry_at = entry.retry_at.min(now));
+                }
+            }
+            Fact::Prepared(Ok(())) => {
+                self.candidate.iter_mut().for_each(|candidate| candidate.is_ready = true)
+            }
+            Fact::Prepared(Err(reason)) => {
+                if let Some(Candidate { runtime, .. }) = self.candidate.take() {
+                    self.quarantine(runtime, reason, now);
+                }
+            }
+            Fact::Registered => {
+                self.has_served = true;
+                let is_new = |worker: &&Worker| {
+                    worker.runtime != self.state.active && worker.told == Told::Nothing
+                };
+                if let Some(runtime) =
+                    self.worker.as_ref().filter(is_new).map(|worker| worker.runtime.clone())
+                {
+                    self.state.floor = self.state.floor.take().max(runtime.version().cloned());
+                    let previous = if runtime == Runtime::Own {
+                        Runtime::Own
+                    } else {
+                        self.state.active.clone()
+                    };
+                    (self.state.active, self.state.previous, self.crashes) = (runtime, previous, 0);
+                }
+            }
+            Fact::Exited(exit) => self
+                .worker
+                .take()
+                .into_iter()
+                .for_each(|worker| self.mourn(worker, exit.clone(), now)),
+        }
+    }
+
+    fn mourn(&mut self, worker: Worker, exit: Exit, now: i64) {
+        let (cause, is_unfit) = match (exit, worker.told) {
+            (Exit::Fenced, _) => return self.ending = Some(Ending::Fenced),
+            (Exit::Unfit(cause), _) => (cause, true),
+            (Exit::Ended(_), Told::ToDrain | Told::ToStop { .. }) => return,
+            (Exit::Ended(_), Told::Killed { because }) => (because.to_owned(), false),
+            (Exit::Ended(cause), Told::Nothing) => (cause, false),
+        };
+        if worker.runtime != self.state.active {
+            return self.quarantine(worker.runtime, format!("it did not register: {cause}"), now);
+        }
+        self.crashes = if now - worker.started_at < STABLE_AFTER { self.crashes + 1 } else { 1 };
+        self.restart_at = now + doubled(RESTART_PAUSES, self.crashes);
+        if worker.runtime == Runtime::Own {
+            self.ending =
+                self.ending.take().or((!self.has_served).then_some(Ending::Failed(cause)));
+        } else if is_unfit || self.crashes >= CRASHES {
+            self.state.active = std::mem::take(&mut self.state.previous);
+            (self.crashes, self.restart_at) = (0, now);
+            self.quarantine(
+                worker.runtime,
+                if is_unfit { cause } else { format!("it keeps crashing: {cause}") },
+                now,
+            );
+        }
+    }
+
+    fn quarantine(&mut self, runtime: Runtime, reason: String, now: i64) {
+        let entries = &mut self.state.quarantine;
+        let failures = 1 + entries
+            .extract_if(.., |entry| entry.runtime == runtime)
+            .map(|entry| entry.failures)
+            .sum::<u32>();
+        entries.insert(
+            0,
+            Quarantined {
+                runtime,
+                reason,
+                failures,
+                retry_at: now + doubled(QUARANTINES, failures),
+            },
+        );
+        entries.truncate(REMEMBERED_FAILURES);
+    }
+
+    fn wanted(&self) -> (Runtime, String) {
+        let floor = self.state.floor.iter().fold(&self.own_version, Ord::max);
+        let active = self.state.active.clone();
+        match (&self.bar, &self.advert) {
+            (Some(bar), _) => (Runtime::Own, bar.clone()),
+            (None, None) => (active, "the server has not yet said what it advertises".to_owned()),
+            (None, Some(None)) => (Runtime::Own, "no release is advertised".to_owned()),
+            (None, Some(Some(release)))
+                if release.version < *floor && active != Runtime::Release(release.clone()) =>
+            {
+                (
+                    active,
+                    format!(
+                        "the advertised {} is refused, as it is older than {floor}",
+                        release.version
+                    ),
+                )
+            }
+            (None, Some(Some(release))) => {
+                (Runtime::Release(release.clone()), "the server advertises it".to_owned())
+            }
+        }
+    }
+
+    /// Never during an installation, whose draft would go too.
+    fn collect(&mut self) -> Option<Action> {
+        let State { active, previous, wanted, .. } = &self.state;
+        let running = self.worker.as_ref().map(|worker| &worker.runtime);
+        let keep =
+            Some(Vec::from_iter([active, previous, wanted].into_iter().chain(running).cloned()));
+        let is_due = keep != self.kept
+            && self.candidate.is_none()
+            && (self.advert.is_some() || self.bar.is_some());
+        is_due.then(|| self.kept.clone_from(&keep)).and(keep.map(Action::Collect))
+    }
+
+    fn prepare(&mut self, now: i64) -> Option<Action> {
+        let State { active, wanted, quarantine, .. } = &self.state;
+        self.candidate.take_if(|candidate| {
+            candidate.is_ready && (candidate.runtime != *wanted || wanted == active)
+        });
+        let is_on_trial = self.worker.as_ref().is_some_and(|worker| worker.runtime != *active);
+        let is_quarantined =
+            quarantine.iter().any(|entry| entry.runtime == *wanted && now < entry.retry_at);
+        (wanted != active && self.candidate.is_none() && !is_on_trial && !is_quarantined).then(
+            || {
+                self.candidate = Some(Candidate { runtime: wanted.clone(), is_ready: false });
+                Action::Prepare(wanted.clone())
+            },
+        )
+    }
+
+    fn tend_worker(&mut self, now: i64) -> Option<Action> {
+        let Some(worker) = &mut self.worker else {
+            let ready = self
+                .candidate
+                .take_if(|candidate| candidate.is_ready)
+                .map(|candidate| candidate.runtime);
+            let runtime = ready.or((now >= self.restart_at).then(|| self.state.active.clone()))?;
+            self.worker = Some(Worker {
+                runtime: runtime.clone(),
+                started_at: now,
+                heard_at: now,
+                told: Told::Nothing,
+            });
+            return Some(Action::Start(runtime));
+        };
+        let (told, action) = if matches!(worker.told, Told::Killed { .. }) {
+            return None;
+        } else if worker.runtime != self.state.active
+            && now - worker.started_at > REGISTRATION_LIMIT
+        {
+            (Told::Killed { because: "it took too long" }, Action::Kill)
+        } else if now - worker.heard_at > SILENCE_LIMIT {
+            (Told::Killed { because: "it hangs" }, Action::Kill)
+        } else if worker.told == Told::Nothing
+            && self.candidate.as_ref().is_some_and(|candidate| candidate.is_ready)
+        {
+            (Told::ToDrain, Action::Drain)
+        } else {
+            return None;
+        };
+        worker.told = told;
+        Some(action)
+    }
+
+    fn wind_down(&mut self, ending: Ending, now: i64) -> Option<Action> {
+        let Some(worker) = &mut self.worker else { return Some(Action::Leave(ending)) };
+        match worker.told {
+            Told::ToStop { at } => (now - at > STOP_LIMIT).then_some(Action::Kill),
+            Told::Killed { .. } => None,
+            Told::Nothing | Told::ToDrain => {
+                worker.told = Told::ToStop { at: now };
+                Some(Action::Stop)
+            }
+        }
+    }
+}
+
+impl Runtime {
+    pub fn version(&self) -> Option<&Version> {
+        match self {
+            Self::Own => None,
+            Self::Release(release) => Some(&release.version),
+        }
+    }
+}
+
+impl fmt::Display for Runtime {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Own => f.write_str("the manager's own binary"),
+            Self::Release(release) => write!(f, "release {}", release.version),
+        }
+    }
+}
+
+fn doubled((first, longest): (i64, i64), times: u32) -> i64 {
+    longest.min(first << (times - 1).min(20))
+}
+
+#[cfg(test)]
+mod tests;
