@@ -168,12 +168,16 @@ impl Machine {
     pub fn step(&mut self, fact: Fact, now: i64) -> Vec<Action> {
         self.learn(fact, now);
         (self.state.wanted, self.state.why_wanted) = self.wanted();
+        let State { active, wanted, .. } = &self.state;
+        self.candidate.take_if(|candidate| {
+            candidate.is_ready && (candidate.runtime != *wanted || wanted == active)
+        });
         // First, so that no kill finds a record that names what has since been collected.
         let save = (self.saved.as_ref() != Some(&self.state))
             .then(|| Action::Save(self.saved.insert(self.state.clone()).clone().into()));
         let steps = match self.ending.clone() {
             Some(ending) => [self.wind_down(ending, now), None, None],
-            None => [self.collect(), self.prepare(now), self.tend_worker(now)],
+            None => [self.tend_worker(now), self.collect(), self.prepare(now)],
         };
         save.into_iter().chain(steps.into_iter().flatten()).collect()
     }
@@ -308,9 +312,6 @@ impl Machine {
 
     fn prepare(&mut self, now: i64) -> Option<Action> {
         let State { active, wanted, quarantine, .. } = &self.state;
-        self.candidate.take_if(|candidate| {
-            candidate.is_ready && (candidate.runtime != *wanted || wanted == active)
-        });
         let is_on_trial = self.worker.as_ref().is_some_and(|worker| worker.runtime != *active);
         let is_quarantined =
             quarantine.iter().any(|entry| entry.runtime == *wanted && now < entry.retry_at);

@@ -142,6 +142,7 @@ impl World {
                 self.happen(crash());
             }
             [
+                Happening::Registers,
                 Happening::Wait(MINUTE),
                 Happening::Advertise(Some(advert)),
                 Happening::Prepared(true),
