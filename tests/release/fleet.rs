@@ -60,7 +60,7 @@ fn scripted<'a>(shop: &'a World, version: &'a str, script: &str) -> Release<'a> 
 }
 
 fn status(world: &World) -> Value {
-    serde_json::from_str(&world.run("cyborgy worker status --json").stdout).unwrap()
+    serde_json::from_str(&world.line("cyborgy worker status --json").run().stdout).unwrap()
 }
 
 #[track_caller]

@@ -91,7 +91,9 @@ pub fn serve(folder: &Path, delivery: Delivery) -> String {
                 .map_while(Result::ok)
                 .take_while(|line| !line.is_empty())
                 .collect();
-            let (place, name) = head[0].split(' ').nth(1).unwrap().rsplit_once('/').unwrap();
+            // A client may be killed before it has asked.
+            let Some(request) = head.first() else { continue };
+            let (place, name) = request.split(' ').nth(1).unwrap().rsplit_once('/').unwrap();
             let (status, body) = match std::fs::read(folder.join(name)) {
                 _ if place == "/latest" => {
                     (format!("302 Found\r\nLocation: /files/{name}"), Vec::new())
