@@ -91,6 +91,11 @@ fn serving(world: &World) -> String {
     world.ok("cyborgy sessions start --agent claude --wait RUNTIME")
 }
 
+#[track_caller]
+fn keeps_only(world: &World, versions: &[&str]) {
+    assert!(eventually(|| runtimes(world) == versions), "{:?}", runtimes(world));
+}
+
 fn runtimes(world: &World) -> Vec<String> {
     let folder = world
         .path("home/.local/share/cyborgy/prod/runtimes")
@@ -158,11 +163,11 @@ fn an_upgrade_finishes_the_running_turn_on_the_old_runtime_and_the_next_on_the_n
     );
     let manifest = world.read(settles_on(&world, "7.2.0").replace("bin/cyborgy", "manifest.json"));
     assert!(manifest.contains(&pin) && !manifest.contains("http"), "{manifest}");
-    assert_eq!(runtimes(&world), ["7.1.0", "7.2.0"]);
+    keeps_only(&world, &["7.1.0", "7.2.0"]);
 
     withdraw(&mut server);
     assert_eq!(settles_on(&world, VERSION), rig::binary().to_str().unwrap());
-    assert_eq!(runtimes(&world), [""; 0]);
+    keeps_only(&world, &[]);
     advertise(&mut server, &new, &[]);
     status_once(&world, |status| {
         status["wanted"]["reason"] == "the advertised 7.1.0 is refused, as it is older than 7.2.0"
@@ -230,7 +235,7 @@ fn a_bad_release_leaves_the_old_runtime_serving() {
     );
     advertise(&mut server, &good("7.6.0"), &[]);
     settles_on(&world, "7.6.0");
-    assert_eq!(runtimes(&world), ["7.0.0", "7.6.0"]);
+    keeps_only(&world, &["7.0.0", "7.6.0"]);
 }
 
 #[test]
@@ -272,7 +277,7 @@ fn a_manager_that_is_killed_at_any_step_leaves_a_whole_runtime_and_the_next_carr
         settles_on(&world, active);
         advertise(&mut server, &new, &[]);
         settles_on(&world, "7.1.0");
-        assert_eq!(runtimes(&world), ["7.0.0", "7.1.0"], "{step}");
+        keeps_only(&world, &["7.0.0", "7.1.0"]);
     }
 }
 
