@@ -9,12 +9,13 @@ use std::time::Duration;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot, watch};
 use tokio::time::{Instant, timeout, timeout_at};
 
-use super::{Backend, Backoff};
+use super::{Backend, Backoff, Site};
 use crate::error::{Error, Kind, Result};
 use crate::model::event::Event;
-use crate::model::session::Lease;
+use crate::model::session::{self, Lease};
 use crate::model::workspace::Caller;
-use crate::ops::sessions::RecordEvents;
+use crate::ops::sessions::{OpenSession, RecordEvents};
+use crate::sys;
 
 const BUFFER_BYTES: usize = 16 << 20;
 const BATCH_BYTES: usize = 256 << 10;
@@ -46,6 +47,17 @@ struct Courier {
 }
 
 impl Recorder {
+    /// Begins a session that this process runs by itself.
+    pub async fn open(site: &Site, kind: session::Kind, title: &str) -> Result<Self> {
+        let (client, asked_at) = (site.client()?, Instant::now());
+        let lease = Lease { session: sys::new_id()?, epoch: 1, key: sys::new_id()? };
+        let folder = site.env.cwd()?.to_string_lossy().into_owned();
+        client
+            .call(OpenSession { lease: lease.clone(), kind, title: session::title(title), folder })
+            .await?;
+        Ok(Self::start(site.backend.clone(), client.caller, lease, Lease::USUAL, asked_at))
+    }
+
     /// `asked_at` is when the request that got the lease was sent.
     pub fn start(
         backend: Arc<Backend>,

@@ -103,6 +103,9 @@ impl<'a> Console<'a> {
                 Event::TurnEnded { outcome } => report.outcome = outcome,
                 Event::Prompt { .. }
                 | Event::TurnStarted { .. }
+                | Event::File { .. }
+                | Event::Pipeline { .. }
+                | Event::Stage { .. }
                 | Event::Rollover { .. }
                 | Event::Decision { .. }
                 | Event::ApprovalRequest { .. }
@@ -125,6 +128,7 @@ impl<'a> Console<'a> {
             }
             Event::Conversation { .. }
             | Event::TurnStarted { .. }
+            | Event::Pipeline { .. }
             | Event::Thinking { .. }
             | Event::ToolResult { .. }
             | Event::Tokens(_) => return Ok(()),
@@ -133,6 +137,11 @@ impl<'a> Console<'a> {
             Event::Prompt { text } => {
                 format!("> {}", text::abridge(text.trim(), PROMPT_BYTES).replace('\n', "\n> "))
             }
+            Event::File { id, name, size } => self.ui.respell(&format!(
+                "· sent you {name} ({}): `cyborgy files get {id}`",
+                text::size(*size)
+            )),
+            Event::Stage { name, text, .. } => format!("{name}: {text}"),
             Event::ToolCall { name, input, .. } => describe_call(name, input),
             Event::Decision { is_allowed, .. } => {
                 format!("· {}", if *is_allowed { "allowed" } else { "denied" })

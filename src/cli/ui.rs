@@ -1,6 +1,5 @@
 //! Output: data on stdout, everything else on stderr, and stored text never as terminal commands.
 
-use std::borrow::Cow;
 use std::fmt::Display;
 use std::io::{self, ErrorKind, IsTerminal, Write};
 use std::time::Duration;
@@ -14,6 +13,7 @@ use serde::Serialize;
 use super::Exit;
 use crate::error::{Error, Result};
 use crate::model::profile::Profile;
+use crate::model::text::inert;
 use crate::sys::env::Env;
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Args)]
@@ -66,9 +66,18 @@ impl Ui {
         write_out(&serde_json::to_string(value)?)
     }
 
+    /// For a file's contents, which are kept from a terminal.
+    pub fn bytes(&self, bytes: &[u8]) -> Result<()> {
+        if io::stdout().is_terminal() {
+            self.stream(&String::from_utf8_lossy(bytes))
+        } else {
+            write_piece(bytes)
+        }
+    }
+
     /// Prints a piece of an answer at once, with no newline.
     pub fn stream(&self, text: &str) -> Result<()> {
-        write_piece(&inert(text))
+        write_piece(inert(text).as_bytes())
     }
 
     /// Prints on stderr with no newline: a question, or a piece of an agent's output.
@@ -173,12 +182,12 @@ fn layout<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [Str
 }
 
 fn write_out(text: &str) -> Result<()> {
-    write_piece(&format!("{text}\n"))
+    write_piece(format!("{text}\n").as_bytes())
 }
 
 /// A closed pipe is no failure: the reader has had enough, and the command still does its work.
-fn write_piece(text: &str) -> Result<()> {
-    match io::stdout().write_all(text.as_bytes()).and_then(|()| io::stdout().flush()) {
+fn write_piece(bytes: &[u8]) -> Result<()> {
+    match io::stdout().write_all(bytes).and_then(|()| io::stdout().flush()) {
         Err(error) if error.kind() != ErrorKind::BrokenPipe => {
             Err(Error::failed(format!("cannot write the output: {error}")))
         }
@@ -189,18 +198,4 @@ fn write_piece(text: &str) -> Result<()> {
 fn write_err(text: &str) {
     // There is nowhere left to report a failure of stderr.
     let _ = writeln!(io::stderr(), "{text}");
-}
-
-/// Spells out the characters that would command a terminal or reorder its text.
-fn inert(text: &str) -> Cow<'_, str> {
-    let is_active = |c: char| {
-        (c.is_control() && c != '\n' && c != '\t')
-            || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
-    };
-    if !text.contains(is_active) {
-        return text.into();
-    }
-    text.chars()
-        .map(|c| if is_active(c) { c.escape_unicode().to_string() } else { c.to_string() })
-        .collect()
 }

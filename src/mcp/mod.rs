@@ -1,5 +1,6 @@
 //! The MCP server, through which agents reach memory, skills and the workspace.
 
+mod files;
 mod memory;
 mod session;
 mod skills;
@@ -33,7 +34,7 @@ use crate::model::profile::Profile;
 use crate::model::workspace::Caller;
 use crate::sys::env;
 
-const TOOLS: [Entry; 7] = [
+const TOOLS: [Entry; 9] = [
     Entry::of::<memory::Remember>(),
     Entry::of::<memory::Recall>(),
     Entry::of::<memory::Forget>(),
@@ -41,6 +42,8 @@ const TOOLS: [Entry; 7] = [
     Entry::of::<skills::LoadSkill>(),
     Entry::of::<workspace::GetWorkspace>(),
     Entry::of::<session::SessionHistory>(),
+    Entry::of::<files::SendFileToUser>(),
+    Entry::of::<files::ShowFile>(),
 ];
 
 const INSTRUCTIONS: &str = "The memory, skills and role that all agents on this project share. \

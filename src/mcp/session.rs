@@ -4,17 +4,17 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::sync::Mutex;
-use tokio::time::{Instant, timeout};
+use tokio::time::timeout;
 
 use super::tool::{Desk, Effect, Tool};
 use crate::backend::{Recorder, Site};
 use crate::error::{Error, Result};
 use crate::model::event::{Event, Outcome};
 use crate::model::session::{Kind, Lease};
-use crate::model::{text, tool};
+use crate::model::tool;
 use crate::ops::accounts::tokens::WhoAmI;
-use crate::ops::sessions::{OpenSession, ReadEvents};
-use crate::sys::{self, env};
+use crate::ops::sessions::ReadEvents;
+use crate::sys::env;
 
 /// A page has to leave a model room for its work.
 const PAGE_BYTES: usize = 24_000;
@@ -31,25 +31,10 @@ impl Launch {
         if let Some(recorder) = held.as_ref().filter(|recorder| !recorder.is_lost()) {
             return Ok(recorder.lease.clone());
         }
-        let (client, folder, asked_at) = (site.client()?, site.env.cwd()?, Instant::now());
-        let lease = Lease { session: sys::new_id()?, epoch: 1, key: sys::new_id()? };
-        let name = folder.file_name().unwrap_or_default().to_string_lossy();
-        let title = format!(
-            "{} in {name}",
-            text::shorten(client.caller.agent.as_deref().unwrap_or("An agent"), 40)
-        );
-        let folder = folder.to_string_lossy().into_owned();
-        client
-            .call(OpenSession { lease: lease.clone(), kind: Kind::Launch, title, folder })
-            .await?;
-        *held = Some(Recorder::start(
-            site.backend.clone(),
-            client.caller,
-            lease.clone(),
-            Lease::USUAL,
-            asked_at,
-        ));
-        Ok(lease)
+        let folder = site.env.cwd()?.file_name().unwrap_or_default().to_string_lossy();
+        let title =
+            format!("{} in {folder}", site.client()?.caller.agent.as_deref().unwrap_or("An agent"));
+        Ok(held.insert(Recorder::open(site, Kind::Launch, &title).await?).lease.clone())
     }
 
     /// Spares the session the wait for its lease to lapse.
@@ -77,6 +62,7 @@ impl Tool for SessionHistory {
         let read = ReadEvents {
             session,
             after: self.cursor.unwrap_or(0),
+            before: None,
             waits: false,
             bytes: Some(PAGE_BYTES),
             key,
@@ -106,7 +92,7 @@ impl Tool for SessionHistory {
 }
 
 /// The session's id, and the key of its lease if we hold that.
-async fn current(desk: &Desk<'_>) -> Result<(String, Option<String>)> {
+pub async fn current(desk: &Desk<'_>) -> Result<(String, Option<String>)> {
     match desk.here {
         Some((site, launch)) => match site.env.text(env::SESSION) {
             Some(session) => Ok((session, None)),

@@ -32,6 +32,8 @@ pub trait Tool: DeserializeOwned + JsonSchema + Send + 'static {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Effect {
     Reads,
+    /// It takes nothing away, and each call adds something.
+    Adds,
     /// It can take something away, though repeating it changes nothing more.
     Changes,
 }
@@ -71,7 +73,7 @@ fn describe<T: Tool>() -> rmcp::model::Tool {
     let annotations = ToolAnnotations::new()
         .read_only(T::EFFECT == Effect::Reads)
         .destructive(T::EFFECT == Effect::Changes)
-        .idempotent(true)
+        .idempotent(T::EFFECT != Effect::Adds)
         .open_world(false);
     rmcp::model::Tool::new(T::NAME, T::DESCRIPTION, std::mem::take(schema)).annotate(annotations)
 }

@@ -55,6 +55,18 @@ impl Grant {
         self.workspace.is_some() || self.role.is_some()
     }
 
+    /// In words.
+    pub fn rights(&self) -> String {
+        let Self { is_full, workspace, role, .. } = self;
+        let limits = [
+            workspace.as_ref().map(|id| format!("only in {id}")),
+            role.as_ref().map(|role| format!("only as {role}")),
+        ];
+        let level = if *is_full { "all your rights" } else { "memory and the library" };
+        Vec::from_iter([level.to_owned()].into_iter().chain(limits.into_iter().flatten()))
+            .join(", ")
+    }
+
     /// A session's agent has its user's memory, as it would under a wrapper.
     pub fn reaches_user_memory(&self) -> bool {
         !self.is_confined() || self.session.is_some()

@@ -63,6 +63,22 @@ pub enum Event {
     Notice {
         text: String,
     },
+    /// The agent has sent its user a file.
+    File {
+        id: String,
+        name: String,
+        size: u64,
+    },
+    /// A pipeline run begins. Its stages are in the order of its file.
+    Pipeline {
+        stages: Vec<String>,
+    },
+    /// An attempt at a stage begins or ends.
+    Stage {
+        name: String,
+        state: StageState,
+        text: String,
+    },
     /// The last event of every turn.
     TurnEnded {
         outcome: Outcome,
@@ -77,6 +93,14 @@ pub enum Rollover {
     AgentChanged,
     WorkerChanged,
     UsageLimit,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum StageState {
+    Running,
+    Passed,
+    Failed,
 }
 
 /// Whatever the agent reports. The first three add up over a turn; for the rest the latest counts.
@@ -121,7 +145,10 @@ impl Event {
                 input.to_string().len()
             }
             Self::TurnEnded { outcome } => outcome.to_string().len(),
+            Self::Pipeline { stages } => stages.iter().map(String::len).sum(),
+            Self::Stage { name, text, .. } => name.len() + text.len(),
             Self::TurnStarted { .. }
+            | Self::File { .. }
             | Self::Rollover { .. }
             | Self::Conversation { .. }
             | Self::Decision { .. }
@@ -157,6 +184,9 @@ impl Event {
             }
             Self::TurnEnded { .. }
             | Self::TurnStarted { .. }
+            | Self::File { .. }
+            | Self::Pipeline { .. }
+            | Self::Stage { .. }
             | Self::Rollover { .. }
             | Self::Conversation { .. }
             | Self::Decision { .. }

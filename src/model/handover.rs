@@ -75,6 +75,9 @@ impl Handover {
             }
             Event::TurnEnded { .. }
             | Event::TurnStarted { .. }
+            | Event::File { .. }
+            | Event::Pipeline { .. }
+            | Event::Stage { .. }
             | Event::Conversation { .. }
             | Event::Thinking { .. }
             | Event::ApprovalRequest { .. }

@@ -21,6 +21,11 @@ pub const PROMPT: Limit = Limit::bytes("a prompt", MIB, "move the detail into a 
 /// A longer text is split, and a tool's input or output is abridged.
 pub const EVENT: Limit = Limit::bytes("an event", 2 * MIB, "send it in pieces");
 pub const APPROVAL: Limit = Limit::bytes("a request for approval", MIB, "ask in smaller steps");
+pub const FILE: Limit = Limit::bytes(
+    "a file for the user",
+    25 * MIB,
+    "reduce or convert it, and send the part that matters",
+);
 pub const FALLBACKS: Limit = Limit::count("a session", 16, "fallback agents", "name fewer");
 pub const PATH: Limit = Limit::bytes("a folder's path", 4 * KIB, "check the path");
 pub const CONFIG: Limit = Limit::bytes("a config file", 4 * MIB, "check that it is the right file");

@@ -113,6 +113,9 @@ impl Masker {
             // No agent says these.
             Event::Prompt { .. }
             | Event::TurnStarted { .. }
+            | Event::File { .. }
+            | Event::Pipeline { .. }
+            | Event::Stage { .. }
             | Event::Rollover { .. }
             | Event::Decision { .. } => {}
             Event::ToolCall { name, input, .. }

@@ -18,6 +18,7 @@ pub mod note_file;
 pub mod profile;
 pub mod quota;
 pub mod role;
+pub mod route;
 pub mod session;
 pub mod skill;
 pub mod skill_md;

@@ -1,7 +1,6 @@
 //! A session: a conversation in the store, and what its events add up to.
 
 use std::collections::BTreeMap;
-use std::fmt;
 use std::time::Duration;
 
 use clap::ValueEnum;
@@ -12,9 +11,12 @@ use serde_json::Value;
 use super::cybo::ModelChoice;
 use super::event::{Event, Outcome, Rollover};
 use super::name::Name;
+use super::route::Route;
+use super::text;
 use super::worker::Place;
 use crate::error::{Error, Result};
 
+const TITLE_CHARS: usize = 80;
 /// For agents that report no count.
 pub const BYTES_A_TOKEN: u64 = 4;
 
@@ -47,6 +49,8 @@ pub struct Session {
     pub decisions: BTreeMap<String, bool>,
     pub conversation: Option<Native>,
     pub cost_usd: Option<f64>,
+    /// Of a pipeline.
+    pub route: Option<Route>,
     /// A conversation is named only after its first prompt, which counts towards its size.
     last_prompt_bytes: u64,
 }
@@ -178,6 +182,7 @@ impl Session {
             decisions: BTreeMap::new(),
             conversation: None,
             cost_usd: None,
+            route: None,
             last_prompt_bytes: 0,
         }
     }
@@ -217,8 +222,13 @@ impl Session {
                     self.outcome = Some(outcome.clone());
                 }
             }
+            Event::Pipeline { stages } => self.route = Some(Route::through(stages)),
+            Event::Stage { name, state, .. } => {
+                self.route.iter_mut().for_each(|route| route.note(name, *state))
+            }
             Event::Prompt { text } => self.last_prompt_bytes = text.len() as u64,
             Event::TurnStarted { .. }
+            | Event::File { .. }
             | Event::Text { .. }
             | Event::Thinking { .. }
             | Event::ToolCall { .. }
@@ -253,6 +263,23 @@ impl Session {
         })
     }
 
+    /// Its status, or for one at rest, how its last turn went wrong.
+    pub fn state(&self) -> &'static str {
+        match (self.status, self.outcome.as_ref().filter(|_| self.kind != Kind::Launch)) {
+            (Status::Queued, _) => "queued",
+            (Status::Running, _) => "running",
+            (Status::Waiting, _) => "needs you",
+            (Status::Idle, None | Some(Outcome::Completed)) => "idle",
+            (Status::Ended, None) => "ended",
+            (Status::Ended, Some(Outcome::Completed)) => "completed",
+            (_, Some(Outcome::Failed { .. })) => "failed",
+            (_, Some(Outcome::Cancelled)) => "stopped",
+            (_, Some(Outcome::Interrupted)) => "interrupted",
+            (_, Some(Outcome::UsageLimited { .. })) => "usage limit",
+            (_, Some(Outcome::NotSignedIn { .. })) => "not signed in",
+        }
+    }
+
     fn converse(&mut self, id: &str) {
         let Plan { agent, folder, .. } = self.plan.clone();
         let worker = self.plan.worker_id().map(str::to_owned);
@@ -282,6 +309,16 @@ impl Plan {
     }
 }
 
+impl Kind {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Worker => "worker",
+            Self::Launch => "launch",
+            Self::Pipeline => "pipeline",
+        }
+    }
+}
+
 impl Lease {
     pub const USUAL: Duration = Duration::from_secs(60);
 }
@@ -299,21 +336,13 @@ impl Status {
     }
 }
 
-impl fmt::Display for Status {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Queued => "queued",
-            Self::Running => "running",
-            Self::Waiting => "needs you",
-            Self::Idle => "idle",
-            Self::Ended => "ended",
-        })
-    }
-}
-
 /// That of a session's worktree.
 pub fn branch(id: &str) -> String {
     format!("cyborgy/{id}")
+}
+
+pub fn title(prompt: &str) -> String {
+    text::one_line(&text::shorten(prompt.trim(), TITLE_CHARS))
 }
 
 /// Callers mint ids, and a session's becomes the name of a folder and of a branch.

@@ -22,7 +22,7 @@ pub struct SkillMd {
     /// Its author wants it used only when the user asks for it.
     pub on_request: bool,
     other_fields: Map<String, Value>,
-    body: String,
+    pub body: String,
 }
 
 #[derive(Serialize)]

@@ -7,7 +7,18 @@ pub const SEARCH_SKILLS: &str = "search_skills";
 pub const LOAD_SKILL: &str = "load_skill";
 pub const GET_WORKSPACE: &str = "get_workspace";
 pub const SESSION_HISTORY: &str = "session_history";
+pub const SEND_FILE_TO_USER: &str = "send_file_to_user";
+pub const SHOW_FILE: &str = "show_file";
 
 /// The tools that a wrapper lets its agent call without asking the user.
-pub const PRE_APPROVED: [&str; 7] =
-    [REMEMBER, RECALL, FORGET, SEARCH_SKILLS, LOAD_SKILL, GET_WORKSPACE, SESSION_HISTORY];
+pub const PRE_APPROVED: [&str; 9] = [
+    REMEMBER,
+    RECALL,
+    FORGET,
+    SEARCH_SKILLS,
+    LOAD_SKILL,
+    GET_WORKSPACE,
+    SESSION_HISTORY,
+    SEND_FILE_TO_USER,
+    SHOW_FILE,
+];

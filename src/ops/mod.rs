@@ -5,6 +5,7 @@
 pub mod accounts;
 pub mod cybos;
 pub mod dump;
+pub mod files;
 pub mod health;
 pub mod memory;
 pub mod release;

@@ -6,7 +6,8 @@ use serde::{Deserialize, Serialize};
 
 use super::accounts::{tokens, users};
 use super::{
-    Op, cybos, dump, health, memory, release, roles, run, sessions, skills, workers, workspace,
+    Op, cybos, dump, files, health, memory, release, roles, run, sessions, skills, workers,
+    workspace,
 };
 use crate::error::{Error, Result};
 use crate::model::access::Principal;
@@ -36,6 +37,9 @@ pub const ALL: &[Entry] = &[
     of::<dump::Count>(),
     of::<dump::Export>(),
     of::<dump::Import>(),
+    of::<files::GetFile>(),
+    of::<files::ListFiles>(),
+    of::<files::SendFile>(),
     of::<health::CheckStore>(),
     of::<memory::EditMemory>(),
     of::<memory::Forget>(),
@@ -54,12 +58,14 @@ pub const ALL: &[Entry] = &[
     of::<sessions::AdmitAgent>(),
     of::<sessions::ClaimTurn>(),
     of::<sessions::Decide>(),
+    of::<sessions::GetDiff>(),
     of::<sessions::GetSession>(),
     of::<sessions::ListSessions>(),
     of::<sessions::OpenSession>(),
     of::<sessions::ReadEvents>(),
     of::<sessions::RecordEvents>(),
     of::<sessions::RemoveSession>(),
+    of::<sessions::SaveDiff>(),
     of::<sessions::SendTurn>(),
     of::<sessions::StartSession>(),
     of::<sessions::StopSession>(),
@@ -88,6 +94,7 @@ pub const ALL: &[Entry] = &[
     of::<workspace::GetBriefing>(),
     of::<workspace::GetSharers>(),
     of::<workspace::GetWorkspace>(),
+    of::<workspace::ListWorkspaces>(),
     of::<workspace::Share>(),
 ];
 

@@ -101,6 +101,24 @@ impl Op for GetSharers {
     }
 }
 
+/// Those in which the user has notes, or in which anyone shares theirs.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct ListWorkspaces;
+
+impl Op for ListWorkspaces {
+    const NAME: &'static str = "workspace/list";
+    const ACCESS: Access = Access::Unconfined;
+    type Output = Vec<String>;
+
+    async fn run(self, cx: &Context<'_>) -> Result<Vec<String>> {
+        let query = sqlx::query_scalar(
+            "SELECT workspace FROM memories WHERE owner = $1 AND workspace <> '' AND forgotten_at IS NULL
+             UNION SELECT workspace FROM shared_workspaces ORDER BY workspace",
+        );
+        Ok(query.bind(cx.user).fetch_all(cx.store.pool()).await?)
+    }
+}
+
 pub(super) async fn is_shared(db: &mut Db, owner: &str, workspace: &str) -> Result<bool> {
     let query =
         sqlx::query("SELECT owner FROM shared_workspaces WHERE owner = $1 AND workspace = $2");

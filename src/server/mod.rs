@@ -1,4 +1,4 @@
-//! `cyborgy serve`: the ops over HTTP, MCP for agents elsewhere, and the pages for signing in.
+//! `cyborgy serve`: the ops over HTTP, MCP for agents elsewhere, and the web app.
 //!
 //! It keeps nothing but in the store, so any number of replicas can share one.
 

@@ -122,6 +122,10 @@ impl Env {
         })
     }
 
+    pub fn temporary(&self) -> PathBuf {
+        self.path("TMPDIR").unwrap_or_else(|| "/tmp".into())
+    }
+
     pub fn user_home(&self) -> Result<&Path> {
         self.user_home.as_deref().ok_or_else(|| {
             Error::not_found("this user has no home folder")

@@ -45,7 +45,7 @@ pub fn path(env: &Env) -> Result<PathBuf> {
 
 /// Whether a path is outside the Nix store, and leads into no build or temporary folder.
 pub fn lasts(env: &Env, path: &Path) -> bool {
-    let temporary = env.path("TMPDIR").unwrap_or_else(|| "/tmp".into());
+    let temporary = env.temporary();
     let is_scratch = |path: &Path| {
         path.starts_with(&temporary)
             || path.ancestors().any(|folder| folder.join("CACHEDIR.TAG").exists())

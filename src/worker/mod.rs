@@ -3,6 +3,7 @@
 //! [`Launcher`] keeps one manager for each scope, and [`manage`] keeps that one's worker alive and up to
 //! date. In the worker, [`serve`] waits for orders, and `turn` holds each lease and drives the agent.
 
+mod git;
 mod launcher;
 mod link;
 mod manager;

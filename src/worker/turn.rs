@@ -4,9 +4,10 @@
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Duration;
 
-use tokio::sync::watch;
-use tokio::time::{Instant, sleep};
+use tokio::sync::{Notify, watch};
+use tokio::time::{Instant, sleep, timeout};
 
 use super::Settings;
 use super::link::Duty;
@@ -22,9 +23,12 @@ use crate::model::handover::{self, Handover};
 use crate::model::limits;
 use crate::model::session::{Lease, Opening, Session, Task};
 use crate::model::workspace::Caller;
-use crate::ops::sessions::{AdmitAgent, ClaimTurn, Job, ReadEvents};
+use crate::ops::sessions::{AdmitAgent, ClaimTurn, Job, ReadEvents, SaveDiff};
 use crate::ops::workers::{Badge, Order};
 use crate::sys::{self, env, git};
+
+const DIFF_EVERY: Duration = Duration::from_secs(2);
+const DIFF_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// What all the turns of a worker share.
 pub struct Crew {
@@ -43,6 +47,8 @@ struct Turn<'a> {
     /// Kept up to date with what we record.
     session: Session,
     persona: String,
+    /// Told of each tool that has run, which may have changed files.
+    has_acted: &'a Notify,
 }
 
 /// How one agent fared with the prompt.
@@ -86,7 +92,13 @@ async fn claim_and_run(crew: &Crew, session: &str, turn: u32) -> Result<Option<O
 
     let recorder =
         Recorder::start(crew.site.backend.clone(), crew.caller.clone(), lease, length, asked_at);
-    let turn = Turn { crew, recorder: &recorder, session, persona: persona.unwrap_or_default() };
+    let turn = Turn {
+        crew,
+        recorder: &recorder,
+        session,
+        persona: persona.unwrap_or_default(),
+        has_acted: &Notify::new(),
+    };
     // Dropping the turn ends its agent.
     let outcome = tokio::select! {
         biased;
@@ -111,6 +123,13 @@ async fn claim_and_run(crew: &Crew, session: &str, turn: u32) -> Result<Option<O
 impl Crew {
     fn client(&self) -> Client<'_> {
         Client { backend: &self.site.backend, caller: self.caller.clone() }
+    }
+
+    async fn save_diff(&self, site: &Site, session: &Session, lease: &Lease) -> Result<()> {
+        let Some(diff) = super::git::diff(&site.env, session).await? else { return Ok(()) };
+        // A task of its own, as this thread may block while the op has its transaction.
+        let (site, save) = (self.site.clone(), SaveDiff { lease: lease.clone(), diff });
+        tokio::spawn(async move { site.call(save).await }).await.unwrap_or(Ok(()))
     }
 
     fn failure(&self, error: &Error) -> Outcome {
@@ -140,10 +159,31 @@ impl Turn<'_> {
             )
             .await
         };
-        match self.unless_stopped(settle_in).await.transpose()? {
-            Some(seat) => self.answer(&seat.0, &prompt).await,
-            None => Ok(Outcome::Cancelled),
-        }
+        let Some(Seat(site)) = &self.unless_stopped(settle_in).await.transpose()? else {
+            return Ok(Outcome::Cancelled);
+        };
+        let (crew, lease, session, has_acted) =
+            (self.crew, &self.recorder.lease, self.session.clone(), self.has_acted);
+        let save_diff = async || {
+            if let Err(error) =
+                timeout(DIFF_TIMEOUT, crew.save_diff(site, &session, lease)).await.unwrap_or(Ok(()))
+            {
+                tracing::warn!(session = session.id, "cannot report the diff: {}", error.message);
+            }
+        };
+        let keep_diff_current = async {
+            loop {
+                has_acted.notified().await;
+                save_diff().await;
+                sleep(DIFF_EVERY).await;
+            }
+        };
+        let outcome = tokio::select! {
+            outcome = self.answer(site, &prompt) => outcome,
+            never = keep_diff_current => never,
+        };
+        save_diff().await;
+        outcome
     }
 
     /// For what comes before the agent, which has its own way to be cancelled.
@@ -345,6 +385,9 @@ impl Turn<'_> {
     }
 
     async fn record(&mut self, event: Event) {
+        if let Event::ToolResult { .. } = event {
+            self.has_acted.notify_one();
+        }
         self.session.note(self.recorder.lease.epoch, &event);
         self.recorder.record(event).await;
     }

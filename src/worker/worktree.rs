@@ -8,8 +8,8 @@ use crate::backend::Site;
 use crate::error::{Error, IoContext, Result};
 use crate::model::session;
 use crate::sys::env::Env;
+use crate::sys::fs;
 use crate::sys::git::Repository;
-use crate::sys::{fs, guard};
 
 pub struct Worktree<'a> {
     env: &'a Env,
@@ -132,21 +132,9 @@ impl<'a> Worktree<'a> {
         self.path.with_extension("unfinished")
     }
 
-    /// Under a guard, as Git runs hooks and filters.
     async fn git(&self, folder: &Path, args: &[&str]) -> Result<Vec<u8>> {
-        let mut git = guard::command("git".as_ref());
-        git.env_clear().envs(self.env.vars());
-        // A worker that a Git hook has started would otherwise work on that hook's repository.
-        ["GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE"]
-            .iter()
-            .fold(&mut git, std::process::Command::env_remove);
-        guard::output(git.args(args).current_dir(folder)).await.map_err(|cause| {
-            Error::failed(format!(
-                "`git {}` failed in {}: {cause}",
-                args[..2].join(" "),
-                folder.display()
-            ))
-            .hint("a worktree needs Git, and a repository with a commit")
-        })
+        super::git::run(self.env, folder, args)
+            .await
+            .map_err(|error| error.hint("a worktree needs Git, and a repository with a commit"))
     }
 }

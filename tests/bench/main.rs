@@ -7,6 +7,7 @@
     reason = "a benchmark prints, and fails by panicking"
 )]
 
+mod pages;
 mod pipeline;
 mod recall;
 mod speed;
@@ -22,6 +23,7 @@ fn main() -> ExitCode {
     let mut targets = speed::measure(&peer("CYBORGY_BENCH_CYBORGY"));
     targets.extend(pipeline::measure(&peer("CYBORGY_BENCH_CYBERVISOR")));
     targets.extend(worker::measure());
+    targets.push(pages::measure());
     targets.extend(
         std::env::args_os().nth(1).into_iter().flat_map(|data| recall::measure(Path::new(&data))),
     );

@@ -7,7 +7,8 @@ use sqlx::sqlite::{SqliteConnectOptions, SqliteConnection};
 use sqlx::{Connection, Row};
 
 /// The tables that a dump does not have, and why.
-const LEFT_OUT: [(&str, &str); 7] = [
+const LEFT_OUT: [(&str, &str); 8] = [
+    ("diffs", "the folder has it"),
     ("workers", "each registers again"),
     ("turns", "none runs in a copy, and the events tell each"),
     ("withdrawn", "a dump has only what stands"),
@@ -41,6 +42,9 @@ pub fn furnish(world: &World) {
     }
     world.ok("cybo init --name Atlas");
     world.ok("cyborgy cybo import");
+    let mut mcp = world.mcp();
+    mcp.call("send_file_to_user", serde_json::json!({"path": "soul.md"}));
+    mcp.close();
     let _worker = world.worker("");
     let id = world.ok("cyborgy cybo spawn atlas --agent mock");
     (0..12).for_each(|turn| _ = world.ok(&format!("cyborgy sessions send {id} --wait {turn}")));
@@ -84,7 +88,7 @@ fn every_table_comes_back_from_a_dump_or_is_listed_as_left_out() {
     server.world.ok("cyborgy memory add owners");
     Browser::join(&server.world.ok("cyborgy users reset owner"));
     let dump = server.world.ok("cyborgy export");
-    for added in ["Added 1 cybo, 60 events, 453 notes", "Added nothing."] {
+    for added in ["Added 1 cybo, 62 events, 1 file, 453 notes", "Added nothing."] {
         assert!(
             restored
                 .line("cyborgy import -")

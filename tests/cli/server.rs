@@ -137,7 +137,7 @@ fn guessing_at_a_password_is_throttled_for_that_name_alone() {
             "POST",
             &format!("{}/sign-in", server.url),
             &[],
-            &format!("name={name}&password={password}&user_code=%0d%0a//evil"),
+            &format!("name={name}&password={password}&next=/%0d%0a//evil"),
         )
     };
     let statuses = std::thread::scope(|scope| {
@@ -154,7 +154,7 @@ fn guessing_at_a_password_is_throttled_for_that_name_alone() {
         ],
         [429, 401, 401]
     );
-    assert_eq!(sign_in("Bo", PASSWORD).header("location"), "/device?user_code=EVIL-");
+    assert_eq!(sign_in("Bo", PASSWORD).header("location"), "/");
     assert!(sign_in("%22%3E%3Cscript%3E", "x").body.contains("&quot;&gt;&lt;script&gt;"));
 }
 

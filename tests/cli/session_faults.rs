@@ -14,18 +14,6 @@ fn client_of(server: &Server) -> World {
     world
 }
 
-fn post(server: &Server, token: &str, name: &str, op: serde_json::Value) -> u16 {
-    let body = json!({"caller": {"workspace": {"id": "any", "formerly": []}}, "op": op});
-    let url = format!("{}/api/ops/{name}", server.url);
-    rig::http::send(
-        "POST",
-        &url,
-        &[("Authorization", &format!("Bearer {token}"))],
-        &body.to_string(),
-    )
-    .status
-}
-
 #[test]
 fn every_event_arrives_once_and_in_order_across_a_killed_server() {
     let mut server = Server::start();
@@ -128,7 +116,7 @@ fn an_agents_token_reaches_its_session_and_role_and_ends_with_its_turn() {
     }
     as_agent("--role admin workspace show").failed(1, "limited to the role `r`");
     as_agent("roles edit r --instructions x").failed(1, "would reach beyond it");
-    let post = |name: &str, op| post(&server, &token, &format!("sessions/{name}"), op);
+    let post = |name: &str, op| server.post(&token, &format!("sessions/{name}"), op).status;
     let events =
         |session: &str| post("events", json!({"session": session, "after": 0, "waits": false}));
     let forged = json!({"lease": {"session": id, "epoch": 1, "key": ""}, "first": 0, "events": [{"type": "decision", "id": request, "is_allowed": true}]});
@@ -164,7 +152,7 @@ fn a_newer_registration_fences_a_worker_until_it_is_restarted() {
     );
     place["name"] = "clone".into();
     let op = json!({"place": place, "facts": {"version": "1", "agents": []}, "instance": id, "lease_seconds": 60});
-    assert_eq!(post(&server, &server.token("clone --full"), "workers/register", op), 200);
+    assert_eq!(server.post(&server.token("clone --full"), "workers/register", op).status, 200);
     assert_eq!((first.wait().unwrap().code(), world.processes()), (Some(78), Vec::new()));
 
     world.ok("cyborgy worker stop");

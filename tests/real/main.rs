@@ -16,6 +16,7 @@ mod shared_memory;
 mod shells;
 mod surveys;
 mod team;
+mod web;
 
 use rig::{Model, Run, World};
 

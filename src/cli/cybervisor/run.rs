@@ -15,7 +15,7 @@ use crate::cli::ui::Format;
 use crate::cli::{Exit, Ui, engine_parser, stdin};
 use crate::error::{Error, Result};
 use crate::model::limits;
-use crate::pipeline::{self, Boundary, Brakes, Plan, Record, Start, Workbench};
+use crate::pipeline::{self, Boundary, Brakes, Plan, Record, Recording, Start, Workbench};
 use crate::sys::signals;
 
 #[derive(Debug, Default, PartialEq, Args)]
@@ -149,8 +149,11 @@ async fn supervise(
     })?;
 
     let terminal = Terminal::new(ui, controls.quiet);
+    let recording = Recording::start(plan, &record.objective, &terminal);
     let ending =
-        pipeline::run(plan, &mut record, start, bench, &terminal, interrupted.clone()).await?;
+        pipeline::run(plan, &mut record, start, bench, &recording, interrupted.clone()).await;
+    recording.finish(ending.as_ref()).await;
+    let ending = ending?;
     // The run has tidied up, so now we can wait for a slow reader, unless we are asked to go.
     while !ui.is_heard_within(Duration::from_millis(200)) {
         if *interrupted.borrow() {

@@ -130,6 +130,9 @@ impl Screen for Terminal<'_> {
             Event::Notice { text } => format!("({text})"),
             Event::Prompt { .. }
             | Event::TurnStarted { .. }
+            | Event::File { .. }
+            | Event::Pipeline { .. }
+            | Event::Stage { .. }
             | Event::Rollover { .. }
             | Event::Decision { .. }
             | Event::Conversation { .. }

@@ -185,7 +185,7 @@ pub async fn whoami(format: Format, site: &Site, ui: &Ui) -> Result<()> {
                 principal
                     .token
                     .as_ref()
-                    .map(|id| format!("{id} ({})", super::tokens::rights(&principal.grant)))
+                    .map(|id| format!("{id} ({})", principal.grant.rights()))
                     .unwrap_or_default(),
             ),
         ])

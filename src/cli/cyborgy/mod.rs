@@ -4,6 +4,7 @@ mod completions;
 mod cybo;
 mod doctor;
 mod dump;
+mod files;
 mod login;
 mod mcp;
 mod memory;
@@ -61,6 +62,9 @@ enum Commands {
     /// Run agents on your workers, and follow and steer them
     #[command(subcommand)]
     Sessions(sessions::Command),
+    /// Fetch the files that agents have sent you
+    #[command(subcommand)]
+    Files(files::Command),
     /// Run sessions on this machine
     #[command(subcommand)]
     Worker(worker::Command),
@@ -179,6 +183,7 @@ pub async fn run(
         Commands::CyboSpawn(args) => return sessions::start::spawn(args, site, ui).await,
         Commands::Sessions(command) => return sessions::run(command, site, ui).await,
         Commands::Worker(command) => return worker::run(command, site, ui).await,
+        Commands::Files(command) => files::run(command, site, ui).await?,
         Commands::Mcp(command) => mcp::run(command, site, ui).await?,
         Commands::Models(command) => models::run(command, site, ui)?,
         Commands::Usage(args) => usage::run(args, site, ui)?,

@@ -66,7 +66,7 @@ pub async fn run(args: TokensArgs, site: &Site, ui: &Ui) -> Result<()> {
             ui.status(format!(
                 "Created the token {} ({}). It is shown only this once.",
                 new.name,
-                rights(&grant)
+                grant.rights()
             ));
             ui.show(format, &new, |new| ui.line(&new.token))
         }
@@ -81,7 +81,7 @@ pub async fn run(args: TokensArgs, site: &Site, ui: &Ui) -> Result<()> {
                     token.kind.name().to_owned(),
                     created,
                     expires,
-                    rights(&token.grant),
+                    token.grant.rights(),
                 ]
             });
             ui.table(
@@ -96,13 +96,4 @@ pub async fn run(args: TokensArgs, site: &Site, ui: &Ui) -> Result<()> {
             Ok(())
         }
     }
-}
-
-pub fn rights(Grant { is_full, workspace, role, .. }: &Grant) -> String {
-    let limits = [
-        workspace.as_ref().map(|id| format!("only in {id}")),
-        role.as_ref().map(|role| format!("only as {role}")),
-    ];
-    let level = if *is_full { "all your rights" } else { "memory and the library" };
-    super::comma_separated([level.to_owned()].into_iter().chain(limits.into_iter().flatten()))
 }

@@ -8,7 +8,7 @@ use super::{Current, Record};
 use crate::error::Result;
 use crate::model::access::Access;
 use crate::model::name::Name;
-use crate::ops::{Context, Op, cybos, memory, roles, sessions, skills};
+use crate::ops::{Context, Op, cybos, files, memory, roles, sessions, skills};
 use crate::store::Db;
 
 #[derive(Clone, Copy)]
@@ -24,10 +24,11 @@ enum Section {
     Memories,
     Sessions,
     Events,
+    Files,
 }
 
 /// Each query has a `key` to page by, after `$1`. `$2` is the user whose rows are wanted, or empty for everyone's.
-const SECTIONS: [(Section, &str); 11] = [
+const SECTIONS: [(Section, &str); 12] = [
     (Section::Users, "SELECT name AS key, * FROM users WHERE $2 = ''"),
     (
         Section::Tokens,
@@ -65,6 +66,7 @@ const SECTIONS: [(Section, &str); 11] = [
         "SELECT e.session || ' ' || number AS key, owner, e.*
          FROM events e JOIN sessions ON id = e.session WHERE $2 IN ('', owner)",
     ),
+    (Section::Files, "SELECT f.id AS key, owner, f.* FROM files f JOIN sessions s ON s.id = f.session WHERE $2 IN ('', owner)"),
 ];
 
 /// A page holds fewer of what can be large, which bounds the memory that it takes.
@@ -82,7 +84,7 @@ impl Section {
 
     fn page_size(self) -> i64 {
         match self {
-            Self::Skills => 1,
+            Self::Skills | Self::Files => 1,
             Self::Roles | Self::Cybos | Self::Sessions => 10,
             Self::Events => 50,
             Self::Users
@@ -124,7 +126,9 @@ impl Op for Export {
     async fn run(self, cx: &Context<'_>) -> Result<Page> {
         let mut page = Page { user: cx.user.to_owned(), records: Vec::new(), next: None };
         let Some((section, sql)) = SECTIONS.get(self.cursor.section) else { return Ok(page) };
-        if matches!(section, Section::Sessions | Section::Events) && !cx.principal.grant.is_full {
+        if matches!(section, Section::Sessions | Section::Events | Section::Files)
+            && !cx.principal.grant.is_full
+        {
             return Ok(page);
         }
         let whose = if cx.is_direct() && !self.is_personal { "" } else { cx.user };
@@ -193,6 +197,10 @@ async fn record(db: &mut Db, section: Section, row: &AnyRow) -> Result<Option<Re
                 turns,
                 persona: row.try_get("prompt")?,
             }
+        }
+        Section::Files => {
+            let (file, content) = files::read(row)?;
+            Record::File { owner: text("owner")?, file, content }
         }
         Section::Events => Record::Event {
             owner: text("owner")?,

@@ -14,6 +14,7 @@ use crate::model::role::Role;
 use crate::model::session::{self, Entry, Session};
 use crate::model::turns::Turns;
 use crate::ops::accounts::{tokens, users};
+use crate::ops::files::{self, Content, SentFile};
 use crate::ops::sessions::ledger;
 use crate::ops::{
     Context, EVERYWHERE, Op, cybos, memory, roles, skills, timestamp, withdrawn, workspace,
@@ -148,9 +149,10 @@ impl Importer<'_> {
             Record::AssignedRole(choice) => {
                 return self.choose(db, choice, "INSERT INTO assigned_roles (owner, workspace, role) SELECT $1, $2, name FROM roles WHERE name = $3 ON CONFLICT DO NOTHING").await;
             }
-            Record::Session { .. } | Record::Event { .. } if !self.cx.principal.grant.is_full => return Ok(Outcome::Refused),
+            Record::Session { .. } | Record::Event { .. } | Record::File { .. } if !self.cx.principal.grant.is_full => return Ok(Outcome::Refused),
             Record::Session { owner, session, turns, persona } => return self.add_session(db, &owner, &session, turns, persona).await,
             Record::Event { owner, session, entry } => return self.add_event(db, &owner, &session, entry).await,
+            Record::File { owner, file, content } => return self.add_file(db, &owner, &file, content).await,
             Record::Memory { workspace, is_shared, memory } => return self.add_note(db, workspace, is_shared, memory).await,
         };
         Ok(Outcome::of(inserted.execute(db).await?.rows_affected() > 0))
@@ -230,6 +232,20 @@ impl Importer<'_> {
         .execute(db)
         .await?;
         Ok(Outcome::Added)
+    }
+
+    async fn add_file(
+        &self,
+        db: &mut Db,
+        owner: &str,
+        file: &SentFile,
+        content: Content,
+    ) -> Result<Outcome> {
+        let Some(owner) = self.owner(owner, EVERYWHERE)? else { return Ok(Outcome::Refused) };
+        match ledger::find(db, &owner, &file.session).await? {
+            Some(_) => files::insert(db, file, content).await.map(Outcome::of),
+            None => Ok(Outcome::Conflict(format!("session {}", file.session))),
+        }
     }
 
     async fn add_role(&self, db: &mut Db, role: Role, updated_at: i64) -> Result<Outcome> {

@@ -14,6 +14,7 @@ use sqlx::FromRow;
 pub use self::export::{Export, Page};
 pub use self::import::{Import, Imported};
 use super::accounts::{tokens, users};
+use super::files::{Content, SentFile};
 use super::{Context, Op};
 use crate::error::Result;
 use crate::model::access::Access;
@@ -74,6 +75,11 @@ pub enum Record {
         session: String,
         entry: Entry,
     },
+    File {
+        owner: String,
+        file: SentFile,
+        content: Content,
+    },
 }
 
 #[derive(Serialize, Deserialize)]
@@ -105,6 +111,7 @@ impl Record {
             Self::Memory { .. } => "note",
             Self::Session { .. } => "session",
             Self::Event { .. } => "event",
+            Self::File { .. } => "file",
         }
     }
 }

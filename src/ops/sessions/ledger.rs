@@ -256,7 +256,7 @@ pub fn parse((session, turns): (String, String)) -> Result<(Session, Turns)> {
 pub async fn insert(db: &mut Db, owner: &str, session: &Session, turns: &Turns) -> Result<bool> {
     session::check_id(&session.id)?;
     let inserted = sqlx::query(
-        "INSERT INTO sessions (id, owner, session, turns, due_at, updated_at) VALUES ($1, $2, $3, $4, $5, $6)
+        "INSERT INTO sessions (id, owner, session, turns, due_at, updated_at, kind) VALUES ($1, $2, $3, $4, $5, $6, $7)
          ON CONFLICT DO NOTHING",
     )
     .bind(&session.id)
@@ -265,6 +265,7 @@ pub async fn insert(db: &mut Db, owner: &str, session: &Session, turns: &Turns) 
     .bind(serde_json::to_string(turns)?)
     .bind(turns.due_at())
     .bind(session.updated_at.as_microsecond())
+.bind(session.kind.name())
     .execute(db)
     .await?;
     Ok(inserted.rows_affected() > 0)
@@ -286,6 +287,14 @@ pub fn order(session: &Session, turns: &Turns) -> Option<(String, Order)> {
         decisions: session.decisions.clone(),
     };
     Some((session.plan.worker_id()?.to_owned(), order))
+}
+
+/// Whether the caller is the session's user, its agent, or the holder of its lease.
+pub fn admits(cx: &Context<'_>, session: &Session, turns: &Turns, key: Option<&str>) -> bool {
+    let grant = &cx.principal.grant;
+    grant.is_full
+        || grant.session.as_ref() == Some(&session.id)
+        || key.is_some_and(|key| turns.is_held_with(key))
 }
 
 pub fn missing(id: &str) -> Error {

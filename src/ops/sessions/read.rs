@@ -1,15 +1,16 @@
 //! Reading sessions, and following their events from a cursor.
 
+use std::cmp::Reverse;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use sqlx::FromRow;
+use sqlx::{AssertSqlSafe, FromRow};
 use tokio::time::Instant;
 
 use super::ledger::{self, missing, settle_all};
 use crate::error::{Error, Result};
 use crate::model::access::Access;
-use crate::model::session::{Entry, Session};
+use crate::model::session::{Entry, Kind, Session, Status};
 use crate::ops::{Context, Op, timestamp, workers};
 use crate::store::Db;
 
@@ -17,10 +18,11 @@ const PAGE_EVENTS: i64 = 500;
 const PAGE_BYTES: usize = 1 << 20;
 const LONGEST_WAIT: Duration = Duration::from_secs(20);
 
-/// The latest first.
+/// Those that wait for the user first, and then the latest.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct ListSessions {
     pub limit: u32,
+    pub kind: Option<Kind>,
 }
 
 impl Op for ListSessions {
@@ -30,12 +32,27 @@ impl Op for ListSessions {
 
     async fn run(self, cx: &Context<'_>) -> Result<Vec<Session>> {
         settle_all(cx).await?;
+        // However long ago one began to wait, it holds a lease.
         let query = sqlx::query_scalar(
-            "SELECT session FROM sessions WHERE owner = $1 ORDER BY updated_at DESC LIMIT $2",
+            "SELECT session FROM sessions WHERE id IN (
+                 SELECT id FROM sessions WHERE owner = $1 AND $3 IN ('', kind) AND due_at IS NOT NULL
+                 UNION SELECT id FROM (
+                     SELECT id FROM sessions WHERE owner = $1 AND $3 IN ('', kind) ORDER BY updated_at DESC LIMIT $2
+                 ) AS latest
+             )",
         );
-        let rows: Vec<String> =
-            query.bind(cx.user).bind(i64::from(self.limit)).fetch_all(cx.store.pool()).await?;
-        rows.iter().map(|session| Ok(serde_json::from_str(session)?)).collect()
+        let query =
+            query.bind(cx.user).bind(i64::from(self.limit)).bind(self.kind.map_or("", Kind::name));
+        let rows: Vec<String> = query.fetch_all(cx.store.pool()).await?;
+        let mut sessions = rows
+            .iter()
+            .map(|session| serde_json::from_str(session))
+            .collect::<Result<Vec<Session>, _>>()?;
+        sessions.sort_by_key(|session| {
+            Reverse((session.status == Status::Waiting, session.updated_at))
+        });
+        sessions.truncate(self.limit as usize);
+        Ok(sessions)
     }
 }
 
@@ -80,6 +97,8 @@ pub struct ReadEvents {
     pub session: String,
     /// The number of the last event that the reader has.
     pub after: u64,
+    /// Read backward instead: the page ends just before this event.
+    pub before: Option<u64>,
     /// Whether to wait a while for an event, if there is none.
     pub waits: bool,
     /// A smaller page than usual. It always has an event, if there is one.
@@ -128,13 +147,10 @@ impl Op for ReadEvents {
 impl ReadEvents {
     /// The page, and how long the session's lease has left.
     async fn look(&self, cx: &Context<'_>) -> Result<(Page, Duration)> {
-        let (mut db, grant) = (cx.store.read().await?, &cx.principal.grant);
-        let found =
-            ledger::find(&mut db, cx.user, &self.session).await?.filter(|(session, turns)| {
-                grant.is_full
-                    || grant.session.as_ref() == Some(&session.id)
-                    || self.key.as_ref().is_some_and(|key| turns.is_held_with(key))
-            });
+        let mut db = cx.store.read().await?;
+        let found = ledger::find(&mut db, cx.user, &self.session).await?;
+        let found = found
+            .filter(|(session, turns)| ledger::admits(cx, session, turns, self.key.as_deref()));
         let (session, turns) = found.ok_or_else(|| missing(&self.session))?;
         let now = cx.store.now(&mut db).await?;
         let has_live_worker = match session.plan.worker_id() {
@@ -151,12 +167,19 @@ impl ReadEvents {
 
     /// Looks at the sizes first, so that no more is read than fits.
     async fn entries(&self, db: &mut Db) -> Result<Vec<Entry>> {
-        let sizes = sqlx::query_scalar::<_, i64>(
-            "SELECT CAST(octet_length(event) AS BIGINT) FROM events WHERE session = $1 AND number > $2 ORDER BY number LIMIT $3",
-        );
+        let (sql, cursor) = match self.before {
+            None => ("number > $2 ORDER BY number", self.after),
+            Some(before) => ("number < $2 ORDER BY number DESC", before.min(i64::MAX as u64)),
+        };
+        let select = |columns: &str| {
+            AssertSqlSafe(format!(
+                "SELECT {columns} FROM events WHERE session = $1 AND {sql} LIMIT $3"
+            ))
+        };
+        let sizes = sqlx::query_scalar::<_, i64>(select("CAST(octet_length(event) AS BIGINT)"));
         let sizes = sizes
             .bind(&self.session)
-            .bind(self.after as i64)
+            .bind(cursor as i64)
             .bind(PAGE_EVENTS)
             .fetch_all(&mut *db)
             .await?;
@@ -166,11 +189,9 @@ impl ReadEvents {
             room >= 0
         });
         let count = fitting.count().max(1) as i64;
-        let query = sqlx::query_as(
-            "SELECT * FROM events WHERE session = $1 AND number > $2 ORDER BY number LIMIT $3",
-        );
-        let rows: Vec<EventRow> =
-            query.bind(&self.session).bind(self.after as i64).bind(count).fetch_all(db).await?;
+        let query = sqlx::query_as(select("*")).bind(&self.session).bind(cursor as i64).bind(count);
+        let mut rows: Vec<EventRow> = query.fetch_all(db).await?;
+        rows.sort_by_key(|row| row.number);
         rows.into_iter().map(EventRow::into_entry).collect()
     }
 }

@@ -164,7 +164,7 @@ pub async fn agent_with(store: &Store, secret: &str) -> Result<Option<Principal>
 }
 
 /// The session with its lease renewed, and how many of these `count` events it has already.
-async fn held<'a>(
+pub(super) async fn held<'a>(
     cx: &'a Context<'a>,
     lease: &Lease,
     first: u64,

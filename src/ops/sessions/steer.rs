@@ -7,14 +7,12 @@ use crate::error::{Error, Result};
 use crate::model::access::Access;
 use crate::model::cybo::ModelChoice;
 use crate::model::event::Event;
+use crate::model::limits;
 use crate::model::name::Name;
-use crate::model::session::{Approval, Kind, Plan, Session, Task};
+use crate::model::session::{self, Approval, Kind, Plan, Session, Task};
 use crate::model::worker::{self, Typed};
-use crate::model::{limits, text};
 use crate::ops::{Context, Op, cybos, roles, workers};
 use crate::store::Db;
-
-const TITLE_CHARS: usize = 80;
 
 /// Where and with what the user wants a turn to run. What is left out stays as it is.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
@@ -71,7 +69,7 @@ impl Op for StartSession {
 
         let title =
             prompt.as_deref().or(stored.as_ref().map(|cybo| &*cybo.name)).unwrap_or_default();
-        let title = text::one_line(&text::shorten(title.trim(), TITLE_CHARS));
+        let title = session::title(title);
         let mut ledger = Ledger::create(cx, db, id.clone(), Kind::Worker, title, plan).await?;
         if let Some(cybo) = stored {
             ledger::set_persona(&mut ledger.db, &id, cybo.prompt()).await?;

@@ -91,6 +91,9 @@ impl Evidence {
             }
             Event::Prompt { .. }
             | Event::TurnStarted { .. }
+            | Event::File { .. }
+            | Event::Pipeline { .. }
+            | Event::Stage { .. }
             | Event::Rollover { .. }
             | Event::Decision { .. }
             | Event::Conversation { .. }

@@ -6,10 +6,10 @@ use axum::response::IntoResponse;
 use maud::{Markup, html};
 use serde::Deserialize;
 
-use super::session::Browser;
+use super::browser::Browser;
 use super::{Page, complaint, page, refusal};
 use crate::error::{Error, Kind};
-use crate::ops::accounts::{self, device, gate};
+use crate::ops::accounts::{self, gate};
 use crate::server::State;
 
 #[derive(Default, Deserialize)]
@@ -18,52 +18,38 @@ pub struct Fields {
     name: String,
     password: String,
     proof: String,
-    /// That of the login which the user has come to approve.
-    user_code: Option<String>,
+    /// The page that the user had asked for.
+    next: String,
 }
 
-pub async fn home(app: State, browser: Browser) -> Markup {
-    let Some(principal) = browser.user() else { return sign_in_page("", None, None) };
-    let program = app.profile.program();
-    page(
-        "You are signed in",
-        html! {
-            p { "You are " strong { (principal.user) } ", " @if principal.is_owner { "an owner" } @else { "a member" } " of this server. To use it from a machine, run there:" }
-            pre { (program) " login " (browser.visit.address) }
-            @if principal.is_owner {
-                p { "Then invite your team:" }
-                pre { (program) " users invite NAME" }
-            }
-            form method="post" action="/sign-out" { (browser.proof()) button.quiet { "Sign out" } }
-        },
-    )
-}
-
-pub fn sign_in_page(name: &str, user_code: Option<&str>, error: Option<&Error>) -> Markup {
+pub fn sign_in_page(name: &str, next: &str, error: Option<&Error>) -> Markup {
     page(
         "Sign in",
         html! {
             (complaint(error))
             form method="post" action="/sign-in" {
-                @if let Some(code) = user_code { input type="hidden" name="user_code" value=(code); }
+                input type="hidden" name="next" value=(next);
                 label { "Name" input name="name" value=(name) autocomplete="username" autocapitalize="none" required autofocus; }
                 label { "Password" input type="password" name="password" autocomplete="current-password" required; }
                 button { "Sign in" }
             }
-            p.aside { "With no password, ask an owner of this server for a link." }
+            p.muted { "With no password, ask an owner of this server for a link." }
         },
     )
 }
 
 pub async fn sign_in(app: State, browser: Browser, Form(fields): Form<Fields>) -> Page {
-    let next = fields
-        .user_code
-        .as_deref()
-        .map_or("/".to_owned(), |code| format!("/device?user_code={}", device::spelled(code)));
+    // Anything else could lead to another site.
+    let is_ours = |path: &&str| {
+        path.starts_with('/')
+            && !path.starts_with("//")
+            && path.bytes().all(|byte| byte.is_ascii_graphic() && byte != b'\\')
+    };
+    let next = Some(&*fields.next).filter(is_ours).unwrap_or("/");
     Ok(match gate::sign_in(&app.store, &fields.name, fields.password, &browser.visit.peer).await {
-        Ok(secret) => browser.redirect_with(Some(&secret), &next),
+        Ok(secret) => browser.redirect_with(Some(&secret), next),
         Err(error) if matches!(error.kind, Kind::Unauthenticated | Kind::Throttled) => {
-            refusal(&error, sign_in_page(&fields.name, fields.user_code.as_deref(), Some(&error)))
+            refusal(&error, sign_in_page(&fields.name, next, Some(&error)))
         }
         Err(error) => Err(error)?,
     })

@@ -7,7 +7,7 @@ use maud::{Markup, html};
 use serde::Deserialize;
 
 use super::account::sign_in_page;
-use super::session::Browser;
+use super::browser::Browser;
 use super::{Page, complaint, page, refusal};
 use crate::error::Error;
 use crate::ops::accounts::device;
@@ -27,7 +27,12 @@ pub async fn ask(
     Query(Fields { user_code, .. }): Query<Fields>,
 ) -> Page {
     let Some(principal) = browser.user() else {
-        return Ok(sign_in_page("", Some(&user_code), None).into_response());
+        return Ok(sign_in_page(
+            "",
+            &format!("/device?user_code={}", device::spelled(&user_code)),
+            None,
+        )
+        .into_response());
     };
     if !user_code.contains(char::is_alphanumeric) {
         return Ok(code_page(None).into_response());

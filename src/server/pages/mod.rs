@@ -1,28 +1,69 @@
-//! The pages for people: plain forms, and no script.
+//! The web app. Pages are rendered here from ops and work with plain forms; `app.js` makes them live.
 
 mod account;
+mod browser;
+mod cybos;
 mod device;
-mod session;
+mod files;
+mod layout;
+mod markdown;
+mod memory;
+mod parts;
+mod roles;
+mod sessions;
+mod skills;
+mod tokens;
+mod users;
+mod visitor;
+mod workers;
 
 use std::sync::Arc;
 
 use axum::Router;
-use axum::http::header::CONTENT_TYPE;
+use axum::extract::DefaultBodyLimit;
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
-use maud::{DOCTYPE, Markup, html};
+use maud::{Markup, html};
 
+use self::layout::page;
+use self::parts::complaint;
 use super::{App, failure};
-use crate::error::Error;
+use crate::error::{Error, Kind};
+use crate::model::limits;
+
+/// These read a body only from someone who is signed in. A form's encoding can triple a prompt.
+const FORM_BYTES: usize = 4 * limits::PROMPT.max;
 
 pub fn routes() -> Router<Arc<App>> {
+    let signed_in = Router::new()
+        .route("/", get(sessions::list))
+        .route("/pipelines", get(sessions::list_pipelines))
+        .route("/sessions/new", get(sessions::new_form).post(sessions::start))
+        .route("/sessions/{id}", get(sessions::show).post(sessions::steer))
+        .route("/sessions/{id}/stream", get(sessions::stream))
+        .route("/sessions/{id}/changes", get(sessions::changes))
+        .route("/files/{id}", get(files::preview))
+        .route("/files/{id}/image", get(files::image))
+        .route("/files/{id}/download", get(files::download))
+        .route("/workers", get(workers::list))
+        .route("/memory", get(memory::list).post(memory::change))
+        .route("/skills", get(skills::list))
+        .route("/skills/{name}", get(skills::show).post(skills::change))
+        .route("/roles", get(roles::list).post(roles::create))
+        .route("/roles/{name}", get(roles::show).post(roles::change))
+        .route("/cybos", get(cybos::list))
+        .route("/cybos/{slug}", get(cybos::show).post(cybos::change))
+        .route("/tokens", get(tokens::list).post(tokens::change))
+        .route("/users", get(users::list).post(users::change))
+        .layer(DefaultBodyLimit::max(FORM_BYTES));
     Router::new()
-        .route("/", get(account::home))
         .route("/sign-in", post(account::sign_in))
         .route("/sign-out", post(account::sign_out))
         .route("/join/{secret}", get(account::ask_password).post(account::set_password))
         .route("/device", get(device::ask).post(device::decide))
-        .route("/style.css", get(([(CONTENT_TYPE, "text/css")], include_str!("style.css"))))
+        .merge(layout::assets())
+        .merge(signed_in)
+        .fallback(async || Trouble(Error::not_found("there is no such page")))
 }
 
 /// An error as a page.
@@ -38,11 +79,12 @@ impl From<Error> for Trouble {
 
 impl IntoResponse for Trouble {
     fn into_response(self) -> Response {
+        let title = if self.0.kind == Kind::NotFound { "Not found" } else { "That did not work" };
         refusal(
             &self.0,
             page(
-                "That did not work",
-                html! { (complaint(Some(&self.0))) p { a href="/" { "Start again" } } },
+                title,
+                html! { (complaint(Some(&self.0))) p { a href="/" { "Back to your sessions" } } },
             ),
         )
     }
@@ -51,31 +93,4 @@ impl IntoResponse for Trouble {
 /// A page that shows `error`, with its status.
 fn refusal(error: &Error, page: Markup) -> Response {
     (failure::status(error), page).into_response()
-}
-
-fn page(title: &str, content: Markup) -> Markup {
-    html! {
-        (DOCTYPE)
-        html lang="en" {
-            head {
-                meta charset="utf-8";
-                meta name="viewport" content="width=device-width, initial-scale=1";
-                title { (title) " · Cyborgy" }
-                link rel="stylesheet" href="/style.css";
-            }
-            body { main { p.brand { "Cyborgy" } h1 { (title) } (content) } }
-        }
-    }
-}
-
-fn complaint(error: Option<&Error>) -> Markup {
-    html! {
-        @if let Some(error) = error {
-            div.error role="alert" {
-                @for sentence in [&error.message].into_iter().chain(&error.hint) {
-                    p { @for (index, part) in sentence.split('`').enumerate() { @if index % 2 == 1 { code { (part) } } @else { (part) } } "." }
-                }
-            }
-        }
-    }
 }

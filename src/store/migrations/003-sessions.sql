@@ -20,6 +20,7 @@ CREATE TABLE sessions (
     turns       TEXT   NOT NULL, -- JSON, with the lease
     agent_token TEXT,            -- a digest; good for as long as the lease
     -- These repeat what is in the JSON, for the indexes.
+    kind        TEXT   NOT NULL,
     busy_worker TEXT,            -- the worker, while a turn runs or waits
     due_at      BIGINT,          -- when the lease lapses
     updated_at  BIGINT NOT NULL
@@ -52,4 +53,21 @@ CREATE TABLE events (
     time    BIGINT NOT NULL,
     event   TEXT   NOT NULL, -- JSON
     PRIMARY KEY (session, number)
+);
+
+CREATE TABLE files (
+    id      TEXT   NOT NULL PRIMARY KEY,
+    session TEXT   NOT NULL REFERENCES sessions (id) ON DELETE CASCADE,
+    name    TEXT   NOT NULL,
+    size    BIGINT NOT NULL,
+    sent_at BIGINT NOT NULL,
+    content BYTEA  NOT NULL
+);
+CREATE INDEX files_by_session ON files (session, sent_at);
+
+-- The last Git diff of each session's folder.
+CREATE TABLE diffs (
+    session  TEXT   NOT NULL PRIMARY KEY REFERENCES sessions (id) ON DELETE CASCADE,
+    taken_at BIGINT NOT NULL,
+    diff     TEXT   NOT NULL
 );

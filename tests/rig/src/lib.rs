@@ -1,5 +1,6 @@
 //! What the tests and benchmarks share. Everything here panics when it cannot do its job.
 
+mod chromium;
 mod dialect;
 pub mod http;
 mod mcp;
@@ -12,6 +13,7 @@ mod verifier;
 mod worker;
 mod world;
 
+pub use self::chromium::Chromium;
 pub use self::mcp::Mcp;
 pub use self::model::{Model, Step};
 pub use self::run::{Ran, Run, eventually};

@@ -4,6 +4,8 @@ use std::fs::File;
 use std::io::{BufRead, BufReader, Read};
 use std::process::{Child, Stdio};
 
+use serde_json::{Value, json};
+
 use crate::http::{Answer, proxy, send};
 use crate::{Run, World};
 
@@ -59,6 +61,41 @@ impl Server {
     /// A token of its first owner.
     pub fn token(&self, options: &str) -> String {
         self.world.ok(&format!("cyborgy tokens create {options} --direct"))
+    }
+
+    /// Sends an op as a client would.
+    pub fn post(&self, token: &str, name: &str, op: Value) -> Answer {
+        let body = json!({"caller": {"workspace": {"id": "any", "formerly": []}}, "op": op});
+        send(
+            "POST",
+            &format!("{}/api/ops/{name}", self.url),
+            &[("Authorization", &format!("Bearer {token}"))],
+            &body.to_string(),
+        )
+    }
+
+    /// Gives its first owner a session of this many events, four to a step, and answers its id.
+    pub fn record_session(&self, events: usize) -> String {
+        let (id, token) = (format!("{events:016x}"), self.token(&format!("recorder-{events}")));
+        let lease = json!({"session": id, "epoch": 1, "key": "k"});
+        let step = |number: usize| {
+            [
+                json!({"type": "tool_call", "id": "c", "name": "Bash", "input": {"command": "make test"}}),
+                json!({"type": "tool_result", "id": "c", "output": "ok", "is_error": false}),
+                json!({"type": "text", "text": format!("Step {number}")}),
+                json!({"type": "text", "text": " is done."}),
+            ]
+        };
+        let open = json!({"lease": lease, "kind": "pipeline", "title": "Long", "folder": "/"});
+        let record = json!({"lease": lease, "first": 0, "events": Vec::from_iter((0..events / 4).flat_map(step))});
+        assert_eq!(
+            [
+                self.post(&token, "sessions/open", open).status,
+                self.post(&token, "sessions/record", record).status
+            ],
+            [200; 2]
+        );
+        id
     }
 
     /// Invites a member, who then logs in on `world`.

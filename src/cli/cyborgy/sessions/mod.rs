@@ -36,7 +36,7 @@ pub enum Command {
     Approve(Answer),
     /// Refuse it
     Deny(Answer),
-    /// List your sessions, the latest first
+    /// List your sessions: those that need you, and then the latest
     List {
         /// Show at most this many
         #[arg(long, value_name = "N", default_value_t = 50)]
@@ -95,7 +95,7 @@ pub async fn run(command: Command, site: &Site, ui: &Ui) -> Result<Exit> {
         Command::Approve(answer) => decide(answer, true, client, ui).await?,
         Command::Deny(answer) => decide(answer, false, client, ui).await?,
         Command::List { limit, format } => {
-            ui.show(format, &client.call(ListSessions { limit }).await?, |sessions| {
+            ui.show(format, &client.call(ListSessions { limit, kind: None }).await?, |sessions| {
                 show::table(sessions, ui)
             })?;
         }

@@ -4,14 +4,13 @@ use crate::cli::Ui;
 use crate::cli::console::describe;
 use crate::cli::cyborgy::comma_separated;
 use crate::error::Result;
-use crate::model::event::Outcome;
-use crate::model::session::{self, Approval, Kind, Native, Session, Status};
+use crate::model::session::{self, Approval, Kind, Native, Session};
 
 pub fn table(sessions: &[Session], ui: &Ui) -> Result<()> {
     let rows = sessions.iter().map(|session| {
         [
             session.id.clone(),
-            state(session),
+            session.state().to_owned(),
             session.plan.agent.clone(),
             worker(session).to_owned(),
             session.updated_at.strftime("%F %R").to_string(),
@@ -33,7 +32,7 @@ pub fn one(session: &Session, ui: &Ui) -> Result<()> {
     ui.fields(&[
         ("Session", id.clone()),
         ("Title", session.title.clone()),
-        ("Status", session.status.to_string()),
+        ("Status", session.state().to_owned()),
         (
             "Last turn",
             session
@@ -78,18 +77,6 @@ pub fn worker(session: &Session) -> &str {
         (Kind::Launch, _) => "(launch)",
         (Kind::Pipeline, _) => "(pipeline)",
     }
-}
-
-fn state(session: &Session) -> String {
-    let ending = match session.outcome.as_ref().filter(|_| session.status == Status::Idle) {
-        None | Some(Outcome::Completed) => return session.status.to_string(),
-        Some(Outcome::Failed { .. }) => "failed",
-        Some(Outcome::Cancelled) => "stopped",
-        Some(Outcome::Interrupted) => "interrupted",
-        Some(Outcome::UsageLimited { .. }) => "usage limit",
-        Some(Outcome::NotSignedIn { .. }) => "not signed in",
-    };
-    ending.to_owned()
 }
 
 fn context(native: &Native, limit: Option<u64>) -> String {

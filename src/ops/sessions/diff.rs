@@ -1,0 +1,60 @@
+//! The Git diff of a session's folder. Its worker sends it, so it can be read when that is away.
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use super::run::held;
+use crate::error::Result;
+use crate::model::access::Access;
+use crate::model::session::{self, Lease};
+use crate::model::{limits, text};
+use crate::ops::{Context, Op, timestamp};
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct SaveDiff {
+    pub lease: Lease,
+    pub diff: String,
+}
+
+impl Op for SaveDiff {
+    const NAME: &'static str = "sessions/save-diff";
+    const ACCESS: Access = Access::Account;
+    type Output = ();
+
+    async fn run(self, cx: &Context<'_>) -> Result<()> {
+        limits::EVENT.check(self.diff.len()).and(text::refuse_nul(&self.diff))?;
+        let (mut ledger, _) = held(cx, &self.lease, 0, 0).await?;
+        sqlx::query(
+            "INSERT INTO diffs (session, diff, taken_at) VALUES ($1, $2, $3)
+             ON CONFLICT (session) DO UPDATE SET diff = $2, taken_at = $3",
+        )
+        .bind(&self.lease.session)
+        .bind(self.diff)
+        .bind(ledger.now)
+        .execute(&mut *ledger.db)
+        .await?;
+        ledger.save().await.map(drop)
+    }
+}
+
+/// With the time at which it was taken.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct GetDiff {
+    pub session: String,
+}
+
+impl Op for GetDiff {
+    const NAME: &'static str = "sessions/diff";
+    const ACCESS: Access = Access::Account;
+    type Output = Option<(String, Timestamp)>;
+
+    async fn run(self, cx: &Context<'_>) -> Result<Self::Output> {
+        session::check_id(&self.session)?;
+        let query = sqlx::query_as(
+            "SELECT diff, taken_at FROM diffs JOIN sessions ON id = diffs.session WHERE owner = $1 AND id = $2",
+        );
+        let row: Option<(String, i64)> =
+            query.bind(cx.user).bind(&self.session).fetch_optional(cx.store.pool()).await?;
+        row.map(|(diff, time)| Ok((diff, timestamp(time)?))).transpose()
+    }
+}

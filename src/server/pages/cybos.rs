@@ -1,0 +1,100 @@
+//! The stored cybos. An edit here changes the store alone, and never the files that one came from.
+
+use axum::extract::Path;
+use maud::{Markup, html};
+
+use super::Page;
+use super::layout::Section;
+use super::parts::{editor, empty, heading};
+use super::visitor::{Posted, Visitor, see};
+use crate::error::{Error, Result};
+use crate::model::cybo::Cybo;
+use crate::model::name::Name;
+use crate::model::text;
+use crate::ops::cybos::{self, DeleteCybo, FindCybo, ImportCybo, ListCybos};
+
+pub async fn list(visitor: Visitor) -> Page<Markup> {
+    let cybos = visitor.call(ListCybos).await?;
+    let content = html! {
+        (heading("Cybos", "Reusable personalities, which any agent can take on.", html! {}))
+        @if cybos.is_empty() {
+            (empty("No cybos yet", "Make one in a folder, and copy it here:", &["cybo init".to_owned(), visitor.command("cybo import")]))
+        } @else {
+            ul.rows { @for cybo in &cybos { li {
+                span.avatar aria-hidden="true" { (avatar(cybo)) }
+                div.grow {
+                    a.cover href={ "/cybos/" (cybo.slug) } { bdi { (cybo.name) } }
+                    p.muted { (text::shorten(&Vec::from_iter([&cybo.role, &cybo.description].into_iter().flatten().cloned()).join(" · "), 240)) }
+                }
+                (spawn_button(cybo, "button quiet"))
+            } } }
+        }
+    };
+    Ok(visitor.page(Section::Cybos, "Cybos", content))
+}
+
+pub async fn show(visitor: Visitor, Path(slug): Path<String>) -> Page<Markup> {
+    let cybo = stored(&visitor, slug.parse()?).await?;
+    let content = html! {
+        (heading(&cybo.name, "Saving changes the stored cybo. Its `soul.md` on disk stays as it is.", spawn_button(&cybo, "button")))
+        div.stack {
+            form.card.stack method="post" {
+                (visitor.proof())
+                input type="hidden" name="basis" value=(basis(&cybo));
+                div.pair {
+                    label { "Name" input name="name" value=(cybo.name) required; }
+                    label { "Role" input name="role" value=[&cybo.role]; }
+                }
+                label { "Description" (editor("description", 2, cybo.description.as_deref().unwrap_or_default())) }
+                label { "Soul" (editor("soul", 14, cybo.soul.as_deref().unwrap_or_default())) }
+                div.buttons { button name="do" value="save" { "Save" } }
+            }
+            (visitor.action(&format!("/cybos/{}", cybo.slug), &[("do", "delete")], "Delete this cybo from the store, for the whole team?", html! { button.plain.danger { "Delete cybo" } }))
+        }
+    };
+    Ok(visitor.page(Section::Cybos, &cybo.name, content))
+}
+
+pub async fn change(Path(slug): Path<String>, form: Posted) -> Page {
+    let (visitor, slug): (_, Name) = (&form.visitor, slug.parse()?);
+    match &*form.text("do") {
+        "save" => {
+            let old = stored(visitor, slug).await?;
+            form.require_basis(&basis(&old))?;
+            let name = form.given("name").ok_or_else(|| Error::invalid("a cybo needs a name"))?;
+            let soul = form.given("soul").map(|_| form.text("soul"));
+            let cybo = Cybo {
+                name,
+                role: form.given("role"),
+                description: form.given("description"),
+                soul,
+                ..old
+            };
+            visitor.call(ImportCybo { cybo, force: true }).await?;
+        }
+        "delete" => visitor.call(DeleteCybo { slug }).await?,
+        _ => return Err(form.unknown_action()),
+    }
+    see("/cybos")
+}
+
+async fn stored(visitor: &Visitor, slug: Name) -> Result<Cybo> {
+    visitor.call(FindCybo { slug: slug.clone() }).await?.ok_or_else(|| cybos::missing(&slug))
+}
+
+fn basis(cybo: &Cybo) -> String {
+    text::short_digest([cybo.prompt()])
+}
+
+fn spawn_button(cybo: &Cybo, class: &str) -> Markup {
+    html! { a class=(class) href={ "/sessions/new?cybo=" (cybo.slug) } aria-label={ "Spawn " (cybo.name) } { "Spawn" } }
+}
+
+/// An emoji if it has one. It may also be an address, from which we load nothing.
+fn avatar(cybo: &Cybo) -> String {
+    let emoji = cybo
+        .avatar
+        .clone()
+        .filter(|avatar| avatar.chars().count() <= 8 && !avatar.contains(|c: char| c.is_ascii()));
+    emoji.unwrap_or_else(|| cybo.name.chars().take(1).collect())
+}

@@ -1,0 +1,80 @@
+//! The files that agents have sent. None is served as anything that a browser would run.
+
+use axum::extract::Path;
+use axum::http::header::{CONTENT_DISPOSITION, CONTENT_SECURITY_POLICY, CONTENT_TYPE};
+use axum::response::IntoResponse;
+use maud::{Markup, html};
+use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
+
+use super::Page;
+use super::layout::Section;
+use super::parts::{empty, heading, when};
+use super::visitor::Visitor;
+use crate::error::Error;
+use crate::model::text;
+use crate::ops::files::{Content, GetFile, SentFile};
+
+/// SVG is not among them, as it can hold script. It is shown as text.
+const IMAGES: [(&str, &str); 5] = [
+    ("png", "image/png"),
+    ("jpg", "image/jpeg"),
+    ("jpeg", "image/jpeg"),
+    ("gif", "image/gif"),
+    ("webp", "image/webp"),
+];
+const INERT: (axum::http::HeaderName, &str) =
+    (CONTENT_SECURITY_POLICY, "default-src 'none'; sandbox");
+const TEXT_BYTES: usize = 256 << 10;
+const THUMBNAIL_BYTES: u64 = 2 << 20;
+
+pub async fn preview(visitor: Visitor, Path(id): Path<String>) -> Page<Markup> {
+    let (file, Content(content)) = visitor.call(GetFile { id }).await?;
+    let name = text::inert(&file.name);
+    let page = html! {
+        (heading(&name, "", html! { a.button href={ "/files/" (file.id) "/download" } { "Download" } }))
+        p.muted { (text::size(file.size)) ", sent " (when(file.sent_at)) " in " a href={ "/sessions/" (file.session) } { "this session" } }
+        @if image_type(&file).is_some() {
+            img.preview src={ "/files/" (file.id) "/image" } alt=(name);
+        } @else if let Ok(text) = text::decode(&content) {
+            pre.card { (text::abridge(&text, TEXT_BYTES)) }
+        } @else {
+            (empty("No preview", "Only images and text are shown here. Download it, or fetch it from a terminal:", &[visitor.command(&format!("files get {}", file.id))]))
+        }
+    };
+    Ok(visitor.page(Section::Sessions, &name, page))
+}
+
+pub async fn image(visitor: Visitor, Path(id): Path<String>) -> Page {
+    let (file, Content(content)) = visitor.call(GetFile { id }).await?;
+    let kind = image_type(&file).ok_or_else(|| Error::not_found("this file is no image"))?;
+    Ok(([(CONTENT_TYPE, kind), INERT], content).into_response())
+}
+
+pub async fn download(visitor: Visitor, Path(id): Path<String>) -> Page {
+    let (file, Content(content)) = visitor.call(GetFile { id }).await?;
+    let disposition = format!(
+        "attachment; filename*=UTF-8''{}",
+        utf8_percent_encode(&file.name, NON_ALPHANUMERIC)
+    );
+    Ok((
+        [(CONTENT_TYPE, "application/octet-stream"), (CONTENT_DISPOSITION, &disposition), INERT],
+        content,
+    )
+        .into_response())
+}
+
+pub fn tile(file: &SentFile) -> Markup {
+    let name = text::inert(&file.name);
+    html! {
+        li id={ "f" (file.id) } {
+            @if image_type(file).is_some() && file.size <= THUMBNAIL_BYTES { img src={ "/files/" (file.id) "/image" } alt="" loading="lazy"; }
+            a.clip href={ "/files/" (file.id) } { bdi { (name) } }
+            span.muted { (text::size(file.size)) " · " a href={ "/files/" (file.id) "/download" } aria-label={ "Download " (name) } { "Download" } }
+        }
+    }
+}
+
+fn image_type(file: &SentFile) -> Option<&'static str> {
+    let (_, extension) = file.name.rsplit_once('.')?;
+    IMAGES.iter().find(|(known, _)| known.eq_ignore_ascii_case(extension)).map(|(_, kind)| *kind)
+}

@@ -1,0 +1,113 @@
+//! What is around every page, and the three files that pages load.
+
+use std::sync::{Arc, LazyLock};
+
+use axum::Router;
+use axum::http::header::{CACHE_CONTROL, CONTENT_TYPE};
+use axum::routing::get;
+use maud::{DOCTYPE, Markup, html};
+
+use super::visitor::Visitor;
+use crate::model::text;
+use crate::server::App;
+
+const ASSETS: [(&str, &str, &str); 3] = [
+    ("/style.css", "text/css", include_str!("style.css")),
+    ("/app.js", "text/javascript", include_str!("app.js")),
+    ("/icon.svg", "image/svg+xml", include_str!("icon.svg")),
+];
+/// In their addresses, so that a browser can keep them for good.
+static VERSION: LazyLock<String> =
+    LazyLock::new(|| text::short_digest(ASSETS.map(|(.., content)| content)));
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Section {
+    Sessions,
+    Pipelines,
+    Workers,
+    Memory,
+    Skills,
+    Roles,
+    Cybos,
+    Tokens,
+    Users,
+}
+
+/// With each its path, and its icon on a grid of 16.
+const SECTIONS: [(Section, &str, &str, &str); 9] = [
+    (Section::Sessions, "Sessions", "/", "M2 3h12v8H7l-3 3v-3H2z"),
+    (Section::Pipelines, "Pipelines", "/pipelines", "M2 2h5v4H2zM9 10h5v4H9zM4.5 6v6H9"),
+    (Section::Workers, "Workers", "/workers", "M2 3h12v8H2zM5 14h6M8 11v3"),
+    (Section::Memory, "Memory", "/memory", "M4 2h8v12l-4-3-4 3z"),
+    (Section::Skills, "Skills", "/skills", "M9 1.5 3 9h5l-1 5.5L13 7H8z"),
+    (Section::Roles, "Roles", "/roles", "M2 5h12v8H2zM6 5V3h4v2M2 9h12"),
+    (Section::Cybos, "Cybos", "/cybos", "M3 5h10v8H3zM8 5V2M6 8v2M10 8v2"),
+    (Section::Tokens, "Tokens", "/tokens", "M7 9a3 3 0 1 0 0 .01M6.5 7 13 2l1 3M10 4.5l1 2"),
+    (Section::Users, "Users", "/users", "M8 2a3 3 0 1 0 .01 0M2.5 14a5.5 4 0 0 1 11 0"),
+];
+
+pub fn assets() -> Router<Arc<App>> {
+    ASSETS.into_iter().fold(Router::new(), |router, (path, kind, content)| {
+        router.route(
+            path,
+            get(([(CONTENT_TYPE, kind), (CACHE_CONTROL, "max-age=31536000, immutable")], content)),
+        )
+    })
+}
+
+/// A lone card, for signing in and the like.
+pub fn page(title: &str, content: Markup) -> Markup {
+    document(title, html! { main.lone { (brand()) h1 { (title) } (content) } })
+}
+
+impl Visitor {
+    pub fn page(&self, section: Section, title: &str, content: Markup) -> Markup {
+        let sections = SECTIONS
+            .iter()
+            .filter(|(section, ..)| *section != Section::Users || self.principal.is_owner);
+        document(
+            title,
+            html! {
+                a.skip href="#main" { "Skip to the content" }
+                header.rail {
+                    (brand())
+                    nav aria-label="Sections" {
+                        @for (this, name, path, icon) in sections {
+                            a href=(path) aria-current=[(*this == section).then_some("page")] {
+                                svg viewBox="0 0 16 16" aria-hidden="true" { path d=(icon) {} }
+                                (name)
+                            }
+                        }
+                    }
+                    form.who method="post" action="/sign-out" {
+                        (self.proof())
+                        span { (self.principal.user) }
+                        button.plain { "Sign out" }
+                    }
+                }
+                main #main { (content) }
+            },
+        )
+    }
+}
+
+fn brand() -> Markup {
+    html! { a.brand href="/" { img src={ "/icon.svg?" (*VERSION) } alt="" width="22" height="22"; "Cyborgy" } }
+}
+
+fn document(title: &str, body: Markup) -> Markup {
+    html! {
+        (DOCTYPE)
+        html lang="en" {
+            head {
+                meta charset="utf-8";
+                meta name="viewport" content="width=device-width, initial-scale=1";
+                title { (title) " · Cyborgy" }
+                link rel="icon" href={ "/icon.svg?" (*VERSION) };
+                link rel="stylesheet" href={ "/style.css?" (*VERSION) };
+                script type="module" src={ "/app.js?" (*VERSION) } {}
+            }
+            body { (body) }
+        }
+    }
+}

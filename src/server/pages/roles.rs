@@ -1,0 +1,103 @@
+//! Roles: their instructions and their skills.
+
+use std::collections::BTreeSet;
+
+use axum::extract::Path;
+use maud::{Markup, html};
+
+use super::Page;
+use super::layout::Section;
+use super::parts::{editor, empty, heading};
+use super::visitor::{Posted, Visitor, see};
+use crate::error::Result;
+use crate::model::name::Name;
+use crate::model::role::Role;
+use crate::model::text;
+use crate::ops::roles::{CreateRole, DeleteRole, EditRole, GetRole, ListRoles};
+use crate::ops::skills::ListSkills;
+
+pub async fn list(visitor: Visitor) -> Page<Markup> {
+    let roles = visitor.call(ListRoles).await?;
+    let content = html! {
+        (heading("Roles", "Instructions and skills that an agent can be started with.", html! {}))
+        div.stack {
+            details.card {
+                summary { "Add a role" }
+                form.stack method="post" {
+                    (visitor.proof())
+                    label { "Name" input name="name" required placeholder="reviewer" autocapitalize="none"; }
+                    label { "Instructions" (editor("instructions", 4, "")) }
+                    div.buttons { button { "Create role" } }
+                }
+            }
+            @if roles.is_empty() {
+                (empty("No roles yet", "Add one above, or from a terminal:", &[visitor.command("roles create reviewer --instructions \"Review only.\"")]))
+            } @else {
+                ul.rows { @for role in &roles { li {
+                    div.grow { a.cover href={ "/roles/" (role.name) } { (role.name) } p.muted { (text::shorten(&role.instructions, 240)) } }
+                    div.end { span.muted { (text::plural(role.skills.len(), "skill")) } }
+                } } }
+            }
+        }
+    };
+    Ok(visitor.page(Section::Roles, "Roles", content))
+}
+
+pub async fn show(visitor: Visitor, Path(name): Path<String>) -> Page<Markup> {
+    let (role, skills) =
+        (visitor.call(GetRole { name: name.parse()? }).await?, visitor.call(ListSkills).await?);
+    let lead = format!(
+        "Last changed by {}. To give it to a project: `{}`",
+        role.author.as_deref().unwrap_or_default(),
+        visitor.command(&format!("roles assign {}", role.name))
+    );
+    let content = html! {
+        (heading(role.name.as_str(), &lead, html! {}))
+        div.stack {
+            form.card.stack method="post" {
+                (visitor.proof())
+                input type="hidden" name="basis" value=(basis(&role));
+                label { "Instructions" (editor("instructions", 10, &role.instructions)) }
+                @if !skills.is_empty() {
+                    fieldset.pair { legend { "Skills" } @for skill in &skills {
+                        label.check { input type="checkbox" name="skill" value=(skill.name) checked[role.skills.contains(&skill.name)]; (skill.name) }
+                    } }
+                }
+                div.buttons { button name="do" value="save" { "Save" } }
+            }
+            (visitor.action(&format!("/roles/{}", role.name), &[("do", "delete")], "Delete this role, for the whole team?", html! { button.plain.danger { "Delete role" } }))
+        }
+    };
+    Ok(visitor.page(Section::Roles, role.name.as_str(), content))
+}
+
+pub async fn create(form: Posted) -> Page {
+    let role = Role {
+        name: form.text("name").trim().parse()?,
+        instructions: form.text("instructions"),
+        skills: BTreeSet::new(),
+        author: None,
+    };
+    see(&format!("/roles/{}", form.visitor.call(CreateRole(role)).await?.name))
+}
+
+pub async fn change(Path(name): Path<String>, form: Posted) -> Page {
+    let (visitor, name): (_, Name) = (&form.visitor, name.parse()?);
+    match &*form.text("do") {
+        "save" => {
+            let stored = visitor.call(GetRole { name: name.clone() }).await?;
+            form.require_basis(&basis(&stored))?;
+            let add_skills = form.all("skill").map(str::parse).collect::<Result<BTreeSet<_>>>()?;
+            let (remove_skills, instructions) =
+                (&stored.skills - &add_skills, Some(form.text("instructions")));
+            visitor.call(EditRole { name, instructions, add_skills, remove_skills }).await?;
+        }
+        "delete" => _ = visitor.call(DeleteRole { name }).await?,
+        _ => return Err(form.unknown_action()),
+    }
+    see("/roles")
+}
+
+fn basis(role: &Role) -> String {
+    text::short_digest(role.skills.iter().map(Name::as_str).chain([&*role.instructions]))
+}

@@ -1,0 +1,168 @@
+//! A session's page, and its forms. It has only the last events, so it costs the same however many there are.
+
+use axum::extract::{Path, Query};
+use maud::{Markup, html};
+use serde::Deserialize;
+
+use super::new::{self, agent_title};
+use super::panels::{self, FILES_SHOWN};
+use super::transcript::Transcript;
+use crate::error::Result;
+use crate::model::event::Event;
+use crate::model::session::{Entry, Kind, Session, Task};
+use crate::ops::files::ListFiles;
+use crate::ops::sessions::{Decide, ReadEvents, RemoveSession, SendTurn, StopSession};
+use crate::ops::workers::ListWorkers;
+use crate::server::pages::Page;
+use crate::server::pages::layout::Section;
+use crate::server::pages::parts::option;
+use crate::server::pages::visitor::{Posted, Visitor, see};
+use crate::sys;
+
+/// A page has about this many blocks, from no more than so many events and bytes.
+const BLOCKS: usize = 60;
+const READS: usize = 8;
+const BYTES: usize = 512 << 10;
+
+#[derive(Deserialize)]
+pub struct Position {
+    /// For an earlier page, which is not live.
+    before: Option<u64>,
+}
+
+pub async fn show(
+    visitor: Visitor,
+    Path(id): Path<String>,
+    Query(Position { before }): Query<Position>,
+) -> Page<Markup> {
+    let now = visitor
+        .call(ReadEvents { session: id.clone(), after: u64::MAX, ..ReadEvents::default() })
+        .await?;
+    let (session, end) = (&now.session, before.unwrap_or(u64::MAX).min(now.session.events + 1));
+    let entries = entries_before(&visitor, &id, end).await?;
+    let first = entries.first().map_or(end.max(1), |entry| entry.number);
+    let mut transcript = Transcript::after(first - 1, session.kind == Kind::Pipeline);
+    entries.into_iter().for_each(|entry| transcript.push(entry));
+    let files = visitor.call(ListFiles { session: Some(id.clone()), limit: FILES_SHOWN }).await?;
+
+    let is_live = before.is_none();
+    let content = html! {
+        (panels::head(session, false))
+        div.session {
+            aside.stack aria-label="About this session" { (panels::sent_files(session, &files)) (panels::facts(&visitor, session)) }
+            div.talk {
+                h2.unseen { "Conversation" }
+                @if first > 1 { p.more { a href={ "?before=" (first) } { "Earlier" } } }
+                ol #transcript data-stream=[is_live.then(|| format!("/sessions/{id}/stream"))] data-after=(transcript.cursor()) {
+                    @for block in transcript.take_changes() { (block) }
+                }
+                @if is_live {
+                    (panels::requests(&visitor, session, now.has_live_worker))
+                    p.remark.warning #offline role="status" hidden { "The connection is lost. Trying again…" }
+                    @match session.kind {
+                        Kind::Worker => (composer(&visitor, session).await?),
+                        Kind::Launch => p.muted { "This agent was started from a terminal, so only its files are here." },
+                        Kind::Pipeline => {}
+                    }
+                } @else {
+                    p.more { a href={ "/sessions/" (id) } { "Back to the latest" } }
+                }
+            }
+        }
+    };
+    Ok(visitor.page(
+        if session.kind == Kind::Pipeline { Section::Pipelines } else { Section::Sessions },
+        panels::title(session),
+        content,
+    ))
+}
+
+pub async fn steer(Path(session): Path<String>, form: Posted) -> Page {
+    let (visitor, back) = (&form.visitor, format!("/sessions/{session}"));
+    match &*form.text("do") {
+        "send" => {
+            let task = Task::Prompt(form.text("prompt"));
+            visitor
+                .call(SendTurn { session, id: form.text("once"), task, wish: new::wish(&form)? })
+                .await?;
+        }
+        verb @ ("allow" | "deny") => {
+            _ = visitor
+                .call(Decide {
+                    session,
+                    request: form.text("request"),
+                    is_allowed: verb == "allow",
+                })
+                .await?
+        }
+        "stop" => _ = visitor.call(StopSession { session }).await?,
+        "remove" => return visitor.call(RemoveSession { session }).await.map(|()| see("/"))?,
+        _ => return Err(form.unknown_action()),
+    }
+    see(&back)
+}
+
+/// It reads backward, and begins at a prompt or a call where it can, so that no text is cut in two.
+async fn entries_before(visitor: &Visitor, session: &str, end: u64) -> Result<Vec<Entry>> {
+    let begins_block = |entry: &Entry| {
+        matches!(entry.event, Event::Prompt { .. } | Event::ToolCall { .. } | Event::Stage { .. })
+    };
+    let (mut entries, mut bytes) = (Vec::<Entry>::new(), 0);
+    for _ in 0..READS {
+        let before = entries.first().map_or(end, |entry| entry.number);
+        let read = ReadEvents {
+            session: session.to_owned(),
+            before: Some(before),
+            ..ReadEvents::default()
+        };
+        let page = visitor.call(read).await?.entries;
+        bytes += page.iter().map(|entry| entry.event.size()).sum::<usize>();
+        let is_all = page.first().is_none_or(|entry| entry.number == 1);
+        entries.splice(..0, page);
+        let starts = Vec::from_iter(
+            entries.iter().enumerate().filter(|(_, entry)| begins_block(entry)).map(|(at, _)| at),
+        );
+        if starts.len() > BLOCKS {
+            return Ok(entries.split_off(starts[starts.len() - BLOCKS]));
+        } else if is_all {
+            return Ok(entries);
+        } else if bytes > BYTES {
+            break;
+        }
+    }
+    Ok(entries.split_off(entries.iter().position(begins_block).unwrap_or(0)))
+}
+
+async fn composer(visitor: &Visitor, session: &Session) -> Result<Markup> {
+    let (mut workers, own) =
+        (visitor.call(ListWorkers).await?, session.plan.worker_id().unwrap_or_default());
+    workers
+        .retain(|worker| worker.place.id == own || (worker.is_live && !session.plan.has_worktree));
+    let (path, choice) = (format!("/sessions/{}", session.id), |id: &str| {
+        if id == own { String::new() } else { id.to_owned() }
+    });
+    Ok(html! {
+        form #stopping method="post" action=(path) data-stay { (visitor.proof()) input type="hidden" name="do" value="stop"; }
+        form.composer method="post" action=(path) data-stay {
+            (visitor.proof())
+            input type="hidden" name="do" value="send";
+            input type="hidden" name="once" value=(sys::new_id()?);
+            textarea name="prompt" rows="2" required aria-label="Your next message" placeholder="Send a message" aria-keyshortcuts="Control+Enter" {}
+            div.buttons {
+                select name="agent" aria-label="Agent" {
+                    (option("", "Same agent", ""))
+                    @for worker in &workers { @for offer in &worker.facts.agents {
+                        option value=(offer.name) data-if={ "worker=" (choice(&worker.place.id)) } { (agent_title(&offer.name)) }
+                    } }
+                }
+                select name="worker" aria-label="Worker" hidden[workers.iter().all(|worker| worker.place.id == own)] {
+                    (option("", "Same worker", ""))
+                    @for worker in workers.iter().filter(|worker| worker.place.id != own) { (option(&worker.place.id, &worker.place.name, "")) }
+                }
+                span.grow {}
+                (panels::stop_button(session))
+                button title="Ctrl+Enter" { "Send" }
+            }
+        }
+    })
+}

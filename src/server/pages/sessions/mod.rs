@@ -1,0 +1,16 @@
+//! The pages of sessions: the lists, the form that starts one, and the live page with its parts.
+
+mod changes;
+mod list;
+mod live;
+mod new;
+mod panels;
+mod route;
+mod stream;
+mod transcript;
+
+pub use self::changes::changes;
+pub use self::list::{list, list_pipelines};
+pub use self::live::{show, steer};
+pub use self::new::{agent_title, new_form, no_worker, start};
+pub use self::stream::stream;

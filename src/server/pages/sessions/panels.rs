@@ -1,0 +1,155 @@
+//! The parts of a session's page that show its state. The stream sends each again when it changes.
+
+use maud::{Markup, html};
+
+use super::new::agent_title;
+use super::{route, transcript};
+use crate::model::event::Outcome;
+use crate::model::session::{self, Approval, Kind, Session, Status};
+use crate::model::text;
+use crate::ops::files::SentFile;
+use crate::server::pages::files;
+use crate::server::pages::parts::{Tone, badge, gauge};
+use crate::server::pages::visitor::Visitor;
+
+pub const FILES_SHOWN: u32 = 100;
+
+pub fn title(session: &Session) -> &str {
+    if session.title.is_empty() { "Untitled" } else { &session.title }
+}
+
+pub fn state(session: &Session) -> Markup {
+    let tone =
+        match (session.status, session.outcome.as_ref().filter(|_| session.kind != Kind::Launch)) {
+            (Status::Running, _) => Tone::Busy,
+            (Status::Waiting, _) => Tone::Warning,
+            (Status::Ended, Some(Outcome::Completed)) => Tone::Good,
+            (Status::Queued, _) | (_, None | Some(Outcome::Completed | Outcome::Cancelled)) => {
+                Tone::Plain
+            }
+            (_, Some(_)) => Tone::Bad,
+        };
+    badge(tone, session.state())
+}
+
+/// The head of both of a session's pages.
+pub fn head(session: &Session, shows_changes: bool) -> Markup {
+    let current = |is_so: bool| is_so.then_some("page");
+    html! {
+        div.head {
+            h1.clip title=(title(session)) { bdi { (title(session)) } }
+            div.line {
+                @if session.kind == Kind::Worker {
+                    nav.tabs aria-label="This session" {
+                        a href={ "/sessions/" (session.id) } aria-current=[current(!shows_changes)] { "Conversation" }
+                        a href={ "/sessions/" (session.id) "/changes" } aria-current=[current(shows_changes)] { "Changes" }
+                    }
+                }
+                (vitals(session))
+            }
+        }
+    }
+}
+
+pub fn vitals(session: &Session) -> Markup {
+    let native = session.conversation.as_ref();
+    let fill = native.and_then(|native| {
+        Some(
+            100.0 * native.tokens() as f64
+                / session.plan.context_limit.or(native.context_size)?.max(1) as f64,
+        )
+    });
+    html! {
+        div #vitals {
+            @if let Some(percent) = fill { span.fill { (gauge("Context used", percent)) (format!("{percent:.0}%")) span.wide { "context" } } }
+            @if let Some(cost) = session.cost_usd { span title="Cost, as the agents report it" { (format!("${cost:.2}")) } }
+            span role="status" { (state(session)) }
+        }
+    }
+}
+
+/// What waits for the user, or else what the session waits for.
+pub fn requests(visitor: &Visitor, session: &Session, has_live_worker: bool) -> Markup {
+    let worker = session.plan.worker.as_ref().map_or("", |worker| &worker.name);
+    html! {
+        div #requests.stack {
+            @for request in &session.approvals {
+                form.card.request id={ "r" (request.id) } method="post" action={ "/sessions/" (session.id) } data-stay {
+                    (visitor.proof())
+                    input type="hidden" name="request" value=(request.id);
+                    h2 { (agent_title(&session.plan.agent)) " asks to use " bdi { (text::inert(&request.tool)) } }
+                    pre { (transcript::spelled_out(&request.input)) }
+                    div.buttons { button name="do" value="allow" { "Allow" } button.quiet name="do" value="deny" { "Deny" } }
+                }
+            }
+            @match session.status {
+                Status::Running => p.working { "Working" },
+                Status::Queued if has_live_worker => p.working { "Waiting for " bdi { (worker) } },
+                Status::Queued => p.remark.warning {
+                    bdi { (worker) } " is not running. The turn waits for " code { (visitor.command("worker start")) } " there."
+                },
+                Status::Waiting | Status::Idle | Status::Ended => {}
+            }
+        }
+    }
+}
+
+pub fn stop_button(session: &Session) -> Markup {
+    html! { button.quiet #stop form="stopping" hidden[!session.status.is_busy()] { "Stop" } }
+}
+
+pub fn facts(visitor: &Visitor, session: &Session) -> Markup {
+    let Session { id, plan, .. } = session;
+    let (yes_if, text) =
+        (|is_so: bool, text: String| is_so.then_some(text), |text: &str| Some(text.to_owned()));
+    let facts = [
+        ("Agent", text(agent_title(&plan.agent))),
+        ("Model", plan.model.model.clone()),
+        (
+            "Fallback",
+            Some(Vec::from_iter(plan.fallbacks.iter().map(|name| agent_title(name))).join(", ")),
+        ),
+        ("Cybo", plan.cybo.as_ref().map(ToString::to_string)),
+        ("Role", plan.role.as_ref().map(ToString::to_string)),
+        ("Tools", yes_if(plan.approve == Approval::All, "Allowed without asking".to_owned())),
+        ("Worker", plan.worker.as_ref().map(|worker| worker.name.clone())),
+        ("Folder", text(&plan.folder)),
+        ("Branch", yes_if(plan.has_worktree, session::branch(id))),
+        (
+            "Context",
+            session.conversation.as_ref().map(|native| {
+                format!(
+                    "{}{} tokens",
+                    if native.context_used.is_some() { "" } else { "About " },
+                    native.tokens()
+                )
+            }),
+        ),
+        ("Id", text(id)),
+    ];
+    html! {
+        div #facts.stack {
+            @if let Some(taken) = &session.route { section { h2 { "Route" } (route::picture(taken, session.status.is_busy())) } }
+            section {
+                h2 { "Details" }
+                dl { @for (name, value) in facts { @if let Some(value) = value.filter(|value| !value.is_empty()) { dt { (name) } dd { bdi { (value) } } } } }
+            }
+            @if session.status.is_busy() {
+            } @else if plan.has_worktree {
+                p.muted { "To remove it and its worktree: " code { (visitor.command(&format!("sessions remove {id}"))) } }
+            } @else {
+                (visitor.action(&format!("/sessions/{id}"), &[("do", "remove")], "Delete this session and its files for good?", html! { button.plain.danger { "Delete session" } }))
+            }
+        }
+    }
+}
+
+pub fn sent_files(session: &Session, sent: &[SentFile]) -> Markup {
+    html! {
+        section #files hidden[sent.is_empty() && session.kind == Kind::Pipeline] {
+            h2 { "Files from AI" }
+            @if sent.is_empty() { p.muted { "None yet. Ask the agent to send you one." } }
+            ul.files { @for file in sent { (files::tile(file)) } }
+        }
+    }
+}

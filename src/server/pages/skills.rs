@@ -1,0 +1,76 @@
+//! The library of skills. They are installed and edited from a terminal, where their files are.
+
+use axum::extract::Path;
+use maud::{Markup, html};
+
+use super::layout::Section;
+use super::parts::{Tone, badge, empty, heading, when};
+use super::visitor::{Posted, Visitor, see};
+use super::{Page, markdown};
+use crate::model::name::Name;
+use crate::model::skill::{SKILL_MD, Via};
+use crate::model::skill_md::SkillMd;
+use crate::model::text;
+use crate::ops::skills::{
+    DeleteSkill, DisableSkill, EnableSkills, GetSkill, GetSkillFiles, ListSkills, SkillHistory,
+};
+
+const SHOWN_BYTES: usize = 256 << 10;
+
+pub async fn list(visitor: Visitor) -> Page<Markup> {
+    let skills = visitor.call(ListSkills).await?;
+    let content = html! {
+        (heading("Skills", "The team's library, which every agent can load from.", html! {}))
+        @if skills.is_empty() {
+            (empty("No skills yet", "Install some from a folder or a Git repository:", &[visitor.command("skills install ./my-skills")]))
+        } @else {
+            ul.rows { @for skill in &skills { li {
+                div.grow { a.cover href={ "/skills/" (skill.name) } { (skill.name) } p.muted { (text::shorten(&skill.description, 240)) } }
+                div.end { @if skill.enabled.contains(&Via::Global) { (badge(Tone::Good, "everywhere")) } span.muted { (when(skill.updated_at)) } }
+            } } }
+        }
+    };
+    Ok(visitor.page(Section::Skills, "Skills", content))
+}
+
+pub async fn show(visitor: Visitor, Path(name): Path<String>) -> Page<Markup> {
+    let SkillHistory { skill, versions } = visitor.call(GetSkill { name: name.parse()? }).await?;
+    let files = visitor
+        .call(GetSkillFiles { name: skill.name.clone(), version: skill.version.clone() })
+        .await?;
+    let source =
+        files.0.get(SKILL_MD).and_then(|file| text::decode(&file.content).ok()).unwrap_or_default();
+    let body = SkillMd::parse(&source).map_or(source, |parsed| parsed.body);
+    let path = format!("/skills/{}", skill.name);
+    let (verb, label) = if skill.enabled.contains(&Via::Global) {
+        ("disable", "Stop using everywhere")
+    } else {
+        ("enable", "Use in all my workspaces")
+    };
+    let content = html! {
+        (heading(skill.name.as_str(), &skill.description, visitor.action(&path, &[("do", verb)], "", html! { button.quiet { (label) } })))
+        div.session.after {
+            section.card { h2 { (SKILL_MD) } (markdown::render(&text::abridge(&body, SHOWN_BYTES))) }
+            aside.stack aria-label="About this skill" {
+                section { h2 { "Files" } @for (path, file) in &files.0 { p.line { code.grow { (path) } span.muted { (text::size(file.content.len() as u64)) } } } }
+                section { h2 { "Versions" } @for version in &versions { p.line { code.grow { (format!("{:.8}", version.version)) } span.muted { (version.author) ", " (when(version.created_at)) } } } }
+                p.muted { "To edit it: " code { (visitor.command(&format!("skills pull {}", skill.name))) } }
+                (visitor.action(&path, &[("do", "delete")], "Delete this skill and all its versions, for the whole team?", html! { button.plain.danger { "Delete skill" } }))
+            }
+        }
+    };
+    Ok(visitor.page(Section::Skills, skill.name.as_str(), content))
+}
+
+pub async fn change(Path(name): Path<String>, form: Posted) -> Page {
+    let (visitor, name): (_, Name) = (&form.visitor, name.parse()?);
+    match &*form.text("do") {
+        "enable" => {
+            visitor.call(EnableSkills { names: [name.clone()].into(), global: true }).await?
+        }
+        "disable" => _ = visitor.call(DisableSkill { name: name.clone(), global: true }).await?,
+        "delete" => return visitor.call(DeleteSkill { name }).await.map(|()| see("/skills"))?,
+        _ => return Err(form.unknown_action()),
+    }
+    see(&format!("/skills/{name}"))
+}

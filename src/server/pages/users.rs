@@ -1,0 +1,90 @@
+//! Inviting and removing users, for owners.
+
+use axum::response::IntoResponse;
+use maud::{Markup, html};
+
+use super::Page;
+use super::layout::Section;
+use super::parts::{Tone, badge, heading, reveal};
+use super::visitor::{Posted, Visitor, see};
+use crate::model::name::Name;
+use crate::ops::accounts::users::{
+    InviteUser, LINK_DAYS, ListUsers, RemoveUser, ResetUser, Status, User,
+};
+
+pub async fn list(visitor: Visitor) -> Page<Markup> {
+    page(&visitor, html! {}).await
+}
+
+pub async fn change(form: Posted) -> Page {
+    let (visitor, name): (_, Name) = (&form.visitor, form.text("name").trim().parse()?);
+    let title = format!("The link for {name}");
+    let link = match &*form.text("do") {
+        "invite" => {
+            visitor.call(InviteUser { name, is_owner: form.given("owner").is_some() }).await?
+        }
+        "reset" => visitor.call(ResetUser { name }).await?,
+        "remove" => {
+            return visitor
+                .call(RemoveUser { name, unshare: false })
+                .await
+                .map(|()| see("/users"))?;
+        }
+        _ => return Err(form.unknown_action()),
+    };
+    let text = format!(
+        "Send it to them. It sets their password, once, within {LINK_DAYS} days, and is not shown again."
+    );
+    let news = reveal(&title, &text, &format!("{}{}", visitor.browser.visit.address, link.path));
+    Ok(page(visitor, news).await?.into_response())
+}
+
+async fn page(visitor: &Visitor, news: Markup) -> Page<Markup> {
+    let users = visitor.call(ListUsers).await?;
+    let content = html! {
+        (heading("Users", "They share the skills, roles and cybos. Each one's sessions and notes are private.", html! {}))
+        div.stack {
+            (news)
+            details.card {
+                summary { "Invite someone" }
+                form.stack method="post" {
+                    (visitor.proof())
+                    label { "Name" input name="name" required autocapitalize="none" autocomplete="off"; }
+                    label.check { input type="checkbox" name="owner"; "As an owner, who can invite and remove users" }
+                    div.buttons { button name="do" value="invite" { "Make a link" } }
+                }
+            }
+            ul.rows { @for user in &users { (row(visitor, user)) } }
+        }
+    };
+    Ok(visitor.page(Section::Users, "Users", content))
+}
+
+fn row(visitor: &Visitor, User { name, is_owner, status }: &User) -> Markup {
+    let action = |verb, label: &str, confirm: &str| {
+        visitor.action(
+            "/users",
+            &[("do", verb), ("name", name)],
+            confirm,
+            html! { button.quiet aria-label={ (label) ": " (name) } { (label) } },
+        )
+    };
+    html! {
+        li {
+            div.grow {
+                p.title { (name) " " @match status {
+                    Status::Invited => (badge(Tone::Warning, "invited")),
+                    Status::Removed => (badge(Tone::Plain, "removed")),
+                    Status::Active => {}
+                } }
+                p.muted { @if *is_owner { "Owner" } @else { "Member" } }
+            }
+            @if *status == Status::Removed {
+                (action("reset", "Let back in", "Let this user back in, with their private notes?"))
+            } @else {
+                (action("reset", "New link", ""))
+                @if *name != visitor.principal.user { (action("remove", "Remove", "Remove this user, and end their password and tokens?")) }
+            }
+        }
+    }
+}
