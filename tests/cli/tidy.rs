@@ -41,7 +41,7 @@ const CONFINED: [(&str, &[&str], &str); 8] = [
     (
         "std::fs",
         &[
-            "cli", "worker", "pipeline", "launch", "cybo", "release", "skills", "agent", "store",
+            "cli", "mcp", "worker", "pipeline", "launch", "cybo", "release", "skills", "agent", "store",
             "sys",
         ],
         "the model does no I/O",

@@ -120,6 +120,14 @@ fn resumes_or_rolls_over(agent: &str, records: &[&str]) {
         [""; 0]
     );
     model.assert_received(&["turn_started"]);
+    if agent == "claude" {
+        let costs =
+            Vec::from_iter(world.events(&id).iter().filter_map(|event| event["cost_usd"].as_f64()));
+        assert!(
+            (costs[1] / costs[0] - 2.0).abs() < 0.01,
+            "a turn of two requests costs twice one of one: {costs:?}"
+        );
+    }
 
     world.ok("cyborgy worker stop");
     world

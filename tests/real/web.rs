@@ -224,15 +224,34 @@ fn furnish(
         world.ok(line);
     }
     crate::commit_all(world);
-    world.write("app/loop.yaml", r#"stages:
+    world.write(
+        "app/loop.yaml",
+        r#"stages:
   - {name: Plan, command: "true"}
   - {name: Implement, command: "test -e tried || ! touch tried"}
   - name: Review
-    command: 'test -e seen && s=approved || s=changes; touch seen; mkdir -p .cybervisor/contracts/artifacts; echo "Status: $s" >.cybervisor/contracts/artifacts/Review.yaml'
+    prompt_template: Review it.
     contract: {routes: {approved: {next_stage: Verify}, changes: {next_stage: Implement}}}
   - {name: Verify, command: "echo 12 tests passed"}
-"#);
-    world.ok("cybervisor 'Add rate limiting to the API' --config loop.yaml --agent mock");
+"#,
+    );
+    let review = |status: &str, said: &str| {
+        [
+            shell(
+                "claude",
+                &format!("echo 'status: {status}' >.cybervisor/contracts/artifacts/Review.yaml"),
+            ),
+            Step::Say(said.into()),
+        ]
+    };
+    model.script(
+        [
+            review("changes", "The limit is not reset after a minute."),
+            review("approved", "It is reset now."),
+        ]
+        .concat(),
+    );
+    world.ok("cybervisor 'Add rate limiting to the API' --config loop.yaml --agent claude");
     crate::commit_all(world);
     let run = world.column("cyborgy sessions list", "id").remove(0);
 
@@ -240,7 +259,7 @@ fn furnish(
     save_screenshot(world, chromium, &world.path("tmp/route.png"));
     world.write("tmp/report.md", "# Flaky test\n\n200 runs, no failure.\n");
     let send = |name: &str| {
-        Step::call("mcp__cyborgy__send_file_to_user", json!({"path": world.path("tmp").join(name)}))
+        Step::call("mcp__cyborgy__send_file_to_user", json!({"path": format!("../tmp/{name}")}))
     };
     let answer = "The test raced with the limiter's clock. I changed two things:\n\n- `allow` now takes the time as an argument\n- the test passes a fixed one\n\n\
         ```rust\npub fn allow(hits: u32, now: Instant) -> bool\n```\n\nIt has passed **200 runs** in a row.";
@@ -259,6 +278,12 @@ fn furnish(
     world.ok(&format!("cyborgy sessions approve {id}"));
     world.ok(&format!("cyborgy sessions send {id} Good. Push it."));
     waits();
+    chromium.open(&format!("{}/sessions/{id}", server.url));
+    let talk = chromium.text("#transcript");
+    assert!(
+        talk.find("200 runs").unwrap() < talk.find("Push it.").unwrap(),
+        "a prompt that had to wait follows the answer before it"
+    );
     world.ok("cyborgy sessions start --agent mock --wait Summarise last week");
     let files = world.column("cyborgy files list", "id");
     vec![
@@ -274,6 +299,11 @@ fn furnish(
 }
 
 fn save_screenshot(world: &World, chromium: &Chromium, path: &std::path::Path) {
+    // A picture has no business with the test's own folder.
+    let root = json!(world.path("").to_str().unwrap());
+    chromium.eval(&format!(
+        "[...document.querySelectorAll('main *')].flatMap(e => [...e.childNodes]).forEach(n => n.nodeValue &&= n.nodeValue.replace({root}, '~/'))"
+    ));
     world
         .command("sh")
         .args(["-c", "base64 --decode >\"$0\""])

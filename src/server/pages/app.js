@@ -29,6 +29,18 @@ function morph(old, next) {
 }
 
 /**
+ * Puts a block at the end of its turn, which is above the prompts that still wait.
+ * @param {HTMLElement} transcript
+ * @param {HTMLElement} block
+ */
+function insert(transcript, block) {
+  let last = transcript.lastElementChild;
+  while (Number(last?.getAttribute("data-turn")) > Number(block.dataset.turn)) last = last?.previousElementSibling ?? null;
+  if (last) last.after(block);
+  else transcript.prepend(block);
+}
+
+/**
  * Follows a session from the cursor that the page came with. Each part goes in the place of the one with its id.
  * @param {HTMLElement} transcript
  */
@@ -54,7 +66,7 @@ function follow(transcript) {
       for (const part of Array.from(parse(news.html).body.children)) {
         const old = document.getElementById(part.id);
         if (old) morph(old, part);
-        else if (part instanceof HTMLLIElement) transcript.append(part);
+        else if (part instanceof HTMLLIElement) insert(transcript, part);
       }
       after = String(news.after);
       failures = 0;

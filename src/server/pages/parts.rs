@@ -32,7 +32,7 @@ pub fn badge(tone: Tone, text: &str) -> Markup {
 
 /// `action` is the page's main button, or nothing.
 pub fn heading(title: &str, lead: &str, action: Markup) -> Markup {
-    html! { div.heading { div { h1 { bdi { (title) } } @if !lead.is_empty() { p.muted { (with_code(lead)) } } } (action) } }
+    html! { div.heading { h1 { bdi { (title) } } (action) @if !lead.is_empty() { p.muted { (with_code(lead)) } } } }
 }
 
 pub fn empty(title: &str, text: &str, commands: &[String]) -> Markup {

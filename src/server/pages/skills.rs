@@ -50,7 +50,7 @@ pub async fn show(visitor: Visitor, Path(name): Path<String>) -> Page<Markup> {
     let content = html! {
         (heading(skill.name.as_str(), &skill.description, visitor.action(&path, &[("do", verb)], "", html! { button.quiet { (label) } })))
         div.session.after {
-            section.card { h2 { (SKILL_MD) } (markdown::render(&text::abridge(&body, SHOWN_BYTES))) }
+            section.card { h2 { (SKILL_MD) } (markdown::render(&text::abridge(&body, SHOWN_BYTES), markdown::Lines::Reflowed)) }
             aside.stack aria-label="About this skill" {
                 section { h2 { "Files" } @for (path, file) in &files.0 { p.line { code.grow { (path) } span.muted { (text::size(file.content.len() as u64)) } } } }
                 section { h2 { "Versions" } @for version in &versions { p.line { code.grow { (format!("{:.8}", version.version)) } span.muted { (version.author) ", " (when(version.created_at)) } } } }

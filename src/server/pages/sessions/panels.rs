@@ -37,7 +37,10 @@ pub fn head(session: &Session, shows_changes: bool) -> Markup {
     let current = |is_so: bool| is_so.then_some("page");
     html! {
         div.head {
-            h1.clip title=(title(session)) { bdi { (title(session)) } }
+            div.line {
+                a.back href="/" aria-label="Back to the sessions" { "‹" }
+                h1.clip.grow title=(title(session)) { bdi { (title(session)) } }
+            }
             div.line {
                 @if session.kind == Kind::Worker {
                     nav.tabs aria-label="This session" {
@@ -62,7 +65,7 @@ pub fn vitals(session: &Session) -> Markup {
     html! {
         div #vitals {
             @if let Some(percent) = fill { span.fill { (gauge("Context used", percent)) (format!("{percent:.0}%")) span.wide { "context" } } }
-            @if let Some(cost) = session.cost_usd { span title="Cost, as the agents report it" { (format!("${cost:.2}")) } }
+            @if let Some(cost) = session.cost_usd { span.wide title="Cost, as the agents report it" { (dollars(cost)) } }
             span role="status" { (state(session)) }
         }
     }
@@ -125,6 +128,7 @@ pub fn facts(visitor: &Visitor, session: &Session) -> Markup {
                 )
             }),
         ),
+        ("Cost", session.cost_usd.map(dollars)),
         ("Id", text(id)),
     ];
     html! {
@@ -152,4 +156,8 @@ pub fn sent_files(session: &Session, sent: &[SentFile]) -> Markup {
             ul.files { @for file in sent { (files::tile(file)) } }
         }
     }
+}
+
+fn dollars(cost: f64) -> String {
+    if cost > 0.0 && cost < 0.01 { "<$0.01".to_owned() } else { format!("${cost:.2}") }
 }

@@ -61,7 +61,7 @@ fn verdict(stop: &Stop, is_running: bool) -> (Tone, String) {
     (
         tone,
         if stop.attempts > 1 {
-            format!("{word}, in attempt {}", stop.attempts)
+            format!("{word} · {} attempts", stop.attempts)
         } else {
             word.to_owned()
         },

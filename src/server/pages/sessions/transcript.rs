@@ -36,6 +36,7 @@ pub struct Transcript {
 }
 
 struct Block {
+    turn: u32,
     event: Event,
     result: Option<(String, bool)>,
     has_changed: bool,
@@ -46,7 +47,7 @@ impl Transcript {
         Self { last: cursor, is_pipeline, ..Self::default() }
     }
 
-    pub fn push(&mut self, Entry { number, event, .. }: Entry) {
+    pub fn push(&mut self, Entry { number, turn, event, .. }: Entry) {
         self.last = number;
         match (self.open_text.and_then(|open| self.blocks.get_mut(&open)), &event) {
             (
@@ -93,7 +94,7 @@ impl Transcript {
             // It may be sent in the middle of an answer.
             (_, Event::Prompt { .. }) => {}
         }
-        self.blocks.insert(number, Block { event, result: None, has_changed: true });
+        self.blocks.insert(number, Block { turn, event, result: None, has_changed: true });
     }
 
     /// The event before the first block that may still grow.
@@ -101,16 +102,18 @@ impl Transcript {
         self.open_calls.values().chain(&self.open_text).min().map_or(self.last, |first| first - 1)
     }
 
-    /// The blocks that are new or have grown, in order. Only those that may still grow are kept.
+    /// The blocks that are new or have grown. Only those that may still grow are kept.
     pub fn take_changes(&mut self) -> Vec<Markup> {
-        let changed = self.blocks.iter_mut().filter_map(|(number, block)| {
-            std::mem::take(&mut block.has_changed).then_some((number, block))
-        });
-        let changes = changed
-            .filter_map(|(number, block)| {
-                Some(html! { li id={ "e" (number) } { (block.render(self.is_pipeline)?) } })
-            })
-            .collect();
+        let mut changed = Vec::from_iter(self.blocks.iter().filter(|(_, block)| block.has_changed));
+        // A prompt that waits stays below the turn that runs. `app.js` keeps this order.
+        changed.sort_by_key(|(_, block)| block.turn);
+        let item = |(number, block): (&u64, &Block)| {
+            Some(
+                html! { li id={ "e" (number) } data-turn=(block.turn) { (block.render(self.is_pipeline)?) } },
+            )
+        };
+        let changes = changed.into_iter().filter_map(item).collect();
+        self.blocks.values_mut().for_each(|block| block.has_changed = false);
         self.blocks.retain(|number, _| {
             self.open_text == Some(*number) || self.open_calls.values().any(|call| call == number)
         });
@@ -125,14 +128,14 @@ impl Block {
             Event::Prompt { text } => {
                 html! { div.prompt { span.unseen { "You: " } (text::abridge(text, SHOWN_BYTES)) } }
             }
-            Event::Text { text } => markdown::render(text),
+            Event::Text { text } => markdown::render(text, markdown::Lines::Kept),
             Event::Thinking { text } => {
                 html! { details.fold { summary { span.muted { "Thinking" } } pre { (text) } } }
             }
             Event::ToolCall { name, input, .. } => html! {
                 details.fold {
                     summary {
-                        b.clip { (text::shorten(name, SUMMARY_CHARS)) }
+                        b.clip title=(text::shorten(name, SUMMARY_CHARS)) { (text::shorten(name.rsplit("__").next().unwrap_or(name), SUMMARY_CHARS)) }
                         code.clip { (text::shorten(&gist(input), SUMMARY_CHARS)) }
                         @if let Some((_, true)) = self.result { (badge(Tone::Bad, "error")) }
                     }
