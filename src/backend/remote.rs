@@ -19,7 +19,7 @@ use crate::ops::Op;
 use crate::ops::skills::GetSkillFiles;
 use crate::ops::table::Request;
 use crate::sys::dirs::Dirs;
-use crate::sys::{fs, http};
+use crate::sys::{env, fs, http};
 
 /// An op's name follows it.
 pub const OPS_PATH: &str = "/api/ops/";
@@ -106,6 +106,12 @@ impl Remote {
         })?;
         self.keep(&name, &answer);
         Ok(files)
+    }
+
+    /// Those that make another process use this server.
+    pub fn variables(&self) -> impl Iterator<Item = (&'static str, String)> {
+        let allows_http = self.address.is_exposed().then(|| (env::ALLOW_HTTP, "1".to_owned()));
+        [(env::API_URL, self.address.to_string())].into_iter().chain(allows_http)
     }
 
     pub fn forget_answers(&self) -> Result<()> {

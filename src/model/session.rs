@@ -113,7 +113,7 @@ pub struct Request {
 }
 
 /// The agent's own conversation, which only that agent can resume, and only where it began.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Native {
     pub id: String,
     pub agent: String,
@@ -123,6 +123,7 @@ pub struct Native {
     pub context_size: Option<u64>,
     /// The size of its events.
     pub bytes: u64,
+    pub cost_usd: f64,
 }
 
 /// An event as it is stored. `number` counts from 1 with no gap, and is the cursor.
@@ -197,6 +198,7 @@ impl Session {
                 self.cost_usd =
                     self.cost_usd.into_iter().chain(tokens.cost_usd).reduce(|sum, cost| sum + cost);
                 if let Some(native) = &mut self.conversation {
+                    native.cost_usd += tokens.cost_usd.unwrap_or(0.0);
                     native.context_used = tokens.context_used.or(native.context_used);
                     native.context_size = tokens.context_size.or(native.context_size);
                 }
@@ -292,6 +294,7 @@ impl Session {
                 context_used: None,
                 context_size: None,
                 bytes: self.last_prompt_bytes,
+                cost_usd: 0.0,
             }));
     }
 }

@@ -12,15 +12,15 @@ use crate::store::Store;
 
 const TOPIC: &str = "release";
 
-/// For a server that starts. The last to start decides.
-pub async fn advertise(store: &Store, advert: Option<&Advert>) -> Result<()> {
-    let mut db = store.write().await?;
+/// For a server that starts. The last to start decides. It answers what was advertised before.
+pub async fn advertise(store: &Store, advert: Option<&Advert>) -> Result<Option<Advert>> {
+    let (before, mut db) = (read(store).await.unwrap_or_default(), store.write().await?);
     sqlx::query("INSERT INTO server_facts (name, value) VALUES ($1, $2) ON CONFLICT (name) DO UPDATE SET value = $2")
         .bind(TOPIC)
         .bind(serde_json::to_string(&advert)?)
         .execute(&mut *db)
         .await?;
-    store.commit_and_wake(db, &[TOPIC.to_owned()]).await
+    store.commit_and_wake(db, &[TOPIC.to_owned()]).await.map(|()| before)
 }
 
 /// Managers of every earlier release send this, so its name and its shape must stay.

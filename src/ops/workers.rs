@@ -36,16 +36,36 @@ pub struct RegisterWorker {
     /// Minted by the process, so that it does not fence itself if it has to ask again.
     pub instance: String,
     pub lease_seconds: u64,
+    pub lineage: Option<Lineage>,
+}
+
+/// A worker that a manager starts again by itself must not take its identity back from a newer one.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Lineage {
+    pub manager: String,
+    /// That of the manager's last worker. `None` for its first, which someone has asked for.
+    pub generation: Option<u64>,
+}
+
+/// The registration that has taken a worker's place.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Successor {
+    pub name: String,
+    pub generation: u64,
 }
 
 impl Op for RegisterWorker {
     const NAME: &'static str = "workers/register";
     const ACCESS: Access = Access::Account;
-    type Output = Badge;
+    type Output = Result<Badge, Successor>;
 
-    async fn run(self, cx: &Context<'_>) -> Result<Badge> {
-        let Self { place, facts, instance, lease_seconds } = self;
-        session::check_id(&place.id).and(session::check_id(&instance))?;
+    async fn run(self, cx: &Context<'_>) -> Result<Self::Output> {
+        let Self { place, facts, instance, lease_seconds, lineage } = self;
+        let (manager, last) = lineage
+            .map_or((instance.clone(), None), |lineage| (lineage.manager, lineage.generation));
+        session::check_id(&place.id)
+            .and(session::check_id(&instance))
+            .and(session::check_id(&manager))?;
         limits::LABEL.check(place.name.len() + place.device.len())?;
         limits::PATH.check(place.root.len().max(place.home.len()))?;
         let lease =
@@ -53,12 +73,23 @@ impl Op for RegisterWorker {
 
         let mut db = cx.store.write().await?;
         let now = cx.store.now(&mut db).await?;
+        let newer = sqlx::query_as(
+            "SELECT generation, place FROM workers WHERE owner = $1 AND id = $2 AND manager <> $3 AND generation > $4",
+        );
+        let newer = newer
+            .bind(cx.user)
+            .bind(&place.id)
+            .bind(&manager)
+            .bind(last.map_or(i64::MAX, |last| last as i64));
+        if let Some((generation, place)) = newer.fetch_optional(&mut *db).await? {
+            return Successor::of(generation, place).map(Err);
+        }
         let generation: i64 = sqlx::query_scalar(
-            "INSERT INTO workers (owner, id, generation, instance, lease, seen_at, live_until, place, facts)
-             VALUES ($1, $2, 1, $3, $4, $5, $6, $7, $8)
+            "INSERT INTO workers (owner, id, generation, instance, lease, seen_at, live_until, place, facts, manager)
+             VALUES ($1, $2, 1, $3, $4, $5, $6, $7, $8, $9)
              ON CONFLICT (owner, id) DO UPDATE SET
                  generation = workers.generation + CASE workers.instance WHEN $3 THEN 0 ELSE 1 END,
-                 instance = $3, lease = $4, seen_at = $5, live_until = $6, place = $7, facts = $8
+                 instance = $3, lease = $4, seen_at = $5, live_until = $6, place = $7, facts = $8, manager = $9
              RETURNING generation",
         )
         .bind(cx.user)
@@ -69,6 +100,7 @@ impl Op for RegisterWorker {
         .bind(now + lease)
         .bind(serde_json::to_string(&place)?)
         .bind(facts_json(&facts)?)
+.bind(manager)
         .fetch_one(&mut *db)
         .await?;
         let forget = sqlx::query("DELETE FROM workers WHERE owner = $1 AND seen_at < $2");
@@ -89,7 +121,7 @@ impl Op for RegisterWorker {
             }
             ledger.save().await?;
         }
-        Ok(Badge { id: place.id, generation: generation as u64 })
+        Ok(Ok(Badge { id: place.id, generation: generation as u64 }))
     }
 }
 
@@ -145,8 +177,7 @@ pub struct AwaitOrders {
 pub enum News {
     /// All of them, not just what has changed, so that a lost answer loses nothing.
     Orders(Vec<Order>),
-    /// A newer registration has taken its place.
-    Fenced { name: String, generation: u64 },
+    Fenced(Successor),
     /// The store has no such registration, as after a restore.
     Unknown,
 }
@@ -179,8 +210,7 @@ impl Op for AwaitOrders {
                 return Ok(News::Unknown);
             };
             if generation as u64 > self.worker.generation {
-                let name = serde_json::from_str::<Place>(&place)?.name;
-                return Ok(News::Fenced { name, generation: generation as u64 });
+                return Successor::of(generation, place).map(News::Fenced);
             }
             let (orders, now) = (orders(&mut db, cx, id).await?, cx.store.now(&mut db).await?);
             drop(db);
@@ -277,6 +307,15 @@ async fn orders(db: &mut Db, cx: &Context<'_>, worker: &str) -> Result<Vec<Order
 fn facts_json(facts: &Facts) -> Result<String> {
     let json = serde_json::to_string(facts)?;
     limits::CONFIG.check(json.len()).map(|()| json)
+}
+
+impl Successor {
+    fn of(generation: i64, place: String) -> Result<Self> {
+        Ok(Self {
+            name: serde_json::from_str::<Place>(&place)?.name,
+            generation: generation as u64,
+        })
+    }
 }
 
 impl Badge {

@@ -89,8 +89,15 @@ impl Origin {
             let length = response.content_length();
             http::body(response, limit, |received| progress(received, length)).await
         };
+        // The rest of its path may be a secret.
         download.await.map_err(|error| {
-            error.within(format!("cannot download {self}")).hint("check the address, and try again")
+            error
+                .within(format!(
+                    "cannot download {} from {}",
+                    self.name(),
+                    self.0.origin().ascii_serialization()
+                ))
+                .hint("check the address, and try again")
         })
     }
 }

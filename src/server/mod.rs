@@ -70,6 +70,7 @@ pub struct Server {
     pub address: Address,
     /// For the first owner, while no owner has a password.
     pub sign_in_link: Option<String>,
+    pub advertised_before: Option<Advert>,
     app: Arc<App>,
     listener: TcpListener,
     tls: Option<(RustlsConfig, (PathBuf, PathBuf))>,
@@ -98,12 +99,12 @@ impl Server {
             (Store::open(&settings.database, Load::Server).await?, door.address().clone());
         let sign_in_link =
             gate::open(&store, &address).await?.map(|link| format!("{address}{}", link.path));
-        release::advertise(&store, settings.advert.as_ref()).await?;
+        let advertised_before = release::advertise(&store, settings.advert.as_ref()).await?;
         let (sender, signals) = mpsc::unbounded_channel();
         signals::catch(&[SIGHUP, SIGINT, SIGTERM], move |signal| _ = sender.send(signal))?;
         let app =
             Arc::new(App { store, door, metrics: Metrics::default(), profile: settings.profile });
-        Ok(Self { address, sign_in_link, app, listener, tls, signals })
+        Ok(Self { address, sign_in_link, advertised_before, app, listener, tls, signals })
     }
 
     /// Serves until SIGINT or SIGTERM, and then lets the requests under way finish.

@@ -54,7 +54,7 @@ pub struct Record {
     /// Then it has no log of ours.
     pub is_foreground: bool,
     pub started_at: Timestamp,
-    /// `None` until its worker has registered.
+    /// `None` while no worker of its has registered.
     pub generation: Option<u64>,
     /// The manager's own.
     pub version: String,
@@ -159,11 +159,11 @@ impl<'a> Launcher<'a> {
         let earlier = log.seek(SeekFrom::End(0)).cannot("read", &path)?;
 
         let mut command = Command::new(self.site.env.executable()?);
-        command.args(link::args("manage", self.site.profile, settings));
         command
             .env_clear()
             .envs(self.site.env.in_folder(place.root.as_ref()).vars())
             .current_dir(&place.root);
+        link::instruct(&mut command, "manage", self.site, settings);
         command
             .stdin(Stdio::null())
             .stdout(Stdio::null())
@@ -271,7 +271,10 @@ impl<'a> Launcher<'a> {
         } else {
             (Kind::Unavailable, "has not registered in time")
         };
-        registered.ok_or_else(|| Error::new(kind, format!("the worker, pid {pid}, {cause}")))
+        registered.ok_or_else(|| {
+            Error::new(kind, format!("the worker, pid {pid}, {cause}"))
+                .hint("run `cyborgy worker logs` to see why")
+        })
     }
 
     /// `None` if a worker has it.

@@ -1,11 +1,12 @@
 //! All that passes between a manager and its worker, which may be a much later release. Only add to it.
 //!
-//! The manager runs `worker check`, and then `worker run`, each with the options of [`args`]. It writes
+//! The manager runs `worker check`, and then `worker run`, each as [`instruct`] has it. It writes
 //! [`DRAIN`] on the worker's stdin, and closes that to stop it. The worker prints a [`Report`] on each
-//! line of its stdout, and leaves a [`Fence`] in a file, where it outlives them both.
+//! line of its stdout, and leaves a [`Fence`] in a file, where it outlives them both. It then exits with [`FENCED`].
 
 use std::io::BufRead;
 use std::path::Path;
+use std::process::Command;
 use std::time::Duration;
 
 use jiff::Timestamp;
@@ -15,15 +16,31 @@ use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use tokio::sync::watch;
 
 use super::Settings;
+use crate::backend::Site;
 use crate::error::{Error, Result};
 use crate::model::limits;
-use crate::model::profile::Profile;
 use crate::sys::process::ProcessId;
 use crate::sys::{fs, signals};
 
+/// So that a service manager can tell a fence from a crash, too. It is `EX_CONFIG`.
+pub const FENCED: u8 = 78;
 pub const DRAIN: &str = "drain";
-/// How often a worker reports, if only to show that it does not hang.
+/// A worker reports when it starts and then this often, if only to show that it does not hang.
 pub const PULSE: Duration = Duration::from_secs(30);
+
+/// What `worker run` is told beside that.
+#[derive(Debug, clap::Args)]
+pub struct Brief {
+    /// The version that its runtime is signed as
+    #[arg(long)]
+    pub release: String,
+    /// The id that its manager has minted
+    #[arg(long)]
+    pub manager: String,
+    /// The generation of that manager's last worker
+    #[arg(long)]
+    pub after: Option<u64>,
+}
 
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(tag = "type", rename_all = "snake_case")]
@@ -56,15 +73,24 @@ pub struct Fence {
     pub generation: u64,
 }
 
-pub fn args(command: &str, profile: Profile, settings: &Settings) -> Vec<String> {
-    let start = ["run-as", profile.program(), "worker", command].map(str::to_owned);
-    start
-        .into_iter()
-        .chain([
-            format!("--name={}", settings.place.name),
-            format!("--root={}", settings.place.root),
-        ])
-        .collect()
+/// It is held to our own store, whatever the config has come to say, or it would act for another scope.
+pub fn instruct(command: &mut Command, verb: &str, site: &Site, settings: &Settings) {
+    command.args(["run-as", site.profile.program(), "worker", verb]);
+    command.args([
+        format!("--name={}", settings.place.name),
+        format!("--root={}", settings.place.root),
+    ]);
+    match site.backend.remote() {
+        Some(remote) => command.envs(remote.variables()),
+        None => command.arg("--embedded"),
+    };
+}
+
+impl Brief {
+    pub fn args(&self) -> impl Iterator<Item = String> {
+        let args = [format!("--release={}", self.release), format!("--manager={}", self.manager)];
+        args.into_iter().chain(self.after.map(|generation| format!("--after={generation}")))
+    }
 }
 
 /// The worker's end. From now on this process dies with its manager.

@@ -14,7 +14,7 @@ mod turn;
 mod worktree;
 
 pub use self::launcher::{Launcher, Record, Tenure};
-pub use self::link::Fence;
+pub use self::link::{Brief, FENCED, Fence};
 pub use self::manager::{Ending, Quarantined, Runtime, State, manage};
 pub use self::serve::serve;
 pub use self::settings::Settings;

@@ -11,54 +11,58 @@ use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until, timeout};
 
-use super::link::{self, Duty, Fence, Report};
+use super::link::{self, Brief, Duty, Fence, Report};
 use super::offers::{self, Stock};
 use super::turn::{self, Crew};
 use super::{Launcher, Settings};
 use crate::backend::{Backoff, Client, Site};
 use crate::error::{Error, Kind, Result};
-use crate::ops::workers::{self, AwaitOrders, Badge, News, Order, RegisterWorker, SignOff};
+use crate::ops::workers::{
+    self, AwaitOrders, Badge, Lineage, News, Order, RegisterWorker, SignOff, Successor,
+};
 use crate::sys::process::ProcessId;
 use crate::sys::{self, env};
 
 /// How long the store has for our last words.
 pub const FAREWELL: Duration = Duration::from_secs(3);
 
-/// Serves until it is told otherwise, or fenced. No agent is left when it returns.
+/// Serves until it is told otherwise, and answers whether it was fenced. No agent is left when it returns.
 pub async fn serve(
     site: &Site,
     settings: Settings,
-    version: &str,
+    brief: Brief,
     report: impl Fn(&Report) -> Result<()>,
-) -> Result<()> {
+) -> Result<bool> {
     let duty = link::obey()?;
-    let fence = tokio::select! {
+    let successor = tokio::select! {
         biased;
         never = pulse(&report) => match never {},
-        fence = work(site, settings, version, &duty, &report) => fence?,
+        successor = work(site, settings, brief, &duty, &report) => successor?,
     };
-    let Some((active_worker, generation)) = fence else { return Ok(()) };
+    let Some(Successor { name: active_worker, generation }) = successor else { return Ok(false) };
     let (process, runtime) =
         (ProcessId::current()?, site.env.executable()?.to_string_lossy().into_owned());
-    Fence { process, runtime, fenced_at: Timestamp::now(), active_worker, generation }
-        .write(&Launcher::of(site)?.fence())
+    let fence = Fence { process, runtime, fenced_at: Timestamp::now(), active_worker, generation };
+    if let Err(error) = Launcher::of(site).and_then(|launcher| fence.write(&launcher.fence())) {
+        tracing::warn!("the fence will not outlive the manager: {}", error.message);
+    }
+    Ok(true)
 }
 
 async fn pulse(report: impl Fn(&Report) -> Result<()>) -> Infallible {
     loop {
-        tokio::time::sleep(link::PULSE).await;
         let _ = report(&Report::Alive);
+        tokio::time::sleep(link::PULSE).await;
     }
 }
 
-/// Answers the name and generation of the registration that has fenced it, if one has.
 async fn work(
     site: &Site,
     settings: Settings,
-    version: &str,
+    brief: Brief,
     duty: &watch::Sender<Duty>,
     report: impl Fn(&Report) -> Result<()>,
-) -> Result<Option<(String, u64)>> {
+) -> Result<Option<Successor>> {
     let mut told = duty.subscribe();
     // Whoever has started us may have been an agent. Each session has its own of these.
     let mut site = site.in_folder(settings.place.root.as_ref(), None);
@@ -71,12 +75,16 @@ async fn work(
     let client = site.client()?;
     let registration = RegisterWorker {
         place: settings.place.clone(),
-        facts: offers::installed(&site, version),
+        facts: offers::installed(&site, &brief.release),
         instance: sys::new_id()?,
         lease_seconds: settings.lease.as_secs(),
+        lineage: Some(Lineage { manager: brief.manager, generation: brief.after }),
     };
     let badge = tokio::select! {
-        badge = register(&client, &registration) => watch::Sender::new(badge?),
+        registered = register(&client, &registration) => match registered? {
+            Ok(badge) => watch::Sender::new(badge),
+            Err(successor) => return Ok(Some(successor)),
+        },
         _ = told.wait_for(|duty| *duty > Duty::Serve) => return Ok(None),
     };
     report(&Report::Registered { generation: badge.borrow().generation })?;
@@ -107,7 +115,10 @@ async fn work(
 }
 
 /// What a later login or the server's return can cure is no fault of this runtime, so it waits.
-async fn register(client: &Client<'_>, registration: &RegisterWorker) -> Result<Badge> {
+async fn register(
+    client: &Client<'_>,
+    registration: &RegisterWorker,
+) -> Result<Result<Badge, Successor>> {
     let mut backoff = Backoff::default();
     loop {
         match client.call(registration.clone()).await {
@@ -119,15 +130,15 @@ async fn register(client: &Client<'_>, registration: &RegisterWorker) -> Result<
             {
                 wait_out(&error, &mut backoff).await
             }
-            registered => {
-                return registered.inspect(|badge| {
-                    tracing::info!(
-                        "registered as `{}`, generation {}",
-                        registration.place.name,
-                        badge.generation
-                    );
-                });
+            Ok(Ok(badge)) => {
+                tracing::info!(
+                    "registered as `{}`, generation {}",
+                    registration.place.name,
+                    badge.generation
+                );
+                return Ok(Ok(badge));
             }
+            refused => return refused,
         }
     }
 }
@@ -138,7 +149,7 @@ async fn follow_orders(
     registration: &RegisterWorker,
     badge: &watch::Sender<Badge>,
     orders: &watch::Sender<Vec<Order>>,
-) -> Result<(String, u64)> {
+) -> Result<Successor> {
     let mut backoff = Backoff::default();
     loop {
         // After a failure, an answer is wanted at once.
@@ -147,11 +158,16 @@ async fn follow_orders(
         let worker = badge.borrow().clone();
         let heard = match client.call(AwaitOrders { worker, known }).await {
             Ok(News::Orders(latest)) => Ok(_ = orders.send(latest)),
-            Ok(News::Fenced { name, generation }) => {
-                return Ok((name, generation));
-            }
+            Ok(News::Fenced(successor)) => return Ok(successor),
             Ok(News::Unknown) => {
-                register(client, registration).await.map(|new| _ = badge.send(new))
+                // The store has gone back in time, so no registration in it is newer than ours.
+                let lineage = registration
+                    .lineage
+                    .clone()
+                    .map(|lineage| Lineage { generation: None, ..lineage });
+                register(client, &RegisterWorker { lineage, ..registration.clone() })
+                    .await
+                    .map(|new| new.into_iter().for_each(|new| _ = badge.send(new)))
             }
             Err(error) => Err(error),
         };

@@ -212,17 +212,14 @@ impl Turn<'_> {
         let token = self.crew.client().insist(admission, self.crew.settings.lease).await?;
         site.env.set(env::SESSION, &self.session.id);
         let mut seat = Seat(site);
-        if let Some(address) = self.crew.site.backend.address()? {
+        if let Some(remote) = self.crew.site.backend.remote() {
             // A launch does not wait for a slow server, and a turn should: it must not lack its role.
             launch::sync(&seat.0, self.crew.settings.lease).await?;
             // The token is for this workspace, even if the agent gives the repository an origin.
             let env = &mut seat.0.env;
             env.set(env::WORKSPACE, workspace);
-            env.set(env::API_URL, address.to_string());
             env.set(env::TOKEN, token);
-            if address.is_exposed() {
-                env.set(env::ALLOW_HTTP, "1");
-            }
+            remote.variables().for_each(|(name, value)| env.set(name, value));
         }
         Ok(seat)
     }
@@ -321,6 +318,12 @@ impl Turn<'_> {
         let plan = &self.session.plan;
         let options = Options {
             folder: site.env.cwd()?.to_owned(),
+            spent_usd: self
+                .session
+                .conversation
+                .as_ref()
+                .filter(|_| resume.is_some())
+                .map_or(0.0, |native| native.cost_usd),
             resume,
             model: plan.model.clone(),
             approval: plan.approve,

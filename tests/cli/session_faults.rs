@@ -224,3 +224,33 @@ fn a_restored_session_runs_nothing_again_and_can_go_on() {
         restored.line("cyborgy import -").run_with_input(world.ok("cyborgy export").as_bytes());
     assert!(again.stderr.contains(&format!("a different session {id}")), "{again}");
 }
+
+#[test]
+fn a_worker_that_is_started_again_keeps_its_store_and_takes_no_identity_back() {
+    let (server, mut world) = (Server::start(), World::embedded());
+    let worker = world.worker("");
+    let pid = world.json("cyborgy worker status")["running"]["pid"].as_u64().unwrap();
+    world.ok(&format!("cyborgy config set-url {}", server.url));
+    world.signal("KILL", pid);
+    let log = || {
+        rig::snapshot_tree(&world.path("home/.cyborgy/launcher"))
+            .into_values()
+            .flatten()
+            .collect::<Vec<_>>()
+    };
+    assert!(eventually(|| String::from_utf8_lossy(&log()).contains("generation 2")));
+    world.write("home/.cyborgy/config.toml", "");
+    drop(worker);
+
+    let token = server.token("worker --full");
+    world.set("CYBORGY_API_URL", &server.url);
+    world.set("CYBORGY_TOKEN", &token);
+    let worker = world.worker("");
+    let place = world.json("cyborgy worker list")[0].take();
+    worker.signal("STOP");
+    let op = json!({"place": place, "facts": place, "instance": place["id"], "lease_seconds": 60});
+    assert_eq!(server.post(&token, "workers/register", op).status, 200);
+    worker.signal("KILL");
+    assert!(eventually(|| world.processes().is_empty()));
+    world.run("cyborgy worker start").failed(1, "as generation 2");
+}

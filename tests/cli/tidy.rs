@@ -41,8 +41,8 @@ const CONFINED: [(&str, &[&str], &str); 8] = [
     (
         "std::fs",
         &[
-            "cli", "mcp", "worker", "pipeline", "launch", "cybo", "release", "skills", "agent", "store",
-            "sys",
+            "cli", "mcp", "worker", "pipeline", "launch", "cybo", "release", "skills", "agent",
+            "store", "sys",
         ],
         "the model does no I/O",
     ),

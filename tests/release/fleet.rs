@@ -222,7 +222,7 @@ fn a_bad_release_leaves_the_old_runtime_serving() {
     assert_eq!(status(&world)["running"]["pid"], pid, "so far, the worker was not even disturbed");
 
     refuses(
-        &scripted(&shop, "7.4.0", r#"[ "$4" = check ] || kill -SEGV $$"#),
+        &scripted(&shop, "7.4.0", r#"[ "$4" = check ] || { /bin/sleep 987 & kill -SEGV $$; }"#),
         &[],
         "it did not register: signal: 11",
     );
@@ -316,4 +316,20 @@ fn a_runtime_is_checked_before_each_launch_and_a_pin_or_no_key_means_our_own_bin
     world.unset("CYBORGY_PIN_SHA256");
     world.write("home/.cyborgy/config.toml", "release.keys = []");
     wants_own(&world, "this machine trusts no signing key");
+}
+
+#[test]
+fn a_turn_that_waits_for_its_user_holds_up_the_upgrade_but_not_other_sessions() {
+    let (shop, (mut server, world)) = (bare_world(), fleet());
+    let release = Release::draft(&shop, "good", "7.0.0").signed();
+    world.write("home/.cyborgy/config.toml", "[worker]\nlease_seconds = 10");
+    let _worker = world.worker("");
+    let id = world.ok("cyborgy sessions start --agent claude ASK");
+    world.session_once(&id, |session| session["status"] == "waiting");
+    advertise(&mut server, &release, &[]);
+    assert!(eventually(|| world.ok("cyborgy worker logs").contains("finish its turns")));
+    assert_eq!(serving(&world), rig::binary().to_str().unwrap());
+    world.ok(&format!("cyborgy sessions approve {id}"));
+    settles_on(&world, "7.0.0");
+    assert_eq!(world.of_events(&id, "text", "/text"), ["It was allowed."]);
 }

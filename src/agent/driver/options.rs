@@ -18,6 +18,8 @@ pub struct Options {
     pub folder: PathBuf,
     /// The agent's own id of the conversation to continue.
     pub resume: Option<String>,
+    /// What that conversation has cost so far. Claude Code counts it in again.
+    pub spent_usd: f64,
     /// Keep no record of the conversation, where the agent allows that.
     pub ephemeral: bool,
     pub model: ModelChoice,

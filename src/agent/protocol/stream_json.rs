@@ -21,13 +21,13 @@ pub struct StreamJson {
     error: Option<String>,
     resets_at: Option<Timestamp>,
     context_used: Option<u64>,
-    /// Claude counts the cost from its start.
+    /// Claude counts the cost from the start of the conversation.
     cost_so_far: f64,
 }
 
 impl StreamJson {
-    pub fn start(_: &Options) -> Box<dyn Protocol> {
-        Box::<Self>::default()
+    pub fn start(options: &Options) -> Box<dyn Protocol> {
+        Box::new(Self { cost_so_far: options.spent_usd, ..Self::default() })
     }
 
     fn system(message: &Value) -> Vec<Action> {
@@ -80,7 +80,8 @@ impl StreamJson {
         let tokens = Tokens {
             input: sum(&result["usage"], &INPUT_TOKENS),
             output: result["usage"]["output_tokens"].as_u64(),
-            cost_usd: total.map(|total| total - std::mem::replace(&mut self.cost_so_far, total)),
+            cost_usd: total
+                .map(|total| (total - std::mem::replace(&mut self.cost_so_far, total)).max(0.0)),
             context_used: self.context_used,
             context_size: models.filter_map(|model| model["contextWindow"].as_u64()).max(),
         };

@@ -95,6 +95,8 @@ pub async fn run(args: ServeArgs, site: &Site, ui: &Ui) -> Result<()> {
     }
     if let Some(advert) = advert {
         ui.line(format!("Advertising release {} to workers", advert.release.version))?;
+    } else if let Some(before) = &server.advertised_before {
+        ui.line(format!("Withdrawing release {}, as no CYBORGY_CLI_ variable is set: workers return to their own binaries", before.release.version))?;
     }
     server.run().await
 }

@@ -5,6 +5,7 @@ CREATE TABLE workers (
     id         TEXT   NOT NULL,
     generation BIGINT NOT NULL,
     instance   TEXT   NOT NULL, -- minted by the process that registered last
+    manager    TEXT   NOT NULL, -- and by its manager
     lease      BIGINT NOT NULL, -- how long its leases last
     seen_at    BIGINT NOT NULL,
     live_until BIGINT NOT NULL,

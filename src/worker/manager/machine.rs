@@ -12,7 +12,7 @@ use crate::model::advert::Release;
 
 const SECOND: i64 = 1000;
 const MINUTE: i64 = 60 * SECOND;
-/// For a candidate. The active runtime may wait for its server for ever.
+/// For a candidate to register. The active runtime may wait for its server, but has to say something.
 const REGISTRATION_LIMIT: i64 = 30 * SECOND;
 const SILENCE_LIMIT: i64 = 5 * MINUTE;
 const STOP_LIMIT: i64 = 10 * SECOND;
@@ -40,8 +40,11 @@ pub struct State {
     pub active: Runtime,
     /// What a rollback returns to.
     pub previous: Runtime,
-    /// The newest version that was ever active. Nothing older is installed.
+    /// The newest version that has been active and was not rolled back. Nothing older is installed.
     pub floor: Option<Version>,
+    pub previous_floor: Option<Version>,
+    /// The digest of the last advertisement.
+    pub advert: String,
     pub quarantine: Vec<Quarantined>,
     pub wanted: Runtime,
     pub why_wanted: String,
@@ -58,8 +61,8 @@ pub struct Quarantined {
 #[derive(Debug, Clone)]
 pub enum Fact {
     TimePassed,
-    /// The server says something new.
-    Advertised(Option<Release>),
+    /// The server says something new, with the digest of all that it says. A `Prepare` under way is dropped.
+    Advertised(Option<Release>, String),
     /// The end of a `Prepare`.
     Prepared(Result<(), String>),
     Registered,
@@ -74,6 +77,8 @@ pub enum Exit {
     Ended(String),
     /// Its runtime did not pass the check before a launch.
     Unfit(String),
+    /// No runtime could have run with the settings as they are.
+    Blameless(String),
     Fenced,
 }
 
@@ -125,14 +130,15 @@ struct Candidate {
 struct Worker {
     runtime: Runtime,
     started_at: i64,
-    heard_at: i64,
+    heard_at: Option<i64>,
+    is_registered: bool,
     told: Told,
 }
 
 #[derive(PartialEq)]
 enum Told {
     Nothing,
-    ToDrain,
+    ToDrain { at: i64 },
     ToStop { at: i64 },
     Killed { because: &'static str },
 }
@@ -186,10 +192,12 @@ impl Machine {
         match fact {
             Fact::TimePassed => {}
             Fact::AskedToStop => _ = self.ending.get_or_insert(Ending::Stopped),
-            Fact::Heard => self.worker.iter_mut().for_each(|worker| worker.heard_at = now),
-            Fact::Advertised(release) => {
+            Fact::Heard => self.worker.iter_mut().for_each(|worker| worker.heard_at = Some(now)),
+            Fact::Advertised(release, digest) => {
+                self.advert = Some(release);
+                self.candidate.take_if(|candidate| !candidate.is_ready);
                 // The operator has changed something, perhaps what was wrong.
-                if self.advert.replace(release).is_some() {
+                if std::mem::replace(&mut self.state.advert, digest) != self.state.advert {
                     self.state
                         .quarantine
                         .iter_mut()
@@ -206,13 +214,17 @@ impl Machine {
             }
             Fact::Registered => {
                 self.has_served = true;
+                self.worker
+                    .iter_mut()
+                    .for_each(|worker| (worker.is_registered, worker.heard_at) = (true, Some(now)));
                 let is_new = |worker: &&Worker| {
                     worker.runtime != self.state.active && worker.told == Told::Nothing
                 };
                 if let Some(runtime) =
                     self.worker.as_ref().filter(is_new).map(|worker| worker.runtime.clone())
                 {
-                    self.state.floor = self.state.floor.take().max(runtime.version().cloned());
+                    let floor = self.state.floor.clone().max(runtime.version().cloned());
+                    self.state.previous_floor = std::mem::replace(&mut self.state.floor, floor);
                     let previous = if runtime == Runtime::Own {
                         Runtime::Own
                     } else {
@@ -230,23 +242,25 @@ impl Machine {
     }
 
     fn mourn(&mut self, worker: Worker, exit: Exit, now: i64) {
+        let is_blameless = matches!(exit, Exit::Blameless(_)) || worker.runtime == Runtime::Own;
         let (cause, is_unfit) = match (exit, worker.told) {
             (Exit::Fenced, _) => return self.ending = Some(Ending::Fenced),
             (Exit::Unfit(cause), _) => (cause, true),
-            (Exit::Ended(_), Told::ToDrain | Told::ToStop { .. }) => return,
-            (Exit::Ended(_), Told::Killed { because }) => (because.to_owned(), false),
-            (Exit::Ended(cause), Told::Nothing) => (cause, false),
+            (_, Told::ToDrain { .. } | Told::ToStop { .. }) => return,
+            (_, Told::Killed { because }) => (because.to_owned(), worker.heard_at.is_none()),
+            (Exit::Ended(cause) | Exit::Blameless(cause), Told::Nothing) => (cause, false),
         };
         if worker.runtime != self.state.active {
             return self.quarantine(worker.runtime, format!("it did not register: {cause}"), now);
         }
         self.crashes = if now - worker.started_at < STABLE_AFTER { self.crashes + 1 } else { 1 };
         self.restart_at = now + doubled(RESTART_PAUSES, self.crashes);
-        if worker.runtime == Runtime::Own {
+        if is_blameless {
             self.ending =
                 self.ending.take().or((!self.has_served).then_some(Ending::Failed(cause)));
         } else if is_unfit || self.crashes >= CRASHES {
             self.state.active = std::mem::take(&mut self.state.previous);
+            self.state.floor.clone_from(&self.state.previous_floor);
             (self.crashes, self.restart_at) = (0, now);
             self.quarantine(
                 worker.runtime,
@@ -333,23 +347,28 @@ impl Machine {
             self.worker = Some(Worker {
                 runtime: runtime.clone(),
                 started_at: now,
-                heard_at: now,
+                heard_at: None,
+                is_registered: false,
                 told: Told::Nothing,
             });
             return Some(Action::Start(runtime));
         };
         let (told, action) = if matches!(worker.told, Told::Killed { .. }) {
             return None;
-        } else if worker.runtime != self.state.active
+        } else if (worker.runtime != self.state.active || worker.heard_at.is_none())
             && now - worker.started_at > REGISTRATION_LIMIT
         {
-            (Told::Killed { because: "it took too long" }, Action::Kill)
-        } else if now - worker.heard_at > SILENCE_LIMIT {
+            (Told::Killed { because: "it took too long to start" }, Action::Kill)
+        } else if worker.heard_at.is_some_and(|at| now - at > SILENCE_LIMIT) {
             (Told::Killed { because: "it hangs" }, Action::Kill)
+        } else if matches!(worker.told, Told::ToDrain { at } if !worker.is_registered && now - at > STOP_LIMIT)
+        {
+            // It has no turn to finish.
+            return Some(Action::Kill);
         } else if worker.told == Told::Nothing
             && self.candidate.as_ref().is_some_and(|candidate| candidate.is_ready)
         {
-            (Told::ToDrain, Action::Drain)
+            (Told::ToDrain { at: now }, Action::Drain)
         } else {
             return None;
         };
@@ -362,7 +381,7 @@ impl Machine {
         match worker.told {
             Told::ToStop { at } => (now - at > STOP_LIMIT).then_some(Action::Kill),
             Told::Killed { .. } => None,
-            Told::Nothing | Told::ToDrain => {
+            Told::Nothing | Told::ToDrain { .. } => {
                 worker.told = Told::ToStop { at: now };
                 Some(Action::Stop)
             }

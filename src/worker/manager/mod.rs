@@ -8,14 +8,15 @@ mod runtimes;
 
 use std::io::{BufRead, BufReader, Write};
 use std::os::unix::process::CommandExt;
-use std::process::{ChildStdin, Command, Stdio};
+use std::process::{Child, ChildStdin, Command, Stdio};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
-use rustix::process::Signal;
+use rustix::process::{self as os, Pid, Signal, WaitId, WaitIdOptions};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use tokio::sync::mpsc::{self, UnboundedSender};
+use tokio::task::JoinSet;
 use tokio::time::timeout;
 
 use self::machine::{Action, Exit, Fact, Machine};
@@ -23,26 +24,28 @@ pub use self::machine::{Ending, Quarantined, Runtime, State};
 use self::runtimes::Runtimes;
 use super::Settings;
 use super::launcher::{Launcher, Running, Tenure};
-use super::link::{self, Fence, Report};
+use super::link::{self, Brief, Report};
 use crate::backend::{Backoff, Site};
 use crate::error::{Error, IoContext, Result};
 use crate::model::advert::Advert;
+use crate::model::text;
 use crate::ops::release::AwaitRelease;
 use crate::release::{self, Trust};
 use crate::sys::config::Config;
 use crate::sys::env::{self, Env};
 use crate::sys::process::ProcessId;
-use crate::sys::{guard, signals};
+use crate::sys::{self, guard, signals};
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 const TICK: Duration = Duration::from_millis(500);
 const INSTALL_TIMEOUT: Duration = Duration::from_secs(30 * 60);
 
 enum News {
-    Fact(Fact),
+    AskedToStop,
     Advert(Option<Box<Advert>>),
-    Registered { generation: u64 },
-    Exited(String),
+    /// With the pid of the worker, as what one has printed may be read after the next has started.
+    Report(u32, Report),
+    Exited(Exit),
 }
 
 struct Manager<'a> {
@@ -52,7 +55,13 @@ struct Manager<'a> {
     tenure: Tenure,
     runtimes: Arc<Runtimes>,
     news: UnboundedSender<News>,
+    /// As it is on disk, and as it should be if that is not the same.
     state: State,
+    unsaved: Option<State>,
+    preparing: JoinSet<Result<()>>,
+    id: String,
+    /// That of our last worker.
+    generation: Option<u64>,
     advert: Option<Box<Advert>>,
     worker: Option<(ProcessId, Option<ChildStdin>)>,
 }
@@ -65,9 +74,7 @@ pub async fn manage(
 ) -> Result<Ending> {
     let (news, mut inbox) = mpsc::unbounded_channel();
     let signalled = news.clone();
-    signals::catch(&[SIGHUP, SIGINT, SIGTERM], move |_| {
-        _ = signalled.send(News::Fact(Fact::AskedToStop))
-    })?;
+    signals::catch(&[SIGHUP, SIGINT, SIGTERM], move |_| _ = signalled.send(News::AskedToStop))?;
 
     let runtimes =
         Arc::new(Runtimes::of(site, &launcher.scope, Trust::new(&Config::read(&site.dirs)?)?));
@@ -95,6 +102,10 @@ pub async fn manage(
         runtimes,
         news,
         state,
+        unsaved: None,
+        preparing: JoinSet::new(),
+        id: sys::new_id()?,
+        generation: None,
         advert: None,
         worker: None,
     };
@@ -105,11 +116,12 @@ pub async fn manage(
                 return Ok(ending);
             }
         }
-        fact = timeout(TICK, inbox.recv())
-            .await
-            .ok()
-            .flatten()
-            .map_or(Fact::TimePassed, |news| manager.take_in(news));
+        manager.unsaved.take().into_iter().for_each(|state| _ = manager.save(state));
+        fact = tokio::select! {
+            Some(news) = inbox.recv() => manager.take_in(news),
+            Some(Ok(prepared)) = manager.preparing.join_next() => Fact::Prepared(prepared.map_err(|error| error.message)),
+            () = tokio::time::sleep(TICK) => Fact::TimePassed,
+        };
     }
 }
 
@@ -145,49 +157,101 @@ async fn follow_adverts(site: Site, news: UnboundedSender<News>) {
     }
 }
 
+/// Its exit is watched apart from its output, which something that it has started may keep open.
+fn watch(mut worker: Child, news: &UnboundedSender<News>) {
+    let (pid, stdout, reports, exits) =
+        (worker.id(), worker.stdout.take(), news.clone(), news.clone());
+    std::thread::spawn(move || {
+        let lines = stdout
+            .into_iter()
+            .flat_map(|stdout| BufReader::new(stdout).split(b'\n'))
+            .map_while(Result::ok);
+        lines.for_each(|line| {
+            _ = reports
+                .send(News::Report(pid, serde_json::from_slice(&line).unwrap_or(Report::Alive)))
+        });
+    });
+    std::thread::spawn(move || {
+        // Until we collect its status, no other group can have its number.
+        let group = Pid::from_child(&worker);
+        let _ = rustix::io::retry_on_intr(|| {
+            os::waitid(WaitId::Pid(group), WaitIdOptions::EXITED | WaitIdOptions::NOWAIT)
+        });
+        let _ = os::kill_process_group(group, Signal::TERM);
+        let status = worker.wait();
+        let is_fenced =
+            status.as_ref().is_ok_and(|status| status.code() == Some(link::FENCED.into()));
+        let cause = status.map_or_else(|error| error.to_string(), |status| status.to_string());
+        tracing::info!("the worker has gone: {cause}");
+        let _ = exits.send(News::Exited(if is_fenced { Exit::Fenced } else { Exit::Ended(cause) }));
+    });
+}
+
 /// A named step, at which a test can have us killed.
 fn reach(env: &Env, step: &str) {
     if env.var(env::KILL_AT).is_some_and(|named| named == step) {
-        let _ = rustix::process::kill_process(rustix::process::getpid(), Signal::KILL);
+        let _ = os::kill_process(os::getpid(), Signal::KILL);
     }
 }
 
 impl Manager<'_> {
     fn take_in(&mut self, news: News) -> Fact {
         match news {
-            News::Fact(fact) => fact,
+            News::AskedToStop => Fact::AskedToStop,
             News::Advert(advert) => {
-                self.advert.clone_from(&advert);
-                Fact::Advertised(advert.map(|advert| advert.release))
+                let digest =
+                    text::short_digest([serde_json::to_string(&advert).unwrap_or_default()]);
+                (self.advert, self.preparing) = (advert.clone(), JoinSet::new());
+                Fact::Advertised(advert.map(|advert| advert.release), digest)
             }
-            News::Registered { generation } => {
+            News::Report(pid, _)
+                if self.worker.as_ref().is_none_or(|(process, _)| process.pid != pid) =>
+            {
+                Fact::TimePassed
+            }
+            News::Report(_, Report::Alive) => Fact::Heard,
+            News::Report(_, Report::Registered { generation }) => {
                 self.reach_in_handoff("registered");
+                self.generation = Some(generation);
                 log_failure(self.tenure.update(|record| record.generation = Some(generation)));
                 Fact::Registered
             }
-            News::Exited(cause) => {
-                log_failure(self.tenure.update(|record| record.worker = None));
-                let (process, _) = self.worker.take().unzip();
-                match Fence::read(&self.launcher.fence()) {
-                    Ok(Some(fence)) if Some(fence.process) == process => Fact::Exited(Exit::Fenced),
-                    _ => {
-                        tracing::info!("the worker has gone: {cause}");
-                        reach(&self.site.env, "drained");
-                        Fact::Exited(Exit::Ended(cause))
-                    }
-                }
+            News::Exited(exit) => {
+                self.worker = None;
+                log_failure(
+                    self.tenure.update(|record| (record.worker, record.generation) = (None, None)),
+                );
+                reach(&self.site.env, "drained");
+                let place = &self.settings.place;
+                Fact::Exited(
+                    match (
+                        exit,
+                        Settings::read(
+                            self.site,
+                            Some(place.name.clone()),
+                            Some(place.root.as_ref()),
+                        ),
+                    ) {
+                        _ if self.launcher.fence().exists() => Exit::Fenced,
+                        (Exit::Ended(_), Err(error)) => Exit::Blameless(error.message),
+                        (exit, _) => exit,
+                    },
+                )
             }
         }
     }
 
     fn perform(&mut self, action: Action) -> Option<Ending> {
         match action {
-            Action::Save(state) => self.save(*state),
+            Action::Save(state) => {
+                self.log_news(&state);
+                log_failure(self.save(*state));
+            }
             Action::Prepare(runtime) => self.prepare(runtime),
             Action::Start(runtime) => {
                 if let Err(error) = self.start(runtime) {
                     tracing::warn!("cannot start a worker: {}", error.message);
-                    let _ = self.news.send(News::Fact(Fact::Exited(Exit::Unfit(error.message))));
+                    let _ = self.news.send(News::Exited(Exit::Unfit(error.message)));
                 }
             }
             Action::Drain => {
@@ -212,8 +276,7 @@ impl Manager<'_> {
         None
     }
 
-    /// A full disk must not end a worker that serves.
-    fn save(&mut self, state: State) {
+    fn log_news(&self, state: &State) {
         if state.why_wanted != self.state.why_wanted || state.wanted != self.state.wanted {
             tracing::info!("wanting {}: {}", state.wanted, state.why_wanted);
         }
@@ -227,35 +290,37 @@ impl Manager<'_> {
         state.quarantine.iter().filter(is_new).for_each(|entry| {
             tracing::warn!("{} is in quarantine: {}", entry.runtime, entry.reason)
         });
+    }
+
+    /// A full disk must not end a worker that serves, so a failure is tried again later.
+    fn save(&mut self, state: State) -> Result<()> {
+        self.launcher.save_state(self.unsaved.insert(state.clone()))?;
         let has_switched = state.active != self.state.active;
-        log_failure(self.launcher.save_state(&state).map(|()| self.state = state));
+        (self.state, self.unsaved) = (state, None);
         if has_switched {
             tracing::info!("the active runtime is {}", self.state.active);
             reach(&self.site.env, "switched");
         }
+        Ok(())
     }
 
-    fn prepare(&self, runtime: Runtime) {
+    fn prepare(&mut self, runtime: Runtime) {
         tracing::info!("preparing {runtime}");
         let advert = self.advert.clone().filter(|_| runtime != Runtime::Own);
-        let (runtimes, news, env) =
-            (self.runtimes.clone(), self.news.clone(), self.site.env.clone());
-        let args = link::args("check", self.site.profile, self.settings);
-        let prepare = async move {
+        let (runtimes, site, settings) =
+            (self.runtimes.clone(), self.site.clone(), self.settings.clone());
+        self.preparing.spawn(async move {
             if let Some(advert) = advert {
                 let installed = timeout(INSTALL_TIMEOUT, runtimes.install(&advert)).await;
                 installed.map_err(|_| Error::failed("its download took too long"))??;
             }
-            let checked =
-                guard::try_out(guard::command(&runtimes.program(&runtime)?).args(args)).await;
+            let mut check = guard::command(&runtimes.program(&runtime)?);
+            link::instruct(&mut check, "check", &site, &settings);
+            let checked = guard::try_out(&mut check).await;
             checked
                 .map_err(|cause| Error::failed(format!("it failed its health check: {cause}")))?;
-            reach(&env, "checked");
+            reach(&site.env, "checked");
             Ok(())
-        };
-        tokio::spawn(async move {
-            let prepared = prepare.await.map_err(|error: Error| error.message);
-            let _ = news.send(News::Fact(Fact::Prepared(prepared)));
         });
     }
 
@@ -264,32 +329,18 @@ impl Manager<'_> {
         let program = self.runtimes.program(&runtime)?;
         let version = runtime.version().map_or(VERSION.to_owned(), ToString::to_string);
         let mut command = Command::new(&program);
-        command
-            .args(link::args("run", self.site.profile, self.settings))
-            .arg(format!("--release={version}"));
+        link::instruct(&mut command, "run", self.site, self.settings);
+        command.args(
+            Brief { release: version.clone(), manager: self.id.clone(), after: self.generation }
+                .args(),
+        );
         // In a group of its own, it hears of a Ctrl-C from us, and we do not take its exit for a crash.
         command.process_group(0).stdin(Stdio::piped()).stdout(Stdio::piped());
         let mut child = command.spawn().cannot("start", &program)?;
-        let (process, stdout, news) =
-            (ProcessId::of(&child)?, child.stdout.take(), self.news.clone());
+        let process = ProcessId::of(&child)?;
         self.worker = Some((process, child.stdin.take()));
         tracing::info!(pid = process.pid, "started a worker from {}", program.display());
-
-        std::thread::spawn(move || {
-            for line in stdout
-                .into_iter()
-                .flat_map(|stdout| BufReader::new(stdout).split(b'\n'))
-                .map_while(Result::ok)
-            {
-                let _ = news.send(match serde_json::from_slice(&line) {
-                    Ok(Report::Registered { generation }) => News::Registered { generation },
-                    Ok(Report::Alive) | Err(_) => News::Fact(Fact::Heard),
-                });
-            }
-            let _ = news.send(News::Exited(
-                child.wait().map_or_else(|error| error.to_string(), |status| status.to_string()),
-            ));
-        });
+        watch(child, &self.news);
         log_failure(self.tenure.update(|record| {
             record.worker = Some(Running { pid: process.pid, version, program, runtime })
         }));

@@ -7,17 +7,14 @@ use std::path::PathBuf;
 use clap::{Args, Subcommand};
 
 use self::status::{Manager, Status};
-use crate::backend::Site;
+use crate::backend::{Backend, Database, Site};
 use crate::cli::Exit;
 use crate::cli::ui::{Format, Ui};
 use crate::error::{Error, Kind, Result};
 use crate::ops::workers::ListWorkers;
 use crate::release::Trust;
 use crate::sys::config::Config;
-use crate::worker::{self, Ending, Fence, Launcher, Record, Settings, Tenure};
-
-/// So that a service manager can tell a fence from a crash. It is `EX_CONFIG`.
-const FENCED: u8 = 78;
+use crate::worker::{self, Brief, Ending, FENCED, Fence, Launcher, Record, Settings, Tenure};
 
 #[derive(Debug, Subcommand)]
 #[command(defer = true)]
@@ -49,9 +46,8 @@ pub enum Command {
     Run {
         #[command(flatten)]
         identity: Identity,
-        /// The version that its runtime is signed as
-        #[arg(long)]
-        release: String,
+        #[command(flatten)]
+        brief: Brief,
     },
 }
 
@@ -74,9 +70,20 @@ pub struct Identity {
     /// The folder of sessions that name none [default: the current one]
     #[arg(long, value_name = "DIR")]
     root: Option<PathBuf>,
+    /// Use the embedded store, whatever the config says
+    #[arg(long, hide = true)]
+    embedded: bool,
 }
 
 pub async fn run(command: Command, site: &Site, ui: &Ui) -> Result<Exit> {
+    let site = &match &command {
+        Command::Manage(identity) | Command::Check(identity) | Command::Run { identity, .. }
+            if identity.embedded =>
+        {
+            site.with_backend(Backend::direct(Database::Sqlite(site.dirs.store())))
+        }
+        _ => site.clone(),
+    };
     let launcher = &Launcher::of(site)?;
     if matches!(command, Command::Start(_) | Command::Stop | Command::Status(_)) {
         for pid in launcher.others() {
@@ -105,9 +112,11 @@ pub async fn run(command: Command, site: &Site, ui: &Ui) -> Result<Exit> {
         Command::Check(identity) => {
             identity.settings(site).and(site.call(ListWorkers).await).map(drop)?
         }
-        Command::Run { identity, release } => {
-            worker::serve(site, identity.settings(site)?, &release, |report| ui.json_line(report))
-                .await?;
+        Command::Run { identity, brief } => {
+            let is_fenced =
+                worker::serve(site, identity.settings(site)?, brief, |report| ui.json_line(report))
+                    .await?;
+            return Ok(Exit::Code(if is_fenced { FENCED } else { 0 }));
         }
     }
     Ok(Exit::SUCCESS)
@@ -145,7 +154,8 @@ async fn start(
         }
         _ if is_restart => {
             let (name, root) = launcher.record()?.map(|record| (record.name, record.root)).unzip();
-            identity = Identity { name: identity.name.or(name), root: identity.root.or(root) };
+            identity =
+                Identity { name: identity.name.or(name), root: identity.root.or(root), ..identity };
         }
         _ => match Fence::read(&launcher.fence())? {
             Some(fence) if foreground => return Ok(fenced(&fence, ui)),

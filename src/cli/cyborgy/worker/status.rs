@@ -164,7 +164,7 @@ pub async fn show(format: Format, launcher: &Launcher<'_>, site: &Site, ui: &Ui)
     let word = match &record {
         None if launcher.fence().exists() => "fenced",
         None => "stopped",
-        Some(Record { worker: None, .. }) => "restarting",
+        Some(Record { generation: None, .. }) => "starting",
         Some(_) if listed.as_ref().is_some_and(|worker| worker.is_live) => "running",
         Some(_) => "disconnected",
     };

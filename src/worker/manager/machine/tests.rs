@@ -10,6 +10,7 @@ const OWN: u64 = 2;
 #[derive(Debug, Clone)]
 enum Happening {
     Wait(i64),
+    Silence(i64),
     Advertise(Option<u64>),
     Prepared(bool),
     Registers,
@@ -60,7 +61,14 @@ impl World {
                 self.now += time;
                 Fact::Heard
             }
-            Happening::Advertise(major) => Fact::Advertised(major.map(release)),
+            Happening::Advertise(major) => {
+                self.preparing = None;
+                Fact::Advertised(major.map(release), format!("{major:?}"))
+            }
+            Happening::Silence(time) => {
+                self.now += time;
+                Fact::TimePassed
+            }
             Happening::Prepared(is_good) => {
                 let Some(runtime) = self.preparing.take() else { return };
                 self.on_disk.extend(is_good.then_some(runtime));
@@ -99,8 +107,14 @@ impl World {
     fn perform(&mut self, action: Action) -> bool {
         match action {
             Action::Save(state) => {
-                self.newest =
-                    self.newest.max(state.active.version().map_or(0, |version| version.major));
+                let major =
+                    |runtime: &Runtime| runtime.version().map_or(0, |version| version.major);
+                let is_rollback = state
+                    .quarantine
+                    .first()
+                    .is_some_and(|entry| entry.runtime == self.saved.active)
+                    && state.active != self.saved.active;
+                self.newest = if is_rollback { OWN } else { self.newest }.max(major(&state.active));
                 assert!(
                     state.quarantine.iter().all(|entry| entry.retry_at <= self.now + QUARANTINES.1)
                 );
@@ -163,9 +177,10 @@ fn happening() -> impl Strategy<Value = Happening> {
         6 => prop::sample::select(vec![0, SECOND, MINUTE, 20 * MINUTE]).prop_map(Happening::Wait),
         4 => prop::option::weighted(0.85, 1..7u64).prop_map(Happening::Advertise),
         8 => prop::bool::weighted(0.8).prop_map(Happening::Prepared),
+        1 => prop::sample::select(vec![MINUTE, 20 * MINUTE]).prop_map(Happening::Silence),
         8 => Just(Happening::Registers),
         8 => Just(crash()),
-        1 => prop::sample::select(vec![Exit::Fenced, Exit::Unfit(String::new())]).prop_map(Happening::Exits),
+        1 => prop::sample::select(vec![Exit::Fenced, Exit::Unfit(String::new()), Exit::Blameless(String::new())]).prop_map(Happening::Exits),
         1 => Just(Happening::AskedToStop),
         1 => (0..4usize).prop_map(Happening::KillAfter),
     ]
@@ -240,6 +255,20 @@ fn a_candidate_that_never_registers_gives_way_to_the_old_runtime() {
     world.happen(crash());
     assert_eq!(
         (world.running, &*world.saved.quarantine[0].reason),
-        (Some(Runtime::Release(release(3))), "it did not register: it took too long")
+        (Some(Runtime::Release(release(3))), "it did not register: it took too long to start")
     );
+}
+
+#[test]
+fn an_active_release_that_hangs_at_its_start_is_rolled_back_and_does_not_keep_the_floor() {
+    let mut world = World::new();
+    [3, 5].into_iter().for_each(|major| world.calm(major));
+    [crash(), Happening::Silence(SECOND), Happening::Silence(REGISTRATION_LIMIT + 1)]
+        .into_iter()
+        .for_each(|next| world.happen(next));
+    assert!(world.is_leaving);
+    world.happen(crash());
+    assert_eq!(world.running, Some(Runtime::Release(release(3))));
+    world.calm(4);
+    assert_eq!(world.saved.active, Runtime::Release(release(4)));
 }
