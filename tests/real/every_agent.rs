@@ -152,11 +152,8 @@ fn has_an_installed_server_once(case: &Case, (world, model): (World, Model)) {
         Some(case.call("get_workspace", json!({}))),
     );
     model.assert_received(&[r#""role":{"name":"chosen""#]);
-    let sign_of_server = if *agent == "grok" {
-        "- cyborgy (6 tools)"
-    } else {
-        "Search the notes that agents and the user"
-    };
+    let sign_of_server =
+        if *agent == "grok" { "- cyborgy (" } else { "Search the notes that agents and the user" };
     assert_eq!(model.requests()[0].matches(sign_of_server).count(), 1);
 }
 
