@@ -2,9 +2,11 @@
 
 pub mod device_flow;
 pub mod login;
+pub mod openapi;
 mod recorder;
 mod remote;
 mod retry;
+pub mod tunnel;
 
 use std::path::Path;
 use std::sync::Arc;
@@ -25,11 +27,11 @@ use crate::model::skill::Files;
 use crate::model::workspace::Caller;
 use crate::ops::skills::GetSkillFiles;
 use crate::ops::{self, Op};
-pub use crate::store::Database;
+pub use crate::store::{Database, SecretKey};
 use crate::store::{Load, Store};
 use crate::sys::caller;
 use crate::sys::dirs::Dirs;
-use crate::sys::env::Env;
+use crate::sys::env::{self, Env};
 
 /// Where this process runs: all that a command or a tool call starts from.
 #[derive(Debug, Clone)]
@@ -47,7 +49,7 @@ impl Site {
     pub fn new(env: Env, profile: Profile, role: Option<Name>) -> Result<Self> {
         let dirs = Dirs::resolve(&env, profile)?;
         let backend = match login::chosen_server(&env, &dirs, profile) {
-            Ok(None) => Backend::direct(Database::Sqlite(dirs.store())),
+            Ok(None) => Backend::direct(Database::Sqlite(dirs.store()), &env),
             Ok(Some(remote)) => Backend::Remote(remote),
             Err(error) => Backend::Unusable(error),
         };
@@ -84,6 +86,7 @@ pub enum Backend {
     /// A store that this process opens, on first use.
     Local {
         database: Database,
+        secret_key: SecretKey,
         store: OnceCell<Store>,
         principal: Principal,
     },
@@ -93,14 +96,20 @@ pub enum Backend {
 }
 
 impl Backend {
-    pub fn direct(database: Database) -> Self {
-        Self::Local { database, store: OnceCell::new(), principal: Principal::direct() }
+    pub fn direct(database: Database, env: &Env) -> Self {
+        Self::Local {
+            database,
+            secret_key: SecretKey(env.text(env::SECRET_KEY)),
+            store: OnceCell::new(),
+            principal: Principal::direct(),
+        }
     }
 
     /// A server's store, for one of its users.
     pub fn serving(store: &Store, principal: Principal) -> Self {
         Self::Local {
             database: store.database().clone(),
+            secret_key: SecretKey::default(),
             store: OnceCell::new_with(Some(store.clone())),
             principal,
         }
@@ -108,9 +117,10 @@ impl Backend {
 
     pub async fn call<O: Op>(&self, caller: &Caller, op: O) -> Result<O::Output> {
         match self {
-            Self::Local { database, store, principal } => {
-                let store =
-                    store.get_or_try_init(|| Store::open(database, Load::OneCommand)).await?;
+            Self::Local { database, secret_key, store, principal } => {
+                let store = store
+                    .get_or_try_init(|| Store::open(database, secret_key.clone(), Load::OneCommand))
+                    .await?;
                 let span =
                     tracing::debug_span!("op", name = O::NAME, workspace = caller.workspace.id);
                 ops::run(store, principal, caller, op).instrument(span).await

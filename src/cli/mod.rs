@@ -137,7 +137,8 @@ pub fn run(env: Env, mut args: Vec<OsString>, ui: &Ui) -> Result<Exit> {
             Program::Cybervisor => cybervisor::run(parsed(&matches)?, &site, ui).await,
             Program::Mcp => mcp::run(parsed(&matches)?, &site).await.map(|()| Exit::SUCCESS),
         };
-        site.backend.close().await;
+        // Closing only tidies up, and would wait for a write that another process holds up.
+        let _ = tokio::time::timeout(std::time::Duration::from_secs(1), site.backend.close()).await;
         outcome
     });
     // A thread may still be waiting on stdin.

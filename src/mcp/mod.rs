@@ -1,10 +1,12 @@
 //! The MCP server, through which agents reach memory, skills and the workspace.
 
+mod apis;
 mod files;
 mod memory;
 mod session;
 mod skills;
 mod tool;
+mod tunnels;
 mod workspace;
 
 use std::convert::Infallible;
@@ -34,7 +36,7 @@ use crate::model::profile::Profile;
 use crate::model::workspace::Caller;
 use crate::sys::env;
 
-const TOOLS: [Entry; 9] = [
+const TOOLS: [Entry; 13] = [
     Entry::of::<memory::Remember>(),
     Entry::of::<memory::Recall>(),
     Entry::of::<memory::Forget>(),
@@ -44,6 +46,10 @@ const TOOLS: [Entry; 9] = [
     Entry::of::<session::SessionHistory>(),
     Entry::of::<files::SendFileToUser>(),
     Entry::of::<files::ShowFile>(),
+    Entry::of::<apis::SearchApis>(),
+    Entry::of::<apis::CallApi>(),
+    Entry::of::<tunnels::OpenTunnel>(),
+    Entry::of::<tunnels::CloseTunnel>(),
 ];
 
 const INSTRUCTIONS: &str = "The memory, skills and role that all agents on this project share. \

@@ -7,6 +7,7 @@ use tokio::sync::Mutex;
 use tokio::time::timeout;
 
 use super::tool::{Desk, Effect, Tool};
+use crate::backend::tunnel::Opened;
 use crate::backend::{Recorder, Site};
 use crate::error::{Error, Result};
 use crate::model::event::{Event, Outcome};
@@ -20,14 +21,18 @@ use crate::sys::env;
 const PAGE_BYTES: usize = 24_000;
 const TOOL_BYTES: usize = 4_000;
 
-/// The session of an agent that no worker runs. We begin it on first need, and hold its lease.
+/// What lasts as long as this server.
 #[derive(Default)]
-pub struct Launch(Mutex<Option<Recorder>>);
+pub struct Launch {
+    /// The session of an agent that no worker runs. We begin it on first need, and hold its lease.
+    session: Mutex<Option<Recorder>>,
+    pub tunnels: Mutex<Vec<Opened>>,
+}
 
 impl Launch {
     /// A lease that has lapsed, as when the machine slept, has ended its session, so another begins.
     async fn lease(&self, site: &Site) -> Result<Lease> {
-        let mut held = self.0.lock().await;
+        let mut held = self.session.lock().await;
         if let Some(recorder) = held.as_ref().filter(|recorder| !recorder.is_lost()) {
             return Ok(recorder.lease.clone());
         }
@@ -39,7 +44,10 @@ impl Launch {
 
     /// Spares the session the wait for its lease to lapse.
     pub async fn end(&self) {
-        if let Some(recorder) = self.0.lock().await.take() {
+        for tunnel in self.tunnels.lock().await.drain(..) {
+            tunnel.close().await;
+        }
+        if let Some(recorder) = self.session.lock().await.take() {
             recorder.record(Event::TurnEnded { outcome: Outcome::Completed }).await;
             let _ = timeout(Lease::USUAL / 60, recorder.flush()).await;
         }

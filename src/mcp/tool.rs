@@ -36,6 +36,8 @@ pub enum Effect {
     Adds,
     /// It can take something away, though repeating it changes nothing more.
     Changes,
+    /// It reaches other systems, and may change anything there.
+    Reaches,
 }
 
 type Call<'a> = Pin<Box<dyn Future<Output = Result<Value>> + Send + 'a>>;
@@ -72,9 +74,9 @@ fn describe<T: Tool>() -> rmcp::model::Tool {
 
     let annotations = ToolAnnotations::new()
         .read_only(T::EFFECT == Effect::Reads)
-        .destructive(T::EFFECT == Effect::Changes)
-        .idempotent(T::EFFECT != Effect::Adds)
-        .open_world(false);
+        .destructive(matches!(T::EFFECT, Effect::Changes | Effect::Reaches))
+        .idempotent(matches!(T::EFFECT, Effect::Reads | Effect::Changes))
+        .open_world(T::EFFECT == Effect::Reaches);
     rmcp::model::Tool::new(T::NAME, T::DESCRIPTION, std::mem::take(schema)).annotate(annotations)
 }
 

@@ -40,6 +40,11 @@ impl Address {
             && self.url().and_then(|url| url.port()) == Some(profile.port())
     }
 
+    /// Unless it is the scheme's usual one.
+    pub fn port(&self) -> Option<u16> {
+        self.url()?.port()
+    }
+
     pub fn ip(&self) -> Option<std::net::IpAddr> {
         self.url()?.host_str()?.trim_matches(['[', ']']).parse().ok()
     }
@@ -47,6 +52,12 @@ impl Address {
     fn url(&self) -> Option<Url> {
         Url::parse(&self.0).ok()
     }
+}
+
+/// A path to send a browser on to, or `/` for anything that could lead to another site.
+pub fn local_path(path: &str) -> &str {
+    let is_plain = path.bytes().all(|byte| byte.is_ascii_graphic() && byte != b'\\');
+    if is_plain && path.starts_with('/') && !path.starts_with("//") { path } else { "/" }
 }
 
 /// With no scheme it is HTTPS, except on loopback.

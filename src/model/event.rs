@@ -160,7 +160,7 @@ impl Event {
     /// long, or nested so deeply that no parser would read it inside a session.
     pub fn abridge(&mut self, max: usize) {
         if let Self::ToolCall { input, .. } | Self::ApprovalRequest { input, .. } = self
-            && depth(input) > MAX_DEPTH
+            && !is_shallow(input)
         {
             *input = input.to_string().into();
         }
@@ -204,6 +204,11 @@ impl Event {
                 | Self::ApprovalRequest { .. }
         )
     }
+}
+
+/// Whether a parser will still read it inside what we wrap it in.
+pub fn is_shallow(value: &Value) -> bool {
+    depth(value) <= MAX_DEPTH
 }
 
 fn depth(value: &Value) -> usize {

@@ -26,6 +26,15 @@ pub const FILE: Limit = Limit::bytes(
     25 * MIB,
     "reduce or convert it, and send the part that matters",
 );
+pub const OPENAPI: Limit =
+    Limit::bytes("an OpenAPI document", 32 * MIB, "leave out the paths that you do not need");
+pub const OPERATIONS: Limit =
+    Limit::count("an API", 20_000, "operations", "leave out the paths that you do not need");
+pub const API_INPUTS: Limit = Limit::bytes("a call's inputs", MIB, "send less at once");
+pub const CREDENTIAL: Limit = Limit::bytes("a credential", 8 * KIB, "pipe in just the key");
+pub const TUNNEL: Limit =
+    Limit::count("a tunnel", 60, "minutes", "open another when it has expired");
+pub const TUNNELS: Limit = Limit::count("a user", 20, "open tunnels", "close one first");
 pub const FALLBACKS: Limit = Limit::count("a session", 16, "fallback agents", "name fewer");
 pub const PATH: Limit = Limit::bytes("a folder's path", 4 * KIB, "check the path");
 pub const CONFIG: Limit = Limit::bytes("a config file", 4 * MIB, "check that it is the right file");

@@ -1,4 +1,4 @@
-//! A role: named instructions and skills.
+//! A role: named instructions, skills and APIs.
 
 use std::collections::BTreeSet;
 
@@ -11,6 +11,9 @@ pub struct Role {
     pub name: Name,
     pub instructions: String,
     pub skills: BTreeSet<Name>,
+    /// The extension APIs that it is granted.
+    #[serde(default)]
+    pub apis: BTreeSet<Name>,
     /// Who changed it last. The store fills this in.
     pub author: Option<String>,
 }

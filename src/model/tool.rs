@@ -9,9 +9,13 @@ pub const GET_WORKSPACE: &str = "get_workspace";
 pub const SESSION_HISTORY: &str = "session_history";
 pub const SEND_FILE_TO_USER: &str = "send_file_to_user";
 pub const SHOW_FILE: &str = "show_file";
+pub const SEARCH_APIS: &str = "search_apis";
+pub const CALL_API: &str = "call_api";
+pub const OPEN_TUNNEL: &str = "open_tunnel";
+pub const CLOSE_TUNNEL: &str = "close_tunnel";
 
 /// The tools that a wrapper lets its agent call without asking the user.
-pub const PRE_APPROVED: [&str; 9] = [
+pub const PRE_APPROVED: [&str; 11] = [
     REMEMBER,
     RECALL,
     FORGET,
@@ -21,4 +25,6 @@ pub const PRE_APPROVED: [&str; 9] = [
     SESSION_HISTORY,
     SEND_FILE_TO_USER,
     SHOW_FILE,
+    SEARCH_APIS,
+    CLOSE_TUNNEL,
 ];

@@ -3,6 +3,7 @@
 //! The SQL is the subset that SQLite and PostgreSQL share.
 
 pub mod accounts;
+pub mod apis;
 pub mod cybos;
 pub mod dump;
 pub mod files;
@@ -13,6 +14,7 @@ pub mod roles;
 pub mod sessions;
 pub mod skills;
 pub mod table;
+pub mod tunnels;
 mod withdrawn;
 pub mod workers;
 pub mod workspace;

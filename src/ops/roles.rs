@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Context, Op, now, skills};
+use super::{Context, Op, apis, now, skills};
 use crate::error::{Error, Result};
 use crate::model::access::Access;
 use crate::model::name::Name;
@@ -19,6 +19,10 @@ impl Op for CreateRole {
     const NAME: &'static str = "roles/create";
     const ACCESS: Access = Access::Unconfined;
     type Output = Role;
+
+    fn access(&self) -> Access {
+        if self.0.apis.is_empty() { Self::ACCESS } else { Access::Owner }
+    }
 
     async fn run(self, cx: &Context<'_>) -> Result<Role> {
         let name = &self.0.name;
@@ -39,12 +43,24 @@ pub struct EditRole {
     pub instructions: Option<String>,
     pub add_skills: BTreeSet<Name>,
     pub remove_skills: BTreeSet<Name>,
+    #[serde(default)]
+    pub add_apis: BTreeSet<Name>,
+    #[serde(default)]
+    pub remove_apis: BTreeSet<Name>,
 }
 
 impl Op for EditRole {
     const NAME: &'static str = "roles/edit";
     const ACCESS: Access = Access::Unconfined;
     type Output = Role;
+
+    fn access(&self) -> Access {
+        if self.add_apis.is_empty() && self.remove_apis.is_empty() {
+            Self::ACCESS
+        } else {
+            Access::Owner
+        }
+    }
 
     async fn run(self, cx: &Context<'_>) -> Result<Role> {
         let mut db = cx.store.write().await?;
@@ -53,6 +69,11 @@ impl Op for EditRole {
             return Err(Error::not_found(format!("role `{}` has no skill `{skill}`", role.name))
                 .hint(format!("run `cyborgy roles show {}` to see its skills", role.name)));
         }
+        if let Some(api) = self.remove_apis.difference(&role.apis).next() {
+            return Err(Error::not_found(format!("role `{}` is not granted `{api}`", role.name))
+                .hint(format!("run `cyborgy roles show {}` to see its APIs", role.name)));
+        }
+        role.apis = &(&role.apis - &self.remove_apis) | &self.add_apis;
         role.skills = &(&role.skills - &self.remove_skills) | &self.add_skills;
         role.instructions = self.instructions.unwrap_or(role.instructions);
         let role = save(&mut db, cx.user, now(), role).await?;
@@ -177,16 +198,24 @@ pub(super) async fn get(db: &mut Db, name: &Name) -> Result<Role> {
 }
 
 pub(super) async fn find(db: &mut Db, name: &Name) -> Result<Option<Role>> {
-    let row: Option<(String, String, Option<String>)> = sqlx::query_as(
-        "SELECT instructions, author, (SELECT string_agg(skill, ' ') FROM role_skills WHERE role = $1) FROM roles WHERE name = $1",
+    let row: Option<(String, String, Option<String>, Option<String>)> = sqlx::query_as(
+        "SELECT instructions, author, (SELECT string_agg(skill, ' ') FROM role_skills WHERE role = $1),
+                (SELECT string_agg(api, ' ') FROM role_apis WHERE role = $1) FROM roles WHERE name = $1",
     )
     .bind(name.as_str())
     .fetch_optional(db)
     .await?;
-    let Some((instructions, author, skills)) = row else { return Ok(None) };
-    let skills =
-        skills.unwrap_or_default().split_whitespace().map(str::parse).collect::<Result<_>>()?;
-    Ok(Some(Role { name: name.clone(), instructions, skills, author: Some(author) }))
+    let Some((instructions, author, skills, apis)) = row else { return Ok(None) };
+    let names = |list: Option<String>| {
+        list.unwrap_or_default().split_whitespace().map(str::parse).collect::<Result<_>>()
+    };
+    Ok(Some(Role {
+        name: name.clone(),
+        instructions,
+        skills: names(skills)?,
+        apis: names(apis)?,
+        author: Some(author),
+    }))
 }
 
 pub(super) async fn save(db: &mut Db, author: &str, time: i64, mut role: Role) -> Result<Role> {
@@ -214,5 +243,6 @@ pub(super) async fn save(db: &mut Db, author: &str, time: i64, mut role: Role) -
             .execute(&mut *db)
             .await?;
     }
+    apis::grant(db, &role.name, &role.apis).await?;
     Ok(Role { author: Some(author.to_owned()), ..role })
 }

@@ -6,8 +6,8 @@ use serde::{Deserialize, Serialize};
 
 use super::accounts::{tokens, users};
 use super::{
-    Op, cybos, dump, files, health, memory, release, roles, run, sessions, skills, workers,
-    workspace,
+    Op, apis, cybos, dump, files, health, memory, release, roles, run, sessions, skills, tunnels,
+    workers, workspace,
 };
 use crate::error::{Error, Result};
 use crate::model::access::Principal;
@@ -30,6 +30,12 @@ pub struct Entry {
 }
 
 pub const ALL: &[Entry] = &[
+    of::<apis::AddApi>(),
+    of::<apis::CallApi>(),
+    of::<apis::ListApis>(),
+    of::<apis::ListCalls>(),
+    of::<apis::RemoveApi>(),
+    of::<apis::SearchApis>(),
     of::<cybos::DeleteCybo>(),
     of::<cybos::FindCybo>(),
     of::<cybos::ImportCybo>(),
@@ -82,6 +88,9 @@ pub const ALL: &[Entry] = &[
     of::<tokens::LogOut>(),
     of::<tokens::RevokeToken>(),
     of::<tokens::WhoAmI>(),
+    of::<tunnels::CloseTunnel>(),
+    of::<tunnels::ListTunnels>(),
+    of::<tunnels::OpenTunnel>(),
     of::<users::InviteUser>(),
     of::<users::ListUsers>(),
     of::<users::RemoveUser>(),

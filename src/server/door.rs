@@ -20,7 +20,7 @@ use crate::model::address::Address;
 /// For a whole request, with its body.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(300);
 const POLICY: &str = "default-src 'none'; style-src 'self'; script-src 'self'; img-src 'self'; connect-src 'self'; \
-    form-action 'self'; frame-ancestors 'none'; base-uri 'none'";
+    frame-ancestors 'none'; base-uri 'none'";
 
 pub struct Door {
     public: Option<Address>,
@@ -116,14 +116,17 @@ pub async fn admit(app: State, mut request: Request, next: Next) -> Response {
     };
     let headers = [
         (CACHE_CONTROL, "no-store"),
-        (CONTENT_SECURITY_POLICY, POLICY),
         (REFERRER_POLICY, "same-origin"),
         (X_CONTENT_TYPE_OPTIONS, "nosniff"),
     ];
     // Unless the answer has its own, as a file from an agent has a stricter policy.
     let mut response = answer.await.into_response();
-    for (name, value) in headers {
-        response.headers_mut().entry(name).or_insert(HeaderValue::from_static(value));
+    // Signing in may lead on to a tunnel, and a form's policy covers its redirects.
+    let policy = format!("{POLICY}; form-action 'self' {}", app.tunnels.origins);
+    for (name, value) in headers.into_iter().chain([(CONTENT_SECURITY_POLICY, policy.trim_end())]) {
+        if let Ok(value) = HeaderValue::from_str(value) {
+            response.headers_mut().entry(name).or_insert(value);
+        }
     }
     response
 }

@@ -8,6 +8,7 @@ mod failure;
 mod oauth;
 mod observe;
 mod pages;
+mod tunnels;
 
 use std::net::{SocketAddr, TcpListener};
 use std::path::PathBuf;
@@ -27,13 +28,15 @@ use tokio::sync::mpsc;
 
 use self::door::Door;
 use self::observe::Metrics;
-use crate::backend::{Database, OPS_PATH, device_flow};
+use self::tunnels::Tunnels;
+use crate::backend::{Database, OPS_PATH, SecretKey, device_flow, tunnel};
 use crate::error::{Error, Result};
 use crate::model::address::Address;
 use crate::model::advert::Advert;
 use crate::model::profile::Profile;
 use crate::ops::accounts::gate;
 use crate::ops::release;
+use crate::ops::tunnels::relay;
 use crate::store::{Load, Store};
 use crate::sys::signals;
 
@@ -47,10 +50,14 @@ const DRAIN_TIMEOUT: Duration = Duration::from_secs(20);
 pub struct Settings {
     pub listen: SocketAddr,
     pub database: Database,
+    pub secret_key: SecretKey,
     pub public_url: Option<Address>,
     /// The files of the certificate chain and of its key.
     pub tls: Option<(PathBuf, PathBuf)>,
     pub allows_http: bool,
+    pub tunnel_domain: Option<String>,
+    /// The host and port at which other replicas reach this one.
+    pub advertise: Option<String>,
     pub advert: Option<Advert>,
     pub profile: Profile,
 }
@@ -59,6 +66,7 @@ pub struct Settings {
 struct App {
     store: Store,
     door: Door,
+    tunnels: Tunnels,
     metrics: Metrics,
     profile: Profile,
 }
@@ -95,15 +103,27 @@ impl Server {
         let door =
             Door::new(listener.local_addr().map_err(unbound)?, settings.public_url, tls.is_some())?;
 
-        let (store, address) =
-            (Store::open(&settings.database, Load::Server).await?, door.address().clone());
+        let own =
+            listener.local_addr().ok().filter(|own| !own.ip().is_unspecified() && tls.is_none());
+        let replica = settings.advertise.or(own.map(|own| own.to_string()));
+        let tunnels = Tunnels::new(door.address(), settings.tunnel_domain.as_deref(), replica)?;
+        let (store, address) = (
+            Store::open(&settings.database, settings.secret_key, Load::Server).await?,
+            door.address().clone(),
+        );
         let sign_in_link =
             gate::open(&store, &address).await?.map(|link| format!("{address}{}", link.path));
+        relay::announce(&store, &tunnels.origins).await?;
         let advertised_before = release::advertise(&store, settings.advert.as_ref()).await?;
         let (sender, signals) = mpsc::unbounded_channel();
         signals::catch(&[SIGHUP, SIGINT, SIGTERM], move |signal| _ = sender.send(signal))?;
-        let app =
-            Arc::new(App { store, door, metrics: Metrics::default(), profile: settings.profile });
+        let app = Arc::new(App {
+            store,
+            door,
+            tunnels,
+            metrics: Metrics::default(),
+            profile: settings.profile,
+        });
         Ok(Self { address, sign_in_link, advertised_before, app, listener, tls, signals })
     }
 
@@ -113,8 +133,8 @@ impl Server {
         let failed = |error| Error::failed(format!("cannot serve: {error}"));
         tracing::info!(%address, listen = %listener.local_addr().map_err(failed)?, database = %app.store.database(), "listening");
         let handle = Handle::new();
-        let mut server =
-            axum_server::from_tcp(listener).map_err(failed)?.http1_only().handle(handle.clone());
+        // With `http1_only` it would make no upgrades.
+        let mut server = axum_server::from_tcp(listener).map_err(failed)?.handle(handle.clone());
         server.http_builder().http1().timer(TokioTimer::new()).header_read_timeout(HEAD_TIMEOUT);
         let service = routes(&app).into_make_service_with_connect_info::<SocketAddr>();
         let acceptor = tls
@@ -179,11 +199,13 @@ fn routes(app: &Arc<App>) -> Router {
         .route("/readyz", get(observe::readiness))
         .route(device_flow::AUTHORIZATION_PATH, post(oauth::authorize))
         .route(device_flow::TOKEN_PATH, post(oauth::token))
+        .route(&format!("{}{{id}}", tunnel::PATH), get(tunnels::accept))
         .merge(with_token)
         .merge(pages::routes())
         .layer(DefaultBodyLimit::max(FORM_BYTES))
         .layer(from_fn_with_state(app.clone(), door::admit))
         .layer(from_fn_with_state(app.clone(), observe::record))
+        .layer(from_fn_with_state(app.clone(), tunnels::divert))
         .with_state(app.clone())
 }
 

@@ -4,6 +4,7 @@ mod migrate;
 mod postgres;
 pub mod search;
 mod sqlite;
+mod vault;
 mod wake;
 
 use std::fmt;
@@ -13,6 +14,7 @@ use std::sync::Arc;
 use sqlx::{Any, AnyConnection, AnyPool, Executor, Transaction};
 use tokio::sync::OnceCell;
 
+pub use self::vault::SecretKey;
 pub use self::wake::Listener;
 use self::wake::Waiters;
 use crate::error::{Error, Kind, Result};
@@ -38,6 +40,7 @@ pub struct Store {
     readers: AnyPool,
     /// Apart from the readers on a server, where writers that queue must not hold those up.
     writers: AnyPool,
+    secret_key: SecretKey,
     waiters: Arc<Waiters>,
     /// Set once wake-ups reach `waiters`. Most commands wait for nothing.
     is_listening: Arc<OnceCell<()>>,
@@ -101,7 +104,7 @@ impl fmt::Debug for Database {
 
 impl Store {
     /// Opens the store, creating or migrating it as needed.
-    pub async fn open(database: &Database, load: Load) -> Result<Self> {
+    pub async fn open(database: &Database, secret_key: SecretKey, load: Load) -> Result<Self> {
         sqlx::any::install_default_drivers();
         let [readers, writers] = match database {
             Database::Sqlite(path) => sqlite::open(path, load).await?,
@@ -113,6 +116,7 @@ impl Store {
             database: database.clone(),
             readers,
             writers,
+            secret_key,
             waiters: Arc::default(),
             is_listening: Arc::default(),
         })

@@ -84,6 +84,17 @@ pub async fn remove(db: &mut Db, shelf: Shelf, document: &str) -> Result<()> {
     tally(db, shelf, -1, -length).await
 }
 
+/// Takes every document off the shelf.
+pub async fn clear(db: &mut Db, shelf: Shelf) -> Result<()> {
+    for table in ["search_postings", "search_documents", "search_shelves"] {
+        sqlx::query(AssertSqlSafe(format!("DELETE FROM {table} WHERE shelf = $1")))
+            .bind(shelf.0)
+            .execute(&mut *db)
+            .await?;
+    }
+    Ok(())
+}
+
 /// Moves every document from one shelf to another.
 pub async fn merge(db: &mut Db, from: Shelf, into: Shelf) -> Result<()> {
     for sql in [

@@ -140,9 +140,13 @@ mod tests {
     #[tokio::test]
     async fn a_commit_waits_for_the_disk() {
         let folder = tempfile::tempdir().unwrap();
-        let store = Store::open(&Database::Sqlite(folder.path().join("store.db")), Load::Server)
-            .await
-            .unwrap();
+        let store = Store::open(
+            &Database::Sqlite(folder.path().join("store.db")),
+            Default::default(),
+            Load::Server,
+        )
+        .await
+        .unwrap();
         let settings = sqlx::query_as("SELECT * FROM pragma_journal_mode, pragma_synchronous");
         let settings: (String, i64) =
             settings.fetch_one(&mut *store.write().await.unwrap()).await.unwrap();

@@ -26,6 +26,8 @@ pub const TOKEN: &str = "CYBORGY_TOKEN";
 pub const ALLOW_HTTP: &str = "CYBORGY_ALLOW_HTTP";
 /// The store that `serve` serves. Unlike an option, it keeps a password out of argv.
 pub const DATABASE_URL: &str = "CYBORGY_DATABASE_URL";
+/// What the credentials of APIs are sealed under, in place of a file.
+pub const SECRET_KEY: &str = "CYBORGY_SECRET_KEY";
 /// A wrapper sets it if it could not wait for the server, so that the MCP server catches up.
 pub const STALE: &str = "CYBORGY_STALE";
 /// The SHA-256 that this program has to have.

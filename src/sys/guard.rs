@@ -9,7 +9,7 @@ use std::fs::File;
 use std::io::{Read, Seek};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::Path;
-use std::process::{Child, Command, Stdio};
+use std::process::{Child, Command, ExitStatus, Stdio};
 use std::time::{Duration, Instant};
 
 use rustix::process::{self as os, Pid, Signal, WaitOptions};
@@ -47,8 +47,8 @@ impl Drop for Guarded {
     }
 }
 
-/// Runs a guarded command, and answers its stdout or else why it failed. Dropping this future ends it.
-pub async fn output(command: &mut Command) -> Result<Vec<u8>, String> {
+/// Runs a guarded command, and answers the start of its stdout or else why it failed. Dropping this future ends it.
+pub async fn output(command: &mut Command, max_bytes: u64) -> Result<Vec<u8>, String> {
     let run = async {
         let memory =
             || rustix::fs::memfd_create(NAME, rustix::fs::MemfdFlags::CLOEXEC).map(File::from);
@@ -58,11 +58,15 @@ pub async fn output(command: &mut Command) -> Result<Vec<u8>, String> {
         let status = loop {
             match child.0.try_wait()? {
                 Some(status) => break status,
+                None if stdout.metadata()?.len() > max_bytes => break ExitStatus::default(),
                 None => tokio::time::sleep(Duration::from_millis(5)).await,
             }
         };
+        drop(child);
         let (mut file, mut said) = (if status.success() { stdout } else { stderr }, Vec::new());
-        file.rewind().and_then(|()| file.read_to_end(&mut said)).map(|_| (status, said))
+        file.rewind()
+            .and_then(|()| file.take(max_bytes).read_to_end(&mut said))
+            .map(|_| (status, said))
     };
     match run.await.map_err(|error| error.to_string())? {
         (status, said) if status.success() => Ok(said),
@@ -72,7 +76,7 @@ pub async fn output(command: &mut Command) -> Result<Vec<u8>, String> {
 
 /// Likewise, for a command that should succeed at once.
 pub async fn try_out(command: &mut Command) -> Result<(), String> {
-    let ended = tokio::time::timeout(TRY_OUT_TIMEOUT, output(command)).await;
+    let ended = tokio::time::timeout(TRY_OUT_TIMEOUT, output(command, 1 << 20)).await;
     ended.unwrap_or(Err("it hangs".to_owned())).map(drop)
 }
 

@@ -1,7 +1,7 @@
 //! The worker: a process that connects outward to the store, and runs its owner's turns.
 //!
 //! [`Launcher`] keeps one manager for each scope, and [`manage`] keeps that one's worker alive and up to
-//! date. In the worker, [`serve`] waits for orders, and `turn` holds each lease and drives the agent.
+//! date. In the worker, [`serve`] waits for orders, `shift` holds each lease, and `turn` drives the agent.
 
 mod git;
 mod launcher;
@@ -10,6 +10,7 @@ mod manager;
 mod offers;
 mod serve;
 mod settings;
+mod shift;
 mod turn;
 mod worktree;
 

@@ -13,7 +13,7 @@ use tokio::time::{Instant, sleep_until, timeout};
 
 use super::link::{self, Brief, Duty, Fence, Report};
 use super::offers::{self, Stock};
-use super::turn::{self, Crew};
+use super::shift::{self, Crew};
 use super::{Launcher, Settings};
 use crate::backend::{Backoff, Client, Site};
 use crate::error::{Error, Kind, Result};
@@ -209,7 +209,7 @@ async fn dispatch(crew: &Arc<Crew>, turns: &mut JoinSet<String>) {
                 let (crew, session, turn, runtime) =
                     (crew.clone(), session.clone(), *turn, Handle::current());
                 turns.spawn_blocking(move || {
-                    runtime.block_on(turn::run(&crew, &session, turn));
+                    runtime.block_on(shift::run(&crew, &session, turn));
                     session
                 });
             }

@@ -1,54 +1,48 @@
-//! One turn on a worker, from its claim to its last event.
-//!
-//! The agent starts with the turn and is gone before the turn ends, so nothing runs without a lease.
+//! What is done in one turn: its folder, its agent, and any rollover.
 
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::sync::{Notify, watch};
-use tokio::time::{Instant, sleep, timeout};
+use tokio::sync::Notify;
+use tokio::time::{sleep, timeout};
 
-use super::Settings;
-use super::link::Duty;
-use super::offers::Stock;
-use super::serve::FAREWELL;
+use super::shift::Crew;
 use super::worktree::Worktree;
 use crate::agent::{self, Conversation, Engine, Options};
-use crate::backend::{Client, Recorder, Site};
-use crate::error::{Error, Result};
+use crate::backend::{Recorder, Site};
+use crate::error::Result;
 use crate::launch;
+use crate::model::cybo::ModelChoice;
 use crate::model::event::{Event, Outcome, Rollover};
 use crate::model::handover::{self, Handover};
 use crate::model::limits;
 use crate::model::session::{Lease, Opening, Session, Task};
-use crate::model::workspace::Caller;
-use crate::ops::sessions::{AdmitAgent, ClaimTurn, Job, ReadEvents, SaveDiff};
-use crate::ops::workers::{Badge, Order};
+use crate::ops::sessions::{AdmitAgent, ReadEvents};
+use crate::ops::workers::Order;
 use crate::sys::{self, env, git};
 
 const DIFF_EVERY: Duration = Duration::from_secs(2);
 const DIFF_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// What all the turns of a worker share.
-pub struct Crew {
-    pub site: Site,
-    pub caller: Caller,
-    pub settings: Settings,
-    pub stock: Arc<Stock>,
-    pub badge: watch::Receiver<Badge>,
-    pub orders: watch::Receiver<Vec<Order>>,
-    pub duty: watch::Receiver<Duty>,
+pub struct Turn<'a> {
+    pub crew: &'a Crew,
+    pub recorder: &'a Recorder,
+    /// Kept up to date with what we record.
+    pub session: Session,
+    pub persona: String,
+    /// Told of each tool that has run, which may have changed files.
+    pub has_acted: &'a Notify,
+    pub standby: &'a mut Standby,
 }
 
-struct Turn<'a> {
-    crew: &'a Crew,
-    recorder: &'a Recorder,
-    /// Kept up to date with what we record.
-    session: Session,
-    persona: String,
-    /// Told of each tool that has run, which may have changed files.
-    has_acted: &'a Notify,
+/// What a turn leaves for the next.
+#[derive(Default)]
+pub struct Standby {
+    /// With the conversation's id and its model.
+    agent: Option<(Conversation, String, ModelChoice)>,
+    /// It is in that agent's environment, and good only during a turn.
+    token: Option<String>,
+    seats: Vec<Seat>,
 }
 
 /// How one agent fared with the prompt.
@@ -62,89 +56,13 @@ struct Attempt {
 /// The session's overlays, which are let go when this is dropped.
 struct Seat(Site);
 
-pub async fn run(crew: &Crew, session: &str, turn: u32) {
-    match claim_and_run(crew, session, turn).await {
-        // Its reason may quote the agent, so it is in the session and not in the log.
-        Ok(Some(outcome)) => tracing::info!(
-            session,
-            turn,
-            is_completed = outcome == Outcome::Completed,
-            "a turn has ended"
-        ),
-        Ok(None) => {}
-        Err(error) => tracing::warn!(session, turn, "gave up a turn: {}", error.message),
-    }
-}
-
-async fn claim_and_run(crew: &Crew, session: &str, turn: u32) -> Result<Option<Outcome>> {
-    let lease = Lease { session: session.to_owned(), epoch: turn, key: sys::new_id()? };
-    let (claim, length) = (
-        ClaimTurn { worker: crew.badge.borrow().clone(), lease: lease.clone() },
-        crew.settings.lease,
-    );
-    let (client, mut duty, asked_at) = (crew.client(), crew.duty.clone(), Instant::now());
-    let job = tokio::select! {
-        job = client.insist(claim, length / 2) => job?,
-        _ = duty.wait_for(|duty| *duty == Duty::Stop) => None,
-    };
-    let Some(Job { session, task, persona }) = job else { return Ok(None) };
-    tracing::info!(session = session.id, turn, agent = session.plan.agent, "a turn has begun");
-
-    let recorder =
-        Recorder::start(crew.site.backend.clone(), crew.caller.clone(), lease, length, asked_at);
-    let turn = Turn {
-        crew,
-        recorder: &recorder,
-        session,
-        persona: persona.unwrap_or_default(),
-        has_acted: &Notify::new(),
-    };
-    // Dropping the turn ends its agent.
-    let outcome = tokio::select! {
-        biased;
-        loss = recorder.lost() => return Err(loss),
-        _ = duty.wait_for(|duty| *duty == Duty::Stop) => Outcome::Interrupted,
-        outcome = turn.perform(task) => outcome.unwrap_or_else(|error| crew.failure(&error)),
-    };
-    let ending = async {
-        recorder.record(Event::TurnEnded { outcome: outcome.clone() }).await;
-        recorder.flush().await
-    };
-    let leaving = async {
-        let _ = duty.wait_for(|duty| *duty == Duty::Stop).await;
-        sleep(FAREWELL).await
-    };
-    tokio::select! {
-        stored = ending => stored.map(|()| Some(outcome)),
-        _ = leaving => Err(Error::failed("the store did not take its last events in time")),
-    }
-}
-
-impl Crew {
-    fn client(&self) -> Client<'_> {
-        Client { backend: &self.site.backend, caller: self.caller.clone() }
-    }
-
-    async fn save_diff(&self, site: &Site, session: &Session, lease: &Lease) -> Result<()> {
-        let Some(diff) = super::git::diff(&site.env, session).await? else { return Ok(()) };
-        // A task of its own, as this thread may block while the op has its transaction.
-        let (site, save) = (self.site.clone(), SaveDiff { lease: lease.clone(), diff });
-        tokio::spawn(async move { site.call(save).await }).await.unwrap_or(Ok(()))
-    }
-
-    fn failure(&self, error: &Error) -> Outcome {
-        let mut reason = error.to_string();
-        self.site.env.secrets().hide(&mut reason);
-        Outcome::failed(reason)
-    }
-}
-
 impl Turn<'_> {
-    async fn perform(self, task: Task) -> Result<Outcome> {
+    pub async fn perform(self, task: Task) -> Result<Outcome> {
         let (settings, plan) = (&self.crew.settings, &self.session.plan);
         let worktree = Worktree::of(&self.crew.site, &self.session.id)?;
         let prompt = match task {
             Task::RemoveWorktree { force } => {
+                self.standby.dismiss().await;
                 return worktree.remove(force).await.map(|()| Outcome::Completed);
             }
             Task::Prompt(prompt) => prompt,
@@ -159,9 +77,12 @@ impl Turn<'_> {
             )
             .await
         };
-        let Some(Seat(site)) = &self.unless_stopped(settle_in).await.transpose()? else {
+        let Some((seat, token)) = self.unless_stopped(settle_in).await.transpose()? else {
             return Ok(Outcome::Cancelled);
         };
+        let site = &seat.0.clone();
+        self.standby.seats.push(seat);
+        self.standby.token = Some(token);
         let (crew, lease, session, has_acted) =
             (self.crew, &self.recorder.lease, self.session.clone(), self.has_acted);
         let save_diff = async || {
@@ -197,7 +118,7 @@ impl Turn<'_> {
     }
 
     /// The site as the agent is to see it: in its folder, and with a token of its own in place of ours.
-    async fn seat(&self, folder: PathBuf, is_roots_project: bool) -> Result<Seat> {
+    async fn seat(&self, folder: PathBuf, is_roots_project: bool) -> Result<(Seat, String)> {
         let mut site = self.crew.site.in_folder(&folder, self.session.plan.role.clone());
         // The name was given for the project in which the worker was started.
         if !is_roots_project {
@@ -208,6 +129,7 @@ impl Turn<'_> {
             lease: self.recorder.lease.clone(),
             workspace: workspace.clone(),
             folder: sys::fs::utf8(&folder)?.to_owned(),
+            token: self.standby.token.clone(),
         };
         let token = self.crew.client().insist(admission, self.crew.settings.lease).await?;
         site.env.set(env::SESSION, &self.session.id);
@@ -218,10 +140,10 @@ impl Turn<'_> {
             // The token is for this workspace, even if the agent gives the repository an origin.
             let env = &mut seat.0.env;
             env.set(env::WORKSPACE, workspace);
-            env.set(env::TOKEN, token);
+            env.set(env::TOKEN, &token);
             remote.variables().for_each(|(name, value)| env.set(name, value));
         }
-        Ok(seat)
+        Ok((seat, token))
     }
 
     /// Each attempt but the first is a rollover, whose context has what the earlier ones did.
@@ -329,12 +251,34 @@ impl Turn<'_> {
             approval: plan.approve,
             ..Options::default()
         };
-        let mut conversation =
-            launch::converse(site, plan.agent.parse::<Engine>()?, self.persona.clone(), &options)
-                .await?;
+        let stayed = self.standby.agent.take_if(|(_, id, model)| {
+            options.resume.as_ref() == Some(id) && *model == options.model
+        });
+        self.standby.dismiss().await;
+        let mut conversation = match stayed {
+            Some((conversation, ..)) => conversation,
+            None => {
+                launch::converse(
+                    site,
+                    plan.agent.parse::<Engine>()?,
+                    self.persona.clone(),
+                    &options,
+                )
+                .await?
+            }
+        };
         conversation.send_after(context, prompt)?;
         let attempt = self.relay(&mut conversation).await;
-        conversation.close().await;
+
+        let id = self.session.conversation.as_ref().map(|native| native.id.clone());
+        match id.filter(|id| {
+            conversation.is_open() && (attempt.has_answered || options.resume.as_ref() == Some(id))
+        }) {
+            Some(id) if matches!(self.crew.tunnels_expire(&self.session.id).await, Ok(Some(_))) => {
+                self.standby.agent = Some((conversation, id, options.model));
+            }
+            _ => conversation.close().await,
+        }
         Ok(attempt)
     }
 
@@ -398,6 +342,18 @@ impl Turn<'_> {
     fn order_among<'o>(&self, orders: &'o [Order]) -> Option<&'o Order> {
         let Lease { session, epoch, .. } = &self.recorder.lease;
         orders.iter().find(|order| order.session == *session && order.turn == *epoch)
+    }
+}
+
+impl Standby {
+    pub fn has_agent(&self) -> bool {
+        self.agent.is_some()
+    }
+
+    pub async fn dismiss(&mut self) {
+        if let Some((conversation, ..)) = self.agent.take() {
+            conversation.close().await;
+        }
     }
 }
 

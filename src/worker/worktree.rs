@@ -133,7 +133,7 @@ impl<'a> Worktree<'a> {
     }
 
     async fn git(&self, folder: &Path, args: &[&str]) -> Result<Vec<u8>> {
-        super::git::run(self.env, folder, args)
+        super::git::run(self.env, folder, args, u64::MAX)
             .await
             .map_err(|error| error.hint("a worktree needs Git, and a repository with a commit"))
     }

@@ -7,6 +7,7 @@
     reason = "a benchmark prints, and fails by panicking"
 )]
 
+mod extensions;
 mod pages;
 mod pipeline;
 mod recall;
@@ -24,6 +25,7 @@ fn main() -> ExitCode {
     targets.extend(pipeline::measure(&peer("CYBORGY_BENCH_CYBERVISOR")));
     targets.extend(worker::measure());
     targets.push(pages::measure());
+    targets.extend(extensions::measure());
     targets.extend(
         std::env::args_os().nth(1).into_iter().flat_map(|data| recall::measure(Path::new(&data))),
     );

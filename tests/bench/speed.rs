@@ -159,10 +159,14 @@ fn time_to_tools(command: Command) -> [f64; 2] {
     let elapsed = start.elapsed();
     assert!(!listed["tools"].as_array().unwrap().is_empty());
 
-    let status = fs::read_to_string(format!("/proc/{}/status", mcp.process.id())).unwrap();
+    [elapsed.as_secs_f64() * 1000.0, peak_mebibytes(mcp.process.id())]
+}
+
+pub fn peak_mebibytes(pid: u32) -> f64 {
+    let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
     let peak = status
         .lines()
         .find_map(|line| line.strip_prefix("VmHWM:")?.trim().strip_suffix(" kB"))
         .unwrap();
-    [elapsed.as_secs_f64() * 1000.0, peak.parse::<f64>().unwrap() / 1024.0]
+    peak.parse::<f64>().unwrap() / 1024.0
 }

@@ -31,6 +31,23 @@ fn requests(note: &str, token: &str, session: &Value) -> Vec<(&'static str, Need
     let wish = json!({"agent": "mock", "worker": session["worker"]["name"]});
     let place = json!({"id": session["worker"]["id"], "name": "mine", "device": "", "root": "/", "home": "/"});
     vec![
+        (
+            "apis/add",
+            Owner,
+            json!({"name": "a", "title": "", "base_url": "https://a.example", "operations": [], "force": true, "allows_http": false}),
+        ),
+        ("apis/list", Limited, json!(null)),
+        ("apis/search", Limited, json!({"query": "a", "limit": 9})),
+        ("apis/call", Limited, json!({"api": "a", "operation": "o", "inputs": {}})),
+        ("apis/log", Full, json!({"limit": 9})),
+        ("apis/remove", Owner, json!({"name": "a"})),
+        (
+            "tunnels/open",
+            Limited,
+            json!({"id": id, "key": "", "port": 1, "seconds": 1, "is_public": false, "session": [id, null]}),
+        ),
+        ("tunnels/list", Full, json!({})),
+        ("tunnels/close", Full, json!({"id": id})),
         ("cybos/import", Plain, json!({"cybo": {"slug": "c", "name": "C"}, "force": true})),
         ("cybos/find", Limited, json!({"slug": "c"})),
         ("cybos/list", Limited, json!(null)),
@@ -39,7 +56,7 @@ fn requests(note: &str, token: &str, session: &Value) -> Vec<(&'static str, Need
         (
             "dump/export",
             Plain,
-            json!({"cursor": {"section": 8, "after": ""}, "is_personal": false}),
+            json!({"cursor": {"section": 9, "after": ""}, "is_personal": false}),
         ),
         ("dump/import", Plain, json!({"user": "nobody", "records": records})),
         ("files/send", Limited, json!({"id": id, "session": id, "name": "n", "content": "00"})),

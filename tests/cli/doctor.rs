@@ -26,7 +26,7 @@ fn a_healthy_machine_passes_and_one_with_no_agent_does_not() {
     pi            -       not installed
     store         ok      [WORLD]/home/.cyborgy/store.db
     folders       ok      [WORLD]/home/.cache/cyborgy/prod and [WORLD]/home/.local/share/cyborgy/prod
-    mcp           ok      9 tools, in workspace local:[DEVICE]:[WORLD]/app
+    mcp           ok      13 tools, in workspace local:[DEVICE]:[WORLD]/app
     ");
 }
 

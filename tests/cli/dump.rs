@@ -7,7 +7,10 @@ use sqlx::sqlite::{SqliteConnectOptions, SqliteConnection};
 use sqlx::{Connection, Row};
 
 /// The tables that a dump does not have, and why.
-const LEFT_OUT: [(&str, &str); 8] = [
+const LEFT_OUT: [(&str, &str); 11] = [
+    ("api_calls", "the record of calls stays where they were made"),
+    ("tunnels", "one lasts for minutes"),
+    ("tunnel_passes", "they go with their tunnel"),
     ("diffs", "the folder has it"),
     ("workers", "each registers again"),
     ("turns", "none runs in a copy, and the events tell each"),
@@ -50,7 +53,7 @@ pub fn furnish(world: &World) {
     (0..12).for_each(|turn| _ = world.ok(&format!("cyborgy sessions send {id} --wait {turn}")));
 }
 
-fn with_store<T>(world: &World, work: impl AsyncFnOnce(&mut SqliteConnection) -> T) -> T {
+pub fn with_store<T>(world: &World, work: impl AsyncFnOnce(&mut SqliteConnection) -> T) -> T {
     let options = SqliteConnectOptions::new().filename(world.path("home/.cyborgy/store.db"));
     let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap();
     runtime.block_on(async {
@@ -86,9 +89,15 @@ fn every_table_comes_back_from_a_dump_or_is_listed_as_left_out() {
     server.add_member("ana", &ana);
     furnish(&ana);
     server.world.ok("cyborgy memory add owners");
+    server.world.write("app/api.json", crate::apis::document().to_string());
+    let mut add = server
+        .world
+        .line("cyborgy apis add pets --spec api.json --base-url https://a.example --secret-stdin");
+    add.run_with_input(b"a-key").succeeded();
+    server.world.ok("cyborgy roles edit r --api pets");
     Browser::join(&server.world.ok("cyborgy users reset owner"));
     let dump = server.world.ok("cyborgy export");
-    for added in ["Added 1 cybo, 62 events, 1 file, 453 notes", "Added nothing."] {
+    for added in ["Added 1 API, 1 cybo, 62 events, 1 file, 453 notes", "Added nothing."] {
         assert!(
             restored
                 .line("cyborgy import -")

@@ -71,7 +71,7 @@ fn only_a_small_regular_file_in_the_tree_or_the_temporary_folder_is_sent() {
 
 #[test]
 fn a_pipeline_run_is_recorded_and_passes_also_when_it_cannot_be() {
-    let mut world = World::new();
+    let mut world = World::embedded();
     world.set("MY_TOKEN", "hunter2hunter2");
     let stages = r#"stages: [{name: Build, command: "test -e tried || { : >tried; exit 1; }; echo $MY_TOKEN"}, {name: Ship, command: "true"}]"#;
     world.write("app/cybervisor.yaml", stages);
@@ -89,6 +89,12 @@ fn a_pipeline_run_is_recorded_and_passes_also_when_it_cannot_be() {
         world.of_events(run["id"].as_str().unwrap(), "text", "/text").concat(),
         "[hidden]\n"
     );
+
+    let ran = crate::dump::with_store(&world, async |db| {
+        sqlx::query("BEGIN IMMEDIATE").execute(db).await.unwrap();
+        world.run("cybervisor locked")
+    });
+    assert!(ran.succeeded().stderr.contains("the store did not answer in time"));
 
     let silent = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
     world.set("CYBORGY_TOKEN", "cyb_x");

@@ -14,6 +14,7 @@ macro_rules! assert_output {
 }
 
 mod access;
+mod apis;
 mod cybo;
 mod doctor;
 mod driver;
@@ -44,5 +45,6 @@ mod stand_ins;
 mod store;
 mod surveys;
 mod tidy;
+mod tunnels;
 mod workspace;
 mod wrappers;

@@ -62,7 +62,18 @@ fn the_tool_list_is_small_plain_and_truthful() {
         );
         writers.extend((tool["annotations"]["readOnlyHint"] == false).then_some(name));
     }
-    assert_eq!(writers, ["remember", "forget", "send_file_to_user", "show_file"]);
+    assert_eq!(
+        writers,
+        [
+            "remember",
+            "forget",
+            "send_file_to_user",
+            "show_file",
+            "call_api",
+            "open_tunnel",
+            "close_tunnel"
+        ]
+    );
 }
 
 #[test]

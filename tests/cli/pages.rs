@@ -136,7 +136,7 @@ fn a_long_session_is_shown_a_page_at_a_time_with_nothing_left_out() {
         assert!(page.len() < 60_000);
         seen.splice(
             ..0,
-            page.split("<p>Step ")
+            page.split("<pre>Step ")
                 .skip(1)
                 .map(|rest| rest.split(" is done.").next().unwrap().parse::<usize>().unwrap()),
         );

@@ -8,6 +8,7 @@ mod cybervisor;
 mod cybo;
 mod driver;
 mod every_agent;
+mod extensions;
 mod gemini;
 mod git;
 mod postgres;

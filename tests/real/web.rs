@@ -9,7 +9,7 @@ use crate::sessions::machine;
 const MARKUP: &str =
     "<img src=x onerror=document.body.remove()><script>document.body.remove()</script>";
 
-fn signed_in(server: &Server) -> Chromium {
+pub fn signed_in(server: &Server) -> Chromium {
     Browser::join(&server.world.ok("cyborgy users reset owner"));
     let chromium = Chromium::start();
     chromium.open(&server.url);
@@ -212,6 +212,7 @@ fn furnish(
 ) -> Vec<(&'static str, String)> {
     world.write_skill("release", "Cut a release: bump the version, write the notes, tag and sign.");
     world.write("app/src/limit.rs", "pub fn allow(hits: u32) -> bool {\n    hits < 100\n}\n");
+    world.write("billing.yaml", "openapi: 3.1.0\ninfo: {title: Billing}\npaths:\n  /invoices/{id}: {get: {summary: Look up an invoice}}");
     for line in [
         "cybo init --name Atlas --role Planner --engine claude",
         "cyborgy cybo import",
@@ -220,9 +221,11 @@ fn furnish(
         "cyborgy memory add 'Tests need Redis on port 6380' --pin --tag tests",
         "cyborgy memory add 'Keep commits small, with an imperative subject' --scope user",
         "cyborgy users invite ci",
+        "cyborgy apis add billing --spec ../billing.yaml --base-url https://billing.example",
     ] {
         world.ok(line);
     }
+    world.run("cyborgy apis call billing get_invoices_by_id").failed(1, "`id` is missing");
     crate::commit_all(world);
     world.write(
         "app/loop.yaml",
@@ -292,6 +295,7 @@ fn furnish(
         ("run", format!("/sessions/{run}")),
         ("image", format!("/files/{}", files[0])),
         ("text", format!("/files/{}", files[1])),
+        ("operations", "/apis?q=invoice".to_owned()),
         ("skill", "/skills/release".to_owned()),
         ("role", "/roles/reviewer".to_owned()),
         ("cybo", "/cybos/atlas".to_owned()),
@@ -357,7 +361,8 @@ fn every_page_is_accessible_light_and_fits_in_both_themes_and_widths() {
         chromium.emulate(1280, "light");
     };
 
-    let lists = ["", "sessions/new", "pipelines", "workers", "memory", "skills", "roles", "cybos"];
+    let lists =
+        ["", "sessions/new", "pipelines", "workers", "memory", "skills", "roles", "cybos", "apis"];
     let name =
         |path: &str| if path.is_empty() { "sessions".to_owned() } else { path.replace('/', "-") };
     for path in lists {
@@ -396,4 +401,25 @@ fn every_page_is_accessible_light_and_fits_in_both_themes_and_widths() {
     inspect("sign-in", "/");
     inspect("join", server.world.ok("cyborgy users reset ci").strip_prefix(&server.url).unwrap());
     assert_eq!(chromium.complaints(), json!([]));
+}
+
+#[test]
+fn a_second_click_allows_nothing_unread_and_a_draft_outlasts_the_page() {
+    let server = Server::start();
+    let (world, chromium) = (scripted(&server), signed_in(&server));
+    let _worker = world.worker("");
+    let id = world.ok("cyborgy sessions start --agent claude ASK");
+    world.ok(&format!("cyborgy sessions send {id} ASK"));
+    chromium.open(&format!("{}/sessions/{id}", server.url));
+    chromium.sees(".request", "make");
+    chromium.eval("void new MutationObserver(() => window.wasHeld ||= requests.inert && !!document.querySelector('.request')).observe(requests, {attributes: true})");
+    chromium.press("Allow");
+    assert!(eventually(|| chromium.eval("window.wasHeld") == true));
+
+    chromium.fill("prompt", "a draft");
+    chromium.press("Changes");
+    chromium.press("Conversation");
+    assert!(eventually(|| chromium.eval("document.querySelector('textarea')?.value") == "a draft"));
+    world.ok(&format!("cyborgy sessions remove {id} --force"));
+    chromium.sees("h1", "Not found");
 }

@@ -129,6 +129,7 @@ fn entry(command: &str, args: &[String]) -> serde_json::Value {
         env::WORKSPACE,
         env::ROLE,
         env::SESSION,
+        env::SECRET_KEY,
         "XDG_CACHE_HOME",
         "XDG_DATA_HOME",
     ];

@@ -52,7 +52,7 @@ pub fn ask_before_acting(config: &mut Config, layers: &[Value]) -> Result<()> {
     let all = || layers.iter().map(|layer| &layer["permission"]).chain(own());
     let general = all().rev().find_map(|rules| rules.as_str().or(rules["*"].as_str()));
     let ours = at(config, &["agent", agent, "permission"]);
-    for tool in ["bash", "edit", "webfetch"] {
+    for tool in ["bash", "edit", "webfetch", "cyborgy_call_api", "cyborgy_open_tunnel"] {
         let mut users = patterns(all().map(|rules| &rules[tool]));
         let is_denied =
             users.shift_remove("*").map_or(general == Some("deny"), |action| action == "deny");

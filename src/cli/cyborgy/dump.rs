@@ -208,7 +208,7 @@ fn report(
     ));
     if !refused.is_empty() {
         ui.warn(format!(
-            "left out {}: accounts and other users' rows need `--direct`, on the server's machine",
+            "left out {}: accounts, APIs and other users' rows need `--direct`, on the server's machine",
             counted(refused)
         ));
     }

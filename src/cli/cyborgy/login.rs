@@ -104,7 +104,8 @@ async fn offer_copy(is_agreed: bool, server: &Site, ui: &Ui) -> Result<()> {
     if !server.dirs.store().exists() {
         return Ok(());
     }
-    let local = server.with_backend(Backend::direct(Database::Sqlite(server.dirs.store())));
+    let local =
+        server.with_backend(Backend::direct(Database::Sqlite(server.dirs.store()), &server.env));
     let held = local.call(Count).await?;
     if held.is_empty() {
         return Ok(());

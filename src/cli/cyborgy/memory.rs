@@ -153,7 +153,11 @@ pub async fn run(command: Command, site: &Site, ui: &Ui) -> Result<()> {
             let text = text.map(text_or_stdin).transpose()?;
             let (tags, pinned) = (tags.map(FromIterator::from_iter), (pin || unpin).then_some(pin));
             let status = format!("Changed {id}.");
-            confirm(format, site.call(EditMemory { id, text, scope, tags, pinned }).await?, status)
+            confirm(
+                format,
+                site.call(EditMemory { basis: None, id, text, scope, tags, pinned }).await?,
+                status,
+            )
         }
         Command::Forget(IdArgs { id, format }) => {
             let status =

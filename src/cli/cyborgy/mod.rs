@@ -1,5 +1,6 @@
 //! `cyborgy`.
 
+mod apis;
 mod completions;
 mod cybo;
 mod doctor;
@@ -19,6 +20,7 @@ mod skills;
 mod skills_edit;
 mod skills_install;
 mod tokens;
+mod tunnel;
 mod usage;
 mod users;
 mod worker;
@@ -65,6 +67,12 @@ enum Commands {
     /// Fetch the files that agents have sent you
     #[command(subcommand)]
     Files(files::Command),
+    /// Register HTTP APIs for agents to call, and call them
+    #[command(subcommand)]
+    Apis(apis::Command),
+    /// Show a port of this machine through the server, for a while
+    #[command(subcommand)]
+    Tunnel(tunnel::Command),
     /// Run sessions on this machine
     #[command(subcommand)]
     Worker(worker::Command),
@@ -184,6 +192,8 @@ pub async fn run(
         Commands::Sessions(command) => return sessions::run(command, site, ui).await,
         Commands::Worker(command) => return worker::run(command, site, ui).await,
         Commands::Files(command) => files::run(command, site, ui).await?,
+        Commands::Apis(command) => apis::run(command, site, ui).await?,
+        Commands::Tunnel(command) => tunnel::run(command, site, ui).await?,
         Commands::Mcp(command) => mcp::run(command, site, ui).await?,
         Commands::Models(command) => models::run(command, site, ui)?,
         Commands::Usage(args) => usage::run(args, site, ui)?,

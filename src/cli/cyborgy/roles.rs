@@ -28,15 +28,18 @@ pub enum Command {
         #[command(flatten)]
         format: Format,
     },
-    /// Replace a role's instructions, or add or remove skills
+    /// Replace a role's instructions, or add or remove skills and APIs
     #[command(group = ArgGroup::new("change").required(true).multiple(true)
-        .args(["instructions", "instructions_file", "skills", "remove_skills"]))]
+        .args(["instructions", "instructions_file", "skills", "remove_skills", "apis", "remove_apis"]))]
     Edit {
         #[command(flatten)]
         role: RoleArgs,
         /// Take this skill away from it; repeatable
         #[arg(long = "remove-skill", value_name = "SKILL")]
         remove_skills: Vec<Name>,
+        /// Take this API away from it; repeatable
+        #[arg(long = "remove-api", value_name = "API")]
+        remove_apis: Vec<Name>,
     },
     /// Delete a role, and unassign it everywhere
     Remove {
@@ -65,6 +68,9 @@ pub struct RoleArgs {
     /// Give it this stored skill; repeatable
     #[arg(long = "skill", value_name = "SKILL")]
     skills: Vec<Name>,
+    /// Grant it all of this API, as only an owner may; repeatable
+    #[arg(long = "api", value_name = "API")]
+    apis: Vec<Name>,
     #[command(flatten)]
     format: Format,
 }
@@ -85,6 +91,7 @@ pub async fn run(command: Command, site: &Site, ui: &Ui) -> Result<()> {
                 name: args.name,
                 instructions,
                 skills: args.skills.into_iter().collect(),
+                apis: args.apis.into_iter().collect(),
                 author: None,
             };
             let role = site.call(CreateRole(role)).await?;
@@ -112,6 +119,7 @@ pub async fn run(command: Command, site: &Site, ui: &Ui) -> Result<()> {
                 ui.fields(&[
                     ("Name", role.name.to_string()),
                     ("Skills", comma_separated(&role.skills)),
+                    ("APIs", comma_separated(&role.apis)),
                     ("Author", role.author.clone().unwrap_or_default()),
                 ])?;
                 if role.instructions.is_empty() {
@@ -121,12 +129,14 @@ pub async fn run(command: Command, site: &Site, ui: &Ui) -> Result<()> {
                 }
             })?
         }
-        Command::Edit { role: args, remove_skills } => {
+        Command::Edit { role: args, remove_skills, remove_apis } => {
             let edit = EditRole {
                 instructions: args.instructions()?,
                 name: args.name,
                 add_skills: args.skills.into_iter().collect(),
                 remove_skills: remove_skills.into_iter().collect(),
+                add_apis: args.apis.into_iter().collect(),
+                remove_apis: remove_apis.into_iter().collect(),
             };
             let role = site.call(edit).await?;
             ui.status(format!("Changed role {}.", role.name));

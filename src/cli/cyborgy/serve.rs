@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use clap::Args;
 
-use crate::backend::{Backend, Database, Site};
+use crate::backend::{Backend, Database, SecretKey, Site};
 use crate::cli::Ui;
 use crate::error::{Error, Result};
 use crate::model::address::Address;
@@ -31,6 +31,12 @@ pub struct ServeArgs {
     /// The certificate's PEM key
     #[arg(long, value_name = "FILE", requires = "tls_cert")]
     tls_key: Option<PathBuf>,
+    /// Give each tunnel a subdomain of this [default: localhost, on a loopback server]
+    #[arg(long, value_name = "DOMAIN")]
+    tunnel_domain: Option<String>,
+    /// Where other replicas reach this one, in plain HTTP, for its tunnels [default: its --listen]
+    #[arg(long, value_name = "HOST:PORT", conflicts_with = "tls_cert", value_parser = host_and_port)]
+    advertise: Option<String>,
     /// Serve plain HTTP beyond this machine
     #[arg(long)]
     allow_http: bool,
@@ -71,7 +77,7 @@ impl Direct {
         if !self.is_chosen() {
             return Ok(site.clone());
         }
-        Ok(site.with_backend(Backend::direct(database(self.database.clone(), site)?)))
+        Ok(site.with_backend(Backend::direct(database(self.database.clone(), site)?, &site.env)))
     }
 }
 
@@ -81,9 +87,12 @@ pub async fn run(args: ServeArgs, site: &Site, ui: &Ui) -> Result<()> {
     let settings = Settings {
         listen: args.listen.unwrap_or((Ipv4Addr::LOCALHOST, site.profile.port()).into()),
         database: database.clone(),
+        secret_key: SecretKey(site.env.text(env::SECRET_KEY)),
         public_url: args.public_url,
         tls: args.tls_cert.zip(args.tls_key),
         allows_http: args.allow_http,
+        tunnel_domain: args.tunnel_domain,
+        advertise: args.advertise,
         advert: advert.clone(),
         profile: site.profile,
     };
@@ -113,4 +122,11 @@ fn socket_address(text: &str) -> Result<SocketAddr, &'static str> {
     addresses
         .min_by_key(SocketAddr::is_ipv6)
         .ok_or("write an address and a port, as in 127.0.0.1:7420")
+}
+
+fn host_and_port(text: &str) -> Result<String, &'static str> {
+    let text = text.trim_start_matches("http://").trim_end_matches('/');
+    let is_valid = !text.contains('/')
+        && text.rsplit_once(':').is_some_and(|(_, port)| port.parse::<u16>().is_ok());
+    is_valid.then(|| text.to_owned()).ok_or("write a host and a port, as in 10.0.0.2:7420")
 }

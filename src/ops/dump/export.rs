@@ -8,7 +8,7 @@ use super::{Current, Record};
 use crate::error::Result;
 use crate::model::access::Access;
 use crate::model::name::Name;
-use crate::ops::{Context, Op, cybos, files, memory, roles, sessions, skills};
+use crate::ops::{Context, Op, apis, cybos, files, memory, roles, sessions, skills};
 use crate::store::Db;
 
 #[derive(Clone, Copy)]
@@ -16,6 +16,7 @@ enum Section {
     Users,
     Tokens,
     Skills,
+    Apis,
     Roles,
     Cybos,
     EnabledSkills,
@@ -28,7 +29,7 @@ enum Section {
 }
 
 /// Each query has a `key` to page by, after `$1`. `$2` is the user whose rows are wanted, or empty for everyone's.
-const SECTIONS: [(Section, &str); 12] = [
+const SECTIONS: [(Section, &str); 13] = [
     (Section::Users, "SELECT name AS key, * FROM users WHERE $2 = ''"),
     (
         Section::Tokens,
@@ -40,6 +41,7 @@ const SECTIONS: [(Section, &str); 12] = [
          v.*, s.version AS current, source, source_version, updated_at
          FROM skill_versions v JOIN skills s ON name = skill WHERE $2 = $2",
     ),
+    (Section::Apis, "SELECT name AS key, * FROM apis WHERE $2 = ''"),
     (Section::Roles, "SELECT name AS key, updated_at FROM roles WHERE $2 = $2"),
     (Section::Cybos, "SELECT slug AS key, * FROM cybos WHERE $2 = $2"),
     (
@@ -84,7 +86,7 @@ impl Section {
 
     fn page_size(self) -> i64 {
         match self {
-            Self::Skills | Self::Files => 1,
+            Self::Skills | Self::Apis | Self::Files => 1,
             Self::Roles | Self::Cybos | Self::Sessions => 10,
             Self::Events => 50,
             Self::Users
@@ -177,6 +179,10 @@ async fn record(db: &mut Db, section: Section, row: &AnyRow) -> Result<Option<Re
                 name,
             }
         }
+        Section::Apis => Record::Api {
+            api: FromRow::from_row(row)?,
+            operations: apis::operations(db, &text("name")?).await?,
+        },
         Section::Roles => Record::Role {
             role: roles::get(db, &text("key")?.parse()?).await?,
             updated_at: row.try_get("updated_at")?,

@@ -10,6 +10,7 @@ use crate::model::access::{self, Access};
 use crate::model::cybo::Cybo;
 use crate::model::memory::Memory;
 use crate::model::name::Name;
+use crate::model::openapi::Operation;
 use crate::model::role::Role;
 use crate::model::session::{self, Entry, Session};
 use crate::model::turns::Turns;
@@ -17,7 +18,7 @@ use crate::ops::accounts::{tokens, users};
 use crate::ops::files::{self, Content, SentFile};
 use crate::ops::sessions::ledger;
 use crate::ops::{
-    Context, EVERYWHERE, Op, cybos, memory, roles, skills, timestamp, withdrawn, workspace,
+    Context, EVERYWHERE, Op, apis, cybos, memory, roles, skills, timestamp, withdrawn, workspace,
 };
 use crate::store::Db;
 
@@ -118,7 +119,7 @@ struct Importer<'a> {
 impl Importer<'_> {
     async fn add(&self, db: &mut Db, record: Record) -> Result<Outcome> {
         let inserted = match record {
-            Record::User(_) | Record::Token(_) | Record::Share { .. } if !self.cx.is_direct() => return Ok(Outcome::Refused),
+            Record::User(_) | Record::Token(_) | Record::Share { .. } | Record::Api { .. } if !self.cx.is_direct() => return Ok(Outcome::Refused),
             Record::Token(tokens::Row { ref owner, digest: ref thing, .. }) | Record::Share { ref owner, workspace: ref thing }
                 if withdrawn::has(db, owner, thing).await? => return Ok(Outcome::Withdrawn),
             // A new store has its first user already, with no password.
@@ -141,6 +142,7 @@ impl Importer<'_> {
                 let (author, time) = (self.author(Some(author)), timestamp(created_at)?.as_microsecond());
                 return skills::restore(db, &name, &files, &author, time, current).await.map(Outcome::of);
             }
+            Record::Api { api, operations } => return self.add_api(db, api, &operations).await,
             Record::Role { role, updated_at } => return self.add_role(db, role, updated_at).await,
             Record::Cybo { cybo, updated_at } => return self.add_cybo(db, cybo, updated_at).await,
             Record::EnabledSkill(choice) => {
@@ -248,7 +250,26 @@ impl Importer<'_> {
         }
     }
 
-    async fn add_role(&self, db: &mut Db, role: Role, updated_at: i64) -> Result<Outcome> {
+    async fn add_api(
+        &self,
+        db: &mut Db,
+        api: apis::Row,
+        operations: &[Operation],
+    ) -> Result<Outcome> {
+        Ok(match apis::find(db, &api.name.parse()?).await? {
+            Some(stored) if stored.updated_at == api.updated_at => Outcome::Present,
+            Some(_) => Outcome::Conflict(format!("API `{}`", api.name)),
+            None => apis::save(db, api, operations).await.map(|()| Outcome::Added)?,
+        })
+    }
+
+    async fn add_role(&self, db: &mut Db, mut role: Role, updated_at: i64) -> Result<Outcome> {
+        // A grant is an owner's to make, and only a whole store's dump has the API that it was for.
+        for api in std::mem::take(&mut role.apis) {
+            if self.cx.is_direct() && apis::find(db, &api).await?.is_some() {
+                role.apis.insert(api);
+            }
+        }
         Ok(match roles::find(db, &role.name).await? {
             Some(stored)
                 if (&stored.instructions, &stored.skills) == (&role.instructions, &role.skills) =>

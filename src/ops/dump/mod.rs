@@ -15,12 +15,13 @@ pub use self::export::{Export, Page};
 pub use self::import::{Import, Imported};
 use super::accounts::{tokens, users};
 use super::files::{Content, SentFile};
-use super::{Context, Op};
+use super::{Context, Op, apis};
 use crate::error::Result;
 use crate::model::access::Access;
 use crate::model::cybo::Cybo;
 use crate::model::memory::Memory;
 use crate::model::name::Name;
+use crate::model::openapi::Operation;
 use crate::model::role::Role;
 use crate::model::session::{Entry, Session};
 use crate::model::skill::Files;
@@ -42,6 +43,11 @@ pub enum Record {
         latest: String,
         current: Option<Current>,
         files: Files,
+    },
+    /// Its credential stays sealed.
+    Api {
+        api: apis::Row,
+        operations: Vec<Operation>,
     },
     Role {
         role: Role,
@@ -103,6 +109,7 @@ impl Record {
             Self::User(_) => "user",
             Self::Token(_) => "token",
             Self::Skill { .. } => "skill version",
+            Self::Api { .. } => "API",
             Self::Role { .. } => "role",
             Self::Cybo { .. } => "cybo",
             Self::EnabledSkill(_) | Self::AssignedRole(_) | Self::Share { .. } => {

@@ -13,8 +13,8 @@ use self::table::{find, get, save, twin};
 use super::{Context, Op};
 use crate::error::{Error, Result};
 use crate::model::access::Access;
-use crate::model::limits;
 use crate::model::memory::{Memory, Note, Scope};
+use crate::model::{limits, text};
 use crate::store::{Db, search};
 use crate::sys;
 
@@ -190,6 +190,8 @@ pub struct EditMemory {
     pub scope: Option<Scope>,
     pub tags: Option<BTreeSet<String>>,
     pub pinned: Option<bool>,
+    /// The `short_digest` of the text that was edited, which has to be the stored one still.
+    pub basis: Option<String>,
 }
 
 impl Op for EditMemory {
@@ -207,6 +209,10 @@ impl Op for EditMemory {
         if old.forgotten_at.is_some() {
             return Err(Error::conflict(format!("memory {} is forgotten", old.id))
                 .hint(format!("run `cyborgy memory restore {}` first", old.id)));
+        }
+        if self.basis.is_some_and(|basis| basis != text::short_digest([&old.text])) {
+            return Err(Error::conflict("the note has changed since you opened it")
+                .hint("copy your text, and open it again"));
         }
         let note = Note {
             tags: self.tags.unwrap_or(old.tags),

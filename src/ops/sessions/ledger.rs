@@ -21,6 +21,8 @@ pub struct Ledger<'a> {
     pub now: i64,
     pub session: Session,
     pub turns: Turns,
+    /// Others to wake.
+    pub topics: Vec<String>,
     /// Each with its number and its turn.
     unsaved: Vec<(u64, u32, String)>,
     /// What its worker was to do when we began.
@@ -60,6 +62,7 @@ impl<'a> Ledger<'a> {
             order: order(&session, &turns),
             session,
             turns,
+            topics: Vec::new(),
             unsaved: Vec::new(),
         };
         ledger.settle().await?;
@@ -80,7 +83,16 @@ impl<'a> Ledger<'a> {
         if !insert(&mut db, cx.user, &session, &turns).await? {
             return Err(Error::conflict("a session has this id already"));
         }
-        Ok(Self { cx, db, now, session, turns, unsaved: Vec::new(), order: None })
+        Ok(Self {
+            cx,
+            db,
+            now,
+            session,
+            turns,
+            topics: Vec::new(),
+            unsaved: Vec::new(),
+            order: None,
+        })
     }
 
     /// Adds a turn to those that wait, and answers its number.
@@ -146,7 +158,7 @@ impl<'a> Ledger<'a> {
 
     /// Commits, and wakes the readers and the workers to whom that is news.
     pub async fn save(self) -> Result<Session> {
-        let Self { cx, mut db, now, mut session, turns, unsaved, order: before } = self;
+        let Self { cx, mut db, now, mut session, turns, mut topics, unsaved, order: before } = self;
         for events in unsaved.chunks(EVENTS_A_STATEMENT) {
             let rows: Vec<_> = (0..events.len())
                 .map(|row| format!("($1, $2, {})", placeholders(3 + 3 * row, 3)))
@@ -165,7 +177,7 @@ impl<'a> Ledger<'a> {
             query.execute(&mut *db).await?;
         }
 
-        let (after, mut topics) = (order(&session, &turns), Vec::new());
+        let after = order(&session, &turns);
         if !unsaved.is_empty() {
             session.updated_at = timestamp(now)?;
             topics.push(session.id.clone());

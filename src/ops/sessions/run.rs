@@ -100,6 +100,8 @@ pub struct AdmitAgent {
     pub lease: Lease,
     pub workspace: String,
     pub folder: String,
+    /// That of an agent which has stayed since the last turn, to be good again.
+    pub token: Option<String>,
 }
 
 impl Op for AdmitAgent {
@@ -110,7 +112,7 @@ impl Op for AdmitAgent {
     async fn run(self, cx: &Context<'_>) -> Result<String> {
         access::check_workspace(&self.workspace).and(limits::PATH.check(self.folder.len()))?;
         let ((mut ledger, _), secret) =
-            (held(cx, &self.lease, 0, 0).await?, accounts::new_secret()?);
+            (held(cx, &self.lease, 0, 0).await?, self.token.map_or_else(accounts::new_secret, Ok)?);
         (ledger.session.work_folder, ledger.session.workspace) =
             (Some(self.folder), Some(self.workspace));
         let update = sqlx::query("UPDATE sessions SET agent_token = $2 WHERE id = $1");

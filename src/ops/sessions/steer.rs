@@ -11,7 +11,7 @@ use crate::model::limits;
 use crate::model::name::Name;
 use crate::model::session::{self, Approval, Kind, Plan, Session, Task};
 use crate::model::worker::{self, Typed};
-use crate::ops::{Context, Op, cybos, roles, workers};
+use crate::ops::{Context, Op, cybos, roles, tunnels, workers};
 use crate::store::Db;
 
 /// Where and with what the user wants a turn to run. What is left out stays as it is.
@@ -154,7 +154,7 @@ impl Op for Decide {
     }
 }
 
-/// Cancels the turn that runs and those that wait. The session stays usable.
+/// Cancels the turn that runs and those that wait, and closes its tunnels. The session stays usable.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct StopSession {
     pub session: String,
@@ -168,6 +168,7 @@ impl Op for StopSession {
     async fn run(self, cx: &Context<'_>) -> Result<Session> {
         let mut ledger = steerable(cx, &self.session).await?;
         ledger.turns.stop();
+        ledger.topics = tunnels::close_all_of(&mut ledger.db, &self.session).await?;
         ledger.settle().await?;
         ledger.save().await
     }
@@ -193,11 +194,13 @@ impl Op for RemoveSession {
             };
             return Err(Error::conflict("the session is still at work").hint(hint));
         }
+        let mut topics = tunnels::close_all_of(&mut db, &session.id).await?;
         sqlx::query("DELETE FROM sessions WHERE id = $1")
             .bind(&session.id)
             .execute(&mut *db)
             .await?;
-        cx.store.commit_and_wake(db, &[session.id]).await
+        topics.push(session.id);
+        cx.store.commit_and_wake(db, &topics).await
     }
 }
 

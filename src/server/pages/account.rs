@@ -9,6 +9,7 @@ use serde::Deserialize;
 use super::browser::Browser;
 use super::{Page, complaint, page, refusal};
 use crate::error::{Error, Kind};
+use crate::model::address::local_path;
 use crate::ops::accounts::{self, gate};
 use crate::server::State;
 
@@ -39,13 +40,7 @@ pub fn sign_in_page(name: &str, next: &str, error: Option<&Error>) -> Markup {
 }
 
 pub async fn sign_in(app: State, browser: Browser, Form(fields): Form<Fields>) -> Page {
-    // Anything else could lead to another site.
-    let is_ours = |path: &&str| {
-        path.starts_with('/')
-            && !path.starts_with("//")
-            && path.bytes().all(|byte| byte.is_ascii_graphic() && byte != b'\\')
-    };
-    let next = Some(&*fields.next).filter(is_ours).unwrap_or("/");
+    let next = local_path(&fields.next);
     Ok(match gate::sign_in(&app.store, &fields.name, fields.password, &browser.visit.peer).await {
         Ok(secret) => browser.redirect_with(Some(&secret), next),
         Err(error) if matches!(error.kind, Kind::Unauthenticated | Kind::Throttled) => {

@@ -3,6 +3,7 @@
 
 const REFRESH_MS = 4000;
 const LONGEST_PAUSE_MS = 5000;
+const READING_MS = 700;
 
 /** @param {string} html */
 const parse = (html) => new DOMParser().parseFromString(html, "text/html");
@@ -19,7 +20,7 @@ function morph(old, next) {
   }
   for (const name of new Set([...old.getAttributeNames(), ...next.getAttributeNames()])) {
     const value = next.getAttribute(name);
-    if (name === "open" || value === old.getAttribute(name)) continue;
+    if (name === "open" || name === "inert" || value === old.getAttribute(name)) continue;
     if (value === null) old.removeAttribute(name);
     else old.setAttribute(name, value);
   }
@@ -38,6 +39,18 @@ function insert(transcript, block) {
   while (Number(last?.getAttribute("data-turn")) > Number(block.dataset.turn)) last = last?.previousElementSibling ?? null;
   if (last) last.after(block);
   else transcript.prepend(block);
+}
+
+const requestIds = () => Array.from(document.querySelectorAll(".request"), ({ id }) => id).join();
+let holding = 0;
+
+/** The next request appears where the last one's button was, and a second click must not answer it unread. */
+function holdRequests() {
+  const requests = document.getElementById("requests");
+  if (!requests) return;
+  requests.inert = true;
+  clearTimeout(holding);
+  holding = setTimeout(() => (requests.inert = false), READING_MS);
 }
 
 /**
@@ -63,11 +76,13 @@ function follow(transcript) {
       /** @type {{after: number, html: string}} */
       const news = JSON.parse(data);
       const wasAtEnd = page.scrollHeight - scrollY - innerHeight < 120;
+      const asked = requestIds();
       for (const part of Array.from(parse(news.html).body.children)) {
         const old = document.getElementById(part.id);
         if (old) morph(old, part);
         else if (part instanceof HTMLLIElement) insert(transcript, part);
       }
+      if (requestIds() !== asked) holdRequests();
       after = String(news.after);
       failures = 0;
       document.getElementById("offline")?.toggleAttribute("hidden", true);
@@ -77,6 +92,8 @@ function follow(transcript) {
     source.addEventListener("error", () => {
       source?.close();
       document.getElementById("offline")?.toggleAttribute("hidden", failures < 2);
+      // The session may be gone, or the user signed out.
+      if (failures > 1) fetch(location.href, { method: "HEAD" }).then(({ status }) => [401, 404].includes(status) && location.reload(), () => {});
       timer = setTimeout(connect, Math.min(100 * 3 ** failures++, LONGEST_PAUSE_MS));
     });
   };
@@ -115,8 +132,14 @@ async function send(form, button) {
 
   if (response?.type === "opaqueredirect") {
     // What was typed meanwhile is the next message.
-    const prompt = form.querySelector("textarea");
-    if (prompt?.value === body.get("prompt")) form.reset();
+    const [prompt, sent] = [form.querySelector("textarea"), body.get("prompt") ?? ""];
+    if (prompt) {
+      const rest = prompt.value.startsWith(sent) ? prompt.value.slice(sent.length) : prompt.value;
+      form.reset();
+      sessionStorage.setItem(form.action, (prompt.value = rest));
+    } else if (matchMedia("(pointer: fine)").matches) {
+      document.querySelector("textarea")?.focus({ preventScroll: true });
+    }
     renew(form);
   } else if (response?.redirected) {
     location.assign(response.url);
@@ -170,6 +193,7 @@ document.addEventListener("submit", (event) => {
 document.addEventListener("input", ({ target }) => {
   const form = target instanceof Element ? target.closest("form") : null;
   if (form) renew(form);
+  if (form?.matches(".composer") && target instanceof HTMLTextAreaElement) sessionStorage.setItem(form.action, target.value);
 });
 document.addEventListener("change", ({ target }) => {
   if (target instanceof HTMLSelectElement && "submit" in target.dataset) target.form?.requestSubmit();
@@ -182,6 +206,8 @@ document.addEventListener("keydown", ({ target, key, ctrlKey, metaKey }) => {
 addEventListener("pageshow", () => Array.from(document.forms).forEach(renew));
 
 Array.from(document.forms).forEach(narrow);
+const draft = document.querySelector(".composer textarea");
+if (draft instanceof HTMLTextAreaElement) draft.value = sessionStorage.getItem(draft.form?.action ?? "") ?? "";
 setInterval(refresh, REFRESH_MS);
 const transcript = document.querySelector("[data-stream]");
 if (transcript instanceof HTMLElement) follow(transcript);

@@ -29,12 +29,13 @@ pub enum Section {
     Skills,
     Roles,
     Cybos,
+    Apis,
     Tokens,
     Users,
 }
 
 /// With each its path, and its icon on a grid of 16.
-const SECTIONS: [(Section, &str, &str, &str); 9] = [
+const SECTIONS: [(Section, &str, &str, &str); 10] = [
     (Section::Sessions, "Sessions", "/", "M2 3h12v8H7l-3 3v-3H2z"),
     (Section::Pipelines, "Pipelines", "/pipelines", "M2 2h5v4H2zM9 10h5v4H9zM4.5 6v6H9"),
     (Section::Workers, "Workers", "/workers", "M2 3h12v8H2zM5 14h6M8 11v3"),
@@ -42,6 +43,7 @@ const SECTIONS: [(Section, &str, &str, &str); 9] = [
     (Section::Skills, "Skills", "/skills", "M9 1.5 3 9h5l-1 5.5L13 7H8z"),
     (Section::Roles, "Roles", "/roles", "M2 5h12v8H2zM6 5V3h4v2M2 9h12"),
     (Section::Cybos, "Cybos", "/cybos", "M3 5h10v8H3zM8 5V2M6 8v2M10 8v2"),
+    (Section::Apis, "APIs", "/apis", "M5 4 1.5 8 5 12M11 4l3.5 4-3.5 4M9 3 7 13"),
     (Section::Tokens, "Tokens", "/tokens", "M7 9a3 3 0 1 0 0 .01M6.5 7 13 2l1 3M10 4.5l1 2"),
     (Section::Users, "Users", "/users", "M8 2a3 3 0 1 0 .01 0M2.5 14a5.5 4 0 0 1 11 0"),
 ];

@@ -9,6 +9,7 @@ use super::layout::Section;
 use super::parts::{Tone, badge, editor, empty, heading, link, option, when};
 use super::visitor::{NO_WORKSPACE, Posted, Visitor, see};
 use crate::model::memory::{Memory, Note, Scope};
+use crate::model::text;
 use crate::model::workspace::LOCAL;
 use crate::ops::memory::{EditMemory, Forget, ListMemories, Recall, Remember, Restore};
 use crate::ops::workspace::ListWorkspaces;
@@ -85,7 +86,14 @@ pub async fn list(visitor: Visitor, Query(mut view): Query<View>) -> Page<Markup
 pub async fn change(Query(View { workspace, q, .. }): Query<View>, form: Posted) -> Page {
     let (visitor, id, mut forgot) = (&form.visitor, form.text("id"), String::new());
     let tags = form.text("tags").split(',').map(str::to_owned).collect();
-    let edit = EditMemory { id: id.clone(), text: None, scope: None, tags: None, pinned: None };
+    let edit = EditMemory {
+        id: id.clone(),
+        text: None,
+        scope: None,
+        tags: None,
+        pinned: None,
+        basis: form.given("basis"),
+    };
     match &*form.text("do") {
         "add" => {
             let note = Note {
@@ -142,6 +150,7 @@ fn row(visitor: &Visitor, note: &Memory, here: &str) -> Markup {
                         form.stack method="post" action=(here) {
                             (visitor.proof())
                             input type="hidden" name="id" value=(note.id);
+                            input type="hidden" name="basis" value=(text::short_digest([&note.text]));
                             (fields(&note.text, &Vec::from_iter(note.tags.iter().map(String::as_str)).join(", ")))
                             div.buttons { button name="do" value="edit" { "Save" } }
                         }

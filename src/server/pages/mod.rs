@@ -1,6 +1,7 @@
 //! The web app. Pages are rendered here from ops and work with plain forms; `app.js` makes them live.
 
 mod account;
+mod apis;
 mod browser;
 mod cybos;
 mod device;
@@ -53,6 +54,8 @@ pub fn routes() -> Router<Arc<App>> {
         .route("/roles/{name}", get(roles::show).post(roles::change))
         .route("/cybos", get(cybos::list))
         .route("/cybos/{slug}", get(cybos::show).post(cybos::change))
+        .route("/apis", get(apis::list).post(apis::change))
+        .route("/tunnels/{id}", get(sessions::enter_tunnel))
         .route("/tokens", get(tokens::list).post(tokens::change))
         .route("/users", get(users::list).post(users::change))
         .layer(DefaultBodyLimit::max(FORM_BYTES));

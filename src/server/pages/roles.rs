@@ -13,6 +13,7 @@ use crate::error::Result;
 use crate::model::name::Name;
 use crate::model::role::Role;
 use crate::model::text;
+use crate::ops::apis::ListApis;
 use crate::ops::roles::{CreateRole, DeleteRole, EditRole, GetRole, ListRoles};
 use crate::ops::skills::ListSkills;
 
@@ -46,6 +47,7 @@ pub async fn list(visitor: Visitor) -> Page<Markup> {
 pub async fn show(visitor: Visitor, Path(name): Path<String>) -> Page<Markup> {
     let (role, skills) =
         (visitor.call(GetRole { name: name.parse()? }).await?, visitor.call(ListSkills).await?);
+    let apis = visitor.call(ListApis).await?;
     let lead = format!(
         "Last changed by {}. To give it to a project: `{}`",
         role.author.as_deref().unwrap_or_default(),
@@ -63,6 +65,11 @@ pub async fn show(visitor: Visitor, Path(name): Path<String>) -> Page<Markup> {
                         label.check { input type="checkbox" name="skill" value=(skill.name) checked[role.skills.contains(&skill.name)]; (skill.name) }
                     } }
                 }
+                @if !apis.is_empty() {
+                    fieldset.pair disabled[!visitor.principal.is_owner] { legend { "APIs, which only an owner grants" } @for api in &apis {
+                        label.check { input type="checkbox" name="api" value=(api.name) checked[api.roles.contains(&role.name.to_string())]; (api.name) }
+                    } }
+                }
                 div.buttons { button name="do" value="save" { "Save" } }
             }
             (visitor.action(&format!("/roles/{}", role.name), &[("do", "delete")], "Delete this role, for the whole team?", html! { button.plain.danger { "Delete role" } }))
@@ -76,6 +83,7 @@ pub async fn create(form: Posted) -> Page {
         name: form.text("name").trim().parse()?,
         instructions: form.text("instructions"),
         skills: BTreeSet::new(),
+        apis: BTreeSet::new(),
         author: None,
     };
     see(&format!("/roles/{}", form.visitor.call(CreateRole(role)).await?.name))
@@ -90,7 +98,22 @@ pub async fn change(Path(name): Path<String>, form: Posted) -> Page {
             let add_skills = form.all("skill").map(str::parse).collect::<Result<BTreeSet<_>>>()?;
             let (remove_skills, instructions) =
                 (&stored.skills - &add_skills, Some(form.text("instructions")));
-            visitor.call(EditRole { name, instructions, add_skills, remove_skills }).await?;
+            let apis = if visitor.principal.is_owner {
+                form.all("api").map(str::parse).collect::<Result<_>>()?
+            } else {
+                stored.apis.clone()
+            };
+            let (add_apis, remove_apis) = (&apis - &stored.apis, &stored.apis - &apis);
+            visitor
+                .call(EditRole {
+                    name,
+                    instructions,
+                    add_skills,
+                    remove_skills,
+                    add_apis,
+                    remove_apis,
+                })
+                .await?;
         }
         "delete" => _ = visitor.call(DeleteRole { name }).await?,
         _ => return Err(form.unknown_action()),
@@ -99,5 +122,7 @@ pub async fn change(Path(name): Path<String>, form: Posted) -> Page {
 }
 
 fn basis(role: &Role) -> String {
-    text::short_digest(role.skills.iter().map(Name::as_str).chain([&*role.instructions]))
+    text::short_digest(
+        role.skills.iter().chain(&role.apis).map(Name::as_str).chain([&*role.instructions]),
+    )
 }

@@ -14,7 +14,8 @@ use super::account::sign_in_page;
 use super::browser::Browser;
 use super::{Page, Trouble};
 use crate::error::{Error, Kind, Result};
-use crate::model::access::Principal;
+use crate::model::access::{Access, Principal};
+use crate::model::name::Name;
 use crate::model::workspace::{Caller, Identity};
 use crate::model::{limits, text};
 use crate::ops::{self, Op};
@@ -43,7 +44,7 @@ impl FromRequestParts<Arc<App>> for Visitor {
             Browser::from_request_parts(parts, app).await.map_err(IntoResponse::into_response)?;
         match browser.user().cloned() {
             Some(principal) => Ok(Self { app: app.clone(), browser, principal }),
-            None if parts.method == Method::GET => {
+            None if [Method::GET, Method::HEAD].contains(&parts.method) => {
                 let next = parts.uri.path_and_query().map_or("/", |path| path.as_str());
                 let status = if next == "/" { StatusCode::OK } else { StatusCode::UNAUTHORIZED };
                 Err((status, sign_in_page("", next, None)).into_response())
@@ -85,14 +86,22 @@ impl Visitor {
         self.call_in(NO_WORKSPACE, op).await
     }
 
-    /// As a task of its own it ends its transaction properly, also when the browser goes away.
     pub async fn call_in<O: Op + 'static>(&self, workspace: &str, op: O) -> Result<O::Output> {
-        let workspace = Identity { id: workspace.to_owned(), formerly: Vec::new() };
-        let (store, principal, caller) = (
-            self.app.store.clone(),
-            self.principal.clone(),
-            Caller { workspace, role: None, agent: None },
-        );
+        self.run(caller(workspace, None), op).await
+    }
+
+    pub async fn call_as<O: Op + 'static>(&self, role: Option<Name>, op: O) -> Result<O::Output> {
+        self.run(caller(NO_WORKSPACE, role), op).await
+    }
+
+    /// For a page that does more than call ops, which check this by themselves.
+    pub fn require(&self, access: Access) -> Result<()> {
+        self.principal.admit(access, caller(NO_WORKSPACE, None)).map(drop)
+    }
+
+    /// As a task of its own it ends its transaction properly, also when the browser goes away.
+    async fn run<O: Op + 'static>(&self, caller: Caller, op: O) -> Result<O::Output> {
+        let (store, principal) = (self.app.store.clone(), self.principal.clone());
         let task = tokio::spawn(async move { ops::run(&store, &principal, &caller, op).await });
         task.await.map_err(|error| Error::failed(error.to_string()))?
     }
@@ -168,6 +177,14 @@ impl Posted {
         Error::invalid("this form asks for something that the server does not know")
             .hint("open the page again")
             .into()
+    }
+}
+
+fn caller(workspace: &str, role: Option<Name>) -> Caller {
+    Caller {
+        workspace: Identity { id: workspace.to_owned(), formerly: Vec::new() },
+        role,
+        agent: None,
     }
 }
 

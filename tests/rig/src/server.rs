@@ -28,6 +28,7 @@ impl Server {
     pub fn on_postgres(database: &str) -> Self {
         let mut world = World::embedded();
         world.set("CYBORGY_DATABASE_URL", database);
+        world.set("CYBORGY_SECRET_KEY", "the same throwaway key on every replica");
         Self::on(world, "--listen 127.0.0.1:0")
     }
 

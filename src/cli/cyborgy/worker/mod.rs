@@ -80,7 +80,7 @@ pub async fn run(command: Command, site: &Site, ui: &Ui) -> Result<Exit> {
         Command::Manage(identity) | Command::Check(identity) | Command::Run { identity, .. }
             if identity.embedded =>
         {
-            site.with_backend(Backend::direct(Database::Sqlite(site.dirs.store())))
+            site.with_backend(Backend::direct(Database::Sqlite(site.dirs.store()), &site.env))
         }
         _ => site.clone(),
     };

@@ -50,8 +50,9 @@ fn files(diff: &str) -> Vec<Changed<'_>> {
         is_in_header &= !line.starts_with("@@");
         if let Some(names) = line.strip_prefix("diff --git ") {
             // The two names are the same but for a rename, which says so itself.
-            let name =
-                names.get(names.len() / 2 + 1..).and_then(|second| second.strip_prefix("b/"));
+            let name = names
+                .get(names.len() / 2 + 1..)
+                .and_then(|second| second.trim_matches('"').strip_prefix("b/"));
             files.push(Changed { name: name.unwrap_or(names), lines: Vec::new() });
             is_in_header = true;
         } else if let Some(file) = files.last_mut() {

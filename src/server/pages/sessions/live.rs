@@ -1,5 +1,7 @@
 //! A session's page, and its forms. It has only the last events, so it costs the same however many there are.
 
+use std::collections::BTreeSet;
+
 use axum::extract::{Path, Query};
 use maud::{Markup, html};
 use serde::Deserialize;
@@ -12,6 +14,7 @@ use crate::model::event::Event;
 use crate::model::session::{Entry, Kind, Session, Task};
 use crate::ops::files::ListFiles;
 use crate::ops::sessions::{Decide, ReadEvents, RemoveSession, SendTurn, StopSession};
+use crate::ops::tunnels::{CloseTunnel, ListTunnels};
 use crate::ops::workers::ListWorkers;
 use crate::server::pages::Page;
 use crate::server::pages::layout::Section;
@@ -45,11 +48,12 @@ pub async fn show(
     entries.into_iter().for_each(|entry| transcript.push(entry));
     let files = visitor.call(ListFiles { session: Some(id.clone()), limit: FILES_SHOWN }).await?;
 
+    let tunnels = visitor.call(ListTunnels { session: Some(id.clone()) }).await?;
     let is_live = before.is_none();
     let content = html! {
         (panels::head(session, false))
         div.session {
-            aside.stack aria-label="About this session" { (panels::sent_files(session, &files)) (panels::facts(&visitor, session)) }
+            aside.stack aria-label="About this session" { (super::tunnels::panel(&visitor, session, &tunnels)) (panels::sent_files(session, &files)) (panels::facts(&visitor, session)) }
             div.talk {
                 h2.unseen { "Conversation" }
                 @if first > 1 { p.more { a href={ "?before=" (first) } { "Earlier" } } }
@@ -95,6 +99,7 @@ pub async fn steer(Path(session): Path<String>, form: Posted) -> Page {
                 })
                 .await?
         }
+        "close" => visitor.call(CloseTunnel { id: form.text("tunnel"), key: None }).await?,
         "stop" => _ = visitor.call(StopSession { session }).await?,
         "remove" => return visitor.call(RemoveSession { session }).await.map(|()| see("/"))?,
         _ => return Err(form.unknown_action()),
@@ -104,9 +109,6 @@ pub async fn steer(Path(session): Path<String>, form: Posted) -> Page {
 
 /// It reads backward, and begins at a prompt or a call where it can, so that no text is cut in two.
 async fn entries_before(visitor: &Visitor, session: &str, end: u64) -> Result<Vec<Entry>> {
-    let begins_block = |entry: &Entry| {
-        matches!(entry.event, Event::Prompt { .. } | Event::ToolCall { .. } | Event::Stage { .. })
-    };
     let (mut entries, mut bytes) = (Vec::<Entry>::new(), 0);
     for _ in 0..READS {
         let before = entries.first().map_or(end, |entry| entry.number);
@@ -119,9 +121,7 @@ async fn entries_before(visitor: &Visitor, session: &str, end: u64) -> Result<Ve
         bytes += page.iter().map(|entry| entry.event.size()).sum::<usize>();
         let is_all = page.first().is_none_or(|entry| entry.number == 1);
         entries.splice(..0, page);
-        let starts = Vec::from_iter(
-            entries.iter().enumerate().filter(|(_, entry)| begins_block(entry)).map(|(at, _)| at),
-        );
+        let starts = starts(&entries);
         if starts.len() > BLOCKS {
             return Ok(entries.split_off(starts[starts.len() - BLOCKS]));
         } else if is_all {
@@ -130,7 +130,26 @@ async fn entries_before(visitor: &Visitor, session: &str, end: u64) -> Result<Ve
             break;
         }
     }
-    Ok(entries.split_off(entries.iter().position(begins_block).unwrap_or(0)))
+    Ok(entries.split_off(starts(&entries).first().copied().unwrap_or(0)))
+}
+
+/// Where a page can begin without parting a call from its result.
+fn starts(entries: &[Entry]) -> Vec<usize> {
+    let (mut starts, mut results) = (Vec::new(), BTreeSet::new());
+    for (at, entry) in entries.iter().enumerate().rev() {
+        match &entry.event {
+            Event::ToolResult { id, .. } => _ = results.insert(id),
+            Event::ToolCall { id, .. } => _ = results.remove(id),
+            Event::TurnStarted { .. } | Event::Stage { .. } => results.clear(),
+            _ => {}
+        }
+        let is_start = matches!(
+            entry.event,
+            Event::Prompt { .. } | Event::ToolCall { .. } | Event::Stage { .. }
+        );
+        starts.extend((is_start && results.is_empty()).then_some(at));
+    }
+    starts.into_iter().rev().collect()
 }
 
 async fn composer(visitor: &Visitor, session: &Session) -> Result<Markup> {

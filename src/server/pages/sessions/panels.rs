@@ -12,6 +12,8 @@ use crate::server::pages::files;
 use crate::server::pages::parts::{Tone, badge, gauge};
 use crate::server::pages::visitor::Visitor;
 
+/// In lines. The start of a longer one may be off a phone's screen.
+const SHORT_REQUEST: usize = 12;
 pub const FILES_SHOWN: u32 = 100;
 
 pub fn title(session: &Session) -> &str {
@@ -81,8 +83,11 @@ pub fn requests(visitor: &Visitor, session: &Session, has_live_worker: bool) -> 
                     (visitor.proof())
                     input type="hidden" name="request" value=(request.id);
                     h2 { (agent_title(&session.plan.agent)) " asks to use " bdi { (text::inert(&request.tool)) } }
-                    pre { (transcript::spelled_out(&request.input)) }
-                    div.buttons { button name="do" value="allow" { "Allow" } button.quiet name="do" value="deny" { "Deny" } }
+                    @let input = transcript::spelled_out(&request.input);
+                    pre { (input) }
+                    div.buttons { button name="do" value="allow" { "Allow" } button.quiet name="do" value="deny" { "Deny" }
+                        @if input.lines().count() > SHORT_REQUEST || input.len() > 40 * SHORT_REQUEST { span.muted { "It is " (text::plural(input.lines().count(), "line")) " long. Read it from its top." } }
+                    }
                 }
             }
             @match session.status {

@@ -17,9 +17,10 @@ use super::panels::{self, FILES_SHOWN};
 use super::transcript::Transcript;
 use crate::error::Result;
 use crate::model::event::Event;
-use crate::model::session::Kind;
+use crate::model::session::{Entry, Kind};
 use crate::ops::files::ListFiles;
 use crate::ops::sessions::{self, ReadEvents};
+use crate::ops::tunnels::ListTunnels;
 use crate::server::pages::Page;
 use crate::server::pages::visitor::Visitor;
 
@@ -59,7 +60,8 @@ async fn send_changes(
     mut page: sessions::Page,
     sender: &mpsc::Sender<sse::Event>,
 ) -> Result<()> {
-    let (started, mut shown, mut files) = (Instant::now(), Vec::new(), Vec::new());
+    let (started, mut shown, mut files, mut tunnels) =
+        (Instant::now(), Vec::new(), Vec::new(), Vec::new());
     let mut transcript = Transcript::after(read.after, page.session.kind == Kind::Pipeline);
     loop {
         let sessions::Page { entries, session, has_live_worker } = page;
@@ -69,6 +71,11 @@ async fn send_changes(
                 .call(ListFiles { session: Some(session.id.clone()), limit: FILES_SHOWN })
                 .await?;
         }
+        let is_news =
+            |entry: &Entry| matches!(entry.event, Event::Notice { .. } | Event::TurnEnded { .. });
+        if shown.is_empty() || entries.iter().any(is_news) {
+            tunnels = visitor.call(ListTunnels { session: Some(session.id.clone()) }).await?;
+        }
         read.after = entries.last().map_or(read.after, |entry| entry.number);
         entries.into_iter().for_each(|entry| transcript.push(entry));
         let latest = [
@@ -77,6 +84,7 @@ async fn send_changes(
             panels::stop_button(&session),
             panels::facts(visitor, &session),
             panels::sent_files(&session, &files),
+            super::tunnels::panel(visitor, &session, &tunnels),
         ]
         .map(|panel| panel.into_string());
         let changed = latest.iter().filter(|panel| !shown.contains(*panel)).cloned();

@@ -57,7 +57,7 @@ impl Transcript {
             | (
                 Some(Block { event: Event::Thinking { text }, has_changed, .. }),
                 Event::Thinking { text: more },
-            ) if text.len() < TEXT_BYTES => {
+            ) if has_room(text) => {
                 text.push_str(more);
                 return *has_changed = true;
             }
@@ -128,6 +128,8 @@ impl Block {
             Event::Prompt { text } => {
                 html! { div.prompt { span.unseen { "You: " } (text::abridge(text, SHOWN_BYTES)) } }
             }
+            // It may be a command's output, which Markdown would change.
+            Event::Text { text } if is_pipeline => html! { pre { (text) } },
             Event::Text { text } => markdown::render(text, markdown::Lines::Kept),
             Event::Thinking { text } => {
                 html! { details.fold { summary { span.muted { "Thinking" } } pre { (text) } } }
@@ -184,6 +186,13 @@ impl Block {
             | Event::ToolResult { .. } => return None,
         })
     }
+}
+
+/// Code would turn into prose if its block were cut.
+fn has_room(text: &str) -> bool {
+    text.len() < TEXT_BYTES
+        || (text.len() < 8 * TEXT_BYTES
+            && text.lines().filter(|line| line.starts_with("```")).count() % 2 == 1)
 }
 
 pub fn call_summary(tool: &str, input: &Value) -> String {

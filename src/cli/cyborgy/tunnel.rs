@@ -1,0 +1,99 @@
+//! `cyborgy tunnel`.
+
+use std::time::Duration;
+
+use clap::Subcommand;
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
+use tokio::sync::mpsc;
+
+use crate::backend::Site;
+use crate::backend::tunnel::{Opened, USUAL_LIFETIME};
+use crate::cli::ui::{Format, Ui};
+use crate::error::Result;
+use crate::ops::tunnels::{CloseTunnel, ListTunnels, Tunnel};
+use crate::pipeline::parse_duration;
+use crate::sys::{env, signals};
+
+#[derive(Debug, Subcommand)]
+#[command(defer = true)]
+pub enum Command {
+    /// Print an address for a loopback port, and carry its traffic until it expires or you press Ctrl-C
+    Open {
+        /// The port on which your program serves HTTP
+        port: u16,
+        /// How long it lasts, up to 60m [default: 15m]
+        #[arg(long, value_name = "TIME", value_parser = parse_duration)]
+        ttl: Option<Duration>,
+        /// Let anyone in who has the address, and not just you
+        #[arg(long)]
+        public: bool,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// List your open tunnels
+    List(Format),
+    /// Close one, and cut its connections
+    Close {
+        /// The tunnel's id
+        id: String,
+    },
+}
+
+pub async fn run(command: Command, site: &Site, ui: &Ui) -> Result<()> {
+    match command {
+        Command::Open { port, ttl, public, format } => {
+            let (signalled, mut signals) = mpsc::unbounded_channel();
+            let hangup = Some(SIGHUP).filter(|signal| !signals::is_ignored(*signal));
+            signals::catch(
+                &Vec::from_iter([SIGINT, SIGTERM].into_iter().chain(hangup)),
+                move |_| _ = signalled.send(()),
+            )?;
+            let session = site.env.text(env::SESSION).map(|session| (session, None));
+            let mut opened =
+                Opened::open(site, port, ttl.unwrap_or(USUAL_LIFETIME), public, session).await?;
+            ui.show(format, &opened.tunnel, |tunnel| ui.line(&tunnel.url))?;
+            ui.status(format!(
+                "Port {port} is open to {} until {}. Ctrl-C closes it.",
+                audience(&opened.tunnel),
+                until(&opened.tunnel)
+            ));
+            tokio::select! {
+                () = opened.ended() => {}
+                _ = signals.recv() => opened.close().await,
+            }
+            ui.status("The tunnel is closed.");
+            Ok(())
+        }
+        Command::List(format) => {
+            ui.show(format, &site.call(ListTunnels { session: None }).await?, |tunnels| {
+                let rows = tunnels.iter().map(|tunnel| {
+                    let state = if tunnel.is_connected { "connected" } else { "disconnected" };
+                    [
+                        tunnel.id.clone(),
+                        tunnel.port.to_string(),
+                        state.to_owned(),
+                        audience(tunnel).to_owned(),
+                        until(tunnel),
+                        tunnel.url.clone(),
+                    ]
+                });
+                ui.table(
+                    ["ID", "PORT", "STATE", "OPEN TO", "UNTIL", "URL"],
+                    rows,
+                    "No tunnels. Open one with `cyborgy tunnel open PORT`.",
+                )
+            })
+        }
+        Command::Close { id } => {
+            site.call(CloseTunnel { id, key: None }).await.map(|()| ui.status("Closed."))
+        }
+    }
+}
+
+fn audience(tunnel: &Tunnel) -> &'static str {
+    if tunnel.is_public { "anyone with the address" } else { "you alone" }
+}
+
+fn until(tunnel: &Tunnel) -> String {
+    tunnel.expires_at.strftime("%T UTC").to_string()
+}

@@ -1,0 +1,53 @@
+//! The two tools through which every operation of every API is found and called.
+
+use schemars::JsonSchema;
+use serde::Deserialize;
+use serde_json::{Map, Value, json};
+
+use super::tool::{Desk, Effect, Tool};
+use crate::error::Result;
+use crate::model::tool;
+use crate::ops::apis as ops;
+
+const RESULTS: u32 = 6;
+
+#[derive(Deserialize, JsonSchema)]
+pub struct SearchApis {
+    /// A few words for what the operation should do.
+    query: String,
+}
+
+impl Tool for SearchApis {
+    const NAME: &'static str = tool::SEARCH_APIS;
+    const DESCRIPTION: &'static str = "Find operations of the team's HTTP APIs that you may call, each with the schema of its inputs.";
+    const EFFECT: Effect = Effect::Reads;
+
+    async fn call(self, desk: &Desk<'_>) -> Result<Value> {
+        Ok(
+            json!({"operations": desk.client.call(ops::SearchApis { query: self.query, limit: RESULTS }).await?}),
+        )
+    }
+}
+
+#[derive(Deserialize, JsonSchema)]
+pub struct CallApi {
+    api: String,
+    operation: String,
+    /// Its parameters by name, and `body`.
+    inputs: Option<Map<String, Value>>,
+}
+
+impl Tool for CallApi {
+    const NAME: &'static str = tool::CALL_API;
+    const DESCRIPTION: &'static str = "Call an operation that `search_apis` has found. Its credential is added for you. Gives the status and up to 64 KiB of the body.";
+    const EFFECT: Effect = Effect::Reaches;
+
+    async fn call(self, desk: &Desk<'_>) -> Result<Value> {
+        let call = ops::CallApi {
+            api: self.api.parse()?,
+            operation: self.operation,
+            inputs: self.inputs.unwrap_or_default(),
+        };
+        Ok(serde_json::to_value(desk.client.call(call).await?)?)
+    }
+}

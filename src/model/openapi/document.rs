@@ -1,0 +1,307 @@
+//! Reads an OpenAPI 3 document, as leniently as real ones need.
+
+use std::collections::BTreeSet;
+
+use serde_json::{Value, json};
+use url::Url;
+
+use super::request::{self, check_base};
+use super::schema::{self, resolve};
+use super::{Input, Operation, Place, Style};
+use crate::error::{Error, Result};
+use crate::model::{limits, text};
+
+const METHODS: [&str; 7] = ["get", "head", "post", "put", "patch", "delete", "options"];
+const SUMMARY_CHARS: usize = 300;
+const ID_CHARS: usize = 200;
+/// The specification has a parameter of these names ignored.
+const IGNORED_HEADERS: [&str; 3] = ["accept", "content-type", "authorization"];
+/// Starts of the headers that could change a request's way, its method or its sender.
+const RESERVED_HEADERS: [&str; 14] = [
+    "host",
+    "cookie",
+    "connection",
+    "content-length",
+    "transfer-encoding",
+    "upgrade",
+    "forwarded",
+    "proxy-",
+    "x-forwarded-",
+    "x-http-method",
+    "x-method-override",
+    "x-original-url",
+    "x-rewrite-url",
+    "accept-encoding",
+];
+
+#[derive(Debug)]
+pub struct Document {
+    pub title: String,
+    pub base: Url,
+    pub operations: Vec<Operation>,
+    /// Each operation that we cannot call, and why.
+    pub skipped: Vec<String>,
+}
+
+struct Reader<'a> {
+    document: &'a Value,
+    /// The header of the credential, which is ours to fill in.
+    header: &'a str,
+    /// The document's own server, unless the user has named another.
+    server: Option<String>,
+}
+
+/// `place` is the address that it was fetched from, and `base` the user's choice in place of its server.
+pub fn read(
+    source: &str,
+    place: Option<&Url>,
+    base: Option<&str>,
+    header: &str,
+) -> Result<Document> {
+    let document = &parse(source)?;
+    let version =
+        document["openapi"].as_str().map_or_else(|| document["openapi"].to_string(), str::to_owned);
+    if !version.starts_with('3') {
+        let hint = if document["swagger"].is_null() {
+            "name the document itself, not a page about it"
+        } else {
+            "convert it from Swagger 2 first"
+        };
+        return Err(Error::invalid("it is no OpenAPI 3.0 or 3.1 document").hint(hint));
+    }
+    let own = server(document).unwrap_or("/".to_owned());
+    let address = base
+        .map_or_else(|| Url::options().base_url(place).parse(&own), Url::parse)
+        .map_err(|_| {
+            let cause = if base.is_some() {
+                "the base address is no URL"
+            } else {
+                "it does not say at which host the API is"
+            };
+            Error::invalid(cause).hint("give `--base-url https://HOST/PATH`")
+        })?;
+    check_base(&address)?;
+
+    let reader = Reader { document, header, server: base.is_none().then_some(own) };
+    let (mut operations, mut skipped, mut ids) = (Vec::new(), Vec::new(), BTreeSet::new());
+    for (path, item) in document["paths"]
+        .as_object()
+        .into_iter()
+        .flatten()
+        .filter(|(path, _)| !path.starts_with("x-"))
+    {
+        let Some(item) = resolve(document, item) else {
+            skipped.push(format!("{path}: it is in another file"));
+            continue;
+        };
+        for method in METHODS.into_iter().filter(|method| item[method].is_object()) {
+            match reader.operation(path, item, method) {
+                Ok(operation) => {
+                    operations.push(Operation { id: unused(&mut ids, &operation.id), ..operation })
+                }
+                Err(cause) => skipped.push(format!("{} {path}: {cause}", method.to_uppercase())),
+            }
+            limits::OPERATIONS.check(operations.len())?;
+        }
+    }
+    if operations.is_empty() {
+        let example = skipped.first().map(|cause| format!(" ({cause})")).unwrap_or_default();
+        return Err(Error::invalid(format!("it has no operation that can be called{example}"))
+            .hint("check its `paths`"));
+    }
+    Ok(Document {
+        title: schema::describe(document["info"]["title"].as_str().unwrap_or_default()),
+        base: address,
+        operations,
+        skipped,
+    })
+}
+
+fn parse(source: &str) -> Result<Value> {
+    let unreadable = |cause: String| Error::invalid(cause).hint("correct the document");
+    if source.trim_start().starts_with('{') {
+        return serde_json::from_str(source).map_err(|error| unreadable(error.to_string()));
+    }
+    let most = limits::OPENAPI.max;
+    let options = serde_saphyr::options! {
+        with_snippet: false,
+        strict_booleans: true,
+        duplicate_keys: serde_saphyr::DuplicateKeyPolicy::LastWins,
+        budget: serde_saphyr::budget! { max_events: most / 4, max_nodes: most / 8, enforce_alias_anchor_ratio: false },
+    };
+    serde_saphyr::from_str_with_options(source, options)
+        .map_err(|error| unreadable(error.to_string()))
+}
+
+/// The first, with its variables at their defaults.
+fn server(holder: &Value) -> Option<String> {
+    let server = &holder["servers"][0];
+    let variables = server["variables"].as_object().into_iter().flatten();
+    let url = variables.fold(server["url"].as_str()?.to_owned(), |url, (name, variable)| {
+        url.replace(&format!("{{{name}}}"), &request::plain(&variable["default"]))
+    });
+    Some(url)
+}
+
+fn unused(taken: &mut BTreeSet<String>, wanted: &str) -> String {
+    let name = if taken.contains(wanted) {
+        (taken.len()..)
+            .map(|number| format!("{wanted}_{number}"))
+            .find(|name| !taken.contains(name))
+    } else {
+        None
+    };
+    let name = name.unwrap_or(wanted.to_owned());
+    taken.insert(name.clone());
+    name
+}
+
+impl Reader<'_> {
+    fn operation(&self, path: &str, item: &Value, method: &str) -> Result<Operation, String> {
+        let (operation, path) = (&item[method], path.split('#').next().unwrap_or_default());
+        request::check_path(path)?;
+        if server(operation)
+            .or(server(item))
+            .zip(self.server.as_ref())
+            .is_some_and(|(own, usual)| own.trim_end_matches('/') != usual.trim_end_matches('/'))
+        {
+            return Err("it is on another server".to_owned());
+        }
+        let mut found = Vec::<Input>::from_iter(self.body(&operation["requestBody"])?);
+        // An operation's own parameters replace those of its path.
+        let (mut seen, parameters) =
+            (BTreeSet::new(), [operation, item].map(|holder| holder["parameters"].as_array()));
+        for parameter in parameters.into_iter().flatten().flatten() {
+            let parameter =
+                resolve(self.document, parameter).ok_or("a parameter is in another file")?;
+            if seen.insert([&parameter["in"], &parameter["name"]].map(ToString::to_string)) {
+                found.extend(self.parameter(parameter, path)?);
+            }
+        }
+        for name in request::placeholders(path) {
+            let place = Place::Path(name.to_owned());
+            if !found.iter().any(|input| input.place == place) {
+                found.push(Input {
+                    key: name.to_owned(),
+                    place,
+                    is_required: true,
+                    schema: json!({}),
+                });
+            }
+        }
+        let mut keys = BTreeSet::new();
+        found.iter_mut().for_each(|input| input.key = unused(&mut keys, &input.key));
+
+        let words =
+            |key: &str| operation[key].as_str().map(str::trim).filter(|text| !text.is_empty());
+        let derived = || {
+            heck::ToSnakeCase::to_snake_case(&*format!("{method} {}", path.replace('{', " by ")))
+        };
+        let summary = Vec::from_iter(
+            [words("summary"), words("description")]
+                .into_iter()
+                .flatten()
+                .map(|text| text::shorten(text, SUMMARY_CHARS)),
+        )
+        .join(". ");
+        Ok(Operation {
+            id: text::shorten(&words("operationId").map_or_else(derived, text::one_line), ID_CHARS)
+                .replace('\0', ""),
+            method: method.to_uppercase(),
+            path: path.to_owned(),
+            summary: text::one_line(&text::shorten(&summary, SUMMARY_CHARS)),
+            tags: operation["tags"]
+                .as_array()
+                .into_iter()
+                .flatten()
+                .filter_map(Value::as_str)
+                .take(8)
+                .map(schema::describe)
+                .collect(),
+            inputs: found,
+        })
+    }
+
+    fn parameter(&self, parameter: &Value, path: &str) -> Result<Option<Input>, String> {
+        let (name, is_required) =
+            (request::plain(&parameter["name"]), parameter["required"] == true);
+        let (lowercase, content) = (
+            name.to_lowercase(),
+            parameter["content"].as_object().and_then(|types| types.values().next()),
+        );
+        let is_header = name
+            .bytes()
+            .all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte))
+            && !RESERVED_HEADERS.iter().any(|start| lowercase.replace('_', "-").starts_with(start));
+        let place = match parameter["in"].as_str().unwrap_or_default() {
+            "path" if request::placeholders(path).any(|used| used == name) => {
+                Place::Path(name.clone())
+            }
+            "path" => return Ok(None),
+            "query" => Place::Query {
+                name: name.clone(),
+                style: if content.is_some() { Style::Json } else { style(parameter) },
+            },
+            "header"
+                if IGNORED_HEADERS.contains(&&*lowercase)
+                    || self.header.eq_ignore_ascii_case(&name) =>
+            {
+                return Ok(None);
+            }
+            "header" if is_header => Place::Header(name.clone()),
+            place if is_required => {
+                return Err(format!("it needs the {place} `{name}`, which a caller may not set"));
+            }
+            _ => return Ok(None),
+        };
+        let mut schema = schema::compact(self.document, &content.unwrap_or(parameter)["schema"]);
+        if let Some(description) = parameter["description"].as_str() {
+            schema["description"] = schema::describe(description).into();
+        }
+        Ok(Some(Input {
+            key: name,
+            is_required: is_required || matches!(place, Place::Path(_)),
+            place,
+            schema,
+        }))
+    }
+
+    fn body(&self, body: &Value) -> Result<Option<Input>, String> {
+        let body = resolve(self.document, body).ok_or("its body is described in another file")?;
+        let Some(types) = body["content"].as_object().filter(|types| !types.is_empty()) else {
+            return Ok(None);
+        };
+        let best = types
+            .iter()
+            .filter_map(|(kind, media)| Some((request::Encoding::of(kind)?, kind, media)))
+            .min_by_key(|(encoding, ..)| *encoding);
+        let Some((encoding, kind, media)) = best else {
+            return Err(format!(
+                "its body has to be {}",
+                Vec::from_iter(types.keys().map(String::as_str)).join(" or ")
+            ));
+        };
+        let media_type = if kind.contains('*') { "application/json" } else { kind }.to_owned();
+        let schema = if encoding == request::Encoding::Text {
+            json!({"type": "string"})
+        } else {
+            schema::compact(self.document, &media["schema"])
+        };
+        Ok(Some(Input {
+            key: "body".to_owned(),
+            place: Place::Body { media_type },
+            is_required: body["required"] == true,
+            schema,
+        }))
+    }
+}
+
+fn style(parameter: &Value) -> Style {
+    match (parameter["style"].as_str(), parameter["explode"].as_bool()) {
+        (Some("deepObject"), _) => Style::Brackets,
+        (_, Some(true)) | (None | Some("form"), None) => Style::Repeated,
+        (Some("spaceDelimited"), _) => Style::JoinedBy(' '),
+        (Some("pipeDelimited"), _) => Style::JoinedBy('|'),
+        _ => Style::JoinedBy(','),
+    }
+}

@@ -1,0 +1,297 @@
+//! From inputs to a request, which no input can take off its operation's path.
+
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
+use serde_json::{Map, Value};
+use url::{Url, form_urlencoded};
+
+use super::{Input, Operation, Place, Style, schema};
+use crate::error::{Error, Result};
+
+const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
+
+#[derive(Debug, PartialEq)]
+pub struct Request {
+    pub url: Url,
+    pub headers: Vec<(String, String)>,
+    pub body: Option<String>,
+}
+
+/// The one that we prefer first.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Encoding {
+    Json,
+    Form,
+    Text,
+}
+
+impl Encoding {
+    pub fn of(media_type: &str) -> Option<Self> {
+        let kind = media_type.split(';').next()?.trim().to_lowercase();
+        if kind.ends_with("json") || kind == "*/*" {
+            Some(Self::Json)
+        } else if kind == "application/x-www-form-urlencoded" {
+            Some(Self::Form)
+        } else {
+            (kind.starts_with("text/") || kind.ends_with("xml")).then_some(Self::Text)
+        }
+    }
+}
+
+impl Operation {
+    pub fn request(&self, base: &Url, given: &Map<String, Value>) -> Result<Request> {
+        let refusal = |cause: String| {
+            Error::invalid(cause)
+                .within(&self.id)
+                .hint("follow the inputs that a search for it shows")
+        };
+        if let Some(unknown) =
+            given.keys().find(|key| !self.inputs.iter().any(|input| input.key == **key))
+        {
+            let keys = Vec::from_iter(self.inputs.iter().map(|input| &*input.key));
+            return Err(refusal(format!(
+                "it has no input `{unknown}`; it has [{}]",
+                keys.join(", ")
+            )));
+        }
+        let (mut path, mut query, mut request) = (
+            self.path.clone(),
+            Vec::new(),
+            Request { url: base.clone(), headers: Vec::new(), body: None },
+        );
+        for Input { key, place, is_required, schema } in &self.inputs {
+            let Some(value) = given.get(key).filter(|value| !value.is_null()) else {
+                is_required
+                    .then(|| Err(refusal(format!("`{key}` is missing"))))
+                    .unwrap_or(Ok(()))?;
+                continue;
+            };
+            schema::check(schema, value, key).map_err(refusal)?;
+            match place {
+                Place::Path(name) => {
+                    // A server may decode a slash before it chooses the route.
+                    let text = joined(value, ',');
+                    if percent_decode_str(&text)
+                        .decode_utf8_lossy()
+                        .split(['/', '\\'])
+                        .any(|part| part.is_empty() || is_relative(part))
+                    {
+                        return Err(refusal(format!(
+                            "`{key}` would lead off the operation's path"
+                        )));
+                    }
+                    path = path.replace(
+                        &format!("{{{name}}}"),
+                        &utf8_percent_encode(&text, RESERVED).to_string(),
+                    );
+                }
+                Place::Header(name) => {
+                    let text =
+                        Some(joined(value, ',')).filter(|text| !text.contains(char::is_control));
+                    request.headers.push((
+                        name.clone(),
+                        text.ok_or_else(|| refusal(format!("`{key}` has to be one line")))?,
+                    ));
+                }
+                Place::Query { name, style } => query.extend(pairs(name, value, *style, schema)),
+                Place::Body { media_type } => {
+                    request.headers.push(("content-type".to_owned(), media_type.clone()));
+                    request.body = Some(encode(value, media_type));
+                }
+            }
+        }
+        check_path(&path).map_err(refusal)?;
+        request.url.set_path(&format!("{}{path}", base.path().trim_end_matches('/')));
+        request.url.set_query((!query.is_empty()).then(|| form(query)).as_deref());
+        Ok(request)
+    }
+}
+
+pub fn check_base(base: &Url) -> Result<()> {
+    let is_plain = base.username().is_empty()
+        && base.password().is_none()
+        && base.query().is_none()
+        && base.fragment().is_none();
+    if ["https", "http"].contains(&base.scheme())
+        && is_plain
+        && !base.as_str().contains("%7B")
+        && !base.as_str().contains('{')
+    {
+        return Ok(());
+    }
+    Err(Error::invalid(
+        "an API's address has to be http or https, with no login, query or variable",
+    )
+    .hint("give `--base-url https://HOST/PATH`"))
+}
+
+pub fn check_path(path: &str) -> Result<(), String> {
+    let is_odd = path.contains(['?', '\\'])
+        || path.contains(char::is_control)
+        || percent_decode_str(path).decode_utf8_lossy().split('/').any(is_relative);
+    if path.starts_with('/') && !is_odd {
+        Ok(())
+    } else {
+        Err("its path is not a plain one".to_owned())
+    }
+}
+
+/// Some servers drop what follows a semicolon.
+fn is_relative(segment: &str) -> bool {
+    matches!(segment.split(';').next(), Some("." | ".."))
+}
+
+pub fn placeholders(path: &str) -> impl Iterator<Item = &str> {
+    path.split('{').skip(1).filter_map(|rest| Some(rest.split_once('}')?.0))
+}
+
+pub fn plain(value: &Value) -> String {
+    value.as_str().map_or_else(|| value.to_string(), str::to_owned)
+}
+
+fn joined(value: &Value, separator: char) -> String {
+    let parts = match value {
+        Value::Array(items) => items.iter().map(plain).collect(),
+        Value::Object(fields) => {
+            fields.iter().flat_map(|(name, value)| [name.clone(), plain(value)]).collect()
+        }
+        value => vec![plain(value)],
+    };
+    parts.join(&separator.to_string())
+}
+
+fn pairs(name: &str, value: &Value, style: Style, schema: &Value) -> Vec<(String, String)> {
+    match (style, value) {
+        (Style::Json, _) => vec![(name.to_owned(), value.to_string())],
+        (Style::JoinedBy(separator), _) => vec![(name.to_owned(), joined(value, separator))],
+        (Style::Repeated, Value::Array(items)) => {
+            items.iter().map(|item| (name.to_owned(), plain(item))).collect()
+        }
+        // Only a field that the document names may stand alone, or a caller could add any parameter.
+        (_, Value::Object(fields)) => {
+            let stands_alone =
+                |field: &str| style == Style::Repeated && schema["properties"].get(field).is_some();
+            let inner = |field: &str| {
+                if stands_alone(field) { field.to_owned() } else { format!("{name}[{field}]") }
+            };
+            fields
+                .iter()
+                .flat_map(|(field, value)| pairs(&inner(field), value, style, &Value::Null))
+                .collect()
+        }
+        (Style::Brackets, Value::Array(items)) => items
+            .iter()
+            .enumerate()
+            .flat_map(|(at, item)| pairs(&format!("{name}[{at}]"), item, style, schema))
+            .collect(),
+        _ => vec![(name.to_owned(), plain(value))],
+    }
+}
+
+fn encode(body: &Value, media_type: &str) -> String {
+    match (Encoding::of(media_type), body) {
+        (Some(Encoding::Form), Value::Object(fields)) => form(
+            fields
+                .iter()
+                .flat_map(|(name, value)| pairs(name, value, Style::Repeated, &Value::Null)),
+        ),
+        (Some(Encoding::Form | Encoding::Text), _) => plain(body),
+        _ => body.to_string(),
+    }
+}
+
+fn form(pairs: impl IntoIterator<Item = (String, String)>) -> String {
+    form_urlencoded::Serializer::new(String::new()).extend_pairs(pairs).finish()
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use serde_json::json;
+
+    use super::*;
+    use crate::model::openapi::read;
+
+    const DOCUMENT: &str = "
+openapi: 3.1.0
+servers: [{url: '/{version}', variables: {version: {default: v1}}}]
+paths:
+  /pets/{id}/{a}{b}:
+    parameters: [{name: id, in: path}, {name: X-Trace, in: header}, {name: Host, in: header}]
+    put:
+      parameters:
+        - {name: id, in: query, schema: {type: array}}
+        - {name: filter, in: query, style: deepObject}
+        - {name: country, in: query, schema: {enum: [no, se]}}
+      requestBody: {content: {application/xml: {}, application/json: {schema: {$ref: '#/components/schemas/Pet'}}}}
+      responses: {200: {description: ok}}
+    post: {requestBody: {content: {multipart/form-data: {}}}}
+    get: {parameters: [{$ref: 'other.yaml#/p'}]}
+components:
+  schemas:
+    Pet:
+      type: object
+      required: [id, name]
+      properties: {id: {readOnly: true}, name: {type: string, nullable: true}, parent: {$ref: '#/components/schemas/Pet'}}
+";
+
+    fn build(inputs: Value) -> Result<Request> {
+        let document = read(
+            DOCUMENT,
+            Some(&"https://api.example/docs/openapi.yaml".parse().map_err(|_| Error::failed(""))?),
+            None,
+            "",
+        )?;
+        assert_eq!(
+            (&*document.operations[0].id, document.skipped.len()),
+            ("put_pets_by_id_by_a_by_b", 2)
+        );
+        document.operations[0].request(&document.base, inputs.as_object().unwrap_or(&Map::new()))
+    }
+
+    #[test]
+    fn inputs_are_checked_and_each_goes_to_its_place() -> Result<()> {
+        let with = |more: Value| {
+            let mut inputs = json!({"id_4": "a/b c", "a": 1, "b": 2});
+            more.as_object()
+                .into_iter()
+                .flatten()
+                .for_each(|(key, value)| inputs[key] = value.clone());
+            build(inputs)
+        };
+        let request = with(
+            json!({"id": [1, "&"], "filter": {"x": 1}, "country": "no", "X-Trace": "t", "body": {"name": null, "parent": {}}}),
+        )?;
+        assert_eq!(
+            request.url.as_str(),
+            "https://api.example/v1/pets/a%2Fb%20c/12?id=1&id=%26&filter%5Bx%5D=1&country=no"
+        );
+        assert_eq!(
+            (request.headers.len(), request.body.as_deref()),
+            (2, Some(r#"{"name":null,"parent":{}}"#))
+        );
+        for (more, cause) in [
+            (json!({"Host": "x"}), "no input `Host`"),
+            (json!({"X-Trace": "a\r\nHost: x"}), "one line"),
+            (json!({"a": null}), "`a` is missing"),
+            (json!({"body": {}}), "`body.name` is missing"),
+            (json!({"body": {"name": "", "parent": 1}}), "`body.parent` has to be of type object"),
+            (json!({"country": "dk"}), "one of"),
+        ] {
+            assert!(with(more).is_err_and(|error| error.message.contains(cause)), "{cause}");
+        }
+        Ok(())
+    }
+
+    proptest! {
+        #![proptest_config(crate::model::seeded())]
+
+        #[test]
+        fn no_input_leaves_the_path(parts in prop::array::uniform3(r"(\.|\.\.|/|\\|%2e|%2F|\?|#|@|;|\{a\}|\t|x){0,4}")) {
+            if let Ok(Request { url, .. }) = build(json!({"id_4": parts[0], "a": parts[1], "b": parts[2]})) {
+                prop_assert!(url.as_str().starts_with("https://api.example/v1/pets/") && url.query().is_none() && url.fragment().is_none());
+                prop_assert_eq!(url.path().matches('/').count(), 4);
+                prop_assert!(!percent_decode_str(url.path()).decode_utf8_lossy().split(['/', '\\']).any(|part| part == ".."));
+            }
+        }
+    }
+}

@@ -1,0 +1,243 @@
+//! Calling an operation. The credential is added here, and hidden in all that comes back.
+
+use std::time::Duration;
+
+use reqwest::header::{ACCEPT, AUTHORIZATION, CONTENT_TYPE, HeaderName, HeaderValue, LOCATION};
+use reqwest::{Method, Response};
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+use url::Url;
+
+use super::log::{self, Call};
+use super::{Allowed, Row};
+use crate::error::{Error, Kind, Result};
+use crate::model::access::Access;
+use crate::model::address::Address;
+use crate::model::name::Name;
+use crate::model::openapi::{Operation, Request};
+use crate::model::{echo, limits};
+use crate::ops::{Context, Op, roles};
+use crate::sys::http;
+
+/// For all its attempts and redirects.
+const TIMEOUT: Duration = Duration::from_secs(30);
+const BODY_BYTES: usize = 64 << 10;
+const RETRY_PAUSES: [Duration; 2] = [Duration::from_millis(200), Duration::from_secs(1)];
+const PASSING_FAULTS: [u16; 4] = [429, 502, 503, 504];
+const REDIRECTS: usize = 5;
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct CallApi {
+    pub api: Name,
+    pub operation: String,
+    pub inputs: Map<String, Value>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Answer {
+    pub status: u16,
+    /// JSON as it is, and other text as a string.
+    pub body: Value,
+    /// Whether the body was longer.
+    pub is_cut: bool,
+    /// Of a redirect that was not followed, or of what was created.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub location: Option<String>,
+}
+
+impl Op for CallApi {
+    const NAME: &'static str = "apis/call";
+    const ACCESS: Access = Access::Workspace;
+    type Output = Answer;
+
+    fn wait(&self) -> Duration {
+        TIMEOUT
+    }
+
+    async fn run(self, cx: &Context<'_>) -> Result<Answer> {
+        limits::LABEL
+            .check(self.operation.len())
+            .and(limits::API_INPUTS.check(serde_json::to_string(&self.inputs)?.len()))?;
+        let role = roles::name_in_effect(&mut *cx.store.read().await?, cx).await?;
+        // Before the call, so that none is made that is not on record.
+        let mut call = Call::begin(cx, &self, role.clone())?;
+        log::save(cx, &call).await?;
+        let answer = self.attempt(cx, role.as_ref()).await;
+        call.end(&answer);
+        // The API has acted by now, so its answer counts for more than our record.
+        log::save(cx, &call).await.unwrap_or_else(|error| {
+            tracing::error!(error = error.message, "cannot record how a call ended")
+        });
+        answer
+    }
+}
+
+impl CallApi {
+    async fn attempt(&self, cx: &Context<'_>, role: Option<&Name>) -> Result<Answer> {
+        let mut db = cx.store.read().await?;
+        let api = super::get(&mut db, &self.api).await?;
+        let operation = super::operation(&mut db, &api.name, &self.operation).await?;
+        if !Allowed::of(role, &super::granted_to(&mut db, &api.name).await?)
+            .covers(operation.is_safe())
+        {
+            let cause = role.map_or_else(
+                || {
+                    format!(
+                        "`{}` changes something, which takes a role that is granted `{}`",
+                        operation.id, api.name
+                    )
+                },
+                |role| format!("the role `{role}` is not granted `{}`", api.name),
+            );
+            let role = role.map_or("ROLE", Name::as_str);
+            return Err(Error::new(Kind::Forbidden, cause)
+                .hint(format!("an owner can run `cyborgy roles edit {role} --api {}`", api.name)));
+        }
+        drop(db);
+
+        let base: Url =
+            api.base_url.parse().map_err(|_| Error::failed("the API's address is damaged"))?;
+        let request = operation.request(&base, &self.inputs)?;
+        let secret = api
+            .sealed
+            .as_ref()
+            .map(|sealed| cx.store.unseal(sealed, &api.purpose()))
+            .transpose()?;
+        let credential =
+            secret.as_ref().map(|secret| credential_header(&api, secret)).transpose()?;
+        let exchange = async {
+            read(
+                send(&operation, request, &base, credential).await?,
+                secret.as_deref().unwrap_or_default(),
+            )
+            .await
+        };
+        let late =
+            |_| Err(Error::failed(format!("it did not answer in {} seconds", TIMEOUT.as_secs())));
+        tokio::time::timeout(TIMEOUT, exchange).await.unwrap_or_else(late).map_err(|error| {
+            let hint = if operation.is_safe() {
+                "try again later"
+            } else {
+                "check whether it took effect before you try again"
+            };
+            Error {
+                message: echo::hide(&error.message, secret.as_deref().unwrap_or_default()),
+                ..error
+            }
+            .within(format!("the API `{}`", api.name))
+            .hint(hint)
+        })
+    }
+}
+
+pub fn address(base: &Url) -> Result<Address> {
+    base.origin().ascii_serialization().parse()
+}
+
+pub fn credential_header(api: &Row, secret: &str) -> Result<(HeaderName, HeaderValue)> {
+    limits::CREDENTIAL.check(secret.len())?;
+    let (name, value) = match &api.header {
+        Some(name) => (
+            name.parse().map_err(|_| {
+                Error::invalid("`--header` takes just a header's name")
+                    .hint("write it as in X-Api-Key")
+            })?,
+            secret.to_owned(),
+        ),
+        None => (AUTHORIZATION, format!("Bearer {secret}")),
+    };
+    let value =
+        HeaderValue::from_str(&value).ok().filter(|_| secret.is_ascii() && !secret.is_empty());
+    let mut value = value.ok_or_else(|| {
+        Error::invalid("the credential has to be one line of ASCII").hint("pipe in just the key")
+    })?;
+    value.set_sensitive(true);
+    Ok((name, value))
+}
+
+/// Only what is safe is sent twice, by a retry or by a redirect, and only within the API's address.
+async fn send(
+    operation: &Operation,
+    mut request: Request,
+    base: &Url,
+    credential: Option<(HeaderName, HeaderValue)>,
+) -> Result<Response> {
+    let (client, method) = (
+        http::client_for(&address(base)?)?,
+        Method::from_bytes(operation.method.as_bytes()).unwrap_or_default(),
+    );
+    let (mut pauses, mut redirects) = (RETRY_PAUSES.into_iter(), 0..REDIRECTS);
+    loop {
+        let mut attempt = client
+            .request(method.clone(), request.url.clone())
+            .header(ACCEPT, "application/json, */*;q=0.5");
+        attempt = request
+            .headers
+            .iter()
+            .fold(attempt, |attempt, (name, value)| attempt.header(name, value));
+        attempt = attempt.headers(credential.clone().into_iter().collect());
+        let answer = request
+            .body
+            .iter()
+            .fold(attempt, |attempt, body| attempt.body(body.clone()))
+            .send()
+            .await;
+        if !operation.is_safe() {
+            return answer.map_err(http::failure);
+        }
+        let is_within = |url: &Url| {
+            url.origin() == base.origin()
+                && url.username().is_empty()
+                && format!("{}/", url.path())
+                    .starts_with(&format!("{}/", base.path().trim_end_matches('/')))
+        };
+        let target =
+            answer.as_ref().ok().filter(|answer| answer.status().is_redirection()).and_then(
+                |answer| request.url.join(answer.headers().get(LOCATION)?.to_str().ok()?).ok(),
+            );
+        if let Some(target) =
+            target.filter(|target| is_within(target) && redirects.next().is_some())
+        {
+            request.url = target;
+        } else if !answer
+            .as_ref()
+            .is_ok_and(|answer| !PASSING_FAULTS.contains(&answer.status().as_u16()))
+            && let Some(pause) = pauses.next()
+        {
+            tokio::time::sleep(pause).await;
+        } else {
+            return answer.map_err(http::failure);
+        }
+    }
+}
+
+async fn read(mut response: Response, secret: &str) -> Result<Answer> {
+    let header = |name| {
+        response.headers().get(name).map(|value: &HeaderValue| {
+            echo::hide(&String::from_utf8_lossy(value.as_bytes()), secret)
+        })
+    };
+    let (status, location, kind) =
+        (response.status().as_u16(), header(LOCATION), header(CONTENT_TYPE));
+    // Past the limit, and then dropped, so that no cut leaves the start of the credential unrecognised.
+    let (margin, mut bytes) = (2 * echo::EXPANSION * secret.len(), Vec::new());
+    while bytes.len() <= BODY_BYTES + 2 * margin
+        && let Some(chunk) = response.chunk().await.map_err(http::failure)?
+    {
+        bytes.extend(chunk);
+    }
+    let mut text = echo::hide(&String::from_utf8_lossy(&bytes), secret);
+    let is_cut = bytes.len() > BODY_BYTES + 2 * margin || text.len() > BODY_BYTES;
+    if is_cut {
+        text.truncate(text.floor_char_boundary(BODY_BYTES.min(text.len().saturating_sub(margin))));
+    }
+    let body = match serde_json::from_str(&text) {
+        _ if bytes.contains(&0) => {
+            format!("(binary data of type {}, not shown)", kind.as_deref().unwrap_or("unknown"))
+                .into()
+        }
+        Ok(json) if !is_cut && crate::model::event::is_shallow(&json) => json,
+        _ => text.into(),
+    };
+    Ok(Answer { status, body, is_cut, location })
+}
