@@ -74,7 +74,9 @@ impl Opened {
                 return Err(if site.backend.remote().is_some() {
                     error
                 } else {
-                    relay::no_server()
+                    let message =
+                        format!("no server answers at {}: {}", line.server, error.message);
+                    Error { message, ..relay::no_server() }
                 });
             }
         };

@@ -136,6 +136,13 @@ impl Server {
         // With `http1_only` it would make no upgrades.
         let mut server = axum_server::from_tcp(listener).map_err(failed)?.handle(handle.clone());
         server.http_builder().http1().timer(TokioTimer::new()).header_read_timeout(HEAD_TIMEOUT);
+        // We offer no HTTP/2. A client that starts it anyway is refused, and dropped if it falls silent.
+        server
+            .http_builder()
+            .http2()
+            .timer(TokioTimer::new())
+            .keep_alive_interval(HEAD_TIMEOUT / 2)
+            .keep_alive_timeout(HEAD_TIMEOUT / 2);
         let service = routes(&app).into_make_service_with_connect_info::<SocketAddr>();
         let acceptor = tls
             .as_ref()

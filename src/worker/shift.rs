@@ -59,9 +59,14 @@ async fn next_turn(crew: &Crew, session: &str, last: u32) -> Option<u32> {
     };
     let tunnels_end = async {
         // While the store is away, they may be open until the last that we knew of expires.
-        let mut until = None;
+        let (mut until, mut doubts) = (None, 0);
         loop {
-            until = crew.tunnels_expire(session).await.unwrap_or(until);
+            match crew.tunnels_expire(session).await {
+                // After an outage, a tunnel is off the list until it has connected again.
+                Ok(None) if doubts > 0 => doubts -= 1,
+                Ok(latest) => until = latest,
+                Err(_) => doubts = 3,
+            }
             if until.is_none_or(|until| until < Timestamp::now()) {
                 return None;
             }
@@ -147,7 +152,8 @@ impl Crew {
 
     /// When the last of a session's tunnels does, if it has any.
     pub async fn tunnels_expire(&self, session: &str) -> Result<Option<Timestamp>> {
-        let tunnels = self.client().call(ListTunnels { session: Some(session.to_owned()) }).await?;
+        let list = ListTunnels { session: Some(session.to_owned()) };
+        let tunnels = self.client().insist(list, 5 * TUNNEL_CHECKS).await?;
         Ok(tunnels.into_iter().map(|tunnel| tunnel.expires_at).max())
     }
 

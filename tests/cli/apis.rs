@@ -27,6 +27,7 @@ fn api(elsewhere: String) -> Origin {
             Origin::reply(stream, &format!("302 Found\r\nLocation: {elsewhere}/v1/?key={KEY}"), "")
         }
         "/v1/pets/moved" => Origin::reply(stream, "302 Found\r\nLocation: /v1/pets/7", ""),
+        "/v1/pets/big" => Origin::reply(stream, "200 OK", "[12345678901234567890123]"),
         "/v1/pets/long" => {
             Origin::reply(stream, "200 OK", &format!("{}{}", "x".repeat(65_530), KEY.repeat(9000)))
         }
@@ -73,6 +74,7 @@ fn an_api_is_registered_found_and_called_and_its_key_never_shows() {
         call("7")["body"]["request"].as_str().unwrap().contains("authorization: Bearer [hidden]")
     );
     assert!(call("moved")["body"]["request"].as_str().unwrap().starts_with("GET /v1/pets/7 "));
+    assert_eq!(call("big")["body"], "[12345678901234567890123]");
     let (away, long) = (call("away"), call("long"));
     assert_eq!(
         (&away["status"], elsewhere.take_requests().len(), &long["is_cut"]),
@@ -92,7 +94,10 @@ fn an_api_is_registered_found_and_called_and_its_key_never_shows() {
     ] {
         assert!(!shown.contains("sk-li"));
     }
-    assert_eq!(world.column("cyborgy apis log", "result"), ["invalid", "200", "302", "200", "200"]);
+    assert_eq!(
+        world.column("cyborgy apis log", "result"),
+        ["invalid", "200", "302", "200", "200", "200"]
+    );
     world.ok("cyborgy apis remove pets");
     assert_eq!(world.json("cyborgy apis search pet"), json!([]));
 }

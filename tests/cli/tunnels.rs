@@ -111,6 +111,13 @@ fn a_private_tunnel_admits_its_signed_in_owner_alone() {
     for foreign in [("Origin", &*other.url), ("Sec-Fetch-Site", "same-site")] {
         assert_eq!(get(&[("Cookie", &cookies), foreign]).status, 403);
     }
+    let framed = [
+        ("Cookie", &*cookies),
+        NAVIGATION,
+        ("Sec-Fetch-Site", "same-site"),
+        ("Sec-Fetch-Dest", "iframe"),
+    ];
+    assert_eq!(get(&framed).status, 403);
     assert_eq!(other.send(&server, "GET", "/", &[("Cookie", &cookies)], "").status, 403);
     anas.send(
         "POST",

@@ -67,6 +67,14 @@ fn scenario(agent: &str, (mut world, model): (World, Model)) {
     assert!(!world.path("app/denied").exists(), "{denied}");
     assert_eq!(world.column("cyborgy memory search unasked", "agent"), [agent], "{denied}");
 
+    let call = json!({"api": "pets", "operation": "getPet"});
+    model.script([crate::every_agent::case(agent).call("call_api", call)]);
+    let denied = world.run("cybo --json go");
+    assert!(
+        denied.stdout.contains("approval_request") && world.json("cyborgy apis log") == json!([]),
+        "{denied}"
+    );
+
     model.script([shell(agent, "touch allowed; echo hunter2hunter2")]);
     let allowed = world.run("cybo --json --approve all go").succeeded();
     assert!(world.path("app/allowed").exists() && !allowed.stdout.contains("hunter2"), "{allowed}");

@@ -102,8 +102,8 @@ fn vite_reloads_hot_through_the_other_replica_for_its_owner_until_the_tunnel_exp
         .spawn()
         .unwrap();
     assert!(eventually(|| std::net::TcpStream::connect(("localhost", port)).is_ok()));
-    Browser::join(&front.world.ok("cyborgy users invite ana"));
-    Browser::join(&front.world.ok("cyborgy users reset owner"));
+    Browser::join(&front.world.ok("cyborgy users invite ana --direct"));
+    Browser::join(&front.world.ok("cyborgy users reset owner --direct"));
     let (stranger, owner) = (Chromium::start(), Chromium::start());
 
     let mut tunnel = world.tunnel(&format!("{port} --ttl 40s"));

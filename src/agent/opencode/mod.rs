@@ -93,7 +93,7 @@ fn equip(kit: &Kit<'_>, args: Args) -> Result<Invocation> {
     let layers = permissions::users_layers(kit, &config)?;
     permissions::allow_folder(&mut config, &layers, fs::utf8(kit.overlays)?);
     if kit.driven.is_some_and(|options| options.approval == Approval::Ask) {
-        permissions::ask_before_acting(&mut config, &layers)?;
+        permissions::ask_before_acting(&mut config, &layers, kit.mcp.name)?;
     }
     // It takes a model only from its config.
     if let Some(choice @ ModelChoice { model: Some(model), .. }) =

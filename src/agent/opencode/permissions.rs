@@ -8,6 +8,7 @@ use serde_json::{Map, Value, json};
 use super::{AGENT, CONFIG_FILES};
 use crate::agent::Kit;
 use crate::error::{Error, Result};
+use crate::model::tool;
 use crate::sys::{fs, git};
 
 type Config = Map<String, Value>;
@@ -38,7 +39,7 @@ pub fn allow_folder(config: &mut Config, layers: &[Value], folder: &str) {
 }
 
 /// Turns a general "allow" into "ask". The user's denials and specific patterns stay.
-pub fn ask_before_acting(config: &mut Config, layers: &[Value]) -> Result<()> {
+pub fn ask_before_acting(config: &mut Config, layers: &[Value], server: &str) -> Result<()> {
     let agent =
         layers.iter().rev().find_map(|layer| layer["default_agent"].as_str()).unwrap_or("build");
     let own = || layers.iter().map(|layer| &layer["agent"][agent]["permission"]);
@@ -52,7 +53,8 @@ pub fn ask_before_acting(config: &mut Config, layers: &[Value]) -> Result<()> {
     let all = || layers.iter().map(|layer| &layer["permission"]).chain(own());
     let general = all().rev().find_map(|rules| rules.as_str().or(rules["*"].as_str()));
     let ours = at(config, &["agent", agent, "permission"]);
-    for tool in ["bash", "edit", "webfetch", "cyborgy_call_api", "cyborgy_open_tunnel"] {
+    let [call, open] = [tool::CALL_API, tool::OPEN_TUNNEL].map(|tool| format!("{server}_{tool}"));
+    for tool in ["bash", "edit", "webfetch", &call, &open] {
         let mut users = patterns(all().map(|rules| &rules[tool]));
         let is_denied =
             users.shift_remove("*").map_or(general == Some("deny"), |action| action == "deny");

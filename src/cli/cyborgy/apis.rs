@@ -202,6 +202,14 @@ async fn add(args: AddArgs, site: &Site, ui: &Ui) -> Result<()> {
     }
     let secret =
         secret_stdin.then(|| stdin::read(ui)).transpose()?.map(|secret| secret.trim().to_owned());
+    let credential = match (&header, secret_stdin) {
+        (_, false) if force => "It keeps any credential that it had.".to_owned(),
+        (_, false) => "It has no credential. `--secret-stdin` takes one.".to_owned(),
+        (Some(header), true) => format!("Its credential goes as the header {header}."),
+        (None, true) => {
+            "Its credential goes as a bearer token. `--header` names another way.".to_owned()
+        }
+    };
     let registration = Registration {
         name: name.clone(),
         base_url,
@@ -223,6 +231,7 @@ async fn add(args: AddArgs, site: &Site, ui: &Ui) -> Result<()> {
         ui.warn(format!("and {} more, which `--json` lists", skipped.len() - SKIPPED_SHOWN));
     }
     ui.status(format!("Added {name}: {} at {base}", text::plural(count, "operation")));
+    ui.status(credential);
     ui.status(format!("Agents with no role may read it. Grant all of it with `cyborgy roles edit ROLE --api {name}`."));
     ui.show(
         format,

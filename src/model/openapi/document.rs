@@ -7,17 +7,17 @@ use url::Url;
 
 use super::request::{self, check_base};
 use super::schema::{self, resolve};
-use super::{Input, Operation, Place, Style};
+use super::{Input, Operation, Place, Style, syntax};
 use crate::error::{Error, Result};
 use crate::model::{limits, text};
 
-const METHODS: [&str; 7] = ["get", "head", "post", "put", "patch", "delete", "options"];
+const METHODS: [&str; 8] = ["get", "head", "post", "put", "patch", "delete", "options", "trace"];
 const SUMMARY_CHARS: usize = 300;
 const ID_CHARS: usize = 200;
 /// The specification has a parameter of these names ignored.
 const IGNORED_HEADERS: [&str; 3] = ["accept", "content-type", "authorization"];
-/// Starts of the headers that could change a request's way, its method or its sender.
-const RESERVED_HEADERS: [&str; 14] = [
+/// They could change a request's way, its method or its sender. One that ends in `-` is a prefix.
+const RESERVED_HEADERS: [&str; 15] = [
     "host",
     "cookie",
     "connection",
@@ -28,6 +28,7 @@ const RESERVED_HEADERS: [&str; 14] = [
     "proxy-",
     "x-forwarded-",
     "x-http-method",
+    "x-http-method-override",
     "x-method-override",
     "x-original-url",
     "x-rewrite-url",
@@ -58,7 +59,7 @@ pub fn read(
     base: Option<&str>,
     header: &str,
 ) -> Result<Document> {
-    let document = &parse(source)?;
+    let document = &syntax::parse(source)?;
     let version =
         document["openapi"].as_str().map_or_else(|| document["openapi"].to_string(), str::to_owned);
     if !version.starts_with('3') {
@@ -91,7 +92,7 @@ pub fn read(
         .filter(|(path, _)| !path.starts_with("x-"))
     {
         let Some(item) = resolve(document, item) else {
-            skipped.push(format!("{path}: it is in another file"));
+            skipped.push(format!("{path}: its `$ref` leads outside the document"));
             continue;
         };
         for method in METHODS.into_iter().filter(|method| item[method].is_object()) {
@@ -115,22 +116,6 @@ pub fn read(
         operations,
         skipped,
     })
-}
-
-fn parse(source: &str) -> Result<Value> {
-    let unreadable = |cause: String| Error::invalid(cause).hint("correct the document");
-    if source.trim_start().starts_with('{') {
-        return serde_json::from_str(source).map_err(|error| unreadable(error.to_string()));
-    }
-    let most = limits::OPENAPI.max;
-    let options = serde_saphyr::options! {
-        with_snippet: false,
-        strict_booleans: true,
-        duplicate_keys: serde_saphyr::DuplicateKeyPolicy::LastWins,
-        budget: serde_saphyr::budget! { max_events: most / 4, max_nodes: most / 8, enforce_alias_anchor_ratio: false },
-    };
-    serde_saphyr::from_str_with_options(source, options)
-        .map_err(|error| unreadable(error.to_string()))
 }
 
 /// The first, with its variables at their defaults.
@@ -160,6 +145,9 @@ impl Reader<'_> {
     fn operation(&self, path: &str, item: &Value, method: &str) -> Result<Operation, String> {
         let (operation, path) = (&item[method], path.split('#').next().unwrap_or_default());
         request::check_path(path)?;
+        if method == "trace" {
+            return Err("its answer would be the credential".to_owned());
+        }
         if server(operation)
             .or(server(item))
             .zip(self.server.as_ref())
@@ -172,8 +160,8 @@ impl Reader<'_> {
         let (mut seen, parameters) =
             (BTreeSet::new(), [operation, item].map(|holder| holder["parameters"].as_array()));
         for parameter in parameters.into_iter().flatten().flatten() {
-            let parameter =
-                resolve(self.document, parameter).ok_or("a parameter is in another file")?;
+            let parameter = resolve(self.document, parameter)
+                .ok_or("a parameter's `$ref` leads outside the document")?;
             if seen.insert([&parameter["in"], &parameter["name"]].map(ToString::to_string)) {
                 found.extend(self.parameter(parameter, path)?);
             }
@@ -229,11 +217,16 @@ impl Reader<'_> {
             name.to_lowercase(),
             parameter["content"].as_object().and_then(|types| types.values().next()),
         );
-        let is_header = name
-            .bytes()
-            .all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte))
-            && !RESERVED_HEADERS.iter().any(|start| lowercase.replace('_', "-").starts_with(start));
+        let is_header =
+            name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte))
+                && !is_reserved(&lowercase.replace('_', "-"));
         let place = match parameter["in"].as_str().unwrap_or_default() {
+            "path" if parameter["style"] == "matrix" || parameter["style"] == "label" => {
+                return Err(format!(
+                    "we do not write `{name}` in the style {}",
+                    parameter["style"]
+                ));
+            }
             "path" if request::placeholders(path).any(|used| used == name) => {
                 Place::Path(name.clone())
             }
@@ -267,7 +260,8 @@ impl Reader<'_> {
     }
 
     fn body(&self, body: &Value) -> Result<Option<Input>, String> {
-        let body = resolve(self.document, body).ok_or("its body is described in another file")?;
+        let body =
+            resolve(self.document, body).ok_or("its body's `$ref` leads outside the document")?;
         let Some(types) = body["content"].as_object().filter(|types| !types.is_empty()) else {
             return Ok(None);
         };
@@ -287,13 +281,21 @@ impl Reader<'_> {
         } else {
             schema::compact(self.document, &media["schema"])
         };
+        let fields = media["encoding"].as_object().into_iter().flatten();
+        let styles = fields.map(|(field, how)| (field.clone(), style(how))).collect();
         Ok(Some(Input {
             key: "body".to_owned(),
-            place: Place::Body { media_type },
+            place: Place::Body { media_type, styles },
             is_required: body["required"] == true,
             schema,
         }))
     }
+}
+
+fn is_reserved(header: &str) -> bool {
+    RESERVED_HEADERS
+        .iter()
+        .any(|name| header == *name || (name.ends_with('-') && header.starts_with(name)))
 }
 
 fn style(parameter: &Value) -> Style {

@@ -3,6 +3,9 @@
 mod document;
 mod request;
 mod schema;
+mod syntax;
+
+use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
@@ -39,11 +42,18 @@ pub struct Input {
 pub enum Place {
     Path(String),
     Header(String),
-    Query { name: String, style: Style },
-    Body { media_type: String },
+    Query {
+        name: String,
+        style: Style,
+    },
+    /// `styles` are those of a form's fields.
+    Body {
+        media_type: String,
+        styles: BTreeMap<String, Style>,
+    },
 }
 
-/// How a list or an object is written in a query.
+/// How a list or an object is written in a query or a form.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Style {

@@ -1,5 +1,7 @@
 //! From inputs to a request, which no input can take off its operation's path.
 
+use std::collections::BTreeMap;
+
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
 use serde_json::{Map, Value};
 use url::{Url, form_urlencoded};
@@ -27,12 +29,13 @@ pub enum Encoding {
 impl Encoding {
     pub fn of(media_type: &str) -> Option<Self> {
         let kind = media_type.split(';').next()?.trim().to_lowercase();
-        if kind.ends_with("json") || kind == "*/*" {
+        if kind.ends_with("/json") || kind.ends_with("+json") || kind == "*/*" {
             Some(Self::Json)
         } else if kind == "application/x-www-form-urlencoded" {
             Some(Self::Form)
         } else {
-            (kind.starts_with("text/") || kind.ends_with("xml")).then_some(Self::Text)
+            (kind.starts_with("text/") || kind.ends_with("xml") || kind.ends_with("json"))
+                .then_some(Self::Text)
         }
     }
 }
@@ -70,11 +73,9 @@ impl Operation {
                 Place::Path(name) => {
                     // A server may decode a slash before it chooses the route.
                     let text = joined(value, ',');
-                    if percent_decode_str(&text)
-                        .decode_utf8_lossy()
-                        .split(['/', '\\'])
-                        .any(|part| part.is_empty() || is_relative(part))
-                    {
+                    let decoded = percent_decode_str(&text).decode_utf8_lossy();
+                    let parts = || decoded.split(['/', '\\']);
+                    if parts().all(str::is_empty) || parts().any(is_relative) {
                         return Err(refusal(format!(
                             "`{key}` would lead off the operation's path"
                         )));
@@ -93,13 +94,16 @@ impl Operation {
                     ));
                 }
                 Place::Query { name, style } => query.extend(pairs(name, value, *style, schema)),
-                Place::Body { media_type } => {
+                Place::Body { media_type, styles } => {
                     request.headers.push(("content-type".to_owned(), media_type.clone()));
-                    request.body = Some(encode(value, media_type));
+                    request.body = Some(encode(value, media_type, styles));
                 }
             }
         }
         check_path(&path).map_err(refusal)?;
+        if request.body.is_none() && ["POST", "PUT", "PATCH"].contains(&&*self.method) {
+            request.headers.push(("content-length".to_owned(), "0".to_owned()));
+        }
         request.url.set_path(&format!("{}{path}", base.path().trim_end_matches('/')));
         request.url.set_query((!query.is_empty()).then(|| form(query)).as_deref());
         Ok(request)
@@ -162,14 +166,15 @@ fn joined(value: &Value, separator: char) -> String {
 fn pairs(name: &str, value: &Value, style: Style, schema: &Value) -> Vec<(String, String)> {
     match (style, value) {
         (Style::Json, _) => vec![(name.to_owned(), value.to_string())],
+        (_, Value::Null) => vec![(name.to_owned(), String::new())],
         (Style::JoinedBy(separator), _) => vec![(name.to_owned(), joined(value, separator))],
-        (Style::Repeated, Value::Array(items)) => {
+        (Style::Repeated, Value::Array(items)) if !items.iter().any(Value::is_object) => {
             items.iter().map(|item| (name.to_owned(), plain(item))).collect()
         }
         // Only a field that the document names may stand alone, or a caller could add any parameter.
         (_, Value::Object(fields)) => {
             let stands_alone =
-                |field: &str| style == Style::Repeated && schema["properties"].get(field).is_some();
+                |field: &str| style == Style::Repeated && schema::has_field(schema, field);
             let inner = |field: &str| {
                 if stands_alone(field) { field.to_owned() } else { format!("{name}[{field}]") }
             };
@@ -178,21 +183,20 @@ fn pairs(name: &str, value: &Value, style: Style, schema: &Value) -> Vec<(String
                 .flat_map(|(field, value)| pairs(&inner(field), value, style, &Value::Null))
                 .collect()
         }
-        (Style::Brackets, Value::Array(items)) => items
+        (_, Value::Array(items)) => items
             .iter()
             .enumerate()
-            .flat_map(|(at, item)| pairs(&format!("{name}[{at}]"), item, style, schema))
+            .flat_map(|(at, item)| pairs(&format!("{name}[{at}]"), item, style, &Value::Null))
             .collect(),
         _ => vec![(name.to_owned(), plain(value))],
     }
 }
 
-fn encode(body: &Value, media_type: &str) -> String {
+fn encode(body: &Value, media_type: &str, styles: &BTreeMap<String, Style>) -> String {
+    let style = |field: &str| styles.get(field).copied().unwrap_or(Style::Repeated);
     match (Encoding::of(media_type), body) {
         (Some(Encoding::Form), Value::Object(fields)) => form(
-            fields
-                .iter()
-                .flat_map(|(name, value)| pairs(name, value, Style::Repeated, &Value::Null)),
+            fields.iter().flat_map(|(name, value)| pairs(name, value, style(name), &Value::Null)),
         ),
         (Some(Encoding::Form | Encoding::Text), _) => plain(body),
         _ => body.to_string(),
@@ -209,7 +213,7 @@ mod tests {
     use serde_json::json;
 
     use super::*;
-    use crate::model::openapi::read;
+    use crate::model::openapi::{Document, read};
 
     const DOCUMENT: &str = "
 openapi: 3.1.0
@@ -280,6 +284,60 @@ components:
             assert!(with(more).is_err_and(|error| error.message.contains(cause)), "{cause}");
         }
         Ok(())
+    }
+
+    const AS_THEY_COME: &str = "
+openapi: 3.1.0
+x-odd: {sha: 553e7981, card: 89014103211118510720, most: .inf, null: ~}
+paths:
+  /form:
+    post:
+      requestBody:
+        content: {application/x-www-form-urlencoded: {encoding: {expand: {style: deepObject}}}}
+  /lines: {post: {requestBody: {content: {application/x-ndjson: {}}}}}
+  /find/{url}:
+    post:
+      parameters:
+        - {name: f, in: query, schema: {allOf: [{properties: {page: {enum: [01, 1.10]}}}]}}
+        - {name: Connection-Id, in: header, required: true}
+  /pets:
+    post:
+      requestBody:
+        content:
+          application/json:
+            schema:
+              required: [id, born, name]
+              properties:
+                id: {$ref: '#/text', readOnly: true}
+                born: {allOf: [{$ref: '#/given'}]}
+                name: {$ref: '#/text', nullable: true}
+text: {type: string}
+given: {readOnly: true}
+";
+
+    #[test]
+    fn requests_are_written_as_real_documents_ask() -> Result<()> {
+        let Document { base, operations, .. } =
+            read(AS_THEY_COME, None, Some("https://a.example"), "")?;
+        let build = |at: usize, inputs: Value| {
+            operations[at].request(&base, &serde_json::from_value(inputs)?)
+        };
+        let form =
+            json!({"body": {"expand": ["a"], "ids": [1, 2], "items": [{"n": 1}], "note": null}});
+        assert_eq!(
+            percent_decode_str(&build(0, form)?.body.unwrap_or_default()).decode_utf8_lossy(),
+            "expand[0]=a&ids=1&ids=2&items[0][n]=1&note="
+        );
+        assert_eq!(build(1, json!({"body": "{}\n"}))?.body.as_deref(), Some("{}\n"));
+        for page in ["01", "1.10"] {
+            let find = build(2, json!({"url": "a://b", "f": {"page": page}, "Connection-Id": 1}))?;
+            assert_eq!(
+                find.url.as_str(),
+                format!("https://a.example/find/a%3A%2F%2Fb?page={page}")
+            );
+            assert_eq!(find.headers[1], ("content-length".to_owned(), "0".to_owned()));
+        }
+        build(3, json!({"body": {"name": null}})).map(drop)
     }
 
     proptest! {

@@ -39,18 +39,20 @@ impl<'a> Compactor<'a> {
     /// `None` if it has too many parts.
     fn schema(&mut self, schema: &'a Value, depth: usize) -> Option<Value> {
         self.parts_left = self.parts_left.checked_sub(1)?;
+        let is_nullable = says(self.document, schema, "nullable");
         let Some(schema) = resolve(self.document, schema).filter(|schema| schema.is_object())
         else {
             return Some(json!({}));
         };
         let mut kept = Map::new();
-        match (&schema["type"], schema["nullable"] == true) {
+        match (&schema["type"], is_nullable) {
             (Value::String(kind), true) => {
                 _ = kept.insert("type".to_owned(), json!([kind, "null"]))
             }
             (kind @ (Value::String(_) | Value::Array(_)), _) => {
                 _ = kept.insert("type".to_owned(), kind.clone())
             }
+            (_, true) => _ = kept.insert("nullable".to_owned(), true.into()),
             _ => {}
         }
         let is_small = |value: &Value| {
@@ -96,11 +98,9 @@ impl<'a> Compactor<'a> {
         kept: &mut Map<String, Value>,
     ) -> Option<()> {
         let document = self.document;
-        let is_read_only = |property: &Value| {
-            resolve(document, property).is_some_and(|property| property["readOnly"] == true)
-        };
         if let Some(properties) = schema["properties"].as_object() {
-            let writable = properties.iter().filter(|(_, property)| !is_read_only(property));
+            let writable =
+                properties.iter().filter(|(_, property)| !says(document, property, "readOnly"));
             let properties = writable
                 .map(|(name, property)| Some((name.clone(), self.schema(property, depth)?)))
                 .collect::<Option<Map<_, _>>>()?;
@@ -129,11 +129,21 @@ impl<'a> Compactor<'a> {
                 );
             }
         }
-        if schema["nullable"] == true {
-            kept.insert("nullable".to_owned(), true.into());
-        }
         Some(())
     }
+}
+
+/// Whether a schema has the flag: beside its reference, behind it, or in one of its `allOf`.
+fn says(document: &Value, schema: &Value, flag: &str) -> bool {
+    let parts = schema["allOf"].as_array().into_iter().flatten();
+    parts.chain([schema]).any(|part| {
+        part[flag] == true || resolve(document, part).is_some_and(|part| part[flag] == true)
+    })
+}
+
+pub fn has_field(schema: &Value, field: &str) -> bool {
+    let mut parts = COMBINATIONS.iter().filter_map(|key| schema[key].as_array()).flatten();
+    schema["properties"].get(field).is_some() || parts.any(|part| has_field(part, field))
 }
 
 pub fn describe(text: &str) -> String {
@@ -182,10 +192,11 @@ pub fn check(schema: &Value, value: &Value, name: &str) -> Result<(), String> {
         return Err(format!("`{name}` has to be of type {}", kinds.join(" or ")));
     }
     // In YAML, a choice that is meant as text is often written as a number.
+    let number = |value: &Value| value.as_f64().or_else(|| value.as_str()?.parse().ok());
     let is_chosen = |choice: &Value| {
         choice == value
             || value.as_str() == Some(&choice.to_string())
-            || choice.as_f64().is_some_and(|number| value.as_f64() == Some(number))
+            || number(choice).is_some_and(|chosen| number(value) == Some(chosen))
     };
     if list("enum").next().is_some() && !list("enum").any(is_chosen) {
         return Err(format!("`{name}` has to be one of {}", schema["enum"]));

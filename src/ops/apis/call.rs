@@ -15,7 +15,7 @@ use crate::model::access::Access;
 use crate::model::address::Address;
 use crate::model::name::Name;
 use crate::model::openapi::{Operation, Request};
-use crate::model::{echo, limits};
+use crate::model::{echo, event, limits};
 use crate::ops::{Context, Op, roles};
 use crate::sys::http;
 
@@ -36,7 +36,7 @@ pub struct CallApi {
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Answer {
     pub status: u16,
-    /// JSON as it is, and other text as a string.
+    /// JSON, or a string: other text, and JSON that parsing would change.
     pub body: Value,
     /// Whether the body was longer.
     pub is_cut: bool,
@@ -232,12 +232,20 @@ async fn read(mut response: Response, secret: &str) -> Result<Answer> {
         text.truncate(text.floor_char_boundary(BODY_BYTES.min(text.len().saturating_sub(margin))));
     }
     let body = match serde_json::from_str(&text) {
-        _ if bytes.contains(&0) => {
+        _ if bytes.iter().any(|byte| matches!(byte, 0..=7 | 14..=26)) => {
             format!("(binary data of type {}, not shown)", kind.as_deref().unwrap_or("unknown"))
                 .into()
         }
-        Ok(json) if !is_cut && crate::model::event::is_shallow(&json) => json,
+        Ok(json) if !is_cut && event::is_shallow(&json) && has_same_numbers(&json, &text) => json,
         _ => text.into(),
     };
     Ok(Answer { status, body, is_cut, location })
+}
+
+/// One of more than 15 digits may have been rounded.
+fn has_same_numbers(json: &Value, source: &str) -> bool {
+    fn long(text: &str) -> impl Iterator<Item = &str> {
+        text.split(|c: char| !c.is_ascii_digit() && c != '.').filter(|digits| digits.len() > 15)
+    }
+    long(source).eq(long(&json.to_string()))
 }

@@ -80,7 +80,8 @@ async fn visit(app: &App, label: &str, request: Request) -> Result<Response, Ref
             header(request.headers(), "sec-fetch-site"),
         );
         let is_navigation = request.method() == Method::GET
-            && header(request.headers(), ACCEPT.as_str()).starts_with("text/html");
+            && header(request.headers(), ACCEPT.as_str()).starts_with("text/html")
+            && ["", "document"].contains(&header(request.headers(), "sec-fetch-dest"));
         if !(origin.is_empty() || origin == tunnel.url)
             || !(is_navigation || (admits && !site.ends_with("-site")))
         {
@@ -162,9 +163,10 @@ async fn to_opener(
     let headers = response.headers_mut();
     if let Some(path) = [local, format!("127.0.0.1:{}", tunnel.port)]
         .iter()
-        .find_map(|own| header(headers, LOCATION.as_str()).strip_prefix(&format!("http://{own}/")))
+        .find_map(|own| header(headers, LOCATION.as_str()).strip_prefix(&format!("http://{own}")))
+        .filter(|path| path.is_empty() || path.starts_with(['/', '?', '#']))
     {
-        let location = format!("{}/{path}", tunnel.url);
+        let location = format!("{}{path}", tunnel.url);
         set(headers, "location", &location);
     }
     // A public tunnel's address is its secret.
