@@ -11,7 +11,9 @@ use std::fmt;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use sqlx::{Any, AnyConnection, AnyPool, Executor, Transaction};
+use sqlx::any::AnyArguments;
+use sqlx::query::Query;
+use sqlx::{Any, AnyConnection, AnyPool, AssertSqlSafe, Executor, Transaction};
 use tokio::sync::OnceCell;
 
 pub use self::vault::SecretKey;
@@ -20,6 +22,9 @@ use self::wake::Waiters;
 use crate::error::{Error, Kind, Result};
 
 pub type Db = AnyConnection;
+
+/// In one statement. SQLite's time to bind them grows with the square.
+const INSERTED_VALUES: usize = 250;
 
 #[derive(Clone, PartialEq, Eq)]
 pub enum Database {
@@ -207,6 +212,27 @@ impl Store {
 /// `$first, …` for `count` parameters.
 pub fn placeholders(first: usize, count: usize) -> String {
     (first..first + count).map(|number| format!("${number}")).collect::<Vec<_>>().join(", ")
+}
+
+/// `into` is a table with its columns, and `bind` gives a row's value for each.
+pub async fn insert_all<Row: Sync>(
+    db: &mut Db,
+    into: &str,
+    rows: &[Row],
+    bind: impl for<'q> Fn(Query<'q, Any, AnyArguments>, &Row) -> Query<'q, Any, AnyArguments>,
+) -> Result<()> {
+    let width = into.split(',').count();
+    for batch in rows.chunks(INSERTED_VALUES / width) {
+        let sql = format!("INSERT INTO {into} VALUES {}", value_rows(1, batch.len(), width));
+        batch.iter().fold(sqlx::query(AssertSqlSafe(sql)), &bind).execute(&mut *db).await?;
+    }
+    Ok(())
+}
+
+/// `count` rows of `width` parameters for a `VALUES` list, numbered from `first`.
+fn value_rows(first: usize, count: usize, width: usize) -> String {
+    let row = |row| format!("({})", placeholders(first + row * width, width));
+    (0..count).map(row).collect::<Vec<_>>().join(", ")
 }
 
 impl From<sqlx::Error> for Error {

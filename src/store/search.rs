@@ -9,7 +9,7 @@ use std::collections::BTreeMap;
 use sha2::{Digest, Sha256};
 use sqlx::AssertSqlSafe;
 
-use super::{Db, placeholders};
+use super::{Db, insert_all, placeholders, value_rows};
 use crate::error::Result;
 use crate::model::{limits, terms};
 
@@ -17,7 +17,7 @@ use crate::model::{limits, terms};
 const K1: f64 = 0.9;
 const B: f64 = 0.4;
 
-/// Terms written by one statement.
+/// Terms removed by one statement.
 const BATCH: usize = 200;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -30,36 +30,34 @@ impl Shelf {
     }
 }
 
-/// Indexes a document that is not on the shelf yet.
-pub async fn add(db: &mut Db, shelf: Shelf, document: &str, text: &str) -> Result<()> {
-    let mut counts = BTreeMap::<String, i64>::new();
-    for term in terms::of_document(text) {
-        *counts.entry(term).or_default() += 1;
+/// Indexes documents that are not on the shelf yet, each given as its id and its text.
+pub async fn add(db: &mut Db, shelf: Shelf, texts: &[(&str, &str)]) -> Result<()> {
+    let (mut postings, mut documents) = (Vec::new(), Vec::new());
+    for (document, text) in texts {
+        let mut counts = BTreeMap::<String, i64>::new();
+        for term in terms::of_document(text) {
+            *counts.entry(term).or_default() += 1;
+        }
+        let length: i64 = counts.values().sum();
+        let terms = Vec::from_iter(counts.keys().map(String::as_str)).join(" ");
+        documents.push((*document, terms, length));
+        postings.extend(counts.into_iter().map(|(term, count)| (term, *document, count, length)));
     }
-    let length: i64 = counts.values().sum();
-    let counts: Vec<_> = counts.into_iter().collect();
+    // In the table's own order, each of its pages is written once.
+    postings.sort_unstable();
 
-    for batch in counts.chunks(BATCH) {
-        let rows =
-            (0..batch.len()).map(|row| format!("($1, $2, $3, {})", placeholders(4 + 2 * row, 2)));
-        let sql = format!(
-            "INSERT INTO search_postings (shelf, document, length, term, occurrences) VALUES {}",
-            rows.collect::<Vec<_>>().join(", "),
-        );
-        let query = sqlx::query(AssertSqlSafe(sql)).bind(shelf.0).bind(document).bind(length);
-        let query = batch.iter().fold(query, |query, (term, count)| query.bind(term).bind(count));
-        query.execute(&mut *db).await?;
-    }
-    sqlx::query(
-        "INSERT INTO search_documents (shelf, document, terms, length) VALUES ($1, $2, $3, $4)",
-    )
-    .bind(shelf.0)
-    .bind(document)
-    .bind(counts.iter().map(|(term, _)| term.as_str()).collect::<Vec<_>>().join(" "))
-    .bind(length)
-    .execute(&mut *db)
+    let into = "search_postings (shelf, term, document, occurrences, length)";
+    insert_all(db, into, &postings, |query, (term, document, count, length)| {
+        query.bind(shelf.0).bind(term).bind(*document).bind(count).bind(length)
+    })
     .await?;
-    tally(db, shelf, 1, length).await
+    let into = "search_documents (shelf, document, terms, length)";
+    insert_all(db, into, &documents, |query, (document, terms, length)| {
+        query.bind(shelf.0).bind(*document).bind(terms).bind(length)
+    })
+    .await?;
+    tally(db, shelf, documents.len() as i64, documents.iter().map(|(.., length)| length).sum())
+        .await
 }
 
 /// Takes a document off the shelf, if it is there.
@@ -142,7 +140,7 @@ pub async fn rank(db: &mut Db, shelves: &[Shelf], query: &str, limit: u32) -> Re
         "WITH wanted (term) AS (VALUES {})
          SELECT term, (SELECT COUNT(*) FROM search_postings p WHERE shelf IN ({shelves}) AND p.term = wanted.term)
          FROM wanted",
-        rows(1, terms.len(), 1),
+        value_rows(1, terms.len(), 1),
     );
     let counting =
         terms.iter().fold(sqlx::query_as(AssertSqlSafe(sql)), |query, term| query.bind(term));
@@ -160,7 +158,7 @@ pub async fn rank(db: &mut Db, shelves: &[Shelf], query: &str, limit: u32) -> Re
          GROUP BY p.document
          ORDER BY SUM(wanted.weight * p.occurrences / (p.occurrences + $1 + $2 * p.length)) DESC, p.document DESC
          LIMIT $3",
-        rows(4, frequencies.len(), 2),
+        value_rows(4, frequencies.len(), 2),
     );
     let mut ranking = sqlx::query_scalar(AssertSqlSafe(sql))
         .bind(K1 * (1.0 - B))
@@ -172,10 +170,4 @@ pub async fn rank(db: &mut Db, shelves: &[Shelf], query: &str, limit: u32) -> Re
             ranking.bind(term).bind(((documents - frequency + 0.5) / (frequency + 0.5)).ln_1p());
     }
     Ok(ranking.fetch_all(db).await?)
-}
-
-/// `count` rows of `width` parameters for a `VALUES` list, numbered from `first`.
-fn rows(first: usize, count: usize, width: usize) -> String {
-    let row = |row| format!("({})", placeholders(first + row * width, width));
-    (0..count).map(row).collect::<Vec<_>>().join(", ")
 }

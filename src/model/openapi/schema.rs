@@ -2,6 +2,7 @@
 
 use serde_json::{Map, Value, json};
 
+use super::SHOWN_BYTES;
 use crate::model::text;
 
 pub const DEPTH: usize = 6;
@@ -24,14 +25,18 @@ pub fn resolve<'a>(document: &'a Value, mut value: &'a Value) -> Option<&'a Valu
 }
 
 pub fn compact(document: &Value, schema: &Value) -> Value {
-    let at =
-        |depth| Compactor { document, parts_left: PARTS, trail: Vec::new() }.schema(schema, depth);
+    let at = |depth| {
+        Compactor { document, parts_left: PARTS, described: 0, trail: Vec::new() }
+            .schema(schema, depth)
+    };
     [DEPTH, 3, 2, 1, 0].into_iter().find_map(at).unwrap_or(json!({}))
 }
 
 struct Compactor<'a> {
     document: &'a Value,
     parts_left: usize,
+    /// The bytes of the descriptions so far.
+    described: usize,
     trail: Vec<&'a Value>,
 }
 
@@ -76,11 +81,14 @@ impl<'a> Compactor<'a> {
                 .or(is_small(&schema["const"]).then(|| vec![schema["const"].clone()]))
                 .map(|all| ("enum".to_owned(), all.into())),
         );
-        kept.extend(
-            schema["description"]
-                .as_str()
-                .map(|text| ("description".to_owned(), describe(text).into())),
-        );
+        // Deep ones are only worth keeping while a search could still show them.
+        if let Some(text) = schema["description"].as_str()
+            && (self.trail.len() < 2 || self.described < SHOWN_BYTES)
+        {
+            let description = describe(text);
+            self.described += description.len();
+            kept.insert("description".to_owned(), description.into());
+        }
 
         // A schema that holds itself is told once.
         if depth > 0 && !self.trail.iter().any(|outer| std::ptr::eq(*outer, schema)) {

@@ -18,8 +18,8 @@ use crate::model::access::Access;
 use crate::model::name::Name;
 use crate::model::openapi::{self, Operation};
 use crate::model::{limits, text};
-use crate::store::Db;
 use crate::store::search::{self, Shelf};
+use crate::store::{Db, insert_all};
 
 #[derive(Debug, Clone, FromRow, Serialize, Deserialize)]
 pub struct Row {
@@ -252,20 +252,21 @@ pub(super) async fn save(db: &mut Db, row: Row, operations: &[Operation]) -> Res
     .execute(&mut *db)
     .await?;
     clear(db, &row.name).await?;
-    for operation in operations {
-        let insert =
-            sqlx::query("INSERT INTO api_operations (api, id, operation) VALUES ($1, $2, $3)");
-        insert
-            .bind(&row.name)
-            .bind(&operation.id)
-            .bind(serde_json::to_string(operation)?)
-            .execute(&mut *db)
-            .await?;
-        let (document, text) = (
-            format!("{} {}", row.name, operation.id),
-            format!("{} {}", row.name, operation.searchable_text()),
+    let stored =
+        operations.iter().map(|operation| Ok((&operation.id, serde_json::to_string(operation)?)));
+    let stored = stored.collect::<Result<Vec<_>>>()?;
+    insert_all(db, "api_operations (api, id, operation)", &stored, |query, (id, operation)| {
+        query.bind(&row.name).bind(*id).bind(operation)
+    })
+    .await?;
+    for is_safe in [true, false] {
+        let named = |text: &str| format!("{} {text}", row.name);
+        let kind = operations.iter().filter(|operation| operation.is_safe() == is_safe);
+        let texts = Vec::from_iter(
+            kind.map(|operation| (named(&operation.id), named(&operation.searchable_text()))),
         );
-        search::add(db, shelf(&row.name, operation.is_safe()), &document, &text).await?;
+        let texts = Vec::from_iter(texts.iter().map(|(id, text)| (&**id, &**text)));
+        search::add(db, shelf(&row.name, is_safe), &texts).await?;
     }
     Ok(())
 }

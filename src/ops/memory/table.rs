@@ -187,7 +187,7 @@ pub async fn insert(db: &mut Db, cx: &Context<'_>, memory: &Memory) -> Result<()
 
     if memory.forgotten_at.is_none() {
         let searchable = memory.tags.iter().fold(memory.text.clone(), |text, tag| text + " " + tag);
-        search::add(db, shelf(cx, memory.scope), &memory.id, &searchable).await?;
+        search::add(db, shelf(cx, memory.scope), &[(&memory.id, &searchable)]).await?;
     }
     Ok(())
 }

@@ -31,8 +31,8 @@ pub async fn make_current(
     .await?;
     search::remove(db, shelf(), name.as_str()).await?;
     // Twice, as a word in the name says more than one in the description.
-    search::add(db, shelf(), name.as_str(), &format!("{name} {name} {}", skill_md.description))
-        .await
+    let searchable = format!("{name} {name} {}", skill_md.description);
+    search::add(db, shelf(), &[(name.as_str(), &searchable)]).await
 }
 
 /// Answers whether the version is new.
