@@ -8,7 +8,6 @@ mod registration;
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::time::Duration;
 
 use serde_json::json;
 
@@ -19,7 +18,7 @@ use crate::agent::{
     Agent, Approval, Args, Conversation, Engine, Invocation, Kit, McpServer, Options, PLUGIN_NAME,
     SKILLS_DIR,
 };
-use crate::backend::{self, Client, Remote, Site};
+use crate::backend::{Client, Remote, Site};
 use crate::error::{Error, Kind, Result};
 use crate::model::brief::{self, Catalog};
 use crate::model::skill::{ActiveSkill, Files, SKILL_MD};
@@ -212,12 +211,7 @@ fn complete(
 }
 
 /// Builds the plugin with the listed skills, which is the costly part of a launch.
-/// It waits `patience` for a server that is away.
-pub async fn sync(site: &Site, patience: Duration) -> Result<(PathBuf, Catalog)> {
-    backend::insist(patience, || sync_once(site)).await
-}
-
-async fn sync_once(site: &Site) -> Result<(PathBuf, Catalog)> {
+pub async fn sync(site: &Site) -> Result<(PathBuf, Catalog)> {
     let client = site.client()?;
     let Briefing { workspace, .. } = match site.backend.remote() {
         Some(remote) => remote.call_and_keep(&client.caller, &GetBriefing).await?,

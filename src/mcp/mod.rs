@@ -11,7 +11,6 @@ mod workspace;
 
 use std::convert::Infallible;
 use std::sync::Arc;
-use std::time::Duration;
 
 use axum::body::{Bytes, HttpBody};
 use axum::extract::Request;
@@ -59,7 +58,7 @@ const INSTRUCTIONS: &str = "The memory, skills and role that all agents on this 
 pub async fn serve(site: Site, instructions: Option<String>) -> Result<()> {
     if site.env.var(env::STALE).is_some() {
         let site = site.clone();
-        tokio::spawn(async move { launch::sync(&site, Duration::ZERO).await.map(drop) });
+        tokio::spawn(async move { launch::sync(&site).await.map(drop) });
     }
     let (profile, instructions) =
         (site.profile, instructions.unwrap_or_else(|| INSTRUCTIONS.to_owned()));

@@ -265,9 +265,14 @@ impl Session {
         })
     }
 
+    /// Nobody says when a launch is over, so its end is no failure.
+    pub fn known_outcome(&self) -> Option<&Outcome> {
+        self.outcome.as_ref().filter(|_| self.kind != Kind::Launch)
+    }
+
     /// Its status, or for one at rest, how its last turn went wrong.
     pub fn state(&self) -> &'static str {
-        match (self.status, self.outcome.as_ref().filter(|_| self.kind != Kind::Launch)) {
+        match (self.status, self.known_outcome()) {
             (Status::Queued, _) => "queued",
             (Status::Running, _) => "running",
             (Status::Waiting, _) => "needs you",

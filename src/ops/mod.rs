@@ -28,7 +28,7 @@ use serde::de::DeserializeOwned;
 use crate::error::{Error, Result};
 use crate::model::access::{Access, Principal};
 use crate::model::workspace::Caller;
-use crate::store::Store;
+use crate::store::{Db, Store};
 
 /// In a `workspace` column: every workspace of the row's owner.
 const EVERYWHERE: &str = "";
@@ -95,4 +95,11 @@ fn now() -> i64 {
 fn timestamp(microseconds: i64) -> Result<Timestamp> {
     Timestamp::from_microsecond(microseconds)
         .map_err(|error| Error::failed(format!("the store holds an invalid time: {error}")))
+}
+
+/// Notes something about the server where every replica finds it.
+async fn set_server_fact(db: &mut Db, name: &str, value: &str) -> Result<()> {
+    let sql = "INSERT INTO server_facts (name, value) VALUES ($1, $2) ON CONFLICT (name) DO UPDATE SET value = $2";
+    sqlx::query(sql).bind(name).bind(value).execute(db).await?;
+    Ok(())
 }

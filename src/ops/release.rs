@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Context, Op};
+use super::{Context, Op, set_server_fact};
 use crate::error::Result;
 use crate::model::access::Access;
 use crate::model::advert::Advert;
@@ -15,11 +15,7 @@ const TOPIC: &str = "release";
 /// For a server that starts. The last to start decides. It answers what was advertised before.
 pub async fn advertise(store: &Store, advert: Option<&Advert>) -> Result<Option<Advert>> {
     let (before, mut db) = (read(store).await.unwrap_or_default(), store.write().await?);
-    sqlx::query("INSERT INTO server_facts (name, value) VALUES ($1, $2) ON CONFLICT (name) DO UPDATE SET value = $2")
-        .bind(TOPIC)
-        .bind(serde_json::to_string(&advert)?)
-        .execute(&mut *db)
-        .await?;
+    set_server_fact(&mut db, TOPIC, &serde_json::to_string(&advert)?).await?;
     store.commit_and_wake(db, &[TOPIC.to_owned()]).await.map(|()| before)
 }
 

@@ -9,7 +9,7 @@ use tokio::time::{sleep, timeout};
 use super::shift::Crew;
 use super::worktree::Worktree;
 use crate::agent::{self, Conversation, Engine, Options};
-use crate::backend::{Recorder, Site};
+use crate::backend::{Recorder, Site, insist};
 use crate::error::Result;
 use crate::launch;
 use crate::model::cybo::ModelChoice;
@@ -136,7 +136,7 @@ impl Turn<'_> {
         let mut seat = Seat(site);
         if let Some(remote) = self.crew.site.backend.remote() {
             // A launch does not wait for a slow server, and a turn should: it must not lack its role.
-            launch::sync(&seat.0, self.crew.settings.lease).await?;
+            insist(self.crew.settings.lease, || launch::sync(&seat.0)).await?;
             // The token is for this workspace, even if the agent gives the repository an origin.
             let env = &mut seat.0.env;
             env.set(env::WORKSPACE, workspace);

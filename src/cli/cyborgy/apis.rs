@@ -143,14 +143,7 @@ pub async fn run(command: Command, site: &Site, ui: &Ui) -> Result<()> {
                     .hint("write them as in '{\"id\": 7}'")
             })?;
             let answer = site.call(CallApi { api, operation, inputs }).await?;
-            ui.show(format, &answer, |answer| {
-                ui.line(
-                    answer
-                        .body
-                        .as_str()
-                        .map_or_else(|| format!("{:#}", answer.body), str::to_owned),
-                )
-            })?;
+            ui.show(format, &answer, |answer| ui.line(answer.text()))?;
             if answer.is_cut {
                 ui.warn("the answer is longer, and was cut");
             }

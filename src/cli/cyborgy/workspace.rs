@@ -66,8 +66,7 @@ pub async fn run(command: Command, site: &Site, ui: &Ui) -> Result<()> {
             ui.show(format, &project_files::sync(site, agent, ui).await?, |_| Ok(()))
         }
         Command::Sync { format, .. } => {
-            let (plugin, Catalog { listed, unlisted }) =
-                launch::sync(site, std::time::Duration::ZERO).await?;
+            let (plugin, Catalog { listed, unlisted }) = launch::sync(site).await?;
             ui.status(format!("Built the overlay, with {}.", text::plural(listed.len(), "skill")));
             let synced = json!({"name": PLUGIN_NAME, "plugin": plugin.to_string_lossy(), "listed_skills": listed.len(), "unlisted_skills": unlisted});
             ui.show(format, &synced, |_| ui.line(plugin.display()))

@@ -12,7 +12,7 @@ use crate::model::access::{FIRST_USER, Grant, Principal};
 use crate::model::address::Address;
 use crate::model::limits;
 use crate::model::name::Name;
-use crate::ops::{now, sessions, withdrawn};
+use crate::ops::{now, sessions, set_server_fact, withdrawn};
 use crate::store::{Db, Store};
 
 pub const BROWSER_LIFETIME: SignedDuration = SignedDuration::from_hours(30 * 24);
@@ -28,8 +28,7 @@ static HASHERS: Semaphore = Semaphore::const_new(2);
 /// Notes the server's address, and answers a link for its first owner if no owner has a password yet.
 pub async fn open(store: &Store, address: &Address) -> Result<Option<Link>> {
     let mut db = store.write().await?;
-    sqlx::query("INSERT INTO server_facts (name, value) VALUES ('address', $1) ON CONFLICT (name) DO UPDATE SET value = $1")
-        .bind(address.to_string()).execute(&mut *db).await?;
+    set_server_fact(&mut db, "address", &address.to_string()).await?;
     let query = sqlx::query(
         "SELECT name FROM users WHERE is_owner = 1 AND (password IS NOT NULL OR (name = $1 AND removed_at IS NOT NULL))",
     );

@@ -45,6 +45,13 @@ pub struct Answer {
     pub location: Option<String>,
 }
 
+impl Answer {
+    /// The body, for people to read.
+    pub fn text(&self) -> String {
+        self.body.as_str().map_or_else(|| format!("{:#}", self.body), str::to_owned)
+    }
+}
+
 impl Op for CallApi {
     const NAME: &'static str = "apis/call";
     const ACCESS: Access = Access::Workspace;

@@ -260,6 +260,17 @@ pub async fn find(db: &mut Db, owner: &str, id: &str) -> Result<Option<(Session,
     query.bind(id).bind(owner).fetch_optional(db).await?.map(parse).transpose()
 }
 
+/// To a caller whom it does not [admit](admits), a session is missing.
+pub async fn find_admitted(
+    db: &mut Db,
+    cx: &Context<'_>,
+    id: &str,
+    key: Option<&str>,
+) -> Result<(Session, Turns)> {
+    let found = find(db, cx.user, id).await?;
+    found.filter(|(session, turns)| admits(cx, session, turns, key)).ok_or_else(|| missing(id))
+}
+
 pub fn parse((session, turns): (String, String)) -> Result<(Session, Turns)> {
     Ok((serde_json::from_str(&session)?, serde_json::from_str(&turns)?))
 }

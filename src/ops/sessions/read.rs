@@ -148,10 +148,8 @@ impl ReadEvents {
     /// The page, and how long the session's lease has left.
     async fn look(&self, cx: &Context<'_>) -> Result<(Page, Duration)> {
         let mut db = cx.store.read().await?;
-        let found = ledger::find(&mut db, cx.user, &self.session).await?;
-        let found = found
-            .filter(|(session, turns)| ledger::admits(cx, session, turns, self.key.as_deref()));
-        let (session, turns) = found.ok_or_else(|| missing(&self.session))?;
+        let (session, turns) =
+            ledger::find_admitted(&mut db, cx, &self.session, self.key.as_deref()).await?;
         let now = cx.store.now(&mut db).await?;
         let has_live_worker = match session.plan.worker_id() {
             Some(worker) if !turns.is_held() => workers::is_live(&mut db, cx, worker, now).await?,

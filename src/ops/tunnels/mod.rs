@@ -61,10 +61,7 @@ impl Op for OpenTunnel {
         }
         let mut db = cx.store.write().await?;
         if let Some((id, key)) = &session {
-            let found = ledger::find(&mut db, cx.user, id).await?;
-            found
-                .filter(|(session, turns)| ledger::admits(cx, session, turns, key.as_deref()))
-                .ok_or_else(|| ledger::missing(id))?;
+            ledger::find_admitted(&mut db, cx, id, key.as_deref()).await?;
         }
         let (server, origins) = relay::facts(&mut db).await?;
         let now = cx.store.now(&mut db).await?;

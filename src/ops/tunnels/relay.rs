@@ -6,7 +6,7 @@ use super::{GRACE, Row, Tunnel};
 use crate::error::{Error, Result};
 use crate::model::access::Principal;
 use crate::model::session;
-use crate::ops::accounts;
+use crate::ops::{accounts, set_server_fact};
 use crate::store::{Db, Store};
 
 const ORIGINS: &str = "tunnel origins";
@@ -25,10 +25,7 @@ pub struct Found {
 /// For a server that starts. `origins` is a tunnel's address with `*` for its subdomain, or empty.
 pub async fn announce(store: &Store, origins: &str) -> Result<()> {
     let mut db = store.write().await?;
-    let insert = sqlx::query(
-        "INSERT INTO server_facts (name, value) VALUES ($1, $2) ON CONFLICT (name) DO UPDATE SET value = $2",
-    );
-    insert.bind(ORIGINS).bind(origins).execute(&mut *db).await?;
+    set_server_fact(&mut db, ORIGINS, origins).await?;
     Ok(db.commit().await?)
 }
 

@@ -175,11 +175,11 @@ fn call_row(call: &Call) -> Markup {
     }
 }
 
-fn answer(operation: &str, Answer { status, body, is_cut, .. }: &Answer) -> Markup {
+fn answer(operation: &str, answer @ Answer { status, is_cut, .. }: &Answer) -> Markup {
     html! {
         section.card.stack role="status" {
             h2.title { (operation) " " (result(&status.to_string())) }
-            pre { (body.as_str().map_or_else(|| format!("{body:#}"), str::to_owned)) }
+            pre { (answer.text()) }
             @if *is_cut { p.muted { "The answer is longer, and was cut." } }
         }
     }

@@ -11,7 +11,7 @@ use crate::cli::console::{Console, describe_call};
 use crate::cli::ui::{Format, Ui};
 use crate::error::{Error, Kind, Result};
 use crate::model::event::{Event, Outcome};
-use crate::model::session::{self, Entry, Request, Session, Status};
+use crate::model::session::{Entry, Request, Session, Status};
 use crate::ops::sessions::{Decide, Page, ReadEvents};
 
 /// As after SIGPIPE. It is no success, as we do not know how the turn will end.
@@ -102,9 +102,7 @@ pub async fn follow(
             continue;
         }
         if !session.status.is_busy() {
-            // Nobody says when a launch is over, so its end is no failure.
-            let outcome =
-                session.outcome.as_ref().filter(|_| session.kind != session::Kind::Launch);
+            let outcome = session.known_outcome();
             return outcome.map_or(Ok(Exit::SUCCESS), |outcome| judge(outcome, &session));
         }
         if !ui.is_read() {

@@ -33,15 +33,7 @@ pub fn one(session: &Session, ui: &Ui) -> Result<()> {
         ("Session", id.clone()),
         ("Title", session.title.clone()),
         ("Status", session.state().to_owned()),
-        (
-            "Last turn",
-            session
-                .outcome
-                .as_ref()
-                .filter(|_| session.kind != Kind::Launch)
-                .map(ToString::to_string)
-                .unwrap_or_default(),
-        ),
+        ("Last turn", session.known_outcome().map(ToString::to_string).unwrap_or_default()),
         ("Agent", plan.agent.clone()),
         ("Model", only_if(plan.model != Default::default(), plan.model.label())),
         ("Fallbacks", comma_separated(&plan.fallbacks)),

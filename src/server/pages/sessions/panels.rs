@@ -21,16 +21,15 @@ pub fn title(session: &Session) -> &str {
 }
 
 pub fn state(session: &Session) -> Markup {
-    let tone =
-        match (session.status, session.outcome.as_ref().filter(|_| session.kind != Kind::Launch)) {
-            (Status::Running, _) => Tone::Busy,
-            (Status::Waiting, _) => Tone::Warning,
-            (Status::Ended, Some(Outcome::Completed)) => Tone::Good,
-            (Status::Queued, _) | (_, None | Some(Outcome::Completed | Outcome::Cancelled)) => {
-                Tone::Plain
-            }
-            (_, Some(_)) => Tone::Bad,
-        };
+    let tone = match (session.status, session.known_outcome()) {
+        (Status::Running, _) => Tone::Busy,
+        (Status::Waiting, _) => Tone::Warning,
+        (Status::Ended, Some(Outcome::Completed)) => Tone::Good,
+        (Status::Queued, _) | (_, None | Some(Outcome::Completed | Outcome::Cancelled)) => {
+            Tone::Plain
+        }
+        (_, Some(_)) => Tone::Bad,
+    };
     badge(tone, session.state())
 }
 
