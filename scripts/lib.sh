@@ -103,6 +103,7 @@ start_postgres() {
     export CYBORGY_TEST_POSTGRES
     pg_ctl+=(--pgdata "$CYBORGY_TEST_POSTGRES/data")
     trap '(cd / && "${pg_ctl[@]}" stop --mode immediate); rm -rf "$CYBORGY_TEST_POSTGRES"' EXIT
+    printf '%q ' "${pg_ctl[@]}" restart --mode immediate --log "$CYBORGY_TEST_POSTGRES/log" >"$CYBORGY_TEST_POSTGRES/crash"
     # A locale that does not sort by bytes, as most have.
     (cd / && "${pg_ctl[@]}" initdb --options '--username postgres --auth trust --no-sync --encoding UTF8 --locale C --locale-provider icu --icu-locale en-u-ka-shifted' &&
         "${pg_ctl[@]}" start --log "$CYBORGY_TEST_POSTGRES/log" --options "-c listen_addresses= -c max_connections=300 -k $CYBORGY_TEST_POSTGRES")

@@ -113,6 +113,9 @@ impl<T, E: Into<io::Error>> IoContext<T> for Result<T, E> {
                 io::ErrorKind::PermissionDenied | io::ErrorKind::ReadOnlyFilesystem => {
                     Error::failed(message).hint("check its owner and permissions")
                 }
+                io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => {
+                    Error::failed(message).hint("free some disk space and try again")
+                }
                 io::ErrorKind::IsADirectory => Error::invalid(message).hint("name a file"),
                 _ => Error::failed(message),
             }

@@ -92,6 +92,8 @@ pub struct Invocation {
     pub warning: Option<String>,
     /// For `Options::rules`.
     pub rules: Option<String>,
+    /// A file for the driver to make once the agent is gone, as our own process may live on.
+    pub epitaph: Option<PathBuf>,
 }
 
 impl Invocation {

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use jiff::{SignedDuration, Timestamp};
+use jiff::Timestamp;
 
 use super::Agent;
 use super::probe::Probe;
@@ -16,7 +16,7 @@ use crate::sys::dirs::Dirs;
 use crate::sys::env::Env;
 use crate::sys::fs;
 
-const CACHE_LIFE: SignedDuration = SignedDuration::from_mins(15);
+pub const CATALOG_HOLDS: Duration = Duration::from_mins(15);
 const REASON_CHARS: usize = 200;
 
 /// One way to learn an agent's models.
@@ -86,8 +86,10 @@ impl<'a> Survey<'a> {
             Ok(serde_json::from_str::<ModelCatalog>(&fs::read_text(&path, limits::CONFIG)?)?)
         });
         let is_fresh = |catalog: &ModelCatalog| {
-            (SignedDuration::ZERO..CACHE_LIFE)
-                .contains(&Timestamp::now().duration_since(catalog.fetched_at))
+            Timestamp::now()
+                .duration_since(catalog.fetched_at)
+                .try_into()
+                .is_ok_and(|age: Duration| age < CATALOG_HOLDS)
         };
         cached.ok().filter(is_fresh).unwrap_or_else(|| self.models(agent, excluded))
     }

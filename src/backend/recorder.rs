@@ -86,6 +86,7 @@ impl Recorder {
             }
             return;
         }
+        event.shorten_labels();
         // The user has to see all that they are asked to allow.
         event.abridge(if let Event::ApprovalRequest { .. } = event {
             usize::MAX

@@ -1,4 +1,4 @@
-//! A prompt that is piped in.
+//! What is piped in.
 
 use std::io;
 use std::path::Path;
@@ -7,11 +7,20 @@ use std::time::Duration;
 
 use super::Ui;
 use crate::error::Result;
-use crate::model::limits;
+use crate::model::limits::{self, Limit};
+use crate::model::text;
 use crate::sys::fs;
 
 /// A diff may hold any bytes, so what is not text is replaced and not refused.
-pub fn read(ui: &Ui) -> Result<String> {
+pub fn prompt(ui: &Ui) -> Result<String> {
+    Ok(encoding_rs::UTF_8.decode(&bytes(ui, limits::PROMPT)?).0.into_owned())
+}
+
+pub fn text(ui: &Ui, limit: Limit) -> Result<String> {
+    text::decode(&bytes(ui, limit)?).map_err(|error| error.within("stdin"))
+}
+
+fn bytes(ui: &Ui, limit: Limit) -> Result<Vec<u8>> {
     let (done, is_done) = mpsc::channel::<()>();
     let ui = ui.clone();
     std::thread::spawn(move || {
@@ -19,7 +28,5 @@ pub fn read(ui: &Ui) -> Result<String> {
             ui.status("Waiting for stdin to end. If there is nothing to read, add `</dev/null`.");
         }
     });
-    let bytes = fs::read_from(io::stdin(), Path::new("stdin"), limits::PROMPT)?;
-    drop(done);
-    Ok(encoding_rs::UTF_8.decode(&bytes).0.into_owned())
+    fs::read_from(io::stdin(), Path::new("stdin"), limit).inspect(|_| drop(done))
 }

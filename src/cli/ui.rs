@@ -53,6 +53,11 @@ impl Ui {
         }
     }
 
+    /// For a command whose news for people is on stderr.
+    pub fn json(&self, format: Format, value: &impl Serialize) -> Result<()> {
+        self.show(format, value, |_| Ok(()))
+    }
+
     pub fn line(&self, text: impl Display) -> Result<()> {
         write_out(&inert(&text.to_string()))
     }
@@ -137,7 +142,7 @@ impl Ui {
     }
 
     pub fn warn(&self, text: impl Display) {
-        self.labelled("warning", AnsiColor::Yellow, &text.to_string());
+        self.labelled("warning", AnsiColor::Yellow, &self.respell(&text.to_string()));
     }
 
     pub fn error(&self, error: &Error) {
@@ -157,9 +162,8 @@ impl Ui {
         Error { hint: error.hint.map(|hint| self.respell(&hint)), ..error }
     }
 
-    /// A command that we suggest has to act on the profile in use.
     pub fn respell(&self, text: &str) -> String {
-        text.replace("`cyborgy ", &format!("`{} ", self.profile.program()))
+        self.profile.respell(text)
     }
 
     fn labelled(&self, label: &str, colour: AnsiColor, text: &str) {

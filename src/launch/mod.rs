@@ -1,6 +1,7 @@
 //! Brings the workspace to an agent: for one launch in overlays, or for good in its own files.
 
 mod overlay;
+mod plugin;
 mod project;
 mod receipt;
 mod registration;
@@ -9,22 +10,18 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use serde_json::json;
-
 use self::overlay::Overlays;
+use self::plugin::plugin;
+pub use self::plugin::{skill_folder, sync};
 pub use self::project::{Change, Project, Touched};
 pub use self::registration::Registration;
 use crate::agent::{
-    Agent, Approval, Args, Conversation, Engine, Invocation, Kit, McpServer, Options, PLUGIN_NAME,
-    SKILLS_DIR,
+    Agent, Approval, Args, Conversation, Engine, Invocation, Kit, McpServer, Options,
 };
-use crate::backend::{Client, Remote, Site};
+use crate::backend::{Remote, Site};
 use crate::error::{Error, Kind, Result};
 use crate::model::brief::{self, Catalog};
-use crate::model::skill::{ActiveSkill, Files, SKILL_MD};
-use crate::model::text;
 use crate::ops::workspace::{Briefing, GetBriefing};
-use crate::sys::dirs::Dirs;
 use crate::sys::env::{self, Env};
 use crate::sys::{fs, git, guard, lasting};
 
@@ -110,7 +107,7 @@ pub async fn converse(
     let mut invocation = prepare(site, agent, args, persona, Some(options)).await?;
     register_if_needed(site, agent)?;
 
-    let warning = invocation.warning.take();
+    let (warning, epitaph) = (invocation.warning.take(), invocation.epitaph.take());
     let options = Options { rules: invocation.rules.take(), ..options.clone() };
     let mut command = complete(guard::command(&program), &site.env, &program, invocation)?;
     command.current_dir(&options.folder).env_remove(env::VERIFIER_KEY);
@@ -118,7 +115,7 @@ pub async fn converse(
         agent.driver.unset.iter().fold(&mut command, Command::env_remove);
     }
     let mut conversation =
-        Conversation::start(&agent.driver, command, &options, site.env.secrets())?;
+        Conversation::start(&agent.driver, command, epitaph, &options, site.env.secrets())?;
     warning.into_iter().for_each(|warning| conversation.notify(warning));
     Ok(conversation)
 }
@@ -208,58 +205,4 @@ fn complete(
     command.args(invocation.args).envs(invocation.vars).env(env::DEPTH, (depth + 1).to_string());
     tracing::debug!(program = %program.display(), "starting the agent");
     Ok(command)
-}
-
-/// Builds the plugin with the listed skills, which is the costly part of a launch.
-pub async fn sync(site: &Site) -> Result<(PathBuf, Catalog)> {
-    let client = site.client()?;
-    let Briefing { workspace, .. } = match site.backend.remote() {
-        Some(remote) => remote.call_and_keep(&client.caller, &GetBriefing).await?,
-        None => client.call(GetBriefing).await?,
-    };
-    let (catalog, overlays) =
-        (Catalog::within_budget(&workspace.skills), overlays(site, &workspace.id)?);
-    let plugin = plugin(&client, &overlays, &catalog.listed).await?;
-    overlays.collect();
-    Ok((plugin, catalog))
-}
-
-/// The folder of one skill, in an overlay of its own.
-pub async fn skill_folder(
-    client: &Client<'_>,
-    dirs: &Dirs,
-    skill: &ActiveSkill,
-) -> Result<PathBuf> {
-    let overlays = Overlays::new(dirs, &client.caller.workspace.id)?;
-    let plugin = plugin(client, &overlays, std::slice::from_ref(skill)).await?;
-    overlays.collect();
-    Ok(plugin.join(SKILLS_DIR).join(skill.name.as_str()))
-}
-
-/// A plugin that holds `skills`. It is named after their versions, so a warm launch reads none.
-async fn plugin(
-    client: &Client<'_>,
-    overlays: &Overlays,
-    skills: &[ActiveSkill],
-) -> Result<PathBuf> {
-    const MANIFEST: &str = ".claude-plugin/plugin.json";
-    const RELEASE: &str = env!("CARGO_PKG_VERSION");
-    let versions = skills.iter().flat_map(|skill| [skill.name.as_str(), &skill.version]);
-    let name = format!("plugin-{}", text::short_digest(versions.chain([RELEASE])));
-    let vital = skills.iter().map(|skill| format!("{SKILLS_DIR}/{}/{SKILL_MD}", skill.name));
-    let overlay = overlays.hold(&name, vital.chain([MANIFEST.to_owned()]))?;
-    if overlay.exists() {
-        return Ok(overlay);
-    }
-
-    let draft = overlays.draft()?;
-    let manifest = json!({"name": PLUGIN_NAME, "version": RELEASE, "description": "The skills of this workspace"});
-    draft.add("", &Files::default().with(MANIFEST, manifest.to_string()))?;
-    for ActiveSkill { name, version, .. } in skills {
-        let files = client.skill_files(name, version).await?;
-        let files =
-            files.conforming(name).map_err(|error| error.within(format!("skill `{name}`")))?;
-        draft.add(&format!("{SKILLS_DIR}/{name}"), &files)?;
-    }
-    draft.finish(overlay)
 }

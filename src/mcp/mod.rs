@@ -162,6 +162,7 @@ impl ServerHandler for Server {
         let result = match calling.await {
             Ok(output) => CallToolResult::structured(output),
             Err(Error { message, hint, .. }) => {
+                let hint = hint.map(|hint| self.profile.respell(&hint));
                 CallToolResult::structured_error(json!({"error": message, "hint": hint}))
             }
         };

@@ -103,10 +103,15 @@ impl Syntax {
 
 /// Sets a top-level key of a JSON file, or with no value removes it.
 pub fn set_json_field(text: &str, key: &str, value: Option<&str>) -> Result<String> {
-    keeping_conventions(text, |text| match value {
+    let edited = keeping_conventions(text, |text| match value {
         Some(value) => json_text::set(text, &[key], &value.into()),
         None => json_text::remove(text, &[key]),
-    })
+    })?;
+    match Syntax::Json.parse(&edited) {
+        Ok(after) if after.get(key).and_then(Value::as_str) == value => Ok(edited),
+        _ => Err(Error::invalid(format!("`{key}` is written in a form that we cannot edit"))
+            .hint("change it by hand")),
+    }
 }
 
 /// Runs `edit` on plain text, and then puts back the file's byte-order mark and line endings.

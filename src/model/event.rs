@@ -8,6 +8,7 @@ use serde_json::Value;
 
 use super::text;
 
+const LABEL_BYTES: usize = 4 << 10;
 const MAX_DEPTH: usize = 64;
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -141,9 +142,8 @@ impl Event {
             | Self::Thinking { text }
             | Self::Notice { text }
             | Self::ToolResult { output: text, .. } => text.len(),
-            Self::ToolCall { input, .. } | Self::ApprovalRequest { input, .. } => {
-                input.to_string().len()
-            }
+            Self::ToolCall { input, .. } => input.to_string().len(),
+            Self::ApprovalRequest { tool, input, .. } => tool.len() + input.to_string().len(),
             Self::TurnEnded { outcome } => outcome.to_string().len(),
             Self::Pipeline { stages } => stages.iter().map(String::len).sum(),
             Self::Stage { name, text, .. } => name.len() + text.len(),
@@ -192,6 +192,16 @@ impl Event {
             | Self::Decision { .. }
             | Self::Tokens(_) => {}
         }
+    }
+
+    /// An agent may put a whole command in a tool's name, and only inputs and texts count as size.
+    pub fn shorten_labels(&mut self) {
+        let labels = match self {
+            Self::ToolCall { id, name, .. } => vec![id, name],
+            Self::ToolResult { id, .. } => vec![id],
+            _ => Vec::new(),
+        };
+        labels.into_iter().for_each(|label| *label = text::abridge(label, LABEL_BYTES));
     }
 
     /// Whether it shows that the model has taken up the prompt.
@@ -278,7 +288,7 @@ impl Outcome {
         let words = format!(" {} ", words.join(" ").to_lowercase());
         let mentions =
             |signs: &[&str]| signs.iter().any(|sign| words.contains(&format!(" {sign} ")));
-        if mentions(&USAGE_LIMITED) {
+        if mentions(&USAGE_LIMITED) && !mentions(&["disk quota"]) {
             Self::UsageLimited { reason, resets_at: None }
         } else if mentions(&NOT_SIGNED_IN) {
             Self::NotSignedIn { reason }

@@ -7,12 +7,17 @@ use crate::error::{Error, Kind, Result};
 const KIB: usize = 1 << 10;
 const MIB: usize = 1 << 20;
 
-pub const MEMORY: Limit = Limit::bytes("a memory", 64 * KIB, "split it into shorter notes");
-pub const TAGS: Limit = Limit::count("a memory", 32, "tags", "use fewer tags");
+pub const MEMORY: Limit = Limit::bytes("a note", 64 * KIB, "split it into shorter notes");
+pub const TAGS: Limit = Limit::count("a note", 32, "tags", "use fewer tags");
 pub const TAG: Limit = Limit::count("a tag", 64, "characters", "shorten the tag");
 pub const QUERY: Limit = Limit::bytes("a query", 8 * KIB, "search for a few key words");
 pub const RESULTS: Limit = Limit::count("a search", 1000, "results", "ask for fewer");
 pub const IMPORT: Limit = Limit::bytes("a file of notes", 64 * MIB, "split the file");
+pub const IMPORTED: Limit = Limit::bytes(
+    "what a file's notes come to, each with its headings,",
+    128 * MIB,
+    "split the file",
+);
 pub const SKILL_FILES: Limit = Limit::count("a skill", 5000, "files", SLIM_THE_SKILL);
 pub const SKILL_BYTES: Limit = Limit::bytes("a skill", 50 * MIB, SLIM_THE_SKILL);
 pub const FRONT_MATTER: Limit =
@@ -30,6 +35,12 @@ pub const OPENAPI: Limit =
     Limit::bytes("an OpenAPI document", 32 * MIB, "leave out the paths that you do not need");
 pub const OPERATIONS: Limit =
     Limit::count("an API", 20_000, "operations", "leave out the paths that you do not need");
+/// References and variables can multiply a document.
+pub const EXPANDED: Limit = Limit::bytes(
+    "an API, with its references filled in,",
+    100 * MIB,
+    "leave out the paths that you do not need",
+);
 pub const API_INPUTS: Limit = Limit::bytes("a call's inputs", MIB, "send less at once");
 pub const CREDENTIAL: Limit = Limit::bytes("a credential", 8 * KIB, "pipe in just the key");
 pub const TUNNEL: Limit =
@@ -60,7 +71,8 @@ pub const RUN_RECORD: Limit = Limit::bytes("a run's record", 1024 * MIB, "remove
 /// Claude Code keeps its servers in a file that also grows with its history.
 pub const AGENT_STATE: Limit =
     Limit::bytes("an agent's config file", 64 * MIB, "check that it is the right file");
-pub const AGENT_ANSWER: Limit = Limit::bytes("an agent's answer", 64 * MIB, "reinstall the agent");
+pub const AGENT_ANSWER: Limit =
+    Limit::bytes("an agent's answer", 64 * MIB, "have it write large output to a file");
 
 const SLIM_THE_SKILL: &str = "remove build output and data from its folder";
 

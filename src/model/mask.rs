@@ -6,13 +6,18 @@ use serde_json::Value;
 
 use super::event::{Event, Outcome};
 
-const HIDDEN: &str = "[hidden]";
+pub const HIDDEN: &str = "[hidden]";
 
 #[derive(Debug, Clone, Default)]
 pub struct Secrets(Vec<String>);
 
+fn password_in(url: &str) -> Option<&str> {
+    let authority = url.split_once("://")?.1.split('/').next()?;
+    Some(authority.rsplit_once('@')?.0.split_once(':')?.1)
+}
+
 impl Secrets {
-    /// The values of those variables whose names suggest a secret.
+    /// The values of those variables whose names suggest a secret, and the password of any that is a URL.
     pub fn among<'a>(variables: impl IntoIterator<Item = (&'a str, &'a str)>) -> Self {
         const LAST_WORDS: [&str; 4] = ["AUTH", "PASS", "PAT", "PWD"];
         const SIGNS: [&str; 5] = ["KEY", "TOKEN", "SECRET", "PASSW", "CREDENTIAL"];
@@ -22,8 +27,9 @@ impl Secrets {
                 || name.rsplit_once('_').is_some_and(|(_, last)| LAST_WORDS.contains(&last))
         };
         // A value may be shown without its padding, or a line at a time.
-        let secrets =
-            variables.into_iter().filter(|(name, _)| is_secret(name)).map(|(_, value)| value);
+        let secrets = variables.into_iter().filter_map(|(name, value)| {
+            if is_secret(name) { Some(value) } else { password_in(value) }
+        });
         let forms = secrets.flat_map(|value| value.lines().chain([value])).map(str::trim);
         // A short value is a switch or a count, and hiding it would garble ordinary text.
         let mut values: Vec<_> =

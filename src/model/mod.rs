@@ -6,6 +6,7 @@ pub mod advert;
 pub mod brief;
 pub mod config_text;
 pub mod cybo;
+pub mod duration;
 pub mod echo;
 pub mod event;
 pub mod handover;

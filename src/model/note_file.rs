@@ -7,11 +7,13 @@ use pulldown_cmark::{Event, HeadingLevel, Options, Parser, Tag};
 use serde::Deserialize;
 
 use super::memory::{Note, Scope};
-use super::text;
+use super::{limits, text};
 use crate::error::{Error, Result};
 
 /// How much of a heading or a list's introduction each note under it repeats.
 const CONTEXT_CHARS: usize = 200;
+/// What a note takes in memory beside its text.
+const NOTE_OVERHEAD: usize = 100;
 
 #[derive(Deserialize)]
 struct Line {
@@ -50,6 +52,8 @@ pub fn from_markdown(source: &str) -> Result<Vec<Note>> {
     let mut blocks = blocks(source).into_iter().peekable();
     let mut introduction = None;
     let mut follows_text = false;
+    // Each note repeats its headings, so the notes can be far larger than the file.
+    let mut bytes = 0;
 
     while let Some((kind, range)) = blocks.next() {
         let content = source[range.clone()].trim_end();
@@ -82,6 +86,8 @@ pub fn from_markdown(source: &str) -> Result<Vec<Note>> {
                 let content = if kind == Block::Item { without_marker(content) } else { content };
                 if !content.is_empty() {
                     let context = context(&headings, introduction.as_deref());
+                    bytes += context.len() + content.len() + NOTE_OVERHEAD;
+                    limits::IMPORTED.check(bytes)?;
                     drafts.push((range.start, context + content));
                 }
             }

@@ -22,6 +22,14 @@ impl Profile {
         }
     }
 
+    /// A command that we suggest has to act on the profile in use.
+    pub fn respell(self, text: &str) -> String {
+        let own = |text: String, before| {
+            text.replace(&format!("{before}cyborgy "), &format!("{before}{} ", self.program()))
+        };
+        ["`", "| "].into_iter().fold(text.to_owned(), own)
+    }
+
     /// That of its server's built-in address.
     pub fn port(self) -> u16 {
         match self {

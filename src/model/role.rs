@@ -12,7 +12,6 @@ pub struct Role {
     pub instructions: String,
     pub skills: BTreeSet<Name>,
     /// The extension APIs that it is granted.
-    #[serde(default)]
     pub apis: BTreeSet<Name>,
     /// Who changed it last. The store fills this in.
     pub author: Option<String>,

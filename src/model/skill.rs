@@ -92,9 +92,18 @@ impl Files {
         SkillMd::parse(&text::decode(&file.content)?)
     }
 
-    /// The skill as agents get it: with a `SKILL.md` that follows the specification.
-    pub fn conforming(self, name: &Name) -> Result<Self> {
+    /// The skill as agents get it: every `SKILL.md` follows the specification. Some agents also load
+    /// one that is further down, so one there that cannot be read is left out.
+    pub fn conforming(mut self, name: &Name) -> Result<Self> {
         let skill_md = self.validate()?.render(name)?;
+        self.0.retain(|path, file| {
+            let mut parts = path.rsplit('/');
+            let (Some(SKILL_MD), Some(folder)) = (parts.next(), parts.next()) else { return true };
+            let name = Name::nearest(folder).unwrap_or_else(|| name.clone());
+            let inner =
+                text::decode(&file.content).and_then(|text| SkillMd::parse(&text)?.render(&name));
+            inner.map(|inner| file.content = inner.into()).is_ok()
+        });
         Ok(self.with(SKILL_MD, skill_md))
     }
 }
@@ -114,6 +123,16 @@ mod tests {
         for changed in [executable, skill().with("run.sh", "false"), skill().with("a", "")] {
             assert_ne!(changed.version(), skill().version());
         }
+    }
+
+    #[test]
+    fn a_skill_inside_a_skill_conforms_too() {
+        let inner = "---\nname: In Ner\ndescription: a: b\n---\nSteps.\n";
+        let outer = skill().with("In Ner/SKILL.md", inner).with("empty/SKILL.md", "");
+        let files = outer.conforming(&"outer".parse().unwrap()).unwrap().0;
+        let inner = String::from_utf8_lossy(&files["In Ner/SKILL.md"].content);
+        assert_eq!(inner, "---\nname: in-ner\ndescription: \"a: b\"\n---\nSteps.\n");
+        assert!(!files.contains_key("empty/SKILL.md"));
     }
 
     #[test]

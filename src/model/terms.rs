@@ -3,6 +3,7 @@
 //! The store keeps these terms, so a change to them needs a migration that indexes again.
 
 use std::collections::BTreeSet;
+use std::sync::LazyLock;
 
 use heck::ToSnakeCase;
 use rust_stemmers::{Algorithm, Stemmer};
@@ -14,12 +15,8 @@ use unicode_script::{Script, UnicodeScript};
 const MAX_TERM_CHARS: usize = 48;
 
 /// English function words, and the ends of contractions.
-const STOP_WORDS: &str = "a about after again all also am an and any are as at be because been \
-    before being between both but by can could d did didn do does doesn doing don during each for \
-    from had has have having he her here hers him his how i if in into is isn it its just ll m me \
-    might more most my no nor not of on or other our ours re s she should so some such t than that \
-    the their theirs them then there these they this those to too us ve very was we were what when \
-    where which while who whom whose why will with would you your yours";
+static STOP_WORDS: LazyLock<BTreeSet<&str>> =
+    LazyLock::new(|| include_str!("stop_words.txt").split_whitespace().collect());
 
 /// Every term of a document, with repeats.
 pub fn of_document(text: &str) -> Vec<String> {
@@ -45,7 +42,7 @@ impl Term {
 
     fn stemmed(word: &str) -> Self {
         let word: String = word.chars().take(MAX_TERM_CHARS).collect();
-        let weak = STOP_WORDS.split(' ').any(|stop| stop == word);
+        let weak = STOP_WORDS.contains(&*word);
         Self::new(&Stemmer::create(Algorithm::English).stem(&word), weak)
     }
 }

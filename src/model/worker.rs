@@ -91,7 +91,7 @@ impl Worker {
             self.place.name,
             names.join(", ")
         ))
-        .hint("install it on that machine, and run `cyborgy worker restart` there"))
+        .hint("install it on that machine, in a folder of the worker's PATH"))
     }
 
     fn has(&self, agent: &str) -> bool {

@@ -49,7 +49,9 @@ pub fn named(name: &str) -> String {
     } else {
         None
     };
-    id.unwrap_or_else(|| name.to_owned())
+    // An address that does not parse may still hold credentials.
+    let after_login = name.rsplit_once('@').filter(|_| name.contains("://")).map(|(_, rest)| rest);
+    id.unwrap_or_else(|| after_login.unwrap_or(name).to_owned())
 }
 
 /// Parses a remote Git address, which is a URL or `user@host:path`. A local path gives `None`.

@@ -77,12 +77,12 @@ impl Op for ListCybos {
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-pub struct DeleteCybo {
+pub struct RemoveCybo {
     pub slug: Name,
 }
 
-impl Op for DeleteCybo {
-    const NAME: &'static str = "cybos/delete";
+impl Op for RemoveCybo {
+    const NAME: &'static str = "cybos/remove";
     const ACCESS: Access = Access::Unconfined;
     type Output = ();
 

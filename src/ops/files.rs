@@ -4,7 +4,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use sqlx::FromRow;
 
-use super::sessions::ledger::{self, Ledger};
+use super::sessions::ledger::Ledger;
 use super::{Context, Op, timestamp};
 use crate::error::{Error, Result};
 use crate::model::access::Access;
@@ -44,10 +44,8 @@ impl Op for SendFile {
 
     async fn run(self, cx: &Context<'_>) -> Result<()> {
         let Self { id, session, key, name, content } = self;
-        let mut ledger = Ledger::open(cx, &session).await?;
-        if !ledger::admits(cx, &ledger.session, &ledger.turns, key.as_deref()) {
-            return Err(ledger::missing(&session));
-        }
+        let mut db = cx.store.write().await?;
+        let mut ledger = Ledger::open_admitted(&mut db, cx, &session, key.as_deref()).await?;
         if !ledger.turns.is_held() {
             return Err(Error::conflict("the session's turn is over"));
         }
@@ -59,10 +57,10 @@ impl Op for SendFile {
             size,
             sent_at: timestamp(ledger.now)?,
         };
-        if insert(&mut ledger.db, &file, content).await? {
-            ledger.record(&Event::File { id, name, size }).await?;
+        if insert(&mut db, &file, content).await? {
+            ledger.record(&Event::File { id, name, size })?;
         }
-        ledger.save().await.map(drop)
+        ledger.save(db, cx.store).await.map(drop)
     }
 }
 

@@ -43,9 +43,7 @@ pub struct EditRole {
     pub instructions: Option<String>,
     pub add_skills: BTreeSet<Name>,
     pub remove_skills: BTreeSet<Name>,
-    #[serde(default)]
     pub add_apis: BTreeSet<Name>,
-    #[serde(default)]
     pub remove_apis: BTreeSet<Name>,
 }
 
@@ -119,12 +117,12 @@ impl Op for ListRoles {
 
 /// Deletes a role, and answers how many workspaces it was assigned to.
 #[derive(Debug, Serialize, Deserialize)]
-pub struct DeleteRole {
+pub struct RemoveRole {
     pub name: Name,
 }
 
-impl Op for DeleteRole {
-    const NAME: &'static str = "roles/delete";
+impl Op for RemoveRole {
+    const NAME: &'static str = "roles/remove";
     const ACCESS: Access = Access::Unconfined;
     type Output = usize;
 

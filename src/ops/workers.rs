@@ -9,9 +9,12 @@ use tokio::time::Instant;
 
 pub use super::sessions::ledger::Order;
 use super::sessions::ledger::{self, Ledger, settle_all};
+use super::sessions::table;
 use super::{Context, Op, timestamp};
 use crate::error::{Error, Result};
 use crate::model::access::Access;
+use crate::model::session::Session;
+use crate::model::turns::Turns;
 use crate::model::worker::{Facts, Place, Worker};
 use crate::model::{limits, session, text};
 use crate::store::Db;
@@ -100,7 +103,7 @@ impl Op for RegisterWorker {
         .bind(now + lease)
         .bind(serde_json::to_string(&place)?)
         .bind(facts_json(&facts)?)
-.bind(manager)
+        .bind(manager)
         .fetch_one(&mut *db)
         .await?;
         let forget = sqlx::query("DELETE FROM workers WHERE owner = $1 AND seen_at < $2");
@@ -109,18 +112,14 @@ impl Op for RegisterWorker {
             .bind(now - REMEMBERED_FOR.as_micros() as i64)
             .execute(&mut *db)
             .await?;
-        let orphans = orders(&mut db, cx, &place.id).await?;
-        cx.store.commit_and_wake(db, std::slice::from_ref(&place.id)).await?;
 
-        // They would lapse in any case. This spares their users the wait.
-        for orphan in orphans.into_iter().filter(|order| order.is_claimed) {
-            let mut ledger = Ledger::open(cx, &orphan.session).await?;
-            if ledger.turns.current() == Some(orphan.turn) {
-                ledger.turns.revoke();
-                ledger.settle().await?;
-            }
-            ledger.save().await?;
+        // Its earlier registration's leases would lapse in any case. This spares their users the wait.
+        let mut orphans = Vec::new();
+        for (session, mut turns) in busy_sessions(&mut db, cx, &place.id).await? {
+            turns.revoke();
+            orphans.push(Ledger::of(&mut db, (session, turns), now).await?);
         }
+        Ledger::save_all(&mut orphans, db, cx.store, vec![place.id.clone()]).await?;
         Ok(Ok(Badge { id: place.id, generation: generation as u64 }))
     }
 }
@@ -248,33 +247,44 @@ pub fn digest(orders: &[Order]) -> Result<String> {
 }
 
 pub(super) async fn list(db: &mut Db, cx: &Context<'_>) -> Result<Vec<Worker>> {
-    #[derive(FromRow)]
-    struct Row {
-        generation: i64,
-        seen_at: i64,
-        live_until: i64,
-        place: String,
-        facts: String,
-    }
     let now = cx.store.now(db).await?;
     let query = sqlx::query_as("SELECT * FROM workers WHERE owner = $1 ORDER BY id");
     let rows: Vec<Row> = query.bind(cx.user).fetch_all(db).await?;
-    let worker = |row: Row| {
-        Ok(Worker {
-            place: serde_json::from_str(&row.place)?,
-            generation: row.generation as u64,
-            is_live: row.live_until > now,
-            seen_at: timestamp(row.seen_at)?,
-            facts: serde_json::from_str(&row.facts)?,
-        })
-    };
-    rows.into_iter().map(worker).collect()
+    rows.into_iter().map(|row| row.into_worker(now)).collect()
 }
 
-pub(super) async fn is_live(db: &mut Db, cx: &Context<'_>, id: &str, now: i64) -> Result<bool> {
+pub(super) async fn find(db: &mut Db, cx: &Context<'_>, id: &str) -> Result<Option<Worker>> {
+    let now = cx.store.now(db).await?;
+    let query = sqlx::query_as("SELECT * FROM workers WHERE owner = $1 AND id = $2");
+    let row: Option<Row> = query.bind(cx.user).bind(id).fetch_optional(db).await?;
+    row.map(|row| row.into_worker(now)).transpose()
+}
+
+#[derive(FromRow)]
+struct Row {
+    generation: i64,
+    seen_at: i64,
+    live_until: i64,
+    place: String,
+    facts: String,
+}
+
+impl Row {
+    fn into_worker(self, now: i64) -> Result<Worker> {
+        Ok(Worker {
+            place: serde_json::from_str(&self.place)?,
+            generation: self.generation as u64,
+            is_live: self.live_until > now,
+            seen_at: timestamp(self.seen_at)?,
+            facts: serde_json::from_str(&self.facts)?,
+        })
+    }
+}
+
+pub(super) async fn is_live(db: &mut Db, owner: &str, id: &str, now: i64) -> Result<bool> {
     let query =
         sqlx::query("SELECT id FROM workers WHERE owner = $1 AND id = $2 AND live_until > $3");
-    Ok(query.bind(cx.user).bind(id).bind(now).fetch_optional(db).await?.is_some())
+    Ok(query.bind(owner).bind(id).bind(now).fetch_optional(db).await?.is_some())
 }
 
 /// In microseconds. `None` if that registration is not the latest.
@@ -290,10 +300,7 @@ pub(super) async fn lease_length(
 
 /// What has waited longest comes first.
 async fn orders(db: &mut Db, cx: &Context<'_>, worker: &str) -> Result<Vec<Order>> {
-    let query =
-        sqlx::query_as("SELECT session, turns FROM sessions WHERE owner = $1 AND busy_worker = $2");
-    let rows: Vec<(String, String)> = query.bind(cx.user).bind(worker).fetch_all(db).await?;
-    let mut sessions = rows.into_iter().map(ledger::parse).collect::<Result<Vec<_>>>()?;
+    let mut sessions = busy_sessions(db, cx, worker).await?;
     sessions.sort_by_key(|(session, turns)| {
         ((!turns.is_held()).then_some(session.updated_at), session.id.clone())
     });
@@ -302,6 +309,15 @@ async fn orders(db: &mut Db, cx: &Context<'_>, worker: &str) -> Result<Vec<Order
         .filter_map(|(session, turns)| ledger::order(session, turns))
         .map(|(_, order)| order)
         .collect())
+}
+
+async fn busy_sessions(
+    db: &mut Db,
+    cx: &Context<'_>,
+    worker: &str,
+) -> Result<Vec<(Session, Turns)>> {
+    let sql = "SELECT id, session, turns FROM sessions WHERE owner = $1 AND busy_worker = $2";
+    Ok(table::parse_sound(&sqlx::query(sql).bind(cx.user).bind(worker).fetch_all(db).await?))
 }
 
 fn facts_json(facts: &Facts) -> Result<String> {

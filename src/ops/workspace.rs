@@ -72,8 +72,7 @@ impl Op for Share {
     async fn run(self, cx: &Context<'_>) -> Result<usize> {
         let mut db = cx.store.write().await?;
         if self.is_shared {
-            let sql = "INSERT INTO shared_workspaces (owner, workspace) VALUES ($1, $2) ON CONFLICT DO NOTHING";
-            sqlx::query(sql).bind(cx.user).bind(cx.workspace()).execute(&mut *db).await?;
+            share(&mut db, cx.user, cx.workspace()).await?;
         } else {
             let sql = "DELETE FROM shared_workspaces WHERE owner = $1 AND workspace = $2 RETURNING workspace";
             withdrawn::delete(&mut db, sql, cx.user, &[cx.workspace()]).await?;
@@ -119,6 +118,13 @@ impl Op for ListWorkspaces {
     }
 }
 
+/// Answers whether that is new.
+pub(super) async fn share(db: &mut Db, owner: &str, workspace: &str) -> Result<bool> {
+    let sql = "INSERT INTO shared_workspaces (owner, workspace) VALUES ($1, $2)
+               ON CONFLICT DO NOTHING";
+    Ok(sqlx::query(sql).bind(owner).bind(workspace).execute(db).await?.rows_affected() > 0)
+}
+
 pub(super) async fn is_shared(db: &mut Db, owner: &str, workspace: &str) -> Result<bool> {
     let query =
         sqlx::query("SELECT owner FROM shared_workspaces WHERE owner = $1 AND workspace = $2");
@@ -146,20 +152,25 @@ async fn get(db: &mut Db, cx: &Context<'_>) -> Result<Workspace> {
     Ok(Workspace { id: cx.workspace().to_owned(), role, skills })
 }
 
-/// Moves what a repository stored while it had no origin to the workspace of its origin.
+/// Moves what a repository stored while it had no origin to the workspace of its origin. While the
+/// user shares that one, the notes wait where they are: they were written in private.
 pub(super) async fn adopt(cx: &Context<'_>, former: &str) -> Result<()> {
     let leftover = sqlx::query(
-        "SELECT owner FROM memories WHERE owner = $1 AND workspace = $2
+        "SELECT owner FROM memories WHERE owner = $1 AND workspace = $2 AND NOT EXISTS
+             (SELECT 1 FROM shared_workspaces WHERE owner = $1 AND workspace = $3)
          UNION ALL SELECT owner FROM enabled_skills WHERE owner = $1 AND workspace = $2
          UNION ALL SELECT owner FROM assigned_roles WHERE owner = $1 AND workspace = $2
          LIMIT 1",
     );
-    if leftover.bind(cx.user).bind(former).fetch_optional(cx.store.pool()).await?.is_none() {
+    let leftover = leftover.bind(cx.user).bind(former).bind(cx.workspace());
+    if former == cx.workspace() || leftover.fetch_optional(cx.store.pool()).await?.is_none() {
         return Ok(());
     }
 
     let mut db = cx.store.write().await?;
-    memory::move_workspace(&mut db, cx, former).await?;
+    if !is_shared(&mut db, cx.user, cx.workspace()).await? {
+        memory::move_workspace(&mut db, cx, former).await?;
+    }
     for (copy, delete) in [
         (
             "INSERT INTO enabled_skills SELECT owner, $3, skill FROM enabled_skills

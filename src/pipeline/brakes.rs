@@ -2,10 +2,7 @@
 
 use std::time::Duration;
 
-use jiff::SignedDuration;
 use serde::{Deserialize, Serialize};
-
-use crate::error::{Error, Result};
 
 pub const VISITS: u32 = 10;
 const REPAIRS: u32 = 3;
@@ -53,23 +50,4 @@ impl Brakes {
 
 fn released(timeout: Duration) -> Duration {
     if timeout.is_zero() { NEVER } else { timeout.min(NEVER) }
-}
-
-/// Reads `90s`, `20m` or `1h 30m`. A bare number counts seconds.
-pub fn parse_duration(text: &str) -> Result<Duration> {
-    let text = text.trim();
-    let parsed = text.parse().or_else(|_| format!("{text}s").parse::<SignedDuration>());
-    parsed.ok().and_then(|duration| duration.try_into().ok()).ok_or_else(|| {
-        Error::invalid(format!("`{text}` is not a length of time"))
-            .hint("write it as 90s, 20m or 2h, or 0 for no limit")
-    })
-}
-
-/// As people write it, and no finer than they care for.
-pub fn describe(duration: Duration) -> String {
-    let shown = match duration.as_secs() {
-        0 => SignedDuration::from_millis(duration.subsec_millis().into()),
-        seconds => SignedDuration::from_secs(seconds as i64),
-    };
-    format!("{shown:#}")
 }

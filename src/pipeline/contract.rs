@@ -1,18 +1,23 @@
 //! A stage's contract: what its artifact has to say, and the guidance that tells the agent so.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Write;
 
 use heck::ToSnakeCase;
 
 use super::context;
-use crate::model::text;
 use crate::model::yaml::{self, Node};
+use crate::model::{limits, text};
 
 pub const STATUS: &str = "status";
 pub const COMPLETED_TASKS: &str = "Completed Tasks";
 
-const FAILURE_WORDS: &str = "fail fails failed failing failure failures blocked reject rejected error errors errored aborted";
+/// It goes into the next prompt, perhaps twice: in a placeholder and as the handoff.
+const HANDOFF_BYTES: usize = limits::PROMPT.max / 4;
+
+const FAILURE_WORDS: &str = "fail fails failed failing failure failures blocked reject rejected error errors errored aborted denied";
+/// Right after `not`, these are failures too.
+const SUCCESS_WORDS: &str = "approved passed passing ok done complete completed ready";
 const REQUEST_WORDS: &str = "requested required needed needs rework revise redo retry incomplete";
 /// Right before or right after such a word, these take it back: `no_errors`, `error_fixed`.
 const DENIED_BEFORE: &str = "no not without zero expected";
@@ -67,9 +72,9 @@ impl Route {
         let status = format!("_{}_", self.status.to_snake_case());
         let is_among = |word: &str, words: &str| words.split(' ').any(|known| known == word);
         Vec::from_iter(status.split('_')).array_windows().any(|[before, word, after]| {
-            is_among(word, words)
-                && !is_among(before, DENIED_BEFORE)
-                && !is_among(after, DENIED_AFTER)
+            let is_taken_back = is_among(before, DENIED_BEFORE) || is_among(after, DENIED_AFTER);
+            (is_among(word, words) && !is_taken_back)
+                || (words == FAILURE_WORDS && *before == "not" && is_among(word, SUCCESS_WORDS))
         })
     }
 }
@@ -94,7 +99,7 @@ impl Contract {
             .filter(is_blank)
             .map(|name| format!("`{}` needs text under `{name}`", route.status))
             .collect();
-        let done: Vec<_> = values_of(&root, COMPLETED_TASKS)
+        let done: BTreeSet<_> = values_of(&root, COMPLETED_TASKS)
             .flat_map(Node::items)
             .map(|task| text::one_line(&task.outline()))
             .collect();
@@ -103,6 +108,13 @@ impl Contract {
         faults.extend(
             undone.map(|task| format!("the list `{COMPLETED_TASKS}` lacks {}", yaml::scalar(task))),
         );
+        let handed = route.injections.iter().filter_map(|name| fields.get(&context::key(name)));
+        if handed.map(String::len).sum::<usize>() > HANDOFF_BYTES {
+            faults.push(format!(
+                "it hands on more than {} KiB; put the detail in a file, and name that",
+                HANDOFF_BYTES >> 10
+            ));
+        }
         if faults.is_empty() {
             Ok(Artifact { route, source, fields })
         } else {
@@ -156,9 +168,9 @@ impl Contract {
         if !self.required_tasks.is_empty() {
             let _ = writeln!(example, "{COMPLETED_TASKS}:");
         }
-        self.required_tasks
-            .iter()
-            .fold(example, |example, task| format!("{example}  - {}\n", yaml::scalar(task)))
+        example
+            .extend(self.required_tasks.iter().map(|task| format!("  - {}\n", yaml::scalar(task))));
+        example
     }
 
     /// `path` is where the artifact belongs.
@@ -192,9 +204,7 @@ impl Contract {
             return name.to_owned();
         };
         let text = if text.is_empty() { name } else { text };
-        examples
-            .iter()
-            .fold(text.to_owned(), |text, example| format!("{text}\nFor example: {example}"))
+        examples.iter().fold(text.to_owned(), |text, example| text + "\nFor example: " + example)
     }
 }
 

@@ -33,7 +33,7 @@ mod template;
 mod verifier;
 mod workbench;
 
-pub use self::brakes::{Brakes, describe as describe_duration, parse_duration};
+pub use self::brakes::Brakes;
 pub use self::ending::Ending;
 pub use self::journal::{Entry, Screen, Status};
 pub use self::plan::Plan;

@@ -26,6 +26,8 @@ enum Kind {
     Open,
     /// One whose loop a cap has broken off.
     Overridden,
+    /// One that leads nowhere, and so has ended the run.
+    Unmet,
     Failed,
 }
 
@@ -63,6 +65,9 @@ impl Objections {
             (true, true) if !is_anothers => Kind::Overridden,
             (_, true) if route.is_failure() => Kind::Overridden,
             (false, false) if route.is_failure() => Kind::Failed,
+            _ if route.next.is_none() && route.fail.is_none() && route.asks_for_work() => {
+                Kind::Unmet
+            }
             _ => return,
         };
         self.0.push(Objection {
@@ -89,6 +94,14 @@ impl Objections {
                 "read its artifact; to go on, repeat the command with `--start-stage {}`",
                 super::quoted(stage)
             ))));
+        }
+        if let Some(Objection { stage, status, .. }) = of_kind(Kind::Unmet).next() {
+            let error = Error::failed(format!(
+                "the run has ended, but `{stage}` wants more work: {status}"
+            ));
+            return Some(Ending::Unsatisfied(error.hint(
+                "read its artifact; if that status is a good end, give its route `fail: false`",
+            )));
         }
         let has_asked = |open: &&Objection| {
             is_paused && pipeline.position(&open.stage).is_ok_and(|at| pipeline.can_approve(at))

@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use serde::Serialize;
 
-use super::brakes;
 use crate::error::{Error, Result};
+use crate::model::duration;
 use crate::model::text;
 use crate::model::yaml::{self, Node, Value};
 
@@ -143,7 +143,7 @@ impl<'a> Field<'a> {
     }
 
     pub fn duration(self) -> Option<Duration> {
-        self.check(brakes::parse_duration(self.text()?))
+        self.check(duration::parse(self.text()?))
     }
 
     pub fn items(self) -> Vec<Self> {

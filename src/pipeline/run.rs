@@ -106,7 +106,7 @@ impl<'a> Run<'a> {
                 };
                 news.push(format!(
                     "the last run {reason}; its record and its stages' results are moved to {}",
-                    bench.shelve(&last.id)?.display()
+                    bench.shelve(&last.id, start == Start::Afresh)?.display()
                 ));
             }
             (Start::FromArtifacts, Some(last))
@@ -124,7 +124,13 @@ impl<'a> Run<'a> {
         }
         bench.save(self.record)?;
         let Record { id, objective, config, progress, .. } = &*self.record;
-        let details = json!({"objective": text::shorten(objective, 2000), "config": config, "first_stage": progress.next, "resumed": start == Start::Resumed});
+        // Before it is cut, or half a secret could be left.
+        let mut objective = objective.clone();
+        self.journal.secrets.hide(&mut objective);
+        let details = json!({
+            "objective": text::shorten(&objective, 2000), "config": config,
+            "first_stage": progress.next, "resumed": start == Start::Resumed,
+        });
         let verb = if start == Start::Resumed { "Resuming" } else { "Starting" };
         self.journal.write(None, Status::RunStarted, format!("{verb} run {id}."), details)?;
         news.into_iter().try_for_each(|news| self.journal.note(Status::Warning, news))

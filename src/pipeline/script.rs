@@ -7,10 +7,10 @@ use std::time::Duration;
 
 use tokio::sync::mpsc;
 
-use super::brakes;
 use super::ending::Setback;
 use super::journal::Transcript;
 use crate::error::IoContext;
+use crate::model::duration;
 use crate::model::event::Event;
 use crate::model::mask::Masker;
 use crate::sys::env::{self, Env};
@@ -49,7 +49,7 @@ pub async fn run(
 
     let mut masker = Masker::new(env.secrets());
     let stalled =
-        |_| Setback::Failed(format!("it printed nothing for {}", brakes::describe(stall)));
+        |_| Setback::Failed(format!("it printed nothing for {}", duration::describe(stall)));
     while let Some(text) = tokio::time::timeout(stall, pieces.recv()).await.map_err(stalled)? {
         masker.pass(Event::Text { text }).iter().try_for_each(|event| transcript.event(event))?;
     }

@@ -36,7 +36,9 @@ pub struct Settings {
 
 impl Settings {
     pub fn read(env: &Env) -> Result<Self> {
-        let mut users = Self::from_file(&users_file(env)?)?.unwrap_or_default();
+        // A container's user may have no home.
+        let users = users_file(env).ok().map(|file| Self::from_file(&file)).transpose()?;
+        let mut users = users.flatten().unwrap_or_default();
         let projects =
             projects_file(env)?.map(|file| Self::from_file(&file)).transpose()?.flatten();
         users.llm = Llm::combine(
@@ -123,8 +125,9 @@ fn users_file(env: &Env) -> Result<PathBuf> {
 }
 
 fn projects_file(env: &Env) -> Result<Option<PathBuf>> {
-    let (file, users) = (env.cwd()?.join(FILE), users_file(env)?);
-    Ok(Some(file).filter(|file| file.exists() && fs::resolve(file) != fs::resolve(&users)))
+    let (file, users) =
+        (env.cwd()?.join(FILE), users_file(env).ok().map(|file| fs::resolve(&file)));
+    Ok(Some(file).filter(|file| file.exists() && Some(fs::resolve(file)) != users))
 }
 
 /// Makes `engine` the user's default. It answers the file, and that of the project if it outranks it.

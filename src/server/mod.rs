@@ -23,7 +23,9 @@ use axum_server::Handle;
 use axum_server::accept::NoDelayAcceptor;
 use axum_server::tls_rustls::{RustlsAcceptor, RustlsConfig};
 use hyper_util::rt::TokioTimer;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
+use tokio::net::TcpSocket;
 use tokio::sync::mpsc;
 
 use self::door::Door;
@@ -97,9 +99,7 @@ impl Server {
             Error::failed(format!("cannot listen on {listen}: {error}"))
                 .hint("stop what is using it, or choose another `--listen`")
         };
-        let listener = TcpListener::bind(listen)
-            .and_then(|listener| listener.set_nonblocking(true).map(|()| listener))
-            .map_err(unbound)?;
+        let listener = bind(listen).map_err(unbound)?;
         let door =
             Door::new(listener.local_addr().map_err(unbound)?, settings.public_url, tls.is_some())?;
 
@@ -193,6 +193,16 @@ impl Settings {
         }
         Ok(())
     }
+}
+
+/// With room for a fleet, whose workers each hold two connections and may all come at once.
+fn bind(address: SocketAddr) -> std::io::Result<TcpListener> {
+    let files = getrlimit(Resource::Nofile);
+    setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files })?;
+    let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+    socket.set_reuseaddr(true)?;
+    socket.bind(address)?;
+    socket.listen(4096)?.into_std()
 }
 
 fn routes(app: &Arc<App>) -> Router {

@@ -14,8 +14,21 @@ use prometheus_client::registry::Registry;
 
 use super::State;
 use crate::error::{Error, Result};
+use crate::ops::Op;
+use crate::ops::release::AwaitRelease;
+use crate::ops::sessions::{ReadEvents, RecordEvents};
+use crate::ops::workers::AwaitOrders;
 
 const READY_TIMEOUT: Duration = Duration::from_secs(2);
+/// These come thousands of times a second on a busy server, so their successes are only counted.
+const ROUTINE: [&str; 6] = [
+    "/healthz",
+    "/readyz",
+    AwaitOrders::NAME,
+    AwaitRelease::NAME,
+    ReadEvents::NAME,
+    RecordEvents::NAME,
+];
 
 /// A handler puts these on its response, for the log.
 #[derive(Clone)]
@@ -64,7 +77,7 @@ pub async fn record(app: State, request: Request, next: Next) -> Response {
         .get_or_create(&[("route", route.to_owned()), ("status", status.to_string())])
         .inc();
     app.metrics.durations.get_or_create(&[("route", route.to_owned())]).observe(seconds);
-    if !(["/healthz", "/readyz"].contains(&route) && response.status().is_success()) {
+    if !(ROUTINE.contains(&route) && response.status().is_success()) {
         let user = response.extensions().get::<User>().map(|user| &*user.0);
         tracing::info!(%method, route, status, seconds, user, "request");
     }

@@ -9,16 +9,7 @@ use super::SkillTree;
 use crate::error::{Error, IoContext, Result};
 use crate::model::source::{Tree, without_credentials};
 use crate::model::text;
-
-/// What a Git hook or alias passes down, and would turn our commands on the user's repository.
-const REPOSITORY_VARIABLES: [&str; 6] = [
-    "GIT_DIR",
-    "GIT_WORK_TREE",
-    "GIT_INDEX_FILE",
-    "GIT_COMMON_DIR",
-    "GIT_OBJECT_DIRECTORY",
-    "GIT_ALTERNATE_OBJECT_DIRECTORIES",
-];
+use crate::sys::git;
 
 pub fn fetch(tree: &Tree) -> Result<SkillTree> {
     let (address, reference) = match tree {
@@ -39,9 +30,7 @@ pub fn fetch(tree: &Tree) -> Result<SkillTree> {
 
     let git = |args: &[&str]| -> Result<()> {
         let mut command = Command::new("git");
-        for variable in REPOSITORY_VARIABLES {
-            command.env_remove(variable);
-        }
+        git::isolate(&mut command);
         // The address may hold credentials, so it travels in the environment.
         command.args([
             "-c",

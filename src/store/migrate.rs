@@ -6,12 +6,7 @@ use super::{Db, Dialect};
 use crate::error::{Error, Result};
 
 /// In order. A released migration never changes; add another.
-const MIGRATIONS: [&str; 4] = [
-    include_str!("migrations/001-initial.sql"),
-    include_str!("migrations/002-team.sql"),
-    include_str!("migrations/003-sessions.sql"),
-    include_str!("migrations/004-extensions.sql"),
-];
+const MIGRATIONS: [&str; 1] = [include_str!("migrations/001-initial.sql")];
 
 pub const CREATE_TABLE: &str =
     "CREATE TABLE IF NOT EXISTS migrations (version BIGINT NOT NULL PRIMARY KEY);";

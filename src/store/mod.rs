@@ -1,7 +1,9 @@
 //! The database and its transactions. Only this module knows whether it is SQLite or PostgreSQL.
 
+mod errand;
 mod migrate;
 mod postgres;
+mod rows;
 pub mod search;
 mod sqlite;
 mod vault;
@@ -11,20 +13,19 @@ use std::fmt;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use sqlx::any::AnyArguments;
-use sqlx::query::Query;
-use sqlx::{Any, AnyConnection, AnyPool, AssertSqlSafe, Executor, Transaction};
+use sqlx::{Any, AnyConnection, AnyPool, Executor};
 use tokio::sync::OnceCell;
 
+pub use self::errand::Errand;
+use self::errand::Queues;
+pub use self::rows::for_rows;
 pub use self::vault::SecretKey;
 pub use self::wake::Listener;
 use self::wake::Waiters;
 use crate::error::{Error, Kind, Result};
 
 pub type Db = AnyConnection;
-
-/// In one statement. SQLite's time to bind them grows with the square.
-const INSERTED_VALUES: usize = 250;
+pub type Transaction = sqlx::Transaction<'static, Any>;
 
 #[derive(Clone, PartialEq, Eq)]
 pub enum Database {
@@ -46,6 +47,7 @@ pub struct Store {
     /// Apart from the readers on a server, where writers that queue must not hold those up.
     writers: AnyPool,
     secret_key: SecretKey,
+    queues: Arc<Queues>,
     waiters: Arc<Waiters>,
     /// Set once wake-ups reach `waiters`. Most commands wait for nothing.
     is_listening: Arc<OnceCell<()>>,
@@ -122,6 +124,7 @@ impl Store {
             readers,
             writers,
             secret_key,
+            queues: Arc::default(),
             waiters: Arc::default(),
             is_listening: Arc::default(),
         })
@@ -137,12 +140,12 @@ impl Store {
     }
 
     /// A consistent view for reading.
-    pub async fn read(&self) -> Result<Transaction<'static, Any>> {
+    pub async fn read(&self) -> Result<Transaction> {
         Ok(self.readers.begin_with(self.database.dialect().begin_read).await?)
     }
 
     /// The only transaction that writes, until it ends.
-    pub async fn write(&self) -> Result<Transaction<'static, Any>> {
+    pub async fn write(&self) -> Result<Transaction> {
         Ok(self.writers.begin_with(self.database.dialect().begin_write).await?)
     }
 
@@ -151,16 +154,12 @@ impl Store {
         Ok(sqlx::query_scalar(self.database.dialect().now).fetch_one(db).await?)
     }
 
-    /// Commits, and wakes whoever listens for these topics. A topic has to be safe as a file's name.
-    pub async fn commit_and_wake(
-        &self,
-        mut db: Transaction<'static, Any>,
-        topics: &[String],
-    ) -> Result<()> {
+    /// Commits, and wakes whoever listens for these topics. A topic is up to 16 letters and digits.
+    pub async fn commit_and_wake(&self, mut db: Transaction, topics: &[String]) -> Result<()> {
         match &self.database {
             Database::Sqlite(path) => {
                 db.commit().await?;
-                topics.iter().for_each(|topic| sqlite::wake(path, topic));
+                sqlite::wake(path, topics);
             }
             Database::Postgres(_) => {
                 postgres::wake(&mut db, topics).await?;
@@ -209,32 +208,6 @@ impl Store {
     }
 }
 
-/// `$first, …` for `count` parameters.
-pub fn placeholders(first: usize, count: usize) -> String {
-    (first..first + count).map(|number| format!("${number}")).collect::<Vec<_>>().join(", ")
-}
-
-/// `into` is a table with its columns, and `bind` gives a row's value for each.
-pub async fn insert_all<Row: Sync>(
-    db: &mut Db,
-    into: &str,
-    rows: &[Row],
-    bind: impl for<'q> Fn(Query<'q, Any, AnyArguments>, &Row) -> Query<'q, Any, AnyArguments>,
-) -> Result<()> {
-    let width = into.split(',').count();
-    for batch in rows.chunks(INSERTED_VALUES / width) {
-        let sql = format!("INSERT INTO {into} VALUES {}", value_rows(1, batch.len(), width));
-        batch.iter().fold(sqlx::query(AssertSqlSafe(sql)), &bind).execute(&mut *db).await?;
-    }
-    Ok(())
-}
-
-/// `count` rows of `width` parameters for a `VALUES` list, numbered from `first`.
-fn value_rows(first: usize, count: usize, width: usize) -> String {
-    let row = |row| format!("({})", placeholders(first + row * width, width));
-    (0..count).map(row).collect::<Vec<_>>().join(", ")
-}
-
 impl From<sqlx::Error> for Error {
     fn from(error: sqlx::Error) -> Self {
         let Some(cause) = error.as_database_error() else {
@@ -262,5 +235,16 @@ impl From<sqlx::Error> for Error {
         } else {
             sqlite::explain(failure, &code)
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    pub async fn scratch() -> (tempfile::TempDir, Store) {
+        let folder = tempfile::tempdir().unwrap();
+        let database = Database::Sqlite(folder.path().join("store.db"));
+        (folder, Store::open(&database, SecretKey::default(), Load::Server).await.unwrap())
     }
 }

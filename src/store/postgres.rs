@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use sqlx::any::AnyPoolOptions;
 use sqlx::postgres::PgListener;
-use sqlx::{AnyConnection, AnyPool, Connection};
+use sqlx::{AnyConnection, AnyPool, Connection, Executor};
 
 use super::{Db, Dialect, Waiters, migrate};
 use crate::error::{Error, Kind, Result};
@@ -19,7 +19,15 @@ pub const DIALECT: Dialect = Dialect {
     spellings: &[(" TEXT", " TEXT COLLATE \"C\"")],
 };
 
+/// Our SQL is written to go from index to index, as SQLite runs it. A plan that scans a table which
+/// was small when the statement was prepared would be kept while the table grows.
+const SETTINGS: &str =
+    "SET enable_seqscan = off; SET enable_bitmapscan = off; SET enable_hashjoin = off;
+    SET enable_mergejoin = off; SET jit = off; SET plan_cache_mode = force_generic_plan";
+
 const CHANNEL: &str = "cyborgy";
+/// A notice has up to 8,000 bytes.
+const TOPICS_IN_A_NOTICE: usize = 400;
 const RECONNECT_PAUSE: Duration = Duration::from_millis(250);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(8);
 
@@ -39,16 +47,22 @@ pub async fn open(url: &str) -> Result<[AnyPool; 2]> {
     db.close().await?;
 
     let pool = |connections, wait| {
-        AnyPoolOptions::new().max_connections(connections).acquire_timeout(wait).connect_lazy(url)
+        AnyPoolOptions::new()
+            .max_connections(connections)
+            .acquire_timeout(wait)
+            .after_connect(|db, _| Box::pin(async { db.execute(SETTINGS).await.map(drop) }))
+            .connect_lazy(url)
     };
     Ok([pool(8, CONNECT_TIMEOUT)?, pool(2, 4 * CONNECT_TIMEOUT)?])
 }
 
 /// The topics are heard when the transaction commits.
 pub async fn wake(db: &mut Db, topics: &[String]) -> Result<()> {
-    // The `Any` driver cannot read the function's result, which is `void`.
-    let sql = "SELECT 1 FROM unnest(string_to_array($2, ' ')) topic, pg_notify($1, topic)";
-    sqlx::query(sql).bind(CHANNEL).bind(topics.join(" ")).execute(db).await?;
+    for topics in topics.chunks(TOPICS_IN_A_NOTICE) {
+        // The `Any` driver cannot read the function's result, which is `void`.
+        let notify = sqlx::query("SELECT 1 FROM pg_notify($1, $2)");
+        notify.bind(CHANNEL).bind(topics.join(" ")).execute(&mut *db).await?;
+    }
     Ok(())
 }
 
@@ -58,7 +72,7 @@ pub async fn listen(url: &str, waiters: Arc<Waiters>) -> Result<()> {
     tokio::spawn(async move {
         loop {
             match listener.try_recv().await {
-                Ok(Some(topic)) => waiters.wake(topic.payload()),
+                Ok(Some(topics)) => waiters.wake(topics.payload()),
                 // It has connected again, or will. Until then, waiters have to look for themselves.
                 Ok(None) | Err(_) => {
                     waiters.wake_all();

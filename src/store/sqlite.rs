@@ -31,6 +31,9 @@ pub const DIALECT: Dialect = Dialect {
 /// Nothing here may read the file: the pool would retry a failure in silence.
 const SETTINGS: &str = "PRAGMA busy_timeout = 60000";
 
+/// A file's name has up to 255 bytes.
+const TOPICS_IN_A_NAME: usize = 15;
+
 /// The pools of readers and of writers.
 pub async fn open(path: &Path, load: Load) -> Result<[AnyPool; 2]> {
     // Processes start together, and SQLite does not wait its turn to switch to WAL.
@@ -66,14 +69,15 @@ async fn connect(path: &Path, load: Load) -> Result<[AnyPool; 2]> {
     Ok([if load == Load::Server { pool(4)? } else { writers.clone() }, writers])
 }
 
-/// SQLite tells no other process of a change, but inotify does: a file named after the topic comes and goes.
-pub fn wake(store: &Path, topic: &str) {
-    let (folder, bell) = (bells(store), bells(store).join(topic));
+/// SQLite tells no other process of a change, but inotify does: a file named after the topics comes and goes.
+pub fn wake(store: &Path, topics: &[String]) {
+    let folder = bells(store);
     // With no folder, nobody has ever listened.
-    if folder.exists()
-        && let Err(error) = File::create(&bell).and_then(|_| std::fs::remove_file(&bell))
-    {
-        tracing::debug!(%error, "another writer may have rung for us");
+    for topics in topics.chunks(TOPICS_IN_A_NAME).filter(|_| folder.exists()) {
+        let bell = folder.join(topics.join(" "));
+        if let Err(error) = File::create(&bell).and_then(|_| std::fs::remove_file(&bell)) {
+            tracing::debug!(%error, "another writer may have rung for us");
+        }
     }
 }
 
@@ -91,7 +95,7 @@ pub fn listen(store: &Path, waiters: Arc<Waiters>) -> Result<()> {
         let mut reader = inotify::Reader::new(watch, &mut buffer);
         loop {
             match reader.next().as_ref().map(|event| event.file_name()) {
-                Ok(Some(topic)) => waiters.wake(&topic.to_string_lossy()),
+                Ok(Some(topics)) => waiters.wake(&topics.to_string_lossy()),
                 Ok(None) | Err(&Errno::INTR) => waiters.wake_all(),
                 Err(error) => return tracing::error!(%error, "cannot watch the store any more"),
             }
@@ -133,20 +137,12 @@ pub fn explain(failure: Error, code: &str) -> Error {
 
 #[cfg(test)]
 mod tests {
-    use super::super::{Database, Store};
-    use super::*;
+    use super::super::tests::scratch;
 
     /// No kill can show this, only a power cut; and it is SQLite's default, which a build may change.
     #[tokio::test]
     async fn a_commit_waits_for_the_disk() {
-        let folder = tempfile::tempdir().unwrap();
-        let store = Store::open(
-            &Database::Sqlite(folder.path().join("store.db")),
-            Default::default(),
-            Load::Server,
-        )
-        .await
-        .unwrap();
+        let (_folder, store) = scratch().await;
         let settings = sqlx::query_as("SELECT * FROM pragma_journal_mode, pragma_synchronous");
         let settings: (String, i64) =
             settings.fetch_one(&mut *store.write().await.unwrap()).await.unwrap();

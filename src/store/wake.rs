@@ -31,8 +31,11 @@ impl Waiters {
         Listener { waiters: self.clone(), topic: topic.to_owned(), receiver }
     }
 
-    pub fn wake(&self, topic: &str) {
-        self.state().topics.get(topic).map(|sender| sender.send(()));
+    /// The topics have spaces between them.
+    pub fn wake(&self, topics: &str) {
+        let state = self.state();
+        let senders = topics.split(' ').filter_map(|topic| state.topics.get(topic));
+        senders.for_each(|sender| _ = sender.send(()));
     }
 
     /// For when wake-ups may have been missed.

@@ -6,12 +6,15 @@ use serde::Deserialize;
 use toml_edit::{DocumentMut, Item, Table};
 
 use super::dirs::Dirs;
+use super::env::Env;
 use super::fs;
 use crate::error::{Error, Result};
 use crate::model::address::Address;
-use crate::model::limits;
+use crate::model::profile::Profile;
+use crate::model::{limits, text};
 
 const FILE: &str = "config.toml";
+const TABLES: [&str; 3] = ["server", "release", "worker"];
 const KEYS: &str = "`[server]` takes `url` and `allow_http`; `[release]` takes `url` and a list of `keys`; \
     `[worker]` takes a list of `allowed_dirs`, and the numbers `max_turns`, `rollover_percent` and `lease_seconds`";
 
@@ -53,16 +56,27 @@ pub struct Worker {
 impl Config {
     pub fn read(dirs: &Dirs) -> Result<Self> {
         let path = dirs.home.join(FILE);
-        let config: Self =
-            serde_json::from_value(fs::read_config(&path)?.into()).map_err(|error| {
-                // Any other message would quote the value, which may be a secret.
-                let cause =
-                    Some(error.to_string()).filter(|cause| cause.starts_with("unknown field"));
-                Error::invalid(cause.unwrap_or_else(|| "a value is of the wrong type".to_owned()))
-                    .within(path.display())
-                    .hint(KEYS)
-            })?;
+        let tables = fs::read_config_within(&path, limits::CONFIG)?;
+        // Passed over, `[wroker]` would leave a worker without its `allowed_dirs`.
+        for name in tables.keys().filter(|name| !TABLES.contains(&name.as_str())) {
+            if let Some(meant) = text::nearest(name, TABLES) {
+                let error = Error::invalid(format!("there is no table `[{name}]`"));
+                return Err(error.within(path.display()).hint(format!("write `[{meant}]`")));
+            }
+        }
+        let config: Self = serde_json::from_value(tables.into()).map_err(|error| {
+            // Any other message would quote the value, which may be a secret.
+            let cause = Some(error.to_string()).filter(|cause| cause.starts_with("unknown field"));
+            Error::invalid(cause.unwrap_or_else(|| "a value is of the wrong type".to_owned()))
+                .within(path.display())
+                .hint(KEYS)
+        })?;
         Ok(Self { path, ..config })
+    }
+
+    /// Both profiles are one binary, so both trust the same keys.
+    pub fn of_releases(env: &Env) -> Result<Self> {
+        Self::read(&Dirs::resolve(env, Profile::Prod)?)
     }
 
     /// Saves the server to use, or none. The rest of the file, comments too, stays as it is.

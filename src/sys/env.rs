@@ -97,7 +97,9 @@ impl Env {
     pub fn in_folder(&self, folder: &Path) -> Self {
         let mut env = Self { cwd: Some(folder.to_owned()), ..self.clone() };
         for name in [HOME, DATA_HOME, CACHE_HOME] {
-            self.path(name).into_iter().for_each(|path| env.set(name, path));
+            if let Some(path) = self.path(name) {
+                env.set(name, path);
+            }
         }
         env.set("PWD", folder);
         env

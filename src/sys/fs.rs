@@ -6,6 +6,8 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsE
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
+use tempfile::TempPath;
+
 use crate::error::{Error, IoContext, Kind, Result};
 use crate::model::config_text::{Entry, Syntax};
 use crate::model::limits::{self, Limit};
@@ -44,7 +46,11 @@ pub fn read_from(reader: impl Read, name: &Path, limit: Limit) -> Result<Vec<u8>
 
 /// An agent's JSON or TOML config as data. A file that does not exist is empty.
 pub fn read_config(path: &Path) -> Result<Entry> {
-    let text = read_text_if_exists(path, limits::AGENT_STATE)?.unwrap_or_default();
+    read_config_within(path, limits::AGENT_STATE)
+}
+
+pub fn read_config_within(path: &Path, limit: Limit) -> Result<Entry> {
+    let text = read_text_if_exists(path, limit)?.unwrap_or_default();
     Syntax::of(path)
         .parse(&text)
         .map_err(|error| error.within(path.display()).hint("correct the file"))
@@ -61,22 +67,46 @@ pub fn replace_with(
     new_mode: u32,
     write: impl FnOnce(&mut File) -> io::Result<()>,
 ) -> Result<()> {
-    let target = resolve(path);
-    let old = target.metadata().ok();
-    let mode = old.as_ref().map_or(Permissions::from_mode(new_mode), |old| old.permissions());
-    let replace = || {
-        let mut draft =
-            tempfile::Builder::new().permissions(mode).tempfile_in(target.with_file_name(""))?;
-        if let Some(old) = old {
-            // Only root may give a file away; for anyone else the file is their own already.
-            let _ = fchown(draft.as_file(), Some(old.uid()), Some(old.gid()));
-            draft.as_file().set_permissions(old.permissions())?;
-        }
-        write(draft.as_file_mut())?;
-        draft.as_file().sync_all()?;
-        draft.persist(&target).map(drop).map_err(io::Error::from)
-    };
-    replace().cannot("write", path)
+    let mut draft = Draft::of(path, new_mode)?;
+    write(&mut draft.file).cannot("write", path)?;
+    draft.finish()
+}
+
+/// A file's next contents, which take its place only once they are whole.
+pub struct Draft {
+    pub file: File,
+    /// `None` for a device or a pipe, which is written to and never replaced.
+    temporary: Option<TempPath>,
+    path: PathBuf,
+}
+
+impl Draft {
+    pub fn of(path: &Path, new_mode: u32) -> Result<Self> {
+        let open = || -> io::Result<_> {
+            let old = path.metadata().ok();
+            if old.as_ref().is_some_and(|old| !old.is_file()) {
+                return Ok((OpenOptions::new().write(true).open(path)?, None));
+            }
+            let mode =
+                old.as_ref().map_or(Permissions::from_mode(new_mode), |old| old.permissions());
+            let folder = resolve(path).with_file_name("");
+            let (file, temporary) =
+                tempfile::Builder::new().permissions(mode).tempfile_in(folder)?.into_parts();
+            if let Some(old) = old {
+                // Only root may give a file away; for anyone else the file is their own already.
+                let _ = fchown(&file, Some(old.uid()), Some(old.gid()));
+                file.set_permissions(old.permissions())?;
+            }
+            Ok((file, Some(temporary)))
+        };
+        let (file, temporary) = open().cannot("write", path)?;
+        Ok(Self { file, temporary, path: path.to_owned() })
+    }
+
+    pub fn finish(self) -> Result<()> {
+        let Self { file, temporary: Some(temporary), path } = self else { return Ok(()) };
+        file.sync_all().and_then(|()| Ok(temporary.persist(resolve(&path))?)).cannot("write", &path)
+    }
 }
 
 /// Where an absolute path leads, also when its end, or the end of a link, does not exist yet.

@@ -11,6 +11,16 @@ use std::process::Command;
 
 use crate::error::{Error, Result};
 
+/// What a Git hook or alias passes down, and would turn our commands on the user's repository.
+const REPOSITORY_VARIABLES: [&str; 6] = [
+    "GIT_DIR",
+    "GIT_WORK_TREE",
+    "GIT_INDEX_FILE",
+    "GIT_COMMON_DIR",
+    "GIT_OBJECT_DIRECTORY",
+    "GIT_ALTERNATE_OBJECT_DIRECTORIES",
+];
+
 #[derive(Debug, Clone)]
 pub struct Repository {
     /// The top of this work tree.
@@ -78,11 +88,16 @@ pub fn project_root(folder: &Path) -> PathBuf {
     Repository::around(folder).map_or_else(|| folder.to_owned(), |repository| repository.root)
 }
 
+/// Has a Git command work on the repository of its own folder.
+pub fn isolate(git: &mut Command) -> &mut Command {
+    REPOSITORY_VARIABLES.iter().fold(git, Command::env_remove)
+}
+
 /// The files under `folder` that were committed in spite of an ignore rule. This one does ask Git,
 /// and finds none where that cannot tell.
 pub fn tracked_though_ignored(folder: &Path) -> Vec<String> {
     let mut git = Command::new("git");
-    git.args([
+    isolate(&mut git).args([
         "-c",
         "core.fsmonitor=false",
         "ls-files",

@@ -9,12 +9,12 @@ use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::Command;
 
-use rustix::process::{self as os, Pid, Signal, WaitOptions};
+use rustix::process::{self as os, Pid, Signal};
 use signal_hook::consts::{SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
 use signal_hook::iterator::SignalsInfo;
 use signal_hook::iterator::exfiltrator::WithRawSiginfo;
 
-use super::process::THIS_PROGRAM;
+use super::process::{self, THIS_PROGRAM};
 use crate::error::{IoContext, Result};
 
 /// The `si_code` of a signal that the kernel sent, as it does for a key on the terminal.
@@ -30,7 +30,9 @@ pub fn supervise(args: &[OsString]) -> Result<u8> {
     let caught = [SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2];
     let mut signals = SignalsInfo::<WithRawSiginfo>::new(caught).cannot("supervise", program)?;
     let mut command = Command::new(program);
-    args.iter().take(1).fold(&mut command, CommandExt::arg0).args(args.iter().skip(1));
+    if let [name, args @ ..] = args {
+        command.arg0(name).args(args);
+    }
     let child = Pid::from_child(&command.spawn().cannot("start", program)?);
 
     for caught in signals.forever() {
@@ -41,13 +43,8 @@ pub fn supervise(args: &[OsString]) -> Result<u8> {
         {
             let _ = os::kill_process(child, signal);
         }
-        while let Ok(Some((ended, status))) = os::wait(WaitOptions::NOHANG) {
-            if ended == child {
-                return Ok(status
-                    .exit_status()
-                    .or(status.terminating_signal().map(|signal| 128 + signal))
-                    .unwrap_or(1) as u8);
-            }
+        if let Some(code) = process::reap(child) {
+            return Ok(code);
         }
     }
     Ok(1)

@@ -33,9 +33,10 @@ pub fn path(env: &Env) -> Result<PathBuf> {
         || {
             let hint = if binary.starts_with("/nix/store") {
                 "install it with `nix profile install`, and run this again from your profile"
-                    .to_owned()
+            } else if prefix_of(binary).is_some() {
+                "install it elsewhere with `cyborgy self install --prefix DIR`"
             } else {
-                "install it with `cyborgy self install`, and run this again from there".to_owned()
+                "install it with `cyborgy self install`, and run this again from there"
             };
             Error::failed(format!("{} is in a place that does not last", binary.display()))
                 .hint(hint)

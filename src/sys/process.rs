@@ -9,7 +9,7 @@ use std::process::{Child, Command};
 use std::str::FromStr;
 use std::time::Duration;
 
-use rustix::process::{Pid, Signal};
+use rustix::process::{Pid, Signal, WaitOptions};
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Error, IoContext, Result};
@@ -156,6 +156,14 @@ fn start_time(pid: impl fmt::Display) -> Option<u64> {
 fn stat_field<T: FromStr>(pid: impl fmt::Display, number: usize) -> Option<T> {
     let stat = fs::read(format!("/proc/{pid}/stat")).ok()?;
     String::from_utf8_lossy(&stat).rsplit_once(") ")?.1.split(' ').nth(number - 3)?.parse().ok()
+}
+
+/// Reaps every child that has ended, orphans too. If `child` is one, it answers a shell's exit code for it.
+pub fn reap(child: Pid) -> Option<u8> {
+    let mut ended =
+        std::iter::from_fn(|| rustix::process::wait(WaitOptions::NOHANG).ok().flatten());
+    let (_, status) = ended.find(|(pid, _)| *pid == child)?;
+    Some(status.exit_status().or(status.terminating_signal().map(|signal| 128 + signal))? as u8)
 }
 
 #[cfg(test)]

@@ -1,5 +1,6 @@
 //! Signals that we handle ourselves.
 
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 
 use crate::error::{Error, Result};
@@ -12,8 +13,14 @@ pub fn catch(signals: &[i32], handle: impl FnMut(i32) + Send + 'static) -> Resul
     Ok(())
 }
 
+/// Likewise for the signals that ask a program to stop.
+pub fn on_stop(mut handle: impl FnMut() + Send + 'static) -> Result<()> {
+    let hangup = Some(SIGHUP).filter(|signal| !is_ignored(*signal));
+    catch(&Vec::from_iter([SIGINT, SIGTERM].into_iter().chain(hangup)), move |_| handle())
+}
+
 /// Whether we were started to ignore it, as `nohup` does with SIGHUP.
-pub fn is_ignored(signal: i32) -> bool {
+fn is_ignored(signal: i32) -> bool {
     let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
     let mask = status
         .lines()

@@ -5,13 +5,12 @@ use std::fmt::Write;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
-use std::process::Command;
 
 use crate::error::{Error, Result};
 use crate::model::session::Session;
 use crate::model::{limits, text};
 use crate::sys::env::Env;
-use crate::sys::git::Repository;
+use crate::sys::git::{Repository, isolate};
 use crate::sys::{fs, guard};
 
 const DIFF_BYTES: usize = 512 << 10;
@@ -22,9 +21,7 @@ pub async fn run(env: &Env, folder: &Path, args: &[&str], max_bytes: u64) -> Res
     let mut git = guard::command("git".as_ref());
     // Our looking must not hold the index while the agent wants it.
     git.env_clear().envs(env.vars()).env("GIT_OPTIONAL_LOCKS", "0");
-    // A worker that a Git hook has started would otherwise work on that hook's repository.
-    ["GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE"].iter().fold(&mut git, Command::env_remove);
-    let ran = guard::output(git.args(args).current_dir(folder), max_bytes).await;
+    let ran = guard::output(isolate(&mut git).args(args).current_dir(folder), max_bytes).await;
     ran.map_err(|cause| Error::failed(format!("Git failed in {}: {cause}", folder.display())))
 }
 

@@ -12,7 +12,6 @@ use std::time::Duration;
 use jiff::Timestamp;
 use rustix::process::{Signal, set_parent_process_death_signal};
 use serde::{Deserialize, Serialize};
-use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use tokio::sync::watch;
 
 use super::Settings;
@@ -28,7 +27,7 @@ pub const DRAIN: &str = "drain";
 /// A worker reports when it starts and then this often, if only to show that it does not hang.
 pub const PULSE: Duration = Duration::from_secs(30);
 
-/// What `worker run` is told beside that.
+/// Run as a manager's worker
 #[derive(Debug, clap::Args)]
 pub struct Brief {
     /// The version that its runtime is signed as
@@ -99,7 +98,7 @@ pub fn obey() -> Result<watch::Sender<Duty>> {
         .map_err(|error| Error::failed(format!("cannot follow the manager: {error}")))?;
     let duty = watch::Sender::new(Duty::Serve);
     let (signalled, told) = (duty.clone(), duty.clone());
-    signals::catch(&[SIGHUP, SIGINT, SIGTERM], move |_| _ = signalled.send_replace(Duty::Stop))?;
+    signals::on_stop(move || _ = signalled.send_replace(Duty::Stop))?;
     std::thread::spawn(move || {
         for _ in std::io::stdin().lock().lines().map_while(Result::ok).filter(|line| line == DRAIN)
         {

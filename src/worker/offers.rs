@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::sync::{Notify, OnceCell, watch};
+use tokio::time::sleep;
 
 use crate::agent::{self, Agent, Engine, Survey};
 use crate::backend::Site;
@@ -11,8 +12,8 @@ use crate::error::Result;
 use crate::model::worker::{Facts, Offer};
 use crate::ops::workers::{Badge, DescribeWorker};
 
-/// As long as a model catalog is cached.
-const SURVEY_HOLDS: Duration = Duration::from_secs(15 * 60);
+/// How often we look whether an agent has come or gone.
+const PATH_CHECKS: Duration = Duration::from_secs(10);
 
 /// Which agents there are. It starts none of them, so a worker registers at once.
 pub fn installed(site: &Site, version: &str) -> Facts {
@@ -47,40 +48,56 @@ impl Stock {
         }
     }
 
-    /// Adds models and usage, an agent at a time. Asking starts every agent, so an idle worker does not ask again.
+    /// Adds models and usage, an agent at a time. Asking starts every agent, so an idle worker asks
+    /// again only when one is installed or removed.
     pub async fn keep_current(
         self: Arc<Self>,
         mut facts: Facts,
         badge: watch::Receiver<Badge>,
     ) -> Result<()> {
         loop {
-            for agent in agents(&self.site) {
-                self.first_start(agent.name).await;
-                let models = self.ask(move |survey| survey.cached_models(agent, &[])).await;
-                let usage = self.ask(move |survey| survey.usage(agent)).await;
-                let latest = installed(&self.site, &facts.version);
-                let mut known = std::mem::replace(&mut facts, latest).agents;
-                known.insert(0, Offer { name: agent.name.to_owned(), models, usage });
-                for offer in &mut facts.agents {
-                    known
-                        .iter()
-                        .find(|known| known.name == offer.name)
-                        .into_iter()
-                        .for_each(|known| offer.clone_from(known));
-                }
-                let describe =
-                    DescribeWorker { worker: badge.borrow().clone(), facts: facts.clone() };
-                if let Err(error) = self.site.client()?.insist(describe, SURVEY_HOLDS).await {
-                    tracing::warn!(
-                        "cannot report the models and usage of {}: {}",
-                        agent.name,
-                        error.message
-                    );
+            let mut latest = installed(&self.site, &facts.version);
+            for offer in &mut latest.agents {
+                if let Some(known) = facts.agents.iter().find(|known| known.name == offer.name) {
+                    offer.clone_from(known);
                 }
             }
-            tokio::time::sleep(SURVEY_HOLDS).await;
-            self.has_worked.notified().await;
+            if std::mem::replace(&mut facts, latest) != facts {
+                self.describe(&facts, &badge).await?;
+            }
+            for index in 0..facts.agents.len() {
+                let Some(agent) = agent::named(&facts.agents[index].name) else { continue };
+                self.first_start(agent.name).await;
+                let offer = &mut facts.agents[index];
+                offer.models = self.ask(move |survey| survey.cached_models(agent, &[])).await;
+                offer.usage = self.ask(move |survey| survey.usage(agent)).await;
+                self.describe(&facts, &badge).await?;
+            }
+            let is_stale = async {
+                sleep(agent::CATALOG_HOLDS).await;
+                self.has_worked.notified().await
+            };
+            tokio::select! {
+                () = is_stale => {}
+                () = self.agents_change(&facts) => {}
+            }
         }
+    }
+
+    async fn agents_change(&self, facts: &Facts) {
+        let names =
+            |facts: &Facts| Vec::from_iter(facts.agents.iter().map(|offer| offer.name.clone()));
+        while names(&installed(&self.site, &facts.version)) == names(facts) {
+            sleep(PATH_CHECKS).await;
+        }
+    }
+
+    async fn describe(&self, facts: &Facts, badge: &watch::Receiver<Badge>) -> Result<()> {
+        let describe = DescribeWorker { worker: badge.borrow().clone(), facts: facts.clone() };
+        if let Err(error) = self.site.client()?.insist(describe, agent::CATALOG_HOLDS).await {
+            tracing::warn!("cannot report our agents: {}", error.message);
+        }
+        Ok(())
     }
 
     async fn ask<T: Send + 'static>(

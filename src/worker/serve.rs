@@ -72,6 +72,10 @@ async fn work(
     // Our token stays with the backend: no agent, probe or Git hook is given it.
     site.env.hide(Vec::from_iter(site.env.text(env::TOKEN)));
     site.env.unset(env::TOKEN);
+    // Only an agent whose MCP server opens the store itself needs the key to its credentials.
+    if site.backend.remote().is_some() {
+        site.env.unset(env::SECRET_KEY);
+    }
     let client = site.client()?;
     let registration = RegisterWorker {
         place: settings.place.clone(),

@@ -7,7 +7,7 @@ use rig::{Origin, Server, World};
 use serde_json::{Map, Value, json};
 
 use crate::Target;
-use crate::speed::{medians, time_to_exit};
+use crate::timing::{medians, time_to_exit};
 
 const OPERATIONS: usize = 2000;
 const GIGABYTE: usize = 1_000_000_000;
@@ -91,7 +91,7 @@ fn tunnel() -> [Target; 2] {
         (
             started.elapsed().as_secs_f64(),
             [server.process.id(), tunnel.process.id()]
-                .map(crate::speed::peak_mebibytes)
+                .map(crate::timing::peak_mebibytes)
                 .iter()
                 .sum::<f64>(),
         )

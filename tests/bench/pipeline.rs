@@ -7,7 +7,7 @@ use rig::World;
 use serde_json::json;
 
 use crate::Target;
-use crate::speed::{medians, time_to_exit};
+use crate::timing::{medians, time_to_exit};
 
 const OUTPUT_BYTES: usize = 200_000_000;
 const LINE_BYTES: usize = 1000;

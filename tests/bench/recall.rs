@@ -3,31 +3,31 @@
 //! Each line of the data is `{memories: [{id, text}], questions: [{query, evidence: [id]}]}`.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fs;
 use std::path::Path;
 
 use rig::{Server, World};
 use serde::Deserialize;
 use serde_json::json;
-use sqlx::Connection;
+use sqlx::{Connection, SqliteConnection};
+use tokio::runtime::Runtime;
 
 use crate::Target;
 
 #[derive(Deserialize)]
-struct Collection {
-    memories: Vec<Memory>,
-    questions: Vec<Question>,
+pub struct Collection {
+    pub memories: Vec<Memory>,
+    pub questions: Vec<Question>,
 }
 
 #[derive(Deserialize)]
-struct Memory {
+pub struct Memory {
     id: String,
-    text: String,
+    pub text: String,
 }
 
 #[derive(Deserialize)]
-struct Question {
-    query: String,
+pub struct Question {
+    pub query: String,
     evidence: BTreeSet<String>,
 }
 
@@ -37,27 +37,27 @@ impl Question {
     }
 }
 
-pub fn measure(data: &Path) -> [Target; 2] {
-    let data = fs::read_to_string(data).unwrap();
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap();
-    let (mut world, mut client, server) =
-        (World::new(), World::new(), Server::on_postgres(&rig::new_database()));
-    client.set("CYBORGY_API_URL", &server.url);
-    client.set("CYBORGY_TOKEN", server.token("bench"));
+pub fn collections(data: &Path) -> Vec<Collection> {
+    let data = std::fs::read_to_string(data).unwrap();
+    data.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+}
+
+pub fn measure(data: &Path) -> Vec<Target> {
+    let server = Server::on_postgres(&rig::new_database());
+    let (mut world, mut client) = (World::new(), server.client("bench"));
     let (mut ours, mut on_postgres, mut baseline) = (Vec::new(), Vec::new(), Vec::new());
-    for (number, line) in data.lines().enumerate() {
-        let collection: Collection = serde_json::from_str(line).unwrap();
+    for (number, collection) in collections(data).into_iter().enumerate() {
         for (world, shares) in [(&mut world, &mut ours), (&mut client, &mut on_postgres)] {
             world.set("CYBORGY_WORKSPACE", format!("collection-{number}"));
             shares.extend(through_mcp(world, &collection));
         }
-        baseline.extend(runtime.block_on(through_fts5(&collection)));
+        baseline.extend(through_fts5(&collection));
     }
 
     let questions = ours.len();
     let [ours, on_postgres, baseline] =
         [ours, on_postgres, baseline].map(|shares| shares.iter().sum::<f64>() / questions as f64);
-    [
+    vec![
         Target {
             measure: format!("recall@10, {questions} questions"),
             ours: format!("{ours:.3}"),
@@ -92,29 +92,39 @@ fn through_mcp(world: &World, collection: &Collection) -> Vec<f64> {
     collection.questions.iter().map(&mut share).collect()
 }
 
-async fn through_fts5(collection: &Collection) -> Vec<f64> {
-    let mut db = sqlx::SqliteConnection::connect("sqlite::memory:").await.unwrap();
-    let create =
-        "CREATE VIRTUAL TABLE notes USING fts5(id UNINDEXED, text, tokenize = 'porter unicode61')";
-    sqlx::query(create).execute(&mut db).await.unwrap();
-    for memory in &collection.memories {
-        sqlx::query("INSERT INTO notes VALUES ($1, $2)")
-            .bind(&memory.id)
-            .bind(&memory.text)
-            .execute(&mut db)
-            .await
-            .unwrap();
+fn through_fts5(Collection { memories, questions }: &Collection) -> Vec<f64> {
+    let mut fts5 = Fts5::of(&Vec::from_iter(memories.iter().map(|memory| memory.text.clone())));
+    let share = |question: &Question| {
+        let found = fts5.best_ten(words(&question.query)).into_iter();
+        question.share_found(&found.map(|index| memories[index as usize].id.clone()).collect())
+    };
+    questions.iter().map(share).collect()
+}
+
+pub fn words(query: &str) -> impl Iterator<Item = &str> {
+    query.split(|c: char| !c.is_alphanumeric()).filter(|word| !word.is_empty())
+}
+
+/// In memory, with Porter's stemmer.
+pub struct Fts5(Runtime, SqliteConnection);
+
+impl Fts5 {
+    pub fn of(texts: &[String]) -> Self {
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap();
+        let mut db = runtime.block_on(SqliteConnection::connect("sqlite::memory:")).unwrap();
+        let fill = sqlx::query(
+            "CREATE VIRTUAL TABLE notes USING fts5(text, tokenize = 'porter unicode61');
+             INSERT INTO notes (rowid, text) SELECT key, value FROM json_each($1);
+             INSERT INTO notes (notes) VALUES ('optimize')",
+        );
+        runtime.block_on(fill.bind(json!(texts).to_string()).execute(&mut db)).unwrap();
+        Self(runtime, db)
     }
 
-    let mut shares = Vec::new();
-    for question in &collection.questions {
-        let words =
-            question.query.split(|c: char| !c.is_alphanumeric()).filter(|word| !word.is_empty());
-        let any_word = words.map(|word| format!("\"{word}\"")).collect::<Vec<_>>().join(" OR ");
-        let search =
-            sqlx::query_scalar("SELECT id FROM notes WHERE notes MATCH $1 ORDER BY rank LIMIT 10");
-        let found: Vec<String> = search.bind(any_word).fetch_all(&mut db).await.unwrap();
-        shares.push(question.share_found(&found.into_iter().collect()));
+    /// The indexes of the texts that best match any of the words.
+    pub fn best_ten<'a>(&mut self, words: impl Iterator<Item = &'a str>) -> Vec<i64> {
+        let any = Vec::from_iter(words.map(|word| format!("\"{word}\""))).join(" OR ");
+        let sql = "SELECT rowid FROM notes WHERE notes MATCH $1 ORDER BY rank LIMIT 10";
+        self.0.block_on(sqlx::query_scalar(sql).bind(any).fetch_all(&mut self.1)).unwrap()
     }
-    shares
 }

@@ -1,25 +1,24 @@
 //! Start-up time and memory, beside the Python cyborgy.
 
-use std::fs;
 use std::path::Path;
-use std::process::{Command, Stdio};
+use std::process::Command;
 use std::time::Instant;
 
 use rig::{Mcp, World};
 use serde_json::json;
 
 use crate::Target;
+use crate::timing::{medians, peak_mebibytes, time_to_exit};
 
 /// The first is the measure for the rest.
 const AGENTS: [&str; 9] =
     ["claude", "codex", "gemini", "opencode", "copilot", "cursor-agent", "devin", "grok", "pi"];
 const SKILLS: usize = 100;
 const NOTES: usize = 10_000;
-const WARM_UP_ROUNDS: usize = 3;
-const ROUNDS: usize = 60;
 
 pub fn measure(peer_venv: &Path) -> Vec<Target> {
-    let world = furnished_world();
+    let world = with_no_op_agents(World::new());
+    furnish(&world, 1);
     let peer_world = World::new();
     let peer_help = || {
         let mut command = peer_world.command(peer_venv.join("bin/cyborgy"));
@@ -82,53 +81,51 @@ pub fn measure(peer_venv: &Path) -> Vec<Target> {
         target: "10 MiB",
         is_met: rss <= 10.0,
     });
+    let megabytes = rig::binary().metadata().unwrap().len() as f64 / 1e6;
+    targets.push(Target {
+        measure: "The binary".to_owned(),
+        ours: format!("{megabytes:.1} MB"),
+        peer: "-".to_owned(),
+        target: "20 MB",
+        is_met: megabytes <= 20.0,
+    });
     targets
 }
 
-/// Each round takes one sample of everything, so that a busy moment hits all alike.
-pub fn medians(round: impl Fn() -> Vec<f64>) -> Vec<f64> {
-    let rounds: Vec<_> = (0..WARM_UP_ROUNDS + ROUNDS).map(|_| round()).collect();
-    let median = |column: usize| {
-        let mut samples: Vec<_> =
-            rounds[WARM_UP_ROUNDS..].iter().map(|round| round[column]).collect();
-        samples.sort_by(f64::total_cmp);
-        samples[ROUNDS / 2]
-    };
-    (0..rounds[0].len()).map(median).collect()
-}
-
-/// A repository with an origin, a role, and many skills and notes.
-fn furnished_world() -> World {
-    let world = World::new();
+/// In a repository with an origin.
+pub fn with_no_op_agents(world: World) -> World {
     world.write("app/.git/HEAD", "ref: refs/heads/main\n");
     world.write("app/.git/config", "[remote \"origin\"]\nurl = https://example.com/acme/app\n");
     for agent in AGENTS {
         world.link(&format!("bin/{agent}"), "/bin/true");
     }
+    world
+}
 
-    for number in 0..SKILLS {
+/// Gives it a role, and `scale` times the usual skills and notes. It answers how long those took.
+pub fn furnish(world: &World, scale: usize) -> [(&'static str, f64); 2] {
+    for number in 0..scale * SKILLS {
         let description = format!(
-            "Use this when the work concerns topic {number}: it has the steps, the checks and the usual traps."
+            "Use this when the work concerns topic {number}: it has the steps, the checks and \
+             the usual traps."
         );
         world.write_skill(&format!("skills/skill-{number}"), &description);
     }
-    world.ok("cyborgy skills install ../skills");
+    let note = |n: usize| {
+        let (service, file) = (n % 97, n % 211);
+        let text = format!(
+            "Service {service} reads setting_{n} from config/{file}.toml, and needs a restart \
+             after it changes"
+        );
+        json!({"text": text}).to_string() + "\n"
+    };
+    world.write("notes.jsonl", (0..scale * NOTES).map(note).collect::<String>());
     world.ok("cyborgy roles create engineer --instructions 'Keep changes small, and test them.'");
     world.ok("cyborgy roles assign engineer");
-
-    let note = |n: usize| {
-        format!(
-            "Service {} reads setting_{n} from config/{}.toml, and needs a restart after it changes",
-            n % 97,
-            n % 211
-        )
-    };
-    world.write(
-        "notes.jsonl",
-        (0..NOTES).map(|n| json!({"text": note(n)}).to_string() + "\n").collect::<String>(),
-    );
-    world.ok("cyborgy memory import ../notes.jsonl");
-    world
+    [
+        ("`skills install`", time_to_exit(world.line("cyborgy skills install ../skills"))),
+        ("`memory import`", time_to_exit(world.line("cyborgy memory import ../notes.jsonl"))),
+    ]
 }
 
 /// The Go binary that the peer's wrappers give to agents, and not the Python script of that name.
@@ -142,14 +139,6 @@ fn native_worker(venv: &Path) -> std::path::PathBuf {
     venv.join("lib").join(path)
 }
 
-pub fn time_to_exit(mut command: Command) -> f64 {
-    let start = Instant::now();
-    let status = command.stdin(Stdio::null()).stdout(Stdio::null()).status().unwrap();
-    let elapsed = start.elapsed();
-    assert!(status.success(), "{command:?}");
-    elapsed.as_secs_f64() * 1000.0
-}
-
 /// Milliseconds from spawn to the tool list, and the peak resident MiB by then.
 fn time_to_tools(command: Command) -> [f64; 2] {
     let start = Instant::now();
@@ -160,13 +149,4 @@ fn time_to_tools(command: Command) -> [f64; 2] {
     assert!(!listed["tools"].as_array().unwrap().is_empty());
 
     [elapsed.as_secs_f64() * 1000.0, peak_mebibytes(mcp.process.id())]
-}
-
-pub fn peak_mebibytes(pid: u32) -> f64 {
-    let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
-    let peak = status
-        .lines()
-        .find_map(|line| line.strip_prefix("VmHWM:")?.trim().strip_suffix(" kB"))
-        .unwrap();
-    peak.parse::<f64>().unwrap() / 1024.0
 }

@@ -7,16 +7,15 @@ use std::time::{Duration, Instant};
 use rig::{Server, World};
 
 use crate::Target;
-use crate::speed::time_to_exit;
+use crate::timing::{percentile, time_to_exit};
 
 const SENDS: usize = 200;
 /// Two of its waits for orders, and their renewals.
 const IDLE: Duration = Duration::from_secs(45);
 
 pub fn measure() -> Vec<Target> {
-    let (server, embedded, mut remote) = (Server::start(), World::embedded(), World::embedded());
-    remote.set("CYBORGY_API_URL", &server.url);
-    remote.set("CYBORGY_TOKEN", server.token("bench --full"));
+    let server = Server::start();
+    let (embedded, remote) = (World::embedded(), server.client("bench --full"));
     let worlds = [("embedded", &embedded), ("through a server", &remote)];
     let _workers = worlds.map(|(_, world)| world.worker(""));
     let mut targets = Vec::from(worlds.map(|(backend, world)| latency(backend, world)));
@@ -63,10 +62,7 @@ fn latency(backend: &str, world: &World) -> Target {
         (elapsed, time_to_exit(world.line(&format!("cyborgy sessions show {id}"))))
     };
     let (sends, shows) = (0..SENDS).map(round).unzip();
-    let [send, show] = [sends, shows].map(|mut samples: Vec<f64>| {
-        samples.sort_by(f64::total_cmp);
-        samples[SENDS * 95 / 100]
-    });
+    let [send, show] = [sends, shows].map(|samples| percentile(samples, 95));
     Target {
         measure: format!("Send to first event at p95, {backend}"),
         ours: format!("{send:.1} ms"),

@@ -24,7 +24,7 @@ fn requests(note: &str, token: &str, session: &Value) -> Vec<(&'static str, Need
     let new_note = json!({"text": "mine", "tags": [], "pinned": false});
     let files = json!({"SKILL.md": {"content": "53686970", "executable": false}});
     let forged = json!({"id": note, "text": "forged", "scope": "workspace", "tags": [], "pinned": true, "author": "ana", "created_at": "2026-01-01T00:00:00Z"});
-    let records = json!([{"memory": {"workspace": WORKSPACE, "memory": forged}}, {"share": {"owner": "ana", "workspace": WORKSPACE}}, {"user": {"name": "spy", "is_owner": 1}}]);
+    let records = json!([{"memory": {"workspace": WORKSPACE, "is_shared": false, "memory": forged}}, {"share": {"owner": "ana", "workspace": WORKSPACE}}, {"user": {"name": "spy", "is_owner": 1}}]);
     let (id, badge) = (&session["id"], json!({"id": session["worker"]["id"], "generation": 1}));
     let (lease, facts) =
         (json!({"session": id, "epoch": 2, "key": ""}), json!({"version": "1", "agents": []}));
@@ -51,14 +51,14 @@ fn requests(note: &str, token: &str, session: &Value) -> Vec<(&'static str, Need
         ("cybos/import", Plain, json!({"cybo": {"slug": "c", "name": "C"}, "force": true})),
         ("cybos/find", Limited, json!({"slug": "c"})),
         ("cybos/list", Limited, json!(null)),
-        ("cybos/delete", Plain, json!({"slug": "c"})),
+        ("cybos/remove", Plain, json!({"slug": "c"})),
         ("dump/count", Plain, json!(null)),
         (
             "dump/export",
             Plain,
             json!({"cursor": {"section": 9, "after": ""}, "is_personal": false}),
         ),
-        ("dump/import", Plain, json!({"user": "nobody", "records": records})),
+        ("dump/import", Plain, json!({"user": "nobody", "publish": false, "records": records})),
         ("files/send", Limited, json!({"id": id, "session": id, "name": "n", "content": "00"})),
         ("files/list", Full, json!({"limit": 9})),
         ("files/get", Full, json!({"id": id})),
@@ -75,7 +75,7 @@ fn requests(note: &str, token: &str, session: &Value) -> Vec<(&'static str, Need
         ("roles/assign", Plain, json!({"name": null})),
         ("roles/get", Limited, json!({"name": "r"})),
         ("roles/list", Limited, json!(null)),
-        ("roles/delete", Plain, json!({"name": "r"})),
+        ("roles/remove", Plain, json!({"name": "r"})),
         (
             "sessions/start",
             Full,
@@ -122,7 +122,7 @@ fn requests(note: &str, token: &str, session: &Value) -> Vec<(&'static str, Need
         ("skills/files", Limited, json!({"name": "s", "version": "0"})),
         ("skills/list", Limited, json!(null)),
         ("skills/search", Limited, json!({"query": "anas", "limit": 10, "for_agent": false})),
-        ("skills/delete", Plain, json!({"name": "s"})),
+        ("skills/remove", Plain, json!({"name": "s"})),
         ("store/check", Owner, json!(null)),
         ("tokens/who-am-i", Limited, json!(null)),
         ("tokens/create", Full, json!({"name": "t", "grant": {"is_full": false}})),

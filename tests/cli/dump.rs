@@ -7,7 +7,7 @@ use sqlx::sqlite::{SqliteConnectOptions, SqliteConnection};
 use sqlx::{Connection, Row};
 
 /// The tables that a dump does not have, and why.
-const LEFT_OUT: [(&str, &str); 11] = [
+const LEFT_OUT: [(&str, &str); 14] = [
     ("api_calls", "the record of calls stays where they were made"),
     ("tunnels", "one lasts for minutes"),
     ("tunnel_passes", "they go with their tunnel"),
@@ -18,6 +18,9 @@ const LEFT_OUT: [(&str, &str); 11] = [
     ("migrations", "the store that takes a dump has its own"),
     ("devices", "a login waits for minutes"),
     ("attempts", "a throttle lasts for minutes"),
+    ("search_shelves", "an import indexes anew"),
+    ("search_documents", "likewise"),
+    ("search_postings", "likewise"),
     ("server_facts", "each server writes its own"),
 ];
 
@@ -85,7 +88,7 @@ fn tables(world: &World) -> BTreeMap<String, Vec<String>> {
 
 #[test]
 fn every_table_comes_back_from_a_dump_or_is_listed_as_left_out() {
-    let (server, ana, restored) = (Server::start(), World::embedded(), World::embedded());
+    let (server, ana, copy) = (Server::start(), World::embedded(), World::embedded());
     server.add_member("ana", &ana);
     furnish(&ana);
     server.world.ok("cyborgy memory add owners");
@@ -99,8 +102,7 @@ fn every_table_comes_back_from_a_dump_or_is_listed_as_left_out() {
     let dump = server.world.ok("cyborgy export");
     for added in ["Added 1 API, 1 cybo, 62 events, 1 file, 453 notes", "Added nothing."] {
         assert!(
-            restored
-                .line("cyborgy import -")
+            copy.line("cyborgy import -")
                 .run_with_input(dump.as_bytes())
                 .succeeded()
                 .stderr
@@ -108,7 +110,7 @@ fn every_table_comes_back_from_a_dump_or_is_listed_as_left_out() {
         );
     }
 
-    let (mut original, mut restored) = (tables(&server.world), tables(&restored));
+    let (mut original, mut restored) = (tables(&server.world), tables(&copy));
     for (table, _) in LEFT_OUT {
         original.remove(table).and(restored.remove(table)).unwrap();
     }
@@ -116,6 +118,7 @@ fn every_table_comes_back_from_a_dump_or_is_listed_as_left_out() {
         assert!(!rows.is_empty(), "fill `{table}` in `furnish`, or list it in LEFT_OUT");
         assert!(*rows == restored[table], "`{table}` is not exported whole");
     }
+    assert_eq!(copy.column("cyborgy skills search ships", "name"), ["ship"]);
 }
 
 #[test]

@@ -175,7 +175,7 @@ stages:
     hint: correct the pattern
     error: cybervisor.yaml:18: `soon` is not a length of time
        18 |     stall_timeout: soon
-    hint: write it as 90s, 20m or 2h, or 0 for no limit
+    hint: write it as 90s, 20m or 2h
     error: cybervisor.yaml:20: `prompt_file` is no longer a key
        20 |       prompt_file: x
     hint: remove it: `routes` says it all

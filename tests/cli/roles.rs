@@ -66,6 +66,6 @@ fn a_role_is_assigned_to_one_workspace_or_chosen_for_one_launch() {
     assert_output!(world.run("cyborgy roles remove writer"), @"
     exit status: 0
     --- stderr
-    Deleted role writer, and unassigned it from 1 workspace.
+    Removed role writer, and unassigned it from 1 workspace.
     ");
 }

@@ -102,7 +102,10 @@ fn help_pages(command: &clap::Command, depth: usize) -> String {
     let help: Vec<_> = help.to_string().lines().map(|line| line.trim_end().to_owned()).collect();
     let page =
         format!("\n{} {name}\n\n```text\n{}\n```\n", "#".repeat(depth.max(2)), help.join("\n"));
-    command.get_subcommands().fold(page, |pages, below| pages + &help_pages(below, depth + 1))
+    command
+        .get_subcommands()
+        .filter(|below| !below.is_hide_set())
+        .fold(page, |pages, below| pages + &help_pages(below, depth + 1))
 }
 
 #[test]
@@ -121,6 +124,41 @@ fn the_cli_reference_is_current() {
         fs::read_to_string(project("docs/cli.md")).unwrap() == reference,
         "run: UPDATE_DOCS=1 cargo test reference"
     );
+}
+
+/// Both the manual and the hints in the code tell people what to type.
+#[test]
+fn every_command_that_we_name_exists() {
+    let docs = rig::snapshot_tree(&project("docs")).into_iter();
+    let docs = docs.filter_map(|(path, text)| Some((path, String::from_utf8(text).ok()?)));
+    let code = sources().into_iter().map(|(_, path, text)| (path, text));
+    let readme = ("README.md".into(), fs::read_to_string(project("README.md")).unwrap());
+    let (mut programs, mut checked) = (cyborgy::entry_points(), 0);
+    programs.iter_mut().for_each(clap::Command::build);
+    for (path, text) in docs.chain(code).chain([readme]) {
+        for line in text.split(['`', '|', '\n', '#']) {
+            let mut words = line.split_whitespace().take_while(|word| *word != "--");
+            let name = words.next().unwrap_or_default();
+            let Some(mut command) = programs.iter().find(|own| own.get_name() == name) else {
+                continue;
+            };
+            for word in words {
+                let is_word = word.bytes().all(|byte| byte.is_ascii_lowercase() || byte == b'-');
+                if let Some(below) = command.find_subcommand(word) {
+                    command = below;
+                } else if let Some(option) = word.strip_prefix("--").filter(|_| is_word) {
+                    let exists = command.get_arguments().any(|arg| arg.get_long() == Some(option));
+                    let is_passed_on = command.get_positionals().any(|arg| arg.get_id() == "ARGS");
+                    assert!(exists || is_passed_on, "{}: `{line}` has no {word}", path.display());
+                } else {
+                    let is_lost = is_word && command.is_subcommand_required_set();
+                    assert!(!is_lost || line.contains(" --"), "{}: `{line}`", path.display());
+                }
+            }
+            checked += 1;
+        }
+    }
+    assert!(checked > 300, "the scan found too few commands to be working");
 }
 
 #[test]

@@ -132,6 +132,14 @@ fn entry(command: &str, args: &[String]) -> serde_json::Value {
         env::SECRET_KEY,
         "XDG_CACHE_HOME",
         "XDG_DATA_HOME",
+        "HTTPS_PROXY",
+        "https_proxy",
+        "HTTP_PROXY",
+        "http_proxy",
+        "ALL_PROXY",
+        "all_proxy",
+        "NO_PROXY",
+        "no_proxy",
     ];
     serde_json::json!({"command": command, "args": args, "env_vars": variables, "omit_tools_from": OMIT_TOOLS_FROM})
 }

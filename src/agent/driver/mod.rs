@@ -8,6 +8,7 @@ mod options;
 mod wire;
 
 use std::collections::{BTreeMap, VecDeque};
+use std::path::PathBuf;
 use std::process::Command;
 use std::time::Duration;
 
@@ -67,10 +68,11 @@ impl Conversation {
     pub fn start(
         driver: &Driver,
         command: Command,
+        epitaph: Option<PathBuf>,
         options: &Options,
         secrets: Secrets,
     ) -> Result<Self> {
-        let wire = Wire::connect(command)?;
+        let wire = Wire::connect(command, epitaph)?;
         Ok(Self::new(
             (driver.protocol)(options),
             Some(wire),
@@ -253,6 +255,9 @@ impl Conversation {
     }
 
     fn emit(&mut self, event: Event) {
+        if event == (Event::Conversation { id: String::new() }) {
+            return;
+        }
         match (&mut self.turn, &event) {
             (Some(turn), Event::Text { text }) => turn.last_text.clone_from(text),
             (Some(turn), Event::ToolCall { .. }) => turn.last_text.clear(),

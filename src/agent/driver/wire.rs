@@ -1,12 +1,9 @@
 //! JSON lines to and from an agent's process.
-//!
-//! The guard holds the pipes until every descendant is gone, so their end is the end of them all:
-//! a child that keeps a pipe open cannot hold us up.
 
-use std::collections::VecDeque;
-use std::io::{BufRead, BufReader, PipeReader, Read, Write};
-use std::process::Command;
-use std::thread::{self, JoinHandle};
+use std::io::{BufRead, BufReader, Read, Write};
+use std::path::PathBuf;
+use std::process::{ChildStdout, Command};
+use std::thread;
 use std::time::Duration;
 
 use serde_json::Value;
@@ -14,10 +11,7 @@ use tokio::sync::mpsc;
 
 use crate::error::{Error, Result};
 use crate::model::limits;
-use crate::sys::guard::{self, Guarded};
-
-/// How much of the end of stderr is kept, to say why an agent exited.
-const STDERR_BYTES: usize = 1 << 14;
+use crate::sys::guard::{self, Piped};
 
 pub enum Heard {
     Message(Value),
@@ -27,26 +21,27 @@ pub enum Heard {
 }
 
 pub struct Wire {
-    process: Guarded,
+    process: Piped,
     outgoing: std::sync::mpsc::Sender<(Duration, String)>,
     incoming: mpsc::Receiver<Heard>,
-    stderr: Option<JoinHandle<String>>,
+    /// Last, so that it is dropped after the process.
+    epitaph: Epitaph,
+}
+
+/// A file that is made when this is dropped.
+struct Epitaph(Option<PathBuf>);
+
+impl Drop for Epitaph {
+    fn drop(&mut self) {
+        let _ = self.0.as_ref().map(std::fs::File::create);
+    }
 }
 
 impl Wire {
-    pub fn connect(mut command: Command) -> Result<Self> {
-        let failed = |error| Error::failed(format!("cannot start the agent: {error}"));
-        let ((stdin_end, mut stdin), (stdout, stdout_end)) =
-            (std::io::pipe().map_err(failed)?, std::io::pipe().map_err(failed)?);
-        let (stderr, stderr_end) = std::io::pipe().map_err(failed)?;
-        let process = Guarded(
-            command
-                .stdin(stdin_end)
-                .stdout(stdout_end)
-                .stderr(stderr_end)
-                .spawn()
-                .map_err(failed)?,
-        );
+    pub fn connect(command: Command, epitaph: Option<PathBuf>) -> Result<Self> {
+        let epitaph = Epitaph(epitaph);
+        let (process, mut stdin, stdout) = Piped::spawn(command)
+            .map_err(|error| Error::failed(format!("cannot start the agent: {error}")))?;
 
         // On a thread, as an agent may not read a long prompt until we have read what it says.
         let (outgoing, lines) = std::sync::mpsc::channel::<(Duration, String)>();
@@ -59,7 +54,7 @@ impl Wire {
         // A short queue: an agent that outruns us waits, and its output is never piled up.
         let (heard, incoming) = mpsc::channel(2);
         thread::spawn(move || read_messages(stdout, &heard));
-        Ok(Self { process, outgoing, incoming, stderr: Some(thread::spawn(|| tail(stderr))) })
+        Ok(Self { process, outgoing, incoming, epitaph })
     }
 
     /// An agent that has gone shows in `hear`.
@@ -71,21 +66,20 @@ impl Wire {
         if let Some(heard) = self.incoming.recv().await {
             return heard;
         }
-        let code = self.process.0.wait().ok().and_then(|status| status.code());
-        let stderr = self.stderr.take().and_then(|reader| reader.join().ok()).unwrap_or_default();
+        let (code, stderr) = self.process.wait();
         Heard::Exit(guard::describe_exit(code, &stderr))
     }
 
     /// Closes the agent's stdin, and waits for it to exit.
     pub async fn hang_up(self) {
-        let Self { process: _process, outgoing, mut incoming, .. } = self;
+        let Self { epitaph: _epitaph, process: _process, outgoing, mut incoming } = self;
         drop(outgoing);
         while incoming.recv().await.is_some() {}
     }
 }
 
 /// Passes over what is not a JSON object: agents print banners and warnings too.
-fn read_messages(stdout: PipeReader, heard: &mpsc::Sender<Heard>) -> Option<()> {
+fn read_messages(stdout: ChildStdout, heard: &mpsc::Sender<Heard>) -> Option<()> {
     let mut stdout = BufReader::new(stdout);
     loop {
         let mut line = Vec::new();
@@ -122,15 +116,6 @@ fn without_lone_surrogates(line: &str) -> std::borrow::Cow<'_, str> {
         };
     }
     mended
-}
-
-fn tail(mut stderr: PipeReader) -> String {
-    let (mut kept, mut buffer) = (VecDeque::new(), [0; 4096]);
-    while let Ok(length @ 1..) = stderr.read(&mut buffer) {
-        kept.extend(&buffer[..length]);
-        kept.drain(..kept.len().saturating_sub(STDERR_BYTES));
-    }
-    String::from_utf8_lossy(kept.make_contiguous()).into_owned()
 }
 
 #[cfg(test)]

@@ -34,6 +34,8 @@ const BUSY_FOLDERS: [&str; 2] = [".gemini/tmp", ".gemini/history"];
 const ORIGIN: &str = ".cyborgy-real-home";
 /// The names whose removal has to reach the real home. Its time is when the two last agreed.
 const SHARED: &str = ".cyborgy-shared";
+/// Made once Gemini is gone, where the process that started it lives on.
+pub const EPITAPH: &str = ".cyborgy-over";
 
 /// The home that Gemini would use without us, also when we run inside a launch of it.
 pub fn real(env: &Env) -> Result<PathBuf> {
@@ -74,7 +76,7 @@ pub fn settle(dirs: &Dirs) -> Vec<String> {
     }
     let (Ok(_lock), Ok(us)) = (lock_dir(&homes), ProcessId::current()) else { return news };
     for home in entries(&homes) {
-        let is_over = !us.believes_alive(&home);
+        let is_over = !us.believes_alive(&home) || home.join(EPITAPH).exists();
         let mut settled = match home.join(ORIGIN).read_link() {
             Ok(real) => {
                 Return { home: &home, real, attic: dirs.data.join(ATTIC), news: &mut news }.run()
@@ -140,7 +142,7 @@ impl Return<'_> {
         let name = made.strip_prefix(self.home).unwrap_or(made);
         let target = self.real.join(name);
         let metadata = made.symlink_metadata().cannot("read", made)?;
-        let is_ours = [ORIGIN, SHARED].iter().any(|own| name == Path::new(own))
+        let is_ours = [ORIGIN, SHARED, EPITAPH].iter().any(|own| name == Path::new(own))
             || name == Path::new(EXTENSIONS).join(PLUGIN_NAME);
         // File times lag the clock by up to a tick.
         let changed = SystemTime::UNIX_EPOCH

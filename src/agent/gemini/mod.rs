@@ -101,8 +101,9 @@ fn equip(kit: &Kit<'_>, mut args: Args) -> Result<Invocation> {
         args.take(&EXTENSIONS, |name| name.eq_ignore_ascii_case("none"));
         ours.push(format!("--extensions={PLUGIN_NAME}"));
     }
-    Ok(Invocation::new(ours, args)
-        .with_var(home::VARIABLE, home::create(kit.dirs, &real_home, &extension)?))
+    let substitute = home::create(kit.dirs, &real_home, &extension)?;
+    let epitaph = Some(substitute.join(home::EPITAPH));
+    Ok(Invocation { epitaph, ..Invocation::new(ours, args) }.with_var(home::VARIABLE, substitute))
 }
 
 /// Gemini withholds the token, unless the entry asks for it.

@@ -1,8 +1,7 @@
 //! Talks to a program over its stdin and stdout.
 
-use std::io::{Read, Write};
-use std::process::{Command, Stdio};
-use std::thread::JoinHandle;
+use std::io::Write;
+use std::process::{ChildStdin, Command};
 use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
@@ -10,9 +9,7 @@ use serde_json::{Value, json};
 use super::{Next, Stream};
 use crate::error::{Error, Result};
 use crate::model::limits;
-use crate::sys::guard::{self, Guarded};
-
-const STDERR_BYTES: u64 = 1 << 16;
+use crate::sys::guard::{self, Piped};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Framing {
@@ -21,41 +18,21 @@ pub enum Framing {
 }
 
 pub struct Pipe {
-    process: Guarded,
+    process: Piped,
+    /// Until it is closed.
+    stdin: Option<ChildStdin>,
     framing: Framing,
     stdout: Stream,
-    stderr: Option<JoinHandle<String>>,
     unread: Vec<u8>,
     requests: u64,
 }
 
 impl Pipe {
-    pub(super) fn open(mut command: Command, framing: Framing, deadline: Instant) -> Result<Self> {
-        let failed = |error| Error::failed(format!("cannot start it: {error}"));
-        let (stdout, stdout_end) = std::io::pipe().map_err(failed)?;
-        let (mut stderr, stderr_end) = std::io::pipe().map_err(failed)?;
-        let process = Guarded(
-            command
-                .stdin(Stdio::piped())
-                .stdout(stdout_end)
-                .stderr(stderr_end)
-                .spawn()
-                .map_err(failed)?,
-        );
-        let stderr = std::thread::spawn(move || {
-            let mut start = Vec::new();
-            let _ = (&mut stderr).take(STDERR_BYTES).read_to_end(&mut start);
-            let _ = std::io::copy(&mut stderr, &mut std::io::sink());
-            String::from_utf8_lossy(&start).into_owned()
-        });
-        Ok(Self {
-            process,
-            framing,
-            stdout: Stream::new(stdout, deadline),
-            stderr: Some(stderr),
-            unread: Vec::new(),
-            requests: 0,
-        })
+    pub(super) fn open(command: Command, framing: Framing, deadline: Instant) -> Result<Self> {
+        let (process, stdin, stdout) = Piped::spawn(command)
+            .map_err(|error| Error::failed(format!("cannot start it: {error}")))?;
+        let stdout = Stream::new(stdout, deadline);
+        Ok(Self { process, stdin: Some(stdin), framing, stdout, unread: Vec::new(), requests: 0 })
     }
 
     /// Makes a JSON-RPC request, and answers its result.
@@ -79,7 +56,7 @@ impl Pipe {
                 format!("Content-Length: {}\r\n\r\n{message}", message.to_string().len())
             }
         };
-        if let Some(stdin) = &mut self.process.0.stdin {
+        if let Some(stdin) = &mut self.stdin {
             let _ = stdin.write_all(framed.as_bytes());
         }
     }
@@ -105,9 +82,9 @@ impl Pipe {
         }
     }
 
-    /// Closes stdin, and answers all of stdout and the start of stderr if the program succeeds.
+    /// Closes stdin, and answers all of stdout and the end of stderr if the program succeeds.
     pub fn finish(mut self) -> Result<(String, String)> {
-        drop(self.process.0.stdin.take());
+        self.stdin = None;
         while self.read_more()? {}
         let stderr = self.wait()?;
         Ok((String::from_utf8_lossy(&self.unread).into_owned(), stderr))
@@ -122,14 +99,11 @@ impl Pipe {
         limits::AGENT_ANSWER.check(self.unread.len()).map(|()| true)
     }
 
-    /// Only for when stdout has ended: the guard holds it until every process is gone.
     fn wait(&mut self) -> Result<String> {
-        let status = self.process.0.wait().map_err(|error| Error::failed(error.to_string()))?;
-        let stderr = self.stderr.take().and_then(|reader| reader.join().ok()).unwrap_or_default();
-        if status.success() {
-            return Ok(stderr);
+        match self.process.wait() {
+            (Some(0), stderr) => Ok(stderr),
+            (code, stderr) => Err(Error::failed(guard::describe_exit(code, &stderr))),
         }
-        Err(Error::failed(guard::describe_exit(status.code(), &stderr)))
     }
 }
 

@@ -1,5 +1,7 @@
 //! Codex's app-server protocol.
 
+use std::collections::BTreeMap;
+
 use serde_json::{Value, json};
 
 use super::json_rpc::{self, Incoming, JsonRpc};
@@ -14,8 +16,8 @@ pub struct AppServer {
     /// The running turn's id, once Codex has given it.
     turn: Option<Value>,
     wants_interrupt: bool,
-    /// The item that began last. A request to change files does not say which, but its item does.
-    item: Value,
+    /// The changes of the edits under way, by their items' ids. A request to make one names only that.
+    edits: BTreeMap<String, Value>,
     /// Whether the current message has come in pieces.
     has_streamed: bool,
 }
@@ -28,7 +30,7 @@ impl AppServer {
             thread: Value::Null,
             turn: None,
             wants_interrupt: false,
-            item: Value::Null,
+            edits: BTreeMap::new(),
             has_streamed: false,
         })
     }
@@ -55,6 +57,14 @@ impl AppServer {
         vec![self.rpc.request("turn/interrupt", json!({"threadId": self.thread, "turnId": turn}))]
     }
 
+    fn note_edit(&mut self, method: &str, item: &Value) {
+        if method == "item/completed" {
+            self.edits.remove(&string(&item["id"]));
+        } else if item["type"] == "fileChange" {
+            self.edits.insert(string(&item["id"]), item["changes"].clone());
+        }
+    }
+
     fn notification(&mut self, method: &str, params: &Value) -> Vec<Action> {
         let item = &params["item"];
         match (method, item["type"].as_str().unwrap_or_default()) {
@@ -71,7 +81,6 @@ impl AppServer {
                 vec![Action::text(&item["text"])]
             }
             ("item/started", "commandExecution" | "fileChange" | "mcpToolCall") => {
-                self.item = item.clone();
                 let (name, input) = describe_tool(item);
                 vec![Action::tool_call(&item["id"], &name.into(), &input)]
             }
@@ -138,15 +147,24 @@ impl Protocol for AppServer {
                 self.thread = opened["thread"]["id"].clone();
                 vec![Action::conversation(&self.thread), Action::Ready]
             }
-            // A subagent's thread has turns of its own.
-            Incoming::Notification(method, params) if params["threadId"] == self.thread => {
-                self.notification(method, params)
+            Incoming::Notification(method, params) => {
+                self.note_edit(method, &params["item"]);
+                // A subagent's thread has turns of its own.
+                if params["threadId"] == self.thread {
+                    self.notification(method, params)
+                } else {
+                    Vec::new()
+                }
             }
             Incoming::Request("item/commandExecution/requestApproval", params) => {
                 ask("shell", json!({"command": params["command"]}))
             }
-            Incoming::Request("item/fileChange/requestApproval", _) => {
-                ask("edit", self.item["changes"].clone())
+            Incoming::Request("item/fileChange/requestApproval", params) => {
+                let unknown = || json!("Codex has not said what it would change");
+                ask(
+                    "edit",
+                    self.edits.get(&string(&params["itemId"])).cloned().unwrap_or_else(unknown),
+                )
             }
             Incoming::Request("item/permissions/requestApproval", params) => {
                 ask("permissions", params["permissions"].clone())
@@ -155,7 +173,7 @@ impl Protocol for AppServer {
                 ask(&string(&params["message"]), params["_meta"]["tool_params"].clone())
             }
             Incoming::Request(..) => vec![json_rpc::decline(message)],
-            Incoming::Notification(..) | Incoming::Other => Vec::new(),
+            Incoming::Other => Vec::new(),
         }
     }
 

@@ -5,6 +5,7 @@
 mod acp;
 mod app_server;
 mod json_rpc;
+mod mock;
 mod pi_rpc;
 mod stream_json;
 
@@ -12,6 +13,7 @@ use serde_json::Value;
 
 pub use self::acp::{Acp, Dialect, decision};
 pub use self::app_server::AppServer;
+pub use self::mock::Mock;
 pub use self::pi_rpc::PiRpc;
 pub use self::stream_json::StreamJson;
 use super::probe::items;
@@ -87,34 +89,4 @@ fn content_text(content: &Value) -> String {
 /// The sum of those of `keys` that are there.
 fn sum(counts: &Value, keys: &[&str]) -> Option<u64> {
     keys.iter().filter_map(|key| counts[key].as_u64()).reduce(u64::saturating_add)
-}
-
-/// Answers each prompt by repeating it.
-pub struct Mock {
-    pub id: String,
-}
-
-impl Protocol for Mock {
-    fn open(&mut self) -> Vec<Action> {
-        vec![Action::conversation(&self.id.as_str().into()), Action::Ready]
-    }
-
-    fn prompt(&mut self, text: &str) -> Vec<Action> {
-        vec![
-            Action::text(&format!("The mock agent was asked: {text}").into()),
-            Action::End(Outcome::Completed),
-        ]
-    }
-
-    fn receive(&mut self, _: &Value) -> Vec<Action> {
-        Vec::new()
-    }
-
-    fn answer(&mut self, _: &Value, _: bool) -> Vec<Action> {
-        Vec::new()
-    }
-
-    fn cancel(&mut self) -> Vec<Action> {
-        Vec::new()
-    }
 }

@@ -4,7 +4,6 @@ use std::io::{self, IsTerminal};
 use std::time::Duration;
 
 use clap::Args;
-use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use tokio::sync::watch;
 
 use super::screen::Terminal;
@@ -14,6 +13,7 @@ use crate::backend::Site;
 use crate::cli::ui::Format;
 use crate::cli::{Exit, Ui, engine_parser, stdin};
 use crate::error::{Error, Result};
+use crate::model::duration;
 use crate::model::limits;
 use crate::pipeline::{self, Boundary, Brakes, Plan, Record, Recording, Start, Workbench};
 use crate::sys::signals;
@@ -51,10 +51,10 @@ pub struct Controls {
     #[arg(long, value_name = "N")]
     max_visits: Option<u32>,
     /// How long a visit may take, with all its attempts; 0 for no limit [default: 2h]
-    #[arg(long, value_name = "TIME", value_parser = pipeline::parse_duration)]
+    #[arg(long, value_name = "TIME", value_parser = duration::parse)]
     stage_timeout: Option<Duration>,
     /// How long an agent or a command may be silent; 0 for no limit [default: 20m]
-    #[arg(long, value_name = "TIME", value_parser = pipeline::parse_duration)]
+    #[arg(long, value_name = "TIME", value_parser = duration::parse)]
     stall_timeout: Option<Duration>,
     /// Leave out what agents and commands print; the logs still have it
     #[arg(short, long)]
@@ -93,7 +93,7 @@ pub async fn start(args: RunArgs, site: &Site, ui: &Ui) -> Result<Exit> {
 
     let needy = plan.stage_that_needs_objective();
     let typed = match args.prompt {
-        None if needy.is_some() && !io::stdin().is_terminal() => stdin::read(ui)?,
+        None if needy.is_some() && !io::stdin().is_terminal() => stdin::prompt(ui)?,
         prompt => prompt.unwrap_or_default(),
     };
     limits::PROMPT.check(typed.len())?;
@@ -143,10 +143,7 @@ async fn supervise(
     ui: &Ui,
 ) -> Result<Exit> {
     let (interrupt, interrupted) = watch::channel(false);
-    let hangup = Some(SIGHUP).filter(|signal| !signals::is_ignored(*signal));
-    signals::catch(&Vec::from_iter([SIGINT, SIGTERM].into_iter().chain(hangup)), move |_| {
-        _ = interrupt.send(true)
-    })?;
+    signals::on_stop(move || _ = interrupt.send(true))?;
 
     let terminal = Terminal::new(ui, controls.quiet);
     let recording = Recording::start(plan, &record.objective, &terminal);

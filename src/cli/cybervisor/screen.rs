@@ -8,8 +8,9 @@ use serde_json::json;
 use crate::cli::console::describe_call;
 use crate::cli::ui::{Format, Ui};
 use crate::error::Result;
+use crate::model::duration;
 use crate::model::event::Event;
-use crate::pipeline::{AUDIT_LOG, Ending, Entry, Record, Screen, Status, Tally, describe_duration};
+use crate::pipeline::{AUDIT_LOG, Ending, Entry, Record, Screen, Status, Tally};
 
 /// Before each line of an agent's, so that none can pass for ours or for a command to a CI runner.
 const MARGIN: &str = "  | ";
@@ -63,7 +64,7 @@ impl<'a> Terminal<'a> {
             "id": record.id, "ending": ending.name(), "exit_code": ending.exit_code(),
             "error": ending.error().map(|error| &error.message), "stages": record.stages, "total": total,
         });
-        self.ui.show(format, &summary, |_| Ok(()))
+        self.ui.json(format, &summary)
     }
 
     /// A write that blocks would stop the brakes too, so what nobody reads is left to the logs.
@@ -154,7 +155,7 @@ fn row(tally: &Tally) -> [String; 8] {
         tally.agent.clone(),
         tally.result.clone(),
         tally.attempts.to_string(),
-        describe_duration(Duration::try_from_secs_f64(tally.seconds).unwrap_or_default()),
+        duration::describe(Duration::try_from_secs_f64(tally.seconds).unwrap_or_default()),
         count(tally.usage.input_tokens),
         count(tally.usage.output_tokens),
         tally.usage.cost_usd.map_or("-".to_owned(), |cost| format!("${cost:.2}")),

@@ -23,7 +23,7 @@ pub struct ValidateArgs {
 pub fn run(args: ValidateArgs, site: &Site, ui: &Ui) -> Result<()> {
     let definition = Definition::read(site.env.cwd()?, args.config.as_deref())?;
     let problems = [definition.problems.clone(), Settings::read(&site.env)?.problems].concat();
-    ui.show(args.format, &problems, |_| Ok(()))?;
+    ui.json(args.format, &problems)?;
     report(&problems, Severity::Suspect, ui)?;
 
     let stages = &definition.pipeline.stages;

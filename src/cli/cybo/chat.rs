@@ -64,7 +64,7 @@ impl ChatArgs {
         if io::stdin().is_terminal() && self.words.is_empty() {
             return Ok(None);
         }
-        let piped = if io::stdin().is_terminal() { String::new() } else { stdin::read(ui)? };
+        let piped = if io::stdin().is_terminal() { String::new() } else { stdin::prompt(ui)? };
         match (words.trim().is_empty(), piped.trim().is_empty()) {
             (true, true) => Err(Error::usage("there is no prompt")
                 .hint("give one as an argument or on stdin, or run `cybo` on a terminal")),

@@ -65,7 +65,7 @@ pub fn run(args: InitArgs, choice: &Choice<'_>, ui: &Ui) -> Result<()> {
         "Made {} (@{}). Write its personality in soul.md, then try `cybo \"Hello\"`.",
         cybo.name, cybo.slug
     ));
-    ui.show(args.format, &CyboFolder::load(folder)?.cybo, |_| Ok(()))
+    ui.json(args.format, &CyboFolder::load(folder)?.cybo)
 }
 
 struct Wizard<'a> {

@@ -40,7 +40,7 @@ enum Commands {
     /// Make a cybo.json and a soul.md in this folder
     Init(init::InitArgs),
     /// Register the nearest cybo, so that `@SLUG` finds it from anywhere
-    Link,
+    Link(Format),
     /// Undo `link`; the cybo's files stay
     Unlink {
         /// By default, that of the nearest cybo
@@ -61,18 +61,22 @@ pub fn command() -> Command {
         .disable_help_subcommand(true)
 }
 
+/// Their values may start with `@`.
+const TEXT_OPTIONS: [&str; 3] = ["--name", "--role", "--description"];
+
 /// Spells `@slug` as an option where there is a command, and marks the words that only look like one or the other.
 pub fn respell_args(args: &mut [OsString]) {
     let word = |index: usize| args.get(index).and_then(|arg| arg.to_str()).unwrap_or_default();
     let has_command = Commands::has_subcommand(word(usize::from(word(1).starts_with('@')) + 1));
-    let mut is_literal = false;
+    let (mut is_literal, mut follows_option) = (false, false);
     for arg in args.iter_mut().skip(1) {
         let Some(word) = arg.to_str() else { continue };
+        let is_value = std::mem::replace(&mut follows_option, TEXT_OPTIONS.contains(&word));
         let is_sentence =
             word.split('=').next().is_some_and(|start| start.contains(char::is_whitespace));
         if !has_command && (is_literal || (is_sentence && word.starts_with(['-', '@']))) {
             *arg = format!("{LITERAL}{word}").into();
-        } else if let Some(slug) = word.strip_prefix('@').filter(|_| has_command) {
+        } else if let Some(slug) = word.strip_prefix('@').filter(|_| has_command && !is_value) {
             *arg = format!("--agent={slug}").into();
         } else {
             is_literal |= word == "--";
@@ -89,12 +93,12 @@ pub async fn run(mut args: CyboArgs, site: &Site, ui: &Ui) -> Result<Exit> {
     }
     match args.command {
         None => return chat::run(args.chat, &choice, ui).await,
-        Some(Commands::Link | Commands::Init(_)) if choice.slug.is_some() => {
+        Some(Commands::Link(_) | Commands::Init(_)) if choice.slug.is_some() => {
             return Err(Error::usage("this acts on a folder, and not on a linked cybo")
                 .hint("run it in the folder, with no slug"));
         }
         Some(Commands::Init(args)) => init::run(args, &choice, ui)?,
-        Some(Commands::Link) => registry::link(site, ui)?,
+        Some(Commands::Link(format)) => registry::link(format, site, ui)?,
         Some(Commands::Unlink { slug }) => {
             registry::unlink(slug.or(choice.slug.map(|slug| slug.to_string())), site, ui)?
         }

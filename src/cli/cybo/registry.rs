@@ -7,7 +7,7 @@ use crate::cli::ui::{Format, Ui};
 use crate::cybo::{CyboFolder, Registry};
 use crate::error::{Error, Result};
 
-pub fn link(site: &Site, ui: &Ui) -> Result<()> {
+pub fn link(format: Format, site: &Site, ui: &Ui) -> Result<()> {
     let cybo = nearest(site)?;
     let was_new = Registry::of(&site.env)?.link(&cybo)?;
     let slug = &cybo.cybo.slug;
@@ -16,7 +16,10 @@ pub fn link(site: &Site, ui: &Ui) -> Result<()> {
         if was_new { "Linked" } else { "Already linked:" },
         cybo.path.display()
     ));
-    Ok(())
+    ui.json(
+        format,
+        &json!({"slug": slug, "name": cybo.cybo.name, "path": cybo.path.to_string_lossy()}),
+    )
 }
 
 pub fn unlink(slug: Option<String>, site: &Site, ui: &Ui) -> Result<()> {

@@ -11,6 +11,7 @@ use crate::backend::openapi::Registration;
 use crate::cli::stdin;
 use crate::cli::ui::{Format, Ui};
 use crate::error::{Error, Result};
+use crate::model::limits;
 use crate::model::name::Name;
 use crate::model::text;
 use crate::ops::apis::{CallApi, ListApis, ListCalls, RemoveApi, SearchApis};
@@ -134,7 +135,7 @@ pub async fn run(command: Command, site: &Site, ui: &Ui) -> Result<()> {
         ),
         Command::Call { api, operation, inputs, format } => {
             let inputs = if inputs.as_deref() == Some("-") {
-                stdin::read(ui)?
+                stdin::text(ui, limits::API_INPUTS)?
             } else {
                 inputs.unwrap_or("{}".to_owned())
             };
@@ -193,8 +194,10 @@ async fn add(args: AddArgs, site: &Site, ui: &Ui) -> Result<()> {
         return Err(Error::usage("a terminal would show the credential")
             .hint("pipe it in, as in `printenv API_KEY | cyborgy apis add …`"));
     }
-    let secret =
-        secret_stdin.then(|| stdin::read(ui)).transpose()?.map(|secret| secret.trim().to_owned());
+    let secret = secret_stdin
+        .then(|| stdin::text(ui, limits::CREDENTIAL))
+        .transpose()?
+        .map(|secret| secret.trim().to_owned());
     let credential = match (&header, secret_stdin) {
         (_, false) if force => "It keeps any credential that it had.".to_owned(),
         (_, false) => "It has no credential. `--secret-stdin` takes one.".to_owned(),
@@ -226,9 +229,8 @@ async fn add(args: AddArgs, site: &Site, ui: &Ui) -> Result<()> {
     ui.status(format!("Added {name}: {} at {base}", text::plural(count, "operation")));
     ui.status(credential);
     ui.status(format!("Agents with no role may read it. Grant all of it with `cyborgy roles edit ROLE --api {name}`."));
-    ui.show(
+    ui.json(
         format,
         &json!({"name": name, "base_url": base, "operations": count, "skipped": skipped}),
-        |_| Ok(()),
     )
 }

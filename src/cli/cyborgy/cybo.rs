@@ -11,7 +11,7 @@ use crate::cli::ui::{Format, Ui};
 use crate::cybo::{CyboFolder, MANIFEST, Registry};
 use crate::error::Result;
 use crate::model::name::Name;
-use crate::ops::cybos::{DeleteCybo, ImportCybo, ListCybos};
+use crate::ops::cybos::{ImportCybo, ListCybos, RemoveCybo};
 use crate::ops::skills::Change;
 
 #[derive(Debug, Subcommand)]
@@ -49,7 +49,7 @@ pub async fn run(command: Command, site: &Site, ui: &Ui) -> Result<Exit> {
                 Change::Unchanged => "Unchanged:",
             };
             ui.status(format!("{verb} {0}. Use it with `cyborgy --cybo {0} AGENT`.", cybo.slug));
-            ui.show(format, &cybo, |_| Ok(()))
+            ui.json(format, &cybo)
         }
         Command::List(format) => ui.show(format, &site.call(ListCybos).await?, |cybos| {
             let rows = cybos.iter().map(|cybo| {
@@ -68,8 +68,8 @@ pub async fn run(command: Command, site: &Site, ui: &Ui) -> Result<Exit> {
             )
         }),
         Command::Remove { slug } => {
-            site.call(DeleteCybo { slug: slug.clone() }).await?;
-            ui.status(format!("Deleted {slug} from the store."));
+            site.call(RemoveCybo { slug: slug.clone() }).await?;
+            ui.status(format!("Removed {slug} from the store."));
             Ok(())
         }
     };

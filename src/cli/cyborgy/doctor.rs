@@ -96,7 +96,10 @@ fn registration(site: &Site, agent: &Agent) -> Result<Option<String>> {
 fn writable_folders(site: &Site) -> Result<String> {
     for folder in [&site.dirs.cache, &site.dirs.data] {
         fs::create_private_dir(folder)?;
-        tempfile::tempfile_in(folder).cannot("write in", folder)?;
+        let trial = tempfile::tempfile_in(folder);
+        trial
+            .and_then(|mut file| std::io::Write::write_all(&mut file, &[0; 4096]))
+            .cannot("write in", folder)?;
     }
     Ok(format!("{} and {}", site.dirs.cache.display(), site.dirs.data.display()))
 }

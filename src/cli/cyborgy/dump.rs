@@ -5,7 +5,7 @@
 
 use std::collections::BTreeMap;
 use std::fs::File;
-use std::io::{self, BufRead, BufReader, Read, Write};
+use std::io::{self, BufRead, BufReader, BufWriter, Read, Write};
 use std::path::{Path, PathBuf};
 
 use clap::Args;
@@ -17,6 +17,7 @@ use crate::cli::ui::{Format, Ui};
 use crate::error::{Error, IoContext, Result};
 use crate::model::{limits, text};
 use crate::ops::dump::{Export, Import, Imported, Page, Record};
+use crate::sys::fs;
 
 const FORMAT: u32 = 1;
 /// One transaction takes about this much, so that other writers get their turns.
@@ -47,7 +48,6 @@ pub struct ImportArgs {
 #[derive(Serialize, Deserialize)]
 struct Header {
     cyborgy_dump: u32,
-    #[serde(default)]
     user: String,
 }
 
@@ -62,16 +62,12 @@ pub async fn export(args: ExportArgs, site: &Site, ui: &Ui) -> Result<()> {
         None => write_dump(site, |line| ui.raw_line(line)).await?,
         Some(path) => {
             let path = site.env.cwd()?.join(path);
-            let mut draft =
-                tempfile::NamedTempFile::new_in(path.with_file_name("")).cannot("write", &path)?;
+            let draft = fs::Draft::of(&path, 0o600)?;
+            let mut file = BufWriter::new(&draft.file);
             let count =
-                write_dump(site, |line| writeln!(draft, "{line}").cannot("write", &path)).await?;
-            draft
-                .as_file()
-                .sync_all()
-                .and_then(|()| Ok(draft.persist(&path)?))
-                .cannot("write", &path)
-                .map(|_| count)?
+                write_dump(site, |line| writeln!(file, "{line}").cannot("write", &path)).await?;
+            file.into_inner().map_err(|error| error.into_error()).cannot("write", &path)?;
+            draft.finish().map(|()| count)?
         }
     };
     let scope = match &*site.backend {
@@ -127,7 +123,7 @@ pub async fn import(args: ImportArgs, site: &Site, ui: &Ui) -> Result<()> {
     let mut imported = Imported::default();
     let outcome = add_records(&mut lines, &header.user, args.publish, site, &mut imported).await;
     report(&imported, ui);
-    outcome.and_then(|()| ui.show(args.format, &imported, |_| Ok(())))
+    outcome.and_then(|()| ui.json(args.format, &imported))
 }
 
 async fn add_records(

@@ -7,7 +7,7 @@ use clap::Subcommand;
 
 use crate::backend::Site;
 use crate::cli::ui::{Format, Ui};
-use crate::error::{Error, IoContext, Result};
+use crate::error::{Error, Result};
 use crate::model::text;
 use crate::ops::files::{Content, GetFile, ListFiles};
 use crate::ops::sessions::GetSession;
@@ -77,7 +77,7 @@ pub async fn run(command: Command, site: &Site, ui: &Ui) -> Result<()> {
 /// An agent has chosen the name, and a hidden file such as `.bashrc` could run by itself.
 fn new_path(name: &str, site: &Site) -> Result<PathBuf> {
     let path = site.env.cwd()?.join(name);
-    let cause = match path.symlink_metadata().cannot("write", &path) {
+    let cause = match path.symlink_metadata() {
         _ if name.starts_with('.') || name.contains('/') => "would be hidden, or elsewhere",
         Ok(_) => "exists",
         Err(_) => return Ok(path),

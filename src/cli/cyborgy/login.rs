@@ -23,7 +23,7 @@ pub struct LoginArgs {
     /// Accept plain HTTP to another machine
     #[arg(long)]
     allow_http: bool,
-    /// Copy what the local store holds to the server, without asking
+    /// Copy what the embedded store holds to the server, without asking
     #[arg(long)]
     copy: bool,
     /// Do not offer that
@@ -42,7 +42,7 @@ pub struct LogoutArgs {
 pub enum ConfigCommand {
     /// Show which store or server is in use, and why
     Show(Format),
-    /// Use this server from now on; `logout` returns to the local store
+    /// Use this server from now on; `logout` returns to the embedded store
     SetUrl {
         /// The server
         url: String,
@@ -74,7 +74,7 @@ pub async fn login(args: LoginArgs, site: &Site, ui: &Ui) -> Result<()> {
     let authorization = device_flow::begin(&remote, &name).await.map_err(|error| match error.kind {
         Kind::Unavailable if address == built_in && saved.is_none() && in_variable.is_none() => Error::not_found(format!("there is no server at {address}, and on your own you need none: local use needs no login"))
             .hint("for a team's server, run `cyborgy login URL`; to start one, `cyborgy serve`"),
-        Kind::Unavailable => error.hint("check the address; `cyborgy logout --force` returns to the local store"),
+        Kind::Unavailable => error.hint("check the address; `cyborgy logout --force` returns to the embedded store"),
         _ => error,
     })?;
     ui.status(format!(
@@ -111,7 +111,7 @@ async fn offer_copy(is_agreed: bool, server: &Site, ui: &Ui) -> Result<()> {
         return Ok(());
     }
     ui.status(format!(
-        "The local store, which is not used while you are logged in, holds {}.",
+        "The embedded store, which is not used while you are logged in, holds {}.",
         dump::counted(&held)
     ));
     let asks = || {
@@ -130,7 +130,7 @@ pub async fn logout(args: LogoutArgs, site: &Site, ui: &Ui) -> Result<()> {
     let saved =
         login::saved_address(&Config::read(&site.dirs)?, site.profile)?.map(|(address, _)| address);
     let Some(address) = login::address_in_variable(&site.env)?.or(saved.clone()) else {
-        ui.status("You are not logged in, and the local store is in use.");
+        ui.status("You are not logged in, and the embedded store is in use.");
         return Ok(());
     };
     let (tokens, remote) = (
@@ -158,7 +158,7 @@ pub async fn logout(args: LogoutArgs, site: &Site, ui: &Ui) -> Result<()> {
     }
     match [env::API_URL, env::TOKEN].into_iter().find(|name| site.env.var(name).is_some()) {
         Some(name) => ui.warn(format!("{name} is set, so commands still go to a server")),
-        None => ui.status("The local store is in use again."),
+        None => ui.status("The embedded store is in use again."),
     }
     Ok(())
 }
@@ -179,7 +179,9 @@ pub async fn whoami(format: Format, site: &Site, ui: &Ui) -> Result<()> {
             ),
             (
                 "Server",
-                server.clone().unwrap_or_else(|| "none: the local store needs no login".to_owned()),
+                server
+                    .clone()
+                    .unwrap_or_else(|| "none: the embedded store needs no login".to_owned()),
             ),
             (
                 "Token",

@@ -67,9 +67,5 @@ pub async fn run(command: Command, site: &Site, ui: &Ui) -> Result<()> {
             agent.name
         ));
     }
-    ui.show(
-        format,
-        &json!({"name": agent.name, "path": path.to_string(), "changed": changed}),
-        |_| Ok(()),
-    )
+    ui.json(format, &json!({"name": agent.name, "path": path.to_string(), "changed": changed}))
 }

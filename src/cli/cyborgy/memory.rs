@@ -119,7 +119,7 @@ pub struct IdArgs {
 pub async fn run(command: Command, site: &Site, ui: &Ui) -> Result<()> {
     let confirm = |format, memory: Memory, status: String| {
         ui.status(status);
-        ui.show(format, &memory, |_| Ok(()))
+        ui.json(format, &memory)
     };
     match command {
         Command::Add(AddArgs { text, scope, tags, pin, replaces, format }) => {

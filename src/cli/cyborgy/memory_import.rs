@@ -53,7 +53,7 @@ pub async fn run(args: ImportArgs, site: &Site, ui: &Ui) -> Result<()> {
         ui.status(format!("{name}: {}, {new} new", text::plural(notes.len(), "note")));
         report.push(Imported { name, notes: notes.len(), new });
     }
-    ui.show(args.format, &report, |_| Ok(()))
+    ui.json(args.format, &report)
 }
 
 fn read(path: &Path, args: &ImportArgs) -> Result<Vec<Note>> {

@@ -38,6 +38,7 @@ use super::{ENTRY_POINTS, Exit, Ui, parsed};
 use crate::agent::{self, Agent, Args, Survey};
 use crate::backend::Site;
 use crate::error::{Error, Result};
+use crate::model::duration;
 use crate::model::name::Name;
 
 /// Our options that may come before an agent's name. Each takes a value.
@@ -93,7 +94,7 @@ enum Commands {
     Serve(serve::ServeArgs),
     /// Use a team's server from this machine
     Login(login::LoginArgs),
-    /// Revoke this machine's token, and return to the local store
+    /// Revoke this machine's token, and return to the embedded store
     Logout(login::LogoutArgs),
     /// Show who the server takes you for
     Whoami(Format),
@@ -125,7 +126,7 @@ enum Commands {
 #[derive(Debug, Clone, Copy, clap::Args)]
 struct Timeout {
     /// Give up on an agent after this many seconds [default: 45]
-    #[arg(long, value_name = "SECONDS", value_parser = seconds)]
+    #[arg(long, value_name = "SECONDS", value_parser = timeout)]
     timeout: Option<Duration>,
 }
 
@@ -182,6 +183,10 @@ pub async fn run(
     if let Some(agent) = matches.subcommand_name().and_then(agent::named) {
         return wrapper::run(agent, Args(agent_args), matches.get_one("cybo"), site, ui).await;
     }
+    if matches.contains_id("cybo") {
+        return Err(Error::usage("`--cybo` goes only before an agent's name")
+            .hint("to start a session as a cybo, run `cyborgy cybo spawn SLUG`"));
+    }
     match parsed(matches)? {
         Commands::Memory(command) => memory::run(command, site, ui).await?,
         Commands::Skills(command) => skills::run(command, site, ui).await?,
@@ -226,9 +231,12 @@ fn comma_separated(items: impl IntoIterator<Item = impl ToString>) -> String {
     items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(", ")
 }
 
-fn seconds(text: &str) -> Result<Duration, &'static str> {
-    let seconds = text.parse().ok().filter(|seconds| (0.01..=3600.0).contains(seconds));
-    seconds.map(Duration::from_secs_f64).ok_or("give a number of seconds, up to 3600")
+fn timeout(text: &str) -> Result<Duration, &'static str> {
+    let allowed = Duration::from_millis(10)..=Duration::from_secs(3600);
+    duration::parse(text)
+        .ok()
+        .filter(|time| allowed.contains(time))
+        .ok_or("write it as 45 or 2m, up to an hour")
 }
 
 fn report_missing<'a>(ui: &Ui, agents: impl IntoIterator<Item = &'a str>) {

@@ -12,10 +12,8 @@ use crate::backend::Site;
 use crate::cli::ui::{Format, Ui};
 use crate::cli::{ENTRY_POINTS, manuals};
 use crate::error::{Error, Result};
-use crate::model::profile::Profile;
 use crate::release::{self, Digest, Installation, Offer, Origin, Switched, Tree, Trust};
 use crate::sys::config::Config;
-use crate::sys::dirs::Dirs;
 use crate::sys::env::{self, Env};
 use crate::sys::fs;
 
@@ -98,7 +96,7 @@ fn verify(pin: Option<Digest>, format: Format, site: &Site, ui: &Ui) -> Result<(
     let (binary, digest) = (site.env.executable()?, Digest::of_this_program()?);
     let (version, key) = match (pin, Tree::signed_around(binary), release::pin(&site.env)?) {
         (None, Some(tree), None) => {
-            let signed = tree.verify(digest, &Trust::new(&config(site)?)?)?;
+            let signed = tree.verify(digest, &Trust::new(&Config::of_releases(&site.env)?)?)?;
             (signed.version, Some(signed.key))
         }
         (Some(pin), ..) | (None, _, Some(pin)) => {
@@ -140,11 +138,6 @@ fn verify(pin: Option<Digest>, format: Format, site: &Site, ui: &Ui) -> Result<(
     })
 }
 
-/// Both profiles are one binary, so both trust the same keys.
-fn config(site: &Site) -> Result<Config> {
-    Config::read(&Dirs::resolve(&site.env, Profile::Prod)?)
-}
-
 fn refuse_downgrade(new: &Version, installed: &Version, is_allowed: bool) -> Result<()> {
     if new >= installed || is_allowed {
         return Ok(());
@@ -180,8 +173,11 @@ async fn install(
         .hint("uninstall that, or choose another `--prefix`"));
     }
     // Whoever runs this has chosen to trust it, so only damage stops the installation.
-    let (release, digest, trust) =
-        (Tree::signed_around(binary), Digest::of_this_program()?, Trust::new(&config(site)?)?);
+    let (release, digest, trust) = (
+        Tree::signed_around(binary),
+        Digest::of_this_program()?,
+        Trust::new(&Config::of_releases(&site.env)?)?,
+    );
     release.iter().try_for_each(|release| release.check_digest(digest))?;
     let signed = release.as_ref().and_then(|release| release.verify(digest, &trust).ok());
     if signed.is_none() && release::IS_RELEASE_BUILD {
@@ -225,7 +221,7 @@ fn uninstall(installation: &Installation, site: &Site, ui: &Ui) -> Result<()> {
 }
 
 async fn update(args: UpdateArgs, site: &Site, ui: &Ui) -> Result<()> {
-    let (binary, config) = (site.env.executable()?, config(site)?);
+    let (binary, config) = (site.env.executable()?, Config::of_releases(&site.env)?);
     let installation = Installation::around(binary);
     let writable = installation.as_ref().filter(|installation| installation.is_writable());
     if !args.check && (writable.is_none() || release::pin(&site.env)?.is_some()) {

@@ -11,7 +11,7 @@ use crate::error::Result;
 use crate::model::name::Name;
 use crate::model::role::Role;
 use crate::model::{limits, text};
-use crate::ops::roles::{AssignRole, CreateRole, DeleteRole, EditRole, GetRole, ListRoles};
+use crate::ops::roles::{AssignRole, CreateRole, EditRole, GetRole, ListRoles, RemoveRole};
 use crate::sys::fs;
 
 #[derive(Debug, Subcommand)]
@@ -97,7 +97,7 @@ pub async fn run(command: Command, site: &Site, ui: &Ui) -> Result<()> {
             let role = site.call(CreateRole(role)).await?;
             let name = &role.name;
             ui.status(format!("Created role {name}. Use it with `cyborgy roles assign {name}` or `cyborgy --role {name} AGENT`."));
-            ui.show(args.format, &role, |_| Ok(()))?;
+            ui.json(args.format, &role)?;
         }
         Command::List(format) => ui.show(format, &site.call(ListRoles).await?, |roles| {
             let rows = roles.iter().map(|role| {
@@ -140,12 +140,12 @@ pub async fn run(command: Command, site: &Site, ui: &Ui) -> Result<()> {
             };
             let role = site.call(edit).await?;
             ui.status(format!("Changed role {}.", role.name));
-            ui.show(args.format, &role, |_| Ok(()))?;
+            ui.json(args.format, &role)?;
         }
-        Command::Remove { name } => match site.call(DeleteRole { name: name.clone() }).await? {
-            0 => ui.status(format!("Deleted role {name}.")),
+        Command::Remove { name } => match site.call(RemoveRole { name: name.clone() }).await? {
+            0 => ui.status(format!("Removed role {name}.")),
             count => ui.status(format!(
-                "Deleted role {name}, and unassigned it from {}.",
+                "Removed role {name}, and unassigned it from {}.",
                 text::plural(count, "workspace")
             )),
         },

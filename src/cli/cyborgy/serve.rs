@@ -19,7 +19,7 @@ pub struct ServeArgs {
     /// The address and port to listen on [default: 127.0.0.1:7420, or 7421 for cyborgy-dev]
     #[arg(long, value_name = "ADDR", value_parser = socket_address)]
     listen: Option<SocketAddr>,
-    /// postgres://… or an SQLite file [default: $CYBORGY_DATABASE_URL, or else the local store]
+    /// postgres://… or an SQLite file [default: $CYBORGY_DATABASE_URL, or else the embedded store]
     #[arg(long, value_name = "URL")]
     database: Option<String>,
     /// The address at which users reach it, such as that of a proxy

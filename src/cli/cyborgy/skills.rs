@@ -11,7 +11,7 @@ use crate::model::name::Name;
 use crate::model::skill::{SKILL_MD, Skill};
 use crate::model::text;
 use crate::ops::skills::{
-    DeleteSkill, DisableSkill, GetSkill, ListSkills, SearchSkills, SkillHistory,
+    DisableSkill, GetSkill, ListSkills, RemoveSkill, SearchSkills, SkillHistory,
 };
 
 #[derive(Debug, Subcommand)]
@@ -128,8 +128,8 @@ async fn remove(
     ui: &Ui,
 ) -> Result<()> {
     if purge {
-        site.call(DeleteSkill { name: name.clone() }).await?;
-        ui.status(format!("Deleted {name} from the store."));
+        site.call(RemoveSkill { name: name.clone() }).await?;
+        ui.status(format!("Removed {name} from the store."));
         return Ok(());
     }
     let remaining = site.call(DisableSkill { name: name.clone(), global }).await?;

@@ -56,7 +56,7 @@ pub async fn pull(
 
     let folder = folder.display().to_string();
     ui.status(format!("Pulled {name} {version} into {folder}. Edit it, then run `cyborgy skills push {name}` in that folder."));
-    ui.show(format, &json!({"name": name, "version": version, "folder": folder}), |_| Ok(()))
+    ui.json(format, &json!({"name": name, "version": version, "folder": folder}))
 }
 
 pub async fn push(
@@ -82,5 +82,5 @@ pub async fn push(
         Change::Updated => format!("Pushed {name} {}.", saved.version),
         Change::Unchanged => format!("{name} has no changes to push."),
     });
-    ui.show(format, &saved, |_| Ok(()))
+    ui.json(format, &saved)
 }

@@ -262,7 +262,7 @@ impl<'a> Batch<'a> {
     }
 
     fn finish(self, format: Format, verb: &str) -> Result<()> {
-        self.ui.show(format, &self.saved, |_| Ok(()))?;
+        self.ui.json(format, &self.saved)?;
         match self.failures {
             0 => Ok(()),
             count => {

@@ -3,15 +3,14 @@
 use std::time::Duration;
 
 use clap::Subcommand;
-use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use tokio::sync::mpsc;
 
 use crate::backend::Site;
 use crate::backend::tunnel::{Opened, USUAL_LIFETIME};
 use crate::cli::ui::{Format, Ui};
 use crate::error::Result;
+use crate::model::duration;
 use crate::ops::tunnels::{CloseTunnel, ListTunnels, Tunnel};
-use crate::pipeline::parse_duration;
 use crate::sys::{env, signals};
 
 #[derive(Debug, Subcommand)]
@@ -22,7 +21,7 @@ pub enum Command {
         /// The port on which your program serves HTTP
         port: u16,
         /// How long it lasts, up to 60m [default: 15m]
-        #[arg(long, value_name = "TIME", value_parser = parse_duration)]
+        #[arg(long, value_name = "TIME", value_parser = duration::parse)]
         ttl: Option<Duration>,
         /// Let anyone in who has the address, and not just you
         #[arg(long)]
@@ -43,11 +42,7 @@ pub async fn run(command: Command, site: &Site, ui: &Ui) -> Result<()> {
     match command {
         Command::Open { port, ttl, public, format } => {
             let (signalled, mut signals) = mpsc::unbounded_channel();
-            let hangup = Some(SIGHUP).filter(|signal| !signals::is_ignored(*signal));
-            signals::catch(
-                &Vec::from_iter([SIGINT, SIGTERM].into_iter().chain(hangup)),
-                move |_| _ = signalled.send(()),
-            )?;
+            signals::on_stop(move || _ = signalled.send(()))?;
             let session = site.env.text(env::SESSION).map(|session| (session, None));
             let mut opened =
                 Opened::open(site, port, ttl.unwrap_or(USUAL_LIFETIME), public, session).await?;

@@ -63,7 +63,7 @@ pub async fn run(command: Command, site: &Site, ui: &Ui) -> Result<()> {
             Ok(())
         }
         Command::Sync { target: Some(agent), project_local: true, format } => {
-            ui.show(format, &project_files::sync(site, agent, ui).await?, |_| Ok(()))
+            ui.json(format, &project_files::sync(site, agent, ui).await?)
         }
         Command::Sync { format, .. } => {
             let (plugin, Catalog { listed, unlisted }) = launch::sync(site).await?;

@@ -60,9 +60,7 @@ pub fn read(
     header: &str,
 ) -> Result<Document> {
     let document = &syntax::parse(source)?;
-    let version =
-        document["openapi"].as_str().map_or_else(|| document["openapi"].to_string(), str::to_owned);
-    if !version.starts_with('3') {
+    if !request::plain(&document["openapi"]).starts_with('3') {
         let hint = if document["swagger"].is_null() {
             "name the document itself, not a page about it"
         } else {
@@ -85,6 +83,7 @@ pub fn read(
 
     let reader = Reader { document, header, server: base.is_none().then_some(own) };
     let (mut operations, mut skipped, mut ids) = (Vec::new(), Vec::new(), BTreeSet::new());
+    let mut bytes = 0;
     for (path, item) in document["paths"]
         .as_object()
         .into_iter()
@@ -98,6 +97,8 @@ pub fn read(
         for method in METHODS.into_iter().filter(|method| item[method].is_object()) {
             match reader.operation(path, item, method) {
                 Ok(operation) => {
+                    bytes += serde_json::to_vec(&operation)?.len();
+                    limits::EXPANDED.check(bytes)?;
                     operations.push(Operation { id: unused(&mut ids, &operation.id), ..operation })
                 }
                 Err(cause) => skipped.push(format!("{} {path}: {cause}", method.to_uppercase())),
@@ -121,10 +122,17 @@ pub fn read(
 /// The first, with its variables at their defaults.
 fn server(holder: &Value) -> Option<String> {
     let server = &holder["servers"][0];
-    let variables = server["variables"].as_object().into_iter().flatten();
-    let url = variables.fold(server["url"].as_str()?.to_owned(), |url, (name, variable)| {
-        url.replace(&format!("{{{name}}}"), &request::plain(&variable["default"]))
-    });
+    let mut pieces = server["url"].as_str()?.split('{');
+    let mut url = pieces.next()?.to_owned();
+    for piece in pieces {
+        let (name, rest) = piece.split_once('}').unwrap_or_default();
+        // It is no address any more, which a variable left in it shows.
+        let variable = server["variables"].get(name).filter(|_| url.len() < limits::PATH.max);
+        match variable {
+            Some(variable) => url.extend([&request::plain(&variable["default"]), rest]),
+            None => url.extend(["{", piece]),
+        }
+    }
     Some(url)
 }
 

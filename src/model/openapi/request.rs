@@ -10,6 +10,7 @@ use super::{Input, Operation, Place, Style, schema};
 use crate::error::{Error, Result};
 
 const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
+const SPELLED_OUT_BYTES: usize = 32 << 20;
 
 #[derive(Debug, PartialEq)]
 pub struct Request {
@@ -56,18 +57,18 @@ impl Operation {
                 keys.join(", ")
             )));
         }
-        let (mut path, mut query, mut request) = (
-            self.path.clone(),
-            Vec::new(),
-            Request { url: base.clone(), headers: Vec::new(), body: None },
-        );
+        let (mut path, mut query) = (self.path.clone(), Vec::new());
+        let mut request = Request { url: base.clone(), headers: Vec::new(), body: None };
         for Input { key, place, is_required, schema } in &self.inputs {
             let Some(value) = given.get(key).filter(|value| !value.is_null()) else {
-                is_required
-                    .then(|| Err(refusal(format!("`{key}` is missing"))))
-                    .unwrap_or(Ok(()))?;
+                if *is_required {
+                    return Err(refusal(format!("`{key}` is missing")));
+                }
                 continue;
             };
+            if spelled_out(value, key.len()) > SPELLED_OUT_BYTES {
+                return Err(refusal(format!("`{key}` has too many values under long names")));
+            }
             schema::check(schema, value, key).map_err(refusal)?;
             match place {
                 Place::Path(name) => {
@@ -150,6 +151,17 @@ pub fn placeholders(path: &str) -> impl Iterator<Item = &str> {
 
 pub fn plain(value: &Value) -> String {
     value.as_str().map_or_else(|| value.to_string(), str::to_owned)
+}
+
+/// The bytes that the names of its values take, if each is given its whole path, as in a form.
+fn spelled_out(value: &Value, name: usize) -> usize {
+    name + match value {
+        Value::Array(items) => items.iter().map(|item| spelled_out(item, name + 2)).sum(),
+        Value::Object(fields) => {
+            fields.iter().map(|(key, item)| spelled_out(item, name + key.len() + 2)).sum()
+        }
+        _ => 0,
+    }
 }
 
 fn joined(value: &Value, separator: char) -> String {

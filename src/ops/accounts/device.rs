@@ -2,7 +2,7 @@
 
 use jiff::SignedDuration;
 
-use super::gate::{throttle, throttle_peer};
+use super::throttle::{throttle, throttle_peer};
 use super::{Kind, after, digest, issue, new_secret};
 use crate::error::{Error, Result};
 use crate::model::access::Grant;

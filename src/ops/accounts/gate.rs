@@ -1,26 +1,26 @@
 //! Finding out who someone is: by a token, a password or a link.
 
+use std::collections::{BTreeSet, HashMap};
+
 use argon2::{Argon2, PasswordHasher, PasswordVerifier};
 use jiff::SignedDuration;
-use sqlx::FromRow;
+use sqlx::{FromRow, Row};
 use tokio::sync::Semaphore;
 
+use super::throttle::{throttle, throttle_peer};
 use super::users::{self, Link};
-use super::{Kind, after, digest, issue, tokens};
+use super::{Kind, digest, issue, tokens};
 use crate::error::{self, Error, Result};
 use crate::model::access::{FIRST_USER, Grant, Principal};
 use crate::model::address::Address;
 use crate::model::limits;
 use crate::model::name::Name;
 use crate::ops::{now, sessions, set_server_fact, withdrawn};
-use crate::store::{Db, Store};
+use crate::store::{Db, Errand, Store, for_rows};
 
 pub const BROWSER_LIFETIME: SignedDuration = SignedDuration::from_hours(30 * 24);
 pub const MIN_PASSWORD_CHARS: usize = 10;
-const THROTTLE_MINUTES: i64 = 15;
 const GUESSES_FOR_A_USER: i64 = 10;
-/// An office shares one address.
-const REQUESTS_FROM_A_PEER: i64 = 200;
 
 /// Each hash takes 19 MiB.
 static HASHERS: Semaphore = Semaphore::const_new(2);
@@ -46,7 +46,8 @@ pub async fn authenticate(
     secret: &str,
     kinds: &[Kind],
 ) -> Result<Option<Principal>> {
-    holder(&mut *store.pool().acquire().await?, secret, kinds).await
+    let found = store.together(Lookup { digest: digest(secret) }).await?;
+    Ok(found.filter(|(kind, _)| kinds.contains(kind)).map(|(_, holder)| holder))
 }
 
 /// Whose `secret` is, if it is one that a program may bear: a user's token, or an agent's.
@@ -57,29 +58,36 @@ pub async fn bearer(store: &Store, secret: &str) -> Result<Option<Principal>> {
     }
 }
 
-async fn holder(db: &mut Db, secret: &str, kinds: &[Kind]) -> Result<Option<Principal>> {
-    #[derive(FromRow)]
-    struct Found {
-        #[sqlx(flatten)]
-        token: tokens::Row,
-        is_owner: i64,
+struct Lookup {
+    digest: String,
+}
+
+impl Errand for Lookup {
+    type Output = Option<(Kind, Principal)>;
+
+    async fn run_all(store: &Store, lookups: Vec<Self>) -> Result<Vec<Result<Self::Output>>> {
+        let digests = BTreeSet::from_iter(lookups.iter().map(|lookup| &lookup.digest));
+        let holders =
+            holders(&mut *store.pool().acquire().await?, &Vec::from_iter(digests)).await?;
+        Ok(lookups.iter().map(|lookup| Ok(holders.get(&lookup.digest).cloned())).collect())
     }
-    let query = sqlx::query_as(
-        "SELECT tokens.*, is_owner FROM tokens JOIN users ON users.name = owner
-         WHERE digest = $1 AND removed_at IS NULL AND (expires_at IS NULL OR expires_at > $2)",
-    );
-    let Some(Found { token, is_owner }) =
-        query.bind(digest(secret)).bind(now()).fetch_optional(db).await?
-    else {
-        return Ok(None);
-    };
-    let (user, token) = (token.owner.clone(), token.into_token()?);
-    Ok(kinds.contains(&token.kind).then_some(Principal {
-        user,
-        is_owner: is_owner != 0,
-        token: Some(token.id),
-        grant: token.grant,
-    }))
+}
+
+/// Of those tokens that are live, by their digests.
+async fn holders(db: &mut Db, digests: &[&String]) -> Result<HashMap<String, (Kind, Principal)>> {
+    let sql = "SELECT tokens.*, is_owner FROM tokens JOIN users ON users.name = owner
+               WHERE digest IN (VALUES (?)) AND removed_at IS NULL";
+    let mut holders = HashMap::new();
+    for row in for_rows(db, sql, digests, |query, digest| query.bind(*digest)).await? {
+        let (stored, is_owner) = (tokens::Row::from_row(&row)?, row.try_get::<i64, _>("is_owner")?);
+        if stored.expires_at.is_none_or(|expiry| expiry > now()) {
+            let (digest, user) = (stored.digest.clone(), stored.owner.clone());
+            let tokens::Token { id, kind, grant, .. } = stored.into_token()?;
+            let holder = Principal { user, is_owner: is_owner != 0, token: Some(id), grant };
+            holders.insert(digest, (kind, holder));
+        }
+    }
+    Ok(holders)
 }
 
 /// Answers the secret for a browser's cookie. An unknown name takes as long as a wrong password.
@@ -127,8 +135,8 @@ pub async fn redeem(store: &Store, link: &str, password: String) -> Result<Strin
     let hash = hash.map_err(|error| Error::failed(format!("cannot hash the password: {error}")))?;
 
     let mut db = store.write().await?;
-    let Principal { user, .. } =
-        holder(&mut db, link, &[Kind::Link]).await?.ok_or_else(spent_link)?;
+    let holder = holders(&mut db, &[&digest(link)]).await?.into_values().next();
+    let (_, Principal { user, .. }) = holder.ok_or_else(spent_link)?;
     sqlx::query("UPDATE users SET password = $2 WHERE name = $1")
         .bind(&user)
         .bind(hash)
@@ -167,43 +175,4 @@ async fn with_argon2<T: Send + 'static>(
     let turn = HASHERS.acquire().await;
     let hashing = tokio::task::spawn_blocking(move || (work(Argon2::default()), turn).0);
     hashing.await.map_err(|error| Error::failed(error.to_string()))
-}
-
-pub(super) async fn throttle_peer(store: &Store, peer: &str) -> Result<()> {
-    throttle(store, &format!("peer {peer}"), REQUESTS_FROM_A_PEER).await
-}
-
-/// Counts an attempt before it is made, so that many at once cannot all slip under the limit.
-pub(super) async fn throttle(store: &Store, subject: &str, allowed: i64) -> Result<()> {
-    // Whoever is over the limit does not get to queue with the writers.
-    let counted =
-        sqlx::query_scalar("SELECT count FROM attempts WHERE subject = $1 AND expires_at > $2");
-    let mut count: i64 = counted
-        .bind(subject)
-        .bind(now())
-        .fetch_optional(store.pool())
-        .await?
-        .map_or(1, |count: i64| count + 1);
-    if count <= allowed {
-        let mut db = store.write().await?;
-        sqlx::query("DELETE FROM attempts WHERE expires_at <= $1")
-            .bind(now())
-            .execute(&mut *db)
-            .await?;
-        let counting = sqlx::query_scalar(
-            "INSERT INTO attempts (subject, count, expires_at) VALUES ($1, 1, $2)
-             ON CONFLICT (subject) DO UPDATE SET count = attempts.count + 1 RETURNING count",
-        );
-        count = counting
-            .bind(subject)
-            .bind(after(SignedDuration::from_mins(THROTTLE_MINUTES)))
-            .fetch_one(&mut *db)
-            .await?;
-        db.commit().await?;
-    }
-    match count <= allowed {
-        true => Ok(()),
-        false => Err(Error::new(error::Kind::Throttled, "there have been too many attempts")
-            .hint(format!("try again in {THROTTLE_MINUTES} minutes"))),
-    }
 }

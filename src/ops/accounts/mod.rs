@@ -5,6 +5,7 @@
 
 pub mod device;
 pub mod gate;
+mod throttle;
 pub mod tokens;
 pub mod users;
 
@@ -74,12 +75,16 @@ async fn issue(
 ) -> Result<String> {
     let secret = new_secret()?;
     sqlx::query("DELETE FROM tokens WHERE expires_at < $1").bind(now()).execute(&mut *db).await?;
-    sqlx::query(
-        "INSERT INTO tokens (digest, owner, kind, name, is_full, workspace, role, created_at, expires_at)
-         VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9)",
-    )
-    .bind(digest(&secret)).bind(owner).bind(kind.name()).bind(name).bind(i64::from(grant.is_full)).bind(&grant.workspace)
-    .bind(grant.role.as_ref().map(Name::as_str)).bind(now()).bind(lifetime.map(after))
-    .execute(db).await?;
-    Ok(secret)
+    let token = tokens::Row {
+        digest: digest(&secret),
+        owner: owner.to_owned(),
+        kind: kind.name().to_owned(),
+        name: name.to_owned(),
+        is_full: grant.is_full.into(),
+        workspace: grant.workspace.clone(),
+        role: grant.role.as_ref().map(Name::to_string),
+        created_at: now(),
+        expires_at: lifetime.map(after),
+    };
+    token.insert(db).await.map(|_| secret)
 }

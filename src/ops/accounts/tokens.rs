@@ -38,6 +38,25 @@ pub struct Row {
 }
 
 impl Row {
+    /// Answers whether it is new.
+    pub async fn insert(self, db: &mut Db) -> Result<bool> {
+        let insert = sqlx::query(
+            "INSERT INTO tokens
+             (digest, owner, kind, name, is_full, workspace, role, created_at, expires_at)
+             VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9) ON CONFLICT DO NOTHING",
+        )
+        .bind(self.digest)
+        .bind(self.owner)
+        .bind(self.kind)
+        .bind(self.name)
+        .bind(self.is_full)
+        .bind(self.workspace)
+        .bind(self.role)
+        .bind(self.created_at)
+        .bind(self.expires_at);
+        Ok(insert.execute(db).await?.rows_affected() > 0)
+    }
+
     pub(super) fn into_token(self) -> Result<Token> {
         Ok(Token {
             id: id_of(&self.digest),
@@ -91,6 +110,10 @@ impl Op for CreateToken {
     async fn run(self, cx: &Context<'_>) -> Result<NewToken> {
         let Self { name, grant, days } = self;
         grant.workspace.as_deref().map_or(Ok(()), access::check_workspace)?;
+        if days.is_some_and(|days| !(1..=MAX_DAYS).contains(&days)) {
+            return Err(Error::usage(format!("a token lasts from 1 to {MAX_DAYS} days"))
+                .hint("give no days for one that never expires"));
+        }
         if grant.is_full && grant.is_confined() {
             return Err(Error::usage("a full token could make itself one without limits")
                 .hint("leave out `--full`"));
@@ -107,8 +130,7 @@ impl Op for CreateToken {
             return Err(Error::conflict(format!("you have a token named `{name}`"))
                 .hint(format!("choose another name, or run `cyborgy tokens revoke {name}`")));
         }
-        let lifetime =
-            days.map(|days| SignedDuration::from_hours(24 * i64::from(days.min(MAX_DAYS))));
+        let lifetime = days.map(|days| SignedDuration::from_hours(24 * i64::from(days)));
         let token = issue(&mut db, cx.user, Kind::Created, name.as_str(), &grant, lifetime).await?;
         db.commit().await?;
         Ok(NewToken { id: id_of(&digest(&token)), name, token })

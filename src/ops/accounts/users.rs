@@ -130,7 +130,6 @@ impl Op for ListUsers {
 pub struct RemoveUser {
     pub name: Name,
     /// What they have shared stays shared without it.
-    #[serde(default)]
     pub unshare: bool,
 }
 
@@ -196,4 +195,18 @@ async fn get(db: &mut Db, name: &str) -> Result<Row> {
 
 pub async fn find(db: &mut Db, name: &str) -> Result<Option<Row>> {
     Ok(sqlx::query_as("SELECT * FROM users WHERE name = $1").bind(name).fetch_optional(db).await?)
+}
+
+/// Adds a user from a dump, and answers whether that changed anything. A new store has its first
+/// user already, with no password.
+pub async fn restore(db: &mut Db, user: Row) -> Result<bool> {
+    let insert = sqlx::query(
+        "INSERT INTO users (name, is_owner, password, removed_at) VALUES ($1, $2, $3, $4)
+         ON CONFLICT (name) DO UPDATE SET password = $3, removed_at = $4
+         WHERE users.password IS NULL AND users.removed_at IS NULL
+             AND ($3 IS NOT NULL OR $4 IS NOT NULL)",
+    );
+    let insert =
+        insert.bind(user.name).bind(user.is_owner).bind(user.password).bind(user.removed_at);
+    Ok(insert.execute(db).await?.rows_affected() > 0)
 }

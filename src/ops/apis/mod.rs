@@ -19,7 +19,7 @@ use crate::model::name::Name;
 use crate::model::openapi::{self, Operation};
 use crate::model::{limits, text};
 use crate::store::search::{self, Shelf};
-use crate::store::{Db, insert_all};
+use crate::store::{Db, for_rows};
 
 #[derive(Debug, Clone, FromRow, Serialize, Deserialize)]
 pub struct Row {
@@ -163,9 +163,6 @@ impl Op for SearchApis {
                 .map(|is_safe| shelf(&api.name, is_safe))
         });
         let shelves = Vec::from_iter(open);
-        if shelves.is_empty() {
-            return Ok(found);
-        }
         for document in search::rank(&mut db, &shelves, &self.query, self.limit).await? {
             let (api, id) = document.split_once(' ').unwrap_or_default();
             let operation = operation(&mut db, api, id).await?;
@@ -255,7 +252,8 @@ pub(super) async fn save(db: &mut Db, row: Row, operations: &[Operation]) -> Res
     let stored =
         operations.iter().map(|operation| Ok((&operation.id, serde_json::to_string(operation)?)));
     let stored = stored.collect::<Result<Vec<_>>>()?;
-    insert_all(db, "api_operations (api, id, operation)", &stored, |query, (id, operation)| {
+    let sql = "INSERT INTO api_operations (api, id, operation) VALUES (?, ?, ?)";
+    for_rows(db, sql, &stored, |query, (id, operation)| {
         query.bind(&row.name).bind(*id).bind(operation)
     })
     .await?;

@@ -60,7 +60,7 @@ const SECTIONS: [(Section, &str); 13] = [
          FROM memories m WHERE $2 IN ('', owner)"),
     (
         Section::Sessions,
-        "SELECT id AS key, owner, s.session, turns, prompt
+        "SELECT id AS key, id, owner, s.session, turns, prompt
          FROM sessions s LEFT JOIN personas p ON p.session = id WHERE $2 IN ('', owner)",
     ),
     (
@@ -195,7 +195,7 @@ async fn record(db: &mut Db, section: Section, row: &AnyRow) -> Result<Option<Re
         Section::AssignedRoles => Record::AssignedRole(FromRow::from_row(row)?),
         Section::Shares => Record::Share { owner: text("owner")?, workspace: text("workspace")? },
         Section::Sessions => {
-            let (session, mut turns) = sessions::ledger::parse((text("session")?, text("turns")?))?;
+            let (session, mut turns) = sessions::table::parse(row)?;
             turns.abandon();
             Record::Session {
                 owner: text("owner")?,

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
+use sqlx::AssertSqlSafe;
 
 use super::{Choice, Record};
 use crate::error::{Error, Result};
@@ -16,7 +17,7 @@ use crate::model::session::{self, Entry, Session};
 use crate::model::turns::Turns;
 use crate::ops::accounts::{tokens, users};
 use crate::ops::files::{self, Content, SentFile};
-use crate::ops::sessions::ledger;
+use crate::ops::sessions::table as sessions;
 use crate::ops::{
     Context, EVERYWHERE, Op, apis, cybos, memory, roles, skills, timestamp, withdrawn, workspace,
 };
@@ -27,7 +28,6 @@ pub struct Import {
     /// Whose dump it is. Their rows become the caller's, unless the store is open and has that user.
     pub user: String,
     /// Add private notes even where that lets the team read them.
-    #[serde(default)]
     pub publish: bool,
     pub records: Vec<Record>,
 }
@@ -118,46 +118,58 @@ struct Importer<'a> {
 
 impl Importer<'_> {
     async fn add(&self, db: &mut Db, record: Record) -> Result<Outcome> {
-        let inserted = match record {
-            Record::User(_) | Record::Token(_) | Record::Share { .. } | Record::Api { .. } if !self.cx.is_direct() => return Ok(Outcome::Refused),
-            Record::Token(tokens::Row { ref owner, digest: ref thing, .. }) | Record::Share { ref owner, workspace: ref thing }
-                if withdrawn::has(db, owner, thing).await? => return Ok(Outcome::Withdrawn),
-            // A new store has its first user already, with no password.
-            Record::User(user) => sqlx::query(
-                "INSERT INTO users (name, is_owner, password, removed_at) VALUES ($1, $2, $3, $4) ON CONFLICT (name) DO UPDATE
-                 SET password = $3, removed_at = $4 WHERE users.password IS NULL AND users.removed_at IS NULL AND ($3 IS NOT NULL OR $4 IS NOT NULL)",
-            ).bind(user.name).bind(user.is_owner).bind(user.password).bind(user.removed_at),
-            Record::Token(token) => sqlx::query(
-                "INSERT INTO tokens (digest, owner, kind, name, is_full, workspace, role, created_at, expires_at)
-                 VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9) ON CONFLICT DO NOTHING",
-            ).bind(token.digest).bind(token.owner).bind(token.kind).bind(token.name).bind(token.is_full).bind(token.workspace).bind(token.role).bind(token.created_at).bind(token.expires_at),
+        let (is_direct, is_full) = (self.cx.is_direct(), self.cx.principal.grant.is_full);
+        match record {
+            Record::User(_) | Record::Token(_) | Record::Share { .. } | Record::Api { .. }
+                if !is_direct =>
+            {
+                Ok(Outcome::Refused)
+            }
+            Record::Session { .. } | Record::Event { .. } | Record::File { .. } if !is_full => {
+                Ok(Outcome::Refused)
+            }
+            Record::Token(tokens::Row { ref owner, digest: ref thing, .. })
+            | Record::Share { ref owner, workspace: ref thing }
+                if withdrawn::has(db, owner, thing).await? =>
+            {
+                Ok(Outcome::Withdrawn)
+            }
+            Record::User(user) => users::restore(db, user).await.map(Outcome::of),
+            Record::Token(token) => token.insert(db).await.map(Outcome::of),
             Record::Share { owner, workspace } => {
                 access::check_workspace(&workspace)?;
-                sqlx::query("INSERT INTO shared_workspaces (owner, workspace) VALUES ($1, $2) ON CONFLICT DO NOTHING").bind(owner).bind(workspace)
+                workspace::share(db, &owner, &workspace).await.map(Outcome::of)
             }
             Record::Skill { name, author, created_at, latest, current, files } => {
-                if skills::current_version(db, &name).await?.is_some_and(|stored| stored != latest) {
+                if skills::current_version(db, &name).await?.is_some_and(|stored| stored != latest)
+                {
                     return Ok(Outcome::Conflict(format!("skill `{name}`")));
                 }
-                let (author, time) = (self.author(Some(author)), timestamp(created_at)?.as_microsecond());
-                return skills::restore(db, &name, &files, &author, time, current).await.map(Outcome::of);
+                let (author, time) = (self.author(Some(author)), timestamp(created_at)?);
+                skills::restore(db, &name, &files, &author, time.as_microsecond(), current)
+                    .await
+                    .map(Outcome::of)
             }
-            Record::Api { api, operations } => return self.add_api(db, api, &operations).await,
-            Record::Role { role, updated_at } => return self.add_role(db, role, updated_at).await,
-            Record::Cybo { cybo, updated_at } => return self.add_cybo(db, cybo, updated_at).await,
+            Record::Api { api, operations } => self.add_api(db, api, &operations).await,
+            Record::Role { role, updated_at } => self.add_role(db, role, updated_at).await,
+            Record::Cybo { cybo, updated_at } => self.add_cybo(db, cybo, updated_at).await,
             Record::EnabledSkill(choice) => {
-                return self.choose(db, choice, "INSERT INTO enabled_skills (owner, workspace, skill) SELECT $1, $2, name FROM skills WHERE name = $3 ON CONFLICT DO NOTHING").await;
+                self.choose(db, choice, "enabled_skills", "skill").await
             }
-            Record::AssignedRole(choice) => {
-                return self.choose(db, choice, "INSERT INTO assigned_roles (owner, workspace, role) SELECT $1, $2, name FROM roles WHERE name = $3 ON CONFLICT DO NOTHING").await;
+            Record::AssignedRole(choice) => self.choose(db, choice, "assigned_roles", "role").await,
+            Record::Session { owner, session, turns, persona } => {
+                self.add_session(db, &owner, &session, turns, persona).await
             }
-            Record::Session { .. } | Record::Event { .. } | Record::File { .. } if !self.cx.principal.grant.is_full => return Ok(Outcome::Refused),
-            Record::Session { owner, session, turns, persona } => return self.add_session(db, &owner, &session, turns, persona).await,
-            Record::Event { owner, session, entry } => return self.add_event(db, &owner, &session, entry).await,
-            Record::File { owner, file, content } => return self.add_file(db, &owner, &file, content).await,
-            Record::Memory { workspace, is_shared, memory } => return self.add_note(db, workspace, is_shared, memory).await,
-        };
-        Ok(Outcome::of(inserted.execute(db).await?.rows_affected() > 0))
+            Record::Event { owner, session, entry } => {
+                self.add_event(db, &owner, &session, entry).await
+            }
+            Record::File { owner, file, content } => {
+                self.add_file(db, &owner, &file, content).await
+            }
+            Record::Memory { workspace, is_shared, memory } => {
+                self.add_note(db, workspace, is_shared, memory).await
+            }
+        }
     }
 
     async fn add_note(
@@ -188,8 +200,8 @@ impl Importer<'_> {
         let Some(owner) = self.owner(owner, EVERYWHERE)? else { return Ok(Outcome::Refused) };
         session.plan.worker_id().map_or(Ok(()), session::check_id)?;
         turns.abandon();
-        if !ledger::insert(db, &owner, session, &turns).await? {
-            let stored = ledger::find(db, &owner, &session.id).await?;
+        if !sessions::insert(db, &owner, session, &turns).await? {
+            let stored = sessions::find(db, &owner, &session.id).await?;
             let is_whole = stored.is_some_and(|(stored, _)| stored.events >= session.events);
             return Ok(if is_whole {
                 Outcome::Present
@@ -198,7 +210,7 @@ impl Importer<'_> {
             });
         }
         if let Some(prompt) = persona {
-            ledger::set_persona(db, &session.id, prompt).await?;
+            sessions::set_persona(db, &session.id, prompt).await?;
         }
         Ok(Outcome::Added)
     }
@@ -206,7 +218,7 @@ impl Importer<'_> {
     async fn add_event(&self, db: &mut Db, owner: &str, id: &str, entry: Entry) -> Result<Outcome> {
         let Some(owner) = self.owner(owner, EVERYWHERE)? else { return Ok(Outcome::Refused) };
         // A session that ran during the export has events past its counter, whose numbers it would give again.
-        if ledger::find(db, &owner, id)
+        if sessions::find(db, &owner, id)
             .await?
             .is_none_or(|(session, _)| entry.number > session.events)
         {
@@ -244,7 +256,7 @@ impl Importer<'_> {
         content: Content,
     ) -> Result<Outcome> {
         let Some(owner) = self.owner(owner, EVERYWHERE)? else { return Ok(Outcome::Refused) };
-        match ledger::find(db, &owner, &file.session).await? {
+        match sessions::find(db, &owner, &file.session).await? {
             Some(_) => files::insert(db, file, content).await.map(Outcome::of),
             None => Ok(Outcome::Conflict(format!("session {}", file.session))),
         }
@@ -293,20 +305,30 @@ impl Importer<'_> {
         })
     }
 
-    async fn choose(&self, db: &mut Db, choice: Choice, sql: &'static str) -> Result<Outcome> {
-        let Some(owner) = self.owner(&choice.owner, &choice.workspace)? else {
-            return Ok(Outcome::Refused);
-        };
-        Ok(Outcome::of(
-            sqlx::query(sql)
-                .bind(owner)
-                .bind(choice.workspace)
-                .bind(choice.name)
-                .execute(db)
-                .await?
-                .rows_affected()
-                > 0,
-        ))
+    /// `table` holds the choices of a `noun`.
+    async fn choose(
+        &self,
+        db: &mut Db,
+        choice: Choice,
+        table: &str,
+        noun: &str,
+    ) -> Result<Outcome> {
+        let Choice { owner, workspace, name } = choice;
+        let Some(owner) = self.owner(&owner, &workspace)? else { return Ok(Outcome::Refused) };
+        let query = |sql| sqlx::query(AssertSqlSafe(sql)).bind(&owner).bind(&workspace).bind(&name);
+        let insert = format!(
+            "INSERT INTO {table} SELECT $1, $2, name FROM {noun}s WHERE name = $3 ON CONFLICT DO NOTHING"
+        );
+        let select = format!(
+            "SELECT owner FROM {table} WHERE owner = $1 AND workspace = $2 AND {noun} = $3"
+        );
+        Ok(if query(insert).execute(&mut *db).await?.rows_affected() > 0 {
+            Outcome::Added
+        } else if query(select).fetch_optional(db).await?.is_some() {
+            Outcome::Present
+        } else {
+            Outcome::Conflict(format!("the choice of {noun} `{name}` in {workspace}"))
+        })
     }
 
     /// Who gets a private row, if it may be added at all.

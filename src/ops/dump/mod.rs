@@ -66,7 +66,6 @@ pub enum Record {
     /// Its author is its owner. The workspace is empty for the scope `user`.
     Memory {
         workspace: String,
-        #[serde(default)]
         is_shared: bool,
         memory: Memory,
     },

@@ -3,7 +3,7 @@
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::run::held;
+use super::ledger::Ledger;
 use crate::error::Result;
 use crate::model::access::Access;
 use crate::model::session::{self, Lease};
@@ -23,7 +23,9 @@ impl Op for SaveDiff {
 
     async fn run(self, cx: &Context<'_>) -> Result<()> {
         limits::EVENT.check(self.diff.len()).and(text::refuse_nul(&self.diff))?;
-        let (mut ledger, _) = held(cx, &self.lease, 0, 0).await?;
+        let mut db = cx.store.write().await?;
+        let mut ledger = Ledger::open(&mut db, cx, &self.lease.session).await?;
+        ledger.renew(&self.lease, 0, 0)?;
         sqlx::query(
             "INSERT INTO diffs (session, diff, taken_at) VALUES ($1, $2, $3)
              ON CONFLICT (session) DO UPDATE SET diff = $2, taken_at = $3",
@@ -31,9 +33,9 @@ impl Op for SaveDiff {
         .bind(&self.lease.session)
         .bind(self.diff)
         .bind(ledger.now)
-        .execute(&mut *ledger.db)
+        .execute(&mut *db)
         .await?;
-        ledger.save().await.map(drop)
+        ledger.save(db, cx.store).await.map(drop)
     }
 }
 

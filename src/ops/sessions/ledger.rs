@@ -1,23 +1,20 @@
 //! A session's row in a write transaction: the only code that numbers events and ends turns.
 
-use serde::{Deserialize, Serialize};
-use sqlx::{Any, Transaction};
+use std::collections::BTreeMap;
 
+use serde::{Deserialize, Serialize};
+
+use super::table::{Rows, admits, find, insert, missing};
 use crate::error::{Error, Result};
 use crate::model::cybo::ModelChoice;
 use crate::model::event::Event;
-use crate::model::session::{self, Kind, Plan, Session, Status, Task};
+use crate::model::session::{self, Kind, Lease, Plan, Session, Status, Task};
 use crate::model::turns::Turns;
 use crate::model::worker::Place;
 use crate::ops::{Context, timestamp};
-use crate::store::{Db, placeholders};
+use crate::store::{Db, Store, Transaction, for_rows};
 
-/// PostgreSQL and SQLite both take this many rows of parameters.
-const EVENTS_A_STATEMENT: usize = 200;
-
-pub struct Ledger<'a> {
-    cx: &'a Context<'a>,
-    pub db: Transaction<'static, Any>,
+pub struct Ledger {
     pub now: i64,
     pub session: Session,
     pub turns: Turns,
@@ -25,6 +22,8 @@ pub struct Ledger<'a> {
     pub topics: Vec<String>,
     /// Each with its number and its turn.
     unsaved: Vec<(u64, u32, String)>,
+    /// The turns that have ended, and are yet to be cleared away.
+    ended: Vec<u32>,
     /// What its worker was to do when we began.
     order: Option<(String, Order)>,
 }
@@ -46,57 +45,68 @@ pub struct Order {
     pub turn: u32,
     pub is_claimed: bool,
     pub is_stopped: bool,
-    pub decisions: std::collections::BTreeMap<String, bool>,
+    pub decisions: BTreeMap<String, bool>,
 }
 
-impl<'a> Ledger<'a> {
+impl Ledger {
     /// Any lease that has lapsed is ended first.
-    pub async fn open(cx: &'a Context<'a>, id: &str) -> Result<Self> {
-        let mut db = cx.store.write().await?;
-        let (session, turns) = find(&mut db, cx.user, id).await?.ok_or_else(|| missing(id))?;
-        let now = cx.store.now(&mut db).await?;
-        let mut ledger = Self {
-            cx,
-            db,
-            now,
-            order: order(&session, &turns),
-            session,
-            turns,
-            topics: Vec::new(),
-            unsaved: Vec::new(),
-        };
-        ledger.settle().await?;
+    pub async fn open(db: &mut Db, cx: &Context<'_>, id: &str) -> Result<Self> {
+        let row = find(db, cx.user, id).await?.ok_or_else(|| missing(id))?;
+        let now = cx.store.now(db).await?;
+        Self::of(db, row, now).await
+    }
+
+    /// For the session's user, its agent, or the holder of this key of its lease.
+    pub async fn open_admitted(
+        db: &mut Db,
+        cx: &Context<'_>,
+        id: &str,
+        key: Option<&str>,
+    ) -> Result<Self> {
+        let ledger = Self::open(db, cx, id).await?;
+        let is_admitted = admits(cx.principal, &ledger.session, &ledger.turns, key);
+        is_admitted.then_some(ledger).ok_or_else(|| missing(id))
+    }
+
+    /// Opens a row that this transaction has read.
+    pub async fn of(db: &mut Db, (session, turns): (Session, Turns), now: i64) -> Result<Self> {
+        let (topics, unsaved, ended) = Default::default();
+        let order = order(&session, &turns);
+        let mut ledger = Self { now, session, turns, topics, unsaved, ended, order };
+        ledger.settle()?;
+        ledger.advance(db).await?;
         Ok(ledger)
     }
 
     pub async fn create(
-        cx: &'a Context<'a>,
-        mut db: Transaction<'static, Any>,
+        db: &mut Db,
+        cx: &Context<'_>,
         id: String,
         kind: Kind,
         title: String,
         plan: Plan,
     ) -> Result<Self> {
-        let now = cx.store.now(&mut db).await?;
-        let (session, turns) =
-            (Session::new(id, kind, title, plan, timestamp(now)?), Turns::default());
-        if !insert(&mut db, cx.user, &session, &turns).await? {
+        let now = cx.store.now(db).await?;
+        let session = Session::new(id, kind, title, plan, timestamp(now)?);
+        if !insert(db, cx.user, &session, &Turns::default()).await? {
             return Err(Error::conflict("a session has this id already"));
         }
-        Ok(Self {
-            cx,
-            db,
-            now,
-            session,
-            turns,
-            topics: Vec::new(),
-            unsaved: Vec::new(),
-            order: None,
+        Self::of(db, (session, Turns::default()), now).await
+    }
+
+    /// Renews a lease, and answers how many of these `count` events the session has already.
+    pub fn renew(&mut self, lease: &Lease, first: u64, count: usize) -> Result<usize> {
+        let stored = self.turns.write(lease.epoch, &lease.key, first, count as u64, self.now);
+        stored.map(|stored| stored as usize).ok_or_else(|| {
+            Error::conflict(format!(
+                "the store refuses this write: the lease on turn {} has passed",
+                lease.epoch
+            ))
         })
     }
 
     /// Adds a turn to those that wait, and answers its number.
-    pub async fn send(&mut self, id: &str, task: Task, change: Change) -> Result<u32> {
+    pub async fn send(&mut self, db: &mut Db, id: &str, task: Task, change: Change) -> Result<u32> {
         session::check_id(id)?;
         let turn = self.turns.send();
         sqlx::query(
@@ -107,7 +117,7 @@ impl<'a> Ledger<'a> {
         .bind(id)
         .bind(serde_json::to_string(&task)?)
         .bind(serde_json::to_string(&change)?)
-        .execute(&mut *self.db)
+        .execute(db)
         .await?;
         match task {
             Task::Prompt(text) => self.append(turn, &Event::Prompt { text })?,
@@ -120,13 +130,13 @@ impl<'a> Ledger<'a> {
     }
 
     /// The plan as it will be once all that waits has run.
-    pub async fn last_plan(&mut self) -> Result<Plan> {
+    pub async fn last_plan(&self, db: &mut Db) -> Result<Plan> {
         let waiting = sqlx::query_scalar(
             "SELECT change FROM turns WHERE session = $1 AND number > $2 ORDER BY number",
         );
         let current = i64::from(self.turns.current().unwrap_or(u32::MAX));
         let changes: Vec<String> =
-            waiting.bind(&self.session.id).bind(current).fetch_all(&mut *self.db).await?;
+            waiting.bind(&self.session.id).bind(current).fetch_all(db).await?;
         let mut plan = self.session.plan.clone();
         for change in changes {
             serde_json::from_str::<Change>(&change)?.apply(&mut plan);
@@ -135,71 +145,85 @@ impl<'a> Ledger<'a> {
     }
 
     /// Adds an event to the turn that runs, which a `TurnEnded` ends.
-    pub async fn record(&mut self, event: &Event) -> Result<()> {
+    pub fn record(&mut self, event: &Event) -> Result<()> {
         let turn = self.turns.current().filter(|_| self.turns.is_held());
         let turn = turn.ok_or_else(|| Error::invalid("an event came after the end of its turn"))?;
         self.append(turn, event)?;
         if let Event::TurnEnded { .. } = event {
             self.turns.end();
-            self.advance(turn).await?;
-            self.settle().await?;
+            self.ended.push(turn);
+            self.settle()?;
         }
         Ok(())
     }
 
     /// Ends the turns that nobody else will.
-    pub async fn settle(&mut self) -> Result<()> {
+    pub fn settle(&mut self) -> Result<()> {
         while let Some((turn, outcome)) = self.turns.settle(self.now) {
             self.append(turn, &Event::TurnEnded { outcome })?;
-            self.advance(turn).await?;
+            self.ended.push(turn);
         }
         Ok(())
     }
 
-    /// Commits, and wakes the readers and the workers to whom that is news.
-    pub async fn save(self) -> Result<Session> {
-        let Self { cx, mut db, now, mut session, turns, mut topics, unsaved, order: before } = self;
-        for events in unsaved.chunks(EVENTS_A_STATEMENT) {
-            let rows: Vec<_> = (0..events.len())
-                .map(|row| format!("($1, $2, {})", placeholders(3 + 3 * row, 3)))
-                .collect();
-            let sql = format!(
-                "INSERT INTO events (session, time, number, turn, event) VALUES {}",
-                rows.join(", ")
-            );
-            let query = sqlx::query(sqlx::AssertSqlSafe(sql))
-                .persistent(events.len() <= 4)
-                .bind(&session.id)
-                .bind(now);
-            let query = events.iter().fold(query, |query, (number, turn, event)| {
-                query.bind(*number as i64).bind(i64::from(*turn)).bind(event)
-            });
-            query.execute(&mut *db).await?;
+    pub async fn save(self, db: Transaction, store: &Store) -> Result<Session> {
+        let mut ledgers = [self];
+        Self::save_all(&mut ledgers, db, store, Vec::new()).await?;
+        let [ledger] = ledgers;
+        Ok(ledger.session)
+    }
+
+    /// Commits, and wakes the readers and the workers to whom that is news, and `topics`.
+    pub async fn save_all(
+        ledgers: &mut [Self],
+        mut db: Transaction,
+        store: &Store,
+        mut topics: Vec<String>,
+    ) -> Result<()> {
+        let (mut events, mut rows) = (Vec::new(), Vec::new());
+        for ledger in ledgers {
+            ledger.advance(&mut db).await?;
+            let worker = ledger.sum_up()?;
+            topics.append(&mut ledger.topics);
+            let ledger = &*ledger;
+            events.extend(ledger.unsaved.iter().map(|event| (ledger, event)));
+            let (session, turns) = (&ledger.session, &ledger.turns);
+            let json = (serde_json::to_string(session)?, serde_json::to_string(turns)?);
+            rows.push((ledger, json, worker));
         }
 
-        let after = order(&session, &turns);
-        if !unsaved.is_empty() {
-            session.updated_at = timestamp(now)?;
+        let sql = "INSERT INTO events (session, time, number, turn, event) VALUES (?, ?, ?, ?, ?)";
+        for_rows(&mut db, sql, &events, |query, (ledger, (number, turn, event))| {
+            let query = query.bind(&ledger.session.id).bind(ledger.now);
+            query.bind(*number as i64).bind(i64::from(*turn)).bind(event)
+        })
+        .await?;
+        let sql = "WITH new (id, session, turns, busy_worker, due_at, updated_at) AS (VALUES (?, ?, ?, ?, ?, ?))
+                   UPDATE sessions SET session = new.session, turns = new.turns,
+                       busy_worker = new.busy_worker, due_at = new.due_at, updated_at = new.updated_at
+                   FROM new WHERE sessions.id = new.id";
+        for_rows(&mut db, sql, &rows, |query, (ledger, (session, turns), worker)| {
+            let query = query.bind(&ledger.session.id).bind(session).bind(turns).bind(worker);
+            query.bind(ledger.turns.due_at()).bind(ledger.session.updated_at.as_microsecond())
+        })
+        .await?;
+        store.commit_and_wake(db, &topics).await
+    }
+
+    /// Brings the session and the topics up to date, and answers the worker that it keeps busy.
+    fn sum_up(&mut self) -> Result<Option<String>> {
+        let Self { session, turns, topics, order: before, .. } = self;
+        let after = order(session, turns);
+        if !self.unsaved.is_empty() {
+            session.updated_at = timestamp(self.now)?;
             topics.push(session.id.clone());
         }
-        if before != after {
+        if *before != after {
             topics.extend(before.iter().chain(&after).map(|(worker, _)| worker.clone()));
         }
         session.current_turn = turns.current();
-        (session.status, session.turns) = (status(&session, &turns), turns.sent());
-        sqlx::query(
-            "UPDATE sessions SET session = $2, turns = $3, busy_worker = $4, due_at = $5, updated_at = $6 WHERE id = $1",
-        )
-        .bind(&session.id)
-        .bind(serde_json::to_string(&session)?)
-        .bind(serde_json::to_string(&turns)?)
-        .bind(after.map(|(worker, _)| worker))
-        .bind(turns.due_at())
-        .bind(session.updated_at.as_microsecond())
-        .execute(&mut *db)
-        .await?;
-        cx.store.commit_and_wake(db, &topics).await?;
-        Ok(session)
+        (session.status, session.turns) = (status(session, turns), turns.sent());
+        Ok(after.map(|(worker, _)| worker))
     }
 
     fn append(&mut self, turn: u32, event: &Event) -> Result<()> {
@@ -208,20 +232,21 @@ impl<'a> Ledger<'a> {
         Ok(())
     }
 
-    /// Clears away what the turn that has ended needed, and makes ready for the next.
-    async fn advance(&mut self, ended: u32) -> Result<()> {
-        let (id, db) = (&self.session.id, &mut *self.db);
-        sqlx::query("UPDATE sessions SET agent_token = NULL WHERE id = $1")
-            .bind(id)
-            .execute(&mut *db)
-            .await?;
-        let clear = sqlx::query("UPDATE turns SET task = NULL WHERE session = $1 AND number = $2");
-        clear.bind(id).bind(i64::from(ended)).execute(&mut *db).await?;
-        let next = sqlx::query_scalar::<_, String>(
-            "SELECT change FROM turns WHERE session = $1 AND number = $2",
-        );
-        if let Some(change) = next.bind(id).bind(i64::from(ended) + 1).fetch_optional(db).await? {
-            serde_json::from_str::<Change>(&change)?.apply(&mut self.session.plan);
+    /// Clears away what the turns that have ended needed, and makes ready for the next.
+    async fn advance(&mut self, db: &mut Db) -> Result<()> {
+        let id = &self.session.id;
+        for ended in self.ended.drain(..).map(i64::from) {
+            let revoke = sqlx::query("UPDATE sessions SET agent_token = NULL WHERE id = $1");
+            revoke.bind(id).execute(&mut *db).await?;
+            let clear =
+                sqlx::query("UPDATE turns SET task = NULL WHERE session = $1 AND number = $2");
+            clear.bind(id).bind(ended).execute(&mut *db).await?;
+            let next = sqlx::query_scalar::<_, String>(
+                "SELECT change FROM turns WHERE session = $1 AND number = $2",
+            );
+            if let Some(change) = next.bind(id).bind(ended + 1).fetch_optional(&mut *db).await? {
+                serde_json::from_str::<Change>(&change)?.apply(&mut self.session.plan);
+            }
         }
         Ok(())
     }
@@ -249,54 +274,13 @@ pub async fn settle_all(cx: &Context<'_>) -> Result<()> {
         sqlx::query_scalar(query).bind(cx.user).bind(now).fetch_all(&mut *db).await?
     };
     for id in lapsed {
-        Ledger::open(cx, &id).await?.save().await?;
+        let mut db = cx.store.write().await?;
+        // It may have been removed meanwhile, and one that is damaged must not hold up the rest.
+        if let Ok(row) = Rows::read(&mut db, &[&id]).await?.get(cx.user, &id) {
+            let now = cx.store.now(&mut db).await?;
+            Ledger::of(&mut db, row, now).await?.save(db, cx.store).await?;
+        }
     }
-    Ok(())
-}
-
-pub async fn find(db: &mut Db, owner: &str, id: &str) -> Result<Option<(Session, Turns)>> {
-    session::check_id(id)?;
-    let query = sqlx::query_as("SELECT session, turns FROM sessions WHERE id = $1 AND owner = $2");
-    query.bind(id).bind(owner).fetch_optional(db).await?.map(parse).transpose()
-}
-
-/// To a caller whom it does not [admit](admits), a session is missing.
-pub async fn find_admitted(
-    db: &mut Db,
-    cx: &Context<'_>,
-    id: &str,
-    key: Option<&str>,
-) -> Result<(Session, Turns)> {
-    let found = find(db, cx.user, id).await?;
-    found.filter(|(session, turns)| admits(cx, session, turns, key)).ok_or_else(|| missing(id))
-}
-
-pub fn parse((session, turns): (String, String)) -> Result<(Session, Turns)> {
-    Ok((serde_json::from_str(&session)?, serde_json::from_str(&turns)?))
-}
-
-/// Answers whether its id was free.
-pub async fn insert(db: &mut Db, owner: &str, session: &Session, turns: &Turns) -> Result<bool> {
-    session::check_id(&session.id)?;
-    let inserted = sqlx::query(
-        "INSERT INTO sessions (id, owner, session, turns, due_at, updated_at, kind) VALUES ($1, $2, $3, $4, $5, $6, $7)
-         ON CONFLICT DO NOTHING",
-    )
-    .bind(&session.id)
-    .bind(owner)
-    .bind(serde_json::to_string(session)?)
-    .bind(serde_json::to_string(turns)?)
-    .bind(turns.due_at())
-    .bind(session.updated_at.as_microsecond())
-.bind(session.kind.name())
-    .execute(db)
-    .await?;
-    Ok(inserted.rows_affected() > 0)
-}
-
-pub async fn set_persona(db: &mut Db, session: &str, prompt: String) -> Result<()> {
-    let insert = sqlx::query("INSERT INTO personas (session, prompt) VALUES ($1, $2)");
-    insert.bind(session).bind(prompt).execute(db).await?;
     Ok(())
 }
 
@@ -310,19 +294,6 @@ pub fn order(session: &Session, turns: &Turns) -> Option<(String, Order)> {
         decisions: session.decisions.clone(),
     };
     Some((session.plan.worker_id()?.to_owned(), order))
-}
-
-/// Whether the caller is the session's user, its agent, or the holder of its lease.
-pub fn admits(cx: &Context<'_>, session: &Session, turns: &Turns, key: Option<&str>) -> bool {
-    let grant = &cx.principal.grant;
-    grant.is_full
-        || grant.session.as_ref() == Some(&session.id)
-        || key.is_some_and(|key| turns.is_held_with(key))
-}
-
-pub fn missing(id: &str) -> Error {
-    Error::not_found(format!("you have no session `{id}`"))
-        .hint("run `cyborgy sessions list` to see yours")
 }
 
 fn status(session: &Session, turns: &Turns) -> Status {

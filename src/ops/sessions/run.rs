@@ -1,8 +1,9 @@
-//! What the holder of a lease does: it takes one, lets its agent in, and records what happens.
+//! What the holder of a lease does: it takes one, and lets its agent in.
 
 use serde::{Deserialize, Serialize};
 
-use super::ledger::{self, Ledger};
+use super::ledger::Ledger;
+use super::table;
 use crate::error::{Error, Result};
 use crate::model::access::{self, Access, Grant, Principal};
 use crate::model::event::Event;
@@ -34,8 +35,9 @@ impl Op for ClaimTurn {
 
     async fn run(self, cx: &Context<'_>) -> Result<Option<Job>> {
         let Self { worker, lease: Lease { session: id, epoch, key } } = self;
-        let mut ledger = Ledger::open(cx, &id).await?;
-        let length = workers::lease_length(&mut ledger.db, cx, &worker).await?;
+        let mut db = cx.store.write().await?;
+        let mut ledger = Ledger::open(&mut db, cx, &id).await?;
+        let length = workers::lease_length(&mut db, cx, &worker).await?;
         let place = ledger.session.plan.worker.clone().filter(|place| place.id == worker.id);
         let Some((length, place)) = length.zip(place) else { return Ok(None) };
         let Some(claimed) = ledger.turns.claim(epoch, &key, length, ledger.now) else {
@@ -43,14 +45,15 @@ impl Op for ClaimTurn {
         };
         if claimed == Claimed::Now {
             let agent = ledger.session.plan.agent.clone();
-            ledger.record(&Event::TurnStarted { agent, worker: place.name }).await?;
+            ledger.record(&Event::TurnStarted { agent, worker: place.name })?;
         }
         let query = sqlx::query_as(
             "SELECT task, prompt FROM turns LEFT JOIN personas USING (session) WHERE session = $1 AND number = $2",
         );
         let (task, persona): (String, _) =
-            query.bind(&id).bind(i64::from(epoch)).fetch_one(&mut *ledger.db).await?;
-        Ok(Some(Job { task: serde_json::from_str(&task)?, persona, session: ledger.save().await? }))
+            query.bind(&id).bind(i64::from(epoch)).fetch_one(&mut *db).await?;
+        let task = serde_json::from_str(&task)?;
+        Ok(Some(Job { task, persona, session: ledger.save(db, cx.store).await? }))
     }
 }
 
@@ -75,7 +78,7 @@ impl Op for OpenSession {
         }
         limits::LABEL.check(title.len()).and(limits::PATH.check(folder.len()))?;
         let mut db = cx.store.write().await?;
-        if ledger::find(&mut db, cx.user, &lease.session)
+        if table::find(&mut db, cx.user, &lease.session)
             .await?
             .is_some_and(|(_, turns)| turns.is_held_with(&lease.key))
         {
@@ -85,12 +88,12 @@ impl Op for OpenSession {
         let plan =
             Plan { agent, folder: folder.clone(), role: cx.caller.role.clone(), ..Plan::default() };
         let mut ledger =
-            Ledger::create(cx, db, lease.session, kind, text::one_line(&title), plan).await?;
+            Ledger::create(&mut db, cx, lease.session, kind, text::one_line(&title), plan).await?;
         (ledger.session.work_folder, ledger.session.workspace) =
             (Some(folder), Some(cx.workspace().to_owned()));
         let turn = ledger.turns.send();
         ledger.turns.claim(turn, &lease.key, Lease::USUAL.as_micros() as i64, ledger.now);
-        ledger.save().await.map(drop)
+        ledger.save(db, cx.store).await.map(drop)
     }
 }
 
@@ -111,41 +114,15 @@ impl Op for AdmitAgent {
 
     async fn run(self, cx: &Context<'_>) -> Result<String> {
         access::check_workspace(&self.workspace).and(limits::PATH.check(self.folder.len()))?;
-        let ((mut ledger, _), secret) =
-            (held(cx, &self.lease, 0, 0).await?, self.token.map_or_else(accounts::new_secret, Ok)?);
+        let secret = self.token.map_or_else(accounts::new_secret, Ok)?;
+        let mut db = cx.store.write().await?;
+        let mut ledger = Ledger::open(&mut db, cx, &self.lease.session).await?;
+        ledger.renew(&self.lease, 0, 0)?;
         (ledger.session.work_folder, ledger.session.workspace) =
             (Some(self.folder), Some(self.workspace));
         let update = sqlx::query("UPDATE sessions SET agent_token = $2 WHERE id = $1");
-        update
-            .bind(&self.lease.session)
-            .bind(accounts::digest(&secret))
-            .execute(&mut *ledger.db)
-            .await?;
-        ledger.save().await.map(|_| secret)
-    }
-}
-
-/// Stores each event once, however often it is sent, and renews the lease.
-#[derive(Clone, Serialize, Deserialize)]
-pub struct RecordEvents {
-    pub lease: Lease,
-    /// How many events were sent under this lease before these.
-    pub first: u64,
-    pub events: Vec<Event>,
-}
-
-impl Op for RecordEvents {
-    const NAME: &'static str = "sessions/record";
-    const ACCESS: Access = Access::Identity;
-    type Output = ();
-
-    async fn run(self, cx: &Context<'_>) -> Result<()> {
-        self.events.iter().try_for_each(|event| limits::EVENT.check(event.size()))?;
-        let (mut ledger, stored) = held(cx, &self.lease, self.first, self.events.len()).await?;
-        for event in self.events.iter().skip(stored) {
-            ledger.record(event).await?;
-        }
-        ledger.save().await.map(drop)
+        update.bind(&self.lease.session).bind(accounts::digest(&secret)).execute(&mut *db).await?;
+        ledger.save(db, cx.store).await.map(|_| secret)
     }
 }
 
@@ -163,24 +140,4 @@ pub async fn agent_with(store: &Store, secret: &str) -> Result<Option<Principal>
     let Session { id, workspace, plan, .. } = serde_json::from_str(&session)?;
     let grant = Grant { is_full: false, workspace, role: plan.role, session: Some(id) };
     Ok(Some(Principal { user, is_owner: false, token: Some(accounts::id_of(&digest)), grant }))
-}
-
-/// The session with its lease renewed, and how many of these `count` events it has already.
-pub(super) async fn held<'a>(
-    cx: &'a Context<'a>,
-    lease: &Lease,
-    first: u64,
-    count: usize,
-) -> Result<(Ledger<'a>, usize)> {
-    let mut ledger = Ledger::open(cx, &lease.session).await?;
-    match ledger.turns.write(lease.epoch, &lease.key, first, count as u64, ledger.now) {
-        Some(stored) => Ok((ledger, stored as usize)),
-        None => {
-            ledger.save().await?;
-            Err(Error::conflict(format!(
-                "the store refuses this write: the lease on turn {} has passed",
-                lease.epoch
-            )))
-        }
-    }
 }

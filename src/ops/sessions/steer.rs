@@ -2,7 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::ledger::{self, Change, Ledger};
+use super::ledger::{Change, Ledger};
+use super::table;
 use crate::error::{Error, Result};
 use crate::model::access::Access;
 use crate::model::cybo::ModelChoice;
@@ -51,7 +52,7 @@ impl Op for StartSession {
         prompt.as_deref().map_or(Ok(()), check_prompt)?;
         limits::FALLBACKS.check(fallbacks.len())?;
         let mut db = cx.store.write().await?;
-        if let Some((session, _)) = ledger::find(&mut db, cx.user, &id).await? {
+        if let Some((session, _)) = table::find(&mut db, cx.user, &id).await? {
             return Ok(session);
         }
         if let Some(role) = &role {
@@ -70,14 +71,14 @@ impl Op for StartSession {
         let title =
             prompt.as_deref().or(stored.as_ref().map(|cybo| &*cybo.name)).unwrap_or_default();
         let title = session::title(title);
-        let mut ledger = Ledger::create(cx, db, id.clone(), Kind::Worker, title, plan).await?;
+        let mut ledger = Ledger::create(&mut db, cx, id.clone(), Kind::Worker, title, plan).await?;
         if let Some(cybo) = stored {
-            ledger::set_persona(&mut ledger.db, &id, cybo.prompt()).await?;
+            table::set_persona(&mut db, &id, cybo.prompt()).await?;
         }
         if let Some(prompt) = prompt {
-            ledger.send(&id, Task::Prompt(prompt), Change::default()).await?;
+            ledger.send(&mut db, &id, Task::Prompt(prompt), Change::default()).await?;
         }
-        ledger.save().await
+        ledger.save(db, cx.store).await
     }
 }
 
@@ -99,23 +100,24 @@ impl Op for SendTurn {
         if let Task::Prompt(prompt) = &self.task {
             check_prompt(prompt)?;
         }
-        let mut ledger = steerable(cx, &self.session).await?;
+        let mut db = cx.store.write().await?;
+        let mut ledger = steerable(&mut db, cx, &self.session).await?;
         let sent =
             sqlx::query_scalar::<_, i64>("SELECT number FROM turns WHERE session = $1 AND id = $2");
         if let Some(number) =
-            sent.bind(&self.session).bind(&self.id).fetch_optional(&mut *ledger.db).await?
+            sent.bind(&self.session).bind(&self.id).fetch_optional(&mut *db).await?
         {
             return Ok(number as u32);
         }
         let change = match self.task {
             Task::Prompt(_) => {
-                let plan = ledger.last_plan().await?;
-                self.wish.grant(&mut ledger.db, cx, &plan).await?
+                let plan = ledger.last_plan(&mut db).await?;
+                self.wish.grant(&mut db, cx, &plan).await?
             }
             Task::RemoveWorktree { .. } => Change::default(),
         };
-        let turn = ledger.send(&self.id, self.task, change).await?;
-        ledger.save().await.map(|_| turn)
+        let turn = ledger.send(&mut db, &self.id, self.task, change).await?;
+        ledger.save(db, cx.store).await.map(|_| turn)
     }
 }
 
@@ -134,7 +136,8 @@ impl Op for Decide {
 
     async fn run(self, cx: &Context<'_>) -> Result<bool> {
         let Self { session, request: id, is_allowed } = self;
-        let mut ledger = steerable(cx, &session).await?;
+        let mut db = cx.store.write().await?;
+        let mut ledger = steerable(&mut db, cx, &session).await?;
         match ledger.session.decisions.get(&id) {
             Some(earlier) if *earlier == is_allowed => return Ok(false),
             Some(true) => return Err(Error::conflict("this request was allowed already")),
@@ -149,8 +152,8 @@ impl Op for Decide {
             )
             .hint(format!("run `cyborgy sessions show {session}` to see what waits")));
         }
-        ledger.record(&Event::Decision { id, is_allowed }).await?;
-        ledger.save().await.map(|_| true)
+        ledger.record(&Event::Decision { id, is_allowed })?;
+        ledger.save(db, cx.store).await.map(|_| true)
     }
 }
 
@@ -166,11 +169,12 @@ impl Op for StopSession {
     type Output = Session;
 
     async fn run(self, cx: &Context<'_>) -> Result<Session> {
-        let mut ledger = steerable(cx, &self.session).await?;
+        let mut db = cx.store.write().await?;
+        let mut ledger = steerable(&mut db, cx, &self.session).await?;
         ledger.turns.stop();
-        ledger.topics = tunnels::close_all_of(&mut ledger.db, &self.session).await?;
-        ledger.settle().await?;
-        ledger.save().await
+        ledger.topics = tunnels::close_all_of(&mut db, &self.session).await?;
+        ledger.settle()?;
+        ledger.save(db, cx.store).await
     }
 }
 
@@ -186,7 +190,8 @@ impl Op for RemoveSession {
     type Output = ();
 
     async fn run(self, cx: &Context<'_>) -> Result<()> {
-        let Ledger { mut db, session, turns, .. } = Ledger::open(cx, &self.session).await?;
+        let mut db = cx.store.write().await?;
+        let Ledger { session, turns, .. } = Ledger::open(&mut db, cx, &self.session).await?;
         if turns.current().is_some() {
             let hint = match session.kind {
                 Kind::Worker => format!("run `cyborgy sessions stop {}` first", session.id),
@@ -208,20 +213,18 @@ impl Wish {
     /// Checks it against the workers that there are. `plan` has no worker yet in a new session.
     async fn grant(self, db: &mut Db, cx: &Context<'_>, plan: &Plan) -> Result<Change> {
         let Self { agent, model, worker: named, folder, device } = self;
-        let (workers, next_agent) =
-            (workers::list(db, cx).await?, agent.as_deref().unwrap_or(&plan.agent));
+        let next_agent = agent.as_deref().unwrap_or(&plan.agent);
         let worker = match plan.worker.as_ref().filter(|_| named.is_none()) {
             // It need not be live: the turn waits for it.
-            Some(own) => {
-                workers.into_iter().find(|worker| worker.place.id == own.id).ok_or_else(|| {
-                    Error::not_found(format!(
-                        "this store does not know the session's worker, `{}`",
-                        own.name
-                    ))
+            Some(own) => workers::find(db, cx, &own.id).await?.ok_or_else(|| {
+                let name = &own.name;
+                Error::not_found(format!("this store does not know the session's worker, `{name}`"))
                     .hint("name one with `--worker`; `cyborgy worker list` shows yours")
-                })?
+            })?,
+            None => {
+                let workers = workers::list(db, cx).await?;
+                worker::choose(workers, named.as_deref(), next_agent, device.as_deref())?
             }
-            None => worker::choose(workers, named.as_deref(), next_agent, device.as_deref())?,
         };
         let fallbacks = plan.fallbacks.iter().filter(|_| plan.worker.is_none()).map(String::as_str);
         [next_agent]
@@ -251,8 +254,8 @@ impl Wish {
     }
 }
 
-async fn steerable<'a>(cx: &'a Context<'a>, id: &str) -> Result<Ledger<'a>> {
-    let ledger = Ledger::open(cx, id).await?;
+async fn steerable(db: &mut Db, cx: &Context<'_>, id: &str) -> Result<Ledger> {
+    let ledger = Ledger::open(db, cx, id).await?;
     match ledger.session.kind {
         Kind::Worker => Ok(ledger),
         Kind::Launch | Kind::Pipeline => {

@@ -231,12 +231,12 @@ impl Op for DisableSkill {
 
 /// Deletes a skill and all its versions, unless a role needs it.
 #[derive(Debug, Serialize, Deserialize)]
-pub struct DeleteSkill {
+pub struct RemoveSkill {
     pub name: Name,
 }
 
-impl Op for DeleteSkill {
-    const NAME: &'static str = "skills/delete";
+impl Op for RemoveSkill {
+    const NAME: &'static str = "skills/remove";
     const ACCESS: Access = Access::Unconfined;
     type Output = ();
 

@@ -8,7 +8,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use sqlx::FromRow;
 
-use super::sessions::ledger::{self, Ledger};
+use super::sessions::ledger::Ledger;
 use super::{Context, Op, accounts, timestamp};
 use crate::error::{Error, Result};
 use crate::model::access::Access;
@@ -60,8 +60,9 @@ impl Op for OpenTunnel {
             return Err(Error::invalid("a tunnel needs a port and a time above zero"));
         }
         let mut db = cx.store.write().await?;
+        let mut ledger = None;
         if let Some((id, key)) = &session {
-            ledger::find_admitted(&mut db, cx, id, key.as_deref()).await?;
+            ledger = Some(Ledger::open_admitted(&mut db, cx, id, key.as_deref()).await?);
         }
         let (server, origins) = relay::facts(&mut db).await?;
         let now = cx.store.now(&mut db).await?;
@@ -90,17 +91,11 @@ impl Op for OpenTunnel {
             .fetch_optional(&mut *db)
             .await?
             .ok_or_else(|| Error::conflict("a tunnel has this id already"))?;
-        db.commit().await?;
-
-        if let Some((id, _)) = session {
-            let mut ledger = Ledger::open(cx, &id).await?;
-            if ledger.turns.is_held() {
-                ledger
-                    .record(&Event::Notice { text: format!("a tunnel to port {port} was opened") })
-                    .await?;
-            }
-            ledger.save().await?;
+        if let Some(ledger) = ledger.as_mut().filter(|ledger| ledger.turns.is_held()) {
+            ledger
+                .record(&Event::Notice { text: format!("a tunnel to port {port} was opened") })?;
         }
+        Ledger::save_all(ledger.as_mut_slice(), db, cx.store, Vec::new()).await?;
         Ok((row.into_tunnel()?, server))
     }
 }

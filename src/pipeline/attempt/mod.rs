@@ -11,7 +11,7 @@ use tokio::sync::watch;
 use tokio::time::{Instant, sleep_until};
 
 pub use self::turn::{Evidence, take_turn};
-use super::brakes::{self, Brakes};
+use super::brakes::Brakes;
 use super::casting::Player;
 use super::contract::{Artifact, Contract};
 use super::definition::{Stage, Work};
@@ -26,6 +26,7 @@ use super::{mock, prompt, script, speckit};
 use crate::agent::{Engine, Options};
 use crate::error::{Error, Result};
 use crate::launch;
+use crate::model::duration;
 use crate::model::event::Event;
 
 /// An attempt that passed, with the artifact if its stage has a contract.
@@ -75,7 +76,7 @@ impl<'p> Attempt<'_, 'p> {
             biased;
             _ = interrupted.wait_for(|is_set| *is_set) => Err(Setback::Halt(Ending::Interrupted)),
             () = sleep_until(deadline) => {
-                let limit = brakes::describe(self.brakes().stage_time());
+                let limit = duration::describe(self.brakes().stage_time());
                 Err(Error::failed(format!("`{}` timed out after {limit}", self.stage().name))
                     .hint("run `cybervisor resume`, with a longer `--stage-timeout` if it needs one")
                     .into())

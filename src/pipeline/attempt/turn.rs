@@ -7,9 +7,9 @@ use tokio::time::timeout_at;
 
 use crate::agent::{Conversation, Engine};
 use crate::error::{Error, Result};
+use crate::model::duration;
 use crate::model::event::{Event, Outcome};
 use crate::model::text;
-use crate::pipeline::brakes;
 use crate::pipeline::ending::Setback;
 
 const REPLY_BYTES: usize = 16 << 10;
@@ -36,7 +36,7 @@ pub async fn take_turn(
             Err(_) => {
                 return Err(Setback::Failed(format!(
                     "{agent} stalled: it said nothing for {}",
-                    brakes::describe(stall)
+                    duration::describe(stall)
                 )));
             }
         };

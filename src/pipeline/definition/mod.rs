@@ -16,7 +16,7 @@ use super::contract::Contract;
 use super::pattern::Pattern;
 use super::reader::suggest;
 use super::template::Template;
-use crate::error::{Error, Result};
+use crate::error::{Error, Kind, Result};
 
 /// Stages refer to each other by their place in `stages`.
 #[derive(Debug, Clone, Default)]
@@ -73,6 +73,7 @@ pub struct Hooks {
 impl Pipeline {
     pub fn position(&self, name: &str) -> Result<usize> {
         position(&self.stages.iter().map(|stage| &*stage.name).collect::<Vec<_>>(), name)
+            .map_err(|error| Error { kind: Kind::Usage, ..error })
     }
 }
 

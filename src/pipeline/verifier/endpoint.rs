@@ -39,14 +39,15 @@ impl Endpoint {
             true => Error::invalid("it needs the verifier, whose address this project's .cybervisor/config.yaml chose; your key is not sent there")
                 .hint("if you trust that address, set CYBERVISOR_LLM_BASE_URL to it"),
             false => Error::invalid("it has no contract, so it needs the verifier, and that has no API key").hint(format!(
-                "in ~/.cybervisor/config.yaml write `llm: {{api_key: KEY}}`, or `llm: {{agent: claude}}` to use an agent's login; in CI set {}",
+                "in ~/.cybervisor/config.yaml write `llm: {{api_key: KEY, model: MODEL}}`, or `llm: {{agent: claude}}` to use an agent's login; in CI set {}",
                 env::VERIFIER_KEY
             )),
         })?;
         let mut url = llm::address(llm.base_url.as_deref().unwrap_or(llm::DEFAULT_URL))?;
         url.set_path(&format!("{}{PATH}", url.path().trim_end_matches('/').trim_end_matches(PATH)));
         let model = llm.model.clone().unwrap_or_else(|| llm::ANY_MODEL.to_owned());
-        Ok(Self { client: http::client(reqwest::redirect::Policy::none())?, url, key, model })
+        let client = http::client_for(&url.origin().ascii_serialization().parse()?)?;
+        Ok(Self { client, url, key, model })
     }
 
     /// `Setback::Failed` is worth another try.

@@ -11,7 +11,7 @@ use crate::error::{Error, IoContext, Result};
 use crate::model::limits;
 use crate::sys::fs;
 
-const AGENTS: [&str; 2] = ["claude", "gemini"];
+const AGENTS: [&str; 3] = ["claude", "claude-local", "gemini"];
 
 pub struct AgentSettings {
     agent: &'static str,
@@ -119,7 +119,10 @@ impl AgentSettings {
 }
 
 fn file(agent: &str) -> String {
-    format!(".{agent}/settings.json")
+    match agent.strip_suffix("-local") {
+        Some(agent) => format!(".{agent}/settings.local.json"),
+        None => format!(".{agent}/settings.json"),
+    }
 }
 
 fn read(path: &Path) -> Result<Option<Vec<u8>>> {

@@ -6,8 +6,8 @@ use jiff::Timestamp;
 use walkdir::WalkDir;
 
 use super::{
-    AGENTS, AUDIT_LOG, BACKUPS, CONTRACT_ARTIFACTS, FOLDER, GITIGNORE, HOOKS, RECORD, REJECTED,
-    STAGE_LOGS, Workbench, artifact_path,
+    AGENT_FOLDERS, ARTIFACTS, AUDIT_LOG, BACKUPS, CONTRACT_ARTIFACTS, FOLDER, GITIGNORE, HOOKS,
+    RECORD, REJECTED, STAGE_LOGS, Workbench, artifact_path,
 };
 use crate::error::{IoContext, Result};
 use crate::pipeline::definition::Stage;
@@ -22,17 +22,14 @@ const SPARED: [&str; 7] =
 impl Workbench {
     /// Nothing of an earlier run may pass for this one's work.
     pub fn reset_artifacts(&self) -> Result<()> {
-        AGENTS.iter().try_for_each(|folder| self.empty(folder.as_ref(), &[]))
+        AGENT_FOLDERS.iter().try_for_each(|folder| self.empty(folder.as_ref(), &[]))
     }
 
     /// Moves the record of `run` and its contracts' artifacts out of the next run's way, and answers where to.
-    pub fn shelve(&self, run: &str) -> Result<PathBuf> {
+    pub fn shelve(&self, run: &str, with_files: bool) -> Result<PathBuf> {
         let shelf = Path::new(BACKUPS).join(run);
-        for path in [RECORD, CONTRACT_ARTIFACTS]
-            .map(Path::new)
-            .into_iter()
-            .filter(|path| self.root.join(path).exists())
-        {
+        let paths = [RECORD, CONTRACT_ARTIFACTS].into_iter().chain(with_files.then_some(ARTIFACTS));
+        for path in paths.map(Path::new).filter(|path| self.root.join(path).exists()) {
             let place = self.place(shelf.join(path.strip_prefix(FOLDER).unwrap_or(path)))?;
             self.linkless(&path.with_file_name(""))?;
             std::fs::rename(self.root.join(path), place).cannot("move", path)?;
@@ -46,7 +43,7 @@ impl Workbench {
         let spared: Vec<_> = SPARED.into_iter().chain([&*own_logs]).map(Path::new).collect();
         stage.cleanup.iter().try_for_each(|path| self.empty(path, &spared))?;
         self.discard(artifact_path(&stage.name).as_ref())?;
-        AGENTS.iter().try_for_each(|folder| self.folder(folder).map(drop))
+        AGENT_FOLDERS.iter().try_for_each(|folder| self.folder(folder).map(drop))
     }
 
     /// Removes what a folder holds, or a file or a link itself.
@@ -91,22 +88,24 @@ impl Workbench {
         let folder = folders.find(|folder| !self.root.join(folder).exists()).unwrap_or_default();
 
         let files = stage.backup_artifacts.iter().flat_map(|pattern| self.matching(pattern));
-        for file in
-            files.filter(|file| !file.starts_with(BACKUPS) && self.root.join(file).is_file())
-        {
+        for file in files.filter(|file| self.root.join(file).is_file()) {
             std::fs::copy(self.root.join(&file), self.place(folder.join(&file))?)
                 .cannot("back up", &file)?;
         }
         Ok(())
     }
 
-    /// The paths that match, less those that lead nowhere or out of the project.
+    /// The files that match, less those that lead nowhere or out of the project.
     fn matching(&self, pattern: &Pattern) -> impl Iterator<Item = PathBuf> {
-        let entries = WalkDir::new(self.root.join(pattern.base()))
-            .into_iter()
-            .filter_entry(|entry| entry.file_name() != ".git");
+        // What an earlier run left there must not pass for this one's work.
+        let copies = [BACKUPS, REJECTED].map(|folder| self.root.join(folder));
+        let entries =
+            WalkDir::new(self.root.join(pattern.base())).into_iter().filter_entry(move |entry| {
+                entry.file_name() != ".git" && !copies.iter().any(|folder| entry.path() == folder)
+            });
         let paths = entries
             .flatten()
+            .filter(|entry| !entry.file_type().is_dir())
             .filter_map(|entry| Some(entry.path().strip_prefix(&self.root).ok()?.to_owned()));
         let is_inside = |path: &Path| {
             self.root.join(path).canonicalize().is_ok_and(|real| real.starts_with(&self.root))

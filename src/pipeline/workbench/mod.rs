@@ -40,7 +40,7 @@ pub const MOCK_PAYLOAD: &str = ".cybervisor/mock_artifact_payload.yaml";
 
 /// What we write during a run, and what agents do.
 const OURS: [&str; 6] = [GITIGNORE, RECORD, HOOKS, LOGS, REJECTED, BACKUPS];
-const AGENTS: [&str; 2] = [ARTIFACTS, CONTRACT_ARTIFACTS];
+const AGENT_FOLDERS: [&str; 2] = [ARTIFACTS, CONTRACT_ARTIFACTS];
 
 pub fn artifact_path(stage: &str) -> String {
     format!("{CONTRACT_ARTIFACTS}/{stage}.yaml")
@@ -117,7 +117,7 @@ impl Workbench {
     /// Adds what is missing to a file that the user may have written to as well.
     fn hide_from_git(&self) -> Result<()> {
         let present = self.read(GITIGNORE)?.unwrap_or_default();
-        let lines = OURS.iter().chain(&AGENTS).map(|path| path.trim_start_matches(FOLDER));
+        let lines = OURS.iter().chain(&AGENT_FOLDERS).map(|path| path.trim_start_matches(FOLDER));
         let missing: String = lines
             .filter(|line| !present.lines().any(|known| known == *line))
             .map(|line| format!("{line}\n"))

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 
 use super::ignored::Ignored;
-use super::{AGENTS, OURS, artifact_path};
+use super::{AGENT_FOLDERS, OURS, artifact_path};
 use crate::error::{IoContext, Result};
 use crate::pipeline::definition::Stage;
 use crate::pipeline::pattern::Pattern;
@@ -118,7 +118,7 @@ impl ReadOnly {
                 false => self.is_ignored_below(&base, path, false),
             };
             (is_ignored && !is_tracked && !self.is_ignored_below(Path::new(""), &base, true))
-                || (is_among(path, &AGENTS) && !is_among(&base, &AGENTS))
+                || (is_among(path, &AGENT_FOLDERS) && !is_among(&base, &AGENT_FOLDERS))
         };
         !is_among(path, &OURS)
             && path != Path::new(&artifact_path(&self.stage))

@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 
 use super::{ReadOnly, Workbench};
-use crate::error::{IoContext, Result};
+use crate::error::{Error, IoContext, Result};
 use crate::model::limits;
 use crate::sys::fs;
 
@@ -71,7 +71,13 @@ impl Snapshot {
         let folder = bench.outside.join(run);
         let mut changed = Vec::new();
         if let Some(json) = fs::read_if_exists(&folder.join(MANIFEST), limits::RUN_RECORD)? {
-            let snapshot = Self { folder: folder.clone(), ..serde_json::from_slice(&json)? };
+            let stored = serde_json::from_slice(&json).map_err(|error| {
+                Error::from(error).within(folder.join(MANIFEST).display()).hint(format!(
+                    "check the read-only paths against the originals beside it, and remove {}",
+                    folder.display()
+                ))
+            })?;
+            let snapshot = Self { folder: folder.clone(), ..stored };
             changed.extend(
                 snapshot
                     .entries()

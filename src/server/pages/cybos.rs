@@ -11,7 +11,7 @@ use crate::error::{Error, Result};
 use crate::model::cybo::Cybo;
 use crate::model::name::Name;
 use crate::model::text;
-use crate::ops::cybos::{self, DeleteCybo, FindCybo, ImportCybo, ListCybos};
+use crate::ops::cybos::{self, FindCybo, ImportCybo, ListCybos, RemoveCybo};
 
 pub async fn list(visitor: Visitor) -> Page<Markup> {
     let cybos = visitor.call(ListCybos).await?;
@@ -72,7 +72,7 @@ pub async fn change(Path(slug): Path<String>, form: Posted) -> Page {
             };
             visitor.call(ImportCybo { cybo, force: true }).await?;
         }
-        "delete" => visitor.call(DeleteCybo { slug }).await?,
+        "delete" => visitor.call(RemoveCybo { slug }).await?,
         _ => return Err(form.unknown_action()),
     }
     see("/cybos")

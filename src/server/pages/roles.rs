@@ -14,7 +14,7 @@ use crate::model::name::Name;
 use crate::model::role::Role;
 use crate::model::text;
 use crate::ops::apis::ListApis;
-use crate::ops::roles::{CreateRole, DeleteRole, EditRole, GetRole, ListRoles};
+use crate::ops::roles::{CreateRole, EditRole, GetRole, ListRoles, RemoveRole};
 use crate::ops::skills::ListSkills;
 
 pub async fn list(visitor: Visitor) -> Page<Markup> {
@@ -115,7 +115,7 @@ pub async fn change(Path(name): Path<String>, form: Posted) -> Page {
                 })
                 .await?;
         }
-        "delete" => _ = visitor.call(DeleteRole { name }).await?,
+        "delete" => _ = visitor.call(RemoveRole { name }).await?,
         _ => return Err(form.unknown_action()),
     }
     see("/roles")

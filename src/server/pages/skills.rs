@@ -12,7 +12,7 @@ use crate::model::skill::{SKILL_MD, Via};
 use crate::model::skill_md::SkillMd;
 use crate::model::text;
 use crate::ops::skills::{
-    DeleteSkill, DisableSkill, EnableSkills, GetSkill, GetSkillFiles, ListSkills, SkillHistory,
+    DisableSkill, EnableSkills, GetSkill, GetSkillFiles, ListSkills, RemoveSkill, SkillHistory,
 };
 
 const SHOWN_BYTES: usize = 256 << 10;
@@ -69,7 +69,7 @@ pub async fn change(Path(name): Path<String>, form: Posted) -> Page {
             visitor.call(EnableSkills { names: [name.clone()].into(), global: true }).await?
         }
         "disable" => _ = visitor.call(DisableSkill { name: name.clone(), global: true }).await?,
-        "delete" => return visitor.call(DeleteSkill { name }).await.map(|()| see("/skills"))?,
+        "delete" => return visitor.call(RemoveSkill { name }).await.map(|()| see("/skills"))?,
         _ => return Err(form.unknown_action()),
     }
     see(&format!("/skills/{name}"))

@@ -14,7 +14,6 @@ use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
 use rustix::process::{self as os, Pid, Signal, WaitId, WaitIdOptions};
-use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use tokio::sync::mpsc::{self, UnboundedSender};
 use tokio::task::JoinSet;
 use tokio::time::timeout;
@@ -74,10 +73,13 @@ pub async fn manage(
 ) -> Result<Ending> {
     let (news, mut inbox) = mpsc::unbounded_channel();
     let signalled = news.clone();
-    signals::catch(&[SIGHUP, SIGINT, SIGTERM], move |_| _ = signalled.send(News::AskedToStop))?;
+    signals::on_stop(move || _ = signalled.send(News::AskedToStop))?;
 
-    let runtimes =
-        Arc::new(Runtimes::of(site, &launcher.scope, Trust::new(&Config::read(&site.dirs)?)?));
+    let runtimes = Arc::new(Runtimes::of(
+        site,
+        &launcher.scope,
+        Trust::new(&Config::of_releases(&site.env)?)?,
+    ));
     let bar = bar(site, &runtimes.trust)?;
     if bar.is_none() {
         tokio::spawn(follow_adverts(

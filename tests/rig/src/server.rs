@@ -64,6 +64,14 @@ impl Server {
         self.world.ok(&format!("cyborgy tokens create {options} --direct"))
     }
 
+    /// Another machine, which uses this server with a new token.
+    pub fn client(&self, token_options: &str) -> World {
+        let mut world = World::embedded();
+        world.set("CYBORGY_API_URL", &self.url);
+        world.set("CYBORGY_TOKEN", self.token(token_options));
+        world
+    }
+
     /// Sends an op as a client would.
     pub fn post(&self, token: &str, name: &str, op: Value) -> Answer {
         let body = json!({"caller": {"workspace": {"id": "any", "formerly": []}}, "op": op});
@@ -149,6 +157,12 @@ pub fn new_database() -> String {
         .run()
         .succeeded();
     format!("postgres://postgres@localhost/{name}?host={folder}")
+}
+
+/// Stops that PostgreSQL with no checkpoint, and waits until it has recovered.
+pub fn crash_postgres() {
+    let script = std::env::var("CYBORGY_TEST_POSTGRES").unwrap() + "/crash";
+    std::process::Command::new("/bin/bash").arg(script).current_dir("/").run().succeeded();
 }
 
 /// The servers that `$CYBORGY_TEST_BACKEND` asks every world to use, and their one address.

@@ -226,7 +226,7 @@ impl<'a> Pages<'a> {
         let full = "the turn has not begun: its worker runs `worker.max_turns` others, or is changing its runtime";
         let warning = stranded(&page).or(is_full.then(|| full.to_owned()));
         if warning != self.warning {
-            warning.iter().for_each(|warning| self.ui.warn(self.ui.respell(warning)));
+            warning.iter().for_each(|warning| self.ui.warn(warning));
             self.warning = warning;
         }
         Ok(page)

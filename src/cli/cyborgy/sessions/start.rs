@@ -153,8 +153,7 @@ pub async fn send(
         session.id
     ));
     warn_if_stranded(&session.id, client, ui).await;
-    ui.show(args.format, &json!({"id": session.id, "turn": turn}), |_| Ok(()))
-        .map(|()| Exit::SUCCESS)
+    ui.json(args.format, &json!({"id": session.id, "turn": turn})).map(|()| Exit::SUCCESS)
 }
 
 impl Setup {
@@ -215,13 +214,13 @@ impl TurnArgs {
 }
 
 fn prompt(words: &[String], ui: &Ui) -> Result<String> {
-    if words == ["-"] { stdin::read(ui) } else { Ok(words.join(" ")) }
+    if words == ["-"] { stdin::prompt(ui) } else { Ok(words.join(" ")) }
 }
 
 /// The turn is stored by now, so a failure here is none of the command's.
 async fn warn_if_stranded(session: &str, client: &Client<'_>, ui: &Ui) {
     let read = ReadEvents { session: session.to_owned(), after: u64::MAX, ..ReadEvents::default() };
     if let Some(warning) = client.call(read).await.ok().as_ref().and_then(follow::stranded) {
-        ui.warn(ui.respell(&warning));
+        ui.warn(warning);
     }
 }

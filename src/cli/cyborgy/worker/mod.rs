@@ -166,7 +166,7 @@ async fn start(
 
     // What would keep it from registering is found while there is a terminal, and before any stop.
     let settings = identity.settings(site)?;
-    Trust::new(&Config::read(&site.dirs)?).and(launcher.state())?;
+    Trust::new(&Config::of_releases(&site.env)?).and(launcher.state())?;
     match site.call(ListWorkers).await {
         Err(error) if !(foreground && error.kind == Kind::Unavailable) => return Err(error),
         _ if is_restart => launcher.stop().and_then(|_| launcher.pardon())?,
@@ -217,7 +217,7 @@ fn report(
 ) -> Result<Exit> {
     let status = Status::of(word, Some(record), launcher)?;
     status.manager.iter().for_each(|manager| ui.status(format!("{word}: {}", manager.describe())));
-    ui.show(format, &status, |_| Ok(())).map(|()| Exit::SUCCESS)
+    ui.json(format, &status).map(|()| Exit::SUCCESS)
 }
 
 impl Identity {

@@ -1,0 +1,108 @@
+//! The rows of `sessions`, and who may see one.
+
+use std::collections::HashMap;
+
+use serde::de::DeserializeOwned;
+use sqlx::Row;
+use sqlx::any::AnyRow;
+
+use crate::error::{Error, Kind, Result};
+use crate::model::access::Principal;
+use crate::model::session::{self, Session};
+use crate::model::turns::Turns;
+use crate::store::{Db, for_rows};
+
+/// Several, by their ids.
+pub struct Rows(HashMap<String, AnyRow>);
+
+impl Rows {
+    /// The ids have to be checked.
+    pub async fn read(db: &mut Db, ids: &[&String]) -> Result<Self> {
+        let sql = "SELECT id, owner, session, turns FROM sessions WHERE id IN (VALUES (?))";
+        let rows = for_rows(db, sql, ids, |query, id| query.bind(*id)).await?;
+        rows.into_iter().map(|row| Ok((row.try_get(0)?, row))).collect::<Result<_>>().map(Self)
+    }
+
+    pub fn get(&self, owner: &str, id: &str) -> Result<(Session, Turns)> {
+        match self.0.get(id) {
+            Some(row) if row.try_get::<&str, _>("owner")? == owner => parse(row),
+            _ => Err(missing(id)),
+        }
+    }
+
+    /// To a caller whom it does not [admit](admits), a session is missing.
+    pub fn admitted(
+        &self,
+        who: &Principal,
+        id: &str,
+        key: Option<&str>,
+    ) -> Result<(Session, Turns)> {
+        let (session, turns) = self.get(&who.user, id)?;
+        admits(who, &session, &turns, key).then_some((session, turns)).ok_or_else(|| missing(id))
+    }
+}
+
+pub async fn find(db: &mut Db, owner: &str, id: &str) -> Result<Option<(Session, Turns)>> {
+    session::check_id(id)?;
+    match Rows::read(db, &[&id.to_owned()]).await?.get(owner, id) {
+        Err(error) if error.kind == Kind::NotFound => Ok(None),
+        found => found.map(Some),
+    }
+}
+
+/// The row needs its `id`, `session` and `turns`.
+pub fn parse(row: &AnyRow) -> Result<(Session, Turns)> {
+    Ok((json(row, "session")?, json(row, "turns")?))
+}
+
+/// For a list, in which one that is damaged must not hide the others.
+pub fn parse_sound(rows: &[AnyRow]) -> Vec<(Session, Turns)> {
+    let sound = |row| parse(row).inspect_err(|error| tracing::warn!("{}", error.message)).ok();
+    rows.iter().filter_map(sound).collect()
+}
+
+fn json<T: DeserializeOwned>(row: &AnyRow, column: &str) -> Result<T> {
+    let id: &str = row.try_get("id")?;
+    serde_json::from_str(row.try_get(column)?).map_err(|error| {
+        Error::invalid(format!("session {id} is damaged, or a newer release's: {error}"))
+            .hint("upgrade Cyborgy, or restore the store from a backup")
+    })
+}
+
+/// Answers whether its id was free.
+pub async fn insert(db: &mut Db, owner: &str, session: &Session, turns: &Turns) -> Result<bool> {
+    session::check_id(&session.id)?;
+    let inserted = sqlx::query(
+        "INSERT INTO sessions (id, owner, session, turns, due_at, updated_at, kind) VALUES ($1, $2, $3, $4, $5, $6, $7)
+         ON CONFLICT DO NOTHING",
+    )
+    .bind(&session.id)
+    .bind(owner)
+    .bind(serde_json::to_string(session)?)
+    .bind(serde_json::to_string(turns)?)
+    .bind(turns.due_at())
+    .bind(session.updated_at.as_microsecond())
+    .bind(session.kind.name())
+    .execute(db)
+    .await?;
+    Ok(inserted.rows_affected() > 0)
+}
+
+pub async fn set_persona(db: &mut Db, session: &str, prompt: String) -> Result<()> {
+    let insert = sqlx::query("INSERT INTO personas (session, prompt) VALUES ($1, $2)");
+    insert.bind(session).bind(prompt).execute(db).await?;
+    Ok(())
+}
+
+/// Whether the caller is the session's user, its agent, or the holder of its lease.
+pub fn admits(who: &Principal, session: &Session, turns: &Turns, key: Option<&str>) -> bool {
+    let grant = &who.grant;
+    grant.is_full
+        || grant.session.as_ref() == Some(&session.id)
+        || key.is_some_and(|key| turns.is_held_with(key))
+}
+
+pub fn missing(id: &str) -> Error {
+    Error::not_found(format!("you have no session `{id}`"))
+        .hint("run `cyborgy sessions list` to see yours")
+}

@@ -1,0 +1,111 @@
+//! Lets requests of one kind share a trip to the database.
+//!
+//! Those that come while a trip is under way make up the next. So none waits for company, none is
+//! answered from before it came, and a busy server pays for one commit or query in place of hundreds.
+
+use std::any::{Any, TypeId};
+use std::collections::HashMap;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use tokio::sync::oneshot;
+
+use super::Store;
+use crate::error::{Error, Kind, Result};
+
+const ON_ONE_TRIP: usize = 256;
+
+pub trait Errand: Sized + Send + 'static {
+    type Output: Send + 'static;
+
+    /// Answers each, in their order. The outer error is that of them all.
+    fn run_all(
+        store: &Store,
+        errands: Vec<Self>,
+    ) -> impl Future<Output = Result<Vec<Result<Self::Output>>>> + Send;
+}
+
+/// A kind of errand has a queue for as long as a task is running its trips.
+#[derive(Debug, Default)]
+pub struct Queues(Mutex<HashMap<TypeId, Box<dyn Any + Send>>>);
+
+type Queue<E> = Vec<(E, oneshot::Sender<Result<<E as Errand>::Output>>)>;
+
+impl Store {
+    /// The caller must hold no transaction, which the trip might have to wait for.
+    pub async fn together<E: Errand>(&self, errand: E) -> Result<E::Output> {
+        let (answer, answered) = oneshot::channel();
+        {
+            let mut queues = self.queues.lock();
+            match queues.get_mut(&TypeId::of::<E>()).and_then(|queue| queue.downcast_mut()) {
+                Some(queue) => Queue::<E>::push(queue, (errand, answer)),
+                None => {
+                    queues.insert(TypeId::of::<E>(), Box::new(vec![(errand, answer)]));
+                    tokio::spawn(run_trips::<E>(self.clone()));
+                }
+            }
+        }
+        answered
+            .await
+            .unwrap_or_else(|_| Err(Error::new(Kind::Unavailable, "the store has closed")))
+    }
+}
+
+async fn run_trips<E: Errand>(store: Store) {
+    while let Some(trip) = store.queues.next_trip::<E>() {
+        let (errands, answers): (Vec<_>, Vec<_>) = trip.into_iter().unzip();
+        let outcomes = E::run_all(&store, errands).await;
+        let outcomes =
+            outcomes.unwrap_or_else(|error| answers.iter().map(|_| Err(error.clone())).collect());
+        answers.into_iter().zip(outcomes).for_each(|(answer, outcome)| _ = answer.send(outcome));
+    }
+}
+
+impl Queues {
+    fn next_trip<E: Errand>(&self) -> Option<Queue<E>> {
+        let mut queues = self.lock();
+        let queue: &mut Queue<E> = queues.get_mut(&TypeId::of::<E>())?.downcast_mut()?;
+        if queue.is_empty() {
+            queues.remove(&TypeId::of::<E>());
+            return None;
+        }
+        Some(queue.drain(..queue.len().min(ON_ONE_TRIP)).collect())
+    }
+
+    fn lock(&self) -> MutexGuard<'_, HashMap<TypeId, Box<dyn Any + Send>>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::tests::scratch;
+    use super::*;
+
+    /// Answers its number and the size of its trip. An odd one fails, and 0 fails its whole trip.
+    struct Numbered(usize);
+
+    impl Errand for Numbered {
+        type Output = (usize, usize);
+
+        async fn run_all(_: &Store, trip: Vec<Self>) -> Result<Vec<Result<(usize, usize)>>> {
+            if trip.iter().any(|errand| errand.0 == 0) {
+                return Err(Error::failed("all"));
+            }
+            let answer = |Self(number): &Self| match number % 2 {
+                0 => Ok((*number, trip.len())),
+                _ => Err(Error::failed("one")),
+            };
+            Ok(trip.iter().map(answer).collect())
+        }
+    }
+
+    #[tokio::test]
+    async fn errands_share_a_trip_and_each_gets_its_own_answer() {
+        let (_folder, store) = scratch().await;
+        let run = |number| store.together(Numbered(number));
+        let failed = |message| Err(Error::failed(message));
+        assert_eq!(tokio::join!(run(2), run(3), run(4)), (Ok((2, 3)), failed("one"), Ok((4, 3))));
+        assert_eq!(tokio::join!(run(0), run(2)), (failed("all"), failed("all")));
+        assert_eq!(run(6).await, Ok((6, 1)));
+    }
+}
