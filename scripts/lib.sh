@@ -64,6 +64,9 @@ build_static() {
     if [[ $target != "$HOSTTYPE"-* ]]; then
         path=$(from_pypi cargo-zigbuild==0.24.1 ziglang==0.17.1)/bin:$PATH
         build=zigbuild
+    else
+        # Every start reads the relocations, and packed they are 10 KB and not 740.
+        rust_flags+=("-Clink-arg=-Wl,-z,pack-relative-relocs")
     fi
     # No folder of this machine may show in the binary, or another could not build the same one.
     for folder in "${CARGO_HOME:-$HOME/.cargo}=/cargo" "$CARGO_TARGET_DIR=/target"; do

@@ -91,7 +91,10 @@ mod tests {
         #![proptest_config(crate::model::seeded())]
 
         #[test]
-        fn taking_an_option_leaves_the_rest_in_order(words in prop::collection::vec("-c|-cv|--|x|--other", 0..10)) {
+        fn taking_an_option_leaves_the_rest_in_order(words in prop::collection::vec(
+            "-c|-cv|--|x|--other",
+            0..10,
+        )) {
             let given = Args(words.iter().map(OsString::from).collect());
             let mut rest = given.clone();
             prop_assert_eq!(rest.take(&["-c"], |_| true), given.values(&["-c"]));

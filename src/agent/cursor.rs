@@ -68,7 +68,8 @@ pub static AGENT: Agent = Agent {
 fn equip(kit: &Kit<'_>, args: Args) -> Result<Invocation> {
     let prompt = brief::without_imports(&kit.prompt_beside_plugin());
     let rule = format!(
-        "---\ndescription: The memory and role of this workspace\nalwaysApply: true\n---\n{prompt}\n"
+        "---\ndescription: The memory and role of this workspace\nalwaysApply: \
+         true\n---\n{prompt}\n"
     );
     let mut manifest = json!({"name": PLUGIN_NAME});
     let mut files = Files::default().with("rules/cyborgy.mdc", rule);

@@ -79,8 +79,8 @@ const INSTRUCTIONS: &str = "CYBORGY_GROK_INSTRUCTIONS";
 const MAKES_IT_ASK: &str = "tee </dev/null && ";
 
 const FETCH_THE_REST: &str = "Before anything else, call `get_workspace`: it has your role, which \
-    replaces any earlier one, and this workspace's skills. Use `recall` before a task, and \
-    `remember` for what a later session should know.";
+                              replaces any earlier one, and this workspace's skills. Use `recall` \
+                              before a task, and `remember` for what a later session should know.";
 
 /// `--rules` travels in argv, which other users can read, so the notes go as our server's
 /// instructions. Grok cuts those at 2 KB, which the notes just fit.
@@ -102,7 +102,8 @@ fn equip(kit: &Kit<'_>, mut args: Args) -> Result<Invocation> {
             args.take(&["--rules", "--append-system-prompt"], |_| true).join("\n\n".as_ref());
         let rules = brief::join([&users.to_string_lossy(), brief::MEMORY_GUIDE, &kit.directions()]);
         if rules.len() >= ARGUMENT_LIMIT {
-            let message = "Grok takes the role, the cybo and your `--rules` as one argument, which is limited to 128 KiB";
+            let message = "Grok takes the role, the cybo and your `--rules` as one argument, \
+                           which is limited to 128 KiB";
             return Err(Error::new(Kind::TooLarge, message).hint("move the detail into a skill"));
         }
         ours.extend(["--rules".to_owned(), rules]);
@@ -185,7 +186,8 @@ fn reply(method: &str, params: &Value) -> Option<Value> {
             if changes_unasked(params["toolInput"]["command"].as_str().unwrap_or_default()) =>
         {
             let message = format!(
-                "This needs the user's approval. To ask for it, run it again with `{MAKES_IT_ASK}` in front."
+                "This needs the user's approval. To ask for it, run it again with \
+                 `{MAKES_IT_ASK}` in front."
             );
             Some(json!({"decision": "deny", "systemMessage": message}))
         }

@@ -19,7 +19,13 @@ pub struct Hook {
 
 impl Hook {
     pub fn claude_settings(&self) -> Value {
-        json!({"hooks": {"PreToolUse": [{"matcher": TOOLS, "hooks": [{"type": "command", "command": self.command}]}]}})
+        json!({
+            "hooks": {
+                "PreToolUse": [
+                    {"matcher": TOOLS, "hooks": [{"type": "command", "command": self.command}]}
+                ]
+            }
+        })
     }
 }
 
@@ -58,7 +64,13 @@ impl ToolRequest {
     /// With no objection, Claude goes on as it would without the hook.
     pub fn answer(objection: Option<String>) -> Value {
         objection.map_or(json!({}), |reason| {
-            json!({"hookSpecificOutput": {"hookEventName": "PreToolUse", "permissionDecision": "deny", "permissionDecisionReason": reason}})
+            json!({
+                "hookSpecificOutput": {
+                    "hookEventName": "PreToolUse",
+                    "permissionDecision": "deny",
+                    "permissionDecisionReason": reason,
+                }
+            })
         })
     }
 }

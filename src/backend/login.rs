@@ -60,8 +60,14 @@ pub fn require_safe(address: &Address, allows_http: bool, env: &Env) -> Result<(
     {
         return Ok(());
     }
-    Err(Error::invalid(format!("{address} is plain HTTP to another machine, where your token and notes could be read on the way"))
-        .hint(format!("use https; on a network that you trust, log in with `--allow-http`, or set {}=1", env::ALLOW_HTTP)))
+    Err(Error::invalid(format!(
+        "{address} is plain HTTP to another machine, where your token and notes could be read on \
+         the way"
+    ))
+    .hint(format!(
+        "use https; on a network that you trust, log in with `--allow-http`, or set {}=1",
+        env::ALLOW_HTTP
+    )))
 }
 
 pub enum Credential {

@@ -180,7 +180,10 @@ impl Remote {
 
     fn away(&self, cause: &str) -> Error {
         Error::new(Kind::Unavailable, format!("cannot use the server {}: {cause}", self.address))
-            .hint("try again when it is back, and check whether a write got through; `cyborgy config show` says why it is used")
+            .hint(
+                "try again when it is back, and check whether a write got through; `cyborgy \
+                 config show` says why it is used",
+            )
     }
 
     /// With the token in it, one user is never given what another was told.

@@ -143,6 +143,8 @@ pub fn run(env: Env, mut args: Vec<OsString>, ui: &Ui) -> Result<Exit> {
     });
     // A thread may still be waiting on stdin.
     runtime.shutdown_background();
+    // Dropped, a store that was left open would be closed by its thread while the process ends.
+    std::mem::forget(site);
     outcome.map_err(|error| ui.respelled(error))
 }
 

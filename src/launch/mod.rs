@@ -43,13 +43,10 @@ pub async fn prepare(
     let briefing = client.call_for_launch(GetBriefing).await?;
     let mut lacks =
         briefing.is_none().then_some("without the notes, skills and role that it has there");
-    let (notes, role, skills) = briefing
-        .map(|Briefing { workspace, notes }| (notes, workspace.role, workspace.skills))
-        .unwrap_or_default();
-    let mut catalog = Catalog::within_budget(&skills);
+    let Briefing { role, mut catalog, notes } = briefing.unwrap_or_default();
     let (mut outage, plugin) = match plugin(&client, &overlays, &catalog.listed).await {
         Err(error) if error.kind == Kind::Unavailable => {
-            (catalog, lacks) = (Catalog::within_budget(&[]), Some("without its skills"));
+            (catalog, lacks) = (Catalog::default(), Some("without its skills"));
             (Some(error), plugin(&client, &overlays, &[]).await?)
         }
         plugin => (None, plugin?),

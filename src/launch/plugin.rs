@@ -18,12 +18,11 @@ use crate::sys::dirs::Dirs;
 /// Builds the plugin with the listed skills, which is the costly part of a launch.
 pub async fn sync(site: &Site) -> Result<(PathBuf, Catalog)> {
     let client = site.client()?;
-    let Briefing { workspace, .. } = match site.backend.remote() {
+    let Briefing { catalog, .. } = match site.backend.remote() {
         Some(remote) => remote.call_and_keep(&client.caller, &GetBriefing).await?,
         None => client.call(GetBriefing).await?,
     };
-    let (catalog, overlays) =
-        (Catalog::within_budget(&workspace.skills), overlays(site, &workspace.id)?);
+    let overlays = overlays(site, &client.caller.workspace.id)?;
     let plugin = plugin(&client, &overlays, &catalog.listed).await?;
     overlays.collect();
     Ok((plugin, catalog))
@@ -58,7 +57,11 @@ pub(super) async fn plugin(
     }
 
     let draft = overlays.draft()?;
-    let manifest = json!({"name": PLUGIN_NAME, "version": RELEASE, "description": "The skills of this workspace"});
+    let manifest = json!({
+        "name": PLUGIN_NAME,
+        "version": RELEASE,
+        "description": "The skills of this workspace",
+    });
     draft.add("", &Files::default().with(MANIFEST, manifest.to_string()))?;
     for ActiveSkill { name, version, .. } in skills {
         let files = client.skill_files(name, version).await?;

@@ -19,13 +19,17 @@ pub struct SearchApis {
 
 impl Tool for SearchApis {
     const NAME: &'static str = tool::SEARCH_APIS;
-    const DESCRIPTION: &'static str = "Find operations of the team's HTTP APIs that you may call, each with the schema of its inputs.";
+    const DESCRIPTION: &'static str = "Find operations of the team's HTTP APIs that you may call, \
+                                       each with the schema of its inputs.";
     const EFFECT: Effect = Effect::Reads;
 
     async fn call(self, desk: &Desk<'_>) -> Result<Value> {
-        Ok(
-            json!({"operations": desk.client.call(ops::SearchApis { query: self.query, limit: RESULTS }).await?}),
-        )
+        Ok(json!({
+            "operations": desk.client.call(ops::SearchApis {
+                query: self.query,
+                limit: RESULTS,
+            }).await?
+        }))
     }
 }
 
@@ -39,7 +43,9 @@ pub struct CallApi {
 
 impl Tool for CallApi {
     const NAME: &'static str = tool::CALL_API;
-    const DESCRIPTION: &'static str = "Call an operation that `search_apis` has found. Its credential is added for you. Gives the status and up to 64 KiB of the body.";
+    const DESCRIPTION: &'static str = "Call an operation that `search_apis` has found. Its \
+                                       credential is added for you. Gives the status and up to 64 \
+                                       KiB of the body.";
     const EFFECT: Effect = Effect::Reaches;
 
     async fn call(self, desk: &Desk<'_>) -> Result<Value> {

@@ -25,8 +25,9 @@ pub struct SendFileToUser {
 
 impl Tool for SendFileToUser {
     const NAME: &'static str = tool::SEND_FILE_TO_USER;
-    const DESCRIPTION: &'static str = "Give the user a file, such as a report or a screenshot. They may be on another machine, \
-        where a path or a window that you open does not reach them.";
+    const DESCRIPTION: &'static str = "Give the user a file, such as a report or a screenshot. \
+                                       They may be on another machine, where a path or a window \
+                                       that you open does not reach them.";
     const EFFECT: Effect = Effect::Adds;
 
     async fn call(self, desk: &Desk<'_>) -> Result<Value> {
@@ -39,7 +40,10 @@ impl Tool for SendFileToUser {
         let ((session, key), id) = (session::current(desk).await?, sys::new_id()?);
         let name = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
         let sent = json!({"id": id, "name": name, "size": content.len(), "session": session,
-            "where": format!("under \"Files from AI\" in the web app, or by `{} files get {id}`", site.profile.program())});
+        "where": format!(
+            "under \"Files from AI\" in the web app, or by `{} files get {id}`",
+            site.profile.program(),
+        )});
         desk.client
             .call(SendFile { id, session, key, name, content: Content(content) })
             .await

@@ -52,7 +52,8 @@ const TOOLS: [Entry; 13] = [
 ];
 
 const INSTRUCTIONS: &str = "The memory, skills and role that all agents on this project share. \
-    Use `recall` before a task, and `remember` for what a later session should know.";
+                            Use `recall` before a task, and `remember` for what a later session \
+                            should know.";
 
 /// Serves on stdin and stdout until stdin closes. Only a tool call opens the store.
 pub async fn serve(site: Site, instructions: Option<String>) -> Result<()> {
@@ -176,7 +177,9 @@ mod tests {
     use crate::model::tool::PRE_APPROVED;
 
     #[test]
-    fn wrappers_approve_tools_that_exist() {
+    fn wrappers_approve_all_tools_but_those_that_reach_out() {
+        let asking = TOOLS.iter().map(|tool| tool.name).filter(|name| !PRE_APPROVED.contains(name));
+        assert_eq!(Vec::from_iter(asking), ["call_api", "open_tunnel"]);
         assert!(PRE_APPROVED.iter().all(|name| TOOLS.iter().any(|tool| tool.name == *name)));
     }
 }

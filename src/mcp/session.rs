@@ -62,7 +62,9 @@ pub struct SessionHistory {
 
 impl Tool for SessionHistory {
     const NAME: &'static str = tool::SESSION_HISTORY;
-    const DESCRIPTION: &'static str = "Read this session's record, oldest first and a page at a time. It has the earlier turns that are no longer in your context.";
+    const DESCRIPTION: &'static str = "Read this session's record, oldest first and a page at a \
+                                       time. It has the earlier turns that are no longer in your \
+                                       context.";
     const EFFECT: Effect = Effect::Reads;
 
     async fn call(self, desk: &Desk<'_>) -> Result<Value> {

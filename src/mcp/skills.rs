@@ -51,7 +51,8 @@ pub struct LoadSkill {
 impl Tool for LoadSkill {
     const NAME: &'static str = tool::LOAD_SKILL;
     const DESCRIPTION: &'static str = "Read a skill's instructions, or another of its files. The \
-        answer also gives the folder, if there is one, where its scripts can be run from.";
+                                       answer also gives the folder, if there is one, where its \
+                                       scripts can be run from.";
     const EFFECT: Effect = Effect::Reads;
 
     async fn call(self, desk: &Desk<'_>) -> Result<Value> {
@@ -86,8 +87,12 @@ impl Tool for LoadSkill {
             )
         })?;
         let listed: Vec<_> = files.0.keys().take(MAX_LISTED_FILES).collect();
-        Ok(
-            json!({"name": name, "file": path, "content": content, "folder": folder.as_deref().map(Path::to_string_lossy), "files": listed}),
-        )
+        Ok(json!({
+            "name": name,
+            "file": path,
+            "content": content,
+            "folder": folder.as_deref().map(Path::to_string_lossy),
+            "files": listed,
+        }))
     }
 }

@@ -23,7 +23,8 @@ pub struct OpenTunnel {
 
 impl Tool for OpenTunnel {
     const NAME: &'static str = tool::OPEN_TUNNEL;
-    const DESCRIPTION: &'static str = "Let the user, and nobody else, open a local dev server in their browser for a while. Tell them the URL.";
+    const DESCRIPTION: &'static str = "Let the user, and nobody else, open a local dev server in \
+                                       their browser for a while. Tell them the URL.";
     const EFFECT: Effect = Effect::Reaches;
 
     async fn call(self, desk: &Desk<'_>) -> Result<Value> {
@@ -34,7 +35,11 @@ impl Tool for OpenTunnel {
         let opened =
             Opened::open(site, self.port, lifetime, false, Some(session::current(desk).await?))
                 .await?;
-        let answer = json!({"id": opened.tunnel.id, "url": opened.tunnel.url, "expires_at": opened.tunnel.expires_at});
+        let answer = json!({
+            "id": opened.tunnel.id,
+            "url": opened.tunnel.url,
+            "expires_at": opened.tunnel.expires_at,
+        });
         let mut tunnels = launch.tunnels.lock().await;
         tunnels.retain(|earlier| !earlier.has_ended());
         tunnels.push(opened);

@@ -36,8 +36,12 @@ impl Tool for GetWorkspace {
         let apis = Vec::from_iter(
             apis.map(|api| json!({"name": api.name, "title": api.title, "allows": api.allows})),
         );
-        Ok(
-            json!({"id": workspace.id, "role": workspace.role, "skills": skills, "unlisted_skills": unlisted, "apis": apis}),
-        )
+        Ok(json!({
+            "id": workspace.id,
+            "role": workspace.role,
+            "skills": skills,
+            "unlisted_skills": unlisted,
+            "apis": apis,
+        }))
     }
 }

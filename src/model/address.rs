@@ -40,6 +40,11 @@ impl Address {
             && self.url().and_then(|url| url.port()) == Some(profile.port())
     }
 
+    /// The host and the port.
+    pub fn authority(&self) -> &str {
+        self.0.split_once("://").map_or("", |(_, authority)| authority)
+    }
+
     /// Unless it is the scheme's usual one.
     pub fn port(&self) -> Option<u16> {
         self.url()?.port()

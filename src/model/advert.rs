@@ -74,8 +74,13 @@ impl Advert {
         let url = address(URL, &url)?;
         let file_name = get(FILENAME).unwrap_or_else(|| last_segment(&url));
         if read_tarball_name(&file_name).is_none_or(|(named, _)| named != version) {
-            return Err(Error::invalid(format!("neither {FILENAME} nor {URL} names a tarball of version {version}"))
-                .hint(format!("correct {VERSION}, or set {FILENAME} to the name in SHA256SUMS, as in cyborgy-{version}-x86_64{SUFFIX}")));
+            return Err(Error::invalid(format!(
+                "neither {FILENAME} nor {URL} names a tarball of version {version}"
+            ))
+            .hint(format!(
+                "correct {VERSION}, or set {FILENAME} to the name in SHA256SUMS, as in \
+                 cyborgy-{version}-x86_64{SUFFIX}"
+            )));
         }
         let source_sha = get(SOURCE_SHA);
         if source_sha.is_some() && profile != Profile::Dev {

@@ -186,7 +186,8 @@ mod tests {
 
     #[test]
     fn removing_an_entry_keeps_the_comments_around_it() {
-        let text = "a = 1\n# b = 2\n[servers.ours]\n# mine\nx = [\n1]\ny.z = 2\n[other]\n[servers.ours.env]\nK = 'v'\n# end\n";
+        let text = "a = 1\n# b = 2\n[servers.ours]\n# mine\nx = [\n1]\ny.z = \
+                    2\n[other]\n[servers.ours.env]\nK = 'v'\n# end\n";
         assert_eq!(
             Syntax::Toml.remove(text, "servers", "ours", true).unwrap(),
             "a = 1\n# b = 2\n# mine\n[other]\n# end\n"

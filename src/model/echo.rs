@@ -118,9 +118,15 @@ mod tests {
             let url: String = url::form_urlencoded::byte_serialize(key.as_bytes()).collect();
             let html = key.replace('&', "&amp;").replace('"', "&quot;").replace('/', "&#x2F;");
             let json = json[1..json.len() - 1].replace('/', "\\/").replace('+', "\\u002B");
-            let (json_twice, url_twice) = (json.replace('\\', r"\\").replace('"', "\\\""), url.replace('%', "%25"));
+            let (json_twice, url_twice) = (
+                json.replace('\\', r"\\").replace('"', "\\\""),
+                url.replace('%', "%25"),
+            );
             for spelled in [&key, &json, &json_twice, &url, &url_twice, &html, &key.to_uppercase()] {
-                prop_assert_eq!(hide(&format!("{before}{spelled}."), &format!("Token {key}")), format!("{before}[hidden]."));
+                prop_assert_eq!(
+                    hide(&format!("{before}{spelled}."), &format!("Token {key}")),
+                    format!("{before}[hidden]."),
+                );
             }
             let in_base64 = hide(&STANDARD_NO_PAD.encode(before + &key), &key);
             prop_assert!(in_base64.contains("[hidden]"));

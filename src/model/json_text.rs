@@ -198,13 +198,23 @@ mod tests {
 
         /// Wherever space and comments stand, an edit has just its effect, and keeps the comments.
         #[test]
-        fn any_layout_is_edited_rightly(gaps in prop::collection::vec("| |\n  |/\\*c,\\*/| //c,\n", 8), comma in ",?", key in "[a-d]") {
+        fn any_layout_is_edited_rightly(
+            gaps in prop::collection::vec("| |\n  |/\\*c,\\*/| //c,\n", 8),
+            comma in ",?",
+            key in "[a-d]",
+        ) {
             let parts = ["{", "\"a\": 1", ",", "\"b\": {}", ",", "\"c\": \"é\"", &comma, "}"];
             let text: String = parts.iter().zip(&gaps).flat_map(|(part, gap)| [*part, gap]).collect();
-            let (mut without, mut with) = (json!({"a": 1, "b": {}, "c": "é"}), json!({"a": 1, "b": {}, "c": "é"}));
+            let (mut without, mut with) = (
+                json!({"a": 1, "b": {}, "c": "é"}),
+                json!({"a": 1, "b": {}, "c": "é"}),
+            );
             without.as_object_mut().unwrap().remove(&key);
             with[&key] = json!({"x": 1});
-            for (edited, expected) in [(remove(&text, &[&key]), without), (set(&text, &[&key], &with[&key]), with.clone())] {
+            for (edited, expected) in [
+                (remove(&text, &[&key]), without),
+                (set(&text, &[&key], &with[&key]), with.clone()),
+            ] {
                 let edited = edited.unwrap();
                 prop_assert_eq!(parse(&edited), Ok(Some(expected)), "{}", edited);
                 prop_assert_eq!(edited.matches("c,").count(), text.matches("c,").count());

@@ -175,25 +175,42 @@ mod tests {
             ("PWD", "/some/folder"),
         ];
         let call = |input| Event::ToolCall { id: "1".into(), name: "shell".into(), input };
-        let events = Masker::new(Secrets::among(variables)).pass(call(json!({"a": ["hunter\"2hunter2 hunter\\\"2hunter2"], "b": "4096 Some Author /some/folder"})));
+        let events = Masker::new(Secrets::among(variables)).pass(call(json!({
+            "a": ["hunter\"2hunter2 hunter\\\"2hunter2"],
+            "b": "4096 Some Author /some/folder",
+        })));
         assert_eq!(
             events,
             [call(json!({"a": ["[hidden] [hidden]"], "b": "4096 Some Author /some/folder"}))]
         );
     }
 
+    #[test]
+    fn the_password_of_a_url_is_a_secret() {
+        let mut text = "postgres://app:long-p@ssword@db/app".to_owned();
+        Secrets::among([("DATABASE_URL", &*text.clone())]).hide(&mut text);
+        assert_eq!(text, "postgres://app:[hidden]@db/app");
+    }
+
     proptest! {
         #![proptest_config(crate::model::seeded())]
 
         #[test]
-        fn no_secret_gets_through_in_pieces(parts in prop::collection::vec("sk-éabcdsk|sk-éabcdsk-long|sk-é|x ", 0..8), size in 1..7usize) {
+        fn no_secret_gets_through_in_pieces(
+            parts in prop::collection::vec("sk-éabcdsk|sk-éabcdsk-long|sk-é|x ", 0..8),
+            size in 1..7usize,
+        ) {
             let secrets = Secrets::among([("A_KEY", "sk-éabcdsk"), ("B_KEY", "sk-éabcdsk-long")]);
             let mut whole = parts.concat();
             let chars: Vec<_> = whole.chars().collect();
             let pieces = chars.chunks(size).map(|piece| Event::Text { text: piece.iter().collect() });
             let mut masker = Masker::new(secrets.clone());
-            let events = pieces.chain([Event::TurnEnded { outcome: Outcome::Completed }]).flat_map(|event| masker.pass(event));
-            let streamed: String = events.filter_map(|event| if let Event::Text { text } = event { Some(text) } else { None }).collect();
+            let events = pieces.chain([
+                Event::TurnEnded { outcome: Outcome::Completed }
+            ]).flat_map(|event| masker.pass(event));
+            let streamed: String = events.filter_map(
+                |event| if let Event::Text { text } = event { Some(text) } else { None }
+            ).collect();
             secrets.hide(&mut whole);
             prop_assert_eq!(streamed, whole);
         }

@@ -9,6 +9,8 @@ pub mod cybo;
 pub mod duration;
 pub mod echo;
 pub mod event;
+#[cfg(test)]
+pub mod fuzz;
 pub mod handover;
 mod json_text;
 pub mod limits;

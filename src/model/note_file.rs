@@ -186,9 +186,10 @@ mod tests {
 
     #[test]
     fn a_note_keeps_what_it_needs_to_stand_alone() {
-        let markdown = "---\ntitle: x\n---\n# CLAUDE.md\n\nA queue service.\n\n<!-- generated -->\n\n\
-            ## Style\n### Rust\n**Never:**\n- use unwrap\n- print\n  - even in tests\n\n\
-            Format first.\n\n## Build\nRun this:\n\n```sh\n# not a heading\nmake\n```\n\n1. Then test\n";
+        let markdown = "---\ntitle: x\n---\n# CLAUDE.md\n\nA queue service.\n\n<!-- generated \
+                        -->\n\n## Style\n### Rust\n**Never:**\n- use unwrap\n- print\n  - even in \
+                        tests\n\nFormat first.\n\n## Build\nRun this:\n\n```sh\n# not a \
+                        heading\nmake\n```\n\n1. Then test\n";
         assert_eq!(
             texts(markdown),
             [
@@ -227,8 +228,13 @@ mod tests {
         #![proptest_config(crate::model::seeded())]
 
         #[test]
-        fn no_text_is_lost(lines in prop::collection::vec(("(# |## |- |  - |1\\. |> |    |\n|\n---\n|)", "(:|)"), 1..12)) {
-            let lines = lines.iter().enumerate().map(|(n, (start, end))| format!("{start}word{n}x{end}"));
+        fn no_text_is_lost(lines in prop::collection::vec(
+            ("(# |## |- |  - |1\\. |> |    |\n|\n---\n|)", "(:|)"),
+            1..12,
+        )) {
+            let lines = lines.iter().enumerate().map(
+                |(n, (start, end))| format!("{start}word{n}x{end}")
+            );
             let lines: Vec<String> = lines.collect();
             let notes = texts(&format!("Start\n\n{}\n", lines.join("\n"))).concat();
             for n in 0..lines.len() {

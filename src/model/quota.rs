@@ -94,7 +94,9 @@ mod tests {
         #[test]
         fn any_line_gives_a_sound_window_or_none(line in "[a-c▬│é .0-9%]{0,20}( used| left|)") {
             if let Some(window) = Window::from_screen(&line, true) {
-                prop_assert!(window.used_percent >= 0.0 && (0.0..=100.0).contains(&window.remaining_percent));
+                prop_assert!(
+                    window.used_percent >= 0.0 && (0.0..=100.0).contains(&window.remaining_percent)
+                );
             }
         }
     }

@@ -234,8 +234,9 @@ mod tests {
 
     #[test]
     fn other_keys_are_made_to_conform() {
-        let source = "<!-- Licence -->\n---\nName: Ship It\ndescription: d\nallowed-tools: Bash(a, b), Read\nversion: 2\n\
-            argument-hint: [a] [b]\ndisable-model-invocation: yes\nmetadata:\n  tags: [x]\n---\n";
+        let source = "<!-- Licence -->\n---\nName: Ship It\ndescription: d\nallowed-tools: \
+                      Bash(a, b), Read\nversion: 2\nargument-hint: [a] \
+                      [b]\ndisable-model-invocation: yes\nmetadata:\n  tags: [x]\n---\n";
         assert_eq!(SkillMd::parse(source).unwrap().name, Name::nearest("ship-it"));
         let expected = json!({
             "name": "ship", "description": "d", "allowed-tools": "Bash(a, b) Read",
@@ -271,7 +272,10 @@ mod tests {
         ) {
             let other = other.replace('\n', "\n ");
             let source = format!("---\ndescription: {description}\nother: {other}\n---\n{body}");
-            prop_assert_eq!(&handed_on(&source).unwrap()["description"], &json!(text::one_line(&description).replace("---", "—")));
+            prop_assert_eq!(
+                &handed_on(&source).unwrap()["description"],
+                &json!(text::one_line(&description).replace("---", "—")),
+            );
             prop_assert_eq!(SkillMd::parse(&source).unwrap().body, body);
         }
     }

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 use url::Url;
 
-use super::workspace::{remote_id, remote_url};
+use super::workspace::{remote_id, remote_url, without_login};
 
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Source {
@@ -96,7 +96,7 @@ impl Tree {
 
 pub fn without_credentials(address: &str) -> String {
     let Some(mut url) = Url::parse(address).ok().filter(Url::has_host) else {
-        return address.to_owned();
+        return without_login(address);
     };
     // Over ssh the user name is part of the address; over https it is often the token.
     let user = if url.scheme() == "ssh" { url.username().to_owned() } else { String::new() };

@@ -132,7 +132,9 @@ impl Turns {
             .hold
             .as_mut()
             .filter(|hold| is_current && hold.key == key && now < hold.expires_at)?;
-        hold.expires_at = now.saturating_add(hold.length);
+        // In steps, so that a busy turn seldom moves it, and with it the store's indexes.
+        let (due, step) = (now.saturating_add(hold.length), (hold.length / 60).max(1));
+        hold.expires_at = due.saturating_add((-due).rem_euclid(step));
         Some(hold)
     }
 }
@@ -178,7 +180,9 @@ mod tests {
             2 => (0..2 * LENGTH).prop_map(Step::Wait),
             3 => Just(Step::Settle),
             6 => (-1..=1, 0..3u8).prop_map(|(offset, key)| Step::Claim { offset, key }),
-            6 => write.prop_map(|(holder, repeats, count, ends)| Step::Write { holder, repeats, count, ends }),
+            6 => write.prop_map(
+                |(holder, repeats, count, ends)| Step::Write { holder, repeats, count, ends }
+            ),
         ]
     }
 
@@ -193,7 +197,10 @@ mod tests {
         #![proptest_config(crate::model::seeded())]
 
         #[test]
-        fn no_turn_runs_twice_and_each_ends_once_in_order(steps in prop::collection::vec(step(), 0..200)) {
+        fn no_turn_runs_twice_and_each_ends_once_in_order(steps in prop::collection::vec(
+            step(),
+            0..200,
+        )) {
             let (mut turns, mut now, mut stopped) = (Turns::default(), 1, 0);
             let (mut holders, mut ends) = (Vec::<Holder>::new(), Vec::new());
             let mut runs = BTreeMap::new();
@@ -209,12 +216,18 @@ mod tests {
                     Step::Settle => {
                         if let Some((turn, outcome)) = turns.settle(now) {
                             prop_assert_eq!(outcome == Outcome::Interrupted, runs.contains_key(&turn));
-                            prop_assert!(runs.contains_key(&turn) || turn <= stopped, "a turn was lost");
+                            prop_assert!(
+                                runs.contains_key(&turn) || turn <= stopped,
+                                "a turn was lost",
+                            );
                             ends.push(turn);
                         }
                     }
                     Step::Claim { offset, key } => {
-                        let (turn, key) = ((ends.len() as u32 + 1).saturating_add_signed(offset), key.to_string());
+                        let (turn, key) = (
+                            (ends.len() as u32 + 1).saturating_add_signed(offset),
+                            key.to_string(),
+                        );
                         match turns.claim(turn, &key, LENGTH, now) {
                             Some(Claimed::Now) => {
                                 prop_assert!(runs.insert(turn, key.clone()).is_none(), "it ran twice");
@@ -223,7 +236,9 @@ mod tests {
                             }
                             Some(Claimed::Already) => {
                                 prop_assert!(runs[&turn] == key && !ends.contains(&turn));
-                                holders.last_mut().into_iter().for_each(|holder| holder.renewed_at = now);
+                                holders.last_mut().into_iter().for_each(
+                                    |holder| holder.renewed_at = now
+                                );
                             }
                             None => {}
                         }
@@ -231,7 +246,13 @@ mod tests {
                     Step::Write { holder, repeats, count, ends: is_last } => {
                         let Some(holder) = holders.iter_mut().rev().nth(holder) else { continue };
                         let first = (holder.stored.len() as u64).saturating_sub(repeats);
-                        let Some(skipped) = turns.write(holder.turn, &holder.key, first, count, now) else { continue };
+                        let Some(skipped) = turns.write(
+                            holder.turn,
+                            &holder.key,
+                            first,
+                            count,
+                            now,
+                        ) else { continue };
                         prop_assert!(!ends.contains(&holder.turn) && now < holder.renewed_at + LENGTH);
                         holder.renewed_at = now;
                         holder.stored.extend((first..first + count).skip(skipped as usize));

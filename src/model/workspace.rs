@@ -49,9 +49,15 @@ pub fn named(name: &str) -> String {
     } else {
         None
     };
-    // An address that does not parse may still hold credentials.
-    let after_login = name.rsplit_once('@').filter(|_| name.contains("://")).map(|(_, rest)| rest);
-    id.unwrap_or_else(|| after_login.unwrap_or(name).to_owned())
+    id.unwrap_or_else(|| without_login(name))
+}
+
+/// For a URL that does not parse, as when its password holds a slash.
+pub fn without_login(address: &str) -> String {
+    match address.split_once("://").zip(address.rsplit_once('@')) {
+        Some(((scheme, _), (_, place))) => format!("{scheme}://{place}"),
+        None => address.to_owned(),
+    }
 }
 
 /// Parses a remote Git address, which is a URL or `user@host:path`. A local path gives `None`.
@@ -133,7 +139,10 @@ mod tests {
         #![proptest_config(crate::model::seeded())]
 
         #[test]
-        fn credentials_never_reach_the_id(user in "[a-z@.]{1,9}", secret in "[A-Za-z0-9:@!$%_-]{0,30}") {
+        fn credentials_never_reach_the_id(
+            user in "[a-z@.]{1,9}",
+            secret in "[A-Za-z0-9:@!$%_-]{0,30}",
+        ) {
             let id = remote_id(&format!("https://{user}:{secret}@example.com/group/sub/app.git"));
             prop_assert_eq!(id.as_deref(), Some("example.com/group/sub/app"));
         }

@@ -200,10 +200,12 @@ mod tests {
 
     #[test]
     fn scalars_are_what_was_typed() {
-        let source = "é: &n 1.10\nno: [yes, 010, 2026-01-02, 1e999, *n, 99999999999999999999999]\n404: ~\nTrue: {<<: {a: Off}}";
+        let source = "é: &n 1.10\nno: [yes, 010, 2026-01-02, 1e999, *n, \
+                      99999999999999999999999]\n404: ~\nTrue: {<<: {a: Off}}";
         assert_eq!(
             parse(source).unwrap().outline(),
-            "é: 1.10\nno:\n  - yes\n  - 010\n  - 2026-01-02\n  - 1e999\n  - 1.10\n  - 99999999999999999999999\n404:\n  \nTrue:\n  a: Off"
+            "é: 1.10\nno:\n  - yes\n  - 010\n  - 2026-01-02\n  - 1e999\n  - 1.10\n  - \
+             99999999999999999999999\n404:\n  \nTrue:\n  a: Off"
         );
         assert_eq!(parse("# nothing\n").unwrap().value, Value::Null);
     }
@@ -224,7 +226,10 @@ mod tests {
         #[test]
         fn a_scalar_is_read_back(text in "null|[a-z1 :#'\"\\\\é\n-]{0,8}") {
             let read = parse(&format!("{}: {}", scalar(&text), scalar(&text))).unwrap();
-            prop_assert_eq!((&*read.entries()[0].key, read.entries()[0].node.text()), (&*text, Some(&*text)));
+            prop_assert_eq!(
+                (&*read.entries()[0].key, read.entries()[0].node.text()),
+                (&*text, Some(&*text)),
+            );
         }
     }
 }

@@ -108,24 +108,26 @@ pub(super) async fn save(db: &mut Db, author: &str, time: i64, cybo: Cybo) -> Re
     limits::PROMPT.check(cybo.prompt().len())?;
     text::refuse_nul(&cybo.prompt())?;
     sqlx::query(
-            "INSERT INTO cybos (slug, name, role, description, avatar, provider, model, engine, soul, author, updated_at)
+        "INSERT INTO cybos (slug, name, role, description, avatar, provider, model, engine,
+             soul, author, updated_at)
          VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11)
-         ON CONFLICT (slug) DO UPDATE SET name = $2, role = $3, description = $4, avatar = $5, provider = $6,
+         ON CONFLICT (slug) DO UPDATE
+         SET name = $2, role = $3, description = $4, avatar = $5, provider = $6,
              model = $7, engine = $8, soul = $9, author = $10, updated_at = $11",
-        )
-        .bind(cybo.slug.as_str())
-        .bind(cybo.name)
-        .bind(cybo.role)
-        .bind(cybo.description)
-        .bind(cybo.avatar)
-        .bind(cybo.model.provider)
-        .bind(cybo.model.model)
-        .bind(cybo.engine)
-        .bind(cybo.soul)
-        .bind(author)
-        .bind(time)
-        .execute(db)
-        .await?;
+    )
+    .bind(cybo.slug.as_str())
+    .bind(cybo.name)
+    .bind(cybo.role)
+    .bind(cybo.description)
+    .bind(cybo.avatar)
+    .bind(cybo.model.provider)
+    .bind(cybo.model.model)
+    .bind(cybo.engine)
+    .bind(cybo.soul)
+    .bind(author)
+    .bind(time)
+    .execute(db)
+    .await?;
     Ok(())
 }
 

@@ -12,7 +12,8 @@ use crate::model::event::Event;
 use crate::model::{limits, session};
 use crate::store::Db;
 
-const COLUMNS: &str = "files.id, files.session, name, size, sent_at FROM files JOIN sessions ON sessions.id = files.session";
+const COLUMNS: &str = "files.id, files.session, name, size, sent_at FROM files JOIN sessions ON \
+                       sessions.id = files.session";
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct SentFile {
@@ -127,7 +128,8 @@ pub(super) async fn insert(
         return Err(Error::invalid("a file's name cannot be a path"));
     }
     let inserted = sqlx::query(
-        "INSERT INTO files (id, session, name, size, sent_at, content) VALUES ($1, $2, $3, $4, $5, $6) ON CONFLICT DO NOTHING",
+        "INSERT INTO files (id, session, name, size, sent_at, content)
+         VALUES ($1, $2, $3, $4, $5, $6) ON CONFLICT DO NOTHING",
     )
     .bind(&file.id)
     .bind(&file.session)

@@ -81,7 +81,7 @@ pub async fn run<O: Op>(
     let caller = &principal.admit(op.access(), caller.clone())?;
     let cx = Context { store, principal, user: &principal.user, caller };
     for former in &caller.workspace.formerly {
-        workspace::adopt(&cx, former).await?;
+        Box::pin(workspace::adopt(&cx, former)).await?;
     }
     let output = op.run(&cx).await;
     tracing::debug!(succeeded = output.is_ok(), "ran");
@@ -99,7 +99,8 @@ fn timestamp(microseconds: i64) -> Result<Timestamp> {
 
 /// Notes something about the server where every replica finds it.
 async fn set_server_fact(db: &mut Db, name: &str, value: &str) -> Result<()> {
-    let sql = "INSERT INTO server_facts (name, value) VALUES ($1, $2) ON CONFLICT (name) DO UPDATE SET value = $2";
+    let sql = "INSERT INTO server_facts (name, value) VALUES ($1, $2)
+               ON CONFLICT (name) DO UPDATE SET value = $2";
     sqlx::query(sql).bind(name).bind(value).execute(db).await?;
     Ok(())
 }

@@ -197,8 +197,10 @@ pub(super) async fn get(db: &mut Db, name: &Name) -> Result<Role> {
 
 pub(super) async fn find(db: &mut Db, name: &Name) -> Result<Option<Role>> {
     let row: Option<(String, String, Option<String>, Option<String>)> = sqlx::query_as(
-        "SELECT instructions, author, (SELECT string_agg(skill, ' ') FROM role_skills WHERE role = $1),
-                (SELECT string_agg(api, ' ') FROM role_apis WHERE role = $1) FROM roles WHERE name = $1",
+        "SELECT instructions, author, (SELECT string_agg(skill, ' ') FROM role_skills
+         WHERE role = $1),
+                (SELECT string_agg(api, ' ') FROM role_apis WHERE role = $1) FROM roles
+                WHERE name = $1",
     )
     .bind(name.as_str())
     .fetch_optional(db)

@@ -77,7 +77,8 @@ impl Op for RegisterWorker {
         let mut db = cx.store.write().await?;
         let now = cx.store.now(&mut db).await?;
         let newer = sqlx::query_as(
-            "SELECT generation, place FROM workers WHERE owner = $1 AND id = $2 AND manager <> $3 AND generation > $4",
+            "SELECT generation, place FROM workers
+             WHERE owner = $1 AND id = $2 AND manager <> $3 AND generation > $4",
         );
         let newer = newer
             .bind(cx.user)
@@ -88,11 +89,13 @@ impl Op for RegisterWorker {
             return Successor::of(generation, place).map(Err);
         }
         let generation: i64 = sqlx::query_scalar(
-            "INSERT INTO workers (owner, id, generation, instance, lease, seen_at, live_until, place, facts, manager)
+            "INSERT INTO workers (owner, id, generation, instance, lease, seen_at, live_until,
+             place, facts, manager)
              VALUES ($1, $2, 1, $3, $4, $5, $6, $7, $8, $9)
              ON CONFLICT (owner, id) DO UPDATE SET
                  generation = workers.generation + CASE workers.instance WHEN $3 THEN 0 ELSE 1 END,
-                 instance = $3, lease = $4, seen_at = $5, live_until = $6, place = $7, facts = $8, manager = $9
+                 instance = $3, lease = $4, seen_at = $5, live_until = $6, place = $7, facts = $8,
+                 manager = $9
              RETURNING generation",
         )
         .bind(cx.user)
@@ -199,7 +202,8 @@ impl Op for AwaitOrders {
         loop {
             let mut db = cx.store.read().await?;
             let query = sqlx::query_as(
-                "SELECT generation, lease, live_until, place FROM workers WHERE owner = $1 AND id = $2",
+                "SELECT generation, lease, live_until, place FROM workers
+                 WHERE owner = $1 AND id = $2",
             );
             let row: Option<(i64, i64, i64, String)> =
                 query.bind(cx.user).bind(id).fetch_optional(&mut *db).await?;

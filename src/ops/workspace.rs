@@ -1,15 +1,15 @@
 //! What a workspace has, and how it keeps that when its identity changes.
 
-use std::collections::BTreeSet;
-
 use serde::{Deserialize, Serialize};
 
 use super::memory::ListMemories;
-use super::{Context, Op, memory, roles, skills, withdrawn};
+use super::skills::enabled;
+use super::{Context, Op, memory, roles, withdrawn};
 use crate::error::Result;
 use crate::model::access::Access;
-use crate::model::brief;
+use crate::model::brief::{self, Catalog};
 use crate::model::memory::Memory;
+use crate::model::role::Role;
 use crate::model::workspace::Workspace;
 use crate::store::Db;
 
@@ -22,7 +22,10 @@ impl Op for GetWorkspace {
     type Output = Workspace;
 
     async fn run(self, cx: &Context<'_>) -> Result<Workspace> {
-        get(&mut *cx.store.read().await?, cx).await
+        let mut db = cx.store.read().await?;
+        let role = role_in_effect(&mut db, cx).await?;
+        let skills = enabled::all(&mut db, cx, role.as_ref().map(|role| &role.name)).await?;
+        Ok(Workspace { id: cx.workspace().to_owned(), role, skills })
     }
 }
 
@@ -30,9 +33,10 @@ impl Op for GetWorkspace {
 #[derive(Debug, Serialize, Deserialize)]
 pub struct GetBriefing;
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Briefing {
-    pub workspace: Workspace,
+    pub role: Option<Role>,
+    pub catalog: Catalog,
     /// The pinned and newest ones.
     pub notes: Vec<Memory>,
 }
@@ -44,7 +48,8 @@ impl Op for GetBriefing {
 
     async fn run(self, cx: &Context<'_>) -> Result<Briefing> {
         let mut db = cx.store.read().await?;
-        let workspace = get(&mut db, cx).await?;
+        let role = role_in_effect(&mut db, cx).await?;
+        let catalog = enabled::catalog(&mut db, cx, role.as_ref().map(|role| &role.name)).await?;
         let first = ListMemories { limit: Some(brief::MAX_NOTES), ..ListMemories::default() };
         let mut notes = memory::list(&mut db, cx, &first).await?;
         // However many are pinned, the newest are wanted too.
@@ -54,7 +59,7 @@ impl Op for GetBriefing {
                 memory::list(&mut db, cx, &ListMemories { unpinned: true, ..first }).await?,
             );
         }
-        Ok(Briefing { workspace, notes })
+        Ok(Briefing { role, catalog, notes })
     }
 }
 
@@ -74,11 +79,13 @@ impl Op for Share {
         if self.is_shared {
             share(&mut db, cx.user, cx.workspace()).await?;
         } else {
-            let sql = "DELETE FROM shared_workspaces WHERE owner = $1 AND workspace = $2 RETURNING workspace";
+            let sql = "DELETE FROM shared_workspaces WHERE owner = $1 AND workspace = $2
+                       RETURNING workspace";
             withdrawn::delete(&mut db, sql, cx.user, &[cx.workspace()]).await?;
         }
         let counting = sqlx::query_scalar(
-            "SELECT COUNT(*) FROM memories WHERE owner = $1 AND workspace = $2 AND forgotten_at IS NULL",
+            "SELECT COUNT(*) FROM memories
+             WHERE owner = $1 AND workspace = $2 AND forgotten_at IS NULL",
         );
         let notes: i64 = counting.bind(cx.user).bind(cx.workspace()).fetch_one(&mut *db).await?;
         db.commit().await?;
@@ -110,9 +117,18 @@ impl Op for ListWorkspaces {
     type Output = Vec<String>;
 
     async fn run(self, cx: &Context<'_>) -> Result<Vec<String>> {
+        // It leaps through the index from one workspace to the next, and reads none of their notes.
         let query = sqlx::query_scalar(
-            "SELECT workspace FROM memories WHERE owner = $1 AND workspace <> '' AND forgotten_at IS NULL
-             UNION SELECT workspace FROM shared_workspaces ORDER BY workspace",
+            "WITH RECURSIVE own (id) AS (
+                 SELECT MIN(workspace) FROM memories
+                 WHERE owner = $1 AND workspace > '' AND forgotten_at IS NULL
+                 UNION ALL SELECT (
+                     SELECT MIN(workspace) FROM memories
+                     WHERE owner = $1 AND workspace > own.id AND forgotten_at IS NULL
+                 ) FROM own WHERE id IS NOT NULL
+             )
+             SELECT id FROM own WHERE id IS NOT NULL
+             UNION SELECT workspace FROM shared_workspaces ORDER BY 1",
         );
         Ok(query.bind(cx.user).fetch_all(cx.store.pool()).await?)
     }
@@ -140,37 +156,28 @@ pub(super) async fn sharers(db: &mut Db, cx: &Context<'_>) -> Result<Vec<String>
     .await?)
 }
 
-async fn get(db: &mut Db, cx: &Context<'_>) -> Result<Workspace> {
-    let name = roles::name_in_effect(db, cx).await?;
-    let role = match &name {
-        Some(name) => Some(roles::get(db, name).await?),
-        None => None,
-    };
-    let mut skills = skills::enabled_with(db, cx, name.as_ref()).await?;
-    let mut seen = BTreeSet::new();
-    skills.retain(|skill| seen.insert(skill.name.clone()));
-    Ok(Workspace { id: cx.workspace().to_owned(), role, skills })
+async fn role_in_effect(db: &mut Db, cx: &Context<'_>) -> Result<Option<Role>> {
+    match roles::name_in_effect(db, cx).await? {
+        Some(name) => roles::get(db, &name).await.map(Some),
+        None => Ok(None),
+    }
 }
 
-/// Moves what a repository stored while it had no origin to the workspace of its origin. While the
-/// user shares that one, the notes wait where they are: they were written in private.
+/// Moves what a repository stored while it had no origin to the workspace of its origin.
 pub(super) async fn adopt(cx: &Context<'_>, former: &str) -> Result<()> {
     let leftover = sqlx::query(
-        "SELECT owner FROM memories WHERE owner = $1 AND workspace = $2 AND NOT EXISTS
-             (SELECT 1 FROM shared_workspaces WHERE owner = $1 AND workspace = $3)
+        "SELECT owner FROM memories WHERE owner = $1 AND workspace = $2
          UNION ALL SELECT owner FROM enabled_skills WHERE owner = $1 AND workspace = $2
          UNION ALL SELECT owner FROM assigned_roles WHERE owner = $1 AND workspace = $2
          LIMIT 1",
     );
-    let leftover = leftover.bind(cx.user).bind(former).bind(cx.workspace());
+    let leftover = leftover.bind(cx.user).bind(former);
     if former == cx.workspace() || leftover.fetch_optional(cx.store.pool()).await?.is_none() {
         return Ok(());
     }
 
     let mut db = cx.store.write().await?;
-    if !is_shared(&mut db, cx.user, cx.workspace()).await? {
-        memory::move_workspace(&mut db, cx, former).await?;
-    }
+    memory::move_workspace(&mut db, cx, former).await?;
     for (copy, delete) in [
         (
             "INSERT INTO enabled_skills SELECT owner, $3, skill FROM enabled_skills

@@ -182,8 +182,13 @@ mod tests {
         fn the_shell_gets_any_value_as_it_is(script in prop::sample::select(&SCRIPTS[..]), value in r#"([ ;'"`$()*\\\né]|echo|\nEND\n){0,10}"#) {
             let command = command(script).unwrap();
             let mut shell = std::process::Command::new("/bin/sh");
-            let output = shell.args(["-c", &command.script]).envs(command.variables(|_| value.clone()).unwrap()).output().unwrap();
-            prop_assert_eq!(String::from_utf8(output.stdout).unwrap().trim_end().to_owned(), format!("<{value}>"));
+            let output = shell.args(["-c", &command.script]).envs(
+                command.variables(|_| value.clone()).unwrap()
+            ).output().unwrap();
+            prop_assert_eq!(
+                String::from_utf8(output.stdout).unwrap().trim_end().to_owned(),
+                format!("<{value}>"),
+            );
         }
     }
 }

@@ -15,7 +15,8 @@ pub const COMPLETED_TASKS: &str = "Completed Tasks";
 /// It goes into the next prompt, perhaps twice: in a placeholder and as the handoff.
 const HANDOFF_BYTES: usize = limits::PROMPT.max / 4;
 
-const FAILURE_WORDS: &str = "fail fails failed failing failure failures blocked reject rejected error errors errored aborted denied";
+const FAILURE_WORDS: &str = "fail fails failed failing failure failures blocked reject rejected \
+                             error errors errored aborted denied";
 /// Right after `not`, these are failures too.
 const SUCCESS_WORDS: &str = "approved passed passing ok done complete completed ready";
 const REQUEST_WORDS: &str = "requested required needed needs rework revise redo retry incomplete";
@@ -176,15 +177,16 @@ impl Contract {
     /// `path` is where the artifact belongs.
     pub fn guidance(&self, path: &str) -> String {
         let mut guidance = format!(
-            "When the work of this stage is done, and not before, write its result to the YAML file \
-             `{path}`. The pipeline reads that file and not your reply. Choose the one status below that is \
-             true, even if it is not the one hoped for, and write the file in the form shown for it, with \
-             your own text in place of each <…>.\n"
+            "When the work of this stage is done, and not before, write its result to the YAML \
+             file `{path}`. The pipeline reads that file and not your reply. Choose the one \
+             status below that is true, even if it is not the one hoped for, and write the file \
+             in the form shown for it, with your own text in place of each <…>.\n"
         );
         if !self.required_tasks.is_empty() {
             let _ = writeln!(
                 guidance,
-                "\nThe tasks under `{COMPLETED_TASKS}` are part of the work: do each, and then list it word for word."
+                "\nThe tasks under `{COMPLETED_TASKS}` are part of the work: do each, and then \
+                 list it word for word."
             );
         }
         for route in &self.routes {
@@ -270,8 +272,9 @@ mod tests {
     #[test]
     fn only_plain_words_mean_failure() {
         let routes = contract(
-            "{routes: {FAILED: , tests-failed: , BlockedNoLogin: , errors_not_resolved: , sad: {fail: true}, \
-            no_error: , error_free: , unblocked: , approved: , rejected: {fail: false}}}",
+            "{routes: {FAILED: , tests-failed: , BlockedNoLogin: , errors_not_resolved: , sad: \
+             {fail: true}, no_error: , error_free: , unblocked: , approved: , rejected: {fail: \
+             false}}}",
         )
         .routes;
         assert_eq!(

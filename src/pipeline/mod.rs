@@ -12,6 +12,8 @@ mod context;
 mod contract;
 mod definition;
 mod ending;
+#[cfg(test)]
+mod fuzz;
 pub mod hook;
 mod journal;
 mod mock;

@@ -88,7 +88,8 @@ impl Objections {
         }
         if let Some(Objection { stage, status, .. }) = of_kind(Kind::Overridden).next() {
             let error = Error::failed(format!(
-                "`{stage}` still wanted more work ({status}) when a `max_iterations` moved the run on"
+                "`{stage}` still wanted more work ({status}) when a `max_iterations` moved the \
+                 run on"
             ));
             return Some(Ending::Unsatisfied(error.hint(format!(
                 "read its artifact; to go on, repeat the command with `--start-stage {}`",

@@ -89,9 +89,10 @@ fn is_real(player: &Player) -> bool {
 
 fn offer_others(error: Error) -> Error {
     match (error.kind, error.hint.clone()) {
-        (Kind::AgentMissing, Some(install)) => {
-            error.hint(format!("{install}, choose another with `cybervisor use AGENT`, or try the pipeline with `--agent mock`"))
-        }
+        (Kind::AgentMissing, Some(install)) => error.hint(format!(
+            "{install}, choose another with `cybervisor use AGENT`, or try the pipeline with \
+             `--agent mock`"
+        )),
         _ => error,
     }
 }

@@ -156,8 +156,9 @@ mod tests {
 
     #[test]
     fn the_exit_code_tells_the_last_word_of_every_stage() {
-        let review = "{name: R, max_iterations: 2, contract: {routes: {ok: {next_stage: V}, again: {next_stage: I}, \
-            FAILED: {next_stage: I}, must: {next_stage: I, ignore_max_iterations: true}, blocked: , bad: {next_stage: V, fail: true}}}}";
+        let review = "{name: R, max_iterations: 2, contract: {routes: {ok: {next_stage: V}, \
+                      again: {next_stage: I}, FAILED: {next_stage: I}, must: {next_stage: I, \
+                      ignore_max_iterations: true}, blocked: , bad: {next_stage: V, fail: true}}}}";
         let verify = "{name: V, contract: {routes: {ok: , again: {next_stage: R}}}}";
         let stages = format!("{{name: I}}, {review}, {verify}");
         for (statuses, path, code) in [
@@ -191,8 +192,9 @@ mod tests {
 
     #[test]
     fn a_fixing_stage_later_in_the_list_is_still_a_way_back() {
-        let stages = "{name: R, max_iterations: 2, contract: {routes: {ok: {next_stage: V}, skip: {next_stage: Z}, again: {next_stage: F}}}}, \
-            {name: V, next_stage: Z}, {name: F, next_stage: R}, {name: Z}";
+        let stages = "{name: R, max_iterations: 2, contract: {routes: {ok: {next_stage: V}, skip: \
+                      {next_stage: Z}, again: {next_stage: F}}}}, {name: V, next_stage: Z}, \
+                      {name: F, next_stage: R}, {name: Z}";
         assert_eq!(walk(stages, "again again", &Boundary::None), ("RFRVZ".to_owned(), 3));
         assert_eq!(walk(stages, "again skip", &Boundary::None), ("RFRVZ".to_owned(), 0));
         assert_eq!(
@@ -204,11 +206,13 @@ mod tests {
 
     #[test]
     fn no_shape_of_loop_loses_an_objection() {
-        let test = "{name: T, contract: {routes: {ok: {next_stage: S}, FAILED: {next_stage: F}, again: {next_stage: F}}}}";
+        let test = "{name: T, contract: {routes: {ok: {next_stage: S}, FAILED: {next_stage: F}, \
+                    again: {next_stage: F}}}}";
         let fix = "contract: {routes: {fixed: {next_stage: T}}}";
         let lenient_fix =
             "{name: F, contract: {routes: {fixed: {next_stage: T}, skip: {next_stage: S}}}}";
-        let review = "{name: T, max_iterations: 2, contract: {routes: {ok: {next_stage: S}, changes_requested: {next_stage: F}}}}";
+        let review = "{name: T, max_iterations: 2, contract: {routes: {ok: {next_stage: S}, \
+                      changes_requested: {next_stage: F}}}}";
         for (stages, statuses, path, code) in [
             (
                 format!("{test}, {{name: F, max_iterations: 2, next_stage: T}}, {{name: S}}"),
@@ -277,7 +281,14 @@ mod tests {
             while problems.is_empty() {
                 let (stage, visit) = (&pipeline.stages[at], progress.visit(&pipeline.stages[at].name));
                 prop_assert!(pipeline.brakes.allows_visit(visit));
-                let artifact = stage.contract.as_ref().map(|contract| contract.check(mock::artifact(&pipeline, at, contract, &progress)).unwrap());
+                let artifact = stage.contract.as_ref().map(
+                    |contract| contract.check(mock::artifact(
+                        &pipeline,
+                        at,
+                        contract,
+                        &progress,
+                    )).unwrap()
+                );
                 match progress.advance(&pipeline, at, artifact.as_ref(), &Boundary::None).ending {
                     Some(_) => break,
                     None => at = pipeline.position(progress.next.as_ref().unwrap()).unwrap(),

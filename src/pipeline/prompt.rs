@@ -5,9 +5,10 @@ use super::definition::{Pipeline, Stage};
 use crate::error::Result;
 use crate::model::{brief, limits};
 
-const UNATTENDED: &str = "Nobody is watching this run, and nobody can answer a question or approve a plan. \
-    Where something is unclear, take the most reasonable choice and say that you did. Do the work now, \
-    and report only what is true of it.";
+const UNATTENDED: &str = "Nobody is watching this run, and nobody can answer a question or \
+                          approve a plan. Where something is unclear, take the most reasonable \
+                          choice and say that you did. Do the work now, and report only what is \
+                          true of it.";
 
 /// What the stage is to achieve. `pieces` are those of its own prompt.
 pub fn task(
@@ -50,14 +51,18 @@ pub fn whole(
     let rules = brief::join([
         UNATTENDED,
         &rule(
-            "These paths are read-only. If you change, add or remove a file there, that is undone and the attempt fails:",
+            "These paths are read-only. If you change, add or remove a file there, that is undone \
+             and the attempt fails:",
             &read_only,
         ),
         &rule("These files have to exist when you finish:", &kept),
         &rule("Do not use these skills:", disabled_skills),
     ]);
     let feedback = feedback.map(|reason| {
-        format!("An earlier attempt at this stage did not pass: {reason}\nPart of its work may be in place, so look before you redo it.")
+        format!(
+            "An earlier attempt at this stage did not pass: {reason}\nPart of its work may be in \
+             place, so look before you redo it."
+        )
     });
     brief::join([
         task,
@@ -70,7 +75,8 @@ pub fn whole(
 /// Continues a conversation whose last turn did not pass.
 pub fn repair(reason: &str) -> String {
     format!(
-        "The stage cannot pass yet: {reason}\n\nPut that right, and finish the stage. Nobody can answer a question."
+        "The stage cannot pass yet: {reason}\n\nPut that right, and finish the stage. Nobody can \
+         answer a question."
     )
 }
 

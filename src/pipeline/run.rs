@@ -65,7 +65,11 @@ pub async fn run(
             _ => drop(run.journal.note(Status::Warning, error.to_string())),
         }
     }
-    let details = json!({"exit_status": ending.exit_code(), "error": ending.error().map(|error| &error.message), "stages": run.record.stages});
+    let details = json!({
+        "exit_status": ending.exit_code(),
+        "error": ending.error().map(|error| &error.message),
+        "stages": run.record.stages,
+    });
     // Where the log cannot be written, the run has already failed for that.
     let _ = run.journal.write(None, Status::RunEnded, ending.name(), details);
     Ok(ending.masked(&run.journal.secrets))
@@ -86,7 +90,8 @@ impl<'a> Run<'a> {
             if start == Start::Resumed {
                 let stage = super::quoted(last.progress.next.as_deref().unwrap_or_default());
                 return Err(Error::conflict(finding).hint(format!(
-                    "undo that, with the originals in {}; or accept it by repeating the run's command with `--start-stage {stage}`",
+                    "undo that, with the originals in {}; or accept it by repeating the run's \
+                     command with `--start-stage {stage}`",
                     originals.display()
                 )));
             }

@@ -64,8 +64,11 @@ impl Trust {
             return Err(self.no_key());
         }
         let refusal = |cause: &str| {
-            Error::invalid(format!("the signature of {name} {cause}"))
-                .hint(format!("get the release again from its maintainer; for a new key of theirs, set `release.keys` in {}", self.config_file))
+            Error::invalid(format!("the signature of {name} {cause}")).hint(format!(
+                "get the release again from its maintainer; for a new key of theirs, set \
+                 `release.keys` in {}",
+                self.config_file
+            ))
         };
         let signature = Signature::decode(&String::from_utf8_lossy(signature))
             .map_err(|_| refusal("is damaged"))?;

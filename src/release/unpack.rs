@@ -82,7 +82,13 @@ mod tests {
 
         #[test]
         fn nothing_lands_or_leads_outside_the_folder(entries in prop::collection::vec((
-            prop::sample::select(vec![EntryType::Regular, EntryType::Directory, EntryType::Symlink, EntryType::Link, EntryType::Fifo]),
+            prop::sample::select(vec![
+                EntryType::Regular,
+                EntryType::Directory,
+                EntryType::Symlink,
+                EntryType::Link,
+                EntryType::Fifo,
+            ]),
             r"top(/a|/a|/b|/b|/\.\.){1,2}", r"(a|b|\.\.)(/a|/\.\.)?",
         ), 1..5)) {
             let outside = tempfile::tempdir().unwrap();
@@ -91,8 +97,15 @@ mod tests {
             let _ = unpack(&tarball(&entries), "top", &folder);
             for entry in walkdir::WalkDir::new(outside.path()).into_iter().map(Result::unwrap) {
                 let path = entry.path();
-                prop_assert!(folder.starts_with(path) || path.starts_with(&folder) && path.canonicalize().ok().is_none_or(|real| real.starts_with(&folder)), "{path:?}");
-                prop_assert!(!entry.file_type().is_file() || path.metadata().unwrap().permissions().mode() & 0o7777 == 0o755);
+                prop_assert!(
+                    folder.starts_with(path) || path.starts_with(&folder) && path.canonicalize().ok().is_none_or(|real| real.starts_with(
+                        &folder
+                    )),
+                    "{path:?}",
+                );
+                prop_assert!(
+                    !entry.file_type().is_file() || path.metadata().unwrap().permissions().mode() & 0o7777 == 0o755
+                );
             }
         }
     }

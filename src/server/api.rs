@@ -1,15 +1,17 @@
 //! The routes for programs, which take a bearer token and never a cookie.
 
+use std::sync::Arc;
+
 use axum::Extension;
 use axum::body::Body;
-use axum::extract::{Path, Query, Request};
+use axum::extract::{FromRequestParts, Path, Query, Request};
 use axum::http::header::{AUTHORIZATION, CONTENT_LENGTH, CONTENT_TYPE};
-use axum::middleware::Next;
+use axum::http::request::Parts;
 use axum::response::{IntoResponse, Response};
 use serde::Deserialize;
 
-use super::State;
 use super::observe::{OpName, User};
+use super::{App, State};
 use crate::backend::Backend;
 use crate::error::{Error, Kind, Result};
 use crate::model::access::{Access, Principal};
@@ -18,36 +20,45 @@ use crate::model::workspace::{self, Caller, Identity};
 use crate::ops::accounts::gate;
 use crate::ops::table;
 
-/// It runs before any of a body is read.
-pub async fn require_token(app: State, mut request: Request, next: Next) -> Result<Response> {
-    // Taken out, so that nothing further in can log it.
-    let header = request.headers_mut().remove(AUTHORIZATION);
-    let secret = header
-        .as_ref()
-        .and_then(|header| header.to_str().ok()?.split_once(' '))
-        .filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
-    let refusal = |message| {
-        Error::new(Kind::Unauthenticated, message).hint(
-            "run `cyborgy login`, or set CYBORGY_TOKEN to a token from `cyborgy tokens create`",
-        )
-    };
-    let (_, secret) = secret.ok_or_else(|| refusal("the server needs a token"))?;
-    let principal = gate::bearer(&app.store, secret.trim()).await?;
-    let principal = principal.ok_or_else(|| {
-        refusal("the server does not know this token: it is revoked, expired or another server's")
-    })?;
+/// Whose token the request bears. It is checked before any of the body is read.
+pub struct Bearer(Principal);
 
-    let user = Extension(User(principal.user.clone()));
-    request.extensions_mut().insert(principal);
-    Ok((user, next.run(request).await).into_response())
+impl FromRequestParts<Arc<App>> for Bearer {
+    type Rejection = Error;
+
+    async fn from_request_parts(request: &mut Parts, app: &Arc<App>) -> Result<Self> {
+        // Taken out, so that nothing further in can log it.
+        let header = request.headers.remove(AUTHORIZATION);
+        let secret = header
+            .as_ref()
+            .and_then(|header| header.to_str().ok()?.split_once(' '))
+            .filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
+        let refusal = |message| {
+            Error::new(Kind::Unauthenticated, message).hint(
+                "run `cyborgy login`, or set CYBORGY_TOKEN to a token from `cyborgy tokens create`",
+            )
+        };
+        let (_, secret) = secret.ok_or_else(|| refusal("the server needs a token"))?;
+        let principal = gate::bearer(&app.store, secret.trim()).await?;
+        principal.map(Self).ok_or_else(|| {
+            refusal(
+                "the server does not know this token: it is revoked, expired or another server's",
+            )
+        })
+    }
 }
 
 pub async fn op(
     app: State,
+    Bearer(principal): Bearer,
     Path(name): Path<String>,
-    Extension(principal): Extension<Principal>,
     request: Request,
-) -> Result<Response> {
+) -> Response {
+    let user = Extension(User(principal.user.clone()));
+    (user, run(&app, principal, &name, request).await).into_response()
+}
+
+async fn run(app: &App, principal: Principal, name: &str, request: Request) -> Result<Response> {
     let entry = table::ALL.iter().find(|entry| entry.name == name);
     let entry = entry.ok_or_else(|| {
         Error::not_found("the server does not have this operation").hint("upgrade the server")
@@ -64,9 +75,9 @@ pub async fn op(
         Error::invalid(format!("the request broke off, or was too large: {}", limits::REQUEST))
     })?;
     // As a task of its own it ends its transaction properly, also when its client goes away.
-    let answer = tokio::spawn((entry.run)(app.store.clone(), principal, &body))
-        .await
-        .map_err(|error| Error::failed(error.to_string()))?;
+    let running = tokio::spawn((entry.run)(app.store.clone(), principal, &body));
+    drop(body);
+    let answer = running.await.map_err(|error| Error::failed(error.to_string()))?;
     let answer = answer.map(|json| ([(CONTENT_TYPE, "application/json")], json));
     Ok((Extension(OpName(entry.name)), answer).into_response())
 }
@@ -81,8 +92,8 @@ pub struct Whose {
 
 pub async fn mcp(
     app: State,
+    Bearer(principal): Bearer,
     Query(whose): Query<Whose>,
-    Extension(principal): Extension<Principal>,
     request: Request,
 ) -> Result<Response> {
     let named = whose.workspace.as_deref().map(workspace::named);
@@ -97,11 +108,12 @@ pub async fn mcp(
         agent: whose.agent,
     };
     let caller = principal.admit(Access::Workspace, caller)?;
+    let user = Extension(User(principal.user.clone()));
     let answering = crate::mcp::answer_http(
         Backend::serving(&app.store, principal),
         caller,
         app.profile,
         request,
     );
-    Ok(answering.await.map(Body::new))
+    Ok((user, answering.await.map(Body::new)).into_response())
 }

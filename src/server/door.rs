@@ -13,19 +13,21 @@ use axum::http::header::{
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 
-use super::State;
+use super::App;
 use crate::error::{Error, Kind, Result};
 use crate::model::address::Address;
 
 /// For a whole request, with its body.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(300);
-const POLICY: &str = "default-src 'none'; style-src 'self'; script-src 'self'; img-src 'self'; connect-src 'self'; \
-    frame-ancestors 'none'; base-uri 'none'";
+const POLICY: &str = "default-src 'none'; style-src 'self'; script-src 'self'; img-src 'self'; \
+                      connect-src 'self'; frame-ancestors 'none'; base-uri 'none'; form-action \
+                      'self'";
 
 pub struct Door {
     public: Option<Address>,
     own: Address,
     listens_everywhere: bool,
+    policy: HeaderValue,
 }
 
 /// Who has come, and by which of our addresses.
@@ -45,7 +47,14 @@ impl Door {
             SocketAddr::new(ip, listen.port())
         )
         .parse()?;
-        Ok(Self { public, own, listens_everywhere })
+        Ok(Self { public, own, listens_everywhere, policy: HeaderValue::from_static(POLICY) })
+    }
+
+    /// Signing in may lead on to a tunnel, and a form's policy covers its redirects.
+    pub fn let_forms_lead_to(&mut self, origins: &str) -> Result<()> {
+        let policy = format!("{POLICY} {origins}").trim_end().parse();
+        self.policy = policy.map_err(|_| Error::usage("`--tunnel-domain` is no domain"))?;
+        Ok(())
     }
 
     pub fn address(&self) -> &Address {
@@ -57,14 +66,16 @@ impl Door {
             request.headers().get(name).map(|value| value.to_str().unwrap_or_default())
         };
         let host = header(HOST.as_str()).unwrap_or_default();
-        let named = |like: &Address| {
-            format!("http{}://{host}", if like.is_https() { "s" } else { "" })
-                .parse::<Address>()
-                .ok()
+        let named = |like: &Address| match like.authority() == host {
+            true => Some(like.clone()),
+            false => {
+                format!("http{}://{host}", if like.is_https() { "s" } else { "" }).parse().ok()
+            }
         };
         // A number is no name that a stranger could point at us.
         let is_ours = |address: &Address| {
-            address.is_loopback()
+            *address == self.own
+                || address.is_loopback()
                 || address
                     .ip()
                     .is_some_and(|ip| self.listens_everywhere || Some(ip) == self.own.ip())
@@ -104,7 +115,7 @@ impl Door {
     }
 }
 
-pub async fn admit(app: State, mut request: Request, next: Next) -> Response {
+pub async fn admit(app: &App, mut request: Request, next: Next) -> Response {
     let answer = async {
         let visit = app.door.visit(&request)?;
         request.extensions_mut().insert(visit);
@@ -121,12 +132,9 @@ pub async fn admit(app: State, mut request: Request, next: Next) -> Response {
     ];
     // Unless the answer has its own, as a file from an agent has a stricter policy.
     let mut response = answer.await.into_response();
-    // Signing in may lead on to a tunnel, and a form's policy covers its redirects.
-    let policy = format!("{POLICY}; form-action 'self' {}", app.tunnels.origins);
-    for (name, value) in headers.into_iter().chain([(CONTENT_SECURITY_POLICY, policy.trim_end())]) {
-        if let Ok(value) = HeaderValue::from_str(value) {
-            response.headers_mut().entry(name).or_insert(value);
-        }
+    for (name, value) in headers {
+        response.headers_mut().entry(name).or_insert(HeaderValue::from_static(value));
     }
+    response.headers_mut().entry(CONTENT_SECURITY_POLICY).or_insert(app.door.policy.clone());
     response
 }

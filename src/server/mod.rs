@@ -16,8 +16,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use axum::Router;
-use axum::extract::DefaultBodyLimit;
-use axum::middleware::from_fn_with_state;
+use axum::extract::{DefaultBodyLimit, Request};
+use axum::middleware::{Next, from_fn_with_state};
+use axum::response::Response;
 use axum::routing::{any, get, post};
 use axum_server::Handle;
 use axum_server::accept::NoDelayAcceptor;
@@ -100,17 +101,16 @@ impl Server {
                 .hint("stop what is using it, or choose another `--listen`")
         };
         let listener = bind(listen).map_err(unbound)?;
-        let door =
+        let mut door =
             Door::new(listener.local_addr().map_err(unbound)?, settings.public_url, tls.is_some())?;
 
         let own =
             listener.local_addr().ok().filter(|own| !own.ip().is_unspecified() && tls.is_none());
         let replica = settings.advertise.or(own.map(|own| own.to_string()));
         let tunnels = Tunnels::new(door.address(), settings.tunnel_domain.as_deref(), replica)?;
-        let (store, address) = (
-            Store::open(&settings.database, settings.secret_key, Load::Server).await?,
-            door.address().clone(),
-        );
+        door.let_forms_lead_to(&tunnels.origins)?;
+        let store = Store::open(&settings.database, settings.secret_key, Load::Server).await?;
+        let address = door.address().clone();
         let sign_in_link =
             gate::open(&store, &address).await?.map(|link| format!("{address}{}", link.path));
         relay::announce(&store, &tunnels.origins).await?;
@@ -131,7 +131,12 @@ impl Server {
     pub async fn run(self) -> Result<()> {
         let Self { app, listener, tls, mut signals, address, .. } = self;
         let failed = |error| Error::failed(format!("cannot serve: {error}"));
-        tracing::info!(%address, listen = %listener.local_addr().map_err(failed)?, database = %app.store.database(), "listening");
+        tracing::info!(
+            %address,
+            listen = %listener.local_addr().map_err(failed)?,
+            database = %app.store.database(),
+            "listening",
+        );
         let handle = Handle::new();
         // With `http1_only` it would make no upgrades.
         let mut server = axum_server::from_tcp(listener).map_err(failed)?.handle(handle.clone());
@@ -188,8 +193,13 @@ impl Settings {
             .hint("start that with https://"));
         }
         if is_exposed && !self.allows_http {
-            return Err(Error::usage("plain HTTP beyond this machine would let others read passwords, tokens and notes")
-                .hint("give `--tls-cert` and `--tls-key`, or the https `--public-url` of a proxy; on a network that you trust, `--allow-http`"));
+            return Err(Error::usage(
+                "plain HTTP beyond this machine would let others read passwords, tokens and notes",
+            )
+            .hint(
+                "give `--tls-cert` and `--tls-key`, or the https `--public-url` of a proxy; on a \
+                 network that you trust, `--allow-http`",
+            ));
         }
         Ok(())
     }
@@ -206,24 +216,31 @@ fn bind(address: SocketAddr) -> std::io::Result<TcpListener> {
 }
 
 fn routes(app: &Arc<App>) -> Router {
-    let with_token = Router::new()
+    Router::new()
         .route(&format!("{OPS_PATH}{{*name}}"), post(api::op))
         .route("/mcp", any(api::mcp))
         .route("/metrics", get(observe::metrics))
-        .route_layer(from_fn_with_state(app.clone(), api::require_token));
-    Router::new()
         .route("/healthz", get(observe::health))
         .route("/readyz", get(observe::readiness))
         .route(device_flow::AUTHORIZATION_PATH, post(oauth::authorize))
         .route(device_flow::TOKEN_PATH, post(oauth::token))
         .route(&format!("{}{{id}}", tunnel::PATH), get(tunnels::accept))
-        .merge(with_token)
         .merge(pages::routes())
         .layer(DefaultBodyLimit::max(FORM_BYTES))
-        .layer(from_fn_with_state(app.clone(), door::admit))
-        .layer(from_fn_with_state(app.clone(), observe::record))
-        .layer(from_fn_with_state(app.clone(), tunnels::divert))
+        .layer(from_fn_with_state(app.clone(), receive))
         .with_state(app.clone())
+}
+
+/// Every request's way in. It is one layer, as each would copy the request and all that is within it.
+async fn receive(app: State, request: Request, next: Next) -> Response {
+    // First of all, so that nothing of the app is served on a tunnel's origin.
+    if let Some(label) = app.tunnels.label(&request) {
+        return Box::pin(tunnels::divert(&app, &label, request)).await;
+    }
+    let arrival = observe::Arrival::of(&request);
+    let response = door::admit(&app, request, next).await;
+    arrival.record(&app.metrics, &response);
+    response
 }
 
 async fn read_tls((certificate, key): &(PathBuf, PathBuf)) -> Result<RustlsConfig> {

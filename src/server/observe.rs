@@ -3,9 +3,8 @@
 use std::time::{Duration, Instant};
 
 use axum::extract::{MatchedPath, Request};
-use axum::http::StatusCode;
 use axum::http::header::CONTENT_TYPE;
-use axum::middleware::Next;
+use axum::http::{Method, StatusCode};
 use axum::response::{IntoResponse, Response};
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
@@ -13,6 +12,7 @@ use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::Registry;
 
 use super::State;
+use super::api::Bearer;
 use crate::error::{Error, Result};
 use crate::ops::Op;
 use crate::ops::release::AwaitRelease;
@@ -60,31 +60,37 @@ impl Default for Metrics {
     }
 }
 
-/// It names the route and never the path, which may hold a link's secret.
-pub async fn record(app: State, request: Request, next: Next) -> Response {
-    let (started, method, matched) = (
-        Instant::now(),
-        request.method().clone(),
-        request.extensions().get::<MatchedPath>().cloned(),
-    );
-    let response = next.run(request).await;
-    let op = response.extensions().get::<OpName>().map(|op| op.0);
-    let route = op.or(matched.as_ref().map(MatchedPath::as_str)).unwrap_or("unknown");
-    let (status, seconds) = (response.status().as_u16(), started.elapsed().as_secs_f64());
-
-    app.metrics
-        .requests
-        .get_or_create(&[("route", route.to_owned()), ("status", status.to_string())])
-        .inc();
-    app.metrics.durations.get_or_create(&[("route", route.to_owned())]).observe(seconds);
-    if !(ROUTINE.contains(&route) && response.status().is_success()) {
-        let user = response.extensions().get::<User>().map(|user| &*user.0);
-        tracing::info!(%method, route, status, seconds, user, "request");
-    }
-    response
+pub struct Arrival {
+    time: Instant,
+    method: Method,
+    matched: Option<MatchedPath>,
 }
 
-pub async fn metrics(app: State) -> Result<impl IntoResponse> {
+impl Arrival {
+    pub fn of(request: &Request) -> Self {
+        let matched = request.extensions().get::<MatchedPath>().cloned();
+        Self { time: Instant::now(), method: request.method().clone(), matched }
+    }
+
+    /// It names the route and never the path, which may hold a link's secret.
+    pub fn record(self, metrics: &Metrics, response: &Response) {
+        let Self { time, method, matched } = self;
+        let op = response.extensions().get::<OpName>().map(|op| op.0);
+        let route = op.or(matched.as_ref().map(MatchedPath::as_str)).unwrap_or("unknown");
+        let (status, seconds) = (response.status().as_u16(), time.elapsed().as_secs_f64());
+
+        let labels = [("route", route.to_owned()), ("status", status.to_string())];
+        metrics.requests.get_or_create(&labels).inc();
+        let [label, _] = labels;
+        metrics.durations.get_or_create(&[label]).observe(seconds);
+        if !(ROUTINE.contains(&route) && response.status().is_success()) {
+            let user = response.extensions().get::<User>().map(|user| &*user.0);
+            tracing::info!(%method, route, status, seconds, user, "request");
+        }
+    }
+}
+
+pub async fn metrics(app: State, _: Bearer) -> Result<impl IntoResponse> {
     let mut text = String::new();
     prometheus_client::encoding::text::encode(&mut text, &app.metrics.registry)
         .map_err(|error| Error::failed(error.to_string()))?;

@@ -13,7 +13,8 @@ use crate::error::{Error, Kind, Result};
 pub const DIALECT: Dialect = Dialect {
     begin_read: "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY",
     // The timeout frees the lock of a replica that hangs. All of this ends with the transaction.
-    begin_write: "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL idle_in_transaction_session_timeout = '8s'; SELECT pg_advisory_xact_lock(7420)",
+    begin_write: "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL \
+                  idle_in_transaction_session_timeout = '8s'; SELECT pg_advisory_xact_lock(7420)",
     now: "SELECT CAST(extract(epoch FROM clock_timestamp()) * 1000000 AS BIGINT)",
     // Text sorts by its bytes, as in SQLite, whatever the database's locale.
     spellings: &[(" TEXT", " TEXT COLLATE \"C\"")],
@@ -21,8 +22,8 @@ pub const DIALECT: Dialect = Dialect {
 
 /// Our SQL is written to go from index to index, as SQLite runs it. A plan that scans a table which
 /// was small when the statement was prepared would be kept while the table grows.
-const SETTINGS: &str =
-    "SET enable_seqscan = off; SET enable_bitmapscan = off; SET enable_hashjoin = off;
+const SETTINGS: &str = "SET enable_seqscan = off; SET enable_bitmapscan = off; SET \
+                        enable_hashjoin = off;
     SET enable_mergejoin = off; SET jit = off; SET plan_cache_mode = force_generic_plan";
 
 const CHANNEL: &str = "cyborgy";

@@ -8,7 +8,7 @@ use super::Db;
 use crate::error::Result;
 
 /// In one statement. SQLite's time to bind them grows with the square.
-const MOST_VALUES: usize = 320;
+const MOST_VALUES: usize = 192;
 
 /// Runs `sql` with its one `(?, …)` repeated for all `rows`, whose values `bind` gives. It answers
 /// what was selected.

@@ -66,17 +66,17 @@ impl Posting {
 }
 
 /// Indexes documents that are not on the shelf yet, each given as its id and its text.
-pub async fn add(db: &mut Db, shelf: Shelf, texts: &[(&str, &str)]) -> Result<()> {
-    let documents =
-        texts.iter().map(|(id, text)| ((*id).to_owned(), terms::of_document(text).join(" ")));
+pub async fn add(db: &mut Db, shelf: Shelf, texts: Vec<(String, String)>) -> Result<()> {
+    let documents = texts.into_iter().map(|(id, text)| (id, terms::of_document(&text).join(" ")));
     shelve(db, shelf, documents.collect()).await
 }
 
 /// Each document is its id and its terms.
 async fn shelve(db: &mut Db, shelf: Shelf, documents: Vec<(String, String)>) -> Result<()> {
-    let count = documents.len() as i64;
+    let count @ 1.. = documents.len() as i64 else { return Ok(()) };
     let next: i64 = sqlx::query_scalar(
-        "INSERT INTO search_shelves AS old (shelf, documents, length, next) VALUES ($1, $2, $3, $2)
+        "INSERT INTO search_shelves AS old (shelf, documents, length, next) VALUES ($1, $2, $3, \
+         $2)
          ON CONFLICT (shelf) DO UPDATE
          SET documents = old.documents + $2, length = old.length + $3, next = old.next + $2
          RETURNING next",
@@ -93,8 +93,10 @@ async fn shelve(db: &mut Db, shelf: Shelf, documents: Vec<(String, String)>) -> 
     })
     .await?;
 
-    let sql = "INSERT INTO search_postings AS old (shelf, term, block, postings) VALUES (?, ?, ?, ?)
-               ON CONFLICT (shelf, term, block) DO UPDATE SET postings = old.postings || excluded.postings";
+    let sql = "INSERT INTO search_postings AS old (shelf, term, block, postings)
+               VALUES (?, ?, ?, ?)
+               ON CONFLICT (shelf, term, block) DO UPDATE
+               SET postings = old.postings || excluded.postings";
     let numbered = documents.iter().map(|(number, (_, terms))| (*number, &**terms));
     for_blocks(db, sql, shelf, &blocks(numbered)).await
 }
@@ -116,7 +118,8 @@ pub async fn remove(db: &mut Db, shelf: Shelf, id: &str) -> Result<()> {
     ] {
         for_blocks(db, sql, shelf, &gone).await?;
     }
-    let sql = "UPDATE search_shelves SET documents = documents - 1, length = length - $2 WHERE shelf = $1";
+    let sql = "UPDATE search_shelves SET documents = documents - 1, length = length - $2
+               WHERE shelf = $1";
     sqlx::query(sql).bind(shelf.0).bind(length(&terms) as i64).execute(db).await?;
     Ok(())
 }
@@ -279,7 +282,7 @@ mod tests {
                 let (mut db, mut kept) = (store.write().await?, BTreeMap::new());
                 let shelves = ["a", "b", "c"].map(|name| Shelf::named(&[name]));
                 for (id, (text, _)) in texts.iter().enumerate() {
-                    add(&mut db, shelves[id % 3], &[(&id.to_string(), text)]).await?;
+                    add(&mut db, shelves[id % 3], vec![(id.to_string(), text.clone())]).await?;
                 }
                 merge(&mut db, shelves[2], shelves[0]).await?;
                 let shelf = |id: usize| shelves[id % 3 % 2];

@@ -51,7 +51,10 @@ impl Store {
 
     fn cipher(&self, may_create: bool) -> Result<RandomizedNonceKey> {
         let unusable = |cause: &str| {
-            Error::failed(cause).hint(format!("set {SECRET_KEY} to the output of `openssl rand -hex 32`, the same on every replica"))
+            Error::failed(cause).hint(format!(
+                "set {SECRET_KEY} to the output of `openssl rand -hex 32`, the same on every \
+                 replica"
+            ))
         };
         let key = match (&self.secret_key.0, &self.database) {
             (Some(key), _) => key.clone(),

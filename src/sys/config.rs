@@ -15,8 +15,9 @@ use crate::model::{limits, text};
 
 const FILE: &str = "config.toml";
 const TABLES: [&str; 3] = ["server", "release", "worker"];
-const KEYS: &str = "`[server]` takes `url` and `allow_http`; `[release]` takes `url` and a list of `keys`; \
-    `[worker]` takes a list of `allowed_dirs`, and the numbers `max_turns`, `rollover_percent` and `lease_seconds`";
+const KEYS: &str = "`[server]` takes `url` and `allow_http`; `[release]` takes `url` and a list \
+                    of `keys`; `[worker]` takes a list of `allowed_dirs`, and the numbers \
+                    `max_turns`, `rollover_percent` and `lease_seconds`";
 
 /// Other tables are passed over, so that an older release can still be rolled back to.
 #[derive(Debug, Default, Deserialize)]

@@ -10,6 +10,7 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use rustix::process::{Pid, Signal, WaitOptions};
+use rustix::thread::{CpuSet, sched_getaffinity, sched_getcpu, sched_setaffinity};
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Error, IoContext, Result};
@@ -120,6 +121,26 @@ pub fn exec(command: &mut Command) -> Error {
 /// Our allocator turns huge pages off, and an agent and all its builds would inherit that.
 pub fn restore_huge_pages() {
     let _ = rustix::thread::disable_transparent_huge_pages(false);
+}
+
+/// Keeps this thread, and those that it starts, on its present core until this is dropped. Threads
+/// that only take turns then never wait for another core to wake.
+pub struct OneCore(Option<CpuSet>);
+
+impl OneCore {
+    pub fn keep() -> Self {
+        let (allowed, mut here) = (sched_getaffinity(None).ok(), CpuSet::new());
+        Self(allowed.filter(|_| {
+            here.set(sched_getcpu());
+            sched_setaffinity(None, &here).is_ok()
+        }))
+    }
+}
+
+impl Drop for OneCore {
+    fn drop(&mut self) {
+        let _ = self.0.map(|allowed| sched_setaffinity(None, &allowed));
+    }
 }
 
 pub fn children() -> Vec<i32> {

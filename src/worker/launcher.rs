@@ -124,8 +124,15 @@ impl<'a> Launcher<'a> {
             return Ok(Some(record));
         }
         self.try_life_lock()?.map(|_| None).ok_or_else(|| {
-            Error::conflict(format!("{} is ambiguous: it names no process that runs here, yet a worker holds this scope", path.display()))
-                .hint(format!("stop the process that has {} open; it may be in another container", self.file("lock").display()))
+            Error::conflict(format!(
+                "{} is ambiguous: it names no process that runs here, yet a worker holds this \
+                 scope",
+                path.display()
+            ))
+            .hint(format!(
+                "stop the process that has {} open; it may be in another container",
+                self.file("lock").display()
+            ))
         })
     }
 

@@ -133,7 +133,8 @@ impl Fence {
 
     pub fn error(&self) -> Error {
         Error::conflict(format!("this worker is fenced: {}", self.reason())).hint(
-            "if that is a copy of this home, remove the copy's `device-id`; `cyborgy worker restart` takes the identity back",
+            "if that is a copy of this home, remove the copy's `device-id`; `cyborgy worker \
+             restart` takes the identity back",
         )
     }
 }

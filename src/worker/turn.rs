@@ -112,7 +112,9 @@ impl Turn<'_> {
         let mut orders = self.crew.orders.clone();
         tokio::select! {
             biased;
-            Ok(_) = orders.wait_for(|orders| self.order_among(orders).is_some_and(|order| order.is_stopped)) => None,
+            Ok(_) = orders.wait_for(
+                |orders| self.order_among(orders).is_some_and(|order| order.is_stopped)
+            ) => None,
             done = work => Some(done),
         }
     }
@@ -294,7 +296,9 @@ impl Turn<'_> {
                 Ok(()) = orders.changed() => {
                     match self.order_among(&orders.borrow()) {
                         Some(order) if order.is_stopped => conversation.cancel(),
-                        Some(order) => order.decisions.iter().for_each(|(id, allow)| conversation.answer(id, *allow)),
+                        Some(order) => order.decisions.iter().for_each(
+                            |(id, allow)| conversation.answer(id, *allow)
+                        ),
                         None => {}
                     }
                     continue;

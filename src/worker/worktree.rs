@@ -90,7 +90,12 @@ impl<'a> Worktree<'a> {
         }
         let git = async |args: &[&str]| self.git(&self.path, args).await;
         // A tag other than `H` marks a file that is assumed unchanged, or outside a sparse checkout.
-        let is_unwatched = |entry: &[u8]| matches!(entry, [tag, b' ', path @ ..] if *tag != b'H' && self.path.join(OsStr::from_bytes(path)).exists());
+        let is_unwatched = |entry: &[u8]| {
+            matches!(
+                entry,
+                [tag, b' ', path @ ..] if *tag != b'H' && self.path.join(OsStr::from_bytes(path)).exists(),
+            )
+        };
         Ok(
             if !git(&[
                 "status",

@@ -29,14 +29,30 @@ fn registration() -> Target {
                 json!({"type": "string", "description": words(n + field, 17)}),
             )
         });
-        json!({"type": "object", "properties": Map::from_iter(fields.chain([("parent".to_owned(), reference(n)), ("next".to_owned(), reference(n + 1))]))})
+        json!({
+            "type": "object",
+            "properties": Map::from_iter(fields.chain([
+                ("parent".to_owned(), reference(n)),
+                ("next".to_owned(), reference(n + 1)),
+            ])),
+        })
     };
-    let path = |n: usize| json!({"put": {"summary": words(n, 6), "description": words(n, 100), "requestBody": {"content": {"application/json": {"schema": reference(n)}}}}});
+    let path = |n: usize| {
+        json!({
+            "put": {
+                "summary": words(n, 6),
+                "description": words(n, 100),
+                "requestBody": {"content": {"application/json": {"schema": reference(n)}}},
+            }
+        })
+    };
     let each = |name: &dyn Fn(usize) -> String, value: &dyn Fn(usize) -> Value| {
         Map::from_iter((0..OPERATIONS).map(|n| (name(n), value(n))))
     };
     let document = json!({"openapi": "3.0.3", "servers": [{"url": "https://api.example"}],
-        "paths": each(&|n| format!("/things{n}/{{id}}"), &path), "components": {"schemas": each(&|n| format!("Thing{n}"), &schema)}});
+    "paths": each(&|n| format!("/things{n}/{{id}}"), &path), "components": {
+        "schemas": each(&|n| format!("Thing{n}"), &schema)
+    }});
     let megabytes =
         world.write("app/api.json", document.to_string()).metadata().unwrap().len() as f64 / 1e6;
 

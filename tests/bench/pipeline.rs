@@ -47,12 +47,23 @@ pub fn measure(peer_venv: &Path) -> [Target; 2] {
 fn peak_under_output() -> f64 {
     let mut world = World::new();
     world.append_to_path("/usr/bin:/bin");
-    let message = json!({"type": "assistant", "message": {"content": [{"type": "text", "text": "x".repeat(LINE_BYTES - 1) + "\n"}]}});
+    let message = json!({
+        "type": "assistant",
+        "message": {"content": [{"type": "text", "text": "x".repeat(LINE_BYTES - 1) + "\n"}]},
+    });
     let result = json!({"type": "result", "subtype": "success", "is_error": false});
     let lines = OUTPUT_BYTES / LINE_BYTES;
-    world.script("claude", &format!("yes '{message}' | head -n {lines}; echo 'status: ok' >.cybervisor/contracts/artifacts/A.yaml; echo '{result}'"));
+    world.script(
+        "claude",
+        &format!(
+            "yes '{message}' | head -n {lines}; echo 'status: ok' >.cybervisor/contracts/artifacts/A.yaml; echo '{result}'"
+        ),
+    );
     let read_peak = "grep VmHWM /proc/$(cut -d' ' -f4 /proc/$PPID/stat)/status >peak";
-    let stages = json!([{"name": "A", "contract": {"routes": {"ok": {"next_stage": "B"}}}}, {"name": "B", "command": read_peak}]);
+    let stages = json!([
+        {"name": "A", "contract": {"routes": {"ok": {"next_stage": "B"}}}},
+        {"name": "B", "command": read_peak},
+    ]);
     world.write("app/cybervisor.yaml", json!({"stages": stages}).to_string());
 
     let shown = std::fs::File::create(world.path("shown")).unwrap();

@@ -23,18 +23,43 @@ fn requests(note: &str, token: &str, session: &Value) -> Vec<(&'static str, Need
     use Needs::*;
     let new_note = json!({"text": "mine", "tags": [], "pinned": false});
     let files = json!({"SKILL.md": {"content": "53686970", "executable": false}});
-    let forged = json!({"id": note, "text": "forged", "scope": "workspace", "tags": [], "pinned": true, "author": "ana", "created_at": "2026-01-01T00:00:00Z"});
-    let records = json!([{"memory": {"workspace": WORKSPACE, "is_shared": false, "memory": forged}}, {"share": {"owner": "ana", "workspace": WORKSPACE}}, {"user": {"name": "spy", "is_owner": 1}}]);
+    let forged = json!({
+        "id": note,
+        "text": "forged",
+        "scope": "workspace",
+        "tags": [],
+        "pinned": true,
+        "author": "ana",
+        "created_at": "2026-01-01T00:00:00Z",
+    });
+    let records = json!([
+        {"memory": {"workspace": WORKSPACE, "is_shared": false, "memory": forged}},
+        {"share": {"owner": "ana", "workspace": WORKSPACE}},
+        {"user": {"name": "spy", "is_owner": 1}},
+    ]);
     let (id, badge) = (&session["id"], json!({"id": session["worker"]["id"], "generation": 1}));
     let (lease, facts) =
         (json!({"session": id, "epoch": 2, "key": ""}), json!({"version": "1", "agents": []}));
     let wish = json!({"agent": "mock", "worker": session["worker"]["name"]});
-    let place = json!({"id": session["worker"]["id"], "name": "mine", "device": "", "root": "/", "home": "/"});
+    let place = json!({
+        "id": session["worker"]["id"],
+        "name": "mine",
+        "device": "",
+        "root": "/",
+        "home": "/",
+    });
     vec![
         (
             "apis/add",
             Owner,
-            json!({"name": "a", "title": "", "base_url": "https://a.example", "operations": [], "force": true, "allows_http": false}),
+            json!({
+                "name": "a",
+                "title": "",
+                "base_url": "https://a.example",
+                "operations": [],
+                "force": true,
+                "allows_http": false,
+            }),
         ),
         ("apis/list", Limited, json!(null)),
         ("apis/search", Limited, json!({"query": "a", "limit": 9})),
@@ -44,7 +69,14 @@ fn requests(note: &str, token: &str, session: &Value) -> Vec<(&'static str, Need
         (
             "tunnels/open",
             Limited,
-            json!({"id": id, "key": "", "port": 1, "seconds": 1, "is_public": false, "session": [id, null]}),
+            json!({
+                "id": id,
+                "key": "",
+                "port": 1,
+                "seconds": 1,
+                "is_public": false,
+                "session": [id, null],
+            }),
         ),
         ("tunnels/list", Full, json!({})),
         ("tunnels/close", Full, json!({"id": id})),
@@ -79,7 +111,14 @@ fn requests(note: &str, token: &str, session: &Value) -> Vec<(&'static str, Need
         (
             "sessions/start",
             Full,
-            json!({"id": id, "prompt": "x", "wish": wish, "has_worktree": false, "approve": "all", "fallbacks": []}),
+            json!({
+                "id": id,
+                "prompt": "x",
+                "wish": wish,
+                "has_worktree": false,
+                "approve": "all",
+                "fallbacks": [],
+            }),
         ),
         (
             "sessions/open",
@@ -120,7 +159,7 @@ fn requests(note: &str, token: &str, session: &Value) -> Vec<(&'static str, Need
         ("skills/disable", Limited, json!({"name": "anas", "global": false})),
         ("skills/get", Limited, json!({"name": "anas"})),
         ("skills/files", Limited, json!({"name": "s", "version": "0"})),
-        ("skills/list", Limited, json!(null)),
+        ("skills/list", Limited, json!({})),
         ("skills/search", Limited, json!({"query": "anas", "limit": 10, "for_agent": false})),
         ("skills/remove", Plain, json!({"name": "s"})),
         ("store/check", Owner, json!(null)),
@@ -340,7 +379,12 @@ fn a_limited_token_stays_within_its_workspace_and_role() {
     ] {
         world.ok(&format!("cyborgy {line}"));
     }
-    world.set("CYBORGY_TOKEN", world.ok("cyborgy tokens create ci --workspace https://example.com/Acme/app.git --role ci --days 1"));
+    world.set(
+        "CYBORGY_TOKEN",
+        world.ok(
+            "cyborgy tokens create ci --workspace https://example.com/Acme/app.git --role ci --days 1"
+        ),
+    );
     assert_eq!(world.column("cyborgy memory list", "text"), ["here"]);
     assert!(
         world.column("cyborgy memory search personal", "text").is_empty()

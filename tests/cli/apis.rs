@@ -7,7 +7,10 @@ const KEY: &str = "sk-live/5ecret+key=";
 
 pub fn document() -> Value {
     let plain = |summary: &str| json!({"summary": summary});
-    let pet = json!({"content": {"application/json": {"schema": {"$ref": "#/components/schemas/Pet"}}}, "required": true});
+    let pet = json!({
+        "content": {"application/json": {"schema": {"$ref": "#/components/schemas/Pet"}}},
+        "required": true,
+    });
     json!({"openapi": "3.0.3", "info": {"title": "Pets"}, "servers": [{"url": "/v1"}], "paths": {
         "/pets/{id}": {"get": {"operationId": "getPet", "summary": "Look up a pet"}},
         "/pets": {"post": {"operationId": "addPet", "summary": "Add a pet", "requestBody": pet}},

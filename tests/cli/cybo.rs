@@ -59,7 +59,13 @@ fn on_a_terminal_init_asks_until_the_answers_are_valid() {
     let manifest: serde_json::Value = serde_json::from_str(&world.read("app/cybo.json")).unwrap();
     assert_eq!(
         manifest,
-        json!({"slug": "atlas", "name": "Atlas", "role": "Planner", "provider": "claude", "soul": "soul.md"})
+        json!({
+            "slug": "atlas",
+            "name": "Atlas",
+            "role": "Planner",
+            "provider": "claude",
+            "soul": "soul.md",
+        })
     );
 }
 

@@ -118,3 +118,13 @@ fn installing_the_server_first_takes_in_waiting_settings() {
     let settings = launch(&world, "cat settings.json");
     assert!(settings.contains("\"mine\"") && settings.contains("mcpServers"));
 }
+
+#[test]
+fn a_worker_does_not_pile_up_homes() {
+    let world = world();
+    let _worker = world.worker("");
+    for _ in 0..4 {
+        world.run("cyborgy sessions start --agent gemini --wait hello").failed(1, "exited");
+    }
+    assert!(homes(&world) <= 1);
+}

@@ -65,7 +65,10 @@ fn a_file_that_we_created_goes_with_our_entry() {
 fn an_older_entry_is_updated_and_a_strangers_is_not() {
     let world = installed();
     let config = "home/.codex/config.toml";
-    world.write(config, "[mcp_servers.cyborgy]\ncommand = '/old/cyborgy-worker'\nargs = ['mcp-serve']\ntool_timeout_sec = 9\n");
+    world.write(
+        config,
+        "[mcp_servers.cyborgy]\ncommand = '/old/cyborgy-worker'\nargs = ['mcp-serve']\ntool_timeout_sec = 9\n",
+    );
     world.ok("cyborgy mcp install --target codex");
     assert!(
         world.read(config).contains("tool_timeout_sec = 9")

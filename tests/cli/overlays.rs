@@ -39,7 +39,9 @@ fn concurrent_launches_each_get_their_own_role() {
     world.ok("cyborgy skills install ../lib --global");
     for role in 0..12 {
         world.ok(&format!("cyborgy skills remove skill-{role} --global"));
-        world.ok(&format!("cyborgy roles create role-{role} --instructions 'Be number {role}.' --skill skill-{role}"));
+        world.ok(&format!(
+            "cyborgy roles create role-{role} --instructions 'Be number {role}.' --skill skill-{role}"
+        ));
     }
 
     // The stand-in reads its overlays while the other launches build and collect theirs.

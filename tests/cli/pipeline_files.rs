@@ -269,7 +269,10 @@ fn a_mistyped_command_starts_no_run() {
 #[test]
 fn a_file_from_windows_and_elsewhere_runs_with_the_guidance_beside_it() {
     let world = project("stages: [", "verdict 审查 ok '问题: 无'");
-    world.write("shared flows/ci.yml", "\u{feff}stages:\r\n  - name: 审查\r\n    contract: {routes: {ok: {next_stage: B, injections: [问题]}}}\r\n  - name: B\r\n    command: |\r\n      echo {审查_contract_问题} >out\r\n");
+    world.write(
+        "shared flows/ci.yml",
+        "\u{feff}stages:\r\n  - name: 审查\r\n    contract: {routes: {ok: {next_stage: B, injections: [问题]}}}\r\n  - name: B\r\n    command: |\r\n      echo {审查_contract_问题} >out\r\n",
+    );
     world.write("shared flows/.cybervisor/contracts/prompts/审查.md", "BESIDE_THE_FILE");
     world.line("cybervisor 'do it' --config '../shared flows/ci'").run().succeeded();
     assert!(prompts(&world)[0].contains("BESIDE_THE_FILE") && world.read("app/out") == "无\n");

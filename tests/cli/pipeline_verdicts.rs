@@ -112,7 +112,10 @@ fn an_agent_can_be_the_verifier() {
 fn the_key_reaches_no_agent_script_or_log() {
     let (mut world, verifier) =
         verified_by(&["approve"], "env >agents-env; say \"$(cat ~/.cybervisor/config.yaml)\"");
-    world.write("app/cybervisor.yaml", "stages: [{name: A}, {name: B, command: '/usr/bin/env >commands-env; /bin/cat ~/.cybervisor/config.yaml'}]");
+    world.write(
+        "app/cybervisor.yaml",
+        "stages: [{name: A}, {name: B, command: '/usr/bin/env >commands-env; /bin/cat ~/.cybervisor/config.yaml'}]",
+    );
     assert_key_is_nowhere(&world, &world.run("cybervisor 'do it'").succeeded().stderr);
     world.write(
         "home/.cybervisor/config.yaml",
@@ -174,4 +177,52 @@ fn only_a_fresh_and_whole_artifact_passes() {
     project(ONE_STAGE, "mkfifo .cybervisor/contracts/artifacts/A.yaml")
         .run("cybervisor 'do it'")
         .failed(1, "has not been written");
+}
+
+#[test]
+fn an_end_that_is_no_approval_is_no_success() {
+    for (route, code) in [
+        ("changes_requested: {}", 3),
+        ("not_approved: {}", 1),
+        ("review_required: {fail: false}", 0),
+        ("no_changes_required: {}", 0),
+    ] {
+        let pipeline = format!("stages: [{{name: A, contract: {{routes: {{{route}}}}}}}]");
+        let turn = format!("verdict A {}", route.split(':').next().unwrap());
+        assert_eq!(
+            project(&pipeline, &turn).run("cybervisor it").status.code(),
+            Some(code),
+            "{route}"
+        );
+    }
+}
+
+#[test]
+fn a_backup_or_an_empty_folder_does_not_pass_for_an_artifact() {
+    let stage =
+        "{name: A, max_retries: 1, keep_artifacts: ['**/report.md'], contract: {routes: {ok: {}}}}";
+    let world = project(&format!("stages: [{stage}]"), "mkdir -p docs/report.md; verdict A ok");
+    world.write("app/.cybervisor/backups/A/old/report.md", "An earlier run's.");
+    world.run("cybervisor it").failed(1, "**/report.md");
+}
+
+#[test]
+fn a_handoff_that_no_prompt_could_hold_is_sent_back() {
+    let routes = "{ok: {next_stage: B, injections: [Findings]}}";
+    let pipeline = format!(
+        "stages: [{{name: A, contract: {{routes: {routes}}}}}, {{name: B, command: 'true'}}]"
+    );
+    let turn =
+        "verdict A ok \"Findings: $(head -c $((n == 1 ? 2000000 : 9)) /dev/zero | tr '\\0' x)\"";
+    let world = project(&pipeline, turn);
+    world.ok("cybervisor it");
+    assert!(prompts(&world)[1].contains("it hands on more than 256 KiB"));
+}
+
+#[test]
+fn a_process_that_an_agent_has_orphaned_is_reaped_during_its_turn() {
+    let turn =
+        "pid=$(sh -c 'sleep 0.1 & echo $!'); while kill -0 $pid; do sleep 0.02; done; verdict A ok";
+    let stage = "{name: A, stall_timeout: 20s, max_retries: 1, contract: {routes: {ok: {}}}}";
+    project(&format!("stages: [{stage}]"), turn).ok("cybervisor it");
 }

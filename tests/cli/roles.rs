@@ -14,7 +14,13 @@ fn a_role_is_created_edited_and_shown() {
     world.ok(
         "cyborgy roles edit reviewer --instructions-file role.md --skill audit --remove-skill lint",
     );
-    let role = json!({"name": "reviewer", "instructions": "Review only.\nNever edit.", "skills": ["audit"], "apis": [], "author": "owner"});
+    let role = json!({
+        "name": "reviewer",
+        "instructions": "Review only.\nNever edit.",
+        "skills": ["audit"],
+        "apis": [],
+        "author": "owner",
+    });
     assert_eq!(world.json("cyborgy roles list"), json!([role]));
     assert_output!(world.run("cyborgy roles show reviewer"), @"
     exit status: 0

@@ -79,6 +79,10 @@ fn every_route_refuses_a_foreign_host_or_origin_and_data_needs_a_token() {
         "POST /oauth/token",
         "POST /oauth/device_authorization",
         "GET /style.css",
+        "GET /sessions/0000000000000000/stream?after=0",
+        "GET /files/0000000000000000/download",
+        "GET /api/tunnels/0000000000000000",
+        "GET /no-such-page",
     ];
     for route in data.iter().chain(&open) {
         let (method, path) = route.split_once(' ').unwrap();
@@ -91,7 +95,7 @@ fn every_route_refuses_a_foreign_host_or_origin_and_data_needs_a_token() {
             ("Origin", "http://127.0.0.1:1"),
             ("Origin", "null"),
         ] {
-            let refused = answer(&[foreign, ("Authorization", &bearer)]);
+            let refused = answer(&[foreign, ("Authorization", &bearer), ("Upgrade", "websocket")]);
             assert!(
                 refused.status == 403 && refused.json()["kind"] == "forbidden",
                 "{route} {foreign:?}"
@@ -250,7 +254,11 @@ fn plain_http_beyond_loopback_needs_a_flag_or_an_https_proxy() {
 #[test]
 fn a_request_under_way_is_finished_before_the_server_stops() {
     let mut server = Server::start();
-    let body = json!({"caller": {"workspace": {"id": "w", "formerly": []}}, "op": {"note": {"text": "late", "tags": [], "pinned": false}}}).to_string();
+    let body = json!({
+        "caller": {"workspace": {"id": "w", "formerly": []}},
+        "op": {"note": {"text": "late", "tags": [], "pinned": false}},
+    })
+    .to_string();
     let mut stream =
         std::net::TcpStream::connect(server.url.trim_start_matches("http://")).unwrap();
     let head = format!(
@@ -277,7 +285,12 @@ fn mcp_over_http_serves_a_named_workspace_and_none_of_the_servers_files() {
     server.world.ok("cyborgy skills install ../ship");
     let (token, limited) = (server.token("any"), server.token("one --workspace ."));
     let call = |token: &str, query: &str, name: &str, arguments: Value| {
-        let message = json!({"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": {"name": name, "arguments": arguments}});
+        let message = json!({
+            "jsonrpc": "2.0",
+            "id": 1,
+            "method": "tools/call",
+            "params": {"name": name, "arguments": arguments},
+        });
         let headers = [
             ("Authorization", &*format!("Bearer {token}")),
             ("Accept", "application/json, text/event-stream"),
@@ -305,10 +318,21 @@ fn mcp_over_http_serves_a_named_workspace_and_none_of_the_servers_files() {
         ],
         [400, 400, 403]
     );
-    let skill = call(&limited, "", "load_skill", json!({"name": "ship"})).json()["result"]["structuredContent"].take();
+    let skill = call(
+        &limited,
+        "",
+        "load_skill",
+        json!({"name": "ship"}),
+    ).json()["result"]["structuredContent"].take();
     assert!(
         skill["content"].as_str().unwrap().contains("The steps of ship")
             && skill["folder"].is_null()
             && !server.world.path("home/.cache").exists()
     );
+    let file = server.world.write("app/file", "The server's own.");
+    for (tool, arguments) in
+        [("send_file_to_user", json!({"path": file})), ("open_tunnel", json!({"port": 80}))]
+    {
+        assert_eq!(call(&limited, "", tool, arguments).json()["result"]["isError"], true);
+    }
 }

@@ -8,10 +8,7 @@ use serde_json::json;
 use crate::sessions::has_agent;
 
 fn client_of(server: &Server) -> World {
-    let mut world = World::embedded().with_scripted_claude();
-    world.set("CYBORGY_API_URL", &server.url);
-    world.set("CYBORGY_TOKEN", server.token("worker --full"));
-    world
+    server.client("worker --full").with_scripted_claude()
 }
 
 #[test]
@@ -119,7 +116,11 @@ fn an_agents_token_reaches_its_session_and_role_and_ends_with_its_turn() {
     let post = |name: &str, op| server.post(&token, &format!("sessions/{name}"), op).status;
     let events =
         |session: &str| post("events", json!({"session": session, "after": 0, "waits": false}));
-    let forged = json!({"lease": {"session": id, "epoch": 1, "key": ""}, "first": 0, "events": [{"type": "decision", "id": request, "is_allowed": true}]});
+    let forged = json!({
+        "lease": {"session": id, "epoch": 1, "key": ""},
+        "first": 0,
+        "events": [{"type": "decision", "id": request, "is_allowed": true}],
+    });
     assert_eq!(post("decide", json!({"session": id, "request": request, "is_allowed": true})), 403);
     assert_eq!([post("record", forged), events(&id), events(&other)], [409, 200, 404]);
 
@@ -151,7 +152,12 @@ fn a_newer_registration_fences_a_worker_until_it_is_restarted() {
         world.session(&id)["worker"].take(),
     );
     place["name"] = "clone".into();
-    let op = json!({"place": place, "facts": {"version": "1", "agents": []}, "instance": id, "lease_seconds": 60});
+    let op = json!({
+        "place": place,
+        "facts": {"version": "1", "agents": []},
+        "instance": id,
+        "lease_seconds": 60,
+    });
     assert_eq!(server.post(&server.token("clone --full"), "workers/register", op).status, 200);
     assert_eq!((first.wait().unwrap().code(), world.processes()), (Some(78), Vec::new()));
 
@@ -253,4 +259,17 @@ fn a_worker_that_is_started_again_keeps_its_store_and_takes_no_identity_back() {
     worker.signal("KILL");
     assert!(eventually(|| world.processes().is_empty()));
     world.run("cyborgy worker start").failed(1, "as generation 2");
+}
+
+#[test]
+fn a_worker_keeps_the_servers_secrets_from_its_agents() {
+    let server = Server::start();
+    let mut world = server.client("worker --full");
+    world.set("CYBORGY_SECRET_KEY", "THE_SECRET");
+    world.set("CYBORGY_DATABASE_URL", "postgres://app:THE_SECRET@db/app");
+    world.script("claude", "env >>~/variables; exit 1");
+    let _worker = world.worker("");
+    world.run("cyborgy sessions start --agent claude --wait hello").failed(1, "exited");
+    let variables = world.read("home/variables");
+    assert!(variables.contains("CYBORGY_SESSION=") && !variables.contains("THE_SECRET"));
 }

@@ -411,3 +411,13 @@ fn a_workspace_that_the_worker_was_given_is_only_its_roots() {
     });
     assert_eq!(is_named, [true, false]);
 }
+
+#[test]
+fn an_agent_that_is_installed_later_is_offered_without_a_restart() {
+    let world = World::new();
+    let _worker = world.worker("");
+    let start = "cyborgy sessions start --agent claude --wait hello";
+    world.run(start).failed(1, "has no `claude`");
+    world.link("bin/claude", rig::project("tests/rig/scripted-claude"));
+    assert!(eventually(|| world.run(start).status.success()));
+}

@@ -236,12 +236,22 @@ fn hundreds_of_skills_stay_in_budget_and_can_be_found() {
         );
         world.write_skill(&format!("lib/skill-{number:03}"), &description);
     }
+    world.write(
+        "lib/zip/SKILL.md",
+        "---\ndescription: On request.\ndisable-model-invocation: true\n---\n",
+    );
     world.ok("cyborgy skills install ../lib");
+    let plugin = std::path::PathBuf::from(world.ok("cyborgy workspace sync"));
+    let listed = plugin.join("skills").read_dir().unwrap().count();
+    assert!(plugin.join("skills/zip").exists());
     world.stand_in("codex");
     let launch = world.run("cyborgy codex");
     let catalog = launch.agent_arg("developer_instructions=");
     assert!(catalog.len() < 9000 && catalog.contains("topic0,") && !catalog.contains("topic399"));
-    assert!(catalog.contains("cut short") && catalog.contains("search_skills"));
+    assert!(
+        catalog.contains(&format!("leaves out {} skills", 401 - listed))
+            && catalog.contains("search_skills")
+    );
 
     let mut mcp = world.mcp();
     assert_eq!(

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::Barrier;
 use std::thread;
 
-use rig::World;
+use rig::{Run, World};
 use serde_json::json;
 use sqlx::Connection;
 
@@ -119,6 +119,15 @@ fn a_note_can_be_restored_for_thirty_days() {
 }
 
 #[test]
+fn a_token_ends_with_its_days() {
+    let server = rig::Server::start();
+    let client = server.client("ci --days 1");
+    client.ok("cyborgy memory list");
+    tamper(&server.world, "UPDATE tokens SET expires_at = expires_at - 86400000000");
+    client.run("cyborgy memory list").failed(1, "it is revoked, expired");
+}
+
+#[test]
 fn a_newer_store_is_refused() {
     let world = World::new();
     world.ok("cyborgy memory add note");
@@ -146,4 +155,39 @@ fn a_damaged_store_is_named_and_left_alone() {
         world.mcp().try_call("recall", json!({"query": "x"})).unwrap_err().contains("store.db")
     );
     assert_eq!(world.read("home/.cyborgy/store.db"), garbage);
+}
+
+#[test]
+fn one_damaged_session_hides_no_other_and_stops_no_worker() {
+    let world = World::new();
+    let _worker = world.worker("");
+    let start = |prompt| world.ok(&format!("cyborgy sessions start --agent mock {prompt}"));
+    let [damaged, _] = ["first", "second"].map(start).map(|id| (world.events(&id), id).1);
+    tamper(
+        &world,
+        "UPDATE sessions SET session = '{', due_at = 1, busy_worker = (SELECT id FROM workers)
+         WHERE session LIKE '%\"title\":\"first\"%'",
+    );
+    assert_eq!(world.column("cyborgy sessions list", "title"), ["second"]);
+    world.run(&format!("cyborgy sessions show {damaged}")).failed(1, "is damaged");
+    assert!(world.ok("cyborgy sessions start --agent mock --wait third").contains("third"));
+}
+
+#[test]
+fn a_damaged_cache_is_made_again() {
+    let world = World::new();
+    world.stand_in("claude");
+    world.write_skill("ship", "Ships it.");
+    world.ok("cyborgy skills install ../ship");
+    let skill = || {
+        let ran = world.line("cyborgy claude").run().succeeded();
+        world.read(format!("{}/skills/ship/SKILL.md", ran.agent_arg("--plugin-dir=")))
+    };
+    let (whole, cache) = (skill(), world.path("home/.cache"));
+    for path in rig::snapshot_tree(&cache).into_keys().map(|path| cache.join(path)) {
+        if path.is_file() {
+            std::fs::remove_file(&path).and_then(|()| std::fs::write(&path, "")).unwrap();
+        }
+    }
+    assert_eq!(skill(), whole);
 }

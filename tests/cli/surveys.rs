@@ -27,7 +27,10 @@ fn catalog(world: &World, args: &str) -> Value {
 fn bad_agents_cost_only_their_own_answer_and_leave_nothing() {
     let mut world = World::new();
     world.set("SOME_API_KEY", "hunter2hunter2");
-    world.script("cursor-agent", r"printf 'Available models\n\nauto - Auto\ngpt-6 - GPT-6 \033[31m (current)\n\nTip: use --model - it helps\n'");
+    world.script(
+        "cursor-agent",
+        r"printf 'Available models\n\nauto - Auto\ngpt-6 - GPT-6 \033[31m (current)\n\nTip: use --model - it helps\n'",
+    );
     world.script("claude", HANG);
     world.script("codex", r"printf '\377\376{ nonsense'; sleep 1000 &");
     world.script("gemini", "echo \"Error: bad key $SOME_API_KEY\" >&2; exit 3");
@@ -135,8 +138,20 @@ fn usage_is_one_table_with_unknown_where_an_agent_says_nothing() {
         json!({"type": "control_response", "response": {"response": {"rate_limits": limits}}});
     world.script("claude", &format!("read -r request; echo '{answer}'; sleep 1000"));
 
-    let quota = |unlimited, left| json!({"isUnlimitedEntitlement": unlimited, "remainingPercentage": left, "resetDate": "2030-02-01T00:00:00Z"});
-    let answer = json!({"id": 1, "result": {"quotaSnapshots": {"chat": quota(true, 100), "premium_interactions": quota(false, 30)}}}).to_string();
+    let quota = |unlimited, left| {
+        json!({
+            "isUnlimitedEntitlement": unlimited,
+            "remainingPercentage": left,
+            "resetDate": "2030-02-01T00:00:00Z",
+        })
+    };
+    let answer = json!({
+        "id": 1,
+        "result": {
+            "quotaSnapshots": {"chat": quota(true, 100), "premium_interactions": quota(false, 30)}
+        },
+    })
+    .to_string();
     world.script(
         "copilot",
         &format!(r"printf 'Content-Length: {}\r\n\r\n%s' '{answer}'; sleep 1000", answer.len()),

@@ -162,8 +162,20 @@ fn every_command_that_we_name_exists() {
 }
 
 #[test]
+fn every_promise_names_a_test_that_exists() {
+    let page = fs::read_to_string(project("docs/security.md")).unwrap();
+    let tests = Vec::from_iter(page.split('`').filter_map(|code| code.split_once(".rs::")));
+    for (file, test) in &tests {
+        let folder = if file.starts_with("src/") { "" } else { "tests" };
+        let source = fs::read_to_string(project(folder).join(format!("{file}.rs"))).unwrap();
+        assert!(source.contains(&format!("fn {test}(")), "{file}.rs has no {test}");
+    }
+    assert!(tests.len() > 40, "the scan found too few tests to be working");
+}
+
+#[test]
 fn every_test_file_is_compiled() {
-    for suite in ["tests/cli", "tests/real", "tests/release"] {
+    for suite in ["tests/bench", "tests/cli", "tests/real", "tests/release", "tests/soak"] {
         let main = fs::read_to_string(project(suite).join("main.rs")).unwrap();
         for file in fs::read_dir(project(suite)).unwrap() {
             let name = file.unwrap().path().file_stem().unwrap().to_str().unwrap().to_owned();

@@ -156,3 +156,10 @@ fn a_broken_codex_config_is_named_but_not_quoted() {
     hint: correct it: Codex cannot read this file either
     ");
 }
+
+#[test]
+fn an_agent_may_use_every_core_that_we_may() {
+    let world = World::new();
+    world.script("claude", "grep Cpus_allowed: /proc/self/status");
+    assert_eq!(world.ok("cyborgy claude"), world.ok("claude"));
+}

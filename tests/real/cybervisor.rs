@@ -104,7 +104,10 @@ fn the_default_stages_run_on_gemini() {
 fn hooks_stop_claude_and_gemini_before_the_harm_is_done() {
     for (agent, plan) in [("claude", "EnterPlanMode"), ("gemini", "enter_plan_mode")] {
         let (world, model) = real_world();
-        world.write("app/cybervisor.yaml", "stages: [{name: A, max_retries: 1, read_only_paths: ['src/**'], contract: {routes: {ok: }}}]");
+        world.write(
+            "app/cybervisor.yaml",
+            "stages: [{name: A, max_retries: 1, read_only_paths: ['src/**'], contract: {routes: {ok: }}}]",
+        );
         model.script([
             Step::call(plan, json!({})),
             write(&world, agent, "src/new.rs", "forbidden"),
@@ -127,7 +130,10 @@ fn hooks_stop_claude_and_gemini_before_the_harm_is_done() {
 fn every_agent_is_told_why_it_has_not_passed_and_held_to_read_only_paths() {
     for agent in ["claude", "codex", "gemini", "opencode", "copilot", "grok", "pi"] {
         let (world, model) = real_world();
-        world.write("app/cybervisor.yaml", "stages: [{name: A, max_retries: 1, read_only_paths: [README.md], contract: {routes: {ok: }}}]");
+        world.write(
+            "app/cybervisor.yaml",
+            "stages: [{name: A, max_retries: 1, read_only_paths: [README.md], contract: {routes: {ok: }}}]",
+        );
         let work = || {
             shell(agent, &format!("echo CHANGED >README.md; echo 'status: ok' >{}", artifact("A")))
         };

@@ -222,9 +222,10 @@ fn opencode_asks_whatever_its_config_allows_in_general() {
         world.write("app/opencode.json", config.to_string());
         asks_about(&world, &model, "opencode", "touch made")
     };
-    assert!(asks_with(
-        json!({"permission": {"bash": "ask", "*": "allow"}, "agent": {"build": {"permission": {"bash": "allow"}}}})
-    ));
+    assert!(asks_with(json!({
+        "permission": {"bash": "ask", "*": "allow"},
+        "agent": {"build": {"permission": {"bash": "allow"}}},
+    })));
     assert!(
         !model.received("\ntask\n"),
         "it was offered subagents, whose questions never reach us"

@@ -196,7 +196,15 @@ macro_rules! on_each_agent {
     )*};
 }
 
-on_each_agent!(claude: CLAUDE, codex: CODEX, gemini: GEMINI, opencode: OPENCODE, copilot: COPILOT, grok: GROK, pi: PI);
+on_each_agent!(
+    claude: CLAUDE,
+    codex: CODEX,
+    gemini: GEMINI,
+    opencode: OPENCODE,
+    copilot: COPILOT,
+    grok: GROK,
+    pi: PI,
+);
 
 #[test]
 fn the_old_pi_gets_the_workspace_without_mcp_of_its_own() {

@@ -23,7 +23,10 @@ fn claude_finds_and_calls_an_operation_and_its_model_never_gets_the_key() {
         ),
         false => Origin::reply(stream, "401 No", ""),
     });
-    world.write("pets.yaml", "openapi: 3.1.0\npaths:\n  /pets/{id}: {get: {summary: Look up a pet}, delete: {summary: Remove a pet}}");
+    world.write(
+        "pets.yaml",
+        "openapi: 3.1.0\npaths:\n  /pets/{id}: {get: {summary: Look up a pet}, delete: {summary: Remove a pet}}",
+    );
     world
         .line(&format!(
             "cyborgy apis add pets --spec ../pets.yaml --base-url {} --secret-stdin",

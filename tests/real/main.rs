@@ -11,6 +11,7 @@ mod every_agent;
 mod extensions;
 mod gemini;
 mod git;
+mod hardship;
 mod manual;
 mod postgres;
 mod sessions;

@@ -95,8 +95,16 @@ fn follow(page: PathBuf, lines: &[&str]) {
 fn furnish(world: &mut World, page: &std::path::Path, api: &str, model: &str) -> String {
     world.install_binary();
     world.set("PETS_KEY", "a-dummy-key");
-    let get = json!({"operationId": "getPet", "summary": "Find a pet", "parameters": [{"name": "id", "in": "path"}]});
-    let document = json!({"openapi": "3.0.3", "servers": [{"url": api}], "paths": {"/pets/{id}": {"get": get}}});
+    let get = json!({
+        "operationId": "getPet",
+        "summary": "Find a pet",
+        "parameters": [{"name": "id", "in": "path"}],
+    });
+    let document = json!({
+        "openapi": "3.0.3",
+        "servers": [{"url": api}],
+        "paths": {"/pets/{id}": {"get": get}},
+    });
     world.write("app/openapi.yaml", document.to_string());
     for file in ["app/CLAUDE.md", "app/AGENTS.md", "app/reviewer.md", "home/src/a", "home/.zfunc/a"]
     {

@@ -93,7 +93,9 @@ fn a_usage_limit_moves_a_session_to_its_fallback() {
     world.set("ANTHROPIC_BASE_URL", claude.url());
     let _worker = world.worker("");
     claude.script([Step::Say("FIRST_ANSWER".into()), Step::Refuse(429)]);
-    let id = world.ok("cyborgy sessions start --agent claude --model claude-opus-4-8 --fallback codex FIRST_REQUEST");
+    let id = world.ok(
+        "cyborgy sessions start --agent claude --model claude-opus-4-8 --fallback codex FIRST_REQUEST"
+    );
     assert_eq!(world.ok(&format!("cyborgy sessions send {id} --wait SECOND_REQUEST")), "Done.");
     codex.assert_received(&["FIRST_REQUEST", "FIRST_ANSWER", "SECOND_REQUEST", "\nscripted\n"]);
     assert_eq!(
@@ -215,7 +217,10 @@ fn a_worktree_lasts_and_loses_no_work_unless_forced() {
 fn a_checkout_that_hangs_can_be_stopped_and_is_made_anew() {
     let server = Server::start();
     let (world, _model) = machine(&[], Some((&server, &server.token("mine --full"))));
-    world.script("hook", r#"[ -e "$HOME/hooked" ] && exit; rm README.md; echo "[$CYBORGY_TOKEN]" >"$HOME/hooked"; sleep 987"#);
+    world.script(
+        "hook",
+        r#"[ -e "$HOME/hooked" ] && exit; rm README.md; echo "[$CYBORGY_TOKEN]" >"$HOME/hooked"; sleep 987"#,
+    );
     world.link("app/.git/hooks/post-checkout", world.path("bin/hook"));
     let _worker = world.worker("");
     let id = world.ok("cyborgy sessions start --agent mock --worktree go");

@@ -89,7 +89,12 @@ fn signed_in_agents_report_their_quota() {
 
     // The middle part is {"exp":4102444800}.
     let token = "e30.eyJleHAiOjQxMDI0NDQ4MDB9.x";
-    let tokens = json!({"id_token": token, "access_token": token, "refresh_token": "dummy", "account_id": "dummy"});
+    let tokens = json!({
+        "id_token": token,
+        "access_token": token,
+        "refresh_token": "dummy",
+        "account_id": "dummy",
+    });
     world.write(
         "home/.codex/auth.json",
         json!({"tokens": tokens, "last_refresh": "2099-01-01T00:00:00Z"}).to_string(),
@@ -98,13 +103,32 @@ fn signed_in_agents_report_their_quota() {
         "home/.codex/config.toml",
         format!("chatgpt_base_url = '{url}/backend-api'\nanalytics.enabled = false"),
     );
-    let window = |used, seconds| json!({"used_percent": used, "limit_window_seconds": seconds, "reset_after_seconds": 1, "reset_at": 1_893_456_000});
-    let limit = json!({"allowed": true, "limit_reached": false, "primary_window": window(42, 18_000), "secondary_window": window(7, 604_800)});
+    let window = |used, seconds| {
+        json!({
+            "used_percent": used,
+            "limit_window_seconds": seconds,
+            "reset_after_seconds": 1,
+            "reset_at": 1_893_456_000,
+        })
+    };
+    let limit = json!({
+        "allowed": true,
+        "limit_reached": false,
+        "primary_window": window(42, 18_000),
+        "secondary_window": window(7, 604_800),
+    });
     model.serve("/wham/usage", json!({"plan_type": "plus", "rate_limit": limit}));
     let reset = "2030-01-01T00:00:00Z";
     assert_eq!(windows(&world, "codex"), json!([["5h", 42.0, reset], ["7d", 7.0, reset]]));
 
-    let login = json!({"key": "dummy", "auth_mode": "oidc", "create_time": "2026-01-01T00:00:00Z", "user_id": "dummy", "expires_at": "2099-01-01T00:00:00Z", "oidc_issuer": "https://auth.x.ai"});
+    let login = json!({
+        "key": "dummy",
+        "auth_mode": "oidc",
+        "create_time": "2026-01-01T00:00:00Z",
+        "user_id": "dummy",
+        "expires_at": "2099-01-01T00:00:00Z",
+        "oidc_issuer": "https://auth.x.ai",
+    });
     world.write(
         "home/.grok/auth.json",
         json!({"https://auth.x.ai::b1a00492-073a-47ea-816f-4c329264a828": login}).to_string(),
@@ -131,7 +155,12 @@ fn signed_in_agents_report_their_quota() {
         ":loadCodeAssist",
         json!({"currentTier": {"id": "standard-tier"}, "cloudaicompanionProject": "dummy"}),
     );
-    let bucket = json!({"modelId": "gemini-2.5-pro", "remainingFraction": 0.25, "resetTime": reset, "tokenType": "REQUESTS"});
+    let bucket = json!({
+        "modelId": "gemini-2.5-pro",
+        "remainingFraction": 0.25,
+        "resetTime": reset,
+        "tokenType": "REQUESTS",
+    });
     model.serve(":retrieveUserQuota", json!({"buckets": [bucket]}));
     assert_eq!(windows(&world, "gemini"), json!([["Pro", 75.0, null]]));
     assert_eq!(world.read("home/.gemini/settings.json"), settings);

@@ -33,7 +33,11 @@ fn a_second_users_codex_recalls_what_claude_remembered_once_it_is_shared() {
     let before = recalled();
     assert!(before.contains(r#"{"memories":[]}"#) && !before.contains(NOTE));
     ana.ok("cyborgy workspace share");
-    assert!(recalled().contains(&format!(r#""text":"{NOTE}","scope":"workspace","tags":[],"pinned":false,"author":"ana","agent":"claude""#)));
+    assert!(
+        recalled().contains(&format!(
+            r#""text":"{NOTE}","scope":"workspace","tags":[],"pinned":false,"author":"ana","agent":"claude""#
+        ))
+    );
 }
 
 #[test]
@@ -77,7 +81,12 @@ fn claude_elsewhere_uses_mcp_over_http() {
     let (mut server, (mut world, model)) = (Server::start(), real_world());
     server.world.set("CYBORGY_WORKSPACE", "app");
     world.set("CYBORGY_TOKEN", server.token("far"));
-    let entry = json!({"type": "http", "url": format!("{}/mcp?workspace=app", server.url), "headers": {"Authorization": "Bearer ${CYBORGY_TOKEN}"}, "alwaysLoad": true});
+    let entry = json!({
+        "type": "http",
+        "url": format!("{}/mcp?workspace=app", server.url),
+        "headers": {"Authorization": "Bearer ${CYBORGY_TOKEN}"},
+        "alwaysLoad": true,
+    });
     world.write("app/far.json", json!({"mcpServers": {"cyborgy": entry}}).to_string());
     model.script([Step::call("mcp__cyborgy__remember", json!({"text": NOTE}))]);
     world.ok("claude -p hello --mcp-config=far.json --allowedTools=mcp__cyborgy");
@@ -102,7 +111,9 @@ fn tls_is_served_and_a_renewed_certificate_is_taken_up() {
     let mut world = World::embedded();
     world.append_to_path("/usr/bin");
     let issue = |world: &World| {
-        world.ok("openssl req -x509 -newkey ed25519 -noenc -subj /CN=test -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=CA:false -keyout tls.key -out tls.pem")
+        world.ok(
+            "openssl req -x509 -newkey ed25519 -noenc -subj /CN=test -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=CA:false -keyout tls.key -out tls.pem"
+        )
     };
     issue(&world);
     let server = Server::on(world, "--listen 0.0.0.0:0 --tls-cert tls.pem --tls-key tls.key");

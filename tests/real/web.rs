@@ -212,7 +212,10 @@ fn furnish(
 ) -> Vec<(&'static str, String)> {
     world.write_skill("release", "Cut a release: bump the version, write the notes, tag and sign.");
     world.write("app/src/limit.rs", "pub fn allow(hits: u32) -> bool {\n    hits < 100\n}\n");
-    world.write("billing.yaml", "openapi: 3.1.0\ninfo: {title: Billing}\npaths:\n  /invoices/{id}: {get: {summary: Look up an invoice}}");
+    world.write(
+        "billing.yaml",
+        "openapi: 3.1.0\ninfo: {title: Billing}\npaths:\n  /invoices/{id}: {get: {summary: Look up an invoice}}",
+    );
     for line in [
         "cybo init --name Atlas --role Planner --engine claude",
         "cyborgy cybo import",
@@ -347,7 +350,9 @@ fn every_page_is_accessible_light_and_fits_in_both_themes_and_widths() {
                 "{name} is too wide"
             );
         }
-        let loaded = chromium.eval("performance.getEntriesByType('resource').map(r => [r.name, /\\.(css|js)\\?/.test(r.name) ? r.decodedBodySize : 0])");
+        let loaded = chromium.eval(
+            "performance.getEntriesByType('resource').map(r => [r.name, /\\.(css|js)\\?/.test(r.name) ? r.decodedBodySize : 0])"
+        );
         let loaded = loaded.as_array().unwrap();
         assert!(
             loaded.iter().all(|resource| resource[0].as_str().unwrap().starts_with(&server.url))
@@ -373,15 +378,43 @@ fn every_page_is_accessible_light_and_fits_in_both_themes_and_widths() {
     furnish(&server, &world, &model, &chromium).iter().for_each(|(name, path)| inspect(name, path));
 
     // No account is at hand that has a quota, so a second worker only claims one.
-    let window = |name: &str, used: u32| json!({"name": name, "used_percent": used, "remaining_percent": 100 - used, "resets": "on Monday"});
+    let window = |name: &str, used: u32| {
+        json!({
+            "name": name,
+            "used_percent": used,
+            "remaining_percent": 100 - used,
+            "resets": "on Monday",
+        })
+    };
     let now = world.json("cyborgy worker list")[0]["seen_at"].take();
     let agent = json!({
         "name": "codex",
-        "models": {"tool": "codex", "status": "fallback", "fetched_at": now, "models": [{"id": "m", "display_name": "Guessed"}]},
-        "usage": {"name": "codex", "status": "known", "fetched_at": now, "windows": [window("5 hours", 34), window("weekly", 92)]},
+        "models": {
+            "tool": "codex",
+            "status": "fallback",
+            "fetched_at": now,
+            "models": [{"id": "m", "display_name": "Guessed"}],
+        },
+        "usage": {
+            "name": "codex",
+            "status": "known",
+            "fetched_at": now,
+            "windows": [window("5 hours", 34), window("weekly", 92)],
+        },
     });
-    let place = json!({"id": "f".repeat(16), "name": "farm", "device": "farm", "root": "/srv/builds", "home": "/"});
-    let op = json!({"place": place, "facts": {"version": "0.1.0", "agents": [agent]}, "instance": "f".repeat(16), "lease_seconds": 600});
+    let place = json!({
+        "id": "f".repeat(16),
+        "name": "farm",
+        "device": "farm",
+        "root": "/srv/builds",
+        "home": "/",
+    });
+    let op = json!({
+        "place": place,
+        "facts": {"version": "0.1.0", "agents": [agent]},
+        "instance": "f".repeat(16),
+        "lease_seconds": 600,
+    });
     assert_eq!(server.post(&server.token("farm --full"), "workers/register", op).status, 200);
     for path in lists.iter().chain(&["tokens", "users", "device", "missing"]) {
         inspect(&name(path), &format!("/{path}"));
@@ -393,7 +426,12 @@ fn every_page_is_accessible_light_and_fits_in_both_themes_and_widths() {
     );
     chromium.open(&format!("{}/sessions/new", server.url));
     chromium.fill("worker", "farm");
-    assert_eq!(chromium.eval("[...document.querySelectorAll(':is([name=agent], [name=model]) option')].map(o => o.text)"), json!(["Codex", "Default", "Guessed (fallback)"]));
+    assert_eq!(
+        chromium.eval(
+            "[...document.querySelectorAll(':is([name=agent], [name=model]) option')].map(o => o.text)"
+        ),
+        json!(["Codex", "Default", "Guessed (fallback)"]),
+    );
 
     drop(worker);
     chromium.press("Sign out");
@@ -412,7 +450,9 @@ fn a_second_click_allows_nothing_unread_and_a_draft_outlasts_the_page() {
     world.ok(&format!("cyborgy sessions send {id} ASK"));
     chromium.open(&format!("{}/sessions/{id}", server.url));
     chromium.sees(".request", "make");
-    chromium.eval("void new MutationObserver(() => window.wasHeld ||= requests.inert && !!document.querySelector('.request')).observe(requests, {attributes: true})");
+    chromium.eval(
+        "void new MutationObserver(() => window.wasHeld ||= requests.inert && !!document.querySelector('.request')).observe(requests, {attributes: true})"
+    );
     chromium.press("Allow");
     assert!(eventually(|| chromium.eval("window.wasHeld") == true));
 

@@ -14,7 +14,13 @@ fn checkout() -> World {
     let mut world = bare_world();
     // Nix takes no space in a flake's path or in its store's.
     let folder = tempfile::tempdir().unwrap().keep();
-    world.set("NIX_CONFIG", format!("experimental-features = nix-command flakes\nsubstituters =\nuse-registries = false\nbuild-users-group =\nstore = {}/store", folder.display()));
+    world.set(
+        "NIX_CONFIG",
+        format!(
+            "experimental-features = nix-command flakes\nsubstituters =\nuse-registries = false\nbuild-users-group =\nstore = {}/store",
+            folder.display(),
+        ),
+    );
     world.cwd = folder;
     let copy = r#"mkdir flake; cd "$1"; git -c safe.directory='*' ls-files -z --cached --others --exclude-standard | tar --null --ignore-failed-read -cT - | tar -xC "$OLDPWD/flake""#;
     world.command("sh").args(["-ec", copy, "sh"]).arg(rig::project("")).run().succeeded();
@@ -100,7 +106,10 @@ fn the_flake_parses_agrees_with_its_lock_and_evaluates() {
 
     let worker = service
         .replace("builtins.head outer.imports", "builtins.elemAt outer.imports 1")
-        .replace("{ enable = true;", r#"{ worker = { enable = true; name = "N"; user = "U"; root = "~"; path = []; environmentFile = null; };"#);
+        .replace(
+            "{ enable = true;",
+            r#"{ worker = { enable = true; name = "N"; user = "U"; root = "~"; path = []; environmentFile = null; };"#,
+        );
     let unit = evaluate(&world, "nixosModules.default", &format!("{worker}-worker"));
     let command = unit["serviceConfig"]["ExecStart"].as_str().unwrap();
     assert!(command.ends_with("/bin/cyborgy worker start --foreground --name N"), "{command}");

@@ -150,7 +150,9 @@ fn an_upgrade_finishes_the_running_turn_on_the_old_runtime_and_the_next_on_the_n
 
     // The pin is another architecture's, and its address does not name it.
     let other = "cyborgy-7.2.0-riscv64-unknown-linux-musl.tar.gz";
-    let newest = newest.edited(&format!(r#"echo >{other}; sha256sum *.tar.gz >SHA256SUMS; minisign -S -s "$KEY" -m SHA256SUMS -t "cyborgy $VERSION SHA256SUMS""#));
+    let newest = newest.edited(&format!(
+        r#"echo >{other}; sha256sum *.tar.gz >SHA256SUMS; minisign -S -s "$KEY" -m SHA256SUMS -t "cyborgy $VERSION SHA256SUMS""#
+    ));
     let pin = sha256(&shop, &newest.folder.join(other));
     advertise(
         &mut server,

@@ -59,8 +59,12 @@ impl Images {
     /// Read-only but for its home and /work, which last between runs.
     fn run(&self, options: &[&str], line: &str) -> Command {
         let mut run = self.tool("podman");
-        run.args("--runtime runc run --rm --interactive --pull=never --cgroups no-conmon --cgroup-parent cyborgy-test".split(' '));
-        run.args("--ulimit nofile=1024:1024 --ulimit nproc=1024:1024 --network host --read-only --cap-drop all".split(' '));
+        run.args("--runtime runc run --rm --interactive --pull=never --cgroups no-conmon --cgroup-parent cyborgy-test".split(
+            ' '
+        ));
+        run.args("--ulimit nofile=1024:1024 --ulimit nproc=1024:1024 --network host --read-only --cap-drop all".split(
+            ' '
+        ));
         run.args(["--volume", "home:/home/cyborgy", "--volume", "work:/work"])
             .args(options)
             .arg("localhost/cyborgy")
@@ -140,7 +144,10 @@ fn speaks_tls(images: &Images) {
 fn as_the_first_process_it_reaps_orphans_and_passes_signals_on() {
     let mut world = World::new();
     world.append_to_path("/usr/bin:/bin");
-    world.script("claude", "(true &); sleep 0.5; grep -l '^State:.Z' /proc/*/status >~/zombies; trap 'exit 7' TERM; touch ~/ready; while :; do sleep 0.1; done");
+    world.script(
+        "claude",
+        "(true &); sleep 0.5; grep -l '^State:.Z' /proc/*/status >~/zombies; trap 'exit 7' TERM; touch ~/ready; while :; do sleep 0.1; done",
+    );
     let mut namespace =
         world.line("unshare --pid --fork --mount-proc cyborgy claude").spawn().unwrap();
     assert!(eventually(|| world.path("home/ready").exists()));

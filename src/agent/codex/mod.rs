@@ -141,5 +141,10 @@ fn entry(command: &str, args: &[String]) -> serde_json::Value {
         "NO_PROXY",
         "no_proxy",
     ];
-    serde_json::json!({"command": command, "args": args, "env_vars": variables, "omit_tools_from": OMIT_TOOLS_FROM})
+    serde_json::json!({
+        "command": command,
+        "args": args,
+        "env_vars": variables,
+        "omit_tools_from": OMIT_TOOLS_FROM,
+    })
 }

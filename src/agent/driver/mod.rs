@@ -285,25 +285,67 @@ mod tests {
 
     use super::*;
     use crate::agent::ALL;
+    use crate::model::fuzz::json_for;
 
     /// Messages of all four protocols, whole and damaged, with ids that may or may not be awaited.
     fn message() -> impl Strategy<Value = Value> {
-        (1..5u64, prop::sample::select(vec![
-            json!({"result": {"sessionId": "s", "stopReason": "end_turn", "thread": {"id": "t"}, "turn": {"id": "u"}}}),
-            json!({"result": null}),
-            json!({"error": {"message": "401"}}),
-            json!({"method": "session/request_permission", "params": {"options": 1}}),
-            json!({"method": "item/commandExecution/requestApproval"}),
-            json!({"method": "turn/completed", "params": {"threadId": "t", "turn": {"status": "completed"}}}),
-            json!({"type": "result", "is_error": false, "subtype": "success"}),
-            json!({"type": "control_request", "request": {"subtype": "can_use_tool"}}),
-            json!({"type": "response", "command": "get_state", "success": true, "data": {}}),
-            json!({"type": "response", "command": "prompt", "success": true}),
-            json!({"type": "agent_settled"}),
-            json!({"type": 1, "method": [], "params": "x"}),
-        ])).prop_map(|(id, mut message)| {
-            message["id"] = json!(id);
-            message
+        (
+            1..5u64,
+            prop::sample::select(vec![
+                json!({
+                    "result": {
+                        "sessionId": "s",
+                        "stopReason": "end_turn",
+                        "thread": {"id": "t"},
+                        "turn": {"id": "u"},
+                    }
+                }),
+                json!({"result": null}),
+                json!({"error": {"message": "401"}}),
+                json!({"method": "session/request_permission", "params": {"options": 1}}),
+                json!({"method": "item/commandExecution/requestApproval"}),
+                json!({
+                    "method": "turn/completed",
+                    "params": {"threadId": "t", "turn": {"status": "completed"}},
+                }),
+                json!({"type": "result", "is_error": false, "subtype": "success"}),
+                json!({"type": "control_request", "request": {"subtype": "can_use_tool"}}),
+                json!({"type": "response", "command": "get_state", "success": true, "data": {}}),
+                json!({"type": "response", "command": "prompt", "success": true}),
+                json!({"type": "agent_settled"}),
+                json!({"type": 1, "method": [], "params": "x"}),
+            ]),
+        )
+            .prop_map(|(id, mut message)| {
+                message["id"] = json!(id);
+                message
+            })
+    }
+
+    /// Anything at all, in the words that the protocols look for.
+    fn fuzz() -> impl Strategy<Value = Value> {
+        prop_oneof![
+            json_for(include_str!("../protocol/acp.rs")),
+            json_for(include_str!("../protocol/app_server.rs")),
+            json_for(include_str!("../protocol/pi_rpc.rs")),
+            json_for(include_str!("../protocol/stream_json.rs")),
+        ]
+        .prop_flat_map(|inner| {
+            let method = inner["type"].clone();
+            let params = json!({
+                "threadId": "t",
+                "sessionId": "s",
+                "update": inner,
+                "item": inner,
+                "turn": inner,
+            });
+            prop::sample::select(vec![
+                json!({"method": method, "params": params}),
+                json!({"method": "session/update", "params": params}),
+                json!({"id": 2, "result": inner}),
+                json!({"type": method, "message": inner, "event": inner, "request": inner}),
+                inner,
+            ])
         })
     }
 
@@ -311,11 +353,20 @@ mod tests {
         #![proptest_config(crate::model::seeded())]
 
         #[test]
-        fn whatever_an_agent_says_a_turn_ends_once(
-            agent in prop::sample::select(ALL.to_vec()), messages in prop::collection::vec(message(), 0..12), cancel_at in 0..16usize,
+        fn whatever_fuzz_an_agent_says_a_turn_ends_once(
+            agent in prop::sample::select(ALL.to_vec()), messages in prop::collection::vec(
+                prop_oneof![message(), fuzz()],
+                0..12,
+            ), cancel_at in 0..16usize,
         ) {
             let options = Options::default();
-            let mut conversation = Conversation::new((agent.driver.protocol)(&options), None, Approval::Ask, Driver::AS_REPORTED, Secrets::default());
+            let mut conversation = Conversation::new(
+                (agent.driver.protocol)(&options),
+                None,
+                Approval::Ask,
+                Driver::AS_REPORTED,
+                Secrets::default(),
+            );
             conversation.send("hello".into()).unwrap();
             let mut was_cancelled = false;
             for (index, message) in messages.iter().enumerate() {
@@ -328,7 +379,9 @@ mod tests {
             }
             conversation.act(vec![Action::Abort(Outcome::failed("gone"))]);
 
-            let outcomes: Vec<_> = conversation.events.iter().filter_map(|event| if let Event::TurnEnded { outcome } = event { Some(outcome) } else { None }).collect();
+            let outcomes: Vec<_> = conversation.events.iter().filter_map(
+                |event| if let Event::TurnEnded { outcome } = event { Some(outcome) } else { None }
+            ).collect();
             prop_assert_eq!(outcomes.len(), 1);
             prop_assert!(!was_cancelled || *outcomes[0] == Outcome::Cancelled);
         }

@@ -128,10 +128,16 @@ mod tests {
         #![proptest_config(crate::model::seeded())]
 
         #[test]
-        fn any_javascript_string_is_read(units in prop::collection::vec(prop::sample::select(vec![0xd83d, 0xde00, 0x5c, 0x75, 0xe9]), 0..8)) {
+        fn any_javascript_string_is_read(units in prop::collection::vec(
+            prop::sample::select(vec![0xd83d, 0xde00, 0x5c, 0x75, 0xe9]),
+            0..8,
+        )) {
             let escape = |unit: &u16| if *unit == 0x5c { "\\\\".to_owned() } else { format!("\\u{unit:04x}") };
             let line = format!("\"{}\"", units.iter().map(escape).collect::<String>());
-            prop_assert_eq!(serde_json::from_str::<String>(&without_lone_surrogates(&line)).unwrap(), String::from_utf16_lossy(&units));
+            prop_assert_eq!(
+                serde_json::from_str::<String>(&without_lone_surrogates(&line)).unwrap(),
+                String::from_utf16_lossy(&units),
+            );
         }
     }
 }

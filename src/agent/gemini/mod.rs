@@ -78,7 +78,13 @@ fn equip(kit: &Kit<'_>, mut args: Args) -> Result<Invocation> {
     let server = json!({"command": kit.mcp.command, "args": kit.mcp.args, "env": env});
     // Nobody answers a driven Gemini's questions, or approves its plans.
     let excluded = kit.driven.map_or(&[][..], |_| &["ask_user", "enter_plan_mode"]);
-    let manifest = json!({"name": PLUGIN_NAME, "excludeTools": excluded, "version": "1.0.0", "contextFileName": "GEMINI.md", "mcpServers": {kit.mcp.name: server}});
+    let manifest = json!({
+        "name": PLUGIN_NAME,
+        "excludeTools": excluded,
+        "version": "1.0.0",
+        "contextFileName": "GEMINI.md",
+        "mcpServers": {kit.mcp.name: server},
+    });
     let users_settings = settings(&real_home)?;
     let imported = imports::of_global_instructions(&real_home, &users_settings);
     let extension = (kit.extend_plugin)(
@@ -120,7 +126,8 @@ fn settings(base: &Path) -> Result<Value> {
 fn approvals(kit: &Kit<'_>) -> String {
     let rule = |subject: String| {
         format!(
-            "[[rule]]\n{subject}\ndecision = \"allow\"\npriority = 0\nmodes = [\"default\", \"autoEdit\"]\n"
+            "[[rule]]\n{subject}\ndecision = \"allow\"\npriority = 0\nmodes = [\"default\", \
+             \"autoEdit\"]\n"
         )
     };
     let mut rules =

@@ -69,7 +69,9 @@ fn equip(kit: &Kit<'_>, args: Args) -> Result<Invocation> {
         "name": kit.mcp.name,
         "server": entry(&kit.mcp.command, &kit.mcp.args),
         "prompt": brief::join([brief::MEMORY_GUIDE, &kit.notes, &kit.catalog.remainder(), &kit.role]),
-        "restoreAppendFrom": (has_persona && !args.has(&[APPEND])).then_some(fs::utf8(&home(kit.env)?)?),
+        "restoreAppendFrom": (has_persona && !args.has(&[
+            APPEND
+        ])).then_some(fs::utf8(&home(kit.env)?)?),
         "isDriven": kit.driven.is_some(),
         "asks": kit.driven.is_some_and(|options| options.approval == Approval::Ask),
         "preApproved": tool::PRE_APPROVED,

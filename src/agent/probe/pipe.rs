@@ -137,9 +137,15 @@ mod tests {
         #![proptest_config(crate::model::seeded())]
 
         #[test]
-        fn frames_survive_any_chunking(bodies in prop::collection::vec("[a-zé{}]{0,12}", 0..6), size in 1..20usize, lines: bool) {
+        fn frames_survive_any_chunking(
+            bodies in prop::collection::vec("[a-zé{}]{0,12}", 0..6),
+            size in 1..20usize,
+            lines: bool,
+        ) {
             let framing = if lines { Framing::Lines } else { Framing::ContentLength };
-            let frame = |body: &String| if lines { format!("{body}\n") } else { format!("Content-Length: {}\r\n\r\n{body}", body.len()) };
+            let frame = |body: &String| if lines { format!("{body}\n") } else {
+                format!("Content-Length: {}\r\n\r\n{body}", body.len())
+            };
             let (mut unread, mut found) = (Vec::new(), Vec::new());
             for chunk in bodies.iter().map(frame).collect::<String>().as_bytes().chunks(size) {
                 let mut searched = unread.len();

@@ -127,7 +127,14 @@ impl Protocol for AppServer {
     fn prompt(&mut self, text: &str) -> Vec<Action> {
         self.wants_interrupt = false;
         let effort = self.options.thinking.map(|level| level.name("none"));
-        vec![self.rpc.request("turn/start", json!({"threadId": self.thread, "effort": effort, "input": [{"type": "text", "text": text}]}))]
+        vec![self.rpc.request(
+            "turn/start",
+            json!({
+                "threadId": self.thread,
+                "effort": effort,
+                "input": [{"type": "text", "text": text}],
+            }),
+        )]
     }
 
     fn receive(&mut self, message: &Value) -> Vec<Action> {

@@ -55,9 +55,11 @@ pub fn reply(request: &Value, result: Value) -> Action {
 
 /// An agent would wait for ever on a request that got no answer.
 pub fn decline(request: &Value) -> Action {
-    Action::Send(
-        json!({"jsonrpc": "2.0", "id": request["id"], "error": {"code": -32601, "message": "Method not found"}}),
-    )
+    Action::Send(json!({
+        "jsonrpc": "2.0",
+        "id": request["id"],
+        "error": {"code": -32601, "message": "Method not found"},
+    }))
 }
 
 /// The real cause is often only in `data`, and Gemini's code is the HTTP status.

@@ -124,9 +124,11 @@ impl Protocol for StreamJson {
                     input: request["input"].clone(),
                 }]
             }
-            "control_request" => vec![control_response(
-                json!({"subtype": "error", "request_id": message["request_id"], "error": "not supported"}),
-            )],
+            "control_request" => vec![control_response(json!({
+                "subtype": "error",
+                "request_id": message["request_id"],
+                "error": "not supported",
+            }))],
             // What a subagent says is no part of the answer.
             _ if message["parent_tool_use_id"].is_string() => Vec::new(),
             "system" => Self::system(message),
@@ -168,9 +170,11 @@ impl Protocol for StreamJson {
     }
 
     fn cancel(&mut self) -> Vec<Action> {
-        vec![Action::Send(
-            json!({"type": "control_request", "request_id": "interrupt", "request": {"subtype": "interrupt"}}),
-        )]
+        vec![Action::Send(json!({
+            "type": "control_request",
+            "request_id": "interrupt",
+            "request": {"subtype": "interrupt"},
+        }))]
     }
 }
 

@@ -21,7 +21,8 @@ use crate::sys::fs;
 const ABSENT: [(&[&str], &str); 6] = [
     (
         &["serve", "submit", "attach", "status", "cancel", "logs", "end"],
-        "there is no daemon: start a run with `cybervisor \"the task\"`; its logs are in .cybervisor/logs",
+        "there is no daemon: start a run with `cybervisor \"the task\"`; its logs are in \
+         .cybervisor/logs",
     ),
     (
         &["sandbox", "sandbox-service"],

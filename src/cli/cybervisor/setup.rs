@@ -39,7 +39,10 @@ pub fn init(args: InitArgs, site: &Site, ui: &Ui) -> Result<()> {
         })
     })?;
     let kind = if scaffold == Scaffold::Speckit { "Spec Kit" } else { "standalone" };
-    ui.status(format!("This is the {kind} pipeline. Try it with `cybervisor --agent mock \"the task\"`, then leave out `--agent mock`."));
+    ui.status(format!(
+        "This is the {kind} pipeline. Try it with `cybervisor --agent mock \"the task\"`, then \
+         leave out `--agent mock`."
+    ));
     Ok(())
 }
 

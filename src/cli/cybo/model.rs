@@ -51,7 +51,10 @@ pub fn run(args: ModelArgs, choice: &Choice<'_>, ui: &Ui) -> Result<()> {
             let (name, label) = (&cybo.cybo.name, model.label());
             ui.status(match model.model {
                 Some(_) => format!("{name} now uses {label}."),
-                None => format!("{name} now uses provider {label}, and no particular model. For a model, give PROVIDER/MODEL."),
+                None => format!(
+                    "{name} now uses provider {label}, and no particular model. For a model, give \
+                     PROVIDER/MODEL."
+                ),
             });
             Ok(())
         }

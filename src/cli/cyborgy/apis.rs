@@ -228,7 +228,10 @@ async fn add(args: AddArgs, site: &Site, ui: &Ui) -> Result<()> {
     }
     ui.status(format!("Added {name}: {} at {base}", text::plural(count, "operation")));
     ui.status(credential);
-    ui.status(format!("Agents with no role may read it. Grant all of it with `cyborgy roles edit ROLE --api {name}`."));
+    ui.status(format!(
+        "Agents with no role may read it. Grant all of it with `cyborgy roles edit ROLE --api \
+         {name}`."
+    ));
     ui.json(
         format,
         &json!({"name": name, "base_url": base, "operations": count, "skipped": skipped}),

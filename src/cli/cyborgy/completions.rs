@@ -11,7 +11,13 @@ pub struct CompletionsArgs {
     /// The shell
     shell: Shell,
     /// Only for this entry point, as a shell that loads one file for each command needs
-    #[arg(long = "for", value_name = "NAME", value_parser = ENTRY_POINTS.map(|(program, profile)| program.name(profile)))]
+    #[
+        arg(
+            long = "for",
+            value_name = "NAME",
+            value_parser = ENTRY_POINTS.map(|(program, profile)| program.name(profile)),
+        )
+    ]
     entry_point: Option<String>,
 }
 

@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 use clap::Args;
 use serde::{Deserialize, Serialize};
 
-use super::serve::Direct;
+use super::direct::Direct;
 use crate::backend::{Backend, Site};
 use crate::cli::ui::{Format, Ui};
 use crate::error::{Error, IoContext, Result};
@@ -204,12 +204,17 @@ fn report(
     ));
     if !refused.is_empty() {
         ui.warn(format!(
-            "left out {}: accounts, APIs and other users' rows need `--direct`, on the server's machine",
+            "left out {}: accounts, APIs and other users' rows need `--direct`, on the server's \
+             machine",
             counted(refused)
         ));
     }
     for (workspace, count) in withheld {
-        ui.warn(format!("left out {} of {workspace}, as it is shared here; to let the team read them, use `cyborgy import --publish`", text::plural(*count, "private note")));
+        ui.warn(format!(
+            "left out {} of {workspace}, as it is shared here; to let the team read them, use \
+             `cyborgy import --publish`",
+            text::plural(*count, "private note")
+        ));
     }
     if !withdrawn.is_empty() {
         ui.warn(format!("left out {}, revoked or unshared since", counted(withdrawn)));

@@ -1,10 +1,11 @@
-//! `cyborgy login`, `logout`, `whoami` and `config`.
+//! `cyborgy login`, `logout` and `whoami`.
 
 use std::io::{self, IsTerminal};
 
-use clap::{Args, Subcommand};
+use clap::Args;
 use serde_json::json;
 
+use super::config::{check, warn_of_variables};
 use super::dump;
 use crate::backend::login::{self, Credential, Tokens};
 use crate::backend::{Backend, Database, Remote, Site, device_flow};
@@ -38,20 +39,6 @@ pub struct LogoutArgs {
     force: bool,
 }
 
-#[derive(Debug, Subcommand)]
-pub enum ConfigCommand {
-    /// Show which store or server is in use, and why
-    Show(Format),
-    /// Use this server from now on; `logout` returns to the embedded store
-    SetUrl {
-        /// The server
-        url: String,
-        /// Accept plain HTTP to another machine
-        #[arg(long)]
-        allow_http: bool,
-    },
-}
-
 pub async fn login(args: LoginArgs, site: &Site, ui: &Ui) -> Result<()> {
     let (built_in, saved) = (
         Address::built_in(site.profile),
@@ -71,12 +58,21 @@ pub async fn login(args: LoginArgs, site: &Site, ui: &Ui) -> Result<()> {
     let with = |credential| Remote::new(address.clone(), credential, &site.dirs);
     let remote = with(Credential::Saved(Tokens::of(&site.dirs)));
     let name = rustix::system::uname().nodename().to_string_lossy().into_owned();
-    let authorization = device_flow::begin(&remote, &name).await.map_err(|error| match error.kind {
-        Kind::Unavailable if address == built_in && saved.is_none() && in_variable.is_none() => Error::not_found(format!("there is no server at {address}, and on your own you need none: local use needs no login"))
-            .hint("for a team's server, run `cyborgy login URL`; to start one, `cyborgy serve`"),
-        Kind::Unavailable => error.hint("check the address; `cyborgy logout --force` returns to the embedded store"),
-        _ => error,
-    })?;
+    let authorization =
+        device_flow::begin(&remote, &name).await.map_err(|error| match error.kind {
+            Kind::Unavailable
+                if address == built_in && saved.is_none() && in_variable.is_none() =>
+            {
+                Error::not_found(format!(
+                    "there is no server at {address}, and on your own you need none: local use \
+                     needs no login"
+                ))
+                .hint("for a team's server, run `cyborgy login URL`; to start one, `cyborgy serve`")
+            }
+            Kind::Unavailable => error
+                .hint("check the address; `cyborgy logout --force` returns to the embedded store"),
+            _ => error,
+        })?;
     ui.status(format!(
         "Open {}\nand approve the code {}. Waiting…",
         authorization.verification_uri_complete, authorization.user_code
@@ -115,7 +111,10 @@ async fn offer_copy(is_agreed: bool, server: &Site, ui: &Ui) -> Result<()> {
         dump::counted(&held)
     ));
     let asks = || {
-        ui.aside("Copy that to the server? Notes stay private to you; skills, roles and cybos become the team's. [y/N] ");
+        ui.aside(
+            "Copy that to the server? Notes stay private to you; skills, roles and cybos become \
+             the team's. [y/N] ",
+        );
         let answer = io::stdin().lines().next().and_then(Result::ok).unwrap_or_default();
         ["y", "yes"].contains(&&*answer.trim().to_lowercase())
     };
@@ -166,7 +165,13 @@ pub async fn logout(args: LogoutArgs, site: &Site, ui: &Ui) -> Result<()> {
 pub async fn whoami(format: Format, site: &Site, ui: &Ui) -> Result<()> {
     let (principal, server) =
         (site.call(WhoAmI).await?, site.backend.remote().map(|remote| remote.address.to_string()));
-    let report = json!({"name": principal.user, "is_owner": principal.is_owner, "server": server, "token": principal.token, "grant": principal.grant});
+    let report = json!({
+        "name": principal.user,
+        "is_owner": principal.is_owner,
+        "server": server,
+        "token": principal.token,
+        "grant": principal.grant,
+    });
     ui.show(format, &report, |_| {
         ui.fields(&[
             (
@@ -193,77 +198,4 @@ pub async fn whoami(format: Format, site: &Site, ui: &Ui) -> Result<()> {
             ),
         ])
     })
-}
-
-pub fn config(command: ConfigCommand, site: &Site, ui: &Ui) -> Result<()> {
-    let format = match command {
-        ConfigCommand::Show(format) => format,
-        ConfigCommand::SetUrl { url, allow_http } => {
-            let address = url.parse()?;
-            check(&address, allow_http, true, site)?;
-            Config::save_server(&site.dirs, Some((&address, allow_http)))?;
-            let next = if Tokens::of(&site.dirs).get(&address)?.is_some() {
-                ""
-            } else {
-                " Run `cyborgy login`, or set CYBORGY_TOKEN."
-            };
-            ui.status(format!("Commands now go to {address}.{next}"));
-            warn_of_variables(&address, site, ui);
-            return Ok(());
-        }
-    };
-    let (config, remote) =
-        (Config::read(&site.dirs)?, login::chosen_server(&site.env, &site.dirs, site.profile)?);
-    let chosen_by = remote.as_ref().map(|_| match login::saved_address(&config, site.profile) {
-        _ if site.env.var(env::API_URL).is_some() => env::API_URL,
-        Ok(Some(_)) => "config.toml",
-        _ => env::TOKEN,
-    });
-    let token = remote.as_ref().and_then(|remote| match remote.credential {
-        Credential::Given(_) => Some(env::TOKEN),
-        Credential::Saved(_) => remote.credential.token(&remote.address).ok().map(|_| "saved"),
-    });
-    let (server, store) = (
-        remote.as_ref().map(|remote| remote.address.to_string()),
-        site.dirs.store().display().to_string(),
-    );
-    let report = json!({"name": site.profile.name(), "config": config.path.to_string_lossy(), "store": store, "server": server, "chosen_by": chosen_by, "token": token});
-    ui.show(format, &report, |_| {
-        ui.fields(&[
-            ("Profile", site.profile.name().to_owned()),
-            ("Config", config.path.display().to_string()),
-            ("Store", if server.is_none() { store.clone() } else { String::new() }),
-            (
-                "Server",
-                server
-                    .as_ref()
-                    .zip(chosen_by)
-                    .map(|(server, by)| format!("{server}, by {by}"))
-                    .unwrap_or_default(),
-            ),
-            ("Token", server.as_ref().map_or("", |_| token.unwrap_or("none")).to_owned()),
-        ])
-    })
-}
-
-fn check(address: &Address, allows_http: bool, is_to_save: bool, site: &Site) -> Result<()> {
-    let other = site.profile.other();
-    if is_to_save && address.is_built_in(other) {
-        return Err(Error::usage(format!(
-            "{address} is the address of the {} profile, and would be ignored if it were saved",
-            other.name()
-        ))
-        .hint(format!("use {}, or set {}", other.program(), env::API_URL)));
-    }
-    login::require_safe(address, allows_http, &site.env)
-}
-
-fn warn_of_variables(address: &Address, site: &Site, ui: &Ui) {
-    if login::address_in_variable(&site.env)
-        .is_ok_and(|other| other.is_some_and(|other| other != *address))
-    {
-        ui.warn(format!("{} names another server, and wins while it is set", env::API_URL));
-    } else if site.env.var(env::TOKEN).is_some() {
-        ui.warn(format!("{} is used in place of a saved token while it is set", env::TOKEN));
-    }
 }

@@ -2,14 +2,15 @@
 
 mod apis;
 mod completions;
+mod config;
 mod cybo;
+mod direct;
 mod doctor;
 mod dump;
 mod files;
 mod login;
 mod mcp;
 mod memory;
-mod memory_import;
 mod models;
 mod myself;
 mod project_files;
@@ -17,8 +18,6 @@ mod roles;
 mod serve;
 mod sessions;
 mod skills;
-mod skills_edit;
-mod skills_install;
 mod tokens;
 mod tunnel;
 mod usage;
@@ -104,7 +103,7 @@ enum Commands {
     Tokens(tokens::TokensArgs),
     /// Show or choose the server
     #[command(subcommand)]
-    Config(login::ConfigCommand),
+    Config(config::Command),
     /// Write the store as a dump: a backup, or the way to another store
     Export(dump::ExportArgs),
     /// Add what a dump holds to the store
@@ -209,7 +208,7 @@ pub async fn run(
         Commands::Whoami(format) => login::whoami(format, site, ui).await?,
         Commands::Users(args) => users::run(args, site, ui).await?,
         Commands::Tokens(args) => tokens::run(args, site, ui).await?,
-        Commands::Config(command) => login::config(command, site, ui)?,
+        Commands::Config(command) => config::run(command, site, ui)?,
         Commands::Export(args) => dump::export(args, site, ui).await?,
         Commands::Import(args) => dump::import(args, site, ui).await?,
         Commands::Completions(args) => completions::run(args, ui)?,

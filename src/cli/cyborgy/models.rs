@@ -22,7 +22,9 @@ pub enum Command {
 pub struct ListArgs {
     /// Ask only this agent
     #[arg(long, value_name = "AGENT", default_value = "all",
-        value_parser = PossibleValuesParser::new(agent::ALL.iter().map(|agent| agent.name).chain(["all"])))]
+        value_parser = PossibleValuesParser::new(
+            agent::ALL.iter().map(|agent| agent.name).chain(["all"])
+        ))]
     tool: String,
     /// Leave out fixed lists, which may not be what your account can use
     #[arg(long)]

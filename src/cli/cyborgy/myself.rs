@@ -101,7 +101,12 @@ fn verify(pin: Option<Digest>, format: Format, site: &Site, ui: &Ui) -> Result<(
         }
         (Some(pin), ..) | (None, _, Some(pin)) => {
             let matches = digest.expect(pin, &binary.to_string_lossy(), "the pin");
-            matches.map_err(|error| error.hint("pin the SHA-256 of the binary, and not that of its tarball; if you did, do not trust this one"))?;
+            matches.map_err(|error| {
+                error.hint(
+                    "pin the SHA-256 of the binary, and not that of its tarball; if you did, do \
+                     not trust this one",
+                )
+            })?;
             (own_version()?, None)
         }
         (None, None, None) => {
@@ -122,7 +127,12 @@ fn verify(pin: Option<Digest>, format: Format, site: &Site, ui: &Ui) -> Result<(
             .hint(format!("{step} `--sha256 HEX`")));
         }
     };
-    let report = json!({"name": binary.to_string_lossy(), "version": version.to_string(), "sha256": digest.to_string(), "signed_by": key});
+    let report = json!({
+        "name": binary.to_string_lossy(),
+        "version": version.to_string(),
+        "sha256": digest.to_string(),
+        "signed_by": key,
+    });
     ui.show(format, &report, |_| {
         let proof = match &key {
             Some(key) => format!("signed by {key}"),
@@ -142,7 +152,13 @@ fn refuse_downgrade(new: &Version, installed: &Version, is_allowed: bool) -> Res
     if new >= installed || is_allowed {
         return Ok(());
     }
-    Err(Error::conflict(format!("this release is {new}, which is older than the installed {installed}")).hint("add `--allow-downgrade` if you mean it; an older release may refuse a store that a newer one has used"))
+    Err(Error::conflict(format!(
+        "this release is {new}, which is older than the installed {installed}"
+    ))
+    .hint(
+        "add `--allow-downgrade` if you mean it; an older release may refuse a store that a newer \
+         one has used",
+    ))
 }
 
 fn names() -> Vec<&'static str> {
@@ -181,7 +197,10 @@ async fn install(
     release.iter().try_for_each(|release| release.check_digest(digest))?;
     let signed = release.as_ref().and_then(|release| release.verify(digest, &trust).ok());
     if signed.is_none() && release::IS_RELEASE_BUILD {
-        ui.warn("no key that this machine trusts has signed this binary; `cyborgy self verify` says more");
+        ui.warn(
+            "no key that this machine trusts has signed this binary; `cyborgy self verify` says \
+             more",
+        );
     }
     let version = signed.map_or_else(own_version, |signed| Ok(signed.version))?;
 
@@ -216,7 +235,11 @@ fn uninstall(installation: &Installation, site: &Site, ui: &Ui) -> Result<()> {
         ))
         .hint("name its `--prefix`, or remove this program the way that you installed it"));
     }
-    ui.status(format!("Removed Cyborgy from {prefix}. Your data stays in {}, and any entry that `mcp install` made in an agent's config.", site.dirs.home.display()));
+    ui.status(format!(
+        "Removed Cyborgy from {prefix}. Your data stays in {}, and any entry that `mcp install` \
+         made in an agent's config.",
+        site.dirs.home.display()
+    ));
     Ok(())
 }
 
@@ -293,12 +316,14 @@ fn cannot_update(env: &Env, binary: &Path, is_installed: bool) -> Error {
     } else if !fs::is_writable(&binary.with_file_name("")) {
         (
             "is in a read-only place",
-            "in a container, pull a newer image or build yours again; elsewhere, update its package",
+            "in a container, pull a newer image or build yours again; elsewhere, update its \
+             package",
         )
     } else {
         (
             "was not installed by `cyborgy self install`",
-            "run that first, or update it the way that it came: with cargo, a package or a newer image",
+            "run that first, or update it the way that it came: with cargo, a package or a newer \
+             image",
         )
     };
     Error::conflict(format!("{} {cause}", binary.display())).hint(step)

@@ -49,7 +49,10 @@ fn report(touched: &[Touched], ui: &Ui) {
             Change::Written => ui.status(format!("Wrote {name}")),
             Change::Unchanged => ui.status(format!("Unchanged {name}")),
             Change::Removed => ui.status(format!("Removed {name}")),
-            Change::Kept => ui.warn(format!("left {name} as it is: it was edited, or another tool wrote it; remove it if you do not need it")),
+            Change::Kept => ui.warn(format!(
+                "left {name} as it is: it was edited, or another tool wrote it; remove it if you \
+                 do not need it"
+            )),
             Change::LeftOut => ui.warn(format!("left out {name}, which may hold secrets")),
         }
     }

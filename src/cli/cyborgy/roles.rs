@@ -96,7 +96,10 @@ pub async fn run(command: Command, site: &Site, ui: &Ui) -> Result<()> {
             };
             let role = site.call(CreateRole(role)).await?;
             let name = &role.name;
-            ui.status(format!("Created role {name}. Use it with `cyborgy roles assign {name}` or `cyborgy --role {name} AGENT`."));
+            ui.status(format!(
+                "Created role {name}. Use it with `cyborgy roles assign {name}` or `cyborgy \
+                 --role {name} AGENT`."
+            ));
             ui.json(args.format, &role)?;
         }
         Command::List(format) => ui.show(format, &site.call(ListRoles).await?, |roles| {

@@ -1,13 +1,14 @@
-//! `cyborgy serve`, and the options by which other commands open a server's store.
+//! `cyborgy serve`.
 
 use std::net::{Ipv4Addr, SocketAddr, ToSocketAddrs};
 use std::path::PathBuf;
 
 use clap::Args;
 
-use crate::backend::{Backend, Database, SecretKey, Site};
+use super::direct::database;
+use crate::backend::{SecretKey, Site};
 use crate::cli::Ui;
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::model::address::Address;
 use crate::model::advert::Advert;
 use crate::ops::accounts::users::LINK_DAYS;
@@ -42,45 +43,6 @@ pub struct ServeArgs {
     allow_http: bool,
 }
 
-#[derive(Debug, Args)]
-pub struct Direct {
-    /// Open the store that `serve` would serve here, even if you are logged in to a server
-    #[arg(long, global = true)]
-    direct: bool,
-    /// Likewise, but this store: postgres://… or an SQLite file
-    #[arg(long, value_name = "URL", global = true)]
-    database: Option<String>,
-}
-
-impl Direct {
-    /// A store that is not there is refused: a backup of a new, empty one would look like success.
-    pub fn site(&self, site: &Site) -> Result<Site> {
-        let site = self.site_or_new(site)?;
-        if let Backend::Local { database: Database::Sqlite(path), .. } = &*site.backend
-            && self.is_chosen()
-            && !path.exists()
-        {
-            let step = "run this with the server's HOME and CYBORGY_DATABASE_URL, \
-                        or name its store with `--database`";
-            return Err(
-                Error::not_found(format!("there is no store at {}", path.display())).hint(step)
-            );
-        }
-        Ok(site)
-    }
-
-    fn is_chosen(&self) -> bool {
-        self.direct || self.database.is_some()
-    }
-
-    pub fn site_or_new(&self, site: &Site) -> Result<Site> {
-        if !self.is_chosen() {
-            return Ok(site.clone());
-        }
-        Ok(site.with_backend(Backend::direct(database(self.database.clone(), site)?, &site.env)))
-    }
-}
-
 pub async fn run(args: ServeArgs, site: &Site, ui: &Ui) -> Result<()> {
     let database = database(args.database, site)?;
     let advert = Advert::from_variables(|name| site.env.text(name), site.profile)?;
@@ -100,21 +62,21 @@ pub async fn run(args: ServeArgs, site: &Site, ui: &Ui) -> Result<()> {
     // On stdout, as stderr is the log: nothing but JSON, and no secret.
     ui.line(format!("Serving {database} at {}", server.address))?;
     if let Some(link) = &server.sign_in_link {
-        ui.line(format!("To sign in as its owner, open this link. It works once, within {LINK_DAYS} days:\n{link}"))?;
+        ui.line(format!(
+            "To sign in as its owner, open this link. It works once, within {LINK_DAYS} \
+             days:\n{link}"
+        ))?;
     }
     if let Some(advert) = advert {
         ui.line(format!("Advertising release {} to workers", advert.release.version))?;
     } else if let Some(before) = &server.advertised_before {
-        ui.line(format!("Withdrawing release {}, as no CYBORGY_CLI_ variable is set: workers return to their own binaries", before.release.version))?;
+        ui.line(format!(
+            "Withdrawing release {}, as no CYBORGY_CLI_ variable is set: workers return to their \
+             own binaries",
+            before.release.version
+        ))?;
     }
     server.run().await
-}
-
-fn database(named: Option<String>, site: &Site) -> Result<Database> {
-    match named.or(site.env.text(env::DATABASE_URL)) {
-        Some(named) => Database::parse(&named, site.env.cwd()?),
-        None => Ok(Database::Sqlite(site.dirs.store())),
-    }
 }
 
 fn socket_address(text: &str) -> Result<SocketAddr, &'static str> {

@@ -2,7 +2,7 @@
 
 use clap::{Args, Subcommand};
 
-use super::serve::Direct;
+use super::direct::Direct;
 use crate::backend::Site;
 use crate::cli::ui::{Format, Ui};
 use crate::error::{Error, Result};

@@ -3,7 +3,7 @@
 use clap::{Args, Subcommand};
 use serde_json::json;
 
-use super::serve::Direct;
+use super::direct::Direct;
 use crate::backend::Site;
 use crate::cli::ui::{Format, Ui};
 use crate::error::Result;

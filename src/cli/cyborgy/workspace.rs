@@ -58,7 +58,10 @@ pub async fn run(command: Command, site: &Site, ui: &Ui) -> Result<()> {
             };
             ui.status(format!("What you write in {id}, {notes} so far, can now be read by {who}."));
             if is_shared && id.starts_with(LOCAL) {
-                ui.warn("this project has no origin, so no other checkout is this workspace; add one, and share again");
+                ui.warn(
+                    "this project has no origin, so no other checkout is this workspace; add one, \
+                     and share again",
+                );
             }
             Ok(())
         }
@@ -68,7 +71,12 @@ pub async fn run(command: Command, site: &Site, ui: &Ui) -> Result<()> {
         Command::Sync { format, .. } => {
             let (plugin, Catalog { listed, unlisted }) = launch::sync(site).await?;
             ui.status(format!("Built the overlay, with {}.", text::plural(listed.len(), "skill")));
-            let synced = json!({"name": PLUGIN_NAME, "plugin": plugin.to_string_lossy(), "listed_skills": listed.len(), "unlisted_skills": unlisted});
+            let synced = json!({
+                "name": PLUGIN_NAME,
+                "plugin": plugin.to_string_lossy(),
+                "listed_skills": listed.len(),
+                "unlisted_skills": unlisted,
+            });
             ui.show(format, &synced, |_| ui.line(plugin.display()))
         }
     }

@@ -7,6 +7,7 @@ use crate::cybo::named;
 use crate::error::Result;
 use crate::launch;
 use crate::model::name::Name;
+use crate::sys::process::OneCore;
 
 pub async fn run(
     agent: &Agent,
@@ -15,6 +16,8 @@ pub async fn run(
     site: &Site,
     ui: &Ui,
 ) -> Result<Exit> {
+    // A launch is mostly a dialogue with SQLite's thread, and a fifth shorter on one core.
+    let _core = OneCore::keep();
     let program = agent.locate(&site.env)?;
     agent.settle(&site.dirs).iter().for_each(|news| ui.warn(news));
     let invocation = if agent.starts_conversation(&args) {

@@ -238,7 +238,8 @@ paths:
         - {name: id, in: query, schema: {type: array}}
         - {name: filter, in: query, style: deepObject}
         - {name: country, in: query, schema: {enum: [no, se]}}
-      requestBody: {content: {application/xml: {}, application/json: {schema: {$ref: '#/components/schemas/Pet'}}}}
+      requestBody: {content: {application/xml: {}, application/json: {schema: {$ref: \
+                            '#/components/schemas/Pet'}}}}
       responses: {200: {description: ok}}
     post: {requestBody: {content: {multipart/form-data: {}}}}
     get: {parameters: [{$ref: 'other.yaml#/p'}]}
@@ -247,7 +248,8 @@ components:
     Pet:
       type: object
       required: [id, name]
-      properties: {id: {readOnly: true}, name: {type: string, nullable: true}, parent: {$ref: '#/components/schemas/Pet'}}
+      properties: {id: {readOnly: true}, name: {type: string, nullable: true}, parent: {$ref: \
+                            '#/components/schemas/Pet'}}
 ";
 
     fn build(inputs: Value) -> Result<Request> {
@@ -274,9 +276,13 @@ components:
                 .for_each(|(key, value)| inputs[key] = value.clone());
             build(inputs)
         };
-        let request = with(
-            json!({"id": [1, "&"], "filter": {"x": 1}, "country": "no", "X-Trace": "t", "body": {"name": null, "parent": {}}}),
-        )?;
+        let request = with(json!({
+            "id": [1, "&"],
+            "filter": {"x": 1},
+            "country": "no",
+            "X-Trace": "t",
+            "body": {"name": null, "parent": {}},
+        }))?;
         assert_eq!(
             request.url.as_str(),
             "https://api.example/v1/pets/a%2Fb%20c/12?id=1&id=%26&filter%5Bx%5D=1&country=no"
@@ -356,11 +362,23 @@ given: {readOnly: true}
         #![proptest_config(crate::model::seeded())]
 
         #[test]
-        fn no_input_leaves_the_path(parts in prop::array::uniform3(r"(\.|\.\.|/|\\|%2e|%2F|\?|#|@|;|\{a\}|\t|x){0,4}")) {
-            if let Ok(Request { url, .. }) = build(json!({"id_4": parts[0], "a": parts[1], "b": parts[2]})) {
-                prop_assert!(url.as_str().starts_with("https://api.example/v1/pets/") && url.query().is_none() && url.fragment().is_none());
+        fn no_input_leaves_the_path(parts in prop::array::uniform3(
+            r"(\.|\.\.|/|\\|%2e|%2F|\?|#|@|;|\{a\}|\t|x){0,4}"
+        )) {
+            if let Ok(Request { url, .. }) = build(json!({
+                "id_4": parts[0],
+                "a": parts[1],
+                "b": parts[2],
+            })) {
+                prop_assert!(
+                    url.as_str().starts_with(
+                        "https://api.example/v1/pets/"
+                    ) && url.query().is_none() && url.fragment().is_none()
+                );
                 prop_assert_eq!(url.path().matches('/').count(), 4);
-                prop_assert!(!percent_decode_str(url.path()).decode_utf8_lossy().split(['/', '\\']).any(|part| part == ".."));
+                prop_assert!(
+                    !percent_decode_str(url.path()).decode_utf8_lossy().split(['/', '\\']).any(|part| part == "..")
+                );
             }
         }
     }

@@ -21,7 +21,11 @@ pub fn parse(source: &str) -> Result<Value> {
         leading_zero_numbers_as_strings: true,
         non_finite_float_policy: serde_saphyr::NonFiniteFloatPolicy::PassThrough,
         duplicate_keys: serde_saphyr::DuplicateKeyPolicy::LastWins,
-        budget: serde_saphyr::budget! { max_events: most / 4, max_nodes: most / 8, enforce_alias_anchor_ratio: false },
+        budget: serde_saphyr::budget! {
+            max_events: most / 4,
+            max_nodes: most / 8,
+            enforce_alias_anchor_ratio: false,
+        },
     };
     let Lenient(document) = serde_saphyr::from_str_with_options(source, options)
         .map_err(|error| unreadable(error.to_string()))?;

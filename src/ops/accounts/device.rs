@@ -42,9 +42,16 @@ pub async fn begin(store: &Store, name: &str, peer: &str) -> Result<Codes> {
 
     let mut db = store.write().await?;
     sqlx::query("DELETE FROM devices WHERE expires_at < $1").bind(now()).execute(&mut *db).await?;
-    sqlx::query("INSERT INTO devices (digest, user_code, name, expires_at, polled_at, is_approved) VALUES ($1, $2, $3, $4, 0, 0)")
-        .bind(digest(&codes.device_code)).bind(&codes.user_code).bind(&*text::shorten(&name, 64)).bind(after(LIFETIME))
-        .execute(&mut *db).await?;
+    sqlx::query(
+        "INSERT INTO devices (digest, user_code, name, expires_at, polled_at, is_approved)
+                 VALUES ($1, $2, $3, $4, 0, 0)",
+    )
+    .bind(digest(&codes.device_code))
+    .bind(&codes.user_code)
+    .bind(&*text::shorten(&name, 64))
+    .bind(after(LIFETIME))
+    .execute(&mut *db)
+    .await?;
     db.commit().await?;
     Ok(codes)
 }
@@ -73,8 +80,15 @@ pub async fn waiting(store: &Store, user: &str, code: &str) -> Result<String> {
 pub async fn decide(store: &Store, user: &str, code: &str, is_approved: bool) -> Result<()> {
     waiting(store, user, code).await?;
     let mut db = store.write().await?;
-    sqlx::query("UPDATE devices SET decided_by = $2, is_approved = $3 WHERE user_code = $1 AND decided_by IS NULL")
-        .bind(spelled(code)).bind(user).bind(i64::from(is_approved)).execute(&mut *db).await?;
+    sqlx::query(
+        "UPDATE devices SET decided_by = $2, is_approved = $3
+                 WHERE user_code = $1 AND decided_by IS NULL",
+    )
+    .bind(spelled(code))
+    .bind(user)
+    .bind(i64::from(is_approved))
+    .execute(&mut *db)
+    .await?;
     Ok(db.commit().await?)
 }
 
@@ -83,7 +97,12 @@ pub async fn poll(store: &Store, device_code: &str) -> Result<Poll> {
     type Row = (String, i64, Option<String>, i64);
     let digest = digest(device_code);
     let find = || {
-        sqlx::query_as::<_, Row>("SELECT name, polled_at, decided_by, is_approved FROM devices WHERE digest = $1 AND expires_at > $2").bind(&digest).bind(now())
+        sqlx::query_as::<_, Row>(
+            "SELECT name, polled_at, decided_by, is_approved FROM devices
+                                  WHERE digest = $1 AND expires_at > $2",
+        )
+        .bind(&digest)
+        .bind(now())
     };
     // A stranger's guess, or a client in a hurry, costs no write.
     match find().fetch_optional(store.pool()).await? {

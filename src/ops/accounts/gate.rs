@@ -30,7 +30,8 @@ pub async fn open(store: &Store, address: &Address) -> Result<Option<Link>> {
     let mut db = store.write().await?;
     set_server_fact(&mut db, "address", &address.to_string()).await?;
     let query = sqlx::query(
-        "SELECT name FROM users WHERE is_owner = 1 AND (password IS NOT NULL OR (name = $1 AND removed_at IS NOT NULL))",
+        "SELECT name FROM users
+         WHERE is_owner = 1 AND (password IS NOT NULL OR (name = $1 AND removed_at IS NOT NULL))",
     );
     let link = match query.bind(FIRST_USER).fetch_optional(&mut *db).await? {
         Some(_) => None,

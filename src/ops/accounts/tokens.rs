@@ -199,7 +199,8 @@ impl Op for LogOut {
 
 async fn list(db: &mut Db, cx: &Context<'_>) -> Result<Vec<Token>> {
     let query = sqlx::query_as(
-        "SELECT * FROM tokens WHERE owner = $1 AND (expires_at IS NULL OR expires_at > $2) ORDER BY created_at",
+        "SELECT * FROM tokens WHERE owner = $1 AND (expires_at IS NULL OR expires_at > $2)
+         ORDER BY created_at",
     );
     let rows: Vec<Row> = query.bind(cx.user).bind(now()).fetch_all(db).await?;
     rows.into_iter().map(Row::into_token).collect()

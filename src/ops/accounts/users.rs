@@ -59,8 +59,12 @@ impl Op for InviteUser {
         let name = self.name.as_str();
         let mut db = cx.store.write().await?;
         if find(&mut db, name).await?.is_some() {
-            return Err(Error::conflict(format!("there is, or was, a user named `{name}`"))
-                .hint(format!("for the same person, run `cyborgy users reset {name}`; for another, choose another name")));
+            return Err(Error::conflict(format!("there is, or was, a user named `{name}`")).hint(
+                format!(
+                    "for the same person, run `cyborgy users reset {name}`; for another, choose \
+                     another name"
+                ),
+            ));
         }
         sqlx::query("INSERT INTO users (name, is_owner) VALUES ($1, $2)")
             .bind(name)

@@ -81,7 +81,8 @@ pub async fn save(cx: &Context<'_>, call: &Call) -> Result<()> {
         .bind(time - KEPT_FOR.as_micros() as i64)
         .execute(&mut *db)
         .await?;
-    let insert = "INSERT INTO api_calls (id, owner, called_at, record) VALUES ($1, $2, $3, $4) ON CONFLICT (id) DO UPDATE SET record = $4";
+    let insert = "INSERT INTO api_calls (id, owner, called_at, record) VALUES ($1, $2, $3, $4)
+                  ON CONFLICT (id) DO UPDATE SET record = $4";
     sqlx::query(insert)
         .bind(&call.id)
         .bind(cx.user)

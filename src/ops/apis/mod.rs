@@ -87,8 +87,13 @@ impl Op for AddApi {
         if let Some(secret) = secret {
             call::credential_header(&row, &secret)?;
             if call::address(&base_url)?.is_exposed() && !allows_http {
-                return Err(Error::invalid(format!("the credential would go to {base_url} in plain HTTP, where others could read it"))
-                    .hint("give an https `--base-url`; on a network that you trust, add `--allow-http`"));
+                return Err(Error::invalid(format!(
+                    "the credential would go to {base_url} in plain HTTP, where others could read \
+                     it"
+                ))
+                .hint(
+                    "give an https `--base-url`; on a network that you trust, add `--allow-http`",
+                ));
             }
             row.sealed = Some(cx.store.seal(&secret, &row.purpose())?);
         }
@@ -236,8 +241,10 @@ impl Allowed {
 pub(super) async fn save(db: &mut Db, row: Row, operations: &[Operation]) -> Result<()> {
     limits::OPERATIONS.check(operations.len()).and(text::refuse_nul(&row.title))?;
     sqlx::query(
-        "INSERT INTO apis (name, title, base_url, header, sealed, operations, updated_at) VALUES ($1, $2, $3, $4, $5, $6, $7)
-         ON CONFLICT (name) DO UPDATE SET title = $2, base_url = $3, header = $4, sealed = $5, operations = $6, updated_at = $7",
+        "INSERT INTO apis (name, title, base_url, header, sealed, operations, updated_at)
+         VALUES ($1, $2, $3, $4, $5, $6, $7)
+         ON CONFLICT (name) DO UPDATE
+         SET title = $2, base_url = $3, header = $4, sealed = $5, operations = $6, updated_at = $7",
     )
     .bind(&row.name)
     .bind(row.title)
@@ -263,8 +270,7 @@ pub(super) async fn save(db: &mut Db, row: Row, operations: &[Operation]) -> Res
         let texts = Vec::from_iter(
             kind.map(|operation| (named(&operation.id), named(&operation.searchable_text()))),
         );
-        let texts = Vec::from_iter(texts.iter().map(|(id, text)| (&**id, &**text)));
-        search::add(db, shelf(&row.name, is_safe), &texts).await?;
+        search::add(db, shelf(&row.name, is_safe), texts).await?;
     }
     Ok(())
 }

@@ -46,18 +46,24 @@ const SECTIONS: [(Section, &str); 13] = [
     (Section::Cybos, "SELECT slug AS key, * FROM cybos WHERE $2 = $2"),
     (
         Section::EnabledSkills,
-        "SELECT owner || ' ' || skill || ' ' || workspace AS key, owner, workspace, skill AS name FROM enabled_skills WHERE $2 IN ('', owner)",
+        "SELECT owner || ' ' || skill || ' ' || workspace AS key, owner, workspace, skill AS name
+         FROM enabled_skills WHERE $2 IN ('', owner)",
     ),
     (
         Section::AssignedRoles,
-        "SELECT owner || ' ' || workspace AS key, owner, workspace, role AS name FROM assigned_roles WHERE $2 IN ('', owner)",
+        "SELECT owner || ' ' || workspace AS key, owner, workspace, role AS name
+         FROM assigned_roles WHERE $2 IN ('', owner)",
     ),
     (
         Section::Shares,
         "SELECT owner || ' ' || workspace AS key, * FROM shared_workspaces WHERE $2 = ''",
     ),
-    (Section::Memories, "SELECT id AS key, *, (SELECT COUNT(*) FROM shared_workspaces s WHERE s.owner = m.owner AND s.workspace = m.workspace) AS shares
-         FROM memories m WHERE $2 IN ('', owner)"),
+    (
+        Section::Memories,
+        "SELECT id AS key, *, (SELECT COUNT(*) FROM shared_workspaces s
+                         WHERE s.owner = m.owner AND s.workspace = m.workspace) AS shares
+         FROM memories m WHERE $2 IN ('', owner)",
+    ),
     (
         Section::Sessions,
         "SELECT id AS key, id, owner, s.session, turns, prompt
@@ -68,7 +74,11 @@ const SECTIONS: [(Section, &str); 13] = [
         "SELECT e.session || ' ' || number AS key, owner, e.*
          FROM events e JOIN sessions ON id = e.session WHERE $2 IN ('', owner)",
     ),
-    (Section::Files, "SELECT f.id AS key, owner, f.* FROM files f JOIN sessions s ON s.id = f.session WHERE $2 IN ('', owner)"),
+    (
+        Section::Files,
+        "SELECT f.id AS key, owner, f.* FROM files f
+                      JOIN sessions s ON s.id = f.session WHERE $2 IN ('', owner)",
+    ),
 ];
 
 /// A page holds fewer of what can be large, which bounds the memory that it takes.
@@ -77,7 +87,8 @@ impl Section {
     fn paging(self) -> &'static str {
         match self {
             Self::Events => {
-                "WHERE (session, number) > (substr($1, 1, 16), CAST('0' || substr($1, 18) AS BIGINT))
+                "WHERE (session, number) > (substr($1, 1, 16), CAST('0' || substr($1, 18) AS \
+                 BIGINT))
                  ORDER BY session, number"
             }
             _ => "WHERE key > $1 ORDER BY key",

@@ -317,7 +317,8 @@ impl Importer<'_> {
         let Some(owner) = self.owner(&owner, &workspace)? else { return Ok(Outcome::Refused) };
         let query = |sql| sqlx::query(AssertSqlSafe(sql)).bind(&owner).bind(&workspace).bind(&name);
         let insert = format!(
-            "INSERT INTO {table} SELECT $1, $2, name FROM {noun}s WHERE name = $3 ON CONFLICT DO NOTHING"
+            "INSERT INTO {table} SELECT $1, $2, name FROM {noun}s WHERE name = $3
+             ON CONFLICT DO NOTHING"
         );
         let select = format!(
             "SELECT owner FROM {table} WHERE owner = $1 AND workspace = $2 AND {noun} = $3"

@@ -134,7 +134,8 @@ impl Op for Count {
     async fn run(self, cx: &Context<'_>) -> Result<Self::Output> {
         let counts = sqlx::query_as(
             "SELECT 'note', COUNT(*) FROM memories WHERE owner = $1 AND forgotten_at IS NULL
-             UNION ALL SELECT 'skill', COUNT(*) FROM skills UNION ALL SELECT 'role', COUNT(*) FROM roles
+             UNION ALL SELECT 'skill', COUNT(*) FROM skills UNION ALL SELECT 'role', COUNT(*)
+             FROM roles
              UNION ALL SELECT 'cybo', COUNT(*) FROM cybos",
         );
         let counts: Vec<(String, i64)> = counts.bind(cx.user).fetch_all(cx.store.pool()).await?;

@@ -47,16 +47,15 @@ impl Op for Remember {
         table::purge_expired(&mut db).await?;
         let remembered = match self.replaces {
             Some(id) => replace(&mut db, cx, &id, note).await?,
-            None => add(&mut db, cx, note).await?,
+            None => add(&mut db, cx, memory_of(note, cx, super::now())?).await?,
         };
         db.commit().await?;
         Ok(remembered)
     }
 }
 
-async fn add(db: &mut Db, cx: &Context<'_>, note: Note) -> Result<Remembered> {
-    let now = super::now();
-    let memory = Memory {
+fn memory_of(note: Note, cx: &Context<'_>, now: i64) -> Result<Memory> {
+    Ok(Memory {
         // Ids sort by age, so that the newer of two equal matches ranks first.
         id: format!("{now:013x}{:03x}", sys::random()? % 0x1000),
         text: note.text,
@@ -68,11 +67,14 @@ async fn add(db: &mut Db, cx: &Context<'_>, note: Note) -> Result<Remembered> {
         created_at: super::timestamp(now)?,
         forgotten_at: None,
         replaced_by: None,
-    };
+    })
+}
+
+async fn add(db: &mut Db, cx: &Context<'_>, memory: Memory) -> Result<Remembered> {
     if let Some(memory) = table::merge_into_twin(db, cx, &memory).await? {
         return Ok(Remembered { memory, is_new: false });
     }
-    table::insert(db, cx, &memory).await?;
+    table::insert(db, cx, std::slice::from_ref(&memory)).await?;
     Ok(Remembered { memory, is_new: true })
 }
 
@@ -84,7 +86,7 @@ async fn replace(db: &mut Db, cx: &Context<'_>, id: &str, note: Note) -> Result<
         pinned: note.pinned || old.pinned,
         text: note.text,
     };
-    let new = add(db, cx, note).await?;
+    let new = add(db, cx, memory_of(note, cx, super::now())?).await?;
 
     // Two agents must not each correct one note and leave both corrections standing.
     if let Some(successor) = old.replaced_by.as_ref().filter(|id| **id != new.memory.id) {
@@ -121,11 +123,14 @@ impl Op for RememberAll {
 
     async fn run(self, cx: &Context<'_>) -> Result<usize> {
         let mut db = cx.store.write().await?;
-        let mut new = 0;
-        for note in self.notes {
-            let note = note.normalized()?;
-            if !table::was_forgotten(&mut db, cx, &note).await? {
-                new += usize::from(add(&mut db, cx, note).await?.is_new);
+        let notes = self.notes.into_iter().zip(super::now()..);
+        let memories = notes.map(|(note, time)| memory_of(note.normalized()?, cx, time));
+        let (fresh, known) = table::sort_out(&mut db, cx, memories.collect::<Result<_>>()?).await?;
+        table::insert(&mut db, cx, &fresh).await?;
+        let mut new = fresh.len();
+        for memory in known {
+            if !table::was_forgotten(&mut db, cx, &memory).await? {
+                new += usize::from(add(&mut db, cx, memory).await?.is_new);
             }
         }
         db.commit().await?;

@@ -59,7 +59,7 @@ pub async fn restore(
         return Ok(false);
     }
     if may_add {
-        table::insert(db, &cx, &memory).await?;
+        table::insert(db, &cx, std::slice::from_ref(&memory)).await?;
     }
     Ok(true)
 }

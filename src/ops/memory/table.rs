@@ -3,18 +3,20 @@
 //! Every query here is confined to the caller's own workspace and user memories, and to what others
 //! have shared of that workspace, which can only be read.
 
+use std::collections::HashSet;
+
 use sqlx::any::AnyArguments;
 use sqlx::query::QueryAs;
 use sqlx::{Any, FromRow};
 
 use super::ListMemories;
 use crate::error::{Error, Kind, Result};
-use crate::model::memory::{Memory, Note, RESTORABLE_FOR, Scope};
+use crate::model::memory::{Memory, RESTORABLE_FOR, Scope};
 use crate::model::{limits, text};
 use crate::ops::workspace::sharers;
 use crate::ops::{Context, EVERYWHERE, now, timestamp};
-use crate::store::Db;
 use crate::store::search::{self, Shelf};
+use crate::store::{Db, for_rows};
 
 #[derive(FromRow)]
 pub struct Row {
@@ -72,7 +74,8 @@ pub async fn find(db: &mut Db, cx: &Context<'_>, id: &str) -> Result<Option<Memo
     let query = sqlx::query_as(
         "SELECT * FROM memories WHERE id = $1 AND CASE WHEN owner = $2
          THEN workspace IN ($3, $5) AND (forgotten_at IS NULL OR forgotten_at >= $4)
-         ELSE workspace = $3 AND forgotten_at IS NULL AND owner IN (SELECT owner FROM shared_workspaces WHERE workspace = $3) END",
+         ELSE workspace = $3 AND forgotten_at IS NULL AND owner IN (SELECT owner
+         FROM shared_workspaces WHERE workspace = $3) END",
     );
     Ok(fetch(
         db,
@@ -165,31 +168,57 @@ async fn list_of(
     fetch(db, query).await
 }
 
-pub async fn insert(db: &mut Db, cx: &Context<'_>, memory: &Memory) -> Result<()> {
-    sqlx::query(
-        "INSERT INTO memories
-         (id, owner, workspace, text, digest, tags, pinned, agent, created_at, forgotten_at, replaced_by)
-         VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11)",
-    )
-    .bind(&memory.id)
-    .bind(&memory.author)
-    .bind(workspace(cx, memory.scope))
-    .bind(&memory.text)
-    .bind(digest(memory))
-    .bind(serde_json::to_string(&memory.tags)?)
-    .bind(i64::from(memory.pinned))
-    .bind(&memory.agent)
-    .bind(memory.created_at.as_microsecond())
-    .bind(memory.forgotten_at.map(|time| time.as_microsecond()))
-    .bind(&memory.replaced_by)
-    .execute(&mut *db)
+pub async fn insert(db: &mut Db, cx: &Context<'_>, memories: &[Memory]) -> Result<()> {
+    let sql = "INSERT INTO memories (id, owner, workspace, text, digest, tags, pinned, agent,
+               created_at, forgotten_at, replaced_by) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)";
+    for_rows(db, sql, memories, |query, memory| {
+        query
+            .bind(&memory.id)
+            .bind(&memory.author)
+            .bind(workspace(cx, memory.scope))
+            .bind(&memory.text)
+            .bind(digest(memory))
+            .bind(serde_json::json!(memory.tags).to_string())
+            .bind(i64::from(memory.pinned))
+            .bind(&memory.agent)
+            .bind(memory.created_at.as_microsecond())
+            .bind(memory.forgotten_at.map(|time| time.as_microsecond()))
+            .bind(&memory.replaced_by)
+    })
     .await?;
 
-    if memory.forgotten_at.is_none() {
-        let searchable = memory.tags.iter().fold(memory.text.clone(), |text, tag| text + " " + tag);
-        search::add(db, shelf(cx, memory.scope), &[(&memory.id, &searchable)]).await?;
+    let searchable = |memory: &Memory| {
+        let text = memory.tags.iter().fold(memory.text.clone(), |text, tag| text + " " + tag);
+        (memory.id.clone(), text)
+    };
+    for scope in [Scope::Workspace, Scope::User] {
+        let current =
+            memories.iter().filter(|memory| memory.scope == scope && memory.forgotten_at.is_none());
+        search::add(db, shelf(cx, scope), current.map(searchable).collect()).await?;
     }
     Ok(())
+}
+
+/// Parts them into those whose text is new, and those whose text the user has, or has had, or has twice here.
+pub async fn sort_out(
+    db: &mut Db,
+    cx: &Context<'_>,
+    memories: Vec<Memory>,
+) -> Result<(Vec<Memory>, Vec<Memory>)> {
+    let sql = "WITH w (owner, workspace, digest) AS (VALUES (?, ?, ?)) SELECT digest FROM w
+               WHERE EXISTS (
+                   SELECT 1 FROM memories m WHERE m.owner = w.owner AND m.workspace = w.workspace
+                   AND m.digest = w.digest AND forgotten_at IS NULL
+                   UNION ALL SELECT 1 FROM memories m
+                   WHERE m.owner = w.owner AND m.workspace = w.workspace
+                   AND m.digest = w.digest AND forgotten_at IS NOT NULL
+               )";
+    let rows = for_rows(db, sql, &memories, |query, memory| {
+        query.bind(cx.user).bind(workspace(cx, memory.scope)).bind(digest(memory))
+    });
+    let known = rows.await?.into_iter().map(|row| sqlx::Row::try_get(&row, 0));
+    let mut known = known.collect::<Result<HashSet<String>, _>>()?;
+    Ok(memories.into_iter().partition(|memory| known.insert(digest(memory))))
 }
 
 /// Replaces the stored memory that has this one's id, wherever it was.
@@ -201,14 +230,16 @@ pub async fn save(db: &mut Db, cx: &Context<'_>, memory: &Memory) -> Result<()> 
             .fetch_one(&mut *db)
             .await?;
     search::remove(db, shelf_of(cx.user, &was_in), &memory.id).await?;
-    insert(db, cx, memory).await
+    insert(db, cx, std::slice::from_ref(memory)).await
 }
 
 /// Moves the user's memories from workspace `from` into the caller's.
 pub async fn move_workspace(db: &mut Db, cx: &Context<'_>, from: &str) -> Result<()> {
     let twins = sqlx::query_as(
-        "SELECT * FROM memories WHERE owner = $1 AND workspace = $2 AND forgotten_at IS NULL AND digest IN
-         (SELECT digest FROM memories WHERE owner = $1 AND workspace = $3 AND forgotten_at IS NULL)",
+        "SELECT * FROM memories
+         WHERE owner = $1 AND workspace = $2 AND forgotten_at IS NULL AND digest IN
+         (SELECT digest FROM memories
+         WHERE owner = $1 AND workspace = $3 AND forgotten_at IS NULL)",
     );
     for memory in fetch(db, twins.bind(cx.user).bind(from).bind(cx.workspace())).await? {
         let replaced_by = merge_into_twin(db, cx, &memory).await?.map(|twin| twin.id);
@@ -225,12 +256,13 @@ pub async fn move_workspace(db: &mut Db, cx: &Context<'_>, from: &str) -> Result
 }
 
 /// Whether this text was forgotten or replaced, and can still be restored.
-pub async fn was_forgotten(db: &mut Db, cx: &Context<'_>, note: &Note) -> Result<bool> {
-    let query = sqlx::query("SELECT id FROM memories WHERE owner = $1 AND workspace = $2 AND digest = $3 AND forgotten_at >= $4")
-        .bind(cx.user)
-        .bind(workspace(cx, note.scope.unwrap_or_default()))
-        .bind(text::digest([&note.text]))
-        .bind(expiry());
+pub async fn was_forgotten(db: &mut Db, cx: &Context<'_>, memory: &Memory) -> Result<bool> {
+    let query = sqlx::query(
+        "SELECT id FROM memories
+         WHERE owner = $1 AND workspace = $2 AND digest = $3 AND forgotten_at >= $4",
+    );
+    let query =
+        query.bind(cx.user).bind(workspace(cx, memory.scope)).bind(digest(memory)).bind(expiry());
     Ok(query.fetch_optional(db).await?.is_some())
 }
 

@@ -53,7 +53,8 @@ impl Op for GetDiff {
     async fn run(self, cx: &Context<'_>) -> Result<Self::Output> {
         session::check_id(&self.session)?;
         let query = sqlx::query_as(
-            "SELECT diff, taken_at FROM diffs JOIN sessions ON id = diffs.session WHERE owner = $1 AND id = $2",
+            "SELECT diff, taken_at FROM diffs JOIN sessions ON id = diffs.session
+             WHERE owner = $1 AND id = $2",
         );
         let row: Option<(String, i64)> =
             query.bind(cx.user).bind(&self.session).fetch_optional(cx.store.pool()).await?;

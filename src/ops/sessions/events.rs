@@ -137,7 +137,8 @@ impl Errand for Look {
         let long =
             Vec::from_iter(spans.iter().filter(|(.., span)| span.end - span.start > 1).cloned());
         let sql = "WITH wanted (look, id, first, past) AS (VALUES (?, ?, ?, ?))
-                   SELECT look, number, CAST(octet_length(event) AS BIGINT) FROM wanted CROSS JOIN events
+                   SELECT look, number, CAST(octet_length(event) AS BIGINT)
+                   FROM wanted CROSS JOIN events
                    WHERE session = id AND number >= first AND number < past";
         let mut sizes = vec![Vec::new(); looks.len()];
         for (index, row) in select(db, sql, long.clone()).await? {

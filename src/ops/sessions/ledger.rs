@@ -26,6 +26,8 @@ pub struct Ledger {
     ended: Vec<u32>,
     /// What its worker was to do when we began.
     order: Option<(String, Order)>,
+    /// And when its lease was to lapse.
+    due_at: Option<i64>,
 }
 
 /// What a turn changes of the plan, from that turn on.
@@ -71,8 +73,8 @@ impl Ledger {
     /// Opens a row that this transaction has read.
     pub async fn of(db: &mut Db, (session, turns): (Session, Turns), now: i64) -> Result<Self> {
         let (topics, unsaved, ended) = Default::default();
-        let order = order(&session, &turns);
-        let mut ledger = Self { now, session, turns, topics, unsaved, ended, order };
+        let (order, due_at) = (order(&session, &turns), turns.due_at());
+        let mut ledger = Self { now, session, turns, topics, unsaved, ended, order, due_at };
         ledger.settle()?;
         ledger.advance(db).await?;
         Ok(ledger)
@@ -198,11 +200,27 @@ impl Ledger {
             query.bind(*number as i64).bind(i64::from(*turn)).bind(event)
         })
         .await?;
-        let sql = "WITH new (id, session, turns, busy_worker, due_at, updated_at) AS (VALUES (?, ?, ?, ?, ?, ?))
-                   UPDATE sessions SET session = new.session, turns = new.turns,
-                       busy_worker = new.busy_worker, due_at = new.due_at, updated_at = new.updated_at
+        // A session that is held is listed whatever its `updated_at`, so that can wait for the lease to move.
+        let (steady, moved): (Vec<_>, Vec<_>) =
+            rows.into_iter().partition(|(ledger, _, worker)| {
+                let is_same_worker =
+                    ledger.order.as_ref().map(|(worker, _)| worker) == worker.as_ref();
+                ledger.turns.is_held() && ledger.turns.due_at() == ledger.due_at && is_same_worker
+            });
+        let sql = "WITH new (id, session, turns) AS (VALUES (?, ?, ?))
+                   UPDATE sessions SET session = new.session, turns = new.turns
                    FROM new WHERE sessions.id = new.id";
-        for_rows(&mut db, sql, &rows, |query, (ledger, (session, turns), worker)| {
+        for_rows(&mut db, sql, &steady, |query, (ledger, (session, turns), _)| {
+            query.bind(&ledger.session.id).bind(session).bind(turns)
+        })
+        .await?;
+        let sql = "WITH new (id, session, turns, busy_worker, due_at,
+                   updated_at) AS (VALUES (?, ?, ?, ?, ?, ?))
+                   UPDATE sessions SET session = new.session, turns = new.turns,
+                       busy_worker = new.busy_worker, due_at = new.due_at,
+                       updated_at = new.updated_at
+                   FROM new WHERE sessions.id = new.id";
+        for_rows(&mut db, sql, &moved, |query, (ledger, (session, turns), worker)| {
             let query = query.bind(&ledger.session.id).bind(session).bind(turns).bind(worker);
             query.bind(ledger.turns.due_at()).bind(ledger.session.updated_at.as_microsecond())
         })
@@ -274,12 +292,18 @@ pub async fn settle_all(cx: &Context<'_>) -> Result<()> {
         sqlx::query_scalar(query).bind(cx.user).bind(now).fetch_all(&mut *db).await?
     };
     for id in lapsed {
-        let mut db = cx.store.write().await?;
-        // It may have been removed meanwhile, and one that is damaged must not hold up the rest.
-        if let Ok(row) = Rows::read(&mut db, &[&id]).await?.get(cx.user, &id) {
-            let now = cx.store.now(&mut db).await?;
-            Ledger::of(&mut db, row, now).await?.save(db, cx.store).await?;
-        }
+        // On the heap, as thousands of ops wait with this future inside them.
+        Box::pin(settle(cx, &id)).await?;
+    }
+    Ok(())
+}
+
+async fn settle(cx: &Context<'_>, id: &String) -> Result<()> {
+    let mut db = cx.store.write().await?;
+    // It may have been removed meanwhile, and one that is damaged must not hold up the rest.
+    if let Ok(row) = Rows::read(&mut db, &[id]).await?.get(cx.user, id) {
+        let now = cx.store.now(&mut db).await?;
+        Ledger::of(&mut db, row, now).await?.save(db, cx.store).await?;
     }
     Ok(())
 }

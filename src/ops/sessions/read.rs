@@ -28,9 +28,11 @@ impl Op for ListSessions {
         // However long ago one began to wait, it holds a lease.
         let query = sqlx::query(
             "SELECT id, session, turns FROM sessions WHERE id IN (
-                 SELECT id FROM sessions WHERE owner = $1 AND $3 IN ('', kind) AND due_at IS NOT NULL
+                 SELECT id FROM sessions
+                 WHERE owner = $1 AND $3 IN ('', kind) AND due_at IS NOT NULL
                  UNION SELECT id FROM (
-                     SELECT id FROM sessions WHERE owner = $1 AND $3 IN ('', kind) ORDER BY updated_at DESC LIMIT $2
+                     SELECT id FROM sessions WHERE owner = $1 AND $3 IN ('', kind)
+                     ORDER BY updated_at DESC LIMIT $2
                  ) AS latest
              )",
         );
@@ -64,7 +66,8 @@ impl Op for GetSession {
         }
         settle_all(cx).await?;
         let query = sqlx::query(
-            "SELECT id, session, turns FROM sessions WHERE id >= $2 AND id < $3 AND owner = $1 LIMIT 2",
+            "SELECT id, session, turns FROM sessions
+             WHERE id >= $2 AND id < $3 AND owner = $1 LIMIT 2",
         );
         let rows = query
             .bind(cx.user)

@@ -48,7 +48,8 @@ impl Op for ClaimTurn {
             ledger.record(&Event::TurnStarted { agent, worker: place.name })?;
         }
         let query = sqlx::query_as(
-            "SELECT task, prompt FROM turns LEFT JOIN personas USING (session) WHERE session = $1 AND number = $2",
+            "SELECT task, prompt FROM turns LEFT JOIN personas USING (session)
+             WHERE session = $1 AND number = $2",
         );
         let (task, persona): (String, _) =
             query.bind(&id).bind(i64::from(epoch)).fetch_one(&mut *db).await?;

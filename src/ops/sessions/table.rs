@@ -73,7 +73,8 @@ fn json<T: DeserializeOwned>(row: &AnyRow, column: &str) -> Result<T> {
 pub async fn insert(db: &mut Db, owner: &str, session: &Session, turns: &Turns) -> Result<bool> {
     session::check_id(&session.id)?;
     let inserted = sqlx::query(
-        "INSERT INTO sessions (id, owner, session, turns, due_at, updated_at, kind) VALUES ($1, $2, $3, $4, $5, $6, $7)
+        "INSERT INTO sessions (id, owner, session, turns, due_at, updated_at, kind)
+         VALUES ($1, $2, $3, $4, $5, $6, $7)
          ON CONFLICT DO NOTHING",
     )
     .bind(&session.id)

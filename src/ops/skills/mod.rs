@@ -1,5 +1,6 @@
 //! The library of skills, and which of them a workspace has.
 
+pub(super) mod enabled;
 mod save;
 mod write;
 
@@ -16,14 +17,16 @@ use crate::error::{Error, Result};
 use crate::model::access::Access;
 use crate::model::limits;
 use crate::model::name::Name;
-use crate::model::skill::{ActiveSkill, File, Files, Skill, Via};
+use crate::model::skill::{File, Files, Skill, Via};
 use crate::model::source::Source;
 use crate::store::Db;
 use crate::store::search::{self, Shelf};
 
-/// Lists the whole library by name, and says what the caller's workspace has of it.
-#[derive(Debug, Serialize, Deserialize)]
-pub struct ListSkills;
+/// Lists the library by name, and says what the caller's workspace has of it.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct ListSkills {
+    pub limit: Option<u32>,
+}
 
 impl Op for ListSkills {
     const NAME: &'static str = "skills/list";
@@ -32,11 +35,9 @@ impl Op for ListSkills {
 
     async fn run(self, cx: &Context<'_>) -> Result<Vec<Skill>> {
         let mut db = cx.store.read().await?;
-        let enabled = enabled(&mut db, cx).await?;
-        let rows: Vec<Row> = sqlx::query_as(AssertSqlSafe(format!("{ROWS} ORDER BY name")))
-            .fetch_all(&mut *db)
-            .await?;
-        rows.into_iter().map(|row| row.into_skill(cx, &enabled)).collect()
+        let query = sqlx::query_as(AssertSqlSafe(format!("{ROWS} ORDER BY name LIMIT $1")));
+        let rows = query.bind(self.limit.map_or(i64::MAX, i64::from)).fetch_all(&mut *db).await?;
+        into_skills(&mut db, cx, rows).await
     }
 }
 
@@ -57,18 +58,21 @@ impl Op for SearchSkills {
     async fn run(self, cx: &Context<'_>) -> Result<Vec<Skill>> {
         limits::RESULTS.check(self.limit as usize)?;
         let mut db = cx.store.read().await?;
-        let enabled = enabled(&mut db, cx).await?;
-        let mut found = Vec::new();
-        for name in search::rank(&mut db, &[shelf()], &self.query, u32::MAX).await? {
-            if found.len() == self.limit as usize {
-                break;
-            }
-            let is_offered = |skill: &ActiveSkill| skill.name.as_str() == name && !skill.on_request;
-            if !self.for_agent || enabled.iter().any(is_offered) {
-                found.push(get(&mut db, &name.parse()?).await?.into_skill(cx, &enabled)?);
-            }
+        // An agent is offered only some, so for one the best may lie anywhere in the ranking.
+        let depth = if self.for_agent { u32::MAX } else { self.limit };
+        let mut names = search::rank(&mut db, &[shelf()], &self.query, depth).await?;
+        if self.for_agent {
+            let role = roles::name_in_effect(&mut db, cx).await?;
+            let skills = enabled::all(&mut db, cx, role.as_ref()).await?;
+            let offered = skills.iter().filter(|skill| !skill.on_request);
+            let offered = BTreeSet::from_iter(offered.map(|skill| skill.name.as_str()));
+            names.retain(|name| offered.contains(&**name));
         }
-        Ok(found)
+        let mut rows = Vec::new();
+        for name in names.iter().take(self.limit as usize) {
+            rows.push(get(&mut db, &name.parse()?).await?);
+        }
+        into_skills(&mut db, cx, rows).await
     }
 }
 
@@ -99,9 +103,12 @@ impl Op for GetSkill {
 
     async fn run(self, cx: &Context<'_>) -> Result<SkillHistory> {
         let mut db = cx.store.read().await?;
-        let skill = get(&mut db, &self.name).await?.into_skill(cx, &enabled(&mut db, cx).await?)?;
+        let skill = get(&mut db, &self.name)
+            .await?
+            .into_skill(cx, ways_of(&mut db, cx, &self.name).await?)?;
         let rows: Vec<(String, String, i64)> = sqlx::query_as(
-            "SELECT version, author, created_at FROM skill_versions WHERE skill = $1 ORDER BY created_at DESC",
+            "SELECT version, author, created_at FROM skill_versions WHERE skill = $1
+             ORDER BY created_at DESC",
         )
         .bind(self.name.as_str())
         .fetch_all(&mut *db)
@@ -169,12 +176,15 @@ impl Op for EnableSkills {
         let mut db = cx.store.write().await?;
         for name in &self.names {
             require(&mut db, name).await?;
-            sqlx::query("INSERT INTO enabled_skills (owner, workspace, skill) VALUES ($1, $2, $3) ON CONFLICT DO NOTHING")
-                .bind(cx.user)
-                .bind(if self.global { EVERYWHERE } else { cx.workspace() })
-                .bind(name.as_str())
-                .execute(&mut *db)
-                .await?;
+            sqlx::query(
+                "INSERT INTO enabled_skills (owner, workspace, skill) VALUES ($1, $2, $3)
+                         ON CONFLICT DO NOTHING",
+            )
+            .bind(cx.user)
+            .bind(if self.global { EVERYWHERE } else { cx.workspace() })
+            .bind(name.as_str())
+            .execute(&mut *db)
+            .await?;
         }
         Ok(db.commit().await?)
     }
@@ -199,7 +209,7 @@ impl Op for DisableSkill {
     async fn run(self, cx: &Context<'_>) -> Result<Vec<Via>> {
         let Self { name, global } = self;
         let mut db = cx.store.write().await?;
-        let row = get(&mut db, &name).await?;
+        require(&mut db, &name).await?;
         let deleted = sqlx::query(
             "DELETE FROM enabled_skills WHERE owner = $1 AND workspace = $2 AND skill = $3",
         )
@@ -208,7 +218,7 @@ impl Op for DisableSkill {
         .bind(name.as_str())
         .execute(&mut *db)
         .await?;
-        let remaining = row.into_skill(cx, &enabled(&mut db, cx).await?)?.enabled;
+        let remaining = ways_of(&mut db, cx, &name).await?;
         if deleted.rows_affected() == 0 {
             let place = if global { "globally" } else { "for this workspace" };
             return Err(Error::not_found(format!("skill `{name}` is not enabled {place}")).hint(
@@ -262,55 +272,12 @@ impl Op for RemoveSkill {
     }
 }
 
-/// Each way in which the caller has a skill, the most specific first, and then by name.
-async fn enabled(db: &mut Db, cx: &Context<'_>) -> Result<Vec<ActiveSkill>> {
-    let role = roles::name_in_effect(db, cx).await?;
-    enabled_with(db, cx, role.as_ref()).await
-}
-
-pub(super) async fn enabled_with(
-    db: &mut Db,
-    cx: &Context<'_>,
-    role: Option<&Name>,
-) -> Result<Vec<ActiveSkill>> {
-    // One line for each, all in one row: every launch asks, and rows cross between threads one by
-    // one. No field but the description has a space, and that has no newline.
-    let lines: Option<String> = sqlx::query_scalar(
-        "SELECT string_agg(via || ' ' || on_request || ' ' || name || ' ' || version || ' ' || description, '\n')
-         FROM skills JOIN (
-             SELECT skill, 'role' AS via FROM role_skills WHERE role = $3
-             UNION ALL
-             SELECT skill, CASE workspace WHEN '' THEN 'global' ELSE 'workspace' END
-             FROM enabled_skills WHERE owner = $1 AND workspace IN ($2, '')
-         ) AS enabled ON skill = name",
-    )
-    .bind(cx.user)
-    .bind(cx.workspace())
-    .bind(role.map(Name::as_str))
-    .fetch_one(db)
-    .await?;
-
-    let mut skills = Vec::new();
-    for line in lines.unwrap_or_default().lines() {
-        let mut fields = line.splitn(5, ' ');
-        let mut field = || fields.next().unwrap_or_default();
-        skills.push(ActiveSkill {
-            via: serde_json::from_value(field().into())?,
-            on_request: field() != "0",
-            name: field().parse()?,
-            version: field().to_owned(),
-            description: field().to_owned(),
-        });
-    }
-    skills.sort_by(|a, b| (a.via, &a.name).cmp(&(b.via, &b.name)));
-    Ok(skills)
-}
-
 pub(super) async fn require(db: &mut Db, name: &Name) -> Result<()> {
     get(db, name).await.map(drop)
 }
 
-const ROWS: &str = "SELECT *, (SELECT author FROM skill_versions v WHERE skill = name AND v.version = source_version) AS fetched_by FROM skills";
+const ROWS: &str = "SELECT *, (SELECT author FROM skill_versions v
+                    WHERE skill = name AND v.version = source_version) AS fetched_by FROM skills";
 
 #[derive(FromRow)]
 struct Row {
@@ -324,15 +291,14 @@ struct Row {
 }
 
 impl Row {
-    fn into_skill(self, cx: &Context<'_>, enabled: &[ActiveSkill]) -> Result<Skill> {
+    fn into_skill(self, cx: &Context<'_>, enabled: Vec<Via>) -> Result<Skill> {
         // A path means nothing on another user's machine, and must not make them upload what is there.
         let is_theirs =
             |source: &Source| !source.is_on_disk() || self.fetched_by.as_deref() == Some(cx.user);
         let source =
             self.source.as_deref().map(serde_json::from_str).transpose()?.filter(is_theirs);
-        let ways = enabled.iter().filter(|skill| skill.name.as_str() == self.name);
         Ok(Skill {
-            enabled: ways.map(|skill| skill.via).collect(),
+            enabled,
             name: self.name.parse()?,
             description: self.description,
             version: self.version,
@@ -340,6 +306,20 @@ impl Row {
             updated_at: timestamp(self.updated_at)?,
         })
     }
+}
+
+async fn into_skills(db: &mut Db, cx: &Context<'_>, rows: Vec<Row>) -> Result<Vec<Skill>> {
+    let mut ways =
+        enabled::ways(db, cx, &Vec::from_iter(rows.iter().map(|row| &*row.name))).await?;
+    let skill = |row: Row| {
+        let enabled = ways.remove(&row.name).unwrap_or_default();
+        row.into_skill(cx, enabled)
+    };
+    rows.into_iter().map(skill).collect()
+}
+
+async fn ways_of(db: &mut Db, cx: &Context<'_>, name: &Name) -> Result<Vec<Via>> {
+    Ok(enabled::ways(db, cx, &[name.as_str()]).await?.into_values().flatten().collect())
 }
 
 async fn get(db: &mut Db, name: &Name) -> Result<Row> {

@@ -102,11 +102,17 @@ impl SaveSkill {
         match (&self.basis, &old.fetched) {
             (Basis::Edited(Some(base)), _) if *base == old.version => Ok(new),
             (Basis::Edited(base), _) => Err(Error::conflict(match base {
-                Some(base) => format!("skill `{name}` has moved from version {base} to {} since you pulled it", old.version),
-                None => format!("a skill named `{name}` is stored, and this folder was not pulled from it"),
+                Some(base) => format!(
+                    "skill `{name}` has moved from version {base} to {} since you pulled it",
+                    old.version
+                ),
+                None => format!(
+                    "a skill named `{name}` is stored, and this folder was not pulled from it"
+                ),
             })
             .hint(format!(
-                "run `cyborgy skills pull {name} --dir OTHER` and merge there, or push with `--force`"
+                "run `cyborgy skills pull {name} --dir OTHER` and merge there, or push with \
+                 `--force`"
             ))),
             (Basis::Fetched(source), Some((recorded, last))) if source.is_same_place(recorded) => {
                 if last == version {
@@ -114,14 +120,24 @@ impl SaveSkill {
                 } else if *last == old.version {
                     Ok(new)
                 } else {
-                    Err(Error::conflict(format!("skill `{name}` has pushed edits, and its source changed too"))
-                        .hint("add `--force` to take the source; the edits stay in the skill's history"))
+                    Err(Error::conflict(format!(
+                        "skill `{name}` has pushed edits, and its source changed too"
+                    ))
+                    .hint(
+                        "add `--force` to take the source; the edits stay in the skill's history",
+                    ))
                 }
             }
             (Basis::Fetched(_), fetched) => {
-                let origin = fetched.as_ref().map(|(source, _)| format!(", from {source}")).unwrap_or_default();
+                let origin = fetched
+                    .as_ref()
+                    .map(|(source, _)| format!(", from {source}"))
+                    .unwrap_or_default();
                 Err(Error::conflict(format!("a different skill named `{name}` is stored{origin}"))
-                    .hint("install this one alone with `--name OTHER`, or replace that one with `--force`"))
+                    .hint(
+                        "install this one alone with `--name OTHER`, or replace that one with \
+                         `--force`",
+                    ))
             }
         }
     }
@@ -155,7 +171,12 @@ mod tests {
             let mut head: Option<Head> = None;
             let mut first_source = None;
             for (basis, version) in saves {
-                let save = SaveSkill { name: "a".parse().unwrap(), files: Files::default(), basis, force: false };
+                let save = SaveSkill {
+                    name: "a".parse().unwrap(),
+                    files: Files::default(),
+                    basis,
+                    force: false,
+                };
                 let Ok(new) = save.advance(head.as_ref(), &version) else { continue };
                 if let Basis::Fetched(source) = &save.basis {
                     first_source.get_or_insert(source.clone());

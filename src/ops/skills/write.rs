@@ -19,8 +19,10 @@ pub async fn make_current(
     time: i64,
 ) -> Result<()> {
     sqlx::query(
-        "INSERT INTO skills (name, version, description, on_request, updated_at) VALUES ($1, $2, $3, $4, $5)
-         ON CONFLICT (name) DO UPDATE SET version = $2, description = $3, on_request = $4, updated_at = $5",
+        "INSERT INTO skills (name, version, description, on_request, updated_at)
+         VALUES ($1, $2, $3, $4, $5)
+         ON CONFLICT (name) DO UPDATE
+         SET version = $2, description = $3, on_request = $4, updated_at = $5",
     )
     .bind(name.as_str())
     .bind(version)
@@ -32,7 +34,7 @@ pub async fn make_current(
     search::remove(db, shelf(), name.as_str()).await?;
     // Twice, as a word in the name says more than one in the description.
     let searchable = format!("{name} {name} {}", skill_md.description);
-    search::add(db, shelf(), &[(name.as_str(), &searchable)]).await
+    search::add(db, shelf(), vec![(name.to_string(), searchable)]).await
 }
 
 /// Answers whether the version is new.
@@ -45,7 +47,8 @@ pub async fn add_version(
 ) -> Result<bool> {
     let version = files.version();
     let inserting = sqlx::query(
-        "INSERT INTO skill_versions (skill, version, author, created_at) VALUES ($1, $2, $3, $4) ON CONFLICT DO NOTHING",
+        "INSERT INTO skill_versions (skill, version, author, created_at) VALUES ($1, $2, $3, $4)
+         ON CONFLICT DO NOTHING",
     );
     if inserting
         .bind(name.as_str())
@@ -66,14 +69,17 @@ pub async fn add_version(
             .bind(&file.content)
             .execute(&mut *db)
             .await?;
-        sqlx::query("INSERT INTO skill_files (skill, version, path, digest, executable) VALUES ($1, $2, $3, $4, $5)")
-            .bind(name.as_str())
-            .bind(&version)
-            .bind(path)
-            .bind(&digest)
-            .bind(i64::from(file.executable))
-            .execute(&mut *db)
-            .await?;
+        sqlx::query(
+            "INSERT INTO skill_files (skill, version, path, digest, executable)
+                     VALUES ($1, $2, $3, $4, $5)",
+        )
+        .bind(name.as_str())
+        .bind(&version)
+        .bind(path)
+        .bind(&digest)
+        .bind(i64::from(file.executable))
+        .execute(&mut *db)
+        .await?;
     }
     Ok(true)
 }

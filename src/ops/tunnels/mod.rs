@@ -74,7 +74,9 @@ impl Op for OpenTunnel {
 
         let label = hex::encode(sys::random_bytes::<16>()?);
         let insert = sqlx::query_as(
-            "INSERT INTO tunnels (id, owner, session, label, url, port, is_public, key, expires_at, seen_at)
+            "INSERT INTO tunnels (id, owner, session, label, url, port, is_public, key, \
+             expires_at,
+             seen_at)
              VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10) ON CONFLICT DO NOTHING RETURNING *",
         )
         .bind(id)
@@ -166,7 +168,8 @@ pub(super) async fn close_all_of(db: &mut Db, session: &str) -> Result<Vec<Strin
 
 async fn list(db: &mut Db, cx: &Context<'_>, now: i64) -> Result<Vec<Tunnel>> {
     let query = sqlx::query_as(
-        "SELECT * FROM tunnels WHERE owner = $1 AND expires_at > $2 AND seen_at > $3 ORDER BY expires_at",
+        "SELECT * FROM tunnels WHERE owner = $1 AND expires_at > $2 AND seen_at > $3
+         ORDER BY expires_at",
     );
     let rows: Vec<Row> =
         query.bind(cx.user).bind(now).bind(now - GRACE.as_micros() as i64).fetch_all(db).await?;

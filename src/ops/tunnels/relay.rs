@@ -32,7 +32,8 @@ pub async fn announce(store: &Store, origins: &str) -> Result<()> {
 /// The server's address, and its tunnels' origins.
 pub(super) async fn facts(db: &mut Db) -> Result<(String, String)> {
     let query = sqlx::query_as(
-        "SELECT a.value, o.value FROM server_facts a, server_facts o WHERE a.name = 'address' AND o.name = $1",
+        "SELECT a.value, o.value FROM server_facts a, server_facts o
+         WHERE a.name = 'address' AND o.name = $1",
     );
     let (address, origins): (String, String) =
         query.bind(ORIGINS).fetch_optional(db).await?.ok_or_else(no_server)?;
@@ -61,7 +62,8 @@ pub async fn attach(
     let (now, sql) = (
         store.now(&mut db).await?,
         format!(
-            "UPDATE tunnels SET seen_at = $1, connection = $4, replica = $5 WHERE id = $2 AND key = $3 AND {OPEN}"
+            "UPDATE tunnels SET seen_at = $1, connection = $4, replica = $5
+             WHERE id = $2 AND key = $3 AND {OPEN}"
         ),
     );
     let update = sqlx::query(sqlx::AssertSqlSafe(sql))
@@ -84,7 +86,8 @@ pub async fn hold(store: &Store, id: &str, connection: &str) -> Result<()> {
         let (now, sql) = (
             store.now(&mut db).await?,
             format!(
-                "UPDATE tunnels SET seen_at = $1 WHERE id = $2 AND connection = $3 AND {OPEN} RETURNING expires_at"
+                "UPDATE tunnels SET seen_at = $1 WHERE id = $2 AND connection = $3 AND {OPEN}
+                 RETURNING expires_at"
             ),
         );
         let renew = sqlx::query_scalar::<_, i64>(sqlx::AssertSqlSafe(sql))
@@ -114,7 +117,8 @@ pub async fn detach(store: &Store, connection: &str) -> Result<()> {
 pub async fn find(store: &Store, label: &str, pass: &str) -> Result<Option<Found>> {
     let mut db = store.pool().acquire().await?;
     let sql = format!(
-        "SELECT *, (SELECT COUNT(*) FROM tunnel_passes WHERE tunnel = id AND digest = $3 AND is_ticket = 0) AS passes
+        "SELECT *, (SELECT COUNT(*) FROM tunnel_passes
+         WHERE tunnel = id AND digest = $3 AND is_ticket = 0) AS passes
          FROM tunnels WHERE label = $2 AND {OPEN}"
     );
     let query = sqlx::query(sqlx::AssertSqlSafe(sql))
@@ -168,7 +172,8 @@ pub async fn issue_ticket(
 pub async fn redeem(store: &Store, id: &str, ticket: &str) -> Result<Option<String>> {
     let (mut db, pass) = (store.write().await?, accounts::new_secret()?);
     let swap = sqlx::query(
-        "UPDATE tunnel_passes SET digest = $3, is_ticket = 0 WHERE tunnel = $1 AND digest = $2 AND is_ticket = 1",
+        "UPDATE tunnel_passes SET digest = $3, is_ticket = 0
+         WHERE tunnel = $1 AND digest = $2 AND is_ticket = 1",
     );
     let swapped = swap
         .bind(id)

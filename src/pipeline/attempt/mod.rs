@@ -249,7 +249,11 @@ impl<'p> Attempt<'_, 'p> {
             Setback::Failed(format!("`{path}` does not meet the contract: {fault}"))
         })?;
         let status = &artifact.route.status;
-        let details = json!({"artifact_path": path, "artifact_status": status, "artifact_payload": artifact.fields});
+        let details = json!({
+            "artifact_path": path,
+            "artifact_status": status,
+            "artifact_payload": artifact.fields,
+        });
         self.note(Status::ArtifactValidated, format!("its status is {status}"), details)?;
         Ok(artifact)
     }

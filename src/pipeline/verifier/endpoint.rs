@@ -36,10 +36,17 @@ struct Reply {
 impl Endpoint {
     pub fn new(llm: &Llm) -> Result<Self> {
         let key = llm.api_key.clone().ok_or_else(|| match llm.is_projects_url {
-            true => Error::invalid("it needs the verifier, whose address this project's .cybervisor/config.yaml chose; your key is not sent there")
-                .hint("if you trust that address, set CYBERVISOR_LLM_BASE_URL to it"),
-            false => Error::invalid("it has no contract, so it needs the verifier, and that has no API key").hint(format!(
-                "in ~/.cybervisor/config.yaml write `llm: {{api_key: KEY, model: MODEL}}`, or `llm: {{agent: claude}}` to use an agent's login; in CI set {}",
+            true => Error::invalid(
+                "it needs the verifier, whose address this project's .cybervisor/config.yaml \
+                 chose; your key is not sent there",
+            )
+            .hint("if you trust that address, set CYBERVISOR_LLM_BASE_URL to it"),
+            false => Error::invalid(
+                "it has no contract, so it needs the verifier, and that has no API key",
+            )
+            .hint(format!(
+                "in ~/.cybervisor/config.yaml write `llm: {{api_key: KEY, model: MODEL}}`, or \
+                 `llm: {{agent: claude}}` to use an agent's login; in CI set {}",
                 env::VERIFIER_KEY
             )),
         })?;

@@ -9,7 +9,8 @@ use crate::sys::env::Env;
 
 pub const ANY_MODEL: &str = "auto";
 pub const DEFAULT_URL: &str = "https://api.openai.com/v1";
-pub const CHECK_AND_RESUME: &str = "check `llm:` in ~/.cybervisor/config.yaml and any CYBERVISOR_LLM_ variable, then run `cybervisor resume`";
+pub const CHECK_AND_RESUME: &str = "check `llm:` in ~/.cybervisor/config.yaml and any \
+                                    CYBERVISOR_LLM_ variable, then run `cybervisor resume`";
 
 /// It has no `Debug`, which would show the key.
 #[derive(Clone, Default, PartialEq)]
@@ -105,7 +106,11 @@ mod tests {
         #![proptest_config(crate::model::seeded())]
 
         #[test]
-        fn a_projects_address_gets_no_key_but_its_own(variables in place("variables"), project in place("project"), user in place("user")) {
+        fn a_projects_address_gets_no_key_but_its_own(
+            variables in place("variables"),
+            project in place("project"),
+            user in place("user"),
+        ) {
             let llm = Llm::combine(variables.clone(), Some(&project), user);
             if llm.base_url.as_deref() == Some("project") {
                 prop_assert_eq!((llm.api_key, variables.base_url), (project.api_key, None));

@@ -75,7 +75,8 @@ impl AgentSettings {
             None => {}
         }
         Ok(Some(format!(
-            "{name} changed during the run, and is restored; the changed version is {}.changed.json",
+            "{name} changed during the run, and is restored; the changed version is \
+             {}.changed.json",
             self.copies
         )))
     }
@@ -100,7 +101,11 @@ impl AgentSettings {
                 fs::remove(&snapshot)?;
             } else {
                 fs::replace(&bench.place(changed)?, &now.unwrap_or_default())?;
-                news.push(format!("{} has changed since a killed run began, and is left as it is; its old content is in {HOOKS}/{name}", file(agent)));
+                news.push(format!(
+                    "{} has changed since a killed run began, and is left as it is; its old \
+                     content is in {HOOKS}/{name}",
+                    file(agent)
+                ));
             }
         }
         Ok(news)

@@ -30,8 +30,12 @@ pub fn sign_in_page(name: &str, next: &str, error: Option<&Error>) -> Markup {
             (complaint(error))
             form method="post" action="/sign-in" {
                 input type="hidden" name="next" value=(next);
-                label { "Name" input name="name" value=(name) autocomplete="username" autocapitalize="none" required autofocus; }
-                label { "Password" input type="password" name="password" autocomplete="current-password" required; }
+                label {
+                    "Name" input name="name" value=(name) autocomplete="username" autocapitalize="none" required autofocus;
+                }
+                label {
+                    "Password" input type="password" name="password" autocomplete="current-password" required;
+                }
                 button { "Sign in" }
             }
             p.muted { "With no password, ask an owner of this server for a link." }
@@ -81,10 +85,14 @@ async fn password_page(app: &State, link: &str, error: Option<&Error>) -> Page<M
         html! {
             (complaint(error))
             form method="post" {
-                label { "Your name here" input value=(principal.user) autocomplete="username" readonly; }
+                label {
+                    "Your name here" input value=(principal.user) autocomplete="username" readonly;
+                }
                 label {
                     "Password, of " (gate::MIN_PASSWORD_CHARS) " characters or more"
-                    input type="password" name="password" autocomplete="new-password" minlength=(gate::MIN_PASSWORD_CHARS) required autofocus;
+                    input type="password" name="password" autocomplete="new-password" minlength=(
+                        gate::MIN_PASSWORD_CHARS
+                    ) required autofocus;
                 }
                 button { "Save and sign in" }
             }

@@ -70,9 +70,13 @@ async fn add(name: Name, form: &Posted) -> Result<Markup> {
     let summary =
         format!("{} at {}", text::plural(add.operations.len(), "operation"), add.base_url);
     form.visitor.call(add).await?;
-    Ok(
-        html! { section.card.reveal role="status" { h2 { "Added " (name) } p { (summary) } @for cause in &skipped { p.muted { "Left out " (cause) } } } },
-    )
+    Ok(html! {
+        section.card.reveal role="status" {
+            h2 { "Added " (name) }
+            p { (summary) }
+            @for cause in &skipped { p.muted { "Left out " (cause) } }
+        }
+    })
 }
 
 async fn page(visitor: &Visitor, view: &View, news: Markup) -> Page<Markup> {
@@ -81,26 +85,53 @@ async fn page(visitor: &Visitor, view: &View, news: Markup) -> Page<Markup> {
         visitor.call_as(view.role()?, SearchApis { query: view.q.clone(), limit: SHOWN }).await?;
     let calls = visitor.call(ListCalls { limit: SHOWN }).await?;
     let content = html! {
-        (heading("APIs", "The team's HTTP APIs, which agents call without being given their keys.", html! {}))
+        (heading(
+            "APIs",
+            "The team's HTTP APIs, which agents call without being given their keys.",
+            html! {},
+        ))
         div.stack {
             (news)
             @if !apis.is_empty() {
                 form.search role="search" {
                     select name="role" aria-label="Act as" data-submit {
                         (option("", "With no role: reading only", &view.role))
-                        @for role in &roles { (option(role.name.as_str(), &format!("As {}", role.name), &view.role)) }
+                        @for role in &roles {
+                            (option(role.name.as_str(), &format!("As {}", role.name), &view.role))
+                        }
                     }
                     input type="search" name="q" value=(view.q) aria-label="Search the operations" placeholder="Search the operations";
                     button.quiet { "Search" }
                 }
             }
-            @if !found.is_empty() { ul.rows { @for operation in &found { (operation_row(visitor, operation)) } } }
-            @else if !view.q.trim().is_empty() { (empty("Nothing matches", "Only what the chosen role may call is searched.", &[])) }
+            @if !found.is_empty() {
+                ul.rows { @for operation in &found { (operation_row(visitor, operation)) } }
+            }
+            @else if !view.q.trim().is_empty() {
+                (empty("Nothing matches", "Only what the chosen role may call is searched.", &[]))
+            }
             @if visitor.principal.is_owner { (add_form(visitor)) }
             @if apis.is_empty() {
-                (empty("No APIs yet", "An owner adds one from its OpenAPI document:", &[format!("printenv API_KEY | {}", visitor.command("apis add NAME --spec openapi.yaml --secret-stdin"))]))
-            } @else { section { h2 { "Registered" } ul.rows { @for api in &apis { (api_row(visitor, api)) } } } }
-            @if !calls.is_empty() { section { h2 { "Latest calls" } ul.rows { @for call in &calls { (call_row(call)) } } } }
+                (empty(
+                    "No APIs yet",
+                    "An owner adds one from its OpenAPI document:",
+                    &[
+                        format!(
+                            "printenv API_KEY | {}",
+                            visitor.command("apis add NAME --spec openapi.yaml --secret-stdin"),
+                        )
+                    ],
+                ))
+            } @else {
+                section {
+                    h2 { "Registered" } ul.rows { @for api in &apis { (api_row(visitor, api)) } }
+                }
+            }
+            @if !calls.is_empty() {
+                section {
+                    h2 { "Latest calls" } ul.rows { @for call in &calls { (call_row(call)) } }
+                }
+            }
         }
     };
     Ok(visitor.page(Section::Apis, "APIs", content))
@@ -113,11 +144,19 @@ fn add_form(visitor: &Visitor) -> Markup {
             form.stack method="post" {
                 (visitor.proof())
                 div.pair {
-                    label { "Name" input name="name" required autocapitalize="none" autocomplete="off"; }
+                    label {
+                        "Name" input name="name" required autocapitalize="none" autocomplete="off";
+                    }
                     label { "Address of its OpenAPI document" input type="url" name="spec" required; }
-                    label { "Credential" input type="password" name="secret" autocomplete="new-password" placeholder="None"; }
-                    label { "Its header" input name="header" placeholder="A bearer token" autocapitalize="none"; }
-                    label { "Base address" input type="url" name="base_url" placeholder="The document's first server"; }
+                    label {
+                        "Credential" input type="password" name="secret" autocomplete="new-password" placeholder="None";
+                    }
+                    label {
+                        "Its header" input name="header" placeholder="A bearer token" autocapitalize="none";
+                    }
+                    label {
+                        "Base address" input type="url" name="base_url" placeholder="The document's first server";
+                    }
                 }
                 div.buttons { button name="do" value="add" { "Add" } }
             }
@@ -154,10 +193,20 @@ fn api_row(visitor: &Visitor, api: &Api) -> Markup {
         li {
             div.grow {
                 p.title { (api.name) " " span.muted { bdi { (api.title) } } }
-                p.muted { (text::plural(api.operations, "operation")) " at " (api.base_url) " · " @if api.roles.is_empty() { "granted to no role" } @else { "granted to " (api.roles.join(", ")) } }
+                p.muted {
+                    (text::plural(api.operations, "operation")) " at " (api.base_url) " · "
+                    @if api.roles.is_empty() { "granted to no role" } @else {
+                        "granted to " (api.roles.join(", "))
+                    }
+                }
             }
             @if visitor.principal.is_owner {
-                (visitor.action("/apis", &[("do", "remove"), ("name", &api.name)], "Remove it, with its credential and its grants?", html! { button.quiet aria-label={ "Remove " (api.name) } { "Remove" } }))
+                (visitor.action(
+                    "/apis",
+                    &[("do", "remove"), ("name", &api.name)],
+                    "Remove it, with its credential and its grants?",
+                    html! { button.quiet aria-label={ "Remove " (api.name) } { "Remove" } },
+                ))
             }
         }
     }
@@ -168,7 +217,11 @@ fn call_row(call: &Call) -> Markup {
         li {
             div.grow {
                 p.title { (call.operation) " " span.muted { (call.api) } }
-                p.muted { (call.user) @if let Some(agent) = &call.agent { " with " bdi { (agent) } } @if let Some(role) = &call.role { " as " (role) } }
+                p.muted {
+                    (call.user)
+                    @if let Some(agent) = &call.agent { " with " bdi { (agent) } }
+                    @if let Some(role) = &call.role { " as " (role) }
+                }
             }
             div.end { (result(&call.result)) span.muted { (when(call.called_at)) } }
         }

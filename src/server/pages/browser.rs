@@ -54,7 +54,9 @@ impl Browser {
 
     /// The hidden field that every form of a session has.
     pub fn proof(&self) -> Markup {
-        html! { input type="hidden" name="proof" value=[self.session.as_ref().map(|(_, proof)| proof)]; }
+        html! {
+            input type="hidden" name="proof" value=[self.session.as_ref().map(|(_, proof)| proof)];
+        }
     }
 
     /// The user who has sent a form with this `proof`.

@@ -18,13 +18,24 @@ pub async fn list(visitor: Visitor) -> Page<Markup> {
     let content = html! {
         (heading("Cybos", "Reusable personalities, which any agent can take on.", html! {}))
         @if cybos.is_empty() {
-            (empty("No cybos yet", "Make one in a folder, and copy it here:", &["cybo init".to_owned(), visitor.command("cybo import")]))
+            (empty(
+                "No cybos yet",
+                "Make one in a folder, and copy it here:",
+                &["cybo init".to_owned(), visitor.command("cybo import")],
+            ))
         } @else {
             ul.rows { @for cybo in &cybos { li {
                 span.avatar aria-hidden="true" { (avatar(cybo)) }
                 div.grow {
                     a.cover href={ "/cybos/" (cybo.slug) } { bdi { (cybo.name) } }
-                    p.muted { (text::shorten(&Vec::from_iter([&cybo.role, &cybo.description].into_iter().flatten().cloned()).join(" · "), 240)) }
+                    p.muted {
+                        (text::shorten(
+                            &Vec::from_iter(
+                                [&cybo.role, &cybo.description].into_iter().flatten().cloned()
+                            ).join(" · "),
+                            240,
+                        ))
+                    }
                 }
                 (spawn_button(cybo, "button quiet"))
             } } }
@@ -36,7 +47,11 @@ pub async fn list(visitor: Visitor) -> Page<Markup> {
 pub async fn show(visitor: Visitor, Path(slug): Path<String>) -> Page<Markup> {
     let cybo = stored(&visitor, slug.parse()?).await?;
     let content = html! {
-        (heading(&cybo.name, "Saving changes the stored cybo. Its `soul.md` on disk stays as it is.", spawn_button(&cybo, "button")))
+        (heading(
+            &cybo.name,
+            "Saving changes the stored cybo. Its `soul.md` on disk stays as it is.",
+            spawn_button(&cybo, "button"),
+        ))
         div.stack {
             form.card.stack method="post" {
                 (visitor.proof())
@@ -45,11 +60,22 @@ pub async fn show(visitor: Visitor, Path(slug): Path<String>) -> Page<Markup> {
                     label { "Name" input name="name" value=(cybo.name) required; }
                     label { "Role" input name="role" value=[&cybo.role]; }
                 }
-                label { "Description" (editor("description", 2, cybo.description.as_deref().unwrap_or_default())) }
+                label {
+                    "Description" (editor(
+                        "description",
+                        2,
+                        cybo.description.as_deref().unwrap_or_default(),
+                    ))
+                }
                 label { "Soul" (editor("soul", 14, cybo.soul.as_deref().unwrap_or_default())) }
                 div.buttons { button name="do" value="save" { "Save" } }
             }
-            (visitor.action(&format!("/cybos/{}", cybo.slug), &[("do", "delete")], "Delete this cybo from the store, for the whole team?", html! { button.plain.danger { "Delete cybo" } }))
+            (visitor.action(
+                &format!("/cybos/{}", cybo.slug),
+                &[("do", "delete")],
+                "Delete this cybo from the store, for the whole team?",
+                html! { button.plain.danger { "Delete cybo" } },
+            ))
         }
     };
     Ok(visitor.page(Section::Cybos, &cybo.name, content))
@@ -87,7 +113,11 @@ fn basis(cybo: &Cybo) -> String {
 }
 
 fn spawn_button(cybo: &Cybo, class: &str) -> Markup {
-    html! { a class=(class) href={ "/sessions/new?cybo=" (cybo.slug) } aria-label={ "Spawn " (cybo.name) } { "Spawn" } }
+    html! {
+        a class=(class) href={
+            "/sessions/new?cybo=" (cybo.slug)
+        } aria-label={ "Spawn " (cybo.name) } { "Spawn" }
+    }
 }
 
 /// An emoji if it has one. It may also be an address, from which we load nothing.

@@ -44,9 +44,16 @@ pub async fn ask(
     let approval = page(
         "Approve this login?",
         html! {
-            p { "A machine that calls itself " strong { bdi { (name) } } " asks to act as " strong { (principal.user) } ", with all your rights." }
+            p {
+                "A machine that calls itself " strong { bdi { (name) } }
+                " asks to act as " strong { (principal.user) }
+                ", with all your rights."
+            }
             p.code { (device::spelled(&user_code)) }
-            p { "Approve only if you have just run " code { "cyborgy login" } " yourself, and it shows this code." }
+            p {
+                "Approve only if you have just run " code { "cyborgy login" }
+                " yourself, and it shows this code."
+            }
             form.choices method="post" action="/device" {
                 (browser.proof())
                 input type="hidden" name="user_code" value=(user_code);
@@ -79,7 +86,9 @@ fn code_page(error: Option<&Error>) -> Markup {
         html! {
             (complaint(error))
             form action="/device" {
-                label { "The code in your terminal" input name="user_code" autocomplete="off" autocapitalize="characters" required autofocus; }
+                label {
+                    "The code in your terminal" input name="user_code" autocomplete="off" autocapitalize="characters" required autofocus;
+                }
                 button { "Continue" }
             }
         },

@@ -32,13 +32,21 @@ pub async fn preview(visitor: Visitor, Path(id): Path<String>) -> Page<Markup> {
     let name = text::inert(&file.name);
     let page = html! {
         (heading(&name, "", html! { a.button href={ "/files/" (file.id) "/download" } { "Download" } }))
-        p.muted { (text::size(file.size)) ", sent " (when(file.sent_at)) " in " a href={ "/sessions/" (file.session) } { "this session" } }
+        p.muted {
+            (text::size(file.size)) ", sent " (when(file.sent_at)) " in " a href={
+                "/sessions/" (file.session)
+            } { "this session" }
+        }
         @if image_type(&file).is_some() {
             img.preview src={ "/files/" (file.id) "/image" } alt=(name);
         } @else if let Ok(text) = text::decode(&content) {
             pre.card { (text::abridge(&text, TEXT_BYTES)) }
         } @else {
-            (empty("No preview", "Only images and text are shown here. Download it, or fetch it from a terminal:", &[visitor.command(&format!("files get {}", file.id))]))
+            (empty(
+                "No preview",
+                "Only images and text are shown here. Download it, or fetch it from a terminal:",
+                &[visitor.command(&format!("files get {}", file.id))],
+            ))
         }
     };
     Ok(visitor.page(Section::Sessions, &name, page))
@@ -67,9 +75,15 @@ pub fn tile(file: &SentFile) -> Markup {
     let name = text::inert(&file.name);
     html! {
         li id={ "f" (file.id) } {
-            @if image_type(file).is_some() && file.size <= THUMBNAIL_BYTES { img src={ "/files/" (file.id) "/image" } alt="" loading="lazy"; }
+            @if image_type(file).is_some() && file.size <= THUMBNAIL_BYTES {
+                img src={ "/files/" (file.id) "/image" } alt="" loading="lazy";
+            }
             a.clip href={ "/files/" (file.id) } { bdi { (name) } }
-            span.muted { (text::size(file.size)) " · " a href={ "/files/" (file.id) "/download" } aria-label={ "Download " (name) } { "Download" } }
+            span.muted {
+                (text::size(file.size)) " · " a href={
+                    "/files/" (file.id) "/download"
+                } aria-label={ "Download " (name) } { "Download" }
+            }
         }
     }
 }

@@ -94,7 +94,11 @@ impl Visitor {
 }
 
 fn brand() -> Markup {
-    html! { a.brand href="/" { img src={ "/icon.svg?" (*VERSION) } alt="" width="22" height="22"; "Cyborgy" } }
+    html! {
+        a.brand href="/" {
+            img src={ "/icon.svg?" (*VERSION) } alt="" width="22" height="22"; "Cyborgy"
+        }
+    }
 }
 
 fn document(title: &str, body: Markup) -> Markup {

@@ -115,7 +115,10 @@ mod tests {
         #![proptest_config(crate::model::seeded())]
 
         #[test]
-        fn no_text_makes_a_tag_or_a_link_that_is_not_ours(pieces in prop::collection::vec(prop::sample::select(&PIECES[..]), 0..30)) {
+        fn no_text_makes_a_tag_or_a_link_that_is_not_ours(pieces in prop::collection::vec(
+            prop::sample::select(&PIECES[..]),
+            0..30,
+        )) {
             let html = super::render(&pieces.concat(), super::Lines::Kept).into_string();
             for tag in html.split('<').skip(1).filter_map(|rest| rest.split('>').next()) {
                 let is_link = tag.starts_with("a href=\"https://") && tag.split('"').step_by(2).all(|part| ["a href=", " title=", ""].contains(&part));

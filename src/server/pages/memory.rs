@@ -49,7 +49,9 @@ pub async fn list(visitor: Visitor, Query(mut view): Query<View>) -> Page<Markup
         div.stack {
             form.search role="search" {
                 @if !workspaces.is_empty() {
-                    select name="workspace" aria-label="Workspace" data-submit { @for id in &workspaces { (option(id, label(id), workspace)) } }
+                    select name="workspace" aria-label="Workspace" data-submit {
+                        @for id in &workspaces { (option(id, label(id), workspace)) }
+                    }
                 }
                 input type="search" name="q" value=(q) aria-label="Search the notes" placeholder="Search the notes";
                 button.quiet { "Search" }
@@ -57,7 +59,12 @@ pub async fn list(visitor: Visitor, Query(mut view): Query<View>) -> Page<Markup
             @if !forgot.is_empty() {
                 div.card.line role="status" {
                     span.grow { "The note is forgotten. It can be restored for 30 days." }
-                    (visitor.action(here, &[("do", "restore"), ("id", forgot)], "", html! { button.quiet { "Undo" } }))
+                    (visitor.action(
+                        here,
+                        &[("do", "restore"), ("id", forgot)],
+                        "",
+                        html! { button.quiet { "Undo" } },
+                    ))
                 }
             }
             details.card {
@@ -65,16 +72,26 @@ pub async fn list(visitor: Visitor, Query(mut view): Query<View>) -> Page<Markup
                 form.stack method="post" action=(here) {
                     (visitor.proof())
                     (fields("", ""))
-                    @if has_workspace { label.check { input type="checkbox" name="everywhere"; "For me, in every workspace" } }
+                    @if has_workspace {
+                        label.check {
+                            input type="checkbox" name="everywhere"; "For me, in every workspace"
+                        }
+                    }
                     @else { input type="hidden" name="everywhere" value="on"; }
                     div.buttons { button name="do" value="add" { "Remember" } }
                 }
             }
             @if !notes.is_empty() {
                 ul.rows { @for note in &notes { (row(&visitor, note, here)) } }
-                @if notes.len() == SHOWN as usize { p.muted { "These are the first " (SHOWN) ". Search to find the others." } }
+                @if notes.len() == SHOWN as usize {
+                    p.muted { "These are the first " (SHOWN) ". Search to find the others." }
+                }
             } @else if q.trim().is_empty() {
-                (empty("No notes yet", "Agents add them as they work. So can you, in a project's folder:", &[visitor.command("memory add \"Tests need Redis on port 6380\"")]))
+                (empty(
+                    "No notes yet",
+                    "Agents add them as they work. So can you, in a project's folder:",
+                    &[visitor.command("memory add \"Tests need Redis on port 6380\"")],
+                ))
             } @else {
                 (empty("Nothing matches", "Search matches words, not meaning. Try others.", &[]))
             }
@@ -139,7 +156,11 @@ fn row(visitor: &Visitor, note: &Memory, here: &str) -> Markup {
                 @if note.pinned { (badge(Tone::Busy, "pinned")) }
                 @if note.scope == Scope::User { (badge(Tone::Plain, "everywhere")) }
                 @for tag in &note.tags { bdi { "#" (tag) } }
-                span { bdi { (note.author) } @if let Some(agent) = &note.agent { " with " bdi { (agent) } } ", " (when(note.created_at)) }
+                span {
+                    bdi { (note.author) }
+                    @if let Some(agent) = &note.agent { " with " bdi { (agent) } }
+                    ", " (when(note.created_at))
+                }
             }
             @if note.author == visitor.principal.user {
                 div.tools {
@@ -151,7 +172,10 @@ fn row(visitor: &Visitor, note: &Memory, here: &str) -> Markup {
                             (visitor.proof())
                             input type="hidden" name="id" value=(note.id);
                             input type="hidden" name="basis" value=(text::short_digest([&note.text]));
-                            (fields(&note.text, &Vec::from_iter(note.tags.iter().map(String::as_str)).join(", ")))
+                            (fields(
+                                &note.text,
+                                &Vec::from_iter(note.tags.iter().map(String::as_str)).join(", "),
+                            ))
                             div.buttons { button name="do" value="edit" { "Save" } }
                         }
                     }
@@ -162,7 +186,10 @@ fn row(visitor: &Visitor, note: &Memory, here: &str) -> Markup {
 }
 
 fn fields(text: &str, tags: &str) -> Markup {
-    html! { label { "Note" (editor("text", 3, text)) } label { "Tags, with commas between them" input name="tags" value=(tags); } }
+    html! {
+        label { "Note" (editor("text", 3, text)) }
+        label { "Tags, with commas between them" input name="tags" value=(tags); }
+    }
 }
 
 /// A project with no origin goes by its folder.

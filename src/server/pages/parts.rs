@@ -32,31 +32,51 @@ pub fn badge(tone: Tone, text: &str) -> Markup {
 
 /// `action` is the page's main button, or nothing.
 pub fn heading(title: &str, lead: &str, action: Markup) -> Markup {
-    html! { div.heading { h1 { bdi { (title) } } (action) @if !lead.is_empty() { p.muted { (with_code(lead)) } } } }
+    html! {
+        div.heading {
+            h1 { bdi { (title) } } (action) @if !lead.is_empty() { p.muted { (with_code(lead)) } }
+        }
+    }
 }
 
 pub fn empty(title: &str, text: &str, commands: &[String]) -> Markup {
     html! {
-        div.empty { h2 { (title) } p.muted { (with_code(text)) } @if !commands.is_empty() { pre { (commands.join("\n")) } } }
+        div.empty {
+            h2 { (title) }
+            p.muted { (with_code(text)) }
+            @if !commands.is_empty() { pre { (commands.join("\n")) } }
+        }
     }
 }
 
 /// A secret that is shown this once.
 pub fn reveal(title: &str, text: &str, secret: &str) -> Markup {
-    html! { section.card.reveal role="status" { h2 { (title) } p { (with_code(text)) } pre.secret { (secret) } } }
+    html! {
+        section.card.reveal role="status" {
+            h2 { (title) } p { (with_code(text)) } pre.secret { (secret) }
+        }
+    }
 }
 
 pub fn complaint(error: Option<&Error>) -> Markup {
     html! {
         @if let Some(error) = error {
-            div.error role="alert" { @for sentence in [&error.message].into_iter().chain(&error.hint) { p { (with_code(sentence)) "." } } }
+            div.error role="alert" {
+                @for sentence in [&error.message].into_iter().chain(&error.hint) {
+                    p { (with_code(sentence)) "." }
+                }
+            }
         }
     }
 }
 
 /// What stands between backticks becomes code.
 pub fn with_code(text: &str) -> Markup {
-    html! { @for (index, part) in text.split('`').enumerate() { @if index % 2 == 1 { code { (part) } } @else { (part) } } }
+    html! {
+        @for (index, part) in text.split('`').enumerate() {
+            @if index % 2 == 1 { code { (part) } } @else { (part) }
+        }
+    }
 }
 
 /// As in `5 min ago` or `in 3 h`. The exact time is in its title.
@@ -83,7 +103,12 @@ pub fn gauge(label: &str, percent: f64) -> Markup {
     } else {
         Tone::Busy
     };
-    html! { progress class=(tone.class()) max="100" value=(format!("{:.0}", percent.min(100.0))) aria-label=(label) {} }
+    html! {
+        progress class=(tone.class()) max="100" value=(format!(
+            "{:.0}",
+            percent.min(100.0),
+        )) aria-label=(label) {}
+    }
 }
 
 pub fn option(value: &str, label: &str, chosen: &str) -> Markup {

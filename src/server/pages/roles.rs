@@ -26,16 +26,25 @@ pub async fn list(visitor: Visitor) -> Page<Markup> {
                 summary { "Add a role" }
                 form.stack method="post" {
                     (visitor.proof())
-                    label { "Name" input name="name" required placeholder="reviewer" autocapitalize="none"; }
+                    label {
+                        "Name" input name="name" required placeholder="reviewer" autocapitalize="none";
+                    }
                     label { "Instructions" (editor("instructions", 4, "")) }
                     div.buttons { button { "Create role" } }
                 }
             }
             @if roles.is_empty() {
-                (empty("No roles yet", "Add one above, or from a terminal:", &[visitor.command("roles create reviewer --instructions \"Review only.\"")]))
+                (empty(
+                    "No roles yet",
+                    "Add one above, or from a terminal:",
+                    &[visitor.command("roles create reviewer --instructions \"Review only.\"")],
+                ))
             } @else {
                 ul.rows { @for role in &roles { li {
-                    div.grow { a.cover href={ "/roles/" (role.name) } { (role.name) } p.muted { (text::shorten(&role.instructions, 240)) } }
+                    div.grow {
+                        a.cover href={ "/roles/" (role.name) } { (role.name) }
+                        p.muted { (text::shorten(&role.instructions, 240)) }
+                    }
                     div.end { span.muted { (text::plural(role.skills.len(), "skill")) } }
                 } } }
             }
@@ -45,8 +54,10 @@ pub async fn list(visitor: Visitor) -> Page<Markup> {
 }
 
 pub async fn show(visitor: Visitor, Path(name): Path<String>) -> Page<Markup> {
-    let (role, skills) =
-        (visitor.call(GetRole { name: name.parse()? }).await?, visitor.call(ListSkills).await?);
+    let (role, skills) = (
+        visitor.call(GetRole { name: name.parse()? }).await?,
+        visitor.call(ListSkills::default()).await?,
+    );
     let apis = visitor.call(ListApis).await?;
     let lead = format!(
         "Last changed by {}. To give it to a project: `{}`",
@@ -62,17 +73,34 @@ pub async fn show(visitor: Visitor, Path(name): Path<String>) -> Page<Markup> {
                 label { "Instructions" (editor("instructions", 10, &role.instructions)) }
                 @if !skills.is_empty() {
                     fieldset.pair { legend { "Skills" } @for skill in &skills {
-                        label.check { input type="checkbox" name="skill" value=(skill.name) checked[role.skills.contains(&skill.name)]; (skill.name) }
+                        label.check {
+                            input type="checkbox" name="skill" value=(skill.name) checked[
+                                role.skills.contains(&skill.name)
+                            ];
+                            (skill.name)
+                        }
                     } }
                 }
                 @if !apis.is_empty() {
-                    fieldset.pair disabled[!visitor.principal.is_owner] { legend { "APIs, which only an owner grants" } @for api in &apis {
-                        label.check { input type="checkbox" name="api" value=(api.name) checked[api.roles.contains(&role.name.to_string())]; (api.name) }
+                    fieldset.pair disabled[
+                        !visitor.principal.is_owner
+                    ] { legend { "APIs, which only an owner grants" } @for api in &apis {
+                        label.check {
+                            input type="checkbox" name="api" value=(api.name) checked[
+                                api.roles.contains(&role.name.to_string())
+                            ];
+                            (api.name)
+                        }
                     } }
                 }
                 div.buttons { button name="do" value="save" { "Save" } }
             }
-            (visitor.action(&format!("/roles/{}", role.name), &[("do", "delete")], "Delete this role, for the whole team?", html! { button.plain.danger { "Delete role" } }))
+            (visitor.action(
+                &format!("/roles/{}", role.name),
+                &[("do", "delete")],
+                "Delete this role, for the whole team?",
+                html! { button.plain.danger { "Delete role" } },
+            ))
         }
     };
     Ok(visitor.page(Section::Roles, role.name.as_str(), content))

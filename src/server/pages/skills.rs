@@ -1,7 +1,8 @@
 //! The library of skills. They are installed and edited from a terminal, where their files are.
 
-use axum::extract::Path;
+use axum::extract::{Path, Query};
 use maud::{Markup, html};
+use serde::Deserialize;
 
 use super::layout::Section;
 use super::parts::{Tone, badge, empty, heading, when};
@@ -12,22 +13,56 @@ use crate::model::skill::{SKILL_MD, Via};
 use crate::model::skill_md::SkillMd;
 use crate::model::text;
 use crate::ops::skills::{
-    DisableSkill, EnableSkills, GetSkill, GetSkillFiles, ListSkills, RemoveSkill, SkillHistory,
+    DisableSkill, EnableSkills, GetSkill, GetSkillFiles, ListSkills, RemoveSkill, SearchSkills,
+    SkillHistory,
 };
 
 const SHOWN_BYTES: usize = 256 << 10;
+const SHOWN: u32 = 100;
 
-pub async fn list(visitor: Visitor) -> Page<Markup> {
-    let skills = visitor.call(ListSkills).await?;
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub struct View {
+    q: String,
+}
+
+pub async fn list(visitor: Visitor, Query(View { q }): Query<View>) -> Page<Markup> {
+    let skills = match q.trim().to_owned() {
+        query if query.is_empty() => visitor.call(ListSkills { limit: Some(SHOWN) }).await?,
+        query => visitor.call(SearchSkills { query, limit: SHOWN, for_agent: false }).await?,
+    };
     let content = html! {
         (heading("Skills", "The team's library, which every agent can load from.", html! {}))
-        @if skills.is_empty() {
-            (empty("No skills yet", "Install some from a folder or a Git repository:", &[visitor.command("skills install ./my-skills")]))
+        div.stack {
+        @if !skills.is_empty() || !q.is_empty() {
+            form.search role="search" {
+                input type="search" name="q" value=(q) aria-label="Search the skills" placeholder="Search the skills";
+                button.quiet { "Search" }
+            }
+        }
+        @if skills.is_empty() && !q.trim().is_empty() {
+            (empty("Nothing matches", "Search matches words, not meaning. Try others.", &[]))
+        } @else if skills.is_empty() {
+            (empty(
+                "No skills yet",
+                "Install some from a folder or a Git repository:",
+                &[visitor.command("skills install ./my-skills")],
+            ))
         } @else {
             ul.rows { @for skill in &skills { li {
-                div.grow { a.cover href={ "/skills/" (skill.name) } { (skill.name) } p.muted { (text::shorten(&skill.description, 240)) } }
-                div.end { @if skill.enabled.contains(&Via::Global) { (badge(Tone::Good, "everywhere")) } span.muted { (when(skill.updated_at)) } }
+                div.grow {
+                    a.cover href={ "/skills/" (skill.name) } { (skill.name) }
+                    p.muted { (text::shorten(&skill.description, 240)) }
+                }
+                div.end {
+                    @if skill.enabled.contains(&Via::Global) { (badge(Tone::Good, "everywhere")) }
+                    span.muted { (when(skill.updated_at)) }
+                }
             } } }
+            @if skills.len() == SHOWN as usize {
+                p.muted { "These are the first " (SHOWN) ". Search to find the others." }
+            }
+        }
         }
     };
     Ok(visitor.page(Section::Skills, "Skills", content))
@@ -48,14 +83,46 @@ pub async fn show(visitor: Visitor, Path(name): Path<String>) -> Page<Markup> {
         ("enable", "Use in all my workspaces")
     };
     let content = html! {
-        (heading(skill.name.as_str(), &skill.description, visitor.action(&path, &[("do", verb)], "", html! { button.quiet { (label) } })))
+        (heading(
+            skill.name.as_str(),
+            &skill.description,
+            visitor.action(&path, &[("do", verb)], "", html! { button.quiet { (label) } }),
+        ))
         div.session.after {
-            section.card { h2 { (SKILL_MD) } (markdown::render(&text::abridge(&body, SHOWN_BYTES), markdown::Lines::Reflowed)) }
+            section.card {
+                h2 { (SKILL_MD) }
+                (markdown::render(&text::abridge(&body, SHOWN_BYTES), markdown::Lines::Reflowed))
+            }
             aside.stack aria-label="About this skill" {
-                section { h2 { "Files" } @for (path, file) in &files.0 { p.line { code.grow { (path) } span.muted { (text::size(file.content.len() as u64)) } } } }
-                section { h2 { "Versions" } @for version in &versions { p.line { code.grow { (format!("{:.8}", version.version)) } span.muted { (version.author) ", " (when(version.created_at)) } } } }
-                p.muted { "To edit it: " code { (visitor.command(&format!("skills pull {}", skill.name))) } }
-                (visitor.action(&path, &[("do", "delete")], "Delete this skill and all its versions, for the whole team?", html! { button.plain.danger { "Delete skill" } }))
+                section {
+                    h2 { "Files" }
+                    @for (path, file) in &files.0 {
+                        p.line {
+                            code.grow { (path) }
+                            span.muted { (text::size(file.content.len() as u64)) }
+                        }
+                    }
+                }
+                section {
+                    h2 { "Versions" }
+                    @for version in &versions {
+                        p.line {
+                            code.grow { (format!("{:.8}", version.version)) }
+                            span.muted { (version.author) ", " (when(version.created_at)) }
+                        }
+                    }
+                }
+                p.muted {
+                    "To edit it: " code {
+                        (visitor.command(&format!("skills pull {}", skill.name)))
+                    }
+                }
+                (visitor.action(
+                    &path,
+                    &[("do", "delete")],
+                    "Delete this skill and all its versions, for the whole team?",
+                    html! { button.plain.danger { "Delete skill" } },
+                ))
             }
         }
     };

@@ -51,7 +51,14 @@ pub async fn change(form: Posted) -> Page {
 async fn page(visitor: &Visitor, news: Markup) -> Page<Markup> {
     let (tokens, roles) = (visitor.call(ListTokens).await?, visitor.call(ListRoles).await?);
     let content = html! {
-        (heading("Tokens", &format!("All that can act as you. To log in a machine, run `{}` there.", visitor.login_command()), html! {}))
+        (heading(
+            "Tokens",
+            &format!(
+                "All that can act as you. To log in a machine, run `{}` there.",
+                visitor.login_command(),
+            ),
+            html! {},
+        ))
         div.stack {
             (news)
             details.card {
@@ -59,12 +66,27 @@ async fn page(visitor: &Visitor, news: Markup) -> Page<Markup> {
                 form.stack method="post" {
                     (visitor.proof())
                     div.pair {
-                        label { "Name" input name="name" required placeholder="ci" autocapitalize="none"; }
-                        label { "Days until it expires" input type="number" name="days" min="1" placeholder="Never"; }
-                        label { "Only this workspace" input name="workspace" placeholder="github.com/acme/app" autocapitalize="none"; }
-                        label { "Only this role" select name="role" { (option("", "Any", "")) @for role in &roles { (option(role.name.as_str(), role.name.as_str(), "")) } } }
+                        label {
+                            "Name" input name="name" required placeholder="ci" autocapitalize="none";
+                        }
+                        label {
+                            "Days until it expires" input type="number" name="days" min="1" placeholder="Never";
+                        }
+                        label {
+                            "Only this workspace" input name="workspace" placeholder="github.com/acme/app" autocapitalize="none";
+                        }
+                        label {
+                            "Only this role" select name="role" {
+                                (option("", "Any", ""))
+                                @for role in &roles {
+                                    (option(role.name.as_str(), role.name.as_str(), ""))
+                                }
+                            }
+                        }
                     }
-                    label.check { input type="checkbox" name="full"; "With all my rights, as a worker needs" }
+                    label.check {
+                        input type="checkbox" name="full"; "With all my rights, as a worker needs"
+                    }
                     div.buttons { button name="do" value="create" { "Create token" } }
                 }
             }
@@ -86,10 +108,24 @@ fn row(
     html! {
         li {
             div.grow {
-                p.title { bdi { (name) } " " @if visitor.principal.token.as_ref() == Some(id) { (badge(Tone::Busy, "this one")) } @else if *kind == Kind::Login { (badge(Tone::Plain, "login")) } }
-                p.muted.sentence { (rights) " · made " (when(*created_at)) @if let Some(time) = expires_at { " · expires " (when(*time)) } }
+                p.title {
+                    bdi { (name) }
+                    " "
+                    @if visitor.principal.token.as_ref() == Some(id) {
+                        (badge(Tone::Busy, "this one"))
+                    } @else if *kind == Kind::Login { (badge(Tone::Plain, "login")) }
+                }
+                p.muted.sentence {
+                    (rights) " · made " (when(*created_at))
+                    @if let Some(time) = expires_at { " · expires " (when(*time)) }
+                }
             }
-            (visitor.action("/tokens", &[("do", "revoke"), ("id", id)], "Revoke it? Whatever uses it stops working at once.", button))
+            (visitor.action(
+                "/tokens",
+                &[("do", "revoke"), ("id", id)],
+                "Revoke it? Whatever uses it stops working at once.",
+                button,
+            ))
         }
     }
 }

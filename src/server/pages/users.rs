@@ -33,7 +33,8 @@ pub async fn change(form: Posted) -> Page {
         _ => return Err(form.unknown_action()),
     };
     let text = format!(
-        "Send it to them. It sets their password, once, within {LINK_DAYS} days, and is not shown again."
+        "Send it to them. It sets their password, once, within {LINK_DAYS} days, and is not shown \
+         again."
     );
     let news = reveal(&title, &text, &format!("{}{}", visitor.browser.visit.address, link.path));
     Ok(page(visitor, news).await?.into_response())
@@ -42,15 +43,24 @@ pub async fn change(form: Posted) -> Page {
 async fn page(visitor: &Visitor, news: Markup) -> Page<Markup> {
     let users = visitor.call(ListUsers).await?;
     let content = html! {
-        (heading("Users", "They share the skills, roles and cybos. Each one's sessions and notes are private.", html! {}))
+        (heading(
+            "Users",
+            "They share the skills, roles and cybos. Each one's sessions and notes are private.",
+            html! {},
+        ))
         div.stack {
             (news)
             details.card {
                 summary { "Invite someone" }
                 form.stack method="post" {
                     (visitor.proof())
-                    label { "Name" input name="name" required autocapitalize="none" autocomplete="off"; }
-                    label.check { input type="checkbox" name="owner"; "As an owner, who can invite and remove users" }
+                    label {
+                        "Name" input name="name" required autocapitalize="none" autocomplete="off";
+                    }
+                    label.check {
+                        input type="checkbox" name="owner";
+                        "As an owner, who can invite and remove users"
+                    }
                     div.buttons { button name="do" value="invite" { "Make a link" } }
                 }
             }
@@ -83,7 +93,13 @@ fn row(visitor: &Visitor, User { name, is_owner, status }: &User) -> Markup {
                 (action("reset", "Let back in", "Let this user back in, with their private notes?"))
             } @else {
                 (action("reset", "New link", ""))
-                @if *name != visitor.principal.user { (action("remove", "Remove", "Remove this user, and end their password and tokens?")) }
+                @if *name != visitor.principal.user {
+                    (action(
+                        "remove",
+                        "Remove",
+                        "Remove this user, and end their password and tokens?",
+                    ))
+                }
             }
         }
     }

@@ -128,7 +128,9 @@ impl Visitor {
         button: Markup,
     ) -> Markup {
         html! {
-            form.action method="post" action=(path) data-confirm=[(!confirm.is_empty()).then_some(confirm)] {
+            form.action method="post" action=(path) data-confirm=[
+                (!confirm.is_empty()).then_some(confirm)
+            ] {
                 (self.proof())
                 @for (name, value) in fields { input type="hidden" name=(name) value=(value); }
                 (button)

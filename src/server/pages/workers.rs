@@ -18,7 +18,10 @@ pub async fn list(visitor: Visitor) -> Page<Markup> {
     workers.sort_by_key(|worker| (!worker.is_live, worker.place.name.to_lowercase()));
     let content = html! {
         (heading("Workers", "The machines that run your sessions.", html! {}))
-        div #fresh.stack { @if !workers.iter().any(|worker| worker.is_live) { (no_worker(&visitor)) } @for worker in &workers { (card(worker)) } }
+        div #fresh.stack {
+            @if !workers.iter().any(|worker| worker.is_live) { (no_worker(&visitor)) }
+            @for worker in &workers { (card(worker)) }
+        }
     };
     Ok(visitor.page(Section::Workers, "Workers", content))
 }
@@ -30,10 +33,24 @@ fn card(Worker { place, facts, is_live, seen_at, .. }: &Worker) -> Markup {
         section.card.stack {
             div.line {
                 div.grow {
-                    h2.title { bdi { (place.name) } " " @if *is_live { (badge(Tone::Good, "live")) } @else { (badge(Tone::Plain, "away")) } }
-                    p.muted { "Version " (facts.version) " · " bdi { (place.root) } @if !is_live { " · last seen " (when(*seen_at)) } }
+                    h2.title {
+                        bdi { (place.name) }
+                        " "
+                        @if *is_live { (badge(Tone::Good, "live")) } @else {
+                            (badge(Tone::Plain, "away"))
+                        }
+                    }
+                    p.muted {
+                        "Version " (facts.version) " · " bdi { (place.root) }
+                        @if !is_live { " · last seen " (when(*seen_at)) }
+                    }
                 }
-                @if *is_live { a.button.quiet href=(link("/sessions/new", &[("worker", &place.id)])) { "New session" } }
+                @if *is_live {
+                    a.button.quiet href=(link(
+                        "/sessions/new",
+                        &[("worker", &place.id)],
+                    )) { "New session" }
+                }
             }
             @if agents.is_empty() { p.muted { "It has no agent installed but " code { "mock" } "." } }
             div.agents { @for offer in agents { (agent(offer)) } }
@@ -48,18 +65,28 @@ fn agent(Offer { name, models, usage }: &Offer) -> Markup {
             p.muted { @match models {
                 None => "Its models are not known yet",
                 Some(catalog) if catalog.models.is_empty() => "It lists no models",
-                Some(catalog) => { (text::plural(catalog.models.len(), "model")) @if catalog.status == Status::Fallback { ", from a fallback list" } }
+                Some(catalog) => {
+                    (text::plural(catalog.models.len(), "model"))
+                    @if catalog.status == Status::Fallback { ", from a fallback list" }
+                }
             } }
             @if let Some(usage) = usage {
                 @for window in &usage.windows {
                     div.quota {
-                        div.line { span.grow { (window.name) } (format!("{:.0}% used", window.used_percent)) }
+                        div.line {
+                            span.grow { (window.name) }
+                            (format!("{:.0}% used", window.used_percent))
+                        }
                         (gauge(&window.name, window.used_percent))
                         @if let Some(time) = window.resets_at { p.muted { "Resets " (when(time)) } }
                         @else if let Some(words) = &window.resets { p.muted { "Resets " (words) } }
                     }
                 }
-                p.muted title=[&usage.reason] { @if usage.windows.is_empty() { "Quota unknown" } @else { "Asked " (when(usage.fetched_at)) } }
+                p.muted title=[&usage.reason] {
+                    @if usage.windows.is_empty() { "Quota unknown" } @else {
+                        "Asked " (when(usage.fetched_at))
+                    }
+                }
             }
         }
     }

@@ -122,6 +122,11 @@ async fn carry(
     ready.send_replace(Some(sender));
     tokio::select! {
         _ = connection => None,
-        _ = tokio::io::copy_bidirectional_with_sizes(&mut socket, &mut ours, BUFFER_BYTES, BUFFER_BYTES) => None,
+        _ = tokio::io::copy_bidirectional_with_sizes(
+            &mut socket,
+            &mut ours,
+            BUFFER_BYTES,
+            BUFFER_BYTES,
+        ) => None,
     }
 }

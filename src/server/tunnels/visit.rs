@@ -8,17 +8,17 @@ use axum::http::header::{
     ACCEPT, CACHE_CONTROL, CONNECTION, COOKIE, HOST, LOCATION, ORIGIN, REFERRER_POLICY, SET_COOKIE,
 };
 use axum::http::{HeaderMap, HeaderValue, Method, StatusCode};
-use axum::middleware::Next;
 use axum::response::{IntoResponse, Redirect, Response};
 use hyper_util::rt::TokioIo;
 use tokio::net::TcpStream;
 use url::form_urlencoded;
 
+use super::Tunnels;
 use crate::backend::tunnel::PING;
 use crate::model::address::local_path;
 use crate::ops::tunnels::Tunnel;
 use crate::ops::tunnels::relay::{self, Found};
-use crate::server::{App, State};
+use crate::server::App;
 
 /// The one path of a private tunnel that is ours.
 pub const ENTRANCE: &str = "/.cyborgy/enter";
@@ -36,21 +36,20 @@ const PRIVATE: Refusal =
     (StatusCode::FORBIDDEN, "This tunnel is private. Its owner can open it in a browser.\n");
 const NO_STORE: Refusal = (StatusCode::SERVICE_UNAVAILABLE, "The server cannot reach its store.\n");
 
-/// It comes before all else, so nothing of the app is served on a tunnel's origin.
-pub async fn divert(app: State, request: Request, next: Next) -> Response {
-    let host = header(request.headers(), HOST.as_str()).to_lowercase();
-    let domain = app.tunnels.origins.split_once("*.").and_then(|(_, rest)| rest.split(':').next());
-    let label = host
-        .split(':')
-        .next()
-        .and_then(|name| name.split_once('.'))
-        .filter(|(label, rest)| label.len() == LABEL_CHARS && Some(*rest) == domain);
-    match label {
-        Some((label, _)) => visit(&app, label, request)
-            .await
-            .unwrap_or_else(|refusal| ([(CACHE_CONTROL, "no-store")], refusal).into_response()),
-        None => next.run(request).await,
+impl Tunnels {
+    /// That of the tunnel whose origin the request is for.
+    pub fn label(&self, request: &Request) -> Option<String> {
+        let domain = self.origins.split_once("*.")?.1.split(':').next()?;
+        let (label, rest) =
+            header(request.headers(), HOST.as_str()).split(':').next()?.split_once('.')?;
+        (label.len() == LABEL_CHARS && rest.eq_ignore_ascii_case(domain))
+            .then(|| label.to_lowercase())
     }
+}
+
+pub async fn divert(app: &App, label: &str, request: Request) -> Response {
+    let refuse = |refusal| ([(CACHE_CONTROL, "no-store")], refusal).into_response();
+    visit(app, label, request).await.unwrap_or_else(refuse)
 }
 
 async fn visit(app: &App, label: &str, request: Request) -> Result<Response, Refusal> {
@@ -178,7 +177,8 @@ async fn to_opener(
 async fn to_replica(replica: Option<String>, mut request: Request) -> Result<Response, Refusal> {
     let unreachable = (
         StatusCode::BAD_GATEWAY,
-        "Another replica holds this tunnel, and cannot be reached. Each needs `serve --advertise`.\n",
+        "Another replica holds this tunnel, and cannot be reached. Each needs `serve \
+         --advertise`.\n",
     );
     let replica =
         replica.filter(|_| !request.headers().contains_key(RELAYED)).ok_or(unreachable)?;

@@ -28,6 +28,7 @@ CREATE TABLE skills (
     source_version TEXT,            -- the version last fetched; `version` differs after a push
     updated_at     BIGINT NOT NULL
 );
+CREATE INDEX skills_on_request ON skills (name) WHERE on_request = 1;
 
 CREATE TABLE skill_versions (
     skill      TEXT   NOT NULL REFERENCES skills (name) ON DELETE CASCADE,

@@ -361,8 +361,10 @@ impl Machine {
             (Told::Killed { because: "it took too long to start" }, Action::Kill)
         } else if worker.heard_at.is_some_and(|at| now - at > SILENCE_LIMIT) {
             (Told::Killed { because: "it hangs" }, Action::Kill)
-        } else if matches!(worker.told, Told::ToDrain { at } if !worker.is_registered && now - at > STOP_LIMIT)
-        {
+        } else if matches!(
+            worker.told,
+            Told::ToDrain { at } if !worker.is_registered && now - at > STOP_LIMIT,
+        ) {
             // It has no turn to finish.
             return Some(Action::Kill);
         } else if worker.told == Told::Nothing

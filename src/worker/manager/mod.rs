@@ -121,7 +121,9 @@ pub async fn manage(
         manager.unsaved.take().into_iter().for_each(|state| _ = manager.save(state));
         fact = tokio::select! {
             Some(news) = inbox.recv() => manager.take_in(news),
-            Some(Ok(prepared)) = manager.preparing.join_next() => Fact::Prepared(prepared.map_err(|error| error.message)),
+            Some(Ok(prepared)) = manager.preparing.join_next() => Fact::Prepared(prepared.map_err(
+                |error| error.message
+            )),
             () = tokio::time::sleep(TICK) => Fact::TimePassed,
         };
     }

@@ -38,11 +38,21 @@ impl Chromium {
         std::thread::spawn(move || said.count());
 
         let options = json!({
-            "args": ["--headless", "--no-sandbox", "--disable-gpu", "--disable-dev-shm-usage", "--hide-scrollbars"],
+            "args": [
+                "--headless",
+                "--no-sandbox",
+                "--disable-gpu",
+                "--disable-dev-shm-usage",
+                "--hide-scrollbars",
+            ],
             "prefs": {"download.default_directory": world.path("home/Downloads")},
         });
         let mut chromium = Self { world, driver, port, session: String::new() };
-        let wanted = json!({"goog:chromeOptions": options, "goog:loggingPrefs": {"browser": "ALL"}, "unhandledPromptBehavior": "accept"});
+        let wanted = json!({
+            "goog:chromeOptions": options,
+            "goog:loggingPrefs": {"browser": "ALL"},
+            "unhandledPromptBehavior": "accept",
+        });
         let session = chromium.post("", json!({"capabilities": {"alwaysMatch": wanted}}));
         chromium.session = format!("/{}", session["sessionId"].as_str().unwrap());
         chromium.emulate(1280, "light");

@@ -29,7 +29,14 @@ fn anthropic_messages(step: Step, id: &str) -> Vec<Value> {
         other => panic!("this API cannot stream {other:?}"),
     };
     let usage = json!({"input_tokens": 50, "output_tokens": 5});
-    let message = json!({"id": id, "type": "message", "role": "assistant", "model": "scripted", "content": [], "usage": usage});
+    let message = json!({
+        "id": id,
+        "type": "message",
+        "role": "assistant",
+        "model": "scripted",
+        "content": [],
+        "usage": usage,
+    });
     vec![
         json!({"type": "message_start", "message": message}),
         json!({"type": "content_block_start", "index": 0, "content_block": block}),
@@ -43,15 +50,32 @@ fn anthropic_messages(step: Step, id: &str) -> Vec<Value> {
 fn openai_responses(step: Step, id: &str) -> Vec<Value> {
     let item = match step {
         Step::Say(text) => {
-            json!({"type": "message", "id": id, "role": "assistant", "content": [{"type": "output_text", "text": text}]})
+            json!({
+                "type": "message",
+                "id": id,
+                "role": "assistant",
+                "content": [{"type": "output_text", "text": text}],
+            })
         }
         Step::Call(tool, input) => {
             let (namespace, name) =
                 tool.rsplit_once("__").map_or((None, &*tool), |(a, b)| (Some(a), b));
-            json!({"type": "function_call", "call_id": id, "namespace": namespace, "name": name, "arguments": input.to_string()})
+            json!({
+                "type": "function_call",
+                "call_id": id,
+                "namespace": namespace,
+                "name": name,
+                "arguments": input.to_string(),
+            })
         }
         Step::Code(code) => {
-            json!({"type": "custom_tool_call", "call_id": id, "namespace": "functions", "name": "exec", "input": code})
+            json!({
+                "type": "custom_tool_call",
+                "call_id": id,
+                "namespace": "functions",
+                "name": "exec",
+                "input": code,
+            })
         }
         other => panic!("this API cannot stream {other:?}"),
     };
@@ -77,7 +101,14 @@ fn chat_completions(step: Step, id: &str) -> Vec<Value> {
         let usage = finish
             .map(|_| json!({"prompt_tokens": 50, "completion_tokens": 5, "total_tokens": 55}));
         let choice = json!({"index": 0, "delta": delta, "finish_reason": finish});
-        json!({"id": id, "object": "chat.completion.chunk", "created": 1, "model": "scripted", "choices": [choice], "usage": usage})
+        json!({
+            "id": id,
+            "object": "chat.completion.chunk",
+            "created": 1,
+            "model": "scripted",
+            "choices": [choice],
+            "usage": usage,
+        })
     };
     vec![chunk(delta, None), chunk(json!({}), Some(finish)), json!("[DONE]")]
 }

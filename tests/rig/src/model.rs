@@ -142,7 +142,10 @@ fn answer(mut request: Request, state: &Mutex<State>) {
             state.script.push_front(Step::Refuse(status));
             // OpenCode passes on only these words.
             let message = if status == 401 { "Invalid API key." } else { "The script says no." };
-            let error = json!({"type": "error", "error": {"code": status, "type": "scripted", "message": message}});
+            let error = json!({
+                "type": "error",
+                "error": {"code": status, "type": "scripted", "message": message},
+            });
             return respond(request, status, "application/json", error.to_string());
         }
         _ => {}

@@ -50,9 +50,16 @@ impl World {
         let provider = json!({
             "npm": "@ai-sdk/openai-compatible",
             "options": {"baseURL": url, "apiKey": "dummy"},
-            "models": {"scripted": {"limit": {"context": 1_000_000, "output": 4096}}, "other-model": {}},
+            "models": {
+                "scripted": {"limit": {"context": 1_000_000, "output": 4096}},
+                "other-model": {},
+            },
         });
-        let config = json!({"model": "lab/scripted", "enabled_providers": ["lab"], "provider": {"lab": provider}});
+        let config = json!({
+            "model": "lab/scripted",
+            "enabled_providers": ["lab"],
+            "provider": {"lab": provider},
+        });
         self.write("home/.config/opencode/opencode.json", config.to_string());
 
         self.set("COPILOT_OFFLINE", "true");
@@ -73,8 +80,16 @@ impl World {
         );
 
         self.set("PI_OFFLINE", "1");
-        let models = json!([{"id": "scripted", "contextWindow": 500_000}, {"id": "other-model", "reasoning": true}]);
-        let provider = json!({"baseUrl": url, "api": "openai-completions", "apiKey": "dummy", "models": models});
+        let models = json!([
+            {"id": "scripted", "contextWindow": 500_000},
+            {"id": "other-model", "reasoning": true},
+        ]);
+        let provider = json!({
+            "baseUrl": url,
+            "api": "openai-completions",
+            "apiKey": "dummy",
+            "models": models,
+        });
         self.write(
             "home/.pi/agent/models.json",
             json!({"providers": {"lab": provider}}).to_string(),

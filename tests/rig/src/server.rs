@@ -89,14 +89,23 @@ impl Server {
         let lease = json!({"session": id, "epoch": 1, "key": "k"});
         let step = |number: usize| {
             [
-                json!({"type": "tool_call", "id": "c", "name": "Bash", "input": {"command": "make test"}}),
+                json!({
+                    "type": "tool_call",
+                    "id": "c",
+                    "name": "Bash",
+                    "input": {"command": "make test"},
+                }),
                 json!({"type": "tool_result", "id": "c", "output": "ok", "is_error": false}),
                 json!({"type": "text", "text": format!("Step {number}")}),
                 json!({"type": "text", "text": " is done."}),
             ]
         };
         let open = json!({"lease": lease, "kind": "pipeline", "title": "Long", "folder": "/"});
-        let record = json!({"lease": lease, "first": 0, "events": Vec::from_iter((0..events / 4).flat_map(step))});
+        let record = json!({
+            "lease": lease,
+            "first": 0,
+            "events": Vec::from_iter((0..events / 4).flat_map(step)),
+        });
         assert_eq!(
             [
                 self.post(&token, "sessions/open", open).status,

@@ -39,7 +39,11 @@ impl Verifier {
                     other => other.to_owned(),
                 };
                 // Real services repeat the key that they refuse.
-                let reply = json!({"choices": [{"message": {"content": content}}], "error": {"message": key}, "usage": {"prompt_tokens": 100}});
+                let reply = json!({
+                    "choices": [{"message": {"content": content}}],
+                    "error": {"message": key},
+                    "usage": {"prompt_tokens": 100},
+                });
                 let _ = request.respond(
                     Response::from_string(reply.to_string())
                         .with_status_code(answer.parse().unwrap_or(200)),

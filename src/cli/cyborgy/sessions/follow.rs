@@ -55,7 +55,10 @@ pub async fn follow(
             page = pages.next() => page?,
             answer = console.answer(question.is_some()) => match (answer, question.take()) {
                 (Some(is_allowed), Some(request)) => {
-                    let decided = client.insist(Decide { session: id.to_owned(), request: request.clone(), is_allowed }, PATIENCE).await;
+                    let decided = client.insist(
+                        Decide { session: id.to_owned(), request: request.clone(), is_allowed },
+                        PATIENCE,
+                    ).await;
                     if let Err(error) = decided {
                         ui.warn(error.message);
                         asked.remove(&request);
@@ -65,7 +68,9 @@ pub async fn follow(
                 }
                 _ => {
                     console.end_line()?;
-                    ui.status(format!("The session goes on. To end its turn, run `cyborgy sessions stop {id}`."));
+                    ui.status(format!(
+                        "The session goes on. To end its turn, run `cyborgy sessions stop {id}`."
+                    ));
                     return Ok(Exit::INTERRUPTED);
                 }
             },
@@ -150,7 +155,8 @@ pub fn how_to_answer(session: &str, Request { id, tool, input }: &Request) -> St
         String::new()
     };
     format!(
-        "Waiting for you {call}{whole}\n  Allow it: `cyborgy sessions approve {session} {id}`\n  Refuse it: `cyborgy sessions deny {session} {id}`"
+        "Waiting for you {call}{whole}\n  Allow it: `cyborgy sessions approve {session} {id}`\n  \
+         Refuse it: `cyborgy sessions deny {session} {id}`"
     )
 }
 
@@ -158,8 +164,8 @@ pub fn how_to_answer(session: &str, Request { id, tool, input }: &Request) -> St
 pub fn stranded(Page { session, has_live_worker, .. }: &Page) -> Option<String> {
     (session.status == Status::Queued && !has_live_worker).then(|| {
         format!(
-            "the worker `{}` is not running, and the turn waits for it. Run `cyborgy worker start` there; or \
-             `cyborgy sessions stop {}`, and send again with `--worker`",
+            "the worker `{}` is not running, and the turn waits for it. Run `cyborgy worker \
+             start` there; or `cyborgy sessions stop {}`, and send again with `--worker`",
             show::worker(session),
             session.id
         )
@@ -174,7 +180,8 @@ fn judge(outcome: &Outcome, session: &Session) -> Result<Exit> {
         Outcome::Interrupted => (
             "the turn",
             Some(format!(
-                "its worker stopped or lost the store, and it is not run again unasked; go on with `cyborgy sessions send {id} PROMPT`"
+                "its worker stopped or lost the store, and it is not run again unasked; go on \
+                 with `cyborgy sessions send {id} PROMPT`"
             )),
         ),
         Outcome::UsageLimited { .. } => (
@@ -223,7 +230,8 @@ impl<'a> Pages<'a> {
         }
         let has_waited = std::mem::replace(&mut self.read.waits, true) && page.entries.is_empty();
         let is_full = has_waited && page.session.status == Status::Queued;
-        let full = "the turn has not begun: its worker runs `worker.max_turns` others, or is changing its runtime";
+        let full = "the turn has not begun: its worker runs `worker.max_turns` others, or is \
+                    changing its runtime";
         let warning = stranded(&page).or(is_full.then(|| full.to_owned()));
         if warning != self.warning {
             warning.iter().for_each(|warning| self.ui.warn(warning));

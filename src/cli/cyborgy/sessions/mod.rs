@@ -163,7 +163,8 @@ async fn stop(session: &Session, client: &Client<'_>, ui: &Ui) -> Result<()> {
             .contains(&Outcome::Interrupted)
     {
         ui.warn(format!(
-            "the worker `{}` did not answer. If it is only paused or cut off, the agent runs until it notices",
+            "the worker `{}` did not answer. If it is only paused or cut off, the agent runs \
+             until it notices",
             show::worker(session)
         ));
     }

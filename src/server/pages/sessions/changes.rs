@@ -32,8 +32,16 @@ pub async fn changes(visitor: Visitor, Path(id): Path<String>) -> Page<Markup> {
         (panels::head(&session, true))
         div #fresh.stack {
             @match &diff {
-                None => (empty("No diff", "Its folder is in no Git repository, or no turn has ended yet.", &[])),
-                Some((diff, _)) if diff.is_empty() => (empty("No changes", "Git shows none in the session's folder.", &[])),
+                None => (empty(
+                    "No diff",
+                    "Its folder is in no Git repository, or no turn has ended yet.",
+                    &[],
+                )),
+                Some((diff, _)) if diff.is_empty() => (empty(
+                    "No changes",
+                    "Git shows none in the session's folder.",
+                    &[],
+                )),
                 Some((diff, time)) => {
                     p.muted { (what) ", as the worker saw it " (when(*time)) "." }
                     @for file in files(diff) { (show(&file)) }
@@ -73,7 +81,9 @@ fn show(Changed { name, lines }: &Changed<'_>) -> Markup {
     let count = |sign: char| lines.iter().filter(|line| line.starts_with(sign)).count();
     html! {
         details.diff open[lines.len() <= OPEN_LINES] {
-            summary { code.grow { (text::inert(name)) } ins { "+" (count('+')) } del { "−" (count('-')) } }
+            summary {
+                code.grow { (text::inert(name)) } ins { "+" (count('+')) } del { "−" (count('-')) }
+            }
             pre { @for line in lines.iter().map(|line| text::inert(line)) {
                 @match line.chars().next() {
                     Some('+') => ins { (line) },

@@ -37,7 +37,11 @@ pub async fn list(visitor: Visitor, Query(length): Query<Length>) -> Page<Markup
             @if !has_worker {
                 (super::new::no_worker(&visitor))
             } @else if sessions.is_empty() {
-                (empty("No sessions yet", "Start one with the button above, or from a terminal:", &[visitor.command("sessions start --agent claude \"Fix the flaky test\"")]))
+                (empty(
+                    "No sessions yet",
+                    "Start one with the button above, or from a terminal:",
+                    &[visitor.command("sessions start --agent claude \"Fix the flaky test\"")],
+                ))
             }
         }
     };
@@ -56,7 +60,11 @@ pub async fn list_pipelines(visitor: Visitor, Query(length): Query<Length>) -> P
         (heading("Pipelines", "Each run of `cybervisor`, with the route that it took.", html! {}))
         div #fresh.stack {
             @if runs.is_empty() {
-                (empty("No runs yet", "Log in, and run a pipeline in any project:", &[visitor.login_command(), "cybervisor \"Add rate limiting\"".to_owned()]))
+                (empty(
+                    "No runs yet",
+                    "Log in, and run a pipeline in any project:",
+                    &[visitor.login_command(), "cybervisor \"Add rate limiting\"".to_owned()],
+                ))
             } @else {
                 (rows(&Vec::from_iter(&runs)))
                 (more(&runs, limit))
@@ -75,7 +83,17 @@ fn rows(sessions: &[&Session]) -> Markup {
                         a.cover href={ "/sessions/" (session.id) } { bdi { (title(session)) } }
                         p.muted.clip { bdi { (place(session)) } }
                         @if let Some(request) = session.approvals.first() {
-                            p.clip { code { (text::shorten(&super::transcript::call_summary(&request.tool, &request.input), 120)) } }
+                            p.clip {
+                                code {
+                                    (text::shorten(
+                                        &super::transcript::call_summary(
+                                            &request.tool,
+                                            &request.input,
+                                        ),
+                                        120,
+                                    ))
+                                }
+                            }
                         }
                     }
                     div.end { (state(session)) span.muted { (when(session.updated_at)) } }
@@ -95,5 +113,9 @@ fn place(Session { plan, kind, .. }: &Session) -> String {
 }
 
 fn more(sessions: &[Session], limit: u32) -> Markup {
-    html! { @if sessions.len() == limit as usize { p { a href={ "?limit=" (limit.saturating_mul(4)) } { "Show older ones" } } } }
+    html! {
+        @if sessions.len() == limit as usize {
+            p { a href={ "?limit=" (limit.saturating_mul(4)) } { "Show older ones" } }
+        }
+    }
 }

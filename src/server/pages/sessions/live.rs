@@ -53,19 +53,29 @@ pub async fn show(
     let content = html! {
         (panels::head(session, false))
         div.session {
-            aside.stack aria-label="About this session" { (super::tunnels::panel(&visitor, session, &tunnels)) (panels::sent_files(session, &files)) (panels::facts(&visitor, session)) }
+            aside.stack aria-label="About this session" {
+                (super::tunnels::panel(&visitor, session, &tunnels))
+                (panels::sent_files(session, &files))
+                (panels::facts(&visitor, session))
+            }
             div.talk {
                 h2.unseen { "Conversation" }
                 @if first > 1 { p.more { a href={ "?before=" (first) } { "Earlier" } } }
-                ol #transcript data-stream=[is_live.then(|| format!("/sessions/{id}/stream"))] data-after=(transcript.cursor()) {
+                ol #transcript data-stream=[
+                    is_live.then(|| format!("/sessions/{id}/stream"))
+                ] data-after=(transcript.cursor()) {
                     @for block in transcript.take_changes() { (block) }
                 }
                 @if is_live {
                     (panels::requests(&visitor, session, now.has_live_worker))
-                    p.remark.warning #offline role="status" hidden { "The connection is lost. Trying again…" }
+                    p.remark.warning #offline role="status" hidden {
+                        "The connection is lost. Trying again…"
+                    }
                     @match session.kind {
                         Kind::Worker => (composer(&visitor, session).await?),
-                        Kind::Launch => p.muted { "This agent was started from a terminal, so only its files are here." },
+                        Kind::Launch => p.muted {
+                            "This agent was started from a terminal, so only its files are here."
+                        },
                         Kind::Pipeline => {}
                     }
                 } @else {
@@ -161,7 +171,9 @@ async fn composer(visitor: &Visitor, session: &Session) -> Result<Markup> {
         if id == own { String::new() } else { id.to_owned() }
     });
     Ok(html! {
-        form #stopping method="post" action=(path) data-stay { (visitor.proof()) input type="hidden" name="do" value="stop"; }
+        form #stopping method="post" action=(path) data-stay {
+            (visitor.proof()) input type="hidden" name="do" value="stop";
+        }
         form.composer method="post" action=(path) data-stay {
             (visitor.proof())
             input type="hidden" name="do" value="send";
@@ -171,12 +183,18 @@ async fn composer(visitor: &Visitor, session: &Session) -> Result<Markup> {
                 select name="agent" aria-label="Agent" {
                     (option("", "Same agent", ""))
                     @for worker in &workers { @for offer in &worker.facts.agents {
-                        option value=(offer.name) data-if={ "worker=" (choice(&worker.place.id)) } { (agent_title(&offer.name)) }
+                        option value=(offer.name) data-if={
+                            "worker=" (choice(&worker.place.id))
+                        } { (agent_title(&offer.name)) }
                     } }
                 }
-                select name="worker" aria-label="Worker" hidden[workers.iter().all(|worker| worker.place.id == own)] {
+                select name="worker" aria-label="Worker" hidden[
+                    workers.iter().all(|worker| worker.place.id == own)
+                ] {
                     (option("", "Same worker", ""))
-                    @for worker in workers.iter().filter(|worker| worker.place.id != own) { (option(&worker.place.id, &worker.place.name, "")) }
+                    @for worker in workers.iter().filter(|worker| worker.place.id != own) {
+                        (option(&worker.place.id, &worker.place.name, ""))
+                    }
                 }
                 span.grow {}
                 (panels::stop_button(session))

@@ -38,7 +38,9 @@ pub async fn new_form(visitor: Visitor, Query(chosen): Query<Chosen>) -> Page<Ma
     let agents = |chosen: &str| {
         html! {
             @for worker in &workers { @for offer in &worker.facts.agents {
-                option value=(offer.name) data-if={ "worker=" (worker.place.id) } selected[offer.name == chosen] { (agent_title(&offer.name)) }
+                option value=(offer.name) data-if={
+                    "worker=" (worker.place.id)
+                } selected[offer.name == chosen] { (agent_title(&offer.name)) }
             } }
         }
     };
@@ -46,16 +48,22 @@ pub async fn new_form(visitor: Visitor, Query(chosen): Query<Chosen>) -> Page<Ma
         form.card.stack method="post" {
             (visitor.proof())
             input type="hidden" name="once" value=(sys::new_id()?);
-            label { "Task" textarea name="prompt" rows="5" required autofocus placeholder="What should the agent do?" {} }
+            label {
+                "Task" textarea name="prompt" rows="5" required autofocus placeholder="What should the agent do?" {}
+            }
             div.pair {
                 label { "Worker" select name="worker" { @for Worker { place, .. } in &workers {
                     (option(&place.id, &format!("{} · {}", place.name, place.root), &chosen.worker))
                 } } }
-                label { "Folder" input name="folder" placeholder="The worker's root, or a path from there" autocapitalize="none" spellcheck="false"; }
+                label {
+                    "Folder" input name="folder" placeholder="The worker's root, or a path from there" autocapitalize="none" spellcheck="false";
+                }
                 label { "Agent" select name="agent" { (agents(engine)) } }
                 label { "Model" select name="model" {
                     (option("", "Default", ""))
-                    @for worker in &workers { @for offer in &worker.facts.agents { (models(worker, offer)) } }
+                    @for worker in &workers {
+                        @for offer in &worker.facts.agents { (models(worker, offer)) }
+                    }
                 } }
                 label { "Cybo" select name="cybo" {
                     (option("", "None", &chosen.cybo))
@@ -69,16 +77,29 @@ pub async fn new_form(visitor: Visitor, Query(chosen): Query<Chosen>) -> Page<Ma
             details {
                 summary { "More options" }
                 div.pair {
-                    label { "At a usage limit, hand over to" select name="fallback" { (option("", "No other agent", "")) (agents("")) } }
-                    label { "Context limit, in tokens" input type="number" name="context_limit" min="1" placeholder="A share of the agent's window"; }
-                    label.check { input type="checkbox" name="worktree"; "Work in a Git worktree of its own" }
-                    label.check { input type="checkbox" name="approve_all"; "Allow every tool without asking" }
+                    label {
+                        "At a usage limit, hand over to" select name="fallback" {
+                            (option("", "No other agent", "")) (agents(""))
+                        }
+                    }
+                    label {
+                        "Context limit, in tokens" input type="number" name="context_limit" min="1" placeholder="A share of the agent's window";
+                    }
+                    label.check {
+                        input type="checkbox" name="worktree"; "Work in a Git worktree of its own"
+                    }
+                    label.check {
+                        input type="checkbox" name="approve_all"; "Allow every tool without asking"
+                    }
                 }
             }
             div.buttons { button { "Start session" } }
         }
     };
-    let content = html! { (heading("New session", "", html! {})) @if workers.is_empty() { div #fresh { (no_worker(&visitor)) } } @else { (form) } };
+    let content = html! {
+        (heading("New session", "", html! {}))
+        @if workers.is_empty() { div #fresh { (no_worker(&visitor)) } } @else { (form) }
+    };
     Ok(visitor.page(Section::Sessions, "New session", content))
 }
 
@@ -133,9 +154,16 @@ pub fn agent_title(name: &str) -> &str {
 fn models(worker: &Worker, Offer { name, models, .. }: &Offer) -> Markup {
     html! {
         @if let Some(catalog) = models.as_ref().filter(|catalog| !catalog.models.is_empty()) {
-            @let (note, mark) = if catalog.status == Status::Fallback { (": a fallback list, which your account may not match", " (fallback)") } else { ("", "") };
-            optgroup label={ (agent_title(name)) (note) } data-if={ "worker=" (worker.place.id) "&agent=" (name) } {
-                @for model in &catalog.models { option value=(model.id) { (model.display_name) (mark) } }
+            @let (note, mark) = if catalog.status == Status::Fallback {
+                (": a fallback list, which your account may not match", " (fallback)")
+            }
+            else { ("", "") };
+            optgroup label={ (agent_title(name)) (note) } data-if={
+                "worker=" (worker.place.id) "&agent=" (name)
+            } {
+                @for model in &catalog.models {
+                    option value=(model.id) { (model.display_name) (mark) }
+                }
             }
         }
     }

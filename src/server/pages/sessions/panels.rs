@@ -45,8 +45,12 @@ pub fn head(session: &Session, shows_changes: bool) -> Markup {
             div.line {
                 @if session.kind == Kind::Worker {
                     nav.tabs aria-label="This session" {
-                        a href={ "/sessions/" (session.id) } aria-current=[current(!shows_changes)] { "Conversation" }
-                        a href={ "/sessions/" (session.id) "/changes" } aria-current=[current(shows_changes)] { "Changes" }
+                        a href={
+                            "/sessions/" (session.id)
+                        } aria-current=[current(!shows_changes)] { "Conversation" }
+                        a href={
+                            "/sessions/" (session.id) "/changes"
+                        } aria-current=[current(shows_changes)] { "Changes" }
                     }
                 }
                 (vitals(session))
@@ -65,8 +69,15 @@ pub fn vitals(session: &Session) -> Markup {
     });
     html! {
         div #vitals {
-            @if let Some(percent) = fill { span.fill { (gauge("Context used", percent)) (format!("{percent:.0}%")) span.wide { "context" } } }
-            @if let Some(cost) = session.cost_usd { span.wide title="Cost, as the agents report it" { (dollars(cost)) } }
+            @if let Some(percent) = fill {
+                span.fill {
+                    (gauge("Context used", percent))
+                    (format!("{percent:.0}%")) span.wide { "context" }
+                }
+            }
+            @if let Some(cost) = session.cost_usd {
+                span.wide title="Cost, as the agents report it" { (dollars(cost)) }
+            }
             span role="status" { (state(session)) }
         }
     }
@@ -78,14 +89,27 @@ pub fn requests(visitor: &Visitor, session: &Session, has_live_worker: bool) -> 
     html! {
         div #requests.stack {
             @for request in &session.approvals {
-                form.card.request id={ "r" (request.id) } method="post" action={ "/sessions/" (session.id) } data-stay {
+                form.card.request id={ "r" (request.id) } method="post" action={
+                    "/sessions/" (session.id)
+                } data-stay {
                     (visitor.proof())
                     input type="hidden" name="request" value=(request.id);
-                    h2 { (agent_title(&session.plan.agent)) " asks to use " bdi { (text::inert(&request.tool)) } }
+                    h2 {
+                        (agent_title(
+                            &session.plan.agent
+                        )) " asks to use " bdi { (text::inert(&request.tool)) }
+                    }
                     @let input = transcript::spelled_out(&request.input);
                     pre { (input) }
                     div.buttons { button name="do" value="allow" { "Allow" } button.quiet name="do" value="deny" { "Deny" }
-                        @if input.lines().count() > SHORT_REQUEST || input.len() > 40 * SHORT_REQUEST { span.muted { "It is " (text::plural(input.lines().count(), "line")) " long. Read it from its top." } }
+                        @if input.lines().count() > SHORT_REQUEST || input.len() > 40 * SHORT_REQUEST {
+                            span.muted {
+                                "It is " (text::plural(
+                                    input.lines().count(),
+                                    "line",
+                                )) " long. Read it from its top."
+                            }
+                        }
                     }
                 }
             }
@@ -93,7 +117,11 @@ pub fn requests(visitor: &Visitor, session: &Session, has_live_worker: bool) -> 
                 Status::Running => p.working { "Working" },
                 Status::Queued if has_live_worker => p.working { "Waiting for " bdi { (worker) } },
                 Status::Queued => p.remark.warning {
-                    bdi { (worker) } " is not running. The turn waits for " code { (visitor.command("worker start")) } " there."
+                    bdi { (worker) }
+                    " is not running. The turn waits for " code {
+                        (visitor.command("worker start"))
+                    }
+                    " there."
                 },
                 Status::Waiting | Status::Idle | Status::Ended => {}
             }
@@ -137,16 +165,33 @@ pub fn facts(visitor: &Visitor, session: &Session) -> Markup {
     ];
     html! {
         div #facts.stack {
-            @if let Some(taken) = &session.route { section { h2 { "Route" } (route::picture(taken, session.status.is_busy())) } }
+            @if let Some(taken) = &session.route {
+                section { h2 { "Route" } (route::picture(taken, session.status.is_busy())) }
+            }
             section {
                 h2 { "Details" }
-                dl { @for (name, value) in facts { @if let Some(value) = value.filter(|value| !value.is_empty()) { dt { (name) } dd { bdi { (value) } } } } }
+                dl {
+                    @for (name, value) in facts {
+                        @if let Some(value) = value.filter(|value| !value.is_empty()) {
+                            dt { (name) } dd { bdi { (value) } }
+                        }
+                    }
+                }
             }
             @if session.status.is_busy() {
             } @else if plan.has_worktree {
-                p.muted { "To remove it and its worktree: " code { (visitor.command(&format!("sessions remove {id}"))) } }
+                p.muted {
+                    "To remove it and its worktree: " code {
+                        (visitor.command(&format!("sessions remove {id}")))
+                    }
+                }
             } @else {
-                (visitor.action(&format!("/sessions/{id}"), &[("do", "remove")], "Delete this session and its files for good?", html! { button.plain.danger { "Delete session" } }))
+                (visitor.action(
+                    &format!("/sessions/{id}"),
+                    &[("do", "remove")],
+                    "Delete this session and its files for good?",
+                    html! { button.plain.danger { "Delete session" } },
+                ))
             }
         }
     }

@@ -20,8 +20,12 @@ pub fn picture(route: &Route, is_running: bool) -> Markup {
     let stops =
         route.stages.iter().map(|stop| format!("{}: {}", stop.name, verdict(stop, is_running).1));
     html! {
-        svg.route viewBox={ "0 0 272 " (ROW * route.stages.len()) } role="img" aria-label=(Vec::from_iter(stops.chain(moves)).join(". ")) {
-            marker #arrow viewBox="0 0 6 6" refX="5" refY="3" markerWidth="4" markerHeight="4" orient="auto" { path d="M0 0 6 3 0 6z" {} }
+        svg.route viewBox={ "0 0 272 " (ROW * route.stages.len()) } role="img" aria-label=(
+            Vec::from_iter(stops.chain(moves)).join(". ")
+        ) {
+            marker #arrow viewBox="0 0 6 6" refX="5" refY="3" markerWidth="4" markerHeight="4" orient="auto" {
+                path d="M0 0 6 3 0 6z" {}
+            }
             path.untaken d={ "M" (SPINE) " " (y(0)) "V" (y(route.stages.len().saturating_sub(1))) } {}
             @for taken in &route.moves { (arrow(taken)) }
             @for (at, stop) in route.stages.iter().enumerate() {
@@ -43,7 +47,9 @@ fn arrow(&Move { from, to, times }: &Move) -> Markup {
         @if to == from + 1 {
             path.taken d={ "M" (SPINE) " " (y(from) + RADIUS) "V" (y(to) - RADIUS - 2) } {}
         } @else {
-            path.taken.back[to < from] d={ "M" (side) " " (y(from)) "C" (side - bulge) " " (y(from)) " " (side - bulge) " " (y(to)) " " (side) " " (y(to)) } {
+            path.taken.back[to < from] d={
+                "M" (side) " " (y(from)) "C" (side - bulge) " " (y(from)) " " (side - bulge) " " (y(to)) " " (side) " " (y(to))
+            } {
                 title { (text::plural(times as usize, "time")) }
             }
         }

@@ -108,9 +108,11 @@ impl Transcript {
         // A prompt that waits stays below the turn that runs. `app.js` keeps this order.
         changed.sort_by_key(|(_, block)| block.turn);
         let item = |(number, block): (&u64, &Block)| {
-            Some(
-                html! { li id={ "e" (number) } data-turn=(block.turn) { (block.render(self.is_pipeline)?) } },
-            )
+            Some(html! {
+                li id={ "e" (number) } data-turn=(block.turn) {
+                    (block.render(self.is_pipeline)?)
+                }
+            })
         };
         let changes = changed.into_iter().filter_map(item).collect();
         self.blocks.values_mut().for_each(|block| block.has_changed = false);
@@ -123,7 +125,11 @@ impl Transcript {
 
 impl Block {
     fn render(&self, is_pipeline: bool) -> Option<Markup> {
-        let remark = |tone: Tone, content: Markup| html! { p class={ "remark " (tone.class()) } { (content) } };
+        let remark = |tone: Tone, content: Markup| {
+            html! {
+                p class={ "remark " (tone.class()) } { (content) }
+            }
+        };
         Some(match &self.event {
             Event::Prompt { text } => {
                 html! { div.prompt { span.unseen { "You: " } (text::abridge(text, SHOWN_BYTES)) } }
@@ -137,12 +143,16 @@ impl Block {
             Event::ToolCall { name, input, .. } => html! {
                 details.fold {
                     summary {
-                        b.clip title=(text::shorten(name, SUMMARY_CHARS)) { (text::shorten(name.rsplit("__").next().unwrap_or(name), SUMMARY_CHARS)) }
+                        b.clip title=(text::shorten(name, SUMMARY_CHARS)) {
+                            (text::shorten(name.rsplit("__").next().unwrap_or(name), SUMMARY_CHARS))
+                        }
                         code.clip { (text::shorten(&gist(input), SUMMARY_CHARS)) }
                         @if let Some((_, true)) = self.result { (badge(Tone::Bad, "error")) }
                     }
                     pre { (text::abridge(&spelled_out(input), SHOWN_BYTES)) }
-                    @if let Some((output, _)) = self.result.as_ref().filter(|(output, _)| !output.is_empty()) { pre.output { (output) } }
+                    @if let Some((output, _)) = self.result.as_ref().filter(
+                        |(output, _)| !output.is_empty()
+                    ) { pre.output { (output) } }
                 }
             },
             Event::Decision { is_allowed: true, .. } => {
@@ -158,7 +168,10 @@ impl Block {
             ),
             Event::File { id, name, size } => remark(
                 Tone::Busy,
-                html! { "Sent you " a href={ "/files/" (id) } { bdi { (text::inert(name)) } } " (" (text::size(*size)) ")" },
+                html! {
+                    "Sent you " a href={ "/files/" (id) } { bdi { (text::inert(name)) } }
+                    " (" (text::size(*size)) ")"
+                },
             ),
             Event::Stage { name, state: StageState::Running, text } => {
                 html! { h2.stage { bdi { (name) } span.muted { (text) } } }
@@ -230,7 +243,9 @@ mod tests {
     fn event() -> impl Strategy<Value = Event> {
         let id = || (0..3u8).prop_map(|id| id.to_string());
         prop_oneof![
-            5 => prop::sample::select(vec![1, 1, 1, TEXT_BYTES]).prop_map(|size| Event::Text { text: "a".repeat(size) }),
+            5 => prop::sample::select(vec![1, 1, 1, TEXT_BYTES]).prop_map(|size| Event::Text {
+                text: "a".repeat(size)
+            }),
             2 => Just(Event::Thinking { text: "b".to_owned() }),
             1 => Just(Event::Prompt { text: "c".to_owned() }),
             1 => Just(Event::Tokens(Default::default())),
@@ -254,8 +269,16 @@ mod tests {
         #![proptest_config(proptest::test_runner::Config { cases: 64, ..crate::model::seeded() })]
 
         #[test]
-        fn a_page_that_reconnects_anywhere_ends_up_as_one_that_is_loaded_whole(events in prop::collection::vec((event(), 0..4u8), 0..30)) {
-            let entry = |number: u64| Entry { number, turn: 1, time: Default::default(), event: events[number as usize - 1].0.clone() };
+        fn a_page_that_reconnects_anywhere_ends_up_as_one_that_is_loaded_whole(events in prop::collection::vec(
+            (event(), 0..4u8),
+            0..30,
+        )) {
+            let entry = |number: u64| Entry {
+                number,
+                turn: 1,
+                time: Default::default(),
+                event: events[number as usize - 1].0.clone(),
+            };
             let (mut whole, mut live) = (Transcript::default(), Transcript::default());
             let (mut loaded, mut streamed) = (Vec::new(), Vec::new());
             for (number, (_, dice)) in (1..).zip(&events) {

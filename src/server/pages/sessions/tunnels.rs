@@ -38,7 +38,12 @@ pub fn panel(visitor: &Visitor, session: &Session, tunnels: &[Tunnel]) -> Markup
                 a href=(tunnel.url) target="_blank" rel="noopener" { "Port " (tunnel.port) }
                 div.line.muted {
                     span.grow { "Expires " (when(tunnel.expires_at)) }
-                    (visitor.action(&format!("/sessions/{}", session.id), &[("do", "close"), ("tunnel", &tunnel.id)], "", html! { button.plain { "Close" } }))
+                    (visitor.action(
+                        &format!("/sessions/{}", session.id),
+                        &[("do", "close"), ("tunnel", &tunnel.id)],
+                        "",
+                        html! { button.plain { "Close" } },
+                    ))
                 }
             } } }
         }

@@ -180,7 +180,11 @@ fn happening() -> impl Strategy<Value = Happening> {
         1 => prop::sample::select(vec![MINUTE, 20 * MINUTE]).prop_map(Happening::Silence),
         8 => Just(Happening::Registers),
         8 => Just(crash()),
-        1 => prop::sample::select(vec![Exit::Fenced, Exit::Unfit(String::new()), Exit::Blameless(String::new())]).prop_map(Happening::Exits),
+        1 => prop::sample::select(vec![
+            Exit::Fenced,
+            Exit::Unfit(String::new()),
+            Exit::Blameless(String::new()),
+        ]).prop_map(Happening::Exits),
         1 => Just(Happening::AskedToStop),
         1 => (0..4usize).prop_map(Happening::KillAfter),
     ]
@@ -190,13 +194,24 @@ proptest! {
     #![proptest_config(crate::model::seeded())]
 
     #[test]
-    fn one_worker_serves_the_active_runtime_stays_and_a_good_release_wins(happenings in prop::collection::vec(happening(), 0..300)) {
+    fn one_worker_serves_the_active_runtime_stays_and_a_good_release_wins(happenings in prop::collection::vec(
+        happening(),
+        0..300,
+    )) {
         let mut world = World::new();
         happenings.into_iter().for_each(|happening| world.happen(happening));
         world.calm(9);
         prop_assert_eq!(world.running.as_ref(), Some(&Runtime::Release(release(9))));
         prop_assert_eq!(world.saved.active, Runtime::Release(release(9)));
-        prop_assert!(world.on_disk.iter().all(|runtime| [&Runtime::Own, &world.saved.previous, &world.saved.wanted].contains(&runtime)));
+        prop_assert!(
+            world.on_disk.iter().all(
+                |runtime| [
+                    &Runtime::Own,
+                    &world.saved.previous,
+                    &world.saved.wanted,
+                ].contains(&runtime)
+            )
+        );
     }
 }
 

@@ -5,9 +5,9 @@ use std::path::{Path, PathBuf};
 
 use clap::Args;
 
-use super::{agent_parser, project_files};
 use crate::agent::Agent;
 use crate::backend::{Client, Site};
+use crate::cli::cyborgy::{agent_parser, project_files};
 use crate::cli::ui::{Format, Ui};
 use crate::error::{Error, IoContext, Kind, Result};
 use crate::model::name::Name;
@@ -18,8 +18,9 @@ use crate::ops::skills::{Basis, Change, EnableSkills, GetSkill, ListSkills, Save
 use crate::skills::{self, SkillTree, checkout};
 use crate::sys::fs;
 
-const LOST_SOURCE: &str = "if the source has moved, install from the new place with `--force`; \
-    if it is gone, name the skills to update, or run `cyborgy skills remove NAME --purge`";
+const LOST_SOURCE: &str = "if the source has moved, install from the new place with `--force`; if \
+                           it is gone, name the skills to update, or run `cyborgy skills remove \
+                           NAME --purge`";
 
 #[derive(Debug, Args)]
 pub struct InstallArgs {
@@ -90,8 +91,11 @@ pub async fn install(args: InstallArgs, site: &Site, ui: &Ui) -> Result<()> {
 
 pub async fn update(args: UpdateArgs, site: &Site, ui: &Ui) -> Result<()> {
     let mut batch = Batch::new(site, ui, args.force)?;
-    let mut wanted =
-        if args.names.is_empty() { batch.client.call(ListSkills).await? } else { Vec::new() };
+    let mut wanted = if args.names.is_empty() {
+        batch.client.call(ListSkills::default()).await?
+    } else {
+        Vec::new()
+    };
     for name in args.names {
         let skill = batch.client.call(GetSkill { name }).await?.skill;
         if skill.source.is_none() {

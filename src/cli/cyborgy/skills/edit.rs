@@ -55,7 +55,10 @@ pub async fn pull(
     checkout::write(&folder, &name, &files, force)?;
 
     let folder = folder.display().to_string();
-    ui.status(format!("Pulled {name} {version} into {folder}. Edit it, then run `cyborgy skills push {name}` in that folder."));
+    ui.status(format!(
+        "Pulled {name} {version} into {folder}. Edit it, then run `cyborgy skills push {name}` in \
+         that folder."
+    ));
     ui.json(format, &json!({"name": name, "version": version, "folder": folder}))
 }
 

@@ -1,9 +1,12 @@
 //! `cyborgy skills`.
 
+mod edit;
+mod install;
+
 use clap::{Args, Subcommand};
 use serde::Serialize;
 
-use super::{comma_separated, skills_edit, skills_install};
+use super::comma_separated;
 use crate::backend::Site;
 use crate::cli::ui::{Format, Ui};
 use crate::error::Result;
@@ -18,7 +21,7 @@ use crate::ops::skills::{
 #[command(defer = true)]
 pub enum Command {
     /// Store skills from a folder or Git, and enable them for this workspace
-    Install(skills_install::InstallArgs),
+    Install(install::InstallArgs),
     /// List the stored skills, and how each is enabled here
     List(Format),
     /// Find stored skills, the best match first
@@ -27,7 +30,14 @@ pub enum Command {
         #[arg(required = true)]
         query: Vec<String>,
         /// Show at most this many
-        #[arg(long, value_name = "N", default_value_t = 10, value_parser = clap::value_parser!(u32).range(1..))]
+        #[
+            arg(
+                long,
+                value_name = "N",
+                default_value_t = 10,
+                value_parser = clap::value_parser!(u32).range(1..),
+            )
+        ]
         limit: u32,
         #[command(flatten)]
         format: Format,
@@ -40,13 +50,13 @@ pub enum Command {
         format: Format,
     },
     /// Fetch skills again from where they were installed from
-    Update(skills_install::UpdateArgs),
+    Update(install::UpdateArgs),
     /// Disable a skill for this workspace
     Remove(RemoveArgs),
     /// Copy a skill into a folder, to edit it
-    Pull(skills_edit::PullArgs),
+    Pull(edit::PullArgs),
     /// Store a folder as a skill's new version
-    Push(skills_edit::PushArgs),
+    Push(edit::PushArgs),
 }
 
 #[derive(Debug, Args)]
@@ -71,20 +81,22 @@ struct Shown {
 
 pub async fn run(command: Command, site: &Site, ui: &Ui) -> Result<()> {
     match command {
-        Command::Install(args) => skills_install::install(args, site, ui).await,
-        Command::List(format) => ui.show(format, &site.call(ListSkills).await?, |skills| {
-            table(ui, skills, "No skills yet. Add some with `cyborgy skills install SOURCE`.")
-        }),
+        Command::Install(args) => install::install(args, site, ui).await,
+        Command::List(format) => {
+            ui.show(format, &site.call(ListSkills::default()).await?, |skills| {
+                table(ui, skills, "No skills yet. Add some with `cyborgy skills install SOURCE`.")
+            })
+        }
         Command::Search { query, limit, format } => {
             let skills =
                 site.call(SearchSkills { query: query.join(" "), limit, for_agent: false }).await?;
             ui.show(format, &skills, |skills| table(ui, skills, "No stored skill matches."))
         }
         Command::Show { name, format } => show(name, format, site, ui).await,
-        Command::Update(args) => skills_install::update(args, site, ui).await,
+        Command::Update(args) => install::update(args, site, ui).await,
         Command::Remove(args) => remove(args, site, ui).await,
-        Command::Pull(args) => skills_edit::pull(args, site, ui).await,
-        Command::Push(args) => skills_edit::push(args, site, ui).await,
+        Command::Pull(args) => edit::pull(args, site, ui).await,
+        Command::Push(args) => edit::push(args, site, ui).await,
     }
 }
 

@@ -1,10 +1,12 @@
 //! `cyborgy memory`.
 
+mod import;
+
 use std::path::Path;
 
 use clap::{ArgGroup, Args, Subcommand};
 
-use super::{comma_separated, memory_import};
+use super::comma_separated;
 use crate::backend::Site;
 use crate::cli::ui::{Format, Ui};
 use crate::error::Result;
@@ -32,7 +34,7 @@ pub enum Command {
     /// Bring back a forgotten or replaced note
     Restore(IdArgs),
     /// Store the notes in Markdown or JSON Lines files
-    Import(memory_import::ImportArgs),
+    Import(import::ImportArgs),
 }
 
 #[derive(Debug, Args)]
@@ -62,7 +64,14 @@ pub struct SearchArgs {
     #[arg(required = true)]
     query: Vec<String>,
     /// Show at most this many
-    #[arg(long, value_name = "N", default_value_t = 10, value_parser = clap::value_parser!(u32).range(1..))]
+    #[
+        arg(
+            long,
+            value_name = "N",
+            default_value_t = 10,
+            value_parser = clap::value_parser!(u32).range(1..),
+        )
+    ]
     limit: u32,
     #[command(flatten)]
     format: Format,
@@ -168,7 +177,7 @@ pub async fn run(command: Command, site: &Site, ui: &Ui) -> Result<()> {
             let status = format!("Restored {id}.");
             confirm(format, site.call(Restore { id }).await?, status)
         }
-        Command::Import(args) => memory_import::run(args, site, ui).await,
+        Command::Import(args) => import::run(args, site, ui).await,
     }
 }
 

@@ -1,0 +1,147 @@
+//! Machines that are short of disk, memory, rights or a home.
+
+use std::fs::{self, File, Permissions};
+use std::os::unix::fs::{FileTypeExt, PermissionsExt};
+
+use rig::{Ran, Run, World};
+
+/// With a number that no account has, and none of root's powers.
+const AS_NOBODY: &str = "unshare --user --map-user=54321 --map-group=54321";
+/// Of address space, in KiB.
+const MEMORY_CAP: usize = 500_000;
+
+fn world() -> World {
+    let mut world = World::embedded().with_scripted_claude();
+    world.append_to_path("/usr/bin:/bin");
+    world.stand_in("codex");
+    world
+}
+
+#[test]
+fn a_full_disk_is_named_and_loses_nothing() {
+    let world = world();
+    world.script(
+        "fill",
+        r#"mount -t tmpfs -o size=4m none "$HOME" && cyborgy memory add before >/dev/null
+        cyborgy config set-url https://a.example 2>/dev/null && cyborgy export --direct -o ~/backup 2>/dev/null
+        cat ~/.cyborgy/config.toml ~/backup >files; cat /dev/zero >~/filler 2>/dev/null
+        for line in "config set-url https://b.example" "export --direct -o backup-link"; do
+            ln -sf ~/backup backup-link; cyborgy $line 2>&1 && exit 1
+        done
+        cat ~/.cyborgy/config.toml ~/backup | cmp - files && rm ~/.cyborgy/config.toml || exit 1
+        cat /dev/zero >>~/filler 2>/dev/null; cyborgy memory add during 2>&1 && exit 1
+        rm ~/filler && cyborgy memory add after >/dev/null && cyborgy memory list"#,
+    );
+    let said = world.ok("unshare --mount fill");
+    assert_eq!(said.matches("hint: free some disk space").count(), 3, "{said}");
+    assert!(
+        said.contains("before") && said.contains("after") && !said.contains("during"),
+        "{said}"
+    );
+}
+
+#[test]
+fn an_ordinary_user_can_do_everything() {
+    let world = world();
+    world.write_skill("ship", "Ships it.");
+    world.script(
+        "work",
+        "set -e; test $(id -u) = 54321; trap 'cyborgy worker stop' EXIT
+        cyborgy memory add note; cyborgy skills install ../ship; cyborgy codex
+        cyborgy skills remove ship; cyborgy codex; rm -r ~/.cache; cybervisor it --agent mock
+        cyborgy worker start; cyborgy sessions start --agent claude --wait hello",
+    );
+    assert!(world.ok(&format!("{AS_NOBODY} work")).contains("Done."));
+}
+
+#[test]
+fn a_read_only_home_is_named_and_other_folders_will_do() {
+    let mut world = world();
+    fs::set_permissions(world.path("home"), Permissions::from_mode(0o500)).unwrap();
+    let lines = ["cyborgy memory add note", "cyborgy codex", "cybervisor it --agent mock"];
+    for line in lines {
+        world.run(&format!("{AS_NOBODY} {line}")).failed(1, "Permission denied");
+    }
+    elsewhere(&mut world);
+    lines.iter().for_each(|line| _ = world.ok(&format!("{AS_NOBODY} {line}")));
+}
+
+#[test]
+fn with_no_home_at_all_other_folders_will_do() {
+    let mut world = world();
+    world.unset("HOME");
+    world.run(&format!("{AS_NOBODY} cyborgy memory list")).failed(1, "set HOME, or CYBORGY_HOME");
+    elsewhere(&mut world);
+    for line in ["cyborgy memory add note", "cyborgy claude", "cybervisor it --agent mock"] {
+        world.ok(&format!("{AS_NOBODY} {line}"));
+    }
+}
+
+fn elsewhere(world: &mut World) {
+    for name in ["CYBORGY_HOME", "CYBORGY_DATA_HOME", "CYBORGY_CACHE_HOME"] {
+        world.set(name, world.path(name));
+    }
+}
+
+#[test]
+fn a_device_or_a_pipe_is_written_to_and_not_replaced() {
+    let world = world();
+    let dump = world.ok("sh -c 'mkfifo pipe; cat pipe & cyborgy export --output pipe'");
+    assert!(dump.starts_with("{\"cyborgy_dump\":1"));
+    assert!(world.path("app/pipe").metadata().unwrap().file_type().is_fifo());
+}
+
+#[test]
+fn a_file_at_its_limit_is_taken_and_a_far_larger_one_refused_within_little_memory() {
+    const KIB: usize = 1 << 10;
+    const MIB: usize = 1 << 20;
+    let api = r#"{"openapi": "3.0.3", "servers": [{"url": "https://a.example"}], "paths": {"/a": {"get": {}}}}"#;
+    let pipeline = "stages: [{name: A, command: 'true'}]\n";
+    // Each file is its start, and then blanks.
+    for (file, start, limit, line) in [
+        ("note", "A note", 64 * KIB, "cyborgy memory add - <note"),
+        ("notes.md", "A note\n", 64 * MIB, "cyborgy memory import notes.md"),
+        ("ship/data", "", 50 * MIB - KIB, "cyborgy skills install ./ship"),
+        ("role.md", "Review", MIB, "cyborgy roles create r --instructions-file role.md"),
+        ("prompt", "Do it", MIB, "cybervisor run --agent mock --end-after Spec <prompt"),
+        ("cybervisor.yaml", pipeline, 4 * MIB, "cybervisor validate"),
+        ("../home/.cyborgy/config.toml", "", 4 * MIB, "cyborgy config show"),
+        ("api.json", api, 32 * MIB, "cyborgy apis add a --spec api.json"),
+    ] {
+        let world = world();
+        world.write_skill("app/ship", "Ships it.");
+        let capped = || -> Ran {
+            world.command("/bin/sh").args(["-c", &format!("ulimit -v {MEMORY_CAP}; {line}")]).run()
+        };
+        let path = world
+            .write(&format!("app/{file}"), start.to_owned() + &" ".repeat(limit - start.len()));
+        capped().succeeded();
+        File::options().write(true).open(path).unwrap().set_len(64 << 30).unwrap();
+        capped().failed(1, " is limited to ");
+    }
+}
+
+#[test]
+fn a_small_file_that_would_swell_is_refused_within_little_memory() {
+    let world = world();
+    let headings: String =
+        (1..=6).map(|level| format!("{} {}\n", "#".repeat(level), "a".repeat(200))).collect();
+    world.write("app/notes.md", headings + &"- a\n".repeat(500_000));
+    let variables = (0..40).map(|n| {
+        (format!("v{n}"), serde_json::json!({"default": format!("{{v{0}}}{{v{0}}}", n + 1)}))
+    });
+    let server = serde_json::json!({
+        "url": "https://a.example/{v0}",
+        "variables": serde_json::Map::from_iter(variables),
+    });
+    world.write(
+        "app/api.json",
+        serde_json::json!({"openapi": "3.0.3", "servers": [server]}).to_string(),
+    );
+    for (line, cause) in
+        [("memory import notes.md", " is limited to "), ("apis add a --spec api.json", "variable")]
+    {
+        let script = format!("ulimit -v {MEMORY_CAP}; cyborgy {line}");
+        world.command("/bin/sh").args(["-c", &script]).run().failed(1, cause);
+    }
+}
