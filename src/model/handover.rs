@@ -131,8 +131,7 @@ pub fn from_transcript(path: &Path) -> String {
 
 fn frame(record: &str) -> String {
     format!(
-        "{INTRODUCTION}\n\n<earlier_conversation>\n{record}</earlier_conversation>\n\n{CLOSING}\n\\
-         n"
+        "{INTRODUCTION}\n\n<earlier_conversation>\n{record}</earlier_conversation>\n\n{CLOSING}\n\n"
     )
 }
 

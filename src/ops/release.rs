@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+use tokio::time::Instant;
 
 use super::{Context, Op, set_server_fact};
 use crate::error::Result;
@@ -39,11 +40,11 @@ impl Op for AwaitRelease {
     async fn run(self, cx: &Context<'_>) -> Result<Option<Advert>> {
         let mut listener = cx.store.listen(TOPIC).await?;
         let advert = read(cx.store).await?;
-        if !self.waits || advert != self.known {
-            return Ok(advert);
+        let is_known = self.waits && advert == self.known;
+        if is_known && listener.is_woken_before(Instant::now() + self.wait()).await {
+            return read(cx.store).await;
         }
-        listener.wait(self.wait()).await;
-        read(cx.store).await
+        Ok(advert)
     }
 }
 

@@ -17,7 +17,7 @@ use crate::model::session::Session;
 use crate::model::turns::Turns;
 use crate::model::worker::{Facts, Place, Worker};
 use crate::model::{limits, session, text};
-use crate::store::Db;
+use crate::store::{Db, Errand, Store, for_rows};
 
 pub const LEASE_SECONDS: RangeInclusive<u64> = 2..=600;
 const LONGEST_WAIT: Duration = Duration::from_secs(20);
@@ -198,7 +198,7 @@ impl Op for AwaitOrders {
         session::check_id(id)?;
         let mut listener = cx.store.listen(id).await?;
         settle_all(cx).await?;
-        let (mut is_first, mut may_wait) = (true, true);
+        let mut is_first = true;
         loop {
             let mut db = cx.store.read().await?;
             let query = sqlx::query_as(
@@ -220,15 +220,14 @@ impl Op for AwaitOrders {
 
             // Only a request shows that the worker is there. One that waits may have outlived it.
             if std::mem::take(&mut is_first) && live_until - now < lease * 3 / 4 {
-                self.worker.keep_live(cx, now).await?;
+                let (owner, worker) = (cx.user.to_owned(), self.worker.clone());
+                cx.store.together(Pulse { owner, worker, time: now }).await?;
             }
-            let left = LONGEST_WAIT
-                .min(Duration::from_micros(lease as u64 / 3))
-                .saturating_sub(started.elapsed());
-            if !may_wait || left.is_zero() || digest(&orders)? != self.known {
+            let until = started + LONGEST_WAIT.min(Duration::from_micros(lease as u64 / 3));
+            // If a wake-up was lost, the worker's next request finds the news.
+            if digest(&orders)? != self.known || !listener.is_woken_before(until).await {
                 return Ok(News::Orders(orders));
             }
-            may_wait = listener.wait(left).await;
         }
     }
 }
@@ -347,13 +346,30 @@ impl Badge {
     ) -> sqlx::query::Query<'static, sqlx::Any, sqlx::any::AnyArguments> {
         sqlx::query(sql).bind(cx.user).bind(&self.id).bind(self.generation as i64)
     }
+}
 
-    /// A request that was under way when the worker signed off does not bring it back.
-    async fn keep_live(&self, cx: &Context<'_>, now: i64) -> Result<()> {
-        let sql = "UPDATE workers SET seen_at = $4, live_until = $4 + lease
-                   WHERE owner = $1 AND id = $2 AND generation = $3 AND live_until > 0";
-        let mut db = cx.store.write().await?;
-        self.query(sql, cx).bind(now).execute(&mut *db).await?;
-        Ok(db.commit().await?)
+/// Says that a worker is there. A fleet that has come together does so together ever after.
+struct Pulse {
+    owner: String,
+    worker: Badge,
+    time: i64,
+}
+
+impl Errand for Pulse {
+    type Output = ();
+
+    async fn run_all(store: &Store, pulses: Vec<Self>) -> Result<Vec<Result<()>>> {
+        // A request that was under way when the worker signed off does not bring it back.
+        let sql = "WITH pulse (owner, id, generation, time) AS (VALUES (?, ?, ?, ?))
+                   UPDATE workers AS w SET seen_at = time, live_until = time + lease FROM pulse
+                   WHERE w.owner = pulse.owner AND w.id = pulse.id
+                   AND w.generation = pulse.generation AND live_until > 0";
+        let mut db = store.write().await?;
+        for_rows(&mut db, sql, &pulses, |query, Self { owner, worker, time }| {
+            query.bind(owner).bind(&worker.id).bind(worker.generation as i64).bind(time)
+        })
+        .await?;
+        db.commit().await?;
+        Ok(vec![Ok(()); pulses.len()])
     }
 }

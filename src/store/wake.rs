@@ -8,6 +8,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use tokio::sync::watch;
+use tokio::time::Instant;
 
 #[derive(Debug, Default)]
 pub struct Waiters(Mutex<State>);
@@ -62,6 +63,12 @@ impl Listener {
             let _ = tokio::time::timeout(at_most, self.receiver.changed()).await;
         }
         is_open(&self.waiters)
+    }
+
+    /// Likewise, but answers whether there may be news.
+    pub async fn is_woken_before(&mut self, deadline: Instant) -> bool {
+        self.wait(deadline.saturating_duration_since(Instant::now())).await
+            && Instant::now() < deadline
     }
 }
 

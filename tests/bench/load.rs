@@ -41,6 +41,12 @@ fn run(database: &str, mut server: Server) -> Target {
     let (url, owner) = (&server.url.clone(), server.token("bench --full"));
     let mut line = Line::open(url, &owner);
     let workers = Vec::from_iter((0..WORKERS).map(|number| register(&mut line, number)));
+    let (token, badge) = &workers[WORKERS - 1];
+    let (lease, first) = (&claim(&mut line, badge), Instant::now());
+    let alone = thread::scope(|scope| {
+        scope.spawn(|| write(Line::open(url, token), lease, first, EVENTS / 10));
+        percentile(read(Line::open(url, &owner), &lease["session"], first, EVENTS / 10), 95)
+    });
     let connections = &AtomicUsize::new(0);
 
     thread::scope(|scope| {
@@ -67,8 +73,8 @@ fn run(database: &str, mut server: Server) -> Target {
             let (writer, reader) = (Line::open(url, token), Line::open(url, &owner));
             let first = start + PAUSE * number / SESSIONS as u32;
             let session = lease["session"].clone();
-            let reading = scope.spawn(move || read(reader, &session, first));
-            (scope.spawn(move || write(writer, &lease, first)), reading)
+            let reading = scope.spawn(move || read(reader, &session, first, EVENTS));
+            (scope.spawn(move || write(writer, &lease, first, EVENTS)), reading)
         });
         let joined = Vec::from_iter(streams).into_iter().map(|(w, r)| (w.join(), r.join()));
         let (joined, seconds) = (Vec::from_iter(joined), start.elapsed().as_secs_f64());
@@ -77,14 +83,13 @@ fn run(database: &str, mut server: Server) -> Target {
         // This ends the waits, also where a stream has failed.
         server.kill();
 
-        let (writes, delays): (Vec<_>, Vec<_>) =
-            joined.into_iter().map(|(writes, delays)| (writes.unwrap(), delays.unwrap())).unzip();
-        let (rate, delay) =
-            (delays.concat().len() as f64 / seconds, percentile(delays.concat(), 95));
+        let delays = joined.into_iter().flat_map(|(written, read)| written.and(read).unwrap());
+        let delays = Vec::from_iter(delays);
+        let (rate, delay) = (delays.len() as f64 / seconds, percentile(delays, 95));
         Target {
             measure: format!("{connected} workers and {SESSIONS} streaming sessions, {database}"),
             ours: format!("{rate:.0} events a second, {delay:.0} ms at p95, {peak:.0} MiB"),
-            peer: format!("in {:.0} writes a second", writes.iter().sum::<f64>() / seconds),
+            peer: format!("one session alone: {alone:.1} ms"),
             target: "5,000, 100 ms, 150 MiB",
             is_met: connected == WORKERS && rate >= 5000.0 && delay < 100.0 && peak < 150.0,
         }
@@ -125,27 +130,26 @@ fn claim(line: &mut Line, badge: &Value) -> Value {
     lease
 }
 
-/// As a worker does, it sends in one request what has come during the last. It answers how many it made.
-fn write(mut line: Line, lease: &Value, first: Instant) -> f64 {
+/// As a worker does, it sends in one request what has come during the last.
+fn write(mut line: Line, lease: &Value, first: Instant, count: u32) {
     let output = "x".repeat(200);
     let event =
         format!(r#"{{"type":"tool_result","id":"c","output":"{output}","is_error":false}}"#);
-    let (lease, mut sent, mut requests) = (lease.to_string(), 0, 0.0);
-    while sent < EVENTS {
+    let (lease, mut sent) = (lease.to_string(), 0);
+    while sent < count {
         thread::sleep((first + PAUSE * sent).saturating_duration_since(Instant::now()));
-        let due = EVENTS.min(first.elapsed().div_duration_f64(PAUSE) as u32 + 1);
+        let due = count.min(first.elapsed().div_duration_f64(PAUSE) as u32 + 1);
         let events = vec![&*event; (due - sent) as usize].join(",");
         let op = format!(r#"{{"lease":{lease},"first":{sent},"events":[{events}]}}"#);
         line.send("sessions/record", &op).unwrap();
-        (sent, requests) = (due, requests + 1.0);
+        sent = due;
     }
-    requests
 }
 
 /// The milliseconds from when each event was due at its worker until it was read.
-fn read(mut line: Line, session: &Value, first: Instant) -> Vec<f64> {
+fn read(mut line: Line, session: &Value, first: Instant, count: u32) -> Vec<f64> {
     let (session, mut delays) = (session.to_string(), Vec::new());
-    while delays.len() < EVENTS as usize {
+    while delays.len() < count as usize {
         let after = FIRST_EVENTS + delays.len() as u64;
         let op = format!(r#"{{"session":{session},"after":{after},"waits":true}}"#);
         let numbers = numbers_after(&line.send("sessions/events", &op).unwrap(), r#""number":"#);

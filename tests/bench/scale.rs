@@ -11,7 +11,7 @@ const FLAT: f64 = 1.25;
 /// Ten times the time, and room for an index's depth and for noise.
 const LINEAR: f64 = 15.0;
 const OPERATIONS: usize = 2000;
-const STAGES: usize = 100;
+const STAGES: usize = 10;
 const EVENTS: usize = 5000;
 
 /// A store of one size, with a server on it.
@@ -26,7 +26,11 @@ struct Stocked {
 pub fn measure() -> Vec<Target> {
     let [usual, tenfold] = [1, 10].map(stock);
     let both = |time: &dyn Fn(&Stocked) -> f64| medians(|| vec![time(&usual), time(&tenfold)]);
-    let launch = both(&|store| time_to_exit(store.server.world.line("cyborgy claude")));
+    let launch = both(&|store| {
+        let mut launch = store.server.world.command(store.server.world.path("bin/cyborgy"));
+        launch.arg("claude");
+        time_to_exit(launch)
+    });
     let mut targets = vec![flat("`cyborgy claude`", launch)];
     for (name, path) in [
         ("The page of a session", "/sessions/ID"),

@@ -239,7 +239,7 @@ fn a_later_start_has_the_context_of_the_stages_before() {
     world
         .run("cybervisor 'do it' --start-stage Review --end-before Build")
         .failed(2, "before it has started");
-    world.run("cybervisor 'do it' --start-stage review").failed(1, "did you mean `Review`?");
+    world.run("cybervisor 'do it' --start-stage review").failed(2, "did you mean `Review`?");
 }
 
 #[test]

@@ -110,7 +110,9 @@ fn every_route_refuses_a_foreign_host_or_origin_and_data_needs_a_token() {
         for headers in [&[][..], &[("Cookie", &*cookie)], &[("Authorization", &as_token)]] {
             assert_eq!(
                 answer(headers).status == 401,
-                data.contains(route) || *route == "POST /sign-in",
+                data.contains(route)
+                    || *route == "POST /sign-in"
+                    || (path.contains("/stream") && !headers.contains(&("Cookie", &cookie))),
                 "{route}"
             );
         }

@@ -203,7 +203,7 @@ on_each_agent!(
     opencode: OPENCODE,
     copilot: COPILOT,
     grok: GROK,
-    pi: PI,
+    pi: PI
 );
 
 #[test]

@@ -39,7 +39,9 @@ const SECTIONS: [(Section, &str); 13] = [
         Section::Skills,
         "SELECT skill || CASE v.version WHEN s.version THEN ' ' ELSE ' ~' || v.version END AS key,
          v.*, s.version AS current, source, source_version, updated_at
-         FROM skill_versions v JOIN skills s ON name = skill WHERE $2 = $2",
+         FROM skill_versions v JOIN skills s ON name = skill WHERE $2 = $2 AND skill IN
+         ((SELECT MAX(name) FROM skills WHERE name < $1),
+          (SELECT MIN(name) FROM skills WHERE name > $1))",
     ),
     (Section::Apis, "SELECT name AS key, * FROM apis WHERE $2 = ''"),
     (Section::Roles, "SELECT name AS key, updated_at FROM roles WHERE $2 = $2"),
