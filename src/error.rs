@@ -116,6 +116,8 @@ impl<T, E: Into<io::Error>> IoContext<T> for Result<T, E> {
                 io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => {
                     Error::failed(message).hint("free some disk space and try again")
                 }
+                io::ErrorKind::NotADirectory => Error::failed(message)
+                    .hint("a file stands where a folder belongs: move it aside"),
                 io::ErrorKind::IsADirectory => Error::invalid(message).hint("name a file"),
                 _ => Error::failed(message),
             }

@@ -11,6 +11,7 @@ use super::probe::{Probe, shows_prompt};
 use super::protocol::Acp;
 use super::{Agent, Args, Invocation, Kit, ModelSource, SourceKind};
 use crate::error::{Error, Result};
+use crate::model::config_text::Syntax;
 use crate::model::limits;
 use crate::model::models::Model;
 use crate::model::skill::Files;
@@ -110,7 +111,9 @@ fn equip(kit: &Kit<'_>, mut args: Args) -> Result<Invocation> {
 fn read_agent_config(path: &Path) -> Result<Map<String, Value>> {
     let text = fs::read_text(path, limits::CONFIG)?;
     if path.extension().is_some_and(|end| end.eq_ignore_ascii_case("json")) {
-        return fs::read_config(path);
+        return Syntax::Json
+            .parse(&text)
+            .map_err(|error| error.within(path.display()).hint("correct the file"));
     }
     // A snippet of the file may hold a key.
     let options = serde_saphyr::options! { strict_booleans: true, with_snippet: false };

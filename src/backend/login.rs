@@ -7,7 +7,6 @@ use std::path::PathBuf;
 use super::Remote;
 use crate::error::{Error, Kind, Result};
 use crate::model::address::Address;
-use crate::model::limits;
 use crate::model::profile::Profile;
 use crate::sys::config::Config;
 use crate::sys::dirs::Dirs;
@@ -116,7 +115,7 @@ impl Tokens {
     }
 
     fn all(&self) -> Result<BTreeMap<String, String>> {
-        let Some(json) = fs::read_text_if_exists(&self.0, limits::CONFIG)? else {
+        let Some(json) = fs::read_own(&self.0, "remove it, and run `cyborgy login`")? else {
             return Ok(BTreeMap::new());
         };
         // The parser's own message could quote a token.

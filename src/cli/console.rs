@@ -36,6 +36,7 @@ pub struct Report {
     /// Whether the agent got far enough to have a record of the turn.
     pub has_answered: bool,
     pub was_denied: bool,
+    pub cost_usd: f64,
 }
 
 impl<'a> Console<'a> {
@@ -75,6 +76,7 @@ impl<'a> Console<'a> {
             conversation: None,
             has_answered: false,
             was_denied: false,
+            cost_usd: 0.0,
         };
         loop {
             let event = tokio::select! {
@@ -100,6 +102,7 @@ impl<'a> Console<'a> {
                         conversation.answer(&id, allow)
                     }
                 }
+                Event::Tokens(tokens) => report.cost_usd += tokens.cost_usd.unwrap_or(0.0),
                 Event::TurnEnded { outcome } => report.outcome = outcome,
                 Event::Prompt { .. }
                 | Event::TurnStarted { .. }
@@ -111,7 +114,6 @@ impl<'a> Console<'a> {
                 | Event::ApprovalRequest { .. }
                 | Event::Thinking { .. }
                 | Event::ToolResult { .. }
-                | Event::Tokens(_)
                 | Event::Notice { .. } => {}
             }
         }

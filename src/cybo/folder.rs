@@ -116,11 +116,12 @@ impl CyboFolder {
     }
 }
 
-/// A `soul` that ends in `.md` is a path, unless it is plainly a sentence that mentions a file.
+/// A `soul` that ends in `.md` or names a file is a path, unless it is plainly a sentence that mentions a file.
 fn read_soul(folder: &Path, soul: String) -> Result<String> {
     let path = folder.join(soul.trim());
     let is_sentence = soul.split_whitespace().count() > 2 && !path.exists();
-    if !soul.trim().to_lowercase().ends_with(".md") || is_sentence {
+    let is_path = soul.trim().to_lowercase().ends_with(".md") || path.is_file();
+    if !is_path || is_sentence {
         return Ok(soul);
     }
     if !fs::resolve(&path).starts_with(folder) || soul.split('/').any(|part| part == "..") {

@@ -24,15 +24,17 @@ impl Registry {
         Ok(Self { folder: env.user_home()?.join(".cybo/agents") })
     }
 
-    /// The cybo that is named, or else the nearest from `cwd` upward, or else the default.
-    pub fn choose(&self, slug: Option<&Name>, cwd: &Path) -> Result<CyboFolder> {
-        match (slug, CyboFolder::nearest(cwd)) {
-            (Some(slug), _) => self.get(slug),
+    /// The cybo that is named, or else the nearest from here upward, or else the default.
+    pub fn choose(env: &Env, slug: Option<&Name>) -> Result<CyboFolder> {
+        match (slug, CyboFolder::nearest(env.cwd()?)) {
+            (Some(slug), _) => Self::of(env)?.get(slug),
             (None, Some(folder)) => CyboFolder::load(folder),
             (None, None) => {
+                let registry = Self::of(env)?;
                 // Judged by the manifest alone, so that a broken default is reported and not passed over.
                 let is_default = |entry: &Entry| {
-                    let manifest = fs::read_config(&self.folder.join(&entry.slug).join(MANIFEST));
+                    let manifest =
+                        fs::read_config(&registry.folder.join(&entry.slug).join(MANIFEST));
                     manifest.is_ok_and(|fields| {
                         fields.get("isDefault").is_some_and(|flag| flag == true)
                     })
@@ -43,7 +45,7 @@ impl Registry {
                             "run `cybo init` to make one, or name one from `cybo list` as `@slug`",
                         )
                 };
-                self.entries().into_iter().find(is_default).ok_or_else(none)?.cybo
+                registry.entries().into_iter().find(is_default).ok_or_else(none)?.cybo
             }
         }
     }

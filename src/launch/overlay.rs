@@ -18,7 +18,7 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
-use rustix::fs::{AtFlags, statat};
+use rustix::fs::{AtFlags, FileType, statat};
 use tempfile::TempDir;
 
 use crate::error::{IoContext, Result};
@@ -98,7 +98,9 @@ impl Overlays {
         if let Ok(handle) = File::open(&overlay) {
             handle.set_modified(SystemTime::now()).cannot("touch", &overlay)?;
             let is_there = |path: &Path| {
-                statat(&handle, path, AtFlags::empty()).is_ok_and(|file| file.st_size > 0)
+                statat(&handle, path, AtFlags::empty()).is_ok_and(|file| {
+                    FileType::from_raw_mode(file.st_mode).is_file() && file.st_size > 0
+                })
             };
             if !vital.into_iter().all(|path| is_there(path.as_ref())) {
                 self.discard(&overlay)?;

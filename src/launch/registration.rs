@@ -10,7 +10,6 @@ use crate::agent::Agent;
 use crate::backend::Site;
 use crate::error::{Error, IoContext, Result};
 use crate::model::config_text::{Entry, Syntax};
-use crate::model::limits;
 use crate::sys::fs;
 
 /// What we had to create to add the entry, and may take away with it.
@@ -159,7 +158,7 @@ impl<'a> Registration<'a> {
 
     /// The exact text, if the file exists, and what it holds.
     fn read(&self) -> Result<(Option<String>, Entry)> {
-        let Some(bytes) = fs::read_if_exists(&self.path, limits::AGENT_STATE)? else {
+        let Some(bytes) = fs::read_if_exists(&self.path, Syntax::of(&self.path).limit())? else {
             return Ok((None, Entry::new()));
         };
         let text = String::from_utf8(bytes)

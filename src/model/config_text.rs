@@ -4,6 +4,7 @@ use std::path::Path;
 
 use serde_json::{Map, Value};
 
+use super::limits::{self, Limit};
 use super::{json_text, toml_text};
 use crate::error::{Error, Result};
 
@@ -24,6 +25,14 @@ impl Syntax {
     }
 
     /// The file as data. An error gives the line but does not quote it, as it may hold a key.
+    /// A TOML file takes eighty times its size to edit.
+    pub fn limit(self) -> Limit {
+        match self {
+            Self::Json => limits::AGENT_STATE,
+            Self::Toml => limits::CONFIG,
+        }
+    }
+
     pub fn parse(self, text: &str) -> Result<Map<String, Value>> {
         let text = text.trim_start_matches(BOM);
         let value = match self {

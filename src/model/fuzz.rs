@@ -141,6 +141,17 @@ const DOCUMENT: &str = "openapi: 3.0.3\nservers: [{url: 'https://{h}/v1', variab
      {$ref: '#/components/schemas/Pet'}}}}}\ncomponents:\n  schemas:\n    Pet: &a {allOf: [{$ref: \
      '#/components/schemas/Pet'}], properties: {id: {enum: [1]}}}\n";
 
+/// Otherwise the damage would never get past the first check.
+#[test]
+fn the_samples_are_sound() {
+    assert!(SKILLS.iter().all(|skill| SkillMd::parse(skill).is_ok()));
+    assert!(ADDRESSES.iter().all(|address| Source::parse_git(address).is_some()));
+    assert!(JSON_CONFIGS.iter().all(|config| Syntax::Json.parse(config).is_ok()));
+    assert!(TOML_CONFIGS.iter().all(|config| Syntax::Toml.parse(config).is_ok()));
+    let document = openapi::read(DOCUMENT, None, None, "authorization").unwrap();
+    assert_eq!(document.operations[0].inputs.len(), 3);
+}
+
 proptest! {
     #![proptest_config(super::seeded())]
 

@@ -13,6 +13,7 @@ pub const TAG: Limit = Limit::count("a tag", 64, "characters", "shorten the tag"
 pub const QUERY: Limit = Limit::bytes("a query", 8 * KIB, "search for a few key words");
 pub const RESULTS: Limit = Limit::count("a search", 1000, "results", "ask for fewer");
 pub const IMPORT: Limit = Limit::bytes("a file of notes", 64 * MIB, "split the file");
+pub const MARKDOWN: Limit = Limit::bytes("a Markdown file of notes", 8 * MIB, "split the file");
 pub const IMPORTED: Limit = Limit::bytes(
     "what a file's notes come to, each with its headings,",
     128 * MIB,
@@ -70,7 +71,7 @@ pub const RUN_RECORD: Limit = Limit::bytes("a run's record", 1024 * MIB, "remove
 
 /// Claude Code keeps its servers in a file that also grows with its history.
 pub const AGENT_STATE: Limit =
-    Limit::bytes("an agent's config file", 64 * MIB, "check that it is the right file");
+    Limit::bytes("an agent's config file", 32 * MIB, "check that it is the right file");
 pub const AGENT_ANSWER: Limit =
     Limit::bytes("an agent's answer", 64 * MIB, "have it write large output to a file");
 

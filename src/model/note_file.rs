@@ -30,6 +30,10 @@ impl From<Line> for Note {
 }
 
 pub fn from_json_lines(source: &str) -> Result<Vec<Note>> {
+    if source.trim_start().starts_with('[') {
+        return Err(Error::invalid("it holds a JSON array, and not one object on each line")
+            .hint("convert it, as with `jq -c '.[]'`"));
+    }
     let lines = source.lines().zip(1..).filter(|(line, _)| !line.trim().is_empty());
     lines
         .map(|(line, number)| {
@@ -47,6 +51,7 @@ pub fn from_json_lines(source: &str) -> Result<Vec<Note>> {
 /// A note is recalled alone, and "Use unwrap" means the opposite under "Never". So it repeats its
 /// headings and the line that introduces its list, and code stays with the text before it.
 pub fn from_markdown(source: &str) -> Result<Vec<Note>> {
+    limits::MARKDOWN.check(source.len())?;
     let mut drafts: Vec<(usize, String)> = Vec::new();
     let mut headings: Vec<(HeadingLevel, String)> = Vec::new();
     let mut blocks = blocks(source).into_iter().peekable();

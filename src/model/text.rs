@@ -16,7 +16,11 @@ pub fn decode(bytes: &[u8]) -> Result<String> {
 }
 
 pub fn unix_newlines(text: &str) -> String {
-    text.replace("\r\n", "\n").replace('\r', "\n")
+    if text.contains('\r') {
+        text.replace("\r\n", "\n").replace('\r', "\n")
+    } else {
+        text.to_owned()
+    }
 }
 
 /// PostgreSQL and argv cannot hold a NUL, so no stored text may.
@@ -82,6 +86,10 @@ pub fn size(bytes: u64) -> String {
         1024..0x10_0000 => format!("{:.0} KiB", bytes as f64 / 1024.0),
         _ => format!("{:.1} MiB", bytes as f64 / 1024.0 / 1024.0),
     }
+}
+
+pub fn time(time: jiff::Timestamp) -> String {
+    time.strftime("%F %R UTC").to_string()
 }
 
 pub fn plural(count: usize, noun: &str) -> String {

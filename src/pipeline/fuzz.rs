@@ -18,6 +18,13 @@ const TEMPLATES: [&str; 2] = [
     "echo \"$(cat '{objective}')\" {objective} <<E # {objective}\n`{objective}`\nE",
 ];
 
+/// Otherwise the damage would never get past the first check.
+#[test]
+fn the_samples_are_sound() {
+    let (pipeline, _) = load("cybervisor.yaml", PIPELINE);
+    assert!(pipeline.stages[2].contract.as_ref().unwrap().check(ARTIFACT.to_owned()).is_ok());
+}
+
 proptest! {
     #![proptest_config(crate::model::seeded())]
 

@@ -19,6 +19,7 @@ use crate::model::limits;
 use crate::model::workspace::{self, Caller, Identity};
 use crate::ops::accounts::gate;
 use crate::ops::table;
+use crate::sys;
 
 /// Whose token the request bears. It is checked before any of the body is read.
 pub struct Bearer(Principal);
@@ -74,10 +75,9 @@ async fn run(app: &App, principal: Principal, name: &str, request: Request) -> R
     let body = body.map_err(|_| {
         Error::invalid(format!("the request broke off, or was too large: {}", limits::REQUEST))
     })?;
-    // As a task of its own it ends its transaction properly, also when its client goes away.
-    let running = tokio::spawn((entry.run)(app.store.clone(), principal, &body));
+    let running = (entry.run)(app.store.clone(), principal, &body);
     drop(body);
-    let answer = running.await.map_err(|error| Error::failed(error.to_string()))?;
+    let answer = sys::detached(running).await;
     let answer = answer.map(|json| ([(CONTENT_TYPE, "application/json")], json));
     Ok((Extension(OpName(entry.name)), answer).into_response())
 }

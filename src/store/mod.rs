@@ -190,11 +190,19 @@ impl Store {
         migrate::pending(migrate::applied(&mut *self.readers.acquire().await?, "").await?).map(drop)
     }
 
+    /// SQLite may pass over rows in silence where a page is damaged.
+    pub async fn look_for_damage(&self) -> Result<()> {
+        match &self.database {
+            Database::Sqlite(path) => {
+                sqlite::check(&self.readers).await.map_err(|error| error.within(path.display()))
+            }
+            Database::Postgres(_) => Ok(()),
+        }
+    }
+
     /// Looks for damage, and tries a write.
     pub async fn check(&self) -> Result<()> {
-        if let Database::Sqlite(_) = self.database {
-            sqlite::check(&self.readers).await?;
-        }
+        self.look_for_damage().await?;
         self.write().await?.execute("UPDATE migrations SET version = version").await?;
         Ok(())
     }

@@ -1,9 +1,7 @@
 //! The store in an SQLite file.
 
-use std::fs::{File, OpenOptions};
-use std::io::ErrorKind;
+use std::fs::File;
 use std::mem::MaybeUninit;
-use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
@@ -31,6 +29,8 @@ pub const DIALECT: Dialect = Dialect {
 /// Nothing here may read the file: the pool would retry a failure in silence.
 const SETTINGS: &str = "PRAGMA busy_timeout = 60000";
 
+const RESTORE: &str = "restore store.db from a backup, or move it aside to start afresh";
+
 /// A file's name has up to 255 bytes.
 const TOPICS_IN_A_NAME: usize = 15;
 
@@ -39,10 +39,14 @@ pub async fn open(path: &Path, load: Load) -> Result<[AnyPool; 2]> {
     // Processes start together, and SQLite does not wait its turn to switch to WAL.
     let _lock = fs::lock_dir(path.parent().unwrap_or(path))?;
 
-    // SQLite would let everyone read a new file, and gives its journal the same mode.
-    match OpenOptions::new().write(true).create_new(true).mode(0o600).open(path) {
-        Err(error) if error.kind() == ErrorKind::AlreadyExists => {}
-        created => drop(created.cannot("create", path)?),
+    match path.metadata().map(|file| file.len()) {
+        Ok(0) => {
+            return Err(Error::failed("the store is empty").within(path.display()).hint(RESTORE));
+        }
+        Ok(_) => {}
+        // SQLite would let everyone read a new file, and gives its journal the same mode. It takes
+        // one of a single byte for empty, so ours is never like one that has lost all it had.
+        Err(_) => fs::replace(path, b"S")?,
     }
     connect(path, load).await.map_err(|error| error.within(path.display()))
 }
@@ -112,7 +116,8 @@ fn bells(store: &Path) -> PathBuf {
 pub async fn check(pool: &AnyPool) -> Result<()> {
     match &*sqlx::query_scalar::<_, String>("PRAGMA quick_check(1)").fetch_one(pool).await? {
         "ok" => Ok(()),
-        verdict => Err(Error::failed(format!("the store is damaged: {}", text::one_line(verdict)))),
+        verdict => Err(Error::failed(format!("the store is damaged: {}", text::one_line(verdict)))
+            .hint(RESTORE)),
     }
 }
 
@@ -127,9 +132,9 @@ pub fn explain(failure: Error, code: &str) -> Error {
     match code.parse::<u32>().map(|code| code as u8) {
         Ok(5) => failure.hint("another process has held it for a minute; end it and try again"),
         Ok(8 | 14) => failure.hint("check that you may write to store.db and its folder"),
-        Ok(11 | 26) => {
-            failure.hint("restore store.db from a backup, or move it aside to start afresh")
-        }
+        Ok(11 | 26) => failure.hint(RESTORE),
+        // A full disk also shows as this, when the journal's index cannot grow.
+        Ok(10) => failure.hint("free some disk space if it is short, or else check the disk"),
         Ok(13) => failure.hint("free some disk space and try again"),
         _ => failure,
     }

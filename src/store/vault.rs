@@ -5,7 +5,6 @@ use sha2::{Digest, Sha256};
 
 use super::{Database, Store};
 use crate::error::{Error, Result};
-use crate::model::limits;
 use crate::sys::env::SECRET_KEY;
 use crate::sys::{self, fs};
 
@@ -67,9 +66,14 @@ impl Store {
                 if may_create && !path.exists() {
                     fs::replace(&path, hex::encode(sys::random_bytes::<32>()?).as_bytes())?;
                 }
-                fs::read_text(&path, limits::CONFIG).map_err(|error| {
-                    error.hint("restore it, or add the API again with `--force`")
-                })?
+                let step = "restore it, or remove it and add each API again with `--force`";
+                let key = fs::read_own(&path, step)?;
+                let key = key.ok_or_else(|| {
+                    Error::not_found(format!("{} is missing", path.display())).hint(step)
+                })?;
+                Some(key)
+                    .filter(|key| key.trim().len() >= KEY_CHARS)
+                    .ok_or_else(|| fs::damaged(&path, step))?
             }
         };
         if key.trim().len() < KEY_CHARS {

@@ -7,7 +7,6 @@ use super::env::{self, Env};
 use super::fs;
 use super::git::Repository;
 use crate::error::{Error, IoContext, Result};
-use crate::model::limits;
 use crate::model::name::Name;
 use crate::model::workspace::{Caller, Identity, LOCAL, named, remote_id};
 
@@ -84,5 +83,9 @@ pub fn device_id(dirs: &Dirs) -> Result<String> {
             fs::replace(&path, format!("{:08x}\n", super::random()?).as_bytes())?;
         }
     }
-    Ok(fs::read_text(&path, limits::CONFIG)?.trim().to_owned())
+    let step = "write its 8 digits back, or remove it. They follow `local:` in the store's ids of \
+                projects with no origin, which `CYBORGY_WORKSPACE=any cyborgy export` shows";
+    let id = fs::read_own(&path, step)?.unwrap_or_default().trim().to_owned();
+    let is_sound = id.len() == 8 && id.bytes().all(|digit| digit.is_ascii_hexdigit());
+    is_sound.then_some(id).ok_or_else(|| fs::damaged(&path, step))
 }

@@ -57,20 +57,26 @@ pub struct Worker {
 impl Config {
     pub fn read(dirs: &Dirs) -> Result<Self> {
         let path = dirs.home.join(FILE);
-        let tables = fs::read_config_within(&path, limits::CONFIG)?;
-        // Passed over, `[wroker]` would leave a worker without its `allowed_dirs`.
-        for name in tables.keys().filter(|name| !TABLES.contains(&name.as_str())) {
-            if let Some(meant) = text::nearest(name, TABLES) {
-                let error = Error::invalid(format!("there is no table `[{name}]`"));
-                return Err(error.within(path.display()).hint(format!("write `[{meant}]`")));
+        let tables = fs::read_config(&path)?;
+        let invalid = |cause: String| Error::invalid(cause).within(path.display()).hint(KEYS);
+        // Passed over, a slip would leave a worker without its `allowed_dirs`.
+        for (name, value) in tables.iter().filter(|(name, _)| !TABLES.contains(&name.as_str())) {
+            if !value.is_object() {
+                return Err(invalid(format!("`{name}` is under no table")));
+            } else if text::nearest(name, TABLES).is_some() {
+                return Err(invalid(format!("there is no table `[{name}]`")));
             }
         }
         let config: Self = serde_json::from_value(tables.into()).map_err(|error| {
-            // Any other message would quote the value, which may be a secret.
-            let cause = Some(error.to_string()).filter(|cause| cause.starts_with("unknown field"));
-            Error::invalid(cause.unwrap_or_else(|| "a value is of the wrong type".to_owned()))
-                .within(path.display())
-                .hint(KEYS)
+            // The message of any other would quote the value, which may be a secret.
+            let cause = error.to_string();
+            invalid(match cause.rsplit_once(", expected ") {
+                Some((_, kind)) if !cause.starts_with("unknown field") => format!(
+                    "a value is of the wrong type: it has to be {}",
+                    kind.replace("u64", "a number")
+                ),
+                _ => cause,
+            })
         })?;
         Ok(Self { path, ..config })
     }

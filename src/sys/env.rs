@@ -132,8 +132,11 @@ impl Env {
 
     pub fn user_home(&self) -> Result<&Path> {
         self.user_home.as_deref().ok_or_else(|| {
-            Error::not_found("this user has no home folder")
-                .hint(format!("set HOME, or {HOME}, {DATA_HOME} and {CACHE_HOME}"))
+            let step = match [HOME, DATA_HOME, CACHE_HOME].map(|name| self.var(name)) {
+                [Some(_), Some(_), Some(_)] => "set HOME".to_owned(),
+                _ => format!("set HOME, or {HOME}, {DATA_HOME} and {CACHE_HOME}"),
+            };
+            Error::not_found("this user has no home folder").hint(step)
         })
     }
 

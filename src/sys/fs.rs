@@ -26,6 +26,18 @@ pub fn read_text_if_exists(path: &Path, limit: Limit) -> Result<Option<String>> 
     }
 }
 
+/// A small file that we wrote, if it exists. `step` is what to do if it is no text any more.
+pub fn read_own(path: &Path, step: &str) -> Result<Option<String>> {
+    read_text_if_exists(path, limits::CONFIG).map_err(|error| match error.kind {
+        Kind::Invalid | Kind::TooLarge => damaged(path, step),
+        _ => error,
+    })
+}
+
+pub fn damaged(path: &Path, step: &str) -> Error {
+    Error::invalid(format!("{} is damaged", path.display())).hint(step)
+}
+
 pub fn read_text_from(reader: impl Read, name: &Path, limit: Limit) -> Result<String> {
     text::decode(&read_from(reader, name, limit)?).map_err(|error| error.within(name.display()))
 }
@@ -46,11 +58,7 @@ pub fn read_from(reader: impl Read, name: &Path, limit: Limit) -> Result<Vec<u8>
 
 /// An agent's JSON or TOML config as data. A file that does not exist is empty.
 pub fn read_config(path: &Path) -> Result<Entry> {
-    read_config_within(path, limits::AGENT_STATE)
-}
-
-pub fn read_config_within(path: &Path, limit: Limit) -> Result<Entry> {
-    let text = read_text_if_exists(path, limit)?.unwrap_or_default();
+    let text = read_text_if_exists(path, Syntax::of(path).limit())?.unwrap_or_default();
     Syntax::of(path)
         .parse(&text)
         .map_err(|error| error.within(path.display()).hint("correct the file"))
@@ -155,7 +163,15 @@ pub fn create_private_dir(path: &Path) -> Result<()> {
     if path.is_dir() {
         return Ok(());
     }
-    DirBuilder::new().recursive(true).mode(0o700).create(path).cannot("create", path)
+    DirBuilder::new()
+        .recursive(true)
+        .mode(0o700)
+        .create(path)
+        .map_err(|error| match error.kind() {
+            io::ErrorKind::AlreadyExists => io::ErrorKind::NotADirectory.into(),
+            _ => error,
+        })
+        .cannot("create", path)
 }
 
 /// Waits for an exclusive lock on a folder. It lasts until the handle is dropped or we exec.
@@ -184,7 +200,9 @@ pub fn write_files(folder: &Path, files: &Files, access: Access) -> Result<()> {
         fs::create_dir_all(parent).cannot("create", parent)?;
         let mode = if file.executable { mode | 0o111 } else { mode };
         let handle = OpenOptions::new().write(true).create_new(true).mode(mode).open(&path);
-        handle.and_then(|mut handle| handle.write_all(&file.content)).cannot("write", &path)?;
+        // Half a file would pass for the user's own at the next try.
+        let written = handle.cannot("write", &path)?.write_all(&file.content);
+        written.inspect_err(|_| _ = fs::remove_file(&path)).cannot("write", &path)?;
     }
     Ok(())
 }

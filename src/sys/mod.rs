@@ -19,6 +19,13 @@ pub fn random() -> Result<u32> {
     random_bytes().map(u32::from_ne_bytes)
 }
 
+/// Runs `work` as a task of its own, so that it ends its transaction properly even if its caller is dropped.
+pub async fn detached<T: Send + 'static>(
+    work: impl Future<Output = Result<T>> + Send + 'static,
+) -> Result<T> {
+    tokio::spawn(work).await.map_err(|error| Error::failed(error.to_string()))?
+}
+
 /// For a session, a turn or a lease.
 pub fn new_id() -> Result<String> {
     random_bytes::<8>().map(hex::encode)

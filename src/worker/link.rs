@@ -18,6 +18,7 @@ use super::Settings;
 use crate::backend::Site;
 use crate::error::{Error, Result};
 use crate::model::limits;
+use crate::model::text;
 use crate::sys::process::ProcessId;
 use crate::sys::{fs, signals};
 
@@ -126,7 +127,7 @@ impl Fence {
         format!(
             "`{}` registered with this worker's identity at {}, as generation {}",
             self.active_worker,
-            self.fenced_at.strftime("%F %R UTC"),
+            text::time(self.fenced_at),
             self.generation
         )
     }

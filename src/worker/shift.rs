@@ -161,7 +161,7 @@ impl Crew {
         let Some(diff) = super::git::diff(&site.env, session).await? else { return Ok(()) };
         // A task of its own, as this thread may block while the op has its transaction.
         let (site, save) = (self.site.clone(), SaveDiff { lease: lease.clone(), diff });
-        tokio::spawn(async move { site.call(save).await }).await.unwrap_or(Ok(()))
+        sys::detached(async move { site.call(save).await }).await
     }
 
     fn failure(&self, error: &Error) -> Outcome {

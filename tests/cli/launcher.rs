@@ -196,3 +196,16 @@ fn a_server_with_half_a_release_does_not_start() {
         refuses(&[&whole[..], &[change]].concat(), message);
     }
 }
+
+#[test]
+fn a_setting_in_the_wrong_place_is_not_passed_over() {
+    let world = World::new();
+    for (config, cause) in [
+        ("allowed_dirs = ['/srv']", "`allowed_dirs` is under no table"),
+        ("[wroker]\nallowed_dirs = ['/srv']", "there is no table `[wroker]`"),
+        ("[worker]\nmax_turns = 'THE_SECRET'", "wrong type: it has to be a number"),
+    ] {
+        world.write("home/.cyborgy/config.toml", config);
+        assert!(!world.run("cyborgy worker start").failed(1, cause).stderr.contains("THE_SECRET"));
+    }
+}

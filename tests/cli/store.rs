@@ -8,10 +8,11 @@ use rig::{Run, World};
 use serde_json::json;
 use sqlx::Connection;
 
+const STORE: &str = "home/.cyborgy/store.db";
+
 /// Changes the store behind the product's back.
 fn tamper(world: &World, sql: &'static str) {
-    let options =
-        sqlx::sqlite::SqliteConnectOptions::new().filename(world.path("home/.cyborgy/store.db"));
+    let options = sqlx::sqlite::SqliteConnectOptions::new().filename(world.path(STORE));
     tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap().block_on(async {
         let mut db = sqlx::SqliteConnection::connect_with(&options).await.unwrap();
         sqlx::raw_sql(sql).execute(&mut db).await.unwrap();
@@ -190,4 +191,40 @@ fn a_damaged_cache_is_made_again() {
         }
     }
     assert_eq!(skill(), whole);
+}
+
+#[test]
+fn no_backup_is_replaced_by_that_of_a_damaged_or_emptied_store() {
+    let world = World::new();
+    world.write(
+        "notes.md",
+        (0..3000).map(|number| format!("- note {number}\n")).collect::<String>(),
+    );
+    world.ok("cyborgy memory import ../notes.md");
+    let export = "cyborgy export --output backup";
+    world.ok(export);
+    let (backup, mut store) = (world.read("app/backup"), std::fs::read(world.path(STORE)).unwrap());
+    // A page of the search index, which no export reads.
+    let place = store.windows(6).position(|bytes| bytes == b"<999 1").unwrap() / 4096 * 4096;
+    store[place..place + 4096].fill(0);
+    for (bytes, cause) in
+        [(store, "store.db: the store "), (Vec::new(), "store.db: the store is empty")]
+    {
+        world.write(STORE, bytes);
+        world.run(export).failed(1, cause);
+        assert!(world.read("app/backup") == backup);
+    }
+}
+
+#[test]
+fn a_damaged_device_id_is_named_and_hides_no_note() {
+    let world = World::new();
+    world.ok("cyborgy memory add note");
+    let id = world.read("home/.cyborgy/device-id");
+    for damage in ["", "garbage here", "\0\0\0"] {
+        world.write("home/.cyborgy/device-id", damage);
+        world.run("cyborgy memory list").failed(1, "device-id is damaged");
+    }
+    let dump = world.line("cyborgy export").env("CYBORGY_WORKSPACE", "any").run().stdout;
+    assert!(dump.contains(&format!("local:{}:", id.trim())));
 }

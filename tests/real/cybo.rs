@@ -170,3 +170,15 @@ fn on_a_terminal_it_chats_asks_and_can_be_interrupted() {
         model.requests().iter().map(|request| request.contains("FIRST")).collect();
     assert_eq!(remembers, [true, true, true, true, true, false]);
 }
+
+#[test]
+fn a_continued_conversation_reports_the_cost_of_its_own_turn() {
+    let (world, _model) = with_atlas();
+    let cost = |options: &str| {
+        let events = world.ok(&format!("cybo --engine claude --json {options} hello"));
+        let events = events.lines().map(|line| line.parse::<serde_json::Value>().unwrap());
+        events.filter_map(|event| event["cost_usd"].as_f64()).sum::<f64>()
+    };
+    let [first, second] = ["", "--continue"].map(cost);
+    assert!(first > 0.0 && (second - first).abs() < first / 2.0, "{first} {second}");
+}

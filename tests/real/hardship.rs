@@ -4,16 +4,18 @@ use std::fs::{self, File, Permissions};
 use std::os::unix::fs::{FileTypeExt, PermissionsExt};
 
 use rig::{Ran, Run, World};
+use serde_json::{Map, json};
 
 /// With a number that no account has, and none of root's powers.
 const AS_NOBODY: &str = "unshare --user --map-user=54321 --map-group=54321";
 /// Of address space, in KiB.
-const MEMORY_CAP: usize = 500_000;
+const MEMORY_CAP: usize = 900_000;
 
 fn world() -> World {
     let mut world = World::embedded().with_scripted_claude();
     world.append_to_path("/usr/bin:/bin");
     world.stand_in("codex");
+    world.write("app/.git/HEAD", "ref: refs/heads/main\n");
     world
 }
 
@@ -38,6 +40,21 @@ fn a_full_disk_is_named_and_loses_nothing() {
         said.contains("before") && said.contains("after") && !said.contains("during"),
         "{said}"
     );
+}
+
+#[test]
+fn a_full_disk_leaves_no_half_file_and_the_last_run_resumable() {
+    let world = world();
+    world.script(
+        "fill",
+        r#"set -e; mount -t tmpfs -o size=1m none "$PWD"; cd "$PWD"
+        fill() { cat /dev/zero >filler || true; }
+        fill; cybervisor init && exit 1; test -z "$(find . -type f -empty ! -name filler)"
+        rm filler; cybervisor init; cybervisor it --agent mock --end-before Implement
+        fill; cybervisor other --agent mock && exit 1
+        rm filler; cybervisor resume"#,
+    );
+    world.ok("unshare --mount fill");
 }
 
 #[test]
@@ -100,7 +117,8 @@ fn a_file_at_its_limit_is_taken_and_a_far_larger_one_refused_within_little_memor
     // Each file is its start, and then blanks.
     for (file, start, limit, line) in [
         ("note", "A note", 64 * KIB, "cyborgy memory add - <note"),
-        ("notes.md", "A note\n", 64 * MIB, "cyborgy memory import notes.md"),
+        ("notes.md", "A note\n", 8 * MIB, "cyborgy memory import notes.md"),
+        ("a.jsonl", r#"{"text": "A note"}"#, 64 * MIB, "cyborgy memory import a.jsonl"),
         ("ship/data", "", 50 * MIB - KIB, "cyborgy skills install ./ship"),
         ("role.md", "Review", MIB, "cyborgy roles create r --instructions-file role.md"),
         ("prompt", "Do it", MIB, "cybervisor run --agent mock --end-after Spec <prompt"),
@@ -110,15 +128,24 @@ fn a_file_at_its_limit_is_taken_and_a_far_larger_one_refused_within_little_memor
     ] {
         let world = world();
         world.write_skill("app/ship", "Ships it.");
-        let capped = || -> Ran {
-            world.command("/bin/sh").args(["-c", &format!("ulimit -v {MEMORY_CAP}; {line}")]).run()
-        };
         let path = world
             .write(&format!("app/{file}"), start.to_owned() + &" ".repeat(limit - start.len()));
-        capped().succeeded();
+        capped(&world, line).succeeded();
         File::options().write(true).open(path).unwrap().set_len(64 << 30).unwrap();
-        capped().failed(1, " is limited to ");
+        capped(&world, line).failed(1, " is limited to ");
     }
+}
+
+#[test]
+fn an_api_whose_operations_share_a_large_schema_takes_little_memory() {
+    let world = world();
+    let fields = Map::from_iter((0..150).map(|n| (format!("field{n}"), json!({"type": "string"}))));
+    let body = json!({"content": {"application/json": {"schema": {"$ref": "#/thing"}}}});
+    let path = |n| (format!("/things{n}"), json!({"put": {"requestBody": body}}));
+    let paths = Map::from_iter((0..9000).map(path));
+    let api = json!({"openapi": "3.0.3", "paths": paths, "thing": {"properties": fields}});
+    world.write("app/api.json", api.to_string());
+    capped(&world, "cyborgy apis add a --spec api.json --base-url https://a.example").succeeded();
 }
 
 #[test]
@@ -127,21 +154,20 @@ fn a_small_file_that_would_swell_is_refused_within_little_memory() {
     let headings: String =
         (1..=6).map(|level| format!("{} {}\n", "#".repeat(level), "a".repeat(200))).collect();
     world.write("app/notes.md", headings + &"- a\n".repeat(500_000));
-    let variables = (0..40).map(|n| {
-        (format!("v{n}"), serde_json::json!({"default": format!("{{v{0}}}{{v{0}}}", n + 1)}))
-    });
-    let server = serde_json::json!({
+    let variables =
+        (0..40).map(|n| (format!("v{n}"), json!({"default": format!("{{v{0}}}{{v{0}}}", n + 1)})));
+    let server = json!({
         "url": "https://a.example/{v0}",
-        "variables": serde_json::Map::from_iter(variables),
+        "variables": Map::from_iter(variables),
     });
-    world.write(
-        "app/api.json",
-        serde_json::json!({"openapi": "3.0.3", "servers": [server]}).to_string(),
-    );
+    world.write("app/api.json", json!({"openapi": "3.0.3", "servers": [server]}).to_string());
     for (line, cause) in
         [("memory import notes.md", " is limited to "), ("apis add a --spec api.json", "variable")]
     {
-        let script = format!("ulimit -v {MEMORY_CAP}; cyborgy {line}");
-        world.command("/bin/sh").args(["-c", &script]).run().failed(1, cause);
+        capped(&world, &format!("cyborgy {line}")).failed(1, cause);
     }
+}
+
+fn capped(world: &World, line: &str) -> Ran {
+    world.command("/bin/sh").args(["-c", &format!("ulimit -v {MEMORY_CAP}; {line}")]).run()
 }

@@ -355,7 +355,7 @@ mod tests {
         #[test]
         fn whatever_fuzz_an_agent_says_a_turn_ends_once(
             agent in prop::sample::select(ALL.to_vec()), messages in prop::collection::vec(
-                prop_oneof![message(), fuzz()],
+                prop_oneof![3 => message(), 1 => fuzz()],
                 0..12,
             ), cancel_at in 0..16usize,
         ) {

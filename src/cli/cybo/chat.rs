@@ -17,7 +17,7 @@ use crate::error::{Error, Result};
 use crate::launch;
 use crate::model::event::Outcome;
 use crate::model::name::Name;
-use crate::model::{limits, text};
+use crate::model::text;
 use crate::sys::fs;
 
 #[derive(Debug, Default, PartialEq, Args)]
@@ -82,8 +82,14 @@ pub async fn run(args: ChatArgs, choice: &Choice<'_>, ui: &Ui) -> Result<Exit> {
     let engine = choice.engine(Some(&cybo))?;
     let folder = site.env.cwd()?.to_owned();
     let last = LastConversation::of(site, &cybo, engine, &folder);
+    let resumed = match &args.session {
+        Some(id) => last.read().ok().filter(|(last, _)| last == id).or(Some((id.clone(), 0.0))),
+        None => args.continues.then(|| last.read()).transpose()?,
+    };
+    let (resume, spent_usd) = resumed.unzip();
     let options = Options {
-        resume: if args.continues { Some(last.read()?) } else { args.session.clone() },
+        resume,
+        spent_usd: spent_usd.unwrap_or(0.0),
         ephemeral: args.no_session,
         model: args
             .model
@@ -150,7 +156,10 @@ impl Chat<'_> {
             match line.trim() {
                 "" => {}
                 "/exit" | "/quit" => return Ok(exit),
-                "/clear" => (self.conversation, self.options.resume) = (None, None),
+                "/clear" => {
+                    (self.conversation, self.options.resume, self.options.spent_usd) =
+                        (None, None, 0.0)
+                }
                 _ => {
                     let report = self.turn(line).await?;
                     if self.console.signal.take() == Some(SIGTERM) {
@@ -178,11 +187,12 @@ impl Chat<'_> {
             None => self.start().await?,
         };
         let report = self.console.run_turn(self.conversation.insert(conversation), prompt).await?;
+        self.options.spent_usd += report.cost_usd;
         self.id = report.conversation.clone().or(self.id.take());
         if let Some(id) =
             self.id.as_ref().filter(|_| report.has_answered && !self.options.ephemeral)
         {
-            self.last.write(id)?;
+            self.last.write(id, self.options.spent_usd)?;
             self.options.resume = Some(id.clone());
         }
         Ok(report)
@@ -210,7 +220,8 @@ impl Chat<'_> {
     }
 }
 
-/// The id of a cybo's last conversation. Agents look for one only in the folder where it began.
+/// The id of a cybo's last conversation, and its cost so far, which Claude Code counts on from.
+/// Agents look for a conversation only in the folder where it began.
 struct LastConversation(PathBuf);
 
 impl LastConversation {
@@ -220,15 +231,17 @@ impl LastConversation {
         Self(site.dirs.data.join("cybo").join(text::short_digest(key)))
     }
 
-    fn read(&self) -> Result<String> {
-        fs::read_text_if_exists(&self.0, limits::CONFIG)?.ok_or_else(|| {
+    fn read(&self) -> Result<(String, f64)> {
+        let step = "leave out `--continue`";
+        let record = fs::read_own(&self.0, step)?.ok_or_else(|| {
             Error::not_found("this cybo has had no conversation in this folder, on this engine")
-                .hint("leave out `--continue`")
-        })
+                .hint(step)
+        })?;
+        serde_json::from_str(&record).map_err(|_| fs::damaged(&self.0, step))
     }
 
-    fn write(&self, id: &str) -> Result<()> {
+    fn write(&self, id: &str, spent_usd: f64) -> Result<()> {
         fs::create_private_dir(&self.0.with_file_name(""))?;
-        fs::replace(&self.0, id.as_bytes())
+        fs::replace(&self.0, &serde_json::to_vec(&(id, spent_usd))?)
     }
 }

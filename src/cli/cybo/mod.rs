@@ -118,7 +118,7 @@ struct Choice<'a> {
 
 impl Choice<'_> {
     fn cybo(&self) -> Result<CyboFolder> {
-        Registry::of(&self.site.env)?.choose(self.slug.as_ref(), self.site.env.cwd()?)
+        Registry::choose(&self.site.env, self.slug.as_ref())
     }
 
     fn engine(&self, cybo: Option<&CyboFolder>) -> Result<Engine> {

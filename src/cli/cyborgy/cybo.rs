@@ -89,6 +89,6 @@ fn on_disk(path: Option<PathBuf>, site: &Site) -> Result<CyboFolder> {
     {
         Some(path) if path.ends_with(MANIFEST) => CyboFolder::load(&path.with_file_name("")),
         Some(path) => CyboFolder::load(&path),
-        None => Registry::of(&site.env)?.choose(slug.as_ref(), site.env.cwd()?),
+        None => Registry::choose(&site.env, slug.as_ref()),
     }
 }

@@ -8,6 +8,7 @@ use crate::backend::Site;
 use crate::cli::ui::{Format, Ui};
 use crate::error::Result;
 use crate::model::quota::{Status, Usage};
+use crate::model::text;
 
 #[derive(Debug, Args)]
 pub struct UsageArgs {
@@ -45,7 +46,7 @@ fn rows(usage: &Usage) -> Vec<[String; 5]> {
         return vec![[&usage.name, "-", UNKNOWN, UNKNOWN, UNKNOWN].map(str::to_owned)];
     }
     let rows = usage.windows.iter().map(|window| {
-        let exact = window.resets_at.map(|time| time.strftime("%F %R UTC").to_string());
+        let exact = window.resets_at.map(text::time);
         [
             usage.name.clone(),
             window.name.clone(),

@@ -181,7 +181,7 @@ impl Reader<'_> {
                     key: name.to_owned(),
                     place,
                     is_required: true,
-                    schema: json!({}),
+                    schema: "{}".to_owned(),
                 });
             }
         }
@@ -263,7 +263,7 @@ impl Reader<'_> {
             key: name,
             is_required: is_required || matches!(place, Place::Path(_)),
             place,
-            schema,
+            schema: schema.to_string(),
         }))
     }
 
@@ -295,7 +295,7 @@ impl Reader<'_> {
             key: "body".to_owned(),
             place: Place::Body { media_type, styles },
             is_required: body["required"] == true,
-            schema,
+            schema: schema.to_string(),
         }))
     }
 }

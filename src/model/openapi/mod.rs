@@ -33,8 +33,14 @@ pub struct Input {
     pub key: String,
     pub place: Place,
     pub is_required: bool,
-    /// With no reference left in it.
-    pub schema: Value,
+    /// JSON, with no reference left in it. As a tree it would take twenty times the memory.
+    pub schema: String,
+}
+
+impl Input {
+    fn schema(&self) -> Value {
+        serde_json::from_str(&self.schema).unwrap_or_default()
+    }
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -82,7 +88,7 @@ impl Operation {
             let properties = Map::from_iter(
                 self.inputs
                     .iter()
-                    .map(|input| (input.key.clone(), schema::pruned(&input.schema, depth))),
+                    .map(|input| (input.key.clone(), schema::pruned(&input.schema(), depth))),
             );
             json!({"type": "object", "properties": properties, "required": required})
         };

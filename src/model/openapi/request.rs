@@ -59,7 +59,7 @@ impl Operation {
         }
         let (mut path, mut query) = (self.path.clone(), Vec::new());
         let mut request = Request { url: base.clone(), headers: Vec::new(), body: None };
-        for Input { key, place, is_required, schema } in &self.inputs {
+        for input @ Input { key, place, is_required, .. } in &self.inputs {
             let Some(value) = given.get(key).filter(|value| !value.is_null()) else {
                 if *is_required {
                     return Err(refusal(format!("`{key}` is missing")));
@@ -69,6 +69,7 @@ impl Operation {
             if spelled_out(value, key.len()) > SPELLED_OUT_BYTES {
                 return Err(refusal(format!("`{key}` has too many values under long names")));
             }
+            let schema = &input.schema();
             schema::check(schema, value, key).map_err(refusal)?;
             match place {
                 Place::Path(name) => {

@@ -109,9 +109,15 @@ impl Workbench {
     }
 
     pub fn save(&self, record: &Record) -> Result<()> {
+        self.draft(record)?.finish()
+    }
+
+    /// The record, written but not yet in the place of the last.
+    pub fn draft(&self, record: &Record) -> Result<fs::Draft> {
         self.hide_from_git()?;
-        let json = serde_json::to_vec(record)?;
-        fs::replace(&self.place(RECORD)?, &json)
+        let (path, json) = (self.place(RECORD)?, serde_json::to_vec(record)?);
+        let mut draft = fs::Draft::of(&path, 0o600)?;
+        draft.file.write_all(&json).cannot("write", &path).map(|()| draft)
     }
 
     /// Adds what is missing to a file that the user may have written to as well.

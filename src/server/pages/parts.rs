@@ -4,6 +4,7 @@ use jiff::Timestamp;
 use maud::{Markup, html};
 
 use crate::error::Error;
+use crate::model::text;
 
 #[derive(Clone, Copy)]
 pub enum Tone {
@@ -91,7 +92,7 @@ pub fn when(time: Timestamp) -> Markup {
     let words = span.map_or("just now".to_owned(), |span| {
         if seconds > 0 { format!("{span} ago") } else { format!("in {span}") }
     });
-    html! { time datetime=(time.strftime("%FT%TZ")) title=(time.strftime("%F %R UTC")) { (words) } }
+    html! { time datetime=(time.strftime("%FT%TZ")) title=(text::time(time)) { (words) } }
 }
 
 /// A bar that changes colour as it fills.

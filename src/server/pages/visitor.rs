@@ -20,6 +20,7 @@ use crate::model::workspace::{Caller, Identity};
 use crate::model::{limits, text};
 use crate::ops::{self, Op};
 use crate::server::App;
+use crate::sys;
 
 /// Most pages are about no project.
 pub const NO_WORKSPACE: &str = "web:none";
@@ -99,11 +100,9 @@ impl Visitor {
         self.principal.admit(access, caller(NO_WORKSPACE, None)).map(drop)
     }
 
-    /// As a task of its own it ends its transaction properly, also when the browser goes away.
     async fn run<O: Op + 'static>(&self, caller: Caller, op: O) -> Result<O::Output> {
         let (store, principal) = (self.app.store.clone(), self.principal.clone());
-        let task = tokio::spawn(async move { ops::run(&store, &principal, &caller, op).await });
-        task.await.map_err(|error| Error::failed(error.to_string()))?
+        sys::detached(async move { ops::run(&store, &principal, &caller, op).await }).await
     }
 
     pub fn proof(&self) -> Markup {

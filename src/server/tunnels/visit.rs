@@ -19,6 +19,7 @@ use crate::model::address::local_path;
 use crate::ops::tunnels::Tunnel;
 use crate::ops::tunnels::relay::{self, Found};
 use crate::server::App;
+use crate::sys;
 
 /// The one path of a private tunnel that is ours.
 pub const ENTRANCE: &str = "/.cyborgy/enter";
@@ -120,8 +121,8 @@ async fn enter(
             .unwrap_or_default()
     };
     let (store, id, ticket) = (app.store.clone(), tunnel.id.clone(), value("ticket"));
-    let redeemed = tokio::spawn(async move { relay::redeem(&store, &id, &ticket).await }).await;
-    let pass = redeemed.ok().and_then(Result::ok).ok_or(NO_STORE)?.ok_or(PRIVATE)?;
+    let redeemed = sys::detached(async move { relay::redeem(&store, &id, &ticket).await }).await;
+    let pass = redeemed.map_err(|_| NO_STORE)?.ok_or(PRIVATE)?;
     let cookie = format!(
         "{cookie}{pass}; Path=/; HttpOnly; SameSite=Lax{}",
         if tunnel.url.starts_with("https") { "; Secure" } else { "" }

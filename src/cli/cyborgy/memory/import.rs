@@ -62,7 +62,9 @@ fn read(path: &Path, args: &ImportArgs) -> Result<Vec<Note>> {
     let notes = match extension.as_str() {
         "jsonl" | "ndjson" | "json" => note_file::from_json_lines(&source),
         "md" | "markdown" | "mdc" | "mdx" => note_file::from_markdown(&source),
-        "" | "txt" if source.trim_start().starts_with('{') => note_file::from_json_lines(&source),
+        "" | "txt" if source.trim_start_matches(['[', ' ', '\t', '\n']).starts_with('{') => {
+            note_file::from_json_lines(&source)
+        }
         "" | "txt" => note_file::from_markdown(&source),
         _ => Err(Error::invalid("it is neither Markdown nor JSON Lines")
             .hint("if it is, end its name in `.md` or `.jsonl`")),

@@ -5,6 +5,7 @@ use crate::cli::console::describe;
 use crate::cli::cyborgy::comma_separated;
 use crate::error::Result;
 use crate::model::session::{self, Approval, Kind, Native, Session};
+use crate::model::text;
 
 pub fn table(sessions: &[Session], ui: &Ui) -> Result<()> {
     let rows = sessions.iter().map(|session| {
@@ -54,7 +55,7 @@ pub fn one(session: &Session, ui: &Ui) -> Result<()> {
                 .unwrap_or_default(),
         ),
         ("Cost", session.cost_usd.map(|cost| format!("${cost:.2}")).unwrap_or_default()),
-        ("Updated", session.updated_at.strftime("%F %R UTC").to_string()),
+        ("Updated", text::time(session.updated_at)),
     ])?;
     session.approvals.iter().try_for_each(|request| {
         ui.line(format!("\nWaiting for you: {}", describe(&request.tool, &request.input)))?;

@@ -14,6 +14,7 @@ use crate::cli::cyborgy::comma_separated;
 use crate::cli::ui::{Format, Ui};
 use crate::error::{IoContext, Result};
 use crate::model::text;
+use crate::model::text::time;
 use crate::model::worker::Worker;
 use crate::ops::workers::ListWorkers;
 use crate::worker::{Fence, Launcher, Quarantined, Record, Runtime, State};
@@ -260,8 +261,4 @@ pub async fn print_log(follow: bool, launcher: &Launcher<'_>, ui: &Ui) -> Result
 
 fn agents(worker: &Worker) -> String {
     comma_separated(worker.facts.agents.iter().map(|offer| &offer.name))
-}
-
-fn time(time: Timestamp) -> String {
-    time.strftime("%F %R UTC").to_string()
 }

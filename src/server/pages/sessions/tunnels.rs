@@ -10,6 +10,7 @@ use crate::server::pages::Page;
 use crate::server::pages::parts::{link, when};
 use crate::server::pages::visitor::{Visitor, see};
 use crate::server::{State, tunnels};
+use crate::sys;
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
@@ -23,10 +24,8 @@ pub async fn enter_tunnel(
     Path(id): Path<String>,
     Query(Wanted { next }): Query<Wanted>,
 ) -> Page {
-    let issuing =
-        tokio::spawn(async move { relay::issue_ticket(&app.store, &visitor.principal, &id).await });
-    let (url, ticket) =
-        issuing.await.map_err(|error| crate::error::Error::failed(error.to_string()))??;
+    let issuing = async move { relay::issue_ticket(&app.store, &visitor.principal, &id).await };
+    let (url, ticket) = sys::detached(issuing).await?;
     see(&link(&format!("{url}{}", tunnels::ENTRANCE), &[("ticket", &ticket), ("next", &next)]))
 }
 
