@@ -112,7 +112,8 @@ fn every_route_refuses_a_foreign_host_or_origin_and_data_needs_a_token() {
                 answer(headers).status == 401,
                 data.contains(route)
                     || *route == "POST /sign-in"
-                    || (path.contains("/stream") && !headers.contains(&("Cookie", &cookie))),
+                    || ((path.contains("/stream") || path.contains("/download"))
+                        && !headers.contains(&("Cookie", &cookie))),
                 "{route}"
             );
         }
