@@ -178,9 +178,9 @@ proptest! {
     fn no_password_gets_into_an_id_or_a_message(password in damaged(&["p4ss"])) {
         let address = format!("https://user:{password}hunter2@example.com/acme/app");
         // A URL that parses with no password has its secret in the path, where nobody could know it.
-        prop_assume!(
-            url::Url::parse(&address).map_or(true, |url| url.host_str() == Some("example.com"))
-        );
+        if url::Url::parse(&address).is_ok_and(|url| url.host_str() != Some("example.com")) {
+            return Ok(());
+        }
         for shown in [workspace::named(&address), without_credentials(&address)] {
             prop_assert!(!shown.contains("hunter2"), "{shown}");
         }

@@ -147,7 +147,9 @@ mod tests {
 
     use super::*;
 
-    const LENGTH: i64 = 60;
+    const LENGTH: i64 = 600;
+    /// With the step to which a lease is rounded up.
+    const LONGEST: i64 = LENGTH + LENGTH / 60;
 
     /// Workers pause, lose answers and repeat requests, so any of these may come at any time.
     #[derive(Debug, Clone)]
@@ -253,7 +255,7 @@ mod tests {
                             count,
                             now,
                         ) else { continue };
-                        prop_assert!(!ends.contains(&holder.turn) && now < holder.renewed_at + LENGTH);
+                        prop_assert!(!ends.contains(&holder.turn) && now < holder.renewed_at + LONGEST);
                         holder.renewed_at = now;
                         holder.stored.extend((first..first + count).skip(skipped as usize));
                         prop_assert!(holder.stored.iter().copied().eq(0..holder.stored.len() as u64));
@@ -265,7 +267,7 @@ mod tests {
                 }
             }
             turns.stop();
-            ends.extend(std::iter::from_fn(|| turns.settle(now + LENGTH)).map(|(turn, _)| turn));
+            ends.extend(std::iter::from_fn(|| turns.settle(now + LONGEST)).map(|(turn, _)| turn));
             prop_assert!(ends.into_iter().eq(1..=turns.sent()));
         }
     }

@@ -358,14 +358,14 @@ struct Pulse {
 impl Errand for Pulse {
     type Output = ();
 
-    async fn run_all(store: &Store, pulses: Vec<Self>) -> Result<Vec<Result<()>>> {
+    async fn run_all(store: &Store, pulses: &[Self]) -> Result<Vec<Result<()>>> {
         // A request that was under way when the worker signed off does not bring it back.
         let sql = "WITH pulse (owner, id, generation, time) AS (VALUES (?, ?, ?, ?))
                    UPDATE workers AS w SET seen_at = time, live_until = time + lease FROM pulse
                    WHERE w.owner = pulse.owner AND w.id = pulse.id
                    AND w.generation = pulse.generation AND live_until > 0";
         let mut db = store.write().await?;
-        for_rows(&mut db, sql, &pulses, |query, Self { owner, worker, time }| {
+        for_rows(&mut db, sql, pulses, |query, Self { owner, worker, time }| {
             query.bind(owner).bind(&worker.id).bind(worker.generation as i64).bind(time)
         })
         .await?;

@@ -21,7 +21,7 @@ const FAILURE_WORDS: &str = "fail fails failed failing failure failures blocked 
 const SUCCESS_WORDS: &str = "approved passed passing ok done complete completed ready";
 const REQUEST_WORDS: &str = "requested required needed needs rework revise redo retry incomplete";
 /// Right before or right after such a word, these take it back: `no_errors`, `error_fixed`.
-const DENIED_BEFORE: &str = "no not without zero expected";
+const DENIED_BEFORE: &str = "no not none nothing without zero expected";
 const DENIED_AFTER: &str = "free fixed resolved handled";
 
 #[derive(Debug, Clone)]

@@ -6,6 +6,7 @@
 use std::any::{Any, TypeId};
 use std::collections::HashMap;
 use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
 
 use tokio::sync::oneshot;
 
@@ -13,14 +14,16 @@ use super::Store;
 use crate::error::{Error, Kind, Result};
 
 const ON_ONE_TRIP: usize = 256;
+/// How long the next trip waits for the last.
+const PATIENCE: Duration = Duration::from_secs(2);
 
-pub trait Errand: Sized + Send + 'static {
+pub trait Errand: Sized + Send + Sync + 'static {
     type Output: Send + 'static;
 
-    /// Answers each, in their order. The outer error is that of them all.
+    /// Answers each, in their order. After the outer error, nothing may have been changed.
     fn run_all(
         store: &Store,
-        errands: Vec<Self>,
+        errands: &[Self],
     ) -> impl Future<Output = Result<Vec<Result<Self::Output>>>> + Send;
 }
 
@@ -52,12 +55,29 @@ impl Store {
 
 async fn run_trips<E: Errand>(store: Store) {
     while let Some(trip) = store.queues.next_trip::<E>() {
-        let (errands, answers): (Vec<_>, Vec<_>) = trip.into_iter().unzip();
-        let outcomes = E::run_all(&store, errands).await;
-        let outcomes =
-            outcomes.unwrap_or_else(|error| answers.iter().map(|_| Err(error.clone())).collect());
-        answers.into_iter().zip(outcomes).for_each(|(answer, outcome)| _ = answer.send(outcome));
+        // One whose connection has gone silent is left to itself.
+        let _ = tokio::time::timeout(PATIENCE, tokio::spawn(run_trip(store.clone(), trip))).await;
     }
+}
+
+async fn run_trip<E: Errand>(store: Store, trip: Queue<E>) {
+    let (errands, answers): (Vec<_>, Vec<_>) = trip.into_iter().unzip();
+    let mut outcomes = Vec::new();
+    match E::run_all(&store, &errands).await {
+        Ok(all) => outcomes = all,
+        Err(error) if error.kind == Kind::Unavailable || errands.len() == 1 => {
+            outcomes.extend(errands.iter().map(|_| Err(error.clone())))
+        }
+        // One of them may have met a damaged row, and the others must not fail for that.
+        Err(_) => {
+            for alone in errands.chunks(1) {
+                outcomes.extend(
+                    E::run_all(&store, alone).await.unwrap_or_else(|error| vec![Err(error)]),
+                );
+            }
+        }
+    }
+    answers.into_iter().zip(outcomes).for_each(|(answer, outcome)| _ = answer.send(outcome));
 }
 
 impl Queues {
@@ -81,13 +101,16 @@ mod tests {
     use super::super::tests::scratch;
     use super::*;
 
-    /// Answers its number and the size of its trip. An odd one fails, and 0 fails its whole trip.
+    /// Answers its number and the size of its trip. An odd one fails, 0 fails its trip, and 100 hangs it.
     struct Numbered(usize);
 
     impl Errand for Numbered {
         type Output = (usize, usize);
 
-        async fn run_all(_: &Store, trip: Vec<Self>) -> Result<Vec<Result<(usize, usize)>>> {
+        async fn run_all(_: &Store, trip: &[Self]) -> Result<Vec<Result<(usize, usize)>>> {
+            if trip[0].0 == 100 {
+                std::future::pending::<()>().await;
+            }
             if trip.iter().any(|errand| errand.0 == 0) {
                 return Err(Error::failed("all"));
             }
@@ -105,7 +128,8 @@ mod tests {
         let run = |number| store.together(Numbered(number));
         let failed = |message| Err(Error::failed(message));
         assert_eq!(tokio::join!(run(2), run(3), run(4)), (Ok((2, 3)), failed("one"), Ok((4, 3))));
-        assert_eq!(tokio::join!(run(0), run(2)), (failed("all"), failed("all")));
+        assert_eq!(tokio::join!(run(0), run(2)), (failed("all"), Ok((2, 1))));
+        assert!(tokio::time::timeout(PATIENCE / 20, run(100)).await.is_err());
         assert_eq!(run(6).await, Ok((6, 1)));
     }
 }

@@ -1,6 +1,7 @@
 //! The store in an SQLite file.
 
 use std::fs::File;
+use std::io::ErrorKind;
 use std::mem::MaybeUninit;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -46,7 +47,8 @@ pub async fn open(path: &Path, load: Load) -> Result<[AnyPool; 2]> {
         Ok(_) => {}
         // SQLite would let everyone read a new file, and gives its journal the same mode. It takes
         // one of a single byte for empty, so ours is never like one that has lost all it had.
-        Err(_) => fs::replace(path, b"S")?,
+        Err(error) if error.kind() == ErrorKind::NotFound => fs::replace(path, b"S")?,
+        Err(error) => return Err(error).cannot("open", path),
     }
     connect(path, load).await.map_err(|error| error.within(path.display()))
 }

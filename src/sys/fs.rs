@@ -111,6 +111,15 @@ impl Draft {
         Ok(Self { file, temporary, path: path.to_owned() })
     }
 
+    /// Whatever the mode of the file that it replaces.
+    pub fn private(path: &Path) -> Result<Self> {
+        let draft = Self::of(path, 0o600)?;
+        if draft.temporary.is_some() {
+            draft.file.set_permissions(Permissions::from_mode(0o600)).cannot("write", path)?;
+        }
+        Ok(draft)
+    }
+
     pub fn finish(self) -> Result<()> {
         let Self { file, temporary: Some(temporary), path } = self else { return Ok(()) };
         file.sync_all().and_then(|()| Ok(temporary.persist(resolve(&path))?)).cannot("write", &path)

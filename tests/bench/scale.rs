@@ -34,6 +34,7 @@ pub fn measure() -> Vec<Target> {
     let mut targets = vec![flat("`cyborgy claude`", launch)];
     for (name, path) in [
         ("The page of a session", "/sessions/ID"),
+        ("The list of sessions", "/"),
         ("The page of notes", "/memory"),
         ("The page of skills", "/skills"),
         ("The page of APIs", "/apis"),

@@ -28,16 +28,17 @@ pub fn measure() -> Vec<Target> {
     for ((backend, world), before) in worlds.into_iter().zip(before) {
         // A tick is a hundredth of a second.
         let percent = (ticks(world) - before) / IDLE.as_secs_f64();
-        let mebibytes = |field: &str| {
-            sum_over(world, "smaps_rollup", |sizes| {
-                number(sizes.split(field).nth(1).unwrap().split_whitespace().next().unwrap())
-            }) / 1024.0
+        let mebibytes = |sizes: &str, field: &str| {
+            number(sizes.split(field).nth(1).unwrap().split_whitespace().next().unwrap()) / 1024.0
         };
-        let resident = mebibytes("\nRss:");
+        let both = |field| sum_over(world, "smaps_rollup", |sizes| mebibytes(sizes, field));
+        let pid = &world.json("cyborgy worker status")["running"]["pid"];
+        let sizes = std::fs::read_to_string(format!("/proc/{pid}/smaps_rollup")).unwrap();
+        let (resident, sum, share) = (mebibytes(&sizes, "\nRss:"), both("\nRss:"), both("\nPss:"));
         targets.push(Target {
             measure: format!("Idle worker after {SENDS} turns, {backend}"),
             ours: format!("{resident:.1} MiB, {percent:.2}% of a core"),
-            peer: format!("{:.1} MiB with shared pages counted once", mebibytes("\nPss:")),
+            peer: format!("with its manager: RSS {sum:.1} MiB, PSS {share:.1} MiB"),
             target: "20 MiB, 0.5%",
             is_met: resident < 20.0 && percent < 0.5,
         });

@@ -186,6 +186,7 @@ fn an_end_that_is_no_approval_is_no_success() {
         ("not_approved: {}", 1),
         ("review_required: {fail: false}", 0),
         ("no_changes_required: {}", 0),
+        ("nothing_needed: {}", 0),
     ] {
         let pipeline = format!("stages: [{{name: A, contract: {{routes: {{{route}}}}}}}]");
         let turn = format!("verdict A {}", route.split(':').next().unwrap());

@@ -339,3 +339,27 @@ fn mcp_over_http_serves_a_named_workspace_and_none_of_the_servers_files() {
         assert_eq!(call(&limited, "", tool, arguments).json()["result"]["isError"], true);
     }
 }
+
+#[test]
+fn a_client_follows_no_redirect() {
+    let elsewhere = rig::Origin::start(|_, stream| rig::Origin::reply(stream, "200 OK", "[]"));
+    let status = format!("307 Temporary Redirect\r\nLocation: {}", elsewhere.url());
+    let server = rig::Origin::start(move |_, stream| rig::Origin::reply(stream, &status, ""));
+    let mut world = World::embedded();
+    world.set("CYBORGY_API_URL", server.url());
+    world.set("CYBORGY_TOKEN", "THE_TOKEN");
+    world.run("cyborgy memory list").failed(1, "307");
+    assert!(elsewhere.take_requests().is_empty());
+}
+
+#[test]
+fn an_address_is_throttled_whatever_it_says_it_forwards() {
+    let server = Server::start();
+    let url = format!("{}/oauth/device_authorization", server.url);
+    let ask = |number: u8| {
+        let claim = format!("203.0.113.{number}");
+        send("POST", &url, &[("X-Forwarded-For", &claim)], "client_id=cyborgy").status
+    };
+    assert!((0..200).all(|number| ask(number) == 200));
+    assert_eq!(ask(200), 429);
+}

@@ -1,6 +1,7 @@
 //! The store under concurrency, kills and damage.
 
 use std::collections::BTreeSet;
+use std::os::unix::fs::MetadataExt;
 use std::sync::Barrier;
 use std::thread;
 
@@ -202,7 +203,9 @@ fn no_backup_is_replaced_by_that_of_a_damaged_or_emptied_store() {
     );
     world.ok("cyborgy memory import ../notes.md");
     let export = "cyborgy export --output backup";
+    world.write("app/backup", "An older one, which anyone may read.");
     world.ok(export);
+    assert_eq!(world.path("app/backup").metadata().unwrap().mode() & 0o777, 0o600);
     let (backup, mut store) = (world.read("app/backup"), std::fs::read(world.path(STORE)).unwrap());
     // A page of the search index, which no export reads.
     let place = store.windows(6).position(|bytes| bytes == b"<999 1").unwrap() / 4096 * 4096;

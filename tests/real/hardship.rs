@@ -137,6 +137,46 @@ fn a_file_at_its_limit_is_taken_and_a_far_larger_one_refused_within_little_memor
 }
 
 #[test]
+fn a_count_at_its_limit_is_taken_and_a_far_larger_one_refused_within_little_memory() {
+    let skill = |world: &World, files: usize| {
+        world.write_skill("app/ship", "Ships it.");
+        (1..files).for_each(|number| _ = world.write(&format!("app/ship/{number}"), "data"));
+    };
+    let api = |world: &World, operations: usize| {
+        let paths = Map::from_iter((0..operations).map(|n| (format!("/{n}"), json!({"get": {}}))));
+        world.write("app/api.json", json!({"openapi": "3.0.3", "paths": paths}).to_string());
+    };
+    let pipeline = |world: &World, stages: usize| {
+        let stage = |number| json!({"name": format!("S{number}"), "command": "true"});
+        let stages = Vec::from_iter((0..stages).map(stage));
+        world.write("app/cybervisor.yaml", json!({"stages": stages}).to_string());
+    };
+    for (write, limit, line) in [
+        (skill as fn(&World, usize), 5000, "cyborgy skills install ./ship"),
+        (api, 20_000, "cyborgy apis add a --spec api.json --base-url https://a.example"),
+        (pipeline, 1000, "cybervisor validate"),
+    ] {
+        let world = world();
+        write(&world, 5 * limit);
+        capped(&world, line).failed(1, " is limited to ");
+        fs::remove_dir_all(&world.cwd).and_then(|()| fs::create_dir(&world.cwd)).unwrap();
+        write(&world, limit);
+        capped(&world, line).succeeded();
+    }
+}
+
+#[test]
+fn a_line_with_no_end_is_refused_within_little_memory() {
+    let world = world();
+    capped(&world, "cyborgy import - </dev/zero").failed(1, " is limited to 128 MiB");
+    let result = json!({"type": "result", "subtype": "success", "is_error": false});
+    fs::remove_file(world.path("bin/claude")).unwrap();
+    world.script("claude", &format!("head -c 1000M /dev/zero; echo; echo '{result}'"));
+    world.write("app/cybo.json", json!({"slug": "a", "name": "A", "engine": "claude"}).to_string());
+    assert!(capped(&world, "cybo hello").succeeded().stderr.contains("a line was skipped"));
+}
+
+#[test]
 fn an_api_whose_operations_share_a_large_schema_takes_little_memory() {
     let world = world();
     let fields = Map::from_iter((0..150).map(|n| (format!("field{n}"), json!({"type": "string"}))));

@@ -53,7 +53,9 @@ pub fn turns(hosts: &[World], events: &[Value]) {
         *ends.entry(end).or_default() += 1;
     }
     println!("Turns: {ends:?}, and none ran twice");
-    assert!(ends.contains_key("interrupted"), "no fault came during a turn");
+    assert!(ends.keys().eq(&["completed", "interrupted"]), "a turn failed, or none met a fault");
+    let last_piece = format!(":{PIECES},");
+    assert!(of_type(events, "text", "/text").concat().contains(&last_piece), "no turn got far");
 }
 
 fn tag(prompt: &str) -> Option<&str> {

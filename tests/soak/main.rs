@@ -13,6 +13,7 @@ mod checks;
 mod clients;
 mod faults;
 
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -24,6 +25,10 @@ const SESSIONS: usize = 6;
 const WRITERS: usize = 2;
 /// Some faults are shorter than this, and some longer.
 const LEASE_SECONDS: u64 = 4;
+/// A kill alone seldom comes between a commit and its answer, where a repeated write would show.
+const LOST_PERCENT: u8 = 3;
+
+static IS_FAULTY: AtomicBool = AtomicBool::new(false);
 
 fn main() {
     World::assert_offline();
@@ -33,7 +38,10 @@ fn main() {
 
     let database = rig::new_database();
     let mut replicas = [&database; 2].map(|database| Server::on_postgres(database));
-    let url = rig::http::proxy(&replicas.each_ref().map(|replica| &*replica.url), "");
+    let mut rng = Rng::with_seed(seed);
+    let mut luck = rng.fork();
+    let loses = move || IS_FAULTY.load(Ordering::Relaxed) && luck.u8(..100) < LOST_PERCENT;
+    let url = rig::http::lossy_proxy(&replicas.each_ref().map(|replica| &*replica.url), "", loses);
     let machine = |name: String| {
         let mut world = replicas[0].client(&format!("{name} --full")).with_scripted_claude();
         world.set("CYBORGY_API_URL", &url);
@@ -49,7 +57,8 @@ fn main() {
         |n| format!("cyborgy sessions start --agent claude --worker w{} hello", n % WORKERS);
     let sessions = &Vec::from_iter((0..SESSIONS).map(|number| user.ok(&start(number))));
 
-    let (until, mut rng) = (Instant::now() + Duration::from_secs(seconds), Rng::with_seed(seed));
+    let until = Instant::now() + Duration::from_secs(seconds);
+    IS_FAULTY.store(true, Ordering::Relaxed);
     let mut client = || clients::Client { world: user, rng: rng.fork(), until };
     let (faults, notes, prompts, views) = thread::scope(|scope| {
         let writers = (0..WRITERS).map(|n| (n, client()));
@@ -66,7 +75,10 @@ fn main() {
         faults.extend(on_workers.join().unwrap());
         (faults, joined(writers).concat(), joined(senders), joined(readers))
     });
-    println!("Faults: {faults:?}");
+    IS_FAULTY.store(false, Ordering::Relaxed);
+    println!("Faults: {faults:?}, and {LOST_PERCENT}% of the answers lost");
+
+    assert_eq!(faults.len(), 6, "a kind of fault never struck");
 
     // Once the faults have stopped, every session has to work again.
     for (number, host) in hosts.iter().enumerate() {

@@ -62,7 +62,7 @@ pub async fn export(args: ExportArgs, site: &Site, ui: &Ui) -> Result<()> {
         None => write_dump(site, |line| ui.raw_line(line)).await?,
         Some(path) => {
             let path = site.env.cwd()?.join(path);
-            let draft = fs::Draft::of(&path, 0o600)?;
+            let draft = fs::Draft::private(&path)?;
             let mut file = BufWriter::new(&draft.file);
             let count =
                 write_dump(site, |line| writeln!(file, "{line}").cannot("write", &path)).await?;

@@ -66,7 +66,7 @@ struct Lookup {
 impl Errand for Lookup {
     type Output = Option<(Kind, Principal)>;
 
-    async fn run_all(store: &Store, lookups: Vec<Self>) -> Result<Vec<Result<Self::Output>>> {
+    async fn run_all(store: &Store, lookups: &[Self]) -> Result<Vec<Result<Self::Output>>> {
         let digests = BTreeSet::from_iter(lookups.iter().map(|lookup| &lookup.digest));
         let holders =
             holders(&mut *store.pool().acquire().await?, &Vec::from_iter(digests)).await?;

@@ -142,7 +142,10 @@ impl Op for Export {
         let mut page = Page { user: cx.user.to_owned(), records: Vec::new(), next: None };
         let Some((section, sql)) = SECTIONS.get(self.cursor.section) else {
             // At the end, so that what can be read is still written, but never as a whole dump.
-            return cx.store.look_for_damage().await.map(|()| page);
+            if cx.is_direct() {
+                cx.store.look_for_damage().await?;
+            }
+            return Ok(page);
         };
         if matches!(section, Section::Sessions | Section::Events | Section::Files)
             && !cx.principal.grant.is_full

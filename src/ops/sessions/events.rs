@@ -121,7 +121,7 @@ impl Errand for Look {
     type Output = Sight;
 
     /// It needs no transaction, as the events that a session's row counts never change.
-    async fn run_all(store: &Store, looks: Vec<Self>) -> Result<Vec<Result<Sight>>> {
+    async fn run_all(store: &Store, looks: &[Self]) -> Result<Vec<Result<Sight>>> {
         let db = &mut *store.pool().acquire().await?;
         let rows =
             Rows::read(db, &Vec::from_iter(looks.iter().map(|look| &look.op.session))).await?;

@@ -45,12 +45,12 @@ struct Write {
 impl Errand for Write {
     type Output = ();
 
-    async fn run_all(store: &Store, writes: Vec<Self>) -> Result<Vec<Result<()>>> {
+    async fn run_all(store: &Store, writes: &[Self]) -> Result<Vec<Result<()>>> {
         let mut db = store.write().await?;
         let ids = Vec::from_iter(writes.iter().map(|write| &write.op.lease.session));
         let (rows, now) = (Rows::read(&mut db, &ids).await?, store.now(&mut db).await?);
         let (mut ledgers, mut outcomes) = (Vec::<Ledger>::new(), Vec::new());
-        for Self { user, op: RecordEvents { lease, first, events } } in &writes {
+        for Self { user, op: RecordEvents { lease, first, events } } in writes {
             let row = match rows.get(user, &lease.session) {
                 Ok(row) => row,
                 Err(error) => {

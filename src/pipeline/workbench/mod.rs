@@ -116,7 +116,7 @@ impl Workbench {
     pub fn draft(&self, record: &Record) -> Result<fs::Draft> {
         self.hide_from_git()?;
         let (path, json) = (self.place(RECORD)?, serde_json::to_vec(record)?);
-        let mut draft = fs::Draft::of(&path, 0o600)?;
+        let mut draft = fs::Draft::private(&path)?;
         draft.file.write_all(&json).cannot("write", &path).map(|()| draft)
     }
 

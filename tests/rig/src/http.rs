@@ -64,6 +64,15 @@ impl Answer {
 
 /// Passes each request to the next of `servers` that is up, with `extra` header lines. Answers its address.
 pub fn proxy(servers: &[&str], extra: &str) -> String {
+    lossy_proxy(servers, extra, || false)
+}
+
+/// Likewise, but whenever `loses` says so, the server acts on a request and its answer is lost.
+pub fn lossy_proxy(
+    servers: &[&str],
+    extra: &str,
+    mut loses: impl FnMut() -> bool + Send + 'static,
+) -> String {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let (address, extra) = (format!("http://{}", listener.local_addr().unwrap()), extra.to_owned());
     let mut servers: Vec<_> =
@@ -88,8 +97,10 @@ pub fn proxy(servers: &[&str], extra: &str) -> String {
                 to_server.write_all(format!("{first}Connection: close\r\n{extra}").as_bytes())?;
                 std::io::copy(&mut request, &mut to_server)
             });
+            let is_lost = loses();
             thread::spawn(move || {
-                let _ = std::io::copy(&mut server, &mut client);
+                let to: &mut dyn Write = if is_lost { &mut std::io::sink() } else { &mut client };
+                let _ = std::io::copy(&mut server, to);
                 client.shutdown(Shutdown::Both)
             });
         }
