@@ -348,7 +348,7 @@ impl Badge {
     }
 }
 
-/// Says that a worker is there. A fleet that has come together does so together ever after.
+/// Says that a worker is there. After an outage, a whole fleet does so at once.
 struct Pulse {
     owner: String,
     worker: Badge,

@@ -10,6 +10,8 @@ use std::time::Duration;
 use tokio::sync::watch;
 use tokio::time::Instant;
 
+use crate::sys;
+
 #[derive(Debug, Default)]
 pub struct Waiters(Mutex<State>);
 
@@ -65,10 +67,13 @@ impl Listener {
         is_open(&self.waiters)
     }
 
-    /// Likewise, but answers whether there may be news.
+    /// Answers whether there may be news. It gives up early by chance, so that a fleet which has
+    /// come all at once does not go on asking all at once.
     pub async fn is_woken_before(&mut self, deadline: Instant) -> bool {
-        self.wait(deadline.saturating_duration_since(Instant::now())).await
-            && Instant::now() < deadline
+        let percent = 50 + sys::random().unwrap_or(0) % 50;
+        let (start, left) = (Instant::now(), deadline.saturating_duration_since(Instant::now()));
+        let patience = left * percent / 100;
+        self.wait(patience).await && start.elapsed() < patience
     }
 }
 
