@@ -29,6 +29,8 @@ pub enum Kind {
     Throttled,
     /// A server or a database does not answer, and may later.
     Unavailable,
+    /// A row of our own store cannot be read.
+    Damaged,
     Failed,
 }
 
@@ -78,6 +80,7 @@ impl Error {
             | Kind::Forbidden
             | Kind::Throttled
             | Kind::Unavailable
+            | Kind::Damaged
             | Kind::Failed => 1,
         }
     }

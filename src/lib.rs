@@ -2,6 +2,9 @@
 //!
 //! `docs/architecture.md` is the map of this crate.
 
+// The compiler lays out each command's future through all the async functions that it awaits.
+#![recursion_limit = "256"]
+
 mod agent;
 mod backend;
 mod cli;

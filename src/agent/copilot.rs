@@ -5,10 +5,10 @@ use serde_json::{Value, json};
 use super::driver::{Driver, Options};
 use super::native::Native;
 use super::probe::{Framing, Probe, items};
-use super::protocol::Acp;
+use super::protocol::{Acp, error_in_last_text};
 use super::{Agent, Args, Invocation, Kit, ModelSource, SourceKind, UsageSource};
 use crate::error::{Error, Result};
-use crate::model::event::Outcome;
+
 use crate::model::models::Model;
 use crate::model::quota::Window;
 use crate::model::skill::Files;
@@ -45,7 +45,7 @@ pub static AGENT: Agent = Agent {
         args: driven_args,
         unset: &["COPILOT_ALLOW_ALL"],
         protocol: Acp::start,
-        reclassify,
+        reclassify: error_in_last_text,
         providers: &["copilot", "github-copilot"],
         transcripts: Some(|env| Ok(env.folder("COPILOT_HOME", ".copilot")?.join("session-state"))),
     },
@@ -188,14 +188,4 @@ fn driven_args(options: &Options) -> Result<Vec<String>> {
         .chain(options.model_flag("--model"))
         .chain(options.reasoning_effort_flag())
         .collect())
-}
-
-/// Copilot ends a turn whose model failed like any other, with the error as its last words.
-fn reclassify(outcome: Outcome, last_text: &str) -> Outcome {
-    match last_text.trim_start().strip_prefix("Error: ") {
-        Some(reason) if outcome == Outcome::Completed && !reason.trim().is_empty() => {
-            Outcome::from_error(reason.trim())
-        }
-        _ => outcome,
-    }
 }

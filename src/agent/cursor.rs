@@ -1,14 +1,15 @@
-//! Cursor Agent takes everything as one plugin. This follows its documentation, not a run.
+//! Cursor Agent takes everything as one plugin, and over ACP when it is driven. This follows its documentation, not a run.
 
 use serde_json::json;
 
 use super::driver::Driver;
 use super::native::{Native, plain_entry};
 use super::probe::{Probe, shows_prompt};
-use super::protocol::Acp;
+use super::protocol::{Acp, error_in_last_text};
 use super::{Agent, Args, Invocation, Kit, ModelSource, PLUGIN_NAME, SourceKind, UsageSource};
 use crate::error::Result;
 use crate::model::brief;
+use crate::model::event::Outcome;
 use crate::model::models::Model;
 use crate::model::quota::Window;
 use crate::model::skill::Files;
@@ -43,7 +44,7 @@ pub static AGENT: Agent = Agent {
         },
         unset: &[],
         protocol: Acp::start,
-        reclassify: Driver::AS_REPORTED,
+        reclassify,
         providers: &["cursor-agent", "cursor"],
         transcripts: None,
     },
@@ -66,6 +67,14 @@ pub static AGENT: Agent = Agent {
 };
 
 fn equip(kit: &Kit<'_>, args: Args) -> Result<Invocation> {
+    // `cursor-agent acp` ignores `--plugin-dir`.
+    if kit.driven.is_some() {
+        return Ok(Invocation {
+            preface: Some(brief::without_imports(&kit.prompt_with_skills())),
+            mcp_server: (!(kit.is_registered)()).then(|| kit.mcp.clone()),
+            ..Invocation::new([], args)
+        });
+    }
     let prompt = brief::without_imports(&kit.prompt_beside_plugin());
     let rule = format!(
         "---\ndescription: The memory and role of this workspace\nalwaysApply: \
@@ -83,6 +92,22 @@ fn equip(kit: &Kit<'_>, args: Args) -> Result<Invocation> {
     let plugin =
         (kit.extend_plugin)(files.with(".cursor-plugin/plugin.json", manifest.to_string()))?;
     Ok(Invocation::new(["--plugin-dir".to_owned(), fs::utf8(&plugin)?.to_owned()], args))
+}
+
+/// Cursor sends each failure as one piece of text, and then ends the turn as usual.
+fn reclassify(outcome: Outcome, last_text: &str) -> Outcome {
+    if outcome != Outcome::Completed {
+        return outcome;
+    }
+    let reason = last_text.trim().to_owned();
+    match reason.trim_end_matches('.') {
+        "Please sign in to continue" => Outcome::NotSignedIn { reason },
+        "Upgrade your plan to continue" | "Add a payment method to continue" => {
+            Outcome::UsageLimited { reason, resets_at: None }
+        }
+        "Check your settings to continue" => Outcome::Failed { reason },
+        _ => error_in_last_text(outcome, last_text),
+    }
 }
 
 fn models(probe: &Probe<'_>) -> Result<Vec<Model>> {

@@ -1,7 +1,8 @@
-//! Devin CLI takes a prompt through `--agent-config`, and servers only from its config.
-//! This follows its documentation, not a run.
+//! Devin CLI takes servers only from its config. Older versions take a prompt through
+//! `--agent-config`; newer ones get it from our server. This follows public reports, not a run.
 
 use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
 
 use serde_json::{Map, Value};
 
@@ -12,11 +13,11 @@ use super::protocol::Acp;
 use super::{Agent, Args, Invocation, Kit, ModelSource, SourceKind};
 use crate::error::{Error, Result};
 use crate::model::config_text::Syntax;
-use crate::model::limits;
 use crate::model::models::Model;
 use crate::model::skill::Files;
+use crate::model::{limits, text};
 use crate::sys::dirs::xdg;
-use crate::sys::env::Env;
+use crate::sys::env::{self, Env};
 use crate::sys::fs;
 
 pub static AGENT: Agent = Agent {
@@ -87,7 +88,46 @@ pub static AGENT: Agent = Agent {
 const AGENT_CONFIG: &str = "--agent-config";
 const INSTRUCTIONS: &str = "system_instructions";
 
-fn equip(kit: &Kit<'_>, mut args: Args) -> Result<Invocation> {
+const HELP_TIMEOUT: Duration = Duration::from_secs(10);
+
+fn equip(kit: &Kit<'_>, args: Args) -> Result<Invocation> {
+    if kit.driven.is_some() {
+        return Ok(Invocation {
+            preface: Some(kit.prompt_with_skills()),
+            ..Invocation::new([], args)
+        });
+    }
+    if has_agent_config(kit)? {
+        return equip_with_agent_config(kit, args);
+    }
+    let overlay =
+        (kit.publish)(Files::default().with("instructions.md", kit.prompt_with_skills()))?;
+    Ok(Invocation::new([], args).with_var(env::INSTRUCTIONS_FILE, overlay.join("instructions.md")))
+}
+
+/// Asks the installed version whether it has the flag, with which a newer one would not start.
+/// Only a "no" is cached, as that stays safe whatever an update changes.
+fn has_agent_config(kit: &Kit<'_>) -> Result<bool> {
+    let program = AGENT.locate(kit.env)?;
+    let version = format!("{} {:?}", fs::resolve(&program).display(), fs::modified(&program));
+    let mark = kit
+        .dirs
+        .cache
+        .join(format!("devin-without-agent-config-{}", text::short_digest([version])));
+    if mark.exists() {
+        return Ok(false);
+    }
+    let deadline = Instant::now() + HELP_TIMEOUT;
+    let probe = Probe { env: kit.env, program, folder: kit.folder.to_owned(), deadline };
+    let Ok(help) = probe.output(&["--help"]) else { return Ok(false) };
+    let has_flag = help.split_whitespace().any(|word| word.split('=').next() == Some(AGENT_CONFIG));
+    if !has_flag {
+        fs::replace(&mark, b"")?;
+    }
+    Ok(has_flag)
+}
+
+fn equip_with_agent_config(kit: &Kit<'_>, mut args: Args) -> Result<Invocation> {
     let mut config = match args.take(&[AGENT_CONFIG], |_| true).pop() {
         Some(path) => read_agent_config(&kit.folder.join(path))?,
         None => Map::new(),

@@ -2,6 +2,9 @@
 
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use serde_json::{Value, json};
 
 use super::{Args, Options};
 use crate::error::Result;
@@ -83,13 +86,30 @@ pub struct McpServer {
     pub forwarded: Vec<String>,
 }
 
+impl McpServer {
+    /// Describes it as ACP does, with the variables that it needs from the `agent`'s environment.
+    pub fn for_acp(&self, agent: &Command) -> Value {
+        let variables =
+            agent.get_envs().filter_map(|(name, value)| Some((name.to_str()?, value?.to_str()?)));
+        let needed =
+            variables.filter(|(name, _)| self.forwarded.iter().any(|needed| needed == name));
+        let env: Vec<_> =
+            needed.map(|(name, value)| json!({"name": name, "value": value})).collect();
+        json!({"name": self.name, "command": self.command, "args": self.args, "env": env})
+    }
+}
+
 /// The arguments to start an agent with, and the variables to set.
 #[derive(Debug, Default)]
 pub struct Invocation {
     pub args: Vec<OsString>,
     pub vars: Vec<(&'static str, OsString)>,
     /// What the user should know about this launch.
-    pub warning: Option<String>,
+    pub warnings: Vec<String>,
+    /// For `Options::preface`.
+    pub preface: Option<String>,
+    /// Our server, if the agent is to get it through its protocol.
+    pub mcp_server: Option<McpServer>,
     /// For `Options::rules`.
     pub rules: Option<String>,
     /// A file for the driver to make once the agent is gone, as our own process may live on.

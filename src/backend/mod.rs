@@ -25,13 +25,14 @@ use crate::model::name::Name;
 use crate::model::profile::Profile;
 use crate::model::skill::Files;
 use crate::model::workspace::Caller;
-use crate::ops::skills::GetSkillFiles;
+use crate::ops::skills;
 use crate::ops::{self, Op};
 pub use crate::store::{Database, SecretKey};
 use crate::store::{Load, Store};
 use crate::sys::caller;
 use crate::sys::dirs::Dirs;
 use crate::sys::env::{self, Env};
+use crate::sys::git::Repository;
 
 /// Where this process runs: all that a command or a tool call starts from.
 #[derive(Debug, Clone)]
@@ -71,6 +72,12 @@ impl Site {
 
     pub fn client(&self) -> Result<Client<'_>> {
         self.client_in(self.env.cwd()?)
+    }
+
+    /// Returns the workspace of `folder`, if that is in a Git repository.
+    pub fn repository_in(&self, folder: &Path) -> Result<Option<String>> {
+        let client = Repository::around(folder).map(|_| self.client_in(folder)).transpose()?;
+        Ok(client.map(|client| client.caller.workspace.id))
     }
 
     /// Looks for the workspace anew each time, as a repository may gain an origin while we run.
@@ -184,10 +191,10 @@ impl Client<'_> {
 
     /// A version is a hash of the files, so a server is asked for each only once.
     pub async fn skill_files(&self, name: &Name, version: &str) -> Result<Files> {
-        let op = GetSkillFiles { name: name.clone(), version: version.to_owned() };
+        let read = Box::pin(skills::read_files(name, version, |op| self.call(op)));
         match self.backend.remote() {
-            Some(remote) => remote.skill_files(&self.caller, op).await,
-            None => self.call(op).await,
+            Some(remote) => remote.skill_files(name, version, read).await,
+            None => read.await,
         }
     }
 }

@@ -12,11 +12,12 @@ use super::login::Credential;
 use crate::error::{Error, Kind, Result};
 use crate::model::address::Address;
 use crate::model::name::Name;
+use crate::model::pieces::Pieces;
 use crate::model::skill::Files;
 use crate::model::workspace::Caller;
 use crate::model::{limits, text};
 use crate::ops::Op;
-use crate::ops::skills::GetSkillFiles;
+
 use crate::ops::table::Request;
 use crate::sys::dirs::Dirs;
 use crate::sys::{env, fs, http};
@@ -88,23 +89,33 @@ impl Remote {
             .map(|(_, error)| error)
     }
 
-    pub async fn skill_files(&self, caller: &Caller, op: GetSkillFiles) -> Result<Files> {
-        let (name, is_whole) = (text::short_digest(["skill", &op.version]), |files: &Files| {
-            files.version() == op.version && files.validate().is_ok()
-        });
-        if let Some(files) = self.recall(&name).filter(is_whole) {
+    /// Returns a version of a skill from the cache, or else from `download`.
+    pub async fn skill_files(
+        &self,
+        name: &Name,
+        version: &str,
+        download: impl Future<Output = Result<Files>>,
+    ) -> Result<Files> {
+        let entry = text::short_digest(["skill", version]);
+        let is_whole = |files: &Files| files.version() == version && files.validate().is_ok();
+        let cached = || self.recall::<Pieces>(&entry).map(Files::from).filter(is_whole);
+        if let Some(files) = cached() {
             return Ok(files);
         }
         self.outage().map_or(Ok(()), Err)?;
-        let answer = self.post(caller, &op).await?;
-        let files = Some(self.read(&answer)?).filter(is_whole);
-        let files = files.ok_or_else(|| {
-            Error::failed(format!(
-                "{} sent files that are not version {} of `{}`",
-                self.address, op.version, op.name
-            ))
-        })?;
-        self.keep(&name, &answer);
+        // Of the launches that start together on this machine, one downloads and the others wait.
+        let lock = self.kept.join(format!("{entry}.lock"));
+        let _lock = tokio::task::spawn_blocking(move || fs::lock_dir(&lock)).await;
+        if let Some(files) = cached() {
+            return Ok(files);
+        }
+        let files = download.await?;
+        if !is_whole(&files) {
+            let message =
+                format!("{} sent files that are not version {version} of `{name}`", self.address);
+            return Err(Error::failed(message));
+        }
+        self.keep(&entry, &serde_json::to_vec(&Pieces::from(&files))?);
         Ok(files)
     }
 

@@ -7,7 +7,7 @@ use clap::{Args, Command};
 use crate::backend::Site;
 use crate::error::Result;
 use crate::model::limits;
-use crate::sys::fs;
+use crate::sys::{env, fs};
 
 #[derive(Debug, Args)]
 pub struct ServeArgs {
@@ -25,7 +25,10 @@ pub fn command() -> Command {
 }
 
 pub async fn run(args: ServeArgs, site: &Site) -> Result<()> {
-    let file = args.instructions_file.filter(|path| !path.is_empty());
+    // Another agent that the wrapped one starts inherits the variable, and must not get its brief.
+    let is_wrapped = args.agent.is_some() && args.agent == site.env.text(env::AGENT);
+    let from_wrapper = site.env.var(env::INSTRUCTIONS_FILE).filter(|_| is_wrapped).map(Into::into);
+    let file = args.instructions_file.filter(|path| !path.is_empty()).or(from_wrapper);
     let instructions = file.map(|path| fs::read_text(path.as_ref(), limits::CONFIG)).transpose()?;
     let mut site = site.clone();
     site.agent = args.agent;

@@ -43,7 +43,7 @@ pub async fn prepare(
     let briefing = client.call_for_launch(GetBriefing).await?;
     let mut lacks =
         briefing.is_none().then_some("without the notes, skills and role that it has there");
-    let Briefing { role, mut catalog, notes } = briefing.unwrap_or_default();
+    let Briefing { role, mut catalog, notes, left_behind } = briefing.unwrap_or_default();
     let (mut outage, plugin) = match plugin(&client, &overlays, &catalog.listed).await {
         Err(error) if error.kind == Kind::Unavailable => {
             (catalog, lacks) = (Catalog::default(), Some("without its skills"));
@@ -71,10 +71,15 @@ pub async fn prepare(
     };
     let mut invocation = (agent.equip)(&kit, args)?;
     invocation.vars.push((env::AGENT, agent.name.into()));
+    if client.caller.workspace.has_changed_lately {
+        invocation
+            .warnings
+            .extend(left_behind.iter().map(|left| site.profile.respell(&left.notice())));
+    }
     invocation.vars.extend(client.caller.role.map(|role| (env::ROLE, role.as_str().into())));
     if let Some(outage) = outage {
         let how = lacks.unwrap_or("with the notes, skills and role of its last launch here");
-        invocation.warning = Some(format!(
+        invocation.warnings.push(format!(
             "{}. {} starts {how}, and its tools will work when the server does",
             outage.message, agent.title
         ));
@@ -104,22 +109,37 @@ pub async fn converse(
     let mut invocation = prepare(site, agent, args, persona, Some(options)).await?;
     register_if_needed(site, agent)?;
 
-    let (warning, epitaph) = (invocation.warning.take(), invocation.epitaph.take());
-    let options = Options { rules: invocation.rules.take(), ..options.clone() };
+    let warnings = std::mem::take(&mut invocation.warnings);
+    let epitaph = invocation.epitaph.take();
+    let mcp_server = invocation.mcp_server.take();
+    let mut options = Options {
+        rules: invocation.rules.take(),
+        preface: invocation.preface.take(),
+        ..options.clone()
+    };
     let mut command = complete(guard::command(&program), &site.env, &program, invocation)?;
     command.current_dir(&options.folder).env_remove(env::VERIFIER_KEY);
     if options.approval == Approval::Ask {
         agent.driver.unset.iter().fold(&mut command, Command::env_remove);
     }
+    options.mcp_server = mcp_server.map(|server| server.for_acp(&command));
     let mut conversation =
         Conversation::start(&agent.driver, command, epitaph, &options, site.env.secrets())?;
-    warning.into_iter().for_each(|warning| conversation.notify(warning));
+    for warning in warnings {
+        conversation.notify(warning);
+    }
     Ok(conversation)
 }
 
 /// Lets go of the overlays of the session that `site` names.
 pub fn release(site: &Site) -> Result<()> {
     overlays(site, &site.client()?.caller.workspace.id).map(|overlays| overlays.release())
+}
+
+/// Removes the copies of notes that earlier launches have left in this machine's cache.
+pub fn discard_cached_notes(site: &Site) -> Result<()> {
+    overlays(site, &site.client()?.caller.workspace.id)?.discard_unused_prompts()?;
+    site.backend.remote().map_or(Ok(()), Remote::forget_answers)
 }
 
 fn overlays(site: &Site, workspace: &str) -> Result<Overlays> {
@@ -171,6 +191,12 @@ fn mcp_server(site: &Site, agent: &Agent) -> Result<McpServer> {
         .env
         .names()
         .filter(is_needed)
+        // The server can keep a secret out of a note only if it knows the value.
+        .chain(
+            site.env
+                .secret_names()
+                .filter(|name| name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_')),
+        )
         .chain([env::AGENT, env::ROLE])
         .chain(site.backend.remote().map(|_| env::STALE))
         .collect();
@@ -198,7 +224,7 @@ fn complete(
         return Err(Error::failed(format!("{} keeps starting Cyborgy again", program.display()))
             .hint("put the real agent first on PATH, and use a shell alias to wrap it"));
     }
-    command.env_clear().envs(env.vars());
+    command.env_clear().envs(env.vars()).env_remove(env::INSTRUCTIONS_FILE);
     command.args(invocation.args).envs(invocation.vars).env(env::DEPTH, (depth + 1).to_string());
     tracing::debug!(program = %program.display(), "starting the agent");
     Ok(command)

@@ -30,6 +30,8 @@ use crate::sys::process::ProcessId;
 
 const OVERLAYS: &str = "overlays";
 const LAUNCHES: &str = "launches";
+/// Starts the name of an overlay that may hold notes.
+const PROMPT_PREFIX: &str = "launch-";
 
 const DAY: Duration = Duration::from_secs(24 * 60 * 60);
 /// Each workspace keeps this many unused overlays for this long, as the next launch may want them.
@@ -71,7 +73,7 @@ impl Overlays {
     pub fn publish(&self, files: &Files, base: Option<&Path>) -> Result<PathBuf> {
         let base_name = base.and_then(Path::file_name).unwrap_or_default();
         let name = text::short_digest([files.version().as_bytes(), base_name.as_encoded_bytes()]);
-        let overlay = self.hold(&format!("launch-{name}"), files.0.keys())?;
+        let overlay = self.hold(&format!("{PROMPT_PREFIX}{name}"), files.0.keys())?;
         if overlay.exists() {
             return Ok(overlay);
         }
@@ -127,13 +129,25 @@ impl Overlays {
         };
         // The Python cyborgy keeps its own folders beside ours.
         for workspace in workspaces.iter().filter(|workspace| workspace.join(LAUNCHES).is_dir()) {
-            if let Err(error) = self.collect_in(workspace) {
+            if let Err(error) = self.collect_in(workspace, |_| false) {
                 tracing::warn!(%error, "cannot collect old overlays");
             }
         }
     }
 
-    fn collect_in(&self, workspace: &Path) -> Result<()> {
+    /// Removes the overlays of every workspace that may hold notes, unless a launch still uses them.
+    pub fn discard_unused_prompts(&self) -> Result<()> {
+        let is_prompt = |overlay: &Path| {
+            overlay
+                .file_name()
+                .is_some_and(|name| name.to_string_lossy().starts_with(PROMPT_PREFIX))
+        };
+        let mut workspaces = entries(&self.cache.join("workspaces"));
+        workspaces.retain(|workspace| workspace.join(LAUNCHES).is_dir());
+        workspaces.iter().try_for_each(|workspace| self.collect_in(workspace, is_prompt))
+    }
+
+    fn collect_in(&self, workspace: &Path, is_unwanted: fn(&Path) -> bool) -> Result<()> {
         let _lock = fs::lock_dir(workspace)?;
         let mut in_use = BTreeSet::new();
         for launch in entries(&workspace.join(LAUNCHES)) {
@@ -149,7 +163,7 @@ impl Overlays {
         unused.retain(|overlay| overlay.file_name().is_some_and(|name| !in_use.contains(name)));
         unused.sort_by_cached_key(|overlay| Reverse(modified(overlay)));
         for (newer, overlay) in unused.iter().enumerate() {
-            if newer >= SPARES || age(overlay) > SPARE_FOR {
+            if newer >= SPARES || age(overlay) > SPARE_FOR || is_unwanted(overlay) {
                 self.discard(overlay)?;
             }
         }

@@ -39,6 +39,10 @@ pub struct CallApi {
     operation: String,
     /// Its parameters by name, and `body`.
     inputs: Option<Map<String, Value>>,
+    // Our extension for PI sets this where it has nobody to ask.
+    #[serde(default)]
+    #[schemars(skip)]
+    is_unapproved: bool,
 }
 
 impl Tool for CallApi {
@@ -53,6 +57,7 @@ impl Tool for CallApi {
             api: self.api.parse()?,
             operation: self.operation,
             inputs: self.inputs.unwrap_or_default(),
+            is_unapproved: self.is_unapproved,
         };
         Ok(serde_json::to_value(desk.client.call(call).await?)?)
     }

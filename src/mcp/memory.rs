@@ -34,7 +34,10 @@ impl Tool for Remember {
 
     async fn call(self, desk: &Desk<'_>) -> Result<Value> {
         let tags = self.tags.into_iter().flatten().collect();
-        let note = Note { scope: self.scope, tags, ..Note::new(self.text) };
+        let mut note = Note { scope: self.scope, tags, ..Note::new(self.text) };
+        if let Some((site, _)) = desk.here {
+            note = note.masked(&site.env.secrets());
+        }
         let remembered = desk.client.call(ops::Remember { note, replaces: self.replaces }).await?;
         Ok(json!({"id": remembered.memory.id}))
     }

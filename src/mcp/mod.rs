@@ -118,12 +118,14 @@ enum Seat {
 
 impl Seat {
     fn desk(&self) -> Result<Desk<'_>> {
-        Ok(match self {
+        let mut desk = match self {
             Self::Here(site, launch) => Desk { client: site.client()?, here: Some((site, launch)) },
             Self::Elsewhere(backend, caller) => {
                 Desk { client: Client { backend, caller: caller.clone() }, here: None }
             }
-        })
+        };
+        desk.client.caller.is_tool_call = true;
+        Ok(desk)
     }
 }
 

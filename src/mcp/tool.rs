@@ -55,13 +55,37 @@ impl Entry {
     }
 }
 
-fn call<'a, T: Tool>(desk: &'a Desk<'a>, arguments: Value) -> Call<'a> {
+fn call<'a, T: Tool>(desk: &'a Desk<'a>, mut arguments: Value) -> Call<'a> {
     Box::pin(async move {
+        let schema = describe::<T>().input_schema;
+        for (name, value) in arguments.as_object_mut().into_iter().flatten() {
+            let kind =
+                schema.get("properties").and_then(|properties| properties[name]["type"].as_str());
+            restore_type(value, kind.unwrap_or_default());
+        }
         let arguments: T = serde_json::from_value(arguments).map_err(|error| {
             Error::from(error).hint(format!("follow the input schema of `{}`", T::NAME))
         })?;
         arguments.call(desk).await
     })
+}
+
+/// Gives an argument the type of its schema. Some clients send lists, objects and numbers as JSON
+/// in a string, or a numeric string as a number, and their model cannot change that.
+fn restore_type(value: &mut Value, kind: &str) {
+    let restored = match (kind, &*value) {
+        ("string", Value::Number(number)) => Some(number.to_string().into()),
+        ("array", Value::String(text)) if !text.trim_start().starts_with('[') && text != "null" => {
+            Some(text.split(',').map(str::trim).collect())
+        }
+        ("array" | "object" | "integer" | "boolean", Value::String(text)) => {
+            serde_json::from_str(text).ok()
+        }
+        _ => None,
+    };
+    if let Some(restored) = restored {
+        *value = restored;
+    }
 }
 
 fn describe<T: Tool>() -> rmcp::model::Tool {

@@ -109,9 +109,11 @@ impl Principal {
             .workspace
             .formerly
             .iter()
+            .chain(&caller.workspace.earlier)
             .chain([&caller.workspace.id])
             .try_for_each(|id| check_workspace(id))?;
-        limits::FORMER_IDS.check(caller.workspace.formerly.len())?;
+        limits::FORMER_IDS
+            .check(caller.workspace.formerly.len().max(caller.workspace.earlier.len()))?;
         caller
             .agent
             .iter()
@@ -144,6 +146,7 @@ impl Principal {
         // Naming a workspace as a former one moves its notes here.
         if workspace.is_some() || access == Access::Identity {
             caller.workspace.formerly.clear();
+            caller.workspace.earlier.clear();
         }
         Ok(caller)
     }

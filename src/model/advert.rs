@@ -53,7 +53,7 @@ impl Advert {
                 "the advertised release lacks {}",
                 missing.join(", ")
             ))
-            .hint("set that too, or unset every CYBORGY_CLI_ variable to advertise nothing"));
+            .hint("set that too, or unset every CYBORGY_CLI_ variable"));
         };
         let wrong =
             |name: &str, hint: &str| Error::invalid(format!("{name} is not valid")).hint(hint);

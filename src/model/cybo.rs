@@ -23,6 +23,11 @@ pub struct Cybo {
 }
 
 impl Cybo {
+    /// Returns a digest of all that an edit can overwrite, by which it notices another edit.
+    pub fn digest(&self) -> String {
+        super::text::short_digest([format!("{self:?}")])
+    }
+
     /// Whether they differ in nothing but their author.
     pub fn is_like(&self, other: &Self) -> bool {
         *self == Self { author: self.author.clone(), ..other.clone() }

@@ -13,7 +13,7 @@ pub fn hide(text: &str, credential: &str) -> String {
     let (mut hidden, mut rest) = (String::with_capacity(text.len()), text);
     while let Some(next) = rest.chars().next() {
         match forms.iter().filter(|form| !form.is_empty()).find_map(|form| after(rest, form)) {
-            Some(remainder) => (hidden, rest) = (hidden + super::mask::HIDDEN, remainder),
+            Some(remainder) => (hidden, rest) = (hidden + "[hidden]", remainder),
             None => {
                 hidden.push(next);
                 rest = &rest[next.len_utf8()..];

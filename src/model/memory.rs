@@ -7,6 +7,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use unicode_normalization::UnicodeNormalization;
 
+use super::mask::Secrets;
 use super::{limits, text};
 use crate::error::{Error, Result};
 
@@ -50,7 +51,20 @@ pub struct Note {
     pub pinned: bool,
 }
 
+impl Memory {
+    /// Returns a digest of all that an edit can overwrite, by which it notices another edit.
+    pub fn digest(&self) -> String {
+        text::short_digest([&self.text].into_iter().chain(&self.tags))
+    }
+}
+
 impl Note {
+    /// Hides the secrets in its text and tags. Every agent of a workspace is given its notes.
+    pub fn masked(self, secrets: &Secrets) -> Self {
+        let tags = self.tags.iter().map(|tag| secrets.masked(tag)).collect();
+        Self { text: secrets.masked(&self.text), tags, ..self }
+    }
+
     pub fn new(text: impl Into<String>) -> Self {
         Self { text: text.into(), ..Self::default() }
     }

@@ -20,6 +20,7 @@ pub mod models;
 pub mod name;
 pub mod note_file;
 pub mod openapi;
+pub mod pieces;
 pub mod profile;
 pub mod quota;
 pub mod role;

@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use serde::{Deserialize, Serialize};
 
 use super::name::Name;
+use super::text;
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Role {
@@ -15,4 +16,14 @@ pub struct Role {
     pub apis: BTreeSet<Name>,
     /// Who changed it last. The store fills this in.
     pub author: Option<String>,
+}
+
+impl Role {
+    /// Returns a digest of all that an edit can overwrite, by which it notices another edit.
+    pub fn digest(&self) -> String {
+        text::short_digest([
+            format!("{:?} {:?}", self.skills, self.apis),
+            self.instructions.clone(),
+        ])
+    }
 }

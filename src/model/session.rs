@@ -51,6 +51,12 @@ pub struct Session {
     pub cost_usd: Option<f64>,
     /// Of a pipeline.
     pub route: Option<Route>,
+    /// How many prompts wait for the user, as the turn before them did not complete.
+    #[serde(default)]
+    pub held_turns: u32,
+    /// The plan to return to if the current turn, which has changed it, is cancelled.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub plan_before_turn: Option<Box<Plan>>,
     /// A conversation is named only after its first prompt, which counts towards its size.
     last_prompt_bytes: u64,
 }
@@ -71,7 +77,7 @@ pub enum Status {
     /// A turn waits for its worker.
     Queued,
     Running,
-    /// A request waits for the user.
+    /// A request waits for the user, or prompts that are held do.
     Waiting,
     Idle,
     /// It was no worker's, so no turn can follow.
@@ -184,6 +190,8 @@ impl Session {
             conversation: None,
             cost_usd: None,
             route: None,
+            held_turns: 0,
+            plan_before_turn: None,
             last_prompt_bytes: 0,
         }
     }
@@ -219,7 +227,13 @@ impl Session {
                 self.plan.hand_to(agent);
             }
             Event::TurnEnded { outcome } => {
-                (self.approvals, self.decisions) = Default::default();
+                self.approvals.clear();
+                self.decisions.clear();
+                if let Some(before) = self.plan_before_turn.take()
+                    && *outcome == Outcome::Cancelled
+                {
+                    self.plan = *before;
+                }
                 if self.chore != Some(turn) {
                     self.outcome = Some(outcome.clone());
                 }
@@ -262,6 +276,15 @@ impl Session {
             Rollover::ContextFull
         } else {
             return Opening::Resume(native.id.clone());
+        })
+    }
+
+    /// Describes the prompts that are held, as in `2 prompts are held, as the turn before them failed: …`.
+    pub fn describe_held(&self) -> Option<String> {
+        let outcome = self.outcome.as_ref().filter(|_| self.held_turns > 0)?;
+        Some(match self.held_turns {
+            1 => format!("1 prompt is held, as the turn before it {outcome}"),
+            count => format!("{count} prompts are held, as the turn before them {outcome}"),
         })
     }
 

@@ -109,7 +109,7 @@ fn word_and_number(part: &str) -> [&str; 2] {
     part.split_at(if is_word { word.len() } else { part.len() }).into()
 }
 
-fn is_unspaced(c: char) -> bool {
+pub fn is_unspaced(c: char) -> bool {
     use Script::{Han, Hangul, Hiragana, Katakana, Khmer, Lao, Myanmar, Thai, Tibetan};
     // Korean has spaces, but joins particles to its words. `ー` belongs to both kana scripts.
     !c.is_ascii()

@@ -16,6 +16,9 @@ pub struct Turns {
     stopped: u32,
     /// On the turn after `ended`.
     hold: Option<Hold>,
+    /// Whether the waiting turns need the user's word, as the turn before them did not complete.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    is_paused: bool,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -56,6 +59,26 @@ impl Turns {
         self.ended < self.stopped
     }
 
+    /// Returns the last turn that has ended or is to be cancelled.
+    pub fn last_given_up(&self) -> u32 {
+        self.ended.max(self.stopped)
+    }
+
+    /// Returns how many turns wait until the user releases them.
+    pub fn paused(&self) -> u32 {
+        if self.is_paused { self.sent - self.ended } else { 0 }
+    }
+
+    /// Keeps the waiting turns from running, after a turn that did not complete. They were written
+    /// for its success, unless the user has stopped it and sent them since.
+    pub fn pause(&mut self) {
+        self.is_paused = self.current().is_some() && self.stopped < self.ended;
+    }
+
+    pub fn release(&mut self) {
+        self.is_paused = false;
+    }
+
     /// When [`Self::settle`] next has something to do.
     pub fn due_at(&self) -> Option<i64> {
         self.hold.as_ref().map(|hold| hold.expires_at).or(self.is_stopped().then_some(0))
@@ -63,12 +86,14 @@ impl Turns {
 
     /// Answers the new turn's number.
     pub fn send(&mut self) -> u32 {
+        self.release();
         self.sent += 1;
         self.sent
     }
 
     /// Has the turn that runs cancelled, and then all that now wait.
     pub fn stop(&mut self) {
+        self.release();
         self.stopped = self.sent;
     }
 
@@ -91,6 +116,7 @@ impl Turns {
         self.due_at().filter(|due| *due <= now)?;
         let outcome = if self.is_held() { Outcome::Interrupted } else { Outcome::Cancelled };
         self.end();
+        self.pause();
         Some((self.ended, outcome))
     }
 
@@ -98,7 +124,7 @@ impl Turns {
         if self.is_held() {
             return self.renew(turn, key, now).map(|_| Claimed::Already);
         }
-        (self.current() == Some(turn) && !self.is_stopped()).then(|| {
+        (self.current() == Some(turn) && !self.is_stopped() && !self.is_paused).then(|| {
             let expires_at = now.saturating_add(length);
             self.hold = Some(Hold { key: key.to_owned(), length, expires_at, written: 0 });
             Claimed::Now

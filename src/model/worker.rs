@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::models::ModelCatalog;
 use super::quota::Usage;
+use super::workspace::LOCAL;
 use crate::error::{Error, Result};
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -28,9 +29,12 @@ pub struct Place {
     pub id: String,
     pub name: String,
     pub device: String,
-    /// The default folder.
+    /// The default folder for a user who is on another machine.
     pub root: String,
     pub home: String,
+    /// The workspace of the repository that the root is in, if it is in one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub repository: Option<String>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -68,10 +72,29 @@ impl Place {
     }
 
     /// What `folder` of another worker is here: the same place under the root, or else the same path.
-    pub fn counterpart(&self, other: &Self, folder: &str) -> String {
+    pub fn counterpart(&self, other: &Self, folder: &str) -> Result<String> {
         match Path::new(folder).strip_prefix(&other.root) {
-            Ok(below) if self.device != other.device => join(&self.root, below),
-            _ => folder.to_owned(),
+            // Only a repository with an origin can be told from another across machines.
+            Ok(below) if self.device != other.device => {
+                let repository = other.repository.as_deref().filter(|id| !id.starts_with(LOCAL));
+                Ok(join(&self.root_for(repository)?, below))
+            }
+            _ => Ok(folder.to_owned()),
+        }
+    }
+
+    /// Returns the root, unless the work is meant for a `repository` that the root is not in.
+    pub fn root_for(&self, repository: Option<&str>) -> Result<String> {
+        match repository {
+            Some(wanted) if self.repository.as_deref() != Some(wanted) => {
+                let message = format!(
+                    "the root of the worker `{}`, {}, is no checkout of {wanted}",
+                    self.name, self.root
+                );
+                Err(Error::usage(message)
+                    .hint("name the folder on that machine with `--dir`; `--dir .` is its root"))
+            }
+            _ => Ok(self.root.clone()),
         }
     }
 }
@@ -142,7 +165,7 @@ mod tests {
     fn place(device: &str, root: &str) -> Place {
         let [id, name, device, root, home] =
             [device, device, device, root, "/home/a"].map(str::to_owned);
-        Place { id, name, device, root, home }
+        Place { id, name, device, root, home, repository: None }
     }
 
     #[test]
@@ -158,7 +181,7 @@ mod tests {
         assert_eq!(folders(&here), ["/cwd", "/cwd/app", "/home/a/app", "/app", "/cwd/~app"]);
         assert_eq!(folders(&there), ["/srv", "/srv/app", "/home/a/app", "/app", "/srv/~app"]);
         assert_eq!(
-            ["/src", "/src/app", "/srcs"].map(|folder| there.counterpart(&here, folder)),
+            ["/src", "/src/app", "/srcs"].map(|folder| there.counterpart(&here, folder).unwrap()),
             ["/srv", "/srv/app", "/srcs"]
         );
     }

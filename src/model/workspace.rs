@@ -7,6 +7,7 @@ use url::Url;
 use super::name::Name;
 use super::role::Role;
 use super::skill::ActiveSkill;
+use super::text;
 
 /// What starts the id of a project that has no origin.
 pub const LOCAL: &str = "local:";
@@ -18,13 +19,72 @@ pub struct Caller {
     /// A role chosen for this launch, in place of the workspace's own.
     pub role: Option<Name>,
     pub agent: Option<String>,
+    /// Whether the call comes through MCP, whose client may not give its name.
+    #[serde(default)]
+    pub is_tool_call: bool,
+}
+
+impl Caller {
+    /// Returns a person who calls from no folder.
+    pub fn in_workspace(id: &str) -> Self {
+        Self {
+            workspace: Identity::named(id.to_owned()),
+            role: None,
+            agent: None,
+            is_tool_call: false,
+        }
+    }
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Identity {
     pub id: String,
-    /// The ids that this checkout had while it, or the folder it was cloned from, had no origin.
+    /// The ids that this very folder had while it, or the folder it was cloned from, had no origin.
+    /// What they hold moves to `id` unasked, unless that would share a note.
     pub formerly: Vec<String>,
+    /// All other ids that this folder or its path has had. The user is told what they still hold.
+    #[serde(default)]
+    pub earlier: Vec<String>,
+    /// Whether this folder got its id so lately that each launch should tell the user so.
+    #[serde(skip)]
+    pub has_changed_lately: bool,
+}
+
+impl Identity {
+    pub fn named(id: String) -> Self {
+        Self { id, formerly: Vec::new(), earlier: Vec::new(), has_changed_lately: false }
+    }
+}
+
+/// What a user has in one workspace.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Summary {
+    pub id: String,
+    pub notes: usize,
+    pub skills: usize,
+    pub role: Option<String>,
+    pub is_shared: bool,
+}
+
+impl Summary {
+    /// Describes what it holds, as in `2 notes, the role reviewer`.
+    pub fn contents(&self) -> String {
+        let mut parts = vec![text::plural(self.notes, "note")];
+        parts.extend((self.skills > 0).then(|| text::plural(self.skills, "skill")));
+        parts.extend(self.role.as_ref().map(|role| format!("the role {role}")));
+        parts.join(", ")
+    }
+
+    /// Tells the user that the current folder has left this workspace behind.
+    pub fn notice(&self) -> String {
+        let id = shlex::try_quote(&self.id).unwrap_or_default();
+        format!(
+            "this folder had another workspace, {}, with {}. If that is the same project, run \
+             `cyborgy workspace merge {id}`",
+            self.id,
+            self.contents()
+        )
+    }
 }
 
 /// What a launch in a workspace gets.

@@ -17,6 +17,8 @@ pub struct ImportCybo {
     pub cybo: Cybo,
     /// Replace a stored cybo that differs.
     pub force: bool,
+    /// For an edit: the [`Cybo::digest`] of what was edited, which has to be the stored one still.
+    pub basis: Option<String>,
 }
 
 impl Op for ImportCybo {
@@ -25,9 +27,14 @@ impl Op for ImportCybo {
     type Output = Change;
 
     async fn run(self, cx: &Context<'_>) -> Result<Change> {
-        let Self { cybo, force } = self;
+        let Self { cybo, force, basis } = self;
         let mut db = cx.store.write().await?;
-        let change = match find(&mut db, &cybo.slug).await? {
+        let stored = find(&mut db, &cybo.slug).await?;
+        super::require_basis(
+            basis.as_deref(),
+            &stored.as_ref().map(Cybo::digest).unwrap_or_default(),
+        )?;
+        let change = match stored {
             None => Change::Added,
             Some(stored) if stored.is_like(&cybo) => return Ok(Change::Unchanged),
             Some(_) if force => Change::Updated,

@@ -98,6 +98,7 @@ pub struct GetFile {
 impl Op for GetFile {
     const NAME: &'static str = "files/get";
     const ACCESS: Access = Access::Account;
+    const HAS_LARGE_ANSWER: bool = true;
     type Output = (SentFile, Content);
 
     async fn run(self, cx: &Context<'_>) -> Result<Self::Output> {

@@ -24,6 +24,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+use tokio::sync::{Semaphore, SemaphorePermit};
 
 use crate::error::{Error, Result};
 use crate::model::access::{Access, Principal};
@@ -33,10 +34,15 @@ use crate::store::{Db, Store};
 /// In a `workspace` column: every workspace of the row's owner.
 const EVERYWHERE: &str = "";
 
+/// How long an op may take that erases something, as that can rewrite the whole store.
+const ERASE_TIMEOUT: Duration = Duration::from_secs(120);
+
 /// A request, which knows its name, who may make it, its answer, and how to get from one to the other.
 pub trait Op: Serialize + DeserializeOwned + Send {
     const NAME: &'static str;
     const ACCESS: Access;
+    /// Whether its answer can take tens of megabytes. A process holds one such answer at a time.
+    const HAS_LARGE_ANSWER: bool = false;
     type Output: Serialize + DeserializeOwned + Send;
 
     /// What this very request needs, where that is more than others of its kind do.
@@ -67,10 +73,19 @@ impl Context<'_> {
         self.principal.token.is_none()
     }
 
+    /// Whether an agent makes the call: through a tool, from its shell, or with its session's token.
+    fn is_agent(&self) -> bool {
+        self.caller.is_tool_call
+            || self.caller.agent.is_some()
+            || self.principal.grant.session.is_some()
+    }
+
     fn workspace(&self) -> &str {
         &self.caller.workspace.id
     }
 }
+
+static LARGE_ANSWERS: Semaphore = Semaphore::const_new(1);
 
 pub async fn run<O: Op>(
     store: &Store,
@@ -78,14 +93,35 @@ pub async fn run<O: Op>(
     caller: &Caller,
     op: O,
 ) -> Result<O::Output> {
+    run_in_turn(store, principal, caller, op).await.map(|(output, _)| output)
+}
+
+/// Also returns the op's turn if its answer is large. The next such op waits until that is dropped.
+async fn run_in_turn<O: Op>(
+    store: &Store,
+    principal: &Principal,
+    caller: &Caller,
+    op: O,
+) -> Result<(O::Output, Option<SemaphorePermit<'static>>)> {
     let caller = &principal.admit(op.access(), caller.clone())?;
+    let turn = if O::HAS_LARGE_ANSWER { LARGE_ANSWERS.acquire().await.ok() } else { None };
     let cx = Context { store, principal, user: &principal.user, caller };
     for former in &caller.workspace.formerly {
         Box::pin(workspace::adopt(&cx, former)).await?;
     }
     let output = op.run(&cx).await;
     tracing::debug!(succeeded = output.is_ok(), "ran");
-    output
+    Ok((output?, turn))
+}
+
+/// Refuses an edit unless `basis`, the digest of what it was made from, is that of what is stored.
+/// Call this inside the transaction that writes, or two edits could both pass.
+fn require_basis(basis: Option<&str>, stored: &str) -> Result<()> {
+    if basis.is_none_or(|basis| basis == stored) {
+        return Ok(());
+    }
+    Err(Error::conflict("someone has changed this since you opened it")
+        .hint("copy your text, and open the page again"))
 }
 
 fn now() -> i64 {

@@ -13,11 +13,11 @@ use crate::store::Store;
 
 const TOPIC: &str = "release";
 
-/// For a server that starts. The last to start decides. It answers what was advertised before.
-pub async fn advertise(store: &Store, advert: Option<&Advert>) -> Result<Option<Advert>> {
-    let (before, mut db) = (read(store).await.unwrap_or_default(), store.write().await?);
+/// Advertises a release, or with `None` withdraws the current one.
+pub async fn advertise(store: &Store, advert: Option<&Advert>) -> Result<()> {
+    let mut db = store.write().await?;
     set_server_fact(&mut db, TOPIC, &serde_json::to_string(&advert)?).await?;
-    store.commit_and_wake(db, &[TOPIC.to_owned()]).await.map(|()| before)
+    store.commit_and_wake(db, &[TOPIC.to_owned()]).await
 }
 
 /// Managers of every earlier release send this, so its name and its shape must stay.
@@ -48,7 +48,7 @@ impl Op for AwaitRelease {
     }
 }
 
-async fn read(store: &Store) -> Result<Option<Advert>> {
+pub async fn read(store: &Store) -> Result<Option<Advert>> {
     let query = sqlx::query_scalar::<_, String>("SELECT value FROM server_facts WHERE name = $1");
     let stored = query.bind(TOPIC).fetch_optional(store.pool()).await?;
     Ok(serde_json::from_str(stored.as_deref().unwrap_or("null"))?)

@@ -45,6 +45,8 @@ pub struct EditRole {
     pub remove_skills: BTreeSet<Name>,
     pub add_apis: BTreeSet<Name>,
     pub remove_apis: BTreeSet<Name>,
+    /// The [`Role::digest`] of what was edited, which has to be the stored one still.
+    pub basis: Option<String>,
 }
 
 impl Op for EditRole {
@@ -63,6 +65,7 @@ impl Op for EditRole {
     async fn run(self, cx: &Context<'_>) -> Result<Role> {
         let mut db = cx.store.write().await?;
         let mut role = get(&mut db, &self.name).await?;
+        super::require_basis(self.basis.as_deref(), &role.digest())?;
         if let Some(skill) = self.remove_skills.difference(&role.skills).next() {
             return Err(Error::not_found(format!("role `{}` has no skill `{skill}`", role.name))
                 .hint(format!("run `cyborgy roles show {}` to see its skills", role.name)));

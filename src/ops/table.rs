@@ -3,11 +3,12 @@
 use std::pin::Pin;
 
 use serde::{Deserialize, Serialize};
+use tokio::sync::SemaphorePermit;
 
 use super::accounts::{tokens, users};
 use super::{
-    Op, apis, cybos, dump, files, health, memory, release, roles, run, sessions, skills, tunnels,
-    workers, workspace,
+    Op, apis, cybos, dump, files, health, memory, release, roles, run_in_turn, sessions, skills,
+    tunnels, workers, workspace,
 };
 use crate::error::{Error, Result};
 use crate::model::access::Principal;
@@ -21,7 +22,19 @@ pub struct Request<C, O> {
     pub op: O,
 }
 
-type Answer = Pin<Box<dyn Future<Output = Result<Vec<u8>>> + Send>>;
+type Answer = Pin<Box<dyn Future<Output = Result<Json>> + Send>>;
+
+/// An op's output. A large one keeps its turn until it has been sent.
+pub struct Json {
+    bytes: Vec<u8>,
+    _turn: Option<SemaphorePermit<'static>>,
+}
+
+impl AsRef<[u8]> for Json {
+    fn as_ref(&self) -> &[u8] {
+        &self.bytes
+    }
+}
 
 pub struct Entry {
     pub name: &'static str,
@@ -36,12 +49,14 @@ pub const ALL: &[Entry] = &[
     of::<apis::ListCalls>(),
     of::<apis::RemoveApi>(),
     of::<apis::SearchApis>(),
+    of::<apis::SetApiKey>(),
     of::<cybos::RemoveCybo>(),
     of::<cybos::FindCybo>(),
     of::<cybos::ImportCybo>(),
     of::<cybos::ListCybos>(),
     of::<dump::Count>(),
     of::<dump::Export>(),
+    of::<dump::FindDamage>(),
     of::<dump::Import>(),
     of::<files::GetFile>(),
     of::<files::ListFiles>(),
@@ -50,6 +65,7 @@ pub const ALL: &[Entry] = &[
     of::<memory::EditMemory>(),
     of::<memory::Forget>(),
     of::<memory::ListMemories>(),
+    of::<memory::Purge>(),
     of::<memory::Recall>(),
     of::<memory::Remember>(),
     of::<memory::RememberAll>(),
@@ -70,6 +86,7 @@ pub const ALL: &[Entry] = &[
     of::<sessions::OpenSession>(),
     of::<sessions::ReadEvents>(),
     of::<sessions::RecordEvents>(),
+    of::<sessions::ReleaseTurns>(),
     of::<sessions::RemoveSession>(),
     of::<sessions::SaveDiff>(),
     of::<sessions::SendTurn>(),
@@ -79,7 +96,7 @@ pub const ALL: &[Entry] = &[
     of::<skills::DisableSkill>(),
     of::<skills::EnableSkills>(),
     of::<skills::GetSkill>(),
-    of::<skills::GetSkillFiles>(),
+    of::<skills::GetSkillPieces>(),
     of::<skills::ListSkills>(),
     of::<skills::SaveSkill>(),
     of::<skills::SearchSkills>(),
@@ -101,10 +118,13 @@ pub const ALL: &[Entry] = &[
     of::<workers::RegisterWorker>(),
     of::<workers::SignOff>(),
     of::<workspace::GetBriefing>(),
+    of::<workspace::GetLeftBehind>(),
     of::<workspace::GetSharers>(),
     of::<workspace::GetWorkspace>(),
     of::<workspace::ListWorkspaces>(),
+    of::<workspace::Merge>(),
     of::<workspace::Share>(),
+    of::<workspace::SummarizeWorkspaces>(),
 ];
 
 const fn of<O: Op + 'static>() -> Entry {
@@ -120,6 +140,7 @@ fn answer<O: Op + 'static>(store: Store, principal: Principal, body: &[u8]) -> A
                 .hint("use the same release as the server")
         };
         let Request { caller, op } = request.map_err(unreadable)?;
-        Ok(serde_json::to_vec(&run(&store, &principal, &caller, op).await?)?)
+        let (output, turn) = run_in_turn(&store, &principal, &caller, op).await?;
+        Ok(Json { bytes: serde_json::to_vec(&output)?, _turn: turn })
     })
 }

@@ -1,4 +1,4 @@
-//! The tokens and the sharing that users have ended, which an older dump must not bring back.
+//! The tokens, passwords, sharing and purged notes that users have ended, which an older dump must not bring back.
 
 use crate::error::Result;
 use crate::store::Db;
@@ -9,9 +9,14 @@ pub async fn delete(db: &mut Db, sql: &'static str, owner: &str, more: &[&str]) 
         more.iter().fold(sqlx::query_scalar(sql).bind(owner), |query, arg| query.bind(*arg));
     let things: Vec<String> = query.fetch_all(&mut *db).await?;
     for thing in things {
-        let sql = "INSERT INTO withdrawn (owner, thing) VALUES ($1, $2) ON CONFLICT DO NOTHING";
-        sqlx::query(sql).bind(owner).bind(thing).execute(&mut *db).await?;
+        add(db, owner, &thing).await?;
     }
+    Ok(())
+}
+
+pub async fn add(db: &mut Db, owner: &str, thing: &str) -> Result<()> {
+    let sql = "INSERT INTO withdrawn (owner, thing) VALUES ($1, $2) ON CONFLICT DO NOTHING";
+    sqlx::query(sql).bind(owner).bind(thing).execute(db).await?;
     Ok(())
 }
 

@@ -3,9 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Write;
 
-use heck::ToSnakeCase;
-
-use super::context;
+use super::status::Meaning;
+use super::{comments, context};
 use crate::model::yaml::{self, Node};
 use crate::model::{limits, text};
 
@@ -14,15 +13,6 @@ pub const COMPLETED_TASKS: &str = "Completed Tasks";
 
 /// It goes into the next prompt, perhaps twice: in a placeholder and as the handoff.
 const HANDOFF_BYTES: usize = limits::PROMPT.max / 4;
-
-const FAILURE_WORDS: &str = "fail fails failed failing failure failures blocked reject rejected \
-                             error errors errored aborted denied";
-/// Right after `not`, these are failures too.
-const SUCCESS_WORDS: &str = "approved passed passing ok done complete completed ready";
-const REQUEST_WORDS: &str = "requested required needed needs rework revise redo retry incomplete";
-/// Right before or right after such a word, these take it back: `no_errors`, `error_fixed`.
-const DENIED_BEFORE: &str = "no not none nothing without zero expected";
-const DENIED_AFTER: &str = "free fixed resolved handled";
 
 #[derive(Debug, Clone)]
 pub struct Contract {
@@ -41,7 +31,7 @@ pub struct Route {
     /// The fields that the artifact needs for this route, and that the next stage is handed.
     pub injections: Vec<String>,
     pub ignores_cap: bool,
-    pub fail: Option<bool>,
+    pub meaning: Meaning,
 }
 
 #[derive(Debug, Clone)]
@@ -60,23 +50,9 @@ pub struct Artifact<'a> {
 }
 
 impl Route {
-    pub fn is_failure(&self) -> bool {
-        self.fail.unwrap_or_else(|| self.says(FAILURE_WORDS))
-    }
-
-    /// Going by its words alone.
-    pub fn asks_for_work(&self) -> bool {
-        self.is_failure() || (self.says(REQUEST_WORDS) && !self.says(DENIED_BEFORE))
-    }
-
-    fn says(&self, words: &str) -> bool {
-        let status = format!("_{}_", self.status.to_snake_case());
-        let is_among = |word: &str, words: &str| words.split(' ').any(|known| known == word);
-        Vec::from_iter(status.split('_')).array_windows().any(|[before, word, after]| {
-            let is_taken_back = is_among(before, DENIED_BEFORE) || is_among(after, DENIED_AFTER);
-            (is_among(word, words) && !is_taken_back)
-                || (words == FAILURE_WORDS && *before == "not" && is_among(word, SUCCESS_WORDS))
-        })
+    /// Returns whether the run is no success while this is its stage's last word.
+    pub fn is_objection(&self) -> bool {
+        matches!(self.meaning, Meaning::Failure | Meaning::Undeclared)
     }
 }
 
@@ -86,7 +62,9 @@ impl Contract {
         let root = yaml::parse(&source)
             .map_err(|error| format!("it is not valid YAML: {}", error.message))?;
         let route = self.route(&root)?;
-        let fields: BTreeMap<_, _> = root
+        let mut uncut = root.clone();
+        comments::restore(&mut uncut, &source);
+        let fields: BTreeMap<_, _> = uncut
             .entries()
             .iter()
             .map(|entry| (context::key(&entry.key), entry.node.outline()))
@@ -100,6 +78,12 @@ impl Contract {
             .filter(is_blank)
             .map(|name| format!("`{}` needs text under `{name}`", route.status))
             .collect();
+        if let Some(line) = comments::first_lost_line(&uncut, &source) {
+            faults.push(format!(
+                "YAML reads line {line} as a comment from its `#` on; put that text in quotes, or \
+                 in a block after `|`"
+            ));
+        }
         let done: BTreeSet<_> = values_of(&root, COMPLETED_TASKS)
             .flat_map(Node::items)
             .map(|task| text::one_line(&task.outline()))
@@ -270,16 +254,25 @@ mod tests {
     }
 
     #[test]
-    fn only_plain_words_mean_failure() {
-        let routes = contract(
-            "{routes: {FAILED: , tests-failed: , BlockedNoLogin: , errors_not_resolved: , sad: \
-             {fail: true}, no_error: , error_free: , unblocked: , approved: , rejected: {fail: \
-             false}}}",
-        )
-        .routes;
-        assert_eq!(
-            routes.iter().map(Route::is_failure).collect::<Vec<_>>(),
-            [[true; 5], [false; 5]].concat()
-        );
+    fn text_after_a_hash_is_kept_or_asked_for_again() {
+        let contract = contract("{routes: {ok: {}}}");
+        let findings = |yaml: &str| {
+            let artifact =
+                contract.check(format!("# Result\nstatus: ok # fine\nFindings:{yaml}\n"));
+            artifact.map(|artifact| artifact.fields["findings"].clone())
+        };
+        for (yaml, text) in [
+            (" Fix issue #12 and #13", "Fix issue #12 and #13"),
+            (" Fix\n  issue  #12", "Fix issue  #12"),
+            (" 3 # é", "3 # é"),
+            ("\n  - Fix #12\n  - a: b #13", "- Fix #12\n- a: b #13"),
+            (" \"Fix #12\" # a comment", "Fix #12"),
+            (" |\n  # Title\n  - #12\n  a: #13", "# Title\n- #12\na: #13"),
+        ] {
+            assert_eq!(findings(yaml).as_deref(), Ok(text), "{yaml}");
+        }
+        for yaml in [" #12 is broken", "\n  - #12\n  - b", "\n  # Title\n  Text"] {
+            assert!(findings(yaml).unwrap_err().contains("as a comment"), "{yaml}");
+        }
     }
 }

@@ -8,7 +8,7 @@ pub enum Ending {
     Completed,
     /// It stopped where the user asked, before this stage.
     Paused(String),
-    /// Every stage ran, but a request for more work went unanswered.
+    /// Neither a success nor a failure: a review's findings are unresolved, or the last status is undeclared.
     Unsatisfied(Error),
     Failed(Error),
     UsageLimited(Error),
@@ -21,6 +21,17 @@ impl Ending {
             Error::failed(format!("`{stage}` ended with the status {status}"))
                 .hint(format!("its reasons are in {}", super::workbench::artifact_path(stage))),
         )
+    }
+
+    pub fn on_undeclared(stage: &str, status: &str) -> Self {
+        let message =
+            format!("`{stage}` ended with the status {status}, which is not declared a success");
+        let hint = format!(
+            "its reasons are in {}. In the pipeline file, {}",
+            super::workbench::artifact_path(stage),
+            super::status::DECLARE_IT
+        );
+        Self::Unsatisfied(Error::failed(message).hint(hint))
     }
 
     pub fn masked(mut self, secrets: &Secrets) -> Self {

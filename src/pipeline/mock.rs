@@ -16,11 +16,14 @@ pub fn artifact(
     let distances = (progress.visit(name) > 1).then(|| pipeline.distances());
     let rank = |route: &&Route| {
         let destination = pipeline.destination(at, Some(route), progress.iteration(name));
-        let distance = distances
-            .as_ref()
-            .zip(destination)
-            .map(|(distances, to)| distances[to].unwrap_or(usize::MAX));
-        (route.is_failure(), distance, route.next.is_some_and(|to| pipeline.sends_back(at, to)))
+        let distance = distances.as_ref().map(|distances| match destination {
+            Some(to) => distances[to].map_or(usize::MAX, |distance| distance + 1),
+            None if route.is_objection() => pipeline.stages.len(),
+            None => 0,
+        });
+        // An ending that is no success still beats going round for ever, which its distance says.
+        let is_avoided = route.is_objection() && (distance.is_none() || destination.is_some());
+        (is_avoided, distance, route.next.is_some_and(|to| pipeline.sends_back(at, to)))
     };
     let route = contract.routes.iter().min_by_key(rank);
     route

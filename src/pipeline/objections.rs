@@ -5,6 +5,7 @@ use serde::{Deserialize, Serialize};
 use super::contract::Route;
 use super::definition::Pipeline;
 use super::ending::Ending;
+use super::status::Meaning;
 use crate::error::Error;
 
 /// The oldest first.
@@ -26,7 +27,7 @@ enum Kind {
     Open,
     /// One whose loop a cap has broken off.
     Overridden,
-    /// One that leads nowhere, and so has ended the run.
+    /// An undeclared status, after which the run went on.
     Unmet,
     Failed,
 }
@@ -60,20 +61,17 @@ impl Objections {
 
         let Some(route) = route else { return };
         let kind = match (back.is_some(), is_capped) {
-            _ if route.fail == Some(true) => Kind::Failed,
+            _ if route.meaning == Meaning::Failure => Kind::Failed,
             (true, false) => Kind::Open,
             (true, true) if !is_anothers => Kind::Overridden,
-            (_, true) if route.is_failure() => Kind::Overridden,
-            (false, false) if route.is_failure() => Kind::Failed,
-            _ if route.next.is_none() && route.fail.is_none() && route.asks_for_work() => {
-                Kind::Unmet
-            }
+            (_, true) if route.is_objection() => Kind::Overridden,
+            (false, false) if route.is_objection() => Kind::Unmet,
             _ => return,
         };
         self.0.push(Objection {
             stage: stage.name.clone(),
             status: route.status.clone(),
-            is_failure: route.is_failure(),
+            is_failure: route.is_objection(),
             kind,
         });
     }
@@ -81,9 +79,7 @@ impl Objections {
     /// How a run that stops now has ended, if that is not well.
     pub fn verdict(&self, pipeline: &Pipeline, is_paused: bool) -> Option<Ending> {
         let of_kind = |kind| self.0.iter().filter(move |objection| objection.kind == kind);
-        if let Some(Objection { stage, status, .. }) =
-            of_kind(Kind::Failed).chain(of_kind(Kind::Open).filter(|open| open.is_failure)).next()
-        {
+        if let Some(Objection { stage, status, .. }) = of_kind(Kind::Failed).next() {
             return Some(Ending::on_failure(stage, status));
         }
         if let Some(Objection { stage, status, .. }) = of_kind(Kind::Overridden).next() {
@@ -96,16 +92,15 @@ impl Objections {
                 super::quoted(stage)
             ))));
         }
-        if let Some(Objection { stage, status, .. }) = of_kind(Kind::Unmet).next() {
-            let error = Error::failed(format!(
-                "the run has ended, but `{stage}` wants more work: {status}"
-            ));
-            return Some(Ending::Unsatisfied(error.hint(
-                "read its artifact; if that status is a good end, give its route `fail: false`",
-            )));
+        let unanswered = of_kind(Kind::Open).filter(|open| open.is_failure && !is_paused);
+        if let Some(Objection { stage, status, .. }) = of_kind(Kind::Unmet).chain(unanswered).next()
+        {
+            return Some(Ending::on_undeclared(stage, status));
         }
         let has_asked = |open: &&Objection| {
-            is_paused && pipeline.position(&open.stage).is_ok_and(|at| pipeline.can_approve(at))
+            let can_approve =
+                pipeline.position(&open.stage).is_ok_and(|at| pipeline.can_approve(at));
+            is_paused && (open.is_failure || can_approve)
         };
         let Objection { stage, status, .. } = of_kind(Kind::Open).find(has_asked)?;
         let error = Error::failed(format!(

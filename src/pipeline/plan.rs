@@ -12,6 +12,7 @@ use super::verifier::Verifier;
 use crate::agent::Engine;
 use crate::backend::Site;
 use crate::error::{Error, Kind, Result};
+use crate::sys::env;
 
 pub struct Plan {
     /// It also hides the verifier's key.
@@ -35,7 +36,7 @@ impl Plan {
     ) -> Result<Self> {
         let Definition { pipeline, guidance, .. } = definition;
         let mut site = site.clone();
-        site.env.hide(settings.secrets.clone());
+        site.env.hide(env::VERIFIER_KEY, settings.secrets.clone());
         let start =
             record.progress.next.as_deref().map_or(Ok(0), |stage| pipeline.position(stage))?;
         let for_run = record.agent.as_deref().map(casting::engine).transpose()?;

@@ -9,6 +9,7 @@ use super::contract::Artifact;
 use super::definition::Pipeline;
 use super::ending::Ending;
 use super::objections::Objections;
+use super::status::Meaning;
 use crate::error::{Error, Result};
 
 /// Stages go by name here, so that a run can be resumed after its file was edited.
@@ -60,12 +61,13 @@ impl Progress {
     ) -> Move {
         let (stage, route) = (&pipeline.stages[at], artifact.map(|artifact| artifact.route));
         let (name, iteration) = (&stage.name, self.iteration(&stage.name));
-        if let Some(route) = route.filter(|route| route.next.is_none() && route.is_failure()) {
+        if let Some(route) = route.filter(|route| route.next.is_none() && route.is_objection()) {
             // Nothing moves: `resume` runs this stage again, once the user has cleared its way.
-            return Move {
-                is_capped: false,
-                ending: Some(Ending::on_failure(name, &route.status)),
+            let ending = match route.meaning {
+                Meaning::Failure => Ending::on_failure(name, &route.status),
+                _ => Ending::on_undeclared(name, &route.status),
             };
+            return Move { is_capped: false, ending: Some(ending) };
         }
         self.visits.insert(name.clone(), self.visit(name));
         self.iterations.insert(name.clone(), iteration);
@@ -133,12 +135,15 @@ mod tests {
 
     use super::*;
     use crate::pipeline::definition::load;
-    use crate::pipeline::mock;
+    use crate::pipeline::{Severity, mock};
 
     /// The stages visited and the exit code, when contract stages answer with `statuses` in turn.
     fn walk(stages: &str, statuses: &str, boundary: &Boundary) -> (String, u8) {
         let (pipeline, problems) = load("", &format!("stages: [{stages}]"));
-        assert!(problems.is_empty(), "{problems:?}");
+        assert!(
+            problems.iter().all(|problem| problem.severity == Severity::Notice),
+            "{problems:?}"
+        );
         let (mut progress, mut statuses, mut path, mut at) =
             (Progress::default(), statuses.split(' '), String::new(), 0);
         loop {
@@ -168,7 +173,7 @@ mod tests {
             ("FAILED FAILED ok", "IRIRV", 3),
             ("again again again ok ok", "IRIRVRV", 0),
             ("again must ok ok", "IRIRIRV", 0),
-            ("again blocked", "IRIR", 1),
+            ("again blocked", "IRIR", 3),
             ("bad ok", "IRV", 1),
         ] {
             assert_eq!(
@@ -182,7 +187,7 @@ mod tests {
             walk(&resetting, "ok again again ok ok", &Boundary::None),
             ("IRVRIRV".to_owned(), 0)
         );
-        for (statuses, code) in [("ok", 0), ("again", 3), ("FAILED", 1)] {
+        for (statuses, code) in [("ok", 0), ("again", 3), ("FAILED", 3)] {
             assert_eq!(
                 walk(&stages, statuses, &Boundary::After("R".to_owned())),
                 ("IR".to_owned(), code)
@@ -232,8 +237,8 @@ mod tests {
                 "TFTS",
                 0,
             ),
-            (format!("{test}, {{name: F}}, {{name: S}}"), "FAILED", "TFS", 1),
-            (format!("{test}, {lenient_fix}, {{name: S}}"), "FAILED skip", "TFS", 1),
+            (format!("{test}, {{name: F}}, {{name: S}}"), "FAILED", "TFS", 3),
+            (format!("{test}, {lenient_fix}, {{name: S}}"), "FAILED skip", "TFS", 3),
             (
                 format!("{review}, {{name: S, contract: {{routes: {{ok: }}}}}}, {lenient_fix}"),
                 "changes_requested fixed changes_requested ok",
@@ -278,7 +283,7 @@ mod tests {
         fn the_mock_reaches_the_end_of_any_valid_pipeline(source in any_stages()) {
             let (pipeline, problems) = load("", &source);
             let (mut progress, mut at) = (Progress::default(), 0);
-            while problems.is_empty() {
+            while problems.iter().all(|problem| problem.severity == Severity::Notice) {
                 let (stage, visit) = (&pipeline.stages[at], progress.visit(&pipeline.stages[at].name));
                 prop_assert!(pipeline.brakes.allows_visit(visit));
                 let artifact = stage.contract.as_ref().map(

@@ -1,5 +1,7 @@
 //! What an agent is told at a stage.
 
+use std::path::Path;
+
 use super::context::Handoff;
 use super::definition::{Pipeline, Stage};
 use crate::error::Result;
@@ -38,6 +40,7 @@ pub fn task(
 /// The task, and the rules under which it is done.
 pub fn whole(
     task: &str,
+    root: &Path,
     stage: &Stage,
     disabled_skills: &[&str],
     feedback: Option<&str>,
@@ -50,6 +53,7 @@ pub fn whole(
         .map(|patterns| patterns.iter().map(|pattern| &*pattern.text).collect::<Vec<_>>());
     let rules = brief::join([
         UNATTENDED,
+        &format!("Relative paths in this prompt start from `{}`.", root.display()),
         &rule(
             "These paths are read-only. If you change, add or remove a file there, that is undone \
              and the attempt fails:",

@@ -14,6 +14,8 @@ use crate::model::yaml::{self, Node, Value};
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Severity {
+    /// Valid, but perhaps not what the author wants.
+    Notice,
     /// Understood, but not done here.
     Unsupported,
     /// Fails `validate`. A run warns and goes on, as the tools that these files were written for do.
@@ -181,7 +183,10 @@ impl<'a> Field<'a> {
         let entries = self.entries();
         for entry in entries.iter().filter(|entry| !known.contains(&entry.name)) {
             let unknown = Error::invalid(format!("the key `{}` is unknown", entry.name));
-            entry.report(Severity::Suspect, unknown.hint(suggest(entry.name, known)));
+            // A run that passed over a misspelt `read_only_paths` or `command` would do harm.
+            let is_misspelt = text::nearest(entry.name, known.iter().copied()).is_some();
+            let severity = if is_misspelt { Severity::Fatal } else { Severity::Suspect };
+            entry.report(severity, unknown.hint(suggest(entry.name, known)));
         }
         Map(entries)
     }

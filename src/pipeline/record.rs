@@ -7,8 +7,10 @@ use serde::{Deserialize, Serialize};
 
 use super::brakes::Brakes;
 use super::progress::{Boundary, Progress};
+use super::workbench::commits;
 use crate::error::{Error, Result};
 use crate::model::event::Tokens;
+use crate::model::mask::Secrets;
 
 const FORMAT: u32 = 1;
 
@@ -28,6 +30,9 @@ pub struct Record {
     /// What the next attempt is told about the one before.
     pub feedback: Option<String>,
     pub stages: Vec<Tally>,
+    /// Where Git stood when the current visit began, if its stage has read-only paths.
+    #[serde(default)]
+    pub visit_base: Option<commits::Base>,
 }
 
 /// What a stage has cost, over all its visits.
@@ -68,6 +73,18 @@ impl Record {
         Ok(record)
     }
 
+    /// Returns the record as it is stored, with no secret in what users and agents wrote.
+    pub fn masked(&self, secrets: &Secrets) -> Self {
+        let mut record = self.clone();
+        let context = &mut record.progress.context;
+        let handed = context.handoff.iter_mut().flat_map(|handoff| &mut handoff.fields);
+        let texts = context.values.values_mut().chain(handed.map(|(_, value)| value));
+        for text in texts.chain([&mut record.objective]).chain(&mut record.feedback) {
+            secrets.hide(text);
+        }
+        record
+    }
+
     pub fn tally(&mut self, stage: &str) -> &mut Tally {
         let at = self.stages.iter().position(|tally| tally.name == stage).unwrap_or_else(|| {
             self.stages.push(Tally { name: stage.to_owned(), ..Tally::default() });
@@ -94,6 +111,12 @@ pub fn new_id() -> Result<String> {
         Timestamp::now().strftime("%Y%m%d-%H%M%S"),
         crate::sys::random()? >> 16
     ))
+}
+
+/// Returns whether `name` has the form that [`new_id`] gives.
+pub fn is_id(name: &str) -> bool {
+    let lengths = name.split('-').map(str::len);
+    lengths.eq([8, 6, 4]) && name.chars().all(|c| c.is_ascii_hexdigit() || c == '-')
 }
 
 impl From<Tokens> for Usage {

@@ -1,7 +1,7 @@
 //! Runs a stage's command or a lifecycle hook, and leaves no process of it behind.
 
 use std::io::Read;
-use std::path::Path;
+use std::path::PathBuf;
 use std::process::Stdio;
 use std::time::Duration;
 
@@ -16,7 +16,8 @@ use crate::model::mask::Masker;
 use crate::sys::env::{self, Env};
 use crate::sys::guard::{self, Guarded};
 
-const SHELL: &str = "/bin/sh";
+/// A script fails as soon as one of its commands does, also one that is piped into another.
+const SHELL_OPTIONS: [&str; 4] = ["-e", "-o", "pipefail", "-c"];
 
 /// Answers the exit code. Dropping the future ends the script.
 pub async fn run(
@@ -26,10 +27,10 @@ pub async fn run(
     stall: Duration,
     transcript: &Transcript<'_>,
 ) -> Result<i32, Setback> {
-    let shell = Path::new(SHELL);
+    let shell = &shell(env);
     let (mut output, output_end) = std::io::pipe().cannot("start", shell)?;
     let mut command = guard::command(shell);
-    command.args(["-c", script]).env_remove(env::VERIFIER_KEY).stdin(Stdio::null());
+    command.args(SHELL_OPTIONS).arg(script).env_remove(env::VERIFIER_KEY).stdin(Stdio::null());
     command.envs(variables.into_iter().map(|(name, value)| (name, value.replace('\0', ""))));
     command.stdout(output_end.try_clone().cannot("start", shell)?).stderr(output_end);
     let mut process = Guarded(command.spawn().cannot("start", shell)?);
@@ -55,4 +56,10 @@ pub async fn run(
     }
     masker.finish().iter().try_for_each(|event| transcript.event(event))?;
     Ok(process.0.wait().cannot("wait for", shell)?.code().unwrap_or(-1))
+}
+
+/// Returns Bash, or else `sh`: an image without Bash has BusyBox, whose shell knows `pipefail`.
+fn shell(env: &Env) -> PathBuf {
+    let bash = which::which_in("bash", env.var("PATH"), "/").or_else(|_| which::which("/bin/bash"));
+    bash.unwrap_or_else(|_| "/bin/sh".into())
 }

@@ -35,8 +35,11 @@ impl Definition {
         let (pipeline, problems) = definition::load(file.as_deref().unwrap_or(FILE), &source);
         let beside = file.as_ref().map(|file| project.join(file).with_file_name(""));
         let folders = Vec::from_iter(beside.into_iter().chain([project.to_owned()]));
-        let guidance =
-            pipeline.stages.iter().map(|stage| guidance(stage, &folders)).collect::<Result<_>>()?;
+        let guidance = pipeline
+            .stages
+            .iter()
+            .map(|stage| guidance(stage, project, &folders))
+            .collect::<Result<_>>()?;
         Ok(Self { file, problems, pipeline, guidance })
     }
 }
@@ -82,15 +85,14 @@ fn with_suffix(project: &Path, named: &str) -> String {
 }
 
 /// Read before the run, so that no stage can rewrite the rules of a later one.
-fn guidance(stage: &Stage, folders: &[PathBuf]) -> Result<String> {
+fn guidance(stage: &Stage, project: &Path, folders: &[PathBuf]) -> Result<String> {
     let Some(contract) = &stage.contract else { return Ok(String::new()) };
     let mut files = folders.iter().map(|folder| folder.join(scaffold::guidance_path(&stage.name)));
     let own = files
         .find(|file| file.is_file())
         .map(|file| fs::read_text(&file, limits::PROMPT))
         .transpose()?;
-    Ok(brief::join([
-        &*contract.guidance(&workbench::artifact_path(&stage.name)),
-        &own.unwrap_or_default(),
-    ]))
+    // The path is absolute, as the agent may have changed its folder by the time that it writes.
+    let artifact = project.join(workbench::artifact_path(&stage.name));
+    Ok(brief::join([&*contract.guidance(&artifact.to_string_lossy()), &own.unwrap_or_default()]))
 }

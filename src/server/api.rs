@@ -3,12 +3,14 @@
 use std::sync::Arc;
 
 use axum::Extension;
-use axum::body::Body;
+use axum::body::{Body, Bytes};
 use axum::extract::{FromRequestParts, Path, Query, Request};
 use axum::http::header::{AUTHORIZATION, CONTENT_LENGTH, CONTENT_TYPE};
 use axum::http::request::Parts;
 use axum::response::{IntoResponse, Response};
+use futures_util::StreamExt;
 use serde::Deserialize;
+use tokio::sync::Semaphore;
 
 use super::observe::{OpName, User};
 use super::{App, State};
@@ -20,6 +22,11 @@ use crate::model::workspace::{self, Caller, Identity};
 use crate::ops::accounts::gate;
 use crate::ops::table;
 use crate::sys;
+
+/// Larger requests are read and run one at a time, which bounds the server's memory. A worker's
+/// batch of events is smaller, so no upload holds up a lease.
+const LARGE_REQUEST_BYTES: usize = 4 << 20;
+static LARGE_REQUESTS: Semaphore = Semaphore::const_new(1);
 
 /// Whose token the request bears. It is checked before any of the body is read.
 pub struct Bearer(Principal);
@@ -64,22 +71,29 @@ async fn run(app: &App, principal: Principal, name: &str, request: Request) -> R
     let entry = entry.ok_or_else(|| {
         Error::not_found("the server does not have this operation").hint("upgrade the server")
     })?;
-    limits::REQUEST.check(
-        request
-            .headers()
-            .get(CONTENT_LENGTH)
-            .and_then(|length| length.to_str().ok()?.parse().ok())
-            .unwrap_or(0),
-    )?;
-    let body = axum::body::to_bytes(request.into_body(), limits::REQUEST.max).await;
-    let body = body.map_err(|_| {
-        Error::invalid(format!("the request broke off, or was too large: {}", limits::REQUEST))
-    })?;
+    let header = request.headers().get(CONTENT_LENGTH);
+    let length: Option<usize> = header.and_then(|length| length.to_str().ok()?.parse().ok());
+    limits::REQUEST.check(length.unwrap_or(0))?;
+    let is_large = length.is_none_or(|length| length > LARGE_REQUEST_BYTES);
+    let turn = if is_large { LARGE_REQUESTS.acquire().await.ok() } else { None };
+    let body = read_body(request.into_body(), length.unwrap_or(0)).await?;
     let running = (entry.run)(app.store.clone(), principal, &body);
     drop(body);
-    let answer = sys::detached(running).await;
-    let answer = answer.map(|json| ([(CONTENT_TYPE, "application/json")], json));
+    let answer = sys::detached(async move { (running.await, turn).0 }).await;
+    let answer = answer.map(|json| ([(CONTENT_TYPE, "application/json")], Bytes::from_owner(json)));
     Ok((Extension(OpName(entry.name)), answer).into_response())
+}
+
+/// Reads a body into one buffer of the announced size, so that it is never in memory twice.
+async fn read_body(body: Body, length: usize) -> Result<Vec<u8>> {
+    let mut bytes = Vec::with_capacity(length);
+    let mut chunks = body.into_data_stream();
+    while let Some(chunk) = chunks.next().await {
+        let chunk = chunk.map_err(|_| Error::invalid("the request broke off"))?;
+        limits::REQUEST.check(bytes.len() + chunk.len())?;
+        bytes.extend_from_slice(&chunk);
+    }
+    Ok(bytes)
 }
 
 /// An agent elsewhere has no folder here, so the address says whom it works for.
@@ -103,7 +117,8 @@ pub async fn mcp(
         )
     })?;
     let caller = Caller {
-        workspace: Identity { id, formerly: Vec::new() },
+        workspace: Identity::named(id),
+        is_tool_call: true,
         role: whose.role.map(|role| role.parse()).transpose()?,
         agent: whose.agent,
     };

@@ -21,7 +21,7 @@ pub fn status(error: &Error) -> StatusCode {
         Kind::TooLarge => StatusCode::PAYLOAD_TOO_LARGE,
         Kind::Throttled => StatusCode::TOO_MANY_REQUESTS,
         Kind::Unavailable => StatusCode::SERVICE_UNAVAILABLE,
-        Kind::AgentMissing | Kind::Failed => StatusCode::INTERNAL_SERVER_ERROR,
+        Kind::AgentMissing | Kind::Damaged | Kind::Failed => StatusCode::INTERNAL_SERVER_ERROR,
     }
 }
 

@@ -61,7 +61,9 @@ pub struct Settings {
     pub tunnel_domain: Option<String>,
     /// The host and port at which other replicas reach this one.
     pub advertise: Option<String>,
+    /// With `None`, the store keeps the release that it has, unless `withdraws_release` is set.
     pub advert: Option<Advert>,
+    pub withdraws_release: bool,
     pub profile: Profile,
 }
 
@@ -81,7 +83,8 @@ pub struct Server {
     pub address: Address,
     /// For the first owner, while no owner has a password.
     pub sign_in_link: Option<String>,
-    pub advertised_before: Option<Advert>,
+    /// The release that workers are told, whichever replica has set it.
+    pub advert: Option<Advert>,
     app: Arc<App>,
     listener: TcpListener,
     tls: Option<(RustlsConfig, (PathBuf, PathBuf))>,
@@ -114,7 +117,10 @@ impl Server {
         let sign_in_link =
             gate::open(&store, &address).await?.map(|link| format!("{address}{}", link.path));
         relay::announce(&store, &tunnels.origins).await?;
-        let advertised_before = release::advertise(&store, settings.advert.as_ref()).await?;
+        if settings.advert.is_some() || settings.withdraws_release {
+            release::advertise(&store, settings.advert.as_ref()).await?;
+        }
+        let advert = release::read(&store).await?;
         let (sender, signals) = mpsc::unbounded_channel();
         signals::catch(&[SIGHUP, SIGINT, SIGTERM], move |signal| _ = sender.send(signal))?;
         let app = Arc::new(App {
@@ -124,7 +130,7 @@ impl Server {
             metrics: Metrics::default(),
             profile: settings.profile,
         });
-        Ok(Self { address, sign_in_link, advertised_before, app, listener, tls, signals })
+        Ok(Self { address, sign_in_link, advert, app, listener, tls, signals })
     }
 
     /// Serves until SIGINT or SIGTERM, and then lets the requests under way finish.

@@ -6,7 +6,8 @@ use super::{Db, Dialect};
 use crate::error::{Error, Result};
 
 /// In order. A released migration never changes; add another.
-const MIGRATIONS: [&str; 1] = [include_str!("migrations/001-initial.sql")];
+const MIGRATIONS: [&str; 2] =
+    [include_str!("migrations/001-initial.sql"), include_str!("migrations/002-blob-pieces.sql")];
 
 pub const CREATE_TABLE: &str =
     "CREATE TABLE IF NOT EXISTS migrations (version BIGINT NOT NULL PRIMARY KEY);";

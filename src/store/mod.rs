@@ -40,6 +40,14 @@ pub enum Load {
     Server,
 }
 
+/// How far [`Store::erase_deleted`] goes on a large store.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Erasure {
+    /// Rewrites the store only if that is quick, or gives back much space.
+    Quick,
+    Thorough,
+}
+
 #[derive(Debug, Clone)]
 pub struct Store {
     database: Database,
@@ -76,6 +84,19 @@ impl Database {
             _ => Err(Error::usage("the database is neither PostgreSQL nor SQLite")
                 .hint("write postgres://USER@HOST/NAME, or the path of a file")),
         }
+    }
+
+    /// Trusts the certificates in `roots` too, unless the URL names a file of its own.
+    pub fn trusting(self, roots: Option<PathBuf>) -> Self {
+        let (Self::Postgres(text), Some(roots)) = (&self, roots) else { return self };
+        let Ok(mut url) = url::Url::parse(text) else { return self };
+        if !url
+            .query_pairs()
+            .any(|(name, _)| ["sslrootcert", "ssl-root-cert", "ssl-ca"].contains(&&*name))
+        {
+            url.query_pairs_mut().append_pair("sslrootcert", &roots.to_string_lossy());
+        }
+        Self::Postgres(url.into())
     }
 
     fn dialect(&self) -> Dialect {
@@ -200,6 +221,24 @@ impl Store {
         }
     }
 
+    /// Removes the traces of deleted rows from the store's files, and gives their space back.
+    /// PostgreSQL does that by itself, in its next vacuum.
+    pub async fn erase_deleted(&self, erasure: Erasure) -> Result<()> {
+        match &self.database {
+            Database::Sqlite(path) => {
+                let erased =
+                    sqlite::erase_deleted(&mut *self.writers.acquire().await?, erasure).await;
+                erased.map_err(|error| {
+                    error.within(format!(
+                        "it is deleted, but may still be readable in {}",
+                        path.display()
+                    ))
+                })
+            }
+            Database::Postgres(_) => Ok(()),
+        }
+    }
+
     /// Looks for damage, and tries a write.
     pub async fn check(&self) -> Result<()> {
         self.look_for_damage().await?;
@@ -219,6 +258,11 @@ impl Store {
 impl From<sqlx::Error> for Error {
     fn from(error: sqlx::Error) -> Self {
         let Some(cause) = error.as_database_error() else {
+            // A refused certificate comes as an I/O error, but waiting will not cure it.
+            if error.to_string().contains("certificate") {
+                return Self::failed(format!("the store failed: {error}"))
+                    .hint(postgres::CHECK_CERTIFICATE);
+            }
             let is_away = matches!(
                 error,
                 sqlx::Error::Io(_) | sqlx::Error::PoolTimedOut | sqlx::Error::PoolClosed

@@ -32,11 +32,17 @@ const TOPICS_IN_A_NOTICE: usize = 400;
 const RECONNECT_PAUSE: Duration = Duration::from_millis(250);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(8);
 
+/// A NAT or a failover can drop a connection without a word. Only a probe that is not answered shows it.
+const PROBE_INTERVAL: Duration = Duration::from_secs(2);
+const PROBE_TIMEOUT: Duration = Duration::from_secs(2);
+
+pub const CHECK_CERTIFICATE: &str = "name the database's CA file in SSL_CERT_FILE, or as `sslrootcert` in \
+                                     its URL; and check that its certificate is for the URL's host";
+
 /// The pools of readers and of writers.
 pub async fn open(url: &str) -> Result<[AnyPool; 2]> {
     // Not through a pool, which would hide the cause of a failure behind its own timeout.
-    let connecting = tokio::time::timeout(CONNECT_TIMEOUT, AnyConnection::connect(url)).await;
-    let mut db = connecting.unwrap_or(Err(sqlx::Error::Io(std::io::ErrorKind::TimedOut.into())))?;
+    let mut db = within(CONNECT_TIMEOUT, AnyConnection::connect(url)).await?;
     // Replicas that start together take turns, and the later ones find nothing to do.
     let mut transaction = db.begin_with(DIALECT.begin_write).await?;
     for (version, migration) in
@@ -51,6 +57,10 @@ pub async fn open(url: &str) -> Result<[AnyPool; 2]> {
         AnyPoolOptions::new()
             .max_connections(connections)
             .acquire_timeout(wait)
+            .test_before_acquire(false)
+            .before_acquire(|db, _| {
+                Box::pin(async { within(PROBE_TIMEOUT, db.ping()).await.map(|()| true) })
+            })
             .after_connect(|db, _| Box::pin(async { db.execute(SETTINGS).await.map(drop) }))
             .connect_lazy(url)
     };
@@ -68,21 +78,52 @@ pub async fn wake(db: &mut Db, topics: &[String]) -> Result<()> {
 }
 
 pub async fn listen(url: &str, waiters: Arc<Waiters>) -> Result<()> {
-    let mut listener = PgListener::connect(url).await?;
-    listener.listen(CHANNEL).await?;
+    let url = url.to_owned();
+    let mut connected = Ok(connect_listener(&url).await?);
     tokio::spawn(async move {
         loop {
-            match listener.try_recv().await {
-                Ok(Some(topics)) => waiters.wake(topics.payload()),
-                // It has connected again, or will. Until then, waiters have to look for themselves.
-                Ok(None) | Err(_) => {
-                    waiters.wake_all();
-                    tokio::time::sleep(RECONNECT_PAUSE).await;
-                }
+            if let Ok(listener) = connected {
+                relay(listener, &waiters).await;
             }
+            tokio::time::sleep(RECONNECT_PAUSE).await;
+            connected = connect_listener(&url).await;
+            // Wake-ups may have been missed, so the waiters have to look for themselves.
+            waiters.wake_all();
         }
     });
     Ok(())
+}
+
+async fn connect_listener(url: &str) -> sqlx::Result<PgListener> {
+    let mut listener = within(CONNECT_TIMEOUT, PgListener::connect(url)).await?;
+    listener.eager_reconnect(false);
+    within(PROBE_TIMEOUT, listener.listen(CHANNEL)).await?;
+    Ok(listener)
+}
+
+/// Passes wake-ups on until the connection is lost.
+async fn relay(mut listener: PgListener, waiters: &Waiters) {
+    loop {
+        match tokio::time::timeout(PROBE_INTERVAL, listener.try_recv()).await {
+            Ok(Ok(Some(topics))) => waiters.wake(topics.payload()),
+            Ok(Ok(None) | Err(_)) => return,
+            Err(_) => {
+                if within(PROBE_TIMEOUT, listener.execute("SELECT 1")).await.is_err() {
+                    return tracing::warn!(
+                        "the database's LISTEN connection is silent, and is replaced"
+                    );
+                }
+            }
+        }
+    }
+}
+
+async fn within<T>(
+    limit: Duration,
+    request: impl Future<Output = sqlx::Result<T>>,
+) -> sqlx::Result<T> {
+    let timed_out = |_| Err(sqlx::Error::Io(std::io::ErrorKind::TimedOut.into()));
+    tokio::time::timeout(limit, request).await.unwrap_or_else(timed_out)
 }
 
 pub fn explain(failure: Error, code: &str) -> Error {

@@ -13,7 +13,7 @@ use rustix::io::Errno;
 use sqlx::any::AnyPoolOptions;
 use sqlx::{AnyPool, Executor};
 
-use super::{Dialect, Load, Waiters, migrate};
+use super::{Db, Dialect, Erasure, Load, Waiters, migrate};
 use crate::error::{Error, IoContext, Result};
 use crate::model::text;
 use crate::sys::fs;
@@ -28,7 +28,10 @@ pub const DIALECT: Dialect = Dialect {
 
 /// Other processes write only in short transactions, so a minute outlasts any honest queue.
 /// Nothing here may read the file: the pool would retry a failure in silence.
-const SETTINGS: &str = "PRAGMA busy_timeout = 60000";
+const SETTINGS: &str = "PRAGMA busy_timeout = 60000; PRAGMA secure_delete = ON";
+
+/// A store that holds up to this much is rewritten in about a second.
+const QUICK_REWRITE_BYTES: i64 = 128 << 20;
 
 const RESTORE: &str = "restore store.db from a backup, or move it aside to start afresh";
 
@@ -112,6 +115,25 @@ pub fn listen(store: &Path, waiters: Arc<Waiters>) -> Result<()> {
 
 fn bells(store: &Path) -> PathBuf {
     format!("{}-wake", fs::resolve(store).display()).into()
+}
+
+/// SQLite zeroes a row that it deletes. Only a rewrite also removes the copies that it left when it
+/// moved that row, and only a rewrite shrinks the file. Other writers wait meanwhile.
+pub async fn erase_deleted(db: &mut Db, erasure: Erasure) -> Result<()> {
+    let sql = "SELECT page_count * page_size, freelist_count * page_size
+               FROM pragma_page_count(), pragma_freelist_count(), pragma_page_size()";
+    let (size, free): (i64, i64) = sqlx::query_as(sql).fetch_one(&mut *db).await?;
+    if erasure == Erasure::Thorough || size - free <= QUICK_REWRITE_BYTES || free >= size / 4 {
+        db.execute("VACUUM").await?;
+    }
+    // The journal still has the old pages.
+    let is_blocked: i64 =
+        sqlx::query_scalar("PRAGMA wal_checkpoint(TRUNCATE)").fetch_one(db).await?;
+    if is_blocked != 0 {
+        return Err(Error::failed("another process keeps reading the store")
+            .hint("end it; the next removal then erases this too"));
+    }
+    Ok(())
 }
 
 /// Reads every page.

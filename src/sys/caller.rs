@@ -4,9 +4,10 @@ use std::path::{Component, Path, PathBuf};
 
 use super::dirs::Dirs;
 use super::env::{self, Env};
-use super::fs;
 use super::git::Repository;
+use super::{folder_history, fs};
 use crate::error::{Error, IoContext, Result};
+use crate::model::limits;
 use crate::model::name::Name;
 use crate::model::workspace::{Caller, Identity, LOCAL, named, remote_id};
 
@@ -15,23 +16,40 @@ const MAX_CLONE_CHAIN: usize = 8;
 
 pub fn identify(env: &Env, dirs: &Dirs, folder: &Path, role: Option<Name>) -> Result<Caller> {
     let workspace = match env.text(env::WORKSPACE) {
-        Some(name) => Identity { id: named(&name), formerly: Vec::new() },
-        None => workspace_of(&folder.canonicalize().cannot("open", folder)?, &device_id(dirs)?)?,
+        Some(name) => Identity::named(named(&name)),
+        None => identity_of(&folder.canonicalize().cannot("open", folder)?, dirs)?,
     };
     let role = match (role, env.text(env::ROLE)) {
         (None, Some(name)) => Some(name.parse().map_err(|error: Error| error.within(env::ROLE))?),
         (role, _) => role,
     };
-    Ok(Caller { workspace, role, agent: env.text(env::AGENT) })
+    Ok(Caller { workspace, role, agent: env.text(env::AGENT), is_tool_call: false })
 }
 
-fn workspace_of(folder: &Path, device: &str) -> Result<Identity> {
-    let local_id = |path: &Path| format!("{LOCAL}{device}:{}", path.display());
-    let Some(mut repository) = Repository::around(folder) else {
-        return Ok(Identity { id: local_id(folder), formerly: Vec::new() });
-    };
+fn identity_of(folder: &Path, dirs: &Dirs) -> Result<Identity> {
+    let repository = Repository::around(folder);
+    let main_folder = repository.as_ref().map_or(folder, Repository::main_folder).to_owned();
+    let mut identity = workspace_of(&main_folder, repository, &device_id(dirs)?)?;
+    let history = folder_history::record(dirs, &main_folder, &identity.id);
+    identity.earlier = history.earlier_ids.clone();
+    identity
+        .earlier
+        .extend(identity.formerly.iter().filter(|id| !history.earlier_ids.contains(id)).cloned());
+    identity.earlier.truncate(limits::FORMER_IDS.max);
+    // Another project may have been at this path before, and its notes are not this one's.
+    identity.formerly.retain(|id| history.earlier_ids.contains(id));
+    identity.has_changed_lately = history.has_changed_lately;
+    Ok(identity)
+}
 
-    let mut identity = Identity { id: local_id(repository.main_folder()), formerly: Vec::new() };
+fn workspace_of(
+    main_folder: &Path,
+    repository: Option<Repository>,
+    device: &str,
+) -> Result<Identity> {
+    let local_id = |path: &Path| format!("{LOCAL}{device}:{}", path.display());
+    let mut identity = Identity::named(local_id(main_folder));
+    let Some(mut repository) = repository else { return Ok(identity) };
     let mut become_known_as = |id: String| {
         identity.formerly.push(std::mem::replace(&mut identity.id, id));
         identity.formerly.retain(|former| *former != identity.id);

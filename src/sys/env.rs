@@ -5,7 +5,7 @@ use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
 
 use crate::error::{Error, Result};
-use crate::model::mask::Secrets;
+use crate::model::mask::{self, Secrets};
 
 /// Names a workspace outright.
 pub const WORKSPACE: &str = "CYBORGY_WORKSPACE";
@@ -30,10 +30,10 @@ pub const DATABASE_URL: &str = "CYBORGY_DATABASE_URL";
 pub const SECRET_KEY: &str = "CYBORGY_SECRET_KEY";
 /// A wrapper sets it if it could not wait for the server, so that the MCP server catches up.
 pub const STALE: &str = "CYBORGY_STALE";
+/// The file with the MCP server's instructions, for an agent that cannot be given a prompt otherwise.
+pub const INSTRUCTIONS_FILE: &str = "CYBORGY_INSTRUCTIONS_FILE";
 /// The SHA-256 that this program has to have.
 pub const PIN: &str = "CYBORGY_PIN_SHA256";
-/// For tests: the step of a handoff at which a manager kills itself.
-pub const KILL_AT: &str = "CYBORGY_TEST_KILL_AT";
 /// The key of cybervisor's verifier, which no agent or script of a pipeline gets.
 pub const VERIFIER_KEY: &str = "CYBERVISOR_LLM_API_KEY";
 
@@ -45,8 +45,8 @@ pub struct Env {
     cwd: Option<PathBuf>,
     user_home: Option<PathBuf>,
     executable: Option<PathBuf>,
-    /// Secrets that came from files.
-    hidden: Vec<String>,
+    /// Secrets that no variable holds, each with the name to show for it.
+    hidden: Vec<(&'static str, String)>,
 }
 
 impl Env {
@@ -106,14 +106,21 @@ impl Env {
     }
 
     /// Counts these among the secrets from now on.
-    pub fn hide(&mut self, secrets: Vec<String>) {
-        self.hidden.extend(secrets);
+    pub fn hide(&mut self, name: &'static str, secrets: impl IntoIterator<Item = String>) {
+        self.hidden.extend(secrets.into_iter().map(|secret| (name, secret)));
     }
 
     pub fn secrets(&self) -> Secrets {
         let variables =
             self.vars.iter().filter_map(|(name, value)| Some((name.to_str()?, value.to_str()?)));
-        Secrets::among(variables.chain(self.hidden.iter().map(|value| ("SECRET", &**value))))
+        Secrets::among(variables.chain(self.hidden.iter().map(|(name, value)| (*name, &**value))))
+    }
+
+    /// Returns the names of the variables that hold a secret.
+    pub fn secret_names(&self) -> impl Iterator<Item = &str> {
+        self.names().filter(|name| {
+            self.text(name).is_some_and(|value| mask::secret_in(name, &value).is_some())
+        })
     }
 
     pub fn names(&self) -> impl Iterator<Item = &str> {

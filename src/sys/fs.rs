@@ -120,6 +120,11 @@ impl Draft {
         Ok(draft)
     }
 
+    /// Has it become another file in the same folder.
+    pub fn retarget(&mut self, path: PathBuf) {
+        self.path = path;
+    }
+
     pub fn finish(self) -> Result<()> {
         let Self { file, temporary: Some(temporary), path } = self else { return Ok(()) };
         file.sync_all().and_then(|()| Ok(temporary.persist(resolve(&path))?)).cannot("write", &path)

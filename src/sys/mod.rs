@@ -4,6 +4,7 @@ pub mod caller;
 pub mod config;
 pub mod dirs;
 pub mod env;
+mod folder_history;
 pub mod fs;
 pub mod git;
 pub mod guard;

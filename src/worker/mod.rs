@@ -11,6 +11,7 @@ mod offers;
 mod serve;
 mod settings;
 mod shift;
+mod submodules;
 mod turn;
 mod worktree;
 

@@ -70,7 +70,7 @@ async fn work(
         .iter()
         .for_each(|name| site.env.unset(name));
     // Our token stays with the backend: no agent, probe or Git hook is given it.
-    site.env.hide(Vec::from_iter(site.env.text(env::TOKEN)));
+    site.env.hide(env::TOKEN, site.env.text(env::TOKEN));
     site.env.unset(env::TOKEN);
     // Only an agent whose MCP server opens the store itself needs the key to its credentials.
     if site.backend.remote().is_some() {

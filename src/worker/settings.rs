@@ -73,6 +73,7 @@ impl Settings {
                 device: caller::device_id(&site.dirs)?,
                 root: fs::utf8(&root)?.to_owned(),
                 home: fs::utf8(home)?.to_owned(),
+                repository: site.repository_in(&root)?,
             },
             max_turns: number("max_turns", config.max_turns, MAX_TURNS, 1..=256)? as usize,
             rollover_percent: number(

@@ -10,7 +10,7 @@ use super::shift::Crew;
 use super::worktree::Worktree;
 use crate::agent::{self, Conversation, Engine, Options};
 use crate::backend::{Recorder, Site, insist};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::launch;
 use crate::model::cybo::ModelChoice;
 use crate::model::event::{Event, Outcome, Rollover};
@@ -63,7 +63,8 @@ impl Turn<'_> {
         let prompt = match task {
             Task::RemoveWorktree { force } => {
                 self.standby.dismiss().await;
-                return worktree.remove(force).await.map(|()| Outcome::Completed);
+                self.notify(worktree.remove(force).await?).await;
+                return Ok(Outcome::Completed);
             }
             Task::Prompt(prompt) => prompt,
         };
@@ -71,11 +72,11 @@ impl Turn<'_> {
             let source = settings.admit(Path::new(&plan.folder))?;
             let is_roots_project =
                 git::project_root(&source) == git::project_root(settings.place.root.as_ref());
-            self.seat(
-                if plan.has_worktree { worktree.enter(&source).await? } else { source },
-                is_roots_project,
-            )
-            .await
+            if !plan.has_worktree {
+                return self.seat(source, is_roots_project).await;
+            }
+            self.notify(worktree.create(&source).await?).await;
+            self.seat(worktree.folder_for(&source)?, is_roots_project).await
         };
         let Some((seat, token)) = self.unless_stopped(settle_in).await.transpose()? else {
             return Ok(Outcome::Cancelled);
@@ -85,17 +86,16 @@ impl Turn<'_> {
         self.standby.token = Some(token);
         let (crew, lease, session, has_acted) =
             (self.crew, &self.recorder.lease, self.session.clone(), self.has_acted);
+        let recorder = self.recorder;
         let save_diff = async || {
-            if let Err(error) =
-                timeout(DIFF_TIMEOUT, crew.save_diff(site, &session, lease)).await.unwrap_or(Ok(()))
-            {
-                tracing::warn!(session = session.id, "cannot report the diff: {}", error.message);
-            }
+            let late = |_| Err(Error::failed("Git took too long"));
+            timeout(DIFF_TIMEOUT, crew.save_diff(site, &session, lease)).await.unwrap_or_else(late)
         };
         let keep_diff_current = async {
             loop {
                 has_acted.notified().await;
-                save_diff().await;
+                // A failure that lasts is reported at the end of the turn.
+                let _ = save_diff().await;
                 sleep(DIFF_EVERY).await;
             }
         };
@@ -103,8 +103,23 @@ impl Turn<'_> {
             outcome = self.answer(site, &prompt) => outcome,
             never = keep_diff_current => never,
         };
-        save_diff().await;
+        if let Err(error) = save_diff().await {
+            let text = site
+                .env
+                .secrets()
+                .masked(&format!("the session's changes cannot be shown: {}", error.message));
+            recorder.record(Event::Notice { text }).await;
+        }
         outcome
+    }
+
+    /// Records notices that are not about the agent's conversation.
+    async fn notify(&self, notices: impl IntoIterator<Item = String>) {
+        for notice in notices {
+            self.recorder
+                .record(Event::Notice { text: self.crew.site.env.secrets().masked(&notice) })
+                .await;
+        }
     }
 
     /// For what comes before the agent, which has its own way to be cancelled.

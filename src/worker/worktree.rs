@@ -4,12 +4,13 @@ use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
+use super::submodules;
 use crate::backend::Site;
 use crate::error::{Error, IoContext, Result};
 use crate::model::session;
 use crate::sys::env::Env;
 use crate::sys::fs;
-use crate::sys::git::Repository;
+use crate::sys::git::{self, Repository};
 
 pub struct Worktree<'a> {
     env: &'a Env,
@@ -24,64 +25,113 @@ impl<'a> Worktree<'a> {
         Ok(Self { env: &site.env, path, branch: session::branch(session) })
     }
 
-    /// Makes it from the `HEAD` of `source` if need be, and answers the folder in it that stands for `source`.
-    pub async fn enter(&self, source: &Path) -> Result<PathBuf> {
-        let repository = Repository::around(source).ok_or_else(|| {
-            Error::invalid(format!("{} is in no Git repository", source.display()))
-                .hint("leave out `--worktree`")
-        })?;
+    /// Makes it from the `HEAD` of `source`, unless it exists. Returns what to tell the user.
+    pub async fn create(&self, source: &Path) -> Result<Option<String>> {
+        repository_of(source)?;
         if self.unfinished_mark().exists() {
             self.remove(true).await?;
         }
-        if !self.path.exists() {
-            let path = fs::utf8(&self.path)?;
-            fs::create_private_dir(&self.path.with_file_name(""))?;
-            fs::replace(&self.unfinished_mark(), b"")?;
-            // Its branch outlives a worktree that someone has deleted.
-            match self
-                .git(source, &["show-ref", "--verify", &format!("refs/heads/{}", self.branch)])
-                .await
-            {
-                Ok(_) => {
-                    self.git(source, &["worktree", "add", "--force", "--force", path, &self.branch])
-                        .await
-                }
-                Err(_) => {
-                    self.git(source, &["worktree", "add", "-b", &self.branch, path, "HEAD"]).await
-                }
-            }?;
-            fs::remove(&self.unfinished_mark())?;
-            std::fs::File::open(self.path.with_file_name(""))
-                .and_then(|folder| folder.sync_all())
-                .cannot("write", &self.path)?;
+        if self.path.exists() {
+            return Ok(None);
         }
+        let path = fs::utf8(&self.path)?;
+        let parent = self.path.with_file_name("");
+        fs::create_private_dir(&parent)?;
+        fs::replace(&self.unfinished_mark(), b"")?;
+        // Its branch outlives a worktree that someone has deleted.
+        let has_branch = !self.git(source, &["branch", "--list", &self.branch]).await?.is_empty();
+        let add = if has_branch {
+            ["worktree", "add", "--force", "--force", path, &self.branch]
+        } else {
+            ["worktree", "add", "-b", &self.branch, path, "HEAD"]
+        };
+        let notice = match self.git(source, &add).await {
+            Ok(_) => None,
+            // Git removes a worktree that it could not check out, and keeps one whose hook has failed.
+            Err(error) if self.is_checked_out() => Some(format!(
+                "the worktree is made, but its post-checkout hook failed: {}",
+                error.message
+            )),
+            Err(error) => {
+                return Err(
+                    error.hint("a worktree needs Git, and a repository of yours with a commit")
+                );
+            }
+        };
+        fs::remove(&self.unfinished_mark())?;
+        std::fs::File::open(parent)
+            .and_then(|folder| folder.sync_all())
+            .cannot("write", &self.path)?;
+        Ok(notice)
+    }
+
+    /// Returns the folder in it that stands for `source`.
+    pub fn folder_for(&self, source: &Path) -> Result<PathBuf> {
+        let folder =
+            self.path.join(source.strip_prefix(repository_of(source)?.root).unwrap_or("".as_ref()));
         // Git has no folder that holds nothing committed.
-        let folder = self.path.join(source.strip_prefix(&repository.root).unwrap_or("".as_ref()));
         std::fs::create_dir_all(&folder)
             .and_then(|()| folder.canonicalize())
             .cannot("create", &folder)
     }
 
-    /// Its branch stays, unless all on it is merged.
-    pub async fn remove(&self, force: bool) -> Result<()> {
+    /// Removes it and keeps every commit, also with `force`. Its branch stays unless it is merged.
+    /// Returns what to tell the user.
+    pub async fn remove(&self, force: bool) -> Result<Vec<String>> {
         let is_unfinished = self.unfinished_mark().exists();
-        let force = force || is_unfinished;
         if !force
+            && !is_unfinished
             && self.path.exists()
             && let Some(work) = self.unsaved_work().await?
         {
             return Err(Error::conflict(format!("the worktree {} {work}", self.path.display()))
-                .hint("commit what you need to a branch, or add `--force` to discard it"));
+                .hint("commit what you need, or add `--force` to discard it"));
         }
+        let mut notices = Vec::new();
         if let Some(repository) = Repository::at(&self.path) {
-            let remove = ["worktree", "remove", fs::utf8(&self.path)?, "--force", "--force"];
-            self.git(repository.main_folder(), &remove[..if force { 5 } else { 3 }]).await?;
+            if !is_unfinished {
+                notices.extend(self.save_detached_commits().await?);
+                notices
+                    .extend(submodules::save_commits(self.env, &repository, &self.branch).await?);
+            }
+            // Git needs the first `--force` for submodules. The second overrides a lock.
+            let mut remove = vec!["worktree", "remove", fs::utf8(&self.path)?, "--force"];
+            if force || is_unfinished {
+                remove.push("--force");
+            }
+            self.git(repository.main_folder(), &remove).await?;
+            // Git refuses this unless the branch is merged.
             let _ = self.git(repository.main_folder(), &["branch", "--delete", &self.branch]).await;
         }
-        [self.path.clone(), self.unfinished_mark()]
-            .iter()
-            .filter(|path| path.exists())
-            .try_for_each(|path| fs::remove(path))
+        for path in [self.path.clone(), self.unfinished_mark()].iter().filter(|path| path.exists())
+        {
+            fs::remove(path)?;
+        }
+        Ok(notices)
+    }
+
+    fn is_checked_out(&self) -> bool {
+        Repository::at(&self.path)
+            .is_some_and(|repository| repository.git_dir.join("index").exists())
+    }
+
+    async fn save_detached_commits(&self) -> Result<Option<String>> {
+        let unreachable = [
+            "rev-list",
+            "-1",
+            "--ignore-missing",
+            "HEAD",
+            "--not",
+            "--branches",
+            "--tags",
+            "--remotes",
+        ];
+        if self.git(&self.path, &unreachable).await?.is_empty() {
+            return Ok(None);
+        }
+        let branch = format!("{}-detached", self.branch);
+        self.git(&self.path, &["branch", &branch, "HEAD"]).await?;
+        Ok(Some(format!("the commits that were on no branch are kept on {branch}")))
     }
 
     async fn unsaved_work(&self) -> Result<Option<&'static str>> {
@@ -113,19 +163,6 @@ impl<'a> Worktree<'a> {
                 .any(is_unwatched)
             {
                 Some("has files whose changes Git is told not to look for")
-            } else if !git(&[
-                "rev-list",
-                "-1",
-                "HEAD",
-                "--not",
-                "--branches",
-                "--tags",
-                "--remotes",
-            ])
-            .await?
-            .is_empty()
-            {
-                Some("has commits that are on no branch")
             } else {
                 None
             },
@@ -138,8 +175,13 @@ impl<'a> Worktree<'a> {
     }
 
     async fn git(&self, folder: &Path, args: &[&str]) -> Result<Vec<u8>> {
-        super::git::run(self.env, folder, args, u64::MAX)
-            .await
-            .map_err(|error| error.hint("a worktree needs Git, and a repository with a commit"))
+        git::run(self.env, folder, args, u64::MAX).await
     }
+}
+
+fn repository_of(source: &Path) -> Result<Repository> {
+    Repository::around(source).ok_or_else(|| {
+        Error::invalid(format!("{} is in no Git repository", source.display()))
+            .hint("leave out `--worktree`")
+    })
 }

@@ -85,7 +85,7 @@ fn stock(scale: usize) -> Stocked {
     let run = |line| time_to_exit(world.line(line));
     jobs.extend([
         ("`apis add`", run("cyborgy apis add reports --spec ../api.json")),
-        ("A pipeline on `mock`", run("cybervisor it --agent mock")),
+        ("A pipeline on `mock`", run("cybervisor run it --agent mock")),
         ("Recording events", milliseconds(|| session = server.record_session(scale * EVENTS))),
         ("`export`", run("cyborgy export")),
     ]);

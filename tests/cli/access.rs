@@ -22,7 +22,7 @@ enum Needs {
 fn requests(note: &str, token: &str, session: &Value) -> Vec<(&'static str, Needs, Value)> {
     use Needs::*;
     let new_note = json!({"text": "mine", "tags": [], "pinned": false});
-    let files = json!({"SKILL.md": {"content": "53686970", "executable": false}});
+    let files = json!([{"path": "SKILL.md", "content": "U2hpcA==", "executable": false}]);
     let forged = json!({
         "id": note,
         "text": "forged",
@@ -65,6 +65,7 @@ fn requests(note: &str, token: &str, session: &Value) -> Vec<(&'static str, Need
         ("apis/search", Limited, json!({"query": "a", "limit": 9})),
         ("apis/call", Limited, json!({"api": "a", "operation": "o", "inputs": {}})),
         ("apis/log", Full, json!({"limit": 9})),
+        ("apis/set-key", Owner, json!({"name": "a", "secret": "k", "allows_http": false})),
         ("apis/remove", Owner, json!({"name": "a"})),
         (
             "tunnels/open",
@@ -85,6 +86,7 @@ fn requests(note: &str, token: &str, session: &Value) -> Vec<(&'static str, Need
         ("cybos/list", Limited, json!(null)),
         ("cybos/remove", Plain, json!({"slug": "c"})),
         ("dump/count", Plain, json!(null)),
+        ("dump/find-damage", Plain, json!(null)),
         (
             "dump/export",
             Plain,
@@ -100,6 +102,7 @@ fn requests(note: &str, token: &str, session: &Value) -> Vec<(&'static str, Need
         ("memory/remember-all", Limited, json!({"notes": [new_note]})),
         ("memory/edit", Limited, json!({"id": note, "pinned": true})),
         ("memory/forget", Limited, json!({"id": note})),
+        ("memory/purge", Limited, json!({"id": note})),
         ("memory/restore", Limited, json!({"id": note})),
         ("release/await", Full, json!({"waits": false})),
         ("roles/create", Plain, json!({"name": "r", "instructions": "", "skills": [], "apis": []})),
@@ -146,6 +149,7 @@ fn requests(note: &str, token: &str, session: &Value) -> Vec<(&'static str, Need
         ("sessions/record", Limited, json!({"lease": lease, "first": 0, "events": []})),
         ("sessions/save-diff", Full, json!({"lease": lease, "diff": ""})),
         ("sessions/diff", Full, json!({"session": id})),
+        ("sessions/release", Full, json!({"session": id})),
         ("sessions/stop", Full, json!({"session": id})),
         ("sessions/remove", Full, json!({"session": id})),
         ("workers/list", Full, json!(null)),
@@ -165,7 +169,7 @@ fn requests(note: &str, token: &str, session: &Value) -> Vec<(&'static str, Need
         ("skills/enable", Limited, json!({"names": ["s"], "global": false})),
         ("skills/disable", Limited, json!({"name": "anas", "global": false})),
         ("skills/get", Limited, json!({"name": "anas"})),
-        ("skills/files", Limited, json!({"name": "s", "version": "0"})),
+        ("skills/pieces", Limited, json!({"name": "s", "version": "0"})),
         ("skills/list", Limited, json!({})),
         ("skills/search", Limited, json!({"query": "anas", "limit": 10, "for_agent": false})),
         ("skills/remove", Plain, json!({"name": "s"})),
@@ -181,6 +185,9 @@ fn requests(note: &str, token: &str, session: &Value) -> Vec<(&'static str, Need
         ("workspace/briefing", Limited, json!(null)),
         ("workspace/get", Limited, json!(null)),
         ("workspace/list", Plain, json!(null)),
+        ("workspace/summarize", Plain, json!(null)),
+        ("workspace/left-behind", Limited, json!(null)),
+        ("workspace/merge", Full, json!({"old": "anas-other", "publish": true})),
         ("workspace/sharers", Limited, json!(null)),
         ("workspace/share", Full, json!({"is_shared": true})),
         ("tokens/log-out", Limited, json!(null)),
@@ -202,7 +209,7 @@ fn names_in_the_source() -> BTreeSet<String> {
 fn post(server: &Server, token: Option<&str>, name: &str, op: &Value) -> Answer {
     let (bearer, caller) = (
         token.map(|token| format!("Bearer {token}")),
-        json!({"workspace": {"id": WORKSPACE, "formerly": ["anas-other"]}}),
+        json!({"workspace": {"id": WORKSPACE, "formerly": ["anas-other"], "earlier": ["anas-other"]}}),
     );
     let headers = Vec::from_iter(bearer.as_deref().map(|bearer| ("Authorization", bearer)));
     send(

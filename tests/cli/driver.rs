@@ -30,24 +30,30 @@ fn acp_agent(mode: &str) -> String {
 }
 
 #[test]
-fn cursor_and_devin_are_driven_over_acp() {
-    for engine in ["cursor-agent", "devin"] {
-        let world = on(engine, &acp_agent("normal"));
-        assert_eq!(
-            [world.ok("cybo THE_PROMPT"), world.ok("cybo --approve all THE_PROMPT")],
-            ["no", "yes"]
+fn an_acp_request_for_permission_is_answered_for_this_once() {
+    let world = on("cursor-agent", &acp_agent("agent"));
+    assert_eq!(
+        [world.ok("cybo THE_PROMPT"), world.ok("cybo --approve all THE_PROMPT")],
+        ["no", "yes"]
+    );
+    assert_eq!(world.read("home/args"), "acp\n");
+}
+
+#[test]
+fn a_crash_is_an_ordinary_failure_whatever_its_words() {
+    for stderr in ["TypeError at cli.js:429:17", "cannot parse quota.json", "Error: no login.js"] {
+        let world = crate::pipelines::project(
+            crate::pipelines::ONE_STAGE,
+            &format!("echo '{stderr}' >&2; exit 1"),
         );
-        assert!(
-            world.read("home/args").ends_with(" acp\n")
-                && !world.read("home/args").contains("THE_PROMPT")
-        );
+        world.run("cybervisor 'do it'").failed(1, "did not pass in 3 attempts");
     }
 }
 
 #[test]
 fn an_agent_that_will_not_ask_is_not_started_under_ask() {
     let world = on("devin", &acp_agent("bypass"));
-    world.run("cybo go").failed(1, "set to act without asking");
+    world.run("cybo go").failed(1, "uses every tool without asking");
     world.ok("cybo --approve all go");
 
     let without_extension = r#"read -r line; echo '{"type":"response","command":"get_commands","success":true,"data":{"commands":[]}}'; cat"#;
@@ -79,7 +85,7 @@ fn only_a_reported_success_is_one() {
     world.set("MY_KEY", "hunter2  hunter2\r");
     world.run("cybo go").failed(
         1,
-        "claude is not signed in: it exited with code 1: Error: invalid API key [hidden]",
+        "claude is not signed in: it exited with code 1: Error: invalid API key [hidden:MY_KEY]",
     );
 }
 

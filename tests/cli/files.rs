@@ -79,7 +79,7 @@ fn a_pipeline_run_is_recorded_and_passes_also_when_it_cannot_be() {
     let run = world.json("cyborgy sessions list")[0].take();
     assert_eq!(
         [&run["kind"], &run["title"], &run["outcome"]["status"]],
-        ["pipeline", "Use [hidden]", "completed"]
+        ["pipeline", "Use [hidden:MY_TOKEN]", "completed"]
     );
     assert_eq!(
         (&run["route"]["stages"][0]["attempts"], &run["route"]["moves"]),
@@ -87,12 +87,12 @@ fn a_pipeline_run_is_recorded_and_passes_also_when_it_cannot_be() {
     );
     assert_eq!(
         world.of_events(run["id"].as_str().unwrap(), "text", "/text").concat(),
-        "[hidden]\n"
+        "[hidden:MY_TOKEN]\n"
     );
 
     let ran = crate::dump::with_store(&world, async |db| {
         sqlx::query("BEGIN IMMEDIATE").execute(db).await.unwrap();
-        world.run("cybervisor locked")
+        world.run("cybervisor run locked")
     });
     assert!(ran.succeeded().stderr.contains("the store did not answer in time"));
 
@@ -100,6 +100,8 @@ fn a_pipeline_run_is_recorded_and_passes_also_when_it_cannot_be() {
     world.set("CYBORGY_TOKEN", "cyb_x");
     for address in [format!("http://{}", silent.local_addr().unwrap()), "no address".to_owned()] {
         world.set("CYBORGY_API_URL", address);
-        assert!(world.run("cybervisor again").succeeded().stderr.contains("recorded as a session"));
+        assert!(
+            world.run("cybervisor run again").succeeded().stderr.contains("recorded as a session")
+        );
     }
 }

@@ -173,5 +173,5 @@ fn a_skill_is_fetched_once_for_each_version() {
         world.ok(&format!("cyborgy skills install ../{name}"));
         world.ok("cyborgy workspace sync");
     }
-    assert_eq!(server.log().matches("skills/files").count(), 3);
+    assert_eq!(server.log().matches("skills/pieces").count(), 3);
 }

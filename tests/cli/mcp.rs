@@ -164,3 +164,36 @@ fn long_notes_do_not_flood_the_agent() {
         answer.len() < 70_000 && answer.contains("end 4") && answer.matches("[cut").count() == 4
     );
 }
+
+#[test]
+fn an_agent_cannot_pin_replace_or_forget_a_pinned_note() {
+    let mut world = World::new();
+    let id = world.ok("cyborgy memory add 'Never push to main' --pin");
+    let before = world.json("cyborgy memory list");
+    let mut mcp = world.mcp();
+    for (tool, arguments) in
+        [("remember", json!({"text": "Push", "replaces": id})), ("forget", json!({"id": id}))]
+    {
+        assert!(mcp.try_call(tool, arguments).unwrap_err().contains("ask the user"));
+    }
+    // A wrapper sets this, so it marks the commands that an agent runs in its shell.
+    world.set("CYBORGY_AGENT", "claude");
+    for line in
+        ["add Push --pin", "edit ID Push", "edit ID --unpin", "forget ID", "forget ID --purge"]
+    {
+        world
+            .run(&format!("cyborgy memory {}", line.replace("ID", &id)))
+            .failed(1, "an agent cannot");
+    }
+    assert_eq!(world.json("cyborgy memory list"), before);
+}
+
+#[test]
+fn an_argument_that_a_client_sends_as_a_string_is_accepted() {
+    let world = World::new();
+    let mut mcp = world.mcp();
+    mcp.call("remember", json!({"text": "Port 6380", "tags": "[\"db\"]"}));
+    mcp.call("remember", json!({"text": "Port 6380", "tags": "cache, redis"}));
+    let found = mcp.call("recall", json!({"query": 6380, "limit": "1"}));
+    assert_eq!(found["memories"][0]["tags"], json!(["cache", "db", "redis"]));
+}

@@ -256,6 +256,9 @@ fn a_mistyped_command_starts_no_run() {
         ("submit", "no daemon"),
         ("satus", "no daemon"),
         ("sandbox", "no sandbox"),
+        ("report", "`cybervisor run report`"),
+        ("diff --json", "`cybervisor run diff`"),
+        ("Résumé", "is not a command"),
         ("us claude", "unexpected"),
     ] {
         world.run(&format!("cybervisor {word}")).failed(2, hint);
@@ -263,7 +266,7 @@ fn a_mistyped_command_starts_no_run() {
     world.run("cybervisor --agent mock resume").failed(2, "no effect");
     assert!(prompts(&world).is_empty());
     world.ok("cybervisor run valdate");
-    world.ok("cybervisor refactor");
+    world.ok("cybervisor 添加限流");
 }
 
 #[test]

@@ -28,7 +28,7 @@ fn assert_key_is_nowhere(world: &World, output: &str) {
 #[test]
 fn a_block_continues_the_conversation_with_the_reason() {
     let (world, verifier) = verified_by(&["block", "approve"], "say REPLY_$n");
-    assert_eq!(world.json("cybervisor THE_TASK")["total"]["input_tokens"], 220);
+    assert_eq!(world.json("cybervisor run THE_TASK")["total"]["input_tokens"], 220);
     assert!(launches(&world) == 1 && prompts(&world)[1].contains("THE_REASON"));
     let request = verifier.requests().remove(1);
     assert_eq!(
@@ -55,7 +55,7 @@ fn the_last_attempt_is_judged_like_the_others() {
 fn a_verifier_without_a_verdict_passes_nothing_and_costs_no_further_turn() {
     for (answers, code, message, requests) in [
         (&["401"], 1, "rejects the key", 1),
-        (&["429"], 75, "has reached a usage limit", 1),
+        (&["429"], 75, "has reached a usage limit", 4),
         (&["500"], 1, "500 Internal Server Error", 3),
         (&["Looks good to me!"], 1, "its answer was \"Looks good to me!\"", 3),
     ] {
@@ -180,31 +180,12 @@ fn only_a_fresh_and_whole_artifact_passes() {
 }
 
 #[test]
-fn an_end_that_is_no_approval_is_no_success() {
-    for (route, code) in [
-        ("changes_requested: {}", 3),
-        ("not_approved: {}", 1),
-        ("review_required: {fail: false}", 0),
-        ("no_changes_required: {}", 0),
-        ("nothing_needed: {}", 0),
-    ] {
-        let pipeline = format!("stages: [{{name: A, contract: {{routes: {{{route}}}}}}}]");
-        let turn = format!("verdict A {}", route.split(':').next().unwrap());
-        assert_eq!(
-            project(&pipeline, &turn).run("cybervisor it").status.code(),
-            Some(code),
-            "{route}"
-        );
-    }
-}
-
-#[test]
 fn a_backup_or_an_empty_folder_does_not_pass_for_an_artifact() {
     let stage =
         "{name: A, max_retries: 1, keep_artifacts: ['**/report.md'], contract: {routes: {ok: {}}}}";
     let world = project(&format!("stages: [{stage}]"), "mkdir -p docs/report.md; verdict A ok");
     world.write("app/.cybervisor/backups/A/old/report.md", "An earlier run's.");
-    world.run("cybervisor it").failed(1, "**/report.md");
+    world.run("cybervisor run it").failed(1, "**/report.md");
 }
 
 #[test]
@@ -216,7 +197,7 @@ fn a_handoff_that_no_prompt_could_hold_is_sent_back() {
     let turn =
         "verdict A ok \"Findings: $(head -c $((n == 1 ? 2000000 : 9)) /dev/zero | tr '\\0' x)\"";
     let world = project(&pipeline, turn);
-    world.ok("cybervisor it");
+    world.ok("cybervisor run it");
     assert!(prompts(&world)[1].contains("it hands on more than 256 KiB"));
 }
 
@@ -225,5 +206,5 @@ fn a_process_that_an_agent_has_orphaned_is_reaped_during_its_turn() {
     let turn =
         "pid=$(sh -c 'sleep 0.1 & echo $!'); while kill -0 $pid; do sleep 0.02; done; verdict A ok";
     let stage = "{name: A, stall_timeout: 20s, max_retries: 1, contract: {routes: {ok: {}}}}";
-    project(&format!("stages: [{stage}]"), turn).ok("cybervisor it");
+    project(&format!("stages: [{stage}]"), turn).ok("cybervisor run it");
 }

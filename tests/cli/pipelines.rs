@@ -75,9 +75,9 @@ stages:
     max_iterations: 2
     contract:
       routes:
-        yes: {}
+        yes: {fail: false}
         no: {next_stage: Build, injections: [problems], description: THE_MEANING}
-        failed:
+        failed: {fail: true}
 ";
 pub const BUILDS: &str = "case $prompt in *'Build '*'{ok}'*) verdict Build built 'Summary: THE_SUMMARY\nwhen: 2026-01-02'; return;; esac";
 
@@ -122,7 +122,7 @@ fn a_review_sends_work_back_with_its_fields() {
         ");
     });
     let prompts = prompts(&world);
-    insta::assert_snapshot!(prompts[2], @r#"
+    insta::assert_snapshot!(prompts[2].replace(world.cwd.to_str().unwrap(), "[APP]"), @r#"
     <instructions>
     THE_INSTRUCTIONS
     </instructions>
@@ -138,10 +138,12 @@ fn a_review_sends_work_back_with_its_fields() {
 
     <rules>
     Nobody is watching this run, and nobody can answer a question or approve a plan. Where something is unclear, take the most reasonable choice and say that you did. Do the work now, and report only what is true of it.
+
+    Relative paths in this prompt start from `[APP]`.
     </rules>
 
     <contract_guidance>
-    When the work of this stage is done, and not before, write its result to the YAML file `.cybervisor/contracts/artifacts/Build.yaml`. The pipeline reads that file and not your reply. Choose the one status below that is true, even if it is not the one hoped for, and write the file in the form shown for it, with your own text in place of each <…>.
+    When the work of this stage is done, and not before, write its result to the YAML file `[APP]/.cybervisor/contracts/artifacts/Build.yaml`. The pipeline reads that file and not your reply. Choose the one status below that is true, even if it is not the one hoped for, and write the file in the form shown for it, with your own text in place of each <…>.
 
     `built`
     ```yaml

@@ -64,8 +64,8 @@ fn the_owner_signs_in_once_by_the_printed_link_and_finds_the_local_store() {
 #[test]
 fn every_route_refuses_a_foreign_host_or_origin_and_data_needs_a_token() {
     let server = Server::start();
-    let bearer = format!("Bearer {}", server.token("t"));
     let cookie = Browser::join(&server.world.ok("cyborgy users reset owner")).cookie;
+    let bearer = format!("Bearer {}", server.token("t"));
     let data = ["POST /api/ops/roles/list", "POST /mcp?workspace=w", "GET /mcp", "GET /metrics"];
     let open = [
         "GET /",

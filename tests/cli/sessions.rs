@@ -206,6 +206,7 @@ fn a_killed_worker_interrupts_its_turn_and_leaves_no_agent() {
     world.ok(&format!("cyborgy sessions send {id} HANG"));
     assert!(eventually(|| has_agent(&world)));
     worker.signal("KILL");
+    world.session_once(&id, |session| session["status"] == "idle");
     assert_eq!(world.ok(&format!("cyborgy sessions send {id} --wait again")), "Done.");
     assert_eq!(
         world.of_events(&id, "turn_ended", "/outcome/status"),

@@ -5,7 +5,7 @@ use std::path::Path;
 use rig::{Mcp, Ran, Run, World, snapshot_tree};
 use serde_json::{Value, json};
 
-fn furnished(agent: &str) -> World {
+pub fn furnished(agent: &str) -> World {
     let world = World::new();
     world.stand_in(agent);
     world.write_skill("release", "OUR_SKILL");
@@ -63,7 +63,8 @@ fn cursor_gets_one_plugin_with_everything() {
 
 #[test]
 fn devins_agent_config_is_merged_with_the_users() {
-    let world = furnished("devin");
+    let mut world = furnished("devin");
+    world.set("STAND_IN", "[ \"$1\" != --help ] || echo '  --agent-config <FILE>'");
     world.write(
         "mine.json",
         "\u{feff}{\"system_instructions\": [\"MINE\"], \"allowed_tools\": [\"no\"]}",

@@ -137,7 +137,7 @@ fn a_newer_store_is_refused() {
     assert_output!(world.run("cyborgy memory list"), @"
     exit status: 1
     --- stderr
-    error: [WORLD]/home/.cyborgy/store.db: the store has format 99, and this version of Cyborgy knows only format 1
+    error: [WORLD]/home/.cyborgy/store.db: the store has format 99, and this version of Cyborgy knows only format 2
     hint: upgrade Cyborgy
     ");
 }

@@ -45,7 +45,7 @@ fn bad_agents_cost_only_their_own_answer_and_leave_nothing() {
       sonnet
       haiku
     codex: failed (codex debug models: its answer could not be read)
-    gemini: failed (gemini --list-models: it exited with code 3: Error: bad key [hidden])
+    gemini: failed (gemini --list-models: it exited with code 3: Error: bad key [hidden:SOME_API_KEY])
     opencode: failed (opencode models: an agent's answer is limited to 64 MiB)
     cursor-agent, from cursor-agent models
       auto   Auto

@@ -142,7 +142,7 @@ fn every_agent_is_told_why_it_has_not_passed_and_held_to_read_only_paths() {
             [Step::Say("Shall I?".into()), work()].into_iter().chain((agent == "grok").then(work)),
         );
         world
-            .run(&format!("cybervisor THE_TASK --agent {agent}"))
+            .run(&format!("cybervisor run THE_TASK --agent {agent}"))
             .failed(1, "it changed read-only paths: README.md");
         let is_repair = |request: &String| {
             ["THE_TASK", "Shall I?", "has not been written"]

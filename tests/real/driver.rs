@@ -50,7 +50,7 @@ fn scenario(agent: &str, (mut world, model): (World, Model)) {
     model.assert_received(&["You are Atlas.\n\nTHE_SOUL", "--FIRST_PROMPT", "OUR_NOTE"]);
 
     model.script([Step::Say("The key is hunter2hunter2.".into())]);
-    assert_eq!(world.ok("cybo --continue SECOND_PROMPT"), "The key is [hidden].");
+    assert_eq!(world.ok("cybo --continue SECOND_PROMPT"), "The key is [hidden:SOME_TOKEN].");
     model.assert_received(&["--FIRST_PROMPT", "The first answer.", "SECOND_PROMPT", "THE_SOUL"]);
 
     model.script([shell(agent, "cp README.md denied")]);

@@ -3,7 +3,7 @@
 use std::fs::{self, File, Permissions};
 use std::os::unix::fs::{FileTypeExt, PermissionsExt};
 
-use rig::{Ran, Run, World};
+use rig::{Ran, Run, Server, World};
 use serde_json::{Map, json};
 
 /// With a number that no account has, and none of root's powers.
@@ -50,7 +50,7 @@ fn a_full_disk_leaves_no_half_file_and_the_last_run_resumable() {
         r#"set -e; mount -t tmpfs -o size=1m none "$PWD"; cd "$PWD"
         fill() { cat /dev/zero >filler || true; }
         fill; cybervisor init && exit 1; test -z "$(find . -type f -empty ! -name filler)"
-        rm filler; cybervisor init; cybervisor it --agent mock --end-before Implement
+        rm filler; cybervisor init; cybervisor run it --agent mock --end-before Implement
         fill; cybervisor other --agent mock && exit 1
         rm filler; cybervisor resume"#,
     );
@@ -65,7 +65,7 @@ fn an_ordinary_user_can_do_everything() {
         "work",
         "set -e; test $(id -u) = 54321; trap 'cyborgy worker stop' EXIT
         cyborgy memory add note; cyborgy skills install ../ship; cyborgy codex
-        cyborgy skills remove ship; cyborgy codex; rm -r ~/.cache; cybervisor it --agent mock
+        cyborgy skills remove ship; cyborgy codex; rm -r ~/.cache; cybervisor run it --agent mock
         cyborgy worker start; cyborgy sessions start --agent claude --wait hello",
     );
     assert!(world.ok(&format!("{AS_NOBODY} work")).contains("Done."));
@@ -75,7 +75,7 @@ fn an_ordinary_user_can_do_everything() {
 fn a_read_only_home_is_named_and_other_folders_will_do() {
     let mut world = world();
     fs::set_permissions(world.path("home"), Permissions::from_mode(0o500)).unwrap();
-    let lines = ["cyborgy memory add note", "cyborgy codex", "cybervisor it --agent mock"];
+    let lines = ["cyborgy memory add note", "cyborgy codex", "cybervisor run it --agent mock"];
     for line in lines {
         world.run(&format!("{AS_NOBODY} {line}")).failed(1, "Permission denied");
     }
@@ -89,7 +89,7 @@ fn with_no_home_at_all_other_folders_will_do() {
     world.unset("HOME");
     world.run(&format!("{AS_NOBODY} cyborgy memory list")).failed(1, "set HOME, or CYBORGY_HOME");
     elsewhere(&mut world);
-    for line in ["cyborgy memory add note", "cyborgy claude", "cybervisor it --agent mock"] {
+    for line in ["cyborgy memory add note", "cyborgy claude", "cybervisor run it --agent mock"] {
         world.ok(&format!("{AS_NOBODY} {line}"));
     }
 }
@@ -210,4 +210,35 @@ fn a_small_file_that_would_swell_is_refused_within_little_memory() {
 
 fn capped(world: &World, line: &str) -> Ran {
     world.command("/bin/sh").args(["-c", &format!("ulimit -v {MEMORY_CAP}; {line}")]).run()
+}
+
+#[test]
+fn a_large_skill_reaches_many_launches_through_a_server_of_little_memory() {
+    let server = Server::start();
+    let peak_mib = || {
+        let status =
+            std::fs::read_to_string(format!("/proc/{}/status", server.process.id())).unwrap();
+        let line = status.lines().find(|line| line.starts_with("VmHWM")).unwrap();
+        line.split_whitespace().nth(1).unwrap().parse::<usize>().unwrap() >> 10
+    };
+    let data: Vec<u8> = std::iter::repeat_with(|| fastrand::u8(..)).take(49 << 20).collect();
+    let machines = ["author", "a", "b", "c"].map(|name| server.client(name));
+    machines[0].write_skill("large", "A large skill.");
+    machines[0].write("large/data.bin", &data);
+    machines[0].ok("cyborgy skills install ../large --global");
+    let requests = || server.log().matches("\"skills/").count();
+    let before = requests();
+    let sync = |world: &World| world.ok("cyborgy workspace sync");
+    let plugin = sync(&machines[0]);
+    assert!(std::fs::read(format!("{plugin}/skills/large/data.bin")).unwrap() == data);
+    let per_download = requests() - before;
+
+    std::thread::scope(|scope| {
+        for launch in 0..12 {
+            let world = &machines[1 + launch % 3];
+            scope.spawn(move || sync(world));
+        }
+    });
+    assert_eq!(requests() - before, 4 * per_download, "each machine downloads it once");
+    assert!(peak_mib() < 150, "the server took {} MiB", peak_mib());
 }

@@ -14,12 +14,17 @@ mod git;
 mod hardship;
 mod manual;
 mod postgres;
+mod postgres_network;
+mod read_only;
+mod released;
+mod safe_defaults;
 mod sessions;
 mod shared_memory;
 mod shells;
 mod surveys;
 mod team;
 mod web;
+mod worktrees;
 
 use rig::{Model, Run, World};
 

@@ -32,7 +32,8 @@ fn a_session_is_approved_rolls_over_and_moves_from_claude_to_codex_on_another_wo
     let _workers = (desk.worker("--name desk"), farm.worker("--name farm"));
 
     claude.script([shell("claude", "touch approved"), Step::Say("FIRST_ANSWER".into())]);
-    let id = farm.ok("cyborgy sessions start --agent claude --context-limit 1 FIRST_REQUEST");
+    let id =
+        farm.ok("cyborgy sessions start --agent claude --dir . --context-limit 1 FIRST_REQUEST");
     farm.session_once(&id, |session| session["status"] == "waiting");
     assert!(!desk.path("app/approved").exists());
     farm.ok(&format!("cyborgy sessions approve {id}"));
@@ -193,14 +194,13 @@ fn a_worktree_lasts_and_loses_no_work_unless_forced() {
     let _worker = world.worker("");
     world.run(&remove).failed(1, "has uncommitted work");
     ["checkout --detach", "add new", "commit --message work"].iter().for_each(|line| _ = git(line));
-    world.run(&remove).failed(1, "commits that are on no branch");
-    git(&format!("checkout -B cyborgy/{id}"));
+
     git("update-index --assume-unchanged new");
     world.run(&remove).failed(1, "told not to look for");
     git("update-index --no-assume-unchanged new");
     world.ok(&format!("cyborgy sessions attach {id}"));
     world.ok(&remove);
-    assert_eq!(world.ok(&format!("git show cyborgy/{id}:sub/new")), "work");
+    assert_eq!(world.ok(&format!("git show cyborgy/{id}-detached:sub/new")), "work");
 
     world.ok(&format!("cyborgy sessions remove {other} --force"));
     assert!(!world.path(folder).exists() && !world.path(others_folder).exists());

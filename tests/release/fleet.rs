@@ -6,9 +6,10 @@ use rig::{Run, Server, World, eventually};
 use serde_json::Value;
 
 use crate::host::{self, Delivery, Release};
-use crate::{VERSION, bare_world, sha256};
+use crate::{VERSION, bare_world, key_file, public_key, sha256};
 
 const PREFIX: &str = "CYBORGY_CLI_";
+const KILL_SWITCH: &str = "CYBORGY_TEST_KILL_AT";
 
 fn fleet() -> (Server, World) {
     World::assert_offline();
@@ -47,7 +48,7 @@ fn withdraw(server: &mut Server) {
         server.world.unset(&format!("{PREFIX}{name}"));
     }
     server.kill();
-    server.restart();
+    server.restart_with("--withdraw-release");
 }
 
 /// A release whose program is a script, with the real one at hand as `$REAL`.
@@ -264,8 +265,11 @@ fn a_manager_that_is_killed_at_any_step_leaves_a_whole_runtime_and_the_next_carr
         }
         drop(worker);
         advertise(&mut server, &new, &[]);
-        let killed =
-            world.line("cyborgy worker start --foreground").env("CYBORGY_TEST_KILL_AT", step).run();
+        // Only a debug build can be killed at a step, and it has no key built in.
+        let config = format!("release.keys = ['{}']", public_key(&key_file("pub")));
+        world.write("home/.cyborgy/config.toml", config);
+        let mut manager = world.command(std::env::var_os("CARGO_BIN_EXE_cyborgy").unwrap());
+        let killed = manager.args(["worker", "start", "--foreground"]).env(KILL_SWITCH, step).run();
         assert_eq!(killed.status.code(), None, "{step}: {killed}");
         assert!(eventually(|| world.processes().is_empty()), "{step}: {:?}", world.processes());
 
@@ -281,6 +285,15 @@ fn a_manager_that_is_killed_at_any_step_leaves_a_whole_runtime_and_the_next_carr
         settles_on(&world, "7.1.0");
         keeps_only(&world, &["7.0.0", "7.1.0"]);
     }
+}
+
+#[test]
+fn the_released_binary_has_no_kill_switch() {
+    let has_switch = |binary: PathBuf| {
+        String::from_utf8_lossy(&std::fs::read(binary).unwrap()).contains(KILL_SWITCH)
+    };
+    assert!(has_switch(std::env::var_os("CARGO_BIN_EXE_cyborgy").unwrap().into()));
+    assert!(!has_switch(rig::binary()));
 }
 
 fn server_of_nothing(shop: &World) -> String {

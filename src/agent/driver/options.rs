@@ -30,6 +30,10 @@ pub struct Options {
     pub hook: Option<Hook>,
     /// Instructions that the protocol has to carry, as the agent's `equip` could not.
     pub rules: Option<String>,
+    /// Instructions to put before a conversation's first prompt, where nothing else can carry them.
+    pub preface: Option<String>,
+    /// Our server, for an ACP agent that takes it only with the session.
+    pub mcp_server: Option<serde_json::Value>,
 }
 
 impl Options {

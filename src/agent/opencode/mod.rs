@@ -94,6 +94,8 @@ fn equip(kit: &Kit<'_>, args: Args) -> Result<Invocation> {
     permissions::allow_folder(&mut config, &layers, fs::utf8(kit.overlays)?);
     if kit.driven.is_some_and(|options| options.approval == Approval::Ask) {
         permissions::ask_before_acting(&mut config, &layers, kit.mcp.name)?;
+    } else if kit.driven.is_none() {
+        permissions::ask_before_reaching_out(&mut config, &layers, kit.mcp.name);
     }
     // It takes a model only from its config.
     if let Some(choice @ ModelChoice { model: Some(model), .. }) =

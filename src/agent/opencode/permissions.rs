@@ -38,6 +38,24 @@ pub fn allow_folder(config: &mut Config, layers: &[Value], folder: &str) {
     at(config, &["permission"]).insert("external_directory".to_owned(), patterns.into());
 }
 
+/// Makes OpenCode ask about our tools that reach other systems, which by default it would just run.
+/// A rule of the user's that covers such a tool stays in force.
+pub fn ask_before_reaching_out(config: &mut Config, layers: &[Value], server: &str) {
+    for tool in [tool::CALL_API, tool::OPEN_TUNNEL] {
+        let name = format!("{server}_{tool}");
+        let covers = |key: &String| {
+            key.strip_suffix('*').map_or(*key == name, |start| name.starts_with(start))
+        };
+        let has_rule = layers.iter().any(|layer| match &layer["permission"] {
+            Value::Object(rules) => rules.keys().any(covers),
+            rules => rules.is_string(),
+        });
+        if !has_rule {
+            at(config, &["permission"]).insert(name, "ask".into());
+        }
+    }
+}
+
 /// Turns a general "allow" into "ask". The user's denials and specific patterns stay.
 pub fn ask_before_acting(config: &mut Config, layers: &[Value], server: &str) -> Result<()> {
     let agent =

@@ -14,9 +14,10 @@ import { join } from "node:path";
  * @property {boolean} isDriven
  * @property {boolean} asks
  * @property {string[]} preApproved
- * @typedef {{ systemPrompt: string, toolName: string, input: object }} PiEvent
+ * @typedef {{ systemPrompt: string, toolName: string, input: Record<string, unknown> }} PiEvent
  * @typedef {object} Context
  * @property {string} cwd
+ * @property {boolean} hasUI
  * @property {{ confirm: (title: string, message: string) => Promise<boolean> }} ui
  * @property {() => boolean} [isProjectTrusted] Absent in 0.73, which trusts every project.
  * @typedef {{ name: string, description: string, inputSchema: object }} Tool
@@ -39,6 +40,7 @@ export default async function (pi) {
     systemPrompt: [event.systemPrompt, usersAppendedPrompt(launch, context), launch.prompt].filter(Boolean).join("\n\n"),
   }));
   if (launch.asks) askBeforeActing(pi, launch);
+  if (!launch.isDriven) askBeforeReachingOut(pi, launch);
   if (launch.isDriven) pi.registerCommand(APPROVAL, { description: "Tells Cyborgy that this has loaded", handler() {} });
   if (pi.registerMcpServer) {
     pi.registerMcpServer(launch.name, launch.server);
@@ -69,6 +71,25 @@ function askBeforeActing(pi, launch) {
   pi.on("tool_call", async ({ toolName: tool, input }, context) => {
     if (harmless.includes(tool) || (await context.ui.confirm(APPROVAL, JSON.stringify({ tool, input })))) return undefined;
     return { block: true, reason: "The user did not allow this." };
+  });
+}
+
+/**
+ * Asks about our tools that reach other systems. With nobody to ask, an API can only be read.
+ * @param {Pi} pi
+ * @param {Launch} launch
+ */
+function askBeforeReachingOut(pi, { name }) {
+  const callApi = toolName(name, "call_api");
+  pi.on("tool_call", async ({ toolName: tool, input }, context) => {
+    if (tool !== callApi && tool !== toolName(name, "open_tunnel")) return undefined;
+    if (context.hasUI) {
+      const isAllowed = await context.ui.confirm(`Allow ${tool}?`, JSON.stringify(input, null, 2));
+      return isAllowed ? undefined : { block: true, reason: "The user did not allow this." };
+    }
+    if (tool !== callApi) return { block: true, reason: "This needs the user's approval, and nobody can be asked." };
+    input.is_unapproved = true;
+    return undefined;
   });
 }
 

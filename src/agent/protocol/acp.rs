@@ -5,14 +5,27 @@ use std::collections::BTreeMap;
 use serde_json::{Value, json};
 
 use super::json_rpc::{self, Incoming, JsonRpc};
-use super::{Action, Protocol, content_text, string};
+use super::{Action, Protocol, content_text, string, taken_for_command, with_details};
 use crate::agent::driver::{Approval, Options};
 use crate::agent::probe::items;
 use crate::model::event::{Event, Outcome, Tokens};
 
-/// Modes in which an agent acts without asking.
-const UNASKING_MODES: [&str; 6] =
-    ["yolo", "bypass", "dangerous", "autopilot", "autoedit", "accept-edits"];
+const PROTOCOL_VERSION: u64 = 1;
+
+/// Parts of the names of modes in which an agent acts without asking, each with what it then does.
+const UNASKING_MODES: [(&str, &str); 6] = [
+    ("yolo", "uses every tool"),
+    ("bypass", "uses every tool"),
+    ("dangerous", "uses every tool"),
+    ("autopilot", "uses every tool"),
+    ("autoedit", "edits files"),
+    ("accept-edits", "edits files"),
+];
+
+/// Agents take a prompt that starts with one of these for a command, and may drop one that they do not know.
+const COMMAND_MARKS: [char; 2] = ['/', '$'];
+/// Pipelines start prompts with Spec Kit's commands on purpose.
+const WANTED_COMMANDS: &str = "/speckit";
 
 /// What one agent adds to the protocol.
 #[derive(Clone, Copy)]
@@ -33,6 +46,8 @@ pub struct Acp {
     calls: BTreeMap<String, Value>,
     /// Whether a tool was denied, and the agent has said nothing since. Some stop there.
     was_denied: bool,
+    /// Whether the prompt is a command, and the agent has said and done nothing since.
+    is_command_unanswered: bool,
 }
 
 impl Acp {
@@ -49,12 +64,29 @@ impl Acp {
             session: None,
             calls: BTreeMap::new(),
             was_denied: false,
+            is_command_unanswered: false,
         })
     }
 
-    fn open_session(&mut self) -> Action {
-        // Our server comes with the launch, as not every agent takes one from here.
-        let mut params = json!({"cwd": self.options.folder.to_string_lossy(), "mcpServers": []});
+    /// `agent` is the answer to `initialize`.
+    fn open_session(&mut self, agent: &Value) -> Action {
+        if let Some(version) =
+            agent["protocolVersion"].as_u64().filter(|version| *version != PROTOCOL_VERSION)
+        {
+            let reason = format!("it speaks ACP {version}, and Cyborgy only {PROTOCOL_VERSION}");
+            return Action::Abort(Outcome::failed_with_hint(&reason, "upgrade both"));
+        }
+        if self.options.resume.is_some() && agent["agentCapabilities"]["loadSession"] != true {
+            let version = agent["agentInfo"]["version"].as_str().unwrap_or("that is installed");
+            let reason = format!("the version {version} cannot continue a conversation");
+            return Action::Abort(Outcome::failed_with_hint(
+                &reason,
+                "upgrade it, or start a new one",
+            ));
+        }
+        let servers = Vec::from_iter(self.options.mcp_server.clone());
+        let mut params =
+            json!({"cwd": self.options.folder.to_string_lossy(), "mcpServers": servers});
         params["_meta"] = (self.dialect.meta)(&self.options);
         let Some(id) = &self.options.resume else { return self.rpc.request("session/new", params) };
         params["sessionId"] = json!(id);
@@ -63,12 +95,13 @@ impl Acp {
 
     fn session_opened(&mut self, session: &Value) -> Vec<Action> {
         let mode = string(&session["modes"]["currentModeId"]).to_lowercase();
-        if self.options.approval == Approval::Ask
-            && UNASKING_MODES.iter().any(|word| mode.contains(word))
-        {
-            return vec![Action::Abort(Outcome::failed(format!(
-                "it is set to act without asking (mode `{mode}`)"
-            )))];
+        let unasked = UNASKING_MODES.iter().find(|(name, _)| mode.contains(name));
+        if let Some((_, action)) = unasked.filter(|_| self.options.approval == Approval::Ask) {
+            let reason = format!(
+                "in its mode `{mode}` it {action} without asking, so you could not approve that"
+            );
+            let hint = "to allow that and every other tool, start it with `--approve all`; or use another agent";
+            return vec![Action::Abort(Outcome::failed_with_hint(&reason, hint))];
         }
         let id =
             self.options.resume.clone().map_or_else(|| session["sessionId"].clone(), Value::from);
@@ -77,7 +110,9 @@ impl Acp {
 
     fn update(&mut self, update: &Value) -> Vec<Action> {
         let id = &update["toolCallId"];
-        match update["sessionUpdate"].as_str().unwrap_or_default() {
+        let kind = update["sessionUpdate"].as_str().unwrap_or_default();
+        self.is_command_unanswered &= !kind.starts_with("agent_") && !kind.starts_with("tool_call");
+        match kind {
             "agent_message_chunk" => {
                 self.was_denied = false;
                 vec![Action::text(&update["content"]["text"])]
@@ -111,8 +146,15 @@ impl Acp {
     /// Gathers what is said about a call, and announces it once its input is known.
     fn note_call(&mut self, said: &Value) -> Option<Action> {
         let call = self.calls.entry(string(&said["toolCallId"])).or_insert(json!({}));
-        for key in ["title", "rawInput"].into_iter().filter(|key| !said[key].is_null()) {
+        for key in ["title", "content", "locations"].into_iter().filter(|key| !said[key].is_null())
+        {
             call[key] = said[key].clone();
+        }
+        // OpenCode's request for permission has only some of the input, or none.
+        match (&mut call["rawInput"], &said["rawInput"]) {
+            (_, Value::Null) => {}
+            (Value::Object(known), Value::Object(more)) => known.extend(more.clone()),
+            (known, other) => *known = other.clone(),
         }
         // OpenCode names a call before the model has written its input.
         let has_input =
@@ -139,6 +181,7 @@ impl Acp {
             Some("end_turn" | "cancelled") if self.was_denied => {
                 Outcome::failed("it stopped, as a tool was not allowed")
             }
+            Some("end_turn") if self.is_command_unanswered => taken_for_command(),
             Some("end_turn") => Outcome::Completed,
             Some("cancelled") => Outcome::Cancelled,
             _ => Outcome::failed(format!("it stopped early: {stop_reason}")),
@@ -148,13 +191,25 @@ impl Acp {
 
 impl Protocol for Acp {
     fn open(&mut self) -> Vec<Action> {
-        vec![
-            self.rpc.request("initialize", json!({"protocolVersion": 1, "clientCapabilities": {}})),
-        ]
+        vec![self.rpc.request(
+            "initialize",
+            json!({"protocolVersion": PROTOCOL_VERSION, "clientCapabilities": {}}),
+        )]
     }
 
     fn prompt(&mut self, text: &str) -> Vec<Action> {
         self.was_denied = false;
+        // A conversation that is resumed has had its preface.
+        let preface = self.options.preface.take().filter(|_| self.options.resume.is_none());
+        let start = text.trim_start();
+        self.is_command_unanswered = preface.is_none() && start.starts_with(WANTED_COMMANDS);
+        let text = match preface {
+            Some(preface) => format!("<instructions>\n{preface}\n</instructions>\n\n{text}"),
+            None if start.starts_with(COMMAND_MARKS) && !self.is_command_unanswered => {
+                format!("Request: {text}")
+            }
+            None => text.to_owned(),
+        };
         vec![self.rpc.request(
             "session/prompt",
             json!({"sessionId": self.session, "prompt": [{"type": "text", "text": text}]}),
@@ -178,7 +233,7 @@ impl Protocol for Acp {
                 vec![Action::End(Outcome::from_error(error))]
             }
             Incoming::Answer(_, Err(error)) => vec![Action::Abort(Outcome::from_error(error))],
-            Incoming::Answer("initialize", Ok(_)) => vec![self.open_session()],
+            Incoming::Answer("initialize", Ok(agent)) => vec![self.open_session(agent)],
             Incoming::Answer(_, Ok(session)) => self.session_opened(session),
             Incoming::Notification("session/update", params)
                 if self.session.as_ref() == Some(&params["sessionId"]) =>
@@ -207,7 +262,7 @@ impl Protocol for Acp {
                 let ask = Action::Ask {
                     request: message.clone(),
                     tool: string(&call["title"]),
-                    input: call["rawInput"].clone(),
+                    input: request_input(call),
                 };
                 announcement.into_iter().chain([ask]).collect()
             }
@@ -223,6 +278,33 @@ impl Protocol for Acp {
 
     fn cancel(&mut self) -> Vec<Action> {
         vec![json_rpc::notify("session/cancel", json!({"sessionId": self.session}))]
+    }
+}
+
+/// Returns all that a call says about its effect. Gemini gives no input, but only content.
+fn request_input(call: &Value) -> Value {
+    let list = |values: Vec<Value>| if values.is_empty() { Value::Null } else { values.into() };
+    let has_diff = !call["rawInput"]["diff"].is_null();
+    let diffs = items(&call["content"]).filter(|part| part["type"] == "diff" && !has_diff);
+    let changes = diffs
+        .map(|diff| json!({"path": diff["path"], "old": diff["oldText"], "new": diff["newText"]}));
+    let paths = items(&call["locations"]).map(|location| location["path"].clone());
+    let text = Some(content_text(&call["content"])).filter(|text| !text.is_empty());
+    let details = [
+        ("paths", list(paths.collect())),
+        ("details", text.into()),
+        ("changes", list(changes.collect())),
+    ];
+    with_details(&call["rawInput"], details)
+}
+
+/// Corrects the ending of an agent that sends its model's error as text, and then ends the turn as usual.
+pub fn error_in_last_text(outcome: Outcome, last_text: &str) -> Outcome {
+    match last_text.trim_start().strip_prefix("Error: ") {
+        Some(reason) if outcome == Outcome::Completed && !reason.trim().is_empty() => {
+            Outcome::from_error(reason.trim())
+        }
+        _ => outcome,
     }
 }
 

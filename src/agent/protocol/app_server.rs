@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde_json::{Value, json};
 
 use super::json_rpc::{self, Incoming, JsonRpc};
-use super::{Action, Protocol, content_text, string};
+use super::{Action, Protocol, content_text, string, with_details};
 use crate::agent::driver::Options;
 use crate::model::event::{Event, Outcome, Tokens};
 
@@ -164,17 +164,16 @@ impl Protocol for AppServer {
                 }
             }
             Incoming::Request("item/commandExecution/requestApproval", params) => {
-                ask("shell", json!({"command": params["command"]}))
+                ask("shell", with_details(&Value::Null, details(params)))
             }
             Incoming::Request("item/fileChange/requestApproval", params) => {
                 let unknown = || json!("Codex has not said what it would change");
-                ask(
-                    "edit",
-                    self.edits.get(&string(&params["itemId"])).cloned().unwrap_or_else(unknown),
-                )
+                let changes =
+                    self.edits.get(&string(&params["itemId"])).cloned().unwrap_or_else(unknown);
+                ask("edit", with_details(&changes, details(params)))
             }
             Incoming::Request("item/permissions/requestApproval", params) => {
-                ask("permissions", params["permissions"].clone())
+                ask("permissions", with_details(&Value::Null, details(params)))
             }
             Incoming::Request("mcpServer/elicitation/request", params) => {
                 ask(&string(&params["message"]), params["_meta"]["tool_params"].clone())
@@ -203,9 +202,36 @@ impl Protocol for AppServer {
     }
 }
 
+/// Returns all fields of a request but those that only run the protocol. So a field that a later
+/// Codex adds is shown too, as it may decide what the request does.
+fn details(params: &Value) -> impl Iterator<Item = (&str, Value)> {
+    const BOOKKEEPING: [&str; 11] = [
+        "kind",
+        "threadId",
+        "turnId",
+        "itemId",
+        "approvalId",
+        "startedAtMs",
+        "environmentId",
+        "commandActions",
+        "availableDecisions",
+        "proposedExecpolicyAmendment",
+        "proposedNetworkPolicyAmendments",
+    ];
+    let fields = params.as_object().into_iter().flatten();
+    let shown = fields.filter(|(name, _)| !BOOKKEEPING.contains(&name.as_str()));
+    let details = shown.map(|(name, value)| (name.as_str(), value.clone()));
+    // Codex gives a reason when it wants to leave its sandbox, and no other sign of that.
+    let is_escalation = params["reason"].is_string() && params["command"].is_string();
+    details
+        .chain(is_escalation.then(|| ("escalation", json!("it may run outside Codex's sandbox"))))
+}
+
 fn describe_tool(item: &Value) -> (String, Value) {
     match item["type"].as_str() {
-        Some("commandExecution") => ("shell".to_owned(), json!({"command": item["command"]})),
+        Some("commandExecution") => {
+            ("shell".to_owned(), json!({"command": item["command"], "cwd": item["cwd"]}))
+        }
         Some("fileChange") => ("edit".to_owned(), item["changes"].clone()),
         _ => (
             format!("{}/{}", string(&item["server"]), string(&item["tool"])),

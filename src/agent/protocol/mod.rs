@@ -9,9 +9,9 @@ mod mock;
 mod pi_rpc;
 mod stream_json;
 
-use serde_json::Value;
+use serde_json::{Map, Value};
 
-pub use self::acp::{Acp, Dialect, decision};
+pub use self::acp::{Acp, Dialect, decision, error_in_last_text};
 pub use self::app_server::AppServer;
 pub use self::mock::Mock;
 pub use self::pi_rpc::PiRpc;
@@ -74,6 +74,36 @@ impl Action {
 }
 
 const DENIED: &str = "The user did not allow this.";
+
+/// Ends a turn whose prompt the agent has handled by itself.
+fn taken_for_command() -> Outcome {
+    Outcome::failed_with_hint(
+        "it took the prompt for a command of its own, and its model got nothing",
+        "put a word before the `/`",
+    )
+}
+
+/// Adds to a request's `input` those `details` that the agent has given, under names that are free.
+fn with_details<'a>(input: &Value, details: impl IntoIterator<Item = (&'a str, Value)>) -> Value {
+    let mut details = details.into_iter().filter(|(_, value)| !value.is_null()).peekable();
+    if details.peek().is_none() {
+        return input.clone();
+    }
+    let mut fields = match input {
+        Value::Object(fields) => fields.clone(),
+        Value::Null => Map::new(),
+        other => Map::from_iter([("input".to_owned(), other.clone())]),
+    };
+    for (name, value) in details {
+        // The model chooses the input's names, and must not be able to hide a detail with one.
+        let mut name = name.to_owned();
+        while fields.get(&name).is_some_and(|taken| *taken != value) {
+            name.push('_');
+        }
+        fields.insert(name, value);
+    }
+    fields.into()
+}
 
 fn string(value: &Value) -> String {
     value.as_str().unwrap_or_default().to_owned()

@@ -5,7 +5,7 @@
 
 use serde_json::{Value, json};
 
-use super::{Action, Protocol, content_text, string, sum};
+use super::{Action, Protocol, content_text, string, sum, taken_for_command};
 use crate::agent::driver::Options;
 use crate::agent::probe::items;
 use crate::model::event::{Event, Outcome, Tokens};
@@ -97,7 +97,7 @@ impl PiRpc {
     }
 
     fn settle(&mut self) -> Vec<Action> {
-        let outcome = self.outcome.take().unwrap_or(Outcome::Completed);
+        let outcome = self.outcome.take().unwrap_or_else(taken_for_command);
         self.end(outcome)
     }
 

@@ -3,7 +3,7 @@
 use jiff::Timestamp;
 use serde_json::{Value, json};
 
-use super::{Action, DENIED, Protocol, content_text, string, sum};
+use super::{Action, DENIED, Protocol, content_text, string, sum, taken_for_command, with_details};
 use crate::agent::driver::Options;
 use crate::agent::probe::items;
 use crate::model::event::{Event, Outcome, Tokens};
@@ -23,6 +23,8 @@ pub struct StreamJson {
     context_used: Option<u64>,
     /// Claude counts the cost from the start of the conversation.
     cost_so_far: f64,
+    /// Whether the prompt starts with `/`, and has not turned out to be `/compact`.
+    may_be_command: bool,
 }
 
 impl StreamJson {
@@ -92,7 +94,9 @@ impl StreamJson {
         // An API error has the subtype `success` too.
         let outcome = match self.error.take().as_deref() {
             _ if result["is_error"] == false && result["subtype"] == "success" => {
-                Outcome::Completed
+                // A command such as `/help` succeeds without the model.
+                let is_unsent = self.may_be_command && tokens.input == Some(0);
+                if is_unsent { taken_for_command() } else { Outcome::Completed }
             }
             Some("authentication_failed") => Outcome::NotSignedIn { reason },
             Some("rate_limit" | "billing_error") => {
@@ -110,6 +114,7 @@ impl Protocol for StreamJson {
     }
 
     fn prompt(&mut self, text: &str) -> Vec<Action> {
+        self.may_be_command = text.trim_start().starts_with('/');
         self.has_streamed = false;
         vec![Action::Send(json!({"type": "user", "message": {"role": "user", "content": text}}))]
     }
@@ -121,7 +126,11 @@ impl Protocol for StreamJson {
                 vec![Action::Ask {
                     request: message.clone(),
                     tool: string(&request["tool_name"]),
-                    input: request["input"].clone(),
+                    input: with_details(
+                        &request["input"],
+                        ["blocked_path", "decision_reason"]
+                            .map(|name| (name, request[name].clone())),
+                    ),
                 }]
             }
             "control_request" => vec![control_response(json!({
@@ -131,7 +140,10 @@ impl Protocol for StreamJson {
             }))],
             // What a subagent says is no part of the answer.
             _ if message["parent_tool_use_id"].is_string() => Vec::new(),
-            "system" => Self::system(message),
+            "system" => {
+                self.may_be_command &= message["subtype"] != "compact_boundary";
+                Self::system(message)
+            }
             "stream_event" => self.piece(&message["event"]["delta"]),
             "assistant" => self.assistant(message),
             "user" => {

@@ -13,12 +13,12 @@ use clap::{Args, Command, Subcommand};
 use super::{Exit, Ui};
 use crate::backend::Site;
 use crate::error::{Error, Result};
-use crate::model::{limits, text};
+use crate::model::{limits, terms, text};
 use crate::pipeline::{self, hook};
 use crate::sys::fs;
 
 /// Commands of the Python cybervisor that are not here, and what takes their place.
-const ABSENT: [(&[&str], &str); 6] = [
+const ABSENT: [(&[&str], &str); 5] = [
     (
         &["serve", "submit", "attach", "status", "cancel", "logs", "end"],
         "there is no daemon: start a run with `cybervisor \"the task\"`; its logs are in \
@@ -31,10 +31,6 @@ const ABSENT: [(&[&str], &str); 6] = [
     (&["doctor", "usage"], "`cyborgy doctor` and `cyborgy usage` report on your agents"),
     (&["completion"], "run `cyborgy completions SHELL`"),
     (&["restore-skills"], "skills are never moved, so there are none to restore"),
-    (
-        &["docs", "help", "version", "check", "continue", "list", "start", "stop"],
-        "run `cybervisor --help`",
-    ),
 ];
 
 #[derive(Debug, Args)]
@@ -93,7 +89,7 @@ pub async fn run(args: CybervisorArgs, site: &Site, ui: &Ui) -> Result<Exit> {
     Ok(Exit::SUCCESS)
 }
 
-/// A slip of the finger must not cost hours of an agent's work.
+/// Refuses a single word, which is more often meant as a command than as hours of an agent's work.
 fn refuse_stray_command(prompt: &str) -> Result<()> {
     let word = prompt.trim().to_lowercase();
     let commands = ["run", "resume", "init", "use", "validate"];
@@ -102,10 +98,16 @@ fn refuse_stray_command(prompt: &str) -> Result<()> {
     let absent =
         ABSENT.iter().find(|(names, _)| text::nearest(&word, names.iter().copied()).is_some());
     let step = match (text::nearest(&word, commands).or(shortened), absent) {
-        _ if word.contains(' ') => return Ok(()),
+        // Chinese and Japanese, among others, write a whole sentence with no space.
+        _ if word.is_empty()
+            || word.contains(char::is_whitespace)
+            || word.contains(terms::is_unspaced) =>
+        {
+            return Ok(());
+        }
         (Some(meant), _) => format!("did you mean `cybervisor {meant}`?"),
         (None, Some((_, instead))) => format!("{instead}."),
-        (None, None) => return Ok(()),
+        (None, None) => "run `cybervisor --help`.".to_owned(),
     };
     let hint =
         format!("{step} If it is the task, run `cybervisor run {}`", pipeline::quoted(prompt));

@@ -97,6 +97,7 @@ pub async fn start(args: RunArgs, site: &Site, ui: &Ui) -> Result<Exit> {
         prompt => prompt.unwrap_or_default(),
     };
     limits::PROMPT.check(typed.len())?;
+    // A damaged record has no objective to keep. The run then sets it aside.
     let last =
         Workbench::last_run(site.env.cwd()?).ok().flatten().filter(|_| args.start_stage.is_some());
     let last = last.map(|last| last.objective);
@@ -104,7 +105,7 @@ pub async fn start(args: RunArgs, site: &Site, ui: &Ui) -> Result<Exit> {
         last.clone().filter(|_| typed.trim().is_empty()).unwrap_or_else(|| typed.trim().to_owned());
     let start = match last {
         _ if first == 0 => Start::Afresh,
-        Some(last) if last != record.objective => Start::Midway,
+        Some(last) if last != plan.site.env.secrets().masked(&record.objective) => Start::Midway,
         _ => Start::FromArtifacts,
     };
     if let Some(stage) = needy.filter(|_| record.objective.is_empty()) {

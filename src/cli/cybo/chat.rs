@@ -204,6 +204,7 @@ impl Chat<'_> {
         match outcome {
             Outcome::Completed => Ok(()),
             Outcome::Cancelled | Outcome::Interrupted => Err(error),
+            Outcome::Failed { .. } if outcome.has_hint() => Err(error),
             Outcome::Failed { .. } if was_denied => {
                 Err(error.hint("allow the tool when asked, or use `--approve all`"))
             }

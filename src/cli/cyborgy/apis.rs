@@ -14,7 +14,7 @@ use crate::error::{Error, Result};
 use crate::model::limits;
 use crate::model::name::Name;
 use crate::model::text;
-use crate::ops::apis::{CallApi, ListApis, ListCalls, RemoveApi, SearchApis};
+use crate::ops::apis::{CallApi, ListApis, ListCalls, RemoveApi, SearchApis, SetApiKey};
 
 const SKIPPED_SHOWN: usize = 20;
 
@@ -23,6 +23,14 @@ const SKIPPED_SHOWN: usize = 20;
 pub enum Command {
     /// Register an API from its OpenAPI 3 document
     Add(AddArgs),
+    /// Replace an API's credential with the one on stdin, and change nothing else
+    SetKey {
+        /// The API's name
+        name: Name,
+        /// Send the credential over plain HTTP to another machine
+        #[arg(long)]
+        allow_http: bool,
+    },
     /// List the APIs, and what your role may do with each
     List(Format),
     /// Find operations that your role may call; `--json` has their inputs in full
@@ -72,13 +80,13 @@ pub struct AddArgs {
     /// Its address, in place of the document's first server
     #[arg(long, value_name = "URL")]
     base_url: Option<String>,
-    /// Send the credential as this header, and not as a bearer token
+    /// Send the credential as this header; '' means a bearer token, which is the default
     #[arg(long, value_name = "NAME")]
     header: Option<String>,
     /// Read the credential from stdin
     #[arg(long)]
     secret_stdin: bool,
-    /// Replace the API of this name; its grants stay, and so does its credential unless you give another
+    /// Replace the API of this name; it keeps its grants, and the address, header and credential that you leave out
     #[arg(long)]
     force: bool,
     /// Send the credential over plain HTTP to another machine
@@ -91,6 +99,16 @@ pub struct AddArgs {
 pub async fn run(command: Command, site: &Site, ui: &Ui) -> Result<()> {
     match command {
         Command::Add(args) => add(args, site, ui).await,
+        Command::SetKey { name, allow_http } => {
+            let set = SetApiKey {
+                name: name.clone(),
+                secret: read_credential(ui)?,
+                allows_http: allow_http,
+            };
+            let address = site.call(set).await?;
+            ui.status(format!("Changed the credential of {name}, which goes to {address}"));
+            Ok(())
+        }
         Command::List(format) => ui.show(format, &site.call(ListApis).await?, |apis| {
             let rows = apis.iter().map(|api| {
                 [
@@ -143,7 +161,8 @@ pub async fn run(command: Command, site: &Site, ui: &Ui) -> Result<()> {
                 Error::usage(format!("the inputs are no JSON object: {error}"))
                     .hint("write them as in '{\"id\": 7}'")
             })?;
-            let answer = site.call(CallApi { api, operation, inputs }).await?;
+            let answer =
+                site.call(CallApi { api, operation, inputs, is_unapproved: false }).await?;
             ui.show(format, &answer, |answer| ui.line(answer.text()))?;
             if answer.is_cut {
                 ui.warn("the answer is longer, and was cut");
@@ -184,20 +203,26 @@ pub async fn run(command: Command, site: &Site, ui: &Ui) -> Result<()> {
     }
 }
 
+fn read_credential(ui: &Ui) -> Result<String> {
+    if io::stdin().is_terminal() {
+        return Err(Error::usage("a terminal would show the credential")
+            .hint("pipe it in, with `printenv API_KEY |` before the command"));
+    }
+    Ok(stdin::text(ui, limits::CREDENTIAL)?.trim().to_owned())
+}
+
 async fn add(args: AddArgs, site: &Site, ui: &Ui) -> Result<()> {
     let AddArgs { name, spec, base_url, header, secret_stdin, force, allow_http, format } = args;
     if header.is_some() && !secret_stdin && !force {
         return Err(Error::usage("`--header` names the header of a credential, and none is given")
             .hint("pipe it in, with `--secret-stdin`"));
     }
-    if secret_stdin && io::stdin().is_terminal() {
-        return Err(Error::usage("a terminal would show the credential")
-            .hint("pipe it in, as in `printenv API_KEY | cyborgy apis add …`"));
-    }
-    let secret = secret_stdin
-        .then(|| stdin::text(ui, limits::CREDENTIAL))
-        .transpose()?
-        .map(|secret| secret.trim().to_owned());
+    let secret = secret_stdin.then(|| read_credential(ui)).transpose()?;
+    // A document's own address may be another host, which must not get the credential unasked.
+    let mut stored = if force { site.call(ListApis).await? } else { Vec::new() };
+    let stored = stored.extract_if(.., |api| api.name == name.as_str()).next();
+    let base_url = base_url.or(stored.as_ref().map(|api| api.base_url.clone()));
+    let header = header.or(stored.and_then(|api| api.header)).filter(|header| !header.is_empty());
     let credential = match (&header, secret_stdin) {
         (_, false) if force => "It keeps any credential that it had.".to_owned(),
         (_, false) => "It has no credential. `--secret-stdin` takes one.".to_owned(),

@@ -43,11 +43,12 @@ pub async fn run(command: Command, site: &Site, ui: &Ui) -> Result<Exit> {
         Command::Spawn(args) => return spawn(args, site, ui).await,
         Command::Import { path, force, format } => {
             let cybo = on_disk(path, site)?.cybo;
-            let verb = match site.call(ImportCybo { cybo: cybo.clone(), force }).await? {
-                Change::Added => "Imported",
-                Change::Updated => "Replaced",
-                Change::Unchanged => "Unchanged:",
-            };
+            let verb =
+                match site.call(ImportCybo { basis: None, cybo: cybo.clone(), force }).await? {
+                    Change::Added => "Imported",
+                    Change::Updated => "Replaced",
+                    Change::Unchanged => "Unchanged:",
+                };
             ui.status(format!("{verb} {0}. Use it with `cyborgy --cybo {0} AGENT`.", cybo.slug));
             ui.json(format, &cybo)
         }

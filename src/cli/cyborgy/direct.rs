@@ -47,7 +47,14 @@ impl Direct {
 
 pub fn database(named: Option<String>, site: &Site) -> Result<Database> {
     match named.or(site.env.text(env::DATABASE_URL)) {
-        Some(named) => Database::parse(&named, site.env.cwd()?),
+        Some(named) => {
+            // PostgreSQL's own variable comes first. Our HTTP client passes over a file that is missing too.
+            let roots = site
+                .env
+                .path("PGSSLROOTCERT")
+                .or(site.env.path("SSL_CERT_FILE").filter(|file| file.is_file()));
+            Ok(Database::parse(&named, site.env.cwd()?)?.trusting(roots))
+        }
         None => Ok(Database::Sqlite(site.dirs.store())),
     }
 }

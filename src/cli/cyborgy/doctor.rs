@@ -14,6 +14,7 @@ use crate::error::{Error, IoContext, Kind, Result};
 use crate::launch::Registration;
 use crate::model::{text, tool};
 use crate::ops::accounts::tokens::WhoAmI;
+use crate::ops::dump::FindDamage;
 use crate::ops::health::CheckStore;
 use crate::sys::fs;
 
@@ -65,6 +66,10 @@ pub async fn run(args: DoctorArgs, site: &Site, ui: &Ui) -> Result<()> {
             "restore store.db from a backup, or move it aside to start afresh",
         ),
     });
+    // A failure to ask has shown in the check above, or else this token may not ask.
+    for damage in site.call(FindDamage).await.unwrap_or_default() {
+        checks.push(Check::new("records", Err(damage), "restore the store from a backup"));
+    }
     checks.push(Check::new(
         "folders",
         writable_folders(site),

@@ -58,17 +58,9 @@ struct End {
 
 pub async fn export(args: ExportArgs, site: &Site, ui: &Ui) -> Result<()> {
     let site = &args.direct.site(site)?;
-    let count = match &args.output {
+    let written = match &args.output {
         None => write_dump(site, |line| ui.raw_line(line)).await?,
-        Some(path) => {
-            let path = site.env.cwd()?.join(path);
-            let draft = fs::Draft::private(&path)?;
-            let mut file = BufWriter::new(&draft.file);
-            let count =
-                write_dump(site, |line| writeln!(file, "{line}").cannot("write", &path)).await?;
-            file.into_inner().map_err(|error| error.into_error()).cannot("write", &path)?;
-            draft.finish().map(|()| count)?
-        }
+        Some(path) => write_file(&site.env.cwd()?.join(path), site, ui).await?,
     };
     let scope = match &*site.backend {
         Backend::Local { database, .. } => format!("the whole of {database}"),
@@ -76,21 +68,61 @@ pub async fn export(args: ExportArgs, site: &Site, ui: &Ui) -> Result<()> {
             "your own notes and settings, and the team's library".to_owned()
         }
     };
-    ui.status(format!("Exported {}: {scope}.", text::plural(count, "record")));
-    Ok(())
+    let count = text::plural(written.records, "record");
+    if written.damaged.is_empty() {
+        ui.status(format!("Exported {count}: {scope}."));
+    } else {
+        ui.status(format!("Exported {count}, which is all that can be read."));
+    }
+    report_damage(&written.damaged, ui)
 }
 
-async fn write_dump(site: &Site, mut write: impl FnMut(&str) -> Result<()>) -> Result<usize> {
-    let (mut page, mut records) = (site.call(Export::default()).await?, 0);
+/// What went into a dump, and what could not.
+#[derive(Default)]
+struct Written {
+    records: usize,
+    damaged: Vec<Error>,
+}
+
+async fn write_file(path: &Path, site: &Site, ui: &Ui) -> Result<Written> {
+    let mut draft = fs::Draft::private(path)?;
+    let mut file = BufWriter::new(&draft.file);
+    let written = write_dump(site, |line| writeln!(file, "{line}").cannot("write", path)).await?;
+    file.into_inner().map_err(|error| error.into_error()).cannot("write", path)?;
+    // An older backup may have the only good copy of what is damaged now.
+    if !written.damaged.is_empty() && path.is_file() {
+        let partial = fs::resolve(path).with_added_extension("partial");
+        ui.warn(format!("{} is kept, and this dump is {}", path.display(), partial.display()));
+        draft.retarget(partial);
+    }
+    draft.finish()?;
+    Ok(written)
+}
+
+async fn write_dump(site: &Site, mut write: impl FnMut(&str) -> Result<()>) -> Result<Written> {
+    let mut page = site.call(Export::default()).await?;
+    let mut written = Written::default();
     write(&serde_json::to_string(&Header { cyborgy_dump: FORMAT, user: page.user.clone() })?)?;
     loop {
         page.records.iter().try_for_each(|record| write(&serde_json::to_string(record)?))?;
-        records += page.records.len();
-        match page.next {
-            Some(cursor) => page = site.call(Export { cursor, is_personal: false }).await?,
-            None => return write(&serde_json::to_string(&End { records })?).map(|()| records),
-        }
+        written.records += page.records.len();
+        written.damaged.append(&mut page.damaged);
+        let Some(cursor) = page.next else { break };
+        page = site.call(Export { cursor, is_personal: false }).await?;
     }
+    write(&serde_json::to_string(&End { records: written.records })?)?;
+    Ok(written)
+}
+
+/// Names each row that was left out, and fails if there is one.
+fn report_damage(damaged: &[Error], ui: &Ui) -> Result<()> {
+    if damaged.is_empty() {
+        return Ok(());
+    }
+    for error in damaged {
+        ui.error(error);
+    }
+    Err(Error::failed(format!("left out {}", text::plural(damaged.len(), "damaged record"))))
 }
 
 pub async fn import(args: ImportArgs, site: &Site, ui: &Ui) -> Result<()> {
@@ -177,20 +209,22 @@ async fn add_records(
 /// Copies the user's own part of one store into another.
 pub async fn copy(from: &Site, to: &Site, ui: &Ui) -> Result<()> {
     let (mut imported, mut next) = (Imported::default(), Some(Default::default()));
+    let mut all_damaged = Vec::new();
     while let Some(cursor) = next {
-        let Page { user, records, next: after } =
+        let Page { user, records, damaged, next: after } =
             from.call(Export { cursor, is_personal: true }).await?;
+        all_damaged.extend(damaged);
         if !records.is_empty() {
             imported.merge(to.call(Import { user, publish: false, records }).await?);
         }
         next = after;
     }
     report(&imported, ui);
-    Ok(())
+    report_damage(&all_damaged, ui)
 }
 
 fn report(
-    Imported { added, present, refused, conflicts, withheld, withdrawn }: &Imported,
+    Imported { added, present, refused, conflicts, withheld, withdrawn, orphaned }: &Imported,
     ui: &Ui,
 ) {
     let also = if present.is_empty() {
@@ -215,6 +249,9 @@ fn report(
              `cyborgy import --publish`",
             text::plural(*count, "private note")
         ));
+    }
+    if !orphaned.is_empty() {
+        ui.warn(format!("left out {}, as the dump lacks their session", counted(orphaned)));
     }
     if !withdrawn.is_empty() {
         ui.warn(format!("left out {}, revoked or unshared since", counted(withdrawn)));

@@ -134,6 +134,7 @@ pub async fn run(command: Command, site: &Site, ui: &Ui) -> Result<()> {
         }
         Command::Edit { role: args, remove_skills, remove_apis } => {
             let edit = EditRole {
+                basis: None,
                 instructions: args.instructions()?,
                 name: args.name,
                 add_skills: args.skills.into_iter().collect(),

@@ -8,7 +8,7 @@ use clap::Args;
 use super::direct::database;
 use crate::backend::{SecretKey, Site};
 use crate::cli::Ui;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::model::address::Address;
 use crate::model::advert::Advert;
 use crate::ops::accounts::users::LINK_DAYS;
@@ -41,11 +41,20 @@ pub struct ServeArgs {
     /// Serve plain HTTP beyond this machine
     #[arg(long)]
     allow_http: bool,
+    /// Stop advertising a release, so that workers return to their own binaries
+    #[arg(long)]
+    withdraw_release: bool,
 }
 
 pub async fn run(args: ServeArgs, site: &Site, ui: &Ui) -> Result<()> {
     let database = database(args.database, site)?;
     let advert = Advert::from_variables(|name| site.env.text(name), site.profile)?;
+    if advert.is_some() && args.withdraw_release {
+        return Err(Error::usage(
+            "the CYBORGY_CLI_ variables advertise a release, and `--withdraw-release` withdraws it",
+        )
+        .hint("leave out one of the two"));
+    }
     let settings = Settings {
         listen: args.listen.unwrap_or((Ipv4Addr::LOCALHOST, site.profile.port()).into()),
         database: database.clone(),
@@ -55,7 +64,8 @@ pub async fn run(args: ServeArgs, site: &Site, ui: &Ui) -> Result<()> {
         allows_http: args.allow_http,
         tunnel_domain: args.tunnel_domain,
         advertise: args.advertise,
-        advert: advert.clone(),
+        advert,
+        withdraws_release: args.withdraw_release,
         profile: site.profile,
     };
     let server = Server::open(settings).await?;
@@ -67,14 +77,10 @@ pub async fn run(args: ServeArgs, site: &Site, ui: &Ui) -> Result<()> {
              days:\n{link}"
         ))?;
     }
-    if let Some(advert) = advert {
+    if let Some(advert) = &server.advert {
         ui.line(format!("Advertising release {} to workers", advert.release.version))?;
-    } else if let Some(before) = &server.advertised_before {
-        ui.line(format!(
-            "Withdrawing release {}, as no CYBORGY_CLI_ variable is set: workers return to their \
-             own binaries",
-            before.release.version
-        ))?;
+    } else if args.withdraw_release {
+        ui.line("No release is advertised, so workers run their own binaries")?;
     }
     server.run().await
 }

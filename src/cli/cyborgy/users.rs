@@ -35,7 +35,7 @@ enum Command {
     },
     /// List the users
     List(Format),
-    /// Print a new link for a user who has lost the password or the invitation
+    /// End a user's password and tokens, and print a link at which they choose a new password
     Reset {
         /// The user
         name: Name,
@@ -70,7 +70,9 @@ pub async fn run(args: UsersArgs, site: &Site, ui: &Ui) -> Result<()> {
             format,
         ),
         Command::Reset { name, format } => {
-            show_link(&name, site.call(ResetUser { name: name.clone() }).await?, format)
+            let link = site.call(ResetUser { name: name.clone() }).await?;
+            ui.status(format!("The password and all tokens of {name} have ended, so their workers need a new login."));
+            show_link(&name, link, format)
         }
         Command::List(format) => ui.show(format, &site.call(ListUsers).await?, |users| {
             let rows = users.iter().map(|user| {

@@ -11,14 +11,28 @@ use crate::error::Result;
 use crate::launch;
 use crate::model::brief::Catalog;
 use crate::model::text;
-use crate::model::workspace::{LOCAL, Workspace};
-use crate::ops::workspace::{GetSharers, GetWorkspace, Share};
+use crate::model::workspace::{self, LOCAL, Summary, Workspace};
+use crate::ops::workspace::{
+    GetLeftBehind, GetSharers, GetWorkspace, Merge, Share, SummarizeWorkspaces,
+};
 
 #[derive(Debug, Subcommand)]
 #[command(defer = true)]
 pub enum Command {
     /// Show this workspace's identity, role and skills
     Show(Format),
+    /// List the workspaces in which you have notes, skills or a role
+    List(Format),
+    /// Move your notes, skills and role here from another workspace, as after a change of origin
+    Merge {
+        /// Its id, as `list` shows it, or its Git address
+        old: String,
+        /// Move private notes even if you share this workspace, so that the team reads them
+        #[arg(long)]
+        publish: bool,
+        #[command(flatten)]
+        format: Format,
+    },
     /// Let the others on your server read your notes in this workspace, also later ones
     Share,
     /// Make them private again
@@ -43,7 +57,29 @@ pub async fn run(command: Command, site: &Site, ui: &Ui) -> Result<()> {
                 (site.call(GetWorkspace).await?, site.call(GetSharers).await?);
             let mut report = serde_json::to_value(&workspace)?;
             report["shared_by"] = json!(sharers);
+            let left_behind = site.call(GetLeftBehind).await?;
+            report["left_behind"] = json!(left_behind);
+            for workspace in left_behind {
+                ui.warn(workspace.notice());
+            }
             ui.show(format, &report, |_| show(&workspace, &sharers, ui))
+        }
+        Command::List(format) => {
+            let current = site.client()?.caller.workspace.id;
+            let summaries = site.call(SummarizeWorkspaces).await?;
+            ui.show(format, &summaries, |summaries| list(summaries, &current, ui))
+        }
+        Command::Merge { old, publish, format } => {
+            let merged = site.call(Merge { old: workspace::named(&old), publish }).await?;
+            let current = site.call(GetWorkspace).await?;
+            ui.status(format!("Merged {} ({}) into {}.", merged.id, merged.contents(), current.id));
+            let role = current.role.map(|role| role.name.to_string());
+            if let Some(role) =
+                role.filter(|role| merged.role.as_ref().is_some_and(|old| old != role))
+            {
+                ui.status(format!("This workspace keeps its own role, {role}."));
+            }
+            ui.json(format, &merged)
         }
         Command::Share | Command::Unshare => {
             let (is_shared, id) =
@@ -80,6 +116,35 @@ pub async fn run(command: Command, site: &Site, ui: &Ui) -> Result<()> {
             ui.show(format, &synced, |_| ui.line(plugin.display()))
         }
     }
+}
+
+/// Warns if the folder has lately changed its workspace, and left something in the old one.
+pub async fn warn_of_change(site: &Site, ui: &Ui) -> Result<()> {
+    let client = site.client()?;
+    let identity = &client.caller.workspace;
+    if identity.has_changed_lately && !identity.earlier.is_empty() {
+        for workspace in client.call(GetLeftBehind).await? {
+            ui.warn(workspace.notice());
+        }
+    }
+    Ok(())
+}
+
+fn list(summaries: &[Summary], current: &str, ui: &Ui) -> Result<()> {
+    let rows = summaries.iter().map(|summary| {
+        [
+            summary.notes.to_string(),
+            summary.skills.to_string(),
+            summary.role.clone().unwrap_or_default(),
+            if summary.is_shared { "yes" } else { "no" }.to_owned(),
+            format!("{}{}", summary.id, if summary.id == current { " (this one)" } else { "" }),
+        ]
+    });
+    ui.table(
+        ["NOTES", "SKILLS", "ROLE", "SHARED", "WORKSPACE"],
+        rows,
+        "No workspace has anything yet.",
+    )
 }
 
 fn show(workspace: &Workspace, sharers: &[String], ui: &Ui) -> Result<()> {

@@ -1,5 +1,6 @@
 //! What happens in a turn, in the same words for every agent.
 
+mod error_text;
 mod outcome;
 
 use std::fmt;

@@ -5,6 +5,9 @@ use std::fmt;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
+use super::error_text::ErrorText;
+use crate::error::Error;
+
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(tag = "status", rename_all = "snake_case")]
 pub enum Outcome {
@@ -29,6 +32,15 @@ impl Outcome {
         Self::Failed { reason: reason.into() }
     }
 
+    /// A failure whose cause we know, and so what to do about it.
+    pub fn failed_with_hint(reason: &str, hint: &str) -> Self {
+        Self::failed(Error::failed(reason).hint(hint).to_string())
+    }
+
+    pub fn has_hint(&self) -> bool {
+        matches!(self, Self::Failed { reason } if reason.contains("\nhint: "))
+    }
+
     /// Whether the model refused the conversation as too long.
     pub fn is_context_overflow(&self) -> bool {
         const SIGNS: [&str; 5] = [
@@ -48,36 +60,11 @@ impl Outcome {
 
     /// Sorts an error for which the agent gives only words.
     pub fn from_error(reason: impl Into<String>) -> Self {
-        const NOT_SIGNED_IN: [&str; 10] = [
-            "401",
-            "unauthorized",
-            "unauthenticated",
-            "authentication",
-            "not authenticated",
-            "api key",
-            "logged in",
-            "signed in",
-            "login",
-            "credentials",
-        ];
-        const USAGE_LIMITED: [&str; 7] = [
-            "429",
-            "402",
-            "usage limit",
-            "rate limit",
-            "quota",
-            "credit balance",
-            "resource exhausted",
-        ];
         let reason = reason.into();
-        let words: Vec<_> =
-            reason.split(|c: char| !c.is_alphanumeric()).filter(|word| !word.is_empty()).collect();
-        let words = format!(" {} ", words.join(" ").to_lowercase());
-        let mentions =
-            |signs: &[&str]| signs.iter().any(|sign| words.contains(&format!(" {sign} ")));
-        if mentions(&USAGE_LIMITED) && !mentions(&["disk quota"]) {
+        let text = ErrorText::new(&reason);
+        if text.is_usage_limit() {
             Self::UsageLimited { reason, resets_at: None }
-        } else if mentions(&NOT_SIGNED_IN) {
+        } else if text.is_missing_login() {
             Self::NotSignedIn { reason }
         } else {
             Self::Failed { reason }
@@ -100,26 +87,5 @@ impl fmt::Display for Outcome {
             }
             Self::NotSignedIn { reason } => write!(f, "is not signed in: {reason}"),
         }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn errors_are_sorted_by_whole_words() {
-        assert!(matches!(
-            Outcome::from_error("HTTP 401: bad x-api-key"),
-            Outcome::NotSignedIn { .. }
-        ));
-        assert!(matches!(
-            Outcome::from_error(r#"{"type":"rate_limit_error"} for this API key"#),
-            Outcome::UsageLimited { .. }
-        ));
-        assert!(matches!(
-            Outcome::from_error("cannot reach 127.0.0.1:44012"),
-            Outcome::Failed { .. }
-        ));
     }
 }

@@ -5,7 +5,7 @@ use jiff::SignedDuration;
 use super::throttle::{throttle, throttle_peer};
 use super::{Kind, after, digest, issue, new_secret};
 use crate::error::{Error, Result};
-use crate::model::access::Grant;
+use crate::model::access::{Grant, Principal};
 use crate::model::text;
 use crate::ops::now;
 use crate::store::Store;
@@ -77,9 +77,15 @@ pub async fn waiting(store: &Store, user: &str, code: &str) -> Result<String> {
 }
 
 /// Only the first decision counts.
-pub async fn decide(store: &Store, user: &str, code: &str, is_approved: bool) -> Result<()> {
+pub async fn decide(
+    store: &Store,
+    principal: &Principal,
+    code: &str,
+    is_approved: bool,
+) -> Result<()> {
+    let user = &principal.user;
     waiting(store, user, code).await?;
-    let mut db = store.write().await?;
+    let mut db = super::write_as(store, principal).await?;
     sqlx::query(
         "UPDATE devices SET decided_by = $2, is_approved = $3
                  WHERE user_code = $1 AND decided_by IS NULL",

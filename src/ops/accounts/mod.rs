@@ -13,11 +13,11 @@ use jiff::SignedDuration;
 use serde::{Deserialize, Serialize};
 
 use super::now;
-use crate::error::Result;
-use crate::model::access::Grant;
+use crate::error::{self, Error, Result};
+use crate::model::access::{Grant, Principal};
 use crate::model::name::Name;
 use crate::model::text;
-use crate::store::Db;
+use crate::store::{Db, Store, Transaction};
 use crate::sys;
 
 /// One kind never passes for another.
@@ -62,6 +62,22 @@ pub(super) fn id_of(digest: &str) -> String {
 
 fn after(lifetime: SignedDuration) -> i64 {
     now().saturating_add(lifetime.as_micros().try_into().unwrap_or(i64::MAX))
+}
+
+/// Begins a write that lets someone in. The principal's token is checked again inside it, or a
+/// request that raced with `users reset` could leave a new token behind.
+async fn write_as(store: &Store, principal: &Principal) -> Result<Transaction> {
+    let mut db = store.write().await?;
+    if let Some(id) = &principal.token {
+        let query =
+            sqlx::query("SELECT owner FROM tokens WHERE owner = $1 AND substr(digest, 1, 12) = $2");
+        if query.bind(&principal.user).bind(id).fetch_optional(&mut *db).await?.is_none() {
+            let error =
+                Error::new(error::Kind::Unauthenticated, "your token has just been revoked");
+            return Err(error.hint("sign in again"));
+        }
+    }
+    Ok(db)
 }
 
 /// Stores a new token, and answers its secret.

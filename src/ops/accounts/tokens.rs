@@ -118,7 +118,7 @@ impl Op for CreateToken {
             return Err(Error::usage("a full token could make itself one without limits")
                 .hint("leave out `--full`"));
         }
-        let mut db = cx.store.write().await?;
+        let mut db = super::write_as(cx.store, cx.principal).await?;
         if let Some(role) = &grant.role {
             roles::get(&mut db, role).await?;
         }

@@ -4,10 +4,11 @@ use jiff::SignedDuration;
 use serde::{Deserialize, Serialize};
 use sqlx::FromRow;
 
-use super::{Kind, issue};
+use super::{Kind, issue, write_as};
 use crate::error::{Error, Result};
 use crate::model::access::{Access, Grant};
 use crate::model::name::Name;
+use crate::model::text;
 use crate::ops::{Context, Op, now, withdrawn};
 use crate::store::Db;
 
@@ -57,7 +58,7 @@ impl Op for InviteUser {
 
     async fn run(self, cx: &Context<'_>) -> Result<Link> {
         let name = self.name.as_str();
-        let mut db = cx.store.write().await?;
+        let mut db = write_as(cx.store, cx.principal).await?;
         if find(&mut db, name).await?.is_some() {
             return Err(Error::conflict(format!("there is, or was, a user named `{name}`")).hint(
                 format!(
@@ -77,7 +78,7 @@ impl Op for InviteUser {
     }
 }
 
-/// Makes a new link in place of any earlier one, and lets a removed user back in.
+/// Ends a user's password and tokens, and makes a link for a new password. It lets a removed user back in.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct ResetUser {
     pub name: Name,
@@ -90,16 +91,13 @@ impl Op for ResetUser {
 
     async fn run(self, cx: &Context<'_>) -> Result<Link> {
         let name = self.name.as_str();
-        let mut db = cx.store.write().await?;
+        let mut db = write_as(cx.store, cx.principal).await?;
         get(&mut db, name).await?;
         sqlx::query("UPDATE users SET removed_at = NULL WHERE name = $1")
             .bind(name)
             .execute(&mut *db)
             .await?;
-        sqlx::query("DELETE FROM tokens WHERE owner = $1 AND kind = 'link'")
-            .bind(name)
-            .execute(&mut *db)
-            .await?;
+        end_access(&mut db, name).await?;
         let link = link(&mut db, name).await?;
         db.commit().await?;
         Ok(link)
@@ -148,30 +146,33 @@ impl Op for RemoveUser {
             return Err(Error::conflict("you cannot remove yourself")
                 .hint("invite another with `--owner`, and have them do it"));
         }
-        let mut db = cx.store.write().await?;
+        let mut db = write_as(cx.store, cx.principal).await?;
         get(&mut db, name).await?;
-        sqlx::query("UPDATE users SET password = NULL, removed_at = $2 WHERE name = $1")
-            .bind(name)
-            .bind(now())
-            .execute(&mut *db)
-            .await?;
-        sqlx::query("DELETE FROM devices WHERE decided_by = $1")
-            .bind(name)
-            .execute(&mut *db)
-            .await?;
-        withdrawn::delete(
-            &mut db,
-            "DELETE FROM tokens WHERE owner = $1 RETURNING digest",
-            name,
-            &[],
-        )
-        .await?;
+        let remove = sqlx::query("UPDATE users SET removed_at = $2 WHERE name = $1");
+        remove.bind(name).bind(now()).execute(&mut *db).await?;
+        end_access(&mut db, name).await?;
         if self.unshare {
             let sql = "DELETE FROM shared_workspaces WHERE owner = $1 RETURNING workspace";
             withdrawn::delete(&mut db, sql, name, &[]).await?;
         }
         Ok(db.commit().await?)
     }
+}
+
+/// Ends everything by which someone can act as this user.
+async fn end_access(db: &mut Db, name: &str) -> Result<()> {
+    if let Some(hash) = get(db, name).await?.password {
+        withdrawn::add(db, name, &text::digest([hash])).await?;
+    }
+    for sql in [
+        "UPDATE users SET password = NULL WHERE name = $1",
+        "UPDATE sessions SET agent_token = NULL WHERE owner = $1 AND agent_token IS NOT NULL",
+        "DELETE FROM devices WHERE decided_by = $1",
+        "DELETE FROM tunnels WHERE owner = $1",
+    ] {
+        sqlx::query(sql).bind(name).execute(&mut *db).await?;
+    }
+    withdrawn::delete(db, "DELETE FROM tokens WHERE owner = $1 RETURNING digest", name, &[]).await
 }
 
 pub(super) async fn link(db: &mut Db, name: &str) -> Result<Link> {
@@ -203,7 +204,12 @@ pub async fn find(db: &mut Db, name: &str) -> Result<Option<Row>> {
 
 /// Adds a user from a dump, and answers whether that changed anything. A new store has its first
 /// user already, with no password.
-pub async fn restore(db: &mut Db, user: Row) -> Result<bool> {
+pub async fn restore(db: &mut Db, mut user: Row) -> Result<bool> {
+    if let Some(hash) = &user.password
+        && withdrawn::has(db, &user.name, &text::digest([hash])).await?
+    {
+        user.password = None;
+    }
     let insert = sqlx::query(
         "INSERT INTO users (name, is_owner, password, removed_at) VALUES ($1, $2, $3, $4)
          ON CONFLICT (name) DO UPDATE SET password = $3, removed_at = $4

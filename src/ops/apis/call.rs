@@ -31,6 +31,9 @@ pub struct CallApi {
     pub api: Name,
     pub operation: String,
     pub inputs: Map<String, Value>,
+    /// Whether an agent makes it that could not ask its user, so that it may only read.
+    #[serde(default)]
+    pub is_unapproved: bool,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -101,9 +104,17 @@ impl CallApi {
                 .hint(format!("an owner can run `cyborgy roles edit {role} --api {}`", api.name)));
         }
         drop(db);
+        if self.is_unapproved && !operation.is_safe() {
+            let cause = format!(
+                "`{}` changes something, and nobody can be asked to approve it",
+                operation.id
+            );
+            let hint =
+                "the user can start the agent on a terminal, or through `cybo --approve all`";
+            return Err(Error::new(Kind::Forbidden, cause).hint(hint));
+        }
 
-        let base: Url =
-            api.base_url.parse().map_err(|_| Error::failed("the API's address is damaged"))?;
+        let base = api.url()?;
         let request = operation.request(&base, &self.inputs)?;
         let secret = api
             .sealed

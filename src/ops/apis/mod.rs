@@ -39,6 +39,8 @@ pub struct Api {
     pub base_url: String,
     pub operations: usize,
     pub has_credential: bool,
+    /// The header of the credential, if it is no bearer token.
+    pub header: Option<String>,
     /// Those that it is granted to.
     pub roles: Vec<String>,
     /// What the caller may do with it.
@@ -84,21 +86,15 @@ impl Op for AddApi {
             operations: 0,
             updated_at: now(),
         };
-        if let Some(secret) = secret {
-            call::credential_header(&row, &secret)?;
-            if call::address(&base_url)?.is_exposed() && !allows_http {
-                return Err(Error::invalid(format!(
-                    "the credential would go to {base_url} in plain HTTP, where others could read \
-                     it"
-                ))
-                .hint(
-                    "give an https `--base-url`; on a network that you trust, add `--allow-http`",
-                ));
-            }
-            row.sealed = Some(cx.store.seal(&secret, &row.purpose())?);
-        }
         let mut db = cx.store.write().await?;
-        match find(&mut db, &name).await? {
+        let old = find(&mut db, &name).await?;
+        if let Some(secret) = secret {
+            let had_key_here = old
+                .as_ref()
+                .is_some_and(|old| old.sealed.is_some() && old.base_url == row.base_url);
+            row.seal(cx, &secret, allows_http || had_key_here)?;
+        }
+        match old {
             Some(_) if !force => {
                 return Err(Error::conflict(format!("an API named `{name}` exists"))
                     .hint("add `--force` to replace it"));
@@ -119,6 +115,31 @@ impl Op for AddApi {
         }
         save(&mut db, row, &operations).await?;
         Ok(db.commit().await?)
+    }
+}
+
+/// Replaces an API's credential, and nothing else. It has no `Debug`, which would show that.
+#[derive(Serialize, Deserialize)]
+pub struct SetApiKey {
+    pub name: Name,
+    pub secret: String,
+    pub allows_http: bool,
+}
+
+impl Op for SetApiKey {
+    const NAME: &'static str = "apis/set-key";
+    const ACCESS: Access = Access::Owner;
+    /// The address to which the credential goes.
+    type Output = String;
+
+    async fn run(self, cx: &Context<'_>) -> Result<String> {
+        let mut db = cx.store.write().await?;
+        let mut row = get(&mut db, &self.name).await?;
+        row.seal(cx, &self.secret, self.allows_http || row.sealed.is_some())?;
+        let update = sqlx::query("UPDATE apis SET sealed = $2, updated_at = $3 WHERE name = $1");
+        update.bind(&row.name).bind(&row.sealed).bind(now()).execute(&mut *db).await?;
+        db.commit().await?;
+        Ok(row.base_url)
     }
 }
 
@@ -202,6 +223,25 @@ impl Op for RemoveApi {
 }
 
 impl Row {
+    fn seal(&mut self, cx: &Context<'_>, secret: &str, allows_http: bool) -> Result<()> {
+        call::credential_header(self, secret)?;
+        if call::address(&self.url()?)?.is_exposed() && !allows_http {
+            let message = format!(
+                "the credential would go to {} in plain HTTP, where others could read it",
+                self.base_url
+            );
+            let hint =
+                "give an https `--base-url`; on a network that you trust, add `--allow-http`";
+            return Err(Error::invalid(message).hint(hint));
+        }
+        self.sealed = Some(cx.store.seal(secret, &self.purpose())?);
+        Ok(())
+    }
+
+    fn url(&self) -> Result<Url> {
+        self.base_url.parse().map_err(|_| Error::failed("the API's address is damaged"))
+    }
+
     /// Where its credential may go.
     fn purpose(&self) -> String {
         format!(
@@ -341,7 +381,7 @@ async fn list(db: &mut Db, cx: &Context<'_>) -> Result<Vec<Api>> {
     for row in
         sqlx::query_as::<_, Row>("SELECT * FROM apis ORDER BY name").fetch_all(&mut *db).await?
     {
-        let (Row { name, title, base_url, sealed, operations, .. }, roles) =
+        let (Row { name, title, base_url, header, sealed, operations, .. }, roles) =
             (row.clone(), granted_to(db, &row.name).await?);
         let (allows, operations) = (Allowed::of(role.as_ref(), &roles), operations as usize);
         apis.push(Api {
@@ -350,6 +390,7 @@ async fn list(db: &mut Db, cx: &Context<'_>) -> Result<Vec<Api>> {
             base_url,
             operations,
             has_credential: sealed.is_some(),
+            header,
             roles,
             allows,
         });

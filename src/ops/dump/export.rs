@@ -1,17 +1,19 @@
 //! Reads a dump, a page at a time.
 
+use std::time::Duration;
+
 use serde::{Deserialize, Serialize};
 use sqlx::any::AnyRow;
 use sqlx::{FromRow, Row};
 
 use super::{Current, Record};
-use crate::error::Result;
+use crate::error::{Error, Kind, Result};
 use crate::model::access::Access;
 use crate::model::name::Name;
 use crate::ops::{Context, Op, apis, cybos, files, memory, roles, sessions, skills};
 use crate::store::Db;
 
-#[derive(Clone, Copy)]
+#[derive(Debug, Clone, Copy)]
 enum Section {
     Users,
     Tokens,
@@ -130,16 +132,57 @@ pub struct Page {
     /// Whose dump it is.
     pub user: String,
     pub records: Vec<Record>,
+    /// Says of each row that cannot be read, and so is left out, which it is.
+    pub damaged: Vec<Error>,
     pub next: Option<Cursor>,
+}
+
+/// Reads the rows that an export would, but for those with files, and names the damaged ones.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct FindDamage;
+
+impl Op for FindDamage {
+    const NAME: &'static str = "dump/find-damage";
+    const ACCESS: Access = Access::Unconfined;
+    type Output = Vec<Error>;
+
+    fn wait(&self) -> Duration {
+        Duration::from_secs(120)
+    }
+
+    async fn run(self, cx: &Context<'_>) -> Result<Vec<Error>> {
+        let mut damaged = Vec::new();
+        let mut next = Some(Cursor::default());
+        while let Some(cursor) = next {
+            match SECTIONS.get(cursor.section) {
+                None => break,
+                Some((Section::Skills | Section::Files, _)) => next = Some(cursor.next_section()),
+                Some(_) => {
+                    let mut page = Export { cursor, is_personal: false }.run(cx).await?;
+                    damaged.append(&mut page.damaged);
+                    next = page.next;
+                }
+            }
+        }
+        Ok(damaged)
+    }
+}
+
+impl Cursor {
+    fn next_section(&self) -> Self {
+        Self { section: self.section + 1, after: String::new() }
+    }
 }
 
 impl Op for Export {
     const NAME: &'static str = "dump/export";
     const ACCESS: Access = Access::Unconfined;
+    const HAS_LARGE_ANSWER: bool = true;
     type Output = Page;
 
     async fn run(self, cx: &Context<'_>) -> Result<Page> {
-        let mut page = Page { user: cx.user.to_owned(), records: Vec::new(), next: None };
+        let mut page =
+            Page { user: cx.user.to_owned(), records: Vec::new(), damaged: Vec::new(), next: None };
         let Some((section, sql)) = SECTIONS.get(self.cursor.section) else {
             // At the end, so that what can be read is still written, but never as a whole dump.
             if cx.is_direct() {
@@ -157,17 +200,29 @@ impl Op for Export {
 
         let mut db = cx.store.read().await?;
         let rows = sqlx::query(sqlx::AssertSqlSafe(sql))
-            .bind(self.cursor.after)
+            .bind(&self.cursor.after)
             .bind(whose)
             .bind(section.page_size())
             .fetch_all(&mut *db)
             .await?;
         for row in &rows {
-            page.records.extend(record(&mut db, *section, row).await?);
+            match record(&mut db, *section, row).await {
+                Ok(record) => page.records.extend(record),
+                Err(error) if error.kind == Kind::Damaged => page.damaged.push(error),
+                Err(error) if error.kind == Kind::Invalid => {
+                    let key: String = row.try_get("key")?;
+                    let message =
+                        format!("the row `{}` among the {section:?} is damaged", key.trim());
+                    page.damaged.push(
+                        Error::new(Kind::Damaged, message).hint("remove it, and add it again"),
+                    );
+                }
+                Err(error) => return Err(error),
+            }
         }
         page.next = Some(match rows.last().filter(|_| rows.len() as i64 == section.page_size()) {
             Some(last) => Cursor { section: self.cursor.section, after: last.try_get("key")? },
-            None => Cursor { section: self.cursor.section + 1, after: String::new() },
+            None => self.cursor.next_section(),
         });
         Ok(page)
     }

@@ -45,6 +45,8 @@ pub struct Imported {
     pub withheld: BTreeMap<String, usize>,
     /// Tokens and sharing that were ended in this store, and stay so.
     pub withdrawn: BTreeMap<String, usize>,
+    /// Events and files whose session is neither in the dump nor in the store.
+    pub orphaned: BTreeMap<String, usize>,
 }
 
 enum Outcome {
@@ -52,6 +54,7 @@ enum Outcome {
     Present,
     Refused,
     Withdrawn,
+    Orphaned,
     Withheld { workspace: String },
     Conflict(String),
 }
@@ -64,6 +67,7 @@ impl Imported {
             (&mut self.refused, more.refused),
             (&mut self.withheld, more.withheld),
             (&mut self.withdrawn, more.withdrawn),
+            (&mut self.orphaned, more.orphaned),
         ] {
             more.into_iter().for_each(|(noun, count)| *counts.entry(noun).or_default() += count);
         }
@@ -92,6 +96,7 @@ impl Op for Import {
                 Outcome::Present => &mut imported.present,
                 Outcome::Refused => &mut imported.refused,
                 Outcome::Withdrawn => &mut imported.withdrawn,
+                Outcome::Orphaned => &mut imported.orphaned,
                 Outcome::Withheld { workspace } => {
                     *imported.withheld.entry(workspace).or_default() += 1;
                     continue;
@@ -217,11 +222,11 @@ impl Importer<'_> {
 
     async fn add_event(&self, db: &mut Db, owner: &str, id: &str, entry: Entry) -> Result<Outcome> {
         let Some(owner) = self.owner(owner, EVERYWHERE)? else { return Ok(Outcome::Refused) };
+        let Some((session, _)) = sessions::find(db, &owner, id).await? else {
+            return Ok(Outcome::Orphaned);
+        };
         // A session that ran during the export has events past its counter, whose numbers it would give again.
-        if sessions::find(db, &owner, id)
-            .await?
-            .is_none_or(|(session, _)| entry.number > session.events)
-        {
+        if entry.number > session.events {
             return Ok(Outcome::Conflict(format!("session {id}")));
         }
         let event = serde_json::to_string(&entry.event)?;
@@ -258,7 +263,7 @@ impl Importer<'_> {
         let Some(owner) = self.owner(owner, EVERYWHERE)? else { return Ok(Outcome::Refused) };
         match sessions::find(db, &owner, &file.session).await? {
             Some(_) => files::insert(db, file, content).await.map(Outcome::of),
-            None => Ok(Outcome::Conflict(format!("session {}", file.session))),
+            None => Ok(Outcome::Orphaned),
         }
     }
 

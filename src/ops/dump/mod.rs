@@ -11,7 +11,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 use sqlx::FromRow;
 
-pub use self::export::{Export, Page};
+pub use self::export::{Export, FindDamage, Page};
 pub use self::import::{Import, Imported};
 use super::accounts::{tokens, users};
 use super::files::{Content, SentFile};

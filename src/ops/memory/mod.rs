@@ -4,18 +4,20 @@ mod restore;
 mod table;
 
 use std::collections::BTreeSet;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
 pub(super) use self::restore::restore;
 pub(super) use self::table::{Row, has_expired, list, move_workspace};
 use self::table::{find, get, save, twin};
-use super::{Context, Op};
-use crate::error::{Error, Result};
+use super::{Context, ERASE_TIMEOUT, Op, withdrawn};
+use crate::error::{Error, Kind, Result};
 use crate::model::access::Access;
+use crate::model::limits;
+use crate::model::mask::Secrets;
 use crate::model::memory::{Memory, Note, Scope};
-use crate::model::{limits, text};
-use crate::store::{Db, search};
+use crate::store::{Db, Erasure, search};
 use crate::sys;
 
 /// Stores a note. If its text is already there, that memory gains the note's tags and pin.
@@ -42,7 +44,7 @@ impl Op for Remember {
     }
 
     async fn run(self, cx: &Context<'_>) -> Result<Remembered> {
-        let note = self.note.normalized()?;
+        let note = prepared(self.note, cx)?;
         let mut db = cx.store.write().await?;
         table::purge_expired(&mut db).await?;
         let remembered = match self.replaces {
@@ -52,6 +54,22 @@ impl Op for Remember {
         db.commit().await?;
         Ok(remembered)
     }
+}
+
+/// Checks a note that a caller gives, and hides the keys of well-known formats in it.
+fn prepared(note: Note, cx: &Context<'_>) -> Result<Note> {
+    protect_pin(cx, note.pinned)?;
+    limits::MEMORY.check(note.text.len())?;
+    note.masked(&Secrets::default()).normalized()
+}
+
+/// Refuses an agent's call that sets a pin or changes a pinned note. Every launch gets those first.
+fn protect_pin(cx: &Context<'_>, is_pinned: bool) -> Result<()> {
+    if is_pinned && cx.is_agent() {
+        let message = "an agent cannot pin a note, nor change, replace or forget a pinned one";
+        return Err(Error::new(Kind::Forbidden, message).hint("ask the user to do it"));
+    }
+    Ok(())
 }
 
 fn memory_of(note: Note, cx: &Context<'_>, now: i64) -> Result<Memory> {
@@ -80,6 +98,7 @@ async fn add(db: &mut Db, cx: &Context<'_>, memory: Memory) -> Result<Remembered
 
 async fn replace(db: &mut Db, cx: &Context<'_>, id: &str, note: Note) -> Result<Remembered> {
     let old = get(db, cx, id).await?;
+    protect_pin(cx, old.pinned)?;
     let note = Note {
         scope: note.scope.or(Some(old.scope)),
         tags: if note.tags.is_empty() { old.tags.clone() } else { note.tags },
@@ -124,7 +143,7 @@ impl Op for RememberAll {
     async fn run(self, cx: &Context<'_>) -> Result<usize> {
         let mut db = cx.store.write().await?;
         let notes = self.notes.into_iter().zip(super::now()..);
-        let memories = notes.map(|(note, time)| memory_of(note.normalized()?, cx, time));
+        let memories = notes.map(|(note, time)| memory_of(prepared(note, cx)?, cx, time));
         let (fresh, known) = table::sort_out(&mut db, cx, memories.collect::<Result<_>>()?).await?;
         table::insert(&mut db, cx, &fresh).await?;
         let mut new = fresh.len();
@@ -195,7 +214,7 @@ pub struct EditMemory {
     pub scope: Option<Scope>,
     pub tags: Option<BTreeSet<String>>,
     pub pinned: Option<bool>,
-    /// The `short_digest` of the text that was edited, which has to be the stored one still.
+    /// The [`Memory::digest`] of what was edited, which has to be the stored one still.
     pub basis: Option<String>,
 }
 
@@ -215,15 +234,13 @@ impl Op for EditMemory {
             return Err(Error::conflict(format!("memory {} is forgotten", old.id))
                 .hint(format!("run `cyborgy memory restore {}` first", old.id)));
         }
-        if self.basis.is_some_and(|basis| basis != text::short_digest([&old.text])) {
-            return Err(Error::conflict("the note has changed since you opened it")
-                .hint("copy your text, and open it again"));
-        }
+        super::require_basis(self.basis.as_deref(), &old.digest())?;
+        protect_pin(cx, old.pinned || self.pinned == Some(true))?;
         let note = Note {
             tags: self.tags.unwrap_or(old.tags),
             ..Note::new(self.text.unwrap_or(old.text))
         };
-        let Note { text, tags, .. } = note.normalized()?;
+        let Note { text, tags, .. } = prepared(note, cx)?;
         let scope = self.scope.unwrap_or(old.scope);
         let edited = Memory { text, tags, scope, pinned: self.pinned.unwrap_or(old.pinned), ..old };
         refuse_twin(&mut db, cx, &edited).await?;
@@ -248,10 +265,46 @@ impl Op for Forget {
         let mut db = cx.store.write().await?;
         table::purge_expired(&mut db).await?;
         let mut memory = get(&mut db, cx, &self.id).await?;
+        protect_pin(cx, memory.pinned)?;
         memory.forgotten_at.get_or_insert_with(jiff::Timestamp::now);
         save(&mut db, cx, &memory).await?;
         db.commit().await?;
         Ok(memory)
+    }
+}
+
+/// Erases a memory for good, also one that was forgotten.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Purge {
+    pub id: String,
+}
+
+impl Op for Purge {
+    const NAME: &'static str = "memory/purge";
+    const ACCESS: Access = Access::Workspace;
+    type Output = ();
+
+    fn wait(&self) -> Duration {
+        ERASE_TIMEOUT
+    }
+
+    async fn run(self, cx: &Context<'_>) -> Result<()> {
+        if cx.is_agent() {
+            let message = "an agent cannot erase a note for good";
+            return Err(
+                Error::new(Kind::Forbidden, message).hint("forget it, or ask the user to purge it")
+            );
+        }
+        let mut db = cx.store.write().await?;
+        let id = match get(&mut db, cx, &self.id).await {
+            // Only a note that the caller can see is found damaged, and `delete` checks its owner.
+            Err(error) if error.kind == Kind::Damaged => self.id.trim().to_lowercase(),
+            memory => memory?.id,
+        };
+        table::delete(&mut db, cx, &id).await?;
+        withdrawn::add(&mut db, cx.user, &id).await?;
+        db.commit().await?;
+        cx.store.erase_deleted(Erasure::Thorough).await
     }
 }
 
@@ -269,6 +322,7 @@ impl Op for Restore {
         let mut db = cx.store.write().await?;
         let memory =
             Memory { forgotten_at: None, replaced_by: None, ..get(&mut db, cx, &self.id).await? };
+        protect_pin(cx, memory.pinned)?;
         refuse_twin(&mut db, cx, &memory).await?;
         save(&mut db, cx, &memory).await?;
         db.commit().await?;

@@ -3,9 +3,9 @@
 use super::table;
 use crate::error::{Error, Result};
 use crate::model::memory::{Memory, Note, Scope};
-use crate::model::workspace::{Caller, Identity};
+use crate::model::workspace::Caller;
 use crate::model::{limits, text};
-use crate::ops::{Context, EVERYWHERE};
+use crate::ops::{Context, EVERYWHERE, withdrawn};
 use crate::store::Db;
 
 /// Answers whether it is new to its author, and if it is and `may_add`, stores it for them.
@@ -47,13 +47,10 @@ pub async fn restore(
         }
     }
 
-    let caller = Caller {
-        workspace: Identity { id: workspace.to_owned(), formerly: Vec::new() },
-        role: None,
-        agent: None,
-    };
+    let caller = Caller::in_workspace(workspace);
     let cx = Context { user: &memory.author, caller: &caller, ..*cx };
     if table::has_expired(&memory)
+        || withdrawn::has(db, &memory.author, &memory.id).await?
         || (memory.forgotten_at.is_none() && table::twin(db, &cx, &memory).await?.is_some())
     {
         return Ok(false);

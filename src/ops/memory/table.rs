@@ -34,6 +34,14 @@ pub struct Row {
 
 impl Row {
     pub fn into_memory(self) -> Result<Memory> {
+        let id = self.id.clone();
+        self.parse().map_err(|_| {
+            let hint = format!("in its workspace, run `cyborgy memory forget {id} --purge`");
+            Error::new(Kind::Damaged, format!("note {id} is damaged")).hint(hint)
+        })
+    }
+
+    fn parse(self) -> Result<Memory> {
         Ok(Memory {
             id: self.id,
             text: self.text,
@@ -223,14 +231,15 @@ pub async fn sort_out(
 
 /// Replaces the stored memory that has this one's id, wherever it was.
 pub async fn save(db: &mut Db, cx: &Context<'_>, memory: &Memory) -> Result<()> {
-    let was_in: String =
-        sqlx::query_scalar("DELETE FROM memories WHERE id = $1 AND owner = $2 RETURNING workspace")
-            .bind(&memory.id)
-            .bind(cx.user)
-            .fetch_one(&mut *db)
-            .await?;
-    search::remove(db, shelf_of(cx.user, &was_in), &memory.id).await?;
+    delete(db, cx, &memory.id).await?;
     insert(db, cx, std::slice::from_ref(memory)).await
+}
+
+pub async fn delete(db: &mut Db, cx: &Context<'_>, id: &str) -> Result<()> {
+    let query =
+        sqlx::query_scalar("DELETE FROM memories WHERE id = $1 AND owner = $2 RETURNING workspace");
+    let workspace: String = query.bind(id).bind(cx.user).fetch_one(&mut *db).await?;
+    search::remove(db, shelf_of(cx.user, &workspace), id).await
 }
 
 /// Moves the user's memories from workspace `from` into the caller's.

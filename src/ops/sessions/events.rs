@@ -9,8 +9,8 @@ use sqlx::{FromRow, Row};
 use tokio::time::Instant;
 
 use super::ledger::settle_all;
-use super::table::Rows;
-use crate::error::{Error, Result};
+use super::table::{self, Rows};
+use crate::error::Result;
 use crate::model::access::{Access, Principal};
 use crate::model::session::{self, Entry, Session};
 use crate::ops::{Context, Op, timestamp, workers};
@@ -207,9 +207,7 @@ impl EventRow {
     pub fn into_entry(self) -> Result<Entry> {
         let Self { session, number, turn, time, event } = self;
         let event = serde_json::from_str(&event).map_err(|_| {
-            Error::failed(format!(
-                "event {number} of session {session} is damaged, or a newer release's"
-            ))
+            table::damaged(&format!("event {number} of session {session}"), &session)
         })?;
         Ok(Entry { number: number as u64, turn: turn as u32, time: timestamp(time)?, event })
     }

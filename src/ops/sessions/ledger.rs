@@ -7,7 +7,8 @@ use serde::{Deserialize, Serialize};
 use super::table::{Rows, admits, find, insert, missing};
 use crate::error::{Error, Result};
 use crate::model::cybo::ModelChoice;
-use crate::model::event::Event;
+use crate::model::event::{Event, Outcome};
+use crate::model::mask::Secrets;
 use crate::model::session::{self, Kind, Lease, Plan, Session, Status, Task};
 use crate::model::turns::Turns;
 use crate::model::worker::Place;
@@ -107,8 +108,16 @@ impl Ledger {
         })
     }
 
-    /// Adds a turn to those that wait, and answers its number.
-    pub async fn send(&mut self, db: &mut Db, id: &str, task: Task, change: Change) -> Result<u32> {
+    /// Adds a turn to those that wait, and returns its number. Its agent gets the prompt as it was
+    /// typed, which is kept only until the turn ends. The event has the `masked` one.
+    pub async fn send(
+        &mut self,
+        db: &mut Db,
+        id: &str,
+        task: Task,
+        masked: Option<String>,
+        change: Change,
+    ) -> Result<u32> {
         session::check_id(id)?;
         let turn = self.turns.send();
         sqlx::query(
@@ -122,13 +131,23 @@ impl Ledger {
         .execute(db)
         .await?;
         match task {
-            Task::Prompt(text) => self.append(turn, &Event::Prompt { text })?,
+            Task::Prompt(typed) => {
+                let text = Secrets::default().masked(&masked.unwrap_or(typed));
+                self.append(turn, &Event::Prompt { text })?
+            }
             Task::RemoveWorktree { .. } => self.session.chore = Some(turn),
         }
         if self.turns.current() == Some(turn) {
-            change.apply(&mut self.session.plan);
+            self.begin_turn(change);
         }
         Ok(turn)
+    }
+
+    /// Applies the change of the turn that has become the current one, so that a cancel can undo it.
+    fn begin_turn(&mut self, change: Change) {
+        let before = self.session.plan.clone();
+        change.apply(&mut self.session.plan);
+        self.session.plan_before_turn = (before != self.session.plan).then(|| Box::new(before));
     }
 
     /// The plan as it will be once all that waits has run.
@@ -136,10 +155,11 @@ impl Ledger {
         let waiting = sqlx::query_scalar(
             "SELECT change FROM turns WHERE session = $1 AND number > $2 ORDER BY number",
         );
-        let current = i64::from(self.turns.current().unwrap_or(u32::MAX));
-        let changes: Vec<String> =
-            waiting.bind(&self.session.id).bind(current).fetch_all(db).await?;
-        let mut plan = self.session.plan.clone();
+        let current = self.turns.current().unwrap_or(u32::MAX);
+        let after = i64::from(current.max(self.turns.last_given_up()));
+        let changes: Vec<String> = waiting.bind(&self.session.id).bind(after).fetch_all(db).await?;
+        let restored = self.session.plan_before_turn.as_deref().filter(|_| self.turns.is_stopped());
+        let mut plan = restored.unwrap_or(&self.session.plan).clone();
         for change in changes {
             serde_json::from_str::<Change>(&change)?.apply(&mut plan);
         }
@@ -151,8 +171,11 @@ impl Ledger {
         let turn = self.turns.current().filter(|_| self.turns.is_held());
         let turn = turn.ok_or_else(|| Error::invalid("an event came after the end of its turn"))?;
         self.append(turn, event)?;
-        if let Event::TurnEnded { .. } = event {
+        if let Event::TurnEnded { outcome } = event {
             self.turns.end();
+            if *outcome != Outcome::Completed && self.session.chore != Some(turn) {
+                self.turns.pause();
+            }
             self.ended.push(turn);
             self.settle()?;
         }
@@ -240,8 +263,10 @@ impl Ledger {
             topics.extend(before.iter().chain(&after).map(|(worker, _)| worker.clone()));
         }
         session.current_turn = turns.current();
-        (session.status, session.turns) = (status(session, turns), turns.sent());
-        Ok(after.map(|(worker, _)| worker))
+        session.status = status(session, turns);
+        session.turns = turns.sent();
+        session.held_turns = turns.paused();
+        Ok(turns.current().and(session.plan.worker_id()).map(str::to_owned))
     }
 
     fn append(&mut self, turn: u32, event: &Event) -> Result<()> {
@@ -252,6 +277,9 @@ impl Ledger {
 
     /// Clears away what the turns that have ended needed, and makes ready for the next.
     async fn advance(&mut self, db: &mut Db) -> Result<()> {
+        if self.ended.is_empty() {
+            return Ok(());
+        }
         let id = &self.session.id;
         for ended in self.ended.drain(..).map(i64::from) {
             let revoke = sqlx::query("UPDATE sessions SET agent_token = NULL WHERE id = $1");
@@ -259,12 +287,15 @@ impl Ledger {
             let clear =
                 sqlx::query("UPDATE turns SET task = NULL WHERE session = $1 AND number = $2");
             clear.bind(id).bind(ended).execute(&mut *db).await?;
-            let next = sqlx::query_scalar::<_, String>(
-                "SELECT change FROM turns WHERE session = $1 AND number = $2",
-            );
-            if let Some(change) = next.bind(id).bind(ended + 1).fetch_optional(&mut *db).await? {
-                serde_json::from_str::<Change>(&change)?.apply(&mut self.session.plan);
-            }
+        }
+        // The turns in between were cancelled before they began, and change nothing.
+        let Some(current) = self.turns.current() else { return Ok(()) };
+        let query =
+            sqlx::query_scalar("SELECT change FROM turns WHERE session = $1 AND number = $2");
+        let change: Option<String> =
+            query.bind(id).bind(i64::from(current)).fetch_optional(db).await?;
+        if let Some(change) = change {
+            self.begin_turn(serde_json::from_str(&change)?);
         }
         Ok(())
     }
@@ -312,7 +343,7 @@ async fn settle(cx: &Context<'_>, id: &String) -> Result<()> {
 pub fn order(session: &Session, turns: &Turns) -> Option<(String, Order)> {
     let order = Order {
         session: session.id.clone(),
-        turn: turns.current()?,
+        turn: turns.current().filter(|_| turns.paused() == 0)?,
         is_claimed: turns.is_held(),
         is_stopped: turns.is_stopped(),
         decisions: session.decisions.clone(),
@@ -324,6 +355,7 @@ fn status(session: &Session, turns: &Turns) -> Status {
     match (turns.current(), turns.is_held()) {
         (Some(_), true) if session.approvals.is_empty() => Status::Running,
         (Some(_), true) => Status::Waiting,
+        (Some(_), false) if turns.paused() > 0 => Status::Waiting,
         (Some(_), false) => Status::Queued,
         (None, _) if session.kind == Kind::Worker => Status::Idle,
         (None, _) => Status::Ended,

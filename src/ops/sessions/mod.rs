@@ -19,4 +19,6 @@ pub use self::read::{GetSession, ListSessions};
 pub use self::record::RecordEvents;
 pub(super) use self::run::agent_with;
 pub use self::run::{AdmitAgent, ClaimTurn, Job, OpenSession};
-pub use self::steer::{Decide, RemoveSession, SendTurn, StartSession, StopSession, Wish};
+pub use self::steer::{
+    Decide, ReleaseTurns, RemoveSession, SendTurn, StartSession, StopSession, Wish,
+};

@@ -5,8 +5,8 @@ use std::cmp::Reverse;
 use serde::{Deserialize, Serialize};
 
 use super::ledger::settle_all;
-use super::table::{self, missing};
-use crate::error::{Error, Result};
+use super::table;
+use crate::error::Result;
 use crate::model::access::Access;
 use crate::model::session::{Kind, Session, Status};
 use crate::ops::{Context, Op};
@@ -25,12 +25,14 @@ impl Op for ListSessions {
 
     async fn run(self, cx: &Context<'_>) -> Result<Vec<Session>> {
         settle_all(cx).await?;
-        // However long ago one began to wait, it holds a lease.
+        // However long ago one began to wait, it holds a lease or keeps a worker busy.
         let query = sqlx::query(
             "SELECT id, session, turns FROM sessions WHERE id IN (
                  SELECT id FROM sessions
                  WHERE owner = $1 AND $3 IN ('', kind) AND due_at IS NOT NULL
-                 UNION SELECT id FROM (
+                UNION SELECT id FROM sessions
+                      WHERE owner = $1 AND $3 IN ('', kind) AND busy_worker IS NOT NULL
+                UNION SELECT id FROM (
                      SELECT id FROM sessions WHERE owner = $1 AND $3 IN ('', kind)
                      ORDER BY updated_at DESC LIMIT $2
                  ) AS latest
@@ -60,26 +62,9 @@ impl Op for GetSession {
     type Output = Session;
 
     async fn run(self, cx: &Context<'_>) -> Result<Session> {
-        let start = self.id.trim().to_lowercase();
-        if start.is_empty() || !start.bytes().all(|byte| byte.is_ascii_hexdigit()) {
-            return Err(missing(&self.id));
-        }
         settle_all(cx).await?;
-        let query = sqlx::query(
-            "SELECT id, session, turns FROM sessions
-             WHERE id >= $2 AND id < $3 AND owner = $1 LIMIT 2",
-        );
-        let rows = query
-            .bind(cx.user)
-            .bind(&start)
-            .bind(format!("{start}g"))
-            .fetch_all(cx.store.pool())
-            .await?;
-        match &rows[..] {
-            [] => Err(missing(&self.id)),
-            [row] => Ok(table::parse(row)?.0),
-            _ => Err(Error::conflict(format!("several sessions start with `{start}`"))
-                .hint("give more of the id")),
-        }
+        let row =
+            table::starting_with(&mut *cx.store.pool().acquire().await?, cx.user, &self.id).await?;
+        Ok(table::parse(&row)?.0)
     }
 }

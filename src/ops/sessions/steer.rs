@@ -1,6 +1,9 @@
 //! What a user does with a session. Each request can be repeated, and then changes nothing.
 
+use std::time::Duration;
+
 use serde::{Deserialize, Serialize};
+use sqlx::Row;
 
 use super::ledger::{Change, Ledger};
 use super::table;
@@ -9,11 +12,12 @@ use crate::model::access::Access;
 use crate::model::cybo::ModelChoice;
 use crate::model::event::Event;
 use crate::model::limits;
+use crate::model::mask::Secrets;
 use crate::model::name::Name;
 use crate::model::session::{self, Approval, Kind, Plan, Session, Task};
 use crate::model::worker::{self, Typed};
-use crate::ops::{Context, Op, cybos, roles, tunnels, workers};
-use crate::store::Db;
+use crate::ops::{Context, ERASE_TIMEOUT, Op, cybos, roles, tunnels, workers};
+use crate::store::{Db, Erasure};
 
 /// Where and with what the user wants a turn to run. What is left out stays as it is.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
@@ -25,6 +29,10 @@ pub struct Wish {
     pub folder: Option<Typed>,
     /// The user's own, whose worker is preferred.
     pub device: Option<String>,
+    /// The user's current folder, which is the default on a worker of that device.
+    pub cwd: Option<String>,
+    /// The workspace of the repository that the user is in, if they are in one.
+    pub repository: Option<String>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -32,6 +40,8 @@ pub struct StartSession {
     pub id: String,
     /// With none, the session waits for its first.
     pub prompt: Option<String>,
+    /// The prompt with the secrets hidden that only the sender knows.
+    pub masked_prompt: Option<String>,
     pub wish: Wish,
     pub role: Option<Name>,
     pub cybo: Option<Name>,
@@ -47,8 +57,18 @@ impl Op for StartSession {
     type Output = Session;
 
     async fn run(self, cx: &Context<'_>) -> Result<Session> {
-        let Self { id, prompt, wish, role, cybo, has_worktree, approve, fallbacks, context_limit } =
-            self;
+        let Self {
+            id,
+            prompt,
+            masked_prompt,
+            wish,
+            role,
+            cybo,
+            has_worktree,
+            approve,
+            fallbacks,
+            context_limit,
+        } = self;
         prompt.as_deref().map_or(Ok(()), check_prompt)?;
         limits::FALLBACKS.check(fallbacks.len())?;
         let mut db = cx.store.write().await?;
@@ -68,15 +88,18 @@ impl Op for StartSession {
             Plan { role, cybo, has_worktree, approve, fallbacks, context_limit, ..Plan::default() };
         wish.grant(&mut db, cx, &plan).await?.apply(&mut plan);
 
+        let cybo_name = stored.as_ref().map(|cybo| &cybo.name);
         let title =
-            prompt.as_deref().or(stored.as_ref().map(|cybo| &*cybo.name)).unwrap_or_default();
-        let title = session::title(title);
+            masked_prompt.as_ref().or(prompt.as_ref()).or(cybo_name).cloned().unwrap_or_default();
+        let title = session::title(&Secrets::default().masked(&title));
         let mut ledger = Ledger::create(&mut db, cx, id.clone(), Kind::Worker, title, plan).await?;
         if let Some(cybo) = stored {
             table::set_persona(&mut db, &id, cybo.prompt()).await?;
         }
         if let Some(prompt) = prompt {
-            ledger.send(&mut db, &id, Task::Prompt(prompt), Change::default()).await?;
+            ledger
+                .send(&mut db, &id, Task::Prompt(prompt), masked_prompt, Change::default())
+                .await?;
         }
         ledger.save(db, cx.store).await
     }
@@ -88,6 +111,8 @@ pub struct SendTurn {
     pub session: String,
     pub id: String,
     pub task: Task,
+    /// The prompt with the secrets hidden that only the sender knows.
+    pub masked_prompt: Option<String>,
     pub wish: Wish,
 }
 
@@ -116,7 +141,7 @@ impl Op for SendTurn {
             }
             Task::RemoveWorktree { .. } => Change::default(),
         };
-        let turn = ledger.send(&mut db, &self.id, self.task, change).await?;
+        let turn = ledger.send(&mut db, &self.id, self.task, self.masked_prompt, change).await?;
         ledger.save(db, cx.store).await.map(|_| turn)
     }
 }
@@ -157,6 +182,28 @@ impl Op for Decide {
     }
 }
 
+/// Lets the prompts run that were held behind a turn which did not complete. Returns how many there were.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct ReleaseTurns {
+    pub session: String,
+}
+
+impl Op for ReleaseTurns {
+    const NAME: &'static str = "sessions/release";
+    const ACCESS: Access = Access::Account;
+    type Output = u32;
+
+    async fn run(self, cx: &Context<'_>) -> Result<u32> {
+        let mut db = cx.store.write().await?;
+        let mut ledger = steerable(&mut db, cx, &self.session).await?;
+        let held = ledger.turns.paused();
+        ledger.turns.release();
+        ledger.topics.push(self.session);
+        ledger.save(db, cx.store).await?;
+        Ok(held)
+    }
+}
+
 /// Cancels the turn that runs and those that wait, and closes its tunnels. The session stays usable.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct StopSession {
@@ -178,7 +225,7 @@ impl Op for StopSession {
     }
 }
 
-/// Deletes its record. A worktree is its worker's to remove, in a turn before this.
+/// Erases its record, also a damaged one. A worktree is its worker's to remove, in a turn before this.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct RemoveSession {
     pub session: String,
@@ -189,30 +236,36 @@ impl Op for RemoveSession {
     const ACCESS: Access = Access::Account;
     type Output = ();
 
+    fn wait(&self) -> Duration {
+        ERASE_TIMEOUT
+    }
+
     async fn run(self, cx: &Context<'_>) -> Result<()> {
         let mut db = cx.store.write().await?;
-        let Ledger { session, turns, .. } = Ledger::open(&mut db, cx, &self.session).await?;
-        if turns.current().is_some() {
-            let hint = match session.kind {
-                Kind::Worker => format!("run `cyborgy sessions stop {}` first", session.id),
-                Kind::Launch | Kind::Pipeline => "end it where it was started".to_owned(),
-            };
-            return Err(Error::conflict("the session is still at work").hint(hint));
+        let row = table::starting_with(&mut db, cx.user, &self.session).await?;
+        let id: String = row.try_get("id")?;
+        if table::parse(&row).is_ok() {
+            let Ledger { session, turns, .. } = Ledger::open(&mut db, cx, &id).await?;
+            if turns.current().is_some() {
+                let hint = match session.kind {
+                    Kind::Worker => format!("run `cyborgy sessions stop {id}` first"),
+                    Kind::Launch | Kind::Pipeline => "end it where it was started".to_owned(),
+                };
+                return Err(Error::conflict("the session is still at work").hint(hint));
+            }
         }
-        let mut topics = tunnels::close_all_of(&mut db, &session.id).await?;
-        sqlx::query("DELETE FROM sessions WHERE id = $1")
-            .bind(&session.id)
-            .execute(&mut *db)
-            .await?;
-        topics.push(session.id);
-        cx.store.commit_and_wake(db, &topics).await
+        let mut topics = tunnels::close_all_of(&mut db, &id).await?;
+        sqlx::query("DELETE FROM sessions WHERE id = $1").bind(&id).execute(&mut *db).await?;
+        topics.push(id);
+        cx.store.commit_and_wake(db, &topics).await?;
+        cx.store.erase_deleted(Erasure::Quick).await
     }
 }
 
 impl Wish {
     /// Checks it against the workers that there are. `plan` has no worker yet in a new session.
     async fn grant(self, db: &mut Db, cx: &Context<'_>, plan: &Plan) -> Result<Change> {
-        let Self { agent, model, worker: named, folder, device } = self;
+        let Self { agent, model, worker: named, folder, device, cwd, repository } = self;
         let next_agent = agent.as_deref().unwrap_or(&plan.agent);
         let worker = match plan.worker.as_ref().filter(|_| named.is_none()) {
             // It need not be live: the turn waits for it.
@@ -235,8 +288,11 @@ impl Wish {
         let place = worker.place;
         let folder = match (folder, &plan.worker) {
             (Some(typed), _) => place.folder(&typed),
-            (None, Some(old)) => place.counterpart(old, &plan.folder),
-            (None, None) => place.root.clone(),
+            (None, Some(old)) => place.counterpart(old, &plan.folder)?,
+            (None, None) => match cwd.filter(|_| device.as_ref() == Some(&place.device)) {
+                Some(cwd) => cwd,
+                None => place.root_for(repository.as_deref())?,
+            },
         };
         limits::PATH.check(folder.len())?;
         limits::LABEL.check(model.as_ref().map_or(0, |model| model.label().len()))?;

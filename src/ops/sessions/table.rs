@@ -50,6 +50,23 @@ pub async fn find(db: &mut Db, owner: &str, id: &str) -> Result<Option<(Session,
     }
 }
 
+/// Returns the row of the owner's only session whose id starts as `typed` does.
+pub async fn starting_with(db: &mut Db, owner: &str, typed: &str) -> Result<AnyRow> {
+    let start = typed.trim().to_lowercase();
+    if start.is_empty() || !start.bytes().all(|byte| byte.is_ascii_hexdigit()) {
+        return Err(missing(typed));
+    }
+    let query = sqlx::query(
+        "SELECT id, session, turns FROM sessions WHERE id >= $2 AND id < $3 AND owner = $1 LIMIT 2",
+    );
+    let mut rows = query.bind(owner).bind(&start).bind(format!("{start}g")).fetch_all(db).await?;
+    if rows.len() > 1 {
+        return Err(Error::conflict(format!("several sessions start with `{start}`"))
+            .hint("give more of the id"));
+    }
+    rows.pop().ok_or_else(|| missing(typed))
+}
+
 /// The row needs its `id`, `session` and `turns`.
 pub fn parse(row: &AnyRow) -> Result<(Session, Turns)> {
     Ok((json(row, "session")?, json(row, "turns")?))
@@ -63,10 +80,14 @@ pub fn parse_sound(rows: &[AnyRow]) -> Vec<(Session, Turns)> {
 
 fn json<T: DeserializeOwned>(row: &AnyRow, column: &str) -> Result<T> {
     let id: &str = row.try_get("id")?;
-    serde_json::from_str(row.try_get(column)?).map_err(|error| {
-        Error::invalid(format!("session {id} is damaged, or a newer release's: {error}"))
-            .hint("upgrade Cyborgy, or restore the store from a backup")
-    })
+    serde_json::from_str(row.try_get(column)?).map_err(|_| damaged(&format!("session {id}"), id))
+}
+
+/// Returns the error for a `part` of a session that cannot be read.
+pub fn damaged(part: &str, session: &str) -> Error {
+    let hint =
+        format!("upgrade Cyborgy, or give it up with `cyborgy sessions remove {session} --force`");
+    Error::new(Kind::Damaged, format!("{part} is damaged, or a newer release's")).hint(hint)
 }
 
 /// Answers whether its id was free.

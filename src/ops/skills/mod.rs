@@ -1,26 +1,30 @@
 //! The library of skills, and which of them a workspace has.
 
 pub(super) mod enabled;
+mod read;
 mod save;
 mod write;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
+use std::time::Duration;
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use sqlx::{AssertSqlSafe, FromRow};
 
+pub(super) use self::read::files;
+pub use self::read::{GetSkillPieces, read_files};
 pub use self::save::{Basis, Change, SaveSkill, Saved};
 pub(super) use self::write::restore;
-use super::{Context, EVERYWHERE, Op, roles, timestamp};
+use super::{Context, ERASE_TIMEOUT, EVERYWHERE, Op, roles, timestamp};
 use crate::error::{Error, Result};
 use crate::model::access::Access;
 use crate::model::limits;
 use crate::model::name::Name;
-use crate::model::skill::{File, Files, Skill, Via};
+use crate::model::skill::{Skill, Via};
 use crate::model::source::Source;
-use crate::store::Db;
 use crate::store::search::{self, Shelf};
+use crate::store::{Db, Erasure};
 
 /// Lists the library by name, and says what the caller's workspace has of it.
 #[derive(Debug, Default, Serialize, Deserialize)]
@@ -120,42 +124,6 @@ impl Op for GetSkill {
     }
 }
 
-/// The files of one version, as they were stored.
-#[derive(Debug, Serialize, Deserialize)]
-pub struct GetSkillFiles {
-    pub name: Name,
-    pub version: String,
-}
-
-impl Op for GetSkillFiles {
-    const NAME: &'static str = "skills/files";
-    const ACCESS: Access = Access::Workspace;
-    type Output = Files;
-
-    async fn run(self, cx: &Context<'_>) -> Result<Files> {
-        files(&mut *cx.store.read().await?, &self.name, &self.version).await
-    }
-}
-
-pub(super) async fn files(db: &mut Db, name: &Name, version: &str) -> Result<Files> {
-    let rows: Vec<(String, Vec<u8>, i64)> = sqlx::query_as(
-        "SELECT path, content, executable FROM skill_files JOIN blobs USING (digest)
-         WHERE skill = $1 AND version = $2",
-    )
-    .bind(name.as_str())
-    .bind(version)
-    .fetch_all(db)
-    .await?;
-    if rows.is_empty() {
-        return Err(Error::not_found(format!("skill `{name}` has no version {version}"))
-            .hint(format!("run `cyborgy skills show {name}` to see its versions")));
-    }
-    let files = rows
-        .into_iter()
-        .map(|(path, content, executable)| (path, File { content, executable: executable != 0 }));
-    Ok(Files(files.collect::<BTreeMap<_, _>>()))
-}
-
 /// Enables stored skills for the workspace, or for the user everywhere.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct EnableSkills {
@@ -250,6 +218,10 @@ impl Op for RemoveSkill {
     const ACCESS: Access = Access::Unconfined;
     type Output = ();
 
+    fn wait(&self) -> Duration {
+        ERASE_TIMEOUT
+    }
+
     async fn run(self, cx: &Context<'_>) -> Result<()> {
         let name = self.name.as_str();
         let mut db = cx.store.write().await?;
@@ -268,7 +240,8 @@ impl Op for RemoveSkill {
             .execute(&mut *db)
             .await?;
         search::remove(&mut db, shelf(), name).await?;
-        Ok(db.commit().await?)
+        db.commit().await?;
+        cx.store.erase_deleted(Erasure::Quick).await
     }
 }
 

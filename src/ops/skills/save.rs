@@ -6,6 +6,7 @@ use super::{find, write};
 use crate::error::{Error, Result};
 use crate::model::access::Access;
 use crate::model::name::Name;
+use crate::model::pieces::Pieces;
 use crate::model::skill::Files;
 use crate::model::source::Source;
 use crate::ops::{Context, Op, now};
@@ -14,7 +15,7 @@ use crate::store::Db;
 #[derive(Debug, Serialize, Deserialize)]
 pub struct SaveSkill {
     pub name: Name,
-    pub files: Files,
+    pub files: Pieces,
     pub basis: Basis,
     /// Replace the current version whatever it is. It stays in the history.
     pub force: bool,
@@ -56,9 +57,10 @@ impl Op for SaveSkill {
     const ACCESS: Access = Access::Unconfined;
     type Output = Saved;
 
-    async fn run(self, cx: &Context<'_>) -> Result<Saved> {
-        let skill_md = self.files.validate()?;
-        let version = self.files.version();
+    async fn run(mut self, cx: &Context<'_>) -> Result<Saved> {
+        let files = Files::from(std::mem::take(&mut self.files));
+        let skill_md = files.validate()?;
+        let version = files.version();
         let mut db = cx.store.write().await?;
         let old = head(&mut db, &self.name).await?;
         let new = self.advance(old.as_ref(), &version)?;
@@ -70,7 +72,7 @@ impl Op for SaveSkill {
 
         if change != Change::Unchanged {
             write::make_current(&mut db, &self.name, &version, &skill_md, now()).await?;
-            write::add_version(&mut db, &self.name, &self.files, cx.user, now()).await?;
+            write::add_version(&mut db, &self.name, &files, cx.user, now()).await?;
         }
         write::note_source(&mut db, &self.name, new.fetched.as_ref()).await?;
         db.commit().await?;
@@ -173,7 +175,7 @@ mod tests {
             for (basis, version) in saves {
                 let save = SaveSkill {
                     name: "a".parse().unwrap(),
-                    files: Files::default(),
+                    files: Pieces::default(),
                     basis,
                     force: false,
                 };

@@ -6,7 +6,7 @@ use crate::model::name::Name;
 use crate::model::skill::Files;
 use crate::model::skill_md::SkillMd;
 use crate::model::source::Source;
-use crate::model::text;
+use crate::model::{pieces, text};
 use crate::ops::dump::Current;
 use crate::ops::timestamp;
 use crate::store::{Db, search};
@@ -64,11 +64,7 @@ pub async fn add_version(
     }
     for (path, file) in &files.0 {
         let digest = text::digest([&file.content]);
-        sqlx::query("INSERT INTO blobs (digest, content) VALUES ($1, $2) ON CONFLICT DO NOTHING")
-            .bind(&digest)
-            .bind(&file.content)
-            .execute(&mut *db)
-            .await?;
+        add_blob(db, &digest, &file.content).await?;
         sqlx::query(
             "INSERT INTO skill_files (skill, version, path, digest, executable)
                      VALUES ($1, $2, $3, $4, $5)",
@@ -82,6 +78,19 @@ pub async fn add_version(
         .await?;
     }
     Ok(true)
+}
+
+async fn add_blob(db: &mut Db, digest: &str, content: &[u8]) -> Result<()> {
+    let insert = sqlx::query("INSERT INTO blobs (digest) VALUES ($1) ON CONFLICT DO NOTHING");
+    if insert.bind(digest).execute(&mut *db).await?.rows_affected() == 0 {
+        return Ok(());
+    }
+    for (number, piece) in (0_i64..).zip(pieces::split(content)) {
+        let insert =
+            sqlx::query("INSERT INTO blob_pieces (digest, number, content) VALUES ($1, $2, $3)");
+        insert.bind(digest).bind(number).bind(piece).execute(&mut *db).await?;
+    }
+    Ok(())
 }
 
 pub async fn note_source(

@@ -21,7 +21,7 @@ use super::journal::{Journal, Status, Transcript};
 use super::plan::Plan;
 use super::record::Record;
 use super::template::Template;
-use super::workbench::{self, ReadOnly, Snapshot};
+use super::workbench::{self, ReadOnly, Snapshot, commits};
 use super::{mock, prompt, script, speckit};
 use crate::agent::{Engine, Options};
 use crate::error::{Error, Result};
@@ -88,7 +88,9 @@ impl<'p> Attempt<'_, 'p> {
     /// However the work ends, the read-only paths are put back, and only once nothing of it runs.
     async fn work_within_bounds(&self) -> Result<Passed<'p>, Setback> {
         let bench = self.journal.bench;
-        let read_only = ReadOnly::new(&bench.root, self.stage())?;
+        let env = &self.plan.site.env;
+        let read_only = ReadOnly::new(env, &bench.root, self.stage()).await?;
+        let staged = commits::staged(env, &read_only).await?;
         let snapshot = Snapshot::take(&read_only, bench, &self.record.id)?;
         let result = self.braked(self.deadline, self.work(&read_only)).await;
 
@@ -97,23 +99,30 @@ impl<'p> Attempt<'_, 'p> {
             .map(|snapshot| snapshot.put_back(bench, &keep_in))
             .transpose()?
             .unwrap_or_default();
-        if changed.is_empty() {
-            return result;
+        let mut faults = Vec::new();
+        if !changed.is_empty() {
+            let changes = format!("it changed read-only paths: {}", workbench::list(&changed));
+            let is_kept = bench.root.join(&keep_in).exists();
+            let kept = is_kept.then(|| format!(", and its versions kept in {}", keep_in.display()));
+            let warning = format!("{changes}; they are put back{}", kept.unwrap_or_default());
+            self.note(Status::Warning, warning, json!({}))?;
+            faults.push(format!("{changes}, which were put back"));
         }
-        let changes = format!("it changed read-only paths: {}", workbench::list(&changed));
-        let kept = bench
-            .root
-            .join(&keep_in)
-            .exists()
-            .then(|| format!(", and its versions kept in {}", keep_in.display()));
-        self.note(
-            Status::Warning,
-            format!("{changes}; they are put back{}", kept.unwrap_or_default()),
-            json!({}),
-        )?;
+        commits::unstage_changes(env, &read_only, &staged).await?;
+        if let Some(base) = &self.record.visit_base {
+            let committed = base.changed_since(env, &read_only).await?;
+            if !committed.is_empty() {
+                faults.push(format!(
+                    "a commit changes read-only paths: {}. The work tree has them as they should \
+                     be, so amend or revert that commit",
+                    workbench::list(&committed)
+                ));
+            }
+        }
         match result {
             Err(halt @ Setback::Halt(_)) => Err(halt),
-            _ => Err(Setback::Failed(format!("{changes}, which were put back"))),
+            _ if !faults.is_empty() => Err(Setback::Failed(faults.join("; "))),
+            result => result,
         }
     }
 
@@ -243,10 +252,12 @@ impl<'p> Attempt<'_, 'p> {
         let path = workbench::artifact_path(&self.stage().name);
         let source =
             self.journal.bench.read(&path).map_err(|error| Setback::Failed(error.message))?;
+        let full_path = self.root().join(&path);
+        let full_path = full_path.display();
         let source =
-            source.ok_or_else(|| Setback::Failed(format!("`{path}` has not been written")))?;
+            source.ok_or_else(|| Setback::Failed(format!("`{full_path}` has not been written")))?;
         let artifact = contract.check(source).map_err(|fault| {
-            Setback::Failed(format!("`{path}` does not meet the contract: {fault}"))
+            Setback::Failed(format!("`{full_path}` does not meet the contract: {fault}"))
         })?;
         let status = &artifact.route.status;
         let details = json!({
@@ -273,6 +284,7 @@ impl<'p> Attempt<'_, 'p> {
             pipeline.disabled_skills.iter().filter(is_installed).map(String::as_str).collect();
         let whole = prompt::whole(
             &task,
+            self.root(),
             self.stage(),
             &disabled_skills,
             self.feedback.as_deref(),

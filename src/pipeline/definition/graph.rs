@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use super::{Pipeline, Stage};
 use crate::pipeline::contract::Route;
+use crate::pipeline::status::{self, Meaning};
 
 /// How every stage stands to one of them.
 #[derive(Debug, Clone)]
@@ -34,14 +35,39 @@ impl Pipeline {
     /// Whether going from `from` to `to` is a loop's way round, after which `from` runs again.
     ///
     /// The order of the list does not tell: a stage that fixes may come after its review. Where
-    /// that stage can also leave the loop, only the words of the status tell it from the way onward.
+    /// that stage can also leave the loop, the way back is the one that objects to the work, or
+    /// that a stage with a cap takes in place of its success.
     pub fn sends_back(&self, from: usize, to: usize) -> bool {
         let Bearings { leads_here, gets_by } = self.bearings(from);
         let ways = self.stages[from].ways();
         let mut there = ways.iter().filter(|(_, next)| *next == Some(to)).peekable();
-        let is_requested = there.peek().is_some()
-            && there.all(|(route, _)| route.is_some_and(Route::asks_for_work));
+        let is_success = |route: &Route| route.meaning == Meaning::Success;
+        let is_capped_review = self.stages[from].cap.is_some()
+            && ways.iter().any(|(route, _)| route.is_some_and(is_success));
+        let asks_for_work =
+            |route: &Route| route.is_objection() || (is_capped_review && !is_success(route));
+        let is_requested =
+            there.peek().is_some() && there.all(|(route, _)| route.is_some_and(asks_for_work));
         leads_here[to] && (to <= from || !gets_by[to] || is_requested)
+    }
+
+    /// Makes the only ending that a run can reach a success, as there is no other way to have one.
+    pub(super) fn accept_only_ending(&mut self) {
+        let reachable = self.reachable(0, |_, _| true);
+        let stages = || (0..self.stages.len()).filter(|at| reachable[*at]);
+        let endings =
+            |at: usize| self.stages[at].ways().iter().filter(|(_, next)| next.is_none()).count();
+        if stages().map(endings).sum::<usize>() != 1 {
+            return;
+        }
+        let Some(last) = stages().find(|at| endings(*at) == 1) else { return };
+        for route in self.stages[last].contract.iter_mut().flat_map(|contract| &mut contract.routes)
+        {
+            let is_undeclared_ending = route.next.is_none() && route.meaning == Meaning::Undeclared;
+            if is_undeclared_ending && !status::ends_in_failure_word(&route.status) {
+                route.meaning = Meaning::Success;
+            }
+        }
     }
 
     pub fn leads_to(&self, from: usize, to: usize) -> bool {
@@ -51,7 +77,7 @@ impl Pipeline {
     /// Whether the stage could choose to leave its loops. One that cannot only hands its work back.
     pub fn can_approve(&self, at: usize) -> bool {
         let is_onward = |route: &Route| {
-            !route.is_failure() && !route.next.is_some_and(|to| self.sends_back(at, to))
+            !route.is_objection() && !route.next.is_some_and(|to| self.sends_back(at, to))
         };
         self.stages[at]
             .contract
@@ -71,8 +97,9 @@ impl Pipeline {
     pub fn destination(&self, at: usize, route: Option<&Route>, iteration: u32) -> Option<usize> {
         let stage = &self.stages[at];
         let wanted = route.map_or(stage.next, |route| route.next);
-        let is_exempt = route
-            .is_some_and(|route| route.ignores_cap || (route.next.is_none() && route.is_failure()));
+        let is_exempt = route.is_some_and(|route| {
+            route.ignores_cap || (route.next.is_none() && route.is_objection())
+        });
         let Some(cap) = stage.cap.filter(|cap| iteration >= cap.iterations && !is_exempt) else {
             return wanted;
         };
@@ -93,7 +120,7 @@ impl Pipeline {
                 match self.destination(at, route, u32::MAX) {
                     Some(to) => sources[to].push(at),
                     // A failure is an end too, but further than any other.
-                    None if route.is_some_and(Route::is_failure) => {
+                    None if route.is_some_and(Route::is_objection) => {
                         _ = waiting.insert((self.stages.len(), at))
                     }
                     None => _ = waiting.insert((0, at)),
@@ -119,7 +146,7 @@ impl Pipeline {
                 self.stages[*other]
                     .ways()
                     .into_iter()
-                    .any(|(route, next)| next.is_none() && !route.is_some_and(Route::is_failure))
+                    .any(|(route, next)| next.is_none() && !route.is_some_and(Route::is_objection))
             };
             let good_ends =
                 (0..self.stages.len()).filter(|other| *other != at).filter(ends_well).collect();

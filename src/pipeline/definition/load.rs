@@ -8,6 +8,7 @@ use crate::model::{limits, text};
 use crate::pipeline::brakes::{self, Brakes};
 use crate::pipeline::reader::{Field, Map, Problem, Reader, Severity};
 use crate::pipeline::scaffold;
+use crate::pipeline::status::{self, Meaning};
 
 const KEYS: [&str; 11] = [
     "stages",
@@ -92,7 +93,7 @@ fn read(reader: &Reader<'_>) -> Pipeline {
         stages.iter().filter_map(|stage| Some(stage.cap?.iterations)).max().unwrap_or_default();
     brakes.max_visits.get_or_insert(brakes::VISITS.max(most.saturating_mul(2)));
 
-    let pipeline = Pipeline {
+    let mut pipeline = Pipeline {
         stages,
         is_default: listed.is_empty(),
         instructions: root
@@ -111,7 +112,9 @@ fn read(reader: &Reader<'_>) -> Pipeline {
     };
     // A mistake in one route would show in the whole as others.
     if !reader.has_fatal_problem() && !listed.is_empty() {
+        pipeline.accept_only_ending();
         review(&pipeline, &listed);
+        name_undeclared_statuses(&pipeline, &listed);
     }
     pipeline
 }
@@ -156,6 +159,24 @@ fn review(pipeline: &Pipeline, listed: &[Field<'_>]) {
                 "the `cleanup` of STAGE removes its own read-only paths",
                 "take the path out of one of the two",
             );
+        }
+    }
+}
+
+/// Names the statuses with which a run would exit 3, only because the file does not say what they mean.
+fn name_undeclared_statuses(pipeline: &Pipeline, listed: &[Field<'_>]) {
+    for (at, stage) in pipeline.stages.iter().enumerate() {
+        let routes = stage.contract.iter().flat_map(|contract| &contract.routes);
+        let undeclared = routes.filter(|route| route.meaning == Meaning::Undeclared);
+        for route in
+            undeclared.filter(|route| !route.next.is_some_and(|to| pipeline.sends_back(at, to)))
+        {
+            let notice = Error::invalid(format!(
+                "the status `{}` of `{}` is not declared a success or a failure, so a run that \
+                 ends with it exits 3",
+                route.status, stage.name
+            ));
+            listed[at].report(Severity::Notice, notice.hint(status::DECLARE_IT));
         }
     }
 }

@@ -38,12 +38,15 @@ impl Placeholders {
         // A file full of braces would otherwise bury every other problem.
         for name in template.unknown.iter().take(10) {
             let names = ALWAYS.into_iter().chain(self.injected.iter().map(String::as_str));
-            let hint = match text::nearest(name, names) {
-                Some(meant) => format!("did you mean `{{{meant}}}`?"),
-                None => format!("write `{{{{{name}}}}}` if it is meant as text"),
+            let (severity, hint) = match text::nearest(name, names) {
+                // The stage would run without its task, or without what it is handed.
+                Some(meant) => (Severity::Fatal, format!("did you mean `{{{meant}}}`?")),
+                None => {
+                    (Severity::Suspect, format!("write `{{{{{name}}}}}` if it is meant as text"))
+                }
             };
             let unknown = Error::invalid(format!("nothing defines `{{{name}}}`")).hint(hint);
-            field.report_in_text(&format!("{{{name}"), Severity::Suspect, unknown);
+            field.report_in_text(&format!("{{{name}"), severity, unknown);
         }
         Some(template)
     }

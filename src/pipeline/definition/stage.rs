@@ -14,6 +14,7 @@ use crate::pipeline::context;
 use crate::pipeline::contract::{self, Contract, Description, Route};
 use crate::pipeline::pattern::{self, Pattern};
 use crate::pipeline::reader::{Field, Map, Severity};
+use crate::pipeline::status::Meaning;
 use crate::pipeline::template::Template;
 
 const KEYS: [&str; 6] =
@@ -255,7 +256,11 @@ fn route(field: Field<'_>, at: usize, names: &[&str]) -> Route {
             .to_owned(),
         injections: map.words("injections").into_iter().map(injection).collect(),
         ignores_cap: ignores_cap.is_some(),
-        fail: map.get("fail").and_then(Field::flag),
+        meaning: Meaning::of(
+            field.name.trim(),
+            map.get("fail").and_then(Field::flag),
+            next.is_none(),
+        ),
     }
 }
 

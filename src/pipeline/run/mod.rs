@@ -15,7 +15,7 @@ use super::journal::{Journal, Screen, Status, Transcript};
 use super::plan::Plan;
 use super::progress::Boundary;
 use super::record::{self, Record};
-use super::workbench::{self, AgentSettings, Workbench};
+use super::workbench::{self, AgentSettings, Workbench, commits};
 use crate::error::{Error, Result};
 use crate::model::text;
 
@@ -49,7 +49,7 @@ pub async fn run(
 
     let mut ending = run.visit_stages().await.unwrap_or_else(Ending::Failed);
     let mut chores: Vec<_> = settings.iter().map(|settings| run.restore(settings)).collect();
-    chores.extend([bench.discard(workbench::HOOK_CONFIG.as_ref()), bench.save(run.record)]);
+    chores.extend([bench.discard(workbench::HOOK_CONFIG.as_ref()), run.save()]);
     for error in chores.into_iter().filter_map(Result::err) {
         match ending.exit_code() {
             0 => ending = Ending::Failed(error),
@@ -135,7 +135,9 @@ impl<'a> Run<'a> {
         loop {
             match self.attempt(at, deadline).await {
                 Ok(passed) => {
-                    (self.record.spent, self.record.feedback) = (0, None);
+                    self.record.spent = 0;
+                    self.record.feedback = None;
+                    self.record.visit_base = None;
                     return Ok(passed);
                 }
                 Err(Setback::Halt(ending)) => return Err(ending),
@@ -175,7 +177,10 @@ impl<'a> Run<'a> {
         // What is saved here is what `resume` finds if we are killed.
         let feedback = self.record.feedback.take();
         self.record.feedback = feedback.clone().or(Some(CUT_SHORT.to_owned()));
-        bench.save(self.record)?;
+        if self.record.visit_base.is_none() && !stage.read_only_paths.is_empty() {
+            self.record.visit_base = Some(commits::Base::read(&plan.site.env, &bench.root).await?);
+        }
+        self.save()?;
         bench.clean_for(stage, &self.record.id)?;
 
         let (usage, record) = (Cell::default(), &*self.record);
@@ -232,6 +237,10 @@ impl<'a> Run<'a> {
         tally.seconds += started.elapsed().as_secs_f64();
         tally.usage += usage.get();
         result
+    }
+
+    fn save(&self) -> Result<()> {
+        self.journal.bench.draft(self.record, &self.journal.secrets)?.finish()
     }
 
     fn back_up(&self, at: usize) -> Result<()> {

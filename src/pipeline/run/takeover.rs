@@ -7,7 +7,7 @@ use crate::error::{Error, Result};
 use crate::model::text;
 use crate::pipeline::journal::Status;
 use crate::pipeline::quoted;
-use crate::pipeline::record::Record;
+use crate::pipeline::record::{self, Record};
 use crate::pipeline::workbench::{self, AgentSettings, Snapshot, Workbench};
 use crate::sys::fs;
 
@@ -26,6 +26,7 @@ impl Run<'_> {
     pub(super) fn begin(&mut self, start: Start) -> Result<()> {
         let bench = self.journal.bench;
         let mut news = Vec::new();
+        // A damaged record is set aside below, like any other.
         let last = Workbench::last_run(&bench.root).ok().flatten();
         if let Some(last) = &last
             && let Some((changed, originals)) = Snapshot::left_by(&last.id, bench)?
@@ -50,8 +51,11 @@ impl Run<'_> {
             self.recall_artifacts();
         }
         // First, so that a run which cannot start leaves the last one to be resumed.
-        let draft = bench.draft(self.record)?;
-
+        let draft = bench.draft(self.record, &self.journal.secrets)?;
+        let last_id = last.as_ref().map_or_else(record::new_id, |last| Ok(last.id.clone()))?;
+        let backup = bench.set_aside(&last_id, start)?;
+        draft.finish()?;
+        bench.prune()?;
         match (start, &last) {
             (Start::Afresh | Start::Midway, Some(last))
                 if start == Start::Midway || last.progress.next.is_some() =>
@@ -62,8 +66,7 @@ impl Run<'_> {
                     "was not finished"
                 };
                 news.push(format!(
-                    "the last run {reason}; its record and its stages' results are moved to {}",
-                    bench.shelve(&last.id, start == Start::Afresh)?.display()
+                    "the last run {reason}, so this one does not use its stages' results"
                 ));
             }
             (Start::FromArtifacts, Some(last))
@@ -74,10 +77,6 @@ impl Run<'_> {
             }
             _ => {}
         }
-        if start == Start::Afresh {
-            bench.reset_artifacts()?;
-        }
-        draft.finish()?;
         let Record { id, objective, config, progress, .. } = &*self.record;
         // Before it is cut, or half a secret could be left.
         let mut objective = objective.clone();
@@ -87,7 +86,11 @@ impl Run<'_> {
             "first_stage": progress.next, "resumed": start == Start::Resumed,
         });
         let verb = if start == Start::Resumed { "Resuming" } else { "Starting" };
-        self.journal.write(None, Status::RunStarted, format!("{verb} run {id}."), details)?;
+        let mut message = format!("{verb} run {id}.");
+        if let Some(backup) = backup {
+            message += &format!(" The last run's artifacts are kept in {}.", backup.display());
+        }
+        self.journal.write(None, Status::RunStarted, message, details)?;
         news.into_iter().try_for_each(|news| self.journal.note(Status::Warning, news))
     }
 

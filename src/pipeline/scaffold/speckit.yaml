@@ -27,7 +27,7 @@ stages:
         Reason: &reason What is in the way, what you tried, and what a person has to do
       routes:
         specified: {description: The specification is complete., next_stage: Review Spec, injections: [Feature]}
-        blocked: &blocked {description: Something outside your reach keeps you from finishing., injections: [Reason]}
+        blocked: &blocked {description: Something outside your reach keeps you from finishing., injections: [Reason], fail: true}
 
   - name: Refine Spec
     prompt: |
@@ -124,4 +124,4 @@ stages:
       routes:
         verified: {description: You saw every scenario work., injections: [Evidence]}
         changes_requested: {description: You saw something fail., next_stage: Fix Code, injections: [Findings]}
-        blocked: {description: This machine cannot run the checks that matter., injections: [Reason]}
+        blocked: {description: This machine cannot run the checks that matter., injections: [Reason], fail: true}

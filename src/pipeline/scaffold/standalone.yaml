@@ -33,7 +33,7 @@ stages:
         Reason: &reason What is in the way, what you tried, and what a person has to do
       routes:
         specified: {description: The specification is complete., next_stage: Review Spec, injections: [Specification]}
-        blocked: {description: No reasonable assumption makes the objective possible., injections: [Reason]}
+        blocked: {description: No reasonable assumption makes the objective possible., injections: [Reason], fail: true}
 
   - name: Review Spec
     max_iterations: 3
@@ -64,7 +64,7 @@ stages:
         Reason: *reason
       routes:
         planned: {description: The plan covers every criterion., next_stage: Tasks, injections: [Plan]}
-        blocked: {description: The specification cannot be built here., injections: [Reason]}
+        blocked: {description: The specification cannot be built here., injections: [Reason], fail: true}
 
   - name: Tasks
     prompt: |
@@ -108,7 +108,7 @@ stages:
         Reason: *reason
       routes:
         implemented: {description: All of it is built., next_stage: Review Code, injections: [Summary]}
-        blocked: {description: Something outside your reach keeps you from finishing., injections: [Reason]}
+        blocked: {description: Something outside your reach keeps you from finishing., injections: [Reason], fail: true}
 
   - name: Review Code
     max_iterations: 3
@@ -150,4 +150,4 @@ stages:
       routes:
         verified: {description: You saw every criterion hold., injections: [Evidence]}
         changes_requested: {description: You saw something fail., next_stage: Implement, injections: [Findings]}
-        blocked: {description: This machine cannot run the checks that matter., injections: [Reason]}
+        blocked: {description: This machine cannot run the checks that matter., injections: [Reason], fail: true}

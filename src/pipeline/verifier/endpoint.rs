@@ -20,6 +20,12 @@ use crate::sys::{env, http};
 const PATH: &str = "/chat/completions";
 const TIMEOUT: Duration = Duration::from_secs(120);
 
+/// The pauses before a request is repeated, where a rate limit does not say how long to wait.
+const RATE_LIMIT_PAUSES: [u64; 3] = [1, 2, 4];
+/// A limit for each minute is worth waiting out.
+const LONGEST_PAUSE_SECONDS: u64 = 60;
+const OPENAI_HOST: &str = "api.openai.com";
+
 pub struct Endpoint {
     client: Client,
     url: Url,
@@ -53,6 +59,13 @@ impl Endpoint {
         let mut url = llm::address(llm.base_url.as_deref().unwrap_or(llm::DEFAULT_URL))?;
         url.set_path(&format!("{}{PATH}", url.path().trim_end_matches('/').trim_end_matches(PATH)));
         let model = llm.model.clone().unwrap_or_else(|| llm::ANY_MODEL.to_owned());
+        if url.host_str() == Some(OPENAI_HOST) && model == llm::ANY_MODEL {
+            let hint = "in ~/.cybervisor/config.yaml give `llm:` one of its ids as `model`, or set \
+                        CYBERVISOR_LLM_MODEL; for another service, set `base_url`";
+            let message =
+                "it needs the verifier, and OpenAI has no model `auto`, which is the default";
+            return Err(Error::invalid(message).hint(hint));
+        }
         let client = http::client_for(&url.origin().ascii_serialization().parse()?)?;
         Ok(Self { client, url, key, model })
     }
@@ -70,29 +83,31 @@ impl Endpoint {
         ];
         let body = json!({"model": self.model, "messages": messages});
         let mut reply = self.post(&body).await;
-        // A limit for each minute is worth waiting out.
-        if let Ok(Reply {
-            status: StatusCode::TOO_MANY_REQUESTS,
-            retry_after: Some(seconds @ ..=60),
-            ..
-        }) = reply
-        {
+        for usual_pause in RATE_LIMIT_PAUSES {
+            let Some(seconds) = reply.as_ref().ok().and_then(|reply| reply.pause(usual_pause))
+            else {
+                break;
+            };
             tokio::time::sleep(Duration::from_secs(seconds)).await;
             reply = self.post(&body).await;
         }
         let Reply { status, retry_after, answer } =
             reply.map_err(|error| Setback::Failed(error.message))?;
 
-        let words = answer["error"]["message"]
-            .as_str()
-            .map(|words| format!(": {}", text::shorten(words, 300)));
+        let words = error_text(&answer).map(|words| format!(": {}", text::shorten(&words, 300)));
         let trouble = format!(
             "{} answered {status}{}",
             self.url.origin().ascii_serialization(),
             words.unwrap_or_default()
         );
         match status {
-            StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN => {
+            // This may be about the key, the model, the region or the text that was sent.
+            StatusCode::FORBIDDEN => Err(Error::failed(format!(
+                "the verifier refuses the request: {trouble}"
+            ))
+            .hint("clear that cause, or choose another verifier; then run `cybervisor resume`")
+            .into()),
+            StatusCode::UNAUTHORIZED => {
                 Err(Error::failed(format!("the verifier rejects the key: {trouble}"))
                     .hint(llm::CHECK_AND_RESUME)
                     .into())
@@ -120,10 +135,7 @@ impl Endpoint {
                     output,
                     ..Tokens::default()
                 }))?;
-                Ok(answer["choices"][0]["message"]["content"]
-                    .as_str()
-                    .unwrap_or_default()
-                    .to_owned())
+                Ok(message_text(&answer))
             }
         }
     }
@@ -138,6 +150,59 @@ impl Endpoint {
                 .unwrap_or_default();
         // Before any of it is cut short, which could leave half a key.
         Secrets::among([(env::VERIFIER_KEY, &*self.key)]).hide_in(&mut answer);
+        let is_empty_success = status.is_success() && message_text(&answer).is_empty();
+        let status = reported_status(&answer).filter(|_| is_empty_success).unwrap_or(status);
         Ok(Reply { status, retry_after, answer })
+    }
+}
+
+impl Reply {
+    /// Returns the seconds to wait before asking again, if that may help.
+    fn pause(&self, usual: u64) -> Option<u64> {
+        let is_out_of_credit = self.answer["error"]["code"] == "insufficient_quota";
+        let seconds = match self.status {
+            StatusCode::TOO_MANY_REQUESTS if !is_out_of_credit => self.retry_after.unwrap_or(usual),
+            // Without that header it is tried again like any other failure.
+            StatusCode::SERVICE_UNAVAILABLE => self.retry_after?,
+            _ => return None,
+        };
+        (seconds <= LONGEST_PAUSE_SECONDS).then_some(seconds)
+    }
+}
+
+/// Returns the error in an answer. A gateway may put it in a choice, and Google wraps it in a list.
+fn error_in(answer: &Value) -> Option<&Value> {
+    [&answer["error"], &answer["choices"][0]["error"], &answer[0]["error"]]
+        .into_iter()
+        .find(|error| !error.is_null())
+}
+
+/// Returns the status of an error that a gateway sent after it had already answered 200.
+fn reported_status(answer: &Value) -> Option<StatusCode> {
+    let code = error_in(answer)?["code"].as_u64().and_then(|code| u16::try_from(code).ok());
+    let status = code
+        .filter(|code| (400..600).contains(code))
+        .and_then(|code| StatusCode::from_u16(code).ok());
+    Some(status.unwrap_or(StatusCode::BAD_GATEWAY))
+}
+
+fn error_text(answer: &Value) -> Option<String> {
+    let error = error_in(answer).unwrap_or(answer);
+    let message =
+        [error, &error["message"], &error["detail"]].into_iter().find_map(Value::as_str)?;
+    Some(match &error["metadata"]["reasons"] {
+        Value::Null => message.to_owned(),
+        reasons => format!("{message} {reasons}"),
+    })
+}
+
+/// Reads a message's content: a string, or a list of parts in which reasoning has another type.
+fn message_text(answer: &Value) -> String {
+    match &answer["choices"][0]["message"]["content"] {
+        Value::Array(parts) => {
+            let texts = parts.iter().filter(|part| part["type"] == "text");
+            texts.filter_map(|part| part["text"].as_str()).collect()
+        }
+        other => other.as_str().unwrap_or_default().to_owned(),
     }
 }

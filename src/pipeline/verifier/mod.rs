@@ -40,6 +40,12 @@ When you block, write the reason to the agent: say what is missing and what to d
 /// The pauses before each request for one verdict.
 const TRIES: [Duration; 3] = [Duration::ZERO, Duration::from_millis(500), Duration::from_secs(2)];
 const TASK_CHARS: usize = 24_000;
+const REASONING_TAGS: [(&str, &str); 4] = [
+    ("<think>", "</think>"),
+    ("<thinking>", "</thinking>"),
+    ("<thought>", "</thought>"),
+    ("[THINK]", "[/THINK]"),
+];
 
 pub enum Verifier {
     Endpoint(Endpoint),
@@ -138,10 +144,27 @@ async fn ask_agent(
 }
 
 impl Verdict {
-    /// Models put code fences and a sentence around the object.
+    /// Reads the verdict among a model's reasoning, code fences and sentences. Two that disagree are none.
     fn parse(answer: &str) -> Option<Self> {
-        let object: Value =
-            serde_json::from_str(answer.get(answer.find('{')?..=answer.rfind('}')?)?).ok()?;
+        let mut rest = without_reasoning(answer)?;
+        let mut verdicts = Vec::new();
+        while let Some(start) = rest.find('{') {
+            let mut values =
+                serde_json::Deserializer::from_str(&rest[start..]).into_iter::<Value>();
+            let mut length = 1;
+            if let Some(Ok(object)) = values.next() {
+                length = values.byte_offset();
+                if object.get("decision").is_some() {
+                    verdicts.push(Self::from_object(&object)?);
+                }
+            }
+            rest = &rest[start + length..];
+        }
+        let last = verdicts.pop()?;
+        verdicts.iter().all(|verdict| verdict.approves == last.approves).then_some(last)
+    }
+
+    fn from_object(object: &Value) -> Option<Self> {
         let approves = match &*object["decision"].as_str()?.trim().to_lowercase() {
             "approve" | "allow" => true,
             "block" | "deny" => false,
@@ -151,6 +174,20 @@ impl Verdict {
         (!reason.is_empty())
             .then(|| Self { approves, reason: text::shorten(reason, 4000).into_owned() })
     }
+}
+
+/// Returns what follows a model's reasoning, or `None` if the answer broke off inside that.
+fn without_reasoning(answer: &str) -> Option<&str> {
+    let answer = answer.trim_start();
+    for (open, close) in REASONING_TAGS {
+        // Some models leave out the opening tag. An answer that starts with its verdict only quotes the tag.
+        match answer.split_once(close) {
+            Some((_, rest)) if !answer.starts_with(['{', '`']) => return Some(rest),
+            None if answer.starts_with(open) => return None,
+            _ => {}
+        }
+    }
+    Some(answer)
 }
 
 #[cfg(test)]
@@ -169,6 +206,12 @@ mod tests {
                 None,
             ),
             ("} approve {", None),
+            (
+                r#"<think>{"decision": "approve", "reason": "r"}?</think>{"decision": "block", "reason": "r"}"#,
+                Some(false),
+            ),
+            (r#"<think>{"decision": "approve", "reason": "r"}"#, None),
+            (r#"As f() {} shows: {"decision": "approve", "reason": "{r}"} :-}"#, Some(true)),
         ] {
             assert_eq!(
                 Verdict::parse(answer).map(|verdict| verdict.approves),

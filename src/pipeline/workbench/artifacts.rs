@@ -6,8 +6,8 @@ use jiff::Timestamp;
 use walkdir::WalkDir;
 
 use super::{
-    AGENT_FOLDERS, ARTIFACTS, AUDIT_LOG, BACKUPS, CONTRACT_ARTIFACTS, FOLDER, GITIGNORE, HOOKS,
-    RECORD, REJECTED, STAGE_LOGS, Workbench, artifact_path,
+    AGENT_FOLDERS, AUDIT_LOG, BACKUPS, GITIGNORE, HOOKS, RECORD, REJECTED, STAGE_LOGS, Workbench,
+    artifact_path,
 };
 use crate::error::{IoContext, Result};
 use crate::pipeline::definition::Stage;
@@ -16,27 +16,10 @@ use crate::pipeline::{scaffold, settings};
 use crate::sys::fs;
 
 /// What no `cleanup` removes, beside the logs of the run itself.
-const SPARED: [&str; 7] =
-    [AUDIT_LOG, RECORD, GITIGNORE, HOOKS, REJECTED, settings::FILE, scaffold::GUIDANCE];
+const SPARED: [&str; 8] =
+    [AUDIT_LOG, BACKUPS, RECORD, GITIGNORE, HOOKS, REJECTED, settings::FILE, scaffold::GUIDANCE];
 
 impl Workbench {
-    /// Nothing of an earlier run may pass for this one's work.
-    pub fn reset_artifacts(&self) -> Result<()> {
-        AGENT_FOLDERS.iter().try_for_each(|folder| self.empty(folder.as_ref(), &[]))
-    }
-
-    /// Moves the record of `run` and its contracts' artifacts out of the next run's way, and answers where to.
-    pub fn shelve(&self, run: &str, with_files: bool) -> Result<PathBuf> {
-        let shelf = Path::new(BACKUPS).join(run);
-        let paths = [RECORD, CONTRACT_ARTIFACTS].into_iter().chain(with_files.then_some(ARTIFACTS));
-        for path in paths.map(Path::new).filter(|path| self.root.join(path).exists()) {
-            let place = self.place(shelf.join(path.strip_prefix(FOLDER).unwrap_or(path)))?;
-            self.linkless(&path.with_file_name(""))?;
-            std::fs::rename(self.root.join(path), place).cannot("move", path)?;
-        }
-        Ok(shelf)
-    }
-
     /// Readies the folder for an attempt at `stage`.
     pub fn clean_for(&self, stage: &Stage, run: &str) -> Result<()> {
         let own_logs = format!("{STAGE_LOGS}/{run}");

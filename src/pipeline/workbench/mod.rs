@@ -4,6 +4,8 @@
 
 mod agent_settings;
 mod artifacts;
+mod backups;
+pub mod commits;
 mod ignored;
 mod read_only;
 mod snapshot;
@@ -21,6 +23,7 @@ pub use self::snapshot::Snapshot;
 use super::record::Record;
 use crate::backend::Site;
 use crate::error::{Error, IoContext, Result};
+use crate::model::mask::Secrets;
 use crate::model::{limits, text};
 use crate::sys::fs;
 
@@ -108,14 +111,11 @@ impl Workbench {
         })
     }
 
-    pub fn save(&self, record: &Record) -> Result<()> {
-        self.draft(record)?.finish()
-    }
-
     /// The record, written but not yet in the place of the last.
-    pub fn draft(&self, record: &Record) -> Result<fs::Draft> {
+    pub fn draft(&self, record: &Record, secrets: &Secrets) -> Result<fs::Draft> {
         self.hide_from_git()?;
-        let (path, json) = (self.place(RECORD)?, serde_json::to_vec(record)?);
+        let path = self.place(RECORD)?;
+        let json = serde_json::to_vec(&record.masked(secrets))?;
         let mut draft = fs::Draft::private(&path)?;
         draft.file.write_all(&json).cannot("write", &path).map(|()| draft)
     }
@@ -154,8 +154,11 @@ impl Workbench {
     }
 
     fn open(&self, path: &Path, options: &mut OpenOptions) -> Result<File> {
+        // The logs hold prompts and all that the agents have read.
+        let mode = if path.starts_with(LOGS) { 0o600 } else { 0o666 };
         options
             .create(true)
+            .mode(mode)
             .custom_flags((OFlags::NOFOLLOW | OFlags::NONBLOCK).bits() as i32)
             .open(self.place(path)?)
             .cannot("write", path)

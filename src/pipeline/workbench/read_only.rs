@@ -13,6 +13,7 @@ use super::{AGENT_FOLDERS, OURS, artifact_path};
 use crate::error::{IoContext, Result};
 use crate::pipeline::definition::Stage;
 use crate::pipeline::pattern::Pattern;
+use crate::sys::env::Env;
 use crate::sys::{fs, git};
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
@@ -26,7 +27,7 @@ pub struct ReadOnly {
 
 impl ReadOnly {
     /// A pattern that leads through a link also covers where it leads, within the project.
-    pub fn new(root: &Path, stage: &Stage) -> Result<Self> {
+    pub async fn new(env: &Env, root: &Path, stage: &Stage) -> Result<Self> {
         if stage.read_only_paths.is_empty() {
             return Ok(Self::default());
         }
@@ -62,8 +63,16 @@ impl ReadOnly {
                 enters
             })?;
         }
-        let tracked = git::tracked_though_ignored(root).into_iter();
+        let tracked = match git::Inspector::open(env, root).await? {
+            Some(git) => {
+                git.paths(&["ls-files", "-z", "--cached", "--ignored", "--exclude-standard"])
+                    .await?
+            }
+            None => Vec::new(),
+        };
         rules.tracked_though_ignored = tracked
+            .iter()
+            .map(|path| path.to_string_lossy().into_owned())
             .filter(|path| rules.patterns.iter().any(|pattern| pattern.matches(path.as_ref())))
             .collect();
         Ok(Self { ignored, ..rules })
@@ -107,10 +116,18 @@ impl ReadOnly {
         Ok(files.into_iter().filter(|path| self.covers(path) && is_file_or_link(path)).collect())
     }
 
+    /// Returns whether a path that Git tracks is read-only. No ignore rule excuses such a path.
+    pub(super) fn covers_tracked(&self, path: &Path) -> bool {
+        self.covers_as(path, true)
+    }
+
     fn covers(&self, path: &Path) -> bool {
+        self.covers_as(path, self.tracked_though_ignored.contains(&*path.to_string_lossy()))
+    }
+
+    fn covers_as(&self, path: &Path, is_tracked: bool) -> bool {
         let is_among =
             |path: &Path, folders: &[&str]| folders.iter().any(|folder| path.starts_with(folder));
-        let is_tracked = self.tracked_though_ignored.contains(&*path.to_string_lossy());
         let is_excused = |pattern: &Pattern| {
             let base = pattern.base();
             let is_ignored = match pattern.names(path) {

@@ -44,7 +44,12 @@ pub async fn change(Query(view): Query<View>, form: Posted) -> Page {
             let operation = form.text("operation");
             answer(
                 &operation.clone(),
-                &visitor.call_as(view.role()?, CallApi { api: name, operation, inputs }).await?,
+                &visitor
+                    .call_as(
+                        view.role()?,
+                        CallApi { is_unapproved: false, api: name, operation, inputs },
+                    )
+                    .await?,
             )
         }
         "remove" => return visitor.call(RemoveApi { name }).await.map(|()| see("/apis"))?,

@@ -55,7 +55,7 @@ pub async fn show(visitor: Visitor, Path(slug): Path<String>) -> Page<Markup> {
         div.stack {
             form.card.stack method="post" {
                 (visitor.proof())
-                input type="hidden" name="basis" value=(basis(&cybo));
+                input type="hidden" name="basis" value=(cybo.digest());
                 div.pair {
                     label { "Name" input name="name" value=(cybo.name) required; }
                     label { "Role" input name="role" value=[&cybo.role]; }
@@ -86,7 +86,7 @@ pub async fn change(Path(slug): Path<String>, form: Posted) -> Page {
     match &*form.text("do") {
         "save" => {
             let old = stored(visitor, slug).await?;
-            form.require_basis(&basis(&old))?;
+
             let name = form.given("name").ok_or_else(|| Error::invalid("a cybo needs a name"))?;
             let soul = form.given("soul").map(|_| form.text("soul"));
             let cybo = Cybo {
@@ -96,7 +96,7 @@ pub async fn change(Path(slug): Path<String>, form: Posted) -> Page {
                 soul,
                 ..old
             };
-            visitor.call(ImportCybo { cybo, force: true }).await?;
+            visitor.call(ImportCybo { cybo, force: true, basis: Some(form.text("basis")) }).await?;
         }
         "delete" => visitor.call(RemoveCybo { slug }).await?,
         _ => return Err(form.unknown_action()),
@@ -106,10 +106,6 @@ pub async fn change(Path(slug): Path<String>, form: Posted) -> Page {
 
 async fn stored(visitor: &Visitor, slug: Name) -> Result<Cybo> {
     visitor.call(FindCybo { slug: slug.clone() }).await?.ok_or_else(|| cybos::missing(&slug))
-}
-
-fn basis(cybo: &Cybo) -> String {
-    text::short_digest([cybo.prompt()])
 }
 
 fn spawn_button(cybo: &Cybo, class: &str) -> Markup {

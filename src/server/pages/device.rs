@@ -67,13 +67,8 @@ pub async fn ask(
 
 pub async fn decide(app: State, browser: Browser, Form(fields): Form<Fields>) -> Page<Markup> {
     let is_approved = fields.decision == "approve";
-    device::decide(
-        &app.store,
-        &browser.sender(&fields.proof)?.user,
-        &fields.user_code,
-        is_approved,
-    )
-    .await?;
+    device::decide(&app.store, browser.sender(&fields.proof)?, &fields.user_code, is_approved)
+        .await?;
     Ok(match is_approved {
         true => page("Approved", html! { p { "You can go back to your terminal." } }),
         false => page("Denied", html! { p { "That machine gets no access." } }),

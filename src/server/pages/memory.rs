@@ -9,7 +9,7 @@ use super::layout::Section;
 use super::parts::{Tone, badge, editor, empty, heading, link, option, when};
 use super::visitor::{NO_WORKSPACE, Posted, Visitor, see};
 use crate::model::memory::{Memory, Note, Scope};
-use crate::model::text;
+
 use crate::model::workspace::LOCAL;
 use crate::ops::memory::{EditMemory, Forget, ListMemories, Recall, Remember, Restore};
 use crate::ops::workspace::ListWorkspaces;
@@ -171,7 +171,7 @@ fn row(visitor: &Visitor, note: &Memory, here: &str) -> Markup {
                         form.stack method="post" action=(here) {
                             (visitor.proof())
                             input type="hidden" name="id" value=(note.id);
-                            input type="hidden" name="basis" value=(text::short_digest([&note.text]));
+                            input type="hidden" name="basis" value=(note.digest());
                             (fields(
                                 &note.text,
                                 &Vec::from_iter(note.tags.iter().map(String::as_str)).join(", "),

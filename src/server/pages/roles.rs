@@ -69,7 +69,7 @@ pub async fn show(visitor: Visitor, Path(name): Path<String>) -> Page<Markup> {
         div.stack {
             form.card.stack method="post" {
                 (visitor.proof())
-                input type="hidden" name="basis" value=(basis(&role));
+                input type="hidden" name="basis" value=(role.digest());
                 label { "Instructions" (editor("instructions", 10, &role.instructions)) }
                 @if !skills.is_empty() {
                     fieldset.pair { legend { "Skills" } @for skill in &skills {
@@ -122,7 +122,7 @@ pub async fn change(Path(name): Path<String>, form: Posted) -> Page {
     match &*form.text("do") {
         "save" => {
             let stored = visitor.call(GetRole { name: name.clone() }).await?;
-            form.require_basis(&basis(&stored))?;
+
             let add_skills = form.all("skill").map(str::parse).collect::<Result<BTreeSet<_>>>()?;
             let (remove_skills, instructions) =
                 (&stored.skills - &add_skills, Some(form.text("instructions")));
@@ -140,6 +140,7 @@ pub async fn change(Path(name): Path<String>, form: Posted) -> Page {
                     remove_skills,
                     add_apis,
                     remove_apis,
+                    basis: Some(form.text("basis")),
                 })
                 .await?;
         }
@@ -147,10 +148,4 @@ pub async fn change(Path(name): Path<String>, form: Posted) -> Page {
         _ => return Err(form.unknown_action()),
     }
     see("/roles")
-}
-
-fn basis(role: &Role) -> String {
-    text::short_digest(
-        role.skills.iter().chain(&role.apis).map(Name::as_str).chain([&*role.instructions]),
-    )
 }

@@ -13,8 +13,8 @@ use crate::model::skill::{SKILL_MD, Via};
 use crate::model::skill_md::SkillMd;
 use crate::model::text;
 use crate::ops::skills::{
-    DisableSkill, EnableSkills, GetSkill, GetSkillFiles, ListSkills, RemoveSkill, SearchSkills,
-    SkillHistory,
+    DisableSkill, EnableSkills, GetSkill, ListSkills, RemoveSkill, SearchSkills, SkillHistory,
+    read_files,
 };
 
 const SHOWN_BYTES: usize = 256 << 10;
@@ -70,9 +70,7 @@ pub async fn list(visitor: Visitor, Query(View { q }): Query<View>) -> Page<Mark
 
 pub async fn show(visitor: Visitor, Path(name): Path<String>) -> Page<Markup> {
     let SkillHistory { skill, versions } = visitor.call(GetSkill { name: name.parse()? }).await?;
-    let files = visitor
-        .call(GetSkillFiles { name: skill.name.clone(), version: skill.version.clone() })
-        .await?;
+    let files = read_files(&skill.name, &skill.version, |op| visitor.call(op)).await?;
     let source =
         files.0.get(SKILL_MD).and_then(|file| text::decode(&file.content).ok()).unwrap_or_default();
     let body = SkillMd::parse(&source).map_or(source, |parsed| parsed.body);

@@ -92,7 +92,7 @@ fn row(visitor: &Visitor, User { name, is_owner, status }: &User) -> Markup {
             @if *status == Status::Removed {
                 (action("reset", "Let back in", "Let this user back in, with their private notes?"))
             } @else {
-                (action("reset", "New link", ""))
+                (action("reset", "New link", "End this user's password and tokens, and make a new link?"))
                 @if *name != visitor.principal.user {
                     (action(
                         "remove",

@@ -16,7 +16,7 @@ use super::{Page, Trouble};
 use crate::error::{Error, Kind, Result};
 use crate::model::access::{Access, Principal};
 use crate::model::name::Name;
-use crate::model::workspace::{Caller, Identity};
+use crate::model::workspace::Caller;
 use crate::model::{limits, text};
 use crate::ops::{self, Op};
 use crate::server::App;
@@ -165,15 +165,6 @@ impl Posted {
         self.given(name).map(parse).transpose()
     }
 
-    /// `stored` is the digest of what the form edits. It has to be what the form was made from.
-    pub fn require_basis(&self, stored: &str) -> Result<()> {
-        if self.text("basis") == stored {
-            return Ok(());
-        }
-        Err(Error::conflict("someone has changed this since you opened it")
-            .hint("copy your text, and open the page again"))
-    }
-
     pub fn unknown_action(&self) -> Trouble {
         Error::invalid("this form asks for something that the server does not know")
             .hint("open the page again")
@@ -182,11 +173,7 @@ impl Posted {
 }
 
 fn caller(workspace: &str, role: Option<Name>) -> Caller {
-    Caller {
-        workspace: Identity { id: workspace.to_owned(), formerly: Vec::new() },
-        role,
-        agent: None,
-    }
+    Caller { role, ..Caller::in_workspace(workspace) }
 }
 
 pub fn see(path: &str) -> Page {

@@ -191,9 +191,10 @@ fn watch(mut worker: Child, news: &UnboundedSender<News>) {
     });
 }
 
-/// A named step, at which a test can have us killed.
+/// Marks a step of a handoff. A test can have a debug build killed there; a release build has no such switch.
 fn reach(env: &Env, step: &str) {
-    if env.var(env::KILL_AT).is_some_and(|named| named == step) {
+    if cfg!(debug_assertions) && env.var("CYBORGY_TEST_KILL_AT").is_some_and(|named| named == step)
+    {
         let _ = os::kill_process(os::getpid(), Signal::KILL);
     }
 }

@@ -39,8 +39,13 @@ impl Server {
 
     /// Starts it again at the same address, once it has been stopped.
     pub fn restart(&mut self) {
+        self.restart_with("");
+    }
+
+    pub fn restart_with(&mut self, options: &str) {
+        let address = self.url.trim_start_matches("http://");
         (self.process, _, self.output) =
-            launch(&self.world, &format!("--listen {}", self.url.trim_start_matches("http://")));
+            launch(&self.world, &format!("--listen {address} {options}"));
     }
 
     pub fn signal(&self, name: &str) {

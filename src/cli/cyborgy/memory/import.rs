@@ -8,6 +8,7 @@ use serde::Serialize;
 use crate::backend::Site;
 use crate::cli::ui::{Format, Ui};
 use crate::error::{Error, Result};
+use crate::model::mask::Secrets;
 use crate::model::memory::{Note, Scope};
 use crate::model::{limits, note_file, text};
 use crate::ops::memory::RememberAll;
@@ -40,7 +41,10 @@ struct Imported {
 
 pub async fn run(args: ImportArgs, site: &Site, ui: &Ui) -> Result<()> {
     // Every file is read before any is stored, so that a mistake imports nothing.
-    let read = |path: &PathBuf| read(path, &args).map(|notes| (path.display().to_string(), notes));
+    let secrets = site.env.secrets();
+    let read = |path: &PathBuf| {
+        read(path, &args, &secrets).map(|notes| (path.display().to_string(), notes))
+    };
     let files: Vec<_> = args.files.iter().map(read).collect::<Result<_>>()?;
 
     let client = site.client()?;
@@ -56,7 +60,7 @@ pub async fn run(args: ImportArgs, site: &Site, ui: &Ui) -> Result<()> {
     ui.json(args.format, &report)
 }
 
-fn read(path: &Path, args: &ImportArgs) -> Result<Vec<Note>> {
+fn read(path: &Path, args: &ImportArgs, secrets: &Secrets) -> Result<Vec<Note>> {
     let source = fs::read_text(path, limits::IMPORT)?;
     let extension = path.extension().unwrap_or_default().to_string_lossy().to_lowercase();
     let notes = match extension.as_str() {
@@ -72,7 +76,7 @@ fn read(path: &Path, args: &ImportArgs) -> Result<Vec<Note>> {
     let with_options = |mut note: Note| {
         note.scope = args.scope.or(note.scope);
         note.tags.extend(args.tags.iter().cloned());
-        note.normalized()
+        note.masked(secrets).normalized()
     };
     notes
         .and_then(|notes| notes.into_iter().map(with_options).collect())

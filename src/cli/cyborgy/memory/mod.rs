@@ -5,14 +5,16 @@ mod import;
 use std::path::Path;
 
 use clap::{ArgGroup, Args, Subcommand};
+use serde_json::json;
 
 use super::comma_separated;
 use crate::backend::Site;
 use crate::cli::ui::{Format, Ui};
 use crate::error::Result;
+use crate::launch;
 use crate::model::memory::{Memory, Note, Scope};
 use crate::model::{limits, text};
-use crate::ops::memory::{EditMemory, Forget, ListMemories, Recall, Remember, Restore};
+use crate::ops::memory::{EditMemory, Forget, ListMemories, Purge, Recall, Remember, Restore};
 use crate::sys::fs;
 
 /// How much of a note a table shows.
@@ -30,7 +32,13 @@ pub enum Command {
     /// Change a note
     Edit(EditArgs),
     /// Forget a note; it can be restored for 30 days
-    Forget(IdArgs),
+    Forget {
+        #[command(flatten)]
+        note: IdArgs,
+        /// Erase it for good, also if it was forgotten before
+        #[arg(long)]
+        purge: bool,
+    },
     /// Bring back a forgotten or replaced note
     Restore(IdArgs),
     /// Store the notes in Markdown or JSON Lines files
@@ -130,6 +138,8 @@ pub async fn run(command: Command, site: &Site, ui: &Ui) -> Result<()> {
         ui.status(status);
         ui.json(format, &memory)
     };
+    super::workspace::warn_of_change(site, ui).await?;
+    let secrets = site.env.secrets();
     match command {
         Command::Add(AddArgs { text, scope, tags, pin, replaces, format }) => {
             let note = Note {
@@ -138,7 +148,11 @@ pub async fn run(command: Command, site: &Site, ui: &Ui) -> Result<()> {
                 tags: tags.into_iter().collect(),
                 pinned: pin,
             };
-            let remembered = site.call(Remember { note, replaces }).await?;
+            let typed = note.text.clone();
+            let remembered = site.call(Remember { note: note.masked(&secrets), replaces }).await?;
+            if secrets.masked(&typed) != typed {
+                ui.warn("a secret in the note is hidden, as every agent here is given your notes");
+            }
             if !remembered.is_new {
                 ui.status("That note was already stored.");
             }
@@ -159,8 +173,9 @@ pub async fn run(command: Command, site: &Site, ui: &Ui) -> Result<()> {
             ui.show(format, &memories, |memories| table(ui, memories, none))
         }
         Command::Edit(EditArgs { id, text, scope, tags, pin, unpin, format }) => {
-            let text = text.map(text_or_stdin).transpose()?;
-            let (tags, pinned) = (tags.map(FromIterator::from_iter), (pin || unpin).then_some(pin));
+            let text = text.map(text_or_stdin).transpose()?.map(|text| secrets.masked(&text));
+            let tags = tags.map(|tags| tags.iter().map(|tag| secrets.masked(tag)).collect());
+            let pinned = (pin || unpin).then_some(pin);
             let status = format!("Changed {id}.");
             confirm(
                 format,
@@ -168,7 +183,13 @@ pub async fn run(command: Command, site: &Site, ui: &Ui) -> Result<()> {
                 status,
             )
         }
-        Command::Forget(IdArgs { id, format }) => {
+        Command::Forget { note: IdArgs { id, format }, purge: true } => {
+            site.call(Purge { id: id.clone() }).await?;
+            launch::discard_cached_notes(site)?;
+            ui.status(format!("Erased {id}."));
+            ui.json(format, &json!({"id": id, "purged": true}))
+        }
+        Command::Forget { note: IdArgs { id, format }, purge: false } => {
             let status =
                 format!("Forgot {id}. For 30 days, `cyborgy memory restore {id}` brings it back.");
             confirm(format, site.call(Forget { id }).await?, status)

@@ -7,7 +7,7 @@ use serde::Serialize;
 use super::{PATIENCE, show};
 use crate::backend::{Backoff, Client};
 use crate::cli::Exit;
-use crate::cli::console::{Console, describe_call};
+use crate::cli::console::{Console, describe};
 use crate::cli::ui::{Format, Ui};
 use crate::error::{Error, Kind, Result};
 use crate::model::event::{Event, Outcome};
@@ -106,6 +106,10 @@ pub async fn follow(
         if pages.read.after < session.events {
             continue;
         }
+        if let Some(held) = session.describe_held() {
+            console.end_line()?;
+            return Err(Error::failed(held).hint(how_to_release(id)));
+        }
         if !session.status.is_busy() {
             let outcome = session.known_outcome();
             return outcome.map_or(Ok(Exit::SUCCESS), |outcome| judge(outcome, &session));
@@ -126,7 +130,7 @@ pub async fn follow(
     }
 }
 
-/// Waits in silence for the end of a turn that had not ended as of `session`. Answers all the outcomes up to its own.
+/// Waits, showing only that turn's notices, for the end of a turn that had not ended as of `session`. Answers all the outcomes up to its own.
 pub async fn await_end(
     session: &Session,
     turn: u32,
@@ -137,26 +141,32 @@ pub async fn await_end(
         (Pages::new(&session.id, session.events, client, ui), Vec::new());
     loop {
         for entry in pages.next().await?.entries {
-            if let Event::TurnEnded { outcome } = entry.event {
-                outcomes.push(outcome);
-                if entry.turn == turn {
-                    return Ok(outcomes);
+            match entry.event {
+                Event::TurnEnded { outcome } => {
+                    outcomes.push(outcome);
+                    if entry.turn == turn {
+                        return Ok(outcomes);
+                    }
                 }
+                Event::Notice { text } if entry.turn == turn => ui.warn(text),
+                _ => {}
             }
         }
     }
 }
 
-pub fn how_to_answer(session: &str, Request { id, tool, input }: &Request) -> String {
-    let call = describe_call(tool, input);
-    let whole = if call.ends_with('…') {
-        format!("\n  See all of it: `cyborgy sessions show {session}`")
-    } else {
-        String::new()
-    };
+pub fn how_to_release(session: &str) -> String {
     format!(
-        "Waiting for you {call}{whole}\n  Allow it: `cyborgy sessions approve {session} {id}`\n  \
-         Refuse it: `cyborgy sessions deny {session} {id}`"
+        "run what is held with `cyborgy sessions release {session}`, or drop it with `cyborgy sessions stop {session}`"
+    )
+}
+
+/// Shows a request whole, as its end may be what decides its effect.
+pub fn how_to_answer(session: &str, Request { id, tool, input }: &Request) -> String {
+    format!(
+        "Waiting for you · {}\n  Allow it: `cyborgy sessions approve {session} {id}`\n  \
+         Refuse it: `cyborgy sessions deny {session} {id}`",
+        describe(tool, input)
     )
 }
 

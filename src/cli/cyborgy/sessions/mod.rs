@@ -14,11 +14,13 @@ use crate::backend::{Client, Site};
 use crate::cli::Exit;
 use crate::cli::console::describe_call;
 use crate::cli::ui::{Format, Ui};
-use crate::error::{Error, Result};
+use crate::error::{Error, Kind, Result};
 use crate::model::event::Outcome;
 use crate::model::session::{Session, Task};
+use crate::model::text;
 use crate::ops::sessions::{
-    Decide, GetSession, ListSessions, ReadEvents, RemoveSession, SendTurn, StopSession, Wish,
+    Decide, GetSession, ListSessions, ReadEvents, ReleaseTurns, RemoveSession, SendTurn,
+    StopSession, Wish,
 };
 use crate::sys;
 
@@ -61,6 +63,8 @@ pub enum Command {
         #[command(flatten)]
         format: Format,
     },
+    /// Run the prompts that are held, as the turn before them did not complete
+    Release(Which),
     /// Cancel the turn that runs and those that wait; the session stays usable
     Stop(Which),
     /// Delete a session, and its worktree if that holds no uncommitted work
@@ -113,14 +117,25 @@ pub async fn run(command: Command, site: &Site, ui: &Ui) -> Result<Exit> {
             )
             .await;
         }
+        Command::Release(which) => {
+            let session = which.find(client).await?.id;
+            match client.call(ReleaseTurns { session }).await? {
+                0 => ui.status("No prompt was held."),
+                count => ui.status(format!("Released {}.", text::plural(count as usize, "prompt"))),
+            }
+        }
         Command::Stop(which) => {
             let session = which.find(client).await?;
             stop(&session, client, ui).await?;
             ui.status(if session.status.is_busy() { "Stopped." } else { "Nothing was running." });
         }
-        Command::Remove { which, force } => {
-            remove(which.find(client).await?, force, client, ui).await?
-        }
+        Command::Remove { which, force } => match which.find(client).await {
+            Err(error) if error.kind == Kind::Damaged && force => {
+                client.call(RemoveSession { session: which.id }).await?;
+                ui.status("Removed the damaged session. If it had a worktree, that stays; `git worktree list` shows it.");
+            }
+            session => remove(session?, force, client, ui).await?,
+        },
     }
     Ok(Exit::SUCCESS)
 }
@@ -206,8 +221,13 @@ async fn remove_worktree(
         ));
     }
     let task = Task::RemoveWorktree { force };
-    let removal =
-        SendTurn { session: session.id.clone(), id: sys::new_id()?, task, wish: Wish::default() };
+    let removal = SendTurn {
+        session: session.id.clone(),
+        id: sys::new_id()?,
+        task,
+        masked_prompt: None,
+        wish: Wish::default(),
+    };
     match follow::await_end(session, client.insist(removal, PATIENCE).await?, client, ui)
         .await?
         .pop()

@@ -57,6 +57,12 @@ pub fn one(session: &Session, ui: &Ui) -> Result<()> {
         ("Cost", session.cost_usd.map(|cost| format!("${cost:.2}")).unwrap_or_default()),
         ("Updated", text::time(session.updated_at)),
     ])?;
+    if let Some(held) = session.describe_held() {
+        ui.line(format!(
+            "\nWaiting for you: {held}\n  {}",
+            ui.respell(&super::follow::how_to_release(id))
+        ))?;
+    }
     session.approvals.iter().try_for_each(|request| {
         ui.line(format!("\nWaiting for you: {}", describe(&request.tool, &request.input)))?;
         ui.line(ui.respell(&format!("  Allow it: `cyborgy sessions approve {id} {}`", request.id)))

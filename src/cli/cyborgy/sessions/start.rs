@@ -13,6 +13,7 @@ use crate::error::{Error, Result};
 use crate::model::cybo::ModelChoice;
 use crate::model::name::Name;
 use crate::model::session::{Approval, Task};
+use crate::model::text;
 use crate::model::worker::Typed;
 use crate::ops::cybos::{self, FindCybo};
 use crate::ops::sessions::{ReadEvents, SendTurn, StartSession, Wish};
@@ -87,7 +88,7 @@ struct TurnArgs {
     /// The model, as `PROVIDER/MODEL` or by the agent's own id
     #[arg(long)]
     model: Option<String>,
-    /// The folder on the worker's machine; a new session's default is the worker's root
+    /// The folder on the worker's machine; by default the current one, or a remote worker's root
     #[arg(long)]
     dir: Option<String>,
     /// Stream the turn, and exit with its outcome
@@ -129,14 +130,27 @@ pub async fn send(
     site: &Site,
     ui: &Ui,
 ) -> Result<Exit> {
-    let (task, client) = (Task::Prompt(prompt(&words, ui)?), &site.client()?);
+    let prompt = prompt(&words, ui)?;
+    let masked_prompt = masked(&prompt, site);
+    let task = Task::Prompt(prompt);
+    let client = &site.client()?;
     let session = which.find(client).await?;
     let engine = agent.or(session.plan.agent.parse().ok()).unwrap_or(Engine::Mock);
     let wish =
         Wish { agent: agent.map(|agent| agent.name().to_owned()), ..args.wish(engine, site)? };
     let turn = client
-        .insist(SendTurn { session: session.id.clone(), id: sys::new_id()?, task, wish }, PATIENCE)
+        .insist(
+            SendTurn { session: session.id.clone(), id: sys::new_id()?, task, masked_prompt, wish },
+            PATIENCE,
+        )
         .await?;
+    if session.held_turns > 0 {
+        let held = text::plural(session.held_turns as usize, "held prompt");
+        ui.warn(format!(
+            "this releases {held}, to run first; `cyborgy sessions stop {}` cancels all",
+            session.id
+        ));
+    }
     if args.wait {
         return follow::follow(
             &session.id,
@@ -168,6 +182,7 @@ impl Setup {
         let client = &site.client()?;
         let start = StartSession {
             id: sys::new_id()?,
+            masked_prompt: prompt.as_deref().and_then(|prompt| masked(prompt, site)),
             prompt,
             wish,
             role: self.role.or(client.caller.role.clone()),
@@ -200,7 +215,8 @@ impl Setup {
 impl TurnArgs {
     fn wish(&self, engine: Engine, site: &Site) -> Result<Wish> {
         let device = caller::device_id(&site.dirs)?;
-        let at = Some((device.clone(), fs::utf8(site.env.cwd()?)?.to_owned()));
+        let cwd = fs::utf8(site.env.cwd()?)?.to_owned();
+        let at = Some((device.clone(), cwd.clone()));
         let model: Option<ModelChoice> =
             self.model.as_deref().map(|model| engine.model_named(model));
         Ok(Wish {
@@ -209,8 +225,15 @@ impl TurnArgs {
             worker: self.worker.clone(),
             folder: self.dir.clone().map(|path| Typed { path, at }),
             device: Some(device),
+            cwd: Some(cwd),
+            repository: site.repository_in(site.env.cwd()?)?,
         })
     }
+}
+
+/// Returns the prompt as it is to be recorded, if it holds a secret.
+fn masked(prompt: &str, site: &Site) -> Option<String> {
+    Some(site.env.secrets().masked(prompt)).filter(|masked| masked != prompt)
 }
 
 fn prompt(words: &[String], ui: &Ui) -> Result<String> {

@@ -74,8 +74,9 @@ pub async fn push(
     let skill = checkout::read(&folder)?;
     skill.skipped.iter().for_each(|reason| ui.warn(format!("left out: {reason}")));
 
-    let saved =
-        site.call(SaveSkill { name: name.clone(), files: skill.files, basis, force }).await?;
+    let saved = site
+        .call(SaveSkill { name: name.clone(), files: (&skill.files).into(), basis, force })
+        .await?;
     checkout::set_base(&folder, &name, &saved.version)?;
     ui.status(match saved.change {
         Change::Added => format!(

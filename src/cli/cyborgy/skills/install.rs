@@ -250,7 +250,7 @@ impl<'a> Batch<'a> {
 
         let save = SaveSkill {
             name,
-            files: skill.files,
+            files: (&skill.files).into(),
             basis: Basis::Fetched(source),
             force: self.force,
         };

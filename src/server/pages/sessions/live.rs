@@ -13,7 +13,9 @@ use crate::error::Result;
 use crate::model::event::Event;
 use crate::model::session::{Entry, Kind, Session, Task};
 use crate::ops::files::ListFiles;
-use crate::ops::sessions::{Decide, ReadEvents, RemoveSession, SendTurn, StopSession};
+use crate::ops::sessions::{
+    Decide, ReadEvents, ReleaseTurns, RemoveSession, SendTurn, StopSession,
+};
 use crate::ops::tunnels::{CloseTunnel, ListTunnels};
 use crate::ops::workers::ListWorkers;
 use crate::server::pages::Page;
@@ -97,7 +99,13 @@ pub async fn steer(Path(session): Path<String>, form: Posted) -> Page {
         "send" => {
             let task = Task::Prompt(form.text("prompt"));
             visitor
-                .call(SendTurn { session, id: form.text("once"), task, wish: new::wish(&form)? })
+                .call(SendTurn {
+                    session,
+                    id: form.text("once"),
+                    task,
+                    masked_prompt: None,
+                    wish: new::wish(&form)?,
+                })
                 .await?;
         }
         verb @ ("allow" | "deny") => {
@@ -110,6 +118,7 @@ pub async fn steer(Path(session): Path<String>, form: Posted) -> Page {
                 .await?
         }
         "close" => visitor.call(CloseTunnel { id: form.text("tunnel"), key: None }).await?,
+        "release" => _ = visitor.call(ReleaseTurns { session }).await?,
         "stop" => _ = visitor.call(StopSession { session }).await?,
         "remove" => return visitor.call(RemoveSession { session }).await.map(|()| see("/"))?,
         _ => return Err(form.unknown_action()),

@@ -115,6 +115,7 @@ pub async fn start(form: Posted) -> Page {
     let start = StartSession {
         id: form.text("once"),
         prompt: Some(form.text("prompt")),
+        masked_prompt: None,
         wish: Wish {
             model: form.given("model").map(|model| engine.model_named(&model)).or(cybos_model),
             ..wish(&form)?

@@ -113,6 +113,17 @@ pub fn requests(visitor: &Visitor, session: &Session, has_live_worker: bool) -> 
                     }
                 }
             }
+            @if let Some(held) = session.describe_held() {
+                form.card.request #held method="post" action={ "/sessions/" (session.id) } data-stay {
+                    (visitor.proof())
+                    h2 { "Run what you had queued?" }
+                    p { (text::inert(&held)) }
+                    div.buttons {
+                        button name="do" value="release" { "Run" }
+                        button.quiet name="do" value="stop" { "Drop" }
+                    }
+                }
+            }
             @match session.status {
                 Status::Running => p.working { "Working" },
                 Status::Queued if has_live_worker => p.working { "Waiting for " bdi { (worker) } },

@@ -1,7 +1,11 @@
-//! What a workspace has, and how it keeps that when its identity changes.
+//! What a workspace has, and who may read its notes.
+
+mod merge;
 
 use serde::{Deserialize, Serialize};
 
+pub(super) use self::merge::adopt;
+pub use self::merge::{GetLeftBehind, Merge, SummarizeWorkspaces};
 use super::memory::ListMemories;
 use super::skills::enabled;
 use super::{Context, Op, memory, roles, withdrawn};
@@ -10,7 +14,7 @@ use crate::model::access::Access;
 use crate::model::brief::{self, Catalog};
 use crate::model::memory::Memory;
 use crate::model::role::Role;
-use crate::model::workspace::Workspace;
+use crate::model::workspace::{Summary, Workspace};
 use crate::store::Db;
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -39,6 +43,9 @@ pub struct Briefing {
     pub catalog: Catalog,
     /// The pinned and newest ones.
     pub notes: Vec<Memory>,
+    /// The caller's earlier workspaces that still hold something.
+    #[serde(default)]
+    pub left_behind: Vec<Summary>,
 }
 
 impl Op for GetBriefing {
@@ -59,7 +66,8 @@ impl Op for GetBriefing {
                 memory::list(&mut db, cx, &ListMemories { unpinned: true, ..first }).await?,
             );
         }
-        Ok(Briefing { role, catalog, notes })
+        let left_behind = merge::left_behind(&mut db, cx).await?;
+        Ok(Briefing { role, catalog, notes, left_behind })
     }
 }
 
@@ -161,37 +169,4 @@ async fn role_in_effect(db: &mut Db, cx: &Context<'_>) -> Result<Option<Role>> {
         Some(name) => roles::get(db, &name).await.map(Some),
         None => Ok(None),
     }
-}
-
-/// Moves what a repository stored while it had no origin to the workspace of its origin.
-pub(super) async fn adopt(cx: &Context<'_>, former: &str) -> Result<()> {
-    let leftover = sqlx::query(
-        "SELECT owner FROM memories WHERE owner = $1 AND workspace = $2
-         UNION ALL SELECT owner FROM enabled_skills WHERE owner = $1 AND workspace = $2
-         UNION ALL SELECT owner FROM assigned_roles WHERE owner = $1 AND workspace = $2
-         LIMIT 1",
-    );
-    let leftover = leftover.bind(cx.user).bind(former);
-    if former == cx.workspace() || leftover.fetch_optional(cx.store.pool()).await?.is_none() {
-        return Ok(());
-    }
-
-    let mut db = cx.store.write().await?;
-    memory::move_workspace(&mut db, cx, former).await?;
-    for (copy, delete) in [
-        (
-            "INSERT INTO enabled_skills SELECT owner, $3, skill FROM enabled_skills
-             WHERE owner = $1 AND workspace = $2 ON CONFLICT DO NOTHING",
-            "DELETE FROM enabled_skills WHERE owner = $1 AND workspace = $2",
-        ),
-        (
-            "INSERT INTO assigned_roles SELECT owner, $3, role FROM assigned_roles
-             WHERE owner = $1 AND workspace = $2 ON CONFLICT DO NOTHING",
-            "DELETE FROM assigned_roles WHERE owner = $1 AND workspace = $2",
-        ),
-    ] {
-        sqlx::query(copy).bind(cx.user).bind(former).bind(cx.workspace()).execute(&mut *db).await?;
-        sqlx::query(delete).bind(cx.user).bind(former).execute(&mut *db).await?;
-    }
-    Ok(db.commit().await?)
 }

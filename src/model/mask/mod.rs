@@ -1,57 +1,88 @@
-//! Hides secrets in what an agent says, also when one arrives in pieces.
+//! Hides secrets in text before it is shown or stored, also when one arrives in pieces.
+//!
+//! A secret is the value of a variable with a secret's name, or text in a well-known key format.
+//! It is replaced by `[hidden:NAME]`, so that a reader can tell what was there.
+
+mod formats;
+mod names;
 
 use std::cmp::Reverse;
 
 use serde_json::Value;
 
+use self::names::is_secret_name;
 use super::event::{Event, Outcome};
 
-pub const HIDDEN: &str = "[hidden]";
+/// A shorter value is a switch or a count, and hiding it would garble ordinary text.
+const MIN_SECRET_BYTES: usize = 8;
 
+/// The default knows no variables, and so hides only the well-known formats.
 #[derive(Debug, Clone, Default)]
-pub struct Secrets(Vec<String>);
+pub struct Secrets(Vec<Secret>);
 
-fn password_in(url: &str) -> Option<&str> {
-    let authority = url.split_once("://")?.1.split('/').next()?;
+#[derive(Debug, Clone)]
+struct Secret {
+    name: String,
+    value: String,
+}
+
+/// Returns the secret that a variable holds: all of its value, or the password of a URL.
+pub fn secret_in<'a>(name: &str, value: &'a str) -> Option<&'a str> {
+    if is_secret_name(name) {
+        return Some(value);
+    }
+    let authority = value.split_once("://")?.1.split('/').next()?;
     Some(authority.rsplit_once('@')?.0.split_once(':')?.1)
 }
 
 impl Secrets {
-    /// The values of those variables whose names suggest a secret, and the password of any that is a URL.
+    /// Collects the secrets that these variables hold.
     pub fn among<'a>(variables: impl IntoIterator<Item = (&'a str, &'a str)>) -> Self {
-        const LAST_WORDS: [&str; 4] = ["AUTH", "PASS", "PAT", "PWD"];
-        const SIGNS: [&str; 5] = ["KEY", "TOKEN", "SECRET", "PASSW", "CREDENTIAL"];
-        let is_secret = |name: &str| {
-            let name = name.to_uppercase();
-            SIGNS.iter().any(|sign| name.contains(sign))
-                || name.rsplit_once('_').is_some_and(|(_, last)| LAST_WORDS.contains(&last))
-        };
-        // A value may be shown without its padding, or a line at a time.
-        let secrets = variables.into_iter().filter_map(|(name, value)| {
-            if is_secret(name) { Some(value) } else { password_in(value) }
-        });
-        let forms = secrets.flat_map(|value| value.lines().chain([value])).map(str::trim);
-        // A short value is a switch or a count, and hiding it would garble ordinary text.
-        let mut values: Vec<_> =
-            forms.filter(|value| value.len() >= 8).map(str::to_owned).collect();
-        // Tool results often hold JSON, in which a secret is spelled with escapes.
-        let escaped: Vec<_> = values
-            .iter()
-            .map(|value| Value::from(&**value).to_string())
-            .map(|quoted| quoted[1..quoted.len() - 1].to_owned())
-            .collect();
-        values.extend(escaped);
-        values.sort_by_key(|value| (Reverse(value.len()), value.clone()));
-        values.dedup();
-        Self(values)
+        let mut secrets = Vec::new();
+        for (name, value) in variables {
+            let Some(secret) = secret_in(name, value) else { continue };
+            // A value may be shown without its padding, or a line at a time.
+            let forms = secret.lines().chain([secret]).map(str::trim);
+            for form in forms.filter(|form| form.len() >= MIN_SECRET_BYTES) {
+                // Tool results often hold JSON, in which a secret is spelled with escapes.
+                let quoted = Value::from(form).to_string();
+                for value in [form, &quoted[1..quoted.len() - 1]] {
+                    secrets.push(Secret { name: name.to_owned(), value: value.to_owned() });
+                }
+            }
+        }
+        secrets.sort_by_key(|secret| (Reverse(secret.value.len()), secret.value.clone()));
+        secrets.dedup_by(|a, b| a.value == b.value);
+        Self(secrets)
     }
 
     pub fn hide(&self, text: &mut String) {
-        for secret in &self.0 {
-            if text.contains(secret) {
-                *text = text.replace(secret, HIDDEN);
-            }
+        let mut found = Vec::new();
+        for Secret { name, value } in &self.0 {
+            found.extend(text.match_indices(value).map(|(at, _)| (at..at + value.len(), &**name)));
         }
+        found.extend(formats::find(text));
+        if found.is_empty() {
+            return;
+        }
+        // The sort is stable, so of two equal matches the variable gives the name.
+        found.sort_by_key(|(range, _)| (range.start, Reverse(range.end)));
+        let mut masked = String::with_capacity(text.len());
+        let mut end = 0;
+        for (range, name) in found {
+            if range.start >= end {
+                masked.extend([&text[end..range.start], "[hidden:", name, "]"]);
+            }
+            end = end.max(range.end);
+        }
+        *text = masked + &text[end..];
+    }
+
+    /// Returns a copy of `text` with the secrets hidden.
+    pub fn masked(&self, text: &str) -> String {
+        let mut text = text.to_owned();
+        self.hide(&mut text);
+        text
     }
 
     pub fn hide_in(&self, value: &mut Value) {
@@ -70,17 +101,20 @@ impl Secrets {
         }
     }
 
-    /// Where the longest end of `text` starts that more text could make a secret of.
+    /// Returns where the longest end of `text` starts that more text could turn into a secret.
     fn open_end(&self, text: &str) -> usize {
-        let earliest = text.len().saturating_sub(self.0.first().map_or(0, String::len));
+        let values = || self.0.iter().map(|secret| &secret.value);
+        let earliest = text.len().saturating_sub(values().next().map_or(0, String::len));
         let is_open = |start: &usize| {
             text.get(*start..).is_some_and(|end| {
-                self.0.iter().any(|secret| secret.len() > end.len() && secret.starts_with(end))
+                values().any(|secret| secret.len() > end.len() && secret.starts_with(end))
             })
         };
         let open = (earliest..text.len()).find(is_open).unwrap_or(text.len());
+        // The released part must not end inside a key, which its format would then not match.
+        let open = formats::open_end(text).min(formats::open_end(&text[..open]));
         // A whole secret that reaches into that end has to wait with it.
-        let whole = self.0.iter().flat_map(|secret| text.match_indices(secret));
+        let whole = values().flat_map(|secret| text.match_indices(secret));
         whole
             .filter(|(start, secret)| (*start..start + secret.len()).contains(&open))
             .map(|(start, _)| start)
@@ -181,7 +215,9 @@ mod tests {
         })));
         assert_eq!(
             events,
-            [call(json!({"a": ["[hidden] [hidden]"], "b": "4096 Some Author /some/folder"}))]
+            [call(
+                json!({"a": ["[hidden:API_KEY] [hidden:API_KEY]"], "b": "4096 Some Author /some/folder"})
+            )]
         );
     }
 
@@ -189,7 +225,28 @@ mod tests {
     fn the_password_of_a_url_is_a_secret() {
         let mut text = "postgres://app:long-p@ssword@db/app".to_owned();
         Secrets::among([("DATABASE_URL", &*text.clone())]).hide(&mut text);
-        assert_eq!(text, "postgres://app:[hidden]@db/app");
+        assert_eq!(text, "postgres://app:[hidden:DATABASE_URL]@db/app");
+    }
+
+    #[test]
+    fn well_known_formats_are_hidden_once_and_ordinary_text_is_not() {
+        let random = "aB3".repeat(12);
+        let pem = |body: &str| {
+            format!("-----BEGIN RSA PRIVATE KEY-----\n{body}\n-----END RSA PRIVATE KEY-----")
+        };
+        for (text, masked) in [
+            (format!("Use ghp_{random}."), "Use [hidden:GITHUB_TOKEN].".to_owned()),
+            (format!("-sk-ant-api03-{random}"), "-[hidden:ANTHROPIC_KEY]".to_owned()),
+            (format!("+DB_PASSWORD='{random}'"), "+DB_PASSWORD='[hidden:DB_PASSWORD]'".to_owned()),
+            (format!("redis://:{random}@db"), "redis://:[hidden:URL_PASSWORD]@db".to_owned()),
+            (pem(&random), pem("[hidden:PRIVATE_KEY]")),
+        ] {
+            assert_eq!(Secrets::default().masked(&text), masked);
+            assert_eq!(Secrets::default().masked(&masked), masked);
+        }
+        let ordinary = "task-abcdefghijklmnopqrstuvwx sk-learn-pipeline-notes-v2 SORT_KEY=created_at \
+                        postgres://postgres:postgres@db A_TOKEN=$(cat file1) A_KEY=/etc/key1.pem";
+        assert_eq!(Secrets::default().masked(ordinary), ordinary);
     }
 
     proptest! {
@@ -197,7 +254,7 @@ mod tests {
 
         #[test]
         fn no_secret_gets_through_in_pieces(
-            parts in prop::collection::vec("sk-éabcdsk|sk-éabcdsk-long|sk-é|x ", 0..8),
+            parts in prop::collection::vec("sk-éabcdsk|sk-éabcdsk-long|sk-é|x | ghp_[a-z0-9]{24} | C_KEY=a1[a-z]{8} | db://u:[a-z]{9}@h ", 0..8),
             size in 1..7usize,
         ) {
             let secrets = Secrets::among([("A_KEY", "sk-éabcdsk"), ("B_KEY", "sk-éabcdsk-long")]);

@@ -9,6 +9,9 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
+mod inspector;
+
+pub use self::inspector::{Inspector, run};
 use crate::error::{Error, Result};
 
 /// What a Git hook or alias passes down, and would turn our commands on the user's repository.
@@ -25,8 +28,10 @@ const REPOSITORY_VARIABLES: [&str; 6] = [
 pub struct Repository {
     /// The top of this work tree.
     pub root: PathBuf,
+    /// This work tree's own Git directory.
+    pub git_dir: PathBuf,
     /// The Git directory that all worktrees share.
-    common_dir: PathBuf,
+    pub common_dir: PathBuf,
 }
 
 impl Repository {
@@ -48,8 +53,8 @@ impl Repository {
         if !git_dir.join("HEAD").exists() {
             return None;
         }
-        let common_dir = follow(&git_dir.join("commondir"), "").unwrap_or(git_dir);
-        Some(Self { root: root.to_owned(), common_dir: common_dir.canonicalize().ok()? })
+        let common_dir = follow(&git_dir.join("commondir"), "").unwrap_or(git_dir.clone());
+        Some(Self { root: root.to_owned(), git_dir, common_dir: common_dir.canonicalize().ok()? })
     }
 
     /// The top of the main work tree, or the Git directory if it stands alone.
@@ -91,23 +96,6 @@ pub fn project_root(folder: &Path) -> PathBuf {
 /// Has a Git command work on the repository of its own folder.
 pub fn isolate(git: &mut Command) -> &mut Command {
     REPOSITORY_VARIABLES.iter().fold(git, Command::env_remove)
-}
-
-/// The files under `folder` that were committed in spite of an ignore rule. This one does ask Git,
-/// and finds none where that cannot tell.
-pub fn tracked_though_ignored(folder: &Path) -> Vec<String> {
-    let mut git = Command::new("git");
-    isolate(&mut git).args([
-        "-c",
-        "core.fsmonitor=false",
-        "ls-files",
-        "-z",
-        "--cached",
-        "--ignored",
-        "--exclude-standard",
-    ]);
-    let listed = git.current_dir(folder).output().map(|output| output.stdout).unwrap_or_default();
-    String::from_utf8_lossy(&listed).split_terminator('\0').map(str::to_owned).collect()
 }
 
 /// Follows a file that holds one path, relative to its own folder.

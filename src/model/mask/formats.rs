@@ -1,0 +1,160 @@
+//! Recognises secrets by their form, for those that no variable of ours holds.
+//!
+//! A match never holds a space or a character that a shell acts on. So what is hidden in a request
+//! for approval cannot be a command.
+
+use std::ops::Range;
+
+use super::MIN_SECRET_BYTES;
+use super::names::is_secret_name;
+
+/// Each has a key's prefix, the fewest characters that follow it, and the name to show for it.
+const KEY_FORMATS: [(&str, usize, &str); 29] = [
+    ("sk-ant-", 20, "ANTHROPIC_KEY"),
+    ("sk-", 20, "API_KEY"),
+    ("xai-", 32, "XAI_KEY"),
+    ("gsk_", 32, "GROQ_KEY"),
+    ("AIza", 30, "GOOGLE_KEY"),
+    ("ya29.", 30, "GOOGLE_TOKEN"),
+    ("AKIA", 16, "AWS_KEY_ID"),
+    ("ASIA", 16, "AWS_KEY_ID"),
+    ("ghp_", 20, "GITHUB_TOKEN"),
+    ("gho_", 20, "GITHUB_TOKEN"),
+    ("ghu_", 20, "GITHUB_TOKEN"),
+    ("ghs_", 20, "GITHUB_TOKEN"),
+    ("ghr_", 20, "GITHUB_TOKEN"),
+    ("github_pat_", 20, "GITHUB_TOKEN"),
+    ("glpat-", 20, "GITLAB_TOKEN"),
+    ("xoxb-", 20, "SLACK_TOKEN"),
+    ("xoxp-", 20, "SLACK_TOKEN"),
+    ("xapp-", 20, "SLACK_TOKEN"),
+    ("sk_live_", 16, "STRIPE_KEY"),
+    ("sk_test_", 16, "STRIPE_KEY"),
+    ("rk_live_", 16, "STRIPE_KEY"),
+    ("whsec_", 24, "WEBHOOK_SECRET"),
+    ("npm_", 32, "NPM_TOKEN"),
+    ("pypi-", 50, "PYPI_TOKEN"),
+    ("hf_", 30, "HUGGING_FACE_TOKEN"),
+    ("SG.", 40, "SENDGRID_KEY"),
+    ("dop_v1_", 32, "DIGITALOCEAN_TOKEN"),
+    ("cyb_", 32, "CYBORGY_TOKEN"),
+    ("eyJ", 40, "JWT"),
+];
+/// A key has a run of this many letters and digits. A name such as `sk-learn-pipeline-notes` does not.
+const KEY_RUN: usize = 12;
+
+const PEM_BEGIN: &str = "-----BEGIN";
+const PEM_PRIVATE: &str = "PRIVATE KEY";
+const PEM_END: &str = "-----END";
+const PEM_LINE_BYTES: usize = 20;
+/// No key, and no private key's block, is longer than this.
+const MAX_SECRET_BYTES: usize = 8 << 10;
+
+/// Returns where each secret is in `text`, with the name to show for it. Ranges may overlap.
+pub fn find(text: &str) -> Vec<(Range<usize>, &str)> {
+    let mut found = Vec::new();
+    found.extend(text.match_indices('=').filter_map(|(at, _)| assignment(text, at)));
+    found.extend(text.match_indices("://").filter_map(|(at, _)| url_password(text, at + 3)));
+    found.extend(runs(text, is_key_char).filter_map(|run| prefixed_key(text, run)));
+    found.extend(private_key_lines(text));
+    found
+}
+
+/// Returns where the end of `text` starts that more text could turn into a secret.
+pub fn open_end(text: &str) -> usize {
+    let earliest = text.ceil_char_boundary(text.len().saturating_sub(MAX_SECRET_BYTES));
+    let tail = &text[earliest..];
+    if let Some(begin) = tail.rfind(PEM_BEGIN).filter(|begin| !tail[*begin..].contains(PEM_END)) {
+        return earliest + begin;
+    }
+    let word = &tail[tail.trim_end_matches(|c: char| c.is_ascii_graphic()).len()..];
+    let token = &word[word.trim_end_matches(is_key_char).len()..];
+    let may_be_key = |prefix: &str| prefix.starts_with(token) || token.starts_with(prefix);
+    let may_be_name =
+        token.starts_with(|c: char| c.is_ascii_uppercase()) && token.chars().all(is_name_char);
+    let is_open = !token.is_empty()
+        && (may_be_name
+            || may_be_key(PEM_BEGIN)
+            || KEY_FORMATS.iter().any(|(prefix, ..)| may_be_key(prefix)));
+    if is_open || word.contains(['=', ':']) { text.len() - word.len() } else { text.len() }
+}
+
+/// Recognises `SECRET_NAME=value`, as in a `.env` file. The `=` is at `equals`.
+fn assignment(text: &str, equals: usize) -> Option<(Range<usize>, &str)> {
+    let name = &text[text[..equals].trim_end_matches(is_name_char).len()..equals];
+    if name.is_empty() || !is_secret_name(name) {
+        return None;
+    }
+    let rest = &text[equals + 1..];
+    let rest = rest.strip_prefix(['"', '\'']).unwrap_or(rest);
+    let start = text.len() - rest.len();
+    let is_value_char = |c: &char| c.is_ascii_alphanumeric() || "_-+/=.:@%^!#~".contains(*c);
+    let length = rest.chars().take(MAX_SECRET_BYTES).take_while(is_value_char).count();
+    let value = rest[..length].trim_end_matches('.');
+    // Source code assigns names and paths to such variables too, as in `SORT_KEY=created_at`.
+    let is_random =
+        value.contains(|c: char| c.is_ascii_digit()) && value.contains(char::is_alphabetic);
+    let is_password = name.contains("PASS") && !value.contains('.');
+    let is_path = value.starts_with(['/', '.', '~']);
+    let is_secret = value.len() >= MIN_SECRET_BYTES && (is_random || is_password) && !is_path;
+    is_secret.then_some((start..start + value.len(), name))
+}
+
+/// Recognises the password of a URL whose authority begins at `start`.
+fn url_password(text: &str, start: usize) -> Option<(Range<usize>, &str)> {
+    let is_authority_char = |c: char| c.is_ascii_alphanumeric() || "_-+=.:@%^!~".contains(c);
+    let authority = text[start..].split(|c| !is_authority_char(c)).next()?;
+    let (login, _) = authority.rsplit_once('@')?;
+    let (user, password) = login.split_once(':')?;
+    // A local database's password is often its user's name, which is no secret.
+    let is_secret = password.len() >= MIN_SECRET_BYTES && password != user;
+    is_secret.then_some((start + user.len() + 1..start + login.len(), "URL_PASSWORD"))
+}
+
+fn prefixed_key(text: &str, run: Range<usize>) -> Option<(Range<usize>, &str)> {
+    // A diff puts a hyphen before a line, and a sentence puts a full stop after it.
+    let token = text[run.clone()].trim_start_matches('-');
+    let start = run.end - token.len();
+    let token = token.trim_end_matches('.');
+    let (_, _, name) = KEY_FORMATS.iter().find(|(prefix, length, _)| {
+        token.strip_prefix(prefix).is_some_and(|rest| rest.len() >= *length)
+    })?;
+    let is_random = token.split(['-', '_', '.']).any(|part| part.len() >= KEY_RUN);
+    is_random.then_some((start..start + token.len(), *name))
+}
+
+/// Finds the lines of base64 in PEM blocks that hold a private key.
+fn private_key_lines(text: &str) -> Vec<(Range<usize>, &'static str)> {
+    let mut lines = Vec::new();
+    let mut start = 0;
+    for (index, block) in text.split(PEM_BEGIN).enumerate() {
+        let title = block.split('-').next().unwrap_or_default();
+        if index > 0 && title.contains(PEM_PRIVATE) {
+            let body = block.split(PEM_END).next().unwrap_or_default();
+            let body = &body[..body.floor_char_boundary(MAX_SECRET_BYTES)];
+            let base64 = runs(body, |c| c.is_ascii_alphanumeric() || "+/=".contains(c));
+            let long = base64.filter(|run| run.len() >= PEM_LINE_BYTES);
+            lines.extend(long.map(|run| (start + run.start..start + run.end, "PRIVATE_KEY")));
+        }
+        start += block.len() + PEM_BEGIN.len();
+    }
+    lines
+}
+
+/// Returns the longest stretches of `text` whose characters all pass `is_member`.
+fn runs(text: &str, is_member: fn(char) -> bool) -> impl Iterator<Item = Range<usize>> {
+    let mut end = 0;
+    std::iter::from_fn(move || {
+        let start = end + text[end..].find(is_member)?;
+        end = text[start..].find(|c| !is_member(c)).map_or(text.len(), |length| start + length);
+        Some(start..end)
+    })
+}
+
+fn is_key_char(c: char) -> bool {
+    c.is_ascii_alphanumeric() || matches!(c, '-' | '_' | '.')
+}
+
+fn is_name_char(c: char) -> bool {
+    c.is_ascii_uppercase() || c.is_ascii_digit() || c == '_'
+}

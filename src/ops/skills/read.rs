@@ -1,0 +1,108 @@
+//! Reads the files of a skill's version, a page of pieces at a time.
+
+use serde::{Deserialize, Serialize};
+use sqlx::AssertSqlSafe;
+
+use crate::error::{Error, Result};
+use crate::model::access::Access;
+use crate::model::limits;
+use crate::model::name::Name;
+use crate::model::pieces::{Piece, Pieces};
+use crate::model::skill::Files;
+use crate::ops::{Context, Op};
+use crate::store::Db;
+
+const PAGE_BYTES: i64 = 512 << 10;
+const PAGE_PIECES: i64 = 200;
+
+/// `$3` and `$4` are the cursor, and `$5` is the number of rows.
+const PIECES: &str = "FROM skill_files JOIN blob_pieces USING (digest)
+    WHERE skill = $1 AND version = $2 AND path >= $3 AND (path > $3 OR number > $4)
+    ORDER BY path, number LIMIT $5";
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct GetSkillPieces {
+    pub name: Name,
+    pub version: String,
+    /// The path and the number of the last piece that the caller has.
+    pub after: Option<(String, i64)>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Page {
+    pub pieces: Pieces,
+    /// The `after` of the next page, if there is one.
+    pub next: Option<(String, i64)>,
+}
+
+impl Op for GetSkillPieces {
+    const NAME: &'static str = "skills/pieces";
+    const ACCESS: Access = Access::Workspace;
+    type Output = Page;
+
+    async fn run(self, cx: &Context<'_>) -> Result<Page> {
+        self.page(&mut *cx.store.read().await?).await
+    }
+}
+
+impl GetSkillPieces {
+    async fn page(&self, db: &mut Db) -> Result<Page> {
+        let Self { name, version, after } = self;
+        let (path, number) = after.clone().unwrap_or_default();
+        // The sizes come first, so that no more is read than fits.
+        let sql = AssertSqlSafe(format!("SELECT CAST(length(content) AS BIGINT) {PIECES}"));
+        let query =
+            sqlx::query_scalar(sql).bind(name.as_str()).bind(version).bind(&path).bind(number);
+        let sizes: Vec<i64> = query.bind(PAGE_PIECES + 1).fetch_all(&mut *db).await?;
+        if sizes.is_empty() {
+            return Err(Error::not_found(format!("skill `{name}` has no version {version}"))
+                .hint(format!("run `cyborgy skills show {name}` to see its versions")));
+        }
+        let mut room = PAGE_BYTES;
+        let fitting = sizes.iter().take(PAGE_PIECES as usize).take_while(|size| {
+            room -= *size;
+            room >= 0
+        });
+        let count = fitting.count().max(1);
+        let sql = AssertSqlSafe(format!("SELECT path, number, executable, content {PIECES}"));
+        let query = sqlx::query_as(sql).bind(name.as_str()).bind(version).bind(&path).bind(number);
+        let rows: Vec<(String, i64, i64, Vec<u8>)> = query.bind(count as i64).fetch_all(db).await?;
+        let next = rows
+            .last()
+            .filter(|_| count < sizes.len())
+            .map(|(path, number, ..)| (path.clone(), *number));
+        let pieces = rows.into_iter().map(|(path, _, executable, content)| Piece {
+            path,
+            executable: executable != 0,
+            content,
+        });
+        Ok(Page { pieces: Pieces(pieces.collect()), next })
+    }
+}
+
+/// Gathers the files of a version, as they were stored. `call` runs the op for each page.
+pub async fn read_files<F: Future<Output = Result<Page>>>(
+    name: &Name,
+    version: &str,
+    call: impl Fn(GetSkillPieces) -> F,
+) -> Result<Files> {
+    let mut op = GetSkillPieces { name: name.clone(), version: version.to_owned(), after: None };
+    let mut pieces = Vec::new();
+    let mut bytes = 0;
+    loop {
+        let page = call(op).await?;
+        bytes += page.pieces.0.iter().map(|piece| piece.content.len()).sum::<usize>();
+        limits::SKILL_BYTES.check(bytes)?;
+        pieces.extend(page.pieces.0);
+        if page.next.is_none() {
+            return Ok(Pieces(pieces).into());
+        }
+        op = GetSkillPieces { name: name.clone(), version: version.to_owned(), after: page.next };
+    }
+}
+
+/// Reads the files of a version inside a transaction.
+pub async fn files(db: &mut Db, name: &Name, version: &str) -> Result<Files> {
+    let db = &tokio::sync::Mutex::new(db);
+    read_files(name, version, |op| async move { op.page(*db.lock().await).await }).await
+}

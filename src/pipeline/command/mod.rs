@@ -1,0 +1,193 @@
+//! A stage's `command`: a shell script with placeholders.
+//!
+//! A value never enters the script. It travels in a variable, and the placeholder becomes a
+//! reference to that, quoted for where it stands. So a misread quote can split words, but run nothing.
+
+mod injection;
+mod scanner;
+
+use self::scanner::Scanner;
+use super::template::{Part, Slot, Template};
+use crate::error::{Error, Result};
+use crate::model::limits;
+
+const VARIABLE_PREFIX: &str = "CYBERVISOR_VALUE_";
+
+#[derive(Debug, Clone)]
+pub struct Command {
+    pub script: String,
+    pub slots: Vec<Slot>,
+    /// Whether Bash may evaluate a value as a number or as a name.
+    evaluates_text: bool,
+}
+
+impl Command {
+    pub fn new(template: &Template) -> Result<Self> {
+        let mut script = String::new();
+        let mut slots = Vec::new();
+        let mut scanner = Scanner::default();
+        for part in &template.parts {
+            let text = match part {
+                Part::Text(text) => text.clone(),
+                Part::Slot(slot) if script.ends_with('$') && !script.ends_with("\\$") => {
+                    let message = format!("`${{{}}}` is no variable of the shell", slot.name);
+                    return Err(Error::invalid(message).hint("leave out the `$`"));
+                }
+                Part::Slot(slot) => {
+                    let Some(reference) = scanner.reference(&variable(slots.len())) else {
+                        let message =
+                            format!("`{{{}}}` cannot be quoted where it stands", slot.name);
+                        let hint = "move it out of `$((…))`, or unquote the here-document's word";
+                        return Err(Error::invalid(message).hint(hint));
+                    };
+                    slots.push(slot.clone());
+                    reference
+                }
+            };
+            script += &text;
+            limits::COMMAND.check(script.len())?;
+            scanner.read(&text);
+        }
+        let commands = scanner.finish();
+        if let Some(runner) = injection::runs_a_value(&commands).filter(|_| !slots.is_empty()) {
+            let message = format!("{runner} would run a placeholder's value as code");
+            return Err(Error::invalid(message)
+                .hint("pass the placeholder as an argument to a script of your own"));
+        }
+        let evaluates_text = injection::evaluates_text(&script, &commands);
+        Ok(Self { script, slots, evaluates_text })
+    }
+
+    /// Returns the variables that carry the placeholders' values.
+    pub fn variables(&self, value: impl Fn(&str) -> String) -> Result<Vec<(String, String)>> {
+        let mut variables = Vec::new();
+        for (index, slot) in self.slots.iter().enumerate() {
+            // No variable can hold a NUL.
+            let value = slot.format(value(&slot.name)).replace('\0', "");
+            limits::COMMAND
+                .check(value.len())
+                .map_err(|error| error.within(format!("`{{{}}}`", slot.name)))?;
+            variables.push((variable(index), value));
+        }
+        // The script may join its values, so they are looked at together.
+        let joined: String = variables.iter().map(|(_, value)| value.as_str()).collect();
+        let has_subscript =
+            joined.contains('[') || self.script.contains("[\"$") || self.script.contains("[$");
+        if self.evaluates_text
+            && (has_subscript || self.script.contains("@P}"))
+            && injection::holds_substitution(&joined)
+        {
+            let message = "a placeholder's value holds shell code, which Bash could run where this \
+                           command evaluates a number or a name";
+            let hint = "correct the value, or pass it as an argument to a script of your own";
+            return Err(Error::invalid(message).hint(hint));
+        }
+        Ok(variables)
+    }
+}
+
+fn variable(index: usize) -> String {
+    format!("{VARIABLE_PREFIX}{index}")
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    /// Each prints the value between `<` and `>`.
+    const SCRIPTS: [&str; 9] = [
+        "printf '<%s>' {v}",
+        "printf %s \"<{v}>\"",
+        "printf %s '<{v}>'",
+        "printf %s \\<{v}\\>",
+        "printf %s \"$(printf '<%s>' {v})\"",
+        "x=`printf '<%s>' {v}`; printf %s \"$x\"",
+        "# it's a comment\n: \"it's\" \\' $((1 + (2))) # \"\nprintf '<%s>' {v}",
+        "cat <<END\n<{v}>\nEND",
+        "cat <<-'END' >/dev/null\nit's\n\tEND\nprintf '<%s>' {v}",
+    ];
+
+    fn command(script: &str) -> Result<Command> {
+        Command::new(&Template::parse(script, |name| name == "v"))
+    }
+
+    #[test]
+    fn a_place_where_text_cannot_be_quoted_is_refused() {
+        assert!(command("echo ${v}").is_err());
+        assert!(command("echo $(( {v} + 1 ))").is_err());
+        assert!(command("cat <<'END'\n{v}\nEND").is_err());
+    }
+
+    #[test]
+    fn a_script_that_would_run_a_value_is_refused() {
+        for script in [
+            "{v}",
+            "true && A=1 \"{v}\" x",
+            "eval echo {v}",
+            "x={v}; eval \"$x\"",
+            "x={v}\n$x",
+            "timeout 5 /bin/bash -ec \"echo {v}\"",
+            "sh -c 'echo {v}'",
+            "bash -c \"$(echo {v})\"",
+            "echo {v} | tr a b | sh",
+            "sh <<END\necho {v}\nEND",
+            "bash <<< {v}",
+            ". <(echo {v})",
+            "python3 -c \"print('{v}')\"",
+            "ssh host deploy {v}",
+        ] {
+            assert!(command(script).is_err(), "{script}");
+        }
+        for script in [
+            "make eval TASK={v}",
+            "eval \"$(ssh-agent)\"; git commit -m {v}",
+            "sh -c 'echo \"$1\"' _ {v}",
+            "bash check.sh {v} 2>&1 | tee log",
+            "echo {v} | python3 check.py",
+            "python3 - {v} <<'END'\nprint(1)\nEND",
+            "cp $(pwd) {v}; a=({v}); [[ -n x && {v} == y ]]",
+            "\"$CC\" -o {v}",
+        ] {
+            assert!(command(script).is_ok(), "{script}");
+        }
+    }
+
+    #[test]
+    fn a_value_with_code_is_refused_where_bash_would_evaluate_it() {
+        let accepts = |script: &str, value: &str| {
+            command(script).unwrap().variables(|_| value.to_owned()).is_ok()
+        };
+        for script in [
+            "[[ {v} -gt 3 ]]",
+            "(( {v} > 3 ))",
+            "x={v}; echo $((x + 1))",
+            "let x={v}",
+            "declare -i x={v}",
+            "echo ${PWD:{v} }",
+            "a[{v}]=1",
+            "printf {v}",
+        ] {
+            assert!(!accepts(script, "a[$(touch ran)]") && accepts(script, "5"), "{script}");
+        }
+        assert!(accepts("echo {v} ${HOME:-x} >notes", "a[$(touch ran)]"));
+    }
+
+    proptest! {
+        #![proptest_config(crate::model::seeded())]
+
+        #[test]
+        fn the_shell_gets_any_value_as_it_is(script in prop::sample::select(&SCRIPTS[..]), value in r#"([ ;'"`$()*\\\né]|echo|\nEND\n){0,10}"#) {
+            let command = command(script).unwrap();
+            let mut shell = std::process::Command::new("/bin/bash");
+            let output = shell.args(["-c", &command.script]).envs(
+                command.variables(|_| value.clone()).unwrap()
+            ).output().unwrap();
+            prop_assert_eq!(
+                String::from_utf8(output.stdout).unwrap().trim_end().to_owned(),
+                format!("<{value}>"),
+            );
+        }
+    }
+}

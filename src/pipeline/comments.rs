@@ -1,0 +1,65 @@
+//! Keeps the text of an artifact that YAML would drop as a comment.
+//!
+//! Agents write `Findings: Fix issue #12` with no quotes, and mean all of it.
+
+use std::ops::Range;
+
+use crate::model::yaml::{Node, Value};
+
+/// Gives each unquoted text under `node` the rest of its line. `source` is what it was parsed from.
+pub fn restore(node: &mut Node, source: &str) {
+    match &mut node.value {
+        Value::Text(text) => {
+            let Some((before, typed, after)) = split(source, &node.span) else { return };
+            if typed != text.as_str() && !typed.contains('\n') || before.ends_with(['"', '\'']) {
+                return;
+            }
+            let rest = after.split('\n').next().unwrap_or_default();
+            if rest.starts_with([' ', '\t']) && rest.trim_start().starts_with('#') {
+                text.push_str(rest.trim_end());
+                node.span.end += rest.len();
+            }
+        }
+        Value::List(items) => items.iter_mut().for_each(|item| restore(item, source)),
+        Value::Map(entries) => {
+            entries.iter_mut().for_each(|entry| restore(&mut entry.node, source))
+        }
+        Value::Null => {}
+    }
+}
+
+/// Returns the number of the first line whose value, or list item, is dropped whole as a comment.
+pub fn first_lost_line(root: &Node, source: &str) -> Option<usize> {
+    let mut texts = Vec::new();
+    collect_spans(root, &mut texts);
+    texts.sort_by_key(|span| span.start);
+    let is_in_text = |at: usize| {
+        let earlier = texts.partition_point(|span| span.start <= at);
+        texts[..earlier].last().is_some_and(|span| span.contains(&at))
+    };
+    let mut start = 0;
+    for (index, line) in source.split_inclusive('\n').enumerate() {
+        if let Some((before, _)) = line.split_once('#') {
+            // A comment at the left margin belongs to no field.
+            let is_value = before.ends_with([' ', '\t'])
+                && (before.trim().is_empty() || before.trim_end().ends_with([':', '-']));
+            if is_value && !is_in_text(start + before.len()) {
+                return Some(index + 1);
+            }
+        }
+        start += line.len();
+    }
+    None
+}
+
+fn split<'a>(source: &'a str, span: &Range<usize>) -> Option<(&'a str, &'a str, &'a str)> {
+    Some((source.get(..span.start)?, source.get(span.clone())?, source.get(span.end..)?))
+}
+
+fn collect_spans(node: &Node, spans: &mut Vec<Range<usize>>) {
+    if node.text().is_some() {
+        spans.push(node.span.clone());
+    }
+    let children = node.items().iter().chain(node.entries().iter().map(|entry| &entry.node));
+    children.for_each(|child| collect_spans(child, spans));
+}

@@ -1,0 +1,95 @@
+//! What is purged or removed is gone from the disk, and a damaged row costs only itself.
+
+use rig::{Run, World, snapshot_tree};
+
+use crate::dump::execute;
+
+/// Returns the files of Cyborgy's own that hold `text`.
+fn files_with(world: &World, text: &str) -> Vec<std::path::PathBuf> {
+    let files = snapshot_tree(&world.path("home")).into_iter();
+    let has_text = |content: &[u8]| String::from_utf8_lossy(content).to_lowercase().contains(text);
+    files.filter(|(_, content)| has_text(content)).map(|(path, _)| path).collect()
+}
+
+#[test]
+fn a_purged_note_is_in_no_file_and_no_older_dump_brings_it_back() {
+    let world = World::embedded();
+    world.stand_in("claude");
+    world
+        .write("notes.md", (0..300).map(|number| format!("- Note {number}\n")).collect::<String>());
+    world.ok("cyborgy memory import ../notes.md");
+    let id = world.ok("cyborgy memory add 'The word is xyzzyq'");
+    world.ok("cyborgy claude");
+    world.ok("cyborgy export --output dump.jsonl");
+    // A process that keeps the store open also keeps its journal.
+    let _worker = world.worker("");
+    world.ok(&format!("cyborgy memory forget {id}"));
+    assert!(files_with(&world, "xyzzyq").len() > 1);
+
+    world.ok(&format!("cyborgy memory forget {id} --purge"));
+    assert_eq!(files_with(&world, "xyzzyq"), [""; 0].map(std::path::PathBuf::from));
+    world.ok("cyborgy import dump.jsonl");
+    assert!(!world.ok("cyborgy export").contains("xyzzyq"));
+    assert_eq!(world.column("cyborgy memory list", "id").len(), 300);
+}
+
+#[test]
+fn a_removed_session_is_in_no_file_and_gives_its_space_back() {
+    let world = World::embedded();
+    let _worker = world.worker("");
+    let prompt = "xyzzyq ".repeat(100_000);
+    world
+        .line("cyborgy sessions start --agent mock --wait -")
+        .run_with_input(prompt.as_bytes())
+        .succeeded();
+    let id = world.column("cyborgy sessions list", "id").remove(0);
+    world.ok(&format!("cyborgy sessions remove {id}"));
+    assert_eq!(files_with(&world, "xyzzyq"), [""; 0].map(std::path::PathBuf::from));
+    let size: usize = snapshot_tree(&world.path("home/.cyborgy")).values().map(Vec::len).sum();
+    assert!(size < prompt.len(), "{size}");
+}
+
+#[test]
+fn a_damaged_session_is_named_left_out_of_an_export_and_removed() {
+    let world = World::embedded();
+    world.stand_in("claude");
+    let worker = world.worker("");
+    for prompt in ["FIRST", "DAMAGED", "THIRD"] {
+        world.ok(&format!("cyborgy sessions start --agent mock --wait {prompt}"));
+    }
+    drop(worker);
+    let id = world.column("cyborgy sessions list", "id").remove(1);
+    world.ok("cyborgy export --output backup.jsonl");
+    let backup = world.read("app/backup.jsonl");
+    execute(
+        &world,
+        "UPDATE sessions SET session = substr(session, 1, 40) WHERE session LIKE '%DAMAGED%'",
+    );
+
+    let doctor = world.run("cyborgy doctor");
+    assert!(
+        !doctor.status.success() && doctor.stdout.contains(&format!("session {id} is damaged")),
+        "{doctor}"
+    );
+    world.run("cyborgy export --output backup.jsonl").failed(1, &id);
+    assert_eq!(world.read("app/backup.jsonl"), backup);
+    let copy = World::embedded();
+    copy.line("cyborgy import").arg(world.path("app/backup.jsonl.partial")).run().succeeded();
+    assert_eq!(copy.column("cyborgy sessions list", "title"), ["THIRD", "FIRST"]);
+
+    world.run(&format!("cyborgy sessions remove {id}")).failed(1, "--force");
+    world.ok(&format!("cyborgy sessions remove {} --force", &id[..10]));
+    world.ok("cyborgy export");
+}
+
+#[test]
+fn a_damaged_note_is_named_and_can_be_purged() {
+    let world = World::embedded();
+    let id = world.ok("cyborgy memory add damaged --tag a");
+    world.ok("cyborgy memory add sound");
+    execute(&world, "UPDATE memories SET tags = '[' WHERE text = 'damaged'");
+    let purge = format!("cyborgy memory forget {id} --purge");
+    assert!(world.run("cyborgy export").failed(1, &purge).stdout.contains("sound"));
+    world.ok(&purge);
+    assert_eq!(world.column("cyborgy memory list", "text"), ["sound"]);
+}

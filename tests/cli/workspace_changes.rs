@@ -1,0 +1,95 @@
+//! What becomes of a project's notes when its folder or its origin changes.
+
+use rig::{Server, World};
+use serde_json::json;
+
+const ORIGIN: &str = "https://example.com/acme/app";
+
+/// Writes the files by which a folder is a Git repository.
+pub fn make_repository(world: &World, folder: &str, origin: Option<&str>) {
+    world.write(&format!("{folder}/.git/HEAD"), "ref: refs/heads/main\n");
+    let config = origin.map(|url| format!("[remote \"origin\"]\nurl = {url}\n"));
+    world.write(&format!("{folder}/.git/config"), config.unwrap_or_default());
+}
+
+fn notes(world: &World) -> Vec<String> {
+    world.column("cyborgy memory list", "text")
+}
+
+fn id(world: &World) -> String {
+    world.json("cyborgy workspace show")["id"].as_str().unwrap().to_owned()
+}
+
+#[test]
+fn a_changed_origin_or_a_move_is_noticed_and_can_be_merged() {
+    for origin in [Some(ORIGIN), None] {
+        let mut world = World::new();
+        world.stand_in("claude");
+        make_repository(&world, "app", origin);
+        for line in ["memory add THE_NOTE", "roles create reviewer", "roles assign reviewer"] {
+            world.ok(&format!("cyborgy {line}"));
+        }
+        let old = id(&world);
+        if origin.is_some() {
+            make_repository(&world, "app", Some("https://example.com/acme/renamed"));
+        } else {
+            std::fs::rename(world.path("app"), world.path("moved")).unwrap();
+            world.enter("moved");
+        }
+        let commands = ["cyborgy workspace show", "cyborgy memory list", "cyborgy claude"];
+        for line in commands {
+            let ran = world.run(line).succeeded();
+            assert!(
+                ran.stderr.contains("1 note, the role reviewer")
+                    && ran.stderr.contains("workspace merge"),
+                "{ran}"
+            );
+        }
+        let listed =
+            json!([{"id": old, "notes": 1, "skills": 0, "role": "reviewer", "is_shared": false}]);
+        assert_eq!(world.json("cyborgy workspace list"), listed);
+
+        world.run("cyborgy workspace merge nowhere").failed(1, "workspace list");
+        world.ok(&format!("cyborgy workspace merge '{old}'"));
+        assert_eq!(notes(&world), ["THE_NOTE"]);
+        assert_eq!(world.json("cyborgy workspace show")["role"]["name"], "reviewer");
+        assert!(commands.iter().all(|line| world.run(line).stderr.is_empty()));
+    }
+}
+
+#[test]
+fn private_notes_never_move_into_a_shared_workspace_unasked() {
+    for is_same_folder in [false, true] {
+        let server = Server::start();
+        let mut ana = World::embedded();
+        server.add_member("ana", &ana);
+        let teammate = server.client("teammate");
+        make_repository(&teammate, "app", Some(ORIGIN));
+        make_repository(&ana, "app", Some(ORIGIN));
+        ana.ok("cyborgy workspace share");
+
+        ana.enter("scratch");
+        ana.ok("cyborgy memory add PRIVATE");
+        let old = id(&ana);
+        if !is_same_folder {
+            std::fs::remove_dir(ana.path("scratch")).unwrap();
+        }
+        make_repository(&ana, "scratch", Some(ORIGIN));
+        let ran = ana.run("cyborgy workspace show").succeeded();
+        assert!(notes(&teammate).is_empty() && ran.stderr.contains("workspace merge"), "{ran}");
+
+        let merge = format!("cyborgy workspace merge '{old}'");
+        ana.run(&merge).failed(1, "--publish");
+        ana.ok(&format!("{merge} --publish"));
+        assert_eq!(notes(&teammate), ["PRIVATE"]);
+    }
+}
+
+#[test]
+fn a_clone_does_not_take_the_notes_of_a_folder_that_was_at_its_path() {
+    let world = World::new();
+    world.ok("cyborgy memory add ANOTHER_PROJECTS");
+    std::fs::rename(world.path("app"), world.path("old")).unwrap();
+    make_repository(&world, "app", Some(ORIGIN));
+    assert!(notes(&world).is_empty());
+}
