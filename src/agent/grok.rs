@@ -52,7 +52,9 @@ pub static AGENT: Agent = Agent {
     driver: Driver {
         args: driven_args,
         unset: &[],
-        protocol: |options| Acp::start_with(options, Dialect { meta: session_meta, reply }),
+        protocol: |options| {
+            Acp::start_with(options, Dialect { meta: session_meta, reply, ..Dialect::PLAIN })
+        },
         reclassify: Driver::AS_REPORTED,
         providers: &["grok", "xai"],
         transcripts: Some(|env| Ok(env.folder("GROK_HOME", ".grok")?.join("sessions"))),

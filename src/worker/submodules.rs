@@ -98,9 +98,8 @@ async fn find<'a>(env: &'a Env, worktree: &Repository) -> Result<Vec<Submodule<'
 impl Submodule<'_> {
     /// Returns the fewest commits from which all can be reached that no remote has, the newest first.
     async fn unpublished_tips(&self) -> Result<Vec<String>> {
-        let commits = self
-            .git(&["rev-list", "--parents", "HEAD", "--branches", "--reflog", "--not", "--remotes"])
-            .await?;
+        let unpublished = ["HEAD", "--branches", "--reflog", "--not", "--remotes", "--"];
+        let commits = self.git(&[&["rev-list", "--parents"], &unpublished[..]].concat()).await?;
         let parents: Vec<&str> = commits.lines().flat_map(|line| line.split(' ').skip(1)).collect();
         let ids = commits.lines().filter_map(|line| line.split(' ').next());
         Ok(ids.filter(|id| !parents.contains(id)).map(str::to_owned).collect())

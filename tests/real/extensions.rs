@@ -13,7 +13,7 @@ const KEY: &str = "sk-live-5ecret-key";
 
 #[test]
 fn claude_finds_and_calls_an_operation_and_its_model_never_gets_the_key() {
-    let server = Server::start();
+    let mut server = Server::start();
     let (world, model) = machine(&["claude"], Some((&server, &server.token("mine --full"))));
     let api = Origin::start(|request, stream| match request.contains(&format!("Bearer {KEY}")) {
         true => Origin::reply(
@@ -69,7 +69,7 @@ fn claude_finds_and_calls_an_operation_and_its_model_never_gets_the_key() {
         (1, vec![id; 2])
     );
 
-    let chromium = signed_in(&server);
+    let chromium = signed_in(&mut server);
     chromium.press("APIs");
     chromium.fill("q", "pet\u{e007}");
     chromium.press("Call it");
@@ -82,7 +82,7 @@ fn claude_finds_and_calls_an_operation_and_its_model_never_gets_the_key() {
 #[test]
 fn vite_reloads_hot_through_the_other_replica_for_its_owner_until_the_tunnel_expires() {
     let database = rig::new_database();
-    let [holder, front] = [&database; 2].map(|database| Server::on_postgres(database));
+    let [holder, mut front] = [&database; 2].map(|database| Server::on_postgres(database));
     let mut world = World::embedded();
     world.append_to_path(std::env::var_os("CYBORGY_TEST_PATH").unwrap());
     world.set("CYBORGY_API_URL", &holder.url);
@@ -106,7 +106,7 @@ fn vite_reloads_hot_through_the_other_replica_for_its_owner_until_the_tunnel_exp
         .unwrap();
     assert!(eventually(|| std::net::TcpStream::connect(("localhost", port)).is_ok()));
     Browser::join(&front.world.ok("cyborgy users invite ana --direct"));
-    Browser::join(&front.world.ok("cyborgy users reset owner --direct"));
+    front.join_as_owner();
     let (stranger, owner) = (Chromium::start(), Chromium::start());
 
     let mut tunnel = world.tunnel(&format!("{port} --ttl 40s"));
@@ -144,11 +144,11 @@ fn vite_reloads_hot_through_the_other_replica_for_its_owner_until_the_tunnel_exp
 
 #[test]
 fn an_agent_and_what_it_started_stay_between_turns_while_it_has_a_tunnel() {
-    let server = Server::start();
+    let mut server = Server::start();
     let (world, model) = machine(&["claude"], Some((&server, &server.token("mine --full"))));
     let (program, chromium) = (
         Origin::start(|_, stream| Origin::reply(stream, "200 OK", "THE_PAGE")),
-        signed_in(&server),
+        signed_in(&mut server),
     );
     let _worker = world.worker("");
     let is_alive = || world.processes().iter().any(|process| process == "sleep\u{0}987\0");

@@ -9,8 +9,8 @@ use crate::sessions::machine;
 const MARKUP: &str =
     "<img src=x onerror=document.body.remove()><script>document.body.remove()</script>";
 
-pub fn signed_in(server: &Server) -> Chromium {
-    Browser::join(&server.world.ok("cyborgy users reset owner"));
+pub fn signed_in(server: &mut Server) -> Chromium {
+    server.join_as_owner();
     let chromium = Chromium::start();
     chromium.open(&server.url);
     chromium.fill("name", "owner");
@@ -26,9 +26,9 @@ fn scripted(server: &Server) -> World {
 
 #[test]
 fn a_user_starts_claude_approves_a_command_reads_the_answer_and_downloads_a_file() {
-    let server = Server::start();
+    let mut server = Server::start();
     let (world, model) = machine(&["claude"], Some((&server, &server.token("desk --full"))));
-    let chromium = signed_in(&server);
+    let chromium = signed_in(&mut server);
     chromium.sees(".empty", "cyborgy worker start");
     let _worker = world.worker("--name desk");
     assert!(eventually(|| world.json("cyborgy worker list")[0]["agents"][0]["models"].is_object()));
@@ -83,7 +83,7 @@ fn a_user_starts_claude_approves_a_command_reads_the_answer_and_downloads_a_file
 #[test]
 fn an_answer_streams_in_whole_across_a_restart_of_the_server() {
     let mut server = Server::start();
-    let (world, chromium) = (scripted(&server), signed_in(&server));
+    let (world, chromium) = (scripted(&server), signed_in(&mut server));
     let _worker = world.worker("");
     chromium.open(&format!(
         "{}/sessions/{}",
@@ -111,8 +111,8 @@ fn an_answer_streams_in_whole_across_a_restart_of_the_server() {
 
 #[test]
 fn the_library_and_the_notes_are_edited_and_all_text_stays_text() {
-    let server = Server::start();
-    let (world, chromium) = (scripted(&server), signed_in(&server));
+    let mut server = Server::start();
+    let (world, chromium) = (scripted(&server), signed_in(&mut server));
     let _worker = world.worker(&format!("--name '{MARKUP}'"));
     let shows_markup = |selector: &str| {
         chromium.sees(selector, MARKUP);
@@ -321,10 +321,10 @@ fn save_screenshot(world: &World, chromium: &Chromium, path: &std::path::Path) {
 
 #[test]
 fn every_page_is_accessible_light_and_fits_in_both_themes_and_widths() {
-    let server = Server::start();
+    let mut server = Server::start();
     let (mut world, model) = machine(&["claude"], Some((&server, &server.token("desk --full"))));
     world.set("CYBORGY_WORKSPACE", "github.com/acme/api");
-    let chromium = signed_in(&server);
+    let chromium = signed_in(&mut server);
     let modules = std::env::var("CYBORGY_TEST_PATH").unwrap().split(':').next().unwrap().to_owned();
     let axe = world.read(format!("{modules}/../axe-core/axe.min.js"));
     let inspect = |name: &str, path: &str| {
@@ -443,8 +443,8 @@ fn every_page_is_accessible_light_and_fits_in_both_themes_and_widths() {
 
 #[test]
 fn a_second_click_allows_nothing_unread_and_a_draft_outlasts_the_page() {
-    let server = Server::start();
-    let (world, chromium) = (scripted(&server), signed_in(&server));
+    let mut server = Server::start();
+    let (world, chromium) = (scripted(&server), signed_in(&mut server));
     let _worker = world.worker("");
     let id = world.ok("cyborgy sessions start --agent claude ASK");
     world.ok(&format!("cyborgy sessions send {id} ASK"));

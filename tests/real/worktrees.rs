@@ -19,7 +19,7 @@ fn commits_in_a_submodule_outlive_their_worktree() {
         let (world, _model) = machine(&[], None);
         let setup = format!(
             "git init -q ../lib; git -C ../lib commit -q --allow-empty -m lib
-             {ALLOW_FILE} submodule add -q ../lib vendor/lib; git commit -qm add"
+             {ALLOW_FILE} submodule add -q \"$PWD/../lib\" vendor/lib; git commit -qm add"
         );
         shell_in(&world, ".", &setup);
         if !is_initialized {

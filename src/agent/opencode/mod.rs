@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use super::driver::{Approval, Driver};
 use super::native::Native;
 use super::probe::{Probe, items};
-use super::protocol::Acp;
+use super::protocol::{Acp, Dialect};
 use super::{Agent, Args, Invocation, Kit, ModelSource, SourceKind};
 use crate::error::{Error, Result};
 use crate::model::config_text::Syntax;
@@ -49,7 +49,9 @@ pub static AGENT: Agent = Agent {
     driver: Driver {
         args: |options| options.refuse_thinking().map(|()| vec!["acp".to_owned()]),
         unset: &["OPENCODE_PERMISSION"],
-        protocol: Acp::start,
+        protocol: |options| {
+            Acp::start_with(options, Dialect { is_input_late: true, ..Dialect::PLAIN })
+        },
         reclassify: Driver::AS_REPORTED,
         providers: &[],
         transcripts: None,

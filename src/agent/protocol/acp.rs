@@ -34,6 +34,12 @@ pub struct Dialect {
     pub meta: fn(&Options) -> Value,
     /// Answers a request, by method and parameters, that is not for the user.
     pub reply: fn(&str, &Value) -> Option<Value>,
+    /// Whether a call's input may arrive just after its request for permission, as the call starts.
+    pub is_input_late: bool,
+}
+
+impl Dialect {
+    pub const PLAIN: Self = Self { meta: |_| json!({}), reply: |_, _| None, is_input_late: false };
 }
 
 pub struct Acp {
@@ -44,6 +50,8 @@ pub struct Acp {
     session: Option<Value>,
     /// The calls that have begun, as a request for approval may only refer to one.
     calls: BTreeMap<String, Value>,
+    /// The requests for permission that wait for their call's input, by the call's id.
+    early_requests: BTreeMap<String, Vec<Value>>,
     /// Whether a tool was denied, and the agent has said nothing since. Some stop there.
     was_denied: bool,
     /// Whether the prompt is a command, and the agent has said and done nothing since.
@@ -52,7 +60,7 @@ pub struct Acp {
 
 impl Acp {
     pub fn start(options: &Options) -> Box<dyn Protocol> {
-        Self::start_with(options, Dialect { meta: |_| json!({}), reply: |_, _| None })
+        Self::start_with(options, Dialect::PLAIN)
     }
 
     pub fn start_with(options: &Options, dialect: Dialect) -> Box<dyn Protocol> {
@@ -63,6 +71,7 @@ impl Acp {
             rpc,
             session: None,
             calls: BTreeMap::new(),
+            early_requests: BTreeMap::new(),
             was_denied: false,
             is_command_unanswered: false,
         })
@@ -120,6 +129,10 @@ impl Acp {
             "agent_thought_chunk" => vec![Action::thinking(&update["content"]["text"])],
             "tool_call" | "tool_call_update" => {
                 let mut actions = Vec::from_iter(self.note_call(update));
+                if update["status"] != "pending" || !actions.is_empty() {
+                    let requests = self.early_requests.remove(&string(id)).unwrap_or_default();
+                    actions.extend(requests.iter().map(|request| self.ask(request)));
+                }
                 if update["status"] == "completed" || update["status"] == "failed" {
                     let output =
                         Some(content_text(&update["content"])).filter(|text| !text.is_empty());
@@ -143,8 +156,8 @@ impl Acp {
         }
     }
 
-    /// Gathers what is said about a call, and announces it once its input is known.
-    fn note_call(&mut self, said: &Value) -> Option<Action> {
+    /// Adds what is said about a call to what is known of it, and returns the sum.
+    fn note_details(&mut self, said: &Value) -> &mut Value {
         let call = self.calls.entry(string(&said["toolCallId"])).or_insert(json!({}));
         for key in ["title", "content", "locations"].into_iter().filter(|key| !said[key].is_null())
         {
@@ -156,6 +169,12 @@ impl Acp {
             (Value::Object(known), Value::Object(more)) => known.extend(more.clone()),
             (known, other) => *known = other.clone(),
         }
+        call
+    }
+
+    /// Gathers what is said about a call, and announces it once its input is known.
+    fn note_call(&mut self, said: &Value) -> Option<Action> {
+        let call = self.note_details(said);
         // OpenCode names a call before the model has written its input.
         let has_input =
             call["rawInput"].as_object().is_some_and(|input| input.keys().any(|key| key != "cwd"));
@@ -164,6 +183,29 @@ impl Acp {
             call["announced"] = json!(true);
             Action::tool_call(&said["toolCallId"], &call["title"], &call["rawInput"])
         })
+    }
+
+    fn permission_requested(&mut self, request: &Value) -> Vec<Action> {
+        let call = &request["params"]["toolCall"];
+        let id = string(&call["toolCallId"]);
+        let lacks_input = self.calls.get(&id).is_some_and(|known| known["announced"].is_null());
+        if self.dialect.is_input_late && lacks_input {
+            self.note_details(call);
+            self.early_requests.entry(id).or_default().push(request.clone());
+            return Vec::new();
+        }
+        let announcement = self.note_call(call);
+        announcement.into_iter().chain([self.ask(request)]).collect()
+    }
+
+    fn ask(&self, request: &Value) -> Action {
+        let id = string(&request["params"]["toolCall"]["toolCallId"]);
+        let call = self.calls.get(&id).unwrap_or(&Value::Null);
+        Action::Ask {
+            request: request.clone(),
+            tool: string(&call["title"]),
+            input: request_input(call),
+        }
     }
 
     fn read_only_target<'a>(&self, call: &'a Value) -> Option<&'a str> {
@@ -253,18 +295,8 @@ impl Protocol for Acp {
                     json_rpc::reply(message, decision(params, false)),
                 ]
             }
-            Incoming::Request("session/request_permission", params) => {
-                let announcement = self.note_call(&params["toolCall"]);
-                let call = self
-                    .calls
-                    .get(&string(&params["toolCall"]["toolCallId"]))
-                    .unwrap_or(&Value::Null);
-                let ask = Action::Ask {
-                    request: message.clone(),
-                    tool: string(&call["title"]),
-                    input: request_input(call),
-                };
-                announcement.into_iter().chain([ask]).collect()
+            Incoming::Request("session/request_permission", _) => {
+                self.permission_requested(message)
             }
             Incoming::Request(..) => vec![json_rpc::decline(message)],
             Incoming::Notification(..) | Incoming::Other => Vec::new(),

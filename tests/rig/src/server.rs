@@ -69,6 +69,12 @@ impl Server {
         self.world.ok(&format!("cyborgy tokens create {options} --direct"))
     }
 
+    /// Gives its first owner the `PASSWORD`, through the link that it has printed.
+    pub fn join_as_owner(&mut self) -> Browser {
+        let link = self.output.by_ref().lines().nth(1).unwrap().unwrap();
+        Browser::join(link.trim())
+    }
+
     /// Another machine, which uses this server with a new token.
     pub fn client(&self, token_options: &str) -> World {
         let mut world = World::embedded();
