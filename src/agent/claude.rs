@@ -123,10 +123,12 @@ fn equip(kit: &Kit<'_>, mut args: Args) -> Result<Invocation> {
     if !kit.catalog.listed.is_empty() && kit.env.var(variable).is_none() {
         invocation.vars.push((variable, budget.to_string().into()));
     }
-    // A background task that ends would start a turn of its own, which we would take for ours.
-    invocation
-        .vars
-        .extend(kit.driven.map(|_| ("CLAUDE_CODE_DISABLE_BACKGROUND_TASKS", "1".into())));
+    if kit.driven.is_some() {
+        // A background task that ends would start a turn of its own, which we would take for ours.
+        invocation.vars.push(("CLAUDE_CODE_DISABLE_BACKGROUND_TASKS", "1".into()));
+        // A request does not say where the shell is, so an earlier `cd` must not carry over.
+        invocation.vars.push(("CLAUDE_BASH_MAINTAIN_PROJECT_WORKING_DIR", "1".into()));
+    }
     Ok(invocation)
 }
 

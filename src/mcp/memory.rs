@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use super::tool::{Desk, Effect, Tool};
 use crate::error::Result;
-use crate::model::memory::{Note, Scope};
+use crate::model::memory::{Memory, Note, Scope};
 use crate::model::{limits, text, tool};
 use crate::ops::memory as ops;
 
@@ -34,12 +34,17 @@ impl Tool for Remember {
 
     async fn call(self, desk: &Desk<'_>) -> Result<Value> {
         let tags = self.tags.into_iter().flatten().collect();
-        let mut note = Note { scope: self.scope, tags, ..Note::new(self.text) };
+        let mut note = Note { scope: self.scope, tags, ..Note::new(self.text.clone()) };
         if let Some((site, _)) = desk.here {
             note = note.masked(&site.env.secrets());
         }
         let remembered = desk.client.call(ops::Remember { note, replaces: self.replaces }).await?;
-        Ok(json!({"id": remembered.memory.id}))
+        let Memory { id, text, .. } = remembered.memory;
+        let hidden = |text: &str| text.matches("[hidden:").count();
+        if hidden(&text) > hidden(&self.text) {
+            return Ok(json!({"id": id, "warning": "a secret was left out", "text": text}));
+        }
+        Ok(json!({"id": id}))
     }
 }
 

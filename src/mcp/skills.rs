@@ -12,7 +12,7 @@ use crate::launch;
 use crate::model::name::Name;
 use crate::model::skill::SKILL_MD;
 use crate::model::{limits, text, tool};
-use crate::ops::skills::{self as ops};
+use crate::ops::skills::{self as ops, GetSkillFile, SkillFile};
 use crate::ops::workspace::GetWorkspace;
 
 const MAX_MATCHES: u32 = 10;
@@ -66,10 +66,12 @@ impl Tool for LoadSkill {
                     .hint("find one with `search_skills`")
             })?;
         let name = &skill.name;
-        let files = client.skill_files(name, &skill.version).await?;
-
         let path = self.file.as_deref().unwrap_or(SKILL_MD).trim_start_matches("./");
-        let file = files.0.get(path).ok_or_else(|| {
+        let version = skill.version.clone();
+        let SkillFile { sizes, pieces } = client
+            .call(GetSkillFile { name: name.clone(), version, path: path.to_owned() })
+            .await?;
+        let size = sizes.get(path).ok_or_else(|| {
             Error::not_found(format!("skill `{name}` has no file `{path}`"))
                 .hint("load it with no `file` to see its files")
         })?;
@@ -77,8 +79,7 @@ impl Tool for LoadSkill {
             Some(dirs) => Some(launch::skill_folder(client, dirs, skill).await?),
             None => None,
         };
-        let content =
-            limits::PROMPT.check(file.content.len()).and_then(|()| text::decode(&file.content));
+        let content = limits::PROMPT.check(*size).and_then(|()| text::decode(&pieces.concat()));
         let content = content.map_err(|error| {
             let place =
                 folder.as_ref().map(|folder| format!("use it at {}", folder.join(path).display()));
@@ -86,7 +87,7 @@ impl Tool for LoadSkill {
                 place.unwrap_or_else(|| format!("fetch it with `cyborgy skills pull {name}`")),
             )
         })?;
-        let listed: Vec<_> = files.0.keys().take(MAX_LISTED_FILES).collect();
+        let listed: Vec<_> = sizes.keys().take(MAX_LISTED_FILES).collect();
         Ok(json!({
             "name": name,
             "file": path,

@@ -27,6 +27,13 @@ pub fn split(content: &[u8]) -> impl Iterator<Item = &[u8]> {
     content.chunks(PIECE_BYTES).chain(content.is_empty().then_some(content))
 }
 
+impl Pieces {
+    /// Returns the content, for the pieces of a single file.
+    pub fn concat(self) -> Vec<u8> {
+        self.0.into_iter().flat_map(|piece| piece.content).collect()
+    }
+}
+
 impl From<&Files> for Pieces {
     fn from(files: &Files) -> Self {
         let mut pieces = Vec::new();

@@ -47,11 +47,11 @@ impl Turns {
         (self.ended < self.sent).then_some(self.ended + 1)
     }
 
-    pub fn is_held(&self) -> bool {
+    pub fn is_leased(&self) -> bool {
         self.hold.is_some()
     }
 
-    pub fn is_held_with(&self, key: &str) -> bool {
+    pub fn is_leased_with(&self, key: &str) -> bool {
         self.hold.as_ref().is_some_and(|hold| hold.key == key)
     }
 
@@ -114,14 +114,14 @@ impl Turns {
     /// Ends the next turn that nobody else will, and answers it. Call this until it answers `None`.
     pub fn settle(&mut self, now: i64) -> Option<(u32, Outcome)> {
         self.due_at().filter(|due| *due <= now)?;
-        let outcome = if self.is_held() { Outcome::Interrupted } else { Outcome::Cancelled };
+        let outcome = if self.is_leased() { Outcome::Interrupted } else { Outcome::Cancelled };
         self.end();
         self.pause();
         Some((self.ended, outcome))
     }
 
     pub fn claim(&mut self, turn: u32, key: &str, length: i64, now: i64) -> Option<Claimed> {
-        if self.is_held() {
+        if self.is_leased() {
             return self.renew(turn, key, now).map(|_| Claimed::Already);
         }
         (self.current() == Some(turn) && !self.is_stopped() && !self.is_paused).then(|| {

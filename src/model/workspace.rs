@@ -39,9 +39,12 @@ impl Caller {
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Identity {
     pub id: String,
-    /// The ids that this very folder had while it, or the folder it was cloned from, had no origin.
-    /// What they hold moves to `id` unasked, unless that would share a note.
+    /// The ids that this folder's path had while it, or the folder it was cloned from, had no origin.
+    /// What they hold moves to `id` unasked, unless that would share a note or is older than `born_at`.
     pub formerly: Vec<String>,
+    /// When the oldest of those folders was made, if the file system knows.
+    #[serde(default)]
+    pub born_at: Option<jiff::Timestamp>,
     /// All other ids that this folder or its path has had. The user is told what they still hold.
     #[serde(default)]
     pub earlier: Vec<String>,
@@ -52,7 +55,13 @@ pub struct Identity {
 
 impl Identity {
     pub fn named(id: String) -> Self {
-        Self { id, formerly: Vec::new(), earlier: Vec::new(), has_changed_lately: false }
+        Self {
+            id,
+            formerly: Vec::new(),
+            born_at: None,
+            earlier: Vec::new(),
+            has_changed_lately: false,
+        }
     }
 }
 

@@ -47,7 +47,7 @@ impl Op for SendFile {
         let Self { id, session, key, name, content } = self;
         let mut db = cx.store.write().await?;
         let mut ledger = Ledger::open_admitted(&mut db, cx, &session, key.as_deref()).await?;
-        if !ledger.turns.is_held() {
+        if !ledger.turns.is_leased() {
             return Err(Error::conflict("the session's turn is over"));
         }
         let size = content.0.len() as u64;
@@ -100,6 +100,10 @@ impl Op for GetFile {
     const ACCESS: Access = Access::Account;
     const HAS_LARGE_ANSWER: bool = true;
     type Output = (SentFile, Content);
+
+    fn wait(&self) -> std::time::Duration {
+        super::LARGE_ANSWER_TIMEOUT
+    }
 
     async fn run(self, cx: &Context<'_>) -> Result<Self::Output> {
         let missing = || {

@@ -24,7 +24,6 @@ use std::time::Duration;
 use jiff::Timestamp;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use tokio::sync::{Semaphore, SemaphorePermit};
 
 use crate::error::{Error, Result};
 use crate::model::access::{Access, Principal};
@@ -37,11 +36,14 @@ const EVERYWHERE: &str = "";
 /// How long an op may take that erases something, as that can rewrite the whole store.
 const ERASE_TIMEOUT: Duration = Duration::from_secs(120);
 
+/// How long an op with a large answer may wait for a server to have room for that.
+const LARGE_ANSWER_TIMEOUT: Duration = Duration::from_secs(120);
+
 /// A request, which knows its name, who may make it, its answer, and how to get from one to the other.
 pub trait Op: Serialize + DeserializeOwned + Send {
     const NAME: &'static str;
     const ACCESS: Access;
-    /// Whether its answer can take tens of megabytes. A process holds one such answer at a time.
+    /// Whether its answer can take tens of megabytes. A server bounds how many of those it holds.
     const HAS_LARGE_ANSWER: bool = false;
     type Output: Serialize + DeserializeOwned + Send;
 
@@ -85,33 +87,20 @@ impl Context<'_> {
     }
 }
 
-static LARGE_ANSWERS: Semaphore = Semaphore::const_new(1);
-
 pub async fn run<O: Op>(
     store: &Store,
     principal: &Principal,
     caller: &Caller,
     op: O,
 ) -> Result<O::Output> {
-    run_in_turn(store, principal, caller, op).await.map(|(output, _)| output)
-}
-
-/// Also returns the op's turn if its answer is large. The next such op waits until that is dropped.
-async fn run_in_turn<O: Op>(
-    store: &Store,
-    principal: &Principal,
-    caller: &Caller,
-    op: O,
-) -> Result<(O::Output, Option<SemaphorePermit<'static>>)> {
     let caller = &principal.admit(op.access(), caller.clone())?;
-    let turn = if O::HAS_LARGE_ANSWER { LARGE_ANSWERS.acquire().await.ok() } else { None };
     let cx = Context { store, principal, user: &principal.user, caller };
     for former in &caller.workspace.formerly {
         Box::pin(workspace::adopt(&cx, former)).await?;
     }
     let output = op.run(&cx).await;
     tracing::debug!(succeeded = output.is_ok(), "ran");
-    Ok((output?, turn))
+    output
 }
 
 /// Refuses an edit unless `basis`, the digest of what it was made from, is that of what is stored.

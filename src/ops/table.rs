@@ -3,12 +3,11 @@
 use std::pin::Pin;
 
 use serde::{Deserialize, Serialize};
-use tokio::sync::SemaphorePermit;
 
 use super::accounts::{tokens, users};
 use super::{
-    Op, apis, cybos, dump, files, health, memory, release, roles, run_in_turn, sessions, skills,
-    tunnels, workers, workspace,
+    Op, apis, cybos, dump, files, health, memory, release, roles, run, sessions, skills, tunnels,
+    workers, workspace,
 };
 use crate::error::{Error, Result};
 use crate::model::access::Principal;
@@ -22,22 +21,11 @@ pub struct Request<C, O> {
     pub op: O,
 }
 
-type Answer = Pin<Box<dyn Future<Output = Result<Json>> + Send>>;
-
-/// An op's output. A large one keeps its turn until it has been sent.
-pub struct Json {
-    bytes: Vec<u8>,
-    _turn: Option<SemaphorePermit<'static>>,
-}
-
-impl AsRef<[u8]> for Json {
-    fn as_ref(&self) -> &[u8] {
-        &self.bytes
-    }
-}
+type Answer = Pin<Box<dyn Future<Output = Result<Vec<u8>>> + Send>>;
 
 pub struct Entry {
     pub name: &'static str,
+    pub has_large_answer: bool,
     /// From the JSON of a [`Request`] to that of the output.
     pub run: fn(Store, Principal, &[u8]) -> Answer,
 }
@@ -96,6 +84,7 @@ pub const ALL: &[Entry] = &[
     of::<skills::DisableSkill>(),
     of::<skills::EnableSkills>(),
     of::<skills::GetSkill>(),
+    of::<skills::GetSkillFile>(),
     of::<skills::GetSkillPieces>(),
     of::<skills::ListSkills>(),
     of::<skills::SaveSkill>(),
@@ -128,7 +117,7 @@ pub const ALL: &[Entry] = &[
 ];
 
 const fn of<O: Op + 'static>() -> Entry {
-    Entry { name: O::NAME, run: answer::<O> }
+    Entry { name: O::NAME, has_large_answer: O::HAS_LARGE_ANSWER, run: answer::<O> }
 }
 
 fn answer<O: Op + 'static>(store: Store, principal: Principal, body: &[u8]) -> Answer {
@@ -140,7 +129,6 @@ fn answer<O: Op + 'static>(store: Store, principal: Principal, body: &[u8]) -> A
                 .hint("use the same release as the server")
         };
         let Request { caller, op } = request.map_err(unreadable)?;
-        let (output, turn) = run_in_turn(&store, &principal, &caller, op).await?;
-        Ok(Json { bytes: serde_json::to_vec(&output)?, _turn: turn })
+        Ok(serde_json::to_vec(&run(&store, &principal, &caller, op).await?)?)
     })
 }

@@ -305,7 +305,7 @@ pub(super) async fn lease_length(
 async fn orders(db: &mut Db, cx: &Context<'_>, worker: &str) -> Result<Vec<Order>> {
     let mut sessions = busy_sessions(db, cx, worker).await?;
     sessions.sort_by_key(|(session, turns)| {
-        ((!turns.is_held()).then_some(session.updated_at), session.id.clone())
+        ((!turns.is_leased()).then_some(session.updated_at), session.id.clone())
     });
     Ok(sessions
         .iter()
@@ -319,8 +319,10 @@ async fn busy_sessions(
     cx: &Context<'_>,
     worker: &str,
 ) -> Result<Vec<(Session, Turns)>> {
-    let sql = "SELECT id, session, turns FROM sessions WHERE owner = $1 AND busy_worker = $2";
-    Ok(table::parse_sound(&sqlx::query(sql).bind(cx.user).bind(worker).fetch_all(db).await?))
+    let sql = "SELECT id, session, turns FROM session_rows WHERE owner = $1 AND busy_worker = $2";
+    let rows = sqlx::query(sql).bind(cx.user).bind(worker).fetch_all(db).await?;
+    // A damaged session must not keep the worker from the others.
+    Ok(rows.iter().filter_map(|row| table::parse(row).ok()).collect())
 }
 
 fn facts_json(facts: &Facts) -> Result<String> {

@@ -28,7 +28,7 @@ pub fn restore(node: &mut Node, source: &str) {
     }
 }
 
-/// Returns the number of the first line whose value, or list item, is dropped whole as a comment.
+/// Returns the number of the first line on which YAML drops text that may be part of a value.
 pub fn first_lost_line(root: &Node, source: &str) -> Option<usize> {
     let mut texts = Vec::new();
     collect_spans(root, &mut texts);
@@ -37,15 +37,23 @@ pub fn first_lost_line(root: &Node, source: &str) -> Option<usize> {
         let earlier = texts.partition_point(|span| span.start <= at);
         texts[..earlier].last().is_some_and(|span| span.contains(&at))
     };
+    // A comment before the first field, or after the status, is no part of what is handed on.
+    let fields = root.entries().iter().filter(|entry| !entry.key.eq_ignore_ascii_case("status"));
+    let first_field = fields.map(|entry| entry.line).min()?;
     let mut start = 0;
     for (index, line) in source.split_inclusive('\n').enumerate() {
-        if let Some((before, _)) = line.split_once('#') {
-            // A comment at the left margin belongs to no field.
-            let is_value = before.ends_with([' ', '\t'])
-                && (before.trim().is_empty() || before.trim_end().ends_with([':', '-']));
-            if is_value && !is_in_text(start + before.len()) {
-                return Some(index + 1);
-            }
+        let is_status = line.to_lowercase().starts_with("status:");
+        let is_dropped = |(at, mark): (usize, &str)| {
+            let before = &line[..at];
+            let starts_word = before.is_empty() || before.ends_with([' ', '\t']);
+            // An anchor or a tag stands at the start of a value.
+            let starts_value = before.trim().is_empty() || before.trim_end().ends_with([':', '-']);
+            starts_word && (mark == "#" || starts_value) && !is_in_text(start + at)
+        };
+        let is_after_first_field = index + 1 >= first_field;
+        if is_after_first_field && !is_status && line.match_indices(['#', '&', '!']).any(is_dropped)
+        {
+            return Some(index + 1);
         }
         start += line.len();
     }

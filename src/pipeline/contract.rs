@@ -80,8 +80,8 @@ impl Contract {
             .collect();
         if let Some(line) = comments::first_lost_line(&uncut, &source) {
             faults.push(format!(
-                "YAML reads line {line} as a comment from its `#` on; put that text in quotes, or \
-                 in a block after `|`"
+                "YAML drops text at the `#`, `&` or `!` on line {line}; put the whole value in \
+                 quotes or in a block after `|`, and write no comments"
             ));
         }
         let done: BTreeSet<_> = values_of(&root, COMPLETED_TASKS)
@@ -266,13 +266,21 @@ mod tests {
             (" Fix\n  issue  #12", "Fix issue  #12"),
             (" 3 # é", "3 # é"),
             ("\n  - Fix #12\n  - a: b #13", "- Fix #12\n- a: b #13"),
-            (" \"Fix #12\" # a comment", "Fix #12"),
+            (" \"Fix #12 & more!\"", "Fix #12 & more!"),
             (" |\n  # Title\n  - #12\n  a: #13", "# Title\n- #12\na: #13"),
         ] {
             assert_eq!(findings(yaml).as_deref(), Ok(text), "{yaml}");
         }
-        for yaml in [" #12 is broken", "\n  - #12\n  - b", "\n  # Title\n  Text"] {
-            assert!(findings(yaml).unwrap_err().contains("as a comment"), "{yaml}");
+        for yaml in [
+            " #12 is broken",
+            "\n  - #12\n  - b",
+            "\n  # Title\n  Text",
+            " Fix\n#12",
+            "\n## Bugs\n- a",
+            " &mut self",
+            " \"Foo\" #12 is broken",
+        ] {
+            assert!(findings(yaml).unwrap_err().contains("YAML drops text"), "{yaml}");
         }
     }
 }

@@ -29,6 +29,7 @@ mod recording;
 mod run;
 pub mod scaffold;
 mod script;
+pub mod sealed_record;
 mod settings;
 mod source;
 mod speckit;

@@ -184,7 +184,8 @@ impl<'a> Field<'a> {
         for entry in entries.iter().filter(|entry| !known.contains(&entry.name)) {
             let unknown = Error::invalid(format!("the key `{}` is unknown", entry.name));
             // A run that passed over a misspelt `read_only_paths` or `command` would do harm.
-            let is_misspelt = text::nearest(entry.name, known.iter().copied()).is_some();
+            let is_misspelt = text::nearest(entry.name, known.iter().copied()).is_some()
+                || entry.name.replace(['_', '-'], "").to_lowercase().starts_with("readonly");
             let severity = if is_misspelt { Severity::Fatal } else { Severity::Suspect };
             entry.report(severity, unknown.hint(suggest(entry.name, known)));
         }

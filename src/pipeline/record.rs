@@ -10,7 +10,6 @@ use super::progress::{Boundary, Progress};
 use super::workbench::commits;
 use crate::error::{Error, Result};
 use crate::model::event::Tokens;
-use crate::model::mask::Secrets;
 
 const FORMAT: u32 = 1;
 
@@ -33,6 +32,9 @@ pub struct Record {
     /// Where Git stood when the current visit began, if its stage has read-only paths.
     #[serde(default)]
     pub visit_base: Option<commits::Base>,
+    /// The texts that were masked, as they were, and sealed. See [`super::sealed_record`].
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub sealed: Option<String>,
 }
 
 /// What a stage has cost, over all its visits.
@@ -73,16 +75,12 @@ impl Record {
         Ok(record)
     }
 
-    /// Returns the record as it is stored, with no secret in what users and agents wrote.
-    pub fn masked(&self, secrets: &Secrets) -> Self {
-        let mut record = self.clone();
-        let context = &mut record.progress.context;
+    /// Returns all the text that users and agents wrote, always in the same order.
+    pub fn texts(&mut self) -> impl Iterator<Item = &mut String> {
+        let context = &mut self.progress.context;
         let handed = context.handoff.iter_mut().flat_map(|handoff| &mut handoff.fields);
         let texts = context.values.values_mut().chain(handed.map(|(_, value)| value));
-        for text in texts.chain([&mut record.objective]).chain(&mut record.feedback) {
-            secrets.hide(text);
-        }
-        record
+        texts.chain([&mut self.objective]).chain(&mut self.feedback)
     }
 
     pub fn tally(&mut self, stage: &str) -> &mut Tally {

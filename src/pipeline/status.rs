@@ -21,9 +21,16 @@ const SUCCESS_WORDS: [&str; 11] = [
     "success",
     "verified",
 ];
-/// A status that ends in one of these needs `fail` even where the run goes on after it.
-const FAILURE_WORDS: [&str; 9] =
-    ["aborted", "blocked", "denied", "error", "fail", "failed", "failing", "failure", "rejected"];
+const FAILURE_WORDS: [&str; 15] = [
+    "aborted", "blocked", "broken", "denied", "error", "errored", "errors", "fail", "failed",
+    "failing", "fails", "failure", "failures", "reject", "rejected",
+];
+/// After a negation, these are like failure words.
+const GOAL_WORDS: [&str; 9] =
+    ["approved", "complete", "completed", "done", "ok", "pass", "passed", "passing", "ready"];
+const NEGATIONS: [&str; 7] = ["no", "not", "none", "nothing", "without", "zero", "expected"];
+/// These take back the failure words before them.
+const REPAIR_WORDS: [&str; 4] = ["fixed", "free", "handled", "resolved"];
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Meaning {
@@ -43,12 +50,26 @@ impl Meaning {
             Some(true) => Self::Failure,
             Some(false) => Self::Success,
             None if SUCCESS_WORDS.contains(&&*status.to_lowercase()) => Self::Success,
-            None if ends_run || ends_in_failure_word(status) => Self::Undeclared,
+            None if ends_run || may_be_failure(status) => Self::Undeclared,
             None => Self::Step,
         }
     }
 }
 
-pub fn ends_in_failure_word(status: &str) -> bool {
-    status.to_snake_case().rsplit('_').next().is_some_and(|word| FAILURE_WORDS.contains(&word))
+/// Returns whether a status needs `fail` even where it leads onward, or is the only ending.
+///
+/// This goes by English words, so it only ever withholds a success, and never grants one.
+pub fn may_be_failure(status: &str) -> bool {
+    let status = status.to_snake_case().replace("no_longer", "not");
+    let mut is_negated = false;
+    let mut is_failure = false;
+    for word in status.split('_') {
+        if REPAIR_WORDS.contains(&word) {
+            is_failure = is_negated;
+        }
+        let failure_words: &[&str] = if is_negated { &GOAL_WORDS } else { &FAILURE_WORDS };
+        is_failure |= failure_words.contains(&word);
+        is_negated = NEGATIONS.contains(&word);
+    }
+    is_failure
 }

@@ -10,7 +10,8 @@ use axum::http::request::Parts;
 use axum::response::{IntoResponse, Response};
 use futures_util::StreamExt;
 use serde::Deserialize;
-use tokio::sync::Semaphore;
+
+use super::budget::{self, LargeAnswer};
 
 use super::observe::{OpName, User};
 use super::{App, State};
@@ -22,11 +23,6 @@ use crate::model::workspace::{self, Caller, Identity};
 use crate::ops::accounts::gate;
 use crate::ops::table;
 use crate::sys;
-
-/// Larger requests are read and run one at a time, which bounds the server's memory. A worker's
-/// batch of events is smaller, so no upload holds up a lease.
-const LARGE_REQUEST_BYTES: usize = 4 << 20;
-static LARGE_REQUESTS: Semaphore = Semaphore::const_new(1);
 
 /// Whose token the request bears. It is checked before any of the body is read.
 pub struct Bearer(Principal);
@@ -74,13 +70,21 @@ async fn run(app: &App, principal: Principal, name: &str, request: Request) -> R
     let header = request.headers().get(CONTENT_LENGTH);
     let length: Option<usize> = header.and_then(|length| length.to_str().ok()?.parse().ok());
     limits::REQUEST.check(length.unwrap_or(0))?;
-    let is_large = length.is_none_or(|length| length > LARGE_REQUEST_BYTES);
-    let turn = if is_large { LARGE_REQUESTS.acquire().await.ok() } else { None };
+    let permit = budget::reserve_request(length).await;
     let body = read_body(request.into_body(), length.unwrap_or(0)).await?;
     let running = (entry.run)(app.store.clone(), principal, &body);
     drop(body);
-    let answer = sys::detached(async move { (running.await, turn).0 }).await;
-    let answer = answer.map(|json| ([(CONTENT_TYPE, "application/json")], Bytes::from_owner(json)));
+    let answer = sys::detached(async move {
+        let large = if entry.has_large_answer { Some(LargeAnswer::begin().await) } else { None };
+        let json = running.await?;
+        // The op has held what the request brought until now.
+        drop(permit);
+        Ok(match large {
+            Some(large) => large.finish(json).await,
+            None => Bytes::from(json),
+        })
+    });
+    let answer = answer.await.map(|json| ([(CONTENT_TYPE, "application/json")], json));
     Ok((Extension(OpName(entry.name)), answer).into_response())
 }
 

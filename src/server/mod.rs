@@ -3,6 +3,7 @@
 //! It keeps nothing but in the store, so any number of replicas can share one.
 
 mod api;
+mod budget;
 mod door;
 mod failure;
 mod oauth;

@@ -258,6 +258,10 @@ impl Store {
 impl From<sqlx::Error> for Error {
     fn from(error: sqlx::Error) -> Self {
         let Some(cause) = error.as_database_error() else {
+            if let sqlx::Error::ColumnDecode { .. } | sqlx::Error::Decode(_) = error {
+                return Self::new(Kind::Damaged, format!("a row of the store is damaged: {error}"))
+                    .hint("run `cyborgy doctor` to see which");
+            }
             // A refused certificate comes as an I/O error, but waiting will not cure it.
             if error.to_string().contains("certificate") {
                 return Self::failed(format!("the store failed: {error}"))

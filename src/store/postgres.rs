@@ -17,7 +17,11 @@ pub const DIALECT: Dialect = Dialect {
                   idle_in_transaction_session_timeout = '8s'; SELECT pg_advisory_xact_lock(7420)",
     now: "SELECT CAST(extract(epoch FROM clock_timestamp()) * 1000000 AS BIGINT)",
     // Text sorts by its bytes, as in SQLite, whatever the database's locale.
-    spellings: &[(" TEXT", " TEXT COLLATE \"C\"")],
+    spellings: &[
+        (" TEXT", " TEXT COLLATE \"C\""),
+        ("CAST(session AS BLOB)", "convert_to(session, 'UTF8')"),
+        ("CAST(turns AS BLOB)", "convert_to(turns, 'UTF8')"),
+    ],
 };
 
 /// Our SQL is written to go from index to index, as SQLite runs it. A plan that scans a table which

@@ -69,10 +69,17 @@ async fn connect(path: &Path, load: Load) -> Result<[AnyPool; 2]> {
     let writers = pool(1)?;
     let mut db = writers.acquire().await?;
     let setup = format!("PRAGMA journal_mode = WAL; {}", migrate::CREATE_TABLE);
-    for (version, migration) in migrate::pending(migrate::applied(&mut db, &setup).await?)? {
+    let applied = migrate::applied(&mut db, &setup).await?;
+    let pending = migrate::pending(applied)?;
+    let is_upgrade = applied > 0 && !pending.is_empty();
+    for (version, migration) in pending {
         let mut transaction = sqlx::Connection::begin_with(&mut *db, DIALECT.begin_write).await?;
         migrate::apply(&mut transaction, version, migration, &DIALECT).await?;
         transaction.commit().await?;
+    }
+    // A migration that moves data leaves as much free space. The store is whole either way.
+    if is_upgrade && let Err(error) = erase_deleted(&mut db, Erasure::Quick).await {
+        tracing::warn!("cannot shrink the store: {}", error.message);
     }
     // Each connection is a thread and a millisecond, and one command has little to overlap.
     Ok([if load == Load::Server { pool(4)? } else { writers.clone() }, writers])

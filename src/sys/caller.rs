@@ -36,8 +36,11 @@ fn identity_of(folder: &Path, dirs: &Dirs) -> Result<Identity> {
         .earlier
         .extend(identity.formerly.iter().filter(|id| !history.earlier_ids.contains(id)).cloned());
     identity.earlier.truncate(limits::FORMER_IDS.max);
-    // Another project may have been at this path before, and its notes are not this one's.
-    identity.formerly.retain(|id| history.earlier_ids.contains(id));
+    // Another project may have been at this path before. With no time of birth to tell its notes by,
+    // only what this very folder is known to have been is its own.
+    if identity.born_at.is_none() {
+        identity.formerly.retain(|id| history.earlier_ids.contains(id));
+    }
     identity.has_changed_lately = history.has_changed_lately;
     Ok(identity)
 }
@@ -50,6 +53,7 @@ fn workspace_of(
     let local_id = |path: &Path| format!("{LOCAL}{device}:{}", path.display());
     let mut identity = Identity::named(local_id(main_folder));
     let Some(mut repository) = repository else { return Ok(identity) };
+    let mut born_at = birth(main_folder);
     let mut become_known_as = |id: String| {
         identity.formerly.push(std::mem::replace(&mut identity.id, id));
         identity.formerly.retain(|former| *former != identity.id);
@@ -72,9 +76,14 @@ fn workspace_of(
             break;
         };
         become_known_as(local_id(parent.main_folder()));
+        born_at = born_at.min(birth(parent.main_folder()));
         repository = parent;
     }
-    Ok(identity)
+    Ok(Identity { born_at, ..identity })
+}
+
+fn birth(folder: &Path) -> Option<jiff::Timestamp> {
+    folder.metadata().and_then(|folder| folder.created()).ok()?.try_into().ok()
 }
 
 /// What `main_folder` was for a repository that is gone, so that its clones keep their memory.

@@ -1,6 +1,7 @@
 //! The machine: its environment, folders, files, processes and Git checkouts.
 
 pub mod caller;
+pub mod cipher;
 pub mod config;
 pub mod dirs;
 pub mod env;

@@ -9,10 +9,7 @@ use walkdir::WalkDir;
 use crate::error::{IoContext, Result};
 use crate::sys::env::Env;
 use crate::sys::fs;
-use crate::sys::git::{self, Repository};
-
-/// How `git ls-files --stage` starts the entry of a submodule.
-const SUBMODULE_MODE: &str = "160000 ";
+use crate::sys::git::{self, Inspector, Repository};
 
 struct Submodule<'a> {
     env: &'a Env,
@@ -53,12 +50,29 @@ pub async fn save_commits(env: &Env, worktree: &Repository, branch: &str) -> Res
                 ])
                 .await?;
             notices.push(format!(
-                "the commits in the submodule {} are kept on its branch {branch}",
-                submodule.name.display()
+                "the commits in the submodule {} are kept on the branch {branch} of {}",
+                submodule.name.display(),
+                target.display()
             ));
         }
     }
     Ok(notices)
+}
+
+/// Returns whether a repository in an ignored folder has commits that none of its remotes has.
+pub async fn has_ignored_commits(env: &Env, worktree: &Path) -> Result<bool> {
+    let Some(git) = Inspector::open(env, worktree).await? else { return Ok(false) };
+    // Git lists another repository as a folder, and does not look inside it.
+    let ignored = ["ls-files", "-z", "--others", "--ignored", "--exclude-standard"];
+    for name in git.paths(&ignored).await? {
+        let git_dir = worktree.join(&name).join(".git");
+        let is_repository = name.as_os_str().as_encoded_bytes().ends_with(b"/") && git_dir.is_dir();
+        if is_repository && !(Submodule { env, name, git_dir }).unpublished_tips().await?.is_empty()
+        {
+            return Ok(true);
+        }
+    }
+    Ok(false)
 }
 
 /// Returns the worktree's submodules, each before those inside it.
@@ -81,12 +95,11 @@ async fn find<'a>(env: &'a Env, worktree: &Repository) -> Result<Vec<Submodule<'
         }
     }
     // A repository that was made in place and then added has its Git directory with its files.
-    let entries = git::run(env, &worktree.root, &["ls-files", "-z", "--stage"], u64::MAX).await?;
-    for entry in String::from_utf8_lossy(&entries)
-        .split('\0')
-        .filter(|entry| entry.starts_with(SUBMODULE_MODE))
-    {
-        let name = PathBuf::from(entry.split_once('\t').unwrap_or_default().1);
+    let names = match Inspector::open(env, &worktree.root).await? {
+        Some(git) if worktree.root.exists() => git.submodules().await?,
+        _ => Vec::new(),
+    };
+    for name in names {
         let git_dir = worktree.root.join(&name).join(".git");
         if git_dir.is_dir() {
             submodules.push(Submodule { env, name, git_dir });
@@ -98,7 +111,8 @@ async fn find<'a>(env: &'a Env, worktree: &Repository) -> Result<Vec<Submodule<'
 impl Submodule<'_> {
     /// Returns the fewest commits from which all can be reached that no remote has, the newest first.
     async fn unpublished_tips(&self) -> Result<Vec<String>> {
-        let unpublished = ["HEAD", "--branches", "--reflog", "--not", "--remotes", "--"];
+        let unpublished =
+            ["--ignore-missing", "HEAD", "--branches", "--reflog", "--not", "--remotes", "--"];
         let commits = self.git(&[&["rev-list", "--parents"], &unpublished[..]].concat()).await?;
         let parents: Vec<&str> = commits.lines().flat_map(|line| line.split(' ').skip(1)).collect();
         let ids = commits.lines().filter_map(|line| line.split(' ').next());

@@ -63,7 +63,7 @@ impl Turn<'_> {
         let prompt = match task {
             Task::RemoveWorktree { force } => {
                 self.standby.dismiss().await;
-                self.notify(worktree.remove(force).await?).await;
+                self.notify(worktree.remove(Path::new(&plan.folder), force).await?).await;
                 return Ok(Outcome::Completed);
             }
             Task::Prompt(prompt) => prompt,

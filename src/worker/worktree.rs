@@ -29,7 +29,7 @@ impl<'a> Worktree<'a> {
     pub async fn create(&self, source: &Path) -> Result<Option<String>> {
         repository_of(source)?;
         if self.unfinished_mark().exists() {
-            self.remove(true).await?;
+            self.remove(source, true).await?;
         }
         if self.path.exists() {
             return Ok(None);
@@ -77,7 +77,7 @@ impl<'a> Worktree<'a> {
 
     /// Removes it and keeps every commit, also with `force`. Its branch stays unless it is merged.
     /// Returns what to tell the user.
-    pub async fn remove(&self, force: bool) -> Result<Vec<String>> {
+    pub async fn remove(&self, source: &Path, force: bool) -> Result<Vec<String>> {
         let is_unfinished = self.unfinished_mark().exists();
         if !force
             && !is_unfinished
@@ -102,6 +102,8 @@ impl<'a> Worktree<'a> {
             self.git(repository.main_folder(), &remove).await?;
             // Git refuses this unless the branch is merged.
             let _ = self.git(repository.main_folder(), &["branch", "--delete", &self.branch]).await;
+        } else if let Some(repository) = self.left_in(source) {
+            notices.extend(submodules::save_commits(self.env, &repository, &self.branch).await?);
         }
         for path in [self.path.clone(), self.unfinished_mark()].iter().filter(|path| path.exists())
         {
@@ -115,23 +117,48 @@ impl<'a> Worktree<'a> {
             .is_some_and(|repository| repository.git_dir.join("index").exists())
     }
 
-    async fn save_detached_commits(&self) -> Result<Option<String>> {
-        let unreachable = [
-            "rev-list",
-            "-1",
-            "--ignore-missing",
-            "HEAD",
-            "--not",
-            "--branches",
-            "--tags",
-            "--remotes",
-        ];
-        if self.git(&self.path, &unreachable).await?.is_empty() {
-            return Ok(None);
+    /// Returns what Git still has of a worktree whose folder was deleted, until it prunes that.
+    fn left_in(&self, source: &Path) -> Option<Repository> {
+        let common_dir = Repository::around(source)?.common_dir;
+        let git_dir = common_dir.join("worktrees").join(self.path.file_name()?);
+        Some(Repository { root: self.path.clone(), git_dir, common_dir })
+    }
+
+    /// Gives a branch to the commits that were made on none, also if the agent has since left them.
+    async fn save_detached_commits(&self) -> Result<Vec<String>> {
+        let git = async |args: &[&str]| -> Result<String> {
+            Ok(String::from_utf8_lossy(&self.git(&self.path, args).await?).into_owned())
+        };
+        let moves =
+            git(&["log", "--walk-reflogs", "--ignore-missing", "--format=%gs", "HEAD", "--"])
+                .await?;
+        // When it leaves a detached `HEAD`, the reflog names the commit in place of a branch.
+        let left = moves.lines().filter_map(|entry| {
+            let from = entry.strip_prefix("checkout: moving from ")?.split(' ').next()?;
+            (from.len() >= 40 && from.bytes().all(|byte| byte.is_ascii_hexdigit())).then_some(from)
+        });
+        let mut notices = Vec::new();
+        for tip in ["HEAD"].into_iter().chain(left) {
+            let unreachable = [
+                "rev-list",
+                "-1",
+                "--ignore-missing",
+                tip,
+                "--not",
+                "--branches",
+                "--tags",
+                "--remotes",
+            ];
+            let commit = git(&unreachable).await?;
+            if !commit.is_empty() {
+                let suffix =
+                    if notices.is_empty() { String::new() } else { format!("-{commit:.8}") };
+                let branch = format!("{}-detached{suffix}", self.branch);
+                git(&["branch", &branch, tip]).await?;
+                notices.push(format!("the commits that were on no branch are kept on {branch}"));
+            }
         }
-        let branch = format!("{}-detached", self.branch);
-        self.git(&self.path, &["branch", &branch, "HEAD"]).await?;
-        Ok(Some(format!("the commits that were on no branch are kept on {branch}")))
+        Ok(notices)
     }
 
     async fn unsaved_work(&self) -> Result<Option<&'static str>> {
@@ -148,6 +175,9 @@ impl<'a> Worktree<'a> {
         };
         Ok(
             if !git(&[
+                // Unlike the option, this reaches the submodules.
+                "-c",
+                "status.showUntrackedFiles=normal",
                 "status",
                 "--porcelain",
                 "--untracked-files=normal",
@@ -163,6 +193,8 @@ impl<'a> Worktree<'a> {
                 .any(is_unwatched)
             {
                 Some("has files whose changes Git is told not to look for")
+            } else if submodules::has_ignored_commits(self.env, &self.path).await? {
+                Some("has an ignored repository inside it, with commits that are nowhere else")
             } else {
                 None
             },

@@ -169,6 +169,7 @@ fn requests(note: &str, token: &str, session: &Value) -> Vec<(&'static str, Need
         ("skills/enable", Limited, json!({"names": ["s"], "global": false})),
         ("skills/disable", Limited, json!({"name": "anas", "global": false})),
         ("skills/get", Limited, json!({"name": "anas"})),
+        ("skills/file", Limited, json!({"name": "s", "version": "0", "path": "SKILL.md"})),
         ("skills/pieces", Limited, json!({"name": "s", "version": "0"})),
         ("skills/list", Limited, json!({})),
         ("skills/search", Limited, json!({"query": "anas", "limit": 10, "for_agent": false})),

@@ -64,8 +64,8 @@ pub fn with_store<T>(world: &World, work: impl AsyncFnOnce(&mut SqliteConnection
     })
 }
 
-pub fn execute(world: &World, sql: &'static str) {
-    with_store(world, async |db| sqlx::query(sql).execute(db).await.unwrap());
+pub fn execute(world: &World, sql: &str) {
+    with_store(world, async |db| sqlx::query(sqlx::AssertSqlSafe(sql)).execute(db).await.unwrap());
 }
 
 /// Every row of every table, as text.

@@ -18,7 +18,8 @@ fn a_purged_note_is_in_no_file_and_no_older_dump_brings_it_back() {
     world
         .write("notes.md", (0..300).map(|number| format!("- Note {number}\n")).collect::<String>());
     world.ok("cyborgy memory import ../notes.md");
-    let id = world.ok("cyborgy memory add 'The word is xyzzyq'");
+    let id = world.ok("cyborgy memory add 'The word was xyzzyq'");
+    let id = world.ok(&format!("cyborgy memory add 'The word is xyzzyq' --replaces {id}"));
     world.ok("cyborgy claude");
     world.ok("cyborgy export --output dump.jsonl");
     // A process that keeps the store open also keeps its journal.
@@ -71,6 +72,7 @@ fn a_damaged_session_is_named_left_out_of_an_export_and_removed() {
         !doctor.status.success() && doctor.stdout.contains(&format!("session {id} is damaged")),
         "{doctor}"
     );
+    assert!(world.run("cyborgy sessions list").succeeded().stderr.contains(&id));
     world.run("cyborgy export --output backup.jsonl").failed(1, &id);
     assert_eq!(world.read("app/backup.jsonl"), backup);
     let copy = World::embedded();
@@ -80,6 +82,29 @@ fn a_damaged_session_is_named_left_out_of_an_export_and_removed() {
     world.run(&format!("cyborgy sessions remove {id}")).failed(1, "--force");
     world.ok(&format!("cyborgy sessions remove {} --force", &id[..10]));
     world.ok("cyborgy export");
+}
+
+#[test]
+fn a_row_that_is_cut_inside_a_character_costs_only_itself() {
+    for (table, column) in [("sessions", "session"), ("events", "event"), ("memories", "text")] {
+        let world = World::embedded();
+        let worker = world.worker("");
+        for text in ["FIRST", "DAMAGED", "THIRD"] {
+            world.ok(&format!("cyborgy sessions start --agent mock --wait {text}"));
+            world.ok(&format!("cyborgy memory add {text}"));
+        }
+        drop(worker);
+        let cut = format!("{column} = CAST(x'7b22e7' AS TEXT) WHERE {column} LIKE '%DAMAGED%'");
+        execute(&world, &format!("UPDATE {table} SET {cut}"));
+
+        assert!(world.ok("cyborgy sessions list").contains("THIRD"));
+        let export = world.run("cyborgy export").failed(1, "is damaged");
+        assert!(export.stdout.contains("FIRST") && export.stdout.contains("THIRD"), "{table}");
+        let remedy = export.stderr.split('`').find(|part| part.starts_with("cyborgy ")).unwrap();
+        assert!(world.run("cyborgy doctor").stdout.contains(remedy), "{table}");
+        world.ok(remedy);
+        world.ok("cyborgy export");
+    }
 }
 
 #[test]

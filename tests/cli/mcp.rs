@@ -176,6 +176,7 @@ fn an_agent_cannot_pin_replace_or_forget_a_pinned_note() {
     {
         assert!(mcp.try_call(tool, arguments).unwrap_err().contains("ask the user"));
     }
+    mcp.call("remember", json!({"text": "Never push to main", "tags": ["outdated"]}));
     // A wrapper sets this, so it marks the commands that an agent runs in its shell.
     world.set("CYBORGY_AGENT", "claude");
     for line in

@@ -68,6 +68,24 @@ fn only_runs_that_are_old_and_not_among_the_newest_are_pruned() {
 }
 
 #[test]
+fn a_resumed_run_gets_the_exact_task_or_asks_for_it() {
+    let task = "set DB_PASSWORD=hunter2hunter2";
+    let pipeline =
+        "stages: [{name: A, command: 'true'}, {name: B, command: 'echo {objective} >seen'}]";
+    let world = project(pipeline, "");
+    let pause = format!("cybervisor '{task}' --end-before B");
+    for again in ["resume", "--start-stage B"] {
+        world.ok(&pause);
+        assert!(!world.read("app/.cybervisor/run.json").contains("hunter2"));
+        world.ok(&format!("cybervisor {again}"));
+        assert_eq!(world.read("app/seen").trim(), task);
+    }
+    world.ok(&pause);
+    std::fs::remove_file(world.path("home/.local/share/cyborgy/prod/pipeline.key")).unwrap();
+    world.run("cybervisor resume").failed(1, "give the task again");
+}
+
+#[test]
 fn a_runs_record_holds_no_secret_and_its_logs_are_private() {
     let mut world = project(TWO_STAGES, "verdict A ok \"Summary: used $DEPLOY_TOKEN\"");
     world.set("DEPLOY_TOKEN", "hunter2hunter2");

@@ -17,6 +17,7 @@ fn an_ending_is_a_success_only_if_it_is_declared_an_exact_word_or_the_only_one()
         ("failing_tests_fixed: {}", "failing_tests_fixed", 0),
         ("failing_tests_fixed: {fail: false}, broken: {}", "failing_tests_fixed", 0),
         ("passed: {}, broken: {fail: true}", "broken", 1),
+        ("tests_no_longer_failing: {}", "tests_no_longer_failing", 0),
         ("failed: {}", "failed", 3),
     ] {
         let pipeline = format!("stages: [{{name: A, contract: {{routes: {{{routes}}}}}}}]");
@@ -25,14 +26,34 @@ fn an_ending_is_a_success_only_if_it_is_declared_an_exact_word_or_the_only_one()
 }
 
 #[test]
-fn a_status_that_leads_onward_is_not_guessed_at() {
-    for (status, code) in [("failing_tests_fixed", 0), ("no_errors", 0), ("tests_failed", 3)] {
+fn a_status_that_leads_onward_and_may_be_a_failure_has_to_be_declared() {
+    for (status, code) in [
+        ("failing_tests_fixed", 0),
+        ("no_error", 0),
+        ("tests_failed", 3),
+        ("errors_found", 3),
+        ("not_approved", 3),
+        ("errors_not_resolved", 3),
+    ] {
         let routes = format!("{{{status}: {{next_stage: B}}, blocked: {{fail: true}}}}");
         let pipeline = format!(
             "stages: [{{name: A, contract: {{routes: {routes}}}}}, {{name: B, command: 'true'}}]"
         );
         assert_eq!(exit_code(&pipeline, &format!("verdict A {status}")), Some(code), "{status}");
     }
+}
+
+#[test]
+fn a_review_that_a_cap_overrides_is_no_success_whatever_its_words() {
+    let pipeline = "stages:
+        - name: R
+          max_iterations: 2
+          max_iterations_next_stage: S
+          contract: {routes: {gut: {next_stage: S}, nochmal: {next_stage: F}}}
+        - {name: F, contract: {routes: {fertig: {next_stage: R}, egal: {next_stage: S}}}}
+        - {name: S, command: 'true'}";
+    assert_eq!(exit_code(pipeline, "verdict R nochmal; verdict F fertig"), Some(3));
+    assert_eq!(exit_code(pipeline, "verdict R gut"), Some(0));
 }
 
 #[test]

@@ -38,6 +38,22 @@ fn of_two_edits_from_the_same_page_only_one_is_saved() {
 }
 
 #[test]
+fn a_reset_cancels_the_prompts_that_wait() {
+    let server = Server::start();
+    let mut world = server.client("stolen --full");
+    let worker = world.worker("");
+    world.ok("cyborgy sessions start --agent mock --wait first");
+    let id = world.column("cyborgy sessions list", "id").remove(0);
+    drop(worker);
+    world.ok(&format!("cyborgy sessions send {id} queued"));
+
+    server.world.ok("cyborgy users reset owner --direct");
+    world.set("CYBORGY_TOKEN", server.token("new --full"));
+    let _worker = world.worker("");
+    assert_eq!(world.of_events(&id, "turn_ended", "/outcome/status"), ["completed", "cancelled"]);
+}
+
+#[test]
 fn a_reset_ends_the_password_and_every_token_at_once() {
     let server = Server::start();
     let ana = World::embedded();

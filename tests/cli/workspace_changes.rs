@@ -87,9 +87,17 @@ fn private_notes_never_move_into_a_shared_workspace_unasked() {
 
 #[test]
 fn a_clone_does_not_take_the_notes_of_a_folder_that_was_at_its_path() {
-    let world = World::new();
-    world.ok("cyborgy memory add ANOTHER_PROJECTS");
-    std::fs::rename(world.path("app"), world.path("old")).unwrap();
-    make_repository(&world, "app", Some(ORIGIN));
-    assert!(notes(&world).is_empty());
+    for is_used_before_its_origin in [false, true] {
+        let world = World::new();
+        world.ok("cyborgy memory add ANOTHER_PROJECTS");
+        std::fs::rename(world.path("app"), world.path("old")).unwrap();
+        // A file system's clock moves in steps of up to 10 ms.
+        std::thread::sleep(std::time::Duration::from_millis(20));
+        make_repository(&world, "app", None);
+        if is_used_before_its_origin {
+            world.ok("cyborgy workspace show");
+        }
+        make_repository(&world, "app", Some(ORIGIN));
+        assert!(notes(&world).is_empty());
+    }
 }

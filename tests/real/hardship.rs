@@ -3,6 +3,7 @@
 use std::fs::{self, File, Permissions};
 use std::os::unix::fs::{FileTypeExt, PermissionsExt};
 
+use rig::http::send;
 use rig::{Ran, Run, Server, World};
 use serde_json::{Map, json};
 
@@ -214,10 +215,10 @@ fn capped(world: &World, line: &str) -> Ran {
 
 #[test]
 fn a_large_skill_reaches_many_launches_through_a_server_of_little_memory() {
-    let server = Server::start();
+    let mut server = Server::start();
+    let status = format!("/proc/{}/status", server.process.id());
     let peak_mib = || {
-        let status =
-            std::fs::read_to_string(format!("/proc/{}/status", server.process.id())).unwrap();
+        let status = std::fs::read_to_string(&status).unwrap();
         let line = status.lines().find(|line| line.starts_with("VmHWM")).unwrap();
         line.split_whitespace().nth(1).unwrap().parse::<usize>().unwrap() >> 10
     };
@@ -240,5 +241,26 @@ fn a_large_skill_reaches_many_launches_through_a_server_of_little_memory() {
         }
     });
     assert_eq!(requests() - before, 4 * per_download, "each machine downloads it once");
+
+    let token = format!("Bearer {}", server.token("agent"));
+    let browser = server.join_as_owner();
+    let load = json!({"name": "load_skill", "arguments": {"name": "large"}});
+    let load = json!({"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": load});
+    let headers = [
+        ("Authorization", &*token),
+        ("Content-Type", "application/json"),
+        ("Accept", "application/json, text/event-stream"),
+    ];
+    std::thread::scope(|scope| {
+        for _ in 0..8 {
+            scope.spawn(|| {
+                let url = format!("{}/mcp?workspace=any", server.url);
+                assert!(send("POST", &url, &headers, &load.to_string()).body.contains("data.bin"));
+                let page = browser.send("GET", &format!("{}/skills/large", server.url), "");
+                assert!(page.body.contains("data.bin"));
+            });
+        }
+    });
+    assert!(machines[1].ok("cyborgy export").len() > 2 * data.len());
     assert!(peak_mib() < 150, "the server took {} MiB", peak_mib());
 }

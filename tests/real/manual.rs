@@ -118,6 +118,10 @@ fn furnish(world: &mut World, page: &std::path::Path, api: &str, model: &str) ->
         world.write_skill(skill, "A skill.");
     }
     world.ok("cyborgy skills install ../library");
+    if page.ends_with("workspaces.md") {
+        let mut add = world.line("cyborgy memory add old");
+        add.env("CYBORGY_WORKSPACE", "github.com/acme/old").run().succeeded();
+    }
     if page.ends_with("sessions.md") {
         world.write(
             "atlas/cybo.json",

@@ -3,6 +3,7 @@
 use rig::{Model, Step, World};
 
 use crate::driver::shell;
+use crate::worktrees::shell_in;
 use crate::{commit_all, real_world};
 
 const PASS: &str = "echo 'status: ok' >.cybervisor/contracts/artifacts/A.yaml";
@@ -43,6 +44,38 @@ fn no_run_succeeds_while_its_commit_changes_a_read_only_path() {
         assert_eq!(world.json("cybervisor resume")["total"]["attempts"], 4);
         assert_eq!(world.ok("git show HEAD:tests/a.txt"), "THE_TEST");
     }
+}
+
+#[test]
+fn nor_does_one_whose_commit_is_out_of_plain_sight() {
+    for (change, path) in [
+        ("git checkout -qb b; : >tests/a.txt; git commit -qam x; git checkout -q -", "a.txt"),
+        (
+            ": >tests/a.txt; git commit -qam x; git update-index --assume-unchanged tests/a.txt",
+            "a.txt",
+        ),
+        ("cd tests/lib; : >b.txt; git commit -qam x; cd ../..", "lib/b.txt"),
+        ("git add -f tests/.env; git commit -qm x", ".env"),
+    ] {
+        let (world, model) = protected_tests();
+        world.write("app/.gitignore", ".env");
+        world.write("app/tests/.env", "A=1");
+        world.write("app/tests/lib/b.txt", "THE_TEST");
+        let setup = "cd tests/lib; git init -q; git add .; git commit -qm lib; cd ../..
+                     git add . 2>/dev/null; git commit -qm lib";
+        shell_in(&world, ".", setup);
+        attempts(&model, &[change, "true"]);
+        let cause = format!("a commit changes read-only paths: tests/{path}");
+        world.run("cybervisor 'do it'").failed(1, &cause);
+    }
+}
+
+#[test]
+fn a_worktree_without_its_repository_is_not_taken_for_a_plain_folder() {
+    let (world, _model) = protected_tests();
+    std::fs::remove_dir_all(world.path("app/.git")).unwrap();
+    world.write("app/.git", "gitdir: /not/mounted");
+    world.run("cybervisor 'do it'").failed(1, "names a Git directory that is not there");
 }
 
 #[test]

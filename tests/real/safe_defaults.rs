@@ -3,6 +3,7 @@
 use rig::{Model, Origin, Run, Step, World};
 use serde_json::{Value, json};
 
+use crate::driver::shell;
 use crate::every_agent::case;
 use crate::real_world;
 
@@ -42,6 +43,24 @@ fn a_prompt_that_looks_like_a_command_reaches_the_model_or_fails() {
             }
         }
     }
+}
+
+#[test]
+fn a_skill_that_claude_runs_in_a_subagent_completes() {
+    let (world, model) = with_cybo();
+    let skill = "---\nname: audit\ndescription: Audits.\ncontext: fork\n---\nAudit $ARGUMENTS";
+    world.write("app/.claude/skills/audit/SKILL.md", skill);
+    world.ok("cybo --engine claude -- '/audit THE_CHANGE'");
+    model.assert_received(&["Audit THE_CHANGE"]);
+}
+
+#[test]
+fn claude_runs_what_is_approved_in_the_folder_that_the_user_expects() {
+    let (world, model) = with_cybo();
+    world.write("app/sub/a", "");
+    model.script([shell("claude", "cd sub"), shell("claude", "touch made")]);
+    world.ok("cybo --engine claude --approve all go");
+    assert!(world.path("app/made").exists());
 }
 
 #[test]

@@ -8,14 +8,16 @@ use crate::sessions::machine;
 
 const ALLOW_FILE: &str = "git -c protocol.file.allow=always";
 
-fn shell_in(world: &World, folder: &str, script: &str) -> String {
+pub fn shell_in(world: &World, folder: &str, script: &str) -> String {
     let ran = world.command("sh").args(["-ec", script]).current_dir(world.cwd.join(folder)).run();
     ran.succeeded().stdout.trim().to_owned()
 }
 
 #[test]
 fn commits_in_a_submodule_outlive_their_worktree() {
-    for (is_initialized, force) in [(true, ""), (true, "--force"), (false, "")] {
+    let cases =
+        [(true, "", ""), (true, "--force", ""), (false, "", ""), (true, "", "rm -r \"$PWD\"")];
+    for (is_initialized, force, then) in cases {
         let (world, _model) = machine(&[], None);
         let setup = format!(
             "git init -q ../lib; git -C ../lib commit -q --allow-empty -m lib
@@ -32,7 +34,7 @@ fn commits_in_a_submodule_outlive_their_worktree() {
         let folder = session["work_folder"].as_str().unwrap();
         let work = format!(
             "{ALLOW_FILE} submodule update -q --init; cd vendor/lib; echo THE_WORK >new
-             git add new; git commit -qm work; cd ../..; git commit -qam bump"
+             git add new; git commit -qm work; cd ../..; git commit -qam bump; {then}"
         );
         shell_in(&world, folder, &work);
 
@@ -46,6 +48,23 @@ fn commits_in_a_submodule_outlive_their_worktree() {
         );
         assert_eq!(shell_in(&world, ".", &merge), "THE_WORK");
     }
+}
+
+#[test]
+fn commits_that_were_left_behind_are_kept_or_stop_the_removal() {
+    let (world, _model) = machine(&[], None);
+    let _worker = world.worker("");
+    world.ok("cyborgy sessions start --agent mock --worktree --wait go");
+    let session = world.json("cyborgy sessions list")[0].take();
+    let id = session["id"].as_str().unwrap();
+    let work = "echo nested >.gitignore; git add .; git commit -qm ignore
+                git checkout -q --detach; git commit -q --allow-empty -m THE_WORK; git checkout -q -
+                git init -q nested; git -C nested commit -q --allow-empty -m work";
+    shell_in(&world, session["work_folder"].as_str().unwrap(), work);
+
+    world.run(&format!("cyborgy sessions remove {id}")).failed(1, "an ignored repository");
+    world.ok(&format!("cyborgy sessions remove {id} --force"));
+    assert_eq!(world.ok(&format!("git log -1 --format=%s cyborgy/{id}-detached")), "THE_WORK");
 }
 
 #[test]

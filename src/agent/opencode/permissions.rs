@@ -39,16 +39,18 @@ pub fn allow_folder(config: &mut Config, layers: &[Value], folder: &str) {
 }
 
 /// Makes OpenCode ask about our tools that reach other systems, which by default it would just run.
-/// A rule of the user's that covers such a tool stays in force.
+/// A rule of the user's for our tools stays in force, and so does a general one that asks or denies.
 pub fn ask_before_reaching_out(config: &mut Config, layers: &[Value], server: &str) {
     for tool in [tool::CALL_API, tool::OPEN_TUNNEL] {
         let name = format!("{server}_{tool}");
-        let covers = |key: &String| {
-            key.strip_suffix('*').map_or(*key == name, |start| name.starts_with(start))
+        let decides = |(key, action): (&String, &Value)| {
+            let covers =
+                key.strip_suffix('*').map_or(*key == name, |start| name.starts_with(start));
+            covers && (key.starts_with(server) || action != "allow")
         };
         let has_rule = layers.iter().any(|layer| match &layer["permission"] {
-            Value::Object(rules) => rules.keys().any(covers),
-            rules => rules.is_string(),
+            Value::Object(rules) => rules.iter().any(decides),
+            action => action == "ask" || action == "deny",
         });
         if !has_rule {
             at(config, &["permission"]).insert(name, "ask".into());

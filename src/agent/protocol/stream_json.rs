@@ -94,8 +94,10 @@ impl StreamJson {
         // An API error has the subtype `success` too.
         let outcome = match self.error.take().as_deref() {
             _ if result["is_error"] == false && result["subtype"] == "success" => {
-                // A command such as `/help` succeeds without the model.
-                let is_unsent = self.may_be_command && tokens.input == Some(0);
+                // A command such as `/help` succeeds without the model. A skill that runs in a
+                // subagent counts no tokens either, but has a cost.
+                let is_free = tokens.cost_usd.is_none_or(|cost| cost == 0.0);
+                let is_unsent = self.may_be_command && tokens.input == Some(0) && is_free;
                 if is_unsent { taken_for_command() } else { Outcome::Completed }
             }
             Some("authentication_failed") => Outcome::NotSignedIn { reason },

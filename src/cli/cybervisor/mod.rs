@@ -17,6 +17,9 @@ use crate::model::{limits, terms, text};
 use crate::pipeline::{self, hook};
 use crate::sys::fs;
 
+/// In a script with no spaces, a longer text is a sentence and no command.
+const LONGEST_UNSPACED_WORD: usize = 3;
+
 /// Commands of the Python cybervisor that are not here, and what takes their place.
 const ABSENT: [(&[&str], &str); 5] = [
     (
@@ -101,7 +104,8 @@ fn refuse_stray_command(prompt: &str) -> Result<()> {
         // Chinese and Japanese, among others, write a whole sentence with no space.
         _ if word.is_empty()
             || word.contains(char::is_whitespace)
-            || word.contains(terms::is_unspaced) =>
+            || (word.contains(terms::is_unspaced)
+                && word.chars().count() > LONGEST_UNSPACED_WORD) =>
         {
             return Ok(());
         }

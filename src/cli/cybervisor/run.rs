@@ -15,7 +15,9 @@ use crate::cli::{Exit, Ui, engine_parser, stdin};
 use crate::error::{Error, Result};
 use crate::model::duration;
 use crate::model::limits;
-use crate::pipeline::{self, Boundary, Brakes, Plan, Record, Recording, Start, Workbench};
+use crate::pipeline::{
+    self, Boundary, Brakes, Plan, Record, Recording, Start, Workbench, sealed_record,
+};
 use crate::sys::signals;
 
 #[derive(Debug, Default, PartialEq, Args)]
@@ -100,12 +102,18 @@ pub async fn start(args: RunArgs, site: &Site, ui: &Ui) -> Result<Exit> {
     // A damaged record has no objective to keep. The run then sets it aside.
     let last =
         Workbench::last_run(site.env.cwd()?).ok().flatten().filter(|_| args.start_stage.is_some());
-    let last = last.map(|last| last.objective);
-    record.objective =
-        last.clone().filter(|_| typed.trim().is_empty()).unwrap_or_else(|| typed.trim().to_owned());
-    let start = match last {
+    let last_objective = last.as_ref().map(|last| last.objective.clone());
+    record.objective = match last {
+        Some(last) if typed.trim().is_empty() => sealed_record::unseal(last, site)?.objective,
+        _ => typed.trim().to_owned(),
+    };
+    let secrets = plan.site.env.secrets();
+    let is_another_task = |last: &str| {
+        !typed.trim().is_empty() && secrets.masked(last) != secrets.masked(typed.trim())
+    };
+    let start = match last_objective {
         _ if first == 0 => Start::Afresh,
-        Some(last) if last != plan.site.env.secrets().masked(&record.objective) => Start::Midway,
+        Some(last) if is_another_task(&last) => Start::Midway,
         _ => Start::FromArtifacts,
     };
     if let Some(stage) = needy.filter(|_| record.objective.is_empty()) {
@@ -126,7 +134,7 @@ pub async fn resume(controls: Controls, site: &Site, ui: &Ui) -> Result<Exit> {
     };
     // Without the lock first, so that a folder with no run gets no files; then as no other run can change it.
     let bench = unfinished().and_then(|_| Workbench::lock(site))?;
-    let mut record = unfinished()?;
+    let mut record = sealed_record::unseal(unfinished()?, site)?;
     let (definition, settings) = validate::for_run(record.config.as_deref(), site, ui)?;
     let next = definition.pipeline.position(record.progress.next.as_deref().unwrap_or_default())?;
     controls.boundary().map_or(Ok(()), |boundary| boundary.check(&definition.pipeline, next))?;

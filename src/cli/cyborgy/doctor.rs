@@ -66,8 +66,14 @@ pub async fn run(args: DoctorArgs, site: &Site, ui: &Ui) -> Result<()> {
             "restore store.db from a backup, or move it aside to start afresh",
         ),
     });
-    // A failure to ask has shown in the check above, or else this token may not ask.
-    for damage in site.call(FindDamage).await.unwrap_or_default() {
+    let is_store_usable = checks.last().is_some_and(|check| check.status == Status::Ok);
+    let damaged = match site.call(FindDamage).await {
+        Ok(damaged) => damaged,
+        // The check above has named the cause, or else this token may not ask.
+        Err(error) if !is_store_usable || error.kind == Kind::Forbidden => Vec::new(),
+        Err(error) => vec![error],
+    };
+    for damage in damaged {
         checks.push(Check::new("records", Err(damage), "restore the store from a backup"));
     }
     checks.push(Check::new(

@@ -17,6 +17,7 @@ use crate::cli::ui::{Format, Ui};
 use crate::error::{Error, IoContext, Result};
 use crate::model::{limits, text};
 use crate::ops::dump::{Export, Import, Imported, Page, Record};
+use crate::ops::skills::read_files;
 use crate::sys::fs;
 
 const FORMAT: u32 = 1;
@@ -99,8 +100,17 @@ async fn write_file(path: &Path, site: &Site, ui: &Ui) -> Result<Written> {
     Ok(written)
 }
 
+/// Returns a page of the dump, with the files of its skill.
+async fn read_page(site: &Site, export: Export) -> Result<Page> {
+    let mut page = site.call(export).await?;
+    if let Some((name, version, files)) = page.skill() {
+        *files = read_files(name, version, |op| site.call(op)).await?;
+    }
+    Ok(page)
+}
+
 async fn write_dump(site: &Site, mut write: impl FnMut(&str) -> Result<()>) -> Result<Written> {
-    let mut page = site.call(Export::default()).await?;
+    let mut page = read_page(site, Export::default()).await?;
     let mut written = Written::default();
     write(&serde_json::to_string(&Header { cyborgy_dump: FORMAT, user: page.user.clone() })?)?;
     loop {
@@ -108,7 +118,7 @@ async fn write_dump(site: &Site, mut write: impl FnMut(&str) -> Result<()>) -> R
         written.records += page.records.len();
         written.damaged.append(&mut page.damaged);
         let Some(cursor) = page.next else { break };
-        page = site.call(Export { cursor, is_personal: false }).await?;
+        page = read_page(site, Export { cursor, is_personal: false }).await?;
     }
     write(&serde_json::to_string(&End { records: written.records })?)?;
     Ok(written)
@@ -211,8 +221,8 @@ pub async fn copy(from: &Site, to: &Site, ui: &Ui) -> Result<()> {
     let (mut imported, mut next) = (Imported::default(), Some(Default::default()));
     let mut all_damaged = Vec::new();
     while let Some(cursor) = next {
-        let Page { user, records, damaged, next: after } =
-            from.call(Export { cursor, is_personal: true }).await?;
+        let Page { user, records, damaged, next: after, .. } =
+            read_page(from, Export { cursor, is_personal: true }).await?;
         all_damaged.extend(damaged);
         if !records.is_empty() {
             imported.merge(to.call(Import { user, publish: false, records }).await?);

@@ -4,10 +4,18 @@
 //! a whole phrase that model vendors use, counts. Everything else is an ordinary failure.
 
 /// A number is an HTTP status only at the start of the text, or after one of these words.
-const BEFORE_STATUS: [&str; 6] = ["http", "status", "statuscode", "code", "error", "answered"];
+const BEFORE_STATUS: [&str; 8] =
+    ["http", "status", "statuscode", "code", "error", "answered", "returned", "failed"];
+/// A number before one of these is a count.
+const UNITS: [&str; 7] = ["files", "lines", "bytes", "tests", "items", "tokens", "ms"];
 
 const USAGE_LIMIT_STATUSES: [&str; 2] = ["402", "429"];
-const USAGE_LIMIT_PHRASES: [&str; 16] = [
+const USAGE_LIMIT_PHRASES: [&str; 21] = [
+    "rate limit hit",
+    "rate limit of",
+    "hit your limit",
+    "monthly quota",
+    "daily quota",
     "usage limit",
     "rate limit error",
     "rate limit exceeded",
@@ -27,7 +35,11 @@ const USAGE_LIMIT_PHRASES: [&str; 16] = [
 ];
 
 const SIGN_IN_STATUSES: [&str; 1] = ["401"];
-const SIGN_IN_PHRASES: [&str; 19] = [
+const SIGN_IN_PHRASES: [&str; 23] = [
+    "token has expired",
+    "signing in again",
+    "missing credentials",
+    "invalid bearer token",
     "unauthorized",
     "unauthenticated",
     "not authenticated",
@@ -50,7 +62,12 @@ const SIGN_IN_PHRASES: [&str; 19] = [
 ];
 
 /// These show a fault in the agent or on its machine, whatever else the text says.
-const CRASH_PHRASES: [&str; 7] = [
+const CRASH_PHRASES: [&str; 12] = [
+    "enoent",
+    "eacces",
+    "cannot find module",
+    "cannot parse",
+    "failed to parse",
     "typeerror",
     "referenceerror",
     "syntaxerror",
@@ -70,7 +87,9 @@ impl ErrorText {
         let tokens = text.split(|c: char| c.is_whitespace() || "\"'`,{}()[]".contains(c));
         let mut words = Vec::new();
         for token in tokens {
-            if is_path(token) {
+            if token.starts_with("http/") {
+                words.push("http".to_owned());
+            } else if is_path(token) {
                 words.push("path".to_owned());
             } else {
                 let parts = token.split(|c: char| !c.is_alphanumeric());
@@ -92,6 +111,7 @@ impl ErrorText {
         let has_status = self.words.iter().enumerate().any(|(at, word)| {
             statuses.contains(&word.as_str())
                 && (at == 0 || BEFORE_STATUS.contains(&&*self.words[at - 1]))
+                && !self.words.get(at + 1).is_some_and(|next| UNITS.contains(&next.as_str()))
         });
         (has_status || self.has_any(phrases)) && !self.has_any(&CRASH_PHRASES)
     }
@@ -116,6 +136,10 @@ mod tests {
     fn only_a_status_or_a_whole_phrase_counts() {
         for text in [
             "429 The script says no.",
+            "HTTP/1.1 429",
+            "Request failed (429)",
+            "Provider returned 429",
+            "This request would exceed your organization's rate limit of 30,000 input tokens",
             "exceeded retry limit, last status: 429",
             r#"{"type":"rate_limit_error"} for this API key"#,
             "You exceeded your current quota, see https://example.com/limits.",
@@ -128,6 +152,8 @@ mod tests {
         for text in [
             "TypeError at cli.js:429:17",
             "cannot parse quota.json",
+            "Error: Cannot find module 'too-many-requests'",
+            "Error: 429 files could not be indexed",
             "cannot open rate_limit_error.log or credentials.json",
             "cannot reach 127.0.0.1:402",
             "failed at line 429, after 401 ms",

@@ -5,8 +5,7 @@
 
 use std::ops::Range;
 
-use super::MIN_SECRET_BYTES;
-use super::names::is_secret_name;
+use super::{MIN_SECRET_BYTES, is_stock_value, without_escape};
 
 /// Each has a key's prefix, the fewest characters that follow it, and the name to show for it.
 const KEY_FORMATS: [(&str, usize, &str); 29] = [
@@ -43,6 +42,7 @@ const KEY_FORMATS: [(&str, usize, &str); 29] = [
 /// A key has a run of this many letters and digits. A name such as `sk-learn-pipeline-notes` does not.
 const KEY_RUN: usize = 12;
 
+const BEARER: &str = "Bearer ";
 const PEM_BEGIN: &str = "-----BEGIN";
 const PEM_PRIVATE: &str = "PRIVATE KEY";
 const PEM_END: &str = "-----END";
@@ -53,10 +53,12 @@ const MAX_SECRET_BYTES: usize = 8 << 10;
 /// Returns where each secret is in `text`, with the name to show for it. Ranges may overlap.
 pub fn find(text: &str) -> Vec<(Range<usize>, &str)> {
     let mut found = Vec::new();
-    found.extend(text.match_indices('=').filter_map(|(at, _)| assignment(text, at)));
+    found.extend(text.match_indices(BEARER).filter_map(|(at, _)| bearer(text, at + BEARER.len())));
     found.extend(text.match_indices("://").filter_map(|(at, _)| url_password(text, at + 3)));
     found.extend(runs(text, is_key_char).filter_map(|run| prefixed_key(text, run)));
     found.extend(private_key_lines(text));
+    // Of two equal matches the first gives the name, and a key's own says more.
+    found.reverse();
     found
 }
 
@@ -68,36 +70,21 @@ pub fn open_end(text: &str) -> usize {
         return earliest + begin;
     }
     let word = &tail[tail.trim_end_matches(|c: char| c.is_ascii_graphic()).len()..];
-    let token = &word[word.trim_end_matches(is_key_char).len()..];
+    let before_token = word.trim_end_matches(is_key_char);
+    let token = without_escape(before_token, &word[before_token.len()..]);
     let may_be_key = |prefix: &str| prefix.starts_with(token) || token.starts_with(prefix);
-    let may_be_name =
-        token.starts_with(|c: char| c.is_ascii_uppercase()) && token.chars().all(is_name_char);
-    let is_open = !token.is_empty()
-        && (may_be_name
-            || may_be_key(PEM_BEGIN)
-            || KEY_FORMATS.iter().any(|(prefix, ..)| may_be_key(prefix)));
-    if is_open || word.contains(['=', ':']) { text.len() - word.len() } else { text.len() }
+    let is_open = may_be_key(PEM_BEGIN)
+        || KEY_FORMATS.iter().any(|(prefix, ..)| may_be_key(prefix))
+        || tail[..tail.len() - word.len()].ends_with(BEARER);
+    let is_url = word.contains("://");
+    if (is_open && !token.is_empty()) || is_url { text.len() - word.len() } else { text.len() }
 }
 
-/// Recognises `SECRET_NAME=value`, as in a `.env` file. The `=` is at `equals`.
-fn assignment(text: &str, equals: usize) -> Option<(Range<usize>, &str)> {
-    let name = &text[text[..equals].trim_end_matches(is_name_char).len()..equals];
-    if name.is_empty() || !is_secret_name(name) {
-        return None;
-    }
-    let rest = &text[equals + 1..];
-    let rest = rest.strip_prefix(['"', '\'']).unwrap_or(rest);
-    let start = text.len() - rest.len();
-    let is_value_char = |c: &char| c.is_ascii_alphanumeric() || "_-+/=.:@%^!#~".contains(*c);
-    let length = rest.chars().take(MAX_SECRET_BYTES).take_while(is_value_char).count();
-    let value = rest[..length].trim_end_matches('.');
-    // Source code assigns names and paths to such variables too, as in `SORT_KEY=created_at`.
-    let is_random =
-        value.contains(|c: char| c.is_ascii_digit()) && value.contains(char::is_alphabetic);
-    let is_password = name.contains("PASS") && !value.contains('.');
-    let is_path = value.starts_with(['/', '.', '~']);
-    let is_secret = value.len() >= MIN_SECRET_BYTES && (is_random || is_password) && !is_path;
-    is_secret.then_some((start..start + value.len(), name))
+/// Recognises the token of an `Authorization` header, which begins at `start`.
+fn bearer(text: &str, start: usize) -> Option<(Range<usize>, &str)> {
+    let token = text[start..].split(|c| !is_key_char(c)).next()?.trim_end_matches('.');
+    let is_secret = token.len() >= KEY_RUN && token.contains(|c: char| c.is_ascii_digit());
+    is_secret.then_some((start..start + token.len(), "BEARER_TOKEN"))
 }
 
 /// Recognises the password of a URL whose authority begins at `start`.
@@ -107,13 +94,14 @@ fn url_password(text: &str, start: usize) -> Option<(Range<usize>, &str)> {
     let (login, _) = authority.rsplit_once('@')?;
     let (user, password) = login.split_once(':')?;
     // A local database's password is often its user's name, which is no secret.
-    let is_secret = password.len() >= MIN_SECRET_BYTES && password != user;
+    let is_secret =
+        password.len() >= MIN_SECRET_BYTES && password != user && !is_stock_value(password);
     is_secret.then_some((start + user.len() + 1..start + login.len(), "URL_PASSWORD"))
 }
 
 fn prefixed_key(text: &str, run: Range<usize>) -> Option<(Range<usize>, &str)> {
     // A diff puts a hyphen before a line, and a sentence puts a full stop after it.
-    let token = text[run.clone()].trim_start_matches('-');
+    let token = without_escape(&text[..run.start], &text[run.clone()]).trim_start_matches('-');
     let start = run.end - token.len();
     let token = token.trim_end_matches('.');
     let (_, _, name) = KEY_FORMATS.iter().find(|(prefix, length, _)| {
@@ -153,8 +141,4 @@ fn runs(text: &str, is_member: fn(char) -> bool) -> impl Iterator<Item = Range<u
 
 fn is_key_char(c: char) -> bool {
     c.is_ascii_alphanumeric() || matches!(c, '-' | '_' | '.')
-}
-
-fn is_name_char(c: char) -> bool {
-    c.is_ascii_uppercase() || c.is_ascii_digit() || c == '_'
 }

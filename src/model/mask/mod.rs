@@ -1,8 +1,10 @@
 //! Hides secrets in text before it is shown or stored, also when one arrives in pieces.
 //!
-//! A secret is the value of a variable with a secret's name, or text in a well-known key format.
+//! A secret is the value of a variable with a secret's name, a value that a text gives such a name, or
+//! text in a well-known key format.
 //! It is replaced by `[hidden:NAME]`, so that a reader can tell what was there.
 
+mod assignments;
 mod formats;
 mod names;
 
@@ -15,6 +17,36 @@ use super::event::{Event, Outcome};
 
 /// A shorter value is a switch or a count, and hiding it would garble ordinary text.
 const MIN_SECRET_BYTES: usize = 8;
+
+/// These are the passwords of local services and examples. They are ordinary words too, and no secret.
+const STOCK_VALUES: [&str; 16] = [
+    "changeme",
+    "development",
+    "disabled",
+    "example",
+    "keycloak",
+    "localhost",
+    "mariadb",
+    "minioadmin",
+    "password",
+    "placeholder",
+    "postgres",
+    "postgresql",
+    "production",
+    "rabbitmq",
+    "secret",
+    "wordpress",
+];
+/// This much of a stream is read again with its next piece, as it may name the value that follows.
+const CONTEXT_BYTES: usize = 128;
+
+/// How much of an assigned value is hidden.
+#[derive(Debug, Clone, Copy)]
+enum Extent {
+    Whole,
+    /// Only what no shell acts on. A request for approval must not be able to hide a command.
+    Inert,
+}
 
 /// The default knows no variables, and so hides only the well-known formats.
 #[derive(Debug, Clone, Default)]
@@ -32,7 +64,17 @@ pub fn secret_in<'a>(name: &str, value: &'a str) -> Option<&'a str> {
         return Some(value);
     }
     let authority = value.split_once("://")?.1.split('/').next()?;
-    Some(authority.rsplit_once('@')?.0.split_once(':')?.1)
+    let (user, password) = authority.rsplit_once('@')?.0.split_once(':')?;
+    (password != user).then_some(password)
+}
+
+fn is_stock_value(value: &str) -> bool {
+    STOCK_VALUES.iter().any(|stock| stock.eq_ignore_ascii_case(value))
+}
+
+/// Returns `word` without the letter that ends an escape such as `\n`, if `before` starts one.
+fn without_escape<'a>(before: &str, word: &'a str) -> &'a str {
+    word.strip_prefix(['n', 'r', 't']).filter(|_| before.ends_with('\\')).unwrap_or(word)
 }
 
 impl Secrets {
@@ -43,7 +85,8 @@ impl Secrets {
             let Some(secret) = secret_in(name, value) else { continue };
             // A value may be shown without its padding, or a line at a time.
             let forms = secret.lines().chain([secret]).map(str::trim);
-            for form in forms.filter(|form| form.len() >= MIN_SECRET_BYTES) {
+            for form in forms.filter(|form| form.len() >= MIN_SECRET_BYTES && !is_stock_value(form))
+            {
                 // Tool results often hold JSON, in which a secret is spelled with escapes.
                 let quoted = Value::from(form).to_string();
                 for value in [form, &quoted[1..quoted.len() - 1]] {
@@ -57,25 +100,7 @@ impl Secrets {
     }
 
     pub fn hide(&self, text: &mut String) {
-        let mut found = Vec::new();
-        for Secret { name, value } in &self.0 {
-            found.extend(text.match_indices(value).map(|(at, _)| (at..at + value.len(), &**name)));
-        }
-        found.extend(formats::find(text));
-        if found.is_empty() {
-            return;
-        }
-        // The sort is stable, so of two equal matches the variable gives the name.
-        found.sort_by_key(|(range, _)| (range.start, Reverse(range.end)));
-        let mut masked = String::with_capacity(text.len());
-        let mut end = 0;
-        for (range, name) in found {
-            if range.start >= end {
-                masked.extend([&text[end..range.start], "[hidden:", name, "]"]);
-            }
-            end = end.max(range.end);
-        }
-        *text = masked + &text[end..];
+        self.hide_after(0, text, Extent::Whole);
     }
 
     /// Returns a copy of `text` with the secrets hidden.
@@ -86,13 +111,46 @@ impl Secrets {
     }
 
     pub fn hide_in(&self, value: &mut Value) {
+        self.hide_in_value(value, Extent::Whole);
+    }
+
+    /// Hides the secrets in `text`, and removes its first `context` bytes, which are only read.
+    fn hide_after(&self, context: usize, text: &mut String, extent: Extent) {
+        let mut found = Vec::new();
+        for Secret { name, value } in &self.0 {
+            found.extend(text.match_indices(value).map(|(at, _)| (at..at + value.len(), &**name)));
+        }
+        found.extend(assignments::find(text, extent));
+        found.extend(formats::find(text));
+        if found.is_empty() {
+            text.drain(..context);
+            return;
+        }
+        // The sort is stable, so of two equal matches the variable gives the name.
+        found.sort_by_key(|(range, _)| (range.start, Reverse(range.end)));
+        let mut masked = String::with_capacity(text.len());
+        let mut end = context;
+        for (range, name) in found {
+            if range.start >= end {
+                masked.extend([&text[end..range.start], "[hidden:", name, "]"]);
+            }
+            end = end.max(range.end);
+        }
+        *text = masked + &text[end..];
+    }
+
+    fn hide_in_value(&self, value: &mut Value, extent: Extent) {
         match value {
-            Value::String(text) => self.hide(text),
-            Value::Array(items) => items.iter_mut().for_each(|item| self.hide_in(item)),
+            Value::String(text) => self.hide_after(0, text, extent),
+            Value::Array(items) => {
+                for item in items {
+                    self.hide_in_value(item, extent);
+                }
+            }
             Value::Object(fields) => {
                 let hidden = std::mem::take(fields).into_iter().map(|(mut key, mut value)| {
-                    self.hide(&mut key);
-                    self.hide_in(&mut value);
+                    self.hide_after(0, &mut key, extent);
+                    self.hide_in_value(&mut value, extent);
                     (key, value)
                 });
                 *fields = hidden.collect();
@@ -111,8 +169,10 @@ impl Secrets {
             })
         };
         let open = (earliest..text.len()).find(is_open).unwrap_or(text.len());
+        let open = open.min(formats::open_end(text));
+        let open = assignments::open_end(&text[..open]).unwrap_or(open);
         // The released part must not end inside a key, which its format would then not match.
-        let open = formats::open_end(text).min(formats::open_end(&text[..open]));
+        let open = formats::open_end(&text[..open]);
         // A whole secret that reaches into that end has to wait with it.
         let whole = values().flat_map(|secret| text.match_indices(secret));
         whole
@@ -127,8 +187,31 @@ impl Secrets {
 #[derive(Debug, Default)]
 pub struct Masker {
     secrets: Secrets,
-    text: String,
-    thinking: String,
+    text: Stream,
+    thinking: Stream,
+}
+
+#[derive(Debug, Default)]
+struct Stream {
+    /// The last of what has been released, and then all that is held back.
+    buffer: String,
+    released: usize,
+}
+
+impl Stream {
+    /// Returns the masked text that is ready, or with `all` everything.
+    fn release(&mut self, secrets: &Secrets, all: bool) -> Option<String> {
+        let end = if all { self.buffer.len() } else { secrets.open_end(&self.buffer) };
+        if end <= self.released {
+            return None;
+        }
+        let mut text = self.buffer[..end].to_owned();
+        secrets.hide_after(self.released, &mut text, Extent::Whole);
+        let forgotten = self.buffer.ceil_char_boundary(end.saturating_sub(CONTEXT_BYTES));
+        self.buffer.drain(..forgotten);
+        self.released = end - forgotten;
+        Some(text).filter(|text| !text.is_empty())
+    }
 }
 
 impl Masker {
@@ -141,11 +224,11 @@ impl Masker {
         let secrets = &self.secrets;
         match &mut event {
             Event::Text { text } => {
-                self.text.push_str(text);
+                self.text.buffer.push_str(text);
                 return self.release(false);
             }
             Event::Thinking { text } => {
-                self.thinking.push_str(text);
+                self.thinking.buffer.push_str(text);
                 return self.release(false);
             }
             // These may come in the middle of a sentence.
@@ -158,8 +241,11 @@ impl Masker {
             | Event::Stage { .. }
             | Event::Rollover { .. }
             | Event::Decision { .. } => {}
-            Event::ToolCall { name, input, .. }
-            | Event::ApprovalRequest { tool: name, input, .. } => {
+            Event::ApprovalRequest { tool, input, .. } => {
+                secrets.hide_after(0, tool, Extent::Inert);
+                secrets.hide_in_value(input, Extent::Inert);
+            }
+            Event::ToolCall { name, input, .. } => {
                 secrets.hide(name);
                 secrets.hide_in(input);
             }
@@ -172,6 +258,9 @@ impl Masker {
             },
         }
         let mut events = self.release(true);
+        // The next text is no continuation of this one.
+        self.text = Stream::default();
+        self.thinking = Stream::default();
         events.push(event);
         events
     }
@@ -182,14 +271,10 @@ impl Masker {
     }
 
     fn release(&mut self, all: bool) -> Vec<Event> {
-        let take = |held: &mut String| {
-            let end = if all { held.len() } else { self.secrets.open_end(held) };
-            let mut text: String = held.drain(..end).collect();
-            self.secrets.hide(&mut text);
-            Some(text).filter(|text| !text.is_empty())
-        };
-        let thinking = take(&mut self.thinking).map(|text| Event::Thinking { text });
-        thinking.into_iter().chain(take(&mut self.text).map(|text| Event::Text { text })).collect()
+        let thinking =
+            self.thinking.release(&self.secrets, all).map(|text| Event::Thinking { text });
+        let text = self.text.release(&self.secrets, all).map(|text| Event::Text { text });
+        thinking.into_iter().chain(text).collect()
     }
 }
 
@@ -207,16 +292,17 @@ mod tests {
             ("MAX_TOKENS", "4096"),
             ("GIT_AUTHOR_NAME", "Some Author"),
             ("PWD", "/some/folder"),
+            ("POSTGRES_PASSWORD", "postgres"),
         ];
         let call = |input| Event::ToolCall { id: "1".into(), name: "shell".into(), input };
         let events = Masker::new(Secrets::among(variables)).pass(call(json!({
             "a": ["hunter\"2hunter2 hunter\\\"2hunter2"],
-            "b": "4096 Some Author /some/folder",
+            "b": "4096 Some Author /some/folder postgres",
         })));
         assert_eq!(
             events,
             [call(
-                json!({"a": ["[hidden:API_KEY] [hidden:API_KEY]"], "b": "4096 Some Author /some/folder"})
+                json!({"a": ["[hidden:API_KEY] [hidden:API_KEY]"], "b": "4096 Some Author /some/folder postgres"})
             )]
         );
     }
@@ -239,6 +325,8 @@ mod tests {
             (format!("-sk-ant-api03-{random}"), "-[hidden:ANTHROPIC_KEY]".to_owned()),
             (format!("+DB_PASSWORD='{random}'"), "+DB_PASSWORD='[hidden:DB_PASSWORD]'".to_owned()),
             (format!("redis://:{random}@db"), "redis://:[hidden:URL_PASSWORD]@db".to_owned()),
+            (format!("a\\nghp_{random}"), "a\\n[hidden:GITHUB_TOKEN]".to_owned()),
+            (format!("Bearer {random}"), "Bearer [hidden:BEARER_TOKEN]".to_owned()),
             (pem(&random), pem("[hidden:PRIVATE_KEY]")),
         ] {
             assert_eq!(Secrets::default().masked(&text), masked);
@@ -254,7 +342,7 @@ mod tests {
 
         #[test]
         fn no_secret_gets_through_in_pieces(
-            parts in prop::collection::vec("sk-éabcdsk|sk-éabcdsk-long|sk-é|x | ghp_[a-z0-9]{24} | C_KEY=a1[a-z]{8} | db://u:[a-z]{9}@h ", 0..8),
+            parts in prop::collection::vec("sk-éabcdsk|sk-éabcdsk-long|sk-é|x | ghp_[a-z0-9]{24} | C_KEY=a1[a-z]{12} | password: \"a1[a-z]{8}\" | A_PASS='[a-c &]{9}' | Bearer 1[a-z]{12} | db://u:[a-z]{9}@h ", 0..8),
             size in 1..7usize,
         ) {
             let secrets = Secrets::among([("A_KEY", "sk-éabcdsk"), ("B_KEY", "sk-éabcdsk-long")]);

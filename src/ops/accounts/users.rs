@@ -100,6 +100,7 @@ impl Op for ResetUser {
         end_access(&mut db, name).await?;
         let link = link(&mut db, name).await?;
         db.commit().await?;
+        crate::ops::sessions::stop_all(cx, name).await?;
         Ok(link)
     }
 }

@@ -164,8 +164,10 @@ pub fn credential_header(api: &Row, secret: &str) -> Result<(HeaderName, HeaderV
         ),
         None => (AUTHORIZATION, format!("Bearer {secret}")),
     };
-    let value =
-        HeaderValue::from_str(&value).ok().filter(|_| secret.is_ascii() && !secret.is_empty());
+    if secret.is_empty() {
+        return Err(Error::invalid("the credential is empty").hint("pipe in the key"));
+    }
+    let value = HeaderValue::from_str(&value).ok().filter(|_| secret.is_ascii());
     let mut value = value.ok_or_else(|| {
         Error::invalid("the credential has to be one line of ASCII").hint("pipe in just the key")
     })?;

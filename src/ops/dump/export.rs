@@ -10,7 +10,8 @@ use super::{Current, Record};
 use crate::error::{Error, Kind, Result};
 use crate::model::access::Access;
 use crate::model::name::Name;
-use crate::ops::{Context, Op, apis, cybos, files, memory, roles, sessions, skills};
+use crate::model::skill::Files;
+use crate::ops::{Context, LARGE_ANSWER_TIMEOUT, Op, apis, cybos, files, memory, roles, sessions};
 use crate::store::Db;
 
 #[derive(Debug, Clone, Copy)]
@@ -71,7 +72,7 @@ const SECTIONS: [(Section, &str); 13] = [
     (
         Section::Sessions,
         "SELECT id AS key, id, owner, s.session, turns, prompt
-         FROM sessions s LEFT JOIN personas p ON p.session = id WHERE $2 IN ('', owner)",
+         FROM session_rows s LEFT JOIN personas p ON p.session = id WHERE $2 IN ('', owner)",
     ),
     (
         Section::Events,
@@ -97,6 +98,27 @@ impl Section {
             }
             _ => "WHERE key > $1 ORDER BY key",
         }
+    }
+
+    /// Returns the error that names the row with this key, and says how to be rid of it.
+    fn damaged(self, key: &str) -> Error {
+        let key = key.trim();
+        let (message, hint) = match (self, key.split_once(' ')) {
+            (Self::Sessions, _) => return sessions::table::damaged(&format!("session {key}"), key),
+            (Self::Events, Some((session, number))) => {
+                let event = format!("event {number} of session {session}");
+                return sessions::table::damaged(&event, session);
+            }
+            (Self::Memories, _) => (
+                format!("note {key} is damaged"),
+                format!("in its workspace, run `cyborgy memory forget {key} --purge`"),
+            ),
+            _ => (
+                format!("the row `{key}` among the {self:?} is damaged"),
+                "remove it, and add it again".to_owned(),
+            ),
+        };
+        Error::new(Kind::Damaged, message).hint(hint)
     }
 
     fn page_size(self) -> i64 {
@@ -127,11 +149,14 @@ pub struct Export {
     pub is_personal: bool,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Default, Serialize, Deserialize)]
 pub struct Page {
     /// Whose dump it is.
     pub user: String,
+    /// A skill's record has no files yet, as they are fetched in pieces: see [`Page::skill`].
     pub records: Vec<Record>,
+    /// The version of that skill.
+    skill_version: Option<String>,
     /// Says of each row that cannot be read, and so is left out, which it is.
     pub damaged: Vec<Error>,
     pub next: Option<Cursor>,
@@ -180,9 +205,12 @@ impl Op for Export {
     const HAS_LARGE_ANSWER: bool = true;
     type Output = Page;
 
+    fn wait(&self) -> Duration {
+        LARGE_ANSWER_TIMEOUT
+    }
+
     async fn run(self, cx: &Context<'_>) -> Result<Page> {
-        let mut page =
-            Page { user: cx.user.to_owned(), records: Vec::new(), damaged: Vec::new(), next: None };
+        let mut page = Page { user: cx.user.to_owned(), ..Page::default() };
         let Some((section, sql)) = SECTIONS.get(self.cursor.section) else {
             // At the end, so that what can be read is still written, but never as a whole dump.
             if cx.is_direct() {
@@ -196,35 +224,57 @@ impl Op for Export {
             return Ok(page);
         }
         let whose = if cx.is_direct() && !self.is_personal { "" } else { cx.user };
-        let sql = format!("SELECT * FROM ({sql}) AS section {} LIMIT $3", section.paging());
-
         let mut db = cx.store.read().await?;
-        let rows = sqlx::query(sqlx::AssertSqlSafe(sql))
-            .bind(&self.cursor.after)
-            .bind(whose)
-            .bind(section.page_size())
-            .fetch_all(&mut *db)
-            .await?;
+        let mut select = async |columns: &str, limit: i64| -> Result<Vec<AnyRow>> {
+            let sql =
+                format!("SELECT {columns} FROM ({sql}) AS section {} LIMIT $3", section.paging());
+            let query = sqlx::query(sqlx::AssertSqlSafe(sql)).bind(&self.cursor.after).bind(whose);
+            Ok(query.bind(limit).fetch_all(&mut *db).await?)
+        };
+        // Text that is not UTF-8 fails its whole query. So ask for one row, and then only for its key.
+        let mut limit = section.page_size();
+        let mut rows = select("*", limit).await;
+        let mut is_readable = true;
+        for columns in ["*", "key"] {
+            if rows.as_ref().is_err_and(|error| error.kind == Kind::Damaged) {
+                limit = 1;
+                is_readable = columns == "*";
+                rows = select(columns, limit).await;
+            }
+        }
+        let rows = rows?;
         for row in &rows {
+            let key: String = row.try_get("key")?;
+            if !is_readable {
+                page.damaged.push(section.damaged(&key));
+                continue;
+            }
             match record(&mut db, *section, row).await {
                 Ok(record) => page.records.extend(record),
-                Err(error) if error.kind == Kind::Damaged => page.damaged.push(error),
-                Err(error) if error.kind == Kind::Invalid => {
-                    let key: String = row.try_get("key")?;
-                    let message =
-                        format!("the row `{}` among the {section:?} is damaged", key.trim());
-                    page.damaged.push(
-                        Error::new(Kind::Damaged, message).hint("remove it, and add it again"),
-                    );
+                Err(error) if matches!(error.kind, Kind::Damaged | Kind::Invalid) => {
+                    page.damaged.push(section.damaged(&key));
                 }
                 Err(error) => return Err(error),
             }
+            if let Section::Skills = section {
+                page.skill_version = row.try_get("version")?;
+            }
         }
-        page.next = Some(match rows.last().filter(|_| rows.len() as i64 == section.page_size()) {
+        page.next = Some(match rows.last().filter(|_| rows.len() as i64 == limit) {
             Some(last) => Cursor { section: self.cursor.section, after: last.try_get("key")? },
             None => self.cursor.next_section(),
         });
         Ok(page)
+    }
+}
+
+impl Page {
+    /// Returns the skill on this page, with its version and the place for its files.
+    pub fn skill(&mut self) -> Option<(&Name, &str, &mut Files)> {
+        match (self.records.first_mut()?, &self.skill_version) {
+            (Record::Skill { name, files, .. }, Some(version)) => Some((name, version, files)),
+            _ => None,
+        }
     }
 }
 
@@ -249,7 +299,7 @@ async fn record(db: &mut Db, section: Section, row: &AnyRow) -> Result<Option<Re
                 created_at: row.try_get("created_at")?,
                 current: (version == text("current")?).then_some(current),
                 latest: text("current")?,
-                files: skills::files(db, &name, &version).await?,
+                files: Files::default(),
                 name,
             }
         }

@@ -301,8 +301,16 @@ impl Op for Purge {
             Err(error) if error.kind == Kind::Damaged => self.id.trim().to_lowercase(),
             memory => memory?.id,
         };
-        table::delete(&mut db, cx, &id).await?;
-        withdrawn::add(&mut db, cx.user, &id).await?;
+        // The notes that it replaced are its earlier versions, and are likely to say the same.
+        let mut versions = vec![id];
+        while let Some(id) = versions.pop() {
+            table::delete(&mut db, cx, &id).await?;
+            withdrawn::add(&mut db, cx.user, &id).await?;
+            let replaced = sqlx::query_scalar::<_, String>(
+                "SELECT id FROM memories WHERE owner = $1 AND replaced_by = $2 AND forgotten_at IS NOT NULL",
+            );
+            versions.extend(replaced.bind(cx.user).bind(&id).fetch_all(&mut *db).await?);
+        }
         db.commit().await?;
         cx.store.erase_deleted(Erasure::Thorough).await
     }

@@ -48,6 +48,7 @@ pub async fn restore(
     }
 
     let caller = Caller::in_workspace(workspace);
+    let importer = cx;
     let cx = Context { user: &memory.author, caller: &caller, ..*cx };
     if table::has_expired(&memory)
         || withdrawn::has(db, &memory.author, &memory.id).await?
@@ -56,6 +57,7 @@ pub async fn restore(
         return Ok(false);
     }
     if may_add {
+        super::protect_pin(importer, memory.pinned)?;
         table::insert(db, &cx, std::slice::from_ref(&memory)).await?;
     }
     Ok(true)

@@ -130,6 +130,9 @@ pub async fn merge_into_twin(
     memory: &Memory,
 ) -> Result<Option<Memory>> {
     let Some(twin) = twin(db, cx, memory).await? else { return Ok(None) };
+    if twin.pinned && cx.is_agent() {
+        return Ok(Some(twin));
+    }
     let mut merged = twin.clone();
     merged.pinned |= memory.pinned;
     let room = limits::TAGS.max.saturating_sub(twin.tags.len());

@@ -171,8 +171,8 @@ impl Look {
         let Self { reader, op } = self;
         let (session, turns) = rows.admitted(reader, &op.session, op.key.as_deref())?;
         let has_live_worker = match session.plan.worker_id() {
-            Some(id) if !turns.is_held() => workers::is_live(db, &reader.user, id, now).await?,
-            _ => turns.is_held(),
+            Some(id) if !turns.is_leased() => workers::is_live(db, &reader.user, id, now).await?,
+            _ => turns.is_leased(),
         };
         let until_lapse = turns
             .due_at()

@@ -168,7 +168,7 @@ impl Ledger {
 
     /// Adds an event to the turn that runs, which a `TurnEnded` ends.
     pub fn record(&mut self, event: &Event) -> Result<()> {
-        let turn = self.turns.current().filter(|_| self.turns.is_held());
+        let turn = self.turns.current().filter(|_| self.turns.is_leased());
         let turn = turn.ok_or_else(|| Error::invalid("an event came after the end of its turn"))?;
         self.append(turn, event)?;
         if let Event::TurnEnded { outcome } = event {
@@ -228,7 +228,7 @@ impl Ledger {
             rows.into_iter().partition(|(ledger, _, worker)| {
                 let is_same_worker =
                     ledger.order.as_ref().map(|(worker, _)| worker) == worker.as_ref();
-                ledger.turns.is_held() && ledger.turns.due_at() == ledger.due_at && is_same_worker
+                ledger.turns.is_leased() && ledger.turns.due_at() == ledger.due_at && is_same_worker
             });
         let sql = "WITH new (id, session, turns) AS (VALUES (?, ?, ?))
                    UPDATE sessions SET session = new.session, turns = new.turns
@@ -344,7 +344,7 @@ pub fn order(session: &Session, turns: &Turns) -> Option<(String, Order)> {
     let order = Order {
         session: session.id.clone(),
         turn: turns.current().filter(|_| turns.paused() == 0)?,
-        is_claimed: turns.is_held(),
+        is_claimed: turns.is_leased(),
         is_stopped: turns.is_stopped(),
         decisions: session.decisions.clone(),
     };
@@ -352,7 +352,7 @@ pub fn order(session: &Session, turns: &Turns) -> Option<(String, Order)> {
 }
 
 fn status(session: &Session, turns: &Turns) -> Status {
-    match (turns.current(), turns.is_held()) {
+    match (turns.current(), turns.is_leased()) {
         (Some(_), true) if session.approvals.is_empty() => Status::Running,
         (Some(_), true) => Status::Waiting,
         (Some(_), false) if turns.paused() > 0 => Status::Waiting,

@@ -19,6 +19,7 @@ pub use self::read::{GetSession, ListSessions};
 pub use self::record::RecordEvents;
 pub(super) use self::run::agent_with;
 pub use self::run::{AdmitAgent, ClaimTurn, Job, OpenSession};
+pub(super) use self::steer::stop_all;
 pub use self::steer::{
     Decide, ReleaseTurns, RemoveSession, SendTurn, StartSession, StopSession, Wish,
 };

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::ledger::settle_all;
 use super::table;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::model::access::Access;
 use crate::model::session::{Kind, Session, Status};
 use crate::ops::{Context, Op};
@@ -18,16 +18,23 @@ pub struct ListSessions {
     pub kind: Option<Kind>,
 }
 
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct SessionList {
+    pub sessions: Vec<Session>,
+    /// Names each session that cannot be read.
+    pub damaged: Vec<Error>,
+}
+
 impl Op for ListSessions {
     const NAME: &'static str = "sessions/list";
     const ACCESS: Access = Access::Account;
-    type Output = Vec<Session>;
+    type Output = SessionList;
 
-    async fn run(self, cx: &Context<'_>) -> Result<Vec<Session>> {
+    async fn run(self, cx: &Context<'_>) -> Result<SessionList> {
         settle_all(cx).await?;
         // However long ago one began to wait, it holds a lease or keeps a worker busy.
         let query = sqlx::query(
-            "SELECT id, session, turns FROM sessions WHERE id IN (
+            "SELECT id, session, turns FROM session_rows WHERE id IN (
                  SELECT id FROM sessions
                  WHERE owner = $1 AND $3 IN ('', kind) AND due_at IS NOT NULL
                 UNION SELECT id FROM sessions
@@ -40,13 +47,18 @@ impl Op for ListSessions {
         );
         let query =
             query.bind(cx.user).bind(i64::from(self.limit)).bind(self.kind.map_or("", Kind::name));
-        let rows = table::parse_sound(&query.fetch_all(cx.store.pool()).await?);
-        let mut sessions = Vec::from_iter(rows.into_iter().map(|(session, _)| session));
-        sessions.sort_by_key(|session| {
+        let mut list = SessionList::default();
+        for row in query.fetch_all(cx.store.pool()).await? {
+            match table::parse(&row) {
+                Ok((session, _)) => list.sessions.push(session),
+                Err(error) => list.damaged.push(error),
+            }
+        }
+        list.sessions.sort_by_key(|session| {
             Reverse((session.status == Status::Waiting, session.updated_at))
         });
-        sessions.truncate(self.limit as usize);
-        Ok(sessions)
+        list.sessions.truncate(self.limit as usize);
+        Ok(list)
     }
 }
 

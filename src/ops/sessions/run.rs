@@ -81,7 +81,7 @@ impl Op for OpenSession {
         let mut db = cx.store.write().await?;
         if table::find(&mut db, cx.user, &lease.session)
             .await?
-            .is_some_and(|(_, turns)| turns.is_held_with(&lease.key))
+            .is_some_and(|(_, turns)| turns.is_leased_with(&lease.key))
         {
             return Ok(());
         }

@@ -225,6 +225,19 @@ impl Op for StopSession {
     }
 }
 
+/// Stops every session of `owner` that has a turn to run, as someone else may have sent it.
+pub async fn stop_all(cx: &Context<'_>, owner: &str) -> Result<()> {
+    let cx = Context { user: owner, ..*cx };
+    let rows = sqlx::query("SELECT id, session, turns FROM session_rows WHERE owner = $1");
+    for row in rows.bind(owner).fetch_all(cx.store.pool()).await? {
+        let Ok((session, turns)) = table::parse(&row) else { continue };
+        if session.kind == Kind::Worker && (turns.current().is_some() || session.held_turns > 0) {
+            StopSession { session: session.id }.run(&cx).await?;
+        }
+    }
+    Ok(())
+}
+
 /// Erases its record, also a damaged one. A worktree is its worker's to remove, in a turn before this.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct RemoveSession {

@@ -18,7 +18,7 @@ pub struct Rows(HashMap<String, AnyRow>);
 impl Rows {
     /// The ids have to be checked.
     pub async fn read(db: &mut Db, ids: &[&String]) -> Result<Self> {
-        let sql = "SELECT id, owner, session, turns FROM sessions WHERE id IN (VALUES (?))";
+        let sql = "SELECT id, owner, session, turns FROM session_rows WHERE id IN (VALUES (?))";
         let rows = for_rows(db, sql, ids, |query, id| query.bind(*id)).await?;
         rows.into_iter().map(|row| Ok((row.try_get(0)?, row))).collect::<Result<_>>().map(Self)
     }
@@ -57,7 +57,7 @@ pub async fn starting_with(db: &mut Db, owner: &str, typed: &str) -> Result<AnyR
         return Err(missing(typed));
     }
     let query = sqlx::query(
-        "SELECT id, session, turns FROM sessions WHERE id >= $2 AND id < $3 AND owner = $1 LIMIT 2",
+        "SELECT id, session, turns FROM session_rows WHERE id >= $2 AND id < $3 AND owner = $1 LIMIT 2",
     );
     let mut rows = query.bind(owner).bind(&start).bind(format!("{start}g")).fetch_all(db).await?;
     if rows.len() > 1 {
@@ -67,20 +67,14 @@ pub async fn starting_with(db: &mut Db, owner: &str, typed: &str) -> Result<AnyR
     rows.pop().ok_or_else(|| missing(typed))
 }
 
-/// The row needs its `id`, `session` and `turns`.
+/// Parses a row of the view `session_rows`.
 pub fn parse(row: &AnyRow) -> Result<(Session, Turns)> {
     Ok((json(row, "session")?, json(row, "turns")?))
 }
 
-/// For a list, in which one that is damaged must not hide the others.
-pub fn parse_sound(rows: &[AnyRow]) -> Vec<(Session, Turns)> {
-    let sound = |row| parse(row).inspect_err(|error| tracing::warn!("{}", error.message)).ok();
-    rows.iter().filter_map(sound).collect()
-}
-
 fn json<T: DeserializeOwned>(row: &AnyRow, column: &str) -> Result<T> {
     let id: &str = row.try_get("id")?;
-    serde_json::from_str(row.try_get(column)?).map_err(|_| damaged(&format!("session {id}"), id))
+    serde_json::from_slice(row.try_get(column)?).map_err(|_| damaged(&format!("session {id}"), id))
 }
 
 /// Returns the error for a `part` of a session that cannot be read.
@@ -121,7 +115,7 @@ pub fn admits(who: &Principal, session: &Session, turns: &Turns, key: Option<&st
     let grant = &who.grant;
     grant.is_full
         || grant.session.as_ref() == Some(&session.id)
-        || key.is_some_and(|key| turns.is_held_with(key))
+        || key.is_some_and(|key| turns.is_leased_with(key))
 }
 
 pub fn missing(id: &str) -> Error {

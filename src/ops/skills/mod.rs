@@ -12,8 +12,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use sqlx::{AssertSqlSafe, FromRow};
 
-pub(super) use self::read::files;
-pub use self::read::{GetSkillPieces, read_files};
+pub use self::read::{GetSkillFile, GetSkillPieces, SkillFile, read_files};
 pub use self::save::{Basis, Change, SaveSkill, Saved};
 pub(super) use self::write::restore;
 use super::{Context, ERASE_TIMEOUT, EVERYWHERE, Op, roles, timestamp};

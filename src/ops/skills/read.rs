@@ -1,4 +1,6 @@
-//! Reads the files of a skill's version, a page of pieces at a time.
+//! Reads the files of a skill's version: all, a page of pieces at a time, or just one.
+
+use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 use sqlx::AssertSqlSafe;
@@ -101,8 +103,49 @@ pub async fn read_files<F: Future<Output = Result<Page>>>(
     }
 }
 
-/// Reads the files of a version inside a transaction.
-pub async fn files(db: &mut Db, name: &Name, version: &str) -> Result<Files> {
-    let db = &tokio::sync::Mutex::new(db);
-    read_files(name, version, |op| async move { op.page(*db.lock().await).await }).await
+/// Lists the files of a version, and reads one of them.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct GetSkillFile {
+    pub name: Name,
+    pub version: String,
+    pub path: String,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct SkillFile {
+    /// The size of every file, by its path.
+    pub sizes: BTreeMap<String, usize>,
+    /// The file, unless it is missing or too large for a prompt.
+    pub pieces: Pieces,
+}
+
+impl Op for GetSkillFile {
+    const NAME: &'static str = "skills/file";
+    const ACCESS: Access = Access::Workspace;
+    type Output = SkillFile;
+
+    async fn run(self, cx: &Context<'_>) -> Result<SkillFile> {
+        let Self { name, version, path } = self;
+        let mut db = cx.store.read().await?;
+        let sizes = sqlx::query_as(
+            "SELECT path, CAST(SUM(length(content)) AS BIGINT)
+             FROM skill_files JOIN blob_pieces USING (digest)
+             WHERE skill = $1 AND version = $2 GROUP BY path",
+        );
+        let sizes: Vec<(String, i64)> =
+            sizes.bind(name.as_str()).bind(&version).fetch_all(&mut *db).await?;
+        let sizes =
+            BTreeMap::from_iter(sizes.into_iter().map(|(path, size)| (path, size as usize)));
+        if sizes.get(&path).is_none_or(|size| *size > limits::PROMPT.max) {
+            return Ok(SkillFile { sizes, pieces: Pieces::default() });
+        }
+        let contents = sqlx::query_scalar(
+            "SELECT content FROM skill_files JOIN blob_pieces USING (digest)
+             WHERE skill = $1 AND version = $2 AND path = $3 ORDER BY number",
+        );
+        let contents =
+            contents.bind(name.as_str()).bind(&version).bind(&path).fetch_all(&mut *db).await?;
+        let piece = |content| Piece { path: path.clone(), executable: false, content };
+        Ok(SkillFile { sizes, pieces: Pieces(contents.into_iter().map(piece).collect()) })
+    }
 }

@@ -93,7 +93,7 @@ impl Op for OpenTunnel {
             .fetch_optional(&mut *db)
             .await?
             .ok_or_else(|| Error::conflict("a tunnel has this id already"))?;
-        if let Some(ledger) = ledger.as_mut().filter(|ledger| ledger.turns.is_held()) {
+        if let Some(ledger) = ledger.as_mut().filter(|ledger| ledger.turns.is_leased()) {
             ledger
                 .record(&Event::Notice { text: format!("a tunnel to port {port} was opened") })?;
         }

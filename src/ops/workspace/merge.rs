@@ -87,15 +87,21 @@ impl Op for Merge {
 
 /// Moves what a folder stored while it had no origin to the workspace of its origin.
 pub async fn adopt(cx: &Context<'_>, former: &str) -> Result<()> {
-    // This runs before every op, so it takes no turn to write unless something can move.
+    // This runs before every op, so it takes no turn to write unless something can move. A note that
+    // is older than the folder shows that the workspace was another project's, at the same path.
     let movable = sqlx::query(
-        "SELECT owner FROM memories WHERE owner = $1 AND workspace = $2
-           AND NOT EXISTS (SELECT 1 FROM shared_workspaces WHERE owner = $1 AND workspace = $3)
-         UNION ALL SELECT owner FROM enabled_skills WHERE owner = $1 AND workspace = $2
-         UNION ALL SELECT owner FROM assigned_roles WHERE owner = $1 AND workspace = $2
-         LIMIT 1",
+        "SELECT owner FROM (
+             SELECT owner FROM memories WHERE owner = $1 AND workspace = $2
+               AND NOT EXISTS (SELECT 1 FROM shared_workspaces WHERE owner = $1 AND workspace = $3)
+             UNION ALL SELECT owner FROM enabled_skills WHERE owner = $1 AND workspace = $2
+             UNION ALL SELECT owner FROM assigned_roles WHERE owner = $1 AND workspace = $2
+             LIMIT 1
+         ) AS movable WHERE NOT EXISTS (
+             SELECT 1 FROM memories WHERE owner = $1 AND workspace = $2 AND created_at < $4
+         )",
     );
-    let movable = movable.bind(cx.user).bind(former).bind(cx.workspace());
+    let born_at = cx.caller.workspace.born_at.map_or(0, |time| time.as_microsecond());
+    let movable = movable.bind(cx.user).bind(former).bind(cx.workspace()).bind(born_at);
     if former == cx.workspace() || movable.fetch_optional(cx.store.pool()).await?.is_none() {
         return Ok(());
     }

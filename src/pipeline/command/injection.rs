@@ -1,49 +1,27 @@
-//! Finds the places where a script would run a placeholder's value, however well that is quoted.
-//!
-//! A script that hands a value to `eval` or to an interpreter is refused when it is loaded. Bash
-//! also runs a command inside an array's subscript wherever it evaluates a number or a name. Scripts
-//! do that for good reasons, so there it is the value that is refused.
+//! Finds the commands that would run a placeholder's value as code, such as `eval` and `sh -c`.
 
 use std::collections::BTreeSet;
 
 use super::VARIABLE_PREFIX;
-use super::scanner::SimpleCommand;
+use super::scanner::{FUNCTION, SimpleCommand};
 
-/// The command is the next word after these.
-const PREFIXES: [&str; 15] = [
+/// The command is the next word after these, and after their options.
+const PREFIXES: [&str; 22] = [
     "if", "then", "elif", "else", "while", "until", "do", "!", "{", "time", "exec", "command",
-    "builtin", "env", "sudo",
+    "builtin", "env", "sudo", "timeout", "nohup", "nice", "setsid", "stdbuf", "xargs", "busybox",
 ];
+/// These options of a prefix take the next word.
+const PREFIX_OPTIONS: [&str; 6] = ["-s", "-k", "-u", "-n", "-I", "-P"];
 /// These run their arguments as shell code.
 const EVALUATORS: [&str; 6] = ["eval", "trap", "alias", "ssh", "su", "watch"];
-/// These run the code that follows `-c` or `-e`, or else a file, or else their input.
-const INTERPRETERS: [&str; 13] = [
-    "sh", "bash", "dash", "ash", "zsh", "ksh", "source", ".", "python", "python3", "node", "perl",
-    "ruby",
-];
-/// With these words, Bash evaluates text as a number or as a variable's name.
-const EVALUATING_WORDS: [&str; 18] = [
-    "-eq",
-    "-ne",
-    "-lt",
-    "-le",
-    "-gt",
-    "-ge",
-    "-v",
-    "let",
-    "declare",
-    "typeset",
-    "local",
-    "readonly",
-    "read",
-    "unset",
-    "mapfile",
-    "readarray",
-    "getopts",
-    "wait",
-];
-/// Likewise with these parts of words.
-const EVALUATING_TEXTS: [&str; 8] = ["((", "$[", "${!", "]=", "]+=", "]}", "RANDOM=", "OPTIND="];
+const SHELLS: [&str; 8] = ["sh", "bash", "dash", "ash", "zsh", "ksh", "source", "."];
+/// Each has the letters of its options that take code.
+const INTERPRETERS: [(&str, &str); 4] =
+    [("python", "c"), ("node", "ep"), ("perl", "eE"), ("ruby", "e")];
+/// These options of a shell or an interpreter take the next word, which is no code.
+const SETTING_OPTIONS: [&str; 4] = ["-o", "-O", "-W", "-X"];
+/// A function or `set` can put a value into these.
+const POSITIONALS: [&str; 11] = ["1", "2", "3", "4", "5", "6", "7", "8", "9", "@", "*"];
 
 /// Returns the name of a command that would run a value as code.
 pub fn runs_a_value(commands: &[SimpleCommand]) -> Option<String> {
@@ -53,17 +31,31 @@ pub fn runs_a_value(commands: &[SimpleCommand]) -> Option<String> {
         let words = without_prefixes(&command.words);
         is_input_tainted = (command.is_piped && is_input_tainted) || taint.is_in(&command.input);
         let Some((name, arguments)) = words.split_first() else { continue };
-        if taint.starts(name) {
+        if taint.chooses(name) {
             return Some("the shell".to_owned());
         }
         let has_value = arguments.iter().any(|word| taint.is_in(word));
         if has_value && EVALUATORS.contains(&program(name)) {
             return Some(format!("`{name}`"));
         }
-        // It may be another command's argument, as in `timeout 5 sh -c …`.
+        // With such an option, `xargs` writes its input into the command's arguments.
+        let is_rewritten = is_input_tainted
+            && command.words.iter().any(|word| word == "xargs")
+            && command.words.iter().any(|word| word.to_lowercase().starts_with("-i"));
+        // It may be another command's argument, as in `docker exec app sh -c …`.
         for (at, word) in words.iter().enumerate() {
-            let is_interpreter = INTERPRETERS.contains(&program(word)) && (at == 0 || word != ".");
-            if is_interpreter && taint.is_code_of(&words[at + 1..], is_input_tainted) {
+            let is_command = at == 0;
+            let is_tainted = match source_of_code(word, &words[at + 1..]) {
+                Some(Source::Argument(code)) => is_rewritten || taint.is_in(code),
+                Some(Source::File(path)) if path.starts_with("<(") => taint.is_in(path),
+                Some(Source::File(path)) => is_command && taint.chooses(path),
+                Some(Source::Input) => {
+                    let has_string = arguments.iter().any(|word| word.starts_with("<<<"));
+                    is_command && (is_input_tainted || (has_string && has_value))
+                }
+                None => false,
+            };
+            if is_tainted {
                 return Some(format!("`{word}`"));
             }
         }
@@ -72,52 +64,83 @@ pub fn runs_a_value(commands: &[SimpleCommand]) -> Option<String> {
     None
 }
 
-/// Returns whether Bash may evaluate some text in this script as a number or as a name.
-pub fn evaluates_text(script: &str, commands: &[SimpleCommand]) -> bool {
-    let evaluates = |command: &SimpleCommand| {
-        let words = without_prefixes(&command.words);
-        // As their first argument, a value could be the option `-v`.
-        let takes_options = matches!(words, [name, first, ..]
-            if ["printf", "test", "[", "export"].contains(&&**name) && first.starts_with('$'));
-        takes_options || words.iter().any(|word| EVALUATING_WORDS.contains(&&**word))
-    };
-    let has_substring = script.split("${").skip(1).any(|rest| {
-        let after_name = rest.trim_start_matches(is_name_char);
-        after_name.starts_with(['[', '@'])
-            || (after_name.starts_with(':') && !after_name[1..].starts_with(['-', '=', '?', '+']))
-    });
-    has_substring
-        || commands.iter().any(evaluates)
-        || EVALUATING_TEXTS.iter().any(|text| script.contains(text))
+/// Where a shell or an interpreter takes its code from.
+enum Source<'a> {
+    Argument(&'a str),
+    File(&'a str),
+    Input,
 }
 
-/// Returns whether `value` could run a command where Bash evaluates it.
-pub fn holds_substitution(value: &str) -> bool {
-    value.contains('`') || ["$(", "${", "$[", "<(", ">("].iter().any(|start| value.contains(start))
+/// Returns `None` if `name` is no shell or interpreter.
+fn source_of_code<'a>(name: &str, arguments: &'a [String]) -> Option<Source<'a>> {
+    let name = program(name);
+    let is_shell = SHELLS.contains(&name);
+    let unversioned = name.trim_end_matches(|c: char| c.is_ascii_digit() || c == '.');
+    let interpreter = INTERPRETERS.iter().find(|(known, _)| *known == unversioned);
+    let code_letters = if is_shell { "c" } else { interpreter?.1 };
+
+    let mut takes_code = false;
+    let mut words = arguments.iter().map(String::as_str);
+    while let Some(word) = words.next() {
+        if word == "-" || (is_shell && word == "-s") {
+            break;
+        }
+        let Some(option) = word.strip_prefix('-') else {
+            return Some(match word {
+                _ if takes_code => Source::Argument(word),
+                _ if word.starts_with('<') && !word.starts_with("<(") => Source::Input,
+                _ => Source::File(word),
+            });
+        };
+        let is_code_option = match option.strip_prefix('-') {
+            Some(long) => long.starts_with("eval") || long.starts_with("print"),
+            None => option
+                .chars()
+                .take_while(char::is_ascii_alphabetic)
+                .any(|letter| code_letters.contains(letter)),
+        };
+        if is_code_option && word.contains('$') {
+            return Some(Source::Argument(word));
+        }
+        takes_code |= is_code_option;
+        if SETTING_OPTIONS.contains(&word) || (is_shell && word.ends_with('o')) {
+            words.next();
+        }
+    }
+    Some(Source::Input)
 }
 
-/// The names of the shell's variables that may hold a placeholder's value.
-struct Taint(BTreeSet<String>);
+/// The shell's variables that may hold a placeholder's value.
+struct Taint {
+    names: BTreeSet<String>,
+    /// Whether a function or `set` gets a value as its first argument.
+    is_first_positional: bool,
+}
 
 impl Taint {
     fn of(commands: &[SimpleCommand]) -> Self {
-        // A function or `set` can put a value into the positional parameters.
-        let mut taint = Self(["1", "2", "3", "@", "*"].map(str::to_owned).into());
+        let names = POSITIONALS.map(str::to_owned).into();
+        let mut taint = Self { names, is_first_positional: false };
+        let mut functions = BTreeSet::from(["set"]);
         for command in commands {
-            match without_prefixes(&command.words) {
-                [name, variables @ ..] if name == "read" => {
-                    taint.0.extend(variables.iter().cloned())
+            let words = Vec::from_iter(without_prefixes(&command.words).iter().map(String::as_str));
+            let has_value = words.iter().any(|word| taint.is_in(word));
+            match words[..] {
+                [FUNCTION, name, ..] => _ = functions.insert(name),
+                [name, "--", first, ..] | [name, first, ..] if functions.contains(name) => {
+                    taint.is_first_positional |= taint.chooses(first);
                 }
-                [name, variable, items @ ..]
-                    if name == "for" && items.iter().any(|item| taint.is_in(item)) =>
-                {
-                    taint.0.insert(variable.clone());
+                ["read" | "mapfile" | "readarray", ..] => {
+                    taint.names.extend(words.iter().map(|word| (*word).to_owned()));
+                }
+                ["for", name, ..] | ["printf", "-v", name, ..] if has_value => {
+                    taint.names.insert(name.to_owned());
                 }
                 _ => {}
             }
             for (name, value) in command.words.iter().filter_map(|word| assignment(word)) {
                 if taint.is_in(value) {
-                    taint.0.insert(name.to_owned());
+                    taint.names.insert(name.to_owned());
                 }
             }
         }
@@ -125,43 +148,40 @@ impl Taint {
     }
 
     fn is_in(&self, text: &str) -> bool {
-        text.match_indices('$').any(|(at, _)| self.starts(&text[at..]))
+        text.match_indices('$').any(|(at, _)| self.at_start(&text[at..]).is_some())
     }
 
-    /// Returns whether `text` begins with a reference to one of the variables.
-    fn starts(&self, text: &str) -> bool {
-        let Some(rest) = text.strip_prefix('$') else { return false };
-        let rest = rest.trim_start_matches('{');
+    /// Returns whether a value decides which program or script `word` names.
+    fn chooses(&self, word: &str) -> bool {
+        self.at_start(word)
+            .is_some_and(|name| self.is_first_positional || !POSITIONALS.contains(&name))
+    }
+
+    /// Returns the name of the tainted variable that `text` begins with a reference to.
+    fn at_start<'a>(&self, text: &'a str) -> Option<&'a str> {
+        let rest = text.strip_prefix('$')?.trim_start_matches('{');
         let length = rest.find(|c| !is_name_char(c)).unwrap_or(rest.len());
-        let name = rest.get(..length.max(1)).unwrap_or_default();
-        name.starts_with(VARIABLE_PREFIX) || self.0.contains(name)
-    }
-
-    /// Returns whether an interpreter with these arguments would run a value.
-    fn is_code_of(&self, arguments: &[String], is_input_tainted: bool) -> bool {
-        let is_code_option = |word: &str| word.starts_with('-') && word.ends_with(['c', 'e']);
-        if let Some(option) = arguments.iter().position(|word| is_code_option(word)) {
-            let code = arguments[option..].iter().find(|word| !word.starts_with('-'));
-            if code.is_some_and(|code| self.is_in(code)) {
-                return true;
-            }
-        }
-        match arguments.iter().position(|word| word == "-" || !word.starts_with('-')) {
-            Some(at) if arguments[at].starts_with("<<<") => {
-                arguments[at..].iter().any(|word| self.is_in(word))
-            }
-            Some(at) if arguments[at].starts_with("<(") => self.is_in(&arguments[at]),
-            Some(at) if arguments[at] != "-" && !arguments[at].starts_with('<') => false,
-            _ => is_input_tainted,
-        }
+        let name = rest.get(..length.max(1))?;
+        (name.starts_with(VARIABLE_PREFIX) || self.names.contains(name)).then_some(name)
     }
 }
 
-/// Skips the keywords and assignments before a command's name.
-fn without_prefixes(words: &[String]) -> &[String] {
-    let is_prefix =
-        |word: &&String| PREFIXES.contains(&word.as_str()) || assignment(word).is_some();
-    &words[words.iter().take_while(is_prefix).count()..]
+/// Skips the keywords, assignments and wrappers such as `timeout 5` before a command's name.
+pub fn without_prefixes(mut words: &[String]) -> &[String] {
+    let mut is_wrapped = false;
+    while let [word, rest @ ..] = words {
+        let is_option = is_wrapped && word.starts_with(|c: char| c == '-' || c.is_ascii_digit());
+        if !is_option && !PREFIXES.contains(&word.as_str()) && assignment(word).is_none() {
+            break;
+        }
+        is_wrapped = true;
+        // The time limit may itself be a value.
+        let is_limit_next =
+            word == "timeout" && rest.first().is_some_and(|next| !next.starts_with('-'));
+        let takes_next = is_limit_next || PREFIX_OPTIONS.contains(&word.as_str());
+        words = if takes_next { rest.get(1..).unwrap_or_default() } else { rest };
+    }
+    words
 }
 
 fn assignment(word: &str) -> Option<(&str, &str)> {
@@ -174,6 +194,6 @@ fn program(word: &str) -> &str {
     word.rsplit('/').next().unwrap_or(word)
 }
 
-fn is_name_char(c: char) -> bool {
+pub fn is_name_char(c: char) -> bool {
     c.is_ascii_alphanumeric() || c == '_'
 }

@@ -3,9 +3,11 @@
 //! A value never enters the script. It travels in a variable, and the placeholder becomes a
 //! reference to that, quoted for where it stands. So a misread quote can split words, but run nothing.
 
+mod evaluation;
 mod injection;
 mod scanner;
 
+use self::evaluation::Evaluation;
 use self::scanner::Scanner;
 use super::template::{Part, Slot, Template};
 use crate::error::{Error, Result};
@@ -17,8 +19,7 @@ const VARIABLE_PREFIX: &str = "CYBERVISOR_VALUE_";
 pub struct Command {
     pub script: String,
     pub slots: Vec<Slot>,
-    /// Whether Bash may evaluate a value as a number or as a name.
-    evaluates_text: bool,
+    evaluation: Evaluation,
 }
 
 impl Command {
@@ -54,8 +55,8 @@ impl Command {
             return Err(Error::invalid(message)
                 .hint("pass the placeholder as an argument to a script of your own"));
         }
-        let evaluates_text = injection::evaluates_text(&script, &commands);
-        Ok(Self { script, slots, evaluates_text })
+        let evaluation = Evaluation::of(&script, &commands);
+        Ok(Self { script, slots, evaluation })
     }
 
     /// Returns the variables that carry the placeholders' values.
@@ -69,14 +70,8 @@ impl Command {
                 .map_err(|error| error.within(format!("`{{{}}}`", slot.name)))?;
             variables.push((variable(index), value));
         }
-        // The script may join its values, so they are looked at together.
-        let joined: String = variables.iter().map(|(_, value)| value.as_str()).collect();
-        let has_subscript =
-            joined.contains('[') || self.script.contains("[\"$") || self.script.contains("[$");
-        if self.evaluates_text
-            && (has_subscript || self.script.contains("@P}"))
-            && injection::holds_substitution(&joined)
-        {
+        let values: Vec<&str> = variables.iter().map(|(_, value)| value.as_str()).collect();
+        if self.evaluation.would_run(&values) {
             let message = "a placeholder's value holds shell code, which Bash could run where this \
                            command evaluates a number or a name";
             let hint = "correct the value, or pass it as an argument to a script of your own";
@@ -137,6 +132,20 @@ mod tests {
             ". <(echo {v})",
             "python3 -c \"print('{v}')\"",
             "ssh host deploy {v}",
+            "bash -cx \"echo {v}\"",
+            "printf -v c 'echo %s' {v}; eval \"$c\"",
+            "sh -c \"$(printf %s \"$(echo {v})\")\"",
+            "echo {v} | xargs -I% sh -c 'echo %'",
+            "case x in x) eval {v};; esac",
+            "f() { eval \"$1\"; }; f {v}",
+            "function f { \"$@\"; }; f {v}",
+            "echo {v} | bash -o pipefail",
+            "echo {v} | bash -s name",
+            "timeout -s KILL 5 {v}",
+            "python3.11 -c \"print({v})\"",
+            "python3 {v}",
+            "docker exec app sh -c {v}",
+            "perl -pe 's/a/{v}/' file",
         ] {
             assert!(command(script).is_err(), "{script}");
         }
@@ -149,6 +158,11 @@ mod tests {
             "python3 - {v} <<'END'\nprint(1)\nEND",
             "cp $(pwd) {v}; a=({v}); [[ -n x && {v} == y ]]",
             "\"$CC\" -o {v}",
+            "python3 x.py --title {v}; node x.js --name {v}; bash -e x.sh --message {v}",
+            "python3 -m pytest --no-trace -k {v}",
+            "echo {v} | grep -c node",
+            "retry() { \"$@\" || \"$@\"; }; retry make {v}",
+            "case {v} in a) echo {v};; *) timeout 5 make {v};; esac",
         ] {
             assert!(command(script).is_ok(), "{script}");
         }
@@ -168,10 +182,18 @@ mod tests {
             "echo ${PWD:{v} }",
             "a[{v}]=1",
             "printf {v}",
+            "declare -a x=\"({v})\"",
+            "PS4={v}; set -x; true",
+            "compgen -W {v} -- x",
         ] {
             assert!(!accepts(script, "a[$(touch ran)]") && accepts(script, "5"), "{script}");
         }
         assert!(accepts("echo {v} ${HOME:-x} >notes", "a[$(touch ran)]"));
+        assert!(!accepts("declare -a x={v}", "($(touch ran))"));
+        assert!(!accepts("[[ {v} -gt 3 ]]", "a[']'`touch ran`]"));
+        for markdown in ["See [docs](x) for `foo`", "Fix `items[0]` in [`parser`]"] {
+            assert!(accepts("n=$((1 + 1)); local m={v}; pytest -v -k {v}", markdown), "{markdown}");
+        }
     }
 
     proptest! {

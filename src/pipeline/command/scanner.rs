@@ -1,5 +1,8 @@
 //! Reads a shell script just far enough to know its quoting, and the words of its commands.
 
+/// A function's definition is read as this word and the function's name.
+pub const FUNCTION: &str = "function";
+
 /// One command of a script, without its quotes.
 #[derive(Debug, Default)]
 pub struct SimpleCommand {
@@ -84,6 +87,17 @@ impl Scanner {
                 }
                 (Some(Arithmetic), '(') => self.open.push(Arithmetic),
                 (Some(Double | Arithmetic | HereDocument { .. }), _) => self.push(c),
+                (_, '(') if rest.starts_with(')') && !before.ends_with('=') => {
+                    chars.next();
+                    let name = self.current.words.pop().unwrap_or_default();
+                    self.current.words = vec![FUNCTION.to_owned(), name];
+                    self.end_command();
+                }
+                // This ends a pattern of `case`, which is no command.
+                (None, ')') => self.current = SimpleCommand::default(),
+                (_, '{') if self.current.words.first().is_some_and(|word| word == FUNCTION) => {
+                    self.end_command();
+                }
                 (_, '(') => {
                     self.enter_nested(Parentheses);
                     // The items of an array, and arithmetic, are no command.
@@ -151,7 +165,7 @@ impl Scanner {
             return reader.input.push(c);
         }
         // A nested command's text is also part of the word that it stands in.
-        if let Some(outer) = self.outer.last_mut() {
+        for outer in &mut self.outer {
             outer.push(c);
         }
         self.current.push(c);

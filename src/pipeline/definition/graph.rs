@@ -42,10 +42,19 @@ impl Pipeline {
         let ways = self.stages[from].ways();
         let mut there = ways.iter().filter(|(_, next)| *next == Some(to)).peekable();
         let is_success = |route: &Route| route.meaning == Meaning::Success;
-        let is_capped_review = self.stages[from].cap.is_some()
-            && ways.iter().any(|(route, _)| route.is_some_and(is_success));
-        let asks_for_work =
-            |route: &Route| route.is_objection() || (is_capped_review && !is_success(route));
+        // A review has another way, by which it lets the work pass.
+        let is_capped_review = self.stages[from].cap.is_some_and(|cap| {
+            ways.iter().filter(|(_, next)| *next != Some(to)).any(|(route, next)| {
+                let leaves_loop = *next == cap.next || next.is_none_or(|next| !leads_here[next]);
+                route.is_some_and(|route| {
+                    is_success(route) || (leaves_loop && !route.is_objection())
+                })
+            })
+        });
+        let is_way_of_cap = self.stages[from].cap.is_some_and(|cap| cap.next == Some(to));
+        let asks_for_work = |route: &Route| {
+            route.is_objection() || (is_capped_review && !is_success(route) && !is_way_of_cap)
+        };
         let is_requested =
             there.peek().is_some() && there.all(|(route, _)| route.is_some_and(asks_for_work));
         leads_here[to] && (to <= from || !gets_by[to] || is_requested)
@@ -64,7 +73,7 @@ impl Pipeline {
         for route in self.stages[last].contract.iter_mut().flat_map(|contract| &mut contract.routes)
         {
             let is_undeclared_ending = route.next.is_none() && route.meaning == Meaning::Undeclared;
-            if is_undeclared_ending && !status::ends_in_failure_word(&route.status) {
+            if is_undeclared_ending && !status::may_be_failure(&route.status) {
                 route.meaning = Meaning::Success;
             }
         }

@@ -38,12 +38,16 @@ impl Placeholders {
         // A file full of braces would otherwise bury every other problem.
         for name in template.unknown.iter().take(10) {
             let names = ALWAYS.into_iter().chain(self.injected.iter().map(String::as_str));
-            let (severity, hint) = match text::nearest(name, names) {
-                // The stage would run without its task, or without what it is handed.
-                Some(meant) => (Severity::Fatal, format!("did you mean `{{{meant}}}`?")),
-                None => {
-                    (Severity::Suspect, format!("write `{{{{{name}}}}}` if it is meant as text"))
-                }
+            let as_text = format!("write `{{{{{name}}}}}` if it is meant as text");
+            let meant = text::nearest(name, names);
+            // The stage would run without its task, or without what it is handed.
+            let lacks_value = meant.is_some_and(|meant| {
+                meant != "stage_name" && template.slots().all(|slot| slot.name != meant)
+            });
+            let severity = if lacks_value { Severity::Fatal } else { Severity::Suspect };
+            let hint = match meant {
+                Some(meant) => format!("did you mean `{{{meant}}}`? Or {as_text}"),
+                None => as_text,
             };
             let unknown = Error::invalid(format!("nothing defines `{{{name}}}`")).hint(hint);
             field.report_in_text(&format!("{{{name}"), severity, unknown);

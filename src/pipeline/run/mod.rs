@@ -240,7 +240,7 @@ impl<'a> Run<'a> {
     }
 
     fn save(&self) -> Result<()> {
-        self.journal.bench.draft(self.record, &self.journal.secrets)?.finish()
+        self.journal.bench.draft(self.record, &self.plan.site)?.finish()
     }
 
     fn back_up(&self, at: usize) -> Result<()> {

@@ -51,11 +51,11 @@ impl Run<'_> {
             self.recall_artifacts();
         }
         // First, so that a run which cannot start leaves the last one to be resumed.
-        let draft = bench.draft(self.record, &self.journal.secrets)?;
+        let draft = bench.draft(self.record, &self.plan.site)?;
         let last_id = last.as_ref().map_or_else(record::new_id, |last| Ok(last.id.clone()))?;
         let backup = bench.set_aside(&last_id, start)?;
         draft.finish()?;
-        bench.prune()?;
+        let pruned = bench.prune()?;
         match (start, &last) {
             (Start::Afresh | Start::Midway, Some(last))
                 if start == Start::Midway || last.progress.next.is_some() =>
@@ -89,6 +89,9 @@ impl Run<'_> {
         let mut message = format!("{verb} run {id}.");
         if let Some(backup) = backup {
             message += &format!(" The last run's artifacts are kept in {}.", backup.display());
+        }
+        if pruned > 0 {
+            message += &format!(" Pruned {} of old runs.", text::plural(pruned, "folder"));
         }
         self.journal.write(None, Status::RunStarted, message, details)?;
         news.into_iter().try_for_each(|news| self.journal.note(Status::Warning, news))

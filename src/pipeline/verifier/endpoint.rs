@@ -190,9 +190,15 @@ fn error_text(answer: &Value) -> Option<String> {
     let error = error_in(answer).unwrap_or(answer);
     let message =
         [error, &error["message"], &error["detail"]].into_iter().find_map(Value::as_str)?;
-    Some(match &error["metadata"]["reasons"] {
-        Value::Null => message.to_owned(),
-        reasons => format!("{message} {reasons}"),
+    // OpenRouter gives the provider's own error, or the reasons of its moderation, beside its message.
+    let cause = ["raw", "reasons"]
+        .map(|key| &error["metadata"][key])
+        .into_iter()
+        .find(|cause| !cause.is_null());
+    Some(match cause {
+        Some(Value::String(cause)) => format!("{message}: {cause}"),
+        Some(cause) => format!("{message} {cause}"),
+        None => message.to_owned(),
     })
 }
 

@@ -62,6 +62,11 @@ impl Verifier {
     pub fn new(site: &Site, llm: &Llm) -> Result<Self> {
         let Some(name) = &llm.agent else { return Endpoint::new(llm).map(Self::Endpoint) };
         let engine = casting::engine(name).map_err(|error| error.within("`llm.agent`"))?;
+        if engine.name() == "devin" {
+            let message =
+                "`llm.agent` is `devin`, which cannot be kept from editing the work that it judges";
+            return Err(Error::invalid(message).hint("name another agent"));
+        }
         if let Engine::Mock = engine {
             return Err(Error::invalid(
                 "`llm.agent` is `mock`, which cannot judge a real agent's work",
@@ -178,16 +183,26 @@ impl Verdict {
 
 /// Returns what follows a model's reasoning, or `None` if the answer broke off inside that.
 fn without_reasoning(answer: &str) -> Option<&str> {
-    let answer = answer.trim_start();
+    let mut answer = answer.trim_start();
     for (open, close) in REASONING_TAGS {
-        // Some models leave out the opening tag. An answer that starts with its verdict only quotes the tag.
-        match answer.split_once(close) {
-            Some((_, rest)) if !answer.starts_with(['{', '`']) => return Some(rest),
-            None if answer.starts_with(open) => return None,
-            _ => {}
+        // Some models leave out the opening tag. One inside a verdict's string is only quoted.
+        if let Some((before, rest)) = answer.split_once(close)
+            && !answer.starts_with(open)
+            && !answer.starts_with(['{', '`'])
+            && !before.rsplit_once('{').is_some_and(|(_, rest)| is_inside_verdict(rest))
+        {
+            answer = rest.trim_start();
+        }
+        while answer.starts_with(open) {
+            answer = answer.split_once(close)?.1.trim_start();
         }
     }
     Some(answer)
+}
+
+/// Returns whether `text`, which follows a brace, starts a verdict and does not end it.
+fn is_inside_verdict(text: &str) -> bool {
+    text.trim_start().starts_with('"') && !text.contains('}')
 }
 
 #[cfg(test)]
@@ -206,6 +221,11 @@ mod tests {
                 None,
             ),
             ("} approve {", None),
+            (r#"So: {"decision": "block", "reason": "it left </think> in"}"#, Some(false)),
+            (
+                r#"<think>a</think><think>{"decision": "approve", "reason": "r"}</think>{"decision": "block", "reason": "r"}"#,
+                Some(false),
+            ),
             (
                 r#"<think>{"decision": "approve", "reason": "r"}?</think>{"decision": "block", "reason": "r"}"#,
                 Some(false),

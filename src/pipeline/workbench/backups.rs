@@ -53,21 +53,22 @@ impl Workbench {
         Ok(has_artifacts.then_some(backup))
     }
 
-    /// Removes the logs and backups of old runs.
-    pub fn prune(&self) -> Result<()> {
+    /// Removes the logs and backups of old runs, and returns how many folders those were.
+    pub fn prune(&self) -> Result<usize> {
+        let mut count = 0;
         let is_of_run = |path: &PathBuf| {
             path.file_name().and_then(|name| name.to_str()).is_some_and(record::is_id)
         };
         for folder in [STAGE_LOGS, REJECTED, BACKUPS] {
             let entries = fs::entries(&self.linkless(folder.as_ref())?);
-            remove_old(entries.into_iter().filter(is_of_run).collect())?;
+            count += remove_old(entries.into_iter().filter(is_of_run).collect())?;
         }
         // The other folders are the stages', with one copy of `backup_artifacts` for each success.
         let backups = fs::entries(&self.root.join(BACKUPS));
         for stage in backups.iter().filter(|path| !is_of_run(path) && !path.is_symlink()) {
-            remove_old(fs::entries(stage))?;
+            count += remove_old(fs::entries(stage))?;
         }
-        Ok(())
+        Ok(count)
     }
 
     /// Copies the regular files under `source`, and follows no link.
@@ -83,8 +84,12 @@ impl Workbench {
     }
 }
 
-fn remove_old(mut folders: Vec<PathBuf>) -> Result<()> {
+fn remove_old(mut folders: Vec<PathBuf>) -> Result<usize> {
     folders.sort_by_cached_key(|folder| Reverse(fs::modified(folder)));
-    let mut old = folders.iter().skip(KEPT_RUNS).filter(|folder| fs::age(folder) > KEPT_FOR);
-    old.try_for_each(|folder| fs::remove(folder))
+    let old: Vec<_> =
+        folders.iter().skip(KEPT_RUNS).filter(|folder| fs::age(folder) > KEPT_FOR).collect();
+    for folder in &old {
+        fs::remove(folder)?;
+    }
+    Ok(old.len())
 }

@@ -3,7 +3,7 @@
 //! These functions run once the files are back, so the work tree has the protected content. An agent
 //! may commit that content, as when an earlier stage wrote it, but no other.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
@@ -15,49 +15,152 @@ use crate::sys::git::Inspector;
 
 /// Where Git stood when a stage's visit began. It is saved, so that neither another attempt nor
 /// `resume` takes a forbidden commit for the starting point.
+///
+/// It has the project's repository under an empty path, and each submodule under its own.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
-pub struct Base {
+pub struct Base(BTreeMap<PathBuf, Position>);
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+struct Position {
     /// `None` before the first commit.
     commit: Option<String>,
     /// The agent may commit to this branch and then leave it.
     branch: Option<String>,
+    /// How many entries the reflog of `HEAD` had. Later ones show the other branches that it commits to.
+    moves: usize,
+}
+
+/// The project's repository, or one of its submodules.
+struct Checkout<'a> {
+    git: Inspector<'a>,
+    rules: &'a ReadOnly,
+    /// Its path in the project.
+    place: &'a Path,
 }
 
 impl Base {
     pub async fn read(env: &Env, root: &Path) -> Result<Self> {
-        let Some(git) = Inspector::open(env, root).await? else { return Ok(Self::default()) };
-        let branch = git.line(&["branch", "--show-current"]).await?;
-        Ok(Self {
-            commit: git.commit("HEAD").await?,
-            branch: branch.map(|name| format!("refs/heads/{name}")),
-        })
+        let mut positions = BTreeMap::new();
+        let mut places = vec![PathBuf::new()];
+        while let Some(place) = places.pop() {
+            let folder = root.join(&place);
+            let Some(git) = Inspector::open(env, &folder).await? else { continue };
+            let submodules = git.submodules().await?.into_iter();
+            let checked_out = submodules.filter(|path| folder.join(path).join(".git").exists());
+            places.extend(checked_out.map(|path| place.join(path)));
+            let branch = git.line(&["branch", "--show-current"]).await?;
+            let position = Position {
+                commit: git.commit("HEAD").await?,
+                branch: branch.map(|name| format!("refs/heads/{name}")),
+                moves: reflog(&git).await?.len(),
+            };
+            positions.insert(place, position);
+        }
+        Ok(Self(positions))
     }
 
-    /// Returns the read-only paths that commits since this one have left with other content.
+    /// Returns the read-only paths that commits since then have left with other content.
     pub async fn changed_since(&self, env: &Env, rules: &ReadOnly) -> Result<Vec<PathBuf>> {
-        let Some(git) = inspector(env, rules).await? else { return Ok(Vec::new()) };
-        let base = git.or_empty_tree(self.commit.clone()).await?;
+        // The agent may have made the repository's first commit.
+        let unborn = Position { commit: None, branch: None, moves: 0 };
+        let project = Path::new("");
+        let mut positions = Vec::from_iter(self.0.iter().map(|(place, at)| (place.as_path(), at)));
+        if !self.0.contains_key(project) {
+            positions.push((project, &unborn));
+        }
         let mut changed = BTreeSet::new();
-        for reference in ["HEAD"].into_iter().chain(self.branch.as_deref()) {
-            let Some(tip) = git.commit(reference).await?.filter(|tip| *tip != base) else {
+        for (place, position) in positions {
+            let folder = rules.root.join(place);
+            let is_gone = place != project && !folder.join(".git").exists();
+            if rules.is_empty() || is_gone {
                 continue;
-            };
-            let committed = diff(&git, rules, &[&base, &tip]).await?;
-            changed.extend(&committed & &diff(&git, rules, &[&tip]).await?);
-            // A file that is gone from both the commit and the index is in no diff with the work tree.
-            let deleted = diff(&git, rules, &["--diff-filter=D", &base, &tip]).await?;
-            changed.extend(
-                deleted.into_iter().filter(|path| rules.root.join(path).symlink_metadata().is_ok()),
-            );
+            }
+            let Some(git) = Inspector::open(env, &folder).await? else { continue };
+            let checkout = Checkout { git, rules, place };
+            let base = checkout.git.or_empty_tree(position.commit.clone()).await?;
+            for tip in position.tips(&checkout.git).await? {
+                if tip != base {
+                    changed.extend(checkout.changed_between(&base, &tip).await?);
+                }
+            }
         }
         Ok(changed.into_iter().collect())
     }
 }
 
+impl Position {
+    /// Returns `HEAD`, and the tips of the branches that have been committed to from this work tree.
+    async fn tips(&self, git: &Inspector<'_>) -> Result<BTreeSet<String>> {
+        let mut tips = BTreeSet::new();
+        for reference in ["HEAD"].into_iter().chain(self.branch.as_deref()) {
+            tips.extend(git.commit(reference).await?);
+        }
+        let mut moves = reflog(git).await?;
+        moves.truncate(moves.len().saturating_sub(self.moves));
+        let branches = git.lines(&["for-each-ref", "--format=%(objectname)", "refs/heads"]).await?;
+        for (commit, action) in moves.iter().filter_map(|entry| entry.split_once(' ')) {
+            if !action.starts_with("checkout:") && branches.iter().any(|tip| tip == commit) {
+                tips.insert(commit.to_owned());
+            }
+        }
+        Ok(tips)
+    }
+}
+
+/// Returns where `HEAD` has been and why, the latest first.
+async fn reflog(git: &Inspector<'_>) -> Result<Vec<String>> {
+    if git.commit("HEAD").await?.is_none() {
+        return Ok(Vec::new());
+    }
+    git.lines(&["log", "--walk-reflogs", "--no-show-signature", "--format=%H %gs", "HEAD", "--"])
+        .await
+}
+
+impl Checkout<'_> {
+    async fn changed_between(&self, base: &str, tip: &str) -> Result<BTreeSet<PathBuf>> {
+        let committed = self.diff(&[base, tip]).await?;
+        if committed.is_empty() {
+            return Ok(committed);
+        }
+        let mut forbidden = self.diff(&[tip]).await?;
+        // A file that is gone from both the commit and the index is in no diff with the work tree.
+        let deleted = self.diff(&["--diff-filter=D", base, tip]).await?;
+        let exists = |path: &PathBuf| self.rules.root.join(path).symlink_metadata().is_ok();
+        forbidden.extend(deleted.into_iter().filter(exists));
+        // Nor is one that the index tells Git not to look at. Any other has the tag `H`.
+        for entry in self.git.paths(&["ls-files", "-z", "-v"]).await? {
+            let entry = entry.to_string_lossy();
+            let unchecked = entry.split_once(' ').filter(|(tag, _)| *tag != "H");
+            forbidden.extend(unchecked.map(|(_, path)| self.place.join(path)));
+        }
+        // An ignored file, such as `.env`, must not be committed even as it is.
+        let added = self.diff(&["--diff-filter=A", base, tip]).await?;
+        let ignored = ["ls-files", "-z", "--cached", "--ignored", "--exclude-standard"];
+        let ignored = self.git.paths(&ignored).await?.into_iter().map(|path| self.place.join(path));
+        forbidden.extend(ignored.filter(|path| added.contains(path)));
+        Ok(&committed & &forbidden)
+    }
+
+    /// Returns the read-only paths in a `git diff` with these arguments.
+    async fn diff(&self, args: &[&str]) -> Result<BTreeSet<PathBuf>> {
+        let options = [
+            "diff",
+            "--name-only",
+            "-z",
+            "--no-renames",
+            "--relative",
+            "--ignore-submodules=dirty",
+        ];
+        let paths = self.git.paths(&[&options, args, &["--"]].concat()).await?;
+        let paths = paths.into_iter().map(|path| self.place.join(path));
+        Ok(paths.filter(|path| self.rules.covers_tracked(path)).collect())
+    }
+}
+
 /// Returns the read-only paths that have staged changes.
 pub async fn staged(env: &Env, rules: &ReadOnly) -> Result<BTreeSet<PathBuf>> {
-    match inspector(env, rules).await? {
-        Some(git) => diff(&git, rules, &["--cached"]).await,
+    match project(env, rules).await? {
+        Some(project) => project.diff(&["--cached"]).await,
         None => Ok(BTreeSet::new()),
     }
 }
@@ -68,28 +171,24 @@ pub async fn unstage_changes(
     rules: &ReadOnly,
     staged_before: &BTreeSet<PathBuf>,
 ) -> Result<()> {
-    let Some(git) = inspector(env, rules).await? else { return Ok(()) };
-    let newly_staged = &diff(&git, rules, &["--cached"]).await? - staged_before;
+    let Some(project) = project(env, rules).await? else { return Ok(()) };
+    let newly_staged = &project.diff(&["--cached"]).await? - staged_before;
     if newly_staged.is_empty() {
         return Ok(());
     }
-    let unlike_work_tree = &diff(&git, rules, &[]).await?
-        | &diff(&git, rules, &["--cached", "--diff-filter=D"]).await?;
+    let unlike_work_tree =
+        &project.diff(&[]).await? | &project.diff(&["--cached", "--diff-filter=D"]).await?;
     for path in newly_staged.intersection(&unlike_work_tree) {
-        git.run(&["--literal-pathspecs", "reset", "--quiet", "--", &path.to_string_lossy()])
-            .await?;
+        let reset = ["--literal-pathspecs", "reset", "--quiet", "--", &path.to_string_lossy()];
+        project.git.run(&reset).await?;
     }
     Ok(())
 }
 
-async fn inspector<'a>(env: &'a Env, rules: &'a ReadOnly) -> Result<Option<Inspector<'a>>> {
-    if rules.is_empty() { Ok(None) } else { Inspector::open(env, &rules.root).await }
-}
-
-/// Returns the read-only paths in a `git diff` with these arguments.
-async fn diff(git: &Inspector<'_>, rules: &ReadOnly, args: &[&str]) -> Result<BTreeSet<PathBuf>> {
-    let options =
-        ["diff", "--name-only", "-z", "--no-renames", "--relative", "--ignore-submodules=dirty"];
-    let paths = git.paths(&[&options, args, &["--"]].concat()).await?;
-    Ok(paths.into_iter().filter(|path| rules.covers_tracked(path)).collect())
+async fn project<'a>(env: &'a Env, rules: &'a ReadOnly) -> Result<Option<Checkout<'a>>> {
+    if rules.is_empty() {
+        return Ok(None);
+    }
+    let git = Inspector::open(env, &rules.root).await?;
+    Ok(git.map(|git| Checkout { git, rules, place: Path::new("") }))
 }

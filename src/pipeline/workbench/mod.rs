@@ -23,7 +23,7 @@ pub use self::snapshot::Snapshot;
 use super::record::Record;
 use crate::backend::Site;
 use crate::error::{Error, IoContext, Result};
-use crate::model::mask::Secrets;
+
 use crate::model::{limits, text};
 use crate::sys::fs;
 
@@ -112,10 +112,10 @@ impl Workbench {
     }
 
     /// The record, written but not yet in the place of the last.
-    pub fn draft(&self, record: &Record, secrets: &Secrets) -> Result<fs::Draft> {
+    pub fn draft(&self, record: &Record, site: &Site) -> Result<fs::Draft> {
         self.hide_from_git()?;
         let path = self.place(RECORD)?;
-        let json = serde_json::to_vec(&record.masked(secrets))?;
+        let json = serde_json::to_vec(&super::sealed_record::seal(record, site)?)?;
         let mut draft = fs::Draft::private(&path)?;
         draft.file.write_all(&json).cannot("write", &path).map(|()| draft)
     }

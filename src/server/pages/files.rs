@@ -1,5 +1,6 @@
 //! The files that agents have sent. None is served as anything that a browser would run.
 
+use axum::body::Bytes;
 use axum::extract::Path;
 use axum::http::header::{CONTENT_DISPOSITION, CONTENT_SECURITY_POLICY, CONTENT_TYPE};
 use axum::response::IntoResponse;
@@ -13,6 +14,7 @@ use super::visitor::Visitor;
 use crate::error::Error;
 use crate::model::text;
 use crate::ops::files::{Content, GetFile, SentFile};
+use crate::server::budget::LargeAnswer;
 
 /// SVG is not among them, as it can hold script. It is shown as text.
 const IMAGES: [(&str, &str); 5] = [
@@ -27,8 +29,15 @@ const INERT: (axum::http::HeaderName, &str) =
 const TEXT_BYTES: usize = 256 << 10;
 const THUMBNAIL_BYTES: u64 = 2 << 20;
 
-pub async fn preview(visitor: Visitor, Path(id): Path<String>) -> Page<Markup> {
+/// Reads a file within the server's budget of memory.
+async fn read(visitor: &Visitor, id: String) -> Page<(SentFile, Bytes)> {
+    let answer = LargeAnswer::begin().await;
     let (file, Content(content)) = visitor.call(GetFile { id }).await?;
+    Ok((file, answer.finish(content).await))
+}
+
+pub async fn preview(visitor: Visitor, Path(id): Path<String>) -> Page<Markup> {
+    let (file, content) = read(&visitor, id).await?;
     let name = text::inert(&file.name);
     let page = html! {
         (heading(&name, "", html! { a.button href={ "/files/" (file.id) "/download" } { "Download" } }))
@@ -53,13 +62,13 @@ pub async fn preview(visitor: Visitor, Path(id): Path<String>) -> Page<Markup> {
 }
 
 pub async fn image(visitor: Visitor, Path(id): Path<String>) -> Page {
-    let (file, Content(content)) = visitor.call(GetFile { id }).await?;
+    let (file, content) = read(&visitor, id).await?;
     let kind = image_type(&file).ok_or_else(|| Error::not_found("this file is no image"))?;
     Ok(([(CONTENT_TYPE, kind), INERT], content).into_response())
 }
 
 pub async fn download(visitor: Visitor, Path(id): Path<String>) -> Page {
-    let (file, Content(content)) = visitor.call(GetFile { id }).await?;
+    let (file, content) = read(&visitor, id).await?;
     let disposition = format!(
         "attachment; filename*=UTF-8''{}",
         utf8_percent_encode(&file.name, NON_ALPHANUMERIC)

@@ -13,8 +13,8 @@ use crate::model::skill::{SKILL_MD, Via};
 use crate::model::skill_md::SkillMd;
 use crate::model::text;
 use crate::ops::skills::{
-    DisableSkill, EnableSkills, GetSkill, ListSkills, RemoveSkill, SearchSkills, SkillHistory,
-    read_files,
+    DisableSkill, EnableSkills, GetSkill, GetSkillFile, ListSkills, RemoveSkill, SearchSkills,
+    SkillFile, SkillHistory,
 };
 
 const SHOWN_BYTES: usize = 256 << 10;
@@ -70,9 +70,13 @@ pub async fn list(visitor: Visitor, Query(View { q }): Query<View>) -> Page<Mark
 
 pub async fn show(visitor: Visitor, Path(name): Path<String>) -> Page<Markup> {
     let SkillHistory { skill, versions } = visitor.call(GetSkill { name: name.parse()? }).await?;
-    let files = read_files(&skill.name, &skill.version, |op| visitor.call(op)).await?;
-    let source =
-        files.0.get(SKILL_MD).and_then(|file| text::decode(&file.content).ok()).unwrap_or_default();
+    let read = GetSkillFile {
+        name: skill.name.clone(),
+        version: skill.version.clone(),
+        path: SKILL_MD.to_owned(),
+    };
+    let SkillFile { sizes, pieces } = visitor.call(read).await?;
+    let source = text::decode(&pieces.concat()).unwrap_or_default();
     let body = SkillMd::parse(&source).map_or(source, |parsed| parsed.body);
     let path = format!("/skills/{}", skill.name);
     let (verb, label) = if skill.enabled.contains(&Via::Global) {
@@ -94,10 +98,10 @@ pub async fn show(visitor: Visitor, Path(name): Path<String>) -> Page<Markup> {
             aside.stack aria-label="About this skill" {
                 section {
                     h2 { "Files" }
-                    @for (path, file) in &files.0 {
+                    @for (path, size) in &sizes {
                         p.line {
                             code.grow { (path) }
-                            span.muted { (text::size(file.content.len() as u64)) }
+                            span.muted { (text::size(*size as u64)) }
                         }
                     }
                 }

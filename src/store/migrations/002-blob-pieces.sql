@@ -20,3 +20,9 @@ SELECT digest, number, substr(content, number * 262144 + 1, 262144)
 FROM pieces JOIN blobs USING (digest);
 
 ALTER TABLE blobs DROP COLUMN content;
+
+-- Sessions are read through this view. As text, one that is cut inside a character would fail the
+-- whole query, and hide all the others.
+CREATE VIEW session_rows AS
+SELECT id, owner, busy_worker, CAST(session AS BLOB) AS session, CAST(turns AS BLOB) AS turns
+FROM sessions;

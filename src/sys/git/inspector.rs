@@ -33,9 +33,15 @@ pub struct Inspector<'a> {
 impl<'a> Inspector<'a> {
     /// Returns `None` outside a repository, and in one that has never tracked a file.
     pub async fn open(env: &'a Env, folder: &'a Path) -> Result<Option<Self>> {
-        match Repository::around(folder)
-            .filter(|repository| repository.git_dir.join("index").exists())
-        {
+        let repository = Repository::around(folder);
+        // A worktree that is mounted in a container without its repository has such a file.
+        let links = folder.ancestors().map(|folder| folder.join(".git"));
+        if let Some(link) = links.filter(|_| repository.is_none()).find(|link| link.is_file()) {
+            let message = format!("{} names a Git directory that is not there", link.display());
+            let hint = "make the repository that it names reachable, or run `git worktree repair`";
+            return Err(Error::failed(message).hint(hint));
+        }
+        match repository.filter(|repository| repository.git_dir.join("index").exists()) {
             Some(repository) => Self::of(env, &repository, folder).await.map(Some),
             None => Ok(None),
         }
@@ -78,8 +84,20 @@ impl<'a> Inspector<'a> {
 
     /// Returns the command's one line of output, if it prints any.
     pub async fn line(&self, args: &[&str]) -> Result<Option<String>> {
+        Ok(self.lines(args).await?.into_iter().next())
+    }
+
+    pub async fn lines(&self, args: &[&str]) -> Result<Vec<String>> {
         let output = self.run(args).await?;
-        Ok(String::from_utf8_lossy(&output).lines().next().map(str::to_owned))
+        Ok(String::from_utf8_lossy(&output).lines().map(str::to_owned).collect())
+    }
+
+    /// Returns the paths at which the index has another repository.
+    pub async fn submodules(&self) -> Result<Vec<PathBuf>> {
+        let entries = self.run(&["ls-files", "-z", "--stage"]).await?;
+        let entries = String::from_utf8_lossy(&entries);
+        let submodules = entries.split('\0').filter_map(|entry| entry.strip_prefix("160000 "));
+        Ok(submodules.filter_map(|entry| Some(entry.split_once('\t')?.1.into())).collect())
     }
 
     /// Returns the paths that a command with `-z` lists.

@@ -116,8 +116,9 @@ pub async fn try_out(command: &mut Command) -> Result<(), String> {
 /// Says why a program ended, with the line of its stderr that tells most.
 pub fn describe_exit(code: Option<i32>, stderr: &str) -> String {
     let mut lines = stderr.lines().map(str::trim).filter(|line| !line.is_empty());
-    let cause =
-        lines.clone().find(|line| line.to_lowercase().contains("error")).or(lines.next_back());
+    let is_cause =
+        |line: &&str| line.to_lowercase().contains("error") || line.starts_with("fatal:");
+    let cause = lines.clone().find(is_cause).or(lines.next_back());
     let end = code.map_or("it was killed".to_owned(), |code| format!("it exited with code {code}"));
     cause.map_or(end.clone(), |cause| format!("{end}: {cause}"))
 }

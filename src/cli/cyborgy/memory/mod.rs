@@ -186,7 +186,7 @@ pub async fn run(command: Command, site: &Site, ui: &Ui) -> Result<()> {
         Command::Forget { note: IdArgs { id, format }, purge: true } => {
             site.call(Purge { id: id.clone() }).await?;
             launch::discard_cached_notes(site)?;
-            ui.status(format!("Erased {id}."));
+            ui.status(format!("Erased {id}, with its earlier versions. A session or an agent's own transcript that quotes it still does."));
             ui.json(format, &json!({"id": id, "purged": true}))
         }
         Command::Forget { note: IdArgs { id, format }, purge: false } => {

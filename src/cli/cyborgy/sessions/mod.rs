@@ -99,9 +99,11 @@ pub async fn run(command: Command, site: &Site, ui: &Ui) -> Result<Exit> {
         Command::Approve(answer) => decide(answer, true, client, ui).await?,
         Command::Deny(answer) => decide(answer, false, client, ui).await?,
         Command::List { limit, format } => {
-            ui.show(format, &client.call(ListSessions { limit, kind: None }).await?, |sessions| {
-                show::table(sessions, ui)
-            })?;
+            let list = client.call(ListSessions { limit, kind: None }).await?;
+            ui.show(format, &list.sessions, |sessions| show::table(sessions, ui))?;
+            for error in &list.damaged {
+                ui.warn(format!("{}; `cyborgy doctor` says how to remove it", error.message));
+            }
         }
         Command::Show { which, format } => {
             ui.show(format, &which.find(client).await?, |session| show::one(session, ui))?

@@ -152,15 +152,9 @@ pub async fn send(
         ));
     }
     if args.wait {
-        return follow::follow(
-            &session.id,
-            session.events,
-            Until::Turn(turn),
-            args.format,
-            client,
-            ui,
-        )
-        .await;
+        // The user has to see what the released prompts do, too.
+        let until = if session.held_turns > 0 { Until::Idle } else { Until::Turn(turn) };
+        return follow::follow(&session.id, session.events, until, args.format, client, ui).await;
     }
     ui.status(format!(
         "Sent turn {turn}. Follow it with `cyborgy sessions attach {}`.",

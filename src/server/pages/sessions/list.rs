@@ -23,7 +23,7 @@ pub struct Length {
 
 pub async fn list(visitor: Visitor, Query(length): Query<Length>) -> Page<Markup> {
     let limit = length.limit.unwrap_or(USUAL_LENGTH);
-    let sessions = visitor.call(ListSessions { limit, kind: None }).await?;
+    let sessions = visitor.call(ListSessions { limit, kind: None }).await?.sessions;
     let (waiting, others): (Vec<_>, Vec<_>) =
         sessions.iter().partition(|session| session.status == Status::Waiting);
     let has_worker = !sessions.is_empty()
@@ -55,7 +55,7 @@ pub async fn list(visitor: Visitor, Query(length): Query<Length>) -> Page<Markup
 
 pub async fn list_pipelines(visitor: Visitor, Query(length): Query<Length>) -> Page<Markup> {
     let limit = length.limit.unwrap_or(USUAL_LENGTH);
-    let runs = visitor.call(ListSessions { limit, kind: Some(Kind::Pipeline) }).await?;
+    let runs = visitor.call(ListSessions { limit, kind: Some(Kind::Pipeline) }).await?.sessions;
     let content = html! {
         (heading("Pipelines", "Each run of `cybervisor`, with the route that it took.", html! {}))
         div #fresh.stack {
