@@ -182,6 +182,7 @@ mod tests {
     enum Step {
         Send,
         Stop,
+        Release,
         Revoke,
         Wait(i64),
         Settle,
@@ -202,16 +203,17 @@ mod tests {
     fn step() -> impl Strategy<Value = Step> {
         let write = (0..3usize, 0..3u64, 0..3u64, any::<bool>());
         prop_oneof![
-            4 => Just(Step::Send),
-            1 => Just(Step::Stop),
-            1 => Just(Step::Revoke),
-            2 => (0..2 * LENGTH).prop_map(Step::Wait),
-            3 => Just(Step::Settle),
-            6 => (-1..=1, 0..3u8).prop_map(|(offset, key)| Step::Claim { offset, key }),
-            6 => write.prop_map(
-                |(holder, repeats, count, ends)| Step::Write { holder, repeats, count, ends }
-            ),
-        ]
+                    4 => Just(Step::Send),
+                    1 => Just(Step::Stop),
+                    2 => Just(Step::Release),
+        1 => Just(Step::Revoke),
+                    2 => (0..2 * LENGTH).prop_map(Step::Wait),
+                    3 => Just(Step::Settle),
+                    6 => (-1..=1, 0..3u8).prop_map(|(offset, key)| Step::Claim { offset, key }),
+                    6 => write.prop_map(
+                        |(holder, repeats, count, ends)| Step::Write { holder, repeats, count, ends }
+                    ),
+                ]
     }
 
     struct Holder {
@@ -232,8 +234,11 @@ mod tests {
             let (mut turns, mut now, mut stopped) = (Turns::default(), 1, 0);
             let (mut holders, mut ends) = (Vec::<Holder>::new(), Vec::new());
             let mut runs = BTreeMap::new();
+            let mut needs_user = false;
             for step in steps {
+                needs_user &= !matches!(step, Step::Send | Step::Stop | Step::Release);
                 match step {
+                    Step::Release => turns.release(),
                     Step::Send => _ = turns.send(),
                     Step::Stop => {
                         turns.stop();
@@ -248,6 +253,7 @@ mod tests {
                                 runs.contains_key(&turn) || turn <= stopped,
                                 "a turn was lost",
                             );
+                            needs_user = turn > stopped && turn < turns.sent();
                             ends.push(turn);
                         }
                     }
@@ -258,6 +264,7 @@ mod tests {
                         );
                         match turns.claim(turn, &key, LENGTH, now) {
                             Some(Claimed::Now) => {
+                                prop_assert!(!needs_user, "it ran behind an interrupted turn");
                                 prop_assert!(runs.insert(turn, key.clone()).is_none(), "it ran twice");
                                 prop_assert!(turn == ends.len() as u32 + 1 && turn > stopped);
                                 holders.push(Holder { turn, key, renewed_at: now, stored: Vec::new() });

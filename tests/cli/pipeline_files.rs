@@ -163,7 +163,7 @@ stages:
     hint: did you mean `Build`?
     error: cybervisor.yaml:13: nothing defines `{objectve}`
        13 |       Not so: {objectve}
-    hint: did you mean `{objective}`? Or write `{{objectiv}}` if it is meant as text
+    hint: did you mean `{objective}`? Or write `{{objectve}}` if it is meant as text
     error: cybervisor.yaml:14: two stages are named `Build`
        14 |   - name: Build
     hint: rename one

@@ -219,8 +219,13 @@ fn a_large_skill_reaches_many_launches_through_a_server_of_little_memory() {
     let status = format!("/proc/{}/status", server.process.id());
     let peak_mib = || {
         let status = std::fs::read_to_string(&status).unwrap();
-        let line = status.lines().find(|line| line.starts_with("VmHWM")).unwrap();
-        line.split_whitespace().nth(1).unwrap().parse::<usize>().unwrap() >> 10
+        let kib = |name: &str| {
+            let line = status.lines().find(|line| line.starts_with(name)).unwrap();
+            line.split_whitespace().nth(1).unwrap().parse::<usize>().unwrap()
+        };
+        // The code of a debug build alone takes tens of megabytes.
+        let is_release = std::env::var_os("CYBORGY_TEST_BINARY").is_some();
+        (kib("VmHWM") - if is_release { 0 } else { kib("RssFile") }) >> 10
     };
     let data: Vec<u8> = std::iter::repeat_with(|| fastrand::u8(..)).take(49 << 20).collect();
     let machines = ["author", "a", "b", "c"].map(|name| server.client(name));

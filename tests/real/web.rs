@@ -83,7 +83,8 @@ fn a_user_starts_claude_approves_a_command_reads_the_answer_and_downloads_a_file
 #[test]
 fn an_answer_streams_in_whole_across_a_restart_of_the_server() {
     let mut server = Server::start();
-    let (world, chromium) = (scripted(&server), signed_in(&mut server));
+    let world = scripted(&server);
+    let chromium = signed_in(&mut server);
     let _worker = world.worker("");
     chromium.open(&format!(
         "{}/sessions/{}",
@@ -112,7 +113,8 @@ fn an_answer_streams_in_whole_across_a_restart_of_the_server() {
 #[test]
 fn the_library_and_the_notes_are_edited_and_all_text_stays_text() {
     let mut server = Server::start();
-    let (world, chromium) = (scripted(&server), signed_in(&mut server));
+    let world = scripted(&server);
+    let chromium = signed_in(&mut server);
     let _worker = world.worker(&format!("--name '{MARKUP}'"));
     let shows_markup = |selector: &str| {
         chromium.sees(selector, MARKUP);
@@ -444,7 +446,8 @@ fn every_page_is_accessible_light_and_fits_in_both_themes_and_widths() {
 #[test]
 fn a_second_click_allows_nothing_unread_and_a_draft_outlasts_the_page() {
     let mut server = Server::start();
-    let (world, chromium) = (scripted(&server), signed_in(&mut server));
+    let world = scripted(&server);
+    let chromium = signed_in(&mut server);
     let _worker = world.worker("");
     let id = world.ok("cyborgy sessions start --agent claude ASK");
     world.ok(&format!("cyborgy sessions send {id} ASK"));

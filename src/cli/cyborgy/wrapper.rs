@@ -26,7 +26,9 @@ pub async fn run(
             None => String::new(),
         };
         let prepared = launch::prepare(site, agent, args, persona, None).await?;
-        prepared.warnings.iter().for_each(|warning| ui.warn(warning));
+        for warning in &prepared.warnings {
+            ui.warn(warning);
+        }
         match launch::register_if_needed(site, agent) {
             Ok(Some(config)) => ui.status(format!(
                 "Added our MCP server to {}; `cyborgy mcp uninstall --target {}` removes it.",

@@ -58,7 +58,9 @@ impl<'a> Inspector<'a> {
         if is_ours(&repository.root) && is_ours(&repository.git_dir) {
             return Ok(git);
         }
-        git.set(&format!("safe.directory={}", repository.root.display()));
+        // Git compares this as text, so it must not end in a slash.
+        let root = repository.root.components().as_path();
+        git.set(&format!("safe.directory={}", root.display()));
         let keys = git.run(&["config", "--list", "--name-only", "--show-scope"]).await?;
         for line in String::from_utf8_lossy(&keys).lines() {
             let Some(("local" | "worktree", key)) = line.split_once('\t') else { continue };
