@@ -45,6 +45,9 @@ pub struct Identity {
     /// When the oldest of those folders was made, if the file system knows.
     #[serde(default)]
     pub born_at: Option<jiff::Timestamp>,
+    /// Whether this very folder was seen with one of those ids. If not, only a note can show that it had it.
+    #[serde(default)]
+    pub was_seen_before: bool,
     /// All other ids that this folder or its path has had. The user is told what they still hold.
     #[serde(default)]
     pub earlier: Vec<String>,
@@ -59,6 +62,7 @@ impl Identity {
             id,
             formerly: Vec::new(),
             born_at: None,
+            was_seen_before: false,
             earlier: Vec::new(),
             has_changed_lately: false,
         }

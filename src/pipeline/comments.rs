@@ -46,9 +46,13 @@ pub fn first_lost_line(root: &Node, source: &str) -> Option<usize> {
         let is_dropped = |(at, mark): (usize, &str)| {
             let before = &line[..at];
             let starts_word = before.is_empty() || before.ends_with([' ', '\t']);
-            // An anchor or a tag stands at the start of a value.
-            let starts_value = before.trim().is_empty() || before.trim_end().ends_with([':', '-']);
-            starts_word && (mark == "#" || starts_value) && !is_in_text(start + at)
+            let starts_value = !before.is_empty()
+                && (before.trim().is_empty() || before.trim_end().ends_with([':', '-']));
+            // Elsewhere, a `#` with a space after it is a real comment, and `#12` or `##` is text.
+            let is_text = mark == "#" && !line[at + 1..].starts_with(char::is_whitespace);
+            let is_in_quoted_key =
+                before.trim_start().starts_with('"') && before.matches('"').count() == 1;
+            starts_word && (starts_value || is_text) && !is_in_quoted_key && !is_in_text(start + at)
         };
         let is_after_first_field = index + 1 >= first_field;
         if is_after_first_field && !is_status && line.match_indices(['#', '&', '!']).any(is_dropped)

@@ -267,6 +267,7 @@ mod tests {
             (" 3 # é", "3 # é"),
             ("\n  - Fix #12\n  - a: b #13", "- Fix #12\n- a: b #13"),
             (" \"Fix #12 & more!\"", "Fix #12 & more!"),
+            (" \"Fix\" # a comment\n# The end", "Fix"),
             (" |\n  # Title\n  - #12\n  a: #13", "# Title\n- #12\na: #13"),
         ] {
             assert_eq!(findings(yaml).as_deref(), Ok(text), "{yaml}");

@@ -28,7 +28,11 @@ const FAILURE_WORDS: [&str; 15] = [
 /// After a negation, these are like failure words.
 const GOAL_WORDS: [&str; 9] =
     ["approved", "complete", "completed", "done", "ok", "pass", "passed", "passing", "ready"];
-const NEGATIONS: [&str; 7] = ["no", "not", "none", "nothing", "without", "zero", "expected"];
+const NEGATIONS: [&str; 8] = ["0", "no", "not", "none", "nothing", "without", "zero", "expected"];
+/// A negation reaches this many words, as in `no_new_errors`.
+const NEGATED_WORDS: usize = 2;
+/// Before a repair word, these leave the failure standing.
+const HEDGES: [&str; 3] = ["partially", "partly", "to"];
 /// These take back the failure words before them.
 const REPAIR_WORDS: [&str; 4] = ["fixed", "free", "handled", "resolved"];
 
@@ -61,15 +65,30 @@ impl Meaning {
 /// This goes by English words, so it only ever withholds a success, and never grants one.
 pub fn may_be_failure(status: &str) -> bool {
     let status = status.to_snake_case().replace("no_longer", "not");
-    let mut is_negated = false;
+    let words: Vec<&str> = status.split('_').collect();
     let mut is_failure = false;
-    for word in status.split('_') {
-        if REPAIR_WORDS.contains(&word) {
+    for (at, word) in words.iter().enumerate() {
+        let before = &words[at.saturating_sub(NEGATED_WORDS)..at];
+        let is_negated = before.iter().any(|word| NEGATIONS.contains(word));
+        let is_hedged = before.last().is_some_and(|word| HEDGES.contains(word));
+        if REPAIR_WORDS.contains(word) && !is_hedged {
             is_failure = is_negated;
         }
         let failure_words: &[&str] = if is_negated { &GOAL_WORDS } else { &FAILURE_WORDS };
-        is_failure |= failure_words.contains(&word);
-        is_negated = NEGATIONS.contains(&word);
+        is_failure |= failure_words.contains(word);
     }
     is_failure
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn negations_and_repairs_are_taken_into_account() {
+        let failures = "BlockedNoLogin not_all_passed errors_partially_fixed failed_no_tests_fixed";
+        assert!(failures.split(' ').all(may_be_failure));
+        let others = "no_test_failures 0_errors error_free failing_tests_fixed unblocked shipped";
+        assert!(!others.split(' ').any(may_be_failure));
+    }
 }

@@ -11,7 +11,7 @@ use axum::response::{IntoResponse, Response};
 use futures_util::StreamExt;
 use serde::Deserialize;
 
-use super::budget::{self, LargeAnswer};
+use super::budget;
 
 use super::observe::{OpName, User};
 use super::{App, State};
@@ -72,19 +72,22 @@ async fn run(app: &App, principal: Principal, name: &str, request: Request) -> R
     limits::REQUEST.check(length.unwrap_or(0))?;
     let permit = budget::reserve_request(length).await;
     let body = read_body(request.into_body(), length.unwrap_or(0)).await?;
-    let running = (entry.run)(app.store.clone(), principal, &body);
-    drop(body);
-    let answer = sys::detached(async move {
-        let large = if entry.has_large_answer { Some(LargeAnswer::begin().await) } else { None };
-        let json = running.await?;
-        // The op has held what the request brought until now.
-        drop(permit);
-        Ok(match large {
-            Some(large) => large.finish(json).await,
-            None => Bytes::from(json),
+    let start = |body: &[u8]| (entry.run)(app.store.clone(), principal.clone(), body);
+    let answer = if entry.has_large_answer {
+        let make = || async { start(&body).await.map(|json| ((), json)) };
+        budget::large_answer(make).await.map(|((), json)| json)
+    } else {
+        let running = start(&body);
+        drop(body);
+        sys::detached(async move {
+            let json = running.await;
+            // The op has held what the request brought until now.
+            drop(permit);
+            json.map(Bytes::from)
         })
-    });
-    let answer = answer.await.map(|json| ([(CONTENT_TYPE, "application/json")], json));
+        .await
+    };
+    let answer = answer.map(|json| ([(CONTENT_TYPE, "application/json")], json));
     Ok((Extension(OpName(entry.name)), answer).into_response())
 }
 

@@ -20,21 +20,24 @@ pub async fn reserve_request(length: Option<usize>) -> Permit {
     reserve(&REQUEST_BYTES, length.unwrap_or(BUDGET_BYTES)).await
 }
 
-/// The right to make an answer that may be large.
-pub struct LargeAnswer {
-    _making: Permit,
-}
-
-impl LargeAnswer {
-    pub async fn begin() -> Self {
-        Self { _making: MAKING_AN_ANSWER.acquire().await.ok() }
+/// Makes an answer that may be large. Its body keeps a share of the budget until it has been sent.
+/// `make` has to be safe to repeat, and returns the body beside whatever else its caller needs.
+pub async fn large_answer<T, E, F>(make: impl Fn() -> F) -> Result<(T, Bytes), E>
+where
+    F: Future<Output = Result<(T, Vec<u8>), E>>,
+{
+    let making = MAKING_AN_ANSWER.acquire().await;
+    let (details, bytes) = make().await?;
+    let size = bytes.len();
+    if let Ok(permit) = ANSWER_BYTES.try_acquire_many(share(size)) {
+        return Ok((details, Bytes::from_owner(Body { bytes, _permit: Some(permit) })));
     }
-
-    /// Waits until there is room for the body, which then keeps its share until it has been sent.
-    pub async fn finish(self, bytes: Vec<u8>) -> Bytes {
-        let permit = reserve(&ANSWER_BYTES, bytes.len()).await;
-        Bytes::from_owner(Body { bytes, _permit: permit })
-    }
+    // While it waits for slow readers, it must neither take memory nor hold up the small answers.
+    drop(bytes);
+    drop(making);
+    let permit = reserve(&ANSWER_BYTES, size).await;
+    let (details, bytes) = make().await?;
+    Ok((details, Bytes::from_owner(Body { bytes, _permit: permit })))
 }
 
 struct Body {
@@ -49,8 +52,13 @@ impl AsRef<[u8]> for Body {
 }
 
 async fn reserve(budget: &'static Semaphore, bytes: usize) -> Permit {
-    if bytes <= SMALL_BYTES {
-        return None;
+    match share(bytes) {
+        0 => None,
+        share => budget.acquire_many(share).await.ok(),
     }
-    budget.acquire_many(bytes.min(BUDGET_BYTES) as u32).await.ok()
+}
+
+/// Returns how much of a budget this many bytes take.
+fn share(bytes: usize) -> u32 {
+    if bytes <= SMALL_BYTES { 0 } else { bytes.min(BUDGET_BYTES) as u32 }
 }

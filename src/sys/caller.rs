@@ -41,6 +41,7 @@ fn identity_of(folder: &Path, dirs: &Dirs) -> Result<Identity> {
     if identity.born_at.is_none() {
         identity.formerly.retain(|id| history.earlier_ids.contains(id));
     }
+    identity.was_seen_before = identity.formerly.iter().any(|id| history.earlier_ids.contains(id));
     identity.has_changed_lately = history.has_changed_lately;
     Ok(identity)
 }
@@ -53,7 +54,7 @@ fn workspace_of(
     let local_id = |path: &Path| format!("{LOCAL}{device}:{}", path.display());
     let mut identity = Identity::named(local_id(main_folder));
     let Some(mut repository) = repository else { return Ok(identity) };
-    let mut born_at = birth(main_folder);
+    let mut born_at = fs::born_at(main_folder);
     let mut become_known_as = |id: String| {
         identity.formerly.push(std::mem::replace(&mut identity.id, id));
         identity.formerly.retain(|former| *former != identity.id);
@@ -76,14 +77,10 @@ fn workspace_of(
             break;
         };
         become_known_as(local_id(parent.main_folder()));
-        born_at = born_at.min(birth(parent.main_folder()));
+        born_at = born_at.min(fs::born_at(parent.main_folder()));
         repository = parent;
     }
     Ok(Identity { born_at, ..identity })
-}
-
-fn birth(folder: &Path) -> Option<jiff::Timestamp> {
-    folder.metadata().and_then(|folder| folder.created()).ok()?.try_into().ok()
 }
 
 /// What `main_folder` was for a repository that is gone, so that its clones keep their memory.

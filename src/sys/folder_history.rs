@@ -26,7 +26,7 @@ pub struct FolderHistory {
 /// `workspace merge`, so no failure here stops a command.
 pub fn record(dirs: &Dirs, folder: &Path, id: &str) -> FolderHistory {
     let Ok(metadata) = folder.metadata() else { return FolderHistory::default() };
-    let name = text::short_digest([format!("{} {:?}", metadata.ino(), metadata.created().ok())]);
+    let name = text::short_digest([format!("{} {:?}", metadata.ino(), fs::born_at(folder))]);
     let records = dirs.home.join("folders");
     let path = records.join(name);
     let stored = fs::read_if_exists(&path, limits::CONFIG).ok().flatten();

@@ -196,6 +196,14 @@ pub fn lock_dir(path: &Path) -> Result<File> {
     Ok(handle)
 }
 
+/// Returns when a file was made, if its file system knows. With musl, the standard library cannot tell.
+pub fn born_at(path: &Path) -> Option<jiff::Timestamp> {
+    use rustix::fs::{AtFlags, CWD, StatxFlags, statx};
+    let stat = statx(CWD, path, AtFlags::empty(), StatxFlags::BTIME).ok()?;
+    let time = Some(stat.stx_btime).filter(|_| stat.stx_mask & StatxFlags::BTIME.bits() != 0)?;
+    jiff::Timestamp::new(time.tv_sec, time.tv_nsec as i32).ok()
+}
+
 #[derive(Debug, Clone, Copy)]
 pub enum Access {
     ReadOnly,

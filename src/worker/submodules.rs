@@ -67,8 +67,7 @@ pub async fn has_ignored_commits(env: &Env, worktree: &Path) -> Result<bool> {
     for name in git.paths(&ignored).await? {
         let git_dir = worktree.join(&name).join(".git");
         let is_repository = name.as_os_str().as_encoded_bytes().ends_with(b"/") && git_dir.is_dir();
-        if is_repository && !(Submodule { env, name, git_dir }).unpublished_tips().await?.is_empty()
-        {
+        if is_repository && (Submodule { env, name, git_dir }).has_own_commits().await? {
             return Ok(true);
         }
     }
@@ -117,6 +116,15 @@ impl Submodule<'_> {
         let parents: Vec<&str> = commits.lines().flat_map(|line| line.split(' ').skip(1)).collect();
         let ids = commits.lines().filter_map(|line| line.split(' ').next());
         Ok(ids.filter(|id| !parents.contains(id)).map(str::to_owned).collect())
+    }
+
+    /// Returns whether someone has committed in it, and not pushed. A clone of a tag has no remote branch either.
+    async fn has_own_commits(&self) -> Result<bool> {
+        if self.unpublished_tips().await?.is_empty() {
+            return Ok(false);
+        }
+        let moves = self.git(&["log", "--walk-reflogs", "--all", "--format=%gs"]).await?;
+        Ok(moves.lines().any(|action| action.starts_with("commit")))
     }
 
     /// Makes the repository that `git submodule update --init` will take up in the main checkout.

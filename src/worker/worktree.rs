@@ -90,7 +90,7 @@ impl<'a> Worktree<'a> {
         let mut notices = Vec::new();
         if let Some(repository) = Repository::at(&self.path) {
             if !is_unfinished {
-                notices.extend(self.save_detached_commits().await?);
+                notices.extend(self.save_detached_commits(&repository).await?);
                 notices
                     .extend(submodules::save_commits(self.env, &repository, &self.branch).await?);
             }
@@ -103,6 +103,7 @@ impl<'a> Worktree<'a> {
             // Git refuses this unless the branch is merged.
             let _ = self.git(repository.main_folder(), &["branch", "--delete", &self.branch]).await;
         } else if let Some(repository) = self.left_in(source) {
+            notices.extend(self.save_detached_commits(&repository).await?);
             notices.extend(submodules::save_commits(self.env, &repository, &self.branch).await?);
         }
         for path in [self.path.clone(), self.unfinished_mark()].iter().filter(|path| path.exists())
@@ -121,13 +122,14 @@ impl<'a> Worktree<'a> {
     fn left_in(&self, source: &Path) -> Option<Repository> {
         let common_dir = Repository::around(source)?.common_dir;
         let git_dir = common_dir.join("worktrees").join(self.path.file_name()?);
-        Some(Repository { root: self.path.clone(), git_dir, common_dir })
+        git_dir.exists().then(|| Repository { root: self.path.clone(), git_dir, common_dir })
     }
 
     /// Gives a branch to the commits that were made on none, also if the agent has since left them.
-    async fn save_detached_commits(&self) -> Result<Vec<String>> {
+    async fn save_detached_commits(&self, repository: &Repository) -> Result<Vec<String>> {
         let git = async |args: &[&str]| -> Result<String> {
-            Ok(String::from_utf8_lossy(&self.git(&self.path, args).await?).into_owned())
+            let output = self.git(&repository.git_dir, &[&["--git-dir=."], args].concat()).await?;
+            Ok(String::from_utf8_lossy(&output).into_owned())
         };
         let moves =
             git(&["log", "--walk-reflogs", "--ignore-missing", "--format=%gs", "HEAD", "--"])
@@ -151,9 +153,10 @@ impl<'a> Worktree<'a> {
             ];
             let commit = git(&unreachable).await?;
             if !commit.is_empty() {
-                let suffix =
-                    if notices.is_empty() { String::new() } else { format!("-{commit:.8}") };
-                let branch = format!("{}-detached{suffix}", self.branch);
+                let mut branch = format!("{}-detached", self.branch);
+                if !git(&["branch", "--list", &branch]).await?.is_empty() {
+                    branch += &format!("-{commit:.8}");
+                }
                 git(&["branch", &branch, tip]).await?;
                 notices.push(format!("the commits that were on no branch are kept on {branch}"));
             }

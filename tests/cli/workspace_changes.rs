@@ -86,6 +86,16 @@ fn private_notes_never_move_into_a_shared_workspace_unasked() {
 }
 
 #[test]
+fn a_clone_does_not_take_the_role_of_a_folder_that_was_at_its_path() {
+    let world = World::new();
+    world.ok("cyborgy roles create reviewer --instructions Review");
+    world.ok("cyborgy roles assign reviewer");
+    std::fs::rename(world.path("app"), world.path("old")).unwrap();
+    make_repository(&world, "app", Some(ORIGIN));
+    assert!(world.json("cyborgy workspace show")["role"].is_null());
+}
+
+#[test]
 fn a_clone_does_not_take_the_notes_of_a_folder_that_was_at_its_path() {
     for is_used_before_its_origin in [false, true] {
         let world = World::new();

@@ -71,6 +71,16 @@ fn nor_does_one_whose_commit_is_out_of_plain_sight() {
 }
 
 #[test]
+fn the_users_own_commits_may_be_rebased() {
+    let (world, model) = protected_tests();
+    let setup = "git branch trunk; echo mine >tests/a.txt; git commit -qam mine";
+    shell_in(&world, ".", setup);
+    let work = "git checkout -q trunk; git commit -q --allow-empty -m x; git checkout -q -; git rebase -q trunk";
+    attempts(&model, &[work]);
+    world.ok("cybervisor 'do it'");
+}
+
+#[test]
 fn a_worktree_without_its_repository_is_not_taken_for_a_plain_folder() {
     let (world, _model) = protected_tests();
     std::fs::remove_dir_all(world.path("app/.git")).unwrap();

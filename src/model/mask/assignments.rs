@@ -10,6 +10,7 @@ const MIN_PASSWORD_BYTES: usize = 6;
 const MAX_VALUE_BYTES: usize = 1 << 10;
 /// A random key has a run of this many letters and digits.
 const KEY_RUN: usize = 12;
+const LONGEST_TYPE_BYTES: usize = 19;
 const QUOTES: [char; 2] = ['"', '\''];
 /// A value that holds one of these reads a secret from somewhere else.
 const LOOKUPS: [&str; 3] = ["env.", "environ", "getenv"];
@@ -40,7 +41,9 @@ pub fn find(text: &str, extent: Extent) -> impl Iterator<Item = (Range<usize>, &
 
 /// Returns where the first value starts that more text could continue.
 pub fn open_end(text: &str) -> Option<usize> {
-    assignments(text).find(|assignment| assignment.is_open).map(|assignment| assignment.start)
+    let earliest = text.ceil_char_boundary(text.len().saturating_sub(2 * MAX_VALUE_BYTES));
+    let open = assignments(&text[earliest..]).find(|assignment| assignment.is_open)?;
+    Some(earliest + open.start)
 }
 
 fn assignments(text: &str) -> impl Iterator<Item = Assignment<'_>> {
@@ -62,15 +65,17 @@ impl<'a> Assignment<'a> {
         let unescaped = rest.strip_prefix('\\').unwrap_or(rest);
         let quote = unescaped.chars().next().filter(|c| QUOTES.contains(c));
         let rest = if quote.is_some() { &unescaped[1..] } else { rest };
-        let is_upper_case = !name.contains(|c: char| c.is_ascii_lowercase());
-        let is_literal = is_upper_case && (is_tight || quote.is_some());
+        let is_literal = is_tight && is_upper_case(name);
 
         let window = &rest[..rest.floor_char_boundary(MAX_VALUE_BYTES)];
-        let end = window.find(|c: char| match quote {
-            Some(quote) => c == quote || c == '\n' || c == '\r',
-            None if is_literal => c.is_whitespace() || "\\\"'`;".contains(c),
-            None => c.is_whitespace() || "\\\"'`;&,}".contains(c),
-        });
+        let may_escape_quotes = !after_sign.trim_start_matches(' ').starts_with('\\');
+        let ends_value = |(at, c): &(usize, char)| match quote {
+            Some('"') if *c == '"' => !(may_escape_quotes && window[..*at].ends_with('\\')),
+            Some(quote) => [quote, '\n', '\r'].contains(c),
+            None if is_literal => c.is_whitespace() || "\\\"'`;".contains(*c),
+            None => c.is_whitespace() || "\\\"'`;&,})".contains(*c),
+        };
+        let end = window.char_indices().find(ends_value).map(|(at, _)| at);
         let closers: &[char] = if quote.is_some() { &['\\'] } else { &['.', ','] };
         Some(Self {
             name,
@@ -84,21 +89,39 @@ impl<'a> Assignment<'a> {
     }
 
     fn is_secret(&self) -> bool {
-        if self.is_reference() || is_stock_value(self.value) {
+        let value = self.value;
+        if self.is_reference() || is_stock_value(value) || value.eq_ignore_ascii_case(self.name) {
             return false;
         }
         match self.certainty {
-            Certainty::Likely if self.is_literal => self.value.len() >= MIN_PASSWORD_BYTES,
+            Certainty::Likely if self.is_literal => value.len() >= MIN_PASSWORD_BYTES,
             Certainty::Likely => {
-                let may_be_code = self.quote.is_none() && self.value.contains(['(', '[', '<', '.']);
-                is_random(self.value, MIN_SECRET_BYTES) && !self.value.contains(' ') && !may_be_code
+                is_random(value, MIN_SECRET_BYTES) && !value.contains(' ') && !self.may_be_code()
             }
             // Programs give such names to much else, as in `CACHE_KEY=deps-v2-linux`.
             Certainty::Possible => {
-                let mut runs = self.value.split(|c: char| !c.is_ascii_alphanumeric());
-                self.is_literal && runs.any(|run| is_random(run, KEY_RUN))
+                is_upper_case(self.name) && self.has_key() && !self.may_be_code()
             }
         }
+    }
+
+    fn has_key(&self) -> bool {
+        self.value.split(|c: char| !c.is_ascii_alphanumeric()).any(|run| is_random(run, KEY_RUN))
+    }
+
+    /// Returns whether the value reads like an expression, or like a type such as `Uint8Array`.
+    fn may_be_code(&self) -> bool {
+        if self.is_literal || self.quote.is_some() {
+            return false;
+        }
+        let value = self.value;
+        let stem = value.trim_end_matches(|c: char| c.is_ascii_lowercase());
+        let is_type = value.len() <= LONGEST_TYPE_BYTES
+            && value.len() - stem.len() >= 2
+            && value.starts_with(|c: char| c.is_ascii_uppercase())
+            && stem.ends_with(|c: char| c.is_ascii_uppercase());
+        let has_field = value.split('.').skip(1).any(|part| part.starts_with(char::is_alphabetic));
+        is_type || value.contains(['(', '[', '<']) || (has_field && !self.has_key())
     }
 
     /// Returns the secret as far as no shell would act on it, if that part looks random.
@@ -112,16 +135,18 @@ impl<'a> Assignment<'a> {
     fn is_reference(&self) -> bool {
         let value = self.value;
         let is_variable = value.starts_with('$') && self.quote != Some('\'');
-        let is_placeholder = value.starts_with([' ', '<', '{', '[', '(', '*']);
+        let is_placeholder =
+            value.starts_with([' ', '<', '{', '[', '(', '^']) || value.starts_with("***");
         // Base64 may start with a slash too.
         let is_path = ["./", "../", "~/"].iter().any(|start| value.starts_with(start))
             || (value.starts_with('/')
                 && (value.contains('.') || !value.contains(|c: char| c.is_ascii_uppercase())));
-        let is_call = value.split_once('(').is_some_and(|(function, _)| {
+        let is_call = value.split_once('(').is_some_and(|(function, arguments)| {
             self.quote.is_none()
+                && (arguments.is_empty() || arguments.contains(')'))
                 && function.chars().all(|c| c.is_ascii_alphabetic() || c == '_' || c == '.')
         });
-        let is_lookup = LOOKUPS.iter().any(|lookup| value.contains(lookup));
+        let is_lookup = LOOKUPS.iter().any(|lookup| value.contains(lookup)) && !self.has_key();
         is_variable || is_placeholder || is_path || is_call || is_lookup
     }
 }
@@ -131,6 +156,10 @@ fn name_before(text: &str) -> &str {
     let text = text.trim_end_matches([' ', '"', '\'', '\\']);
     let before = text.trim_end_matches(|c: char| c.is_ascii_alphanumeric() || c == '_' || c == '-');
     super::without_escape(before, &text[before.len()..]).trim_start_matches('-')
+}
+
+fn is_upper_case(name: &str) -> bool {
+    !name.contains(|c: char| c.is_ascii_lowercase())
 }
 
 fn is_random(text: &str, min_bytes: usize) -> bool {
@@ -160,6 +189,11 @@ mod tests {
             ("  POSTGRES_PASSWORD: ", "hunter2hunter2", ""),
             ("{\"apiKey\": \"", "9f8e7d6c5b4a", "\"}"),
             ("/a?token=", "9f8e7d6c5b4a", "&page=2"),
+            ("password: ", "Summer.2024x", ""),
+            ("DISCORD_TOKEN: ", "MTk4NjIyNDgz.Cl2FMQ.ZnCjm1XVW7vRze4b7Cq4se7kKWs", ""),
+            ("DB_PASSWORD=\"", "ab\\\"cd1234efgh", "\""),
+            ("DB_PASSWORD=", "Pass(word1234", ""),
+            ("STRIPE_KEY: ", "9f8e7d6c5b4a39f8e7d6", ""),
             ("STRIPE_KEY=", "9f8e7d6c5b4a39f8e7d6", "."),
         ] {
             assert_eq!(found(&[before, secret, after].concat(), Extent::Whole), [secret]);
@@ -173,7 +207,9 @@ mod tests {
             POSTGRES_PASSWORD=postgres API_KEY=$OTHER_KEY1 TOKEN=process.env.TOKEN
             API_KEY=read_key(1) PRIVATE_KEY=/etc/key1.pem API_KEY=<yours> PASSWORD= make install
             let token = sha256(body); password: String, if token == other_token2 {
-            The password: ask whoever is on call. \"PASSWORD=\" + typed + \"\"";
+            privateKey: Uint8Array, fn f(secret: X25519Secret) SET_TOKEN=SET_TOKEN token = row2.token
+            INVALID_TOKEN = \"Invalid or expired token\" \"auth-token\": \"^5.0.2-beta\"
+The password: ask whoever is on call. \"PASSWORD=\" + typed + \"\"";
         assert_eq!(found(ordinary, Extent::Whole), [""; 0]);
     }
 

@@ -42,7 +42,8 @@ const KEY_FORMATS: [(&str, usize, &str); 29] = [
 /// A key has a run of this many letters and digits. A name such as `sk-learn-pipeline-notes` does not.
 const KEY_RUN: usize = 12;
 
-const BEARER: &str = "Bearer ";
+/// The scheme's name, whose first letter may have either case.
+const BEARER: &str = "earer ";
 const PEM_BEGIN: &str = "-----BEGIN";
 const PEM_PRIVATE: &str = "PRIVATE KEY";
 const PEM_END: &str = "-----END";
@@ -73,16 +74,23 @@ pub fn open_end(text: &str) -> usize {
     let before_token = word.trim_end_matches(is_key_char);
     let token = without_escape(before_token, &word[before_token.len()..]);
     let may_be_key = |prefix: &str| prefix.starts_with(token) || token.starts_with(prefix);
-    let is_open = may_be_key(PEM_BEGIN)
-        || KEY_FORMATS.iter().any(|(prefix, ..)| may_be_key(prefix))
-        || tail[..tail.len() - word.len()].ends_with(BEARER);
+    let is_open =
+        may_be_key(PEM_BEGIN) || KEY_FORMATS.iter().any(|(prefix, ..)| may_be_key(prefix));
+    let is_bearer = tail[..tail.len() - word.len()].ends_with(BEARER);
     let is_url = word.contains("://");
-    if (is_open && !token.is_empty()) || is_url { text.len() - word.len() } else { text.len() }
+    if (is_open && !token.is_empty()) || is_bearer || is_url {
+        text.len() - word.len()
+    } else {
+        text.len()
+    }
 }
 
 /// Recognises the token of an `Authorization` header, which begins at `start`.
 fn bearer(text: &str, start: usize) -> Option<(Range<usize>, &str)> {
-    let token = text[start..].split(|c| !is_key_char(c)).next()?.trim_end_matches('.');
+    let token = text[start..]
+        .split(|c| !is_key_char(c) && !"+/=".contains(c))
+        .next()?
+        .trim_end_matches('.');
     let is_secret = token.len() >= KEY_RUN && token.contains(|c: char| c.is_ascii_digit());
     is_secret.then_some((start..start + token.len(), "BEARER_TOKEN"))
 }

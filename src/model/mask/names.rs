@@ -15,8 +15,8 @@ const ORDINARY_WORDS: [&str; 8] =
 const KINDS_OF_KEY: [&str; 9] =
     ["API", "SECRET", "ACCESS", "PRIVATE", "MASTER", "AUTH", "SIGNING", "ENCRYPTION", "LICENSE"];
 /// These count only as the last of several parts. `PWD` alone is the current folder.
-const SECRET_LAST_PARTS: [&str; 3] = ["PASS", "PAT", "PWD"];
-const VAGUE_LAST_PARTS: [&str; 2] = ["AUTH", "TOKENS"];
+const SECRET_LAST_PARTS: [&str; 2] = ["PASS", "PWD"];
+const VAGUE_LAST_PARTS: [&str; 3] = ["AUTH", "PAT", "TOKENS"];
 /// A name that ends in one of these describes a secret, as `KEY_VAULT_NAME` does, and holds none.
 const DESCRIPTIVE_LAST_PARTS: [&str; 11] = [
     "NAME",
@@ -46,8 +46,10 @@ pub fn is_secret_name(name: &str) -> bool {
 
 /// Returns how sure it is that a variable of this name holds a secret, or `None` if it holds none.
 pub fn certainty(name: &str) -> Option<Certainty> {
-    let upper_case = name.to_ascii_uppercase();
-    if !STEMS.iter().any(|stem| upper_case.contains(stem)) {
+    let has_stem = |stem: &&str| {
+        name.as_bytes().windows(stem.len()).any(|part| part.eq_ignore_ascii_case(stem.as_bytes()))
+    };
+    if !STEMS.iter().any(has_stem) {
         return None;
     }
     let name = name.to_shouty_snake_case();

@@ -98,10 +98,11 @@ pub async fn adopt(cx: &Context<'_>, former: &str) -> Result<()> {
              LIMIT 1
          ) AS movable WHERE NOT EXISTS (
              SELECT 1 FROM memories WHERE owner = $1 AND workspace = $2 AND created_at < $4
-         )",
+         ) AND ($5 = 1 OR EXISTS (SELECT 1 FROM memories WHERE owner = $1 AND workspace = $2))",
     );
     let born_at = cx.caller.workspace.born_at.map_or(0, |time| time.as_microsecond());
     let movable = movable.bind(cx.user).bind(former).bind(cx.workspace()).bind(born_at);
+    let movable = movable.bind(i64::from(cx.caller.workspace.was_seen_before));
     if former == cx.workspace() || movable.fetch_optional(cx.store.pool()).await?.is_none() {
         return Ok(());
     }

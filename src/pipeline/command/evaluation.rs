@@ -7,14 +7,13 @@ use super::injection::{is_name_char, without_prefixes};
 use super::scanner::SimpleCommand;
 
 /// With these words, Bash evaluates text as a number or as a variable's name.
-const EVALUATING_WORDS: [&str; 14] = [
+const EVALUATING_WORDS: [&str; 13] = [
     "-eq",
     "-ne",
     "-lt",
     "-le",
     "-gt",
     "-ge",
-    "-v",
     "let",
     "read",
     "unset",
@@ -47,12 +46,13 @@ impl Evaluation {
         let has_word = |words: &[&str]| {
             commands.iter().flat_map(|command| &command.words).any(|word| words.contains(&&**word))
         };
-        let expands_lists = has_word(&DECLARING_WORDS);
+        let has_arrays = has_text(&["=("]) && has_word(&DECLARING_WORDS);
+        let expands_lists = has_arrays || commands.iter().any(declares_more_than_text);
         let expands_subscripts = expands_lists
             || has_word(&EVALUATING_WORDS)
             || has_text(&EVALUATING_TEXTS)
             || takes_substring(script)
-            || commands.iter().any(may_get_an_option);
+            || commands.iter().any(may_read_a_name);
         let expands_all = has_text(&EXPANDING_TEXTS)
             || (expands_subscripts && has_text(&SUBSCRIPT_TEXTS))
             || (expands_lists && has_text(&["=\"(", "='("]));
@@ -71,10 +71,19 @@ impl Evaluation {
     }
 }
 
-/// Returns whether a value is the first argument of a builtin, and so could be its option `-v`.
-fn may_get_an_option(command: &SimpleCommand) -> bool {
-    matches!(without_prefixes(&command.words), [name, first, ..]
-        if ["printf", "test", "["].contains(&&**name) && first.starts_with('$'))
+/// Returns whether a declaration has options, or a name that comes from a variable.
+fn declares_more_than_text(command: &SimpleCommand) -> bool {
+    let [name, arguments @ ..] = without_prefixes(&command.words) else { return false };
+    DECLARING_WORDS.contains(&&**name) && arguments.iter().any(|word| word.starts_with(['-', '$']))
+}
+
+/// Returns whether a builtin has the option `-v`, or a first argument that could be that option.
+fn may_read_a_name(command: &SimpleCommand) -> bool {
+    let [name, arguments @ ..] = without_prefixes(&command.words) else { return false };
+    let starts_with_value =
+        name != "[[" && arguments.first().is_some_and(|first| first.starts_with('$'));
+    ["printf", "test", "[", "[["].contains(&&**name)
+        && (starts_with_value || arguments.iter().any(|word| word == "-v"))
 }
 
 /// Returns whether the script has the like of `${name:offset}` or `${name[index]}`.

@@ -45,10 +45,17 @@ pub fn runs_a_value(commands: &[SimpleCommand]) -> Option<String> {
         // It may be another command's argument, as in `docker exec app sh -c …`.
         for (at, word) in words.iter().enumerate() {
             let is_command = at == 0;
+            if !is_command && word == "." {
+                continue;
+            }
             let is_tainted = match source_of_code(word, &words[at + 1..]) {
                 Some(Source::Argument(code)) => is_rewritten || taint.is_in(code),
                 Some(Source::File(path)) if path.starts_with("<(") => taint.is_in(path),
-                Some(Source::File(path)) => is_command && taint.chooses(path),
+                Some(Source::File(path)) => {
+                    is_command
+                        && arguments.first().is_some_and(|first| first == path)
+                        && taint.chooses(path)
+                }
                 Some(Source::Input) => {
                     let has_string = arguments.iter().any(|word| word.starts_with("<<<"));
                     is_command && (is_input_tainted || (has_string && has_value))
@@ -82,8 +89,19 @@ fn source_of_code<'a>(name: &str, arguments: &'a [String]) -> Option<Source<'a>>
     let mut takes_code = false;
     let mut words = arguments.iter().map(String::as_str);
     while let Some(word) = words.next() {
-        if word == "-" || (is_shell && word == "-s") {
+        if word == "-" || word == "/dev/stdin" || (is_shell && word == "-s") {
             break;
+        }
+        if !is_shell && word.starts_with("-m") {
+            return Some(Source::File(word));
+        }
+        let redirection = word.trim_start_matches(|c: char| c.is_ascii_digit() || c == '&');
+        if redirection.starts_with('>') || (is_shell && word.starts_with('+')) {
+            // The target of a redirection may be the next word.
+            if word.ends_with('>') {
+                words.next();
+            }
+            continue;
         }
         let Some(option) = word.strip_prefix('-') else {
             return Some(match word {
@@ -96,7 +114,7 @@ fn source_of_code<'a>(name: &str, arguments: &'a [String]) -> Option<Source<'a>>
             Some(long) => long.starts_with("eval") || long.starts_with("print"),
             None => option
                 .chars()
-                .take_while(char::is_ascii_alphabetic)
+                .take_while(|letter| letter.is_ascii_alphabetic() && !"IM".contains(*letter))
                 .any(|letter| code_letters.contains(letter)),
         };
         if is_code_option && word.contains('$') {
@@ -122,13 +140,15 @@ impl Taint {
         let names = POSITIONALS.map(str::to_owned).into();
         let mut taint = Self { names, is_first_positional: false };
         let mut functions = BTreeSet::from(["set"]);
+        let shifts =
+            commands.iter().any(|command| command.words.iter().any(|word| word == "shift"));
         for command in commands {
             let words = Vec::from_iter(without_prefixes(&command.words).iter().map(String::as_str));
             let has_value = words.iter().any(|word| taint.is_in(word));
             match words[..] {
                 [FUNCTION, name, ..] => _ = functions.insert(name),
                 [name, "--", first, ..] | [name, first, ..] if functions.contains(name) => {
-                    taint.is_first_positional |= taint.chooses(first);
+                    taint.is_first_positional |= taint.chooses(first) || (shifts && has_value);
                 }
                 ["read" | "mapfile" | "readarray", ..] => {
                     taint.names.extend(words.iter().map(|word| (*word).to_owned()));

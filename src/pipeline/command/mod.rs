@@ -144,6 +144,10 @@ mod tests {
             "timeout -s KILL 5 {v}",
             "python3.11 -c \"print({v})\"",
             "python3 {v}",
+            "echo {v} | bash > out 2>&1",
+            "echo {v} | bash /dev/stdin",
+            "bash +e -c {v}",
+            "f() { shift; \"$@\"; }; f x {v}",
             "docker exec app sh -c {v}",
             "perl -pe 's/a/{v}/' file",
         ] {
@@ -161,6 +165,8 @@ mod tests {
             "python3 x.py --title {v}; node x.js --name {v}; bash -e x.sh --message {v}",
             "python3 -m pytest --no-trace -k {v}",
             "echo {v} | grep -c node",
+            "tar -C . -czf {v}.tgz a; node --test {v}; ruby -Itest {v}; python3 -mpytest -k {v}",
+            "echo {v} | python3 -mjson.tool",
             "retry() { \"$@\" || \"$@\"; }; retry make {v}",
             "case {v} in a) echo {v};; *) timeout 5 make {v};; esac",
         ] {
@@ -191,6 +197,7 @@ mod tests {
         assert!(accepts("echo {v} ${HOME:-x} >notes", "a[$(touch ran)]"));
         assert!(!accepts("declare -a x={v}", "($(touch ran))"));
         assert!(!accepts("[[ {v} -gt 3 ]]", "a[']'`touch ran`]"));
+        assert!(accepts("export A=1; git commit -v -m {v}", "(fix) use `a[\"k\"]` in `b`"));
         for markdown in ["See [docs](x) for `foo`", "Fix `items[0]` in [`parser`]"] {
             assert!(accepts("n=$((1 + 1)); local m={v}; pytest -v -k {v}", markdown), "{markdown}");
         }

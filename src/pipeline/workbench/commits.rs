@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::ReadOnly;
 use crate::error::Result;
 use crate::sys::env::Env;
-use crate::sys::git::Inspector;
+use crate::sys::git::{Inspector, Repository};
 
 /// Where Git stood when a stage's visit began. It is saved, so that neither another attempt nor
 /// `resume` takes a forbidden commit for the starting point.
@@ -46,7 +46,8 @@ impl Base {
             let folder = root.join(&place);
             let Some(git) = Inspector::open(env, &folder).await? else { continue };
             let submodules = git.submodules().await?.into_iter();
-            let checked_out = submodules.filter(|path| folder.join(path).join(".git").exists());
+            let checked_out =
+                submodules.filter(|path| Repository::at(&folder.join(path)).is_some());
             places.extend(checked_out.map(|path| place.join(path)));
             let branch = git.line(&["branch", "--show-current"]).await?;
             let position = Position {
@@ -71,39 +72,15 @@ impl Base {
         let mut changed = BTreeSet::new();
         for (place, position) in positions {
             let folder = rules.root.join(place);
-            let is_gone = place != project && !folder.join(".git").exists();
+            let is_gone = place != project && Repository::at(&folder).is_none();
             if rules.is_empty() || is_gone {
                 continue;
             }
             let Some(git) = Inspector::open(env, &folder).await? else { continue };
             let checkout = Checkout { git, rules, place };
-            let base = checkout.git.or_empty_tree(position.commit.clone()).await?;
-            for tip in position.tips(&checkout.git).await? {
-                if tip != base {
-                    changed.extend(checkout.changed_between(&base, &tip).await?);
-                }
-            }
+            changed.extend(checkout.changed_since(position).await?);
         }
         Ok(changed.into_iter().collect())
-    }
-}
-
-impl Position {
-    /// Returns `HEAD`, and the tips of the branches that have been committed to from this work tree.
-    async fn tips(&self, git: &Inspector<'_>) -> Result<BTreeSet<String>> {
-        let mut tips = BTreeSet::new();
-        for reference in ["HEAD"].into_iter().chain(self.branch.as_deref()) {
-            tips.extend(git.commit(reference).await?);
-        }
-        let mut moves = reflog(git).await?;
-        moves.truncate(moves.len().saturating_sub(self.moves));
-        let branches = git.lines(&["for-each-ref", "--format=%(objectname)", "refs/heads"]).await?;
-        for (commit, action) in moves.iter().filter_map(|entry| entry.split_once(' ')) {
-            if !action.starts_with("checkout:") && branches.iter().any(|tip| tip == commit) {
-                tips.insert(commit.to_owned());
-            }
-        }
-        Ok(tips)
     }
 }
 
@@ -117,6 +94,35 @@ async fn reflog(git: &Inspector<'_>) -> Result<Vec<String>> {
 }
 
 impl Checkout<'_> {
+    async fn changed_since(&self, position: &Position) -> Result<BTreeSet<PathBuf>> {
+        let base = self.git.or_empty_tree(position.commit.clone()).await?;
+        let mut changed = BTreeSet::new();
+        for reference in ["HEAD"].into_iter().chain(position.branch.as_deref()) {
+            if let Some(tip) = self.git.commit(reference).await?.filter(|tip| *tip != base) {
+                changed.extend(self.changed_between(&base, &tip).await?);
+            }
+        }
+        // Another branch may have differed all along, so there only what the new commits touch counts.
+        let branches = ["for-each-ref", "--format=%(objectname)", "refs/heads"];
+        let branches = self.git.lines(&branches).await?;
+        let mut touched = BTreeSet::new();
+        for commit in self.commits_since(position).await? {
+            touched.extend(self.diff(&[&format!("{commit}^!")]).await?);
+            if !touched.is_empty() && branches.contains(&commit) {
+                changed.extend(&touched & &self.changed_between(&base, &commit).await?);
+            }
+        }
+        Ok(changed)
+    }
+
+    /// Returns the commits that have been made in this work tree, the oldest first.
+    async fn commits_since(&self, position: &Position) -> Result<Vec<String>> {
+        let moves = reflog(&self.git).await?;
+        let new = moves.iter().rev().skip(position.moves).filter_map(|entry| entry.split_once(' '));
+        let commits = new.filter(|(_, action)| action.starts_with("commit"));
+        Ok(commits.map(|(commit, _)| commit.to_owned()).collect())
+    }
+
     async fn changed_between(&self, base: &str, tip: &str) -> Result<BTreeSet<PathBuf>> {
         let committed = self.diff(&[base, tip]).await?;
         if committed.is_empty() {

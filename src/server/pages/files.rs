@@ -14,7 +14,7 @@ use super::visitor::Visitor;
 use crate::error::Error;
 use crate::model::text;
 use crate::ops::files::{Content, GetFile, SentFile};
-use crate::server::budget::LargeAnswer;
+use crate::server::budget;
 
 /// SVG is not among them, as it can hold script. It is shown as text.
 const IMAGES: [(&str, &str); 5] = [
@@ -31,9 +31,11 @@ const THUMBNAIL_BYTES: u64 = 2 << 20;
 
 /// Reads a file within the server's budget of memory.
 async fn read(visitor: &Visitor, id: String) -> Page<(SentFile, Bytes)> {
-    let answer = LargeAnswer::begin().await;
-    let (file, Content(content)) = visitor.call(GetFile { id }).await?;
-    Ok((file, answer.finish(content).await))
+    let make = || async {
+        let (file, Content(content)) = visitor.call(GetFile { id: id.clone() }).await?;
+        Ok((file, content))
+    };
+    budget::large_answer(make).await
 }
 
 pub async fn preview(visitor: Visitor, Path(id): Path<String>) -> Page<Markup> {
