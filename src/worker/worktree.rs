@@ -150,6 +150,7 @@ impl<'a> Worktree<'a> {
                 "--branches",
                 "--tags",
                 "--remotes",
+                "--",
             ];
             let commit = git(&unreachable).await?;
             if !commit.is_empty() {

@@ -47,7 +47,8 @@ pub fn open_end(text: &str) -> Option<usize> {
 }
 
 fn assignments(text: &str) -> impl Iterator<Item = Assignment<'_>> {
-    text.match_indices(['=', ':']).filter_map(|(at, _)| Assignment::around(text, at))
+    let signs = text.bytes().enumerate().filter(|(_, byte)| matches!(byte, b'=' | b':'));
+    signs.filter_map(|(at, _)| Assignment::around(text, at))
 }
 
 impl<'a> Assignment<'a> {

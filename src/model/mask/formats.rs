@@ -39,6 +39,7 @@ const KEY_FORMATS: [(&str, usize, &str); 29] = [
     ("cyb_", 32, "CYBORGY_TOKEN"),
     ("eyJ", 40, "JWT"),
 ];
+const SHORTEST_KEY_BYTES: usize = 20;
 /// A key has a run of this many letters and digits. A name such as `sk-learn-pipeline-notes` does not.
 const KEY_RUN: usize = 12;
 
@@ -56,7 +57,8 @@ pub fn find(text: &str) -> Vec<(Range<usize>, &str)> {
     let mut found = Vec::new();
     found.extend(text.match_indices(BEARER).filter_map(|(at, _)| bearer(text, at + BEARER.len())));
     found.extend(text.match_indices("://").filter_map(|(at, _)| url_password(text, at + 3)));
-    found.extend(runs(text, is_key_char).filter_map(|run| prefixed_key(text, run)));
+    let long_runs = runs(text, is_key_char).filter(|run| run.len() >= SHORTEST_KEY_BYTES);
+    found.extend(long_runs.filter_map(|run| prefixed_key(text, run)));
     found.extend(private_key_lines(text));
     // Of two equal matches the first gives the name, and a key's own says more.
     found.reverse();
@@ -137,12 +139,14 @@ fn private_key_lines(text: &str) -> Vec<(Range<usize>, &'static str)> {
     lines
 }
 
-/// Returns the longest stretches of `text` whose characters all pass `is_member`.
-fn runs(text: &str, is_member: fn(char) -> bool) -> impl Iterator<Item = Range<usize>> {
+/// Returns the longest stretches of `text` whose characters all pass `is_member`, which takes only ASCII.
+fn runs(text: &str, is_member: impl Fn(char) -> bool) -> impl Iterator<Item = Range<usize>> {
+    let bytes = text.as_bytes();
     let mut end = 0;
     std::iter::from_fn(move || {
-        let start = end + text[end..].find(is_member)?;
-        end = text[start..].find(|c| !is_member(c)).map_or(text.len(), |length| start + length);
+        let start = end + bytes[end..].iter().position(|byte| is_member(char::from(*byte)))?;
+        let length = bytes[start..].iter().take_while(|byte| is_member(char::from(**byte))).count();
+        end = start + length;
         Some(start..end)
     })
 }

@@ -3,7 +3,7 @@
 use heck::ToShoutySnakeCase;
 
 /// Every secret's name holds one of these, so most names need no closer look.
-const STEMS: [&str; 8] = ["KEY", "TOKEN", "SECRET", "PASS", "PWD", "PAT", "AUTH", "CRED"];
+const STEMS: [&[u8; 3]; 8] = [b"KEY", b"TOK", b"SEC", b"PAS", b"PWD", b"PAT", b"AUT", b"CRE"];
 /// These count at the end of a part, as in `PGPASSWORD`, and so `TOKENIZERS` does not.
 const SECRET_ENDINGS: [&str; 6] =
     ["TOKEN", "SECRET", "PASSWORD", "PASSWD", "PASSPHRASE", "SSHPASS"];
@@ -46,10 +46,9 @@ pub fn is_secret_name(name: &str) -> bool {
 
 /// Returns how sure it is that a variable of this name holds a secret, or `None` if it holds none.
 pub fn certainty(name: &str) -> Option<Certainty> {
-    let has_stem = |stem: &&str| {
-        name.as_bytes().windows(stem.len()).any(|part| part.eq_ignore_ascii_case(stem.as_bytes()))
-    };
-    if !STEMS.iter().any(has_stem) {
+    let is_stem =
+        |letters: &[u8; 3]| STEMS.contains(&&letters.map(|letter| letter.to_ascii_uppercase()));
+    if !name.as_bytes().array_windows().any(is_stem) {
         return None;
     }
     let name = name.to_shouty_snake_case();
