@@ -62,3 +62,27 @@ async fn reserve(budget: &'static Semaphore, bytes: usize) -> Permit {
 fn share(bytes: usize) -> u32 {
     if bytes <= SMALL_BYTES { 0 } else { bytes.min(BUDGET_BYTES) as u32 }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::pin::pin;
+
+    use futures_util::FutureExt;
+
+    use super::*;
+
+    async fn answer(size: usize) -> Bytes {
+        let make = || async { Ok::<_, ()>(((), vec![0; size])) };
+        large_answer(make).await.unwrap().1
+    }
+
+    #[test]
+    fn a_large_answer_waits_for_a_slow_reader_and_a_small_one_does_not() {
+        let being_sent = answer(BUDGET_BYTES - 1).now_or_never().unwrap();
+        let mut waiting = pin!(answer(SMALL_BYTES + 1));
+        assert!(waiting.as_mut().now_or_never().is_none());
+        assert!(answer(3).now_or_never().is_some());
+        drop(being_sent);
+        assert_eq!(waiting.now_or_never().unwrap().len(), SMALL_BYTES + 1);
+    }
+}
