@@ -466,3 +466,22 @@ fn a_second_click_allows_nothing_unread_and_a_draft_outlasts_the_page() {
     world.ok(&format!("cyborgy sessions remove {id} --force"));
     chromium.sees("h1", "Not found");
 }
+
+#[test]
+fn a_held_prompt_is_run_or_dropped_from_its_page() {
+    let mut server = Server::start();
+    let world = scripted(&server);
+    let chromium = signed_in(&mut server);
+    let _worker = world.worker("");
+    for (button, ending) in [("Run", "completed"), ("Drop", "cancelled")] {
+        let id = world.ok("cyborgy sessions start --agent claude CRASH");
+        world.ok(&format!("cyborgy sessions send {id} queued"));
+        world.write("home/more", "");
+        chromium.open(&format!("{}/sessions/{id}", server.url));
+        chromium.sees("#held", "1 prompt is held");
+        chromium.press(button);
+        assert!(rig::eventually(|| world.session(&id)["held_turns"] == 0), "{button}");
+        assert_eq!(world.of_events(&id, "turn_ended", "/outcome/status"), ["failed", ending]);
+        std::fs::remove_file(world.path("home/more")).unwrap();
+    }
+}
