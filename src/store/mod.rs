@@ -88,7 +88,8 @@ impl Database {
 
     /// Trusts the certificates in `roots` too, unless the URL names a file of its own.
     pub fn trusting(self, roots: Option<PathBuf>) -> Self {
-        let (Self::Postgres(text), Some(roots)) = (&self, roots) else { return self };
+        let Self::Postgres(text) = &self else { return self };
+        let Some(roots) = roots else { return self };
         let Ok(mut url) = url::Url::parse(text) else { return self };
         if !url
             .query_pairs()

@@ -3,13 +3,12 @@
 use std::ops::Range;
 
 use super::names::{self, Certainty};
-use super::{Extent, MIN_SECRET_BYTES, is_stock_value};
+use super::{Extent, KEY_RUN, MIN_SECRET_BYTES, is_stock_value};
 
 /// People choose passwords that are shorter than a key.
 const MIN_PASSWORD_BYTES: usize = 6;
 const MAX_VALUE_BYTES: usize = 1 << 10;
-/// A random key has a run of this many letters and digits.
-const KEY_RUN: usize = 12;
+
 const LONGEST_TYPE_BYTES: usize = 19;
 const QUOTES: [char; 2] = ['"', '\''];
 /// A value that holds one of these reads a secret from somewhere else.

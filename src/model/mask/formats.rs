@@ -5,7 +5,7 @@
 
 use std::ops::Range;
 
-use super::{MIN_SECRET_BYTES, is_stock_value, without_escape};
+use super::{KEY_RUN, MIN_SECRET_BYTES, is_stock_value, without_escape};
 
 /// Each has a key's prefix, the fewest characters that follow it, and the name to show for it.
 const KEY_FORMATS: [(&str, usize, &str); 29] = [
@@ -40,8 +40,6 @@ const KEY_FORMATS: [(&str, usize, &str); 29] = [
     ("eyJ", 40, "JWT"),
 ];
 const SHORTEST_KEY_BYTES: usize = 20;
-/// A key has a run of this many letters and digits. A name such as `sk-learn-pipeline-notes` does not.
-const KEY_RUN: usize = 12;
 
 /// The scheme's name, whose first letter may have either case.
 const BEARER: &str = "earer ";
@@ -54,14 +52,12 @@ const MAX_SECRET_BYTES: usize = 8 << 10;
 
 /// Returns where each secret is in `text`, with the name to show for it. Ranges may overlap.
 pub fn find(text: &str) -> Vec<(Range<usize>, &str)> {
-    let mut found = Vec::new();
-    found.extend(text.match_indices(BEARER).filter_map(|(at, _)| bearer(text, at + BEARER.len())));
-    found.extend(text.match_indices("://").filter_map(|(at, _)| url_password(text, at + 3)));
+    // Of two equal matches the first gives the name, and a key's own says more than where it stands.
+    let mut found = private_key_lines(text);
     let long_runs = runs(text, is_key_char).filter(|run| run.len() >= SHORTEST_KEY_BYTES);
     found.extend(long_runs.filter_map(|run| prefixed_key(text, run)));
-    found.extend(private_key_lines(text));
-    // Of two equal matches the first gives the name, and a key's own says more.
-    found.reverse();
+    found.extend(text.match_indices("://").filter_map(|(at, _)| url_password(text, at + 3)));
+    found.extend(text.match_indices(BEARER).filter_map(|(at, _)| bearer(text, at + BEARER.len())));
     found
 }
 

@@ -17,6 +17,8 @@ use super::event::{Event, Outcome};
 
 /// A shorter value is a switch or a count, and hiding it would garble ordinary text.
 const MIN_SECRET_BYTES: usize = 8;
+/// A key has a run of this many letters and digits. A name such as `sk-learn-pipeline-notes` does not.
+const KEY_RUN: usize = 12;
 
 /// These are the passwords of local services and examples. They are ordinary words too, and no secret.
 const STOCK_VALUES: [&str; 16] = [

@@ -103,22 +103,17 @@ impl Section {
     /// Returns the error that names the row with this key, and says how to be rid of it.
     fn damaged(self, key: &str) -> Error {
         let key = key.trim();
-        let (message, hint) = match (self, key.split_once(' ')) {
-            (Self::Sessions, _) => return sessions::table::damaged(&format!("session {key}"), key),
+        match (self, key.split_once(' ')) {
+            (Self::Sessions, _) => sessions::table::damaged_session(key),
             (Self::Events, Some((session, number))) => {
-                let event = format!("event {number} of session {session}");
-                return sessions::table::damaged(&event, session);
+                sessions::table::damaged_event(session, number)
             }
-            (Self::Memories, _) => (
-                format!("note {key} is damaged"),
-                format!("in its workspace, run `cyborgy memory forget {key} --purge`"),
-            ),
-            _ => (
-                format!("the row `{key}` among the {self:?} is damaged"),
-                "remove it, and add it again".to_owned(),
-            ),
-        };
-        Error::new(Kind::Damaged, message).hint(hint)
+            (Self::Memories, _) => memory::damaged(key),
+            _ => {
+                let message = format!("the row `{key}` among the {self:?} is damaged");
+                Error::new(Kind::Damaged, message).hint("remove it, and add it again")
+            }
+        }
     }
 
     fn page_size(self) -> i64 {

@@ -56,6 +56,12 @@ impl Op for Remember {
     }
 }
 
+/// Returns the error for a note that cannot be read.
+pub(super) fn damaged(id: &str) -> Error {
+    let hint = format!("in its workspace, run `cyborgy memory forget {id} --purge`");
+    Error::new(Kind::Damaged, format!("note {id} is damaged")).hint(hint)
+}
+
 /// Checks a note that a caller gives, and hides the keys of well-known formats in it.
 fn prepared(note: Note, cx: &Context<'_>) -> Result<Note> {
     protect_pin(cx, note.pinned)?;

@@ -35,10 +35,7 @@ pub struct Row {
 impl Row {
     pub fn into_memory(self) -> Result<Memory> {
         let id = self.id.clone();
-        self.parse().map_err(|_| {
-            let hint = format!("in its workspace, run `cyborgy memory forget {id} --purge`");
-            Error::new(Kind::Damaged, format!("note {id} is damaged")).hint(hint)
-        })
+        self.parse().map_err(|_| super::damaged(&id))
     }
 
     fn parse(self) -> Result<Memory> {

@@ -206,9 +206,8 @@ pub(in crate::ops) struct EventRow {
 impl EventRow {
     pub fn into_entry(self) -> Result<Entry> {
         let Self { session, number, turn, time, event } = self;
-        let event = serde_json::from_str(&event).map_err(|_| {
-            table::damaged(&format!("event {number} of session {session}"), &session)
-        })?;
+        let event =
+            serde_json::from_str(&event).map_err(|_| table::damaged_event(&session, number))?;
         Ok(Entry { number: number as u64, turn: turn as u32, time: timestamp(time)?, event })
     }
 }

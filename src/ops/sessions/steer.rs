@@ -231,7 +231,7 @@ pub async fn stop_all(cx: &Context<'_>, owner: &str) -> Result<()> {
     let rows = sqlx::query("SELECT id, session, turns FROM session_rows WHERE owner = $1");
     for row in rows.bind(owner).fetch_all(cx.store.pool()).await? {
         let Ok((session, turns)) = table::parse(&row) else { continue };
-        if session.kind == Kind::Worker && (turns.current().is_some() || session.held_turns > 0) {
+        if session.kind == Kind::Worker && turns.current().is_some() {
             StopSession { session: session.id }.run(&cx).await?;
         }
     }

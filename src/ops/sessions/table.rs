@@ -74,11 +74,19 @@ pub fn parse(row: &AnyRow) -> Result<(Session, Turns)> {
 
 fn json<T: DeserializeOwned>(row: &AnyRow, column: &str) -> Result<T> {
     let id: &str = row.try_get("id")?;
-    serde_json::from_slice(row.try_get(column)?).map_err(|_| damaged(&format!("session {id}"), id))
+    serde_json::from_slice(row.try_get(column)?).map_err(|_| damaged_session(id))
+}
+
+pub fn damaged_session(id: &str) -> Error {
+    damaged(&format!("session {id}"), id)
+}
+
+pub fn damaged_event(session: &str, number: impl std::fmt::Display) -> Error {
+    damaged(&format!("event {number} of session {session}"), session)
 }
 
 /// Returns the error for a `part` of a session that cannot be read.
-pub fn damaged(part: &str, session: &str) -> Error {
+fn damaged(part: &str, session: &str) -> Error {
     let hint =
         format!("upgrade Cyborgy, or give it up with `cyborgy sessions remove {session} --force`");
     Error::new(Kind::Damaged, format!("{part} is damaged, or a newer release's")).hint(hint)

@@ -12,7 +12,6 @@ use crate::model::name::Name;
 use crate::model::pieces::{Piece, Pieces};
 use crate::model::skill::Files;
 use crate::ops::{Context, Op};
-use crate::store::Db;
 
 const PAGE_BYTES: i64 = 512 << 10;
 const PAGE_PIECES: i64 = 200;
@@ -43,14 +42,9 @@ impl Op for GetSkillPieces {
     type Output = Page;
 
     async fn run(self, cx: &Context<'_>) -> Result<Page> {
-        self.page(&mut *cx.store.read().await?).await
-    }
-}
-
-impl GetSkillPieces {
-    async fn page(&self, db: &mut Db) -> Result<Page> {
-        let Self { name, version, after } = self;
+        let Self { name, version, after } = &self;
         let (path, number) = after.clone().unwrap_or_default();
+        let mut db = cx.store.read().await?;
         // The sizes come first, so that no more is read than fits.
         let sql = AssertSqlSafe(format!("SELECT CAST(length(content) AS BIGINT) {PIECES}"));
         let query =
@@ -68,7 +62,8 @@ impl GetSkillPieces {
         let count = fitting.count().max(1);
         let sql = AssertSqlSafe(format!("SELECT path, number, executable, content {PIECES}"));
         let query = sqlx::query_as(sql).bind(name.as_str()).bind(version).bind(&path).bind(number);
-        let rows: Vec<(String, i64, i64, Vec<u8>)> = query.bind(count as i64).fetch_all(db).await?;
+        let rows: Vec<(String, i64, i64, Vec<u8>)> =
+            query.bind(count as i64).fetch_all(&mut *db).await?;
         let next = rows
             .last()
             .filter(|_| count < sizes.len())

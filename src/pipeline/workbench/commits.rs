@@ -62,6 +62,9 @@ impl Base {
 
     /// Returns the read-only paths that commits since then have left with other content.
     pub async fn changed_since(&self, env: &Env, rules: &ReadOnly) -> Result<Vec<PathBuf>> {
+        if rules.is_empty() {
+            return Ok(Vec::new());
+        }
         // The agent may have made the repository's first commit.
         let unborn = Position { commit: None, branch: None, moves: 0 };
         let project = Path::new("");
@@ -73,7 +76,7 @@ impl Base {
         for (place, position) in positions {
             let folder = rules.root.join(place);
             let is_gone = place != project && Repository::at(&folder).is_none();
-            if rules.is_empty() || is_gone {
+            if is_gone {
                 continue;
             }
             let Some(git) = Inspector::open(env, &folder).await? else { continue };
@@ -141,8 +144,8 @@ impl Checkout<'_> {
         }
         // An ignored file, such as `.env`, must not be committed even as it is.
         let added = self.diff(&["--diff-filter=A", base, tip]).await?;
-        let ignored = ["ls-files", "-z", "--cached", "--ignored", "--exclude-standard"];
-        let ignored = self.git.paths(&ignored).await?.into_iter().map(|path| self.place.join(path));
+        let ignored = self.git.tracked_though_ignored().await?;
+        let ignored = ignored.into_iter().map(|path| self.place.join(path));
         forbidden.extend(ignored.filter(|path| added.contains(path)));
         Ok(&committed & &forbidden)
     }

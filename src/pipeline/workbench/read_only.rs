@@ -64,10 +64,7 @@ impl ReadOnly {
             })?;
         }
         let tracked = match git::Inspector::open(env, root).await? {
-            Some(git) => {
-                git.paths(&["ls-files", "-z", "--cached", "--ignored", "--exclude-standard"])
-                    .await?
-            }
+            Some(git) => git.tracked_though_ignored().await?,
             None => Vec::new(),
         };
         rules.tracked_though_ignored = tracked

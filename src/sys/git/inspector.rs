@@ -94,6 +94,11 @@ impl<'a> Inspector<'a> {
         Ok(String::from_utf8_lossy(&output).lines().map(str::to_owned).collect())
     }
 
+    /// Returns the tracked paths that an ignore rule matches.
+    pub async fn tracked_though_ignored(&self) -> Result<Vec<PathBuf>> {
+        self.paths(&["ls-files", "-z", "--cached", "--ignored", "--exclude-standard"]).await
+    }
+
     /// Returns the paths at which the index has another repository.
     pub async fn submodules(&self) -> Result<Vec<PathBuf>> {
         let entries = self.run(&["ls-files", "-z", "--stage"]).await?;

@@ -149,8 +149,10 @@ pub async fn run(command: Command, site: &Site, ui: &Ui) -> Result<()> {
                 pinned: pin,
             };
             let typed = note.text.clone();
-            let remembered = site.call(Remember { note: note.masked(&secrets), replaces }).await?;
-            if secrets.masked(&typed) != typed {
+            let note = note.masked(&secrets);
+            let had_secret = note.text != typed;
+            let remembered = site.call(Remember { note, replaces }).await?;
+            if had_secret {
                 ui.warn("a secret in the note is hidden, as every agent here is given your notes");
             }
             if !remembered.is_new {
