@@ -10,14 +10,14 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Error {
-    pub kind: Kind,
+    pub kind: ErrorKind,
     pub message: String,
     pub hint: Option<String>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Kind {
+pub enum ErrorKind {
     Usage,
     Invalid,
     NotFound,
@@ -35,28 +35,28 @@ pub enum Kind {
 }
 
 impl Error {
-    pub fn new(kind: Kind, message: impl Into<String>) -> Self {
+    pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
         Self { kind, message: message.into(), hint: None }
     }
 
     pub fn usage(message: impl Into<String>) -> Self {
-        Self::new(Kind::Usage, message)
+        Self::new(ErrorKind::Usage, message)
     }
 
     pub fn invalid(message: impl Into<String>) -> Self {
-        Self::new(Kind::Invalid, message)
+        Self::new(ErrorKind::Invalid, message)
     }
 
     pub fn not_found(message: impl Into<String>) -> Self {
-        Self::new(Kind::NotFound, message)
+        Self::new(ErrorKind::NotFound, message)
     }
 
     pub fn conflict(message: impl Into<String>) -> Self {
-        Self::new(Kind::Conflict, message)
+        Self::new(ErrorKind::Conflict, message)
     }
 
     pub fn failed(message: impl Into<String>) -> Self {
-        Self::new(Kind::Failed, message)
+        Self::new(ErrorKind::Failed, message)
     }
 
     pub fn hint(self, hint: impl Into<String>) -> Self {
@@ -64,24 +64,24 @@ impl Error {
     }
 
     /// Names the file, line or thing that the error is about.
-    pub fn within(self, place: impl fmt::Display) -> Self {
+    pub fn with_context(self, place: impl fmt::Display) -> Self {
         Self { message: format!("{place}: {}", self.message), ..self }
     }
 
     pub fn exit_code(&self) -> u8 {
         match self.kind {
-            Kind::Usage => 2,
-            Kind::AgentMissing => 127,
-            Kind::Invalid
-            | Kind::NotFound
-            | Kind::Conflict
-            | Kind::TooLarge
-            | Kind::Unauthenticated
-            | Kind::Forbidden
-            | Kind::Throttled
-            | Kind::Unavailable
-            | Kind::Damaged
-            | Kind::Failed => 1,
+            ErrorKind::Usage => 2,
+            ErrorKind::AgentMissing => 127,
+            ErrorKind::Invalid
+            | ErrorKind::NotFound
+            | ErrorKind::Conflict
+            | ErrorKind::TooLarge
+            | ErrorKind::Unauthenticated
+            | ErrorKind::Forbidden
+            | ErrorKind::Throttled
+            | ErrorKind::Unavailable
+            | ErrorKind::Damaged
+            | ErrorKind::Failed => 1,
         }
     }
 }
@@ -103,11 +103,11 @@ impl From<serde_json::Error> for Error {
 
 /// Gives an I/O error the action and the path that it lacks.
 pub trait IoContext<T> {
-    fn cannot(self, action: &str, path: &Path) -> Result<T>;
+    fn io_context(self, action: &str, path: &Path) -> Result<T>;
 }
 
 impl<T, E: Into<io::Error>> IoContext<T> for Result<T, E> {
-    fn cannot(self, action: &str, path: &Path) -> Result<T> {
+    fn io_context(self, action: &str, path: &Path) -> Result<T> {
         self.map_err(|error| {
             let error = error.into();
             let message = format!("cannot {action} {}: {error}", path.display());

@@ -6,15 +6,15 @@ use std::os::unix::ffi::OsStrExt;
 
 /// The arguments that the user gave for the agent.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
-pub struct Args(pub Vec<OsString>);
+pub struct AgentArgs(pub Vec<OsString>);
 
-impl Args {
+impl AgentArgs {
     pub fn first(&self) -> Option<&str> {
         self.0.first()?.to_str()
     }
 
     /// Whether one of these flags, options or subcommands is there.
-    pub fn has(&self, names: &[&str]) -> bool {
+    pub fn has_any(&self, names: &[&str]) -> bool {
         self.before_separator().any(|arg| {
             let name = arg.as_bytes().split(|byte| *byte == b'=').next();
             names.iter().any(|wanted| name == Some(wanted.as_bytes()))
@@ -22,7 +22,7 @@ impl Args {
     }
 
     /// Whether one of these short flags is there, alone or in a cluster such as `-pc`.
-    pub fn has_letter(&self, letters: &[char]) -> bool {
+    pub fn has_short_flag(&self, letters: &[char]) -> bool {
         let mut clusters =
             self.before_separator().filter_map(|arg| arg.to_str()?.strip_prefix('-'));
         clusters
@@ -30,12 +30,16 @@ impl Args {
     }
 
     /// The values of an option, as `--name V`, `--name=V`, `-n V` or `-nV`, in order.
-    pub fn values(&self, names: &[&str]) -> Vec<OsString> {
+    pub fn option_values(&self, names: &[&str]) -> Vec<OsString> {
         self.occurrences(names).into_iter().map(|(_, value)| value).collect()
     }
 
     /// Removes each use of an option whose value is `wanted`, and answers those values.
-    pub fn take(&mut self, names: &[&str], wanted: impl Fn(&OsStr) -> bool) -> Vec<OsString> {
+    pub fn take_option_values(
+        &mut self,
+        names: &[&str],
+        wanted: impl Fn(&OsStr) -> bool,
+    ) -> Vec<OsString> {
         let mut taken = self.occurrences(names);
         taken.retain(|(_, value)| wanted(value));
         for (range, _) in taken.iter().rev() {
@@ -75,30 +79,33 @@ mod tests {
 
     use super::*;
 
-    fn args(line: &str) -> Args {
-        Args(line.split(' ').map(OsString::from).collect())
+    fn args(line: &str) -> AgentArgs {
+        AgentArgs(line.split(' ').map(OsString::from).collect())
     }
 
     #[test]
     fn every_spelling_of_an_option_is_found() {
         let mut given = args("-c a exec --config=b -cc --config-dir x --config d -- -c e");
-        assert_eq!(given.values(&["-c", "--config"]), ["a", "b", "c", "d"]);
-        assert_eq!(given.take(&["-c", "--config"], |value| value != "b"), ["a", "c", "d"]);
+        assert_eq!(given.option_values(&["-c", "--config"]), ["a", "b", "c", "d"]);
+        assert_eq!(
+            given.take_option_values(&["-c", "--config"], |value| value != "b"),
+            ["a", "c", "d"]
+        );
         assert_eq!(given, args("exec --config=b --config-dir x -- -c e"));
     }
 
     proptest! {
-        #![proptest_config(crate::model::seeded())]
+        #![proptest_config(crate::model::proptest_config())]
 
         #[test]
         fn taking_an_option_leaves_the_rest_in_order(words in prop::collection::vec(
             "-c|-cv|--|x|--other",
             0..10,
         )) {
-            let given = Args(words.iter().map(OsString::from).collect());
+            let given = AgentArgs(words.iter().map(OsString::from).collect());
             let mut rest = given.clone();
-            prop_assert_eq!(rest.take(&["-c"], |_| true), given.values(&["-c"]));
-            prop_assert!(rest.values(&["-c"]).is_empty());
+            prop_assert_eq!(rest.take_option_values(&["-c"], |_| true), given.option_values(&["-c"]));
+            prop_assert!(rest.option_values(&["-c"]).is_empty());
             let mut original = given.0.iter();
             prop_assert!(rest.0.iter().all(|kept| original.any(|arg| arg == kept)));
         }

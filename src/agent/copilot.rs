@@ -2,24 +2,25 @@
 
 use serde_json::{Value, json};
 
-use super::driver::{Driver, Options};
-use super::native::Native;
-use super::probe::{Framing, Probe, items};
-use super::protocol::{Acp, error_in_last_text};
-use super::{Agent, Args, Invocation, Kit, ModelSource, SourceKind, UsageSource};
+use super::driver::{Driver, DriverOptions};
+use super::native_config::NativeConfig;
+use super::probe::{Framing, Probe, array_items};
+use super::protocol::{Acp, reclassify_trailing_error};
+use super::{
+    Agent, AgentArgs, Invocation, LaunchContext, ModelSource, ModelSourceKind, UsageSource,
+};
 use crate::error::{Error, Result};
-
-use crate::model::models::Model;
-use crate::model::quota::Window;
-use crate::model::skill::Files;
-use crate::model::{brief, tool};
+use crate::model::model_catalog::Model;
+use crate::model::quota::QuotaWindow;
+use crate::model::skill::SkillFiles;
+use crate::model::{brief, tool_names};
 use crate::sys::fs;
 
 pub static AGENT: Agent = Agent {
     name: "copilot",
-    title: "GitHub Copilot CLI",
-    install: "npm install -g @github/copilot",
-    plain_commands: &[
+    display_name: "GitHub Copilot CLI",
+    install_command: "npm install -g @github/copilot",
+    passthrough_commands: &[
         "-v",
         "app",
         "completion",
@@ -40,71 +41,76 @@ pub static AGENT: Agent = Agent {
         "workflow",
     ],
     folder_options: &["-C"],
-    equip,
+    build_invocation: equip,
     driver: Driver {
-        args: driven_args,
-        unset: &["COPILOT_ALLOW_ALL"],
-        protocol: Acp::start,
-        reclassify: error_in_last_text,
+        build_args: driven_args,
+        auto_approve_env_vars: &["COPILOT_ALLOW_ALL"],
+        new_protocol: Acp::start,
+        reclassify_outcome: reclassify_trailing_error,
         providers: &["copilot", "github-copilot"],
-        transcripts: Some(|env| Ok(env.folder("COPILOT_HOME", ".copilot")?.join("session-state"))),
+        transcripts_dir: Some(|env| {
+            Ok(env.var_dir_or_home("COPILOT_HOME", ".copilot")?.join("session-state"))
+        }),
     },
-    native: Native {
-        user_config: |env| {
-            Ok(vec![env.folder("COPILOT_HOME", ".copilot")?.join("mcp-config.json")])
+    native_config: NativeConfig {
+        user_config_paths: |env| {
+            Ok(vec![env.var_dir_or_home("COPILOT_HOME", ".copilot")?.join("mcp-config.json")])
         },
         // Not `.mcp.json`, which it reads too: that one is Claude's.
-        project_config: &[".github/mcp.json"],
-        project_skills: ".github/skills",
-        table: "mcpServers",
-        entry,
-        needs_entry: false,
-        settle: None,
+        project_config_paths: &[".github/mcp.json"],
+        project_skills_dir: ".github/skills",
+        mcp_table_key: "mcpServers",
+        build_mcp_entry: entry,
+        needs_registration: false,
+        sync_home: None,
     },
-    speckit: "/speckit-",
-    models: &[
+    speckit_prefix: "/speckit-",
+    model_sources: &[
         ModelSource {
             label: "models.list over --headless",
-            kind: SourceKind::Scriptable,
+            kind: ModelSourceKind::Scriptable,
             read: account_models,
         },
         ModelSource {
             label: "the /model selector",
-            kind: SourceKind::Interactive,
+            kind: ModelSourceKind::Interactive,
             read: selector_models,
         },
         ModelSource {
             label: "copilot help config",
-            kind: SourceKind::Fallback,
+            kind: ModelSourceKind::Fallback,
             read: documented_models,
         },
     ],
-    usage: Some(UsageSource { label: "account.getQuota over --headless", read: usage }),
+    usage_source: Some(UsageSource { label: "account.getQuota over --headless", read: usage }),
 };
 
 const INSTRUCTION_DIRS: &str = "COPILOT_CUSTOM_INSTRUCTIONS_DIRS";
 
-fn equip(kit: &Kit<'_>, args: Args) -> Result<Invocation> {
-    let servers = json!({"mcpServers": {kit.mcp.name: entry(&kit.mcp.command, &kit.mcp.args)}});
-    let prompt = brief::without_imports(&kit.prompt_beside_plugin());
-    let overlay = (kit.publish)(
-        Files::default()
-            .with("mcp.json", servers.to_string())
-            .with("cyborgy.instructions.md", prompt),
+fn equip(kit: &LaunchContext<'_>, args: AgentArgs) -> Result<Invocation> {
+    let servers = json!({"mcpServers": {kit.mcp_server.name: entry(&kit.mcp_server.command, &kit.mcp_server.args)}});
+    let prompt = brief::escape_imports(&kit.prompt_without_plugin_skills());
+    let overlay = (kit.publish_overlay)(
+        SkillFiles::default()
+            .with_file("mcp.json", servers.to_string())
+            .with_file("cyborgy.instructions.md", prompt),
     )?;
-    let overlay = fs::utf8(&overlay)?;
+    let overlay = fs::path_to_str(&overlay)?;
 
     let mut ours = vec![
         "--additional-mcp-config".to_owned(),
         format!("@{overlay}/mcp.json"),
         "--plugin-dir".to_owned(),
-        fs::utf8(&kit.plugin)?.to_owned(),
+        fs::path_to_str(&kit.plugin_dir)?.to_owned(),
     ];
-    ours.extend(tool::PRE_APPROVED.map(|tool| format!("--allow-tool={}({tool})", kit.mcp.name)));
-    let users = kit.env.text(INSTRUCTION_DIRS).unwrap_or_default();
+    ours.extend(
+        tool_names::PRE_APPROVED
+            .map(|tool| format!("--allow-tool={}({tool})", kit.mcp_server.name)),
+    );
+    let users = kit.env.var_string(INSTRUCTION_DIRS).unwrap_or_default();
     let folders = users.split(',').filter(|folder| !folder.is_empty() && !kit.is_overlay(folder));
     Ok(Invocation::new(ours, args)
-        .with_var(INSTRUCTION_DIRS, folders.chain([overlay]).collect::<Vec<_>>().join(",")))
+        .with_env_var(INSTRUCTION_DIRS, folders.chain([overlay]).collect::<Vec<_>>().join(",")))
 }
 
 fn entry(command: &str, args: &[String]) -> Value {
@@ -113,15 +119,16 @@ fn entry(command: &str, args: &[String]) -> Value {
 
 fn ask(probe: &Probe<'_>, method: &str) -> Result<Value> {
     probe
-        .pipe(&["--headless", "--stdio", "--no-auto-update"], Framing::ContentLength)?
+        .spawn_piped(&["--headless", "--stdio", "--no-auto-update"], Framing::ContentLength)?
         .request(method, json!({}))
 }
 
 fn account_models(probe: &Probe<'_>) -> Result<Vec<Model>> {
     let answer = ask(probe, "models.list")?;
-    let allowed = items(&answer["models"]).filter(|model| model["policy"]["state"] != "disabled");
+    let allowed =
+        array_items(&answer["models"]).filter(|model| model["policy"]["state"] != "disabled");
     let model = |model: &Value| {
-        let levels = items(&model["supportedReasoningEfforts"]).filter_map(Value::as_str);
+        let levels = array_items(&model["supportedReasoningEfforts"]).filter_map(Value::as_str);
         Some(Model::new(model["id"].as_str()?, model["name"].as_str()).with_reasoning(levels))
     };
     Ok(allowed.filter_map(model).collect())
@@ -131,20 +138,22 @@ fn account_models(probe: &Probe<'_>) -> Result<Vec<Model>> {
 fn selector_models(probe: &Probe<'_>) -> Result<Vec<Model>> {
     const ASKS_TRUST: &str = "❯ 1. Yes";
     const READY: &str = "/ commands";
-    let mut terminal = probe.terminal(&["--no-auto-update", "--disable-builtin-mcps"])?;
+    let mut terminal = probe.spawn_terminal(&["--no-auto-update", "--disable-builtin-mcps"])?;
     if terminal
         .wait_for(|screen| screen.contains(ASKS_TRUST) || screen.contains(READY))?
         .contains("Confirm folder trust")
     {
         // This trusts our own empty folder, for this session.
-        terminal.press("\r");
+        terminal.send_keys("\r");
     }
     let prompt =
         terminal.wait_for(|screen| screen.contains(READY) && !screen.contains(ASKS_TRUST))?;
     if prompt.contains("/login") {
         return Err(Error::failed("it is not signed in"));
     }
-    Ok(selector_rows(&terminal.open_screen("/model", |screen| screen.contains("Search models"))?))
+    Ok(selector_rows(
+        &terminal.run_slash_command("/model", |screen| screen.contains("Search models"))?,
+    ))
 }
 
 /// The rows stand under headings such as `New models`; those under the last cannot be chosen.
@@ -156,7 +165,7 @@ fn selector_rows(screen: &str) -> Vec<Model> {
     let labels = rows
         .filter_map(|row| row.split("  ").next())
         .map(|label| label.trim_end_matches([' ', '✓']));
-    labels.filter(|label| Model::is_id(label)).map(|id| Model::new(id, None)).collect()
+    labels.filter(|label| Model::looks_like_id(label)).map(|id| Model::new(id, None)).collect()
 }
 
 fn documented_models(probe: &Probe<'_>) -> Result<Vec<Model>> {
@@ -169,7 +178,7 @@ fn documented_models(probe: &Probe<'_>) -> Result<Vec<Model>> {
         .collect())
 }
 
-fn usage(probe: &Probe<'_>) -> Result<Vec<Window>> {
+fn usage(probe: &Probe<'_>) -> Result<Vec<QuotaWindow>> {
     let answer = ask(probe, "account.getQuota")?;
     let quotas = answer["quotaSnapshots"].as_object().into_iter().flatten();
     let limited = quotas.filter(|(_, quota)| {
@@ -177,12 +186,12 @@ fn usage(probe: &Probe<'_>) -> Result<Vec<Window>> {
     });
     let window = |(name, quota): (&String, &Value)| {
         let resets_at = quota["resetDate"].as_str().and_then(|time| time.parse().ok());
-        Window::new(name, 100.0 - quota["remainingPercentage"].as_f64()?, resets_at)
+        QuotaWindow::new(name, 100.0 - quota["remainingPercentage"].as_f64()?, resets_at)
     };
     Ok(limited.filter_map(window).collect())
 }
 
-fn driven_args(options: &Options) -> Result<Vec<String>> {
+fn driven_args(options: &DriverOptions) -> Result<Vec<String>> {
     Ok(["--acp".to_owned()]
         .into_iter()
         .chain(options.model_flag("--model"))

@@ -3,23 +3,26 @@
 use serde_json::json;
 
 use super::driver::Driver;
-use super::native::{Native, plain_entry};
+use super::native_config::{NativeConfig, default_mcp_entry};
 use super::probe::{Probe, shows_prompt};
-use super::protocol::{Acp, error_in_last_text};
-use super::{Agent, Args, Invocation, Kit, ModelSource, PLUGIN_NAME, SourceKind, UsageSource};
+use super::protocol::{Acp, reclassify_trailing_error};
+use super::{
+    Agent, AgentArgs, Invocation, LaunchContext, ModelSource, ModelSourceKind, PLUGIN_NAME,
+    UsageSource,
+};
 use crate::error::Result;
 use crate::model::brief;
-use crate::model::event::Outcome;
-use crate::model::models::Model;
-use crate::model::quota::Window;
-use crate::model::skill::Files;
+use crate::model::event::TurnOutcome;
+use crate::model::model_catalog::Model;
+use crate::model::quota::QuotaWindow;
+use crate::model::skill::SkillFiles;
 use crate::sys::fs;
 
 pub static AGENT: Agent = Agent {
     name: "cursor-agent",
-    title: "Cursor Agent",
-    install: "curl -fsS https://cursor.com/install | bash",
-    plain_commands: &[
+    display_name: "Cursor Agent",
+    install_command: "curl -fsS https://cursor.com/install | bash",
+    passthrough_commands: &[
         "-v",
         "about",
         "create-chat",
@@ -35,78 +38,78 @@ pub static AGENT: Agent = Agent {
         "whoami",
     ],
     folder_options: &["--workspace"],
-    equip,
+    build_invocation: equip,
     driver: Driver {
-        args: |options| {
-            options.refuse_thinking().map(|()| {
+        build_args: |options| {
+            options.ensure_thinking_unset().map(|()| {
                 options.model_flag("--model").into_iter().chain(["acp".to_owned()]).collect()
             })
         },
-        unset: &[],
-        protocol: Acp::start,
-        reclassify,
+        auto_approve_env_vars: &[],
+        new_protocol: Acp::start,
+        reclassify_outcome: reclassify,
         providers: &["cursor-agent", "cursor"],
-        transcripts: None,
+        transcripts_dir: None,
     },
-    native: Native {
-        user_config: |env| Ok(vec![env.user_home()?.join(".cursor/mcp.json")]),
-        project_config: &[".cursor/mcp.json"],
-        project_skills: ".cursor/skills",
-        table: "mcpServers",
-        entry: plain_entry,
-        needs_entry: false,
-        settle: None,
+    native_config: NativeConfig {
+        user_config_paths: |env| Ok(vec![env.user_home()?.join(".cursor/mcp.json")]),
+        project_config_paths: &[".cursor/mcp.json"],
+        project_skills_dir: ".cursor/skills",
+        mcp_table_key: "mcpServers",
+        build_mcp_entry: default_mcp_entry,
+        needs_registration: false,
+        sync_home: None,
     },
-    speckit: "/speckit-",
-    models: &[ModelSource {
+    speckit_prefix: "/speckit-",
+    model_sources: &[ModelSource {
         label: "cursor-agent models",
-        kind: SourceKind::Scriptable,
+        kind: ModelSourceKind::Scriptable,
         read: models,
     }],
-    usage: Some(UsageSource { label: "the /usage screen", read: usage }),
+    usage_source: Some(UsageSource { label: "the /usage screen", read: usage }),
 };
 
-fn equip(kit: &Kit<'_>, args: Args) -> Result<Invocation> {
+fn equip(kit: &LaunchContext<'_>, args: AgentArgs) -> Result<Invocation> {
     // `cursor-agent acp` ignores `--plugin-dir`.
-    if kit.driven.is_some() {
+    if kit.driver_options.is_some() {
         return Ok(Invocation {
-            preface: Some(brief::without_imports(&kit.prompt_with_skills())),
-            mcp_server: (!(kit.is_registered)()).then(|| kit.mcp.clone()),
+            preface: Some(brief::escape_imports(&kit.prompt_with_skills())),
+            mcp_server: (!(kit.is_mcp_registered)()).then(|| kit.mcp_server.clone()),
             ..Invocation::new([], args)
         });
     }
-    let prompt = brief::without_imports(&kit.prompt_beside_plugin());
+    let prompt = brief::escape_imports(&kit.prompt_without_plugin_skills());
     let rule = format!(
         "---\ndescription: The memory and role of this workspace\nalwaysApply: \
          true\n---\n{prompt}\n"
     );
     let mut manifest = json!({"name": PLUGIN_NAME});
-    let mut files = Files::default().with("rules/cyborgy.mdc", rule);
+    let mut files = SkillFiles::default().with_file("rules/cyborgy.mdc", rule);
     // A plugin's server has a name of its own, so it would run beside an installed one.
-    if !(kit.is_registered)() {
-        let servers =
-            json!({"mcpServers": {kit.mcp.name: plain_entry(&kit.mcp.command, &kit.mcp.args)}});
-        files = files.with(".mcp.json", servers.to_string());
+    if !(kit.is_mcp_registered)() {
+        let servers = json!({"mcpServers": {kit.mcp_server.name: default_mcp_entry(&kit.mcp_server.command, &kit.mcp_server.args)}});
+        files = files.with_file(".mcp.json", servers.to_string());
         manifest["mcpServers"] = "./.mcp.json".into();
     }
-    let plugin =
-        (kit.extend_plugin)(files.with(".cursor-plugin/plugin.json", manifest.to_string()))?;
-    Ok(Invocation::new(["--plugin-dir".to_owned(), fs::utf8(&plugin)?.to_owned()], args))
+    let plugin = (kit.publish_plugin_overlay)(
+        files.with_file(".cursor-plugin/plugin.json", manifest.to_string()),
+    )?;
+    Ok(Invocation::new(["--plugin-dir".to_owned(), fs::path_to_str(&plugin)?.to_owned()], args))
 }
 
 /// Cursor sends each failure as one piece of text, and then ends the turn as usual.
-fn reclassify(outcome: Outcome, last_text: &str) -> Outcome {
-    if outcome != Outcome::Completed {
+fn reclassify(outcome: TurnOutcome, last_text: &str) -> TurnOutcome {
+    if outcome != TurnOutcome::Completed {
         return outcome;
     }
     let reason = last_text.trim().to_owned();
     match reason.trim_end_matches('.') {
-        "Please sign in to continue" => Outcome::NotSignedIn { reason },
+        "Please sign in to continue" => TurnOutcome::NotSignedIn { reason },
         "Upgrade your plan to continue" | "Add a payment method to continue" => {
-            Outcome::UsageLimited { reason, resets_at: None }
+            TurnOutcome::UsageLimited { reason, resets_at: None }
         }
-        "Check your settings to continue" => Outcome::Failed { reason },
-        _ => error_in_last_text(outcome, last_text),
+        "Check your settings to continue" => TurnOutcome::Failed { reason },
+        _ => reclassify_trailing_error(outcome, last_text),
     }
 }
 
@@ -115,19 +118,21 @@ fn models(probe: &Probe<'_>) -> Result<Vec<Model>> {
     let rows = listed
         .lines()
         .filter_map(|line| line.trim().split_once(" - "))
-        .filter(|(id, _)| Model::is_id(id));
+        .filter(|(id, _)| Model::looks_like_id(id));
     let without_marks = |name: &str| {
         name.replace("(current)", "").replace("(default)", "").replace("(current, default)", "")
     };
     Ok(rows.map(|(id, name)| Model::new(id, Some(without_marks(name).trim()))).collect())
 }
 
-fn usage(probe: &Probe<'_>) -> Result<Vec<Window>> {
+fn usage(probe: &Probe<'_>) -> Result<Vec<QuotaWindow>> {
     let windows = |screen: &str| -> Vec<_> {
         let rows = screen.lines().filter(|line| !line.to_lowercase().contains("context"));
-        rows.filter_map(|row| Window::from_screen(row, false)).collect()
+        rows.filter_map(|row| QuotaWindow::parse_screen_line(row, false)).collect()
     };
-    let mut terminal = probe.terminal(&[])?;
+    let mut terminal = probe.spawn_terminal(&[])?;
     terminal.wait_for(shows_prompt)?;
-    Ok(windows(&terminal.open_screen_if_offered("/usage", |screen| !windows(screen).is_empty())?))
+    Ok(windows(
+        &terminal.run_slash_command_if_offered("/usage", |screen| !windows(screen).is_empty())?,
+    ))
 }

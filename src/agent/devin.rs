@@ -7,24 +7,24 @@ use std::time::{Duration, Instant};
 use serde_json::{Map, Value};
 
 use super::driver::Driver;
-use super::native::{Native, plain_entry};
+use super::native_config::{NativeConfig, default_mcp_entry};
 use super::probe::{Probe, shows_prompt};
 use super::protocol::Acp;
-use super::{Agent, Args, Invocation, Kit, ModelSource, SourceKind};
+use super::{Agent, AgentArgs, Invocation, LaunchContext, ModelSource, ModelSourceKind};
 use crate::error::{Error, Result};
-use crate::model::config_text::Syntax;
-use crate::model::models::Model;
-use crate::model::skill::Files;
+use crate::model::config_text::ConfigFormat;
+use crate::model::model_catalog::Model;
+use crate::model::skill::SkillFiles;
 use crate::model::{limits, text};
-use crate::sys::dirs::xdg;
+use crate::sys::dirs::xdg_base_dir;
 use crate::sys::env::{self, Env};
 use crate::sys::fs;
 
 pub static AGENT: Agent = Agent {
     name: "devin",
-    title: "Devin CLI",
-    install: "curl -fsSL https://cli.devin.ai/install.sh | bash",
-    plain_commands: &[
+    display_name: "Devin CLI",
+    install_command: "curl -fsSL https://cli.devin.ai/install.sh | bash",
+    passthrough_commands: &[
         "-V",
         "auth",
         "cloud",
@@ -44,45 +44,45 @@ pub static AGENT: Agent = Agent {
         "worker",
     ],
     folder_options: &[],
-    equip,
+    build_invocation: equip,
     driver: Driver {
-        args: |options| {
-            options.refuse_thinking().map(|()| {
+        build_args: |options| {
+            options.ensure_thinking_unset().map(|()| {
                 ["acp".to_owned()].into_iter().chain(options.model_flag("--model")).collect()
             })
         },
-        unset: &["DEVIN_PERMISSION_MODE"],
-        protocol: Acp::start,
-        reclassify: Driver::AS_REPORTED,
+        auto_approve_env_vars: &["DEVIN_PERMISSION_MODE"],
+        new_protocol: Acp::start,
+        reclassify_outcome: Driver::KEEP_OUTCOME,
         providers: &["devin"],
-        transcripts: None,
+        transcripts_dir: None,
     },
-    native: Native {
+    native_config: NativeConfig {
         // Newer releases move the servers from the second file to the first.
-        user_config: |env| {
+        user_config_paths: |env| {
             Ok(vec![home(env)?.join("mcp_config.json"), home(env)?.join("config.json")])
         },
-        project_config: &[".devin/mcp_config.json", ".devin/config.json"],
-        project_skills: ".devin/skills",
-        table: "mcpServers",
-        entry: plain_entry,
-        needs_entry: true,
-        settle: None,
+        project_config_paths: &[".devin/mcp_config.json", ".devin/config.json"],
+        project_skills_dir: ".devin/skills",
+        mcp_table_key: "mcpServers",
+        build_mcp_entry: default_mcp_entry,
+        needs_registration: true,
+        sync_home: None,
     },
-    speckit: "/speckit-",
-    models: &[
+    speckit_prefix: "/speckit-",
+    model_sources: &[
         ModelSource {
             label: "the /model selector",
-            kind: SourceKind::Interactive,
+            kind: ModelSourceKind::Interactive,
             read: selector_models,
         },
         ModelSource {
             label: "the model in its config",
-            kind: SourceKind::Fallback,
+            kind: ModelSourceKind::Fallback,
             read: configured_model,
         },
     ],
-    usage: None,
+    usage_source: None,
 };
 
 const AGENT_CONFIG: &str = "--agent-config";
@@ -90,8 +90,8 @@ const INSTRUCTIONS: &str = "system_instructions";
 
 const HELP_TIMEOUT: Duration = Duration::from_secs(10);
 
-fn equip(kit: &Kit<'_>, args: Args) -> Result<Invocation> {
-    if kit.driven.is_some() {
+fn equip(kit: &LaunchContext<'_>, args: AgentArgs) -> Result<Invocation> {
+    if kit.driver_options.is_some() {
         return Ok(Invocation {
             preface: Some(kit.prompt_with_skills()),
             ..Invocation::new([], args)
@@ -100,16 +100,19 @@ fn equip(kit: &Kit<'_>, args: Args) -> Result<Invocation> {
     if has_agent_config(kit)? {
         return equip_with_agent_config(kit, args);
     }
-    let overlay =
-        (kit.publish)(Files::default().with("instructions.md", kit.prompt_with_skills()))?;
-    Ok(Invocation::new([], args).with_var(env::INSTRUCTIONS_FILE, overlay.join("instructions.md")))
+    let overlay = (kit.publish_overlay)(
+        SkillFiles::default().with_file("instructions.md", kit.prompt_with_skills()),
+    )?;
+    Ok(Invocation::new([], args)
+        .with_env_var(env::INSTRUCTIONS_FILE, overlay.join("instructions.md")))
 }
 
 /// Asks the installed version whether it has the flag, with which a newer one would not start.
 /// Only a "no" is cached, as that stays safe whatever an update changes.
-fn has_agent_config(kit: &Kit<'_>) -> Result<bool> {
-    let program = AGENT.locate(kit.env)?;
-    let version = format!("{} {:?}", fs::resolve(&program).display(), fs::modified(&program));
+fn has_agent_config(kit: &LaunchContext<'_>) -> Result<bool> {
+    let program = AGENT.find_executable(kit.env)?;
+    let version =
+        format!("{} {:?}", fs::canonicalize_lenient(&program).display(), fs::modified_at(&program));
     let mark = kit
         .dirs
         .cache
@@ -118,18 +121,18 @@ fn has_agent_config(kit: &Kit<'_>) -> Result<bool> {
         return Ok(false);
     }
     let deadline = Instant::now() + HELP_TIMEOUT;
-    let probe = Probe { env: kit.env, program, folder: kit.folder.to_owned(), deadline };
+    let probe = Probe { env: kit.env, program, working_dir: kit.working_dir.to_owned(), deadline };
     let Ok(help) = probe.output(&["--help"]) else { return Ok(false) };
     let has_flag = help.split_whitespace().any(|word| word.split('=').next() == Some(AGENT_CONFIG));
     if !has_flag {
-        fs::replace(&mark, b"")?;
+        fs::write_atomic(&mark, b"")?;
     }
     Ok(has_flag)
 }
 
-fn equip_with_agent_config(kit: &Kit<'_>, mut args: Args) -> Result<Invocation> {
-    let mut config = match args.take(&[AGENT_CONFIG], |_| true).pop() {
-        Some(path) => read_agent_config(&kit.folder.join(path))?,
+fn equip_with_agent_config(kit: &LaunchContext<'_>, mut args: AgentArgs) -> Result<Invocation> {
+    let mut config = match args.take_option_values(&[AGENT_CONFIG], |_| true).pop() {
+        Some(path) => read_agent_config(&kit.working_dir.join(path))?,
         None => Map::new(),
     };
     let mut instructions = match config.remove(INSTRUCTIONS) {
@@ -139,41 +142,43 @@ fn equip_with_agent_config(kit: &Kit<'_>, mut args: Args) -> Result<Invocation> 
     };
     instructions.push(kit.prompt_with_skills().into());
     config.insert(INSTRUCTIONS.to_owned(), instructions.into());
-    let overlay = (kit.publish)(
-        Files::default().with("agent-config.json", Value::Object(config).to_string()),
+    let overlay = (kit.publish_overlay)(
+        SkillFiles::default().with_file("agent-config.json", Value::Object(config).to_string()),
     )?;
     Ok(Invocation::new(
-        [AGENT_CONFIG.to_owned(), format!("{}/agent-config.json", fs::utf8(&overlay)?)],
+        [AGENT_CONFIG.to_owned(), format!("{}/agent-config.json", fs::path_to_str(&overlay)?)],
         args,
     ))
 }
 
 fn read_agent_config(path: &Path) -> Result<Map<String, Value>> {
-    let text = fs::read_text(path, limits::CONFIG)?;
+    let text = fs::read_text(path, limits::CONFIG_FILE_BYTES)?;
     if path.extension().is_some_and(|end| end.eq_ignore_ascii_case("json")) {
-        return Syntax::Json
+        return ConfigFormat::Json
             .parse(&text)
-            .map_err(|error| error.within(path.display()).hint("correct the file"));
+            .map_err(|error| error.with_context(path.display()).hint("correct the file"));
     }
     // A snippet of the file may hold a key.
     let options = serde_saphyr::options! { strict_booleans: true, with_snippet: false };
     let config: Result<Option<_>, _> = serde_saphyr::from_str_with_options(&text, options);
     let unreadable = |error: serde_saphyr::Error| {
         Error::invalid(error.to_string())
-            .within(path.display())
+            .with_context(path.display())
             .hint("correct it: it has to be a JSON or YAML object")
     };
     Ok(config.map_err(unreadable)?.unwrap_or_default())
 }
 
 fn home(env: &Env) -> Result<PathBuf> {
-    Ok(xdg(env, "XDG_CONFIG_HOME", ".config")?.join("devin"))
+    Ok(xdg_base_dir(env, "XDG_CONFIG_HOME", ".config")?.join("devin"))
 }
 
 fn selector_models(probe: &Probe<'_>) -> Result<Vec<Model>> {
-    let mut terminal = probe.terminal(&["--respect-workspace-trust", "false"])?;
+    let mut terminal = probe.spawn_terminal(&["--respect-workspace-trust", "false"])?;
     terminal.wait_for(shows_prompt)?;
-    Ok(selector_rows(&terminal.open_screen("/model", |screen| !selector_rows(screen).is_empty())?))
+    Ok(selector_rows(
+        &terminal.run_slash_command("/model", |screen| !selector_rows(screen).is_empty())?,
+    ))
 }
 
 /// The rows between the selector's title and its line of keys. Devin takes a row's label as an id.

@@ -2,7 +2,7 @@
 
 use std::str::FromStr;
 
-use super::{ALL, Agent, named};
+use super::{ALL_AGENTS, Agent, find_by_name};
 use crate::error::{Error, Result};
 use crate::model::cybo::{Cybo, ModelChoice};
 
@@ -16,11 +16,11 @@ pub enum Engine {
 
 impl Engine {
     pub fn names() -> Vec<&'static str> {
-        ALL.iter().map(|agent| agent.name).chain([MOCK]).collect()
+        ALL_AGENTS.iter().map(|agent| agent.name).chain([MOCK]).collect()
     }
 
     /// The one that a cybo runs on unless another is chosen.
-    pub fn of(cybo: Option<&Cybo>) -> Result<Self> {
+    pub fn for_cybo(cybo: Option<&Cybo>) -> Result<Self> {
         cybo.and_then(|cybo| cybo.engine.as_deref()).unwrap_or("pi").parse()
     }
 
@@ -32,15 +32,15 @@ impl Engine {
     }
 
     /// Whether it can run this model. `claude` cannot run one of `openai`.
-    pub fn runs(self, choice: &ModelChoice) -> bool {
+    pub fn supports_model(self, choice: &ModelChoice) -> bool {
         let (Self::Agent(agent), Some(provider)) = (self, &choice.provider) else { return true };
         agent.driver.providers.is_empty() || agent.driver.providers.contains(&provider.as_str())
     }
 
     /// Reads a model as typed: `provider/model`, or the engine's own id for one.
-    pub fn model_named(self, text: &str) -> ModelChoice {
-        let with_provider =
-            ModelChoice::parse(text).filter(|choice| choice.model.is_some() && self.runs(choice));
+    pub fn parse_model(self, text: &str) -> ModelChoice {
+        let with_provider = ModelChoice::parse(text)
+            .filter(|choice| choice.model.is_some() && self.supports_model(choice));
         with_provider.unwrap_or(ModelChoice { provider: None, model: Some(text.to_owned()) })
     }
 }
@@ -55,7 +55,8 @@ impl FromStr for Engine {
     type Err = Error;
 
     fn from_str(name: &str) -> Result<Self> {
-        let engine = if name == MOCK { Some(Self::Mock) } else { named(name).map(Self::Agent) };
+        let engine =
+            if name == MOCK { Some(Self::Mock) } else { find_by_name(name).map(Self::Agent) };
         engine.ok_or_else(|| {
             Error::invalid(format!("`{name}` is not an agent"))
                 .hint(format!("use one of {}", Self::names().join(", ")))

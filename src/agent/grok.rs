@@ -2,24 +2,27 @@
 
 use serde_json::{Value, json};
 
-use super::driver::{Approval, Driver, Options};
-use super::native::Native;
+use super::driver::{ApprovalPolicy, Driver, DriverOptions};
+use super::native_config::NativeConfig;
 use super::probe::{Framing, Probe};
-use super::protocol::{Acp, Dialect, decision};
-use super::{ARGUMENT_LIMIT, Agent, Args, Invocation, Kit, ModelSource, SourceKind, UsageSource};
-use crate::error::{Error, Kind, Result};
-use crate::model::models::Model;
+use super::protocol::{Acp, AcpDialect, permission_response};
+use super::{
+    Agent, AgentArgs, Invocation, LaunchContext, MAX_ARGUMENT_BYTES, ModelSource, ModelSourceKind,
+    UsageSource,
+};
+use crate::error::{Error, ErrorKind, Result};
+use crate::model::model_catalog::Model;
 use crate::model::profile::Profile;
-use crate::model::quota::Window;
-use crate::model::skill::Files;
-use crate::model::{brief, tool};
+use crate::model::quota::QuotaWindow;
+use crate::model::skill::SkillFiles;
+use crate::model::{brief, tool_names};
 use crate::sys::fs;
 
 pub static AGENT: Agent = Agent {
     name: "grok",
-    title: "Grok Build",
-    install: "npm install -g @xai-official/grok",
-    plain_commands: &[
+    display_name: "Grok Build",
+    install_command: "npm install -g @xai-official/grok",
+    passthrough_commands: &[
         "-v",
         "clone",
         "completions",
@@ -48,29 +51,44 @@ pub static AGENT: Agent = Agent {
         "wrap",
     ],
     folder_options: &["--cwd"],
-    equip,
+    build_invocation: equip,
     driver: Driver {
-        args: driven_args,
-        unset: &[],
-        protocol: |options| {
-            Acp::start_with(options, Dialect { meta: session_meta, reply, ..Dialect::PLAIN })
+        build_args: driven_args,
+        auto_approve_env_vars: &[],
+        new_protocol: |options| {
+            Acp::start_with_dialect(
+                options,
+                AcpDialect {
+                    session_meta: session_meta,
+                    auto_reply: reply,
+                    ..AcpDialect::STANDARD
+                },
+            )
         },
-        reclassify: Driver::AS_REPORTED,
+        reclassify_outcome: Driver::KEEP_OUTCOME,
         providers: &["grok", "xai"],
-        transcripts: Some(|env| Ok(env.folder("GROK_HOME", ".grok")?.join("sessions"))),
+        transcripts_dir: Some(|env| {
+            Ok(env.var_dir_or_home("GROK_HOME", ".grok")?.join("sessions"))
+        }),
     },
-    native: Native {
-        user_config: |env| Ok(vec![env.folder("GROK_HOME", ".grok")?.join("config.toml")]),
-        project_config: &[".grok/config.toml"],
-        project_skills: ".grok/skills",
-        table: "mcp_servers",
-        entry,
-        needs_entry: true,
-        settle: None,
+    native_config: NativeConfig {
+        user_config_paths: |env| {
+            Ok(vec![env.var_dir_or_home("GROK_HOME", ".grok")?.join("config.toml")])
+        },
+        project_config_paths: &[".grok/config.toml"],
+        project_skills_dir: ".grok/skills",
+        mcp_table_key: "mcp_servers",
+        build_mcp_entry: entry,
+        needs_registration: true,
+        sync_home: None,
     },
-    speckit: "/speckit-",
-    models: &[ModelSource { label: "grok models", kind: SourceKind::Scriptable, read: models }],
-    usage: Some(UsageSource { label: "x.ai/billing over ACP", read: usage }),
+    speckit_prefix: "/speckit-",
+    model_sources: &[ModelSource {
+        label: "grok models",
+        kind: ModelSourceKind::Scriptable,
+        read: models,
+    }],
+    usage_source: Some(UsageSource { label: "x.ai/billing over ACP", read: usage }),
 };
 
 /// The entry is the same for every launch; these two variables are what differs.
@@ -86,38 +104,49 @@ const FETCH_THE_REST: &str = "Before anything else, call `get_workspace`: it has
 
 /// `--rules` travels in argv, which other users can read, so the notes go as our server's
 /// instructions. Grok cuts those at 2 KB, which the notes just fit.
-fn equip(kit: &Kit<'_>, mut args: Args) -> Result<Invocation> {
-    let mut ours: Vec<_> =
-        tool::PRE_APPROVED.map(|tool| format!("--allow=MCPTool({}__{tool})", kit.mcp.name)).into();
+fn equip(kit: &LaunchContext<'_>, mut args: AgentArgs) -> Result<Invocation> {
+    let mut ours: Vec<_> = tool_names::PRE_APPROVED
+        .map(|tool| format!("--allow=MCPTool({}__{tool})", kit.mcp_server.name))
+        .into();
     let ignores_rules = args.first() == Some("agent")
-        || args.has(&["--continue", "--resume", "--system-prompt", "--system-prompt-override"])
-        || args.has_letter(&['c', 'r']);
+        || args.has_any(&["--continue", "--resume", "--system-prompt", "--system-prompt-override"])
+        || args.has_short_flag(&['c', 'r']);
     let mut from_server = kit.notes.clone();
     let mut over_protocol = None;
-    if kit.driven.is_some() {
-        over_protocol = Some(brief::join([brief::MEMORY_GUIDE, &kit.directions()]));
+    if kit.driver_options.is_some() {
+        over_protocol = Some(brief::join_sections([brief::MEMORY_GUIDE, &kit.instructions()]));
     } else if ignores_rules {
-        from_server = brief::join([FETCH_THE_REST, &kit.notes]);
+        from_server = brief::join_sections([FETCH_THE_REST, &kit.notes]);
     } else {
         // Grok refuses a second `--rules`.
-        let users =
-            args.take(&["--rules", "--append-system-prompt"], |_| true).join("\n\n".as_ref());
-        let rules = brief::join([&users.to_string_lossy(), brief::MEMORY_GUIDE, &kit.directions()]);
-        if rules.len() >= ARGUMENT_LIMIT {
+        let users = args
+            .take_option_values(&["--rules", "--append-system-prompt"], |_| true)
+            .join("\n\n".as_ref());
+        let rules = brief::join_sections([
+            &users.to_string_lossy(),
+            brief::MEMORY_GUIDE,
+            &kit.instructions(),
+        ]);
+        if rules.len() >= MAX_ARGUMENT_BYTES {
             let message = "Grok takes the role, the cybo and your `--rules` as one argument, \
                            which is limited to 128 KiB";
-            return Err(Error::new(Kind::TooLarge, message).hint("move the detail into a skill"));
+            return Err(
+                Error::new(ErrorKind::TooLarge, message).hint("move the detail into a skill")
+            );
         }
         ours.extend(["--rules".to_owned(), rules]);
     }
 
     let mut instructions = String::new();
     if !from_server.is_empty() {
-        let overlay = (kit.publish)(Files::default().with("instructions.md", from_server))?;
-        instructions = format!("{}/instructions.md", fs::utf8(&overlay)?);
+        let overlay =
+            (kit.publish_overlay)(SkillFiles::default().with_file("instructions.md", from_server))?;
+        instructions = format!("{}/instructions.md", fs::path_to_str(&overlay)?);
     }
     let invocation = Invocation { rules: over_protocol, ..Invocation::new(ours, args) };
-    Ok(invocation.with_var(COMMAND, &kit.mcp.command).with_var(INSTRUCTIONS, instructions))
+    Ok(invocation
+        .with_env_var(COMMAND, &kit.mcp_server.command)
+        .with_env_var(INSTRUCTIONS, instructions))
 }
 
 fn entry(command: &str, args: &[String]) -> Value {
@@ -130,11 +159,11 @@ fn models(probe: &Probe<'_>) -> Result<Vec<Model>> {
     let rows =
         listed.lines().map(str::trim).skip_while(|line| !line.starts_with("Available models"));
     let ids = rows.filter_map(|row| row.strip_prefix(['*', '-'])?.split_whitespace().next());
-    Ok(ids.filter(|id| Model::is_id(id)).map(|id| Model::new(id, None)).collect())
+    Ok(ids.filter(|id| Model::looks_like_id(id)).map(|id| Model::new(id, None)).collect())
 }
 
-fn usage(probe: &Probe<'_>) -> Result<Vec<Window>> {
-    let mut pipe = probe.pipe(&["agent", "--no-leader", "stdio"], Framing::Lines)?;
+fn usage(probe: &Probe<'_>) -> Result<Vec<QuotaWindow>> {
+    let mut pipe = probe.spawn_piped(&["agent", "--no-leader", "stdio"], Framing::Lines)?;
     pipe.request("initialize", json!({"protocolVersion": 1, "clientCapabilities": {}}))?;
     let billing = pipe.request("_x.ai/billing", json!({}))?;
     let period = &billing["config"]["currentPeriod"];
@@ -147,11 +176,11 @@ fn usage(probe: &Probe<'_>) -> Result<Vec<Window>> {
     Ok(Vec::from_iter(
         billing["config"]["creditUsagePercent"]
             .as_f64()
-            .and_then(|used| Window::new(&name, used, resets_at)),
+            .and_then(|used| QuotaWindow::new(&name, used, resets_at)),
     ))
 }
 
-fn driven_args(options: &Options) -> Result<Vec<String>> {
+fn driven_args(options: &DriverOptions) -> Result<Vec<String>> {
     let mut args =
         ["--permission-mode=default", "agent", "--no-leader"].map(str::to_owned).to_vec();
     args.extend(options.model_flag("--model"));
@@ -160,9 +189,9 @@ fn driven_args(options: &Options) -> Result<Vec<String>> {
     Ok(args)
 }
 
-fn session_meta(options: &Options) -> Value {
-    let mut meta = json!({"rules": options.rules});
-    if options.approval == Approval::Ask {
+fn session_meta(options: &DriverOptions) -> Value {
+    let mut meta = json!({"rules": options.protocol_instructions});
+    if options.approval == ApprovalPolicy::Ask {
         meta["x.ai/hooks"] =
             json!({"PreToolUse": [{"matcher": "*", "hookCallbackIds": ["cyborgy"]}]});
     }
@@ -179,8 +208,8 @@ fn reply(method: &str, params: &Value) -> Option<Value> {
                 .filter(|name| call["title"] == *name)?
                 .split_once("__")?;
             let is_ours = [Profile::Prod, Profile::Dev].map(Profile::program).contains(&server)
-                && tool::PRE_APPROVED.contains(&tool);
-            is_ours.then(|| decision(params, true))
+                && tool_names::PRE_APPROVED.contains(&tool);
+            is_ours.then(|| permission_response(params, true))
         }
         // A hook cannot wait for the user, as it allows once it times out. So it has the model
         // send the command again, in a form that Grok asks about.

@@ -10,14 +10,14 @@ use serde_json::{Value, json};
 const TOOLS: &str = "^(AskUserQuestion|EnterPlanMode|Write|Edit|MultiEdit|NotebookEdit|Skill)$";
 
 #[derive(Clone)]
-pub struct Hook {
+pub struct ToolHook {
     /// A shell command that answers a [`ToolRequest`], for Claude Code.
     pub command: String,
     /// For agents that ask over ACP before they edit. Gemini runs no tool hooks in that mode.
     pub is_read_only: Arc<dyn Fn(&Path) -> bool + Send + Sync>,
 }
 
-impl Hook {
+impl ToolHook {
     pub fn claude_settings(&self) -> Value {
         json!({
             "hooks": {
@@ -29,7 +29,7 @@ impl Hook {
     }
 }
 
-impl fmt::Debug for Hook {
+impl fmt::Debug for ToolHook {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.command)
     }
@@ -38,31 +38,31 @@ impl fmt::Debug for Hook {
 /// What Claude Code sends to its hook.
 pub struct ToolRequest(pub Value);
 
-pub enum Intent {
+pub enum ToolIntent {
     AskUser,
-    Plan,
+    EnterPlanMode,
     Write(PathBuf),
     UseSkill(String),
     Other,
 }
 
 impl ToolRequest {
-    pub fn intent(&self) -> Intent {
+    pub fn intent(&self) -> ToolIntent {
         let input = |key: &str| self.0["tool_input"][key].as_str().unwrap_or_default();
         let folder = Path::new(self.0["cwd"].as_str().unwrap_or_default());
         match self.0["tool_name"].as_str().unwrap_or_default() {
-            "AskUserQuestion" => Intent::AskUser,
-            "EnterPlanMode" => Intent::Plan,
-            "Write" | "Edit" | "MultiEdit" => Intent::Write(folder.join(input("file_path"))),
-            "NotebookEdit" => Intent::Write(folder.join(input("notebook_path"))),
+            "AskUserQuestion" => ToolIntent::AskUser,
+            "EnterPlanMode" => ToolIntent::EnterPlanMode,
+            "Write" | "Edit" | "MultiEdit" => ToolIntent::Write(folder.join(input("file_path"))),
+            "NotebookEdit" => ToolIntent::Write(folder.join(input("notebook_path"))),
             // The name of its plugin comes before that of a skill.
-            "Skill" => Intent::UseSkill(input("skill").rsplit(':').take(1).collect()),
-            _ => Intent::Other,
+            "Skill" => ToolIntent::UseSkill(input("skill").rsplit(':').take(1).collect()),
+            _ => ToolIntent::Other,
         }
     }
 
     /// With no objection, Claude goes on as it would without the hook.
-    pub fn answer(objection: Option<String>) -> Value {
+    pub fn hook_response(objection: Option<String>) -> Value {
         objection.map_or(json!({}), |reason| {
             json!({
                 "hookSpecificOutput": {

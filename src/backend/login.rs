@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::path::PathBuf;
 
-use super::Remote;
-use crate::error::{Error, Kind, Result};
-use crate::model::address::Address;
+use super::RemoteBackend;
+use crate::error::{Error, ErrorKind, Result};
+use crate::model::address::ServerAddress;
 use crate::model::profile::Profile;
 use crate::sys::config::Config;
 use crate::sys::dirs::Dirs;
@@ -14,48 +14,56 @@ use crate::sys::env::{self, Env};
 use crate::sys::fs;
 
 /// `None` means the embedded store. A token in a variable always means a server.
-pub fn chosen_server(env: &Env, dirs: &Dirs, profile: Profile) -> Result<Option<Remote>> {
-    let given = env.text(env::TOKEN).map(|token| token.trim().to_owned());
-    let (address, allows_http) = match (address_in_variable(env)?, &given) {
+pub fn configured_server(
+    env: &Env,
+    dirs: &Dirs,
+    profile: Profile,
+) -> Result<Option<RemoteBackend>> {
+    let given = env.var_string(env::TOKEN).map(|token| token.trim().to_owned());
+    let (address, allows_http) = match (address_from_env(env)?, &given) {
         (Some(address), _) => (address, false),
         (None, token) => match saved_address(&Config::read(dirs)?, profile)? {
             Some(saved) => saved,
-            None if token.is_some() => (Address::built_in(profile), false),
+            None if token.is_some() => (ServerAddress::default_for(profile), false),
             None => return Ok(None),
         },
     };
-    require_safe(&address, allows_http, env)?;
-    Ok(Some(Remote::new(
+    require_secure_transport(&address, allows_http, env)?;
+    Ok(Some(RemoteBackend::new(
         address,
-        given.map_or_else(|| Credential::Saved(Tokens::of(dirs)), Credential::Given),
+        given.map_or_else(|| Credential::Saved(TokenStore::new(dirs)), Credential::Explicit),
         dirs,
     )))
 }
 
-pub fn address_in_variable(env: &Env) -> Result<Option<Address>> {
-    env.text(env::API_URL)
-        .map(|text| text.parse().map_err(|error: Error| error.within(env::API_URL)))
+pub fn address_from_env(env: &Env) -> Result<Option<ServerAddress>> {
+    env.var_string(env::API_URL)
+        .map(|text| text.parse().map_err(|error: Error| error.with_context(env::API_URL)))
         .transpose()
 }
 
 /// The address, and whether plain HTTP to it was allowed. That of the other profile is left over from a copy.
-pub fn saved_address(config: &Config, profile: Profile) -> Result<Option<(Address, bool)>> {
+pub fn saved_address(config: &Config, profile: Profile) -> Result<Option<(ServerAddress, bool)>> {
     let address = config
         .server
         .url
         .as_deref()
-        .map(str::parse::<Address>)
+        .map(str::parse::<ServerAddress>)
         .transpose()
-        .map_err(|error| error.within(config.path.display()))?;
+        .map_err(|error| error.with_context(config.path.display()))?;
     Ok(address
-        .filter(|address| !address.is_built_in(profile.other()))
+        .filter(|address| !address.is_default_for(profile.other()))
         .map(|address| (address, config.server.allow_http)))
 }
 
-pub fn require_safe(address: &Address, allows_http: bool, env: &Env) -> Result<()> {
-    if !address.is_exposed()
+pub fn require_secure_transport(
+    address: &ServerAddress,
+    allows_http: bool,
+    env: &Env,
+) -> Result<()> {
+    if !address.is_insecure()
         || allows_http
-        || env.text(env::ALLOW_HTTP).is_some_and(|value| ["1", "true"].contains(&&*value))
+        || env.var_string(env::ALLOW_HTTP).is_some_and(|value| ["1", "true"].contains(&&*value))
     {
         return Ok(());
     }
@@ -70,19 +78,19 @@ pub fn require_safe(address: &Address, allows_http: bool, env: &Env) -> Result<(
 }
 
 pub enum Credential {
-    Given(String),
+    Explicit(String),
     /// Read at each call, so that a running agent has a new login at once.
-    Saved(Tokens),
+    Saved(TokenStore),
 }
 
 impl Credential {
-    pub fn token(&self, address: &Address) -> Result<String> {
+    pub fn token(&self, address: &ServerAddress) -> Result<String> {
         let token = match self {
-            Self::Given(token) => Some(token.clone()),
+            Self::Explicit(token) => Some(token.clone()),
             Self::Saved(tokens) => tokens.get(address)?,
         };
         token.filter(|token| token.bytes().all(|byte| byte.is_ascii_graphic())).ok_or_else(|| {
-            Error::new(Kind::Unauthenticated, format!("you are not logged in to {address}"))
+            Error::new(ErrorKind::Unauthenticated, format!("you are not logged in to {address}"))
                 .hint(format!("run `cyborgy login {address}`, or set {}", env::TOKEN))
         })
     }
@@ -95,27 +103,27 @@ impl fmt::Debug for Credential {
 }
 
 /// Saved tokens, each under the address that issued it. No other is ever sent one.
-pub struct Tokens(PathBuf);
+pub struct TokenStore(PathBuf);
 
-impl Tokens {
-    pub fn of(dirs: &Dirs) -> Self {
+impl TokenStore {
+    pub fn new(dirs: &Dirs) -> Self {
         Self(dirs.home.join("credentials.json"))
     }
 
-    pub fn get(&self, address: &Address) -> Result<Option<String>> {
+    pub fn get(&self, address: &ServerAddress) -> Result<Option<String>> {
         Ok(self.all()?.remove(&address.to_string()))
     }
 
-    pub fn set(&self, address: &Address, token: Option<String>) -> Result<()> {
+    pub fn set(&self, address: &ServerAddress, token: Option<String>) -> Result<()> {
         let _lock = fs::lock_dir(&self.0.with_file_name(""))?;
         let mut tokens = self.all()?;
         tokens.remove(&address.to_string());
         tokens.extend(token.map(|token| (address.to_string(), token)));
-        fs::replace(&self.0, &serde_json::to_vec_pretty(&tokens)?)
+        fs::write_atomic(&self.0, &serde_json::to_vec_pretty(&tokens)?)
     }
 
     fn all(&self) -> Result<BTreeMap<String, String>> {
-        let Some(json) = fs::read_own(&self.0, "remove it, and run `cyborgy login`")? else {
+        let Some(json) = fs::read_state_file(&self.0, "remove it, and run `cyborgy login`")? else {
             return Ok(BTreeMap::new());
         };
         // The parser's own message could quote a token.

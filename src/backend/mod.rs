@@ -15,20 +15,20 @@ use std::time::Duration;
 use tokio::sync::OnceCell;
 use tracing::Instrument;
 
-pub use self::recorder::Recorder;
-pub use self::remote::{OPS_PATH, Remote};
-pub use self::retry::{Backoff, insist};
+pub use self::recorder::EventRecorder;
+pub use self::remote::{OPS_PATH, RemoteBackend};
+pub use self::retry::{Backoff, retry};
 use crate::error::{Error, Result};
 use crate::model::access::Principal;
-use crate::model::address::Address;
+use crate::model::address::ServerAddress;
 use crate::model::name::Name;
 use crate::model::profile::Profile;
-use crate::model::skill::Files;
+use crate::model::skill::SkillFiles;
 use crate::model::workspace::Caller;
 use crate::ops::skills;
 use crate::ops::{self, Op};
-pub use crate::store::{Database, SecretKey};
-use crate::store::{Load, Store};
+pub use crate::store::{DatabaseLocation, SecretKey};
+use crate::store::{PoolProfile, Store};
 use crate::sys::caller;
 use crate::sys::dirs::Dirs;
 use crate::sys::env::{self, Env};
@@ -36,25 +36,25 @@ use crate::sys::git::Repository;
 
 /// Where this process runs: all that a command or a tool call starts from.
 #[derive(Debug, Clone)]
-pub struct Site {
+pub struct AppContext {
     pub env: Env,
     pub profile: Profile,
     pub dirs: Dirs,
     pub backend: Arc<Backend>,
     role: Option<Name>,
     /// The agent that we serve, where it is known better than from the environment.
-    pub agent: Option<String>,
+    pub agent_name: Option<String>,
 }
 
-impl Site {
+impl AppContext {
     pub fn new(env: Env, profile: Profile, role: Option<Name>) -> Result<Self> {
         let dirs = Dirs::resolve(&env, profile)?;
-        let backend = match login::chosen_server(&env, &dirs, profile) {
-            Ok(None) => Backend::direct(Database::Sqlite(dirs.store()), &env),
+        let backend = match login::configured_server(&env, &dirs, profile) {
+            Ok(None) => Backend::local(DatabaseLocation::Sqlite(dirs.store_path()), &env),
             Ok(Some(remote)) => Backend::Remote(remote),
-            Err(error) => Backend::Unusable(error),
+            Err(error) => Backend::Misconfigured(error),
         };
-        Ok(Self { backend: Arc::new(backend), env, profile, dirs, role, agent: None })
+        Ok(Self { backend: Arc::new(backend), env, profile, dirs, role, agent_name: None })
     }
 
     pub fn with_backend(&self, backend: Backend) -> Self {
@@ -63,28 +63,28 @@ impl Site {
 
     /// The same backend, for work in another folder and under this role.
     pub fn in_folder(&self, folder: &Path, role: Option<Name>) -> Self {
-        Self { env: self.env.in_folder(folder), role, ..self.clone() }
+        Self { env: self.env.with_cwd(folder), role, ..self.clone() }
     }
 
     pub async fn call<O: Op>(&self, op: O) -> Result<O::Output> {
         self.client()?.call(op).await
     }
 
-    pub fn client(&self) -> Result<Client<'_>> {
+    pub fn client(&self) -> Result<BackendClient<'_>> {
         self.client_in(self.env.cwd()?)
     }
 
     /// Returns the workspace of `folder`, if that is in a Git repository.
-    pub fn repository_in(&self, folder: &Path) -> Result<Option<String>> {
-        let client = Repository::around(folder).map(|_| self.client_in(folder)).transpose()?;
+    pub fn repository_workspace_id(&self, folder: &Path) -> Result<Option<String>> {
+        let client = Repository::discover(folder).map(|_| self.client_in(folder)).transpose()?;
         Ok(client.map(|client| client.caller.workspace.id))
     }
 
     /// Looks for the workspace anew each time, as a repository may gain an origin while we run.
-    pub fn client_in(&self, folder: &Path) -> Result<Client<'_>> {
+    pub fn client_in(&self, folder: &Path) -> Result<BackendClient<'_>> {
         let mut caller = caller::identify(&self.env, &self.dirs, folder, self.role.clone())?;
-        caller.agent = self.agent.clone().or(caller.agent);
-        Ok(Client { backend: &self.backend, caller })
+        caller.agent = self.agent_name.clone().or(caller.agent);
+        Ok(BackendClient { backend: &self.backend, caller })
     }
 }
 
@@ -92,28 +92,28 @@ impl Site {
 pub enum Backend {
     /// A store that this process opens, on first use.
     Local {
-        database: Database,
+        database: DatabaseLocation,
         secret_key: SecretKey,
         store: OnceCell<Store>,
         principal: Principal,
     },
-    Remote(Remote),
+    Remote(RemoteBackend),
     /// The settings that choose one are wrong. Every call fails, and none goes elsewhere.
-    Unusable(Error),
+    Misconfigured(Error),
 }
 
 impl Backend {
-    pub fn direct(database: Database, env: &Env) -> Self {
+    pub fn local(database: DatabaseLocation, env: &Env) -> Self {
         Self::Local {
             database,
-            secret_key: SecretKey(env.text(env::SECRET_KEY)),
+            secret_key: SecretKey(env.var_string(env::SECRET_KEY)),
             store: OnceCell::new(),
-            principal: Principal::direct(),
+            principal: Principal::local_owner(),
         }
     }
 
     /// A server's store, for one of its users.
-    pub fn serving(store: &Store, principal: Principal) -> Self {
+    pub fn for_principal(store: &Store, principal: Principal) -> Self {
         Self::Local {
             database: store.database().clone(),
             secret_key: SecretKey::default(),
@@ -126,27 +126,29 @@ impl Backend {
         match self {
             Self::Local { database, secret_key, store, principal } => {
                 let store = store
-                    .get_or_try_init(|| Store::open(database, secret_key.clone(), Load::OneCommand))
+                    .get_or_try_init(|| {
+                        Store::open(database, secret_key.clone(), PoolProfile::SingleCommand)
+                    })
                     .await?;
                 let span =
                     tracing::debug_span!("op", name = O::NAME, workspace = caller.workspace.id);
                 ops::run(store, principal, caller, op).instrument(span).await
             }
             Self::Remote(remote) => remote.call(caller, &op).await,
-            Self::Unusable(error) => Err(error.clone()),
+            Self::Misconfigured(error) => Err(error.clone()),
         }
     }
 
     /// That of the server, if one is used.
-    pub fn address(&self) -> Result<Option<&Address>> {
+    pub fn server_address(&self) -> Result<Option<&ServerAddress>> {
         match self {
             Self::Local { .. } => Ok(None),
             Self::Remote(remote) => Ok(Some(&remote.address)),
-            Self::Unusable(error) => Err(error.clone()),
+            Self::Misconfigured(error) => Err(error.clone()),
         }
     }
 
-    pub fn remote(&self) -> Option<&Remote> {
+    pub fn remote(&self) -> Option<&RemoteBackend> {
         if let Self::Remote(remote) = self { Some(remote) } else { None }
     }
 
@@ -161,36 +163,36 @@ impl Backend {
 
 /// A backend and a caller, for code that makes several calls as one caller.
 #[derive(Debug, Clone)]
-pub struct Client<'a> {
+pub struct BackendClient<'a> {
     pub backend: &'a Backend,
     pub caller: Caller,
 }
 
-impl Client<'_> {
+impl BackendClient<'_> {
     pub async fn call<O: Op>(&self, op: O) -> Result<O::Output> {
         self.backend.call(&self.caller, op).await
     }
 
     /// For a request that is safe to repeat: asks again while the store is away, for up to `patience`.
-    pub async fn insist<O: Op + Clone + Sync>(
+    pub async fn call_with_retry<O: Op + Clone + Sync>(
         &self,
         op: O,
         patience: Duration,
     ) -> Result<O::Output> {
-        insist(patience, || self.call(op.clone())).await
+        retry(patience, || self.call(op.clone())).await
     }
 
     /// A read that an agent's start waits for. If the server does not answer at once, this is what
     /// it answered last time, or `None`; and [`Remote::outage`] says why.
-    pub async fn call_for_launch<O: Op>(&self, op: O) -> Result<Option<O::Output>> {
+    pub async fn call_or_cached<O: Op>(&self, op: O) -> Result<Option<O::Output>> {
         match self.backend.remote() {
-            Some(remote) => remote.call_or_recall(&self.caller, &op).await,
+            Some(remote) => remote.call_or_cached(&self.caller, &op).await,
             None => self.call(op).await.map(Some),
         }
     }
 
     /// A version is a hash of the files, so a server is asked for each only once.
-    pub async fn skill_files(&self, name: &Name, version: &str) -> Result<Files> {
+    pub async fn skill_files(&self, name: &Name, version: &str) -> Result<SkillFiles> {
         let read = Box::pin(skills::read_files(name, version, |op| self.call(op)));
         match self.backend.remote() {
             Some(remote) => remote.skill_files(name, version, read).await,

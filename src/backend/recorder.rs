@@ -9,8 +9,8 @@ use std::time::Duration;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot, watch};
 use tokio::time::{Instant, timeout, timeout_at};
 
-use super::{Backend, Backoff, Site};
-use crate::error::{Error, Kind, Result};
+use super::{AppContext, Backend, Backoff};
+use crate::error::{Error, ErrorKind, Result};
 use crate::model::event::Event;
 use crate::model::session::{self, Lease};
 use crate::model::workspace::Caller;
@@ -25,7 +25,7 @@ const EVENT_OVERHEAD: usize = 256;
 const PIECE_BYTES: usize = 64 << 10;
 
 /// Dropping it lets the lease lapse, once what was recorded is stored.
-pub struct Recorder {
+pub struct EventRecorder {
     pub lease: Lease,
     queue: mpsc::UnboundedSender<Item>,
     room: Arc<Semaphore>,
@@ -46,16 +46,25 @@ struct Courier {
     renewed_at: Instant,
 }
 
-impl Recorder {
+impl EventRecorder {
     /// Begins a session that this process runs by itself.
-    pub async fn open(site: &Site, kind: session::Kind, title: &str) -> Result<Self> {
+    pub async fn open_session(
+        site: &AppContext,
+        kind: session::SessionKind,
+        title: &str,
+    ) -> Result<Self> {
         let (client, asked_at) = (site.client()?, Instant::now());
         let lease = Lease { session: sys::new_id()?, epoch: 1, key: sys::new_id()? };
         let folder = site.env.cwd()?.to_string_lossy().into_owned();
         client
-            .call(OpenSession { lease: lease.clone(), kind, title: session::title(title), folder })
+            .call(OpenSession {
+                lease: lease.clone(),
+                kind,
+                title: session::title_from_prompt(title),
+                folder,
+            })
             .await?;
-        Ok(Self::start(site.backend.clone(), client.caller, lease, Lease::USUAL, asked_at))
+        Ok(Self::start(site.backend.clone(), client.caller, lease, Lease::DEFAULT_TTL, asked_at))
     }
 
     /// `asked_at` is when the request that got the lease was sent.
@@ -86,9 +95,9 @@ impl Recorder {
             }
             return;
         }
-        event.shorten_labels();
+        event.truncate_labels();
         // The user has to see all that they are asked to allow.
-        event.abridge(if let Event::ApprovalRequest { .. } = event {
+        event.truncate_middle(if let Event::ApprovalRequest { .. } = event {
             usize::MAX
         } else {
             PIECE_BYTES
@@ -102,23 +111,23 @@ impl Recorder {
         let _ = self.queue.send(Item::Flush(done));
         match is_done.await {
             Ok(()) => Ok(()),
-            Err(_) => Err(self.lost().await),
+            Err(_) => Err(self.wait_lease_lost().await),
         }
     }
 
     /// Waits until the lease is lost, and answers why.
-    pub async fn lost(&self) -> Error {
+    pub async fn wait_lease_lost(&self) -> Error {
         let mut loss = self.loss.clone();
         let cause = loss.wait_for(Option::is_some).await.ok().and_then(|cause| cause.clone());
         cause.unwrap_or_else(|| Error::conflict("the turn has ended"))
     }
 
-    pub fn is_lost(&self) -> bool {
+    pub fn is_lease_lost(&self) -> bool {
         self.queue.is_closed()
     }
 
     async fn enqueue(&self, event: Event) {
-        let size = (event.size() + EVENT_OVERHEAD).min(BUFFER_BYTES) as u32;
+        let size = (event.approx_bytes() + EVENT_OVERHEAD).min(BUFFER_BYTES) as u32;
         if let Ok(room) = self.room.clone().acquire_many_owned(size).await {
             let _ = self.queue.send(Item::Event(event, room));
         }
@@ -149,7 +158,8 @@ impl Courier {
             }
             if flushes.is_empty() || !events.is_empty() {
                 let count = events.len() as u64;
-                self.deliver(RecordEvents { lease: self.lease.clone(), first, events }).await?;
+                self.deliver(RecordEvents { lease: self.lease.clone(), offset: first, events })
+                    .await?;
                 first += count;
             }
             flushes.into_iter().for_each(|done| _ = done.send(()));
@@ -162,7 +172,7 @@ impl Courier {
             // After a pause of this process, it is still the store that says the lease has passed.
             let asked_at = Instant::now();
             let deadline = (self.renewed_at + self.length).max(asked_at + self.length / 60);
-            let late = |_| Err(Error::new(Kind::Unavailable, "the store did not answer"));
+            let late = |_| Err(Error::new(ErrorKind::Unavailable, "the store did not answer"));
             match timeout_at(deadline, self.backend.call(&self.caller, batch.clone()))
                 .await
                 .unwrap_or_else(late)
@@ -171,12 +181,12 @@ impl Courier {
                     self.renewed_at = asked_at;
                     return Ok(());
                 }
-                Err(error) if !matches!(error.kind, Kind::Unavailable | Kind::Failed) => {
+                Err(error) if !matches!(error.kind, ErrorKind::Unavailable | ErrorKind::Failed) => {
                     return Err(error);
                 }
                 Err(error) => {
-                    if timeout_at(self.renewed_at + self.length, backoff.pause()).await.is_err() {
-                        return Err(error.within("the lease could not be renewed"));
+                    if timeout_at(self.renewed_at + self.length, backoff.sleep()).await.is_err() {
+                        return Err(error.with_context("the lease could not be renewed"));
                     }
                 }
             }

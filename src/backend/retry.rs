@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use crate::error::{Kind, Result};
+use crate::error::{ErrorKind, Result};
 use crate::sys;
 
 const FIRST: Duration = Duration::from_millis(50);
@@ -10,17 +10,17 @@ const FIRST: Duration = Duration::from_millis(50);
 const LONGEST: Duration = Duration::from_secs(3);
 
 /// Tries again while the store is away, for up to `patience`.
-pub async fn insist<T, F: Future<Output = Result<T>>>(
+pub async fn retry<T, F: Future<Output = Result<T>>>(
     patience: Duration,
     attempt: impl Fn() -> F,
 ) -> Result<T> {
     let (started, mut backoff) = (Instant::now(), Backoff::default());
     loop {
         match attempt().await {
-            Err(error) if error.kind == Kind::Unavailable && started.elapsed() < patience => {}
+            Err(error) if error.kind == ErrorKind::Unavailable && started.elapsed() < patience => {}
             answer => return answer,
         }
-        backoff.pause().await;
+        backoff.sleep().await;
     }
 }
 
@@ -35,9 +35,9 @@ impl Backoff {
     }
 
     /// Each pause is about twice the last. Chance keeps a fleet from returning all at once.
-    pub async fn pause(&mut self) {
+    pub async fn sleep(&mut self) {
         let pause = FIRST.saturating_mul(1 << self.failures.min(16)).min(LONGEST);
         self.failures = self.failures.saturating_add(1);
-        tokio::time::sleep(pause * (50 + sys::random().unwrap_or(0) % 50) / 100).await;
+        tokio::time::sleep(pause * (50 + sys::random_u32().unwrap_or(0) % 50) / 100).await;
     }
 }

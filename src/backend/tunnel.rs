@@ -17,24 +17,24 @@ use tokio::net::TcpStream;
 use tokio::task::JoinHandle;
 use tokio::time::timeout;
 
-use super::{Backend, Backoff, Site};
-use crate::error::{Error, Kind, Result};
-use crate::model::address::Address;
+use super::{AppContext, Backend, Backoff};
+use crate::error::{Error, ErrorKind, Result};
+use crate::model::address::ServerAddress;
 use crate::model::workspace::Caller;
 use crate::ops::tunnels::{CloseTunnel, OpenTunnel, Tunnel, relay};
 use crate::sys::{self, http};
 
 /// A tunnel's id follows it.
-pub const PATH: &str = "/api/tunnels/";
-pub const PROTOCOL: &str = "cyborgy-tunnel";
-pub const USUAL_LIFETIME: Duration = Duration::from_secs(15 * 60);
+pub const CONNECT_PATH: &str = "/api/tunnels/";
+pub const UPGRADE_PROTOCOL: &str = "cyborgy-tunnel";
+pub const DEFAULT_LIFETIME: Duration = Duration::from_secs(15 * 60);
 /// Each end pings the other this often, and gives it as long to answer.
-pub const PING: Duration = Duration::from_secs(10);
+pub const PING_INTERVAL: Duration = Duration::from_secs(10);
 pub const BUFFER_BYTES: usize = 64 << 10;
 const LAST_WORDS: Duration = Duration::from_secs(2);
 
 /// It carries traffic for as long as this lives.
-pub struct Opened {
+pub struct TunnelHandle {
     pub tunnel: Tunnel,
     key: String,
     backend: Arc<Backend>,
@@ -42,9 +42,9 @@ pub struct Opened {
     carrier: JoinHandle<()>,
 }
 
-impl Opened {
+impl TunnelHandle {
     pub async fn open(
-        site: &Site,
+        site: &AppContext,
         port: u16,
         lifetime: Duration,
         is_public: bool,
@@ -60,7 +60,8 @@ impl Opened {
             session,
         };
         let (tunnel, own_server) = client.call(open).await?;
-        let server = site.backend.address()?.cloned().map_or_else(|| own_server.parse(), Ok)?;
+        let server =
+            site.backend.server_address()?.cloned().map_or_else(|| own_server.parse(), Ok)?;
         let line = Line {
             client: http::client_for(&server)?,
             server,
@@ -76,15 +77,14 @@ impl Opened {
                 } else {
                     let message =
                         format!("no server answers at {}: {}", line.server, error.message);
-                    Error { message, ..relay::no_server() }
+                    Error { message, ..relay::no_server_error() }
                 });
             }
         };
         // The server ends it. Our own limit is for when that cannot be reached.
-        let carrier =
-            tokio::spawn(
-                async move { _ = timeout(lifetime + PING, line.carry(first, port)).await },
-            );
+        let carrier = tokio::spawn(async move {
+            _ = timeout(lifetime + PING_INTERVAL, line.carry(first, port)).await
+        });
         Ok(Self {
             tunnel: Tunnel { is_connected: true, ..tunnel },
             key,
@@ -95,11 +95,11 @@ impl Opened {
     }
 
     /// Waits until it has expired, or someone else has closed it.
-    pub async fn ended(&mut self) {
+    pub async fn wait_closed(&mut self) {
         let _ = (&mut self.carrier).await;
     }
 
-    pub fn has_ended(&self) -> bool {
+    pub fn is_closed(&self) -> bool {
         self.carrier.is_finished()
     }
 
@@ -111,7 +111,7 @@ impl Opened {
     }
 }
 
-impl Drop for Opened {
+impl Drop for TunnelHandle {
     fn drop(&mut self) {
         self.carrier.abort();
     }
@@ -119,7 +119,7 @@ impl Drop for Opened {
 
 struct Line {
     client: reqwest::Client,
-    server: Address,
+    server: ServerAddress,
     id: String,
     key: String,
 }
@@ -130,8 +130,8 @@ impl Line {
             let mut builder = hyper::server::conn::http2::Builder::new(TokioExecutor::new());
             builder
                 .timer(TokioTimer::new())
-                .keep_alive_interval(PING)
-                .keep_alive_timeout(PING)
+                .keep_alive_interval(PING_INTERVAL)
+                .keep_alive_timeout(PING_INTERVAL)
                 .max_concurrent_streams(1000);
             builder.initial_connection_window_size(64 << 20);
             let _ = builder
@@ -142,10 +142,10 @@ impl Line {
                 .await;
             let mut backoff = Backoff::default();
             connection = loop {
-                backoff.pause().await;
+                backoff.sleep().await;
                 match self.connect().await {
                     Ok(connection) => break connection,
-                    Err(error) if error.kind == Kind::NotFound => return,
+                    Err(error) if error.kind == ErrorKind::NotFound => return,
                     Err(_) => {}
                 }
             };
@@ -153,16 +153,20 @@ impl Line {
     }
 
     async fn connect(&self) -> Result<Upgraded> {
-        let request =
-            self.client.get(format!("{}{PATH}{}", self.server, self.id)).bearer_auth(&self.key);
-        let answering =
-            timeout(PING, request.header(CONNECTION, "upgrade").header(UPGRADE, PROTOCOL).send())
-                .await;
+        let request = self
+            .client
+            .get(format!("{}{CONNECT_PATH}{}", self.server, self.id))
+            .bearer_auth(&self.key);
+        let answering = timeout(
+            PING_INTERVAL,
+            request.header(CONNECTION, "upgrade").header(UPGRADE, UPGRADE_PROTOCOL).send(),
+        )
+        .await;
         let answer = answering
             .map_err(|_| Error::failed(format!("{} does not answer", self.server)))?
-            .map_err(http::failure)?;
+            .map_err(http::request_error)?;
         match answer.status() {
-            StatusCode::SWITCHING_PROTOCOLS => answer.upgrade().await.map_err(http::failure),
+            StatusCode::SWITCHING_PROTOCOLS => answer.upgrade().await.map_err(http::request_error),
             status => Err(answer
                 .json()
                 .await

@@ -6,11 +6,11 @@ use serde_json::Value;
 use signal_hook::consts::{SIGINT, SIGTERM};
 use tokio::sync::mpsc;
 
-use super::keyboard::{Keyboard, Typed};
-use super::ui::{Format, Ui};
+use super::terminal_input::{LineInput, TerminalInput};
+use super::ui::{OutputFormat, Ui};
 use crate::agent::Conversation;
 use crate::error::Result;
-use crate::model::event::{Event, Outcome};
+use crate::model::event::{Event, TurnOutcome};
 use crate::model::text;
 use crate::sys::signals;
 
@@ -19,47 +19,47 @@ const PROMPT_BYTES: usize = 2000;
 
 pub struct Console<'a> {
     ui: &'a Ui,
-    format: Format,
+    format: OutputFormat,
     signals: mpsc::UnboundedReceiver<i32>,
     /// `None` when nobody is there to ask.
-    keyboard: Option<Keyboard>,
+    keyboard: Option<TerminalInput>,
     /// Whether the answer so far ends inside a line.
     is_mid_line: bool,
     /// The signal that cancelled the last turn, if one did.
-    pub signal: Option<i32>,
+    pub received_signal: Option<i32>,
 }
 
 /// How a turn went.
-pub struct Report {
-    pub outcome: Outcome,
-    pub conversation: Option<String>,
+pub struct TurnReport {
+    pub outcome: TurnOutcome,
+    pub conversation_id: Option<String>,
     /// Whether the agent got far enough to have a record of the turn.
-    pub has_answered: bool,
+    pub has_output: bool,
     pub was_denied: bool,
     pub cost_usd: f64,
 }
 
 impl<'a> Console<'a> {
     /// From here on, Ctrl-C is ours to handle.
-    pub fn open(ui: &'a Ui, format: Format) -> Result<Self> {
+    pub fn open(ui: &'a Ui, format: OutputFormat) -> Result<Self> {
         let (sender, signals) = mpsc::unbounded_channel();
-        signals::catch(&[SIGINT, SIGTERM], move |signal| _ = sender.send(signal))?;
+        signals::spawn_handler(&[SIGINT, SIGTERM], move |signal| _ = sender.send(signal))?;
         let keyboard = (io::stdin().is_terminal() || io::stderr().is_terminal())
-            .then(Keyboard::open)
+            .then(TerminalInput::open)
             .flatten();
-        Ok(Self { ui, format, signals, keyboard, is_mid_line: false, signal: None })
+        Ok(Self { ui, format, signals, keyboard, is_mid_line: false, received_signal: None })
     }
 
     /// Asks for a line. `None` at the end of input, or after a signal.
     pub async fn read_line(&mut self, prompt: &str) -> Option<String> {
         let keyboard = self.keyboard.as_mut()?;
         tokio::select! {
-            typed = keyboard.line(prompt) => match typed {
-                Typed::Line(line) => return Some(line),
-                Typed::Interrupt => self.signal = Some(SIGINT),
-                Typed::End => {}
+            typed = keyboard.read_line(prompt) => match typed {
+                LineInput::Line(line) => return Some(line),
+                LineInput::Interrupt => self.received_signal = Some(SIGINT),
+                LineInput::Eof => {}
             },
-            signal = self.signals.recv() => self.signal = signal,
+            signal = self.signals.recv() => self.received_signal = signal,
         }
         None
     }
@@ -68,13 +68,13 @@ impl<'a> Console<'a> {
         &mut self,
         conversation: &mut Conversation,
         prompt: String,
-    ) -> Result<Report> {
-        self.signal = None;
+    ) -> Result<TurnReport> {
+        self.received_signal = None;
         conversation.send(prompt)?;
-        let mut report = Report {
-            outcome: Outcome::Cancelled,
-            conversation: None,
-            has_answered: false,
+        let mut report = TurnReport {
+            outcome: TurnOutcome::Cancelled,
+            conversation_id: None,
+            has_output: false,
             was_denied: false,
             cost_usd: 0.0,
         };
@@ -82,24 +82,24 @@ impl<'a> Console<'a> {
             let event = tokio::select! {
                 biased;
                 signal = self.signals.recv() => {
-                    self.signal = signal;
+                    self.received_signal = signal;
                     conversation.cancel();
                     continue;
                 }
-                event = conversation.next() => event,
+                event = conversation.next_event() => event,
             };
             let Some(event) = event else { return Ok(report) };
-            self.show(&event)?;
+            self.print_event(&event)?;
             match event {
-                Event::Conversation { id } => report.conversation = Some(id),
-                Event::Text { .. } | Event::ToolCall { .. } => report.has_answered = true,
-                Event::ApprovalRequest { id, tool, input } if self.signal.is_none() => {
+                Event::Conversation { id } => report.conversation_id = Some(id),
+                Event::Text { .. } | Event::ToolCall { .. } => report.has_output = true,
+                Event::ApprovalRequest { id, tool, input } if self.received_signal.is_none() => {
                     let allow = self.approve(&tool, &input).await;
                     report.was_denied |= !allow;
-                    if self.signal.is_some() {
+                    if self.received_signal.is_some() {
                         conversation.cancel()
                     } else {
-                        conversation.answer(&id, allow)
+                        conversation.answer_approval(&id, allow)
                     }
                 }
                 Event::Tokens(tokens) => report.cost_usd += tokens.cost_usd.unwrap_or(0.0),
@@ -119,7 +119,7 @@ impl<'a> Console<'a> {
         }
     }
 
-    pub fn show(&mut self, event: &Event) -> Result<()> {
+    pub fn print_event(&mut self, event: &Event) -> Result<()> {
         if self.format.json {
             return self.ui.json_line(event);
         }
@@ -137,14 +137,17 @@ impl<'a> Console<'a> {
             Event::ApprovalRequest { .. } | Event::TurnEnded { .. } => return self.end_line(),
             Event::Notice { text } => return self.end_line().map(|()| self.ui.warn(text)),
             Event::Prompt { text } => {
-                format!("> {}", text::abridge(text.trim(), PROMPT_BYTES).replace('\n', "\n> "))
+                format!(
+                    "> {}",
+                    text::truncate_middle(text.trim(), PROMPT_BYTES).replace('\n', "\n> ")
+                )
             }
-            Event::File { id, name, size } => self.ui.respell(&format!(
+            Event::File { id, name, size } => self.ui.rewrite_commands(&format!(
                 "· sent you {name} ({}): `cyborgy files get {id}`",
-                text::size(*size)
+                text::format_bytes(*size)
             )),
             Event::Stage { name, text, .. } => format!("{name}: {text}"),
-            Event::ToolCall { name, input, .. } => describe_call(name, input),
+            Event::ToolCall { name, input, .. } => format_tool_call_short(name, input),
             Event::Decision { is_allowed, .. } => {
                 format!("· {}", if *is_allowed { "allowed" } else { "denied" })
             }
@@ -152,7 +155,7 @@ impl<'a> Console<'a> {
                 format!("Rollover: {reason}, so {agent} carries on in a fresh conversation.")
             }
         };
-        self.end_line().map(|()| self.ui.aside(&format!("{remark}\n")))
+        self.end_line().map(|()| self.ui.write_stderr(&format!("{remark}\n")))
     }
 
     pub fn end_line(&mut self) -> Result<()> {
@@ -160,48 +163,49 @@ impl<'a> Console<'a> {
     }
 
     /// Puts a request to the user, and answers whether there is one to ask.
-    pub fn ask(&self, tool: &str, input: &Value) -> bool {
-        let Some(keyboard) = self.keyboard.as_ref().filter(|keyboard| keyboard.is_ours()) else {
+    pub fn request_approval(&self, tool: &str, input: &Value) -> bool {
+        let Some(keyboard) = self.keyboard.as_ref().filter(|keyboard| keyboard.is_foreground())
+        else {
             return false;
         };
         keyboard.discard_typeahead();
-        self.ui.aside(&format!("{}\nAllow? [y/N] ", describe(tool, input)));
+        self.ui.write_stderr(&format!("{}\nAllow? [y/N] ", format_tool_call(tool, input)));
         true
     }
 
     /// Waits for the answer, if something `is_asked`. `None` after a signal.
-    pub async fn answer(&mut self, is_asked: bool) -> Option<bool> {
+    pub async fn read_approval(&mut self, is_asked: bool) -> Option<bool> {
         let typed = async {
             match self.keyboard.as_ref().filter(|_| is_asked) {
-                Some(keyboard) => keyboard.plain_line().await,
+                Some(keyboard) => keyboard.read_plain_line().await,
                 None => std::future::pending().await,
             }
         };
         tokio::select! {
             line = typed => return Some(["y", "yes"].contains(&&*line.trim().to_lowercase())),
-            signal = self.signals.recv() => self.signal = signal,
+            signal = self.signals.recv() => self.received_signal = signal,
         }
         None
     }
 
     async fn approve(&mut self, tool: &str, input: &Value) -> bool {
-        if self.ask(tool, input) {
-            return self.answer(true).await == Some(true);
+        if self.request_approval(tool, input) {
+            return self.read_approval(true).await == Some(true);
         }
         self.ui.warn(format!(
             "denied {}, as there is no terminal to ask on; `--approve all` allows every tool",
-            text::shorten(tool, CALL_CHARS)
+            text::truncate(tool, CALL_CHARS)
         ));
         false
     }
 }
 
 /// A tool call, on one short line.
-pub fn describe_call(tool: &str, input: &Value) -> String {
-    format!("· {}", text::shorten(&text::one_line(&describe(tool, input)), CALL_CHARS))
+pub fn format_tool_call_short(tool: &str, input: &Value) -> String {
+    format!("· {}", text::truncate(&text::one_line(&format_tool_call(tool, input)), CALL_CHARS))
 }
 
-pub fn describe(tool: &str, input: &Value) -> String {
+pub fn format_tool_call(tool: &str, input: &Value) -> String {
     let is_empty = input.is_null() || input.as_object().is_some_and(|fields| fields.is_empty());
     if is_empty { tool.to_owned() } else { format!("{tool} {input}") }
 }

@@ -5,9 +5,9 @@ use clap_complete::Shell;
 
 use super::{ENTRY_POINTS, entry_points};
 use crate::error::{Error, Result};
-use crate::model::skill::Files;
+use crate::model::skill::SkillFiles;
 
-pub fn completions(shell: Shell, mut command: Command) -> String {
+pub fn completion_script(shell: Shell, mut command: Command) -> String {
     let name = command.get_name().to_owned();
     // With a hyphen in the name, clap's script for bash cannot find its own subcommands.
     let stand_in = if shell == Shell::Bash { name.replace('-', "_") } else { name.clone() };
@@ -18,8 +18,8 @@ pub fn completions(shell: Shell, mut command: Command) -> String {
 }
 
 /// All of them, at the paths under a prefix where shells and `man` look.
-pub fn files() -> Result<Files> {
-    let mut files = Files::default();
+pub fn generate_files() -> Result<SkillFiles> {
+    let mut files = SkillFiles::default();
     for (program, profile) in ENTRY_POINTS {
         let name = program.name(profile);
         for (shell, path) in [
@@ -27,7 +27,7 @@ pub fn files() -> Result<Files> {
             (Shell::Zsh, format!("share/zsh/site-functions/_{name}")),
             (Shell::Fish, format!("share/fish/vendor_completions.d/{name}.fish")),
         ] {
-            files = files.with(&path, completions(shell, program.command(profile)));
+            files = files.with_file(&path, completion_script(shell, program.command(profile)));
         }
     }
     entry_points().into_iter().try_fold(files, |files, command| {
@@ -38,13 +38,13 @@ pub fn files() -> Result<Files> {
 }
 
 /// `cyborgy mcp` would have the page of `cyborgy-mcp`. That comes later, and so replaces it.
-fn with_pages(files: Files, command: &Command) -> Result<Files> {
+fn with_pages(files: SkillFiles, command: &Command) -> Result<SkillFiles> {
     let (page, mut text) = (
         clap_mangen::Man::new(command.clone())
             .source(concat!("Cyborgy ", env!("CARGO_PKG_VERSION"))),
         Vec::new(),
     );
     page.render(&mut text).map_err(|error| Error::failed(error.to_string()))?;
-    let files = files.with(&format!("share/man/man1/{}", page.get_filename()), text);
+    let files = files.with_file(&format!("share/man/man1/{}", page.get_filename()), text);
     command.get_subcommands().filter(|below| !below.is_hide_set()).try_fold(files, with_pages)
 }

@@ -5,11 +5,11 @@ mod console;
 mod cybervisor;
 mod cybo;
 mod cyborgy;
-mod keyboard;
-mod logs;
+mod logging;
 mod manuals;
 mod mcp;
 mod stdin;
+mod terminal_input;
 mod ui;
 
 use std::ffi::OsString;
@@ -21,7 +21,7 @@ use tokio::runtime::Builder;
 
 pub use self::ui::Ui;
 use crate::agent::Engine;
-use crate::backend::Site;
+use crate::backend::AppContext;
 use crate::error::{Error, Result};
 use crate::model::cybo::{Cybo, ModelChoice};
 use crate::model::profile::Profile;
@@ -91,11 +91,11 @@ pub fn entry_points() -> [Command; 4] {
 /// Runs the entry point that `args[0]` names. Any name that is not ours means `cyborgy`.
 pub fn run(env: Env, mut args: Vec<OsString>, ui: &Ui) -> Result<Exit> {
     if let [name, command @ ..] = args.as_slice()
-        && name == guard::NAME
+        && name == guard::ARGV0
     {
         return guard::run(command).map(Exit::Code);
     }
-    if init::is_first_process() {
+    if init::is_pid_1() {
         return init::supervise(&args).map(Exit::Code);
     }
     release::enforce_pin(&env)?;
@@ -114,17 +114,17 @@ pub fn run(env: Env, mut args: Vec<OsString>, ui: &Ui) -> Result<Exit> {
         Program::Cyborgy => cyborgy::split_off_agent_args(&mut args),
         Program::Mcp | Program::Cybervisor => Vec::new(),
         Program::Cybo => {
-            cybo::respell_args(&mut args);
+            cybo::preprocess_args(&mut args);
             Vec::new()
         }
     };
     let matches = match program.command(profile).try_get_matches_from(args) {
         Ok(matches) => matches,
-        Err(usage) => return Ok(ui.usage(&usage)),
+        Err(usage) => return Ok(ui.print_clap_error(&usage)),
     };
     let is_server = matches.subcommand_name() == Some("serve");
-    logs::start(&env, matches.subcommand_name());
-    let site = Site::new(env, profile, matches.try_get_one("role").ok().flatten().cloned())?;
+    logging::init(&env, matches.subcommand_name());
+    let site = AppContext::new(env, profile, matches.try_get_one("role").ok().flatten().cloned())?;
 
     let mut runtime =
         if is_server { Builder::new_multi_thread() } else { Builder::new_current_thread() };
@@ -133,9 +133,9 @@ pub fn run(env: Env, mut args: Vec<OsString>, ui: &Ui) -> Result<Exit> {
     let outcome = runtime.block_on(async {
         let outcome = match program {
             Program::Cyborgy => cyborgy::run(&matches, agent_args, &site, ui).await,
-            Program::Cybo => cybo::run(parsed(&matches)?, &site, ui).await,
-            Program::Cybervisor => cybervisor::run(parsed(&matches)?, &site, ui).await,
-            Program::Mcp => mcp::run(parsed(&matches)?, &site).await.map(|()| Exit::SUCCESS),
+            Program::Cybo => cybo::run(parse_matches(&matches)?, &site, ui).await,
+            Program::Cybervisor => cybervisor::run(parse_matches(&matches)?, &site, ui).await,
+            Program::Mcp => mcp::run(parse_matches(&matches)?, &site).await.map(|()| Exit::SUCCESS),
         };
         // Closing only tidies up, and would wait for a write that another process holds up.
         let _ = tokio::time::timeout(std::time::Duration::from_secs(1), site.backend.close()).await;
@@ -145,10 +145,10 @@ pub fn run(env: Env, mut args: Vec<OsString>, ui: &Ui) -> Result<Exit> {
     runtime.shutdown_background();
     // Dropped, a store that was left open would be closed by its thread while the process ends.
     std::mem::forget(site);
-    outcome.map_err(|error| ui.respelled(error))
+    outcome.map_err(|error| ui.rewrite_hint_commands(error))
 }
 
-fn parsed<T: FromArgMatches>(matches: &ArgMatches) -> Result<T> {
+fn parse_matches<T: FromArgMatches>(matches: &ArgMatches) -> Result<T> {
     T::from_arg_matches(matches).map_err(|error| Error::usage(error.to_string()))
 }
 
@@ -157,8 +157,8 @@ fn engine_parser() -> impl TypedValueParser<Value = Engine> {
 }
 
 /// The cybo's own model, if the engine can run it.
-fn cybo_model(cybo: &Cybo, engine: Engine, ui: &Ui) -> ModelChoice {
-    if engine.runs(&cybo.model) {
+fn cybo_model_or_default(cybo: &Cybo, engine: Engine, ui: &Ui) -> ModelChoice {
+    if engine.supports_model(&cybo.model) {
         return cybo.model.clone();
     }
     ui.status(format!(

@@ -12,12 +12,12 @@ use crate::model::text;
 use crate::sys::fs;
 
 /// A diff may hold any bytes, so what is not text is replaced and not refused.
-pub fn prompt(ui: &Ui) -> Result<String> {
-    Ok(encoding_rs::UTF_8.decode(&bytes(ui, limits::PROMPT)?).0.into_owned())
+pub fn read_prompt(ui: &Ui) -> Result<String> {
+    Ok(encoding_rs::UTF_8.decode(&bytes(ui, limits::PROMPT_BYTES)?).0.into_owned())
 }
 
-pub fn text(ui: &Ui, limit: Limit) -> Result<String> {
-    text::decode(&bytes(ui, limit)?).map_err(|error| error.within("stdin"))
+pub fn read_text(ui: &Ui, limit: Limit) -> Result<String> {
+    text::decode(&bytes(ui, limit)?).map_err(|error| error.with_context("stdin"))
 }
 
 fn bytes(ui: &Ui, limit: Limit) -> Result<Vec<u8>> {
@@ -28,5 +28,5 @@ fn bytes(ui: &Ui, limit: Limit) -> Result<Vec<u8>> {
             ui.status("Waiting for stdin to end. If there is nothing to read, add `</dev/null`.");
         }
     });
-    fs::read_from(io::stdin(), Path::new("stdin"), limit).inspect(|_| drop(done))
+    fs::read_limited(io::stdin(), Path::new("stdin"), limit).inspect(|_| drop(done))
 }

@@ -13,11 +13,11 @@ use serde::Serialize;
 use super::Exit;
 use crate::error::{Error, Result};
 use crate::model::profile::Profile;
-use crate::model::text::inert;
+use crate::model::text::escape_control;
 use crate::sys::env::Env;
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Args)]
-pub struct Format {
+pub struct OutputFormat {
     /// Print JSON
     #[arg(long)]
     pub json: bool,
@@ -42,7 +42,7 @@ impl Ui {
     /// Prints `value` as JSON if that was asked for, and otherwise leaves it to `for_people`.
     pub fn show<T: Serialize>(
         &self,
-        format: Format,
+        format: OutputFormat,
         value: &T,
         for_people: impl FnOnce(&T) -> Result<()>,
     ) -> Result<()> {
@@ -54,12 +54,12 @@ impl Ui {
     }
 
     /// For a command whose news for people is on stderr.
-    pub fn json(&self, format: Format, value: &impl Serialize) -> Result<()> {
+    pub fn json_if_requested(&self, format: OutputFormat, value: &impl Serialize) -> Result<()> {
         self.show(format, value, |_| Ok(()))
     }
 
     pub fn line(&self, text: impl Display) -> Result<()> {
-        write_out(&inert(&text.to_string()))
+        write_out(&escape_control(&text.to_string()))
     }
 
     /// For text that is safe as it is, such as JSON.
@@ -72,7 +72,7 @@ impl Ui {
     }
 
     /// For a file's contents, which are kept from a terminal.
-    pub fn bytes(&self, bytes: &[u8]) -> Result<()> {
+    pub fn write_bytes(&self, bytes: &[u8]) -> Result<()> {
         if io::stdout().is_terminal() {
             self.stream(&String::from_utf8_lossy(bytes))
         } else {
@@ -82,23 +82,23 @@ impl Ui {
 
     /// Prints a piece of an answer at once, with no newline.
     pub fn stream(&self, text: &str) -> Result<()> {
-        write_piece(inert(text).as_bytes())
+        write_piece(escape_control(text).as_bytes())
     }
 
     /// Prints on stderr with no newline: a question, or a piece of an agent's output.
-    pub fn aside(&self, text: &str) {
-        let _ = io::stderr().write_all(inert(text).as_bytes());
+    pub fn write_stderr(&self, text: &str) {
+        let _ = io::stderr().write_all(escape_control(text).as_bytes());
     }
 
     /// Whether stderr comes to take a few KiB more without blocking. A closed one does.
-    pub fn is_heard_within(&self, wait: Duration) -> bool {
+    pub fn is_stderr_writable_within(&self, wait: Duration) -> bool {
         let (stderr, wait) = (io::stderr(), wait.try_into().ok());
         rustix::event::poll(&mut [PollFd::new(&stderr, PollFlags::OUT)], wait.as_ref())
             .is_ok_and(|ready| ready > 0)
     }
 
     /// Whether stdout still has a reader. What would print for ever stops without one.
-    pub fn is_read(&self) -> bool {
+    pub fn is_stdout_open(&self) -> bool {
         let stdout = io::stdout();
         let mut polled = [PollFd::new(&stdout, PollFlags::empty())];
         !matches!(rustix::event::poll(&mut polled, Some(&Default::default())), Ok(1..))
@@ -130,7 +130,7 @@ impl Ui {
     }
 
     /// A table as text, for a summary that is no data.
-    pub fn columns<const N: usize>(
+    pub fn format_table<const N: usize>(
         header: [&str; N],
         rows: impl IntoIterator<Item = [String; N]>,
     ) -> String {
@@ -138,44 +138,44 @@ impl Ui {
     }
 
     pub fn status(&self, text: impl Display) {
-        write_err(&inert(&self.respell(&text.to_string())));
+        write_err(&escape_control(&self.rewrite_commands(&text.to_string())));
     }
 
     pub fn warn(&self, text: impl Display) {
-        self.labelled("warning", AnsiColor::Yellow, &self.respell(&text.to_string()));
+        self.labelled("warning", AnsiColor::Yellow, &self.rewrite_commands(&text.to_string()));
     }
 
     pub fn error(&self, error: &Error) {
         self.labelled("error", AnsiColor::Red, &error.message);
         if let Some(hint) = &error.hint {
-            self.labelled("hint", AnsiColor::Cyan, &self.respell(hint));
+            self.labelled("hint", AnsiColor::Cyan, &self.rewrite_commands(hint));
         }
     }
 
     /// Prints clap's help, version or complaint.
-    pub fn usage(&self, usage: &clap::Error) -> Exit {
+    pub fn print_clap_error(&self, usage: &clap::Error) -> Exit {
         let _ = usage.print();
         Exit::Code(if usage.use_stderr() { 2 } else { 0 })
     }
 
-    pub fn respelled(&self, error: Error) -> Error {
-        Error { hint: error.hint.map(|hint| self.respell(&hint)), ..error }
+    pub fn rewrite_hint_commands(&self, error: Error) -> Error {
+        Error { hint: error.hint.map(|hint| self.rewrite_commands(&hint)), ..error }
     }
 
-    pub fn respell(&self, text: &str) -> String {
-        self.profile.respell(text)
+    pub fn rewrite_commands(&self, text: &str) -> String {
+        self.profile.rewrite_commands(text)
     }
 
     fn labelled(&self, label: &str, colour: AnsiColor, text: &str) {
         let style = if self.coloured { colour.on_default().bold() } else { Style::new() };
-        write_err(&format!("{style}{label}:{style:#} {}", inert(text)));
+        write_err(&format!("{style}{label}:{style:#} {}", escape_control(text)));
     }
 }
 
 fn layout<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> Table {
     let mut table = Table::new();
     table.load_style(presets::NOTHING).set_header(header);
-    table.add_rows(rows.into_iter().map(|row| row.map(|cell| inert(&cell).into_owned())));
+    table.add_rows(rows.into_iter().map(|row| row.map(|cell| escape_control(&cell).into_owned())));
     for (index, column) in table.column_iter_mut().enumerate() {
         column.set_padding((0, 2));
         if index + 1 < N {

@@ -2,39 +2,39 @@
 
 use std::path::{Path, PathBuf};
 
-use super::{CyboFolder, MANIFEST};
+use super::{CyboFolder, MANIFEST_FILE};
 use crate::error::{Error, IoContext, Result};
 use crate::model::name::Name;
 use crate::sys::env::Env;
 use crate::sys::fs;
 
-pub struct Registry {
+pub struct CyboRegistry {
     folder: PathBuf,
 }
 
 /// A registered cybo, or why it cannot be used.
-pub struct Entry {
+pub struct RegistryEntry {
     pub slug: String,
     pub path: PathBuf,
     pub cybo: Result<CyboFolder>,
 }
 
-impl Registry {
-    pub fn of(env: &Env) -> Result<Self> {
+impl CyboRegistry {
+    pub fn from_env(env: &Env) -> Result<Self> {
         Ok(Self { folder: env.user_home()?.join(".cybo/agents") })
     }
 
     /// The cybo that is named, or else the nearest from here upward, or else the default.
-    pub fn choose(env: &Env, slug: Option<&Name>) -> Result<CyboFolder> {
-        match (slug, CyboFolder::nearest(env.cwd()?)) {
-            (Some(slug), _) => Self::of(env)?.get(slug),
+    pub fn resolve(env: &Env, slug: Option<&Name>) -> Result<CyboFolder> {
+        match (slug, CyboFolder::find_nearest(env.cwd()?)) {
+            (Some(slug), _) => Self::from_env(env)?.get(slug),
             (None, Some(folder)) => CyboFolder::load(folder),
             (None, None) => {
-                let registry = Self::of(env)?;
+                let registry = Self::from_env(env)?;
                 // Judged by the manifest alone, so that a broken default is reported and not passed over.
-                let is_default = |entry: &Entry| {
+                let is_default = |entry: &RegistryEntry| {
                     let manifest =
-                        fs::read_config(&registry.folder.join(&entry.slug).join(MANIFEST));
+                        fs::read_config(&registry.folder.join(&entry.slug).join(MANIFEST_FILE));
                     manifest.is_ok_and(|fields| {
                         fields.get("isDefault").is_some_and(|flag| flag == true)
                     })
@@ -59,12 +59,12 @@ impl Registry {
         load(&entry)
     }
 
-    pub fn entries(&self) -> Vec<Entry> {
-        let mut paths = fs::entries(&self.folder);
+    pub fn entries(&self) -> Vec<RegistryEntry> {
+        let mut paths = fs::list_dir(&self.folder);
         paths.sort();
         let entry = |path: PathBuf| {
             let slug = path.file_name()?.to_string_lossy().into_owned();
-            (!slug.starts_with('.')).then(|| Entry {
+            (!slug.starts_with('.')).then(|| RegistryEntry {
                 slug,
                 cybo: load(&path),
                 path: path.read_link().unwrap_or(path),
@@ -90,12 +90,12 @@ impl Registry {
             Err(_) if entry.is_symlink() => fs::remove(&entry)?,
             Err(_) => {}
         }
-        std::os::unix::fs::symlink(&cybo.path, &entry).cannot("create", &entry).map(|()| true)
+        std::os::unix::fs::symlink(&cybo.path, &entry).io_context("create", &entry).map(|()| true)
     }
 
     /// Removes a link, and never a cybo's files.
     pub fn unlink(&self, slug: &str) -> Result<()> {
-        let entry = fs::entries(&self.folder)
+        let entry = fs::list_dir(&self.folder)
             .into_iter()
             .find(|entry| entry.file_name().is_some_and(|name| name.eq_ignore_ascii_case(slug)));
         match entry {

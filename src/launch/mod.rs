@@ -1,178 +1,182 @@
 //! Brings the workspace to an agent: for one launch in overlays, or for good in its own files.
 
 mod overlay;
+mod ownership_marker;
 mod plugin;
 mod project;
-mod receipt;
 mod registration;
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use self::overlay::Overlays;
-use self::plugin::plugin;
-pub use self::plugin::{skill_folder, sync};
-pub use self::project::{Change, Project, Touched};
-pub use self::registration::Registration;
+use self::overlay::OverlayStore;
+use self::plugin::build_plugin;
+pub use self::plugin::{materialize_skill, sync_skills};
+pub use self::project::{FileChange, FileChangeKind, ProjectInstaller};
+pub use self::registration::McpRegistration;
 use crate::agent::{
-    Agent, Approval, Args, Conversation, Engine, Invocation, Kit, McpServer, Options,
+    Agent, AgentArgs, ApprovalPolicy, Conversation, DriverOptions, Engine, Invocation,
+    LaunchContext, McpServerConfig,
 };
-use crate::backend::{Remote, Site};
-use crate::error::{Error, Kind, Result};
-use crate::model::brief::{self, Catalog};
+use crate::backend::{AppContext, RemoteBackend};
+use crate::error::{Error, ErrorKind, Result};
+use crate::model::brief::{self, SkillCatalog};
 use crate::ops::workspace::{Briefing, GetBriefing};
 use crate::sys::env::{self, Env};
-use crate::sys::{fs, git, guard, lasting};
+use crate::sys::{fs, git, guard, stable_path};
 
 /// An agent may start another through us, but not this often in a row.
 const MAX_DEPTH: u32 = 8;
 
 /// Builds the overlays, which stay for as long as this process, or what it execs, lives.
-pub async fn prepare(
-    site: &Site,
+pub async fn prepare_invocation(
+    site: &AppContext,
     agent: &Agent,
-    args: Args,
+    args: AgentArgs,
     persona: String,
-    driven: Option<&Options>,
+    driven: Option<&DriverOptions>,
 ) -> Result<Invocation> {
-    let folder = driven
-        .map_or_else(|| agent.folder(&args, &site.env), |options| Ok(options.folder.clone()))?;
+    let folder = driven.map_or_else(
+        || agent.working_dir(&args, &site.env),
+        |options| Ok(options.working_dir.clone()),
+    )?;
     let client = site.client_in(&folder)?;
-    let overlays = overlays(site, &client.caller.workspace.id)?;
-    let briefing = client.call_for_launch(GetBriefing).await?;
+    let overlays = session_overlays(site, &client.caller.workspace.id)?;
+    let briefing = client.call_or_cached(GetBriefing).await?;
     let mut lacks =
         briefing.is_none().then_some("without the notes, skills and role that it has there");
-    let Briefing { role, mut catalog, notes, left_behind } = briefing.unwrap_or_default();
-    let (mut outage, plugin) = match plugin(&client, &overlays, &catalog.listed).await {
-        Err(error) if error.kind == Kind::Unavailable => {
-            (catalog, lacks) = (Catalog::default(), Some("without its skills"));
-            (Some(error), plugin(&client, &overlays, &[]).await?)
+    let Briefing { role, mut catalog, notes, unmerged_workspaces: left_behind } =
+        briefing.unwrap_or_default();
+    let (mut outage, plugin) = match build_plugin(&client, &overlays, &catalog.listed).await {
+        Err(error) if error.kind == ErrorKind::Unavailable => {
+            (catalog, lacks) = (SkillCatalog::default(), Some("without its skills"));
+            (Some(error), build_plugin(&client, &overlays, &[]).await?)
         }
         plugin => (None, plugin?),
     };
-    outage = outage.or(site.backend.remote().and_then(Remote::outage));
+    outage = outage.or(site.backend.remote().and_then(RemoteBackend::recent_outage));
 
-    let kit = Kit {
+    let kit = LaunchContext {
         env: &site.env,
         dirs: &site.dirs,
-        folder: &folder,
-        mcp: mcp_server(site, agent)?,
-        notes: brief::notes(&notes),
-        role: role.as_ref().map(brief::role).unwrap_or_default(),
+        working_dir: &folder,
+        mcp_server: mcp_server(site, agent)?,
+        notes: brief::render_notes(&notes),
+        role_instructions: role.as_ref().map(brief::render_role).unwrap_or_default(),
         persona,
-        driven,
-        plugin: plugin.clone(),
-        catalog,
-        overlays: &overlays.folder(),
-        publish: &|files| overlays.publish(&files, None),
-        extend_plugin: &|files| overlays.publish(&files, Some(&plugin)),
-        is_registered: &|| is_registered(site, agent, &folder),
+        driver_options: driven,
+        plugin_dir: plugin.clone(),
+        skill_catalog: catalog,
+        overlays_dir: &overlays.folder(),
+        publish_overlay: &|files| overlays.publish(&files, None),
+        publish_plugin_overlay: &|files| overlays.publish(&files, Some(&plugin)),
+        is_mcp_registered: &|| is_registered(site, agent, &folder),
     };
-    let mut invocation = (agent.equip)(&kit, args)?;
-    invocation.vars.push((env::AGENT, agent.name.into()));
-    if client.caller.workspace.has_changed_lately {
-        invocation
-            .warnings
-            .extend(left_behind.iter().map(|left| site.profile.respell(&left.notice())));
+    let mut invocation = (agent.build_invocation)(&kit, args)?;
+    invocation.env_vars.push((env::AGENT, agent.name.into()));
+    if client.caller.workspace.id_changed_recently {
+        invocation.warnings.extend(
+            left_behind.iter().map(|left| site.profile.rewrite_commands(&left.merge_notice())),
+        );
     }
-    invocation.vars.extend(client.caller.role.map(|role| (env::ROLE, role.as_str().into())));
+    invocation.env_vars.extend(client.caller.role.map(|role| (env::ROLE, role.as_str().into())));
     if let Some(outage) = outage {
         let how = lacks.unwrap_or("with the notes, skills and role of its last launch here");
         invocation.warnings.push(format!(
             "{}. {} starts {how}, and its tools will work when the server does",
-            outage.message, agent.title
+            outage.message, agent.display_name
         ));
-        invocation.vars.push((env::STALE, "1".into()));
+        invocation.env_vars.push((env::STALE_CACHE, "1".into()));
     }
     // The MCP server may start in another folder, where a relative path would mean another place.
-    for name in [env::HOME, env::DATA_HOME, env::CACHE_HOME] {
-        invocation.vars.extend(site.env.path(name).map(|path| (name, path.into())));
+    for name in [env::CYBORGY_HOME, env::CYBORGY_DATA_HOME, env::CYBORGY_CACHE_HOME] {
+        invocation.env_vars.extend(site.env.var_path(name).map(|path| (name, path.into())));
     }
-    overlays.collect();
+    overlays.collect_garbage();
     Ok(invocation)
 }
 
 /// Starts an agent for the driver, with all that a wrapper would give it.
-pub async fn converse(
-    site: &Site,
+pub async fn start_conversation(
+    site: &AppContext,
     engine: Engine,
     persona: String,
-    options: &Options,
+    options: &DriverOptions,
 ) -> Result<Conversation> {
     let Engine::Agent(agent) = engine else {
         return Ok(Conversation::mock(options, site.env.secrets()));
     };
-    let program = agent.locate(&site.env)?;
-    agent.settle(&site.dirs).iter().for_each(|news| tracing::warn!(news));
-    let args = Args((agent.driver.args)(options)?.into_iter().map(Into::into).collect());
-    let mut invocation = prepare(site, agent, args, persona, Some(options)).await?;
+    let program = agent.find_executable(&site.env)?;
+    agent.sync_home(&site.dirs).iter().for_each(|news| tracing::warn!(news));
+    let args = AgentArgs((agent.driver.build_args)(options)?.into_iter().map(Into::into).collect());
+    let mut invocation = prepare_invocation(site, agent, args, persona, Some(options)).await?;
     register_if_needed(site, agent)?;
 
     let warnings = std::mem::take(&mut invocation.warnings);
-    let epitaph = invocation.epitaph.take();
+    let epitaph = invocation.exit_marker.take();
     let mcp_server = invocation.mcp_server.take();
-    let mut options = Options {
-        rules: invocation.rules.take(),
+    let mut options = DriverOptions {
+        protocol_instructions: invocation.rules.take(),
         preface: invocation.preface.take(),
         ..options.clone()
     };
     let mut command = complete(guard::command(&program), &site.env, &program, invocation)?;
-    command.current_dir(&options.folder).env_remove(env::VERIFIER_KEY);
-    if options.approval == Approval::Ask {
-        agent.driver.unset.iter().fold(&mut command, Command::env_remove);
+    command.current_dir(&options.working_dir).env_remove(env::VERIFIER_KEY);
+    if options.approval == ApprovalPolicy::Ask {
+        agent.driver.auto_approve_env_vars.iter().fold(&mut command, Command::env_remove);
     }
-    options.mcp_server = mcp_server.map(|server| server.for_acp(&command));
+    options.mcp_server = mcp_server.map(|server| server.to_acp_json(&command));
     let mut conversation =
         Conversation::start(&agent.driver, command, epitaph, &options, site.env.secrets())?;
     for warning in warnings {
-        conversation.notify(warning);
+        conversation.emit_notice(warning);
     }
     Ok(conversation)
 }
 
 /// Lets go of the overlays of the session that `site` names.
-pub fn release(site: &Site) -> Result<()> {
-    overlays(site, &site.client()?.caller.workspace.id).map(|overlays| overlays.release())
+pub fn release_overlays(site: &AppContext) -> Result<()> {
+    session_overlays(site, &site.client()?.caller.workspace.id).map(|overlays| overlays.release())
 }
 
 /// Removes the copies of notes that earlier launches have left in this machine's cache.
-pub fn discard_cached_notes(site: &Site) -> Result<()> {
-    overlays(site, &site.client()?.caller.workspace.id)?.discard_unused_prompts()?;
-    site.backend.remote().map_or(Ok(()), Remote::forget_answers)
+pub fn discard_cached_notes(site: &AppContext) -> Result<()> {
+    session_overlays(site, &site.client()?.caller.workspace.id)?.discard_unused_prompts()?;
+    site.backend.remote().map_or(Ok(()), RemoteBackend::clear_cache)
 }
 
-fn overlays(site: &Site, workspace: &str) -> Result<Overlays> {
-    Ok(Overlays::new(&site.dirs, workspace)?.of_session(site.env.text(env::SESSION)))
+fn session_overlays(site: &AppContext, workspace: &str) -> Result<OverlayStore> {
+    Ok(OverlayStore::new(&site.dirs, workspace)?.for_session(site.env.var_string(env::SESSION)))
 }
 
 /// Adds our entry to the user's config if this agent needs it, and answers the file that changed.
-pub fn register_if_needed(site: &Site, agent: &Agent) -> Result<Option<PathBuf>> {
-    if !agent.native.needs_entry {
+pub fn register_if_needed(site: &AppContext, agent: &Agent) -> Result<Option<PathBuf>> {
+    if !agent.native_config.needs_registration {
         return Ok(None);
     }
-    let registration = Registration::for_user(site, agent)?;
+    let registration = McpRegistration::for_user(site, agent)?;
     let (env, binary) = (&site.env, site.env.executable()?);
     if registration
-        .current_program()?
-        .is_some_and(|program| program == binary || lasting::lasts(env, &program))
+        .registered_program()?
+        .is_some_and(|program| program == binary || stable_path::is_stable(env, &program))
     {
         return Ok(None);
     }
     // Where no path lasts, the entry follows whichever binary launched last.
-    let command = lasting::path(env).unwrap_or_else(|_| binary.to_owned());
-    Ok(registration.install(fs::utf8(&command)?)?.then_some(registration.path))
+    let command = stable_path::find_executable(env).unwrap_or_else(|_| binary.to_owned());
+    Ok(registration.install(fs::path_to_str(&command)?)?.then_some(registration.config_path))
 }
 
 /// A config that we cannot read is the agent's to report.
-fn is_registered(site: &Site, agent: &Agent, folder: &Path) -> bool {
+fn is_registered(site: &AppContext, agent: &Agent, folder: &Path) -> bool {
     let root = git::project_root(folder);
     let places =
-        [Registration::for_user(site, agent), Registration::for_project(site, agent, &root)];
-    places.into_iter().flatten().any(|place| matches!(place.current_program(), Ok(Some(_))))
+        [McpRegistration::for_user(site, agent), McpRegistration::for_project(site, agent, &root)];
+    places.into_iter().flatten().any(|place| matches!(place.registered_program(), Ok(Some(_))))
 }
 
-fn server_args(site: &Site, agent: &Agent) -> Vec<String> {
+fn mcp_server_args(site: &AppContext, agent: &Agent) -> Vec<String> {
     vec![
         "run-as".to_owned(),
         site.profile.mcp_program().to_owned(),
@@ -180,7 +184,7 @@ fn server_args(site: &Site, agent: &Agent) -> Vec<String> {
     ]
 }
 
-fn mcp_server(site: &Site, agent: &Agent) -> Result<McpServer> {
+fn mcp_server(site: &AppContext, agent: &Agent) -> Result<McpServerConfig> {
     let is_needed = |name: &&str| {
         name.starts_with("CYBORGY_")
             || name.starts_with("XDG_")
@@ -189,7 +193,7 @@ fn mcp_server(site: &Site, agent: &Agent) -> Result<McpServer> {
     };
     let forwarded: BTreeSet<_> = site
         .env
-        .names()
+        .var_names()
         .filter(is_needed)
         // The server can keep a secret out of a note only if it knows the value.
         .chain(
@@ -198,18 +202,18 @@ fn mcp_server(site: &Site, agent: &Agent) -> Result<McpServer> {
                 .filter(|name| name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_')),
         )
         .chain([env::AGENT, env::ROLE])
-        .chain(site.backend.remote().map(|_| env::STALE))
+        .chain(site.backend.remote().map(|_| env::STALE_CACHE))
         .collect();
-    Ok(McpServer {
+    Ok(McpServerConfig {
         name: site.profile.program(),
-        command: fs::utf8(site.env.executable()?)?.to_owned(),
-        args: server_args(site, agent),
-        forwarded: forwarded.into_iter().map(str::to_owned).collect(),
+        command: fs::path_to_str(site.env.executable()?)?.to_owned(),
+        args: mcp_server_args(site, agent),
+        forwarded_env_vars: forwarded.into_iter().map(str::to_owned).collect(),
     })
 }
 
 /// The command that starts the agent's program.
-pub fn command(env: &Env, program: &Path, invocation: Invocation) -> Result<Command> {
+pub fn build_command(env: &Env, program: &Path, invocation: Invocation) -> Result<Command> {
     complete(Command::new(program), env, program, invocation)
 }
 
@@ -219,13 +223,17 @@ fn complete(
     program: &Path,
     invocation: Invocation,
 ) -> Result<Command> {
-    let depth = env.text(env::DEPTH).and_then(|depth| depth.parse().ok()).unwrap_or(0);
+    let depth =
+        env.var_string(env::WRAPPER_DEPTH).and_then(|depth| depth.parse().ok()).unwrap_or(0);
     if depth >= MAX_DEPTH {
         return Err(Error::failed(format!("{} keeps starting Cyborgy again", program.display()))
             .hint("put the real agent first on PATH, and use a shell alias to wrap it"));
     }
     command.env_clear().envs(env.vars()).env_remove(env::INSTRUCTIONS_FILE);
-    command.args(invocation.args).envs(invocation.vars).env(env::DEPTH, (depth + 1).to_string());
+    command
+        .args(invocation.args)
+        .envs(invocation.env_vars)
+        .env(env::WRAPPER_DEPTH, (depth + 1).to_string());
     tracing::debug!(program = %program.display(), "starting the agent");
     Ok(command)
 }

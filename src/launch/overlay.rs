@@ -22,10 +22,10 @@ use rustix::fs::{AtFlags, FileType, statat};
 use tempfile::TempDir;
 
 use crate::error::{IoContext, Result};
-use crate::model::skill::Files;
+use crate::model::skill::SkillFiles;
 use crate::model::text;
 use crate::sys::dirs::Dirs;
-use crate::sys::fs::{self, Access, age, entries, modified};
+use crate::sys::fs::{self, FileAccess, age, list_dir, modified_at};
 use crate::sys::process::ProcessId;
 
 const OVERLAYS: &str = "overlays";
@@ -40,7 +40,7 @@ const SPARE_FOR: Duration = DAY.saturating_mul(7);
 
 /// The overlays of one workspace, as used by this process.
 #[derive(Debug)]
-pub struct Overlays {
+pub struct OverlayStore {
     cache: PathBuf,
     workspace: PathBuf,
     process: ProcessId,
@@ -48,7 +48,7 @@ pub struct Overlays {
     record: String,
 }
 
-impl Overlays {
+impl OverlayStore {
     pub fn new(dirs: &Dirs, workspace_id: &str) -> Result<Self> {
         let workspace = dirs.cache.join("workspaces").join(text::short_digest([workspace_id]));
         let process = ProcessId::current()?;
@@ -56,7 +56,7 @@ impl Overlays {
     }
 
     /// A worker outlives its sessions' turns, so each holds its own overlays, until [`Self::release`].
-    pub fn of_session(self, session: Option<String>) -> Self {
+    pub fn for_session(self, session: Option<String>) -> Self {
         let Some(session) = session else { return self };
         Self { record: format!("{}.{}", self.process, text::short_digest([session])), ..self }
     }
@@ -70,22 +70,22 @@ impl Overlays {
     }
 
     /// The overlay that holds `files`, and with a `base` all of that overlay too.
-    pub fn publish(&self, files: &Files, base: Option<&Path>) -> Result<PathBuf> {
+    pub fn publish(&self, files: &SkillFiles, base: Option<&Path>) -> Result<PathBuf> {
         let base_name = base.and_then(Path::file_name).unwrap_or_default();
         let name = text::short_digest([files.version().as_bytes(), base_name.as_encoded_bytes()]);
-        let overlay = self.hold(&format!("{PROMPT_PREFIX}{name}"), files.0.keys())?;
+        let overlay = self.acquire(&format!("{PROMPT_PREFIX}{name}"), files.0.keys())?;
         if overlay.exists() {
             return Ok(overlay);
         }
-        let draft = self.draft()?;
+        let draft = self.new_draft()?;
         base.map(|base| draft.share(base)).transpose()?;
         draft.add("", files)?;
-        draft.finish(overlay)
+        draft.commit(overlay)
     }
 
     /// Keeps the overlay of this name from collection, and answers where it is or will be.
     /// One that lost any of its `vital` files, to a cache cleaner or a power cut, is discarded.
-    pub fn hold(
+    pub fn acquire(
         &self,
         name: &str,
         vital: impl IntoIterator<Item = impl AsRef<Path>>,
@@ -94,11 +94,11 @@ impl Overlays {
         let record = self.launches()?.join(&self.record);
         let file = File::options().create(true).append(true).open(&record);
         file.and_then(|mut file| file.write_all(format!("{name}\n").as_bytes()))
-            .cannot("write", &record)?;
+            .io_context("write", &record)?;
 
         let overlay = self.folder().join(name);
         if let Ok(handle) = File::open(&overlay) {
-            handle.set_modified(SystemTime::now()).cannot("touch", &overlay)?;
+            handle.set_modified(SystemTime::now()).io_context("touch", &overlay)?;
             let is_there = |path: &Path| {
                 statat(&handle, path, AtFlags::empty()).is_ok_and(|file| {
                     FileType::from_raw_mode(file.st_mode).is_file() && file.st_size > 0
@@ -111,19 +111,19 @@ impl Overlays {
         Ok(overlay)
     }
 
-    pub fn draft(&self) -> Result<Draft> {
+    pub fn new_draft(&self) -> Result<OverlayDraft> {
         fs::create_private_dir(&self.folder())?;
         let launches = self.launches()?;
         let draft = TempDir::with_prefix_in(format!("{}.", self.process), &launches);
-        Ok(Draft(draft.cannot("write in", &launches)?))
+        Ok(OverlayDraft(draft.io_context("write in", &launches)?))
     }
 
     /// Removes what no launch needs: here each time, and in the other workspaces once a day.
     /// A failure costs only disk space, so it does not stop a launch.
-    pub fn collect(&self) {
+    pub fn collect_garbage(&self) {
         let stamp = self.cache.join("collected");
         let workspaces = if age(&stamp) > DAY && std::fs::write(&stamp, "\n").is_ok() {
-            entries(&self.cache.join("workspaces"))
+            list_dir(&self.cache.join("workspaces"))
         } else {
             vec![self.workspace.clone()]
         };
@@ -142,7 +142,7 @@ impl Overlays {
                 .file_name()
                 .is_some_and(|name| name.to_string_lossy().starts_with(PROMPT_PREFIX))
         };
-        let mut workspaces = entries(&self.cache.join("workspaces"));
+        let mut workspaces = list_dir(&self.cache.join("workspaces"));
         workspaces.retain(|workspace| workspace.join(LAUNCHES).is_dir());
         workspaces.iter().try_for_each(|workspace| self.collect_in(workspace, is_prompt))
     }
@@ -150,8 +150,8 @@ impl Overlays {
     fn collect_in(&self, workspace: &Path, is_unwanted: fn(&Path) -> bool) -> Result<()> {
         let _lock = fs::lock_dir(workspace)?;
         let mut in_use = BTreeSet::new();
-        for launch in entries(&workspace.join(LAUNCHES)) {
-            if self.process.believes_alive(&launch) {
+        for launch in list_dir(&workspace.join(LAUNCHES)) {
+            if self.process.owner_may_be_alive(&launch) {
                 let names = std::fs::read_to_string(&launch).unwrap_or_default();
                 in_use.extend(names.lines().map(OsString::from));
             } else {
@@ -159,9 +159,9 @@ impl Overlays {
             }
         }
 
-        let mut unused = entries(&workspace.join(OVERLAYS));
+        let mut unused = list_dir(&workspace.join(OVERLAYS));
         unused.retain(|overlay| overlay.file_name().is_some_and(|name| !in_use.contains(name)));
-        unused.sort_by_cached_key(|overlay| Reverse(modified(overlay)));
+        unused.sort_by_cached_key(|overlay| Reverse(modified_at(overlay)));
         for (newer, overlay) in unused.iter().enumerate() {
             if newer >= SPARES || age(overlay) > SPARE_FOR || is_unwanted(overlay) {
                 self.discard(overlay)?;
@@ -172,8 +172,8 @@ impl Overlays {
 
     /// Takes it away in one step, so that a kill cannot leave half of it under its name.
     fn discard(&self, overlay: &Path) -> Result<()> {
-        let Draft(bin) = self.draft()?;
-        std::fs::rename(overlay, bin.path().join("old")).cannot("remove", overlay)
+        let OverlayDraft(bin) = self.new_draft()?;
+        std::fs::rename(overlay, bin.path().join("old")).io_context("remove", overlay)
     }
 
     fn launches(&self) -> Result<PathBuf> {
@@ -183,33 +183,33 @@ impl Overlays {
 }
 
 /// An overlay that is being built.
-pub struct Draft(TempDir);
+pub struct OverlayDraft(TempDir);
 
-impl Draft {
-    pub fn add(&self, folder: &str, files: &Files) -> Result<()> {
-        fs::write_files(&self.0.path().join(folder), files, Access::ReadOnly)
+impl OverlayDraft {
+    pub fn add(&self, folder: &str, files: &SkillFiles) -> Result<()> {
+        fs::write_files(&self.0.path().join(folder), files, FileAccess::ReadOnly)
     }
 
     /// Takes in another overlay by hard links: agents distrust symlinks that leave a plugin.
     fn share(&self, base: &Path) -> Result<()> {
         for entry in walkdir::WalkDir::new(base).min_depth(1) {
-            let entry = entry.cannot("read", base)?;
+            let entry = entry.io_context("read", base)?;
             let copy = self.0.path().join(entry.path().strip_prefix(base).unwrap_or(entry.path()));
             let made = if entry.file_type().is_dir() {
                 std::fs::create_dir(&copy)
             } else {
                 std::fs::hard_link(entry.path(), &copy)
             };
-            made.cannot("create", &copy)?;
+            made.io_context("create", &copy)?;
         }
         Ok(())
     }
 
     /// Moves it into place, unless another launch has just put the same there.
-    pub fn finish(self, overlay: PathBuf) -> Result<PathBuf> {
+    pub fn commit(self, overlay: PathBuf) -> Result<PathBuf> {
         match std::fs::rename(self.0.path(), &overlay) {
             Err(_) if overlay.is_dir() => Ok(overlay),
-            moved => moved.cannot("create", &overlay).map(|()| overlay),
+            moved => moved.io_context("create", &overlay).map(|()| overlay),
         }
     }
 }

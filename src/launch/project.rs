@@ -4,25 +4,25 @@ use std::path::{Path, PathBuf};
 
 use serde::Serialize;
 
-use super::receipt::Receipt;
+use super::ownership_marker::OwnershipMarker;
 use crate::agent::Agent;
-use crate::backend::Site;
-use crate::error::{Kind, Result};
+use crate::backend::AppContext;
+use crate::error::{ErrorKind, Result};
 use crate::model::name::Name;
 use crate::skills::checkout;
 use crate::sys::{fs, git};
 
 /// What happened to one file or folder of the project.
 #[derive(Debug, Serialize)]
-pub struct Touched {
+pub struct FileChange {
     /// Its path from the top of the project.
     pub name: PathBuf,
-    pub change: Change,
+    pub change: FileChangeKind,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Change {
+pub enum FileChangeKind {
     Written,
     Unchanged,
     Removed,
@@ -32,48 +32,49 @@ pub enum Change {
     LeftOut,
 }
 
-pub struct Project<'a> {
-    site: &'a Site,
+pub struct ProjectInstaller<'a> {
+    site: &'a AppContext,
     agent: &'a Agent,
     pub root: PathBuf,
 }
 
-impl<'a> Project<'a> {
+impl<'a> ProjectInstaller<'a> {
     /// How a committed config starts us: by PATH, as each machine has us elsewhere.
-    pub const COMMAND: &'static str = "cyborgy";
+    pub const PORTABLE_COMMAND: &'static str = "cyborgy";
 
-    pub fn here(site: &'a Site, agent: &'a Agent) -> Result<Self> {
+    pub fn for_current_dir(site: &'a AppContext, agent: &'a Agent) -> Result<Self> {
         Ok(Self { site, agent, root: git::project_root(site.env.cwd()?) })
     }
 
-    pub async fn write_skill(&self, name: &Name, version: &str) -> Result<Vec<Touched>> {
+    pub async fn write_skill(&self, name: &Name, version: &str) -> Result<Vec<FileChange>> {
         let folder = self.skills_folder().join(name.as_str());
         fs::require_inside(&self.root, &folder)?;
-        let mut files = self.site.client()?.skill_files(name, version).await?.conforming(name)?;
+        let mut files = self.site.client()?.skill_files(name, version).await?.normalized(name)?;
         let secret = files.0.extract_if(.., |path, _| may_hold_secrets(path));
-        let mut touched: Vec<_> =
-            secret.map(|(path, _)| self.touched(&folder.join(path), Change::LeftOut)).collect();
+        let mut touched: Vec<_> = secret
+            .map(|(path, _)| self.file_change(&folder.join(path), FileChangeKind::LeftOut))
+            .collect();
 
         let change = if checkout::read(&folder).is_ok_and(|present| present.files == files) {
-            Change::Unchanged
+            FileChangeKind::Unchanged
         } else {
             match checkout::write(&folder, name, &files, false) {
-                Ok(()) => {
-                    Receipt::of(&self.site.dirs, &folder).write("").map(|()| Change::Written)?
-                }
-                Err(error) if error.kind == Kind::Conflict => Change::Kept,
+                Ok(()) => OwnershipMarker::for_path(&self.site.dirs, &folder)
+                    .write("")
+                    .map(|()| FileChangeKind::Written)?,
+                Err(error) if error.kind == ErrorKind::Conflict => FileChangeKind::Kept,
                 Err(error) => return Err(error),
             }
         };
-        touched.push(self.touched(&folder, change));
+        touched.push(self.file_change(&folder, change));
         Ok(touched)
     }
 
     /// Removes the skills that this device wrote here and that are not `wanted`, unless edited.
-    pub fn remove_other_skills(&self, wanted: &[&Name]) -> Result<Vec<Touched>> {
+    pub fn remove_other_skills(&self, wanted: &[&Name]) -> Result<Vec<FileChange>> {
         let mut touched = Vec::new();
-        for folder in fs::entries(&self.skills_folder()) {
-            let receipt = Receipt::of(&self.site.dirs, &folder);
+        for folder in fs::list_dir(&self.skills_folder()) {
+            let receipt = OwnershipMarker::for_path(&self.site.dirs, &folder);
             let name = folder.file_name().and_then(|name| name.to_str()?.parse::<Name>().ok());
             let Some(name) =
                 name.filter(|name| !wanted.contains(&name) && receipt.read().is_some())
@@ -82,20 +83,21 @@ impl<'a> Project<'a> {
             };
             let was_removed = fs::require_inside(&self.root, &folder).is_ok()
                 && checkout::remove_if_clean(&folder, &name)?;
-            touched.push(
-                self.touched(&folder, if was_removed { Change::Removed } else { Change::Kept }),
-            );
-            receipt.discard();
+            touched.push(self.file_change(
+                &folder,
+                if was_removed { FileChangeKind::Removed } else { FileChangeKind::Kept },
+            ));
+            receipt.remove();
         }
         Ok(touched)
     }
 
-    pub fn touched(&self, path: &Path, change: Change) -> Touched {
-        Touched { name: path.strip_prefix(&self.root).unwrap_or(path).to_owned(), change }
+    pub fn file_change(&self, path: &Path, change: FileChangeKind) -> FileChange {
+        FileChange { name: path.strip_prefix(&self.root).unwrap_or(path).to_owned(), change }
     }
 
     fn skills_folder(&self) -> PathBuf {
-        self.root.join(self.agent.native.project_skills)
+        self.root.join(self.agent.native_config.project_skills_dir)
     }
 }
 

@@ -5,11 +5,11 @@ use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 
-use super::receipt::Receipt;
+use super::ownership_marker::OwnershipMarker;
 use crate::agent::Agent;
-use crate::backend::Site;
+use crate::backend::AppContext;
 use crate::error::{Error, IoContext, Result};
-use crate::model::config_text::{Entry, Syntax};
+use crate::model::config_text::{ConfigEntry, ConfigFormat};
 use crate::sys::fs;
 
 /// What we had to create to add the entry, and may take away with it.
@@ -17,27 +17,28 @@ const CREATED_FILE: &str = "file";
 const CREATED_CONTENT: &str = "content";
 const CREATED_TABLE: &str = "table";
 
-pub struct Registration<'a> {
-    site: &'a Site,
+pub struct McpRegistration<'a> {
+    site: &'a AppContext,
     agent: &'a Agent,
-    pub path: PathBuf,
+    pub config_path: PathBuf,
     /// For a file that we create. An agent may later put a login in its user config.
     new_mode: u32,
 }
 
-impl<'a> Registration<'a> {
-    pub fn for_user(site: &'a Site, agent: &'a Agent) -> Result<Self> {
-        Ok(Self::among(site, agent, (agent.native.user_config)(&site.env)?, 0o600))
+impl<'a> McpRegistration<'a> {
+    pub fn for_user(site: &'a AppContext, agent: &'a Agent) -> Result<Self> {
+        Ok(Self::among(site, agent, (agent.native_config.user_config_paths)(&site.env)?, 0o600))
     }
 
-    pub fn for_project(site: &'a Site, agent: &'a Agent, root: &Path) -> Result<Self> {
-        let files = agent.native.project_config.iter().map(|file| root.join(file)).collect();
+    pub fn for_project(site: &'a AppContext, agent: &'a Agent, root: &Path) -> Result<Self> {
+        let files =
+            agent.native_config.project_config_paths.iter().map(|file| root.join(file)).collect();
         let registration = Self::among(site, agent, files, 0o644);
-        fs::require_inside(root, &registration.path).map(|()| registration)
+        fs::require_inside(root, &registration.config_path).map(|()| registration)
     }
 
-    fn among(site: &'a Site, agent: &'a Agent, files: Vec<PathBuf>, new_mode: u32) -> Self {
-        let at = |path: &PathBuf| Self { site, agent, path: path.clone(), new_mode };
+    fn among(site: &'a AppContext, agent: &'a Agent, files: Vec<PathBuf>, new_mode: u32) -> Self {
+        let at = |path: &PathBuf| Self { site, agent, config_path: path.clone(), new_mode };
         let with_entry =
             files.iter().find(|file| files.len() > 1 && at(file).has_entry().unwrap_or(false));
         at(with_entry
@@ -47,13 +48,15 @@ impl<'a> Registration<'a> {
     }
 
     pub fn has_entry(&self) -> Result<bool> {
-        Ok(self.entry_in(&fs::read_config(&self.path)?).is_some())
+        Ok(self.entry_in(&fs::read_config(&self.config_path)?).is_some())
     }
 
     /// The program that the entry runs, if it exists and is started the way that we would have it.
-    pub fn current_program(&self) -> Result<Option<PathBuf>> {
-        let line =
-            self.entry_in(&fs::read_config(&self.path)?).map(command_line).unwrap_or_default();
+    pub fn registered_program(&self) -> Result<Option<PathBuf>> {
+        let line = self
+            .entry_in(&fs::read_config(&self.config_path)?)
+            .map(command_line)
+            .unwrap_or_default();
         let Some(command) =
             line.first().filter(|_| line.get(1..) == command_line(&self.entry("")).get(1..))
         else {
@@ -70,15 +73,15 @@ impl<'a> Registration<'a> {
 
     /// Makes the entry run `command`, and answers whether that changed the file.
     pub fn install(&self, command: &str) -> Result<bool> {
-        let (table, name) = (self.agent.native.table, self.name());
+        let (table, name) = (self.agent.native_config.mcp_table_key, self.name());
         let wanted = self.entry(command);
-        let folder = fs::resolve(&self.path).with_file_name("");
-        std::fs::create_dir_all(&folder).cannot("create", &folder)?;
+        let folder = fs::canonicalize_lenient(&self.config_path).with_file_name("");
+        std::fs::create_dir_all(&folder).io_context("create", &folder)?;
         let _lock = fs::lock_dir(&folder)?;
 
         let (text, config) = self.read()?;
         let present = self.own_entry_in(&config)?;
-        let missing: Entry = wanted
+        let missing: ConfigEntry = wanted
             .into_iter()
             .filter(|(key, value)| present.and_then(|entry| entry.get(key)) != Some(value))
             .collect();
@@ -100,11 +103,11 @@ impl<'a> Registration<'a> {
 
     /// Removes the entry, and answers whether it was there.
     pub fn uninstall(&self) -> Result<bool> {
-        if !self.path.exists() {
+        if !self.config_path.exists() {
             return Ok(false);
         }
-        let table = self.agent.native.table;
-        let _lock = fs::lock_dir(&fs::resolve(&self.path).with_file_name(""))?;
+        let table = self.agent.native_config.mcp_table_key;
+        let _lock = fs::lock_dir(&fs::canonicalize_lenient(&self.config_path).with_file_name(""))?;
         let (Some(text), config) = self.read()? else { return Ok(false) };
         if self.own_entry_in(&config)?.is_none() {
             return Ok(false);
@@ -118,9 +121,9 @@ impl<'a> Registration<'a> {
         let edited = edited.map_err(|error| self.unreadable(error))?;
         match (&*created, edited.trim()) {
             (CREATED_FILE, "" | "{}") => {
-                fs::remove(&fs::resolve(&self.path))?;
+                fs::remove(&fs::canonicalize_lenient(&self.config_path))?;
                 // An agent's own folder goes too, if that leaves it empty.
-                let folder = self.path.with_file_name("");
+                let folder = self.config_path.with_file_name("");
                 if folder.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"."))
                 {
                     let _ = std::fs::remove_dir(folder);
@@ -129,27 +132,33 @@ impl<'a> Registration<'a> {
             (CREATED_CONTENT, "{}") => self.write("")?,
             _ => self.write(&edited)?,
         }
-        self.receipt().discard();
+        self.receipt().remove();
         Ok(true)
     }
 
-    fn entry(&self, command: &str) -> Entry {
-        match (self.agent.native.entry)(command, &super::server_args(self.site, self.agent)) {
+    fn entry(&self, command: &str) -> ConfigEntry {
+        match (self.agent.native_config.build_mcp_entry)(
+            command,
+            &super::mcp_server_args(self.site, self.agent),
+        ) {
             Value::Object(entry) => entry,
-            _ => Entry::new(),
+            _ => ConfigEntry::new(),
         }
     }
 
-    fn entry_in<'c>(&self, config: &'c Entry) -> Option<&'c Entry> {
-        config.get(self.agent.native.table)?.get(self.name())?.as_object()
+    fn entry_in<'c>(&self, config: &'c ConfigEntry) -> Option<&'c ConfigEntry> {
+        config.get(self.agent.native_config.mcp_table_key)?.get(self.name())?.as_object()
     }
 
     /// The entry with our name, which may be of another release or of the Python tool.
-    fn own_entry_in<'c>(&self, config: &'c Entry) -> Result<Option<&'c Entry>> {
+    fn own_entry_in<'c>(&self, config: &'c ConfigEntry) -> Result<Option<&'c ConfigEntry>> {
         match self.entry_in(config) {
             Some(entry) if !command_line(entry).concat().contains("cyborgy") => {
-                let message =
-                    format!("{} has another server named `{}`", self.path.display(), self.name());
+                let message = format!(
+                    "{} has another server named `{}`",
+                    self.config_path.display(),
+                    self.name()
+                );
                 Err(Error::conflict(message).hint("rename or remove that entry"))
             }
             entry => Ok(entry),
@@ -157,9 +166,13 @@ impl<'a> Registration<'a> {
     }
 
     /// The exact text, if the file exists, and what it holds.
-    fn read(&self) -> Result<(Option<String>, Entry)> {
-        let Some(bytes) = fs::read_if_exists(&self.path, Syntax::of(&self.path).limit())? else {
-            return Ok((None, Entry::new()));
+    fn read(&self) -> Result<(Option<String>, ConfigEntry)> {
+        let Some(bytes) = fs::read_if_exists(
+            &self.config_path,
+            ConfigFormat::from_path(&self.config_path).size_limit(),
+        )?
+        else {
+            return Ok((None, ConfigEntry::new()));
         };
         let text = String::from_utf8(bytes)
             .map_err(|_| self.unreadable(Error::invalid("not UTF-8 text")))?;
@@ -168,40 +181,47 @@ impl<'a> Registration<'a> {
     }
 
     fn write(&self, text: &str) -> Result<()> {
-        let is_read_only = self.path.metadata().is_ok_and(|file| file.permissions().readonly());
+        let is_read_only =
+            self.config_path.metadata().is_ok_and(|file| file.permissions().readonly());
         if is_read_only {
             let entry = self.syntax().set(
                 "",
-                self.agent.native.table,
+                self.agent.native_config.mcp_table_key,
                 self.name(),
-                &self.entry(super::Project::COMMAND),
+                &self.entry(super::ProjectInstaller::PORTABLE_COMMAND),
             )?;
-            return Err(Error::failed(format!("{} is read-only", self.path.display())).hint(
-                format!("make it writable, or add or remove this yourself:\n{}", entry.trim_end()),
-            ));
+            return Err(Error::failed(format!("{} is read-only", self.config_path.display()))
+                .hint(format!(
+                    "make it writable, or add or remove this yourself:\n{}",
+                    entry.trim_end()
+                )));
         }
-        fs::replace_with(&self.path, self.new_mode, |file| file.write_all(text.as_bytes()))
+        fs::write_atomic_with(&self.config_path, self.new_mode, |file| {
+            file.write_all(text.as_bytes())
+        })
     }
 
     fn unreadable(&self, error: Error) -> Error {
-        error.within(self.path.display()).hint("correct the file and try again; it was not changed")
+        error
+            .with_context(self.config_path.display())
+            .hint("correct the file and try again; it was not changed")
     }
 
     fn name(&self) -> &'static str {
         self.site.profile.program()
     }
 
-    fn syntax(&self) -> Syntax {
-        Syntax::of(&self.path)
+    fn syntax(&self) -> ConfigFormat {
+        ConfigFormat::from_path(&self.config_path)
     }
 
-    fn receipt(&self) -> Receipt {
-        Receipt::of(&self.site.dirs, &self.path)
+    fn receipt(&self) -> OwnershipMarker {
+        OwnershipMarker::for_path(&self.site.dirs, &self.config_path)
     }
 }
 
 /// OpenCode has the arguments in `command`, and the others in `args`.
-fn command_line(entry: &Entry) -> Vec<String> {
+fn command_line(entry: &ConfigEntry) -> Vec<String> {
     let words =
         ["command", "args"].iter().filter_map(|key| entry.get(*key)).flat_map(
             |value| match value {

@@ -4,9 +4,9 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
-use super::tool::{Desk, Effect, Tool};
+use super::tool::{Tool, ToolContext, ToolEffect};
 use crate::error::Result;
-use crate::model::tool;
+use crate::model::tool_names;
 use crate::ops::apis as ops;
 
 const RESULTS: u32 = 6;
@@ -18,12 +18,12 @@ pub struct SearchApis {
 }
 
 impl Tool for SearchApis {
-    const NAME: &'static str = tool::SEARCH_APIS;
+    const NAME: &'static str = tool_names::SEARCH_APIS;
     const DESCRIPTION: &'static str = "Find operations of the team's HTTP APIs that you may call, \
                                        each with the schema of its inputs.";
-    const EFFECT: Effect = Effect::Reads;
+    const EFFECT: ToolEffect = ToolEffect::ReadOnly;
 
-    async fn call(self, desk: &Desk<'_>) -> Result<Value> {
+    async fn call(self, desk: &ToolContext<'_>) -> Result<Value> {
         Ok(json!({
             "operations": desk.client.call(ops::SearchApis {
                 query: self.query,
@@ -46,13 +46,13 @@ pub struct CallApi {
 }
 
 impl Tool for CallApi {
-    const NAME: &'static str = tool::CALL_API;
+    const NAME: &'static str = tool_names::CALL_API;
     const DESCRIPTION: &'static str = "Call an operation that `search_apis` has found. Its \
                                        credential is added for you. Gives the status and up to 64 \
                                        KiB of the body.";
-    const EFFECT: Effect = Effect::Reaches;
+    const EFFECT: ToolEffect = ToolEffect::OpenWorld;
 
-    async fn call(self, desk: &Desk<'_>) -> Result<Value> {
+    async fn call(self, desk: &ToolContext<'_>) -> Result<Value> {
         let call = ops::CallApi {
             api: self.api.parse()?,
             operation: self.operation,

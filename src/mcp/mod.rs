@@ -25,9 +25,9 @@ use rmcp::transport::streamable_http_server::{StreamableHttpServerConfig, Stream
 use rmcp::{ErrorData, RoleServer, ServerHandler, ServiceExt};
 use serde_json::{Value, json};
 
-use self::session::Launch;
-use self::tool::{Desk, Entry};
-use crate::backend::{Backend, Client, Site};
+use self::session::LocalServerState;
+use self::tool::{ToolContext, ToolEntry};
+use crate::backend::{AppContext, Backend, BackendClient};
 use crate::error::{Error, Result};
 use crate::launch;
 use crate::model::limits;
@@ -35,20 +35,20 @@ use crate::model::profile::Profile;
 use crate::model::workspace::Caller;
 use crate::sys::env;
 
-const TOOLS: [Entry; 13] = [
-    Entry::of::<memory::Remember>(),
-    Entry::of::<memory::Recall>(),
-    Entry::of::<memory::Forget>(),
-    Entry::of::<skills::SearchSkills>(),
-    Entry::of::<skills::LoadSkill>(),
-    Entry::of::<workspace::GetWorkspace>(),
-    Entry::of::<session::SessionHistory>(),
-    Entry::of::<files::SendFileToUser>(),
-    Entry::of::<files::ShowFile>(),
-    Entry::of::<apis::SearchApis>(),
-    Entry::of::<apis::CallApi>(),
-    Entry::of::<tunnels::OpenTunnel>(),
-    Entry::of::<tunnels::CloseTunnel>(),
+const TOOLS: [ToolEntry; 13] = [
+    ToolEntry::new::<memory::Remember>(),
+    ToolEntry::new::<memory::Recall>(),
+    ToolEntry::new::<memory::Forget>(),
+    ToolEntry::new::<skills::SearchSkills>(),
+    ToolEntry::new::<skills::LoadSkill>(),
+    ToolEntry::new::<workspace::GetWorkspace>(),
+    ToolEntry::new::<session::SessionHistory>(),
+    ToolEntry::new::<files::SendFileToUser>(),
+    ToolEntry::new::<files::ShowFile>(),
+    ToolEntry::new::<apis::SearchApis>(),
+    ToolEntry::new::<apis::CallApi>(),
+    ToolEntry::new::<tunnels::OpenTunnel>(),
+    ToolEntry::new::<tunnels::CloseTunnel>(),
 ];
 
 const INSTRUCTIONS: &str = "The memory, skills and role that all agents on this project share. \
@@ -56,14 +56,14 @@ const INSTRUCTIONS: &str = "The memory, skills and role that all agents on this 
                             should know.";
 
 /// Serves on stdin and stdout until stdin closes. Only a tool call opens the store.
-pub async fn serve(site: Site, instructions: Option<String>) -> Result<()> {
-    if site.env.var(env::STALE).is_some() {
+pub async fn serve(site: AppContext, instructions: Option<String>) -> Result<()> {
+    if site.env.var(env::STALE_CACHE).is_some() {
         let site = site.clone();
-        tokio::spawn(async move { launch::sync(&site).await.map(drop) });
+        tokio::spawn(async move { launch::sync_skills(&site).await.map(drop) });
     }
     let (profile, instructions) =
         (site.profile, instructions.unwrap_or_else(|| INSTRUCTIONS.to_owned()));
-    let launch = Arc::<Launch>::default();
+    let launch = Arc::<LocalServerState>::default();
     let server = Server { seat: Seat::Here(site, launch.clone()), profile, instructions };
     let failed = |error: &dyn std::error::Error| {
         Error::failed(format!("the MCP connection failed: {error}"))
@@ -74,12 +74,12 @@ pub async fn serve(site: Site, instructions: Option<String>) -> Result<()> {
         Err(ServerInitializeError::ConnectionClosed(_)) => Ok(()),
         Err(error) => Err(failed(&error)),
     };
-    launch.end().await;
+    launch.shutdown().await;
     served
 }
 
 /// Answers one request of streamable HTTP. It keeps no session, so any replica can take the next.
-pub async fn answer_http(
+pub async fn handle_http(
     backend: Backend,
     caller: Caller,
     profile: Profile,
@@ -98,7 +98,7 @@ pub async fn answer_http(
         .with_legacy_session_mode(false)
         .with_json_response(true)
         .disable_allowed_hosts()
-        .with_max_request_body_bytes(limits::PROMPT.max);
+        .with_max_request_body_bytes(limits::PROMPT_BYTES.max);
     StreamableHttpService::new(server, Arc::new(NeverSessionManager::default()), config)
         .handle(request)
         .await
@@ -112,17 +112,20 @@ struct Server {
 
 /// Where the agent runs.
 enum Seat {
-    Here(Site, Arc<Launch>),
+    Here(AppContext, Arc<LocalServerState>),
     Elsewhere(Arc<Backend>, Caller),
 }
 
 impl Seat {
-    fn desk(&self) -> Result<Desk<'_>> {
+    fn desk(&self) -> Result<ToolContext<'_>> {
         let mut desk = match self {
-            Self::Here(site, launch) => Desk { client: site.client()?, here: Some((site, launch)) },
-            Self::Elsewhere(backend, caller) => {
-                Desk { client: Client { backend, caller: caller.clone() }, here: None }
+            Self::Here(site, launch) => {
+                ToolContext { client: site.client()?, local: Some((site, launch)) }
             }
+            Self::Elsewhere(backend, caller) => ToolContext {
+                client: BackendClient { backend, caller: caller.clone() },
+                local: None,
+            },
         };
         desk.client.caller.is_tool_call = true;
         Ok(desk)
@@ -165,7 +168,7 @@ impl ServerHandler for Server {
         let result = match calling.await {
             Ok(output) => CallToolResult::structured(output),
             Err(Error { message, hint, .. }) => {
-                let hint = hint.map(|hint| self.profile.respell(&hint));
+                let hint = hint.map(|hint| self.profile.rewrite_commands(&hint));
                 CallToolResult::structured_error(json!({"error": message, "hint": hint}))
             }
         };
@@ -176,7 +179,7 @@ impl ServerHandler for Server {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::model::tool::PRE_APPROVED;
+    use crate::model::tool_names::PRE_APPROVED;
 
     #[test]
     fn wrappers_approve_all_tools_but_those_that_reach_out() {

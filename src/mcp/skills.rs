@@ -6,12 +6,12 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::tool::{Desk, Effect, Tool};
+use super::tool::{Tool, ToolContext, ToolEffect};
 use crate::error::{Error, Result};
 use crate::launch;
 use crate::model::name::Name;
 use crate::model::skill::SKILL_MD;
-use crate::model::{limits, text, tool};
+use crate::model::{limits, text, tool_names};
 use crate::ops::skills::{self as ops, GetSkillFile, SkillFile};
 use crate::ops::workspace::GetWorkspace;
 
@@ -25,12 +25,12 @@ pub struct SearchSkills {
 }
 
 impl Tool for SearchSkills {
-    const NAME: &'static str = tool::SEARCH_SKILLS;
+    const NAME: &'static str = tool_names::SEARCH_SKILLS;
     const DESCRIPTION: &'static str =
         "Find this workspace's skills for a task, including those that your list leaves out.";
-    const EFFECT: Effect = Effect::Reads;
+    const EFFECT: ToolEffect = ToolEffect::ReadOnly;
 
-    async fn call(self, desk: &Desk<'_>) -> Result<Value> {
+    async fn call(self, desk: &ToolContext<'_>) -> Result<Value> {
         let found = desk
             .client
             .call(ops::SearchSkills { query: self.query, limit: MAX_MATCHES, for_agent: true })
@@ -49,16 +49,16 @@ pub struct LoadSkill {
 }
 
 impl Tool for LoadSkill {
-    const NAME: &'static str = tool::LOAD_SKILL;
+    const NAME: &'static str = tool_names::LOAD_SKILL;
     const DESCRIPTION: &'static str = "Read a skill's instructions, or another of its files. The \
                                        answer also gives the folder, if there is one, where its \
                                        scripts can be run from.";
-    const EFFECT: Effect = Effect::Reads;
+    const EFFECT: ToolEffect = ToolEffect::ReadOnly;
 
-    async fn call(self, desk: &Desk<'_>) -> Result<Value> {
+    async fn call(self, desk: &ToolContext<'_>) -> Result<Value> {
         let client = &desk.client;
         // An agent's own list shows the name after the plugin's, as in `cyborgy-workspace:pdf`.
-        let wanted = self.name.rsplit(':').next().and_then(Name::nearest);
+        let wanted = self.name.rsplit(':').next().and_then(Name::slugify);
         let skills = client.call(GetWorkspace).await?.skills;
         let skill =
             skills.iter().find(|skill| Some(&skill.name) == wanted.as_ref()).ok_or_else(|| {
@@ -75,15 +75,16 @@ impl Tool for LoadSkill {
             Error::not_found(format!("skill `{name}` has no file `{path}`"))
                 .hint("load it with no `file` to see its files")
         })?;
-        let folder = match desk.here.map(|(site, _)| &site.dirs) {
-            Some(dirs) => Some(launch::skill_folder(client, dirs, skill).await?),
+        let folder = match desk.local.map(|(site, _)| &site.dirs) {
+            Some(dirs) => Some(launch::materialize_skill(client, dirs, skill).await?),
             None => None,
         };
-        let content = limits::PROMPT.check(*size).and_then(|()| text::decode(&pieces.concat()));
+        let content =
+            limits::PROMPT_BYTES.check(*size).and_then(|()| text::decode(&pieces.concat()));
         let content = content.map_err(|error| {
             let place =
                 folder.as_ref().map(|folder| format!("use it at {}", folder.join(path).display()));
-            error.within(path).hint(
+            error.with_context(path).hint(
                 place.unwrap_or_else(|| format!("fetch it with `cyborgy skills pull {name}`")),
             )
         })?;

@@ -9,53 +9,53 @@ use schemars::{JsonSchema, Schema};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-use super::session::Launch;
-use crate::backend::{Client, Site};
+use super::session::LocalServerState;
+use crate::backend::{AppContext, BackendClient};
 use crate::error::{Error, Result};
 
 /// All that a tool can reach.
-pub struct Desk<'a> {
-    pub client: Client<'a>,
+pub struct ToolContext<'a> {
+    pub client: BackendClient<'a>,
     /// `None` for an agent on another machine, which has no business with this one's files or ports.
-    pub here: Option<(&'a Site, &'a Launch)>,
+    pub local: Option<(&'a AppContext, &'a LocalServerState)>,
 }
 
 /// A tool's arguments. The comments on their fields are what the model reads.
 pub trait Tool: DeserializeOwned + JsonSchema + Send + 'static {
     const NAME: &'static str;
     const DESCRIPTION: &'static str;
-    const EFFECT: Effect;
+    const EFFECT: ToolEffect;
 
-    fn call(self, desk: &Desk<'_>) -> impl Future<Output = Result<Value>> + Send;
+    fn call(self, desk: &ToolContext<'_>) -> impl Future<Output = Result<Value>> + Send;
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Effect {
-    Reads,
+pub enum ToolEffect {
+    ReadOnly,
     /// It takes nothing away, and each call adds something.
-    Adds,
+    Additive,
     /// It can take something away, though repeating it changes nothing more.
-    Changes,
+    Destructive,
     /// It reaches other systems, and may change anything there.
-    Reaches,
+    OpenWorld,
 }
 
 type Call<'a> = Pin<Box<dyn Future<Output = Result<Value>> + Send + 'a>>;
 
 /// A tool as a row of the server's table.
-pub struct Entry {
+pub struct ToolEntry {
     pub name: &'static str,
     pub describe: fn() -> rmcp::model::Tool,
-    pub call: for<'a> fn(&'a Desk<'a>, Value) -> Call<'a>,
+    pub call: for<'a> fn(&'a ToolContext<'a>, Value) -> Call<'a>,
 }
 
-impl Entry {
-    pub const fn of<T: Tool>() -> Self {
+impl ToolEntry {
+    pub const fn new<T: Tool>() -> Self {
         Self { name: T::NAME, describe: describe::<T>, call: call::<T> }
     }
 }
 
-fn call<'a, T: Tool>(desk: &'a Desk<'a>, mut arguments: Value) -> Call<'a> {
+fn call<'a, T: Tool>(desk: &'a ToolContext<'a>, mut arguments: Value) -> Call<'a> {
     Box::pin(async move {
         let schema = describe::<T>().input_schema;
         for (name, value) in arguments.as_object_mut().into_iter().flatten() {
@@ -97,10 +97,10 @@ fn describe<T: Tool>() -> rmcp::model::Tool {
     schema.entry("properties").or_insert(json!({}));
 
     let annotations = ToolAnnotations::new()
-        .read_only(T::EFFECT == Effect::Reads)
-        .destructive(matches!(T::EFFECT, Effect::Changes | Effect::Reaches))
-        .idempotent(matches!(T::EFFECT, Effect::Reads | Effect::Changes))
-        .open_world(T::EFFECT == Effect::Reaches);
+        .read_only(T::EFFECT == ToolEffect::ReadOnly)
+        .destructive(matches!(T::EFFECT, ToolEffect::Destructive | ToolEffect::OpenWorld))
+        .idempotent(matches!(T::EFFECT, ToolEffect::ReadOnly | ToolEffect::Destructive))
+        .open_world(T::EFFECT == ToolEffect::OpenWorld);
     rmcp::model::Tool::new(T::NAME, T::DESCRIPTION, std::mem::take(schema)).annotate(annotations)
 }
 

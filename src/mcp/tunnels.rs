@@ -6,12 +6,12 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::session::{self, Launch};
-use super::tool::{Desk, Effect, Tool};
-use crate::backend::Site;
-use crate::backend::tunnel::{Opened, USUAL_LIFETIME};
+use super::session::{self, LocalServerState};
+use super::tool::{Tool, ToolContext, ToolEffect};
+use crate::backend::AppContext;
+use crate::backend::tunnel::{DEFAULT_LIFETIME, TunnelHandle};
 use crate::error::{Error, Result};
-use crate::model::tool;
+use crate::model::tool_names;
 
 #[derive(Deserialize, JsonSchema)]
 pub struct OpenTunnel {
@@ -22,26 +22,31 @@ pub struct OpenTunnel {
 }
 
 impl Tool for OpenTunnel {
-    const NAME: &'static str = tool::OPEN_TUNNEL;
+    const NAME: &'static str = tool_names::OPEN_TUNNEL;
     const DESCRIPTION: &'static str = "Let the user, and nobody else, open a local dev server in \
                                        their browser for a while. Tell them the URL.";
-    const EFFECT: Effect = Effect::Reaches;
+    const EFFECT: ToolEffect = ToolEffect::OpenWorld;
 
-    async fn call(self, desk: &Desk<'_>) -> Result<Value> {
+    async fn call(self, desk: &ToolContext<'_>) -> Result<Value> {
         let (site, launch) = here(desk)?;
         let lifetime = self
             .ttl_minutes
-            .map_or(USUAL_LIFETIME, |minutes| Duration::from_secs(60 * u64::from(minutes)));
-        let opened =
-            Opened::open(site, self.port, lifetime, false, Some(session::current(desk).await?))
-                .await?;
+            .map_or(DEFAULT_LIFETIME, |minutes| Duration::from_secs(60 * u64::from(minutes)));
+        let opened = TunnelHandle::open(
+            site,
+            self.port,
+            lifetime,
+            false,
+            Some(session::current_id_and_lease_key(desk).await?),
+        )
+        .await?;
         let answer = json!({
             "id": opened.tunnel.id,
             "url": opened.tunnel.url,
             "expires_at": opened.tunnel.expires_at,
         });
         let mut tunnels = launch.tunnels.lock().await;
-        tunnels.retain(|earlier| !earlier.has_ended());
+        tunnels.retain(|earlier| !earlier.is_closed());
         tunnels.push(opened);
         Ok(answer)
     }
@@ -53,11 +58,11 @@ pub struct CloseTunnel {
 }
 
 impl Tool for CloseTunnel {
-    const NAME: &'static str = tool::CLOSE_TUNNEL;
+    const NAME: &'static str = tool_names::CLOSE_TUNNEL;
     const DESCRIPTION: &'static str = "Close a tunnel that you have opened.";
-    const EFFECT: Effect = Effect::Changes;
+    const EFFECT: ToolEffect = ToolEffect::Destructive;
 
-    async fn call(self, desk: &Desk<'_>) -> Result<Value> {
+    async fn call(self, desk: &ToolContext<'_>) -> Result<Value> {
         let opened = here(desk)?
             .1
             .tunnels
@@ -76,8 +81,8 @@ impl Tool for CloseTunnel {
     }
 }
 
-fn here<'a>(desk: &Desk<'a>) -> Result<(&'a Site, &'a Launch)> {
-    desk.here.ok_or_else(|| {
+fn here<'a>(desk: &ToolContext<'a>) -> Result<(&'a AppContext, &'a LocalServerState)> {
+    desk.local.ok_or_else(|| {
         Error::invalid("the server cannot reach ports on your machine")
             .hint("start the agent through `cyborgy`")
     })

@@ -5,23 +5,23 @@ use serde::{Deserialize, Serialize};
 use super::name::Name;
 use super::workspace::Caller;
 use super::{limits, text};
-use crate::error::{Error, Kind, Result};
+use crate::error::{Error, ErrorKind, Result};
 
 /// The one user of an embedded store, who is also a server's first. It is not the login name,
 /// which differs between containers that share a home.
-pub const FIRST_USER: &str = "owner";
+pub const DEFAULT_OWNER: &str = "owner";
 
 /// What an operation needs. Each level needs all that those before it do.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Access {
+pub enum AccessLevel {
     /// Any token, in any workspace.
     Identity,
     /// The caller's workspace, and reading the library.
     Workspace,
     /// `user` memory.
-    Personal,
+    UserMemory,
     /// Changing the library, or what applies to every workspace.
-    Unconfined,
+    Unscoped,
     /// The user's own tokens and privacy, and running agents on their machines.
     Account,
     Owner,
@@ -34,12 +34,12 @@ pub struct Principal {
     /// The token's id. `None` for a process that has opened the store itself.
     pub token: Option<String>,
     #[serde(flatten)]
-    pub grant: Grant,
+    pub grant: TokenGrant,
 }
 
 /// How much of its user's rights a token has.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Grant {
+pub struct TokenGrant {
     pub is_full: bool,
     pub workspace: Option<String>,
     pub role: Option<Name>,
@@ -48,15 +48,15 @@ pub struct Grant {
     pub session: Option<String>,
 }
 
-impl Grant {
+impl TokenGrant {
     pub const FULL: Self = Self { is_full: true, workspace: None, role: None, session: None };
 
-    pub fn is_confined(&self) -> bool {
+    pub fn is_scoped(&self) -> bool {
         self.workspace.is_some() || self.role.is_some()
     }
 
     /// In words.
-    pub fn rights(&self) -> String {
+    pub fn describe_rights(&self) -> String {
         let Self { is_full, workspace, role, .. } = self;
         let limits = [
             workspace.as_ref().map(|id| format!("only in {id}")),
@@ -68,35 +68,40 @@ impl Grant {
     }
 
     /// A session's agent has its user's memory, as it would under a wrapper.
-    pub fn reaches_user_memory(&self) -> bool {
-        !self.is_confined() || self.session.is_some()
+    pub fn can_access_user_memory(&self) -> bool {
+        !self.is_scoped() || self.session.is_some()
     }
 }
 
 impl Principal {
-    pub fn direct() -> Self {
-        Self { user: FIRST_USER.to_owned(), is_owner: true, token: None, grant: Grant::FULL }
+    pub fn local_owner() -> Self {
+        Self {
+            user: DEFAULT_OWNER.to_owned(),
+            is_owner: true,
+            token: None,
+            grant: TokenGrant::FULL,
+        }
     }
 
     /// Answers the caller as the operation is to see it.
-    pub fn admit(&self, access: Access, mut caller: Caller) -> Result<Caller> {
+    pub fn authorize(&self, access: AccessLevel, mut caller: Caller) -> Result<Caller> {
         let forbidden =
-            |message: String, hint: &str| Err(Error::new(Kind::Forbidden, message).hint(hint));
-        let Grant { is_full, workspace, role, session } = &self.grant;
-        if access >= Access::Account && !is_full {
+            |message: String, hint: &str| Err(Error::new(ErrorKind::Forbidden, message).hint(hint));
+        let TokenGrant { is_full, workspace, role, session } = &self.grant;
+        if access >= AccessLevel::Account && !is_full {
             return forbidden(
                 "this token cannot manage users, tokens, sharing, sessions or workers".to_owned(),
                 "run `cyborgy login`, or use a token made with `--full`",
             );
         }
-        if access == Access::Owner && !self.is_owner {
+        if access == AccessLevel::Owner && !self.is_owner {
             return forbidden(
                 format!("only an owner may do this, and `{}` is a member", self.user),
                 "ask an owner of the server",
             );
         }
-        if (access >= Access::Unconfined && self.grant.is_confined())
-            || (access == Access::Personal && !self.grant.reaches_user_memory())
+        if (access >= AccessLevel::Unscoped && self.grant.is_scoped())
+            || (access == AccessLevel::UserMemory && !self.grant.can_access_user_memory())
         {
             return forbidden(
                 "this token is limited to a workspace or a role, and this would reach beyond it"
@@ -107,20 +112,20 @@ impl Principal {
 
         caller
             .workspace
-            .formerly
+            .auto_merge_ids
             .iter()
-            .chain(&caller.workspace.earlier)
+            .chain(&caller.workspace.previous_ids)
             .chain([&caller.workspace.id])
-            .try_for_each(|id| check_workspace(id))?;
-        limits::FORMER_IDS
-            .check(caller.workspace.formerly.len().max(caller.workspace.earlier.len()))?;
-        caller
-            .agent
-            .iter()
-            .try_for_each(|agent| text::refuse_nul(agent).and(limits::LABEL.check(agent.len())))?;
+            .try_for_each(|id| validate_workspace_id(id))?;
+        limits::FORMER_IDS_PER_WORKSPACE.check(
+            caller.workspace.auto_merge_ids.len().max(caller.workspace.previous_ids.len()),
+        )?;
+        caller.agent.iter().try_for_each(|agent| {
+            text::reject_nul(agent).and(limits::LABEL_BYTES.check(agent.len()))
+        })?;
         if let Some(own) = workspace
             .as_ref()
-            .filter(|own| access >= Access::Workspace && **own != caller.workspace.id)
+            .filter(|own| access >= AccessLevel::Workspace && **own != caller.workspace.id)
         {
             let message = format!(
                 "this token is for the workspace {own}, and this is {}",
@@ -144,18 +149,18 @@ impl Principal {
         }
         caller.role = role.clone().or(caller.role);
         // Naming a workspace as a former one moves its notes here.
-        if workspace.is_some() || access == Access::Identity {
-            caller.workspace.formerly.clear();
-            caller.workspace.earlier.clear();
+        if workspace.is_some() || access == AccessLevel::Identity {
+            caller.workspace.auto_merge_ids.clear();
+            caller.workspace.previous_ids.clear();
         }
         Ok(caller)
     }
 }
 
 /// In the store, an empty id stands for all of a user's workspaces.
-pub fn check_workspace(id: &str) -> Result<()> {
+pub fn validate_workspace_id(id: &str) -> Result<()> {
     if id.is_empty() {
         return Err(Error::invalid("the workspace has no name").hint("name one"));
     }
-    text::refuse_nul(id).and(limits::WORKSPACE_ID.check(id.len()))
+    text::reject_nul(id).and(limits::WORKSPACE_ID_BYTES.check(id.len()))
 }

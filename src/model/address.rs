@@ -9,11 +9,11 @@ use super::profile::Profile;
 use crate::error::{Error, Result};
 
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Address(String);
+pub struct ServerAddress(String);
 
-impl Address {
-    pub fn built_in(profile: Profile) -> Self {
-        Self(format!("http://127.0.0.1:{}", profile.port()))
+impl ServerAddress {
+    pub fn default_for(profile: Profile) -> Self {
+        Self(format!("http://127.0.0.1:{}", profile.default_port()))
     }
 
     pub fn is_https(&self) -> bool {
@@ -29,15 +29,15 @@ impl Address {
     }
 
     /// Whether a token sent here could be read on the way.
-    pub fn is_exposed(&self) -> bool {
+    pub fn is_insecure(&self) -> bool {
         !self.is_https() && !self.is_loopback()
     }
 
     /// Under any name for this machine.
-    pub fn is_built_in(&self, profile: Profile) -> bool {
+    pub fn is_default_for(&self, profile: Profile) -> bool {
         self.is_loopback()
             && !self.is_https()
-            && self.url().and_then(|url| url.port()) == Some(profile.port())
+            && self.url().and_then(|url| url.port()) == Some(profile.default_port())
     }
 
     /// The host and the port.
@@ -60,13 +60,13 @@ impl Address {
 }
 
 /// A path to send a browser on to, or `/` for anything that could lead to another site.
-pub fn local_path(path: &str) -> &str {
+pub fn safe_redirect_path(path: &str) -> &str {
     let is_plain = path.bytes().all(|byte| byte.is_ascii_graphic() && byte != b'\\');
     if is_plain && path.starts_with('/') && !path.starts_with("//") { path } else { "/" }
 }
 
 /// With no scheme it is HTTPS, except on loopback.
-impl FromStr for Address {
+impl FromStr for ServerAddress {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
@@ -88,7 +88,7 @@ impl FromStr for Address {
     }
 }
 
-impl fmt::Display for Address {
+impl fmt::Display for ServerAddress {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.0)
     }
@@ -107,13 +107,13 @@ mod tests {
             ("http://[::1]:1", "http://[::1]:1", false),
             ("http://127.0.0.1.example.com", "http://127.0.0.1.example.com", true),
         ] {
-            let address: Address = typed.parse().unwrap();
-            assert_eq!((&*address.to_string(), address.is_exposed()), (meant, is_exposed));
+            let address: ServerAddress = typed.parse().unwrap();
+            assert_eq!((&*address.to_string(), address.is_insecure()), (meant, is_exposed));
         }
         for wrong in
             ["", "ftp://a", "https://u:p@a", "https://a/b", "https://a?b", "localhost@example.com"]
         {
-            assert!(wrong.parse::<Address>().is_err(), "{wrong}");
+            assert!(wrong.parse::<ServerAddress>().is_err(), "{wrong}");
         }
     }
 }

@@ -10,26 +10,26 @@ use crate::error::{Error, Result};
 
 const BOM: char = '\u{feff}';
 
-pub type Entry = Map<String, Value>;
+pub type ConfigEntry = Map<String, Value>;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Syntax {
+pub enum ConfigFormat {
     /// With comments and trailing commas, as several agents allow.
     Json,
     Toml,
 }
 
-impl Syntax {
-    pub fn of(path: &Path) -> Self {
+impl ConfigFormat {
+    pub fn from_path(path: &Path) -> Self {
         if path.extension().is_some_and(|end| end == "toml") { Self::Toml } else { Self::Json }
     }
 
     /// The file as data. An error gives the line but does not quote it, as it may hold a key.
     /// A TOML file takes eighty times its size to edit.
-    pub fn limit(self) -> Limit {
+    pub fn size_limit(self) -> Limit {
         match self {
-            Self::Json => limits::AGENT_STATE,
-            Self::Toml => limits::CONFIG,
+            Self::Json => limits::AGENT_CONFIG_BYTES,
+            Self::Toml => limits::CONFIG_FILE_BYTES,
         }
     }
 
@@ -46,7 +46,7 @@ impl Syntax {
     }
 
     /// Sets the given keys of `table.name`. Other keys of that entry stay.
-    pub fn set(self, text: &str, table: &str, name: &str, entry: &Entry) -> Result<String> {
+    pub fn set(self, text: &str, table: &str, name: &str, entry: &ConfigEntry) -> Result<String> {
         let before = Value::Object(self.parse(text)?);
         if ![&before[table], &before[table][name]]
             .iter()
@@ -116,7 +116,7 @@ pub fn set_json_field(text: &str, key: &str, value: Option<&str>) -> Result<Stri
         Some(value) => json_text::set(text, &[key], &value.into()),
         None => json_text::remove(text, &[key]),
     })?;
-    match Syntax::Json.parse(&edited) {
+    match ConfigFormat::Json.parse(&edited) {
         Ok(after) if after.get(key).and_then(Value::as_str) == value => Ok(edited),
         _ => Err(Error::invalid(format!("`{key}` is written in a form that we cannot edit"))
             .hint("change it by hand")),
@@ -145,7 +145,7 @@ mod tests {
     use super::*;
 
     /// Setting adds just the entry, setting again changes nothing, and removing restores the bytes.
-    fn check(syntax: Syntax, text: &str) {
+    fn check(syntax: ConfigFormat, text: &str) {
         let entry = json!({"command": "a \"b\" \\ é", "args": ["x"]});
         let set =
             |text: &str| syntax.set(text, "servers", "ours", entry.as_object().unwrap()).unwrap();
@@ -178,7 +178,7 @@ mod tests {
             r#"{ "servers": {} }"#,
             r#"{"servers":{"a":{"b":[1, 2]}},"c":1}"#,
         ] {
-            check(Syntax::Json, text);
+            check(ConfigFormat::Json, text);
         }
         for text in [
             "",
@@ -189,7 +189,7 @@ mod tests {
             "servers = {}\n",
             "a.x = 1\nb = 2\r\na.y = 3\n",
         ] {
-            check(Syntax::Toml, text);
+            check(ConfigFormat::Toml, text);
         }
     }
 
@@ -198,7 +198,7 @@ mod tests {
         let text = "a = 1\n# b = 2\n[servers.ours]\n# mine\nx = [\n1]\ny.z = \
                     2\n[other]\n[servers.ours.env]\nK = 'v'\n# end\n";
         assert_eq!(
-            Syntax::Toml.remove(text, "servers", "ours", true).unwrap(),
+            ConfigFormat::Toml.remove(text, "servers", "ours", true).unwrap(),
             "a = 1\n# b = 2\n# mine\n[other]\n# end\n"
         );
     }
@@ -206,25 +206,27 @@ mod tests {
     #[test]
     fn a_broken_or_misshapen_file_is_refused_without_a_quote() {
         assert_eq!(
-            Syntax::Json.parse("{\n\"key\": \"hunter2\" \"b\": 1}").unwrap_err().message,
+            ConfigFormat::Json.parse("{\n\"key\": \"hunter2\" \"b\": 1}").unwrap_err().message,
             "line 2: Expected comma"
         );
-        assert!(!Syntax::Toml.parse("key = 'hunter2").unwrap_err().message.contains("hunter2"));
-        assert!(Syntax::Json.parse("[]").is_err());
         assert!(
-            Syntax::Json
+            !ConfigFormat::Toml.parse("key = 'hunter2").unwrap_err().message.contains("hunter2")
+        );
+        assert!(ConfigFormat::Json.parse("[]").is_err());
+        assert!(
+            ConfigFormat::Json
                 .set(
                     r#"{"servers": []}"#,
                     "servers",
                     "ours",
-                    &Entry::from_iter([("a".to_owned(), json!(1))])
+                    &ConfigEntry::from_iter([("a".to_owned(), json!(1))])
                 )
                 .is_err()
         );
     }
 
     proptest! {
-        #![proptest_config(crate::model::seeded())]
+        #![proptest_config(crate::model::proptest_config())]
 
         #[test]
         fn json_comes_back_as_it_was(
@@ -235,7 +237,7 @@ mod tests {
             end in "|,| // last|, // last", indent in "  |\t|    ", style in any::<(bool, bool, bool)>(),
         ) {
             let text = format!("{{\n  {}{end}\n}}", fields.join(",\n  ")).replace("  ", &indent);
-            check(Syntax::Json, &as_saved(text, style));
+            check(ConfigFormat::Json, &as_saved(text, style));
         }
 
         #[test]
@@ -246,7 +248,7 @@ mod tests {
             ], 0..=4).prop_shuffle(),
             end in "|\n# the end", style in any::<(bool, bool, bool)>(),
         ) {
-            check(Syntax::Toml, &as_saved(format!("top = 1 # c\n{}{end}", sections.join("\n")), style));
+            check(ConfigFormat::Toml, &as_saved(format!("top = 1 # c\n{}{end}", sections.join("\n")), style));
         }
     }
 }

@@ -29,7 +29,7 @@ impl Cybo {
     }
 
     /// Whether they differ in nothing but their author.
-    pub fn is_like(&self, other: &Self) -> bool {
+    pub fn eq_ignoring_author(&self, other: &Self) -> bool {
         *self == Self { author: self.author.clone(), ..other.clone() }
     }
 

@@ -6,9 +6,9 @@ use proptest::prelude::*;
 use proptest::sample::{Index, select};
 use serde_json::{Map, Value, json};
 
-use super::config_text::{self, Syntax};
+use super::config_text::{self, ConfigFormat};
 use super::skill_md::SkillMd;
-use super::source::{Source, without_credentials};
+use super::source::{SkillSource, without_credentials};
 use super::{address, note_file, openapi, workspace, yaml};
 
 /// What parsers give meaning to, and characters of every width.
@@ -60,7 +60,7 @@ const SPLINTERS: [&str; 44] = [
 ];
 
 /// One of `samples`, with some pieces put in, cut out or repeated.
-pub fn damaged(samples: &[&'static str]) -> impl Strategy<Value = String> + use<> {
+pub fn mutated(samples: &[&'static str]) -> impl Strategy<Value = String> + use<> {
     let edit = (any::<Index>(), 0..12_usize, select(&SPLINTERS[..]), 0..3_u8);
     (select(samples.to_vec()), prop::collection::vec(edit, 0..6)).prop_map(|(sample, edits)| {
         let mut text = sample.to_owned();
@@ -78,7 +78,7 @@ pub fn damaged(samples: &[&'static str]) -> impl Strategy<Value = String> + use<
 }
 
 /// An object whose keys and texts are the string literals in a parser's own `source`.
-pub fn json_for(source: &'static str) -> impl Strategy<Value = Value> + use<> {
+pub fn json_from_literals(source: &'static str) -> impl Strategy<Value = Value> + use<> {
     let literals = source.split('"').skip(1).step_by(2).filter(|word| !word.contains(' '));
     let word = select(Vec::from_iter(literals));
     let leaf = prop_oneof![
@@ -145,18 +145,18 @@ const DOCUMENT: &str = "openapi: 3.0.3\nservers: [{url: 'https://{h}/v1', variab
 #[test]
 fn the_samples_are_sound() {
     assert!(SKILLS.iter().all(|skill| SkillMd::parse(skill).is_ok()));
-    assert!(ADDRESSES.iter().all(|address| Source::parse_git(address).is_some()));
-    assert!(JSON_CONFIGS.iter().all(|config| Syntax::Json.parse(config).is_ok()));
-    assert!(TOML_CONFIGS.iter().all(|config| Syntax::Toml.parse(config).is_ok()));
-    let document = openapi::read(DOCUMENT, None, None, "authorization").unwrap();
+    assert!(ADDRESSES.iter().all(|address| SkillSource::parse_git(address).is_some()));
+    assert!(JSON_CONFIGS.iter().all(|config| ConfigFormat::Json.parse(config).is_ok()));
+    assert!(TOML_CONFIGS.iter().all(|config| ConfigFormat::Toml.parse(config).is_ok()));
+    let document = openapi::parse_spec(DOCUMENT, None, None, "authorization").unwrap();
     assert_eq!(document.operations[0].inputs.len(), 3);
 }
 
 proptest! {
-    #![proptest_config(super::seeded())]
+    #![proptest_config(super::proptest_config())]
 
     #[test]
-    fn front_matter_that_is_read_comes_out_as_valid_yaml(source in damaged(&SKILLS)) {
+    fn front_matter_that_is_read_comes_out_as_valid_yaml(source in mutated(&SKILLS)) {
         let name = "pdf".parse()?;
         if let Ok(rendered) = SkillMd::parse(&source).and_then(|skill| skill.render(&name)) {
             let front_matter = rendered.split("---").nth(1).unwrap();
@@ -166,30 +166,30 @@ proptest! {
     }
 
     #[test]
-    fn a_git_address_stays_inside_its_repository(text in damaged(&ADDRESSES)) {
-        let _ = (text.parse::<address::Address>(), workspace::named(&text), without_credentials(&text));
-        if let Some(source) = Source::parse_git(&text) {
+    fn a_git_address_stays_inside_its_repository(text in mutated(&ADDRESSES)) {
+        let _ = (text.parse::<address::ServerAddress>(), workspace::normalize_id(&text), without_credentials(&text));
+        if let Some(source) = SkillSource::parse_git(&text) {
             prop_assert!(source.path.is_relative() && source.path.iter().all(|part| part != ".."));
         }
-        prop_assert!(!address::local_path(&text).starts_with("//"));
+        prop_assert!(!address::safe_redirect_path(&text).starts_with("//"));
     }
 
     #[test]
-    fn no_password_gets_into_an_id_or_a_message(password in damaged(&["p4ss"])) {
+    fn no_password_gets_into_an_id_or_a_message(password in mutated(&["p4ss"])) {
         let address = format!("https://user:{password}hunter2@example.com/acme/app");
         // A URL that parses with no password has its secret in the path, where nobody could know it.
         if url::Url::parse(&address).is_ok_and(|url| url.host_str() != Some("example.com")) {
             return Ok(());
         }
-        for shown in [workspace::named(&address), without_credentials(&address)] {
+        for shown in [workspace::normalize_id(&address), without_credentials(&address)] {
             prop_assert!(!shown.contains("hunter2"), "{shown}");
         }
     }
 
     #[test]
-    fn an_edited_config_still_parses(json in damaged(&JSON_CONFIGS), toml in damaged(&TOML_CONFIGS)) {
+    fn an_edited_config_still_parses(json in mutated(&JSON_CONFIGS), toml in mutated(&TOML_CONFIGS)) {
         let entry = Map::from_iter([("command".to_owned(), json!("é"))]);
-        for (syntax, text) in [(Syntax::Json, &json), (Syntax::Toml, &toml)] {
+        for (syntax, text) in [(ConfigFormat::Json, &json), (ConfigFormat::Toml, &toml)] {
             let edits = [
                 syntax.set(text, "servers", "ours", &entry),
                 syntax.remove(text, "servers", "ours", false),
@@ -203,12 +203,12 @@ proptest! {
             "model",
             model,
         )).into_iter().flatten() {
-            prop_assert!(Syntax::Json.parse(&edited).is_ok(), "{edited}");
+            prop_assert!(ConfigFormat::Json.parse(&edited).is_ok(), "{edited}");
         }
     }
 
     #[test]
-    fn no_note_is_empty(source in damaged(&[
+    fn no_note_is_empty(source in mutated(&[
         "# A\nNever:\n- one\n  two\n\n```\ncode\n```\n<!-- c -->\n",
         "{\"text\": \"a\", \"tags\": [\"b\"]}\n",
     ])) {
@@ -218,15 +218,15 @@ proptest! {
 
     #[test]
     fn no_request_leaves_the_api(
-        source in damaged(&[DOCUMENT]),
-        value in json_for(include_str!("openapi/request.rs")),
+        source in mutated(&[DOCUMENT]),
+        value in json_from_literals(include_str!("openapi/request.rs")),
     ) {
-        let _ = yaml::parse(&source).map(|root| root.outline());
-        let Ok(document) = openapi::read(&source, None, None, "authorization") else { return Ok(()) };
+        let _ = yaml::parse(&source).map(|root| root.to_outline());
+        let Ok(document) = openapi::parse_spec(&source, None, None, "authorization") else { return Ok(()) };
         for operation in &document.operations {
             let inputs = operation.inputs.iter().map(|input| (input.key.clone(), value.clone()));
-            if let Ok(request) = operation.request(&document.base, &inputs.collect()) {
-                prop_assert_eq!(request.url.origin(), document.base.origin());
+            if let Ok(request) = operation.build_request(&document.base_url, &inputs.collect()) {
+                prop_assert_eq!(request.url.origin(), document.base_url.origin());
             }
         }
     }

@@ -7,8 +7,8 @@ use std::path::Path;
 
 use serde_json::Value;
 
-use super::event::{Event, Outcome};
-use super::session::{BYTES_A_TOKEN, Entry};
+use super::event::{Event, TurnOutcome};
+use super::session::{BYTES_PER_TOKEN, StoredEvent};
 use super::{brief, text};
 
 /// In bytes. Within this, it takes a quarter of the session's context limit.
@@ -25,7 +25,7 @@ const INTRODUCTION: &str = "You are taking over a conversation that began in ano
 const CLOSING: &str = "The user's current request follows.";
 
 /// Takes in a history of any length, and keeps no more than it will show.
-pub struct Handover {
+pub struct HandoverBuilder {
     budget: usize,
     /// The turn whose prompt follows. What was done in it so far is told too.
     current: u32,
@@ -44,15 +44,15 @@ struct Turn {
     size: usize,
 }
 
-impl Handover {
+impl HandoverBuilder {
     pub fn new(current: u32, context_limit: Option<u64>) -> Self {
         let share =
-            context_limit.map_or(u64::MAX, |tokens| tokens.saturating_mul(BYTES_A_TOKEN) / 4);
+            context_limit.map_or(u64::MAX, |tokens| tokens.saturating_mul(BYTES_PER_TOKEN) / 4);
         let budget = share.clamp(*BUDGET.start(), *BUDGET.end()) as usize;
         Self { budget, current, first_request: None, turns: BTreeMap::new(), dropped: 0 }
     }
 
-    pub fn note(&mut self, Entry { turn: number, event, .. }: Entry) {
+    pub fn push(&mut self, StoredEvent { turn: number, event, .. }: StoredEvent) {
         if number > self.current || number <= self.dropped {
             return;
         }
@@ -60,19 +60,27 @@ impl Handover {
         match event {
             Event::Prompt { .. } if number == self.current => {}
             Event::Prompt { text } if self.first_request.is_none() => {
-                self.first_request = Some(text::abridge(&text, 2 * share));
+                self.first_request = Some(text::truncate_middle(&text, 2 * share));
             }
-            Event::Prompt { text } => turn.request = Some(text::abridge(&text, share)),
+            Event::Prompt { text } => turn.request = Some(text::truncate_middle(&text, share)),
             Event::Text { text } => turn.add(AGENT, text, share),
             Event::ToolCall { name, input, .. } => {
-                turn.add("Tool call", text::abridge(&format!("{name} {input}"), TOOL_BYTES), share);
+                turn.add(
+                    "Tool call",
+                    text::truncate_middle(&format!("{name} {input}"), TOOL_BYTES),
+                    share,
+                );
             }
             Event::ToolResult { output, is_error, .. } => {
                 let label = if is_error { "Tool error" } else { "Tool result" };
-                turn.add(label, text::abridge(&output, TOOL_BYTES), share);
+                turn.add(label, text::truncate_middle(&output, TOOL_BYTES), share);
             }
-            Event::TurnEnded { outcome } if outcome != Outcome::Completed => {
-                turn.add("This turn", text::abridge(&outcome.to_string(), TOOL_BYTES), share);
+            Event::TurnEnded { outcome } if outcome != TurnOutcome::Completed => {
+                turn.add(
+                    "This turn",
+                    text::truncate_middle(&outcome.to_string(), TOOL_BYTES),
+                    share,
+                );
             }
             Event::TurnEnded { .. }
             | Event::TurnStarted { .. }
@@ -117,7 +125,7 @@ impl Handover {
             record.extend(turn.is_cut.then_some("(The start of the answer is left out.)\n"));
             record.extend(turn.lines.iter().map(|(label, text)| line(label, text)));
         }
-        if record.is_empty() { record } else { frame(&brief::without_imports(&record)) }
+        if record.is_empty() { record } else { frame(&brief::escape_imports(&record)) }
     }
 }
 
@@ -177,9 +185,9 @@ mod tests {
     use super::*;
 
     fn hand_over(current: u32, events: impl IntoIterator<Item = (u32, Event)>) -> String {
-        let mut handover = Handover::new(current, Some(1));
+        let mut handover = HandoverBuilder::new(current, Some(1));
         for (turn, event) in events {
-            handover.note(Entry { number: 0, turn, time: Timestamp::UNIX_EPOCH, event });
+            handover.push(StoredEvent { number: 0, turn, time: Timestamp::UNIX_EPOCH, event });
         }
         handover.finish()
     }
@@ -194,7 +202,7 @@ mod tests {
             (2, prompt("Test it")),
             (1, says("Fi")),
             (1, says("xed.")),
-            (2, Event::TurnEnded { outcome: Outcome::Interrupted }),
+            (2, Event::TurnEnded { outcome: TurnOutcome::Interrupted }),
             (3, prompt("Ship it")),
             (4, prompt("Later")),
             (3, Event::ToolResult { id: String::new(), output, is_error: false }),
@@ -220,7 +228,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::model::seeded())]
+        #![proptest_config(crate::model::proptest_config())]
 
         #[test]
         fn the_first_request_and_the_latest_turn_always_fit(

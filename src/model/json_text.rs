@@ -142,7 +142,8 @@ fn tree(text: &str) -> Result<(Option<Node<'_>>, Vec<TokenAndRange<'_>>)> {
         &options,
     );
     let parsed = parsed.map_err(|error| {
-        Error::invalid(error.kind().to_string()).within(format!("line {}", error.line_display()))
+        Error::invalid(error.kind().to_string())
+            .with_context(format!("line {}", error.line_display()))
     })?;
     Ok((parsed.value, parsed.tokens.unwrap_or_default()))
 }
@@ -194,7 +195,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::model::seeded())]
+        #![proptest_config(crate::model::proptest_config())]
 
         /// Wherever space and comments stand, an edit has just its effect, and keeps the comments.
         #[test]

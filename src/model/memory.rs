@@ -12,13 +12,13 @@ use super::{limits, text};
 use crate::error::{Error, Result};
 
 /// How long a forgotten memory can be restored.
-pub const RESTORABLE_FOR: SignedDuration = SignedDuration::from_hours(30 * 24);
+pub const RESTORE_WINDOW: SignedDuration = SignedDuration::from_hours(30 * 24);
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Memory {
     pub id: String,
     pub text: String,
-    pub scope: Scope,
+    pub scope: MemoryScope,
     pub tags: BTreeSet<String>,
     pub pinned: bool,
     pub author: String,
@@ -36,7 +36,7 @@ pub struct Memory {
 )]
 #[serde(rename_all = "lowercase")]
 #[schemars(inline)]
-pub enum Scope {
+pub enum MemoryScope {
     #[default]
     Workspace,
     User,
@@ -44,9 +44,9 @@ pub enum Scope {
 
 /// What a caller gives to have a memory stored.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Note {
+pub struct NewNote {
     pub text: String,
-    pub scope: Option<Scope>,
+    pub scope: Option<MemoryScope>,
     pub tags: BTreeSet<String>,
     pub pinned: bool,
 }
@@ -58,7 +58,7 @@ impl Memory {
     }
 }
 
-impl Note {
+impl NewNote {
     /// Hides the secrets in its text and tags. Every agent of a workspace is given its notes.
     pub fn masked(self, secrets: &Secrets) -> Self {
         let tags = self.tags.iter().map(|tag| secrets.masked(tag)).collect();
@@ -71,8 +71,8 @@ impl Note {
 
     /// Checks the limits, and settles the spellings in which equal notes may differ.
     pub fn normalized(self) -> Result<Self> {
-        limits::MEMORY.check(self.text.len())?;
-        text::refuse_nul(&self.text)?;
+        limits::NOTE_BYTES.check(self.text.len())?;
+        text::reject_nul(&self.text)?;
         let text: String = text::unix_newlines(self.text.trim()).nfc().collect();
         if text.is_empty() {
             return Err(Error::invalid("the note is empty").hint("give the text to remember"));
@@ -80,11 +80,11 @@ impl Note {
 
         let mut tags = BTreeSet::new();
         for tag in self.tags.iter().filter(|tag| !tag.trim().is_empty()) {
-            text::refuse_nul(tag)?;
-            limits::TAG.check(tag.chars().count())?;
+            text::reject_nul(tag)?;
+            limits::TAG_CHARS.check(tag.chars().count())?;
             tags.insert(text::one_line(tag).to_lowercase().nfc().collect());
         }
-        limits::TAGS.check(tags.len())?;
+        limits::TAGS_PER_NOTE.check(tags.len())?;
         Ok(Self { text, tags, ..self })
     }
 }

@@ -2,12 +2,11 @@
 
 pub mod access;
 pub mod address;
-pub mod advert;
 pub mod brief;
+pub mod chunks;
 pub mod config_text;
 pub mod cybo;
 pub mod duration;
-pub mod echo;
 pub mod event;
 #[cfg(test)]
 pub mod fuzz;
@@ -16,23 +15,24 @@ mod json_text;
 pub mod limits;
 pub mod mask;
 pub mod memory;
-pub mod models;
+pub mod model_catalog;
 pub mod name;
 pub mod note_file;
 pub mod openapi;
-pub mod pieces;
+pub mod pipeline_trace;
 pub mod profile;
 pub mod quota;
+pub mod redact;
+pub mod release_target;
 pub mod role;
-pub mod route;
 pub mod session;
 pub mod skill;
 pub mod skill_md;
 pub mod source;
-pub mod terms;
 pub mod text;
+pub mod tokenizer;
 pub mod toml_text;
-pub mod tool;
+pub mod tool_names;
 pub mod turns;
 pub mod worker;
 pub mod workspace;
@@ -40,7 +40,7 @@ pub mod yaml;
 
 /// Property tests use one seed, so that a failure repeats on every machine.
 #[cfg(test)]
-pub(crate) fn seeded() -> proptest::test_runner::Config {
+pub(crate) fn proptest_config() -> proptest::test_runner::Config {
     use proptest::test_runner::{Config, RngSeed};
     Config { rng_seed: RngSeed::Fixed(7420), failure_persistence: None, ..Config::default() }
 }

@@ -16,7 +16,7 @@ pub struct Name(String);
 
 impl Name {
     /// The valid name nearest to free text: `PDF Tools` gives `pdf-tools`.
-    pub fn nearest(text: &str) -> Option<Self> {
+    pub fn slugify(text: &str) -> Option<Self> {
         let slug: String = slug::slugify(text).chars().take(MAX_LENGTH).collect();
         let slug = slug.trim_end_matches('-');
         (!slug.is_empty()).then(|| Self(slug.to_owned()))
@@ -37,7 +37,7 @@ impl FromStr for Name {
         if text.len() <= MAX_LENGTH && text.split('-').all(is_word) {
             return Ok(Self(text.to_ascii_lowercase()));
         }
-        let example = Self::nearest(text).map_or_else(|| "code-review".to_owned(), |name| name.0);
+        let example = Self::slugify(text).map_or_else(|| "code-review".to_owned(), |name| name.0);
         Err(Error::invalid(format!("`{text}` is not a valid name")).hint(format!(
             "use up to {MAX_LENGTH} letters, digits and single hyphens, as in `{example}`"
         )))
@@ -72,11 +72,11 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::model::seeded())]
+        #![proptest_config(crate::model::proptest_config())]
 
         #[test]
         fn the_nearest_name_is_valid(text in ".{0,100}") {
-            if let Some(name) = Name::nearest(&text) {
+            if let Some(name) = Name::slugify(&text) {
                 prop_assert_eq!(name.as_str().parse(), Ok(name.clone()));
             }
         }

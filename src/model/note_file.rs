@@ -6,7 +6,7 @@ use std::ops::Range;
 use pulldown_cmark::{Event, HeadingLevel, Options, Parser, Tag};
 use serde::Deserialize;
 
-use super::memory::{Note, Scope};
+use super::memory::{MemoryScope, NewNote};
 use super::{limits, text};
 use crate::error::{Error, Result};
 
@@ -18,18 +18,18 @@ const NOTE_OVERHEAD: usize = 100;
 #[derive(Deserialize)]
 struct Line {
     text: String,
-    scope: Option<Scope>,
+    scope: Option<MemoryScope>,
     tags: Option<BTreeSet<String>>,
     pinned: Option<bool>,
 }
 
-impl From<Line> for Note {
+impl From<Line> for NewNote {
     fn from(Line { text, scope, tags, pinned }: Line) -> Self {
         Self { text, scope, tags: tags.unwrap_or_default(), pinned: pinned.unwrap_or_default() }
     }
 }
 
-pub fn from_json_lines(source: &str) -> Result<Vec<Note>> {
+pub fn from_json_lines(source: &str) -> Result<Vec<NewNote>> {
     if source.trim_start().starts_with('[') {
         return Err(Error::invalid("it holds a JSON array, and not one object on each line")
             .hint("convert it, as with `jq -c '.[]'`"));
@@ -37,11 +37,12 @@ pub fn from_json_lines(source: &str) -> Result<Vec<Note>> {
     let lines = source.lines().zip(1..).filter(|(line, _)| !line.trim().is_empty());
     lines
         .map(|(line, number)| {
-            let note = serde_json::from_str::<Line>(line).map(Note::from).map_err(|error| {
+            let note = serde_json::from_str::<Line>(line).map(NewNote::from).map_err(|error| {
                 let cause = error.to_string().replace(" at line 1 column ", " at column ");
                 Error::invalid(cause).hint(r#"write one object on each line: {"text": "…"}"#)
             });
-            note.and_then(Note::normalized).map_err(|error| error.within(format!("line {number}")))
+            note.and_then(NewNote::normalized)
+                .map_err(|error| error.with_context(format!("line {number}")))
         })
         .collect()
 }
@@ -50,8 +51,8 @@ pub fn from_json_lines(source: &str) -> Result<Vec<Note>> {
 ///
 /// A note is recalled alone, and "Use unwrap" means the opposite under "Never". So it repeats its
 /// headings and the line that introduces its list, and code stays with the text before it.
-pub fn from_markdown(source: &str) -> Result<Vec<Note>> {
-    limits::MARKDOWN.check(source.len())?;
+pub fn from_markdown(source: &str) -> Result<Vec<NewNote>> {
+    limits::IMPORT_MARKDOWN_BYTES.check(source.len())?;
     let mut drafts: Vec<(usize, String)> = Vec::new();
     let mut headings: Vec<(HeadingLevel, String)> = Vec::new();
     let mut blocks = blocks(source).into_iter().peekable();
@@ -92,7 +93,7 @@ pub fn from_markdown(source: &str) -> Result<Vec<Note>> {
                 if !content.is_empty() {
                     let context = context(&headings, introduction.as_deref());
                     bytes += context.len() + content.len() + NOTE_OVERHEAD;
-                    limits::IMPORTED.check(bytes)?;
+                    limits::IMPORT_EXPANDED_BYTES.check(bytes)?;
                     drafts.push((range.start, context + content));
                 }
             }
@@ -106,7 +107,9 @@ pub fn from_markdown(source: &str) -> Result<Vec<Note>> {
     let line = |offset: usize| format!("line {}", source[..offset].matches('\n').count() + 1);
     drafts
         .into_iter()
-        .map(|(offset, text)| Note::new(text).normalized().map_err(|e| e.within(line(offset))))
+        .map(|(offset, text)| {
+            NewNote::new(text).normalized().map_err(|e| e.with_context(line(offset)))
+        })
         .collect()
 }
 
@@ -173,7 +176,7 @@ fn without_marker(item: &str) -> &str {
 
 fn context(headings: &[(HeadingLevel, String)], introduction: Option<&str>) -> String {
     let titles = headings.iter().map(|(_, title)| title).filter(|title| says_something(title));
-    let titles: Vec<_> = titles.map(|title| text::shorten(title, CONTEXT_CHARS)).collect();
+    let titles: Vec<_> = titles.map(|title| text::truncate(title, CONTEXT_CHARS)).collect();
     let mut context = if titles.is_empty() { String::new() } else { titles.join(" > ") + ": " };
     context.extend(introduction.map(|line| format!("{line} ")));
     context
@@ -230,7 +233,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::model::seeded())]
+        #![proptest_config(crate::model::proptest_config())]
 
         #[test]
         fn no_text_is_lost(lines in prop::collection::vec(

@@ -23,7 +23,7 @@ impl Profile {
     }
 
     /// A command that we suggest has to act on the profile in use.
-    pub fn respell(self, text: &str) -> String {
+    pub fn rewrite_commands(self, text: &str) -> String {
         let own = |text: String, before| {
             text.replace(&format!("{before}cyborgy "), &format!("{before}{} ", self.program()))
         };
@@ -31,7 +31,7 @@ impl Profile {
     }
 
     /// That of its server's built-in address.
-    pub fn port(self) -> u16 {
+    pub fn default_port(self) -> u16 {
         match self {
             Self::Prod => 7420,
             Self::Dev => 7421,

@@ -4,20 +4,20 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Usage {
+pub struct QuotaUsage {
     /// The agent's name.
     pub name: String,
-    pub status: Status,
+    pub status: QuotaStatus,
     pub source: Option<String>,
     /// Why there are no windows.
     pub reason: Option<String>,
     pub fetched_at: Timestamp,
-    pub windows: Vec<Window>,
+    pub windows: Vec<QuotaWindow>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Status {
+pub enum QuotaStatus {
     Known,
     Unknown,
     /// The agent is not installed.
@@ -25,7 +25,7 @@ pub enum Status {
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Window {
+pub struct QuotaWindow {
     pub name: String,
     pub used_percent: f64,
     pub remaining_percent: f64,
@@ -34,7 +34,7 @@ pub struct Window {
     pub resets: Option<String>,
 }
 
-impl Window {
+impl QuotaWindow {
     /// `None` if `used_percent` cannot be one. Overage takes it past 100.
     pub fn new(name: &str, used_percent: f64, resets_at: Option<Timestamp>) -> Option<Self> {
         let rounded = |percent: f64| (percent * 100.0).round() / 100.0;
@@ -50,7 +50,7 @@ impl Window {
     /// Reads a line of a usage screen, such as `Weekly ███░░ 40% used · Resets Monday`.
     ///
     /// A bare percentage could mean used or left, so it counts only if `bare_means_used`.
-    pub fn from_screen(line: &str, bare_means_used: bool) -> Option<Self> {
+    pub fn parse_screen_line(line: &str, bare_means_used: bool) -> Option<Self> {
         let (before, after) = line.split_once('%')?;
         let label = before.trim_end_matches(|c: char| c.is_ascii_digit() || c == '.');
         let percent: f64 = before[label.len()..].parse().ok()?;
@@ -76,7 +76,7 @@ mod tests {
     #[test]
     fn a_screen_is_read_but_never_guessed_at() {
         let read = |line, bare| {
-            Window::from_screen(line, bare).map(|w| (w.name, w.used_percent, w.resets))
+            QuotaWindow::parse_screen_line(line, bare).map(|w| (w.name, w.used_percent, w.resets))
         };
         assert_eq!(
             read("│ Pro  ▬▬▬  75%  Resets: 1:00 AM (2h) │", true),
@@ -89,11 +89,11 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::model::seeded())]
+        #![proptest_config(crate::model::proptest_config())]
 
         #[test]
         fn any_line_gives_a_sound_window_or_none(line in "[a-c▬│é .0-9%]{0,20}( used| left|)") {
-            if let Some(window) = Window::from_screen(&line, true) {
+            if let Some(window) = QuotaWindow::parse_screen_line(&line, true) {
                 prop_assert!(
                     window.used_percent >= 0.0 && (0.0..=100.0).contains(&window.remaining_percent)
                 );

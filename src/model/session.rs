@@ -9,54 +9,59 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::cybo::ModelChoice;
-use super::event::{Event, Outcome, Rollover};
+use super::event::{Event, RolloverReason, TurnOutcome};
 use super::name::Name;
-use super::route::Route;
+use super::pipeline_trace::PipelineTrace;
 use super::text;
-use super::worker::Place;
+use super::worker::WorkerInfo;
 use crate::error::{Error, Result};
 
 const TITLE_CHARS: usize = 80;
 /// For agents that report no count.
-pub const BYTES_A_TOKEN: u64 = 4;
+pub const BYTES_PER_TOKEN: u64 = 4;
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Session {
     pub id: String,
-    pub kind: Kind,
+    pub kind: SessionKind,
     pub title: String,
-    pub status: Status,
+    pub status: SessionStatus,
     #[serde(flatten)]
-    pub plan: Plan,
+    pub settings: SessionSettings,
     pub created_at: Timestamp,
     pub updated_at: Timestamp,
     /// How many were sent.
-    pub turns: u32,
+    #[serde(rename = "turns")]
+    pub turn_count: u32,
     /// The one that runs, or is next.
     pub current_turn: Option<u32>,
     /// The last turn that had no prompt. How that ends is no outcome of the conversation.
-    pub chore: Option<u32>,
+    #[serde(rename = "chore")]
+    pub maintenance_turn: Option<u32>,
     /// Of the last turn that ended.
-    pub outcome: Option<Outcome>,
+    pub outcome: Option<TurnOutcome>,
     /// The number of its last event.
-    pub events: u64,
+    #[serde(rename = "events")]
+    pub event_count: u64,
     /// Where its agent last worked, which for a worktree is not `folder`.
     pub work_folder: Option<String>,
     pub workspace: Option<String>,
     /// The requests that wait for the user.
-    pub approvals: Vec<Request>,
+    pub approvals: Vec<PendingApproval>,
     /// What the user has allowed, or not, in the turn that runs.
     pub decisions: BTreeMap<String, bool>,
-    pub conversation: Option<Native>,
+    pub conversation: Option<NativeConversation>,
     pub cost_usd: Option<f64>,
     /// Of a pipeline.
-    pub route: Option<Route>,
+    #[serde(rename = "route")]
+    pub pipeline_trace: Option<PipelineTrace>,
     /// How many prompts wait for the user, as the turn before them did not complete.
     #[serde(default)]
     pub held_turns: u32,
     /// The plan to return to if the current turn, which has changed it, is cancelled.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub plan_before_turn: Option<Box<Plan>>,
+    #[serde(rename = "plan_before_turn")]
+    pub settings_before_turn: Option<Box<SessionSettings>>,
     /// A conversation is named only after its first prompt, which counts towards its size.
     last_prompt_bytes: u64,
 }
@@ -64,7 +69,7 @@ pub struct Session {
 /// Who runs it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Kind {
+pub enum SessionKind {
     Worker,
     /// The MCP server of an agent that the user has started.
     Launch,
@@ -73,7 +78,7 @@ pub enum Kind {
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Status {
+pub enum SessionStatus {
     /// A turn waits for its worker.
     Queued,
     Running,
@@ -86,17 +91,18 @@ pub enum Status {
 
 /// How the next turn is to run.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
-pub struct Plan {
+pub struct SessionSettings {
     pub agent: String,
     #[serde(flatten)]
     pub model: ModelChoice,
-    pub worker: Option<Place>,
+    pub worker: Option<WorkerInfo>,
     /// An absolute path on that machine.
     pub folder: String,
     pub role: Option<Name>,
     pub cybo: Option<Name>,
     pub has_worktree: bool,
-    pub approve: Approval,
+    #[serde(rename = "approve")]
+    pub approval_policy: ApprovalPolicy,
     /// The agents that take over at a usage limit, in this order.
     pub fallbacks: Vec<String>,
     /// In tokens.
@@ -105,14 +111,14 @@ pub struct Plan {
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Approval {
+pub enum ApprovalPolicy {
     #[default]
     Ask,
     All,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Request {
+pub struct PendingApproval {
     pub id: String,
     pub tool: String,
     pub input: Value,
@@ -120,7 +126,7 @@ pub struct Request {
 
 /// The agent's own conversation, which only that agent can resume, and only where it began.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Native {
+pub struct NativeConversation {
     pub id: String,
     pub agent: String,
     pub worker: Option<String>,
@@ -134,7 +140,7 @@ pub struct Native {
 
 /// An event as it is stored. `number` counts from 1 with no gap, and is the cursor.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Entry {
+pub struct StoredEvent {
     pub number: u64,
     pub turn: u32,
     pub time: Timestamp,
@@ -155,51 +161,57 @@ pub struct Lease {
 /// What a worker is to do in a turn.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Task {
+pub enum TurnTask {
     Prompt(String),
     RemoveWorktree { force: bool },
 }
 
 /// How a turn begins.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub enum Opening {
-    First,
+pub enum ConversationStart {
+    Fresh,
     Resume(String),
-    RollOver(Rollover),
+    RollOver(RolloverReason),
 }
 
 impl Session {
-    pub fn new(id: String, kind: Kind, title: String, plan: Plan, now: Timestamp) -> Self {
+    pub fn new(
+        id: String,
+        kind: SessionKind,
+        title: String,
+        plan: SessionSettings,
+        now: Timestamp,
+    ) -> Self {
         Self {
             id,
             kind,
             title,
-            status: Status::Idle,
-            plan,
+            status: SessionStatus::Idle,
+            settings: plan,
             created_at: now,
             updated_at: now,
-            turns: 0,
+            turn_count: 0,
             current_turn: None,
-            chore: None,
+            maintenance_turn: None,
             outcome: None,
-            events: 0,
+            event_count: 0,
             work_folder: None,
             workspace: None,
             approvals: Vec::new(),
             decisions: BTreeMap::new(),
             conversation: None,
             cost_usd: None,
-            route: None,
+            pipeline_trace: None,
             held_turns: 0,
-            plan_before_turn: None,
+            settings_before_turn: None,
             last_prompt_bytes: 0,
         }
     }
 
     /// Takes in its next event.
-    pub fn note(&mut self, turn: u32, event: &Event) {
-        self.events += 1;
-        self.conversation.iter_mut().for_each(|native| native.bytes += event.size() as u64);
+    pub fn apply_event(&mut self, turn: u32, event: &Event) {
+        self.event_count += 1;
+        self.conversation.iter_mut().for_each(|native| native.bytes += event.approx_bytes() as u64);
         match event {
             Event::Conversation { id } => self.converse(id),
             Event::Tokens(tokens) => {
@@ -212,7 +224,7 @@ impl Session {
                 }
             }
             Event::ApprovalRequest { id, tool, input } => {
-                self.approvals.push(Request {
+                self.approvals.push(PendingApproval {
                     id: id.clone(),
                     tool: tool.clone(),
                     input: input.clone(),
@@ -224,23 +236,23 @@ impl Session {
             }
             Event::Rollover { agent, .. } => {
                 self.approvals.clear();
-                self.plan.hand_to(agent);
+                self.settings.switch_agent(agent);
             }
             Event::TurnEnded { outcome } => {
                 self.approvals.clear();
                 self.decisions.clear();
-                if let Some(before) = self.plan_before_turn.take()
-                    && *outcome == Outcome::Cancelled
+                if let Some(before) = self.settings_before_turn.take()
+                    && *outcome == TurnOutcome::Cancelled
                 {
-                    self.plan = *before;
+                    self.settings = *before;
                 }
-                if self.chore != Some(turn) {
+                if self.maintenance_turn != Some(turn) {
                     self.outcome = Some(outcome.clone());
                 }
             }
-            Event::Pipeline { stages } => self.route = Some(Route::through(stages)),
+            Event::Pipeline { stages } => self.pipeline_trace = Some(PipelineTrace::new(stages)),
             Event::Stage { name, state, .. } => {
-                self.route.iter_mut().for_each(|route| route.note(name, *state))
+                self.pipeline_trace.iter_mut().for_each(|route| route.record(name, *state))
             }
             Event::Prompt { text } => self.last_prompt_bytes = text.len() as u64,
             Event::TurnStarted { .. }
@@ -254,28 +266,28 @@ impl Session {
     }
 
     /// `percent` is the share of an agent's window that counts as full, where the session names no limit.
-    pub fn opening(&self, turn: u32, percent: u64) -> Opening {
+    pub fn conversation_start(&self, turn: u32, percent: u64) -> ConversationStart {
         let Some(native) = &self.conversation else {
             return if turn == 1 {
-                Opening::First
+                ConversationStart::Fresh
             } else {
-                Opening::RollOver(Rollover::CannotResume)
+                ConversationStart::RollOver(RolloverReason::CannotResume)
             };
         };
         let limit = self
-            .plan
+            .settings
             .context_limit
             .or(native.context_size.map(|size| size.saturating_mul(percent) / 100));
-        Opening::RollOver(if native.agent != self.plan.agent {
-            Rollover::AgentChanged
-        } else if native.worker.as_deref() != self.plan.worker_id() {
-            Rollover::WorkerChanged
-        } else if native.folder != self.plan.folder {
-            Rollover::CannotResume
-        } else if limit.is_some_and(|limit| native.tokens() >= limit) {
-            Rollover::ContextFull
+        ConversationStart::RollOver(if native.agent != self.settings.agent {
+            RolloverReason::AgentChanged
+        } else if native.worker.as_deref() != self.settings.worker_id() {
+            RolloverReason::WorkerChanged
+        } else if native.folder != self.settings.folder {
+            RolloverReason::CannotResume
+        } else if limit.is_some_and(|limit| native.context_tokens() >= limit) {
+            RolloverReason::ContextFull
         } else {
-            return Opening::Resume(native.id.clone());
+            return ConversationStart::Resume(native.id.clone());
         })
     }
 
@@ -289,32 +301,32 @@ impl Session {
     }
 
     /// Nobody says when a launch is over, so its end is no failure.
-    pub fn known_outcome(&self) -> Option<&Outcome> {
-        self.outcome.as_ref().filter(|_| self.kind != Kind::Launch)
+    pub fn known_outcome(&self) -> Option<&TurnOutcome> {
+        self.outcome.as_ref().filter(|_| self.kind != SessionKind::Launch)
     }
 
     /// Its status, or for one at rest, how its last turn went wrong.
-    pub fn state(&self) -> &'static str {
+    pub fn status_label(&self) -> &'static str {
         match (self.status, self.known_outcome()) {
-            (Status::Queued, _) => "queued",
-            (Status::Running, _) => "running",
-            (Status::Waiting, _) => "needs you",
-            (Status::Idle, None | Some(Outcome::Completed)) => "idle",
-            (Status::Ended, None) => "ended",
-            (Status::Ended, Some(Outcome::Completed)) => "completed",
-            (_, Some(Outcome::Failed { .. })) => "failed",
-            (_, Some(Outcome::Cancelled)) => "stopped",
-            (_, Some(Outcome::Interrupted)) => "interrupted",
-            (_, Some(Outcome::UsageLimited { .. })) => "usage limit",
-            (_, Some(Outcome::NotSignedIn { .. })) => "not signed in",
+            (SessionStatus::Queued, _) => "queued",
+            (SessionStatus::Running, _) => "running",
+            (SessionStatus::Waiting, _) => "needs you",
+            (SessionStatus::Idle, None | Some(TurnOutcome::Completed)) => "idle",
+            (SessionStatus::Ended, None) => "ended",
+            (SessionStatus::Ended, Some(TurnOutcome::Completed)) => "completed",
+            (_, Some(TurnOutcome::Failed { .. })) => "failed",
+            (_, Some(TurnOutcome::Cancelled)) => "stopped",
+            (_, Some(TurnOutcome::Interrupted)) => "interrupted",
+            (_, Some(TurnOutcome::UsageLimited { .. })) => "usage limit",
+            (_, Some(TurnOutcome::NotSignedIn { .. })) => "not signed in",
         }
     }
 
     fn converse(&mut self, id: &str) {
-        let Plan { agent, folder, .. } = self.plan.clone();
-        let worker = self.plan.worker_id().map(str::to_owned);
-        self.conversation =
-            self.conversation.take().filter(|native| native.id == id).or(Some(Native {
+        let SessionSettings { agent, folder, .. } = self.settings.clone();
+        let worker = self.settings.worker_id().map(str::to_owned);
+        self.conversation = self.conversation.take().filter(|native| native.id == id).or(Some(
+            NativeConversation {
                 id: id.to_owned(),
                 agent,
                 worker,
@@ -323,24 +335,25 @@ impl Session {
                 context_size: None,
                 bytes: self.last_prompt_bytes,
                 cost_usd: 0.0,
-            }));
+            },
+        ));
     }
 }
 
-impl Plan {
+impl SessionSettings {
     pub fn worker_id(&self) -> Option<&str> {
         self.worker.as_ref().map(|place| &*place.id)
     }
 
     /// A model is one agent's, so the next uses its own default.
-    pub fn hand_to(&mut self, agent: &str) {
+    pub fn switch_agent(&mut self, agent: &str) {
         if self.agent != agent {
             (self.agent, self.model) = (agent.to_owned(), ModelChoice::default());
         }
     }
 }
 
-impl Kind {
+impl SessionKind {
     pub fn name(self) -> &'static str {
         match self {
             Self::Worker => "worker",
@@ -351,33 +364,33 @@ impl Kind {
 }
 
 impl Lease {
-    pub const USUAL: Duration = Duration::from_secs(60);
+    pub const DEFAULT_TTL: Duration = Duration::from_secs(60);
 }
 
-impl Native {
+impl NativeConversation {
     /// How much of the context is used, by the agent's count or else by our estimate.
-    pub fn tokens(&self) -> u64 {
-        self.context_used.unwrap_or(self.bytes / BYTES_A_TOKEN)
+    pub fn context_tokens(&self) -> u64 {
+        self.context_used.unwrap_or(self.bytes / BYTES_PER_TOKEN)
     }
 }
 
-impl Status {
+impl SessionStatus {
     pub fn is_busy(self) -> bool {
         matches!(self, Self::Queued | Self::Running | Self::Waiting)
     }
 }
 
 /// That of a session's worktree.
-pub fn branch(id: &str) -> String {
+pub fn branch_name(id: &str) -> String {
     format!("cyborgy/{id}")
 }
 
-pub fn title(prompt: &str) -> String {
-    text::one_line(&text::shorten(prompt.trim(), TITLE_CHARS))
+pub fn title_from_prompt(prompt: &str) -> String {
+    text::one_line(&text::truncate(prompt.trim(), TITLE_CHARS))
 }
 
 /// Callers mint ids, and a session's becomes the name of a folder and of a branch.
-pub fn check_id(id: &str) -> Result<()> {
+pub fn validate_id(id: &str) -> Result<()> {
     if id.len() == 16 && id.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f')) {
         return Ok(());
     }
@@ -387,39 +400,49 @@ pub fn check_id(id: &str) -> Result<()> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::model::event::Tokens;
+    use crate::model::event::TokenUsage;
 
     #[test]
     fn a_conversation_is_resumed_until_it_is_full_or_out_of_reach() {
-        let plan = Plan { agent: "claude".to_owned(), ..Plan::default() };
-        let mut session =
-            Session::new(String::new(), Kind::Worker, String::new(), plan, Timestamp::UNIX_EPOCH);
-        let (resume, full) =
-            (Opening::Resume("a".to_owned()), Opening::RollOver(Rollover::ContextFull));
+        let plan = SessionSettings { agent: "claude".to_owned(), ..SessionSettings::default() };
+        let mut session = Session::new(
+            String::new(),
+            SessionKind::Worker,
+            String::new(),
+            plan,
+            Timestamp::UNIX_EPOCH,
+        );
+        let (resume, full) = (
+            ConversationStart::Resume("a".to_owned()),
+            ConversationStart::RollOver(RolloverReason::ContextFull),
+        );
         assert_eq!(
-            [1, 2].map(|turn| session.opening(turn, 80)),
-            [Opening::First, Opening::RollOver(Rollover::CannotResume)]
+            [1, 2].map(|turn| session.conversation_start(turn, 80)),
+            [ConversationStart::Fresh, ConversationStart::RollOver(RolloverReason::CannotResume)]
         );
 
-        session.note(1, &Event::Conversation { id: "a".to_owned() });
-        session.note(1, &Event::Text { text: "x".repeat(400) });
-        assert_eq!(session.opening(2, 80), resume);
-        session.plan.context_limit = Some(100);
-        assert_eq!(session.opening(2, 80), full, "by the estimate");
+        session.apply_event(1, &Event::Conversation { id: "a".to_owned() });
+        session.apply_event(1, &Event::Text { text: "x".repeat(400) });
+        assert_eq!(session.conversation_start(2, 80), resume);
+        session.settings.context_limit = Some(100);
+        assert_eq!(session.conversation_start(2, 80), full, "by the estimate");
 
-        session.plan.context_limit = None;
-        session.note(
+        session.settings.context_limit = None;
+        session.apply_event(
             1,
-            &Event::Tokens(Tokens {
+            &Event::Tokens(TokenUsage {
                 context_used: Some(80),
                 context_size: Some(100),
-                ..Tokens::default()
+                ..TokenUsage::default()
             }),
         );
-        session.note(1, &Event::Conversation { id: "a".to_owned() });
-        assert_eq!([81, 80].map(|percent| session.opening(2, percent)), [resume, full]);
+        session.apply_event(1, &Event::Conversation { id: "a".to_owned() });
+        assert_eq!([81, 80].map(|percent| session.conversation_start(2, percent)), [resume, full]);
 
-        session.plan.hand_to("codex");
-        assert_eq!(session.opening(2, 80), Opening::RollOver(Rollover::AgentChanged));
+        session.settings.switch_agent("codex");
+        assert_eq!(
+            session.conversation_start(2, 80),
+            ConversationStart::RollOver(RolloverReason::AgentChanged)
+        );
     }
 }

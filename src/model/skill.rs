@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::name::Name;
 use super::skill_md::SkillMd;
-use super::source::Source;
+use super::source::SkillSource;
 use super::{limits, text};
 use crate::error::{Error, Result};
 
@@ -19,9 +19,9 @@ pub struct Skill {
     pub description: String,
     pub version: String,
     /// Where `update` fetches it from. A skill that was only ever pushed has none.
-    pub source: Option<Source>,
+    pub source: Option<SkillSource>,
     /// Why the caller's workspace has it; empty if it is only stored.
-    pub enabled: Vec<Via>,
+    pub enabled: Vec<EnabledBy>,
     pub updated_at: Timestamp,
 }
 
@@ -31,21 +31,23 @@ pub struct ActiveSkill {
     pub name: Name,
     pub description: String,
     pub version: String,
-    pub via: Via,
+    #[serde(rename = "via")]
+    pub enabled_by: EnabledBy,
     /// Its author wants it used only when the user asks for it.
-    pub on_request: bool,
+    #[serde(rename = "on_request")]
+    pub disable_model_invocation: bool,
 }
 
 /// What enables a skill, the most specific first.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Via {
+pub enum EnabledBy {
     Role,
     Workspace,
     Global,
 }
 
-impl Via {
+impl EnabledBy {
     pub fn label(self) -> &'static str {
         match self {
             Self::Role => "role",
@@ -57,18 +59,19 @@ impl Via {
 
 /// The contents of a folder, by relative path with `/` between its parts.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Files(pub BTreeMap<String, File>);
+pub struct SkillFiles(pub BTreeMap<String, SkillFileData>);
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct File {
+pub struct SkillFileData {
     #[serde(with = "hex")]
     pub content: Vec<u8>,
     pub executable: bool,
 }
 
-impl Files {
-    pub fn with(mut self, path: &str, content: impl Into<Vec<u8>>) -> Self {
-        self.0.insert(path.to_owned(), File { content: content.into(), executable: false });
+impl SkillFiles {
+    pub fn with_file(mut self, path: &str, content: impl Into<Vec<u8>>) -> Self {
+        self.0
+            .insert(path.to_owned(), SkillFileData { content: content.into(), executable: false });
         self
     }
 
@@ -94,17 +97,17 @@ impl Files {
 
     /// The skill as agents get it: every `SKILL.md` follows the specification. Some agents also load
     /// one that is further down, so one there that cannot be read is left out.
-    pub fn conforming(mut self, name: &Name) -> Result<Self> {
+    pub fn normalized(mut self, name: &Name) -> Result<Self> {
         let skill_md = self.validate()?.render(name)?;
         self.0.retain(|path, file| {
             let mut parts = path.rsplit('/');
             let (Some(SKILL_MD), Some(folder)) = (parts.next(), parts.next()) else { return true };
-            let name = Name::nearest(folder).unwrap_or_else(|| name.clone());
+            let name = Name::slugify(folder).unwrap_or_else(|| name.clone());
             let inner =
                 text::decode(&file.content).and_then(|text| SkillMd::parse(&text)?.render(&name));
             inner.map(|inner| file.content = inner.into()).is_ok()
         });
-        Ok(self.with(SKILL_MD, skill_md))
+        Ok(self.with_file(SKILL_MD, skill_md))
     }
 }
 
@@ -112,15 +115,17 @@ impl Files {
 mod tests {
     use super::*;
 
-    fn skill() -> Files {
-        Files::default().with(SKILL_MD, "Ship it.").with("run.sh", "true")
+    fn skill() -> SkillFiles {
+        SkillFiles::default().with_file(SKILL_MD, "Ship it.").with_file("run.sh", "true")
     }
 
     #[test]
     fn the_version_covers_paths_contents_and_run_bits() {
         let mut executable = skill();
         executable.0.get_mut("run.sh").unwrap().executable = true;
-        for changed in [executable, skill().with("run.sh", "false"), skill().with("a", "")] {
+        for changed in
+            [executable, skill().with_file("run.sh", "false"), skill().with_file("a", "")]
+        {
             assert_ne!(changed.version(), skill().version());
         }
     }
@@ -128,8 +133,8 @@ mod tests {
     #[test]
     fn a_skill_inside_a_skill_conforms_too() {
         let inner = "---\nname: In Ner\ndescription: a: b\n---\nSteps.\n";
-        let outer = skill().with("In Ner/SKILL.md", inner).with("empty/SKILL.md", "");
-        let files = outer.conforming(&"outer".parse().unwrap()).unwrap().0;
+        let outer = skill().with_file("In Ner/SKILL.md", inner).with_file("empty/SKILL.md", "");
+        let files = outer.normalized(&"outer".parse().unwrap()).unwrap().0;
         let inner = String::from_utf8_lossy(&files["In Ner/SKILL.md"].content);
         assert_eq!(inner, "---\nname: in-ner\ndescription: \"a: b\"\n---\nSteps.\n");
         assert!(!files.contains_key("empty/SKILL.md"));
@@ -139,7 +144,7 @@ mod tests {
     fn no_path_leaves_the_folder() {
         assert!(skill().validate().is_ok());
         for path in ["../x", "/etc/x", "a/../../x", ".git/config", ""] {
-            assert!(skill().with(path, "").validate().is_err(), "{path}");
+            assert!(skill().with_file(path, "").validate().is_err(), "{path}");
         }
     }
 }

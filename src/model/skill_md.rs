@@ -20,7 +20,7 @@ pub struct SkillMd {
     pub name: Option<Name>,
     pub description: String,
     /// Its author wants it used only when the user asks for it.
-    pub on_request: bool,
+    pub disable_model_invocation: bool,
     other_fields: Map<String, Value>,
     pub body: String,
 }
@@ -47,11 +47,11 @@ struct FrontMatter<'a> {
 impl SkillMd {
     pub fn parse(source: &str) -> Result<Self> {
         let (front_matter, body) = split(source)?;
-        limits::FRONT_MATTER.check(front_matter.len())?;
+        limits::FRONT_MATTER_BYTES.check(front_matter.len())?;
         let mut fields = fields(front_matter)?;
         let mut take = |key| fields.remove(key).map(as_text).filter(|text| !text.trim().is_empty());
 
-        let name = take("name").and_then(|name| Name::nearest(&name));
+        let name = take("name").and_then(|name| Name::slugify(&name));
         let on_request = take(ON_REQUEST_KEY).is_some_and(|flag| flag == "true");
         let description =
             take("description").or_else(|| summary(body)).map(|text| text::one_line(&text));
@@ -59,8 +59,14 @@ impl SkillMd {
         let description = description.ok_or_else(|| {
             Error::invalid("it has no description, and no text to take one from").hint(EXAMPLE)
         })?;
-        text::refuse_nul(&description)?;
-        Ok(Self { name, description, on_request, other_fields: fields, body: body.to_owned() })
+        text::reject_nul(&description)?;
+        Ok(Self {
+            name,
+            description,
+            disable_model_invocation: on_request,
+            other_fields: fields,
+            body: body.to_owned(),
+        })
     }
 
     /// Keys that the specification lacks move into `metadata`.
@@ -76,12 +82,12 @@ impl SkillMd {
         }
         let front_matter = FrontMatter {
             name,
-            description: &text::shorten(&self.description, MAX_DESCRIPTION_CHARS),
+            description: &text::truncate(&self.description, MAX_DESCRIPTION_CHARS),
             license,
             compatibility: compatibility
-                .map(|text| text::shorten(&text, MAX_COMPATIBILITY_CHARS).into()),
+                .map(|text| text::truncate(&text, MAX_COMPATIBILITY_CHARS).into()),
             allowed_tools,
-            disable_model_invocation: self.on_request,
+            disable_model_invocation: self.disable_model_invocation,
             metadata: fields.into_iter().map(|(key, value)| (key, as_text(value))).collect(),
         };
         // One line for each value: not every agent reads front matter with a full YAML parser.
@@ -125,7 +131,7 @@ fn fields(front_matter: &str) -> Result<Map<String, Value>> {
             (None, Some((_, value))) => value.extend(["\n", line]),
             (None, None) if line.trim().is_empty() => {}
             (None, None) => {
-                let line = text::shorten(line, 60);
+                let line = text::truncate(line, 60);
                 let message = format!("its front matter has `{line}` where a key should be");
                 return Err(Error::invalid(message).hint(EXAMPLE));
             }
@@ -172,7 +178,7 @@ fn summary(body: &str) -> Option<String> {
     } else {
         paragraph.join(" ")
     };
-    Some(text::shorten(&summary, MAX_DESCRIPTION_CHARS).into())
+    Some(text::truncate(&summary, MAX_DESCRIPTION_CHARS).into())
 }
 
 fn as_text(value: Value) -> String {
@@ -237,7 +243,7 @@ mod tests {
         let source = "<!-- Licence -->\n---\nName: Ship It\ndescription: d\nallowed-tools: \
                       Bash(a, b), Read\nversion: 2\nargument-hint: [a] \
                       [b]\ndisable-model-invocation: yes\nmetadata:\n  tags: [x]\n---\n";
-        assert_eq!(SkillMd::parse(source).unwrap().name, Name::nearest("ship-it"));
+        assert_eq!(SkillMd::parse(source).unwrap().name, Name::slugify("ship-it"));
         let expected = json!({
             "name": "ship", "description": "d", "allowed-tools": "Bash(a, b) Read",
             "disable-model-invocation": true,
@@ -264,7 +270,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::model::seeded())]
+        #![proptest_config(crate::model::proptest_config())]
 
         #[test]
         fn what_is_read_is_handed_on_as_valid_yaml(

@@ -6,19 +6,19 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 use url::Url;
 
-use super::workspace::{remote_id, remote_url, without_login};
+use super::workspace::{parse_remote_url, remote_id, strip_userinfo};
 
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct Source {
+pub struct SkillSource {
     #[serde(flatten)]
-    pub tree: Tree,
+    pub root: SourceRoot,
     /// The skill's folder inside the tree; empty for its top.
     pub path: PathBuf,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(untagged)]
-pub enum Tree {
+pub enum SourceRoot {
     Folder {
         folder: PathBuf,
     },
@@ -30,11 +30,11 @@ pub enum Tree {
     },
 }
 
-impl Source {
+impl SkillSource {
     pub fn is_on_disk(&self) -> bool {
-        match &self.tree {
-            Tree::Folder { .. } => true,
-            Tree::Git { git, .. } => remote_url(git).is_none(),
+        match &self.root {
+            SourceRoot::Folder { .. } => true,
+            SourceRoot::Git { git, .. } => parse_remote_url(git).is_none(),
         }
     }
 
@@ -42,9 +42,9 @@ impl Source {
     pub fn parse_git(text: &str) -> Option<Self> {
         let (address, reference) = text.split_once('#').map_or((text, None), |(a, r)| (a, Some(r)));
         let git = |url: String, reference: Option<&str>, path: &[&str]| {
-            let tree = Tree::Git { git: url, reference: reference.map(str::to_owned) };
+            let tree = SourceRoot::Git { git: url, reference: reference.map(str::to_owned) };
             let is_inside = path.iter().all(|part| !matches!(*part, "" | ".."));
-            is_inside.then(|| Self { tree, path: path.iter().collect() })
+            is_inside.then(|| Self { root: tree, path: path.iter().collect() })
         };
         let github = |owner: &str, repo: &str| format!("https://github.com/{owner}/{repo}");
         let is_account = |owner: &str| {
@@ -57,7 +57,7 @@ impl Source {
             | ["https:", "", "github.com", owner, repo, "blob", branch, path @ .., _] => {
                 git(github(owner, repo), Some(branch), path)
             }
-            _ if address.starts_with("file://") || remote_url(address).is_some() => {
+            _ if address.starts_with("file://") || parse_remote_url(address).is_some() => {
                 git(address.to_owned(), reference, &[])
             }
             [owner, repo, path @ ..] if is_account(owner) => {
@@ -68,23 +68,23 @@ impl Source {
     }
 
     /// Whether both name one skill, perhaps by another spelling or at another revision.
-    pub fn is_same_place(&self, other: &Self) -> bool {
+    pub fn is_same_location(&self, other: &Self) -> bool {
         self.place() == other.place()
     }
 
     fn place(&self) -> PathBuf {
-        match &self.tree {
-            Tree::Folder { folder } => folder.join(&self.path),
-            Tree::Git { git, .. } => {
+        match &self.root {
+            SourceRoot::Folder { folder } => folder.join(&self.path),
+            SourceRoot::Git { git, .. } => {
                 PathBuf::from(remote_id(git).unwrap_or_else(|| git.clone())).join(&self.path)
             }
         }
     }
 }
 
-impl Tree {
+impl SourceRoot {
     /// The tree as it may be stored and shown.
-    pub fn public(&self) -> Self {
+    pub fn redacted(&self) -> Self {
         match self {
             Self::Folder { .. } => self.clone(),
             Self::Git { git, reference } => {
@@ -96,7 +96,7 @@ impl Tree {
 
 pub fn without_credentials(address: &str) -> String {
     let Some(mut url) = Url::parse(address).ok().filter(Url::has_host) else {
-        return without_login(address);
+        return strip_userinfo(address);
     };
     // Over ssh the user name is part of the address; over https it is often the token.
     let user = if url.scheme() == "ssh" { url.username().to_owned() } else { String::new() };
@@ -106,9 +106,9 @@ pub fn without_credentials(address: &str) -> String {
     url.into()
 }
 
-impl fmt::Display for Tree {
+impl fmt::Display for SourceRoot {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.public() {
+        match self.redacted() {
             Self::Folder { folder } => write!(f, "{}", folder.display()),
             Self::Git { git, reference: None } => f.write_str(&git),
             Self::Git { git, reference: Some(reference) } => write!(f, "{git}#{reference}"),
@@ -116,12 +116,12 @@ impl fmt::Display for Tree {
     }
 }
 
-impl fmt::Display for Source {
+impl fmt::Display for SkillSource {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match &self.tree {
+        match &self.root {
             tree if self.path.as_os_str().is_empty() => tree.fmt(f),
-            Tree::Folder { folder } => write!(f, "{}", folder.join(&self.path).display()),
-            Tree::Git { .. } => write!(f, "{} in {}", self.path.display(), self.tree),
+            SourceRoot::Folder { folder } => write!(f, "{}", folder.join(&self.path).display()),
+            SourceRoot::Git { .. } => write!(f, "{} in {}", self.path.display(), self.root),
         }
     }
 }
@@ -147,14 +147,19 @@ mod tests {
             ("/acme/skills", None),
             ("acme/skills/../..", None),
         ] {
-            assert_eq!(Source::parse_git(text).map(|source| source.to_string()).as_deref(), shown);
+            assert_eq!(
+                SkillSource::parse_git(text).map(|source| source.to_string()).as_deref(),
+                shown
+            );
         }
     }
 
     #[test]
     fn another_spelling_or_revision_is_the_same_place() {
-        let source = |text| Source::parse_git(text).unwrap();
-        assert!(source("acme/skills#v1").is_same_place(&source("git@github.com:acme/skills.git")));
-        assert!(!source("acme/skills/a").is_same_place(&source("acme/skills/b")));
+        let source = |text| SkillSource::parse_git(text).unwrap();
+        assert!(
+            source("acme/skills#v1").is_same_location(&source("git@github.com:acme/skills.git"))
+        );
+        assert!(!source("acme/skills/a").is_same_location(&source("acme/skills/b")));
     }
 }

@@ -24,7 +24,7 @@ pub fn unix_newlines(text: &str) -> String {
 }
 
 /// PostgreSQL and argv cannot hold a NUL, so no stored text may.
-pub fn refuse_nul(text: &str) -> Result<()> {
+pub fn reject_nul(text: &str) -> Result<()> {
     if text.contains('\0') {
         return Err(Error::invalid("the text holds a NUL character").hint("remove it"));
     }
@@ -36,7 +36,7 @@ pub fn one_line(text: &str) -> String {
 }
 
 /// Cuts `text` to at most `max` characters, the last of which then is an ellipsis.
-pub fn shorten(text: &str, max: usize) -> Cow<'_, str> {
+pub fn truncate(text: &str, max: usize) -> Cow<'_, str> {
     if text.chars().nth(max).is_none() {
         return text.into();
     }
@@ -45,7 +45,7 @@ pub fn shorten(text: &str, max: usize) -> Cow<'_, str> {
 }
 
 /// Cuts the middle out of `text`, so that about `max` bytes are left.
-pub fn abridge(text: &str, max: usize) -> String {
+pub fn truncate_middle(text: &str, max: usize) -> String {
     if text.len() <= max {
         return text.to_owned();
     }
@@ -55,7 +55,7 @@ pub fn abridge(text: &str, max: usize) -> String {
 }
 
 /// The one of `known` that `typed` is most likely a slip for.
-pub fn nearest<'a>(typed: &str, known: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
+pub fn closest_match<'a>(typed: &str, known: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
     let typed = typed.to_lowercase();
     let distance = |word: &'a str| {
         let allowed = if word.len() <= 4 { 1 } else { 2 };
@@ -67,7 +67,7 @@ pub fn nearest<'a>(typed: &str, known: impl IntoIterator<Item = &'a str>) -> Opt
 }
 
 /// Spells out the characters that would command a terminal or reorder its text.
-pub fn inert(text: &str) -> Cow<'_, str> {
+pub fn escape_control(text: &str) -> Cow<'_, str> {
     let is_active = |c: char| {
         (c.is_control() && c != '\n' && c != '\t')
             || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
@@ -80,7 +80,7 @@ pub fn inert(text: &str) -> Cow<'_, str> {
         .collect()
 }
 
-pub fn size(bytes: u64) -> String {
+pub fn format_bytes(bytes: u64) -> String {
     match bytes {
         0..1024 => format!("{bytes} B"),
         1024..0x10_0000 => format!("{:.0} KiB", bytes as f64 / 1024.0),
@@ -88,7 +88,7 @@ pub fn size(bytes: u64) -> String {
     }
 }
 
-pub fn time(time: jiff::Timestamp) -> String {
+pub fn format_time(time: jiff::Timestamp) -> String {
     time.strftime("%F %R UTC").to_string()
 }
 
@@ -125,7 +125,7 @@ mod tests {
 
     #[test]
     fn shortening_counts_characters() {
-        assert_eq!(shorten("用户身份", 4), "用户身份");
-        assert_eq!(shorten("用户身份", 3), "用户…");
+        assert_eq!(truncate("用户身份", 4), "用户身份");
+        assert_eq!(truncate("用户身份", 3), "用户…");
     }
 }

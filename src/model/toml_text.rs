@@ -11,15 +11,17 @@ use toml_edit::{Document, Item, Key, TableLike};
 use crate::error::{Error, Result};
 
 /// An error gives the line but does not quote it, as it may hold a key.
-pub fn tree(text: &str) -> Result<Document<String>> {
+pub fn parse_document(text: &str) -> Result<Document<String>> {
     Document::parse(text.to_owned()).map_err(|error| {
         let before = error.span().and_then(|span| text.get(..span.start)).unwrap_or_default();
-        Error::invalid(error.message()).within(format!("line {}", before.matches('\n').count() + 1))
+        Error::invalid(error.message())
+            .with_context(format!("line {}", before.matches('\n').count() + 1))
     })
 }
 
 pub fn parse(text: &str) -> Result<Value> {
-    toml_edit::de::from_document(tree(text)?).map_err(|error| Error::invalid(error.message()))
+    toml_edit::de::from_document(parse_document(text)?)
+        .map_err(|error| Error::invalid(error.message()))
 }
 
 /// Adds `table.name`, which must not exist.
@@ -29,7 +31,7 @@ pub fn append(text: &str, table: &str, name: &str, entry: &Map<String, Value>) -
             .serialize(toml_edit::ser::ValueSerializer::new())
             .map_err(|error| Error::failed(error.to_string()))
     };
-    let inline_table = tree(text)?
+    let inline_table = parse_document(text)?
         .get(table)
         .and_then(Item::as_inline_table)
         .and_then(|outer| Some((outer.span()?, outer.is_empty())));
@@ -55,7 +57,7 @@ pub fn append(text: &str, table: &str, name: &str, entry: &Map<String, Value>) -
 
 /// Removes `table.name`, if it is there. Comments on lines of their own stay.
 pub fn remove(text: &str, table: &str, name: &str) -> Result<String> {
-    let document = tree(text)?;
+    let document = parse_document(text)?;
     let Some(outer) = document.get(table) else { return Ok(text.to_owned()) };
     let Some((key, item)) = outer.as_table_like().and_then(|outer| outer.get_key_value(name))
     else {

@@ -6,16 +6,17 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::event::Outcome;
+use super::event::TurnOutcome;
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Turns {
+pub struct TurnQueue {
     sent: u32,
     ended: u32,
     /// The turns up to this one are to be cancelled.
     stopped: u32,
     /// On the turn after `ended`.
-    hold: Option<Hold>,
+    #[serde(rename = "hold")]
+    lease: Option<Hold>,
     /// Whether the waiting turns need the user's word, as the turn before them did not complete.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     is_paused: bool,
@@ -31,14 +32,14 @@ struct Hold {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Claimed {
-    Now,
+pub enum ClaimResult {
+    Acquired,
     /// By this very key, whose holder has missed our answer.
-    Already,
+    AlreadyHeld,
 }
 
-impl Turns {
-    pub fn sent(&self) -> u32 {
+impl TurnQueue {
+    pub fn sent_count(&self) -> u32 {
         self.sent
     }
 
@@ -48,11 +49,11 @@ impl Turns {
     }
 
     pub fn is_leased(&self) -> bool {
-        self.hold.is_some()
+        self.lease.is_some()
     }
 
     pub fn is_leased_with(&self, key: &str) -> bool {
-        self.hold.as_ref().is_some_and(|hold| hold.key == key)
+        self.lease.as_ref().is_some_and(|hold| hold.key == key)
     }
 
     pub fn is_stopped(&self) -> bool {
@@ -60,12 +61,12 @@ impl Turns {
     }
 
     /// Returns the last turn that has ended or is to be cancelled.
-    pub fn last_given_up(&self) -> u32 {
+    pub fn last_ended_or_stopped(&self) -> u32 {
         self.ended.max(self.stopped)
     }
 
     /// Returns how many turns wait until the user releases them.
-    pub fn paused(&self) -> u32 {
+    pub fn paused_count(&self) -> u32 {
         if self.is_paused { self.sent - self.ended } else { 0 }
     }
 
@@ -75,65 +76,66 @@ impl Turns {
         self.is_paused = self.current().is_some() && self.stopped < self.ended;
     }
 
-    pub fn release(&mut self) {
+    pub fn unpause(&mut self) {
         self.is_paused = false;
     }
 
     /// When [`Self::settle`] next has something to do.
-    pub fn due_at(&self) -> Option<i64> {
-        self.hold.as_ref().map(|hold| hold.expires_at).or(self.is_stopped().then_some(0))
+    pub fn next_expiry(&self) -> Option<i64> {
+        self.lease.as_ref().map(|hold| hold.expires_at).or(self.is_stopped().then_some(0))
     }
 
     /// Answers the new turn's number.
-    pub fn send(&mut self) -> u32 {
-        self.release();
+    pub fn enqueue(&mut self) -> u32 {
+        self.unpause();
         self.sent += 1;
         self.sent
     }
 
     /// Has the turn that runs cancelled, and then all that now wait.
     pub fn stop(&mut self) {
-        self.release();
+        self.unpause();
         self.stopped = self.sent;
     }
 
     /// Makes the lease lapse now, as its holder is known to be gone.
-    pub fn revoke(&mut self) {
-        self.hold.iter_mut().for_each(|hold| hold.expires_at = 0);
+    pub fn revoke_lease(&mut self) {
+        self.lease.iter_mut().for_each(|hold| hold.expires_at = 0);
     }
 
     /// For a copy, in which nothing may run that may run in the original.
-    pub fn abandon(&mut self) {
+    pub fn cancel_all_and_revoke(&mut self) {
         if self.current().is_some() {
             self.stop();
-            self.revoke();
-            self.hold.iter_mut().for_each(|hold| hold.key.clear());
+            self.revoke_lease();
+            self.lease.iter_mut().for_each(|hold| hold.key.clear());
         }
     }
 
     /// Ends the next turn that nobody else will, and answers it. Call this until it answers `None`.
-    pub fn settle(&mut self, now: i64) -> Option<(u32, Outcome)> {
-        self.due_at().filter(|due| *due <= now)?;
-        let outcome = if self.is_leased() { Outcome::Interrupted } else { Outcome::Cancelled };
-        self.end();
+    pub fn expire_next(&mut self, now: i64) -> Option<(u32, TurnOutcome)> {
+        self.next_expiry().filter(|due| *due <= now)?;
+        let outcome =
+            if self.is_leased() { TurnOutcome::Interrupted } else { TurnOutcome::Cancelled };
+        self.end_turn();
         self.pause();
         Some((self.ended, outcome))
     }
 
-    pub fn claim(&mut self, turn: u32, key: &str, length: i64, now: i64) -> Option<Claimed> {
+    pub fn claim(&mut self, turn: u32, key: &str, length: i64, now: i64) -> Option<ClaimResult> {
         if self.is_leased() {
-            return self.renew(turn, key, now).map(|_| Claimed::Already);
+            return self.renew(turn, key, now).map(|_| ClaimResult::AlreadyHeld);
         }
         (self.current() == Some(turn) && !self.is_stopped() && !self.is_paused).then(|| {
             let expires_at = now.saturating_add(length);
-            self.hold = Some(Hold { key: key.to_owned(), length, expires_at, written: 0 });
-            Claimed::Now
+            self.lease = Some(Hold { key: key.to_owned(), length, expires_at, written: 0 });
+            ClaimResult::Acquired
         })
     }
 
     /// Renews a lease for `count` events, of which its holder sent `first` before. It answers how
     /// many of these are stored already, or `None` if the lease is not the holder's to write under.
-    pub fn write(
+    pub fn record_write(
         &mut self,
         epoch: u32,
         key: &str,
@@ -148,14 +150,14 @@ impl Turns {
     }
 
     /// Ends the current turn, and its lease.
-    pub fn end(&mut self) {
-        (self.ended, self.hold) = (self.ended + 1, None);
+    pub fn end_turn(&mut self) {
+        (self.ended, self.lease) = (self.ended + 1, None);
     }
 
     fn renew(&mut self, epoch: u32, key: &str, now: i64) -> Option<&mut Hold> {
         let is_current = self.current() == Some(epoch);
         let hold = self
-            .hold
+            .lease
             .as_mut()
             .filter(|hold| is_current && hold.key == key && now < hold.expires_at)?;
         // In steps, so that a busy turn seldom moves it, and with it the store's indexes.
@@ -224,36 +226,36 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::model::seeded())]
+        #![proptest_config(crate::model::proptest_config())]
 
         #[test]
         fn no_turn_runs_twice_and_each_ends_once_in_order(steps in prop::collection::vec(
             step(),
             0..200,
         )) {
-            let (mut turns, mut now, mut stopped) = (Turns::default(), 1, 0);
+            let (mut turns, mut now, mut stopped) = (TurnQueue::default(), 1, 0);
             let (mut holders, mut ends) = (Vec::<Holder>::new(), Vec::new());
             let mut runs = BTreeMap::new();
             let mut needs_user = false;
             for step in steps {
                 needs_user &= !matches!(step, Step::Send | Step::Stop | Step::Release);
                 match step {
-                    Step::Release => turns.release(),
-                    Step::Send => _ = turns.send(),
+                    Step::Release => turns.unpause(),
+                    Step::Send => _ = turns.enqueue(),
                     Step::Stop => {
                         turns.stop();
-                        stopped = turns.sent();
+                        stopped = turns.sent_count();
                     }
-                    Step::Revoke => turns.revoke(),
+                    Step::Revoke => turns.revoke_lease(),
                     Step::Wait(time) => now += time,
                     Step::Settle => {
-                        if let Some((turn, outcome)) = turns.settle(now) {
-                            prop_assert_eq!(outcome == Outcome::Interrupted, runs.contains_key(&turn));
+                        if let Some((turn, outcome)) = turns.expire_next(now) {
+                            prop_assert_eq!(outcome == TurnOutcome::Interrupted, runs.contains_key(&turn));
                             prop_assert!(
                                 runs.contains_key(&turn) || turn <= stopped,
                                 "a turn was lost",
                             );
-                            needs_user = turn > stopped && turn < turns.sent();
+                            needs_user = turn > stopped && turn < turns.sent_count();
                             ends.push(turn);
                         }
                     }
@@ -263,13 +265,13 @@ mod tests {
                             key.to_string(),
                         );
                         match turns.claim(turn, &key, LENGTH, now) {
-                            Some(Claimed::Now) => {
+                            Some(ClaimResult::Acquired) => {
                                 prop_assert!(!needs_user, "it ran behind an interrupted turn");
                                 prop_assert!(runs.insert(turn, key.clone()).is_none(), "it ran twice");
                                 prop_assert!(turn == ends.len() as u32 + 1 && turn > stopped);
                                 holders.push(Holder { turn, key, renewed_at: now, stored: Vec::new() });
                             }
-                            Some(Claimed::Already) => {
+                            Some(ClaimResult::AlreadyHeld) => {
                                 prop_assert!(runs[&turn] == key && !ends.contains(&turn));
                                 holders.last_mut().into_iter().for_each(
                                     |holder| holder.renewed_at = now
@@ -281,7 +283,7 @@ mod tests {
                     Step::Write { holder, repeats, count, ends: is_last } => {
                         let Some(holder) = holders.iter_mut().rev().nth(holder) else { continue };
                         let first = (holder.stored.len() as u64).saturating_sub(repeats);
-                        let Some(skipped) = turns.write(
+                        let Some(skipped) = turns.record_write(
                             holder.turn,
                             &holder.key,
                             first,
@@ -293,15 +295,15 @@ mod tests {
                         holder.stored.extend((first..first + count).skip(skipped as usize));
                         prop_assert!(holder.stored.iter().copied().eq(0..holder.stored.len() as u64));
                         if is_last {
-                            turns.end();
+                            turns.end_turn();
                             ends.push(holder.turn);
                         }
                     }
                 }
             }
             turns.stop();
-            ends.extend(std::iter::from_fn(|| turns.settle(now + LONGEST)).map(|(turn, _)| turn));
-            prop_assert!(ends.into_iter().eq(1..=turns.sent()));
+            ends.extend(std::iter::from_fn(|| turns.expire_next(now + LONGEST)).map(|(turn, _)| turn));
+            prop_assert!(ends.into_iter().eq(1..=turns.sent_count()));
         }
     }
 }

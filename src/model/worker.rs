@@ -5,26 +5,26 @@ use std::path::{Path, PathBuf};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::models::ModelCatalog;
-use super::quota::Usage;
-use super::workspace::LOCAL;
+use super::model_catalog::ModelCatalog;
+use super::quota::QuotaUsage;
+use super::workspace::LOCAL_ID_PREFIX;
 use crate::error::{Error, Result};
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Worker {
     #[serde(flatten)]
-    pub place: Place,
+    pub info: WorkerInfo,
     /// It counts registrations. Each fences those before it.
     pub generation: u64,
     pub is_live: bool,
     pub seen_at: Timestamp,
     #[serde(flatten)]
-    pub facts: Facts,
+    pub capabilities: Capabilities,
 }
 
 /// Which worker it is. A session keeps a copy, as the worker's own record may go.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Place {
+pub struct WorkerInfo {
     /// The digest of its scope.
     pub id: String,
     pub name: String,
@@ -38,33 +38,36 @@ pub struct Place {
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Facts {
+pub struct Capabilities {
     pub version: String,
     /// Those that are installed.
-    pub agents: Vec<Offer>,
+    pub agents: Vec<AgentInfo>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Offer {
+pub struct AgentInfo {
     pub name: String,
     /// `None` until the worker has asked the agent.
     pub models: Option<ModelCatalog>,
-    pub usage: Option<Usage>,
+    pub usage: Option<QuotaUsage>,
 }
 
 /// A folder as the user has typed it, on some machine.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Typed {
+pub struct FolderArg {
     pub path: String,
     /// The device, and the current folder there.
-    pub at: Option<(String, String)>,
+    pub device_and_cwd: Option<(String, String)>,
 }
 
-impl Place {
+impl WorkerInfo {
     /// A relative path starts from the current folder if that is on this worker's device, and else from the root.
-    pub fn folder(&self, typed: &Typed) -> String {
-        let here =
-            typed.at.as_ref().filter(|(device, _)| *device == self.device).map(|(_, cwd)| cwd);
+    pub fn resolve_folder(&self, typed: &FolderArg) -> String {
+        let here = typed
+            .device_and_cwd
+            .as_ref()
+            .filter(|(device, _)| *device == self.device)
+            .map(|(_, cwd)| cwd);
         match Path::new(&typed.path).strip_prefix("~") {
             Ok(below) => join(&self.home, below),
             Err(_) => join(here.unwrap_or(&self.root), Path::new(&typed.path)),
@@ -72,11 +75,12 @@ impl Place {
     }
 
     /// What `folder` of another worker is here: the same place under the root, or else the same path.
-    pub fn counterpart(&self, other: &Self, folder: &str) -> Result<String> {
+    pub fn translate_folder(&self, other: &Self, folder: &str) -> Result<String> {
         match Path::new(folder).strip_prefix(&other.root) {
             // Only a repository with an origin can be told from another across machines.
             Ok(below) if self.device != other.device => {
-                let repository = other.repository.as_deref().filter(|id| !id.starts_with(LOCAL));
+                let repository =
+                    other.repository.as_deref().filter(|id| !id.starts_with(LOCAL_ID_PREFIX));
                 Ok(join(&self.root_for(repository)?, below))
             }
             _ => Ok(folder.to_owned()),
@@ -108,29 +112,29 @@ impl Worker {
         if self.has(agent) {
             return Ok(());
         }
-        let names: Vec<_> = self.facts.agents.iter().map(|offer| &*offer.name).collect();
+        let names: Vec<_> = self.capabilities.agents.iter().map(|offer| &*offer.name).collect();
         Err(Error::not_found(format!(
             "the worker `{}` has no `{agent}`, only {}",
-            self.place.name,
+            self.info.name,
             names.join(", ")
         ))
         .hint("install it on that machine, in a folder of the worker's PATH"))
     }
 
     fn has(&self, agent: &str) -> bool {
-        self.facts.agents.iter().any(|offer| offer.name == agent)
+        self.capabilities.agents.iter().any(|offer| offer.name == agent)
     }
 }
 
 /// The live worker of this name or id. With none named, the only one, the only one that has `agent`, or the one on `device`.
-pub fn choose(
+pub fn select_worker(
     mut workers: Vec<Worker>,
     named: Option<&str>,
     agent: &str,
     device: Option<&str>,
 ) -> Result<Worker> {
     let is_named = |worker: &Worker, name: &str| {
-        worker.place.id == name || worker.place.name.to_lowercase() == name.to_lowercase()
+        worker.info.id == name || worker.info.name.to_lowercase() == name.to_lowercase()
     };
     workers.retain(|worker| worker.is_live && named.is_none_or(|name| is_named(worker, name)));
     let mut prefer = |is_better: &dyn Fn(&Worker) -> bool| {
@@ -139,11 +143,11 @@ pub fn choose(
         }
     };
     prefer(&|worker| worker.has(agent));
-    prefer(&|worker| Some(&*worker.place.device) == device);
+    prefer(&|worker| Some(&*worker.info.device) == device);
 
     let labels: Vec<_> = workers
         .iter()
-        .map(|Worker { place, .. }| format!("{} ({})", place.name, place.id))
+        .map(|Worker { info: place, .. }| format!("{} ({})", place.name, place.id))
         .collect();
     match (workers.pop(), named) {
         (Some(worker), _) if workers.is_empty() => Ok(worker),
@@ -162,26 +166,27 @@ pub fn choose(
 mod tests {
     use super::*;
 
-    fn place(device: &str, root: &str) -> Place {
+    fn place(device: &str, root: &str) -> WorkerInfo {
         let [id, name, device, root, home] =
             [device, device, device, root, "/home/a"].map(str::to_owned);
-        Place { id, name, device, root, home, repository: None }
+        WorkerInfo { id, name, device, root, home, repository: None }
     }
 
     #[test]
     fn a_folder_means_what_its_user_would_take_it_for() {
         let (here, there) = (place("here", "/src"), place("there", "/srv"));
-        let typed = |path: &str| Typed {
+        let typed = |path: &str| FolderArg {
             path: path.to_owned(),
-            at: Some(("here".to_owned(), "/cwd".to_owned())),
+            device_and_cwd: Some(("here".to_owned(), "/cwd".to_owned())),
         };
-        let folders = |place: &Place| {
-            [".", "app/", "~/app", "/app", "~app"].map(|path| place.folder(&typed(path)))
+        let folders = |place: &WorkerInfo| {
+            [".", "app/", "~/app", "/app", "~app"].map(|path| place.resolve_folder(&typed(path)))
         };
         assert_eq!(folders(&here), ["/cwd", "/cwd/app", "/home/a/app", "/app", "/cwd/~app"]);
         assert_eq!(folders(&there), ["/srv", "/srv/app", "/home/a/app", "/app", "/srv/~app"]);
         assert_eq!(
-            ["/src", "/src/app", "/srcs"].map(|folder| there.counterpart(&here, folder).unwrap()),
+            ["/src", "/src/app", "/srcs"]
+                .map(|folder| there.translate_folder(&here, folder).unwrap()),
             ["/srv", "/srv/app", "/srcs"]
         );
     }

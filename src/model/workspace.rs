@@ -10,12 +10,12 @@ use super::skill::ActiveSkill;
 use super::text;
 
 /// What starts the id of a project that has no origin.
-pub const LOCAL: &str = "local:";
+pub const LOCAL_ID_PREFIX: &str = "local:";
 
 /// Who calls an operation, and from where.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Caller {
-    pub workspace: Identity,
+    pub workspace: WorkspaceIdentity,
     /// A role chosen for this launch, in place of the workspace's own.
     pub role: Option<Name>,
     pub agent: Option<String>,
@@ -28,7 +28,7 @@ impl Caller {
     /// Returns a person who calls from no folder.
     pub fn in_workspace(id: &str) -> Self {
         Self {
-            workspace: Identity::named(id.to_owned()),
+            workspace: WorkspaceIdentity::from_id(id.to_owned()),
             role: None,
             agent: None,
             is_tool_call: false,
@@ -37,41 +37,42 @@ impl Caller {
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Identity {
+pub struct WorkspaceIdentity {
     pub id: String,
     /// The ids that this folder's path had while it, or the folder it was cloned from, had no origin.
     /// What they hold moves to `id` unasked, unless that would share a note or is older than `born_at`.
-    pub formerly: Vec<String>,
+    #[serde(rename = "formerly")]
+    pub auto_merge_ids: Vec<String>,
     /// When the oldest of those folders was made, if the file system knows.
     #[serde(default)]
-    pub born_at: Option<jiff::Timestamp>,
+    pub folder_created_at: Option<jiff::Timestamp>,
     /// Whether this very folder was seen with one of those ids. If not, only a note can show that it had it.
     #[serde(default)]
     pub was_seen_before: bool,
     /// All other ids that this folder or its path has had. The user is told what they still hold.
     #[serde(default)]
-    pub earlier: Vec<String>,
+    pub previous_ids: Vec<String>,
     /// Whether this folder got its id so lately that each launch should tell the user so.
     #[serde(skip)]
-    pub has_changed_lately: bool,
+    pub id_changed_recently: bool,
 }
 
-impl Identity {
-    pub fn named(id: String) -> Self {
+impl WorkspaceIdentity {
+    pub fn from_id(id: String) -> Self {
         Self {
             id,
-            formerly: Vec::new(),
-            born_at: None,
+            auto_merge_ids: Vec::new(),
+            folder_created_at: None,
             was_seen_before: false,
-            earlier: Vec::new(),
-            has_changed_lately: false,
+            previous_ids: Vec::new(),
+            id_changed_recently: false,
         }
     }
 }
 
 /// What a user has in one workspace.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Summary {
+pub struct WorkspaceSummary {
     pub id: String,
     pub notes: usize,
     pub skills: usize,
@@ -79,9 +80,9 @@ pub struct Summary {
     pub is_shared: bool,
 }
 
-impl Summary {
+impl WorkspaceSummary {
     /// Describes what it holds, as in `2 notes, the role reviewer`.
-    pub fn contents(&self) -> String {
+    pub fn describe_contents(&self) -> String {
         let mut parts = vec![text::plural(self.notes, "note")];
         parts.extend((self.skills > 0).then(|| text::plural(self.skills, "skill")));
         parts.extend(self.role.as_ref().map(|role| format!("the role {role}")));
@@ -89,13 +90,13 @@ impl Summary {
     }
 
     /// Tells the user that the current folder has left this workspace behind.
-    pub fn notice(&self) -> String {
+    pub fn merge_notice(&self) -> String {
         let id = shlex::try_quote(&self.id).unwrap_or_default();
         format!(
             "this folder had another workspace, {}, with {}. If that is the same project, run \
              `cyborgy workspace merge {id}`",
             self.id,
-            self.contents()
+            self.describe_contents()
         )
     }
 }
@@ -110,10 +111,10 @@ pub struct Workspace {
 }
 
 /// The id of a workspace that someone names, by that id or by its Git address.
-pub fn named(name: &str) -> String {
+pub fn normalize_id(name: &str) -> String {
     let starts_with_host =
         name.split_once('/').is_some_and(|(host, _)| host.trim_matches('.').contains('.'));
-    let id = if name.starts_with(LOCAL) {
+    let id = if name.starts_with(LOCAL_ID_PREFIX) {
         None
     } else if name.contains("://") || name.contains('@') {
         remote_id(name)
@@ -122,11 +123,11 @@ pub fn named(name: &str) -> String {
     } else {
         None
     };
-    id.unwrap_or_else(|| without_login(name))
+    id.unwrap_or_else(|| strip_userinfo(name))
 }
 
 /// For a URL that does not parse, as when its password holds a slash.
-pub fn without_login(address: &str) -> String {
+pub fn strip_userinfo(address: &str) -> String {
     match address.split_once("://").zip(address.rsplit_once('@')) {
         Some(((scheme, _), (_, place))) => format!("{scheme}://{place}"),
         None => address.to_owned(),
@@ -134,7 +135,7 @@ pub fn without_login(address: &str) -> String {
 }
 
 /// Parses a remote Git address, which is a URL or `user@host:path`. A local path gives `None`.
-pub fn remote_url(address: &str) -> Option<Url> {
+pub fn parse_remote_url(address: &str) -> Option<Url> {
     let url = if address.contains("://") {
         Url::parse(address)
     } else {
@@ -146,7 +147,7 @@ pub fn remote_url(address: &str) -> Option<Url> {
 
 /// The host and path of a remote, the same for each of its spellings and free of credentials.
 pub fn remote_id(address: &str) -> Option<String> {
-    let url = remote_url(address)?;
+    let url = parse_remote_url(address)?;
     let host = url.host_str()?.to_lowercase();
     let path = percent_decode_str(url.path()).decode_utf8_lossy().to_lowercase();
     let path = path.trim_matches('/');
@@ -194,10 +195,10 @@ mod tests {
             "git@github.com:acme/app.git",
             "https://github.com/acme/app",
         ] {
-            assert_eq!(named(name), "github.com/acme/app");
+            assert_eq!(normalize_id(name), "github.com/acme/app");
         }
         for id in ["Team/App", "local:1f:/home/a@b.c/App", "dev.azure.com/acme/my team/app"] {
-            assert_eq!(named(id), id);
+            assert_eq!(normalize_id(id), id);
         }
     }
 
@@ -209,7 +210,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::model::seeded())]
+        #![proptest_config(crate::model::proptest_config())]
 
         #[test]
         fn credentials_never_reach_the_id(

@@ -21,11 +21,11 @@ pub enum Value {
     Null,
     Text(String),
     List(Vec<Node>),
-    Map(Vec<Entry>),
+    Map(Vec<MapEntry>),
 }
 
 #[derive(Debug, Clone, PartialEq)]
-pub struct Entry {
+pub struct MapEntry {
     pub key: String,
     pub line: usize,
     pub node: Node,
@@ -55,7 +55,7 @@ pub fn parse(source: &str) -> Result<Node, SyntaxError> {
 }
 
 /// `text` as a scalar on one line, quoted if it has to be.
-pub fn scalar(text: &str) -> String {
+pub fn quote_scalar(text: &str) -> String {
     let is_plain = text.starts_with(char::is_alphabetic)
         && text.ends_with(char::is_alphanumeric)
         && text.chars().all(|c| c.is_alphanumeric() || " _-".contains(c))
@@ -66,7 +66,7 @@ pub fn scalar(text: &str) -> String {
 impl Node {
     fn of(parsed: Spanned<Parsed>, source: &str) -> Self {
         let (line, span) = (parsed.defined.line() as usize, span_of(&parsed));
-        let entry = |(key, value): (Spanned<Parsed>, _)| Entry {
+        let entry = |(key, value): (Spanned<Parsed>, _)| MapEntry {
             line: key.defined.line() as usize,
             key: match key.value {
                 Parsed::Text(text) => text,
@@ -94,13 +94,13 @@ impl Node {
         if let Value::List(items) = &self.value { items } else { &[] }
     }
 
-    pub fn entries(&self) -> &[Entry] {
+    pub fn entries(&self) -> &[MapEntry] {
         if let Value::Map(entries) = &self.value { entries } else { &[] }
     }
 
     /// Any value as text for a reader: lists with dashes, maps with their keys.
-    pub fn outline(&self) -> String {
-        let below = |node: &Self| node.outline().replace('\n', "\n  ");
+    pub fn to_outline(&self) -> String {
+        let below = |node: &Self| node.to_outline().replace('\n', "\n  ");
         let lines: Vec<_> = match &self.value {
             Value::Null => Vec::new(),
             Value::Text(text) => return text.trim().to_owned(),
@@ -109,7 +109,7 @@ impl Node {
                 items.map(|item| format!("- {item}")).collect()
             }
             Value::Map(entries) => {
-                let line = |Entry { key, node, .. }: &Entry| {
+                let line = |MapEntry { key, node, .. }: &MapEntry| {
                     format!("{key}:{}{}", node.text().map_or("\n  ", |_| " "), below(node))
                 };
                 entries.iter().map(line).collect()
@@ -203,7 +203,7 @@ mod tests {
         let source = "é: &n 1.10\nno: [yes, 010, 2026-01-02, 1e999, *n, \
                       99999999999999999999999]\n404: ~\nTrue: {<<: {a: Off}}";
         assert_eq!(
-            parse(source).unwrap().outline(),
+            parse(source).unwrap().to_outline(),
             "é: 1.10\nno:\n  - yes\n  - 010\n  - 2026-01-02\n  - 1e999\n  - 1.10\n  - \
              99999999999999999999999\n404:\n  \nTrue:\n  a: Off"
         );
@@ -221,11 +221,11 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::model::seeded())]
+        #![proptest_config(crate::model::proptest_config())]
 
         #[test]
         fn a_scalar_is_read_back(text in "null|[a-z1 :#'\"\\\\é\n-]{0,8}") {
-            let read = parse(&format!("{}: {}", scalar(&text), scalar(&text))).unwrap();
+            let read = parse(&format!("{}: {}", quote_scalar(&text), quote_scalar(&text))).unwrap();
             prop_assert_eq!(
                 (&*read.entries()[0].key, read.entries()[0].node.text()),
                 (&*text, Some(&*text)),

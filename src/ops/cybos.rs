@@ -3,10 +3,10 @@
 use serde::{Deserialize, Serialize};
 use sqlx::FromRow;
 
-use super::skills::Change;
-use super::{Context, Op, now};
+use super::skills::SaveOutcome;
+use super::{Op, OpContext, now_micros};
 use crate::error::{Error, Result};
-use crate::model::access::Access;
+use crate::model::access::AccessLevel;
 use crate::model::cybo::{Cybo, ModelChoice};
 use crate::model::name::Name;
 use crate::model::{limits, text};
@@ -18,26 +18,26 @@ pub struct ImportCybo {
     /// Replace a stored cybo that differs.
     pub force: bool,
     /// For an edit: the [`Cybo::digest`] of what was edited, which has to be the stored one still.
-    pub basis: Option<String>,
+    pub base_digest: Option<String>,
 }
 
 impl Op for ImportCybo {
     const NAME: &'static str = "cybos/import";
-    const ACCESS: Access = Access::Unconfined;
-    type Output = Change;
+    const ACCESS: AccessLevel = AccessLevel::Unscoped;
+    type Output = SaveOutcome;
 
-    async fn run(self, cx: &Context<'_>) -> Result<Change> {
-        let Self { cybo, force, basis } = self;
+    async fn run(self, cx: &OpContext<'_>) -> Result<SaveOutcome> {
+        let Self { cybo, force, base_digest: basis } = self;
         let mut db = cx.store.write().await?;
         let stored = find(&mut db, &cybo.slug).await?;
-        super::require_basis(
+        super::check_base_digest(
             basis.as_deref(),
             &stored.as_ref().map(Cybo::digest).unwrap_or_default(),
         )?;
         let change = match stored {
-            None => Change::Added,
-            Some(stored) if stored.is_like(&cybo) => return Ok(Change::Unchanged),
-            Some(_) if force => Change::Updated,
+            None => SaveOutcome::Added,
+            Some(stored) if stored.eq_ignoring_author(&cybo) => return Ok(SaveOutcome::Unchanged),
+            Some(_) if force => SaveOutcome::Updated,
             Some(_) => {
                 return Err(Error::conflict(format!(
                     "the stored cybo `{}` differs from this one",
@@ -46,7 +46,7 @@ impl Op for ImportCybo {
                 .hint("add `--force` to replace it, with any edits that were made to it"));
             }
         };
-        save(&mut db, cx.user, now(), cybo).await?;
+        save(&mut db, cx.user, now_micros(), cybo).await?;
         db.commit().await?;
         Ok(change)
     }
@@ -59,10 +59,10 @@ pub struct FindCybo {
 
 impl Op for FindCybo {
     const NAME: &'static str = "cybos/find";
-    const ACCESS: Access = Access::Workspace;
+    const ACCESS: AccessLevel = AccessLevel::Workspace;
     type Output = Option<Cybo>;
 
-    async fn run(self, cx: &Context<'_>) -> Result<Option<Cybo>> {
+    async fn run(self, cx: &OpContext<'_>) -> Result<Option<Cybo>> {
         find(&mut *cx.store.read().await?, &self.slug).await
     }
 }
@@ -72,14 +72,14 @@ pub struct ListCybos;
 
 impl Op for ListCybos {
     const NAME: &'static str = "cybos/list";
-    const ACCESS: Access = Access::Workspace;
+    const ACCESS: AccessLevel = AccessLevel::Workspace;
     type Output = Vec<Cybo>;
 
-    async fn run(self, cx: &Context<'_>) -> Result<Vec<Cybo>> {
-        let rows: Vec<Row> = sqlx::query_as("SELECT * FROM cybos ORDER BY slug")
+    async fn run(self, cx: &OpContext<'_>) -> Result<Vec<Cybo>> {
+        let rows: Vec<CyboRow> = sqlx::query_as("SELECT * FROM cybos ORDER BY slug")
             .fetch_all(&mut *cx.store.read().await?)
             .await?;
-        rows.into_iter().map(Row::into_cybo).collect()
+        rows.into_iter().map(CyboRow::into_cybo).collect()
     }
 }
 
@@ -90,30 +90,30 @@ pub struct RemoveCybo {
 
 impl Op for RemoveCybo {
     const NAME: &'static str = "cybos/remove";
-    const ACCESS: Access = Access::Unconfined;
+    const ACCESS: AccessLevel = AccessLevel::Unscoped;
     type Output = ();
 
-    async fn run(self, cx: &Context<'_>) -> Result<()> {
+    async fn run(self, cx: &OpContext<'_>) -> Result<()> {
         let mut db = cx.store.write().await?;
         let deleted = sqlx::query("DELETE FROM cybos WHERE slug = $1")
             .bind(self.slug.as_str())
             .execute(&mut *db)
             .await?;
         if deleted.rows_affected() == 0 {
-            return Err(missing(&self.slug));
+            return Err(not_found_error(&self.slug));
         }
         Ok(db.commit().await?)
     }
 }
 
-pub fn missing(slug: &Name) -> Error {
+pub fn not_found_error(slug: &Name) -> Error {
     Error::not_found(format!("no stored cybo is named `{slug}`"))
         .hint("run `cyborgy cybo list` to see them, or `cyborgy cybo import` to add one")
 }
 
 pub(super) async fn save(db: &mut Db, author: &str, time: i64, cybo: Cybo) -> Result<()> {
-    limits::PROMPT.check(cybo.prompt().len())?;
-    text::refuse_nul(&cybo.prompt())?;
+    limits::PROMPT_BYTES.check(cybo.prompt().len())?;
+    text::reject_nul(&cybo.prompt())?;
     sqlx::query(
         "INSERT INTO cybos (slug, name, role, description, avatar, provider, model, engine,
              soul, author, updated_at)
@@ -139,15 +139,15 @@ pub(super) async fn save(db: &mut Db, author: &str, time: i64, cybo: Cybo) -> Re
 }
 
 pub(super) async fn find(db: &mut Db, slug: &Name) -> Result<Option<Cybo>> {
-    let row: Option<Row> = sqlx::query_as("SELECT * FROM cybos WHERE slug = $1")
+    let row: Option<CyboRow> = sqlx::query_as("SELECT * FROM cybos WHERE slug = $1")
         .bind(slug.as_str())
         .fetch_optional(db)
         .await?;
-    row.map(Row::into_cybo).transpose()
+    row.map(CyboRow::into_cybo).transpose()
 }
 
 #[derive(FromRow)]
-pub(super) struct Row {
+pub(super) struct CyboRow {
     slug: String,
     name: String,
     role: Option<String>,
@@ -160,7 +160,7 @@ pub(super) struct Row {
     author: String,
 }
 
-impl Row {
+impl CyboRow {
     pub fn into_cybo(self) -> Result<Cybo> {
         let Self { slug, name, role, description, avatar, provider, model, engine, soul, author } =
             self;

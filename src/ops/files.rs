@@ -4,10 +4,10 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use sqlx::FromRow;
 
-use super::sessions::ledger::Ledger;
-use super::{Context, Op, timestamp};
+use super::sessions::txn::SessionTxn;
+use super::{Op, OpContext, timestamp_from_micros};
 use crate::error::{Error, Result};
-use crate::model::access::Access;
+use crate::model::access::AccessLevel;
 use crate::model::event::Event;
 use crate::model::{limits, session};
 use crate::store::Db;
@@ -25,7 +25,7 @@ pub struct SentFile {
 }
 
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Content(#[serde(with = "hex")] pub Vec<u8>);
+pub struct FileContent(#[serde(with = "hex")] pub Vec<u8>);
 
 /// For the session's agent, while its turn runs.
 #[derive(Clone, Serialize, Deserialize)]
@@ -33,20 +33,20 @@ pub struct SendFile {
     pub id: String,
     pub session: String,
     /// That of the lease, for its holder.
-    pub key: Option<String>,
+    pub lease_key: Option<String>,
     pub name: String,
-    pub content: Content,
+    pub content: FileContent,
 }
 
 impl Op for SendFile {
     const NAME: &'static str = "files/send";
-    const ACCESS: Access = Access::Identity;
+    const ACCESS: AccessLevel = AccessLevel::Identity;
     type Output = ();
 
-    async fn run(self, cx: &Context<'_>) -> Result<()> {
-        let Self { id, session, key, name, content } = self;
+    async fn run(self, cx: &OpContext<'_>) -> Result<()> {
+        let Self { id, session, lease_key: key, name, content } = self;
         let mut db = cx.store.write().await?;
-        let mut ledger = Ledger::open_admitted(&mut db, cx, &session, key.as_deref()).await?;
+        let mut ledger = SessionTxn::open_authorized(&mut db, cx, &session, key.as_deref()).await?;
         if !ledger.turns.is_leased() {
             return Err(Error::conflict("the session's turn is over"));
         }
@@ -56,12 +56,12 @@ impl Op for SendFile {
             session,
             name: name.clone(),
             size,
-            sent_at: timestamp(ledger.now)?,
+            sent_at: timestamp_from_micros(ledger.now_micros)?,
         };
         if insert(&mut db, &file, content).await? {
-            ledger.record(&Event::File { id, name, size })?;
+            ledger.record_event(&Event::File { id, name, size })?;
         }
-        ledger.save(db, cx.store).await.map(drop)
+        ledger.commit(db, cx.store).await.map(drop)
     }
 }
 
@@ -74,18 +74,19 @@ pub struct ListFiles {
 
 impl Op for ListFiles {
     const NAME: &'static str = "files/list";
-    const ACCESS: Access = Access::Account;
+    const ACCESS: AccessLevel = AccessLevel::Account;
     type Output = Vec<SentFile>;
 
-    async fn run(self, cx: &Context<'_>) -> Result<Vec<SentFile>> {
-        self.session.as_deref().map_or(Ok(()), session::check_id)?;
+    async fn run(self, cx: &OpContext<'_>) -> Result<Vec<SentFile>> {
+        self.session.as_deref().map_or(Ok(()), session::validate_id)?;
         let which = if self.session.is_some() { "files.session = $2" } else { "$2 = ''" };
         let sql =
             format!("SELECT {COLUMNS} WHERE owner = $1 AND {which} ORDER BY sent_at DESC LIMIT $3");
         let query = sqlx::query_as(sqlx::AssertSqlSafe(sql))
             .bind(cx.user)
             .bind(self.session.unwrap_or_default());
-        let rows: Vec<Row> = query.bind(i64::from(self.limit)).fetch_all(cx.store.pool()).await?;
+        let rows: Vec<Row> =
+            query.bind(i64::from(self.limit)).fetch_all(cx.store.read_pool()).await?;
         rows.into_iter().map(Row::into_file).collect()
     }
 }
@@ -97,38 +98,38 @@ pub struct GetFile {
 
 impl Op for GetFile {
     const NAME: &'static str = "files/get";
-    const ACCESS: Access = Access::Account;
-    const HAS_LARGE_ANSWER: bool = true;
-    type Output = (SentFile, Content);
+    const ACCESS: AccessLevel = AccessLevel::Account;
+    const HAS_LARGE_RESPONSE: bool = true;
+    type Output = (SentFile, FileContent);
 
-    fn wait(&self) -> std::time::Duration {
-        super::LARGE_ANSWER_TIMEOUT
+    fn max_wait(&self) -> std::time::Duration {
+        super::LARGE_RESPONSE_TIMEOUT
     }
 
-    async fn run(self, cx: &Context<'_>) -> Result<Self::Output> {
+    async fn run(self, cx: &OpContext<'_>) -> Result<Self::Output> {
         let missing = || {
             Error::not_found("you have no such file").hint("run `cyborgy files list` to see yours")
         };
-        session::check_id(&self.id).map_err(|_| missing())?;
+        session::validate_id(&self.id).map_err(|_| missing())?;
         let sql = format!("SELECT content, {COLUMNS} WHERE owner = $1 AND files.id = $2");
         let query = sqlx::query(sqlx::AssertSqlSafe(sql)).bind(cx.user).bind(&self.id);
-        read(&query.fetch_optional(cx.store.pool()).await?.ok_or_else(missing)?)
+        parse_row(&query.fetch_optional(cx.store.read_pool()).await?.ok_or_else(missing)?)
     }
 }
 
-pub(super) fn read(row: &sqlx::any::AnyRow) -> Result<(SentFile, Content)> {
-    Ok((Row::from_row(row)?.into_file()?, Content(sqlx::Row::try_get(row, "content")?)))
+pub(super) fn parse_row(row: &sqlx::any::AnyRow) -> Result<(SentFile, FileContent)> {
+    Ok((Row::from_row(row)?.into_file()?, FileContent(sqlx::Row::try_get(row, "content")?)))
 }
 
 /// Answers whether it is new.
 pub(super) async fn insert(
     db: &mut Db,
     file: &SentFile,
-    Content(content): Content,
+    FileContent(content): FileContent,
 ) -> Result<bool> {
-    session::check_id(&file.id)
-        .and(limits::FILE.check(content.len()))
-        .and(limits::LABEL.check(file.name.len()))?;
+    session::validate_id(&file.id)
+        .and(limits::SENT_FILE_BYTES.check(content.len()))
+        .and(limits::LABEL_BYTES.check(file.name.len()))?;
     if ["", ".", ".."].contains(&&*file.name) || file.name.contains(['/', '\0']) {
         return Err(Error::invalid("a file's name cannot be a path"));
     }
@@ -159,6 +160,12 @@ struct Row {
 impl Row {
     fn into_file(self) -> Result<SentFile> {
         let Self { id, session, name, size, sent_at } = self;
-        Ok(SentFile { id, session, name, size: size as u64, sent_at: timestamp(sent_at)? })
+        Ok(SentFile {
+            id,
+            session,
+            name,
+            size: size as u64,
+            sent_at: timestamp_from_micros(sent_at)?,
+        })
     }
 }

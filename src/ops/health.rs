@@ -2,9 +2,9 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Context, Op};
+use super::{Op, OpContext};
 use crate::error::Result;
-use crate::model::access::Access;
+use crate::model::access::AccessLevel;
 
 /// Fails if the store is damaged or cannot be written.
 #[derive(Debug, Serialize, Deserialize)]
@@ -12,10 +12,10 @@ pub struct CheckStore;
 
 impl Op for CheckStore {
     const NAME: &'static str = "store/check";
-    const ACCESS: Access = Access::Owner;
+    const ACCESS: AccessLevel = AccessLevel::Owner;
     type Output = ();
 
-    async fn run(self, cx: &Context<'_>) -> Result<()> {
-        cx.store.check().await
+    async fn run(self, cx: &OpContext<'_>) -> Result<()> {
+        cx.store.check_health().await
     }
 }

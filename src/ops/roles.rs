@@ -4,9 +4,9 @@ use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Context, Op, apis, now, skills};
+use super::{Op, OpContext, apis, now_micros, skills};
 use crate::error::{Error, Result};
-use crate::model::access::Access;
+use crate::model::access::AccessLevel;
 use crate::model::name::Name;
 use crate::model::role::Role;
 use crate::model::{limits, text};
@@ -17,21 +17,21 @@ pub struct CreateRole(pub Role);
 
 impl Op for CreateRole {
     const NAME: &'static str = "roles/create";
-    const ACCESS: Access = Access::Unconfined;
+    const ACCESS: AccessLevel = AccessLevel::Unscoped;
     type Output = Role;
 
-    fn access(&self) -> Access {
-        if self.0.apis.is_empty() { Self::ACCESS } else { Access::Owner }
+    fn access(&self) -> AccessLevel {
+        if self.0.apis.is_empty() { Self::ACCESS } else { AccessLevel::Owner }
     }
 
-    async fn run(self, cx: &Context<'_>) -> Result<Role> {
+    async fn run(self, cx: &OpContext<'_>) -> Result<Role> {
         let name = &self.0.name;
         let mut db = cx.store.write().await?;
         if find(&mut db, name).await?.is_some() {
             return Err(Error::conflict(format!("a role named `{name}` exists"))
                 .hint(format!("run `cyborgy roles edit {name}` to change it")));
         }
-        let role = save(&mut db, cx.user, now(), self.0).await?;
+        let role = save(&mut db, cx.user, now_micros(), self.0).await?;
         db.commit().await?;
         Ok(role)
     }
@@ -46,26 +46,26 @@ pub struct EditRole {
     pub add_apis: BTreeSet<Name>,
     pub remove_apis: BTreeSet<Name>,
     /// The [`Role::digest`] of what was edited, which has to be the stored one still.
-    pub basis: Option<String>,
+    pub base_digest: Option<String>,
 }
 
 impl Op for EditRole {
     const NAME: &'static str = "roles/edit";
-    const ACCESS: Access = Access::Unconfined;
+    const ACCESS: AccessLevel = AccessLevel::Unscoped;
     type Output = Role;
 
-    fn access(&self) -> Access {
+    fn access(&self) -> AccessLevel {
         if self.add_apis.is_empty() && self.remove_apis.is_empty() {
             Self::ACCESS
         } else {
-            Access::Owner
+            AccessLevel::Owner
         }
     }
 
-    async fn run(self, cx: &Context<'_>) -> Result<Role> {
+    async fn run(self, cx: &OpContext<'_>) -> Result<Role> {
         let mut db = cx.store.write().await?;
         let mut role = get(&mut db, &self.name).await?;
-        super::require_basis(self.basis.as_deref(), &role.digest())?;
+        super::check_base_digest(self.base_digest.as_deref(), &role.digest())?;
         if let Some(skill) = self.remove_skills.difference(&role.skills).next() {
             return Err(Error::not_found(format!("role `{}` has no skill `{skill}`", role.name))
                 .hint(format!("run `cyborgy roles show {}` to see its skills", role.name)));
@@ -77,7 +77,7 @@ impl Op for EditRole {
         role.apis = &(&role.apis - &self.remove_apis) | &self.add_apis;
         role.skills = &(&role.skills - &self.remove_skills) | &self.add_skills;
         role.instructions = self.instructions.unwrap_or(role.instructions);
-        let role = save(&mut db, cx.user, now(), role).await?;
+        let role = save(&mut db, cx.user, now_micros(), role).await?;
         db.commit().await?;
         Ok(role)
     }
@@ -90,10 +90,10 @@ pub struct GetRole {
 
 impl Op for GetRole {
     const NAME: &'static str = "roles/get";
-    const ACCESS: Access = Access::Workspace;
+    const ACCESS: AccessLevel = AccessLevel::Workspace;
     type Output = Role;
 
-    async fn run(self, cx: &Context<'_>) -> Result<Role> {
+    async fn run(self, cx: &OpContext<'_>) -> Result<Role> {
         get(&mut *cx.store.read().await?, &self.name).await
     }
 }
@@ -103,10 +103,10 @@ pub struct ListRoles;
 
 impl Op for ListRoles {
     const NAME: &'static str = "roles/list";
-    const ACCESS: Access = Access::Workspace;
+    const ACCESS: AccessLevel = AccessLevel::Workspace;
     type Output = Vec<Role>;
 
-    async fn run(self, cx: &Context<'_>) -> Result<Vec<Role>> {
+    async fn run(self, cx: &OpContext<'_>) -> Result<Vec<Role>> {
         let mut db = cx.store.read().await?;
         let names: Vec<String> =
             sqlx::query_scalar("SELECT name FROM roles ORDER BY name").fetch_all(&mut *db).await?;
@@ -126,10 +126,10 @@ pub struct RemoveRole {
 
 impl Op for RemoveRole {
     const NAME: &'static str = "roles/remove";
-    const ACCESS: Access = Access::Unconfined;
+    const ACCESS: AccessLevel = AccessLevel::Unscoped;
     type Output = usize;
 
-    async fn run(self, cx: &Context<'_>) -> Result<usize> {
+    async fn run(self, cx: &OpContext<'_>) -> Result<usize> {
         let name = self.name.as_str();
         let mut db = cx.store.write().await?;
         get(&mut db, &self.name).await?;
@@ -151,10 +151,10 @@ pub struct AssignRole {
 
 impl Op for AssignRole {
     const NAME: &'static str = "roles/assign";
-    const ACCESS: Access = Access::Unconfined;
+    const ACCESS: AccessLevel = AccessLevel::Unscoped;
     type Output = Option<Name>;
 
-    async fn run(self, cx: &Context<'_>) -> Result<Option<Name>> {
+    async fn run(self, cx: &OpContext<'_>) -> Result<Option<Name>> {
         let mut db = cx.store.write().await?;
         let previous: Option<String> = sqlx::query_scalar(
             "DELETE FROM assigned_roles WHERE owner = $1 AND workspace = $2 RETURNING role",
@@ -178,7 +178,7 @@ impl Op for AssignRole {
 }
 
 /// The role that the caller chose, or else the workspace's.
-pub(super) async fn name_in_effect(db: &mut Db, cx: &Context<'_>) -> Result<Option<Name>> {
+pub(super) async fn effective_role_name(db: &mut Db, cx: &OpContext<'_>) -> Result<Option<Name>> {
     if cx.caller.role.is_some() {
         return Ok(cx.caller.role.clone());
     }
@@ -222,8 +222,8 @@ pub(super) async fn find(db: &mut Db, name: &Name) -> Result<Option<Role>> {
 }
 
 pub(super) async fn save(db: &mut Db, author: &str, time: i64, mut role: Role) -> Result<Role> {
-    limits::PROMPT.check(role.instructions.len())?;
-    text::refuse_nul(&role.instructions)?;
+    limits::PROMPT_BYTES.check(role.instructions.len())?;
+    text::reject_nul(&role.instructions)?;
     role.instructions = text::unix_newlines(role.instructions.trim());
 
     let name = role.name.as_str();
@@ -239,13 +239,13 @@ pub(super) async fn save(db: &mut Db, author: &str, time: i64, mut role: Role) -
     .await?;
     sqlx::query("DELETE FROM role_skills WHERE role = $1").bind(name).execute(&mut *db).await?;
     for skill in &role.skills {
-        skills::require(db, skill).await?;
+        skills::ensure_exists(db, skill).await?;
         sqlx::query("INSERT INTO role_skills (role, skill) VALUES ($1, $2)")
             .bind(name)
             .bind(skill.as_str())
             .execute(&mut *db)
             .await?;
     }
-    apis::grant(db, &role.name, &role.apis).await?;
+    apis::set_role_grants(db, &role.name, &role.apis).await?;
     Ok(Role { author: Some(author.to_owned()), ..role })
 }

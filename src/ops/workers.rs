@@ -7,26 +7,26 @@ use serde::{Deserialize, Serialize};
 use sqlx::FromRow;
 use tokio::time::Instant;
 
-pub use super::sessions::ledger::Order;
-use super::sessions::ledger::{self, Ledger, settle_all};
 use super::sessions::table;
-use super::{Context, Op, timestamp};
+pub use super::sessions::txn::Assignment;
+use super::sessions::txn::{self, SessionTxn, expire_leases};
+use super::{Op, OpContext, timestamp_from_micros};
 use crate::error::{Error, Result};
-use crate::model::access::Access;
-use crate::model::session::Session;
-use crate::model::turns::Turns;
-use crate::model::worker::{Facts, Place, Worker};
-use crate::model::{limits, session, text};
-use crate::store::{Db, Errand, Store, for_rows};
+use crate::model::access::AccessLevel;
+use crate::model::session::{self, Session};
+use crate::model::turns::TurnQueue;
+use crate::model::worker::{Capabilities, Worker, WorkerInfo};
+use crate::model::{limits, text};
+use crate::store::{BatchedQuery, Db, Store, bulk_query};
 
-pub const LEASE_SECONDS: RangeInclusive<u64> = 2..=600;
+pub const LEASE_SECONDS_RANGE: RangeInclusive<u64> = 2..=600;
 const LONGEST_WAIT: Duration = Duration::from_secs(20);
 /// Containers come and go, each a worker of its own.
 const REMEMBERED_FOR: Duration = Duration::from_secs(30 * 24 * 60 * 60);
 
 /// One registration of a worker.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Badge {
+pub struct WorkerEpoch {
     pub id: String,
     pub generation: u64,
 }
@@ -34,17 +34,17 @@ pub struct Badge {
 /// Fences the worker's earlier registration, whose turns are then interrupted.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct RegisterWorker {
-    pub place: Place,
-    pub facts: Facts,
+    pub info: WorkerInfo,
+    pub capabilities: Capabilities,
     /// Minted by the process, so that it does not fence itself if it has to ask again.
     pub instance: String,
     pub lease_seconds: u64,
-    pub lineage: Option<Lineage>,
+    pub restart: Option<RestartInfo>,
 }
 
 /// A worker that a manager starts again by itself must not take its identity back from a newer one.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Lineage {
+pub struct RestartInfo {
     pub manager: String,
     /// That of the manager's last worker. `None` for its first, which someone has asked for.
     pub generation: Option<u64>,
@@ -52,30 +52,32 @@ pub struct Lineage {
 
 /// The registration that has taken a worker's place.
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Successor {
+pub struct ReplacementWorker {
     pub name: String,
     pub generation: u64,
 }
 
 impl Op for RegisterWorker {
     const NAME: &'static str = "workers/register";
-    const ACCESS: Access = Access::Account;
-    type Output = Result<Badge, Successor>;
+    const ACCESS: AccessLevel = AccessLevel::Account;
+    type Output = Result<WorkerEpoch, ReplacementWorker>;
 
-    async fn run(self, cx: &Context<'_>) -> Result<Self::Output> {
-        let Self { place, facts, instance, lease_seconds, lineage } = self;
+    async fn run(self, cx: &OpContext<'_>) -> Result<Self::Output> {
+        let Self { info: place, capabilities: facts, instance, lease_seconds, restart: lineage } =
+            self;
         let (manager, last) = lineage
             .map_or((instance.clone(), None), |lineage| (lineage.manager, lineage.generation));
-        session::check_id(&place.id)
-            .and(session::check_id(&instance))
-            .and(session::check_id(&manager))?;
-        limits::LABEL.check(place.name.len() + place.device.len())?;
-        limits::PATH.check(place.root.len().max(place.home.len()))?;
-        let lease =
-            lease_seconds.clamp(*LEASE_SECONDS.start(), *LEASE_SECONDS.end()) as i64 * 1_000_000;
+        session::validate_id(&place.id)
+            .and(session::validate_id(&instance))
+            .and(session::validate_id(&manager))?;
+        limits::LABEL_BYTES.check(place.name.len() + place.device.len())?;
+        limits::PATH_BYTES.check(place.root.len().max(place.home.len()))?;
+        let lease = lease_seconds.clamp(*LEASE_SECONDS_RANGE.start(), *LEASE_SECONDS_RANGE.end())
+            as i64
+            * 1_000_000;
 
         let mut db = cx.store.write().await?;
-        let now = cx.store.now(&mut db).await?;
+        let now = cx.store.now_micros(&mut db).await?;
         let newer = sqlx::query_as(
             "SELECT generation, place FROM workers
              WHERE owner = $1 AND id = $2 AND manager <> $3 AND generation > $4",
@@ -86,7 +88,7 @@ impl Op for RegisterWorker {
             .bind(&manager)
             .bind(last.map_or(i64::MAX, |last| last as i64));
         if let Some((generation, place)) = newer.fetch_optional(&mut *db).await? {
-            return Successor::of(generation, place).map(Err);
+            return ReplacementWorker::of(generation, place).map(Err);
         }
         let generation: i64 = sqlx::query_scalar(
             "INSERT INTO workers (owner, id, generation, instance, lease, seen_at, live_until,
@@ -119,45 +121,45 @@ impl Op for RegisterWorker {
         // Its earlier registration's leases would lapse in any case. This spares their users the wait.
         let mut orphans = Vec::new();
         for (session, mut turns) in busy_sessions(&mut db, cx, &place.id).await? {
-            turns.revoke();
-            orphans.push(Ledger::of(&mut db, (session, turns), now).await?);
+            turns.revoke_lease();
+            orphans.push(SessionTxn::from_row(&mut db, (session, turns), now).await?);
         }
-        Ledger::save_all(&mut orphans, db, cx.store, vec![place.id.clone()]).await?;
-        Ok(Ok(Badge { id: place.id, generation: generation as u64 }))
+        SessionTxn::commit_all(&mut orphans, db, cx.store, vec![place.id.clone()]).await?;
+        Ok(Ok(WorkerEpoch { id: place.id, generation: generation as u64 }))
     }
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct DescribeWorker {
-    pub worker: Badge,
-    pub facts: Facts,
+pub struct UpdateCapabilities {
+    pub worker: WorkerEpoch,
+    pub capabilities: Capabilities,
 }
 
-impl Op for DescribeWorker {
+impl Op for UpdateCapabilities {
     const NAME: &'static str = "workers/describe";
-    const ACCESS: Access = Access::Account;
+    const ACCESS: AccessLevel = AccessLevel::Account;
     type Output = ();
 
-    async fn run(self, cx: &Context<'_>) -> Result<()> {
+    async fn run(self, cx: &OpContext<'_>) -> Result<()> {
         let sql = "UPDATE workers SET facts = $4 WHERE owner = $1 AND id = $2 AND generation = $3";
         let mut db = cx.store.write().await?;
-        self.worker.query(sql, cx).bind(facts_json(&self.facts)?).execute(&mut *db).await?;
+        self.worker.query(sql, cx).bind(facts_json(&self.capabilities)?).execute(&mut *db).await?;
         Ok(db.commit().await?)
     }
 }
 
 /// Says that the worker is gone, so that no session is started on it.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct SignOff {
-    pub worker: Badge,
+pub struct MarkWorkerOffline {
+    pub worker: WorkerEpoch,
 }
 
-impl Op for SignOff {
+impl Op for MarkWorkerOffline {
     const NAME: &'static str = "workers/sign-off";
-    const ACCESS: Access = Access::Account;
+    const ACCESS: AccessLevel = AccessLevel::Account;
     type Output = ();
 
-    async fn run(self, cx: &Context<'_>) -> Result<()> {
+    async fn run(self, cx: &OpContext<'_>) -> Result<()> {
         let sql =
             "UPDATE workers SET live_until = 0 WHERE owner = $1 AND id = $2 AND generation = $3";
         let mut db = cx.store.write().await?;
@@ -168,36 +170,36 @@ impl Op for SignOff {
 
 /// Keeps the worker live, and waits until its orders differ from those that it has.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct AwaitOrders {
-    pub worker: Badge,
+pub struct PollAssignments {
+    pub worker: WorkerEpoch,
     /// The [`digest`] of those.
-    pub known: String,
+    pub known_digest: String,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum News {
+pub enum PollResponse {
     /// All of them, not just what has changed, so that a lost answer loses nothing.
-    Orders(Vec<Order>),
-    Fenced(Successor),
+    Assignments(Vec<Assignment>),
+    Fenced(ReplacementWorker),
     /// The store has no such registration, as after a restore.
     Unknown,
 }
 
-impl Op for AwaitOrders {
+impl Op for PollAssignments {
     const NAME: &'static str = "workers/await-orders";
-    const ACCESS: Access = Access::Account;
-    type Output = News;
+    const ACCESS: AccessLevel = AccessLevel::Account;
+    type Output = PollResponse;
 
-    fn wait(&self) -> Duration {
+    fn max_wait(&self) -> Duration {
         LONGEST_WAIT
     }
 
-    async fn run(self, cx: &Context<'_>) -> Result<News> {
+    async fn run(self, cx: &OpContext<'_>) -> Result<PollResponse> {
         let (started, id) = (Instant::now(), &self.worker.id);
-        session::check_id(id)?;
+        session::validate_id(id)?;
         let mut listener = cx.store.listen(id).await?;
-        settle_all(cx).await?;
+        expire_leases(cx).await?;
         let mut is_first = true;
         loop {
             let mut db = cx.store.read().await?;
@@ -210,23 +212,26 @@ impl Op for AwaitOrders {
             let Some((generation, lease, live_until, place)) =
                 row.filter(|row| row.0 as u64 >= self.worker.generation)
             else {
-                return Ok(News::Unknown);
+                return Ok(PollResponse::Unknown);
             };
             if generation as u64 > self.worker.generation {
-                return Successor::of(generation, place).map(News::Fenced);
+                return ReplacementWorker::of(generation, place).map(PollResponse::Fenced);
             }
-            let (orders, now) = (orders(&mut db, cx, id).await?, cx.store.now(&mut db).await?);
+            let (orders, now) =
+                (orders(&mut db, cx, id).await?, cx.store.now_micros(&mut db).await?);
             drop(db);
 
             // Only a request shows that the worker is there. One that waits may have outlived it.
             if std::mem::take(&mut is_first) && live_until - now < lease * 3 / 4 {
                 let (owner, worker) = (cx.user.to_owned(), self.worker.clone());
-                cx.store.together(Pulse { owner, worker, time: now }).await?;
+                cx.store.batched(Pulse { owner, worker, time: now }).await?;
             }
             let until = started + LONGEST_WAIT.min(Duration::from_micros(lease as u64 / 3));
             // If a wake-up was lost, the worker's next request finds the news.
-            if digest(&orders)? != self.known || !listener.is_woken_before(until).await {
-                return Ok(News::Orders(orders));
+            if assignments_digest(&orders)? != self.known_digest
+                || !listener.wait_with_jitter(until).await
+            {
+                return Ok(PollResponse::Assignments(orders));
             }
         }
     }
@@ -237,27 +242,27 @@ pub struct ListWorkers;
 
 impl Op for ListWorkers {
     const NAME: &'static str = "workers/list";
-    const ACCESS: Access = Access::Account;
+    const ACCESS: AccessLevel = AccessLevel::Account;
     type Output = Vec<Worker>;
 
-    async fn run(self, cx: &Context<'_>) -> Result<Vec<Worker>> {
+    async fn run(self, cx: &OpContext<'_>) -> Result<Vec<Worker>> {
         list(&mut *cx.store.read().await?, cx).await
     }
 }
 
-pub fn digest(orders: &[Order]) -> Result<String> {
+pub fn assignments_digest(orders: &[Assignment]) -> Result<String> {
     Ok(text::short_digest([serde_json::to_string(orders)?]))
 }
 
-pub(super) async fn list(db: &mut Db, cx: &Context<'_>) -> Result<Vec<Worker>> {
-    let now = cx.store.now(db).await?;
+pub(super) async fn list(db: &mut Db, cx: &OpContext<'_>) -> Result<Vec<Worker>> {
+    let now = cx.store.now_micros(db).await?;
     let query = sqlx::query_as("SELECT * FROM workers WHERE owner = $1 ORDER BY id");
     let rows: Vec<Row> = query.bind(cx.user).fetch_all(db).await?;
     rows.into_iter().map(|row| row.into_worker(now)).collect()
 }
 
-pub(super) async fn find(db: &mut Db, cx: &Context<'_>, id: &str) -> Result<Option<Worker>> {
-    let now = cx.store.now(db).await?;
+pub(super) async fn find(db: &mut Db, cx: &OpContext<'_>, id: &str) -> Result<Option<Worker>> {
+    let now = cx.store.now_micros(db).await?;
     let query = sqlx::query_as("SELECT * FROM workers WHERE owner = $1 AND id = $2");
     let row: Option<Row> = query.bind(cx.user).bind(id).fetch_optional(db).await?;
     row.map(|row| row.into_worker(now)).transpose()
@@ -275,11 +280,11 @@ struct Row {
 impl Row {
     fn into_worker(self, now: i64) -> Result<Worker> {
         Ok(Worker {
-            place: serde_json::from_str(&self.place)?,
+            info: serde_json::from_str(&self.place)?,
             generation: self.generation as u64,
             is_live: self.live_until > now,
-            seen_at: timestamp(self.seen_at)?,
-            facts: serde_json::from_str(&self.facts)?,
+            seen_at: timestamp_from_micros(self.seen_at)?,
+            capabilities: serde_json::from_str(&self.facts)?,
         })
     }
 }
@@ -291,10 +296,10 @@ pub(super) async fn is_live(db: &mut Db, owner: &str, id: &str, now: i64) -> Res
 }
 
 /// In microseconds. `None` if that registration is not the latest.
-pub(super) async fn lease_length(
+pub(super) async fn lease_micros(
     db: &mut Db,
-    cx: &Context<'_>,
-    worker: &Badge,
+    cx: &OpContext<'_>,
+    worker: &WorkerEpoch,
 ) -> Result<Option<i64>> {
     let sql = "SELECT lease FROM workers WHERE owner = $1 AND id = $2 AND generation = $3";
     let row = worker.query(sql, cx).fetch_optional(db).await?;
@@ -302,49 +307,49 @@ pub(super) async fn lease_length(
 }
 
 /// What has waited longest comes first.
-async fn orders(db: &mut Db, cx: &Context<'_>, worker: &str) -> Result<Vec<Order>> {
+async fn orders(db: &mut Db, cx: &OpContext<'_>, worker: &str) -> Result<Vec<Assignment>> {
     let mut sessions = busy_sessions(db, cx, worker).await?;
     sessions.sort_by_key(|(session, turns)| {
         ((!turns.is_leased()).then_some(session.updated_at), session.id.clone())
     });
     Ok(sessions
         .iter()
-        .filter_map(|(session, turns)| ledger::order(session, turns))
+        .filter_map(|(session, turns)| txn::current_assignment(session, turns))
         .map(|(_, order)| order)
         .collect())
 }
 
 async fn busy_sessions(
     db: &mut Db,
-    cx: &Context<'_>,
+    cx: &OpContext<'_>,
     worker: &str,
-) -> Result<Vec<(Session, Turns)>> {
+) -> Result<Vec<(Session, TurnQueue)>> {
     let sql = "SELECT id, session, turns FROM session_rows WHERE owner = $1 AND busy_worker = $2";
     let rows = sqlx::query(sql).bind(cx.user).bind(worker).fetch_all(db).await?;
     // A damaged session must not keep the worker from the others.
     Ok(rows.iter().filter_map(|row| table::parse(row).ok()).collect())
 }
 
-fn facts_json(facts: &Facts) -> Result<String> {
+fn facts_json(facts: &Capabilities) -> Result<String> {
     let json = serde_json::to_string(facts)?;
-    limits::CONFIG.check(json.len()).map(|()| json)
+    limits::CONFIG_FILE_BYTES.check(json.len()).map(|()| json)
 }
 
-impl Successor {
+impl ReplacementWorker {
     fn of(generation: i64, place: String) -> Result<Self> {
         Ok(Self {
-            name: serde_json::from_str::<Place>(&place)?.name,
+            name: serde_json::from_str::<WorkerInfo>(&place)?.name,
             generation: generation as u64,
         })
     }
 }
 
-impl Badge {
+impl WorkerEpoch {
     /// Binds the owner, the id and the generation.
     fn query(
         &self,
         sql: &'static str,
-        cx: &Context<'_>,
+        cx: &OpContext<'_>,
     ) -> sqlx::query::Query<'static, sqlx::Any, sqlx::any::AnyArguments> {
         sqlx::query(sql).bind(cx.user).bind(&self.id).bind(self.generation as i64)
     }
@@ -353,21 +358,21 @@ impl Badge {
 /// Says that a worker is there. After an outage, a whole fleet does so at once.
 struct Pulse {
     owner: String,
-    worker: Badge,
+    worker: WorkerEpoch,
     time: i64,
 }
 
-impl Errand for Pulse {
+impl BatchedQuery for Pulse {
     type Output = ();
 
-    async fn run_all(store: &Store, pulses: &[Self]) -> Result<Vec<Result<()>>> {
+    async fn run_batch(store: &Store, pulses: &[Self]) -> Result<Vec<Result<()>>> {
         // A request that was under way when the worker signed off does not bring it back.
         let sql = "WITH pulse (owner, id, generation, time) AS (VALUES (?, ?, ?, ?))
                    UPDATE workers AS w SET seen_at = time, live_until = time + lease FROM pulse
                    WHERE w.owner = pulse.owner AND w.id = pulse.id
                    AND w.generation = pulse.generation AND live_until > 0";
         let mut db = store.write().await?;
-        for_rows(&mut db, sql, pulses, |query, Self { owner, worker, time }| {
+        bulk_query(&mut db, sql, pulses, |query, Self { owner, worker, time }| {
             query.bind(owner).bind(&worker.id).bind(worker.generation as i64).bind(time)
         })
         .await?;

@@ -9,25 +9,26 @@ use jiff::Timestamp;
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::record::Usage;
-use super::workbench::{AUDIT_LOG, Workbench};
+use super::record::UsageTotals;
+use super::run_dir::{AUDIT_LOG, RunDir};
 use crate::error::{IoContext, Result};
 use crate::model::event::Event;
 use crate::model::mask::Secrets;
 
 /// Shows a run as it goes.
-pub trait Screen {
-    fn entry(&self, entry: &Entry<'_>);
+pub trait RunReporter {
+    fn on_entry(&self, entry: &JournalEntry<'_>);
     /// What an agent or a script puts out.
-    fn event(&self, event: &Event);
+    fn on_event(&self, event: &Event);
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
-pub enum Status {
+pub enum JournalStatus {
     RunStarted,
     Running,
     /// A turn did not pass, and the conversation goes on with the reason.
-    SessionResumed,
+    #[serde(rename = "SessionResumed")]
+    RepairRequested,
     ArtifactValidated,
     Approved,
     Success,
@@ -39,35 +40,35 @@ pub enum Status {
     RunEnded,
 }
 
-pub struct Entry<'a> {
+pub struct JournalEntry<'a> {
     pub stage: Option<&'a str>,
-    pub status: Status,
+    pub status: JournalStatus,
     pub message: String,
 }
 
 pub struct Journal<'a> {
     pub run_id: String,
-    pub bench: &'a Workbench,
-    pub screen: &'a dyn Screen,
+    pub run_dir: &'a RunDir,
+    pub reporter: &'a dyn RunReporter,
     pub secrets: Secrets,
 }
 
 impl Journal<'_> {
-    pub fn note(&self, status: Status, message: impl Into<String>) -> Result<()> {
-        self.write(None, status, message, json!({}))
+    pub fn log(&self, status: JournalStatus, message: impl Into<String>) -> Result<()> {
+        self.log_with_details(None, status, message, json!({}))
     }
 
     /// `details` is an object, whose fields join those that every record has.
-    pub fn write(
+    pub fn log_with_details(
         &self,
         stage: Option<&str>,
-        status: Status,
+        status: JournalStatus,
         message: impl Into<String>,
         details: Value,
     ) -> Result<()> {
-        let mut entry = Entry { stage, status, message: message.into() };
-        self.secrets.hide(&mut entry.message);
-        self.screen.entry(&entry);
+        let mut entry = JournalEntry { stage, status, message: message.into() };
+        self.secrets.mask(&mut entry.message);
+        self.reporter.on_entry(&entry);
 
         let mut record = json!({
             "timestamp": Timestamp::now(), "run_id": self.run_id,
@@ -79,30 +80,34 @@ impl Journal<'_> {
             .flatten()
             .for_each(|(key, value)| record[key] = value.clone());
         // Opened each time, as an agent may have cleaned the work tree.
-        self.append(&self.bench.append_to(AUDIT_LOG)?, AUDIT_LOG, record)
+        self.append(&self.run_dir.append_to(AUDIT_LOG)?, AUDIT_LOG, record)
     }
 
     fn append(&self, mut file: &File, name: &str, mut record: Value) -> Result<()> {
-        self.secrets.hide_in(&mut record);
-        file.write_all(format!("{record}\n").as_bytes()).cannot("write", name.as_ref())
+        self.secrets.mask_json(&mut record);
+        file.write_all(format!("{record}\n").as_bytes()).io_context("write", name.as_ref())
     }
 }
 
 /// The log of one attempt: its prompts, and the events that followed.
-pub struct Transcript<'a> {
+pub struct AttemptLog<'a> {
     journal: &'a Journal<'a>,
     pub path: PathBuf,
     file: File,
-    usage: &'a Cell<Usage>,
+    usage: &'a Cell<UsageTotals>,
 }
 
-impl<'a> Transcript<'a> {
+impl<'a> AttemptLog<'a> {
     /// What the events cost is added to `usage`.
-    pub fn open(journal: &'a Journal<'a>, path: PathBuf, usage: &'a Cell<Usage>) -> Result<Self> {
-        Ok(Self { journal, file: journal.bench.append_to(&path)?, path, usage })
+    pub fn open(
+        journal: &'a Journal<'a>,
+        path: PathBuf,
+        usage: &'a Cell<UsageTotals>,
+    ) -> Result<Self> {
+        Ok(Self { journal, file: journal.run_dir.append_to(&path)?, path, usage })
     }
 
-    pub fn prompt(&self, text: &str) -> Result<()> {
+    pub fn log_prompt(&self, text: &str) -> Result<()> {
         self.journal.append(
             &self.file,
             &self.path.to_string_lossy(),
@@ -111,12 +116,12 @@ impl<'a> Transcript<'a> {
     }
 
     /// The event has to be masked already.
-    pub fn event(&self, event: &Event) -> Result<()> {
-        self.journal.screen.event(event);
-        self.quiet_event(event)
+    pub fn log_and_report_event(&self, event: &Event) -> Result<()> {
+        self.journal.reporter.on_event(event);
+        self.log_event(event)
     }
 
-    pub fn quiet_event(&self, event: &Event) -> Result<()> {
+    pub fn log_event(&self, event: &Event) -> Result<()> {
         if let Event::Tokens(tokens) = event {
             let mut usage = self.usage.get();
             usage += (*tokens).into();
@@ -124,6 +129,6 @@ impl<'a> Transcript<'a> {
         }
         let mut line = serde_json::to_vec(event)?;
         line.push(b'\n');
-        (&self.file).write_all(&line).cannot("write", &self.path)
+        (&self.file).write_all(&line).io_context("write", &self.path)
     }
 }

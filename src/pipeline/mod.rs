@@ -4,29 +4,27 @@
 //! work, and [`run`] visits the stages. A stage passes only by a verdict of ours: its contract, its
 //! command's exit code or the verifier, and never by an agent's word.
 
+mod agent_selection;
 mod attempt;
-mod brakes;
-mod casting;
 mod command;
-mod comments;
 mod context;
 mod contract;
 mod definition;
-mod ending;
+mod findings;
 #[cfg(test)]
 mod fuzz;
-pub mod hook;
 mod journal;
 mod mock;
-mod objections;
+mod outcome;
 mod pattern;
 mod plan;
 mod progress;
 mod prompt;
-mod reader;
 mod record;
 mod recording;
 mod run;
+mod run_dir;
+mod run_limits;
 pub mod scaffold;
 mod script;
 pub mod sealed_record;
@@ -35,23 +33,25 @@ mod source;
 mod speckit;
 mod status;
 mod template;
+pub mod tool_hook;
 mod verifier;
-mod workbench;
+mod yaml_comments;
+mod yaml_reader;
 
-pub use self::brakes::Brakes;
-pub use self::ending::Ending;
-pub use self::journal::{Entry, Screen, Status};
-pub use self::plan::Plan;
-pub use self::progress::Boundary;
-pub use self::reader::{Problem, Severity};
-pub use self::record::{Record, Tally};
-pub use self::recording::Recording;
-pub use self::run::{Start, run};
-pub use self::settings::{Settings, choose_agent};
-pub use self::source::Definition;
-pub use self::workbench::{AUDIT_LOG, Workbench};
+pub use self::journal::{JournalEntry, JournalStatus, RunReporter};
+pub use self::outcome::RunOutcome;
+pub use self::plan::RunPlan;
+pub use self::progress::StopPoint;
+pub use self::record::{RunRecord, StageStats};
+pub use self::recording::RecordingReporter;
+pub use self::run::{StartMode, run};
+pub use self::run_dir::{AUDIT_LOG, RunDir};
+pub use self::run_limits::Limits;
+pub use self::settings::{PipelineSettings, set_default_agent};
+pub use self::source::LoadedPipeline;
+pub use self::yaml_reader::{Diagnostic, Severity};
 
 /// A word as it has to be typed in a shell.
-pub fn quoted(word: &str) -> String {
+pub fn shell_quote(word: &str) -> String {
     shlex::try_quote(word).unwrap_or_default().into_owned()
 }

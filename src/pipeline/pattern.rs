@@ -12,40 +12,41 @@ const WILDCARDS: [char; 4] = ['*', '?', '[', '{'];
 /// `*` stays within a folder, and `**` crosses any number. A folder stands for all that is in it.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
-pub struct Pattern {
+pub struct PathPattern {
     pub text: String,
     glob: GlobMatcher,
 }
 
-impl Pattern {
+impl PathPattern {
     /// A path also matches as it is typed, so `app/[id]/page.tsx` needs no escapes.
     pub fn matches(&self, path: &Path) -> bool {
         path.starts_with(&self.text) || path.ancestors().any(|path| self.glob.is_match(path))
     }
 
     /// Whether it picks this file by its name, and does not sweep it up with a folder.
-    pub fn names(&self, path: &Path) -> bool {
+    pub fn matches_by_name(&self, path: &Path) -> bool {
         self.glob.is_match(path)
             && self.text.rsplit('/').next().is_some_and(|name| name.contains(|c| !"*?".contains(c)))
     }
 
     /// The part before the first wildcard.
-    pub fn base(&self) -> PathBuf {
+    pub fn literal_prefix(&self) -> PathBuf {
         self.text.split('/').take_while(|part| !part.contains(WILDCARDS)).collect()
     }
 
     /// The same wildcards under another base.
-    pub fn rebased(&self, base: &Path) -> Result<Self> {
-        let rest = Path::new(&self.text).components().skip(self.base().components().count());
+    pub fn with_prefix(&self, base: &Path) -> Result<Self> {
+        let rest =
+            Path::new(&self.text).components().skip(self.literal_prefix().components().count());
         base.components().chain(rest).collect::<PathBuf>().to_string_lossy().into_owned().try_into()
     }
 }
 
-impl TryFrom<String> for Pattern {
+impl TryFrom<String> for PathPattern {
     type Error = Error;
 
     fn try_from(typed: String) -> Result<Self> {
-        let text = relative(&typed)?.to_string_lossy().into_owned();
+        let text = parse_relative_path(&typed)?.to_string_lossy().into_owned();
         let glob = GlobBuilder::new(&text).literal_separator(true).build();
         let glob =
             glob.map_err(|error| Error::invalid(error.to_string()).hint("correct the pattern"))?;
@@ -53,13 +54,13 @@ impl TryFrom<String> for Pattern {
     }
 }
 
-impl From<Pattern> for String {
-    fn from(pattern: Pattern) -> Self {
+impl From<PathPattern> for String {
+    fn from(pattern: PathPattern) -> Self {
         pattern.text
     }
 }
 
-pub fn relative(typed: &str) -> Result<PathBuf> {
+pub fn parse_relative_path(typed: &str) -> Result<PathBuf> {
     let parts = Path::new(typed).components().filter(|part| *part != Component::CurDir);
     let path: PathBuf = parts.collect();
     let is_inside = path.components().all(|part| matches!(part, Component::Normal(_)));
@@ -91,13 +92,13 @@ mod tests {
             ("app/[id]/page.tsx", "app/[id]/page.tsx", true),
         ] {
             assert_eq!(
-                Pattern::try_from(pattern.to_owned()).unwrap().matches(path.as_ref()),
+                PathPattern::try_from(pattern.to_owned()).unwrap().matches(path.as_ref()),
                 matches,
                 "{pattern} {path}"
             );
         }
         for outside in ["/etc", "a/../..", ".", "~/x", "src\\**"] {
-            assert!(relative(outside).is_err(), "{outside}");
+            assert!(parse_relative_path(outside).is_err(), "{outside}");
         }
     }
 }

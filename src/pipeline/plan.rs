@@ -2,67 +2,73 @@
 
 use std::collections::BTreeMap;
 
-use super::brakes::Brakes;
-use super::casting::{self, Player};
-use super::definition::{Hooks, Pipeline, Stage, Work};
-use super::record::Record;
-use super::settings::Settings;
-use super::source::Definition;
+use super::agent_selection::{self, StageAgent};
+use super::definition::{LifecycleHooks, Pipeline, Stage, StageAction};
+use super::record::RunRecord;
+use super::run_limits::Limits;
+use super::settings::PipelineSettings;
+use super::source::LoadedPipeline;
 use super::verifier::Verifier;
 use crate::agent::Engine;
-use crate::backend::Site;
-use crate::error::{Error, Kind, Result};
+use crate::backend::AppContext;
+use crate::error::{Error, ErrorKind, Result};
 use crate::sys::env;
 
-pub struct Plan {
+pub struct RunPlan {
     /// It also hides the verifier's key.
-    pub site: Site,
+    pub app: AppContext,
     pub pipeline: Pipeline,
     pub guidance: Vec<String>,
-    pub hooks: Hooks,
+    pub hooks: LifecycleHooks,
     pub verifier: Option<Verifier>,
     /// Those of the command line.
-    brakes: Brakes,
+    brakes: Limits,
     /// For each stage that the run can reach, its players by iteration. A command has none.
-    players: BTreeMap<usize, BTreeMap<u32, Player>>,
+    players: BTreeMap<usize, BTreeMap<u32, StageAgent>>,
 }
 
-impl Plan {
+impl RunPlan {
     pub async fn new(
-        site: &Site,
-        definition: Definition,
-        settings: Settings,
-        record: &Record,
+        site: &AppContext,
+        definition: LoadedPipeline,
+        settings: PipelineSettings,
+        record: &RunRecord,
     ) -> Result<Self> {
-        let Definition { pipeline, guidance, .. } = definition;
+        let LoadedPipeline { pipeline, guidance, .. } = definition;
         let mut site = site.clone();
-        site.env.hide(env::VERIFIER_KEY, settings.secrets.clone());
-        let start =
-            record.progress.next.as_deref().map_or(Ok(0), |stage| pipeline.position(stage))?;
-        let for_run = record.agent.as_deref().map(casting::engine).transpose()?;
+        site.env.add_secrets(env::VERIFIER_KEY, settings.secrets.clone());
+        let start = record
+            .progress
+            .next_stage
+            .as_deref()
+            .map_or(Ok(0), |stage| pipeline.stage_index(stage))?;
+        let for_run = record.agent.as_deref().map(agent_selection::parse_engine).transpose()?;
 
         let (mut players, mut verifier) = (BTreeMap::new(), None);
-        let reachable =
-            pipeline.reachable(start, |from, to| !record.boundary.stops(&pipeline, from, to));
+        let reachable = pipeline.reachable_stages(start, |from, to| {
+            !record.stop_point.stops_between(&pipeline, from, to)
+        });
         for (at, stage) in pipeline.stages.iter().enumerate().filter(|(at, _)| reachable[*at]) {
             let of_stage =
-                |error: Error| offer_others(error.within(format!("stage `{}`", stage.name)));
-            let cast = match stage.work {
-                Work::Prompt(_) => {
-                    casting::players(&site, stage, &settings, for_run).await.map_err(of_stage)?
+                |error: Error| offer_others(error.with_context(format!("stage `{}`", stage.name)));
+            let cast = match stage.action {
+                StageAction::Prompt(_) => {
+                    agent_selection::select_stage_agents(&site, stage, &settings, for_run)
+                        .await
+                        .map_err(of_stage)?
                 }
-                Work::Command(_) => BTreeMap::new(),
+                StageAction::Command(_) => BTreeMap::new(),
             };
             if verifier.is_none() && stage.contract.is_none() && cast.values().any(is_real) {
-                verifier = Some(Verifier::new(&site, &settings.llm).map_err(of_stage)?);
+                verifier = Some(Verifier::new(&site, &settings.verifier).map_err(of_stage)?);
             }
             players.insert(at, cast);
         }
-        let hooks = Hooks {
+        let hooks = LifecycleHooks {
             before_stage: pipeline.hooks.before_stage.clone().or(settings.hooks.before_stage),
             after_stage: pipeline.hooks.after_stage.clone().or(settings.hooks.after_stage),
         };
-        Ok(Self { site, pipeline, guidance, hooks, verifier, brakes: record.brakes, players })
+        Ok(Self { app: site, pipeline, guidance, hooks, verifier, brakes: record.limits, players })
     }
 
     pub fn stage_that_needs_objective(&self) -> Option<&str> {
@@ -75,22 +81,22 @@ impl Plan {
     }
 
     /// `None` for a command.
-    pub fn player(&self, at: usize, iteration: u32) -> Option<&Player> {
+    pub fn stage_agent(&self, at: usize, iteration: u32) -> Option<&StageAgent> {
         self.players.get(&at)?.range(..=iteration).next_back().map(|(_, player)| player)
     }
 
-    pub fn brakes(&self, stage: &Stage) -> Brakes {
-        self.brakes.or(stage.brakes).or(self.pipeline.brakes)
+    pub fn limits_for(&self, stage: &Stage) -> Limits {
+        self.brakes.or(stage.limits).or(self.pipeline.limits)
     }
 }
 
-fn is_real(player: &Player) -> bool {
+fn is_real(player: &StageAgent) -> bool {
     matches!(player.engine, Engine::Agent(_))
 }
 
 fn offer_others(error: Error) -> Error {
     match (error.kind, error.hint.clone()) {
-        (Kind::AgentMissing, Some(install)) => error.hint(format!(
+        (ErrorKind::AgentMissing, Some(install)) => error.hint(format!(
             "{install}, choose another with `cybervisor use AGENT`, or try the pipeline with \
              `--agent mock`"
         )),

@@ -4,30 +4,32 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::context::Context;
+use super::context::RoutedContext;
 use super::contract::Artifact;
 use super::definition::Pipeline;
-use super::ending::Ending;
-use super::objections::Objections;
-use super::status::Meaning;
+use super::findings::UnresolvedFindings;
+use super::outcome::RunOutcome;
+use super::status::StatusMeaning;
 use crate::error::{Error, Result};
 
 /// Stages go by name here, so that a run can be resumed after its file was edited.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
-pub struct Progress {
+pub struct RunProgress {
     /// The stage that runs next. `None` once the run has reached the end.
-    pub next: Option<String>,
-    pub context: Context,
+    #[serde(rename = "next")]
+    pub next_stage: Option<String>,
+    pub context: RoutedContext,
     visits: BTreeMap<String, u32>,
     /// Like `visits`, but `reset_iterations` clears them.
     iterations: BTreeMap<String, u32>,
-    objections: Objections,
+    #[serde(rename = "objections")]
+    findings: UnresolvedFindings,
 }
 
 /// Where the user wants the run to stop.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Boundary {
+pub enum StopPoint {
     #[default]
     None,
     Before(String),
@@ -36,18 +38,18 @@ pub enum Boundary {
 
 /// What a stage's success led to.
 #[derive(Debug)]
-pub struct Move {
-    pub is_capped: bool,
-    pub ending: Option<Ending>,
+pub struct StageTransition {
+    pub hit_iteration_cap: bool,
+    pub outcome: Option<RunOutcome>,
 }
 
-impl Progress {
+impl RunProgress {
     /// The number of the coming visit.
-    pub fn visit(&self, stage: &str) -> u32 {
+    pub fn visit_number(&self, stage: &str) -> u32 {
         self.visits.get(stage).map_or(1, |count| count.saturating_add(1))
     }
 
-    pub fn iteration(&self, stage: &str) -> u32 {
+    pub fn iteration_number(&self, stage: &str) -> u32 {
         self.iterations.get(stage).map_or(1, |count| count.saturating_add(1))
     }
 
@@ -57,56 +59,59 @@ impl Progress {
         pipeline: &Pipeline,
         at: usize,
         artifact: Option<&Artifact<'_>>,
-        boundary: &Boundary,
-    ) -> Move {
+        boundary: &StopPoint,
+    ) -> StageTransition {
         let (stage, route) = (&pipeline.stages[at], artifact.map(|artifact| artifact.route));
-        let (name, iteration) = (&stage.name, self.iteration(&stage.name));
-        if let Some(route) = route.filter(|route| route.next.is_none() && route.is_objection()) {
+        let (name, iteration) = (&stage.name, self.iteration_number(&stage.name));
+        if let Some(route) =
+            route.filter(|route| route.next_stage.is_none() && route.blocks_success())
+        {
             // Nothing moves: `resume` runs this stage again, once the user has cleared its way.
             let ending = match route.meaning {
-                Meaning::Failure => Ending::on_failure(name, &route.status),
-                _ => Ending::on_undeclared(name, &route.status),
+                StatusMeaning::Failure => RunOutcome::from_failure_status(name, &route.status),
+                _ => RunOutcome::from_undeclared_status(name, &route.status),
             };
-            return Move { is_capped: false, ending: Some(ending) };
+            return StageTransition { hit_iteration_cap: false, outcome: Some(ending) };
         }
-        self.visits.insert(name.clone(), self.visit(name));
+        self.visits.insert(name.clone(), self.visit_number(name));
         self.iterations.insert(name.clone(), iteration);
         self.context.handoff = None;
 
-        let next = pipeline.destination(at, route, iteration);
-        let is_capped = next != route.map_or(stage.next, |route| route.next);
-        self.objections.hear(pipeline, at, route, is_capped);
-        self.next = next.map(|next| pipeline.stages[next].name.clone());
+        let next = pipeline.resolve_next_stage(at, route, iteration);
+        let is_capped = next != route.map_or(stage.next_stage, |route| route.next_stage);
+        self.findings.record_stage_result(pipeline, at, route, is_capped);
+        self.next_stage = next.map(|next| pipeline.stages[next].name.clone());
 
         if let Some(artifact) = artifact {
-            self.context.learn(name, artifact);
+            self.context.record_artifact(name, artifact);
             if !is_capped {
-                self.context.inject(name, artifact);
+                self.context.set_handoff(name, artifact);
             }
         }
         for other in stage.reset_iterations.iter().filter(|_| !is_capped) {
             self.iterations.remove(&pipeline.stages[*other].name);
         }
 
-        let stops = next.is_none_or(|next| boundary.stops(pipeline, at, next));
-        let well = || self.next.clone().map_or(Ending::Completed, Ending::Paused);
-        Move {
-            is_capped,
-            ending: stops
-                .then(|| self.objections.verdict(pipeline, next.is_some()).unwrap_or_else(well)),
+        let stops = next.is_none_or(|next| boundary.stops_between(pipeline, at, next));
+        let well = || self.next_stage.clone().map_or(RunOutcome::Completed, RunOutcome::Paused);
+        StageTransition {
+            hit_iteration_cap: is_capped,
+            outcome: stops.then(|| {
+                self.findings.unsuccessful_outcome(pipeline, next.is_some()).unwrap_or_else(well)
+            }),
         }
     }
 }
 
-impl Boundary {
+impl StopPoint {
     /// Refuses a stage that the pipeline lacks, or that a run from `start` has already passed.
-    pub fn check(&self, pipeline: &Pipeline, start: usize) -> Result<()> {
+    pub fn validate(&self, pipeline: &Pipeline, start: usize) -> Result<()> {
         let (name, least) = match self {
             Self::None => return Ok(()),
             Self::Before(name) => (name, start + 1),
             Self::After(name) => (name, start),
         };
-        if pipeline.position(name)? < least {
+        if pipeline.stage_index(name)? < least {
             let start = &pipeline.stages[start].name;
             return Err(Error::usage(format!(
                 "the run would end at `{name}` before it has started at `{start}`"
@@ -117,14 +122,14 @@ impl Boundary {
     }
 
     /// Also a route that leaps over the boundary stops there, unless it is a loop's way round.
-    pub fn stops(&self, pipeline: &Pipeline, from: usize, to: usize) -> bool {
+    pub fn stops_between(&self, pipeline: &Pipeline, from: usize, to: usize) -> bool {
         let (name, at) = match self {
             Self::None => return false,
             Self::Before(name) => (name, to),
             Self::After(name) => (name, from),
         };
-        pipeline.position(name).is_ok_and(|boundary| {
-            boundary == at || (from < boundary && boundary < to && !pipeline.sends_back(from, to))
+        pipeline.stage_index(name).is_ok_and(|boundary| {
+            boundary == at || (from < boundary && boundary < to && !pipeline.is_back_edge(from, to))
         })
     }
 }
@@ -138,23 +143,23 @@ mod tests {
     use crate::pipeline::{Severity, mock};
 
     /// The stages visited and the exit code, when contract stages answer with `statuses` in turn.
-    fn walk(stages: &str, statuses: &str, boundary: &Boundary) -> (String, u8) {
+    fn walk(stages: &str, statuses: &str, boundary: &StopPoint) -> (String, u8) {
         let (pipeline, problems) = load("", &format!("stages: [{stages}]"));
         assert!(
             problems.iter().all(|problem| problem.severity == Severity::Notice),
             "{problems:?}"
         );
         let (mut progress, mut statuses, mut path, mut at) =
-            (Progress::default(), statuses.split(' '), String::new(), 0);
+            (RunProgress::default(), statuses.split(' '), String::new(), 0);
         loop {
             path += &pipeline.stages[at].name;
             let contract = pipeline.stages[at].contract.as_ref();
             let artifact = contract.map(|contract| {
-                contract.check(format!("status: {}", statuses.next().unwrap())).unwrap()
+                contract.validate_artifact(format!("status: {}", statuses.next().unwrap())).unwrap()
             });
-            match progress.advance(&pipeline, at, artifact.as_ref(), boundary).ending {
+            match progress.advance(&pipeline, at, artifact.as_ref(), boundary).outcome {
                 Some(ending) => return (path, ending.exit_code()),
-                None => at = pipeline.position(progress.next.as_ref().unwrap()).unwrap(),
+                None => at = pipeline.stage_index(progress.next_stage.as_ref().unwrap()).unwrap(),
             }
         }
     }
@@ -177,19 +182,19 @@ mod tests {
             ("bad ok", "IRV", 1),
         ] {
             assert_eq!(
-                walk(&stages, statuses, &Boundary::None),
+                walk(&stages, statuses, &StopPoint::None),
                 (path.to_owned(), code),
                 "{statuses}"
             );
         }
         let resetting = stages.replace("name: V,", "name: V, reset_iterations: [R],");
         assert_eq!(
-            walk(&resetting, "ok again again ok ok", &Boundary::None),
+            walk(&resetting, "ok again again ok ok", &StopPoint::None),
             ("IRVRIRV".to_owned(), 0)
         );
         for (statuses, code) in [("ok", 0), ("again", 3), ("FAILED", 3)] {
             assert_eq!(
-                walk(&stages, statuses, &Boundary::After("R".to_owned())),
+                walk(&stages, statuses, &StopPoint::After("R".to_owned())),
                 ("IR".to_owned(), code)
             );
         }
@@ -200,13 +205,13 @@ mod tests {
         let stages = "{name: R, max_iterations: 2, contract: {routes: {ok: {next_stage: V}, skip: \
                       {next_stage: Z}, again: {next_stage: F}}}}, {name: V, next_stage: Z}, \
                       {name: F, next_stage: R}, {name: Z}";
-        assert_eq!(walk(stages, "again again", &Boundary::None), ("RFRVZ".to_owned(), 3));
-        assert_eq!(walk(stages, "again skip", &Boundary::None), ("RFRVZ".to_owned(), 0));
+        assert_eq!(walk(stages, "again again", &StopPoint::None), ("RFRVZ".to_owned(), 3));
+        assert_eq!(walk(stages, "again skip", &StopPoint::None), ("RFRVZ".to_owned(), 0));
         assert_eq!(
-            walk(stages, "again ok", &Boundary::Before("V".to_owned())),
+            walk(stages, "again ok", &StopPoint::Before("V".to_owned())),
             ("RFR".to_owned(), 0)
         );
-        assert_eq!(walk(stages, "skip", &Boundary::Before("V".to_owned())), ("R".to_owned(), 0));
+        assert_eq!(walk(stages, "skip", &StopPoint::Before("V".to_owned())), ("R".to_owned(), 0));
     }
 
     #[test]
@@ -247,7 +252,7 @@ mod tests {
             ),
         ] {
             assert_eq!(
-                walk(&stages, statuses, &Boundary::None),
+                walk(&stages, statuses, &StopPoint::None),
                 (path.to_owned(), code),
                 "{stages}"
             );
@@ -277,26 +282,26 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(proptest::test_runner::Config { cases: 500, ..crate::model::seeded() })]
+        #![proptest_config(proptest::test_runner::Config { cases: 500, ..crate::model::proptest_config() })]
 
         #[test]
         fn the_mock_reaches_the_end_of_any_valid_pipeline(source in any_stages()) {
             let (pipeline, problems) = load("", &source);
-            let (mut progress, mut at) = (Progress::default(), 0);
+            let (mut progress, mut at) = (RunProgress::default(), 0);
             while problems.iter().all(|problem| problem.severity == Severity::Notice) {
-                let (stage, visit) = (&pipeline.stages[at], progress.visit(&pipeline.stages[at].name));
-                prop_assert!(pipeline.brakes.allows_visit(visit));
+                let (stage, visit) = (&pipeline.stages[at], progress.visit_number(&pipeline.stages[at].name));
+                prop_assert!(pipeline.limits.allows_visit(visit));
                 let artifact = stage.contract.as_ref().map(
-                    |contract| contract.check(mock::artifact(
+                    |contract| contract.validate_artifact(mock::generate_artifact(
                         &pipeline,
                         at,
                         contract,
                         &progress,
                     )).unwrap()
                 );
-                match progress.advance(&pipeline, at, artifact.as_ref(), &Boundary::None).ending {
+                match progress.advance(&pipeline, at, artifact.as_ref(), &StopPoint::None).outcome {
                     Some(_) => break,
-                    None => at = pipeline.position(progress.next.as_ref().unwrap()).unwrap(),
+                    None => at = pipeline.stage_index(progress.next_stage.as_ref().unwrap()).unwrap(),
                 }
             }
         }

@@ -13,7 +13,7 @@ const UNATTENDED: &str = "Nobody is watching this run, and nobody can answer a q
                           true of it.";
 
 /// What the stage is to achieve. `pieces` are those of its own prompt.
-pub fn task(
+pub fn render_task(
     pipeline: &Pipeline,
     pieces: impl Iterator<Item = String>,
     handoff: Option<&Handoff>,
@@ -21,16 +21,16 @@ pub fn task(
     let mut own = String::new();
     for piece in pieces {
         own += &piece;
-        limits::PROMPT.check(own.len())?;
+        limits::PROMPT_BYTES.check(own.len())?;
     }
-    let handoff = handoff.map(|Handoff { from, status, fields }| {
+    let handoff = handoff.map(|Handoff { from_stage: from, status, fields }| {
         let fields: String =
             fields.iter().map(|(name, value)| format!("\n\n## {name}\n{value}")).collect();
         format!(
             "The stage \"{from}\" ended with the status `{status}`, and hands you this:{fields}"
         )
     });
-    Ok(brief::join([
+    Ok(brief::join_sections([
         &*block("instructions", &pipeline.instructions),
         &own,
         &block("handoff", &handoff.unwrap_or_default()),
@@ -38,7 +38,7 @@ pub fn task(
 }
 
 /// The task, and the rules under which it is done.
-pub fn whole(
+pub fn render_full(
     task: &str,
     root: &Path,
     stage: &Stage,
@@ -51,7 +51,7 @@ pub fn whole(
     };
     let [read_only, kept] = [&stage.read_only_paths, &stage.keep_artifacts]
         .map(|patterns| patterns.iter().map(|pattern| &*pattern.text).collect::<Vec<_>>());
-    let rules = brief::join([
+    let rules = brief::join_sections([
         UNATTENDED,
         &format!("Relative paths in this prompt start from `{}`.", root.display()),
         &rule(
@@ -68,7 +68,7 @@ pub fn whole(
              place, so look before you redo it."
         )
     });
-    brief::join([
+    brief::join_sections([
         task,
         &block("rules", &rules),
         &block("earlier_attempt", &feedback.unwrap_or_default()),
@@ -77,7 +77,7 @@ pub fn whole(
 }
 
 /// Continues a conversation whose last turn did not pass.
-pub fn repair(reason: &str) -> String {
+pub fn render_repair(reason: &str) -> String {
     format!(
         "The stage cannot pass yet: {reason}\n\nPut that right, and finish the stage. Nobody can \
          answer a question."

@@ -5,33 +5,38 @@ use std::ops::AddAssign;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::brakes::Brakes;
-use super::progress::{Boundary, Progress};
-use super::workbench::commits;
+use super::progress::{RunProgress, StopPoint};
+use super::run_dir::commits;
+use super::run_limits::Limits;
 use crate::error::{Error, Result};
-use crate::model::event::Tokens;
+use crate::model::event::TokenUsage;
 
 const FORMAT: u32 = 1;
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
-pub struct Record {
+pub struct RunRecord {
     format: u32,
     pub id: String,
     pub objective: String,
     /// The values of `--config` and `--agent`.
-    pub config: Option<String>,
+    #[serde(rename = "config")]
+    pub config_path: Option<String>,
     pub agent: Option<String>,
-    pub boundary: Boundary,
-    pub brakes: Brakes,
-    pub progress: Progress,
+    #[serde(rename = "boundary")]
+    pub stop_point: StopPoint,
+    #[serde(rename = "brakes")]
+    pub limits: Limits,
+    pub progress: RunProgress,
     /// The attempts that the current visit has used up.
-    pub spent: u32,
+    #[serde(rename = "spent")]
+    pub attempts_used: u32,
     /// What the next attempt is told about the one before.
     pub feedback: Option<String>,
-    pub stages: Vec<Tally>,
+    #[serde(rename = "stages")]
+    pub stage_stats: Vec<StageStats>,
     /// Where Git stood when the current visit began, if its stage has read-only paths.
     #[serde(default)]
-    pub visit_base: Option<commits::Base>,
+    pub git_baseline: Option<commits::GitBaseline>,
     /// The texts that were masked, as they were, and sealed. See [`super::sealed_record`].
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub sealed: Option<String>,
@@ -39,7 +44,7 @@ pub struct Record {
 
 /// What a stage has cost, over all its visits.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
-pub struct Tally {
+pub struct StageStats {
     pub name: String,
     /// These two are of its last attempt.
     pub agent: String,
@@ -47,20 +52,20 @@ pub struct Tally {
     pub attempts: u32,
     pub seconds: f64,
     #[serde(flatten)]
-    pub usage: Usage,
+    pub usage: UsageTotals,
 }
 
 /// Each is `None` unless an agent reported it.
 #[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
-pub struct Usage {
+pub struct UsageTotals {
     pub input_tokens: Option<u64>,
     pub output_tokens: Option<u64>,
     pub cost_usd: Option<f64>,
 }
 
-impl Record {
+impl RunRecord {
     pub fn new() -> Result<Self> {
-        Ok(Self { format: FORMAT, id: new_id()?, ..Self::default() })
+        Ok(Self { format: FORMAT, id: new_run_id()?, ..Self::default() })
     }
 
     pub fn parse(json: &[u8]) -> Result<Self> {
@@ -76,24 +81,26 @@ impl Record {
     }
 
     /// Returns all the text that users and agents wrote, always in the same order.
-    pub fn texts(&mut self) -> impl Iterator<Item = &mut String> {
+    pub fn texts_mut(&mut self) -> impl Iterator<Item = &mut String> {
         let context = &mut self.progress.context;
         let handed = context.handoff.iter_mut().flat_map(|handoff| &mut handoff.fields);
         let texts = context.values.values_mut().chain(handed.map(|(_, value)| value));
         texts.chain([&mut self.objective]).chain(&mut self.feedback)
     }
 
-    pub fn tally(&mut self, stage: &str) -> &mut Tally {
-        let at = self.stages.iter().position(|tally| tally.name == stage).unwrap_or_else(|| {
-            self.stages.push(Tally { name: stage.to_owned(), ..Tally::default() });
-            self.stages.len() - 1
-        });
-        &mut self.stages[at]
+    pub fn stage_stats_mut(&mut self, stage: &str) -> &mut StageStats {
+        let at =
+            self.stage_stats.iter().position(|tally| tally.name == stage).unwrap_or_else(|| {
+                self.stage_stats
+                    .push(StageStats { name: stage.to_owned(), ..StageStats::default() });
+                self.stage_stats.len() - 1
+            });
+        &mut self.stage_stats[at]
     }
 
-    pub fn total(&self) -> Tally {
-        let mut total = Tally { name: "total".to_owned(), ..Tally::default() };
-        for stage in &self.stages {
+    pub fn total_stats(&self) -> StageStats {
+        let mut total = StageStats { name: "total".to_owned(), ..StageStats::default() };
+        for stage in &self.stage_stats {
             total.attempts = total.attempts.saturating_add(stage.attempts);
             total.seconds += stage.seconds;
             total.usage += stage.usage;
@@ -103,27 +110,27 @@ impl Record {
 }
 
 /// Ids sort by time.
-pub fn new_id() -> Result<String> {
+pub fn new_run_id() -> Result<String> {
     Ok(format!(
         "{}-{:04x}",
         Timestamp::now().strftime("%Y%m%d-%H%M%S"),
-        crate::sys::random()? >> 16
+        crate::sys::random_u32()? >> 16
     ))
 }
 
 /// Returns whether `name` has the form that [`new_id`] gives.
-pub fn is_id(name: &str) -> bool {
+pub fn is_run_id(name: &str) -> bool {
     let lengths = name.split('-').map(str::len);
     lengths.eq([8, 6, 4]) && name.chars().all(|c| c.is_ascii_hexdigit() || c == '-')
 }
 
-impl From<Tokens> for Usage {
-    fn from(tokens: Tokens) -> Self {
+impl From<TokenUsage> for UsageTotals {
+    fn from(tokens: TokenUsage) -> Self {
         Self { input_tokens: tokens.input, output_tokens: tokens.output, cost_usd: tokens.cost_usd }
     }
 }
 
-impl AddAssign for Usage {
+impl AddAssign for UsageTotals {
     fn add_assign(&mut self, more: Self) {
         let sum = |a: Option<u64>, b| a.into_iter().chain(b).reduce(u64::saturating_add);
         self.input_tokens = sum(self.input_tokens, more.input_tokens);

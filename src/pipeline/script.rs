@@ -7,14 +7,14 @@ use std::time::Duration;
 
 use tokio::sync::mpsc;
 
-use super::ending::Setback;
-use super::journal::Transcript;
+use super::journal::AttemptLog;
+use super::outcome::AttemptError;
 use crate::error::IoContext;
 use crate::model::duration;
 use crate::model::event::Event;
-use crate::model::mask::Masker;
+use crate::model::mask::EventMasker;
 use crate::sys::env::{self, Env};
-use crate::sys::guard::{self, Guarded};
+use crate::sys::guard::{self, GuardedChild};
 
 /// A script fails as soon as one of its commands does, also one that is piped into another.
 const SHELL_OPTIONS: [&str; 4] = ["-e", "-o", "pipefail", "-c"];
@@ -25,15 +25,15 @@ pub async fn run(
     variables: Vec<(String, String)>,
     env: &Env,
     stall: Duration,
-    transcript: &Transcript<'_>,
-) -> Result<i32, Setback> {
+    transcript: &AttemptLog<'_>,
+) -> Result<i32, AttemptError> {
     let shell = &shell(env);
-    let (mut output, output_end) = std::io::pipe().cannot("start", shell)?;
+    let (mut output, output_end) = std::io::pipe().io_context("start", shell)?;
     let mut command = guard::command(shell);
     command.args(SHELL_OPTIONS).arg(script).env_remove(env::VERIFIER_KEY).stdin(Stdio::null());
     command.envs(variables.into_iter().map(|(name, value)| (name, value.replace('\0', ""))));
-    command.stdout(output_end.try_clone().cannot("start", shell)?).stderr(output_end);
-    let mut process = Guarded(command.spawn().cannot("start", shell)?);
+    command.stdout(output_end.try_clone().io_context("start", shell)?).stderr(output_end);
+    let mut process = GuardedChild(command.spawn().io_context("start", shell)?);
     // It holds our copies of the pipe's end, and the output ends only when all are closed.
     drop(command);
 
@@ -48,14 +48,18 @@ pub async fn run(
         Some(())
     });
 
-    let mut masker = Masker::new(env.secrets());
-    let stalled =
-        |_| Setback::Failed(format!("it printed nothing for {}", duration::describe(stall)));
+    let mut masker = EventMasker::new(env.secrets());
+    let stalled = |_| {
+        AttemptError::Retryable(format!("it printed nothing for {}", duration::describe(stall)))
+    };
     while let Some(text) = tokio::time::timeout(stall, pieces.recv()).await.map_err(stalled)? {
-        masker.pass(Event::Text { text }).iter().try_for_each(|event| transcript.event(event))?;
+        masker
+            .push(Event::Text { text })
+            .iter()
+            .try_for_each(|event| transcript.log_and_report_event(event))?;
     }
-    masker.finish().iter().try_for_each(|event| transcript.event(event))?;
-    Ok(process.0.wait().cannot("wait for", shell)?.code().unwrap_or(-1))
+    masker.finish().iter().try_for_each(|event| transcript.log_and_report_event(event))?;
+    Ok(process.0.wait().io_context("wait for", shell)?.code().unwrap_or(-1))
 }
 
 /// Returns Bash, or else `sh`: an image without Bash has BusyBox, whose shell knows `pipefail`.

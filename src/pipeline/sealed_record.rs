@@ -4,9 +4,9 @@
 
 use std::collections::BTreeMap;
 
-use super::quoted;
-use super::record::Record;
-use crate::backend::Site;
+use super::record::RunRecord;
+use super::shell_quote;
+use crate::backend::AppContext;
 use crate::error::{Error, Result};
 use crate::sys::cipher::Cipher;
 
@@ -16,11 +16,11 @@ const KEY_FILE: &str = "pipeline.key";
 type Originals = BTreeMap<usize, String>;
 
 /// Returns the record as it is stored.
-pub fn seal(record: &Record, site: &Site) -> Result<Record> {
+pub fn seal(record: &RunRecord, site: &AppContext) -> Result<RunRecord> {
     let secrets = site.env.secrets();
     let mut record = record.clone();
     let mut originals = Originals::new();
-    for (index, text) in record.texts().enumerate() {
+    for (index, text) in record.texts_mut().enumerate() {
         let masked = secrets.masked(text);
         if masked != *text {
             originals.insert(index, std::mem::replace(text, masked));
@@ -28,24 +28,24 @@ pub fn seal(record: &Record, site: &Site) -> Result<Record> {
     }
     if !originals.is_empty() {
         let json = serde_json::to_string(&originals)?;
-        record.sealed = Some(cipher(site, true)?.seal(&json, &record.id)?);
+        record.sealed = Some(cipher(site, true)?.encrypt(&json, &record.id)?);
     }
     Ok(record)
 }
 
 /// Returns a stored record with its original texts.
-pub fn unseal(mut record: Record, site: &Site) -> Result<Record> {
+pub fn unseal(mut record: RunRecord, site: &AppContext) -> Result<RunRecord> {
     let Some(sealed) = record.sealed.take() else { return Ok(record) };
-    let json = cipher(site, false).ok().and_then(|cipher| cipher.unseal(&sealed, &record.id));
+    let json = cipher(site, false).ok().and_then(|cipher| cipher.decrypt(&sealed, &record.id));
     let Some(json) = json else {
-        let stage = quoted(record.progress.next.as_deref().unwrap_or("STAGE"));
+        let stage = shell_quote(record.progress.next_stage.as_deref().unwrap_or("STAGE"));
         let message = "the last run's task or results hold a secret, which was sealed under a key \
                        that is not on this machine";
         let hint = format!("give the task again: `cybervisor --start-stage {stage} \"the task\"`");
         return Err(Error::failed(message).hint(hint));
     };
     let mut originals: Originals = serde_json::from_str(&json)?;
-    for (index, text) in record.texts().enumerate() {
+    for (index, text) in record.texts_mut().enumerate() {
         if let Some(original) = originals.remove(&index) {
             *text = original;
         }
@@ -53,6 +53,6 @@ pub fn unseal(mut record: Record, site: &Site) -> Result<Record> {
     Ok(record)
 }
 
-fn cipher(site: &Site, may_create: bool) -> Result<Cipher> {
+fn cipher(site: &AppContext, may_create: bool) -> Result<Cipher> {
     Cipher::from_file(&site.dirs.data.join(KEY_FILE), may_create, "remove it")
 }

@@ -3,17 +3,17 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use super::casting::Wishes;
-use super::definition::{self, Hooks};
-use super::reader::{Field, Problem, Reader, Severity};
-use super::verifier::Llm;
+use super::agent_selection::AgentPreferences;
+use super::definition::{self, LifecycleHooks};
+use super::verifier::VerifierConfig;
+use super::yaml_reader::{Diagnostic, Severity, YamlField, YamlReader};
 use crate::agent::Engine;
 use crate::error::{Error, Result};
 use crate::model::{limits, yaml};
 use crate::sys::env::Env;
 use crate::sys::fs;
 
-pub const FILE: &str = ".cybervisor/config.yaml";
+pub const SETTINGS_FILE: &str = ".cybervisor/config.yaml";
 const AGENT_KEYS: [&str; 3] = ["harness", "agent_tool", "agent"];
 const KEYS: [&str; 6] =
     ["llm", "hooks", "model_effort", "stage_overrides", "stage_agents", "stage_models"];
@@ -22,96 +22,99 @@ const IDLE_KEYS: [&str; 6] =
     ["server", "mcp", "sandbox", "harnesses", "usage_recording", "usage_reporting"];
 
 #[derive(Default)]
-pub struct Settings {
+pub struct PipelineSettings {
     /// For every stage that has no wishes of its own.
-    pub defaults: Wishes,
+    pub defaults: AgentPreferences,
     /// By stage, and by the iteration from which they hold.
-    pub overrides: BTreeMap<String, BTreeMap<u32, Wishes>>,
-    pub hooks: Hooks,
-    pub llm: Llm,
+    pub overrides: BTreeMap<String, BTreeMap<u32, AgentPreferences>>,
+    pub hooks: LifecycleHooks,
+    pub verifier: VerifierConfig,
     /// Every key that the files hold, used or not.
     pub secrets: Vec<String>,
-    pub problems: Vec<Problem>,
+    pub diagnostics: Vec<Diagnostic>,
 }
 
-impl Settings {
-    pub fn read(env: &Env) -> Result<Self> {
+impl PipelineSettings {
+    pub fn load(env: &Env) -> Result<Self> {
         // A container's user may have no home.
         let users = users_file(env).ok().map(|file| Self::from_file(&file)).transpose()?;
         let mut users = users.flatten().unwrap_or_default();
         let projects =
             projects_file(env)?.map(|file| Self::from_file(&file)).transpose()?.flatten();
-        users.llm = Llm::combine(
-            Llm::of_variables(env),
-            projects.as_ref().map(|settings| &settings.llm),
-            users.llm,
+        users.verifier = VerifierConfig::merge(
+            VerifierConfig::from_env(env),
+            projects.as_ref().map(|settings| &settings.verifier),
+            users.verifier,
         );
         let Some(projects) = projects else { return Ok(users) };
         Ok(Self {
-            llm: users.llm,
+            verifier: users.verifier,
             secrets: [users.secrets, projects.secrets].concat(),
-            problems: [users.problems, projects.problems].concat(),
+            diagnostics: [users.diagnostics, projects.diagnostics].concat(),
             ..projects
         })
     }
 
     fn from_file(path: &Path) -> Result<Option<Self>> {
-        let Some(source) = fs::read_text_if_exists(path, limits::CONFIG)? else { return Ok(None) };
+        let Some(source) = fs::read_text_if_exists(path, limits::CONFIG_FILE_BYTES)? else {
+            return Ok(None);
+        };
         let name = path.to_string_lossy();
-        let reader = Reader::new(&name, &source);
-        let root = reader.root().map(&[&AGENT_KEYS[..], &KEYS, &IDLE_KEYS].concat());
+        let reader = YamlReader::new(&name, &source);
+        let root = reader.root().map_with_keys(&[&AGENT_KEYS[..], &KEYS, &IDLE_KEYS].concat());
 
-        let mut overrides = BTreeMap::<_, BTreeMap<_, Wishes>>::new();
-        let by_stage = |key| root.get(key).map(Field::entries).unwrap_or_default();
+        let mut overrides = BTreeMap::<_, BTreeMap<_, AgentPreferences>>::new();
+        let by_stage = |key| root.get(key).map(YamlField::entries).unwrap_or_default();
         for field in by_stage("stage_overrides") {
             overrides.insert(field.name.to_owned(), schedule(field));
         }
-        let mut amend = |key, part: fn(&mut Wishes) -> &mut Option<String>| {
+        let mut amend = |key, part: fn(&mut AgentPreferences) -> &mut Option<String>| {
             for field in by_stage(key) {
                 let value =
                     part(overrides.entry(field.name.to_owned()).or_default().entry(0).or_default());
-                *value = value.take().or(field.word().map(str::to_owned));
+                *value = value.take().or(field.non_blank_text().map(str::to_owned));
             }
         };
         amend("stage_agents", |wishes| &mut wishes.agent);
         amend("stage_models", |wishes| &mut wishes.model);
 
-        let agent = AGENT_KEYS.iter().find_map(|key| root.get(key)).and_then(Wishes::read_agent);
-        let effort = root.get("model_effort").and_then(Wishes::read_effort);
-        let llm = root.get("llm").map(Llm::read).unwrap_or_default();
+        let agent =
+            AGENT_KEYS.iter().find_map(|key| root.get(key)).and_then(AgentPreferences::parse_agent);
+        let effort = root.get("model_effort").and_then(AgentPreferences::parse_effort);
+        let llm = root.get("llm").map(VerifierConfig::parse).unwrap_or_default();
         Ok(Some(Self {
-            defaults: Wishes { agent, effort, ..Wishes::default() },
+            defaults: AgentPreferences { agent, effort, ..AgentPreferences::default() },
             overrides,
-            hooks: definition::read_hooks(&root),
+            hooks: definition::parse_hooks(&root),
             secrets: Vec::from_iter(llm.api_key.clone()),
-            llm,
-            problems: reader.problems(),
+            verifier: llm,
+            diagnostics: reader.into_diagnostics(),
         }))
     }
 }
 
-fn schedule(field: Field<'_>) -> BTreeMap<u32, Wishes> {
-    let read = |field: Field<'_>, more: &[&str]| {
-        let map = field.map(&[&Wishes::KEYS[..], more].concat());
-        if let Some(goal) = map.get("goal").filter(|goal| goal.flag() == Some(true)) {
+fn schedule(field: YamlField<'_>) -> BTreeMap<u32, AgentPreferences> {
+    let read = |field: YamlField<'_>, more: &[&str]| {
+        let map = field.map_with_keys(&[&AgentPreferences::KEYS[..], more].concat());
+        if let Some(goal) = map.get("goal").filter(|goal| goal.boolean() == Some(true)) {
             let ignored = Error::invalid("`goal` is ignored: Codex's goal mode is not used here");
             goal.report(
                 Severity::Unsupported,
                 ignored.hint("give the stage a contract to hold the agent to"),
             );
         }
-        Wishes::read(&map)
+        AgentPreferences::parse(&map)
     };
     let mut schedule = BTreeMap::from([(0, read(field, &["goal", "iterations"]))]);
     let later = field
         .entries()
         .into_iter()
         .filter(|entry| entry.name == "iterations")
-        .flat_map(Field::entries);
+        .flat_map(YamlField::entries);
     for field in later {
         match field.name.parse() {
             Ok(iteration @ 1..) => drop(schedule.insert(iteration, read(field, &["goal"]))),
-            _ => field.refuse(
+            _ => field.report_fatal(
                 format!("`{}` is not the number of an iteration", field.name),
                 "use 1 or more",
             ),
@@ -121,26 +124,28 @@ fn schedule(field: Field<'_>) -> BTreeMap<u32, Wishes> {
 }
 
 fn users_file(env: &Env) -> Result<PathBuf> {
-    Ok(env.user_home()?.join(FILE))
+    Ok(env.user_home()?.join(SETTINGS_FILE))
 }
 
 fn projects_file(env: &Env) -> Result<Option<PathBuf>> {
-    let (file, users) =
-        (env.cwd()?.join(FILE), users_file(env).ok().map(|file| fs::resolve(&file)));
-    Ok(Some(file).filter(|file| file.exists() && Some(fs::resolve(file)) != users))
+    let (file, users) = (
+        env.cwd()?.join(SETTINGS_FILE),
+        users_file(env).ok().map(|file| fs::canonicalize_lenient(&file)),
+    );
+    Ok(Some(file).filter(|file| file.exists() && Some(fs::canonicalize_lenient(file)) != users))
 }
 
 /// Makes `engine` the user's default. It answers the file, and that of the project if it outranks it.
-pub fn choose_agent(env: &Env, engine: Engine) -> Result<(PathBuf, Option<PathBuf>)> {
+pub fn set_default_agent(env: &Env, engine: Engine) -> Result<(PathBuf, Option<PathBuf>)> {
     let path = users_file(env)?;
     let _lock = fs::lock_dir(&path.with_file_name(""))?;
-    let bytes = fs::read_if_exists(&path, limits::CONFIG)?.unwrap_or_default();
+    let bytes = fs::read_if_exists(&path, limits::CONFIG_FILE_BYTES)?.unwrap_or_default();
     let source = String::from_utf8(bytes)
         .map_err(|_| Error::invalid("not UTF-8 text").hint("save the file as UTF-8"));
     let edited = source
         .and_then(|source| with_agent(&source, engine.name()))
-        .map_err(|error| error.within(path.display()))?;
-    fs::replace(&path, edited.as_bytes())?;
+        .map_err(|error| error.with_context(path.display()))?;
+    fs::write_atomic(&path, edited.as_bytes())?;
     Ok((path, projects_file(env)?))
 }
 
@@ -178,7 +183,7 @@ fn with_agent(source: &str, agent: &str) -> Result<String> {
 
     let pairs = |root: &yaml::Node| {
         BTreeMap::from_iter(
-            root.entries().iter().map(|entry| (entry.key.clone(), entry.node.outline())),
+            root.entries().iter().map(|entry| (entry.key.clone(), entry.node.to_outline())),
         )
     };
     let mut wanted = pairs(&before);

@@ -3,36 +3,37 @@
 use std::path::{Path, PathBuf};
 
 use super::definition::{self, Pipeline, Stage};
-use super::reader::Problem;
-use super::{scaffold, workbench};
+use super::yaml_reader::Diagnostic;
+use super::{run_dir, scaffold};
 use crate::error::{Error, Result};
 use crate::model::{brief, limits};
 use crate::sys::fs;
 use crate::sys::git::Repository;
 
-pub const FILE: &str = "cybervisor.yaml";
+pub const PIPELINE_FILE: &str = "cybervisor.yaml";
 
-pub struct Definition {
+pub struct LoadedPipeline {
     /// As the user would type it. `None` where the project has no file.
     pub file: Option<String>,
-    pub problems: Vec<Problem>,
+    pub diagnostics: Vec<Diagnostic>,
     pub pipeline: Pipeline,
     /// For each stage, what its agent is told about the contract.
     pub guidance: Vec<String>,
 }
 
-impl Definition {
+impl LoadedPipeline {
     /// Reads the file that the user `named`, or else that of the project.
-    pub fn read(project: &Path, named: Option<&str>) -> Result<Self> {
+    pub fn load(project: &Path, named: Option<&str>) -> Result<Self> {
         let file = match named {
             Some(named) => Some(with_suffix(project, named)),
             None => find(project)?,
         };
         let source = match &file {
-            Some(file) => fs::read_text(&project.join(file), limits::CONFIG)?,
+            Some(file) => fs::read_text(&project.join(file), limits::CONFIG_FILE_BYTES)?,
             None => String::new(),
         };
-        let (pipeline, problems) = definition::load(file.as_deref().unwrap_or(FILE), &source);
+        let (pipeline, problems) =
+            definition::load(file.as_deref().unwrap_or(PIPELINE_FILE), &source);
         let beside = file.as_ref().map(|file| project.join(file).with_file_name(""));
         let folders = Vec::from_iter(beside.into_iter().chain([project.to_owned()]));
         let guidance = pipeline
@@ -40,35 +41,35 @@ impl Definition {
             .iter()
             .map(|stage| guidance(stage, project, &folders))
             .collect::<Result<_>>()?;
-        Ok(Self { file, problems, pipeline, guidance })
+        Ok(Self { file, diagnostics: problems, pipeline, guidance })
     }
 }
 
 /// The project's file in `folder`, in whatever letter case and with either suffix.
-pub fn file_in(folder: &Path) -> Option<String> {
-    let names: Vec<_> = fs::entries(folder)
+pub fn find_pipeline_file(folder: &Path) -> Option<String> {
+    let names: Vec<_> = fs::list_dir(folder)
         .iter()
         .filter_map(|path| Some(path.file_name()?.to_str()?.to_owned()))
         .collect();
     let spelled =
         |wanted: &str| names.iter().filter(|name| name.eq_ignore_ascii_case(wanted)).max().cloned();
-    spelled(FILE).or_else(|| spelled("cybervisor.yml"))
+    spelled(PIPELINE_FILE).or_else(|| spelled("cybervisor.yml"))
 }
 
 fn find(project: &Path) -> Result<Option<String>> {
-    if let Some(file) = file_in(project) {
+    if let Some(file) = find_pipeline_file(project) {
         return Ok(Some(file));
     }
-    let Some(repository) = Repository::around(project) else {
+    let Some(repository) = Repository::discover(project) else {
         return Err(Error::not_found(format!(
-            "there is no {FILE} here, and this is no Git repository"
+            "there is no {PIPELINE_FILE} here, and this is no Git repository"
         ))
         .hint("run `cybervisor init` to make one, or name one with `--config`"));
     };
     let mut above = project.ancestors().take_while(|folder| folder.starts_with(&repository.root));
-    match above.find(|folder| file_in(folder).is_some()) {
+    match above.find(|folder| find_pipeline_file(folder).is_some()) {
         Some(folder) => Err(Error::not_found(format!(
-            "there is no {FILE} here, but {} has one",
+            "there is no {PIPELINE_FILE} here, but {} has one",
             folder.display()
         ))
         .hint("run this there, or name the file with `--config` to work in this folder")),
@@ -90,9 +91,12 @@ fn guidance(stage: &Stage, project: &Path, folders: &[PathBuf]) -> Result<String
     let mut files = folders.iter().map(|folder| folder.join(scaffold::guidance_path(&stage.name)));
     let own = files
         .find(|file| file.is_file())
-        .map(|file| fs::read_text(&file, limits::PROMPT))
+        .map(|file| fs::read_text(&file, limits::PROMPT_BYTES))
         .transpose()?;
     // The path is absolute, as the agent may have changed its folder by the time that it writes.
-    let artifact = project.join(workbench::artifact_path(&stage.name));
-    Ok(brief::join([&*contract.guidance(&artifact.to_string_lossy()), &own.unwrap_or_default()]))
+    let artifact = project.join(run_dir::artifact_path(&stage.name));
+    Ok(brief::join_sections([
+        &*contract.render_guidance(&artifact.to_string_lossy()),
+        &own.unwrap_or_default(),
+    ]))
 }

@@ -5,7 +5,7 @@
 
 use heck::ToSnakeCase;
 
-pub const DECLARE_IT: &str =
+pub const DECLARE_STATUS_HINT: &str =
     "give its route `fail: false` if it is a success, or `fail: true` if it is not";
 
 const SUCCESS_WORDS: [&str; 11] = [
@@ -37,25 +37,25 @@ const HEDGES: [&str; 3] = ["partially", "partly", "to"];
 const REPAIR_WORDS: [&str; 4] = ["fixed", "free", "handled", "resolved"];
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Meaning {
+pub enum StatusMeaning {
     Success,
     /// The route has `fail: true`.
     Failure,
     /// It may or may not be a failure, so a run that it is a stage's last word in exits 3.
     Undeclared,
     /// It only chooses the next stage.
-    Step,
+    Intermediate,
 }
 
-impl Meaning {
+impl StatusMeaning {
     /// `fail` is the route's key of that name.
-    pub fn of(status: &str, fail: Option<bool>, ends_run: bool) -> Self {
+    pub fn classify(status: &str, fail: Option<bool>, ends_run: bool) -> Self {
         match fail {
             Some(true) => Self::Failure,
             Some(false) => Self::Success,
             None if SUCCESS_WORDS.contains(&&*status.to_lowercase()) => Self::Success,
             None if ends_run || may_be_failure(status) => Self::Undeclared,
-            None => Self::Step,
+            None => Self::Intermediate,
         }
     }
 }

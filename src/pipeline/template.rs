@@ -4,19 +4,19 @@
 
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Template {
-    pub parts: Vec<Part>,
+    pub parts: Vec<TemplatePart>,
     /// What looks like a placeholder, but names nothing. It stays in the text.
-    pub unknown: Vec<String>,
+    pub unknown_placeholders: Vec<String>,
 }
 
 #[derive(Debug, Clone, PartialEq)]
-pub enum Part {
+pub enum TemplatePart {
     Text(String),
-    Slot(Slot),
+    Placeholder(Placeholder),
 }
 
 #[derive(Debug, Clone, PartialEq)]
-pub struct Slot {
+pub struct Placeholder {
     pub name: String,
     /// `!r`
     is_quoted: bool,
@@ -37,16 +37,17 @@ impl Template {
             let inside = after.find(['{', '}']).filter(|end| after[*end..].starts_with('}'));
             let inside = inside.filter(|_| brace == "{").map(|end| &after[..end]);
             rest = after;
-            match (inside, inside.and_then(Slot::parse)) {
+            match (inside, inside.and_then(Placeholder::parse)) {
                 (Some(inside), Some(slot)) if is_known(&slot.name) => {
-                    template
-                        .parts
-                        .extend([Part::Text(std::mem::take(&mut text)), Part::Slot(slot)]);
+                    template.parts.extend([
+                        TemplatePart::Text(std::mem::take(&mut text)),
+                        TemplatePart::Placeholder(slot),
+                    ]);
                     rest = &after[inside.len() + 1..];
                     continue;
                 }
                 (_, Some(slot)) if is_identifier(&slot.name) && !text.ends_with('$') => {
-                    template.unknown.push(slot.name)
+                    template.unknown_placeholders.push(slot.name)
                 }
                 _ => {}
             }
@@ -57,21 +58,21 @@ impl Template {
             }
             text += brace;
         }
-        template.parts.push(Part::Text(text + rest));
+        template.parts.push(TemplatePart::Text(text + rest));
         template
     }
 
-    pub fn slots(&self) -> impl Iterator<Item = &Slot> {
-        self.parts
-            .iter()
-            .filter_map(|part| if let Part::Slot(slot) = part { Some(slot) } else { None })
+    pub fn placeholders(&self) -> impl Iterator<Item = &Placeholder> {
+        self.parts.iter().filter_map(|part| {
+            if let TemplatePart::Placeholder(slot) = part { Some(slot) } else { None }
+        })
     }
 
     /// The pieces of the result. Values are not expanded again.
     pub fn render(&self, value: impl Fn(&str) -> String) -> impl Iterator<Item = String> {
         self.parts.iter().map(move |part| match part {
-            Part::Text(text) => text.clone(),
-            Part::Slot(slot) => slot.format(value(&slot.name)),
+            TemplatePart::Text(text) => text.clone(),
+            TemplatePart::Placeholder(slot) => slot.format(value(&slot.name)),
         })
     }
 }
@@ -81,7 +82,7 @@ fn is_identifier(name: &str) -> bool {
         && name.chars().all(|c| c.is_alphanumeric() || "_-".contains(c))
 }
 
-impl Slot {
+impl Placeholder {
     /// Reads `name[!r][:[[fill]align][width][.precision][s]]`.
     fn parse(inside: &str) -> Option<Self> {
         let (head, layout) = inside.split_once(':').unwrap_or((inside, ""));
@@ -130,7 +131,7 @@ mod tests {
 
     fn render(source: &str) -> (String, Vec<String>) {
         let template = Template::parse(source, |name| name == "objective");
-        (template.render(|_| "{a}".to_owned()).collect(), template.unknown)
+        (template.render(|_| "{a}".to_owned()).collect(), template.unknown_placeholders)
     }
 
     #[test]
@@ -154,7 +155,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::model::seeded())]
+        #![proptest_config(crate::model::proptest_config())]
 
         #[test]
         fn doubled_braces_always_give_the_text_back(text in "([{}$:!é> ]|objective){0,12}") {

@@ -9,22 +9,22 @@ use std::str::FromStr;
 use sha2::{Digest as _, Sha256};
 
 use crate::error::{Error, IoContext, Result};
-use crate::sys::process::THIS_PROGRAM;
+use crate::sys::process::PROC_SELF_EXE;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Digest([u8; 32]);
 
 impl Digest {
-    pub fn of(bytes: &[u8]) -> Self {
+    pub fn from_bytes(bytes: &[u8]) -> Self {
         Self(Sha256::digest(bytes).into())
     }
 
-    pub fn of_file(path: &Path) -> Result<Self> {
+    pub fn from_file(path: &Path) -> Result<Self> {
         let (mut file, mut hasher) = (
-            BufReader::with_capacity(1 << 16, File::open(path).cannot("read", path)?),
+            BufReader::with_capacity(1 << 16, File::open(path).io_context("read", path)?),
             Sha256::new(),
         );
-        while let piece @ [_, ..] = file.fill_buf().cannot("read", path)? {
+        while let piece @ [_, ..] = file.fill_buf().io_context("read", path)? {
             hasher.update(piece);
             let length = piece.len();
             file.consume(length);
@@ -32,12 +32,12 @@ impl Digest {
         Ok(Self(hasher.finalize().into()))
     }
 
-    pub fn of_this_program() -> Result<Self> {
-        Self::of_file(THIS_PROGRAM.as_ref())
+    pub fn from_current_exe() -> Result<Self> {
+        Self::from_file(PROC_SELF_EXE.as_ref())
     }
 
     /// Each line's digest and file name.
-    pub fn listed(sums: &str) -> impl Iterator<Item = (Self, &str)> {
+    pub fn parse_checksums(sums: &str) -> impl Iterator<Item = (Self, &str)> {
         sums.lines().filter_map(|line| {
             let (digest, name) = line.split_once(' ')?;
             Some((digest.parse().ok()?, name.trim_start_matches([' ', '*'])))
@@ -45,7 +45,7 @@ impl Digest {
     }
 
     /// `self` is that of `subject`, and `wanted` comes from `source`.
-    pub fn expect(self, wanted: Self, subject: &str, source: &str) -> Result<()> {
+    pub fn ensure_matches(self, wanted: Self, subject: &str, source: &str) -> Result<()> {
         if self == wanted {
             return Ok(());
         }

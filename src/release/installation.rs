@@ -16,10 +16,10 @@ use std::path::{Path, PathBuf};
 use semver::Version;
 use tempfile::TempDir;
 
-use super::tree::BINARY;
-use super::{Digest, Tree};
+use super::tree::BINARY_PATH;
+use super::{Digest, ReleaseTree};
 use crate::error::{Error, IoContext, Result};
-use crate::sys::{fs, lasting, process};
+use crate::sys::{fs, process, stable_path};
 
 const RELEASES: &str = "lib/cyborgy";
 const CURRENT: &str = "current";
@@ -30,25 +30,25 @@ pub struct Installation {
 }
 
 /// While it exists, no other process changes the installation.
-pub struct Draft<'a> {
+pub struct StagedRelease<'a> {
     installation: &'a Installation,
     folder: TempDir,
     _lock: File,
 }
 
-pub struct Switched {
+pub struct ActivationOutcome {
     /// Places that hold something else than our link, and were left as they are.
-    pub taken: Vec<PathBuf>,
+    pub conflicting_paths: Vec<PathBuf>,
 }
 
 impl Installation {
-    pub fn at(prefix: &Path) -> Self {
-        Self { prefix: fs::resolve(prefix) }
+    pub fn new(prefix: &Path) -> Self {
+        Self { prefix: fs::canonicalize_lenient(prefix) }
     }
 
     /// The installation that `binary` is part of.
-    pub fn around(binary: &Path) -> Option<Self> {
-        let installation = Self { prefix: lasting::prefix_of(binary)? };
+    pub fn from_binary(binary: &Path) -> Option<Self> {
+        let installation = Self { prefix: stable_path::install_prefix(binary)? };
         binary.starts_with(installation.releases()).then_some(installation)
     }
 
@@ -59,38 +59,38 @@ impl Installation {
     /// Whether the current release is signed, undamaged and linked, so that installing it again would change nothing.
     pub fn is_intact(&self) -> bool {
         self.current().is_some_and(|(_, tree)| {
-            Digest::of_file(&tree.binary()).and_then(|digest| tree.check_digest(digest)).is_ok()
-                && tree.exported().iter().all(|path| self.prefix.join(path).exists())
+            Digest::from_file(&tree.binary()).and_then(|digest| tree.check_digest(digest)).is_ok()
+                && tree.exported_paths().iter().all(|path| self.prefix.join(path).exists())
         })
     }
 
     /// The link that stays, whichever release is current.
-    pub fn command(&self) -> PathBuf {
-        self.prefix.join(BINARY)
+    pub fn command_path(&self) -> PathBuf {
+        self.prefix.join(BINARY_PATH)
     }
 
-    pub fn current(&self) -> Option<(Version, Tree)> {
+    pub fn current(&self) -> Option<(Version, ReleaseTree)> {
         let tree = self.releases().join(self.releases().join(CURRENT).read_link().ok()?);
-        Some((version_of(&tree)?, Tree(tree)))
+        Some((version_of(&tree)?, ReleaseTree(tree)))
     }
 
     /// Those of `names` in `bin` that are someone else's. `binary` itself, or a link to it, is ours.
-    pub fn foreign_commands(&self, names: &[&str], binary: &Path) -> Vec<PathBuf> {
-        let paths = names.iter().map(|name| self.command().with_file_name(name));
+    pub fn conflicting_commands(&self, names: &[&str], binary: &Path) -> Vec<PathBuf> {
+        let paths = names.iter().map(|name| self.command_path().with_file_name(name));
         paths.filter(|path| self.is_taken(path, binary)).collect()
     }
 
     /// An empty folder to build the next tree in.
-    pub fn draft(&self) -> Result<Draft<'_>> {
+    pub fn stage_release(&self) -> Result<StagedRelease<'_>> {
         let releases = self.releases();
-        create_shared_dir(&releases).cannot("create", &releases)?;
+        create_shared_dir(&releases).io_context("create", &releases)?;
         let _lock = fs::lock_dir(&releases)?;
-        fs::entries(&releases)
+        fs::list_dir(&releases)
             .iter()
             .filter(|entry| is_draft(entry))
             .try_for_each(|draft| fs::remove(draft))?;
-        let folder = TempDir::with_prefix_in(DRAFT, &releases).cannot("write in", &releases)?;
-        Ok(Draft { installation: self, folder, _lock })
+        let folder = TempDir::with_prefix_in(DRAFT, &releases).io_context("write in", &releases)?;
+        Ok(StagedRelease { installation: self, folder, _lock })
     }
 
     /// Removes our links and releases, and answers whether there were any.
@@ -100,13 +100,15 @@ impl Installation {
             return Ok(false);
         }
         let _lock = fs::lock_dir(&releases)?;
-        let entries = fs::entries(&releases);
+        let entries = fs::list_dir(&releases);
         let trees: Vec<_> = entries.iter().filter(|entry| version_of(entry).is_some()).collect();
-        trees.iter().try_for_each(|tree| self.unlink(Tree(tree.to_path_buf()).exported()))?;
+        trees
+            .iter()
+            .try_for_each(|tree| self.unlink(ReleaseTree(tree.to_path_buf()).exported_paths()))?;
         let is_ours = |entry: &&PathBuf| {
             trees.contains(entry)
                 || is_draft(entry)
-                || (entry.ends_with(lasting::PREFIX_FILE) && !trees.is_empty())
+                || (entry.ends_with(stable_path::PREFIX_FILE) && !trees.is_empty())
                 || (entry.ends_with(CURRENT) && entry.is_symlink())
         };
         entries.iter().filter(is_ours).try_for_each(|entry| fs::remove(entry))?;
@@ -116,7 +118,7 @@ impl Installation {
     }
 
     fn releases(&self) -> PathBuf {
-        fs::resolve(&self.prefix.join(RELEASES))
+        fs::canonicalize_lenient(&self.prefix.join(RELEASES))
     }
 
     fn is_our_link(&self, path: &Path) -> bool {
@@ -124,7 +126,9 @@ impl Installation {
     }
 
     fn is_taken(&self, path: &Path, binary: &Path) -> bool {
-        path.symlink_metadata().is_ok() && !self.is_our_link(path) && fs::resolve(path) != binary
+        path.symlink_metadata().is_ok()
+            && !self.is_our_link(path)
+            && fs::canonicalize_lenient(path) != binary
     }
 
     fn unlink(&self, paths: impl IntoIterator<Item = PathBuf>) -> Result<()> {
@@ -136,33 +140,33 @@ impl Installation {
     }
 }
 
-impl Draft<'_> {
+impl StagedRelease<'_> {
     pub fn folder(&self) -> &Path {
         self.folder.path()
     }
 
     /// Makes the tree in this draft the current one. `running` is the path of this program.
-    pub async fn switch(self, version: &Version, running: &Path) -> Result<Switched> {
-        let (installation, draft) = (self.installation, Tree(self.folder().to_owned()));
+    pub async fn activate(self, version: &Version, running: &Path) -> Result<ActivationOutcome> {
+        let (installation, draft) = (self.installation, ReleaseTree(self.folder().to_owned()));
         let (releases, previous) =
             (installation.releases(), installation.current().map(|(_, tree)| tree));
-        draft.seal()?;
-        draft.try_out().await?;
+        draft.set_permissions_and_sync()?;
+        draft.smoke_test().await?;
 
         // A folder of this name may be in use, or damaged, so the new tree never takes its place.
-        let digest = Digest::of_file(&draft.binary())?;
+        let digest = Digest::from_file(&draft.binary())?;
         let version = Version { build: semver::BuildMetadata::EMPTY, ..version.clone() };
         let names = (1..).map(|copy| format!("{version}+{digest:.12}.{copy}"));
         let name = names.into_iter().find(|name| !releases.join(name).exists()).unwrap_or_default();
-        let tree = Tree(releases.join(&name));
-        std::fs::rename(&draft.0, &tree.0).cannot("create", &tree.0)?;
-        let prefix_file = releases.join(lasting::PREFIX_FILE);
-        fs::replace(&prefix_file, installation.prefix.as_os_str().as_encoded_bytes())?;
+        let tree = ReleaseTree(releases.join(&name));
+        std::fs::rename(&draft.0, &tree.0).io_context("create", &tree.0)?;
+        let prefix_file = releases.join(stable_path::PREFIX_FILE);
+        fs::write_atomic(&prefix_file, installation.prefix.as_os_str().as_encoded_bytes())?;
         std::fs::set_permissions(&prefix_file, Permissions::from_mode(0o644))
-            .cannot("write", &prefix_file)?;
+            .io_context("write", &prefix_file)?;
 
         // Decided first, as a link to the running binary is known for ours only until that is replaced.
-        let exported = tree.exported();
+        let exported = tree.exported_paths();
         let (taken, free): (Vec<_>, Vec<_>) = exported
             .iter()
             .partition(|path| installation.is_taken(&installation.prefix.join(path), running));
@@ -171,22 +175,27 @@ impl Draft<'_> {
             point(&installation.prefix.join(path), &releases.join(CURRENT).join(path))
         })?;
         installation.unlink(
-            previous.iter().flat_map(Tree::exported).filter(|path| !exported.contains(path)),
+            previous
+                .iter()
+                .flat_map(ReleaseTree::exported_paths)
+                .filter(|path| !exported.contains(path)),
         )?;
 
         // A running agent starts our MCP server by the path of the release that launched it.
-        let in_use = process::running_programs();
-        let is_needed = |old: &Tree| {
+        let in_use = process::running_executables();
+        let is_needed = |old: &ReleaseTree| {
             old.0 == tree.0
                 || previous.as_ref().is_some_and(|previous| previous.0 == old.0)
                 || in_use.contains(&old.binary())
         };
-        let trees = fs::entries(&releases)
+        let trees = fs::list_dir(&releases)
             .into_iter()
             .filter(|entry| version_of(entry).is_some())
-            .map(Tree);
+            .map(ReleaseTree);
         trees.filter(|old| !is_needed(old)).try_for_each(|old| fs::remove(&old.0))?;
-        Ok(Switched { taken: taken.iter().map(|path| installation.prefix.join(path)).collect() })
+        Ok(ActivationOutcome {
+            conflicting_paths: taken.iter().map(|path| installation.prefix.join(path)).collect(),
+        })
     }
 }
 
@@ -203,7 +212,7 @@ fn point(link: &Path, target: &Path) -> Result<()> {
             .make_in(&folder, |draft| symlink(target, draft))?;
         draft.persist(link).map_err(std::io::Error::from)
     };
-    point().cannot("create", link).map_err(|error: Error| {
+    point().io_context("create", link).map_err(|error: Error| {
         error.hint("check the folder's owner and permissions, then run this again")
     })
 }

@@ -12,10 +12,10 @@ mod trust;
 mod unpack;
 
 pub use self::digest::Digest;
-pub use self::fetch::{Offer, Origin};
-pub use self::installation::{Installation, Switched};
-pub use self::tree::Tree;
-pub use self::trust::Trust;
+pub use self::fetch::{ReleaseArtifact, ReleaseSource};
+pub use self::installation::{ActivationOutcome, Installation};
+pub use self::tree::ReleaseTree;
+pub use self::trust::TrustedKeys;
 use crate::error::{Error, Result};
 use crate::sys::env::{self, Env};
 
@@ -25,16 +25,16 @@ const BUILT_IN_URL: Option<&str> = option_env!("CYBORGY_RELEASE_URL");
 pub const IS_RELEASE_BUILD: bool = option_env!("CYBORGY_RELEASE_BUILD").is_some();
 
 /// The digest that the operator has pinned this program to.
-pub fn pin(env: &Env) -> Result<Option<Digest>> {
-    env.text(env::PIN)
-        .map(|pin| pin.parse().map_err(|error: Error| error.within(env::PIN)))
+pub fn pinned_digest(env: &Env) -> Result<Option<Digest>> {
+    env.var_string(env::PIN_SHA256)
+        .map(|pin| pin.parse().map_err(|error: Error| error.with_context(env::PIN_SHA256)))
         .transpose()
 }
 
 /// Refuses to go on as any binary but the pinned one.
 pub fn enforce_pin(env: &Env) -> Result<()> {
-    let Some(pin) = pin(env)? else { return Ok(()) };
-    Digest::of_this_program()?
-        .expect(pin, "this program", env::PIN)
+    let Some(pin) = pinned_digest(env)? else { return Ok(()) };
+    Digest::from_current_exe()?
+        .ensure_matches(pin, "this program", env::PIN_SHA256)
         .map_err(|error| error.hint("install the pinned release, or correct the pin"))
 }

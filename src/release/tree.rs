@@ -6,32 +6,36 @@ use std::path::{Path, PathBuf};
 
 use walkdir::WalkDir;
 
-use super::trust::Signed;
-use super::{Digest, Trust};
+use super::trust::VerifiedSignature;
+use super::{Digest, TrustedKeys};
 use crate::error::{Error, IoContext, Result};
 use crate::model::limits;
-use crate::model::skill::Files;
+use crate::model::skill::SkillFiles;
 use crate::sys::env;
-use crate::sys::fs::{self, Access};
+use crate::sys::fs::{self, FileAccess};
 use crate::sys::guard;
-use crate::sys::process::THIS_PROGRAM;
+use crate::sys::process::PROC_SELF_EXE;
 
-pub const BINARY: &str = "bin/cyborgy";
+pub const BINARY_PATH: &str = "bin/cyborgy";
 /// What the binary cannot make by itself: its signed digest, and the licences of its libraries.
 const PAPERS: &str = "share/cyborgy";
 const SIGNED_DIGEST: &str = "cyborgy.sha256";
 
-pub struct Tree(pub PathBuf);
+pub struct ReleaseTree(pub PathBuf);
 
-impl Tree {
+impl ReleaseTree {
     /// The tree that `binary` is in, if it has come with a signed digest.
-    pub fn signed_around(binary: &Path) -> Option<Self> {
+    pub fn from_signed_binary(binary: &Path) -> Option<Self> {
         Some(Self(binary.parent()?.parent()?.to_owned()))
             .filter(|tree| tree.is_signed() && tree.binary() == binary)
     }
 
     /// Lays this program out in `folder`, with a link for each of `names`, and `files`.
-    pub fn of_this_program(folder: &Path, names: &[&str], files: &Files) -> Result<Self> {
+    pub fn create_from_current_exe(
+        folder: &Path,
+        names: &[&str],
+        files: &SkillFiles,
+    ) -> Result<Self> {
         if WalkDir::new(folder).into_iter().flatten().any(|entry| !entry.file_type().is_dir()) {
             return Err(Error::conflict(format!("{} already holds files", folder.display()))
                 .hint("name an empty folder, or use `cyborgy self install`"));
@@ -39,54 +43,57 @@ impl Tree {
         let tree = Self(folder.to_owned());
         fs::write_files(
             folder,
-            &files.clone().with(&format!("{PAPERS}/LICENSE"), include_str!("../../LICENSE")),
-            Access::Writable,
+            &files.clone().with_file(&format!("{PAPERS}/LICENSE"), include_str!("../../LICENSE")),
+            FileAccess::Writable,
         )?;
         let binary = tree.binary();
         std::fs::create_dir_all(binary.with_file_name(""))
-            .and_then(|()| std::fs::copy(THIS_PROGRAM, &binary))
-            .cannot("write", &binary)?;
+            .and_then(|()| std::fs::copy(PROC_SELF_EXE, &binary))
+            .io_context("write", &binary)?;
         for link in
             names.iter().map(|name| binary.with_file_name(name)).filter(|link| *link != binary)
         {
-            symlink("cyborgy", &link).cannot("create", &link)?;
+            symlink("cyborgy", &link).io_context("create", &link)?;
         }
         Ok(tree)
     }
 
     pub fn binary(&self) -> PathBuf {
-        self.0.join(BINARY)
+        self.0.join(BINARY_PATH)
     }
 
     fn is_signed(&self) -> bool {
         self.paper(SIGNED_DIGEST).exists()
     }
 
-    pub fn copy_papers_from(&self, other: &Self) -> Result<()> {
-        for paper in fs::entries(&other.0.join(PAPERS)).into_iter().filter(|paper| paper.is_file())
+    pub fn copy_metadata_from(&self, other: &Self) -> Result<()> {
+        for paper in fs::list_dir(&other.0.join(PAPERS)).into_iter().filter(|paper| paper.is_file())
         {
             std::fs::copy(&paper, self.0.join(PAPERS).join(paper.file_name().unwrap_or_default()))
-                .cannot("copy", &paper)?;
+                .io_context("copy", &paper)?;
         }
         Ok(())
     }
 
     /// Checks that a trusted key has signed `digest` as that of this tree's binary.
-    pub fn verify(&self, digest: Digest, trust: &Trust) -> Result<Signed> {
+    pub fn verify(&self, digest: Digest, trust: &TrustedKeys) -> Result<VerifiedSignature> {
         let signature = self.read_paper(&format!("{SIGNED_DIGEST}.minisig"))?;
-        let signed = trust.check(SIGNED_DIGEST, &self.read_paper(SIGNED_DIGEST)?, &signature)?;
+        let signed =
+            trust.verify_signature(SIGNED_DIGEST, &self.read_paper(SIGNED_DIGEST)?, &signature)?;
         self.check_digest(digest).map(|()| signed)
     }
 
     /// Checks `digest` against the signed one, whoever has signed that.
     pub fn check_digest(&self, digest: Digest) -> Result<()> {
         let sums = self.read_paper(SIGNED_DIGEST)?;
-        let listed = Digest::listed(&String::from_utf8_lossy(&sums))
-            .find(|(_, name)| *name == BINARY)
+        let listed = Digest::parse_checksums(&String::from_utf8_lossy(&sums))
+            .find(|(_, name)| *name == BINARY_PATH)
             .map(|(digest, _)| digest);
-        let listed = listed
-            .ok_or_else(|| Error::invalid(format!("{SIGNED_DIGEST} does not list {BINARY}")))?;
-        let matches = digest.expect(listed, &self.binary().to_string_lossy(), "its signed digest");
+        let listed = listed.ok_or_else(|| {
+            Error::invalid(format!("{SIGNED_DIGEST} does not list {BINARY_PATH}"))
+        })?;
+        let matches =
+            digest.ensure_matches(listed, &self.binary().to_string_lossy(), "its signed digest");
         matches.map_err(|error| {
             error.hint(
                 "it has been changed since its release: do not trust it, and install it again",
@@ -95,19 +102,21 @@ impl Tree {
     }
 
     /// A release that cannot start here must not replace one that can.
-    pub async fn try_out(&self) -> Result<()> {
-        guard::try_out(guard::command(&self.binary()).arg("--version").env_remove(env::PIN))
-            .await
-            .map_err(|cause| {
-                Error::failed(format!("the new binary does not run here: {cause}"))
-                    .hint("the installed one stays; tell the release's maintainer")
-            })
+    pub async fn smoke_test(&self) -> Result<()> {
+        guard::smoke_test(
+            guard::command(&self.binary()).arg("--version").env_remove(env::PIN_SHA256),
+        )
+        .await
+        .map_err(|cause| {
+            Error::failed(format!("the new binary does not run here: {cause}"))
+                .hint("the installed one stays; tell the release's maintainer")
+        })
     }
 
     /// Makes it readable to all, whatever the umask, and safe from a loss of power.
-    pub fn seal(&self) -> Result<()> {
+    pub fn set_permissions_and_sync(&self) -> Result<()> {
         for entry in WalkDir::new(&self.0) {
-            let entry = entry.cannot("read", &self.0)?;
+            let entry = entry.io_context("read", &self.0)?;
             let mode = if entry.file_type().is_dir() || entry.path() == self.binary() {
                 0o755
             } else {
@@ -115,14 +124,15 @@ impl Tree {
             };
             if !entry.path_is_symlink() {
                 std::fs::set_permissions(entry.path(), Permissions::from_mode(mode))
-                    .cannot("write", entry.path())?;
+                    .io_context("write", entry.path())?;
             }
         }
-        rustix::fs::syncfs(File::open(&self.0).cannot("open", &self.0)?).cannot("write", &self.0)
+        rustix::fs::syncfs(File::open(&self.0).io_context("open", &self.0)?)
+            .io_context("write", &self.0)
     }
 
     /// The files and links that belong in a prefix's own folders, relative to the tree.
-    pub fn exported(&self) -> Vec<PathBuf> {
+    pub fn exported_paths(&self) -> Vec<PathBuf> {
         let entries = WalkDir::new(&self.0)
             .min_depth(1)
             .sort_by_file_name()
@@ -140,7 +150,11 @@ impl Tree {
 
     fn read_paper(&self, name: &str) -> Result<Vec<u8>> {
         let path = self.paper(name);
-        fs::read_from(File::open(&path).cannot("read", &path)?, &path, limits::CONFIG)
+        fs::read_limited(
+            File::open(&path).io_context("read", &path)?,
+            &path,
+            limits::CONFIG_FILE_BYTES,
+        )
     }
 
     fn paper(&self, name: &str) -> PathBuf {

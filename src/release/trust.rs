@@ -7,7 +7,7 @@ use super::BUILT_IN_KEY;
 use crate::error::{Error, Result};
 use crate::sys::config::Config;
 
-pub struct Trust {
+pub struct TrustedKeys {
     /// Each with its text.
     keys: Vec<(String, PublicKey)>,
     /// Where the operator names keys.
@@ -15,12 +15,12 @@ pub struct Trust {
 }
 
 /// What a good signature says.
-pub struct Signed {
+pub struct VerifiedSignature {
     pub version: Version,
     pub key: String,
 }
 
-impl Trust {
+impl TrustedKeys {
     /// The operator's keys replace the built-in one, so that it can be revoked.
     pub fn new(config: &Config) -> Result<Self> {
         let built_in =
@@ -30,7 +30,7 @@ impl Trust {
             Ok(key) => Ok((text, key)),
             // It is not repeated, as it may be the secret key.
             Err(_) => Err(Error::invalid("one of `release.keys` is not a minisign public key")
-                .within(&config_file)
+                .with_context(&config_file)
                 .hint("copy the second line of the .pub file")),
         };
         let keys = config
@@ -49,7 +49,7 @@ impl Trust {
     }
 
     /// The error for a machine that has none.
-    pub fn no_key(&self) -> Error {
+    pub fn no_key_error(&self) -> Error {
         Error::invalid("this build trusts no signing key, so it accepts only a SHA-256 pin").hint(
             format!(
                 "give `--sha256 HEX`, or write `release.keys = [\"RW…\"]` in {}",
@@ -59,9 +59,14 @@ impl Trust {
     }
 
     /// Checks that `signature` is a trusted key's word for `content` as the file `name` of a release.
-    pub fn check(&self, name: &str, content: &[u8], signature: &[u8]) -> Result<Signed> {
+    pub fn verify_signature(
+        &self,
+        name: &str,
+        content: &[u8],
+        signature: &[u8],
+    ) -> Result<VerifiedSignature> {
         if !self.has_key() {
-            return Err(self.no_key());
+            return Err(self.no_key_error());
         }
         let refusal = |cause: &str| {
             Error::invalid(format!("the signature of {name} {cause}")).hint(format!(
@@ -80,7 +85,7 @@ impl Trust {
             .trusted_comment()
             .strip_prefix("cyborgy ")
             .and_then(|rest| rest.strip_suffix(name)?.strip_suffix(' ')?.parse().ok());
-        Ok(Signed {
+        Ok(VerifiedSignature {
             version: version.ok_or_else(|| refusal("was made for something else"))?,
             key: key.clone(),
         })

@@ -16,7 +16,7 @@ pub fn unpack(tarball: &[u8], top: &str, folder: &Path) -> Result<()> {
     let damaged = |error: io::Error| {
         Error::invalid(format!("it is damaged, or too large when unpacked: {error}"))
     };
-    let mut archive = Archive::new(GzDecoder::new(tarball).take(limits::RELEASE.max as u64));
+    let mut archive = Archive::new(GzDecoder::new(tarball).take(limits::RELEASE_BYTES.max as u64));
     for entry in archive.entries().map_err(damaged)? {
         let mut entry = entry.map_err(damaged)?;
         let name = entry.path().map_err(damaged)?.into_owned();
@@ -25,10 +25,10 @@ pub fn unpack(tarball: &[u8], top: &str, folder: &Path) -> Result<()> {
         let path = folder.join(inner.ok_or_else(|| refusal("leaves its folder"))?);
 
         match (entry.header().entry_type(), entry.link_name().map_err(damaged)?) {
-            (EntryType::Directory, _) => fs::create_dir_all(&path).cannot("create", &path)?,
+            (EntryType::Directory, _) => fs::create_dir_all(&path).io_context("create", &path)?,
             // A link that leads only downward cannot take a later entry out of the folder.
             (EntryType::Symlink, Some(target)) if is_plain(&target) => {
-                symlink(target, &path).cannot("create", &path)?
+                symlink(target, &path).io_context("create", &path)?
             }
             (EntryType::Regular, _) => {
                 let mode = if entry.header().mode().map_err(damaged)? & 0o100 == 0 {
@@ -36,11 +36,11 @@ pub fn unpack(tarball: &[u8], top: &str, folder: &Path) -> Result<()> {
                 } else {
                     0o755
                 };
-                let mut file = File::create_new(&path).cannot("create", &path)?;
-                if io::copy(&mut entry, &mut file).cannot("unpack", &path)? != entry.size() {
+                let mut file = File::create_new(&path).io_context("create", &path)?;
+                if io::copy(&mut entry, &mut file).io_context("unpack", &path)? != entry.size() {
                     return Err(refusal("is cut short"));
                 }
-                file.set_permissions(Permissions::from_mode(mode)).cannot("write", &path)?;
+                file.set_permissions(Permissions::from_mode(mode)).io_context("write", &path)?;
             }
             _ => return Err(refusal("is neither a file, a folder, nor a link within its folder")),
         }
@@ -78,7 +78,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::model::seeded())]
+        #![proptest_config(crate::model::proptest_config())]
 
         #[test]
         fn nothing_lands_or_leads_outside_the_folder(entries in prop::collection::vec((

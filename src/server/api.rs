@@ -11,17 +11,15 @@ use axum::response::{IntoResponse, Response};
 use futures_util::StreamExt;
 use serde::Deserialize;
 
-use super::budget;
-
-use super::observe::{OpName, User};
-use super::{App, State};
+use super::monitoring::{OpName, UserName};
+use super::{App, AppState, memory_budget};
 use crate::backend::Backend;
-use crate::error::{Error, Kind, Result};
-use crate::model::access::{Access, Principal};
+use crate::error::{Error, ErrorKind, Result};
+use crate::model::access::{AccessLevel, Principal};
 use crate::model::limits;
-use crate::model::workspace::{self, Caller, Identity};
-use crate::ops::accounts::gate;
-use crate::ops::table;
+use crate::model::workspace::{self, Caller, WorkspaceIdentity};
+use crate::ops::accounts::auth;
+use crate::ops::registry;
 use crate::sys;
 
 /// Whose token the request bears. It is checked before any of the body is read.
@@ -38,12 +36,12 @@ impl FromRequestParts<Arc<App>> for Bearer {
             .and_then(|header| header.to_str().ok()?.split_once(' '))
             .filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
         let refusal = |message| {
-            Error::new(Kind::Unauthenticated, message).hint(
+            Error::new(ErrorKind::Unauthenticated, message).hint(
                 "run `cyborgy login`, or set CYBORGY_TOKEN to a token from `cyborgy tokens create`",
             )
         };
         let (_, secret) = secret.ok_or_else(|| refusal("the server needs a token"))?;
-        let principal = gate::bearer(&app.store, secret.trim()).await?;
+        let principal = auth::authenticate_bearer(&app.store, secret.trim()).await?;
         principal.map(Self).ok_or_else(|| {
             refusal(
                 "the server does not know this token: it is revoked, expired or another server's",
@@ -52,34 +50,34 @@ impl FromRequestParts<Arc<App>> for Bearer {
     }
 }
 
-pub async fn op(
-    app: State,
+pub async fn handle_op(
+    app: AppState,
     Bearer(principal): Bearer,
     Path(name): Path<String>,
     request: Request,
 ) -> Response {
-    let user = Extension(User(principal.user.clone()));
+    let user = Extension(UserName(principal.user.clone()));
     (user, run(&app, principal, &name, request).await).into_response()
 }
 
 async fn run(app: &App, principal: Principal, name: &str, request: Request) -> Result<Response> {
-    let entry = table::ALL.iter().find(|entry| entry.name == name);
+    let entry = registry::HANDLERS.iter().find(|entry| entry.name == name);
     let entry = entry.ok_or_else(|| {
         Error::not_found("the server does not have this operation").hint("upgrade the server")
     })?;
     let header = request.headers().get(CONTENT_LENGTH);
     let length: Option<usize> = header.and_then(|length| length.to_str().ok()?.parse().ok());
-    limits::REQUEST.check(length.unwrap_or(0))?;
-    let permit = budget::reserve_request(length).await;
+    limits::REQUEST_BYTES.check(length.unwrap_or(0))?;
+    let permit = memory_budget::reserve_request(length).await;
     let body = read_body(request.into_body(), length.unwrap_or(0)).await?;
     let start = |body: &[u8]| (entry.run)(app.store.clone(), principal.clone(), body);
-    let answer = if entry.has_large_answer {
+    let answer = if entry.has_large_response {
         let make = || async { start(&body).await.map(|json| ((), json)) };
-        budget::large_answer(make).await.map(|((), json)| json)
+        memory_budget::build_large_response(make).await.map(|((), json)| json)
     } else {
         let running = start(&body);
         drop(body);
-        sys::detached(async move {
+        sys::run_detached(async move {
             let json = running.await;
             // The op has held what the request brought until now.
             drop(permit);
@@ -97,7 +95,7 @@ async fn read_body(body: Body, length: usize) -> Result<Vec<u8>> {
     let mut chunks = body.into_data_stream();
     while let Some(chunk) = chunks.next().await {
         let chunk = chunk.map_err(|_| Error::invalid("the request broke off"))?;
-        limits::REQUEST.check(bytes.len() + chunk.len())?;
+        limits::REQUEST_BYTES.check(bytes.len() + chunk.len())?;
         bytes.extend_from_slice(&chunk);
     }
     Ok(bytes)
@@ -105,34 +103,34 @@ async fn read_body(body: Body, length: usize) -> Result<Vec<u8>> {
 
 /// An agent elsewhere has no folder here, so the address says whom it works for.
 #[derive(Deserialize)]
-pub struct Whose {
+pub struct McpQuery {
     workspace: Option<String>,
     role: Option<String>,
     agent: Option<String>,
 }
 
-pub async fn mcp(
-    app: State,
+pub async fn handle_mcp(
+    app: AppState,
     Bearer(principal): Bearer,
-    Query(whose): Query<Whose>,
+    Query(whose): Query<McpQuery>,
     request: Request,
 ) -> Result<Response> {
-    let named = whose.workspace.as_deref().map(workspace::named);
+    let named = whose.workspace.as_deref().map(workspace::normalize_id);
     let id = named.or(principal.grant.workspace.clone()).ok_or_else(|| {
         Error::usage("no workspace is named").hint(
             "add `?workspace=ID` to the address; `cyborgy workspace show` gives a project's id",
         )
     })?;
     let caller = Caller {
-        workspace: Identity::named(id),
+        workspace: WorkspaceIdentity::from_id(id),
         is_tool_call: true,
         role: whose.role.map(|role| role.parse()).transpose()?,
         agent: whose.agent,
     };
-    let caller = principal.admit(Access::Workspace, caller)?;
-    let user = Extension(User(principal.user.clone()));
-    let answering = crate::mcp::answer_http(
-        Backend::serving(&app.store, principal),
+    let caller = principal.authorize(AccessLevel::Workspace, caller)?;
+    let user = Extension(UserName(principal.user.clone()));
+    let answering = crate::mcp::handle_http(
+        Backend::for_principal(&app.store, principal),
         caller,
         app.profile,
         request,

@@ -3,11 +3,11 @@
 //! It keeps nothing but in the store, so any number of replicas can share one.
 
 mod api;
-mod budget;
-mod door;
-mod failure;
+mod error_response;
+mod memory_budget;
+mod monitoring;
 mod oauth;
-mod observe;
+mod origin_guard;
 mod pages;
 mod tunnels;
 
@@ -30,18 +30,18 @@ use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use tokio::net::TcpSocket;
 use tokio::sync::mpsc;
 
-use self::door::Door;
-use self::observe::Metrics;
-use self::tunnels::Tunnels;
-use crate::backend::{Database, OPS_PATH, SecretKey, device_flow, tunnel};
+use self::monitoring::Metrics;
+use self::origin_guard::OriginGuard;
+use self::tunnels::TunnelRegistry;
+use crate::backend::{DatabaseLocation, OPS_PATH, SecretKey, device_flow, tunnel};
 use crate::error::{Error, Result};
-use crate::model::address::Address;
-use crate::model::advert::Advert;
+use crate::model::address::ServerAddress;
 use crate::model::profile::Profile;
-use crate::ops::accounts::gate;
+use crate::model::release_target::ReleaseTarget;
+use crate::ops::accounts::auth;
 use crate::ops::release;
 use crate::ops::tunnels::relay;
-use crate::store::{Load, Store};
+use crate::store::{PoolProfile, Store};
 use crate::sys::signals;
 
 /// For a form. An op and an MCP message have limits of their own.
@@ -51,11 +51,11 @@ const HEAD_TIMEOUT: Duration = Duration::from_secs(30);
 /// How long requests have to finish once we are asked to stop.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(20);
 
-pub struct Settings {
+pub struct ServerSettings {
     pub listen: SocketAddr,
-    pub database: Database,
+    pub database: DatabaseLocation,
     pub secret_key: SecretKey,
-    pub public_url: Option<Address>,
+    pub public_url: Option<ServerAddress>,
     /// The files of the certificate chain and of its key.
     pub tls: Option<(PathBuf, PathBuf)>,
     pub allows_http: bool,
@@ -63,29 +63,29 @@ pub struct Settings {
     /// The host and port at which other replicas reach this one.
     pub advertise: Option<String>,
     /// With `None`, the store keeps the release that it has, unless `withdraws_release` is set.
-    pub advert: Option<Advert>,
-    pub withdraws_release: bool,
+    pub release_target: Option<ReleaseTarget>,
+    pub clears_release: bool,
     pub profile: Profile,
 }
 
 /// What every request can reach.
 struct App {
     store: Store,
-    door: Door,
-    tunnels: Tunnels,
+    origin_guard: OriginGuard,
+    tunnels: TunnelRegistry,
     metrics: Metrics,
     profile: Profile,
 }
 
-type State = axum::extract::State<Arc<App>>;
+type AppState = axum::extract::State<Arc<App>>;
 
 /// It has its port and its store, and has not yet answered anyone.
 pub struct Server {
-    pub address: Address,
+    pub address: ServerAddress,
     /// For the first owner, while no owner has a password.
     pub sign_in_link: Option<String>,
     /// The release that workers are told, whichever replica has set it.
-    pub advert: Option<Advert>,
+    pub release_target: Option<ReleaseTarget>,
     app: Arc<App>,
     listener: TcpListener,
     tls: Option<(RustlsConfig, (PathBuf, PathBuf))>,
@@ -93,7 +93,7 @@ pub struct Server {
 }
 
 impl Server {
-    pub async fn open(settings: Settings) -> Result<Self> {
+    pub async fn open(settings: ServerSettings) -> Result<Self> {
         settings.refuse_exposure()?;
         let tls = match settings.tls.clone() {
             Some(files) => Some((read_tls(&files).await?, files)),
@@ -105,33 +105,38 @@ impl Server {
                 .hint("stop what is using it, or choose another `--listen`")
         };
         let listener = bind(listen).map_err(unbound)?;
-        let mut door =
-            Door::new(listener.local_addr().map_err(unbound)?, settings.public_url, tls.is_some())?;
+        let mut door = OriginGuard::new(
+            listener.local_addr().map_err(unbound)?,
+            settings.public_url,
+            tls.is_some(),
+        )?;
 
         let own =
             listener.local_addr().ok().filter(|own| !own.ip().is_unspecified() && tls.is_none());
         let replica = settings.advertise.or(own.map(|own| own.to_string()));
-        let tunnels = Tunnels::new(door.address(), settings.tunnel_domain.as_deref(), replica)?;
-        door.let_forms_lead_to(&tunnels.origins)?;
-        let store = Store::open(&settings.database, settings.secret_key, Load::Server).await?;
-        let address = door.address().clone();
+        let tunnels =
+            TunnelRegistry::new(door.base_url(), settings.tunnel_domain.as_deref(), replica)?;
+        door.allow_form_action(&tunnels.origin_pattern)?;
+        let store =
+            Store::open(&settings.database, settings.secret_key, PoolProfile::Server).await?;
+        let address = door.base_url().clone();
         let sign_in_link =
-            gate::open(&store, &address).await?.map(|link| format!("{address}{}", link.path));
-        relay::announce(&store, &tunnels.origins).await?;
-        if settings.advert.is_some() || settings.withdraws_release {
-            release::advertise(&store, settings.advert.as_ref()).await?;
+            auth::bootstrap(&store, &address).await?.map(|link| format!("{address}{}", link.path));
+        relay::set_origin_pattern(&store, &tunnels.origin_pattern).await?;
+        if settings.release_target.is_some() || settings.clears_release {
+            release::set_target(&store, settings.release_target.as_ref()).await?;
         }
-        let advert = release::read(&store).await?;
+        let advert = release::get_target(&store).await?;
         let (sender, signals) = mpsc::unbounded_channel();
-        signals::catch(&[SIGHUP, SIGINT, SIGTERM], move |signal| _ = sender.send(signal))?;
+        signals::spawn_handler(&[SIGHUP, SIGINT, SIGTERM], move |signal| _ = sender.send(signal))?;
         let app = Arc::new(App {
             store,
-            door,
+            origin_guard: door,
             tunnels,
             metrics: Metrics::default(),
             profile: settings.profile,
         });
-        Ok(Self { address, sign_in_link, advert, app, listener, tls, signals })
+        Ok(Self { address, sign_in_link, release_target: advert, app, listener, tls, signals })
     }
 
     /// Serves until SIGINT or SIGTERM, and then lets the requests under way finish.
@@ -174,7 +179,7 @@ impl Server {
                 }
             }
             tracing::info!("stopping");
-            store.end_waits();
+            store.close_listeners();
             handle.graceful_shutdown(Some(DRAIN_TIMEOUT));
             signals.recv().await;
             handle.shutdown();
@@ -188,10 +193,11 @@ impl Server {
     }
 }
 
-impl Settings {
+impl ServerSettings {
     fn refuse_exposure(&self) -> Result<()> {
-        let is_encrypted = self.public_url.as_ref().map_or(self.tls.is_some(), Address::is_https);
-        let is_exposed = self.public_url.as_ref().is_some_and(Address::is_exposed)
+        let is_encrypted =
+            self.public_url.as_ref().map_or(self.tls.is_some(), ServerAddress::is_https);
+        let is_exposed = self.public_url.as_ref().is_some_and(ServerAddress::is_insecure)
             || !(is_encrypted || self.listen.ip().is_loopback());
         if self.tls.is_some() && !is_encrypted {
             return Err(Error::usage(
@@ -224,14 +230,14 @@ fn bind(address: SocketAddr) -> std::io::Result<TcpListener> {
 
 fn routes(app: &Arc<App>) -> Router {
     Router::new()
-        .route(&format!("{OPS_PATH}{{*name}}"), post(api::op))
-        .route("/mcp", any(api::mcp))
-        .route("/metrics", get(observe::metrics))
-        .route("/healthz", get(observe::health))
-        .route("/readyz", get(observe::readiness))
+        .route(&format!("{OPS_PATH}{{*name}}"), post(api::handle_op))
+        .route("/mcp", any(api::handle_mcp))
+        .route("/metrics", get(monitoring::metrics))
+        .route("/healthz", get(monitoring::health))
+        .route("/readyz", get(monitoring::readiness))
         .route(device_flow::AUTHORIZATION_PATH, post(oauth::authorize))
         .route(device_flow::TOKEN_PATH, post(oauth::token))
-        .route(&format!("{}{{id}}", tunnel::PATH), get(tunnels::accept))
+        .route(&format!("{}{{id}}", tunnel::CONNECT_PATH), get(tunnels::accept))
         .merge(pages::routes())
         .layer(DefaultBodyLimit::max(FORM_BYTES))
         .layer(from_fn_with_state(app.clone(), receive))
@@ -239,13 +245,13 @@ fn routes(app: &Arc<App>) -> Router {
 }
 
 /// Every request's way in. It is one layer, as each would copy the request and all that is within it.
-async fn receive(app: State, request: Request, next: Next) -> Response {
+async fn receive(app: AppState, request: Request, next: Next) -> Response {
     // First of all, so that nothing of the app is served on a tunnel's origin.
-    if let Some(label) = app.tunnels.label(&request) {
-        return Box::pin(tunnels::divert(&app, &label, request)).await;
+    if let Some(label) = app.tunnels.subdomain_for(&request) {
+        return Box::pin(tunnels::proxy_request(&app, &label, request)).await;
     }
-    let arrival = observe::Arrival::of(&request);
-    let response = door::admit(&app, request, next).await;
+    let arrival = monitoring::RequestTimer::start(&request);
+    let response = origin_guard::guard_request(&app, request, next).await;
     arrival.record(&app.metrics, &response);
     response
 }

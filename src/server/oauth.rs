@@ -6,16 +6,16 @@ use axum::{Extension, Form, Json};
 use serde::Deserialize;
 use serde_json::json;
 
-use super::State;
-use super::door::Visit;
-use crate::backend::device_flow::{Authorization, GRANT_TYPE};
+use super::AppState;
+use super::origin_guard::RequestInfo;
+use crate::backend::device_flow::{DeviceAuthorization, GRANT_TYPE};
 use crate::error::Result;
-use crate::ops::accounts::device::{self, Codes, Poll};
+use crate::ops::accounts::device::{self, DeviceCodes, DevicePoll};
 
 /// Clients are not registered, so `client_id` only serves as a name.
 #[derive(Default, Deserialize)]
 #[serde(default)]
-pub struct Fields {
+pub struct DeviceFlowForm {
     client_id: String,
     device_name: Option<String>,
     grant_type: String,
@@ -23,37 +23,37 @@ pub struct Fields {
 }
 
 pub async fn authorize(
-    app: State,
-    Extension(visit): Extension<Visit>,
-    Form(fields): Form<Fields>,
-) -> Result<Json<Authorization>> {
-    let Codes { device_code, user_code } =
-        device::begin(&app.store, &fields.device_name.unwrap_or(fields.client_id), &visit.peer)
+    app: AppState,
+    Extension(visit): Extension<RequestInfo>,
+    Form(fields): Form<DeviceFlowForm>,
+) -> Result<Json<DeviceAuthorization>> {
+    let DeviceCodes { device_code, user_code } =
+        device::begin(&app.store, &fields.device_name.unwrap_or(fields.client_id), &visit.peer_ip)
             .await?;
-    let verification_uri = format!("{}/device", visit.address);
-    Ok(Json(Authorization {
+    let verification_uri = format!("{}/device", visit.base_url);
+    Ok(Json(DeviceAuthorization {
         verification_uri_complete: format!("{verification_uri}?user_code={user_code}"),
         verification_uri,
         device_code,
         user_code,
-        expires_in: device::LIFETIME.as_secs() as u32,
-        interval: device::INTERVAL.as_secs() as u32,
+        expires_in: device::CODE_LIFETIME.as_secs() as u32,
+        interval: device::POLL_INTERVAL.as_secs() as u32,
     }))
 }
 
-pub async fn token(app: State, Form(fields): Form<Fields>) -> Result<Response> {
+pub async fn token(app: AppState, Form(fields): Form<DeviceFlowForm>) -> Result<Response> {
     let refusal =
         |error: &str| Ok((StatusCode::BAD_REQUEST, Json(json!({"error": error}))).into_response());
     if fields.grant_type != GRANT_TYPE {
         return refusal("unsupported_grant_type");
     }
     match device::poll(&app.store, &fields.device_code).await? {
-        Poll::Granted(token) => {
+        DevicePoll::Granted(token) => {
             Ok(Json(json!({"access_token": token, "token_type": "Bearer"})).into_response())
         }
-        Poll::Pending => refusal("authorization_pending"),
-        Poll::TooSoon => refusal("slow_down"),
-        Poll::Denied => refusal("access_denied"),
-        Poll::Expired => refusal("expired_token"),
+        DevicePoll::Pending => refusal("authorization_pending"),
+        DevicePoll::SlowDown => refusal("slow_down"),
+        DevicePoll::Denied => refusal("access_denied"),
+        DevicePoll::Expired => refusal("expired_token"),
     }
 }

@@ -6,14 +6,14 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 use walkdir::{DirEntry, WalkDir};
 
-use super::{FolderSkill, SkillTree};
+use super::{LoadedSkill, SkillTree};
 use crate::error::{Error, IoContext, Result};
 use crate::model::limits;
 use crate::model::name::Name;
-use crate::model::skill::Files;
-use crate::sys::fs::{Access, read_text_if_exists, write_files};
+use crate::model::skill::SkillFiles;
+use crate::sys::fs::{FileAccess, read_text_if_exists, write_files};
 
-pub const MARKER: &str = ".cyborgy-skill.json";
+pub const MARKER_FILE: &str = ".cyborgy-skill.json";
 
 #[derive(Debug, Serialize, Deserialize)]
 struct Marker {
@@ -21,16 +21,21 @@ struct Marker {
     version: String,
 }
 
-pub fn read(folder: &Path) -> Result<FolderSkill> {
-    SkillTree::open(folder)?.read(Path::new("")).map_err(|error| error.within(folder.display()))
+pub fn read(folder: &Path) -> Result<LoadedSkill> {
+    SkillTree::open(folder)?
+        .read(Path::new(""))
+        .map_err(|error| error.with_context(folder.display()))
 }
 
 /// The version of skill `name` that `folder` was pulled from, if it was pulled.
-pub fn base(folder: &Path, name: &Name) -> Result<Option<String>> {
-    let path = folder.join(MARKER);
-    let Some(text) = read_text_if_exists(&path, limits::CONFIG)? else { return Ok(None) };
-    let marker: Marker = serde_json::from_str(&text)
-        .map_err(|error| Error::from(error).within(path.display()).hint("delete this file"))?;
+pub fn base_version(folder: &Path, name: &Name) -> Result<Option<String>> {
+    let path = folder.join(MARKER_FILE);
+    let Some(text) = read_text_if_exists(&path, limits::CONFIG_FILE_BYTES)? else {
+        return Ok(None);
+    };
+    let marker: Marker = serde_json::from_str(&text).map_err(|error| {
+        Error::from(error).with_context(path.display()).hint("delete this file")
+    })?;
     if marker.name != *name {
         return Err(Error::conflict(format!(
             "{} holds skill `{}`, not `{name}`",
@@ -42,18 +47,18 @@ pub fn base(folder: &Path, name: &Name) -> Result<Option<String>> {
     Ok(Some(marker.version))
 }
 
-pub fn set_base(folder: &Path, name: &Name, version: &str) -> Result<()> {
+pub fn set_base_version(folder: &Path, name: &Name, version: &str) -> Result<()> {
     let marker = Marker { name: name.clone(), version: version.to_owned() };
-    let path = folder.join(MARKER);
-    fs::write(&path, serde_json::to_string(&marker)? + "\n").cannot("write", &path)
+    let path = folder.join(MARKER_FILE);
+    fs::write(&path, serde_json::to_string(&marker)? + "\n").io_context("write", &path)
 }
 
 /// Makes `folder` hold `files`. It replaces only an earlier pull, and edits to that only by `force`.
-pub fn write(folder: &Path, name: &Name, files: &Files, force: bool) -> Result<()> {
-    fs::create_dir_all(folder).cannot("create", folder)?;
+pub fn write(folder: &Path, name: &Name, files: &SkillFiles, force: bool) -> Result<()> {
+    fs::create_dir_all(folder).io_context("create", folder)?;
     let entries = entries(folder)?;
     if !entries.is_empty() {
-        let Some(base) = base(folder, name)? else {
+        let Some(base) = base_version(folder, name)? else {
             return Err(Error::conflict(format!(
                 "{} has files that were not pulled",
                 folder.display()
@@ -69,14 +74,15 @@ pub fn write(folder: &Path, name: &Name, files: &Files, force: bool) -> Result<(
         }
     }
     // The marker stays throughout, so that `--force` can finish a pull that was cut short.
-    remove_all(entries.iter().filter(|entry| entry.file_name() != MARKER))?;
-    set_base(folder, name, &files.version())?;
-    write_files(folder, files, Access::Writable)
+    remove_all(entries.iter().filter(|entry| entry.file_name() != MARKER_FILE))?;
+    set_base_version(folder, name, &files.version())?;
+    write_files(folder, files, FileAccess::Writable)
 }
 
 /// Removes a pull of skill `name`, unless it was edited. Answers whether it did.
 pub fn remove_if_clean(folder: &Path, name: &Name) -> Result<bool> {
-    let is_clean = base(folder, name).ok().flatten().is_some_and(|base| is_at(folder, &base));
+    let is_clean =
+        base_version(folder, name).ok().flatten().is_some_and(|base| is_at(folder, &base));
     if is_clean {
         remove_all(entries(folder)?.iter())?;
         let _ = fs::remove_dir(folder);
@@ -93,7 +99,7 @@ fn entries(folder: &Path) -> Result<Vec<DirEntry>> {
     let walk = WalkDir::new(folder).min_depth(1).into_iter();
     walk.filter_entry(|entry| entry.file_name() != ".git")
         .collect::<Result<_, _>>()
-        .cannot("read", folder)
+        .io_context("read", folder)
 }
 
 fn remove_all<'a>(entries: impl DoubleEndedIterator<Item = &'a DirEntry>) -> Result<()> {
@@ -102,7 +108,7 @@ fn remove_all<'a>(entries: impl DoubleEndedIterator<Item = &'a DirEntry>) -> Res
             // This fails, as it should, for a folder that holds a `.git`.
             let _ = fs::remove_dir(entry.path());
         } else {
-            fs::remove_file(entry.path()).cannot("remove", entry.path())?;
+            fs::remove_file(entry.path()).io_context("remove", entry.path())?;
         }
     }
     Ok(())

@@ -7,17 +7,17 @@ use tempfile::TempDir;
 
 use super::SkillTree;
 use crate::error::{Error, IoContext, Result};
-use crate::model::source::{Tree, without_credentials};
+use crate::model::source::{SourceRoot, without_credentials};
 use crate::model::text;
 use crate::sys::git;
 
-pub fn fetch(tree: &Tree) -> Result<SkillTree> {
+pub fn fetch(tree: &SourceRoot) -> Result<SkillTree> {
     let (address, reference) = match tree {
-        Tree::Folder { folder } => return SkillTree::open(folder),
-        Tree::Git { git, reference } => (git, reference.as_deref().unwrap_or("HEAD")),
+        SourceRoot::Folder { folder } => return SkillTree::open(folder),
+        SourceRoot::Git { git, reference } => (git, reference.as_deref().unwrap_or("HEAD")),
     };
     let scratch =
-        TempDir::with_prefix("cyborgy-").cannot("create", Path::new("a temporary folder"))?;
+        TempDir::with_prefix("cyborgy-").io_context("create", Path::new("a temporary folder"))?;
     // A skill at the top that has no name takes its folder's, so that is the repository's.
     let public = without_credentials(address);
     let name = public
@@ -26,11 +26,11 @@ pub fn fetch(tree: &Tree) -> Result<SkillTree> {
         .next()
         .and_then(|name| Path::new(name).file_stem());
     let folder = scratch.path().join(name.unwrap_or("skill".as_ref()));
-    std::fs::create_dir(&folder).cannot("create", &folder)?;
+    std::fs::create_dir(&folder).io_context("create", &folder)?;
 
     let git = |args: &[&str]| -> Result<()> {
         let mut command = Command::new("git");
-        git::isolate(&mut command);
+        git::clear_repository_env(&mut command);
         // The address may hold credentials, so it travels in the environment.
         command.args([
             "-c",
@@ -58,5 +58,5 @@ pub fn fetch(tree: &Tree) -> Result<SkillTree> {
     git(&["init", "--quiet", "--template="])?;
     git(&["fetch", "--quiet", "--depth=1", "--", "origin", reference])?;
     git(&["checkout", "--quiet", "FETCH_HEAD"])?;
-    Ok(SkillTree::open(&folder)?.in_scratch(scratch))
+    Ok(SkillTree::open(&folder)?.with_temp_dir(scratch))
 }

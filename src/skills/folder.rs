@@ -8,14 +8,14 @@ use std::path::{Path, PathBuf};
 use tempfile::TempDir;
 use walkdir::{DirEntry, WalkDir};
 
-use super::checkout::MARKER;
+use super::checkout::MARKER_FILE;
 use crate::error::{Error, IoContext, Result};
 use crate::model::name::Name;
-use crate::model::skill::{File, Files, SKILL_MD};
+use crate::model::skill::{SKILL_MD, SkillFileData, SkillFiles};
 use crate::model::{limits, text};
 
 /// What tools leave in a folder, and is no part of a skill.
-const LITTER: [&str; 5] = [".git", ".DS_Store", "__MACOSX", "__pycache__", MARKER];
+const LITTER: [&str; 5] = [".git", ".DS_Store", "__MACOSX", "__pycache__", MARKER_FILE];
 /// Links between folders can multiply a small tree without end, even one with no files.
 const MAX_ENTRIES: usize = 20 * limits::SKILL_FILES.max;
 
@@ -27,7 +27,7 @@ pub struct SkillTree {
 }
 
 #[derive(Debug, Default)]
-pub struct Found {
+pub struct DiscoveredSkills {
     /// The folders that hold a `SKILL.md`, the shallowest first.
     pub skills: Vec<PathBuf>,
     /// Where else skills may be, and why we did not look.
@@ -35,25 +35,25 @@ pub struct Found {
 }
 
 #[derive(Debug)]
-pub struct FolderSkill {
+pub struct LoadedSkill {
     pub name: Name,
-    pub files: Files,
+    pub files: SkillFiles,
     /// What was left out, and why.
     pub skipped: Vec<String>,
 }
 
 impl SkillTree {
     pub fn open(top: &Path) -> Result<Self> {
-        Ok(Self { top: top.canonicalize().cannot("read", top)?, _scratch: None })
+        Ok(Self { top: top.canonicalize().io_context("read", top)?, _scratch: None })
     }
 
     /// Ties the folder that holds the tree to the tree's life.
-    pub(super) fn in_scratch(self, scratch: TempDir) -> Self {
+    pub(super) fn with_temp_dir(self, scratch: TempDir) -> Self {
         Self { _scratch: Some(scratch), ..self }
     }
 
-    pub fn find(&self, below: &Path) -> Result<Found> {
-        let mut found = Found::default();
+    pub fn discover(&self, below: &Path) -> Result<DiscoveredSkills> {
+        let mut found = DiscoveredSkills::default();
         // A link to a folder inside the tree leads only to skills that are found anyway.
         let walk = WalkDir::new(self.resolve(below)?).sort_by_file_name().into_iter();
         for entry in walk.filter_entry(|entry| {
@@ -79,16 +79,16 @@ impl SkillTree {
         Ok(found)
     }
 
-    pub fn read(&self, folder: &Path) -> Result<FolderSkill> {
+    pub fn read(&self, folder: &Path) -> Result<LoadedSkill> {
         let start = self.resolve(folder)?;
         let (paths, skipped) = self.list(&start)?;
-        let mut files = Files::default();
+        let mut files = SkillFiles::default();
         for path in paths {
             let shown = self.relative(&path);
-            let mut name = crate::sys::fs::utf8(path.strip_prefix(&start).unwrap_or(&path))?;
-            let mut content = fs::read(&path).cannot("read", shown)?;
+            let mut name = crate::sys::fs::path_to_str(path.strip_prefix(&start).unwrap_or(&path))?;
+            let mut content = fs::read(&path).io_context("read", shown)?;
             let mut executable =
-                path.metadata().cannot("read", shown)?.permissions().mode() & 0o100 != 0;
+                path.metadata().io_context("read", shown)?.permissions().mode() & 0o100 != 0;
             // However an editor saved it, the same text is the same version.
             if is_skill_md(name.as_ref())
                 && !files.0.contains_key(SKILL_MD)
@@ -97,18 +97,18 @@ impl SkillTree {
                 (name, content, executable) =
                     (SKILL_MD, text::decode(&content)?.into_bytes(), false);
             }
-            files.0.insert(name.to_owned(), File { content, executable });
+            files.0.insert(name.to_owned(), SkillFileData { content, executable });
         }
 
         if !files.0.contains_key(SKILL_MD) {
             self.resolve(&start.join(SKILL_MD))?;
         }
-        let folder_name = || Name::nearest(&start.file_name()?.to_string_lossy());
+        let folder_name = || Name::slugify(&start.file_name()?.to_string_lossy());
         let name = files.validate()?.name.or_else(folder_name);
         let name = name.ok_or_else(|| {
             Error::invalid("it has no name").hint("add `name:` to its front matter")
         })?;
-        Ok(FolderSkill { name, files, skipped })
+        Ok(LoadedSkill { name, files, skipped })
     }
 
     /// The files under `start`, and what was left out. Limits apply before any file is read.
@@ -134,7 +134,7 @@ impl SkillTree {
             match entry {
                 Ok(entry) if entry.file_type().is_file() => {
                     bytes = bytes.saturating_add(
-                        entry.metadata().cannot("read", entry.path())?.len() as usize,
+                        entry.metadata().io_context("read", entry.path())?.len() as usize,
                     );
                     paths.push(entry.into_path());
                     limits::SKILL_FILES.check(paths.len())?;
@@ -148,7 +148,7 @@ impl SkillTree {
                 Err(error) => {
                     let path = error.path().unwrap_or(start).to_owned();
                     if !path.is_symlink() {
-                        return Err(error).cannot("read", self.relative(&path));
+                        return Err(error).io_context("read", self.relative(&path));
                     }
                     skipped.push(format!(
                         "{} is a broken or circular link",
@@ -164,7 +164,7 @@ impl SkillTree {
     /// Where `path` really is, if that is inside the tree. `.git` is not: it holds credentials.
     fn resolve(&self, path: &Path) -> Result<PathBuf> {
         let shown = self.relative(path);
-        let real = self.top.join(path).canonicalize().cannot("read", shown)?;
+        let real = self.top.join(path).canonicalize().io_context("read", shown)?;
         if real.strip_prefix(&self.top).is_ok_and(|inside| inside.iter().all(|part| part != ".git"))
         {
             return Ok(real);

@@ -5,4 +5,4 @@ mod fetch;
 mod folder;
 
 pub use self::fetch::fetch;
-pub use self::folder::{FolderSkill, SkillTree};
+pub use self::folder::{LoadedSkill, SkillTree};

@@ -9,11 +9,11 @@ use crate::error::{Error, Result};
 const MIGRATIONS: [&str; 2] =
     [include_str!("migrations/001-initial.sql"), include_str!("migrations/002-blob-pieces.sql")];
 
-pub const CREATE_TABLE: &str =
+pub const CREATE_MIGRATIONS_TABLE: &str =
     "CREATE TABLE IF NOT EXISTS migrations (version BIGINT NOT NULL PRIMARY KEY);";
 
 /// The last version that was applied. `setup` runs first, in the same trip, as every process starts with this.
-pub async fn applied(db: &mut Db, setup: &str) -> Result<i64> {
+pub async fn applied_version(db: &mut Db, setup: &str) -> Result<i64> {
     let rows = db
         .fetch_all(sqlx::raw_sql(AssertSqlSafe(format!(
             "{setup} SELECT COALESCE(MAX(version), 0) FROM migrations"
@@ -35,7 +35,7 @@ pub fn pending(applied: i64) -> Result<Vec<(i64, &'static str)>> {
 
 pub async fn apply(db: &mut Db, version: i64, migration: &str, dialect: &Dialect) -> Result<()> {
     let sql = dialect
-        .spellings
+        .migration_replacements
         .iter()
         .fold(migration.to_owned(), |sql, (ours, theirs)| sql.replace(ours, theirs));
     db.execute(AssertSqlSafe(sql)).await?;

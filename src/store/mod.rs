@@ -1,13 +1,13 @@
 //! The database and its transactions. Only this module knows whether it is SQLite or PostgreSQL.
 
-mod errand;
+mod batch;
+mod bulk;
 mod migrate;
+mod notify;
 mod postgres;
-mod rows;
 pub mod search;
 mod sqlite;
 mod vault;
-mod wake;
 
 use std::fmt;
 use std::path::PathBuf;
@@ -16,33 +16,33 @@ use std::sync::Arc;
 use sqlx::{Any, AnyConnection, AnyPool, Executor};
 use tokio::sync::OnceCell;
 
-pub use self::errand::Errand;
-use self::errand::Queues;
-pub use self::rows::for_rows;
+use self::batch::BatchQueues;
+pub use self::batch::BatchedQuery;
+pub use self::bulk::bulk_query;
+pub use self::notify::Listener;
+use self::notify::Waiters;
 pub use self::vault::SecretKey;
-pub use self::wake::Listener;
-use self::wake::Waiters;
-use crate::error::{Error, Kind, Result};
+use crate::error::{Error, ErrorKind, Result};
 
 pub type Db = AnyConnection;
 pub type Transaction = sqlx::Transaction<'static, Any>;
 
 #[derive(Clone, PartialEq, Eq)]
-pub enum Database {
+pub enum DatabaseLocation {
     Sqlite(PathBuf),
     /// Its URL, which may hold a password.
     Postgres(String),
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Load {
-    OneCommand,
+pub enum PoolProfile {
+    SingleCommand,
     Server,
 }
 
 /// How far [`Store::erase_deleted`] goes on a large store.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Erasure {
+pub enum EraseMode {
     /// Rewrites the store only if that is quick, or gives back much space.
     Quick,
     Thorough,
@@ -50,12 +50,12 @@ pub enum Erasure {
 
 #[derive(Debug, Clone)]
 pub struct Store {
-    database: Database,
+    database: DatabaseLocation,
     readers: AnyPool,
     /// Apart from the readers on a server, where writers that queue must not hold those up.
     writers: AnyPool,
     secret_key: SecretKey,
-    queues: Arc<Queues>,
+    queues: Arc<BatchQueues>,
     waiters: Arc<Waiters>,
     /// Set once wake-ups reach `waiters`. Most commands wait for nothing.
     is_listening: Arc<OnceCell<()>>,
@@ -67,12 +67,12 @@ struct Dialect {
     /// Writes take turns, so that an op can look before it writes.
     begin_write: &'static str,
     /// Selects the time, in microseconds.
-    now: &'static str,
+    select_now: &'static str,
     /// Replacements in a migration's text.
-    spellings: &'static [(&'static str, &'static str)],
+    migration_replacements: &'static [(&'static str, &'static str)],
 }
 
-impl Database {
+impl DatabaseLocation {
     /// A PostgreSQL URL, or the path of an SQLite file, relative to `cwd`.
     pub fn parse(text: &str, cwd: &std::path::Path) -> Result<Self> {
         match text.split_once("://") {
@@ -87,7 +87,7 @@ impl Database {
     }
 
     /// Trusts the certificates in `roots` too, unless the URL names a file of its own.
-    pub fn trusting(self, roots: Option<PathBuf>) -> Self {
+    pub fn with_root_certs(self, roots: Option<PathBuf>) -> Self {
         let Self::Postgres(text) = &self else { return self };
         let Some(roots) = roots else { return self };
         let Ok(mut url) = url::Url::parse(text) else { return self };
@@ -109,7 +109,7 @@ impl Database {
 }
 
 /// With no password.
-impl fmt::Display for Database {
+impl fmt::Display for DatabaseLocation {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Sqlite(path) => path.display().fmt(f),
@@ -125,7 +125,7 @@ impl fmt::Display for Database {
     }
 }
 
-impl fmt::Debug for Database {
+impl fmt::Debug for DatabaseLocation {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         fmt::Display::fmt(self, f)
     }
@@ -133,12 +133,16 @@ impl fmt::Debug for Database {
 
 impl Store {
     /// Opens the store, creating or migrating it as needed.
-    pub async fn open(database: &Database, secret_key: SecretKey, load: Load) -> Result<Self> {
+    pub async fn open(
+        database: &DatabaseLocation,
+        secret_key: SecretKey,
+        load: PoolProfile,
+    ) -> Result<Self> {
         sqlx::any::install_default_drivers();
         let [readers, writers] = match database {
-            Database::Sqlite(path) => sqlite::open(path, load).await?,
-            Database::Postgres(url) => {
-                postgres::open(url).await.map_err(|error| error.within(database))?
+            DatabaseLocation::Sqlite(path) => sqlite::open(path, load).await?,
+            DatabaseLocation::Postgres(url) => {
+                postgres::open(url).await.map_err(|error| error.with_context(database))?
             }
         };
         Ok(Self {
@@ -152,12 +156,12 @@ impl Store {
         })
     }
 
-    pub fn database(&self) -> &Database {
+    pub fn database(&self) -> &DatabaseLocation {
         &self.database
     }
 
     /// For a single query that reads, which needs no transaction.
-    pub fn pool(&self) -> &AnyPool {
+    pub fn read_pool(&self) -> &AnyPool {
         &self.readers
     }
 
@@ -172,18 +176,18 @@ impl Store {
     }
 
     /// The database's own time in microseconds, which is the same for every replica.
-    pub async fn now(&self, db: &mut Db) -> Result<i64> {
-        Ok(sqlx::query_scalar(self.database.dialect().now).fetch_one(db).await?)
+    pub async fn now_micros(&self, db: &mut Db) -> Result<i64> {
+        Ok(sqlx::query_scalar(self.database.dialect().select_now).fetch_one(db).await?)
     }
 
     /// Commits, and wakes whoever listens for these topics. A topic is up to 16 letters and digits.
     pub async fn commit_and_wake(&self, mut db: Transaction, topics: &[String]) -> Result<()> {
         match &self.database {
-            Database::Sqlite(path) => {
+            DatabaseLocation::Sqlite(path) => {
                 db.commit().await?;
                 sqlite::wake(path, topics);
             }
-            Database::Postgres(_) => {
+            DatabaseLocation::Postgres(_) => {
                 postgres::wake(&mut db, topics).await?;
                 db.commit().await?;
             }
@@ -194,8 +198,10 @@ impl Store {
     pub async fn listen(&self, topic: &str) -> Result<Listener> {
         let start = || async {
             match &self.database {
-                Database::Sqlite(path) => sqlite::listen(path, self.waiters.clone()),
-                Database::Postgres(url) => postgres::listen(url, self.waiters.clone()).await,
+                DatabaseLocation::Sqlite(path) => sqlite::listen(path, self.waiters.clone()),
+                DatabaseLocation::Postgres(url) => {
+                    postgres::listen(url, self.waiters.clone()).await
+                }
             }
         };
         self.is_listening.get_or_try_init(start).await?;
@@ -203,52 +209,54 @@ impl Store {
     }
 
     /// Has every op that waits answer at once, so that a server can stop.
-    pub fn end_waits(&self) {
+    pub fn close_listeners(&self) {
         self.waiters.close();
     }
 
     /// Whether it answers, and no newer release has migrated it since.
-    pub async fn is_ready(&self) -> Result<()> {
-        migrate::pending(migrate::applied(&mut *self.readers.acquire().await?, "").await?).map(drop)
+    pub async fn check_ready(&self) -> Result<()> {
+        migrate::pending(migrate::applied_version(&mut *self.readers.acquire().await?, "").await?)
+            .map(drop)
     }
 
     /// SQLite may pass over rows in silence where a page is damaged.
-    pub async fn look_for_damage(&self) -> Result<()> {
+    pub async fn check_integrity(&self) -> Result<()> {
         match &self.database {
-            Database::Sqlite(path) => {
-                sqlite::check(&self.readers).await.map_err(|error| error.within(path.display()))
-            }
-            Database::Postgres(_) => Ok(()),
+            DatabaseLocation::Sqlite(path) => sqlite::check_integrity(&self.readers)
+                .await
+                .map_err(|error| error.with_context(path.display())),
+            DatabaseLocation::Postgres(_) => Ok(()),
         }
     }
 
     /// Removes the traces of deleted rows from the store's files, and gives their space back.
     /// PostgreSQL does that by itself, in its next vacuum.
-    pub async fn erase_deleted(&self, erasure: Erasure) -> Result<()> {
+    pub async fn erase_deleted(&self, erasure: EraseMode) -> Result<()> {
         match &self.database {
-            Database::Sqlite(path) => {
+            DatabaseLocation::Sqlite(path) => {
                 let erased =
                     sqlite::erase_deleted(&mut *self.writers.acquire().await?, erasure).await;
                 erased.map_err(|error| {
-                    error.within(format!(
+                    error.with_context(format!(
                         "it is deleted, but may still be readable in {}",
                         path.display()
                     ))
                 })
             }
-            Database::Postgres(_) => Ok(()),
+            DatabaseLocation::Postgres(_) => Ok(()),
         }
     }
 
     /// Looks for damage, and tries a write.
-    pub async fn check(&self) -> Result<()> {
-        self.look_for_damage().await?;
+    pub async fn check_health(&self) -> Result<()> {
+        self.check_integrity().await?;
         self.write().await?.execute("UPDATE migrations SET version = version").await?;
         Ok(())
     }
 
     pub async fn close(&self) {
-        if matches!(&self.database, Database::Sqlite(path) if sqlite::has_empty_journal(path)) {
+        if matches!(&self.database, DatabaseLocation::Sqlite(path) if sqlite::has_empty_journal(path))
+        {
             return;
         }
         self.readers.close().await;
@@ -260,13 +268,16 @@ impl From<sqlx::Error> for Error {
     fn from(error: sqlx::Error) -> Self {
         let Some(cause) = error.as_database_error() else {
             if let sqlx::Error::ColumnDecode { .. } | sqlx::Error::Decode(_) = error {
-                return Self::new(Kind::Damaged, format!("a row of the store is damaged: {error}"))
-                    .hint("run `cyborgy doctor` to see which");
+                return Self::new(
+                    ErrorKind::Damaged,
+                    format!("a row of the store is damaged: {error}"),
+                )
+                .hint("run `cyborgy doctor` to see which");
             }
             // A refused certificate comes as an I/O error, but waiting will not cure it.
             if error.to_string().contains("certificate") {
                 return Self::failed(format!("the store failed: {error}"))
-                    .hint(postgres::CHECK_CERTIFICATE);
+                    .hint(postgres::CERTIFICATE_HINT);
             }
             let is_away = matches!(
                 error,
@@ -275,7 +286,7 @@ impl From<sqlx::Error> for Error {
             let failure = Self::failed(format!("the store failed: {error}"));
             return if is_away {
                 Self {
-                    kind: Kind::Unavailable,
+                    kind: ErrorKind::Unavailable,
                     ..failure.hint("check that the database is up, and try again")
                 }
             } else {
@@ -288,9 +299,9 @@ impl From<sqlx::Error> for Error {
         );
         // An SQLSTATE has five characters, and none of SQLite's codes has as many.
         if code.len() == 5 {
-            postgres::explain(failure, &code)
+            postgres::annotate_error(failure, &code)
         } else {
-            sqlite::explain(failure, &code)
+            sqlite::annotate_error(failure, &code)
         }
     }
 }
@@ -301,7 +312,7 @@ mod tests {
 
     pub async fn scratch() -> (tempfile::TempDir, Store) {
         let folder = tempfile::tempdir().unwrap();
-        let database = Database::Sqlite(folder.path().join("store.db"));
-        (folder, Store::open(&database, SecretKey::default(), Load::Server).await.unwrap())
+        let database = DatabaseLocation::Sqlite(folder.path().join("store.db"));
+        (folder, Store::open(&database, SecretKey::default(), PoolProfile::Server).await.unwrap())
     }
 }

@@ -8,16 +8,16 @@ use sqlx::postgres::PgListener;
 use sqlx::{AnyConnection, AnyPool, Connection, Executor};
 
 use super::{Db, Dialect, Waiters, migrate};
-use crate::error::{Error, Kind, Result};
+use crate::error::{Error, ErrorKind, Result};
 
 pub const DIALECT: Dialect = Dialect {
     begin_read: "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY",
     // The timeout frees the lock of a replica that hangs. All of this ends with the transaction.
     begin_write: "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL \
                   idle_in_transaction_session_timeout = '8s'; SELECT pg_advisory_xact_lock(7420)",
-    now: "SELECT CAST(extract(epoch FROM clock_timestamp()) * 1000000 AS BIGINT)",
+    select_now: "SELECT CAST(extract(epoch FROM clock_timestamp()) * 1000000 AS BIGINT)",
     // Text sorts by its bytes, as in SQLite, whatever the database's locale.
-    spellings: &[
+    migration_replacements: &[
         (" TEXT", " TEXT COLLATE \"C\""),
         ("CAST(session AS BLOB)", "convert_to(session, 'UTF8')"),
         ("CAST(turns AS BLOB)", "convert_to(turns, 'UTF8')"),
@@ -40,7 +40,7 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(8);
 const PROBE_INTERVAL: Duration = Duration::from_secs(2);
 const PROBE_TIMEOUT: Duration = Duration::from_secs(2);
 
-pub const CHECK_CERTIFICATE: &str = "name the database's CA file in SSL_CERT_FILE, or as `sslrootcert` in \
+pub const CERTIFICATE_HINT: &str = "name the database's CA file in SSL_CERT_FILE, or as `sslrootcert` in \
                                      its URL; and check that its certificate is for the URL's host";
 
 /// The pools of readers and of writers.
@@ -49,9 +49,9 @@ pub async fn open(url: &str) -> Result<[AnyPool; 2]> {
     let mut db = within(CONNECT_TIMEOUT, AnyConnection::connect(url)).await?;
     // Replicas that start together take turns, and the later ones find nothing to do.
     let mut transaction = db.begin_with(DIALECT.begin_write).await?;
-    for (version, migration) in
-        migrate::pending(migrate::applied(&mut transaction, migrate::CREATE_TABLE).await?)?
-    {
+    for (version, migration) in migrate::pending(
+        migrate::applied_version(&mut transaction, migrate::CREATE_MIGRATIONS_TABLE).await?,
+    )? {
         migrate::apply(&mut transaction, version, migration, &DIALECT).await?;
     }
     transaction.commit().await?;
@@ -130,10 +130,10 @@ async fn within<T>(
     tokio::time::timeout(limit, request).await.unwrap_or_else(timed_out)
 }
 
-pub fn explain(failure: Error, code: &str) -> Error {
+pub fn annotate_error(failure: Error, code: &str) -> Error {
     match code.get(..2) {
         Some("08" | "53" | "57") => Error {
-            kind: Kind::Unavailable,
+            kind: ErrorKind::Unavailable,
             ..failure.hint("check the database server, and try again")
         },
         Some("28") => failure.hint("check the user and the password in the database's URL"),

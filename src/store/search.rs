@@ -12,9 +12,9 @@ use std::collections::BTreeMap;
 use sha2::{Digest, Sha256};
 use sqlx::{AssertSqlSafe, Row};
 
-use super::{Db, for_rows};
+use super::{Db, bulk_query};
 use crate::error::Result;
-use crate::model::{limits, terms};
+use crate::model::{limits, tokenizer};
 
 // BM25's saturation and length weights, at the values usual for short passages.
 const K1: f64 = 0.9;
@@ -24,10 +24,10 @@ const B: f64 = 0.4;
 const BLOCK: i64 = 128;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Shelf(i64);
+pub struct Partition(i64);
 
-impl Shelf {
-    pub fn named(parts: &[&str]) -> Self {
+impl Partition {
+    pub fn from_key_parts(parts: &[&str]) -> Self {
         let digest = Sha256::digest(parts.join("\0"));
         Self(digest.iter().take(8).fold(0, |id, byte| (id << 8) | i64::from(*byte)))
     }
@@ -66,13 +66,14 @@ impl Posting {
 }
 
 /// Indexes documents that are not on the shelf yet, each given as its id and its text.
-pub async fn add(db: &mut Db, shelf: Shelf, texts: Vec<(String, String)>) -> Result<()> {
-    let documents = texts.into_iter().map(|(id, text)| (id, terms::of_document(&text).join(" ")));
+pub async fn add(db: &mut Db, shelf: Partition, texts: Vec<(String, String)>) -> Result<()> {
+    let documents =
+        texts.into_iter().map(|(id, text)| (id, tokenizer::tokenize_document(&text).join(" ")));
     shelve(db, shelf, documents.collect()).await
 }
 
 /// Each document is its id and its terms.
-async fn shelve(db: &mut Db, shelf: Shelf, documents: Vec<(String, String)>) -> Result<()> {
+async fn shelve(db: &mut Db, shelf: Partition, documents: Vec<(String, String)>) -> Result<()> {
     let count @ 1.. = documents.len() as i64 else { return Ok(()) };
     let next: i64 = sqlx::query_scalar(
         "INSERT INTO search_shelves AS old (shelf, documents, length, next) VALUES ($1, $2, $3, \
@@ -88,7 +89,7 @@ async fn shelve(db: &mut Db, shelf: Shelf, documents: Vec<(String, String)>) -> 
     .await?;
     let documents = Vec::from_iter((next - count..).zip(documents));
     let sql = "INSERT INTO search_documents (shelf, number, id, terms) VALUES (?, ?, ?, ?)";
-    for_rows(db, sql, &documents, |query, (number, (id, terms))| {
+    bulk_query(db, sql, &documents, |query, (number, (id, terms))| {
         query.bind(shelf.0).bind(number).bind(id).bind(terms)
     })
     .await?;
@@ -102,7 +103,7 @@ async fn shelve(db: &mut Db, shelf: Shelf, documents: Vec<(String, String)>) -> 
 }
 
 /// Takes a document off the shelf, if it is there.
-pub async fn remove(db: &mut Db, shelf: Shelf, id: &str) -> Result<()> {
+pub async fn remove(db: &mut Db, shelf: Partition, id: &str) -> Result<()> {
     let sql = "DELETE FROM search_documents WHERE shelf = $1 AND id = $2 RETURNING number, terms";
     let removed: Option<(i64, String)> =
         sqlx::query_as(sql).bind(shelf.0).bind(id).fetch_optional(&mut *db).await?;
@@ -125,7 +126,7 @@ pub async fn remove(db: &mut Db, shelf: Shelf, id: &str) -> Result<()> {
 }
 
 /// Takes every document off the shelf.
-pub async fn clear(db: &mut Db, shelf: Shelf) -> Result<()> {
+pub async fn clear(db: &mut Db, shelf: Partition) -> Result<()> {
     for table in ["search_postings", "search_documents", "search_shelves"] {
         sqlx::query(AssertSqlSafe(format!("DELETE FROM {table} WHERE shelf = $1")))
             .bind(shelf.0)
@@ -136,7 +137,7 @@ pub async fn clear(db: &mut Db, shelf: Shelf) -> Result<()> {
 }
 
 /// Moves every document from one shelf to another.
-pub async fn merge(db: &mut Db, from: Shelf, into: Shelf) -> Result<()> {
+pub async fn merge(db: &mut Db, from: Partition, into: Partition) -> Result<()> {
     let query = sqlx::query_as("SELECT id, terms FROM search_documents WHERE shelf = $1");
     let documents = query.bind(from.0).fetch_all(&mut *db).await?;
     clear(db, from).await?;
@@ -144,26 +145,32 @@ pub async fn merge(db: &mut Db, from: Shelf, into: Shelf) -> Result<()> {
 }
 
 /// The ids of the documents that best match `query`, best first. Among equals the newer wins.
-pub async fn rank(db: &mut Db, shelves: &[Shelf], query: &str, limit: u32) -> Result<Vec<String>> {
-    limits::QUERY.check(query.len())?;
+pub async fn rank(
+    db: &mut Db,
+    shelves: &[Partition],
+    query: &str,
+    limit: u32,
+) -> Result<Vec<String>> {
+    limits::QUERY_BYTES.check(query.len())?;
     let sql =
         "SELECT shelf, documents, length, next FROM search_shelves WHERE shelf IN (VALUES (?))";
     let (mut scores, mut documents, mut length) = (BTreeMap::new(), 0.0, 0.0);
-    for row in for_rows(db, sql, shelves, |query, shelf| query.bind(shelf.0)).await? {
+    for row in bulk_query(db, sql, shelves, |query, shelf| query.bind(shelf.0)).await? {
         let column = |index| row.try_get::<i64, _>(index);
         (documents, length) = (documents + column(1)? as f64, length + column(2)? as f64);
         scores.insert(column(0)?, vec![0.0; column(3)? as usize]);
     }
 
     let shelves = Vec::from_iter(scores.keys().copied());
-    for term in terms::of_query(query) {
+    for term in tokenizer::tokenize_query(query) {
         let sql = "WITH wanted (shelf, term) AS (VALUES (?, ?))
                    SELECT shelf, (
                        SELECT COALESCE(string_agg(postings, ''), '') FROM search_postings p
                        WHERE p.shelf = wanted.shelf AND p.term = wanted.term
                    ) FROM wanted";
         let mut postings = Vec::new();
-        for row in for_rows(db, sql, &shelves, |query, shelf| query.bind(shelf).bind(&term)).await?
+        for row in
+            bulk_query(db, sql, &shelves, |query, shelf| query.bind(shelf).bind(&term)).await?
         {
             let found = Vec::from_iter(Posting::all_in(row.try_get(1)?));
             postings.push((row.try_get::<i64, _>(0)?, found));
@@ -198,7 +205,7 @@ async fn best(db: &mut Db, scores: &BTreeMap<i64, Vec<f64>>, limit: usize) -> Re
     let sql = "WITH finalists (shelf, number, score) AS (VALUES (?, ?, ?))
                SELECT score, id FROM finalists f CROSS JOIN search_documents d
                WHERE d.shelf = f.shelf AND d.number = f.number";
-    let rows = for_rows(db, sql, &finalists, |query, (shelf, number, score)| {
+    let rows = bulk_query(db, sql, &finalists, |query, (shelf, number, score)| {
         query.bind(shelf).bind(number).bind(score)
     });
     let mut ranked = Vec::<(f64, String)>::new();
@@ -230,10 +237,10 @@ fn blocks<'a>(documents: impl Iterator<Item = (i64, &'a str)>) -> Vec<Block<'a>>
 async fn for_blocks(
     db: &mut Db,
     sql: &'static str,
-    shelf: Shelf,
+    shelf: Partition,
     blocks: &[Block<'_>],
 ) -> Result<()> {
-    let running = for_rows(db, sql, blocks, |query, ((term, block), postings)| {
+    let running = bulk_query(db, sql, blocks, |query, ((term, block), postings)| {
         query.bind(shelf.0).bind(*term).bind(block).bind(postings)
     });
     running.await.map(drop)
@@ -252,10 +259,12 @@ mod tests {
 
     /// Every document that has a term of the query, with its score by the textbook's formula.
     fn by_the_book(documents: &BTreeMap<String, String>, query: &str) -> BTreeMap<String, f64> {
-        let all = Vec::from_iter(documents.iter().map(|(id, text)| (id, terms::of_document(text))));
+        let all = Vec::from_iter(
+            documents.iter().map(|(id, text)| (id, tokenizer::tokenize_document(text))),
+        );
         let mean = all.iter().map(|(_, terms)| terms.len() as f64).sum::<f64>() / all.len() as f64;
         let mut scores = BTreeMap::new();
-        for term in terms::of_query(query) {
+        for term in tokenizer::tokenize_query(query) {
             let having = Vec::from_iter(all.iter().filter(|(_, terms)| terms.contains(&term)));
             let rarity = ((all.len() as f64 + 1.0) / (having.len() as f64 + 0.5)).ln();
             for (id, terms) in having {
@@ -268,7 +277,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(ProptestConfig { cases: 12, ..crate::model::seeded() })]
+        #![proptest_config(ProptestConfig { cases: 12, ..crate::model::proptest_config() })]
 
         #[test]
         fn ranks_by_the_book_after_removals_and_a_merge(
@@ -280,7 +289,7 @@ mod tests {
             let (kept, found, left) = runtime.block_on(async {
                 let (_folder, store) = scratch().await;
                 let (mut db, mut kept) = (store.write().await?, BTreeMap::new());
-                let shelves = ["a", "b", "c"].map(|name| Shelf::named(&[name]));
+                let shelves = ["a", "b", "c"].map(|name| Partition::from_key_parts(&[name]));
                 for (id, (text, _)) in texts.iter().enumerate() {
                     add(&mut db, shelves[id % 3], vec![(id.to_string(), text.clone())]).await?;
                 }

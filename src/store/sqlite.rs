@@ -13,7 +13,7 @@ use rustix::io::Errno;
 use sqlx::any::AnyPoolOptions;
 use sqlx::{AnyPool, Executor};
 
-use super::{Db, Dialect, Erasure, Load, Waiters, migrate};
+use super::{Db, Dialect, EraseMode, PoolProfile, Waiters, migrate};
 use crate::error::{Error, IoContext, Result};
 use crate::model::text;
 use crate::sys::fs;
@@ -22,8 +22,8 @@ pub const DIALECT: Dialect = Dialect {
     begin_read: "BEGIN",
     // SQLite cannot wait to upgrade a read.
     begin_write: "BEGIN IMMEDIATE",
-    now: "SELECT CAST(unixepoch('subsec') * 1000000 AS BIGINT)",
-    spellings: &[("/* clustered */", "WITHOUT ROWID")],
+    select_now: "SELECT CAST(unixepoch('subsec') * 1000000 AS BIGINT)",
+    migration_replacements: &[("/* clustered */", "WITHOUT ROWID")],
 };
 
 /// Other processes write only in short transactions, so a minute outlasts any honest queue.
@@ -39,25 +39,27 @@ const RESTORE: &str = "restore store.db from a backup, or move it aside to start
 const TOPICS_IN_A_NAME: usize = 15;
 
 /// The pools of readers and of writers.
-pub async fn open(path: &Path, load: Load) -> Result<[AnyPool; 2]> {
+pub async fn open(path: &Path, load: PoolProfile) -> Result<[AnyPool; 2]> {
     // Processes start together, and SQLite does not wait its turn to switch to WAL.
     let _lock = fs::lock_dir(path.parent().unwrap_or(path))?;
 
     match path.metadata().map(|file| file.len()) {
         Ok(0) => {
-            return Err(Error::failed("the store is empty").within(path.display()).hint(RESTORE));
+            return Err(Error::failed("the store is empty")
+                .with_context(path.display())
+                .hint(RESTORE));
         }
         Ok(_) => {}
         // SQLite would let everyone read a new file, and gives its journal the same mode. It takes
         // one of a single byte for empty, so ours is never like one that has lost all it had.
-        Err(error) if error.kind() == ErrorKind::NotFound => fs::replace(path, b"S")?,
-        Err(error) => return Err(error).cannot("open", path),
+        Err(error) if error.kind() == ErrorKind::NotFound => fs::write_atomic(path, b"S")?,
+        Err(error) => return Err(error).io_context("open", path),
     }
-    connect(path, load).await.map_err(|error| error.within(path.display()))
+    connect(path, load).await.map_err(|error| error.with_context(path.display()))
 }
 
-async fn connect(path: &Path, load: Load) -> Result<[AnyPool; 2]> {
-    let url = format!("sqlite:{}", utf8_percent_encode(fs::utf8(path)?, NON_ALPHANUMERIC));
+async fn connect(path: &Path, load: PoolProfile) -> Result<[AnyPool; 2]> {
+    let url = format!("sqlite:{}", utf8_percent_encode(fs::path_to_str(path)?, NON_ALPHANUMERIC));
     let pool = |connections| {
         AnyPoolOptions::new()
             .max_connections(connections)
@@ -68,8 +70,8 @@ async fn connect(path: &Path, load: Load) -> Result<[AnyPool; 2]> {
     };
     let writers = pool(1)?;
     let mut db = writers.acquire().await?;
-    let setup = format!("PRAGMA journal_mode = WAL; {}", migrate::CREATE_TABLE);
-    let applied = migrate::applied(&mut db, &setup).await?;
+    let setup = format!("PRAGMA journal_mode = WAL; {}", migrate::CREATE_MIGRATIONS_TABLE);
+    let applied = migrate::applied_version(&mut db, &setup).await?;
     let pending = migrate::pending(applied)?;
     let is_upgrade = applied > 0 && !pending.is_empty();
     for (version, migration) in pending {
@@ -78,11 +80,11 @@ async fn connect(path: &Path, load: Load) -> Result<[AnyPool; 2]> {
         transaction.commit().await?;
     }
     // A migration that moves data leaves as much free space. The store is whole either way.
-    if is_upgrade && let Err(error) = erase_deleted(&mut db, Erasure::Quick).await {
+    if is_upgrade && let Err(error) = erase_deleted(&mut db, EraseMode::Quick).await {
         tracing::warn!("cannot shrink the store: {}", error.message);
     }
     // Each connection is a thread and a millisecond, and one command has little to overlap.
-    Ok([if load == Load::Server { pool(4)? } else { writers.clone() }, writers])
+    Ok([if load == PoolProfile::Server { pool(4)? } else { writers.clone() }, writers])
 }
 
 /// SQLite tells no other process of a change, but inotify does: a file named after the topics comes and goes.
@@ -104,7 +106,7 @@ pub fn listen(store: &Path, waiters: Arc<Waiters>) -> Result<()> {
         .and_then(|watch| {
             inotify::add_watch(&watch, &folder, inotify::WatchFlags::DELETE).map(|_| watch)
         })
-        .cannot("watch", &folder)
+        .io_context("watch", &folder)
         .map_err(|error| error.hint("raise the sysctl fs.inotify.max_user_instances"))?;
     std::thread::spawn(move || {
         let mut buffer = [MaybeUninit::uninit(); 4096];
@@ -121,16 +123,16 @@ pub fn listen(store: &Path, waiters: Arc<Waiters>) -> Result<()> {
 }
 
 fn bells(store: &Path) -> PathBuf {
-    format!("{}-wake", fs::resolve(store).display()).into()
+    format!("{}-wake", fs::canonicalize_lenient(store).display()).into()
 }
 
 /// SQLite zeroes a row that it deletes. Only a rewrite also removes the copies that it left when it
 /// moved that row, and only a rewrite shrinks the file. Other writers wait meanwhile.
-pub async fn erase_deleted(db: &mut Db, erasure: Erasure) -> Result<()> {
+pub async fn erase_deleted(db: &mut Db, erasure: EraseMode) -> Result<()> {
     let sql = "SELECT page_count * page_size, freelist_count * page_size
                FROM pragma_page_count(), pragma_freelist_count(), pragma_page_size()";
     let (size, free): (i64, i64) = sqlx::query_as(sql).fetch_one(&mut *db).await?;
-    if erasure == Erasure::Thorough || size - free <= QUICK_REWRITE_BYTES || free >= size / 4 {
+    if erasure == EraseMode::Thorough || size - free <= QUICK_REWRITE_BYTES || free >= size / 4 {
         db.execute("VACUUM").await?;
     }
     // The journal still has the old pages.
@@ -144,7 +146,7 @@ pub async fn erase_deleted(db: &mut Db, erasure: Erasure) -> Result<()> {
 }
 
 /// Reads every page.
-pub async fn check(pool: &AnyPool) -> Result<()> {
+pub async fn check_integrity(pool: &AnyPool) -> Result<()> {
     match &*sqlx::query_scalar::<_, String>("PRAGMA quick_check(1)").fetch_one(pool).await? {
         "ok" => Ok(()),
         verdict => Err(Error::failed(format!("the store is damaged: {}", text::one_line(verdict)))
@@ -158,7 +160,7 @@ pub fn has_empty_journal(path: &Path) -> bool {
     !Path::new(&format!("{}-wal", path.display())).metadata().is_ok_and(|journal| journal.len() > 0)
 }
 
-pub fn explain(failure: Error, code: &str) -> Error {
+pub fn annotate_error(failure: Error, code: &str) -> Error {
     // The low byte is the primary result code.
     match code.parse::<u32>().map(|code| code as u8) {
         Ok(5) => failure.hint("another process has held it for a minute; end it and try again"),

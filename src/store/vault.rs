@@ -1,8 +1,8 @@
 //! Seals the credentials of APIs with AES-256-GCM, under a key that is not in the database.
 
-use super::{Database, Store};
+use super::{DatabaseLocation, Store};
 use crate::error::{Error, Result};
-use crate::sys::cipher::{Cipher, KEY_CHARS};
+use crate::sys::cipher::{Cipher, MIN_KEY_CHARS};
 use crate::sys::env::SECRET_KEY;
 
 const FILE: &str = "secret.key";
@@ -20,11 +20,11 @@ impl std::fmt::Debug for SecretKey {
 impl Store {
     /// It opens only for the same `purpose`, so one who can edit the row cannot send it elsewhere.
     pub fn seal(&self, secret: &str, purpose: &str) -> Result<String> {
-        self.cipher(true)?.seal(secret, purpose)
+        self.cipher(true)?.encrypt(secret, purpose)
     }
 
     pub fn unseal(&self, sealed: &str, purpose: &str) -> Result<String> {
-        self.cipher(false)?.unseal(sealed, purpose).ok_or_else(|| {
+        self.cipher(false)?.decrypt(sealed, purpose).ok_or_else(|| {
             Error::failed("the API's credential was sealed under another key").hint(format!(
                 "restore {FILE} or {SECRET_KEY}, or give the key again with `cyborgy apis set-key`"
             ))
@@ -40,12 +40,14 @@ impl Store {
         };
         match (&self.secret_key.0, &self.database) {
             (Some(key), _) => Cipher::new(key).ok_or_else(|| {
-                unusable(&format!("the key for credentials is shorter than {KEY_CHARS} characters"))
+                unusable(&format!(
+                    "the key for credentials is shorter than {MIN_KEY_CHARS} characters"
+                ))
             }),
-            (None, Database::Postgres(_)) => {
+            (None, DatabaseLocation::Postgres(_)) => {
                 Err(unusable("a server on PostgreSQL has no key for credentials"))
             }
-            (None, Database::Sqlite(store)) => {
+            (None, DatabaseLocation::Sqlite(store)) => {
                 let hint = "restore it; or, with no such file there, give each API's key again \
                             with `cyborgy apis set-key`";
                 Cipher::from_file(&store.with_file_name(FILE), may_create, hint)

@@ -9,7 +9,7 @@ use super::dirs::Dirs;
 use super::env::Env;
 use super::fs;
 use crate::error::{Error, Result};
-use crate::model::address::Address;
+use crate::model::address::ServerAddress;
 use crate::model::profile::Profile;
 use crate::model::{limits, text};
 
@@ -25,21 +25,21 @@ const KEYS: &str = "`[server]` takes `url` and `allow_http`; `[release]` takes `
 pub struct Config {
     #[serde(skip)]
     pub path: PathBuf,
-    pub server: Server,
-    pub release: Release,
-    pub worker: Worker,
+    pub server: ServerSection,
+    pub release: ReleaseSection,
+    pub worker: WorkerSection,
 }
 
 #[derive(Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-pub struct Server {
+pub struct ServerSection {
     pub url: Option<String>,
     pub allow_http: bool,
 }
 
 #[derive(Debug, Default, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct Release {
+pub struct ReleaseSection {
     /// Minisign public keys.
     pub keys: Option<Vec<String>>,
     pub url: Option<String>,
@@ -47,7 +47,7 @@ pub struct Release {
 
 #[derive(Debug, Default, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct Worker {
+pub struct WorkerSection {
     pub allowed_dirs: Option<Vec<PathBuf>>,
     pub max_turns: Option<u64>,
     pub rollover_percent: Option<u64>,
@@ -58,12 +58,12 @@ impl Config {
     pub fn read(dirs: &Dirs) -> Result<Self> {
         let path = dirs.home.join(FILE);
         let tables = fs::read_config(&path)?;
-        let invalid = |cause: String| Error::invalid(cause).within(path.display()).hint(KEYS);
+        let invalid = |cause: String| Error::invalid(cause).with_context(path.display()).hint(KEYS);
         // Passed over, a slip would leave a worker without its `allowed_dirs`.
         for (name, value) in tables.iter().filter(|(name, _)| !TABLES.contains(&name.as_str())) {
             if !value.is_object() {
                 return Err(invalid(format!("`{name}` is under no table")));
-            } else if text::nearest(name, TABLES).is_some() {
+            } else if text::closest_match(name, TABLES).is_some() {
                 return Err(invalid(format!("there is no table `[{name}]`")));
             }
         }
@@ -82,16 +82,18 @@ impl Config {
     }
 
     /// Both profiles are one binary, so both trust the same keys.
-    pub fn of_releases(env: &Env) -> Result<Self> {
+    pub fn read_for_releases(env: &Env) -> Result<Self> {
         Self::read(&Dirs::resolve(env, Profile::Prod)?)
     }
 
     /// Saves the server to use, or none. The rest of the file, comments too, stays as it is.
-    pub fn save_server(dirs: &Dirs, server: Option<(&Address, bool)>) -> Result<()> {
+    pub fn save_server(dirs: &Dirs, server: Option<(&ServerAddress, bool)>) -> Result<()> {
         let (_lock, path) = (fs::lock_dir(&dirs.home)?, dirs.home.join(FILE));
-        let text = fs::read_text_if_exists(&path, limits::CONFIG)?.unwrap_or_default();
+        let text = fs::read_text_if_exists(&path, limits::CONFIG_FILE_BYTES)?.unwrap_or_default();
         let unreadable = |_| {
-            Error::invalid("it is not valid TOML").within(path.display()).hint("correct the file")
+            Error::invalid("it is not valid TOML")
+                .with_context(path.display())
+                .hint("correct the file")
         };
         let mut document: DocumentMut = text.parse().map_err(unreadable)?;
         match server {
@@ -105,6 +107,6 @@ impl Config {
             }
             None => _ = document.remove("server"),
         }
-        fs::replace(&path, document.to_string().as_bytes())
+        fs::write_atomic(&path, document.to_string().as_bytes())
     }
 }

@@ -19,25 +19,26 @@ pub struct Dirs {
 impl Dirs {
     pub fn resolve(env: &Env, profile: Profile) -> Result<Self> {
         let root = |own: &str, base: &str, default: &str| -> Result<PathBuf> {
-            let root = env
-                .path(own)
-                .map_or_else(|| xdg(env, base, default).map(|base| base.join("cyborgy")), Ok)?;
+            let root = env.var_path(own).map_or_else(
+                || xdg_base_dir(env, base, default).map(|base| base.join("cyborgy")),
+                Ok,
+            )?;
             Ok(root.join(profile.name()))
         };
         Ok(Self {
-            home: env.folder(env::HOME, &format!(".{}", profile.program()))?,
-            data: root(env::DATA_HOME, "XDG_DATA_HOME", ".local/share")?,
-            cache: root(env::CACHE_HOME, "XDG_CACHE_HOME", ".cache")?,
+            home: env.var_dir_or_home(env::CYBORGY_HOME, &format!(".{}", profile.program()))?,
+            data: root(env::CYBORGY_DATA_HOME, "XDG_DATA_HOME", ".local/share")?,
+            cache: root(env::CYBORGY_CACHE_HOME, "XDG_CACHE_HOME", ".cache")?,
         })
     }
 
-    pub fn store(&self) -> PathBuf {
+    pub fn store_path(&self) -> PathBuf {
         self.home.join("store.db")
     }
 }
 
 /// An XDG base directory. The specification has relative values ignored.
-pub fn xdg(env: &Env, variable: &str, default: &str) -> Result<PathBuf> {
+pub fn xdg_base_dir(env: &Env, variable: &str, default: &str) -> Result<PathBuf> {
     match env.var(variable).map(PathBuf::from).filter(|path| path.is_absolute()) {
         Some(path) => Ok(path),
         None => Ok(env.user_home()?.join(default)),

@@ -16,10 +16,10 @@ pub const AGENT: &str = "CYBORGY_AGENT";
 /// The session whose turn an agent runs. A worker sets it.
 pub const SESSION: &str = "CYBORGY_SESSION";
 /// How many wrappers have run on the way to this process.
-pub const DEPTH: &str = "CYBORGY_DEPTH";
-pub const HOME: &str = "CYBORGY_HOME";
-pub const DATA_HOME: &str = "CYBORGY_DATA_HOME";
-pub const CACHE_HOME: &str = "CYBORGY_CACHE_HOME";
+pub const WRAPPER_DEPTH: &str = "CYBORGY_DEPTH";
+pub const CYBORGY_HOME: &str = "CYBORGY_HOME";
+pub const CYBORGY_DATA_HOME: &str = "CYBORGY_DATA_HOME";
+pub const CYBORGY_CACHE_HOME: &str = "CYBORGY_CACHE_HOME";
 /// These choose a server.
 pub const API_URL: &str = "CYBORGY_API_URL";
 pub const TOKEN: &str = "CYBORGY_TOKEN";
@@ -29,11 +29,11 @@ pub const DATABASE_URL: &str = "CYBORGY_DATABASE_URL";
 /// What the credentials of APIs are sealed under, in place of a file.
 pub const SECRET_KEY: &str = "CYBORGY_SECRET_KEY";
 /// A wrapper sets it if it could not wait for the server, so that the MCP server catches up.
-pub const STALE: &str = "CYBORGY_STALE";
+pub const STALE_CACHE: &str = "CYBORGY_STALE";
 /// The file with the MCP server's instructions, for an agent that cannot be given a prompt otherwise.
 pub const INSTRUCTIONS_FILE: &str = "CYBORGY_INSTRUCTIONS_FILE";
 /// The SHA-256 that this program has to have.
-pub const PIN: &str = "CYBORGY_PIN_SHA256";
+pub const PIN_SHA256: &str = "CYBORGY_PIN_SHA256";
 /// The key of cybervisor's verifier, which no agent or script of a pipeline gets.
 pub const VERIFIER_KEY: &str = "CYBERVISOR_LLM_API_KEY";
 
@@ -65,18 +65,18 @@ impl Env {
         self.vars.get(OsStr::new(name)).map(OsString::as_os_str).filter(|value| !value.is_empty())
     }
 
-    pub fn text(&self, name: &str) -> Option<String> {
+    pub fn var_string(&self, name: &str) -> Option<String> {
         self.var(name).map(|value| value.to_string_lossy().into_owned())
     }
 
     /// A variable that names a file or folder, made absolute.
-    pub fn path(&self, name: &str) -> Option<PathBuf> {
+    pub fn var_path(&self, name: &str) -> Option<PathBuf> {
         Some(self.cwd.as_deref().unwrap_or(Path::new("")).join(self.var(name)?))
     }
 
     /// The folder that a variable names, or else `default` in the user's home.
-    pub fn folder(&self, name: &str, default: &str) -> Result<PathBuf> {
-        self.path(name)
+    pub fn var_dir_or_home(&self, name: &str, default: &str) -> Result<PathBuf> {
+        self.var_path(name)
             .map_or_else(|| Ok(self.user_home()?.join(default).components().collect()), Ok)
     }
 
@@ -94,10 +94,10 @@ impl Env {
     }
 
     /// The same in another folder, where our own folders still are where they were.
-    pub fn in_folder(&self, folder: &Path) -> Self {
+    pub fn with_cwd(&self, folder: &Path) -> Self {
         let mut env = Self { cwd: Some(folder.to_owned()), ..self.clone() };
-        for name in [HOME, DATA_HOME, CACHE_HOME] {
-            if let Some(path) = self.path(name) {
+        for name in [CYBORGY_HOME, CYBORGY_DATA_HOME, CYBORGY_CACHE_HOME] {
+            if let Some(path) = self.var_path(name) {
                 env.set(name, path);
             }
         }
@@ -106,24 +106,26 @@ impl Env {
     }
 
     /// Counts these among the secrets from now on.
-    pub fn hide(&mut self, name: &'static str, secrets: impl IntoIterator<Item = String>) {
+    pub fn add_secrets(&mut self, name: &'static str, secrets: impl IntoIterator<Item = String>) {
         self.hidden.extend(secrets.into_iter().map(|secret| (name, secret)));
     }
 
     pub fn secrets(&self) -> Secrets {
         let variables =
             self.vars.iter().filter_map(|(name, value)| Some((name.to_str()?, value.to_str()?)));
-        Secrets::among(variables.chain(self.hidden.iter().map(|(name, value)| (*name, &**value))))
+        Secrets::from_env_vars(
+            variables.chain(self.hidden.iter().map(|(name, value)| (*name, &**value))),
+        )
     }
 
     /// Returns the names of the variables that hold a secret.
     pub fn secret_names(&self) -> impl Iterator<Item = &str> {
-        self.names().filter(|name| {
-            self.text(name).is_some_and(|value| mask::secret_in(name, &value).is_some())
+        self.var_names().filter(|name| {
+            self.var_string(name).is_some_and(|value| mask::extract_secret(name, &value).is_some())
         })
     }
 
-    pub fn names(&self) -> impl Iterator<Item = &str> {
+    pub fn var_names(&self) -> impl Iterator<Item = &str> {
         self.vars.keys().filter_map(|name| name.to_str())
     }
 
@@ -133,15 +135,19 @@ impl Env {
         })
     }
 
-    pub fn temporary(&self) -> PathBuf {
-        self.path("TMPDIR").unwrap_or_else(|| "/tmp".into())
+    pub fn temp_dir(&self) -> PathBuf {
+        self.var_path("TMPDIR").unwrap_or_else(|| "/tmp".into())
     }
 
     pub fn user_home(&self) -> Result<&Path> {
         self.user_home.as_deref().ok_or_else(|| {
-            let step = match [HOME, DATA_HOME, CACHE_HOME].map(|name| self.var(name)) {
+            let step = match [CYBORGY_HOME, CYBORGY_DATA_HOME, CYBORGY_CACHE_HOME]
+                .map(|name| self.var(name))
+            {
                 [Some(_), Some(_), Some(_)] => "set HOME".to_owned(),
-                _ => format!("set HOME, or {HOME}, {DATA_HOME} and {CACHE_HOME}"),
+                _ => format!(
+                    "set HOME, or {CYBORGY_HOME}, {CYBORGY_DATA_HOME} and {CYBORGY_CACHE_HOME}"
+                ),
             };
             Error::not_found("this user has no home folder").hint(step)
         })

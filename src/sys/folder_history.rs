@@ -19,17 +19,17 @@ const MAX_IDS: usize = 8;
 pub struct FolderHistory {
     /// The ids that the folder had before its current one, the oldest first.
     pub earlier_ids: Vec<String>,
-    pub has_changed_lately: bool,
+    pub has_changed_recently: bool,
 }
 
 /// Records that `folder` is now the workspace `id`. A record that is lost costs only a notice or a
 /// `workspace merge`, so no failure here stops a command.
 pub fn record(dirs: &Dirs, folder: &Path, id: &str) -> FolderHistory {
     let Ok(metadata) = folder.metadata() else { return FolderHistory::default() };
-    let name = text::short_digest([format!("{} {:?}", metadata.ino(), fs::born_at(folder))]);
+    let name = text::short_digest([format!("{} {:?}", metadata.ino(), fs::created_at(folder))]);
     let records = dirs.home.join("folders");
     let path = records.join(name);
-    let stored = fs::read_if_exists(&path, limits::CONFIG).ok().flatten();
+    let stored = fs::read_if_exists(&path, limits::CONFIG_FILE_BYTES).ok().flatten();
     let mut ids: Vec<String> =
         stored.and_then(|json| serde_json::from_slice(&json).ok()).unwrap_or_default();
     let is_unchanged = ids.last().is_some_and(|last| last == id);
@@ -39,10 +39,13 @@ pub fn record(dirs: &Dirs, folder: &Path, id: &str) -> FolderHistory {
         let json =
             serde_json::Value::from_iter(ids.iter().map(String::as_str).chain([id])).to_string();
         if let Err(error) =
-            fs::create_private_dir(&records).and_then(|()| fs::replace(&path, json.as_bytes()))
+            fs::create_private_dir(&records).and_then(|()| fs::write_atomic(&path, json.as_bytes()))
         {
             tracing::warn!(%error, "cannot record the folder's workspace");
         }
     }
-    FolderHistory { earlier_ids: ids, has_changed_lately: !is_unchanged || fs::age(&path) < RECENT }
+    FolderHistory {
+        earlier_ids: ids,
+        has_changed_recently: !is_unchanged || fs::age(&path) < RECENT,
+    }
 }

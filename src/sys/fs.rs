@@ -8,88 +8,90 @@ use std::time::{Duration, SystemTime};
 
 use tempfile::TempPath;
 
-use crate::error::{Error, IoContext, Kind, Result};
-use crate::model::config_text::{Entry, Syntax};
+use crate::error::{Error, ErrorKind, IoContext, Result};
+use crate::model::config_text::{ConfigEntry, ConfigFormat};
 use crate::model::limits::{self, Limit};
-use crate::model::skill::Files;
+use crate::model::skill::SkillFiles;
 use crate::model::text;
 
 pub fn read_text(path: &Path, limit: Limit) -> Result<String> {
-    read_text_from(File::open(path).cannot("read", path)?, path, limit)
+    read_text_from(File::open(path).io_context("read", path)?, path, limit)
 }
 
 /// Like [`read_text`], for a file that need not exist.
 pub fn read_text_if_exists(path: &Path, limit: Limit) -> Result<Option<String>> {
     match read_text(path, limit) {
-        Err(error) if error.kind == Kind::NotFound => Ok(None),
+        Err(error) if error.kind == ErrorKind::NotFound => Ok(None),
         other => other.map(Some),
     }
 }
 
 /// A small file that we wrote, if it exists. `step` is what to do if it is no text any more.
-pub fn read_own(path: &Path, step: &str) -> Result<Option<String>> {
-    read_text_if_exists(path, limits::CONFIG).map_err(|error| match error.kind {
-        Kind::Invalid | Kind::TooLarge => damaged(path, step),
+pub fn read_state_file(path: &Path, step: &str) -> Result<Option<String>> {
+    read_text_if_exists(path, limits::CONFIG_FILE_BYTES).map_err(|error| match error.kind {
+        ErrorKind::Invalid | ErrorKind::TooLarge => corrupt_file_error(path, step),
         _ => error,
     })
 }
 
-pub fn damaged(path: &Path, step: &str) -> Error {
+pub fn corrupt_file_error(path: &Path, step: &str) -> Error {
     Error::invalid(format!("{} is damaged", path.display())).hint(step)
 }
 
 pub fn read_text_from(reader: impl Read, name: &Path, limit: Limit) -> Result<String> {
-    text::decode(&read_from(reader, name, limit)?).map_err(|error| error.within(name.display()))
+    text::decode(&read_limited(reader, name, limit)?)
+        .map_err(|error| error.with_context(name.display()))
 }
 
 pub fn read_if_exists(path: &Path, limit: Limit) -> Result<Option<Vec<u8>>> {
-    match File::open(path).cannot("read", path) {
-        Err(error) if error.kind == Kind::NotFound => Ok(None),
-        opened => read_from(opened?, path, limit).map(Some),
+    match File::open(path).io_context("read", path) {
+        Err(error) if error.kind == ErrorKind::NotFound => Ok(None),
+        opened => read_limited(opened?, path, limit).map(Some),
     }
 }
 
 /// Reads no further than just past the limit, so an endless input is refused too.
-pub fn read_from(reader: impl Read, name: &Path, limit: Limit) -> Result<Vec<u8>> {
+pub fn read_limited(reader: impl Read, name: &Path, limit: Limit) -> Result<Vec<u8>> {
     let mut bytes = Vec::new();
-    reader.take(limit.max as u64 + 1).read_to_end(&mut bytes).cannot("read", name)?;
-    limit.check(bytes.len()).map(|()| bytes).map_err(|error| error.within(name.display()))
+    reader.take(limit.max as u64 + 1).read_to_end(&mut bytes).io_context("read", name)?;
+    limit.check(bytes.len()).map(|()| bytes).map_err(|error| error.with_context(name.display()))
 }
 
 /// An agent's JSON or TOML config as data. A file that does not exist is empty.
-pub fn read_config(path: &Path) -> Result<Entry> {
-    let text = read_text_if_exists(path, Syntax::of(path).limit())?.unwrap_or_default();
-    Syntax::of(path)
+pub fn read_config(path: &Path) -> Result<ConfigEntry> {
+    let text =
+        read_text_if_exists(path, ConfigFormat::from_path(path).size_limit())?.unwrap_or_default();
+    ConfigFormat::from_path(path)
         .parse(&text)
-        .map_err(|error| error.within(path.display()).hint("correct the file"))
+        .map_err(|error| error.with_context(path.display()).hint("correct the file"))
 }
 
 /// Gives a file new contents in one step. A link to it, its mode and its owner all stay.
-pub fn replace(path: &Path, content: &[u8]) -> Result<()> {
-    replace_with(path, 0o600, |file| file.write_all(content))
+pub fn write_atomic(path: &Path, content: &[u8]) -> Result<()> {
+    write_atomic_with(path, 0o600, |file| file.write_all(content))
 }
 
 /// Like [`replace`], with the mode for a file that is new.
-pub fn replace_with(
+pub fn write_atomic_with(
     path: &Path,
     new_mode: u32,
     write: impl FnOnce(&mut File) -> io::Result<()>,
 ) -> Result<()> {
-    let mut draft = Draft::of(path, new_mode)?;
-    write(&mut draft.file).cannot("write", path)?;
-    draft.finish()
+    let mut draft = AtomicFile::create(path, new_mode)?;
+    write(&mut draft.file).io_context("write", path)?;
+    draft.commit()
 }
 
 /// A file's next contents, which take its place only once they are whole.
-pub struct Draft {
+pub struct AtomicFile {
     pub file: File,
     /// `None` for a device or a pipe, which is written to and never replaced.
     temporary: Option<TempPath>,
     path: PathBuf,
 }
 
-impl Draft {
-    pub fn of(path: &Path, new_mode: u32) -> Result<Self> {
+impl AtomicFile {
+    pub fn create(path: &Path, new_mode: u32) -> Result<Self> {
         let open = || -> io::Result<_> {
             let old = path.metadata().ok();
             if old.as_ref().is_some_and(|old| !old.is_file()) {
@@ -97,7 +99,7 @@ impl Draft {
             }
             let mode =
                 old.as_ref().map_or(Permissions::from_mode(new_mode), |old| old.permissions());
-            let folder = resolve(path).with_file_name("");
+            let folder = canonicalize_lenient(path).with_file_name("");
             let (file, temporary) =
                 tempfile::Builder::new().permissions(mode).tempfile_in(folder)?.into_parts();
             if let Some(old) = old {
@@ -107,41 +109,43 @@ impl Draft {
             }
             Ok((file, Some(temporary)))
         };
-        let (file, temporary) = open().cannot("write", path)?;
+        let (file, temporary) = open().io_context("write", path)?;
         Ok(Self { file, temporary, path: path.to_owned() })
     }
 
     /// Whatever the mode of the file that it replaces.
-    pub fn private(path: &Path) -> Result<Self> {
-        let draft = Self::of(path, 0o600)?;
+    pub fn create_private(path: &Path) -> Result<Self> {
+        let draft = Self::create(path, 0o600)?;
         if draft.temporary.is_some() {
-            draft.file.set_permissions(Permissions::from_mode(0o600)).cannot("write", path)?;
+            draft.file.set_permissions(Permissions::from_mode(0o600)).io_context("write", path)?;
         }
         Ok(draft)
     }
 
     /// Has it become another file in the same folder.
-    pub fn retarget(&mut self, path: PathBuf) {
+    pub fn set_target(&mut self, path: PathBuf) {
         self.path = path;
     }
 
-    pub fn finish(self) -> Result<()> {
+    pub fn commit(self) -> Result<()> {
         let Self { file, temporary: Some(temporary), path } = self else { return Ok(()) };
-        file.sync_all().and_then(|()| Ok(temporary.persist(resolve(&path))?)).cannot("write", &path)
+        file.sync_all()
+            .and_then(|()| Ok(temporary.persist(canonicalize_lenient(&path))?))
+            .io_context("write", &path)
     }
 }
 
 /// Where an absolute path leads, also when its end, or the end of a link, does not exist yet.
-pub fn resolve(path: &Path) -> PathBuf {
+pub fn canonicalize_lenient(path: &Path) -> PathBuf {
     match (path.canonicalize(), path.parent(), path.file_name()) {
         (Ok(real), ..) => real,
         // A ring of links is another error, so this ends.
         (Err(error), Some(parent), Some(name)) if error.kind() == io::ErrorKind::NotFound => {
-            let parent = resolve(parent);
-            parent
-                .join(name)
-                .read_link()
-                .map_or_else(|_| parent.join(name), |target| resolve(&parent.join(target)))
+            let parent = canonicalize_lenient(parent);
+            parent.join(name).read_link().map_or_else(
+                |_| parent.join(name),
+                |target| canonicalize_lenient(&parent.join(target)),
+            )
         }
         _ => path.to_owned(),
     }
@@ -149,7 +153,7 @@ pub fn resolve(path: &Path) -> PathBuf {
 
 /// A repository can hold links that lead anywhere, and we do not write through those.
 pub fn require_inside(root: &Path, path: &Path) -> Result<()> {
-    if resolve(path).starts_with(resolve(root)) {
+    if canonicalize_lenient(path).starts_with(canonicalize_lenient(root)) {
         return Ok(());
     }
     Err(Error::invalid(format!("{} leads out of the project", path.display()))
@@ -157,7 +161,7 @@ pub fn require_inside(root: &Path, path: &Path) -> Result<()> {
 }
 
 /// What a folder holds; nothing if it cannot be read.
-pub fn entries(folder: &Path) -> Vec<PathBuf> {
+pub fn list_dir(folder: &Path) -> Vec<PathBuf> {
     folder.read_dir().into_iter().flatten().flatten().map(|entry| entry.path()).collect()
 }
 
@@ -165,12 +169,12 @@ pub fn is_writable(path: &Path) -> bool {
     rustix::fs::access(path, rustix::fs::Access::WRITE_OK).is_ok()
 }
 
-pub fn modified(path: &Path) -> SystemTime {
+pub fn modified_at(path: &Path) -> SystemTime {
     path.metadata().and_then(|metadata| metadata.modified()).unwrap_or(SystemTime::UNIX_EPOCH)
 }
 
 pub fn age(path: &Path) -> Duration {
-    modified(path).elapsed().unwrap_or_default()
+    modified_at(path).elapsed().unwrap_or_default()
 }
 
 pub fn create_private_dir(path: &Path) -> Result<()> {
@@ -185,19 +189,19 @@ pub fn create_private_dir(path: &Path) -> Result<()> {
             io::ErrorKind::AlreadyExists => io::ErrorKind::NotADirectory.into(),
             _ => error,
         })
-        .cannot("create", path)
+        .io_context("create", path)
 }
 
 /// Waits for an exclusive lock on a folder. It lasts until the handle is dropped or we exec.
 pub fn lock_dir(path: &Path) -> Result<File> {
     create_private_dir(path)?;
-    let handle = File::open(path).cannot("open", path)?;
-    handle.lock().cannot("lock", path)?;
+    let handle = File::open(path).io_context("open", path)?;
+    handle.lock().io_context("lock", path)?;
     Ok(handle)
 }
 
 /// Returns when a file was made, if its file system knows. With musl, the standard library cannot tell.
-pub fn born_at(path: &Path) -> Option<jiff::Timestamp> {
+pub fn created_at(path: &Path) -> Option<jiff::Timestamp> {
     use rustix::fs::{AtFlags, CWD, StatxFlags, statx};
     let stat = statx(CWD, path, AtFlags::empty(), StatxFlags::BTIME).ok()?;
     let time = Some(stat.stx_btime).filter(|_| stat.stx_mask & StatxFlags::BTIME.bits() != 0)?;
@@ -205,38 +209,38 @@ pub fn born_at(path: &Path) -> Option<jiff::Timestamp> {
 }
 
 #[derive(Debug, Clone, Copy)]
-pub enum Access {
+pub enum FileAccess {
     ReadOnly,
     Writable,
 }
 
 /// Writes `files` under `folder`, where none of them may exist yet.
-pub fn write_files(folder: &Path, files: &Files, access: Access) -> Result<()> {
+pub fn write_files(folder: &Path, files: &SkillFiles, access: FileAccess) -> Result<()> {
     let mode = match access {
-        Access::ReadOnly => 0o444,
-        Access::Writable => 0o666,
+        FileAccess::ReadOnly => 0o444,
+        FileAccess::Writable => 0o666,
     };
     for (relative, file) in &files.0 {
         let path = folder.join(relative);
         let parent = path.parent().unwrap_or(folder);
-        fs::create_dir_all(parent).cannot("create", parent)?;
+        fs::create_dir_all(parent).io_context("create", parent)?;
         let mode = if file.executable { mode | 0o111 } else { mode };
         let handle = OpenOptions::new().write(true).create_new(true).mode(mode).open(&path);
         // Half a file would pass for the user's own at the next try.
-        let written = handle.cannot("write", &path)?.write_all(&file.content);
-        written.inspect_err(|_| _ = fs::remove_file(&path)).cannot("write", &path)?;
+        let written = handle.io_context("write", &path)?.write_all(&file.content);
+        written.inspect_err(|_| _ = fs::remove_file(&path)).io_context("write", &path)?;
     }
     Ok(())
 }
 
 /// Removes a file, link or folder, following no link.
 pub fn remove(path: &Path) -> Result<()> {
-    let is_dir = path.symlink_metadata().cannot("remove", path)?.is_dir();
-    if is_dir { fs::remove_dir_all(path) } else { fs::remove_file(path) }.cannot("remove", path)
+    let is_dir = path.symlink_metadata().io_context("remove", path)?.is_dir();
+    if is_dir { fs::remove_dir_all(path) } else { fs::remove_file(path) }.io_context("remove", path)
 }
 
 /// A path that has to go into JSON, TOML or the store.
-pub fn utf8(path: &Path) -> Result<&str> {
+pub fn path_to_str(path: &Path) -> Result<&str> {
     path.to_str().ok_or_else(|| {
         Error::invalid(format!("the path {} is not UTF-8", path.display())).hint("rename it")
     })

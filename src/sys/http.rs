@@ -6,7 +6,7 @@ use reqwest::redirect::Policy;
 use reqwest::{Certificate, Client, ClientBuilder, Response};
 
 use crate::error::{Error, Result};
-use crate::model::address::Address;
+use crate::model::address::ServerAddress;
 use crate::model::limits::Limit;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
@@ -15,15 +15,15 @@ const READ_TIMEOUT: Duration = Duration::from_secs(120);
 const IDLE_TIMEOUT: Duration = Duration::from_secs(4);
 
 pub fn client(redirects: Policy) -> Result<Client> {
-    with_roots(builder()).redirect(redirects).build().map_err(failure)
+    with_roots(builder()).redirect(redirects).build().map_err(request_error)
 }
 
 /// For one server alone. No proxy sees what is meant for this machine.
-pub fn client_for(address: &Address) -> Result<Client> {
+pub fn client_for(address: &ServerAddress) -> Result<Client> {
     let builder =
         if address.is_https() { with_roots(builder()) } else { builder().tls_certs_only([]) };
     let builder = if address.is_loopback() { builder.no_proxy() } else { builder };
-    builder.redirect(Policy::none()).build().map_err(failure)
+    builder.redirect(Policy::none()).build().map_err(request_error)
 }
 
 fn builder() -> ClientBuilder {
@@ -44,9 +44,13 @@ fn with_roots(builder: ClientBuilder) -> ClientBuilder {
 }
 
 /// `progress` gets the number of bytes so far.
-pub async fn body(mut response: Response, limit: Limit, progress: impl Fn(u64)) -> Result<Vec<u8>> {
+pub async fn read_body(
+    mut response: Response,
+    limit: Limit,
+    progress: impl Fn(u64),
+) -> Result<Vec<u8>> {
     let mut body = Vec::new();
-    while let Some(chunk) = response.chunk().await.map_err(failure)? {
+    while let Some(chunk) = response.chunk().await.map_err(request_error)? {
         body.extend(chunk);
         limit.check(body.len())?;
         progress(body.len() as u64);
@@ -55,14 +59,14 @@ pub async fn body(mut response: Response, limit: Limit, progress: impl Fn(u64)) 
 }
 
 /// Names the root cause, and no more of the address than its origin: the rest may hold a secret.
-pub fn failure(error: reqwest::Error) -> Error {
+pub fn request_error(error: reqwest::Error) -> Error {
     let place = error
         .url()
         .map(|url| format!("the connection to {} failed: ", url.origin().ascii_serialization()));
-    Error::failed(place.unwrap_or_default() + &cause(error))
+    Error::failed(place.unwrap_or_default() + &root_cause(error))
 }
 
-pub fn cause(error: reqwest::Error) -> String {
+pub fn root_cause(error: reqwest::Error) -> String {
     let error = error.without_url();
     let causes =
         std::iter::successors(Some(&error as &dyn std::error::Error), |error| error.source());

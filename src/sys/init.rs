@@ -14,26 +14,27 @@ use signal_hook::consts::{SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SI
 use signal_hook::iterator::SignalsInfo;
 use signal_hook::iterator::exfiltrator::WithRawSiginfo;
 
-use super::process::{self, THIS_PROGRAM};
+use super::process::{self, PROC_SELF_EXE};
 use crate::error::{IoContext, Result};
 
 /// The `si_code` of a signal that the kernel sent, as it does for a key on the terminal.
 const SI_KERNEL: i32 = 0x80;
 
-pub fn is_first_process() -> bool {
+pub fn is_pid_1() -> bool {
     os::getpid().is_init()
 }
 
 /// Runs this program with `args`, and answers its exit code.
 pub fn supervise(args: &[OsString]) -> Result<u8> {
-    let program = Path::new(THIS_PROGRAM);
+    let program = Path::new(PROC_SELF_EXE);
     let caught = [SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2];
-    let mut signals = SignalsInfo::<WithRawSiginfo>::new(caught).cannot("supervise", program)?;
+    let mut signals =
+        SignalsInfo::<WithRawSiginfo>::new(caught).io_context("supervise", program)?;
     let mut command = Command::new(program);
     if let [name, args @ ..] = args {
         command.arg0(name).args(args);
     }
-    let child = Pid::from_child(&command.spawn().cannot("start", program)?);
+    let child = Pid::from_child(&command.spawn().io_context("start", program)?);
 
     for caught in signals.forever() {
         // The child shares our terminal, and has had its Ctrl-C already.
@@ -43,7 +44,7 @@ pub fn supervise(args: &[OsString]) -> Result<u8> {
         {
             let _ = os::kill_process(child, signal);
         }
-        if let Some(code) = process::reap(child) {
+        if let Some(code) = process::reap_children(child) {
             return Ok(code);
         }
     }

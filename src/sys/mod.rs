@@ -11,18 +11,18 @@ pub mod git;
 pub mod guard;
 pub mod http;
 pub mod init;
-pub mod lasting;
 pub mod process;
 pub mod signals;
+pub mod stable_path;
 
 use crate::error::{Error, Result};
 
-pub fn random() -> Result<u32> {
+pub fn random_u32() -> Result<u32> {
     random_bytes().map(u32::from_ne_bytes)
 }
 
 /// Runs `work` as a task of its own, so that it ends its transaction properly even if its caller is dropped.
-pub async fn detached<T: Send + 'static>(
+pub async fn run_detached<T: Send + 'static>(
     work: impl Future<Output = Result<T>> + Send + 'static,
 ) -> Result<T> {
     tokio::spawn(work).await.map_err(|error| Error::failed(error.to_string()))?

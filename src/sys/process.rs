@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 use crate::error::{Error, IoContext, Result};
 
 /// The file that is running, even if its path has been given to another since.
-pub const THIS_PROGRAM: &str = "/proc/self/exe";
+pub const PROC_SELF_EXE: &str = "/proc/self/exe";
 
 /// How long we believe in a process of another container.
 const UNSEEN_FOR: Duration = Duration::from_secs(30 * 24 * 60 * 60);
@@ -43,13 +43,13 @@ impl ProcessId {
         Self::read("self", std::process::id())
     }
 
-    pub fn of(child: &Child) -> Result<Self> {
+    pub fn from_child(child: &Child) -> Result<Self> {
         Self::read(child.id(), child.id())
     }
 
     fn read(name: impl fmt::Display, pid: u32) -> Result<Self> {
         let namespace = Path::new("/proc/self/ns/pid");
-        let pid_namespace = fs::metadata(namespace).cannot("read", namespace)?.ino();
+        let pid_namespace = fs::metadata(namespace).io_context("read", namespace)?.ino();
         let start_time = start_time(&name)
             .ok_or_else(|| Error::failed(format!("cannot read /proc/{name}/stat")))?;
         Ok(Self { pid_namespace, pid, start_time })
@@ -66,7 +66,7 @@ impl ProcessId {
     }
 
     /// Whether the process that a file or folder is named after may still be using it.
-    pub fn believes_alive(&self, record: &Path) -> bool {
+    pub fn owner_may_be_alive(&self, record: &Path) -> bool {
         let process = record.file_stem().and_then(|name| Self::parse(name.to_str()?));
         match process.map(|process| process.liveness(self)) {
             Some(Liveness::Running) => true,
@@ -125,10 +125,10 @@ pub fn restore_huge_pages() {
 
 /// Keeps this thread, and those that it starts, on its present core until this is dropped. Threads
 /// that only take turns then never wait for another core to wake.
-pub struct OneCore(Option<CpuSet>);
+pub struct CpuPinGuard(Option<CpuSet>);
 
-impl OneCore {
-    pub fn keep() -> Self {
+impl CpuPinGuard {
+    pub fn pin_to_current_cpu() -> Self {
         let (allowed, mut here) = (sched_getaffinity(None).ok(), CpuSet::new());
         Self(allowed.filter(|_| {
             here.set(sched_getcpu());
@@ -137,22 +137,22 @@ impl OneCore {
     }
 }
 
-impl Drop for OneCore {
+impl Drop for CpuPinGuard {
     fn drop(&mut self) {
         let _ = self.0.map(|allowed| sched_setaffinity(None, &allowed));
     }
 }
 
-pub fn children() -> Vec<i32> {
-    let pids = super::fs::entries(Path::new("/proc"))
+pub fn child_pids() -> Vec<i32> {
+    let pids = super::fs::list_dir(Path::new("/proc"))
         .into_iter()
         .filter_map(|path| path.file_name()?.to_str()?.parse().ok());
     pids.filter(|pid| stat_field(pid, 4) == Some(std::process::id())).collect()
 }
 
 /// The files that processes run, as far as we may see them.
-pub fn running_programs() -> Vec<PathBuf> {
-    super::fs::entries(Path::new("/proc"))
+pub fn running_executables() -> Vec<PathBuf> {
+    super::fs::list_dir(Path::new("/proc"))
         .iter()
         .filter_map(|process| process.join("exe").read_link().ok())
         .collect()
@@ -161,7 +161,7 @@ pub fn running_programs() -> Vec<PathBuf> {
 /// Pids and start times repeat from one boot to the next.
 pub fn boot_id() -> Result<String> {
     let path = Path::new("/proc/sys/kernel/random/boot_id");
-    Ok(fs::read_to_string(path).cannot("read", path)?.trim().to_owned())
+    Ok(fs::read_to_string(path).io_context("read", path)?.trim().to_owned())
 }
 
 /// Whether only its exit code is left, which nobody has collected.
@@ -180,7 +180,7 @@ fn stat_field<T: FromStr>(pid: impl fmt::Display, number: usize) -> Option<T> {
 }
 
 /// Reaps every child that has ended, orphans too. If `child` is one, it answers a shell's exit code for it.
-pub fn reap(child: Pid) -> Option<u8> {
+pub fn reap_children(child: Pid) -> Option<u8> {
     let mut ended =
         std::iter::from_fn(|| rustix::process::wait(WaitOptions::NOHANG).ok().flatten());
     let (_, status) = ended.find(|(pid, _)| *pid == child)?;

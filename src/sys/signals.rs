@@ -6,7 +6,7 @@ use signal_hook::iterator::Signals;
 use crate::error::{Error, Result};
 
 /// From now on, these signals call `handle`, on a thread of its own.
-pub fn catch(signals: &[i32], handle: impl FnMut(i32) + Send + 'static) -> Result<()> {
+pub fn spawn_handler(signals: &[i32], handle: impl FnMut(i32) + Send + 'static) -> Result<()> {
     let mut caught = Signals::new(signals)
         .map_err(|error| Error::failed(format!("cannot catch signals: {error}")))?;
     std::thread::spawn(move || caught.forever().for_each(handle));
@@ -14,9 +14,9 @@ pub fn catch(signals: &[i32], handle: impl FnMut(i32) + Send + 'static) -> Resul
 }
 
 /// Likewise for the signals that ask a program to stop.
-pub fn on_stop(mut handle: impl FnMut() + Send + 'static) -> Result<()> {
+pub fn on_shutdown(mut handle: impl FnMut() + Send + 'static) -> Result<()> {
     let hangup = Some(SIGHUP).filter(|signal| !is_ignored(*signal));
-    catch(&Vec::from_iter([SIGINT, SIGTERM].into_iter().chain(hangup)), move |_| handle())
+    spawn_handler(&Vec::from_iter([SIGINT, SIGTERM].into_iter().chain(hangup)), move |_| handle())
 }
 
 /// Whether we were started to ignore it, as `nohup` does with SIGHUP.

@@ -23,9 +23,9 @@ use jiff::Timestamp;
 use rustix::process::Signal;
 use serde::{Deserialize, Serialize};
 
-use super::{Runtime, Settings, State, link, settings};
-use crate::backend::Site;
-use crate::error::{Error, IoContext, Kind, Result};
+use super::{ManagerState, Runtime, WorkerSettings, ipc, settings};
+use crate::backend::AppContext;
+use crate::error::{Error, ErrorKind, IoContext, Result};
 use crate::model::limits;
 use crate::sys::fs;
 use crate::sys::process::{self, ProcessId};
@@ -38,17 +38,18 @@ const LOOK_EVERY: Duration = Duration::from_millis(10);
 const LOG_BYTES: u64 = 8 << 20;
 
 pub struct Launcher<'a> {
-    site: &'a Site,
+    site: &'a AppContext,
     pub scope: String,
     folder: PathBuf,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Record {
+pub struct ManagerRecord {
     scope: String,
     #[serde(flatten)]
     pub process: ProcessId,
-    boot: String,
+    #[serde(rename = "boot")]
+    boot_id: String,
     pub name: String,
     pub root: PathBuf,
     /// Then it has no log of ours.
@@ -58,11 +59,11 @@ pub struct Record {
     pub generation: Option<u64>,
     /// The manager's own.
     pub version: String,
-    pub worker: Option<Running>,
+    pub worker: Option<RunningWorker>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Running {
+pub struct RunningWorker {
     pub pid: u32,
     pub version: String,
     pub program: PathBuf,
@@ -70,15 +71,15 @@ pub struct Running {
 }
 
 /// The scope, as held by its manager.
-pub struct Tenure {
-    pub record: Record,
+pub struct ManagerLock {
+    pub record: ManagerRecord,
     path: PathBuf,
     _lock: File,
 }
 
 impl<'a> Launcher<'a> {
-    pub fn of(site: &'a Site) -> Result<Self> {
-        Ok(Self { site, scope: settings::scope(site)?, folder: site.dirs.home.join("launcher") })
+    pub fn new(site: &'a AppContext) -> Result<Self> {
+        Ok(Self { site, scope: settings::scope_id(site)?, folder: site.dirs.home.join("launcher") })
     }
 
     /// Keeps other launchers waiting until it is dropped. All that changes anything needs it.
@@ -86,40 +87,40 @@ impl<'a> Launcher<'a> {
         fs::lock_dir(&self.folder)
     }
 
-    pub fn log(&self) -> PathBuf {
+    pub fn log_path(&self) -> PathBuf {
         self.file("log")
     }
 
-    pub fn fence(&self) -> PathBuf {
+    pub fn fence_path(&self) -> PathBuf {
         self.file("fence")
     }
 
     /// A corrupt one is not taken for an empty one, which would let an older release in.
-    pub fn state(&self) -> Result<State> {
+    pub fn read_state(&self) -> Result<ManagerState> {
         let path = self.file("state");
-        let text = fs::read_text_if_exists(&path, limits::CONFIG)?;
+        let text = fs::read_text_if_exists(&path, limits::CONFIG_FILE_BYTES)?;
         serde_json::from_str(text.as_deref().unwrap_or("{}")).map_err(|error| {
             Error::invalid(format!("{} is corrupt: {error}", path.display()))
                 .hint("inspect it, and remove it to start from this binary")
         })
     }
 
-    pub fn save_state(&self, state: &State) -> Result<()> {
-        fs::replace(&self.file("state"), &serde_json::to_vec_pretty(state)?)
+    pub fn save_state(&self, state: &ManagerState) -> Result<()> {
+        fs::write_atomic(&self.file("state"), &serde_json::to_vec_pretty(state)?)
     }
 
     /// Lifts the fence and every quarantine. No manager may be running.
-    pub fn pardon(&self) -> Result<()> {
-        self.save_state(&State { quarantine: Vec::new(), ..self.state()? })?;
-        if self.fence().exists() { fs::remove(&self.fence()) } else { Ok(()) }
+    pub fn clear_fence(&self) -> Result<()> {
+        self.save_state(&ManagerState { quarantine: Vec::new(), ..self.read_state()? })?;
+        if self.fence_path().exists() { fs::remove(&self.fence_path()) } else { Ok(()) }
     }
 
     /// The manager, if one verifiably runs. It fails if that cannot be told.
-    pub fn running(&self) -> Result<Option<Record>> {
-        let (record, path) = (self.record()?, self.file("json"));
+    pub fn running_manager(&self) -> Result<Option<ManagerRecord>> {
+        let (record, path) = (self.read_record()?, self.file("json"));
         let boot = process::boot_id()?;
         if let Some(record) =
-            record.filter(|record| record.boot == boot && record.process.is_running())
+            record.filter(|record| record.boot_id == boot && record.process.is_running())
         {
             return Ok(Some(record));
         }
@@ -137,12 +138,15 @@ impl<'a> Launcher<'a> {
     }
 
     /// The pids of managers in this folder that have another scope, as after a login to another server.
-    pub fn others(&self) -> Vec<u32> {
-        let paths = fs::entries(&self.folder)
+    pub fn other_manager_pids(&self) -> Vec<u32> {
+        let paths = fs::list_dir(&self.folder)
             .into_iter()
             .filter(|path| path.extension() == Some("json".as_ref()));
         let records = paths.filter_map(|path| {
-            serde_json::from_str::<Record>(&fs::read_text(&path, limits::CONFIG).ok()?).ok()
+            serde_json::from_str::<ManagerRecord>(
+                &fs::read_text(&path, limits::CONFIG_FILE_BYTES).ok()?,
+            )
+            .ok()
         });
         records
             .filter(|record| record.scope != self.scope && record.process.is_running())
@@ -151,10 +155,10 @@ impl<'a> Launcher<'a> {
     }
 
     /// Starts a manager in the background, and waits until its worker has registered.
-    pub fn start(&self, settings: &Settings) -> Result<Record> {
-        let (path, place) = (self.log(), &settings.place);
+    pub fn start(&self, settings: &WorkerSettings) -> Result<ManagerRecord> {
+        let (path, place) = (self.log_path(), &settings.info);
         if path.metadata().is_ok_and(|log| log.len() > LOG_BYTES) {
-            std::fs::rename(&path, self.file("log.1")).cannot("set aside", &path)?;
+            std::fs::rename(&path, self.file("log.1")).io_context("set aside", &path)?;
         }
         let mut log = File::options()
             .create(true)
@@ -162,20 +166,20 @@ impl<'a> Launcher<'a> {
             .append(true)
             .mode(0o600)
             .open(&path)
-            .cannot("write", &path)?;
-        let earlier = log.seek(SeekFrom::End(0)).cannot("read", &path)?;
+            .io_context("write", &path)?;
+        let earlier = log.seek(SeekFrom::End(0)).io_context("read", &path)?;
 
         let mut command = Command::new(self.site.env.executable()?);
         command
             .env_clear()
-            .envs(self.site.env.in_folder(place.root.as_ref()).vars())
+            .envs(self.site.env.with_cwd(place.root.as_ref()).vars())
             .current_dir(&place.root);
-        link::instruct(&mut command, "manage", self.site, settings);
+        ipc::configure_worker_command(&mut command, "manage", self.site, settings);
         command
             .stdin(Stdio::null())
             .stdout(Stdio::null())
-            .stderr(log.try_clone().cannot("write", &path)?);
-        let mut child = command.spawn().cannot("start a worker in", place.root.as_ref())?;
+            .stderr(log.try_clone().io_context("write", &path)?);
+        let mut child = command.spawn().io_context("start a worker in", place.root.as_ref())?;
 
         let registered = self.await_child(&mut child);
         if registered.is_err() {
@@ -191,14 +195,14 @@ impl<'a> Launcher<'a> {
     }
 
     /// For a worker that someone else has started.
-    pub fn await_registration(&self, record: Record) -> Result<Record> {
+    pub fn await_registration(&self, record: ManagerRecord) -> Result<ManagerRecord> {
         self.await_record(record.process.pid, || record.process.is_running())
     }
 
     /// Answers the worker that was stopped. A stale record is cleared, and its pid left alone.
-    pub fn stop(&self) -> Result<Option<Record>> {
-        let running = self.running()?;
-        if let Some(Record { process, .. }) = &running {
+    pub fn stop(&self) -> Result<Option<ManagerRecord>> {
+        let running = self.running_manager()?;
+        if let Some(ManagerRecord { process, .. }) = &running {
             let is_gone_after = |signal| -> Result<bool> {
                 process.signal(signal).and(process.signal(Signal::CONT))?;
                 holds_within(STOP_TIMEOUT, || Ok(!process.is_running()))
@@ -219,36 +223,36 @@ impl<'a> Launcher<'a> {
     }
 
     /// Makes this process the scope's manager. Whoever has started it holds [`Self::lock`].
-    pub fn occupy(&self, settings: &Settings, is_foreground: bool) -> Result<Tenure> {
+    pub fn acquire(&self, settings: &WorkerSettings, is_foreground: bool) -> Result<ManagerLock> {
         let lock = self
             .try_life_lock()?
             .ok_or_else(|| Error::conflict("another worker holds this scope"))?;
-        let record = Record {
+        let record = ManagerRecord {
             scope: self.scope.clone(),
             process: ProcessId::current()?,
-            boot: process::boot_id()?,
-            name: settings.place.name.clone(),
-            root: settings.place.root.clone().into(),
+            boot_id: process::boot_id()?,
+            name: settings.info.name.clone(),
+            root: settings.info.root.clone().into(),
             is_foreground,
             started_at: Timestamp::now(),
             generation: None,
             version: env!("CARGO_PKG_VERSION").to_owned(),
             worker: None,
         };
-        let tenure = Tenure { record, path: self.file("json"), _lock: lock };
+        let tenure = ManagerLock { record, path: self.file("json"), _lock: lock };
         tenure.save().map(|()| tenure)
     }
 
     /// The record as it stands, whether or not its process runs.
-    pub fn record(&self) -> Result<Option<Record>> {
+    pub fn read_record(&self) -> Result<Option<ManagerRecord>> {
         let path = self.file("json");
         let inspect = "inspect it; if no worker of this profile runs, remove it";
-        let Some(text) =
-            fs::read_text_if_exists(&path, limits::CONFIG).map_err(|error| error.hint(inspect))?
+        let Some(text) = fs::read_text_if_exists(&path, limits::CONFIG_FILE_BYTES)
+            .map_err(|error| error.hint(inspect))?
         else {
             return Ok(None);
         };
-        match serde_json::from_str::<Record>(&text) {
+        match serde_json::from_str::<ManagerRecord>(&text) {
             Ok(record) if record.scope == self.scope => Ok(Some(record)),
             Ok(_) => Err(Error::invalid(format!(
                 "{} is ambiguous: it is the record of another scope",
@@ -261,22 +265,23 @@ impl<'a> Launcher<'a> {
         }
     }
 
-    fn await_child(&self, child: &mut Child) -> Result<Record> {
+    fn await_child(&self, child: &mut Child) -> Result<ManagerRecord> {
         self.await_record(child.id(), || matches!(child.try_wait(), Ok(None)))
     }
 
-    fn await_record(&self, pid: u32, mut is_alive: impl FnMut() -> bool) -> Result<Record> {
+    fn await_record(&self, pid: u32, mut is_alive: impl FnMut() -> bool) -> Result<ManagerRecord> {
         let mut registered = None;
         let is_settled = holds_within(REGISTRATION_TIMEOUT, || {
-            let is_its = |record: &Record| record.process.pid == pid && record.process.is_running();
+            let is_its =
+                |record: &ManagerRecord| record.process.pid == pid && record.process.is_running();
             registered =
-                self.record()?.filter(|record| is_its(record) && record.generation.is_some());
+                self.read_record()?.filter(|record| is_its(record) && record.generation.is_some());
             Ok(registered.is_some() || !is_alive())
         })?;
         let (kind, cause) = if is_settled {
-            (Kind::Failed, "has exited before it registered")
+            (ErrorKind::Failed, "has exited before it registered")
         } else {
-            (Kind::Unavailable, "has not registered in time")
+            (ErrorKind::Unavailable, "has not registered in time")
         };
         registered.ok_or_else(|| {
             Error::new(kind, format!("the worker, pid {pid}, {cause}"))
@@ -292,11 +297,11 @@ impl<'a> Launcher<'a> {
             .append(true)
             .mode(0o600)
             .open(&path)
-            .cannot("open", &path)?;
+            .io_context("open", &path)?;
         match file.try_lock() {
             Ok(()) => Ok(Some(file)),
             Err(TryLockError::WouldBlock) => Ok(None),
-            Err(TryLockError::Error(error)) => Err(error).cannot("lock", &path),
+            Err(TryLockError::Error(error)) => Err(error).io_context("lock", &path),
         }
     }
 
@@ -305,14 +310,14 @@ impl<'a> Launcher<'a> {
     }
 }
 
-impl Tenure {
-    pub fn update(&mut self, change: impl FnOnce(&mut Record)) -> Result<()> {
+impl ManagerLock {
+    pub fn update(&mut self, change: impl FnOnce(&mut ManagerRecord)) -> Result<()> {
         change(&mut self.record);
         self.save()
     }
 
     fn save(&self) -> Result<()> {
-        fs::replace(&self.path, &serde_json::to_vec_pretty(&self.record)?)
+        fs::write_atomic(&self.path, &serde_json::to_vec_pretty(&self.record)?)
     }
 }
 

@@ -3,20 +3,20 @@
 //! [`Launcher`] keeps one manager for each scope, and [`manage`] keeps that one's worker alive and up to
 //! date. In the worker, [`serve`] waits for orders, `shift` holds each lease, and `turn` drives the agent.
 
-mod git;
+mod diff;
+mod inventory;
+mod ipc;
 mod launcher;
-mod link;
 mod manager;
-mod offers;
 mod serve;
+mod session_task;
 mod settings;
-mod shift;
 mod submodules;
 mod turn;
 mod worktree;
 
-pub use self::launcher::{Launcher, Record, Tenure};
-pub use self::link::{Brief, FENCED, Fence};
-pub use self::manager::{Ending, Quarantined, Runtime, State, manage};
+pub use self::ipc::{FENCED_EXIT_CODE, FenceRecord, WorkerRunArgs};
+pub use self::launcher::{Launcher, ManagerLock, ManagerRecord};
+pub use self::manager::{ManagerOutcome, ManagerState, QuarantinedRuntime, Runtime, run_manager};
 pub use self::serve::serve;
-pub use self::settings::Settings;
+pub use self::settings::WorkerSettings;

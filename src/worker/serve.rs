@@ -11,66 +11,71 @@ use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until, timeout};
 
-use super::link::{self, Brief, Duty, Fence, Report};
-use super::offers::{self, Stock};
-use super::shift::{self, Crew};
-use super::{Launcher, Settings};
-use crate::backend::{Backoff, Client, Site};
-use crate::error::{Error, Kind, Result};
+use super::inventory::{self, AgentInventory};
+use super::ipc::{self, FenceRecord, RunState, WorkerReport, WorkerRunArgs};
+use super::session_task::{self, WorkerContext};
+use super::{Launcher, WorkerSettings};
+use crate::backend::{AppContext, BackendClient, Backoff};
+use crate::error::{Error, ErrorKind, Result};
 use crate::ops::workers::{
-    self, AwaitOrders, Badge, Lineage, News, Order, RegisterWorker, SignOff, Successor,
+    self, Assignment, MarkWorkerOffline, PollAssignments, PollResponse, RegisterWorker,
+    ReplacementWorker, RestartInfo, WorkerEpoch,
 };
 use crate::sys::process::ProcessId;
 use crate::sys::{self, env};
 
 /// How long the store has for our last words.
-pub const FAREWELL: Duration = Duration::from_secs(3);
+pub const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// Serves until it is told otherwise, and answers whether it was fenced. No agent is left when it returns.
 pub async fn serve(
-    site: &Site,
-    settings: Settings,
-    brief: Brief,
-    report: impl Fn(&Report) -> Result<()>,
+    site: &AppContext,
+    settings: WorkerSettings,
+    brief: WorkerRunArgs,
+    report: impl Fn(&WorkerReport) -> Result<()>,
 ) -> Result<bool> {
-    let duty = link::obey()?;
+    let duty = ipc::watch_manager()?;
     let successor = tokio::select! {
         biased;
         never = pulse(&report) => match never {},
         successor = work(site, settings, brief, &duty, &report) => successor?,
     };
-    let Some(Successor { name: active_worker, generation }) = successor else { return Ok(false) };
+    let Some(ReplacementWorker { name: active_worker, generation }) = successor else {
+        return Ok(false);
+    };
     let (process, runtime) =
         (ProcessId::current()?, site.env.executable()?.to_string_lossy().into_owned());
-    let fence = Fence { process, runtime, fenced_at: Timestamp::now(), active_worker, generation };
-    if let Err(error) = Launcher::of(site).and_then(|launcher| fence.write(&launcher.fence())) {
+    let fence =
+        FenceRecord { process, runtime, fenced_at: Timestamp::now(), active_worker, generation };
+    if let Err(error) = Launcher::new(site).and_then(|launcher| fence.write(&launcher.fence_path()))
+    {
         tracing::warn!("the fence will not outlive the manager: {}", error.message);
     }
     Ok(true)
 }
 
-async fn pulse(report: impl Fn(&Report) -> Result<()>) -> Infallible {
+async fn pulse(report: impl Fn(&WorkerReport) -> Result<()>) -> Infallible {
     loop {
-        let _ = report(&Report::Alive);
-        tokio::time::sleep(link::PULSE).await;
+        let _ = report(&WorkerReport::Alive);
+        tokio::time::sleep(ipc::HEARTBEAT_INTERVAL).await;
     }
 }
 
 async fn work(
-    site: &Site,
-    settings: Settings,
-    brief: Brief,
-    duty: &watch::Sender<Duty>,
-    report: impl Fn(&Report) -> Result<()>,
-) -> Result<Option<Successor>> {
+    site: &AppContext,
+    settings: WorkerSettings,
+    brief: WorkerRunArgs,
+    duty: &watch::Sender<RunState>,
+    report: impl Fn(&WorkerReport) -> Result<()>,
+) -> Result<Option<ReplacementWorker>> {
     let mut told = duty.subscribe();
     // Whoever has started us may have been an agent. Each session has its own of these.
-    let mut site = site.in_folder(settings.place.root.as_ref(), None);
-    [env::ROLE, env::AGENT, env::SESSION, env::STALE, env::DATABASE_URL]
+    let mut site = site.in_folder(settings.info.root.as_ref(), None);
+    [env::ROLE, env::AGENT, env::SESSION, env::STALE_CACHE, env::DATABASE_URL]
         .iter()
         .for_each(|name| site.env.unset(name));
     // Our token stays with the backend: no agent, probe or Git hook is given it.
-    site.env.hide(env::TOKEN, site.env.text(env::TOKEN));
+    site.env.add_secrets(env::TOKEN, site.env.var_string(env::TOKEN));
     site.env.unset(env::TOKEN);
     // Only an agent whose MCP server opens the store itself needs the key to its credentials.
     if site.backend.remote().is_some() {
@@ -78,58 +83,58 @@ async fn work(
     }
     let client = site.client()?;
     let registration = RegisterWorker {
-        place: settings.place.clone(),
-        facts: offers::installed(&site, &brief.release),
+        info: settings.info.clone(),
+        capabilities: inventory::detect_capabilities(&site, &brief.release),
         instance: sys::new_id()?,
-        lease_seconds: settings.lease.as_secs(),
-        lineage: Some(Lineage { manager: brief.manager, generation: brief.after }),
+        lease_seconds: settings.lease_duration.as_secs(),
+        restart: Some(RestartInfo { manager: brief.manager, generation: brief.after }),
     };
     let badge = tokio::select! {
         registered = register(&client, &registration) => match registered? {
             Ok(badge) => watch::Sender::new(badge),
             Err(successor) => return Ok(Some(successor)),
         },
-        _ = told.wait_for(|duty| *duty > Duty::Serve) => return Ok(None),
+        _ = told.wait_for(|duty| *duty > RunState::Serve) => return Ok(None),
     };
-    report(&Report::Registered { generation: badge.borrow().generation })?;
+    report(&WorkerReport::Registered { generation: badge.borrow().generation })?;
 
-    let (orders, stock) = (watch::Sender::new(Vec::new()), Arc::new(Stock::of(&site)));
-    tokio::spawn(stock.clone().keep_current(registration.facts.clone(), badge.subscribe()));
-    let crew = Arc::new(Crew {
+    let (orders, stock) = (watch::Sender::new(Vec::new()), Arc::new(AgentInventory::new(&site)));
+    tokio::spawn(stock.clone().refresh_loop(registration.capabilities.clone(), badge.subscribe()));
+    let crew = Arc::new(WorkerContext {
         caller: client.caller.clone(),
-        site: site.clone(),
+        app: site.clone(),
         settings,
-        stock,
-        badge: badge.subscribe(),
-        orders: orders.subscribe(),
-        duty: duty.subscribe(),
+        inventory: stock,
+        epoch: badge.subscribe(),
+        assignments: orders.subscribe(),
+        run_state: duty.subscribe(),
     });
     let mut turns = JoinSet::new();
     let fence = tokio::select! {
         fence = follow_orders(&client, &registration, &badge, &orders) => fence.map(Some),
         // It does not sign off, so that sessions can still be started, for its successor.
         () = dispatch(&crew, &mut turns) => return Ok(None),
-        _ = told.wait_for(|duty| *duty == Duty::Stop) => Ok(None),
+        _ = told.wait_for(|duty| *duty == RunState::Stop) => Ok(None),
     };
 
-    duty.send_replace(Duty::Stop);
-    let sign_off = SignOff { worker: badge.borrow().clone() };
-    let _ = tokio::join!(timeout(FAREWELL, client.call(sign_off)), turns.join_all());
+    duty.send_replace(RunState::Stop);
+    let sign_off = MarkWorkerOffline { worker: badge.borrow().clone() };
+    let _ = tokio::join!(timeout(SHUTDOWN_TIMEOUT, client.call(sign_off)), turns.join_all());
     fence
 }
 
 /// What a later login or the server's return can cure is no fault of this runtime, so it waits.
 async fn register(
-    client: &Client<'_>,
+    client: &BackendClient<'_>,
     registration: &RegisterWorker,
-) -> Result<Result<Badge, Successor>> {
+) -> Result<Result<WorkerEpoch, ReplacementWorker>> {
     let mut backoff = Backoff::default();
     loop {
         match client.call(registration.clone()).await {
             Err(error)
                 if matches!(
                     error.kind,
-                    Kind::Unavailable | Kind::Unauthenticated | Kind::Forbidden
+                    ErrorKind::Unavailable | ErrorKind::Unauthenticated | ErrorKind::Forbidden
                 ) =>
             {
                 wait_out(&error, &mut backoff).await
@@ -137,7 +142,7 @@ async fn register(
             Ok(Ok(badge)) => {
                 tracing::info!(
                     "registered as `{}`, generation {}",
-                    registration.place.name,
+                    registration.info.name,
                     badge.generation
                 );
                 return Ok(Ok(badge));
@@ -149,27 +154,30 @@ async fn register(
 
 /// Only a fence ends this. A refused token does not, as a new login takes effect at once.
 async fn follow_orders(
-    client: &Client<'_>,
+    client: &BackendClient<'_>,
     registration: &RegisterWorker,
-    badge: &watch::Sender<Badge>,
-    orders: &watch::Sender<Vec<Order>>,
-) -> Result<Successor> {
+    badge: &watch::Sender<WorkerEpoch>,
+    orders: &watch::Sender<Vec<Assignment>>,
+) -> Result<ReplacementWorker> {
     let mut backoff = Backoff::default();
     loop {
         // After a failure, an answer is wanted at once.
-        let known =
-            if backoff.has_failed() { String::new() } else { workers::digest(&orders.borrow())? };
+        let known = if backoff.has_failed() {
+            String::new()
+        } else {
+            workers::assignments_digest(&orders.borrow())?
+        };
         let worker = badge.borrow().clone();
-        let heard = match client.call(AwaitOrders { worker, known }).await {
-            Ok(News::Orders(latest)) => Ok(_ = orders.send(latest)),
-            Ok(News::Fenced(successor)) => return Ok(successor),
-            Ok(News::Unknown) => {
+        let heard = match client.call(PollAssignments { worker, known_digest: known }).await {
+            Ok(PollResponse::Assignments(latest)) => Ok(_ = orders.send(latest)),
+            Ok(PollResponse::Fenced(successor)) => return Ok(successor),
+            Ok(PollResponse::Unknown) => {
                 // The store has gone back in time, so no registration in it is newer than ours.
                 let lineage = registration
-                    .lineage
+                    .restart
                     .clone()
-                    .map(|lineage| Lineage { generation: None, ..lineage });
-                register(client, &RegisterWorker { lineage, ..registration.clone() })
+                    .map(|lineage| RestartInfo { generation: None, ..lineage });
+                register(client, &RegisterWorker { restart: lineage, ..registration.clone() })
                     .await
                     .map(|new| new.into_iter().for_each(|new| _ = badge.send(new)))
             }
@@ -189,19 +197,20 @@ async fn wait_out(error: &Error, backoff: &mut Backoff) {
     if !backoff.has_failed() {
         tracing::warn!("{}; trying again until it works", error.message);
     }
-    backoff.pause().await;
+    backoff.sleep().await;
 }
 
 /// Starts each turn that waits, as soon as there is room and its session's last agent is gone.
 ///
 /// It returns when it is to drain and no turn runs. New turns are held back for that, but only for
 /// the length of a lease: one that waits for its user all night must not keep the others waiting.
-async fn dispatch(crew: &Arc<Crew>, turns: &mut JoinSet<String>) {
-    let (mut orders, mut busy, mut tried) = (crew.orders.clone(), BTreeSet::new(), BTreeSet::new());
-    let (mut duty, mut held_until) = (crew.duty.clone(), None);
+async fn dispatch(crew: &Arc<WorkerContext>, turns: &mut JoinSet<String>) {
+    let (mut orders, mut busy, mut tried) =
+        (crew.assignments.clone(), BTreeSet::new(), BTreeSet::new());
+    let (mut duty, mut held_until) = (crew.run_state.clone(), None);
     while held_until.is_none() || !busy.is_empty() {
         let hold = held_until.filter(|until| Instant::now() < *until);
-        for Order { session, turn, .. } in
+        for Assignment { session, turn, .. } in
             orders.borrow_and_update().iter().filter(|order| hold.is_none() && !order.is_claimed)
         {
             if busy.len() < crew.settings.max_turns
@@ -213,7 +222,7 @@ async fn dispatch(crew: &Arc<Crew>, turns: &mut JoinSet<String>) {
                 let (crew, session, turn, runtime) =
                     (crew.clone(), session.clone(), *turn, Handle::current());
                 turns.spawn_blocking(move || {
-                    runtime.block_on(shift::run(&crew, &session, turn));
+                    runtime.block_on(session_task::run(&crew, &session, turn));
                     session
                 });
             }
@@ -221,13 +230,13 @@ async fn dispatch(crew: &Arc<Crew>, turns: &mut JoinSet<String>) {
         tokio::select! {
             // Orders that have not caught up with a turn still show it as waiting.
             _ = orders.changed() => tried.clear(),
-            _ = duty.wait_for(|duty| *duty == Duty::Drain), if held_until.is_none() => {
-                held_until = Some(Instant::now() + crew.settings.lease);
+            _ = duty.wait_for(|duty| *duty == RunState::Drain), if held_until.is_none() => {
+                held_until = Some(Instant::now() + crew.settings.lease_duration);
             }
             () = sleep_until(hold.unwrap_or_else(Instant::now)), if hold.is_some() => {}
             Some(Ok(session)) = turns.join_next() => {
                 busy.remove(&session);
-                crew.stock.has_worked.notify_one();
+                crew.inventory.session_finished.notify_one();
             }
         }
     }

@@ -4,12 +4,12 @@ use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use crate::backend::Site;
-use crate::error::{Error, IoContext, Kind, Result};
+use crate::backend::AppContext;
+use crate::error::{Error, ErrorKind, IoContext, Result};
 use crate::model::session::Lease;
 use crate::model::text;
-use crate::model::worker::Place;
-use crate::ops::workers::LEASE_SECONDS;
+use crate::model::worker::WorkerInfo;
+use crate::ops::workers::LEASE_SECONDS_RANGE;
 use crate::sys::config::Config;
 use crate::sys::{caller, fs};
 
@@ -18,28 +18,29 @@ const MAX_TURNS: u64 = 16;
 const ROLLOVER_PERCENT: u64 = 80;
 
 #[derive(Debug, Clone)]
-pub struct Settings {
-    pub place: Place,
+pub struct WorkerSettings {
+    pub info: WorkerInfo,
     /// How many run at once.
     pub max_turns: usize,
     pub rollover_percent: u64,
-    pub lease: Duration,
+    pub lease_duration: Duration,
     /// With links resolved.
     allowed_dirs: Vec<PathBuf>,
     config_file: PathBuf,
 }
 
 /// A worker's identity. Its name and its root are no part of it.
-pub fn scope(site: &Site) -> Result<String> {
-    let address = site.backend.address()?.map(ToString::to_string).unwrap_or_default();
-    let (device, folder) = (caller::device_id(&site.dirs)?, fs::resolve(&site.dirs.home));
+pub fn scope_id(site: &AppContext) -> Result<String> {
+    let address = site.backend.server_address()?.map(ToString::to_string).unwrap_or_default();
+    let (device, folder) =
+        (caller::device_id(&site.dirs)?, fs::canonicalize_lenient(&site.dirs.home));
     Ok(text::short_digest([&device, site.profile.name(), &address, &folder.to_string_lossy()]))
 }
 
-impl Settings {
-    pub fn read(site: &Site, name: Option<String>, root: Option<&Path>) -> Result<Self> {
+impl WorkerSettings {
+    pub fn read(site: &AppContext, name: Option<String>, root: Option<&Path>) -> Result<Self> {
         let Config { path: config_file, worker: config, .. } = Config::read(&site.dirs)?;
-        let invalid = |message: String| Error::invalid(message).within(config_file.display());
+        let invalid = |message: String| Error::invalid(message).with_context(config_file.display());
         let number = |key: &str, value: Option<u64>, usual: u64, range: RangeInclusive<u64>| {
             Some(value.unwrap_or(usual)).filter(|value| range.contains(value)).ok_or_else(|| {
                 invalid(format!("`worker.{key}` is out of range")).hint(format!(
@@ -52,8 +53,8 @@ impl Settings {
         let (root, home) =
             (folder(&site.env.cwd()?.join(root.unwrap_or(".".as_ref())))?, site.env.user_home()?);
         let allowed = |dir: &PathBuf| match dir.strip_prefix("~") {
-            Ok(below) => Ok(fs::resolve(&home.join(below))),
-            Err(_) if dir.is_absolute() => Ok(fs::resolve(dir)),
+            Ok(below) => Ok(fs::canonicalize_lenient(&home.join(below))),
+            Err(_) if dir.is_absolute() => Ok(fs::canonicalize_lenient(dir)),
             Err(_) => {
                 Err(invalid(format!("`{}` in `worker.allowed_dirs` is relative", dir.display()))
                     .hint("start it with / or ~/"))
@@ -67,13 +68,13 @@ impl Settings {
             return Err(Error::usage("the worker has no name").hint("give one with `--name`"));
         }
         let settings = Self {
-            place: Place {
-                id: scope(site)?,
+            info: WorkerInfo {
+                id: scope_id(site)?,
                 name,
                 device: caller::device_id(&site.dirs)?,
-                root: fs::utf8(&root)?.to_owned(),
-                home: fs::utf8(home)?.to_owned(),
-                repository: site.repository_in(&root)?,
+                root: fs::path_to_str(&root)?.to_owned(),
+                home: fs::path_to_str(home)?.to_owned(),
+                repository: site.repository_workspace_id(&root)?,
             },
             max_turns: number("max_turns", config.max_turns, MAX_TURNS, 1..=256)? as usize,
             rollover_percent: number(
@@ -82,11 +83,11 @@ impl Settings {
                 ROLLOVER_PERCENT,
                 1..=100,
             )?,
-            lease: Duration::from_secs(number(
+            lease_duration: Duration::from_secs(number(
                 "lease_seconds",
                 config.lease_seconds,
-                Lease::USUAL.as_secs(),
-                LEASE_SECONDS,
+                Lease::DEFAULT_TTL.as_secs(),
+                LEASE_SECONDS_RANGE,
             )?),
             allowed_dirs: config
                 .allowed_dirs
@@ -96,30 +97,34 @@ impl Settings {
                 .collect::<Result<_>>()?,
             config_file: config_file.clone(),
         };
-        settings.admit(&root).map_err(|error| {
+        settings.resolve_allowed_dir(&root).map_err(|error| {
             error.hint(format!("give a `--root` that is, or add it in {}", config_file.display()))
         })?;
         Ok(settings)
     }
 
     /// Where `path` really is, if a session may work there.
-    pub fn admit(&self, path: &Path) -> Result<PathBuf> {
-        if !self.allowed_dirs.iter().any(|allowed| fs::resolve(path).starts_with(allowed)) {
+    pub fn resolve_allowed_dir(&self, path: &Path) -> Result<PathBuf> {
+        if !self
+            .allowed_dirs
+            .iter()
+            .any(|allowed| fs::canonicalize_lenient(path).starts_with(allowed))
+        {
             let message = format!(
                 "{} is not within `worker.allowed_dirs` of `{}`",
                 path.display(),
-                self.place.name
+                self.info.name
             );
             let hint = format!(
                 "choose another `--dir`, or add it in {} and restart that worker",
                 self.config_file.display()
             );
-            return Err(Error::new(Kind::Forbidden, message).hint(hint));
+            return Err(Error::new(ErrorKind::Forbidden, message).hint(hint));
         }
         folder(path)
     }
 }
 
 fn folder(path: &Path) -> Result<PathBuf> {
-    path.read_dir().and_then(|_| path.canonicalize()).cannot("work in", path)
+    path.read_dir().and_then(|_| path.canonicalize()).io_context("work in", path)
 }

@@ -9,7 +9,7 @@ use walkdir::WalkDir;
 use crate::error::{IoContext, Result};
 use crate::sys::env::Env;
 use crate::sys::fs;
-use crate::sys::git::{self, Inspector, Repository};
+use crate::sys::git::{self, GitRunner, Repository};
 
 struct Submodule<'a> {
     env: &'a Env,
@@ -45,7 +45,7 @@ pub async fn save_commits(env: &Env, worktree: &Repository, branch: &str) -> Res
                     "push",
                     "--no-verify",
                     "--recurse-submodules=no",
-                    fs::utf8(&target)?,
+                    fs::path_to_str(&target)?,
                     &refspec,
                 ])
                 .await?;
@@ -61,7 +61,7 @@ pub async fn save_commits(env: &Env, worktree: &Repository, branch: &str) -> Res
 
 /// Returns whether a repository in an ignored folder has commits that none of its remotes has.
 pub async fn has_ignored_commits(env: &Env, worktree: &Path) -> Result<bool> {
-    let Some(git) = Inspector::open(env, worktree).await? else { return Ok(false) };
+    let Some(git) = GitRunner::open(env, worktree).await? else { return Ok(false) };
     // Git lists another repository as a folder, and does not look inside it.
     let ignored = ["ls-files", "-z", "--others", "--ignored", "--exclude-standard"];
     for name in git.paths(&ignored).await? {
@@ -86,7 +86,7 @@ async fn find<'a>(env: &'a Env, worktree: &Repository) -> Result<Vec<Submodule<'
         for entry in
             WalkDir::new(&modules).into_iter().filter_entry(|entry| may_hold_one(entry.path()))
         {
-            let git_dir = entry.cannot("read", &modules)?.into_path();
+            let git_dir = entry.io_context("read", &modules)?.into_path();
             if let Some(name) = git_dir.strip_prefix(&modules).ok().filter(|_| is_git_dir(&git_dir))
             {
                 submodules.push(Submodule { env, name: name.to_owned(), git_dir });
@@ -94,7 +94,7 @@ async fn find<'a>(env: &'a Env, worktree: &Repository) -> Result<Vec<Submodule<'
         }
     }
     // A repository that was made in place and then added has its Git directory with its files.
-    let names = match Inspector::open(env, &worktree.root).await? {
+    let names = match GitRunner::open(env, &worktree.root).await? {
         Some(git) if worktree.root.exists() => git.submodules().await?,
         _ => Vec::new(),
     };
@@ -129,9 +129,9 @@ impl Submodule<'_> {
 
     /// Makes the repository that `git submodule update --init` will take up in the main checkout.
     async fn clone_to(&self, target: &Path) -> Result<()> {
-        let target = fs::utf8(target)?;
+        let target = fs::path_to_str(target)?;
         let origin = self.git(&["config", "--default", "", "--get", "remote.origin.url"]).await?;
-        self.git(&["clone", "--quiet", "--bare", fs::utf8(&self.git_dir)?, target]).await?;
+        self.git(&["clone", "--quiet", "--bare", fs::path_to_str(&self.git_dir)?, target]).await?;
         for (key, value) in [
             ("core.bare", "false"),
             ("remote.origin.url", origin.trim()),

@@ -5,7 +5,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use super::submodules;
-use crate::backend::Site;
+use crate::backend::AppContext;
 use crate::error::{Error, IoContext, Result};
 use crate::model::session;
 use crate::sys::env::Env;
@@ -19,10 +19,10 @@ pub struct Worktree<'a> {
 }
 
 impl<'a> Worktree<'a> {
-    pub fn of(site: &'a Site, session: &str) -> Result<Self> {
-        session::check_id(session)?;
-        let path = fs::resolve(&site.dirs.data.join("worktrees").join(session));
-        Ok(Self { env: &site.env, path, branch: session::branch(session) })
+    pub fn for_session(site: &'a AppContext, session: &str) -> Result<Self> {
+        session::validate_id(session)?;
+        let path = fs::canonicalize_lenient(&site.dirs.data.join("worktrees").join(session));
+        Ok(Self { env: &site.env, path, branch: session::branch_name(session) })
     }
 
     /// Makes it from the `HEAD` of `source`, unless it exists. Returns what to tell the user.
@@ -34,10 +34,10 @@ impl<'a> Worktree<'a> {
         if self.path.exists() {
             return Ok(None);
         }
-        let path = fs::utf8(&self.path)?;
+        let path = fs::path_to_str(&self.path)?;
         let parent = self.path.with_file_name("");
         fs::create_private_dir(&parent)?;
-        fs::replace(&self.unfinished_mark(), b"")?;
+        fs::write_atomic(&self.unfinished_mark(), b"")?;
         // Its branch outlives a worktree that someone has deleted.
         let has_branch = !self.git(source, &["branch", "--list", &self.branch]).await?.is_empty();
         let add = if has_branch {
@@ -61,7 +61,7 @@ impl<'a> Worktree<'a> {
         fs::remove(&self.unfinished_mark())?;
         std::fs::File::open(parent)
             .and_then(|folder| folder.sync_all())
-            .cannot("write", &self.path)?;
+            .io_context("write", &self.path)?;
         Ok(notice)
     }
 
@@ -72,7 +72,7 @@ impl<'a> Worktree<'a> {
         // Git has no folder that holds nothing committed.
         std::fs::create_dir_all(&folder)
             .and_then(|()| folder.canonicalize())
-            .cannot("create", &folder)
+            .io_context("create", &folder)
     }
 
     /// Removes it and keeps every commit, also with `force`. Its branch stays unless it is merged.
@@ -88,20 +88,22 @@ impl<'a> Worktree<'a> {
                 .hint("commit what you need, or add `--force` to discard it"));
         }
         let mut notices = Vec::new();
-        if let Some(repository) = Repository::at(&self.path) {
+        if let Some(repository) = Repository::open(&self.path) {
             if !is_unfinished {
                 notices.extend(self.save_detached_commits(&repository).await?);
                 notices
                     .extend(submodules::save_commits(self.env, &repository, &self.branch).await?);
             }
             // Git needs the first `--force` for submodules. The second overrides a lock.
-            let mut remove = vec!["worktree", "remove", fs::utf8(&self.path)?, "--force"];
+            let mut remove = vec!["worktree", "remove", fs::path_to_str(&self.path)?, "--force"];
             if force || is_unfinished {
                 remove.push("--force");
             }
-            self.git(repository.main_folder(), &remove).await?;
+            self.git(repository.main_worktree_dir(), &remove).await?;
             // Git refuses this unless the branch is merged.
-            let _ = self.git(repository.main_folder(), &["branch", "--delete", &self.branch]).await;
+            let _ = self
+                .git(repository.main_worktree_dir(), &["branch", "--delete", &self.branch])
+                .await;
         } else if let Some(repository) = self.left_in(source) {
             notices.extend(self.save_detached_commits(&repository).await?);
             notices.extend(submodules::save_commits(self.env, &repository, &self.branch).await?);
@@ -114,13 +116,13 @@ impl<'a> Worktree<'a> {
     }
 
     fn is_checked_out(&self) -> bool {
-        Repository::at(&self.path)
+        Repository::open(&self.path)
             .is_some_and(|repository| repository.git_dir.join("index").exists())
     }
 
     /// Returns what Git still has of a worktree whose folder was deleted, until it prunes that.
     fn left_in(&self, source: &Path) -> Option<Repository> {
-        let common_dir = Repository::around(source)?.common_dir;
+        let common_dir = Repository::discover(source)?.common_dir;
         let git_dir = common_dir.join("worktrees").join(self.path.file_name()?);
         git_dir.exists().then(|| Repository { root: self.path.clone(), git_dir, common_dir })
     }
@@ -166,7 +168,7 @@ impl<'a> Worktree<'a> {
     }
 
     async fn unsaved_work(&self) -> Result<Option<&'static str>> {
-        if Repository::at(&self.path).is_none() {
+        if Repository::open(&self.path).is_none() {
             return Ok(Some("has lost its repository, and may hold work"));
         }
         let git = async |args: &[&str]| self.git(&self.path, args).await;
@@ -216,7 +218,7 @@ impl<'a> Worktree<'a> {
 }
 
 fn repository_of(source: &Path) -> Result<Repository> {
-    Repository::around(source).ok_or_else(|| {
+    Repository::discover(source).ok_or_else(|| {
         Error::invalid(format!("{} is in no Git repository", source.display()))
             .hint("leave out `--worktree`")
     })

@@ -102,16 +102,16 @@ fn register(line: &mut Line, number: usize) -> (String, Value) {
     let token = line.call("tokens/create", &json!({"name": name, "grant": {"is_full": true}}));
     let place = json!({"id": id, "name": name, "device": id, "root": "/srv/app", "home": "/srv"});
     let facts = json!({"version": "0", "agents": [{"name": "mock"}]});
-    let worker = json!({"place": place, "facts": facts, "instance": id, "lease_seconds": 60});
+    let worker = json!({"info": place, "capabilities": facts, "instance": id, "lease_seconds": 60});
     let badge = line.call("workers/register", &worker)["Ok"].take();
     (token["token"].as_str().unwrap().to_owned(), badge)
 }
 
 fn await_orders(mut line: Line, badge: &Value) {
     let mut known = String::new();
-    let op = |known: &str| json!({"worker": badge, "known": known}).to_string();
+    let op = |known: &str| json!({"worker": badge, "known_digest": known}).to_string();
     while let Ok(news) = line.send("workers/await-orders", &op(&known)) {
-        let orders = serde_json::from_str::<Value>(&news).unwrap()["orders"].to_string();
+        let orders = serde_json::from_str::<Value>(&news).unwrap()["assignments"].to_string();
         let hasher = Sha256::new().chain_update((orders.len() as u64).to_be_bytes());
         known = hex::encode(&hasher.chain_update(orders).finalize()[..8]);
     }
@@ -121,7 +121,7 @@ fn await_orders(mut line: Line, badge: &Value) {
 fn claim(line: &mut Line, badge: &Value) -> Value {
     let id = badge["id"].as_str().unwrap().replacen('0', "f", 1);
     let start = json!({
-        "id": id, "prompt": "Fix the flaky test", "wish": {"agent": "mock", "worker": badge["id"]},
+        "id": id, "prompt": "Fix the flaky test", "overrides": {"agent": "mock", "worker": badge["id"]},
         "has_worktree": false, "approve": "all", "fallbacks": [],
     });
     line.call("sessions/start", &start);
@@ -140,7 +140,7 @@ fn write(mut line: Line, lease: &Value, first: Instant, count: u32) {
         thread::sleep((first + PAUSE * sent).saturating_duration_since(Instant::now()));
         let due = count.min(first.elapsed().div_duration_f64(PAUSE) as u32 + 1);
         let events = vec![&*event; (due - sent) as usize].join(",");
-        let op = format!(r#"{{"lease":{lease},"first":{sent},"events":[{events}]}}"#);
+        let op = format!(r#"{{"lease":{lease},"offset":{sent},"events":[{events}]}}"#);
         line.send("sessions/record", &op).unwrap();
         sent = due;
     }
@@ -151,7 +151,7 @@ fn read(mut line: Line, session: &Value, first: Instant, count: u32) -> Vec<f64>
     let (session, mut delays) = (session.to_string(), Vec::new());
     while delays.len() < count as usize {
         let after = FIRST_EVENTS + delays.len() as u64;
-        let op = format!(r#"{{"session":{session},"after":{after},"waits":true}}"#);
+        let op = format!(r#"{{"session":{session},"after":{after},"long_poll":true}}"#);
         let numbers = numbers_after(&line.send("sessions/events", &op).unwrap(), r#""number":"#);
         assert!(!numbers.is_empty(), "the stream has dried up");
         for number in numbers {

@@ -37,7 +37,7 @@ impl Question {
     }
 }
 
-pub fn collections(data: &Path) -> Vec<Collection> {
+pub fn load_collections(data: &Path) -> Vec<Collection> {
     let data = std::fs::read_to_string(data).unwrap();
     data.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
 }
@@ -109,7 +109,7 @@ pub fn words(query: &str) -> impl Iterator<Item = &str> {
 pub struct Fts5(Runtime, SqliteConnection);
 
 impl Fts5 {
-    pub fn of(texts: &[String]) -> Self {
+    pub fn from_texts(texts: &[String]) -> Self {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap();
         let mut db = runtime.block_on(SqliteConnection::connect("sqlite::memory:")).unwrap();
         let fill = sqlx::query(
@@ -122,7 +122,7 @@ impl Fts5 {
     }
 
     /// The indexes of the texts that best match any of the words.
-    pub fn best_ten<'a>(&mut self, words: impl Iterator<Item = &'a str>) -> Vec<i64> {
+    pub fn search_top_ten<'a>(&mut self, words: impl Iterator<Item = &'a str>) -> Vec<i64> {
         let any = Vec::from_iter(words.map(|word| format!("\"{word}\""))).join(" OR ");
         let sql = "SELECT rowid FROM notes WHERE notes MATCH $1 ORDER BY rank LIMIT 10";
         self.0.block_on(sqlx::query_scalar(sql).bind(any).fetch_all(&mut self.1)).unwrap()

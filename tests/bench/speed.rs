@@ -103,7 +103,7 @@ pub fn with_no_op_agents(world: World) -> World {
 }
 
 /// Gives it a role, and `scale` times the usual skills and notes. It answers how long those took.
-pub fn furnish(world: &World, scale: usize) -> [(&'static str, f64); 2] {
+pub fn seed_data(world: &World, scale: usize) -> [(&'static str, f64); 2] {
     for number in 0..scale * SKILLS {
         let description = format!(
             "Use this when the work concerns topic {number}: it has the steps, the checks and \

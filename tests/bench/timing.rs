@@ -18,18 +18,18 @@ pub fn percentile(mut samples: Vec<f64>, percent: usize) -> f64 {
     samples[samples.len() * percent / 100]
 }
 
-pub fn milliseconds<T>(work: impl FnOnce() -> T) -> f64 {
+pub fn time_ms<T>(work: impl FnOnce() -> T) -> f64 {
     let start = Instant::now();
     work();
     start.elapsed().as_secs_f64() * 1000.0
 }
 
-pub fn time_to_exit(mut command: Command) -> f64 {
+pub fn time_to_exit_ms(mut command: Command) -> f64 {
     command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null());
     milliseconds(|| assert!(command.status().unwrap().success(), "{command:?}"))
 }
 
-pub fn peak_mebibytes(pid: u32) -> f64 {
+pub fn peak_memory_mib(pid: u32) -> f64 {
     let status = std::fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
     let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.strip_suffix(" kB"));
     peak.unwrap().trim().parse::<f64>().unwrap() / 1024.0

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeSet;
 
-use rig::http::{Answer, send};
-use rig::{Run, Server, World};
+use rig::http::{HttpResponse, send};
+use rig::{RunExt, Server, World};
 use serde_json::{Value, json};
 
 const WORKSPACE: &str = "example.com/acme/app";
@@ -124,7 +124,7 @@ fn requests(note: &str, token: &str, session: &Value) -> Vec<(&'static str, Need
             json!({
                 "id": id,
                 "prompt": "x",
-                "wish": wish,
+                "overrides": wish,
                 "has_worktree": false,
                 "approve": "all",
                 "fallbacks": [],
@@ -137,16 +137,16 @@ fn requests(note: &str, token: &str, session: &Value) -> Vec<(&'static str, Need
         ),
         ("sessions/list", Full, json!({"limit": 9})),
         ("sessions/get", Full, json!({"id": id})),
-        ("sessions/events", Limited, json!({"session": id, "after": 0, "waits": false})),
+        ("sessions/events", Limited, json!({"session": id, "after": 0, "long_poll": false})),
         (
             "sessions/send",
             Full,
-            json!({"session": id, "id": id, "task": {"prompt": "x"}, "wish": {}}),
+            json!({"session": id, "id": id, "task": {"prompt": "x"}, "overrides": {}}),
         ),
         ("sessions/decide", Full, json!({"session": id, "request": "", "is_allowed": true})),
         ("sessions/claim", Full, json!({"worker": badge, "lease": lease})),
         ("sessions/admit-agent", Full, json!({"lease": lease, "workspace": "w", "folder": "/"})),
-        ("sessions/record", Limited, json!({"lease": lease, "first": 0, "events": []})),
+        ("sessions/record", Limited, json!({"lease": lease, "offset": 0, "events": []})),
         ("sessions/save-diff", Full, json!({"lease": lease, "diff": ""})),
         ("sessions/diff", Full, json!({"session": id})),
         ("sessions/release", Full, json!({"session": id})),
@@ -156,15 +156,15 @@ fn requests(note: &str, token: &str, session: &Value) -> Vec<(&'static str, Need
         (
             "workers/register",
             Full,
-            json!({"place": place, "facts": facts, "instance": id, "lease_seconds": 60}),
+            json!({"info": place, "capabilities": facts, "instance": id, "lease_seconds": 60}),
         ),
-        ("workers/describe", Full, json!({"worker": badge, "facts": facts})),
-        ("workers/await-orders", Full, json!({"worker": badge, "known": ""})),
+        ("workers/describe", Full, json!({"worker": badge, "capabilities": facts})),
+        ("workers/await-orders", Full, json!({"worker": badge, "known_digest": ""})),
         ("workers/sign-off", Full, json!({"worker": badge})),
         (
             "skills/save",
             Plain,
-            json!({"name": "s", "files": files, "basis": {"Edited": null}, "force": true}),
+            json!({"name": "s", "files": files, "origin": {"Edited": null}, "force": true}),
         ),
         ("skills/enable", Limited, json!({"names": ["s"], "global": false})),
         ("skills/disable", Limited, json!({"name": "anas", "global": false})),
@@ -196,7 +196,7 @@ fn requests(note: &str, token: &str, session: &Value) -> Vec<(&'static str, Need
 }
 
 fn names_in_the_source() -> BTreeSet<String> {
-    let sources: String = rig::snapshot_tree(&rig::project("src/ops"))
+    let sources: String = rig::snapshot_tree(&rig::repo_path("src/ops"))
         .into_values()
         .map(|text| String::from_utf8(text).unwrap())
         .collect();
@@ -207,10 +207,10 @@ fn names_in_the_source() -> BTreeSet<String> {
         .collect()
 }
 
-fn post(server: &Server, token: Option<&str>, name: &str, op: &Value) -> Answer {
+fn post(server: &Server, token: Option<&str>, name: &str, op: &Value) -> HttpResponse {
     let (bearer, caller) = (
         token.map(|token| format!("Bearer {token}")),
-        json!({"workspace": {"id": WORKSPACE, "formerly": ["anas-other"], "earlier": ["anas-other"]}}),
+        json!({"workspace": {"id": WORKSPACE, "formerly": ["anas-other"], "previous_ids": ["anas-other"]}}),
     );
     let headers = Vec::from_iter(bearer.as_deref().map(|bearer| ("Authorization", bearer)));
     send(
@@ -222,8 +222,8 @@ fn post(server: &Server, token: Option<&str>, name: &str, op: &Value) -> Answer 
 }
 
 fn member(server: &Server, name: &str) -> World {
-    let mut world = World::embedded();
-    world.set("CYBORGY_WORKSPACE", WORKSPACE);
+    let mut world = World::with_local_store();
+    world.set_env("CYBORGY_WORKSPACE", WORKSPACE);
     server.add_member(name, &world);
     world
 }
@@ -239,21 +239,24 @@ fn every_op_refuses_no_token_a_revoked_one_too_few_rights_and_anothers_data() {
         "roles assign anas",
         &format!("memory add --scope user --pin '{PRIVATE} everywhere'"),
     ] {
-        ana.ok(&format!("cyborgy {line}"));
+        ana.run_ok(&format!("cyborgy {line}"));
     }
     let (note, token) = (
-        ana.ok(&format!("cyborgy memory add {PRIVATE}")),
-        ana.json(&format!("cyborgy tokens create {}", PRIVATE.to_lowercase().replace('_', "-"))),
+        ana.run_ok(&format!("cyborgy memory add {PRIVATE}")),
+        ana.run_json(&format!(
+            "cyborgy tokens create {}",
+            PRIVATE.to_lowercase().replace('_', "-")
+        )),
     );
-    ana.set("CYBORGY_WORKSPACE", "anas-other");
-    ana.ok(&format!("cyborgy memory add '{PRIVATE} elsewhere'"));
-    ana.set("CYBORGY_WORKSPACE", WORKSPACE);
-    let _worker = ana.worker(&format!("--name {PRIVATE}"));
-    ana.ok(&format!("cyborgy sessions start --agent mock --wait {PRIVATE}"));
-    let session = ana.json("cyborgy sessions list")[0].take();
+    ana.set_env("CYBORGY_WORKSPACE", "anas-other");
+    ana.run_ok(&format!("cyborgy memory add '{PRIVATE} elsewhere'"));
+    ana.set_env("CYBORGY_WORKSPACE", WORKSPACE);
+    let _worker = ana.start_worker(&format!("--name {PRIVATE}"));
+    ana.run_ok(&format!("cyborgy sessions start --agent mock --wait {PRIVATE}"));
+    let session = ana.run_json("cyborgy sessions list")[0].take();
     let anas_view = || {
         ["export", "tokens list --json", "worker list"]
-            .map(|line| ana.ok(&format!("cyborgy {line}")))
+            .map(|line| ana.run_ok(&format!("cyborgy {line}")))
     };
     let before = anas_view();
 
@@ -263,13 +266,13 @@ fn every_op_refuses_no_token_a_revoked_one_too_few_rights_and_anothers_data() {
         names_in_the_source(),
         "add the new op to `requests`"
     );
-    let revoked = bo.ok("cyborgy tokens create revoked --full");
-    bo.ok("cyborgy tokens revoke revoked");
+    let revoked = bo.run_ok("cyborgy tokens create revoked --full");
+    bo.run_ok("cyborgy tokens revoke revoked");
     let holders = [
-        (Needs::Limited, bo.ok("cyborgy tokens create limited --workspace .")),
-        (Needs::Plain, bo.ok("cyborgy tokens create plain")),
-        (Needs::Full, bo.ok("cyborgy tokens create full --full")),
-        (Needs::Owner, server.token("owners --full")),
+        (Needs::Limited, bo.run_ok("cyborgy tokens create limited --workspace .")),
+        (Needs::Plain, bo.run_ok("cyborgy tokens create plain")),
+        (Needs::Full, bo.run_ok("cyborgy tokens create full --full")),
+        (Needs::Owner, server.create_token("owners --full")),
     ];
     for (name, needs, op) in &requests {
         assert_eq!(
@@ -302,52 +305,63 @@ fn every_op_refuses_no_token_a_revoked_one_too_few_rights_and_anothers_data() {
     }
     assert_eq!(anas_view(), before);
     let exported = |token| {
-        ana.line("cyborgy export").env("CYBORGY_TOKEN", token).run().stdout.contains("turn_ended")
+        ana.command_line("cyborgy export")
+            .env("CYBORGY_TOKEN", token)
+            .run()
+            .stdout
+            .contains("turn_ended")
     };
     assert_eq!(
         ["plain", "full --full"]
-            .map(|token| exported(ana.ok(&format!("cyborgy tokens create {token}")))),
+            .map(|token| exported(ana.run_ok(&format!("cyborgy tokens create {token}")))),
         [false, true]
     );
-    assert_eq!(server.world.column("cyborgy users list", "name"), ["ana", "bo", "cy", "owner"]);
-    assert_eq!(bo.json("cyborgy workspace show")["shared_by"], json!(["bo", "owner"]));
+    assert_eq!(
+        server.world.json_column("cyborgy users list", "name"),
+        ["ana", "bo", "cy", "owner"]
+    );
+    assert_eq!(bo.run_json("cyborgy workspace show")["shared_by"], json!(["bo", "owner"]));
 }
 
 #[test]
 fn notes_are_private_until_shared_and_then_only_for_reading() {
     let server = Server::start();
     let (ana, mut bo) = (member(&server, "ana"), member(&server, "bo"));
-    let note = ana.ok("cyborgy memory add 'Tests need Redis' --pin");
-    ana.ok("cyborgy memory add 'I like Redis' --scope user");
-    ana.ok(&format!("cyborgy memory forget {}", ana.ok("cyborgy memory add 'Redis is gone'")));
-    bo.ok("cyborgy memory add 'Redis is slow'");
+    let note = ana.run_ok("cyborgy memory add 'Tests need Redis' --pin");
+    ana.run_ok("cyborgy memory add 'I like Redis' --scope user");
+    ana.run_ok(&format!(
+        "cyborgy memory forget {}",
+        ana.run_ok("cyborgy memory add 'Redis is gone'")
+    ));
+    bo.run_ok("cyborgy memory add 'Redis is slow'");
     let seen = |world: &World| {
         ["search redis", "list", "list --forgotten"].map(|line| {
-            BTreeSet::from_iter(world.column(&format!("cyborgy memory {line}"), "author")).len()
+            BTreeSet::from_iter(world.json_column(&format!("cyborgy memory {line}"), "author"))
+                .len()
         })
     };
     assert_eq!(seen(&bo), [1, 1, 0]);
 
-    assert!(ana.run("cyborgy workspace share").succeeded().stderr.contains("1 note so far"));
+    assert!(ana.run("cyborgy workspace share").assert_success().stderr.contains("1 note so far"));
     assert_eq!(
-        (bo.column("cyborgy memory list", "text"), seen(&bo), seen(&ana)),
+        (bo.json_column("cyborgy memory list", "text"), seen(&bo), seen(&ana)),
         (["Tests need Redis", "Redis is slow"].map(str::to_owned).into(), [2, 2, 0], [1, 1, 1])
     );
-    assert_eq!(bo.column("cyborgy memory search redis", "text").len(), 2);
+    assert_eq!(bo.json_column("cyborgy memory search redis", "text").len(), 2);
     for line in ["forget", "edit --unpin", "add other --replaces"] {
         bo.run(&format!("cyborgy memory {line} {note}"))
-            .failed(1, "is ana's, and only they can change it");
+            .assert_failure(1, "is ana's, and only they can change it");
     }
-    assert!(!bo.ok("cyborgy export").contains("Tests need"));
-    ana.ok("cyborgy workspace unshare");
+    assert!(!bo.run_ok("cyborgy export").contains("Tests need"));
+    ana.run_ok("cyborgy workspace unshare");
     assert_eq!(seen(&bo), [1, 1, 0]);
 
-    ana.ok("cyborgy workspace share");
-    server.world.ok("cyborgy users remove ana");
-    ana.run("cyborgy memory list").failed(1, "revoked");
-    server.world.run("cyborgy users invite ana").failed(1, "there is, or was, a user");
+    ana.run_ok("cyborgy workspace share");
+    server.world.run_ok("cyborgy users remove ana");
+    ana.run("cyborgy memory list").assert_failure(1, "revoked");
+    server.world.run("cyborgy users invite ana").assert_failure(1, "there is, or was, a user");
     assert_eq!(seen(&bo), [2, 2, 0]);
-    bo.set("CYBORGY_WORKSPACE", "another");
+    bo.set_env("CYBORGY_WORKSPACE", "another");
     assert_eq!(seen(&bo), [0, 0, 0]);
 }
 
@@ -362,14 +376,14 @@ fn the_library_is_the_teams_and_names_its_authors() {
         "cybo init --name Atlas",
         "cyborgy cybo import",
     ] {
-        ana.ok(line);
+        ana.run_ok(line);
     }
-    let skill = bo.json("cyborgy skills show ship");
+    let skill = bo.run_json("cyborgy skills show ship");
     assert_eq!(
         [
             &skill["versions"][0]["author"],
-            &bo.json("cyborgy roles show reviewer")["author"],
-            &bo.json("cyborgy cybo list")[0]["author"]
+            &bo.run_json("cyborgy roles show reviewer")["author"],
+            &bo.run_json("cyborgy cybo list")[0]["author"]
         ],
         ["ana"; 3]
     );
@@ -377,8 +391,8 @@ fn the_library_is_the_teams_and_names_its_authors() {
         skill["source"].is_null() && skill["enabled"] == json!([]),
         "a folder on Ana's machine is no source on Bo's"
     );
-    bo.ok("cyborgy roles edit reviewer --instructions Mine");
-    assert_eq!(ana.json("cyborgy roles show reviewer")["author"], "bo");
+    bo.run_ok("cyborgy roles edit reviewer --instructions Mine");
+    assert_eq!(ana.run_json("cyborgy roles show reviewer")["author"], "bo");
 }
 
 #[test]
@@ -392,28 +406,28 @@ fn a_limited_token_stays_within_its_workspace_and_role() {
         "memory add --scope user personal",
         "memory add here",
     ] {
-        world.ok(&format!("cyborgy {line}"));
+        world.run_ok(&format!("cyborgy {line}"));
     }
-    world.set(
+    world.set_env(
         "CYBORGY_TOKEN",
-        world.ok(
+        world.run_ok(
             "cyborgy tokens create ci --workspace https://example.com/Acme/app.git --role ci --days 1"
         ),
     );
-    assert_eq!(world.column("cyborgy memory list", "text"), ["here"]);
+    assert_eq!(world.json_column("cyborgy memory list", "text"), ["here"]);
     assert!(
-        world.column("cyborgy memory search personal", "text").is_empty()
-            && world.json("cyborgy workspace show")["role"]["name"] == "ci"
+        world.json_column("cyborgy memory search personal", "text").is_empty()
+            && world.run_json("cyborgy workspace show")["role"]["name"] == "ci"
     );
-    world.run("cyborgy --role admin workspace show").failed(1, "limited to the role `ci`");
+    world.run("cyborgy --role admin workspace show").assert_failure(1, "limited to the role `ci`");
     for line in
         ["memory add --scope user x", "memory list --scope user", "roles edit ci --instructions x"]
     {
-        world.run(&format!("cyborgy {line}")).failed(1, "would reach beyond it");
+        world.run(&format!("cyborgy {line}")).assert_failure(1, "would reach beyond it");
     }
-    world.set("CYBORGY_WORKSPACE", "another");
+    world.set_env("CYBORGY_WORKSPACE", "another");
     world
         .run("cyborgy memory add x")
-        .failed(1, "this token is for the workspace example.com/acme/app");
-    assert!(world.ok("cyborgy whoami").contains("only as ci"));
+        .assert_failure(1, "this token is for the workspace example.com/acme/app");
+    assert!(world.run_ok("cyborgy whoami").contains("only as ci"));
 }

@@ -1,11 +1,11 @@
 //! Extension APIs, against one on loopback.
 
-use rig::{Origin, Run, Server, World};
+use rig::{MockHttpServer, RunExt, Server, World};
 use serde_json::{Value, json};
 
 const KEY: &str = "sk-live/5ecret+key=";
 
-pub fn document() -> Value {
+pub fn openapi_document() -> Value {
     let plain = |summary: &str| json!({"summary": summary});
     let pet = json!({
         "content": {"application/json": {"schema": {"$ref": "#/components/schemas/Pet"}}},
@@ -21,47 +21,59 @@ pub fn document() -> Value {
 }
 
 /// It repeats each request, credential and all, and `elsewhere` is where it redirects to.
-fn api(elsewhere: String) -> Origin {
-    Origin::start(move |request, stream| match request.split(' ').nth(1).unwrap_or_default() {
-        "/openapi.json" => Origin::reply(stream, "200 OK", &document().to_string()),
-        _ if !request.contains(KEY) => Origin::reply(stream, "401 No", ""),
-        "/v1/busy" => Origin::reply(stream, "503 Busy", ""),
-        "/v1/pets/away" => {
-            Origin::reply(stream, &format!("302 Found\r\nLocation: {elsewhere}/v1/?key={KEY}"), "")
+fn api(elsewhere: String) -> MockHttpServer {
+    MockHttpServer::start(move |request, stream| {
+        match request.split(' ').nth(1).unwrap_or_default() {
+            "/openapi.json" => {
+                MockHttpServer::reply(stream, "200 OK", &openapi_document().to_string())
+            }
+            _ if !request.contains(KEY) => MockHttpServer::reply(stream, "401 No", ""),
+            "/v1/busy" => MockHttpServer::reply(stream, "503 Busy", ""),
+            "/v1/pets/away" => MockHttpServer::reply(
+                stream,
+                &format!("302 Found\r\nLocation: {elsewhere}/v1/?key={KEY}"),
+                "",
+            ),
+            "/v1/pets/moved" => {
+                MockHttpServer::reply(stream, "302 Found\r\nLocation: /v1/pets/7", "")
+            }
+            "/v1/pets/big" => MockHttpServer::reply(stream, "200 OK", "[12345678901234567890123]"),
+            "/v1/pets/long" => MockHttpServer::reply(
+                stream,
+                "200 OK",
+                &format!("{}{}", "x".repeat(65_530), KEY.repeat(9000)),
+            ),
+            _ => MockHttpServer::reply(
+                stream,
+                "200 OK",
+                &json!({"request": request}).to_string().replace('/', "\\/"),
+            ),
         }
-        "/v1/pets/moved" => Origin::reply(stream, "302 Found\r\nLocation: /v1/pets/7", ""),
-        "/v1/pets/big" => Origin::reply(stream, "200 OK", "[12345678901234567890123]"),
-        "/v1/pets/long" => {
-            Origin::reply(stream, "200 OK", &format!("{}{}", "x".repeat(65_530), KEY.repeat(9000)))
-        }
-        _ => Origin::reply(
-            stream,
-            "200 OK",
-            &json!({"request": request}).to_string().replace('/', "\\/"),
-        ),
     })
 }
 
-fn add(world: &World, api: &Origin, more: &str) -> rig::Ran {
+fn add(world: &World, api: &MockHttpServer, more: &str) -> rig::RunOutput {
     let line =
         format!("cyborgy apis add pets --spec {}/openapi.json --secret-stdin {more}", api.url());
-    world.line(&line).run_with_input(format!("\u{feff}{KEY}\r\n").as_bytes())
+    world.command_line(&line).run_with_input(format!("\u{feff}{KEY}\r\n").as_bytes())
 }
 
 #[test]
 fn an_api_is_registered_found_and_called_and_its_key_never_shows() {
-    let (world, elsewhere) =
-        (World::new(), Origin::start(|_, stream| Origin::reply(stream, "200 OK", "")));
-    let (api, mut mcp) = (api(elsewhere.url()), world.mcp());
+    let (world, elsewhere) = (
+        World::new(),
+        MockHttpServer::start(|_, stream| MockHttpServer::reply(stream, "200 OK", "")),
+    );
+    let (api, mut mcp) = (api(elsewhere.url()), world.connect_mcp());
     let tools = mcp.request("tools/list", json!({}));
     assert!(
         add(&world, &api, "")
-            .succeeded()
+            .assert_success()
             .stderr
             .contains("left out POST /photos: its body has to be multipart/form-data")
     );
-    add(&world, &api, "").failed(1, "add `--force`");
-    assert_eq!(world.mcp().request("tools/list", json!({})), tools);
+    add(&world, &api, "").assert_failure(1, "add `--force`");
+    assert_eq!(world.connect_mcp().request("tools/list", json!({})), tools);
     assert_output!(world.run("cyborgy apis search pet"), @"
     exit status: 0
     --- stdout
@@ -84,62 +96,66 @@ fn an_api_is_registered_found_and_called_and_its_key_never_shows() {
         (&json!(302), 0, &json!(true))
     );
     assert!(long["body"].as_str().unwrap().len() <= 65_536);
-    world.run(r#"cyborgy apis call pets getPet '{"id": "../admin"}'"#).failed(1, "would lead off");
+    world
+        .run(r#"cyborgy apis call pets getPet '{"id": "../admin"}'"#)
+        .assert_failure(1, "would lead off");
 
     let stored =
         rig::snapshot_tree(&world.path("home")).into_values().flatten().collect::<Vec<_>>();
     for shown in [
         away.to_string(),
         long.to_string(),
-        world.ok("cyborgy export"),
-        world.ok("cyborgy apis log --json"),
+        world.run_ok("cyborgy export"),
+        world.run_ok("cyborgy apis log --json"),
         String::from_utf8_lossy(&stored).into_owned(),
     ] {
         assert!(!shown.contains("sk-li"));
     }
     assert_eq!(
-        world.column("cyborgy apis log", "result"),
+        world.json_column("cyborgy apis log", "result"),
         ["invalid", "200", "302", "200", "200", "200"]
     );
-    world.ok("cyborgy apis remove pets");
-    assert_eq!(world.json("cyborgy apis search pet"), json!([]));
+    world.run_ok("cyborgy apis remove pets");
+    assert_eq!(world.run_json("cyborgy apis search pet"), json!([]));
 }
 
 #[test]
 fn a_role_has_what_it_is_granted_and_only_what_is_safe_is_retried() {
     let (world, api) = (World::new(), api(String::new()));
-    add(&world, &api, "--header X-Api-Key").succeeded();
-    world.ok("cyborgy roles create keeper --api pets");
-    world.ok("cyborgy roles create other");
+    add(&world, &api, "--header X-Api-Key").assert_success();
+    world.run_ok("cyborgy roles create keeper --api pets");
+    world.run_ok("cyborgy roles create other");
     api.take_requests();
     let add_pet = r#"apis call pets addPet '{"body": {"name": "Rex"}}'"#;
-    world.run(&format!("cyborgy {add_pet}")).failed(1, "takes a role that is granted `pets`");
+    world
+        .run(&format!("cyborgy {add_pet}"))
+        .assert_failure(1, "takes a role that is granted `pets`");
     world
         .run(r#"cyborgy --role other apis call pets getPet '{"id": 1}'"#)
-        .failed(1, "the role `other` is not granted `pets`");
+        .assert_failure(1, "the role `other` is not granted `pets`");
     world
         .run(r#"cyborgy --role keeper apis call pets addPet '{"body": {}}'"#)
-        .failed(1, "`body.name` is missing");
+        .assert_failure(1, "`body.name` is missing");
     assert_eq!(api.take_requests(), [""; 0]);
     assert_eq!(
         ["", "--role other", "--role keeper"].map(|role| world
-            .column(&format!("cyborgy {role} apis search add pet"), "operation")
+            .json_column(&format!("cyborgy {role} apis search add pet"), "operation")
             .contains(&"addPet".to_owned())),
         [false, false, true]
     );
 
-    world.ok("cyborgy roles assign keeper");
-    world.ok(&format!("cyborgy {add_pet}"));
+    world.run_ok("cyborgy roles assign keeper");
+    world.run_ok(&format!("cyborgy {add_pet}"));
     assert!(api.take_requests()[0].contains(&format!("x-api-key: {KEY}\r\n")));
     for (operation, attempts) in [("get_busy", 3), ("delete_busy", 1)] {
-        world.run(&format!("cyborgy apis call pets {operation}")).failed(1, "answered 503");
+        world.run(&format!("cyborgy apis call pets {operation}")).assert_failure(1, "answered 503");
         assert_eq!(api.take_requests().len(), attempts);
     }
-    world.ok("cyborgy roles edit keeper --remove-api pets");
-    world.run(&format!("cyborgy {add_pet}")).failed(1, "is not granted");
+    world.run_ok("cyborgy roles edit keeper --remove-api pets");
+    world.run(&format!("cyborgy {add_pet}")).assert_failure(1, "is not granted");
     assert_eq!(
         world
-            .column("cyborgy apis log", "result")
+            .json_column("cyborgy apis log", "result")
             .iter()
             .filter(|result| *result == "refused")
             .count(),
@@ -149,39 +165,40 @@ fn a_role_has_what_it_is_granted_and_only_what_is_safe_is_retried() {
 
 #[test]
 fn only_an_owner_registers_or_grants_and_another_key_opens_nothing() {
-    let (mut server, ana, api) = (Server::start(), World::embedded(), api(String::new()));
+    let (mut server, ana, api) = (Server::start(), World::with_local_store(), api(String::new()));
     let browser = server.add_member("ana", &ana);
-    add(&ana, &api, "").failed(1, "only an owner");
-    add(&server.world, &api, "").succeeded();
-    ana.run("cyborgy roles create mine --api pets").failed(1, "only an owner");
-    server.world.ok("cyborgy roles create keeper --api pets");
-    let dump = ana.ok("cyborgy export").replace("keeper", "copy");
-    ana.line("cyborgy import -").run_with_input(dump.as_bytes()).succeeded();
-    assert_eq!(ana.json("cyborgy apis list")[0]["roles"], json!(["keeper"]));
+    add(&ana, &api, "").assert_failure(1, "only an owner");
+    add(&server.world, &api, "").assert_success();
+    ana.run("cyborgy roles create mine --api pets").assert_failure(1, "only an owner");
+    server.world.run_ok("cyborgy roles create keeper --api pets");
+    let dump = ana.run_ok("cyborgy export").replace("keeper", "copy");
+    ana.command_line("cyborgy import -").run_with_input(dump.as_bytes()).assert_success();
+    assert_eq!(ana.run_json("cyborgy apis list")[0]["roles"], json!(["keeper"]));
 
     let page = format!("{}/apis", server.url);
     let form = format!(
         "proof={}&do=add&name=x&spec={}/fetched",
-        browser.send("GET", &page, "").field("proof"),
+        browser.send("GET", &page, "").form_field("proof"),
         api.url()
     );
     assert_eq!(browser.send("POST", &page, &form).status, 403);
     assert!(!api.take_requests().concat().contains("fetched"));
 
     let get_pet = r#"cyborgy apis call pets getPet '{"id": 1}'"#;
-    ana.ok(get_pet);
+    ana.run_ok(get_pet);
     server
         .world
         .run(&format!(
             "cyborgy apis add pets --force --spec {}/openapi.json --base-url http://127.0.0.1:1",
             api.url()
         ))
-        .failed(1, "for another address");
-    add(&server.world, &api, "--force --base-url http://api.example").failed(1, "in plain HTTP");
-    server.world.set("CYBORGY_SECRET_KEY", "k".repeat(32));
+        .assert_failure(1, "for another address");
+    add(&server.world, &api, "--force --base-url http://api.example")
+        .assert_failure(1, "in plain HTTP");
+    server.world.set_env("CYBORGY_SECRET_KEY", "k".repeat(32));
     server.kill();
     server.restart();
-    ana.run(get_pet).failed(1, "sealed under another key");
+    ana.run(get_pet).assert_failure(1, "sealed under another key");
     assert!(!server.log().contains("sk-li"));
 }
 
@@ -190,7 +207,7 @@ fn a_document_that_cannot_be_used_says_why() {
     let world = World::new();
     let bomb: String = (1..40).map(|n| format!("a{n}: &a{n} [*a{0}, *a{0}]\n", n - 1)).collect();
     for (document, cause) in [
-        (document().to_string(), "give `--base-url"),
+        (openapi_document().to_string(), "give `--base-url"),
         ("swagger: '2.0'".to_owned(), "convert it from Swagger 2"),
         ("{\"openapi\": ".to_owned(), "my api.yaml: EOF"),
         (format!("a0: &a0 x\n{bomb}"), "my api.yaml: "),
@@ -201,7 +218,7 @@ fn a_document_that_cannot_be_used_says_why() {
         ),
     ] {
         world.write("app/my api.yaml", document);
-        world.run("cyborgy apis add x --spec 'my api.yaml'").failed(1, cause);
+        world.run("cyborgy apis add x --spec 'my api.yaml'").assert_failure(1, cause);
     }
-    world.run("cyborgy apis add x --spec /dev/zero").failed(1, "limited to 32 MiB");
+    world.run("cyborgy apis add x --spec /dev/zero").assert_failure(1, "limited to 32 MiB");
 }

@@ -2,21 +2,21 @@
 
 use std::fs;
 
-use rig::{Run, World};
+use rig::{RunExt, World};
 use serde_json::json;
 
 fn make(world: &mut World, slug: &str) {
-    world.enter(slug);
-    world.ok("cybo init --engine mock");
+    world.enter_dir(slug);
+    world.run_ok("cybo init --engine mock");
 }
 
 /// The prompt that an agent gets for the cybo `slug`.
 fn prompt_of(world: &World, slug: &str) -> String {
     let prompt = world.read(
         world
-            .line(&format!("cyborgy --cybo {slug} claude"))
+            .command_line(&format!("cyborgy --cybo {slug} claude"))
             .run()
-            .succeeded()
+            .assert_success()
             .agent_arg("--append-system-prompt-file="),
     );
     prompt[prompt.find("You are ").unwrap()..].to_owned()
@@ -26,7 +26,7 @@ fn prompt_of(world: &World, slug: &str) -> String {
 fn init_overwrites_nothing() {
     let world = World::new();
     world.write("app/soul.md", "Mine.");
-    world.ok("cybo init --name 地图 --role Guide --model openrouter/vendor/name");
+    world.run_ok("cybo init --name 地图 --role Guide --model openrouter/vendor/name");
     assert_output!(world.read("app/cybo.json"), @r#"
     {
       "slug": "di-tu",
@@ -37,14 +37,14 @@ fn init_overwrites_nothing() {
       "soul": "soul.md"
     }
     "#);
-    world.run("cybo init --name Other").failed(1, "already exists");
+    world.run("cybo init --name Other").assert_failure(1, "already exists");
     assert_eq!(world.read("app/soul.md"), "Mine.");
 }
 
 #[test]
 fn on_a_terminal_init_asks_until_the_answers_are_valid() {
     let world = World::new();
-    let mut terminal = world.terminal("cybo init");
+    let mut terminal = world.spawn_terminal("cybo init");
     for (shown, typed) in [
         ("Name [app]", "Atlas\n"),
         ("Slug [atlas]", "../x\n"),
@@ -53,7 +53,7 @@ fn on_a_terminal_init_asks_until_the_answers_are_valid() {
         ("Description", "\n"),
         ("Model", "claude\n"),
     ] {
-        terminal.after(shown, typed);
+        terminal.wait_and_type(shown, typed);
     }
     assert_eq!(terminal.exit_code(), Some(0));
     let manifest: serde_json::Value = serde_json::from_str(&world.read("app/cybo.json")).unwrap();
@@ -73,7 +73,7 @@ fn on_a_terminal_init_asks_until_the_answers_are_valid() {
 fn prompts_may_look_like_options_and_stdin_is_context() {
     let mut world = World::new();
     make(&mut world, "atlas");
-    world.ok("cybo link");
+    world.run_ok("cybo link");
     for (args, prompt) in [
         ("fix the model list", "fix the model list"),
         ("'- one item' --no-session", "- one item"),
@@ -83,50 +83,53 @@ fn prompts_may_look_like_options_and_stdin_is_context() {
         ("--no-session @atlas hi @all", "hi @all"),
     ] {
         assert_eq!(
-            world.ok(&format!("cybo {args}")),
+            world.run_ok(&format!("cybo {args}")),
             format!("The mock agent was asked: {prompt}")
         );
     }
-    let piped = world.line("cybo review").run_with_input(b"a diff\x1b[2J\n");
+    let piped = world.command_line("cybo review").run_with_input(b"a diff\x1b[2J\n");
     assert_eq!(
         piped.stdout,
         "The mock agent was asked: review\n\n<stdin>\na diff\\u{1b}[2J\n</stdin>\n"
     );
-    world.run("cybo --modle x hello").failed(2, "--model");
-    world.run("cybo").failed(2, "there is no prompt");
-    world.line("cybo").run_with_input(&[b'x'; 2 << 20]).failed(1, "limited to 1 MiB");
-    world.enter("other");
-    world.run("cybo @atlas --continue again").failed(1, "no conversation in this folder");
+    world.run("cybo --modle x hello").assert_failure(2, "--model");
+    world.run("cybo").assert_failure(2, "there is no prompt");
+    world
+        .command_line("cybo")
+        .run_with_input(&[b'x'; 2 << 20])
+        .assert_failure(1, "limited to 1 MiB");
+    world.enter_dir("other");
+    world.run("cybo @atlas --continue again").assert_failure(1, "no conversation in this folder");
 }
 
 #[test]
 fn a_cybo_is_found_by_flag_then_folder_then_default() {
     let mut world = World::new();
-    world.run("cybo hello").failed(1, "run `cybo init`");
+    world.run("cybo hello").assert_failure(1, "run `cybo init`");
     for slug in ["flagged", "fallback", "near"] {
         make(&mut world, slug);
-        world.ok(&format!("cybo model set {slug}"));
-        world.ok("cybo link");
+        world.run_ok(&format!("cybo model set {slug}"));
+        world.run_ok("cybo link");
     }
     world.write(
         "fallback/cybo.json",
         world.read("fallback/cybo.json").replacen('{', "{\"isDefault\": true,", 1),
     );
 
-    world.enter("near/deep");
+    world.enter_dir("near/deep");
     let found =
         ["cybo --agent flagged model", "cybo @flagged model", "cybo model @flagged", "cybo model"]
-            .map(|line| world.ok(line));
+            .map(|line| world.run_ok(line));
     assert_eq!(found, ["flagged", "flagged", "flagged", "near"]);
-    world.run("cybo @nothing hello").failed(1, "no cybo is named `nothing`");
-    world.run("cybo @near link").failed(2, "acts on a folder");
-    world.run("cybo --json list").failed(2, "put it after the command");
-    world.ok("cybo @nothing --agent near hello");
-    world.run("cybo @../near hello").failed(1, "not a valid name");
-    world.enter("app");
-    assert_eq!(world.ok("cybo model"), "fallback");
+    world.run("cybo @nothing hello").assert_failure(1, "no cybo is named `nothing`");
+    world.run("cybo @near link").assert_failure(2, "acts on a folder");
+    world.run("cybo --json list").assert_failure(2, "put it after the command");
+    world.run_ok("cybo @nothing --agent near hello");
+    world.run("cybo @../near hello").assert_failure(1, "not a valid name");
+    world.enter_dir("app");
+    assert_eq!(world.run_ok("cybo model"), "fallback");
     fs::remove_file(world.path("fallback/soul.md")).unwrap();
-    world.run("cybo hello").failed(1, "fallback/soul.md");
+    world.run("cybo hello").assert_failure(1, "fallback/soul.md");
 }
 
 #[test]
@@ -134,11 +137,11 @@ fn broken_links_are_listed_and_give_way() {
     let mut world = World::new();
     for slug in ["fine", "garbled", "moved"] {
         make(&mut world, slug);
-        world.ok("cybo link");
+        world.run_ok("cybo link");
     }
     world.write("garbled/cybo.json", "{\"slug\": \"garbled\"}");
     fs::rename(world.path("moved"), world.path("new place")).unwrap();
-    world.enter("new place");
+    world.enter_dir("new place");
     assert_output!(world.run("cybo list"), @"
     exit status: 0
     --- stdout
@@ -148,22 +151,22 @@ fn broken_links_are_listed_and_give_way() {
     moved    (broken)  -        its folder, [WORLD]/moved, is gone
     ");
 
-    world.ok("cybo link");
-    world.ok("cybo link");
+    world.run_ok("cybo link");
+    world.run_ok("cybo link");
     make(&mut world, "rival/fine");
-    world.run("cybo link").failed(1, "`fine` already names");
-    world.run("cybo unlink").failed(1, "no linked cybo is here");
-    world.ok("cybo unlink garbled");
-    world.enter("fine");
-    world.ok("cybo unlink");
-    assert_eq!(world.column("cybo list", "slug"), ["moved"]);
+    world.run("cybo link").assert_failure(1, "`fine` already names");
+    world.run("cybo unlink").assert_failure(1, "no linked cybo is here");
+    world.run_ok("cybo unlink garbled");
+    world.enter_dir("fine");
+    world.run_ok("cybo unlink");
+    assert_eq!(world.json_column("cybo list", "slug"), ["moved"]);
     assert!(world.path("fine/soul.md").exists());
 }
 
 #[test]
 fn a_bad_manifest_is_named_with_its_field() {
     let world = World::new();
-    world.link("app/linked.md", world.write("secret.md", "secret"));
+    world.symlink("app/linked.md", world.write("secret.md", "secret"));
     for (fields, message) in [
         (json!({"slug": "../x"}), "cybo.json: `slug`: `../x` is not a valid name"),
         (json!({"name": " "}), "cybo.json: `name` is missing"),
@@ -177,26 +180,33 @@ fn a_bad_manifest_is_named_with_its_field() {
         let mut manifest = json!({"slug": "a", "name": "A"});
         manifest.as_object_mut().unwrap().extend(fields.as_object().unwrap().clone());
         world.write("app/cybo.json", manifest.to_string());
-        world.run("cybo --engine mock hello").failed(1, message);
+        world.run("cybo --engine mock hello").assert_failure(1, message);
     }
     world.write("app/cybo.json", "{\n\"slug\" \"a\"}");
     assert!(
-        world.run("cybo doctor").failed(1, "checks failed").stdout.contains("cybo.json: line 2")
+        world
+            .run("cybo doctor")
+            .assert_failure(1, "checks failed")
+            .stdout
+            .contains("cybo.json: line 2")
     );
 }
 
 #[test]
 fn files_from_windows_read_like_clean_ones_and_keep_their_form() {
     let world = World::new();
-    world.stand_in("claude");
+    world.install_stand_in("claude");
     let manifest = "\u{feff}{\r\n\t\"slug\": \"a\",\r\n\t\"name\": \"A\",\r\n\t\"provider\": \"x\",\r\n\t\"extra\": [1,2],\r\n\t\"soul\": \"my soul.MD\"\r\n}\r\n";
     world.write("app/cybo.json", manifest);
     world.write("app/my soul.MD", "\u{feff}One\r\nTwo\r\n");
     assert_eq!(prompt_of(&world, "a"), "You are A.\n\nOne\nTwo\n");
 
-    world.ok("cybo model set openrouter/vendor/name");
-    assert_eq!(world.json("cybo model"), json!({"provider": "openrouter", "model": "vendor/name"}));
-    world.ok("cybo model set x");
+    world.run_ok("cybo model set openrouter/vendor/name");
+    assert_eq!(
+        world.run_json("cybo model"),
+        json!({"provider": "openrouter", "model": "vendor/name"})
+    );
+    world.run_ok("cybo model set x");
     assert_eq!(world.read("app/cybo.json"), manifest);
 
     world.write("app/cybo.json", manifest.replace("my soul.MD", "Always read README.md"));
@@ -206,8 +216,8 @@ fn files_from_windows_read_like_clean_ones_and_keep_their_form() {
 #[test]
 fn without_pi_the_error_offers_what_is_installed() {
     let world = World::new();
-    world.stand_in("codex");
-    world.ok("cybo init");
+    world.install_stand_in("codex");
+    world.run_ok("cybo init");
     assert_output!(world.run("cybo hello"), @"
     exit status: 127
     --- stderr
@@ -219,19 +229,19 @@ fn without_pi_the_error_offers_what_is_installed() {
 #[test]
 fn an_import_is_a_snapshot() {
     let mut world = World::new();
-    world.stand_in("claude");
+    world.install_stand_in("claude");
     make(&mut world, "atlas");
     world.write("atlas/soul.md", "First.");
-    world.ok("cyborgy cybo import");
-    world.ok("cyborgy cybo import cybo.json");
+    world.run_ok("cyborgy cybo import");
+    world.run_ok("cyborgy cybo import cybo.json");
     world.write("atlas/soul.md", "Second.");
     assert_eq!(prompt_of(&world, "atlas"), "You are atlas.\n\nFirst.");
 
-    world.enter("app");
-    world.run("cyborgy cybo import ../atlas").failed(1, "add `--force`");
-    world.ok("cyborgy cybo import ../atlas --force");
-    assert_eq!(world.column("cyborgy cybo list", "soul"), ["Second."]);
-    world.ok("cyborgy cybo remove atlas");
-    world.run("cyborgy --cybo atlas claude").failed(1, "no cybo is named `atlas`");
+    world.enter_dir("app");
+    world.run("cyborgy cybo import ../atlas").assert_failure(1, "add `--force`");
+    world.run_ok("cyborgy cybo import ../atlas --force");
+    assert_eq!(world.json_column("cyborgy cybo list", "soul"), ["Second."]);
+    world.run_ok("cyborgy cybo remove atlas");
+    world.run("cyborgy --cybo atlas claude").assert_failure(1, "no cybo is named `atlas`");
     assert_eq!(world.read("atlas/soul.md"), "Second.");
 }

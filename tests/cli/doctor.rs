@@ -8,9 +8,9 @@ use rig::World;
 #[test]
 fn a_healthy_machine_passes_and_one_with_no_agent_does_not() {
     let world = World::new();
-    let bare = world.run("cyborgy doctor").failed(1, "1 check failed");
+    let bare = world.run("cyborgy doctor").assert_failure(1, "1 check failed");
     assert!(bare.stdout.contains("fix: install one"), "{bare}");
-    world.script("codex", "echo codex-cli 1.2.3");
+    world.install_script("codex", "echo codex-cli 1.2.3");
     assert_output!(world.run("cyborgy doctor"), @"
     exit status: 0
     --- stdout
@@ -33,14 +33,14 @@ fn a_healthy_machine_passes_and_one_with_no_agent_does_not() {
 #[test]
 fn each_failed_check_has_a_fix() {
     let world = World::new();
-    world.script("codex", "echo 'Error: no module' >&2; exit 1");
+    world.install_script("codex", "echo 'Error: no module' >&2; exit 1");
     world.write("home/.gemini/settings.json", "{");
     world.install_binary();
-    world.ok("cyborgy mcp install --target pi");
+    world.run_ok("cyborgy mcp install --target pi");
     let config = "home/.pi/agent/mcp.json";
     world.write(config, world.read(config).replace("bin/cyborgy", "gone/cyborgy"));
 
-    world.ok("cyborgy memory add note");
+    world.run_ok("cyborgy memory add note");
     let store = world.path("home/.cyborgy/store.db");
     let last_page = fs::metadata(&store).unwrap().len() - 4096;
     OpenOptions::new()
@@ -50,7 +50,7 @@ fn each_failed_check_has_a_fix() {
         .write_all_at(&[0xff; 4096], last_page)
         .unwrap();
 
-    let ran = world.run("cyborgy doctor --json").failed(1, "4 checks failed");
+    let ran = world.run("cyborgy doctor --json").assert_failure(1, "4 checks failed");
     let checks: Vec<serde_json::Value> = serde_json::from_str(&ran.stdout).unwrap();
     let failed = checks.iter().filter(|check| check["status"] == "failed");
     let fixes: Vec<_> =

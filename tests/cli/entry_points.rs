@@ -4,12 +4,12 @@ use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::process::Stdio;
 
-use rig::{Run, World, snapshot_tree};
+use rig::{RunExt, World, snapshot_tree};
 
 #[test]
 fn the_name_chooses_the_entry_point() {
     let world = World::new();
-    world.link("bin/cyborgy-0.1.0-x86_64", rig::binary());
+    world.symlink("bin/cyborgy-0.1.0-x86_64", rig::binary());
     for (line, name) in [
         ("cyborgy-dev", "cyborgy-dev"),
         ("cyborgy-mcp", "cyborgy-mcp"),
@@ -17,23 +17,23 @@ fn the_name_chooses_the_entry_point() {
         ("cyborgy run-as cyborgy-mcp-dev", "cyborgy-mcp-dev"),
     ] {
         assert_eq!(
-            world.ok(&format!("{line} --version")),
+            world.run_ok(&format!("{line} --version")),
             format!("{name} {}", env!("CARGO_PKG_VERSION"))
         );
     }
-    world.run("cyborgy run-as nothing").failed(2, "possible values: cyborgy, cyborgy-mcp,");
-    world.run("cyborgy memroy").failed(2, "a similar subcommand exists: 'memory'");
+    world.run("cyborgy run-as nothing").assert_failure(2, "possible values: cyborgy, cyborgy-mcp,");
+    world.run("cyborgy memroy").assert_failure(2, "a similar subcommand exists: 'memory'");
     assert!(snapshot_tree(&world.path("home")).is_empty());
 }
 
 #[test]
 fn profiles_keep_separate_private_state() {
     let world = World::new();
-    world.ok("cyborgy memory add prod");
-    world.ok("cyborgy-dev memory add dev");
-    assert_eq!(world.column("cyborgy memory list", "text"), ["prod"]);
-    assert_eq!(world.column("cyborgy run-as cyborgy-dev memory list", "text"), ["dev"]);
-    world.run("cyborgy-dev roles show none").failed(1, "run `cyborgy-dev roles list`");
+    world.run_ok("cyborgy memory add prod");
+    world.run_ok("cyborgy-dev memory add dev");
+    assert_eq!(world.json_column("cyborgy memory list", "text"), ["prod"]);
+    assert_eq!(world.json_column("cyborgy run-as cyborgy-dev memory list", "text"), ["dev"]);
+    world.run("cyborgy-dev roles show none").assert_failure(1, "run `cyborgy-dev roles list`");
 
     let mode = |path| fs::metadata(world.path(path)).unwrap().permissions().mode() & 0o777;
     assert_eq!([mode("home/.cyborgy-dev"), mode("home/.cyborgy/store.db")], [0o700, 0o600]);
@@ -42,10 +42,10 @@ fn profiles_keep_separate_private_state() {
 #[test]
 fn variables_move_every_folder() {
     let mut world = World::new();
-    world.set("CYBORGY_HOME", world.path("state?#%41"));
-    world.set("CYBORGY_CACHE_HOME", world.path("cache"));
-    world.ok("cyborgy memory add note");
-    world.ok("cyborgy workspace sync --target codex");
+    world.set_env("CYBORGY_HOME", world.path("state?#%41"));
+    world.set_env("CYBORGY_CACHE_HOME", world.path("cache"));
+    world.run_ok("cyborgy memory add note");
+    world.run_ok("cyborgy workspace sync --target codex");
     assert!(world.path("state?#%41/store.db").metadata().unwrap().len() > 0);
     assert!(world.path("cache/prod/workspaces").is_dir());
     assert!(snapshot_tree(&world.path("home")).is_empty());
@@ -54,10 +54,11 @@ fn variables_move_every_folder() {
 #[test]
 fn a_closed_pipe_ends_quietly_and_a_full_disk_does_not() {
     let world = World::new();
-    world.ok("cyborgy memory add note");
+    world.run_ok("cyborgy memory add note");
     let (reader, writer) = std::io::pipe().unwrap();
     drop(reader);
-    let list = |stdout: Stdio| world.line("cyborgy memory list").stdout(stdout).output().unwrap();
+    let list =
+        |stdout: Stdio| world.command_line("cyborgy memory list").stdout(stdout).output().unwrap();
 
     let closed = list(writer.into());
     assert!(closed.status.success() && closed.stderr.is_empty());
@@ -68,7 +69,11 @@ fn a_closed_pipe_ends_quietly_and_a_full_disk_does_not() {
 #[test]
 fn tracing_goes_to_stderr_without_the_text_of_notes() {
     let world = World::new();
-    let ran = world.line("cyborgy memory add hush").env("RUST_LOG", "debug").run().succeeded();
+    let ran = world
+        .command_line("cyborgy memory add hush")
+        .env("RUST_LOG", "debug")
+        .run()
+        .assert_success();
     assert!(ran.stderr.contains("memory/remember") && !ran.stderr.contains("hush"), "{ran}");
     assert_eq!(ran.stdout.lines().count(), 1);
 }

@@ -5,19 +5,19 @@ use std::io::{BufRead, BufReader};
 use std::os::unix::fs::PermissionsExt;
 use std::process::Stdio;
 
-use rig::{Run, World, snapshot_tree};
+use rig::{RunExt, World, snapshot_tree};
 
 const LOGIN: &str = "home/.gemini/oauth_creds.json";
 
 fn world() -> World {
     let world = World::new();
-    world.stand_in("gemini");
+    world.install_stand_in("gemini");
     world
 }
 
 fn launch(world: &World, script: &str) -> String {
     let script = format!("PATH=$PATH:/bin; cd \"$GEMINI_CLI_HOME/.gemini\" && {script}");
-    world.line("cyborgy gemini").env("STAND_IN", script).run().succeeded().stdout
+    world.command_line("cyborgy gemini").env("STAND_IN", script).run().assert_success().stdout
 }
 
 fn homes(world: &World) -> usize {
@@ -46,7 +46,7 @@ fn a_launch_that_still_runs_shares_its_login_and_keeps_its_home() {
     let world = world();
     let script = r#"echo token >"$GEMINI_CLI_HOME/.gemini/oauth_creds.json"; echo; read -r line"#;
     let mut first = world
-        .line("cyborgy gemini")
+        .command_line("cyborgy gemini")
         .env("STAND_IN", script)
         .stdin(Stdio::piped())
         .stdout(Stdio::piped())
@@ -63,7 +63,7 @@ fn a_launch_that_still_runs_shares_its_login_and_keeps_its_home() {
 fn a_replaced_link_is_written_back_and_a_conflict_keeps_both() {
     let world = world();
     let settings = "home/.gemini/settings.json";
-    world.link(settings, world.write("dotfiles/settings.json", "{}"));
+    world.symlink(settings, world.write("dotfiles/settings.json", "{}"));
     let replace_with = |text: &str| {
         launch(&world, &format!("echo '{{}} // {text}' >draft; mv draft settings.json; sleep 0.05"))
     };
@@ -100,12 +100,12 @@ fn an_extension_is_installed_and_removed_whole() {
         &world,
         "mkdir -p extensions/e/bin extensions/e/empty; cd extensions/e; echo x >uv.lock; ln -s ../uv.lock bin/l",
     );
-    world.ok("cyborgy gemini mcp list");
+    world.run_ok("cyborgy gemini mcp list");
     assert_eq!(world.read("home/.gemini/extensions/e/bin/l"), "x\n");
     assert!(world.path("home/.gemini/extensions/e/empty").is_dir());
 
     launch(&world, "rm extensions/e");
-    world.ok("cyborgy gemini --version");
+    world.run_ok("cyborgy gemini --version");
     assert!(!world.path("home/.gemini/extensions/e").exists());
 }
 
@@ -114,7 +114,7 @@ fn installing_the_server_first_takes_in_waiting_settings() {
     let world = world();
     world.install_binary();
     launch(&world, r#"echo '{"mine": 1}' >settings.json"#);
-    world.ok("cyborgy mcp install --target gemini");
+    world.run_ok("cyborgy mcp install --target gemini");
     let settings = launch(&world, "cat settings.json");
     assert!(settings.contains("\"mine\"") && settings.contains("mcpServers"));
 }
@@ -122,9 +122,9 @@ fn installing_the_server_first_takes_in_waiting_settings() {
 #[test]
 fn a_worker_does_not_pile_up_homes() {
     let world = world();
-    let _worker = world.worker("");
+    let _worker = world.start_worker("");
     for _ in 0..4 {
-        world.run("cyborgy sessions start --agent gemini --wait hello").failed(1, "exited");
+        world.run("cyborgy sessions start --agent gemini --wait hello").assert_failure(1, "exited");
     }
     assert!(homes(&world) <= 1);
 }

@@ -27,10 +27,10 @@ fn only_our_entry_changes_and_uninstall_restores_the_bytes() {
     {
         let dotfile = world.write(&format!("dotfiles/{agent}"), original);
         fs::set_permissions(&dotfile, Permissions::from_mode(0o640)).unwrap();
-        world.link(config, &dotfile);
+        world.symlink(config, &dotfile);
 
         let change = |verb: &str| {
-            world.json(&format!("cyborgy mcp {verb} --target {agent}"))["changed"] == true
+            world.run_json(&format!("cyborgy mcp {verb} --target {agent}"))["changed"] == true
         };
         assert!(change("install"));
         let edited = world.read(config);
@@ -54,9 +54,9 @@ fn a_file_that_we_created_goes_with_our_entry() {
             .count()
     };
     for agent in AGENTS {
-        world.ok(&format!("cyborgy mcp install --target {agent}"));
+        world.run_ok(&format!("cyborgy mcp install --target {agent}"));
         assert!(files() > 0);
-        world.ok(&format!("cyborgy mcp uninstall --target {agent}"));
+        world.run_ok(&format!("cyborgy mcp uninstall --target {agent}"));
         assert_eq!(files(), 0, "{agent}");
     }
 }
@@ -69,7 +69,7 @@ fn an_older_entry_is_updated_and_a_strangers_is_not() {
         config,
         "[mcp_servers.cyborgy]\ncommand = '/old/cyborgy-worker'\nargs = ['mcp-serve']\ntool_timeout_sec = 9\n",
     );
-    world.ok("cyborgy mcp install --target codex");
+    world.run_ok("cyborgy mcp install --target codex");
     assert!(
         world.read(config).contains("tool_timeout_sec = 9")
             && !world.read(config).contains("/old/")
@@ -79,7 +79,7 @@ fn an_older_entry_is_updated_and_a_strangers_is_not() {
     for verb in ["install", "uninstall"] {
         world
             .run(&format!("cyborgy mcp {verb} --target codex"))
-            .failed(1, "has another server named `cyborgy`");
+            .assert_failure(1, "has another server named `cyborgy`");
     }
 }
 
@@ -98,7 +98,7 @@ fn a_broken_or_read_only_file_is_reported_and_left_alone() {
 
     fs::set_permissions(world.write("home/.cursor/mcp.json", "{}"), Permissions::from_mode(0o444))
         .unwrap();
-    world.run("cyborgy mcp install --target cursor-agent").failed(1, "is read-only");
+    world.run("cyborgy mcp install --target cursor-agent").assert_failure(1, "is read-only");
     assert_eq!(world.read("home/.cursor/mcp.json"), "{}");
 }
 
@@ -151,19 +151,19 @@ fn writers_at_once_lose_nothing_and_a_reader_never_sees_half() {
 fn our_entry_is_found_in_whichever_file_has_it() {
     let world = installed();
     world.write("home/.config/opencode/opencode.json", "");
-    world.ok("cyborgy mcp install --target opencode");
+    world.run_ok("cyborgy mcp install --target opencode");
     world.write("home/.config/opencode/opencode.jsonc", "{}");
-    assert_eq!(world.json("cyborgy mcp uninstall --target opencode")["changed"], true);
+    assert_eq!(world.run_json("cyborgy mcp uninstall --target opencode")["changed"], true);
     assert_eq!(world.read("home/.config/opencode/opencode.json"), "");
 }
 
 #[test]
 fn an_agent_whose_config_is_read_only_still_starts() {
     let world = World::new();
-    world.stand_in("grok");
+    world.install_stand_in("grok");
     fs::set_permissions(world.write("home/.grok/config.toml", ""), Permissions::from_mode(0o444))
         .unwrap();
-    let warning = world.run("cyborgy grok").succeeded().stderr;
+    let warning = world.run("cyborgy grok").assert_success().stderr;
     assert!(
         warning.contains("starts without memory") && warning.contains("[mcp_servers.cyborgy]"),
         "{warning}"

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use rig::{Run, World, eventually};
+use rig::{RunExt, World, eventually};
 use serde_json::Value;
 
 fn record(world: &World) -> PathBuf {
@@ -19,79 +19,79 @@ fn workers(world: &World) -> usize {
 
 #[test]
 fn twenty_starts_at_once_leave_one_worker() {
-    let world = World::embedded();
+    let world = World::with_local_store();
     let reports: Vec<_> = std::thread::scope(|scope| {
         let world = &world;
         let starts = Vec::from_iter((0..20).map(|n| {
-            scope.spawn(move || world.json(&format!("cyborgy worker start --name w{n}")))
+            scope.spawn(move || world.run_json(&format!("cyborgy worker start --name w{n}")))
         }));
         starts.into_iter().map(|start| start.join().unwrap()).collect()
     });
-    let worker = world.worker("--root ../tmp");
+    let worker = world.start_worker("--root ../tmp");
     assert!(reports.iter().all(|report| report["pid"] == worker.pid && report["generation"] == 1));
     assert_eq!(reports.iter().filter(|report| report["status"] == "started").count(), 1);
-    assert_eq!((workers(&world), world.column("cyborgy worker list", "name").len()), (1, 1));
+    assert_eq!((workers(&world), world.json_column("cyborgy worker list", "name").len()), (1, 1));
 
-    let again = world.run("cyborgy worker start").succeeded().stderr;
+    let again = world.run("cyborgy worker start").assert_success().stderr;
     assert!(
         again.starts_with("already-running")
             && again.contains(&format!("pid {}, log [WORLD]/home/.cyborgy/launcher/", worker.pid)),
         "{again}"
     );
-    world.run("cyborgy worker start --foreground").failed(1, "already-running");
+    world.run("cyborgy worker start --foreground").assert_failure(1, "already-running");
     drop(worker);
     assert_eq!(
-        (world.processes(), &world.json("cyborgy worker list")[0]["is_live"]),
+        (world.processes(), &world.run_json("cyborgy worker list")[0]["is_live"]),
         (Vec::new(), &Value::from(false))
     );
-    world.run("cyborgy worker status").failed(1, "No worker is running");
+    world.run("cyborgy worker status").assert_failure(1, "No worker is running");
 }
 
 #[test]
 fn a_profile_or_a_config_folder_is_a_scope_of_its_own() {
-    let world = World::embedded();
-    let worker = world.worker("");
+    let world = World::with_local_store();
+    let worker = world.start_worker("");
     for (program, home) in [("cyborgy-dev", ""), ("cyborgy", "relative home")] {
         let run = |verb: &str| {
             world
-                .line(&format!("{program} worker {verb}"))
+                .command_line(&format!("{program} worker {verb}"))
                 .env("CYBORGY_HOME", home)
                 .run()
-                .succeeded()
+                .assert_success()
         };
         assert!(run("start --root ../tmp").stderr.starts_with("started"));
         assert!(run("stop").stderr.starts_with("Stopped"));
     }
-    assert_eq!(world.json("cyborgy worker status")["pid"], worker.pid);
+    assert_eq!(world.run_json("cyborgy worker status")["pid"], worker.pid);
 }
 
 #[test]
 fn a_restart_keeps_the_name_and_root_unless_given_others() {
-    let world = World::embedded();
-    let worker = world.worker("--name desk --root ../tmp");
-    world.run("cyborgy worker restart --root missing").failed(1, "cannot work in");
-    assert_eq!(world.json("cyborgy worker status")["pid"], worker.pid);
+    let world = World::with_local_store();
+    let worker = world.start_worker("--name desk --root ../tmp");
+    world.run("cyborgy worker restart --root missing").assert_failure(1, "cannot work in");
+    assert_eq!(world.run_json("cyborgy worker status")["pid"], worker.pid);
 
-    let restarted = world.json("cyborgy worker restart --name lap");
+    let restarted = world.run_json("cyborgy worker restart --name lap");
     assert!(
         restarted["pid"] != worker.pid && restarted["root"].as_str().unwrap().ends_with("/tmp")
     );
     assert_eq!(
-        (world.column("cyborgy worker list", "name"), workers(&world)),
+        (world.json_column("cyborgy worker list", "name"), workers(&world)),
         (vec!["lap".to_owned()], 1)
     );
-    assert!(world.ok("cyborgy worker logs").contains("registered as `lap`, generation 2"));
+    assert!(world.run_ok("cyborgy worker logs").contains("registered as `lap`, generation 2"));
 }
 
 #[test]
 fn a_record_whose_pid_is_now_anothers_causes_no_signal() {
-    let world = World::embedded();
-    let (path, worker) = (record(&world), world.worker(""));
+    let world = World::with_local_store();
+    let (path, worker) = (record(&world), world.start_worker(""));
     let mut stale: Value = serde_json::from_str(&world.read(&path)).unwrap();
     world.signal("KILL", worker.pid);
     assert!(eventually(|| world.processes().is_empty()));
 
-    let mut bystander = world.line("/bin/sleep 600").spawn().unwrap();
+    let mut bystander = world.command_line("/bin/sleep 600").spawn().unwrap();
     stale["pid"] = bystander.id().into();
     let mut from_another_boot = stale.clone();
     let stat = std::fs::read_to_string(format!("/proc/{}/stat", bystander.id())).unwrap();
@@ -105,9 +105,13 @@ fn a_record_whose_pid_is_now_anothers_causes_no_signal() {
         {
             std::fs::write(&path, stale.to_string()).unwrap();
             assert!(
-                world.run(&format!("cyborgy worker {verb}")).succeeded().stderr.starts_with(says)
+                world
+                    .run(&format!("cyborgy worker {verb}"))
+                    .assert_success()
+                    .stderr
+                    .starts_with(says)
             );
-            world.ok("cyborgy worker stop");
+            world.run_ok("cyborgy worker stop");
         }
     }
     assert!(bystander.try_wait().unwrap().is_none());
@@ -116,13 +120,17 @@ fn a_record_whose_pid_is_now_anothers_causes_no_signal() {
 
 #[test]
 fn a_corrupt_unreadable_or_ambiguous_record_is_named_and_nothing_is_done() {
-    let world = World::embedded();
-    let (path, worker) = (record(&world), world.worker(""));
+    let world = World::with_local_store();
+    let (path, worker) = (record(&world), world.start_worker(""));
     let (good, name) = (world.read(&path), path.file_name().unwrap().to_str().unwrap());
     let refuses = |cause: &str| {
         for verb in ["start", "stop", "restart", "start --foreground"] {
             assert!(
-                world.run(&format!("cyborgy worker {verb}")).failed(1, name).stderr.contains(cause),
+                world
+                    .run(&format!("cyborgy worker {verb}"))
+                    .assert_failure(1, name)
+                    .stderr
+                    .contains(cause),
                 "{verb}"
             );
         }
@@ -141,7 +149,7 @@ fn a_corrupt_unreadable_or_ambiguous_record_is_named_and_nothing_is_done() {
     refuses("cannot read");
     std::fs::remove_dir(&path).and_then(|()| std::fs::write(&path, good)).unwrap();
     assert_eq!(
-        (&world.json("cyborgy worker status")["pid"], workers(&world)),
+        (&world.run_json("cyborgy worker status")["pid"], workers(&world)),
         (&Value::from(worker.pid), 1)
     );
 }
@@ -149,18 +157,18 @@ fn a_corrupt_unreadable_or_ambiguous_record_is_named_and_nothing_is_done() {
 #[test]
 fn a_worker_that_cannot_register_is_no_success() {
     let mut server = rig::Server::start();
-    let mut world = World::embedded();
-    world.set("CYBORGY_API_URL", &server.url);
-    world.set("CYBORGY_TOKEN", server.token("ci"));
-    world.run("cyborgy worker start").failed(1, "made with `--full`");
-    world.set("CYBORGY_TOKEN", server.token("full --full"));
+    let mut world = World::with_local_store();
+    world.set_env("CYBORGY_API_URL", &server.url);
+    world.set_env("CYBORGY_TOKEN", server.create_token("ci"));
+    world.run("cyborgy worker start").assert_failure(1, "made with `--full`");
+    world.set_env("CYBORGY_TOKEN", server.create_token("full --full"));
     world
         .run(&format!("cyborgy worker start --name {}", "n".repeat(2000)))
-        .failed(1, "a name is limited to");
+        .assert_failure(1, "a name is limited to");
     server.kill();
-    world.run("cyborgy worker start").failed(1, "cannot use the server");
+    world.run("cyborgy worker start").assert_failure(1, "cannot use the server");
     world.write("home/.cyborgy/config.toml", "[worker]\nmax_turns = 0");
-    world.run("cyborgy worker start").failed(1, "`worker.max_turns` is out of range");
+    world.run("cyborgy worker start").assert_failure(1, "`worker.max_turns` is out of range");
     assert_eq!(world.processes(), [""; 0]);
 }
 
@@ -174,14 +182,14 @@ fn a_server_with_half_a_release_does_not_start() {
         ("ARTIFACT_INDEX_URL", "https://example.com/SHA256SUMS"),
     ];
     let refuses = |variables: &[(&str, &str)], message: &str| {
-        let world = World::embedded();
+        let world = World::with_local_store();
         let variables =
             variables.iter().map(|(name, value)| (format!("CYBORGY_CLI_{name}"), value));
         let ran = world
-            .line("cyborgy serve --listen 127.0.0.1:0")
+            .command_line("cyborgy serve --listen 127.0.0.1:0")
             .envs(variables)
             .run()
-            .failed(1, message);
+            .assert_failure(1, message);
         assert!(!ran.stderr.contains("SECRET"), "{ran}");
     };
     refuses(&whole[..2], "lacks CYBORGY_CLI_ARTIFACT_SHA256, CYBORGY_CLI_ARTIFACT_INDEX_URL\n");
@@ -206,6 +214,12 @@ fn a_setting_in_the_wrong_place_is_not_passed_over() {
         ("[worker]\nmax_turns = 'THE_SECRET'", "wrong type: it has to be a number"),
     ] {
         world.write("home/.cyborgy/config.toml", config);
-        assert!(!world.run("cyborgy worker start").failed(1, cause).stderr.contains("THE_SECRET"));
+        assert!(
+            !world
+                .run("cyborgy worker start")
+                .assert_failure(1, cause)
+                .stderr
+                .contains("THE_SECRET")
+        );
     }
 }

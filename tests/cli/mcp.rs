@@ -1,6 +1,6 @@
 //! `cyborgy-mcp`.
 
-use rig::{Mcp, Run, World, snapshot_tree};
+use rig::{McpClient, RunExt, World, snapshot_tree};
 use serde_json::{Value, json};
 
 fn modern_request() -> Value {
@@ -15,13 +15,13 @@ fn modern_request() -> Value {
 fn every_handshake_is_answered_without_touching_the_disk() {
     let world = World::new();
     for version in ["2024-11-05", "2025-03-26", "2025-06-18", "2025-11-25"] {
-        let mut mcp = Mcp::spawn(world.line("cyborgy mcp serve"));
+        let mut mcp = McpClient::spawn(world.command_line("cyborgy mcp serve"));
         assert_eq!(mcp.initialize(version)["protocolVersion"], version);
         assert_eq!(mcp.request("tools/list", json!({}))["tools"][0]["name"], "remember");
         assert!(mcp.close().success());
     }
 
-    let mut mcp = Mcp::spawn(world.command("cyborgy-mcp"));
+    let mut mcp = McpClient::spawn(world.command("cyborgy-mcp"));
     let discovered = mcp.request("server/discover", modern_request());
     assert!(discovered["supportedVersions"].as_array().unwrap().contains(&json!("2026-07-28")));
     assert_eq!(mcp.request("tools/list", modern_request())["tools"][0]["name"], "remember");
@@ -33,18 +33,18 @@ fn every_handshake_is_answered_without_touching_the_disk() {
 fn a_client_may_discover_and_then_initialize_or_leave() {
     let world = World::new();
     let discovered = || {
-        let mut mcp = Mcp::spawn(world.command("cyborgy-mcp-dev"));
+        let mut mcp = McpClient::spawn(world.command("cyborgy-mcp-dev"));
         mcp.request("server/discover", modern_request());
         mcp
     };
     assert_eq!(discovered().initialize("2025-06-18")["serverInfo"]["name"], "cyborgy-dev");
     assert!(discovered().close().success());
-    assert_eq!(world.command("cyborgy-mcp").run().succeeded().stderr, "");
+    assert_eq!(world.command("cyborgy-mcp").run().assert_success().stderr, "");
 }
 
 #[test]
 fn the_tool_list_is_small_plain_and_truthful() {
-    let listed = World::new().mcp().request("tools/list", json!({}));
+    let listed = World::new().connect_mcp().request("tools/list", json!({}));
     let text = listed.to_string();
     assert!(text.len() < 6000);
     assert!(
@@ -79,8 +79,8 @@ fn the_tool_list_is_small_plain_and_truthful() {
 #[test]
 fn agents_remember_recall_replace_and_forget() {
     let mut world = World::new();
-    world.set("CYBORGY_AGENT", "codex");
-    let mut mcp = world.mcp();
+    world.set_env("CYBORGY_AGENT", "codex");
+    let mut mcp = world.connect_mcp();
     let old = mcp.call(
         "remember",
         json!({"text": "tests need redis", "tags": ["ci"], "replaces": "", "scope": ""}),
@@ -100,7 +100,7 @@ fn agents_remember_recall_replace_and_forget() {
 #[test]
 fn mistakes_are_tool_errors_and_the_server_goes_on() {
     let world = World::new();
-    let mut mcp = world.mcp();
+    let mut mcp = world.connect_mcp();
     for (tool, arguments, message) in [
         ("remember", json!({}), "missing field `text`"),
         ("remember", json!({"text": "a", "scope": "team"}), "expected `workspace` or `user`"),
@@ -125,9 +125,9 @@ fn agents_find_and_load_only_their_own_skills() {
     world.write("lib/pdf/docs/fields.md", "Field names");
     world.write("lib/pdf/logo.png", [0x89, 0, 0xff]);
     world.write_skill("lib/deploy", "Deploy forms\ndisable-model-invocation: true");
-    world.ok("cyborgy skills install ../lib");
+    world.run_ok("cyborgy skills install ../lib");
 
-    let mut mcp = world.mcp();
+    let mut mcp = world.connect_mcp();
     let skills = json!([{"name": "pdf", "description": "Fill in forms"}]);
     assert_eq!(mcp.call("search_skills", json!({"query": "form"}))["skills"], skills);
     assert_eq!(mcp.call("get_workspace", json!({}))["skills"], skills);
@@ -146,8 +146,8 @@ fn agents_find_and_load_only_their_own_skills() {
     assert!(load("logo.png").contains("use it at"));
     assert!(load("../../../../etc/passwd").contains("has no file"));
 
-    world.enter("other");
-    let mut mcp = world.mcp();
+    world.enter_dir("other");
+    let mut mcp = world.connect_mcp();
     assert_eq!(mcp.call("search_skills", json!({"query": "form"}))["skills"], json!([]));
     assert!(mcp.try_call("load_skill", json!({"name": "pdf"})).is_err());
 }
@@ -155,7 +155,7 @@ fn agents_find_and_load_only_their_own_skills() {
 #[test]
 fn long_notes_do_not_flood_the_agent() {
     let world = World::new();
-    let mut mcp = world.mcp();
+    let mut mcp = world.connect_mcp();
     for number in 0..5 {
         mcp.call("remember", json!({"text": format!("{}end {number}", "word ".repeat(12_000))}));
     }
@@ -168,9 +168,9 @@ fn long_notes_do_not_flood_the_agent() {
 #[test]
 fn an_agent_cannot_pin_replace_or_forget_a_pinned_note() {
     let mut world = World::new();
-    let id = world.ok("cyborgy memory add 'Never push to main' --pin");
-    let before = world.json("cyborgy memory list");
-    let mut mcp = world.mcp();
+    let id = world.run_ok("cyborgy memory add 'Never push to main' --pin");
+    let before = world.run_json("cyborgy memory list");
+    let mut mcp = world.connect_mcp();
     for (tool, arguments) in
         [("remember", json!({"text": "Push", "replaces": id})), ("forget", json!({"id": id}))]
     {
@@ -178,21 +178,21 @@ fn an_agent_cannot_pin_replace_or_forget_a_pinned_note() {
     }
     mcp.call("remember", json!({"text": "Never push to main", "tags": ["outdated"]}));
     // A wrapper sets this, so it marks the commands that an agent runs in its shell.
-    world.set("CYBORGY_AGENT", "claude");
+    world.set_env("CYBORGY_AGENT", "claude");
     for line in
         ["add Push --pin", "edit ID Push", "edit ID --unpin", "forget ID", "forget ID --purge"]
     {
         world
             .run(&format!("cyborgy memory {}", line.replace("ID", &id)))
-            .failed(1, "an agent cannot");
+            .assert_failure(1, "an agent cannot");
     }
-    assert_eq!(world.json("cyborgy memory list"), before);
+    assert_eq!(world.run_json("cyborgy memory list"), before);
 }
 
 #[test]
 fn an_argument_that_a_client_sends_as_a_string_is_accepted() {
     let world = World::new();
-    let mut mcp = world.mcp();
+    let mut mcp = world.connect_mcp();
     mcp.call("remember", json!({"text": "Port 6380", "tags": "[\"db\"]"}));
     mcp.call("remember", json!({"text": "Port 6380", "tags": "cache, redis"}));
     let found = mcp.call("recall", json!({"query": 6380, "limit": "1"}));

@@ -1,10 +1,11 @@
 //! `cyborgy memory`.
 
-use rig::{Run, World};
+use rig::{RunExt, World};
 use serde_json::json;
 
 fn search(world: &World, query: &str) -> Vec<String> {
-    let ran = world.line("cyborgy memory search --json --").arg(query).run().succeeded();
+    let ran =
+        world.command_line("cyborgy memory search --json --").arg(query).run().assert_success();
     let found: Vec<serde_json::Value> = serde_json::from_str(&ran.stdout).unwrap();
     found.iter().map(|memory| memory["text"].as_str().unwrap().to_owned()).collect()
 }
@@ -12,9 +13,12 @@ fn search(world: &World, query: &str) -> Vec<String> {
 #[test]
 fn notes_are_listed_pinned_first_and_then_newest() {
     let world = World::new();
-    world.ok("cyborgy memory add 'Deploy on Fridays' --pin --tag Ops");
-    world.ok("cyborgy memory add 'I like tabs' --scope user");
-    world.line("cyborgy memory add -").run_with_input(b"Two\r\nlines \x1b[31mred\n").succeeded();
+    world.run_ok("cyborgy memory add 'Deploy on Fridays' --pin --tag Ops");
+    world.run_ok("cyborgy memory add 'I like tabs' --scope user");
+    world
+        .command_line("cyborgy memory add -")
+        .run_with_input(b"Two\r\nlines \x1b[31mred\n")
+        .assert_success();
     assert_output!(world.run("cyborgy memory list"), @r"
     exit status: 0
     --- stdout
@@ -40,9 +44,9 @@ fn search_ranks_the_closest_note_first() {
         "Escape \" AND *",
     ];
     for note in notes {
-        world.line("cyborgy memory add").arg(note).run().succeeded();
+        world.command_line("cyborgy memory add").arg(note).run().assert_success();
     }
-    world.ok("cyborgy memory add 'Rotate keys monthly' --tag security");
+    world.run_ok("cyborgy memory add 'Rotate keys monthly' --tag security");
 
     for (query, best) in [
         ("parse_config", notes[0]),
@@ -63,15 +67,15 @@ fn search_ranks_the_closest_note_first() {
     for query in ["", "'", "NEAR(", "zebra*", "-x", "%", "\\", "$1"] {
         assert_eq!(search(&world, query), [""; 0], "{query}");
     }
-    assert_eq!(world.column("cyborgy memory search config --limit 1", "text").len(), 1);
+    assert_eq!(world.json_column("cyborgy memory search config --limit 1", "text").len(), 1);
 }
 
 #[test]
 fn the_same_note_is_kept_once() {
     let world = World::new();
-    let id = world.ok("cyborgy memory add 'café first' --tag a");
-    assert_eq!(world.ok("cyborgy memory add ' cafe\u{301} first\r\n' --tag b --pin"), id);
-    let notes = world.json("cyborgy memory list");
+    let id = world.run_ok("cyborgy memory add 'café first' --tag a");
+    assert_eq!(world.run_ok("cyborgy memory add ' cafe\u{301} first\r\n' --tag b --pin"), id);
+    let notes = world.run_json("cyborgy memory list");
     assert_eq!(
         (notes.as_array().unwrap().len(), &notes[0]["tags"], &notes[0]["pinned"]),
         (1, &json!(["a", "b"]), &json!(true))
@@ -81,53 +85,55 @@ fn the_same_note_is_kept_once() {
 #[test]
 fn a_replacement_supersedes_a_note_and_inherits_from_it() {
     let world = World::new();
-    let old = world.ok("cyborgy memory add 'port is 80' --pin --tag net --scope user");
+    let old = world.run_ok("cyborgy memory add 'port is 80' --pin --tag net --scope user");
     let replace = format!("cyborgy memory add 'port is 81' --replaces {old}");
-    let new = world.json(&replace);
+    let new = world.run_json(&replace);
     assert_eq!(
         (&new["pinned"], &new["tags"], &new["scope"]),
         (&json!(true), &json!(["net"]), &json!("user"))
     );
-    assert_eq!(world.json(&replace), new);
+    assert_eq!(world.run_json(&replace), new);
 
     world
         .run(&format!("cyborgy memory add 'port is 82' --replaces {old}"))
-        .failed(1, "already replaced");
+        .assert_failure(1, "already replaced");
     world
         .run("cyborgy memory add 'port is 83' --replaces nothing")
-        .failed(1, "no memory here has the id");
+        .assert_failure(1, "no memory here has the id");
     assert_eq!(search(&world, "port"), ["port is 81"]);
 }
 
 #[test]
 fn a_forgotten_note_can_be_restored() {
     let world = World::new();
-    let id = world.ok("cyborgy memory add 'use pnpm'");
+    let id = world.run_ok("cyborgy memory add 'use pnpm'");
     assert_output!(world.run(&format!("cyborgy memory forget {id}")), @"
     exit status: 0
     --- stderr
     Forgot [ID------------]. For 30 days, `cyborgy memory restore [ID------------]` brings it back.
     ");
     assert_eq!(search(&world, "pnpm"), [""; 0]);
-    assert_eq!(world.column("cyborgy memory list --forgotten", "id"), [&*id]);
-    world.run(&format!("cyborgy memory edit {id} --pin")).failed(1, "is forgotten");
-    world.ok(&format!("cyborgy memory restore {id}"));
+    assert_eq!(world.json_column("cyborgy memory list --forgotten", "id"), [&*id]);
+    world.run(&format!("cyborgy memory edit {id} --pin")).assert_failure(1, "is forgotten");
+    world.run_ok(&format!("cyborgy memory restore {id}"));
     assert_eq!(search(&world, "pnpm"), ["use pnpm"]);
 }
 
 #[test]
 fn an_edit_changes_what_is_found_and_where() {
     let mut world = World::new();
-    let id = world.ok("cyborgy memory add 'use npm' --tag js --pin");
-    world.ok("cyborgy memory add 'use yarn'");
-    world.run(&format!("cyborgy memory edit {id} 'use yarn'")).failed(1, "already has this text");
-    world.run(&format!("cyborgy memory edit {id}")).failed(2, "required");
+    let id = world.run_ok("cyborgy memory add 'use npm' --tag js --pin");
+    world.run_ok("cyborgy memory add 'use yarn'");
+    world
+        .run(&format!("cyborgy memory edit {id} 'use yarn'"))
+        .assert_failure(1, "already has this text");
+    world.run(&format!("cyborgy memory edit {id}")).assert_failure(2, "required");
 
-    let edited =
-        world.json(&format!("cyborgy memory edit {id} 'use bun' --scope user --tag '' --unpin"));
+    let edited = world
+        .run_json(&format!("cyborgy memory edit {id} 'use bun' --scope user --tag '' --unpin"));
     assert_eq!((&edited["tags"], &edited["pinned"]), (&json!([]), &json!(false)));
     assert_eq!(search(&world, "npm js"), [""; 0]);
-    world.enter("elsewhere");
+    world.enter_dir("elsewhere");
     assert_eq!(search(&world, "use"), ["use bun"]);
 }
 
@@ -149,7 +155,7 @@ fn import_reads_both_formats_however_they_were_saved() {
     my notes.jsonl: 2 notes, 2 new
     ");
     assert_eq!(
-        world.column("cyborgy memory list", "text"),
+        world.json_column("cyborgy memory list", "text"),
         ["two", "one", "Build: Never push", "Build: Run make"]
     );
 }
@@ -166,9 +172,11 @@ fn a_bad_file_imports_nothing() {
     error: bad.jsonl: line 2: invalid type: integer `1`, expected a string at column 10
     hint: write one object on each line: {"text": "…"}
     "#);
-    world.run("cyborgy memory import good.md latin1.md").failed(1, "latin1.md: not UTF-8");
-    world.run("cyborgy memory import good.md missing.md").failed(1, "cannot read missing.md");
-    assert_eq!(world.json("cyborgy memory list"), json!([]));
+    world.run("cyborgy memory import good.md latin1.md").assert_failure(1, "latin1.md: not UTF-8");
+    world
+        .run("cyborgy memory import good.md missing.md")
+        .assert_failure(1, "cannot read missing.md");
+    assert_eq!(world.run_json("cyborgy memory list"), json!([]));
 }
 
 #[test]
@@ -181,25 +189,25 @@ fn input_past_a_limit_is_refused() {
             .map(char::from)
             .collect::<String>()
     };
-    world.ok(&format!("cyborgy memory add '{}'", words(64 * 1024)));
+    world.run_ok(&format!("cyborgy memory add '{}'", words(64 * 1024)));
     assert_eq!(search(&world, &words(8 * 1024)).len(), 1);
     world
         .run(&format!("cyborgy memory add '{}'", words(64 * 1024 + 1)))
-        .failed(1, "limited to 64 KiB");
+        .assert_failure(1, "limited to 64 KiB");
     world
         .run(&format!("cyborgy memory search '{}'", words(8 * 1024 + 1)))
-        .failed(1, "limited to 8 KiB");
-    world.run("cyborgy memory import /dev/zero").failed(1, "limited to 64 MiB");
-    world.run("cyborgy memory add ' '").failed(1, "the note is empty");
+        .assert_failure(1, "limited to 8 KiB");
+    world.run("cyborgy memory import /dev/zero").assert_failure(1, "limited to 64 MiB");
+    world.run("cyborgy memory add ' '").assert_failure(1, "the note is empty");
 }
 
 #[test]
 fn importing_again_does_not_undo_a_correction() {
     let world = World::new();
     world.write("app/AGENTS.md", "- Use npm");
-    world.ok("cyborgy memory import AGENTS.md");
-    let id = world.column("cyborgy memory list", "id").concat();
-    world.ok(&format!("cyborgy memory add '- Use pnpm' --replaces {id}"));
-    assert_eq!(world.json("cyborgy memory import AGENTS.md")[0]["new"], 0);
+    world.run_ok("cyborgy memory import AGENTS.md");
+    let id = world.json_column("cyborgy memory list", "id").concat();
+    world.run_ok(&format!("cyborgy memory add '- Use pnpm' --replaces {id}"));
+    assert_eq!(world.run_json("cyborgy memory import AGENTS.md")[0]["new"], 0);
     assert_eq!(search(&world, "use"), ["- Use pnpm"]);
 }

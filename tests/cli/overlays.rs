@@ -7,17 +7,17 @@ use std::process::Stdio;
 use std::thread;
 use std::time::{Duration, SystemTime};
 
-use rig::{Run, World};
+use rig::{RunExt, World};
 
 const PROMPT: &str = "--append-system-prompt-file=";
 
 fn launch(world: &World) -> PathBuf {
-    world.line("cyborgy claude").run().succeeded().agent_arg(PROMPT).into()
+    world.command_line("cyborgy claude").run().assert_success().agent_arg(PROMPT).into()
 }
 
 fn churn(world: &World, launches: usize, label: &str) {
     for number in 0..launches {
-        world.ok(&format!("cyborgy memory add '{label} {number}'"));
+        world.run_ok(&format!("cyborgy memory add '{label} {number}'"));
         launch(world);
     }
 }
@@ -32,14 +32,14 @@ fn make_old(path: &Path) {
 #[test]
 fn concurrent_launches_each_get_their_own_role() {
     let world = World::new();
-    world.stand_in("claude");
+    world.install_stand_in("claude");
     for role in 0..12 {
         world.write_skill(&format!("lib/skill-{role}"), "A skill");
     }
-    world.ok("cyborgy skills install ../lib --global");
+    world.run_ok("cyborgy skills install ../lib --global");
     for role in 0..12 {
-        world.ok(&format!("cyborgy skills remove skill-{role} --global"));
-        world.ok(&format!(
+        world.run_ok(&format!("cyborgy skills remove skill-{role} --global"));
+        world.run_ok(&format!(
             "cyborgy roles create role-{role} --instructions 'Be number {role}.' --skill skill-{role}"
         ));
     }
@@ -49,9 +49,9 @@ fn concurrent_launches_each_get_their_own_role() {
         r#"/bin/sleep 0.2; /bin/cat "${3#*=}"; /bin/ls "${2#*=}/skills"; echo "$CYBORGY_ROLE""#;
     thread::scope(|scope| {
         for role in (0..12).cycle().take(24) {
-            let mut command = world.line(&format!("cyborgy --role role-{role} claude"));
+            let mut command = world.command_line(&format!("cyborgy --role role-{role} claude"));
             scope.spawn(move || {
-                let ran = command.env("STAND_IN", read).run().succeeded();
+                let ran = command.env("STAND_IN", read).run().assert_success();
                 assert!(
                     ran.stdout
                         .ends_with(&format!("Be number {role}.\nskill-{role}\nrole-{role}\n")),
@@ -65,8 +65,8 @@ fn concurrent_launches_each_get_their_own_role() {
 #[test]
 fn an_overlay_is_collected_only_once_its_launch_is_gone() {
     let world = World::new();
-    world.stand_in("claude");
-    let mut waiting = world.line("cyborgy claude");
+    world.install_stand_in("claude");
+    let mut waiting = world.command_line("cyborgy claude");
     let mut agent = waiting
         .env("STAND_IN", "read -r line")
         .stdin(Stdio::piped())
@@ -98,14 +98,14 @@ fn an_overlay_is_collected_only_once_its_launch_is_gone() {
 #[test]
 fn abandoned_workspaces_are_collected_and_foreign_folders_are_not() {
     let mut world = World::new();
-    world.stand_in("claude");
+    world.install_stand_in("claude");
     let abandoned = launch(&world);
     let foreign =
         world.write("home/.cache/cyborgy/prod/workspaces/workspace-00ff/runtime/mcp.json", "{}");
     make_old(abandoned.parent().unwrap());
     make_old(&world.path("home/.cache/cyborgy/prod/collected"));
 
-    world.enter("other");
+    world.enter_dir("other");
     launch(&world);
     assert!(!abandoned.exists() && foreign.exists());
 }
@@ -113,7 +113,7 @@ fn abandoned_workspaces_are_collected_and_foreign_folders_are_not() {
 #[test]
 fn the_cache_is_safe_to_delete() {
     let world = World::new();
-    world.stand_in("claude");
+    world.install_stand_in("claude");
     let prompt = launch(&world);
     fs::remove_file(&prompt).unwrap();
     assert!(launch(&world) == prompt && prompt.exists());

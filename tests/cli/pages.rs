@@ -1,11 +1,11 @@
 //! The web app over plain HTTP: who gets a page, and what is in it. `tests/real/web.rs` has the browser.
 
 use rig::http::send;
-use rig::{Browser, PASSWORD, Server, World};
+use rig::{PASSWORD, Server, WebSession, World};
 use serde_json::json;
 
-fn member(server: &Server, name: &str) -> (World, Browser) {
-    let world = World::embedded().with_scripted_claude();
+fn member(server: &Server, name: &str) -> (World, WebSession) {
+    let world = World::with_local_store().with_scripted_claude();
     let browser = server.add_member(name, &world);
     (world, browser)
 }
@@ -14,14 +14,14 @@ fn member(server: &Server, name: &str) -> (World, Browser) {
 fn another_user_gets_nothing_of_a_session_or_a_file() {
     let server = Server::start();
     let ((ana, anas), (_, bos)) = (member(&server, "ana"), member(&server, "bo"));
-    let owners = Browser::join(&server.world.ok("cyborgy users reset owner"));
-    let _worker = ana.worker("--name PRIVATE");
-    let id = ana.ok("cyborgy sessions start --agent claude PRIVATE ASK");
-    let request =
-        ana.session_once(&id, |session| session["status"] == "waiting")["approvals"][0]["id"]
-            .take();
+    let owners = WebSession::accept_invite(&server.world.run_ok("cyborgy users reset owner"));
+    let _worker = ana.start_worker("--name PRIVATE");
+    let id = ana.run_ok("cyborgy sessions start --agent claude PRIVATE ASK");
+    let request = ana.wait_for_session(&id, |session| session["status"] == "waiting")["approvals"]
+        [0]["id"]
+        .take();
     ana.write("app/PRIVATE.png", "<script>PRIVATE</script>");
-    let file = ana.mcp().call("send_file_to_user", json!({"path": "PRIVATE.png"}))["id"]
+    let file = ana.connect_mcp().call("send_file_to_user", json!({"path": "PRIVATE.png"}))["id"]
         .as_str()
         .unwrap()
         .to_owned();
@@ -64,8 +64,9 @@ fn another_user_gets_nothing_of_a_session_or_a_file() {
         );
     }
 
-    let proof = |browser: &Browser| browser.send("GET", &url("/"), "").field("proof").to_owned();
-    let allow = |browser: &Browser, proof: &str| {
+    let proof =
+        |browser: &WebSession| browser.send("GET", &url("/"), "").form_field("proof").to_owned();
+    let allow = |browser: &WebSession, proof: &str| {
         browser
             .send(
                 "POST",
@@ -88,8 +89,8 @@ fn another_user_gets_nothing_of_a_session_or_a_file() {
 #[test]
 fn every_form_needs_a_sign_in_and_its_proof() {
     let server = Server::start();
-    let browser = Browser::join(&server.world.ok("cyborgy users reset owner"));
-    let routes = std::fs::read_to_string(rig::project("src/server/pages/mod.rs")).unwrap();
+    let browser = WebSession::accept_invite(&server.world.run_ok("cyborgy users reset owner"));
+    let routes = std::fs::read_to_string(rig::repo_path("src/server/pages/mod.rs")).unwrap();
     let signed_in = routes.split("let signed_in").nth(1).unwrap().split(';').next().unwrap();
     let posts = Vec::from_iter(
         signed_in
@@ -128,7 +129,7 @@ fn every_form_needs_a_sign_in_and_its_proof() {
 #[test]
 fn a_long_session_is_shown_a_page_at_a_time_with_nothing_left_out() {
     let server = Server::start();
-    let browser = Browser::join(&server.world.ok("cyborgy users reset owner"));
+    let browser = WebSession::accept_invite(&server.world.run_ok("cyborgy users reset owner"));
     let id = server.record_session(3000);
     let (mut query, mut seen, mut pages) = (String::new(), Vec::new(), 0);
     loop {

@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime};
 
 use rig::{World, snapshot_tree};
 
-use crate::pipelines::project;
+use crate::pipelines::pipeline_world;
 
 const TWO_STAGES: &str = "stages: [{name: Z, command: 'true'}, {name: A, cleanup: [.cybervisor], contract: {routes: {ok: }}}]";
 
@@ -23,12 +23,12 @@ fn the_last_runs_results_are_kept_however_the_next_one_starts() {
         "--start-stage Z",
         "--start-stage A --agent mock",
     ] {
-        let world = project(
+        let world = pipeline_world(
             TWO_STAGES,
             "echo REPORT_$n >.cybervisor/artifacts/report.md; verdict A ok \"Summary: RESULT_$n\"",
         );
-        world.ok("cybervisor 'do it'");
-        let ran = world.run(&format!("cybervisor {next}")).succeeded();
+        world.run_ok("cybervisor 'do it'");
+        let ran = world.run(&format!("cybervisor {next}")).assert_success();
         assert!(ran.stderr.contains("are kept in .cybervisor/backups/"), "{ran}");
         assert!(
             backups(&world).contains("REPORT_1") && backups(&world).contains("RESULT_1"),
@@ -39,16 +39,16 @@ fn the_last_runs_results_are_kept_however_the_next_one_starts() {
 
 #[test]
 fn results_are_kept_also_when_their_record_is_damaged() {
-    let world = project(TWO_STAGES, "verdict A ok");
+    let world = pipeline_world(TWO_STAGES, "verdict A ok");
     world.write("app/.cybervisor/artifacts/report.md", "THE_REPORT");
     world.write("app/.cybervisor/run.json", "{\"cut");
-    world.ok("cybervisor 'do it'");
+    world.run_ok("cybervisor 'do it'");
     assert!(backups(&world).contains("THE_REPORT"));
 }
 
 #[test]
 fn only_runs_that_are_old_and_not_among_the_newest_are_pruned() {
-    let world = project("stages: [{name: A, command: 'true'}]", "");
+    let world = pipeline_world("stages: [{name: A, command: 'true'}]", "");
     let folders = ["logs/stages", "backups"].map(|folder| format!("app/.cybervisor/{folder}"));
     // The first 22 are up to three weeks old, and the other two over a month.
     for folder in &folders {
@@ -59,7 +59,7 @@ fn only_runs_that_are_old_and_not_among_the_newest_are_pruned() {
             File::open(world.path(run)).unwrap().set_modified(time).unwrap();
         }
     }
-    world.ok("cybervisor 'do it'");
+    world.run_ok("cybervisor 'do it'");
     for folder in &folders {
         let exists =
             |number: usize| world.path(format!("{folder}/20260101-000000-{number:04x}")).exists();
@@ -72,24 +72,24 @@ fn a_resumed_run_gets_the_exact_task_or_asks_for_it() {
     let task = "set DB_PASSWORD=hunter2hunter2";
     let pipeline =
         "stages: [{name: A, command: 'true'}, {name: B, command: 'echo {objective} >seen'}]";
-    let world = project(pipeline, "");
+    let world = pipeline_world(pipeline, "");
     let pause = format!("cybervisor '{task}' --end-before B");
     for again in ["resume", "--start-stage B"] {
-        world.ok(&pause);
+        world.run_ok(&pause);
         assert!(!world.read("app/.cybervisor/run.json").contains("hunter2"));
-        world.ok(&format!("cybervisor {again}"));
+        world.run_ok(&format!("cybervisor {again}"));
         assert_eq!(world.read("app/seen").trim(), task);
     }
-    world.ok(&pause);
+    world.run_ok(&pause);
     std::fs::remove_file(world.path("home/.local/share/cyborgy/prod/pipeline.key")).unwrap();
-    world.run("cybervisor resume").failed(1, "give the task again");
+    world.run("cybervisor resume").assert_failure(1, "give the task again");
 }
 
 #[test]
 fn a_runs_record_holds_no_secret_and_its_logs_are_private() {
-    let mut world = project(TWO_STAGES, "verdict A ok \"Summary: used $DEPLOY_TOKEN\"");
-    world.set("DEPLOY_TOKEN", "hunter2hunter2");
-    world.ok("cybervisor 'deploy with hunter2hunter2'");
+    let mut world = pipeline_world(TWO_STAGES, "verdict A ok \"Summary: used $DEPLOY_TOKEN\"");
+    world.set_env("DEPLOY_TOKEN", "hunter2hunter2");
+    world.run_ok("cybervisor 'deploy with hunter2hunter2'");
     let record = world.read("app/.cybervisor/run.json");
     assert!(
         !record.contains("hunter2") && record.contains("used [hidden:DEPLOY_TOKEN]"),

@@ -1,11 +1,11 @@
 //! `init`, `use` and `validate`, and which pipeline a run takes.
 
-use rig::{Run, World, snapshot_tree};
+use rig::{RunExt, World, snapshot_tree};
 
-use crate::pipelines::{ONE_STAGE, project, prompts};
+use crate::pipelines::{ONE_STAGE, pipeline_world, prompts};
 
 fn stages(world: &World, line: &str) -> String {
-    let summary = world.json(line);
+    let summary = world.run_json(line);
     Vec::from_iter(
         summary["stages"].as_array().unwrap().iter().map(|stage| stage["name"].as_str().unwrap()),
     )
@@ -29,19 +29,19 @@ fn init_writes_a_pipeline_that_the_mock_walks() {
     --- stderr
     This is the standalone pipeline. Try it with `cybervisor --agent mock "the task"`, then leave out `--agent mock`.
     "#);
-    world.run("cybervisor init").failed(1, "cybervisor.yaml exists already");
+    world.run("cybervisor init").assert_failure(1, "cybervisor.yaml exists already");
     assert_eq!(world.read("app/.cybervisor/contracts/prompts/Plan.md"), "Mine.");
-    world.ok("cybervisor validate");
+    world.run_ok("cybervisor validate");
     assert_eq!(
         stages(&world, "cybervisor 'do it' --agent mock"),
         "Specify, Review Spec, Plan, Tasks, Implement, Review Code, Verify"
     );
 
-    world.enter("kit/.specify");
-    world.enter("kit");
+    world.enter_dir("kit/.specify");
+    world.enter_dir("kit");
     let prompt = |stage| format!(".cybervisor/contracts/prompts/{stage}.md");
     assert_eq!(
-        world.column("cybervisor init", "name"),
+        world.json_column("cybervisor init", "name"),
         [
             prompt("Review Spec"),
             prompt("Review Code"),
@@ -49,7 +49,7 @@ fn init_writes_a_pipeline_that_the_mock_walks() {
             "cybervisor.yaml".to_owned()
         ]
     );
-    world.ok("cybervisor validate");
+    world.run_ok("cybervisor validate");
     assert_eq!(
         stages(&world, "cybervisor 'do it' --agent mock"),
         "Specify, Review Spec, Plan, Tasks, Implement, Review Code, Verify E2E"
@@ -58,7 +58,7 @@ fn init_writes_a_pipeline_that_the_mock_walks() {
 
 #[test]
 fn spec_kit_commands_are_spelled_for_the_agent() {
-    let world = project(
+    let world = pipeline_world(
         &ONE_STAGE.replace(
             "name: A,",
             "name: A, prompt: '{speckit_specify}|{speckit_plan}|{speckit_tasks}|',",
@@ -67,7 +67,7 @@ fn spec_kit_commands_are_spelled_for_the_agent() {
     );
     world.write("app/.claude/commands/speckit.specify.md", "");
     world.write("app/.agents/skills/speckit-plan/SKILL.md", "");
-    world.ok("cybervisor run");
+    world.run_ok("cybervisor run");
     assert_eq!(
         Vec::from_iter(prompts(&world)[0].split('|').take(3)),
         [
@@ -81,13 +81,13 @@ fn spec_kit_commands_are_spelled_for_the_agent() {
 #[test]
 fn the_default_stages_run_in_a_repository_and_say_so() {
     let mut world = World::new();
-    world.run("cybervisor 'do it'").failed(1, "run `cybervisor init`");
+    world.run("cybervisor 'do it'").assert_failure(1, "run `cybervisor init`");
     world.write("app/.git/HEAD", "");
-    world.ok("cybervisor use mock");
+    world.run_ok("cybervisor use mock");
     assert!(
         world
             .run("cybervisor 'do it'")
-            .succeeded()
+            .assert_success()
             .stderr
             .starts_with("There is no cybervisor.yaml, so the default stages are used")
     );
@@ -99,14 +99,14 @@ fn the_default_stages_run_in_a_repository_and_say_so() {
     assert!(
         world
             .run("cybervisor 'do it'")
-            .succeeded()
+            .assert_success()
             .stderr
             .starts_with("Cybervisor.YML names no stages")
     );
     world.write("app/Cybervisor.YML", include_str!("../../src/pipeline/scaffold/default.yaml"));
-    world.ok("cybervisor validate");
-    world.enter("app/src");
-    world.run("cybervisor 'do it'").failed(1, "[WORLD]/app has one");
+    world.run_ok("cybervisor validate");
+    world.enter_dir("app/src");
+    world.run("cybervisor 'do it'").assert_failure(1, "[WORLD]/app has one");
 }
 
 #[test]
@@ -135,7 +135,7 @@ stages:
       routes:
         ok: {injections: [status], fail: perhaps}
 ";
-    assert_output!(project(pipeline, "").run("cybervisor validate"), @r"
+    assert_output!(pipeline_world(pipeline, "").run("cybervisor validate"), @r"
     exit status: 1
     --- stderr
     warning: cybervisor.yaml:1: `sandbox` is ignored: there is no daemon or sandbox here
@@ -204,17 +204,19 @@ fn a_file_that_cannot_be_meant_starts_no_run() {
         ("stages: [{name: A, prompt: {objective}}]", "write it in quotes"),
         (&format!("stages: [{}]", "{name: A},".repeat(1001)), "limited to 1000 stages"),
     ] {
-        let world = project(pipeline, "");
-        world.run("cybervisor 'do it' --agent mock").failed(1, message);
+        let world = pipeline_world(pipeline, "");
+        world.run("cybervisor 'do it' --agent mock").assert_failure(1, message);
         assert!(!world.path("app/.cybervisor").exists());
     }
-    let world =
-        project("hook: {}\nstages: [{name: A, retries: 2, prompt: '{id}', max_retries: '3'}]", "");
-    world.run("cybervisor validate").failed(1, "found 2 mistakes");
+    let world = pipeline_world(
+        "hook: {}\nstages: [{name: A, retries: 2, prompt: '{id}', max_retries: '3'}]",
+        "",
+    );
+    world.run("cybervisor validate").assert_failure(1, "found 2 mistakes");
     assert!(
         world
             .run("cybervisor run --agent mock")
-            .succeeded()
+            .assert_success()
             .stderr
             .contains("warning: cybervisor.yaml:2: the key `retries` is unknown")
     );
@@ -223,7 +225,7 @@ fn a_file_that_cannot_be_meant_starts_no_run() {
 #[test]
 fn validate_sees_the_stages_together_and_the_global_config() {
     let review = "{name: A, max_iterations: 2, contract: {routes: {ok: , again: {next_stage: B}}}}";
-    let world = project(
+    let world = pipeline_world(
         &format!(
             "stages: [{review}, {{name: B, next_stage: A, cleanup: [src], read_only_paths: [src/a]}}, {{name: C}}]"
         ),
@@ -233,7 +235,7 @@ fn validate_sees_the_stages_together_and_the_global_config() {
         "home/.cybervisor/config.yaml",
         "agent_tool: claud\nllm: {agent: nope, base_url: 'ftp:x'}",
     );
-    let ran = world.run("cybervisor validate").failed(1, "found 6 mistakes");
+    let ran = world.run("cybervisor validate").assert_failure(1, "found 6 mistakes");
     for mistake in [
         "no route leads to `C`",
         "the cap of `A` leads back",
@@ -248,7 +250,7 @@ fn validate_sees_the_stages_together_and_the_global_config() {
 
 #[test]
 fn a_mistyped_command_starts_no_run() {
-    let world = project(ONE_STAGE, "verdict A ok");
+    let world = pipeline_world(ONE_STAGE, "verdict A ok");
     for (word, hint) in [
         ("valdate", "validate"),
         ("Init", "init"),
@@ -261,32 +263,32 @@ fn a_mistyped_command_starts_no_run() {
         ("Résumé", "is not a command"),
         ("us claude", "unexpected"),
     ] {
-        world.run(&format!("cybervisor {word}")).failed(2, hint);
+        world.run(&format!("cybervisor {word}")).assert_failure(2, hint);
     }
-    world.run("cybervisor --agent mock resume").failed(2, "no effect");
+    world.run("cybervisor --agent mock resume").assert_failure(2, "no effect");
     assert!(prompts(&world).is_empty());
-    world.ok("cybervisor run valdate");
-    world.ok("cybervisor 添加限流");
+    world.run_ok("cybervisor run valdate");
+    world.run_ok("cybervisor 添加限流");
 }
 
 #[test]
 fn a_file_from_windows_and_elsewhere_runs_with_the_guidance_beside_it() {
-    let world = project("stages: [", "verdict 审查 ok '问题: 无'");
+    let world = pipeline_world("stages: [", "verdict 审查 ok '问题: 无'");
     world.write(
         "shared flows/ci.yml",
         "\u{feff}stages:\r\n  - name: 审查\r\n    contract: {routes: {ok: {next_stage: B, injections: [问题]}}}\r\n  - name: B\r\n    command: |\r\n      echo {审查_contract_问题} >out\r\n",
     );
     world.write("shared flows/.cybervisor/contracts/prompts/审查.md", "BESIDE_THE_FILE");
-    world.line("cybervisor 'do it' --config '../shared flows/ci'").run().succeeded();
+    world.command_line("cybervisor 'do it' --config '../shared flows/ci'").run().assert_success();
     assert!(prompts(&world)[0].contains("BESIDE_THE_FILE") && world.read("app/out") == "无\n");
     assert!(
         world
-            .ok("cybervisor validate --config '../shared flows/ci.yml' --show-guidance")
+            .run_ok("cybervisor validate --config '../shared flows/ci.yml' --show-guidance")
             .contains("BESIDE_THE_FILE")
     );
 
     world.write("app/.cybervisor/mock_artifact_payload.yaml", "status: ok\n问题: GIVEN");
-    world.ok("cybervisor 'do it' --config '../shared flows/ci' --agent mock");
+    world.run_ok("cybervisor 'do it' --config '../shared flows/ci' --agent mock");
     assert_eq!(world.read("app/out"), "GIVEN\n");
 }
 
@@ -296,12 +298,16 @@ fn use_keeps_the_rest_of_the_config() {
     let config = "home/.cybervisor/config.yaml";
     world.write(config, "# Mine\nharness: antigravity # for now\nnew: [1]\n");
     assert!(
-        world.run("cybervisor use codex").succeeded().stderr.contains("Codex is not installed")
+        world
+            .run("cybervisor use codex")
+            .assert_success()
+            .stderr
+            .contains("Codex is not installed")
     );
     assert_eq!(world.read(config), "# Mine\nharness: codex # for now\nnew: [1]\n");
 
     world.write(config, "llm: {api_key: THE_SECRET\n");
     let before = snapshot_tree(&world.path("home"));
-    let ran = world.run("cybervisor use claude").failed(1, "config.yaml: ");
+    let ran = world.run("cybervisor use claude").assert_failure(1, "config.yaml: ");
     assert!(!ran.stderr.contains("THE_SECRET") && snapshot_tree(&world.path("home")) == before);
 }

@@ -2,10 +2,10 @@
 
 use std::path::Path;
 
-use rig::{Run, World, eventually, snapshot_tree};
+use rig::{RunExt, World, eventually, snapshot_tree};
 use serde_json::{Value, json};
 
-use crate::pipelines::{ONE_STAGE, project, prompts, signal, start_busy};
+use crate::pipelines::{ONE_STAGE, pipeline_world, prompts, signal, spawn_until_busy};
 
 const SETTINGS: &str = "\u{feff}{\r\n\t\"a\":1 }";
 
@@ -38,7 +38,7 @@ fn a_change_to_a_read_only_path_is_put_back_and_fails_the_attempt() {
         "touch src/hidden; echo hidden >>.git/info/exclude",
         "echo CHANGED >AGENTS.md",
     ] {
-        let world = project(
+        let world = pipeline_world(
             &with_key("read_only_paths: ['src/**', '.env*', dist, CLAUDE.md]"),
             &format!("verdict A ok; if [ $n = 1 ]; then {change}; fi"),
         );
@@ -56,8 +56,8 @@ fn a_change_to_a_read_only_path_is_put_back_and_fails_the_attempt() {
             world.write(&format!("app/{file}"), file);
         }
         world.write("app/.gitignore", ".env*\ndist/\n*.js\n");
-        world.link("app/src/link", "a.rs");
-        world.link("app/CLAUDE.md", "AGENTS.md");
+        world.symlink("app/src/link", "a.rs");
+        world.symlink("app/CLAUDE.md", "AGENTS.md");
         let state = || {
             let files = snapshot_tree(&world.path(""))
                 .into_iter()
@@ -68,7 +68,7 @@ fn a_change_to_a_read_only_path_is_put_back_and_fails_the_attempt() {
             }))
         };
         let before = state();
-        assert_eq!(world.json("cybervisor 'do it'")["total"]["attempts"], 2, "{change}");
+        assert_eq!(world.run_json("cybervisor 'do it'")["total"]["attempts"], 2, "{change}");
         assert!(
             state() == before && prompts(&world)[1].contains("it changed read-only paths"),
             "{change}"
@@ -82,7 +82,7 @@ fn a_change_to_a_read_only_path_is_put_back_and_fails_the_attempt() {
 
 #[test]
 fn ignored_files_and_the_stages_own_artifacts_are_not_read_only() {
-    let world = project(
+    let world = pipeline_world(
         &with_key("read_only_paths: ['**']"),
         "verdict A ok; mkdir src/cache src/tagged; touch src/cache/a src/a.pyc src/tagged/CACHEDIR.TAG .cybervisor/artifacts/notes.md .git/x.y; : >.git/info/exclude",
     );
@@ -90,7 +90,7 @@ fn ignored_files_and_the_stages_own_artifacts_are_not_read_only() {
     world.write("app/src/old/kept.rs", "");
     world.write("app/.git/info/exclude", "old/\n");
     world.write("app/.gitignore", "cache/\r\n*.pyc\r\n");
-    assert_eq!(world.json("cybervisor 'do it'")["total"]["attempts"], 1);
+    assert_eq!(world.run_json("cybervisor 'do it'")["total"]["attempts"], 1);
     assert!(world.path("app/src/old/kept.rs").exists());
 }
 
@@ -98,19 +98,20 @@ fn ignored_files_and_the_stages_own_artifacts_are_not_read_only() {
 fn the_hook_refuses_questions_plans_and_read_only_paths() {
     let pipeline =
         format!("{}\ndisabled_skills: [brainstorming]", with_key("read_only_paths: ['src/**']"));
-    let world = project(&pipeline, "cp .cybervisor/hooks/hook_config.json ~/rules; verdict A ok");
+    let world =
+        pipeline_world(&pipeline, "cp .cybervisor/hooks/hook_config.json ~/rules; verdict A ok");
     world.write("app/.claude/skills/brainstorming/SKILL.md", "");
     world.write("app/src/a.rs", "");
-    world.link("app/alias", "src");
-    world.ok("cybervisor 'do it'");
+    world.symlink("app/alias", "src");
+    world.run_ok("cybervisor 'do it'");
     assert!(prompts(&world)[0].contains("Do not use these skills: `brainstorming`"));
     let ask = |rules: &str, tool: &str, input: Value| {
         let request = json!({"cwd": world.cwd, "tool_name": tool, "tool_input": input});
         let ran = world
-            .line("cybervisor tool-hook")
+            .command_line("cybervisor tool-hook")
             .arg(world.path(rules))
             .run_with_input(request.to_string().as_bytes());
-        ran.succeeded().stdout.contains("\"deny\"")
+        ran.assert_success().stdout.contains("\"deny\"")
     };
     for (path, is_denied) in [
         ("src/a.rs", true),
@@ -131,19 +132,19 @@ fn the_hook_refuses_questions_plans_and_read_only_paths() {
 fn agents_settings_come_back_to_the_byte_and_the_change_is_kept() {
     let tamper =
         "echo '{broken' >.claude/settings.json; mkdir -p .gemini; echo NEW >.gemini/settings.json";
-    let world = project(
+    let world = pipeline_world(
         ONE_STAGE,
         &format!("{tamper}; verdict A ok; [ $n = 1 ] && return; touch ~/busy; sleep 1000"),
     );
     world.write("dotfiles/claude.json", SETTINGS);
-    world.link("app/.claude/settings.json", "../../dotfiles/claude.json");
+    world.symlink("app/.claude/settings.json", "../../dotfiles/claude.json");
     let is_restored = || {
         world.read("dotfiles/claude.json") == SETTINGS
             && world.path("app/.claude/settings.json").is_symlink()
             && !world.path("app/.gemini/settings.json").exists()
     };
 
-    let ran = world.run("cybervisor 'do it'").succeeded();
+    let ran = world.run("cybervisor 'do it'").assert_success();
     assert!(
         is_restored()
             && ran.stderr.contains(".claude/settings.json changed during the run, and is restored"),
@@ -151,33 +152,34 @@ fn agents_settings_come_back_to_the_byte_and_the_change_is_kept() {
     );
     assert_eq!(files(&world, "app/.cybervisor/hooks", ".json"), ["{broken\n", SETTINGS, "NEW\n"]);
 
-    let mut run = start_busy(&world, "cybervisor 'do it'");
+    let mut run = spawn_until_busy(&world, "cybervisor 'do it'");
     signal(&world, &run, "TERM");
     assert!(run.wait().unwrap().code() == Some(130) && is_restored());
 }
 
 #[test]
 fn after_a_kill_nothing_is_restored_over_the_users_edits_or_passed_unseen() {
-    let world = project(
+    let world = pipeline_world(
         &with_key("read_only_paths: [src]"),
         "verdict A ok; [ $n = 1 ] || return 0; echo CHANGED >src/a.rs; touch ~/busy; sleep 1000",
     );
     world.write("app/src/a.rs", "ORIGINAL");
     world.write("app/.claude/settings.json", SETTINGS);
-    let mut run = start_busy(&world, "cybervisor 'do it'");
+    let mut run = spawn_until_busy(&world, "cybervisor 'do it'");
     run.kill().and_then(|()| run.wait()).unwrap();
     assert!(eventually(|| world.processes().is_empty()));
     world.write("app/.claude/settings.json", "{\"mine\": 1}");
 
-    world
-        .run("cybervisor resume")
-        .failed(1, "read-only paths changed in or since an attempt that did not finish: src/a.rs");
+    world.run("cybervisor resume").assert_failure(
+        1,
+        "read-only paths changed in or since an attempt that did not finish: src/a.rs",
+    );
     assert_eq!(files(&world, "home/.local/share", "originals/src/a.rs"), ["ORIGINAL"]);
     world.write("app/src/a.rs", "ORIGINAL");
     assert!(
         world
             .run("cybervisor resume")
-            .succeeded()
+            .assert_success()
             .stderr
             .contains("has changed since a killed run began")
     );
@@ -197,9 +199,9 @@ fn clean_up_follows_no_link() {
         (".cybervisor", 1),
     ];
     for (link, code) in cases {
-        let world = project(&with_key("cleanup: [tmp, build/artifacts]"), "verdict A ok");
+        let world = pipeline_world(&with_key("cleanup: [tmp, build/artifacts]"), "verdict A ok");
         world.write("outside/artifacts/file", "precious");
-        world.link(&format!("app/{link}"), world.path("outside"));
+        world.symlink(&format!("app/{link}"), world.path("outside"));
         let (before, ran) =
             (snapshot_tree(&world.path("outside")), world.run("cybervisor 'do it'"));
         assert!(
@@ -212,7 +214,7 @@ fn clean_up_follows_no_link() {
 #[test]
 fn artifacts_are_reset_cleaned_and_backed_up() {
     let pipeline = "stages: [{name: Z, command: 'test ! -e .cybervisor/artifacts/old'}, {name: A, cleanup: [tmp, .cybervisor], backup_artifacts: [tmp, none.md], contract: {routes: {ok: }}}]";
-    let world = project(pipeline, "echo $n >tmp/new; verdict A ok");
+    let world = pipeline_world(pipeline, "echo $n >tmp/new; verdict A ok");
     for file in [".cybervisor/artifacts/old", "tmp/deep/old", ".cybervisor/contracts/prompts/A.md"]
     {
         world.write(&format!("app/{file}"), "");
@@ -220,7 +222,7 @@ fn artifacts_are_reset_cleaned_and_backed_up() {
     assert!(
         world
             .run("cybervisor 'do it'")
-            .succeeded()
+            .assert_success()
             .stderr
             .contains("nothing to back up at none.md")
     );

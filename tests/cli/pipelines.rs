@@ -2,7 +2,7 @@
 
 use std::process::{Child, Stdio};
 
-use rig::{Run, World, eventually};
+use rig::{RunExt, World, eventually};
 use serde_json::{Value, json};
 
 /// A stage that passes once its agent has said `verdict A ok`.
@@ -10,12 +10,12 @@ pub const ONE_STAGE: &str = "stages: [{name: A, contract: {routes: {ok: }}}]";
 
 /// A project with this pipeline, and a `claude` that runs the shell code `turn` for each prompt.
 /// There, `$n` counts all turns, `say` answers, and `verdict STAGE STATUS [YAML]` writes an artifact.
-pub fn project(pipeline: &str, turn: &str) -> World {
+pub fn pipeline_world(pipeline: &str, turn: &str) -> World {
     let world = World::new();
     world.write("app/cybervisor.yaml", pipeline);
     world.write("home/turn", turn);
     world.write("home/prompts", "");
-    world.script(
+    world.install_script(
         "claude",
         r#"say() { printf '{"type":"assistant","message":{"content":[{"type":"text","text":"%s"}]}}\n' "$1"; }
         verdict() { printf 'status: %s\n%s\n' "$2" "${3:-}" >".cybervisor/contracts/artifacts/$1.yaml"; }
@@ -41,17 +41,18 @@ pub fn prompts(world: &World) -> Vec<String> {
         .collect()
 }
 
-pub fn launches(world: &World) -> usize {
+pub fn launch_count(world: &World) -> usize {
     world.read("home/launches").lines().count()
 }
 
-pub fn audit(world: &World) -> Vec<Value> {
+pub fn audit_log(world: &World) -> Vec<Value> {
     json_lines(&world.read("app/.cybervisor/logs/cybervisor.log.jsonl"))
 }
 
 /// Starts a command line, and waits until the agent has done `touch ~/busy`.
-pub fn start_busy(world: &World, line: &str) -> Child {
-    let child = world.line(line).stdin(Stdio::null()).stderr(Stdio::null()).spawn().unwrap();
+pub fn spawn_until_busy(world: &World, line: &str) -> Child {
+    let child =
+        world.command_line(line).stdin(Stdio::null()).stderr(Stdio::null()).spawn().unwrap();
     assert!(eventually(|| std::fs::remove_file(world.path("home/busy")).is_ok()));
     child
 }
@@ -61,7 +62,7 @@ pub fn signal(world: &World, child: &Child, signal: &str) {
         .command("/bin/sh")
         .args(["-c", &format!("kill -{signal} {}", child.id())])
         .run()
-        .succeeded();
+        .assert_success();
 }
 
 pub const BUILD_AND_REVIEW: &str = "
@@ -79,14 +80,14 @@ stages:
         no: {next_stage: Build, injections: [problems], description: THE_MEANING}
         failed: {fail: true}
 ";
-pub const BUILDS: &str = "case $prompt in *'Build '*'{ok}'*) verdict Build built 'Summary: THE_SUMMARY\nwhen: 2026-01-02'; return;; esac";
+pub const BUILD_STAGE_SCRIPT: &str = "case $prompt in *'Build '*'{ok}'*) verdict Build built 'Summary: THE_SUMMARY\nwhen: 2026-01-02'; return;; esac";
 
 #[test]
 fn a_review_sends_work_back_with_its_fields() {
-    let world = project(
+    let world = pipeline_world(
         BUILD_AND_REVIEW,
         &format!(
-            "say 'At work.\\n::error::x \\u001b[2J'; {BUILDS}\n[ $n = 2 ] && verdict Review no 'problems: THE_PROBLEM' || verdict Review YES"
+            "say 'At work.\\n::error::x \\u001b[2J'; {BUILD_STAGE_SCRIPT}\n[ $n = 2 ] && verdict Review no 'problems: THE_PROBLEM' || verdict Review YES"
         ),
     );
     world.write("app/.cybervisor/contracts/prompts/Review.md", "THE_GUIDANCE_FILE");
@@ -163,14 +164,14 @@ fn a_review_sends_work_back_with_its_fields() {
 
 #[test]
 fn every_attempt_has_its_log_and_the_audit_log_only_grows() {
-    let world = project(ONE_STAGE, "say TURN_$n; [ $n = 1 ] && exit 3; verdict A ok");
-    let [first, second] = [(); 2].map(|()| world.json("cybervisor 'do it'"));
+    let world = pipeline_world(ONE_STAGE, "say TURN_$n; [ $n = 1 ] && exit 3; verdict A ok");
+    let [first, second] = [(); 2].map(|()| world.run_json("cybervisor 'do it'"));
     assert_eq!(
         [&first["total"]["attempts"], &first["total"]["input_tokens"], &first["total"]["cost_usd"]],
         [&json!(2), &json!(10), &json!(0.25)]
     );
 
-    let audit = audit(&world);
+    let audit = audit_log(&world);
     let starts: Vec<_> = audit.iter().filter(|record| record["status"] == "Running").collect();
     assert_eq!(
         Vec::from_iter(starts.iter().map(|record| &record["run_id"])),
@@ -193,22 +194,24 @@ fn every_attempt_has_its_log_and_the_audit_log_only_grows() {
 
 #[test]
 fn a_failing_route_or_an_overridden_request_is_no_success() {
-    let reviewing =
-        |review: &str| project(BUILD_AND_REVIEW, &format!("{BUILDS}\nverdict Review {review}"));
+    let reviewing = |review: &str| {
+        pipeline_world(BUILD_AND_REVIEW, &format!("{BUILD_STAGE_SCRIPT}\nverdict Review {review}"))
+    };
     reviewing("failed")
         .run("cybervisor 'do it'")
-        .failed(1, "`Review` ended with the status failed");
+        .assert_failure(1, "`Review` ended with the status failed");
     let world = reviewing("no 'problems: x'");
-    world.run("cybervisor 'do it'").failed(3, "`Review` still wanted more work");
-    assert_eq!(launches(&world), 4);
-    world.run("cybervisor 'do it' --end-after Review").failed(3, "wants more work");
+    world.run("cybervisor 'do it'").assert_failure(3, "`Review` still wanted more work");
+    assert_eq!(launch_count(&world), 4);
+    world.run("cybervisor 'do it' --end-after Review").assert_failure(3, "wants more work");
 }
 
 #[test]
 fn a_later_start_has_the_context_of_the_stages_before() {
-    let world = project(BUILD_AND_REVIEW, &format!("{BUILDS}\nverdict Review yes"));
+    let world =
+        pipeline_world(BUILD_AND_REVIEW, &format!("{BUILD_STAGE_SCRIPT}\nverdict Review yes"));
     let last_prompt = |line: &str| {
-        world.ok(line);
+        world.run_ok(line);
         prompts(&world).pop().unwrap()
     };
     assert!(last_prompt("cybervisor 'do it' --end-before Review").contains("Build do it"));
@@ -234,19 +237,25 @@ fn a_later_start_has_the_context_of_the_stages_before() {
             .any(|path| path.ends_with("Build.yaml"))
     );
     assert!(
-        world.run("cybervisor --start-stage Build").succeeded().stderr.contains("[Build] built")
+        world
+            .run("cybervisor --start-stage Build")
+            .assert_success()
+            .stderr
+            .contains("[Build] built")
             && prompts(&world).concat().contains("Build another task")
     );
-    world.run("cybervisor resume").failed(1, "no run in this folder is waiting");
+    world.run("cybervisor resume").assert_failure(1, "no run in this folder is waiting");
     world
         .run("cybervisor 'do it' --start-stage Review --end-before Build")
-        .failed(2, "before it has started");
-    world.run("cybervisor 'do it' --start-stage review").failed(2, "did you mean `Review`?");
+        .assert_failure(2, "before it has started");
+    world
+        .run("cybervisor 'do it' --start-stage review")
+        .assert_failure(2, "did you mean `Review`?");
 }
 
 #[test]
 fn text_in_a_command_is_quoted_and_its_exit_code_is_the_verdict() {
-    let world = project(
+    let world = pipeline_world(
         "stages: [{name: A, max_retries: 2, command: 'printf \"%s|\" {objective} \"<{objective}>\" >>out; test -e ok'}]",
         "",
     );
@@ -255,21 +264,21 @@ fn text_in_a_command_is_quoted_and_its_exit_code_is_the_verdict() {
         .command("cybervisor")
         .arg(objective)
         .run()
-        .failed(1, "did not pass in 2 attempts: its command exited with code 1");
+        .assert_failure(1, "did not pass in 2 attempts: its command exited with code 1");
     assert_eq!(world.read("app/out"), format!("{objective}|<{objective}>|").repeat(2));
     world.write("app/ok", "");
-    world.ok("cybervisor resume");
+    world.run_ok("cybervisor resume");
     world
-        .line("cybervisor run")
+        .command_line("cybervisor run")
         .run_with_input(&[b'x'; 200_000])
-        .failed(1, "`{objective}`: a command, and each text put into it, is limited");
-    world.run("cybervisor run").failed(2, "the stage `A` needs one");
+        .assert_failure(1, "`{objective}`: a command, and each text put into it, is limited");
+    world.run("cybervisor run").assert_failure(2, "the stage `A` needs one");
 }
 
 #[test]
 fn lifecycle_hooks_surround_each_attempt_and_can_fail_it() {
     let log = "echo $CYBERVISOR_HOOK_PHASE $CYBERVISOR_STAGE_NAME $CYBERVISOR_STAGE_ATTEMPT $CYBERVISOR_STAGE_SUCCESS $CYBERVISOR_OBJECTIVE >>log";
-    let world = project(
+    let world = pipeline_world(
         &format!(
             "{ONE_STAGE}\nhooks: {{after_stage: '{log}; test $CYBERVISOR_STAGE_ATTEMPT = 2'}}"
         ),
@@ -279,36 +288,36 @@ fn lifecycle_hooks_surround_each_attempt_and_can_fail_it() {
         "home/.cybervisor/config.yaml",
         format!("hooks: {{before_stage: '{log}', after_stage: 'false'}}"),
     );
-    world.ok("cybervisor 'a; b'");
+    world.run_ok("cybervisor 'a; b'");
     assert_eq!(
         world.read("app/log"),
         "before_stage A 1 a; b\nafter_stage A 1 true a; b\nbefore_stage A 2 a; b\nafter_stage A 2 true a; b\n"
     );
 
     world.write("app/cybervisor.yaml", format!("{ONE_STAGE}\nhooks: {{after_stage: null}}"));
-    world.ok("cybervisor 'do it'");
+    world.run_ok("cybervisor 'do it'");
     world.write("app/cybervisor.yaml", format!("{ONE_STAGE}\nhooks: {{before_stage: 'false'}}"));
-    world.run("cybervisor 'do it'").failed(1, "the `before_stage` hook exited with code 1");
-    assert_eq!(launches(&world), 3);
+    world.run("cybervisor 'do it'").assert_failure(1, "the `before_stage` hook exited with code 1");
+    assert_eq!(launch_count(&world), 3);
 }
 
 #[test]
 fn stages_choose_their_agent_model_and_cybo() {
     let pipeline = "stages: [{name: A, model: opus, cybo: atlas, max_iterations: 2, contract: {routes: {again: {next_stage: A}, ok: {next_stage: B}}}}, {name: B, agent: mock}]";
-    let mut world = project(pipeline, "[ $n = 1 ] && verdict A again || verdict A ok");
+    let mut world = pipeline_world(pipeline, "[ $n = 1 ] && verdict A again || verdict A ok");
     world.write(
         "home/.cybervisor/config.yaml",
         "harness: codex\nstage_overrides: {A: {effort: high, iterations: {2: {model: haiku}}}}",
     );
-    world.run("cybervisor 'do it' --agent claude").failed(1, "no cybo is named `atlas`");
-    world.enter("atlas");
-    world.ok("cybo init --name Atlas --engine codex");
-    world.ok("cybo link");
-    world.enter("app");
-    world.run("cybervisor 'do it'").failed(127, "stage `A`: Codex is not installed");
-    assert_eq!(world.json("cybervisor 'do it' --agent mock")["stages"][0]["agent"], "mock");
+    world.run("cybervisor 'do it' --agent claude").assert_failure(1, "no cybo is named `atlas`");
+    world.enter_dir("atlas");
+    world.run_ok("cybo init --name Atlas --engine codex");
+    world.run_ok("cybo link");
+    world.enter_dir("app");
+    world.run("cybervisor 'do it'").assert_failure(127, "stage `A`: Codex is not installed");
+    assert_eq!(world.run_json("cybervisor 'do it' --agent mock")["stages"][0]["agent"], "mock");
 
-    world.ok("cybervisor 'do it' --agent claude");
+    world.run_ok("cybervisor 'do it' --agent claude");
     let launches = world.read("home/launches");
     let [first, second] = Vec::from_iter(launches.lines())[..] else { unreachable!("{launches}") };
     assert!(
@@ -324,11 +333,12 @@ fn stages_choose_their_agent_model_and_cybo() {
 #[test]
 fn huge_prompts_long_lines_and_bad_bytes_pass() {
     let long = r#"printf '{"type":"assistant","message":{"content":[{"type":"text","text":"\377'; head -c 2000000 /dev/zero | tr '\0' x; echo '"}]}}'"#;
-    let world = project(
+    let world = pipeline_world(
         &format!("{ONE_STAGE}\nhooks: {{before_stage: 'printf \"\\377\"'}}"),
         &format!("{long}; verdict A ok"),
     );
     let objective = "é".repeat(70_000);
-    let ran = world.line("cybervisor run").run_with_input(objective.as_bytes()).succeeded();
+    let ran =
+        world.command_line("cybervisor run").run_with_input(objective.as_bytes()).assert_success();
     assert!(ran.stderr.contains(&"x".repeat(2_000_000)) && prompts(&world)[0].contains(&objective));
 }

@@ -10,19 +10,19 @@ fn with_skills(names: &[&str]) -> World {
     for name in names {
         world.write_skill(&format!("lib/{name}"), "First");
     }
-    world.ok("cyborgy skills install ../lib");
+    world.run_ok("cyborgy skills install ../lib");
     world
 }
 
 #[test]
 fn every_agents_files_are_fit_to_commit() {
     let mut world = with_skills(&["pdf"]);
-    world.set("CYBORGY_SOME_TOKEN", "hunter2");
+    world.set_env("CYBORGY_SOME_TOKEN", "hunter2");
     world.write("lib/pdf/.env", "KEY=hunter2");
     world.write_skill("personal", "Mine alone");
-    world.ok("cyborgy skills update");
-    world.ok("cyborgy skills install ../personal --global");
-    world.enter("app/deep");
+    world.run_ok("cyborgy skills update");
+    world.run_ok("cyborgy skills install ../personal --global");
+    world.enter_dir("app/deep");
     assert_output!(world.run(SYNC), @"
     exit status: 0
     --- stderr
@@ -31,7 +31,7 @@ fn every_agents_files_are_fit_to_commit() {
     Wrote .claude/skills/pdf
     ");
     for agent in ["codex", "gemini", "opencode", "copilot", "cursor-agent", "devin", "grok", "pi"] {
-        world.ok(&format!("cyborgy workspace sync --target {agent} --project-local"));
+        world.run_ok(&format!("cyborgy workspace sync --target {agent} --project-local"));
     }
 
     let project = snapshot_tree(&world.path("app"));
@@ -44,7 +44,7 @@ fn every_agents_files_are_fit_to_commit() {
             path.display()
         );
     }
-    world.ok(SYNC);
+    world.run_ok(SYNC);
     assert_eq!(snapshot_tree(&world.path("app")), project);
 }
 
@@ -53,16 +53,16 @@ fn only_what_we_wrote_and_nobody_edited_is_replaced_or_removed() {
     let world = with_skills(&["dropped", "dropped-edited", "edited", "theirs", "updated"]);
     world.write("app/.claude/skills/theirs/SKILL.md", "By hand");
     world.write("app/.claude/skills/cyborgy/legacy/SKILL.md", "By an older tool");
-    world.ok(SYNC);
+    world.run_ok(SYNC);
 
     world.write("app/.claude/skills/edited/notes.md", "By hand");
     world.write("app/.claude/skills/dropped-edited/SKILL.md", "By hand");
     for name in ["edited", "updated"] {
         world.write_skill(&format!("lib/{name}"), "Second");
     }
-    world.ok("cyborgy skills update");
-    world.ok("cyborgy skills remove dropped --purge");
-    world.ok("cyborgy skills remove dropped-edited");
+    world.run_ok("cyborgy skills update");
+    world.run_ok("cyborgy skills remove dropped --purge");
+    world.run_ok("cyborgy skills remove dropped-edited");
     assert_output!(world.run(SYNC), @"
     exit status: 0
     --- stderr
@@ -86,9 +86,9 @@ fn only_what_we_wrote_and_nobody_edited_is_replaced_or_removed() {
 #[test]
 fn a_teammates_sync_leaves_committed_skills_alone() {
     let mut world = with_skills(&["pdf"]);
-    world.ok("cyborgy skills install pdf --target claude --project-local");
-    world.set("HOME", world.path("teammate"));
-    world.ok(SYNC);
+    world.run_ok("cyborgy skills install pdf --target claude --project-local");
+    world.set_env("HOME", world.path("teammate"));
+    world.run_ok(SYNC);
     assert!(world.path("app/.claude/skills/pdf/SKILL.md").exists());
 }
 
@@ -96,11 +96,11 @@ fn a_teammates_sync_leaves_committed_skills_alone() {
 fn a_link_out_of_the_project_is_not_written_through() {
     let world = with_skills(&["pdf"]);
     world.write("home/precious.json", "{}");
-    world.link("app/.mcp.json", "../home/precious.json");
-    world.link("app/.claude", "../home/not-there-yet");
-    world.run("cyborgy mcp install --project-local").failed(1, "leads out of the project");
+    world.symlink("app/.mcp.json", "../home/precious.json");
+    world.symlink("app/.claude", "../home/not-there-yet");
+    world.run("cyborgy mcp install --project-local").assert_failure(1, "leads out of the project");
     world
         .run("cyborgy skills install pdf --target claude --project-local")
-        .failed(1, "leads out of the project");
+        .assert_failure(1, "leads out of the project");
     assert!(world.read("home/precious.json") == "{}" && !world.path("home/not-there-yet").exists());
 }

@@ -3,14 +3,14 @@
 use std::io::{BufRead, Read, Write};
 
 use rig::http::send;
-use rig::{Browser, PASSWORD, Server, World, eventually};
+use rig::{PASSWORD, Server, WebSession, World, eventually};
 use serde_json::{Value, json};
 
 #[test]
 fn the_owner_signs_in_once_by_the_printed_link_and_finds_the_local_store() {
-    let world = World::embedded();
-    world.ok("cyborgy memory add local");
-    let mut server = Server::on(world, "--listen localhost:0");
+    let world = World::with_local_store();
+    world.run_ok("cyborgy memory add local");
+    let mut server = Server::start_in(world, "--listen localhost:0");
     let link = server.output.by_ref().lines().nth(1).unwrap().unwrap();
     assert!((0..2).all(|_| send("GET", &link, &[], "").body.contains("Choose a password")));
     assert!(send("POST", &link, &[], "password=short").body.contains("at least 10 characters"));
@@ -20,19 +20,23 @@ fn the_owner_signs_in_once_by_the_printed_link_and_finds_the_local_store() {
             && send("POST", &link, &[], "password=another-password").status == 404
     );
 
-    let (browser, home) = (Browser::from(&joined), format!("{}/", server.url));
+    let (browser, home) = (WebSession::from_login_response(&joined), format!("{}/", server.url));
     assert!(
         browser
-            .decide(&server.world, &format!("cyborgy login {} --no-copy", server.url), "approve")
+            .run_device_login(
+                &server.world,
+                &format!("cyborgy login {} --no-copy", server.url),
+                "approve"
+            )
             .0
     );
-    assert_eq!(server.world.json("cyborgy whoami")["server"], server.url);
-    assert_eq!(server.world.column("cyborgy memory list", "text"), ["local"]);
+    assert_eq!(server.world.run_json("cyborgy whoami")["server"], server.url);
+    assert_eq!(server.world.json_column("cyborgy memory list", "text"), ["local"]);
     assert_eq!(browser.send("POST", &format!("{home}sign-out"), "proof=guess").status, 403);
     browser.send(
         "POST",
         &format!("{home}sign-out"),
-        &format!("proof={}", browser.send("GET", &home, "").field("proof")),
+        &format!("proof={}", browser.send("GET", &home, "").form_field("proof")),
     );
     assert!(browser.send("GET", &home, "").body.contains("<h1>Sign in"));
 
@@ -64,8 +68,9 @@ fn the_owner_signs_in_once_by_the_printed_link_and_finds_the_local_store() {
 #[test]
 fn every_route_refuses_a_foreign_host_or_origin_and_data_needs_a_token() {
     let server = Server::start();
-    let cookie = Browser::join(&server.world.ok("cyborgy users reset owner")).cookie;
-    let bearer = format!("Bearer {}", server.token("t"));
+    let cookie =
+        WebSession::accept_invite(&server.world.run_ok("cyborgy users reset owner")).cookie;
+    let bearer = format!("Bearer {}", server.create_token("t"));
     let data = ["POST /api/ops/roles/list", "POST /mcp?workspace=w", "GET /mcp", "GET /metrics"];
     let open = [
         "GET /",
@@ -137,7 +142,9 @@ fn every_route_refuses_a_foreign_host_or_origin_and_data_needs_a_token() {
 fn guessing_at_a_password_is_throttled_for_that_name_alone() {
     let server = Server::start();
     ["ana", "bo"].iter().for_each(|name| {
-        drop(Browser::join(&server.world.ok(&format!("cyborgy users invite {name}"))))
+        drop(WebSession::accept_invite(
+            &server.world.run_ok(&format!("cyborgy users invite {name}")),
+        ))
     });
     let sign_in = |name: &str, password: &str| {
         send(
@@ -168,7 +175,7 @@ fn guessing_at_a_password_is_throttled_for_that_name_alone() {
 #[test]
 fn the_device_flow_keeps_to_its_rfc() {
     let server = Server::start();
-    let browser = Browser::join(&server.world.ok("cyborgy users invite ana"));
+    let browser = WebSession::accept_invite(&server.world.run_ok("cyborgy users invite ana"));
     let begin = || {
         send(
             "POST",
@@ -208,8 +215,8 @@ fn the_device_flow_keeps_to_its_rfc() {
         403
     );
 
-    browser.press(denied["verification_uri_complete"].as_str().unwrap(), "deny");
-    browser.press(&typed.replace('+', ""), "approve");
+    browser.submit_login_decision(denied["verification_uri_complete"].as_str().unwrap(), "deny");
+    browser.submit_login_decision(&typed.replace('+', ""), "approve");
     assert_eq!(
         [&poll(&denied)["error"], &poll(&codes)["token_type"], &poll(&codes)["error"]],
         ["access_denied", "Bearer", "expired_token"]
@@ -218,19 +225,19 @@ fn the_device_flow_keeps_to_its_rfc() {
 
 #[test]
 fn plain_http_beyond_loopback_needs_a_flag_or_an_https_proxy() {
-    let world = World::embedded();
+    let world = World::with_local_store();
     for options in ["--listen 0.0.0.0:0", "--listen 127.0.0.1:0 --public-url http://team.example"] {
-        world.run(&format!("cyborgy serve {options}")).failed(2, "--allow-http");
+        world.run(&format!("cyborgy serve {options}")).assert_failure(2, "--allow-http");
     }
     world
         .run("cyborgy serve --tls-cert none.pem --tls-key none.key")
-        .failed(1, "cannot use none.pem and none.key for TLS");
+        .assert_failure(1, "cannot use none.pem and none.key for TLS");
     world
         .run("cyborgy serve --listen 127.0.0.1:0 --database mysql://u:THE_SECRET@h/d")
-        .failed(2, "neither PostgreSQL nor SQLite");
+        .assert_failure(2, "neither PostgreSQL nor SQLite");
 
-    let server = Server::on(world, "--listen 127.0.0.1:0 --public-url https://team.example");
-    let link = server.world.ok("cyborgy users invite ana");
+    let server = Server::start_in(world, "--listen 127.0.0.1:0 --public-url https://team.example");
+    let link = server.world.run_ok("cyborgy users invite ana");
     assert!(
         link.starts_with("https://team.example/join/")
             && eventually(|| server.log().ends_with('\n'))
@@ -251,7 +258,10 @@ fn plain_http_beyond_loopback_needs_a_flag_or_an_https_proxy() {
         joined.header("set-cookie").starts_with("__Host-")
             && joined.header("set-cookie").ends_with("; Secure")
     );
-    server.world.run(&format!("cyborgy serve --listen {listen}")).failed(1, "cannot listen on");
+    server
+        .world
+        .run(&format!("cyborgy serve --listen {listen}"))
+        .assert_failure(1, "cannot listen on");
 }
 
 #[test]
@@ -266,7 +276,7 @@ fn a_request_under_way_is_finished_before_the_server_stops() {
         std::net::TcpStream::connect(server.url.trim_start_matches("http://")).unwrap();
     let head = format!(
         "Host: localhost\r\nAuthorization: Bearer {}\r\nExpect: 100-continue\r\nContent-Length: {}",
-        server.token("t"),
+        server.create_token("t"),
         body.len()
     );
     write!(stream, "POST /api/ops/memory/remember HTTP/1.1\r\n{head}\r\n\r\n").unwrap();
@@ -283,10 +293,10 @@ fn a_request_under_way_is_finished_before_the_server_stops() {
 #[test]
 fn mcp_over_http_serves_a_named_workspace_and_none_of_the_servers_files() {
     let mut server = Server::start();
-    server.world.set("CYBORGY_WORKSPACE", "example.com/acme/app");
+    server.world.set_env("CYBORGY_WORKSPACE", "example.com/acme/app");
     server.world.write_skill("ship", "Ships it.");
-    server.world.ok("cyborgy skills install ../ship");
-    let (token, limited) = (server.token("any"), server.token("one --workspace ."));
+    server.world.run_ok("cyborgy skills install ../ship");
+    let (token, limited) = (server.create_token("any"), server.create_token("one --workspace ."));
     let call = |token: &str, query: &str, name: &str, arguments: Value| {
         let message = json!({
             "jsonrpc": "2.0",
@@ -306,7 +316,7 @@ fn mcp_over_http_serves_a_named_workspace_and_none_of_the_servers_files() {
         "remember",
         json!({"text": "Uses Redis"}),
     );
-    assert_eq!(server.world.column("cyborgy memory list", "agent"), ["far"]);
+    assert_eq!(server.world.json_column("cyborgy memory list", "agent"), ["far"]);
     assert!(call(&limited, "", "recall", json!({"query": "redis"})).body.contains("Uses Redis"));
     assert!(
         !call(&token, "?workspace=other", "recall", json!({"query": "redis"}))
@@ -342,13 +352,16 @@ fn mcp_over_http_serves_a_named_workspace_and_none_of_the_servers_files() {
 
 #[test]
 fn a_client_follows_no_redirect() {
-    let elsewhere = rig::Origin::start(|_, stream| rig::Origin::reply(stream, "200 OK", "[]"));
+    let elsewhere =
+        rig::MockHttpServer::start(|_, stream| rig::MockHttpServer::reply(stream, "200 OK", "[]"));
     let status = format!("307 Temporary Redirect\r\nLocation: {}", elsewhere.url());
-    let server = rig::Origin::start(move |_, stream| rig::Origin::reply(stream, &status, ""));
-    let mut world = World::embedded();
-    world.set("CYBORGY_API_URL", server.url());
-    world.set("CYBORGY_TOKEN", "THE_TOKEN");
-    world.run("cyborgy memory list").failed(1, "307");
+    let server = rig::MockHttpServer::start(move |_, stream| {
+        rig::MockHttpServer::reply(stream, &status, "")
+    });
+    let mut world = World::with_local_store();
+    world.set_env("CYBORGY_API_URL", server.url());
+    world.set_env("CYBORGY_TOKEN", "THE_TOKEN");
+    world.run("cyborgy memory list").assert_failure(1, "307");
     assert!(elsewhere.take_requests().is_empty());
 }
 

@@ -2,24 +2,24 @@
 
 use std::process::Stdio;
 
-use rig::{Run, Server, World, eventually};
+use rig::{RunExt, Server, World, eventually};
 use serde_json::json;
 
 use crate::sessions::has_agent;
 
 fn client_of(server: &Server) -> World {
-    server.client("worker --full").with_scripted_claude()
+    server.new_client("worker --full").with_scripted_claude()
 }
 
 #[test]
 fn every_event_arrives_once_and_in_order_across_a_killed_server() {
     let mut server = Server::start();
     let world = client_of(&server);
-    let _worker = world.worker("");
-    let id = world.ok("cyborgy sessions start --agent claude COUNT");
+    let _worker = world.start_worker("");
+    let id = world.run_ok("cyborgy sessions start --agent claude COUNT");
     let seen = std::fs::File::create(world.path("seen")).unwrap();
     let mut reader = world
-        .line(&format!("cyborgy sessions attach {id}"))
+        .command_line(&format!("cyborgy sessions attach {id}"))
         .stdout(seen)
         .stderr(Stdio::null())
         .spawn()
@@ -37,7 +37,7 @@ fn every_event_arrives_once_and_in_order_across_a_killed_server() {
     let all: String = (1..=100).map(|number| format!("{number},")).collect();
     assert!(reader.wait().unwrap().success());
     assert_eq!(
-        (world.read("seen").trim_end(), &*world.of_events(&id, "text", "/text").concat()),
+        (world.read("seen").trim_end(), &*world.event_values(&id, "text", "/text").concat()),
         (&*all, &*all)
     );
     let numbers =
@@ -49,9 +49,9 @@ fn every_event_arrives_once_and_in_order_across_a_killed_server() {
 fn an_agent_waits_while_the_buffer_is_full_and_nothing_is_lost() {
     let mut server = Server::start();
     let world = client_of(&server);
-    let _worker = world.worker("");
-    let id = world.ok("cyborgy sessions start --agent claude FLOOD");
-    world.session_once(&id, |session| session["conversation"].is_object());
+    let _worker = world.start_worker("");
+    let id = world.run_ok("cyborgy sessions start --agent claude FLOOD");
+    world.wait_for_session(&id, |session| session["conversation"].is_object());
     server.kill();
     world.write("home/more", "");
     let flooded = || {
@@ -66,7 +66,7 @@ fn an_agent_waits_while_the_buffer_is_full_and_nothing_is_lost() {
     assert!(flooded() < 180, "16 MiB hold 167 pieces, and it wrote {}", flooded());
     server.restart();
     assert_eq!(
-        world.ok(&format!("cyborgy sessions attach {id}")).len(),
+        world.run_ok(&format!("cyborgy sessions attach {id}")).len(),
         "Flooding.".len() + 40_000_000
     );
 }
@@ -76,16 +76,19 @@ fn a_worker_that_cannot_renew_stops_its_agent_and_carries_on_later() {
     let mut server = Server::start();
     let world = client_of(&server);
     world.write("home/.cyborgy/config.toml", "[worker]\nlease_seconds = 6");
-    let _worker = world.worker("");
-    let id = world.ok("cyborgy sessions start --agent claude HANG");
+    let _worker = world.start_worker("");
+    let id = world.run_ok("cyborgy sessions start --agent claude HANG");
     assert!(eventually(|| has_agent(&world)));
     server.kill();
     assert!(eventually(|| !has_agent(&world)));
-    assert_eq!(world.json("cyborgy worker status")["status"], "disconnected");
+    assert_eq!(world.run_json("cyborgy worker status")["status"], "disconnected");
 
     server.restart();
-    assert_eq!(world.ok(&format!("cyborgy sessions send {id} --wait again")), "Done.");
-    assert_eq!(world.of_events(&id, "turn_ended", "/outcome/status"), ["interrupted", "completed"]);
+    assert_eq!(world.run_ok(&format!("cyborgy sessions send {id} --wait again")), "Done.");
+    assert_eq!(
+        world.event_values(&id, "turn_ended", "/outcome/status"),
+        ["interrupted", "completed"]
+    );
 }
 
 #[test]
@@ -93,42 +96,43 @@ fn an_agents_token_reaches_its_session_and_role_and_ends_with_its_turn() {
     let server = Server::start();
     let world = client_of(&server);
     for line in ["roles create r", "roles create admin", "memory add personal --scope user"] {
-        world.ok(&format!("cyborgy {line}"));
+        world.run_ok(&format!("cyborgy {line}"));
     }
-    let _worker = world.worker("");
-    let other = world.ok("cyborgy sessions start --agent mock other");
-    let id = world.ok("cyborgy sessions start --agent claude --role r ASK");
-    let request = world.session_once(&id, |session| session["status"] == "waiting")["approvals"][0]
-        ["id"]
-        .clone();
+    let _worker = world.start_worker("");
+    let other = world.run_ok("cyborgy sessions start --agent mock other");
+    let id = world.run_ok("cyborgy sessions start --agent claude --role r ASK");
+    let request =
+        world.wait_for_session(&id, |session| session["status"] == "waiting")["approvals"][0]["id"]
+            .clone();
 
     assert_eq!(world.read("home/probe"), "probed \n");
     let token = world.read("home/token");
-    let as_agent =
-        |line: &str| world.line(&format!("cyborgy {line}")).env("CYBORGY_TOKEN", &token).run();
-    assert!(as_agent("memory list").succeeded().stdout.contains("personal"));
+    let as_agent = |line: &str| {
+        world.command_line(&format!("cyborgy {line}")).env("CYBORGY_TOKEN", &token).run()
+    };
+    assert!(as_agent("memory list").assert_success().stdout.contains("personal"));
     for line in ["sessions list", "sessions start --agent mock x", "worker list", "tokens create t"]
     {
-        as_agent(line).failed(1, "this token cannot manage");
+        as_agent(line).assert_failure(1, "this token cannot manage");
     }
-    as_agent("--role admin workspace show").failed(1, "limited to the role `r`");
-    as_agent("roles edit r --instructions x").failed(1, "would reach beyond it");
-    let post = |name: &str, op| server.post(&token, &format!("sessions/{name}"), op).status;
+    as_agent("--role admin workspace show").assert_failure(1, "limited to the role `r`");
+    as_agent("roles edit r --instructions x").assert_failure(1, "would reach beyond it");
+    let post = |name: &str, op| server.post_op(&token, &format!("sessions/{name}"), op).status;
     let events =
-        |session: &str| post("events", json!({"session": session, "after": 0, "waits": false}));
+        |session: &str| post("events", json!({"session": session, "after": 0, "long_poll": false}));
     let forged = json!({
         "lease": {"session": id, "epoch": 1, "key": ""},
-        "first": 0,
+        "offset": 0,
         "events": [{"type": "decision", "id": request, "is_allowed": true}],
     });
     assert_eq!(post("decide", json!({"session": id, "request": request, "is_allowed": true})), 403);
     assert_eq!([post("record", forged), events(&id), events(&other)], [409, 200, 404]);
 
-    world.ok(&format!("cyborgy sessions deny {id}"));
-    assert_eq!(world.of_events(&id, "text", "/text"), ["It was denied."]);
-    as_agent("memory list").failed(1, "does not know this token");
+    world.run_ok(&format!("cyborgy sessions deny {id}"));
+    assert_eq!(world.event_values(&id, "text", "/text"), ["It was denied."]);
+    as_agent("memory list").assert_failure(1, "does not know this token");
     assert!(
-        !(server.log() + &world.ok("cyborgy worker logs") + &world.ok("cyborgy export"))
+        !(server.log() + &world.run_ok("cyborgy worker logs") + &world.run_ok("cyborgy export"))
             .contains(&token)
     );
 }
@@ -138,57 +142,63 @@ fn a_newer_registration_fences_a_worker_until_it_is_restarted() {
     let server = Server::start();
     let world = client_of(&server);
     let mut first = world
-        .line("cyborgy worker start --foreground")
+        .command_line("cyborgy worker start --foreground")
         .stderr(std::fs::File::create(world.path("log")).unwrap())
         .spawn()
         .unwrap();
     assert!(eventually(|| world.read("log").contains("registered")));
-    let id = world.ok("cyborgy sessions start --agent claude HANG");
+    let id = world.run_ok("cyborgy sessions start --agent claude HANG");
     assert!(eventually(|| has_agent(&world)));
 
     // As a clone of this machine would.
     let (running, mut place) = (
-        world.json("cyborgy worker status")["running"].take(),
+        world.run_json("cyborgy worker status")["running"].take(),
         world.session(&id)["worker"].take(),
     );
     place["name"] = "clone".into();
     let op = json!({
-        "place": place,
-        "facts": {"version": "1", "agents": []},
+        "info": place,
+        "capabilities": {"version": "1", "agents": []},
         "instance": id,
         "lease_seconds": 60,
     });
-    assert_eq!(server.post(&server.token("clone --full"), "workers/register", op).status, 200);
+    assert_eq!(
+        server.post_op(&server.create_token("clone --full"), "workers/register", op).status,
+        200
+    );
     assert_eq!((first.wait().unwrap().code(), world.processes()), (Some(78), Vec::new()));
 
-    world.ok("cyborgy worker stop");
+    world.run_ok("cyborgy worker stop");
     world
         .run("cyborgy worker start")
-        .failed(1, "fenced: `clone` registered with this worker's identity");
-    world.run("cyborgy worker start --foreground").failed(78, "as generation 2");
+        .assert_failure(1, "fenced: `clone` registered with this worker's identity");
+    world.run("cyborgy worker start --foreground").assert_failure(78, "as generation 2");
     let status: serde_json::Value = serde_json::from_str(
-        &world.run("cyborgy worker status --json").failed(1, "lifts the fence").stdout,
+        &world.run("cyborgy worker status --json").assert_failure(1, "lifts the fence").stdout,
     )
     .unwrap();
     assert_eq!(
         [&status["status"], &status["fence"]["pid"], &status["fence"]["runtime"]],
         [&json!("fenced"), &running["pid"], &running["program"]]
     );
-    assert_eq!(world.json("cyborgy worker restart")["generation"], 3);
-    let _worker = world.worker("");
-    assert_eq!(world.ok(&format!("cyborgy sessions send {id} --wait again")), "Done.");
-    assert_eq!(world.of_events(&id, "turn_ended", "/outcome/status"), ["interrupted", "completed"]);
+    assert_eq!(world.run_json("cyborgy worker restart")["generation"], 3);
+    let _worker = world.start_worker("");
+    assert_eq!(world.run_ok(&format!("cyborgy sessions send {id} --wait again")), "Done.");
+    assert_eq!(
+        world.event_values(&id, "turn_ended", "/outcome/status"),
+        ["interrupted", "completed"]
+    );
 }
 
 #[test]
 fn a_transcript_stands_in_only_for_a_history_that_cannot_be_read() {
-    let world = World::embedded().with_scripted_claude();
-    let _worker = world.worker("");
-    let id = world.ok("cyborgy sessions start --agent claude first");
+    let world = World::with_local_store().with_scripted_claude();
+    let _worker = world.start_worker("");
+    let id = world.run_ok("cyborgy sessions start --agent claude first");
     world.events(&id);
-    crate::dump::execute(&world, "UPDATE events SET event = '{' WHERE number = 1");
+    crate::dump::execute_sql(&world, "UPDATE events SET event = '{' WHERE number = 1");
     let ran =
-        world.run(&format!("cyborgy sessions send {id} --agent mock --wait next")).succeeded();
+        world.run(&format!("cyborgy sessions send {id} --agent mock --wait next")).assert_success();
     assert!(
         ran.stderr.contains("event 1 of session")
             && ran.stdout.contains("[WORLD]/home/.claude/projects/p/c"),
@@ -196,47 +206,49 @@ fn a_transcript_stands_in_only_for_a_history_that_cannot_be_read() {
     );
     world
         .run(&format!("cyborgy sessions send {id} --agent claude --wait next"))
-        .failed(1, "the history cannot be read");
+        .assert_failure(1, "the history cannot be read");
 }
 
 #[test]
 fn a_restored_session_runs_nothing_again_and_can_go_on() {
-    let (world, restored) = (World::embedded().with_scripted_claude(), World::embedded());
-    let _worker = world.worker("");
-    let id = world.ok("cyborgy sessions start --agent claude HANG");
-    world.session_once(&id, |session| session["conversation"].is_object());
-    world.ok(&format!("cyborgy sessions send {id} waits"));
+    let (world, restored) =
+        (World::with_local_store().with_scripted_claude(), World::with_local_store());
+    let _worker = world.start_worker("");
+    let id = world.run_ok("cyborgy sessions start --agent claude HANG");
+    world.wait_for_session(&id, |session| session["conversation"].is_object());
+    world.run_ok(&format!("cyborgy sessions send {id} waits"));
     restored
-        .line("cyborgy import -")
-        .run_with_input(world.ok("cyborgy export").as_bytes())
-        .succeeded();
+        .command_line("cyborgy import -")
+        .run_with_input(world.run_ok("cyborgy export").as_bytes())
+        .assert_success();
 
-    let _worker = restored.worker("--name new");
+    let _worker = restored.start_worker("--name new");
     assert_eq!(
-        restored.of_events(&id, "turn_ended", "/outcome/status"),
+        restored.event_values(&id, "turn_ended", "/outcome/status"),
         ["interrupted", "cancelled"]
     );
     restored
         .run(&format!("cyborgy sessions send {id} --agent mock next"))
-        .failed(1, "name one with `--worker`");
+        .assert_failure(1, "name one with `--worker`");
     assert!(
         restored
-            .ok(&format!("cyborgy sessions send {id} --agent mock --worker new --wait next"))
+            .run_ok(&format!("cyborgy sessions send {id} --agent mock --worker new --wait next"))
             .contains("Hanging.")
     );
 
-    world.ok(&format!("cyborgy sessions stop {id}"));
-    let again =
-        restored.line("cyborgy import -").run_with_input(world.ok("cyborgy export").as_bytes());
+    world.run_ok(&format!("cyborgy sessions stop {id}"));
+    let again = restored
+        .command_line("cyborgy import -")
+        .run_with_input(world.run_ok("cyborgy export").as_bytes());
     assert!(again.stderr.contains(&format!("a different session {id}")), "{again}");
 }
 
 #[test]
 fn a_worker_that_is_started_again_keeps_its_store_and_takes_no_identity_back() {
-    let (server, mut world) = (Server::start(), World::embedded());
-    let worker = world.worker("");
-    let pid = world.json("cyborgy worker status")["running"]["pid"].as_u64().unwrap();
-    world.ok(&format!("cyborgy config set-url {}", server.url));
+    let (server, mut world) = (Server::start(), World::with_local_store());
+    let worker = world.start_worker("");
+    let pid = world.run_json("cyborgy worker status")["running"]["pid"].as_u64().unwrap();
+    world.run_ok(&format!("cyborgy config set-url {}", server.url));
     world.signal("KILL", pid);
     let log = || {
         rig::snapshot_tree(&world.path("home/.cyborgy/launcher"))
@@ -248,28 +260,29 @@ fn a_worker_that_is_started_again_keeps_its_store_and_takes_no_identity_back() {
     world.write("home/.cyborgy/config.toml", "");
     drop(worker);
 
-    let token = server.token("worker --full");
-    world.set("CYBORGY_API_URL", &server.url);
-    world.set("CYBORGY_TOKEN", &token);
-    let worker = world.worker("");
-    let place = world.json("cyborgy worker list")[0].take();
+    let token = server.create_token("worker --full");
+    world.set_env("CYBORGY_API_URL", &server.url);
+    world.set_env("CYBORGY_TOKEN", &token);
+    let worker = world.start_worker("");
+    let place = world.run_json("cyborgy worker list")[0].take();
     worker.signal("STOP");
-    let op = json!({"place": place, "facts": place, "instance": place["id"], "lease_seconds": 60});
-    assert_eq!(server.post(&token, "workers/register", op).status, 200);
+    let op =
+        json!({"info": place, "capabilities": place, "instance": place["id"], "lease_seconds": 60});
+    assert_eq!(server.post_op(&token, "workers/register", op).status, 200);
     worker.signal("KILL");
     assert!(eventually(|| world.processes().is_empty()));
-    world.run("cyborgy worker start").failed(1, "as generation 2");
+    world.run("cyborgy worker start").assert_failure(1, "as generation 2");
 }
 
 #[test]
 fn a_worker_keeps_the_servers_secrets_from_its_agents() {
     let server = Server::start();
-    let mut world = server.client("worker --full");
-    world.set("CYBORGY_SECRET_KEY", "THE_SECRET");
-    world.set("CYBORGY_DATABASE_URL", "postgres://app:THE_SECRET@db/app");
-    world.script("claude", "env >>~/variables; exit 1");
-    let _worker = world.worker("");
-    world.run("cyborgy sessions start --agent claude --wait hello").failed(1, "exited");
+    let mut world = server.new_client("worker --full");
+    world.set_env("CYBORGY_SECRET_KEY", "THE_SECRET");
+    world.set_env("CYBORGY_DATABASE_URL", "postgres://app:THE_SECRET@db/app");
+    world.install_script("claude", "env >>~/variables; exit 1");
+    let _worker = world.start_worker("");
+    world.run("cyborgy sessions start --agent claude --wait hello").assert_failure(1, "exited");
     let variables = world.read("home/variables");
     assert!(variables.contains("CYBORGY_SESSION=") && !variables.contains("THE_SECRET"));
 }

@@ -9,25 +9,25 @@ const START: &str = "cyborgy sessions start --agent claude --wait WHERE";
 #[test]
 fn on_this_machine_a_session_works_in_the_current_folder() {
     let mut world = World::new().with_scripted_claude();
-    world.enter("home/src/b");
-    let _worker = world.worker("--root ..");
-    assert_eq!(world.ok(START), world.cwd.to_str().unwrap());
+    world.enter_dir("home/src/b");
+    let _worker = world.start_worker("--root ..");
+    assert_eq!(world.run_ok(START), world.cwd.to_str().unwrap());
 }
 
 #[test]
 fn a_remote_workers_root_is_used_only_for_its_own_repository() {
     let server = Server::start();
-    let host = server.client("host --full").with_scripted_claude();
+    let host = server.new_client("host --full").with_scripted_claude();
     make_repository(&host, "app", Some("git@example.com:acme/a.git"));
-    let _worker = host.worker("");
-    let laptop = server.client("laptop --full");
+    let _worker = host.start_worker("");
+    let laptop = server.new_client("laptop --full");
     let root = host.cwd.to_str().unwrap();
-    assert_eq!(laptop.ok(START), root);
+    assert_eq!(laptop.run_ok(START), root);
 
     make_repository(&laptop, "app", Some("https://example.com/acme/a"));
-    assert_eq!(laptop.ok(START), root);
+    assert_eq!(laptop.run_ok(START), root);
 
     make_repository(&laptop, "app", Some("https://example.com/acme/b"));
-    laptop.run(START).failed(2, "--dir");
-    assert_eq!(laptop.ok(&format!("{START} --dir .")), root);
+    laptop.run(START).assert_failure(2, "--dir");
+    assert_eq!(laptop.run_ok(&format!("{START} --dir .")), root);
 }

@@ -1,6 +1,6 @@
 //! Sessions on a worker, with `mock` and a scripted Claude Code. These also run through servers.
 
-use rig::{Run, World, eventually};
+use rig::{RunExt, World, eventually};
 use serde_json::json;
 
 fn world() -> World {
@@ -8,7 +8,7 @@ fn world() -> World {
 }
 
 fn start(world: &World, args: &str) -> String {
-    world.ok(&format!("cyborgy sessions start {args}"))
+    world.run_ok(&format!("cyborgy sessions start {args}"))
 }
 
 fn last_prompt(world: &World) -> String {
@@ -30,7 +30,7 @@ fn a_session_is_started_followed_continued_and_removed() {
     error: you have no worker running
     hint: run `cyborgy worker start` on the machine where the agent is to work
     ");
-    let _worker = world.worker("--name desk");
+    let _worker = world.start_worker("--name desk");
     assert_output!(world.run("cyborgy sessions start --agent mock --wait Fix the build"), @"
     exit status: 0
     --- stdout
@@ -38,7 +38,7 @@ fn a_session_is_started_followed_continued_and_removed() {
     --- stderr
     Session [ID------------]: mock on `desk`, in [WORLD]/app
     ");
-    let id = world.column("cyborgy sessions list", "id").remove(0);
+    let id = world.json_column("cyborgy sessions list", "id").remove(0);
     assert_output!(world.run(&format!("cyborgy sessions send {} --agent claude Test it", &id[..6])), @"
     exit status: 0
     --- stderr
@@ -54,37 +54,38 @@ fn a_session_is_started_followed_continued_and_removed() {
     > Test it
     Rollover: the agent has changed, so claude carries on in a fresh conversation.
     ");
-    assert!(world.ok("cyborgy sessions list").contains("idle    claude  desk"));
+    assert!(world.run_ok("cyborgy sessions list").contains("idle    claude  desk"));
 
     world
         .run("cyborgy sessions start --agent codex go")
-        .failed(1, "has no `codex`, only claude, mock");
+        .assert_failure(1, "has no `codex`, only claude, mock");
     world
         .run("cyborgy sessions start --agent mock --worker nope go")
-        .failed(1, "no worker named `nope`");
-    world.run("cyborgy sessions start --agent mock --role nope go").failed(1, "nope");
-    world.run("cyborgy sessions start --agent mock ' '").failed(2, "the prompt is empty");
-    world.ok(&format!("cyborgy sessions remove {id}"));
-    world.run(&format!("cyborgy sessions show {id}")).failed(1, "you have no session");
+        .assert_failure(1, "no worker named `nope`");
+    world.run("cyborgy sessions start --agent mock --role nope go").assert_failure(1, "nope");
+    world.run("cyborgy sessions start --agent mock ' '").assert_failure(2, "the prompt is empty");
+    world.run_ok(&format!("cyborgy sessions remove {id}"));
+    world.run(&format!("cyborgy sessions show {id}")).assert_failure(1, "you have no session");
 }
 
 #[test]
 fn input_sent_before_during_and_after_a_workers_start_arrives_once_in_order() {
     let world = world();
     let id = {
-        let _worker = world.worker("");
+        let _worker = world.start_worker("");
         let id = start(&world, "--agent claude 0");
         world.events(&id);
         id
     };
-    let send = |number: u32| world.run(&format!("cyborgy sessions send {id} {number}")).succeeded();
+    let send =
+        |number: u32| world.run(&format!("cyborgy sessions send {id} {number}")).assert_success();
     assert!(send(1).stderr.contains("is not running, and the turn waits for it"));
     let _worker = std::thread::scope(|scope| {
         scope.spawn(|| (2..12).for_each(|number| _ = send(number)));
-        world.worker("")
+        world.start_worker("")
     });
     send(12);
-    assert_eq!(world.of_events(&id, "turn_ended", "/outcome/status"), ["completed"; 13]);
+    assert_eq!(world.event_values(&id, "turn_ended", "/outcome/status"), ["completed"; 13]);
     let prompts = world.read("home/prompts");
     assert!(
         prompts
@@ -98,17 +99,17 @@ fn input_sent_before_during_and_after_a_workers_start_arrives_once_in_order() {
 #[test]
 fn a_request_waits_for_the_user_and_is_answered_once() {
     let world = world();
-    let _worker = world.worker("");
+    let _worker = world.start_worker("");
     let id = start(&world, "--agent claude ASK");
     let waiting = || {
-        world.session_once(&id, |session| session["status"] == "waiting")["approvals"][0]["id"]
+        world.wait_for_session(&id, |session| session["status"] == "waiting")["approvals"][0]["id"]
             .as_str()
             .unwrap()
             .to_owned()
     };
     let first = waiting();
     let watcher = world
-        .line(&format!("cyborgy sessions attach {id}"))
+        .command_line(&format!("cyborgy sessions attach {id}"))
         .stderr(std::fs::File::create(world.path("told")).unwrap())
         .stdout(std::process::Stdio::piped())
         .spawn()
@@ -129,13 +130,13 @@ fn a_request_waits_for_the_user_and_is_answered_once() {
     assert_eq!(answers, [said == "It was allowed.\n", said == "It was denied.\n"]);
     assert_ne!(answers[0], answers[1]);
 
-    world.ok(&format!("cyborgy sessions send {id} ASK"));
+    world.run_ok(&format!("cyborgy sessions send {id} ASK"));
     let second = waiting();
-    world.run(&format!("cyborgy sessions approve {id} {first}")).failed(1, "expired");
-    world.ok(&format!("cyborgy sessions stop {id}"));
-    world.run(&format!("cyborgy sessions approve {id} {second}")).failed(1, "expired");
+    world.run(&format!("cyborgy sessions approve {id} {first}")).assert_failure(1, "expired");
+    world.run_ok(&format!("cyborgy sessions stop {id}"));
+    world.run(&format!("cyborgy sessions approve {id} {second}")).assert_failure(1, "expired");
     assert_eq!(
-        world.ok("cyborgy sessions start --agent claude --approve all --wait ASK"),
+        world.run_ok("cyborgy sessions start --agent claude --approve all --wait ASK"),
         "It was allowed."
     );
 }
@@ -143,42 +144,42 @@ fn a_request_waits_for_the_user_and_is_answered_once() {
 #[test]
 fn a_terminal_is_asked_unless_another_answers_first() {
     let world = world();
-    let _worker = world.worker("");
-    let mut terminal = world.terminal("cyborgy sessions start --agent claude --wait ASK");
-    terminal.after("Allow? [y/N] ", "y\r");
-    terminal.after("It was allowed.", "");
+    let _worker = world.start_worker("");
+    let mut terminal = world.spawn_terminal("cyborgy sessions start --agent claude --wait ASK");
+    terminal.wait_and_type("Allow? [y/N] ", "y\r");
+    terminal.wait_and_type("It was allowed.", "");
     assert_eq!(terminal.exit_code(), Some(0));
 
-    let id = world.column("cyborgy sessions list", "id").remove(0);
-    let mut terminal = world.terminal(&format!("cyborgy sessions send {id} --wait ASK"));
-    terminal.after("Allow? [y/N] ", "\x03");
+    let id = world.json_column("cyborgy sessions list", "id").remove(0);
+    let mut terminal = world.spawn_terminal(&format!("cyborgy sessions send {id} --wait ASK"));
+    terminal.wait_and_type("Allow? [y/N] ", "\x03");
     assert_eq!(
         (terminal.exit_code(), &world.session(&id)["status"]),
         (Some(130), &json!("waiting"))
     );
-    let mut terminal = world.terminal(&format!("cyborgy sessions attach {id}"));
-    terminal.after("Allow? [y/N] ", "");
-    world.ok(&format!("cyborgy sessions deny {id}"));
-    terminal.after("It was denied.", "");
+    let mut terminal = world.spawn_terminal(&format!("cyborgy sessions attach {id}"));
+    terminal.wait_and_type("Allow? [y/N] ", "");
+    world.run_ok(&format!("cyborgy sessions deny {id}"));
+    terminal.wait_and_type("It was denied.", "");
     assert_eq!(terminal.exit_code(), Some(0));
 }
 
 #[test]
 fn stop_ends_an_agent_that_ignores_signals_while_other_sessions_run() {
     let world = world();
-    let _worker = world.worker("");
+    let _worker = world.start_worker("");
     let id = start(&world, "--agent claude HANG");
     assert!(eventually(|| has_agent(&world)));
-    world.ok(&format!("cyborgy sessions send {id} NEVER"));
-    assert_eq!(world.ok("cyborgy sessions start --agent claude --wait other"), "Done.");
-    world.run(&format!("cyborgy sessions remove {id}")).failed(1, "still at work");
+    world.run_ok(&format!("cyborgy sessions send {id} NEVER"));
+    assert_eq!(world.run_ok("cyborgy sessions start --agent claude --wait other"), "Done.");
+    world.run(&format!("cyborgy sessions remove {id}")).assert_failure(1, "still at work");
 
-    world.ok(&format!("cyborgy sessions stop {id}"));
+    world.run_ok(&format!("cyborgy sessions stop {id}"));
     assert!(!has_agent(&world));
-    world.run(&format!("cyborgy sessions attach {id}")).failed(1, "the turn was cancelled");
-    assert_eq!(world.ok(&format!("cyborgy sessions send {id} --wait again")), "Done.");
+    world.run(&format!("cyborgy sessions attach {id}")).assert_failure(1, "the turn was cancelled");
+    assert_eq!(world.run_ok(&format!("cyborgy sessions send {id} --wait again")), "Done.");
     assert_eq!(
-        world.of_events(&id, "turn_ended", "/outcome/status"),
+        world.event_values(&id, "turn_ended", "/outcome/status"),
         ["cancelled", "cancelled", "completed"]
     );
     assert!(!world.read("home/prompts").contains("NEVER"));
@@ -194,22 +195,24 @@ fn stop_ends_an_agent_that_ignores_signals_while_other_sessions_run() {
 fn a_killed_worker_interrupts_its_turn_and_leaves_no_agent() {
     let world = world();
     world.write("home/.cyborgy/config.toml", "[worker]\nlease_seconds = 6");
-    let worker = world.worker("");
+    let worker = world.start_worker("");
     let id = start(&world, "--agent claude HANG");
     assert!(eventually(|| has_agent(&world)));
     // With its manager, so that it is the lease that ends the turn.
     world.signal("KILL", worker.pid);
     assert!(eventually(|| world.processes().is_empty()), "{:?}", world.processes());
-    world.run(&format!("cyborgy sessions attach {id}")).failed(1, "the turn was interrupted");
+    world
+        .run(&format!("cyborgy sessions attach {id}"))
+        .assert_failure(1, "the turn was interrupted");
 
-    let worker = world.worker("");
-    world.ok(&format!("cyborgy sessions send {id} HANG"));
+    let worker = world.start_worker("");
+    world.run_ok(&format!("cyborgy sessions send {id} HANG"));
     assert!(eventually(|| has_agent(&world)));
     worker.signal("KILL");
-    world.session_once(&id, |session| session["status"] == "idle");
-    assert_eq!(world.ok(&format!("cyborgy sessions send {id} --wait again")), "Done.");
+    world.wait_for_session(&id, |session| session["status"] == "idle");
+    assert_eq!(world.run_ok(&format!("cyborgy sessions send {id} --wait again")), "Done.");
     assert_eq!(
-        world.of_events(&id, "turn_ended", "/outcome/status"),
+        world.event_values(&id, "turn_ended", "/outcome/status"),
         ["interrupted", "interrupted", "completed"]
     );
     assert!(
@@ -222,35 +225,37 @@ fn a_killed_worker_interrupts_its_turn_and_leaves_no_agent() {
 fn a_paused_worker_is_refused_once_its_lease_has_passed_and_runs_the_next_turn() {
     let world = world();
     world.write("home/.cyborgy/config.toml", "[worker]\nlease_seconds = 6");
-    let worker = world.worker("");
+    let worker = world.start_worker("");
     let id = start(&world, "--agent claude COUNT");
-    world.session_once(&id, |session| {
+    world.wait_for_session(&id, |session| {
         session["conversation"]["bytes"] == "COUNT1,2,3,4,5,6,7,8,9,10,".len()
     });
     worker.signal("STOP");
     world.write("home/more", "");
-    world.run(&format!("cyborgy sessions attach {id}")).failed(1, "the turn was interrupted");
-    world.ok(&format!("cyborgy sessions send {id} again"));
+    world
+        .run(&format!("cyborgy sessions attach {id}"))
+        .assert_failure(1, "the turn was interrupted");
+    world.run_ok(&format!("cyborgy sessions send {id} again"));
 
     worker.signal("CONT");
-    assert_eq!(world.of_events(&id, "text", "/text").concat(), "1,2,3,4,5,6,7,8,9,10,Done.");
+    assert_eq!(world.event_values(&id, "text", "/text").concat(), "1,2,3,4,5,6,7,8,9,10,Done.");
     assert!(
-        world.ok("cyborgy worker logs").contains("the store refuses this write"),
+        world.run_ok("cyborgy worker logs").contains("the store refuses this write"),
         "{}",
-        world.ok("cyborgy worker logs")
+        world.run_ok("cyborgy worker logs")
     );
 }
 
 #[test]
 fn every_rollover_is_an_event_and_carries_the_first_request_and_the_latest_turn() {
     let world = world();
-    let _worker = world.worker("");
+    let _worker = world.start_worker("");
     let id = start(&world, "--agent claude --context-limit 5000 --fallback mock THE_FIRST");
     let send = |prompt: &str| {
         world
-            .line(&format!("cyborgy sessions send {id} --wait -"))
+            .command_line(&format!("cyborgy sessions send {id} --wait -"))
             .run_with_input(prompt.as_bytes())
-            .succeeded()
+            .assert_success()
             .stdout
     };
     send("resumed");
@@ -282,14 +287,14 @@ fn every_rollover_is_an_event_and_carries_the_first_request_and_the_latest_turn(
     );
     assert_eq!(world.session(&id)["agent"], "mock");
 
-    let reasons = world.of_events(&id, "rollover", "/reason");
+    let reasons = world.event_values(&id, "rollover", "/reason");
     assert_eq!(
         reasons[reasons.len() - 4..],
         ["context_full", "cannot_resume", "context_full", "usage_limit"]
     );
     world
         .run("cyborgy sessions start --agent claude --wait LIMIT")
-        .failed(1, "claude has reached a usage limit");
+        .assert_failure(1, "claude has reached a usage limit");
 }
 
 #[test]
@@ -297,23 +302,23 @@ fn a_session_works_only_in_the_allowed_folders() {
     let world = world();
     world.write("home/src/README.md", "");
     world.write("app/sub/README.md", "");
-    world.link("app/out", world.path("tmp"));
+    world.symlink("app/out", world.path("tmp"));
     let run_in =
         |dir: &str| world.run(&format!("cyborgy sessions start --agent claude --wait {dir} WHERE"));
-    let worker = world.worker("");
+    let worker = world.start_worker("");
     for (dir, folder) in [("", "app"), ("--dir sub", "app/sub"), ("--dir ~/src", "home/src")] {
-        assert_eq!(run_in(dir).succeeded().stdout, format!("[WORLD]/{folder}\n"));
+        assert_eq!(run_in(dir).assert_success().stdout, format!("[WORLD]/{folder}\n"));
     }
     for dir in ["--dir ../tmp", "--dir out", "--dir /", "--dir missing/../../tmp"] {
-        let ran = run_in(dir).failed(1, "the turn failed");
+        let ran = run_in(dir).assert_failure(1, "the turn failed");
         assert!(ran.stdout.is_empty(), "{ran}");
     }
     drop(worker);
 
     world.write("home/.cyborgy/config.toml", "\u{feff}[worker]\r\nallowed_dirs = ['~/src']\r\n");
-    world.run("cyborgy worker start").failed(1, "is not within `worker.allowed_dirs`");
-    let _worker = world.worker("--root ../home/src");
-    run_in("--dir .").failed(1, "is not within `worker.allowed_dirs`");
+    world.run("cyborgy worker start").assert_failure(1, "is not within `worker.allowed_dirs`");
+    let _worker = world.start_worker("--root ../home/src");
+    run_in("--dir .").assert_failure(1, "is not within `worker.allowed_dirs`");
 }
 
 #[test]
@@ -324,35 +329,35 @@ fn a_spawned_cybo_has_the_prompt_of_a_standalone_one() {
         "cyborgy roles create r --instructions THE_ROLE",
         "cyborgy memory add A_NOTE --scope user",
     ] {
-        world.ok(line);
+        world.run_ok(line);
     }
     world.write("app/soul.md", "THE_SOUL");
-    world.ok("cyborgy cybo import");
-    world.line("cybo hello").env("CYBORGY_ROLE", "r").run().succeeded();
+    world.run_ok("cyborgy cybo import");
+    world.command_line("cybo hello").env("CYBORGY_ROLE", "r").run().assert_success();
     let standalone = world.read("home/system-prompt");
     assert!(["THE_SOUL", "THE_ROLE", "A_NOTE"].iter().all(|text| standalone.contains(text)));
 
-    let _worker = world.worker("");
+    let _worker = world.start_worker("");
     world.write("home/system-prompt", "");
-    let id = world.ok("cyborgy cybo:spawn atlas --role r");
-    world.ok("cyborgy cybo remove atlas");
-    assert_eq!(world.ok(&format!("cyborgy sessions send {id} --wait hello")), "Done.");
+    let id = world.run_ok("cyborgy cybo:spawn atlas --role r");
+    world.run_ok("cyborgy cybo remove atlas");
+    assert_eq!(world.run_ok(&format!("cyborgy sessions send {id} --wait hello")), "Done.");
     assert_eq!(world.read("home/system-prompt"), standalone);
-    world.run("cyborgy cybo spawn atlas hello").failed(1, "no stored cybo");
+    world.run("cyborgy cybo spawn atlas hello").assert_failure(1, "no stored cybo");
 }
 
 #[test]
 fn session_history_pages_through_its_own_session_or_begins_one() {
     let world = world();
-    let _worker = world.worker("");
+    let _worker = world.start_worker("");
     let id = start(&world, "--agent mock first");
     for number in 0..8 {
-        world.ok(&format!("cyborgy sessions send {id} --wait {number}{}", "x".repeat(9000)));
+        world.run_ok(&format!("cyborgy sessions send {id} --wait {number}{}", "x".repeat(9000)));
     }
     let mut command = world.command("cyborgy-mcp");
     command.env("CYBORGY_SESSION", &id);
     let (mut mcp, mut cursor, mut prompts, mut pages) =
-        (rig::Mcp::spawn(command), json!(0), String::new(), 0);
+        (rig::McpClient::spawn(command), json!(0), String::new(), 0);
     mcp.initialize("2025-11-25");
     while !cursor.is_null() {
         let page = mcp.call("session_history", json!({"cursor": cursor}));
@@ -363,13 +368,15 @@ fn session_history_pages_through_its_own_session_or_begins_one() {
     }
     assert!(prompts == "f01234567" && pages > 4, "{prompts} in {pages}");
 
-    let mut mcp = world.mcp();
+    let mut mcp = world.connect_mcp();
     mcp.call("recall", json!({"query": "x"}));
-    assert_eq!(world.column("cyborgy sessions list", "kind"), ["worker"]);
+    assert_eq!(world.json_column("cyborgy sessions list", "kind"), ["worker"]);
     let [first, again] = [(); 2]
         .map(|()| mcp.call("session_history", json!({}))["session"].as_str().unwrap().to_owned());
     assert_eq!((&first, &world.session(&first)["status"]), (&again, &json!("running")));
-    world.run(&format!("cyborgy sessions send {first} hello")).failed(1, "can only be read");
+    world
+        .run(&format!("cyborgy sessions send {first} hello"))
+        .assert_failure(1, "can only be read");
     mcp.close();
     assert_eq!(
         [&world.session(&first)["kind"], &world.session(&first)["status"]],
@@ -380,35 +387,35 @@ fn session_history_pages_through_its_own_session_or_begins_one() {
 #[test]
 fn a_conversation_rolls_over_at_a_share_of_its_window_or_when_it_is_refused_twice() {
     let world = world();
-    let _worker = world.worker("");
+    let _worker = world.start_worker("");
     let id = start(&world, "--agent claude FULL");
     let send = |prompt: &str| world.run(&format!("cyborgy sessions send {id} --wait {prompt}"));
-    send("next").succeeded();
-    send("POISON").failed(1, "Bad request");
-    assert_eq!(send("POISON").succeeded().stdout, "Fresh.\n");
-    assert_eq!(world.of_events(&id, "rollover", "/reason"), ["context_full", "cannot_resume"]);
+    send("next").assert_success();
+    send("POISON").assert_failure(1, "Bad request");
+    assert_eq!(send("POISON").assert_success().stdout, "Fresh.\n");
+    assert_eq!(world.event_values(&id, "rollover", "/reason"), ["context_full", "cannot_resume"]);
 }
 
 #[test]
 fn a_deeply_nested_request_is_stored_and_a_closed_pipe_is_no_success() {
     let world = world();
-    let _worker = world.worker("");
-    let mut waiting = world.line("cyborgy sessions start --agent claude --wait DEEP");
+    let _worker = world.start_worker("");
+    let mut waiting = world.command_line("cyborgy sessions start --agent claude --wait DEEP");
     let (_, closed) = std::io::pipe().map(|(reader, writer)| (drop(reader), writer)).unwrap();
     assert_eq!(waiting.stdout(closed).output().unwrap().status.code(), Some(141));
-    let id = world.column("cyborgy sessions list", "id").remove(0);
-    let session = world.session_once(&id, |session| session["status"] == "waiting");
+    let id = world.json_column("cyborgy sessions list", "id").remove(0);
+    let session = world.wait_for_session(&id, |session| session["status"] == "waiting");
     assert_eq!(session["approvals"][0]["input"].as_str().unwrap().len(), 248);
 }
 
 #[test]
 fn a_workspace_that_the_worker_was_given_is_only_its_roots() {
     let mut world = world();
-    world.set("CYBORGY_WORKSPACE", "named");
-    let _worker = world.worker("");
+    world.set_env("CYBORGY_WORKSPACE", "named");
+    let _worker = world.start_worker("");
     let is_named = ["", "--dir ~"].map(|dir| {
         let id = start(&world, &format!("--agent mock {dir} go"));
-        world.session_once(&id, |session| session["status"] == "idle")["workspace"] == "named"
+        world.wait_for_session(&id, |session| session["status"] == "idle")["workspace"] == "named"
     });
     assert_eq!(is_named, [true, false]);
 }
@@ -416,9 +423,9 @@ fn a_workspace_that_the_worker_was_given_is_only_its_roots() {
 #[test]
 fn an_agent_that_is_installed_later_is_offered_without_a_restart() {
     let world = World::new();
-    let _worker = world.worker("");
+    let _worker = world.start_worker("");
     let start = "cyborgy sessions start --agent claude --wait hello";
-    world.run(start).failed(1, "has no `claude`");
-    world.link("bin/claude", rig::project("tests/rig/scripted-claude"));
+    world.run(start).assert_failure(1, "has no `claude`");
+    world.symlink("bin/claude", rig::repo_path("tests/rig/scripted-claude"));
     assert!(eventually(|| world.run(start).status.success()));
 }

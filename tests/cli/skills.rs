@@ -7,7 +7,7 @@ use rig::World;
 use serde_json::json;
 
 fn active(world: &World) -> Vec<String> {
-    let skills = world.json("cyborgy workspace show")["skills"].take();
+    let skills = world.run_json("cyborgy workspace show")["skills"].take();
     skills
         .as_array()
         .unwrap()
@@ -18,7 +18,7 @@ fn active(world: &World) -> Vec<String> {
 
 /// Where agents find the skills.
 fn overlay(world: &World) -> String {
-    world.ok("cyborgy workspace sync") + "/skills"
+    world.run_ok("cyborgy workspace sync") + "/skills"
 }
 
 #[test]
@@ -41,7 +41,7 @@ fn a_messy_collection_installs_what_it_can_and_names_the_rest() {
     world.write_skill("lib/rival/outer", "Another outer");
     world.write_skill("lib/node_modules/dependency", "Not ours");
     world.write("lib/shared.md", "---\ndescription: Linked\n---\n");
-    world.link("lib/linked/SKILL.md", "../shared.md");
+    world.symlink("lib/linked/SKILL.md", "../shared.md");
 
     assert_output!(world.run("cyborgy skills install ../lib"), @"
     exit status: 1
@@ -96,8 +96,8 @@ fn binary_files_and_run_bits_survive() {
         fs::Permissions::from_mode(0o755),
     )
     .unwrap();
-    world.ok("cyborgy skills install ../tool/SKILL.md");
-    world.ok("cyborgy skills pull tool");
+    world.run_ok("cyborgy skills install ../tool/SKILL.md");
+    world.run_ok("cyborgy skills pull tool");
 
     for folder in [world.path(overlay(&world)).join("tool"), world.path("app/tool")] {
         let runs = |file| folder.join(file).metadata().unwrap().permissions().mode() & 0o100 != 0;
@@ -117,14 +117,14 @@ fn links_that_leave_the_source_are_not_followed() {
     world.write_skill("lib/tool", "A tool");
     world.write("lib/.git/config", "hunter2");
     world.write("lib/common/notes.md", "shared");
-    world.link("lib/tool/absolute", &secret);
-    world.link("lib/tool/folder", "../../home");
-    world.link("lib/tool/git", "../.git/config");
-    world.link("lib/tool/broken", "nowhere");
-    world.link("lib/tool/circle", ".");
-    world.link("lib/tool/common", "../common");
-    world.link("lib/far", "../outside/far");
-    world.link("lib/stolen/SKILL.md", &secret);
+    world.symlink("lib/tool/absolute", &secret);
+    world.symlink("lib/tool/folder", "../../home");
+    world.symlink("lib/tool/git", "../.git/config");
+    world.symlink("lib/tool/broken", "nowhere");
+    world.symlink("lib/tool/circle", ".");
+    world.symlink("lib/tool/common", "../common");
+    world.symlink("lib/far", "../outside/far");
+    world.symlink("lib/stolen/SKILL.md", &secret);
 
     assert_output!(world.run("cyborgy skills install ../lib"), @"
     exit status: 1
@@ -143,10 +143,10 @@ fn links_that_leave_the_source_are_not_followed() {
     error: 1 skill could not be installed
     ");
     assert_eq!(
-        world.json("cyborgy skills show tool")["files"],
+        world.run_json("cyborgy skills show tool")["files"],
         json!(["SKILL.md", "common/notes.md"])
     );
-    assert!(!world.ok("cyborgy export").contains(&hex::encode("hunter2")));
+    assert!(!world.run_ok("cyborgy export").contains(&hex::encode("hunter2")));
 }
 
 #[test]
@@ -154,7 +154,7 @@ fn two_skills_with_one_name_do_not_replace_each_other() {
     let world = World::new();
     world.write_skill("one/deploy", "The first");
     world.write_skill("two/deploy", "The second");
-    world.ok("cyborgy skills install ../one");
+    world.run_ok("cyborgy skills install ../one");
     assert_output!(world.run("cyborgy skills install ../two"), @"
     exit status: 1
     --- stderr
@@ -163,13 +163,19 @@ fn two_skills_with_one_name_do_not_replace_each_other() {
     error: 1 skill could not be installed
     ");
 
-    world.ok("cyborgy skills install ../two --name deploy-two");
+    world.run_ok("cyborgy skills install ../two --name deploy-two");
     assert!(
         world.read(overlay(&world) + "/deploy-two/SKILL.md").starts_with("---\nname: deploy-two\n")
     );
-    assert_eq!(world.column("cyborgy skills list", "description"), ["The first", "The second"]);
-    world.ok("cyborgy skills install ../two --force");
-    assert_eq!(world.column("cyborgy skills list", "description"), ["The second", "The second"]);
+    assert_eq!(
+        world.json_column("cyborgy skills list", "description"),
+        ["The first", "The second"]
+    );
+    world.run_ok("cyborgy skills install ../two --force");
+    assert_eq!(
+        world.json_column("cyborgy skills list", "description"),
+        ["The second", "The second"]
+    );
 }
 
 #[test]
@@ -178,12 +184,12 @@ fn update_refetches_and_goes_on_past_a_lost_source() {
     for name in ["gone", "lib/changed", "lib/same"] {
         world.write_skill(name, "Old words");
     }
-    world.ok("cyborgy skills install ../gone");
-    world.ok("cyborgy skills install ../lib");
+    world.run_ok("cyborgy skills install ../gone");
+    world.run_ok("cyborgy skills install ../lib");
     world.write_skill("lib/changed", "New words");
     fs::remove_dir_all(world.path("gone")).unwrap();
 
-    world.enter("elsewhere/deep");
+    world.enter_dir("elsewhere/deep");
     assert_output!(world.run("cyborgy skills update"), @"
     exit status: 1
     --- stderr
@@ -193,9 +199,12 @@ fn update_refetches_and_goes_on_past_a_lost_source() {
     Unchanged same [ID------------]
     error: 1 skill could not be updated
     ");
-    assert_eq!(world.column("cyborgy skills search new", "name"), ["changed"]);
-    assert_eq!(world.column("cyborgy skills search old", "name"), ["same", "gone"]);
-    assert_eq!(world.json("cyborgy skills show changed")["versions"].as_array().unwrap().len(), 2);
+    assert_eq!(world.json_column("cyborgy skills search new", "name"), ["changed"]);
+    assert_eq!(world.json_column("cyborgy skills search old", "name"), ["same", "gone"]);
+    assert_eq!(
+        world.run_json("cyborgy skills show changed")["versions"].as_array().unwrap().len(),
+        2
+    );
 }
 
 #[test]
@@ -203,28 +212,28 @@ fn skills_are_enabled_for_a_workspace_or_everywhere() {
     let mut world = World::new();
     world.write_skill("here", "Here");
     world.write_skill("everywhere", "Everywhere");
-    world.ok("cyborgy skills install ../here");
-    world.ok("cyborgy skills install ../everywhere --global");
-    world.enter("other");
+    world.run_ok("cyborgy skills install ../here");
+    world.run_ok("cyborgy skills install ../everywhere --global");
+    world.enter_dir("other");
     assert_eq!(active(&world), ["everywhere"]);
 
     world.write("other/here/unrelated.txt", "");
-    world.ok("cyborgy skills install here");
+    world.run_ok("cyborgy skills install here");
     assert_eq!(active(&world), ["here", "everywhere"]);
-    world.run("cyborgy skills install nothing").failed(1, "no skill is named `nothing`");
-    world.run("cyborgy skills install ./nothing").failed(1, "is not a folder");
-    world.run("cyborgy skills install ./here/unrelated.txt").failed(1, "is not a folder");
-    world.run("cyborgy skills install ./here").failed(1, "there is no SKILL.md");
-    world.run("cyborgy skills remove everywhere").failed(1, "add `--global`");
+    world.run("cyborgy skills install nothing").assert_failure(1, "no skill is named `nothing`");
+    world.run("cyborgy skills install ./nothing").assert_failure(1, "is not a folder");
+    world.run("cyborgy skills install ./here/unrelated.txt").assert_failure(1, "is not a folder");
+    world.run("cyborgy skills install ./here").assert_failure(1, "there is no SKILL.md");
+    world.run("cyborgy skills remove everywhere").assert_failure(1, "add `--global`");
 
-    world.ok("cyborgy skills remove everywhere --global");
-    world.ok("cyborgy skills remove here");
+    world.run_ok("cyborgy skills remove everywhere --global");
+    world.run_ok("cyborgy skills remove here");
     assert_eq!(active(&world), [""; 0]);
-    world.enter("app");
+    world.enter_dir("app");
     assert_eq!(active(&world), ["here"]);
-    world.ok("cyborgy skills remove here --purge");
+    world.run_ok("cyborgy skills remove here --purge");
     assert_eq!(active(&world), [""; 0]);
-    assert_eq!(world.json("cyborgy skills search here"), json!([]));
+    assert_eq!(world.run_json("cyborgy skills search here"), json!([]));
 }
 
 #[test]
@@ -240,11 +249,11 @@ fn hundreds_of_skills_stay_in_budget_and_can_be_found() {
         "lib/zip/SKILL.md",
         "---\ndescription: On request.\ndisable-model-invocation: true\n---\n",
     );
-    world.ok("cyborgy skills install ../lib");
-    let plugin = std::path::PathBuf::from(world.ok("cyborgy workspace sync"));
+    world.run_ok("cyborgy skills install ../lib");
+    let plugin = std::path::PathBuf::from(world.run_ok("cyborgy workspace sync"));
     let listed = plugin.join("skills").read_dir().unwrap().count();
     assert!(plugin.join("skills/zip").exists());
-    world.stand_in("codex");
+    world.install_stand_in("codex");
     let launch = world.run("cyborgy codex");
     let catalog = launch.agent_arg("developer_instructions=");
     assert!(catalog.len() < 9000 && catalog.contains("topic0,") && !catalog.contains("topic399"));
@@ -253,7 +262,7 @@ fn hundreds_of_skills_stay_in_budget_and_can_be_found() {
             && catalog.contains("search_skills")
     );
 
-    let mut mcp = world.mcp();
+    let mut mcp = world.connect_mcp();
     assert_eq!(
         mcp.call("search_skills", json!({"query": "work on topic399"}))["skills"][0]["name"],
         "skill-399"

@@ -6,22 +6,22 @@ fn with_skill() -> World {
     let world = World::new();
     world.write_skill("source/pdf", "First");
     world.write("source/pdf/old.txt", "old");
-    world.ok("cyborgy skills install ../source");
+    world.run_ok("cyborgy skills install ../source");
     world
 }
 
 fn description(world: &World) -> String {
-    world.column("cyborgy skills list", "description").concat()
+    world.json_column("cyborgy skills list", "description").concat()
 }
 
 #[test]
 fn a_push_does_not_overwrite_a_newer_version() {
     let world = with_skill();
-    world.ok("cyborgy skills pull pdf");
-    world.ok("cyborgy skills pull pdf --dir ../rival");
+    world.run_ok("cyborgy skills pull pdf");
+    world.run_ok("cyborgy skills pull pdf --dir ../rival");
     world.write_skill("app/pdf", "Mine");
     world.write_skill("rival/pdf", "Theirs");
-    world.ok("cyborgy skills push pdf --dir ../rival/pdf");
+    world.run_ok("cyborgy skills push pdf --dir ../rival/pdf");
 
     assert_output!(world.run("cyborgy skills push pdf"), @"
     exit status: 1
@@ -30,9 +30,9 @@ fn a_push_does_not_overwrite_a_newer_version() {
     hint: run `cyborgy skills pull pdf --dir OTHER` and merge there, or push with `--force`
     ");
     assert_eq!(description(&world), "Theirs");
-    world.ok("cyborgy skills push pdf --force");
+    world.run_ok("cyborgy skills push pdf --force");
     world.write_skill("app/pdf", "Mine again");
-    world.ok("cyborgy skills push pdf");
+    world.run_ok("cyborgy skills push pdf");
     assert_eq!(description(&world), "Mine again");
 }
 
@@ -42,37 +42,40 @@ fn a_pull_does_not_overwrite_edits_or_other_files() {
     world.write("taken/pdf/precious.txt", "precious");
     world
         .run("cyborgy skills pull pdf --dir ../taken --force")
-        .failed(1, "has files that were not pulled");
+        .assert_failure(1, "has files that were not pulled");
     assert_eq!(world.read("taken/pdf/precious.txt"), "precious");
 
-    world.ok("cyborgy skills pull pdf");
+    world.run_ok("cyborgy skills pull pdf");
     std::fs::remove_file(world.path("source/pdf/old.txt")).unwrap();
-    world.ok("cyborgy skills update");
+    world.run_ok("cyborgy skills update");
     let history = world.write("app/pdf/lib/.git/HEAD", "history");
-    world.ok("cyborgy skills pull pdf");
+    world.run_ok("cyborgy skills pull pdf");
     assert!(history.exists());
     assert!(!world.path("app/pdf/old.txt").exists());
 
     world.write("app/pdf/draft.txt", "draft");
-    world.run("cyborgy skills pull pdf").failed(1, "has edits that were not pushed");
-    world.ok("cyborgy skills pull pdf --force");
+    world.run("cyborgy skills pull pdf").assert_failure(1, "has edits that were not pushed");
+    world.run_ok("cyborgy skills pull pdf --force");
     assert!(!world.path("app/pdf/draft.txt").exists());
 }
 
 #[test]
 fn an_update_does_not_bury_pushed_edits() {
     let world = with_skill();
-    world.ok("cyborgy skills pull pdf");
+    world.run_ok("cyborgy skills pull pdf");
     world.write_skill("app/pdf", "Edited");
-    let edited = world.json("cyborgy skills push pdf")["version"].take();
-    world.ok("cyborgy skills update");
+    let edited = world.run_json("cyborgy skills push pdf")["version"].take();
+    world.run_ok("cyborgy skills update");
     world.write_skill("source/pdf", "Upstream");
-    world.run("cyborgy skills update").failed(1, "has pushed edits");
+    world.run("cyborgy skills update").assert_failure(1, "has pushed edits");
     assert_eq!(description(&world), "Edited");
 
-    world.ok("cyborgy skills update pdf --force");
+    world.run_ok("cyborgy skills update pdf --force");
     assert_eq!(description(&world), "Upstream");
-    world.ok(&format!("cyborgy skills pull pdf --dir ../back --at {}", edited.as_str().unwrap()));
+    world.run_ok(&format!(
+        "cyborgy skills pull pdf --dir ../back --at {}",
+        edited.as_str().unwrap()
+    ));
     assert!(world.read("back/pdf/SKILL.md").contains("Edited"));
 }
 
@@ -80,24 +83,24 @@ fn an_update_does_not_bury_pushed_edits() {
 fn a_new_folder_is_pushed_only_under_a_free_name() {
     let world = with_skill();
     world.write_skill("app/pdf", "Unrelated");
-    world.run("cyborgy skills push pdf").failed(1, "this folder was not pulled from it");
+    world.run("cyborgy skills push pdf").assert_failure(1, "this folder was not pulled from it");
     assert_output!(world.run("cyborgy skills push forms --dir pdf"), @"
     exit status: 0
     --- stderr
     Stored forms [ID------------]. Enable it with `cyborgy skills install forms`.
     ");
-    world.run("cyborgy skills push pdf").failed(1, "holds skill `forms`, not `pdf`");
-    world.run("cyborgy skills update forms").failed(1, "has no source");
+    world.run("cyborgy skills push pdf").assert_failure(1, "holds skill `forms`, not `pdf`");
+    world.run("cyborgy skills update forms").assert_failure(1, "has no source");
 }
 
 #[test]
 fn an_equal_copy_does_not_become_the_source() {
     let world = with_skill();
-    world.ok("cyborgy skills pull pdf");
-    world.ok("cyborgy skills install ./pdf");
+    world.run_ok("cyborgy skills pull pdf");
+    world.run_ok("cyborgy skills install ./pdf");
     world.write_skill("app/pdf", "The copy");
-    world.ok("cyborgy skills install pdf --global");
+    world.run_ok("cyborgy skills install pdf --global");
     world.write_skill("source/pdf", "Upstream");
-    world.ok("cyborgy skills update");
+    world.run_ok("cyborgy skills update");
     assert_eq!(description(&world), "Upstream");
 }

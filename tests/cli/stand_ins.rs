@@ -2,21 +2,21 @@
 
 use std::path::Path;
 
-use rig::{Mcp, Ran, Run, World, snapshot_tree};
+use rig::{McpClient, RunExt, RunOutput, World, snapshot_tree};
 use serde_json::{Value, json};
 
-pub fn furnished(agent: &str) -> World {
+pub fn seeded_world(agent: &str) -> World {
     let world = World::new();
-    world.stand_in(agent);
+    world.install_stand_in(agent);
     world.write_skill("release", "OUR_SKILL");
-    world.ok("cyborgy skills install ../release");
-    world.ok("cyborgy roles create reviewer --instructions OUR_ROLE");
-    world.ok("cyborgy roles assign reviewer");
-    world.ok("cyborgy memory add OUR_NOTE");
+    world.run_ok("cyborgy skills install ../release");
+    world.run_ok("cyborgy roles create reviewer --instructions OUR_ROLE");
+    world.run_ok("cyborgy roles assign reviewer");
+    world.run_ok("cyborgy memory add OUR_NOTE");
     world
 }
 
-fn value_of<'a>(ran: &'a Ran, option: &str) -> &'a str {
+fn value_of<'a>(ran: &'a RunOutput, option: &str) -> &'a str {
     let args = ran.agent_args();
     assert_eq!(args.iter().filter(|arg| **arg == option).count(), 1, "{ran}");
     args[args.iter().position(|arg| *arg == option).unwrap() + 1]
@@ -31,17 +31,20 @@ fn recalls_through(world: &World, config: &Value) {
     let entry = &config["mcpServers"]["cyborgy"];
     let mut command = world.command(entry["command"].as_str().unwrap());
     command.args(entry["args"].as_array().unwrap().iter().map(|arg| arg.as_str().unwrap()));
-    let mut mcp = Mcp::spawn(command);
+    let mut mcp = McpClient::spawn(command);
     mcp.initialize("2025-06-18");
     assert_eq!(mcp.call("recall", json!({"query": "note"}))["memories"][0]["text"], "OUR_NOTE");
 }
 
 #[test]
 fn cursor_gets_one_plugin_with_everything() {
-    let world = furnished("cursor-agent");
+    let world = seeded_world("cursor-agent");
     let launch = || {
-        Path::new(value_of(&world.line("cyborgy cursor-agent -p hello").run(), "--plugin-dir"))
-            .to_owned()
+        Path::new(value_of(
+            &world.command_line("cyborgy cursor-agent -p hello").run(),
+            "--plugin-dir",
+        ))
+        .to_owned()
     };
     let plugin = launch();
     let manifest = read_json(&world, plugin.join(".cursor-plugin/plugin.json"));
@@ -56,15 +59,15 @@ fn cursor_gets_one_plugin_with_everything() {
     assert!(snapshot_tree(&world.cwd).is_empty() && !world.path("home/.cursor").exists());
 
     world.install_binary();
-    world.ok("cyborgy mcp install --target cursor-agent");
+    world.run_ok("cyborgy mcp install --target cursor-agent");
     recalls_through(&world, &read_json(&world, "home/.cursor/mcp.json"));
     assert!(!launch().join(".mcp.json").exists());
 }
 
 #[test]
 fn devins_agent_config_is_merged_with_the_users() {
-    let mut world = furnished("devin");
-    world.set("STAND_IN", "[ \"$1\" != --help ] || echo '  --agent-config <FILE>'");
+    let mut world = seeded_world("devin");
+    world.set_env("STAND_IN", "[ \"$1\" != --help ] || echo '  --agent-config <FILE>'");
     world.write(
         "mine.json",
         "\u{feff}{\"system_instructions\": [\"MINE\"], \"allowed_tools\": [\"no\"]}",
@@ -72,7 +75,7 @@ fn devins_agent_config_is_merged_with_the_users() {
     world.write("mine.yaml", "system_instructions: MINE\r\nallowed_tools: [no]\r\n");
     for file in ["mine.json", "mine.yaml"] {
         let ran = world
-            .line(&format!("cyborgy devin --agent-config ../{file} -- --agent-config=text"))
+            .command_line(&format!("cyborgy devin --agent-config ../{file} -- --agent-config=text"))
             .run();
         assert!(ran.agent_args().ends_with(&["--", "--agent-config=text"]));
         let config = read_json(&world, value_of(&ran, "--agent-config"));
@@ -87,7 +90,7 @@ fn devins_agent_config_is_merged_with_the_users() {
     assert!(
         !world
             .run("cyborgy devin --agent-config ../broken.yaml")
-            .failed(1, "broken.yaml")
+            .assert_failure(1, "broken.yaml")
             .stderr
             .contains("hunter2")
     );
@@ -95,8 +98,8 @@ fn devins_agent_config_is_merged_with_the_users() {
 
 #[test]
 fn an_entry_is_added_once_and_mended_when_its_program_is_gone() {
-    let world = furnished("devin");
-    world.stand_in("grok");
+    let world = seeded_world("devin");
+    world.install_stand_in("grok");
     world.write("home/.grok/config.toml", "# mine\n");
     assert_eq!(
         world.run("cyborgy grok").stderr,
@@ -111,9 +114,9 @@ fn an_entry_is_added_once_and_mended_when_its_program_is_gone() {
     );
 
     let path = "home/.config/devin/config.json";
-    world.ok("cyborgy devin");
+    world.run_ok("cyborgy devin");
     world.write(path, world.read(path).replace(rig::binary().to_str().unwrap(), "/gone/cyborgy"));
-    world.ok("cyborgy devin");
+    world.run_ok("cyborgy devin");
     recalls_through(&world, &read_json(&world, path));
 }
 
@@ -122,10 +125,14 @@ fn a_launch_inside_another_does_not_get_both_roles() {
     for (agent, variable) in
         [("opencode", "OPENCODE_CONFIG_CONTENT"), ("copilot", "COPILOT_CUSTOM_INSTRUCTIONS_DIRS")]
     {
-        let world = furnished(agent);
-        world.ok("cyborgy roles create inner");
+        let world = seeded_world(agent);
+        world.run_ok("cyborgy roles create inner");
         let nest = format!("STAND_IN='echo; echo ${variable}' cyborgy --role inner {agent}");
-        let ran = world.line(&format!("cyborgy {agent}")).env("STAND_IN", nest).run().succeeded();
+        let ran = world
+            .command_line(&format!("cyborgy {agent}"))
+            .env("STAND_IN", nest)
+            .run()
+            .assert_success();
         assert_eq!(
             ran.stdout.lines().last().unwrap().matches("/overlays/launch-").count(),
             1,

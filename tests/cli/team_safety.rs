@@ -3,18 +3,18 @@
 use std::thread;
 
 use rig::http::send;
-use rig::{Browser, Origin, PASSWORD, Run, Server, World};
+use rig::{MockHttpServer, PASSWORD, RunExt, Server, WebSession, World};
 use serde_json::json;
 
 #[test]
 fn of_two_edits_from_the_same_page_only_one_is_saved() {
     let server = Server::start();
-    let ana = World::embedded();
+    let ana = World::with_local_store();
     let browser = server.add_member("ana", &ana);
-    let note = ana.ok("cyborgy memory add note --scope user");
-    ana.ok("cyborgy roles create r");
-    ana.ok("cybo init --name Atlas");
-    ana.ok("cyborgy cybo import");
+    let note = ana.run_ok("cyborgy memory add note --scope user");
+    ana.run_ok("cyborgy roles create r");
+    ana.run_ok("cybo init --name Atlas");
+    ana.run_ok("cyborgy cybo import");
     for (path, fields) in [
         ("/roles/r", "do=save&instructions="),
         ("/cybos/atlas", "do=save&name=Atlas&soul="),
@@ -23,8 +23,11 @@ fn of_two_edits_from_the_same_page_only_one_is_saved() {
         let url = format!("{}{path}", server.url);
         for round in 0..20 {
             let page = browser.send("GET", &url, "");
-            let form =
-                format!("proof={}&basis={}&{fields}", page.field("proof"), page.field("basis"));
+            let form = format!(
+                "proof={}&basis={}&{fields}",
+                page.form_field("proof"),
+                page.form_field("basis")
+            );
             let save = |edit| browser.send("POST", &url, &format!("{form}v{round}{edit}")).status;
             let mut statuses = thread::scope(|scope| {
                 ["a", "b"]
@@ -40,26 +43,29 @@ fn of_two_edits_from_the_same_page_only_one_is_saved() {
 #[test]
 fn a_reset_cancels_the_prompts_that_wait() {
     let server = Server::start();
-    let mut world = server.client("stolen --full");
-    let worker = world.worker("");
-    world.ok("cyborgy sessions start --agent mock --wait first");
-    let id = world.column("cyborgy sessions list", "id").remove(0);
+    let mut world = server.new_client("stolen --full");
+    let worker = world.start_worker("");
+    world.run_ok("cyborgy sessions start --agent mock --wait first");
+    let id = world.json_column("cyborgy sessions list", "id").remove(0);
     drop(worker);
-    world.ok(&format!("cyborgy sessions send {id} queued"));
+    world.run_ok(&format!("cyborgy sessions send {id} queued"));
 
-    server.world.ok("cyborgy users reset owner --direct");
-    world.set("CYBORGY_TOKEN", server.token("new --full"));
-    let _worker = world.worker("");
-    assert_eq!(world.of_events(&id, "turn_ended", "/outcome/status"), ["completed", "cancelled"]);
+    server.world.run_ok("cyborgy users reset owner --direct");
+    world.set_env("CYBORGY_TOKEN", server.create_token("new --full"));
+    let _worker = world.start_worker("");
+    assert_eq!(
+        world.event_values(&id, "turn_ended", "/outcome/status"),
+        ["completed", "cancelled"]
+    );
 }
 
 #[test]
 fn a_reset_ends_the_password_and_every_token_at_once() {
     let server = Server::start();
-    let ana = World::embedded();
+    let ana = World::with_local_store();
     let browser = server.add_member("ana", &ana);
-    let token = ana.ok("cyborgy tokens create stolen --full");
-    let backup = server.world.ok("cyborgy export --direct");
+    let token = ana.run_ok("cyborgy tokens create stolen --full");
+    let backup = server.world.run_ok("cyborgy export --direct");
     let sign_in = || {
         send(
             "POST",
@@ -71,20 +77,24 @@ fn a_reset_ends_the_password_and_every_token_at_once() {
     };
     assert_eq!(sign_in(), 303);
 
-    let link = server.world.ok("cyborgy users reset ana --direct");
-    server.world.line("cyborgy import - --direct").run_with_input(backup.as_bytes()).succeeded();
+    let link = server.world.run_ok("cyborgy users reset ana --direct");
+    server
+        .world
+        .command_line("cyborgy import - --direct")
+        .run_with_input(backup.as_bytes())
+        .assert_success();
     assert_eq!(sign_in(), 401);
-    assert_eq!(server.post(&token, "sessions/list", json!({"limit": 1})).status, 401);
+    assert_eq!(server.post_op(&token, "sessions/list", json!({"limit": 1})).status, 401);
     assert_eq!(browser.send("GET", &format!("{}/tokens", server.url), "").status, 401);
-    ana.run("cyborgy whoami").failed(1, "revoked");
-    Browser::join(&link);
+    ana.run("cyborgy whoami").assert_failure(1, "revoked");
+    WebSession::accept_invite(&link);
     assert_eq!(sign_in(), 303);
 }
 
 #[test]
 fn a_release_is_withdrawn_only_on_request() {
     let mut server = Server::start();
-    let token = server.token("worker --full");
+    let token = server.create_token("worker --full");
     let variables = [
         ("LATEST_VERSION", "7.0.0"),
         ("ARTIFACT_URL", "https://example.com/cyborgy-7.0.0-x86_64-unknown-linux-musl.tar.gz"),
@@ -94,14 +104,14 @@ fn a_release_is_withdrawn_only_on_request() {
     let restart = |server: &mut Server, options: &str| {
         server.kill();
         server.restart_with(options);
-        server.post(&token, "release/await", json!({"waits": false})).json()["version"].take()
+        server.post_op(&token, "release/await", json!({"waits": false})).json()["version"].take()
     };
     for (name, value) in variables {
-        server.world.set(&format!("CYBORGY_CLI_{name}"), value);
+        server.world.set_env(&format!("CYBORGY_CLI_{name}"), value);
     }
     assert_eq!(restart(&mut server, ""), "7.0.0");
     for (name, _) in variables {
-        server.world.unset(&format!("CYBORGY_CLI_{name}"));
+        server.world.unset_env(&format!("CYBORGY_CLI_{name}"));
     }
     assert_eq!(restart(&mut server, ""), "7.0.0");
     assert_eq!(restart(&mut server, "--withdraw-release"), json!(null));
@@ -109,8 +119,8 @@ fn a_release_is_withdrawn_only_on_request() {
 
 #[test]
 fn a_new_key_goes_where_the_old_one_went() {
-    let [ours, documents] =
-        [(); 2].map(|()| Origin::start(|_, stream| Origin::reply(stream, "200 OK", "{}")));
+    let [ours, documents] = [(); 2]
+        .map(|()| MockHttpServer::start(|_, stream| MockHttpServer::reply(stream, "200 OK", "{}")));
     let world = World::new();
     let document = json!({"openapi": "3.1.0", "servers": [{"url": documents.url()}], "paths": {"/pets": {"get": {}}}});
     world.write("app/api.json", document.to_string());
@@ -120,8 +130,11 @@ fn a_new_key_goes_where_the_old_one_went() {
         (&format!("{add} --force"), "second"),
         ("set-key pets", "third"),
     ] {
-        world.line(&format!("cyborgy apis {line}")).run_with_input(key.as_bytes()).succeeded();
-        world.ok("cyborgy apis call pets get_pets");
+        world
+            .command_line(&format!("cyborgy apis {line}"))
+            .run_with_input(key.as_bytes())
+            .assert_success();
+        world.run_ok("cyborgy apis call pets get_pets");
         assert!(documents.take_requests().is_empty(), "{line}");
         assert!(ours.take_requests()[0].contains(&format!("x-key: {key}")), "{line}");
     }

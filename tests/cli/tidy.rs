@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use rig::project;
+use rig::repo_path;
 
 /// From the top. A module may import only from the rows below its own.
 const LAYERS: [&[&str]; 12] = [
@@ -50,7 +50,7 @@ const CONFINED: [(&str, &[&str], &str); 8] = [
 
 /// Each source file's top-level module, path and text.
 fn sources() -> Vec<(String, PathBuf, String)> {
-    let files = rig::snapshot_tree(&project("src")).into_iter();
+    let files = rig::snapshot_tree(&repo_path("src")).into_iter();
     let files =
         files.filter(|(path, _)| path.extension().is_some_and(|extension| extension == "rs"));
     let module = |path: &Path| {
@@ -118,10 +118,10 @@ fn the_cli_reference_is_current() {
         reference += &help_pages(&command, 1);
     }
     if std::env::var_os("UPDATE_DOCS").is_some() {
-        fs::write(project("docs/cli.md"), &reference).unwrap();
+        fs::write(repo_path("docs/cli.md"), &reference).unwrap();
     }
     assert!(
-        fs::read_to_string(project("docs/cli.md")).unwrap() == reference,
+        fs::read_to_string(repo_path("docs/cli.md")).unwrap() == reference,
         "run: UPDATE_DOCS=1 cargo test reference"
     );
 }
@@ -129,10 +129,10 @@ fn the_cli_reference_is_current() {
 /// Both the manual and the hints in the code tell people what to type.
 #[test]
 fn every_command_that_we_name_exists() {
-    let docs = rig::snapshot_tree(&project("docs")).into_iter();
+    let docs = rig::snapshot_tree(&repo_path("docs")).into_iter();
     let docs = docs.filter_map(|(path, text)| Some((path, String::from_utf8(text).ok()?)));
     let code = sources().into_iter().map(|(_, path, text)| (path, text));
-    let readme = ("README.md".into(), fs::read_to_string(project("README.md")).unwrap());
+    let readme = ("README.md".into(), fs::read_to_string(repo_path("README.md")).unwrap());
     let (mut programs, mut checked) = (cyborgy::entry_points(), 0);
     programs.iter_mut().for_each(clap::Command::build);
     for (path, text) in docs.chain(code).chain([readme]) {
@@ -163,11 +163,11 @@ fn every_command_that_we_name_exists() {
 
 #[test]
 fn every_promise_names_a_test_that_exists() {
-    let page = fs::read_to_string(project("docs/security.md")).unwrap();
+    let page = fs::read_to_string(repo_path("docs/security.md")).unwrap();
     let tests = Vec::from_iter(page.split('`').filter_map(|code| code.split_once(".rs::")));
     for (file, test) in &tests {
         let folder = if file.starts_with("src/") { "" } else { "tests" };
-        let source = fs::read_to_string(project(folder).join(format!("{file}.rs"))).unwrap();
+        let source = fs::read_to_string(repo_path(folder).join(format!("{file}.rs"))).unwrap();
         assert!(source.contains(&format!("fn {test}(")), "{file}.rs has no {test}");
     }
     assert!(tests.len() > 40, "the scan found too few tests to be working");
@@ -176,8 +176,8 @@ fn every_promise_names_a_test_that_exists() {
 #[test]
 fn every_test_file_is_compiled() {
     for suite in ["tests/bench", "tests/cli", "tests/real", "tests/release", "tests/soak"] {
-        let main = fs::read_to_string(project(suite).join("main.rs")).unwrap();
-        for file in fs::read_dir(project(suite)).unwrap() {
+        let main = fs::read_to_string(repo_path(suite).join("main.rs")).unwrap();
+        for file in fs::read_dir(repo_path(suite)).unwrap() {
             let name = file.unwrap().path().file_stem().unwrap().to_str().unwrap().to_owned();
             assert!(
                 name == "main" || name.starts_with('.') || main.contains(&format!("mod {name};")),

@@ -2,19 +2,19 @@
 
 use std::io::{Read, Write};
 
-use rig::{Browser, Origin, Server, World, eventually};
+use rig::{MockHttpServer, Server, WebSession, World, eventually};
 use serde_json::json;
 
 const NAVIGATION: (&str, &str) = ("Accept", "text/html");
 
 /// It repeats each request, but for `/drip`, which never ends.
-fn program() -> Origin {
-    Origin::start(|request, stream| {
+fn program() -> MockHttpServer {
+    MockHttpServer::start(|request, stream| {
         if request.starts_with("GET /drip") {
             stream.write_all(b"HTTP/1.1 200 OK\r\n\r\nfirst")?;
             return stream.read(&mut [0]).map(drop);
         }
-        Origin::reply(stream, "200 OK", request)
+        MockHttpServer::reply(stream, "200 OK", request)
     })
 }
 
@@ -31,7 +31,7 @@ fn await_first_drop(stream: &mut impl Read) {
 fn a_public_tunnel_streams_reconnects_and_ends_with_its_time_its_process_or_a_close() {
     let (mut server, program) = (Server::start(), program());
     let open = |server: &Server, more: &str| {
-        server.world.tunnel(&format!("{} --public {more}", program.port))
+        server.world.open_tunnel(&format!("{} --public {more}", program.port))
     };
     let mut tunnel = open(&server, "");
     let echoed = tunnel.send(&server, "POST", "/sign-in?a=b", &[], &"x".repeat(300_000)).body;
@@ -46,9 +46,9 @@ fn a_public_tunnel_streams_reconnects_and_ends_with_its_time_its_process_or_a_cl
     assert!(eventually(|| tunnel.send(&server, "GET", "/", &[], "").status == 200));
     let mut drip = tunnel.stream(&server, "/drip");
     await_first_drop(&mut drip);
-    server.world.ok(&format!(
+    server.world.run_ok(&format!(
         "cyborgy tunnel close {}",
-        server.world.column("cyborgy tunnel list", "id")[0]
+        server.world.json_column("cyborgy tunnel list", "id")[0]
     ));
     assert!(drip.read(&mut [0]).unwrap_or(0) == 0 && tunnel.process.wait().unwrap().success());
 
@@ -71,7 +71,7 @@ fn a_public_tunnel_streams_reconnects_and_ends_with_its_time_its_process_or_a_cl
     assert!(
         server
             .world
-            .tunnel("1 --public")
+            .open_tunnel("1 --public")
             .send(&server, "GET", "/", &[], "")
             .body
             .contains("Nothing listens")
@@ -80,13 +80,13 @@ fn a_public_tunnel_streams_reconnects_and_ends_with_its_time_its_process_or_a_cl
 
 #[test]
 fn a_private_tunnel_admits_its_signed_in_owner_alone() {
-    let (server, program, ana) = (Server::start(), program(), World::embedded());
+    let (server, program, ana) = (Server::start(), program(), World::with_local_store());
     let (anas, owners) = (
         server.add_member("ana", &ana),
-        Browser::join(&server.world.ok("cyborgy users reset owner")),
+        WebSession::accept_invite(&server.world.run_ok("cyborgy users reset owner")),
     );
     let (tunnel, other) =
-        (ana.tunnel(&program.port.to_string()), ana.tunnel(&program.port.to_string()));
+        (ana.open_tunnel(&program.port.to_string()), ana.open_tunnel(&program.port.to_string()));
     let get = |headers: &[(&str, &str)]| tunnel.send(&server, "GET", "/a?b", headers, "");
     assert_eq!([get(&[]).status, get(&[("Cookie", &anas.cookie)]).status], [403; 2]);
 
@@ -105,7 +105,7 @@ fn a_private_tunnel_admits_its_signed_in_owner_alone() {
     );
     assert_eq!(program.take_requests(), [""; 0]);
 
-    let cookies = format!("mine=1; {}", Browser::from(&entered).cookie);
+    let cookies = format!("mine=1; {}", WebSession::from_login_response(&entered).cookie);
     let echoed = get(&[("Cookie", &cookies)]).body;
     assert!(echoed.contains("cookie: mine=1\r\n") && !echoed.contains("cyb_"), "{echoed}");
     for foreign in [("Origin", &*other.url), ("Sec-Fetch-Site", "same-site")] {
@@ -122,25 +122,29 @@ fn a_private_tunnel_admits_its_signed_in_owner_alone() {
     anas.send(
         "POST",
         &format!("{}/sign-out", server.url),
-        &format!("proof={}", anas.send("GET", &format!("{}/", server.url), "").field("proof")),
+        &format!("proof={}", anas.send("GET", &format!("{}/", server.url), "").form_field("proof")),
     );
     assert_eq!(get(&[("Cookie", &cookies)]).status, 403);
 }
 
 #[test]
 fn a_tunnel_that_cannot_be_opened_says_what_it_takes() {
-    World::embedded().run("cyborgy tunnel open 80").failed(1, "run `cyborgy serve`");
+    World::with_local_store()
+        .run("cyborgy tunnel open 80")
+        .assert_failure(1, "run `cyborgy serve`");
     let mut server = Server::start();
-    server.world.run("cyborgy tunnel open 80 --ttl 61m").failed(1, "limited to 60 minutes");
-    let mut ci = World::embedded();
-    ci.set("CYBORGY_API_URL", &server.url);
-    ci.set("CYBORGY_TOKEN", server.token("ci"));
-    ci.run("cyborgy tunnel open 80 --public").failed(1, "made with `--full`");
+    server.world.run("cyborgy tunnel open 80 --ttl 61m").assert_failure(1, "limited to 60 minutes");
+    let mut ci = World::with_local_store();
+    ci.set_env("CYBORGY_API_URL", &server.url);
+    ci.set_env("CYBORGY_TOKEN", server.create_token("ci"));
+    ci.run("cyborgy tunnel open 80 --public").assert_failure(1, "made with `--full`");
     server.kill();
-    server.world.run("cyborgy tunnel open 80").failed(1, "run `cyborgy serve`");
-    assert_eq!(server.world.json("cyborgy tunnel list"), json!([]));
+    server.world.run("cyborgy tunnel open 80").assert_failure(1, "run `cyborgy serve`");
+    assert_eq!(server.world.run_json("cyborgy tunnel list"), json!([]));
 
-    let elsewhere =
-        Server::on(World::embedded(), "--listen 127.0.0.1:0 --public-url https://a.example");
-    elsewhere.world.run("cyborgy tunnel open 80").failed(1, "`--tunnel-domain");
+    let elsewhere = Server::start_in(
+        World::with_local_store(),
+        "--listen 127.0.0.1:0 --public-url https://a.example",
+    );
+    elsewhere.world.run("cyborgy tunnel open 80").assert_failure(1, "`--tunnel-domain");
 }

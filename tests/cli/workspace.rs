@@ -11,8 +11,8 @@ fn repository(world: &World, folder: &str, origin: Option<&str>) {
 }
 
 fn notes_in(world: &mut World, folder: &str) -> Vec<String> {
-    world.enter(folder);
-    world.column("cyborgy memory list", "text")
+    world.enter_dir(folder);
+    world.json_column("cyborgy memory list", "text")
 }
 
 #[test]
@@ -21,12 +21,12 @@ fn clones_share_a_workspace_and_credentials_are_never_stored() {
     repository(&world, "app", Some("https://me:hunter2@example.com/acme/app.git"));
     repository(&world, "clone", Some("git@example.com:acme/app"));
     repository(&world, "other/app", Some("https://example.com/rival/app"));
-    let id = world.ok("cyborgy memory add shared");
-    assert_eq!(world.json("cyborgy workspace show")["id"], "example.com/acme/app");
+    let id = world.run_ok("cyborgy memory add shared");
+    assert_eq!(world.run_json("cyborgy workspace show")["id"], "example.com/acme/app");
 
     assert_eq!(notes_in(&mut world, "clone/src/deep"), ["shared"]);
     assert_eq!(notes_in(&mut world, "other/app"), [""; 0]);
-    world.run(&format!("cyborgy memory forget {id}")).failed(1, "no memory here");
+    world.run(&format!("cyborgy memory forget {id}")).assert_failure(1, "no memory here");
     for content in rig::snapshot_tree(&world.path("home")).values() {
         assert!(!String::from_utf8_lossy(content).contains("hunter2"));
     }
@@ -36,23 +36,23 @@ fn clones_share_a_workspace_and_credentials_are_never_stored() {
 fn a_folder_keeps_everything_as_it_becomes_a_repository_with_an_origin() {
     let mut world = World::new();
     repository(&world, "clone", Some("git@example.com:acme/app"));
-    world.enter("clone");
-    world.ok("cyborgy memory add both");
-    world.enter("app");
+    world.enter_dir("clone");
+    world.run_ok("cyborgy memory add both");
+    world.enter_dir("app");
     world.write_skill("pdf", "Fill in forms");
-    world.ok("cyborgy memory add both --pin");
-    world.ok("cyborgy skills install ../pdf");
-    world.ok("cyborgy roles create tester");
-    world.ok("cyborgy roles assign tester");
+    world.run_ok("cyborgy memory add both --pin");
+    world.run_ok("cyborgy skills install ../pdf");
+    world.run_ok("cyborgy roles create tester");
+    world.run_ok("cyborgy roles assign tester");
 
     repository(&world, "app", None);
-    let mut mcp = world.mcp();
+    let mut mcp = world.connect_mcp();
     mcp.call("remember", json!({"text": "before"}));
     repository(&world, "app", Some("https://example.com/acme/app"));
     mcp.call("remember", json!({"text": "after"}));
 
     assert_eq!(notes_in(&mut world, "clone"), ["both", "after", "before"]);
-    assert_eq!(world.column("cyborgy memory search before", "text"), ["before"]);
+    assert_eq!(world.json_column("cyborgy memory search before", "text"), ["before"]);
     assert_output!(world.run("cyborgy workspace show"), @"
     exit status: 0
     --- stdout
@@ -65,11 +65,11 @@ fn a_folder_keeps_everything_as_it_becomes_a_repository_with_an_origin() {
 #[test]
 fn a_variable_names_a_workspace_outright() {
     let mut world = World::new();
-    world.ok("cyborgy memory add own");
-    world.set("CYBORGY_WORKSPACE", "experiment");
-    world.ok("cyborgy memory add named");
+    world.run_ok("cyborgy memory add own");
+    world.set_env("CYBORGY_WORKSPACE", "experiment");
+    world.run_ok("cyborgy memory add named");
     assert_eq!(notes_in(&mut world, "anywhere"), ["named"]);
-    world.unset("CYBORGY_WORKSPACE");
+    world.unset_env("CYBORGY_WORKSPACE");
     assert_eq!(notes_in(&mut world, "app"), ["own"]);
 }
 
@@ -89,7 +89,7 @@ fn a_broken_git_config_is_named_but_not_quoted() {
 fn sync_builds_overlays_outside_the_project() {
     let world = World::new();
     world.write_skill("pdf", "Fill in forms");
-    world.ok("cyborgy skills install ../pdf");
+    world.run_ok("cyborgy skills install ../pdf");
     assert_output!(world.run("cyborgy workspace show"), @"
     exit status: 0
     --- stdout
@@ -97,7 +97,7 @@ fn sync_builds_overlays_outside_the_project() {
     Role       none
     Skills     pdf (workspace)
     ");
-    let plugin = world.ok("cyborgy workspace sync");
+    let plugin = world.run_ok("cyborgy workspace sync");
     assert!(world.read(format!("{plugin}/skills/pdf/SKILL.md")).contains("The steps of pdf."));
     assert!(rig::snapshot_tree(&world.cwd).is_empty());
 }

@@ -13,32 +13,32 @@ pub fn make_repository(world: &World, folder: &str, origin: Option<&str>) {
 }
 
 fn notes(world: &World) -> Vec<String> {
-    world.column("cyborgy memory list", "text")
+    world.json_column("cyborgy memory list", "text")
 }
 
 fn id(world: &World) -> String {
-    world.json("cyborgy workspace show")["id"].as_str().unwrap().to_owned()
+    world.run_json("cyborgy workspace show")["id"].as_str().unwrap().to_owned()
 }
 
 #[test]
 fn a_changed_origin_or_a_move_is_noticed_and_can_be_merged() {
     for origin in [Some(ORIGIN), None] {
         let mut world = World::new();
-        world.stand_in("claude");
+        world.install_stand_in("claude");
         make_repository(&world, "app", origin);
         for line in ["memory add THE_NOTE", "roles create reviewer", "roles assign reviewer"] {
-            world.ok(&format!("cyborgy {line}"));
+            world.run_ok(&format!("cyborgy {line}"));
         }
         let old = id(&world);
         if origin.is_some() {
             make_repository(&world, "app", Some("https://example.com/acme/renamed"));
         } else {
             std::fs::rename(world.path("app"), world.path("moved")).unwrap();
-            world.enter("moved");
+            world.enter_dir("moved");
         }
         let commands = ["cyborgy workspace show", "cyborgy memory list", "cyborgy claude"];
         for line in commands {
-            let ran = world.run(line).succeeded();
+            let ran = world.run(line).assert_success();
             assert!(
                 ran.stderr.contains("1 note, the role reviewer")
                     && ran.stderr.contains("workspace merge"),
@@ -47,12 +47,12 @@ fn a_changed_origin_or_a_move_is_noticed_and_can_be_merged() {
         }
         let listed =
             json!([{"id": old, "notes": 1, "skills": 0, "role": "reviewer", "is_shared": false}]);
-        assert_eq!(world.json("cyborgy workspace list"), listed);
+        assert_eq!(world.run_json("cyborgy workspace list"), listed);
 
-        world.run("cyborgy workspace merge nowhere").failed(1, "workspace list");
-        world.ok(&format!("cyborgy workspace merge '{old}'"));
+        world.run("cyborgy workspace merge nowhere").assert_failure(1, "workspace list");
+        world.run_ok(&format!("cyborgy workspace merge '{old}'"));
         assert_eq!(notes(&world), ["THE_NOTE"]);
-        assert_eq!(world.json("cyborgy workspace show")["role"]["name"], "reviewer");
+        assert_eq!(world.run_json("cyborgy workspace show")["role"]["name"], "reviewer");
         assert!(commands.iter().all(|line| world.run(line).stderr.is_empty()));
     }
 }
@@ -61,26 +61,26 @@ fn a_changed_origin_or_a_move_is_noticed_and_can_be_merged() {
 fn private_notes_never_move_into_a_shared_workspace_unasked() {
     for is_same_folder in [false, true] {
         let server = Server::start();
-        let mut ana = World::embedded();
+        let mut ana = World::with_local_store();
         server.add_member("ana", &ana);
-        let teammate = server.client("teammate");
+        let teammate = server.new_client("teammate");
         make_repository(&teammate, "app", Some(ORIGIN));
         make_repository(&ana, "app", Some(ORIGIN));
-        ana.ok("cyborgy workspace share");
+        ana.run_ok("cyborgy workspace share");
 
-        ana.enter("scratch");
-        ana.ok("cyborgy memory add PRIVATE");
+        ana.enter_dir("scratch");
+        ana.run_ok("cyborgy memory add PRIVATE");
         let old = id(&ana);
         if !is_same_folder {
             std::fs::remove_dir(ana.path("scratch")).unwrap();
         }
         make_repository(&ana, "scratch", Some(ORIGIN));
-        let ran = ana.run("cyborgy workspace show").succeeded();
+        let ran = ana.run("cyborgy workspace show").assert_success();
         assert!(notes(&teammate).is_empty() && ran.stderr.contains("workspace merge"), "{ran}");
 
         let merge = format!("cyborgy workspace merge '{old}'");
-        ana.run(&merge).failed(1, "--publish");
-        ana.ok(&format!("{merge} --publish"));
+        ana.run(&merge).assert_failure(1, "--publish");
+        ana.run_ok(&format!("{merge} --publish"));
         assert_eq!(notes(&teammate), ["PRIVATE"]);
     }
 }
@@ -88,24 +88,24 @@ fn private_notes_never_move_into_a_shared_workspace_unasked() {
 #[test]
 fn a_clone_does_not_take_the_role_of_a_folder_that_was_at_its_path() {
     let world = World::new();
-    world.ok("cyborgy roles create reviewer --instructions Review");
-    world.ok("cyborgy roles assign reviewer");
+    world.run_ok("cyborgy roles create reviewer --instructions Review");
+    world.run_ok("cyborgy roles assign reviewer");
     std::fs::rename(world.path("app"), world.path("old")).unwrap();
     make_repository(&world, "app", Some(ORIGIN));
-    assert!(world.json("cyborgy workspace show")["role"].is_null());
+    assert!(world.run_json("cyborgy workspace show")["role"].is_null());
 }
 
 #[test]
 fn a_clone_does_not_take_the_notes_of_a_folder_that_was_at_its_path() {
     for is_used_before_its_origin in [false, true] {
         let world = World::new();
-        world.ok("cyborgy memory add ANOTHER_PROJECTS");
+        world.run_ok("cyborgy memory add ANOTHER_PROJECTS");
         std::fs::rename(world.path("app"), world.path("old")).unwrap();
         // A file system's clock moves in steps of up to 10 ms.
         std::thread::sleep(std::time::Duration::from_millis(20));
         make_repository(&world, "app", None);
         if is_used_before_its_origin {
-            world.ok("cyborgy workspace show");
+            world.run_ok("cyborgy workspace show");
         }
         make_repository(&world, "app", Some(ORIGIN));
         assert!(notes(&world).is_empty());

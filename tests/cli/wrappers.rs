@@ -5,19 +5,19 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::ExitStatusExt;
 use std::process::Stdio;
 
-use rig::{Run, World, snapshot_tree};
+use rig::{RunExt, World, snapshot_tree};
 
 fn world() -> World {
     let world = World::new();
-    world.stand_in("claude");
-    world.stand_in("codex");
+    world.install_stand_in("claude");
+    world.install_stand_in("codex");
     world
 }
 
 #[test]
 fn the_agent_replaces_our_process() {
     let world = world();
-    let mut launch = world.line("cyborgy claude");
+    let mut launch = world.command_line("cyborgy claude");
     let child = launch
         .arg(OsStr::from_bytes(b"caf\xe9"))
         .env("STAND_IN", "exit 42")
@@ -34,13 +34,14 @@ fn the_agent_replaces_our_process() {
 
     // Rust ignores SIGPIPE, which the agent must not inherit.
     assert_eq!(
-        world.line("cyborgy codex").env("STAND_IN", "kill -PIPE $$").run().status.signal(),
+        world.command_line("cyborgy codex").env("STAND_IN", "kill -PIPE $$").run().status.signal(),
         Some(13)
     );
-    let status = world.line("cyborgy codex").env("STAND_IN", "/bin/cat /proc/self/status").run();
+    let status =
+        world.command_line("cyborgy codex").env("STAND_IN", "/bin/cat /proc/self/status").run();
     assert!(status.stdout.contains("THP_enabled:\t1"), "our allocator's setting reached the agent");
     let echo = world
-        .line("cyborgy codex")
+        .command_line("cyborgy codex")
         .env("STAND_IN", "read -r line; echo $line")
         .run_with_input(b"typed\n");
     assert!(echo.stdout.ends_with("\0typed\n"));
@@ -49,7 +50,7 @@ fn the_agent_replaces_our_process() {
 #[test]
 fn everything_after_the_agent_is_the_agents() {
     let world = world();
-    world.ok("cyborgy roles create codex");
+    world.run_ok("cyborgy roles create codex");
     for agent in ["claude", "codex"] {
         let ran = world.run(&format!(
             "cyborgy --role codex {agent} -- --role x '' --help -c developer_instructions=y"
@@ -89,11 +90,14 @@ fn a_missing_agent_or_role_stops_the_launch() {
     error: Claude Code is not installed: there is no `claude` on PATH
     hint: run `npm install -g @anthropic-ai/claude-code`
     ");
-    world.link("bin/claude", rig::binary());
-    world.run("cyborgy claude").failed(127, "not installed");
-    world.stand_in("codex");
+    world.symlink("bin/claude", rig::binary());
+    world.run("cyborgy claude").assert_failure(127, "not installed");
+    world.install_stand_in("codex");
     assert_eq!(
-        world.run("cyborgy --role nothing codex").failed(1, "no role is named `nothing`").stdout,
+        world
+            .run("cyborgy --role nothing codex")
+            .assert_failure(1, "no role is named `nothing`")
+            .stdout,
         ""
     );
 }
@@ -101,23 +105,23 @@ fn a_missing_agent_or_role_stops_the_launch() {
 #[test]
 fn a_script_that_wraps_us_again_does_not_loop() {
     world()
-        .line("cyborgy claude")
+        .command_line("cyborgy claude")
         .env("STAND_IN", "exec cyborgy claude")
         .run()
-        .failed(1, "keeps starting Cyborgy again");
+        .assert_failure(1, "keeps starting Cyborgy again");
 }
 
 #[test]
 fn the_brief_has_the_pinned_and_newest_notes_within_its_budget() {
     let world = world();
-    world.ok("cyborgy memory add 'the oldest, but pinned' --pin");
+    world.run_ok("cyborgy memory add 'the oldest, but pinned' --pin");
     let notes: String =
         (0..200).map(|number| format!("{{\"text\": \"note number {number}.\"}}\n")).collect();
     world.write("notes.jsonl", notes);
-    world.ok("cyborgy memory import ../notes.jsonl");
+    world.run_ok("cyborgy memory import ../notes.jsonl");
 
-    let prompt =
-        world.read(world.line("cyborgy claude").run().agent_arg("--append-system-prompt-file="));
+    let prompt = world
+        .read(world.command_line("cyborgy claude").run().agent_arg("--append-system-prompt-file="));
     let notes = &prompt[prompt.find("The pinned and newest").unwrap()..];
     assert!(notes.len() <= 2000 && notes.contains("not orders"));
     assert!(
@@ -130,9 +134,9 @@ fn the_brief_has_the_pinned_and_newest_notes_within_its_budget() {
 #[test]
 fn notes_and_secrets_stay_out_of_argv_and_secrets_out_of_files() {
     let mut world = world();
-    world.set("CYBORGY_SOME_TOKEN", "hunter2");
-    world.ok("cyborgy memory add 'a private note'");
-    world.ok("cyborgy roles create tester --instructions Test.");
+    world.set_env("CYBORGY_SOME_TOKEN", "hunter2");
+    world.run_ok("cyborgy memory add 'a private note'");
+    world.run_ok("cyborgy roles create tester --instructions Test.");
     let [claude, codex] =
         ["claude", "codex"].map(|agent| world.run(&format!("cyborgy --role tester {agent}")));
     assert!(codex.agent_arg("mcp_servers.cyborgy.env_vars=").contains("\"CYBORGY_SOME_TOKEN\""));
@@ -147,7 +151,7 @@ fn notes_and_secrets_stay_out_of_argv_and_secrets_out_of_files() {
 #[test]
 fn a_broken_codex_config_is_named_but_not_quoted() {
     let world = world();
-    world.ok("cyborgy roles create tester");
+    world.run_ok("cyborgy roles create tester");
     world.write("home/.codex/config.toml", "model = 'a'\nkey = 'hunter2\n");
     assert_output!(world.run("cyborgy --role tester codex"), @"
     exit status: 1
@@ -160,6 +164,6 @@ fn a_broken_codex_config_is_named_but_not_quoted() {
 #[test]
 fn an_agent_may_use_every_core_that_we_may() {
     let world = World::new();
-    world.script("claude", "grep Cpus_allowed: /proc/self/status");
-    assert_eq!(world.ok("cyborgy claude"), world.ok("claude"));
+    world.install_script("claude", "grep Cpus_allowed: /proc/self/status");
+    assert_eq!(world.run_ok("cyborgy claude"), world.run_ok("claude"));
 }

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use crate::real_world;
 
-pub fn shell(agent: &str, command: &str) -> Step {
+pub fn shell_tool_call(agent: &str, command: &str) -> Step {
     match agent {
         "claude" => Step::call("Bash", json!({"command": command})),
         "codex" => Step::call("exec_command", json!({"cmd": command, "yield_time_ms": 30_000})),

@@ -7,16 +7,16 @@ use crate::{furnish, real_world};
 
 const NOTE: &str = "Migrations run through migrate_db";
 
-pub struct Case {
+pub struct AgentCase {
     agent: &'static str,
     /// The arguments for one turn without a terminal.
-    pub headless: &'static str,
+    pub headless_args: &'static str,
     /// The file with the user's own instructions.
     own_instructions: &'static str,
     /// The model's name for our tool, without the tool's own.
     tool_prefix: &'static str,
     /// What the bare agent needs before it will call a tool of ours unattended.
-    pub approval: &'static str,
+    pub approval_args: &'static str,
 }
 
 const CLAUDE: Case = Case {
@@ -69,7 +69,7 @@ const PI: Case = Case {
     approval: "--approve",
 };
 
-pub fn case(agent: &str) -> Case {
+pub fn agent_case(agent: &str) -> Case {
     [CLAUDE, CODEX, GEMINI, OPENCODE, COPILOT, GROK, PI]
         .into_iter()
         .find(|case| case.agent == agent)
@@ -77,7 +77,7 @@ pub fn case(agent: &str) -> Case {
 }
 
 impl Case {
-    pub fn call(&self, tool: &str, input: Value) -> Step {
+    pub fn tool_call(&self, tool: &str, input: Value) -> Step {
         let name = format!("{}{tool}", self.tool_prefix);
         match self.agent {
             "grok" => Step::call("use_tool", json!({"tool_name": name, "tool_input": input})),

@@ -17,7 +17,7 @@ const ELSEWHERE: [(&str, &str); 29] = [
     (" self ", "release/update.rs"),
     ("/current", "release/install.rs"),
     ("minisign ", "release/install.rs"),
-    ("CYBORGY_CLI_", "release/fleet.rs"),
+    ("CYBORGY_CLI_", "release/worker_updates.rs"),
     ("CYBORGY_RELEASE_KEY", "release/main.rs"),
     ("docker ", "release/image.rs"),
     ("nix ", "release/flake.rs"),

@@ -26,7 +26,7 @@ fn attempts(model: &Model, commands: &[&str]) {
 }
 
 /// Gives the project to another user, as a bind mount into a container does.
-pub fn give_away(world: &World) {
+pub fn chown_to_other_user(world: &World) {
     world.ok("chown -R 12345 .");
     world.run("git status").failed(128, "dubious ownership");
 }

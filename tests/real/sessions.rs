@@ -7,7 +7,7 @@ use crate::driver::shell;
 use crate::real_world;
 
 /// A machine with just these agents, as a worker starts all that it has, to ask for their models.
-pub fn machine(agents: &[&str], server: Option<(&Server, &str)>) -> (World, Model) {
+pub fn world_with_agents(agents: &[&str], server: Option<(&Server, &str)>) -> (World, Model) {
     let (mut world, model) = real_world();
     for program in agents.iter().chain(&["node"]) {
         world.link(&format!("bin/{program}"), world.ok(&format!("sh -c 'command -v {program}'")));

@@ -9,7 +9,7 @@ use crate::sessions::machine;
 const MARKUP: &str =
     "<img src=x onerror=document.body.remove()><script>document.body.remove()</script>";
 
-pub fn signed_in(server: &mut Server) -> Chromium {
+pub fn signed_in_browser(server: &mut Server) -> Chromium {
     server.join_as_owner();
     let chromium = Chromium::start();
     chromium.open(&server.url);
@@ -412,8 +412,8 @@ fn every_page_is_accessible_light_and_fits_in_both_themes_and_widths() {
         "home": "/",
     });
     let op = json!({
-        "place": place,
-        "facts": {"version": "0.1.0", "agents": [agent]},
+        "info": place,
+        "capabilities": {"version": "0.1.0", "agents": [agent]},
         "instance": "f".repeat(16),
         "lease_seconds": 600,
     });

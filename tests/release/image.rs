@@ -5,7 +5,7 @@ use std::process::{Command, Stdio};
 use rig::{Mcp, Run, World, eventually};
 use serde_json::json;
 
-use crate::host::other_key;
+use crate::fixtures::other_key;
 use crate::{VERSION, bare_world, dist, key_file, public_key};
 
 struct Images {

@@ -4,7 +4,7 @@ use std::os::unix::fs::FileExt;
 
 use rig::{Run, snapshot_tree};
 
-use crate::host::{Delivery, Release, other_key, serve};
+use crate::fixtures::{Delivery, Release, other_key, serve};
 use crate::{
     VERSION, bare_world, dist, do_the_main_job, install_from, installed_world, key_file,
     public_key, sha256, tree_name,

@@ -4,12 +4,12 @@
 #![allow(clippy::unwrap_used, reason = "a test fails by panicking")]
 
 mod deployment;
+mod fixtures;
 mod flake;
-mod fleet;
-mod host;
 mod image;
 mod install;
 mod update;
+mod worker_updates;
 
 use std::path::{Path, PathBuf};
 

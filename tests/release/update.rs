@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use rig::{Run, World, eventually};
 
-use crate::host::{Delivery, Release, other_key, serve};
+use crate::fixtures::{Delivery, Release, other_key, serve};
 use crate::{
     VERSION, bare_world, dist, do_the_main_job, installed_world, key_file, public_key, sha256,
 };

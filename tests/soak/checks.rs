@@ -9,7 +9,7 @@ use serde_json::Value;
 const PIECES: usize = 20;
 
 /// Each acknowledged note is there, and in the index.
-pub fn notes(user: &World, acknowledged: &[String]) {
+pub fn assert_notes_kept(user: &World, acknowledged: &[String]) {
     let stored = BTreeSet::from_iter(user.column("cyborgy memory list", "text"));
     let mut mcp = user.mcp();
     for text in acknowledged {
@@ -20,7 +20,7 @@ pub fn notes(user: &World, acknowledged: &[String]) {
 }
 
 /// Its events count up, its prompts are in order, and each turn has one beginning, one end and its own words.
-pub fn session(events: &[Value], acknowledged: &[String]) {
+pub fn assert_session_consistent(events: &[Value], acknowledged: &[String]) {
     let numbers = events.iter().map(|event| event["number"].as_u64().unwrap());
     assert!(numbers.eq(1..=events.len() as u64), "the events have a gap, or one twice");
     let prompts = of_type(events, "prompt", "/text");
@@ -42,7 +42,7 @@ pub fn session(events: &[Value], acknowledged: &[String]) {
 }
 
 /// By the agents' own records, no turn ran twice.
-pub fn turns(hosts: &[World], events: &[Value]) {
+pub fn assert_no_duplicate_turns(hosts: &[World], events: &[Value]) {
     let records = Vec::from_iter(hosts.iter().map(|host| host.read("home/ran")));
     let mut ran = BTreeSet::new();
     for tag in records.iter().flat_map(|record| record.lines()) {

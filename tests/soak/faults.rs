@@ -23,7 +23,7 @@ pub enum Fault {
 /// How often each has struck.
 type Tally = BTreeMap<Fault, usize>;
 
-pub fn on_servers(replicas: &mut [Server], rng: Rng, until: Instant) -> Tally {
+pub fn inject_server_faults(replicas: &mut [Server], rng: Rng, until: Instant) -> Tally {
     let faults = [Fault::KillReplica, Fault::PauseReplica, Fault::CrashPostgres];
     in_rounds(faults, rng, until, |fault, rng| {
         let replica = &mut replicas[rng.usize(..replicas.len())];
@@ -44,7 +44,7 @@ pub fn on_servers(replicas: &mut [Server], rng: Rng, until: Instant) -> Tally {
     })
 }
 
-pub fn on_workers(hosts: &[World], rng: Rng, until: Instant) -> Tally {
+pub fn inject_worker_faults(hosts: &[World], rng: Rng, until: Instant) -> Tally {
     let faults = [Fault::KillWorker, Fault::PauseWorker, Fault::KillManager];
     in_rounds(faults, rng, until, |fault, rng| {
         let number = rng.usize(..hosts.len());

@@ -6,19 +6,22 @@ mod probes;
 use toml_edit::{Array, Value};
 
 use super::driver::Driver;
-use super::native::Native;
-use super::protocol::AppServer;
-use super::{ARGUMENT_LIMIT, Agent, Args, Invocation, Kit, ModelSource, SourceKind, UsageSource};
+use super::native_config::NativeConfig;
+use super::protocol::CodexAppServer;
+use super::{
+    Agent, AgentArgs, Invocation, LaunchContext, MAX_ARGUMENT_BYTES, ModelSource, ModelSourceKind,
+    UsageSource,
+};
 use crate::error::Result;
-use crate::model::skill::Files;
-use crate::model::{brief, tool};
+use crate::model::skill::SkillFiles;
+use crate::model::{brief, tool_names};
 use crate::sys::{env, fs};
 
 pub static AGENT: Agent = Agent {
     name: "codex",
-    title: "Codex",
-    install: "npm install -g @openai/codex",
-    plain_commands: &[
+    display_name: "Codex",
+    install_command: "npm install -g @openai/codex",
+    passthrough_commands: &[
         "-V",
         "archive",
         "completion",
@@ -40,31 +43,31 @@ pub static AGENT: Agent = Agent {
         "update",
     ],
     folder_options: &["-C", "--cd"],
-    equip,
+    build_invocation: equip,
     driver: Driver {
-        args: |_| Ok(vec!["app-server".to_owned()]),
-        unset: &[],
-        protocol: AppServer::start,
-        reclassify: Driver::AS_REPORTED,
+        build_args: |_| Ok(vec!["app-server".to_owned()]),
+        auto_approve_env_vars: &[],
+        new_protocol: CodexAppServer::start,
+        reclassify_outcome: Driver::KEEP_OUTCOME,
         providers: &["codex", "openai", "openai-codex"],
-        transcripts: Some(|env| Ok(config::home(env)?.join("sessions"))),
+        transcripts_dir: Some(|env| Ok(config::home_dir(env)?.join("sessions"))),
     },
-    native: Native {
-        user_config: |env| Ok(vec![config::home(env)?.join("config.toml")]),
-        project_config: &[".codex/config.toml"],
-        project_skills: ".agents/skills",
-        table: "mcp_servers",
-        entry,
-        needs_entry: false,
-        settle: None,
+    native_config: NativeConfig {
+        user_config_paths: |env| Ok(vec![config::home_dir(env)?.join("config.toml")]),
+        project_config_paths: &[".codex/config.toml"],
+        project_skills_dir: ".agents/skills",
+        mcp_table_key: "mcp_servers",
+        build_mcp_entry: entry,
+        needs_registration: false,
+        sync_home: None,
     },
-    speckit: "$speckit-",
-    models: &[ModelSource {
+    speckit_prefix: "$speckit-",
+    model_sources: &[ModelSource {
         label: "codex debug models",
-        kind: SourceKind::Scriptable,
+        kind: ModelSourceKind::Scriptable,
         read: probes::models,
     }],
-    usage: Some(UsageSource {
+    usage_source: Some(UsageSource {
         label: "account/rateLimits/read over app-server",
         read: probes::usage,
     }),
@@ -77,40 +80,42 @@ const OMIT_TOOLS_FROM: [&str; 1] = ["deferred"];
 /// the skills go there. But it travels in argv, which is short and which other users can read, and
 /// a resumed thread keeps its first value. So our MCP server's instructions, read from a file,
 /// carry the notes, and the rest too whenever argv cannot.
-fn equip(kit: &Kit<'_>, mut args: Args) -> Result<Invocation> {
-    let (memory, directions) = (brief::join([brief::MEMORY_GUIDE, &kit.notes]), kit.directions());
+fn equip(kit: &LaunchContext<'_>, mut args: AgentArgs) -> Result<Invocation> {
+    let (memory, directions) =
+        (brief::join_sections([brief::MEMORY_GUIDE, &kit.notes]), kit.instructions());
     let mut overrides = Vec::new();
     let mut from_server = memory.clone();
     if !directions.is_empty() {
-        let users = config::developer_instructions(kit.env, kit.folder, &args)?;
+        let users = config::developer_instructions(kit.env, kit.working_dir, &args)?;
         let merged = format!(
             "{}={}",
-            config::INSTRUCTIONS,
-            Value::from(brief::join([&*users, &directions]))
+            config::INSTRUCTIONS_KEY,
+            Value::from(brief::join_sections([&*users, &directions]))
         );
-        let resumes = args.has(&["resume", "fork"])
-            || kit.driven.is_some_and(|options| options.resume.is_some());
-        if merged.len() < ARGUMENT_LIMIT && !resumes {
-            args.take(&config::OVERRIDE, config::sets_instructions);
+        let resumes = args.has_any(&["resume", "fork"])
+            || kit.driver_options.is_some_and(|options| options.resume_id.is_some());
+        if merged.len() < MAX_ARGUMENT_BYTES && !resumes {
+            args.take_option_values(&config::OVERRIDE_FLAGS, config::sets_instructions);
             overrides.push(merged);
         } else {
-            from_server = brief::join([&*memory, &directions]);
+            from_server = brief::join_sections([&*memory, &directions]);
         }
     }
 
-    let overlay = (kit.publish)(Files::default().with("instructions.md", from_server))?;
-    let mut server_args = Array::from_iter(&kit.mcp.args);
-    server_args.push(format!("--instructions-file={}/instructions.md", fs::utf8(&overlay)?));
+    let overlay =
+        (kit.publish_overlay)(SkillFiles::default().with_file("instructions.md", from_server))?;
+    let mut server_args = Array::from_iter(&kit.mcp_server.args);
+    server_args.push(format!("--instructions-file={}/instructions.md", fs::path_to_str(&overlay)?));
     let mut set = |key: &str, value: Value| {
-        overrides.push(format!("mcp_servers.{}.{key}={value}", kit.mcp.name))
+        overrides.push(format!("mcp_servers.{}.{key}={value}", kit.mcp_server.name))
     };
-    set("command", (&kit.mcp.command).into());
+    set("command", (&kit.mcp_server.command).into());
     set("args", server_args.into());
-    set("env_vars", Value::from_iter(&kit.mcp.forwarded));
+    set("env_vars", Value::from_iter(&kit.mcp_server.forwarded_env_vars));
     // Otherwise the first request may go out before our tools are known.
     set("required", true.into());
     set("omit_tools_from", Value::from_iter(OMIT_TOOLS_FROM));
-    for tool in tool::PRE_APPROVED {
+    for tool in tool_names::PRE_APPROVED {
         set(&format!("tools.{tool}.approval_mode"), "approve".into());
     }
     Ok(Invocation::new(overrides.into_iter().flat_map(|value| ["-c".to_owned(), value]), args))
@@ -123,9 +128,9 @@ fn entry(command: &str, args: &[String]) -> serde_json::Value {
         env::TOKEN,
         env::ALLOW_HTTP,
         "SSL_CERT_FILE",
-        env::HOME,
-        env::DATA_HOME,
-        env::CACHE_HOME,
+        env::CYBORGY_HOME,
+        env::CYBORGY_DATA_HOME,
+        env::CYBORGY_CACHE_HOME,
         env::WORKSPACE,
         env::ROLE,
         env::SESSION,

@@ -3,29 +3,29 @@
 use jiff::{SignedDuration, Timestamp};
 use serde_json::{Value, json};
 
-use crate::agent::probe::{Framing, Probe, items};
+use crate::agent::probe::{Framing, Probe, array_items};
 use crate::error::Result;
-use crate::model::models::Model;
-use crate::model::quota::Window;
+use crate::model::model_catalog::Model;
+use crate::model::quota::QuotaWindow;
 
 pub fn models(probe: &Probe<'_>) -> Result<Vec<Model>> {
-    let listed = probe.json(&["debug", "models"])?;
+    let listed = probe.output_json(&["debug", "models"])?;
     let model = |model: &Value| {
-        let levels = items(&model["supported_reasoning_levels"])
+        let levels = array_items(&model["supported_reasoning_levels"])
             .filter_map(|level| level["effort"].as_str());
         Some(
             Model::new(model["slug"].as_str()?, model["display_name"].as_str())
                 .with_reasoning(levels),
         )
     };
-    Ok(items(&listed["models"])
+    Ok(array_items(&listed["models"])
         .filter(|model| model["visibility"] != "hide")
         .filter_map(model)
         .collect())
 }
 
-pub fn usage(probe: &Probe<'_>) -> Result<Vec<Window>> {
-    let mut pipe = probe.pipe(&["app-server"], Framing::Lines)?;
+pub fn usage(probe: &Probe<'_>) -> Result<Vec<QuotaWindow>> {
+    let mut pipe = probe.spawn_piped(&["app-server"], Framing::Lines)?;
     pipe.request(
         "initialize",
         json!({"clientInfo": {"name": "cyborgy", "version": env!("CARGO_PKG_VERSION")}}),
@@ -41,7 +41,11 @@ pub fn usage(probe: &Probe<'_>) -> Result<Vec<Window>> {
         });
         let resets_at =
             limit["resetsAt"].as_i64().and_then(|time| Timestamp::from_second(time).ok());
-        Window::new(length.as_deref().unwrap_or(slot), limit["usedPercent"].as_f64()?, resets_at)
+        QuotaWindow::new(
+            length.as_deref().unwrap_or(slot),
+            limit["usedPercent"].as_f64()?,
+            resets_at,
+        )
     };
     Ok(["primary", "secondary"].into_iter().filter_map(window).collect())
 }

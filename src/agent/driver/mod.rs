@@ -5,7 +5,7 @@
 //! `TurnEnded`, secrets are masked, a cancel always works, and no process is left behind.
 
 mod options;
-mod wire;
+mod transport;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::path::PathBuf;
@@ -16,12 +16,12 @@ use jiff::Timestamp;
 use serde_json::Value;
 use tokio::time::{Instant, timeout_at};
 
-pub use self::options::{Approval, Driver, Options, Thinking};
-use self::wire::{Heard, Wire};
-use super::protocol::{Action, Mock, Protocol};
+pub use self::options::{ApprovalPolicy, Driver, DriverOptions, ThinkingLevel};
+use self::transport::{StdioTransport, TransportEvent};
+use super::protocol::{MockProtocol, Protocol, ProtocolAction};
 use crate::error::Result;
-use crate::model::event::{Event, Outcome};
-use crate::model::mask::{Masker, Secrets};
+use crate::model::event::{Event, TurnOutcome};
+use crate::model::mask::{EventMasker, Secrets};
 use crate::model::{limits, text};
 
 /// How long an agent has to act on a cancel before it is killed.
@@ -34,10 +34,10 @@ const START_LIMIT: Duration = Duration::from_secs(240);
 pub struct Conversation {
     protocol: Box<dyn Protocol>,
     /// `None` for the mock, and once the agent is gone.
-    wire: Option<Wire>,
-    approval: Approval,
-    reclassify: fn(Outcome, &str) -> Outcome,
-    masker: Masker,
+    wire: Option<StdioTransport>,
+    approval: ApprovalPolicy,
+    reclassify: fn(TurnOutcome, &str) -> TurnOutcome,
+    masker: EventMasker,
     state: State,
     turn: Option<Turn>,
     events: VecDeque<Event>,
@@ -50,7 +50,7 @@ enum State {
     },
     Ready,
     /// Every turn from now on ends at once, like this.
-    Over(Outcome),
+    Over(TurnOutcome),
 }
 
 #[derive(Default)]
@@ -69,33 +69,39 @@ impl Conversation {
         driver: &Driver,
         command: Command,
         epitaph: Option<PathBuf>,
-        options: &Options,
+        options: &DriverOptions,
         secrets: Secrets,
     ) -> Result<Self> {
-        let wire = Wire::connect(command, epitaph)?;
+        let wire = StdioTransport::spawn(command, epitaph)?;
         Ok(Self::new(
-            (driver.protocol)(options),
+            (driver.new_protocol)(options),
             Some(wire),
             options.approval,
-            driver.reclassify,
+            driver.reclassify_outcome,
             secrets,
         ))
     }
 
     /// An agent that needs no program or account, and answers by itself.
-    pub fn mock(options: &Options, secrets: Secrets) -> Self {
+    pub fn mock(options: &DriverOptions, secrets: Secrets) -> Self {
         let id = options
-            .resume
+            .resume_id
             .clone()
             .unwrap_or_else(|| format!("mock-{}", Timestamp::now().as_nanosecond()));
-        Self::new(Box::new(Mock { id }), None, options.approval, Driver::AS_REPORTED, secrets)
+        Self::new(
+            Box::new(MockProtocol { conversation_id: id }),
+            None,
+            options.approval,
+            Driver::KEEP_OUTCOME,
+            secrets,
+        )
     }
 
     fn new(
         protocol: Box<dyn Protocol>,
-        wire: Option<Wire>,
-        approval: Approval,
-        reclassify: fn(Outcome, &str) -> Outcome,
+        wire: Option<StdioTransport>,
+        approval: ApprovalPolicy,
+        reclassify: fn(TurnOutcome, &str) -> TurnOutcome,
         secrets: Secrets,
     ) -> Self {
         let state = State::Starting { until: Instant::now() + START_LIMIT };
@@ -104,71 +110,76 @@ impl Conversation {
             wire,
             approval,
             reclassify,
-            masker: Masker::new(secrets),
+            masker: EventMasker::new(secrets),
             state,
             turn: None,
             events: VecDeque::new(),
             last_heard: Instant::now(),
         };
-        let greeting = conversation.protocol.open();
+        let greeting = conversation.protocol.initialize();
         conversation.act(greeting);
         conversation
     }
 
     /// Begins a turn. The one before has to have ended.
     pub fn send(&mut self, prompt: String) -> Result<()> {
-        self.send_after(String::new(), &prompt)
+        self.send_with_preface(String::new(), &prompt)
     }
 
     /// Likewise, with text of our own before the prompt, which does not count against its limit.
-    pub fn send_after(&mut self, preface: String, prompt: &str) -> Result<()> {
-        limits::PROMPT.check(prompt.len())?;
+    pub fn send_with_preface(&mut self, preface: String, prompt: &str) -> Result<()> {
+        limits::PROMPT_BYTES.check(prompt.len())?;
         self.last_heard = Instant::now();
         self.turn = Some(Turn { unsent: Some(preface + prompt), ..Turn::default() });
         match &self.state {
             State::Starting { .. } => {}
-            State::Ready => self.act(vec![Action::Ready]),
+            State::Ready => self.act(vec![ProtocolAction::Ready]),
             State::Over(outcome) => self.end_turn(outcome.clone()),
         }
         Ok(())
     }
 
     /// The next event of the turn, or `None` after its last. Dropping this future loses nothing.
-    pub async fn next(&mut self) -> Option<Event> {
+    pub async fn next_event(&mut self) -> Option<Event> {
         loop {
             if let Some(event) = self.events.pop_front() {
                 return Some(event);
             }
             let (deadline, if_late) = match (self.turn.as_ref()?.cancel_deadline, &self.state) {
                 (None, State::Starting { until }) => {
-                    (Some(*until), Outcome::failed("it did not start in time"))
+                    (Some(*until), TurnOutcome::failed("it did not start in time"))
                 }
-                (deadline, _) => (deadline, Outcome::Cancelled),
+                (deadline, _) => (deadline, TurnOutcome::Cancelled),
             };
             let wire = self.wire.as_mut()?;
             let heard = match deadline {
                 // A timeout alone would never fire while the agent keeps talking.
                 Some(deadline) if deadline <= Instant::now() => None,
-                Some(deadline) => timeout_at(deadline, wire.hear()).await.ok(),
-                None => Some(wire.hear().await),
+                Some(deadline) => timeout_at(deadline, wire.recv()).await.ok(),
+                None => Some(wire.recv().await),
             };
             self.last_heard = Instant::now();
             let actions = match heard {
-                Some(Heard::Message(message)) => self.protocol.receive(&message),
-                Some(Heard::Oversized) => {
-                    vec![Action::notice(format!("a line was skipped: {}", limits::AGENT_ANSWER))]
+                Some(TransportEvent::Message(message)) => self.protocol.receive(&message),
+                Some(TransportEvent::Oversized) => {
+                    vec![ProtocolAction::notice(format!(
+                        "a line was skipped: {}",
+                        limits::AGENT_OUTPUT_BYTES
+                    ))]
                 }
-                Some(Heard::Exit(cause)) => vec![Action::Abort(Outcome::from_error(cause))],
-                None => vec![Action::Abort(if_late)],
+                Some(TransportEvent::Exit(cause)) => {
+                    vec![ProtocolAction::Abort(TurnOutcome::classify_error(cause))]
+                }
+                None => vec![ProtocolAction::Abort(if_late)],
             };
             self.act(actions);
         }
     }
 
     /// Answers an `ApprovalRequest`. Only the first answer to each counts.
-    pub fn answer(&mut self, id: &str, allow: bool) {
+    pub fn answer_approval(&mut self, id: &str, allow: bool) {
         if let Some(request) = self.turn.as_mut().and_then(|turn| turn.approvals.remove(id)) {
-            let actions = self.protocol.answer(&request, allow);
+            let actions = self.protocol.answer_approval(&request, allow);
             self.act(actions);
         }
     }
@@ -180,21 +191,23 @@ impl Conversation {
         };
         turn.cancel_deadline = Some(Instant::now() + CANCEL_GRACE);
         if turn.unsent.is_some() {
-            return self.end_turn(Outcome::Cancelled);
+            return self.end_turn(TurnOutcome::Cancelled);
         }
         let waiting = std::mem::take(&mut turn.approvals);
         let mut actions = self.protocol.cancel();
-        actions.extend(waiting.values().flat_map(|request| self.protocol.answer(request, false)));
+        actions.extend(
+            waiting.values().flat_map(|request| self.protocol.answer_approval(request, false)),
+        );
         self.act(actions);
     }
 
     /// Adds a notice of ours to the events.
-    pub fn notify(&mut self, text: String) {
+    pub fn emit_notice(&mut self, text: String) {
         self.emit(Event::Notice { text });
     }
 
     /// When the agent last sent any message, or else when the turn began.
-    pub fn last_heard(&self) -> Instant {
+    pub fn last_activity_at(&self) -> Instant {
         self.last_heard
     }
 
@@ -206,30 +219,32 @@ impl Conversation {
     /// Lets the agent exit by itself first. Dropping the conversation ends it at once.
     pub async fn close(self) {
         if let Some(wire) = self.wire {
-            let _ = tokio::time::timeout(CLOSE_GRACE, wire.hang_up()).await;
+            let _ = tokio::time::timeout(CLOSE_GRACE, wire.close()).await;
         }
     }
 
-    fn act(&mut self, actions: Vec<Action>) {
+    fn act(&mut self, actions: Vec<ProtocolAction>) {
         for action in actions {
             match action {
-                Action::Send(message) => {
-                    self.wire.iter().for_each(|wire| wire.say(&message, Duration::ZERO))
+                ProtocolAction::Send(message) => {
+                    self.wire.iter().for_each(|wire| wire.send(&message, Duration::ZERO))
                 }
-                Action::Poll(message) => {
-                    self.wire.iter().for_each(|wire| wire.say(&message, Duration::from_millis(25)))
+                ProtocolAction::SendDelayed(message) => {
+                    self.wire.iter().for_each(|wire| wire.send(&message, Duration::from_millis(25)))
                 }
-                Action::Emit(event) => self.emit(event),
-                Action::Ask { request, tool, input } => self.ask(request, tool, input),
-                Action::Ready => {
+                ProtocolAction::Emit(event) => self.emit(event),
+                ProtocolAction::RequestApproval { request, tool, input } => {
+                    self.ask(request, tool, input)
+                }
+                ProtocolAction::Ready => {
                     self.state = State::Ready;
                     if let Some(prompt) = self.turn.as_mut().and_then(|turn| turn.unsent.take()) {
                         let actions = self.protocol.prompt(&prompt);
                         self.act(actions);
                     }
                 }
-                Action::End(outcome) => self.end_turn(outcome),
-                Action::Abort(outcome) => {
+                ProtocolAction::EndTurn(outcome) => self.end_turn(outcome),
+                ProtocolAction::Abort(outcome) => {
                     self.wire = None;
                     self.state = State::Over(outcome.clone());
                     self.end_turn(outcome);
@@ -241,14 +256,14 @@ impl Conversation {
     fn ask(&mut self, request: Value, tool: String, input: Value) {
         let turn = self.turn.as_mut().filter(|turn| turn.cancel_deadline.is_none());
         match (turn, self.approval) {
-            (Some(turn), Approval::Ask) => {
+            (Some(turn), ApprovalPolicy::Ask) => {
                 // An answer to an earlier request, however alike, must not fit this one.
                 let id = text::short_digest([request.to_string(), Timestamp::now().to_string()]);
                 turn.approvals.insert(id.clone(), request);
                 self.emit(Event::ApprovalRequest { id, tool, input });
             }
             (turn, _) => {
-                let actions = self.protocol.answer(&request, turn.is_some());
+                let actions = self.protocol.answer_approval(&request, turn.is_some());
                 self.act(actions);
             }
         }
@@ -263,14 +278,14 @@ impl Conversation {
             (Some(turn), Event::ToolCall { .. }) => turn.last_text.clear(),
             _ => {}
         }
-        self.events.extend(self.masker.pass(event));
+        self.events.extend(self.masker.push(event));
     }
 
-    fn end_turn(&mut self, outcome: Outcome) {
+    fn end_turn(&mut self, outcome: TurnOutcome) {
         let Some(turn) = self.turn.take() else { return };
         // Agents report a cancel as anything from success to a crash.
         let outcome = if turn.cancel_deadline.is_some() {
-            Outcome::Cancelled
+            TurnOutcome::Cancelled
         } else {
             (self.reclassify)(outcome, &turn.last_text)
         };
@@ -284,8 +299,8 @@ mod tests {
     use serde_json::json;
 
     use super::*;
-    use crate::agent::ALL;
-    use crate::model::fuzz::json_for;
+    use crate::agent::ALL_AGENTS;
+    use crate::model::fuzz::json_from_literals;
 
     /// Messages of all four protocols, whole and damaged, with ids that may or may not be awaited.
     fn message() -> impl Strategy<Value = Value> {
@@ -325,10 +340,10 @@ mod tests {
     /// Anything at all, in the words that the protocols look for.
     fn fuzz() -> impl Strategy<Value = Value> {
         prop_oneof![
-            json_for(include_str!("../protocol/acp.rs")),
-            json_for(include_str!("../protocol/app_server.rs")),
-            json_for(include_str!("../protocol/pi_rpc.rs")),
-            json_for(include_str!("../protocol/stream_json.rs")),
+            json_from_literals(include_str!("../protocol/acp.rs")),
+            json_from_literals(include_str!("../protocol/app_server.rs")),
+            json_from_literals(include_str!("../protocol/pi_rpc.rs")),
+            json_from_literals(include_str!("../protocol/stream_json.rs")),
         ]
         .prop_flat_map(|inner| {
             let method = inner["type"].clone();
@@ -350,21 +365,21 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::model::seeded())]
+        #![proptest_config(crate::model::proptest_config())]
 
         #[test]
         fn whatever_fuzz_an_agent_says_a_turn_ends_once(
-            agent in prop::sample::select(ALL.to_vec()), messages in prop::collection::vec(
+            agent in prop::sample::select(ALL_AGENTS.to_vec()), messages in prop::collection::vec(
                 prop_oneof![3 => message(), 1 => fuzz()],
                 0..12,
             ), cancel_at in 0..16usize,
         ) {
-            let options = Options::default();
+            let options = DriverOptions::default();
             let mut conversation = Conversation::new(
-                (agent.driver.protocol)(&options),
+                (agent.driver.new_protocol)(&options),
                 None,
-                Approval::Ask,
-                Driver::AS_REPORTED,
+                ApprovalPolicy::Ask,
+                Driver::KEEP_OUTCOME,
                 Secrets::default(),
             );
             conversation.send("hello".into()).unwrap();
@@ -377,13 +392,13 @@ mod tests {
                 let actions = conversation.protocol.receive(message);
                 conversation.act(actions);
             }
-            conversation.act(vec![Action::Abort(Outcome::failed("gone"))]);
+            conversation.act(vec![ProtocolAction::Abort(TurnOutcome::failed("gone"))]);
 
             let outcomes: Vec<_> = conversation.events.iter().filter_map(
                 |event| if let Event::TurnEnded { outcome } = event { Some(outcome) } else { None }
             ).collect();
             prop_assert_eq!(outcomes.len(), 1);
-            prop_assert!(!was_cancelled || *outcomes[0] == Outcome::Cancelled);
+            prop_assert!(!was_cancelled || *outcomes[0] == TurnOutcome::Cancelled);
         }
     }
 }

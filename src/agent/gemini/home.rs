@@ -16,10 +16,12 @@ use crate::agent::PLUGIN_NAME;
 use crate::error::{IoContext, Result};
 use crate::sys::dirs::Dirs;
 use crate::sys::env::Env;
-use crate::sys::fs::{create_private_dir, entries, lock_dir, modified, remove, replace_with};
+use crate::sys::fs::{
+    create_private_dir, list_dir, lock_dir, modified_at, remove, write_atomic_with,
+};
 use crate::sys::process::ProcessId;
 
-pub const VARIABLE: &str = "GEMINI_CLI_HOME";
+pub const HOME_ENV_VAR: &str = "GEMINI_CLI_HOME";
 
 const HOMES: &str = "gemini/homes";
 /// Where a file goes that lost a conflict, or that Gemini deleted.
@@ -35,28 +37,28 @@ const ORIGIN: &str = ".cyborgy-real-home";
 /// The names whose removal has to reach the real home. Its time is when the two last agreed.
 const SHARED: &str = ".cyborgy-shared";
 /// Made once Gemini is gone, where the process that started it lives on.
-pub const EPITAPH: &str = ".cyborgy-over";
+pub const EXIT_MARKER_FILE: &str = ".cyborgy-over";
 
 /// The home that Gemini would use without us, also when we run inside a launch of it.
-pub fn real(env: &Env) -> Result<PathBuf> {
-    let home = env.folder(VARIABLE, "")?;
+pub fn real_home(env: &Env) -> Result<PathBuf> {
+    let home = env.var_dir_or_home(HOME_ENV_VAR, "")?;
     Ok(home.join(ORIGIN).read_link().unwrap_or(home))
 }
 
-pub fn create(dirs: &Dirs, real: &Path, extension: &Path) -> Result<PathBuf> {
+pub fn create_substitute(dirs: &Dirs, real: &Path, extension: &Path) -> Result<PathBuf> {
     let homes = dirs.data.join(HOMES);
     let _lock = lock_dir(&homes)?;
     let home = tempfile::TempDir::with_prefix_in(format!("{}.", ProcessId::current()?), &homes)
-        .cannot("write in", &homes)?
+        .io_context("write in", &homes)?
         .keep();
     BUSY_FOLDERS.iter().try_for_each(|folder| create_private_dir(&real.join(folder)))?;
     create_private_dir(&home.join(EXTENSIONS))?;
 
     let link = |target: &Path, name: &Path| {
-        symlink(target, home.join(name)).cannot("create", &home.join(name))
+        symlink(target, home.join(name)).io_context("create", &home.join(name))
     };
     let ours = Path::new(EXTENSIONS).join(PLUGIN_NAME);
-    for target in OWN_FOLDERS.iter().flat_map(|folder| entries(&real.join(folder))) {
+    for target in OWN_FOLDERS.iter().flat_map(|folder| list_dir(&real.join(folder))) {
         let name = target.strip_prefix(real).unwrap_or(&target);
         if name != ours && !OWN_FOLDERS.iter().any(|folder| name == Path::new(folder)) {
             link(&target, name)?;
@@ -68,15 +70,15 @@ pub fn create(dirs: &Dirs, real: &Path, extension: &Path) -> Result<PathBuf> {
 }
 
 /// Brings the real home up to date with every substitute, and answers what the user should know.
-pub fn settle(dirs: &Dirs) -> Vec<String> {
+pub fn sync_to_real_home(dirs: &Dirs) -> Vec<String> {
     let homes = dirs.data.join(HOMES);
     let mut news = Vec::new();
     if !homes.is_dir() {
         return news;
     }
     let (Ok(_lock), Ok(us)) = (lock_dir(&homes), ProcessId::current()) else { return news };
-    for home in entries(&homes) {
-        let is_over = !us.believes_alive(&home) || home.join(EPITAPH).exists();
+    for home in list_dir(&homes) {
+        let is_over = !us.owner_may_be_alive(&home) || home.join(EXIT_MARKER_FILE).exists();
         let mut settled = match home.join(ORIGIN).read_link() {
             Ok(real) => {
                 Return { home: &home, real, attic: dirs.data.join(ATTIC), news: &mut news }.run()
@@ -109,7 +111,7 @@ struct Return<'a> {
 
 impl Return<'_> {
     fn run(mut self) -> Result<()> {
-        let (agreed, start) = (modified(&self.home.join(SHARED)), SystemTime::now());
+        let (agreed, start) = (modified_at(&self.home.join(SHARED)), SystemTime::now());
         let shared = fs::read_to_string(self.home.join(SHARED)).unwrap_or_default();
         let gemini = self.home.join(".gemini");
         let is_passing = |entry: &DirEntry| {
@@ -121,12 +123,12 @@ impl Return<'_> {
             .into_iter()
             .filter_entry(|entry| !is_passing(entry))
         {
-            self.carry(entry.cannot("read", self.home)?.path(), agreed, &shared)?;
+            self.carry(entry.io_context("read", self.home)?.path(), agreed, &shared)?;
         }
 
         for name in shared.lines().filter(|name| self.home.join(name).symlink_metadata().is_err()) {
             let deleted = self.real.join(name);
-            if deleted.exists() && modified(&deleted) <= agreed {
+            if deleted.exists() && modified_at(&deleted) <= agreed {
                 let shelved = self.shelf(&deleted)?;
                 // A rename fails between file systems; a login has to go all the same.
                 if fs::rename(&deleted, shelved).is_err() && deleted.is_file() {
@@ -141,8 +143,8 @@ impl Return<'_> {
     fn carry(&mut self, made: &Path, agreed: SystemTime, shared: &str) -> Result<()> {
         let name = made.strip_prefix(self.home).unwrap_or(made);
         let target = self.real.join(name);
-        let metadata = made.symlink_metadata().cannot("read", made)?;
-        let is_ours = [ORIGIN, SHARED, EPITAPH].iter().any(|own| name == Path::new(own))
+        let metadata = made.symlink_metadata().io_context("read", made)?;
+        let is_ours = [ORIGIN, SHARED, EXIT_MARKER_FILE].iter().any(|own| name == Path::new(own))
             || name == Path::new(EXTENSIONS).join(PLUGIN_NAME);
         // File times lag the clock by up to a tick.
         let changed = SystemTime::UNIX_EPOCH
@@ -156,13 +158,13 @@ impl Return<'_> {
 
         if let Ok(destination) = made.read_link() {
             if destination != target && target.symlink_metadata().is_err() {
-                symlink(destination, &target).cannot("create", &target)?;
+                symlink(destination, &target).io_context("create", &target)?;
             }
         } else if metadata.is_dir() {
             create_private_dir(&target)?;
         } else if metadata.is_file() && fs::read(made).ok() != fs::read(&target).ok() {
-            let is_newer = modified(made) >= modified(&target);
-            if is_newer && modified(&target) > agreed {
+            let is_newer = modified_at(made) >= modified_at(&target);
+            if is_newer && modified_at(&target) > agreed {
                 self.shelve(&target)?;
             }
             // The real file may be read-only, as one that Nix manages is.
@@ -187,7 +189,7 @@ impl Return<'_> {
     }
 
     fn shelf(&self, file: &Path) -> Result<PathBuf> {
-        let time = modified(file).duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
+        let time = modified_at(file).duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
         create_private_dir(&self.attic)?;
         Ok(self.attic.join(format!(
             "{}.{}",
@@ -204,25 +206,25 @@ fn record_agreement(home: &Path, time: SystemTime) -> Result<()> {
             .iter()
             .any(|word| path.file_name().unwrap_or_default().to_string_lossy().contains(word))
     };
-    let shared = entries(&home.join(".gemini"))
+    let shared = list_dir(&home.join(".gemini"))
         .into_iter()
         .filter(is_login)
-        .chain(entries(&home.join(EXTENSIONS)));
+        .chain(list_dir(&home.join(EXTENSIONS)));
     let names: BTreeSet<_> = shared
         .filter_map(|path| Some(format!("{}\n", path.strip_prefix(home).ok()?.to_str()?)))
         .collect();
     let path = home.join(SHARED);
     let written = fs::write(&path, names.into_iter().collect::<String>())
         .and_then(|()| fs::File::open(&path)?.set_modified(time));
-    written.cannot("write", &path)
+    written.io_context("write", &path)
 }
 
 /// Keeps the mode, which guards a login, and the time, by which versions are compared.
 fn copy(from: &Path, to: &Path) -> Result<()> {
-    let mut source = fs::File::open(from).cannot("read", from)?;
-    let original = source.metadata().cannot("read", from)?;
+    let mut source = fs::File::open(from).io_context("read", from)?;
+    let original = source.metadata().io_context("read", from)?;
     create_private_dir(to.parent().unwrap_or(to))?;
-    replace_with(to, original.mode(), |file| {
+    write_atomic_with(to, original.mode(), |file| {
         std::io::copy(&mut source, file)?;
         file.set_modified(original.modified()?)
     })

@@ -9,26 +9,26 @@ use std::path::{Path, PathBuf};
 use pulldown_cmark::{Event, Parser, Tag};
 use serde_json::Value;
 
-use crate::agent::probe::items;
+use crate::agent::probe::array_items;
 use crate::model::limits;
 use crate::sys::{fs, git};
 
 const MAX_DEPTH: usize = 5;
 
-pub fn of_global_instructions(home: &Path, settings: &Value) -> String {
+pub fn read_global_imports(home: &Path, settings: &Value) -> String {
     let folder = home.join(".gemini");
     let configured = &settings["context"]["fileName"];
     let names =
-        items(configured).chain([configured]).filter_map(Value::as_str).chain(["GEMINI.md"]);
+        array_items(configured).chain([configured]).filter_map(Value::as_str).chain(["GEMINI.md"]);
     let (tree, mut seen, mut imported) =
-        (fs::resolve(&git::project_root(&folder)), BTreeSet::new(), String::new());
+        (fs::canonicalize_lenient(&git::project_root(&folder)), BTreeSet::new(), String::new());
 
     let mut files: Vec<(PathBuf, usize)> = names.map(|name| (folder.join(name), 0)).collect();
     while let Some((file, depth)) = files.pop() {
-        let real = fs::resolve(&file);
+        let real = fs::canonicalize_lenient(&file);
         let is_allowed = depth == 0 || real.starts_with(&tree);
         let Some(text) = (is_allowed && seen.insert(real))
-            .then(|| fs::read_text(&file, limits::PROMPT).ok())
+            .then(|| fs::read_text(&file, limits::PROMPT_BYTES).ok())
             .flatten()
         else {
             continue;

@@ -6,26 +6,26 @@
 use serde_json::{Map, Value, json};
 
 use super::{AGENT, CONFIG_FILES};
-use crate::agent::Kit;
+use crate::agent::LaunchContext;
 use crate::error::{Error, Result};
-use crate::model::tool;
+use crate::model::tool_names;
 use crate::sys::{fs, git};
 
 type Config = Map<String, Value>;
 
 /// The user's configs, the weakest first. OpenCode reports a broken one itself.
-pub fn users_layers(kit: &Kit<'_>, in_variable: &Config) -> Result<Vec<Value>> {
-    let top = git::project_root(kit.folder);
-    let folders = kit.folder.ancestors().take_while(|folder| folder.starts_with(&top));
+pub fn user_config_layers(kit: &LaunchContext<'_>, in_variable: &Config) -> Result<Vec<Value>> {
+    let top = git::project_root(kit.working_dir);
+    let folders = kit.working_dir.ancestors().take_while(|folder| folder.starts_with(&top));
     let folders = kit
         .env
-        .path("OPENCODE_CONFIG_DIR")
+        .var_path("OPENCODE_CONFIG_DIR")
         .into_iter()
         .chain(folders.flat_map(|folder| [folder.join(".opencode"), folder.to_owned()]));
     let mut files: Vec<_> =
         folders.flat_map(|folder| CONFIG_FILES.map(|name| folder.join(name))).collect();
-    files.extend(kit.env.path("OPENCODE_CONFIG"));
-    files.extend((AGENT.native.user_config)(kit.env)?);
+    files.extend(kit.env.var_path("OPENCODE_CONFIG"));
+    files.extend((AGENT.native_config.user_config_paths)(kit.env)?);
     let configs = files.iter().rev().filter_map(|file| fs::read_config(file).ok());
     Ok(configs.chain([in_variable.clone()]).map(Value::Object).collect())
 }
@@ -40,8 +40,8 @@ pub fn allow_folder(config: &mut Config, layers: &[Value], folder: &str) {
 
 /// Makes OpenCode ask about our tools that reach other systems, which by default it would just run.
 /// A rule of the user's for our tools stays in force, and so does a general one that asks or denies.
-pub fn ask_before_reaching_out(config: &mut Config, layers: &[Value], server: &str) {
-    for tool in [tool::CALL_API, tool::OPEN_TUNNEL] {
+pub fn require_approval_for_network_tools(config: &mut Config, layers: &[Value], server: &str) {
+    for tool in [tool_names::CALL_API, tool_names::OPEN_TUNNEL] {
         let name = format!("{server}_{tool}");
         let decides = |(key, action): (&String, &Value)| {
             let covers =
@@ -59,7 +59,7 @@ pub fn ask_before_reaching_out(config: &mut Config, layers: &[Value], server: &s
 }
 
 /// Turns a general "allow" into "ask". The user's denials and specific patterns stay.
-pub fn ask_before_acting(config: &mut Config, layers: &[Value], server: &str) -> Result<()> {
+pub fn require_tool_approval(config: &mut Config, layers: &[Value], server: &str) -> Result<()> {
     let agent =
         layers.iter().rev().find_map(|layer| layer["default_agent"].as_str()).unwrap_or("build");
     let own = || layers.iter().map(|layer| &layer["agent"][agent]["permission"]);
@@ -73,7 +73,8 @@ pub fn ask_before_acting(config: &mut Config, layers: &[Value], server: &str) ->
     let all = || layers.iter().map(|layer| &layer["permission"]).chain(own());
     let general = all().rev().find_map(|rules| rules.as_str().or(rules["*"].as_str()));
     let ours = at(config, &["agent", agent, "permission"]);
-    let [call, open] = [tool::CALL_API, tool::OPEN_TUNNEL].map(|tool| format!("{server}_{tool}"));
+    let [call, open] =
+        [tool_names::CALL_API, tool_names::OPEN_TUNNEL].map(|tool| format!("{server}_{tool}"));
     for tool in ["bash", "edit", "webfetch", &call, &open] {
         let mut users = patterns(all().map(|rules| &rules[tool]));
         let is_denied =

@@ -13,8 +13,8 @@ use std::time::{Duration, Instant};
 
 use serde_json::Value;
 
-pub use self::pipe::{Framing, Pipe};
-pub use self::terminal::{Terminal, shows_prompt};
+pub use self::pipe::{Framing, PipeProbe};
+pub use self::terminal::{TerminalProbe, shows_prompt};
 use crate::error::{Error, Result};
 use crate::sys::env::Env;
 use crate::sys::guard;
@@ -24,18 +24,19 @@ pub struct Probe<'a> {
     pub env: &'a Env,
     pub program: PathBuf,
     /// A folder of our own, so that no project's hooks or servers start and none is written to.
-    pub folder: PathBuf,
+    pub working_dir: PathBuf,
     pub deadline: Instant,
 }
 
 impl Probe<'_> {
     /// What the program prints, on stdout, if it succeeds.
     pub fn output(&self, args: &[&str]) -> Result<String> {
-        self.pipe(args, Framing::Lines)?.finish().map(|(stdout, _)| stdout)
+        self.spawn_piped(args, Framing::Lines)?.wait_with_output().map(|(stdout, _)| stdout)
     }
 
     pub fn version(&self) -> Result<String> {
-        let (stdout, stderr) = self.pipe(&["--version"], Framing::Lines)?.finish()?;
+        let (stdout, stderr) =
+            self.spawn_piped(&["--version"], Framing::Lines)?.wait_with_output()?;
         let line = stdout
             .lines()
             .chain(stderr.lines())
@@ -43,29 +44,33 @@ impl Probe<'_> {
         line.map(|line| line.trim().to_owned()).ok_or_else(garbled)
     }
 
-    pub fn json(&self, args: &[&str]) -> Result<Value> {
+    pub fn output_json(&self, args: &[&str]) -> Result<Value> {
         serde_json::from_str(&self.output(args)?).map_err(|_| garbled())
     }
 
-    pub fn pipe(&self, args: &[&str], framing: Framing) -> Result<Pipe> {
-        Pipe::open(self.command(args), framing, self.deadline)
+    pub fn spawn_piped(&self, args: &[&str], framing: Framing) -> Result<PipeProbe> {
+        PipeProbe::spawn(self.command(args), framing, self.deadline)
     }
 
-    pub fn terminal(&self, args: &[&str]) -> Result<Terminal> {
-        self.terminal_with(&[], args)
+    pub fn spawn_terminal(&self, args: &[&str]) -> Result<TerminalProbe> {
+        self.spawn_terminal_with_env(&[], args)
     }
 
-    pub fn terminal_with(&self, variables: &[(&str, &str)], args: &[&str]) -> Result<Terminal> {
+    pub fn spawn_terminal_with_env(
+        &self,
+        variables: &[(&str, &str)],
+        args: &[&str],
+    ) -> Result<TerminalProbe> {
         let mut command = self.command(args);
         command.envs(variables.iter().copied());
-        Terminal::open(command, self.deadline)
+        TerminalProbe::spawn(command, self.deadline)
     }
 
     fn command(&self, args: &[&str]) -> Command {
         let mut command = guard::command(&self.program);
         command.env_clear().envs(self.env.vars());
         // A probe must not open a browser to sign in.
-        command.args(args).current_dir(&self.folder).envs([
+        command.args(args).current_dir(&self.working_dir).envs([
             ("NO_COLOR", "1"),
             ("NO_BROWSER", "true"),
             ("BROWSER", "false"),
@@ -75,7 +80,7 @@ impl Probe<'_> {
 }
 
 /// The items of a JSON array; of anything else, none.
-pub fn items(value: &Value) -> impl Iterator<Item = &Value> {
+pub fn array_items(value: &Value) -> impl Iterator<Item = &Value> {
     value.as_array().into_iter().flatten()
 }
 

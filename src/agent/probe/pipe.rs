@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use super::{Next, Stream};
 use crate::error::{Error, Result};
 use crate::model::limits;
-use crate::sys::guard::{self, Piped};
+use crate::sys::guard::{self, PipedChild};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Framing {
@@ -17,8 +17,8 @@ pub enum Framing {
     ContentLength,
 }
 
-pub struct Pipe {
-    process: Piped,
+pub struct PipeProbe {
+    process: PipedChild,
     /// Until it is closed.
     stdin: Option<ChildStdin>,
     framing: Framing,
@@ -27,9 +27,9 @@ pub struct Pipe {
     requests: u64,
 }
 
-impl Pipe {
-    pub(super) fn open(command: Command, framing: Framing, deadline: Instant) -> Result<Self> {
-        let (process, stdin, stdout) = Piped::spawn(command)
+impl PipeProbe {
+    pub(super) fn spawn(command: Command, framing: Framing, deadline: Instant) -> Result<Self> {
+        let (process, stdin, stdout) = PipedChild::spawn(command)
             .map_err(|error| Error::failed(format!("cannot start it: {error}")))?;
         let stdout = Stream::new(stdout, deadline);
         Ok(Self { process, stdin: Some(stdin), framing, stdout, unread: Vec::new(), requests: 0 })
@@ -41,7 +41,7 @@ impl Pipe {
         let id = self.requests;
         self.send(&json!({"jsonrpc": "2.0", "id": id, "method": method, "params": params}));
         let mut answer =
-            self.receive(|message| message["id"] == id && message.get("method").is_none())?;
+            self.recv_matching(|message| message["id"] == id && message.get("method").is_none())?;
         match answer["error"]["message"].as_str() {
             Some(message) => Err(Error::failed(message)),
             None => Ok(answer["result"].take()),
@@ -62,7 +62,7 @@ impl Pipe {
     }
 
     /// The first JSON object that is `wanted`. All else that the program prints is passed over.
-    pub fn receive(&mut self, wanted: impl Fn(&Value) -> bool) -> Result<Value> {
+    pub fn recv_matching(&mut self, wanted: impl Fn(&Value) -> bool) -> Result<Value> {
         let mut searched = 0;
         loop {
             while let Some(frame) = take_frame(&mut self.unread, self.framing, searched) {
@@ -83,7 +83,7 @@ impl Pipe {
     }
 
     /// Closes stdin, and answers all of stdout and the end of stderr if the program succeeds.
-    pub fn finish(mut self) -> Result<(String, String)> {
+    pub fn wait_with_output(mut self) -> Result<(String, String)> {
         self.stdin = None;
         while self.read_more()? {}
         let stderr = self.wait()?;
@@ -96,7 +96,7 @@ impl Pipe {
             Next::Quiet => {}
             Next::End => return Ok(false),
         }
-        limits::AGENT_ANSWER.check(self.unread.len()).map(|()| true)
+        limits::AGENT_OUTPUT_BYTES.check(self.unread.len()).map(|()| true)
     }
 
     fn wait(&mut self) -> Result<String> {
@@ -134,7 +134,7 @@ mod tests {
     use super::*;
 
     proptest! {
-        #![proptest_config(crate::model::seeded())]
+        #![proptest_config(crate::model::proptest_config())]
 
         #[test]
         fn frames_survive_any_chunking(

@@ -14,7 +14,7 @@ use vt100::{Callbacks, Parser, Screen};
 
 use super::{Next, Stream};
 use crate::error::{Error, Result};
-use crate::sys::guard::Guarded;
+use crate::sys::guard::GuardedChild;
 
 /// Tall, so that no list has to be scrolled.
 const ROWS: NonZeroU16 = NonZeroU16::new(200).unwrap();
@@ -26,15 +26,15 @@ const SETTLE_AT_LATEST: Duration = Duration::from_secs(2);
 /// What an agent that knows a command may take to show it.
 const ECHO: Duration = Duration::from_secs(3);
 
-pub struct Terminal {
-    _process: Guarded,
+pub struct TerminalProbe {
+    _process: GuardedChild,
     keyboard: File,
     output: Stream,
     emulator: Parser<Replies>,
 }
 
-impl Terminal {
-    pub(super) fn open(mut command: Command, deadline: Instant) -> Result<Self> {
+impl TerminalProbe {
+    pub(super) fn spawn(mut command: Command, deadline: Instant) -> Result<Self> {
         let open = || -> Result<_, Box<dyn std::error::Error>> {
             let (terminal, device) = pty_process::blocking::open()?;
             terminal.resize(pty_process::Size::new(ROWS.get(), COLUMNS.get()))?;
@@ -46,7 +46,7 @@ impl Terminal {
                 .env("TERM", "xterm-256color")
                 .env_remove("CI");
             let keyboard = File::from(OwnedFd::from(terminal));
-            Ok((keyboard.try_clone()?, keyboard, Guarded({ command }.spawn()?)))
+            Ok((keyboard.try_clone()?, keyboard, GuardedChild({ command }.spawn()?)))
         };
         let (screen, keyboard, process) =
             open().map_err(|error| Error::failed(format!("cannot open a terminal: {error}")))?;
@@ -69,7 +69,7 @@ impl Terminal {
                 Next::Chunk(chunk) => {
                     self.emulator.process(&chunk);
                     let replies = std::mem::take(&mut self.emulator.callbacks_mut().pending);
-                    self.press(&replies);
+                    self.send_keys(&replies);
                     let drawn = self.emulator.screen().contents();
                     if drawn != screen {
                         (screen, changed) = (drawn, Instant::now());
@@ -89,12 +89,16 @@ impl Terminal {
     }
 
     /// Types a slash command at the prompt, and answers the screen that it `opens`.
-    pub fn open_screen(&mut self, command: &str, opens: impl Fn(&str) -> bool) -> Result<String> {
+    pub fn run_slash_command(
+        &mut self,
+        command: &str,
+        opens: impl Fn(&str) -> bool,
+    ) -> Result<String> {
         self.type_command(command, 1, opens)
     }
 
     /// Like [`Self::open_screen`], for a command that this agent may not have: it has to offer it.
-    pub fn open_screen_if_offered(
+    pub fn run_slash_command_if_offered(
         &mut self,
         command: &str,
         opens: impl Fn(&str) -> bool,
@@ -104,17 +108,17 @@ impl Terminal {
 
     /// Like [`Self::open_screen`], for an agent that shows its prompt before it knows its commands,
     /// and would send this one to the model. It has to show the command's `description` first.
-    pub fn open_screen_once_described(
+    pub fn run_slash_command_when_described(
         &mut self,
         command: &str,
         description: &str,
         opens: impl Fn(&str) -> bool,
     ) -> Result<String> {
-        self.press(command);
+        self.send_keys(command);
         self.wait_for(|screen| {
             screen.contains(description) && screen.contains(&format!("> {command}"))
         })?;
-        self.press("\r");
+        self.send_keys("\r");
         self.wait_for(opens)
     }
 
@@ -126,7 +130,7 @@ impl Terminal {
     ) -> Result<String> {
         let before = self.emulator.screen().contents().matches(command).count();
         let is_shown = |screen: &str| screen.matches(command).count() >= before + echoes;
-        self.press(command);
+        self.send_keys(command);
         let typed = Instant::now();
         let screen =
             self.wait_for(|screen| is_shown(screen) || opens(screen) || typed.elapsed() > ECHO)?;
@@ -136,12 +140,12 @@ impl Terminal {
         if !is_shown(&screen) {
             return Err(Error::failed(format!("it does not offer `{command}`")));
         }
-        self.press("\r");
+        self.send_keys("\r");
         self.wait_for(opens)
     }
 
     /// A program that has gone fails the next wait, which can also say why.
-    pub fn press(&mut self, keys: &str) {
+    pub fn send_keys(&mut self, keys: &str) {
         let _ = self.keyboard.write_all(keys.as_bytes());
     }
 }

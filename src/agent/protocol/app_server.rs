@@ -4,13 +4,13 @@ use std::collections::BTreeMap;
 
 use serde_json::{Value, json};
 
-use super::json_rpc::{self, Incoming, JsonRpc};
-use super::{Action, Protocol, content_text, string, with_details};
-use crate::agent::driver::Options;
-use crate::model::event::{Event, Outcome, Tokens};
+use super::json_rpc::{self, IncomingMessage, JsonRpc};
+use super::{Protocol, ProtocolAction, content_text, string_or_empty, with_details};
+use crate::agent::driver::DriverOptions;
+use crate::model::event::{Event, TokenUsage, TurnOutcome};
 
-pub struct AppServer {
-    options: Options,
+pub struct CodexAppServer {
+    options: DriverOptions,
     rpc: JsonRpc,
     thread: Value,
     /// The running turn's id, once Codex has given it.
@@ -22,8 +22,8 @@ pub struct AppServer {
     has_streamed: bool,
 }
 
-impl AppServer {
-    pub fn start(options: &Options) -> Box<dyn Protocol> {
+impl CodexAppServer {
+    pub fn start(options: &DriverOptions) -> Box<dyn Protocol> {
         Box::new(Self {
             options: options.clone(),
             rpc: JsonRpc::default(),
@@ -35,13 +35,13 @@ impl AppServer {
         })
     }
 
-    fn open_thread(&mut self) -> Action {
+    fn open_thread(&mut self) -> ProtocolAction {
         // `untrusted` asks before all but harmless reads; the user's own sandbox stays as it is.
         let mut params = json!({
-            "cwd": self.options.folder.to_string_lossy(), "model": self.options.model.model,
+            "cwd": self.options.working_dir.to_string_lossy(), "model": self.options.model.model,
             "approvalPolicy": "untrusted", "approvalsReviewer": "user",
         });
-        let Some(id) = &self.options.resume else {
+        let Some(id) = &self.options.resume_id else {
             params["ephemeral"] = json!(self.options.ephemeral);
             return self.rpc.request("thread/start", params);
         };
@@ -50,7 +50,7 @@ impl AppServer {
         self.rpc.request("thread/resume", params)
     }
 
-    fn interrupt_if_wanted(&mut self) -> Vec<Action> {
+    fn interrupt_if_wanted(&mut self) -> Vec<ProtocolAction> {
         let Some(turn) = self.turn.as_ref().filter(|_| self.wants_interrupt) else {
             return Vec::new();
         };
@@ -59,13 +59,13 @@ impl AppServer {
 
     fn note_edit(&mut self, method: &str, item: &Value) {
         if method == "item/completed" {
-            self.edits.remove(&string(&item["id"]));
+            self.edits.remove(&string_or_empty(&item["id"]));
         } else if item["type"] == "fileChange" {
-            self.edits.insert(string(&item["id"]), item["changes"].clone());
+            self.edits.insert(string_or_empty(&item["id"]), item["changes"].clone());
         }
     }
 
-    fn notification(&mut self, method: &str, params: &Value) -> Vec<Action> {
+    fn notification(&mut self, method: &str, params: &Value) -> Vec<ProtocolAction> {
         let item = &params["item"];
         match (method, item["type"].as_str().unwrap_or_default()) {
             ("turn/started", _) => {
@@ -74,15 +74,17 @@ impl AppServer {
             }
             ("item/agentMessage/delta", _) => {
                 self.has_streamed = true;
-                vec![Action::text(&params["delta"])]
+                vec![ProtocolAction::text(&params["delta"])]
             }
-            ("item/reasoning/summaryTextDelta", _) => vec![Action::thinking(&params["delta"])],
+            ("item/reasoning/summaryTextDelta", _) => {
+                vec![ProtocolAction::thinking(&params["delta"])]
+            }
             ("item/completed", "agentMessage") if !std::mem::take(&mut self.has_streamed) => {
-                vec![Action::text(&item["text"])]
+                vec![ProtocolAction::text(&item["text"])]
             }
             ("item/started", "commandExecution" | "fileChange" | "mcpToolCall") => {
                 let (name, input) = describe_tool(item);
-                vec![Action::tool_call(&item["id"], &name.into(), &input)]
+                vec![ProtocolAction::tool_call(&item["id"], &name.into(), &input)]
             }
             ("item/completed", "commandExecution" | "fileChange" | "mcpToolCall") => {
                 let output = [
@@ -92,11 +94,15 @@ impl AppServer {
                 ]
                 .map(content_text)
                 .concat();
-                vec![Action::tool_result(&item["id"], output, item["status"] != "completed")]
+                vec![ProtocolAction::tool_result(
+                    &item["id"],
+                    output,
+                    item["status"] != "completed",
+                )]
             }
             ("thread/tokenUsage/updated", _) if self.turn.is_some() => {
                 let (usage, last) = (&params["tokenUsage"], &params["tokenUsage"]["last"]);
-                vec![Action::Emit(Event::Tokens(Tokens {
+                vec![ProtocolAction::Emit(Event::Tokens(TokenUsage {
                     input: last["inputTokens"].as_u64(),
                     output: last["outputTokens"].as_u64(),
                     cost_usd: None,
@@ -105,26 +111,26 @@ impl AppServer {
                 }))]
             }
             ("error", _) if params["willRetry"] == true => {
-                vec![Action::notice(string(&params["error"]["message"]))]
+                vec![ProtocolAction::notice(string_or_empty(&params["error"]["message"]))]
             }
             ("turn/completed", _) => {
                 self.turn = None;
-                vec![Action::End(ending(&params["turn"]))]
+                vec![ProtocolAction::EndTurn(ending(&params["turn"]))]
             }
             _ => Vec::new(),
         }
     }
 }
 
-impl Protocol for AppServer {
-    fn open(&mut self) -> Vec<Action> {
+impl Protocol for CodexAppServer {
+    fn initialize(&mut self) -> Vec<ProtocolAction> {
         vec![self.rpc.request(
             "initialize",
             json!({"clientInfo": {"name": "cyborgy", "version": env!("CARGO_PKG_VERSION")}}),
         )]
     }
 
-    fn prompt(&mut self, text: &str) -> Vec<Action> {
+    fn prompt(&mut self, text: &str) -> Vec<ProtocolAction> {
         self.wants_interrupt = false;
         let effort = self.options.thinking.map(|level| level.name("none"));
         vec![self.rpc.request(
@@ -137,24 +143,30 @@ impl Protocol for AppServer {
         )]
     }
 
-    fn receive(&mut self, message: &Value) -> Vec<Action> {
+    fn receive(&mut self, message: &Value) -> Vec<ProtocolAction> {
         let ask = |tool: &str, input: Value| {
-            vec![Action::Ask { request: message.clone(), tool: tool.to_owned(), input }]
+            vec![ProtocolAction::RequestApproval {
+                request: message.clone(),
+                tool: tool.to_owned(),
+                input,
+            }]
         };
-        match self.rpc.sort(message) {
-            Incoming::Answer("turn/start", Err(error)) => {
-                vec![Action::End(Outcome::from_error(error))]
+        match self.rpc.classify(message) {
+            IncomingMessage::Response("turn/start", Err(error)) => {
+                vec![ProtocolAction::EndTurn(TurnOutcome::classify_error(error))]
             }
-            Incoming::Answer("turn/start" | "turn/interrupt", _) => Vec::new(),
-            Incoming::Answer(_, Err(error)) => vec![Action::Abort(Outcome::from_error(error))],
-            Incoming::Answer("initialize", Ok(_)) => {
+            IncomingMessage::Response("turn/start" | "turn/interrupt", _) => Vec::new(),
+            IncomingMessage::Response(_, Err(error)) => {
+                vec![ProtocolAction::Abort(TurnOutcome::classify_error(error))]
+            }
+            IncomingMessage::Response("initialize", Ok(_)) => {
                 vec![json_rpc::notify("initialized", Value::Null), self.open_thread()]
             }
-            Incoming::Answer(_, Ok(opened)) => {
+            IncomingMessage::Response(_, Ok(opened)) => {
                 self.thread = opened["thread"]["id"].clone();
-                vec![Action::conversation(&self.thread), Action::Ready]
+                vec![ProtocolAction::conversation(&self.thread), ProtocolAction::Ready]
             }
-            Incoming::Notification(method, params) => {
+            IncomingMessage::Notification(method, params) => {
                 self.note_edit(method, &params["item"]);
                 // A subagent's thread has turns of its own.
                 if params["threadId"] == self.thread {
@@ -163,27 +175,30 @@ impl Protocol for AppServer {
                     Vec::new()
                 }
             }
-            Incoming::Request("item/commandExecution/requestApproval", params) => {
+            IncomingMessage::Request("item/commandExecution/requestApproval", params) => {
                 ask("shell", with_details(&Value::Null, details(params)))
             }
-            Incoming::Request("item/fileChange/requestApproval", params) => {
+            IncomingMessage::Request("item/fileChange/requestApproval", params) => {
                 let unknown = || json!("Codex has not said what it would change");
-                let changes =
-                    self.edits.get(&string(&params["itemId"])).cloned().unwrap_or_else(unknown);
+                let changes = self
+                    .edits
+                    .get(&string_or_empty(&params["itemId"]))
+                    .cloned()
+                    .unwrap_or_else(unknown);
                 ask("edit", with_details(&changes, details(params)))
             }
-            Incoming::Request("item/permissions/requestApproval", params) => {
+            IncomingMessage::Request("item/permissions/requestApproval", params) => {
                 ask("permissions", with_details(&Value::Null, details(params)))
             }
-            Incoming::Request("mcpServer/elicitation/request", params) => {
-                ask(&string(&params["message"]), params["_meta"]["tool_params"].clone())
+            IncomingMessage::Request("mcpServer/elicitation/request", params) => {
+                ask(&string_or_empty(&params["message"]), params["_meta"]["tool_params"].clone())
             }
-            Incoming::Request(..) => vec![json_rpc::decline(message)],
-            Incoming::Other => Vec::new(),
+            IncomingMessage::Request(..) => vec![json_rpc::reply_method_not_found(message)],
+            IncomingMessage::Other => Vec::new(),
         }
     }
 
-    fn answer(&mut self, request: &Value, allow: bool) -> Vec<Action> {
+    fn answer_approval(&mut self, request: &Value, allow: bool) -> Vec<ProtocolAction> {
         let decision = if allow { "accept" } else { "decline" };
         let result = match request["method"].as_str() {
             Some("mcpServer/elicitation/request") => json!({"action": decision, "content": {}}),
@@ -196,7 +211,7 @@ impl Protocol for AppServer {
         vec![json_rpc::reply(request, result)]
     }
 
-    fn cancel(&mut self) -> Vec<Action> {
+    fn cancel(&mut self) -> Vec<ProtocolAction> {
         self.wants_interrupt = true;
         self.interrupt_if_wanted()
     }
@@ -234,21 +249,21 @@ fn describe_tool(item: &Value) -> (String, Value) {
         }
         Some("fileChange") => ("edit".to_owned(), item["changes"].clone()),
         _ => (
-            format!("{}/{}", string(&item["server"]), string(&item["tool"])),
+            format!("{}/{}", string_or_empty(&item["server"]), string_or_empty(&item["tool"])),
             item["arguments"].clone(),
         ),
     }
 }
 
-fn ending(turn: &Value) -> Outcome {
-    let reason = string(&turn["error"]["message"]);
+fn ending(turn: &Value) -> TurnOutcome {
+    let reason = string_or_empty(&turn["error"]["message"]);
     match (turn["status"].as_str(), turn["error"]["codexErrorInfo"].as_str()) {
-        (Some("completed"), _) => Outcome::Completed,
-        (Some("interrupted"), _) => Outcome::Cancelled,
-        (_, Some("unauthorized")) => Outcome::NotSignedIn { reason },
+        (Some("completed"), _) => TurnOutcome::Completed,
+        (Some("interrupted"), _) => TurnOutcome::Cancelled,
+        (_, Some("unauthorized")) => TurnOutcome::NotSignedIn { reason },
         (_, Some(code)) if code.ends_with("LimitExceeded") => {
-            Outcome::UsageLimited { reason, resets_at: None }
+            TurnOutcome::UsageLimited { reason, resets_at: None }
         }
-        _ => Outcome::from_error(reason),
+        _ => TurnOutcome::classify_error(reason),
     }
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde_json::{Value, json};
 
-use super::{Action, string};
+use super::{ProtocolAction, string_or_empty};
 
 #[derive(Debug, Default)]
 pub struct JsonRpc {
@@ -13,49 +13,55 @@ pub struct JsonRpc {
     last_id: u64,
 }
 
-pub enum Incoming<'a> {
+pub enum IncomingMessage<'a> {
     /// The answer to our request with this method. An error comes as words.
-    Answer(&'static str, Result<&'a Value, String>),
+    Response(&'static str, Result<&'a Value, String>),
     Request(&'a str, &'a Value),
     Notification(&'a str, &'a Value),
     Other,
 }
 
 impl JsonRpc {
-    pub fn request(&mut self, method: &'static str, params: Value) -> Action {
+    pub fn request(&mut self, method: &'static str, params: Value) -> ProtocolAction {
         self.last_id += 1;
         self.awaited.insert(self.last_id, method);
-        Action::Send(
+        ProtocolAction::Send(
             json!({"jsonrpc": "2.0", "id": self.last_id, "method": method, "params": params}),
         )
     }
 
-    pub fn sort<'a>(&mut self, message: &'a Value) -> Incoming<'a> {
+    pub fn classify<'a>(&mut self, message: &'a Value) -> IncomingMessage<'a> {
         match (message["method"].as_str(), &message["id"]) {
-            (Some(method), Value::Null) => Incoming::Notification(method, &message["params"]),
-            (Some(method), _) => Incoming::Request(method, &message["params"]),
+            (Some(method), Value::Null) => {
+                IncomingMessage::Notification(method, &message["params"])
+            }
+            (Some(method), _) => IncomingMessage::Request(method, &message["params"]),
             (None, id) => {
                 match (id.as_u64().and_then(|id| self.awaited.remove(&id)), &message["error"]) {
-                    (Some(method), Value::Null) => Incoming::Answer(method, Ok(&message["result"])),
-                    (Some(method), error) => Incoming::Answer(method, Err(describe(error))),
-                    (None, _) => Incoming::Other,
+                    (Some(method), Value::Null) => {
+                        IncomingMessage::Response(method, Ok(&message["result"]))
+                    }
+                    (Some(method), error) => {
+                        IncomingMessage::Response(method, Err(describe(error)))
+                    }
+                    (None, _) => IncomingMessage::Other,
                 }
             }
         }
     }
 }
 
-pub fn notify(method: &str, params: Value) -> Action {
-    Action::Send(json!({"jsonrpc": "2.0", "method": method, "params": params}))
+pub fn notify(method: &str, params: Value) -> ProtocolAction {
+    ProtocolAction::Send(json!({"jsonrpc": "2.0", "method": method, "params": params}))
 }
 
-pub fn reply(request: &Value, result: Value) -> Action {
-    Action::Send(json!({"jsonrpc": "2.0", "id": request["id"], "result": result}))
+pub fn reply(request: &Value, result: Value) -> ProtocolAction {
+    ProtocolAction::Send(json!({"jsonrpc": "2.0", "id": request["id"], "result": result}))
 }
 
 /// An agent would wait for ever on a request that got no answer.
-pub fn decline(request: &Value) -> Action {
-    Action::Send(json!({
+pub fn reply_method_not_found(request: &Value) -> ProtocolAction {
+    ProtocolAction::Send(json!({
         "jsonrpc": "2.0",
         "id": request["id"],
         "error": {"code": -32601, "message": "Method not found"},
@@ -70,5 +76,5 @@ fn describe(error: &Value) -> String {
         Value::String(detail) => format!(": {detail}"),
         detail => format!(": {detail}"),
     };
-    format!("{status}{}{detail}", string(&error["message"]))
+    format!("{status}{}{detail}", string_or_empty(&error["message"]))
 }

@@ -2,35 +2,38 @@
 
 use serde_json::Value;
 
-use super::{Action, Protocol};
-use crate::model::event::Outcome;
+use super::{Protocol, ProtocolAction};
+use crate::model::event::TurnOutcome;
 
 /// Answers each prompt by repeating it.
-pub struct Mock {
-    pub id: String,
+pub struct MockProtocol {
+    pub conversation_id: String,
 }
 
-impl Protocol for Mock {
-    fn open(&mut self) -> Vec<Action> {
-        vec![Action::conversation(&self.id.as_str().into()), Action::Ready]
-    }
-
-    fn prompt(&mut self, text: &str) -> Vec<Action> {
+impl Protocol for MockProtocol {
+    fn initialize(&mut self) -> Vec<ProtocolAction> {
         vec![
-            Action::text(&format!("The mock agent was asked: {text}").into()),
-            Action::End(Outcome::Completed),
+            ProtocolAction::conversation(&self.conversation_id.as_str().into()),
+            ProtocolAction::Ready,
         ]
     }
 
-    fn receive(&mut self, _: &Value) -> Vec<Action> {
+    fn prompt(&mut self, text: &str) -> Vec<ProtocolAction> {
+        vec![
+            ProtocolAction::text(&format!("The mock agent was asked: {text}").into()),
+            ProtocolAction::EndTurn(TurnOutcome::Completed),
+        ]
+    }
+
+    fn receive(&mut self, _: &Value) -> Vec<ProtocolAction> {
         Vec::new()
     }
 
-    fn answer(&mut self, _: &Value, _: bool) -> Vec<Action> {
+    fn answer_approval(&mut self, _: &Value, _: bool) -> Vec<ProtocolAction> {
         Vec::new()
     }
 
-    fn cancel(&mut self) -> Vec<Action> {
+    fn cancel(&mut self) -> Vec<ProtocolAction> {
         Vec::new()
     }
 }

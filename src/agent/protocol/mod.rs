@@ -11,73 +11,77 @@ mod stream_json;
 
 use serde_json::{Map, Value};
 
-pub use self::acp::{Acp, Dialect, decision, error_in_last_text};
-pub use self::app_server::AppServer;
-pub use self::mock::Mock;
+pub use self::acp::{Acp, AcpDialect, permission_response, reclassify_trailing_error};
+pub use self::app_server::CodexAppServer;
+pub use self::mock::MockProtocol;
 pub use self::pi_rpc::PiRpc;
 pub use self::stream_json::StreamJson;
-use super::probe::items;
-use crate::model::event::{Event, Outcome};
+use super::probe::array_items;
+use crate::model::event::{Event, TurnOutcome};
 
 pub trait Protocol: Send {
-    fn open(&mut self) -> Vec<Action>;
+    fn initialize(&mut self) -> Vec<ProtocolAction>;
     /// Called only after `Ready`, and never during a turn.
-    fn prompt(&mut self, text: &str) -> Vec<Action>;
-    fn receive(&mut self, message: &Value) -> Vec<Action>;
+    fn prompt(&mut self, text: &str) -> Vec<ProtocolAction>;
+    fn receive(&mut self, message: &Value) -> Vec<ProtocolAction>;
     /// `request` is that of an `Ask`.
-    fn answer(&mut self, request: &Value, allow: bool) -> Vec<Action>;
-    fn cancel(&mut self) -> Vec<Action>;
+    fn answer_approval(&mut self, request: &Value, allow: bool) -> Vec<ProtocolAction>;
+    fn cancel(&mut self) -> Vec<ProtocolAction>;
 }
 
 #[derive(Debug, PartialEq)]
-pub enum Action {
+pub enum ProtocolAction {
     Send(Value),
     /// Sends after a short pause.
-    Poll(Value),
+    SendDelayed(Value),
     Emit(Event),
-    Ask {
+    RequestApproval {
         request: Value,
         tool: String,
         input: Value,
     },
     /// The agent can take a prompt.
     Ready,
-    End(Outcome),
+    EndTurn(TurnOutcome),
     /// Ends the turn, and the agent with it.
-    Abort(Outcome),
+    Abort(TurnOutcome),
 }
 
-impl Action {
+impl ProtocolAction {
     pub fn notice(text: impl Into<String>) -> Self {
         Self::Emit(Event::Notice { text: text.into() })
     }
 
     fn text(text: &Value) -> Self {
-        Self::Emit(Event::Text { text: string(text) })
+        Self::Emit(Event::Text { text: string_or_empty(text) })
     }
 
     fn thinking(text: &Value) -> Self {
-        Self::Emit(Event::Thinking { text: string(text) })
+        Self::Emit(Event::Thinking { text: string_or_empty(text) })
     }
 
     fn conversation(id: &Value) -> Self {
-        Self::Emit(Event::Conversation { id: string(id) })
+        Self::Emit(Event::Conversation { id: string_or_empty(id) })
     }
 
     fn tool_call(id: &Value, name: &Value, input: &Value) -> Self {
-        Self::Emit(Event::ToolCall { id: string(id), name: string(name), input: input.clone() })
+        Self::Emit(Event::ToolCall {
+            id: string_or_empty(id),
+            name: string_or_empty(name),
+            input: input.clone(),
+        })
     }
 
     fn tool_result(id: &Value, output: String, is_error: bool) -> Self {
-        Self::Emit(Event::ToolResult { id: string(id), output, is_error })
+        Self::Emit(Event::ToolResult { id: string_or_empty(id), output, is_error })
     }
 }
 
-const DENIED: &str = "The user did not allow this.";
+const DENIED_MESSAGE: &str = "The user did not allow this.";
 
 /// Ends a turn whose prompt the agent has handled by itself.
-fn taken_for_command() -> Outcome {
-    Outcome::failed_with_hint(
+fn handled_as_command_outcome() -> TurnOutcome {
+    TurnOutcome::failed_with_hint(
         "it took the prompt for a command of its own, and its model got nothing",
         "put a word before the `/`",
     )
@@ -105,18 +109,18 @@ fn with_details<'a>(input: &Value, details: impl IntoIterator<Item = (&'a str, V
     fields.into()
 }
 
-fn string(value: &Value) -> String {
+fn string_or_empty(value: &Value) -> String {
     value.as_str().unwrap_or_default().to_owned()
 }
 
 /// Text that comes as a string, or as a list of blocks.
 fn content_text(content: &Value) -> String {
-    let blocks = items(content)
+    let blocks = array_items(content)
         .filter_map(|block| block["text"].as_str().or(block["content"]["text"].as_str()));
     content.as_str().map_or_else(|| blocks.collect::<Vec<_>>().join("\n"), str::to_owned)
 }
 
 /// The sum of those of `keys` that are there.
-fn sum(counts: &Value, keys: &[&str]) -> Option<u64> {
+fn sum_fields(counts: &Value, keys: &[&str]) -> Option<u64> {
     keys.iter().filter_map(|key| counts[key].as_u64()).reduce(u64::saturating_add)
 }

@@ -5,10 +5,12 @@
 
 use serde_json::{Value, json};
 
-use super::{Action, Protocol, content_text, string, sum, taken_for_command};
-use crate::agent::driver::Options;
-use crate::agent::probe::items;
-use crate::model::event::{Event, Outcome, Tokens};
+use super::{
+    Protocol, ProtocolAction, content_text, handled_as_command_outcome, string_or_empty, sum_fields,
+};
+use crate::agent::driver::DriverOptions;
+use crate::agent::probe::array_items;
+use crate::model::event::{Event, TokenUsage, TurnOutcome};
 
 /// The command by which our extension shows that it has loaded, and the title of its questions.
 const EXTENSION: &str = "cyborgy-approval";
@@ -22,33 +24,33 @@ pub struct PiRpc {
     run: u64,
     is_in_turn: bool,
     /// From the last message of the turn.
-    outcome: Option<Outcome>,
+    outcome: Option<TurnOutcome>,
 }
 
 impl PiRpc {
-    pub fn start(options: &Options, provider: Option<&str>) -> Box<dyn Protocol> {
+    pub fn start(options: &DriverOptions, provider: Option<&str>) -> Box<dyn Protocol> {
         let provider =
-            provider.filter(|_| options.model.model.is_none() && options.resume.is_none());
+            provider.filter(|_| options.model.model.is_none() && options.resume_id.is_none());
         Box::new(Self { provider: provider.map(str::to_owned), ..Self::default() })
     }
 
-    fn response(&mut self, response: &Value) -> Vec<Action> {
+    fn response(&mut self, response: &Value) -> Vec<ProtocolAction> {
         let data = &response["data"];
         match (
             response["command"].as_str().unwrap_or_default(),
             response["id"].as_str().unwrap_or_default(),
         ) {
             ("prompt", _) if response["success"] != true => {
-                self.end(Outcome::from_error(string(&response["error"])))
+                self.end(TurnOutcome::classify_error(string_or_empty(&response["error"])))
             }
             // An extension's command is a prompt that starts no run.
             ("prompt", _) => vec![self.poll()],
             ("get_commands", _)
-                if items(&data["commands"]).any(|command| command["name"] == EXTENSION) =>
+                if array_items(&data["commands"]).any(|command| command["name"] == EXTENSION) =>
             {
-                vec![Action::Send(json!({"id": "open", "type": "get_state"}))]
+                vec![ProtocolAction::Send(json!({"id": "open", "type": "get_state"}))]
             }
-            ("get_commands", _) => vec![Action::Abort(Outcome::failed(
+            ("get_commands", _) => vec![ProtocolAction::Abort(TurnOutcome::failed(
                 "it did not load the extension that makes it ask",
             ))],
             ("get_state", "open") => self.opened(data),
@@ -63,28 +65,28 @@ impl PiRpc {
         }
     }
 
-    fn opened(&mut self, state: &Value) -> Vec<Action> {
+    fn opened(&mut self, state: &Value) -> Vec<ProtocolAction> {
         if let Some(provider) =
             self.provider.as_ref().filter(|provider| state["model"]["provider"] != **provider)
         {
-            return vec![Action::Abort(Outcome::NotSignedIn {
+            return vec![ProtocolAction::Abort(TurnOutcome::NotSignedIn {
                 reason: format!("it has no login for provider `{provider}`"),
             })];
         }
         self.context_size = state["model"]["contextWindow"].as_u64();
-        vec![Action::conversation(&state["sessionId"]), Action::Ready]
+        vec![ProtocolAction::conversation(&state["sessionId"]), ProtocolAction::Ready]
     }
 
-    fn message_ended(&mut self, message: &Value) -> Vec<Action> {
+    fn message_ended(&mut self, message: &Value) -> Vec<ProtocolAction> {
         self.outcome = Some(match message["stopReason"].as_str() {
-            Some("stop" | "toolUse") => Outcome::Completed,
-            Some("aborted") => Outcome::Cancelled,
-            Some("error") => Outcome::from_error(string(&message["errorMessage"])),
-            _ => Outcome::failed(format!("it stopped early: {}", message["stopReason"])),
+            Some("stop" | "toolUse") => TurnOutcome::Completed,
+            Some("aborted") => TurnOutcome::Cancelled,
+            Some("error") => TurnOutcome::classify_error(string_or_empty(&message["errorMessage"])),
+            _ => TurnOutcome::failed(format!("it stopped early: {}", message["stopReason"])),
         });
         let usage = &message["usage"];
-        vec![Action::Emit(Event::Tokens(Tokens {
-            input: sum(usage, &["input", "cacheRead", "cacheWrite"]),
+        vec![ProtocolAction::Emit(Event::Tokens(TokenUsage {
+            input: sum_fields(usage, &["input", "cacheRead", "cacheWrite"]),
             output: usage["output"].as_u64(),
             cost_usd: usage["cost"]["total"].as_f64(),
             context_used: usage["totalTokens"].as_u64().filter(|used| *used > 0),
@@ -92,57 +94,61 @@ impl PiRpc {
         }))]
     }
 
-    fn poll(&self) -> Action {
-        Action::Poll(json!({"id": self.run.to_string(), "type": "get_state"}))
+    fn poll(&self) -> ProtocolAction {
+        ProtocolAction::SendDelayed(json!({"id": self.run.to_string(), "type": "get_state"}))
     }
 
-    fn settle(&mut self) -> Vec<Action> {
-        let outcome = self.outcome.take().unwrap_or_else(taken_for_command);
+    fn settle(&mut self) -> Vec<ProtocolAction> {
+        let outcome = self.outcome.take().unwrap_or_else(handled_as_command_outcome);
         self.end(outcome)
     }
 
-    fn end(&mut self, outcome: Outcome) -> Vec<Action> {
-        if std::mem::take(&mut self.is_in_turn) { vec![Action::End(outcome)] } else { Vec::new() }
+    fn end(&mut self, outcome: TurnOutcome) -> Vec<ProtocolAction> {
+        if std::mem::take(&mut self.is_in_turn) {
+            vec![ProtocolAction::EndTurn(outcome)]
+        } else {
+            Vec::new()
+        }
     }
 }
 
 impl Protocol for PiRpc {
-    fn open(&mut self) -> Vec<Action> {
-        vec![Action::Send(json!({"id": "open", "type": "get_commands"}))]
+    fn initialize(&mut self) -> Vec<ProtocolAction> {
+        vec![ProtocolAction::Send(json!({"id": "open", "type": "get_commands"}))]
     }
 
-    fn prompt(&mut self, text: &str) -> Vec<Action> {
+    fn prompt(&mut self, text: &str) -> Vec<ProtocolAction> {
         (self.run, self.is_in_turn, self.outcome) = (self.run + 1, true, None);
-        vec![Action::Send(json!({"id": "prompt", "type": "prompt", "message": text}))]
+        vec![ProtocolAction::Send(json!({"id": "prompt", "type": "prompt", "message": text}))]
     }
 
-    fn receive(&mut self, message: &Value) -> Vec<Action> {
+    fn receive(&mut self, message: &Value) -> Vec<ProtocolAction> {
         let (piece, call) = (&message["assistantMessageEvent"], &message["toolCallId"]);
         match message["type"].as_str().unwrap_or_default() {
             "response" => self.response(message),
             "message_update" if piece["type"] == "text_delta" => {
-                vec![Action::text(&piece["delta"])]
+                vec![ProtocolAction::text(&piece["delta"])]
             }
             "message_update" if piece["type"] == "thinking_delta" => {
-                vec![Action::thinking(&piece["delta"])]
+                vec![ProtocolAction::thinking(&piece["delta"])]
             }
             "message_end" if message["message"]["role"] == "assistant" => {
                 self.message_ended(&message["message"])
             }
             "tool_execution_start" => {
-                vec![Action::tool_call(call, &message["toolName"], &message["args"])]
+                vec![ProtocolAction::tool_call(call, &message["toolName"], &message["args"])]
             }
-            "tool_execution_end" => vec![Action::tool_result(
+            "tool_execution_end" => vec![ProtocolAction::tool_result(
                 call,
                 content_text(&message["result"]["content"]),
                 message["isError"] == true,
             )],
             "extension_ui_request" if message["title"] == EXTENSION => {
                 let call: Value =
-                    serde_json::from_str(&string(&message["message"])).unwrap_or_default();
-                vec![Action::Ask {
+                    serde_json::from_str(&string_or_empty(&message["message"])).unwrap_or_default();
+                vec![ProtocolAction::RequestApproval {
                     request: message.clone(),
-                    tool: string(&call["tool"]),
+                    tool: string_or_empty(&call["tool"]),
                     input: call["input"].clone(),
                 }]
             }
@@ -152,12 +158,15 @@ impl Protocol for PiRpc {
                     .iter()
                     .any(|dialog| message["method"] == *dialog) =>
             {
-                vec![Action::Send(
+                vec![ProtocolAction::Send(
                     json!({"type": "extension_ui_response", "id": message["id"], "cancelled": true}),
                 )]
             }
             "extension_error" => {
-                vec![Action::notice(format!("an extension failed: {}", string(&message["error"])))]
+                vec![ProtocolAction::notice(format!(
+                    "an extension failed: {}",
+                    string_or_empty(&message["error"])
+                ))]
             }
             "agent_start" => {
                 self.run += 1;
@@ -165,9 +174,9 @@ impl Protocol for PiRpc {
             }
             "auto_retry_start" => {
                 self.run += 1;
-                vec![Action::notice(format!(
+                vec![ProtocolAction::notice(format!(
                     "retrying after an error: {}",
-                    string(&message["errorMessage"])
+                    string_or_empty(&message["errorMessage"])
                 ))]
             }
             "compaction_end" if message["willRetry"] == true => {
@@ -181,13 +190,13 @@ impl Protocol for PiRpc {
         }
     }
 
-    fn answer(&mut self, request: &Value, allow: bool) -> Vec<Action> {
-        vec![Action::Send(
+    fn answer_approval(&mut self, request: &Value, allow: bool) -> Vec<ProtocolAction> {
+        vec![ProtocolAction::Send(
             json!({"type": "extension_ui_response", "id": request["id"], "confirmed": allow}),
         )]
     }
 
-    fn cancel(&mut self) -> Vec<Action> {
-        vec![Action::Send(json!({"type": "abort"}))]
+    fn cancel(&mut self) -> Vec<ProtocolAction> {
+        vec![ProtocolAction::Send(json!({"type": "abort"}))]
     }
 }

@@ -1,7 +1,7 @@
 //! `cybervisor`.
 
+mod reporter;
 mod run;
-mod screen;
 mod setup;
 mod validate;
 
@@ -11,10 +11,10 @@ use std::path::{Path, PathBuf};
 use clap::{Args, Command, Subcommand};
 
 use super::{Exit, Ui};
-use crate::backend::Site;
+use crate::backend::AppContext;
 use crate::error::{Error, Result};
-use crate::model::{limits, terms, text};
-use crate::pipeline::{self, hook};
+use crate::model::{limits, text, tokenizer};
+use crate::pipeline::{self, tool_hook};
 use crate::sys::fs;
 
 /// In a script with no spaces, a longer text is a sentence and no command.
@@ -49,14 +49,14 @@ enum Commands {
     /// Take a task through the pipeline, as a bare PROMPT does
     Run(run::RunArgs),
     /// Continue the run that stopped or was killed in this folder
-    Resume(run::Controls),
+    Resume(run::RunOptions),
     /// Write a pipeline and its guidance files into this folder
     Init(setup::InitArgs),
     /// Choose the agent for stages that name none
     Use(setup::UseArgs),
     /// Find the mistakes in the pipeline and the global config
     Validate(validate::ValidateArgs),
-    #[command(name = hook::COMMAND, hide = true)]
+    #[command(name = tool_hook::SUBCOMMAND, hide = true)]
     Hook { rules: PathBuf },
 }
 
@@ -68,7 +68,7 @@ pub fn command() -> Command {
         .disable_help_subcommand(true)
 }
 
-pub async fn run(args: CybervisorArgs, site: &Site, ui: &Ui) -> Result<Exit> {
+pub async fn run(args: CybervisorArgs, site: &AppContext, ui: &Ui) -> Result<Exit> {
     if args.command.is_some() && args.run != run::RunArgs::default() {
         return Err(Error::usage("what comes before the command would have no effect")
             .hint("put options after the command, and a prompt in quotes"));
@@ -81,12 +81,13 @@ pub async fn run(args: CybervisorArgs, site: &Site, ui: &Ui) -> Result<Exit> {
         Some(Commands::Run(args)) => return run::start(args, site, ui).await,
         Some(Commands::Resume(controls)) => return run::resume(controls, site, ui).await,
         Some(Commands::Init(args)) => setup::init(args, site, ui)?,
-        Some(Commands::Use(args)) => setup::choose_agent(args, site, ui)?,
+        Some(Commands::Use(args)) => setup::set_default_agent(args, site, ui)?,
         Some(Commands::Validate(args)) => validate::run(args, site, ui)?,
         Some(Commands::Hook { rules }) => {
             // Claude Code takes a hook's failure for an objection, or shows it to the model.
-            let request = fs::read_from(io::stdin(), Path::new("stdin"), limits::AGENT_ANSWER);
-            ui.json_line(&hook::answer(&rules, &request.unwrap_or_default()))?
+            let request =
+                fs::read_limited(io::stdin(), Path::new("stdin"), limits::AGENT_OUTPUT_BYTES);
+            ui.json_line(&tool_hook::handle_request(&rules, &request.unwrap_or_default()))?
         }
     }
     Ok(Exit::SUCCESS)
@@ -98,13 +99,14 @@ fn refuse_stray_command(prompt: &str) -> Result<()> {
     let commands = ["run", "resume", "init", "use", "validate"];
     let shortened =
         commands.into_iter().find(|command| word.len() >= 3 && command.starts_with(&word));
-    let absent =
-        ABSENT.iter().find(|(names, _)| text::nearest(&word, names.iter().copied()).is_some());
-    let step = match (text::nearest(&word, commands).or(shortened), absent) {
+    let absent = ABSENT
+        .iter()
+        .find(|(names, _)| text::closest_match(&word, names.iter().copied()).is_some());
+    let step = match (text::closest_match(&word, commands).or(shortened), absent) {
         // Chinese and Japanese, among others, write a whole sentence with no space.
         _ if word.is_empty()
             || word.contains(char::is_whitespace)
-            || (word.contains(terms::is_unspaced)
+            || (word.contains(tokenizer::is_unspaced_script)
                 && word.chars().count() > LONGEST_UNSPACED_WORD) =>
         {
             return Ok(());
@@ -114,6 +116,6 @@ fn refuse_stray_command(prompt: &str) -> Result<()> {
         (None, None) => "run `cybervisor --help`.".to_owned(),
     };
     let hint =
-        format!("{step} If it is the task, run `cybervisor run {}`", pipeline::quoted(prompt));
+        format!("{step} If it is the task, run `cybervisor run {}`", pipeline::shell_quote(prompt));
     Err(Error::usage(format!("`{}` is not a command", prompt.trim())).hint(hint))
 }

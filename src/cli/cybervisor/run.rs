@@ -6,17 +6,17 @@ use std::time::Duration;
 use clap::Args;
 use tokio::sync::watch;
 
-use super::screen::Terminal;
+use super::reporter::TerminalReporter;
 use super::validate;
 use crate::agent::Engine;
-use crate::backend::Site;
-use crate::cli::ui::Format;
+use crate::backend::AppContext;
+use crate::cli::ui::OutputFormat;
 use crate::cli::{Exit, Ui, engine_parser, stdin};
 use crate::error::{Error, Result};
-use crate::model::duration;
-use crate::model::limits;
+use crate::model::{duration, limits};
 use crate::pipeline::{
-    self, Boundary, Brakes, Plan, Record, Recording, Start, Workbench, sealed_record,
+    self, Limits, RecordingReporter, RunDir, RunPlan, RunRecord, StartMode, StopPoint,
+    sealed_record,
 };
 use crate::sys::signals;
 
@@ -34,12 +34,12 @@ pub struct RunArgs {
     #[arg(long, hide = true, requires = "start_stage")]
     resume: bool,
     #[command(flatten)]
-    controls: Controls,
+    options: RunOptions,
 }
 
 /// What `resume` can change too.
 #[derive(Debug, Default, PartialEq, Args)]
-pub struct Controls {
+pub struct RunOptions {
     /// Stop before this stage
     #[arg(long, value_name = "STAGE", group = "end")]
     end_before: Option<String>,
@@ -62,110 +62,117 @@ pub struct Controls {
     #[arg(short, long)]
     quiet: bool,
     #[command(flatten)]
-    format: Format,
+    format: OutputFormat,
 }
 
-impl Controls {
-    fn apply(&self, record: &mut Record) {
+impl RunOptions {
+    fn apply(&self, record: &mut RunRecord) {
         let Self { max_visits, stage_timeout, stall_timeout, .. } = *self;
-        record.brakes = Brakes { max_visits, stage_timeout, stall_timeout, max_repairs: None }
-            .or(record.brakes);
+        record.limits = Limits { max_visits, stage_timeout, stall_timeout, max_repairs: None }
+            .or(record.limits);
         record.agent = self.agent.map(|engine| engine.name().to_owned()).or(record.agent.take());
-        record.boundary = self.boundary().unwrap_or(record.boundary.clone());
+        record.stop_point = self.boundary().unwrap_or(record.stop_point.clone());
     }
 
-    fn boundary(&self) -> Option<Boundary> {
+    fn boundary(&self) -> Option<StopPoint> {
         self.end_before
             .clone()
-            .map(Boundary::Before)
-            .or(self.end_after.clone().map(Boundary::After))
+            .map(StopPoint::Before)
+            .or(self.end_after.clone().map(StopPoint::After))
     }
 }
 
-pub async fn start(args: RunArgs, site: &Site, ui: &Ui) -> Result<Exit> {
-    let (definition, settings) = validate::for_run(args.config.as_deref(), site, ui)?;
-    let first =
-        args.start_stage.as_deref().map_or(Ok(0), |stage| definition.pipeline.position(stage))?;
-    let mut record = Record::new()?;
-    record.config = args.config;
-    record.progress.next = definition.pipeline.stages.get(first).map(|stage| stage.name.clone());
-    args.controls.apply(&mut record);
-    record.boundary.check(&definition.pipeline, first)?;
-    let plan = Plan::new(site, definition, settings, &record).await?;
+pub async fn start(args: RunArgs, site: &AppContext, ui: &Ui) -> Result<Exit> {
+    let (definition, settings) = validate::load_for_run(args.config.as_deref(), site, ui)?;
+    let first = args
+        .start_stage
+        .as_deref()
+        .map_or(Ok(0), |stage| definition.pipeline.stage_index(stage))?;
+    let mut record = RunRecord::new()?;
+    record.config_path = args.config;
+    record.progress.next_stage =
+        definition.pipeline.stages.get(first).map(|stage| stage.name.clone());
+    args.options.apply(&mut record);
+    record.stop_point.validate(&definition.pipeline, first)?;
+    let plan = RunPlan::new(site, definition, settings, &record).await?;
 
     let needy = plan.stage_that_needs_objective();
     let typed = match args.prompt {
-        None if needy.is_some() && !io::stdin().is_terminal() => stdin::prompt(ui)?,
+        None if needy.is_some() && !io::stdin().is_terminal() => stdin::read_prompt(ui)?,
         prompt => prompt.unwrap_or_default(),
     };
-    limits::PROMPT.check(typed.len())?;
+    limits::PROMPT_BYTES.check(typed.len())?;
     // A damaged record has no objective to keep. The run then sets it aside.
-    let last =
-        Workbench::last_run(site.env.cwd()?).ok().flatten().filter(|_| args.start_stage.is_some());
+    let last = RunDir::read_last_record(site.env.cwd()?)
+        .ok()
+        .flatten()
+        .filter(|_| args.start_stage.is_some());
     let last_objective = last.as_ref().map(|last| last.objective.clone());
     record.objective = match last {
         Some(last) if typed.trim().is_empty() => sealed_record::unseal(last, site)?.objective,
         _ => typed.trim().to_owned(),
     };
-    let secrets = plan.site.env.secrets();
+    let secrets = plan.app.env.secrets();
     let is_another_task = |last: &str| {
         !typed.trim().is_empty() && secrets.masked(last) != secrets.masked(typed.trim())
     };
     let start = match last_objective {
-        _ if first == 0 => Start::Afresh,
-        Some(last) if is_another_task(&last) => Start::Midway,
-        _ => Start::FromArtifacts,
+        _ if first == 0 => StartMode::Fresh,
+        Some(last) if is_another_task(&last) => StartMode::KeepFilesOnly,
+        _ => StartMode::FromArtifacts,
     };
     if let Some(stage) = needy.filter(|_| record.objective.is_empty()) {
         return Err(Error::usage(format!("there is no task, and the stage `{stage}` needs one"))
             .hint("give it as an argument, in quotes, or on stdin"));
     }
-    supervise(&plan, record, start, &Workbench::lock(site)?, &args.controls, ui).await
+    supervise(&plan, record, start, &RunDir::lock(site)?, &args.options, ui).await
 }
 
-pub async fn resume(controls: Controls, site: &Site, ui: &Ui) -> Result<Exit> {
+pub async fn resume(controls: RunOptions, site: &AppContext, ui: &Ui) -> Result<Exit> {
     let unfinished = || {
-        let record =
-            Workbench::last_run(site.env.cwd()?)?.filter(|record| record.progress.next.is_some());
+        let record = RunDir::read_last_record(site.env.cwd()?)?
+            .filter(|record| record.progress.next_stage.is_some());
         record.ok_or_else(|| {
             Error::not_found("no run in this folder is waiting to be resumed")
                 .hint("start one with `cybervisor \"the task\"`")
         })
     };
     // Without the lock first, so that a folder with no run gets no files; then as no other run can change it.
-    let bench = unfinished().and_then(|_| Workbench::lock(site))?;
+    let bench = unfinished().and_then(|_| RunDir::lock(site))?;
     let mut record = sealed_record::unseal(unfinished()?, site)?;
-    let (definition, settings) = validate::for_run(record.config.as_deref(), site, ui)?;
-    let next = definition.pipeline.position(record.progress.next.as_deref().unwrap_or_default())?;
-    controls.boundary().map_or(Ok(()), |boundary| boundary.check(&definition.pipeline, next))?;
+    let (definition, settings) = validate::load_for_run(record.config_path.as_deref(), site, ui)?;
+    let next = definition
+        .pipeline
+        .stage_index(record.progress.next_stage.as_deref().unwrap_or_default())?;
+    controls.boundary().map_or(Ok(()), |boundary| boundary.validate(&definition.pipeline, next))?;
     controls.apply(&mut record);
-    let plan = Plan::new(site, definition, settings, &record).await?;
-    supervise(&plan, record, Start::Resumed, &bench, &controls, ui).await
+    let plan = RunPlan::new(site, definition, settings, &record).await?;
+    supervise(&plan, record, StartMode::Resumed, &bench, &controls, ui).await
 }
 
 async fn supervise(
-    plan: &Plan,
-    mut record: Record,
-    start: Start,
-    bench: &Workbench,
-    controls: &Controls,
+    plan: &RunPlan,
+    mut record: RunRecord,
+    start: StartMode,
+    bench: &RunDir,
+    controls: &RunOptions,
     ui: &Ui,
 ) -> Result<Exit> {
     let (interrupt, interrupted) = watch::channel(false);
-    signals::on_stop(move || _ = interrupt.send(true))?;
+    signals::on_shutdown(move || _ = interrupt.send(true))?;
 
-    let terminal = Terminal::new(ui, controls.quiet);
-    let recording = Recording::start(plan, &record.objective, &terminal);
+    let terminal = TerminalReporter::new(ui, controls.quiet);
+    let recording = RecordingReporter::start(plan, &record.objective, &terminal);
     let ending =
         pipeline::run(plan, &mut record, start, bench, &recording, interrupted.clone()).await;
     recording.finish(ending.as_ref()).await;
     let ending = ending?;
     // The run has tidied up, so now we can wait for a slow reader, unless we are asked to go.
-    while !ui.is_heard_within(Duration::from_millis(200)) {
+    while !ui.is_stderr_writable_within(Duration::from_millis(200)) {
         if *interrupted.borrow() {
             return Ok(Exit::Code(ending.exit_code()));
         }
     }
-    terminal.sum_up(&record, &ending, controls.format)?;
+    terminal.print_summary(&record, &ending, controls.format)?;
     Ok(Exit::Code(ending.exit_code()))
 }

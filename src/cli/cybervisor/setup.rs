@@ -4,9 +4,9 @@ use clap::Args;
 use serde_json::json;
 
 use crate::agent::Engine;
-use crate::backend::Site;
+use crate::backend::AppContext;
 use crate::cli::engine_parser;
-use crate::cli::ui::{Format, Ui};
+use crate::cli::ui::{OutputFormat, Ui};
 use crate::error::Result;
 use crate::pipeline;
 use crate::pipeline::scaffold::Scaffold;
@@ -17,7 +17,7 @@ pub struct InitArgs {
     #[arg(long)]
     template: Option<Scaffold>,
     #[command(flatten)]
-    format: Format,
+    format: OutputFormat,
 }
 
 #[derive(Debug, Args)]
@@ -27,9 +27,9 @@ pub struct UseArgs {
     agent: Engine,
 }
 
-pub fn init(args: InitArgs, site: &Site, ui: &Ui) -> Result<()> {
+pub fn init(args: InitArgs, site: &AppContext, ui: &Ui) -> Result<()> {
     let project = site.env.cwd()?;
-    let scaffold = args.template.unwrap_or_else(|| Scaffold::suited_to(project));
+    let scaffold = args.template.unwrap_or_else(|| Scaffold::detect(project));
     let files = scaffold.write(project)?;
     let listed: Vec<_> =
         files.iter().map(|(path, is_new)| json!({"name": path, "created": is_new})).collect();
@@ -46,8 +46,12 @@ pub fn init(args: InitArgs, site: &Site, ui: &Ui) -> Result<()> {
     Ok(())
 }
 
-pub fn choose_agent(UseArgs { agent: engine }: UseArgs, site: &Site, ui: &Ui) -> Result<()> {
-    let (file, outranking) = pipeline::choose_agent(&site.env, engine)?;
+pub fn set_default_agent(
+    UseArgs { agent: engine }: UseArgs,
+    site: &AppContext,
+    ui: &Ui,
+) -> Result<()> {
+    let (file, outranking) = pipeline::set_default_agent(&site.env, engine)?;
     ui.status(format!(
         "Stages now run on {} by default, as {} says.",
         engine.name(),
@@ -57,7 +61,7 @@ pub fn choose_agent(UseArgs { agent: engine }: UseArgs, site: &Site, ui: &Ui) ->
         ui.warn(format!("in this folder, {} decides instead", file.display()));
     }
     if let Engine::Agent(agent) = engine
-        && let Err(missing) = agent.locate(&site.env)
+        && let Err(missing) = agent.find_executable(&site.env)
     {
         ui.warn(missing);
     }

@@ -2,11 +2,11 @@
 
 use clap::Args;
 
-use crate::backend::Site;
-use crate::cli::ui::{Format, Ui};
+use crate::backend::AppContext;
+use crate::cli::ui::{OutputFormat, Ui};
 use crate::error::{Error, Result};
 use crate::model::text;
-use crate::pipeline::{Definition, Problem, Settings, Severity};
+use crate::pipeline::{Diagnostic, LoadedPipeline, PipelineSettings, Severity};
 
 #[derive(Debug, Args)]
 pub struct ValidateArgs {
@@ -17,13 +17,14 @@ pub struct ValidateArgs {
     #[arg(long, conflicts_with = "json")]
     show_guidance: bool,
     #[command(flatten)]
-    format: Format,
+    format: OutputFormat,
 }
 
-pub fn run(args: ValidateArgs, site: &Site, ui: &Ui) -> Result<()> {
-    let definition = Definition::read(site.env.cwd()?, args.config.as_deref())?;
-    let problems = [definition.problems.clone(), Settings::read(&site.env)?.problems].concat();
-    ui.json(args.format, &problems)?;
+pub fn run(args: ValidateArgs, site: &AppContext, ui: &Ui) -> Result<()> {
+    let definition = LoadedPipeline::load(site.env.cwd()?, args.config.as_deref())?;
+    let problems =
+        [definition.diagnostics.clone(), PipelineSettings::load(&site.env)?.diagnostics].concat();
+    ui.json_if_requested(args.format, &problems)?;
     report(&problems, Severity::Suspect, ui)?;
 
     let stages = &definition.pipeline.stages;
@@ -34,7 +35,7 @@ pub fn run(args: ValidateArgs, site: &Site, ui: &Ui) -> Result<()> {
     {
         ui.line(format!("==> {}\n{guidance}", stage.name))?;
     }
-    match (&definition.file, definition.pipeline.is_default) {
+    match (&definition.file, definition.pipeline.uses_default_stages) {
         (Some(file), false) => {
             ui.status(format!("{file} is valid: {}.", text::plural(stages.len(), "stage")))
         }
@@ -44,21 +45,25 @@ pub fn run(args: ValidateArgs, site: &Site, ui: &Ui) -> Result<()> {
 }
 
 /// Reads all that a run is made from, and refuses it if it cannot work.
-pub fn for_run(config: Option<&str>, site: &Site, ui: &Ui) -> Result<(Definition, Settings)> {
+pub fn load_for_run(
+    config: Option<&str>,
+    site: &AppContext,
+    ui: &Ui,
+) -> Result<(LoadedPipeline, PipelineSettings)> {
     let (definition, settings) =
-        (Definition::read(site.env.cwd()?, config)?, Settings::read(&site.env)?);
+        (LoadedPipeline::load(site.env.cwd()?, config)?, PipelineSettings::load(&site.env)?);
     report(
-        &[definition.problems.clone(), settings.problems.clone()].concat(),
+        &[definition.diagnostics.clone(), settings.diagnostics.clone()].concat(),
         Severity::Fatal,
         ui,
     )?;
-    if definition.pipeline.is_default {
+    if definition.pipeline.uses_default_stages {
         ui.status(default_stages(&definition));
     }
     Ok((definition, settings))
 }
 
-fn default_stages(definition: &Definition) -> String {
+fn default_stages(definition: &LoadedPipeline) -> String {
     let reason = definition
         .file
         .as_ref()
@@ -68,8 +73,8 @@ fn default_stages(definition: &Definition) -> String {
 }
 
 /// Shows every problem, and fails if any is as severe as `failing`.
-fn report(problems: &[Problem], failing: Severity, ui: &Ui) -> Result<()> {
-    for Problem { file, line, severity, message, hint, excerpt } in problems {
+fn report(problems: &[Diagnostic], failing: Severity, ui: &Ui) -> Result<()> {
+    for Diagnostic { file, line, severity, message, hint, excerpt } in problems {
         let excerpt =
             excerpt.as_ref().map(|excerpt| format!("\n{line:>5} | {excerpt}")).unwrap_or_default();
         let problem = Error {

@@ -6,16 +6,16 @@ use std::path::{Path, PathBuf};
 use clap::Args;
 use signal_hook::consts::SIGTERM;
 
-use super::{Choice, LITERAL};
-use crate::agent::{Approval, Conversation, Engine, Options, Thinking};
-use crate::backend::Site;
-use crate::cli::console::{Console, Report};
-use crate::cli::ui::Format;
-use crate::cli::{Exit, Ui, cybo_model, stdin};
+use super::{CyboSelection, LITERAL_MARKER};
+use crate::agent::{ApprovalPolicy, Conversation, DriverOptions, Engine, ThinkingLevel};
+use crate::backend::AppContext;
+use crate::cli::console::{Console, TurnReport};
+use crate::cli::ui::OutputFormat;
+use crate::cli::{Exit, Ui, cybo_model_or_default, stdin};
 use crate::cybo::CyboFolder;
 use crate::error::{Error, Result};
 use crate::launch;
-use crate::model::event::Outcome;
+use crate::model::event::TurnOutcome;
 use crate::model::name::Name;
 use crate::model::text;
 use crate::sys::fs;
@@ -30,10 +30,10 @@ pub struct ChatArgs {
     model: Option<String>,
     /// How much the model thinks
     #[arg(long, value_name = "LEVEL")]
-    thinking: Option<Thinking>,
+    thinking: Option<ThinkingLevel>,
     /// Ask before the agent uses a tool that can change something, or allow all
     #[arg(long, value_name = "POLICY", default_value = "ask")]
-    approve: Approval,
+    approve: ApprovalPolicy,
     /// Continue this cybo's last conversation in this folder
     #[arg(short = 'c', long = "continue", group = "history")]
     continues: bool,
@@ -44,7 +44,7 @@ pub struct ChatArgs {
     #[arg(long, group = "history")]
     no_session: bool,
     #[command(flatten)]
-    format: Format,
+    format: OutputFormat,
 }
 
 impl ChatArgs {
@@ -60,11 +60,11 @@ impl ChatArgs {
 
     /// `None` asks for the interactive mode.
     fn prompt(&self, ui: &Ui) -> Result<Option<String>> {
-        let words = self.words.join(" ").replace(LITERAL, "");
+        let words = self.words.join(" ").replace(LITERAL_MARKER, "");
         if io::stdin().is_terminal() && self.words.is_empty() {
             return Ok(None);
         }
-        let piped = if io::stdin().is_terminal() { String::new() } else { stdin::prompt(ui)? };
+        let piped = if io::stdin().is_terminal() { String::new() } else { stdin::read_prompt(ui)? };
         match (words.trim().is_empty(), piped.trim().is_empty()) {
             (true, true) => Err(Error::usage("there is no prompt")
                 .hint("give one as an argument or on stdin, or run `cybo` on a terminal")),
@@ -77,9 +77,9 @@ impl ChatArgs {
     }
 }
 
-pub async fn run(args: ChatArgs, choice: &Choice<'_>, ui: &Ui) -> Result<Exit> {
-    let (site, cybo) = (choice.site, choice.cybo()?);
-    let engine = choice.engine(Some(&cybo))?;
+pub async fn run(args: ChatArgs, choice: &CyboSelection<'_>, ui: &Ui) -> Result<Exit> {
+    let (site, cybo) = (choice.site, choice.load_cybo()?);
+    let engine = choice.resolve_engine(Some(&cybo))?;
     let folder = site.env.cwd()?.to_owned();
     let last = LastConversation::of(site, &cybo, engine, &folder);
     let resumed = match &args.session {
@@ -87,18 +87,18 @@ pub async fn run(args: ChatArgs, choice: &Choice<'_>, ui: &Ui) -> Result<Exit> {
         None => args.continues.then(|| last.read()).transpose()?,
     };
     let (resume, spent_usd) = resumed.unzip();
-    let options = Options {
-        resume,
+    let options = DriverOptions {
+        resume_id: resume,
         spent_usd: spent_usd.unwrap_or(0.0),
         ephemeral: args.no_session,
-        model: args
-            .model
-            .as_ref()
-            .map_or_else(|| cybo_model(&cybo.cybo, engine, ui), |model| engine.model_named(model)),
+        model: args.model.as_ref().map_or_else(
+            || cybo_model_or_default(&cybo.cybo, engine, ui),
+            |model| engine.parse_model(model),
+        ),
         thinking: args.thinking,
         approval: args.approve,
-        folder,
-        ..Options::default()
+        working_dir: folder,
+        ..DriverOptions::default()
     };
     let prompt = args.prompt(ui)?;
 
@@ -123,10 +123,10 @@ pub async fn run(args: ChatArgs, choice: &Choice<'_>, ui: &Ui) -> Result<Exit> {
 }
 
 struct Chat<'a> {
-    choice: &'a Choice<'a>,
+    choice: &'a CyboSelection<'a>,
     cybo: &'a CyboFolder,
     engine: Engine,
-    options: Options,
+    options: DriverOptions,
     last: LastConversation,
     console: Console<'a>,
     conversation: Option<Conversation>,
@@ -137,7 +137,7 @@ struct Chat<'a> {
 impl Chat<'_> {
     async fn once(&mut self, prompt: String) -> Result<Exit> {
         let report = self.turn(prompt).await?;
-        match self.console.signal {
+        match self.console.received_signal {
             Some(_) => Ok(Exit::INTERRUPTED),
             None => self.judge(report).map(|()| Exit::SUCCESS),
         }
@@ -157,12 +157,12 @@ impl Chat<'_> {
                 "" => {}
                 "/exit" | "/quit" => return Ok(exit),
                 "/clear" => {
-                    (self.conversation, self.options.resume, self.options.spent_usd) =
+                    (self.conversation, self.options.resume_id, self.options.spent_usd) =
                         (None, None, 0.0)
                 }
                 _ => {
                     let report = self.turn(line).await?;
-                    if self.console.signal.take() == Some(SIGTERM) {
+                    if self.console.received_signal.take() == Some(SIGTERM) {
                         return Ok(Exit::INTERRUPTED);
                     }
                     let verdict = self.judge(report).inspect_err(|error| ui.error(error));
@@ -170,51 +170,54 @@ impl Chat<'_> {
                 }
             }
         }
-        Ok(if self.console.signal.is_some() { Exit::INTERRUPTED } else { exit })
+        Ok(if self.console.received_signal.is_some() { Exit::INTERRUPTED } else { exit })
     }
 
     async fn start(&self) -> Result<Conversation> {
-        let started =
-            launch::converse(self.choice.site, self.engine, self.cybo.cybo.prompt(), &self.options)
-                .await;
-        started.map_err(|error| self.choice.with_alternatives(error))
+        let started = launch::start_conversation(
+            self.choice.site,
+            self.engine,
+            self.cybo.cybo.prompt(),
+            &self.options,
+        )
+        .await;
+        started.map_err(|error| self.choice.suggest_installed_agent(error))
     }
 
     /// An agent that has gone is started again, on the same conversation.
-    async fn turn(&mut self, prompt: String) -> Result<Report> {
+    async fn turn(&mut self, prompt: String) -> Result<TurnReport> {
         let conversation = match self.conversation.take().filter(Conversation::is_open) {
             Some(conversation) => conversation,
             None => self.start().await?,
         };
         let report = self.console.run_turn(self.conversation.insert(conversation), prompt).await?;
         self.options.spent_usd += report.cost_usd;
-        self.id = report.conversation.clone().or(self.id.take());
-        if let Some(id) =
-            self.id.as_ref().filter(|_| report.has_answered && !self.options.ephemeral)
+        self.id = report.conversation_id.clone().or(self.id.take());
+        if let Some(id) = self.id.as_ref().filter(|_| report.has_output && !self.options.ephemeral)
         {
             self.last.write(id, self.options.spent_usd)?;
-            self.options.resume = Some(id.clone());
+            self.options.resume_id = Some(id.clone());
         }
         Ok(report)
     }
 
-    fn judge(&self, Report { outcome, was_denied, .. }: Report) -> Result<()> {
+    fn judge(&self, TurnReport { outcome, was_denied, .. }: TurnReport) -> Result<()> {
         let engine = self.engine.name();
         let error = Error::failed(format!("{engine} {outcome}"));
         match outcome {
-            Outcome::Completed => Ok(()),
-            Outcome::Cancelled | Outcome::Interrupted => Err(error),
-            Outcome::Failed { .. } if outcome.has_hint() => Err(error),
-            Outcome::Failed { .. } if was_denied => {
+            TurnOutcome::Completed => Ok(()),
+            TurnOutcome::Cancelled | TurnOutcome::Interrupted => Err(error),
+            TurnOutcome::Failed { .. } if outcome.has_hint() => Err(error),
+            TurnOutcome::Failed { .. } if was_denied => {
                 Err(error.hint("allow the tool when asked, or use `--approve all`"))
             }
-            Outcome::Failed { .. } => {
+            TurnOutcome::Failed { .. } => {
                 Err(error.hint("run `cybo doctor` to check the agent and the model"))
             }
-            Outcome::UsageLimited { .. } => {
+            TurnOutcome::UsageLimited { .. } => {
                 Err(error.hint("try later, or with another `--model` or `--engine`"))
             }
-            Outcome::NotSignedIn { .. } => {
+            TurnOutcome::NotSignedIn { .. } => {
                 Err(error.hint(format!("run `{engine}` to sign in, or set its API key")))
             }
         }
@@ -226,7 +229,7 @@ impl Chat<'_> {
 struct LastConversation(PathBuf);
 
 impl LastConversation {
-    fn of(site: &Site, cybo: &CyboFolder, engine: Engine, folder: &Path) -> Self {
+    fn of(site: &AppContext, cybo: &CyboFolder, engine: Engine, folder: &Path) -> Self {
         let key = [cybo.path.as_os_str(), engine.name().as_ref(), folder.as_os_str()]
             .map(|part| part.as_encoded_bytes());
         Self(site.dirs.data.join("cybo").join(text::short_digest(key)))
@@ -234,15 +237,15 @@ impl LastConversation {
 
     fn read(&self) -> Result<(String, f64)> {
         let step = "leave out `--continue`";
-        let record = fs::read_own(&self.0, step)?.ok_or_else(|| {
+        let record = fs::read_state_file(&self.0, step)?.ok_or_else(|| {
             Error::not_found("this cybo has had no conversation in this folder, on this engine")
                 .hint(step)
         })?;
-        serde_json::from_str(&record).map_err(|_| fs::damaged(&self.0, step))
+        serde_json::from_str(&record).map_err(|_| fs::corrupt_file_error(&self.0, step))
     }
 
     fn write(&self, id: &str, spent_usd: f64) -> Result<()> {
         fs::create_private_dir(&self.0.with_file_name(""))?;
-        fs::replace(&self.0, &serde_json::to_vec(&(id, spent_usd))?)
+        fs::write_atomic(&self.0, &serde_json::to_vec(&(id, spent_usd))?)
     }
 }

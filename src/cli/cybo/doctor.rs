@@ -1,31 +1,31 @@
 //! `cybo doctor`.
 
-use super::Choice;
-use super::model::offered;
-use crate::agent::{self, Agent, Engine, Survey};
+use super::CyboSelection;
+use super::model::list_models;
+use crate::agent::{self, Agent, Engine, Prober};
 use crate::cli::checks::{self, Check};
-use crate::cli::ui::{Format, Ui};
+use crate::cli::ui::{OutputFormat, Ui};
 use crate::error::{Error, Result};
 use crate::model::cybo::ModelChoice;
-use crate::model::models::Model;
+use crate::model::model_catalog::Model;
 
-pub fn run(format: Format, choice: &Choice<'_>, ui: &Ui) -> Result<()> {
-    let cybo = choice.cybo();
+pub fn run(format: OutputFormat, choice: &CyboSelection<'_>, ui: &Ui) -> Result<()> {
+    let cybo = choice.load_cybo();
     let manifest = cybo.clone().map(|folder| {
         format!("{} (@{}), in {}", folder.cybo.name, folder.cybo.slug, folder.path.display())
     });
     let mut checks = vec![Check::new("manifest", manifest, "correct cybo.json")];
 
     let cybo = cybo.ok();
-    if let Engine::Agent(agent) = choice.engine(cybo.as_ref())? {
-        let version = Survey::of(&choice.site.env, &choice.site.dirs)
+    if let Engine::Agent(agent) = choice.resolve_engine(cybo.as_ref())? {
+        let version = Prober::new(&choice.site.env, &choice.site.dirs)
             .version(agent)
-            .map_err(|error| choice.with_alternatives(error));
+            .map_err(|error| choice.suggest_installed_agent(error));
         let runs = version.is_ok();
         checks.push(Check::new(
             agent.name,
             version,
-            &format!("reinstall it with `{}`", agent.install),
+            &format!("reinstall it with `{}`", agent.install_command),
         ));
         if runs {
             checks.extend(login_and_model(
@@ -38,15 +38,21 @@ pub fn run(format: Format, choice: &Choice<'_>, ui: &Ui) -> Result<()> {
     checks::report(&checks, format, ui)
 }
 
-fn login_and_model(choice: &Choice<'_>, agent: &'static Agent, wanted: &ModelChoice) -> Vec<Check> {
+fn login_and_model(
+    choice: &CyboSelection<'_>,
+    agent: &'static Agent,
+    wanted: &ModelChoice,
+) -> Vec<Check> {
     // The other agents list models whether or not they are signed in, and take ids that they do not list.
     if !agent.driver.providers.is_empty() {
         return ["auth", "model"]
-            .map(|name| Check::absent(name, &format!("only a turn on {} can tell", agent.title)))
+            .map(|name| {
+                Check::absent(name, &format!("only a turn on {} can tell", agent.display_name))
+            })
             .into();
     }
 
-    let provider = agent::usual_provider(wanted);
+    let provider = agent::canonical_provider(wanted);
     let of_provider = |models: Vec<Model>| {
         let models: Vec<_> = models
             .into_iter()
@@ -55,13 +61,13 @@ fn login_and_model(choice: &Choice<'_>, agent: &'static Agent, wanted: &ModelCho
         let none = || {
             Error::failed(format!(
                 "{} has no login for provider `{}`",
-                agent.title,
+                agent.display_name,
                 provider.unwrap_or_default()
             ))
         };
         Some(models).filter(|models| !models.is_empty()).ok_or_else(none)
     };
-    let models = offered(choice, Engine::Agent(agent)).and_then(of_provider);
+    let models = list_models(choice, Engine::Agent(agent)).and_then(of_provider);
     let signed_in =
         models.clone().map(|_| format!("it has a login for {}", provider.unwrap_or("a provider")));
     let auth = Check::new(
@@ -78,7 +84,7 @@ fn login_and_model(choice: &Choice<'_>, agent: &'static Agent, wanted: &ModelCho
                 model.id == *id || model.id.split_once('/').is_some_and(|(_, own)| own == id)
             });
             listed.map(|model| model.id.clone()).ok_or_else(|| {
-                Error::not_found(format!("{} does not list {}", agent.title, wanted.label()))
+                Error::not_found(format!("{} does not list {}", agent.display_name, wanted.label()))
             })
         }
     };

@@ -4,10 +4,10 @@ use std::io::{self, IsTerminal};
 
 use clap::Args;
 
-use super::Choice;
-use super::model::model_choice;
-use crate::cli::ui::{Format, Ui};
-use crate::cybo::{CyboFolder, MANIFEST};
+use super::CyboSelection;
+use super::model::parse_model_choice;
+use crate::cli::ui::{OutputFormat, Ui};
+use crate::cybo::{CyboFolder, MANIFEST_FILE};
 use crate::error::{Error, Result};
 use crate::model::cybo::{Cybo, ModelChoice};
 use crate::model::name::Name;
@@ -27,17 +27,20 @@ pub struct InitArgs {
     #[arg(long)]
     description: Option<String>,
     /// Its model; by default, the engine's own
-    #[arg(long, value_name = "PROVIDER[/MODEL]", value_parser = model_choice)]
+    #[arg(long, value_name = "PROVIDER[/MODEL]", value_parser = parse_model_choice)]
     model: Option<ModelChoice>,
     #[command(flatten)]
-    format: Format,
+    format: OutputFormat,
 }
 
-pub fn run(args: InitArgs, choice: &Choice<'_>, ui: &Ui) -> Result<()> {
+pub fn run(args: InitArgs, choice: &CyboSelection<'_>, ui: &Ui) -> Result<()> {
     let folder = choice.site.env.cwd()?;
-    if folder.join(MANIFEST).symlink_metadata().is_ok() {
-        return Err(Error::conflict(format!("{} already exists", folder.join(MANIFEST).display()))
-            .hint("edit it, or run this in another folder"));
+    if folder.join(MANIFEST_FILE).symlink_metadata().is_ok() {
+        return Err(Error::conflict(format!(
+            "{} already exists",
+            folder.join(MANIFEST_FILE).display()
+        ))
+        .hint("edit it, or run this in another folder"));
     }
 
     let wizard = Wizard { ui, is_asking: args.name.is_none() && io::stdin().is_terminal() };
@@ -46,7 +49,7 @@ pub fn run(args: InitArgs, choice: &Choice<'_>, ui: &Ui) -> Result<()> {
     let name = wizard
         .ask(args.name.filter(|name| !name.trim().is_empty()), "Name", &folder_name, text)?
         .unwrap_or(folder_name.to_string());
-    let usual_slug = Name::nearest(&name).map_or_else(|| "cybo".parse(), Ok)?;
+    let usual_slug = Name::slugify(&name).map_or_else(|| "cybo".parse(), Ok)?;
     let cybo = Cybo {
         author: None,
         slug: wizard.ask(args.slug, "Slug", usual_slug.as_str(), str::parse)?.unwrap_or(usual_slug),
@@ -54,7 +57,7 @@ pub fn run(args: InitArgs, choice: &Choice<'_>, ui: &Ui) -> Result<()> {
         role: wizard.ask(args.role, "Role, such as Code Reviewer", "none", text)?,
         description: wizard.ask(args.description, "Description", "none", text)?,
         model: wizard
-            .ask(args.model, "Model, as provider/model", "the agent's default", model_choice)?
+            .ask(args.model, "Model, as provider/model", "the agent's default", parse_model_choice)?
             .unwrap_or_default(),
         engine: choice.engine.map(|engine| engine.name().to_owned()),
         avatar: None,
@@ -65,7 +68,7 @@ pub fn run(args: InitArgs, choice: &Choice<'_>, ui: &Ui) -> Result<()> {
         "Made {} (@{}). Write its personality in soul.md, then try `cybo \"Hello\"`.",
         cybo.name, cybo.slug
     ));
-    ui.json(args.format, &CyboFolder::load(folder)?.cybo)
+    ui.json_if_requested(args.format, &CyboFolder::load(folder)?.cybo)
 }
 
 struct Wizard<'a> {
@@ -86,7 +89,7 @@ impl Wizard<'_> {
             return Ok(given);
         }
         loop {
-            self.ui.aside(&format!("{question} [{default}]: "));
+            self.ui.write_stderr(&format!("{question} [{default}]: "));
             let Some(Ok(answer)) = io::stdin().lines().next() else {
                 return Err(Error::failed("no answer, so nothing was written"));
             };

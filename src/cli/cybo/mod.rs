@@ -10,16 +10,16 @@ use std::ffi::OsString;
 
 use clap::{Args, Command, Subcommand};
 
-use super::ui::Format;
+use super::ui::OutputFormat;
 use super::{Exit, Ui, engine_parser};
 use crate::agent::{Agent, Engine};
-use crate::backend::Site;
-use crate::cybo::{CyboFolder, Registry};
-use crate::error::{Error, Kind, Result};
+use crate::backend::AppContext;
+use crate::cybo::{CyboFolder, CyboRegistry};
+use crate::error::{Error, ErrorKind, Result};
 use crate::model::name::Name;
 
 /// Put before a word of the prompt that would pass for an option or a slug. No argument holds it.
-const LITERAL: char = '\0';
+const LITERAL_MARKER: char = '\0';
 
 #[derive(Debug, Args)]
 pub struct CyboArgs {
@@ -40,16 +40,16 @@ enum Commands {
     /// Make a cybo.json and a soul.md in this folder
     Init(init::InitArgs),
     /// Register the nearest cybo, so that `@SLUG` finds it from anywhere
-    Link(Format),
+    Link(OutputFormat),
     /// Undo `link`; the cybo's files stay
     Unlink {
         /// By default, that of the nearest cybo
         slug: Option<String>,
     },
     /// List the linked cybos
-    List(Format),
+    List(OutputFormat),
     /// Check the manifest, the agent, its login and the model
-    Doctor(Format),
+    Doctor(OutputFormat),
     /// Show or change the cybo's model
     Model(model::ModelArgs),
 }
@@ -65,7 +65,7 @@ pub fn command() -> Command {
 const TEXT_OPTIONS: [&str; 3] = ["--name", "--role", "--description"];
 
 /// Spells `@slug` as an option where there is a command, and marks the words that only look like one or the other.
-pub fn respell_args(args: &mut [OsString]) {
+pub fn preprocess_args(args: &mut [OsString]) {
     let word = |index: usize| args.get(index).and_then(|arg| arg.to_str()).unwrap_or_default();
     let has_command = Commands::has_subcommand(word(usize::from(word(1).starts_with('@')) + 1));
     let (mut is_literal, mut follows_option) = (false, false);
@@ -75,7 +75,7 @@ pub fn respell_args(args: &mut [OsString]) {
         let is_sentence =
             word.split('=').next().is_some_and(|start| start.contains(char::is_whitespace));
         if !has_command && (is_literal || (is_sentence && word.starts_with(['-', '@']))) {
-            *arg = format!("{LITERAL}{word}").into();
+            *arg = format!("{LITERAL_MARKER}{word}").into();
         } else if let Some(slug) = word.strip_prefix('@').filter(|_| has_command && !is_value) {
             *arg = format!("--agent={slug}").into();
         } else {
@@ -84,9 +84,9 @@ pub fn respell_args(args: &mut [OsString]) {
     }
 }
 
-pub async fn run(mut args: CyboArgs, site: &Site, ui: &Ui) -> Result<Exit> {
+pub async fn run(mut args: CyboArgs, site: &AppContext, ui: &Ui) -> Result<Exit> {
     let slug = args.chat.take_slug()?;
-    let choice = Choice { site, slug: args.agent.or(slug), engine: args.engine };
+    let choice = CyboSelection { site, slug: args.agent.or(slug), engine: args.engine };
     if args.command.is_some() && args.chat != chat::ChatArgs::default() {
         return Err(Error::usage("an option before the command would have no effect")
             .hint("put it after the command"));
@@ -110,29 +110,31 @@ pub async fn run(mut args: CyboArgs, site: &Site, ui: &Ui) -> Result<Exit> {
 }
 
 /// Which cybo and engine the command line asks for.
-struct Choice<'a> {
-    site: &'a Site,
+struct CyboSelection<'a> {
+    site: &'a AppContext,
     slug: Option<Name>,
     engine: Option<Engine>,
 }
 
-impl Choice<'_> {
-    fn cybo(&self) -> Result<CyboFolder> {
-        Registry::choose(&self.site.env, self.slug.as_ref())
+impl CyboSelection<'_> {
+    fn load_cybo(&self) -> Result<CyboFolder> {
+        CyboRegistry::resolve(&self.site.env, self.slug.as_ref())
     }
 
-    fn engine(&self, cybo: Option<&CyboFolder>) -> Result<Engine> {
-        self.engine.map_or_else(|| Engine::of(cybo.map(|folder| &folder.cybo)), Ok)
+    fn resolve_engine(&self, cybo: Option<&CyboFolder>) -> Result<Engine> {
+        self.engine.map_or_else(|| Engine::for_cybo(cybo.map(|folder| &folder.cybo)), Ok)
     }
 
     /// Offers the installed agents beside the command that installs the missing one.
-    fn with_alternatives(&self, error: Error) -> Error {
-        if error.kind != Kind::AgentMissing {
+    fn suggest_installed_agent(&self, error: Error) -> Error {
+        if error.kind != ErrorKind::AgentMissing {
             return error;
         }
-        let is_installed = |agent: &&Agent| agent.locate(&self.site.env).is_ok();
-        let other =
-            crate::agent::ALL.into_iter().find(is_installed).map_or("AGENT", |agent| agent.name);
+        let is_installed = |agent: &&Agent| agent.find_executable(&self.site.env).is_ok();
+        let other = crate::agent::ALL_AGENTS
+            .into_iter()
+            .find(is_installed)
+            .map_or("AGENT", |agent| agent.name);
         let hint = format!(
             "{}, or run the cybo on another agent with `--engine {other}`",
             error.hint.as_deref().unwrap_or_default()

@@ -2,41 +2,46 @@
 
 use clap::{Args, Subcommand};
 
-use super::Choice;
-use crate::agent::{Engine, Survey};
-use crate::cli::ui::{Format, Ui};
+use super::CyboSelection;
+use crate::agent::{Engine, Prober};
+use crate::cli::ui::{OutputFormat, Ui};
 use crate::error::{Error, Result};
 use crate::model::cybo::ModelChoice;
-use crate::model::models::{Model, Status};
+use crate::model::model_catalog::{Model, ModelCatalogStatus};
 
 #[derive(Debug, Args)]
 pub struct ModelArgs {
     #[command(subcommand)]
     command: Option<Command>,
     #[command(flatten)]
-    format: Format,
+    format: OutputFormat,
 }
 
 #[derive(Debug, Subcommand)]
 enum Command {
     /// List the models that the engine offers
-    List(Format),
+    List(OutputFormat),
     /// Change the model in cybo.json
     Set {
         /// With a provider alone, the engine picks the model
-        #[arg(value_name = "PROVIDER[/MODEL]", value_parser = model_choice)]
+        #[arg(value_name = "PROVIDER[/MODEL]", value_parser = parse_model_choice)]
         model: ModelChoice,
     },
 }
 
-pub fn run(args: ModelArgs, choice: &Choice<'_>, ui: &Ui) -> Result<()> {
+pub fn run(args: ModelArgs, choice: &CyboSelection<'_>, ui: &Ui) -> Result<()> {
     match args.command {
-        None => ui.show(args.format, &choice.cybo()?.cybo.model, |model| ui.line(model.label())),
+        None => {
+            ui.show(args.format, &choice.load_cybo()?.cybo.model, |model| ui.line(model.label()))
+        }
         Some(Command::List(format)) => {
             // This is also how people pick a model before they have a cybo.
-            let cybo =
-                if choice.slug.is_some() { Some(choice.cybo()?) } else { choice.cybo().ok() };
-            let models = offered(choice, choice.engine(cybo.as_ref())?)?;
+            let cybo = if choice.slug.is_some() {
+                Some(choice.load_cybo()?)
+            } else {
+                choice.load_cybo().ok()
+            };
+            let models = list_models(choice, choice.resolve_engine(cybo.as_ref())?)?;
             ui.show(format, &models, |models| {
                 ui.table(
                     ["MODEL", "NAME"],
@@ -46,7 +51,7 @@ pub fn run(args: ModelArgs, choice: &Choice<'_>, ui: &Ui) -> Result<()> {
             })
         }
         Some(Command::Set { model }) => {
-            let cybo = choice.cybo()?;
+            let cybo = choice.load_cybo()?;
             cybo.set_model(&model)?;
             let (name, label) = (&cybo.cybo.name, model.label());
             ui.status(match model.model {
@@ -62,14 +67,16 @@ pub fn run(args: ModelArgs, choice: &Choice<'_>, ui: &Ui) -> Result<()> {
 }
 
 /// The engine's models, each as `model set` takes it.
-pub fn offered(choice: &Choice<'_>, engine: Engine) -> Result<Vec<Model>> {
+pub fn list_models(choice: &CyboSelection<'_>, engine: Engine) -> Result<Vec<Model>> {
     let Engine::Agent(agent) = engine else { return Ok(Vec::new()) };
-    agent.locate(&choice.site.env).map_err(|error| choice.with_alternatives(error))?;
-    let catalog = Survey::of(&choice.site.env, &choice.site.dirs).models(agent, &[]);
-    if !matches!(catalog.status, Status::Ok | Status::Fallback) {
+    agent
+        .find_executable(&choice.site.env)
+        .map_err(|error| choice.suggest_installed_agent(error))?;
+    let catalog = Prober::new(&choice.site.env, &choice.site.dirs).fetch_models(agent, &[]);
+    if !matches!(catalog.status, ModelCatalogStatus::Ok | ModelCatalogStatus::Fallback) {
         return Err(Error::failed(format!(
             "{} gave no models ({})",
-            agent.title,
+            agent.display_name,
             catalog.reason.unwrap_or_default()
         ))
         .hint(format!("run `{}` to sign in, or set its API key", agent.name)));
@@ -83,7 +90,7 @@ pub fn offered(choice: &Choice<'_>, engine: Engine) -> Result<Vec<Model>> {
         .collect())
 }
 
-pub fn model_choice(text: &str) -> Result<ModelChoice> {
+pub fn parse_model_choice(text: &str) -> Result<ModelChoice> {
     ModelChoice::parse(text).ok_or_else(|| {
         Error::invalid(format!("`{text}` is not PROVIDER or PROVIDER/MODEL"))
             .hint("run `cybo model list` to see yours")

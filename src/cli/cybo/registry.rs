@@ -2,34 +2,34 @@
 
 use serde_json::json;
 
-use crate::backend::Site;
-use crate::cli::ui::{Format, Ui};
-use crate::cybo::{CyboFolder, Registry};
+use crate::backend::AppContext;
+use crate::cli::ui::{OutputFormat, Ui};
+use crate::cybo::{CyboFolder, CyboRegistry};
 use crate::error::{Error, Result};
 
-pub fn link(format: Format, site: &Site, ui: &Ui) -> Result<()> {
+pub fn link(format: OutputFormat, site: &AppContext, ui: &Ui) -> Result<()> {
     let cybo = nearest(site)?;
-    let was_new = Registry::of(&site.env)?.link(&cybo)?;
+    let was_new = CyboRegistry::from_env(&site.env)?.link(&cybo)?;
     let slug = &cybo.cybo.slug;
     ui.status(format!(
         "{} {}. Use it anywhere as `cybo @{slug}`.",
         if was_new { "Linked" } else { "Already linked:" },
         cybo.path.display()
     ));
-    ui.json(
+    ui.json_if_requested(
         format,
         &json!({"slug": slug, "name": cybo.cybo.name, "path": cybo.path.to_string_lossy()}),
     )
 }
 
-pub fn unlink(slug: Option<String>, site: &Site, ui: &Ui) -> Result<()> {
-    let registry = Registry::of(&site.env)?;
+pub fn unlink(slug: Option<String>, site: &AppContext, ui: &Ui) -> Result<()> {
+    let registry = CyboRegistry::from_env(&site.env)?;
     let slug = match slug {
         Some(slug) => slug,
         None => {
             // By folder, as its slug may have changed, or may name another cybo.
-            let here =
-                CyboFolder::nearest(site.env.cwd()?).and_then(|folder| folder.canonicalize().ok());
+            let here = CyboFolder::find_nearest(site.env.cwd()?)
+                .and_then(|folder| folder.canonicalize().ok());
             let linked =
                 registry.entries().into_iter().find(|entry| Some(&entry.path) == here.as_ref());
             linked
@@ -44,8 +44,8 @@ pub fn unlink(slug: Option<String>, site: &Site, ui: &Ui) -> Result<()> {
     Ok(())
 }
 
-pub fn list(format: Format, site: &Site, ui: &Ui) -> Result<()> {
-    let entries = Registry::of(&site.env)?.entries();
+pub fn list(format: OutputFormat, site: &AppContext, ui: &Ui) -> Result<()> {
+    let entries = CyboRegistry::from_env(&site.env)?.entries();
     let described = entries.iter().map(|entry| {
         let folder = entry.cybo.as_ref().ok();
         json!({
@@ -80,9 +80,9 @@ pub fn list(format: Format, site: &Site, ui: &Ui) -> Result<()> {
     })
 }
 
-fn nearest(site: &Site) -> Result<CyboFolder> {
+fn nearest(site: &AppContext) -> Result<CyboFolder> {
     let missing = || {
         Error::not_found("there is no cybo.json here or above").hint("run `cybo init` to make one")
     };
-    CyboFolder::load(CyboFolder::nearest(site.env.cwd()?).ok_or_else(missing)?)
+    CyboFolder::load(CyboFolder::find_nearest(site.env.cwd()?).ok_or_else(missing)?)
 }

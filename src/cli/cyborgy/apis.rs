@@ -6,15 +6,15 @@ use clap::{Args, Subcommand};
 use serde_json::json;
 
 use super::comma_separated;
-use crate::backend::Site;
-use crate::backend::openapi::Registration;
+use crate::backend::AppContext;
+use crate::backend::openapi::ApiRegistration;
 use crate::cli::stdin;
-use crate::cli::ui::{Format, Ui};
+use crate::cli::ui::{OutputFormat, Ui};
 use crate::error::{Error, Result};
 use crate::model::limits;
 use crate::model::name::Name;
 use crate::model::text;
-use crate::ops::apis::{CallApi, ListApis, ListCalls, RemoveApi, SearchApis, SetApiKey};
+use crate::ops::apis::{CallApi, ListApiCalls, ListApis, RemoveApi, SearchApis, SetApiKey};
 
 const SKIPPED_SHOWN: usize = 20;
 
@@ -32,7 +32,7 @@ pub enum Command {
         allow_http: bool,
     },
     /// List the APIs, and what your role may do with each
-    List(Format),
+    List(OutputFormat),
     /// Find operations that your role may call; `--json` has their inputs in full
     Search {
         /// What it should do
@@ -42,7 +42,7 @@ pub enum Command {
         #[arg(long, value_name = "N", default_value_t = 10)]
         limit: u32,
         #[command(flatten)]
-        format: Format,
+        format: OutputFormat,
     },
     /// Call an operation and print its answer; exit 1 unless its status is 2xx
     Call {
@@ -53,7 +53,7 @@ pub enum Command {
         /// A JSON object of its parameters by name, and `body`; `-` reads it from stdin
         inputs: Option<String>,
         #[command(flatten)]
-        format: Format,
+        format: OutputFormat,
     },
     /// List the calls that were made or refused, the latest first
     Log {
@@ -61,7 +61,7 @@ pub enum Command {
         #[arg(long, value_name = "N", default_value_t = 50)]
         limit: u32,
         #[command(flatten)]
-        format: Format,
+        format: OutputFormat,
     },
     /// Delete an API, with its credential and its grants
     Remove {
@@ -93,10 +93,10 @@ pub struct AddArgs {
     #[arg(long)]
     allow_http: bool,
     #[command(flatten)]
-    format: Format,
+    format: OutputFormat,
 }
 
-pub async fn run(command: Command, site: &Site, ui: &Ui) -> Result<()> {
+pub async fn run(command: Command, site: &AppContext, ui: &Ui) -> Result<()> {
     match command {
         Command::Add(args) => add(args, site, ui).await,
         Command::SetKey { name, allow_http } => {
@@ -140,7 +140,7 @@ pub async fn run(command: Command, site: &Site, ui: &Ui) -> Result<()> {
                         found.api.clone(),
                         found.operation.clone(),
                         found.method.clone(),
-                        text::shorten(&inputs, 40).into_owned(),
+                        text::truncate(&inputs, 40).into_owned(),
                         found.summary.clone(),
                     ]
                 });
@@ -153,7 +153,7 @@ pub async fn run(command: Command, site: &Site, ui: &Ui) -> Result<()> {
         ),
         Command::Call { api, operation, inputs, format } => {
             let inputs = if inputs.as_deref() == Some("-") {
-                stdin::text(ui, limits::API_INPUTS)?
+                stdin::read_text(ui, limits::API_INPUT_BYTES)?
             } else {
                 inputs.unwrap_or("{}".to_owned())
             };
@@ -174,7 +174,7 @@ pub async fn run(command: Command, site: &Site, ui: &Ui) -> Result<()> {
             })
         }
         Command::Log { limit, format } => {
-            ui.show(format, &site.call(ListCalls { limit }).await?, |calls| {
+            ui.show(format, &site.call(ListApiCalls { limit }).await?, |calls| {
                 let rows = calls.iter().map(|call| {
                     let (time, what) = (
                         call.called_at.strftime("%F %T").to_string(),
@@ -208,10 +208,10 @@ fn read_credential(ui: &Ui) -> Result<String> {
         return Err(Error::usage("a terminal would show the credential")
             .hint("pipe it in, with `printenv API_KEY |` before the command"));
     }
-    Ok(stdin::text(ui, limits::CREDENTIAL)?.trim().to_owned())
+    Ok(stdin::read_text(ui, limits::CREDENTIAL_BYTES)?.trim().to_owned())
 }
 
-async fn add(args: AddArgs, site: &Site, ui: &Ui) -> Result<()> {
+async fn add(args: AddArgs, site: &AppContext, ui: &Ui) -> Result<()> {
     let AddArgs { name, spec, base_url, header, secret_stdin, force, allow_http, format } = args;
     if header.is_some() && !secret_stdin && !force {
         return Err(Error::usage("`--header` names the header of a credential, and none is given")
@@ -231,18 +231,18 @@ async fn add(args: AddArgs, site: &Site, ui: &Ui) -> Result<()> {
             "Its credential goes as a bearer token. `--header` names another way.".to_owned()
         }
     };
-    let registration = Registration {
+    let registration = ApiRegistration {
         name: name.clone(),
         base_url,
-        header,
+        auth_header: header,
         secret,
         force,
         allows_http: allow_http,
     };
     let (add, skipped) = if spec.contains("://") {
-        registration.fetch(&spec).await
+        registration.load_url(&spec).await
     } else {
-        registration.read(&site.env.cwd()?.join(spec))
+        registration.load_file(&site.env.cwd()?.join(spec))
     }?;
     let (count, base) = (add.operations.len(), add.base_url.clone());
     site.call(add).await?;
@@ -257,7 +257,7 @@ async fn add(args: AddArgs, site: &Site, ui: &Ui) -> Result<()> {
         "Agents with no role may read it. Grant all of it with `cyborgy roles edit ROLE --api \
          {name}`."
     ));
-    ui.json(
+    ui.json_if_requested(
         format,
         &json!({"name": name, "base_url": base, "operations": count, "skipped": skipped}),
     )

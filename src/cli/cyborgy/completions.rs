@@ -25,7 +25,7 @@ pub fn run(args: CompletionsArgs, ui: &Ui) -> Result<()> {
     for (program, profile) in ENTRY_POINTS {
         let name = program.name(profile);
         if args.entry_point.as_ref().is_none_or(|wanted| wanted == name) {
-            ui.line(manuals::completions(args.shell, program.command(profile)).trim_end())?;
+            ui.line(manuals::completion_script(args.shell, program.command(profile)).trim_end())?;
         }
     }
     Ok(())

@@ -3,18 +3,18 @@
 use clap::Subcommand;
 use serde_json::json;
 
-use crate::backend::Site;
-use crate::backend::login::{self, Credential, Tokens};
-use crate::cli::ui::{Format, Ui};
+use crate::backend::AppContext;
+use crate::backend::login::{self, Credential, TokenStore};
+use crate::cli::ui::{OutputFormat, Ui};
 use crate::error::{Error, Result};
-use crate::model::address::Address;
+use crate::model::address::ServerAddress;
 use crate::sys::config::Config;
 use crate::sys::env;
 
 #[derive(Debug, Subcommand)]
 pub enum Command {
     /// Show which store or server is in use, and why
-    Show(Format),
+    Show(OutputFormat),
     /// Use this server from now on; `logout` returns to the embedded store
     SetUrl {
         /// The server
@@ -25,37 +25,37 @@ pub enum Command {
     },
 }
 
-pub fn run(command: Command, site: &Site, ui: &Ui) -> Result<()> {
+pub fn run(command: Command, site: &AppContext, ui: &Ui) -> Result<()> {
     let format = match command {
         Command::Show(format) => format,
         Command::SetUrl { url, allow_http } => {
             let address = url.parse()?;
-            check(&address, allow_http, true, site)?;
+            validate_address(&address, allow_http, true, site)?;
             Config::save_server(&site.dirs, Some((&address, allow_http)))?;
-            let next = if Tokens::of(&site.dirs).get(&address)?.is_some() {
+            let next = if TokenStore::new(&site.dirs).get(&address)?.is_some() {
                 ""
             } else {
                 " Run `cyborgy login`, or set CYBORGY_TOKEN."
             };
             ui.status(format!("Commands now go to {address}.{next}"));
-            warn_of_variables(&address, site, ui);
+            warn_if_env_overrides(&address, site, ui);
             return Ok(());
         }
     };
     let (config, remote) =
-        (Config::read(&site.dirs)?, login::chosen_server(&site.env, &site.dirs, site.profile)?);
+        (Config::read(&site.dirs)?, login::configured_server(&site.env, &site.dirs, site.profile)?);
     let chosen_by = remote.as_ref().map(|_| match login::saved_address(&config, site.profile) {
         _ if site.env.var(env::API_URL).is_some() => env::API_URL,
         Ok(Some(_)) => "config.toml",
         _ => env::TOKEN,
     });
     let token = remote.as_ref().and_then(|remote| match remote.credential {
-        Credential::Given(_) => Some(env::TOKEN),
+        Credential::Explicit(_) => Some(env::TOKEN),
         Credential::Saved(_) => remote.credential.token(&remote.address).ok().map(|_| "saved"),
     });
     let (server, store) = (
         remote.as_ref().map(|remote| remote.address.to_string()),
-        site.dirs.store().display().to_string(),
+        site.dirs.store_path().display().to_string(),
     );
     let report = json!({
         "name": site.profile.name(),
@@ -83,20 +83,25 @@ pub fn run(command: Command, site: &Site, ui: &Ui) -> Result<()> {
     })
 }
 
-pub fn check(address: &Address, allows_http: bool, is_to_save: bool, site: &Site) -> Result<()> {
+pub fn validate_address(
+    address: &ServerAddress,
+    allows_http: bool,
+    is_to_save: bool,
+    site: &AppContext,
+) -> Result<()> {
     let other = site.profile.other();
-    if is_to_save && address.is_built_in(other) {
+    if is_to_save && address.is_default_for(other) {
         return Err(Error::usage(format!(
             "{address} is the address of the {} profile, and would be ignored if it were saved",
             other.name()
         ))
         .hint(format!("use {}, or set {}", other.program(), env::API_URL)));
     }
-    login::require_safe(address, allows_http, &site.env)
+    login::require_secure_transport(address, allows_http, &site.env)
 }
 
-pub fn warn_of_variables(address: &Address, site: &Site, ui: &Ui) {
-    if login::address_in_variable(&site.env)
+pub fn warn_if_env_overrides(address: &ServerAddress, site: &AppContext, ui: &Ui) {
+    if login::address_from_env(&site.env)
         .is_ok_and(|other| other.is_some_and(|other| other != *address))
     {
         ui.warn(format!("{} names another server, and wins while it is set", env::API_URL));

@@ -5,14 +5,14 @@ use std::path::PathBuf;
 use clap::Subcommand;
 
 use super::sessions::start::{SpawnArgs, spawn};
-use crate::backend::Site;
+use crate::backend::AppContext;
 use crate::cli::Exit;
-use crate::cli::ui::{Format, Ui};
-use crate::cybo::{CyboFolder, MANIFEST, Registry};
+use crate::cli::ui::{OutputFormat, Ui};
+use crate::cybo::{CyboFolder, CyboRegistry, MANIFEST_FILE};
 use crate::error::Result;
 use crate::model::name::Name;
 use crate::ops::cybos::{ImportCybo, ListCybos, RemoveCybo};
-use crate::ops::skills::Change;
+use crate::ops::skills::SaveOutcome;
 
 #[derive(Debug, Subcommand)]
 #[command(defer = true)]
@@ -25,10 +25,10 @@ pub enum Command {
         #[arg(long)]
         force: bool,
         #[command(flatten)]
-        format: Format,
+        format: OutputFormat,
     },
     /// List the stored cybos
-    List(Format),
+    List(OutputFormat),
     /// Start a session as a stored cybo
     Spawn(SpawnArgs),
     /// Delete a stored cybo; its files on disk stay
@@ -38,19 +38,20 @@ pub enum Command {
     },
 }
 
-pub async fn run(command: Command, site: &Site, ui: &Ui) -> Result<Exit> {
+pub async fn run(command: Command, site: &AppContext, ui: &Ui) -> Result<Exit> {
     let done = match command {
         Command::Spawn(args) => return spawn(args, site, ui).await,
         Command::Import { path, force, format } => {
             let cybo = on_disk(path, site)?.cybo;
             let verb =
-                match site.call(ImportCybo { basis: None, cybo: cybo.clone(), force }).await? {
-                    Change::Added => "Imported",
-                    Change::Updated => "Replaced",
-                    Change::Unchanged => "Unchanged:",
+                match site.call(ImportCybo { base_digest: None, cybo: cybo.clone(), force }).await?
+                {
+                    SaveOutcome::Added => "Imported",
+                    SaveOutcome::Updated => "Replaced",
+                    SaveOutcome::Unchanged => "Unchanged:",
                 };
             ui.status(format!("{verb} {0}. Use it with `cyborgy --cybo {0} AGENT`.", cybo.slug));
-            ui.json(format, &cybo)
+            ui.json_if_requested(format, &cybo)
         }
         Command::List(format) => ui.show(format, &site.call(ListCybos).await?, |cybos| {
             let rows = cybos.iter().map(|cybo| {
@@ -77,7 +78,7 @@ pub async fn run(command: Command, site: &Site, ui: &Ui) -> Result<Exit> {
     done.map(|()| Exit::SUCCESS)
 }
 
-fn on_disk(path: Option<PathBuf>, site: &Site) -> Result<CyboFolder> {
+fn on_disk(path: Option<PathBuf>, site: &AppContext) -> Result<CyboFolder> {
     let slug = path
         .as_ref()
         .and_then(|path| path.to_str()?.strip_prefix('@'))
@@ -88,8 +89,8 @@ fn on_disk(path: Option<PathBuf>, site: &Site) -> Result<CyboFolder> {
         .map(|path| site.env.cwd().map(|cwd| cwd.join(path)))
         .transpose()?
     {
-        Some(path) if path.ends_with(MANIFEST) => CyboFolder::load(&path.with_file_name("")),
+        Some(path) if path.ends_with(MANIFEST_FILE) => CyboFolder::load(&path.with_file_name("")),
         Some(path) => CyboFolder::load(&path),
-        None => Registry::choose(&site.env, slug.as_ref()),
+        None => CyboRegistry::resolve(&site.env, slug.as_ref()),
     }
 }

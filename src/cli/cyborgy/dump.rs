@@ -11,12 +11,12 @@ use std::path::{Path, PathBuf};
 use clap::Args;
 use serde::{Deserialize, Serialize};
 
-use super::direct::Direct;
-use crate::backend::{Backend, Site};
-use crate::cli::ui::{Format, Ui};
+use super::direct_store::DirectStoreArgs;
+use crate::backend::{AppContext, Backend};
+use crate::cli::ui::{OutputFormat, Ui};
 use crate::error::{Error, IoContext, Result};
 use crate::model::{limits, text};
-use crate::ops::dump::{Export, Import, Imported, Page, Record};
+use crate::ops::dump::{DumpRecord, ExportDump, ExportPage, ImportDump, ImportReport};
 use crate::ops::skills::read_files;
 use crate::sys::fs;
 
@@ -30,7 +30,7 @@ pub struct ExportArgs {
     #[arg(long, short, value_name = "FILE")]
     output: Option<PathBuf>,
     #[command(flatten)]
-    direct: Direct,
+    direct: DirectStoreArgs,
 }
 
 #[derive(Debug, Args)]
@@ -41,9 +41,9 @@ pub struct ImportArgs {
     #[arg(long)]
     publish: bool,
     #[command(flatten)]
-    direct: Direct,
+    direct: DirectStoreArgs,
     #[command(flatten)]
-    format: Format,
+    format: OutputFormat,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -57,15 +57,15 @@ struct End {
     records: usize,
 }
 
-pub async fn export(args: ExportArgs, site: &Site, ui: &Ui) -> Result<()> {
-    let site = &args.direct.site(site)?;
+pub async fn export(args: ExportArgs, site: &AppContext, ui: &Ui) -> Result<()> {
+    let site = &args.direct.context_for_existing_store(site)?;
     let written = match &args.output {
         None => write_dump(site, |line| ui.raw_line(line)).await?,
         Some(path) => write_file(&site.env.cwd()?.join(path), site, ui).await?,
     };
     let scope = match &*site.backend {
         Backend::Local { database, .. } => format!("the whole of {database}"),
-        Backend::Remote(_) | Backend::Unusable(_) => {
+        Backend::Remote(_) | Backend::Misconfigured(_) => {
             "your own notes and settings, and the team's library".to_owned()
         }
     };
@@ -85,32 +85,36 @@ struct Written {
     damaged: Vec<Error>,
 }
 
-async fn write_file(path: &Path, site: &Site, ui: &Ui) -> Result<Written> {
-    let mut draft = fs::Draft::private(path)?;
+async fn write_file(path: &Path, site: &AppContext, ui: &Ui) -> Result<Written> {
+    let mut draft = fs::AtomicFile::create_private(path)?;
     let mut file = BufWriter::new(&draft.file);
-    let written = write_dump(site, |line| writeln!(file, "{line}").cannot("write", path)).await?;
-    file.into_inner().map_err(|error| error.into_error()).cannot("write", path)?;
+    let written =
+        write_dump(site, |line| writeln!(file, "{line}").io_context("write", path)).await?;
+    file.into_inner().map_err(|error| error.into_error()).io_context("write", path)?;
     // An older backup may have the only good copy of what is damaged now.
     if !written.damaged.is_empty() && path.is_file() {
-        let partial = fs::resolve(path).with_added_extension("partial");
+        let partial = fs::canonicalize_lenient(path).with_added_extension("partial");
         ui.warn(format!("{} is kept, and this dump is {}", path.display(), partial.display()));
-        draft.retarget(partial);
+        draft.set_target(partial);
     }
-    draft.finish()?;
+    draft.commit()?;
     Ok(written)
 }
 
 /// Returns a page of the dump, with the files of its skill.
-async fn read_page(site: &Site, export: Export) -> Result<Page> {
+async fn read_page(site: &AppContext, export: ExportDump) -> Result<ExportPage> {
     let mut page = site.call(export).await?;
-    if let Some((name, version, files)) = page.skill() {
+    if let Some((name, version, files)) = page.skill_mut() {
         *files = read_files(name, version, |op| site.call(op)).await?;
     }
     Ok(page)
 }
 
-async fn write_dump(site: &Site, mut write: impl FnMut(&str) -> Result<()>) -> Result<Written> {
-    let mut page = read_page(site, Export::default()).await?;
+async fn write_dump(
+    site: &AppContext,
+    mut write: impl FnMut(&str) -> Result<()>,
+) -> Result<Written> {
+    let mut page = read_page(site, ExportDump::default()).await?;
     let mut written = Written::default();
     write(&serde_json::to_string(&Header { cyborgy_dump: FORMAT, user: page.user.clone() })?)?;
     loop {
@@ -118,7 +122,7 @@ async fn write_dump(site: &Site, mut write: impl FnMut(&str) -> Result<()>) -> R
         written.records += page.records.len();
         written.damaged.append(&mut page.damaged);
         let Some(cursor) = page.next else { break };
-        page = read_page(site, Export { cursor, is_personal: false }).await?;
+        page = read_page(site, ExportDump { cursor, is_personal: false }).await?;
     }
     write(&serde_json::to_string(&End { records: written.records })?)?;
     Ok(written)
@@ -135,12 +139,13 @@ fn report_damage(damaged: &[Error], ui: &Ui) -> Result<()> {
     Err(Error::failed(format!("left out {}", text::plural(damaged.len(), "damaged record"))))
 }
 
-pub async fn import(args: ImportArgs, site: &Site, ui: &Ui) -> Result<()> {
-    let (site, is_piped) = (&args.direct.site_or_new(site)?, args.file == Path::new("-"));
+pub async fn import(args: ImportArgs, site: &AppContext, ui: &Ui) -> Result<()> {
+    let (site, is_piped) =
+        (&args.direct.context_allowing_new_store(site)?, args.file == Path::new("-"));
     let input: Box<dyn Read> = if is_piped {
         Box::new(io::stdin())
     } else {
-        Box::new(File::open(&args.file).cannot("read", &args.file)?)
+        Box::new(File::open(&args.file).io_context("read", &args.file)?)
     };
     let mut lines = Lines {
         input: BufReader::new(input),
@@ -162,24 +167,24 @@ pub async fn import(args: ImportArgs, site: &Site, ui: &Ui) -> Result<()> {
             ))
             .hint("upgrade Cyborgy"));
     }
-    let mut imported = Imported::default();
+    let mut imported = ImportReport::default();
     let outcome = add_records(&mut lines, &header.user, args.publish, site, &mut imported).await;
     report(&imported, ui);
-    outcome.and_then(|()| ui.json(args.format, &imported))
+    outcome.and_then(|()| ui.json_if_requested(args.format, &imported))
 }
 
 async fn add_records(
     lines: &mut Lines,
     user: &str,
     publish: bool,
-    site: &Site,
-    imported: &mut Imported,
+    site: &AppContext,
+    imported: &mut ImportReport,
 ) -> Result<()> {
     let again = "importing a whole copy later adds just what is missing";
     let (mut batch, mut bytes, mut count) = (Vec::new(), 0, 0);
     loop {
         let line = lines.next()?;
-        let record = line.as_deref().map(serde_json::from_slice::<Record>);
+        let record = line.as_deref().map(serde_json::from_slice::<DumpRecord>);
         let last = match record {
             Some(Ok(record)) => {
                 batch.push(record);
@@ -200,9 +205,9 @@ async fn add_records(
         };
         if bytes >= BATCH_BYTES || last.is_some() {
             let import =
-                Import { user: user.to_owned(), publish, records: std::mem::take(&mut batch) };
+                ImportDump { user: user.to_owned(), publish, records: std::mem::take(&mut batch) };
             imported.merge(site.call(import).await.map_err(|error| {
-                error.within(format!(
+                error.with_context(format!(
                     "{}, at or before line {}",
                     lines.name.display(),
                     lines.number
@@ -217,15 +222,15 @@ async fn add_records(
 }
 
 /// Copies the user's own part of one store into another.
-pub async fn copy(from: &Site, to: &Site, ui: &Ui) -> Result<()> {
-    let (mut imported, mut next) = (Imported::default(), Some(Default::default()));
+pub async fn copy_personal_data(from: &AppContext, to: &AppContext, ui: &Ui) -> Result<()> {
+    let (mut imported, mut next) = (ImportReport::default(), Some(Default::default()));
     let mut all_damaged = Vec::new();
     while let Some(cursor) = next {
-        let Page { user, records, damaged, next: after, .. } =
-            read_page(from, Export { cursor, is_personal: true }).await?;
+        let ExportPage { user, records, damaged, next: after, .. } =
+            read_page(from, ExportDump { cursor, is_personal: true }).await?;
         all_damaged.extend(damaged);
         if !records.is_empty() {
-            imported.merge(to.call(Import { user, publish: false, records }).await?);
+            imported.merge(to.call(ImportDump { user, publish: false, records }).await?);
         }
         next = after;
     }
@@ -234,23 +239,23 @@ pub async fn copy(from: &Site, to: &Site, ui: &Ui) -> Result<()> {
 }
 
 fn report(
-    Imported { added, present, refused, conflicts, withheld, withdrawn, orphaned }: &Imported,
+    ImportReport { added, present, refused, conflicts, withheld, withdrawn, orphaned }: &ImportReport,
     ui: &Ui,
 ) {
     let also = if present.is_empty() {
         String::new()
     } else {
-        format!(" Already there: {}.", counted(present))
+        format!(" Already there: {}.", format_counts(present))
     };
     ui.status(format!(
         "Added {}.{also}",
-        if added.is_empty() { "nothing".to_owned() } else { counted(added) }
+        if added.is_empty() { "nothing".to_owned() } else { format_counts(added) }
     ));
     if !refused.is_empty() {
         ui.warn(format!(
             "left out {}: accounts, APIs and other users' rows need `--direct`, on the server's \
              machine",
-            counted(refused)
+            format_counts(refused)
         ));
     }
     for (workspace, count) in withheld {
@@ -261,10 +266,10 @@ fn report(
         ));
     }
     if !orphaned.is_empty() {
-        ui.warn(format!("left out {}, as the dump lacks their session", counted(orphaned)));
+        ui.warn(format!("left out {}, as the dump lacks their session", format_counts(orphaned)));
     }
     if !withdrawn.is_empty() {
-        ui.warn(format!("left out {}, revoked or unshared since", counted(withdrawn)));
+        ui.warn(format!("left out {}, revoked or unshared since", format_counts(withdrawn)));
     }
     conflicts
         .iter()
@@ -272,7 +277,7 @@ fn report(
 }
 
 /// As in `3 notes, 1 role`.
-pub fn counted(counts: &BTreeMap<String, usize>) -> String {
+pub fn format_counts(counts: &BTreeMap<String, usize>) -> String {
     super::comma_separated(counts.iter().map(|(noun, count)| text::plural(*count, noun)))
 }
 
@@ -288,15 +293,15 @@ impl Lines {
         loop {
             let mut line = Vec::new();
             if (&mut self.input)
-                .take(limits::REQUEST.max as u64 + 1)
+                .take(limits::REQUEST_BYTES.max as u64 + 1)
                 .read_until(b'\n', &mut line)
-                .cannot("read", &self.name)?
+                .io_context("read", &self.name)?
                 == 0
             {
                 return Ok(None);
             }
             self.number += 1;
-            limits::REQUEST.check(line.len()).map_err(|error| self.fault(&error.message))?;
+            limits::REQUEST_BYTES.check(line.len()).map_err(|error| self.fault(&error.message))?;
             if line.starts_with("\u{feff}".as_bytes()) {
                 line.drain(..3);
             }
@@ -307,6 +312,10 @@ impl Lines {
     }
 
     fn fault(&self, message: &str) -> Error {
-        Error::invalid(message).within(format!("{}:{}", self.name.display(), self.number.max(1)))
+        Error::invalid(message).with_context(format!(
+            "{}:{}",
+            self.name.display(),
+            self.number.max(1)
+        ))
     }
 }

@@ -5,11 +5,11 @@ use std::path::PathBuf;
 
 use clap::Subcommand;
 
-use crate::backend::Site;
-use crate::cli::ui::{Format, Ui};
+use crate::backend::AppContext;
+use crate::cli::ui::{OutputFormat, Ui};
 use crate::error::{Error, Result};
 use crate::model::text;
-use crate::ops::files::{Content, GetFile, ListFiles};
+use crate::ops::files::{FileContent, GetFile, ListFiles};
 use crate::ops::sessions::GetSession;
 use crate::sys::fs;
 
@@ -25,7 +25,7 @@ pub enum Command {
         #[arg(long, value_name = "N", default_value_t = 50)]
         limit: u32,
         #[command(flatten)]
-        format: Format,
+        format: OutputFormat,
     },
     /// Save one in the current folder, where it replaces nothing
     Get {
@@ -37,7 +37,7 @@ pub enum Command {
     },
 }
 
-pub async fn run(command: Command, site: &Site, ui: &Ui) -> Result<()> {
+pub async fn run(command: Command, site: &AppContext, ui: &Ui) -> Result<()> {
     match command {
         Command::List { mut session, limit, format } => {
             if let Some(id) = session.take() {
@@ -49,7 +49,7 @@ pub async fn run(command: Command, site: &Site, ui: &Ui) -> Result<()> {
                         file.id.clone(),
                         file.session.clone(),
                         file.sent_at.strftime("%F %R").to_string(),
-                        text::size(file.size),
+                        text::format_bytes(file.size),
                         file.name.clone(),
                     ]
                 });
@@ -61,21 +61,21 @@ pub async fn run(command: Command, site: &Site, ui: &Ui) -> Result<()> {
             })
         }
         Command::Get { id, output } => {
-            let (file, Content(content)) = site.call(GetFile { id }).await?;
+            let (file, FileContent(content)) = site.call(GetFile { id }).await?;
             let path = match output {
-                Some(path) if path.as_os_str() == "-" => return ui.bytes(&content),
+                Some(path) if path.as_os_str() == "-" => return ui.write_bytes(&content),
                 Some(path) => site.env.cwd()?.join(path),
                 None => new_path(&file.name, site)?,
             };
-            fs::replace_with(&path, 0o666, |file| file.write_all(&content))?;
-            ui.status(format!("Saved {} ({}).", path.display(), text::size(file.size)));
+            fs::write_atomic_with(&path, 0o666, |file| file.write_all(&content))?;
+            ui.status(format!("Saved {} ({}).", path.display(), text::format_bytes(file.size)));
             Ok(())
         }
     }
 }
 
 /// An agent has chosen the name, and a hidden file such as `.bashrc` could run by itself.
-fn new_path(name: &str, site: &Site) -> Result<PathBuf> {
+fn new_path(name: &str, site: &AppContext) -> Result<PathBuf> {
     let path = site.env.cwd()?.join(name);
     let cause = match path.symlink_metadata() {
         _ if name.starts_with('.') || name.contains('/') => "would be hidden, or elsewhere",

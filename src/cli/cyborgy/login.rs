@@ -5,15 +5,15 @@ use std::io::{self, IsTerminal};
 use clap::Args;
 use serde_json::json;
 
-use super::config::{check, warn_of_variables};
+use super::config::{validate_address, warn_if_env_overrides};
 use super::dump;
-use crate::backend::login::{self, Credential, Tokens};
-use crate::backend::{Backend, Database, Remote, Site, device_flow};
-use crate::cli::ui::{Format, Ui};
-use crate::error::{Error, Kind, Result};
-use crate::model::address::Address;
+use crate::backend::login::{self, Credential, TokenStore};
+use crate::backend::{AppContext, Backend, DatabaseLocation, RemoteBackend, device_flow};
+use crate::cli::ui::{OutputFormat, Ui};
+use crate::error::{Error, ErrorKind, Result};
+use crate::model::address::ServerAddress;
 use crate::ops::accounts::tokens::{LogOut, WhoAmI};
-use crate::ops::dump::Count;
+use crate::ops::dump::CountRecords;
 use crate::sys::config::Config;
 use crate::sys::env;
 
@@ -39,12 +39,12 @@ pub struct LogoutArgs {
     force: bool,
 }
 
-pub async fn login(args: LoginArgs, site: &Site, ui: &Ui) -> Result<()> {
+pub async fn login(args: LoginArgs, site: &AppContext, ui: &Ui) -> Result<()> {
     let (built_in, saved) = (
-        Address::built_in(site.profile),
+        ServerAddress::default_for(site.profile),
         login::saved_address(&Config::read(&site.dirs)?, site.profile)?,
     );
-    let in_variable = login::address_in_variable(&site.env)?;
+    let in_variable = login::address_from_env(&site.env)?;
     let typed = args.url.as_deref().map(str::parse).transpose()?;
     let address = typed
         .or(in_variable.clone())
@@ -53,14 +53,15 @@ pub async fn login(args: LoginArgs, site: &Site, ui: &Ui) -> Result<()> {
     let allows_http = args.allow_http || saved == Some((address.clone(), true));
     // An address that came from the variable keeps coming from there.
     let is_to_save = args.url.is_some() || in_variable.is_none();
-    check(&address, allows_http, is_to_save, site)?;
+    validate_address(&address, allows_http, is_to_save, site)?;
 
-    let with = |credential| Remote::new(address.clone(), credential, &site.dirs);
-    let remote = with(Credential::Saved(Tokens::of(&site.dirs)));
+    let with = |credential| RemoteBackend::new(address.clone(), credential, &site.dirs);
+    let remote = with(Credential::Saved(TokenStore::new(&site.dirs)));
     let name = rustix::system::uname().nodename().to_string_lossy().into_owned();
     let authorization =
-        device_flow::begin(&remote, &name).await.map_err(|error| match error.kind {
-            Kind::Unavailable
+        device_flow::request_authorization(&remote, &name).await.map_err(|error| {
+            match error.kind {
+            ErrorKind::Unavailable
                 if address == built_in && saved.is_none() && in_variable.is_none() =>
             {
                 Error::not_found(format!(
@@ -69,18 +70,19 @@ pub async fn login(args: LoginArgs, site: &Site, ui: &Ui) -> Result<()> {
                 ))
                 .hint("for a team's server, run `cyborgy login URL`; to start one, `cyborgy serve`")
             }
-            Kind::Unavailable => error
+            ErrorKind::Unavailable => error
                 .hint("check the address; `cyborgy logout --force` returns to the embedded store"),
             _ => error,
+        }
         })?;
     ui.status(format!(
         "Open {}\nand approve the code {}. Waiting…",
         authorization.verification_uri_complete, authorization.user_code
     ));
-    let token = device_flow::finish(&remote, &authorization).await?;
+    let token = device_flow::poll_for_token(&remote, &authorization).await?;
 
     let (tokens, site_with) =
-        (Tokens::of(&site.dirs), |remote| site.with_backend(Backend::Remote(remote)));
+        (TokenStore::new(&site.dirs), |remote| site.with_backend(Backend::Remote(remote)));
     let earlier = tokens.get(&address)?;
     tokens.set(&address, Some(token))?;
     if is_to_save {
@@ -88,30 +90,32 @@ pub async fn login(args: LoginArgs, site: &Site, ui: &Ui) -> Result<()> {
     }
     if let Some(earlier) = earlier {
         // It may be the very reason for this login that the server no longer knows it.
-        let _ = site_with(with(Credential::Given(earlier))).call(LogOut).await;
+        let _ = site_with(with(Credential::Explicit(earlier))).call(LogOut).await;
     }
     let server = site_with(remote);
     ui.status(format!("Logged in to {address} as {}.", server.call(WhoAmI).await?.user));
-    warn_of_variables(&address, site, ui);
+    warn_if_env_overrides(&address, site, ui);
     if args.no_copy { Ok(()) } else { offer_copy(args.copy, &server, ui).await }
 }
 
-async fn offer_copy(is_agreed: bool, server: &Site, ui: &Ui) -> Result<()> {
-    if !server.dirs.store().exists() {
+async fn offer_copy(is_agreed: bool, server: &AppContext, ui: &Ui) -> Result<()> {
+    if !server.dirs.store_path().exists() {
         return Ok(());
     }
-    let local =
-        server.with_backend(Backend::direct(Database::Sqlite(server.dirs.store()), &server.env));
-    let held = local.call(Count).await?;
+    let local = server.with_backend(Backend::local(
+        DatabaseLocation::Sqlite(server.dirs.store_path()),
+        &server.env,
+    ));
+    let held = local.call(CountRecords).await?;
     if held.is_empty() {
         return Ok(());
     }
     ui.status(format!(
         "The embedded store, which is not used while you are logged in, holds {}.",
-        dump::counted(&held)
+        dump::format_counts(&held)
     ));
     let asks = || {
-        ui.aside(
+        ui.write_stderr(
             "Copy that to the server? Notes stay private to you; skills, roles and cybos become \
              the team's. [y/N] ",
         );
@@ -119,34 +123,38 @@ async fn offer_copy(is_agreed: bool, server: &Site, ui: &Ui) -> Result<()> {
         ["y", "yes"].contains(&&*answer.trim().to_lowercase())
     };
     if is_agreed || (io::stdin().is_terminal() && asks()) {
-        return dump::copy(&local, server, ui).await;
+        return dump::copy_personal_data(&local, server, ui).await;
     }
     ui.status("To copy it later, run `cyborgy export --direct | cyborgy import -`.");
     Ok(())
 }
 
-pub async fn logout(args: LogoutArgs, site: &Site, ui: &Ui) -> Result<()> {
+pub async fn logout(args: LogoutArgs, site: &AppContext, ui: &Ui) -> Result<()> {
     let saved =
         login::saved_address(&Config::read(&site.dirs)?, site.profile)?.map(|(address, _)| address);
-    let Some(address) = login::address_in_variable(&site.env)?.or(saved.clone()) else {
+    let Some(address) = login::address_from_env(&site.env)?.or(saved.clone()) else {
         ui.status("You are not logged in, and the embedded store is in use.");
         return Ok(());
     };
     let (tokens, remote) = (
-        Tokens::of(&site.dirs),
-        Remote::new(address.clone(), Credential::Saved(Tokens::of(&site.dirs)), &site.dirs),
+        TokenStore::new(&site.dirs),
+        RemoteBackend::new(
+            address.clone(),
+            Credential::Saved(TokenStore::new(&site.dirs)),
+            &site.dirs,
+        ),
     );
-    remote.forget_answers()?;
+    remote.clear_cache()?;
     match site.with_backend(Backend::Remote(remote)).call(LogOut).await {
         Ok(()) => ui.status(format!("Logged out of {address}, and revoked the token.")),
-        Err(error) if error.kind == Kind::Unauthenticated => {
+        Err(error) if error.kind == ErrorKind::Unauthenticated => {
             ui.status(format!("There was no saved token for {address} left to revoke."))
         }
         Err(error) if args.force => {
             ui.warn(format!("the token is forgotten, but still valid: {}", error.message))
         }
         Err(error) => {
-            return Err(error.within("the token is not revoked").hint(
+            return Err(error.with_context("the token is not revoked").hint(
                 "try again, or add `--force` and later run `cyborgy tokens revoke` elsewhere",
             ));
         }
@@ -162,7 +170,7 @@ pub async fn logout(args: LogoutArgs, site: &Site, ui: &Ui) -> Result<()> {
     Ok(())
 }
 
-pub async fn whoami(format: Format, site: &Site, ui: &Ui) -> Result<()> {
+pub async fn whoami(format: OutputFormat, site: &AppContext, ui: &Ui) -> Result<()> {
     let (principal, server) =
         (site.call(WhoAmI).await?, site.backend.remote().map(|remote| remote.address.to_string()));
     let report = json!({
@@ -193,7 +201,7 @@ pub async fn whoami(format: Format, site: &Site, ui: &Ui) -> Result<()> {
                 principal
                     .token
                     .as_ref()
-                    .map(|id| format!("{id} ({})", principal.grant.rights()))
+                    .map(|id| format!("{id} ({})", principal.grant.describe_rights()))
                     .unwrap_or_default(),
             ),
         ])

@@ -5,12 +5,12 @@ use serde_json::json;
 
 use super::agent_parser;
 use crate::agent::Agent;
-use crate::backend::Site;
+use crate::backend::AppContext;
 use crate::cli::mcp::{self as server, ServeArgs};
-use crate::cli::ui::{Format, Ui};
+use crate::cli::ui::{OutputFormat, Ui};
 use crate::error::Result;
-use crate::launch::{Project, Registration};
-use crate::sys::{fs, lasting};
+use crate::launch::{McpRegistration, ProjectInstaller};
+use crate::sys::{fs, stable_path};
 
 #[derive(Debug, Subcommand)]
 #[command(defer = true)]
@@ -32,40 +32,49 @@ pub struct TargetArgs {
     #[arg(long)]
     project_local: bool,
     #[command(flatten)]
-    format: Format,
+    format: OutputFormat,
 }
 
-pub async fn run(command: Command, site: &Site, ui: &Ui) -> Result<()> {
+pub async fn run(command: Command, site: &AppContext, ui: &Ui) -> Result<()> {
     let (args, installs) = match command {
         Command::Install(args) => (args, true),
         Command::Uninstall(args) => (args, false),
         Command::Serve(args) => return server::run(args, site).await,
     };
     let TargetArgs { target: agent, project_local, format } = args;
-    agent.settle(&site.dirs).iter().for_each(|news| ui.warn(news));
+    agent.sync_home(&site.dirs).iter().for_each(|news| ui.warn(news));
     let registration = if project_local {
-        Registration::for_project(site, agent, &Project::here(site, agent)?.root)?
+        McpRegistration::for_project(
+            site,
+            agent,
+            &ProjectInstaller::for_current_dir(site, agent)?.root,
+        )?
     } else {
-        Registration::for_user(site, agent)?
+        McpRegistration::for_user(site, agent)?
     };
 
     let changed = match (installs, project_local) {
-        (true, true) => registration.install(Project::COMMAND)?,
-        (true, false) => registration.install(fs::utf8(&lasting::path(&site.env)?)?)?,
+        (true, true) => registration.install(ProjectInstaller::PORTABLE_COMMAND)?,
+        (true, false) => {
+            registration.install(fs::path_to_str(&stable_path::find_executable(&site.env)?)?)?
+        }
         (false, _) => registration.uninstall()?,
     };
-    let (title, path) = (agent.title, registration.path.display());
+    let (title, path) = (agent.display_name, registration.config_path.display());
     ui.status(match (installs, changed) {
         (true, true) => format!("Registered the server for {title} in {path}."),
         (true, false) => format!("{path} already has the server."),
         (false, true) => format!("Removed the server from {path}."),
         (false, false) => format!("{path} does not have the server."),
     });
-    if !installs && changed && !project_local && agent.native.needs_entry {
+    if !installs && changed && !project_local && agent.native_config.needs_registration {
         ui.status(format!(
             "`cyborgy {}` needs that entry, and adds it again when you run it.",
             agent.name
         ));
     }
-    ui.json(format, &json!({"name": agent.name, "path": path.to_string(), "changed": changed}))
+    ui.json_if_requested(
+        format,
+        &json!({"name": agent.name, "path": path.to_string(), "changed": changed}),
+    )
 }

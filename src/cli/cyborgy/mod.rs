@@ -4,7 +4,7 @@ mod apis;
 mod completions;
 mod config;
 mod cybo;
-mod direct;
+mod direct_store;
 mod doctor;
 mod dump;
 mod files;
@@ -12,9 +12,9 @@ mod login;
 mod mcp;
 mod memory;
 mod models;
-mod myself;
 mod project_files;
 mod roles;
+mod self_cmd;
 mod serve;
 mod sessions;
 mod skills;
@@ -32,10 +32,10 @@ use std::time::Duration;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{Arg, ArgMatches, Command, Subcommand};
 
-use super::ui::Format;
-use super::{ENTRY_POINTS, Exit, Ui, parsed};
-use crate::agent::{self, Agent, Args, Survey};
-use crate::backend::Site;
+use super::ui::OutputFormat;
+use super::{ENTRY_POINTS, Exit, Ui, parse_matches};
+use crate::agent::{self, Agent, AgentArgs, Prober};
+use crate::backend::AppContext;
 use crate::error::{Error, Result};
 use crate::model::duration;
 use crate::model::name::Name;
@@ -96,7 +96,7 @@ enum Commands {
     /// Revoke this machine's token, and return to the embedded store
     Logout(login::LogoutArgs),
     /// Show who the server takes you for
-    Whoami(Format),
+    Whoami(OutputFormat),
     /// Invite and remove a server's users
     Users(users::UsersArgs),
     /// Make and revoke tokens, for CI and for agents elsewhere
@@ -112,7 +112,7 @@ enum Commands {
     Completions(completions::CompletionsArgs),
     /// Verify, install, update or remove this program
     #[command(subcommand, name = "self")]
-    Myself(myself::Command),
+    SelfCmd(self_cmd::Command),
     /// Act as another entry point, where a link to this program is awkward
     RunAs {
         #[arg(value_parser = ENTRY_POINTS.map(|(program, profile)| program.name(profile)))]
@@ -123,23 +123,26 @@ enum Commands {
 }
 
 #[derive(Debug, Clone, Copy, clap::Args)]
-struct Timeout {
+struct ProbeTimeoutArgs {
     /// Give up on an agent after this many seconds [default: 45]
     #[arg(long, value_name = "SECONDS", value_parser = timeout)]
     timeout: Option<Duration>,
 }
 
-impl Timeout {
-    fn survey(self, site: &Site) -> Survey<'_> {
-        let usual = Survey::of(&site.env, &site.dirs);
-        Survey { timeout: self.timeout.unwrap_or(usual.timeout), ..usual }
+impl ProbeTimeoutArgs {
+    fn prober(self, site: &AppContext) -> Prober<'_> {
+        let usual = Prober::new(&site.env, &site.dirs);
+        Prober { timeout: self.timeout.unwrap_or(usual.timeout), ..usual }
     }
 }
 
 pub fn command() -> Command {
-    let wrappers = agent::ALL.map(|agent| {
+    let wrappers = agent::ALL_AGENTS.map(|agent| {
         Command::new(agent.name)
-            .about(format!("Start {} with this workspace's memory, skills and role", agent.title))
+            .about(format!(
+                "Start {} with this workspace's memory, skills and role",
+                agent.display_name
+            ))
             .arg(Arg::new("ARGS").num_args(0..).help("Passed on to the agent"))
     });
     let role = Arg::new("role")
@@ -162,7 +165,7 @@ pub fn command() -> Command {
 pub fn split_off_agent_args(args: &mut Vec<OsString>) -> Vec<OsString> {
     let mut index = 1;
     while let Some(arg) = args.get(index).map(|arg| arg.to_string_lossy()) {
-        if agent::named(&arg).is_some() {
+        if agent::find_by_name(&arg).is_some() {
             return args.split_off(index + 1);
         }
         if !arg.starts_with('-') {
@@ -176,17 +179,17 @@ pub fn split_off_agent_args(args: &mut Vec<OsString>) -> Vec<OsString> {
 pub async fn run(
     matches: &ArgMatches,
     agent_args: Vec<OsString>,
-    site: &Site,
+    site: &AppContext,
     ui: &Ui,
 ) -> Result<Exit> {
-    if let Some(agent) = matches.subcommand_name().and_then(agent::named) {
-        return wrapper::run(agent, Args(agent_args), matches.get_one("cybo"), site, ui).await;
+    if let Some(agent) = matches.subcommand_name().and_then(agent::find_by_name) {
+        return wrapper::run(agent, AgentArgs(agent_args), matches.get_one("cybo"), site, ui).await;
     }
     if matches.contains_id("cybo") {
         return Err(Error::usage("`--cybo` goes only before an agent's name")
             .hint("to start a session as a cybo, run `cyborgy cybo spawn SLUG`"));
     }
-    match parsed(matches)? {
+    match parse_matches(matches)? {
         Commands::Memory(command) => memory::run(command, site, ui).await?,
         Commands::Skills(command) => skills::run(command, site, ui).await?,
         Commands::Roles(command) => roles::run(command, site, ui).await?,
@@ -212,7 +215,7 @@ pub async fn run(
         Commands::Export(args) => dump::export(args, site, ui).await?,
         Commands::Import(args) => dump::import(args, site, ui).await?,
         Commands::Completions(args) => completions::run(args, ui)?,
-        Commands::Myself(command) => myself::run(command, site, ui).await?,
+        Commands::SelfCmd(command) => self_cmd::run(command, site, ui).await?,
         Commands::RunAs { name, .. } => {
             return Err(Error::usage("`run-as` has to come first")
                 .hint(format!("run `cyborgy run-as {name} …`")));
@@ -222,8 +225,8 @@ pub async fn run(
 }
 
 fn agent_parser() -> impl TypedValueParser<Value = &'static Agent> {
-    PossibleValuesParser::new(agent::ALL.map(|agent| agent.name))
-        .try_map(|name| agent::named(&name).ok_or("no such agent"))
+    PossibleValuesParser::new(agent::ALL_AGENTS.map(|agent| agent.name))
+        .try_map(|name| agent::find_by_name(&name).ok_or("no such agent"))
 }
 
 fn comma_separated(items: impl IntoIterator<Item = impl ToString>) -> String {
@@ -238,7 +241,7 @@ fn timeout(text: &str) -> Result<Duration, &'static str> {
         .ok_or("write it as 45 or 2m, up to an hour")
 }
 
-fn report_missing<'a>(ui: &Ui, agents: impl IntoIterator<Item = &'a str>) {
+fn report_missing_agents<'a>(ui: &Ui, agents: impl IntoIterator<Item = &'a str>) {
     let missing = comma_separated(agents);
     if !missing.is_empty() {
         ui.status(format!("Not installed: {missing}"));

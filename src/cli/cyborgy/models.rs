@@ -4,12 +4,12 @@ use clap::builder::PossibleValuesParser;
 use clap::{Args, Subcommand};
 use serde_json::json;
 
-use super::Timeout;
-use crate::agent::{self, SourceKind};
-use crate::backend::Site;
-use crate::cli::ui::{Format, Ui};
+use super::ProbeTimeoutArgs;
+use crate::agent::{self, ModelSourceKind};
+use crate::backend::AppContext;
+use crate::cli::ui::{OutputFormat, Ui};
 use crate::error::Result;
-use crate::model::models::{ModelCatalog, Status};
+use crate::model::model_catalog::{ModelCatalog, ModelCatalogStatus};
 
 #[derive(Debug, Subcommand)]
 #[command(defer = true)]
@@ -23,7 +23,7 @@ pub struct ListArgs {
     /// Ask only this agent
     #[arg(long, value_name = "AGENT", default_value = "all",
         value_parser = PossibleValuesParser::new(
-            agent::ALL.iter().map(|agent| agent.name).chain(["all"])
+            agent::ALL_AGENTS.iter().map(|agent| agent.name).chain(["all"])
         ))]
     tool: String,
     /// Leave out fixed lists, which may not be what your account can use
@@ -36,34 +36,35 @@ pub struct ListArgs {
     #[arg(long)]
     cached: bool,
     #[command(flatten)]
-    timeout: Timeout,
+    timeout: ProbeTimeoutArgs,
     #[command(flatten)]
-    format: Format,
+    format: OutputFormat,
 }
 
-pub fn run(Command::List(args): Command, site: &Site, ui: &Ui) -> Result<()> {
-    let agents = agent::named(&args.tool).map_or(agent::ALL.to_vec(), |agent| vec![agent]);
+pub fn run(Command::List(args): Command, site: &AppContext, ui: &Ui) -> Result<()> {
+    let agents =
+        agent::find_by_name(&args.tool).map_or(agent::ALL_AGENTS.to_vec(), |agent| vec![agent]);
     let excluded = [
-        (args.no_fallback, SourceKind::Fallback),
-        (args.no_interactive_probe, SourceKind::Interactive),
+        (args.no_fallback, ModelSourceKind::Fallback),
+        (args.no_interactive_probe, ModelSourceKind::Interactive),
     ];
     let excluded: Vec<_> = excluded
         .into_iter()
         .filter_map(|(is_excluded, kind)| is_excluded.then_some(kind))
         .collect();
-    let catalogs = args.timeout.survey(site).each(&agents, |survey, agent| {
+    let catalogs = args.timeout.prober(site).map_parallel(&agents, |survey, agent| {
         if args.cached {
             survey.cached_models(agent, &excluded)
         } else {
-            survey.models(agent, &excluded)
+            survey.fetch_models(agent, &excluded)
         }
     });
 
     ui.show(args.format, &json!({"catalogs": catalogs}), |_| {
         let (missing, installed): (Vec<_>, Vec<_>) =
-            catalogs.iter().partition(|catalog| catalog.status == Status::Unavailable);
+            catalogs.iter().partition(|catalog| catalog.status == ModelCatalogStatus::Unavailable);
         installed.into_iter().try_for_each(|catalog| show(catalog, ui))?;
-        super::report_missing(ui, missing.iter().map(|catalog| &*catalog.tool));
+        super::report_missing_agents(ui, missing.iter().map(|catalog| &*catalog.tool));
         Ok(())
     })
 }
@@ -73,12 +74,14 @@ fn show(catalog: &ModelCatalog, ui: &Ui) -> Result<()> {
     let (source, reason) =
         (source.as_deref().unwrap_or_default(), reason.as_deref().unwrap_or_default());
     ui.line(match status {
-        Status::Ok => format!("{tool}, from {source}"),
-        Status::Fallback => {
+        ModelCatalogStatus::Ok => format!("{tool}, from {source}"),
+        ModelCatalogStatus::Fallback => {
             format!("{tool}, a fallback from {source} ({reason})").replace(" ()", "")
         }
-        Status::Unknown | Status::Unavailable => format!("{tool}: unknown, as {reason}"),
-        Status::Error => format!("{tool}: failed ({reason})"),
+        ModelCatalogStatus::Unknown | ModelCatalogStatus::Unavailable => {
+            format!("{tool}: unknown, as {reason}")
+        }
+        ModelCatalogStatus::Error => format!("{tool}: failed ({reason})"),
     })?;
     let width = models.iter().map(|model| model.id.chars().count()).max().unwrap_or_default();
     for model in models {

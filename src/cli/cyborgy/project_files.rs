@@ -1,24 +1,27 @@
 //! What `--project-local` writes, and how that is reported.
 
 use crate::agent::Agent;
-use crate::backend::Site;
+use crate::backend::AppContext;
 use crate::cli::Ui;
 use crate::error::Result;
-use crate::launch::{Change, Project, Registration, Touched};
+use crate::launch::{FileChange, FileChangeKind, McpRegistration, ProjectInstaller};
 use crate::model::name::Name;
-use crate::model::skill::Via;
+use crate::model::skill::EnabledBy;
 use crate::ops::workspace::GetWorkspace;
 
 /// Makes the project's files match the workspace. The user's global skills are not the project's.
-pub async fn sync(site: &Site, agent: &Agent, ui: &Ui) -> Result<Vec<Touched>> {
-    let project = Project::here(site, agent)?;
+pub async fn sync(site: &AppContext, agent: &Agent, ui: &Ui) -> Result<Vec<FileChange>> {
+    let project = ProjectInstaller::for_current_dir(site, agent)?;
     let mut skills = site.call(GetWorkspace).await?.skills;
-    skills.retain(|skill| skill.via != Via::Global);
+    skills.retain(|skill| skill.enabled_by != EnabledBy::Global);
 
-    let registration = Registration::for_project(site, agent, &project.root)?;
-    let change =
-        if registration.install(Project::COMMAND)? { Change::Written } else { Change::Unchanged };
-    let mut touched = vec![project.touched(&registration.path, change)];
+    let registration = McpRegistration::for_project(site, agent, &project.root)?;
+    let change = if registration.install(ProjectInstaller::PORTABLE_COMMAND)? {
+        FileChangeKind::Written
+    } else {
+        FileChangeKind::Unchanged
+    };
+    let mut touched = vec![project.file_change(&registration.config_path, change)];
     for skill in &skills {
         touched.extend(project.write_skill(&skill.name, &skill.version).await?);
     }
@@ -30,30 +33,30 @@ pub async fn sync(site: &Site, agent: &Agent, ui: &Ui) -> Result<Vec<Touched>> {
 }
 
 pub async fn write_skills(
-    site: &Site,
+    site: &AppContext,
     agent: &Agent,
     skills: impl IntoIterator<Item = (&Name, &str)>,
     ui: &Ui,
 ) -> Result<()> {
-    let project = Project::here(site, agent)?;
+    let project = ProjectInstaller::for_current_dir(site, agent)?;
     for (name, version) in skills {
         report(&project.write_skill(name, version).await?, ui);
     }
     Ok(())
 }
 
-fn report(touched: &[Touched], ui: &Ui) {
-    for Touched { name, change } in touched {
+fn report(touched: &[FileChange], ui: &Ui) {
+    for FileChange { name, change } in touched {
         let name = name.display();
         match change {
-            Change::Written => ui.status(format!("Wrote {name}")),
-            Change::Unchanged => ui.status(format!("Unchanged {name}")),
-            Change::Removed => ui.status(format!("Removed {name}")),
-            Change::Kept => ui.warn(format!(
+            FileChangeKind::Written => ui.status(format!("Wrote {name}")),
+            FileChangeKind::Unchanged => ui.status(format!("Unchanged {name}")),
+            FileChangeKind::Removed => ui.status(format!("Removed {name}")),
+            FileChangeKind::Kept => ui.warn(format!(
                 "left {name} as it is: it was edited, or another tool wrote it; remove it if you \
                  do not need it"
             )),
-            Change::LeftOut => ui.warn(format!("left out {name}, which may hold secrets")),
+            FileChangeKind::LeftOut => ui.warn(format!("left out {name}, which may hold secrets")),
         }
     }
 }

@@ -5,8 +5,8 @@ use std::path::PathBuf;
 use clap::{ArgGroup, Args, Subcommand};
 
 use super::comma_separated;
-use crate::backend::Site;
-use crate::cli::ui::{Format, Ui};
+use crate::backend::AppContext;
+use crate::cli::ui::{OutputFormat, Ui};
 use crate::error::Result;
 use crate::model::name::Name;
 use crate::model::role::Role;
@@ -20,13 +20,13 @@ pub enum Command {
     /// Define a role
     Create(RoleArgs),
     /// List the roles
-    List(Format),
+    List(OutputFormat),
     /// Show a role's skills and instructions
     Show {
         /// The role's name
         name: Name,
         #[command(flatten)]
-        format: Format,
+        format: OutputFormat,
     },
     /// Replace a role's instructions, or add or remove skills and APIs
     #[command(group = ArgGroup::new("change").required(true).multiple(true)
@@ -72,18 +72,18 @@ pub struct RoleArgs {
     #[arg(long = "api", value_name = "API")]
     apis: Vec<Name>,
     #[command(flatten)]
-    format: Format,
+    format: OutputFormat,
 }
 
 impl RoleArgs {
     fn instructions(&self) -> Result<Option<String>> {
         let from_file =
-            self.instructions_file.as_ref().map(|path| fs::read_text(path, limits::PROMPT));
+            self.instructions_file.as_ref().map(|path| fs::read_text(path, limits::PROMPT_BYTES));
         Ok(from_file.transpose()?.or_else(|| self.instructions.clone()))
     }
 }
 
-pub async fn run(command: Command, site: &Site, ui: &Ui) -> Result<()> {
+pub async fn run(command: Command, site: &AppContext, ui: &Ui) -> Result<()> {
     match command {
         Command::Create(args) => {
             let instructions = args.instructions()?.unwrap_or_default();
@@ -100,14 +100,14 @@ pub async fn run(command: Command, site: &Site, ui: &Ui) -> Result<()> {
                 "Created role {name}. Use it with `cyborgy roles assign {name}` or `cyborgy \
                  --role {name} AGENT`."
             ));
-            ui.json(args.format, &role)?;
+            ui.json_if_requested(args.format, &role)?;
         }
         Command::List(format) => ui.show(format, &site.call(ListRoles).await?, |roles| {
             let rows = roles.iter().map(|role| {
-                let summary = text::shorten(&text::one_line(&role.instructions), 100).into_owned();
+                let summary = text::truncate(&text::one_line(&role.instructions), 100).into_owned();
                 [
                     role.name.to_string(),
-                    text::shorten(&comma_separated(&role.skills), 40).into_owned(),
+                    text::truncate(&comma_separated(&role.skills), 40).into_owned(),
                     summary,
                 ]
             });
@@ -134,7 +134,7 @@ pub async fn run(command: Command, site: &Site, ui: &Ui) -> Result<()> {
         }
         Command::Edit { role: args, remove_skills, remove_apis } => {
             let edit = EditRole {
-                basis: None,
+                base_digest: None,
                 instructions: args.instructions()?,
                 name: args.name,
                 add_skills: args.skills.into_iter().collect(),
@@ -144,7 +144,7 @@ pub async fn run(command: Command, site: &Site, ui: &Ui) -> Result<()> {
             };
             let role = site.call(edit).await?;
             ui.status(format!("Changed role {}.", role.name));
-            ui.json(args.format, &role)?;
+            ui.json_if_requested(args.format, &role)?;
         }
         Command::Remove { name } => match site.call(RemoveRole { name: name.clone() }).await? {
             0 => ui.status(format!("Removed role {name}.")),

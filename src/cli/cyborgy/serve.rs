@@ -5,14 +5,14 @@ use std::path::PathBuf;
 
 use clap::Args;
 
-use super::direct::database;
-use crate::backend::{SecretKey, Site};
+use super::direct_store::resolve_database;
+use crate::backend::{AppContext, SecretKey};
 use crate::cli::Ui;
 use crate::error::{Error, Result};
-use crate::model::address::Address;
-use crate::model::advert::Advert;
-use crate::ops::accounts::users::LINK_DAYS;
-use crate::server::{Server, Settings};
+use crate::model::address::ServerAddress;
+use crate::model::release_target::ReleaseTarget;
+use crate::ops::accounts::users::LINK_LIFETIME_DAYS;
+use crate::server::{Server, ServerSettings};
 use crate::sys::env;
 
 #[derive(Debug, Args)]
@@ -25,7 +25,7 @@ pub struct ServeArgs {
     database: Option<String>,
     /// The address at which users reach it, such as that of a proxy
     #[arg(long, value_name = "URL")]
-    public_url: Option<Address>,
+    public_url: Option<ServerAddress>,
     /// Serve TLS with this PEM certificate chain; SIGHUP reads it again
     #[arg(long, value_name = "FILE", requires = "tls_key")]
     tls_cert: Option<PathBuf>,
@@ -46,26 +46,26 @@ pub struct ServeArgs {
     withdraw_release: bool,
 }
 
-pub async fn run(args: ServeArgs, site: &Site, ui: &Ui) -> Result<()> {
-    let database = database(args.database, site)?;
-    let advert = Advert::from_variables(|name| site.env.text(name), site.profile)?;
+pub async fn run(args: ServeArgs, site: &AppContext, ui: &Ui) -> Result<()> {
+    let database = resolve_database(args.database, site)?;
+    let advert = ReleaseTarget::from_env(|name| site.env.var_string(name), site.profile)?;
     if advert.is_some() && args.withdraw_release {
         return Err(Error::usage(
             "the CYBORGY_CLI_ variables advertise a release, and `--withdraw-release` withdraws it",
         )
         .hint("leave out one of the two"));
     }
-    let settings = Settings {
-        listen: args.listen.unwrap_or((Ipv4Addr::LOCALHOST, site.profile.port()).into()),
+    let settings = ServerSettings {
+        listen: args.listen.unwrap_or((Ipv4Addr::LOCALHOST, site.profile.default_port()).into()),
         database: database.clone(),
-        secret_key: SecretKey(site.env.text(env::SECRET_KEY)),
+        secret_key: SecretKey(site.env.var_string(env::SECRET_KEY)),
         public_url: args.public_url,
         tls: args.tls_cert.zip(args.tls_key),
         allows_http: args.allow_http,
         tunnel_domain: args.tunnel_domain,
         advertise: args.advertise,
-        advert,
-        withdraws_release: args.withdraw_release,
+        release_target: advert,
+        clears_release: args.withdraw_release,
         profile: site.profile,
     };
     let server = Server::open(settings).await?;
@@ -73,11 +73,11 @@ pub async fn run(args: ServeArgs, site: &Site, ui: &Ui) -> Result<()> {
     ui.line(format!("Serving {database} at {}", server.address))?;
     if let Some(link) = &server.sign_in_link {
         ui.line(format!(
-            "To sign in as its owner, open this link. It works once, within {LINK_DAYS} \
+            "To sign in as its owner, open this link. It works once, within {LINK_LIFETIME_DAYS} \
              days:\n{link}"
         ))?;
     }
-    if let Some(advert) = &server.advert {
+    if let Some(advert) = &server.release_target {
         ui.line(format!("Advertising release {} to workers", advert.release.version))?;
     } else if args.withdraw_release {
         ui.line("No release is advertised, so workers run their own binaries")?;

@@ -2,11 +2,11 @@
 
 use clap::{Args, Subcommand};
 
-use super::direct::Direct;
-use crate::backend::Site;
-use crate::cli::ui::{Format, Ui};
+use super::direct_store::DirectStoreArgs;
+use crate::backend::AppContext;
+use crate::cli::ui::{OutputFormat, Ui};
 use crate::error::{Error, Result};
-use crate::model::access::Grant;
+use crate::model::access::TokenGrant;
 use crate::model::name::Name;
 use crate::model::workspace;
 use crate::ops::accounts::tokens::{CreateToken, ListTokens, RevokeToken};
@@ -16,7 +16,7 @@ pub struct TokensArgs {
     #[command(subcommand)]
     command: Command,
     #[command(flatten)]
-    direct: Direct,
+    direct: DirectStoreArgs,
 }
 
 #[derive(Debug, Subcommand)]
@@ -38,10 +38,10 @@ enum Command {
         #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=3650))]
         days: Option<u32>,
         #[command(flatten)]
-        format: Format,
+        format: OutputFormat,
     },
     /// List your tokens, logins and browser sessions
-    List(Format),
+    List(OutputFormat),
     /// End one of them, at once and everywhere
     Revoke {
         /// Its name or id
@@ -49,8 +49,8 @@ enum Command {
     },
 }
 
-pub async fn run(args: TokensArgs, site: &Site, ui: &Ui) -> Result<()> {
-    let site = &args.direct.site(site)?;
+pub async fn run(args: TokensArgs, site: &AppContext, ui: &Ui) -> Result<()> {
+    let site = &args.direct.context_for_existing_store(site)?;
     match args.command {
         Command::Create { name, workspace, role, full, days, format } => {
             let workspace = match workspace.as_deref() {
@@ -59,14 +59,14 @@ pub async fn run(args: TokensArgs, site: &Site, ui: &Ui) -> Result<()> {
                     return Err(Error::usage(format!("{path} is a folder, not a workspace's id"))
                         .hint("run this there, with `--workspace .`"));
                 }
-                named => named.map(workspace::named),
+                named => named.map(workspace::normalize_id),
             };
-            let grant = Grant { is_full: full, workspace, role, session: None };
+            let grant = TokenGrant { is_full: full, workspace, role, session: None };
             let new = site.call(CreateToken { name, grant: grant.clone(), days }).await?;
             ui.status(format!(
                 "Created the token {} ({}). It is shown only this once.",
                 new.name,
-                grant.rights()
+                grant.describe_rights()
             ));
             ui.show(format, &new, |new| ui.line(&new.token))
         }
@@ -81,7 +81,7 @@ pub async fn run(args: TokensArgs, site: &Site, ui: &Ui) -> Result<()> {
                     token.kind.name().to_owned(),
                     created,
                     expires,
-                    token.grant.rights(),
+                    token.grant.describe_rights(),
                 ]
             });
             ui.table(

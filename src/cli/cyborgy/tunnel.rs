@@ -5,9 +5,9 @@ use std::time::Duration;
 use clap::Subcommand;
 use tokio::sync::mpsc;
 
-use crate::backend::Site;
-use crate::backend::tunnel::{Opened, USUAL_LIFETIME};
-use crate::cli::ui::{Format, Ui};
+use crate::backend::AppContext;
+use crate::backend::tunnel::{DEFAULT_LIFETIME, TunnelHandle};
+use crate::cli::ui::{OutputFormat, Ui};
 use crate::error::Result;
 use crate::model::duration;
 use crate::ops::tunnels::{CloseTunnel, ListTunnels, Tunnel};
@@ -27,10 +27,10 @@ pub enum Command {
         #[arg(long)]
         public: bool,
         #[command(flatten)]
-        format: Format,
+        format: OutputFormat,
     },
     /// List your open tunnels
-    List(Format),
+    List(OutputFormat),
     /// Close one, and cut its connections
     Close {
         /// The tunnel's id
@@ -38,14 +38,15 @@ pub enum Command {
     },
 }
 
-pub async fn run(command: Command, site: &Site, ui: &Ui) -> Result<()> {
+pub async fn run(command: Command, site: &AppContext, ui: &Ui) -> Result<()> {
     match command {
         Command::Open { port, ttl, public, format } => {
             let (signalled, mut signals) = mpsc::unbounded_channel();
-            signals::on_stop(move || _ = signalled.send(()))?;
-            let session = site.env.text(env::SESSION).map(|session| (session, None));
+            signals::on_shutdown(move || _ = signalled.send(()))?;
+            let session = site.env.var_string(env::SESSION).map(|session| (session, None));
             let mut opened =
-                Opened::open(site, port, ttl.unwrap_or(USUAL_LIFETIME), public, session).await?;
+                TunnelHandle::open(site, port, ttl.unwrap_or(DEFAULT_LIFETIME), public, session)
+                    .await?;
             ui.show(format, &opened.tunnel, |tunnel| ui.line(&tunnel.url))?;
             ui.status(format!(
                 "Port {port} is open to {} until {}. Ctrl-C closes it.",
@@ -53,7 +54,7 @@ pub async fn run(command: Command, site: &Site, ui: &Ui) -> Result<()> {
                 until(&opened.tunnel)
             ));
             tokio::select! {
-                () = opened.ended() => {}
+                () = opened.wait_closed() => {}
                 _ = signals.recv() => opened.close().await,
             }
             ui.status("The tunnel is closed.");

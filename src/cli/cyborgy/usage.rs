@@ -2,12 +2,12 @@
 
 use clap::Args;
 
-use super::{Timeout, agent_parser};
+use super::{ProbeTimeoutArgs, agent_parser};
 use crate::agent::{self, Agent};
-use crate::backend::Site;
-use crate::cli::ui::{Format, Ui};
+use crate::backend::AppContext;
+use crate::cli::ui::{OutputFormat, Ui};
 use crate::error::Result;
-use crate::model::quota::{Status, Usage};
+use crate::model::quota::{QuotaStatus, QuotaUsage};
 use crate::model::text;
 
 #[derive(Debug, Args)]
@@ -16,17 +16,18 @@ pub struct UsageArgs {
     #[arg(long, value_name = "AGENT", value_parser = agent_parser())]
     tool: Option<&'static Agent>,
     #[command(flatten)]
-    timeout: Timeout,
+    timeout: ProbeTimeoutArgs,
     #[command(flatten)]
-    format: Format,
+    format: OutputFormat,
 }
 
-pub fn run(args: UsageArgs, site: &Site, ui: &Ui) -> Result<()> {
-    let agents = args.tool.map_or(agent::ALL.to_vec(), |agent| vec![agent]);
-    let report = args.timeout.survey(site).each(&agents, |survey, agent| survey.usage(agent));
+pub fn run(args: UsageArgs, site: &AppContext, ui: &Ui) -> Result<()> {
+    let agents = args.tool.map_or(agent::ALL_AGENTS.to_vec(), |agent| vec![agent]);
+    let report =
+        args.timeout.prober(site).map_parallel(&agents, |survey, agent| survey.fetch_usage(agent));
     ui.show(args.format, &report, |report| {
         let (missing, installed): (Vec<_>, Vec<_>) =
-            report.iter().partition(|usage| usage.status == Status::Unavailable);
+            report.iter().partition(|usage| usage.status == QuotaStatus::Unavailable);
         ui.table(
             ["AGENT", "WINDOW", "USED", "LEFT", "RESETS"],
             installed.iter().flat_map(|usage| rows(usage)),
@@ -35,18 +36,18 @@ pub fn run(args: UsageArgs, site: &Site, ui: &Ui) -> Result<()> {
         for usage in installed {
             usage.reason.iter().for_each(|reason| ui.status(format!("{}: {reason}", usage.name)));
         }
-        super::report_missing(ui, missing.iter().map(|usage| &*usage.name));
+        super::report_missing_agents(ui, missing.iter().map(|usage| &*usage.name));
         Ok(())
     })
 }
 
-fn rows(usage: &Usage) -> Vec<[String; 5]> {
+fn rows(usage: &QuotaUsage) -> Vec<[String; 5]> {
     const UNKNOWN: &str = "unknown";
     if usage.windows.is_empty() {
         return vec![[&usage.name, "-", UNKNOWN, UNKNOWN, UNKNOWN].map(str::to_owned)];
     }
     let rows = usage.windows.iter().map(|window| {
-        let exact = window.resets_at.map(text::time);
+        let exact = window.resets_at.map(text::format_time);
         [
             usage.name.clone(),
             window.name.clone(),

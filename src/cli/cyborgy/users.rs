@@ -3,14 +3,14 @@
 use clap::{Args, Subcommand};
 use serde_json::json;
 
-use super::direct::Direct;
-use crate::backend::Site;
-use crate::cli::ui::{Format, Ui};
+use super::direct_store::DirectStoreArgs;
+use crate::backend::AppContext;
+use crate::cli::ui::{OutputFormat, Ui};
 use crate::error::Result;
-use crate::model::address::Address;
+use crate::model::address::ServerAddress;
 use crate::model::name::Name;
 use crate::ops::accounts::users::{
-    InviteUser, LINK_DAYS, Link, ListUsers, RemoveUser, ResetUser, Status,
+    InviteUser, LINK_LIFETIME_DAYS, ListUsers, PasswordLink, RemoveUser, ResetUser, UserStatus,
 };
 
 #[derive(Debug, Args)]
@@ -18,7 +18,7 @@ pub struct UsersArgs {
     #[command(subcommand)]
     command: Command,
     #[command(flatten)]
-    direct: Direct,
+    direct: DirectStoreArgs,
 }
 
 #[derive(Debug, Subcommand)]
@@ -31,16 +31,16 @@ enum Command {
         #[arg(long)]
         owner: bool,
         #[command(flatten)]
-        format: Format,
+        format: OutputFormat,
     },
     /// List the users
-    List(Format),
+    List(OutputFormat),
     /// End a user's password and tokens, and print a link at which they choose a new password
     Reset {
         /// The user
         name: Name,
         #[command(flatten)]
-        format: Format,
+        format: OutputFormat,
     },
     /// Revoke a user's password and tokens; what they have shared stays
     Remove {
@@ -52,14 +52,14 @@ enum Command {
     },
 }
 
-pub async fn run(args: UsersArgs, site: &Site, ui: &Ui) -> Result<()> {
-    let site = &args.direct.site(site)?;
-    let show_link = |name: &Name, link: Link, format| {
+pub async fn run(args: UsersArgs, site: &AppContext, ui: &Ui) -> Result<()> {
+    let site = &args.direct.context_for_existing_store(site)?;
+    let show_link = |name: &Name, link: PasswordLink, format| {
         let server = site.backend.remote().map(|remote| remote.address.to_string()).or(link.server);
-        let url =
-            server.unwrap_or_else(|| Address::built_in(site.profile).to_string()) + &link.path;
+        let url = server.unwrap_or_else(|| ServerAddress::default_for(site.profile).to_string())
+            + &link.path;
         ui.status(format!(
-            "Give this link to {name} alone. It works once, within {LINK_DAYS} days."
+            "Give this link to {name} alone. It works once, within {LINK_LIFETIME_DAYS} days."
         ));
         ui.show(format, &json!({"name": name, "link": url}), |_| ui.line(&url))
     };
@@ -77,9 +77,9 @@ pub async fn run(args: UsersArgs, site: &Site, ui: &Ui) -> Result<()> {
         Command::List(format) => ui.show(format, &site.call(ListUsers).await?, |users| {
             let rows = users.iter().map(|user| {
                 let status = match user.status {
-                    Status::Invited => "no password yet",
-                    Status::Active => "active",
-                    Status::Removed => "removed",
+                    UserStatus::Invited => "no password yet",
+                    UserStatus::Active => "active",
+                    UserStatus::Removed => "removed",
                 };
                 [&*user.name, if user.is_owner { "owner" } else { "member" }, status]
                     .map(str::to_owned)

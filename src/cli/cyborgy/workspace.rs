@@ -5,24 +5,25 @@ use serde_json::json;
 
 use super::{agent_parser, comma_separated, project_files};
 use crate::agent::{Agent, PLUGIN_NAME};
-use crate::backend::Site;
-use crate::cli::ui::{Format, Ui};
+use crate::backend::AppContext;
+use crate::cli::ui::{OutputFormat, Ui};
 use crate::error::Result;
 use crate::launch;
-use crate::model::brief::Catalog;
+use crate::model::brief::SkillCatalog;
 use crate::model::text;
-use crate::model::workspace::{self, LOCAL, Summary, Workspace};
+use crate::model::workspace::{self, LOCAL_ID_PREFIX, Workspace, WorkspaceSummary};
 use crate::ops::workspace::{
-    GetLeftBehind, GetSharers, GetWorkspace, Merge, Share, SummarizeWorkspaces,
+    GetSharers, GetWorkspace, ListUnmergedWorkspaces, MergeWorkspace, ShareWorkspace,
+    SummarizeWorkspaces,
 };
 
 #[derive(Debug, Subcommand)]
 #[command(defer = true)]
 pub enum Command {
     /// Show this workspace's identity, role and skills
-    Show(Format),
+    Show(OutputFormat),
     /// List the workspaces in which you have notes, skills or a role
-    List(Format),
+    List(OutputFormat),
     /// Move your notes, skills and role here from another workspace, as after a change of origin
     Merge {
         /// Its id, as `list` shows it, or its Git address
@@ -31,7 +32,7 @@ pub enum Command {
         #[arg(long)]
         publish: bool,
         #[command(flatten)]
-        format: Format,
+        format: OutputFormat,
     },
     /// Let the others on your server read your notes in this workspace, also later ones
     Share,
@@ -46,21 +47,21 @@ pub enum Command {
         #[arg(long, requires = "target")]
         project_local: bool,
         #[command(flatten)]
-        format: Format,
+        format: OutputFormat,
     },
 }
 
-pub async fn run(command: Command, site: &Site, ui: &Ui) -> Result<()> {
+pub async fn run(command: Command, site: &AppContext, ui: &Ui) -> Result<()> {
     match command {
         Command::Show(format) => {
             let (workspace, sharers) =
                 (site.call(GetWorkspace).await?, site.call(GetSharers).await?);
             let mut report = serde_json::to_value(&workspace)?;
             report["shared_by"] = json!(sharers);
-            let left_behind = site.call(GetLeftBehind).await?;
+            let left_behind = site.call(ListUnmergedWorkspaces).await?;
             report["left_behind"] = json!(left_behind);
             for workspace in left_behind {
-                ui.warn(workspace.notice());
+                ui.warn(workspace.merge_notice());
             }
             ui.show(format, &report, |_| show(&workspace, &sharers, ui))
         }
@@ -70,21 +71,27 @@ pub async fn run(command: Command, site: &Site, ui: &Ui) -> Result<()> {
             ui.show(format, &summaries, |summaries| list(summaries, &current, ui))
         }
         Command::Merge { old, publish, format } => {
-            let merged = site.call(Merge { old: workspace::named(&old), publish }).await?;
+            let merged =
+                site.call(MergeWorkspace { old: workspace::normalize_id(&old), publish }).await?;
             let current = site.call(GetWorkspace).await?;
-            ui.status(format!("Merged {} ({}) into {}.", merged.id, merged.contents(), current.id));
+            ui.status(format!(
+                "Merged {} ({}) into {}.",
+                merged.id,
+                merged.describe_contents(),
+                current.id
+            ));
             let role = current.role.map(|role| role.name.to_string());
             if let Some(role) =
                 role.filter(|role| merged.role.as_ref().is_some_and(|old| old != role))
             {
                 ui.status(format!("This workspace keeps its own role, {role}."));
             }
-            ui.json(format, &merged)
+            ui.json_if_requested(format, &merged)
         }
         Command::Share | Command::Unshare => {
             let (is_shared, id) =
                 (matches!(command, Command::Share), site.client()?.caller.workspace.id);
-            let notes = text::plural(site.call(Share { is_shared }).await?, "note");
+            let notes = text::plural(site.call(ShareWorkspace { is_shared }).await?, "note");
             let who = match (is_shared, site.backend.remote()) {
                 (true, Some(remote)) => format!("every user of {}", remote.address),
                 (true, None) => {
@@ -93,7 +100,7 @@ pub async fn run(command: Command, site: &Site, ui: &Ui) -> Result<()> {
                 (false, _) => "you alone".to_owned(),
             };
             ui.status(format!("What you write in {id}, {notes} so far, can now be read by {who}."));
-            if is_shared && id.starts_with(LOCAL) {
+            if is_shared && id.starts_with(LOCAL_ID_PREFIX) {
                 ui.warn(
                     "this project has no origin, so no other checkout is this workspace; add one, \
                      and share again",
@@ -102,10 +109,10 @@ pub async fn run(command: Command, site: &Site, ui: &Ui) -> Result<()> {
             Ok(())
         }
         Command::Sync { target: Some(agent), project_local: true, format } => {
-            ui.json(format, &project_files::sync(site, agent, ui).await?)
+            ui.json_if_requested(format, &project_files::sync(site, agent, ui).await?)
         }
         Command::Sync { format, .. } => {
-            let (plugin, Catalog { listed, unlisted }) = launch::sync(site).await?;
+            let (plugin, SkillCatalog { listed, unlisted }) = launch::sync_skills(site).await?;
             ui.status(format!("Built the overlay, with {}.", text::plural(listed.len(), "skill")));
             let synced = json!({
                 "name": PLUGIN_NAME,
@@ -119,18 +126,18 @@ pub async fn run(command: Command, site: &Site, ui: &Ui) -> Result<()> {
 }
 
 /// Warns if the folder has lately changed its workspace, and left something in the old one.
-pub async fn warn_of_change(site: &Site, ui: &Ui) -> Result<()> {
+pub async fn warn_if_workspace_changed(site: &AppContext, ui: &Ui) -> Result<()> {
     let client = site.client()?;
     let identity = &client.caller.workspace;
-    if identity.has_changed_lately && !identity.earlier.is_empty() {
-        for workspace in client.call(GetLeftBehind).await? {
-            ui.warn(workspace.notice());
+    if identity.id_changed_recently && !identity.previous_ids.is_empty() {
+        for workspace in client.call(ListUnmergedWorkspaces).await? {
+            ui.warn(workspace.merge_notice());
         }
     }
     Ok(())
 }
 
-fn list(summaries: &[Summary], current: &str, ui: &Ui) -> Result<()> {
+fn list(summaries: &[WorkspaceSummary], current: &str, ui: &Ui) -> Result<()> {
     let rows = summaries.iter().map(|summary| {
         [
             summary.notes.to_string(),
@@ -148,9 +155,9 @@ fn list(summaries: &[Summary], current: &str, ui: &Ui) -> Result<()> {
 }
 
 fn show(workspace: &Workspace, sharers: &[String], ui: &Ui) -> Result<()> {
-    let Catalog { listed, unlisted } = Catalog::within_budget(&workspace.skills);
+    let SkillCatalog { listed, unlisted } = SkillCatalog::within_budget(&workspace.skills);
     let mut skills = comma_separated(
-        listed.iter().map(|skill| format!("{} ({})", skill.name, skill.via.label())),
+        listed.iter().map(|skill| format!("{} ({})", skill.name, skill.enabled_by.label())),
     );
     if unlisted > 0 {
         skills += &format!(", and {unlisted} more that agents find by searching");

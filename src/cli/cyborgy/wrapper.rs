@@ -1,31 +1,31 @@
 //! `cyborgy AGENT`.
 
-use crate::agent::{Agent, Args, Invocation};
-use crate::backend::Site;
+use crate::agent::{Agent, AgentArgs, Invocation};
+use crate::backend::AppContext;
 use crate::cli::{Exit, Ui};
-use crate::cybo::named;
+use crate::cybo::find_by_slug;
 use crate::error::Result;
 use crate::launch;
 use crate::model::name::Name;
-use crate::sys::process::OneCore;
+use crate::sys::process::CpuPinGuard;
 
 pub async fn run(
     agent: &Agent,
-    args: Args,
+    args: AgentArgs,
     cybo: Option<&Name>,
-    site: &Site,
+    site: &AppContext,
     ui: &Ui,
 ) -> Result<Exit> {
     // A launch is mostly a dialogue with SQLite's thread, and a fifth shorter on one core.
-    let _core = OneCore::keep();
-    let program = agent.locate(&site.env)?;
-    agent.settle(&site.dirs).iter().for_each(|news| ui.warn(news));
+    let _core = CpuPinGuard::pin_to_current_cpu();
+    let program = agent.find_executable(&site.env)?;
+    agent.sync_home(&site.dirs).iter().for_each(|news| ui.warn(news));
     let invocation = if agent.starts_conversation(&args) {
         let persona = match cybo {
-            Some(slug) => named(slug, site).await?.prompt(),
+            Some(slug) => find_by_slug(slug, site).await?.prompt(),
             None => String::new(),
         };
-        let prepared = launch::prepare(site, agent, args, persona, None).await?;
+        let prepared = launch::prepare_invocation(site, agent, args, persona, None).await?;
         for warning in &prepared.warnings {
             ui.warn(warning);
         }
@@ -39,12 +39,12 @@ pub async fn run(
             // The role, skills and the agent itself are still worth having.
             Err(error) => ui.warn(format!(
                 "{} starts without memory and our other tools: {error}",
-                agent.title
+                agent.display_name
             )),
         }
         prepared
     } else {
         Invocation::new([], args)
     };
-    Ok(Exit::Exec(Box::new(launch::command(&site.env, &program, invocation)?)))
+    Ok(Exit::Exec(Box::new(launch::build_command(&site.env, &program, invocation)?)))
 }

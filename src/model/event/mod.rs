@@ -8,7 +8,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-pub use self::outcome::Outcome;
+pub use self::outcome::TurnOutcome;
 use super::text;
 
 const LABEL_BYTES: usize = 4 << 10;
@@ -27,7 +27,7 @@ pub enum Event {
     },
     /// From here on, `agent` works in a fresh conversation of its own.
     Rollover {
-        reason: Rollover,
+        reason: RolloverReason,
         agent: String,
     },
     /// The agent's own id for the conversation, by which it can be resumed.
@@ -62,7 +62,7 @@ pub enum Event {
         id: String,
         is_allowed: bool,
     },
-    Tokens(Tokens),
+    Tokens(TokenUsage),
     /// Something that does not end the turn, such as a retry.
     Notice {
         text: String,
@@ -85,13 +85,13 @@ pub enum Event {
     },
     /// The last event of every turn.
     TurnEnded {
-        outcome: Outcome,
+        outcome: TurnOutcome,
     },
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Rollover {
+pub enum RolloverReason {
     ContextFull,
     CannotResume,
     AgentChanged,
@@ -109,7 +109,7 @@ pub enum StageState {
 
 /// Whatever the agent reports. The first three add up over a turn; for the rest the latest counts.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
-pub struct Tokens {
+pub struct TokenUsage {
     pub input: Option<u64>,
     pub output: Option<u64>,
     pub cost_usd: Option<f64>,
@@ -119,7 +119,7 @@ pub struct Tokens {
 
 impl Event {
     /// About how many bytes it takes.
-    pub fn size(&self) -> usize {
+    pub fn approx_bytes(&self) -> usize {
         match self {
             Self::Prompt { text }
             | Self::Text { text }
@@ -142,13 +142,13 @@ impl Event {
 
     /// Cuts the middle out of a text that is longer than `max` bytes. An input becomes text if it is that
     /// long, or nested so deeply that no parser would read it inside a session.
-    pub fn abridge(&mut self, max: usize) {
+    pub fn truncate_middle(&mut self, max: usize) {
         if let Self::ToolCall { input, .. } | Self::ApprovalRequest { input, .. } = self
-            && !is_shallow(input)
+            && !is_within_depth_limit(input)
         {
             *input = input.to_string().into();
         }
-        if self.size() <= max {
+        if self.approx_bytes() <= max {
             return;
         }
         match self {
@@ -159,12 +159,12 @@ impl Event {
             | Self::ToolResult { output: text, .. }
             | Self::TurnEnded {
                 outcome:
-                    Outcome::Failed { reason: text }
-                    | Outcome::UsageLimited { reason: text, .. }
-                    | Outcome::NotSignedIn { reason: text },
-            } => *text = text::abridge(text, max),
+                    TurnOutcome::Failed { reason: text }
+                    | TurnOutcome::UsageLimited { reason: text, .. }
+                    | TurnOutcome::NotSignedIn { reason: text },
+            } => *text = text::truncate_middle(text, max),
             Self::ToolCall { input, .. } | Self::ApprovalRequest { input, .. } => {
-                *input = text::abridge(&input.to_string(), max).into();
+                *input = text::truncate_middle(&input.to_string(), max).into();
             }
             Self::TurnEnded { .. }
             | Self::TurnStarted { .. }
@@ -179,17 +179,17 @@ impl Event {
     }
 
     /// An agent may put a whole command in a tool's name, and only inputs and texts count as size.
-    pub fn shorten_labels(&mut self) {
+    pub fn truncate_labels(&mut self) {
         let labels = match self {
             Self::ToolCall { id, name, .. } => vec![id, name],
             Self::ToolResult { id, .. } => vec![id],
             _ => Vec::new(),
         };
-        labels.into_iter().for_each(|label| *label = text::abridge(label, LABEL_BYTES));
+        labels.into_iter().for_each(|label| *label = text::truncate_middle(label, LABEL_BYTES));
     }
 
     /// Whether it shows that the model has taken up the prompt.
-    pub fn is_answer(&self) -> bool {
+    pub fn is_model_output(&self) -> bool {
         matches!(
             self,
             Self::Text { .. }
@@ -201,7 +201,7 @@ impl Event {
 }
 
 /// Whether a parser will still read it inside what we wrap it in.
-pub fn is_shallow(value: &Value) -> bool {
+pub fn is_within_depth_limit(value: &Value) -> bool {
     depth(value) <= MAX_DEPTH
 }
 
@@ -214,7 +214,7 @@ fn depth(value: &Value) -> usize {
     1 + inner.map(depth).max().unwrap_or(0)
 }
 
-impl fmt::Display for Rollover {
+impl fmt::Display for RolloverReason {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
             Self::ContextFull => "the context is full",

@@ -10,7 +10,7 @@ use crate::error::Error;
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(tag = "status", rename_all = "snake_case")]
-pub enum Outcome {
+pub enum TurnOutcome {
     Completed,
     Failed {
         reason: String,
@@ -27,7 +27,7 @@ pub enum Outcome {
     },
 }
 
-impl Outcome {
+impl TurnOutcome {
     pub fn failed(reason: impl Into<String>) -> Self {
         Self::Failed { reason: reason.into() }
     }
@@ -59,7 +59,7 @@ impl Outcome {
     }
 
     /// Sorts an error for which the agent gives only words.
-    pub fn from_error(reason: impl Into<String>) -> Self {
+    pub fn classify_error(reason: impl Into<String>) -> Self {
         let reason = reason.into();
         let text = ErrorText::new(&reason);
         if text.is_usage_limit() {
@@ -72,7 +72,7 @@ impl Outcome {
     }
 }
 
-impl fmt::Display for Outcome {
+impl fmt::Display for TurnOutcome {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Completed => f.write_str("finished"),

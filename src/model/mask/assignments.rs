@@ -39,7 +39,7 @@ pub fn find(text: &str, extent: Extent) -> impl Iterator<Item = (Range<usize>, &
 }
 
 /// Returns where the first value starts that more text could continue.
-pub fn open_end(text: &str) -> Option<usize> {
+pub fn partial_match_start(text: &str) -> Option<usize> {
     let earliest = text.ceil_char_boundary(text.len().saturating_sub(2 * MAX_VALUE_BYTES));
     let open = assignments(&text[earliest..]).find(|assignment| assignment.is_open)?;
     Some(earliest + open.start)

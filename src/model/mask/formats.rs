@@ -62,7 +62,7 @@ pub fn find(text: &str) -> Vec<(Range<usize>, &str)> {
 }
 
 /// Returns where the end of `text` starts that more text could turn into a secret.
-pub fn open_end(text: &str) -> usize {
+pub fn partial_match_start(text: &str) -> usize {
     let earliest = text.ceil_char_boundary(text.len().saturating_sub(MAX_SECRET_BYTES));
     let tail = &text[earliest..];
     if let Some(begin) = tail.rfind(PEM_BEGIN).filter(|begin| !tail[*begin..].contains(PEM_END)) {

@@ -13,7 +13,7 @@ use std::cmp::Reverse;
 use serde_json::Value;
 
 use self::names::is_secret_name;
-use super::event::{Event, Outcome};
+use super::event::{Event, TurnOutcome};
 
 /// A shorter value is a switch or a count, and hiding it would garble ordinary text.
 const MIN_SECRET_BYTES: usize = 8;
@@ -61,7 +61,7 @@ struct Secret {
 }
 
 /// Returns the secret that a variable holds: all of its value, or the password of a URL.
-pub fn secret_in<'a>(name: &str, value: &'a str) -> Option<&'a str> {
+pub fn extract_secret<'a>(name: &str, value: &'a str) -> Option<&'a str> {
     if is_secret_name(name) {
         return Some(value);
     }
@@ -81,10 +81,10 @@ fn without_escape<'a>(before: &str, word: &'a str) -> &'a str {
 
 impl Secrets {
     /// Collects the secrets that these variables hold.
-    pub fn among<'a>(variables: impl IntoIterator<Item = (&'a str, &'a str)>) -> Self {
+    pub fn from_env_vars<'a>(variables: impl IntoIterator<Item = (&'a str, &'a str)>) -> Self {
         let mut secrets = Vec::new();
         for (name, value) in variables {
-            let Some(secret) = secret_in(name, value) else { continue };
+            let Some(secret) = extract_secret(name, value) else { continue };
             // A value may be shown without its padding, or a line at a time.
             let forms = secret.lines().chain([secret]).map(str::trim);
             for form in forms.filter(|form| form.len() >= MIN_SECRET_BYTES && !is_stock_value(form))
@@ -101,18 +101,18 @@ impl Secrets {
         Self(secrets)
     }
 
-    pub fn hide(&self, text: &mut String) {
+    pub fn mask(&self, text: &mut String) {
         self.hide_after(0, text, Extent::Whole);
     }
 
     /// Returns a copy of `text` with the secrets hidden.
     pub fn masked(&self, text: &str) -> String {
         let mut text = text.to_owned();
-        self.hide(&mut text);
+        self.mask(&mut text);
         text
     }
 
-    pub fn hide_in(&self, value: &mut Value) {
+    pub fn mask_json(&self, value: &mut Value) {
         self.hide_in_value(value, Extent::Whole);
     }
 
@@ -171,10 +171,10 @@ impl Secrets {
             })
         };
         let open = (earliest..text.len()).find(is_open).unwrap_or(text.len());
-        let open = open.min(formats::open_end(text));
-        let open = assignments::open_end(&text[..open]).unwrap_or(open);
+        let open = open.min(formats::partial_match_start(text));
+        let open = assignments::partial_match_start(&text[..open]).unwrap_or(open);
         // The released part must not end inside a key, which its format would then not match.
-        let open = formats::open_end(&text[..open]);
+        let open = formats::partial_match_start(&text[..open]);
         // A whole secret that reaches into that end has to wait with it.
         let whole = values().flat_map(|secret| text.match_indices(secret));
         whole
@@ -187,7 +187,7 @@ impl Secrets {
 
 /// Masks a stream of events. It holds back the end of a text for as long as that may be a secret.
 #[derive(Debug, Default)]
-pub struct Masker {
+pub struct EventMasker {
     secrets: Secrets,
     text: Stream,
     thinking: Stream,
@@ -216,13 +216,13 @@ impl Stream {
     }
 }
 
-impl Masker {
+impl EventMasker {
     pub fn new(secrets: Secrets) -> Self {
         Self { secrets, ..Self::default() }
     }
 
     /// Takes the next event, and gives those that are ready.
-    pub fn pass(&mut self, mut event: Event) -> Vec<Event> {
+    pub fn push(&mut self, mut event: Event) -> Vec<Event> {
         let secrets = &self.secrets;
         match &mut event {
             Event::Text { text } => {
@@ -248,15 +248,15 @@ impl Masker {
                 secrets.hide_in_value(input, Extent::Inert);
             }
             Event::ToolCall { name, input, .. } => {
-                secrets.hide(name);
-                secrets.hide_in(input);
+                secrets.mask(name);
+                secrets.mask_json(input);
             }
-            Event::ToolResult { output: text, .. } | Event::Notice { text } => secrets.hide(text),
+            Event::ToolResult { output: text, .. } | Event::Notice { text } => secrets.mask(text),
             Event::TurnEnded { outcome } => match outcome {
-                Outcome::Failed { reason }
-                | Outcome::UsageLimited { reason, .. }
-                | Outcome::NotSignedIn { reason } => secrets.hide(reason),
-                Outcome::Completed | Outcome::Cancelled | Outcome::Interrupted => {}
+                TurnOutcome::Failed { reason }
+                | TurnOutcome::UsageLimited { reason, .. }
+                | TurnOutcome::NotSignedIn { reason } => secrets.mask(reason),
+                TurnOutcome::Completed | TurnOutcome::Cancelled | TurnOutcome::Interrupted => {}
             },
         }
         let mut events = self.release(true);
@@ -297,7 +297,7 @@ mod tests {
             ("POSTGRES_PASSWORD", "postgres"),
         ];
         let call = |input| Event::ToolCall { id: "1".into(), name: "shell".into(), input };
-        let events = Masker::new(Secrets::among(variables)).pass(call(json!({
+        let events = EventMasker::new(Secrets::from_env_vars(variables)).push(call(json!({
             "a": ["hunter\"2hunter2 hunter\\\"2hunter2"],
             "b": "4096 Some Author /some/folder postgres",
         })));
@@ -312,7 +312,7 @@ mod tests {
     #[test]
     fn the_password_of_a_url_is_a_secret() {
         let mut text = "postgres://app:long-p@ssword@db/app".to_owned();
-        Secrets::among([("DATABASE_URL", &*text.clone())]).hide(&mut text);
+        Secrets::from_env_vars([("DATABASE_URL", &*text.clone())]).mask(&mut text);
         assert_eq!(text, "postgres://app:[hidden:DATABASE_URL]@db/app");
     }
 
@@ -340,25 +340,25 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::model::seeded())]
+        #![proptest_config(crate::model::proptest_config())]
 
         #[test]
         fn no_secret_gets_through_in_pieces(
             parts in prop::collection::vec("sk-éabcdsk|sk-éabcdsk-long|sk-é|x | ghp_[a-z0-9]{24} | C_KEY=a1[a-z]{12} | password: \"a1[a-z]{8}\" | A_PASS='[a-c &]{9}' | Bearer 1[a-z]{12} | db://u:[a-z]{9}@h ", 0..8),
             size in 1..7usize,
         ) {
-            let secrets = Secrets::among([("A_KEY", "sk-éabcdsk"), ("B_KEY", "sk-éabcdsk-long")]);
+            let secrets = Secrets::from_env_vars([("A_KEY", "sk-éabcdsk"), ("B_KEY", "sk-éabcdsk-long")]);
             let mut whole = parts.concat();
             let chars: Vec<_> = whole.chars().collect();
             let pieces = chars.chunks(size).map(|piece| Event::Text { text: piece.iter().collect() });
-            let mut masker = Masker::new(secrets.clone());
+            let mut masker = EventMasker::new(secrets.clone());
             let events = pieces.chain([
-                Event::TurnEnded { outcome: Outcome::Completed }
-            ]).flat_map(|event| masker.pass(event));
+                Event::TurnEnded { outcome: TurnOutcome::Completed }
+            ]).flat_map(|event| masker.push(event));
             let streamed: String = events.filter_map(
                 |event| if let Event::Text { text } = event { Some(text) } else { None }
             ).collect();
-            secrets.hide(&mut whole);
+            secrets.mask(&mut whole);
             prop_assert_eq!(streamed, whole);
         }
     }

@@ -5,9 +5,9 @@ use std::collections::BTreeSet;
 use serde_json::{Value, json};
 use url::Url;
 
-use super::request::{self, check_base};
-use super::schema::{self, resolve};
-use super::{Input, Operation, Place, Style, syntax};
+use super::request::{self, validate_base_url};
+use super::schema::{self, resolve_ref};
+use super::{ApiOperation, InputLocation, OperationInput, ParamStyle, syntax};
 use crate::error::{Error, Result};
 use crate::model::{limits, text};
 
@@ -36,10 +36,10 @@ const RESERVED_HEADERS: [&str; 15] = [
 ];
 
 #[derive(Debug)]
-pub struct Document {
+pub struct ApiSpec {
     pub title: String,
-    pub base: Url,
-    pub operations: Vec<Operation>,
+    pub base_url: Url,
+    pub operations: Vec<ApiOperation>,
     /// Each operation that we cannot call, and why.
     pub skipped: Vec<String>,
 }
@@ -53,14 +53,14 @@ struct Reader<'a> {
 }
 
 /// `place` is the address that it was fetched from, and `base` the user's choice in place of its server.
-pub fn read(
+pub fn parse_spec(
     source: &str,
     place: Option<&Url>,
     base: Option<&str>,
     header: &str,
-) -> Result<Document> {
+) -> Result<ApiSpec> {
     let document = &syntax::parse(source)?;
-    if !request::plain(&document["openapi"]).starts_with('3') {
+    if !request::to_unquoted_string(&document["openapi"]).starts_with('3') {
         let hint = if document["swagger"].is_null() {
             "name the document itself, not a page about it"
         } else {
@@ -79,7 +79,7 @@ pub fn read(
             };
             Error::invalid(cause).hint("give `--base-url https://HOST/PATH`")
         })?;
-    check_base(&address)?;
+    validate_base_url(&address)?;
 
     let reader = Reader { document, header, server: base.is_none().then_some(own) };
     let (mut operations, mut skipped, mut ids) = (Vec::new(), Vec::new(), BTreeSet::new());
@@ -90,7 +90,7 @@ pub fn read(
         .flatten()
         .filter(|(path, _)| !path.starts_with("x-"))
     {
-        let Some(item) = resolve(document, item) else {
+        let Some(item) = resolve_ref(document, item) else {
             skipped.push(format!("{path}: its `$ref` leads outside the document"));
             continue;
         };
@@ -98,12 +98,13 @@ pub fn read(
             match reader.operation(path, item, method) {
                 Ok(operation) => {
                     bytes += serde_json::to_vec(&operation)?.len();
-                    limits::EXPANDED.check(bytes)?;
-                    operations.push(Operation { id: unused(&mut ids, &operation.id), ..operation })
+                    limits::OPENAPI_EXPANDED_BYTES.check(bytes)?;
+                    operations
+                        .push(ApiOperation { id: unused(&mut ids, &operation.id), ..operation })
                 }
                 Err(cause) => skipped.push(format!("{} {path}: {cause}", method.to_uppercase())),
             }
-            limits::OPERATIONS.check(operations.len())?;
+            limits::OPERATIONS_PER_API.check(operations.len())?;
         }
     }
     if operations.is_empty() {
@@ -111,9 +112,9 @@ pub fn read(
         return Err(Error::invalid(format!("it has no operation that can be called{example}"))
             .hint("check its `paths`"));
     }
-    Ok(Document {
-        title: schema::describe(document["info"]["title"].as_str().unwrap_or_default()),
-        base: address,
+    Ok(ApiSpec {
+        title: schema::short_description(document["info"]["title"].as_str().unwrap_or_default()),
+        base_url: address,
         operations,
         skipped,
     })
@@ -127,9 +128,11 @@ fn server(holder: &Value) -> Option<String> {
     for piece in pieces {
         let (name, rest) = piece.split_once('}').unwrap_or_default();
         // It is no address any more, which a variable left in it shows.
-        let variable = server["variables"].get(name).filter(|_| url.len() < limits::PATH.max);
+        let variable = server["variables"].get(name).filter(|_| url.len() < limits::PATH_BYTES.max);
         match variable {
-            Some(variable) => url.extend([&request::plain(&variable["default"]), rest]),
+            Some(variable) => {
+                url.extend([&request::to_unquoted_string(&variable["default"]), rest])
+            }
             None => url.extend(["{", piece]),
         }
     }
@@ -150,9 +153,9 @@ fn unused(taken: &mut BTreeSet<String>, wanted: &str) -> String {
 }
 
 impl Reader<'_> {
-    fn operation(&self, path: &str, item: &Value, method: &str) -> Result<Operation, String> {
+    fn operation(&self, path: &str, item: &Value, method: &str) -> Result<ApiOperation, String> {
         let (operation, path) = (&item[method], path.split('#').next().unwrap_or_default());
-        request::check_path(path)?;
+        request::validate_path(path)?;
         if method == "trace" {
             return Err("its answer would be the credential".to_owned());
         }
@@ -163,23 +166,23 @@ impl Reader<'_> {
         {
             return Err("it is on another server".to_owned());
         }
-        let mut found = Vec::<Input>::from_iter(self.body(&operation["requestBody"])?);
+        let mut found = Vec::<OperationInput>::from_iter(self.body(&operation["requestBody"])?);
         // An operation's own parameters replace those of its path.
         let (mut seen, parameters) =
             (BTreeSet::new(), [operation, item].map(|holder| holder["parameters"].as_array()));
         for parameter in parameters.into_iter().flatten().flatten() {
-            let parameter = resolve(self.document, parameter)
+            let parameter = resolve_ref(self.document, parameter)
                 .ok_or("a parameter's `$ref` leads outside the document")?;
             if seen.insert([&parameter["in"], &parameter["name"]].map(ToString::to_string)) {
                 found.extend(self.parameter(parameter, path)?);
             }
         }
         for name in request::placeholders(path) {
-            let place = Place::Path(name.to_owned());
-            if !found.iter().any(|input| input.place == place) {
-                found.push(Input {
+            let place = InputLocation::Path(name.to_owned());
+            if !found.iter().any(|input| input.location == place) {
+                found.push(OperationInput {
                     key: name.to_owned(),
-                    place,
+                    location: place,
                     is_required: true,
                     schema: "{}".to_owned(),
                 });
@@ -197,30 +200,33 @@ impl Reader<'_> {
             [words("summary"), words("description")]
                 .into_iter()
                 .flatten()
-                .map(|text| text::shorten(text, SUMMARY_CHARS)),
+                .map(|text| text::truncate(text, SUMMARY_CHARS)),
         )
         .join(". ");
-        Ok(Operation {
-            id: text::shorten(&words("operationId").map_or_else(derived, text::one_line), ID_CHARS)
-                .replace('\0', ""),
+        Ok(ApiOperation {
+            id: text::truncate(
+                &words("operationId").map_or_else(derived, text::one_line),
+                ID_CHARS,
+            )
+            .replace('\0', ""),
             method: method.to_uppercase(),
             path: path.to_owned(),
-            summary: text::one_line(&text::shorten(&summary, SUMMARY_CHARS)),
+            summary: text::one_line(&text::truncate(&summary, SUMMARY_CHARS)),
             tags: operation["tags"]
                 .as_array()
                 .into_iter()
                 .flatten()
                 .filter_map(Value::as_str)
                 .take(8)
-                .map(schema::describe)
+                .map(schema::short_description)
                 .collect(),
             inputs: found,
         })
     }
 
-    fn parameter(&self, parameter: &Value, path: &str) -> Result<Option<Input>, String> {
+    fn parameter(&self, parameter: &Value, path: &str) -> Result<Option<OperationInput>, String> {
         let (name, is_required) =
-            (request::plain(&parameter["name"]), parameter["required"] == true);
+            (request::to_unquoted_string(&parameter["name"]), parameter["required"] == true);
         let (lowercase, content) = (
             name.to_lowercase(),
             parameter["content"].as_object().and_then(|types| types.values().next()),
@@ -236,12 +242,12 @@ impl Reader<'_> {
                 ));
             }
             "path" if request::placeholders(path).any(|used| used == name) => {
-                Place::Path(name.clone())
+                InputLocation::Path(name.clone())
             }
             "path" => return Ok(None),
-            "query" => Place::Query {
+            "query" => InputLocation::Query {
                 name: name.clone(),
-                style: if content.is_some() { Style::Json } else { style(parameter) },
+                style: if content.is_some() { ParamStyle::Json } else { style(parameter) },
             },
             "header"
                 if IGNORED_HEADERS.contains(&&*lowercase)
@@ -249,7 +255,7 @@ impl Reader<'_> {
             {
                 return Ok(None);
             }
-            "header" if is_header => Place::Header(name.clone()),
+            "header" if is_header => InputLocation::Header(name.clone()),
             place if is_required => {
                 return Err(format!("it needs the {place} `{name}`, which a caller may not set"));
             }
@@ -257,25 +263,27 @@ impl Reader<'_> {
         };
         let mut schema = schema::compact(self.document, &content.unwrap_or(parameter)["schema"]);
         if let Some(description) = parameter["description"].as_str() {
-            schema["description"] = schema::describe(description).into();
+            schema["description"] = schema::short_description(description).into();
         }
-        Ok(Some(Input {
+        Ok(Some(OperationInput {
             key: name,
-            is_required: is_required || matches!(place, Place::Path(_)),
-            place,
+            is_required: is_required || matches!(place, InputLocation::Path(_)),
+            location: place,
             schema: schema.to_string(),
         }))
     }
 
-    fn body(&self, body: &Value) -> Result<Option<Input>, String> {
-        let body =
-            resolve(self.document, body).ok_or("its body's `$ref` leads outside the document")?;
+    fn body(&self, body: &Value) -> Result<Option<OperationInput>, String> {
+        let body = resolve_ref(self.document, body)
+            .ok_or("its body's `$ref` leads outside the document")?;
         let Some(types) = body["content"].as_object().filter(|types| !types.is_empty()) else {
             return Ok(None);
         };
         let best = types
             .iter()
-            .filter_map(|(kind, media)| Some((request::Encoding::of(kind)?, kind, media)))
+            .filter_map(|(kind, media)| {
+                Some((request::BodyEncoding::from_media_type(kind)?, kind, media))
+            })
             .min_by_key(|(encoding, ..)| *encoding);
         let Some((encoding, kind, media)) = best else {
             return Err(format!(
@@ -284,16 +292,16 @@ impl Reader<'_> {
             ));
         };
         let media_type = if kind.contains('*') { "application/json" } else { kind }.to_owned();
-        let schema = if encoding == request::Encoding::Text {
+        let schema = if encoding == request::BodyEncoding::Text {
             json!({"type": "string"})
         } else {
             schema::compact(self.document, &media["schema"])
         };
         let fields = media["encoding"].as_object().into_iter().flatten();
         let styles = fields.map(|(field, how)| (field.clone(), style(how))).collect();
-        Ok(Some(Input {
+        Ok(Some(OperationInput {
             key: "body".to_owned(),
-            place: Place::Body { media_type, styles },
+            location: InputLocation::Body { media_type, styles },
             is_required: body["required"] == true,
             schema: schema.to_string(),
         }))
@@ -306,12 +314,12 @@ fn is_reserved(header: &str) -> bool {
         .any(|name| header == *name || (name.ends_with('-') && header.starts_with(name)))
 }
 
-fn style(parameter: &Value) -> Style {
+fn style(parameter: &Value) -> ParamStyle {
     match (parameter["style"].as_str(), parameter["explode"].as_bool()) {
-        (Some("deepObject"), _) => Style::Brackets,
-        (_, Some(true)) | (None | Some("form"), None) => Style::Repeated,
-        (Some("spaceDelimited"), _) => Style::JoinedBy(' '),
-        (Some("pipeDelimited"), _) => Style::JoinedBy('|'),
-        _ => Style::JoinedBy(','),
+        (Some("deepObject"), _) => ParamStyle::Brackets,
+        (_, Some(true)) | (None | Some("form"), None) => ParamStyle::Repeated,
+        (Some("spaceDelimited"), _) => ParamStyle::JoinedBy(' '),
+        (Some("pipeDelimited"), _) => ParamStyle::JoinedBy('|'),
+        _ => ParamStyle::JoinedBy(','),
     }
 }

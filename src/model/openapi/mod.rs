@@ -10,34 +10,35 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
-pub use self::document::{Document, read};
-pub use self::request::{Request, check_base};
+pub use self::document::{ApiSpec, parse_spec};
+pub use self::request::{ApiRequest, validate_base_url};
 
 /// The size of an operation's inputs as a search shows them. Past it, the deepest parts go first.
 const SHOWN_BYTES: usize = 2500;
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Operation {
+pub struct ApiOperation {
     pub id: String,
     pub method: String,
     /// Below the API's base address, with `{name}` for each parameter in it.
     pub path: String,
     pub summary: String,
     pub tags: Vec<String>,
-    pub inputs: Vec<Input>,
+    pub inputs: Vec<OperationInput>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Input {
+pub struct OperationInput {
     /// What a caller names it: its own name, unless another has that.
     pub key: String,
-    pub place: Place,
+    #[serde(rename = "place")]
+    pub location: InputLocation,
     pub is_required: bool,
     /// JSON, with no reference left in it. As a tree it would take twenty times the memory.
     pub schema: String,
 }
 
-impl Input {
+impl OperationInput {
     fn schema(&self) -> Value {
         serde_json::from_str(&self.schema).unwrap_or_default()
     }
@@ -45,31 +46,31 @@ impl Input {
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Place {
+pub enum InputLocation {
     Path(String),
     Header(String),
     Query {
         name: String,
-        style: Style,
+        style: ParamStyle,
     },
     /// `styles` are those of a form's fields.
     Body {
         media_type: String,
-        styles: BTreeMap<String, Style>,
+        styles: BTreeMap<String, ParamStyle>,
     },
 }
 
 /// How a list or an object is written in a query or a form.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Style {
+pub enum ParamStyle {
     Repeated,
     JoinedBy(char),
     Brackets,
     Json,
 }
 
-impl Operation {
+impl ApiOperation {
     /// Whether it only reads, and so may be repeated.
     pub fn is_safe(&self) -> bool {
         ["GET", "HEAD"].contains(&&*self.method)
@@ -92,7 +93,7 @@ impl Operation {
             );
             json!({"type": "object", "properties": properties, "required": required})
         };
-        (2..=schema::DEPTH)
+        (2..=schema::MAX_DEPTH)
             .rev()
             .map(at)
             .find(|shown| shown.to_string().len() <= SHOWN_BYTES)

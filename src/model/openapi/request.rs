@@ -6,14 +6,14 @@ use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, utf8_perc
 use serde_json::{Map, Value};
 use url::{Url, form_urlencoded};
 
-use super::{Input, Operation, Place, Style, schema};
+use super::{ApiOperation, InputLocation, OperationInput, ParamStyle, schema};
 use crate::error::{Error, Result};
 
 const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
 const SPELLED_OUT_BYTES: usize = 32 << 20;
 
 #[derive(Debug, PartialEq)]
-pub struct Request {
+pub struct ApiRequest {
     pub url: Url,
     pub headers: Vec<(String, String)>,
     pub body: Option<String>,
@@ -21,14 +21,14 @@ pub struct Request {
 
 /// The one that we prefer first.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Encoding {
+pub enum BodyEncoding {
     Json,
     Form,
     Text,
 }
 
-impl Encoding {
-    pub fn of(media_type: &str) -> Option<Self> {
+impl BodyEncoding {
+    pub fn from_media_type(media_type: &str) -> Option<Self> {
         let kind = media_type.split(';').next()?.trim().to_lowercase();
         if kind.ends_with("/json") || kind.ends_with("+json") || kind == "*/*" {
             Some(Self::Json)
@@ -41,11 +41,11 @@ impl Encoding {
     }
 }
 
-impl Operation {
-    pub fn request(&self, base: &Url, given: &Map<String, Value>) -> Result<Request> {
+impl ApiOperation {
+    pub fn build_request(&self, base: &Url, given: &Map<String, Value>) -> Result<ApiRequest> {
         let refusal = |cause: String| {
             Error::invalid(cause)
-                .within(&self.id)
+                .with_context(&self.id)
                 .hint("follow the inputs that a search for it shows")
         };
         if let Some(unknown) =
@@ -58,8 +58,8 @@ impl Operation {
             )));
         }
         let (mut path, mut query) = (self.path.clone(), Vec::new());
-        let mut request = Request { url: base.clone(), headers: Vec::new(), body: None };
-        for input @ Input { key, place, is_required, .. } in &self.inputs {
+        let mut request = ApiRequest { url: base.clone(), headers: Vec::new(), body: None };
+        for input @ OperationInput { key, location: place, is_required, .. } in &self.inputs {
             let Some(value) = given.get(key).filter(|value| !value.is_null()) else {
                 if *is_required {
                     return Err(refusal(format!("`{key}` is missing")));
@@ -70,9 +70,9 @@ impl Operation {
                 return Err(refusal(format!("`{key}` has too many values under long names")));
             }
             let schema = &input.schema();
-            schema::check(schema, value, key).map_err(refusal)?;
+            schema::validate(schema, value, key).map_err(refusal)?;
             match place {
-                Place::Path(name) => {
+                InputLocation::Path(name) => {
                     // A server may decode a slash before it chooses the route.
                     let text = joined(value, ',');
                     let decoded = percent_decode_str(&text).decode_utf8_lossy();
@@ -87,7 +87,7 @@ impl Operation {
                         &utf8_percent_encode(&text, RESERVED).to_string(),
                     );
                 }
-                Place::Header(name) => {
+                InputLocation::Header(name) => {
                     let text =
                         Some(joined(value, ',')).filter(|text| !text.contains(char::is_control));
                     request.headers.push((
@@ -95,14 +95,16 @@ impl Operation {
                         text.ok_or_else(|| refusal(format!("`{key}` has to be one line")))?,
                     ));
                 }
-                Place::Query { name, style } => query.extend(pairs(name, value, *style, schema)),
-                Place::Body { media_type, styles } => {
+                InputLocation::Query { name, style } => {
+                    query.extend(pairs(name, value, *style, schema))
+                }
+                InputLocation::Body { media_type, styles } => {
                     request.headers.push(("content-type".to_owned(), media_type.clone()));
                     request.body = Some(encode(value, media_type, styles));
                 }
             }
         }
-        check_path(&path).map_err(refusal)?;
+        validate_path(&path).map_err(refusal)?;
         if request.body.is_none() && ["POST", "PUT", "PATCH"].contains(&&*self.method) {
             request.headers.push(("content-length".to_owned(), "0".to_owned()));
         }
@@ -112,7 +114,7 @@ impl Operation {
     }
 }
 
-pub fn check_base(base: &Url) -> Result<()> {
+pub fn validate_base_url(base: &Url) -> Result<()> {
     let is_plain = base.username().is_empty()
         && base.password().is_none()
         && base.query().is_none()
@@ -130,7 +132,7 @@ pub fn check_base(base: &Url) -> Result<()> {
     .hint("give `--base-url https://HOST/PATH`"))
 }
 
-pub fn check_path(path: &str) -> Result<(), String> {
+pub fn validate_path(path: &str) -> Result<(), String> {
     let is_odd = path.contains(['?', '\\'])
         || path.contains(char::is_control)
         || percent_decode_str(path).decode_utf8_lossy().split('/').any(is_relative);
@@ -150,7 +152,7 @@ pub fn placeholders(path: &str) -> impl Iterator<Item = &str> {
     path.split('{').skip(1).filter_map(|rest| Some(rest.split_once('}')?.0))
 }
 
-pub fn plain(value: &Value) -> String {
+pub fn to_unquoted_string(value: &Value) -> String {
     value.as_str().map_or_else(|| value.to_string(), str::to_owned)
 }
 
@@ -167,27 +169,28 @@ fn spelled_out(value: &Value, name: usize) -> usize {
 
 fn joined(value: &Value, separator: char) -> String {
     let parts = match value {
-        Value::Array(items) => items.iter().map(plain).collect(),
-        Value::Object(fields) => {
-            fields.iter().flat_map(|(name, value)| [name.clone(), plain(value)]).collect()
-        }
-        value => vec![plain(value)],
+        Value::Array(items) => items.iter().map(to_unquoted_string).collect(),
+        Value::Object(fields) => fields
+            .iter()
+            .flat_map(|(name, value)| [name.clone(), to_unquoted_string(value)])
+            .collect(),
+        value => vec![to_unquoted_string(value)],
     };
     parts.join(&separator.to_string())
 }
 
-fn pairs(name: &str, value: &Value, style: Style, schema: &Value) -> Vec<(String, String)> {
+fn pairs(name: &str, value: &Value, style: ParamStyle, schema: &Value) -> Vec<(String, String)> {
     match (style, value) {
-        (Style::Json, _) => vec![(name.to_owned(), value.to_string())],
+        (ParamStyle::Json, _) => vec![(name.to_owned(), value.to_string())],
         (_, Value::Null) => vec![(name.to_owned(), String::new())],
-        (Style::JoinedBy(separator), _) => vec![(name.to_owned(), joined(value, separator))],
-        (Style::Repeated, Value::Array(items)) if !items.iter().any(Value::is_object) => {
-            items.iter().map(|item| (name.to_owned(), plain(item))).collect()
+        (ParamStyle::JoinedBy(separator), _) => vec![(name.to_owned(), joined(value, separator))],
+        (ParamStyle::Repeated, Value::Array(items)) if !items.iter().any(Value::is_object) => {
+            items.iter().map(|item| (name.to_owned(), to_unquoted_string(item))).collect()
         }
         // Only a field that the document names may stand alone, or a caller could add any parameter.
         (_, Value::Object(fields)) => {
             let stands_alone =
-                |field: &str| style == Style::Repeated && schema::has_field(schema, field);
+                |field: &str| style == ParamStyle::Repeated && schema::has_field(schema, field);
             let inner = |field: &str| {
                 if stands_alone(field) { field.to_owned() } else { format!("{name}[{field}]") }
             };
@@ -201,17 +204,17 @@ fn pairs(name: &str, value: &Value, style: Style, schema: &Value) -> Vec<(String
             .enumerate()
             .flat_map(|(at, item)| pairs(&format!("{name}[{at}]"), item, style, &Value::Null))
             .collect(),
-        _ => vec![(name.to_owned(), plain(value))],
+        _ => vec![(name.to_owned(), to_unquoted_string(value))],
     }
 }
 
-fn encode(body: &Value, media_type: &str, styles: &BTreeMap<String, Style>) -> String {
-    let style = |field: &str| styles.get(field).copied().unwrap_or(Style::Repeated);
-    match (Encoding::of(media_type), body) {
-        (Some(Encoding::Form), Value::Object(fields)) => form(
+fn encode(body: &Value, media_type: &str, styles: &BTreeMap<String, ParamStyle>) -> String {
+    let style = |field: &str| styles.get(field).copied().unwrap_or(ParamStyle::Repeated);
+    match (BodyEncoding::from_media_type(media_type), body) {
+        (Some(BodyEncoding::Form), Value::Object(fields)) => form(
             fields.iter().flat_map(|(name, value)| pairs(name, value, style(name), &Value::Null)),
         ),
-        (Some(Encoding::Form | Encoding::Text), _) => plain(body),
+        (Some(BodyEncoding::Form | BodyEncoding::Text), _) => to_unquoted_string(body),
         _ => body.to_string(),
     }
 }
@@ -226,7 +229,7 @@ mod tests {
     use serde_json::json;
 
     use super::*;
-    use crate::model::openapi::{Document, read};
+    use crate::model::openapi::{ApiSpec, parse_spec};
 
     const DOCUMENT: &str = "
 openapi: 3.1.0
@@ -253,8 +256,8 @@ components:
                             '#/components/schemas/Pet'}}
 ";
 
-    fn build(inputs: Value) -> Result<Request> {
-        let document = read(
+    fn build(inputs: Value) -> Result<ApiRequest> {
+        let document = parse_spec(
             DOCUMENT,
             Some(&"https://api.example/docs/openapi.yaml".parse().map_err(|_| Error::failed(""))?),
             None,
@@ -264,7 +267,8 @@ components:
             (&*document.operations[0].id, document.skipped.len()),
             ("put_pets_by_id_by_a_by_b", 2)
         );
-        document.operations[0].request(&document.base, inputs.as_object().unwrap_or(&Map::new()))
+        document.operations[0]
+            .build_request(&document.base_url, inputs.as_object().unwrap_or(&Map::new()))
     }
 
     #[test]
@@ -336,10 +340,10 @@ given: {readOnly: true}
 
     #[test]
     fn requests_are_written_as_real_documents_ask() -> Result<()> {
-        let Document { base, operations, .. } =
-            read(AS_THEY_COME, None, Some("https://a.example"), "")?;
+        let ApiSpec { base_url: base, operations, .. } =
+            parse_spec(AS_THEY_COME, None, Some("https://a.example"), "")?;
         let build = |at: usize, inputs: Value| {
-            operations[at].request(&base, &serde_json::from_value(inputs)?)
+            operations[at].build_request(&base, &serde_json::from_value(inputs)?)
         };
         let form =
             json!({"body": {"expand": ["a"], "ids": [1, 2], "items": [{"n": 1}], "note": null}});
@@ -360,13 +364,13 @@ given: {readOnly: true}
     }
 
     proptest! {
-        #![proptest_config(crate::model::seeded())]
+        #![proptest_config(crate::model::proptest_config())]
 
         #[test]
         fn no_input_leaves_the_path(parts in prop::array::uniform3(
             r"(\.|\.\.|/|\\|%2e|%2F|\?|#|@|;|\{a\}|\t|x){0,4}"
         )) {
-            if let Ok(Request { url, .. }) = build(json!({
+            if let Ok(ApiRequest { url, .. }) = build(json!({
                 "id_4": parts[0],
                 "a": parts[1],
                 "b": parts[2],

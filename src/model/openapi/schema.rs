@@ -5,7 +5,7 @@ use serde_json::{Map, Value, json};
 use super::SHOWN_BYTES;
 use crate::model::text;
 
-pub const DEPTH: usize = 6;
+pub const MAX_DEPTH: usize = 6;
 /// References can multiply a small document, so each schema is cut to the depth at which it has this few parts.
 const PARTS: usize = 400;
 const CHOICES: usize = 100;
@@ -14,7 +14,7 @@ const HOPS: usize = 16;
 const COMBINATIONS: [&str; 2] = ["allOf", "anyOf"];
 
 /// What a reference within the document leads to, or else the value itself. `None` if it leads nowhere.
-pub fn resolve<'a>(document: &'a Value, mut value: &'a Value) -> Option<&'a Value> {
+pub fn resolve_ref<'a>(document: &'a Value, mut value: &'a Value) -> Option<&'a Value> {
     for _ in 0..HOPS {
         let Some(reference) = value["$ref"].as_str() else { return Some(value) };
         value = document.pointer(
@@ -29,7 +29,7 @@ pub fn compact(document: &Value, schema: &Value) -> Value {
         Compactor { document, parts_left: PARTS, described: 0, trail: Vec::new() }
             .schema(schema, depth)
     };
-    [DEPTH, 3, 2, 1, 0].into_iter().find_map(at).unwrap_or(json!({}))
+    [MAX_DEPTH, 3, 2, 1, 0].into_iter().find_map(at).unwrap_or(json!({}))
 }
 
 struct Compactor<'a> {
@@ -45,7 +45,7 @@ impl<'a> Compactor<'a> {
     fn schema(&mut self, schema: &'a Value, depth: usize) -> Option<Value> {
         self.parts_left = self.parts_left.checked_sub(1)?;
         let is_nullable = says(self.document, schema, "nullable");
-        let Some(schema) = resolve(self.document, schema).filter(|schema| schema.is_object())
+        let Some(schema) = resolve_ref(self.document, schema).filter(|schema| schema.is_object())
         else {
             return Some(json!({}));
         };
@@ -85,7 +85,7 @@ impl<'a> Compactor<'a> {
         if let Some(text) = schema["description"].as_str()
             && (self.trail.len() < 2 || self.described < SHOWN_BYTES)
         {
-            let description = describe(text);
+            let description = short_description(text);
             self.described += description.len();
             kept.insert("description".to_owned(), description.into());
         }
@@ -145,7 +145,7 @@ impl<'a> Compactor<'a> {
 fn says(document: &Value, schema: &Value, flag: &str) -> bool {
     let parts = schema["allOf"].as_array().into_iter().flatten();
     parts.chain([schema]).any(|part| {
-        part[flag] == true || resolve(document, part).is_some_and(|part| part[flag] == true)
+        part[flag] == true || resolve_ref(document, part).is_some_and(|part| part[flag] == true)
     })
 }
 
@@ -154,8 +154,8 @@ pub fn has_field(schema: &Value, field: &str) -> bool {
     schema["properties"].get(field).is_some() || parts.any(|part| has_field(part, field))
 }
 
-pub fn describe(text: &str) -> String {
-    text::one_line(&text::shorten(text.trim(), DESCRIPTION_CHARS))
+pub fn short_description(text: &str) -> String {
+    text::one_line(&text::truncate(text.trim(), DESCRIPTION_CHARS))
 }
 
 /// A compact schema, cut to fewer levels.
@@ -181,7 +181,7 @@ pub fn pruned(schema: &Value, depth: usize) -> Value {
 }
 
 /// Says what is wrong with `value`, which is called `name`.
-pub fn check(schema: &Value, value: &Value, name: &str) -> Result<(), String> {
+pub fn validate(schema: &Value, value: &Value, name: &str) -> Result<(), String> {
     let list = |key: &str| schema[key].as_array().into_iter().flatten();
     let kinds = Vec::from_iter(list("type").chain([&schema["type"]]).filter_map(Value::as_str));
     if value.is_null() && (schema["nullable"] == true || kinds.contains(&"null")) {
@@ -222,14 +222,14 @@ pub fn check(schema: &Value, value: &Value, name: &str) -> Result<(), String> {
             return Err(format!("`{name}.{missing}` is missing"));
         }
         fields.iter().try_for_each(|(field, value)| {
-            check(&schema["properties"][field], value, &format!("{name}.{field}"))
+            validate(&schema["properties"][field], value, &format!("{name}.{field}"))
         })?;
     }
     let mut items = value.as_array().into_iter().flatten().enumerate();
-    items.try_for_each(|(at, item)| check(&schema["items"], item, &format!("{name}[{at}]")))?;
-    list("allOf").try_for_each(|part| check(part, value, name))?;
+    items.try_for_each(|(at, item)| validate(&schema["items"], item, &format!("{name}[{at}]")))?;
+    list("allOf").try_for_each(|part| validate(part, value, name))?;
     list("anyOf")
-        .map(|part| check(part, value, name))
+        .map(|part| validate(part, value, name))
         .reduce(|one, other| other.or(one))
         .unwrap_or(Ok(()))
 }

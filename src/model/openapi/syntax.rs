@@ -13,7 +13,7 @@ pub fn parse(source: &str) -> Result<Value> {
     if source.trim_start().starts_with('{') {
         return serde_json::from_str(source).map_err(|error| unreadable(error.to_string()));
     }
-    let most = limits::OPENAPI.max;
+    let most = limits::OPENAPI_BYTES.max;
     let options = serde_saphyr::options! {
         with_snippet: false,
         strict_booleans: true,

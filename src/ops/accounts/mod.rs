@@ -3,8 +3,8 @@
 //! [`users`] and [`tokens`] hold operations. [`gate`] and [`device`] are what comes before any:
 //! the server calls them for someone who has no token yet.
 
+pub mod auth;
 pub mod device;
-pub mod gate;
 mod throttle;
 pub mod tokens;
 pub mod users;
@@ -12,9 +12,9 @@ pub mod users;
 use jiff::SignedDuration;
 use serde::{Deserialize, Serialize};
 
-use super::now;
+use super::now_micros;
 use crate::error::{self, Error, Result};
-use crate::model::access::{Grant, Principal};
+use crate::model::access::{Principal, TokenGrant};
 use crate::model::name::Name;
 use crate::model::text;
 use crate::store::{Db, Store, Transaction};
@@ -23,7 +23,7 @@ use crate::sys;
 /// One kind never passes for another.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Kind {
+pub enum TokenKind {
     /// From `cyborgy login`.
     Login,
     /// From `cyborgy tokens create`.
@@ -34,7 +34,7 @@ pub enum Kind {
     Link,
 }
 
-impl Kind {
+impl TokenKind {
     pub fn name(self) -> &'static str {
         match self {
             Self::Login => "login",
@@ -51,29 +51,29 @@ pub(super) fn new_secret() -> Result<String> {
 }
 
 /// A secret has 256 random bits, so a fast hash is enough.
-pub(super) fn digest(secret: &str) -> String {
+pub(super) fn hash_secret(secret: &str) -> String {
     text::digest([secret])
 }
 
 /// What people call a token by.
-pub(super) fn id_of(digest: &str) -> String {
+pub(super) fn token_id(digest: &str) -> String {
     digest.chars().take(12).collect()
 }
 
-fn after(lifetime: SignedDuration) -> i64 {
-    now().saturating_add(lifetime.as_micros().try_into().unwrap_or(i64::MAX))
+fn micros_from_now(lifetime: SignedDuration) -> i64 {
+    now_micros().saturating_add(lifetime.as_micros().try_into().unwrap_or(i64::MAX))
 }
 
 /// Begins a write that lets someone in. The principal's token is checked again inside it, or a
 /// request that raced with `users reset` could leave a new token behind.
-async fn write_as(store: &Store, principal: &Principal) -> Result<Transaction> {
+async fn begin_authenticated_write(store: &Store, principal: &Principal) -> Result<Transaction> {
     let mut db = store.write().await?;
     if let Some(id) = &principal.token {
         let query =
             sqlx::query("SELECT owner FROM tokens WHERE owner = $1 AND substr(digest, 1, 12) = $2");
         if query.bind(&principal.user).bind(id).fetch_optional(&mut *db).await?.is_none() {
             let error =
-                Error::new(error::Kind::Unauthenticated, "your token has just been revoked");
+                Error::new(error::ErrorKind::Unauthenticated, "your token has just been revoked");
             return Err(error.hint("sign in again"));
         }
     }
@@ -81,26 +81,29 @@ async fn write_as(store: &Store, principal: &Principal) -> Result<Transaction> {
 }
 
 /// Stores a new token, and answers its secret.
-async fn issue(
+async fn issue_token(
     db: &mut Db,
     owner: &str,
-    kind: Kind,
+    kind: TokenKind,
     name: &str,
-    grant: &Grant,
+    grant: &TokenGrant,
     lifetime: Option<SignedDuration>,
 ) -> Result<String> {
     let secret = new_secret()?;
-    sqlx::query("DELETE FROM tokens WHERE expires_at < $1").bind(now()).execute(&mut *db).await?;
-    let token = tokens::Row {
-        digest: digest(&secret),
+    sqlx::query("DELETE FROM tokens WHERE expires_at < $1")
+        .bind(now_micros())
+        .execute(&mut *db)
+        .await?;
+    let token = tokens::TokenRow {
+        digest: hash_secret(&secret),
         owner: owner.to_owned(),
         kind: kind.name().to_owned(),
         name: name.to_owned(),
         is_full: grant.is_full.into(),
         workspace: grant.workspace.clone(),
         role: grant.role.as_ref().map(Name::to_string),
-        created_at: now(),
-        expires_at: lifetime.map(after),
+        created_at: now_micros(),
+        expires_at: lifetime.map(micros_from_now),
     };
     token.insert(db).await.map(|_| secret)
 }

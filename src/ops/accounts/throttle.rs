@@ -2,9 +2,9 @@
 
 use jiff::SignedDuration;
 
-use super::after;
+use super::micros_from_now;
 use crate::error::{self, Error, Result};
-use crate::ops::now;
+use crate::ops::now_micros;
 use crate::store::Store;
 
 const THROTTLE_MINUTES: i64 = 15;
@@ -22,14 +22,14 @@ pub(super) async fn throttle(store: &Store, subject: &str, allowed: i64) -> Resu
         sqlx::query_scalar("SELECT count FROM attempts WHERE subject = $1 AND expires_at > $2");
     let mut count: i64 = counted
         .bind(subject)
-        .bind(now())
-        .fetch_optional(store.pool())
+        .bind(now_micros())
+        .fetch_optional(store.read_pool())
         .await?
         .map_or(1, |count: i64| count + 1);
     if count <= allowed {
         let mut db = store.write().await?;
         sqlx::query("DELETE FROM attempts WHERE expires_at <= $1")
-            .bind(now())
+            .bind(now_micros())
             .execute(&mut *db)
             .await?;
         let counting = sqlx::query_scalar(
@@ -38,14 +38,14 @@ pub(super) async fn throttle(store: &Store, subject: &str, allowed: i64) -> Resu
         );
         count = counting
             .bind(subject)
-            .bind(after(SignedDuration::from_mins(THROTTLE_MINUTES)))
+            .bind(micros_from_now(SignedDuration::from_mins(THROTTLE_MINUTES)))
             .fetch_one(&mut *db)
             .await?;
         db.commit().await?;
     }
     match count <= allowed {
         true => Ok(()),
-        false => Err(Error::new(error::Kind::Throttled, "there have been too many attempts")
+        false => Err(Error::new(error::ErrorKind::Throttled, "there have been too many attempts")
             .hint(format!("try again in {THROTTLE_MINUTES} minutes"))),
     }
 }

@@ -4,11 +4,11 @@ use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
 use sqlx::FromRow;
 
-use super::{Kind, digest, id_of, issue};
+use super::{TokenKind, hash_secret, issue_token, token_id};
 use crate::error::{Error, Result};
-use crate::model::access::{self, Access, Grant, Principal};
+use crate::model::access::{self, AccessLevel, Principal, TokenGrant};
 use crate::model::name::Name;
-use crate::ops::{Context, Op, now, roles, timestamp, withdrawn};
+use crate::ops::{Op, OpContext, now_micros, roles, timestamp_from_micros, tombstones};
 use crate::store::Db;
 
 const MAX_DAYS: u32 = 3650;
@@ -17,15 +17,15 @@ const MAX_DAYS: u32 = 3650;
 pub struct Token {
     pub id: String,
     pub name: String,
-    pub kind: Kind,
+    pub kind: TokenKind,
     #[serde(flatten)]
-    pub grant: Grant,
+    pub grant: TokenGrant,
     pub created_at: Timestamp,
     pub expires_at: Option<Timestamp>,
 }
 
 #[derive(Debug, FromRow, Serialize, Deserialize)]
-pub struct Row {
+pub struct TokenRow {
     pub digest: String,
     pub owner: String,
     pub kind: String,
@@ -37,7 +37,7 @@ pub struct Row {
     pub expires_at: Option<i64>,
 }
 
-impl Row {
+impl TokenRow {
     /// Answers whether it is new.
     pub async fn insert(self, db: &mut Db) -> Result<bool> {
         let insert = sqlx::query(
@@ -59,17 +59,17 @@ impl Row {
 
     pub(super) fn into_token(self) -> Result<Token> {
         Ok(Token {
-            id: id_of(&self.digest),
+            id: token_id(&self.digest),
             name: self.name,
             kind: serde_json::from_value(self.kind.into())?,
-            grant: Grant {
+            grant: TokenGrant {
                 is_full: self.is_full != 0,
                 workspace: self.workspace,
                 role: self.role.map(Name::try_from).transpose()?,
                 session: None,
             },
-            created_at: timestamp(self.created_at)?,
-            expires_at: self.expires_at.map(timestamp).transpose()?,
+            created_at: timestamp_from_micros(self.created_at)?,
+            expires_at: self.expires_at.map(timestamp_from_micros).transpose()?,
         })
     }
 }
@@ -79,10 +79,10 @@ pub struct WhoAmI;
 
 impl Op for WhoAmI {
     const NAME: &'static str = "tokens/who-am-i";
-    const ACCESS: Access = Access::Identity;
+    const ACCESS: AccessLevel = AccessLevel::Identity;
     type Output = Principal;
 
-    async fn run(self, cx: &Context<'_>) -> Result<Principal> {
+    async fn run(self, cx: &OpContext<'_>) -> Result<Principal> {
         Ok(cx.principal.clone())
     }
 }
@@ -90,7 +90,7 @@ impl Op for WhoAmI {
 #[derive(Debug, Serialize, Deserialize)]
 pub struct CreateToken {
     pub name: Name,
-    pub grant: Grant,
+    pub grant: TokenGrant,
     pub days: Option<u32>,
 }
 
@@ -104,36 +104,38 @@ pub struct NewToken {
 
 impl Op for CreateToken {
     const NAME: &'static str = "tokens/create";
-    const ACCESS: Access = Access::Account;
+    const ACCESS: AccessLevel = AccessLevel::Account;
     type Output = NewToken;
 
-    async fn run(self, cx: &Context<'_>) -> Result<NewToken> {
+    async fn run(self, cx: &OpContext<'_>) -> Result<NewToken> {
         let Self { name, grant, days } = self;
-        grant.workspace.as_deref().map_or(Ok(()), access::check_workspace)?;
+        grant.workspace.as_deref().map_or(Ok(()), access::validate_workspace_id)?;
         if days.is_some_and(|days| !(1..=MAX_DAYS).contains(&days)) {
             return Err(Error::usage(format!("a token lasts from 1 to {MAX_DAYS} days"))
                 .hint("give no days for one that never expires"));
         }
-        if grant.is_full && grant.is_confined() {
+        if grant.is_full && grant.is_scoped() {
             return Err(Error::usage("a full token could make itself one without limits")
                 .hint("leave out `--full`"));
         }
-        let mut db = super::write_as(cx.store, cx.principal).await?;
+        let mut db = super::begin_authenticated_write(cx.store, cx.principal).await?;
         if let Some(role) = &grant.role {
             roles::get(&mut db, role).await?;
         }
         if list(&mut db, cx)
             .await?
             .iter()
-            .any(|token| token.kind == Kind::Created && token.name == name.as_str())
+            .any(|token| token.kind == TokenKind::Created && token.name == name.as_str())
         {
             return Err(Error::conflict(format!("you have a token named `{name}`"))
                 .hint(format!("choose another name, or run `cyborgy tokens revoke {name}`")));
         }
         let lifetime = days.map(|days| SignedDuration::from_hours(24 * i64::from(days)));
-        let token = issue(&mut db, cx.user, Kind::Created, name.as_str(), &grant, lifetime).await?;
+        let token =
+            issue_token(&mut db, cx.user, TokenKind::Created, name.as_str(), &grant, lifetime)
+                .await?;
         db.commit().await?;
-        Ok(NewToken { id: id_of(&digest(&token)), name, token })
+        Ok(NewToken { id: token_id(&hash_secret(&token)), name, token })
     }
 }
 
@@ -142,10 +144,10 @@ pub struct ListTokens;
 
 impl Op for ListTokens {
     const NAME: &'static str = "tokens/list";
-    const ACCESS: Access = Access::Account;
+    const ACCESS: AccessLevel = AccessLevel::Account;
     type Output = Vec<Token>;
 
-    async fn run(self, cx: &Context<'_>) -> Result<Vec<Token>> {
+    async fn run(self, cx: &OpContext<'_>) -> Result<Vec<Token>> {
         list(&mut *cx.store.read().await?, cx).await
     }
 }
@@ -158,10 +160,10 @@ pub struct RevokeToken {
 
 impl Op for RevokeToken {
     const NAME: &'static str = "tokens/revoke";
-    const ACCESS: Access = Access::Account;
+    const ACCESS: AccessLevel = AccessLevel::Account;
     type Output = Token;
 
-    async fn run(self, cx: &Context<'_>) -> Result<Token> {
+    async fn run(self, cx: &OpContext<'_>) -> Result<Token> {
         let mut db = cx.store.write().await?;
         let mut meant = list(&mut db, cx).await?;
         meant.retain(|token| token.id == self.token || token.name == self.token);
@@ -189,24 +191,24 @@ pub struct LogOut;
 
 impl Op for LogOut {
     const NAME: &'static str = "tokens/log-out";
-    const ACCESS: Access = Access::Identity;
+    const ACCESS: AccessLevel = AccessLevel::Identity;
     type Output = ();
 
-    async fn run(self, cx: &Context<'_>) -> Result<()> {
-        super::gate::sign_out(cx.store, cx.principal).await
+    async fn run(self, cx: &OpContext<'_>) -> Result<()> {
+        super::auth::sign_out(cx.store, cx.principal).await
     }
 }
 
-async fn list(db: &mut Db, cx: &Context<'_>) -> Result<Vec<Token>> {
+async fn list(db: &mut Db, cx: &OpContext<'_>) -> Result<Vec<Token>> {
     let query = sqlx::query_as(
         "SELECT * FROM tokens WHERE owner = $1 AND (expires_at IS NULL OR expires_at > $2)
          ORDER BY created_at",
     );
-    let rows: Vec<Row> = query.bind(cx.user).bind(now()).fetch_all(db).await?;
-    rows.into_iter().map(Row::into_token).collect()
+    let rows: Vec<TokenRow> = query.bind(cx.user).bind(now_micros()).fetch_all(db).await?;
+    rows.into_iter().map(TokenRow::into_token).collect()
 }
 
 pub(super) async fn delete(db: &mut Db, owner: &str, id: &str) -> Result<()> {
     let sql = "DELETE FROM tokens WHERE owner = $1 AND substr(digest, 1, 12) = $2 RETURNING digest";
-    withdrawn::delete(db, sql, owner, &[id]).await
+    tombstones::delete_and_record(db, sql, owner, &[id]).await
 }

@@ -4,33 +4,33 @@ use jiff::SignedDuration;
 use serde::{Deserialize, Serialize};
 use sqlx::FromRow;
 
-use super::{Kind, issue, write_as};
+use super::{TokenKind, begin_authenticated_write, issue_token};
 use crate::error::{Error, Result};
-use crate::model::access::{Access, Grant};
+use crate::model::access::{AccessLevel, TokenGrant};
 use crate::model::name::Name;
 use crate::model::text;
-use crate::ops::{Context, Op, now, withdrawn};
+use crate::ops::{Op, OpContext, now_micros, tombstones};
 use crate::store::Db;
 
-pub const LINK_DAYS: i64 = 7;
+pub const LINK_LIFETIME_DAYS: i64 = 7;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct User {
     pub name: String,
     pub is_owner: bool,
-    pub status: Status,
+    pub status: UserStatus,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Status {
+pub enum UserStatus {
     Invited,
     Active,
     Removed,
 }
 
 #[derive(FromRow, Serialize, Deserialize)]
-pub struct Row {
+pub struct UserRow {
     pub name: String,
     pub is_owner: i64,
     pub password: Option<String>,
@@ -39,7 +39,7 @@ pub struct Row {
 
 /// A link at which a user chooses a password.
 #[derive(Serialize, Deserialize)]
-pub struct Link {
+pub struct PasswordLink {
     pub path: String,
     /// The address that the server last started with.
     pub server: Option<String>,
@@ -53,12 +53,12 @@ pub struct InviteUser {
 
 impl Op for InviteUser {
     const NAME: &'static str = "users/invite";
-    const ACCESS: Access = Access::Owner;
-    type Output = Link;
+    const ACCESS: AccessLevel = AccessLevel::Owner;
+    type Output = PasswordLink;
 
-    async fn run(self, cx: &Context<'_>) -> Result<Link> {
+    async fn run(self, cx: &OpContext<'_>) -> Result<PasswordLink> {
         let name = self.name.as_str();
-        let mut db = write_as(cx.store, cx.principal).await?;
+        let mut db = begin_authenticated_write(cx.store, cx.principal).await?;
         if find(&mut db, name).await?.is_some() {
             return Err(Error::conflict(format!("there is, or was, a user named `{name}`")).hint(
                 format!(
@@ -72,7 +72,7 @@ impl Op for InviteUser {
             .bind(i64::from(self.is_owner))
             .execute(&mut *db)
             .await?;
-        let link = link(&mut db, name).await?;
+        let link = create_password_link(&mut db, name).await?;
         db.commit().await?;
         Ok(link)
     }
@@ -86,19 +86,19 @@ pub struct ResetUser {
 
 impl Op for ResetUser {
     const NAME: &'static str = "users/reset";
-    const ACCESS: Access = Access::Owner;
-    type Output = Link;
+    const ACCESS: AccessLevel = AccessLevel::Owner;
+    type Output = PasswordLink;
 
-    async fn run(self, cx: &Context<'_>) -> Result<Link> {
+    async fn run(self, cx: &OpContext<'_>) -> Result<PasswordLink> {
         let name = self.name.as_str();
-        let mut db = write_as(cx.store, cx.principal).await?;
+        let mut db = begin_authenticated_write(cx.store, cx.principal).await?;
         get(&mut db, name).await?;
         sqlx::query("UPDATE users SET removed_at = NULL WHERE name = $1")
             .bind(name)
             .execute(&mut *db)
             .await?;
         end_access(&mut db, name).await?;
-        let link = link(&mut db, name).await?;
+        let link = create_password_link(&mut db, name).await?;
         db.commit().await?;
         crate::ops::sessions::stop_all(cx, name).await?;
         Ok(link)
@@ -110,17 +110,18 @@ pub struct ListUsers;
 
 impl Op for ListUsers {
     const NAME: &'static str = "users/list";
-    const ACCESS: Access = Access::Owner;
+    const ACCESS: AccessLevel = AccessLevel::Owner;
     type Output = Vec<User>;
 
-    async fn run(self, cx: &Context<'_>) -> Result<Vec<User>> {
-        let rows: Vec<Row> =
-            sqlx::query_as("SELECT * FROM users ORDER BY name").fetch_all(cx.store.pool()).await?;
-        let user = |row: Row| {
+    async fn run(self, cx: &OpContext<'_>) -> Result<Vec<User>> {
+        let rows: Vec<UserRow> = sqlx::query_as("SELECT * FROM users ORDER BY name")
+            .fetch_all(cx.store.read_pool())
+            .await?;
+        let user = |row: UserRow| {
             let status = match (row.removed_at, row.password) {
-                (Some(_), _) => Status::Removed,
-                (None, Some(_)) => Status::Active,
-                (None, None) => Status::Invited,
+                (Some(_), _) => UserStatus::Removed,
+                (None, Some(_)) => UserStatus::Active,
+                (None, None) => UserStatus::Invited,
             };
             User { name: row.name, is_owner: row.is_owner != 0, status }
         };
@@ -138,23 +139,23 @@ pub struct RemoveUser {
 
 impl Op for RemoveUser {
     const NAME: &'static str = "users/remove";
-    const ACCESS: Access = Access::Owner;
+    const ACCESS: AccessLevel = AccessLevel::Owner;
     type Output = ();
 
-    async fn run(self, cx: &Context<'_>) -> Result<()> {
+    async fn run(self, cx: &OpContext<'_>) -> Result<()> {
         let name = self.name.as_str();
         if name == cx.user {
             return Err(Error::conflict("you cannot remove yourself")
                 .hint("invite another with `--owner`, and have them do it"));
         }
-        let mut db = write_as(cx.store, cx.principal).await?;
+        let mut db = begin_authenticated_write(cx.store, cx.principal).await?;
         get(&mut db, name).await?;
         let remove = sqlx::query("UPDATE users SET removed_at = $2 WHERE name = $1");
-        remove.bind(name).bind(now()).execute(&mut *db).await?;
+        remove.bind(name).bind(now_micros()).execute(&mut *db).await?;
         end_access(&mut db, name).await?;
         if self.unshare {
             let sql = "DELETE FROM shared_workspaces WHERE owner = $1 RETURNING workspace";
-            withdrawn::delete(&mut db, sql, name, &[]).await?;
+            tombstones::delete_and_record(&mut db, sql, name, &[]).await?;
         }
         Ok(db.commit().await?)
     }
@@ -163,7 +164,7 @@ impl Op for RemoveUser {
 /// Ends everything by which someone can act as this user.
 async fn end_access(db: &mut Db, name: &str) -> Result<()> {
     if let Some(hash) = get(db, name).await?.password {
-        withdrawn::add(db, name, &text::digest([hash])).await?;
+        tombstones::add(db, name, &text::digest([hash])).await?;
     }
     for sql in [
         "UPDATE users SET password = NULL WHERE name = $1",
@@ -173,41 +174,47 @@ async fn end_access(db: &mut Db, name: &str) -> Result<()> {
     ] {
         sqlx::query(sql).bind(name).execute(&mut *db).await?;
     }
-    withdrawn::delete(db, "DELETE FROM tokens WHERE owner = $1 RETURNING digest", name, &[]).await
+    tombstones::delete_and_record(
+        db,
+        "DELETE FROM tokens WHERE owner = $1 RETURNING digest",
+        name,
+        &[],
+    )
+    .await
 }
 
-pub(super) async fn link(db: &mut Db, name: &str) -> Result<Link> {
-    let secret = issue(
+pub(super) async fn create_password_link(db: &mut Db, name: &str) -> Result<PasswordLink> {
+    let secret = issue_token(
         db,
         name,
-        Kind::Link,
+        TokenKind::Link,
         "sign-in link",
-        &Grant::default(),
-        Some(SignedDuration::from_hours(24 * LINK_DAYS)),
+        &TokenGrant::default(),
+        Some(SignedDuration::from_hours(24 * LINK_LIFETIME_DAYS)),
     )
     .await?;
     let server = sqlx::query_scalar("SELECT value FROM server_facts WHERE name = 'address'")
         .fetch_optional(db)
         .await?;
-    Ok(Link { path: format!("/join/{secret}"), server })
+    Ok(PasswordLink { path: format!("/join/{secret}"), server })
 }
 
-async fn get(db: &mut Db, name: &str) -> Result<Row> {
+async fn get(db: &mut Db, name: &str) -> Result<UserRow> {
     find(db, name).await?.ok_or_else(|| {
         Error::not_found(format!("no user is named `{name}`"))
             .hint("run `cyborgy users list` to see them")
     })
 }
 
-pub async fn find(db: &mut Db, name: &str) -> Result<Option<Row>> {
+pub async fn find(db: &mut Db, name: &str) -> Result<Option<UserRow>> {
     Ok(sqlx::query_as("SELECT * FROM users WHERE name = $1").bind(name).fetch_optional(db).await?)
 }
 
 /// Adds a user from a dump, and answers whether that changed anything. A new store has its first
 /// user already, with no password.
-pub async fn restore(db: &mut Db, mut user: Row) -> Result<bool> {
+pub async fn restore(db: &mut Db, mut user: UserRow) -> Result<bool> {
     if let Some(hash) = &user.password
-        && withdrawn::has(db, &user.name, &text::digest([hash])).await?
+        && tombstones::exists(db, &user.name, &text::digest([hash])).await?
     {
         user.password = None;
     }

@@ -8,15 +8,15 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 use url::Url;
 
-use super::log::{self, Call};
-use super::{Allowed, Row};
-use crate::error::{Error, Kind, Result};
-use crate::model::access::Access;
-use crate::model::address::Address;
+use super::log::{self, ApiCallRecord};
+use super::{ApiPermission, ApiRow};
+use crate::error::{Error, ErrorKind, Result};
+use crate::model::access::AccessLevel;
+use crate::model::address::ServerAddress;
 use crate::model::name::Name;
-use crate::model::openapi::{Operation, Request};
-use crate::model::{echo, event, limits};
-use crate::ops::{Context, Op, roles};
+use crate::model::openapi::{ApiOperation, ApiRequest};
+use crate::model::{event, limits, redact};
+use crate::ops::{Op, OpContext, roles};
 use crate::sys::http;
 
 /// For all its attempts and redirects.
@@ -37,7 +37,7 @@ pub struct CallApi {
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Answer {
+pub struct ApiResponse {
     pub status: u16,
     /// JSON, or a string: other text, and JSON that parsing would change.
     pub body: Value,
@@ -48,7 +48,7 @@ pub struct Answer {
     pub location: Option<String>,
 }
 
-impl Answer {
+impl ApiResponse {
     /// The body, for people to read.
     pub fn text(&self) -> String {
         self.body.as_str().map_or_else(|| format!("{:#}", self.body), str::to_owned)
@@ -57,23 +57,23 @@ impl Answer {
 
 impl Op for CallApi {
     const NAME: &'static str = "apis/call";
-    const ACCESS: Access = Access::Workspace;
-    type Output = Answer;
+    const ACCESS: AccessLevel = AccessLevel::Workspace;
+    type Output = ApiResponse;
 
-    fn wait(&self) -> Duration {
+    fn max_wait(&self) -> Duration {
         TIMEOUT
     }
 
-    async fn run(self, cx: &Context<'_>) -> Result<Answer> {
-        limits::LABEL
+    async fn run(self, cx: &OpContext<'_>) -> Result<ApiResponse> {
+        limits::LABEL_BYTES
             .check(self.operation.len())
-            .and(limits::API_INPUTS.check(serde_json::to_string(&self.inputs)?.len()))?;
-        let role = roles::name_in_effect(&mut *cx.store.read().await?, cx).await?;
+            .and(limits::API_INPUT_BYTES.check(serde_json::to_string(&self.inputs)?.len()))?;
+        let role = roles::effective_role_name(&mut *cx.store.read().await?, cx).await?;
         // Before the call, so that none is made that is not on record.
-        let mut call = Call::begin(cx, &self, role.clone())?;
+        let mut call = ApiCallRecord::begin(cx, &self, role.clone())?;
         log::save(cx, &call).await?;
         let answer = self.attempt(cx, role.as_ref()).await;
-        call.end(&answer);
+        call.set_result(&answer);
         // The API has acted by now, so its answer counts for more than our record.
         log::save(cx, &call).await.unwrap_or_else(|error| {
             tracing::error!(error = error.message, "cannot record how a call ended")
@@ -83,12 +83,12 @@ impl Op for CallApi {
 }
 
 impl CallApi {
-    async fn attempt(&self, cx: &Context<'_>, role: Option<&Name>) -> Result<Answer> {
+    async fn attempt(&self, cx: &OpContext<'_>, role: Option<&Name>) -> Result<ApiResponse> {
         let mut db = cx.store.read().await?;
         let api = super::get(&mut db, &self.api).await?;
-        let operation = super::operation(&mut db, &api.name, &self.operation).await?;
-        if !Allowed::of(role, &super::granted_to(&mut db, &api.name).await?)
-            .covers(operation.is_safe())
+        let operation = super::get_operation(&mut db, &api.name, &self.operation).await?;
+        if !ApiPermission::for_role(role, &super::granted_roles(&mut db, &api.name).await?)
+            .permits(operation.is_safe())
         {
             let cause = role.map_or_else(
                 || {
@@ -100,7 +100,7 @@ impl CallApi {
                 |role| format!("the role `{role}` is not granted `{}`", api.name),
             );
             let role = role.map_or("ROLE", Name::as_str);
-            return Err(Error::new(Kind::Forbidden, cause)
+            return Err(Error::new(ErrorKind::Forbidden, cause)
                 .hint(format!("an owner can run `cyborgy roles edit {role} --api {}`", api.name)));
         }
         drop(db);
@@ -111,15 +111,15 @@ impl CallApi {
             );
             let hint =
                 "the user can start the agent on a terminal, or through `cybo --approve all`";
-            return Err(Error::new(Kind::Forbidden, cause).hint(hint));
+            return Err(Error::new(ErrorKind::Forbidden, cause).hint(hint));
         }
 
         let base = api.url()?;
-        let request = operation.request(&base, &self.inputs)?;
+        let request = operation.build_request(&base, &self.inputs)?;
         let secret = api
             .sealed
             .as_ref()
-            .map(|sealed| cx.store.unseal(sealed, &api.purpose()))
+            .map(|sealed| cx.store.unseal(sealed, &api.credential_scope()))
             .transpose()?;
         let credential =
             secret.as_ref().map(|secret| credential_header(&api, secret)).transpose()?;
@@ -139,21 +139,24 @@ impl CallApi {
                 "check whether it took effect before you try again"
             };
             Error {
-                message: echo::hide(&error.message, secret.as_deref().unwrap_or_default()),
+                message: redact::redact_credential(
+                    &error.message,
+                    secret.as_deref().unwrap_or_default(),
+                ),
                 ..error
             }
-            .within(format!("the API `{}`", api.name))
+            .with_context(format!("the API `{}`", api.name))
             .hint(hint)
         })
     }
 }
 
-pub fn address(base: &Url) -> Result<Address> {
+pub fn origin_address(base: &Url) -> Result<ServerAddress> {
     base.origin().ascii_serialization().parse()
 }
 
-pub fn credential_header(api: &Row, secret: &str) -> Result<(HeaderName, HeaderValue)> {
-    limits::CREDENTIAL.check(secret.len())?;
+pub fn credential_header(api: &ApiRow, secret: &str) -> Result<(HeaderName, HeaderValue)> {
+    limits::CREDENTIAL_BYTES.check(secret.len())?;
     let (name, value) = match &api.header {
         Some(name) => (
             name.parse().map_err(|_| {
@@ -177,13 +180,13 @@ pub fn credential_header(api: &Row, secret: &str) -> Result<(HeaderName, HeaderV
 
 /// Only what is safe is sent twice, by a retry or by a redirect, and only within the API's address.
 async fn send(
-    operation: &Operation,
-    mut request: Request,
+    operation: &ApiOperation,
+    mut request: ApiRequest,
     base: &Url,
     credential: Option<(HeaderName, HeaderValue)>,
 ) -> Result<Response> {
     let (client, method) = (
-        http::client_for(&address(base)?)?,
+        http::client_for(&origin_address(base)?)?,
         Method::from_bytes(operation.method.as_bytes()).unwrap_or_default(),
     );
     let (mut pauses, mut redirects) = (RETRY_PAUSES.into_iter(), 0..REDIRECTS);
@@ -203,7 +206,7 @@ async fn send(
             .send()
             .await;
         if !operation.is_safe() {
-            return answer.map_err(http::failure);
+            return answer.map_err(http::request_error);
         }
         let is_within = |url: &Url| {
             url.origin() == base.origin()
@@ -226,27 +229,27 @@ async fn send(
         {
             tokio::time::sleep(pause).await;
         } else {
-            return answer.map_err(http::failure);
+            return answer.map_err(http::request_error);
         }
     }
 }
 
-async fn read(mut response: Response, secret: &str) -> Result<Answer> {
+async fn read(mut response: Response, secret: &str) -> Result<ApiResponse> {
     let header = |name| {
         response.headers().get(name).map(|value: &HeaderValue| {
-            echo::hide(&String::from_utf8_lossy(value.as_bytes()), secret)
+            redact::redact_credential(&String::from_utf8_lossy(value.as_bytes()), secret)
         })
     };
     let (status, location, kind) =
         (response.status().as_u16(), header(LOCATION), header(CONTENT_TYPE));
     // Past the limit, and then dropped, so that no cut leaves the start of the credential unrecognised.
-    let (margin, mut bytes) = (2 * echo::EXPANSION * secret.len(), Vec::new());
+    let (margin, mut bytes) = (2 * redact::MAX_ENCODING_EXPANSION * secret.len(), Vec::new());
     while bytes.len() <= BODY_BYTES + 2 * margin
-        && let Some(chunk) = response.chunk().await.map_err(http::failure)?
+        && let Some(chunk) = response.chunk().await.map_err(http::request_error)?
     {
         bytes.extend(chunk);
     }
-    let mut text = echo::hide(&String::from_utf8_lossy(&bytes), secret);
+    let mut text = redact::redact_credential(&String::from_utf8_lossy(&bytes), secret);
     let is_cut = bytes.len() > BODY_BYTES + 2 * margin || text.len() > BODY_BYTES;
     if is_cut {
         text.truncate(text.floor_char_boundary(BODY_BYTES.min(text.len().saturating_sub(margin))));
@@ -256,10 +259,14 @@ async fn read(mut response: Response, secret: &str) -> Result<Answer> {
             format!("(binary data of type {}, not shown)", kind.as_deref().unwrap_or("unknown"))
                 .into()
         }
-        Ok(json) if !is_cut && event::is_shallow(&json) && has_same_numbers(&json, &text) => json,
+        Ok(json)
+            if !is_cut && event::is_within_depth_limit(&json) && has_same_numbers(&json, &text) =>
+        {
+            json
+        }
         _ => text.into(),
     };
-    Ok(Answer { status, body, is_cut, location })
+    Ok(ApiResponse { status, body, is_cut, location })
 }
 
 /// One of more than 15 digits may have been rounded.

@@ -3,17 +3,17 @@
 use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
 
-use super::{Answer, CallApi};
-use crate::error::{Kind, Result};
-use crate::model::access::Access;
+use super::{ApiResponse, CallApi};
+use crate::error::{ErrorKind, Result};
+use crate::model::access::AccessLevel;
 use crate::model::name::Name;
-use crate::ops::{Context, Op};
+use crate::ops::{Op, OpContext};
 use crate::sys;
 
 const KEPT_FOR: SignedDuration = SignedDuration::from_hours(90 * 24);
 
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Call {
+pub struct ApiCallRecord {
     pub id: String,
     pub called_at: Timestamp,
     pub user: String,
@@ -29,28 +29,28 @@ pub struct Call {
 
 /// The latest first: the user's own, or for an owner everyone's.
 #[derive(Debug, Serialize, Deserialize)]
-pub struct ListCalls {
+pub struct ListApiCalls {
     pub limit: u32,
 }
 
-impl Op for ListCalls {
+impl Op for ListApiCalls {
     const NAME: &'static str = "apis/log";
-    const ACCESS: Access = Access::Account;
-    type Output = Vec<Call>;
+    const ACCESS: AccessLevel = AccessLevel::Account;
+    type Output = Vec<ApiCallRecord>;
 
-    async fn run(self, cx: &Context<'_>) -> Result<Vec<Call>> {
+    async fn run(self, cx: &OpContext<'_>) -> Result<Vec<ApiCallRecord>> {
         let query = sqlx::query_scalar(
             "SELECT record FROM api_calls WHERE $1 IN ('', owner) ORDER BY called_at DESC LIMIT $2",
         );
         let whose = if cx.principal.is_owner { "" } else { cx.user };
         let rows: Vec<String> =
-            query.bind(whose).bind(i64::from(self.limit)).fetch_all(cx.store.pool()).await?;
+            query.bind(whose).bind(i64::from(self.limit)).fetch_all(cx.store.read_pool()).await?;
         rows.iter().map(|row| Ok(serde_json::from_str(row)?)).collect()
     }
 }
 
-impl Call {
-    pub(super) fn begin(cx: &Context<'_>, call: &CallApi, role: Option<Name>) -> Result<Self> {
+impl ApiCallRecord {
+    pub(super) fn begin(cx: &OpContext<'_>, call: &CallApi, role: Option<Name>) -> Result<Self> {
         Ok(Self {
             id: sys::new_id()?,
             called_at: Timestamp::now(),
@@ -65,17 +65,17 @@ impl Call {
         })
     }
 
-    pub(super) fn end(&mut self, answer: &Result<Answer>) {
+    pub(super) fn set_result(&mut self, answer: &Result<ApiResponse>) {
         self.result = match answer.as_ref().map_err(|error| error.kind) {
             Ok(answer) => answer.status.to_string(),
-            Err(Kind::Forbidden) => "refused".to_owned(),
-            Err(Kind::Invalid | Kind::NotFound) => "invalid".to_owned(),
+            Err(ErrorKind::Forbidden) => "refused".to_owned(),
+            Err(ErrorKind::Invalid | ErrorKind::NotFound) => "invalid".to_owned(),
             Err(_) => "failed".to_owned(),
         };
     }
 }
 
-pub async fn save(cx: &Context<'_>, call: &Call) -> Result<()> {
+pub async fn save(cx: &OpContext<'_>, call: &ApiCallRecord) -> Result<()> {
     let (mut db, time) = (cx.store.write().await?, call.called_at.as_microsecond());
     sqlx::query("DELETE FROM api_calls WHERE called_at < $1")
         .bind(time - KEPT_FOR.as_micros() as i64)

@@ -10,19 +10,19 @@ use serde_json::Value;
 use sqlx::FromRow;
 use url::Url;
 
-pub use self::call::{Answer, CallApi};
-pub use self::log::{Call, ListCalls};
-use super::{Context, Op, now, roles};
+pub use self::call::{ApiResponse, CallApi};
+pub use self::log::{ApiCallRecord, ListApiCalls};
+use super::{Op, OpContext, now_micros, roles};
 use crate::error::{Error, Result};
-use crate::model::access::Access;
+use crate::model::access::AccessLevel;
 use crate::model::name::Name;
-use crate::model::openapi::{self, Operation};
+use crate::model::openapi::{self, ApiOperation};
 use crate::model::{limits, text};
-use crate::store::search::{self, Shelf};
-use crate::store::{Db, for_rows};
+use crate::store::search::{self, Partition};
+use crate::store::{Db, bulk_query};
 
 #[derive(Debug, Clone, FromRow, Serialize, Deserialize)]
-pub struct Row {
+pub struct ApiRow {
     pub name: String,
     pub title: String,
     pub base_url: String,
@@ -44,12 +44,12 @@ pub struct Api {
     /// Those that it is granted to.
     pub roles: Vec<String>,
     /// What the caller may do with it.
-    pub allows: Allowed,
+    pub allows: ApiPermission,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Allowed {
+pub enum ApiPermission {
     Nothing,
     Reading,
     Everything,
@@ -63,7 +63,7 @@ pub struct AddApi {
     pub base_url: Url,
     pub header: Option<String>,
     pub secret: Option<String>,
-    pub operations: Vec<Operation>,
+    pub operations: Vec<ApiOperation>,
     /// Replace the one of this name. Its grants stay.
     pub force: bool,
     pub allows_http: bool,
@@ -71,20 +71,20 @@ pub struct AddApi {
 
 impl Op for AddApi {
     const NAME: &'static str = "apis/add";
-    const ACCESS: Access = Access::Owner;
+    const ACCESS: AccessLevel = AccessLevel::Owner;
     type Output = ();
 
-    async fn run(self, cx: &Context<'_>) -> Result<()> {
+    async fn run(self, cx: &OpContext<'_>) -> Result<()> {
         let Self { name, title, base_url, header, secret, operations, force, allows_http } = self;
-        openapi::check_base(&base_url)?;
-        let mut row = Row {
+        openapi::validate_base_url(&base_url)?;
+        let mut row = ApiRow {
             name: name.to_string(),
             title,
             base_url: base_url.to_string(),
             header,
             sealed: None,
             operations: 0,
-            updated_at: now(),
+            updated_at: now_micros(),
         };
         let mut db = cx.store.write().await?;
         let old = find(&mut db, &name).await?;
@@ -103,7 +103,7 @@ impl Op for AddApi {
             Some(old)
                 if row.sealed.is_none()
                     && old.sealed.is_some()
-                    && old.purpose() != row.purpose() =>
+                    && old.credential_scope() != row.credential_scope() =>
             {
                 return Err(Error::conflict(format!(
                     "`{name}` has a credential for another address or header"
@@ -128,16 +128,16 @@ pub struct SetApiKey {
 
 impl Op for SetApiKey {
     const NAME: &'static str = "apis/set-key";
-    const ACCESS: Access = Access::Owner;
+    const ACCESS: AccessLevel = AccessLevel::Owner;
     /// The address to which the credential goes.
     type Output = String;
 
-    async fn run(self, cx: &Context<'_>) -> Result<String> {
+    async fn run(self, cx: &OpContext<'_>) -> Result<String> {
         let mut db = cx.store.write().await?;
         let mut row = get(&mut db, &self.name).await?;
         row.seal(cx, &self.secret, self.allows_http || row.sealed.is_some())?;
         let update = sqlx::query("UPDATE apis SET sealed = $2, updated_at = $3 WHERE name = $1");
-        update.bind(&row.name).bind(&row.sealed).bind(now()).execute(&mut *db).await?;
+        update.bind(&row.name).bind(&row.sealed).bind(now_micros()).execute(&mut *db).await?;
         db.commit().await?;
         Ok(row.base_url)
     }
@@ -148,10 +148,10 @@ pub struct ListApis;
 
 impl Op for ListApis {
     const NAME: &'static str = "apis/list";
-    const ACCESS: Access = Access::Workspace;
+    const ACCESS: AccessLevel = AccessLevel::Workspace;
     type Output = Vec<Api>;
 
-    async fn run(self, cx: &Context<'_>) -> Result<Vec<Api>> {
+    async fn run(self, cx: &OpContext<'_>) -> Result<Vec<Api>> {
         list(&mut *cx.store.read().await?, cx).await
     }
 }
@@ -164,7 +164,7 @@ pub struct SearchApis {
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Found {
+pub struct OperationMatch {
     pub api: String,
     pub operation: String,
     pub method: String,
@@ -175,26 +175,33 @@ pub struct Found {
 
 impl Op for SearchApis {
     const NAME: &'static str = "apis/search";
-    const ACCESS: Access = Access::Workspace;
-    type Output = Vec<Found>;
+    const ACCESS: AccessLevel = AccessLevel::Workspace;
+    type Output = Vec<OperationMatch>;
 
-    async fn run(self, cx: &Context<'_>) -> Result<Vec<Found>> {
-        limits::RESULTS.check(self.limit as usize)?;
+    async fn run(self, cx: &OpContext<'_>) -> Result<Vec<OperationMatch>> {
+        limits::SEARCH_RESULTS.check(self.limit as usize)?;
         let (mut db, mut found) = (cx.store.read().await?, Vec::new());
         let apis = list(&mut db, cx).await?;
         let open = apis.iter().flat_map(|api| {
             [true, false]
                 .into_iter()
-                .filter(|is_safe| api.allows.covers(*is_safe))
+                .filter(|is_safe| api.allows.permits(*is_safe))
                 .map(|is_safe| shelf(&api.name, is_safe))
         });
         let shelves = Vec::from_iter(open);
         for document in search::rank(&mut db, &shelves, &self.query, self.limit).await? {
             let (api, id) = document.split_once(' ').unwrap_or_default();
-            let operation = operation(&mut db, api, id).await?;
-            let (inputs, Operation { id, method, path, summary, .. }) =
+            let operation = get_operation(&mut db, api, id).await?;
+            let (inputs, ApiOperation { id, method, path, summary, .. }) =
                 (operation.input_schema(), operation);
-            found.push(Found { api: api.to_owned(), operation: id, method, path, summary, inputs });
+            found.push(OperationMatch {
+                api: api.to_owned(),
+                operation: id,
+                method,
+                path,
+                summary,
+                inputs,
+            });
         }
         Ok(found)
     }
@@ -207,10 +214,10 @@ pub struct RemoveApi {
 
 impl Op for RemoveApi {
     const NAME: &'static str = "apis/remove";
-    const ACCESS: Access = Access::Owner;
+    const ACCESS: AccessLevel = AccessLevel::Owner;
     type Output = ();
 
-    async fn run(self, cx: &Context<'_>) -> Result<()> {
+    async fn run(self, cx: &OpContext<'_>) -> Result<()> {
         let mut db = cx.store.write().await?;
         get(&mut db, &self.name).await?;
         clear(&mut db, self.name.as_str()).await?;
@@ -222,10 +229,10 @@ impl Op for RemoveApi {
     }
 }
 
-impl Row {
-    fn seal(&mut self, cx: &Context<'_>, secret: &str, allows_http: bool) -> Result<()> {
+impl ApiRow {
+    fn seal(&mut self, cx: &OpContext<'_>, secret: &str, allows_http: bool) -> Result<()> {
         call::credential_header(self, secret)?;
-        if call::address(&self.url()?)?.is_exposed() && !allows_http {
+        if call::origin_address(&self.url()?)?.is_insecure() && !allows_http {
             let message = format!(
                 "the credential would go to {} in plain HTTP, where others could read it",
                 self.base_url
@@ -234,7 +241,7 @@ impl Row {
                 "give an https `--base-url`; on a network that you trust, add `--allow-http`";
             return Err(Error::invalid(message).hint(hint));
         }
-        self.sealed = Some(cx.store.seal(secret, &self.purpose())?);
+        self.sealed = Some(cx.store.seal(secret, &self.credential_scope())?);
         Ok(())
     }
 
@@ -243,7 +250,7 @@ impl Row {
     }
 
     /// Where its credential may go.
-    fn purpose(&self) -> String {
+    fn credential_scope(&self) -> String {
         format!(
             "{} {} {}",
             self.name,
@@ -253,9 +260,9 @@ impl Row {
     }
 }
 
-impl Allowed {
+impl ApiPermission {
     /// The one rule: a role has just what it is granted, and with no role all may be read.
-    fn of(role: Option<&Name>, granted_to: &[String]) -> Self {
+    fn for_role(role: Option<&Name>, granted_to: &[String]) -> Self {
         match role {
             None => Self::Reading,
             Some(role) if granted_to.iter().any(|granted| granted == role.as_str()) => {
@@ -265,7 +272,7 @@ impl Allowed {
         }
     }
 
-    fn covers(self, is_safe: bool) -> bool {
+    fn permits(self, is_safe: bool) -> bool {
         self == Self::Everything || (self == Self::Reading && is_safe)
     }
 
@@ -278,8 +285,8 @@ impl Allowed {
     }
 }
 
-pub(super) async fn save(db: &mut Db, row: Row, operations: &[Operation]) -> Result<()> {
-    limits::OPERATIONS.check(operations.len()).and(text::refuse_nul(&row.title))?;
+pub(super) async fn save(db: &mut Db, row: ApiRow, operations: &[ApiOperation]) -> Result<()> {
+    limits::OPERATIONS_PER_API.check(operations.len()).and(text::reject_nul(&row.title))?;
     sqlx::query(
         "INSERT INTO apis (name, title, base_url, header, sealed, operations, updated_at)
          VALUES ($1, $2, $3, $4, $5, $6, $7)
@@ -300,7 +307,7 @@ pub(super) async fn save(db: &mut Db, row: Row, operations: &[Operation]) -> Res
         operations.iter().map(|operation| Ok((&operation.id, serde_json::to_string(operation)?)));
     let stored = stored.collect::<Result<Vec<_>>>()?;
     let sql = "INSERT INTO api_operations (api, id, operation) VALUES (?, ?, ?)";
-    for_rows(db, sql, &stored, |query, (id, operation)| {
+    bulk_query(db, sql, &stored, |query, (id, operation)| {
         query.bind(&row.name).bind(*id).bind(operation)
     })
     .await?;
@@ -316,7 +323,7 @@ pub(super) async fn save(db: &mut Db, row: Row, operations: &[Operation]) -> Res
 }
 
 /// Makes `apis` all that the role is granted.
-pub(super) async fn grant(db: &mut Db, role: &Name, apis: &BTreeSet<Name>) -> Result<()> {
+pub(super) async fn set_role_grants(db: &mut Db, role: &Name, apis: &BTreeSet<Name>) -> Result<()> {
     sqlx::query("DELETE FROM role_apis WHERE role = $1")
         .bind(role.as_str())
         .execute(&mut *db)
@@ -332,14 +339,14 @@ pub(super) async fn grant(db: &mut Db, role: &Name, apis: &BTreeSet<Name>) -> Re
     Ok(())
 }
 
-pub(super) async fn find(db: &mut Db, name: &Name) -> Result<Option<Row>> {
+pub(super) async fn find(db: &mut Db, name: &Name) -> Result<Option<ApiRow>> {
     Ok(sqlx::query_as("SELECT * FROM apis WHERE name = $1")
         .bind(name.as_str())
         .fetch_optional(db)
         .await?)
 }
 
-pub(super) async fn operations(db: &mut Db, api: &str) -> Result<Vec<Operation>> {
+pub(super) async fn list_operations(db: &mut Db, api: &str) -> Result<Vec<ApiOperation>> {
     let rows: Vec<String> =
         sqlx::query_scalar("SELECT operation FROM api_operations WHERE api = $1 ORDER BY id")
             .bind(api)
@@ -348,15 +355,15 @@ pub(super) async fn operations(db: &mut Db, api: &str) -> Result<Vec<Operation>>
     rows.iter().map(|row| Ok(serde_json::from_str(row)?)).collect()
 }
 
-async fn get(db: &mut Db, name: &Name) -> Result<Row> {
+async fn get(db: &mut Db, name: &Name) -> Result<ApiRow> {
     find(db, name).await?.ok_or_else(|| {
         Error::not_found(format!("no API is named `{name}`"))
             .hint("run `cyborgy apis list` to see them")
     })
 }
 
-async fn operation(db: &mut Db, api: &str, id: &str) -> Result<Operation> {
-    text::refuse_nul(id)?;
+async fn get_operation(db: &mut Db, api: &str, id: &str) -> Result<ApiOperation> {
+    text::reject_nul(id)?;
     let query = sqlx::query_scalar::<_, String>(
         "SELECT operation FROM api_operations WHERE api = $1 AND id = $2",
     );
@@ -369,21 +376,22 @@ async fn operation(db: &mut Db, api: &str, id: &str) -> Result<Operation> {
     )?)
 }
 
-async fn granted_to(db: &mut Db, api: &str) -> Result<Vec<String>> {
+async fn granted_roles(db: &mut Db, api: &str) -> Result<Vec<String>> {
     Ok(sqlx::query_scalar("SELECT role FROM role_apis WHERE api = $1 ORDER BY role")
         .bind(api)
         .fetch_all(db)
         .await?)
 }
 
-async fn list(db: &mut Db, cx: &Context<'_>) -> Result<Vec<Api>> {
-    let (role, mut apis) = (roles::name_in_effect(db, cx).await?, Vec::new());
+async fn list(db: &mut Db, cx: &OpContext<'_>) -> Result<Vec<Api>> {
+    let (role, mut apis) = (roles::effective_role_name(db, cx).await?, Vec::new());
     for row in
-        sqlx::query_as::<_, Row>("SELECT * FROM apis ORDER BY name").fetch_all(&mut *db).await?
+        sqlx::query_as::<_, ApiRow>("SELECT * FROM apis ORDER BY name").fetch_all(&mut *db).await?
     {
-        let (Row { name, title, base_url, header, sealed, operations, .. }, roles) =
-            (row.clone(), granted_to(db, &row.name).await?);
-        let (allows, operations) = (Allowed::of(role.as_ref(), &roles), operations as usize);
+        let (ApiRow { name, title, base_url, header, sealed, operations, .. }, roles) =
+            (row.clone(), granted_roles(db, &row.name).await?);
+        let (allows, operations) =
+            (ApiPermission::for_role(role.as_ref(), &roles), operations as usize);
         apis.push(Api {
             name,
             title,
@@ -405,6 +413,6 @@ async fn clear(db: &mut Db, api: &str) -> Result<()> {
 }
 
 /// Reading has a shelf of its own, as a caller may be allowed no more.
-fn shelf(api: &str, is_safe: bool) -> Shelf {
-    Shelf::named(&["operations", api, if is_safe { "read" } else { "write" }])
+fn shelf(api: &str, is_safe: bool) -> Partition {
+    Partition::from_key_parts(&["operations", api, if is_safe { "read" } else { "write" }])
 }

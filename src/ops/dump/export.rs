@@ -6,12 +6,14 @@ use serde::{Deserialize, Serialize};
 use sqlx::any::AnyRow;
 use sqlx::{FromRow, Row};
 
-use super::{Current, Record};
-use crate::error::{Error, Kind, Result};
-use crate::model::access::Access;
+use super::{CurrentSkillVersion, DumpRecord};
+use crate::error::{Error, ErrorKind, Result};
+use crate::model::access::AccessLevel;
 use crate::model::name::Name;
-use crate::model::skill::Files;
-use crate::ops::{Context, LARGE_ANSWER_TIMEOUT, Op, apis, cybos, files, memory, roles, sessions};
+use crate::model::skill::SkillFiles;
+use crate::ops::{
+    LARGE_RESPONSE_TIMEOUT, Op, OpContext, apis, cybos, files, memory, roles, sessions,
+};
 use crate::store::Db;
 
 #[derive(Debug, Clone, Copy)]
@@ -104,14 +106,14 @@ impl Section {
     fn damaged(self, key: &str) -> Error {
         let key = key.trim();
         match (self, key.split_once(' ')) {
-            (Self::Sessions, _) => sessions::table::damaged_session(key),
+            (Self::Sessions, _) => sessions::table::damaged_session_error(key),
             (Self::Events, Some((session, number))) => {
-                sessions::table::damaged_event(session, number)
+                sessions::table::damaged_event_error(session, number)
             }
-            (Self::Memories, _) => memory::damaged(key),
+            (Self::Memories, _) => memory::damaged_error(key),
             _ => {
                 let message = format!("the row `{key}` among the {self:?} is damaged");
-                Error::new(Kind::Damaged, message).hint("remove it, and add it again")
+                Error::new(ErrorKind::Damaged, message).hint("remove it, and add it again")
             }
         }
     }
@@ -132,53 +134,53 @@ impl Section {
 }
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
-pub struct Cursor {
+pub struct ExportCursor {
     section: usize,
     after: String,
 }
 
 #[derive(Debug, Default, Serialize, Deserialize)]
-pub struct Export {
-    pub cursor: Cursor,
+pub struct ExportDump {
+    pub cursor: ExportCursor,
     /// Only the library and the caller's own rows, even with the store open.
     pub is_personal: bool,
 }
 
 #[derive(Default, Serialize, Deserialize)]
-pub struct Page {
+pub struct ExportPage {
     /// Whose dump it is.
     pub user: String,
     /// A skill's record has no files yet, as they are fetched in pieces: see [`Page::skill`].
-    pub records: Vec<Record>,
+    pub records: Vec<DumpRecord>,
     /// The version of that skill.
     skill_version: Option<String>,
     /// Says of each row that cannot be read, and so is left out, which it is.
     pub damaged: Vec<Error>,
-    pub next: Option<Cursor>,
+    pub next: Option<ExportCursor>,
 }
 
 /// Reads the rows that an export would, but for those with files, and names the damaged ones.
 #[derive(Debug, Serialize, Deserialize)]
-pub struct FindDamage;
+pub struct FindDamagedRows;
 
-impl Op for FindDamage {
+impl Op for FindDamagedRows {
     const NAME: &'static str = "dump/find-damage";
-    const ACCESS: Access = Access::Unconfined;
+    const ACCESS: AccessLevel = AccessLevel::Unscoped;
     type Output = Vec<Error>;
 
-    fn wait(&self) -> Duration {
+    fn max_wait(&self) -> Duration {
         Duration::from_secs(120)
     }
 
-    async fn run(self, cx: &Context<'_>) -> Result<Vec<Error>> {
+    async fn run(self, cx: &OpContext<'_>) -> Result<Vec<Error>> {
         let mut damaged = Vec::new();
-        let mut next = Some(Cursor::default());
+        let mut next = Some(ExportCursor::default());
         while let Some(cursor) = next {
             match SECTIONS.get(cursor.section) {
                 None => break,
                 Some((Section::Skills | Section::Files, _)) => next = Some(cursor.next_section()),
                 Some(_) => {
-                    let mut page = Export { cursor, is_personal: false }.run(cx).await?;
+                    let mut page = ExportDump { cursor, is_personal: false }.run(cx).await?;
                     damaged.append(&mut page.damaged);
                     next = page.next;
                 }
@@ -188,28 +190,28 @@ impl Op for FindDamage {
     }
 }
 
-impl Cursor {
+impl ExportCursor {
     fn next_section(&self) -> Self {
         Self { section: self.section + 1, after: String::new() }
     }
 }
 
-impl Op for Export {
+impl Op for ExportDump {
     const NAME: &'static str = "dump/export";
-    const ACCESS: Access = Access::Unconfined;
-    const HAS_LARGE_ANSWER: bool = true;
-    type Output = Page;
+    const ACCESS: AccessLevel = AccessLevel::Unscoped;
+    const HAS_LARGE_RESPONSE: bool = true;
+    type Output = ExportPage;
 
-    fn wait(&self) -> Duration {
-        LARGE_ANSWER_TIMEOUT
+    fn max_wait(&self) -> Duration {
+        LARGE_RESPONSE_TIMEOUT
     }
 
-    async fn run(self, cx: &Context<'_>) -> Result<Page> {
-        let mut page = Page { user: cx.user.to_owned(), ..Page::default() };
+    async fn run(self, cx: &OpContext<'_>) -> Result<ExportPage> {
+        let mut page = ExportPage { user: cx.user.to_owned(), ..ExportPage::default() };
         let Some((section, sql)) = SECTIONS.get(self.cursor.section) else {
             // At the end, so that what can be read is still written, but never as a whole dump.
-            if cx.is_direct() {
-                cx.store.look_for_damage().await?;
+            if cx.has_direct_store_access() {
+                cx.store.check_integrity().await?;
             }
             return Ok(page);
         };
@@ -218,7 +220,7 @@ impl Op for Export {
         {
             return Ok(page);
         }
-        let whose = if cx.is_direct() && !self.is_personal { "" } else { cx.user };
+        let whose = if cx.has_direct_store_access() && !self.is_personal { "" } else { cx.user };
         let mut db = cx.store.read().await?;
         let mut select = async |columns: &str, limit: i64| -> Result<Vec<AnyRow>> {
             let sql =
@@ -231,7 +233,7 @@ impl Op for Export {
         let mut rows = select("*", limit).await;
         let mut is_readable = true;
         for columns in ["*", "key"] {
-            if rows.as_ref().is_err_and(|error| error.kind == Kind::Damaged) {
+            if rows.as_ref().is_err_and(|error| error.kind == ErrorKind::Damaged) {
                 limit = 1;
                 is_readable = columns == "*";
                 rows = select(columns, limit).await;
@@ -246,7 +248,7 @@ impl Op for Export {
             }
             match record(&mut db, *section, row).await {
                 Ok(record) => page.records.extend(record),
-                Err(error) if matches!(error.kind, Kind::Damaged | Kind::Invalid) => {
+                Err(error) if matches!(error.kind, ErrorKind::Damaged | ErrorKind::Invalid) => {
                     page.damaged.push(section.damaged(&key));
                 }
                 Err(error) => return Err(error),
@@ -256,28 +258,30 @@ impl Op for Export {
             }
         }
         page.next = Some(match rows.last().filter(|_| rows.len() as i64 == limit) {
-            Some(last) => Cursor { section: self.cursor.section, after: last.try_get("key")? },
+            Some(last) => {
+                ExportCursor { section: self.cursor.section, after: last.try_get("key")? }
+            }
             None => self.cursor.next_section(),
         });
         Ok(page)
     }
 }
 
-impl Page {
+impl ExportPage {
     /// Returns the skill on this page, with its version and the place for its files.
-    pub fn skill(&mut self) -> Option<(&Name, &str, &mut Files)> {
+    pub fn skill_mut(&mut self) -> Option<(&Name, &str, &mut SkillFiles)> {
         match (self.records.first_mut()?, &self.skill_version) {
-            (Record::Skill { name, files, .. }, Some(version)) => Some((name, version, files)),
+            (DumpRecord::Skill { name, files, .. }, Some(version)) => Some((name, version, files)),
             _ => None,
         }
     }
 }
 
-async fn record(db: &mut Db, section: Section, row: &AnyRow) -> Result<Option<Record>> {
+async fn record(db: &mut Db, section: Section, row: &AnyRow) -> Result<Option<DumpRecord>> {
     let text = |column: &str| row.try_get::<String, _>(column);
     Ok(Some(match section {
-        Section::Users => Record::User(FromRow::from_row(row)?),
-        Section::Tokens => Record::Token(FromRow::from_row(row)?),
+        Section::Users => DumpRecord::User(FromRow::from_row(row)?),
+        Section::Tokens => DumpRecord::Token(FromRow::from_row(row)?),
         Section::Skills => {
             let (name, version): (Name, _) = (text("skill")?.parse()?, text("version")?);
             let source = row
@@ -285,38 +289,40 @@ async fn record(db: &mut Db, section: Section, row: &AnyRow) -> Result<Option<Re
                 .as_deref()
                 .map(serde_json::from_str)
                 .transpose()?;
-            let current = Current {
+            let current = CurrentSkillVersion {
                 updated_at: row.try_get("updated_at")?,
                 fetched: source.zip(row.try_get("source_version")?),
             };
-            Record::Skill {
+            DumpRecord::Skill {
                 author: text("author")?,
                 created_at: row.try_get("created_at")?,
                 current: (version == text("current")?).then_some(current),
                 latest: text("current")?,
-                files: Files::default(),
+                files: SkillFiles::default(),
                 name,
             }
         }
-        Section::Apis => Record::Api {
+        Section::Apis => DumpRecord::Api {
             api: FromRow::from_row(row)?,
-            operations: apis::operations(db, &text("name")?).await?,
+            operations: apis::list_operations(db, &text("name")?).await?,
         },
-        Section::Roles => Record::Role {
+        Section::Roles => DumpRecord::Role {
             role: roles::get(db, &text("key")?.parse()?).await?,
             updated_at: row.try_get("updated_at")?,
         },
-        Section::Cybos => Record::Cybo {
-            cybo: cybos::Row::from_row(row)?.into_cybo()?,
+        Section::Cybos => DumpRecord::Cybo {
+            cybo: cybos::CyboRow::from_row(row)?.into_cybo()?,
             updated_at: row.try_get("updated_at")?,
         },
-        Section::EnabledSkills => Record::EnabledSkill(FromRow::from_row(row)?),
-        Section::AssignedRoles => Record::AssignedRole(FromRow::from_row(row)?),
-        Section::Shares => Record::Share { owner: text("owner")?, workspace: text("workspace")? },
+        Section::EnabledSkills => DumpRecord::EnabledSkill(FromRow::from_row(row)?),
+        Section::AssignedRoles => DumpRecord::AssignedRole(FromRow::from_row(row)?),
+        Section::Shares => {
+            DumpRecord::Share { owner: text("owner")?, workspace: text("workspace")? }
+        }
         Section::Sessions => {
             let (session, mut turns) = sessions::table::parse(row)?;
-            turns.abandon();
-            Record::Session {
+            turns.cancel_all_and_revoke();
+            DumpRecord::Session {
                 owner: text("owner")?,
                 session: session.into(),
                 turns,
@@ -324,21 +330,21 @@ async fn record(db: &mut Db, section: Section, row: &AnyRow) -> Result<Option<Re
             }
         }
         Section::Files => {
-            let (file, content) = files::read(row)?;
-            Record::File { owner: text("owner")?, file, content }
+            let (file, content) = files::parse_row(row)?;
+            DumpRecord::File { owner: text("owner")?, file, content }
         }
-        Section::Events => Record::Event {
+        Section::Events => DumpRecord::Event {
             owner: text("owner")?,
             session: text("session")?,
             entry: sessions::EventRow::from_row(row)?.into_entry()?,
         },
         Section::Memories => {
-            let memory = memory::Row::from_row(row)?.into_memory()?;
+            let memory = memory::MemoryRow::from_row(row)?.into_memory()?;
             if memory::has_expired(&memory) {
                 return Ok(None);
             }
             let is_shared = row.try_get::<i64, _>("shares")? > 0;
-            Record::Memory { workspace: text("workspace")?, is_shared, memory }
+            DumpRecord::Memory { workspace: text("workspace")?, is_shared, memory }
         }
     }))
 }

@@ -5,36 +5,37 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::{Deserialize, Serialize};
 use sqlx::AssertSqlSafe;
 
-use super::{Choice, Record};
+use super::{DumpRecord, WorkspaceSetting};
 use crate::error::{Error, Result};
-use crate::model::access::{self, Access};
+use crate::model::access::{self, AccessLevel};
 use crate::model::cybo::Cybo;
 use crate::model::memory::Memory;
 use crate::model::name::Name;
-use crate::model::openapi::Operation;
+use crate::model::openapi::ApiOperation;
 use crate::model::role::Role;
-use crate::model::session::{self, Entry, Session};
-use crate::model::turns::Turns;
+use crate::model::session::{self, Session, StoredEvent};
+use crate::model::turns::TurnQueue;
 use crate::ops::accounts::{tokens, users};
-use crate::ops::files::{self, Content, SentFile};
+use crate::ops::files::{self, FileContent, SentFile};
 use crate::ops::sessions::table as sessions;
 use crate::ops::{
-    Context, EVERYWHERE, Op, apis, cybos, memory, roles, skills, timestamp, withdrawn, workspace,
+    ALL_WORKSPACES, Op, OpContext, apis, cybos, memory, roles, skills, timestamp_from_micros,
+    tombstones, workspace,
 };
 use crate::store::Db;
 
 #[derive(Serialize, Deserialize)]
-pub struct Import {
+pub struct ImportDump {
     /// Whose dump it is. Their rows become the caller's, unless the store is open and has that user.
     pub user: String,
     /// Add private notes even where that lets the team read them.
     pub publish: bool,
-    pub records: Vec<Record>,
+    pub records: Vec<DumpRecord>,
 }
 
 /// The counts are by noun.
 #[derive(Debug, Default, Serialize, Deserialize)]
-pub struct Imported {
+pub struct ImportReport {
     pub added: BTreeMap<String, usize>,
     pub present: BTreeMap<String, usize>,
     /// Accounts and other users' rows, which only a process that has opened the store may add.
@@ -59,7 +60,7 @@ enum Outcome {
     Conflict(String),
 }
 
-impl Imported {
+impl ImportReport {
     pub fn merge(&mut self, more: Self) {
         for (counts, more) in [
             (&mut self.added, more.added),
@@ -75,14 +76,15 @@ impl Imported {
     }
 }
 
-impl Op for Import {
+impl Op for ImportDump {
     const NAME: &'static str = "dump/import";
-    const ACCESS: Access = Access::Unconfined;
-    type Output = Imported;
+    const ACCESS: AccessLevel = AccessLevel::Unscoped;
+    type Output = ImportReport;
 
-    async fn run(self, cx: &Context<'_>) -> Result<Imported> {
-        let (mut db, mut imported) = (cx.store.write().await?, Imported::default());
-        let is_known = cx.is_direct() && users::find(&mut db, &self.user).await?.is_some();
+    async fn run(self, cx: &OpContext<'_>) -> Result<ImportReport> {
+        let (mut db, mut imported) = (cx.store.write().await?, ImportReport::default());
+        let is_known =
+            cx.has_direct_store_access() && users::find(&mut db, &self.user).await?.is_some();
         let heir = if is_known { &self.user } else { cx.user };
         let importer = Importer { cx, dumps_user: &self.user, heir, publish: self.publish };
         for record in self.records {
@@ -90,7 +92,7 @@ impl Op for Import {
             let counts = match importer
                 .add(&mut db, record)
                 .await
-                .map_err(|error| error.within(format!("a {noun}")))?
+                .map_err(|error| error.with_context(format!("a {noun}")))?
             {
                 Outcome::Added => &mut imported.added,
                 Outcome::Present => &mut imported.present,
@@ -114,7 +116,7 @@ impl Op for Import {
 }
 
 struct Importer<'a> {
-    cx: &'a Context<'a>,
+    cx: &'a OpContext<'a>,
     dumps_user: &'a str,
     /// Who gets that user's rows.
     heir: &'a str,
@@ -122,56 +124,65 @@ struct Importer<'a> {
 }
 
 impl Importer<'_> {
-    async fn add(&self, db: &mut Db, record: Record) -> Result<Outcome> {
-        let (is_direct, is_full) = (self.cx.is_direct(), self.cx.principal.grant.is_full);
+    async fn add(&self, db: &mut Db, record: DumpRecord) -> Result<Outcome> {
+        let (is_direct, is_full) =
+            (self.cx.has_direct_store_access(), self.cx.principal.grant.is_full);
         match record {
-            Record::User(_) | Record::Token(_) | Record::Share { .. } | Record::Api { .. }
+            DumpRecord::User(_)
+            | DumpRecord::Token(_)
+            | DumpRecord::Share { .. }
+            | DumpRecord::Api { .. }
                 if !is_direct =>
             {
                 Ok(Outcome::Refused)
             }
-            Record::Session { .. } | Record::Event { .. } | Record::File { .. } if !is_full => {
+            DumpRecord::Session { .. } | DumpRecord::Event { .. } | DumpRecord::File { .. }
+                if !is_full =>
+            {
                 Ok(Outcome::Refused)
             }
-            Record::Token(tokens::Row { ref owner, digest: ref thing, .. })
-            | Record::Share { ref owner, workspace: ref thing }
-                if withdrawn::has(db, owner, thing).await? =>
+            DumpRecord::Token(tokens::TokenRow { ref owner, digest: ref thing, .. })
+            | DumpRecord::Share { ref owner, workspace: ref thing }
+                if tombstones::exists(db, owner, thing).await? =>
             {
                 Ok(Outcome::Withdrawn)
             }
-            Record::User(user) => users::restore(db, user).await.map(Outcome::of),
-            Record::Token(token) => token.insert(db).await.map(Outcome::of),
-            Record::Share { owner, workspace } => {
-                access::check_workspace(&workspace)?;
+            DumpRecord::User(user) => users::restore(db, user).await.map(Outcome::of),
+            DumpRecord::Token(token) => token.insert(db).await.map(Outcome::of),
+            DumpRecord::Share { owner, workspace } => {
+                access::validate_workspace_id(&workspace)?;
                 workspace::share(db, &owner, &workspace).await.map(Outcome::of)
             }
-            Record::Skill { name, author, created_at, latest, current, files } => {
+            DumpRecord::Skill { name, author, created_at, latest, current, files } => {
                 if skills::current_version(db, &name).await?.is_some_and(|stored| stored != latest)
                 {
                     return Ok(Outcome::Conflict(format!("skill `{name}`")));
                 }
-                let (author, time) = (self.author(Some(author)), timestamp(created_at)?);
+                let (author, time) =
+                    (self.author(Some(author)), timestamp_from_micros(created_at)?);
                 skills::restore(db, &name, &files, &author, time.as_microsecond(), current)
                     .await
                     .map(Outcome::of)
             }
-            Record::Api { api, operations } => self.add_api(db, api, &operations).await,
-            Record::Role { role, updated_at } => self.add_role(db, role, updated_at).await,
-            Record::Cybo { cybo, updated_at } => self.add_cybo(db, cybo, updated_at).await,
-            Record::EnabledSkill(choice) => {
+            DumpRecord::Api { api, operations } => self.add_api(db, api, &operations).await,
+            DumpRecord::Role { role, updated_at } => self.add_role(db, role, updated_at).await,
+            DumpRecord::Cybo { cybo, updated_at } => self.add_cybo(db, cybo, updated_at).await,
+            DumpRecord::EnabledSkill(choice) => {
                 self.choose(db, choice, "enabled_skills", "skill").await
             }
-            Record::AssignedRole(choice) => self.choose(db, choice, "assigned_roles", "role").await,
-            Record::Session { owner, session, turns, persona } => {
+            DumpRecord::AssignedRole(choice) => {
+                self.choose(db, choice, "assigned_roles", "role").await
+            }
+            DumpRecord::Session { owner, session, turns, persona } => {
                 self.add_session(db, &owner, &session, turns, persona).await
             }
-            Record::Event { owner, session, entry } => {
+            DumpRecord::Event { owner, session, entry } => {
                 self.add_event(db, &owner, &session, entry).await
             }
-            Record::File { owner, file, content } => {
+            DumpRecord::File { owner, file, content } => {
                 self.add_file(db, &owner, &file, content).await
             }
-            Record::Memory { workspace, is_shared, memory } => {
+            DumpRecord::Memory { workspace, is_shared, memory } => {
                 self.add_note(db, workspace, is_shared, memory).await
             }
         }
@@ -199,15 +210,16 @@ impl Importer<'_> {
         db: &mut Db,
         owner: &str,
         session: &Session,
-        mut turns: Turns,
+        mut turns: TurnQueue,
         persona: Option<String>,
     ) -> Result<Outcome> {
-        let Some(owner) = self.owner(owner, EVERYWHERE)? else { return Ok(Outcome::Refused) };
-        session.plan.worker_id().map_or(Ok(()), session::check_id)?;
-        turns.abandon();
+        let Some(owner) = self.owner(owner, ALL_WORKSPACES)? else { return Ok(Outcome::Refused) };
+        session.settings.worker_id().map_or(Ok(()), session::validate_id)?;
+        turns.cancel_all_and_revoke();
         if !sessions::insert(db, &owner, session, &turns).await? {
             let stored = sessions::find(db, &owner, &session.id).await?;
-            let is_whole = stored.is_some_and(|(stored, _)| stored.events >= session.events);
+            let is_whole =
+                stored.is_some_and(|(stored, _)| stored.event_count >= session.event_count);
             return Ok(if is_whole {
                 Outcome::Present
             } else {
@@ -220,13 +232,19 @@ impl Importer<'_> {
         Ok(Outcome::Added)
     }
 
-    async fn add_event(&self, db: &mut Db, owner: &str, id: &str, entry: Entry) -> Result<Outcome> {
-        let Some(owner) = self.owner(owner, EVERYWHERE)? else { return Ok(Outcome::Refused) };
+    async fn add_event(
+        &self,
+        db: &mut Db,
+        owner: &str,
+        id: &str,
+        entry: StoredEvent,
+    ) -> Result<Outcome> {
+        let Some(owner) = self.owner(owner, ALL_WORKSPACES)? else { return Ok(Outcome::Refused) };
         let Some((session, _)) = sessions::find(db, &owner, id).await? else {
             return Ok(Outcome::Orphaned);
         };
         // A session that ran during the export has events past its counter, whose numbers it would give again.
-        if entry.number > session.events {
+        if entry.number > session.event_count {
             return Ok(Outcome::Conflict(format!("session {id}")));
         }
         let event = serde_json::to_string(&entry.event)?;
@@ -258,9 +276,9 @@ impl Importer<'_> {
         db: &mut Db,
         owner: &str,
         file: &SentFile,
-        content: Content,
+        content: FileContent,
     ) -> Result<Outcome> {
-        let Some(owner) = self.owner(owner, EVERYWHERE)? else { return Ok(Outcome::Refused) };
+        let Some(owner) = self.owner(owner, ALL_WORKSPACES)? else { return Ok(Outcome::Refused) };
         match sessions::find(db, &owner, &file.session).await? {
             Some(_) => files::insert(db, file, content).await.map(Outcome::of),
             None => Ok(Outcome::Orphaned),
@@ -270,8 +288,8 @@ impl Importer<'_> {
     async fn add_api(
         &self,
         db: &mut Db,
-        api: apis::Row,
-        operations: &[Operation],
+        api: apis::ApiRow,
+        operations: &[ApiOperation],
     ) -> Result<Outcome> {
         Ok(match apis::find(db, &api.name.parse()?).await? {
             Some(stored) if stored.updated_at == api.updated_at => Outcome::Present,
@@ -283,7 +301,7 @@ impl Importer<'_> {
     async fn add_role(&self, db: &mut Db, mut role: Role, updated_at: i64) -> Result<Outcome> {
         // A grant is an owner's to make, and only a whole store's dump has the API that it was for.
         for api in std::mem::take(&mut role.apis) {
-            if self.cx.is_direct() && apis::find(db, &api).await?.is_some() {
+            if self.cx.has_direct_store_access() && apis::find(db, &api).await?.is_some() {
                 role.apis.insert(api);
             }
         }
@@ -302,7 +320,7 @@ impl Importer<'_> {
 
     async fn add_cybo(&self, db: &mut Db, cybo: Cybo, updated_at: i64) -> Result<Outcome> {
         Ok(match cybos::find(db, &cybo.slug).await? {
-            Some(stored) if stored.is_like(&cybo) => Outcome::Present,
+            Some(stored) if stored.eq_ignoring_author(&cybo) => Outcome::Present,
             Some(_) => Outcome::Conflict(format!("cybo `{}`", cybo.slug)),
             None => cybos::save(db, &self.author(cybo.author.clone()), updated_at, cybo)
                 .await
@@ -314,11 +332,11 @@ impl Importer<'_> {
     async fn choose(
         &self,
         db: &mut Db,
-        choice: Choice,
+        choice: WorkspaceSetting,
         table: &str,
         noun: &str,
     ) -> Result<Outcome> {
-        let Choice { owner, workspace, name } = choice;
+        let WorkspaceSetting { owner, workspace, name } = choice;
         let Some(owner) = self.owner(&owner, &workspace)? else { return Ok(Outcome::Refused) };
         let query = |sql| sqlx::query(AssertSqlSafe(sql)).bind(&owner).bind(&workspace).bind(&name);
         let insert = format!(
@@ -339,21 +357,22 @@ impl Importer<'_> {
 
     /// Who gets a private row, if it may be added at all.
     fn owner(&self, in_dump: &str, workspace: &str) -> Result<Option<String>> {
-        if workspace != EVERYWHERE {
-            access::check_workspace(workspace)?;
+        if workspace != ALL_WORKSPACES {
+            access::validate_workspace_id(workspace)?;
         }
-        let owner = in_dump.parse::<Name>().map_err(|error: Error| error.within("its owner"))?;
+        let owner =
+            in_dump.parse::<Name>().map_err(|error: Error| error.with_context("its owner"))?;
         Ok(if in_dump == self.dumps_user {
             Some(self.heir.to_owned())
         } else {
-            self.cx.is_direct().then(|| owner.to_string())
+            self.cx.has_direct_store_access().then(|| owner.to_string())
         })
     }
 
     /// Nobody can put another's name to something through a server.
     fn author(&self, in_dump: Option<String>) -> String {
         in_dump
-            .filter(|author| self.cx.is_direct() && author != self.dumps_user)
+            .filter(|author| self.cx.has_direct_store_access() && author != self.dumps_user)
             .unwrap_or_else(|| self.heir.to_owned())
     }
 }

@@ -11,29 +11,29 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 use sqlx::FromRow;
 
-pub use self::export::{Export, FindDamage, Page};
-pub use self::import::{Import, Imported};
+pub use self::export::{ExportDump, ExportPage, FindDamagedRows};
+pub use self::import::{ImportDump, ImportReport};
 use super::accounts::{tokens, users};
-use super::files::{Content, SentFile};
-use super::{Context, Op, apis};
+use super::files::{FileContent, SentFile};
+use super::{Op, OpContext, apis};
 use crate::error::Result;
-use crate::model::access::Access;
+use crate::model::access::AccessLevel;
 use crate::model::cybo::Cybo;
 use crate::model::memory::Memory;
 use crate::model::name::Name;
-use crate::model::openapi::Operation;
+use crate::model::openapi::ApiOperation;
 use crate::model::role::Role;
-use crate::model::session::{Entry, Session};
-use crate::model::skill::Files;
-use crate::model::source::Source;
-use crate::model::turns::Turns;
+use crate::model::session::{Session, StoredEvent};
+use crate::model::skill::SkillFiles;
+use crate::model::source::SkillSource;
+use crate::model::turns::TurnQueue;
 
 /// In the order of a dump, in which nothing comes before what it refers to. Times are microseconds.
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Record {
-    User(users::Row),
-    Token(tokens::Row),
+pub enum DumpRecord {
+    User(users::UserRow),
+    Token(tokens::TokenRow),
     /// One version. The current one comes first.
     Skill {
         name: Name,
@@ -41,13 +41,13 @@ pub enum Record {
         created_at: i64,
         /// The skill's current version, which this one may be.
         latest: String,
-        current: Option<Current>,
-        files: Files,
+        current: Option<CurrentSkillVersion>,
+        files: SkillFiles,
     },
     /// Its credential stays sealed.
     Api {
-        api: apis::Row,
-        operations: Vec<Operation>,
+        api: apis::ApiRow,
+        operations: Vec<ApiOperation>,
     },
     Role {
         role: Role,
@@ -57,8 +57,8 @@ pub enum Record {
         cybo: Cybo,
         updated_at: i64,
     },
-    EnabledSkill(Choice),
-    AssignedRole(Choice),
+    EnabledSkill(WorkspaceSetting),
+    AssignedRole(WorkspaceSetting),
     Share {
         owner: String,
         workspace: String,
@@ -72,37 +72,37 @@ pub enum Record {
     Session {
         owner: String,
         session: Box<Session>,
-        turns: Turns,
+        turns: TurnQueue,
         persona: Option<String>,
     },
     Event {
         owner: String,
         session: String,
-        entry: Entry,
+        entry: StoredEvent,
     },
     File {
         owner: String,
         file: SentFile,
-        content: Content,
+        content: FileContent,
     },
 }
 
 #[derive(Serialize, Deserialize)]
-pub struct Current {
+pub struct CurrentSkillVersion {
     pub updated_at: i64,
     /// The source, and the version last fetched from it.
-    pub fetched: Option<(Source, String)>,
+    pub fetched: Option<(SkillSource, String)>,
 }
 
 /// A skill or a role that a user has chosen for a workspace.
 #[derive(FromRow, Serialize, Deserialize)]
-pub struct Choice {
+pub struct WorkspaceSetting {
     pub owner: String,
     pub workspace: String,
     pub name: String,
 }
 
-impl Record {
+impl DumpRecord {
     fn noun(&self) -> &'static str {
         match self {
             Self::User(_) => "user",
@@ -124,21 +124,22 @@ impl Record {
 
 /// How many notes the user has, and how many skills, roles and cybos there are, by their noun.
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Count;
+pub struct CountRecords;
 
-impl Op for Count {
+impl Op for CountRecords {
     const NAME: &'static str = "dump/count";
-    const ACCESS: Access = Access::Unconfined;
+    const ACCESS: AccessLevel = AccessLevel::Unscoped;
     type Output = BTreeMap<String, usize>;
 
-    async fn run(self, cx: &Context<'_>) -> Result<Self::Output> {
+    async fn run(self, cx: &OpContext<'_>) -> Result<Self::Output> {
         let counts = sqlx::query_as(
             "SELECT 'note', COUNT(*) FROM memories WHERE owner = $1 AND forgotten_at IS NULL
              UNION ALL SELECT 'skill', COUNT(*) FROM skills UNION ALL SELECT 'role', COUNT(*)
              FROM roles
              UNION ALL SELECT 'cybo', COUNT(*) FROM cybos",
         );
-        let counts: Vec<(String, i64)> = counts.bind(cx.user).fetch_all(cx.store.pool()).await?;
+        let counts: Vec<(String, i64)> =
+            counts.bind(cx.user).fetch_all(cx.store.read_pool()).await?;
         Ok(counts
             .into_iter()
             .filter(|(_, count)| *count > 0)

@@ -2,16 +2,16 @@
 
 use super::table;
 use crate::error::{Error, Result};
-use crate::model::memory::{Memory, Note, Scope};
+use crate::model::memory::{Memory, MemoryScope, NewNote};
 use crate::model::workspace::Caller;
 use crate::model::{limits, text};
-use crate::ops::{Context, EVERYWHERE, withdrawn};
+use crate::ops::{ALL_WORKSPACES, OpContext, tombstones};
 use crate::store::Db;
 
 /// Answers whether it is new to its author, and if it is and `may_add`, stores it for them.
 pub async fn restore(
     db: &mut Db,
-    cx: &Context<'_>,
+    cx: &OpContext<'_>,
     workspace: &str,
     memory: Memory,
     may_add: bool,
@@ -22,10 +22,11 @@ pub async fn restore(
     if !is_id(&memory.id) || !memory.replaced_by.iter().all(is_id) {
         return Err(Error::invalid("its id is not one of ours"));
     }
-    memory.agent.iter().try_for_each(|agent| limits::LABEL.check(agent.len()))?;
-    let Note { text, tags, .. } =
-        Note { tags: memory.tags, ..Note::new(memory.text) }.normalized()?;
-    let scope = if workspace == EVERYWHERE { Scope::User } else { Scope::Workspace };
+    memory.agent.iter().try_for_each(|agent| limits::LABEL_BYTES.check(agent.len()))?;
+    let NewNote { text, tags, .. } =
+        NewNote { tags: memory.tags, ..NewNote::new(memory.text) }.normalized()?;
+    let scope =
+        if workspace == ALL_WORKSPACES { MemoryScope::User } else { MemoryScope::Workspace };
     let mut memory = Memory { text, tags, scope, ..memory };
 
     // Two users may bring the same dump. The second gets another id, and the same one each time.
@@ -49,15 +50,16 @@ pub async fn restore(
 
     let caller = Caller::in_workspace(workspace);
     let importer = cx;
-    let cx = Context { user: &memory.author, caller: &caller, ..*cx };
+    let cx = OpContext { user: &memory.author, caller: &caller, ..*cx };
     if table::has_expired(&memory)
-        || withdrawn::has(db, &memory.author, &memory.id).await?
-        || (memory.forgotten_at.is_none() && table::twin(db, &cx, &memory).await?.is_some())
+        || tombstones::exists(db, &memory.author, &memory.id).await?
+        || (memory.forgotten_at.is_none()
+            && table::find_duplicate(db, &cx, &memory).await?.is_some())
     {
         return Ok(false);
     }
     if may_add {
-        super::protect_pin(importer, memory.pinned)?;
+        super::check_pin_permission(importer, memory.pinned)?;
         table::insert(db, &cx, std::slice::from_ref(&memory)).await?;
     }
     Ok(true)

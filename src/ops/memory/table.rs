@@ -10,16 +10,16 @@ use sqlx::query::QueryAs;
 use sqlx::{Any, FromRow};
 
 use super::ListMemories;
-use crate::error::{Error, Kind, Result};
-use crate::model::memory::{Memory, RESTORABLE_FOR, Scope};
+use crate::error::{Error, ErrorKind, Result};
+use crate::model::memory::{Memory, MemoryScope, RESTORE_WINDOW};
 use crate::model::{limits, text};
 use crate::ops::workspace::sharers;
-use crate::ops::{Context, EVERYWHERE, now, timestamp};
-use crate::store::search::{self, Shelf};
-use crate::store::{Db, for_rows};
+use crate::ops::{ALL_WORKSPACES, OpContext, now_micros, timestamp_from_micros};
+use crate::store::search::{self, Partition};
+use crate::store::{Db, bulk_query};
 
 #[derive(FromRow)]
-pub struct Row {
+pub struct MemoryRow {
     id: String,
     owner: String,
     workspace: String,
@@ -32,42 +32,49 @@ pub struct Row {
     replaced_by: Option<String>,
 }
 
-impl Row {
+impl MemoryRow {
     pub fn into_memory(self) -> Result<Memory> {
         let id = self.id.clone();
-        self.parse().map_err(|_| super::damaged(&id))
+        self.parse().map_err(|_| super::damaged_error(&id))
     }
 
     fn parse(self) -> Result<Memory> {
         Ok(Memory {
             id: self.id,
             text: self.text,
-            scope: if self.workspace == EVERYWHERE { Scope::User } else { Scope::Workspace },
+            scope: if self.workspace == ALL_WORKSPACES {
+                MemoryScope::User
+            } else {
+                MemoryScope::Workspace
+            },
             tags: serde_json::from_str(&self.tags)?,
             pinned: self.pinned != 0,
             author: self.owner,
             agent: self.agent,
-            created_at: timestamp(self.created_at)?,
-            forgotten_at: self.forgotten_at.map(timestamp).transpose()?,
+            created_at: timestamp_from_micros(self.created_at)?,
+            forgotten_at: self.forgotten_at.map(timestamp_from_micros).transpose()?,
             replaced_by: self.replaced_by,
         })
     }
 }
 
-async fn fetch(db: &mut Db, query: QueryAs<'_, Any, Row, AnyArguments>) -> Result<Vec<Memory>> {
-    query.fetch_all(db).await?.into_iter().map(Row::into_memory).collect()
+async fn fetch(
+    db: &mut Db,
+    query: QueryAs<'_, Any, MemoryRow, AnyArguments>,
+) -> Result<Vec<Memory>> {
+    query.fetch_all(db).await?.into_iter().map(MemoryRow::into_memory).collect()
 }
 
 /// A memory that the caller may change.
-pub async fn get(db: &mut Db, cx: &Context<'_>, id: &str) -> Result<Memory> {
+pub async fn get_owned(db: &mut Db, cx: &OpContext<'_>, id: &str) -> Result<Memory> {
     let memory =
         find(db, cx, &id.trim().to_lowercase().replace('\0', " ")).await?.ok_or_else(|| {
-            Error::not_found(format!("no memory here has the id `{}`", text::shorten(id, 40)))
+            Error::not_found(format!("no memory here has the id `{}`", text::truncate(id, 40)))
                 .hint("search for the note to get its id")
         })?;
     if memory.author != cx.user {
         return Err(Error::new(
-            Kind::Forbidden,
+            ErrorKind::Forbidden,
             format!("memory {} is {}'s, and only they can change it", memory.id, memory.author),
         )
         .hint("add a note of your own that corrects it"));
@@ -75,7 +82,7 @@ pub async fn get(db: &mut Db, cx: &Context<'_>, id: &str) -> Result<Memory> {
     Ok(memory)
 }
 
-pub async fn find(db: &mut Db, cx: &Context<'_>, id: &str) -> Result<Option<Memory>> {
+pub async fn find(db: &mut Db, cx: &OpContext<'_>, id: &str) -> Result<Option<Memory>> {
     let query = sqlx::query_as(
         "SELECT * FROM memories WHERE id = $1 AND CASE WHEN owner = $2
          THEN workspace IN ($3, $5) AND (forgotten_at IS NULL OR forgotten_at >= $4)
@@ -89,20 +96,20 @@ pub async fn find(db: &mut Db, cx: &Context<'_>, id: &str) -> Result<Option<Memo
             .bind(cx.user)
             .bind(cx.workspace())
             .bind(expiry())
-            .bind(readable(cx, Scope::User)),
+            .bind(readable(cx, MemoryScope::User)),
     )
     .await?
     .pop())
 }
 
 /// The shelves that the caller may search.
-pub async fn shelves(db: &mut Db, cx: &Context<'_>) -> Result<Vec<Shelf>> {
+pub async fn searchable_partitions(db: &mut Db, cx: &OpContext<'_>) -> Result<Vec<Partition>> {
     let sharers = sharers(db, cx).await?;
     let shared = sharers
         .iter()
         .filter(|owner| *owner != cx.user)
         .map(|owner| shelf_of(owner, cx.workspace()));
-    Ok([Scope::Workspace, Scope::User]
+    Ok([MemoryScope::Workspace, MemoryScope::User]
         .map(|scope| shelf_of(cx.user, readable(cx, scope)))
         .into_iter()
         .chain(shared)
@@ -110,7 +117,11 @@ pub async fn shelves(db: &mut Db, cx: &Context<'_>) -> Result<Vec<Shelf>> {
 }
 
 /// Another current memory with the same text and scope.
-pub async fn twin(db: &mut Db, cx: &Context<'_>, memory: &Memory) -> Result<Option<Memory>> {
+pub async fn find_duplicate(
+    db: &mut Db,
+    cx: &OpContext<'_>,
+    memory: &Memory,
+) -> Result<Option<Memory>> {
     let query = sqlx::query_as(
         "SELECT * FROM memories
          WHERE owner = $1 AND workspace = $2 AND digest = $3 AND forgotten_at IS NULL AND id <> $4",
@@ -121,18 +132,18 @@ pub async fn twin(db: &mut Db, cx: &Context<'_>, memory: &Memory) -> Result<Opti
 }
 
 /// Gives the memory's twin, if it has one, its tags and pin.
-pub async fn merge_into_twin(
+pub async fn merge_into_duplicate(
     db: &mut Db,
-    cx: &Context<'_>,
+    cx: &OpContext<'_>,
     memory: &Memory,
 ) -> Result<Option<Memory>> {
-    let Some(twin) = twin(db, cx, memory).await? else { return Ok(None) };
+    let Some(twin) = find_duplicate(db, cx, memory).await? else { return Ok(None) };
     if twin.pinned && cx.is_agent() {
         return Ok(Some(twin));
     }
     let mut merged = twin.clone();
     merged.pinned |= memory.pinned;
-    let room = limits::TAGS.max.saturating_sub(twin.tags.len());
+    let room = limits::TAGS_PER_NOTE.max.saturating_sub(twin.tags.len());
     merged.tags.extend(memory.tags.difference(&twin.tags).take(room).cloned());
     if merged != twin {
         save(db, cx, &merged).await?;
@@ -141,8 +152,9 @@ pub async fn merge_into_twin(
 }
 
 /// One query for each author, since the index then gives the order, and only a limit's worth is read.
-pub async fn list(db: &mut Db, cx: &Context<'_>, filter: &ListMemories) -> Result<Vec<Memory>> {
-    let scopes = filter.scope.map_or([Scope::Workspace, Scope::User], |scope| [scope; 2]);
+pub async fn list(db: &mut Db, cx: &OpContext<'_>, filter: &ListMemories) -> Result<Vec<Memory>> {
+    let scopes =
+        filter.scope.map_or([MemoryScope::Workspace, MemoryScope::User], |scope| [scope; 2]);
     let own = scopes.map(|scope| readable(cx, scope));
     let mut memories = list_of(db, cx.user, own, filter).await?;
     if !filter.forgotten && own[0] == cx.workspace() {
@@ -176,10 +188,10 @@ async fn list_of(
     fetch(db, query).await
 }
 
-pub async fn insert(db: &mut Db, cx: &Context<'_>, memories: &[Memory]) -> Result<()> {
+pub async fn insert(db: &mut Db, cx: &OpContext<'_>, memories: &[Memory]) -> Result<()> {
     let sql = "INSERT INTO memories (id, owner, workspace, text, digest, tags, pinned, agent,
                created_at, forgotten_at, replaced_by) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)";
-    for_rows(db, sql, memories, |query, memory| {
+    bulk_query(db, sql, memories, |query, memory| {
         query
             .bind(&memory.id)
             .bind(&memory.author)
@@ -199,7 +211,7 @@ pub async fn insert(db: &mut Db, cx: &Context<'_>, memories: &[Memory]) -> Resul
         let text = memory.tags.iter().fold(memory.text.clone(), |text, tag| text + " " + tag);
         (memory.id.clone(), text)
     };
-    for scope in [Scope::Workspace, Scope::User] {
+    for scope in [MemoryScope::Workspace, MemoryScope::User] {
         let current =
             memories.iter().filter(|memory| memory.scope == scope && memory.forgotten_at.is_none());
         search::add(db, shelf(cx, scope), current.map(searchable).collect()).await?;
@@ -208,9 +220,9 @@ pub async fn insert(db: &mut Db, cx: &Context<'_>, memories: &[Memory]) -> Resul
 }
 
 /// Parts them into those whose text is new, and those whose text the user has, or has had, or has twice here.
-pub async fn sort_out(
+pub async fn split_new_and_known(
     db: &mut Db,
-    cx: &Context<'_>,
+    cx: &OpContext<'_>,
     memories: Vec<Memory>,
 ) -> Result<(Vec<Memory>, Vec<Memory>)> {
     let sql = "WITH w (owner, workspace, digest) AS (VALUES (?, ?, ?)) SELECT digest FROM w
@@ -221,7 +233,7 @@ pub async fn sort_out(
                    WHERE m.owner = w.owner AND m.workspace = w.workspace
                    AND m.digest = w.digest AND forgotten_at IS NOT NULL
                )";
-    let rows = for_rows(db, sql, &memories, |query, memory| {
+    let rows = bulk_query(db, sql, &memories, |query, memory| {
         query.bind(cx.user).bind(workspace(cx, memory.scope)).bind(digest(memory))
     });
     let known = rows.await?.into_iter().map(|row| sqlx::Row::try_get(&row, 0));
@@ -230,12 +242,12 @@ pub async fn sort_out(
 }
 
 /// Replaces the stored memory that has this one's id, wherever it was.
-pub async fn save(db: &mut Db, cx: &Context<'_>, memory: &Memory) -> Result<()> {
+pub async fn save(db: &mut Db, cx: &OpContext<'_>, memory: &Memory) -> Result<()> {
     delete(db, cx, &memory.id).await?;
     insert(db, cx, std::slice::from_ref(memory)).await
 }
 
-pub async fn delete(db: &mut Db, cx: &Context<'_>, id: &str) -> Result<()> {
+pub async fn delete(db: &mut Db, cx: &OpContext<'_>, id: &str) -> Result<()> {
     let query =
         sqlx::query_scalar("DELETE FROM memories WHERE id = $1 AND owner = $2 RETURNING workspace");
     let workspace: String = query.bind(id).bind(cx.user).fetch_one(&mut *db).await?;
@@ -243,7 +255,7 @@ pub async fn delete(db: &mut Db, cx: &Context<'_>, id: &str) -> Result<()> {
 }
 
 /// Moves the user's memories from workspace `from` into the caller's.
-pub async fn move_workspace(db: &mut Db, cx: &Context<'_>, from: &str) -> Result<()> {
+pub async fn move_workspace(db: &mut Db, cx: &OpContext<'_>, from: &str) -> Result<()> {
     let twins = sqlx::query_as(
         "SELECT * FROM memories
          WHERE owner = $1 AND workspace = $2 AND forgotten_at IS NULL AND digest IN
@@ -251,9 +263,17 @@ pub async fn move_workspace(db: &mut Db, cx: &Context<'_>, from: &str) -> Result
          WHERE owner = $1 AND workspace = $3 AND forgotten_at IS NULL)",
     );
     for memory in fetch(db, twins.bind(cx.user).bind(from).bind(cx.workspace())).await? {
-        let replaced_by = merge_into_twin(db, cx, &memory).await?.map(|twin| twin.id);
-        save(db, cx, &Memory { forgotten_at: Some(timestamp(now())?), replaced_by, ..memory })
-            .await?;
+        let replaced_by = merge_into_duplicate(db, cx, &memory).await?.map(|twin| twin.id);
+        save(
+            db,
+            cx,
+            &Memory {
+                forgotten_at: Some(timestamp_from_micros(now_micros())?),
+                replaced_by,
+                ..memory
+            },
+        )
+        .await?;
     }
     sqlx::query("UPDATE memories SET workspace = $3 WHERE owner = $1 AND workspace = $2")
         .bind(cx.user)
@@ -261,11 +281,11 @@ pub async fn move_workspace(db: &mut Db, cx: &Context<'_>, from: &str) -> Result
         .bind(cx.workspace())
         .execute(&mut *db)
         .await?;
-    search::merge(db, shelf_of(cx.user, from), shelf(cx, Scope::Workspace)).await
+    search::merge(db, shelf_of(cx.user, from), shelf(cx, MemoryScope::Workspace)).await
 }
 
 /// Whether this text was forgotten or replaced, and can still be restored.
-pub async fn was_forgotten(db: &mut Db, cx: &Context<'_>, memory: &Memory) -> Result<bool> {
+pub async fn was_forgotten(db: &mut Db, cx: &OpContext<'_>, memory: &Memory) -> Result<bool> {
     let query = sqlx::query(
         "SELECT id FROM memories
          WHERE owner = $1 AND workspace = $2 AND digest = $3 AND forgotten_at >= $4",
@@ -280,24 +300,27 @@ pub async fn purge_expired(db: &mut Db) -> Result<()> {
     Ok(())
 }
 
-fn shelf(cx: &Context<'_>, scope: Scope) -> Shelf {
+fn shelf(cx: &OpContext<'_>, scope: MemoryScope) -> Partition {
     shelf_of(cx.user, workspace(cx, scope))
 }
 
-fn shelf_of(owner: &str, workspace: &str) -> Shelf {
-    Shelf::named(&["memories", owner, workspace])
+fn shelf_of(owner: &str, workspace: &str) -> Partition {
+    Partition::from_key_parts(&["memories", owner, workspace])
 }
 
-fn workspace<'a>(cx: &'a Context<'_>, scope: Scope) -> &'a str {
+fn workspace<'a>(cx: &'a OpContext<'_>, scope: MemoryScope) -> &'a str {
     match scope {
-        Scope::Workspace => cx.workspace(),
-        Scope::User => EVERYWHERE,
+        MemoryScope::Workspace => cx.workspace(),
+        MemoryScope::User => ALL_WORKSPACES,
     }
 }
 
 /// A token that is limited sees no `user` memory, which reaches beyond its limit.
-fn readable<'a>(cx: &'a Context<'_>, scope: Scope) -> &'a str {
-    workspace(cx, if cx.principal.grant.reaches_user_memory() { scope } else { Scope::Workspace })
+fn readable<'a>(cx: &'a OpContext<'_>, scope: MemoryScope) -> &'a str {
+    workspace(
+        cx,
+        if cx.principal.grant.can_access_user_memory() { scope } else { MemoryScope::Workspace },
+    )
 }
 
 fn digest(memory: &Memory) -> String {
@@ -310,5 +333,5 @@ pub fn has_expired(memory: &Memory) -> bool {
 
 /// What was forgotten before this time is gone for good.
 fn expiry() -> i64 {
-    now() - RESTORABLE_FOR.as_micros() as i64
+    now_micros() - RESTORE_WINDOW.as_micros() as i64
 }

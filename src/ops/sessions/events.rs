@@ -8,13 +8,13 @@ use sqlx::any::AnyRow;
 use sqlx::{FromRow, Row};
 use tokio::time::Instant;
 
-use super::ledger::settle_all;
-use super::table::{self, Rows};
+use super::table::{self, SessionRows};
+use super::txn::expire_leases;
 use crate::error::Result;
-use crate::model::access::{Access, Principal};
-use crate::model::session::{self, Entry, Session};
-use crate::ops::{Context, Op, timestamp, workers};
-use crate::store::{Db, Errand, Store, for_rows};
+use crate::model::access::{AccessLevel, Principal};
+use crate::model::session::{self, Session, StoredEvent};
+use crate::ops::{Op, OpContext, timestamp_from_micros, workers};
+use crate::store::{BatchedQuery, Db, Store, bulk_query};
 
 const PAGE_EVENTS: u64 = 500;
 const PAGE_BYTES: usize = 1 << 20;
@@ -29,16 +29,16 @@ pub struct ReadEvents {
     /// Read backward instead: the page ends just before this event.
     pub before: Option<u64>,
     /// Whether to wait a while for an event, if there is none.
-    pub waits: bool,
+    pub long_poll: bool,
     /// A smaller page than usual. It always has an event, if there is one.
-    pub bytes: Option<usize>,
+    pub max_bytes: Option<usize>,
     /// That of the lease.
-    pub key: Option<String>,
+    pub lease_key: Option<String>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Page {
-    pub entries: Vec<Entry>,
+pub struct ReadEventsResponse {
+    pub entries: Vec<StoredEvent>,
     /// As it was when they were read. It may have more events.
     pub session: Session,
     pub has_live_worker: bool,
@@ -46,24 +46,24 @@ pub struct Page {
 
 impl Op for ReadEvents {
     const NAME: &'static str = "sessions/events";
-    const ACCESS: Access = Access::Identity;
-    type Output = Page;
+    const ACCESS: AccessLevel = AccessLevel::Identity;
+    type Output = ReadEventsResponse;
 
-    fn wait(&self) -> Duration {
-        if self.waits { LONGEST_WAIT } else { Duration::ZERO }
+    fn max_wait(&self) -> Duration {
+        if self.long_poll { LONGEST_WAIT } else { Duration::ZERO }
     }
 
-    async fn run(self, cx: &Context<'_>) -> Result<Page> {
-        session::check_id(&self.session)?;
+    async fn run(self, cx: &OpContext<'_>) -> Result<ReadEventsResponse> {
+        session::validate_id(&self.session)?;
         let mut listener =
-            if self.waits { Some(cx.store.listen(&self.session).await?) } else { None };
-        let mut deadline = Instant::now() + self.wait();
+            if self.long_poll { Some(cx.store.listen(&self.session).await?) } else { None };
+        let mut deadline = Instant::now() + self.max_wait();
         loop {
             let look = Look { reader: cx.principal.clone(), op: self.clone() };
-            let Sight { page, until_lapse } = cx.store.together(look).await?;
+            let Sight { page, until_lapse } = cx.store.batched(look).await?;
             let left = deadline.saturating_duration_since(Instant::now());
             match &mut listener {
-                _ if until_lapse.is_zero() => settle_all(cx).await?,
+                _ if until_lapse.is_zero() => expire_leases(cx).await?,
                 Some(listener) if page.entries.is_empty() && !left.is_zero() => {
                     if !listener.wait(left.min(until_lapse)).await {
                         deadline = Instant::now();
@@ -91,7 +91,7 @@ impl ReadEvents {
     /// Those that fit the page, of events with these numbers and sizes.
     fn fitting(&self, mut sizes: Vec<(i64, i64)>) -> Range<u64> {
         sizes.sort_by_key(|(number, _)| if self.before.is_some() { -number } else { *number });
-        let mut room = self.bytes.unwrap_or(PAGE_BYTES).min(PAGE_BYTES) as i64;
+        let mut room = self.max_bytes.unwrap_or(PAGE_BYTES).min(PAGE_BYTES) as i64;
         let fitting = sizes.iter().take_while(|(_, size)| {
             room -= size;
             room >= 0
@@ -109,7 +109,7 @@ struct Look {
 }
 
 struct Sight {
-    page: Page,
+    page: ReadEventsResponse,
     /// How long the session's lease has left.
     until_lapse: Duration,
 }
@@ -117,18 +117,19 @@ struct Sight {
 /// Which look it is for, its session, and the numbers of the events.
 type Span<'a> = (usize, &'a str, Range<u64>);
 
-impl Errand for Look {
+impl BatchedQuery for Look {
     type Output = Sight;
 
     /// It needs no transaction, as the events that a session's row counts never change.
-    async fn run_all(store: &Store, looks: &[Self]) -> Result<Vec<Result<Sight>>> {
-        let db = &mut *store.pool().acquire().await?;
+    async fn run_batch(store: &Store, looks: &[Self]) -> Result<Vec<Result<Sight>>> {
+        let db = &mut *store.read_pool().acquire().await?;
         let rows =
-            Rows::read(db, &Vec::from_iter(looks.iter().map(|look| &look.op.session))).await?;
-        let (now, mut sights, mut spans) = (store.now(db).await?, Vec::new(), Vec::new());
+            SessionRows::read(db, &Vec::from_iter(looks.iter().map(|look| &look.op.session)))
+                .await?;
+        let (now, mut sights, mut spans) = (store.now_micros(db).await?, Vec::new(), Vec::new());
         for (index, look) in looks.iter().enumerate() {
             let sight = look.at_session(db, &rows, now).await;
-            let events = sight.as_ref().map_or(0, |sight| sight.page.session.events);
+            let events = sight.as_ref().map_or(0, |sight| sight.page.session.event_count);
             spans.push((index, &*look.op.session, look.op.numbers(events)));
             sights.push(sight);
         }
@@ -167,17 +168,20 @@ impl Errand for Look {
 
 impl Look {
     /// All but the events.
-    async fn at_session(&self, db: &mut Db, rows: &Rows, now: i64) -> Result<Sight> {
+    async fn at_session(&self, db: &mut Db, rows: &SessionRows, now: i64) -> Result<Sight> {
         let Self { reader, op } = self;
-        let (session, turns) = rows.admitted(reader, &op.session, op.key.as_deref())?;
-        let has_live_worker = match session.plan.worker_id() {
+        let (session, turns) = rows.get_authorized(reader, &op.session, op.lease_key.as_deref())?;
+        let has_live_worker = match session.settings.worker_id() {
             Some(id) if !turns.is_leased() => workers::is_live(db, &reader.user, id, now).await?,
             _ => turns.is_leased(),
         };
         let until_lapse = turns
-            .due_at()
+            .next_expiry()
             .map_or(Duration::MAX, |due| Duration::from_micros((due - now).max(0) as u64));
-        Ok(Sight { page: Page { entries: Vec::new(), session, has_live_worker }, until_lapse })
+        Ok(Sight {
+            page: ReadEventsResponse { entries: Vec::new(), session, has_live_worker },
+            until_lapse,
+        })
     }
 }
 
@@ -188,7 +192,7 @@ async fn select(
     mut spans: Vec<Span<'_>>,
 ) -> Result<Vec<(usize, AnyRow)>> {
     spans.retain(|(.., numbers)| !numbers.is_empty());
-    let rows = for_rows(db, sql, &spans, |query, (index, id, numbers)| {
+    let rows = bulk_query(db, sql, &spans, |query, (index, id, numbers)| {
         query.bind(*index as i64).bind(*id).bind(numbers.start as i64).bind(numbers.end as i64)
     });
     rows.await?.into_iter().map(|row| Ok((row.try_get::<i64, _>(0)? as usize, row))).collect()
@@ -204,10 +208,15 @@ pub(in crate::ops) struct EventRow {
 }
 
 impl EventRow {
-    pub fn into_entry(self) -> Result<Entry> {
+    pub fn into_entry(self) -> Result<StoredEvent> {
         let Self { session, number, turn, time, event } = self;
-        let event =
-            serde_json::from_str(&event).map_err(|_| table::damaged_event(&session, number))?;
-        Ok(Entry { number: number as u64, turn: turn as u32, time: timestamp(time)?, event })
+        let event = serde_json::from_str(&event)
+            .map_err(|_| table::damaged_event_error(&session, number))?;
+        Ok(StoredEvent {
+            number: number as u64,
+            turn: turn as u32,
+            time: timestamp_from_micros(time)?,
+            event,
+        })
     }
 }

@@ -4,18 +4,18 @@ use std::cmp::Reverse;
 
 use serde::{Deserialize, Serialize};
 
-use super::ledger::settle_all;
 use super::table;
+use super::txn::expire_leases;
 use crate::error::{Error, Result};
-use crate::model::access::Access;
-use crate::model::session::{Kind, Session, Status};
-use crate::ops::{Context, Op};
+use crate::model::access::AccessLevel;
+use crate::model::session::{Session, SessionKind, SessionStatus};
+use crate::ops::{Op, OpContext};
 
 /// Those that wait for the user first, and then the latest.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct ListSessions {
     pub limit: u32,
-    pub kind: Option<Kind>,
+    pub kind: Option<SessionKind>,
 }
 
 #[derive(Debug, Default, Serialize, Deserialize)]
@@ -27,11 +27,11 @@ pub struct SessionList {
 
 impl Op for ListSessions {
     const NAME: &'static str = "sessions/list";
-    const ACCESS: Access = Access::Account;
+    const ACCESS: AccessLevel = AccessLevel::Account;
     type Output = SessionList;
 
-    async fn run(self, cx: &Context<'_>) -> Result<SessionList> {
-        settle_all(cx).await?;
+    async fn run(self, cx: &OpContext<'_>) -> Result<SessionList> {
+        expire_leases(cx).await?;
         // However long ago one began to wait, it holds a lease or keeps a worker busy.
         let query = sqlx::query(
             "SELECT id, session, turns FROM session_rows WHERE id IN (
@@ -45,17 +45,19 @@ impl Op for ListSessions {
                  ) AS latest
              )",
         );
-        let query =
-            query.bind(cx.user).bind(i64::from(self.limit)).bind(self.kind.map_or("", Kind::name));
+        let query = query
+            .bind(cx.user)
+            .bind(i64::from(self.limit))
+            .bind(self.kind.map_or("", SessionKind::name));
         let mut list = SessionList::default();
-        for row in query.fetch_all(cx.store.pool()).await? {
+        for row in query.fetch_all(cx.store.read_pool()).await? {
             match table::parse(&row) {
                 Ok((session, _)) => list.sessions.push(session),
                 Err(error) => list.damaged.push(error),
             }
         }
         list.sessions.sort_by_key(|session| {
-            Reverse((session.status == Status::Waiting, session.updated_at))
+            Reverse((session.status == SessionStatus::Waiting, session.updated_at))
         });
         list.sessions.truncate(self.limit as usize);
         Ok(list)
@@ -70,13 +72,14 @@ pub struct GetSession {
 
 impl Op for GetSession {
     const NAME: &'static str = "sessions/get";
-    const ACCESS: Access = Access::Account;
+    const ACCESS: AccessLevel = AccessLevel::Account;
     type Output = Session;
 
-    async fn run(self, cx: &Context<'_>) -> Result<Session> {
-        settle_all(cx).await?;
+    async fn run(self, cx: &OpContext<'_>) -> Result<Session> {
+        expire_leases(cx).await?;
         let row =
-            table::starting_with(&mut *cx.store.pool().acquire().await?, cx.user, &self.id).await?;
+            table::get_by_id_prefix(&mut *cx.store.read_pool().acquire().await?, cx.user, &self.id)
+                .await?;
         Ok(table::parse(&row)?.0)
     }
 }

@@ -2,38 +2,38 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::ledger::Ledger;
-use super::table::Rows;
+use super::table::SessionRows;
+use super::txn::SessionTxn;
 use crate::error::{Error, Result};
-use crate::model::access::Access;
+use crate::model::access::AccessLevel;
 use crate::model::event::Event;
 use crate::model::limits;
 use crate::model::session::{self, Lease};
-use crate::ops::{Context, Op};
-use crate::store::{Errand, Store};
+use crate::ops::{Op, OpContext};
+use crate::store::{BatchedQuery, Store};
 
 /// Stores each event once, however often it is sent, and renews the lease.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct RecordEvents {
     pub lease: Lease,
     /// How many events were sent under this lease before these.
-    pub first: u64,
+    pub offset: u64,
     pub events: Vec<Event>,
 }
 
 impl Op for RecordEvents {
     const NAME: &'static str = "sessions/record";
-    const ACCESS: Access = Access::Identity;
+    const ACCESS: AccessLevel = AccessLevel::Identity;
     type Output = ();
 
-    async fn run(self, cx: &Context<'_>) -> Result<()> {
-        session::check_id(&self.lease.session)?;
-        self.events.iter().try_for_each(|event| limits::EVENT.check(event.size()))?;
+    async fn run(self, cx: &OpContext<'_>) -> Result<()> {
+        session::validate_id(&self.lease.session)?;
+        self.events.iter().try_for_each(|event| limits::EVENT_BYTES.check(event.approx_bytes()))?;
         // Checked here, so that no write fails half way in a transaction that others share.
         if self.events.iter().rev().skip(1).any(|event| matches!(event, Event::TurnEnded { .. })) {
             return Err(Error::invalid("an event came after the end of its turn"));
         }
-        cx.store.together(Write { user: cx.user.to_owned(), op: self }).await
+        cx.store.batched(Write { user: cx.user.to_owned(), op: self }).await
     }
 }
 
@@ -42,15 +42,16 @@ struct Write {
     op: RecordEvents,
 }
 
-impl Errand for Write {
+impl BatchedQuery for Write {
     type Output = ();
 
-    async fn run_all(store: &Store, writes: &[Self]) -> Result<Vec<Result<()>>> {
+    async fn run_batch(store: &Store, writes: &[Self]) -> Result<Vec<Result<()>>> {
         let mut db = store.write().await?;
         let ids = Vec::from_iter(writes.iter().map(|write| &write.op.lease.session));
-        let (rows, now) = (Rows::read(&mut db, &ids).await?, store.now(&mut db).await?);
-        let (mut ledgers, mut outcomes) = (Vec::<Ledger>::new(), Vec::new());
-        for Self { user, op: RecordEvents { lease, first, events } } in writes {
+        let (rows, now) =
+            (SessionRows::read(&mut db, &ids).await?, store.now_micros(&mut db).await?);
+        let (mut ledgers, mut outcomes) = (Vec::<SessionTxn>::new(), Vec::new());
+        for Self { user, op: RecordEvents { lease, offset: first, events } } in writes {
             let row = match rows.get(user, &lease.session) {
                 Ok(row) => row,
                 Err(error) => {
@@ -62,14 +63,14 @@ impl Errand for Write {
             let opened = ledgers.iter().position(|ledger| ledger.session.id == lease.session);
             let index = opened.unwrap_or(ledgers.len());
             if opened.is_none() {
-                ledgers.push(Ledger::of(&mut db, row, now).await?);
+                ledgers.push(SessionTxn::from_row(&mut db, row, now).await?);
             }
             let ledger = &mut ledgers[index];
-            outcomes.push(ledger.renew(lease, *first, events.len()).and_then(|stored| {
-                events.iter().skip(stored).try_for_each(|event| ledger.record(event))
+            outcomes.push(ledger.renew_lease(lease, *first, events.len()).and_then(|stored| {
+                events.iter().skip(stored).try_for_each(|event| ledger.record_event(event))
             }));
         }
-        Ledger::save_all(&mut ledgers, db, store, Vec::new()).await?;
+        SessionTxn::commit_all(&mut ledgers, db, store, Vec::new()).await?;
         Ok(outcomes)
     }
 }

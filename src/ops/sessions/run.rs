@@ -2,50 +2,50 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::ledger::Ledger;
 use super::table;
+use super::txn::SessionTxn;
 use crate::error::{Error, Result};
-use crate::model::access::{self, Access, Grant, Principal};
+use crate::model::access::{self, AccessLevel, Principal, TokenGrant};
 use crate::model::event::Event;
-use crate::model::session::{Kind, Lease, Plan, Session, Task};
-use crate::model::turns::Claimed;
+use crate::model::session::{Lease, Session, SessionKind, SessionSettings, TurnTask};
+use crate::model::turns::ClaimResult;
 use crate::model::{limits, text};
-use crate::ops::workers::{self, Badge};
-use crate::ops::{Context, Op, accounts};
+use crate::ops::workers::{self, WorkerEpoch};
+use crate::ops::{Op, OpContext, accounts};
 use crate::store::Store;
 
 /// Answers `None` if the turn is not, or no longer, this worker's to take.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct ClaimTurn {
-    pub worker: Badge,
+    pub worker: WorkerEpoch,
     pub lease: Lease,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Job {
+pub struct ClaimedTurn {
     pub session: Session,
-    pub task: Task,
+    pub task: TurnTask,
     pub persona: Option<String>,
 }
 
 impl Op for ClaimTurn {
     const NAME: &'static str = "sessions/claim";
-    const ACCESS: Access = Access::Account;
-    type Output = Option<Job>;
+    const ACCESS: AccessLevel = AccessLevel::Account;
+    type Output = Option<ClaimedTurn>;
 
-    async fn run(self, cx: &Context<'_>) -> Result<Option<Job>> {
+    async fn run(self, cx: &OpContext<'_>) -> Result<Option<ClaimedTurn>> {
         let Self { worker, lease: Lease { session: id, epoch, key } } = self;
         let mut db = cx.store.write().await?;
-        let mut ledger = Ledger::open(&mut db, cx, &id).await?;
-        let length = workers::lease_length(&mut db, cx, &worker).await?;
-        let place = ledger.session.plan.worker.clone().filter(|place| place.id == worker.id);
+        let mut ledger = SessionTxn::open(&mut db, cx, &id).await?;
+        let length = workers::lease_micros(&mut db, cx, &worker).await?;
+        let place = ledger.session.settings.worker.clone().filter(|place| place.id == worker.id);
         let Some((length, place)) = length.zip(place) else { return Ok(None) };
-        let Some(claimed) = ledger.turns.claim(epoch, &key, length, ledger.now) else {
+        let Some(claimed) = ledger.turns.claim(epoch, &key, length, ledger.now_micros) else {
             return Ok(None);
         };
-        if claimed == Claimed::Now {
-            let agent = ledger.session.plan.agent.clone();
-            ledger.record(&Event::TurnStarted { agent, worker: place.name })?;
+        if claimed == ClaimResult::Acquired {
+            let agent = ledger.session.settings.agent.clone();
+            ledger.record_event(&Event::TurnStarted { agent, worker: place.name })?;
         }
         let query = sqlx::query_as(
             "SELECT task, prompt FROM turns LEFT JOIN personas USING (session)
@@ -54,7 +54,7 @@ impl Op for ClaimTurn {
         let (task, persona): (String, _) =
             query.bind(&id).bind(i64::from(epoch)).fetch_one(&mut *db).await?;
         let task = serde_json::from_str(&task)?;
-        Ok(Some(Job { task, persona, session: ledger.save(db, cx.store).await? }))
+        Ok(Some(ClaimedTurn { task, persona, session: ledger.commit(db, cx.store).await? }))
     }
 }
 
@@ -62,22 +62,22 @@ impl Op for ClaimTurn {
 #[derive(Clone, Serialize, Deserialize)]
 pub struct OpenSession {
     pub lease: Lease,
-    pub kind: Kind,
+    pub kind: SessionKind,
     pub title: String,
     pub folder: String,
 }
 
 impl Op for OpenSession {
     const NAME: &'static str = "sessions/open";
-    const ACCESS: Access = Access::Workspace;
+    const ACCESS: AccessLevel = AccessLevel::Workspace;
     type Output = ();
 
-    async fn run(self, cx: &Context<'_>) -> Result<()> {
+    async fn run(self, cx: &OpContext<'_>) -> Result<()> {
         let Self { lease, kind, title, folder } = self;
-        if kind == Kind::Worker {
+        if kind == SessionKind::Worker {
             return Err(Error::invalid("a worker's session begins with `sessions/start`"));
         }
-        limits::LABEL.check(title.len()).and(limits::PATH.check(folder.len()))?;
+        limits::LABEL_BYTES.check(title.len()).and(limits::PATH_BYTES.check(folder.len()))?;
         let mut db = cx.store.write().await?;
         if table::find(&mut db, cx.user, &lease.session)
             .await?
@@ -86,21 +86,31 @@ impl Op for OpenSession {
             return Ok(());
         }
         let agent = cx.caller.agent.clone().unwrap_or_default();
-        let plan =
-            Plan { agent, folder: folder.clone(), role: cx.caller.role.clone(), ..Plan::default() };
+        let plan = SessionSettings {
+            agent,
+            folder: folder.clone(),
+            role: cx.caller.role.clone(),
+            ..SessionSettings::default()
+        };
         let mut ledger =
-            Ledger::create(&mut db, cx, lease.session, kind, text::one_line(&title), plan).await?;
+            SessionTxn::create(&mut db, cx, lease.session, kind, text::one_line(&title), plan)
+                .await?;
         (ledger.session.work_folder, ledger.session.workspace) =
             (Some(folder), Some(cx.workspace().to_owned()));
-        let turn = ledger.turns.send();
-        ledger.turns.claim(turn, &lease.key, Lease::USUAL.as_micros() as i64, ledger.now);
-        ledger.save(db, cx.store).await.map(drop)
+        let turn = ledger.turns.enqueue();
+        ledger.turns.claim(
+            turn,
+            &lease.key,
+            Lease::DEFAULT_TTL.as_micros() as i64,
+            ledger.now_micros,
+        );
+        ledger.commit(db, cx.store).await.map(drop)
     }
 }
 
 /// Notes where the agent works, and answers a token for it that lasts as long as the lease.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct AdmitAgent {
+pub struct IssueAgentToken {
     pub lease: Lease,
     pub workspace: String,
     pub folder: String,
@@ -108,37 +118,42 @@ pub struct AdmitAgent {
     pub token: Option<String>,
 }
 
-impl Op for AdmitAgent {
+impl Op for IssueAgentToken {
     const NAME: &'static str = "sessions/admit-agent";
-    const ACCESS: Access = Access::Account;
+    const ACCESS: AccessLevel = AccessLevel::Account;
     type Output = String;
 
-    async fn run(self, cx: &Context<'_>) -> Result<String> {
-        access::check_workspace(&self.workspace).and(limits::PATH.check(self.folder.len()))?;
+    async fn run(self, cx: &OpContext<'_>) -> Result<String> {
+        access::validate_workspace_id(&self.workspace)
+            .and(limits::PATH_BYTES.check(self.folder.len()))?;
         let secret = self.token.map_or_else(accounts::new_secret, Ok)?;
         let mut db = cx.store.write().await?;
-        let mut ledger = Ledger::open(&mut db, cx, &self.lease.session).await?;
-        ledger.renew(&self.lease, 0, 0)?;
+        let mut ledger = SessionTxn::open(&mut db, cx, &self.lease.session).await?;
+        ledger.renew_lease(&self.lease, 0, 0)?;
         (ledger.session.work_folder, ledger.session.workspace) =
             (Some(self.folder), Some(self.workspace));
         let update = sqlx::query("UPDATE sessions SET agent_token = $2 WHERE id = $1");
-        update.bind(&self.lease.session).bind(accounts::digest(&secret)).execute(&mut *db).await?;
-        ledger.save(db, cx.store).await.map(|_| secret)
+        update
+            .bind(&self.lease.session)
+            .bind(accounts::hash_secret(&secret))
+            .execute(&mut *db)
+            .await?;
+        ledger.commit(db, cx.store).await.map(|_| secret)
     }
 }
 
 /// The agent that holds `secret`, while its turn runs.
-pub async fn agent_with(store: &Store, secret: &str) -> Result<Option<Principal>> {
-    let (mut db, digest) = (store.pool().acquire().await?, accounts::digest(secret));
+pub async fn authenticate_agent(store: &Store, secret: &str) -> Result<Option<Principal>> {
+    let (mut db, digest) = (store.read_pool().acquire().await?, accounts::hash_secret(secret));
     let query = sqlx::query_as(
         "SELECT owner, session FROM sessions JOIN users ON name = owner
          WHERE agent_token = $1 AND due_at > $2 AND removed_at IS NULL",
     );
-    let now = store.now(&mut db).await?;
+    let now = store.now_micros(&mut db).await?;
     let found: Option<(String, String)> =
         query.bind(&digest).bind(now).fetch_optional(&mut *db).await?;
     let Some((user, session)) = found else { return Ok(None) };
-    let Session { id, workspace, plan, .. } = serde_json::from_str(&session)?;
-    let grant = Grant { is_full: false, workspace, role: plan.role, session: Some(id) };
-    Ok(Some(Principal { user, is_owner: false, token: Some(accounts::id_of(&digest)), grant }))
+    let Session { id, workspace, settings: plan, .. } = serde_json::from_str(&session)?;
+    let grant = TokenGrant { is_full: false, workspace, role: plan.role, session: Some(id) };
+    Ok(Some(Principal { user, is_owner: false, token: Some(accounts::token_id(&digest)), grant }))
 }

@@ -7,11 +7,11 @@ use sqlx::query::Query;
 use sqlx::{Any, AssertSqlSafe, Row};
 
 use crate::error::Result;
-use crate::model::brief::{CATALOG_SKILLS, Catalog};
+use crate::model::brief::{MAX_CATALOG_SKILLS, SkillCatalog};
 use crate::model::name::Name;
-use crate::model::skill::{ActiveSkill, Via};
-use crate::ops::{Context, roles};
-use crate::store::{Db, for_rows};
+use crate::model::skill::{ActiveSkill, EnabledBy};
+use crate::ops::{OpContext, roles};
+use crate::store::{Db, bulk_query};
 
 /// The first `$4` of each way, by name.
 const ENABLED: &str = "(
@@ -31,15 +31,19 @@ const LINES: &str = "COALESCE(string_agg(
     via || ' ' || on_request || ' ' || name || ' ' || version || ' ' || description, '\n'), '')";
 
 /// Each by its most specific way, in the order of those, and then by name.
-pub async fn all(db: &mut Db, cx: &Context<'_>, role: Option<&Name>) -> Result<Vec<ActiveSkill>> {
+pub async fn list(
+    db: &mut Db,
+    cx: &OpContext<'_>,
+    role: Option<&Name>,
+) -> Result<Vec<ActiveSkill>> {
     first(db, cx, role, i64::MAX).await.map(in_order)
 }
 
 /// It reads little more than a catalog can hold, however many skills there are.
-pub async fn catalog(db: &mut Db, cx: &Context<'_>, role: Option<&Name>) -> Result<Catalog> {
-    let mut skills = first(db, cx, role, CATALOG_SKILLS as i64).await?;
-    if skills.len() < CATALOG_SKILLS {
-        return Ok(Catalog::within_budget(&in_order(skills)));
+pub async fn catalog(db: &mut Db, cx: &OpContext<'_>, role: Option<&Name>) -> Result<SkillCatalog> {
+    let mut skills = first(db, cx, role, MAX_CATALOG_SKILLS as i64).await?;
+    if skills.len() < MAX_CATALOG_SKILLS {
+        return Ok(SkillCatalog::within_budget(&in_order(skills)));
     }
     // Those that wait for the user's request are listed wherever they stand.
     let sql = format!(
@@ -52,17 +56,17 @@ pub async fn catalog(db: &mut Db, cx: &Context<'_>, role: Option<&Name>) -> Resu
     );
     let rest = query(sql, cx, role, i64::MAX).fetch_one(db).await?;
     skills.extend(parse(rest.try_get(0)?)?);
-    let listed = Catalog::within_budget(&in_order(skills)).listed;
-    Ok(Catalog { unlisted: rest.try_get::<i64, _>(1)? as usize - listed.len(), listed })
+    let listed = SkillCatalog::within_budget(&in_order(skills)).listed;
+    Ok(SkillCatalog { unlisted: rest.try_get::<i64, _>(1)? as usize - listed.len(), listed })
 }
 
 /// The ways in which the caller has each of these, the most specific first.
-pub async fn ways(
+pub async fn scopes_by_skill(
     db: &mut Db,
-    cx: &Context<'_>,
+    cx: &OpContext<'_>,
     names: &[&str],
-) -> Result<BTreeMap<String, Vec<Via>>> {
-    let role = roles::name_in_effect(db, cx).await?;
+) -> Result<BTreeMap<String, Vec<EnabledBy>>> {
+    let role = roles::effective_role_name(db, cx).await?;
     let sql = "WITH w (skill, role, owner, workspace) AS (VALUES (?, ?, ?, ?)) SELECT skill,
         (SELECT COUNT(*) FROM role_skills r WHERE r.role = w.role AND r.skill = w.skill),
         (SELECT COUNT(*) FROM enabled_skills e
@@ -70,12 +74,12 @@ pub async fn ways(
         (SELECT COUNT(*) FROM enabled_skills e
          WHERE e.owner = w.owner AND e.workspace = '' AND e.skill = w.skill)
         FROM w";
-    let rows = for_rows(db, sql, names, |query, name| {
+    let rows = bulk_query(db, sql, names, |query, name| {
         query.bind(*name).bind(role.as_ref().map(Name::as_str)).bind(cx.user).bind(cx.workspace())
     });
-    let mut ways = BTreeMap::<String, Vec<Via>>::new();
+    let mut ways = BTreeMap::<String, Vec<EnabledBy>>::new();
     for row in rows.await? {
-        for (column, via) in (1..).zip([Via::Role, Via::Workspace, Via::Global]) {
+        for (column, via) in (1..).zip([EnabledBy::Role, EnabledBy::Workspace, EnabledBy::Global]) {
             if row.try_get::<i64, _>(column)? > 0 {
                 ways.entry(row.try_get(0)?).or_default().push(via);
             }
@@ -86,7 +90,7 @@ pub async fn ways(
 
 async fn first(
     db: &mut Db,
-    cx: &Context<'_>,
+    cx: &OpContext<'_>,
     role: Option<&Name>,
     limit: i64,
 ) -> Result<Vec<ActiveSkill>> {
@@ -96,7 +100,7 @@ async fn first(
 
 fn query(
     sql: String,
-    cx: &Context<'_>,
+    cx: &OpContext<'_>,
     role: Option<&Name>,
     limit: i64,
 ) -> Query<'static, Any, AnyArguments> {
@@ -109,8 +113,8 @@ fn parse(lines: &str) -> Result<Vec<ActiveSkill>> {
         let mut fields = line.splitn(5, ' ');
         let mut field = || fields.next().unwrap_or_default();
         Ok(ActiveSkill {
-            via: serde_json::from_value(field().into())?,
-            on_request: field() != "0",
+            enabled_by: serde_json::from_value(field().into())?,
+            disable_model_invocation: field() != "0",
             name: field().parse()?,
             version: field().to_owned(),
             description: field().to_owned(),
@@ -120,7 +124,7 @@ fn parse(lines: &str) -> Result<Vec<ActiveSkill>> {
 }
 
 fn in_order(mut skills: Vec<ActiveSkill>) -> Vec<ActiveSkill> {
-    skills.sort_by(|a, b| (a.via, &a.name).cmp(&(b.via, &b.name)));
+    skills.sort_by(|a, b| (a.enabled_by, &a.name).cmp(&(b.enabled_by, &b.name)));
     let mut seen = BTreeSet::new();
     skills.retain(|skill| seen.insert(skill.name.clone()));
     skills

@@ -12,18 +12,18 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use sqlx::{AssertSqlSafe, FromRow};
 
-pub use self::read::{GetSkillFile, GetSkillPieces, SkillFile, read_files};
-pub use self::save::{Basis, Change, SaveSkill, Saved};
+pub use self::read::{GetSkillChunks, GetSkillFile, SkillFile, read_files};
+pub use self::save::{SaveOutcome, SaveSkill, SavedSkill, SkillOrigin};
 pub(super) use self::write::restore;
-use super::{Context, ERASE_TIMEOUT, EVERYWHERE, Op, roles, timestamp};
+use super::{ALL_WORKSPACES, ERASE_TIMEOUT, Op, OpContext, roles, timestamp_from_micros};
 use crate::error::{Error, Result};
-use crate::model::access::Access;
+use crate::model::access::AccessLevel;
 use crate::model::limits;
 use crate::model::name::Name;
-use crate::model::skill::{Skill, Via};
-use crate::model::source::Source;
-use crate::store::search::{self, Shelf};
-use crate::store::{Db, Erasure};
+use crate::model::skill::{EnabledBy, Skill};
+use crate::model::source::SkillSource;
+use crate::store::search::{self, Partition};
+use crate::store::{Db, EraseMode};
 
 /// Lists the library by name, and says what the caller's workspace has of it.
 #[derive(Debug, Default, Serialize, Deserialize)]
@@ -33,10 +33,10 @@ pub struct ListSkills {
 
 impl Op for ListSkills {
     const NAME: &'static str = "skills/list";
-    const ACCESS: Access = Access::Workspace;
+    const ACCESS: AccessLevel = AccessLevel::Workspace;
     type Output = Vec<Skill>;
 
-    async fn run(self, cx: &Context<'_>) -> Result<Vec<Skill>> {
+    async fn run(self, cx: &OpContext<'_>) -> Result<Vec<Skill>> {
         let mut db = cx.store.read().await?;
         let query = sqlx::query_as(AssertSqlSafe(format!("{ROWS} ORDER BY name LIMIT $1")));
         let rows = query.bind(self.limit.map_or(i64::MAX, i64::from)).fetch_all(&mut *db).await?;
@@ -55,19 +55,19 @@ pub struct SearchSkills {
 
 impl Op for SearchSkills {
     const NAME: &'static str = "skills/search";
-    const ACCESS: Access = Access::Workspace;
+    const ACCESS: AccessLevel = AccessLevel::Workspace;
     type Output = Vec<Skill>;
 
-    async fn run(self, cx: &Context<'_>) -> Result<Vec<Skill>> {
-        limits::RESULTS.check(self.limit as usize)?;
+    async fn run(self, cx: &OpContext<'_>) -> Result<Vec<Skill>> {
+        limits::SEARCH_RESULTS.check(self.limit as usize)?;
         let mut db = cx.store.read().await?;
         // An agent is offered only some, so for one the best may lie anywhere in the ranking.
         let depth = if self.for_agent { u32::MAX } else { self.limit };
-        let mut names = search::rank(&mut db, &[shelf()], &self.query, depth).await?;
+        let mut names = search::rank(&mut db, &[search_partition()], &self.query, depth).await?;
         if self.for_agent {
-            let role = roles::name_in_effect(&mut db, cx).await?;
-            let skills = enabled::all(&mut db, cx, role.as_ref()).await?;
-            let offered = skills.iter().filter(|skill| !skill.on_request);
+            let role = roles::effective_role_name(&mut db, cx).await?;
+            let skills = enabled::list(&mut db, cx, role.as_ref()).await?;
+            let offered = skills.iter().filter(|skill| !skill.disable_model_invocation);
             let offered = BTreeSet::from_iter(offered.map(|skill| skill.name.as_str()));
             names.retain(|name| offered.contains(&**name));
         }
@@ -89,11 +89,11 @@ pub struct SkillHistory {
     #[serde(flatten)]
     pub skill: Skill,
     /// The newest first.
-    pub versions: Vec<Version>,
+    pub versions: Vec<SkillVersion>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Version {
+pub struct SkillVersion {
     pub version: String,
     pub author: String,
     pub created_at: Timestamp,
@@ -101,10 +101,10 @@ pub struct Version {
 
 impl Op for GetSkill {
     const NAME: &'static str = "skills/get";
-    const ACCESS: Access = Access::Workspace;
+    const ACCESS: AccessLevel = AccessLevel::Workspace;
     type Output = SkillHistory;
 
-    async fn run(self, cx: &Context<'_>) -> Result<SkillHistory> {
+    async fn run(self, cx: &OpContext<'_>) -> Result<SkillHistory> {
         let mut db = cx.store.read().await?;
         let skill = get(&mut db, &self.name)
             .await?
@@ -117,7 +117,7 @@ impl Op for GetSkill {
         .fetch_all(&mut *db)
         .await?;
         let versions = rows.into_iter().map(|(version, author, time)| {
-            Ok(Version { version, author, created_at: timestamp(time)? })
+            Ok(SkillVersion { version, author, created_at: timestamp_from_micros(time)? })
         });
         Ok(SkillHistory { skill, versions: versions.collect::<Result<_>>()? })
     }
@@ -132,23 +132,23 @@ pub struct EnableSkills {
 
 impl Op for EnableSkills {
     const NAME: &'static str = "skills/enable";
-    const ACCESS: Access = Access::Workspace;
+    const ACCESS: AccessLevel = AccessLevel::Workspace;
     type Output = ();
 
-    fn access(&self) -> Access {
-        if self.global { Access::Unconfined } else { Self::ACCESS }
+    fn access(&self) -> AccessLevel {
+        if self.global { AccessLevel::Unscoped } else { Self::ACCESS }
     }
 
-    async fn run(self, cx: &Context<'_>) -> Result<()> {
+    async fn run(self, cx: &OpContext<'_>) -> Result<()> {
         let mut db = cx.store.write().await?;
         for name in &self.names {
-            require(&mut db, name).await?;
+            ensure_exists(&mut db, name).await?;
             sqlx::query(
                 "INSERT INTO enabled_skills (owner, workspace, skill) VALUES ($1, $2, $3)
                          ON CONFLICT DO NOTHING",
             )
             .bind(cx.user)
-            .bind(if self.global { EVERYWHERE } else { cx.workspace() })
+            .bind(if self.global { ALL_WORKSPACES } else { cx.workspace() })
             .bind(name.as_str())
             .execute(&mut *db)
             .await?;
@@ -166,22 +166,22 @@ pub struct DisableSkill {
 
 impl Op for DisableSkill {
     const NAME: &'static str = "skills/disable";
-    const ACCESS: Access = Access::Workspace;
-    type Output = Vec<Via>;
+    const ACCESS: AccessLevel = AccessLevel::Workspace;
+    type Output = Vec<EnabledBy>;
 
-    fn access(&self) -> Access {
-        if self.global { Access::Unconfined } else { Self::ACCESS }
+    fn access(&self) -> AccessLevel {
+        if self.global { AccessLevel::Unscoped } else { Self::ACCESS }
     }
 
-    async fn run(self, cx: &Context<'_>) -> Result<Vec<Via>> {
+    async fn run(self, cx: &OpContext<'_>) -> Result<Vec<EnabledBy>> {
         let Self { name, global } = self;
         let mut db = cx.store.write().await?;
-        require(&mut db, &name).await?;
+        ensure_exists(&mut db, &name).await?;
         let deleted = sqlx::query(
             "DELETE FROM enabled_skills WHERE owner = $1 AND workspace = $2 AND skill = $3",
         )
         .bind(cx.user)
-        .bind(if global { EVERYWHERE } else { cx.workspace() })
+        .bind(if global { ALL_WORKSPACES } else { cx.workspace() })
         .bind(name.as_str())
         .execute(&mut *db)
         .await?;
@@ -190,11 +190,11 @@ impl Op for DisableSkill {
             let place = if global { "globally" } else { "for this workspace" };
             return Err(Error::not_found(format!("skill `{name}` is not enabled {place}")).hint(
                 match remaining.last() {
-                    Some(Via::Global) => "it is enabled globally: add `--global`".to_owned(),
-                    Some(Via::Workspace) => {
+                    Some(EnabledBy::Global) => "it is enabled globally: add `--global`".to_owned(),
+                    Some(EnabledBy::Workspace) => {
                         "it is enabled for this workspace: leave out `--global`".to_owned()
                     }
-                    Some(Via::Role) => format!(
+                    Some(EnabledBy::Role) => format!(
                         "the role has it: run `cyborgy roles edit ROLE --remove-skill {name}`"
                     ),
                     None => "add `--purge` to delete it from the store".to_owned(),
@@ -214,17 +214,17 @@ pub struct RemoveSkill {
 
 impl Op for RemoveSkill {
     const NAME: &'static str = "skills/remove";
-    const ACCESS: Access = Access::Unconfined;
+    const ACCESS: AccessLevel = AccessLevel::Unscoped;
     type Output = ();
 
-    fn wait(&self) -> Duration {
+    fn max_wait(&self) -> Duration {
         ERASE_TIMEOUT
     }
 
-    async fn run(self, cx: &Context<'_>) -> Result<()> {
+    async fn run(self, cx: &OpContext<'_>) -> Result<()> {
         let name = self.name.as_str();
         let mut db = cx.store.write().await?;
-        require(&mut db, &self.name).await?;
+        ensure_exists(&mut db, &self.name).await?;
         let role: Option<String> =
             sqlx::query_scalar("SELECT role FROM role_skills WHERE skill = $1 ORDER BY role")
                 .bind(name)
@@ -238,13 +238,13 @@ impl Op for RemoveSkill {
         sqlx::query("DELETE FROM blobs WHERE digest NOT IN (SELECT digest FROM skill_files)")
             .execute(&mut *db)
             .await?;
-        search::remove(&mut db, shelf(), name).await?;
+        search::remove(&mut db, search_partition(), name).await?;
         db.commit().await?;
-        cx.store.erase_deleted(Erasure::Quick).await
+        cx.store.erase_deleted(EraseMode::Quick).await
     }
 }
 
-pub(super) async fn require(db: &mut Db, name: &Name) -> Result<()> {
+pub(super) async fn ensure_exists(db: &mut Db, name: &Name) -> Result<()> {
     get(db, name).await.map(drop)
 }
 
@@ -252,7 +252,7 @@ const ROWS: &str = "SELECT *, (SELECT author FROM skill_versions v
                     WHERE skill = name AND v.version = source_version) AS fetched_by FROM skills";
 
 #[derive(FromRow)]
-struct Row {
+struct SkillRow {
     name: String,
     version: String,
     description: String,
@@ -262,11 +262,12 @@ struct Row {
     updated_at: i64,
 }
 
-impl Row {
-    fn into_skill(self, cx: &Context<'_>, enabled: Vec<Via>) -> Result<Skill> {
+impl SkillRow {
+    fn into_skill(self, cx: &OpContext<'_>, enabled: Vec<EnabledBy>) -> Result<Skill> {
         // A path means nothing on another user's machine, and must not make them upload what is there.
-        let is_theirs =
-            |source: &Source| !source.is_on_disk() || self.fetched_by.as_deref() == Some(cx.user);
+        let is_theirs = |source: &SkillSource| {
+            !source.is_on_disk() || self.fetched_by.as_deref() == Some(cx.user)
+        };
         let source =
             self.source.as_deref().map(serde_json::from_str).transpose()?.filter(is_theirs);
         Ok(Skill {
@@ -275,26 +276,27 @@ impl Row {
             description: self.description,
             version: self.version,
             source,
-            updated_at: timestamp(self.updated_at)?,
+            updated_at: timestamp_from_micros(self.updated_at)?,
         })
     }
 }
 
-async fn into_skills(db: &mut Db, cx: &Context<'_>, rows: Vec<Row>) -> Result<Vec<Skill>> {
+async fn into_skills(db: &mut Db, cx: &OpContext<'_>, rows: Vec<SkillRow>) -> Result<Vec<Skill>> {
     let mut ways =
-        enabled::ways(db, cx, &Vec::from_iter(rows.iter().map(|row| &*row.name))).await?;
-    let skill = |row: Row| {
+        enabled::scopes_by_skill(db, cx, &Vec::from_iter(rows.iter().map(|row| &*row.name)))
+            .await?;
+    let skill = |row: SkillRow| {
         let enabled = ways.remove(&row.name).unwrap_or_default();
         row.into_skill(cx, enabled)
     };
     rows.into_iter().map(skill).collect()
 }
 
-async fn ways_of(db: &mut Db, cx: &Context<'_>, name: &Name) -> Result<Vec<Via>> {
-    Ok(enabled::ways(db, cx, &[name.as_str()]).await?.into_values().flatten().collect())
+async fn ways_of(db: &mut Db, cx: &OpContext<'_>, name: &Name) -> Result<Vec<EnabledBy>> {
+    Ok(enabled::scopes_by_skill(db, cx, &[name.as_str()]).await?.into_values().flatten().collect())
 }
 
-async fn get(db: &mut Db, name: &Name) -> Result<Row> {
+async fn get(db: &mut Db, name: &Name) -> Result<SkillRow> {
     find(db, name).await?.ok_or_else(|| {
         Error::not_found(format!("no skill is named `{name}`"))
             .hint("run `cyborgy skills list` to see the stored ones")
@@ -305,13 +307,13 @@ pub(super) async fn current_version(db: &mut Db, name: &Name) -> Result<Option<S
     Ok(find(db, name).await?.map(|row| row.version))
 }
 
-async fn find(db: &mut Db, name: &Name) -> Result<Option<Row>> {
+async fn find(db: &mut Db, name: &Name) -> Result<Option<SkillRow>> {
     Ok(sqlx::query_as(AssertSqlSafe(format!("{ROWS} WHERE name = $1")))
         .bind(name.as_str())
         .fetch_optional(db)
         .await?)
 }
 
-fn shelf() -> Shelf {
-    Shelf::named(&["skills"])
+fn search_partition() -> Partition {
+    Partition::from_key_parts(&["skills"])
 }

@@ -6,12 +6,12 @@ use serde::{Deserialize, Serialize};
 use sqlx::AssertSqlSafe;
 
 use crate::error::{Error, Result};
-use crate::model::access::Access;
+use crate::model::access::AccessLevel;
+use crate::model::chunks::{FileChunk, FileChunks};
 use crate::model::limits;
 use crate::model::name::Name;
-use crate::model::pieces::{Piece, Pieces};
-use crate::model::skill::Files;
-use crate::ops::{Context, Op};
+use crate::model::skill::SkillFiles;
+use crate::ops::{Op, OpContext};
 
 const PAGE_BYTES: i64 = 512 << 10;
 const PAGE_PIECES: i64 = 200;
@@ -22,7 +22,7 @@ const PIECES: &str = "FROM skill_files JOIN blob_pieces USING (digest)
     ORDER BY path, number LIMIT $5";
 
 #[derive(Debug, Serialize, Deserialize)]
-pub struct GetSkillPieces {
+pub struct GetSkillChunks {
     pub name: Name,
     pub version: String,
     /// The path and the number of the last piece that the caller has.
@@ -30,18 +30,18 @@ pub struct GetSkillPieces {
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Page {
-    pub pieces: Pieces,
+pub struct SkillChunkPage {
+    pub pieces: FileChunks,
     /// The `after` of the next page, if there is one.
     pub next: Option<(String, i64)>,
 }
 
-impl Op for GetSkillPieces {
+impl Op for GetSkillChunks {
     const NAME: &'static str = "skills/pieces";
-    const ACCESS: Access = Access::Workspace;
-    type Output = Page;
+    const ACCESS: AccessLevel = AccessLevel::Workspace;
+    type Output = SkillChunkPage;
 
-    async fn run(self, cx: &Context<'_>) -> Result<Page> {
+    async fn run(self, cx: &OpContext<'_>) -> Result<SkillChunkPage> {
         let Self { name, version, after } = &self;
         let (path, number) = after.clone().unwrap_or_default();
         let mut db = cx.store.read().await?;
@@ -68,22 +68,22 @@ impl Op for GetSkillPieces {
             .last()
             .filter(|_| count < sizes.len())
             .map(|(path, number, ..)| (path.clone(), *number));
-        let pieces = rows.into_iter().map(|(path, _, executable, content)| Piece {
+        let pieces = rows.into_iter().map(|(path, _, executable, content)| FileChunk {
             path,
             executable: executable != 0,
             content,
         });
-        Ok(Page { pieces: Pieces(pieces.collect()), next })
+        Ok(SkillChunkPage { pieces: FileChunks(pieces.collect()), next })
     }
 }
 
 /// Gathers the files of a version, as they were stored. `call` runs the op for each page.
-pub async fn read_files<F: Future<Output = Result<Page>>>(
+pub async fn read_files<F: Future<Output = Result<SkillChunkPage>>>(
     name: &Name,
     version: &str,
-    call: impl Fn(GetSkillPieces) -> F,
-) -> Result<Files> {
-    let mut op = GetSkillPieces { name: name.clone(), version: version.to_owned(), after: None };
+    call: impl Fn(GetSkillChunks) -> F,
+) -> Result<SkillFiles> {
+    let mut op = GetSkillChunks { name: name.clone(), version: version.to_owned(), after: None };
     let mut pieces = Vec::new();
     let mut bytes = 0;
     loop {
@@ -92,9 +92,9 @@ pub async fn read_files<F: Future<Output = Result<Page>>>(
         limits::SKILL_BYTES.check(bytes)?;
         pieces.extend(page.pieces.0);
         if page.next.is_none() {
-            return Ok(Pieces(pieces).into());
+            return Ok(FileChunks(pieces).into());
         }
-        op = GetSkillPieces { name: name.clone(), version: version.to_owned(), after: page.next };
+        op = GetSkillChunks { name: name.clone(), version: version.to_owned(), after: page.next };
     }
 }
 
@@ -111,15 +111,15 @@ pub struct SkillFile {
     /// The size of every file, by its path.
     pub sizes: BTreeMap<String, usize>,
     /// The file, unless it is missing or too large for a prompt.
-    pub pieces: Pieces,
+    pub pieces: FileChunks,
 }
 
 impl Op for GetSkillFile {
     const NAME: &'static str = "skills/file";
-    const ACCESS: Access = Access::Workspace;
+    const ACCESS: AccessLevel = AccessLevel::Workspace;
     type Output = SkillFile;
 
-    async fn run(self, cx: &Context<'_>) -> Result<SkillFile> {
+    async fn run(self, cx: &OpContext<'_>) -> Result<SkillFile> {
         let Self { name, version, path } = self;
         let mut db = cx.store.read().await?;
         let sizes = sqlx::query_as(
@@ -131,8 +131,8 @@ impl Op for GetSkillFile {
             sizes.bind(name.as_str()).bind(&version).fetch_all(&mut *db).await?;
         let sizes =
             BTreeMap::from_iter(sizes.into_iter().map(|(path, size)| (path, size as usize)));
-        if sizes.get(&path).is_none_or(|size| *size > limits::PROMPT.max) {
-            return Ok(SkillFile { sizes, pieces: Pieces::default() });
+        if sizes.get(&path).is_none_or(|size| *size > limits::PROMPT_BYTES.max) {
+            return Ok(SkillFile { sizes, pieces: FileChunks::default() });
         }
         let contents = sqlx::query_scalar(
             "SELECT content FROM skill_files JOIN blob_pieces USING (digest)
@@ -140,7 +140,7 @@ impl Op for GetSkillFile {
         );
         let contents =
             contents.bind(name.as_str()).bind(&version).bind(&path).fetch_all(&mut *db).await?;
-        let piece = |content| Piece { path: path.clone(), executable: false, content };
-        Ok(SkillFile { sizes, pieces: Pieces(contents.into_iter().map(piece).collect()) })
+        let piece = |content| FileChunk { path: path.clone(), executable: false, content };
+        Ok(SkillFile { sizes, pieces: FileChunks(contents.into_iter().map(piece).collect()) })
     }
 }

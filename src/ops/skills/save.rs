@@ -4,41 +4,41 @@ use serde::{Deserialize, Serialize};
 
 use super::{find, write};
 use crate::error::{Error, Result};
-use crate::model::access::Access;
+use crate::model::access::AccessLevel;
+use crate::model::chunks::FileChunks;
 use crate::model::name::Name;
-use crate::model::pieces::Pieces;
-use crate::model::skill::Files;
-use crate::model::source::Source;
-use crate::ops::{Context, Op, now};
+use crate::model::skill::SkillFiles;
+use crate::model::source::SkillSource;
+use crate::ops::{Op, OpContext, now_micros};
 use crate::store::Db;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct SaveSkill {
     pub name: Name,
-    pub files: Pieces,
-    pub basis: Basis,
+    pub files: FileChunks,
+    pub origin: SkillOrigin,
     /// Replace the current version whatever it is. It stays in the history.
     pub force: bool,
 }
 
 /// Where the files come from.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub enum Basis {
-    Fetched(Source),
+pub enum SkillOrigin {
+    Fetched(SkillSource),
     /// Edited from this version, or written from scratch.
     Edited(Option<String>),
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Saved {
+pub struct SavedSkill {
     pub name: Name,
     pub version: String,
-    pub change: Change,
+    pub change: SaveOutcome,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Change {
+pub enum SaveOutcome {
     Added,
     Updated,
     Unchanged,
@@ -49,61 +49,63 @@ pub enum Change {
 struct Head {
     version: String,
     /// The source, and the version last fetched from it.
-    fetched: Option<(Source, String)>,
+    fetched: Option<(SkillSource, String)>,
 }
 
 impl Op for SaveSkill {
     const NAME: &'static str = "skills/save";
-    const ACCESS: Access = Access::Unconfined;
-    type Output = Saved;
+    const ACCESS: AccessLevel = AccessLevel::Unscoped;
+    type Output = SavedSkill;
 
-    async fn run(mut self, cx: &Context<'_>) -> Result<Saved> {
-        let files = Files::from(std::mem::take(&mut self.files));
+    async fn run(mut self, cx: &OpContext<'_>) -> Result<SavedSkill> {
+        let files = SkillFiles::from(std::mem::take(&mut self.files));
         let skill_md = files.validate()?;
         let version = files.version();
         let mut db = cx.store.write().await?;
         let old = head(&mut db, &self.name).await?;
         let new = self.advance(old.as_ref(), &version)?;
         let change = match &old {
-            None => Change::Added,
-            Some(old) if old.version == new.version => Change::Unchanged,
-            Some(_) => Change::Updated,
+            None => SaveOutcome::Added,
+            Some(old) if old.version == new.version => SaveOutcome::Unchanged,
+            Some(_) => SaveOutcome::Updated,
         };
 
-        if change != Change::Unchanged {
-            write::make_current(&mut db, &self.name, &version, &skill_md, now()).await?;
-            write::add_version(&mut db, &self.name, &files, cx.user, now()).await?;
+        if change != SaveOutcome::Unchanged {
+            write::make_current(&mut db, &self.name, &version, &skill_md, now_micros()).await?;
+            write::add_version(&mut db, &self.name, &files, cx.user, now_micros()).await?;
         }
-        write::note_source(&mut db, &self.name, new.fetched.as_ref()).await?;
+        write::set_source(&mut db, &self.name, new.fetched.as_ref()).await?;
         db.commit().await?;
-        Ok(Saved { name: self.name, version: new.version, change })
+        Ok(SavedSkill { name: self.name, version: new.version, change })
     }
 }
 
 impl SaveSkill {
     /// The head after saving `version`, unless that would bury work which the caller has not seen.
     fn advance(&self, old: Option<&Head>, version: &str) -> Result<Head> {
-        let fetched = match &self.basis {
-            Basis::Fetched(source) => {
-                let source = Source { tree: source.tree.public(), path: source.path.clone() };
+        let fetched = match &self.origin {
+            SkillOrigin::Fetched(source) => {
+                let source =
+                    SkillSource { root: source.root.redacted(), path: source.path.clone() };
                 Some((source, version.to_owned()))
             }
-            Basis::Edited(_) => old.and_then(|old| old.fetched.clone()),
+            SkillOrigin::Edited(_) => old.and_then(|old| old.fetched.clone()),
         };
         let new = Head { version: version.to_owned(), fetched };
         let Some(old) = old.filter(|_| !self.force) else { return Ok(new) };
         if old.version == version {
             // An equal copy elsewhere does not take over the right to update the skill.
-            let is_rival =
-                |((new, _), (old, _)): (&(Source, _), &(Source, _))| !new.is_same_place(old);
+            let is_rival = |((new, _), (old, _)): (&(SkillSource, _), &(SkillSource, _))| {
+                !new.is_same_location(old)
+            };
             let keeps_source = new.fetched.as_ref().zip(old.fetched.as_ref()).is_some_and(is_rival);
             return Ok(if keeps_source { old.clone() } else { new });
         }
 
         let name = &self.name;
-        match (&self.basis, &old.fetched) {
-            (Basis::Edited(Some(base)), _) if *base == old.version => Ok(new),
-            (Basis::Edited(base), _) => Err(Error::conflict(match base {
+        match (&self.origin, &old.fetched) {
+            (SkillOrigin::Edited(Some(base)), _) if *base == old.version => Ok(new),
+            (SkillOrigin::Edited(base), _) => Err(Error::conflict(match base {
                 Some(base) => format!(
                     "skill `{name}` has moved from version {base} to {} since you pulled it",
                     old.version
@@ -116,7 +118,9 @@ impl SaveSkill {
                 "run `cyborgy skills pull {name} --dir OTHER` and merge there, or push with \
                  `--force`"
             ))),
-            (Basis::Fetched(source), Some((recorded, last))) if source.is_same_place(recorded) => {
+            (SkillOrigin::Fetched(source), Some((recorded, last)))
+                if source.is_same_location(recorded) =>
+            {
                 if last == version {
                     Ok(Head { version: old.version.clone(), ..new })
                 } else if *last == old.version {
@@ -130,7 +134,7 @@ impl SaveSkill {
                     ))
                 }
             }
-            (Basis::Fetched(_), fetched) => {
+            (SkillOrigin::Fetched(_), fetched) => {
                 let origin = fetched
                     .as_ref()
                     .map(|(source, _)| format!(", from {source}"))
@@ -157,15 +161,16 @@ mod tests {
 
     use super::*;
 
-    fn basis() -> impl Strategy<Value = Basis> {
+    fn basis() -> impl Strategy<Value = SkillOrigin> {
         prop_oneof![
-            "acme/[ab]".prop_map(|source| Basis::Fetched(Source::parse_git(&source).unwrap())),
-            prop::option::of("[1-4]").prop_map(Basis::Edited),
+            "acme/[ab]"
+                .prop_map(|source| SkillOrigin::Fetched(SkillSource::parse_git(&source).unwrap())),
+            prop::option::of("[1-4]").prop_map(SkillOrigin::Edited),
         ]
     }
 
     proptest! {
-        #![proptest_config(crate::model::seeded())]
+        #![proptest_config(crate::model::proptest_config())]
 
         /// Without `force`, a version gives way only to an edit of it or to its own source.
         #[test]
@@ -175,18 +180,18 @@ mod tests {
             for (basis, version) in saves {
                 let save = SaveSkill {
                     name: "a".parse().unwrap(),
-                    files: Pieces::default(),
-                    basis,
+                    files: FileChunks::default(),
+                    origin: basis,
                     force: false,
                 };
                 let Ok(new) = save.advance(head.as_ref(), &version) else { continue };
-                if let Basis::Fetched(source) = &save.basis {
+                if let SkillOrigin::Fetched(source) = &save.origin {
                     first_source.get_or_insert(source.clone());
                 }
                 if let Some(old) = head.filter(|old| old.version != new.version) {
-                    let was_seen = match save.basis {
-                        Basis::Edited(base) => base == Some(old.version),
-                        Basis::Fetched(source) => {
+                    let was_seen = match save.origin {
+                        SkillOrigin::Edited(base) => base == Some(old.version),
+                        SkillOrigin::Fetched(source) => {
                             first_source.as_ref() == Some(&source) && old.fetched == Some((source, old.version))
                         }
                     };

@@ -1,14 +1,14 @@
 //! The rows that make up a skill, for whoever has decided that they may be written.
 
-use super::{find, shelf};
+use super::{find, search_partition};
 use crate::error::Result;
 use crate::model::name::Name;
-use crate::model::skill::Files;
+use crate::model::skill::SkillFiles;
 use crate::model::skill_md::SkillMd;
-use crate::model::source::Source;
-use crate::model::{pieces, text};
-use crate::ops::dump::Current;
-use crate::ops::timestamp;
+use crate::model::source::SkillSource;
+use crate::model::{chunks, text};
+use crate::ops::dump::CurrentSkillVersion;
+use crate::ops::timestamp_from_micros;
 use crate::store::{Db, search};
 
 pub async fn make_current(
@@ -27,21 +27,21 @@ pub async fn make_current(
     .bind(name.as_str())
     .bind(version)
     .bind(&skill_md.description)
-    .bind(i64::from(skill_md.on_request))
+    .bind(i64::from(skill_md.disable_model_invocation))
     .bind(time)
     .execute(&mut *db)
     .await?;
-    search::remove(db, shelf(), name.as_str()).await?;
+    search::remove(db, search_partition(), name.as_str()).await?;
     // Twice, as a word in the name says more than one in the description.
     let searchable = format!("{name} {name} {}", skill_md.description);
-    search::add(db, shelf(), vec![(name.to_string(), searchable)]).await
+    search::add(db, search_partition(), vec![(name.to_string(), searchable)]).await
 }
 
 /// Answers whether the version is new.
 pub async fn add_version(
     db: &mut Db,
     name: &Name,
-    files: &Files,
+    files: &SkillFiles,
     author: &str,
     time: i64,
 ) -> Result<bool> {
@@ -85,7 +85,7 @@ async fn add_blob(db: &mut Db, digest: &str, content: &[u8]) -> Result<()> {
     if insert.bind(digest).execute(&mut *db).await?.rows_affected() == 0 {
         return Ok(());
     }
-    for (number, piece) in (0_i64..).zip(pieces::split(content)) {
+    for (number, piece) in (0_i64..).zip(chunks::split(content)) {
         let insert =
             sqlx::query("INSERT INTO blob_pieces (digest, number, content) VALUES ($1, $2, $3)");
         insert.bind(digest).bind(number).bind(piece).execute(&mut *db).await?;
@@ -93,10 +93,10 @@ async fn add_blob(db: &mut Db, digest: &str, content: &[u8]) -> Result<()> {
     Ok(())
 }
 
-pub async fn note_source(
+pub async fn set_source(
     db: &mut Db,
     name: &Name,
-    fetched: Option<&(Source, String)>,
+    fetched: Option<&(SkillSource, String)>,
 ) -> Result<()> {
     if let Some((source, version)) = fetched {
         sqlx::query("UPDATE skills SET source = $2, source_version = $3 WHERE name = $1")
@@ -114,17 +114,17 @@ pub async fn note_source(
 pub async fn restore(
     db: &mut Db,
     name: &Name,
-    files: &Files,
+    files: &SkillFiles,
     author: &str,
     time: i64,
-    current: Option<Current>,
+    current: Option<CurrentSkillVersion>,
 ) -> Result<bool> {
     let (skill_md, version, stored) = (files.validate()?, files.version(), find(db, name).await?);
     if stored.is_none() {
-        let updated_at = timestamp(current.as_ref().map_or(time, |current| current.updated_at))?;
+        let updated_at =
+            timestamp_from_micros(current.as_ref().map_or(time, |current| current.updated_at))?;
         make_current(db, name, &version, &skill_md, updated_at.as_microsecond()).await?;
-        note_source(db, name, current.as_ref().and_then(|current| current.fetched.as_ref()))
-            .await?;
+        set_source(db, name, current.as_ref().and_then(|current| current.fetched.as_ref())).await?;
     }
     add_version(db, name, files, author, time).await
 }

@@ -2,11 +2,11 @@
 
 use std::time::Duration;
 
-use super::{GRACE, Row, Tunnel};
+use super::{DISCONNECT_GRACE_PERIOD, Tunnel, TunnelRow};
 use crate::error::{Error, Result};
 use crate::model::access::Principal;
 use crate::model::session;
-use crate::ops::{accounts, set_server_fact};
+use crate::ops::{accounts, set_server_setting};
 use crate::store::{Db, Store};
 
 const ORIGINS: &str = "tunnel origins";
@@ -14,29 +14,29 @@ const ORIGINS: &str = "tunnel origins";
 const OPEN: &str = "expires_at > $1 AND owner IN (SELECT name FROM users WHERE removed_at IS NULL)";
 
 /// A tunnel as a visitor finds it.
-pub struct Found {
+pub struct TunnelRoute {
     pub tunnel: Tunnel,
     /// Whether the visitor may pass.
-    pub admits: bool,
+    pub is_authorized: bool,
     pub connection: Option<String>,
     pub replica: Option<String>,
 }
 
 /// For a server that starts. `origins` is a tunnel's address with `*` for its subdomain, or empty.
-pub async fn announce(store: &Store, origins: &str) -> Result<()> {
+pub async fn set_origin_pattern(store: &Store, origins: &str) -> Result<()> {
     let mut db = store.write().await?;
-    set_server_fact(&mut db, ORIGINS, origins).await?;
+    set_server_setting(&mut db, ORIGINS, origins).await?;
     Ok(db.commit().await?)
 }
 
 /// The server's address, and its tunnels' origins.
-pub(super) async fn facts(db: &mut Db) -> Result<(String, String)> {
+pub(super) async fn server_address_and_origins(db: &mut Db) -> Result<(String, String)> {
     let query = sqlx::query_as(
         "SELECT a.value, o.value FROM server_facts a, server_facts o
          WHERE a.name = 'address' AND o.name = $1",
     );
     let (address, origins): (String, String) =
-        query.bind(ORIGINS).fetch_optional(db).await?.ok_or_else(no_server)?;
+        query.bind(ORIGINS).fetch_optional(db).await?.ok_or_else(no_server_error)?;
     if origins.is_empty() {
         return Err(Error::conflict("the server has no domain for tunnels")
             .hint("start it with `--tunnel-domain DOMAIN`, and point *.DOMAIN at it"));
@@ -44,7 +44,7 @@ pub(super) async fn facts(db: &mut Db) -> Result<(String, String)> {
     Ok((address, origins))
 }
 
-pub fn no_server() -> Error {
+pub fn no_server_error() -> Error {
     Error::not_found("a tunnel goes through a server, and none is running")
         .hint("run `cyborgy serve` on this machine, or `cyborgy login URL` to use another")
 }
@@ -57,10 +57,10 @@ pub async fn attach(
     connection: &str,
     replica: Option<&str>,
 ) -> Result<()> {
-    session::check_id(id)?;
+    session::validate_id(id)?;
     let mut db = store.write().await?;
     let (now, sql) = (
-        store.now(&mut db).await?,
+        store.now_micros(&mut db).await?,
         format!(
             "UPDATE tunnels SET seen_at = $1, connection = $4, replica = $5
              WHERE id = $2 AND key = $3 AND {OPEN}"
@@ -69,7 +69,7 @@ pub async fn attach(
     let update = sqlx::query(sqlx::AssertSqlSafe(sql))
         .bind(now)
         .bind(id)
-        .bind(accounts::digest(key))
+        .bind(accounts::hash_secret(key))
         .bind(connection)
         .bind(replica);
     if update.execute(&mut *db).await?.rows_affected() == 0 {
@@ -79,12 +79,12 @@ pub async fn attach(
 }
 
 /// Returns when the connection is to be cut: the tunnel has expired, was closed or has another, or the server stops.
-pub async fn hold(store: &Store, id: &str, connection: &str) -> Result<()> {
+pub async fn keep_alive_until_closed(store: &Store, id: &str, connection: &str) -> Result<()> {
     let mut listener = store.listen(id).await?;
     loop {
         let mut db = store.write().await?;
         let (now, sql) = (
-            store.now(&mut db).await?,
+            store.now_micros(&mut db).await?,
             format!(
                 "UPDATE tunnels SET seen_at = $1 WHERE id = $2 AND connection = $3 AND {OPEN}
                  RETURNING expires_at"
@@ -99,7 +99,8 @@ pub async fn hold(store: &Store, id: &str, connection: &str) -> Result<()> {
         let left = Duration::from_micros((expires_at - now) as u64);
         // At the expiry we do not ask again: a store that is slow must not lengthen a tunnel.
         let started = std::time::Instant::now();
-        if !listener.wait(left.min(GRACE / 3)).await || started.elapsed() >= left {
+        if !listener.wait(left.min(DISCONNECT_GRACE_PERIOD / 3)).await || started.elapsed() >= left
+        {
             return Ok(());
         }
     }
@@ -114,23 +115,23 @@ pub async fn detach(store: &Store, connection: &str) -> Result<()> {
     Ok(db.commit().await?)
 }
 
-pub async fn find(store: &Store, label: &str, pass: &str) -> Result<Option<Found>> {
-    let mut db = store.pool().acquire().await?;
+pub async fn find(store: &Store, label: &str, pass: &str) -> Result<Option<TunnelRoute>> {
+    let mut db = store.read_pool().acquire().await?;
     let sql = format!(
         "SELECT *, (SELECT COUNT(*) FROM tunnel_passes
          WHERE tunnel = id AND digest = $3 AND is_ticket = 0) AS passes
          FROM tunnels WHERE label = $2 AND {OPEN}"
     );
     let query = sqlx::query(sqlx::AssertSqlSafe(sql))
-        .bind(store.now(&mut db).await?)
+        .bind(store.now_micros(&mut db).await?)
         .bind(label)
-        .bind(accounts::digest(pass));
+        .bind(accounts::hash_secret(pass));
     let Some(found) = query.fetch_optional(&mut *db).await? else { return Ok(None) };
-    let (row, passes): (Row, i64) =
+    let (row, passes): (TunnelRow, i64) =
         (sqlx::FromRow::from_row(&found)?, sqlx::Row::try_get(&found, "passes")?);
     let (admits, connection, replica) =
         (row.is_public != 0 || passes > 0, row.connection.clone(), row.replica.clone());
-    Ok(Some(Found { tunnel: row.into_tunnel()?, admits, connection, replica }))
+    Ok(Some(TunnelRoute { tunnel: row.into_tunnel()?, is_authorized: admits, connection, replica }))
 }
 
 /// Answers the tunnel's address, and a ticket with which this browser can get in once.
@@ -140,10 +141,10 @@ pub async fn issue_ticket(
     id: &str,
 ) -> Result<(String, String)> {
     let missing = || Error::not_found("this tunnel is not yours, or is no longer open");
-    session::check_id(id).map_err(|_| missing())?;
+    session::validate_id(id).map_err(|_| missing())?;
     let (mut db, ticket) = (store.write().await?, accounts::new_secret()?);
     let (now, sql) = (
-        store.now(&mut db).await?,
+        store.now_micros(&mut db).await?,
         format!("SELECT url FROM tunnels WHERE id = $2 AND owner = $3 AND {OPEN}"),
     );
     let url = sqlx::query_scalar(sqlx::AssertSqlSafe(sql))
@@ -158,7 +159,7 @@ pub async fn issue_ticket(
         "INSERT INTO tunnel_passes (digest, tunnel, sign_in, is_ticket)
          SELECT $1, $2, digest, 1 FROM tokens WHERE owner = $3 AND substr(digest, 1, 12) = $4",
     )
-    .bind(accounts::digest(&ticket))
+    .bind(accounts::hash_secret(&ticket))
     .bind(id)
     .bind(&browser.user)
     .bind(&browser.token)
@@ -169,7 +170,7 @@ pub async fn issue_ticket(
 }
 
 /// Answers the pass, which unlike the ticket has never been in an address.
-pub async fn redeem(store: &Store, id: &str, ticket: &str) -> Result<Option<String>> {
+pub async fn redeem_ticket(store: &Store, id: &str, ticket: &str) -> Result<Option<String>> {
     let (mut db, pass) = (store.write().await?, accounts::new_secret()?);
     let swap = sqlx::query(
         "UPDATE tunnel_passes SET digest = $3, is_ticket = 0
@@ -177,8 +178,8 @@ pub async fn redeem(store: &Store, id: &str, ticket: &str) -> Result<Option<Stri
     );
     let swapped = swap
         .bind(id)
-        .bind(accounts::digest(ticket))
-        .bind(accounts::digest(&pass))
+        .bind(accounts::hash_secret(ticket))
+        .bind(accounts::hash_secret(&pass))
         .execute(&mut *db)
         .await?;
     db.commit().await?;

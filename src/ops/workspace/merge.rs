@@ -9,10 +9,10 @@ use sqlx::AssertSqlSafe;
 
 use super::is_shared;
 use crate::error::{Error, Result};
-use crate::model::access::{self, Access};
+use crate::model::access::{self, AccessLevel};
 use crate::model::text;
-use crate::model::workspace::Summary;
-use crate::ops::{Context, Op, memory};
+use crate::model::workspace::WorkspaceSummary;
+use crate::ops::{Op, OpContext, memory};
 use crate::store::Db;
 
 /// Lists the workspaces in which the user has anything.
@@ -21,45 +21,45 @@ pub struct SummarizeWorkspaces;
 
 impl Op for SummarizeWorkspaces {
     const NAME: &'static str = "workspace/summarize";
-    const ACCESS: Access = Access::Unconfined;
-    type Output = Vec<Summary>;
+    const ACCESS: AccessLevel = AccessLevel::Unscoped;
+    type Output = Vec<WorkspaceSummary>;
 
-    async fn run(self, cx: &Context<'_>) -> Result<Vec<Summary>> {
+    async fn run(self, cx: &OpContext<'_>) -> Result<Vec<WorkspaceSummary>> {
         summarize(&mut *cx.store.read().await?, cx, None).await
     }
 }
 
 /// Lists the caller's earlier workspaces that still hold something.
 #[derive(Debug, Serialize, Deserialize)]
-pub struct GetLeftBehind;
+pub struct ListUnmergedWorkspaces;
 
-impl Op for GetLeftBehind {
+impl Op for ListUnmergedWorkspaces {
     const NAME: &'static str = "workspace/left-behind";
-    const ACCESS: Access = Access::Workspace;
-    type Output = Vec<Summary>;
+    const ACCESS: AccessLevel = AccessLevel::Workspace;
+    type Output = Vec<WorkspaceSummary>;
 
-    async fn run(self, cx: &Context<'_>) -> Result<Vec<Summary>> {
-        left_behind(&mut *cx.store.read().await?, cx).await
+    async fn run(self, cx: &OpContext<'_>) -> Result<Vec<WorkspaceSummary>> {
+        unmerged_workspaces(&mut *cx.store.read().await?, cx).await
     }
 }
 
 /// Moves the user's notes, skills and role from another workspace into the caller's. Returns what that held.
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Merge {
+pub struct MergeWorkspace {
     pub old: String,
     /// Moves private notes even where that lets the team read them.
     pub publish: bool,
 }
 
-impl Op for Merge {
+impl Op for MergeWorkspace {
     const NAME: &'static str = "workspace/merge";
-    const ACCESS: Access = Access::Account;
-    type Output = Summary;
+    const ACCESS: AccessLevel = AccessLevel::Account;
+    type Output = WorkspaceSummary;
 
-    async fn run(self, cx: &Context<'_>) -> Result<Summary> {
+    async fn run(self, cx: &OpContext<'_>) -> Result<WorkspaceSummary> {
         let Self { old, publish } = self;
         let hint = "run `cyborgy workspace list` to see the others";
-        access::check_workspace(&old)?;
+        access::validate_workspace_id(&old)?;
         if old == cx.workspace() {
             return Err(Error::usage(format!("{old} is this very workspace")).hint(hint));
         }
@@ -86,7 +86,7 @@ impl Op for Merge {
 }
 
 /// Moves what a folder stored while it had no origin to the workspace of its origin.
-pub async fn adopt(cx: &Context<'_>, former: &str) -> Result<()> {
+pub async fn migrate_from_former_id(cx: &OpContext<'_>, former: &str) -> Result<()> {
     // This runs before every op, so it takes no turn to write unless something can move. A note that
     // is older than the folder shows that the workspace was another project's, at the same path.
     let movable = sqlx::query(
@@ -100,10 +100,10 @@ pub async fn adopt(cx: &Context<'_>, former: &str) -> Result<()> {
              SELECT 1 FROM memories WHERE owner = $1 AND workspace = $2 AND created_at < $4
          ) AND ($5 = 1 OR EXISTS (SELECT 1 FROM memories WHERE owner = $1 AND workspace = $2))",
     );
-    let born_at = cx.caller.workspace.born_at.map_or(0, |time| time.as_microsecond());
+    let born_at = cx.caller.workspace.folder_created_at.map_or(0, |time| time.as_microsecond());
     let movable = movable.bind(cx.user).bind(former).bind(cx.workspace()).bind(born_at);
     let movable = movable.bind(i64::from(cx.caller.workspace.was_seen_before));
-    if former == cx.workspace() || movable.fetch_optional(cx.store.pool()).await?.is_none() {
+    if former == cx.workspace() || movable.fetch_optional(cx.store.read_pool()).await?.is_none() {
         return Ok(());
     }
     let mut db = cx.store.write().await?;
@@ -114,9 +114,9 @@ pub async fn adopt(cx: &Context<'_>, former: &str) -> Result<()> {
     Ok(db.commit().await?)
 }
 
-pub async fn left_behind(db: &mut Db, cx: &Context<'_>) -> Result<Vec<Summary>> {
+pub async fn unmerged_workspaces(db: &mut Db, cx: &OpContext<'_>) -> Result<Vec<WorkspaceSummary>> {
     let mut summaries = Vec::new();
-    for id in &cx.caller.workspace.earlier {
+    for id in &cx.caller.workspace.previous_ids {
         summaries.extend(summarize(db, cx, Some(id)).await?);
     }
     summaries.retain(|summary| summary.notes + summary.skills > 0 || summary.role.is_some());
@@ -124,7 +124,7 @@ pub async fn left_behind(db: &mut Db, cx: &Context<'_>) -> Result<Vec<Summary>> 
 }
 
 /// Where both workspaces have a role, the current one keeps its own.
-async fn move_settings(db: &mut Db, cx: &Context<'_>, old: &str) -> Result<()> {
+async fn move_settings(db: &mut Db, cx: &OpContext<'_>, old: &str) -> Result<()> {
     for (table, column) in [("enabled_skills", "skill"), ("assigned_roles", "role")] {
         let rows = format!("FROM {table} WHERE owner = $1 AND workspace = $2");
         let copy =
@@ -145,7 +145,11 @@ async fn move_settings(db: &mut Db, cx: &Context<'_>, old: &str) -> Result<()> {
 }
 
 /// Summarizes the workspace `id`, or with `None` all of them, if the user has anything there.
-async fn summarize(db: &mut Db, cx: &Context<'_>, id: Option<&str>) -> Result<Vec<Summary>> {
+async fn summarize(
+    db: &mut Db,
+    cx: &OpContext<'_>,
+    id: Option<&str>,
+) -> Result<Vec<WorkspaceSummary>> {
     // The empty id stands for what applies everywhere, which is no workspace.
     let wanted = if id.is_some() {
         "owner = $1 AND workspace = $2"
@@ -162,7 +166,9 @@ async fn summarize(db: &mut Db, cx: &Context<'_>, id: Option<&str>) -> Result<Ve
     let rows: Vec<(String, String, i64, String)> = query.fetch_all(db).await?;
     let mut summaries = BTreeMap::new();
     for (id, part, count, role) in rows {
-        let summary = summaries.entry(id.clone()).or_insert(Summary { id, ..Summary::default() });
+        let summary = summaries
+            .entry(id.clone())
+            .or_insert(WorkspaceSummary { id, ..WorkspaceSummary::default() });
         match &*part {
             "notes" => summary.notes = count as usize,
             "skills" => summary.skills = count as usize,

@@ -4,17 +4,17 @@ mod merge;
 
 use serde::{Deserialize, Serialize};
 
-pub(super) use self::merge::adopt;
-pub use self::merge::{GetLeftBehind, Merge, SummarizeWorkspaces};
-use super::memory::ListMemories;
+pub(super) use self::merge::migrate_from_former_id;
+pub use self::merge::{ListUnmergedWorkspaces, MergeWorkspace, SummarizeWorkspaces};
+use super::memory::{self, ListMemories};
 use super::skills::enabled;
-use super::{Context, Op, memory, roles, withdrawn};
+use super::{Op, OpContext, roles, tombstones};
 use crate::error::Result;
-use crate::model::access::Access;
-use crate::model::brief::{self, Catalog};
+use crate::model::access::AccessLevel;
+use crate::model::brief::{self, SkillCatalog};
 use crate::model::memory::Memory;
 use crate::model::role::Role;
-use crate::model::workspace::{Summary, Workspace};
+use crate::model::workspace::{Workspace, WorkspaceSummary};
 use crate::store::Db;
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -22,13 +22,13 @@ pub struct GetWorkspace;
 
 impl Op for GetWorkspace {
     const NAME: &'static str = "workspace/get";
-    const ACCESS: Access = Access::Workspace;
+    const ACCESS: AccessLevel = AccessLevel::Workspace;
     type Output = Workspace;
 
-    async fn run(self, cx: &Context<'_>) -> Result<Workspace> {
+    async fn run(self, cx: &OpContext<'_>) -> Result<Workspace> {
         let mut db = cx.store.read().await?;
         let role = role_in_effect(&mut db, cx).await?;
-        let skills = enabled::all(&mut db, cx, role.as_ref().map(|role| &role.name)).await?;
+        let skills = enabled::list(&mut db, cx, role.as_ref().map(|role| &role.name)).await?;
         Ok(Workspace { id: cx.workspace().to_owned(), role, skills })
     }
 }
@@ -40,20 +40,20 @@ pub struct GetBriefing;
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Briefing {
     pub role: Option<Role>,
-    pub catalog: Catalog,
+    pub catalog: SkillCatalog,
     /// The pinned and newest ones.
     pub notes: Vec<Memory>,
     /// The caller's earlier workspaces that still hold something.
     #[serde(default)]
-    pub left_behind: Vec<Summary>,
+    pub unmerged_workspaces: Vec<WorkspaceSummary>,
 }
 
 impl Op for GetBriefing {
     const NAME: &'static str = "workspace/briefing";
-    const ACCESS: Access = Access::Workspace;
+    const ACCESS: AccessLevel = AccessLevel::Workspace;
     type Output = Briefing;
 
-    async fn run(self, cx: &Context<'_>) -> Result<Briefing> {
+    async fn run(self, cx: &OpContext<'_>) -> Result<Briefing> {
         let mut db = cx.store.read().await?;
         let role = role_in_effect(&mut db, cx).await?;
         let catalog = enabled::catalog(&mut db, cx, role.as_ref().map(|role| &role.name)).await?;
@@ -66,30 +66,30 @@ impl Op for GetBriefing {
                 memory::list(&mut db, cx, &ListMemories { unpinned: true, ..first }).await?,
             );
         }
-        let left_behind = merge::left_behind(&mut db, cx).await?;
-        Ok(Briefing { role, catalog, notes, left_behind })
+        let left_behind = merge::unmerged_workspaces(&mut db, cx).await?;
+        Ok(Briefing { role, catalog, notes, unmerged_workspaces: left_behind })
     }
 }
 
 /// Lets the team read what the user has written in this workspace, or no longer. It answers how many notes that is.
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Share {
+pub struct ShareWorkspace {
     pub is_shared: bool,
 }
 
-impl Op for Share {
+impl Op for ShareWorkspace {
     const NAME: &'static str = "workspace/share";
-    const ACCESS: Access = Access::Account;
+    const ACCESS: AccessLevel = AccessLevel::Account;
     type Output = usize;
 
-    async fn run(self, cx: &Context<'_>) -> Result<usize> {
+    async fn run(self, cx: &OpContext<'_>) -> Result<usize> {
         let mut db = cx.store.write().await?;
         if self.is_shared {
             share(&mut db, cx.user, cx.workspace()).await?;
         } else {
             let sql = "DELETE FROM shared_workspaces WHERE owner = $1 AND workspace = $2
                        RETURNING workspace";
-            withdrawn::delete(&mut db, sql, cx.user, &[cx.workspace()]).await?;
+            tombstones::delete_and_record(&mut db, sql, cx.user, &[cx.workspace()]).await?;
         }
         let counting = sqlx::query_scalar(
             "SELECT COUNT(*) FROM memories
@@ -107,10 +107,10 @@ pub struct GetSharers;
 
 impl Op for GetSharers {
     const NAME: &'static str = "workspace/sharers";
-    const ACCESS: Access = Access::Workspace;
+    const ACCESS: AccessLevel = AccessLevel::Workspace;
     type Output = Vec<String>;
 
-    async fn run(self, cx: &Context<'_>) -> Result<Vec<String>> {
+    async fn run(self, cx: &OpContext<'_>) -> Result<Vec<String>> {
         sharers(&mut *cx.store.read().await?, cx).await
     }
 }
@@ -121,10 +121,10 @@ pub struct ListWorkspaces;
 
 impl Op for ListWorkspaces {
     const NAME: &'static str = "workspace/list";
-    const ACCESS: Access = Access::Unconfined;
+    const ACCESS: AccessLevel = AccessLevel::Unscoped;
     type Output = Vec<String>;
 
-    async fn run(self, cx: &Context<'_>) -> Result<Vec<String>> {
+    async fn run(self, cx: &OpContext<'_>) -> Result<Vec<String>> {
         // It leaps through the index from one workspace to the next, and reads none of their notes.
         let query = sqlx::query_scalar(
             "WITH RECURSIVE own (id) AS (
@@ -138,7 +138,7 @@ impl Op for ListWorkspaces {
              SELECT id FROM own WHERE id IS NOT NULL
              UNION SELECT workspace FROM shared_workspaces ORDER BY 1",
         );
-        Ok(query.bind(cx.user).fetch_all(cx.store.pool()).await?)
+        Ok(query.bind(cx.user).fetch_all(cx.store.read_pool()).await?)
     }
 }
 
@@ -155,7 +155,7 @@ pub(super) async fn is_shared(db: &mut Db, owner: &str, workspace: &str) -> Resu
     Ok(query.bind(owner).bind(workspace).fetch_optional(db).await?.is_some())
 }
 
-pub(super) async fn sharers(db: &mut Db, cx: &Context<'_>) -> Result<Vec<String>> {
+pub(super) async fn sharers(db: &mut Db, cx: &OpContext<'_>) -> Result<Vec<String>> {
     Ok(sqlx::query_scalar(
         "SELECT owner FROM shared_workspaces WHERE workspace = $1 ORDER BY owner",
     )
@@ -164,8 +164,8 @@ pub(super) async fn sharers(db: &mut Db, cx: &Context<'_>) -> Result<Vec<String>
     .await?)
 }
 
-async fn role_in_effect(db: &mut Db, cx: &Context<'_>) -> Result<Option<Role>> {
-    match roles::name_in_effect(db, cx).await? {
+async fn role_in_effect(db: &mut Db, cx: &OpContext<'_>) -> Result<Option<Role>> {
+    match roles::effective_role_name(db, cx).await? {
         Some(name) => roles::get(db, &name).await.map(Some),
         None => Ok(None),
     }

@@ -10,34 +10,34 @@ use serde_json::{Value, json};
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep_until};
 
-pub use self::turn::{Evidence, take_turn};
-use super::brakes::Brakes;
-use super::casting::Player;
+pub use self::turn::{TurnSummary, run_turn};
+use super::agent_selection::StageAgent;
 use super::contract::{Artifact, Contract};
-use super::definition::{Stage, Work};
-use super::ending::{Ending, Setback};
-use super::hook::Rules;
-use super::journal::{Journal, Status, Transcript};
-use super::plan::Plan;
-use super::record::Record;
+use super::definition::{Stage, StageAction};
+use super::journal::{AttemptLog, Journal, JournalStatus};
+use super::outcome::{AttemptError, RunOutcome};
+use super::plan::RunPlan;
+use super::record::RunRecord;
+use super::run_dir::{self, ReadOnlyRules, ReadOnlySnapshot, commits};
+use super::run_limits::Limits;
 use super::template::Template;
-use super::workbench::{self, ReadOnly, Snapshot, commits};
+use super::tool_hook::ToolHookRules;
 use super::{mock, prompt, script, speckit};
-use crate::agent::{Engine, Options};
+use crate::agent::{DriverOptions, Engine};
 use crate::error::{Error, Result};
 use crate::launch;
 use crate::model::duration;
 use crate::model::event::Event;
 
 /// An attempt that passed, with the artifact if its stage has a contract.
-pub type Passed<'a> = Option<Artifact<'a>>;
+pub type AttemptOutput<'a> = Option<Artifact<'a>>;
 
 pub struct Attempt<'a, 'p> {
-    pub plan: &'p Plan,
-    pub at: usize,
-    pub record: &'a Record,
+    pub plan: &'p RunPlan,
+    pub stage_index: usize,
+    pub record: &'a RunRecord,
     pub journal: &'a Journal<'a>,
-    pub transcript: Transcript<'a>,
+    pub transcript: AttemptLog<'a>,
     /// Why the attempt before this one failed.
     pub feedback: Option<String>,
     /// When the visit runs out of time.
@@ -47,20 +47,20 @@ pub struct Attempt<'a, 'p> {
 }
 
 impl<'p> Attempt<'_, 'p> {
-    pub async fn run(&self) -> Result<Passed<'p>, Setback> {
-        let before = self.lifecycle_hook("before_stage", &self.plan.hooks.before_stage, None);
+    pub async fn run(&self) -> Result<AttemptOutput<'p>, AttemptError> {
+        let before = self.run_lifecycle_hook("before_stage", &self.plan.hooks.before_stage, None);
         let result = match self.braked(self.deadline, before).await {
             Ok(()) => self.work_within_bounds().await,
             Err(setback) => Err(setback),
         };
-        let after = self.lifecycle_hook(
+        let after = self.run_lifecycle_hook(
             "after_stage",
             &self.plan.hooks.after_stage,
             Some(result.as_ref().err()),
         );
         // It has time of its own, so that it can tidy up after a timeout too.
-        match self.braked(Instant::now() + self.brakes().stage_time(), after).await {
-            Err(halt @ Setback::Halt(_)) => Err(halt),
+        match self.braked(Instant::now() + self.brakes().effective_stage_timeout(), after).await {
+            Err(halt @ AttemptError::Fatal(_)) => Err(halt),
             after => result.and_then(|passed| after.map(|()| passed)),
         }
     }
@@ -69,14 +69,14 @@ impl<'p> Attempt<'_, 'p> {
     async fn braked<T>(
         &self,
         deadline: Instant,
-        work: impl Future<Output = Result<T, Setback>>,
-    ) -> Result<T, Setback> {
+        work: impl Future<Output = Result<T, AttemptError>>,
+    ) -> Result<T, AttemptError> {
         let mut interrupted = self.interrupted.clone();
         tokio::select! {
             biased;
-            _ = interrupted.wait_for(|is_set| *is_set) => Err(Setback::Halt(Ending::Interrupted)),
+            _ = interrupted.wait_for(|is_set| *is_set) => Err(AttemptError::Fatal(RunOutcome::Interrupted)),
             () = sleep_until(deadline) => {
-                let limit = duration::describe(self.brakes().stage_time());
+                let limit = duration::describe(self.brakes().effective_stage_timeout());
                 Err(Error::failed(format!("`{}` timed out after {limit}", self.stage().name))
                     .hint("run `cybervisor resume`, with a longer `--stage-timeout` if it needs one")
                     .into())
@@ -86,55 +86,56 @@ impl<'p> Attempt<'_, 'p> {
     }
 
     /// However the work ends, the read-only paths are put back, and only once nothing of it runs.
-    async fn work_within_bounds(&self) -> Result<Passed<'p>, Setback> {
-        let bench = self.journal.bench;
-        let env = &self.plan.site.env;
-        let read_only = ReadOnly::new(env, &bench.root, self.stage()).await?;
-        let staged = commits::staged(env, &read_only).await?;
-        let snapshot = Snapshot::take(&read_only, bench, &self.record.id)?;
+    async fn work_within_bounds(&self) -> Result<AttemptOutput<'p>, AttemptError> {
+        let bench = self.journal.run_dir;
+        let env = &self.plan.app.env;
+        let read_only = ReadOnlyRules::new(env, &bench.root, self.stage()).await?;
+        let staged = commits::staged_read_only_paths(env, &read_only).await?;
+        let snapshot = ReadOnlySnapshot::take(&read_only, bench, &self.record.id)?;
         let result = self.braked(self.deadline, self.work(&read_only)).await;
 
-        let keep_in = workbench::rejected_folder(&self.transcript.path);
+        let keep_in = run_dir::rejected_changes_dir(&self.transcript.path);
         let changed = snapshot
-            .map(|snapshot| snapshot.put_back(bench, &keep_in))
+            .map(|snapshot| snapshot.restore(bench, &keep_in))
             .transpose()?
             .unwrap_or_default();
         let mut faults = Vec::new();
         if !changed.is_empty() {
-            let changes = format!("it changed read-only paths: {}", workbench::list(&changed));
+            let changes =
+                format!("it changed read-only paths: {}", run_dir::format_paths(&changed));
             let is_kept = bench.root.join(&keep_in).exists();
             let kept = is_kept.then(|| format!(", and its versions kept in {}", keep_in.display()));
             let warning = format!("{changes}; they are put back{}", kept.unwrap_or_default());
-            self.note(Status::Warning, warning, json!({}))?;
+            self.log(JournalStatus::Warning, warning, json!({}))?;
             faults.push(format!("{changes}, which were put back"));
         }
         commits::unstage_changes(env, &read_only, &staged).await?;
-        if let Some(base) = &self.record.visit_base {
+        if let Some(base) = &self.record.git_baseline {
             let committed = base.changed_since(env, &read_only).await?;
             if !committed.is_empty() {
                 faults.push(format!(
                     "a commit changes read-only paths: {}. The work tree has them as they should \
                      be, so amend or revert that commit",
-                    workbench::list(&committed)
+                    run_dir::format_paths(&committed)
                 ));
             }
         }
         match result {
-            Err(halt @ Setback::Halt(_)) => Err(halt),
-            _ if !faults.is_empty() => Err(Setback::Failed(faults.join("; "))),
+            Err(halt @ AttemptError::Fatal(_)) => Err(halt),
+            _ if !faults.is_empty() => Err(AttemptError::Retryable(faults.join("; "))),
             result => result,
         }
     }
 
-    async fn work(&self, read_only: &ReadOnly) -> Result<Passed<'p>, Setback> {
-        match (&self.stage().work, self.player()) {
-            (Work::Command(command), _) => {
-                let variables = command.variables(|name| self.value(name))?;
+    async fn work(&self, read_only: &ReadOnlyRules) -> Result<AttemptOutput<'p>, AttemptError> {
+        match (&self.stage().action, self.player()) {
+            (StageAction::Command(command), _) => {
+                let variables = command.env_vars(|name| self.value(name))?;
                 let code = script::run(
                     &command.script,
                     variables,
-                    &self.plan.site.env,
-                    self.brakes().stall_time(),
+                    &self.plan.app.env,
+                    self.brakes().effective_stall_timeout(),
                     &self.transcript,
                 )
                 .await?;
@@ -142,13 +143,15 @@ impl<'p> Attempt<'_, 'p> {
                 if code == 0 {
                     Ok(None)
                 } else {
-                    Err(Setback::Failed(format!("its command exited with code {code}")))
+                    Err(AttemptError::Retryable(format!("its command exited with code {code}")))
                 }
             }
-            (Work::Prompt(template), Some(player)) if let Engine::Agent(_) = player.engine => {
+            (StageAction::Prompt(template), Some(player))
+                if let Engine::Agent(_) = player.engine =>
+            {
                 self.converse(template, player, read_only).await
             }
-            (Work::Prompt(template), _) => self.pretend(template),
+            (StageAction::Prompt(template), _) => self.pretend(template),
         }
     }
 
@@ -156,46 +159,52 @@ impl<'p> Attempt<'_, 'p> {
     async fn converse(
         &self,
         template: &Template,
-        player: &Player,
-        read_only: &ReadOnly,
-    ) -> Result<Passed<'p>, Setback> {
+        player: &StageAgent,
+        read_only: &ReadOnlyRules,
+    ) -> Result<AttemptOutput<'p>, AttemptError> {
         let (task, mut prompt) = self.prompts(template)?;
-        let rules = Rules {
+        let rules = ToolHookRules {
             run_id: self.record.id.clone(),
             read_only: read_only.clone(),
             disabled_skills: self.plan.pipeline.disabled_skills.clone(),
         };
-        let options = Options {
-            hook: Some(rules.install(self.journal.bench, &self.plan.site.env)?),
+        let options = DriverOptions {
+            hook: Some(rules.install(self.journal.run_dir, &self.plan.app.env)?),
             ..player.options.clone()
         };
-        let mut conversation =
-            launch::converse(&self.plan.site, player.engine, player.persona.clone(), &options)
-                .await?;
+        let mut conversation = launch::start_conversation(
+            &self.plan.app,
+            player.engine,
+            player.persona.clone(),
+            &options,
+        )
+        .await?;
 
-        let (mut evidence, mut repairs) = (Evidence::default(), 0);
+        let (mut evidence, mut repairs) = (TurnSummary::default(), 0);
         loop {
-            self.transcript.prompt(&prompt)?;
+            self.transcript.log_prompt(&prompt)?;
             evidence.reply.clear();
-            take_turn(
+            run_turn(
                 &mut conversation,
                 player.engine,
                 prompt,
-                self.brakes().stall_time(),
+                self.brakes().effective_stall_timeout(),
                 |event| {
-                    evidence.note(event);
-                    self.transcript.event(event)
+                    evidence.record_event(event);
+                    self.transcript.log_and_report_event(event)
                 },
             )
             .await?;
             match self.judge(&task, &evidence).await {
-                Err(Setback::Failed(reason)) if repairs < self.brakes().repairs() => {
-                    self.note(
-                        Status::SessionResumed,
+                Err(AttemptError::Retryable(reason))
+                    if repairs < self.brakes().effective_max_repairs() =>
+                {
+                    self.log(
+                        JournalStatus::RepairRequested,
                         format!("not accepted yet: {reason}"),
                         json!({}),
                     )?;
-                    (prompt, repairs) = (prompt::repair(&reason), repairs + 1);
+                    (prompt, repairs) = (prompt::render_repair(&reason), repairs + 1);
                 }
                 verdict => {
                     conversation.close().await;
@@ -205,10 +214,14 @@ impl<'p> Attempt<'_, 'p> {
         }
     }
 
-    async fn judge(&self, task: &str, evidence: &Evidence) -> Result<Passed<'p>, Setback> {
-        let missing = self.journal.bench.missing(&self.stage().keep_artifacts);
+    async fn judge(
+        &self,
+        task: &str,
+        evidence: &TurnSummary,
+    ) -> Result<AttemptOutput<'p>, AttemptError> {
+        let missing = self.journal.run_dir.unmatched_patterns(&self.stage().keep_artifacts);
         if !missing.is_empty() {
-            return Err(Setback::Failed(format!(
+            return Err(AttemptError::Retryable(format!(
                 "these files have to exist, and do not: {}",
                 missing.join(", ")
             )));
@@ -219,13 +232,19 @@ impl<'p> Attempt<'_, 'p> {
         let verifier =
             self.plan.verifier.as_ref().ok_or_else(|| Error::failed("there is no verifier"))?;
         let verdict = verifier
-            .judge(&self.plan.site, task, evidence, self.brakes().stall_time(), &self.transcript)
+            .verify(
+                &self.plan.app,
+                task,
+                evidence,
+                self.brakes().effective_stall_timeout(),
+                &self.transcript,
+            )
             .await?;
-        if !verdict.approves {
-            return Err(Setback::Failed(format!("the verifier says: {}", verdict.reason)));
+        if !verdict.is_approved {
+            return Err(AttemptError::Retryable(format!("the verifier says: {}", verdict.reason)));
         }
-        self.note(
-            Status::Approved,
+        self.log(
+            JournalStatus::Approved,
             format!("the verifier approves: {}", verdict.reason),
             json!({}),
         )?;
@@ -233,31 +252,42 @@ impl<'p> Attempt<'_, 'p> {
     }
 
     /// The mock writes its artifact and nothing else, so there is nothing more to judge.
-    fn pretend(&self, template: &Template) -> Result<Passed<'p>, Setback> {
-        let (bench, stage) = (self.journal.bench, self.stage());
-        self.transcript.prompt(&self.prompts(template)?.1)?;
+    fn pretend(&self, template: &Template) -> Result<AttemptOutput<'p>, AttemptError> {
+        let (bench, stage) = (self.journal.run_dir, self.stage());
+        self.transcript.log_prompt(&self.prompts(template)?.1)?;
         let Some(contract) = &stage.contract else { return Ok(None) };
-        let given = bench.read(workbench::MOCK_PAYLOAD)?;
+        let given = bench.read(run_dir::MOCK_PAYLOAD)?;
         if given.is_some() {
-            self.transcript.event(&Event::Notice {
-                text: format!("the mock answers with {}", workbench::MOCK_PAYLOAD),
+            self.transcript.log_and_report_event(&Event::Notice {
+                text: format!("the mock answers with {}", run_dir::MOCK_PAYLOAD),
             })?;
         }
-        let own = || mock::artifact(&self.plan.pipeline, self.at, contract, &self.record.progress);
-        bench.write(workbench::artifact_path(&stage.name), given.unwrap_or_else(own).as_bytes())?;
+        let own = || {
+            mock::generate_artifact(
+                &self.plan.pipeline,
+                self.stage_index,
+                contract,
+                &self.record.progress,
+            )
+        };
+        bench.write(run_dir::artifact_path(&stage.name), given.unwrap_or_else(own).as_bytes())?;
         self.read_artifact(contract).map(Some)
     }
 
-    fn read_artifact(&self, contract: &'p Contract) -> Result<Artifact<'p>, Setback> {
-        let path = workbench::artifact_path(&self.stage().name);
-        let source =
-            self.journal.bench.read(&path).map_err(|error| Setback::Failed(error.message))?;
+    fn read_artifact(&self, contract: &'p Contract) -> Result<Artifact<'p>, AttemptError> {
+        let path = run_dir::artifact_path(&self.stage().name);
+        let source = self
+            .journal
+            .run_dir
+            .read(&path)
+            .map_err(|error| AttemptError::Retryable(error.message))?;
         let full_path = self.root().join(&path);
         let full_path = full_path.display();
-        let source =
-            source.ok_or_else(|| Setback::Failed(format!("`{full_path}` has not been written")))?;
-        let artifact = contract.check(source).map_err(|fault| {
-            Setback::Failed(format!("`{full_path}` does not meet the contract: {fault}"))
+        let source = source.ok_or_else(|| {
+            AttemptError::Retryable(format!("`{full_path}` has not been written"))
+        })?;
+        let artifact = contract.validate_artifact(source).map_err(|fault| {
+            AttemptError::Retryable(format!("`{full_path}` does not meet the contract: {fault}"))
         })?;
         let status = &artifact.route.status;
         let details = json!({
@@ -265,7 +295,7 @@ impl<'p> Attempt<'_, 'p> {
             "artifact_status": status,
             "artifact_payload": artifact.fields,
         });
-        self.note(Status::ArtifactValidated, format!("its status is {status}"), details)?;
+        self.log(JournalStatus::ArtifactValidated, format!("its status is {status}"), details)?;
         Ok(artifact)
     }
 
@@ -273,65 +303,67 @@ impl<'p> Attempt<'_, 'p> {
     fn prompts(&self, template: &Template) -> Result<(String, String)> {
         let (pipeline, handoff) =
             (&self.plan.pipeline, self.record.progress.context.handoff.as_ref());
-        let task = prompt::task(pipeline, template.render(|name| self.value(name)), handoff)
-            .map_err(|error| error.within(format!("stage `{}`", self.stage().name)))?;
+        let task = prompt::render_task(pipeline, template.render(|name| self.value(name)), handoff)
+            .map_err(|error| error.with_context(format!("stage `{}`", self.stage().name)))?;
         let is_installed = |skill: &&String| {
-            crate::agent::ALL
-                .iter()
-                .any(|agent| self.root().join(agent.native.project_skills).join(skill).is_dir())
+            crate::agent::ALL_AGENTS.iter().any(|agent| {
+                self.root().join(agent.native_config.project_skills_dir).join(skill).is_dir()
+            })
         };
         let disabled_skills: Vec<_> =
             pipeline.disabled_skills.iter().filter(is_installed).map(String::as_str).collect();
-        let whole = prompt::whole(
+        let whole = prompt::render_full(
             &task,
             self.root(),
             self.stage(),
             &disabled_skills,
             self.feedback.as_deref(),
-            &self.plan.guidance[self.at],
+            &self.plan.guidance[self.stage_index],
         );
         Ok((task, whole))
     }
 
     fn value(&self, placeholder: &str) -> String {
-        match (placeholder, speckit::command_in(placeholder)) {
+        match (placeholder, speckit::parse_placeholder(placeholder)) {
             ("objective", _) => self.record.objective.clone(),
             ("stage_name", _) => self.stage().name.clone(),
-            (_, Some(command)) => {
-                speckit::reference(command, self.player().map(|player| player.engine), self.root())
-            }
+            (_, Some(command)) => speckit::render_reference(
+                command,
+                self.player().map(|player| player.engine),
+                self.root(),
+            ),
             _ => self.record.progress.context.values.get(placeholder).cloned().unwrap_or_default(),
         }
     }
 
     /// Writes to the journal, with all that says which attempt this is.
-    pub fn note(&self, status: Status, message: String, mut details: Value) -> Result<()> {
+    pub fn log(&self, status: JournalStatus, message: String, mut details: Value) -> Result<()> {
         let agent = self.player().map(|player| player.engine.name());
         (details["agent_tool"], details["harness"]) = (json!(agent), json!(agent));
         (details["attempt"], details["iteration"]) =
-            (json!(self.record.spent + 1), json!(self.iteration()));
+            (json!(self.record.attempts_used + 1), json!(self.iteration()));
         (details["exit_status"], details["log_path"]) =
             (json!(self.exit_code.get()), json!(self.transcript.path));
-        self.journal.write(Some(&self.stage().name), status, message, details)
+        self.journal.log_with_details(Some(&self.stage().name), status, message, details)
     }
 
     fn stage(&self) -> &'p Stage {
-        &self.plan.pipeline.stages[self.at]
+        &self.plan.pipeline.stages[self.stage_index]
     }
 
     fn iteration(&self) -> u32 {
-        self.record.progress.iteration(&self.stage().name)
+        self.record.progress.iteration_number(&self.stage().name)
     }
 
-    fn player(&self) -> Option<&'p Player> {
-        self.plan.player(self.at, self.iteration())
+    fn player(&self) -> Option<&'p StageAgent> {
+        self.plan.stage_agent(self.stage_index, self.iteration())
     }
 
-    fn brakes(&self) -> Brakes {
-        self.plan.brakes(self.stage())
+    fn brakes(&self) -> Limits {
+        self.plan.limits_for(self.stage())
     }
 
     fn root(&self) -> &Path {
-        &self.journal.bench.root
+        &self.journal.run_dir.root
     }
 }

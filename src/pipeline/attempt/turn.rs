@@ -7,34 +7,33 @@ use tokio::time::timeout_at;
 
 use crate::agent::{Conversation, Engine};
 use crate::error::{Error, Result};
-use crate::model::duration;
-use crate::model::event::{Event, Outcome};
-use crate::model::text;
-use crate::pipeline::ending::Setback;
+use crate::model::event::{Event, TurnOutcome};
+use crate::model::{duration, text};
+use crate::pipeline::outcome::AttemptError;
 
 const REPLY_BYTES: usize = 16 << 10;
 const ACTIONS: usize = 60;
 const ACTION_CHARS: usize = 240;
 
 /// Succeeds only if the agent's protocol says that the turn was completed.
-pub async fn take_turn(
+pub async fn run_turn(
     conversation: &mut Conversation,
     engine: Engine,
     prompt: String,
     stall: Duration,
     mut on_event: impl FnMut(&Event) -> Result<()>,
-) -> Result<(), Setback> {
+) -> Result<(), AttemptError> {
     conversation.send(prompt)?;
-    let (agent, mut ending) = (engine.name(), Outcome::Cancelled);
+    let (agent, mut ending) = (engine.name(), TurnOutcome::Cancelled);
     loop {
         // A subagent's messages are no events, but they do show that the work goes on.
-        let heard = conversation.last_heard();
-        let event = match timeout_at(heard + stall, conversation.next()).await {
+        let heard = conversation.last_activity_at();
+        let event = match timeout_at(heard + stall, conversation.next_event()).await {
             Ok(Some(event)) => event,
             Ok(None) => break,
-            Err(_) if conversation.last_heard() > heard => continue,
+            Err(_) if conversation.last_activity_at() > heard => continue,
             Err(_) => {
-                return Err(Setback::Failed(format!(
+                return Err(AttemptError::Retryable(format!(
                     "{agent} stalled: it said nothing for {}",
                     duration::describe(stall)
                 )));
@@ -42,19 +41,19 @@ pub async fn take_turn(
         };
         on_event(&event)?;
         if let Event::ApprovalRequest { id, .. } = &event {
-            conversation.answer(id, false);
+            conversation.answer_approval(id, false);
         } else if let Event::TurnEnded { outcome } = event {
             ending = outcome;
         }
     }
     let error = Error::failed(format!("{agent} {ending}"));
     match ending {
-        Outcome::Completed => Ok(()),
-        Outcome::Failed { .. } | Outcome::Cancelled | Outcome::Interrupted => {
-            Err(Setback::Failed(error.message))
+        TurnOutcome::Completed => Ok(()),
+        TurnOutcome::Failed { .. } | TurnOutcome::Cancelled | TurnOutcome::Interrupted => {
+            Err(AttemptError::Retryable(error.message))
         }
-        Outcome::UsageLimited { .. } => Err(Setback::usage_limit(error.message)),
-        Outcome::NotSignedIn { .. } => Err(error
+        TurnOutcome::UsageLimited { .. } => Err(AttemptError::usage_limit(error.message)),
+        TurnOutcome::NotSignedIn { .. } => Err(error
             .hint(format!(
                 "run `{agent}` to sign in, or set its API key; then run `cybervisor resume`"
             ))
@@ -64,14 +63,14 @@ pub async fn take_turn(
 
 /// The end of what an agent did and said, however much that was.
 #[derive(Debug, Default)]
-pub struct Evidence {
+pub struct TurnSummary {
     pub actions: VecDeque<String>,
     /// What it said after its last action.
     pub reply: String,
 }
 
-impl Evidence {
-    pub fn note(&mut self, event: &Event) {
+impl TurnSummary {
+    pub fn record_event(&mut self, event: &Event) {
         let action = match event {
             Event::Text { text } => {
                 self.reply += text;
@@ -103,7 +102,7 @@ impl Evidence {
             | Event::Notice { .. }
             | Event::TurnEnded { .. } => return,
         };
-        self.actions.push_back(text::shorten(&action, ACTION_CHARS).into_owned());
+        self.actions.push_back(text::truncate(&action, ACTION_CHARS).into_owned());
         self.actions.drain(..self.actions.len().saturating_sub(ACTIONS));
     }
 }

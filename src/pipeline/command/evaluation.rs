@@ -3,7 +3,7 @@
 //! Bash runs a command inside an array's subscript wherever it reads a number or a name. Scripts do
 //! that for good reasons, so here it is the value that is refused, and not the script.
 
-use super::injection::{is_name_char, without_prefixes};
+use super::injection::{is_name_char, strip_command_prefixes};
 use super::scanner::SimpleCommand;
 
 /// With these words, Bash evaluates text as a number or as a variable's name.
@@ -34,14 +34,14 @@ const SUBSTITUTIONS: [&str; 6] = ["`", "$(", "${", "$[", "<(", ">("];
 
 /// What a script may do with the text of its values.
 #[derive(Debug, Clone, Copy)]
-pub struct Evaluation {
+pub struct EvaluationRisk {
     expands_subscripts: bool,
     expands_lists: bool,
     expands_all: bool,
 }
 
-impl Evaluation {
-    pub fn of(script: &str, commands: &[SimpleCommand]) -> Self {
+impl EvaluationRisk {
+    pub fn analyze(script: &str, commands: &[SimpleCommand]) -> Self {
         let has_text = |texts: &[&str]| texts.iter().any(|text| script.contains(text));
         let has_word = |words: &[&str]| {
             commands.iter().flat_map(|command| &command.words).any(|word| words.contains(&&**word))
@@ -60,7 +60,7 @@ impl Evaluation {
     }
 
     /// Returns whether Bash could run a part of these values.
-    pub fn would_run(self, values: &[&str]) -> bool {
+    pub fn would_execute(self, values: &[&str]) -> bool {
         // The script may join its values, so each is looked at with all that follow it.
         (0..values.len()).any(|first| {
             let text = values[first..].concat();
@@ -73,13 +73,13 @@ impl Evaluation {
 
 /// Returns whether a declaration has options, or a name that comes from a variable.
 fn declares_more_than_text(command: &SimpleCommand) -> bool {
-    let [name, arguments @ ..] = without_prefixes(&command.words) else { return false };
+    let [name, arguments @ ..] = strip_command_prefixes(&command.words) else { return false };
     DECLARING_WORDS.contains(&&**name) && arguments.iter().any(|word| word.starts_with(['-', '$']))
 }
 
 /// Returns whether a builtin has the option `-v`, or a first argument that could be that option.
 fn may_read_a_name(command: &SimpleCommand) -> bool {
-    let [name, arguments @ ..] = without_prefixes(&command.words) else { return false };
+    let [name, arguments @ ..] = strip_command_prefixes(&command.words) else { return false };
     let starts_with_value =
         name != "[[" && arguments.first().is_some_and(|first| first.starts_with('$'));
     ["printf", "test", "[", "[["].contains(&&**name)

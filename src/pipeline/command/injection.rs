@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use super::VARIABLE_PREFIX;
-use super::scanner::{FUNCTION, SimpleCommand};
+use super::scanner::{FUNCTION_KEYWORD, SimpleCommand};
 
 /// The command is the next word after these, and after their options.
 const PREFIXES: [&str; 22] = [
@@ -24,12 +24,13 @@ const SETTING_OPTIONS: [&str; 4] = ["-o", "-O", "-W", "-X"];
 const POSITIONALS: [&str; 11] = ["1", "2", "3", "4", "5", "6", "7", "8", "9", "@", "*"];
 
 /// Returns the name of a command that would run a value as code.
-pub fn runs_a_value(commands: &[SimpleCommand]) -> Option<String> {
+pub fn find_injection_sink(commands: &[SimpleCommand]) -> Option<String> {
     let taint = Taint::of(commands);
     let mut is_input_tainted = false;
     for command in commands {
-        let words = without_prefixes(&command.words);
-        is_input_tainted = (command.is_piped && is_input_tainted) || taint.is_in(&command.input);
+        let words = strip_command_prefixes(&command.words);
+        is_input_tainted =
+            (command.is_piped && is_input_tainted) || taint.is_in(&command.here_document);
         let Some((name, arguments)) = words.split_first() else { continue };
         if taint.chooses(name) {
             return Some("the shell".to_owned());
@@ -143,10 +144,11 @@ impl Taint {
         let shifts =
             commands.iter().any(|command| command.words.iter().any(|word| word == "shift"));
         for command in commands {
-            let words = Vec::from_iter(without_prefixes(&command.words).iter().map(String::as_str));
+            let words =
+                Vec::from_iter(strip_command_prefixes(&command.words).iter().map(String::as_str));
             let has_value = words.iter().any(|word| taint.is_in(word));
             match words[..] {
-                [FUNCTION, name, ..] => _ = functions.insert(name),
+                [FUNCTION_KEYWORD, name, ..] => _ = functions.insert(name),
                 [name, "--", first, ..] | [name, first, ..] if functions.contains(name) => {
                     taint.is_first_positional |= taint.chooses(first) || (shifts && has_value);
                 }
@@ -187,7 +189,7 @@ impl Taint {
 }
 
 /// Skips the keywords, assignments and wrappers such as `timeout 5` before a command's name.
-pub fn without_prefixes(mut words: &[String]) -> &[String] {
+pub fn strip_command_prefixes(mut words: &[String]) -> &[String] {
     let mut is_wrapped = false;
     while let [word, rest @ ..] = words {
         let is_option = is_wrapped && word.starts_with(|c: char| c == '-' || c.is_ascii_digit());

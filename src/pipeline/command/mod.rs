@@ -7,35 +7,37 @@ mod evaluation;
 mod injection;
 mod scanner;
 
-use self::evaluation::Evaluation;
-use self::scanner::Scanner;
-use super::template::{Part, Slot, Template};
+use self::evaluation::EvaluationRisk;
+use self::scanner::ShellScanner;
+use super::template::{Placeholder, Template, TemplatePart};
 use crate::error::{Error, Result};
 use crate::model::limits;
 
 const VARIABLE_PREFIX: &str = "CYBERVISOR_VALUE_";
 
 #[derive(Debug, Clone)]
-pub struct Command {
+pub struct StageCommand {
     pub script: String,
-    pub slots: Vec<Slot>,
-    evaluation: Evaluation,
+    pub placeholders: Vec<Placeholder>,
+    evaluation: EvaluationRisk,
 }
 
-impl Command {
+impl StageCommand {
     pub fn new(template: &Template) -> Result<Self> {
         let mut script = String::new();
         let mut slots = Vec::new();
-        let mut scanner = Scanner::default();
+        let mut scanner = ShellScanner::default();
         for part in &template.parts {
             let text = match part {
-                Part::Text(text) => text.clone(),
-                Part::Slot(slot) if script.ends_with('$') && !script.ends_with("\\$") => {
+                TemplatePart::Text(text) => text.clone(),
+                TemplatePart::Placeholder(slot)
+                    if script.ends_with('$') && !script.ends_with("\\$") =>
+                {
                     let message = format!("`${{{}}}` is no variable of the shell", slot.name);
                     return Err(Error::invalid(message).hint("leave out the `$`"));
                 }
-                Part::Slot(slot) => {
-                    let Some(reference) = scanner.reference(&variable(slots.len())) else {
+                TemplatePart::Placeholder(slot) => {
+                    let Some(reference) = scanner.quoted_reference(&variable(slots.len())) else {
                         let message =
                             format!("`{{{}}}` cannot be quoted where it stands", slot.name);
                         let hint = "move it out of `$((…))`, or unquote the here-document's word";
@@ -46,32 +48,34 @@ impl Command {
                 }
             };
             script += &text;
-            limits::COMMAND.check(script.len())?;
-            scanner.read(&text);
+            limits::COMMAND_BYTES.check(script.len())?;
+            scanner.feed(&text);
         }
         let commands = scanner.finish();
-        if let Some(runner) = injection::runs_a_value(&commands).filter(|_| !slots.is_empty()) {
+        if let Some(runner) =
+            injection::find_injection_sink(&commands).filter(|_| !slots.is_empty())
+        {
             let message = format!("{runner} would run a placeholder's value as code");
             return Err(Error::invalid(message)
                 .hint("pass the placeholder as an argument to a script of your own"));
         }
-        let evaluation = Evaluation::of(&script, &commands);
-        Ok(Self { script, slots, evaluation })
+        let evaluation = EvaluationRisk::analyze(&script, &commands);
+        Ok(Self { script, placeholders: slots, evaluation })
     }
 
     /// Returns the variables that carry the placeholders' values.
-    pub fn variables(&self, value: impl Fn(&str) -> String) -> Result<Vec<(String, String)>> {
+    pub fn env_vars(&self, value: impl Fn(&str) -> String) -> Result<Vec<(String, String)>> {
         let mut variables = Vec::new();
-        for (index, slot) in self.slots.iter().enumerate() {
+        for (index, slot) in self.placeholders.iter().enumerate() {
             // No variable can hold a NUL.
             let value = slot.format(value(&slot.name)).replace('\0', "");
-            limits::COMMAND
+            limits::COMMAND_BYTES
                 .check(value.len())
-                .map_err(|error| error.within(format!("`{{{}}}`", slot.name)))?;
+                .map_err(|error| error.with_context(format!("`{{{}}}`", slot.name)))?;
             variables.push((variable(index), value));
         }
         let values: Vec<&str> = variables.iter().map(|(_, value)| value.as_str()).collect();
-        if self.evaluation.would_run(&values) {
+        if self.evaluation.would_execute(&values) {
             let message = "a placeholder's value holds shell code, which Bash could run where this \
                            command evaluates a number or a name";
             let hint = "correct the value, or pass it as an argument to a script of your own";
@@ -104,8 +108,8 @@ mod tests {
         "cat <<-'END' >/dev/null\nit's\n\tEND\nprintf '<%s>' {v}",
     ];
 
-    fn command(script: &str) -> Result<Command> {
-        Command::new(&Template::parse(script, |name| name == "v"))
+    fn command(script: &str) -> Result<StageCommand> {
+        StageCommand::new(&Template::parse(script, |name| name == "v"))
     }
 
     #[test]
@@ -177,7 +181,7 @@ mod tests {
     #[test]
     fn a_value_with_code_is_refused_where_bash_would_evaluate_it() {
         let accepts = |script: &str, value: &str| {
-            command(script).unwrap().variables(|_| value.to_owned()).is_ok()
+            command(script).unwrap().env_vars(|_| value.to_owned()).is_ok()
         };
         for script in [
             "[[ {v} -gt 3 ]]",
@@ -204,14 +208,14 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::model::seeded())]
+        #![proptest_config(crate::model::proptest_config())]
 
         #[test]
         fn the_shell_gets_any_value_as_it_is(script in prop::sample::select(&SCRIPTS[..]), value in r#"([ ;'"`$()*\\\né]|echo|\nEND\n){0,10}"#) {
             let command = command(script).unwrap();
             let mut shell = std::process::Command::new("/bin/bash");
             let output = shell.args(["-c", &command.script]).envs(
-                command.variables(|_| value.clone()).unwrap()
+                command.env_vars(|_| value.clone()).unwrap()
             ).output().unwrap();
             prop_assert_eq!(
                 String::from_utf8(output.stdout).unwrap().trim_end().to_owned(),

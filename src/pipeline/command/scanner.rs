@@ -1,7 +1,7 @@
 //! Reads a shell script just far enough to know its quoting, and the words of its commands.
 
 /// A function's definition is read as this word and the function's name.
-pub const FUNCTION: &str = "function";
+pub const FUNCTION_KEYWORD: &str = "function";
 
 /// One command of a script, without its quotes.
 #[derive(Debug, Default)]
@@ -9,7 +9,7 @@ pub struct SimpleCommand {
     /// A `$` that the shell takes literally is a space here.
     pub words: Vec<String>,
     /// The text of its here-document.
-    pub input: String,
+    pub here_document: String,
     /// Whether it reads the output of the command before it.
     pub is_piped: bool,
     is_in_word: bool,
@@ -27,7 +27,7 @@ enum Context {
 }
 
 #[derive(Default)]
-pub struct Scanner {
+pub struct ShellScanner {
     open: Vec<Context>,
     /// A here-document that starts on the next line.
     announced: Option<Context>,
@@ -37,9 +37,9 @@ pub struct Scanner {
     finished: Vec<SimpleCommand>,
 }
 
-impl Scanner {
+impl ShellScanner {
     /// Returns a reference to `variable` that is one word here, or `None` where there is no such thing.
-    pub fn reference(&self, variable: &str) -> Option<String> {
+    pub fn quoted_reference(&self, variable: &str) -> Option<String> {
         use Context::*;
         match self.open.last() {
             // Bash would evaluate a value in arithmetic.
@@ -50,7 +50,7 @@ impl Scanner {
         }
     }
 
-    pub fn read(&mut self, text: &str) {
+    pub fn feed(&mut self, text: &str) {
         use Context::*;
         let mut chars = text.char_indices();
         while let Some((at, c)) = chars.next() {
@@ -90,12 +90,14 @@ impl Scanner {
                 (_, '(') if rest.starts_with(')') && !before.ends_with('=') => {
                     chars.next();
                     let name = self.current.words.pop().unwrap_or_default();
-                    self.current.words = vec![FUNCTION.to_owned(), name];
+                    self.current.words = vec![FUNCTION_KEYWORD.to_owned(), name];
                     self.end_command();
                 }
                 // This ends a pattern of `case`, which is no command.
                 (None, ')') => self.current = SimpleCommand::default(),
-                (_, '{') if self.current.words.first().is_some_and(|word| word == FUNCTION) => {
+                (_, '{')
+                    if self.current.words.first().is_some_and(|word| word == FUNCTION_KEYWORD) =>
+                {
                     self.end_command();
                 }
                 (_, '(') => {
@@ -162,7 +164,7 @@ impl Scanner {
         if let (Some(Context::HereDocument { .. }), Some(reader)) =
             (self.open.last(), self.finished.last_mut())
         {
-            return reader.input.push(c);
+            return reader.here_document.push(c);
         }
         // A nested command's text is also part of the word that it stands in.
         for outer in &mut self.outer {

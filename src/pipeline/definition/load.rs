@@ -1,14 +1,14 @@
 //! Reads a pipeline file in either dialect: there is one schema, and no version switch.
 
-use super::placeholders::Placeholders;
-use super::stage::{self, Draft};
-use super::{Hooks, Pipeline};
+use super::placeholders::KnownPlaceholders;
+use super::stage::{self, StageParser};
+use super::{LifecycleHooks, Pipeline};
 use crate::error::Error;
 use crate::model::{limits, text};
-use crate::pipeline::brakes::{self, Brakes};
-use crate::pipeline::reader::{Field, Map, Problem, Reader, Severity};
+use crate::pipeline::run_limits::{self, Limits};
 use crate::pipeline::scaffold;
-use crate::pipeline::status::{self, Meaning};
+use crate::pipeline::status::{self, StatusMeaning};
+use crate::pipeline::yaml_reader::{Diagnostic, Severity, YamlField, YamlMap, YamlReader};
 
 const KEYS: [&str; 11] = [
     "stages",
@@ -23,7 +23,7 @@ const KEYS: [&str; 11] = [
     "verifier",
     "read_only_paths",
 ];
-pub const BRAKES: [&str; 4] = ["max_visits", "max_repairs", "stage_timeout", "stall_timeout"];
+pub const LIMIT_KEYS: [&str; 4] = ["max_visits", "max_repairs", "stage_timeout", "stall_timeout"];
 
 const TO_GLOBAL: &str = "move it under `llm:` in ~/.cybervisor/config.yaml";
 /// Keys that would be ignored where they stand, although a run depends on them.
@@ -41,27 +41,27 @@ const MISPLACED: [(&[&str], &str); 10] = [
 ];
 
 /// The pipeline can be run only if none of the problems is fatal.
-pub fn load(file: &str, source: &str) -> (Pipeline, Vec<Problem>) {
-    let reader = Reader::new(file, source);
+pub fn load(file: &str, source: &str) -> (Pipeline, Vec<Diagnostic>) {
+    let reader = YamlReader::new(file, source);
     let pipeline = read(&reader);
-    let (mut problems, lines) = (reader.problems(), source.lines().collect::<Vec<_>>());
+    let (mut problems, lines) = (reader.into_diagnostics(), source.lines().collect::<Vec<_>>());
     for problem in &mut problems {
         let line = lines.get(problem.line.saturating_sub(1));
         let line =
-            line.map(|line| text::shorten(line, 200)).filter(|line| !line.contains("api_key"));
+            line.map(|line| text::truncate(line, 200)).filter(|line| !line.contains("api_key"));
         problem.excerpt = line.map(Into::into);
     }
     (pipeline, problems)
 }
 
-fn read(reader: &Reader<'_>) -> Pipeline {
-    let root = reader.root().map(&KEYS);
-    let listed = root.entry("stages").map(Field::items).unwrap_or_default();
-    if root.entry("stages").is_none()
-        && reader.has_problems()
+fn read(reader: &YamlReader<'_>) -> Pipeline {
+    let root = reader.root().map_with_keys(&KEYS);
+    let listed = root.get_including_null("stages").map(YamlField::items).unwrap_or_default();
+    if root.get_including_null("stages").is_none()
+        && reader.has_diagnostics()
         && !reader.root().node.entries().is_empty()
     {
-        reader.root().refuse(
+        reader.root().report_fatal(
             "the file has no `stages`",
             "correct the key, or write `stages: []` for the default five",
         );
@@ -78,41 +78,46 @@ fn read(reader: &Reader<'_>) -> Pipeline {
         );
     }
 
-    let stages = match listed.get(limits::STAGES.max) {
+    let stages = match listed.get(limits::STAGES_PER_PIPELINE.max) {
         Some(first_too_many) => {
-            first_too_many.check(limits::STAGES.check(listed.len()));
+            first_too_many.ok_or_report(limits::STAGES_PER_PIPELINE.check(listed.len()));
             Vec::new()
         }
         None if listed.is_empty() => load("", scaffold::DEFAULT_PIPELINE).0.stages,
         None => read_stages(&listed),
     };
-    let mut brakes =
-        root.get("limits").map(|limits| read_brakes(&limits.map(&BRAKES))).unwrap_or_default();
+    let mut brakes = root
+        .get("limits")
+        .map(|limits| parse_limits(&limits.map_with_keys(&LIMIT_KEYS)))
+        .unwrap_or_default();
     // A file that allows itself many iterations needs the visits for them.
-    let most =
-        stages.iter().filter_map(|stage| Some(stage.cap?.iterations)).max().unwrap_or_default();
-    brakes.max_visits.get_or_insert(brakes::VISITS.max(most.saturating_mul(2)));
+    let most = stages
+        .iter()
+        .filter_map(|stage| Some(stage.iteration_cap?.max_iterations))
+        .max()
+        .unwrap_or_default();
+    brakes.max_visits.get_or_insert(run_limits::DEFAULT_MAX_VISITS.max(most.saturating_mul(2)));
 
     let mut pipeline = Pipeline {
         stages,
-        is_default: listed.is_empty(),
+        uses_default_stages: listed.is_empty(),
         instructions: root
             .get("instructions")
-            .and_then(Field::text)
+            .and_then(YamlField::text)
             .unwrap_or_default()
             .trim()
             .to_owned(),
-        hooks: read_hooks(&root),
+        hooks: parse_hooks(&root),
         disabled_skills: root
-            .words("disabled_skills")
+            .unique_strings("disabled_skills")
             .into_iter()
             .map(|(_, name)| name.to_owned())
             .collect(),
-        brakes,
+        limits: brakes,
     };
     // A mistake in one route would show in the whole as others.
-    if !reader.has_fatal_problem() && !listed.is_empty() {
-        pipeline.accept_only_ending();
+    if !reader.has_fatal_diagnostic() && !listed.is_empty() {
+        pipeline.mark_sole_exit_as_success();
         review(&pipeline, &listed);
         name_undeclared_statuses(&pipeline, &listed);
     }
@@ -120,20 +125,22 @@ fn read(reader: &Reader<'_>) -> Pipeline {
 }
 
 /// Finds what is wrong only with the stages taken together.
-fn review(pipeline: &Pipeline, listed: &[Field<'_>]) {
+fn review(pipeline: &Pipeline, listed: &[YamlField<'_>]) {
     let suspect = |at: usize, message: &str, hint: &str| {
         let problem =
             Error::invalid(message.replace("STAGE", &format!("`{}`", pipeline.stages[at].name)));
         listed[at].report(Severity::Suspect, problem.hint(hint));
     };
-    if let Some(at) = pipeline.distances().iter().rposition(Option::is_none) {
+    if let Some(at) = pipeline.distances_to_end().iter().rposition(Option::is_none) {
         suspect(
             at,
             "no route leads from STAGE to an end",
             "add a route out of the loop, or `max_iterations`",
         );
     }
-    if let Some(at) = pipeline.reachable(0, |_, _| true).iter().position(|is_reached| !is_reached) {
+    if let Some(at) =
+        pipeline.reachable_stages(0, |_, _| true).iter().position(|is_reached| !is_reached)
+    {
         suspect(
             at,
             "no route leads to STAGE",
@@ -142,9 +149,10 @@ fn review(pipeline: &Pipeline, listed: &[Field<'_>]) {
     }
     for (at, stage) in pipeline.stages.iter().enumerate() {
         let is_way_back = |next| {
-            stage.ways().iter().any(|(_, to)| *to == Some(next)) && pipeline.sends_back(at, next)
+            stage.transitions().iter().any(|(_, to)| *to == Some(next))
+                && pipeline.is_back_edge(at, next)
         };
-        if stage.cap.and_then(|cap| cap.next).is_some_and(is_way_back) {
+        if stage.iteration_cap.and_then(|cap| cap.next_stage).is_some_and(is_way_back) {
             suspect(
                 at,
                 "the cap of STAGE leads back into its loop",
@@ -152,7 +160,7 @@ fn review(pipeline: &Pipeline, listed: &[Field<'_>]) {
             );
         }
         if stage.cleanup.iter().any(|path| {
-            stage.read_only_paths.iter().any(|pattern| pattern.base().starts_with(path))
+            stage.read_only_paths.iter().any(|pattern| pattern.literal_prefix().starts_with(path))
         }) {
             suspect(
                 at,
@@ -164,70 +172,72 @@ fn review(pipeline: &Pipeline, listed: &[Field<'_>]) {
 }
 
 /// Names the statuses with which a run would exit 3, only because the file does not say what they mean.
-fn name_undeclared_statuses(pipeline: &Pipeline, listed: &[Field<'_>]) {
+fn name_undeclared_statuses(pipeline: &Pipeline, listed: &[YamlField<'_>]) {
     for (at, stage) in pipeline.stages.iter().enumerate() {
         let routes = stage.contract.iter().flat_map(|contract| &contract.routes);
-        let undeclared = routes.filter(|route| route.meaning == Meaning::Undeclared);
-        for route in
-            undeclared.filter(|route| !route.next.is_some_and(|to| pipeline.sends_back(at, to)))
+        let undeclared = routes.filter(|route| route.meaning == StatusMeaning::Undeclared);
+        for route in undeclared
+            .filter(|route| !route.next_stage.is_some_and(|to| pipeline.is_back_edge(at, to)))
         {
             let notice = Error::invalid(format!(
                 "the status `{}` of `{}` is not declared a success or a failure, so a run that \
                  ends with it exits 3",
                 route.status, stage.name
             ));
-            listed[at].report(Severity::Notice, notice.hint(status::DECLARE_IT));
+            listed[at].report(Severity::Notice, notice.hint(status::DECLARE_STATUS_HINT));
         }
     }
 }
 
-fn refuse_misplaced(root: Field<'_>) {
+fn refuse_misplaced(root: YamlField<'_>) {
     for (path, hint) in MISPLACED {
         let found = path.iter().try_fold(root, |field, key| {
             field.entries().into_iter().find(|entry| entry.name == *key)
         });
         if let Some(field) = found {
-            field.refuse(format!("`{}` does not belong here", path.join(".")), hint);
+            field.report_fatal(format!("`{}` does not belong here", path.join(".")), hint);
         }
     }
 }
 
 /// In three passes, as routes need all the names, and prompts need all the contracts.
-fn read_stages(listed: &[Field<'_>]) -> Vec<super::Stage> {
-    let drafts: Vec<_> = listed.iter().copied().map(Draft::new).collect();
-    let names = stage::names(&drafts);
+fn read_stages(listed: &[YamlField<'_>]) -> Vec<super::Stage> {
+    let drafts: Vec<_> = listed.iter().copied().map(StageParser::new).collect();
+    let names = stage::parse_stage_names(&drafts);
     let contracts: Vec<_> =
-        drafts.iter().enumerate().map(|(at, draft)| draft.contract(at, &names)).collect();
+        drafts.iter().enumerate().map(|(at, draft)| draft.parse_contract(at, &names)).collect();
 
-    let mut placeholders = Placeholders::default();
+    let mut placeholders = KnownPlaceholders::default();
     for (name, contract) in names.iter().zip(&contracts) {
         if let Some(contract) = contract {
-            placeholders
-                .add_contract(name, contract.routes.iter().flat_map(|route| &route.injections));
+            placeholders.add_contract(
+                name,
+                contract.routes.iter().flat_map(|route| &route.injected_fields),
+            );
         }
     }
     let stages = drafts.iter().zip(contracts).enumerate();
-    stages
-        .map(|(at, (draft, contract))| draft.finish(at, &names, contract, &placeholders))
-        .collect()
+    stages.map(|(at, (draft, contract))| draft.build(at, &names, contract, &placeholders)).collect()
 }
 
-pub fn read_brakes(map: &Map<'_>) -> Brakes {
-    Brakes {
+pub fn parse_limits(map: &YamlMap<'_>) -> Limits {
+    Limits {
         max_visits: map.get("max_visits").and_then(|field| field.number(0)),
         max_repairs: map.get("max_repairs").and_then(|field| field.number(0)),
-        stage_timeout: map.get("stage_timeout").and_then(Field::duration),
-        stall_timeout: map.get("stall_timeout").and_then(Field::duration),
+        stage_timeout: map.get("stage_timeout").and_then(YamlField::duration),
+        stall_timeout: map.get("stall_timeout").and_then(YamlField::duration),
     }
 }
 
-pub fn read_hooks(root: &Map<'_>) -> Hooks {
-    let Some(hooks) = root.get("hooks") else { return Hooks::default() };
-    let hooks = hooks.map(&["before_stage", "after_stage"]);
+pub fn parse_hooks(root: &YamlMap<'_>) -> LifecycleHooks {
+    let Some(hooks) = root.get("hooks") else { return LifecycleHooks::default() };
+    let hooks = hooks.map_with_keys(&["before_stage", "after_stage"]);
     let script = |key| {
-        let field = hooks.entry(key)?;
+        let field = hooks.get_including_null(key)?;
         let script = if field.is_null() { "" } else { field.text()? };
-        field.check(limits::COMMAND.check(script.len())).map(|()| script.trim().to_owned())
+        field
+            .ok_or_report(limits::COMMAND_BYTES.check(script.len()))
+            .map(|()| script.trim().to_owned())
     };
-    Hooks { before_stage: script("before_stage"), after_stage: script("after_stage") }
+    LifecycleHooks { before_stage: script("before_stage"), after_stage: script("after_stage") }
 }

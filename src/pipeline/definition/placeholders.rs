@@ -4,16 +4,16 @@ use std::collections::BTreeSet;
 
 use crate::error::Error;
 use crate::model::text;
-use crate::pipeline::reader::{Field, Severity};
 use crate::pipeline::template::Template;
+use crate::pipeline::yaml_reader::{Severity, YamlField};
 use crate::pipeline::{context, speckit};
 
 /// The last four are never filled, but older files name them.
 const ALWAYS: [&str; 8] = [
     "objective",
     "stage_name",
-    context::LATEST_STATUS,
-    context::LATEST_YAML,
+    context::LATEST_STATUS_PLACEHOLDER,
+    context::LATEST_YAML_PLACEHOLDER,
     "spec_content",
     "plan_content",
     "implementation_summary",
@@ -21,28 +21,28 @@ const ALWAYS: [&str; 8] = [
 ];
 
 #[derive(Default)]
-pub struct Placeholders {
+pub struct KnownPlaceholders {
     injected: BTreeSet<String>,
     /// An artifact may have any field, so any name after one of these can come true.
     prefixes: BTreeSet<String>,
 }
 
-impl Placeholders {
+impl KnownPlaceholders {
     pub fn add_contract<'a>(&mut self, stage: &str, injected: impl Iterator<Item = &'a String>) {
-        self.prefixes.insert(context::prefix(stage));
-        self.injected.extend(injected.map(|field| context::latest(field)));
+        self.prefixes.insert(context::placeholder_prefix(stage));
+        self.injected.extend(injected.map(|field| context::latest_placeholder(field)));
     }
 
-    pub fn template(&self, field: Field<'_>) -> Option<Template> {
+    pub fn parse_template(&self, field: YamlField<'_>) -> Option<Template> {
         let template = Template::parse(field.text()?, |name| self.has(name));
         // A file full of braces would otherwise bury every other problem.
-        for name in template.unknown.iter().take(10) {
+        for name in template.unknown_placeholders.iter().take(10) {
             let names = ALWAYS.into_iter().chain(self.injected.iter().map(String::as_str));
             let as_text = format!("write `{{{{{name}}}}}` if it is meant as text");
-            let meant = text::nearest(name, names);
+            let meant = text::closest_match(name, names);
             // The stage would run without its task, or without what it is handed.
             let lacks_value = meant.is_some_and(|meant| {
-                meant != "stage_name" && template.slots().all(|slot| slot.name != meant)
+                meant != "stage_name" && template.placeholders().all(|slot| slot.name != meant)
             });
             let severity = if lacks_value { Severity::Fatal } else { Severity::Suspect };
             let hint = match meant {
@@ -59,7 +59,7 @@ impl Placeholders {
         let mut prefixes = name.match_indices('_').map(|(at, _)| &name[..=at]);
         ALWAYS.contains(&name)
             || self.injected.contains(name)
-            || speckit::command_in(name).is_some()
+            || speckit::parse_placeholder(name).is_some()
             || prefixes.any(|prefix| self.prefixes.contains(prefix))
     }
 }

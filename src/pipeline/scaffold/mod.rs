@@ -4,12 +4,12 @@ use std::path::{Path, PathBuf};
 
 use clap::ValueEnum;
 
-use super::source::{self, FILE};
+use super::source::{self, PIPELINE_FILE};
 use crate::error::{Error, Result};
-use crate::model::skill::Files;
-use crate::sys::fs::{self, Access};
+use crate::model::skill::SkillFiles;
+use crate::sys::fs::{self, FileAccess};
 
-pub const GUIDANCE: &str = ".cybervisor/contracts/prompts";
+pub const GUIDANCE_DIR: &str = ".cybervisor/contracts/prompts";
 pub const DEFAULT_PIPELINE: &str = include_str!("default.yaml");
 
 const REVIEW_SPEC: (&str, &str) = ("Review Spec", include_str!("review-spec.md"));
@@ -26,17 +26,17 @@ pub enum Scaffold {
 }
 
 pub fn guidance_path(stage: &str) -> String {
-    format!("{GUIDANCE}/{stage}.md")
+    format!("{GUIDANCE_DIR}/{stage}.md")
 }
 
 impl Scaffold {
-    pub fn suited_to(project: &Path) -> Self {
+    pub fn detect(project: &Path) -> Self {
         if project.join(".specify").is_dir() { Self::Speckit } else { Self::Standalone }
     }
 
     /// Writes the files that the project lacks, and answers each path and whether it is new.
     pub fn write(self, project: &Path) -> Result<Vec<(PathBuf, bool)>> {
-        if let Some(file) = source::file_in(project) {
+        if let Some(file) = source::find_pipeline_file(project) {
             return Err(Error::conflict(format!("{file} exists already"))
                 .hint("run `cybervisor validate` to check it, or move it away first"));
         }
@@ -56,16 +56,20 @@ impl Scaffold {
                 (include_str!("speckit.yaml"), &[REVIEW_SPEC, REVIEW_CODE, ("Verify E2E", VERIFY)])
             }
         };
-        fs::require_inside(project, &project.join(GUIDANCE))?;
+        fs::require_inside(project, &project.join(GUIDANCE_DIR))?;
         // The pipeline comes last, so that an `init` which fails can be run again.
         let files = guidance
             .iter()
             .map(|(stage, text)| (guidance_path(stage), *text))
-            .chain([(FILE.to_owned(), pipeline)]);
+            .chain([(PIPELINE_FILE.to_owned(), pipeline)]);
         let write = |(path, text): (String, &str)| {
             let is_new = project.join(&path).symlink_metadata().is_err();
             if is_new {
-                fs::write_files(project, &Files::default().with(&path, text), Access::Writable)?;
+                fs::write_files(
+                    project,
+                    &SkillFiles::default().with_file(&path, text),
+                    FileAccess::Writable,
+                )?;
             }
             Ok((path.into(), is_new))
         };

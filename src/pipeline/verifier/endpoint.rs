@@ -8,13 +8,13 @@ use reqwest::{Client, StatusCode};
 use serde_json::{Value, json};
 use url::Url;
 
-use super::llm::{self, Llm};
+use super::config::{self, VerifierConfig};
 use crate::error::{Error, Result};
-use crate::model::event::{Event, Outcome, Tokens};
+use crate::model::event::{Event, TokenUsage, TurnOutcome};
 use crate::model::mask::Secrets;
 use crate::model::{limits, text};
-use crate::pipeline::ending::Setback;
-use crate::pipeline::journal::Transcript;
+use crate::pipeline::journal::AttemptLog;
+use crate::pipeline::outcome::AttemptError;
 use crate::sys::{env, http};
 
 const PATH: &str = "/chat/completions";
@@ -26,7 +26,7 @@ const RATE_LIMIT_PAUSES: [u64; 3] = [1, 2, 4];
 const LONGEST_PAUSE_SECONDS: u64 = 60;
 const OPENAI_HOST: &str = "api.openai.com";
 
-pub struct Endpoint {
+pub struct ChatEndpoint {
     client: Client,
     url: Url,
     key: String,
@@ -39,9 +39,9 @@ struct Reply {
     answer: Value,
 }
 
-impl Endpoint {
-    pub fn new(llm: &Llm) -> Result<Self> {
-        let key = llm.api_key.clone().ok_or_else(|| match llm.is_projects_url {
+impl ChatEndpoint {
+    pub fn new(llm: &VerifierConfig) -> Result<Self> {
+        let key = llm.api_key.clone().ok_or_else(|| match llm.is_url_from_project {
             true => Error::invalid(
                 "it needs the verifier, whose address this project's .cybervisor/config.yaml \
                  chose; your key is not sent there",
@@ -56,10 +56,11 @@ impl Endpoint {
                 env::VERIFIER_KEY
             )),
         })?;
-        let mut url = llm::address(llm.base_url.as_deref().unwrap_or(llm::DEFAULT_URL))?;
+        let mut url =
+            config::parse_base_url(llm.base_url.as_deref().unwrap_or(config::DEFAULT_BASE_URL))?;
         url.set_path(&format!("{}{PATH}", url.path().trim_end_matches('/').trim_end_matches(PATH)));
-        let model = llm.model.clone().unwrap_or_else(|| llm::ANY_MODEL.to_owned());
-        if url.host_str() == Some(OPENAI_HOST) && model == llm::ANY_MODEL {
+        let model = llm.model.clone().unwrap_or_else(|| config::AUTO_MODEL.to_owned());
+        if url.host_str() == Some(OPENAI_HOST) && model == config::AUTO_MODEL {
             let hint = "in ~/.cybervisor/config.yaml give `llm:` one of its ids as `model`, or set \
                         CYBERVISOR_LLM_MODEL; for another service, set `base_url`";
             let message =
@@ -71,12 +72,12 @@ impl Endpoint {
     }
 
     /// `Setback::Failed` is worth another try.
-    pub async fn ask(
+    pub async fn complete(
         &self,
         system: &str,
         user: &str,
-        transcript: &Transcript<'_>,
-    ) -> Result<String, Setback> {
+        transcript: &AttemptLog<'_>,
+    ) -> Result<String, AttemptError> {
         let messages = [
             json!({"role": "system", "content": system}),
             json!({"role": "user", "content": user}),
@@ -92,9 +93,9 @@ impl Endpoint {
             reply = self.post(&body).await;
         }
         let Reply { status, retry_after, answer } =
-            reply.map_err(|error| Setback::Failed(error.message))?;
+            reply.map_err(|error| AttemptError::Retryable(error.message))?;
 
-        let words = error_text(&answer).map(|words| format!(": {}", text::shorten(&words, 300)));
+        let words = error_text(&answer).map(|words| format!(": {}", text::truncate(&words, 300)));
         let trouble = format!(
             "{} answered {status}{}",
             self.url.origin().ascii_serialization(),
@@ -109,7 +110,7 @@ impl Endpoint {
             .into()),
             StatusCode::UNAUTHORIZED => {
                 Err(Error::failed(format!("the verifier rejects the key: {trouble}"))
-                    .hint(llm::CHECK_AND_RESUME)
+                    .hint(config::CHECK_CONFIG_HINT)
                     .into())
             }
             StatusCode::TOO_MANY_REQUESTS | StatusCode::PAYMENT_REQUIRED => {
@@ -119,21 +120,21 @@ impl Endpoint {
                     )
                     .ok()
                 });
-                Err(Setback::usage_limit(format!(
+                Err(AttemptError::usage_limit(format!(
                     "the verifier {}",
-                    Outcome::UsageLimited { reason: trouble, resets_at }
+                    TurnOutcome::UsageLimited { reason: trouble, resets_at }
                 )))
             }
-            status if !status.is_success() => Err(Setback::Failed(trouble)),
+            status if !status.is_success() => Err(AttemptError::Retryable(trouble)),
             _ => {
                 let (input, output) = (
                     answer["usage"]["prompt_tokens"].as_u64(),
                     answer["usage"]["completion_tokens"].as_u64(),
                 );
-                transcript.quiet_event(&Event::Tokens(Tokens {
+                transcript.log_event(&Event::Tokens(TokenUsage {
                     input,
                     output,
-                    ..Tokens::default()
+                    ..TokenUsage::default()
                 }))?;
                 Ok(message_text(&answer))
             }
@@ -142,14 +143,15 @@ impl Endpoint {
 
     async fn post(&self, body: &Value) -> Result<Reply> {
         let request = self.client.post(self.url.clone()).timeout(TIMEOUT).bearer_auth(&self.key);
-        let response = request.json(body).send().await.map_err(http::failure)?;
+        let response = request.json(body).send().await.map_err(http::request_error)?;
         let (status, retry_after) = (response.status(), response.headers().get(RETRY_AFTER));
         let retry_after = retry_after.and_then(|seconds| seconds.to_str().ok()?.parse().ok());
-        let mut answer =
-            serde_json::from_slice(&http::body(response, limits::VERDICT, |_| ()).await?)
-                .unwrap_or_default();
+        let mut answer = serde_json::from_slice(
+            &http::read_body(response, limits::VERIFIER_RESPONSE_BYTES, |_| ()).await?,
+        )
+        .unwrap_or_default();
         // Before any of it is cut short, which could leave half a key.
-        Secrets::among([(env::VERIFIER_KEY, &*self.key)]).hide_in(&mut answer);
+        Secrets::from_env_vars([(env::VERIFIER_KEY, &*self.key)]).mask_json(&mut answer);
         let is_empty_success = status.is_success() && message_text(&answer).is_empty();
         let status = reported_status(&answer).filter(|_| is_empty_success).unwrap_or(status);
         Ok(Reply { status, retry_after, answer })

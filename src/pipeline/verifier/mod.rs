@@ -2,21 +2,21 @@
 //!
 //! There are three answers: approval, a reason to go on, and none. No answer is never approval.
 
+mod config;
 mod endpoint;
-mod llm;
 
 use std::time::Duration;
 
 use serde_json::{Value, json};
 
-use self::endpoint::Endpoint;
-pub use self::llm::Llm;
-use super::attempt::{Evidence, take_turn};
-use super::casting::{self, Player};
-use super::ending::{Ending, Setback};
-use super::journal::Transcript;
-use crate::agent::{Approval, Engine, Options};
-use crate::backend::Site;
+pub use self::config::VerifierConfig;
+use self::endpoint::ChatEndpoint;
+use super::agent_selection::{self, StageAgent};
+use super::attempt::{TurnSummary, run_turn};
+use super::journal::AttemptLog;
+use super::outcome::{AttemptError, RunOutcome};
+use crate::agent::{ApprovalPolicy, DriverOptions, Engine};
+use crate::backend::AppContext;
 use crate::error::{Error, Result};
 use crate::launch;
 use crate::model::text;
@@ -48,20 +48,21 @@ const REASONING_TAGS: [(&str, &str); 4] = [
 ];
 
 pub enum Verifier {
-    Endpoint(Endpoint),
-    Agent(Player),
+    Endpoint(ChatEndpoint),
+    Agent(StageAgent),
 }
 
 #[derive(Debug, PartialEq)]
 pub struct Verdict {
-    pub approves: bool,
+    pub is_approved: bool,
     pub reason: String,
 }
 
 impl Verifier {
-    pub fn new(site: &Site, llm: &Llm) -> Result<Self> {
-        let Some(name) = &llm.agent else { return Endpoint::new(llm).map(Self::Endpoint) };
-        let engine = casting::engine(name).map_err(|error| error.within("`llm.agent`"))?;
+    pub fn new(site: &AppContext, llm: &VerifierConfig) -> Result<Self> {
+        let Some(name) = &llm.agent else { return ChatEndpoint::new(llm).map(Self::Endpoint) };
+        let engine = agent_selection::parse_engine(name)
+            .map_err(|error| error.with_context("`llm.agent`"))?;
         if engine.name() == "devin" {
             let message =
                 "`llm.agent` is `devin`, which cannot be kept from editing the work that it judges";
@@ -73,33 +74,33 @@ impl Verifier {
             )
             .hint("name a real agent"));
         }
-        let model = llm.model.as_deref().filter(|model| *model != llm::ANY_MODEL);
-        let mut player = Player::new(
+        let model = llm.model.as_deref().filter(|model| *model != config::AUTO_MODEL);
+        let mut player = StageAgent::new(
             site,
             engine,
-            model.map(|model| engine.model_named(model)).unwrap_or_default(),
+            model.map(|model| engine.parse_model(model)).unwrap_or_default(),
             None,
         )?;
-        player.options = Options {
-            approval: Approval::Ask,
+        player.options = DriverOptions {
+            approval: ApprovalPolicy::Ask,
             ephemeral: true,
-            is_toolless: true,
+            disable_builtin_tools: true,
             ..player.options
         };
         Ok(Self::Agent(player))
     }
 
     /// A verifier that gives no verdict halts the run: the agent could do nothing about it.
-    pub async fn judge(
+    pub async fn verify(
         &self,
-        site: &Site,
+        site: &AppContext,
         task: &str,
-        evidence: &Evidence,
+        evidence: &TurnSummary,
         stall: Duration,
-        transcript: &Transcript<'_>,
-    ) -> Result<Verdict, Setback> {
+        transcript: &AttemptLog<'_>,
+    ) -> Result<Verdict, AttemptError> {
         let case = json!({
-            "task": text::shorten(task, TASK_CHARS),
+            "task": text::truncate(task, TASK_CHARS),
             "actions": evidence.actions,
             "reply": evidence.reply,
         })
@@ -108,15 +109,15 @@ impl Verifier {
         for pause in TRIES {
             tokio::time::sleep(pause).await;
             let answer = match self {
-                Self::Endpoint(endpoint) => endpoint.ask(BRIEF, &case, transcript).await,
+                Self::Endpoint(endpoint) => endpoint.complete(BRIEF, &case, transcript).await,
                 Self::Agent(player) => ask_agent(site, player, &case, stall, transcript).await,
             };
             match answer.map(|answer| (Verdict::parse(&answer), answer)) {
                 Ok((Some(verdict), _)) => return Ok(verdict),
                 Ok((None, answer)) => {
-                    trouble = format!("its answer was {:?}", text::shorten(&answer, 200))
+                    trouble = format!("its answer was {:?}", text::truncate(&answer, 200))
                 }
-                Err(Setback::Failed(reason)) => trouble = reason,
+                Err(AttemptError::Retryable(reason)) => trouble = reason,
                 Err(halt) => return Err(halt),
             }
         }
@@ -124,24 +125,24 @@ impl Verifier {
             "the verifier gave no verdict in {} tries: {trouble}",
             TRIES.len()
         ));
-        Err(Setback::Halt(Ending::Failed(error.hint(llm::CHECK_AND_RESUME))))
+        Err(AttemptError::Fatal(RunOutcome::Failed(error.hint(config::CHECK_CONFIG_HINT))))
     }
 }
 
 /// In a conversation of its own, in which every request for a tool is denied.
 async fn ask_agent(
-    site: &Site,
-    player: &Player,
+    site: &AppContext,
+    player: &StageAgent,
     case: &str,
     stall: Duration,
-    transcript: &Transcript<'_>,
-) -> Result<String, Setback> {
+    transcript: &AttemptLog<'_>,
+) -> Result<String, AttemptError> {
     let mut conversation =
-        launch::converse(site, player.engine, String::new(), &player.options).await?;
-    let (prompt, mut said) = (format!("{BRIEF}\n\n{case}"), Evidence::default());
-    take_turn(&mut conversation, player.engine, prompt, stall, |event| {
-        said.note(event);
-        transcript.quiet_event(event)
+        launch::start_conversation(site, player.engine, String::new(), &player.options).await?;
+    let (prompt, mut said) = (format!("{BRIEF}\n\n{case}"), TurnSummary::default());
+    run_turn(&mut conversation, player.engine, prompt, stall, |event| {
+        said.record_event(event);
+        transcript.log_event(event)
     })
     .await?;
     conversation.close().await;
@@ -166,7 +167,7 @@ impl Verdict {
             rest = &rest[start + length..];
         }
         let last = verdicts.pop()?;
-        verdicts.iter().all(|verdict| verdict.approves == last.approves).then_some(last)
+        verdicts.iter().all(|verdict| verdict.is_approved == last.is_approved).then_some(last)
     }
 
     fn from_object(object: &Value) -> Option<Self> {
@@ -176,8 +177,10 @@ impl Verdict {
             _ => return None,
         };
         let reason = object["reason"].as_str().or(object["explanation"].as_str())?.trim();
-        (!reason.is_empty())
-            .then(|| Self { approves, reason: text::shorten(reason, 4000).into_owned() })
+        (!reason.is_empty()).then(|| Self {
+            is_approved: approves,
+            reason: text::truncate(reason, 4000).into_owned(),
+        })
     }
 }
 
@@ -234,7 +237,7 @@ mod tests {
             (r#"As f() {} shows: {"decision": "approve", "reason": "{r}"} :-}"#, Some(true)),
         ] {
             assert_eq!(
-                Verdict::parse(answer).map(|verdict| verdict.approves),
+                Verdict::parse(answer).map(|verdict| verdict.is_approved),
                 approves,
                 "{answer}"
             );

@@ -5,17 +5,20 @@ use axum::response::IntoResponse;
 use maud::{Markup, html};
 use serde::Deserialize;
 
-use super::Page;
-use super::layout::Section;
-use super::parts::{Tone, badge, editor, empty, heading, option, when};
-use super::visitor::{Posted, Visitor, see};
-use crate::backend::openapi::Registration;
+use super::PageResult;
+use super::components::{
+    Tone, badge, empty_state, heading, relative_time, select_option, text_area,
+};
+use super::extractors::{BrowserUser, VerifiedForm, redirect};
+use super::layout::NavSection;
+use crate::backend::openapi::ApiRegistration;
 use crate::error::{Error, Result};
-use crate::model::access::Access;
+use crate::model::access::AccessLevel;
 use crate::model::name::Name;
 use crate::model::text;
 use crate::ops::apis::{
-    Answer, Api, Call, CallApi, Found, ListApis, ListCalls, RemoveApi, SearchApis,
+    Api, ApiCallRecord, ApiResponse, CallApi, ListApiCalls, ListApis, OperationMatch, RemoveApi,
+    SearchApis,
 };
 use crate::ops::roles::ListRoles;
 
@@ -23,21 +26,21 @@ const SHOWN: u32 = 20;
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-pub struct View {
+pub struct ApisQuery {
     q: String,
     role: String,
 }
 
-pub async fn list(visitor: Visitor, Query(view): Query<View>) -> Page<Markup> {
+pub async fn list(visitor: BrowserUser, Query(view): Query<ApisQuery>) -> PageResult<Markup> {
     page(&visitor, &view, html! {}).await
 }
 
-pub async fn change(Query(view): Query<View>, form: Posted) -> Page {
-    let (visitor, name): (_, Name) = (&form.visitor, form.text("name").trim().parse()?);
+pub async fn submit(Query(view): Query<ApisQuery>, form: VerifiedForm) -> PageResult {
+    let (visitor, name): (_, Name) = (&form.user, form.text("name").trim().parse()?);
     let news = match &*form.text("do") {
         "add" => add(name, &form).await?,
         "call" => {
-            let inputs = serde_json::from_str(&form.given("inputs").unwrap_or("{}".to_owned()));
+            let inputs = serde_json::from_str(&form.non_empty("inputs").unwrap_or("{}".to_owned()));
             let inputs = inputs.map_err(|error| {
                 Error::invalid(format!("the inputs are no JSON object: {error}"))
             })?;
@@ -45,36 +48,36 @@ pub async fn change(Query(view): Query<View>, form: Posted) -> Page {
             answer(
                 &operation.clone(),
                 &visitor
-                    .call_as(
+                    .call_with_role(
                         view.role()?,
                         CallApi { is_unapproved: false, api: name, operation, inputs },
                     )
                     .await?,
             )
         }
-        "remove" => return visitor.call(RemoveApi { name }).await.map(|()| see("/apis"))?,
+        "remove" => return visitor.call(RemoveApi { name }).await.map(|()| redirect("/apis"))?,
         _ => return Err(form.unknown_action()),
     };
     Ok(page(visitor, &view, news).await?.into_response())
 }
 
-async fn add(name: Name, form: &Posted) -> Result<Markup> {
+async fn add(name: Name, form: &VerifiedForm) -> Result<Markup> {
     // Before the fetch, or any member could have the server make a request.
-    form.visitor.require(Access::Owner)?;
+    form.user.require_access(AccessLevel::Owner)?;
     let (base_url, header, secret) =
-        (form.given("base_url"), form.given("header"), form.given("secret"));
-    let registration = Registration {
+        (form.non_empty("base_url"), form.non_empty("header"), form.non_empty("secret"));
+    let registration = ApiRegistration {
         name: name.clone(),
         base_url,
-        header,
+        auth_header: header,
         secret,
         force: false,
         allows_http: false,
     };
-    let (add, skipped) = registration.fetch(form.text("spec").trim()).await?;
+    let (add, skipped) = registration.load_url(form.text("spec").trim()).await?;
     let summary =
         format!("{} at {}", text::plural(add.operations.len(), "operation"), add.base_url);
-    form.visitor.call(add).await?;
+    form.user.call(add).await?;
     Ok(html! {
         section.card.reveal role="status" {
             h2 { "Added " (name) }
@@ -84,11 +87,12 @@ async fn add(name: Name, form: &Posted) -> Result<Markup> {
     })
 }
 
-async fn page(visitor: &Visitor, view: &View, news: Markup) -> Page<Markup> {
+async fn page(visitor: &BrowserUser, view: &ApisQuery, news: Markup) -> PageResult<Markup> {
     let (apis, roles) = (visitor.call(ListApis).await?, visitor.call(ListRoles).await?);
-    let found =
-        visitor.call_as(view.role()?, SearchApis { query: view.q.clone(), limit: SHOWN }).await?;
-    let calls = visitor.call(ListCalls { limit: SHOWN }).await?;
+    let found = visitor
+        .call_with_role(view.role()?, SearchApis { query: view.q.clone(), limit: SHOWN })
+        .await?;
+    let calls = visitor.call(ListApiCalls { limit: SHOWN }).await?;
     let content = html! {
         (heading(
             "APIs",
@@ -100,9 +104,9 @@ async fn page(visitor: &Visitor, view: &View, news: Markup) -> Page<Markup> {
             @if !apis.is_empty() {
                 form.search role="search" {
                     select name="role" aria-label="Act as" data-submit {
-                        (option("", "With no role: reading only", &view.role))
+                        (select_option("", "With no role: reading only", &view.role))
                         @for role in &roles {
-                            (option(role.name.as_str(), &format!("As {}", role.name), &view.role))
+                            (select_option(role.name.as_str(), &format!("As {}", role.name), &view.role))
                         }
                     }
                     input type="search" name="q" value=(view.q) aria-label="Search the operations" placeholder="Search the operations";
@@ -113,17 +117,17 @@ async fn page(visitor: &Visitor, view: &View, news: Markup) -> Page<Markup> {
                 ul.rows { @for operation in &found { (operation_row(visitor, operation)) } }
             }
             @else if !view.q.trim().is_empty() {
-                (empty("Nothing matches", "Only what the chosen role may call is searched.", &[]))
+                (empty_state("Nothing matches", "Only what the chosen role may call is searched.", &[]))
             }
             @if visitor.principal.is_owner { (add_form(visitor)) }
             @if apis.is_empty() {
-                (empty(
+                (empty_state(
                     "No APIs yet",
                     "An owner adds one from its OpenAPI document:",
                     &[
                         format!(
                             "printenv API_KEY | {}",
-                            visitor.command("apis add NAME --spec openapi.yaml --secret-stdin"),
+                            visitor.cli_command("apis add NAME --spec openapi.yaml --secret-stdin"),
                         )
                     ],
                 ))
@@ -139,15 +143,15 @@ async fn page(visitor: &Visitor, view: &View, news: Markup) -> Page<Markup> {
             }
         }
     };
-    Ok(visitor.page(Section::Apis, "APIs", content))
+    Ok(visitor.render_page(NavSection::Apis, "APIs", content))
 }
 
-fn add_form(visitor: &Visitor) -> Markup {
+fn add_form(visitor: &BrowserUser) -> Markup {
     html! {
         details.card {
             summary { "Add an API" }
             form.stack method="post" {
-                (visitor.proof())
+                (visitor.csrf_field())
                 div.pair {
                     label {
                         "Name" input name="name" required autocapitalize="none" autocomplete="off";
@@ -170,8 +174,8 @@ fn add_form(visitor: &Visitor) -> Markup {
 }
 
 fn operation_row(
-    visitor: &Visitor,
-    Found { api, operation, method, path, summary, inputs }: &Found,
+    visitor: &BrowserUser,
+    OperationMatch { api, operation, method, path, summary, inputs }: &OperationMatch,
 ) -> Markup {
     html! {
         li.note {
@@ -181,11 +185,11 @@ fn operation_row(
             div.tools { details {
                 summary { "Call it" }
                 form.stack method="post" {
-                    (visitor.proof())
+                    (visitor.csrf_field())
                     input type="hidden" name="name" value=(api);
                     input type="hidden" name="operation" value=(operation);
                     pre { (format!("{inputs:#}")) }
-                    label { "Inputs, as a JSON object" (editor("inputs", 3, "{}")) }
+                    label { "Inputs, as a JSON object" (text_area("inputs", 3, "{}")) }
                     div.buttons { button name="do" value="call" { "Call" } }
                 }
             } }
@@ -193,7 +197,7 @@ fn operation_row(
     }
 }
 
-fn api_row(visitor: &Visitor, api: &Api) -> Markup {
+fn api_row(visitor: &BrowserUser, api: &Api) -> Markup {
     html! {
         li {
             div.grow {
@@ -206,7 +210,7 @@ fn api_row(visitor: &Visitor, api: &Api) -> Markup {
                 }
             }
             @if visitor.principal.is_owner {
-                (visitor.action(
+                (visitor.action_form(
                     "/apis",
                     &[("do", "remove"), ("name", &api.name)],
                     "Remove it, with its credential and its grants?",
@@ -217,7 +221,7 @@ fn api_row(visitor: &Visitor, api: &Api) -> Markup {
     }
 }
 
-fn call_row(call: &Call) -> Markup {
+fn call_row(call: &ApiCallRecord) -> Markup {
     html! {
         li {
             div.grow {
@@ -228,12 +232,12 @@ fn call_row(call: &Call) -> Markup {
                     @if let Some(role) = &call.role { " as " (role) }
                 }
             }
-            div.end { (result(&call.result)) span.muted { (when(call.called_at)) } }
+            div.end { (result(&call.result)) span.muted { (relative_time(call.called_at)) } }
         }
     }
 }
 
-fn answer(operation: &str, answer @ Answer { status, is_cut, .. }: &Answer) -> Markup {
+fn answer(operation: &str, answer @ ApiResponse { status, is_cut, .. }: &ApiResponse) -> Markup {
     html! {
         section.card.stack role="status" {
             h2.title { (operation) " " (result(&status.to_string())) }
@@ -247,7 +251,7 @@ fn result(result: &str) -> Markup {
     badge(if result.starts_with('2') { Tone::Good } else { Tone::Bad }, result)
 }
 
-impl View {
+impl ApisQuery {
     fn role(&self) -> Result<Option<Name>> {
         (!self.role.is_empty()).then(|| self.role.parse()).transpose()
     }

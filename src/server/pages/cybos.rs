@@ -3,25 +3,25 @@
 use axum::extract::Path;
 use maud::{Markup, html};
 
-use super::Page;
-use super::layout::Section;
-use super::parts::{editor, empty, heading};
-use super::visitor::{Posted, Visitor, see};
+use super::PageResult;
+use super::components::{empty_state, heading, text_area};
+use super::extractors::{BrowserUser, VerifiedForm, redirect};
+use super::layout::NavSection;
 use crate::error::{Error, Result};
 use crate::model::cybo::Cybo;
 use crate::model::name::Name;
 use crate::model::text;
 use crate::ops::cybos::{self, FindCybo, ImportCybo, ListCybos, RemoveCybo};
 
-pub async fn list(visitor: Visitor) -> Page<Markup> {
+pub async fn list(visitor: BrowserUser) -> PageResult<Markup> {
     let cybos = visitor.call(ListCybos).await?;
     let content = html! {
         (heading("Cybos", "Reusable personalities, which any agent can take on.", html! {}))
         @if cybos.is_empty() {
-            (empty(
+            (empty_state(
                 "No cybos yet",
                 "Make one in a folder, and copy it here:",
-                &["cybo init".to_owned(), visitor.command("cybo import")],
+                &["cybo init".to_owned(), visitor.cli_command("cybo import")],
             ))
         } @else {
             ul.rows { @for cybo in &cybos { li {
@@ -29,7 +29,7 @@ pub async fn list(visitor: Visitor) -> Page<Markup> {
                 div.grow {
                     a.cover href={ "/cybos/" (cybo.slug) } { bdi { (cybo.name) } }
                     p.muted {
-                        (text::shorten(
+                        (text::truncate(
                             &Vec::from_iter(
                                 [&cybo.role, &cybo.description].into_iter().flatten().cloned()
                             ).join(" · "),
@@ -41,10 +41,10 @@ pub async fn list(visitor: Visitor) -> Page<Markup> {
             } } }
         }
     };
-    Ok(visitor.page(Section::Cybos, "Cybos", content))
+    Ok(visitor.render_page(NavSection::Cybos, "Cybos", content))
 }
 
-pub async fn show(visitor: Visitor, Path(slug): Path<String>) -> Page<Markup> {
+pub async fn show(visitor: BrowserUser, Path(slug): Path<String>) -> PageResult<Markup> {
     let cybo = stored(&visitor, slug.parse()?).await?;
     let content = html! {
         (heading(
@@ -54,23 +54,23 @@ pub async fn show(visitor: Visitor, Path(slug): Path<String>) -> Page<Markup> {
         ))
         div.stack {
             form.card.stack method="post" {
-                (visitor.proof())
+                (visitor.csrf_field())
                 input type="hidden" name="basis" value=(cybo.digest());
                 div.pair {
                     label { "Name" input name="name" value=(cybo.name) required; }
                     label { "Role" input name="role" value=[&cybo.role]; }
                 }
                 label {
-                    "Description" (editor(
+                    "Description" (text_area(
                         "description",
                         2,
                         cybo.description.as_deref().unwrap_or_default(),
                     ))
                 }
-                label { "Soul" (editor("soul", 14, cybo.soul.as_deref().unwrap_or_default())) }
+                label { "Soul" (text_area("soul", 14, cybo.soul.as_deref().unwrap_or_default())) }
                 div.buttons { button name="do" value="save" { "Save" } }
             }
-            (visitor.action(
+            (visitor.action_form(
                 &format!("/cybos/{}", cybo.slug),
                 &[("do", "delete")],
                 "Delete this cybo from the store, for the whole team?",
@@ -78,34 +78,40 @@ pub async fn show(visitor: Visitor, Path(slug): Path<String>) -> Page<Markup> {
             ))
         }
     };
-    Ok(visitor.page(Section::Cybos, &cybo.name, content))
+    Ok(visitor.render_page(NavSection::Cybos, &cybo.name, content))
 }
 
-pub async fn change(Path(slug): Path<String>, form: Posted) -> Page {
-    let (visitor, slug): (_, Name) = (&form.visitor, slug.parse()?);
+pub async fn submit(Path(slug): Path<String>, form: VerifiedForm) -> PageResult {
+    let (visitor, slug): (_, Name) = (&form.user, slug.parse()?);
     match &*form.text("do") {
         "save" => {
             let old = stored(visitor, slug).await?;
 
-            let name = form.given("name").ok_or_else(|| Error::invalid("a cybo needs a name"))?;
-            let soul = form.given("soul").map(|_| form.text("soul"));
+            let name =
+                form.non_empty("name").ok_or_else(|| Error::invalid("a cybo needs a name"))?;
+            let soul = form.non_empty("soul").map(|_| form.text("soul"));
             let cybo = Cybo {
                 name,
-                role: form.given("role"),
-                description: form.given("description"),
+                role: form.non_empty("role"),
+                description: form.non_empty("description"),
                 soul,
                 ..old
             };
-            visitor.call(ImportCybo { cybo, force: true, basis: Some(form.text("basis")) }).await?;
+            visitor
+                .call(ImportCybo { cybo, force: true, base_digest: Some(form.text("basis")) })
+                .await?;
         }
         "delete" => visitor.call(RemoveCybo { slug }).await?,
         _ => return Err(form.unknown_action()),
     }
-    see("/cybos")
+    redirect("/cybos")
 }
 
-async fn stored(visitor: &Visitor, slug: Name) -> Result<Cybo> {
-    visitor.call(FindCybo { slug: slug.clone() }).await?.ok_or_else(|| cybos::missing(&slug))
+async fn stored(visitor: &BrowserUser, slug: Name) -> Result<Cybo> {
+    visitor
+        .call(FindCybo { slug: slug.clone() })
+        .await?
+        .ok_or_else(|| cybos::not_found_error(&slug))
 }
 
 fn spawn_button(cybo: &Cybo, class: &str) -> Markup {

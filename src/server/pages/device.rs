@@ -7,29 +7,29 @@ use maud::{Markup, html};
 use serde::Deserialize;
 
 use super::account::sign_in_page;
-use super::browser::Browser;
-use super::{Page, complaint, page, refusal};
+use super::browser::BrowserSession;
+use super::{PageResult, error_alert, error_response, standalone_page};
 use crate::error::Error;
 use crate::ops::accounts::device;
-use crate::server::State;
+use crate::server::AppState;
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-pub struct Fields {
+pub struct DeviceApprovalForm {
     user_code: String,
     proof: String,
     decision: String,
 }
 
-pub async fn ask(
-    app: State,
-    browser: Browser,
-    Query(Fields { user_code, .. }): Query<Fields>,
-) -> Page {
+pub async fn approval_form(
+    app: AppState,
+    browser: BrowserSession,
+    Query(DeviceApprovalForm { user_code, .. }): Query<DeviceApprovalForm>,
+) -> PageResult {
     let Some(principal) = browser.user() else {
         return Ok(sign_in_page(
             "",
-            &format!("/device?user_code={}", device::spelled(&user_code)),
+            &format!("/device?user_code={}", device::normalize_user_code(&user_code)),
             None,
         )
         .into_response());
@@ -37,11 +37,11 @@ pub async fn ask(
     if !user_code.contains(char::is_alphanumeric) {
         return Ok(code_page(None).into_response());
     }
-    let name = match device::waiting(&app.store, &principal.user, &user_code).await {
+    let name = match device::pending_device_name(&app.store, &principal.user, &user_code).await {
         Ok(name) => name,
-        Err(error) => return Ok(refusal(&error, code_page(Some(&error)))),
+        Err(error) => return Ok(error_response(&error, code_page(Some(&error)))),
     };
-    let approval = page(
+    let approval = standalone_page(
         "Approve this login?",
         html! {
             p {
@@ -49,13 +49,13 @@ pub async fn ask(
                 " asks to act as " strong { (principal.user) }
                 ", with all your rights."
             }
-            p.code { (device::spelled(&user_code)) }
+            p.code { (device::normalize_user_code(&user_code)) }
             p {
                 "Approve only if you have just run " code { "cyborgy login" }
                 " yourself, and it shows this code."
             }
             form.choices method="post" action="/device" {
-                (browser.proof())
+                (browser.csrf_field())
                 input type="hidden" name="user_code" value=(user_code);
                 button name="decision" value="approve" { "Approve" }
                 button.quiet name="decision" value="deny" { "Deny" }
@@ -65,21 +65,30 @@ pub async fn ask(
     Ok(approval.into_response())
 }
 
-pub async fn decide(app: State, browser: Browser, Form(fields): Form<Fields>) -> Page<Markup> {
+pub async fn submit_decision(
+    app: AppState,
+    browser: BrowserSession,
+    Form(fields): Form<DeviceApprovalForm>,
+) -> PageResult<Markup> {
     let is_approved = fields.decision == "approve";
-    device::decide(&app.store, browser.sender(&fields.proof)?, &fields.user_code, is_approved)
-        .await?;
+    device::decide(
+        &app.store,
+        browser.verify_csrf_token(&fields.proof)?,
+        &fields.user_code,
+        is_approved,
+    )
+    .await?;
     Ok(match is_approved {
-        true => page("Approved", html! { p { "You can go back to your terminal." } }),
-        false => page("Denied", html! { p { "That machine gets no access." } }),
+        true => standalone_page("Approved", html! { p { "You can go back to your terminal." } }),
+        false => standalone_page("Denied", html! { p { "That machine gets no access." } }),
     })
 }
 
 fn code_page(error: Option<&Error>) -> Markup {
-    page(
+    standalone_page(
         "Log in a machine",
         html! {
-            (complaint(error))
+            (error_alert(error))
             form action="/device" {
                 label {
                     "The code in your terminal" input name="user_code" autocomplete="off" autocapitalize="characters" required autofocus;

@@ -7,7 +7,7 @@ use axum::http::header::{CACHE_CONTROL, CONTENT_TYPE};
 use axum::routing::get;
 use maud::{DOCTYPE, Markup, html};
 
-use super::visitor::Visitor;
+use super::extractors::BrowserUser;
 use crate::model::text;
 use crate::server::App;
 
@@ -21,7 +21,7 @@ static VERSION: LazyLock<String> =
     LazyLock::new(|| text::short_digest(ASSETS.map(|(.., content)| content)));
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Section {
+pub enum NavSection {
     Sessions,
     Pipelines,
     Workers,
@@ -35,20 +35,20 @@ pub enum Section {
 }
 
 /// With each its path, and its icon on a grid of 16.
-const SECTIONS: [(Section, &str, &str, &str); 10] = [
-    (Section::Sessions, "Sessions", "/", "M2 3h12v8H7l-3 3v-3H2z"),
-    (Section::Pipelines, "Pipelines", "/pipelines", "M2 2h5v4H2zM9 10h5v4H9zM4.5 6v6H9"),
-    (Section::Workers, "Workers", "/workers", "M2 3h12v8H2zM5 14h6M8 11v3"),
-    (Section::Memory, "Memory", "/memory", "M4 2h8v12l-4-3-4 3z"),
-    (Section::Skills, "Skills", "/skills", "M9 1.5 3 9h5l-1 5.5L13 7H8z"),
-    (Section::Roles, "Roles", "/roles", "M2 5h12v8H2zM6 5V3h4v2M2 9h12"),
-    (Section::Cybos, "Cybos", "/cybos", "M3 5h10v8H3zM8 5V2M6 8v2M10 8v2"),
-    (Section::Apis, "APIs", "/apis", "M5 4 1.5 8 5 12M11 4l3.5 4-3.5 4M9 3 7 13"),
-    (Section::Tokens, "Tokens", "/tokens", "M7 9a3 3 0 1 0 0 .01M6.5 7 13 2l1 3M10 4.5l1 2"),
-    (Section::Users, "Users", "/users", "M8 2a3 3 0 1 0 .01 0M2.5 14a5.5 4 0 0 1 11 0"),
+const SECTIONS: [(NavSection, &str, &str, &str); 10] = [
+    (NavSection::Sessions, "Sessions", "/", "M2 3h12v8H7l-3 3v-3H2z"),
+    (NavSection::Pipelines, "Pipelines", "/pipelines", "M2 2h5v4H2zM9 10h5v4H9zM4.5 6v6H9"),
+    (NavSection::Workers, "Workers", "/workers", "M2 3h12v8H2zM5 14h6M8 11v3"),
+    (NavSection::Memory, "Memory", "/memory", "M4 2h8v12l-4-3-4 3z"),
+    (NavSection::Skills, "Skills", "/skills", "M9 1.5 3 9h5l-1 5.5L13 7H8z"),
+    (NavSection::Roles, "Roles", "/roles", "M2 5h12v8H2zM6 5V3h4v2M2 9h12"),
+    (NavSection::Cybos, "Cybos", "/cybos", "M3 5h10v8H3zM8 5V2M6 8v2M10 8v2"),
+    (NavSection::Apis, "APIs", "/apis", "M5 4 1.5 8 5 12M11 4l3.5 4-3.5 4M9 3 7 13"),
+    (NavSection::Tokens, "Tokens", "/tokens", "M7 9a3 3 0 1 0 0 .01M6.5 7 13 2l1 3M10 4.5l1 2"),
+    (NavSection::Users, "Users", "/users", "M8 2a3 3 0 1 0 .01 0M2.5 14a5.5 4 0 0 1 11 0"),
 ];
 
-pub fn assets() -> Router<Arc<App>> {
+pub fn asset_routes() -> Router<Arc<App>> {
     ASSETS.into_iter().fold(Router::new(), |router, (path, kind, content)| {
         router.route(
             path,
@@ -58,15 +58,15 @@ pub fn assets() -> Router<Arc<App>> {
 }
 
 /// A lone card, for signing in and the like.
-pub fn page(title: &str, content: Markup) -> Markup {
+pub fn standalone_page(title: &str, content: Markup) -> Markup {
     document(title, html! { main.lone { (brand()) h1 { (title) } (content) } })
 }
 
-impl Visitor {
-    pub fn page(&self, section: Section, title: &str, content: Markup) -> Markup {
+impl BrowserUser {
+    pub fn render_page(&self, section: NavSection, title: &str, content: Markup) -> Markup {
         let sections = SECTIONS
             .iter()
-            .filter(|(section, ..)| *section != Section::Users || self.principal.is_owner);
+            .filter(|(section, ..)| *section != NavSection::Users || self.principal.is_owner);
         document(
             title,
             html! {
@@ -82,7 +82,7 @@ impl Visitor {
                         }
                     }
                     form.who method="post" action="/sign-out" {
-                        (self.proof())
+                        (self.csrf_field())
                         span { (self.principal.user) }
                         button.plain { "Sign out" }
                     }

@@ -4,13 +4,13 @@ use maud::{Markup, PreEscaped, html};
 use pulldown_cmark::{Alignment, CodeBlockKind, Event, HeadingLevel, Options, Parser, Tag, TagEnd};
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Lines {
+pub enum LineBreaks {
     /// As in a chat, or a command's output.
     Kept,
     Reflowed,
 }
 
-pub fn render(text: &str, lines: Lines) -> Markup {
+pub fn render(text: &str, lines: LineBreaks) -> Markup {
     let mut links = Vec::new();
     let events = Parser::new_ext(text, Options::ENABLE_TABLES | Options::ENABLE_STRIKETHROUGH)
         .filter_map(|event| {
@@ -48,7 +48,7 @@ pub fn render(text: &str, lines: Lines) -> Markup {
                 Event::End(TagEnd::Heading(level)) => {
                     Event::End(TagEnd::Heading(below_ours(level)))
                 }
-                Event::SoftBreak if lines == Lines::Kept => Event::HardBreak,
+                Event::SoftBreak if lines == LineBreaks::Kept => Event::HardBreak,
                 event => event,
             })
         });
@@ -112,14 +112,14 @@ mod tests {
     ];
 
     proptest! {
-        #![proptest_config(crate::model::seeded())]
+        #![proptest_config(crate::model::proptest_config())]
 
         #[test]
         fn no_text_makes_a_tag_or_a_link_that_is_not_ours(pieces in prop::collection::vec(
             prop::sample::select(&PIECES[..]),
             0..30,
         )) {
-            let html = super::render(&pieces.concat(), super::Lines::Kept).into_string();
+            let html = super::render(&pieces.concat(), super::LineBreaks::Kept).into_string();
             for tag in html.split('<').skip(1).filter_map(|rest| rest.split('>').next()) {
                 let is_link = tag.starts_with("a href=\"https://") && tag.split('"').step_by(2).all(|part| ["a href=", " title=", ""].contains(&part));
                 prop_assert!(is_link || TAGS.contains(&tag.trim_start_matches('/')), "{tag}");

@@ -4,53 +4,60 @@ use axum::extract::Query;
 use maud::{Markup, html};
 use serde::Deserialize;
 
-use super::Page;
-use super::layout::Section;
-use super::parts::{Tone, badge, editor, empty, heading, link, option, when};
-use super::visitor::{NO_WORKSPACE, Posted, Visitor, see};
-use crate::model::memory::{Memory, Note, Scope};
-
-use crate::model::workspace::LOCAL;
-use crate::ops::memory::{EditMemory, Forget, ListMemories, Recall, Remember, Restore};
+use super::PageResult;
+use super::components::{
+    Tone, badge, empty_state, heading, relative_time, select_option, text_area, url_with_query,
+};
+use super::extractors::{BrowserUser, NO_WORKSPACE, VerifiedForm, redirect};
+use super::layout::NavSection;
+use crate::model::memory::{Memory, MemoryScope, NewNote};
+use crate::model::workspace::LOCAL_ID_PREFIX;
+use crate::ops::memory::{EditMemory, ForgetMemory, ListMemories, Recall, Remember, RestoreMemory};
 use crate::ops::workspace::ListWorkspaces;
 
 const SHOWN: u32 = 100;
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-pub struct View {
+pub struct MemoryQuery {
     workspace: String,
     q: String,
     /// The note that has just been forgotten.
     forgot: String,
 }
 
-pub async fn list(visitor: Visitor, Query(mut view): Query<View>) -> Page<Markup> {
+pub async fn list(visitor: BrowserUser, Query(mut view): Query<MemoryQuery>) -> PageResult<Markup> {
     let mut workspaces = visitor.call(ListWorkspaces).await?;
     if view.workspace.is_empty() {
         view.workspace = workspaces.first().map_or(NO_WORKSPACE, String::as_str).to_owned();
     } else if view.workspace != NO_WORKSPACE && !workspaces.contains(&view.workspace) {
         workspaces.push(view.workspace.clone());
     }
-    let (View { workspace, q, forgot }, has_workspace) = (&view, view.workspace != NO_WORKSPACE);
+    let (MemoryQuery { workspace, q, forgot }, has_workspace) =
+        (&view, view.workspace != NO_WORKSPACE);
     let notes = match q.trim() {
         "" => {
             visitor
-                .call_in(workspace, ListMemories { limit: Some(SHOWN), ..ListMemories::default() })
+                .call_in_workspace(
+                    workspace,
+                    ListMemories { limit: Some(SHOWN), ..ListMemories::default() },
+                )
                 .await?
         }
         query => {
-            visitor.call_in(workspace, Recall { query: query.to_owned(), limit: SHOWN }).await?
+            visitor
+                .call_in_workspace(workspace, Recall { query: query.to_owned(), limit: SHOWN })
+                .await?
         }
     };
-    let here = &link("/memory", &[("workspace", workspace), ("q", q)]);
+    let here = &url_with_query("/memory", &[("workspace", workspace), ("q", q)]);
     let content = html! {
         (heading("Memory", "What your agents have learned, and recall in later sessions.", html! {}))
         div.stack {
             form.search role="search" {
                 @if !workspaces.is_empty() {
                     select name="workspace" aria-label="Workspace" data-submit {
-                        @for id in &workspaces { (option(id, label(id), workspace)) }
+                        @for id in &workspaces { (select_option(id, label(id), workspace)) }
                     }
                 }
                 input type="search" name="q" value=(q) aria-label="Search the notes" placeholder="Search the notes";
@@ -59,7 +66,7 @@ pub async fn list(visitor: Visitor, Query(mut view): Query<View>) -> Page<Markup
             @if !forgot.is_empty() {
                 div.card.line role="status" {
                     span.grow { "The note is forgotten. It can be restored for 30 days." }
-                    (visitor.action(
+                    (visitor.action_form(
                         here,
                         &[("do", "restore"), ("id", forgot)],
                         "",
@@ -70,7 +77,7 @@ pub async fn list(visitor: Visitor, Query(mut view): Query<View>) -> Page<Markup
             details.card {
                 summary { "Add a note" }
                 form.stack method="post" action=(here) {
-                    (visitor.proof())
+                    (visitor.csrf_field())
                     (fields("", ""))
                     @if has_workspace {
                         label.check {
@@ -87,21 +94,24 @@ pub async fn list(visitor: Visitor, Query(mut view): Query<View>) -> Page<Markup
                     p.muted { "These are the first " (SHOWN) ". Search to find the others." }
                 }
             } @else if q.trim().is_empty() {
-                (empty(
+                (empty_state(
                     "No notes yet",
                     "Agents add them as they work. So can you, in a project's folder:",
-                    &[visitor.command("memory add \"Tests need Redis on port 6380\"")],
+                    &[visitor.cli_command("memory add \"Tests need Redis on port 6380\"")],
                 ))
             } @else {
-                (empty("Nothing matches", "Search matches words, not meaning. Try others.", &[]))
+                (empty_state("Nothing matches", "Search matches words, not meaning. Try others.", &[]))
             }
         }
     };
-    Ok(visitor.page(Section::Memory, "Memory", content))
+    Ok(visitor.render_page(NavSection::Memory, "Memory", content))
 }
 
-pub async fn change(Query(View { workspace, q, .. }): Query<View>, form: Posted) -> Page {
-    let (visitor, id, mut forgot) = (&form.visitor, form.text("id"), String::new());
+pub async fn submit(
+    Query(MemoryQuery { workspace, q, .. }): Query<MemoryQuery>,
+    form: VerifiedForm,
+) -> PageResult {
+    let (visitor, id, mut forgot) = (&form.user, form.text("id"), String::new());
     let tags = form.text("tags").split(',').map(str::to_owned).collect();
     let edit = EditMemory {
         id: id.clone(),
@@ -109,20 +119,20 @@ pub async fn change(Query(View { workspace, q, .. }): Query<View>, form: Posted)
         scope: None,
         tags: None,
         pinned: None,
-        basis: form.given("basis"),
+        base_digest: form.non_empty("basis"),
     };
     match &*form.text("do") {
         "add" => {
-            let note = Note {
+            let note = NewNote {
                 tags,
-                scope: form.given("everywhere").map(|_| Scope::User),
-                ..Note::new(form.text("text"))
+                scope: form.non_empty("everywhere").map(|_| MemoryScope::User),
+                ..NewNote::new(form.text("text"))
             };
-            visitor.call_in(&workspace, Remember { note, replaces: None }).await?;
+            visitor.call_in_workspace(&workspace, Remember { note, replaces: None }).await?;
         }
         "edit" => {
             _ = visitor
-                .call_in(
+                .call_in_workspace(
                     &workspace,
                     EditMemory { text: Some(form.text("text")), tags: Some(tags), ..edit },
                 )
@@ -130,19 +140,22 @@ pub async fn change(Query(View { workspace, q, .. }): Query<View>, form: Posted)
         }
         verb @ ("pin" | "unpin") => {
             _ = visitor
-                .call_in(&workspace, EditMemory { pinned: Some(verb == "pin"), ..edit })
+                .call_in_workspace(&workspace, EditMemory { pinned: Some(verb == "pin"), ..edit })
                 .await?
         }
-        "forget" => forgot = visitor.call_in(&workspace, Forget { id }).await?.id,
-        "restore" => _ = visitor.call_in(&workspace, Restore { id }).await?,
+        "forget" => forgot = visitor.call_in_workspace(&workspace, ForgetMemory { id }).await?.id,
+        "restore" => _ = visitor.call_in_workspace(&workspace, RestoreMemory { id }).await?,
         _ => return Err(form.unknown_action()),
     }
-    see(&link("/memory", &[("workspace", &workspace), ("q", &q), ("forgot", &forgot)]))
+    redirect(&url_with_query(
+        "/memory",
+        &[("workspace", &workspace), ("q", &q), ("forgot", &forgot)],
+    ))
 }
 
-fn row(visitor: &Visitor, note: &Memory, here: &str) -> Markup {
+fn row(visitor: &BrowserUser, note: &Memory, here: &str) -> Markup {
     let action = |verb, label| {
-        visitor.action(
+        visitor.action_form(
             here,
             &[("do", verb), ("id", &note.id)],
             "",
@@ -154,12 +167,12 @@ fn row(visitor: &Visitor, note: &Memory, here: &str) -> Markup {
             p.text { (note.text) }
             div.line.muted {
                 @if note.pinned { (badge(Tone::Busy, "pinned")) }
-                @if note.scope == Scope::User { (badge(Tone::Plain, "everywhere")) }
+                @if note.scope == MemoryScope::User { (badge(Tone::Plain, "everywhere")) }
                 @for tag in &note.tags { bdi { "#" (tag) } }
                 span {
                     bdi { (note.author) }
                     @if let Some(agent) = &note.agent { " with " bdi { (agent) } }
-                    ", " (when(note.created_at))
+                    ", " (relative_time(note.created_at))
                 }
             }
             @if note.author == visitor.principal.user {
@@ -169,7 +182,7 @@ fn row(visitor: &Visitor, note: &Memory, here: &str) -> Markup {
                     details {
                         summary { "Edit" }
                         form.stack method="post" action=(here) {
-                            (visitor.proof())
+                            (visitor.csrf_field())
                             input type="hidden" name="id" value=(note.id);
                             input type="hidden" name="basis" value=(note.digest());
                             (fields(
@@ -187,7 +200,7 @@ fn row(visitor: &Visitor, note: &Memory, here: &str) -> Markup {
 
 fn fields(text: &str, tags: &str) -> Markup {
     html! {
-        label { "Note" (editor("text", 3, text)) }
+        label { "Note" (text_area("text", 3, text)) }
         label { "Tags, with commas between them" input name="tags" value=(tags); }
     }
 }
@@ -195,7 +208,7 @@ fn fields(text: &str, tags: &str) -> Markup {
 /// A project with no origin goes by its folder.
 fn label(workspace: &str) -> &str {
     workspace
-        .strip_prefix(LOCAL)
+        .strip_prefix(LOCAL_ID_PREFIX)
         .and_then(|rest| rest.split_once(':'))
         .map_or(workspace, |(_, folder)| folder)
 }

@@ -5,10 +5,10 @@ use std::collections::BTreeSet;
 use axum::extract::Path;
 use maud::{Markup, html};
 
-use super::Page;
-use super::layout::Section;
-use super::parts::{editor, empty, heading};
-use super::visitor::{Posted, Visitor, see};
+use super::PageResult;
+use super::components::{empty_state, heading, text_area};
+use super::extractors::{BrowserUser, VerifiedForm, redirect};
+use super::layout::NavSection;
 use crate::error::Result;
 use crate::model::name::Name;
 use crate::model::role::Role;
@@ -17,7 +17,7 @@ use crate::ops::apis::ListApis;
 use crate::ops::roles::{CreateRole, EditRole, GetRole, ListRoles, RemoveRole};
 use crate::ops::skills::ListSkills;
 
-pub async fn list(visitor: Visitor) -> Page<Markup> {
+pub async fn list(visitor: BrowserUser) -> PageResult<Markup> {
     let roles = visitor.call(ListRoles).await?;
     let content = html! {
         (heading("Roles", "Instructions and skills that an agent can be started with.", html! {}))
@@ -25,35 +25,35 @@ pub async fn list(visitor: Visitor) -> Page<Markup> {
             details.card {
                 summary { "Add a role" }
                 form.stack method="post" {
-                    (visitor.proof())
+                    (visitor.csrf_field())
                     label {
                         "Name" input name="name" required placeholder="reviewer" autocapitalize="none";
                     }
-                    label { "Instructions" (editor("instructions", 4, "")) }
+                    label { "Instructions" (text_area("instructions", 4, "")) }
                     div.buttons { button { "Create role" } }
                 }
             }
             @if roles.is_empty() {
-                (empty(
+                (empty_state(
                     "No roles yet",
                     "Add one above, or from a terminal:",
-                    &[visitor.command("roles create reviewer --instructions \"Review only.\"")],
+                    &[visitor.cli_command("roles create reviewer --instructions \"Review only.\"")],
                 ))
             } @else {
                 ul.rows { @for role in &roles { li {
                     div.grow {
                         a.cover href={ "/roles/" (role.name) } { (role.name) }
-                        p.muted { (text::shorten(&role.instructions, 240)) }
+                        p.muted { (text::truncate(&role.instructions, 240)) }
                     }
                     div.end { span.muted { (text::plural(role.skills.len(), "skill")) } }
                 } } }
             }
         }
     };
-    Ok(visitor.page(Section::Roles, "Roles", content))
+    Ok(visitor.render_page(NavSection::Roles, "Roles", content))
 }
 
-pub async fn show(visitor: Visitor, Path(name): Path<String>) -> Page<Markup> {
+pub async fn show(visitor: BrowserUser, Path(name): Path<String>) -> PageResult<Markup> {
     let (role, skills) = (
         visitor.call(GetRole { name: name.parse()? }).await?,
         visitor.call(ListSkills::default()).await?,
@@ -62,15 +62,15 @@ pub async fn show(visitor: Visitor, Path(name): Path<String>) -> Page<Markup> {
     let lead = format!(
         "Last changed by {}. To give it to a project: `{}`",
         role.author.as_deref().unwrap_or_default(),
-        visitor.command(&format!("roles assign {}", role.name))
+        visitor.cli_command(&format!("roles assign {}", role.name))
     );
     let content = html! {
         (heading(role.name.as_str(), &lead, html! {}))
         div.stack {
             form.card.stack method="post" {
-                (visitor.proof())
+                (visitor.csrf_field())
                 input type="hidden" name="basis" value=(role.digest());
-                label { "Instructions" (editor("instructions", 10, &role.instructions)) }
+                label { "Instructions" (text_area("instructions", 10, &role.instructions)) }
                 @if !skills.is_empty() {
                     fieldset.pair { legend { "Skills" } @for skill in &skills {
                         label.check {
@@ -95,7 +95,7 @@ pub async fn show(visitor: Visitor, Path(name): Path<String>) -> Page<Markup> {
                 }
                 div.buttons { button name="do" value="save" { "Save" } }
             }
-            (visitor.action(
+            (visitor.action_form(
                 &format!("/roles/{}", role.name),
                 &[("do", "delete")],
                 "Delete this role, for the whole team?",
@@ -103,10 +103,10 @@ pub async fn show(visitor: Visitor, Path(name): Path<String>) -> Page<Markup> {
             ))
         }
     };
-    Ok(visitor.page(Section::Roles, role.name.as_str(), content))
+    Ok(visitor.render_page(NavSection::Roles, role.name.as_str(), content))
 }
 
-pub async fn create(form: Posted) -> Page {
+pub async fn create(form: VerifiedForm) -> PageResult {
     let role = Role {
         name: form.text("name").trim().parse()?,
         instructions: form.text("instructions"),
@@ -114,20 +114,21 @@ pub async fn create(form: Posted) -> Page {
         apis: BTreeSet::new(),
         author: None,
     };
-    see(&format!("/roles/{}", form.visitor.call(CreateRole(role)).await?.name))
+    redirect(&format!("/roles/{}", form.user.call(CreateRole(role)).await?.name))
 }
 
-pub async fn change(Path(name): Path<String>, form: Posted) -> Page {
-    let (visitor, name): (_, Name) = (&form.visitor, name.parse()?);
+pub async fn submit(Path(name): Path<String>, form: VerifiedForm) -> PageResult {
+    let (visitor, name): (_, Name) = (&form.user, name.parse()?);
     match &*form.text("do") {
         "save" => {
             let stored = visitor.call(GetRole { name: name.clone() }).await?;
 
-            let add_skills = form.all("skill").map(str::parse).collect::<Result<BTreeSet<_>>>()?;
+            let add_skills =
+                form.values("skill").map(str::parse).collect::<Result<BTreeSet<_>>>()?;
             let (remove_skills, instructions) =
                 (&stored.skills - &add_skills, Some(form.text("instructions")));
             let apis = if visitor.principal.is_owner {
-                form.all("api").map(str::parse).collect::<Result<_>>()?
+                form.values("api").map(str::parse).collect::<Result<_>>()?
             } else {
                 stored.apis.clone()
             };
@@ -140,12 +141,12 @@ pub async fn change(Path(name): Path<String>, form: Posted) -> Page {
                     remove_skills,
                     add_apis,
                     remove_apis,
-                    basis: Some(form.text("basis")),
+                    base_digest: Some(form.text("basis")),
                 })
                 .await?;
         }
         "delete" => _ = visitor.call(RemoveRole { name }).await?,
         _ => return Err(form.unknown_action()),
     }
-    see("/roles")
+    redirect("/roles")
 }

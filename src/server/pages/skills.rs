@@ -4,12 +4,12 @@ use axum::extract::{Path, Query};
 use maud::{Markup, html};
 use serde::Deserialize;
 
-use super::layout::Section;
-use super::parts::{Tone, badge, empty, heading, when};
-use super::visitor::{Posted, Visitor, see};
-use super::{Page, markdown};
+use super::components::{Tone, badge, empty_state, heading, relative_time};
+use super::extractors::{BrowserUser, VerifiedForm, redirect};
+use super::layout::NavSection;
+use super::{PageResult, markdown};
 use crate::model::name::Name;
-use crate::model::skill::{SKILL_MD, Via};
+use crate::model::skill::{EnabledBy, SKILL_MD};
 use crate::model::skill_md::SkillMd;
 use crate::model::text;
 use crate::ops::skills::{
@@ -22,11 +22,14 @@ const SHOWN: u32 = 100;
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-pub struct View {
+pub struct SkillsQuery {
     q: String,
 }
 
-pub async fn list(visitor: Visitor, Query(View { q }): Query<View>) -> Page<Markup> {
+pub async fn list(
+    visitor: BrowserUser,
+    Query(SkillsQuery { q }): Query<SkillsQuery>,
+) -> PageResult<Markup> {
     let skills = match q.trim().to_owned() {
         query if query.is_empty() => visitor.call(ListSkills { limit: Some(SHOWN) }).await?,
         query => visitor.call(SearchSkills { query, limit: SHOWN, for_agent: false }).await?,
@@ -41,22 +44,22 @@ pub async fn list(visitor: Visitor, Query(View { q }): Query<View>) -> Page<Mark
             }
         }
         @if skills.is_empty() && !q.trim().is_empty() {
-            (empty("Nothing matches", "Search matches words, not meaning. Try others.", &[]))
+            (empty_state("Nothing matches", "Search matches words, not meaning. Try others.", &[]))
         } @else if skills.is_empty() {
-            (empty(
+            (empty_state(
                 "No skills yet",
                 "Install some from a folder or a Git repository:",
-                &[visitor.command("skills install ./my-skills")],
+                &[visitor.cli_command("skills install ./my-skills")],
             ))
         } @else {
             ul.rows { @for skill in &skills { li {
                 div.grow {
                     a.cover href={ "/skills/" (skill.name) } { (skill.name) }
-                    p.muted { (text::shorten(&skill.description, 240)) }
+                    p.muted { (text::truncate(&skill.description, 240)) }
                 }
                 div.end {
-                    @if skill.enabled.contains(&Via::Global) { (badge(Tone::Good, "everywhere")) }
-                    span.muted { (when(skill.updated_at)) }
+                    @if skill.enabled.contains(&EnabledBy::Global) { (badge(Tone::Good, "everywhere")) }
+                    span.muted { (relative_time(skill.updated_at)) }
                 }
             } } }
             @if skills.len() == SHOWN as usize {
@@ -65,10 +68,10 @@ pub async fn list(visitor: Visitor, Query(View { q }): Query<View>) -> Page<Mark
         }
         }
     };
-    Ok(visitor.page(Section::Skills, "Skills", content))
+    Ok(visitor.render_page(NavSection::Skills, "Skills", content))
 }
 
-pub async fn show(visitor: Visitor, Path(name): Path<String>) -> Page<Markup> {
+pub async fn show(visitor: BrowserUser, Path(name): Path<String>) -> PageResult<Markup> {
     let SkillHistory { skill, versions } = visitor.call(GetSkill { name: name.parse()? }).await?;
     let read = GetSkillFile {
         name: skill.name.clone(),
@@ -79,7 +82,7 @@ pub async fn show(visitor: Visitor, Path(name): Path<String>) -> Page<Markup> {
     let source = text::decode(&pieces.concat()).unwrap_or_default();
     let body = SkillMd::parse(&source).map_or(source, |parsed| parsed.body);
     let path = format!("/skills/{}", skill.name);
-    let (verb, label) = if skill.enabled.contains(&Via::Global) {
+    let (verb, label) = if skill.enabled.contains(&EnabledBy::Global) {
         ("disable", "Stop using everywhere")
     } else {
         ("enable", "Use in all my workspaces")
@@ -88,12 +91,12 @@ pub async fn show(visitor: Visitor, Path(name): Path<String>) -> Page<Markup> {
         (heading(
             skill.name.as_str(),
             &skill.description,
-            visitor.action(&path, &[("do", verb)], "", html! { button.quiet { (label) } }),
+            visitor.action_form(&path, &[("do", verb)], "", html! { button.quiet { (label) } }),
         ))
         div.session.after {
             section.card {
                 h2 { (SKILL_MD) }
-                (markdown::render(&text::abridge(&body, SHOWN_BYTES), markdown::Lines::Reflowed))
+                (markdown::render(&text::truncate_middle(&body, SHOWN_BYTES), markdown::LineBreaks::Reflowed))
             }
             aside.stack aria-label="About this skill" {
                 section {
@@ -101,7 +104,7 @@ pub async fn show(visitor: Visitor, Path(name): Path<String>) -> Page<Markup> {
                     @for (path, size) in &sizes {
                         p.line {
                             code.grow { (path) }
-                            span.muted { (text::size(*size as u64)) }
+                            span.muted { (text::format_bytes(*size as u64)) }
                         }
                     }
                 }
@@ -110,16 +113,16 @@ pub async fn show(visitor: Visitor, Path(name): Path<String>) -> Page<Markup> {
                     @for version in &versions {
                         p.line {
                             code.grow { (format!("{:.8}", version.version)) }
-                            span.muted { (version.author) ", " (when(version.created_at)) }
+                            span.muted { (version.author) ", " (relative_time(version.created_at)) }
                         }
                     }
                 }
                 p.muted {
                     "To edit it: " code {
-                        (visitor.command(&format!("skills pull {}", skill.name)))
+                        (visitor.cli_command(&format!("skills pull {}", skill.name)))
                     }
                 }
-                (visitor.action(
+                (visitor.action_form(
                     &path,
                     &[("do", "delete")],
                     "Delete this skill and all its versions, for the whole team?",
@@ -128,18 +131,20 @@ pub async fn show(visitor: Visitor, Path(name): Path<String>) -> Page<Markup> {
             }
         }
     };
-    Ok(visitor.page(Section::Skills, skill.name.as_str(), content))
+    Ok(visitor.render_page(NavSection::Skills, skill.name.as_str(), content))
 }
 
-pub async fn change(Path(name): Path<String>, form: Posted) -> Page {
-    let (visitor, name): (_, Name) = (&form.visitor, name.parse()?);
+pub async fn submit(Path(name): Path<String>, form: VerifiedForm) -> PageResult {
+    let (visitor, name): (_, Name) = (&form.user, name.parse()?);
     match &*form.text("do") {
         "enable" => {
             visitor.call(EnableSkills { names: [name.clone()].into(), global: true }).await?
         }
         "disable" => _ = visitor.call(DisableSkill { name: name.clone(), global: true }).await?,
-        "delete" => return visitor.call(RemoveSkill { name }).await.map(|()| see("/skills"))?,
+        "delete" => {
+            return visitor.call(RemoveSkill { name }).await.map(|()| redirect("/skills"))?;
+        }
         _ => return Err(form.unknown_action()),
     }
-    see(&format!("/skills/{name}"))
+    redirect(&format!("/skills/{name}"))
 }

@@ -5,27 +5,27 @@ use std::num::NonZero;
 use axum::response::IntoResponse;
 use maud::{Markup, html};
 
-use super::Page;
-use super::layout::Section;
-use super::parts::{Tone, badge, heading, option, reveal, when};
-use super::visitor::{Posted, Visitor, see};
-use crate::model::access::Grant;
+use super::PageResult;
+use super::components::{Tone, badge, heading, relative_time, secret_card, select_option};
+use super::extractors::{BrowserUser, VerifiedForm, redirect};
+use super::layout::NavSection;
+use crate::model::access::TokenGrant;
 use crate::model::workspace;
-use crate::ops::accounts::Kind;
+use crate::ops::accounts::TokenKind;
 use crate::ops::accounts::tokens::{CreateToken, ListTokens, RevokeToken, Token};
 use crate::ops::roles::ListRoles;
 
-pub async fn list(visitor: Visitor) -> Page<Markup> {
+pub async fn list(visitor: BrowserUser) -> PageResult<Markup> {
     page(&visitor, html! {}).await
 }
 
-pub async fn change(form: Posted) -> Page {
-    let visitor = &form.visitor;
+pub async fn submit(form: VerifiedForm) -> PageResult {
+    let visitor = &form.user;
     match &*form.text("do") {
         "create" => {
-            let workspace = form.given("workspace").as_deref().map(workspace::named);
-            let grant = Grant {
-                is_full: form.given("full").is_some(),
+            let workspace = form.non_empty("workspace").as_deref().map(workspace::normalize_id);
+            let grant = TokenGrant {
+                is_full: form.non_empty("full").is_some(),
                 workspace,
                 role: form.parsed("role")?,
                 session: None,
@@ -34,21 +34,22 @@ pub async fn change(form: Posted) -> Page {
             let new = visitor
                 .call(CreateToken { name: form.text("name").trim().parse()?, grant, days })
                 .await?;
-            let news = reveal(
+            let news = secret_card(
                 &format!("Your token {}", new.name),
                 "Copy it now, as it is not shown again. Use it as `CYBORGY_TOKEN`.",
                 &new.token,
             );
             Ok(page(visitor, news).await?.into_response())
         }
-        "revoke" => {
-            visitor.call(RevokeToken { token: form.text("id") }).await.map(|_| see("/tokens"))?
-        }
+        "revoke" => visitor
+            .call(RevokeToken { token: form.text("id") })
+            .await
+            .map(|_| redirect("/tokens"))?,
         _ => Err(form.unknown_action()),
     }
 }
 
-async fn page(visitor: &Visitor, news: Markup) -> Page<Markup> {
+async fn page(visitor: &BrowserUser, news: Markup) -> PageResult<Markup> {
     let (tokens, roles) = (visitor.call(ListTokens).await?, visitor.call(ListRoles).await?);
     let content = html! {
         (heading(
@@ -64,7 +65,7 @@ async fn page(visitor: &Visitor, news: Markup) -> Page<Markup> {
             details.card {
                 summary { "Create a token" }
                 form.stack method="post" {
-                    (visitor.proof())
+                    (visitor.csrf_field())
                     div.pair {
                         label {
                             "Name" input name="name" required placeholder="ci" autocapitalize="none";
@@ -77,9 +78,9 @@ async fn page(visitor: &Visitor, news: Markup) -> Page<Markup> {
                         }
                         label {
                             "Only this role" select name="role" {
-                                (option("", "Any", ""))
+                                (select_option("", "Any", ""))
                                 @for role in &roles {
-                                    (option(role.name.as_str(), role.name.as_str(), ""))
+                                    (select_option(role.name.as_str(), role.name.as_str(), ""))
                                 }
                             }
                         }
@@ -93,16 +94,16 @@ async fn page(visitor: &Visitor, news: Markup) -> Page<Markup> {
             ul.rows { @for token in tokens.iter().rev() { (row(visitor, token)) } }
         }
     };
-    Ok(visitor.page(Section::Tokens, "Tokens", content))
+    Ok(visitor.render_page(NavSection::Tokens, "Tokens", content))
 }
 
 fn row(
-    visitor: &Visitor,
+    visitor: &BrowserUser,
     Token { id, name, kind, grant, created_at, expires_at }: &Token,
 ) -> Markup {
     let rights = match kind {
-        Kind::Link => "Sets your password".to_owned(),
-        Kind::Login | Kind::Created | Kind::Browser => grant.rights(),
+        TokenKind::Link => "Sets your password".to_owned(),
+        TokenKind::Login | TokenKind::Created | TokenKind::Browser => grant.describe_rights(),
     };
     let button = html! { button.quiet aria-label={ "Revoke " (name) } { "Revoke" } };
     html! {
@@ -113,14 +114,14 @@ fn row(
                     " "
                     @if visitor.principal.token.as_ref() == Some(id) {
                         (badge(Tone::Busy, "this one"))
-                    } @else if *kind == Kind::Login { (badge(Tone::Plain, "login")) }
+                    } @else if *kind == TokenKind::Login { (badge(Tone::Plain, "login")) }
                 }
                 p.muted.sentence {
-                    (rights) " · made " (when(*created_at))
-                    @if let Some(time) = expires_at { " · expires " (when(*time)) }
+                    (rights) " · made " (relative_time(*created_at))
+                    @if let Some(time) = expires_at { " · expires " (relative_time(*time)) }
                 }
             }
-            (visitor.action(
+            (visitor.action_form(
                 "/tokens",
                 &[("do", "revoke"), ("id", id)],
                 "Revoke it? Whatever uses it stops working at once.",

@@ -3,44 +3,48 @@
 use axum::response::IntoResponse;
 use maud::{Markup, html};
 
-use super::Page;
-use super::layout::Section;
-use super::parts::{Tone, badge, heading, reveal};
-use super::visitor::{Posted, Visitor, see};
+use super::PageResult;
+use super::components::{Tone, badge, heading, secret_card};
+use super::extractors::{BrowserUser, VerifiedForm, redirect};
+use super::layout::NavSection;
 use crate::model::name::Name;
 use crate::ops::accounts::users::{
-    InviteUser, LINK_DAYS, ListUsers, RemoveUser, ResetUser, Status, User,
+    InviteUser, LINK_LIFETIME_DAYS, ListUsers, RemoveUser, ResetUser, User, UserStatus,
 };
 
-pub async fn list(visitor: Visitor) -> Page<Markup> {
+pub async fn list(visitor: BrowserUser) -> PageResult<Markup> {
     page(&visitor, html! {}).await
 }
 
-pub async fn change(form: Posted) -> Page {
-    let (visitor, name): (_, Name) = (&form.visitor, form.text("name").trim().parse()?);
+pub async fn submit(form: VerifiedForm) -> PageResult {
+    let (visitor, name): (_, Name) = (&form.user, form.text("name").trim().parse()?);
     let title = format!("The link for {name}");
     let link = match &*form.text("do") {
         "invite" => {
-            visitor.call(InviteUser { name, is_owner: form.given("owner").is_some() }).await?
+            visitor.call(InviteUser { name, is_owner: form.non_empty("owner").is_some() }).await?
         }
         "reset" => visitor.call(ResetUser { name }).await?,
         "remove" => {
             return visitor
                 .call(RemoveUser { name, unshare: false })
                 .await
-                .map(|()| see("/users"))?;
+                .map(|()| redirect("/users"))?;
         }
         _ => return Err(form.unknown_action()),
     };
     let text = format!(
-        "Send it to them. It sets their password, once, within {LINK_DAYS} days, and is not shown \
+        "Send it to them. It sets their password, once, within {LINK_LIFETIME_DAYS} days, and is not shown \
          again."
     );
-    let news = reveal(&title, &text, &format!("{}{}", visitor.browser.visit.address, link.path));
+    let news = secret_card(
+        &title,
+        &text,
+        &format!("{}{}", visitor.browser.request_info.base_url, link.path),
+    );
     Ok(page(visitor, news).await?.into_response())
 }
 
-async fn page(visitor: &Visitor, news: Markup) -> Page<Markup> {
+async fn page(visitor: &BrowserUser, news: Markup) -> PageResult<Markup> {
     let users = visitor.call(ListUsers).await?;
     let content = html! {
         (heading(
@@ -53,7 +57,7 @@ async fn page(visitor: &Visitor, news: Markup) -> Page<Markup> {
             details.card {
                 summary { "Invite someone" }
                 form.stack method="post" {
-                    (visitor.proof())
+                    (visitor.csrf_field())
                     label {
                         "Name" input name="name" required autocapitalize="none" autocomplete="off";
                     }
@@ -67,12 +71,12 @@ async fn page(visitor: &Visitor, news: Markup) -> Page<Markup> {
             ul.rows { @for user in &users { (row(visitor, user)) } }
         }
     };
-    Ok(visitor.page(Section::Users, "Users", content))
+    Ok(visitor.render_page(NavSection::Users, "Users", content))
 }
 
-fn row(visitor: &Visitor, User { name, is_owner, status }: &User) -> Markup {
+fn row(visitor: &BrowserUser, User { name, is_owner, status }: &User) -> Markup {
     let action = |verb, label: &str, confirm: &str| {
-        visitor.action(
+        visitor.action_form(
             "/users",
             &[("do", verb), ("name", name)],
             confirm,
@@ -83,13 +87,13 @@ fn row(visitor: &Visitor, User { name, is_owner, status }: &User) -> Markup {
         li {
             div.grow {
                 p.title { (name) " " @match status {
-                    Status::Invited => (badge(Tone::Warning, "invited")),
-                    Status::Removed => (badge(Tone::Plain, "removed")),
-                    Status::Active => {}
+                    UserStatus::Invited => (badge(Tone::Warning, "invited")),
+                    UserStatus::Removed => (badge(Tone::Plain, "removed")),
+                    UserStatus::Active => {}
                 } }
                 p.muted { @if *is_owner { "Owner" } @else { "Member" } }
             }
-            @if *status == Status::Removed {
+            @if *status == UserStatus::Removed {
                 (action("reset", "Let back in", "Let this user back in, with their private notes?"))
             } @else {
                 (action("reset", "New link", "End this user's password and tokens, and make a new link?"))

@@ -2,31 +2,31 @@
 
 use maud::{Markup, html};
 
-use super::Page;
-use super::layout::Section;
-use super::parts::{Tone, badge, gauge, heading, link, when};
-use super::sessions::{agent_title, no_worker};
-use super::visitor::Visitor;
+use super::PageResult;
+use super::components::{Tone, badge, heading, progress_bar, relative_time, url_with_query};
+use super::extractors::BrowserUser;
+use super::layout::NavSection;
+use super::sessions::{agent_title, no_worker_notice};
 use crate::agent::Engine;
-use crate::model::models::Status;
+use crate::model::model_catalog::ModelCatalogStatus;
 use crate::model::text;
-use crate::model::worker::{Offer, Worker};
+use crate::model::worker::{AgentInfo, Worker};
 use crate::ops::workers::ListWorkers;
 
-pub async fn list(visitor: Visitor) -> Page<Markup> {
+pub async fn list(visitor: BrowserUser) -> PageResult<Markup> {
     let mut workers = visitor.call(ListWorkers).await?;
-    workers.sort_by_key(|worker| (!worker.is_live, worker.place.name.to_lowercase()));
+    workers.sort_by_key(|worker| (!worker.is_live, worker.info.name.to_lowercase()));
     let content = html! {
         (heading("Workers", "The machines that run your sessions.", html! {}))
         div #fresh.stack {
-            @if !workers.iter().any(|worker| worker.is_live) { (no_worker(&visitor)) }
+            @if !workers.iter().any(|worker| worker.is_live) { (no_worker_notice(&visitor)) }
             @for worker in &workers { (card(worker)) }
         }
     };
-    Ok(visitor.page(Section::Workers, "Workers", content))
+    Ok(visitor.render_page(NavSection::Workers, "Workers", content))
 }
 
-fn card(Worker { place, facts, is_live, seen_at, .. }: &Worker) -> Markup {
+fn card(Worker { info: place, capabilities: facts, is_live, seen_at, .. }: &Worker) -> Markup {
     let agents =
         Vec::from_iter(facts.agents.iter().filter(|offer| offer.name != Engine::Mock.name()));
     html! {
@@ -42,11 +42,11 @@ fn card(Worker { place, facts, is_live, seen_at, .. }: &Worker) -> Markup {
                     }
                     p.muted {
                         "Version " (facts.version) " · " bdi { (place.root) }
-                        @if !is_live { " · last seen " (when(*seen_at)) }
+                        @if !is_live { " · last seen " (relative_time(*seen_at)) }
                     }
                 }
                 @if *is_live {
-                    a.button.quiet href=(link(
+                    a.button.quiet href=(url_with_query(
                         "/sessions/new",
                         &[("worker", &place.id)],
                     )) { "New session" }
@@ -58,7 +58,7 @@ fn card(Worker { place, facts, is_live, seen_at, .. }: &Worker) -> Markup {
     }
 }
 
-fn agent(Offer { name, models, usage }: &Offer) -> Markup {
+fn agent(AgentInfo { name, models, usage }: &AgentInfo) -> Markup {
     html! {
         div {
             h3 { (agent_title(name)) }
@@ -67,7 +67,7 @@ fn agent(Offer { name, models, usage }: &Offer) -> Markup {
                 Some(catalog) if catalog.models.is_empty() => "It lists no models",
                 Some(catalog) => {
                     (text::plural(catalog.models.len(), "model"))
-                    @if catalog.status == Status::Fallback { ", from a fallback list" }
+                    @if catalog.status == ModelCatalogStatus::Fallback { ", from a fallback list" }
                 }
             } }
             @if let Some(usage) = usage {
@@ -77,14 +77,14 @@ fn agent(Offer { name, models, usage }: &Offer) -> Markup {
                             span.grow { (window.name) }
                             (format!("{:.0}% used", window.used_percent))
                         }
-                        (gauge(&window.name, window.used_percent))
-                        @if let Some(time) = window.resets_at { p.muted { "Resets " (when(time)) } }
+                        (progress_bar(&window.name, window.used_percent))
+                        @if let Some(time) = window.resets_at { p.muted { "Resets " (relative_time(time)) } }
                         @else if let Some(words) = &window.resets { p.muted { "Resets " (words) } }
                     }
                 }
                 p.muted title=[&usage.reason] {
                     @if usage.windows.is_empty() { "Quota unknown" } @else {
-                        "Asked " (when(usage.fetched_at))
+                        "Asked " (relative_time(usage.fetched_at))
                     }
                 }
             }

@@ -1,6 +1,6 @@
 //! The server's end of tunnels. This file holds the openers' connections, and [`visit`] sends visitors down them.
 
-mod visit;
+mod proxy;
 
 use std::collections::HashMap;
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -14,26 +14,30 @@ use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use tokio::sync::watch;
 
-pub use self::visit::{ENTRANCE, divert};
-use super::State;
-use crate::backend::tunnel::{BUFFER_BYTES, PING, PROTOCOL};
+pub use self::proxy::{ENTER_PATH, proxy_request};
+use super::AppState;
+use crate::backend::tunnel::{BUFFER_BYTES, PING_INTERVAL, UPGRADE_PROTOCOL};
 use crate::error::{Error, Result};
-use crate::model::address::Address;
+use crate::model::address::ServerAddress;
 use crate::ops::tunnels::relay;
 use crate::sys;
 
-pub struct Tunnels {
+pub struct TunnelRegistry {
     /// A tunnel's origin, with `*` for its subdomain. Empty if the server has no domain for them.
-    pub origins: String,
+    pub origin_pattern: String,
     /// Where other replicas reach this one.
     replica: Option<String>,
     /// By the id of the connection. Each has its sender once the handshake is over.
     connections: Mutex<HashMap<String, watch::Receiver<Option<SendRequest<String>>>>>,
 }
 
-impl Tunnels {
+impl TunnelRegistry {
     /// A domain with no port has the server's.
-    pub fn new(server: &Address, domain: Option<&str>, replica: Option<String>) -> Result<Self> {
+    pub fn new(
+        server: &ServerAddress,
+        domain: Option<&str>,
+        replica: Option<String>,
+    ) -> Result<Self> {
         let (scheme, port) = (
             if server.is_https() { "https" } else { "http" },
             server.port().map(|port| format!(":{port}")).unwrap_or_default(),
@@ -48,7 +52,7 @@ impl Tunnels {
                     "{scheme}://a.{domain}{}",
                     if domain.contains(':') { "" } else { &port }
                 )
-                .parse::<Address>();
+                .parse::<ServerAddress>();
                 let example = example.map_err(|_| {
                     Error::usage("`--tunnel-domain` is no domain")
                         .hint("write it as in tunnels.example.net")
@@ -56,7 +60,7 @@ impl Tunnels {
                 example.to_string().replacen("://a.", "://*.", 1)
             }
         };
-        Ok(Self { origins, replica, connections: Mutex::default() })
+        Ok(Self { origin_pattern: origins, replica, connections: Mutex::default() })
     }
 
     fn connections(
@@ -67,7 +71,11 @@ impl Tunnels {
 }
 
 /// Takes an opener's connection. Its key is all that it needs.
-pub async fn accept(app: State, Path(id): Path<String>, mut request: Request) -> Result<Response> {
+pub async fn accept(
+    app: AppState,
+    Path(id): Path<String>,
+    mut request: Request,
+) -> Result<Response> {
     let upgrade = request.extensions_mut().remove::<OnUpgrade>().ok_or_else(|| {
         Error::invalid("the tunnel's connection was not upgraded")
             .hint("have the proxy before the server pass `Upgrade` requests on")
@@ -89,7 +97,10 @@ pub async fn accept(app: State, Path(id): Path<String>, mut request: Request) ->
         if is_held {
             let (store, held) = (app.store.clone(), connection.clone());
             // A task of its own, so that it ends its transaction whichever ends first.
-            let holding = tokio::spawn(async move { relay::hold(&store, &id, &held).await });
+            let holding =
+                tokio::spawn(
+                    async move { relay::keep_alive_until_closed(&store, &id, &held).await },
+                );
             tokio::select! {
                 _ = carry(upgrade, ready) => {}
                 _ = holding => {}
@@ -99,7 +110,7 @@ pub async fn accept(app: State, Path(id): Path<String>, mut request: Request) ->
         app.tunnels.connections().remove(&connection);
     });
     is_attached.await.map_err(|error| Error::failed(error.to_string()))??;
-    Ok((StatusCode::SWITCHING_PROTOCOLS, [(CONNECTION, "upgrade"), (UPGRADE, PROTOCOL)])
+    Ok((StatusCode::SWITCHING_PROTOCOLS, [(CONNECTION, "upgrade"), (UPGRADE, UPGRADE_PROTOCOL)])
         .into_response())
 }
 
@@ -113,8 +124,8 @@ async fn carry(
     let mut builder = Builder::new(TokioExecutor::new());
     builder
         .timer(TokioTimer::new())
-        .keep_alive_interval(PING)
-        .keep_alive_timeout(PING)
+        .keep_alive_interval(PING_INTERVAL)
+        .keep_alive_timeout(PING_INTERVAL)
         .keep_alive_while_idle(true);
     // Far more than one stream's, so that a few visitors who do not read hold up no others.
     builder.initial_stream_window_size(1 << 20).initial_connection_window_size(64 << 20);

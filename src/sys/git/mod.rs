@@ -9,9 +9,9 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-mod inspector;
+mod runner;
 
-pub use self::inspector::{Inspector, run};
+pub use self::runner::{GitRunner, run};
 use crate::error::{Error, Result};
 
 /// What a Git hook or alias passes down, and would turn our commands on the user's repository.
@@ -36,12 +36,12 @@ pub struct Repository {
 
 impl Repository {
     /// The repository that holds `folder`.
-    pub fn around(folder: &Path) -> Option<Self> {
-        folder.ancestors().find_map(Self::at)
+    pub fn discover(folder: &Path) -> Option<Self> {
+        folder.ancestors().find_map(Self::open)
     }
 
     /// The work tree or bare repository whose top is `root`.
-    pub fn at(root: &Path) -> Option<Self> {
+    pub fn open(root: &Path) -> Option<Self> {
         let dot_git = root.join(".git");
         let git_dir = if dot_git.is_dir() {
             dot_git
@@ -58,7 +58,7 @@ impl Repository {
     }
 
     /// The top of the main work tree, or the Git directory if it stands alone.
-    pub fn main_folder(&self) -> &Path {
+    pub fn main_worktree_dir(&self) -> &Path {
         let parent = self.common_dir.parent().filter(|_| self.common_dir.ends_with(".git"));
         parent.unwrap_or(&self.common_dir)
     }
@@ -69,7 +69,7 @@ impl Repository {
     }
 
     /// The address of `origin` as configured, which may hold credentials.
-    pub fn origin(&self) -> Result<Option<String>> {
+    pub fn origin_url(&self) -> Result<Option<String>> {
         let path = self.common_dir.join("config");
         if !path.exists() {
             return Ok(None);
@@ -90,11 +90,11 @@ impl Repository {
 
 /// The top of the work tree that holds `folder`, or else `folder` itself.
 pub fn project_root(folder: &Path) -> PathBuf {
-    Repository::around(folder).map_or_else(|| folder.to_owned(), |repository| repository.root)
+    Repository::discover(folder).map_or_else(|| folder.to_owned(), |repository| repository.root)
 }
 
 /// Has a Git command work on the repository of its own folder.
-pub fn isolate(git: &mut Command) -> &mut Command {
+pub fn clear_repository_env(git: &mut Command) -> &mut Command {
     REPOSITORY_VARIABLES.iter().fold(git, Command::env_remove)
 }
 

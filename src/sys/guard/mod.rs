@@ -4,7 +4,7 @@
 //! its own session. So this binary stands in between, as a subreaper: orphans become its children,
 //! and it ends them all when the program exits, when we ask, or when we die.
 
-mod inside;
+mod subreaper;
 
 use std::collections::VecDeque;
 use std::fs::File;
@@ -17,11 +17,11 @@ use std::time::Duration;
 
 use rustix::process::{self as os, Pid, Signal};
 
-pub use self::inside::run;
+pub use self::subreaper::run;
 use super::process;
 
 /// The argv[0] under which this binary is a guard.
-pub const NAME: &str = "cyborgy-guard";
+pub const ARGV0: &str = "cyborgy-guard";
 
 /// How much of the end of stderr is kept, to say why a program exited.
 const STDERR_BYTES: usize = 1 << 16;
@@ -29,16 +29,16 @@ const TRY_OUT_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// A command that runs `program` under a guard. The thread that spawns it has to outlive it.
 pub fn command(program: &Path) -> Command {
-    let mut command = Command::new(process::THIS_PROGRAM);
-    command.arg0(NAME).arg(std::process::id().to_string()).arg(program);
+    let mut command = Command::new(process::PROC_SELF_EXE);
+    command.arg0(ARGV0).arg(std::process::id().to_string()).arg(program);
     command
 }
 
 /// A guard that runs. Dropping it ends the program and all its descendants, and waits for that.
 #[derive(Debug)]
-pub struct Guarded(pub Child);
+pub struct GuardedChild(pub Child);
 
-impl Drop for Guarded {
+impl Drop for GuardedChild {
     fn drop(&mut self) {
         // Until we have waited for our child, no other process can have its pid.
         if let Ok(None) = self.0.try_wait() {
@@ -50,15 +50,15 @@ impl Drop for Guarded {
 
 /// A guard whose program we talk to. It holds the pipes until every descendant is gone, so their end
 /// is the end of them all: a child that keeps one open cannot hold us up.
-pub struct Piped {
-    process: Guarded,
+pub struct PipedChild {
+    process: GuardedChild,
     stderr: Option<JoinHandle<String>>,
 }
 
-impl Piped {
+impl PipedChild {
     pub fn spawn(mut command: Command) -> io::Result<(Self, ChildStdin, ChildStdout)> {
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
-        let mut process = Guarded(command.spawn()?);
+        let mut process = GuardedChild(command.spawn()?);
         let pipes = process.0.stdin.take().zip(process.0.stdout.take());
         let (stdin, stdout) = pipes.ok_or(io::ErrorKind::BrokenPipe)?;
         let stderr = process.0.stderr.take().map(|stderr| std::thread::spawn(|| tail(stderr)));
@@ -85,9 +85,9 @@ fn tail(mut stderr: impl Read) -> String {
 pub async fn output(command: &mut Command, max_bytes: u64) -> Result<Vec<u8>, String> {
     let run = async {
         let mut stdout =
-            File::from(rustix::fs::memfd_create(NAME, rustix::fs::MemfdFlags::CLOEXEC)?);
+            File::from(rustix::fs::memfd_create(ARGV0, rustix::fs::MemfdFlags::CLOEXEC)?);
         command.stdin(Stdio::null()).stdout(stdout.try_clone()?).stderr(Stdio::piped());
-        let mut child = Guarded(command.spawn()?);
+        let mut child = GuardedChild(command.spawn()?);
         let stderr = child.0.stderr.take().map(|stderr| std::thread::spawn(|| tail(stderr)));
         let status = loop {
             match child.0.try_wait()? {
@@ -108,7 +108,7 @@ pub async fn output(command: &mut Command, max_bytes: u64) -> Result<Vec<u8>, St
 }
 
 /// Likewise, for a command that should succeed at once.
-pub async fn try_out(command: &mut Command) -> Result<(), String> {
+pub async fn smoke_test(command: &mut Command) -> Result<(), String> {
     let ended = tokio::time::timeout(TRY_OUT_TIMEOUT, output(command, 1 << 20)).await;
     ended.unwrap_or(Err("it hangs".to_owned())).map(drop)
 }

@@ -3,8 +3,8 @@
 //! [`machine`] decides, and [`runtimes`] keeps the folders. This file only carries facts to the
 //! one and performs its actions.
 
-mod machine;
 mod runtimes;
+mod state_machine;
 
 use std::io::{BufRead, BufReader, Write};
 use std::os::unix::process::CommandExt;
@@ -18,18 +18,18 @@ use tokio::sync::mpsc::{self, UnboundedSender};
 use tokio::task::JoinSet;
 use tokio::time::timeout;
 
-use self::machine::{Action, Exit, Fact, Machine};
-pub use self::machine::{Ending, Quarantined, Runtime, State};
-use self::runtimes::Runtimes;
-use super::Settings;
-use super::launcher::{Launcher, Running, Tenure};
-use super::link::{self, Brief, Report};
-use crate::backend::{Backoff, Site};
+use self::runtimes::RuntimeStore;
+use self::state_machine::{ManagerAction, ManagerEvent, StateMachine, WorkerExit};
+pub use self::state_machine::{ManagerOutcome, ManagerState, QuarantinedRuntime, Runtime};
+use super::WorkerSettings;
+use super::ipc::{self, WorkerReport, WorkerRunArgs};
+use super::launcher::{Launcher, ManagerLock, RunningWorker};
+use crate::backend::{AppContext, Backoff};
 use crate::error::{Error, IoContext, Result};
-use crate::model::advert::Advert;
+use crate::model::release_target::ReleaseTarget;
 use crate::model::text;
 use crate::ops::release::AwaitRelease;
-use crate::release::{self, Trust};
+use crate::release::{self, TrustedKeys};
 use crate::sys::config::Config;
 use crate::sys::env::{self, Env};
 use crate::sys::process::ProcessId;
@@ -41,56 +41,56 @@ const INSTALL_TIMEOUT: Duration = Duration::from_secs(30 * 60);
 
 enum News {
     AskedToStop,
-    Advert(Option<Box<Advert>>),
+    Advert(Option<Box<ReleaseTarget>>),
     /// With the pid of the worker, as what one has printed may be read after the next has started.
-    Report(u32, Report),
-    Exited(Exit),
+    Report(u32, WorkerReport),
+    Exited(WorkerExit),
 }
 
 struct Manager<'a> {
-    site: &'a Site,
-    settings: &'a Settings,
+    site: &'a AppContext,
+    settings: &'a WorkerSettings,
     launcher: &'a Launcher<'a>,
-    tenure: Tenure,
-    runtimes: Arc<Runtimes>,
+    tenure: ManagerLock,
+    runtimes: Arc<RuntimeStore>,
     news: UnboundedSender<News>,
     /// As it is on disk, and as it should be if that is not the same.
-    state: State,
-    unsaved: Option<State>,
+    state: ManagerState,
+    unsaved: Option<ManagerState>,
     preparing: JoinSet<Result<()>>,
     id: String,
     /// That of our last worker.
     generation: Option<u64>,
-    advert: Option<Box<Advert>>,
+    advert: Option<Box<ReleaseTarget>>,
     worker: Option<(ProcessId, Option<ChildStdin>)>,
 }
 
-pub async fn manage(
-    site: &Site,
-    settings: &Settings,
+pub async fn run_manager(
+    site: &AppContext,
+    settings: &WorkerSettings,
     launcher: &Launcher<'_>,
-    tenure: Tenure,
-) -> Result<Ending> {
+    tenure: ManagerLock,
+) -> Result<ManagerOutcome> {
     let (news, mut inbox) = mpsc::unbounded_channel();
     let signalled = news.clone();
-    signals::on_stop(move || _ = signalled.send(News::AskedToStop))?;
+    signals::on_shutdown(move || _ = signalled.send(News::AskedToStop))?;
 
-    let runtimes = Arc::new(Runtimes::of(
+    let runtimes = Arc::new(RuntimeStore::new(
         site,
         &launcher.scope,
-        Trust::new(&Config::of_releases(&site.env)?)?,
+        TrustedKeys::new(&Config::read_for_releases(&site.env)?)?,
     ));
     let bar = bar(site, &runtimes.trust)?;
     if bar.is_none() {
         tokio::spawn(follow_adverts(
-            site.in_folder(settings.place.root.as_ref(), None),
+            site.in_folder(settings.info.root.as_ref(), None),
             news.clone(),
         ));
     }
     // The wall clock names the times that are saved, but a change to it moves no deadline.
     let (epoch, started, state) =
-        (Timestamp::now().as_millisecond(), Instant::now(), launcher.state()?);
-    let mut machine = Machine::new(
+        (Timestamp::now().as_millisecond(), Instant::now(), launcher.read_state()?);
+    let mut machine = StateMachine::new(
         state.clone(),
         VERSION.parse().map_err(|_| Error::failed("this build has no version"))?,
         bar,
@@ -111,7 +111,7 @@ pub async fn manage(
         advert: None,
         worker: None,
     };
-    let mut fact = Fact::TimePassed;
+    let mut fact = ManagerEvent::Tick;
     loop {
         for action in machine.step(fact, epoch + started.elapsed().as_millis() as i64) {
             if let Some(ending) = manager.perform(action) {
@@ -121,19 +121,19 @@ pub async fn manage(
         manager.unsaved.take().into_iter().for_each(|state| _ = manager.save(state));
         fact = tokio::select! {
             Some(news) = inbox.recv() => manager.take_in(news),
-            Some(Ok(prepared)) = manager.preparing.join_next() => Fact::Prepared(prepared.map_err(
+            Some(Ok(prepared)) = manager.preparing.join_next() => ManagerEvent::Prepared(prepared.map_err(
                 |error| error.message
             )),
-            () = tokio::time::sleep(TICK) => Fact::TimePassed,
+            () = tokio::time::sleep(TICK) => ManagerEvent::Tick,
         };
     }
 }
 
 /// Why only our own binary may run, if so.
-fn bar(site: &Site, trust: &Trust) -> Result<Option<String>> {
-    Ok(if release::pin(&site.env)?.is_some() {
-        Some(format!("{} is set", env::PIN))
-    } else if site.backend.address()?.is_none() {
+fn bar(site: &AppContext, trust: &TrustedKeys) -> Result<Option<String>> {
+    Ok(if release::pinned_digest(&site.env)?.is_some() {
+        Some(format!("{} is set", env::PIN_SHA256))
+    } else if site.backend.server_address()?.is_none() {
         Some("no server is used".to_owned())
     } else {
         (!trust.has_key()).then(|| "this machine trusts no signing key".to_owned())
@@ -141,7 +141,7 @@ fn bar(site: &Site, trust: &Trust) -> Result<Option<String>> {
 }
 
 /// We ask by ourselves, so that a worker which is broken can still be replaced.
-async fn follow_adverts(site: Site, news: UnboundedSender<News>) {
+async fn follow_adverts(site: AppContext, news: UnboundedSender<News>) {
     let (mut ask, mut backoff) = (AwaitRelease { known: None, waits: false }, Backoff::default());
     loop {
         match site.call(ask.clone()).await {
@@ -155,7 +155,7 @@ async fn follow_adverts(site: Site, news: UnboundedSender<News>) {
                 if !backoff.has_failed() {
                     tracing::warn!("cannot ask for the advertised release: {}", error.message);
                 }
-                backoff.pause().await;
+                backoff.sleep().await;
             }
         }
     }
@@ -171,8 +171,10 @@ fn watch(mut worker: Child, news: &UnboundedSender<News>) {
             .flat_map(|stdout| BufReader::new(stdout).split(b'\n'))
             .map_while(Result::ok);
         lines.for_each(|line| {
-            _ = reports
-                .send(News::Report(pid, serde_json::from_slice(&line).unwrap_or(Report::Alive)))
+            _ = reports.send(News::Report(
+                pid,
+                serde_json::from_slice(&line).unwrap_or(WorkerReport::Alive),
+            ))
         });
     });
     std::thread::spawn(move || {
@@ -184,15 +186,19 @@ fn watch(mut worker: Child, news: &UnboundedSender<News>) {
         let _ = os::kill_process_group(group, Signal::TERM);
         let status = worker.wait();
         let is_fenced =
-            status.as_ref().is_ok_and(|status| status.code() == Some(link::FENCED.into()));
+            status.as_ref().is_ok_and(|status| status.code() == Some(ipc::FENCED_EXIT_CODE.into()));
         let cause = status.map_or_else(|error| error.to_string(), |status| status.to_string());
         tracing::info!("the worker has gone: {cause}");
-        let _ = exits.send(News::Exited(if is_fenced { Exit::Fenced } else { Exit::Ended(cause) }));
+        let _ = exits.send(News::Exited(if is_fenced {
+            WorkerExit::Fenced
+        } else {
+            WorkerExit::Ended(cause)
+        }));
     });
 }
 
 /// Marks a step of a handoff. A test can have a debug build killed there; a release build has no such switch.
-fn reach(env: &Env, step: &str) {
+fn fail_point(env: &Env, step: &str) {
     if cfg!(debug_assertions) && env.var("CYBORGY_TEST_KILL_AT").is_some_and(|named| named == step)
     {
         let _ = os::kill_process(os::getpid(), Signal::KILL);
@@ -200,45 +206,47 @@ fn reach(env: &Env, step: &str) {
 }
 
 impl Manager<'_> {
-    fn take_in(&mut self, news: News) -> Fact {
+    fn take_in(&mut self, news: News) -> ManagerEvent {
         match news {
-            News::AskedToStop => Fact::AskedToStop,
+            News::AskedToStop => ManagerEvent::StopRequested,
             News::Advert(advert) => {
                 let digest =
                     text::short_digest([serde_json::to_string(&advert).unwrap_or_default()]);
                 (self.advert, self.preparing) = (advert.clone(), JoinSet::new());
-                Fact::Advertised(advert.map(|advert| advert.release), digest)
+                ManagerEvent::ReleaseTargetChanged(advert.map(|advert| advert.release), digest)
             }
             News::Report(pid, _)
                 if self.worker.as_ref().is_none_or(|(process, _)| process.pid != pid) =>
             {
-                Fact::TimePassed
+                ManagerEvent::Tick
             }
-            News::Report(_, Report::Alive) => Fact::Heard,
-            News::Report(_, Report::Registered { generation }) => {
+            News::Report(_, WorkerReport::Alive) => ManagerEvent::Heartbeat,
+            News::Report(_, WorkerReport::Registered { generation }) => {
                 self.reach_in_handoff("registered");
                 self.generation = Some(generation);
                 log_failure(self.tenure.update(|record| record.generation = Some(generation)));
-                Fact::Registered
+                ManagerEvent::Registered
             }
             News::Exited(exit) => {
                 self.worker = None;
                 log_failure(
                     self.tenure.update(|record| (record.worker, record.generation) = (None, None)),
                 );
-                reach(&self.site.env, "drained");
-                let place = &self.settings.place;
-                Fact::Exited(
+                fail_point(&self.site.env, "drained");
+                let place = &self.settings.info;
+                ManagerEvent::Exited(
                     match (
                         exit,
-                        Settings::read(
+                        WorkerSettings::read(
                             self.site,
                             Some(place.name.clone()),
                             Some(place.root.as_ref()),
                         ),
                     ) {
-                        _ if self.launcher.fence().exists() => Exit::Fenced,
-                        (Exit::Ended(_), Err(error)) => Exit::Blameless(error.message),
+                        _ if self.launcher.fence_path().exists() => WorkerExit::Fenced,
+                        (WorkerExit::Ended(_), Err(error)) => {
+                            WorkerExit::InvalidSettings(error.message)
+                        }
                         (exit, _) => exit,
                     },
                 )
@@ -246,46 +254,46 @@ impl Manager<'_> {
         }
     }
 
-    fn perform(&mut self, action: Action) -> Option<Ending> {
+    fn perform(&mut self, action: ManagerAction) -> Option<ManagerOutcome> {
         match action {
-            Action::Save(state) => {
+            ManagerAction::Save(state) => {
                 self.log_news(&state);
                 log_failure(self.save(*state));
             }
-            Action::Prepare(runtime) => self.prepare(runtime),
-            Action::Start(runtime) => {
+            ManagerAction::Prepare(runtime) => self.prepare(runtime),
+            ManagerAction::Start(runtime) => {
                 if let Err(error) = self.start(runtime) {
                     tracing::warn!("cannot start a worker: {}", error.message);
-                    let _ = self.news.send(News::Exited(Exit::Unfit(error.message)));
+                    let _ = self.news.send(News::Exited(WorkerExit::LaunchFailed(error.message)));
                 }
             }
-            Action::Drain => {
+            ManagerAction::Drain => {
                 tracing::info!("letting the worker finish its turns");
                 if let Some((_, Some(stdin))) = &mut self.worker {
-                    let _ = writeln!(stdin, "{}", link::DRAIN);
+                    let _ = writeln!(stdin, "{}", ipc::DRAIN_COMMAND);
                 }
-                reach(&self.site.env, "draining");
+                fail_point(&self.site.env, "draining");
             }
-            Action::Stop => self.worker.iter_mut().for_each(|(_, stdin)| *stdin = None),
-            Action::Kill => self
+            ManagerAction::Stop => self.worker.iter_mut().for_each(|(_, stdin)| *stdin = None),
+            ManagerAction::Kill => self
                 .worker
                 .iter()
                 .for_each(|(process, _)| log_failure(process.signal(Signal::KILL))),
-            Action::Collect(mut keep) => {
+            ManagerAction::PruneRuntimes(mut keep) => {
                 // What is on record stays too, should a later save have failed.
                 keep.extend([self.state.active.clone(), self.state.previous.clone()]);
-                log_failure(self.runtimes.collect(&keep));
+                log_failure(self.runtimes.prune(&keep));
             }
-            Action::Leave(ending) => return Some(ending),
+            ManagerAction::Exit(ending) => return Some(ending),
         }
         None
     }
 
-    fn log_news(&self, state: &State) {
-        if state.why_wanted != self.state.why_wanted || state.wanted != self.state.wanted {
-            tracing::info!("wanting {}: {}", state.wanted, state.why_wanted);
+    fn log_news(&self, state: &ManagerState) {
+        if state.wanted_reason != self.state.wanted_reason || state.wanted != self.state.wanted {
+            tracing::info!("wanting {}: {}", state.wanted, state.wanted_reason);
         }
-        let is_new = |entry: &&Quarantined| {
+        let is_new = |entry: &&QuarantinedRuntime| {
             !self
                 .state
                 .quarantine
@@ -298,13 +306,13 @@ impl Manager<'_> {
     }
 
     /// A full disk must not end a worker that serves, so a failure is tried again later.
-    fn save(&mut self, state: State) -> Result<()> {
+    fn save(&mut self, state: ManagerState) -> Result<()> {
         self.launcher.save_state(self.unsaved.insert(state.clone()))?;
         let has_switched = state.active != self.state.active;
         (self.state, self.unsaved) = (state, None);
         if has_switched {
             tracing::info!("the active runtime is {}", self.state.active);
-            reach(&self.site.env, "switched");
+            fail_point(&self.site.env, "switched");
         }
         Ok(())
     }
@@ -319,35 +327,39 @@ impl Manager<'_> {
                 let installed = timeout(INSTALL_TIMEOUT, runtimes.install(&advert)).await;
                 installed.map_err(|_| Error::failed("its download took too long"))??;
             }
-            let mut check = guard::command(&runtimes.program(&runtime)?);
-            link::instruct(&mut check, "check", &site, &settings);
-            let checked = guard::try_out(&mut check).await;
+            let mut check = guard::command(&runtimes.verified_program(&runtime)?);
+            ipc::configure_worker_command(&mut check, "check", &site, &settings);
+            let checked = guard::smoke_test(&mut check).await;
             checked
                 .map_err(|cause| Error::failed(format!("it failed its health check: {cause}")))?;
-            reach(&site.env, "checked");
+            fail_point(&site.env, "checked");
             Ok(())
         });
     }
 
     /// The worker dies with the thread that starts it, so this has to be the main one.
     fn start(&mut self, runtime: Runtime) -> Result<()> {
-        let program = self.runtimes.program(&runtime)?;
+        let program = self.runtimes.verified_program(&runtime)?;
         let version = runtime.version().map_or(VERSION.to_owned(), ToString::to_string);
         let mut command = Command::new(&program);
-        link::instruct(&mut command, "run", self.site, self.settings);
+        ipc::configure_worker_command(&mut command, "run", self.site, self.settings);
         command.args(
-            Brief { release: version.clone(), manager: self.id.clone(), after: self.generation }
-                .args(),
+            WorkerRunArgs {
+                release: version.clone(),
+                manager: self.id.clone(),
+                after: self.generation,
+            }
+            .to_args(),
         );
         // In a group of its own, it hears of a Ctrl-C from us, and we do not take its exit for a crash.
         command.process_group(0).stdin(Stdio::piped()).stdout(Stdio::piped());
-        let mut child = command.spawn().cannot("start", &program)?;
-        let process = ProcessId::of(&child)?;
+        let mut child = command.spawn().io_context("start", &program)?;
+        let process = ProcessId::from_child(&child)?;
         self.worker = Some((process, child.stdin.take()));
         tracing::info!(pid = process.pid, "started a worker from {}", program.display());
         watch(child, &self.news);
         log_failure(self.tenure.update(|record| {
-            record.worker = Some(Running { pid: process.pid, version, program, runtime })
+            record.worker = Some(RunningWorker { pid: process.pid, version, program, runtime })
         }));
         self.reach_in_handoff("started");
         Ok(())
@@ -361,7 +373,7 @@ impl Manager<'_> {
             .as_ref()
             .is_some_and(|worker| worker.runtime != self.state.active)
         {
-            reach(&self.site.env, step);
+            fail_point(&self.site.env, step);
         }
     }
 }

@@ -20,10 +20,10 @@ pub struct Chromium {
 impl Chromium {
     pub fn start() -> Self {
         World::assert_offline();
-        let mut world = World::embedded();
+        let mut world = World::with_local_store();
         world.append_to_path("/usr/bin:/bin");
         let mut driver = world
-            .line("chromedriver --port=0")
+            .command_line("chromedriver --port=0")
             .process_group(0)
             .stdout(Stdio::piped())
             .stderr(Stdio::null())
@@ -90,7 +90,7 @@ impl Chromium {
 
     /// Waits until an element shows `text`.
     #[track_caller]
-    pub fn sees(&self, selector: &str, text: &str) {
+    pub fn wait_for_text(&self, selector: &str, text: &str) {
         assert!(
             eventually(|| self.text(selector).contains(text)),
             "no {text:?} in {selector}:\n{}",
@@ -100,7 +100,7 @@ impl Chromium {
 
     /// Clicks the first link, button, label or summary that is shown with this text.
     #[track_caller]
-    pub fn press(&self, text: &str) {
+    pub fn click(&self, text: &str) {
         let find = format!(
             "[...document.querySelectorAll('a, button, summary, label')].find(e => e.checkVisibility() && e.innerText.trim() == {})",
             json!(text)
@@ -138,7 +138,7 @@ impl Chromium {
     }
 
     /// What the console has said since the last call, but for requests that failed.
-    pub fn complaints(&self) -> Value {
+    pub fn take_console_errors(&self) -> Value {
         let mut log = self.post("/se/log", json!({"type": "browser"})).as_array().unwrap().clone();
         log.retain(|entry| entry["source"] != "network" && entry["level"] == "SEVERE");
         log.into()

@@ -7,14 +7,14 @@ use std::thread;
 use serde_json::Value;
 
 #[derive(Debug)]
-pub struct Answer {
+pub struct HttpResponse {
     pub status: u16,
     pub head: String,
     pub body: String,
 }
 
 /// Sends `method` to `url`. A header of `headers` replaces the usual one of its name.
-pub fn send(method: &str, url: &str, headers: &[(&str, &str)], body: &str) -> Answer {
+pub fn send(method: &str, url: &str, headers: &[(&str, &str)], body: &str) -> HttpResponse {
     let url = url.strip_prefix("http://").unwrap();
     let (host, path) = url.split_once('/').unwrap_or((url, ""));
     let (length, kind) = (
@@ -35,10 +35,14 @@ pub fn send(method: &str, url: &str, headers: &[(&str, &str)], body: &str) -> An
     // A server that refuses a body unread may reset the connection after its answer.
     let _ = stream.read_to_string(&mut answer);
     let (head, body) = answer.split_once("\r\n\r\n").unwrap();
-    Answer { status: head[9..12].parse().unwrap(), head: head.to_owned(), body: body.to_owned() }
+    HttpResponse {
+        status: head[9..12].parse().unwrap(),
+        head: head.to_owned(),
+        body: body.to_owned(),
+    }
 }
 
-impl Answer {
+impl HttpResponse {
     pub fn json(&self) -> Value {
         serde_json::from_str(&self.body).unwrap_or_else(|_| panic!("{self:?}"))
     }
@@ -51,7 +55,7 @@ impl Answer {
     }
 
     /// The value of a form's field.
-    pub fn field(&self, name: &str) -> &str {
+    pub fn form_field(&self, name: &str) -> &str {
         self.body
             .split(&format!("name=\"{name}\" value=\""))
             .nth(1)

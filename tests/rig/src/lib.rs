@@ -1,13 +1,13 @@
 //! What the tests and benchmarks share. Everything here panics when it cannot do its job.
 
 mod chromium;
-mod dialect;
 pub mod http;
-mod line;
 mod mcp;
+mod mock_http;
 mod model;
-mod offline;
-mod origin;
+mod model_apis;
+mod op_connection;
+mod real_agents;
 mod run;
 mod server;
 mod terminal;
@@ -17,14 +17,14 @@ mod worker;
 mod world;
 
 pub use self::chromium::Chromium;
-pub use self::line::{Line, numbers_after};
-pub use self::mcp::Mcp;
-pub use self::model::{Model, Step};
-pub use self::origin::Origin;
-pub use self::run::{Ran, Run, eventually};
-pub use self::server::{Browser, PASSWORD, Server, crash_postgres, new_database};
+pub use self::mcp::McpClient;
+pub use self::mock_http::MockHttpServer;
+pub use self::model::{MockModel, ModelReply};
+pub use self::op_connection::{OpConnection, numbers_after};
+pub use self::run::{RunExt, RunOutput, eventually};
+pub use self::server::{PASSWORD, Server, WebSession, crash_postgres, new_database};
 pub use self::terminal::Terminal;
 pub use self::tunnel::Tunnel;
-pub use self::verifier::Verifier;
+pub use self::verifier::MockVerifier;
 pub use self::worker::Worker;
-pub use self::world::{World, binary, project, snapshot_tree};
+pub use self::world::{World, binary, repo_path, snapshot_tree};

@@ -6,15 +6,15 @@ use std::process::{Child, ChildStdout, Command, ExitStatus, Stdio};
 use serde_json::{Value, json};
 use wait_timeout::ChildExt;
 
-use crate::run::DEADLINE;
+use crate::run::HANG_TIMEOUT;
 
-pub struct Mcp {
+pub struct McpClient {
     pub process: Child,
     answers: BufReader<ChildStdout>,
     next_id: u64,
 }
 
-impl Mcp {
+impl McpClient {
     pub fn spawn(mut command: Command) -> Self {
         let mut process = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
         Self { answers: BufReader::new(process.stdout.take().unwrap()), process, next_id: 0 }
@@ -80,13 +80,13 @@ impl Mcp {
     pub fn close(&mut self) -> ExitStatus {
         drop(self.process.stdin.take());
         self.process
-            .wait_timeout(DEADLINE)
+            .wait_timeout(HANG_TIMEOUT)
             .unwrap()
             .expect("the server exits when its stdin closes")
     }
 }
 
-impl Drop for Mcp {
+impl Drop for McpClient {
     fn drop(&mut self) {
         let _ = self.process.kill().and_then(|()| self.process.wait());
     }

@@ -7,36 +7,36 @@ use std::thread;
 use serde_json::{Value, json};
 use tiny_http::{Header, Request, Response, Server};
 
-use crate::dialect;
+use crate::model_apis;
 
 /// One answer of the model. When the script runs out, it says "Done."
 #[derive(Debug, Clone)]
-pub enum Step {
-    Say(String),
+pub enum ModelReply {
+    Text(String),
     /// Calls a tool, by the name that the agent gave it.
-    Call(String, Value),
+    ToolCall(String, Value),
     /// Runs JavaScript, as Codex's code-mode models do to call a tool.
-    Code(String),
+    RunCode(String),
     /// Never answers.
     Hang,
     /// Answers this and every later request with an HTTP error.
-    Refuse(u16),
+    HttpError(u16),
 }
 
-impl Step {
-    pub fn call(tool: &str, arguments: Value) -> Self {
-        Self::Call(tool.to_owned(), arguments)
+impl ModelReply {
+    pub fn tool_call(tool: &str, arguments: Value) -> Self {
+        Self::ToolCall(tool.to_owned(), arguments)
     }
 }
 
-pub struct Model {
+pub struct MockModel {
     server: Arc<Server>,
     state: Arc<Mutex<State>>,
 }
 
 #[derive(Default)]
 struct State {
-    script: VecDeque<Step>,
+    script: VecDeque<ModelReply>,
     requests: Vec<Value>,
     /// What an account service answers, by the end of its path.
     fixed: Vec<(&'static str, Value)>,
@@ -45,7 +45,7 @@ struct State {
     unanswered: Vec<Request>,
 }
 
-impl Model {
+impl MockModel {
     pub fn start() -> Self {
         let model =
             Self { server: Arc::new(Server::http("127.0.0.1:0").unwrap()), state: Arc::default() };
@@ -61,14 +61,14 @@ impl Model {
     }
 
     /// Sets what to answer next, and forgets the requests so far.
-    pub fn script(&self, steps: impl IntoIterator<Item = Step>) {
+    pub fn set_script(&self, steps: impl IntoIterator<Item = ModelReply>) {
         let mut state = self.state.lock().unwrap();
         state.script = steps.into_iter().collect();
         state.requests.clear();
     }
 
     /// Answers a path of an agent's account service, such as the one that reports its quota.
-    pub fn serve(&self, path_end: &'static str, answer: Value) {
+    pub fn stub_endpoint(&self, path_end: &'static str, answer: Value) {
         self.state.lock().unwrap().fixed.push((path_end, answer));
     }
 
@@ -92,7 +92,7 @@ impl Model {
     }
 }
 
-impl Drop for Model {
+impl Drop for MockModel {
     fn drop(&mut self) {
         self.server.unblock();
     }
@@ -114,7 +114,8 @@ fn answer(mut request: Request, state: &Mutex<State>) {
     {
         return respond(request, 200, "application/json", answer.to_string());
     }
-    let Some((_, dialect)) = dialect::BY_PATH.into_iter().find(|(end, _)| path.ends_with(end))
+    let Some((_, dialect)) =
+        model_apis::ENCODERS_BY_PATH.into_iter().find(|(end, _)| path.ends_with(end))
     else {
         return drop(request.respond(Response::empty(404)));
     };
@@ -137,9 +138,9 @@ fn answer(mut request: Request, state: &Mutex<State>) {
     }
     state.answered += 1;
     match step {
-        Some(Step::Hang) => return state.unanswered.push(request),
-        Some(Step::Refuse(status)) => {
-            state.script.push_front(Step::Refuse(status));
+        Some(ModelReply::Hang) => return state.unanswered.push(request),
+        Some(ModelReply::HttpError(status)) => {
+            state.script.push_front(ModelReply::HttpError(status));
             // OpenCode passes on only these words.
             let message = if status == 401 { "Invalid API key." } else { "The script says no." };
             let error = json!({
@@ -152,7 +153,7 @@ fn answer(mut request: Request, state: &Mutex<State>) {
     }
 
     let events =
-        dialect(step.unwrap_or(Step::Say("Done.".into())), &format!("id{}", state.answered));
+        dialect(step.unwrap_or(ModelReply::Text("Done.".into())), &format!("id{}", state.answered));
     let frame = |event: &Value| match (event.as_str(), event["type"].as_str()) {
         (Some(word), _) => format!("data: {word}\n\n"),
         (None, Some(kind)) => format!("event: {kind}\ndata: {event}\n\n"),

@@ -9,12 +9,12 @@ use std::time::{Duration, Instant};
 use wait_timeout::ChildExt;
 
 /// Only there to turn a hang into a failure.
-pub const DEADLINE: Duration = Duration::from_secs(180);
+pub const HANG_TIMEOUT: Duration = Duration::from_secs(180);
 
 /// Whether `condition` comes to hold.
 pub fn eventually(condition: impl Fn() -> bool) -> bool {
     let start = Instant::now();
-    while start.elapsed() < DEADLINE / 2 {
+    while start.elapsed() < HANG_TIMEOUT / 2 {
         if condition() {
             return true;
         }
@@ -23,16 +23,16 @@ pub fn eventually(condition: impl Fn() -> bool) -> bool {
     false
 }
 
-pub trait Run {
-    fn run_with_input(&mut self, input: &[u8]) -> Ran;
+pub trait RunExt {
+    fn run_with_input(&mut self, input: &[u8]) -> RunOutput;
 
-    fn run(&mut self) -> Ran {
+    fn run(&mut self) -> RunOutput {
         self.run_with_input(b"")
     }
 }
 
-impl Run for Command {
-    fn run_with_input(&mut self, input: &[u8]) -> Ran {
+impl RunExt for Command {
+    fn run_with_input(&mut self, input: &[u8]) -> RunOutput {
         let [mut stdin, stdout, stderr] = [(); 3].map(|()| tempfile::tempfile().unwrap());
         stdin.write_all(input).and_then(|()| stdin.rewind()).unwrap();
         self.stdin(stdin).stdout(stdout.try_clone().unwrap()).stderr(stderr.try_clone().unwrap());
@@ -40,9 +40,10 @@ impl Run for Command {
         let program = self.get_program().to_owned();
         let mut child =
             self.spawn().unwrap_or_else(|error| panic!("cannot start {program:?}: {error}"));
-        let in_time = child.wait_timeout(DEADLINE).unwrap().is_some();
+        let in_time = child.wait_timeout(HANG_TIMEOUT).unwrap().is_some();
         child.kill().unwrap();
-        let ran = Ran { status: child.wait().unwrap(), stdout: text(stdout), stderr: text(stderr) };
+        let ran =
+            RunOutput { status: child.wait().unwrap(), stdout: text(stdout), stderr: text(stderr) };
         assert!(in_time, "{program:?} hung:\n{ran}");
         ran
     }
@@ -55,22 +56,22 @@ fn text(mut file: File) -> String {
 }
 
 #[derive(Debug)]
-pub struct Ran {
+pub struct RunOutput {
     pub status: ExitStatus,
     pub stdout: String,
     pub stderr: String,
 }
 
-impl Ran {
+impl RunOutput {
     #[track_caller]
-    pub fn succeeded(self) -> Self {
+    pub fn assert_success(self) -> Self {
         assert!(self.status.success(), "{self}");
         self
     }
 
     /// Asserts the exit code, and that stderr holds `message`.
     #[track_caller]
-    pub fn failed(self, code: i32, message: &str) -> Self {
+    pub fn assert_failure(self, code: i32, message: &str) -> Self {
         assert!(
             self.status.code() == Some(code) && self.stderr.contains(message),
             "wanted exit {code} and {message:?}:\n{self}"
@@ -93,7 +94,7 @@ impl Ran {
     }
 }
 
-impl fmt::Display for Ran {
+impl fmt::Display for RunOutput {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(f, "{}", self.status)?;
         for (name, text) in [("stdout", &self.stdout), ("stderr", &self.stderr)] {

@@ -6,8 +6,8 @@ use std::process::{Child, Stdio};
 
 use serde_json::{Value, json};
 
-use crate::http::{Answer, proxy, send};
-use crate::{Run, World};
+use crate::http::{HttpResponse, proxy, send};
+use crate::{RunExt, World};
 
 pub const PASSWORD: &str = "correct-horse";
 
@@ -22,17 +22,17 @@ pub struct Server {
 
 impl Server {
     pub fn start() -> Self {
-        Self::on(World::embedded(), "--listen 127.0.0.1:0")
+        Self::start_in(World::with_local_store(), "--listen 127.0.0.1:0")
     }
 
-    pub fn on_postgres(database: &str) -> Self {
-        let mut world = World::embedded();
-        world.set("CYBORGY_DATABASE_URL", database);
-        world.set("CYBORGY_SECRET_KEY", "the same throwaway key on every replica");
-        Self::on(world, "--listen 127.0.0.1:0")
+    pub fn start_on_postgres(database: &str) -> Self {
+        let mut world = World::with_local_store();
+        world.set_env("CYBORGY_DATABASE_URL", database);
+        world.set_env("CYBORGY_SECRET_KEY", "the same throwaway key on every replica");
+        Self::start_in(world, "--listen 127.0.0.1:0")
     }
 
-    pub fn on(world: World, options: &str) -> Self {
+    pub fn start_in(world: World, options: &str) -> Self {
         let (process, url, output) = launch(&world, options);
         Self { process, url, world, output }
     }
@@ -53,7 +53,7 @@ impl Server {
             .command("/bin/sh")
             .args(["-c", &format!("kill -{name} {}", self.process.id())])
             .run()
-            .succeeded();
+            .assert_success();
     }
 
     pub fn kill(&mut self) {
@@ -65,26 +65,26 @@ impl Server {
     }
 
     /// A token of its first owner.
-    pub fn token(&self, options: &str) -> String {
-        self.world.ok(&format!("cyborgy tokens create {options} --direct"))
+    pub fn create_token(&self, options: &str) -> String {
+        self.world.run_ok(&format!("cyborgy tokens create {options} --direct"))
     }
 
     /// Gives its first owner the `PASSWORD`, through the link that it has printed.
-    pub fn join_as_owner(&mut self) -> Browser {
+    pub fn join_as_owner(&mut self) -> WebSession {
         let link = self.output.by_ref().lines().nth(1).unwrap().unwrap();
-        Browser::join(link.trim())
+        WebSession::accept_invite(link.trim())
     }
 
     /// Another machine, which uses this server with a new token.
-    pub fn client(&self, token_options: &str) -> World {
-        let mut world = World::embedded();
-        world.set("CYBORGY_API_URL", &self.url);
-        world.set("CYBORGY_TOKEN", self.token(token_options));
+    pub fn new_client(&self, token_options: &str) -> World {
+        let mut world = World::with_local_store();
+        world.set_env("CYBORGY_API_URL", &self.url);
+        world.set_env("CYBORGY_TOKEN", self.create_token(token_options));
         world
     }
 
     /// Sends an op as a client would.
-    pub fn post(&self, token: &str, name: &str, op: Value) -> Answer {
+    pub fn post_op(&self, token: &str, name: &str, op: Value) -> HttpResponse {
         let body = json!({"caller": {"workspace": {"id": "any", "formerly": []}}, "op": op});
         send(
             "POST",
@@ -96,7 +96,8 @@ impl Server {
 
     /// Gives its first owner a session of this many events, four to a step, and answers its id.
     pub fn record_session(&self, events: usize) -> String {
-        let (id, token) = (format!("{events:016x}"), self.token(&format!("recorder-{events}")));
+        let (id, token) =
+            (format!("{events:016x}"), self.create_token(&format!("recorder-{events}")));
         let lease = json!({"session": id, "epoch": 1, "key": "k"});
         let step = |number: usize| {
             [
@@ -114,13 +115,13 @@ impl Server {
         let open = json!({"lease": lease, "kind": "pipeline", "title": "Long", "folder": "/"});
         let record = json!({
             "lease": lease,
-            "first": 0,
+            "offset": 0,
             "events": Vec::from_iter((0..events / 4).flat_map(step)),
         });
         assert_eq!(
             [
-                self.post(&token, "sessions/open", open).status,
-                self.post(&token, "sessions/record", record).status
+                self.post_op(&token, "sessions/open", open).status,
+                self.post_op(&token, "sessions/record", record).status
             ],
             [200; 2]
         );
@@ -128,11 +129,12 @@ impl Server {
     }
 
     /// Invites a member, who then logs in on `world`.
-    pub fn add_member(&self, name: &str, world: &World) -> Browser {
-        let browser =
-            Browser::join(&self.world.ok(&format!("cyborgy users invite {name} --direct")));
+    pub fn add_member(&self, name: &str, world: &World) -> WebSession {
+        let browser = WebSession::accept_invite(
+            &self.world.run_ok(&format!("cyborgy users invite {name} --direct")),
+        );
         let (is_logged_in, said) =
-            browser.decide(world, &format!("cyborgy login {}", self.url), "approve");
+            browser.run_device_login(world, &format!("cyborgy login {}", self.url), "approve");
         assert!(is_logged_in, "{said}");
         browser
     }
@@ -141,7 +143,7 @@ impl Server {
 fn launch(world: &World, options: &str) -> (Child, String, BufReader<std::process::ChildStdout>) {
     let log = File::options().create(true).append(true).open(world.path("serve.log")).unwrap();
     let mut process = world
-        .line(&format!("cyborgy serve {options}"))
+        .command_line(&format!("cyborgy serve {options}"))
         .stdout(Stdio::piped())
         .stderr(log)
         .spawn()
@@ -164,7 +166,7 @@ impl Drop for Server {
 /// Makes an empty database in the PostgreSQL that `scripts/test` has started, and answers its URL.
 pub fn new_database() -> String {
     let (world, folder) = (
-        World::embedded(),
+        World::with_local_store(),
         std::env::var("CYBORGY_TEST_POSTGRES").expect("scripts/test starts PostgreSQL"),
     );
     let name = format!(
@@ -175,21 +177,23 @@ pub fn new_database() -> String {
         .command("/usr/bin/createdb")
         .args(["--host", &folder, "--username", "postgres", &name])
         .run()
-        .succeeded();
+        .assert_success();
     format!("postgres://postgres@localhost/{name}?host={folder}")
 }
 
 /// Stops that PostgreSQL with no checkpoint, and waits until it has recovered.
 pub fn crash_postgres() {
     let script = std::env::var("CYBORGY_TEST_POSTGRES").unwrap() + "/crash";
-    std::process::Command::new("/bin/bash").arg(script).current_dir("/").run().succeeded();
+    std::process::Command::new("/bin/bash").arg(script).current_dir("/").run().assert_success();
 }
 
 /// The servers that `$CYBORGY_TEST_BACKEND` asks every world to use, and their one address.
-pub(crate) fn for_every_world() -> Option<(Vec<Server>, String)> {
+pub(crate) fn start_backend_from_env() -> Option<(Vec<Server>, String)> {
     let servers = match &*std::env::var("CYBORGY_TEST_BACKEND").ok()? {
         "sqlite" => vec![Server::start()],
-        "postgres" => Vec::from([&new_database(); 2].map(|database| Server::on_postgres(database))),
+        "postgres" => {
+            Vec::from([&new_database(); 2].map(|database| Server::start_on_postgres(database)))
+        }
         other => panic!("there is no backend named {other}"),
     };
     let url = match &servers[..] {
@@ -200,31 +204,31 @@ pub(crate) fn for_every_world() -> Option<(Vec<Server>, String)> {
 }
 
 /// Someone who is signed in to a server's pages.
-pub struct Browser {
+pub struct WebSession {
     pub cookie: String,
 }
 
-impl Browser {
-    pub fn join(link: &str) -> Self {
-        Self::from(&send("POST", link, &[], &format!("password={PASSWORD}")))
+impl WebSession {
+    pub fn accept_invite(link: &str) -> Self {
+        Self::from_login_response(&send("POST", link, &[], &format!("password={PASSWORD}")))
     }
 
-    pub fn from(signed_in: &Answer) -> Self {
+    pub fn from_login_response(signed_in: &HttpResponse) -> Self {
         assert_eq!(signed_in.status, 303, "{signed_in:?}");
         Self { cookie: signed_in.header("set-cookie").split(';').next().unwrap().to_owned() }
     }
 
-    pub fn send(&self, method: &str, url: &str, form: &str) -> Answer {
+    pub fn send(&self, method: &str, url: &str, form: &str) -> HttpResponse {
         send(method, url, &[("Cookie", &self.cookie)], form)
     }
 
     /// Runs a `cyborgy login`, and presses a button on its page. Answers whether it succeeded, and what it said.
-    pub fn decide(&self, world: &World, login: &str, decision: &str) -> (bool, String) {
+    pub fn run_device_login(&self, world: &World, login: &str, decision: &str) -> (bool, String) {
         let mut login =
-            world.line(login).stdin(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap();
+            world.command_line(login).stdin(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap();
         let (mut stderr, mut said) = (BufReader::new(login.stderr.take().unwrap()), String::new());
         stderr.read_line(&mut said).unwrap();
-        self.press(
+        self.submit_login_decision(
             said.trim_end().strip_prefix("Open ").unwrap_or_else(|| panic!("{said}")),
             decision,
         );
@@ -232,12 +236,12 @@ impl Browser {
         (login.wait().unwrap().success(), said)
     }
 
-    pub fn press(&self, link: &str, decision: &str) {
+    pub fn submit_login_decision(&self, link: &str, decision: &str) {
         let page = self.send("GET", link, "");
         let form = format!(
             "proof={}&user_code={}&decision={decision}",
-            page.field("proof"),
-            page.field("user_code")
+            page.form_field("proof"),
+            page.form_field("user_code")
         );
         assert_eq!(self.send("POST", link.split('?').next().unwrap(), &form).status, 200);
     }

@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex};
 
 use wait_timeout::ChildExt;
 
-use crate::run::{DEADLINE, eventually};
+use crate::run::{HANG_TIMEOUT, eventually};
 
 pub struct Terminal {
     process: Child,
@@ -46,7 +46,7 @@ impl Terminal {
 
     /// Waits for `text` to be shown, and then types `keys`.
     #[track_caller]
-    pub fn after(&mut self, text: &str, keys: &str) {
+    pub fn wait_and_type(&mut self, text: &str, keys: &str) {
         assert!(
             eventually(|| self.unseen.lock().unwrap().contains(text)),
             "no {text:?} in {:?}",
@@ -58,7 +58,7 @@ impl Terminal {
     }
 
     pub fn exit_code(&mut self) -> Option<i32> {
-        self.process.wait_timeout(DEADLINE).unwrap()?.code()
+        self.process.wait_timeout(HANG_TIMEOUT).unwrap()?.code()
     }
 }
 

@@ -4,7 +4,7 @@ use std::io::{BufRead, BufReader, Write};
 use std::net::TcpStream;
 use std::process::{Child, Stdio};
 
-use crate::http::{Answer, send};
+use crate::http::{HttpResponse, send};
 use crate::{Server, World};
 
 pub struct Tunnel {
@@ -13,9 +13,9 @@ pub struct Tunnel {
 }
 
 impl World {
-    pub fn tunnel(&self, args: &str) -> Tunnel {
+    pub fn open_tunnel(&self, args: &str) -> Tunnel {
         let mut process = self
-            .line(&format!("cyborgy tunnel open {args}"))
+            .command_line(&format!("cyborgy tunnel open {args}"))
             .stdout(Stdio::piped())
             .stderr(Stdio::null())
             .spawn()
@@ -41,7 +41,7 @@ impl Tunnel {
         path: &str,
         headers: &[(&str, &str)],
         body: &str,
-    ) -> Answer {
+    ) -> HttpResponse {
         send(
             method,
             &format!("{}{path}", through.url),

@@ -6,12 +6,12 @@ use std::thread;
 use serde_json::{Value, json};
 use tiny_http::{Response, Server};
 
-pub struct Verifier {
+pub struct MockVerifier {
     server: Arc<Server>,
     requests: Arc<Mutex<Vec<Value>>>,
 }
 
-impl Verifier {
+impl MockVerifier {
     /// Each answer is an HTTP status, `approve`, `block`, or any other text to say. The last repeats.
     pub fn start(answers: &'static [&'static str]) -> Self {
         let verifier = Self {
@@ -63,7 +63,7 @@ impl Verifier {
     }
 }
 
-impl Drop for Verifier {
+impl Drop for MockVerifier {
     fn drop(&mut self) {
         self.server.unblock();
     }

@@ -10,7 +10,7 @@ use std::process::Command;
 use serde_json::Value;
 use tempfile::TempDir;
 
-use crate::{Mcp, Ran, Run, Server, Terminal, server};
+use crate::{McpClient, RunExt, RunOutput, Server, Terminal, server};
 
 const ENTRY_POINTS: [&str; 6] =
     ["cybervisor", "cybo", "cyborgy", "cyborgy-dev", "cyborgy-mcp", "cyborgy-mcp-dev"];
@@ -25,7 +25,7 @@ pub fn binary() -> PathBuf {
 }
 
 /// A path in the checkout. It is not compiled in, as checkouts share their build output.
-pub fn project(relative: &str) -> PathBuf {
+pub fn repo_path(relative: &str) -> PathBuf {
     Path::new(&std::env::var_os("CARGO_MANIFEST_DIR").expect("run this through cargo test"))
         .join(relative)
 }
@@ -47,30 +47,30 @@ impl Default for World {
 impl World {
     /// It uses a server if `$CYBORGY_TEST_BACKEND` says so, and thus a scenario runs three ways.
     pub fn new() -> Self {
-        let mut world = Self::embedded();
-        if let Some((servers, url)) = server::for_every_world() {
-            world.set("CYBORGY_API_URL", url);
-            world.set("CYBORGY_TOKEN", servers[0].token("scenario --full"));
+        let mut world = Self::with_local_store();
+        if let Some((servers, url)) = server::start_backend_from_env() {
+            world.set_env("CYBORGY_API_URL", url);
+            world.set_env("CYBORGY_TOKEN", servers[0].create_token("scenario --full"));
             world.servers = servers;
         }
         world
     }
 
     /// Its paths have a space and an accent, as users' paths do.
-    pub fn embedded() -> Self {
+    pub fn with_local_store() -> Self {
         let root = TempDir::with_prefix_in("wörld ", std::env::temp_dir().canonicalize().unwrap())
             .unwrap();
         let mut world =
             Self { cwd: PathBuf::new(), root, vars: BTreeMap::new(), servers: Vec::new() };
         for (name, folder) in [("HOME", "home"), ("PATH", "bin"), ("TMPDIR", "tmp")] {
             fs::create_dir(world.path(folder)).unwrap();
-            world.set(name, world.path(folder));
+            world.set_env(name, world.path(folder));
         }
-        world.set("LANG", "C.UTF-8");
+        world.set_env("LANG", "C.UTF-8");
         for name in ENTRY_POINTS {
-            world.link(&format!("bin/{name}"), binary());
+            world.symlink(&format!("bin/{name}"), binary());
         }
-        world.enter("app");
+        world.enter_dir("app");
         world
     }
 
@@ -78,11 +78,11 @@ impl World {
         self.root.path().join(relative)
     }
 
-    pub fn set(&mut self, name: &str, value: impl Into<OsString>) {
+    pub fn set_env(&mut self, name: &str, value: impl Into<OsString>) {
         self.vars.insert(name.to_owned(), value.into());
     }
 
-    pub fn unset(&mut self, name: &str) {
+    pub fn unset_env(&mut self, name: &str) {
         self.vars.remove(name);
     }
 
@@ -91,7 +91,7 @@ impl World {
     }
 
     /// Makes a folder, and runs later commands in it.
-    pub fn enter(&mut self, folder: &str) {
+    pub fn enter_dir(&mut self, folder: &str) {
         self.cwd = self.path(folder);
         fs::create_dir_all(&self.cwd).unwrap();
     }
@@ -108,7 +108,7 @@ impl World {
         fs::read_to_string(&path).unwrap_or_else(|error| panic!("{}: {error}", path.display()))
     }
 
-    pub fn link(&self, relative: &str, target: impl AsRef<Path>) {
+    pub fn symlink(&self, relative: &str, target: impl AsRef<Path>) {
         let path = self.path(relative);
         fs::create_dir_all(path.parent().unwrap()).unwrap();
         symlink(target, path).unwrap();
@@ -123,16 +123,16 @@ impl World {
     }
 
     /// Puts `tests/rig/stand-in` on PATH under an agent's name.
-    pub fn stand_in(&self, agent: &str) {
-        self.link(&format!("bin/{agent}"), project("tests/rig/stand-in"));
+    pub fn install_stand_in(&self, agent: &str) {
+        self.symlink(&format!("bin/{agent}"), repo_path("tests/rig/stand-in"));
     }
 
     /// Puts a shell script on PATH. A child writes it: a file that one of our threads had open
     /// while another forked could not be run.
-    pub fn script(&self, name: &str, body: &str) {
+    pub fn install_script(&self, name: &str, body: &str) {
         let mut install = self.command("/usr/bin/install");
         install.arg(self.write("script", format!("#!/bin/sh\nPATH=$PATH:/usr/bin:/bin\n{body}\n")));
-        install.arg(self.path("bin").join(name)).run().succeeded();
+        install.arg(self.path("bin").join(name)).run().assert_success();
     }
 
     /// Makes `cyborgy` a link to a copy outside the build folder, as an installation is.
@@ -142,18 +142,18 @@ impl World {
             .arg(binary())
             .arg(self.path("opt/cyborgy-1.0"))
             .run()
-            .succeeded();
+            .assert_success();
         fs::remove_file(self.path("bin/cyborgy")).unwrap();
-        self.link("bin/cyborgy", "../opt/cyborgy-1.0");
+        self.symlink("bin/cyborgy", "../opt/cyborgy-1.0");
     }
 
     /// The command lines of the running processes that have this world's home.
     pub fn processes(&self) -> Vec<String> {
-        self.process_folders().iter().map(|process| read_lossily(process.join("cmdline"))).collect()
+        self.proc_dirs().iter().map(|process| read_lossily(process.join("cmdline"))).collect()
     }
 
     /// Their folders under `/proc`.
-    pub fn process_folders(&self) -> Vec<PathBuf> {
+    pub fn proc_dirs(&self) -> Vec<PathBuf> {
         let home = format!("HOME={}\0", self.path("home").display());
         let all = fs::read_dir("/proc").unwrap().map(|entry| entry.unwrap().path());
         all.filter(|process| read_lossily(process.join("environ")).contains(&home)).collect()
@@ -166,7 +166,7 @@ impl World {
     }
 
     /// A command line, split as a shell would where it has only spaces and single quotes.
-    pub fn line(&self, line: &str) -> Command {
+    pub fn command_line(&self, line: &str) -> Command {
         let parts = line.split('\'').enumerate();
         let mut words = parts.flat_map(|(index, part)| {
             if index % 2 == 1 { vec![part] } else { part.split_whitespace().collect() }
@@ -177,37 +177,37 @@ impl World {
     }
 
     /// Runs a command line, with this world's folder shown as `[WORLD]` in its output.
-    pub fn run(&self, line: &str) -> Ran {
-        let ran = self.line(line).run();
+    pub fn run(&self, line: &str) -> RunOutput {
+        let ran = self.command_line(line).run();
         let mask = |text: String| text.replace(self.root.path().to_str().unwrap(), "[WORLD]");
-        Ran { stdout: mask(ran.stdout), stderr: mask(ran.stderr), ..ran }
+        RunOutput { stdout: mask(ran.stdout), stderr: mask(ran.stderr), ..ran }
     }
 
     /// The stdout of a command line that has to succeed, without its last newline.
     #[track_caller]
-    pub fn ok(&self, line: &str) -> String {
-        self.line(line).run().succeeded().stdout.trim_end().to_owned()
+    pub fn run_ok(&self, line: &str) -> String {
+        self.command_line(line).run().assert_success().stdout.trim_end().to_owned()
     }
 
     #[track_caller]
-    pub fn json(&self, line: &str) -> Value {
-        serde_json::from_str(&self.ok(&format!("{line} --json"))).unwrap()
+    pub fn run_json(&self, line: &str) -> Value {
+        serde_json::from_str(&self.run_ok(&format!("{line} --json"))).unwrap()
     }
 
     /// One field of each object that a command lists.
     #[track_caller]
-    pub fn column(&self, line: &str, field: &str) -> Vec<String> {
-        let rows = self.json(line);
+    pub fn json_column(&self, line: &str, field: &str) -> Vec<String> {
+        let rows = self.run_json(line);
         rows.as_array().unwrap().iter().map(|row| row[field].as_str().unwrap().to_owned()).collect()
     }
 
-    pub fn terminal(&self, line: &str) -> Terminal {
-        Terminal::open(&self.line(line))
+    pub fn spawn_terminal(&self, line: &str) -> Terminal {
+        Terminal::open(&self.command_line(line))
     }
 
     /// An initialized connection to `cyborgy-mcp`.
-    pub fn mcp(&self) -> Mcp {
-        let mut mcp = Mcp::spawn(self.command("cyborgy-mcp"));
+    pub fn connect_mcp(&self) -> McpClient {
+        let mut mcp = McpClient::spawn(self.command("cyborgy-mcp"));
         mcp.initialize("2025-11-25");
         mcp
     }

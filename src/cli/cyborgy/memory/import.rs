@@ -5,11 +5,11 @@ use std::path::{Path, PathBuf};
 use clap::Args;
 use serde::Serialize;
 
-use crate::backend::Site;
-use crate::cli::ui::{Format, Ui};
+use crate::backend::AppContext;
+use crate::cli::ui::{OutputFormat, Ui};
 use crate::error::{Error, Result};
 use crate::model::mask::Secrets;
-use crate::model::memory::{Note, Scope};
+use crate::model::memory::{MemoryScope, NewNote};
 use crate::model::{limits, note_file, text};
 use crate::ops::memory::RememberAll;
 use crate::sys::fs;
@@ -24,12 +24,12 @@ pub struct ImportArgs {
     files: Vec<PathBuf>,
     /// Keep them for this workspace (the default), or for you everywhere
     #[arg(long)]
-    scope: Option<Scope>,
+    scope: Option<MemoryScope>,
     /// Add a word to find them by; repeatable
     #[arg(long = "tag", value_name = "TAG")]
     tags: Vec<String>,
     #[command(flatten)]
-    format: Format,
+    format: OutputFormat,
 }
 
 #[derive(Serialize)]
@@ -39,7 +39,7 @@ struct Imported {
     new: usize,
 }
 
-pub async fn run(args: ImportArgs, site: &Site, ui: &Ui) -> Result<()> {
+pub async fn run(args: ImportArgs, site: &AppContext, ui: &Ui) -> Result<()> {
     // Every file is read before any is stored, so that a mistake imports nothing.
     let secrets = site.env.secrets();
     let read = |path: &PathBuf| {
@@ -57,11 +57,11 @@ pub async fn run(args: ImportArgs, site: &Site, ui: &Ui) -> Result<()> {
         ui.status(format!("{name}: {}, {new} new", text::plural(notes.len(), "note")));
         report.push(Imported { name, notes: notes.len(), new });
     }
-    ui.json(args.format, &report)
+    ui.json_if_requested(args.format, &report)
 }
 
-fn read(path: &Path, args: &ImportArgs, secrets: &Secrets) -> Result<Vec<Note>> {
-    let source = fs::read_text(path, limits::IMPORT)?;
+fn read(path: &Path, args: &ImportArgs, secrets: &Secrets) -> Result<Vec<NewNote>> {
+    let source = fs::read_text(path, limits::IMPORT_FILE_BYTES)?;
     let extension = path.extension().unwrap_or_default().to_string_lossy().to_lowercase();
     let notes = match extension.as_str() {
         "jsonl" | "ndjson" | "json" => note_file::from_json_lines(&source),
@@ -73,12 +73,12 @@ fn read(path: &Path, args: &ImportArgs, secrets: &Secrets) -> Result<Vec<Note>> 
         _ => Err(Error::invalid("it is neither Markdown nor JSON Lines")
             .hint("if it is, end its name in `.md` or `.jsonl`")),
     };
-    let with_options = |mut note: Note| {
+    let with_options = |mut note: NewNote| {
         note.scope = args.scope.or(note.scope);
         note.tags.extend(args.tags.iter().cloned());
         note.masked(secrets).normalized()
     };
     notes
         .and_then(|notes| notes.into_iter().map(with_options).collect())
-        .map_err(|error| error.within(path.display()))
+        .map_err(|error| error.with_context(path.display()))
 }

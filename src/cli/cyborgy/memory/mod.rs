@@ -8,13 +8,15 @@ use clap::{ArgGroup, Args, Subcommand};
 use serde_json::json;
 
 use super::comma_separated;
-use crate::backend::Site;
-use crate::cli::ui::{Format, Ui};
+use crate::backend::AppContext;
+use crate::cli::ui::{OutputFormat, Ui};
 use crate::error::Result;
 use crate::launch;
-use crate::model::memory::{Memory, Note, Scope};
+use crate::model::memory::{Memory, MemoryScope, NewNote};
 use crate::model::{limits, text};
-use crate::ops::memory::{EditMemory, Forget, ListMemories, Purge, Recall, Remember, Restore};
+use crate::ops::memory::{
+    EditMemory, ForgetMemory, ListMemories, PurgeMemory, Recall, Remember, RestoreMemory,
+};
 use crate::sys::fs;
 
 /// How much of a note a table shows.
@@ -34,13 +36,13 @@ pub enum Command {
     /// Forget a note; it can be restored for 30 days
     Forget {
         #[command(flatten)]
-        note: IdArgs,
+        note: NoteIdArgs,
         /// Erase it for good, also if it was forgotten before
         #[arg(long)]
         purge: bool,
     },
     /// Bring back a forgotten or replaced note
-    Restore(IdArgs),
+    Restore(NoteIdArgs),
     /// Store the notes in Markdown or JSON Lines files
     Import(import::ImportArgs),
 }
@@ -52,7 +54,7 @@ pub struct AddArgs {
     text: String,
     /// Keep it for this workspace (the default), or for you everywhere
     #[arg(long)]
-    scope: Option<Scope>,
+    scope: Option<MemoryScope>,
     /// Add a word to find it by; repeatable
     #[arg(long = "tag", value_name = "TAG")]
     tags: Vec<String>,
@@ -63,7 +65,7 @@ pub struct AddArgs {
     #[arg(long, value_name = "ID")]
     replaces: Option<String>,
     #[command(flatten)]
-    format: Format,
+    format: OutputFormat,
 }
 
 #[derive(Debug, Args)]
@@ -82,14 +84,14 @@ pub struct SearchArgs {
     ]
     limit: u32,
     #[command(flatten)]
-    format: Format,
+    format: OutputFormat,
 }
 
 #[derive(Debug, Args)]
 pub struct ListArgs {
     /// Show only this scope
     #[arg(long)]
-    scope: Option<Scope>,
+    scope: Option<MemoryScope>,
     /// Show the notes that can be restored
     #[arg(long)]
     forgotten: bool,
@@ -97,7 +99,7 @@ pub struct ListArgs {
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
     limit: Option<u32>,
     #[command(flatten)]
-    format: Format,
+    format: OutputFormat,
 }
 
 #[derive(Debug, Args)]
@@ -111,7 +113,7 @@ pub struct EditArgs {
     text: Option<String>,
     /// Move it to this scope
     #[arg(long, group = "change")]
-    scope: Option<Scope>,
+    scope: Option<MemoryScope>,
     /// Replace its tags; repeatable, and `--tag ''` leaves none
     #[arg(long = "tag", value_name = "TAG", group = "change")]
     tags: Option<Vec<String>>,
@@ -122,27 +124,27 @@ pub struct EditArgs {
     #[arg(long, group = "change", conflicts_with = "pin")]
     unpin: bool,
     #[command(flatten)]
-    format: Format,
+    format: OutputFormat,
 }
 
 #[derive(Debug, Args)]
-pub struct IdArgs {
+pub struct NoteIdArgs {
     /// The note's id
     id: String,
     #[command(flatten)]
-    format: Format,
+    format: OutputFormat,
 }
 
-pub async fn run(command: Command, site: &Site, ui: &Ui) -> Result<()> {
+pub async fn run(command: Command, site: &AppContext, ui: &Ui) -> Result<()> {
     let confirm = |format, memory: Memory, status: String| {
         ui.status(status);
-        ui.json(format, &memory)
+        ui.json_if_requested(format, &memory)
     };
-    super::workspace::warn_of_change(site, ui).await?;
+    super::workspace::warn_if_workspace_changed(site, ui).await?;
     let secrets = site.env.secrets();
     match command {
         Command::Add(AddArgs { text, scope, tags, pin, replaces, format }) => {
-            let note = Note {
+            let note = NewNote {
                 text: text_or_stdin(text)?,
                 scope,
                 tags: tags.into_iter().collect(),
@@ -181,24 +183,24 @@ pub async fn run(command: Command, site: &Site, ui: &Ui) -> Result<()> {
             let status = format!("Changed {id}.");
             confirm(
                 format,
-                site.call(EditMemory { basis: None, id, text, scope, tags, pinned }).await?,
+                site.call(EditMemory { base_digest: None, id, text, scope, tags, pinned }).await?,
                 status,
             )
         }
-        Command::Forget { note: IdArgs { id, format }, purge: true } => {
-            site.call(Purge { id: id.clone() }).await?;
+        Command::Forget { note: NoteIdArgs { id, format }, purge: true } => {
+            site.call(PurgeMemory { id: id.clone() }).await?;
             launch::discard_cached_notes(site)?;
             ui.status(format!("Erased {id}, with its earlier versions. A session or an agent's own transcript that quotes it still does."));
-            ui.json(format, &json!({"id": id, "purged": true}))
+            ui.json_if_requested(format, &json!({"id": id, "purged": true}))
         }
-        Command::Forget { note: IdArgs { id, format }, purge: false } => {
+        Command::Forget { note: NoteIdArgs { id, format }, purge: false } => {
             let status =
                 format!("Forgot {id}. For 30 days, `cyborgy memory restore {id}` brings it back.");
-            confirm(format, site.call(Forget { id }).await?, status)
+            confirm(format, site.call(ForgetMemory { id }).await?, status)
         }
-        Command::Restore(IdArgs { id, format }) => {
+        Command::Restore(NoteIdArgs { id, format }) => {
             let status = format!("Restored {id}.");
-            confirm(format, site.call(Restore { id }).await?, status)
+            confirm(format, site.call(RestoreMemory { id }).await?, status)
         }
         Command::Import(args) => import::run(args, site, ui).await,
     }
@@ -206,7 +208,7 @@ pub async fn run(command: Command, site: &Site, ui: &Ui) -> Result<()> {
 
 fn text_or_stdin(text: String) -> Result<String> {
     if text == "-" {
-        fs::read_text_from(std::io::stdin(), Path::new("stdin"), limits::MEMORY)
+        fs::read_text_from(std::io::stdin(), Path::new("stdin"), limits::NOTE_BYTES)
     } else {
         Ok(text)
     }
@@ -214,11 +216,11 @@ fn text_or_stdin(text: String) -> Result<String> {
 
 fn table(ui: &Ui, memories: &[Memory], when_empty: &str) -> Result<()> {
     let rows = memories.iter().map(|memory| {
-        let marks = [(memory.pinned, "pinned"), (memory.scope == Scope::User, "user")];
+        let marks = [(memory.pinned, "pinned"), (memory.scope == MemoryScope::User, "user")];
         let marks =
             marks.into_iter().filter(|(applies, _)| *applies).map(|(_, mark)| mark.to_owned());
         let marks = comma_separated(marks.chain(memory.tags.iter().map(|tag| format!("#{tag}"))));
-        let note = text::shorten(&text::one_line(&memory.text), TEXT_CHARS).into_owned();
+        let note = text::truncate(&text::one_line(&memory.text), TEXT_CHARS).into_owned();
         [
             memory.id.clone(),
             memory.created_at.strftime("%F").to_string(),

@@ -1,19 +1,19 @@
 //! Sessions, for people to read.
 
 use crate::cli::Ui;
-use crate::cli::console::describe;
+use crate::cli::console::format_tool_call;
 use crate::cli::cyborgy::comma_separated;
 use crate::error::Result;
-use crate::model::session::{self, Approval, Kind, Native, Session};
+use crate::model::session::{self, ApprovalPolicy, NativeConversation, Session, SessionKind};
 use crate::model::text;
 
-pub fn table(sessions: &[Session], ui: &Ui) -> Result<()> {
+pub fn print_table(sessions: &[Session], ui: &Ui) -> Result<()> {
     let rows = sessions.iter().map(|session| {
         [
             session.id.clone(),
-            session.state().to_owned(),
-            session.plan.agent.clone(),
-            worker(session).to_owned(),
+            session.status_label().to_owned(),
+            session.settings.agent.clone(),
+            worker_label(session).to_owned(),
             session.updated_at.strftime("%F %R").to_string(),
             session.title.clone(),
         ]
@@ -26,26 +26,29 @@ pub fn table(sessions: &[Session], ui: &Ui) -> Result<()> {
     )
 }
 
-pub fn one(session: &Session, ui: &Ui) -> Result<()> {
-    let Session { id, plan, .. } = session;
+pub fn print_details(session: &Session, ui: &Ui) -> Result<()> {
+    let Session { id, settings: plan, .. } = session;
     let only_if = |is_so: bool, text: String| if is_so { text } else { String::new() };
     let in_worktree = plan.has_worktree && session.work_folder.is_some();
     ui.fields(&[
         ("Session", id.clone()),
         ("Title", session.title.clone()),
-        ("Status", session.state().to_owned()),
+        ("Status", session.status_label().to_owned()),
         ("Last turn", session.known_outcome().map(ToString::to_string).unwrap_or_default()),
         ("Agent", plan.agent.clone()),
         ("Model", only_if(plan.model != Default::default(), plan.model.label())),
         ("Fallbacks", comma_separated(&plan.fallbacks)),
         ("Cybo", comma_separated(&plan.cybo)),
         ("Role", comma_separated(&plan.role)),
-        ("Approvals", only_if(plan.approve == Approval::All, "all are allowed".to_owned())),
-        ("Worker", worker(session).to_owned()),
+        (
+            "Approvals",
+            only_if(plan.approval_policy == ApprovalPolicy::All, "all are allowed".to_owned()),
+        ),
+        ("Worker", worker_label(session).to_owned()),
         ("Folder", plan.folder.clone()),
         ("Worktree", only_if(in_worktree, comma_separated(&session.work_folder))),
-        ("Branch", only_if(in_worktree, session::branch(id))),
-        ("Turns", session.turns.to_string()),
+        ("Branch", only_if(in_worktree, session::branch_name(id))),
+        ("Turns", session.turn_count.to_string()),
         (
             "Context",
             session
@@ -55,31 +58,34 @@ pub fn one(session: &Session, ui: &Ui) -> Result<()> {
                 .unwrap_or_default(),
         ),
         ("Cost", session.cost_usd.map(|cost| format!("${cost:.2}")).unwrap_or_default()),
-        ("Updated", text::time(session.updated_at)),
+        ("Updated", text::format_time(session.updated_at)),
     ])?;
     if let Some(held) = session.describe_held() {
         ui.line(format!(
             "\nWaiting for you: {held}\n  {}",
-            ui.respell(&super::follow::how_to_release(id))
+            ui.rewrite_commands(&super::follow::release_hint(id))
         ))?;
     }
     session.approvals.iter().try_for_each(|request| {
-        ui.line(format!("\nWaiting for you: {}", describe(&request.tool, &request.input)))?;
-        ui.line(ui.respell(&format!("  Allow it: `cyborgy sessions approve {id} {}`", request.id)))
+        ui.line(format!("\nWaiting for you: {}", format_tool_call(&request.tool, &request.input)))?;
+        ui.line(ui.rewrite_commands(&format!(
+            "  Allow it: `cyborgy sessions approve {id} {}`",
+            request.id
+        )))
     })
 }
 
 /// Or else what runs the session.
-pub fn worker(session: &Session) -> &str {
-    match (session.kind, &session.plan.worker) {
-        (Kind::Worker, place) => place.as_ref().map_or("", |place| &place.name),
-        (Kind::Launch, _) => "(launch)",
-        (Kind::Pipeline, _) => "(pipeline)",
+pub fn worker_label(session: &Session) -> &str {
+    match (session.kind, &session.settings.worker) {
+        (SessionKind::Worker, place) => place.as_ref().map_or("", |place| &place.name),
+        (SessionKind::Launch, _) => "(launch)",
+        (SessionKind::Pipeline, _) => "(pipeline)",
     }
 }
 
-fn context(native: &Native, limit: Option<u64>) -> String {
+fn context(native: &NativeConversation, limit: Option<u64>) -> String {
     let about = if native.context_used.is_none() { "about " } else { "" };
     let of = limit.or(native.context_size).map(|size| format!(" of {size}")).unwrap_or_default();
-    format!("{about}{}{of} tokens", native.tokens())
+    format!("{about}{}{of} tokens", native.context_tokens())
 }

@@ -3,20 +3,20 @@
 use clap::Args;
 use serde_json::json;
 
-use super::follow::{self, Until};
-use super::{PATIENCE, Which, show};
+use super::follow::{self, FollowUntil};
+use super::{RETRY_TIMEOUT, SessionIdArgs, show};
 use crate::agent::Engine;
-use crate::backend::{Client, Site};
-use crate::cli::ui::{Format, Ui};
+use crate::backend::{AppContext, BackendClient};
+use crate::cli::ui::{OutputFormat, Ui};
 use crate::cli::{Exit, engine_parser, stdin};
 use crate::error::{Error, Result};
 use crate::model::cybo::ModelChoice;
 use crate::model::name::Name;
-use crate::model::session::{Approval, Task};
+use crate::model::session::{ApprovalPolicy, TurnTask};
 use crate::model::text;
-use crate::model::worker::Typed;
+use crate::model::worker::FolderArg;
 use crate::ops::cybos::{self, FindCybo};
-use crate::ops::sessions::{ReadEvents, SendTurn, StartSession, Wish};
+use crate::ops::sessions::{ReadEvents, SendTurn, StartSession, TurnOverrides};
 use crate::sys::{self, caller, fs};
 
 #[derive(Debug, Args)]
@@ -48,7 +48,7 @@ pub struct SpawnArgs {
 #[derive(Debug, Args)]
 pub struct SendArgs {
     #[command(flatten)]
-    which: Which,
+    session: SessionIdArgs,
     /// What the agent is to do next; `-` reads it from stdin
     #[arg(value_name = "PROMPT", required = true)]
     words: Vec<String>,
@@ -71,7 +71,7 @@ struct Setup {
     worktree: bool,
     /// Wait for you before the agent uses a tool that can change something, or allow all
     #[arg(long, value_name = "POLICY", default_value = "ask")]
-    approve: Approval,
+    approve: ApprovalPolicy,
     /// An agent to take over at a usage limit; repeat it for more
     #[arg(long, value_name = "AGENT", value_parser = engine_parser())]
     fallback: Vec<Engine>,
@@ -95,12 +95,12 @@ struct TurnArgs {
     #[arg(long)]
     wait: bool,
     #[command(flatten)]
-    format: Format,
+    format: OutputFormat,
 }
 
 pub async fn start(
     StartArgs { words, agent, setup }: StartArgs,
-    site: &Site,
+    site: &AppContext,
     ui: &Ui,
 ) -> Result<Exit> {
     let wish = setup.turn.wish(agent, site)?;
@@ -109,39 +109,49 @@ pub async fn start(
 
 pub async fn spawn(
     SpawnArgs { slug, words, agent, setup }: SpawnArgs,
-    site: &Site,
+    site: &AppContext,
     ui: &Ui,
 ) -> Result<Exit> {
     if words.is_empty() && setup.turn.wait {
         return Err(Error::usage("there is no turn to wait for")
             .hint("give a prompt, or leave out `--wait`"));
     }
-    let cybo =
-        site.call(FindCybo { slug: slug.clone() }).await?.ok_or_else(|| cybos::missing(&slug))?;
-    let engine = agent.map_or_else(|| Engine::of(Some(&cybo)), Ok)?;
+    let cybo = site
+        .call(FindCybo { slug: slug.clone() })
+        .await?
+        .ok_or_else(|| cybos::not_found_error(&slug))?;
+    let engine = agent.map_or_else(|| Engine::for_cybo(Some(&cybo)), Ok)?;
     let mut wish = setup.turn.wish(engine, site)?;
-    wish.model = wish.model.or_else(|| Some(crate::cli::cybo_model(&cybo, engine, ui)));
+    wish.model = wish.model.or_else(|| Some(crate::cli::cybo_model_or_default(&cybo, engine, ui)));
     let prompt = (!words.is_empty()).then(|| prompt(&words, ui)).transpose()?;
     setup.begin(wish, Some(slug), prompt, site, ui).await
 }
 
 pub async fn send(
-    SendArgs { which, words, agent, turn: args }: SendArgs,
-    site: &Site,
+    SendArgs { session: which, words, agent, turn: args }: SendArgs,
+    site: &AppContext,
     ui: &Ui,
 ) -> Result<Exit> {
     let prompt = prompt(&words, ui)?;
     let masked_prompt = masked(&prompt, site);
-    let task = Task::Prompt(prompt);
+    let task = TurnTask::Prompt(prompt);
     let client = &site.client()?;
-    let session = which.find(client).await?;
-    let engine = agent.or(session.plan.agent.parse().ok()).unwrap_or(Engine::Mock);
-    let wish =
-        Wish { agent: agent.map(|agent| agent.name().to_owned()), ..args.wish(engine, site)? };
+    let session = which.fetch_session(client).await?;
+    let engine = agent.or(session.settings.agent.parse().ok()).unwrap_or(Engine::Mock);
+    let wish = TurnOverrides {
+        agent: agent.map(|agent| agent.name().to_owned()),
+        ..args.wish(engine, site)?
+    };
     let turn = client
-        .insist(
-            SendTurn { session: session.id.clone(), id: sys::new_id()?, task, masked_prompt, wish },
-            PATIENCE,
+        .call_with_retry(
+            SendTurn {
+                session: session.id.clone(),
+                id: sys::new_id()?,
+                task,
+                masked_prompt,
+                overrides: wish,
+            },
+            RETRY_TIMEOUT,
         )
         .await?;
     if session.held_turns > 0 {
@@ -153,24 +163,27 @@ pub async fn send(
     }
     if args.wait {
         // The user has to see what the released prompts do, too.
-        let until = if session.held_turns > 0 { Until::Idle } else { Until::Turn(turn) };
-        return follow::follow(&session.id, session.events, until, args.format, client, ui).await;
+        let until =
+            if session.held_turns > 0 { FollowUntil::Idle } else { FollowUntil::Turn(turn) };
+        return follow::follow(&session.id, session.event_count, until, args.format, client, ui)
+            .await;
     }
     ui.status(format!(
         "Sent turn {turn}. Follow it with `cyborgy sessions attach {}`.",
         session.id
     ));
     warn_if_stranded(&session.id, client, ui).await;
-    ui.json(args.format, &json!({"id": session.id, "turn": turn})).map(|()| Exit::SUCCESS)
+    ui.json_if_requested(args.format, &json!({"id": session.id, "turn": turn}))
+        .map(|()| Exit::SUCCESS)
 }
 
 impl Setup {
     async fn begin(
         self,
-        wish: Wish,
+        wish: TurnOverrides,
         cybo: Option<Name>,
         prompt: Option<String>,
-        site: &Site,
+        site: &AppContext,
         ui: &Ui,
     ) -> Result<Exit> {
         let client = &site.client()?;
@@ -178,7 +191,7 @@ impl Setup {
             id: sys::new_id()?,
             masked_prompt: prompt.as_deref().and_then(|prompt| masked(prompt, site)),
             prompt,
-            wish,
+            overrides: wish,
             role: self.role.or(client.caller.role.clone()),
             cybo,
             has_worktree: self.worktree,
@@ -186,19 +199,19 @@ impl Setup {
             fallbacks: self.fallback.iter().map(|engine| engine.name().to_owned()).collect(),
             context_limit: self.context_limit,
         };
-        let session = client.insist(start, PATIENCE).await?;
-        let (id, plan) = (&session.id, &session.plan);
+        let session = client.call_with_retry(start, RETRY_TIMEOUT).await?;
+        let (id, plan) = (&session.id, &session.settings);
         let inside = if plan.has_worktree { "a worktree of " } else { "" };
         ui.status(format!(
             "Session {id}: {} on `{}`, in {inside}{}",
             plan.agent,
-            show::worker(&session),
+            show::worker_label(&session),
             plan.folder
         ));
         if self.turn.wait {
-            return follow::follow(id, 0, Until::Turn(1), self.turn.format, client, ui).await;
+            return follow::follow(id, 0, FollowUntil::Turn(1), self.turn.format, client, ui).await;
         }
-        ui.status(match session.turns {
+        ui.status(match session.turn_count {
             0 => format!("Give it a task with `cyborgy sessions send {id} PROMPT`."),
             _ => format!("Follow it with `cyborgy sessions attach {id}`."),
         });
@@ -207,37 +220,39 @@ impl Setup {
 }
 
 impl TurnArgs {
-    fn wish(&self, engine: Engine, site: &Site) -> Result<Wish> {
+    fn wish(&self, engine: Engine, site: &AppContext) -> Result<TurnOverrides> {
         let device = caller::device_id(&site.dirs)?;
-        let cwd = fs::utf8(site.env.cwd()?)?.to_owned();
+        let cwd = fs::path_to_str(site.env.cwd()?)?.to_owned();
         let at = Some((device.clone(), cwd.clone()));
         let model: Option<ModelChoice> =
-            self.model.as_deref().map(|model| engine.model_named(model));
-        Ok(Wish {
+            self.model.as_deref().map(|model| engine.parse_model(model));
+        Ok(TurnOverrides {
             agent: Some(engine.name().to_owned()),
             model,
             worker: self.worker.clone(),
-            folder: self.dir.clone().map(|path| Typed { path, at }),
+            folder: self.dir.clone().map(|path| FolderArg { path, device_and_cwd: at }),
             device: Some(device),
             cwd: Some(cwd),
-            repository: site.repository_in(site.env.cwd()?)?,
+            repository: site.repository_workspace_id(site.env.cwd()?)?,
         })
     }
 }
 
 /// Returns the prompt as it is to be recorded, if it holds a secret.
-fn masked(prompt: &str, site: &Site) -> Option<String> {
+fn masked(prompt: &str, site: &AppContext) -> Option<String> {
     Some(site.env.secrets().masked(prompt)).filter(|masked| masked != prompt)
 }
 
 fn prompt(words: &[String], ui: &Ui) -> Result<String> {
-    if words == ["-"] { stdin::prompt(ui) } else { Ok(words.join(" ")) }
+    if words == ["-"] { stdin::read_prompt(ui) } else { Ok(words.join(" ")) }
 }
 
 /// The turn is stored by now, so a failure here is none of the command's.
-async fn warn_if_stranded(session: &str, client: &Client<'_>, ui: &Ui) {
+async fn warn_if_stranded(session: &str, client: &BackendClient<'_>, ui: &Ui) {
     let read = ReadEvents { session: session.to_owned(), after: u64::MAX, ..ReadEvents::default() };
-    if let Some(warning) = client.call(read).await.ok().as_ref().and_then(follow::stranded) {
+    if let Some(warning) =
+        client.call(read).await.ok().as_ref().and_then(follow::worker_offline_warning)
+    {
         ui.warn(warning);
     }
 }

@@ -5,11 +5,11 @@ use std::path::PathBuf;
 use clap::Args;
 use serde_json::json;
 
-use crate::backend::Site;
-use crate::cli::ui::{Format, Ui};
+use crate::backend::AppContext;
+use crate::cli::ui::{OutputFormat, Ui};
 use crate::error::Result;
 use crate::model::name::Name;
-use crate::ops::skills::{Basis, Change, GetSkill, SaveSkill};
+use crate::ops::skills::{GetSkill, SaveOutcome, SaveSkill, SkillOrigin};
 use crate::skills::checkout;
 
 #[derive(Debug, Args)]
@@ -26,7 +26,7 @@ pub struct PullArgs {
     #[arg(long)]
     force: bool,
     #[command(flatten)]
-    format: Format,
+    format: OutputFormat,
 }
 
 #[derive(Debug, Args)]
@@ -40,12 +40,12 @@ pub struct PushArgs {
     #[arg(long)]
     force: bool,
     #[command(flatten)]
-    format: Format,
+    format: OutputFormat,
 }
 
 pub async fn pull(
     PullArgs { name, dir, at, force, format }: PullArgs,
-    site: &Site,
+    site: &AppContext,
     ui: &Ui,
 ) -> Result<()> {
     let current = site.call(GetSkill { name: name.clone() }).await?.skill.version;
@@ -59,32 +59,33 @@ pub async fn pull(
         "Pulled {name} {version} into {folder}. Edit it, then run `cyborgy skills push {name}` in \
          that folder."
     ));
-    ui.json(format, &json!({"name": name, "version": version, "folder": folder}))
+    ui.json_if_requested(format, &json!({"name": name, "version": version, "folder": folder}))
 }
 
 pub async fn push(
     PushArgs { name, dir, force, format }: PushArgs,
-    site: &Site,
+    site: &AppContext,
     ui: &Ui,
 ) -> Result<()> {
     // A skill may hold a folder of its own name, such as a package.
     let below = dir.join(name.as_str());
-    let folder = if below.is_dir() && !dir.join(checkout::MARKER).exists() { below } else { dir };
-    let basis = Basis::Edited(checkout::base(&folder, &name)?);
+    let folder =
+        if below.is_dir() && !dir.join(checkout::MARKER_FILE).exists() { below } else { dir };
+    let basis = SkillOrigin::Edited(checkout::base_version(&folder, &name)?);
     let skill = checkout::read(&folder)?;
     skill.skipped.iter().for_each(|reason| ui.warn(format!("left out: {reason}")));
 
     let saved = site
-        .call(SaveSkill { name: name.clone(), files: (&skill.files).into(), basis, force })
+        .call(SaveSkill { name: name.clone(), files: (&skill.files).into(), origin: basis, force })
         .await?;
-    checkout::set_base(&folder, &name, &saved.version)?;
+    checkout::set_base_version(&folder, &name, &saved.version)?;
     ui.status(match saved.change {
-        Change::Added => format!(
+        SaveOutcome::Added => format!(
             "Stored {name} {}. Enable it with `cyborgy skills install {name}`.",
             saved.version
         ),
-        Change::Updated => format!("Pushed {name} {}.", saved.version),
-        Change::Unchanged => format!("{name} has no changes to push."),
+        SaveOutcome::Updated => format!("Pushed {name} {}.", saved.version),
+        SaveOutcome::Unchanged => format!("{name} has no changes to push."),
     });
-    ui.json(format, &saved)
+    ui.json_if_requested(format, &saved)
 }

@@ -6,15 +6,17 @@ use std::path::{Path, PathBuf};
 use clap::Args;
 
 use crate::agent::Agent;
-use crate::backend::{Client, Site};
+use crate::backend::{AppContext, BackendClient};
 use crate::cli::cyborgy::{agent_parser, project_files};
-use crate::cli::ui::{Format, Ui};
-use crate::error::{Error, IoContext, Kind, Result};
+use crate::cli::ui::{OutputFormat, Ui};
+use crate::error::{Error, ErrorKind, IoContext, Result};
 use crate::model::name::Name;
 use crate::model::skill::SKILL_MD;
-use crate::model::source::{Source, Tree, without_credentials};
+use crate::model::source::{SkillSource, SourceRoot, without_credentials};
 use crate::model::text;
-use crate::ops::skills::{Basis, Change, EnableSkills, GetSkill, ListSkills, SaveSkill, Saved};
+use crate::ops::skills::{
+    EnableSkills, GetSkill, ListSkills, SaveOutcome, SaveSkill, SavedSkill, SkillOrigin,
+};
 use crate::skills::{self, SkillTree, checkout};
 use crate::sys::fs;
 
@@ -42,7 +44,7 @@ pub struct InstallArgs {
     #[arg(long)]
     force: bool,
     #[command(flatten)]
-    format: Format,
+    format: OutputFormat,
 }
 
 #[derive(Debug, Args)]
@@ -54,10 +56,10 @@ pub struct UpdateArgs {
     #[arg(long)]
     force: bool,
     #[command(flatten)]
-    format: Format,
+    format: OutputFormat,
 }
 
-pub async fn install(args: InstallArgs, site: &Site, ui: &Ui) -> Result<()> {
+pub async fn install(args: InstallArgs, site: &AppContext, ui: &Ui) -> Result<()> {
     let mut batch = Batch::new(site, ui, args.force)?;
     match locate(&args.source)? {
         Wanted::Source(source) => batch.save_tree(&source, args.name).await?,
@@ -67,7 +69,7 @@ pub async fn install(args: InstallArgs, site: &Site, ui: &Ui) -> Result<()> {
         }
         Wanted::Stored(name) => {
             let version = batch.client.call(GetSkill { name: name.clone() }).await?.skill.version;
-            batch.saved.push(Saved { name, version, change: Change::Unchanged });
+            batch.saved.push(SavedSkill { name, version, change: SaveOutcome::Unchanged });
         }
     }
 
@@ -89,7 +91,7 @@ pub async fn install(args: InstallArgs, site: &Site, ui: &Ui) -> Result<()> {
     batch.finish(args.format, "installed")
 }
 
-pub async fn update(args: UpdateArgs, site: &Site, ui: &Ui) -> Result<()> {
+pub async fn update(args: UpdateArgs, site: &AppContext, ui: &Ui) -> Result<()> {
     let mut batch = Batch::new(site, ui, args.force)?;
     let mut wanted = if args.names.is_empty() {
         batch.client.call(ListSkills::default()).await?
@@ -108,9 +110,9 @@ pub async fn update(args: UpdateArgs, site: &Site, ui: &Ui) -> Result<()> {
         wanted.push(skill);
     }
 
-    let mut by_tree = BTreeMap::<Tree, Vec<(Name, Source)>>::new();
+    let mut by_tree = BTreeMap::<SourceRoot, Vec<(Name, SkillSource)>>::new();
     for (name, source) in wanted.into_iter().filter_map(|skill| Some((skill.name, skill.source?))) {
-        by_tree.entry(source.tree.clone()).or_default().push((name, source));
+        by_tree.entry(source.root.clone()).or_default().push((name, source));
     }
     if by_tree.is_empty() {
         ui.status("No stored skill has a source.");
@@ -132,7 +134,7 @@ pub async fn update(args: UpdateArgs, site: &Site, ui: &Ui) -> Result<()> {
 }
 
 enum Wanted {
-    Source(Source),
+    Source(SkillSource),
     Stored(Name),
 }
 
@@ -144,21 +146,21 @@ fn locate(text: &str) -> Result<Wanted> {
     let folder =
         if is_skill_md { Path::new(".").join(path).with_file_name("") } else { path.to_owned() };
     if folder.is_dir() {
-        let folder = folder.canonicalize().cannot("read", path)?;
-        fs::utf8(&folder)?;
-        let is_pulled = folder.join(checkout::MARKER).exists();
+        let folder = folder.canonicalize().io_context("read", path)?;
+        fs::path_to_str(&folder)?;
+        let is_pulled = folder.join(checkout::MARKER_FILE).exists();
         if name.is_err()
-            || !(is_pulled || SkillTree::open(&folder)?.find(Path::new(""))?.skills.is_empty())
+            || !(is_pulled || SkillTree::open(&folder)?.discover(Path::new(""))?.skills.is_empty())
         {
-            return Ok(Wanted::Source(Source {
-                tree: Tree::Folder { folder },
+            return Ok(Wanted::Source(SkillSource {
+                root: SourceRoot::Folder { folder },
                 path: PathBuf::new(),
             }));
         }
     }
     name.map(Wanted::Stored)
         .ok()
-        .or_else(|| Source::parse_git(text).map(Wanted::Source))
+        .or_else(|| SkillSource::parse_git(text).map(Wanted::Source))
         .ok_or_else(|| {
             Error::not_found(format!(
                 "`{}` is not a folder, a Git address or a skill's name",
@@ -170,17 +172,17 @@ fn locate(text: &str) -> Result<Wanted> {
 
 /// Saves skills one by one. A skill that fails is reported, and does not stop the others.
 struct Batch<'a> {
-    client: Client<'a>,
+    client: BackendClient<'a>,
     ui: &'a Ui,
     force: bool,
-    saved: Vec<Saved>,
+    saved: Vec<SavedSkill>,
     /// The name, version and source of each skill read so far.
-    seen: BTreeMap<Name, (String, Source)>,
+    seen: BTreeMap<Name, (String, SkillSource)>,
     failures: usize,
 }
 
 impl<'a> Batch<'a> {
-    fn new(site: &'a Site, ui: &'a Ui, force: bool) -> Result<Self> {
+    fn new(site: &'a AppContext, ui: &'a Ui, force: bool) -> Result<Self> {
         Ok(Self {
             client: site.client()?,
             ui,
@@ -191,9 +193,10 @@ impl<'a> Batch<'a> {
         })
     }
 
-    async fn save_tree(&mut self, source: &Source, name: Option<Name>) -> Result<()> {
-        let tree = skills::fetch(&source.tree)?;
-        let mut found = tree.find(&source.path).map_err(|error| error.within(&source.tree))?;
+    async fn save_tree(&mut self, source: &SkillSource, name: Option<Name>) -> Result<()> {
+        let tree = skills::fetch(&source.root)?;
+        let mut found =
+            tree.discover(&source.path).map_err(|error| error.with_context(&source.root))?;
         found.skipped.iter().for_each(|reason| self.ui.warn(format!("not searched: {reason}")));
         if found.skills.is_empty() {
             return Err(Error::not_found(format!("there is no SKILL.md in {source}"))
@@ -210,16 +213,17 @@ impl<'a> Batch<'a> {
             found.skills.truncate(1);
         }
         for path in found.skills {
-            self.save(&tree, Source { tree: source.tree.clone(), path }, name.clone()).await;
+            self.save(&tree, SkillSource { root: source.root.clone(), path }, name.clone()).await;
         }
         Ok(())
     }
 
-    async fn save(&mut self, tree: &SkillTree, source: Source, name: Option<Name>) {
-        let place = Source { path: source.path.join(SKILL_MD), ..source.clone() };
+    async fn save(&mut self, tree: &SkillTree, source: SkillSource, name: Option<Name>) {
+        let place = SkillSource { path: source.path.join(SKILL_MD), ..source.clone() };
         if let Err(error) = self.try_save(tree, source, name).await {
-            let error = if error.kind == Kind::NotFound { error.hint(LOST_SOURCE) } else { error };
-            self.ui.error(&error.within(place));
+            let error =
+                if error.kind == ErrorKind::NotFound { error.hint(LOST_SOURCE) } else { error };
+            self.ui.error(&error.with_context(place));
             self.failures += 1;
         }
     }
@@ -227,7 +231,7 @@ impl<'a> Batch<'a> {
     async fn try_save(
         &mut self,
         tree: &SkillTree,
-        source: Source,
+        source: SkillSource,
         name: Option<Name>,
     ) -> Result<()> {
         let skill = tree.read(&source.path)?;
@@ -251,22 +255,22 @@ impl<'a> Batch<'a> {
         let save = SaveSkill {
             name,
             files: (&skill.files).into(),
-            basis: Basis::Fetched(source),
+            origin: SkillOrigin::Fetched(source),
             force: self.force,
         };
         let saved = self.client.call(save).await?;
         let change = match saved.change {
-            Change::Added => "Added",
-            Change::Updated => "Updated",
-            Change::Unchanged => "Unchanged",
+            SaveOutcome::Added => "Added",
+            SaveOutcome::Updated => "Updated",
+            SaveOutcome::Unchanged => "Unchanged",
         };
         self.ui.status(format!("{change} {} {}", saved.name, saved.version));
         self.saved.push(saved);
         Ok(())
     }
 
-    fn finish(self, format: Format, verb: &str) -> Result<()> {
-        self.ui.json(format, &self.saved)?;
+    fn finish(self, format: OutputFormat, verb: &str) -> Result<()> {
+        self.ui.json_if_requested(format, &self.saved)?;
         match self.failures {
             0 => Ok(()),
             count => {

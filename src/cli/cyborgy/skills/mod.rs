@@ -7,8 +7,8 @@ use clap::{Args, Subcommand};
 use serde::Serialize;
 
 use super::comma_separated;
-use crate::backend::Site;
-use crate::cli::ui::{Format, Ui};
+use crate::backend::AppContext;
+use crate::cli::ui::{OutputFormat, Ui};
 use crate::error::Result;
 use crate::model::name::Name;
 use crate::model::skill::{SKILL_MD, Skill};
@@ -23,7 +23,7 @@ pub enum Command {
     /// Store skills from a folder or Git, and enable them for this workspace
     Install(install::InstallArgs),
     /// List the stored skills, and how each is enabled here
-    List(Format),
+    List(OutputFormat),
     /// Find stored skills, the best match first
     Search {
         /// Words from a skill's name or description
@@ -40,14 +40,14 @@ pub enum Command {
         ]
         limit: u32,
         #[command(flatten)]
-        format: Format,
+        format: OutputFormat,
     },
     /// Show a skill's source, versions, files and instructions
     Show {
         /// The skill's name
         name: Name,
         #[command(flatten)]
-        format: Format,
+        format: OutputFormat,
     },
     /// Fetch skills again from where they were installed from
     Update(install::UpdateArgs),
@@ -79,7 +79,7 @@ struct Shown {
     content: String,
 }
 
-pub async fn run(command: Command, site: &Site, ui: &Ui) -> Result<()> {
+pub async fn run(command: Command, site: &AppContext, ui: &Ui) -> Result<()> {
     match command {
         Command::Install(args) => install::install(args, site, ui).await,
         Command::List(format) => {
@@ -100,7 +100,7 @@ pub async fn run(command: Command, site: &Site, ui: &Ui) -> Result<()> {
     }
 }
 
-async fn show(name: Name, format: Format, site: &Site, ui: &Ui) -> Result<()> {
+async fn show(name: Name, format: OutputFormat, site: &AppContext, ui: &Ui) -> Result<()> {
     let history = site.call(GetSkill { name: name.clone() }).await?;
     let files = site.client()?.skill_files(&name, &history.skill.version).await?.0;
     let content = files
@@ -136,7 +136,7 @@ async fn show(name: Name, format: Format, site: &Site, ui: &Ui) -> Result<()> {
 
 async fn remove(
     RemoveArgs { name, global, purge }: RemoveArgs,
-    site: &Site,
+    site: &AppContext,
     ui: &Ui,
 ) -> Result<()> {
     if purge {
@@ -161,7 +161,7 @@ fn table(ui: &Ui, skills: &[Skill], when_empty: &str) -> Result<()> {
         [
             skill.name.to_string(),
             enabled(skill),
-            text::shorten(&skill.description, 120).into_owned(),
+            text::truncate(&skill.description, 120).into_owned(),
         ]
     });
     ui.table(["NAME", "ENABLED", "DESCRIPTION"], rows, when_empty)

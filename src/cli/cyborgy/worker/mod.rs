@@ -6,15 +6,18 @@ use std::path::PathBuf;
 
 use clap::{Args, Subcommand};
 
-use self::status::{Manager, Status};
-use crate::backend::{Backend, Database, Site};
+use self::status::{ManagerStatus, WorkerStatusReport};
+use crate::backend::{AppContext, Backend, DatabaseLocation};
 use crate::cli::Exit;
-use crate::cli::ui::{Format, Ui};
-use crate::error::{Error, Kind, Result};
+use crate::cli::ui::{OutputFormat, Ui};
+use crate::error::{Error, ErrorKind, Result};
 use crate::ops::workers::ListWorkers;
-use crate::release::Trust;
+use crate::release::TrustedKeys;
 use crate::sys::config::Config;
-use crate::worker::{self, Brief, Ending, FENCED, Fence, Launcher, Record, Settings, Tenure};
+use crate::worker::{
+    self, FENCED_EXIT_CODE, FenceRecord, Launcher, ManagerLock, ManagerOutcome, ManagerRecord,
+    WorkerRunArgs, WorkerSettings,
+};
 
 #[derive(Debug, Subcommand)]
 #[command(defer = true)]
@@ -26,7 +29,7 @@ pub enum Command {
     /// Stop it, lift its fence and quarantines, and start it, by default with the running one's name and root
     Restart(StartArgs),
     /// Show whether it runs, and which version; exit 1 if it does not
-    Status(Format),
+    Status(OutputFormat),
     /// Print its log
     Logs {
         /// Keep printing what is added
@@ -34,36 +37,36 @@ pub enum Command {
         follow: bool,
     },
     /// List your workers on every machine
-    List(Format),
+    List(OutputFormat),
     /// The manager that `start` leaves in the background
     #[command(hide = true)]
-    Manage(Identity),
+    Manage(WorkerIdentityArgs),
     /// Succeed if this binary could be the worker
     #[command(hide = true)]
-    Check(Identity),
+    Check(WorkerIdentityArgs),
     /// The worker, as its manager runs it
     #[command(hide = true)]
     Run {
         #[command(flatten)]
-        identity: Identity,
+        identity: WorkerIdentityArgs,
         #[command(flatten)]
-        brief: Brief,
+        brief: WorkerRunArgs,
     },
 }
 
 #[derive(Debug, Args)]
 pub struct StartArgs {
     #[command(flatten)]
-    identity: Identity,
+    identity: WorkerIdentityArgs,
     /// Stay in the foreground and log to stderr, as for a container or systemd
     #[arg(long, conflicts_with = "json")]
     foreground: bool,
     #[command(flatten)]
-    format: Format,
+    format: OutputFormat,
 }
 
 #[derive(Debug, Args)]
-pub struct Identity {
+pub struct WorkerIdentityArgs {
     /// What you call it in `--worker` [default: the host's name]
     #[arg(long)]
     name: Option<String>,
@@ -75,18 +78,21 @@ pub struct Identity {
     embedded: bool,
 }
 
-pub async fn run(command: Command, site: &Site, ui: &Ui) -> Result<Exit> {
+pub async fn run(command: Command, site: &AppContext, ui: &Ui) -> Result<Exit> {
     let site = &match &command {
         Command::Manage(identity) | Command::Check(identity) | Command::Run { identity, .. }
             if identity.embedded =>
         {
-            site.with_backend(Backend::direct(Database::Sqlite(site.dirs.store()), &site.env))
+            site.with_backend(Backend::local(
+                DatabaseLocation::Sqlite(site.dirs.store_path()),
+                &site.env,
+            ))
         }
         _ => site.clone(),
     };
-    let launcher = &Launcher::of(site)?;
+    let launcher = &Launcher::new(site)?;
     if matches!(command, Command::Start(_) | Command::Stop | Command::Status(_)) {
-        for pid in launcher.others() {
+        for pid in launcher.other_manager_pids() {
             ui.warn(format!("a worker for another store runs here too; `kill {pid}` stops it"));
         }
     }
@@ -107,7 +113,8 @@ pub async fn run(command: Command, site: &Site, ui: &Ui) -> Result<Exit> {
             // Out of reach of the terminal's Ctrl-C and hang-up.
             let _ = rustix::process::setsid();
             let settings = identity.settings(site)?;
-            return manage(launcher.occupy(&settings, false)?, &settings, launcher, site, ui).await;
+            return manage(launcher.acquire(&settings, false)?, &settings, launcher, site, ui)
+                .await;
         }
         Command::Check(identity) => {
             identity.settings(site).and(site.call(ListWorkers).await).map(drop)?
@@ -116,7 +123,7 @@ pub async fn run(command: Command, site: &Site, ui: &Ui) -> Result<Exit> {
             let is_fenced =
                 worker::serve(site, identity.settings(site)?, brief, |report| ui.json_line(report))
                     .await?;
-            return Ok(Exit::Code(if is_fenced { FENCED } else { 0 }));
+            return Ok(Exit::Code(if is_fenced { FENCED_EXIT_CODE } else { 0 }));
         }
     }
     Ok(Exit::SUCCESS)
@@ -126,12 +133,12 @@ async fn start(
     args: StartArgs,
     is_restart: bool,
     launcher: &Launcher<'_>,
-    site: &Site,
+    site: &AppContext,
     ui: &Ui,
 ) -> Result<Exit> {
     let StartArgs { mut identity, foreground, format } = args;
     let turn = launcher.lock()?;
-    match launcher.running()? {
+    match launcher.running_manager()? {
         Some(record) if is_restart && record.is_foreground => {
             return Err(Error::conflict(format!(
                 "the worker, pid {}, runs in the foreground",
@@ -140,7 +147,10 @@ async fn start(
             .hint("restart it where it was started, such as with systemctl"));
         }
         Some(record) if !is_restart && foreground => {
-            let message = format!("already-running: {}", Manager::of(record, launcher).describe());
+            let message = format!(
+                "already-running: {}",
+                ManagerStatus::from_record(record, launcher).describe()
+            );
             return Err(Error::conflict(message).hint("run `cyborgy worker stop` first"));
         }
         Some(record) if !is_restart => {
@@ -153,27 +163,31 @@ async fn start(
             );
         }
         _ if is_restart => {
-            let (name, root) = launcher.record()?.map(|record| (record.name, record.root)).unzip();
-            identity =
-                Identity { name: identity.name.or(name), root: identity.root.or(root), ..identity };
+            let (name, root) =
+                launcher.read_record()?.map(|record| (record.name, record.root)).unzip();
+            identity = WorkerIdentityArgs {
+                name: identity.name.or(name),
+                root: identity.root.or(root),
+                ..identity
+            };
         }
-        _ => match Fence::read(&launcher.fence())? {
+        _ => match FenceRecord::read(&launcher.fence_path())? {
             Some(fence) if foreground => return Ok(fenced(&fence, ui)),
-            Some(fence) => return Err(fence.error()),
+            Some(fence) => return Err(fence.to_error()),
             None => {}
         },
     }
 
     // What would keep it from registering is found while there is a terminal, and before any stop.
     let settings = identity.settings(site)?;
-    Trust::new(&Config::of_releases(&site.env)?).and(launcher.state())?;
+    TrustedKeys::new(&Config::read_for_releases(&site.env)?).and(launcher.read_state())?;
     match site.call(ListWorkers).await {
-        Err(error) if !(foreground && error.kind == Kind::Unavailable) => return Err(error),
-        _ if is_restart => launcher.stop().and_then(|_| launcher.pardon())?,
+        Err(error) if !(foreground && error.kind == ErrorKind::Unavailable) => return Err(error),
+        _ if is_restart => launcher.stop().and_then(|_| launcher.clear_fence())?,
         _ => {}
     }
     if foreground {
-        let tenure = launcher.occupy(&settings, true)?;
+        let tenure = launcher.acquire(&settings, true)?;
         drop(turn);
         return manage(tenure, &settings, launcher, site, ui).await;
     }
@@ -187,41 +201,41 @@ async fn start(
 }
 
 async fn manage(
-    tenure: Tenure,
-    settings: &Settings,
+    tenure: ManagerLock,
+    settings: &WorkerSettings,
     launcher: &Launcher<'_>,
-    site: &Site,
+    site: &AppContext,
     ui: &Ui,
 ) -> Result<Exit> {
-    match worker::manage(site, settings, launcher, tenure).await? {
-        Ending::Stopped => Ok(Exit::SUCCESS),
-        Ending::Failed(cause) => Err(Error::failed(format!("the worker cannot start ({cause})"))),
-        Ending::Fenced => {
-            Ok(Fence::read(&launcher.fence())?
-                .map_or(Exit::Code(FENCED), |fence| fenced(&fence, ui)))
+    match worker::run_manager(site, settings, launcher, tenure).await? {
+        ManagerOutcome::Stopped => Ok(Exit::SUCCESS),
+        ManagerOutcome::Failed(cause) => {
+            Err(Error::failed(format!("the worker cannot start ({cause})")))
         }
+        ManagerOutcome::Fenced => Ok(FenceRecord::read(&launcher.fence_path())?
+            .map_or(Exit::Code(FENCED_EXIT_CODE), |fence| fenced(&fence, ui))),
     }
 }
 
-fn fenced(fence: &Fence, ui: &Ui) -> Exit {
-    ui.error(&fence.error());
-    Exit::Code(FENCED)
+fn fenced(fence: &FenceRecord, ui: &Ui) -> Exit {
+    ui.error(&fence.to_error());
+    Exit::Code(FENCED_EXIT_CODE)
 }
 
 fn report(
     word: &'static str,
-    record: Record,
+    record: ManagerRecord,
     launcher: &Launcher<'_>,
-    format: Format,
+    format: OutputFormat,
     ui: &Ui,
 ) -> Result<Exit> {
-    let status = Status::of(word, Some(record), launcher)?;
+    let status = WorkerStatusReport::new(word, Some(record), launcher)?;
     status.manager.iter().for_each(|manager| ui.status(format!("{word}: {}", manager.describe())));
-    ui.json(format, &status).map(|()| Exit::SUCCESS)
+    ui.json_if_requested(format, &status).map(|()| Exit::SUCCESS)
 }
 
-impl Identity {
-    fn settings(self, site: &Site) -> Result<Settings> {
-        Settings::read(site, self.name, self.root.as_deref())
+impl WorkerIdentityArgs {
+    fn settings(self, site: &AppContext) -> Result<WorkerSettings> {
+        WorkerSettings::read(site, self.name, self.root.as_deref())
     }
 }

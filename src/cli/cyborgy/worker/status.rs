@@ -8,31 +8,33 @@ use std::time::Duration;
 use jiff::Timestamp;
 use serde::Serialize;
 
-use crate::backend::Site;
+use crate::backend::AppContext;
 use crate::cli::Exit;
 use crate::cli::cyborgy::comma_separated;
-use crate::cli::ui::{Format, Ui};
+use crate::cli::ui::{OutputFormat, Ui};
 use crate::error::{IoContext, Result};
 use crate::model::text;
-use crate::model::text::time;
+use crate::model::text::format_time;
 use crate::model::worker::Worker;
 use crate::ops::workers::ListWorkers;
-use crate::worker::{Fence, Launcher, Quarantined, Record, Runtime, State};
+use crate::worker::{
+    FenceRecord, Launcher, ManagerRecord, ManagerState, QuarantinedRuntime, Runtime,
+};
 
 #[derive(Serialize)]
-pub struct Status {
+pub struct WorkerStatusReport {
     id: String,
     status: &'static str,
     #[serde(flatten)]
-    pub manager: Option<Manager>,
+    pub manager: Option<ManagerStatus>,
     running: Option<Running>,
     wanted: Option<Choice>,
     quarantine: Vec<Failure>,
-    fence: Option<Fence>,
+    fence: Option<FenceRecord>,
 }
 
 #[derive(Serialize)]
-pub struct Manager {
+pub struct ManagerStatus {
     name: String,
     root: String,
     pid: u32,
@@ -65,13 +67,14 @@ struct Failure {
     retry_at: Timestamp,
 }
 
-impl Status {
-    pub fn of(
+impl WorkerStatusReport {
+    pub fn new(
         status: &'static str,
-        record: Option<Record>,
+        record: Option<ManagerRecord>,
         launcher: &Launcher<'_>,
     ) -> Result<Self> {
-        let State { active, wanted, why_wanted, quarantine, .. } = launcher.state()?;
+        let ManagerState { active, wanted, wanted_reason: why_wanted, quarantine, .. } =
+            launcher.read_state()?;
         let own = record.as_ref().map_or(env!("CARGO_PKG_VERSION"), |record| &record.version);
         let choice = |runtime: &Runtime, reason: &str| Choice {
             version: runtime.version().map_or(own.to_owned(), ToString::to_string),
@@ -79,7 +82,7 @@ impl Status {
             reason: reason.to_owned(),
         };
         let running = record.as_ref().and_then(|record| record.worker.clone()).map(|worker| {
-            let is_held = |entry: &Quarantined| {
+            let is_held = |entry: &QuarantinedRuntime| {
                 entry.runtime == wanted && Timestamp::now().as_millisecond() < entry.retry_at
             };
             let reason = if worker.runtime != active {
@@ -97,7 +100,7 @@ impl Status {
                 program: worker.program,
             }
         });
-        let failure = |entry: &Quarantined| Failure {
+        let failure = |entry: &QuarantinedRuntime| Failure {
             choice: choice(&entry.runtime, &entry.reason),
             failures: entry.failures,
             retry_at: Timestamp::from_millisecond(entry.retry_at).unwrap_or_default(),
@@ -113,16 +116,17 @@ impl Status {
                 .filter(|entry| entry.runtime == wanted && wanted != active)
                 .map(failure)
                 .collect(),
-            fence: Fence::read(&launcher.fence())?,
-            manager: record.map(|record| Manager::of(record, launcher)),
+            fence: FenceRecord::read(&launcher.fence_path())?,
+            manager: record.map(|record| ManagerStatus::from_record(record, launcher)),
         })
     }
 }
 
-impl Manager {
-    pub fn of(record: Record, launcher: &Launcher<'_>) -> Self {
-        let Record { name, root, process, is_foreground, started_at, generation, .. } = record;
-        let log = (!is_foreground).then(|| launcher.log().display().to_string());
+impl ManagerStatus {
+    pub fn from_record(record: ManagerRecord, launcher: &Launcher<'_>) -> Self {
+        let ManagerRecord { name, root, process, is_foreground, started_at, generation, .. } =
+            record;
+        let log = (!is_foreground).then(|| launcher.log_path().display().to_string());
         Self {
             name,
             root: root.display().to_string(),
@@ -151,8 +155,13 @@ impl Choice {
     }
 }
 
-pub async fn show(format: Format, launcher: &Launcher<'_>, site: &Site, ui: &Ui) -> Result<Exit> {
-    let record = launcher.lock().and_then(|_turn| launcher.running())?;
+pub async fn show(
+    format: OutputFormat,
+    launcher: &Launcher<'_>,
+    site: &AppContext,
+    ui: &Ui,
+) -> Result<Exit> {
+    let record = launcher.lock().and_then(|_turn| launcher.running_manager())?;
     let workers = match record {
         Some(_) => site
             .call(ListWorkers)
@@ -161,27 +170,28 @@ pub async fn show(format: Format, launcher: &Launcher<'_>, site: &Site, ui: &Ui)
             .unwrap_or_default(),
         None => Vec::new(),
     };
-    let listed = workers.into_iter().find(|worker| worker.place.id == launcher.scope);
+    let listed = workers.into_iter().find(|worker| worker.info.id == launcher.scope);
     let word = match &record {
-        None if launcher.fence().exists() => "fenced",
+        None if launcher.fence_path().exists() => "fenced",
         None => "stopped",
-        Some(Record { generation: None, .. }) => "starting",
+        Some(ManagerRecord { generation: None, .. }) => "starting",
         Some(_) if listed.as_ref().is_some_and(|worker| worker.is_live) => "running",
         Some(_) => "disconnected",
     };
-    let status = Status::of(word, record, launcher)?;
+    let status = WorkerStatusReport::new(word, record, launcher)?;
     ui.show(
         format,
         &status,
-        |Status { id, manager, running, wanted, quarantine, fence, .. }| {
-            let of_manager =
-                |show: &dyn Fn(&Manager) -> String| manager.as_ref().map(show).unwrap_or_default();
+        |WorkerStatusReport { id, manager, running, wanted, quarantine, fence, .. }| {
+            let of_manager = |show: &dyn Fn(&ManagerStatus) -> String| {
+                manager.as_ref().map(show).unwrap_or_default()
+            };
             let failure = |Failure { choice, failures, retry_at }: &Failure| {
                 format!(
                     "{} ({}; next try at {})",
                     choice.describe(),
                     text::plural(*failures as usize, "failure"),
-                    time(*retry_at)
+                    format_time(*retry_at)
                 )
             };
             ui.fields(&[
@@ -190,7 +200,7 @@ pub async fn show(format: Format, launcher: &Launcher<'_>, site: &Site, ui: &Ui)
                 (
                     "Manager",
                     of_manager(&|manager| {
-                        format!("pid {}, since {}", manager.pid, time(manager.started_at))
+                        format!("pid {}, since {}", manager.pid, format_time(manager.started_at))
                     }),
                 ),
                 (
@@ -205,7 +215,7 @@ pub async fn show(format: Format, launcher: &Launcher<'_>, site: &Site, ui: &Ui)
                 ),
                 ("Wanted", comma_separated(wanted.as_ref().map(Choice::describe))),
                 ("Quarantine", comma_separated(quarantine.iter().map(failure))),
-                ("Fence", comma_separated(fence.as_ref().map(Fence::reason))),
+                ("Fence", comma_separated(fence.as_ref().map(FenceRecord::reason))),
                 ("Root", of_manager(&|manager| manager.root.clone())),
                 ("Agents", listed.as_ref().map(agents).unwrap_or_default()),
                 ("Log", of_manager(&|manager| manager.log.clone().unwrap_or_default())),
@@ -220,12 +230,15 @@ pub async fn show(format: Format, launcher: &Launcher<'_>, site: &Site, ui: &Ui)
     Ok(Exit::Code(1))
 }
 
-pub async fn list(format: Format, site: &Site, ui: &Ui) -> Result<()> {
+pub async fn list(format: OutputFormat, site: &AppContext, ui: &Ui) -> Result<()> {
     ui.show(format, &site.call(ListWorkers).await?, |workers| {
         let rows = workers.iter().map(|worker| {
-            let Worker { place, facts, is_live, seen_at, .. } = worker;
-            let state =
-                if *is_live { "live".to_owned() } else { format!("last seen {}", time(*seen_at)) };
+            let Worker { info: place, capabilities: facts, is_live, seen_at, .. } = worker;
+            let state = if *is_live {
+                "live".to_owned()
+            } else {
+                format!("last seen {}", format_time(*seen_at))
+            };
             [
                 place.id.clone(),
                 place.name.clone(),
@@ -244,15 +257,17 @@ pub async fn list(format: Format, site: &Site, ui: &Ui) -> Result<()> {
 }
 
 pub async fn print_log(follow: bool, launcher: &Launcher<'_>, ui: &Ui) -> Result<()> {
-    let path = launcher.log();
+    let path = launcher.log_path();
     let no_log = "only a worker in the background has a log; start one with `cyborgy worker start`";
     let mut log = BufReader::new(
-        File::open(&path).cannot("read", &path).map_err(|error| error.hint(no_log))?,
+        File::open(&path).io_context("read", &path).map_err(|error| error.hint(no_log))?,
     );
     loop {
         let mut line = Vec::new();
-        match log.read_until(b'\n', &mut line).cannot("read", &path)? {
-            0 if follow && ui.is_read() => tokio::time::sleep(Duration::from_millis(200)).await,
+        match log.read_until(b'\n', &mut line).io_context("read", &path)? {
+            0 if follow && ui.is_stdout_open() => {
+                tokio::time::sleep(Duration::from_millis(200)).await
+            }
             0 => return Ok(()),
             _ => ui.stream(&String::from_utf8_lossy(&line))?,
         }
@@ -260,5 +275,5 @@ pub async fn print_log(follow: bool, launcher: &Launcher<'_>, ui: &Ui) -> Result
 }
 
 fn agents(worker: &Worker) -> String {
-    comma_separated(worker.facts.agents.iter().map(|offer| &offer.name))
+    comma_separated(worker.capabilities.agents.iter().map(|offer| &offer.name))
 }

@@ -6,10 +6,10 @@ use maud::{Markup, html};
 use super::panels;
 use crate::model::text;
 use crate::ops::sessions::{GetDiff, GetSession};
-use crate::server::pages::Page;
-use crate::server::pages::layout::Section;
-use crate::server::pages::parts::{empty, when};
-use crate::server::pages::visitor::Visitor;
+use crate::server::pages::PageResult;
+use crate::server::pages::components::{empty_state, relative_time};
+use crate::server::pages::extractors::BrowserUser;
+use crate::server::pages::layout::NavSection;
 
 /// A longer file is folded at first.
 const OPEN_LINES: usize = 400;
@@ -20,36 +20,36 @@ struct Changed<'a> {
     lines: Vec<&'a str>,
 }
 
-pub async fn changes(visitor: Visitor, Path(id): Path<String>) -> Page<Markup> {
+pub async fn changes(visitor: BrowserUser, Path(id): Path<String>) -> PageResult<Markup> {
     let session = visitor.call(GetSession { id }).await?;
     let diff = visitor.call(GetDiff { session: session.id.clone() }).await?;
-    let what = if session.plan.has_worktree {
+    let what = if session.settings.has_worktree {
         "All that is on its branch or not yet committed"
     } else {
         "What is not yet committed"
     };
     let content = html! {
-        (panels::head(&session, true))
+        (panels::header(&session, true))
         div #fresh.stack {
             @match &diff {
-                None => (empty(
+                None => (empty_state(
                     "No diff",
                     "Its folder is in no Git repository, or no turn has ended yet.",
                     &[],
                 )),
-                Some((diff, _)) if diff.is_empty() => (empty(
+                Some((diff, _)) if diff.is_empty() => (empty_state(
                     "No changes",
                     "Git shows none in the session's folder.",
                     &[],
                 )),
                 Some((diff, time)) => {
-                    p.muted { (what) ", as the worker saw it " (when(*time)) "." }
+                    p.muted { (what) ", as the worker saw it " (relative_time(*time)) "." }
                     @for file in files(diff) { (show(&file)) }
                 }
             }
         }
     };
-    Ok(visitor.page(Section::Sessions, panels::title(&session), content))
+    Ok(visitor.render_page(NavSection::Sessions, panels::title(&session), content))
 }
 
 fn files(diff: &str) -> Vec<Changed<'_>> {
@@ -82,9 +82,9 @@ fn show(Changed { name, lines }: &Changed<'_>) -> Markup {
     html! {
         details.diff open[lines.len() <= OPEN_LINES] {
             summary {
-                code.grow { (text::inert(name)) } ins { "+" (count('+')) } del { "−" (count('-')) }
+                code.grow { (text::escape_control(name)) } ins { "+" (count('+')) } del { "−" (count('-')) }
             }
-            pre { @for line in lines.iter().map(|line| text::inert(line)) {
+            pre { @for line in lines.iter().map(|line| text::escape_control(line)) {
                 @match line.chars().next() {
                     Some('+') => ins { (line) },
                     Some('-') => del { (line) },

@@ -4,28 +4,28 @@ use axum::extract::Query;
 use maud::{Markup, html};
 use serde::Deserialize;
 
-use super::panels::{state, title};
-use crate::model::session::{Kind, Session, Status};
+use super::panels::{status_badge, title};
+use crate::model::session::{Session, SessionKind, SessionStatus};
 use crate::model::text;
 use crate::ops::sessions::ListSessions;
 use crate::ops::workers::ListWorkers;
-use crate::server::pages::Page;
-use crate::server::pages::layout::Section;
-use crate::server::pages::parts::{empty, heading, when};
-use crate::server::pages::visitor::Visitor;
+use crate::server::pages::PageResult;
+use crate::server::pages::components::{empty_state, heading, relative_time};
+use crate::server::pages::extractors::BrowserUser;
+use crate::server::pages::layout::NavSection;
 
 const USUAL_LENGTH: u32 = 50;
 
 #[derive(Deserialize)]
-pub struct Length {
+pub struct LimitQuery {
     limit: Option<u32>,
 }
 
-pub async fn list(visitor: Visitor, Query(length): Query<Length>) -> Page<Markup> {
+pub async fn list(visitor: BrowserUser, Query(length): Query<LimitQuery>) -> PageResult<Markup> {
     let limit = length.limit.unwrap_or(USUAL_LENGTH);
     let sessions = visitor.call(ListSessions { limit, kind: None }).await?.sessions;
     let (waiting, others): (Vec<_>, Vec<_>) =
-        sessions.iter().partition(|session| session.status == Status::Waiting);
+        sessions.iter().partition(|session| session.status == SessionStatus::Waiting);
     let has_worker = !sessions.is_empty()
         || visitor.call(ListWorkers).await?.iter().any(|worker| worker.is_live);
     let content = html! {
@@ -35,12 +35,12 @@ pub async fn list(visitor: Visitor, Query(length): Query<Length>) -> Page<Markup
             @if !others.is_empty() { section { h2 { "Latest" } (rows(&others)) } }
             (more(&sessions, limit))
             @if !has_worker {
-                (super::new::no_worker(&visitor))
+                (super::new::no_worker_notice(&visitor))
             } @else if sessions.is_empty() {
-                (empty(
+                (empty_state(
                     "No sessions yet",
                     "Start one with the button above, or from a terminal:",
-                    &[visitor.command("sessions start --agent claude \"Fix the flaky test\"")],
+                    &[visitor.cli_command("sessions start --agent claude \"Fix the flaky test\"")],
                 ))
             }
         }
@@ -50,17 +50,21 @@ pub async fn list(visitor: Visitor, Query(length): Query<Length>) -> Page<Markup
     } else {
         format!("({}) Sessions", waiting.len())
     };
-    Ok(visitor.page(Section::Sessions, &title, content))
+    Ok(visitor.render_page(NavSection::Sessions, &title, content))
 }
 
-pub async fn list_pipelines(visitor: Visitor, Query(length): Query<Length>) -> Page<Markup> {
+pub async fn list_pipelines(
+    visitor: BrowserUser,
+    Query(length): Query<LimitQuery>,
+) -> PageResult<Markup> {
     let limit = length.limit.unwrap_or(USUAL_LENGTH);
-    let runs = visitor.call(ListSessions { limit, kind: Some(Kind::Pipeline) }).await?.sessions;
+    let runs =
+        visitor.call(ListSessions { limit, kind: Some(SessionKind::Pipeline) }).await?.sessions;
     let content = html! {
         (heading("Pipelines", "Each run of `cybervisor`, with the route that it took.", html! {}))
         div #fresh.stack {
             @if runs.is_empty() {
-                (empty(
+                (empty_state(
                     "No runs yet",
                     "Log in, and run a pipeline in any project:",
                     &[visitor.login_command(), "cybervisor \"Add rate limiting\"".to_owned()],
@@ -71,7 +75,7 @@ pub async fn list_pipelines(visitor: Visitor, Query(length): Query<Length>) -> P
             }
         }
     };
-    Ok(visitor.page(Section::Pipelines, "Pipelines", content))
+    Ok(visitor.render_page(NavSection::Pipelines, "Pipelines", content))
 }
 
 fn rows(sessions: &[&Session]) -> Markup {
@@ -85,7 +89,7 @@ fn rows(sessions: &[&Session]) -> Markup {
                         @if let Some(request) = session.approvals.first() {
                             p.clip {
                                 code {
-                                    (text::shorten(
+                                    (text::truncate(
                                         &super::transcript::call_summary(
                                             &request.tool,
                                             &request.input,
@@ -96,16 +100,16 @@ fn rows(sessions: &[&Session]) -> Markup {
                             }
                         }
                     }
-                    div.end { (state(session)) span.muted { (when(session.updated_at)) } }
+                    div.end { (status_badge(session)) span.muted { (relative_time(session.updated_at)) } }
                 }
             }
         }
     }
 }
 
-fn place(Session { plan, kind, .. }: &Session) -> String {
+fn place(Session { settings: plan, kind, .. }: &Session) -> String {
     let who = match (kind, &plan.worker) {
-        (Kind::Pipeline, _) => "Pipeline".to_owned(),
+        (SessionKind::Pipeline, _) => "Pipeline".to_owned(),
         (_, Some(worker)) => format!("{} on {}", plan.agent, worker.name),
         (_, None) => "Launched from a terminal".to_owned(),
     };

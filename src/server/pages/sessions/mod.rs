@@ -12,7 +12,7 @@ mod tunnels;
 
 pub use self::changes::changes;
 pub use self::list::{list, list_pipelines};
-pub use self::live::{show, steer};
-pub use self::new::{agent_title, new_form, no_worker, start};
+pub use self::live::{control, show};
+pub use self::new::{agent_title, new_form, no_worker_notice, start};
 pub use self::stream::stream;
 pub use self::tunnels::enter_tunnel;

@@ -4,37 +4,36 @@ use maud::{Markup, html};
 
 use super::new::agent_title;
 use super::{route, transcript};
-use crate::model::event::Outcome;
-use crate::model::session::{self, Approval, Kind, Session, Status};
+use crate::model::event::TurnOutcome;
+use crate::model::session::{self, ApprovalPolicy, Session, SessionKind, SessionStatus};
 use crate::model::text;
 use crate::ops::files::SentFile;
+use crate::server::pages::components::{Tone, badge, progress_bar};
+use crate::server::pages::extractors::BrowserUser;
 use crate::server::pages::files;
-use crate::server::pages::parts::{Tone, badge, gauge};
-use crate::server::pages::visitor::Visitor;
 
 /// In lines. The start of a longer one may be off a phone's screen.
 const SHORT_REQUEST: usize = 12;
-pub const FILES_SHOWN: u32 = 100;
+pub const MAX_FILES_SHOWN: u32 = 100;
 
 pub fn title(session: &Session) -> &str {
     if session.title.is_empty() { "Untitled" } else { &session.title }
 }
 
-pub fn state(session: &Session) -> Markup {
+pub fn status_badge(session: &Session) -> Markup {
     let tone = match (session.status, session.known_outcome()) {
-        (Status::Running, _) => Tone::Busy,
-        (Status::Waiting, _) => Tone::Warning,
-        (Status::Ended, Some(Outcome::Completed)) => Tone::Good,
-        (Status::Queued, _) | (_, None | Some(Outcome::Completed | Outcome::Cancelled)) => {
-            Tone::Plain
-        }
+        (SessionStatus::Running, _) => Tone::Busy,
+        (SessionStatus::Waiting, _) => Tone::Warning,
+        (SessionStatus::Ended, Some(TurnOutcome::Completed)) => Tone::Good,
+        (SessionStatus::Queued, _)
+        | (_, None | Some(TurnOutcome::Completed | TurnOutcome::Cancelled)) => Tone::Plain,
         (_, Some(_)) => Tone::Bad,
     };
-    badge(tone, session.state())
+    badge(tone, session.status_label())
 }
 
 /// The head of both of a session's pages.
-pub fn head(session: &Session, shows_changes: bool) -> Markup {
+pub fn header(session: &Session, shows_changes: bool) -> Markup {
     let current = |is_so: bool| is_so.then_some("page");
     html! {
         div.head {
@@ -43,7 +42,7 @@ pub fn head(session: &Session, shows_changes: bool) -> Markup {
                 h1.clip.grow title=(title(session)) { bdi { (title(session)) } }
             }
             div.line {
-                @if session.kind == Kind::Worker {
+                @if session.kind == SessionKind::Worker {
                     nav.tabs aria-label="This session" {
                         a href={
                             "/sessions/" (session.id)
@@ -53,53 +52,53 @@ pub fn head(session: &Session, shows_changes: bool) -> Markup {
                         } aria-current=[current(shows_changes)] { "Changes" }
                     }
                 }
-                (vitals(session))
+                (status_bar(session))
             }
         }
     }
 }
 
-pub fn vitals(session: &Session) -> Markup {
+pub fn status_bar(session: &Session) -> Markup {
     let native = session.conversation.as_ref();
     let fill = native.and_then(|native| {
         Some(
-            100.0 * native.tokens() as f64
-                / session.plan.context_limit.or(native.context_size)?.max(1) as f64,
+            100.0 * native.context_tokens() as f64
+                / session.settings.context_limit.or(native.context_size)?.max(1) as f64,
         )
     });
     html! {
         div #vitals {
             @if let Some(percent) = fill {
                 span.fill {
-                    (gauge("Context used", percent))
+                    (progress_bar("Context used", percent))
                     (format!("{percent:.0}%")) span.wide { "context" }
                 }
             }
             @if let Some(cost) = session.cost_usd {
                 span.wide title="Cost, as the agents report it" { (dollars(cost)) }
             }
-            span role="status" { (state(session)) }
+            span role="status" { (status_badge(session)) }
         }
     }
 }
 
 /// What waits for the user, or else what the session waits for.
-pub fn requests(visitor: &Visitor, session: &Session, has_live_worker: bool) -> Markup {
-    let worker = session.plan.worker.as_ref().map_or("", |worker| &worker.name);
+pub fn pending_requests(visitor: &BrowserUser, session: &Session, has_live_worker: bool) -> Markup {
+    let worker = session.settings.worker.as_ref().map_or("", |worker| &worker.name);
     html! {
         div #requests.stack {
             @for request in &session.approvals {
                 form.card.request id={ "r" (request.id) } method="post" action={
                     "/sessions/" (session.id)
                 } data-stay {
-                    (visitor.proof())
+                    (visitor.csrf_field())
                     input type="hidden" name="request" value=(request.id);
                     h2 {
                         (agent_title(
-                            &session.plan.agent
-                        )) " asks to use " bdi { (text::inert(&request.tool)) }
+                            &session.settings.agent
+                        )) " asks to use " bdi { (text::escape_control(&request.tool)) }
                     }
-                    @let input = transcript::spelled_out(&request.input);
+                    @let input = transcript::format_tool_input(&request.input);
                     pre { (input) }
                     div.buttons { button name="do" value="allow" { "Allow" } button.quiet name="do" value="deny" { "Deny" }
                         @if input.lines().count() > SHORT_REQUEST || input.len() > 40 * SHORT_REQUEST {
@@ -115,9 +114,9 @@ pub fn requests(visitor: &Visitor, session: &Session, has_live_worker: bool) -> 
             }
             @if let Some(held) = session.describe_held() {
                 form.card.request #held method="post" action={ "/sessions/" (session.id) } data-stay {
-                    (visitor.proof())
+                    (visitor.csrf_field())
                     h2 { "Run what you had queued?" }
-                    p { (text::inert(&held)) }
+                    p { (text::escape_control(&held)) }
                     div.buttons {
                         button name="do" value="release" { "Run" }
                         button.quiet name="do" value="stop" { "Drop" }
@@ -125,16 +124,16 @@ pub fn requests(visitor: &Visitor, session: &Session, has_live_worker: bool) -> 
                 }
             }
             @match session.status {
-                Status::Running => p.working { "Working" },
-                Status::Queued if has_live_worker => p.working { "Waiting for " bdi { (worker) } },
-                Status::Queued => p.remark.warning {
+                SessionStatus::Running => p.working { "Working" },
+                SessionStatus::Queued if has_live_worker => p.working { "Waiting for " bdi { (worker) } },
+                SessionStatus::Queued => p.remark.warning {
                     bdi { (worker) }
                     " is not running. The turn waits for " code {
-                        (visitor.command("worker start"))
+                        (visitor.cli_command("worker start"))
                     }
                     " there."
                 },
-                Status::Waiting | Status::Idle | Status::Ended => {}
+                SessionStatus::Waiting | SessionStatus::Idle | SessionStatus::Ended => {}
             }
         }
     }
@@ -144,8 +143,8 @@ pub fn stop_button(session: &Session) -> Markup {
     html! { button.quiet #stop form="stopping" hidden[!session.status.is_busy()] { "Stop" } }
 }
 
-pub fn facts(visitor: &Visitor, session: &Session) -> Markup {
-    let Session { id, plan, .. } = session;
+pub fn details(visitor: &BrowserUser, session: &Session) -> Markup {
+    let Session { id, settings: plan, .. } = session;
     let (yes_if, text) =
         (|is_so: bool, text: String| is_so.then_some(text), |text: &str| Some(text.to_owned()));
     let facts = [
@@ -157,17 +156,23 @@ pub fn facts(visitor: &Visitor, session: &Session) -> Markup {
         ),
         ("Cybo", plan.cybo.as_ref().map(ToString::to_string)),
         ("Role", plan.role.as_ref().map(ToString::to_string)),
-        ("Tools", yes_if(plan.approve == Approval::All, "Allowed without asking".to_owned())),
+        (
+            "Tools",
+            yes_if(
+                plan.approval_policy == ApprovalPolicy::All,
+                "Allowed without asking".to_owned(),
+            ),
+        ),
         ("Worker", plan.worker.as_ref().map(|worker| worker.name.clone())),
         ("Folder", text(&plan.folder)),
-        ("Branch", yes_if(plan.has_worktree, session::branch(id))),
+        ("Branch", yes_if(plan.has_worktree, session::branch_name(id))),
         (
             "Context",
             session.conversation.as_ref().map(|native| {
                 format!(
                     "{}{} tokens",
                     if native.context_used.is_some() { "" } else { "About " },
-                    native.tokens()
+                    native.context_tokens()
                 )
             }),
         ),
@@ -176,8 +181,8 @@ pub fn facts(visitor: &Visitor, session: &Session) -> Markup {
     ];
     html! {
         div #facts.stack {
-            @if let Some(taken) = &session.route {
-                section { h2 { "Route" } (route::picture(taken, session.status.is_busy())) }
+            @if let Some(taken) = &session.pipeline_trace {
+                section { h2 { "Route" } (route::render_svg(taken, session.status.is_busy())) }
             }
             section {
                 h2 { "Details" }
@@ -193,11 +198,11 @@ pub fn facts(visitor: &Visitor, session: &Session) -> Markup {
             } @else if plan.has_worktree {
                 p.muted {
                     "To remove it and its worktree: " code {
-                        (visitor.command(&format!("sessions remove {id}")))
+                        (visitor.cli_command(&format!("sessions remove {id}")))
                     }
                 }
             } @else {
-                (visitor.action(
+                (visitor.action_form(
                     &format!("/sessions/{id}"),
                     &[("do", "remove")],
                     "Delete this session and its files for good?",
@@ -210,10 +215,10 @@ pub fn facts(visitor: &Visitor, session: &Session) -> Markup {
 
 pub fn sent_files(session: &Session, sent: &[SentFile]) -> Markup {
     html! {
-        section #files hidden[sent.is_empty() && session.kind == Kind::Pipeline] {
+        section #files hidden[sent.is_empty() && session.kind == SessionKind::Pipeline] {
             h2 { "Files from AI" }
             @if sent.is_empty() { p.muted { "None yet. Ask the agent to send you one." } }
-            ul.files { @for file in sent { (files::tile(file)) } }
+            ul.files { @for file in sent { (files::render_tile(file)) } }
         }
     }
 }

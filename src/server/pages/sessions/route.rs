@@ -3,18 +3,18 @@
 use maud::{Markup, html};
 
 use crate::model::event::StageState;
-use crate::model::route::{Move, Route, Stop};
+use crate::model::pipeline_trace::{PipelineTrace, StageProgress, TraceEdge};
 use crate::model::text;
-use crate::server::pages::parts::Tone;
+use crate::server::pages::components::Tone;
 
 const ROW: usize = 44;
 /// Where the stages stand. To their left is room for the arcs.
 const SPINE: usize = 44;
 const RADIUS: usize = 8;
 
-pub fn picture(route: &Route, is_running: bool) -> Markup {
+pub fn render_svg(route: &PipelineTrace, is_running: bool) -> Markup {
     let name = |at: usize| route.stages.get(at).map_or("", |stop| &stop.name);
-    let moves = route.moves.iter().map(|Move { from, to, times }| {
+    let moves = route.transitions.iter().map(|TraceEdge { from, to, count: times }| {
         format!("{} to {}, {}", name(*from), name(*to), text::plural(*times as usize, "time"))
     });
     let stops =
@@ -27,12 +27,12 @@ pub fn picture(route: &Route, is_running: bool) -> Markup {
                 path d="M0 0 6 3 0 6z" {}
             }
             path.untaken d={ "M" (SPINE) " " (y(0)) "V" (y(route.stages.len().saturating_sub(1))) } {}
-            @for taken in &route.moves { (arrow(taken)) }
+            @for taken in &route.transitions { (arrow(taken)) }
             @for (at, stop) in route.stages.iter().enumerate() {
                 @let (tone, words) = verdict(stop, is_running);
-                g class=(tone.class()) {
+                g class=(tone.css_class()) {
                     circle cx=(SPINE) cy=(y(at)) r=(RADIUS) {}
-                    text x=(SPINE + 20) y=(y(at) - 2) { (text::shorten(&stop.name, 26)) }
+                    text x=(SPINE + 20) y=(y(at) - 2) { (text::truncate(&stop.name, 26)) }
                     text.small x=(SPINE + 20) y=(y(at) + 13) { (words) }
                 }
             }
@@ -41,7 +41,7 @@ pub fn picture(route: &Route, is_running: bool) -> Markup {
 }
 
 /// Straight down to the next stage, and else an arc that is the wider the further it goes.
-fn arrow(&Move { from, to, times }: &Move) -> Markup {
+fn arrow(&TraceEdge { from, to, count: times }: &TraceEdge) -> Markup {
     let (side, bulge) = (SPINE - RADIUS - 2, (from.abs_diff(to) * 6 + 14).min(SPINE - RADIUS - 2));
     html! {
         @if to == from + 1 {
@@ -56,7 +56,7 @@ fn arrow(&Move { from, to, times }: &Move) -> Markup {
     }
 }
 
-fn verdict(stop: &Stop, is_running: bool) -> (Tone, String) {
+fn verdict(stop: &StageProgress, is_running: bool) -> (Tone, String) {
     let (tone, word) = match stop.state {
         None => (Tone::Plain, if is_running { "to come" } else { "not reached" }),
         Some(StageState::Running) if is_running => (Tone::Busy, "running"),

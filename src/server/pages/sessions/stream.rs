@@ -13,31 +13,31 @@ use serde::Deserialize;
 use serde_json::json;
 use tokio::sync::mpsc;
 
-use super::panels::{self, FILES_SHOWN};
+use super::panels::{self, MAX_FILES_SHOWN};
 use super::transcript::Transcript;
 use crate::error::Result;
 use crate::model::event::Event;
-use crate::model::session::{Entry, Kind};
+use crate::model::session::{SessionKind, StoredEvent};
 use crate::ops::files::ListFiles;
 use crate::ops::sessions::{self, ReadEvents};
 use crate::ops::tunnels::ListTunnels;
-use crate::server::pages::Page;
-use crate::server::pages::visitor::Visitor;
+use crate::server::pages::PageResult;
+use crate::server::pages::extractors::BrowserUser;
 
 const LIFETIME: Duration = Duration::from_secs(60);
 /// What comes meanwhile is sent together.
 const FRAME: Duration = Duration::from_millis(30);
 
 #[derive(Deserialize)]
-pub struct Cursor {
+pub struct StreamQuery {
     after: u64,
 }
 
 pub async fn stream(
-    visitor: Visitor,
+    visitor: BrowserUser,
     Path(session): Path<String>,
-    Query(Cursor { after }): Query<Cursor>,
-) -> Page {
+    Query(StreamQuery { after }): Query<StreamQuery>,
+) -> PageResult {
     let read = ReadEvents { session, after, ..ReadEvents::default() };
     let (first, (sender, mut receiver)) = (visitor.call(read.clone()).await?, mpsc::channel(1));
     tokio::spawn(async move {
@@ -55,34 +55,36 @@ pub async fn stream(
 }
 
 async fn send_changes(
-    visitor: &Visitor,
+    visitor: &BrowserUser,
     mut read: ReadEvents,
-    mut page: sessions::Page,
+    mut page: sessions::ReadEventsResponse,
     sender: &mpsc::Sender<sse::Event>,
 ) -> Result<()> {
     let (started, mut shown, mut files, mut tunnels) =
         (Instant::now(), Vec::new(), Vec::new(), Vec::new());
-    let mut transcript = Transcript::after(read.after, page.session.kind == Kind::Pipeline);
+    let mut transcript =
+        Transcript::starting_after(read.after, page.session.kind == SessionKind::Pipeline);
     loop {
-        let sessions::Page { entries, session, has_live_worker } = page;
+        let sessions::ReadEventsResponse { entries, session, has_live_worker } = page;
         if shown.is_empty() || entries.iter().any(|entry| matches!(entry.event, Event::File { .. }))
         {
             files = visitor
-                .call(ListFiles { session: Some(session.id.clone()), limit: FILES_SHOWN })
+                .call(ListFiles { session: Some(session.id.clone()), limit: MAX_FILES_SHOWN })
                 .await?;
         }
-        let is_news =
-            |entry: &Entry| matches!(entry.event, Event::Notice { .. } | Event::TurnEnded { .. });
+        let is_news = |entry: &StoredEvent| {
+            matches!(entry.event, Event::Notice { .. } | Event::TurnEnded { .. })
+        };
         if shown.is_empty() || entries.iter().any(is_news) {
             tunnels = visitor.call(ListTunnels { session: Some(session.id.clone()) }).await?;
         }
         read.after = entries.last().map_or(read.after, |entry| entry.number);
         entries.into_iter().for_each(|entry| transcript.push(entry));
         let latest = [
-            panels::vitals(&session),
-            panels::requests(visitor, &session, has_live_worker),
+            panels::status_bar(&session),
+            panels::pending_requests(visitor, &session, has_live_worker),
             panels::stop_button(&session),
-            panels::facts(visitor, &session),
+            panels::details(visitor, &session),
             panels::sent_files(&session, &files),
             super::tunnels::panel(visitor, &session, &tunnels),
         ]
@@ -101,7 +103,7 @@ async fn send_changes(
             return Ok(());
         }
 
-        (shown, read.waits) = (latest.into(), true);
+        (shown, read.long_poll) = (latest.into(), true);
         tokio::time::sleep(FRAME).await;
         page = visitor.call(read.clone()).await?;
         if page.entries.is_empty() {

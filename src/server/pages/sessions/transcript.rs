@@ -10,11 +10,11 @@ use maud::{Markup, html};
 use serde_json::Value;
 
 use super::new::agent_title;
-use crate::model::event::{Event, Outcome, StageState};
-use crate::model::session::Entry;
+use crate::model::event::{Event, StageState, TurnOutcome};
+use crate::model::session::StoredEvent;
 use crate::model::text;
+use crate::server::pages::components::{Tone, badge, render_inline_code};
 use crate::server::pages::markdown;
-use crate::server::pages::parts::{Tone, badge, with_code};
 
 /// A text is sent whole each time that it grows, so past this it goes on in a new block.
 const TEXT_BYTES: usize = 48 << 10;
@@ -43,11 +43,11 @@ struct Block {
 }
 
 impl Transcript {
-    pub fn after(cursor: u64, is_pipeline: bool) -> Self {
+    pub fn starting_after(cursor: u64, is_pipeline: bool) -> Self {
         Self { last: cursor, is_pipeline, ..Self::default() }
     }
 
-    pub fn push(&mut self, Entry { number, turn, event, .. }: Entry) {
+    pub fn push(&mut self, StoredEvent { number, turn, event, .. }: StoredEvent) {
         self.last = number;
         match (self.open_text.and_then(|open| self.blocks.get_mut(&open)), &event) {
             (
@@ -77,7 +77,7 @@ impl Transcript {
                     self.open_calls.remove(id).and_then(|call| self.blocks.get_mut(&call))
                 {
                     (call.result, call.has_changed) =
-                        (Some((text::abridge(output, SHOWN_BYTES), *is_error)), true);
+                        (Some((text::truncate_middle(output, SHOWN_BYTES), *is_error)), true);
                 }
                 return;
             }
@@ -127,29 +127,29 @@ impl Block {
     fn render(&self, is_pipeline: bool) -> Option<Markup> {
         let remark = |tone: Tone, content: Markup| {
             html! {
-                p class={ "remark " (tone.class()) } { (content) }
+                p class={ "remark " (tone.css_class()) } { (content) }
             }
         };
         Some(match &self.event {
             Event::Prompt { text } => {
-                html! { div.prompt { span.unseen { "You: " } (text::abridge(text, SHOWN_BYTES)) } }
+                html! { div.prompt { span.unseen { "You: " } (text::truncate_middle(text, SHOWN_BYTES)) } }
             }
             // It may be a command's output, which Markdown would change.
             Event::Text { text } if is_pipeline => html! { pre { (text) } },
-            Event::Text { text } => markdown::render(text, markdown::Lines::Kept),
+            Event::Text { text } => markdown::render(text, markdown::LineBreaks::Kept),
             Event::Thinking { text } => {
                 html! { details.fold { summary { span.muted { "Thinking" } } pre { (text) } } }
             }
             Event::ToolCall { name, input, .. } => html! {
                 details.fold {
                     summary {
-                        b.clip title=(text::shorten(name, SUMMARY_CHARS)) {
-                            (text::shorten(name.rsplit("__").next().unwrap_or(name), SUMMARY_CHARS))
+                        b.clip title=(text::truncate(name, SUMMARY_CHARS)) {
+                            (text::truncate(name.rsplit("__").next().unwrap_or(name), SUMMARY_CHARS))
                         }
-                        code.clip { (text::shorten(&gist(input), SUMMARY_CHARS)) }
+                        code.clip { (text::truncate(&gist(input), SUMMARY_CHARS)) }
                         @if let Some((_, true)) = self.result { (badge(Tone::Bad, "error")) }
                     }
-                    pre { (text::abridge(&spelled_out(input), SHOWN_BYTES)) }
+                    pre { (text::truncate_middle(&format_tool_input(input), SHOWN_BYTES)) }
                     @if let Some((output, _)) = self.result.as_ref().filter(
                         |(output, _)| !output.is_empty()
                     ) { pre.output { (output) } }
@@ -169,8 +169,8 @@ impl Block {
             Event::File { id, name, size } => remark(
                 Tone::Busy,
                 html! {
-                    "Sent you " a href={ "/files/" (id) } { bdi { (text::inert(name)) } }
-                    " (" (text::size(*size)) ")"
+                    "Sent you " a href={ "/files/" (id) } { bdi { (text::escape_control(name)) } }
+                    " (" (text::format_bytes(*size)) ")"
                 },
             ),
             Event::Stage { name, state: StageState::Running, text } => {
@@ -182,14 +182,16 @@ impl Block {
             Event::Stage { state: StageState::Failed, text, .. } => {
                 remark(Tone::Bad, html! { (text) })
             }
-            Event::TurnEnded { outcome: Outcome::Completed } => return None,
+            Event::TurnEnded { outcome: TurnOutcome::Completed } => return None,
             Event::TurnEnded { outcome } => {
                 let subject = match outcome {
-                    Outcome::UsageLimited { .. } | Outcome::NotSignedIn { .. } => "The agent ",
+                    TurnOutcome::UsageLimited { .. } | TurnOutcome::NotSignedIn { .. } => {
+                        "The agent "
+                    }
                     _ if is_pipeline => "The run ",
                     _ => "The turn ",
                 };
-                remark(Tone::Bad, html! { (subject) (with_code(&outcome.to_string())) })
+                remark(Tone::Bad, html! { (subject) (render_inline_code(&outcome.to_string())) })
             }
             Event::Conversation { .. }
             | Event::Tokens(_)
@@ -213,7 +215,7 @@ pub fn call_summary(tool: &str, input: &Value) -> String {
 }
 
 /// All of an input, with texts as they are and nothing that could reorder them on the screen.
-pub fn spelled_out(input: &Value) -> String {
+pub fn format_tool_input(input: &Value) -> String {
     let plain = |value: &Value| value.as_str().map_or_else(|| format!("{value:#}"), str::to_owned);
     let text = match input.as_object() {
         // A further line is indented, so that it cannot pass for another field.
@@ -225,13 +227,15 @@ pub fn spelled_out(input: &Value) -> String {
         .join("\n"),
         None => plain(input),
     };
-    text::inert(&text).into_owned()
+    text::escape_control(&text).into_owned()
 }
 
 fn gist(input: &Value) -> String {
     let telling = TELLING_FIELDS.iter().find_map(|field| input[field].as_str());
-    text::inert(&text::one_line(&telling.map_or_else(|| spelled_out(input), str::to_owned)))
-        .into_owned()
+    text::escape_control(&text::one_line(
+        &telling.map_or_else(|| format_tool_input(input), str::to_owned),
+    ))
+    .into_owned()
 }
 
 #[cfg(test)]
@@ -249,7 +253,7 @@ mod tests {
             2 => Just(Event::Thinking { text: "b".to_owned() }),
             1 => Just(Event::Prompt { text: "c".to_owned() }),
             1 => Just(Event::Tokens(Default::default())),
-            1 => Just(Event::TurnEnded { outcome: Outcome::Cancelled }),
+            1 => Just(Event::TurnEnded { outcome: TurnOutcome::Cancelled }),
             2 => id().prop_map(|id| Event::ToolCall { id, name: "d".to_owned(), input: Value::Null }),
             2 => id().prop_map(|id| Event::ToolResult { output: id.clone(), id, is_error: false }),
         ]
@@ -266,14 +270,14 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(proptest::test_runner::Config { cases: 64, ..crate::model::seeded() })]
+        #![proptest_config(proptest::test_runner::Config { cases: 64, ..crate::model::proptest_config() })]
 
         #[test]
         fn a_page_that_reconnects_anywhere_ends_up_as_one_that_is_loaded_whole(events in prop::collection::vec(
             (event(), 0..4u8),
             0..30,
         )) {
-            let entry = |number: u64| Entry {
+            let entry = |number: u64| StoredEvent {
                 number,
                 turn: 1,
                 time: Default::default(),
@@ -288,7 +292,7 @@ mod tests {
                     patch(&mut streamed, live.take_changes());
                 }
                 if *dice == 0 {
-                    live = Transcript::after(live.cursor(), false);
+                    live = Transcript::starting_after(live.cursor(), false);
                 }
             }
             patch(&mut loaded, whole.take_changes());

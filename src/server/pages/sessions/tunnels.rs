@@ -6,38 +6,41 @@ use serde::Deserialize;
 
 use crate::model::session::Session;
 use crate::ops::tunnels::{Tunnel, relay};
-use crate::server::pages::Page;
-use crate::server::pages::parts::{link, when};
-use crate::server::pages::visitor::{Visitor, see};
-use crate::server::{State, tunnels};
+use crate::server::pages::PageResult;
+use crate::server::pages::components::{relative_time, url_with_query};
+use crate::server::pages::extractors::{BrowserUser, redirect};
+use crate::server::{AppState, tunnels};
 use crate::sys;
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-pub struct Wanted {
+pub struct EnterTunnelQuery {
     next: String,
 }
 
 pub async fn enter_tunnel(
-    app: State,
-    visitor: Visitor,
+    app: AppState,
+    visitor: BrowserUser,
     Path(id): Path<String>,
-    Query(Wanted { next }): Query<Wanted>,
-) -> Page {
+    Query(EnterTunnelQuery { next }): Query<EnterTunnelQuery>,
+) -> PageResult {
     let issuing = async move { relay::issue_ticket(&app.store, &visitor.principal, &id).await };
-    let (url, ticket) = sys::detached(issuing).await?;
-    see(&link(&format!("{url}{}", tunnels::ENTRANCE), &[("ticket", &ticket), ("next", &next)]))
+    let (url, ticket) = sys::run_detached(issuing).await?;
+    redirect(&url_with_query(
+        &format!("{url}{}", tunnels::ENTER_PATH),
+        &[("ticket", &ticket), ("next", &next)],
+    ))
 }
 
-pub fn panel(visitor: &Visitor, session: &Session, tunnels: &[Tunnel]) -> Markup {
+pub fn panel(visitor: &BrowserUser, session: &Session, tunnels: &[Tunnel]) -> Markup {
     html! {
         section #tunnels hidden[tunnels.is_empty()] {
             h2 { "Tunnels" }
             ul.files { @for tunnel in tunnels { li id={ "t" (tunnel.id) } {
                 a href=(tunnel.url) target="_blank" rel="noopener" { "Port " (tunnel.port) }
                 div.line.muted {
-                    span.grow { "Expires " (when(tunnel.expires_at)) }
-                    (visitor.action(
+                    span.grow { "Expires " (relative_time(tunnel.expires_at)) }
+                    (visitor.action_form(
                         &format!("/sessions/{}", session.id),
                         &[("do", "close"), ("tunnel", &tunnel.id)],
                         "",
