@@ -1,17 +1,25 @@
-//! Workers: they register, say what they offer, and wait for orders. Each is private to its owner.
+//! The operations with which workers register, report their capabilities and poll for assignments.
+//!
+//! A worker is private to its owner. Each registration of a worker has a higher generation than the
+//! one before, and fences it: the older one can no longer claim turns or receive assignments.
+//!
+//! In the `workers` table, the `place` column holds a [`WorkerInfo`] as JSON, and the `facts`
+//! column holds [`Capabilities`] as JSON.
 
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use sqlx::FromRow;
+use sqlx::any::AnyArguments;
+use sqlx::query::Query;
+use sqlx::{Any, FromRow, Row};
 use tokio::time::Instant;
 
 use super::sessions::table;
 pub use super::sessions::txn::Assignment;
 use super::sessions::txn::{self, SessionTxn, expire_leases};
 use super::{Op, OpContext, timestamp_from_micros};
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::model::access::AccessLevel;
 use crate::model::session::{self, Session};
 use crate::model::turns::TurnQueue;
@@ -19,38 +27,54 @@ use crate::model::worker::{Capabilities, Worker, WorkerInfo};
 use crate::model::{limits, text};
 use crate::store::{BatchedQuery, Db, Store, bulk_query};
 
+/// The lease lengths that a worker may ask for. A length outside this range is clamped to it.
 pub const LEASE_SECONDS_RANGE: RangeInclusive<u64> = 2..=600;
-const LONGEST_WAIT: Duration = Duration::from_secs(20);
-/// Containers come and go, each a worker of its own.
-const REMEMBERED_FOR: Duration = Duration::from_secs(30 * 24 * 60 * 60);
+const LONG_POLL_TIMEOUT: Duration = Duration::from_secs(20);
+/// The minimum number of polls in the length of one lease. Polls are what keeps a worker live, so
+/// each has to return well before the lease runs out.
+const MIN_POLLS_PER_LEASE: u64 = 3;
+/// How long a worker is kept after it was last seen. Every short-lived container registers as a
+/// worker of its own, so the table would otherwise grow without bound.
+const WORKER_RETENTION_PERIOD: Duration = Duration::from_secs(30 * 24 * 60 * 60);
 
-/// One registration of a worker.
+/// The identity of one registration of a worker.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct WorkerEpoch {
     pub id: String,
+    /// The number of this registration among those of the worker, counted from 1.
     pub generation: u64,
 }
 
-/// Fences the worker's earlier registration, whose turns are then interrupted.
+/// Registers a worker. This fences the worker's previous registration, and interrupts the turns
+/// that it was running.
+///
+/// Returns the new registration, or the one that prevents it as described at [`RestartInfo`].
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct RegisterWorker {
     pub info: WorkerInfo,
     pub capabilities: Capabilities,
-    /// Minted by the process, so that it does not fence itself if it has to ask again.
+    /// An id that the worker process generates, so that it does not fence itself when it retries.
     pub instance: String,
+    /// How long the worker's leases last without being renewed.
     pub lease_seconds: u64,
+    /// The manager that started this worker, if there is one.
     pub restart: Option<RestartInfo>,
 }
 
-/// A worker that a manager starts again by itself must not take its identity back from a newer one.
+/// What a worker tells the store about the manager that started it.
+///
+/// A manager restarts its worker automatically. Such a worker must not take the identity back from
+/// a newer registration under another manager, so the store refuses to register it.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct RestartInfo {
+    /// An id that the manager process generates.
     pub manager: String,
-    /// That of the manager's last worker. `None` for its first, which someone has asked for.
+    /// The generation of the manager's previous worker. This is `None` for its first worker, which
+    /// a user has asked for, and which therefore always takes over.
     pub generation: Option<u64>,
 }
 
-/// The registration that has taken a worker's place.
+/// The newer registration that has replaced a worker.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct ReplacementWorker {
     pub name: String,
@@ -63,36 +87,81 @@ impl Op for RegisterWorker {
     type Output = Result<WorkerEpoch, ReplacementWorker>;
 
     async fn run(self, cx: &OpContext<'_>) -> Result<Self::Output> {
-        let Self { info: place, capabilities: facts, instance, lease_seconds, restart: lineage } =
-            self;
-        let (manager, last) = lineage
-            .map_or((instance.clone(), None), |lineage| (lineage.manager, lineage.generation));
-        session::validate_id(&place.id)
-            .and(session::validate_id(&instance))
-            .and(session::validate_id(&manager))?;
-        limits::LABEL_BYTES.check(place.name.len() + place.device.len())?;
-        limits::PATH_BYTES.check(place.root.len().max(place.home.len()))?;
-        let lease = lease_seconds.clamp(*LEASE_SECONDS_RANGE.start(), *LEASE_SECONDS_RANGE.end())
-            as i64
-            * 1_000_000;
-
+        self.validate()?;
         let mut db = cx.store.write().await?;
         let now = cx.store.now_micros(&mut db).await?;
-        let newer = sqlx::query_as(
+        if let Some(replacement) = self.find_replacement(&mut db, cx).await? {
+            return Ok(Err(replacement));
+        }
+        let generation = self.upsert(&mut db, cx, now).await?;
+        delete_stale_workers(&mut db, cx, now).await?;
+
+        // The leases of the previous registration would expire anyway. Revoking them now spares
+        // the user the wait.
+        let id = self.info.id;
+        let mut txns = Vec::new();
+        for (session, mut turns) in busy_sessions(&mut db, cx, &id).await? {
+            turns.revoke_lease();
+            txns.push(SessionTxn::from_row(&mut db, (session, turns), now).await?);
+        }
+        // Waking the worker's topic tells a poll of the previous registration that it is fenced.
+        SessionTxn::commit_all(&mut txns, db, cx.store, vec![id.clone()]).await?;
+        Ok(Ok(WorkerEpoch { id, generation }))
+    }
+}
+
+impl RegisterWorker {
+    /// Returns the id of the worker's manager. A worker without one counts as its own manager.
+    fn manager_id(&self) -> &str {
+        match &self.restart {
+            Some(restart) => &restart.manager,
+            None => &self.instance,
+        }
+    }
+
+    fn validate(&self) -> Result<()> {
+        let info = &self.info;
+        session::validate_id(&info.id)?;
+        session::validate_id(&self.instance)?;
+        session::validate_id(self.manager_id())?;
+        limits::LABEL_BYTES.check(info.name.len() + info.device.len())?;
+        limits::PATH_BYTES.check(info.root.len().max(info.home.len()))
+    }
+
+    /// Returns the registration that another manager has made since this manager's previous one,
+    /// if there is any.
+    async fn find_replacement(
+        &self,
+        db: &mut Db,
+        cx: &OpContext<'_>,
+    ) -> Result<Option<ReplacementWorker>> {
+        let previous_generation = self.restart.as_ref().and_then(|restart| restart.generation);
+        // A worker that is not an automatic restart yields to no generation.
+        let yields_above = previous_generation.map_or(i64::MAX, |generation| generation as i64);
+        let row: Option<(i64, String)> = sqlx::query_as(
             "SELECT generation, place FROM workers
              WHERE owner = $1 AND id = $2 AND manager <> $3 AND generation > $4",
-        );
-        let newer = newer
-            .bind(cx.user)
-            .bind(&place.id)
-            .bind(&manager)
-            .bind(last.map_or(i64::MAX, |last| last as i64));
-        if let Some((generation, place)) = newer.fetch_optional(&mut *db).await? {
-            return ReplacementWorker::of(generation, place).map(Err);
-        }
+        )
+        .bind(cx.user)
+        .bind(&self.info.id)
+        .bind(self.manager_id())
+        .bind(yields_above)
+        .fetch_optional(db)
+        .await?;
+        let Some((generation, info_json)) = row else { return Ok(None) };
+        Ok(Some(ReplacementWorker::from_columns(generation, &info_json)?))
+    }
+
+    /// Inserts or updates the worker's row, and returns its generation. The generation goes up by
+    /// one, unless the same process has made the current registration.
+    async fn upsert(&self, db: &mut Db, cx: &OpContext<'_>, now: i64) -> Result<u64> {
+        let lease_seconds =
+            self.lease_seconds.clamp(*LEASE_SECONDS_RANGE.start(), *LEASE_SECONDS_RANGE.end());
+        let lease_micros = Duration::from_secs(lease_seconds).as_micros() as i64;
         let generation: i64 = sqlx::query_scalar(
-            "INSERT INTO workers (owner, id, generation, instance, lease, seen_at, live_until,
-             place, facts, manager)
+            "INSERT INTO workers (
+                 owner, id, generation, instance, lease, seen_at, live_until, place, facts, manager
+             )
              VALUES ($1, $2, 1, $3, $4, $5, $6, $7, $8, $9)
              ON CONFLICT (owner, id) DO UPDATE SET
                  generation = workers.generation + CASE workers.instance WHEN $3 THEN 0 ELSE 1 END,
@@ -101,34 +170,32 @@ impl Op for RegisterWorker {
              RETURNING generation",
         )
         .bind(cx.user)
-        .bind(&place.id)
-        .bind(instance)
-        .bind(lease)
+        .bind(&self.info.id)
+        .bind(&self.instance)
+        .bind(lease_micros)
         .bind(now)
-        .bind(now + lease)
-        .bind(serde_json::to_string(&place)?)
-        .bind(facts_json(&facts)?)
-        .bind(manager)
-        .fetch_one(&mut *db)
+        .bind(now + lease_micros)
+        .bind(serde_json::to_string(&self.info)?)
+        .bind(serialize_capabilities(&self.capabilities)?)
+        .bind(self.manager_id())
+        .fetch_one(db)
         .await?;
-        let forget = sqlx::query("DELETE FROM workers WHERE owner = $1 AND seen_at < $2");
-        forget
-            .bind(cx.user)
-            .bind(now - REMEMBERED_FOR.as_micros() as i64)
-            .execute(&mut *db)
-            .await?;
-
-        // Its earlier registration's leases would lapse in any case. This spares their users the wait.
-        let mut orphans = Vec::new();
-        for (session, mut turns) in busy_sessions(&mut db, cx, &place.id).await? {
-            turns.revoke_lease();
-            orphans.push(SessionTxn::from_row(&mut db, (session, turns), now).await?);
-        }
-        SessionTxn::commit_all(&mut orphans, db, cx.store, vec![place.id.clone()]).await?;
-        Ok(Ok(WorkerEpoch { id: place.id, generation: generation as u64 }))
+        Ok(generation as u64)
     }
 }
 
+/// Deletes the user's workers that have not been seen for [`WORKER_RETENTION_PERIOD`].
+async fn delete_stale_workers(db: &mut Db, cx: &OpContext<'_>, now: i64) -> Result<()> {
+    let cutoff = now - WORKER_RETENTION_PERIOD.as_micros() as i64;
+    sqlx::query("DELETE FROM workers WHERE owner = $1 AND seen_at < $2")
+        .bind(cx.user)
+        .bind(cutoff)
+        .execute(db)
+        .await?;
+    Ok(())
+}
+
+/// Replaces the stored capabilities of a worker. Does nothing if the registration is fenced.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct UpdateCapabilities {
     pub worker: WorkerEpoch,
@@ -143,12 +210,15 @@ impl Op for UpdateCapabilities {
     async fn run(self, cx: &OpContext<'_>) -> Result<()> {
         let sql = "UPDATE workers SET facts = $4 WHERE owner = $1 AND id = $2 AND generation = $3";
         let mut db = cx.store.write().await?;
-        self.worker.query(sql, cx).bind(facts_json(&self.capabilities)?).execute(&mut *db).await?;
-        Ok(db.commit().await?)
+        let capabilities_json = serialize_capabilities(&self.capabilities)?;
+        self.worker.bind_query(sql, cx).bind(capabilities_json).execute(&mut *db).await?;
+        db.commit().await?;
+        Ok(())
     }
 }
 
-/// Says that the worker is gone, so that no session is started on it.
+/// Marks a worker as offline, so that no new session is started on it. Does nothing if the
+/// registration is fenced.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct MarkWorkerOffline {
     pub worker: WorkerEpoch,
@@ -163,26 +233,31 @@ impl Op for MarkWorkerOffline {
         let sql =
             "UPDATE workers SET live_until = 0 WHERE owner = $1 AND id = $2 AND generation = $3";
         let mut db = cx.store.write().await?;
-        self.worker.query(sql, cx).execute(&mut *db).await?;
-        Ok(db.commit().await?)
+        self.worker.bind_query(sql, cx).execute(&mut *db).await?;
+        db.commit().await?;
+        Ok(())
     }
 }
 
-/// Keeps the worker live, and waits until its orders differ from those that it has.
+/// Waits until a worker's assignments differ from those that it already has, or until the poll
+/// times out. The request also serves as the heartbeat that keeps the worker live.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct PollAssignments {
     pub worker: WorkerEpoch,
-    /// The [`digest`] of those.
+    /// The [`assignments_digest`] of the assignments that the worker already has.
     pub known_digest: String,
 }
 
+/// The result of [`PollAssignments`].
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum PollResponse {
-    /// All of them, not just what has changed, so that a lost answer loses nothing.
+    /// All of the worker's assignments. Sending only the changes would lose them whenever a
+    /// response is lost.
     Assignments(Vec<Assignment>),
+    /// A newer registration has replaced this one.
     Fenced(ReplacementWorker),
-    /// The store has no such registration, as after a restore.
+    /// The store has no such registration, for example because it was restored from a backup.
     Unknown,
 }
 
@@ -192,51 +267,73 @@ impl Op for PollAssignments {
     type Output = PollResponse;
 
     fn max_wait(&self) -> Duration {
-        LONGEST_WAIT
+        LONG_POLL_TIMEOUT
     }
 
     async fn run(self, cx: &OpContext<'_>) -> Result<PollResponse> {
-        let (started, id) = (Instant::now(), &self.worker.id);
-        session::validate_id(id)?;
-        let mut listener = cx.store.listen(id).await?;
+        let started = Instant::now();
+        let worker_id = &self.worker.id;
+        session::validate_id(worker_id)?;
+        let mut listener = cx.store.listen(worker_id).await?;
         expire_leases(cx).await?;
-        let mut is_first = true;
+
+        let mut is_first_pass = true;
         loop {
             let mut db = cx.store.read().await?;
-            let query = sqlx::query_as(
+            let row: Option<(i64, i64, i64, String)> = sqlx::query_as(
                 "SELECT generation, lease, live_until, place FROM workers
                  WHERE owner = $1 AND id = $2",
-            );
-            let row: Option<(i64, i64, i64, String)> =
-                query.bind(cx.user).bind(id).fetch_optional(&mut *db).await?;
-            let Some((generation, lease, live_until, place)) =
-                row.filter(|row| row.0 as u64 >= self.worker.generation)
-            else {
+            )
+            .bind(cx.user)
+            .bind(worker_id)
+            .fetch_optional(&mut *db)
+            .await?;
+            let Some((stored_generation, lease_micros, live_until, info_json)) = row else {
                 return Ok(PollResponse::Unknown);
             };
-            if generation as u64 > self.worker.generation {
-                return ReplacementWorker::of(generation, place).map(PollResponse::Fenced);
+            if self.worker.generation > stored_generation as u64 {
+                return Ok(PollResponse::Unknown);
             }
-            let (orders, now) =
-                (orders(&mut db, cx, id).await?, cx.store.now_micros(&mut db).await?);
+            if self.worker.generation < stored_generation as u64 {
+                let replacement = ReplacementWorker::from_columns(stored_generation, &info_json)?;
+                return Ok(PollResponse::Fenced(replacement));
+            }
+            let assignments = list_assignments(&mut db, cx, worker_id).await?;
+            let now = cx.store.now_micros(&mut db).await?;
             drop(db);
 
-            // Only a request shows that the worker is there. One that waits may have outlived it.
-            if std::mem::take(&mut is_first) && live_until - now < lease * 3 / 4 {
-                let (owner, worker) = (cx.user.to_owned(), self.worker.clone());
-                cx.store.batched(Pulse { owner, worker, time: now }).await?;
+            // Only the arrival of a request shows that the worker is alive. On a later pass, the
+            // worker may have died while its request was waiting.
+            if is_first_pass && is_heartbeat_due(live_until, lease_micros, now) {
+                let heartbeat =
+                    Heartbeat { owner: cx.user.to_owned(), worker: self.worker.clone(), time: now };
+                cx.store.batched(heartbeat).await?;
             }
-            let until = started + LONGEST_WAIT.min(Duration::from_micros(lease as u64 / 3));
-            // If a wake-up was lost, the worker's next request finds the news.
-            if assignments_digest(&orders)? != self.known_digest
-                || !listener.wait_with_jitter(until).await
-            {
-                return Ok(PollResponse::Assignments(orders));
+            is_first_pass = false;
+
+            if assignments_digest(&assignments)? != self.known_digest {
+                return Ok(PollResponse::Assignments(assignments));
+            }
+            let max_poll_time = Duration::from_micros(lease_micros as u64 / MIN_POLLS_PER_LEASE);
+            let deadline = started + LONG_POLL_TIMEOUT.min(max_poll_time);
+            let was_woken = listener.wait_with_jitter(deadline).await;
+            if !was_woken {
+                // The assignments are not read again. If a wake-up was lost, the worker's next
+                // request finds the change.
+                return Ok(PollResponse::Assignments(assignments));
             }
         }
     }
 }
 
+/// Returns whether more than a quarter of a lease has passed since the worker was last recorded as
+/// live. Until then, a poll needs no write.
+fn is_heartbeat_due(live_until: i64, lease_micros: i64, now: i64) -> bool {
+    let micros_left = live_until - now;
+    micros_left < lease_micros * 3 / 4
+}
+
+/// Lists the user's workers, including those that are offline.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct ListWorkers;
 
@@ -246,38 +343,47 @@ impl Op for ListWorkers {
     type Output = Vec<Worker>;
 
     async fn run(self, cx: &OpContext<'_>) -> Result<Vec<Worker>> {
-        list(&mut *cx.store.read().await?, cx).await
+        let mut db = cx.store.read().await?;
+        list(&mut db, cx).await
     }
 }
 
-pub fn assignments_digest(orders: &[Assignment]) -> Result<String> {
-    Ok(text::short_digest([serde_json::to_string(orders)?]))
+/// Returns a digest of the assignments, with which a worker says which ones it already has.
+pub fn assignments_digest(assignments: &[Assignment]) -> Result<String> {
+    let json = serde_json::to_string(assignments)?;
+    Ok(text::short_digest([json]))
 }
 
+/// Returns all of the user's workers, ordered by id.
 pub(super) async fn list(db: &mut Db, cx: &OpContext<'_>) -> Result<Vec<Worker>> {
     let now = cx.store.now_micros(db).await?;
-    let query = sqlx::query_as("SELECT * FROM workers WHERE owner = $1 ORDER BY id");
-    let rows: Vec<Row> = query.bind(cx.user).fetch_all(db).await?;
+    let sql = "SELECT * FROM workers WHERE owner = $1 ORDER BY id";
+    let rows: Vec<WorkerRow> = sqlx::query_as(sql).bind(cx.user).fetch_all(db).await?;
     rows.into_iter().map(|row| row.into_worker(now)).collect()
 }
 
+/// Returns the user's worker with this id, whether or not it is live.
 pub(super) async fn find(db: &mut Db, cx: &OpContext<'_>, id: &str) -> Result<Option<Worker>> {
     let now = cx.store.now_micros(db).await?;
-    let query = sqlx::query_as("SELECT * FROM workers WHERE owner = $1 AND id = $2");
-    let row: Option<Row> = query.bind(cx.user).bind(id).fetch_optional(db).await?;
+    let sql = "SELECT * FROM workers WHERE owner = $1 AND id = $2";
+    let row: Option<WorkerRow> =
+        sqlx::query_as(sql).bind(cx.user).bind(id).fetch_optional(db).await?;
     row.map(|row| row.into_worker(now)).transpose()
 }
 
+/// The columns of the `workers` table that make up a [`Worker`].
 #[derive(FromRow)]
-struct Row {
+struct WorkerRow {
     generation: i64,
     seen_at: i64,
     live_until: i64,
+    /// The worker's [`WorkerInfo`] as JSON.
     place: String,
+    /// The worker's [`Capabilities`] as JSON.
     facts: String,
 }
 
-impl Row {
+impl WorkerRow {
     fn into_worker(self, now: i64) -> Result<Worker> {
         Ok(Worker {
             info: serde_json::from_str(&self.place)?,
@@ -289,94 +395,109 @@ impl Row {
     }
 }
 
+/// Returns whether the owner has a worker with this id that is live at the time `now`.
 pub(super) async fn is_live(db: &mut Db, owner: &str, id: &str, now: i64) -> Result<bool> {
-    let query =
-        sqlx::query("SELECT id FROM workers WHERE owner = $1 AND id = $2 AND live_until > $3");
-    Ok(query.bind(owner).bind(id).bind(now).fetch_optional(db).await?.is_some())
+    let sql = "SELECT id FROM workers WHERE owner = $1 AND id = $2 AND live_until > $3";
+    let row = sqlx::query(sql).bind(owner).bind(id).bind(now).fetch_optional(db).await?;
+    Ok(row.is_some())
 }
 
-/// In microseconds. `None` if that registration is not the latest.
+/// Returns the length of the worker's leases in microseconds, or `None` if this registration is
+/// not the worker's current one.
 pub(super) async fn lease_micros(
     db: &mut Db,
     cx: &OpContext<'_>,
     worker: &WorkerEpoch,
 ) -> Result<Option<i64>> {
     let sql = "SELECT lease FROM workers WHERE owner = $1 AND id = $2 AND generation = $3";
-    let row = worker.query(sql, cx).fetch_optional(db).await?;
-    row.map(|row| sqlx::Row::try_get(&row, 0)).transpose().map_err(Error::from)
+    let Some(row) = worker.bind_query(sql, cx).fetch_optional(db).await? else { return Ok(None) };
+    Ok(Some(row.try_get("lease")?))
 }
 
-/// What has waited longest comes first.
-async fn orders(db: &mut Db, cx: &OpContext<'_>, worker: &str) -> Result<Vec<Assignment>> {
-    let mut sessions = busy_sessions(db, cx, worker).await?;
+/// Returns a worker's assignments: first the running turns, then the queued turns, starting with
+/// the one that has waited longest.
+async fn list_assignments(
+    db: &mut Db,
+    cx: &OpContext<'_>,
+    worker_id: &str,
+) -> Result<Vec<Assignment>> {
+    let mut sessions = busy_sessions(db, cx, worker_id).await?;
     sessions.sort_by_key(|(session, turns)| {
-        ((!turns.is_leased()).then_some(session.updated_at), session.id.clone())
+        let queued_since = if turns.is_leased() { None } else { Some(session.updated_at) };
+        (queued_since, session.id.clone())
     });
-    Ok(sessions
+    let assignments = sessions
         .iter()
         .filter_map(|(session, turns)| txn::current_assignment(session, turns))
-        .map(|(_, order)| order)
-        .collect())
+        .map(|(_worker_id, assignment)| assignment)
+        .collect();
+    Ok(assignments)
 }
 
+/// Returns the sessions that have a running or queued turn on this worker.
 async fn busy_sessions(
     db: &mut Db,
     cx: &OpContext<'_>,
-    worker: &str,
+    worker_id: &str,
 ) -> Result<Vec<(Session, TurnQueue)>> {
     let sql = "SELECT id, session, turns FROM session_rows WHERE owner = $1 AND busy_worker = $2";
-    let rows = sqlx::query(sql).bind(cx.user).bind(worker).fetch_all(db).await?;
-    // A damaged session must not keep the worker from the others.
+    let rows = sqlx::query(sql).bind(cx.user).bind(worker_id).fetch_all(db).await?;
+    // A damaged session is skipped, so that it does not keep the worker from running the others.
     Ok(rows.iter().filter_map(|row| table::parse(row).ok()).collect())
 }
 
-fn facts_json(facts: &Capabilities) -> Result<String> {
-    let json = serde_json::to_string(facts)?;
-    limits::CONFIG_FILE_BYTES.check(json.len()).map(|()| json)
+/// Returns the capabilities as JSON. Fails if that is too large to store.
+fn serialize_capabilities(capabilities: &Capabilities) -> Result<String> {
+    let json = serde_json::to_string(capabilities)?;
+    limits::CONFIG_FILE_BYTES.check(json.len())?;
+    Ok(json)
 }
 
 impl ReplacementWorker {
-    fn of(generation: i64, place: String) -> Result<Self> {
-        Ok(Self {
-            name: serde_json::from_str::<WorkerInfo>(&place)?.name,
-            generation: generation as u64,
-        })
+    fn from_columns(generation: i64, info_json: &str) -> Result<Self> {
+        let info: WorkerInfo = serde_json::from_str(info_json)?;
+        Ok(Self { name: info.name, generation: generation as u64 })
     }
 }
 
 impl WorkerEpoch {
-    /// Binds the owner, the id and the generation.
-    fn query(
+    /// Returns `sql` as a query with `$1` bound to the owner, `$2` to the worker's id, and `$3` to
+    /// the generation.
+    fn bind_query(
         &self,
         sql: &'static str,
         cx: &OpContext<'_>,
-    ) -> sqlx::query::Query<'static, sqlx::Any, sqlx::any::AnyArguments> {
+    ) -> Query<'static, Any, AnyArguments> {
         sqlx::query(sql).bind(cx.user).bind(&self.id).bind(self.generation as i64)
     }
 }
 
-/// Says that a worker is there. After an outage, a whole fleet does so at once.
-struct Pulse {
+/// A write that records that a worker is alive. Heartbeats are batched, because after an outage a
+/// whole fleet of workers sends them at once.
+struct Heartbeat {
     owner: String,
     worker: WorkerEpoch,
+    /// When the worker was seen, in microseconds by the store's clock.
     time: i64,
 }
 
-impl BatchedQuery for Pulse {
+impl BatchedQuery for Heartbeat {
     type Output = ();
 
-    async fn run_batch(store: &Store, pulses: &[Self]) -> Result<Vec<Result<()>>> {
-        // A request that was under way when the worker signed off does not bring it back.
-        let sql = "WITH pulse (owner, id, generation, time) AS (VALUES (?, ?, ?, ?))
-                   UPDATE workers AS w SET seen_at = time, live_until = time + lease FROM pulse
-                   WHERE w.owner = pulse.owner AND w.id = pulse.id
-                   AND w.generation = pulse.generation AND live_until > 0";
+    async fn run_batch(store: &Store, heartbeats: &[Self]) -> Result<Vec<Result<()>>> {
+        // `MarkWorkerOffline` sets `live_until` to 0. The last condition keeps a poll that was
+        // already under way from making that worker live again.
+        let sql = "WITH heartbeat (owner, id, generation, time) AS (VALUES (?, ?, ?, ?))
+                   UPDATE workers AS worker SET seen_at = time, live_until = time + lease
+                   FROM heartbeat
+                   WHERE worker.owner = heartbeat.owner AND worker.id = heartbeat.id
+                       AND worker.generation = heartbeat.generation AND live_until > 0";
         let mut db = store.write().await?;
-        bulk_query(&mut db, sql, pulses, |query, Self { owner, worker, time }| {
+        bulk_query(&mut db, sql, heartbeats, |query, Self { owner, worker, time }| {
             query.bind(owner).bind(&worker.id).bind(worker.generation as i64).bind(time)
         })
         .await?;
         db.commit().await?;
-        Ok(vec![Ok(()); pulses.len()])
+        Ok(vec![Ok(()); heartbeats.len()])
     }
 }

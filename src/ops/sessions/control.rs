@@ -1,4 +1,6 @@
-//! What a user does with a session. Each request can be repeated, and then changes nothing.
+//! The operations with which a user starts, controls and removes a session.
+//!
+//! Each request is idempotent: repeating it changes nothing.
 
 use std::time::Duration;
 
@@ -17,39 +19,44 @@ use crate::model::name::Name;
 use crate::model::session::{
     self, ApprovalPolicy, Session, SessionKind, SessionSettings, TurnTask,
 };
-use crate::model::worker::{self, FolderArg};
+use crate::model::worker::{self, FolderArg, Worker, WorkerInfo};
 use crate::ops::{ERASE_TIMEOUT, Op, OpContext, cybos, roles, tunnels, workers};
 use crate::store::{Db, EraseMode};
 
-/// Where and with what the user wants a turn to run. What is left out stays as it is.
+/// The user's choice of where and how a turn runs. A setting that is `None` keeps its value.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct TurnOverrides {
     pub agent: Option<String>,
     pub model: Option<ModelChoice>,
-    /// Its name or id.
+    /// The name or the id of the worker.
     pub worker: Option<String>,
     pub folder: Option<FolderArg>,
-    /// The user's own, whose worker is preferred.
+    /// The device that the user is on. A worker on this device is preferred.
     pub device: Option<String>,
-    /// The user's current folder, which is the default on a worker of that device.
+    /// The user's current folder, which is the default folder for a worker on the user's device.
     pub cwd: Option<String>,
     /// The workspace of the repository that the user is in, if they are in one.
     pub repository: Option<String>,
 }
 
+/// Creates a session for a worker to run, and queues its first turn if there is a prompt.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct StartSession {
+    /// The id of the new session. The caller generates it, so a retry finds the same session.
     pub id: String,
-    /// With none, the session waits for its first.
+    /// The first prompt. Without one, the session is idle until a prompt is sent.
     pub prompt: Option<String>,
-    /// The prompt with the secrets hidden that only the sender knows.
+    /// A copy of the prompt in which the sender has masked the secrets that only it knows.
     pub masked_prompt: Option<String>,
     pub overrides: TurnOverrides,
     pub role: Option<Name>,
     pub cybo: Option<Name>,
+    /// Whether the agent works in a Git worktree of its own.
     pub has_worktree: bool,
     pub approve: ApprovalPolicy,
+    /// The agents that take over, in this order, when a usage limit is reached.
     pub fallbacks: Vec<String>,
+    /// The number of tokens at which the agent's context counts as full.
     pub context_limit: Option<u64>,
 }
 
@@ -63,7 +70,7 @@ impl Op for StartSession {
             id,
             prompt,
             masked_prompt,
-            overrides: wish,
+            overrides,
             role,
             cybo,
             has_worktree,
@@ -71,22 +78,27 @@ impl Op for StartSession {
             fallbacks,
             context_limit,
         } = self;
-        prompt.as_deref().map_or(Ok(()), check_prompt)?;
+        if let Some(prompt) = &prompt {
+            validate_prompt(prompt)?;
+        }
         limits::FALLBACKS_PER_SESSION.check(fallbacks.len())?;
+
         let mut db = cx.store.write().await?;
-        if let Some((session, _)) = table::find(&mut db, cx.user, &id).await? {
-            return Ok(session);
+        if let Some((existing_session, _)) = table::find(&mut db, cx.user, &id).await? {
+            return Ok(existing_session);
         }
         if let Some(role) = &role {
+            // This fails if the role does not exist.
             roles::get(&mut db, role).await?;
         }
-        let stored = match &cybo {
-            Some(slug) => Some(
-                cybos::find(&mut db, slug).await?.ok_or_else(|| cybos::not_found_error(slug))?,
-            ),
+        let stored_cybo = match &cybo {
+            Some(slug) => {
+                let found = cybos::find(&mut db, slug).await?;
+                Some(found.ok_or_else(|| cybos::not_found_error(slug))?)
+            }
             None => None,
         };
-        let mut plan = SessionSettings {
+        let mut settings = SessionSettings {
             role,
             cybo,
             has_worktree,
@@ -95,39 +107,36 @@ impl Op for StartSession {
             context_limit,
             ..SessionSettings::default()
         };
-        wish.grant(&mut db, cx, &plan).await?.apply(&mut plan);
+        let change = overrides.resolve(&mut db, cx, &settings).await?;
+        change.apply(&mut settings);
 
-        let cybo_name = stored.as_ref().map(|cybo| &cybo.name);
-        let title =
-            masked_prompt.as_ref().or(prompt.as_ref()).or(cybo_name).cloned().unwrap_or_default();
-        let title = session::title_from_prompt(&Secrets::default().masked(&title));
-        let mut ledger =
-            SessionTxn::create(&mut db, cx, id.clone(), SessionKind::Worker, title, plan).await?;
-        if let Some(cybo) = stored {
+        let cybo_name = stored_cybo.as_ref().map(|cybo| cybo.name.as_str());
+        let title_source = masked_prompt.as_deref().or(prompt.as_deref()).or(cybo_name);
+        let masked_title = Secrets::default().masked(title_source.unwrap_or_default());
+        let title = session::title_from_prompt(&masked_title);
+
+        let kind = SessionKind::Worker;
+        let mut txn = SessionTxn::create(&mut db, cx, id.clone(), kind, title, settings).await?;
+        if let Some(cybo) = stored_cybo {
             table::set_persona(&mut db, &id, cybo.prompt()).await?;
         }
         if let Some(prompt) = prompt {
-            ledger
-                .enqueue_turn(
-                    &mut db,
-                    &id,
-                    TurnTask::Prompt(prompt),
-                    masked_prompt,
-                    PlanChange::default(),
-                )
-                .await?;
+            // The first turn takes the id of its session.
+            let task = TurnTask::Prompt(prompt);
+            txn.enqueue_turn(&mut db, &id, task, masked_prompt, PlanChange::default()).await?;
         }
-        ledger.commit(db, cx.store).await
+        txn.commit(db, cx.store).await
     }
 }
 
-/// Answers the turn's number.
+/// Queues a turn in a session, and returns the turn's number.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct SendTurn {
     pub session: String,
+    /// The idempotency key of the turn. The sender generates it, so a retry queues no second turn.
     pub id: String,
     pub task: TurnTask,
-    /// The prompt with the secrets hidden that only the sender knows.
+    /// A copy of the prompt in which the sender has masked the secrets that only it knows.
     pub masked_prompt: Option<String>,
     pub overrides: TurnOverrides,
 }
@@ -139,34 +148,41 @@ impl Op for SendTurn {
 
     async fn run(self, cx: &OpContext<'_>) -> Result<u32> {
         if let TurnTask::Prompt(prompt) = &self.task {
-            check_prompt(prompt)?;
+            validate_prompt(prompt)?;
         }
         let mut db = cx.store.write().await?;
-        let mut ledger = steerable(&mut db, cx, &self.session).await?;
-        let sent =
-            sqlx::query_scalar::<_, i64>("SELECT number FROM turns WHERE session = $1 AND id = $2");
-        if let Some(number) =
-            sent.bind(&self.session).bind(&self.id).fetch_optional(&mut *db).await?
-        {
-            return Ok(number as u32);
+        let mut txn = open_worker_session(&mut db, cx, &self.session).await?;
+        let existing_turn: Option<i64> =
+            sqlx::query_scalar("SELECT number FROM turns WHERE session = $1 AND id = $2")
+                .bind(&self.session)
+                .bind(&self.id)
+                .fetch_optional(&mut *db)
+                .await?;
+        if let Some(turn) = existing_turn {
+            return Ok(turn as u32);
         }
+
         let change = match self.task {
             TurnTask::Prompt(_) => {
-                let plan = ledger.plan_after_queued_turns(&mut db).await?;
-                self.overrides.grant(&mut db, cx, &plan).await?
+                let settings = txn.plan_after_queued_turns(&mut db).await?;
+                self.overrides.resolve(&mut db, cx, &settings).await?
             }
             TurnTask::RemoveWorktree { .. } => PlanChange::default(),
         };
         let turn =
-            ledger.enqueue_turn(&mut db, &self.id, self.task, self.masked_prompt, change).await?;
-        ledger.commit(db, cx.store).await.map(|_| turn)
+            txn.enqueue_turn(&mut db, &self.id, self.task, self.masked_prompt, change).await?;
+        txn.commit(db, cx.store).await?;
+        Ok(turn)
     }
 }
 
-/// Answers whether this was the first answer.
+/// Allows or denies an agent's approval request.
+///
+/// Returns `true` if this call made the decision, and `false` if the same one was made before.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct DecideApproval {
     pub session: String,
+    /// The id of the approval request.
     pub request: String,
     pub is_allowed: bool,
 }
@@ -177,29 +193,35 @@ impl Op for DecideApproval {
     type Output = bool;
 
     async fn run(self, cx: &OpContext<'_>) -> Result<bool> {
-        let Self { session, request: id, is_allowed } = self;
+        let Self { session, request, is_allowed } = self;
         let mut db = cx.store.write().await?;
-        let mut ledger = steerable(&mut db, cx, &session).await?;
-        match ledger.session.decisions.get(&id) {
-            Some(earlier) if *earlier == is_allowed => return Ok(false),
-            Some(true) => return Err(Error::conflict("this request was allowed already")),
-            Some(false) => return Err(Error::conflict("this request was denied already")),
-            None => {}
+        let mut txn = open_worker_session(&mut db, cx, &session).await?;
+        if let Some(&was_allowed) = txn.session.decisions.get(&request) {
+            if was_allowed == is_allowed {
+                return Ok(false);
+            }
+            let message = if was_allowed {
+                "this request was allowed already"
+            } else {
+                "this request was denied already"
+            };
+            return Err(Error::conflict(message));
         }
-        if ledger.turns.is_stopped()
-            || !ledger.session.approvals.iter().any(|request| request.id == id)
-        {
-            return Err(Error::not_found(
-                "no such request waits: it has expired with its turn, or the id is wrong",
-            )
-            .hint(format!("run `cyborgy sessions show {session}` to see what waits")));
+
+        let is_pending = txn.session.approvals.iter().any(|approval| approval.id == request);
+        if txn.turns.is_stopped() || !is_pending {
+            let message = "no such request waits: it has expired with its turn, or the id is wrong";
+            let hint = format!("run `cyborgy sessions show {session}` to see what waits");
+            return Err(Error::not_found(message).hint(hint));
         }
-        ledger.record_event(&Event::Decision { id, is_allowed })?;
-        ledger.commit(db, cx.store).await.map(|_| true)
+        txn.record_event(&Event::Decision { id: request, is_allowed })?;
+        txn.commit(db, cx.store).await?;
+        Ok(true)
     }
 }
 
-/// Lets the prompts run that were held behind a turn which did not complete. Returns how many there were.
+/// Releases the prompts that are held because the turn before them did not complete, so that they
+/// run. Returns how many there were.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct ReleaseHeldTurns {
     pub session: String,
@@ -212,16 +234,18 @@ impl Op for ReleaseHeldTurns {
 
     async fn run(self, cx: &OpContext<'_>) -> Result<u32> {
         let mut db = cx.store.write().await?;
-        let mut ledger = steerable(&mut db, cx, &self.session).await?;
-        let held = ledger.turns.paused_count();
-        ledger.turns.unpause();
-        ledger.wake_topics.push(self.session);
-        ledger.commit(db, cx.store).await?;
-        Ok(held)
+        let mut txn = open_worker_session(&mut db, cx, &self.session).await?;
+        let held_count = txn.turns.paused_count();
+        txn.turns.unpause();
+        // The status changes without a new event, so the commit would not wake readers by itself.
+        txn.wake_topics.push(self.session);
+        txn.commit(db, cx.store).await?;
+        Ok(held_count)
     }
 }
 
-/// Cancels the turn that runs and those that wait, and closes its tunnels. The session stays usable.
+/// Cancels the running turn and all queued turns of a session, and closes its tunnels. The session
+/// still accepts new turns afterwards.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct StopSession {
     pub session: String,
@@ -234,30 +258,39 @@ impl Op for StopSession {
 
     async fn run(self, cx: &OpContext<'_>) -> Result<Session> {
         let mut db = cx.store.write().await?;
-        let mut ledger = steerable(&mut db, cx, &self.session).await?;
-        ledger.turns.stop();
-        ledger.wake_topics = tunnels::close_for_session(&mut db, &self.session).await?;
-        ledger.end_abandoned_turns()?;
-        ledger.commit(db, cx.store).await
+        let mut txn = open_worker_session(&mut db, cx, &self.session).await?;
+        txn.turns.stop();
+        txn.wake_topics = tunnels::close_for_session(&mut db, &self.session).await?;
+        txn.end_abandoned_turns()?;
+        txn.commit(db, cx.store).await
     }
 }
 
-/// Stops every session of `owner` that has a turn to run, as someone else may have sent it.
+/// Stops every worker session of `owner` that has a running or queued turn.
+///
+/// This is part of resetting an account: someone else who had access may have sent those turns.
 pub async fn stop_all(cx: &OpContext<'_>, owner: &str) -> Result<()> {
-    let cx = OpContext { user: owner, ..*cx };
-    let rows = sqlx::query("SELECT id, session, turns FROM session_rows WHERE owner = $1");
-    for row in rows.bind(owner).fetch_all(cx.store.read_pool()).await? {
+    let owner_cx = OpContext { user: owner, ..*cx };
+    let rows = sqlx::query("SELECT id, session, turns FROM session_rows WHERE owner = $1")
+        .bind(owner)
+        .fetch_all(cx.store.read_pool())
+        .await?;
+    for row in rows {
         let Ok((session, turns)) = table::parse(&row) else { continue };
         if session.kind == SessionKind::Worker && turns.current().is_some() {
-            StopSession { session: session.id }.run(&cx).await?;
+            StopSession { session: session.id }.run(&owner_cx).await?;
         }
     }
     Ok(())
 }
 
-/// Erases its record, also a damaged one. A worktree is its worker's to remove, in a turn before this.
+/// Erases a session from the store, even if its record is damaged.
+///
+/// This does not remove the session's worktree. The worker does that, in a
+/// [`TurnTask::RemoveWorktree`] turn that has to be sent first.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct RemoveSession {
+    /// The session's id, or a unique prefix of it.
     pub session: String,
 }
 
@@ -274,83 +307,119 @@ impl Op for RemoveSession {
         let mut db = cx.store.write().await?;
         let row = table::get_by_id_prefix(&mut db, cx.user, &self.session).await?;
         let id: String = row.try_get("id")?;
-        if table::parse(&row).is_ok() {
-            let SessionTxn { session, turns, .. } = SessionTxn::open(&mut db, cx, &id).await?;
-            if turns.current().is_some() {
-                let hint = match session.kind {
-                    SessionKind::Worker => format!("run `cyborgy sessions stop {id}` first"),
-                    SessionKind::Launch | SessionKind::Pipeline => {
-                        "end it where it was started".to_owned()
-                    }
-                };
-                return Err(Error::conflict("the session is still at work").hint(hint));
-            }
+        let is_readable = table::parse(&row).is_ok();
+        if is_readable {
+            ensure_not_busy(&mut db, cx, &id).await?;
         }
-        let mut topics = tunnels::close_for_session(&mut db, &id).await?;
+
+        let mut wake_topics = tunnels::close_for_session(&mut db, &id).await?;
         sqlx::query("DELETE FROM sessions WHERE id = $1").bind(&id).execute(&mut *db).await?;
-        topics.push(id);
-        cx.store.commit_and_wake(db, &topics).await?;
+        wake_topics.push(id);
+        cx.store.commit_and_wake(db, &wake_topics).await?;
         cx.store.erase_deleted(EraseMode::Quick).await
     }
 }
 
+/// Fails if the session has a running or queued turn.
+async fn ensure_not_busy(db: &mut Db, cx: &OpContext<'_>, id: &str) -> Result<()> {
+    let txn = SessionTxn::open(db, cx, id).await?;
+    if txn.turns.current().is_none() {
+        return Ok(());
+    }
+    let hint = match txn.session.kind {
+        SessionKind::Worker => format!("run `cyborgy sessions stop {id}` first"),
+        SessionKind::Launch | SessionKind::Pipeline => "end it where it was started".to_owned(),
+    };
+    Err(Error::conflict("the session is still at work").hint(hint))
+}
+
 impl TurnOverrides {
-    /// Checks it against the workers that there are. `plan` has no worker yet in a new session.
-    async fn grant(
+    /// Checks the overrides against the user's workers, and returns the change that they make to
+    /// `settings`. For a new session, `settings` names no worker yet.
+    async fn resolve(
         self,
         db: &mut Db,
         cx: &OpContext<'_>,
-        plan: &SessionSettings,
+        settings: &SessionSettings,
     ) -> Result<PlanChange> {
-        let Self { agent, model, worker: named, folder, device, cwd, repository } = self;
-        let next_agent = agent.as_deref().unwrap_or(&plan.agent);
-        let worker = match plan.worker.as_ref().filter(|_| named.is_none()) {
-            // It need not be live: the turn waits for it.
-            Some(own) => workers::find(db, cx, &own.id).await?.ok_or_else(|| {
-                let name = &own.name;
-                Error::not_found(format!("this store does not know the session's worker, `{name}`"))
-                    .hint("name one with `--worker`; `cyborgy worker list` shows yours")
-            })?,
-            None => {
-                let workers = workers::list(db, cx).await?;
-                worker::select_worker(workers, named.as_deref(), next_agent, device.as_deref())?
+        let next_agent = self.agent.as_deref().unwrap_or(&settings.agent);
+        let worker = self.choose_worker(db, cx, settings, next_agent).await?;
+        worker.require_agent(next_agent)?;
+        let is_new_session = settings.worker.is_none();
+        if is_new_session {
+            for fallback in &settings.fallbacks {
+                worker.require_agent(fallback)?;
             }
-        };
-        let fallbacks = plan.fallbacks.iter().filter(|_| plan.worker.is_none()).map(String::as_str);
-        [next_agent]
-            .into_iter()
-            .chain(fallbacks)
-            .try_for_each(|agent| worker.require_agent(agent))?;
+        }
 
-        let place = worker.info;
-        let folder = match (folder, &plan.worker) {
-            (Some(typed), _) => place.resolve_folder(&typed),
-            (None, Some(old)) => place.translate_folder(old, &plan.folder)?,
-            (None, None) => match cwd.filter(|_| device.as_ref() == Some(&place.device)) {
-                Some(cwd) => cwd,
-                None => place.root_for(repository.as_deref())?,
-            },
+        let info = worker.info;
+        let is_on_users_device = self.device.as_ref() == Some(&info.device);
+        let folder = if let Some(requested_folder) = &self.folder {
+            info.resolve_folder(requested_folder)
+        } else if let Some(previous_worker) = &settings.worker {
+            info.translate_folder(previous_worker, &settings.folder)?
+        } else if is_on_users_device && let Some(cwd) = self.cwd {
+            cwd
+        } else {
+            info.root_for(self.repository.as_deref())?
         };
         limits::PATH_BYTES.check(folder.len())?;
-        limits::LABEL_BYTES.check(model.as_ref().map_or(0, |model| model.label().len()))?;
-        if let Some(old) = plan.worker.as_ref().filter(|old| {
-            plan.has_worktree && (old.device != place.device || folder != plan.folder)
-        }) {
-            return Err(Error::conflict(format!(
-                "the session's work is in a worktree on `{}`, and would be left behind",
-                old.name
-            ))
-            .hint("push its branch, and start a new session in the other place"));
+        let model_label_bytes = self.model.as_ref().map_or(0, |model| model.label().len());
+        limits::LABEL_BYTES.check(model_label_bytes)?;
+        ensure_worktree_stays(settings, &info, &folder)?;
+
+        let model = self.model.map(|model| (next_agent.to_owned(), model));
+        Ok(PlanChange { agent: self.agent, model, worker: Some(info), folder: Some(folder) })
+    }
+
+    /// Returns the worker for the turn. A session keeps its worker unless the user names another.
+    async fn choose_worker(
+        &self,
+        db: &mut Db,
+        cx: &OpContext<'_>,
+        settings: &SessionSettings,
+        agent: &str,
+    ) -> Result<Worker> {
+        if self.worker.is_none()
+            && let Some(current_worker) = &settings.worker
+        {
+            // The worker need not be live, because the turn waits for it to come back.
+            let found = workers::find(db, cx, &current_worker.id).await?;
+            return found.ok_or_else(|| {
+                let name = &current_worker.name;
+                Error::not_found(format!("this store does not know the session's worker, `{name}`"))
+                    .hint("name one with `--worker`; `cyborgy worker list` shows yours")
+            });
         }
-        let model = model.map(|model| (next_agent.to_owned(), model));
-        Ok(PlanChange { agent, model, worker: Some(place), folder: Some(folder) })
+        let candidates = workers::list(db, cx).await?;
+        worker::select_worker(candidates, self.worker.as_deref(), agent, self.device.as_deref())
     }
 }
 
-async fn steerable(db: &mut Db, cx: &OpContext<'_>, id: &str) -> Result<SessionTxn> {
-    let ledger = SessionTxn::open(db, cx, id).await?;
-    match ledger.session.kind {
-        SessionKind::Worker => Ok(ledger),
+/// Fails if the session has a worktree, and the next turn would run on another device or in
+/// another folder.
+fn ensure_worktree_stays(
+    settings: &SessionSettings,
+    next_worker: &WorkerInfo,
+    next_folder: &str,
+) -> Result<()> {
+    let Some(previous_worker) = &settings.worker else { return Ok(()) };
+    let is_moving = previous_worker.device != next_worker.device || next_folder != settings.folder;
+    if settings.has_worktree && is_moving {
+        let name = &previous_worker.name;
+        let message =
+            format!("the session's work is in a worktree on `{name}`, and would be left behind");
+        return Err(Error::conflict(message)
+            .hint("push its branch, and start a new session in the other place"));
+    }
+    Ok(())
+}
+
+/// Opens a session that a worker runs. Fails for the other kinds, which a user can only read.
+async fn open_worker_session(db: &mut Db, cx: &OpContext<'_>, id: &str) -> Result<SessionTxn> {
+    let txn = SessionTxn::open(db, cx, id).await?;
+    match txn.session.kind {
+        SessionKind::Worker => Ok(txn),
         SessionKind::Launch | SessionKind::Pipeline => {
             Err(Error::conflict("no worker runs this session, so it can only be read")
                 .hint("steer it where it was started"))
@@ -358,7 +427,7 @@ async fn steerable(db: &mut Db, cx: &OpContext<'_>, id: &str) -> Result<SessionT
     }
 }
 
-fn check_prompt(prompt: &str) -> Result<()> {
+fn validate_prompt(prompt: &str) -> Result<()> {
     if prompt.trim().is_empty() {
         return Err(Error::usage("the prompt is empty").hint("say what the agent is to do"));
     }

@@ -1,4 +1,6 @@
-//! The Git diff of a session's folder. Its worker sends it, so it can be read when that is away.
+//! Stores and reads the Git diff of a session's folder.
+//!
+//! The worker uploads the diff, so that it can be read even while the worker is offline.
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -10,6 +12,7 @@ use crate::model::session::{self, Lease};
 use crate::model::{limits, text};
 use crate::ops::{Op, OpContext, timestamp_from_micros};
 
+/// Replaces the stored diff of a session. Only the holder of the session's lease may do this.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct SaveDiff {
     pub lease: Lease,
@@ -22,24 +25,28 @@ impl Op for SaveDiff {
     type Output = ();
 
     async fn run(self, cx: &OpContext<'_>) -> Result<()> {
-        limits::EVENT_BYTES.check(self.diff.len()).and(text::reject_nul(&self.diff))?;
+        limits::EVENT_BYTES.check(self.diff.len())?;
+        text::reject_nul(&self.diff)?;
+
         let mut db = cx.store.write().await?;
-        let mut ledger = SessionTxn::open(&mut db, cx, &self.lease.session).await?;
-        ledger.renew_lease(&self.lease, 0, 0)?;
+        let mut txn = SessionTxn::open(&mut db, cx, &self.lease.session).await?;
+        // Renewing with no events checks that the caller still holds the lease.
+        txn.renew_lease(&self.lease, 0, 0)?;
         sqlx::query(
             "INSERT INTO diffs (session, diff, taken_at) VALUES ($1, $2, $3)
              ON CONFLICT (session) DO UPDATE SET diff = $2, taken_at = $3",
         )
         .bind(&self.lease.session)
         .bind(self.diff)
-        .bind(ledger.now_micros)
+        .bind(txn.now_micros)
         .execute(&mut *db)
         .await?;
-        ledger.commit(db, cx.store).await.map(drop)
+        txn.commit(db, cx.store).await?;
+        Ok(())
     }
 }
 
-/// With the time at which it was taken.
+/// Returns the stored diff of a session and the time at which it was taken, if there is one.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct GetDiff {
     pub session: String,
@@ -52,12 +59,15 @@ impl Op for GetDiff {
 
     async fn run(self, cx: &OpContext<'_>) -> Result<Self::Output> {
         session::validate_id(&self.session)?;
-        let query = sqlx::query_as(
+        let row: Option<(String, i64)> = sqlx::query_as(
             "SELECT diff, taken_at FROM diffs JOIN sessions ON id = diffs.session
              WHERE owner = $1 AND id = $2",
-        );
-        let row: Option<(String, i64)> =
-            query.bind(cx.user).bind(&self.session).fetch_optional(cx.store.read_pool()).await?;
-        row.map(|(diff, time)| Ok((diff, timestamp_from_micros(time)?))).transpose()
+        )
+        .bind(cx.user)
+        .bind(&self.session)
+        .fetch_optional(cx.store.read_pool())
+        .await?;
+        let Some((diff, taken_at)) = row else { return Ok(None) };
+        Ok(Some((diff, timestamp_from_micros(taken_at)?)))
     }
 }

@@ -1,5 +1,8 @@
-//! Following a session's events from a cursor. A busy server looks for many readers at once.
+//! Reads a session's events page by page from a cursor, with optional long polling.
+//!
+//! A busy server batches the queries of many readers into a few SQL statements.
 
+use std::cmp::Reverse;
 use std::ops::Range;
 use std::time::Duration;
 
@@ -16,31 +19,36 @@ use crate::model::session::{self, Session, StoredEvent};
 use crate::ops::{Op, OpContext, timestamp_from_micros, workers};
 use crate::store::{BatchedQuery, Db, Store, bulk_query};
 
-const PAGE_EVENTS: u64 = 500;
-const PAGE_BYTES: usize = 1 << 20;
-const LONGEST_WAIT: Duration = Duration::from_secs(20);
+const MAX_PAGE_EVENTS: u64 = 500;
+const MAX_PAGE_BYTES: usize = 1024 * 1024;
+const LONG_POLL_TIMEOUT: Duration = Duration::from_secs(20);
 
-/// For the session's user, its agent, and the holder of its lease.
+/// Returns one page of a session's events. The caller must be the session's user, its agent, or
+/// the holder of its lease.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct ReadEvents {
     pub session: String,
-    /// The number of the last event that the reader has.
+    /// The number of the last event that the reader already has.
     pub after: u64,
-    /// Read backward instead: the page ends just before this event.
+    /// If set, the events are read backward: the page ends just before the event with this number.
     pub before: Option<u64>,
-    /// Whether to wait a while for an event, if there is none.
+    /// Whether to wait a while for a new event, if there is none to return.
     pub long_poll: bool,
-    /// A smaller page than usual. It always has an event, if there is one.
+    /// A size limit for the page that is lower than the default. A page always includes one event,
+    /// however large, if there is one to return.
     pub max_bytes: Option<usize>,
-    /// That of the lease.
+    /// The key of the session's lease, with which its holder proves that it may read the session.
     pub lease_key: Option<String>,
 }
 
+/// A page of events, with the state of their session.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct ReadEventsResponse {
+    /// The events, in ascending order of their numbers.
     pub entries: Vec<StoredEvent>,
-    /// As it was when they were read. It may have more events.
+    /// The session as it was when the events were read. It may have more events than this page.
     pub session: Session,
+    /// Whether a turn of the session is leased, or else whether the session's worker is live.
     pub has_live_worker: bool,
 }
 
@@ -50,164 +58,259 @@ impl Op for ReadEvents {
     type Output = ReadEventsResponse;
 
     fn max_wait(&self) -> Duration {
-        if self.long_poll { LONGEST_WAIT } else { Duration::ZERO }
+        if self.long_poll { LONG_POLL_TIMEOUT } else { Duration::ZERO }
     }
 
     async fn run(self, cx: &OpContext<'_>) -> Result<ReadEventsResponse> {
         session::validate_id(&self.session)?;
+        // Listening starts before the first read, so that no event in between is missed.
         let mut listener =
             if self.long_poll { Some(cx.store.listen(&self.session).await?) } else { None };
         let mut deadline = Instant::now() + self.max_wait();
         loop {
-            let look = Look { reader: cx.principal.clone(), op: self.clone() };
-            let Sight { page, until_lapse } = cx.store.batched(look).await?;
-            let left = deadline.saturating_duration_since(Instant::now());
-            match &mut listener {
-                _ if until_lapse.is_zero() => expire_leases(cx).await?,
-                Some(listener) if page.entries.is_empty() && !left.is_zero() => {
-                    if !listener.wait(left.min(until_lapse)).await {
-                        deadline = Instant::now();
-                    }
-                }
-                _ => return Ok(page),
+            let query = EventQuery { reader: cx.principal.clone(), request: self.clone() };
+            let EventPage { response, lease_time_left } = cx.store.batched(query).await?;
+            if lease_time_left.is_zero() {
+                // Expiring the lease ends its turn and adds an event, so the page is read again.
+                expire_leases(cx).await?;
+                continue;
+            }
+
+            let Some(listener) = &mut listener else { return Ok(response) };
+            let poll_time_left = deadline.saturating_duration_since(Instant::now());
+            if !response.entries.is_empty() || poll_time_left.is_zero() {
+                return Ok(response);
+            }
+            let can_wait_again = listener.wait(poll_time_left.min(lease_time_left)).await;
+            if !can_wait_again {
+                // The store has closed its listeners, so the next read is the last.
+                deadline = Instant::now();
             }
         }
     }
 }
 
 impl ReadEvents {
-    /// The numbers of a full page, in a session with this many events.
-    fn numbers(&self, events: u64) -> Range<u64> {
-        match self.before {
-            _ if self.after >= events => 0..0,
-            None => self.after + 1..events.min(self.after + PAGE_EVENTS) + 1,
-            Some(before) => {
-                let end = before.min(events + 1);
-                end.saturating_sub(PAGE_EVENTS)..end
-            }
+    /// Returns the event numbers of a full page, in a session that has `event_count` events. The
+    /// size limit is not applied yet.
+    fn full_page_numbers(&self, event_count: u64) -> Range<u64> {
+        if self.after >= event_count {
+            return 0..0;
         }
+        if let Some(before) = self.before {
+            let end = before.min(event_count + 1);
+            return end.saturating_sub(MAX_PAGE_EVENTS)..end;
+        }
+        let first = self.after + 1;
+        let last = event_count.min(self.after + MAX_PAGE_EVENTS);
+        first..last + 1
     }
 
-    /// Those that fit the page, of events with these numbers and sizes.
-    fn fitting(&self, mut sizes: Vec<(i64, i64)>) -> Range<u64> {
-        sizes.sort_by_key(|(number, _)| if self.before.is_some() { -number } else { *number });
-        let mut room = self.max_bytes.unwrap_or(PAGE_BYTES).min(PAGE_BYTES) as i64;
-        let fitting = sizes.iter().take_while(|(_, size)| {
-            room -= size;
-            room >= 0
-        });
-        match sizes.first().zip(fitting.last().or(sizes.first())) {
-            Some(((a, _), (b, _))) => *a.min(b) as u64..*a.max(b) as u64 + 1,
-            None => 0..0,
+    /// Returns the numbers of those `events` that fit the page's size limit, starting from the
+    /// cursor. The event next to the cursor is included even if it alone exceeds the limit.
+    fn numbers_within_size_limit(&self, mut events: Vec<EventSize>) -> Range<u64> {
+        if self.before.is_some() {
+            events.sort_by_key(|event| Reverse(event.number));
+        } else {
+            events.sort_by_key(|event| event.number);
         }
+        let Some(nearest) = events.first() else { return 0..0 };
+
+        let mut bytes_left = self.max_bytes.unwrap_or(MAX_PAGE_BYTES).min(MAX_PAGE_BYTES) as i64;
+        let mut farthest = nearest;
+        for event in &events {
+            bytes_left -= event.bytes;
+            if bytes_left < 0 {
+                break;
+            }
+            farthest = event;
+        }
+        let first = nearest.number.min(farthest.number) as u64;
+        let last = nearest.number.max(farthest.number) as u64;
+        first..last + 1
     }
 }
 
-struct Look {
+/// One reader's request for a page, as part of a batch.
+struct EventQuery {
     reader: Principal,
-    op: ReadEvents,
+    request: ReadEvents,
 }
 
-struct Sight {
-    page: ReadEventsResponse,
-    /// How long the session's lease has left.
-    until_lapse: Duration,
+/// The result of an [`EventQuery`].
+struct EventPage {
+    response: ReadEventsResponse,
+    /// The time until the session's lease expires, or [`Duration::MAX`] if nothing is due to.
+    lease_time_left: Duration,
 }
 
-/// Which look it is for, its session, and the numbers of the events.
-type Span<'a> = (usize, &'a str, Range<u64>);
+/// The events that one query of a batch needs.
+#[derive(Clone)]
+struct EventRange<'a> {
+    /// The position of the query in its batch.
+    query_index: usize,
+    session_id: &'a str,
+    numbers: Range<u64>,
+}
 
-impl BatchedQuery for Look {
-    type Output = Sight;
+/// The stored size of one event.
+#[derive(Clone)]
+struct EventSize {
+    number: i64,
+    bytes: i64,
+}
 
-    /// It needs no transaction, as the events that a session's row counts never change.
-    async fn run_batch(store: &Store, looks: &[Self]) -> Result<Vec<Result<Sight>>> {
-        let db = &mut *store.read_pool().acquire().await?;
-        let rows =
-            SessionRows::read(db, &Vec::from_iter(looks.iter().map(|look| &look.op.session)))
-                .await?;
-        let (now, mut sights, mut spans) = (store.now_micros(db).await?, Vec::new(), Vec::new());
-        for (index, look) in looks.iter().enumerate() {
-            let sight = look.at_session(db, &rows, now).await;
-            let events = sight.as_ref().map_or(0, |sight| sight.page.session.event_count);
-            spans.push((index, &*look.op.session, look.op.numbers(events)));
-            sights.push(sight);
+impl BatchedQuery for EventQuery {
+    type Output = EventPage;
+
+    /// Reads a page for each query. This needs no transaction, because an event never changes once
+    /// its session's row counts it.
+    async fn run_batch(store: &Store, queries: &[Self]) -> Result<Vec<Result<EventPage>>> {
+        let mut db = store.read_pool().acquire().await?;
+        let session_ids: Vec<_> = queries.iter().map(|query| &query.request.session).collect();
+        let rows = SessionRows::read(&mut db, &session_ids).await?;
+        let now = store.now_micros(&mut db).await?;
+
+        let mut pages = Vec::new();
+        let mut ranges = Vec::new();
+        for (query_index, query) in queries.iter().enumerate() {
+            let page = query.page_without_events(&mut db, &rows, now).await;
+            let event_count = page.as_ref().map_or(0, |page| page.response.session.event_count);
+            ranges.push(EventRange {
+                query_index,
+                session_id: &query.request.session,
+                numbers: query.request.full_page_numbers(event_count),
+            });
+            pages.push(page);
         }
 
-        // The sizes come first, so that no more is read than fits. One event always does.
-        let long =
-            Vec::from_iter(spans.iter().filter(|(.., span)| span.end - span.start > 1).cloned());
-        let sql = "WITH wanted (look, id, first, past) AS (VALUES (?, ?, ?, ?))
-                   SELECT look, number, CAST(octet_length(event) AS BIGINT)
-                   FROM wanted CROSS JOIN events
-                   WHERE session = id AND number >= first AND number < past";
-        let mut sizes = vec![Vec::new(); looks.len()];
-        for (index, row) in select(db, sql, long.clone()).await? {
-            sizes[index].push((row.try_get(1)?, row.try_get(2)?));
-        }
-        for (index, ..) in long {
-            spans[index].2 = looks[index].op.fitting(std::mem::take(&mut sizes[index]));
-        }
-
-        let sql = "WITH wanted (look, id, first, past) AS (VALUES (?, ?, ?, ?))
-                   SELECT look, events.* FROM wanted CROSS JOIN events
-                   WHERE session = id AND number >= first AND number < past";
-        for (index, row) in select(db, sql, spans).await? {
-            match (&mut sights[index], EventRow::from_row(&row)?.into_entry()) {
-                (Ok(sight), Ok(entry)) => sight.page.entries.push(entry),
-                (sight, Err(error)) => *sight = Err(error),
-                (Err(_), Ok(_)) => {}
-            }
-        }
-        for sight in sights.iter_mut().flatten() {
-            sight.page.entries.sort_by_key(|entry| entry.number);
-        }
-        Ok(sights)
+        apply_size_limits(&mut db, queries, &mut ranges).await?;
+        fill_pages(&mut db, ranges, &mut pages).await?;
+        Ok(pages)
     }
 }
 
-impl Look {
-    /// All but the events.
-    async fn at_session(&self, db: &mut Db, rows: &SessionRows, now: i64) -> Result<Sight> {
-        let Self { reader, op } = self;
-        let (session, turns) = rows.get_authorized(reader, &op.session, op.lease_key.as_deref())?;
-        let has_live_worker = match session.settings.worker_id() {
-            Some(id) if !turns.is_leased() => workers::is_live(db, &reader.user, id, now).await?,
-            _ => turns.is_leased(),
+impl EventQuery {
+    /// Checks that the reader may see the session, and returns a page that has no events yet.
+    async fn page_without_events(
+        &self,
+        db: &mut Db,
+        rows: &SessionRows,
+        now: i64,
+    ) -> Result<EventPage> {
+        let Self { reader, request } = self;
+        let (session, turns) =
+            rows.get_authorized(reader, &request.session, request.lease_key.as_deref())?;
+        let has_live_worker = if turns.is_leased() {
+            true
+        } else if let Some(worker_id) = session.settings.worker_id() {
+            workers::is_live(db, &reader.user, worker_id, now).await?
+        } else {
+            false
         };
-        let until_lapse = turns
-            .next_expiry()
-            .map_or(Duration::MAX, |due| Duration::from_micros((due - now).max(0) as u64));
-        Ok(Sight {
-            page: ReadEventsResponse { entries: Vec::new(), session, has_live_worker },
-            until_lapse,
-        })
+        let lease_time_left = match turns.next_expiry() {
+            Some(expires_at) => Duration::from_micros((expires_at - now).max(0) as u64),
+            None => Duration::MAX,
+        };
+        let response = ReadEventsResponse { entries: Vec::new(), session, has_live_worker };
+        Ok(EventPage { response, lease_time_left })
     }
 }
 
-/// Each row with the look that it is for.
-async fn select(
+/// Shrinks each range to the events that fit its page. There is one range for each query.
+///
+/// Only the sizes of the events are read here, so that no event is loaded just to be dropped.
+async fn apply_size_limits(
+    db: &mut Db,
+    queries: &[EventQuery],
+    ranges: &mut [EventRange<'_>],
+) -> Result<()> {
+    // A single event always fits, so its size does not matter.
+    let has_several_events = |range: &EventRange<'_>| range.numbers.end - range.numbers.start > 1;
+    let ranges_to_measure: Vec<_> =
+        ranges.iter().filter(|range| has_several_events(range)).cloned().collect();
+
+    let sql = "WITH wanted (query_index, id, range_start, range_end) AS (VALUES (?, ?, ?, ?))
+               SELECT query_index, number, CAST(octet_length(event) AS BIGINT)
+               FROM wanted CROSS JOIN events
+               WHERE session = id AND number >= range_start AND number < range_end";
+    let mut sizes_by_query = vec![Vec::new(); queries.len()];
+    for (query_index, row) in select_ranges(db, sql, ranges_to_measure).await? {
+        let size = EventSize { number: row.try_get(1)?, bytes: row.try_get(2)? };
+        sizes_by_query[query_index].push(size);
+    }
+
+    for (range, sizes) in ranges.iter_mut().zip(sizes_by_query) {
+        if has_several_events(range) {
+            range.numbers = queries[range.query_index].request.numbers_within_size_limit(sizes);
+        }
+    }
+    Ok(())
+}
+
+/// Reads the events in each range into its page. A damaged event fails only the page it is on.
+async fn fill_pages(
+    db: &mut Db,
+    ranges: Vec<EventRange<'_>>,
+    pages: &mut [Result<EventPage>],
+) -> Result<()> {
+    let sql = "WITH wanted (query_index, id, range_start, range_end) AS (VALUES (?, ?, ?, ?))
+               SELECT query_index, events.* FROM wanted CROSS JOIN events
+               WHERE session = id AND number >= range_start AND number < range_end";
+    for (query_index, row) in select_ranges(db, sql, ranges).await? {
+        match EventRow::from_row(&row)?.into_entry() {
+            Ok(event) => {
+                if let Ok(page) = &mut pages[query_index] {
+                    page.response.entries.push(event);
+                }
+            }
+            Err(error) => pages[query_index] = Err(error),
+        }
+    }
+    for page in pages.iter_mut().flatten() {
+        page.response.entries.sort_by_key(|event| event.number);
+    }
+    Ok(())
+}
+
+/// Runs `sql` for all the ranges that are not empty. Returns each row with the index of the query
+/// that it belongs to, which `sql` must select as its first column.
+async fn select_ranges(
     db: &mut Db,
     sql: &'static str,
-    mut spans: Vec<Span<'_>>,
+    mut ranges: Vec<EventRange<'_>>,
 ) -> Result<Vec<(usize, AnyRow)>> {
-    spans.retain(|(.., numbers)| !numbers.is_empty());
-    let rows = bulk_query(db, sql, &spans, |query, (index, id, numbers)| {
-        query.bind(*index as i64).bind(*id).bind(numbers.start as i64).bind(numbers.end as i64)
-    });
-    rows.await?.into_iter().map(|row| Ok((row.try_get::<i64, _>(0)? as usize, row))).collect()
+    ranges.retain(|range| !range.numbers.is_empty());
+    let rows = bulk_query(db, sql, &ranges, |query, range| {
+        query
+            .bind(range.query_index as i64)
+            .bind(range.session_id)
+            .bind(range.numbers.start as i64)
+            .bind(range.numbers.end as i64)
+    })
+    .await?;
+
+    let mut indexed_rows = Vec::with_capacity(rows.len());
+    for row in rows {
+        let query_index: i64 = row.try_get(0)?;
+        indexed_rows.push((query_index as usize, row));
+    }
+    Ok(indexed_rows)
 }
 
+/// A row of the `events` table.
 #[derive(FromRow)]
 pub(in crate::ops) struct EventRow {
     session: String,
     number: i64,
     turn: i64,
     time: i64,
+    /// The event as JSON.
     event: String,
 }
 
 impl EventRow {
+    /// Parses the row. Fails with an error that names the event if its JSON is damaged.
     pub fn into_entry(self) -> Result<StoredEvent> {
         let Self { session, number, turn, time, event } = self;
         let event = serde_json::from_str(&event)

@@ -1,7 +1,8 @@
-//! Sessions, their turns and their events, each private to its owner.
+//! Operations on sessions, their turns and their events. A session is private to its owner.
 //!
-//! [`steer`] has what a user asks for, [`run`] and [`record`] what the holder of a lease does, and
-//! [`read`] and [`events`] what both see. All of them change a session only through a [`txn::Ledger`].
+//! [`control`] has the operations that a user requests. [`run`], [`record`] and [`diff`] have those
+//! that the holder of a lease uses. [`read`] and [`events`] let both of them read a session. All of
+//! these change a session only through a [`txn::SessionTxn`].
 
 mod control;
 mod diff;

@@ -1,4 +1,4 @@
-//! Finding sessions.
+//! Lists a user's sessions, and looks one up by its id.
 
 use std::cmp::Reverse;
 
@@ -11,17 +11,20 @@ use crate::model::access::AccessLevel;
 use crate::model::session::{Session, SessionKind, SessionStatus};
 use crate::ops::{Op, OpContext};
 
-/// Those that wait for the user first, and then the latest.
+/// Lists the user's sessions: first those that wait for the user, then the most recently updated.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct ListSessions {
+    /// The maximum number of sessions to return.
     pub limit: u32,
+    /// If set, only sessions of this kind are listed.
     pub kind: Option<SessionKind>,
 }
 
+/// The result of [`ListSessions`].
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct SessionList {
     pub sessions: Vec<Session>,
-    /// Names each session that cannot be read.
+    /// One error for each session that cannot be read. The error names the session.
     pub damaged: Vec<Error>,
 }
 
@@ -32,41 +35,49 @@ impl Op for ListSessions {
 
     async fn run(self, cx: &OpContext<'_>) -> Result<SessionList> {
         expire_leases(cx).await?;
-        // However long ago one began to wait, it holds a lease or keeps a worker busy.
-        let query = sqlx::query(
+        // A session that waits for the user may be too old to be among the latest. It always has a
+        // lease (`due_at`) or a pending turn (`busy_worker`), so all such sessions are read too.
+        // An empty `$3` matches every kind.
+        let rows = sqlx::query(
             "SELECT id, session, turns FROM session_rows WHERE id IN (
                  SELECT id FROM sessions
                  WHERE owner = $1 AND $3 IN ('', kind) AND due_at IS NOT NULL
-                UNION SELECT id FROM sessions
-                      WHERE owner = $1 AND $3 IN ('', kind) AND busy_worker IS NOT NULL
-                UNION SELECT id FROM (
+                 UNION
+                 SELECT id FROM sessions
+                 WHERE owner = $1 AND $3 IN ('', kind) AND busy_worker IS NOT NULL
+                 UNION
+                 SELECT id FROM (
                      SELECT id FROM sessions WHERE owner = $1 AND $3 IN ('', kind)
                      ORDER BY updated_at DESC LIMIT $2
                  ) AS latest
              )",
-        );
-        let query = query
-            .bind(cx.user)
-            .bind(i64::from(self.limit))
-            .bind(self.kind.map_or("", SessionKind::name));
+        )
+        .bind(cx.user)
+        .bind(i64::from(self.limit))
+        .bind(self.kind.map_or("", SessionKind::name))
+        .fetch_all(cx.store.read_pool())
+        .await?;
+
         let mut list = SessionList::default();
-        for row in query.fetch_all(cx.store.read_pool()).await? {
+        for row in rows {
             match table::parse(&row) {
                 Ok((session, _)) => list.sessions.push(session),
                 Err(error) => list.damaged.push(error),
             }
         }
         list.sessions.sort_by_key(|session| {
-            Reverse((session.status == SessionStatus::Waiting, session.updated_at))
+            let waits_for_user = session.status == SessionStatus::Waiting;
+            Reverse((waits_for_user, session.updated_at))
         });
         list.sessions.truncate(self.limit as usize);
         Ok(list)
     }
 }
 
+/// Returns one of the user's sessions.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct GetSession {
-    /// Its id, or a start of it that no other has.
+    /// The session's id, or a unique prefix of it.
     pub id: String,
 }
 
@@ -77,9 +88,11 @@ impl Op for GetSession {
 
     async fn run(self, cx: &OpContext<'_>) -> Result<Session> {
         expire_leases(cx).await?;
-        let row =
-            table::get_by_id_prefix(&mut *cx.store.read_pool().acquire().await?, cx.user, &self.id)
-                .await?;
-        Ok(table::parse(&row)?.0)
+        let row = {
+            let mut db = cx.store.read_pool().acquire().await?;
+            table::get_by_id_prefix(&mut db, cx.user, &self.id).await?
+        };
+        let (session, _) = table::parse(&row)?;
+        Ok(session)
     }
 }

@@ -1,4 +1,6 @@
-//! Storing events. A busy server commits those of many sessions at once.
+//! Stores the events that the holder of a lease sends.
+//!
+//! A busy server commits the events of many sessions in one transaction.
 
 use serde::{Deserialize, Serialize};
 
@@ -12,11 +14,12 @@ use crate::model::session::{self, Lease};
 use crate::ops::{Op, OpContext};
 use crate::store::{BatchedQuery, Store};
 
-/// Stores each event once, however often it is sent, and renews the lease.
+/// Appends events to the running turn, and renews its lease. Each event is stored once, however
+/// often the request is retried.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct RecordEvents {
     pub lease: Lease,
-    /// How many events were sent under this lease before these.
+    /// The number of events that were sent under this lease before these.
     pub offset: u64,
     pub events: Vec<Event>,
 }
@@ -28,49 +31,69 @@ impl Op for RecordEvents {
 
     async fn run(self, cx: &OpContext<'_>) -> Result<()> {
         session::validate_id(&self.lease.session)?;
-        self.events.iter().try_for_each(|event| limits::EVENT_BYTES.check(event.approx_bytes()))?;
-        // Checked here, so that no write fails half way in a transaction that others share.
-        if self.events.iter().rev().skip(1).any(|event| matches!(event, Event::TurnEnded { .. })) {
+        for event in &self.events {
+            limits::EVENT_BYTES.check(event.approx_bytes())?;
+        }
+        // This is checked up front, so that no request fails halfway through the transaction that
+        // it shares with others.
+        if let Some((_, all_but_last)) = self.events.split_last()
+            && all_but_last.iter().any(|event| matches!(event, Event::TurnEnded { .. }))
+        {
             return Err(Error::invalid("an event came after the end of its turn"));
         }
-        cx.store.batched(Write { user: cx.user.to_owned(), op: self }).await
+        cx.store.batched(EventWrite { user: cx.user.to_owned(), request: self }).await
     }
 }
 
-struct Write {
-    user: String,
-    op: RecordEvents,
+impl RecordEvents {
+    /// Renews the lease, and records those of the events that the session does not have yet.
+    fn apply(&self, txn: &mut SessionTxn) -> Result<()> {
+        let already_stored = txn.renew_lease(&self.lease, self.offset, self.events.len())?;
+        for event in self.events.iter().skip(already_stored) {
+            txn.record_event(event)?;
+        }
+        Ok(())
+    }
 }
 
-impl BatchedQuery for Write {
+/// One user's request to store events, as part of a batch.
+struct EventWrite {
+    user: String,
+    request: RecordEvents,
+}
+
+impl BatchedQuery for EventWrite {
     type Output = ();
 
     async fn run_batch(store: &Store, writes: &[Self]) -> Result<Vec<Result<()>>> {
         let mut db = store.write().await?;
-        let ids = Vec::from_iter(writes.iter().map(|write| &write.op.lease.session));
-        let (rows, now) =
-            (SessionRows::read(&mut db, &ids).await?, store.now_micros(&mut db).await?);
-        let (mut ledgers, mut outcomes) = (Vec::<SessionTxn>::new(), Vec::new());
-        for Self { user, op: RecordEvents { lease, offset: first, events } } in writes {
-            let row = match rows.get(user, &lease.session) {
+        let session_ids: Vec<_> = writes.iter().map(|write| &write.request.lease.session).collect();
+        let rows = SessionRows::read(&mut db, &session_ids).await?;
+        let now = store.now_micros(&mut db).await?;
+
+        let mut txns: Vec<SessionTxn> = Vec::new();
+        let mut outcomes = Vec::new();
+        for Self { user, request } in writes {
+            let session_id = &request.lease.session;
+            let row = match rows.get(user, session_id) {
                 Ok(row) => row,
                 Err(error) => {
                     outcomes.push(Err(error));
                     continue;
                 }
             };
-            // A request that is repeated may be here beside the first.
-            let opened = ledgers.iter().position(|ledger| ledger.session.id == lease.session);
-            let index = opened.unwrap_or(ledgers.len());
-            if opened.is_none() {
-                ledgers.push(SessionTxn::from_row(&mut db, row, now).await?);
-            }
-            let ledger = &mut ledgers[index];
-            outcomes.push(ledger.renew_lease(lease, *first, events.len()).and_then(|stored| {
-                events.iter().skip(stored).try_for_each(|event| ledger.record_event(event))
-            }));
+            // A retry can land in the same batch as the original request, and has to see its
+            // changes. So each session is opened only once.
+            let index = match txns.iter().position(|txn| txn.session.id == *session_id) {
+                Some(index) => index,
+                None => {
+                    txns.push(SessionTxn::from_row(&mut db, row, now).await?);
+                    txns.len() - 1
+                }
+            };
+            outcomes.push(request.apply(&mut txns[index]));
         }
-        SessionTxn::commit_all(&mut ledgers, db, store, Vec::new()).await?;
+        SessionTxn::commit_all(&mut txns, db, store, Vec::new()).await?;
         Ok(outcomes)
     }
 }

@@ -1,4 +1,4 @@
-//! What the holder of a lease does: it takes one, and lets its agent in.
+//! The operations that acquire the lease on a turn, and that give the turn's agent a token.
 
 use serde::{Deserialize, Serialize};
 
@@ -14,17 +14,22 @@ use crate::ops::workers::{self, WorkerEpoch};
 use crate::ops::{Op, OpContext, accounts};
 use crate::store::Store;
 
-/// Answers `None` if the turn is not, or no longer, this worker's to take.
+/// Acquires the lease on a queued turn for a worker.
+///
+/// Returns `None` if the turn is not, or is no longer, available to this worker.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct ClaimTurn {
     pub worker: WorkerEpoch,
+    /// The lease to acquire. The worker generates its key, so a retry finds the lease already held.
     pub lease: Lease,
 }
 
+/// Everything that a worker needs to run a turn that it has claimed.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct ClaimedTurn {
     pub session: Session,
     pub task: TurnTask,
+    /// The prompt of the session's cybo, as it was when the session started.
     pub persona: Option<String>,
 }
 
@@ -34,31 +39,45 @@ impl Op for ClaimTurn {
     type Output = Option<ClaimedTurn>;
 
     async fn run(self, cx: &OpContext<'_>) -> Result<Option<ClaimedTurn>> {
-        let Self { worker, lease: Lease { session: id, epoch, key } } = self;
+        let Self { worker, lease } = self;
         let mut db = cx.store.write().await?;
-        let mut ledger = SessionTxn::open(&mut db, cx, &id).await?;
-        let length = workers::lease_micros(&mut db, cx, &worker).await?;
-        let place = ledger.session.settings.worker.clone().filter(|place| place.id == worker.id);
-        let Some((length, place)) = length.zip(place) else { return Ok(None) };
-        let Some(claimed) = ledger.turns.claim(epoch, &key, length, ledger.now_micros) else {
+        let mut txn = SessionTxn::open(&mut db, cx, &lease.session).await?;
+        let Some(lease_micros) = workers::lease_micros(&mut db, cx, &worker).await? else {
             return Ok(None);
         };
-        if claimed == ClaimResult::Acquired {
-            let agent = ledger.session.settings.agent.clone();
-            ledger.record_event(&Event::TurnStarted { agent, worker: place.name })?;
+        let worker_name = match &txn.session.settings.worker {
+            Some(assigned_worker) if assigned_worker.id == worker.id => {
+                assigned_worker.name.clone()
+            }
+            _ => return Ok(None),
+        };
+        let claim = txn.turns.claim(lease.epoch, &lease.key, lease_micros, txn.now_micros);
+        match claim {
+            Some(ClaimResult::Acquired) => {
+                let agent = txn.session.settings.agent.clone();
+                txn.record_event(&Event::TurnStarted { agent, worker: worker_name })?;
+            }
+            // This is a retry, and the first request has recorded the start of the turn.
+            Some(ClaimResult::AlreadyHeld) => {}
+            None => return Ok(None),
         }
-        let query = sqlx::query_as(
+
+        let (task_json, persona): (String, Option<String>) = sqlx::query_as(
             "SELECT task, prompt FROM turns LEFT JOIN personas USING (session)
              WHERE session = $1 AND number = $2",
-        );
-        let (task, persona): (String, _) =
-            query.bind(&id).bind(i64::from(epoch)).fetch_one(&mut *db).await?;
-        let task = serde_json::from_str(&task)?;
-        Ok(Some(ClaimedTurn { task, persona, session: ledger.commit(db, cx.store).await? }))
+        )
+        .bind(&lease.session)
+        .bind(i64::from(lease.epoch))
+        .fetch_one(&mut *db)
+        .await?;
+        let task = serde_json::from_str(&task_json)?;
+        let session = txn.commit(db, cx.store).await?;
+        Ok(Some(ClaimedTurn { session, task, persona }))
     }
 }
 
-/// Begins a session that the caller runs by itself, in one turn.
+/// Creates a session that the caller runs itself, without a worker. The session has a single turn,
+/// and the caller holds the lease on it.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct OpenSession {
     pub lease: Lease,
@@ -77,44 +96,45 @@ impl Op for OpenSession {
         if kind == SessionKind::Worker {
             return Err(Error::invalid("a worker's session begins with `sessions/start`"));
         }
-        limits::LABEL_BYTES.check(title.len()).and(limits::PATH_BYTES.check(folder.len()))?;
+        limits::LABEL_BYTES.check(title.len())?;
+        limits::PATH_BYTES.check(folder.len())?;
+
         let mut db = cx.store.write().await?;
-        if table::find(&mut db, cx.user, &lease.session)
-            .await?
-            .is_some_and(|(_, turns)| turns.is_leased_with(&lease.key))
+        if let Some((_, turns)) = table::find(&mut db, cx.user, &lease.session).await?
+            && turns.is_leased_with(&lease.key)
         {
+            // This is a retry of a request that succeeded.
             return Ok(());
         }
-        let agent = cx.caller.agent.clone().unwrap_or_default();
-        let plan = SessionSettings {
-            agent,
+
+        let settings = SessionSettings {
+            agent: cx.caller.agent.clone().unwrap_or_default(),
             folder: folder.clone(),
             role: cx.caller.role.clone(),
             ..SessionSettings::default()
         };
-        let mut ledger =
-            SessionTxn::create(&mut db, cx, lease.session, kind, text::one_line(&title), plan)
-                .await?;
-        (ledger.session.work_folder, ledger.session.workspace) =
-            (Some(folder), Some(cx.workspace().to_owned()));
-        let turn = ledger.turns.enqueue();
-        ledger.turns.claim(
-            turn,
-            &lease.key,
-            Lease::DEFAULT_TTL.as_micros() as i64,
-            ledger.now_micros,
-        );
-        ledger.commit(db, cx.store).await.map(drop)
+        let title = text::one_line(&title);
+        let mut txn = SessionTxn::create(&mut db, cx, lease.session, kind, title, settings).await?;
+        txn.session.work_folder = Some(folder);
+        txn.session.workspace = Some(cx.workspace().to_owned());
+
+        let turn = txn.turns.enqueue();
+        let lease_micros = Lease::DEFAULT_TTL.as_micros() as i64;
+        txn.turns.claim(turn, &lease.key, lease_micros, txn.now_micros);
+        txn.commit(db, cx.store).await?;
+        Ok(())
     }
 }
 
-/// Notes where the agent works, and answers a token for it that lasts as long as the lease.
+/// Records the workspace and the folder in which a session's agent works. Returns a token for the
+/// agent, which is valid for as long as the lease.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct IssueAgentToken {
     pub lease: Lease,
     pub workspace: String,
     pub folder: String,
-    /// That of an agent which has stayed since the last turn, to be good again.
+    /// The token of an agent process that is still running from the previous turn. If set, this
+    /// token becomes valid again and no new one is generated.
     pub token: Option<String>,
 }
 
@@ -124,36 +144,46 @@ impl Op for IssueAgentToken {
     type Output = String;
 
     async fn run(self, cx: &OpContext<'_>) -> Result<String> {
-        access::validate_workspace_id(&self.workspace)
-            .and(limits::PATH_BYTES.check(self.folder.len()))?;
-        let secret = self.token.map_or_else(accounts::new_secret, Ok)?;
+        access::validate_workspace_id(&self.workspace)?;
+        limits::PATH_BYTES.check(self.folder.len())?;
+        let token = match self.token {
+            Some(token) => token,
+            None => accounts::new_secret()?,
+        };
+
         let mut db = cx.store.write().await?;
-        let mut ledger = SessionTxn::open(&mut db, cx, &self.lease.session).await?;
-        ledger.renew_lease(&self.lease, 0, 0)?;
-        (ledger.session.work_folder, ledger.session.workspace) =
-            (Some(self.folder), Some(self.workspace));
-        let update = sqlx::query("UPDATE sessions SET agent_token = $2 WHERE id = $1");
-        update
+        let mut txn = SessionTxn::open(&mut db, cx, &self.lease.session).await?;
+        // Renewing with no events checks that the caller still holds the lease.
+        txn.renew_lease(&self.lease, 0, 0)?;
+        txn.session.work_folder = Some(self.folder);
+        txn.session.workspace = Some(self.workspace);
+        sqlx::query("UPDATE sessions SET agent_token = $2 WHERE id = $1")
             .bind(&self.lease.session)
-            .bind(accounts::hash_secret(&secret))
+            .bind(accounts::hash_secret(&token))
             .execute(&mut *db)
             .await?;
-        ledger.commit(db, cx.store).await.map(|_| secret)
+        txn.commit(db, cx.store).await?;
+        Ok(token)
     }
 }
 
-/// The agent that holds `secret`, while its turn runs.
+/// Returns the principal of the agent whose token is `secret`. Returns `None` if there is no such
+/// token, if the agent's turn is no longer running, or if the session's user has been removed.
 pub async fn authenticate_agent(store: &Store, secret: &str) -> Result<Option<Principal>> {
-    let (mut db, digest) = (store.read_pool().acquire().await?, accounts::hash_secret(secret));
-    let query = sqlx::query_as(
+    let mut db = store.read_pool().acquire().await?;
+    let digest = accounts::hash_secret(secret);
+    let now = store.now_micros(&mut db).await?;
+    let row: Option<(String, String)> = sqlx::query_as(
         "SELECT owner, session FROM sessions JOIN users ON name = owner
          WHERE agent_token = $1 AND due_at > $2 AND removed_at IS NULL",
-    );
-    let now = store.now_micros(&mut db).await?;
-    let found: Option<(String, String)> =
-        query.bind(&digest).bind(now).fetch_optional(&mut *db).await?;
-    let Some((user, session)) = found else { return Ok(None) };
-    let Session { id, workspace, settings: plan, .. } = serde_json::from_str(&session)?;
-    let grant = TokenGrant { is_full: false, workspace, role: plan.role, session: Some(id) };
+    )
+    .bind(&digest)
+    .bind(now)
+    .fetch_optional(&mut *db)
+    .await?;
+    let Some((user, session_json)) = row else { return Ok(None) };
+
+    let Session { id, workspace, settings, .. } = serde_json::from_str(&session_json)?;
+    let grant = TokenGrant { is_full: false, workspace, role: settings.role, session: Some(id) };
     Ok(Some(Principal { user, is_owner: false, token: Some(accounts::token_id(&digest)), grant }))
 }

@@ -1,4 +1,4 @@
-//! The rows of `sessions`, and who may see one.
+//! Reads and inserts rows of the `sessions` table, and decides who may see a session.
 
 use std::collections::HashMap;
 
@@ -12,89 +12,115 @@ use crate::model::session::{self, Session};
 use crate::model::turns::TurnQueue;
 use crate::store::{Db, bulk_query};
 
-/// Several, by their ids.
+/// The unparsed rows of several sessions, keyed by session id.
 pub struct SessionRows(HashMap<String, AnyRow>);
 
 impl SessionRows {
-    /// The ids have to be checked.
+    /// Reads the sessions with these ids, whoever owns them. The caller must validate the ids.
     pub async fn read(db: &mut Db, ids: &[&String]) -> Result<Self> {
         let sql = "SELECT id, owner, session, turns FROM session_rows WHERE id IN (VALUES (?))";
         let rows = bulk_query(db, sql, ids, |query, id| query.bind(*id)).await?;
-        rows.into_iter().map(|row| Ok((row.try_get(0)?, row))).collect::<Result<_>>().map(Self)
-    }
-
-    pub fn get(&self, owner: &str, id: &str) -> Result<(Session, TurnQueue)> {
-        match self.0.get(id) {
-            Some(row) if row.try_get::<&str, _>("owner")? == owner => parse(row),
-            _ => Err(not_found_error(id)),
+        let mut rows_by_id = HashMap::with_capacity(rows.len());
+        for row in rows {
+            let id: String = row.try_get("id")?;
+            rows_by_id.insert(id, row);
         }
+        Ok(Self(rows_by_id))
     }
 
-    /// To a caller whom it does not [admit](admits), a session is missing.
+    /// Parses the session with this id. A session of another owner is reported as not found.
+    pub fn get(&self, owner: &str, id: &str) -> Result<(Session, TurnQueue)> {
+        let row = self.0.get(id).ok_or_else(|| not_found_error(id))?;
+        let actual_owner: &str = row.try_get("owner")?;
+        if actual_owner != owner {
+            return Err(not_found_error(id));
+        }
+        parse(row)
+    }
+
+    /// Parses the session with this id. It is reported as not found unless [`is_authorized`] lets
+    /// the principal see it.
     pub fn get_authorized(
         &self,
-        who: &Principal,
+        principal: &Principal,
         id: &str,
-        key: Option<&str>,
+        lease_key: Option<&str>,
     ) -> Result<(Session, TurnQueue)> {
-        let (session, turns) = self.get(&who.user, id)?;
-        is_authorized(who, &session, &turns, key)
-            .then_some((session, turns))
-            .ok_or_else(|| not_found_error(id))
+        let (session, turns) = self.get(&principal.user, id)?;
+        if !is_authorized(principal, &session, &turns, lease_key) {
+            return Err(not_found_error(id));
+        }
+        Ok((session, turns))
     }
 }
 
+/// Returns the owner's session with exactly this id, or `None` if the owner has no such session.
 pub async fn find(db: &mut Db, owner: &str, id: &str) -> Result<Option<(Session, TurnQueue)>> {
     session::validate_id(id)?;
-    match SessionRows::read(db, &[&id.to_owned()]).await?.get(owner, id) {
+    let rows = SessionRows::read(db, &[&id.to_owned()]).await?;
+    match rows.get(owner, id) {
+        Ok(found) => Ok(Some(found)),
         Err(error) if error.kind == ErrorKind::NotFound => Ok(None),
-        found => found.map(Some),
+        Err(error) => Err(error),
     }
 }
 
-/// Returns the row of the owner's only session whose id starts as `typed` does.
-pub async fn get_by_id_prefix(db: &mut Db, owner: &str, typed: &str) -> Result<AnyRow> {
-    let start = typed.trim().to_lowercase();
-    if start.is_empty() || !start.bytes().all(|byte| byte.is_ascii_hexdigit()) {
-        return Err(not_found_error(typed));
+/// Returns the row of the owner's session whose id starts with `typed_prefix`, ignoring case and
+/// surrounding whitespace. Fails unless exactly one session matches.
+pub async fn get_by_id_prefix(db: &mut Db, owner: &str, typed_prefix: &str) -> Result<AnyRow> {
+    let prefix = typed_prefix.trim().to_lowercase();
+    if prefix.is_empty() || !prefix.bytes().all(|byte| byte.is_ascii_hexdigit()) {
+        return Err(not_found_error(typed_prefix));
     }
-    let query = sqlx::query(
-        "SELECT id, session, turns FROM session_rows WHERE id >= $2 AND id < $3 AND owner = $1 LIMIT 2",
-    );
-    let mut rows = query.bind(owner).bind(&start).bind(format!("{start}g")).fetch_all(db).await?;
+    // The letter `g` sorts after every hexadecimal digit, so all ids with the prefix are below it.
+    let upper_bound = format!("{prefix}g");
+    let mut rows = sqlx::query(
+        "SELECT id, session, turns FROM session_rows
+         WHERE id >= $2 AND id < $3 AND owner = $1 LIMIT 2",
+    )
+    .bind(owner)
+    .bind(&prefix)
+    .bind(upper_bound)
+    .fetch_all(db)
+    .await?;
     if rows.len() > 1 {
-        return Err(Error::conflict(format!("several sessions start with `{start}`"))
+        return Err(Error::conflict(format!("several sessions start with `{prefix}`"))
             .hint("give more of the id"));
     }
-    rows.pop().ok_or_else(|| not_found_error(typed))
+    rows.pop().ok_or_else(|| not_found_error(typed_prefix))
 }
 
-/// Parses a row of the view `session_rows`.
+/// Parses a row of the view `session_rows`. It must have the columns `id`, `session` and `turns`.
 pub fn parse(row: &AnyRow) -> Result<(Session, TurnQueue)> {
-    Ok((json(row, "session")?, json(row, "turns")?))
+    let session = parse_json_column(row, "session")?;
+    let turns = parse_json_column(row, "turns")?;
+    Ok((session, turns))
 }
 
-fn json<T: DeserializeOwned>(row: &AnyRow, column: &str) -> Result<T> {
+fn parse_json_column<T: DeserializeOwned>(row: &AnyRow, column: &str) -> Result<T> {
     let id: &str = row.try_get("id")?;
-    serde_json::from_slice(row.try_get(column)?).map_err(|_| damaged_session_error(id))
+    let json: &[u8] = row.try_get(column)?;
+    serde_json::from_slice(json).map_err(|_| damaged_session_error(id))
 }
 
+/// Returns the error for a session whose row cannot be parsed.
 pub fn damaged_session_error(id: &str) -> Error {
-    damaged(&format!("session {id}"), id)
+    damaged_error(&format!("session {id}"), id)
 }
 
+/// Returns the error for an event whose row cannot be parsed.
 pub fn damaged_event_error(session: &str, number: impl std::fmt::Display) -> Error {
-    damaged(&format!("event {number} of session {session}"), session)
+    damaged_error(&format!("event {number} of session {session}"), session)
 }
 
 /// Returns the error for a `part` of a session that cannot be read.
-fn damaged(part: &str, session: &str) -> Error {
+fn damaged_error(part: &str, session: &str) -> Error {
     let hint =
         format!("upgrade Cyborgy, or give it up with `cyborgy sessions remove {session} --force`");
     Error::new(ErrorKind::Damaged, format!("{part} is damaged, or a newer release's")).hint(hint)
 }
 
-/// Answers whether its id was free.
+/// Inserts a session. Returns `false`, and changes nothing, if its id is already taken.
 pub async fn insert(
     db: &mut Db,
     owner: &str,
@@ -119,25 +145,32 @@ pub async fn insert(
     Ok(inserted.rows_affected() > 0)
 }
 
+/// Stores a copy of the prompt of a session's cybo, so that later edits to the cybo do not affect
+/// the session.
 pub async fn set_persona(db: &mut Db, session: &str, prompt: String) -> Result<()> {
-    let insert = sqlx::query("INSERT INTO personas (session, prompt) VALUES ($1, $2)");
-    insert.bind(session).bind(prompt).execute(db).await?;
+    sqlx::query("INSERT INTO personas (session, prompt) VALUES ($1, $2)")
+        .bind(session)
+        .bind(prompt)
+        .execute(db)
+        .await?;
     Ok(())
 }
 
-/// Whether the caller is the session's user, its agent, or the holder of its lease.
+/// Returns whether the principal has full access to its user's account, is the session's agent, or
+/// holds the session's lease. The caller must have checked that the session belongs to that user.
 pub fn is_authorized(
-    who: &Principal,
+    principal: &Principal,
     session: &Session,
     turns: &TurnQueue,
-    key: Option<&str>,
+    lease_key: Option<&str>,
 ) -> bool {
-    let grant = &who.grant;
-    grant.is_full
-        || grant.session.as_ref() == Some(&session.id)
-        || key.is_some_and(|key| turns.is_leased_with(key))
+    let grant = &principal.grant;
+    let is_sessions_agent = grant.session.as_ref() == Some(&session.id);
+    let holds_lease = lease_key.is_some_and(|key| turns.is_leased_with(key));
+    grant.is_full || is_sessions_agent || holds_lease
 }
 
+/// Returns the error for a session that does not exist, or that the caller may not see.
 pub fn not_found_error(id: &str) -> Error {
     Error::not_found(format!("you have no session `{id}`"))
         .hint("run `cyborgy sessions list` to see yours")

@@ -1,10 +1,11 @@
-//! A session's row in a write transaction: the only code that numbers events and ends turns.
+//! Changes a session inside a write transaction. This is the only code that numbers events and
+//! ends turns.
 
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::table::{SessionRows, find, insert, is_authorized, not_found_error};
+use super::table::{self, SessionRows};
 use crate::error::{Error, Result};
 use crate::model::cybo::ModelChoice;
 use crate::model::event::{Event, TurnOutcome};
@@ -17,139 +18,176 @@ use crate::model::worker::WorkerInfo;
 use crate::ops::{OpContext, timestamp_from_micros};
 use crate::store::{Db, Store, Transaction, bulk_query};
 
+/// A session that has been read in a write transaction. Changes to it and its new events are kept
+/// in memory until [`Self::commit`] or [`Self::commit_all`] writes them.
 pub struct SessionTxn {
+    /// The time at which the session was opened, by the store's clock.
     pub now_micros: i64,
     pub session: Session,
     pub turns: TurnQueue,
-    /// Others to wake.
+    /// The topics whose listeners are woken after the commit. The commit itself adds the topics of
+    /// the session and its worker, if something has changed for them.
     pub wake_topics: Vec<String>,
-    /// Each with its number and its turn.
-    unsaved: Vec<(u64, u32, String)>,
-    /// The turns that have ended, and are yet to be cleared away.
-    ended: Vec<u32>,
-    /// What its worker was to do when we began.
-    order: Option<(String, Assignment)>,
-    /// And when its lease was to lapse.
-    due_at: Option<i64>,
+    unsaved_events: Vec<UnsavedEvent>,
+    /// The turns that have ended, and whose task and agent token have not been cleared yet.
+    ended_turns: Vec<u32>,
+    /// The result of [`current_assignment`] when the session was opened.
+    initial_assignment: Option<(String, Assignment)>,
+    /// The expiry of the lease when the session was opened.
+    initial_expiry: Option<i64>,
 }
 
-/// What a turn changes of the plan, from that turn on.
+/// An event that has its number, but has not been written to the store.
+struct UnsavedEvent {
+    number: u64,
+    turn: u32,
+    json: String,
+}
+
+/// The values that a commit writes to a session's row.
+struct RowUpdate<'a> {
+    txn: &'a SessionTxn,
+    session_json: String,
+    turns_json: String,
+    /// The id of the session's worker, if a turn is running or queued.
+    busy_worker: Option<String>,
+}
+
+/// The change that a turn makes to its session's settings. It also holds for all later turns.
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct PlanChange {
     pub agent: Option<String>,
-    /// With the agent that it was meant for, as a fallback may have taken over by then.
+    /// The agent that the model was chosen for, and the model. The model is ignored if a fallback
+    /// agent has taken over by the time that the turn begins.
     pub model: Option<(String, ModelChoice)>,
     pub worker: Option<WorkerInfo>,
     pub folder: Option<String>,
 }
 
-/// All that a worker has to know of a session whose turn runs or waits.
+/// What a worker needs to know about a session that has a running or queued turn.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Assignment {
     pub session: String,
+    /// The number of the turn that is running, or that is next to run.
     pub turn: u32,
+    /// Whether the lease on the turn has been acquired.
     pub is_claimed: bool,
+    /// Whether the user has asked for the turn to be cancelled.
     pub is_stopped: bool,
+    /// The user's decisions in this turn, by the id of the approval request. `true` allows it.
     pub decisions: BTreeMap<String, bool>,
 }
 
 impl SessionTxn {
-    /// Any lease that has lapsed is ended first.
+    /// Opens one of the user's sessions. If its lease has expired, that turn is ended first.
     pub async fn open(db: &mut Db, cx: &OpContext<'_>, id: &str) -> Result<Self> {
-        let row = find(db, cx.user, id).await?.ok_or_else(|| not_found_error(id))?;
+        let row = table::find(db, cx.user, id).await?.ok_or_else(|| table::not_found_error(id))?;
         let now = cx.store.now_micros(db).await?;
         Self::from_row(db, row, now).await
     }
 
-    /// For the session's user, its agent, or the holder of this key of its lease.
+    /// Opens a session as [`Self::open`] does, but only for its user, its agent, or a caller whose
+    /// `lease_key` is that of its lease. For any other caller, the session is not found.
     pub async fn open_authorized(
         db: &mut Db,
         cx: &OpContext<'_>,
         id: &str,
-        key: Option<&str>,
+        lease_key: Option<&str>,
     ) -> Result<Self> {
-        let ledger = Self::open(db, cx, id).await?;
-        let is_admitted = is_authorized(cx.principal, &ledger.session, &ledger.turns, key);
-        is_admitted.then_some(ledger).ok_or_else(|| not_found_error(id))
+        let txn = Self::open(db, cx, id).await?;
+        if !table::is_authorized(cx.principal, &txn.session, &txn.turns, lease_key) {
+            return Err(table::not_found_error(id));
+        }
+        Ok(txn)
     }
 
-    /// Opens a row that this transaction has read.
+    /// Opens a session whose row was read in this same transaction. If its lease has expired, that
+    /// turn is ended first.
     pub async fn from_row(
         db: &mut Db,
         (session, turns): (Session, TurnQueue),
-        now: i64,
+        now_micros: i64,
     ) -> Result<Self> {
-        let (topics, unsaved, ended) = Default::default();
-        let (order, due_at) = (current_assignment(&session, &turns), turns.next_expiry());
-        let mut ledger = Self {
-            now_micros: now,
+        let initial_assignment = current_assignment(&session, &turns);
+        let initial_expiry = turns.next_expiry();
+        let mut txn = Self {
+            now_micros,
             session,
             turns,
-            wake_topics: topics,
-            unsaved,
-            ended,
-            order,
-            due_at,
+            wake_topics: Vec::new(),
+            unsaved_events: Vec::new(),
+            ended_turns: Vec::new(),
+            initial_assignment,
+            initial_expiry,
         };
-        ledger.end_abandoned_turns()?;
-        ledger.advance(db).await?;
-        Ok(ledger)
+        txn.end_abandoned_turns()?;
+        txn.advance_past_ended_turns(db).await?;
+        Ok(txn)
     }
 
+    /// Inserts a new session with no turns, and opens it. Fails if the id is already taken.
     pub async fn create(
         db: &mut Db,
         cx: &OpContext<'_>,
         id: String,
         kind: SessionKind,
         title: String,
-        plan: SessionSettings,
+        settings: SessionSettings,
     ) -> Result<Self> {
         let now = cx.store.now_micros(db).await?;
-        let session = Session::new(id, kind, title, plan, timestamp_from_micros(now)?);
-        if !insert(db, cx.user, &session, &TurnQueue::default()).await? {
+        let session = Session::new(id, kind, title, settings, timestamp_from_micros(now)?);
+        let turns = TurnQueue::default();
+        let was_inserted = table::insert(db, cx.user, &session, &turns).await?;
+        if !was_inserted {
             return Err(Error::conflict("a session has this id already"));
         }
-        Self::from_row(db, (session, TurnQueue::default()), now).await
+        Self::from_row(db, (session, turns), now).await
     }
 
-    /// Renews a lease, and answers how many of these `count` events the session has already.
-    pub fn renew_lease(&mut self, lease: &Lease, first: u64, count: usize) -> Result<usize> {
-        let stored =
-            self.turns.record_write(lease.epoch, &lease.key, first, count as u64, self.now_micros);
-        stored.map(|stored| stored as usize).ok_or_else(|| {
-            Error::conflict(format!(
-                "the store refuses this write: the lease on turn {} has passed",
-                lease.epoch
-            ))
-        })
+    /// Renews a lease for a write of `event_count` events, before which its holder has sent
+    /// `offset` others. Fails if the lease is no longer valid.
+    ///
+    /// Returns how many events at the start of this write the session already has.
+    pub fn renew_lease(&mut self, lease: &Lease, offset: u64, event_count: usize) -> Result<usize> {
+        let Lease { epoch, key, .. } = lease;
+        match self.turns.record_write(*epoch, key, offset, event_count as u64, self.now_micros) {
+            Some(already_stored) => Ok(already_stored as usize),
+            None => Err(Error::conflict(format!(
+                "the store refuses this write: the lease on turn {epoch} has passed"
+            ))),
+        }
     }
 
-    /// Adds a turn to those that wait, and returns its number. Its agent gets the prompt as it was
-    /// typed, which is kept only until the turn ends. The event has the `masked` one.
+    /// Adds a turn to the queue, and returns its number.
+    ///
+    /// The agent receives the prompt as it was typed, and the store keeps that text only until the
+    /// turn ends. The `Prompt` event, which is kept, has `masked_prompt` instead if one is given.
     pub async fn enqueue_turn(
         &mut self,
         db: &mut Db,
-        id: &str,
+        turn_id: &str,
         task: TurnTask,
-        masked: Option<String>,
+        masked_prompt: Option<String>,
         change: PlanChange,
     ) -> Result<u32> {
-        session::validate_id(id)?;
+        session::validate_id(turn_id)?;
         let turn = self.turns.enqueue();
         sqlx::query(
             "INSERT INTO turns (session, number, id, task, change) VALUES ($1, $2, $3, $4, $5)",
         )
         .bind(&self.session.id)
         .bind(i64::from(turn))
-        .bind(id)
+        .bind(turn_id)
         .bind(serde_json::to_string(&task)?)
         .bind(serde_json::to_string(&change)?)
         .execute(db)
         .await?;
+
         match task {
-            TurnTask::Prompt(typed) => {
-                let text = Secrets::default().masked(&masked.unwrap_or(typed));
-                self.append(turn, &Event::Prompt { text })?
+            TurnTask::Prompt(typed_prompt) => {
+                let prompt = masked_prompt.unwrap_or(typed_prompt);
+                let text = Secrets::default().masked(&prompt);
+                self.append_event(turn, &Event::Prompt { text })?;
             }
             TurnTask::RemoveWorktree { .. } => self.session.maintenance_turn = Some(turn),
         }
@@ -159,225 +197,334 @@ impl SessionTxn {
         Ok(turn)
     }
 
-    /// Applies the change of the turn that has become the current one, so that a cancel can undo it.
+    /// Applies the settings change of the turn that has just become the current one. The previous
+    /// settings are saved, so that cancelling the turn can restore them.
     fn begin_turn(&mut self, change: PlanChange) {
-        let before = self.session.settings.clone();
+        let previous_settings = self.session.settings.clone();
         change.apply(&mut self.session.settings);
-        self.session.settings_before_turn =
-            (before != self.session.settings).then(|| Box::new(before));
+        let has_changed = previous_settings != self.session.settings;
+        self.session.settings_before_turn = has_changed.then(|| Box::new(previous_settings));
     }
 
-    /// The plan as it will be once all that waits has run.
+    /// Returns the settings that the session will have once all its queued turns have run.
     pub async fn plan_after_queued_turns(&self, db: &mut Db) -> Result<SessionSettings> {
-        let waiting = sqlx::query_scalar(
+        // The change of the current turn is already applied, and that of a stopped turn never will
+        // be. With no current turn, nothing is queued.
+        let current_turn = self.turns.current().unwrap_or(u32::MAX);
+        let last_skipped_turn = current_turn.max(self.turns.last_ended_or_stopped());
+        let queued_changes: Vec<String> = sqlx::query_scalar(
             "SELECT change FROM turns WHERE session = $1 AND number > $2 ORDER BY number",
-        );
-        let current = self.turns.current().unwrap_or(u32::MAX);
-        let after = i64::from(current.max(self.turns.last_ended_or_stopped()));
-        let changes: Vec<String> = waiting.bind(&self.session.id).bind(after).fetch_all(db).await?;
-        let restored =
-            self.session.settings_before_turn.as_deref().filter(|_| self.turns.is_stopped());
-        let mut plan = restored.unwrap_or(&self.session.settings).clone();
-        for change in changes {
-            serde_json::from_str::<PlanChange>(&change)?.apply(&mut plan);
+        )
+        .bind(&self.session.id)
+        .bind(i64::from(last_skipped_turn))
+        .fetch_all(db)
+        .await?;
+
+        // If the current turn is being cancelled, its change is about to be undone.
+        let mut settings = match self.session.settings_before_turn.as_deref() {
+            Some(previous_settings) if self.turns.is_stopped() => previous_settings.clone(),
+            _ => self.session.settings.clone(),
+        };
+        for change_json in queued_changes {
+            let change: PlanChange = serde_json::from_str(&change_json)?;
+            change.apply(&mut settings);
         }
-        Ok(plan)
+        Ok(settings)
     }
 
-    /// Adds an event to the turn that runs, which a `TurnEnded` ends.
+    /// Adds an event to the running turn. An [`Event::TurnEnded`] also ends that turn.
     pub fn record_event(&mut self, event: &Event) -> Result<()> {
-        let turn = self.turns.current().filter(|_| self.turns.is_leased());
-        let turn = turn.ok_or_else(|| Error::invalid("an event came after the end of its turn"))?;
-        self.append(turn, event)?;
+        let turn = match self.turns.current() {
+            Some(turn) if self.turns.is_leased() => turn,
+            _ => return Err(Error::invalid("an event came after the end of its turn")),
+        };
+        self.append_event(turn, event)?;
         if let Event::TurnEnded { outcome } = event {
             self.turns.end_turn();
-            if *outcome != TurnOutcome::Completed && self.session.maintenance_turn != Some(turn) {
+            // The queued prompts were written on the assumption that this one would succeed.
+            let is_maintenance = self.session.maintenance_turn == Some(turn);
+            if *outcome != TurnOutcome::Completed && !is_maintenance {
                 self.turns.pause();
             }
-            self.ended.push(turn);
+            self.ended_turns.push(turn);
             self.end_abandoned_turns()?;
         }
         Ok(())
     }
 
-    /// Ends the turns that nobody else will.
+    /// Ends the turns that no lease holder will end: a turn whose lease has expired, and turns that
+    /// were stopped before they were claimed.
     pub fn end_abandoned_turns(&mut self) -> Result<()> {
         while let Some((turn, outcome)) = self.turns.expire_next(self.now_micros) {
-            self.append(turn, &Event::TurnEnded { outcome })?;
-            self.ended.push(turn);
+            self.append_event(turn, &Event::TurnEnded { outcome })?;
+            self.ended_turns.push(turn);
         }
         Ok(())
     }
 
+    /// Commits this one session as [`Self::commit_all`] does, and returns its new state.
     pub async fn commit(self, db: Transaction, store: &Store) -> Result<Session> {
-        let mut ledgers = [self];
-        Self::commit_all(&mut ledgers, db, store, Vec::new()).await?;
-        let [ledger] = ledgers;
-        Ok(ledger.session)
+        let mut txns = [self];
+        Self::commit_all(&mut txns, db, store, Vec::new()).await?;
+        let [txn] = txns;
+        Ok(txn.session)
     }
 
-    /// Commits, and wakes the readers and the workers to whom that is news, and `topics`.
+    /// Writes the sessions and their new events, and commits the transaction. Then wakes the
+    /// readers and workers for which something has changed, and the listeners on `wake_topics`.
     pub async fn commit_all(
-        ledgers: &mut [Self],
+        txns: &mut [Self],
         mut db: Transaction,
         store: &Store,
-        mut topics: Vec<String>,
+        mut wake_topics: Vec<String>,
     ) -> Result<()> {
-        let (mut events, mut rows) = (Vec::new(), Vec::new());
-        for ledger in ledgers {
-            ledger.advance(&mut db).await?;
-            let worker = ledger.sum_up()?;
-            topics.append(&mut ledger.wake_topics);
-            let ledger = &*ledger;
-            events.extend(ledger.unsaved.iter().map(|event| (ledger, event)));
-            let (session, turns) = (&ledger.session, &ledger.turns);
-            let json = (serde_json::to_string(session)?, serde_json::to_string(turns)?);
-            rows.push((ledger, json, worker));
-        }
+        let mut events = Vec::new();
+        let mut updates = Vec::new();
+        for txn in txns {
+            txn.advance_past_ended_turns(&mut db).await?;
+            txn.update_derived_fields()?;
+            txn.add_wake_topics_for_changes();
+            wake_topics.append(&mut txn.wake_topics);
 
-        let sql = "INSERT INTO events (session, time, number, turn, event) VALUES (?, ?, ?, ?, ?)";
-        bulk_query(&mut db, sql, &events, |query, (ledger, (number, turn, event))| {
-            let query = query.bind(&ledger.session.id).bind(ledger.now_micros);
-            query.bind(*number as i64).bind(i64::from(*turn)).bind(event)
-        })
-        .await?;
-        // A session that is held is listed whatever its `updated_at`, so that can wait for the lease to move.
-        let (steady, moved): (Vec<_>, Vec<_>) =
-            rows.into_iter().partition(|(ledger, _, worker)| {
-                let is_same_worker =
-                    ledger.order.as_ref().map(|(worker, _)| worker) == worker.as_ref();
-                ledger.turns.is_leased()
-                    && ledger.turns.next_expiry() == ledger.due_at
-                    && is_same_worker
-            });
-        let sql = "WITH new (id, session, turns) AS (VALUES (?, ?, ?))
-                   UPDATE sessions SET session = new.session, turns = new.turns
-                   FROM new WHERE sessions.id = new.id";
-        bulk_query(&mut db, sql, &steady, |query, (ledger, (session, turns), _)| {
-            query.bind(&ledger.session.id).bind(session).bind(turns)
-        })
-        .await?;
-        let sql = "WITH new (id, session, turns, busy_worker, due_at,
-                   updated_at) AS (VALUES (?, ?, ?, ?, ?, ?))
-                   UPDATE sessions SET session = new.session, turns = new.turns,
-                       busy_worker = new.busy_worker, due_at = new.due_at,
-                       updated_at = new.updated_at
-                   FROM new WHERE sessions.id = new.id";
-        bulk_query(&mut db, sql, &moved, |query, (ledger, (session, turns), worker)| {
-            let query = query.bind(&ledger.session.id).bind(session).bind(turns).bind(worker);
-            query.bind(ledger.turns.next_expiry()).bind(ledger.session.updated_at.as_microsecond())
-        })
-        .await?;
-        store.commit_and_wake(db, &topics).await
+            // From here on the session is only read, and both lists borrow it.
+            let txn: &Self = txn;
+            events.extend(txn.unsaved_events.iter().map(|event| (txn, event)));
+            updates.push(RowUpdate::new(txn)?);
+        }
+        insert_events(&mut db, &events).await?;
+        update_rows(&mut db, updates).await?;
+        store.commit_and_wake(db, &wake_topics).await
     }
 
-    /// Brings the session and the topics up to date, and answers the worker that it keeps busy.
-    fn sum_up(&mut self) -> Result<Option<String>> {
-        let Self { session, turns, wake_topics: topics, order: before, .. } = self;
-        let after = current_assignment(session, turns);
-        if !self.unsaved.is_empty() {
-            session.updated_at = timestamp_from_micros(self.now_micros)?;
-            topics.push(session.id.clone());
+    /// Recomputes the fields of the session that follow from its turn queue and its new events.
+    fn update_derived_fields(&mut self) -> Result<()> {
+        if !self.unsaved_events.is_empty() {
+            self.session.updated_at = timestamp_from_micros(self.now_micros)?;
         }
-        if *before != after {
-            topics.extend(before.iter().chain(&after).map(|(worker, _)| worker.clone()));
-        }
-        session.current_turn = turns.current();
-        session.status = status(session, turns);
-        session.turn_count = turns.sent_count();
-        session.held_turns = turns.paused_count();
-        Ok(turns.current().and(session.settings.worker_id()).map(str::to_owned))
-    }
-
-    fn append(&mut self, turn: u32, event: &Event) -> Result<()> {
-        self.session.apply_event(turn, event);
-        self.unsaved.push((self.session.event_count, turn, serde_json::to_string(event)?));
+        self.session.current_turn = self.turns.current();
+        self.session.status = derive_status(&self.session, &self.turns);
+        self.session.turn_count = self.turns.sent_count();
+        self.session.held_turns = self.turns.paused_count();
         Ok(())
     }
 
-    /// Clears away what the turns that have ended needed, and makes ready for the next.
-    async fn advance(&mut self, db: &mut Db) -> Result<()> {
-        if self.ended.is_empty() {
+    /// Adds the session's topic if it has new events. If its assignment has changed, also adds the
+    /// topics of the worker that had the assignment and of the worker that has it now.
+    fn add_wake_topics_for_changes(&mut self) {
+        if !self.unsaved_events.is_empty() {
+            self.wake_topics.push(self.session.id.clone());
+        }
+        let new_assignment = current_assignment(&self.session, &self.turns);
+        if new_assignment == self.initial_assignment {
+            return;
+        }
+        if let Some((worker_id, _)) = &self.initial_assignment {
+            self.wake_topics.push(worker_id.clone());
+        }
+        if let Some((worker_id, _)) = new_assignment {
+            self.wake_topics.push(worker_id);
+        }
+    }
+
+    /// Applies an event to the session, gives it the next number, and keeps it for the commit.
+    fn append_event(&mut self, turn: u32, event: &Event) -> Result<()> {
+        self.session.apply_event(turn, event);
+        let json = serde_json::to_string(event)?;
+        self.unsaved_events.push(UnsavedEvent { number: self.session.event_count, turn, json });
+        Ok(())
+    }
+
+    /// If any turns have ended, revokes the agent token, deletes their tasks (which hold the
+    /// unmasked prompts), and applies the settings change of the turn that is now the current one.
+    async fn advance_past_ended_turns(&mut self, db: &mut Db) -> Result<()> {
+        if self.ended_turns.is_empty() {
             return Ok(());
         }
-        let id = &self.session.id;
-        for ended in self.ended.drain(..).map(i64::from) {
-            let revoke = sqlx::query("UPDATE sessions SET agent_token = NULL WHERE id = $1");
-            revoke.bind(id).execute(&mut *db).await?;
-            let clear =
-                sqlx::query("UPDATE turns SET task = NULL WHERE session = $1 AND number = $2");
-            clear.bind(id).bind(ended).execute(&mut *db).await?;
+        let session_id = &self.session.id;
+        for ended_turn in self.ended_turns.drain(..) {
+            sqlx::query("UPDATE sessions SET agent_token = NULL WHERE id = $1")
+                .bind(session_id)
+                .execute(&mut *db)
+                .await?;
+            sqlx::query("UPDATE turns SET task = NULL WHERE session = $1 AND number = $2")
+                .bind(session_id)
+                .bind(i64::from(ended_turn))
+                .execute(&mut *db)
+                .await?;
         }
-        // The turns in between were cancelled before they began, and change nothing.
-        let Some(current) = self.turns.current() else { return Ok(()) };
-        let query =
-            sqlx::query_scalar("SELECT change FROM turns WHERE session = $1 AND number = $2");
-        let change: Option<String> =
-            query.bind(id).bind(i64::from(current)).fetch_optional(db).await?;
-        if let Some(change) = change {
-            self.begin_turn(serde_json::from_str(&change)?);
+
+        // If several turns have ended, all but the first were cancelled before they began, so
+        // their changes are never applied.
+        let Some(current_turn) = self.turns.current() else { return Ok(()) };
+        let change_json: Option<String> =
+            sqlx::query_scalar("SELECT change FROM turns WHERE session = $1 AND number = $2")
+                .bind(session_id)
+                .bind(i64::from(current_turn))
+                .fetch_optional(db)
+                .await?;
+        if let Some(change_json) = change_json {
+            self.begin_turn(serde_json::from_str(&change_json)?);
         }
         Ok(())
     }
+}
+
+impl<'a> RowUpdate<'a> {
+    fn new(txn: &'a SessionTxn) -> Result<Self> {
+        let has_pending_turn = txn.turns.current().is_some();
+        let busy_worker = if has_pending_turn { txn.session.settings.worker_id() } else { None };
+        Ok(Self {
+            txn,
+            session_json: serde_json::to_string(&txn.session)?,
+            turns_json: serde_json::to_string(&txn.turns)?,
+            busy_worker: busy_worker.map(str::to_owned),
+        })
+    }
+
+    /// Returns whether the update can leave the row's indexed columns alone, which is cheaper.
+    ///
+    /// That is so while the lease and the worker stay the same. The `updated_at` column then falls
+    /// behind until the lease's expiry next moves. This is harmless, because a leased session is
+    /// listed whatever that column says.
+    fn can_skip_indexed_columns(&self) -> bool {
+        let txn = self.txn;
+        let initial_worker = txn.initial_assignment.as_ref().map(|(worker_id, _)| worker_id);
+        let has_same_worker = initial_worker == self.busy_worker.as_ref();
+        let has_same_expiry = txn.turns.next_expiry() == txn.initial_expiry;
+        txn.turns.is_leased() && has_same_expiry && has_same_worker
+    }
+}
+
+async fn insert_events(db: &mut Db, events: &[(&SessionTxn, &UnsavedEvent)]) -> Result<()> {
+    let sql = "INSERT INTO events (session, time, number, turn, event) VALUES (?, ?, ?, ?, ?)";
+    bulk_query(db, sql, events, |query, (txn, event)| {
+        query
+            .bind(&txn.session.id)
+            .bind(txn.now_micros)
+            .bind(event.number as i64)
+            .bind(i64::from(event.turn))
+            .bind(&event.json)
+    })
+    .await?;
+    Ok(())
+}
+
+async fn update_rows(db: &mut Db, updates: Vec<RowUpdate<'_>>) -> Result<()> {
+    let (json_only_updates, full_updates): (Vec<_>, Vec<_>) =
+        updates.into_iter().partition(RowUpdate::can_skip_indexed_columns);
+
+    let sql = "WITH new (id, session, turns) AS (VALUES (?, ?, ?))
+               UPDATE sessions SET session = new.session, turns = new.turns
+               FROM new WHERE sessions.id = new.id";
+    bulk_query(db, sql, &json_only_updates, |query, update| {
+        query.bind(&update.txn.session.id).bind(&update.session_json).bind(&update.turns_json)
+    })
+    .await?;
+
+    let sql = "WITH new (id, session, turns, busy_worker, due_at, updated_at)
+                   AS (VALUES (?, ?, ?, ?, ?, ?))
+               UPDATE sessions SET session = new.session, turns = new.turns,
+                   busy_worker = new.busy_worker, due_at = new.due_at, updated_at = new.updated_at
+               FROM new WHERE sessions.id = new.id";
+    bulk_query(db, sql, &full_updates, |query, update| {
+        query
+            .bind(&update.txn.session.id)
+            .bind(&update.session_json)
+            .bind(&update.turns_json)
+            .bind(&update.busy_worker)
+            .bind(update.txn.turns.next_expiry())
+            .bind(update.txn.session.updated_at.as_microsecond())
+    })
+    .await?;
+    Ok(())
 }
 
 impl PlanChange {
-    pub fn apply(self, plan: &mut SessionSettings) {
-        self.agent.iter().for_each(|agent| plan.switch_agent(agent));
-        if let Some((_, model)) = self.model.filter(|(agent, _)| *agent == plan.agent) {
-            plan.model = model;
+    /// Overwrites the settings that this change has a value for.
+    pub fn apply(self, settings: &mut SessionSettings) {
+        if let Some(agent) = &self.agent {
+            settings.switch_agent(agent);
         }
-        self.folder.into_iter().for_each(|folder| plan.folder = folder);
-        plan.worker = self.worker.or(plan.worker.take());
+        if let Some((intended_agent, model)) = self.model
+            && intended_agent == settings.agent
+        {
+            settings.model = model;
+        }
+        if let Some(folder) = self.folder {
+            settings.folder = folder;
+        }
+        if let Some(worker) = self.worker {
+            settings.worker = Some(worker);
+        }
     }
 }
 
-/// Ends those of the user's leases that have lapsed. Nothing runs on a timer: whoever looks does this first.
+/// Ends the turns of the user's sessions whose leases have expired.
+///
+/// No timer does this in the background. Instead, an operation calls it before it reads sessions.
 pub async fn expire_leases(cx: &OpContext<'_>) -> Result<()> {
-    let lapsed: Vec<String> = {
+    // The block releases the read connection before any write begins.
+    let expired_session_ids: Vec<String> = {
         let mut db = cx.store.read_pool().acquire().await?;
-        let (now, query) = (
-            cx.store.now_micros(&mut db).await?,
-            "SELECT id FROM sessions WHERE owner = $1 AND due_at <= $2",
-        );
-        sqlx::query_scalar(query).bind(cx.user).bind(now).fetch_all(&mut *db).await?
-    };
-    for id in lapsed {
-        // On the heap, as thousands of ops wait with this future inside them.
-        Box::pin(settle(cx, &id)).await?;
-    }
-    Ok(())
-}
-
-async fn settle(cx: &OpContext<'_>, id: &String) -> Result<()> {
-    let mut db = cx.store.write().await?;
-    // It may have been removed meanwhile, and one that is damaged must not hold up the rest.
-    if let Ok(row) = SessionRows::read(&mut db, &[id]).await?.get(cx.user, id) {
         let now = cx.store.now_micros(&mut db).await?;
-        SessionTxn::from_row(&mut db, row, now).await?.commit(db, cx.store).await?;
+        sqlx::query_scalar("SELECT id FROM sessions WHERE owner = $1 AND due_at <= $2")
+            .bind(cx.user)
+            .bind(now)
+            .fetch_all(&mut *db)
+            .await?
+    };
+    for session_id in expired_session_ids {
+        // Boxing keeps this function's future small. That matters because it is part of the future
+        // of every long poll, and thousands of those can be waiting at once.
+        Box::pin(expire_lease(cx, &session_id)).await?;
     }
     Ok(())
 }
 
-/// With the worker that it is for.
+/// Opens a session and commits it, which ends its turn if the lease has expired.
+async fn expire_lease(cx: &OpContext<'_>, session_id: &String) -> Result<()> {
+    let mut db = cx.store.write().await?;
+    let rows = SessionRows::read(&mut db, &[session_id]).await?;
+    // The session may have been removed in the meantime, and a damaged session must not keep the
+    // other leases from expiring.
+    let Ok(row) = rows.get(cx.user, session_id) else { return Ok(()) };
+    let now = cx.store.now_micros(&mut db).await?;
+    let txn = SessionTxn::from_row(&mut db, row, now).await?;
+    txn.commit(db, cx.store).await?;
+    Ok(())
+}
+
+/// Returns the id of the session's worker, and that worker's assignment for the session.
+///
+/// Returns `None` if the session has no worker, has no running or queued turn, or is holding its
+/// turns until the user releases them.
 pub fn current_assignment(session: &Session, turns: &TurnQueue) -> Option<(String, Assignment)> {
-    let order = Assignment {
+    if turns.paused_count() > 0 {
+        return None;
+    }
+    let turn = turns.current()?;
+    let worker_id = session.settings.worker_id()?;
+    let assignment = Assignment {
         session: session.id.clone(),
-        turn: turns.current().filter(|_| turns.paused_count() == 0)?,
+        turn,
         is_claimed: turns.is_leased(),
         is_stopped: turns.is_stopped(),
         decisions: session.decisions.clone(),
     };
-    Some((session.settings.worker_id()?.to_owned(), order))
+    Some((worker_id.to_owned(), assignment))
 }
 
-fn status(session: &Session, turns: &TurnQueue) -> SessionStatus {
-    match (turns.current(), turns.is_leased()) {
-        (Some(_), true) if session.approvals.is_empty() => SessionStatus::Running,
-        (Some(_), true) => SessionStatus::Waiting,
-        (Some(_), false) if turns.paused_count() > 0 => SessionStatus::Waiting,
-        (Some(_), false) => SessionStatus::Queued,
-        (None, _) if session.kind == SessionKind::Worker => SessionStatus::Idle,
-        (None, _) => SessionStatus::Ended,
+fn derive_status(session: &Session, turns: &TurnQueue) -> SessionStatus {
+    if turns.current().is_none() {
+        return match session.kind {
+            SessionKind::Worker => SessionStatus::Idle,
+            SessionKind::Launch | SessionKind::Pipeline => SessionStatus::Ended,
+        };
     }
+    if turns.is_leased() {
+        let needs_approval = !session.approvals.is_empty();
+        return if needs_approval { SessionStatus::Waiting } else { SessionStatus::Running };
+    }
+    let has_held_turns = turns.paused_count() > 0;
+    if has_held_turns { SessionStatus::Waiting } else { SessionStatus::Queued }
 }

@@ -1,4 +1,7 @@
-//! Which skills a caller has: by the role, in the workspace, or everywhere.
+//! Finds the skills that are enabled for a caller.
+//!
+//! A skill can be enabled in three scopes. From the most specific to the least, they are the
+//! caller's role, the workspace, and globally for the user.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -13,119 +16,165 @@ use crate::model::skill::{ActiveSkill, EnabledBy};
 use crate::ops::{OpContext, roles};
 use crate::store::{Db, bulk_query};
 
-/// The first `$4` of each way, by name.
-const ENABLED: &str = "(
-    SELECT skill, 'role' AS via FROM
-        (SELECT skill FROM role_skills WHERE role = $3 ORDER BY skill LIMIT $4) AS a
-    UNION ALL SELECT skill, 'workspace' FROM
-        (SELECT skill FROM enabled_skills WHERE owner = $1 AND workspace = $2 ORDER BY skill LIMIT \
-                       $4) AS b
-    UNION ALL SELECT skill, 'global' FROM
-        (SELECT skill FROM enabled_skills WHERE owner = $1 AND workspace = '' ORDER BY skill LIMIT \
-                       $4) AS c
+/// A subquery for the first `$4` skills of each scope, by name. A skill appears once for each scope
+/// that enables it. [`bind_query`] binds the parameters.
+const ENABLED_SKILLS_SQL: &str = "(
+    SELECT skill, 'role' AS scope FROM (
+        SELECT skill FROM role_skills WHERE role = $3 ORDER BY skill LIMIT $4
+    ) AS by_role
+    UNION ALL SELECT skill, 'workspace' FROM (
+        SELECT skill FROM enabled_skills WHERE owner = $1 AND workspace = $2 ORDER BY skill LIMIT $4
+    ) AS in_workspace
+    UNION ALL SELECT skill, 'global' FROM (
+        SELECT skill FROM enabled_skills WHERE owner = $1 AND workspace = '' ORDER BY skill LIMIT $4
+    ) AS everywhere
 ) AS enabled";
 
-/// One line for each, all in one row: every launch asks, and rows cross between threads one by one.
-/// No field but the description has a space, and that has no newline.
-const LINES: &str = "COALESCE(string_agg(
-    via || ' ' || on_request || ' ' || name || ' ' || version || ' ' || description, '\n'), '')";
+/// An aggregate that joins all selected skills into one string, with a line for each.
+///
+/// Every launch runs this query, and the database driver passes rows between threads one at a time,
+/// so a single row is faster. The format is unambiguous because only the description, which comes
+/// last, can contain a space, and it cannot contain a newline.
+const SKILL_LINES_SQL: &str = "COALESCE(string_agg(
+    scope || ' ' || on_request || ' ' || name || ' ' || version || ' ' || description, '\n'), '')";
 
-/// Each by its most specific way, in the order of those, and then by name.
+/// The number of fields in a line of [`SKILL_LINES_SQL`].
+const FIELDS_PER_LINE: usize = 5;
+
+/// The value for an SQL `LIMIT` that selects every row.
+const NO_LIMIT: i64 = i64::MAX;
+
+/// Returns all the skills that are enabled for the caller, each with its most specific scope. They
+/// are sorted by that scope, and then by name.
 pub async fn list(
     db: &mut Db,
     cx: &OpContext<'_>,
     role: Option<&Name>,
 ) -> Result<Vec<ActiveSkill>> {
-    first(db, cx, role, i64::MAX).await.map(in_order)
+    let skills = read_enabled(db, cx, role, NO_LIMIT).await?;
+    Ok(sort_and_deduplicate(skills))
 }
 
-/// It reads little more than a catalog can hold, however many skills there are.
+/// Returns the catalog of skills that a launch shows its agent. However many skills are enabled,
+/// this reads little more than a catalog can hold.
 pub async fn catalog(db: &mut Db, cx: &OpContext<'_>, role: Option<&Name>) -> Result<SkillCatalog> {
-    let mut skills = first(db, cx, role, MAX_CATALOG_SKILLS as i64).await?;
+    let mut skills = read_enabled(db, cx, role, MAX_CATALOG_SKILLS as i64).await?;
     if skills.len() < MAX_CATALOG_SKILLS {
-        return Ok(SkillCatalog::within_budget(&in_order(skills)));
+        return Ok(SkillCatalog::within_budget(&sort_and_deduplicate(skills)));
     }
-    // Those that wait for the user's request are listed wherever they stand.
+
+    // The limit may have cut some skills off. Those that run only at the user's request belong in
+    // the catalog wherever they sort, so they are all read now, along with the total count.
     let sql = format!(
-        "SELECT {LINES}, (SELECT COUNT(*) FROM (
+        "SELECT {SKILL_LINES_SQL}, (SELECT COUNT(*) FROM (
              SELECT skill FROM role_skills WHERE role = $3
              UNION SELECT skill FROM enabled_skills WHERE owner = $1 AND workspace IN ($2, '')
          ) AS counted)
-         FROM skills JOIN {ENABLED} ON skill = name
+         FROM skills JOIN {ENABLED_SKILLS_SQL} ON skill = name
          WHERE on_request = 1 AND EXISTS (SELECT 1 FROM skills WHERE on_request = 1)"
     );
-    let rest = query(sql, cx, role, i64::MAX).fetch_one(db).await?;
-    skills.extend(parse(rest.try_get(0)?)?);
-    let listed = SkillCatalog::within_budget(&in_order(skills)).listed;
-    Ok(SkillCatalog { unlisted: rest.try_get::<i64, _>(1)? as usize - listed.len(), listed })
+    let row = bind_query(sql, cx, role, NO_LIMIT).fetch_one(db).await?;
+    let on_request_skills = parse_skill_lines(row.try_get(0)?)?;
+    let enabled_count: i64 = row.try_get(1)?;
+
+    skills.extend(on_request_skills);
+    let listed = SkillCatalog::within_budget(&sort_and_deduplicate(skills)).listed;
+    let unlisted = enabled_count as usize - listed.len();
+    Ok(SkillCatalog { listed, unlisted })
 }
 
-/// The ways in which the caller has each of these, the most specific first.
+/// Returns the scopes in which each named skill is enabled for the caller, the most specific first.
+/// A skill that is not enabled has no entry.
 pub async fn scopes_by_skill(
     db: &mut Db,
     cx: &OpContext<'_>,
     names: &[&str],
 ) -> Result<BTreeMap<String, Vec<EnabledBy>>> {
     let role = roles::effective_role_name(db, cx).await?;
-    let sql = "WITH w (skill, role, owner, workspace) AS (VALUES (?, ?, ?, ?)) SELECT skill,
-        (SELECT COUNT(*) FROM role_skills r WHERE r.role = w.role AND r.skill = w.skill),
-        (SELECT COUNT(*) FROM enabled_skills e
-         WHERE e.owner = w.owner AND e.workspace = w.workspace AND e.skill = w.skill),
-        (SELECT COUNT(*) FROM enabled_skills e
-         WHERE e.owner = w.owner AND e.workspace = '' AND e.skill = w.skill)
-        FROM w";
+    let sql = "WITH wanted (skill, role, owner, workspace) AS (VALUES (?, ?, ?, ?))
+               SELECT skill,
+                   (SELECT COUNT(*) FROM role_skills
+                    WHERE role_skills.role = wanted.role AND role_skills.skill = wanted.skill),
+                   (SELECT COUNT(*) FROM enabled_skills AS enabled
+                    WHERE enabled.owner = wanted.owner AND enabled.workspace = wanted.workspace
+                        AND enabled.skill = wanted.skill),
+                   (SELECT COUNT(*) FROM enabled_skills AS enabled
+                    WHERE enabled.owner = wanted.owner AND enabled.workspace = ''
+                        AND enabled.skill = wanted.skill)
+               FROM wanted";
+    let role_name = role.as_ref().map(Name::as_str);
     let rows = bulk_query(db, sql, names, |query, name| {
-        query.bind(*name).bind(role.as_ref().map(Name::as_str)).bind(cx.user).bind(cx.workspace())
-    });
-    let mut ways = BTreeMap::<String, Vec<EnabledBy>>::new();
-    for row in rows.await? {
-        for (column, via) in (1..).zip([EnabledBy::Role, EnabledBy::Workspace, EnabledBy::Global]) {
-            if row.try_get::<i64, _>(column)? > 0 {
-                ways.entry(row.try_get(0)?).or_default().push(via);
+        query.bind(*name).bind(role_name).bind(cx.user).bind(cx.workspace())
+    })
+    .await?;
+
+    let count_columns = [(1, EnabledBy::Role), (2, EnabledBy::Workspace), (3, EnabledBy::Global)];
+    let mut scopes: BTreeMap<String, Vec<EnabledBy>> = BTreeMap::new();
+    for row in rows {
+        for (column, scope) in count_columns {
+            let count: i64 = row.try_get(column)?;
+            if count > 0 {
+                let name = row.try_get(0)?;
+                scopes.entry(name).or_default().push(scope);
             }
         }
     }
-    Ok(ways)
+    Ok(scopes)
 }
 
-async fn first(
+/// Reads the first skills of each scope. The result is unsorted, and has a skill once for each
+/// scope that enables it.
+async fn read_enabled(
     db: &mut Db,
     cx: &OpContext<'_>,
     role: Option<&Name>,
-    limit: i64,
+    limit_per_scope: i64,
 ) -> Result<Vec<ActiveSkill>> {
-    let sql = format!("SELECT {LINES} FROM {ENABLED} JOIN skills ON skill = name");
-    parse(query(sql, cx, role, limit).fetch_one(db).await?.try_get(0)?)
+    let sql =
+        format!("SELECT {SKILL_LINES_SQL} FROM {ENABLED_SKILLS_SQL} JOIN skills ON skill = name");
+    let row = bind_query(sql, cx, role, limit_per_scope).fetch_one(db).await?;
+    parse_skill_lines(row.try_get(0)?)
 }
 
-fn query(
+/// Returns `sql` as a query with the four parameters of [`ENABLED_SKILLS_SQL`] bound.
+fn bind_query(
     sql: String,
     cx: &OpContext<'_>,
     role: Option<&Name>,
-    limit: i64,
+    limit_per_scope: i64,
 ) -> Query<'static, Any, AnyArguments> {
-    let query = sqlx::query(AssertSqlSafe(sql)).bind(cx.user).bind(cx.workspace());
-    query.bind(role.map(Name::as_str)).bind(limit)
+    sqlx::query(AssertSqlSafe(sql))
+        .bind(cx.user)
+        .bind(cx.workspace())
+        .bind(role.map(Name::as_str))
+        .bind(limit_per_scope)
 }
 
-fn parse(lines: &str) -> Result<Vec<ActiveSkill>> {
-    let skill = |line: &str| {
-        let mut fields = line.splitn(5, ' ');
-        let mut field = || fields.next().unwrap_or_default();
-        Ok(ActiveSkill {
-            enabled_by: serde_json::from_value(field().into())?,
-            disable_model_invocation: field() != "0",
-            name: field().parse()?,
-            version: field().to_owned(),
-            description: field().to_owned(),
-        })
-    };
-    lines.lines().map(skill).collect()
+/// Parses the string that [`SKILL_LINES_SQL`] produces.
+fn parse_skill_lines(lines: &str) -> Result<Vec<ActiveSkill>> {
+    lines.lines().map(parse_skill_line).collect()
 }
 
-fn in_order(mut skills: Vec<ActiveSkill>) -> Vec<ActiveSkill> {
+fn parse_skill_line(line: &str) -> Result<ActiveSkill> {
+    let mut fields = line.splitn(FIELDS_PER_LINE, ' ');
+    let scope = fields.next().unwrap_or_default();
+    let on_request = fields.next().unwrap_or_default();
+    let name = fields.next().unwrap_or_default();
+    let version = fields.next().unwrap_or_default();
+    let description = fields.next().unwrap_or_default();
+    Ok(ActiveSkill {
+        enabled_by: serde_json::from_value(scope.into())?,
+        disable_model_invocation: on_request != "0",
+        name: name.parse()?,
+        version: version.to_owned(),
+        description: description.to_owned(),
+    })
+}
+
+/// Sorts the skills by scope and then by name, and keeps only the most specific entry for each.
+fn sort_and_deduplicate(mut skills: Vec<ActiveSkill>) -> Vec<ActiveSkill> {
     skills.sort_by(|a, b| (a.enabled_by, &a.name).cmp(&(b.enabled_by, &b.name)));
-    let mut seen = BTreeSet::new();
-    skills.retain(|skill| seen.insert(skill.name.clone()));
+    let mut seen_names = BTreeSet::new();
+    skills.retain(|skill| seen_names.insert(skill.name.clone()));
     skills
 }

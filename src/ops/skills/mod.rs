@@ -1,4 +1,4 @@
-//! The library of skills, and which of them a workspace has.
+//! Operations on the library of skills: listing, searching, enabling, disabling and removing them.
 
 pub(super) mod enabled;
 mod read;
@@ -25,9 +25,10 @@ use crate::model::source::SkillSource;
 use crate::store::search::{self, Partition};
 use crate::store::{Db, EraseMode};
 
-/// Lists the library by name, and says what the caller's workspace has of it.
+/// Lists the stored skills by name, each with the scopes in which it is enabled for the caller.
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct ListSkills {
+    /// The maximum number of skills to return. With `None`, all are returned.
     pub limit: Option<u32>,
 }
 
@@ -38,18 +39,20 @@ impl Op for ListSkills {
 
     async fn run(self, cx: &OpContext<'_>) -> Result<Vec<Skill>> {
         let mut db = cx.store.read().await?;
-        let query = sqlx::query_as(AssertSqlSafe(format!("{ROWS} ORDER BY name LIMIT $1")));
-        let rows = query.bind(self.limit.map_or(i64::MAX, i64::from)).fetch_all(&mut *db).await?;
-        into_skills(&mut db, cx, rows).await
+        let sql = format!("{SELECT_SKILL_ROWS_SQL} ORDER BY name LIMIT $1");
+        let limit = self.limit.map_or(i64::MAX, i64::from);
+        let rows = sqlx::query_as(AssertSqlSafe(sql)).bind(limit).fetch_all(&mut *db).await?;
+        rows_into_skills(&mut db, cx, rows).await
     }
 }
 
-/// Finds skills by name and description, best first.
+/// Searches the names and descriptions of the stored skills, and returns the best match first.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct SearchSkills {
     pub query: String,
+    /// The maximum number of skills to return.
     pub limit: u32,
-    /// Only skills that an agent in this workspace may pick by itself.
+    /// Whether to return only the skills that an agent in this workspace may invoke by itself.
     pub for_agent: bool,
 }
 
@@ -61,40 +64,50 @@ impl Op for SearchSkills {
     async fn run(self, cx: &OpContext<'_>) -> Result<Vec<Skill>> {
         limits::SEARCH_RESULTS.check(self.limit as usize)?;
         let mut db = cx.store.read().await?;
-        // An agent is offered only some, so for one the best may lie anywhere in the ranking.
-        let depth = if self.for_agent { u32::MAX } else { self.limit };
-        let mut names = search::rank(&mut db, &[search_partition()], &self.query, depth).await?;
+        // An agent may use only some of the skills, and the best of those can be anywhere in the
+        // ranking. So for an agent, every match is ranked before the list is filtered.
+        let rank_limit = if self.for_agent { u32::MAX } else { self.limit };
+        let mut ranked_names =
+            search::rank(&mut db, &[search_partition()], &self.query, rank_limit).await?;
         if self.for_agent {
             let role = roles::effective_role_name(&mut db, cx).await?;
-            let skills = enabled::list(&mut db, cx, role.as_ref()).await?;
-            let offered = skills.iter().filter(|skill| !skill.disable_model_invocation);
-            let offered = BTreeSet::from_iter(offered.map(|skill| skill.name.as_str()));
-            names.retain(|name| offered.contains(&**name));
+            let enabled_skills = enabled::list(&mut db, cx, role.as_ref()).await?;
+            let invocable_names: BTreeSet<&str> = enabled_skills
+                .iter()
+                .filter(|skill| !skill.disable_model_invocation)
+                .map(|skill| skill.name.as_str())
+                .collect();
+            ranked_names.retain(|name| invocable_names.contains(name.as_str()));
         }
+
         let mut rows = Vec::new();
-        for name in names.iter().take(self.limit as usize) {
+        for name in ranked_names.iter().take(self.limit as usize) {
             rows.push(get(&mut db, &name.parse()?).await?);
         }
-        into_skills(&mut db, cx, rows).await
+        rows_into_skills(&mut db, cx, rows).await
     }
 }
 
+/// Returns a skill and the list of its versions.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct GetSkill {
     pub name: Name,
 }
 
+/// A skill with all its stored versions.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct SkillHistory {
     #[serde(flatten)]
     pub skill: Skill,
-    /// The newest first.
+    /// The versions, with the newest first.
     pub versions: Vec<SkillVersion>,
 }
 
+/// One entry in a skill's history.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct SkillVersion {
     pub version: String,
+    /// The user who first stored this version.
     pub author: String,
     pub created_at: Timestamp,
 }
@@ -106,27 +119,31 @@ impl Op for GetSkill {
 
     async fn run(self, cx: &OpContext<'_>) -> Result<SkillHistory> {
         let mut db = cx.store.read().await?;
-        let skill = get(&mut db, &self.name)
-            .await?
-            .into_skill(cx, ways_of(&mut db, cx, &self.name).await?)?;
-        let rows: Vec<(String, String, i64)> = sqlx::query_as(
+        let row = get(&mut db, &self.name).await?;
+        let scopes = enabled_scopes(&mut db, cx, &self.name).await?;
+        let skill = row.into_skill(cx, scopes)?;
+
+        let version_rows: Vec<(String, String, i64)> = sqlx::query_as(
             "SELECT version, author, created_at FROM skill_versions WHERE skill = $1
              ORDER BY created_at DESC",
         )
         .bind(self.name.as_str())
         .fetch_all(&mut *db)
         .await?;
-        let versions = rows.into_iter().map(|(version, author, time)| {
-            Ok(SkillVersion { version, author, created_at: timestamp_from_micros(time)? })
-        });
-        Ok(SkillHistory { skill, versions: versions.collect::<Result<_>>()? })
+        let mut versions = Vec::new();
+        for (version, author, created_at) in version_rows {
+            let created_at = timestamp_from_micros(created_at)?;
+            versions.push(SkillVersion { version, author, created_at });
+        }
+        Ok(SkillHistory { skill, versions })
     }
 }
 
-/// Enables stored skills for the workspace, or for the user everywhere.
+/// Enables stored skills for the user, either in the caller's workspace or globally.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct EnableSkills {
     pub names: BTreeSet<Name>,
+    /// Whether to enable the skills in all of the user's workspaces.
     pub global: bool,
 }
 
@@ -140,27 +157,31 @@ impl Op for EnableSkills {
     }
 
     async fn run(self, cx: &OpContext<'_>) -> Result<()> {
+        let workspace = if self.global { ALL_WORKSPACES } else { cx.workspace() };
         let mut db = cx.store.write().await?;
         for name in &self.names {
             ensure_exists(&mut db, name).await?;
             sqlx::query(
                 "INSERT INTO enabled_skills (owner, workspace, skill) VALUES ($1, $2, $3)
-                         ON CONFLICT DO NOTHING",
+                 ON CONFLICT DO NOTHING",
             )
             .bind(cx.user)
-            .bind(if self.global { ALL_WORKSPACES } else { cx.workspace() })
+            .bind(workspace)
             .bind(name.as_str())
             .execute(&mut *db)
             .await?;
         }
-        Ok(db.commit().await?)
+        db.commit().await?;
+        Ok(())
     }
 }
 
-/// Undoes [`EnableSkills`], and answers what still enables the skill here.
+/// Undoes [`EnableSkills`] for one skill. Returns the other scopes that still enable the skill for
+/// the caller.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct DisableSkill {
     pub name: Name,
+    /// Whether to undo the global setting, rather than that of the caller's workspace.
     pub global: bool,
 }
 
@@ -175,38 +196,44 @@ impl Op for DisableSkill {
 
     async fn run(self, cx: &OpContext<'_>) -> Result<Vec<EnabledBy>> {
         let Self { name, global } = self;
+        let workspace = if global { ALL_WORKSPACES } else { cx.workspace() };
         let mut db = cx.store.write().await?;
         ensure_exists(&mut db, &name).await?;
         let deleted = sqlx::query(
             "DELETE FROM enabled_skills WHERE owner = $1 AND workspace = $2 AND skill = $3",
         )
         .bind(cx.user)
-        .bind(if global { ALL_WORKSPACES } else { cx.workspace() })
+        .bind(workspace)
         .bind(name.as_str())
         .execute(&mut *db)
         .await?;
-        let remaining = ways_of(&mut db, cx, &name).await?;
+        let remaining_scopes = enabled_scopes(&mut db, cx, &name).await?;
         if deleted.rows_affected() == 0 {
-            let place = if global { "globally" } else { "for this workspace" };
-            return Err(Error::not_found(format!("skill `{name}` is not enabled {place}")).hint(
-                match remaining.last() {
-                    Some(EnabledBy::Global) => "it is enabled globally: add `--global`".to_owned(),
-                    Some(EnabledBy::Workspace) => {
-                        "it is enabled for this workspace: leave out `--global`".to_owned()
-                    }
-                    Some(EnabledBy::Role) => format!(
-                        "the role has it: run `cyborgy roles edit ROLE --remove-skill {name}`"
-                    ),
-                    None => "add `--purge` to delete it from the store".to_owned(),
-                },
-            ));
+            return Err(not_enabled_error(&name, global, &remaining_scopes));
         }
         db.commit().await?;
-        Ok(remaining)
+        Ok(remaining_scopes)
     }
 }
 
-/// Deletes a skill and all its versions, unless a role needs it.
+/// Returns the error for disabling a skill in a scope where it is not enabled. The hint is about
+/// the broadest of the `actual_scopes` in which it is enabled.
+fn not_enabled_error(name: &Name, global: bool, actual_scopes: &[EnabledBy]) -> Error {
+    let requested_scope = if global { "globally" } else { "for this workspace" };
+    let hint = match actual_scopes.last() {
+        Some(EnabledBy::Global) => "it is enabled globally: add `--global`".to_owned(),
+        Some(EnabledBy::Workspace) => {
+            "it is enabled for this workspace: leave out `--global`".to_owned()
+        }
+        Some(EnabledBy::Role) => {
+            format!("the role has it: run `cyborgy roles edit ROLE --remove-skill {name}`")
+        }
+        None => "add `--purge` to delete it from the store".to_owned(),
+    };
+    Error::not_found(format!("skill `{name}` is not enabled {requested_scope}")).hint(hint)
+}
+
+/// Deletes a skill and all its versions. Fails if a role uses the skill.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct RemoveSkill {
     pub name: Name,
@@ -225,16 +252,18 @@ impl Op for RemoveSkill {
         let name = self.name.as_str();
         let mut db = cx.store.write().await?;
         ensure_exists(&mut db, &self.name).await?;
-        let role: Option<String> =
+        let role_using_skill: Option<String> =
             sqlx::query_scalar("SELECT role FROM role_skills WHERE skill = $1 ORDER BY role")
                 .bind(name)
                 .fetch_optional(&mut *db)
                 .await?;
-        if let Some(role) = role {
+        if let Some(role) = role_using_skill {
             return Err(Error::conflict(format!("role `{role}` uses skill `{name}`"))
                 .hint(format!("run `cyborgy roles edit {role} --remove-skill {name}` first")));
         }
+
         sqlx::query("DELETE FROM skills WHERE name = $1").bind(name).execute(&mut *db).await?;
+        // Files with the same content share a blob, so only the blobs that no file uses can go.
         sqlx::query("DELETE FROM blobs WHERE digest NOT IN (SELECT digest FROM skill_files)")
             .execute(&mut *db)
             .await?;
@@ -244,32 +273,45 @@ impl Op for RemoveSkill {
     }
 }
 
+/// Fails if no skill with this name is stored.
 pub(super) async fn ensure_exists(db: &mut Db, name: &Name) -> Result<()> {
-    get(db, name).await.map(drop)
+    get(db, name).await?;
+    Ok(())
 }
 
-const ROWS: &str = "SELECT *, (SELECT author FROM skill_versions v
-                    WHERE skill = name AND v.version = source_version) AS fetched_by FROM skills";
+/// The start of a query whose rows can be read as a [`SkillRow`].
+const SELECT_SKILL_ROWS_SQL: &str = "
+    SELECT *, (
+        SELECT author FROM skill_versions
+        WHERE skill = name AND skill_versions.version = source_version
+    ) AS fetched_by
+    FROM skills";
 
+/// A row of the `skills` table.
 #[derive(FromRow)]
 struct SkillRow {
     name: String,
+    /// The current version.
     version: String,
     description: String,
+    /// The [`SkillSource`] as JSON, if the skill was fetched from one.
     source: Option<String>,
+    /// The version last fetched from the source. It differs from `version` after an edit is pushed.
     source_version: Option<String>,
+    /// The author of `source_version`.
     fetched_by: Option<String>,
     updated_at: i64,
 }
 
 impl SkillRow {
+    /// Converts the row into the skill as the caller may see it. `enabled` lists the scopes in
+    /// which the skill is enabled for the caller.
     fn into_skill(self, cx: &OpContext<'_>, enabled: Vec<EnabledBy>) -> Result<Skill> {
-        // A path means nothing on another user's machine, and must not make them upload what is there.
-        let is_theirs = |source: &SkillSource| {
-            !source.is_on_disk() || self.fetched_by.as_deref() == Some(cx.user)
-        };
+        // A source on disk is shown only to the user who fetched from it. The path means nothing on
+        // another user's machine, and an update must not make them upload whatever is there.
+        let was_fetched_by_caller = self.fetched_by.as_deref() == Some(cx.user);
         let source =
-            self.source.as_deref().map(serde_json::from_str).transpose()?.filter(is_theirs);
+            self.parse_source()?.filter(|source| !source.is_on_disk() || was_fetched_by_caller);
         Ok(Skill {
             enabled,
             name: self.name.parse()?,
@@ -279,23 +321,36 @@ impl SkillRow {
             updated_at: timestamp_from_micros(self.updated_at)?,
         })
     }
+
+    fn parse_source(&self) -> Result<Option<SkillSource>> {
+        let Some(json) = &self.source else { return Ok(None) };
+        Ok(Some(serde_json::from_str(json)?))
+    }
 }
 
-async fn into_skills(db: &mut Db, cx: &OpContext<'_>, rows: Vec<SkillRow>) -> Result<Vec<Skill>> {
-    let mut ways =
-        enabled::scopes_by_skill(db, cx, &Vec::from_iter(rows.iter().map(|row| &*row.name)))
-            .await?;
-    let skill = |row: SkillRow| {
-        let enabled = ways.remove(&row.name).unwrap_or_default();
-        row.into_skill(cx, enabled)
-    };
-    rows.into_iter().map(skill).collect()
+/// Converts rows into skills, looking up the scopes in which each is enabled for the caller.
+async fn rows_into_skills(
+    db: &mut Db,
+    cx: &OpContext<'_>,
+    rows: Vec<SkillRow>,
+) -> Result<Vec<Skill>> {
+    let names: Vec<&str> = rows.iter().map(|row| row.name.as_str()).collect();
+    let mut scopes_by_skill = enabled::scopes_by_skill(db, cx, &names).await?;
+    let mut skills = Vec::with_capacity(rows.len());
+    for row in rows {
+        let scopes = scopes_by_skill.remove(&row.name).unwrap_or_default();
+        skills.push(row.into_skill(cx, scopes)?);
+    }
+    Ok(skills)
 }
 
-async fn ways_of(db: &mut Db, cx: &OpContext<'_>, name: &Name) -> Result<Vec<EnabledBy>> {
-    Ok(enabled::scopes_by_skill(db, cx, &[name.as_str()]).await?.into_values().flatten().collect())
+/// Returns the scopes in which a skill is enabled for the caller, the most specific first.
+async fn enabled_scopes(db: &mut Db, cx: &OpContext<'_>, name: &Name) -> Result<Vec<EnabledBy>> {
+    let mut scopes_by_skill = enabled::scopes_by_skill(db, cx, &[name.as_str()]).await?;
+    Ok(scopes_by_skill.remove(name.as_str()).unwrap_or_default())
 }
 
+/// Returns the row of a skill. Fails if no skill has this name.
 async fn get(db: &mut Db, name: &Name) -> Result<SkillRow> {
     find(db, name).await?.ok_or_else(|| {
         Error::not_found(format!("no skill is named `{name}`"))
@@ -303,17 +358,20 @@ async fn get(db: &mut Db, name: &Name) -> Result<SkillRow> {
     })
 }
 
+/// Returns the current version of a skill, or `None` if no skill has this name.
 pub(super) async fn current_version(db: &mut Db, name: &Name) -> Result<Option<String>> {
-    Ok(find(db, name).await?.map(|row| row.version))
+    let row = find(db, name).await?;
+    Ok(row.map(|row| row.version))
 }
 
+/// Returns the row of a skill, or `None` if no skill has this name.
 async fn find(db: &mut Db, name: &Name) -> Result<Option<SkillRow>> {
-    Ok(sqlx::query_as(AssertSqlSafe(format!("{ROWS} WHERE name = $1")))
-        .bind(name.as_str())
-        .fetch_optional(db)
-        .await?)
+    let sql = format!("{SELECT_SKILL_ROWS_SQL} WHERE name = $1");
+    let row = sqlx::query_as(AssertSqlSafe(sql)).bind(name.as_str()).fetch_optional(db).await?;
+    Ok(row)
 }
 
+/// Returns the partition of the search index that holds all skills.
 fn search_partition() -> Partition {
     Partition::from_key_parts(&["skills"])
 }

@@ -1,4 +1,6 @@
-//! Reads the files of a skill's version: all, a page of pieces at a time, or just one.
+//! Reads the files of a version of a skill: all of them, one page of chunks, or a single file.
+//!
+//! The store keeps each file as numbered chunks, in the `blob_pieces` table.
 
 use std::collections::BTreeMap;
 
@@ -13,26 +15,29 @@ use crate::model::name::Name;
 use crate::model::skill::SkillFiles;
 use crate::ops::{Op, OpContext};
 
-const PAGE_BYTES: i64 = 512 << 10;
-const PAGE_PIECES: i64 = 200;
+const MAX_PAGE_BYTES: i64 = 512 * 1024;
+const MAX_PAGE_CHUNKS: usize = 200;
 
-/// `$3` and `$4` are the cursor, and `$5` is the number of rows.
-const PIECES: &str = "FROM skill_files JOIN blob_pieces USING (digest)
+/// The end of a query for the chunks of version `$2` of skill `$1`. It selects up to `$5` chunks
+/// that follow the cursor, which is the path `$3` and the chunk number `$4`.
+const CHUNKS_AFTER_CURSOR_SQL: &str = "FROM skill_files JOIN blob_pieces USING (digest)
     WHERE skill = $1 AND version = $2 AND path >= $3 AND (path > $3 OR number > $4)
     ORDER BY path, number LIMIT $5";
 
+/// Returns one page of the file chunks of a version of a skill, ordered by path and chunk number.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct GetSkillChunks {
     pub name: Name,
     pub version: String,
-    /// The path and the number of the last piece that the caller has.
+    /// The path and the number of the last chunk that the caller has, or `None` for the first page.
     pub after: Option<(String, i64)>,
 }
 
+/// The result of [`GetSkillChunks`].
 #[derive(Debug, Serialize, Deserialize)]
 pub struct SkillChunkPage {
     pub pieces: FileChunks,
-    /// The `after` of the next page, if there is one.
+    /// The value of [`GetSkillChunks::after`] for the next page, or `None` if this is the last.
     pub next: Option<(String, i64)>,
 }
 
@@ -42,63 +47,92 @@ impl Op for GetSkillChunks {
     type Output = SkillChunkPage;
 
     async fn run(self, cx: &OpContext<'_>) -> Result<SkillChunkPage> {
-        let Self { name, version, after } = &self;
-        let (path, number) = after.clone().unwrap_or_default();
+        let Self { name, version, after } = self;
+        let (after_path, after_number) = after.unwrap_or_default();
         let mut db = cx.store.read().await?;
-        // The sizes come first, so that no more is read than fits.
-        let sql = AssertSqlSafe(format!("SELECT CAST(length(content) AS BIGINT) {PIECES}"));
-        let query =
-            sqlx::query_scalar(sql).bind(name.as_str()).bind(version).bind(&path).bind(number);
-        let sizes: Vec<i64> = query.bind(PAGE_PIECES + 1).fetch_all(&mut *db).await?;
-        if sizes.is_empty() {
+
+        // The sizes are read first, so that only the chunks that fit the page are loaded. One row
+        // more than a page can hold shows whether there is a next page.
+        let sql = format!("SELECT CAST(length(content) AS BIGINT) {CHUNKS_AFTER_CURSOR_SQL}");
+        let chunk_sizes: Vec<i64> = sqlx::query_scalar(AssertSqlSafe(sql))
+            .bind(name.as_str())
+            .bind(&version)
+            .bind(&after_path)
+            .bind(after_number)
+            .bind(MAX_PAGE_CHUNKS as i64 + 1)
+            .fetch_all(&mut *db)
+            .await?;
+        if chunk_sizes.is_empty() {
             return Err(Error::not_found(format!("skill `{name}` has no version {version}"))
                 .hint(format!("run `cyborgy skills show {name}` to see its versions")));
         }
-        let mut room = PAGE_BYTES;
-        let fitting = sizes.iter().take(PAGE_PIECES as usize).take_while(|size| {
-            room -= *size;
-            room >= 0
-        });
-        let count = fitting.count().max(1);
-        let sql = AssertSqlSafe(format!("SELECT path, number, executable, content {PIECES}"));
-        let query = sqlx::query_as(sql).bind(name.as_str()).bind(version).bind(&path).bind(number);
-        let rows: Vec<(String, i64, i64, Vec<u8>)> =
-            query.bind(count as i64).fetch_all(&mut *db).await?;
-        let next = rows
-            .last()
-            .filter(|_| count < sizes.len())
-            .map(|(path, number, ..)| (path.clone(), *number));
-        let pieces = rows.into_iter().map(|(path, _, executable, content)| FileChunk {
-            path,
-            executable: executable != 0,
-            content,
-        });
-        Ok(SkillChunkPage { pieces: FileChunks(pieces.collect()), next })
+        let chunk_count = count_chunks_for_page(&chunk_sizes);
+        let has_next_page = chunk_count < chunk_sizes.len();
+
+        let sql = format!("SELECT path, number, executable, content {CHUNKS_AFTER_CURSOR_SQL}");
+        let rows: Vec<(String, i64, i64, Vec<u8>)> = sqlx::query_as(AssertSqlSafe(sql))
+            .bind(name.as_str())
+            .bind(&version)
+            .bind(&after_path)
+            .bind(after_number)
+            .bind(chunk_count as i64)
+            .fetch_all(&mut *db)
+            .await?;
+        let next = match rows.last() {
+            Some((path, number, ..)) if has_next_page => Some((path.clone(), *number)),
+            _ => None,
+        };
+        let chunks = rows
+            .into_iter()
+            .map(|(path, _number, executable, content)| FileChunk {
+                path,
+                executable: executable != 0,
+                content,
+            })
+            .collect();
+        Ok(SkillChunkPage { pieces: FileChunks(chunks), next })
     }
 }
 
-/// Gathers the files of a version, as they were stored. `call` runs the op for each page.
+/// Returns how many of the leading chunks fit one page. That is at least one, however large it is.
+fn count_chunks_for_page(chunk_sizes: &[i64]) -> usize {
+    let mut count = 0;
+    let mut total_bytes = 0;
+    for size in chunk_sizes.iter().take(MAX_PAGE_CHUNKS) {
+        total_bytes += size;
+        if total_bytes > MAX_PAGE_BYTES {
+            break;
+        }
+        count += 1;
+    }
+    count.max(1)
+}
+
+/// Reads all the files of a version of a skill, exactly as they were stored. `fetch_page` is called
+/// to run the operation for each page.
 pub async fn read_files<F: Future<Output = Result<SkillChunkPage>>>(
     name: &Name,
     version: &str,
-    call: impl Fn(GetSkillChunks) -> F,
+    fetch_page: impl Fn(GetSkillChunks) -> F,
 ) -> Result<SkillFiles> {
-    let mut op = GetSkillChunks { name: name.clone(), version: version.to_owned(), after: None };
-    let mut pieces = Vec::new();
-    let mut bytes = 0;
+    let mut chunks = Vec::new();
+    let mut total_bytes = 0;
+    let mut after = None;
     loop {
-        let page = call(op).await?;
-        bytes += page.pieces.0.iter().map(|piece| piece.content.len()).sum::<usize>();
-        limits::SKILL_BYTES.check(bytes)?;
-        pieces.extend(page.pieces.0);
+        let request = GetSkillChunks { name: name.clone(), version: version.to_owned(), after };
+        let page = fetch_page(request).await?;
+        let FileChunks(page_chunks) = page.pieces;
+        total_bytes += page_chunks.iter().map(|chunk| chunk.content.len()).sum::<usize>();
+        limits::SKILL_BYTES.check(total_bytes)?;
+        chunks.extend(page_chunks);
         if page.next.is_none() {
-            return Ok(FileChunks(pieces).into());
+            return Ok(SkillFiles::from(FileChunks(chunks)));
         }
-        op = GetSkillChunks { name: name.clone(), version: version.to_owned(), after: page.next };
+        after = page.next;
     }
 }
 
-/// Lists the files of a version, and reads one of them.
+/// Lists the files of a version of a skill, and reads the one at `path`.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct GetSkillFile {
     pub name: Name,
@@ -106,11 +140,12 @@ pub struct GetSkillFile {
     pub path: String,
 }
 
+/// The result of [`GetSkillFile`].
 #[derive(Debug, Serialize, Deserialize)]
 pub struct SkillFile {
-    /// The size of every file, by its path.
+    /// The size in bytes of every file of the version, by its path.
     pub sizes: BTreeMap<String, usize>,
-    /// The file, unless it is missing or too large for a prompt.
+    /// The chunks of the requested file. There are none if it is missing or too large for a prompt.
     pub pieces: FileChunks,
 }
 
@@ -122,25 +157,36 @@ impl Op for GetSkillFile {
     async fn run(self, cx: &OpContext<'_>) -> Result<SkillFile> {
         let Self { name, version, path } = self;
         let mut db = cx.store.read().await?;
-        let sizes = sqlx::query_as(
+        let size_rows: Vec<(String, i64)> = sqlx::query_as(
             "SELECT path, CAST(SUM(length(content)) AS BIGINT)
              FROM skill_files JOIN blob_pieces USING (digest)
              WHERE skill = $1 AND version = $2 GROUP BY path",
-        );
-        let sizes: Vec<(String, i64)> =
-            sizes.bind(name.as_str()).bind(&version).fetch_all(&mut *db).await?;
-        let sizes =
-            BTreeMap::from_iter(sizes.into_iter().map(|(path, size)| (path, size as usize)));
-        if sizes.get(&path).is_none_or(|size| *size > limits::PROMPT_BYTES.max) {
+        )
+        .bind(name.as_str())
+        .bind(&version)
+        .fetch_all(&mut *db)
+        .await?;
+        let sizes: BTreeMap<String, usize> =
+            size_rows.into_iter().map(|(path, size)| (path, size as usize)).collect();
+        let exists_and_fits =
+            sizes.get(&path).is_some_and(|size| *size <= limits::PROMPT_BYTES.max);
+        if !exists_and_fits {
             return Ok(SkillFile { sizes, pieces: FileChunks::default() });
         }
-        let contents = sqlx::query_scalar(
+
+        let contents: Vec<Vec<u8>> = sqlx::query_scalar(
             "SELECT content FROM skill_files JOIN blob_pieces USING (digest)
              WHERE skill = $1 AND version = $2 AND path = $3 ORDER BY number",
-        );
-        let contents =
-            contents.bind(name.as_str()).bind(&version).bind(&path).fetch_all(&mut *db).await?;
-        let piece = |content| FileChunk { path: path.clone(), executable: false, content };
-        Ok(SkillFile { sizes, pieces: FileChunks(contents.into_iter().map(piece).collect()) })
+        )
+        .bind(name.as_str())
+        .bind(&version)
+        .bind(&path)
+        .fetch_all(&mut *db)
+        .await?;
+        let chunks = contents
+            .into_iter()
+            .map(|content| FileChunk { path: path.clone(), executable: false, content })
+            .collect();
+        Ok(SkillFile { sizes, pieces: FileChunks(chunks) })
     }
 }

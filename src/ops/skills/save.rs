@@ -1,4 +1,4 @@
-//! Stores a version of a skill, and decides when one may replace another.
+//! Stores a version of a skill, and decides whether it may replace the current version.
 
 use serde::{Deserialize, Serialize};
 
@@ -12,30 +12,37 @@ use crate::model::source::SkillSource;
 use crate::ops::{Op, OpContext, now_micros};
 use crate::store::Db;
 
+/// Stores files as the current version of a skill. Unless it is forced, it fails rather than
+/// replace work that the caller has not seen.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct SaveSkill {
     pub name: Name,
     pub files: FileChunks,
     pub origin: SkillOrigin,
-    /// Replace the current version whatever it is. It stays in the history.
+    /// Whether to replace the current version even if the two conflict. The replaced version stays
+    /// in the skill's history.
     pub force: bool,
 }
 
-/// Where the files come from.
+/// Where the files that are being saved come from.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub enum SkillOrigin {
+    /// The files were fetched from this source.
     Fetched(SkillSource),
-    /// Edited from this version, or written from scratch.
+    /// The files are an edit of this version, or with `None`, were written from scratch.
     Edited(Option<String>),
 }
 
+/// The result of [`SaveSkill`].
 #[derive(Debug, Serialize, Deserialize)]
 pub struct SavedSkill {
     pub name: Name,
+    /// The skill's current version after the save.
     pub version: String,
     pub change: SaveOutcome,
 }
 
+/// The effect that a save had on a skill's current version.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum SaveOutcome {
@@ -44,11 +51,11 @@ pub enum SaveOutcome {
     Unchanged,
 }
 
-/// What the store holds under a name.
+/// The current version of a stored skill, and where the skill was fetched from.
 #[derive(Debug, Clone, PartialEq)]
-struct Head {
+struct SkillHead {
     version: String,
-    /// The source, and the version last fetched from it.
+    /// The skill's source, and the version that was last fetched from it.
     fetched: Option<(SkillSource, String)>,
 }
 
@@ -61,12 +68,13 @@ impl Op for SaveSkill {
         let files = SkillFiles::from(std::mem::take(&mut self.files));
         let skill_md = files.validate()?;
         let version = files.version();
+
         let mut db = cx.store.write().await?;
-        let old = head(&mut db, &self.name).await?;
-        let new = self.advance(old.as_ref(), &version)?;
-        let change = match &old {
+        let old_head = read_head(&mut db, &self.name).await?;
+        let new_head = self.next_head(old_head.as_ref(), &version)?;
+        let change = match &old_head {
             None => SaveOutcome::Added,
-            Some(old) if old.version == new.version => SaveOutcome::Unchanged,
+            Some(old_head) if old_head.version == new_head.version => SaveOutcome::Unchanged,
             Some(_) => SaveOutcome::Updated,
         };
 
@@ -74,85 +82,109 @@ impl Op for SaveSkill {
             write::make_current(&mut db, &self.name, &version, &skill_md, now_micros()).await?;
             write::add_version(&mut db, &self.name, &files, cx.user, now_micros()).await?;
         }
-        write::set_source(&mut db, &self.name, new.fetched.as_ref()).await?;
+        write::set_source(&mut db, &self.name, new_head.fetched.as_ref()).await?;
         db.commit().await?;
-        Ok(SavedSkill { name: self.name, version: new.version, change })
+        Ok(SavedSkill { name: self.name, version: new_head.version, change })
     }
 }
 
 impl SaveSkill {
-    /// The head after saving `version`, unless that would bury work which the caller has not seen.
-    fn advance(&self, old: Option<&Head>, version: &str) -> Result<Head> {
+    /// Returns the head that the skill has after `version` is saved. Fails if the save would
+    /// replace work that the caller has not seen.
+    fn next_head(&self, old: Option<&SkillHead>, version: &str) -> Result<SkillHead> {
         let fetched = match &self.origin {
             SkillOrigin::Fetched(source) => {
-                let source =
+                let redacted_source =
                     SkillSource { root: source.root.redacted(), path: source.path.clone() };
-                Some((source, version.to_owned()))
+                Some((redacted_source, version.to_owned()))
             }
             SkillOrigin::Edited(_) => old.and_then(|old| old.fetched.clone()),
         };
-        let new = Head { version: version.to_owned(), fetched };
-        let Some(old) = old.filter(|_| !self.force) else { return Ok(new) };
-        if old.version == version {
-            // An equal copy elsewhere does not take over the right to update the skill.
-            let is_rival = |((new, _), (old, _)): (&(SkillSource, _), &(SkillSource, _))| {
-                !new.is_same_location(old)
-            };
-            let keeps_source = new.fetched.as_ref().zip(old.fetched.as_ref()).is_some_and(is_rival);
-            return Ok(if keeps_source { old.clone() } else { new });
+        let new = SkillHead { version: version.to_owned(), fetched };
+        let Some(old) = old else { return Ok(new) };
+        if self.force {
+            return Ok(new);
         }
 
-        let name = &self.name;
-        match (&self.origin, &old.fetched) {
-            (SkillOrigin::Edited(Some(base)), _) if *base == old.version => Ok(new),
-            (SkillOrigin::Edited(base), _) => Err(Error::conflict(match base {
-                Some(base) => format!(
-                    "skill `{name}` has moved from version {base} to {} since you pulled it",
-                    old.version
-                ),
-                None => format!(
-                    "a skill named `{name}` is stored, and this folder was not pulled from it"
-                ),
-            })
-            .hint(format!(
-                "run `cyborgy skills pull {name} --dir OTHER` and merge there, or push with \
-                 `--force`"
-            ))),
-            (SkillOrigin::Fetched(source), Some((recorded, last)))
-                if source.is_same_location(recorded) =>
+        if old.version == version {
+            // An identical copy from another source does not take over the right to update the
+            // skill.
+            if let Some((new_source, _)) = &new.fetched
+                && let Some((old_source, _)) = &old.fetched
+                && !new_source.is_same_location(old_source)
             {
-                if last == version {
-                    Ok(Head { version: old.version.clone(), ..new })
-                } else if *last == old.version {
-                    Ok(new)
-                } else {
-                    Err(Error::conflict(format!(
-                        "skill `{name}` has pushed edits, and its source changed too"
-                    ))
-                    .hint(
-                        "add `--force` to take the source; the edits stay in the skill's history",
-                    ))
-                }
+                return Ok(old.clone());
             }
-            (SkillOrigin::Fetched(_), fetched) => {
-                let origin = fetched
-                    .as_ref()
-                    .map(|(source, _)| format!(", from {source}"))
-                    .unwrap_or_default();
-                Err(Error::conflict(format!("a different skill named `{name}` is stored{origin}"))
-                    .hint(
-                        "install this one alone with `--name OTHER`, or replace that one with \
-                         `--force`",
-                    ))
+            return Ok(new);
+        }
+
+        match &self.origin {
+            SkillOrigin::Edited(base_version) => {
+                check_edit_base(&self.name, base_version.as_deref(), &old.version)?;
+                Ok(new)
             }
+            SkillOrigin::Fetched(source) => head_after_fetch(&self.name, source, old, new),
         }
     }
 }
 
-async fn head(db: &mut Db, name: &Name) -> Result<Option<Head>> {
+/// Fails unless an edit was made from the skill's current version.
+fn check_edit_base(name: &Name, base: Option<&str>, current: &str) -> Result<()> {
+    let message = match base {
+        Some(base) if base == current => return Ok(()),
+        Some(base) => {
+            format!("skill `{name}` has moved from version {base} to {current} since you pulled it")
+        }
+        None => format!("a skill named `{name}` is stored, and this folder was not pulled from it"),
+    };
+    let hint = format!(
+        "run `cyborgy skills pull {name} --dir OTHER` and merge there, or push with `--force`"
+    );
+    Err(Error::conflict(message).hint(hint))
+}
+
+/// Returns the head after a fetch from `source` has produced a version other than the current one.
+///
+/// Fails if the stored skill does not come from that source, or if both the stored skill and the
+/// source have changed since the last fetch.
+fn head_after_fetch(
+    name: &Name,
+    source: &SkillSource,
+    old: &SkillHead,
+    new: SkillHead,
+) -> Result<SkillHead> {
+    let last_fetched_version = match &old.fetched {
+        Some((stored_source, version)) if source.is_same_location(stored_source) => version,
+        _ => return Err(name_taken_error(name, old)),
+    };
+    let source_has_changed = *last_fetched_version != new.version;
+    let has_pushed_edits = *last_fetched_version != old.version;
+    if !source_has_changed {
+        // The versions differ only because of pushed edits, and those stay current.
+        return Ok(SkillHead { version: old.version.clone(), ..new });
+    }
+    if has_pushed_edits {
+        let message = format!("skill `{name}` has pushed edits, and its source changed too");
+        let hint = "add `--force` to take the source; the edits stay in the skill's history";
+        return Err(Error::conflict(message).hint(hint));
+    }
+    Ok(new)
+}
+
+/// Returns the error for a fetched skill whose name belongs to an unrelated `stored` skill.
+fn name_taken_error(name: &Name, stored: &SkillHead) -> Error {
+    let from_source = match &stored.fetched {
+        Some((source, _)) => format!(", from {source}"),
+        None => String::new(),
+    };
+    Error::conflict(format!("a different skill named `{name}` is stored{from_source}"))
+        .hint("install this one alone with `--name OTHER`, or replace that one with `--force`")
+}
+
+async fn read_head(db: &mut Db, name: &Name) -> Result<Option<SkillHead>> {
     let Some(row) = find(db, name).await? else { return Ok(None) };
-    let source = row.source.as_deref().map(serde_json::from_str).transpose()?;
-    Ok(Some(Head { version: row.version, fetched: source.zip(row.source_version) }))
+    let source = row.parse_source()?;
+    Ok(Some(SkillHead { version: row.version, fetched: source.zip(row.source_version) }))
 }
 
 #[cfg(test)]
@@ -161,38 +193,46 @@ mod tests {
 
     use super::*;
 
-    fn basis() -> impl Strategy<Value = SkillOrigin> {
-        prop_oneof![
-            "acme/[ab]"
-                .prop_map(|source| SkillOrigin::Fetched(SkillSource::parse_git(&source).unwrap())),
-            prop::option::of("[1-4]").prop_map(SkillOrigin::Edited),
-        ]
+    /// Returns a strategy for the origin and the version of a save. It draws on only two sources
+    /// and four versions, so that saves often collide.
+    fn any_save() -> impl Strategy<Value = (SkillOrigin, String)> {
+        let fetched = "acme/[ab]"
+            .prop_map(|source| SkillOrigin::Fetched(SkillSource::parse_git(&source).unwrap()));
+        let edited = prop::option::of("[1-4]").prop_map(SkillOrigin::Edited);
+        (prop_oneof![fetched, edited], "[1-4]")
     }
 
     proptest! {
         #![proptest_config(crate::model::proptest_config())]
 
-        /// Without `force`, a version gives way only to an edit of it or to its own source.
+        /// Without `force`, a version is replaced only by an edit of that version, or by an update
+        /// from the source that it was fetched from.
         #[test]
-        fn nothing_is_replaced_unseen(saves in prop::collection::vec((basis(), "[1-4]"), 1..12)) {
-            let mut head: Option<Head> = None;
+        fn a_save_never_replaces_a_version_that_the_caller_has_not_seen(
+            saves in prop::collection::vec(any_save(), 1..12),
+        ) {
+            let mut head: Option<SkillHead> = None;
             let mut first_source = None;
-            for (basis, version) in saves {
+            for (origin, version) in saves {
                 let save = SaveSkill {
                     name: "a".parse().unwrap(),
                     files: FileChunks::default(),
-                    origin: basis,
+                    origin,
                     force: false,
                 };
-                let Ok(new) = save.advance(head.as_ref(), &version) else { continue };
+                let Ok(new) = save.next_head(head.as_ref(), &version) else { continue };
                 if let SkillOrigin::Fetched(source) = &save.origin {
                     first_source.get_or_insert(source.clone());
                 }
-                if let Some(old) = head.filter(|old| old.version != new.version) {
+                if let Some(old) = head
+                    && old.version != new.version
+                {
                     let was_seen = match save.origin {
                         SkillOrigin::Edited(base) => base == Some(old.version),
                         SkillOrigin::Fetched(source) => {
-                            first_source.as_ref() == Some(&source) && old.fetched == Some((source, old.version))
+                            let is_first_source = first_source.as_ref() == Some(&source);
+                            let is_unedited = old.fetched == Some((source, old.version));
+                            is_first_source && is_unedited
                         }
                     };
                     prop_assert!(was_seen);

@@ -1,4 +1,5 @@
-//! The rows that make up a skill, for whoever has decided that they may be written.
+//! Writes the rows that make up a skill. The caller must already have decided that the write is
+//! allowed.
 
 use super::{find, search_partition};
 use crate::error::Result;
@@ -11,12 +12,14 @@ use crate::ops::dump::CurrentSkillVersion;
 use crate::ops::timestamp_from_micros;
 use crate::store::{Db, search};
 
+/// Makes `version` the current version of a skill, and updates the search index. Creates the skill
+/// if it does not exist.
 pub async fn make_current(
     db: &mut Db,
     name: &Name,
     version: &str,
     skill_md: &SkillMd,
-    time: i64,
+    updated_at: i64,
 ) -> Result<()> {
     sqlx::query(
         "INSERT INTO skills (name, version, description, on_request, updated_at)
@@ -28,46 +31,46 @@ pub async fn make_current(
     .bind(version)
     .bind(&skill_md.description)
     .bind(i64::from(skill_md.disable_model_invocation))
-    .bind(time)
+    .bind(updated_at)
     .execute(&mut *db)
     .await?;
+
     search::remove(db, search_partition(), name.as_str()).await?;
-    // Twice, as a word in the name says more than one in the description.
-    let searchable = format!("{name} {name} {}", skill_md.description);
-    search::add(db, search_partition(), vec![(name.to_string(), searchable)]).await
+    // The name is indexed twice, so that a match in it ranks above a match in the description.
+    let indexed_text = format!("{name} {name} {}", skill_md.description);
+    search::add(db, search_partition(), vec![(name.to_string(), indexed_text)]).await
 }
 
-/// Answers whether the version is new.
+/// Adds a version and its files to a skill's history. Returns `false`, and changes nothing, if the
+/// skill already has that version.
 pub async fn add_version(
     db: &mut Db,
     name: &Name,
     files: &SkillFiles,
     author: &str,
-    time: i64,
+    created_at: i64,
 ) -> Result<bool> {
     let version = files.version();
-    let inserting = sqlx::query(
+    let inserted = sqlx::query(
         "INSERT INTO skill_versions (skill, version, author, created_at) VALUES ($1, $2, $3, $4)
          ON CONFLICT DO NOTHING",
-    );
-    if inserting
-        .bind(name.as_str())
-        .bind(&version)
-        .bind(author)
-        .bind(time)
-        .execute(&mut *db)
-        .await?
-        .rows_affected()
-        == 0
-    {
+    )
+    .bind(name.as_str())
+    .bind(&version)
+    .bind(author)
+    .bind(created_at)
+    .execute(&mut *db)
+    .await?;
+    if inserted.rows_affected() == 0 {
         return Ok(false);
     }
+
     for (path, file) in &files.0 {
         let digest = text::digest([&file.content]);
         add_blob(db, &digest, &file.content).await?;
         sqlx::query(
             "INSERT INTO skill_files (skill, version, path, digest, executable)
-                     VALUES ($1, $2, $3, $4, $5)",
+             VALUES ($1, $2, $3, $4, $5)",
         )
         .bind(name.as_str())
         .bind(&version)
@@ -80,51 +83,65 @@ pub async fn add_version(
     Ok(true)
 }
 
+/// Stores a file's content in chunks under its digest, unless that content is already stored.
 async fn add_blob(db: &mut Db, digest: &str, content: &[u8]) -> Result<()> {
-    let insert = sqlx::query("INSERT INTO blobs (digest) VALUES ($1) ON CONFLICT DO NOTHING");
-    if insert.bind(digest).execute(&mut *db).await?.rows_affected() == 0 {
+    let inserted = sqlx::query("INSERT INTO blobs (digest) VALUES ($1) ON CONFLICT DO NOTHING")
+        .bind(digest)
+        .execute(&mut *db)
+        .await?;
+    if inserted.rows_affected() == 0 {
         return Ok(());
     }
-    for (number, piece) in (0_i64..).zip(chunks::split(content)) {
-        let insert =
-            sqlx::query("INSERT INTO blob_pieces (digest, number, content) VALUES ($1, $2, $3)");
-        insert.bind(digest).bind(number).bind(piece).execute(&mut *db).await?;
-    }
-    Ok(())
-}
-
-pub async fn set_source(
-    db: &mut Db,
-    name: &Name,
-    fetched: Option<&(SkillSource, String)>,
-) -> Result<()> {
-    if let Some((source, version)) = fetched {
-        sqlx::query("UPDATE skills SET source = $2, source_version = $3 WHERE name = $1")
-            .bind(name.as_str())
-            .bind(serde_json::to_string(source)?)
-            .bind(version)
-            .execute(db)
+    for (number, chunk) in chunks::split(content).enumerate() {
+        sqlx::query("INSERT INTO blob_pieces (digest, number, content) VALUES ($1, $2, $3)")
+            .bind(digest)
+            .bind(number as i64)
+            .bind(chunk)
+            .execute(&mut *db)
             .await?;
     }
     Ok(())
 }
 
-/// Adds a version from a dump. It becomes the current one only of a skill that is new. The answer is
-/// whether it was added.
+/// Records a skill's source and the version that was last fetched from it. Does nothing if
+/// `fetched` is `None`.
+pub async fn set_source(
+    db: &mut Db,
+    name: &Name,
+    fetched: Option<&(SkillSource, String)>,
+) -> Result<()> {
+    let Some((source, version)) = fetched else { return Ok(()) };
+    sqlx::query("UPDATE skills SET source = $2, source_version = $3 WHERE name = $1")
+        .bind(name.as_str())
+        .bind(serde_json::to_string(source)?)
+        .bind(version)
+        .execute(db)
+        .await?;
+    Ok(())
+}
+
+/// Adds a version of a skill from a dump, and returns whether the store did not have it yet.
+///
+/// The version becomes the current one only if the store has no skill with this name.
 pub async fn restore(
     db: &mut Db,
     name: &Name,
     files: &SkillFiles,
     author: &str,
-    time: i64,
+    created_at: i64,
     current: Option<CurrentSkillVersion>,
 ) -> Result<bool> {
-    let (skill_md, version, stored) = (files.validate()?, files.version(), find(db, name).await?);
-    if stored.is_none() {
-        let updated_at =
-            timestamp_from_micros(current.as_ref().map_or(time, |current| current.updated_at))?;
-        make_current(db, name, &version, &skill_md, updated_at.as_microsecond()).await?;
-        set_source(db, name, current.as_ref().and_then(|current| current.fetched.as_ref())).await?;
+    let skill_md = files.validate()?;
+    let version = files.version();
+    let is_new_skill = find(db, name).await?.is_none();
+    if is_new_skill {
+        let updated_at = current.as_ref().map_or(created_at, |current| current.updated_at);
+        // The conversion rejects a time that is out of range, which could not be read back.
+        let updated_at = timestamp_from_micros(updated_at)?.as_microsecond();
+        make_current(db, name, &version, &skill_md, updated_at).await?;
+
+        let fetched = current.as_ref().and_then(|current| current.fetched.as_ref());
+        set_source(db, name, fetched).await?;
     }
-    add_version(db, name, files, author, time).await
+    add_version(db, name, files, author, created_at).await
 }

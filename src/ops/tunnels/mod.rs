@@ -1,4 +1,8 @@
-//! Tunnels: opening, listing and closing them. [`relay`] is what a server asks as it carries their traffic.
+//! The operations that open, list and close tunnels.
+//!
+//! A tunnel makes a local port reachable through a server. Its opener is the process that asked for
+//! it, and that stays connected to the server to carry its traffic. [`relay`] has the queries that
+//! the server runs while it forwards that traffic.
 
 pub mod relay;
 
@@ -17,36 +21,49 @@ use crate::model::{limits, session};
 use crate::store::Db;
 use crate::sys;
 
-/// How long a tunnel is still listed once its opener has gone quiet.
+/// How long a tunnel is still listed after its opener was last seen.
 const DISCONNECT_GRACE_PERIOD: Duration = Duration::from_secs(30);
+/// The number of random bytes in a tunnel's subdomain.
+const SUBDOMAIN_RANDOM_BYTES: usize = 16;
 
+/// An open tunnel, as its user sees it.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Tunnel {
     pub id: String,
+    /// The address at which visitors reach the tunnel.
     pub url: String,
+    /// The port on the opener's machine that the tunnel leads to.
     pub port: u16,
+    /// Whether anyone who has the URL may use the tunnel, without signing in.
     pub is_public: bool,
+    /// Whether the opener is connected to a server.
     pub is_connected: bool,
+    /// The id of the session that the tunnel belongs to. Stopping that session closes the tunnel.
     pub session: Option<String>,
     pub expires_at: Timestamp,
 }
 
+/// Creates a tunnel with a random subdomain, for its opener to connect to.
 #[derive(Serialize, Deserialize)]
 pub struct OpenTunnel {
     pub id: String,
-    /// Minted by the opener, which connects with it. It outlasts an agent's token.
+    /// A secret that the opener generates, and then connects with. Unlike an agent's token, it
+    /// stays valid after the agent's turn has ended.
     pub key: String,
     pub port: u16,
+    /// How long the tunnel stays open.
     pub seconds: u64,
+    /// Whether anyone who has the URL may use the tunnel, without signing in.
     pub is_public: bool,
-    /// With the key of its lease, for the holder of that.
+    /// The id of the session that the tunnel belongs to, and the key of that session's lease if the
+    /// caller holds it.
     pub session: Option<(String, Option<String>)>,
 }
 
 impl Op for OpenTunnel {
     const NAME: &'static str = "tunnels/open";
     const ACCESS: AccessLevel = AccessLevel::Workspace;
-    /// With the address of the server that last started on this store.
+    /// The new tunnel, and the address of the server that most recently started on this store.
     type Output = (Tunnel, String);
 
     fn access(&self) -> AccessLevel {
@@ -54,58 +71,86 @@ impl Op for OpenTunnel {
     }
 
     async fn run(self, cx: &OpContext<'_>) -> Result<Self::Output> {
-        let Self { id, key, port, seconds, is_public, session } = self;
-        session::validate_id(&id)
-            .and(limits::TUNNEL_MINUTES.check(seconds.div_ceil(60) as usize))?;
-        if port == 0 || seconds == 0 {
-            return Err(Error::invalid("a tunnel needs a port and a time above zero"));
-        }
+        self.validate()?;
         let mut db = cx.store.write().await?;
-        let mut ledger = None;
-        if let Some((id, key)) = &session {
-            ledger = Some(SessionTxn::open_authorized(&mut db, cx, id, key.as_deref()).await?);
-        }
-        let (server, origins) = relay::server_address_and_origins(&mut db).await?;
+        let mut session_txn = match &self.session {
+            Some((id, lease_key)) => {
+                Some(SessionTxn::open_authorized(&mut db, cx, id, lease_key.as_deref()).await?)
+            }
+            None => None,
+        };
+        let (server_address, origin_pattern) = relay::server_address_and_origins(&mut db).await?;
         let now = cx.store.now_micros(&mut db).await?;
         sqlx::query("DELETE FROM tunnels WHERE expires_at <= $1")
             .bind(now)
             .execute(&mut *db)
             .await?;
-        limits::TUNNELS_PER_USER.check(list(&mut db, cx, now).await?.len() + 1)?;
+        let open_count = list_open(&mut db, cx, now).await?.len();
+        limits::TUNNELS_PER_USER.check(open_count + 1)?;
 
-        let label = hex::encode(sys::random_bytes::<16>()?);
-        let insert = sqlx::query_as(
-            "INSERT INTO tunnels (id, owner, session, label, url, port, is_public, key, \
-             expires_at,
-             seen_at)
-             VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10) ON CONFLICT DO NOTHING RETURNING *",
-        )
-        .bind(id)
-        .bind(cx.user)
-        .bind(session.as_ref().map(|(id, _)| id))
-        .bind(&label)
-        .bind(origins.replace('*', &label))
-        .bind(i64::from(port))
-        .bind(i64::from(is_public))
-        .bind(accounts::hash_secret(&key))
-        .bind(now + seconds as i64 * 1_000_000)
-        .bind(now);
-        let row: TunnelRow = insert
-            .fetch_optional(&mut *db)
-            .await?
-            .ok_or_else(|| Error::conflict("a tunnel has this id already"))?;
-        if let Some(ledger) = ledger.as_mut().filter(|ledger| ledger.turns.is_leased()) {
-            ledger.record_event(&Event::Notice {
-                text: format!("a tunnel to port {port} was opened"),
-            })?;
+        let row = self.insert(&mut db, cx, &origin_pattern, now).await?;
+        if let Some(txn) = &mut session_txn
+            && txn.turns.is_leased()
+        {
+            let text = format!("a tunnel to port {} was opened", self.port);
+            txn.record_event(&Event::Notice { text })?;
         }
-        SessionTxn::commit_all(ledger.as_mut_slice(), db, cx.store, Vec::new()).await?;
-        Ok((row.into_tunnel()?, server))
+        // This commits the tunnel whether or not there is a session to write with it.
+        SessionTxn::commit_all(session_txn.as_mut_slice(), db, cx.store, Vec::new()).await?;
+        Ok((row.into_tunnel()?, server_address))
     }
 }
 
+impl OpenTunnel {
+    fn validate(&self) -> Result<()> {
+        session::validate_id(&self.id)?;
+        let minutes = self.seconds.div_ceil(60);
+        limits::TUNNEL_MINUTES.check(minutes as usize)?;
+        if self.port == 0 || self.seconds == 0 {
+            return Err(Error::invalid("a tunnel needs a port and a time above zero"));
+        }
+        Ok(())
+    }
+
+    /// Inserts the tunnel's row, and returns it. The tunnel's URL is `origin_pattern` with a random
+    /// subdomain in place of the `*`.
+    async fn insert(
+        &self,
+        db: &mut Db,
+        cx: &OpContext<'_>,
+        origin_pattern: &str,
+        now: i64,
+    ) -> Result<TunnelRow> {
+        let subdomain = hex::encode(sys::random_bytes::<SUBDOMAIN_RANDOM_BYTES>()?);
+        let url = origin_pattern.replace('*', &subdomain);
+        let session_id = self.session.as_ref().map(|(id, _lease_key)| id);
+        let expires_at = now + Duration::from_secs(self.seconds).as_micros() as i64;
+        let row = sqlx::query_as(
+            "INSERT INTO tunnels
+                 (id, owner, session, label, url, port, is_public, key, expires_at, seen_at)
+             VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10)
+             ON CONFLICT DO NOTHING RETURNING *",
+        )
+        .bind(&self.id)
+        .bind(cx.user)
+        .bind(session_id)
+        .bind(subdomain)
+        .bind(url)
+        .bind(i64::from(self.port))
+        .bind(i64::from(self.is_public))
+        .bind(accounts::hash_secret(&self.key))
+        .bind(expires_at)
+        .bind(now)
+        .fetch_optional(db)
+        .await?;
+        row.ok_or_else(|| Error::conflict("a tunnel has this id already"))
+    }
+}
+
+/// Lists the user's open tunnels, starting with the one that expires first.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct ListTunnels {
+    /// If set, only the tunnels of the session with this id are listed.
     pub session: Option<String>,
 }
 
@@ -117,16 +162,19 @@ impl Op for ListTunnels {
     async fn run(self, cx: &OpContext<'_>) -> Result<Vec<Tunnel>> {
         let mut db = cx.store.read().await?;
         let now = cx.store.now_micros(&mut db).await?;
-        let mut tunnels = list(&mut db, cx, now).await?;
-        tunnels.retain(|tunnel| self.session.is_none() || tunnel.session == self.session);
+        let mut tunnels = list_open(&mut db, cx, now).await?;
+        if self.session.is_some() {
+            tunnels.retain(|tunnel| tunnel.session == self.session);
+        }
         Ok(tunnels)
     }
 }
 
-/// For its user, or for its opener with the key.
+/// Closes a tunnel. The caller must have access to the user's account, or present the tunnel's key.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct CloseTunnel {
     pub id: String,
+    /// The [`OpenTunnel::key`], if the caller is the tunnel's opener.
     pub key: Option<String>,
 }
 
@@ -140,48 +188,54 @@ impl Op for CloseTunnel {
     }
 
     async fn run(self, cx: &OpContext<'_>) -> Result<()> {
-        let missing = || {
+        let not_found_error = || {
             Error::not_found("you have no such tunnel open")
                 .hint("run `cyborgy tunnel list` to see yours")
         };
-        session::validate_id(&self.id).map_err(|_| missing())?;
-        let (mut db, key) = (
-            cx.store.write().await?,
-            self.key.as_deref().map(accounts::hash_secret).unwrap_or_default(),
-        );
-        let delete =
-            sqlx::query("DELETE FROM tunnels WHERE id = $1 AND owner = $2 AND $3 IN ('', key)");
-        if delete.bind(&self.id).bind(cx.user).bind(key).execute(&mut *db).await?.rows_affected()
-            == 0
-        {
-            return Err(missing());
+        session::validate_id(&self.id).map_err(|_| not_found_error())?;
+
+        let mut db = cx.store.write().await?;
+        // Without a key the digest is empty, and the statement then accepts any key.
+        let key_digest = self.key.as_deref().map(accounts::hash_secret).unwrap_or_default();
+        let deleted =
+            sqlx::query("DELETE FROM tunnels WHERE id = $1 AND owner = $2 AND $3 IN ('', key)")
+                .bind(&self.id)
+                .bind(cx.user)
+                .bind(key_digest)
+                .execute(&mut *db)
+                .await?;
+        if deleted.rows_affected() == 0 {
+            return Err(not_found_error());
         }
         cx.store.commit_and_wake(db, &[self.id]).await
     }
 }
 
-/// Answers their ids, which are the topics to wake.
+/// Deletes all the tunnels of a session, and returns their ids. The caller must wake those topics
+/// when it commits, so that the server cuts the tunnels' connections.
 pub(super) async fn close_for_session(db: &mut Db, session: &str) -> Result<Vec<String>> {
-    Ok(sqlx::query_scalar("DELETE FROM tunnels WHERE session = $1 RETURNING id")
-        .bind(session)
-        .fetch_all(db)
-        .await?)
+    let sql = "DELETE FROM tunnels WHERE session = $1 RETURNING id";
+    let tunnel_ids = sqlx::query_scalar(sql).bind(session).fetch_all(db).await?;
+    Ok(tunnel_ids)
 }
 
-async fn list(db: &mut Db, cx: &OpContext<'_>, now: i64) -> Result<Vec<Tunnel>> {
-    let query = sqlx::query_as(
+/// Returns the user's tunnels that have not expired, and whose opener was seen within the
+/// [`DISCONNECT_GRACE_PERIOD`].
+async fn list_open(db: &mut Db, cx: &OpContext<'_>, now: i64) -> Result<Vec<Tunnel>> {
+    let seen_after = now - DISCONNECT_GRACE_PERIOD.as_micros() as i64;
+    let rows: Vec<TunnelRow> = sqlx::query_as(
         "SELECT * FROM tunnels WHERE owner = $1 AND expires_at > $2 AND seen_at > $3
          ORDER BY expires_at",
-    );
-    let rows: Vec<TunnelRow> = query
-        .bind(cx.user)
-        .bind(now)
-        .bind(now - DISCONNECT_GRACE_PERIOD.as_micros() as i64)
-        .fetch_all(db)
-        .await?;
+    )
+    .bind(cx.user)
+    .bind(now)
+    .bind(seen_after)
+    .fetch_all(db)
+    .await?;
     rows.into_iter().map(TunnelRow::into_tunnel).collect()
 }
 
+/// A row of the `tunnels` table.
 #[derive(FromRow)]
 struct TunnelRow {
     id: String,
@@ -190,22 +244,22 @@ struct TunnelRow {
     port: i64,
     is_public: i64,
     expires_at: i64,
+    /// The id of the opener's connection, while it is connected.
     connection: Option<String>,
+    /// The address at which other replicas of the server reach the one that has the connection.
     replica: Option<String>,
 }
 
 impl TunnelRow {
     fn into_tunnel(self) -> Result<Tunnel> {
-        let Self { id, session, url, port, is_public, expires_at, connection, .. } = self;
-        let (is_public, is_connected) = (is_public != 0, connection.is_some());
         Ok(Tunnel {
-            id,
-            url,
-            port: port as u16,
-            is_public,
-            is_connected,
-            session,
-            expires_at: timestamp_from_micros(expires_at)?,
+            id: self.id,
+            url: self.url,
+            port: self.port as u16,
+            is_public: self.is_public != 0,
+            is_connected: self.connection.is_some(),
+            session: self.session,
+            expires_at: timestamp_from_micros(self.expires_at)?,
         })
     }
 }

@@ -1,6 +1,7 @@
-//! Finds what a project has left under an earlier identity, and moves it to the current one.
+//! Finds what a project has stored under an earlier workspace id, and moves it to the current id.
 //!
-//! A note never moves into a workspace that its author shares, unless the author asks for just that.
+//! A private note never moves into a workspace that its author shares, unless the author explicitly
+//! asks for that.
 
 use std::collections::BTreeMap;
 
@@ -15,7 +16,8 @@ use crate::model::workspace::WorkspaceSummary;
 use crate::ops::{Op, OpContext, memory};
 use crate::store::Db;
 
-/// Lists the workspaces in which the user has anything.
+/// Summarizes every workspace in which the user has notes, enabled skills or a role, or which the
+/// user shares.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct SummarizeWorkspaces;
 
@@ -25,11 +27,13 @@ impl Op for SummarizeWorkspaces {
     type Output = Vec<WorkspaceSummary>;
 
     async fn run(self, cx: &OpContext<'_>) -> Result<Vec<WorkspaceSummary>> {
-        summarize(&mut *cx.store.read().await?, cx, None).await
+        let mut db = cx.store.read().await?;
+        summarize(&mut db, cx, None).await
     }
 }
 
-/// Lists the caller's earlier workspaces that still hold something.
+/// Summarizes the earlier workspaces of the caller's folder that still have notes, enabled skills
+/// or a role.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct ListUnmergedWorkspaces;
 
@@ -39,15 +43,18 @@ impl Op for ListUnmergedWorkspaces {
     type Output = Vec<WorkspaceSummary>;
 
     async fn run(self, cx: &OpContext<'_>) -> Result<Vec<WorkspaceSummary>> {
-        unmerged_workspaces(&mut *cx.store.read().await?, cx).await
+        let mut db = cx.store.read().await?;
+        unmerged_workspaces(&mut db, cx).await
     }
 }
 
-/// Moves the user's notes, skills and role from another workspace into the caller's. Returns what that held.
+/// Moves the user's notes, enabled skills and role from another workspace into the caller's.
+/// Returns a summary of what the other workspace had before the move.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct MergeWorkspace {
+    /// The id of the workspace to move everything out of.
     pub old: String,
-    /// Moves private notes even where that lets the team read them.
+    /// Whether to move private notes even if the team can then read them.
     pub publish: bool,
 }
 
@@ -58,123 +65,157 @@ impl Op for MergeWorkspace {
 
     async fn run(self, cx: &OpContext<'_>) -> Result<WorkspaceSummary> {
         let Self { old, publish } = self;
-        let hint = "run `cyborgy workspace list` to see the others";
+        let list_hint = "run `cyborgy workspace list` to see the others";
         access::validate_workspace_id(&old)?;
         if old == cx.workspace() {
-            return Err(Error::usage(format!("{old} is this very workspace")).hint(hint));
+            return Err(Error::usage(format!("{old} is this very workspace")).hint(list_hint));
         }
+
         let mut db = cx.store.write().await?;
         let Some(summary) = summarize(&mut db, cx, Some(&old)).await?.pop() else {
-            return Err(
-                Error::not_found(format!("you have nothing in a workspace {old}")).hint(hint)
-            );
+            let message = format!("you have nothing in a workspace {old}");
+            return Err(Error::not_found(message).hint(list_hint));
         };
-        let would_publish = summary.notes > 0
-            && !summary.is_shared
-            && is_shared(&mut db, cx.user, cx.workspace()).await?;
+        let has_private_notes = summary.notes > 0 && !summary.is_shared;
+        let would_publish =
+            has_private_notes && is_shared(&mut db, cx.user, cx.workspace()).await?;
         if would_publish && !publish {
             let notes = text::plural(summary.notes, "private note");
             let message =
                 format!("you share this workspace, so your team would read the {notes} of {old}");
             return Err(Error::conflict(message).hint("if you want that, add `--publish`"));
         }
+
         memory::move_workspace(&mut db, cx, &old).await?;
-        move_settings(&mut db, cx, &old).await?;
+        move_skills_and_role(&mut db, cx, &old).await?;
         db.commit().await?;
         Ok(summary)
     }
 }
 
-/// Moves what a folder stored while it had no origin to the workspace of its origin.
-pub async fn migrate_from_former_id(cx: &OpContext<'_>, former: &str) -> Result<()> {
-    // This runs before every op, so it takes no turn to write unless something can move. A note that
-    // is older than the folder shows that the workspace was another project's, at the same path.
-    let movable = sqlx::query(
+/// Moves what the caller's folder stored under `former_id`, while it had no Git origin, to the
+/// workspace of its origin. The notes are left where they are if the user shares that workspace.
+pub async fn migrate_from_former_id(cx: &OpContext<'_>, former_id: &str) -> Result<()> {
+    // This runs before every operation, so it opens a write transaction only if something can move.
+    if former_id == cx.workspace() || !can_migrate(cx, former_id).await? {
+        return Ok(());
+    }
+    let mut db = cx.store.write().await?;
+    if !is_shared(&mut db, cx.user, cx.workspace()).await? {
+        memory::move_workspace(&mut db, cx, former_id).await?;
+    }
+    move_skills_and_role(&mut db, cx, former_id).await?;
+    db.commit().await?;
+    Ok(())
+}
+
+/// Returns whether something can be moved automatically out of the workspace `former_id`. All of
+/// these conditions have to hold:
+///
+/// - It has an enabled skill, a role, or notes that the move would not share.
+/// - None of its notes is older than the caller's folder. Such a note shows that the workspace
+///   belonged to another project at the same path.
+/// - Either this folder is known to have had that id, or the workspace has a note, whose age shows
+///   that it did.
+async fn can_migrate(cx: &OpContext<'_>, former_id: &str) -> Result<bool> {
+    let identity = &cx.caller.workspace;
+    let folder_created_at = identity.folder_created_at.map_or(0, |time| time.as_microsecond());
+    let row = sqlx::query(
         "SELECT owner FROM (
              SELECT owner FROM memories WHERE owner = $1 AND workspace = $2
                AND NOT EXISTS (SELECT 1 FROM shared_workspaces WHERE owner = $1 AND workspace = $3)
              UNION ALL SELECT owner FROM enabled_skills WHERE owner = $1 AND workspace = $2
              UNION ALL SELECT owner FROM assigned_roles WHERE owner = $1 AND workspace = $2
              LIMIT 1
-         ) AS movable WHERE NOT EXISTS (
+         ) AS movable
+         WHERE NOT EXISTS (
              SELECT 1 FROM memories WHERE owner = $1 AND workspace = $2 AND created_at < $4
-         ) AND ($5 = 1 OR EXISTS (SELECT 1 FROM memories WHERE owner = $1 AND workspace = $2))",
-    );
-    let born_at = cx.caller.workspace.folder_created_at.map_or(0, |time| time.as_microsecond());
-    let movable = movable.bind(cx.user).bind(former).bind(cx.workspace()).bind(born_at);
-    let movable = movable.bind(i64::from(cx.caller.workspace.was_seen_before));
-    if former == cx.workspace() || movable.fetch_optional(cx.store.read_pool()).await?.is_none() {
-        return Ok(());
-    }
-    let mut db = cx.store.write().await?;
-    if !is_shared(&mut db, cx.user, cx.workspace()).await? {
-        memory::move_workspace(&mut db, cx, former).await?;
-    }
-    move_settings(&mut db, cx, former).await?;
-    Ok(db.commit().await?)
+         )
+         AND ($5 = 1 OR EXISTS (SELECT 1 FROM memories WHERE owner = $1 AND workspace = $2))",
+    )
+    .bind(cx.user)
+    .bind(former_id)
+    .bind(cx.workspace())
+    .bind(folder_created_at)
+    .bind(i64::from(identity.was_seen_before))
+    .fetch_optional(cx.store.read_pool())
+    .await?;
+    Ok(row.is_some())
 }
 
+/// Summarizes the earlier workspaces of the caller's folder that still have notes, enabled skills
+/// or a role.
 pub async fn unmerged_workspaces(db: &mut Db, cx: &OpContext<'_>) -> Result<Vec<WorkspaceSummary>> {
     let mut summaries = Vec::new();
     for id in &cx.caller.workspace.previous_ids {
         summaries.extend(summarize(db, cx, Some(id)).await?);
     }
-    summaries.retain(|summary| summary.notes + summary.skills > 0 || summary.role.is_some());
+    summaries.retain(|summary| summary.notes > 0 || summary.skills > 0 || summary.role.is_some());
     Ok(summaries)
 }
 
-/// Where both workspaces have a role, the current one keeps its own.
-async fn move_settings(db: &mut Db, cx: &OpContext<'_>, old: &str) -> Result<()> {
+/// Moves the enabled skills and the role of the workspace `old_id` to the caller's workspace. If
+/// both workspaces have a role, the caller's workspace keeps its own.
+async fn move_skills_and_role(db: &mut Db, cx: &OpContext<'_>, old_id: &str) -> Result<()> {
     for (table, column) in [("enabled_skills", "skill"), ("assigned_roles", "role")] {
-        let rows = format!("FROM {table} WHERE owner = $1 AND workspace = $2");
-        let copy =
-            format!("INSERT INTO {table} SELECT owner, $3, {column} {rows} ON CONFLICT DO NOTHING");
-        sqlx::query(AssertSqlSafe(copy))
+        let copy_sql = format!(
+            "INSERT INTO {table}
+             SELECT owner, $3, {column} FROM {table} WHERE owner = $1 AND workspace = $2
+             ON CONFLICT DO NOTHING"
+        );
+        sqlx::query(AssertSqlSafe(copy_sql))
             .bind(cx.user)
-            .bind(old)
+            .bind(old_id)
             .bind(cx.workspace())
             .execute(&mut *db)
             .await?;
-        sqlx::query(AssertSqlSafe(format!("DELETE {rows}")))
-            .bind(cx.user)
-            .bind(old)
-            .execute(&mut *db)
-            .await?;
+
+        let delete_sql = format!("DELETE FROM {table} WHERE owner = $1 AND workspace = $2");
+        sqlx::query(AssertSqlSafe(delete_sql)).bind(cx.user).bind(old_id).execute(&mut *db).await?;
     }
     Ok(())
 }
 
-/// Summarizes the workspace `id`, or with `None` all of them, if the user has anything there.
+/// Summarizes what the user has in the workspace `only_id`, or with `None`, in every workspace.
+/// A workspace in which the user has nothing is left out.
 async fn summarize(
     db: &mut Db,
     cx: &OpContext<'_>,
-    id: Option<&str>,
+    only_id: Option<&str>,
 ) -> Result<Vec<WorkspaceSummary>> {
-    // The empty id stands for what applies everywhere, which is no workspace.
-    let wanted = if id.is_some() {
+    // Without an id, `$2` is empty and the comparison matches every real workspace. It skips the
+    // rows with an empty id, which apply everywhere and belong to no workspace.
+    let condition = if only_id.is_some() {
         "owner = $1 AND workspace = $2"
     } else {
         "owner = $1 AND workspace > $2"
     };
     let sql = format!(
-        "SELECT workspace, 'notes', COUNT(*), '' FROM memories WHERE {wanted} AND forgotten_at IS NULL GROUP BY workspace
-         UNION ALL SELECT workspace, 'skills', COUNT(*), '' FROM enabled_skills WHERE {wanted} GROUP BY workspace
-         UNION ALL SELECT workspace, 'role', 0, role FROM assigned_roles WHERE {wanted}
-         UNION ALL SELECT workspace, 'shared', 0, '' FROM shared_workspaces WHERE {wanted}"
+        "SELECT workspace, 'notes', COUNT(*), '' FROM memories
+             WHERE {condition} AND forgotten_at IS NULL GROUP BY workspace
+         UNION ALL SELECT workspace, 'skills', COUNT(*), '' FROM enabled_skills
+             WHERE {condition} GROUP BY workspace
+         UNION ALL SELECT workspace, 'role', 0, role FROM assigned_roles WHERE {condition}
+         UNION ALL SELECT workspace, 'shared', 0, '' FROM shared_workspaces WHERE {condition}"
     );
-    let query = sqlx::query_as(AssertSqlSafe(sql)).bind(cx.user).bind(id.unwrap_or_default());
-    let rows: Vec<(String, String, i64, String)> = query.fetch_all(db).await?;
-    let mut summaries = BTreeMap::new();
-    for (id, part, count, role) in rows {
-        let summary = summaries
+    let rows: Vec<(String, String, i64, String)> = sqlx::query_as(AssertSqlSafe(sql))
+        .bind(cx.user)
+        .bind(only_id.unwrap_or_default())
+        .fetch_all(db)
+        .await?;
+
+    // Each row sets one field of a workspace's summary, and its second column says which.
+    let mut summaries_by_id = BTreeMap::new();
+    for (id, field, count, role) in rows {
+        let summary = summaries_by_id
             .entry(id.clone())
             .or_insert(WorkspaceSummary { id, ..WorkspaceSummary::default() });
-        match &*part {
+        match field.as_str() {
             "notes" => summary.notes = count as usize,
             "skills" => summary.skills = count as usize,
             "role" => summary.role = Some(role),
             _ => summary.is_shared = true,
         }
     }
-    Ok(summaries.into_values().collect())
+    Ok(summaries_by_id.into_values().collect())
 }

@@ -1,4 +1,4 @@
-//! What a workspace has, and who may read its notes.
+//! The operations that read a workspace's role, skills and notes, and that share its notes.
 
 mod merge;
 
@@ -17,6 +17,7 @@ use crate::model::role::Role;
 use crate::model::workspace::{Workspace, WorkspaceSummary};
 use crate::store::Db;
 
+/// Returns the caller's workspace, with the role that is in effect and all the enabled skills.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct GetWorkspace;
 
@@ -27,23 +28,25 @@ impl Op for GetWorkspace {
 
     async fn run(self, cx: &OpContext<'_>) -> Result<Workspace> {
         let mut db = cx.store.read().await?;
-        let role = role_in_effect(&mut db, cx).await?;
-        let skills = enabled::list(&mut db, cx, role.as_ref().map(|role| &role.name)).await?;
+        let role = effective_role(&mut db, cx).await?;
+        let role_name = role.as_ref().map(|role| &role.name);
+        let skills = enabled::list(&mut db, cx, role_name).await?;
         Ok(Workspace { id: cx.workspace().to_owned(), role, skills })
     }
 }
 
-/// All that a launch needs from the store, in one trip.
+/// Returns everything that launching an agent needs from the store, in a single request.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct GetBriefing;
 
+/// The result of [`GetBriefing`].
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Briefing {
     pub role: Option<Role>,
     pub catalog: SkillCatalog,
-    /// The pinned and newest ones.
+    /// The pinned notes, followed by the newest of the others.
     pub notes: Vec<Memory>,
-    /// The caller's earlier workspaces that still hold something.
+    /// The earlier workspaces of the caller's folder that still have notes, skills or a role.
     #[serde(default)]
     pub unmerged_workspaces: Vec<WorkspaceSummary>,
 }
@@ -55,23 +58,31 @@ impl Op for GetBriefing {
 
     async fn run(self, cx: &OpContext<'_>) -> Result<Briefing> {
         let mut db = cx.store.read().await?;
-        let role = role_in_effect(&mut db, cx).await?;
-        let catalog = enabled::catalog(&mut db, cx, role.as_ref().map(|role| &role.name)).await?;
-        let first = ListMemories { limit: Some(brief::MAX_NOTES), ..ListMemories::default() };
-        let mut notes = memory::list(&mut db, cx, &first).await?;
-        // However many are pinned, the newest are wanted too.
-        if notes.iter().any(|note| note.pinned) {
-            notes.retain(|note| note.pinned);
-            notes.extend(
-                memory::list(&mut db, cx, &ListMemories { unpinned: true, ..first }).await?,
-            );
-        }
-        let left_behind = merge::unmerged_workspaces(&mut db, cx).await?;
-        Ok(Briefing { role, catalog, notes, unmerged_workspaces: left_behind })
+        let role = effective_role(&mut db, cx).await?;
+        let role_name = role.as_ref().map(|role| &role.name);
+        let catalog = enabled::catalog(&mut db, cx, role_name).await?;
+        let notes = pinned_and_newest_notes(&mut db, cx).await?;
+        let unmerged_workspaces = merge::unmerged_workspaces(&mut db, cx).await?;
+        Ok(Briefing { role, catalog, notes, unmerged_workspaces })
     }
 }
 
-/// Lets the team read what the user has written in this workspace, or no longer. It answers how many notes that is.
+/// Returns up to [`brief::MAX_NOTES`] pinned notes, followed by up to as many of the newest others.
+async fn pinned_and_newest_notes(db: &mut Db, cx: &OpContext<'_>) -> Result<Vec<Memory>> {
+    let request = ListMemories { limit: Some(brief::MAX_NOTES), ..ListMemories::default() };
+    let mut notes = memory::list(db, cx, &request).await?;
+    // Pinned notes are listed first and count towards the limit. If there are any, the others are
+    // read with a limit of their own, so that the pinned ones cannot crowd them out.
+    if notes.iter().any(|note| note.pinned) {
+        notes.retain(|note| note.pinned);
+        let unpinned_request = ListMemories { unpinned: true, ..request };
+        notes.extend(memory::list(db, cx, &unpinned_request).await?);
+    }
+    Ok(notes)
+}
+
+/// Starts or stops sharing the user's notes in the caller's workspace with the team. Returns the
+/// number of notes that the user has there.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct ShareWorkspace {
     pub is_shared: bool,
@@ -91,17 +102,20 @@ impl Op for ShareWorkspace {
                        RETURNING workspace";
             tombstones::delete_and_record(&mut db, sql, cx.user, &[cx.workspace()]).await?;
         }
-        let counting = sqlx::query_scalar(
+        let note_count: i64 = sqlx::query_scalar(
             "SELECT COUNT(*) FROM memories
              WHERE owner = $1 AND workspace = $2 AND forgotten_at IS NULL",
-        );
-        let notes: i64 = counting.bind(cx.user).bind(cx.workspace()).fetch_one(&mut *db).await?;
+        )
+        .bind(cx.user)
+        .bind(cx.workspace())
+        .fetch_one(&mut *db)
+        .await?;
         db.commit().await?;
-        Ok(notes as usize)
+        Ok(note_count as usize)
     }
 }
 
-/// The users who share their notes in this workspace.
+/// Returns the names of the users who share their notes in the caller's workspace.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct GetSharers;
 
@@ -111,11 +125,12 @@ impl Op for GetSharers {
     type Output = Vec<String>;
 
     async fn run(self, cx: &OpContext<'_>) -> Result<Vec<String>> {
-        sharers(&mut *cx.store.read().await?, cx).await
+        let mut db = cx.store.read().await?;
+        sharers(&mut db, cx).await
     }
 }
 
-/// Those in which the user has notes, or in which anyone shares theirs.
+/// Lists the ids of the workspaces in which the user has notes, or in which anyone shares notes.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct ListWorkspaces;
 
@@ -125,48 +140,52 @@ impl Op for ListWorkspaces {
     type Output = Vec<String>;
 
     async fn run(self, cx: &OpContext<'_>) -> Result<Vec<String>> {
-        // It leaps through the index from one workspace to the next, and reads none of their notes.
-        let query = sqlx::query_scalar(
-            "WITH RECURSIVE own (id) AS (
+        // The recursion is a skip scan: each step seeks to the next workspace in the index. A plain
+        // `SELECT DISTINCT` would visit every note.
+        let ids = sqlx::query_scalar(
+            "WITH RECURSIVE with_notes (id) AS (
                  SELECT MIN(workspace) FROM memories
                  WHERE owner = $1 AND workspace > '' AND forgotten_at IS NULL
                  UNION ALL SELECT (
                      SELECT MIN(workspace) FROM memories
-                     WHERE owner = $1 AND workspace > own.id AND forgotten_at IS NULL
-                 ) FROM own WHERE id IS NOT NULL
+                     WHERE owner = $1 AND workspace > with_notes.id AND forgotten_at IS NULL
+                 ) FROM with_notes WHERE id IS NOT NULL
              )
-             SELECT id FROM own WHERE id IS NOT NULL
+             SELECT id FROM with_notes WHERE id IS NOT NULL
              UNION SELECT workspace FROM shared_workspaces ORDER BY 1",
-        );
-        Ok(query.bind(cx.user).fetch_all(cx.store.read_pool()).await?)
+        )
+        .bind(cx.user)
+        .fetch_all(cx.store.read_pool())
+        .await?;
+        Ok(ids)
     }
 }
 
-/// Answers whether that is new.
+/// Shares the owner's notes in a workspace. Returns `false` if they were already shared.
 pub(super) async fn share(db: &mut Db, owner: &str, workspace: &str) -> Result<bool> {
     let sql = "INSERT INTO shared_workspaces (owner, workspace) VALUES ($1, $2)
                ON CONFLICT DO NOTHING";
-    Ok(sqlx::query(sql).bind(owner).bind(workspace).execute(db).await?.rows_affected() > 0)
+    let inserted = sqlx::query(sql).bind(owner).bind(workspace).execute(db).await?;
+    Ok(inserted.rows_affected() > 0)
 }
 
+/// Returns whether the owner shares their notes in this workspace.
 pub(super) async fn is_shared(db: &mut Db, owner: &str, workspace: &str) -> Result<bool> {
-    let query =
-        sqlx::query("SELECT owner FROM shared_workspaces WHERE owner = $1 AND workspace = $2");
-    Ok(query.bind(owner).bind(workspace).fetch_optional(db).await?.is_some())
+    let sql = "SELECT owner FROM shared_workspaces WHERE owner = $1 AND workspace = $2";
+    let row = sqlx::query(sql).bind(owner).bind(workspace).fetch_optional(db).await?;
+    Ok(row.is_some())
 }
 
+/// Returns the sorted names of the users who share their notes in the caller's workspace.
 pub(super) async fn sharers(db: &mut Db, cx: &OpContext<'_>) -> Result<Vec<String>> {
-    Ok(sqlx::query_scalar(
-        "SELECT owner FROM shared_workspaces WHERE workspace = $1 ORDER BY owner",
-    )
-    .bind(cx.workspace())
-    .fetch_all(db)
-    .await?)
+    let sql = "SELECT owner FROM shared_workspaces WHERE workspace = $1 ORDER BY owner";
+    let users = sqlx::query_scalar(sql).bind(cx.workspace()).fetch_all(db).await?;
+    Ok(users)
 }
 
-async fn role_in_effect(db: &mut Db, cx: &OpContext<'_>) -> Result<Option<Role>> {
-    match roles::effective_role_name(db, cx).await? {
-        Some(name) => roles::get(db, &name).await.map(Some),
-        None => Ok(None),
-    }
+/// Returns the role that the caller has chosen, or else the one assigned to the workspace.
+async fn effective_role(db: &mut Db, cx: &OpContext<'_>) -> Result<Option<Role>> {
+    let Some(name) = roles::effective_role_name(db, cx).await? else { return Ok(None) };
+    let role = roles::get(db, &name).await?;
+    Ok(Some(role))
 }
