@@ -1,6 +1,6 @@
-//! Damaged input for our parsers, which have to answer without a panic and keep their promises.
+//! Feeds malformed input to the parsers, which must not panic and must keep their guarantees.
 //!
-//! `PROPTEST_CASES=100000 cargo test --lib fuzz` goes on for longer.
+//! To run more cases, use `PROPTEST_CASES=100000 cargo test --lib fuzz`.
 
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
@@ -11,8 +11,9 @@ use super::skill_md::SkillMd;
 use super::source::{SkillSource, without_credentials};
 use super::{address, note_file, openapi, workspace, yaml};
 
-/// What parsers give meaning to, and characters of every width.
-const SPLINTERS: [&str; 44] = [
+/// The strings that [`mutated`] inserts into a sample. They are tokens that mean something to a
+/// parser, and characters of every UTF-8 length.
+const FRAGMENTS: [&str; 44] = [
     "\n",
     "\r\n",
     "\t",
@@ -59,26 +60,35 @@ const SPLINTERS: [&str; 44] = [
     "99999999999999999999",
 ];
 
-/// One of `samples`, with some pieces put in, cut out or repeated.
+/// Returns a strategy that picks one of `samples` and makes a few random edits to it.
 pub fn mutated(samples: &[&'static str]) -> impl Strategy<Value = String> + use<> {
-    let edit = (any::<Index>(), 0..12_usize, select(&SPLINTERS[..]), 0..3_u8);
-    (select(samples.to_vec()), prop::collection::vec(edit, 0..6)).prop_map(|(sample, edits)| {
+    let edit = (any::<Index>(), 0..12_usize, select(&FRAGMENTS[..]), 0..3_u8);
+    let edits = prop::collection::vec(edit, 0..6);
+    (select(samples.to_vec()), edits).prop_map(|(sample, edits)| {
         let mut text = sample.to_owned();
-        for (place, length, splinter, kind) in edits {
-            let start = text.floor_char_boundary(place.index(text.len() + 1));
+        for (position, length, fragment, edit_kind) in edits {
+            let start = text.floor_char_boundary(position.index(text.len() + 1));
             let span = start..text.floor_char_boundary(start + length);
-            match kind {
-                0 => text.insert_str(start, splinter),
+            // An edit either inserts a fragment, deletes the span or duplicates the span.
+            match edit_kind {
+                0 => text.insert_str(start, fragment),
                 1 => text.replace_range(span, ""),
-                _ => text.insert_str(start, &text.clone()[span]),
+                _ => {
+                    let duplicate = text[span].to_owned();
+                    text.insert_str(start, &duplicate);
+                }
             }
         }
         text
     })
 }
 
-/// An object whose keys and texts are the string literals in a parser's own `source`.
+/// Returns a strategy for JSON objects whose keys and strings are the string literals in `source`.
+///
+/// `source` is the Rust code of the parser under test, so the objects use the field names and
+/// values that the parser looks for. Every object has a `type` field.
 pub fn json_from_literals(source: &'static str) -> impl Strategy<Value = Value> + use<> {
+    // Every second piece between double quotes is the inside of a string literal.
     let literals = source.split('"').skip(1).step_by(2).filter(|word| !word.contains(' '));
     let word = select(Vec::from_iter(literals));
     let leaf = prop_oneof![
@@ -94,23 +104,25 @@ pub fn json_from_literals(source: &'static str) -> impl Strategy<Value = Value> 
             json!("é"),
         ]),
     ];
-    let object = move |value: BoxedStrategy<Value>| {
-        let fields = prop::collection::vec((word.clone(), value), 0..24);
-        (fields, word.clone()).prop_map(|(fields, kind)| {
+    let object_of = move |field_value: BoxedStrategy<Value>| {
+        let fields = prop::collection::vec((word.clone(), field_value), 0..24);
+        (fields, word.clone()).prop_map(|(fields, type_name)| {
             let fields = fields.into_iter().map(|(key, value)| (key.to_owned(), value));
-            Value::from_iter(fields.chain([("type".to_owned(), kind.into())]))
+            let type_field = ("type".to_owned(), type_name.into());
+            Value::from_iter(fields.chain([type_field]))
         })
     };
-    let inner = object.clone();
+    let nested_object_of = object_of.clone();
     let value = leaf.prop_recursive(3, 200, 8, move |value| {
         prop_oneof![
-            3 => inner(value.clone()),
+            3 => nested_object_of(value.clone()),
             1 => prop::collection::vec(value, 0..3).prop_map(Value::from),
         ]
     });
-    object(value.boxed())
+    object_of(value.boxed())
 }
 
+// These are the valid samples that the tests below mutate.
 const SKILLS: [&str; 3] = [
     "---\nname: PDF Tools\ndescription: Ship it. Use when: tests pass\nallowed-tools: [Read, \
      Bash(git:*)]\n---\nSteps.\n",
@@ -118,7 +130,7 @@ const SKILLS: [&str; 3] = [
      Title\n---\n",
     "# Title\n\nThe first paragraph.\n",
 ];
-const ADDRESSES: [&str; 5] = [
+const GIT_ADDRESSES: [&str; 5] = [
     "https://user:hunter2@example.com:443/acme/app.git#v2",
     "git@example.com:acme/app",
     "ssh://git@ssh.github.com/acme/app.git",
@@ -135,41 +147,59 @@ const TOML_CONFIGS: [&str; 2] = [
      2]\n[servers.ours.env]\nA = 'b'\n",
     "servers = { a = { command = 'x' }, ours = { b = 1 } }\n",
 ];
-const DOCUMENT: &str = "openapi: 3.0.3\nservers: [{url: 'https://{h}/v1', variables: {h: {default: \
-     a.example}}}]\npaths:\n  /pets/{id}:\n    parameters: [{name: id, in: path}, {name: q, in: \
-     query, style: deepObject}]\n    put: {requestBody: {content: {application/json: {schema: \
-     {$ref: '#/components/schemas/Pet'}}}}}\ncomponents:\n  schemas:\n    Pet: &a {allOf: [{$ref: \
-     '#/components/schemas/Pet'}], properties: {id: {enum: [1]}}}\n";
+const OPENAPI_DOCUMENT: &str = "\
+openapi: 3.0.3
+servers: [{url: 'https://{h}/v1', variables: {h: {default: a.example}}}]
+paths:
+  /pets/{id}:
+    parameters: [{name: id, in: path}, {name: q, in: query, style: deepObject}]
+    put: {requestBody: {content: {application/json: {schema: {$ref: '#/components/schemas/Pet'}}}}}
+components:
+  schemas:
+    Pet: &a {allOf: [{$ref: '#/components/schemas/Pet'}], properties: {id: {enum: [1]}}}
+";
+const NOTE_FILES: [&str; 2] = [
+    "# A\nNever:\n- one\n  two\n\n```\ncode\n```\n<!-- c -->\n",
+    "{\"text\": \"a\", \"tags\": [\"b\"]}\n",
+];
 
-/// Otherwise the damage would never get past the first check.
+/// The samples must be valid, or their mutations would never get past a parser's first check.
 #[test]
-fn the_samples_are_sound() {
+fn the_unmodified_samples_are_valid() {
     assert!(SKILLS.iter().all(|skill| SkillMd::parse(skill).is_ok()));
-    assert!(ADDRESSES.iter().all(|address| SkillSource::parse_git(address).is_some()));
+    assert!(GIT_ADDRESSES.iter().all(|address| SkillSource::parse_git(address).is_some()));
     assert!(JSON_CONFIGS.iter().all(|config| ConfigFormat::Json.parse(config).is_ok()));
     assert!(TOML_CONFIGS.iter().all(|config| ConfigFormat::Toml.parse(config).is_ok()));
-    let document = openapi::parse_spec(DOCUMENT, None, None, "authorization").unwrap();
-    assert_eq!(document.operations[0].inputs.len(), 3);
+    let spec = openapi::parse_spec(OPENAPI_DOCUMENT, None, None, "authorization").unwrap();
+    assert_eq!(spec.operations[0].inputs.len(), 3);
 }
 
 proptest! {
     #![proptest_config(super::proptest_config())]
 
     #[test]
-    fn front_matter_that_is_read_comes_out_as_valid_yaml(source in mutated(&SKILLS)) {
+    fn parsed_front_matter_is_rendered_as_valid_yaml(source in mutated(&SKILLS)) {
         let name = "pdf".parse()?;
-        if let Ok(rendered) = SkillMd::parse(&source).and_then(|skill| skill.render(&name)) {
+        if let Ok(skill) = SkillMd::parse(&source)
+            && let Ok(rendered) = skill.render(&name)
+        {
             let front_matter = rendered.split("---").nth(1).unwrap();
             let fields: Value = serde_saphyr::from_str(front_matter)?;
-            prop_assert!(fields["name"] == "pdf" && fields["description"].is_string(), "{rendered}");
+            prop_assert!(fields["name"] == "pdf", "{rendered}");
+            prop_assert!(fields["description"].is_string(), "{rendered}");
         }
     }
 
     #[test]
-    fn a_git_address_stays_inside_its_repository(text in mutated(&ADDRESSES)) {
-        let _ = (text.parse::<address::ServerAddress>(), workspace::normalize_id(&text), without_credentials(&text));
+    fn a_git_address_stays_inside_its_repository(text in mutated(&GIT_ADDRESSES)) {
+        // These three calls only have to return without a panic.
+        let _ = text.parse::<address::ServerAddress>();
+        let _ = workspace::normalize_id(&text);
+        let _ = without_credentials(&text);
+
         if let Some(source) = SkillSource::parse_git(&text) {
-            prop_assert!(source.path.is_relative() && source.path.iter().all(|part| part != ".."));
+            prop_assert!(source.path.is_relative());
+            prop_assert!(source.path.iter().all(|part| part != ".."));
         }
         prop_assert!(!address::safe_redirect_path(&text).starts_with("//"));
     }
@@ -177,7 +207,8 @@ proptest! {
     #[test]
     fn no_password_gets_into_an_id_or_a_message(password in mutated(&["p4ss"])) {
         let address = format!("https://user:{password}hunter2@example.com/acme/app");
-        // A URL that parses with no password has its secret in the path, where nobody could know it.
+        // If a mutation makes this a valid URL for another host, the secret is part of the path.
+        // No code could recognize it as a password there.
         if url::Url::parse(&address).is_ok_and(|url| url.host_str() != Some("example.com")) {
             return Ok(());
         }
@@ -187,46 +218,53 @@ proptest! {
     }
 
     #[test]
-    fn an_edited_config_still_parses(json in mutated(&JSON_CONFIGS), toml in mutated(&TOML_CONFIGS)) {
+    fn an_edited_config_still_parses(
+        json in mutated(&JSON_CONFIGS),
+        toml in mutated(&TOML_CONFIGS),
+    ) {
         let entry = Map::from_iter([("command".to_owned(), json!("é"))]);
-        for (syntax, text) in [(ConfigFormat::Json, &json), (ConfigFormat::Toml, &toml)] {
-            let edits = [
-                syntax.set(text, "servers", "ours", &entry),
-                syntax.remove(text, "servers", "ours", false),
+        for (format, text) in [(ConfigFormat::Json, &json), (ConfigFormat::Toml, &toml)] {
+            let results = [
+                format.set(text, "servers", "ours", &entry),
+                format.remove(text, "servers", "ours", false),
             ];
-            for edited in edits.into_iter().flatten() {
-                prop_assert!(syntax.parse(&edited).is_ok(), "{edited}");
+            // An edit may be refused, so only the successful ones are checked.
+            for edited in results.into_iter().flatten() {
+                prop_assert!(format.parse(&edited).is_ok(), "{edited}");
             }
         }
-        for edited in [Some("n"), None].map(|model| config_text::set_json_field(
-            &json,
-            "model",
-            model,
-        )).into_iter().flatten() {
-            prop_assert!(ConfigFormat::Json.parse(&edited).is_ok(), "{edited}");
+        for model in [Some("n"), None] {
+            if let Ok(edited) = config_text::set_json_field(&json, "model", model) {
+                prop_assert!(ConfigFormat::Json.parse(&edited).is_ok(), "{edited}");
+            }
         }
     }
 
     #[test]
-    fn no_note_is_empty(source in mutated(&[
-        "# A\nNever:\n- one\n  two\n\n```\ncode\n```\n<!-- c -->\n",
-        "{\"text\": \"a\", \"tags\": [\"b\"]}\n",
-    ])) {
-        let notes = [note_file::from_markdown(&source), note_file::from_json_lines(&source)];
-        prop_assert!(notes.iter().flatten().flatten().all(|note| !note.text.trim().is_empty()));
+    fn no_imported_note_is_empty(source in mutated(&NOTE_FILES)) {
+        let results = [note_file::from_markdown(&source), note_file::from_json_lines(&source)];
+        for notes in results.into_iter().flatten() {
+            prop_assert!(notes.iter().all(|note| !note.text.trim().is_empty()));
+        }
     }
 
     #[test]
-    fn no_request_leaves_the_api(
-        source in mutated(&[DOCUMENT]),
+    fn every_request_goes_to_the_origin_of_its_api(
+        source in mutated(&[OPENAPI_DOCUMENT]),
         value in json_from_literals(include_str!("openapi/request.rs")),
     ) {
-        let _ = yaml::parse(&source).map(|root| root.to_outline());
-        let Ok(document) = openapi::parse_spec(&source, None, None, "authorization") else { return Ok(()) };
-        for operation in &document.operations {
+        // The YAML parser only has to get through the same text without a panic.
+        if let Ok(root) = yaml::parse(&source) {
+            let _ = root.to_outline();
+        }
+
+        let Ok(spec) = openapi::parse_spec(&source, None, None, "authorization") else {
+            return Ok(());
+        };
+        for operation in &spec.operations {
             let inputs = operation.inputs.iter().map(|input| (input.key.clone(), value.clone()));
-            if let Ok(request) = operation.build_request(&document.base_url, &inputs.collect()) {
-                prop_assert_eq!(request.url.origin(), document.base_url.origin());
+            if let Ok(request) = operation.build_request(&spec.base_url, &inputs.collect()) {
+                prop_assert_eq!(request.url.origin(), spec.base_url.origin());
             }
         }
     }

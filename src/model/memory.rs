@@ -1,4 +1,4 @@
-//! A memory: a short note with tags, an author and a time.
+//! Defines a memory, which is a short stored note with tags, an author and a creation time.
 
 use std::collections::BTreeSet;
 
@@ -11,26 +11,33 @@ use super::mask::Secrets;
 use super::{limits, text};
 use crate::error::{Error, Result};
 
-/// How long a forgotten memory can be restored.
+/// The length of time for which a forgotten memory can still be restored.
 pub const RESTORE_WINDOW: SignedDuration = SignedDuration::from_hours(30 * 24);
 
+/// A note that has been stored.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Memory {
     pub id: String,
     pub text: String,
     pub scope: MemoryScope,
     pub tags: BTreeSet<String>,
+    /// Whether a user has pinned the note. Pinned notes are listed first, and agents cannot change
+    /// them.
     pub pinned: bool,
     pub author: String,
-    /// The agent that wrote it, if a person did not.
+    /// The agent that wrote the note, or `None` if a person wrote it.
     pub agent: Option<String>,
     pub created_at: Timestamp,
+    /// The time at which the note was forgotten, or `None` if it is still in use.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub forgotten_at: Option<Timestamp>,
+    /// The id of the note that replaced this one, if there is one.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub replaced_by: Option<String>,
 }
 
+// Whether a note belongs to one workspace or to a user. This is not a doc comment, because clap and
+// schemars would show one to users and agents.
 #[derive(
     Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema, clap::ValueEnum,
 )]
@@ -42,7 +49,7 @@ pub enum MemoryScope {
     User,
 }
 
-/// What a caller gives to have a memory stored.
+/// A note that a caller submits to be stored as a [`Memory`].
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct NewNote {
     pub text: String,
@@ -52,24 +59,30 @@ pub struct NewNote {
 }
 
 impl Memory {
-    /// Returns a digest of all that an edit can overwrite, by which it notices another edit.
+    /// Returns a digest of the text and tags, which are what an edit can overwrite. An edit
+    /// compares digests to detect that someone else has changed the note in the meantime.
     pub fn digest(&self) -> String {
         text::short_digest([&self.text].into_iter().chain(&self.tags))
     }
 }
 
 impl NewNote {
-    /// Hides the secrets in its text and tags. Every agent of a workspace is given its notes.
+    /// Returns the note with the secrets in its text and tags masked. This matters because every
+    /// agent in a workspace is given that workspace's notes.
     pub fn masked(self, secrets: &Secrets) -> Self {
         let tags = self.tags.iter().map(|tag| secrets.masked(tag)).collect();
         Self { text: secrets.masked(&self.text), tags, ..self }
     }
 
+    /// Creates an unpinned note with no tags and no explicit scope.
     pub fn new(text: impl Into<String>) -> Self {
         Self { text: text.into(), ..Self::default() }
     }
 
-    /// Checks the limits, and settles the spellings in which equal notes may differ.
+    /// Checks the note against the input limits and returns it in canonical form.
+    ///
+    /// Line endings, surrounding whitespace, Unicode composition and the case of tags are
+    /// normalized, so that notes which differ only in those respects compare as equal.
     pub fn normalized(self) -> Result<Self> {
         limits::NOTE_BYTES.check(self.text.len())?;
         text::reject_nul(&self.text)?;

@@ -1,4 +1,4 @@
-//! The product's words as types, and the rules about them. Nothing here does I/O.
+//! Defines the product's domain types and the rules that apply to them. Nothing here does I/O.
 
 pub mod access;
 pub mod address;
@@ -38,9 +38,12 @@ pub mod worker;
 pub mod workspace;
 pub mod yaml;
 
-/// Property tests use one seed, so that a failure repeats on every machine.
+/// Returns the configuration for all property tests. Its seed is fixed, so that a failure can be
+/// reproduced on every machine.
 #[cfg(test)]
 pub(crate) fn proptest_config() -> proptest::test_runner::Config {
     use proptest::test_runner::{Config, RngSeed};
-    Config { rng_seed: RngSeed::Fixed(7420), failure_persistence: None, ..Config::default() }
+
+    const SEED: u64 = 7420;
+    Config { rng_seed: RngSeed::Fixed(SEED), failure_persistence: None, ..Config::default() }
 }

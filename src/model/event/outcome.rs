@@ -1,4 +1,4 @@
-//! How a turn ends, and what an agent's words for that mean.
+//! Defines the ways in which a turn can end, and classifies an agent's error messages into them.
 
 use std::fmt;
 
@@ -8,57 +8,60 @@ use serde::{Deserialize, Serialize};
 use super::error_text::ErrorText;
 use crate::error::Error;
 
+/// Lowercase phrases that appear in an error when a conversation is too long for the model.
+const CONTEXT_OVERFLOW_PHRASES: [&str; 5] = [
+    "prompt is too long",
+    "context window",
+    "context length",
+    "context_length",
+    "maximum number of tokens",
+];
+
+/// The way in which a turn ended.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(tag = "status", rename_all = "snake_case")]
 pub enum TurnOutcome {
+    /// The agent finished the turn.
     Completed,
-    Failed {
-        reason: String,
-    },
+    /// The turn ended with an error that no other variant describes.
+    Failed { reason: String },
+    /// The turn was stopped on request.
     Cancelled,
-    /// Whoever ran the turn has gone. It is never run again unasked.
+    /// The process that ran the turn went away. The turn is not retried unless someone asks.
     Interrupted,
-    UsageLimited {
-        reason: String,
-        resets_at: Option<Timestamp>,
-    },
-    NotSignedIn {
-        reason: String,
-    },
+    /// The agent's account reached a usage limit, which ends at `resets_at` if that is known.
+    UsageLimited { reason: String, resets_at: Option<Timestamp> },
+    /// The agent has no valid login.
+    NotSignedIn { reason: String },
 }
 
 impl TurnOutcome {
+    /// Creates a failed outcome with the given reason.
     pub fn failed(reason: impl Into<String>) -> Self {
         Self::Failed { reason: reason.into() }
     }
 
-    /// A failure whose cause we know, and so what to do about it.
+    /// Creates a failed outcome for a known cause. The hint, which says what to do about it, is
+    /// appended to the reason.
     pub fn failed_with_hint(reason: &str, hint: &str) -> Self {
         Self::failed(Error::failed(reason).hint(hint).to_string())
     }
 
+    /// Returns whether this is a failure whose reason already includes a hint.
     pub fn has_hint(&self) -> bool {
         matches!(self, Self::Failed { reason } if reason.contains("\nhint: "))
     }
 
-    /// Whether the model refused the conversation as too long.
+    /// Returns whether the model rejected the conversation because it is too long.
     pub fn is_context_overflow(&self) -> bool {
-        const SIGNS: [&str; 5] = [
-            "prompt is too long",
-            "context window",
-            "context length",
-            "context_length",
-            "maximum number of tokens",
-        ];
-        matches!(
-            self,
-            Self::Failed { reason } if SIGNS.iter().any(
-                |sign| reason.to_lowercase().contains(sign)
-            ),
-        )
+        let Self::Failed { reason } = self else {
+            return false;
+        };
+        let reason = reason.to_lowercase();
+        CONTEXT_OVERFLOW_PHRASES.iter().any(|phrase| reason.contains(phrase))
     }
 
-    /// Sorts an error for which the agent gives only words.
+    /// Classifies an error that the agent reports only as a message, with no error code.
     pub fn classify_error(reason: impl Into<String>) -> Self {
         let reason = reason.into();
         let text = ErrorText::new(&reason);

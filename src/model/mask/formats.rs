@@ -1,13 +1,15 @@
-//! Recognises secrets by their form, for those that no variable of ours holds.
+//! Recognizes secrets by their format, which catches those that no known environment variable
+//! holds.
 //!
-//! A match never holds a space or a character that a shell acts on. So what is hidden in a request
-//! for approval cannot be a command.
+//! A match never contains a space or a character that a shell would interpret. Masking a match in
+//! an approval request therefore cannot hide a command from the user.
 
 use std::ops::Range;
 
 use super::{KEY_RUN, MIN_SECRET_BYTES, is_stock_value, without_escape};
 
-/// Each has a key's prefix, the fewest characters that follow it, and the name to show for it.
+/// The well-known key formats. Each entry has the key's prefix, the minimum number of characters
+/// after the prefix, and the name to show in place of the key. The first entry that matches wins.
 const KEY_FORMATS: [(&str, usize, &str); 29] = [
     ("sk-ant-", 20, "ANTHROPIC_KEY"),
     ("sk-", 20, "API_KEY"),
@@ -39,114 +41,159 @@ const KEY_FORMATS: [(&str, usize, &str); 29] = [
     ("cyb_", 32, "CYBORGY_TOKEN"),
     ("eyJ", 40, "JWT"),
 ];
-const SHORTEST_KEY_BYTES: usize = 20;
+/// The length of the shortest key in [`KEY_FORMATS`], including its prefix.
+const MIN_KEY_BYTES: usize = 20;
 
-/// The scheme's name, whose first letter may have either case.
-const BEARER: &str = "earer ";
+/// The text between a URL's scheme and its authority.
+const SCHEME_SEPARATOR: &str = "://";
+/// The word `Bearer ` without its first letter, so that `bearer ` matches too.
+const BEARER_SUFFIX: &str = "earer ";
 const PEM_BEGIN: &str = "-----BEGIN";
-const PEM_PRIVATE: &str = "PRIVATE KEY";
+/// The text in the label of a PEM block that marks it as a private key.
+const PEM_PRIVATE_KEY_LABEL: &str = "PRIVATE KEY";
 const PEM_END: &str = "-----END";
-const PEM_LINE_BYTES: usize = 20;
-/// No key, and no private key's block, is longer than this.
+/// The minimum length of a run of base64 that is masked inside a private key's PEM block.
+const MIN_PEM_LINE_BYTES: usize = 20;
+/// The assumed maximum length of a key, and of a private key's PEM block.
 const MAX_SECRET_BYTES: usize = 8 << 10;
 
-/// Returns where each secret is in `text`, with the name to show for it. Ranges may overlap.
+/// Returns the range of each secret in `text`, with the name to show for it. Ranges may overlap.
 pub fn find(text: &str) -> Vec<(Range<usize>, &str)> {
-    // Of two equal matches the first gives the name, and a key's own says more than where it stands.
-    let mut found = private_key_lines(text);
-    let long_runs = runs(text, is_key_char).filter(|run| run.len() >= SHORTEST_KEY_BYTES);
-    found.extend(long_runs.filter_map(|run| prefixed_key(text, run)));
-    found.extend(text.match_indices("://").filter_map(|(at, _)| url_password(text, at + 3)));
-    found.extend(text.match_indices(BEARER).filter_map(|(at, _)| bearer(text, at + BEARER.len())));
-    found
+    // If two matches have the same range, the first one's name is shown. Keys come first, because a
+    // name such as `GITHUB_TOKEN` says more than `URL_PASSWORD` or `BEARER_TOKEN`.
+    let mut matches = find_private_key_lines(text);
+    for run in find_runs(text, is_key_char) {
+        if run.len() >= MIN_KEY_BYTES
+            && let Some(key) = match_prefixed_key(text, run)
+        {
+            matches.push(key);
+        }
+    }
+    for (offset, _) in text.match_indices(SCHEME_SEPARATOR) {
+        if let Some(password) = match_url_password(text, offset + SCHEME_SEPARATOR.len()) {
+            matches.push(password);
+        }
+    }
+    for (offset, _) in text.match_indices(BEARER_SUFFIX) {
+        if let Some(token) = match_bearer_token(text, offset + BEARER_SUFFIX.len()) {
+            matches.push(token);
+        }
+    }
+    matches
 }
 
-/// Returns where the end of `text` starts that more text could turn into a secret.
+/// Returns the start of the suffix of `text` that more text could turn into a secret, or the length
+/// of `text` if there is no such suffix.
 pub fn partial_match_start(text: &str) -> usize {
-    let earliest = text.ceil_char_boundary(text.len().saturating_sub(MAX_SECRET_BYTES));
-    let tail = &text[earliest..];
-    if let Some(begin) = tail.rfind(PEM_BEGIN).filter(|begin| !tail[*begin..].contains(PEM_END)) {
-        return earliest + begin;
+    let tail_start = text.ceil_char_boundary(text.len().saturating_sub(MAX_SECRET_BYTES));
+    let tail = &text[tail_start..];
+    if let Some(block_start) = tail.rfind(PEM_BEGIN)
+        && !tail[block_start..].contains(PEM_END)
+    {
+        return tail_start + block_start;
     }
-    let word = &tail[tail.trim_end_matches(|c: char| c.is_ascii_graphic()).len()..];
+
+    let before_last_word = tail.trim_end_matches(|c: char| c.is_ascii_graphic());
+    let last_word = &tail[before_last_word.len()..];
+    let is_bearer_token = before_last_word.ends_with(BEARER_SUFFIX);
+    let is_url = last_word.contains(SCHEME_SEPARATOR);
+    if ends_with_partial_key(last_word) || is_bearer_token || is_url {
+        return text.len() - last_word.len();
+    }
+    text.len()
+}
+
+/// Returns whether `word` ends with what could be the start of a known key or of a PEM block.
+fn ends_with_partial_key(word: &str) -> bool {
     let before_token = word.trim_end_matches(is_key_char);
     let token = without_escape(before_token, &word[before_token.len()..]);
-    let may_be_key = |prefix: &str| prefix.starts_with(token) || token.starts_with(prefix);
-    let is_open =
-        may_be_key(PEM_BEGIN) || KEY_FORMATS.iter().any(|(prefix, ..)| may_be_key(prefix));
-    let is_bearer = tail[..tail.len() - word.len()].ends_with(BEARER);
-    let is_url = word.contains("://");
-    if (is_open && !token.is_empty()) || is_bearer || is_url {
-        text.len() - word.len()
-    } else {
-        text.len()
+    if token.is_empty() {
+        return false;
     }
+    let fits_prefix = |prefix: &str| prefix.starts_with(token) || token.starts_with(prefix);
+    fits_prefix(PEM_BEGIN) || KEY_FORMATS.iter().any(|(prefix, ..)| fits_prefix(prefix))
 }
 
-/// Recognises the token of an `Authorization` header, which begins at `start`.
-fn bearer(text: &str, start: usize) -> Option<(Range<usize>, &str)> {
-    let token = text[start..]
-        .split(|c| !is_key_char(c) && !"+/=".contains(c))
-        .next()?
-        .trim_end_matches('.');
+/// Matches the token of an `Authorization: Bearer` header. The token begins at `start`.
+fn match_bearer_token(text: &str, start: usize) -> Option<(Range<usize>, &str)> {
+    let is_token_char = |c: char| is_key_char(c) || "+/=".contains(c);
+    let token = text[start..].split(|c| !is_token_char(c)).next()?;
+    // A full stop after the token belongs to the sentence.
+    let token = token.trim_end_matches('.');
     let is_secret = token.len() >= KEY_RUN && token.contains(|c: char| c.is_ascii_digit());
     is_secret.then_some((start..start + token.len(), "BEARER_TOKEN"))
 }
 
-/// Recognises the password of a URL whose authority begins at `start`.
-fn url_password(text: &str, start: usize) -> Option<(Range<usize>, &str)> {
+/// Matches the password of a URL whose authority (`user:password@host`) begins at `start`.
+fn match_url_password(text: &str, start: usize) -> Option<(Range<usize>, &str)> {
     let is_authority_char = |c: char| c.is_ascii_alphanumeric() || "_-+=.:@%^!~".contains(c);
     let authority = text[start..].split(|c| !is_authority_char(c)).next()?;
-    let (login, _) = authority.rsplit_once('@')?;
+    let (login, _host) = authority.rsplit_once('@')?;
     let (user, password) = login.split_once(':')?;
-    // A local database's password is often its user's name, which is no secret.
-    let is_secret =
-        password.len() >= MIN_SECRET_BYTES && password != user && !is_stock_value(password);
-    is_secret.then_some((start + user.len() + 1..start + login.len(), "URL_PASSWORD"))
+    // A local database's password is often the same as its user name, which is not a secret.
+    if password.len() < MIN_SECRET_BYTES || password == user || is_stock_value(password) {
+        return None;
+    }
+    let password_start = start + user.len() + 1;
+    Some((password_start..password_start + password.len(), "URL_PASSWORD"))
 }
 
-fn prefixed_key(text: &str, run: Range<usize>) -> Option<(Range<usize>, &str)> {
-    // A diff puts a hyphen before a line, and a sentence puts a full stop after it.
-    let token = without_escape(&text[..run.start], &text[run.clone()]).trim_start_matches('-');
+/// Matches one of the [`KEY_FORMATS`] against `run`, which is a range of key characters in `text`.
+fn match_prefixed_key(text: &str, run: Range<usize>) -> Option<(Range<usize>, &str)> {
+    let token = without_escape(&text[..run.start], &text[run.clone()]);
+    // A diff puts a hyphen before a removed line, and a sentence puts a full stop after a key.
+    let token = token.trim_start_matches('-');
     let start = run.end - token.len();
     let token = token.trim_end_matches('.');
-    let (_, _, name) = KEY_FORMATS.iter().find(|(prefix, length, _)| {
-        token.strip_prefix(prefix).is_some_and(|rest| rest.len() >= *length)
+
+    let (_, _, name) = KEY_FORMATS.iter().find(|(prefix, min_length, _)| {
+        token.strip_prefix(prefix).is_some_and(|rest| rest.len() >= *min_length)
     })?;
-    let is_random = token.split(['-', '_', '.']).any(|part| part.len() >= KEY_RUN);
-    is_random.then_some((start..start + token.len(), *name))
+    let has_long_part = token.split(['-', '_', '.']).any(|part| part.len() >= KEY_RUN);
+    has_long_part.then_some((start..start + token.len(), *name))
 }
 
-/// Finds the lines of base64 in PEM blocks that hold a private key.
-fn private_key_lines(text: &str) -> Vec<(Range<usize>, &'static str)> {
+/// Finds the lines of base64 in the PEM blocks that hold a private key.
+fn find_private_key_lines(text: &str) -> Vec<(Range<usize>, &'static str)> {
     let mut lines = Vec::new();
-    let mut start = 0;
+    let mut block_start = 0;
     for (index, block) in text.split(PEM_BEGIN).enumerate() {
-        let title = block.split('-').next().unwrap_or_default();
-        if index > 0 && title.contains(PEM_PRIVATE) {
+        let label = block.split('-').next().unwrap_or_default();
+        // The piece at index 0 is the text before the first block.
+        if index > 0 && label.contains(PEM_PRIVATE_KEY_LABEL) {
             let body = block.split(PEM_END).next().unwrap_or_default();
             let body = &body[..body.floor_char_boundary(MAX_SECRET_BYTES)];
-            let base64 = runs(body, |c| c.is_ascii_alphanumeric() || "+/=".contains(c));
-            let long = base64.filter(|run| run.len() >= PEM_LINE_BYTES);
-            lines.extend(long.map(|run| (start + run.start..start + run.end, "PRIVATE_KEY")));
+            for run in find_runs(body, is_base64_char) {
+                if run.len() >= MIN_PEM_LINE_BYTES {
+                    lines.push((block_start + run.start..block_start + run.end, "PRIVATE_KEY"));
+                }
+            }
         }
-        start += block.len() + PEM_BEGIN.len();
+        block_start += block.len() + PEM_BEGIN.len();
     }
     lines
 }
 
-/// Returns the longest stretches of `text` whose characters all pass `is_member`, which takes only ASCII.
-fn runs(text: &str, is_member: impl Fn(char) -> bool) -> impl Iterator<Item = Range<usize>> {
+/// Returns the range of each maximal run of characters in `text` that `is_member` accepts.
+///
+/// The text is scanned byte by byte, so `is_member` must accept only ASCII characters.
+fn find_runs(text: &str, is_member: impl Fn(char) -> bool) -> impl Iterator<Item = Range<usize>> {
     let bytes = text.as_bytes();
     let mut end = 0;
     std::iter::from_fn(move || {
-        let start = end + bytes[end..].iter().position(|byte| is_member(char::from(*byte)))?;
+        let gap = bytes[end..].iter().position(|byte| is_member(char::from(*byte)))?;
+        let start = end + gap;
         let length = bytes[start..].iter().take_while(|byte| is_member(char::from(**byte))).count();
         end = start + length;
         Some(start..end)
     })
 }
 
+/// Returns whether `c` can be part of a key in one of the [`KEY_FORMATS`].
 fn is_key_char(c: char) -> bool {
     c.is_ascii_alphanumeric() || matches!(c, '-' | '_' | '.')
+}
+
+fn is_base64_char(c: char) -> bool {
+    c.is_ascii_alphanumeric() || "+/=".contains(c)
 }
