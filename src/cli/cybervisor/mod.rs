@@ -1,4 +1,4 @@
-//! `cybervisor`.
+//! Defines the `cybervisor` command line and dispatches its subcommands.
 
 mod reporter;
 mod run;
@@ -17,11 +17,19 @@ use crate::model::{limits, text, tokenizer};
 use crate::pipeline::{self, tool_hook};
 use crate::sys::fs;
 
-/// In a script with no spaces, a longer text is a sentence and no command.
-const LONGEST_UNSPACED_WORD: usize = 3;
+/// The length of the longest text that counts as one word in a script that is written without
+/// spaces. A longer text is taken to be a sentence rather than a mistyped command.
+const MAX_UNSPACED_WORD_CHARS: usize = 3;
 
-/// Commands of the Python cybervisor that are not here, and what takes their place.
-const ABSENT: [(&[&str], &str); 5] = [
+/// The length of the shortest prefix that counts as an abbreviation of a subcommand.
+const MIN_ABBREVIATION_BYTES: usize = 3;
+
+/// The subcommands that can be suggested in place of a mistyped one.
+const SUBCOMMAND_NAMES: [&str; 5] = ["run", "resume", "init", "use", "validate"];
+
+/// The commands of the Python cybervisor that this program lacks, with advice on what to do
+/// instead.
+const UNSUPPORTED_COMMANDS: [(&[&str], &str); 5] = [
     (
         &["serve", "submit", "attach", "status", "cancel", "logs", "end"],
         "there is no daemon: start a run with `cybervisor \"the task\"`; its logs are in \
@@ -60,6 +68,7 @@ enum Commands {
     Hook { rules: PathBuf },
 }
 
+/// Builds the clap definition of the `cybervisor` command line.
 pub fn command() -> Command {
     CybervisorArgs::augment_args(Command::default())
         .about("Take a task through a pipeline of agents, unattended")
@@ -68,54 +77,74 @@ pub fn command() -> Command {
         .disable_help_subcommand(true)
 }
 
-pub async fn run(args: CybervisorArgs, site: &AppContext, ui: &Ui) -> Result<Exit> {
+/// Runs the chosen subcommand, or starts a pipeline run if there is none.
+pub async fn run(args: CybervisorArgs, app: &AppContext, ui: &Ui) -> Result<Exit> {
     if args.command.is_some() && args.run != run::RunArgs::default() {
         return Err(Error::usage("what comes before the command would have no effect")
             .hint("put options after the command, and a prompt in quotes"));
     }
     match args.command {
         None => {
-            args.run.prompt.as_deref().map_or(Ok(()), refuse_stray_command)?;
-            return run::start(args.run, site, ui).await;
+            if let Some(prompt) = &args.run.prompt {
+                reject_single_word_prompt(prompt)?;
+            }
+            return run::start(args.run, app, ui).await;
         }
-        Some(Commands::Run(args)) => return run::start(args, site, ui).await,
-        Some(Commands::Resume(controls)) => return run::resume(controls, site, ui).await,
-        Some(Commands::Init(args)) => setup::init(args, site, ui)?,
-        Some(Commands::Use(args)) => setup::set_default_agent(args, site, ui)?,
-        Some(Commands::Validate(args)) => validate::run(args, site, ui)?,
-        Some(Commands::Hook { rules }) => {
-            // Claude Code takes a hook's failure for an objection, or shows it to the model.
-            let request =
-                fs::read_limited(io::stdin(), Path::new("stdin"), limits::AGENT_OUTPUT_BYTES);
-            ui.json_line(&tool_hook::handle_request(&rules, &request.unwrap_or_default()))?
-        }
+        Some(Commands::Run(args)) => return run::start(args, app, ui).await,
+        Some(Commands::Resume(options)) => return run::resume(options, app, ui).await,
+        Some(Commands::Init(args)) => setup::init(args, app, ui)?,
+        Some(Commands::Use(args)) => setup::set_default_agent(args, app, ui)?,
+        Some(Commands::Validate(args)) => validate::run(args, app, ui)?,
+        Some(Commands::Hook { rules }) => run_tool_hook(&rules, ui)?,
     }
     Ok(Exit::SUCCESS)
 }
 
-/// Refuses a single word, which is more often meant as a command than as hours of an agent's work.
-fn refuse_stray_command(prompt: &str) -> Result<()> {
+/// Reads an agent's tool request from stdin and prints the hook's response to it.
+fn run_tool_hook(rules_file: &Path, ui: &Ui) -> Result<()> {
+    // An unreadable request is treated as empty. The hook must not fail, because Claude Code would
+    // either take the failure as an objection to the tool call or show it to the model.
+    let request = fs::read_limited(io::stdin(), Path::new("stdin"), limits::AGENT_OUTPUT_BYTES)
+        .unwrap_or_default();
+    ui.json_line(&tool_hook::handle_request(rules_file, &request))
+}
+
+/// Fails if the prompt is a single word. Such a word is more likely to be a mistyped command than
+/// a task that an agent should spend hours on.
+fn reject_single_word_prompt(prompt: &str) -> Result<()> {
     let word = prompt.trim().to_lowercase();
-    let commands = ["run", "resume", "init", "use", "validate"];
-    let shortened =
-        commands.into_iter().find(|command| word.len() >= 3 && command.starts_with(&word));
-    let absent = ABSENT
-        .iter()
-        .find(|(names, _)| text::closest_match(&word, names.iter().copied()).is_some());
-    let step = match (text::closest_match(&word, commands).or(shortened), absent) {
-        // Chinese and Japanese, among others, write a whole sentence with no space.
-        _ if word.is_empty()
-            || word.contains(char::is_whitespace)
-            || (word.contains(tokenizer::is_unspaced_script)
-                && word.chars().count() > LONGEST_UNSPACED_WORD) =>
-        {
-            return Ok(());
-        }
-        (Some(meant), _) => format!("did you mean `cybervisor {meant}`?"),
-        (None, Some((_, instead))) => format!("{instead}."),
-        (None, None) => "run `cybervisor --help`.".to_owned(),
-    };
-    let hint =
-        format!("{step} If it is the task, run `cybervisor run {}`", pipeline::shell_quote(prompt));
+    if !is_single_word(&word) {
+        return Ok(());
+    }
+    let suggestion = suggest_command(&word);
+    let quoted_prompt = pipeline::shell_quote(prompt);
+    let hint = format!("{suggestion} If it is the task, run `cybervisor run {quoted_prompt}`");
     Err(Error::usage(format!("`{}` is not a command", prompt.trim())).hint(hint))
+}
+
+fn is_single_word(text: &str) -> bool {
+    if text.is_empty() || text.contains(char::is_whitespace) {
+        return false;
+    }
+    // Some languages, such as Chinese and Japanese, write a whole sentence without a space.
+    let is_unspaced_sentence = text.contains(tokenizer::is_unspaced_script)
+        && text.chars().count() > MAX_UNSPACED_WORD_CHARS;
+    !is_unspaced_sentence
+}
+
+/// Returns a sentence that tells the user what to run instead of the unknown command `word`.
+fn suggest_command(word: &str) -> String {
+    let misspelled = text::closest_match(word, SUBCOMMAND_NAMES);
+    let abbreviated = SUBCOMMAND_NAMES
+        .into_iter()
+        .find(|name| word.len() >= MIN_ABBREVIATION_BYTES && name.starts_with(word));
+    if let Some(name) = misspelled.or(abbreviated) {
+        return format!("did you mean `cybervisor {name}`?");
+    }
+    for (names, advice) in UNSUPPORTED_COMMANDS {
+        if text::closest_match(word, names.iter().copied()).is_some() {
+            return format!("{advice}.");
+        }
+    }
+    "run `cybervisor --help`.".to_owned()
 }

@@ -1,4 +1,4 @@
-//! A run on stderr, and its closing summary.
+//! Prints the progress of a pipeline run on stderr, followed by a summary.
 
 use std::cell::Cell;
 use std::time::Duration;
@@ -14,51 +14,71 @@ use crate::pipeline::{
     AUDIT_LOG, JournalEntry, JournalStatus, RunOutcome, RunRecord, RunReporter, StageStats,
 };
 
-/// Before each line of an agent's, so that none can pass for ours or for a command to a CI runner.
-const MARGIN: &str = "  | ";
+/// The prefix of each line of an agent's output. It keeps such a line from being mistaken for one
+/// of this program's own messages, or for a command to a CI runner.
+const QUOTE_PREFIX: &str = "  | ";
 
-/// How long the run waits for whoever reads stderr.
-const PATIENCE: Duration = Duration::from_secs(3);
-/// Even with control characters spelled out, this fits what a ready pipe takes.
-const PIECE_BYTES: usize = 600;
+/// How long the run waits for a blocked stderr before it sends output only to the logs.
+const STDERR_TIMEOUT: Duration = Duration::from_secs(3);
 
+/// The most agent output that is written to stderr at once. Even after its control characters are
+/// escaped, a chunk of this size fits into a pipe that is reported as writable.
+const MAX_CHUNK_BYTES: usize = 600;
+
+/// A [`RunReporter`] that prints on stderr, and skips output while stderr is blocked.
 pub struct TerminalReporter<'a> {
     ui: &'a Ui,
+    /// Whether the output of agents and commands is left out.
     is_quiet: bool,
+    /// Whether the quoted output so far ends without a newline.
     is_mid_line: Cell<bool>,
-    is_unread: Cell<bool>,
+    /// Whether stderr was blocked when it was last polled.
+    is_stderr_blocked: Cell<bool>,
 }
 
 impl<'a> TerminalReporter<'a> {
+    /// Creates a reporter. A quiet one leaves out the output of agents and commands.
     pub fn new(ui: &'a Ui, is_quiet: bool) -> Self {
-        Self { ui, is_quiet, is_mid_line: Cell::new(false), is_unread: Cell::new(false) }
+        Self { ui, is_quiet, is_mid_line: Cell::new(false), is_stderr_blocked: Cell::new(false) }
     }
 
+    /// Prints the statistics of each stage and the outcome of the run. If JSON was requested, also
+    /// prints them as JSON on stdout.
     pub fn print_summary(
         &self,
         record: &RunRecord,
-        ending: &RunOutcome,
+        outcome: &RunOutcome,
         format: OutputFormat,
     ) -> Result<()> {
         let total = record.total_stats();
-        let rows = record.stage_stats.iter().chain([&total]).map(row);
-        self.ui.status(format!(
-            "\n{}\n",
-            Ui::format_table(
-                ["STAGE", "AGENT", "RESULT", "ATTEMPTS", "TIME", "TOKENS IN", "OUT", "COST"],
-                rows
-            )
-        ));
+        let header = ["STAGE", "AGENT", "RESULT", "ATTEMPTS", "TIME", "TOKENS IN", "OUT", "COST"];
+        let rows = record.stage_stats.iter().chain([&total]).map(stats_row);
+        let table = Ui::format_table(header, rows);
+        self.ui.status(format!("\n{table}\n"));
+        self.print_outcome(record, outcome);
+
+        let summary = json!({
+            "id": record.id,
+            "ending": outcome.name(),
+            "exit_code": outcome.exit_code(),
+            "error": outcome.error().map(|error| &error.message),
+            "stages": record.stage_stats,
+            "total": total,
+        });
+        self.ui.json_if_requested(format, &summary)
+    }
+
+    fn print_outcome(&self, record: &RunRecord, outcome: &RunOutcome) {
         let was_mocked = record.stage_stats.iter().any(|stage| stage.agent == "mock");
-        match ending {
+        match outcome {
             RunOutcome::Completed if was_mocked => self.ui.status(format!(
                 "The pipeline ran to its end, but the mock does no work. The log is {AUDIT_LOG}."
             )),
             RunOutcome::Completed => {
                 self.ui.status(format!("The pipeline succeeded. The log is {AUDIT_LOG}."))
             }
-            RunOutcome::Paused(next) => self.ui.status(format!(
-                "Stopped before `{next}`, as asked. `cybervisor resume` goes on from there."
+            RunOutcome::Paused(next_stage) => self.ui.status(format!(
+                "Stopped before `{next_stage}`, as asked. `cybervisor resume` goes on from there."
             )),
             RunOutcome::Interrupted => {
                 self.ui.status("Interrupted. `cybervisor resume` goes on from here.")
@@ -67,60 +87,73 @@ impl<'a> TerminalReporter<'a> {
             | RunOutcome::Failed(error)
             | RunOutcome::UsageLimited(error) => self.ui.error(error),
         }
-        let summary = json!({
-            "id": record.id, "ending": ending.name(), "exit_code": ending.exit_code(),
-            "error": ending.error().map(|error| &error.message), "stages": record.stage_stats, "total": total,
-        });
-        self.ui.json_if_requested(format, &summary)
     }
 
-    /// A write that blocks would stop the brakes too, so what nobody reads is left to the logs.
-    fn is_read(&self) -> bool {
-        let is_read = self.ui.is_stderr_writable_within(if self.is_unread.get() {
-            Duration::ZERO
-        } else {
-            PATIENCE
-        });
-        if self.is_unread.replace(!is_read) && is_read {
+    /// Returns whether stderr can be written without blocking.
+    ///
+    /// A blocked write would also keep the run from enforcing its limits, so callers skip their
+    /// output when this returns false. The logs still have that output. Only the first poll of a
+    /// blocked stderr waits, and a notice about the gap is printed once stderr is writable again.
+    fn poll_stderr(&self) -> bool {
+        let was_blocked = self.is_stderr_blocked.get();
+        let timeout = if was_blocked { Duration::ZERO } else { STDERR_TIMEOUT };
+        let is_writable = self.ui.is_stderr_writable_within(timeout);
+        self.is_stderr_blocked.set(!is_writable);
+        if was_blocked && is_writable {
             self.ui.write_stderr(
                 "\n(some output is missing here, as nobody was reading; the logs have it)\n",
             );
             self.is_mid_line.set(false);
         }
-        is_read
+        is_writable
     }
 
+    /// Prints a newline if the quoted output so far ends without one.
     fn end_line(&self) {
-        if self.is_mid_line.take() && self.is_read() {
+        let was_mid_line = self.is_mid_line.replace(false);
+        if was_mid_line && self.poll_stderr() {
             self.ui.write_stderr("\n");
         }
     }
 
-    fn quote(&self, text: &str) {
-        let mut quoted = String::with_capacity(text.len() + MARGIN.len());
+    /// Prints an agent's output with [`QUOTE_PREFIX`] at the start of each line.
+    fn print_quoted(&self, text: &str) {
+        let mut quoted = String::with_capacity(text.len() + QUOTE_PREFIX.len());
         for line in text.split_inclusive('\n') {
-            let margin = if self.is_mid_line.replace(!line.ends_with('\n')) { "" } else { MARGIN };
+            if !self.is_mid_line.get() {
+                quoted.push_str(QUOTE_PREFIX);
+            }
+            self.is_mid_line.set(!line.ends_with('\n'));
             match line.strip_suffix("\r\n") {
-                Some(line) => quoted.extend([margin, line, "\n"]),
-                None => quoted.extend([margin, line]),
+                Some(content) => quoted.extend([content, "\n"]),
+                None => quoted.push_str(line),
             }
         }
-        let mut rest = &*quoted;
-        while !rest.is_empty() && self.is_read() {
-            let (piece, after) = rest.split_at(rest.floor_char_boundary(PIECE_BYTES));
-            self.ui.write_stderr(piece);
-            rest = after;
+        self.write_in_chunks(&quoted);
+    }
+
+    /// Writes `text` to stderr, and drops the remainder as soon as stderr is blocked.
+    fn write_in_chunks(&self, text: &str) {
+        let mut remaining = text;
+        while !remaining.is_empty() && self.poll_stderr() {
+            let chunk_end = remaining.floor_char_boundary(MAX_CHUNK_BYTES);
+            let (chunk, rest) = remaining.split_at(chunk_end);
+            self.ui.write_stderr(chunk);
+            remaining = rest;
         }
     }
 }
 
 impl RunReporter for TerminalReporter<'_> {
-    fn on_entry(&self, JournalEntry { stage, status, message }: &JournalEntry<'_>) {
-        let stage = stage.map(|stage| format!("[{stage}] ")).unwrap_or_default();
-        let line = format!("{stage}{}", message.replace('\n', &format!("\n{MARGIN}")));
+    fn on_entry(&self, entry: &JournalEntry<'_>) {
+        let stage_label = entry.stage.map(|stage| format!("[{stage}] ")).unwrap_or_default();
+        let message = entry.message.replace('\n', &format!("\n{QUOTE_PREFIX}"));
+        let line = format!("{stage_label}{message}");
         self.end_line();
-        match status {
-            _ if !self.is_read() => {}
+        if !self.poll_stderr() {
+            return;
+        }
+        match entry.status {
             JournalStatus::Warning | JournalStatus::MaxIterationsExceeded => self.ui.warn(line),
             JournalStatus::RunStarted
             | JournalStatus::Running
@@ -135,9 +168,14 @@ impl RunReporter for TerminalReporter<'_> {
     }
 
     fn on_event(&self, event: &Event) {
-        let remark = match event {
-            _ if self.is_quiet => return,
-            Event::Text { text } => return self.quote(text),
+        if self.is_quiet {
+            return;
+        }
+        let line = match event {
+            Event::Text { text } => {
+                self.print_quoted(text);
+                return;
+            }
             Event::ToolCall { name, input, .. } => format_tool_call_short(name, input),
             Event::Notice { text } => format!("({text})"),
             Event::Prompt { .. }
@@ -155,20 +193,23 @@ impl RunReporter for TerminalReporter<'_> {
             | Event::TurnEnded { .. } => return,
         };
         self.end_line();
-        self.quote(&format!("{remark}\n"));
+        self.print_quoted(&format!("{line}\n"));
     }
 }
 
-fn row(tally: &StageStats) -> [String; 8] {
-    let count = |count: Option<u64>| count.map_or("-".to_owned(), |count| count.to_string());
+/// Formats one row of the summary table. A figure that is unknown is shown as a dash.
+fn stats_row(stats: &StageStats) -> [String; 8] {
+    let format_tokens =
+        |tokens: Option<u64>| tokens.map_or("-".to_owned(), |count| count.to_string());
+    let elapsed = Duration::try_from_secs_f64(stats.seconds).unwrap_or_default();
     [
-        tally.name.clone(),
-        tally.agent.clone(),
-        tally.result.clone(),
-        tally.attempts.to_string(),
-        duration::describe(Duration::try_from_secs_f64(tally.seconds).unwrap_or_default()),
-        count(tally.usage.input_tokens),
-        count(tally.usage.output_tokens),
-        tally.usage.cost_usd.map_or("-".to_owned(), |cost| format!("${cost:.2}")),
+        stats.name.clone(),
+        stats.agent.clone(),
+        stats.result.clone(),
+        stats.attempts.to_string(),
+        duration::describe(elapsed),
+        format_tokens(stats.usage.input_tokens),
+        format_tokens(stats.usage.output_tokens),
+        stats.usage.cost_usd.map_or("-".to_owned(), |cost| format!("${cost:.2}")),
     ]
 }

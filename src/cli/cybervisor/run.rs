@@ -1,4 +1,4 @@
-//! `cybervisor run` and `cybervisor resume`.
+//! Implements `cybervisor run` and `cybervisor resume`.
 
 use std::io::{self, IsTerminal};
 use std::time::Duration;
@@ -19,6 +19,9 @@ use crate::pipeline::{
     sealed_record,
 };
 use crate::sys::signals;
+
+/// How often to check for a shutdown signal while the summary waits for a blocked stderr.
+const SHUTDOWN_POLL_INTERVAL: Duration = Duration::from_millis(200);
 
 #[derive(Debug, Default, PartialEq, Args)]
 pub struct RunArgs {
@@ -66,113 +69,158 @@ pub struct RunOptions {
 }
 
 impl RunOptions {
-    fn apply(&self, record: &mut RunRecord) {
-        let Self { max_visits, stage_timeout, stall_timeout, .. } = *self;
-        record.limits = Limits { max_visits, stage_timeout, stall_timeout, max_repairs: None }
-            .or(record.limits);
-        record.agent = self.agent.map(|engine| engine.name().to_owned()).or(record.agent.take());
-        record.stop_point = self.boundary().unwrap_or(record.stop_point.clone());
+    /// Copies the options that were given into `record`. The record keeps its other values.
+    fn apply_to(&self, record: &mut RunRecord) {
+        let overrides = Limits {
+            max_visits: self.max_visits,
+            stage_timeout: self.stage_timeout,
+            stall_timeout: self.stall_timeout,
+            max_repairs: None,
+        };
+        record.limits = overrides.or(record.limits);
+        if let Some(engine) = self.agent {
+            record.agent = Some(engine.name().to_owned());
+        }
+        if let Some(stop_point) = self.stop_point() {
+            record.stop_point = stop_point;
+        }
     }
 
-    fn boundary(&self) -> Option<StopPoint> {
-        self.end_before
-            .clone()
-            .map(StopPoint::Before)
-            .or(self.end_after.clone().map(StopPoint::After))
+    /// Returns the stop point that `--end-before` or `--end-after` asks for, if either was given.
+    fn stop_point(&self) -> Option<StopPoint> {
+        if let Some(stage) = &self.end_before {
+            return Some(StopPoint::Before(stage.clone()));
+        }
+        self.end_after.clone().map(StopPoint::After)
     }
 }
 
-pub async fn start(args: RunArgs, site: &AppContext, ui: &Ui) -> Result<Exit> {
-    let (definition, settings) = validate::load_for_run(args.config.as_deref(), site, ui)?;
-    let first = args
-        .start_stage
-        .as_deref()
-        .map_or(Ok(0), |stage| definition.pipeline.stage_index(stage))?;
+/// Starts a new run in the current directory, and returns the exit code for its outcome.
+pub async fn start(args: RunArgs, app: &AppContext, ui: &Ui) -> Result<Exit> {
+    let (definition, settings) = validate::load_for_run(args.config.as_deref(), app, ui)?;
+    let first_stage_index = match &args.start_stage {
+        Some(stage) => definition.pipeline.stage_index(stage)?,
+        None => 0,
+    };
+    let first_stage = definition.pipeline.stages.get(first_stage_index);
     let mut record = RunRecord::new()?;
     record.config_path = args.config;
-    record.progress.next_stage =
-        definition.pipeline.stages.get(first).map(|stage| stage.name.clone());
-    args.options.apply(&mut record);
-    record.stop_point.validate(&definition.pipeline, first)?;
-    let plan = RunPlan::new(site, definition, settings, &record).await?;
+    record.progress.next_stage = first_stage.map(|stage| stage.name.clone());
+    args.options.apply_to(&mut record);
+    record.stop_point.validate(&definition.pipeline, first_stage_index)?;
+    let plan = RunPlan::new(app, definition, settings, &record).await?;
 
-    let needy = plan.stage_that_needs_objective();
-    let typed = match args.prompt {
-        None if needy.is_some() && !io::stdin().is_terminal() => stdin::read_prompt(ui)?,
-        prompt => prompt.unwrap_or_default(),
+    let stage_needing_objective = plan.stage_that_needs_objective();
+    let prompt = match args.prompt {
+        Some(prompt) => prompt,
+        None if stage_needing_objective.is_some() && !io::stdin().is_terminal() => {
+            stdin::read_prompt(ui)?
+        }
+        None => String::new(),
     };
-    limits::PROMPT_BYTES.check(typed.len())?;
-    // A damaged record has no objective to keep. The run then sets it aside.
-    let last = RunDir::read_last_record(site.env.cwd()?)
-        .ok()
-        .flatten()
-        .filter(|_| args.start_stage.is_some());
-    let last_objective = last.as_ref().map(|last| last.objective.clone());
-    record.objective = match last {
-        Some(last) if typed.trim().is_empty() => sealed_record::unseal(last, site)?.objective,
-        _ => typed.trim().to_owned(),
+    limits::PROMPT_BYTES.check(prompt.len())?;
+    let prompt = prompt.trim();
+
+    // With `--start-stage` and no prompt, the run keeps the objective of the previous run. A
+    // damaged record has no objective to keep, so it is ignored here and the run sets it aside.
+    let previous_run = if args.start_stage.is_some() {
+        RunDir::read_last_record(app.env.cwd()?).ok().flatten()
+    } else {
+        None
     };
-    let secrets = plan.app.env.secrets();
-    let is_another_task = |last: &str| {
-        !typed.trim().is_empty() && secrets.masked(last) != secrets.masked(typed.trim())
+    let start_mode = choose_start_mode(first_stage_index, prompt, previous_run.as_ref(), &plan);
+    record.objective = match previous_run {
+        Some(previous) if prompt.is_empty() => sealed_record::unseal(previous, app)?.objective,
+        _ => prompt.to_owned(),
     };
-    let start = match last_objective {
-        _ if first == 0 => StartMode::Fresh,
-        Some(last) if is_another_task(&last) => StartMode::KeepFilesOnly,
-        _ => StartMode::FromArtifacts,
-    };
-    if let Some(stage) = needy.filter(|_| record.objective.is_empty()) {
+    if let Some(stage) = stage_needing_objective
+        && record.objective.is_empty()
+    {
         return Err(Error::usage(format!("there is no task, and the stage `{stage}` needs one"))
             .hint("give it as an argument, in quotes, or on stdin"));
     }
-    supervise(&plan, record, start, &RunDir::lock(site)?, &args.options, ui).await
+
+    let run_dir = RunDir::lock(app)?;
+    run_and_report(&plan, record, start_mode, &run_dir, &args.options, ui).await
 }
 
-pub async fn resume(controls: RunOptions, site: &AppContext, ui: &Ui) -> Result<Exit> {
-    let unfinished = || {
-        let record = RunDir::read_last_record(site.env.cwd()?)?
-            .filter(|record| record.progress.next_stage.is_some());
-        record.ok_or_else(|| {
-            Error::not_found("no run in this folder is waiting to be resumed")
-                .hint("start one with `cybervisor \"the task\"`")
-        })
-    };
-    // Without the lock first, so that a folder with no run gets no files; then as no other run can change it.
-    let bench = unfinished().and_then(|_| RunDir::lock(site))?;
-    let mut record = sealed_record::unseal(unfinished()?, site)?;
-    let (definition, settings) = validate::load_for_run(record.config_path.as_deref(), site, ui)?;
-    let next = definition
-        .pipeline
-        .stage_index(record.progress.next_stage.as_deref().unwrap_or_default())?;
-    controls.boundary().map_or(Ok(()), |boundary| boundary.validate(&definition.pipeline, next))?;
-    controls.apply(&mut record);
-    let plan = RunPlan::new(site, definition, settings, &record).await?;
-    supervise(&plan, record, StartMode::Resumed, &bench, &controls, ui).await
+/// Decides what a new run takes over from the previous one.
+fn choose_start_mode(
+    first_stage_index: usize,
+    prompt: &str,
+    previous_run: Option<&RunRecord>,
+    plan: &RunPlan,
+) -> StartMode {
+    if first_stage_index == 0 {
+        return StartMode::Fresh;
+    }
+    // A stored objective has its secrets masked, so the two texts are compared in masked form.
+    let secrets = plan.app.env.secrets();
+    let is_different_task = previous_run.is_some_and(|previous| {
+        !prompt.is_empty() && secrets.masked(&previous.objective) != secrets.masked(prompt)
+    });
+    if is_different_task { StartMode::KeepFilesOnly } else { StartMode::FromArtifacts }
 }
 
-async fn supervise(
+/// Continues the unfinished run in the current directory, and returns the exit code for its
+/// outcome.
+pub async fn resume(options: RunOptions, app: &AppContext, ui: &Ui) -> Result<Exit> {
+    // Locking creates files, so first make sure that this directory has a run at all. The record
+    // is read again under the lock, when no other run can change it.
+    read_unfinished_run(app)?;
+    let run_dir = RunDir::lock(app)?;
+    let mut record = sealed_record::unseal(read_unfinished_run(app)?, app)?;
+
+    let (definition, settings) = validate::load_for_run(record.config_path.as_deref(), app, ui)?;
+    let next_stage = record.progress.next_stage.as_deref().unwrap_or_default();
+    let next_stage_index = definition.pipeline.stage_index(next_stage)?;
+    if let Some(stop_point) = options.stop_point() {
+        stop_point.validate(&definition.pipeline, next_stage_index)?;
+    }
+    options.apply_to(&mut record);
+    let plan = RunPlan::new(app, definition, settings, &record).await?;
+    run_and_report(&plan, record, StartMode::Resumed, &run_dir, &options, ui).await
+}
+
+/// Returns the record of the last run in the current directory. Fails unless that run has a stage
+/// left to do.
+fn read_unfinished_run(app: &AppContext) -> Result<RunRecord> {
+    match RunDir::read_last_record(app.env.cwd()?)? {
+        Some(record) if record.progress.next_stage.is_some() => Ok(record),
+        _ => Err(Error::not_found("no run in this folder is waiting to be resumed")
+            .hint("start one with `cybervisor \"the task\"`")),
+    }
+}
+
+/// Runs the pipeline until it ends or a shutdown signal arrives, and then prints the summary.
+async fn run_and_report(
     plan: &RunPlan,
     mut record: RunRecord,
-    start: StartMode,
-    bench: &RunDir,
-    controls: &RunOptions,
+    start_mode: StartMode,
+    run_dir: &RunDir,
+    options: &RunOptions,
     ui: &Ui,
 ) -> Result<Exit> {
-    let (interrupt, interrupted) = watch::channel(false);
-    signals::on_shutdown(move || _ = interrupt.send(true))?;
+    let (interrupt_sender, interrupted) = watch::channel(false);
+    signals::on_shutdown(move || {
+        // Sending fails only once the run is over, when there is nothing left to interrupt.
+        let _ = interrupt_sender.send(true);
+    })?;
 
-    let terminal = TerminalReporter::new(ui, controls.quiet);
-    let recording = RecordingReporter::start(plan, &record.objective, &terminal);
-    let ending =
-        pipeline::run(plan, &mut record, start, bench, &recording, interrupted.clone()).await;
-    recording.finish(ending.as_ref()).await;
-    let ending = ending?;
-    // The run has tidied up, so now we can wait for a slow reader, unless we are asked to go.
-    while !ui.is_stderr_writable_within(Duration::from_millis(200)) {
+    let terminal = TerminalReporter::new(ui, options.quiet);
+    let recorder = RecordingReporter::start(plan, &record.objective, &terminal);
+    let result =
+        pipeline::run(plan, &mut record, start_mode, run_dir, &recorder, interrupted.clone()).await;
+    recorder.finish(result.as_ref()).await;
+    let outcome = result?;
+
+    // The run has cleaned up, so it is safe to wait for a slow reader of stderr. A shutdown signal
+    // ends the wait and skips the summary.
+    while !ui.is_stderr_writable_within(SHUTDOWN_POLL_INTERVAL) {
         if *interrupted.borrow() {
-            return Ok(Exit::Code(ending.exit_code()));
+            return Ok(Exit::Code(outcome.exit_code()));
         }
     }
-    terminal.print_summary(&record, &ending, controls.format)?;
-    Ok(Exit::Code(ending.exit_code()))
+    terminal.print_summary(&record, &outcome, options.format)?;
+    Ok(Exit::Code(outcome.exit_code()))
 }

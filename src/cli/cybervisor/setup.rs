@@ -1,4 +1,4 @@
-//! `cybervisor init` and `cybervisor use`.
+//! Implements `cybervisor init` and `cybervisor use`.
 
 use clap::Args;
 use serde_json::json;
@@ -27,43 +27,48 @@ pub struct UseArgs {
     agent: Engine,
 }
 
-pub fn init(args: InitArgs, site: &AppContext, ui: &Ui) -> Result<()> {
-    let project = site.env.cwd()?;
-    let scaffold = args.template.unwrap_or_else(|| Scaffold::detect(project));
-    let files = scaffold.write(project)?;
-    let listed: Vec<_> =
+/// Writes a starter pipeline into the current directory, and lists the files that were created or
+/// already existed.
+pub fn init(args: InitArgs, app: &AppContext, ui: &Ui) -> Result<()> {
+    let project_dir = app.env.cwd()?;
+    let scaffold = args.template.unwrap_or_else(|| Scaffold::detect(project_dir));
+    let files = scaffold.write(project_dir)?;
+
+    let report: Vec<_> =
         files.iter().map(|(path, is_new)| json!({"name": path, "created": is_new})).collect();
-    ui.show(args.format, &listed, |_| {
-        files.iter().try_for_each(|(path, is_new)| {
-            ui.line(format!("{} {}", if *is_new { "created" } else { "kept   " }, path.display()))
-        })
+    ui.show(args.format, &report, |_| {
+        for (path, is_new) in &files {
+            let action = if *is_new { "created" } else { "kept   " };
+            ui.line(format!("{action} {}", path.display()))?;
+        }
+        Ok(())
     })?;
-    let kind = if scaffold == Scaffold::Speckit { "Spec Kit" } else { "standalone" };
+
+    let template_name = if scaffold == Scaffold::Speckit { "Spec Kit" } else { "standalone" };
     ui.status(format!(
-        "This is the {kind} pipeline. Try it with `cybervisor --agent mock \"the task\"`, then \
-         leave out `--agent mock`."
+        "This is the {template_name} pipeline. Try it with `cybervisor --agent mock \"the task\"`, \
+         then leave out `--agent mock`."
     ));
     Ok(())
 }
 
-pub fn set_default_agent(
-    UseArgs { agent: engine }: UseArgs,
-    site: &AppContext,
-    ui: &Ui,
-) -> Result<()> {
-    let (file, outranking) = pipeline::set_default_agent(&site.env, engine)?;
+/// Saves the default agent in the user's config. Warns if the project's config overrides that
+/// choice, or if the agent is not installed.
+pub fn set_default_agent(args: UseArgs, app: &AppContext, ui: &Ui) -> Result<()> {
+    let engine = args.agent;
+    let (user_config, project_override) = pipeline::set_default_agent(&app.env, engine)?;
     ui.status(format!(
         "Stages now run on {} by default, as {} says.",
         engine.name(),
-        file.display()
+        user_config.display()
     ));
-    if let Some(file) = outranking {
-        ui.warn(format!("in this folder, {} decides instead", file.display()));
+    if let Some(project_config) = project_override {
+        ui.warn(format!("in this folder, {} decides instead", project_config.display()));
     }
     if let Engine::Agent(agent) = engine
-        && let Err(missing) = agent.find_executable(&site.env)
+        && let Err(error) = agent.find_executable(&app.env)
     {
-        ui.warn(missing);
+        ui.warn(error);
     }
     Ok(())
 }

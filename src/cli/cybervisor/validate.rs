@@ -1,4 +1,4 @@
-//! `cybervisor validate`, and the same check before a run.
+//! Implements `cybervisor validate`, and the similar check that comes before each run.
 
 use clap::Args;
 
@@ -20,71 +20,93 @@ pub struct ValidateArgs {
     format: OutputFormat,
 }
 
-pub fn run(args: ValidateArgs, site: &AppContext, ui: &Ui) -> Result<()> {
-    let definition = LoadedPipeline::load(site.env.cwd()?, args.config.as_deref())?;
-    let problems =
-        [definition.diagnostics.clone(), PipelineSettings::load(&site.env)?.diagnostics].concat();
-    ui.json_if_requested(args.format, &problems)?;
-    report(&problems, Severity::Suspect, ui)?;
+/// Prints the diagnostics for the pipeline and the settings. Fails if any of them is
+/// [`Severity::Suspect`] or worse.
+pub fn run(args: ValidateArgs, app: &AppContext, ui: &Ui) -> Result<()> {
+    let definition = LoadedPipeline::load(app.env.cwd()?, args.config.as_deref())?;
+    let settings = PipelineSettings::load(&app.env)?;
+    let diagnostics = all_diagnostics(&definition, &settings);
+    ui.json_if_requested(args.format, &diagnostics)?;
+    report_diagnostics(&diagnostics, Severity::Suspect, ui)?;
 
-    let stages = &definition.pipeline.stages;
-    for (stage, guidance) in stages
-        .iter()
-        .zip(&definition.guidance)
-        .filter(|(_, guidance)| args.show_guidance && !guidance.is_empty())
-    {
-        ui.line(format!("==> {}\n{guidance}", stage.name))?;
+    if args.show_guidance {
+        print_guidance(&definition, ui)?;
     }
-    match (&definition.file, definition.pipeline.uses_default_stages) {
-        (Some(file), false) => {
-            ui.status(format!("{file} is valid: {}.", text::plural(stages.len(), "stage")))
-        }
-        _ => ui.status(default_stages(&definition)),
+    if let Some(file) = &definition.file
+        && !definition.pipeline.uses_default_stages
+    {
+        let stage_count = text::plural(definition.pipeline.stages.len(), "stage");
+        ui.status(format!("{file} is valid: {stage_count}."));
+    } else {
+        ui.status(default_stages_notice(&definition));
     }
     Ok(())
 }
 
-/// Reads all that a run is made from, and refuses it if it cannot work.
+/// Loads the pipeline and the settings for a run, and prints their diagnostics. Fails only if one
+/// of them is [`Severity::Fatal`].
 pub fn load_for_run(
-    config: Option<&str>,
-    site: &AppContext,
+    config_path: Option<&str>,
+    app: &AppContext,
     ui: &Ui,
 ) -> Result<(LoadedPipeline, PipelineSettings)> {
-    let (definition, settings) =
-        (LoadedPipeline::load(site.env.cwd()?, config)?, PipelineSettings::load(&site.env)?);
-    report(
-        &[definition.diagnostics.clone(), settings.diagnostics.clone()].concat(),
-        Severity::Fatal,
-        ui,
-    )?;
+    let definition = LoadedPipeline::load(app.env.cwd()?, config_path)?;
+    let settings = PipelineSettings::load(&app.env)?;
+    report_diagnostics(&all_diagnostics(&definition, &settings), Severity::Fatal, ui)?;
     if definition.pipeline.uses_default_stages {
-        ui.status(default_stages(&definition));
+        ui.status(default_stages_notice(&definition));
     }
     Ok((definition, settings))
 }
 
-fn default_stages(definition: &LoadedPipeline) -> String {
-    let reason = definition
-        .file
-        .as_ref()
-        .map_or("There is no cybervisor.yaml".to_owned(), |file| format!("{file} names no stages"));
+fn all_diagnostics(definition: &LoadedPipeline, settings: &PipelineSettings) -> Vec<Diagnostic> {
+    definition.diagnostics.iter().chain(&settings.diagnostics).cloned().collect()
+}
+
+/// Prints what the agent of each stage is told about the stage's contract.
+fn print_guidance(definition: &LoadedPipeline, ui: &Ui) -> Result<()> {
+    for (stage, guidance) in definition.pipeline.stages.iter().zip(&definition.guidance) {
+        if !guidance.is_empty() {
+            ui.line(format!("==> {}\n{guidance}", stage.name))?;
+        }
+    }
+    Ok(())
+}
+
+/// Returns a message that lists the default stages and says why they are used.
+fn default_stages_notice(definition: &LoadedPipeline) -> String {
+    let reason = match &definition.file {
+        Some(file) => format!("{file} names no stages"),
+        None => "There is no cybervisor.yaml".to_owned(),
+    };
     let names: Vec<_> = definition.pipeline.stages.iter().map(|stage| &*stage.name).collect();
     format!("{reason}, so the default stages are used: {}.", names.join(", "))
 }
 
-/// Shows every problem, and fails if any is as severe as `failing`.
-fn report(problems: &[Diagnostic], failing: Severity, ui: &Ui) -> Result<()> {
-    for Diagnostic { file, line, severity, message, hint, excerpt } in problems {
-        let excerpt =
-            excerpt.as_ref().map(|excerpt| format!("\n{line:>5} | {excerpt}")).unwrap_or_default();
-        let problem = Error {
-            hint: hint.clone(),
-            ..Error::invalid(format!("{file}:{line}: {message}{excerpt}"))
+/// Prints every diagnostic, and fails if any is at least as severe as `error_threshold`. The less
+/// severe ones are printed as warnings.
+fn report_diagnostics(
+    diagnostics: &[Diagnostic],
+    error_threshold: Severity,
+    ui: &Ui,
+) -> Result<()> {
+    let mut error_count = 0;
+    for Diagnostic { file, line, severity, message, hint, excerpt } in diagnostics {
+        let source_line = match excerpt {
+            Some(excerpt) => format!("\n{line:>5} | {excerpt}"),
+            None => String::new(),
         };
-        if *severity >= failing { ui.error(&problem) } else { ui.warn(problem) }
+        let mut error = Error::invalid(format!("{file}:{line}: {message}{source_line}"));
+        error.hint = hint.clone();
+        if *severity >= error_threshold {
+            ui.error(&error);
+            error_count += 1;
+        } else {
+            ui.warn(error);
+        }
     }
-    match problems.iter().filter(|problem| problem.severity >= failing).count() {
-        0 => Ok(()),
-        count => Err(Error::invalid(format!("found {}", text::plural(count, "mistake")))),
+    if error_count > 0 {
+        return Err(Error::invalid(format!("found {}", text::plural(error_count, "mistake"))));
     }
+    Ok(())
 }

@@ -1,4 +1,4 @@
-//! `cybo PROMPT`, and the interactive mode.
+//! Implements chatting with a cybo, either for a single prompt or interactively.
 
 use std::io::{self, IsTerminal};
 use std::path::{Path, PathBuf};
@@ -48,105 +48,136 @@ pub struct ChatArgs {
 }
 
 impl ChatArgs {
-    /// An `@slug` is parsed as the first word of the prompt.
+    /// Removes a leading `@slug` from the prompt and returns the slug. It is there because clap
+    /// parses it as the first word of the prompt.
     pub fn take_slug(&mut self) -> Result<Option<Name>> {
-        let Some(slug) = self.words.first().and_then(|word| word.strip_prefix('@')).map(str::parse)
-        else {
+        let Some(slug) = self.words.first().and_then(|word| word.strip_prefix('@')) else {
             return Ok(None);
         };
+        let parsed = slug.parse();
         self.words.remove(0);
-        slug.map(Some)
+        parsed.map(Some)
     }
 
-    /// `None` asks for the interactive mode.
-    fn prompt(&self, ui: &Ui) -> Result<Option<String>> {
-        let words = self.words.join(" ").replace(LITERAL_MARKER, "");
-        if io::stdin().is_terminal() && self.words.is_empty() {
+    /// Builds the prompt from the arguments and from piped stdin. Returns `None` if there are no
+    /// words and stdin is a terminal, which means that the chat is interactive.
+    fn read_prompt(&self, ui: &Ui) -> Result<Option<String>> {
+        let is_terminal = io::stdin().is_terminal();
+        if is_terminal && self.words.is_empty() {
             return Ok(None);
         }
-        let piped = if io::stdin().is_terminal() { String::new() } else { stdin::read_prompt(ui)? };
-        match (words.trim().is_empty(), piped.trim().is_empty()) {
-            (true, true) => Err(Error::usage("there is no prompt")
-                .hint("give one as an argument or on stdin, or run `cybo` on a terminal")),
-            (false, true) => Ok(Some(words)),
-            (true, false) => Ok(Some(piped)),
-            (false, false) => {
-                Ok(Some(format!("{words}\n\n<stdin>\n{}\n</stdin>", piped.trim_end())))
-            }
+        let typed = self.words.join(" ").replace(LITERAL_MARKER, "");
+        let piped = if is_terminal { String::new() } else { stdin::read_prompt(ui)? };
+        let has_typed_text = !typed.trim().is_empty();
+        let has_piped_text = !piped.trim().is_empty();
+
+        let prompt = if has_typed_text && has_piped_text {
+            format!("{typed}\n\n<stdin>\n{}\n</stdin>", piped.trim_end())
+        } else if has_typed_text {
+            typed
+        } else if has_piped_text {
+            piped
+        } else {
+            return Err(Error::usage("there is no prompt")
+                .hint("give one as an argument or on stdin, or run `cybo` on a terminal"));
+        };
+        Ok(Some(prompt))
+    }
+
+    /// Returns the id and the cost so far, in US dollars, of the conversation that `--session` or
+    /// `--continue` asks for. Returns `None` if neither option was given.
+    fn conversation_to_resume(&self, file: &LastConversationFile) -> Result<Option<(String, f64)>> {
+        if let Some(id) = &self.session {
+            // The cost is known only for the last conversation.
+            let spent_usd = match file.read() {
+                Ok((last_id, spent_usd)) if last_id == *id => spent_usd,
+                _ => 0.0,
+            };
+            return Ok(Some((id.clone(), spent_usd)));
         }
+        if self.continues {
+            return Ok(Some(file.read()?));
+        }
+        Ok(None)
     }
 }
 
-pub async fn run(args: ChatArgs, choice: &CyboSelection<'_>, ui: &Ui) -> Result<Exit> {
-    let (site, cybo) = (choice.site, choice.load_cybo()?);
-    let engine = choice.resolve_engine(Some(&cybo))?;
-    let folder = site.env.cwd()?.to_owned();
-    let last = LastConversation::of(site, &cybo, engine, &folder);
-    let resumed = match &args.session {
-        Some(id) => last.read().ok().filter(|(last, _)| last == id).or(Some((id.clone(), 0.0))),
-        None => args.continues.then(|| last.read()).transpose()?,
+/// Sends one prompt to the selected cybo, or chats with it interactively if there is no prompt.
+pub async fn run(args: ChatArgs, selection: &CyboSelection<'_>, ui: &Ui) -> Result<Exit> {
+    let app = selection.site;
+    let cybo_folder = selection.load_cybo()?;
+    let engine = selection.resolve_engine(Some(&cybo_folder))?;
+    let working_dir = app.env.cwd()?.to_owned();
+    let last_conversation = LastConversationFile::new(app, &cybo_folder, engine, &working_dir);
+    let (resume_id, spent_usd) = args.conversation_to_resume(&last_conversation)?.unzip();
+    let model = match &args.model {
+        Some(model) => engine.parse_model(model),
+        None => cybo_model_or_default(&cybo_folder.cybo, engine, ui),
     };
-    let (resume, spent_usd) = resumed.unzip();
     let options = DriverOptions {
-        resume_id: resume,
+        resume_id,
         spent_usd: spent_usd.unwrap_or(0.0),
         ephemeral: args.no_session,
-        model: args.model.as_ref().map_or_else(
-            || cybo_model_or_default(&cybo.cybo, engine, ui),
-            |model| engine.parse_model(model),
-        ),
+        model,
         thinking: args.thinking,
         approval: args.approve,
-        working_dir: folder,
+        working_dir,
         ..DriverOptions::default()
     };
-    let prompt = args.prompt(ui)?;
+    let prompt = args.read_prompt(ui)?;
 
     let mut chat = Chat {
-        choice,
-        cybo: &cybo,
+        selection,
+        cybo_folder: &cybo_folder,
         engine,
         options,
-        last,
+        last_conversation,
         console: Console::open(ui, args.format)?,
         conversation: None,
-        id: None,
+        conversation_id: None,
     };
-    let exit = match prompt {
-        Some(prompt) => chat.once(prompt).await,
-        None => chat.interactively(ui).await,
+    let result = match prompt {
+        Some(prompt) => chat.run_single_prompt(prompt).await,
+        None => chat.run_interactive(ui).await,
     };
     if let Some(conversation) = chat.conversation {
         conversation.close().await;
     }
-    exit
+    result
 }
 
+/// The state of a chat with one cybo.
 struct Chat<'a> {
-    choice: &'a CyboSelection<'a>,
-    cybo: &'a CyboFolder,
+    selection: &'a CyboSelection<'a>,
+    cybo_folder: &'a CyboFolder,
     engine: Engine,
+    /// The options for starting the agent. They are updated after each turn, so that a restarted
+    /// agent continues the same conversation.
     options: DriverOptions,
-    last: LastConversation,
+    last_conversation: LastConversationFile,
     console: Console<'a>,
+    /// The conversation with the agent, once it has been started.
     conversation: Option<Conversation>,
-    /// The running conversation's id, which an agent may give only once.
-    id: Option<String>,
+    /// The id of the current conversation. It is kept here because an agent may report it only
+    /// once.
+    conversation_id: Option<String>,
 }
 
 impl Chat<'_> {
-    async fn once(&mut self, prompt: String) -> Result<Exit> {
-        let report = self.turn(prompt).await?;
-        match self.console.received_signal {
-            Some(_) => Ok(Exit::INTERRUPTED),
-            None => self.judge(report).map(|()| Exit::SUCCESS),
+    async fn run_single_prompt(&mut self, prompt: String) -> Result<Exit> {
+        let report = self.run_turn(prompt).await?;
+        if self.console.received_signal.is_some() {
+            return Ok(Exit::INTERRUPTED);
         }
+        self.check_outcome(report)?;
+        Ok(Exit::SUCCESS)
     }
 
-    /// The exit code is that of the last turn.
-    async fn interactively(&mut self, ui: &Ui) -> Result<Exit> {
-        self.conversation = Some(self.start().await?);
-        let name = &self.cybo.cybo.name;
+    /// Reads and runs prompts until the user leaves. Returns the exit code of the last turn, unless
+    /// a signal ends the chat.
+    async fn run_interactive(&mut self, ui: &Ui) -> Result<Exit> {
+        self.conversation = Some(self.start_conversation().await?);
+        let name = &self.cybo_folder.cybo.name;
         ui.status(format!(
             "{name}, on {}. /clear starts afresh, Ctrl-C stops an answer, and /exit leaves.",
             self.engine.name()
@@ -156,52 +187,70 @@ impl Chat<'_> {
             match line.trim() {
                 "" => {}
                 "/exit" | "/quit" => return Ok(exit),
-                "/clear" => {
-                    (self.conversation, self.options.resume_id, self.options.spent_usd) =
-                        (None, None, 0.0)
-                }
+                "/clear" => self.clear_conversation(),
                 _ => {
-                    let report = self.turn(line).await?;
-                    if self.console.received_signal.take() == Some(SIGTERM) {
+                    let report = self.run_turn(line).await?;
+                    // Ctrl-C cancels only the turn, whereas SIGTERM ends the chat.
+                    let signal = self.console.received_signal.take();
+                    if signal == Some(SIGTERM) {
                         return Ok(Exit::INTERRUPTED);
                     }
-                    let verdict = self.judge(report).inspect_err(|error| ui.error(error));
-                    exit = Exit::Code(verdict.map_or_else(|error| error.exit_code(), |()| 0));
+                    exit = match self.check_outcome(report) {
+                        Ok(()) => Exit::SUCCESS,
+                        Err(error) => {
+                            ui.error(&error);
+                            Exit::Code(error.exit_code())
+                        }
+                    };
                 }
             }
         }
-        Ok(if self.console.received_signal.is_some() { Exit::INTERRUPTED } else { exit })
+        if self.console.received_signal.is_some() {
+            return Ok(Exit::INTERRUPTED);
+        }
+        Ok(exit)
     }
 
-    async fn start(&self) -> Result<Conversation> {
-        let started = launch::start_conversation(
-            self.choice.site,
-            self.engine,
-            self.cybo.cybo.prompt(),
-            &self.options,
-        )
-        .await;
-        started.map_err(|error| self.choice.suggest_installed_agent(error))
+    /// Drops the current conversation, so that the next turn starts a new one.
+    fn clear_conversation(&mut self) {
+        self.conversation = None;
+        self.options.resume_id = None;
+        self.options.spent_usd = 0.0;
     }
 
-    /// An agent that has gone is started again, on the same conversation.
-    async fn turn(&mut self, prompt: String) -> Result<TurnReport> {
+    async fn start_conversation(&self) -> Result<Conversation> {
+        let app = self.selection.site;
+        launch::start_conversation(app, self.engine, self.cybo_folder.cybo.prompt(), &self.options)
+            .await
+            .map_err(|error| self.selection.suggest_installed_agent(error))
+    }
+
+    /// Runs one turn, and saves the conversation's id and cost for `--continue`. If the agent has
+    /// exited, it is first restarted on the same conversation.
+    async fn run_turn(&mut self, prompt: String) -> Result<TurnReport> {
         let conversation = match self.conversation.take().filter(Conversation::is_open) {
             Some(conversation) => conversation,
-            None => self.start().await?,
+            None => self.start_conversation().await?,
         };
-        let report = self.console.run_turn(self.conversation.insert(conversation), prompt).await?;
+        let conversation = self.conversation.insert(conversation);
+        let report = self.console.run_turn(conversation, prompt).await?;
+
         self.options.spent_usd += report.cost_usd;
-        self.id = report.conversation_id.clone().or(self.id.take());
-        if let Some(id) = self.id.as_ref().filter(|_| report.has_output && !self.options.ephemeral)
-        {
-            self.last.write(id, self.options.spent_usd)?;
+        if let Some(id) = &report.conversation_id {
+            self.conversation_id = Some(id.clone());
+        }
+        let is_resumable = report.has_output && !self.options.ephemeral;
+        if is_resumable && let Some(id) = &self.conversation_id {
+            self.last_conversation.write(id, self.options.spent_usd)?;
             self.options.resume_id = Some(id.clone());
         }
         Ok(report)
     }
 
-    fn judge(&self, TurnReport { outcome, was_denied, .. }: TurnReport) -> Result<()> {
+    /// Fails unless the turn completed. Where the user can do something about the failure, the
+    /// error has a hint that says what.
+    fn check_outcome(&self, report: TurnReport) -> Result<()> {
+        let TurnReport { outcome, was_denied, .. } = report;
         let engine = self.engine.name();
         let error = Error::failed(format!("{engine} {outcome}"));
         match outcome {
@@ -224,28 +273,35 @@ impl Chat<'_> {
     }
 }
 
-/// The id of a cybo's last conversation, and its cost so far, which Claude Code counts on from.
-/// Agents look for a conversation only in the folder where it began.
-struct LastConversation(PathBuf);
+/// The file that holds the id of a cybo's last conversation and that conversation's cost so far.
+///
+/// The cost is saved because Claude Code continues counting from it when a conversation is resumed.
+/// Each combination of cybo, engine and working directory has its own file, because agents look for
+/// a conversation only in the directory where it began.
+struct LastConversationFile {
+    path: PathBuf,
+}
 
-impl LastConversation {
-    fn of(site: &AppContext, cybo: &CyboFolder, engine: Engine, folder: &Path) -> Self {
-        let key = [cybo.path.as_os_str(), engine.name().as_ref(), folder.as_os_str()]
-            .map(|part| part.as_encoded_bytes());
-        Self(site.dirs.data.join("cybo").join(text::short_digest(key)))
+impl LastConversationFile {
+    fn new(app: &AppContext, cybo_folder: &CyboFolder, engine: Engine, working_dir: &Path) -> Self {
+        let key = [cybo_folder.path.as_os_str(), engine.name().as_ref(), working_dir.as_os_str()];
+        let file_name = text::short_digest(key.map(|part| part.as_encoded_bytes()));
+        Self { path: app.dirs.data.join("cybo").join(file_name) }
     }
 
+    /// Returns the conversation's id and its cost in US dollars.
     fn read(&self) -> Result<(String, f64)> {
-        let step = "leave out `--continue`";
-        let record = fs::read_state_file(&self.0, step)?.ok_or_else(|| {
-            Error::not_found("this cybo has had no conversation in this folder, on this engine")
-                .hint(step)
-        })?;
-        serde_json::from_str(&record).map_err(|_| fs::corrupt_file_error(&self.0, step))
+        let hint = "leave out `--continue`";
+        let Some(json) = fs::read_state_file(&self.path, hint)? else {
+            let message = "this cybo has had no conversation in this folder, on this engine";
+            return Err(Error::not_found(message).hint(hint));
+        };
+        serde_json::from_str(&json).map_err(|_| fs::corrupt_file_error(&self.path, hint))
     }
 
     fn write(&self, id: &str, spent_usd: f64) -> Result<()> {
-        fs::create_private_dir(&self.0.with_file_name(""))?;
-        fs::write_atomic(&self.0, &serde_json::to_vec(&(id, spent_usd))?)
+        let parent_dir = self.path.with_file_name("");
+        fs::create_private_dir(&parent_dir)?;
+        fs::write_atomic(&self.path, &serde_json::to_vec(&(id, spent_usd))?)
     }
 }

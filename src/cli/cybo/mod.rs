@@ -1,4 +1,4 @@
-//! `cybo`.
+//! Defines the `cybo` command line and dispatches its subcommands.
 
 mod chat;
 mod doctor;
@@ -12,14 +12,18 @@ use clap::{Args, Command, Subcommand};
 
 use super::ui::OutputFormat;
 use super::{Exit, Ui, engine_parser};
-use crate::agent::{Agent, Engine};
+use crate::agent::{ALL_AGENTS, Engine};
 use crate::backend::AppContext;
 use crate::cybo::{CyboFolder, CyboRegistry};
 use crate::error::{Error, ErrorKind, Result};
 use crate::model::name::Name;
 
-/// Put before a word of the prompt that would pass for an option or a slug. No argument holds it.
+/// The character that is put before a prompt argument that would otherwise be parsed as an option
+/// or a slug. A real argument cannot contain NUL, so the marker can safely be removed afterwards.
 const LITERAL_MARKER: char = '\0';
+
+/// The options that take free text. Their values may start with `@` without being a slug.
+const FREE_TEXT_OPTIONS: [&str; 3] = ["--name", "--role", "--description"];
 
 #[derive(Debug, Args)]
 pub struct CyboArgs {
@@ -54,6 +58,7 @@ enum Commands {
     Model(model::ModelArgs),
 }
 
+/// Builds the clap definition of the `cybo` command line.
 pub fn command() -> Command {
     CyboArgs::augment_args(Command::default())
         .about("Run a reusable personality: a cybo.json and a soul.md")
@@ -61,84 +66,119 @@ pub fn command() -> Command {
         .disable_help_subcommand(true)
 }
 
-/// Their values may start with `@`.
-const TEXT_OPTIONS: [&str; 3] = ["--name", "--role", "--description"];
-
-/// Spells `@slug` as an option where there is a command, and marks the words that only look like one or the other.
+/// Rewrites the arguments before clap parses them.
+///
+/// If there is a subcommand, `@slug` becomes `--agent=slug`. If there is none, prompt text that
+/// only looks like an option or a slug is prefixed with [`LITERAL_MARKER`].
 pub fn preprocess_args(args: &mut [OsString]) {
-    let word = |index: usize| args.get(index).and_then(|arg| arg.to_str()).unwrap_or_default();
-    let has_command = Commands::has_subcommand(word(usize::from(word(1).starts_with('@')) + 1));
-    let (mut is_literal, mut follows_option) = (false, false);
+    if has_subcommand(args) {
+        rewrite_slugs_as_options(args);
+    } else {
+        mark_literal_args(args);
+    }
+}
+
+/// Returns whether the first argument, not counting a leading `@slug`, names a subcommand.
+fn has_subcommand(args: &[OsString]) -> bool {
+    let arg_at = |index: usize| args.get(index).and_then(|arg| arg.to_str()).unwrap_or_default();
+    let subcommand_index = if arg_at(1).starts_with('@') { 2 } else { 1 };
+    Commands::has_subcommand(arg_at(subcommand_index))
+}
+
+/// Replaces each `@slug` with `--agent=slug`, unless it is the value of a free-text option.
+fn rewrite_slugs_as_options(args: &mut [OsString]) {
+    let mut next_is_free_text = false;
     for arg in args.iter_mut().skip(1) {
-        let Some(word) = arg.to_str() else { continue };
-        let is_value = std::mem::replace(&mut follows_option, TEXT_OPTIONS.contains(&word));
-        let is_sentence =
-            word.split('=').next().is_some_and(|start| start.contains(char::is_whitespace));
-        if !has_command && (is_literal || (is_sentence && word.starts_with(['-', '@']))) {
-            *arg = format!("{LITERAL_MARKER}{word}").into();
-        } else if let Some(slug) = word.strip_prefix('@').filter(|_| has_command && !is_value) {
+        let Some(text) = arg.to_str() else { continue };
+        let is_free_text = next_is_free_text;
+        next_is_free_text = FREE_TEXT_OPTIONS.contains(&text);
+        if !is_free_text && let Some(slug) = text.strip_prefix('@') {
             *arg = format!("--agent={slug}").into();
-        } else {
-            is_literal |= word == "--";
         }
     }
 }
 
-pub async fn run(mut args: CyboArgs, site: &AppContext, ui: &Ui) -> Result<Exit> {
-    let slug = args.chat.take_slug()?;
-    let choice = CyboSelection { site, slug: args.agent.or(slug), engine: args.engine };
+/// Puts [`LITERAL_MARKER`] before each argument that follows `--`, and before each sentence that
+/// starts with `-` or `@`.
+fn mark_literal_args(args: &mut [OsString]) {
+    let mut is_after_separator = false;
+    for arg in args.iter_mut().skip(1) {
+        let Some(text) = arg.to_str() else { continue };
+        // Whitespace after an `=` does not count, because it may be in the value of a real option.
+        let before_equals = text.split('=').next().unwrap_or_default();
+        let is_sentence = before_equals.contains(char::is_whitespace);
+        if is_after_separator || (is_sentence && text.starts_with(['-', '@'])) {
+            *arg = format!("{LITERAL_MARKER}{text}").into();
+        } else if text == "--" {
+            is_after_separator = true;
+        }
+    }
+}
+
+/// Runs the chosen subcommand, or chats with the cybo if there is none.
+pub async fn run(mut args: CyboArgs, app: &AppContext, ui: &Ui) -> Result<Exit> {
+    let slug_in_prompt = args.chat.take_slug()?;
+    let slug = args.agent.or(slug_in_prompt);
+    let selection = CyboSelection { site: app, slug, engine: args.engine };
     if args.command.is_some() && args.chat != chat::ChatArgs::default() {
         return Err(Error::usage("an option before the command would have no effect")
             .hint("put it after the command"));
     }
     match args.command {
-        None => return chat::run(args.chat, &choice, ui).await,
-        Some(Commands::Link(_) | Commands::Init(_)) if choice.slug.is_some() => {
+        None => return chat::run(args.chat, &selection, ui).await,
+        Some(Commands::Link(_) | Commands::Init(_)) if selection.slug.is_some() => {
             return Err(Error::usage("this acts on a folder, and not on a linked cybo")
                 .hint("run it in the folder, with no slug"));
         }
-        Some(Commands::Init(args)) => init::run(args, &choice, ui)?,
-        Some(Commands::Link(format)) => registry::link(format, site, ui)?,
+        Some(Commands::Init(args)) => init::run(args, &selection, ui)?,
+        Some(Commands::Link(format)) => registry::link(format, app, ui)?,
         Some(Commands::Unlink { slug }) => {
-            registry::unlink(slug.or(choice.slug.map(|slug| slug.to_string())), site, ui)?
+            let selected_slug = selection.slug.map(|slug| slug.to_string());
+            registry::unlink(slug.or(selected_slug), app, ui)?;
         }
-        Some(Commands::List(format)) => registry::list(format, site, ui)?,
-        Some(Commands::Doctor(format)) => doctor::run(format, &choice, ui)?,
-        Some(Commands::Model(args)) => model::run(args, &choice, ui)?,
+        Some(Commands::List(format)) => registry::list(format, app, ui)?,
+        Some(Commands::Doctor(format)) => doctor::run(format, &selection, ui)?,
+        Some(Commands::Model(args)) => model::run(args, &selection, ui)?,
     }
     Ok(Exit::SUCCESS)
 }
 
-/// Which cybo and engine the command line asks for.
+/// The cybo and the engine that the command line selects.
 struct CyboSelection<'a> {
     site: &'a AppContext,
+    /// The slug from `--agent` or `@slug`, if one was given.
     slug: Option<Name>,
+    /// The engine from `--engine`, if one was given.
     engine: Option<Engine>,
 }
 
 impl CyboSelection<'_> {
+    /// Loads the cybo with the selected slug. Without a slug, loads the nearest cybo in the current
+    /// directory or above it, or else the default cybo.
     fn load_cybo(&self) -> Result<CyboFolder> {
         CyboRegistry::resolve(&self.site.env, self.slug.as_ref())
     }
 
-    fn resolve_engine(&self, cybo: Option<&CyboFolder>) -> Result<Engine> {
-        self.engine.map_or_else(|| Engine::for_cybo(cybo.map(|folder| &folder.cybo)), Ok)
+    /// Returns the engine from `--engine`, or else the cybo's own, or else the default engine.
+    fn resolve_engine(&self, cybo_folder: Option<&CyboFolder>) -> Result<Engine> {
+        match self.engine {
+            Some(engine) => Ok(engine),
+            None => Engine::for_cybo(cybo_folder.map(|folder| &folder.cybo)),
+        }
     }
 
-    /// Offers the installed agents beside the command that installs the missing one.
+    /// Extends the hint of an error about a missing agent, which says how to install that agent,
+    /// with the option of using an installed one. Returns any other error unchanged.
     fn suggest_installed_agent(&self, error: Error) -> Error {
         if error.kind != ErrorKind::AgentMissing {
             return error;
         }
-        let is_installed = |agent: &&Agent| agent.find_executable(&self.site.env).is_ok();
-        let other = crate::agent::ALL_AGENTS
-            .into_iter()
-            .find(is_installed)
-            .map_or("AGENT", |agent| agent.name);
-        let hint = format!(
-            "{}, or run the cybo on another agent with `--engine {other}`",
-            error.hint.as_deref().unwrap_or_default()
-        );
+        let installed_agent =
+            ALL_AGENTS.into_iter().find(|agent| agent.find_executable(&self.site.env).is_ok());
+        let name = installed_agent.map_or("AGENT", |agent| agent.name);
+        let install_hint = error.hint.as_deref().unwrap_or_default();
+        let hint =
+            format!("{install_hint}, or run the cybo on another agent with `--engine {name}`");
         error.hint(hint)
     }
 }

@@ -1,4 +1,4 @@
-//! `cybo model`.
+//! Implements `cybo model`, which shows, lists and changes a cybo's model.
 
 use clap::{Args, Subcommand};
 
@@ -29,67 +29,79 @@ enum Command {
     },
 }
 
-pub fn run(args: ModelArgs, choice: &CyboSelection<'_>, ui: &Ui) -> Result<()> {
+/// Runs the chosen subcommand, or prints the cybo's current model if there is none.
+pub fn run(args: ModelArgs, selection: &CyboSelection<'_>, ui: &Ui) -> Result<()> {
     match args.command {
         None => {
-            ui.show(args.format, &choice.load_cybo()?.cybo.model, |model| ui.line(model.label()))
+            let cybo = selection.load_cybo()?.cybo;
+            ui.show(args.format, &cybo.model, |model| ui.line(model.label()))
         }
-        Some(Command::List(format)) => {
-            // This is also how people pick a model before they have a cybo.
-            let cybo = if choice.slug.is_some() {
-                Some(choice.load_cybo()?)
-            } else {
-                choice.load_cybo().ok()
-            };
-            let models = list_models(choice, choice.resolve_engine(cybo.as_ref())?)?;
-            ui.show(format, &models, |models| {
-                ui.table(
-                    ["MODEL", "NAME"],
-                    models.iter().map(|model| [model.id.clone(), model.display_name.clone()]),
-                    "It offers no models.",
-                )
-            })
-        }
-        Some(Command::Set { model }) => {
-            let cybo = choice.load_cybo()?;
-            cybo.set_model(&model)?;
-            let (name, label) = (&cybo.cybo.name, model.label());
-            ui.status(match model.model {
-                Some(_) => format!("{name} now uses {label}."),
-                None => format!(
-                    "{name} now uses provider {label}, and no particular model. For a model, give \
-                     PROVIDER/MODEL."
-                ),
-            });
-            Ok(())
-        }
+        Some(Command::List(format)) => print_available_models(format, selection, ui),
+        Some(Command::Set { model }) => set_model(&model, selection, ui),
     }
 }
 
-/// The engine's models, each as `model set` takes it.
-pub fn list_models(choice: &CyboSelection<'_>, engine: Engine) -> Result<Vec<Model>> {
+fn print_available_models(
+    format: OutputFormat,
+    selection: &CyboSelection<'_>,
+    ui: &Ui,
+) -> Result<()> {
+    // People also use this list to pick a model before they have a cybo, so the cybo has to load
+    // only if it was named.
+    let cybo_folder = if selection.slug.is_some() {
+        Some(selection.load_cybo()?)
+    } else {
+        selection.load_cybo().ok()
+    };
+    let engine = selection.resolve_engine(cybo_folder.as_ref())?;
+    let models = list_models(selection, engine)?;
+    ui.show(format, &models, |models| {
+        let rows = models.iter().map(|model| [model.id.clone(), model.display_name.clone()]);
+        ui.table(["MODEL", "NAME"], rows, "It offers no models.")
+    })
+}
+
+fn set_model(model_choice: &ModelChoice, selection: &CyboSelection<'_>, ui: &Ui) -> Result<()> {
+    let cybo_folder = selection.load_cybo()?;
+    cybo_folder.set_model(model_choice)?;
+
+    let name = &cybo_folder.cybo.name;
+    let label = model_choice.label();
+    if model_choice.model.is_some() {
+        ui.status(format!("{name} now uses {label}."));
+    } else {
+        ui.status(format!(
+            "{name} now uses provider {label}, and no particular model. For a model, give \
+             PROVIDER/MODEL."
+        ));
+    }
+    Ok(())
+}
+
+/// Returns the models that the engine offers, with ids in the form that `cybo model set` accepts.
+pub fn list_models(selection: &CyboSelection<'_>, engine: Engine) -> Result<Vec<Model>> {
     let Engine::Agent(agent) = engine else { return Ok(Vec::new()) };
-    agent
-        .find_executable(&choice.site.env)
-        .map_err(|error| choice.suggest_installed_agent(error))?;
-    let catalog = Prober::new(&choice.site.env, &choice.site.dirs).fetch_models(agent, &[]);
+    let app = selection.site;
+    agent.find_executable(&app.env).map_err(|error| selection.suggest_installed_agent(error))?;
+
+    let catalog = Prober::new(&app.env, &app.dirs).fetch_models(agent, &[]);
     if !matches!(catalog.status, ModelCatalogStatus::Ok | ModelCatalogStatus::Fallback) {
-        return Err(Error::failed(format!(
-            "{} gave no models ({})",
-            agent.display_name,
-            catalog.reason.unwrap_or_default()
-        ))
-        .hint(format!("run `{}` to sign in, or set its API key", agent.name)));
+        let reason = catalog.reason.unwrap_or_default();
+        return Err(Error::failed(format!("{} gave no models ({reason})", agent.display_name))
+            .hint(format!("run `{}` to sign in, or set its API key", agent.name)));
     }
-    let prefix =
-        agent.driver.providers.first().map(|provider| format!("{provider}/")).unwrap_or_default();
-    Ok(catalog
-        .models
-        .into_iter()
-        .map(|model| Model { id: format!("{prefix}{}", model.id), ..model })
-        .collect())
+
+    // An agent with a fixed set of providers lists ids without a provider, so one is added.
+    let mut models = catalog.models;
+    if let Some(provider) = agent.driver.providers.first() {
+        for model in &mut models {
+            model.id = format!("{provider}/{}", model.id);
+        }
+    }
+    Ok(models)
 }
 
+/// Parses an argument of the form `PROVIDER` or `PROVIDER/MODEL`.
 pub fn parse_model_choice(text: &str) -> Result<ModelChoice> {
     ModelChoice::parse(text).ok_or_else(|| {
         Error::invalid(format!("`{text}` is not PROVIDER or PROVIDER/MODEL"))

@@ -1,4 +1,6 @@
-//! `cybo link`, `unlink` and `list`.
+//! Implements `cybo link`, `cybo unlink` and `cybo list`, which manage the registry of cybos.
+
+use std::path::Path;
 
 use serde_json::json;
 
@@ -7,82 +9,95 @@ use crate::cli::ui::{OutputFormat, Ui};
 use crate::cybo::{CyboFolder, CyboRegistry};
 use crate::error::{Error, Result};
 
-pub fn link(format: OutputFormat, site: &AppContext, ui: &Ui) -> Result<()> {
-    let cybo = nearest(site)?;
-    let was_new = CyboRegistry::from_env(&site.env)?.link(&cybo)?;
-    let slug = &cybo.cybo.slug;
-    ui.status(format!(
-        "{} {}. Use it anywhere as `cybo @{slug}`.",
-        if was_new { "Linked" } else { "Already linked:" },
-        cybo.path.display()
-    ));
-    ui.json_if_requested(
-        format,
-        &json!({"slug": slug, "name": cybo.cybo.name, "path": cybo.path.to_string_lossy()}),
-    )
+/// Adds the nearest cybo to the registry, so that its slug finds it from any directory.
+pub fn link(format: OutputFormat, app: &AppContext, ui: &Ui) -> Result<()> {
+    let folder = load_nearest_cybo(app)?;
+    let is_new = CyboRegistry::from_env(&app.env)?.link(&folder)?;
+
+    let slug = &folder.cybo.slug;
+    let action = if is_new { "Linked" } else { "Already linked:" };
+    ui.status(format!("{action} {}. Use it anywhere as `cybo @{slug}`.", folder.path.display()));
+    let report = json!({
+        "slug": slug,
+        "name": folder.cybo.name,
+        "path": folder.path.to_string_lossy(),
+    });
+    ui.json_if_requested(format, &report)
 }
 
-pub fn unlink(slug: Option<String>, site: &AppContext, ui: &Ui) -> Result<()> {
-    let registry = CyboRegistry::from_env(&site.env)?;
+/// Removes the cybo with this slug from the registry, or the nearest cybo if there is no slug.
+pub fn unlink(slug: Option<String>, app: &AppContext, ui: &Ui) -> Result<()> {
+    let registry = CyboRegistry::from_env(&app.env)?;
     let slug = match slug {
         Some(slug) => slug,
-        None => {
-            // By folder, as its slug may have changed, or may name another cybo.
-            let here = CyboFolder::find_nearest(site.env.cwd()?)
-                .and_then(|folder| folder.canonicalize().ok());
-            let linked =
-                registry.entries().into_iter().find(|entry| Some(&entry.path) == here.as_ref());
-            linked
-                .ok_or_else(|| {
-                    Error::not_found("no linked cybo is here").hint("name one from `cybo list`")
-                })?
-                .slug
-        }
+        None => linked_slug_of_nearest_cybo(&registry, app)?,
     };
     registry.unlink(&slug)?;
     ui.status(format!("Unlinked {slug}. Its files stay where they are."));
     Ok(())
 }
 
-pub fn list(format: OutputFormat, site: &AppContext, ui: &Ui) -> Result<()> {
-    let entries = CyboRegistry::from_env(&site.env)?.entries();
-    let described = entries.iter().map(|entry| {
+/// Returns the slug under which the nearest cybo is linked.
+///
+/// The entry is looked up by its directory. The slug in the manifest may have changed since the
+/// cybo was linked, or may belong to another linked cybo.
+fn linked_slug_of_nearest_cybo(registry: &CyboRegistry, app: &AppContext) -> Result<String> {
+    let cybo_dir = CyboFolder::find_nearest(app.env.cwd()?).and_then(|dir| dir.canonicalize().ok());
+    for entry in registry.entries() {
+        if cybo_dir.as_ref() == Some(&entry.path) {
+            return Ok(entry.slug);
+        }
+    }
+    Err(Error::not_found("no linked cybo is here").hint("name one from `cybo list`"))
+}
+
+/// Prints the linked cybos, including those that cannot be loaded.
+pub fn list(format: OutputFormat, app: &AppContext, ui: &Ui) -> Result<()> {
+    let entries = CyboRegistry::from_env(&app.env)?.entries();
+    let mut report = Vec::new();
+    for entry in &entries {
         let folder = entry.cybo.as_ref().ok();
-        json!({
+        report.push(json!({
             "slug": entry.slug,
             "name": folder.map(|folder| &folder.cybo.name),
             "model": folder.map(|folder| folder.cybo.model.label()),
             "path": entry.path.to_string_lossy(),
             "is_default": folder.is_some_and(|folder| folder.is_default),
             "error": entry.cybo.as_ref().err().map(|error| &error.message),
-        })
-    });
-    ui.show(format, &described.collect::<Vec<_>>(), |_| {
-        let rows = entries.iter().map(|entry| match &entry.cybo {
-            Ok(folder) => {
-                let mark = if folder.is_default { " (default)" } else { "" };
-                [
-                    entry.slug.clone(),
-                    format!("{}{mark}", folder.cybo.name),
-                    folder.cybo.model.label(),
-                    entry.path.display().to_string(),
-                ]
-            }
-            Err(error) => {
-                [entry.slug.clone(), "(broken)".to_owned(), "-".to_owned(), error.message.clone()]
-            }
-        });
+        }));
+    }
+    ui.show(format, &report, |_| {
         ui.table(
             ["SLUG", "NAME", "MODEL", "PATH"],
-            rows,
+            entries.iter().map(|entry| table_row(&entry.slug, &entry.path, &entry.cybo)),
             "No cybo is linked. Run `cybo link` in the folder of one.",
         )
     })
 }
 
-fn nearest(site: &AppContext) -> Result<CyboFolder> {
-    let missing = || {
-        Error::not_found("there is no cybo.json here or above").hint("run `cybo init` to make one")
+/// Formats one row of the table. A cybo that cannot be loaded shows its error in place of its path.
+fn table_row(slug: &str, path: &Path, load_result: &Result<CyboFolder>) -> [String; 4] {
+    match load_result {
+        Ok(folder) => {
+            let suffix = if folder.is_default { " (default)" } else { "" };
+            [
+                slug.to_owned(),
+                format!("{}{suffix}", folder.cybo.name),
+                folder.cybo.model.label(),
+                path.display().to_string(),
+            ]
+        }
+        Err(error) => {
+            [slug.to_owned(), "(broken)".to_owned(), "-".to_owned(), error.message.clone()]
+        }
+    }
+}
+
+/// Loads the cybo in the current directory, or in the closest parent directory that has one.
+fn load_nearest_cybo(app: &AppContext) -> Result<CyboFolder> {
+    let Some(dir) = CyboFolder::find_nearest(app.env.cwd()?) else {
+        return Err(Error::not_found("there is no cybo.json here or above")
+            .hint("run `cybo init` to make one"));
     };
-    CyboFolder::load(CyboFolder::find_nearest(site.env.cwd()?).ok_or_else(missing)?)
+    CyboFolder::load(dir)
 }

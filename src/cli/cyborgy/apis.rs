@@ -1,6 +1,7 @@
-//! `cyborgy apis`.
+//! Implements `cyborgy apis`, which registers, searches and calls the HTTP APIs that agents use.
 
 use std::io::{self, IsTerminal};
+use std::ops::Range;
 
 use clap::{Args, Subcommand};
 use serde_json::json;
@@ -14,9 +15,18 @@ use crate::error::{Error, Result};
 use crate::model::limits;
 use crate::model::name::Name;
 use crate::model::text;
-use crate::ops::apis::{CallApi, ListApiCalls, ListApis, RemoveApi, SearchApis, SetApiKey};
+use crate::ops::apis::{
+    Api, CallApi, ListApiCalls, ListApis, OperationMatch, RemoveApi, SearchApis, SetApiKey,
+};
 
-const SKIPPED_SHOWN: usize = 20;
+/// The largest number of skipped operations that get a warning of their own when an API is added.
+const MAX_SKIPPED_WARNINGS: usize = 20;
+
+/// The length at which the input names of an operation are truncated in search results.
+const MAX_INPUT_NAMES_CHARS: usize = 40;
+
+/// The HTTP status codes for which a call counts as successful.
+const SUCCESS_STATUSES: Range<u16> = 200..300;
 
 #[derive(Debug, Subcommand)]
 #[command(defer = true)]
@@ -96,169 +106,221 @@ pub struct AddArgs {
     format: OutputFormat,
 }
 
-pub async fn run(command: Command, site: &AppContext, ui: &Ui) -> Result<()> {
+/// Runs a subcommand of `cyborgy apis`.
+pub async fn run(command: Command, app: &AppContext, ui: &Ui) -> Result<()> {
     match command {
-        Command::Add(args) => add(args, site, ui).await,
-        Command::SetKey { name, allow_http } => {
-            let set = SetApiKey {
-                name: name.clone(),
-                secret: read_credential(ui)?,
-                allows_http: allow_http,
-            };
-            let address = site.call(set).await?;
-            ui.status(format!("Changed the credential of {name}, which goes to {address}"));
+        Command::Add(args) => add(args, app, ui).await,
+        Command::SetKey { name, allow_http } => set_key(name, allow_http, app, ui).await,
+        Command::List(format) => list(format, app, ui).await,
+        Command::Search { query, limit, format } => search(&query, limit, format, app, ui).await,
+        Command::Call { api, operation, inputs, format } => {
+            call(api, operation, inputs, format, app, ui).await
+        }
+        Command::Log { limit, format } => print_call_log(limit, format, app, ui).await,
+        Command::Remove { name } => {
+            app.call(RemoveApi { name: name.clone() }).await?;
+            ui.status(format!("Removed {name}."));
             Ok(())
         }
-        Command::List(format) => ui.show(format, &site.call(ListApis).await?, |apis| {
-            let rows = apis.iter().map(|api| {
-                [
-                    api.name.clone(),
-                    api.operations.to_string(),
-                    api.allows.label().to_owned(),
-                    comma_separated(&api.roles),
-                    api.base_url.clone(),
-                ]
-            });
-            ui.table(
-                ["NAME", "OPERATIONS", "YOU MAY", "GRANTED TO", "ADDRESS"],
-                rows,
-                "No APIs. Add one with `cyborgy apis add NAME --spec FILE`.",
-            )
-        }),
-        Command::Search { query, limit, format } => ui.show(
-            format,
-            &site.call(SearchApis { query: query.join(" "), limit }).await?,
-            |found| {
-                let rows = found.iter().map(|found| {
-                    let inputs = comma_separated(
-                        found.inputs["properties"]
-                            .as_object()
-                            .into_iter()
-                            .flat_map(|inputs| inputs.keys()),
-                    );
-                    [
-                        found.api.clone(),
-                        found.operation.clone(),
-                        found.method.clone(),
-                        text::truncate(&inputs, 40).into_owned(),
-                        found.summary.clone(),
-                    ]
-                });
-                ui.table(
-                    ["API", "OPERATION", "METHOD", "INPUTS", "SUMMARY"],
-                    rows,
-                    "Nothing that you may call matches. `cyborgy apis list` shows what you may.",
-                )
-            },
-        ),
-        Command::Call { api, operation, inputs, format } => {
-            let inputs = if inputs.as_deref() == Some("-") {
-                stdin::read_text(ui, limits::API_INPUT_BYTES)?
-            } else {
-                inputs.unwrap_or("{}".to_owned())
-            };
-            let inputs = serde_json::from_str(&inputs).map_err(|error| {
-                Error::usage(format!("the inputs are no JSON object: {error}"))
-                    .hint("write them as in '{\"id\": 7}'")
-            })?;
-            let answer =
-                site.call(CallApi { api, operation, inputs, is_unapproved: false }).await?;
-            ui.show(format, &answer, |answer| ui.line(answer.text()))?;
-            if answer.is_cut {
-                ui.warn("the answer is longer, and was cut");
-            }
-            let redirect =
-                answer.location.map(|target| format!(", for {target}")).unwrap_or_default();
-            (200..300).contains(&answer.status).then_some(()).ok_or_else(|| {
-                Error::failed(format!("the API answered {}{redirect}", answer.status))
-            })
-        }
-        Command::Log { limit, format } => {
-            ui.show(format, &site.call(ListApiCalls { limit }).await?, |calls| {
-                let rows = calls.iter().map(|call| {
-                    let (time, what) = (
-                        call.called_at.strftime("%F %T").to_string(),
-                        format!("{} {}", call.api, call.operation),
-                    );
-                    [
-                        time,
-                        call.user.clone(),
-                        comma_separated(&call.agent),
-                        comma_separated(&call.role),
-                        call.result.clone(),
-                        what,
-                    ]
-                });
-                ui.table(
-                    ["TIME (UTC)", "USER", "AGENT", "ROLE", "RESULT", "CALL"],
-                    rows,
-                    "No calls yet.",
-                )
-            })
-        }
-        Command::Remove { name } => site
-            .call(RemoveApi { name: name.clone() })
-            .await
-            .map(|()| ui.status(format!("Removed {name}."))),
     }
 }
 
-fn read_credential(ui: &Ui) -> Result<String> {
-    if io::stdin().is_terminal() {
-        return Err(Error::usage("a terminal would show the credential")
-            .hint("pipe it in, with `printenv API_KEY |` before the command"));
-    }
-    Ok(stdin::read_text(ui, limits::CREDENTIAL_BYTES)?.trim().to_owned())
-}
-
-async fn add(args: AddArgs, site: &AppContext, ui: &Ui) -> Result<()> {
+/// Registers an API from its OpenAPI document. With `--force`, replaces an API of the same name.
+async fn add(args: AddArgs, app: &AppContext, ui: &Ui) -> Result<()> {
     let AddArgs { name, spec, base_url, header, secret_stdin, force, allow_http, format } = args;
     if header.is_some() && !secret_stdin && !force {
         return Err(Error::usage("`--header` names the header of a credential, and none is given")
             .hint("pipe it in, with `--secret-stdin`"));
     }
-    let secret = secret_stdin.then(|| read_credential(ui)).transpose()?;
-    // A document's own address may be another host, which must not get the credential unasked.
-    let mut stored = if force { site.call(ListApis).await? } else { Vec::new() };
-    let stored = stored.extract_if(.., |api| api.name == name.as_str()).next();
-    let base_url = base_url.or(stored.as_ref().map(|api| api.base_url.clone()));
-    let header = header.or(stored.and_then(|api| api.header)).filter(|header| !header.is_empty());
-    let credential = match (&header, secret_stdin) {
-        (_, false) if force => "It keeps any credential that it had.".to_owned(),
-        (_, false) => "It has no credential. `--secret-stdin` takes one.".to_owned(),
-        (Some(header), true) => format!("Its credential goes as the header {header}."),
-        (None, true) => {
-            "Its credential goes as a bearer token. `--header` names another way.".to_owned()
-        }
-    };
+    let secret = if secret_stdin { Some(read_credential(ui)?) } else { None };
+
+    // A replaced API keeps its stored address. The address in the new document may be that of
+    // another host, which must not receive the credential unless the user asks for it.
+    let replaced_api = if force { find_api(&name, app).await? } else { None };
+    let stored_base_url = replaced_api.as_ref().map(|api| api.base_url.clone());
+    let stored_header = replaced_api.and_then(|api| api.header);
+    // An empty header name selects the default, which is a bearer token.
+    let auth_header = header.or(stored_header).filter(|header| !header.is_empty());
+    let credential_notice = describe_credential(auth_header.as_deref(), secret_stdin, force);
+
     let registration = ApiRegistration {
         name: name.clone(),
-        base_url,
-        auth_header: header,
+        base_url: base_url.or(stored_base_url),
+        auth_header,
         secret,
         force,
         allows_http: allow_http,
     };
-    let (add, skipped) = if spec.contains("://") {
-        registration.load_url(&spec).await
+    let (add_api, skipped) = if spec.contains("://") {
+        registration.load_url(&spec).await?
     } else {
-        registration.load_file(&site.env.cwd()?.join(spec))
-    }?;
-    let (count, base) = (add.operations.len(), add.base_url.clone());
-    site.call(add).await?;
+        registration.load_file(&app.env.cwd()?.join(spec))?
+    };
+    let operation_count = add_api.operations.len();
+    let base_url = add_api.base_url.clone();
+    app.call(add_api).await?;
 
-    skipped.iter().take(SKIPPED_SHOWN).for_each(|cause| ui.warn(format!("left out {cause}")));
-    if skipped.len() > SKIPPED_SHOWN {
-        ui.warn(format!("and {} more, which `--json` lists", skipped.len() - SKIPPED_SHOWN));
-    }
-    ui.status(format!("Added {name}: {} at {base}", text::plural(count, "operation")));
-    ui.status(credential);
+    warn_about_skipped_operations(&skipped, ui);
+    let operations = text::plural(operation_count, "operation");
+    ui.status(format!("Added {name}: {operations} at {base_url}"));
+    ui.status(credential_notice);
     ui.status(format!(
         "Agents with no role may read it. Grant all of it with `cyborgy roles edit ROLE --api \
          {name}`."
     ));
-    ui.json_if_requested(
-        format,
-        &json!({"name": name, "base_url": base, "operations": count, "skipped": skipped}),
-    )
+    let report = json!({
+        "name": name,
+        "base_url": base_url,
+        "operations": operation_count,
+        "skipped": skipped,
+    });
+    ui.json_if_requested(format, &report)
+}
+
+async fn find_api(name: &Name, app: &AppContext) -> Result<Option<Api>> {
+    let apis = app.call(ListApis).await?;
+    Ok(apis.into_iter().find(|api| api.name == name.as_str()))
+}
+
+/// Returns a message that says whether an added API has a credential, and how a new one is sent.
+fn describe_credential(auth_header: Option<&str>, has_new_secret: bool, force: bool) -> String {
+    if !has_new_secret && force {
+        return "It keeps any credential that it had.".to_owned();
+    }
+    if !has_new_secret {
+        return "It has no credential. `--secret-stdin` takes one.".to_owned();
+    }
+    match auth_header {
+        Some(header) => format!("Its credential goes as the header {header}."),
+        None => "Its credential goes as a bearer token. `--header` names another way.".to_owned(),
+    }
+}
+
+/// Warns about the operations in the document that were left out because they cannot be called.
+fn warn_about_skipped_operations(skipped: &[String], ui: &Ui) {
+    for description in skipped.iter().take(MAX_SKIPPED_WARNINGS) {
+        ui.warn(format!("left out {description}"));
+    }
+    if skipped.len() > MAX_SKIPPED_WARNINGS {
+        let remaining = skipped.len() - MAX_SKIPPED_WARNINGS;
+        ui.warn(format!("and {remaining} more, which `--json` lists"));
+    }
+}
+
+/// Replaces the credential of an API with the one on stdin.
+async fn set_key(name: Name, allows_http: bool, app: &AppContext, ui: &Ui) -> Result<()> {
+    let secret = read_credential(ui)?;
+    let base_url = app.call(SetApiKey { name: name.clone(), secret, allows_http }).await?;
+    ui.status(format!("Changed the credential of {name}, which goes to {base_url}"));
+    Ok(())
+}
+
+/// Reads a credential from stdin. Fails if stdin is a terminal, which would echo the credential.
+fn read_credential(ui: &Ui) -> Result<String> {
+    if io::stdin().is_terminal() {
+        return Err(Error::usage("a terminal would show the credential")
+            .hint("pipe it in, with `printenv API_KEY |` before the command"));
+    }
+    let credential = stdin::read_text(ui, limits::CREDENTIAL_BYTES)?;
+    Ok(credential.trim().to_owned())
+}
+
+async fn list(format: OutputFormat, app: &AppContext, ui: &Ui) -> Result<()> {
+    let apis = app.call(ListApis).await?;
+    ui.show(format, &apis, |apis| {
+        let rows = apis.iter().map(|api| {
+            [
+                api.name.clone(),
+                api.operations.to_string(),
+                api.allows.label().to_owned(),
+                comma_separated(&api.roles),
+                api.base_url.clone(),
+            ]
+        });
+        ui.table(
+            ["NAME", "OPERATIONS", "YOU MAY", "GRANTED TO", "ADDRESS"],
+            rows,
+            "No APIs. Add one with `cyborgy apis add NAME --spec FILE`.",
+        )
+    })
+}
+
+async fn search(
+    query_words: &[String],
+    limit: u32,
+    format: OutputFormat,
+    app: &AppContext,
+    ui: &Ui,
+) -> Result<()> {
+    let operations = app.call(SearchApis { query: query_words.join(" "), limit }).await?;
+    ui.show(format, &operations, |operations| {
+        ui.table(
+            ["API", "OPERATION", "METHOD", "INPUTS", "SUMMARY"],
+            operations.iter().map(search_result_row),
+            "Nothing that you may call matches. `cyborgy apis list` shows what you may.",
+        )
+    })
+}
+
+fn search_result_row(result: &OperationMatch) -> [String; 5] {
+    let input_names = match result.inputs["properties"].as_object() {
+        Some(properties) => comma_separated(properties.keys()),
+        None => String::new(),
+    };
+    [
+        result.api.clone(),
+        result.operation.clone(),
+        result.method.clone(),
+        text::truncate(&input_names, MAX_INPUT_NAMES_CHARS).into_owned(),
+        result.summary.clone(),
+    ]
+}
+
+/// Calls an operation and prints the response. Fails unless the response has a 2xx status.
+async fn call(
+    api: Name,
+    operation: String,
+    inputs: Option<String>,
+    format: OutputFormat,
+    app: &AppContext,
+    ui: &Ui,
+) -> Result<()> {
+    let inputs_json = if inputs.as_deref() == Some("-") {
+        stdin::read_text(ui, limits::API_INPUT_BYTES)?
+    } else {
+        inputs.unwrap_or("{}".to_owned())
+    };
+    let inputs = serde_json::from_str(&inputs_json).map_err(|error| {
+        Error::usage(format!("the inputs are no JSON object: {error}"))
+            .hint("write them as in '{\"id\": 7}'")
+    })?;
+
+    let response = app.call(CallApi { api, operation, inputs, is_unapproved: false }).await?;
+    ui.show(format, &response, |response| ui.line(response.text()))?;
+    if response.is_cut {
+        ui.warn("the answer is longer, and was cut");
+    }
+    if SUCCESS_STATUSES.contains(&response.status) {
+        return Ok(());
+    }
+    let redirect = response.location.map(|target| format!(", for {target}")).unwrap_or_default();
+    Err(Error::failed(format!("the API answered {}{redirect}", response.status)))
+}
+
+/// Prints the most recent API calls, including those that were refused.
+async fn print_call_log(limit: u32, format: OutputFormat, app: &AppContext, ui: &Ui) -> Result<()> {
+    let calls = app.call(ListApiCalls { limit }).await?;
+    ui.show(format, &calls, |calls| {
+        let rows = calls.iter().map(|call| {
+            [
+                call.called_at.strftime("%F %T").to_string(),
+                call.user.clone(),
+                comma_separated(&call.agent),
+                comma_separated(&call.role),
+                call.result.clone(),
+                format!("{} {}", call.api, call.operation),
+            ]
+        });
+        ui.table(["TIME (UTC)", "USER", "AGENT", "ROLE", "RESULT", "CALL"], rows, "No calls yet.")
+    })
 }

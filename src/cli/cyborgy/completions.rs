@@ -1,4 +1,4 @@
-//! `cyborgy completions`.
+//! Implements `cyborgy completions`, which prints shell completion scripts.
 
 use clap::Args;
 use clap_complete::Shell;
@@ -11,21 +11,22 @@ pub struct CompletionsArgs {
     /// The shell
     shell: Shell,
     /// Only for this entry point, as a shell that loads one file for each command needs
-    #[
-        arg(
-            long = "for",
-            value_name = "NAME",
-            value_parser = ENTRY_POINTS.map(|(program, profile)| program.name(profile)),
-        )
-    ]
+    #[arg(
+        long = "for",
+        value_name = "NAME",
+        value_parser = ENTRY_POINTS.map(|(program, profile)| program.name(profile)),
+    )]
     entry_point: Option<String>,
 }
 
+/// Prints the completion script of every entry point, or only of the one that `--for` names.
 pub fn run(args: CompletionsArgs, ui: &Ui) -> Result<()> {
     for (program, profile) in ENTRY_POINTS {
         let name = program.name(profile);
-        if args.entry_point.as_ref().is_none_or(|wanted| wanted == name) {
-            ui.line(manuals::completion_script(args.shell, program.command(profile)).trim_end())?;
+        let is_selected = args.entry_point.as_ref().is_none_or(|selected| selected == name);
+        if is_selected {
+            let script = manuals::completion_script(args.shell, program.command(profile));
+            ui.line(script.trim_end())?;
         }
     }
     Ok(())

@@ -1,10 +1,10 @@
-//! `cyborgy config`, and the checks on an address that is to be saved.
+//! Implements `cyborgy config`, and the checks on a server address that logging in also uses.
 
 use clap::Subcommand;
 use serde_json::json;
 
-use crate::backend::AppContext;
 use crate::backend::login::{self, Credential, TokenStore};
+use crate::backend::{AppContext, RemoteBackend};
 use crate::cli::ui::{OutputFormat, Ui};
 use crate::error::{Error, Result};
 use crate::model::address::ServerAddress;
@@ -25,87 +25,114 @@ pub enum Command {
     },
 }
 
-pub fn run(command: Command, site: &AppContext, ui: &Ui) -> Result<()> {
-    let format = match command {
-        Command::Show(format) => format,
-        Command::SetUrl { url, allow_http } => {
-            let address = url.parse()?;
-            validate_address(&address, allow_http, true, site)?;
-            Config::save_server(&site.dirs, Some((&address, allow_http)))?;
-            let next = if TokenStore::new(&site.dirs).get(&address)?.is_some() {
-                ""
-            } else {
-                " Run `cyborgy login`, or set CYBORGY_TOKEN."
-            };
-            ui.status(format!("Commands now go to {address}.{next}"));
-            warn_if_env_overrides(&address, site, ui);
-            return Ok(());
-        }
-    };
-    let (config, remote) =
-        (Config::read(&site.dirs)?, login::configured_server(&site.env, &site.dirs, site.profile)?);
-    let chosen_by = remote.as_ref().map(|_| match login::saved_address(&config, site.profile) {
-        _ if site.env.var(env::API_URL).is_some() => env::API_URL,
-        Ok(Some(_)) => "config.toml",
-        _ => env::TOKEN,
-    });
-    let token = remote.as_ref().and_then(|remote| match remote.credential {
-        Credential::Explicit(_) => Some(env::TOKEN),
-        Credential::Saved(_) => remote.credential.token(&remote.address).ok().map(|_| "saved"),
-    });
-    let (server, store) = (
-        remote.as_ref().map(|remote| remote.address.to_string()),
-        site.dirs.store_path().display().to_string(),
-    );
+/// Runs a subcommand of `cyborgy config`.
+pub fn run(command: Command, app: &AppContext, ui: &Ui) -> Result<()> {
+    match command {
+        Command::Show(format) => show(format, app, ui),
+        Command::SetUrl { url, allow_http } => set_url(&url, allow_http, app, ui),
+    }
+}
+
+/// Prints which store or server is in use, and which setting selects it.
+fn show(format: OutputFormat, app: &AppContext, ui: &Ui) -> Result<()> {
+    let config = Config::read(&app.dirs)?;
+    let remote = login::configured_server(&app.env, &app.dirs, app.profile)?;
+    let chosen_by = if remote.is_some() { Some(server_source(&config, app)) } else { None };
+    let token = remote.as_ref().and_then(token_source);
+    let server = remote.as_ref().map(|remote| remote.address.to_string());
+    let store_path = app.dirs.store_path().display().to_string();
+
     let report = json!({
-        "name": site.profile.name(),
+        "name": app.profile.name(),
         "config": config.path.to_string_lossy(),
-        "store": store,
+        "store": store_path,
         "server": server,
         "chosen_by": chosen_by,
         "token": token,
     });
     ui.show(format, &report, |_| {
+        // An empty field is not printed, so either the store or the server and token are shown.
+        let store_field = if server.is_none() { store_path.clone() } else { String::new() };
+        let server_field = match (&server, chosen_by) {
+            (Some(server), Some(source)) => format!("{server}, by {source}"),
+            _ => String::new(),
+        };
+        let token_field = if server.is_some() { token.unwrap_or("none") } else { "" };
         ui.fields(&[
-            ("Profile", site.profile.name().to_owned()),
+            ("Profile", app.profile.name().to_owned()),
             ("Config", config.path.display().to_string()),
-            ("Store", if server.is_none() { store.clone() } else { String::new() }),
-            (
-                "Server",
-                server
-                    .as_ref()
-                    .zip(chosen_by)
-                    .map(|(server, by)| format!("{server}, by {by}"))
-                    .unwrap_or_default(),
-            ),
-            ("Token", server.as_ref().map_or("", |_| token.unwrap_or("none")).to_owned()),
+            ("Store", store_field),
+            ("Server", server_field),
+            ("Token", token_field.to_owned()),
         ])
     })
 }
 
+/// Returns the name of the environment variable or file that selects the server in use.
+fn server_source(config: &Config, app: &AppContext) -> &'static str {
+    if app.env.var(env::API_URL).is_some() {
+        return env::API_URL;
+    }
+    if let Ok(Some(_)) = login::saved_address(config, app.profile) {
+        return "config.toml";
+    }
+    // When no address is set, a token in the environment selects the profile's default server.
+    env::TOKEN
+}
+
+/// Returns where the token for this server comes from, or `None` if there is no usable token.
+fn token_source(remote: &RemoteBackend) -> Option<&'static str> {
+    match remote.credential {
+        Credential::Explicit(_) => Some(env::TOKEN),
+        Credential::Saved(_) if remote.credential.token(&remote.address).is_ok() => Some("saved"),
+        Credential::Saved(_) => None,
+    }
+}
+
+/// Saves `url` as the server that later commands use.
+fn set_url(url: &str, allows_http: bool, app: &AppContext, ui: &Ui) -> Result<()> {
+    let address = url.parse()?;
+    let will_be_saved = true;
+    validate_address(&address, allows_http, will_be_saved, app)?;
+    Config::save_server(&app.dirs, Some((&address, allows_http)))?;
+
+    let has_saved_token = TokenStore::new(&app.dirs).get(&address)?.is_some();
+    let next_step =
+        if has_saved_token { "" } else { " Run `cyborgy login`, or set CYBORGY_TOKEN." };
+    ui.status(format!("Commands now go to {address}.{next_step}"));
+    warn_if_env_overrides(&address, app, ui);
+    Ok(())
+}
+
+/// Checks that a server address may be used.
+///
+/// Plain HTTP to another machine has to be allowed explicitly. An address that will be saved must
+/// not be the default address of the other profile, because it would be ignored when read back.
 pub fn validate_address(
     address: &ServerAddress,
     allows_http: bool,
-    is_to_save: bool,
-    site: &AppContext,
+    will_be_saved: bool,
+    app: &AppContext,
 ) -> Result<()> {
-    let other = site.profile.other();
-    if is_to_save && address.is_default_for(other) {
-        return Err(Error::usage(format!(
+    let other_profile = app.profile.other();
+    if will_be_saved && address.is_default_for(other_profile) {
+        let message = format!(
             "{address} is the address of the {} profile, and would be ignored if it were saved",
-            other.name()
-        ))
-        .hint(format!("use {}, or set {}", other.program(), env::API_URL)));
+            other_profile.name()
+        );
+        let hint = format!("use {}, or set {}", other_profile.program(), env::API_URL);
+        return Err(Error::usage(message).hint(hint));
     }
-    login::require_secure_transport(address, allows_http, &site.env)
+    login::require_secure_transport(address, allows_http, &app.env)
 }
 
-pub fn warn_if_env_overrides(address: &ServerAddress, site: &AppContext, ui: &Ui) {
-    if login::address_from_env(&site.env)
-        .is_ok_and(|other| other.is_some_and(|other| other != *address))
+/// Warns if an environment variable takes precedence over `address` or over its saved token.
+pub fn warn_if_env_overrides(address: &ServerAddress, app: &AppContext, ui: &Ui) {
+    if let Ok(Some(env_address)) = login::address_from_env(&app.env)
+        && env_address != *address
     {
         ui.warn(format!("{} names another server, and wins while it is set", env::API_URL));
-    } else if site.env.var(env::TOKEN).is_some() {
+    } else if app.env.var(env::TOKEN).is_some() {
         ui.warn(format!("{} is used in place of a saved token while it is set", env::TOKEN));
     }
 }

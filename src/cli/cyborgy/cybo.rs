@@ -1,4 +1,4 @@
-//! `cyborgy cybo`.
+//! Implements `cyborgy cybo`, which manages the cybos that are kept in the store.
 
 use std::path::PathBuf;
 
@@ -38,59 +38,71 @@ pub enum Command {
     },
 }
 
-pub async fn run(command: Command, site: &AppContext, ui: &Ui) -> Result<Exit> {
-    let done = match command {
-        Command::Spawn(args) => return spawn(args, site, ui).await,
-        Command::Import { path, force, format } => {
-            let cybo = on_disk(path, site)?.cybo;
-            let verb =
-                match site.call(ImportCybo { base_digest: None, cybo: cybo.clone(), force }).await?
-                {
-                    SaveOutcome::Added => "Imported",
-                    SaveOutcome::Updated => "Replaced",
-                    SaveOutcome::Unchanged => "Unchanged:",
-                };
-            ui.status(format!("{verb} {0}. Use it with `cyborgy --cybo {0} AGENT`.", cybo.slug));
-            ui.json_if_requested(format, &cybo)
-        }
-        Command::List(format) => ui.show(format, &site.call(ListCybos).await?, |cybos| {
-            let rows = cybos.iter().map(|cybo| {
-                [
-                    cybo.slug.to_string(),
-                    cybo.name.clone(),
-                    cybo.model.label(),
-                    cybo.author.clone().unwrap_or_default(),
-                    cybo.role.clone().unwrap_or_default(),
-                ]
-            });
-            ui.table(
-                ["SLUG", "NAME", "MODEL", "AUTHOR", "ROLE"],
-                rows,
-                "No stored cybos. Add one with `cyborgy cybo import`.",
-            )
-        }),
+/// Runs a subcommand of `cyborgy cybo`.
+pub async fn run(command: Command, app: &AppContext, ui: &Ui) -> Result<Exit> {
+    match command {
+        Command::Spawn(args) => return spawn(args, app, ui).await,
+        Command::Import { path, force, format } => import(path, force, format, app, ui).await?,
+        Command::List(format) => list(format, app, ui).await?,
         Command::Remove { slug } => {
-            site.call(RemoveCybo { slug: slug.clone() }).await?;
+            app.call(RemoveCybo { slug: slug.clone() }).await?;
             ui.status(format!("Removed {slug} from the store."));
-            Ok(())
         }
-    };
-    done.map(|()| Exit::SUCCESS)
+    }
+    Ok(Exit::SUCCESS)
 }
 
-fn on_disk(path: Option<PathBuf>, site: &AppContext) -> Result<CyboFolder> {
-    let slug = path
-        .as_ref()
-        .and_then(|path| path.to_str()?.strip_prefix('@'))
-        .map(str::parse::<Name>)
-        .transpose()?;
-    match path
-        .filter(|_| slug.is_none())
-        .map(|path| site.env.cwd().map(|cwd| cwd.join(path)))
-        .transpose()?
-    {
-        Some(path) if path.ends_with(MANIFEST_FILE) => CyboFolder::load(&path.with_file_name("")),
-        Some(path) => CyboFolder::load(&path),
-        None => CyboRegistry::resolve(&site.env, slug.as_ref()),
+/// Copies a cybo from disk into the store.
+async fn import(
+    path: Option<PathBuf>,
+    force: bool,
+    format: OutputFormat,
+    app: &AppContext,
+    ui: &Ui,
+) -> Result<()> {
+    let cybo = load_from_disk(path, app)?.cybo;
+    let outcome = app.call(ImportCybo { base_digest: None, cybo: cybo.clone(), force }).await?;
+    let action = match outcome {
+        SaveOutcome::Added => "Imported",
+        SaveOutcome::Updated => "Replaced",
+        SaveOutcome::Unchanged => "Unchanged:",
+    };
+    let slug = &cybo.slug;
+    ui.status(format!("{action} {slug}. Use it with `cyborgy --cybo {slug} AGENT`."));
+    ui.json_if_requested(format, &cybo)
+}
+
+/// Loads the cybo that `path` names, which is its directory, its manifest or an `@slug`. Without a
+/// path, loads the nearest cybo or else the default one.
+fn load_from_disk(path: Option<PathBuf>, app: &AppContext) -> Result<CyboFolder> {
+    let Some(path) = path else {
+        return CyboRegistry::resolve(&app.env, None);
+    };
+    if let Some(slug) = path.to_str().and_then(|text| text.strip_prefix('@')) {
+        let slug: Name = slug.parse()?;
+        return CyboRegistry::resolve(&app.env, Some(&slug));
     }
+    let path = app.env.cwd()?.join(path);
+    let dir = if path.ends_with(MANIFEST_FILE) { path.with_file_name("") } else { path };
+    CyboFolder::load(&dir)
+}
+
+async fn list(format: OutputFormat, app: &AppContext, ui: &Ui) -> Result<()> {
+    let cybos = app.call(ListCybos).await?;
+    ui.show(format, &cybos, |cybos| {
+        let rows = cybos.iter().map(|cybo| {
+            [
+                cybo.slug.to_string(),
+                cybo.name.clone(),
+                cybo.model.label(),
+                cybo.author.clone().unwrap_or_default(),
+                cybo.role.clone().unwrap_or_default(),
+            ]
+        });
+        ui.table(
+            ["SLUG", "NAME", "MODEL", "AUTHOR", "ROLE"],
+            rows,
+            "No stored cybos. Add one with `cyborgy cybo import`.",
+        )
+    })
 }

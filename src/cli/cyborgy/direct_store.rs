@@ -1,4 +1,7 @@
-//! The options by which a command opens a server's store itself.
+//! Defines `--direct` and `--database`, which make a command open a server's store itself instead
+//! of going through the server.
+
+use std::path::PathBuf;
 
 use clap::Args;
 
@@ -17,47 +20,58 @@ pub struct DirectStoreArgs {
 }
 
 impl DirectStoreArgs {
-    /// A store that is not there is refused: a backup of a new, empty one would look like success.
-    pub fn context_for_existing_store(&self, site: &AppContext) -> Result<AppContext> {
-        let site = self.context_allowing_new_store(site)?;
-        if let Backend::Local { database: DatabaseLocation::Sqlite(path), .. } = &*site.backend
-            && self.is_chosen()
+    /// Returns a context for the store that these options select, or a copy of `app` if neither was
+    /// given.
+    ///
+    /// Fails if the options select an SQLite file that does not exist. Opening it would create an
+    /// empty store, and a backup of that store would look like a success.
+    pub fn context_for_existing_store(&self, app: &AppContext) -> Result<AppContext> {
+        let context = self.context_allowing_new_store(app)?;
+        if let Backend::Local { database: DatabaseLocation::Sqlite(path), .. } = &*context.backend
+            && self.is_direct()
             && !path.exists()
         {
-            let step = "run this with the server's HOME and CYBORGY_DATABASE_URL, or name its \
+            let message = format!("there is no store at {}", path.display());
+            let hint = "run this with the server's HOME and CYBORGY_DATABASE_URL, or name its \
                         store with `--database`";
-            return Err(
-                Error::not_found(format!("there is no store at {}", path.display())).hint(step)
-            );
+            return Err(Error::not_found(message).hint(hint));
         }
-        Ok(site)
+        Ok(context)
     }
 
-    fn is_chosen(&self) -> bool {
+    /// Returns a context for the store that these options select, or a copy of `app` if neither was
+    /// given. The store does not have to exist yet.
+    pub fn context_allowing_new_store(&self, app: &AppContext) -> Result<AppContext> {
+        if !self.is_direct() {
+            return Ok(app.clone());
+        }
+        let database = resolve_database(self.database.clone(), app)?;
+        Ok(app.with_backend(Backend::local(database, &app.env)))
+    }
+
+    /// Returns whether either option was given. `--database` implies `--direct`.
+    fn is_direct(&self) -> bool {
         self.direct || self.database.is_some()
-    }
-
-    pub fn context_allowing_new_store(&self, site: &AppContext) -> Result<AppContext> {
-        if !self.is_chosen() {
-            return Ok(site.clone());
-        }
-        Ok(site.with_backend(Backend::local(
-            resolve_database(self.database.clone(), site)?,
-            &site.env,
-        )))
     }
 }
 
-pub fn resolve_database(named: Option<String>, site: &AppContext) -> Result<DatabaseLocation> {
-    match named.or(site.env.var_string(env::DATABASE_URL)) {
-        Some(named) => {
-            // PostgreSQL's own variable comes first. Our HTTP client passes over a file that is missing too.
-            let roots = site
-                .env
-                .var_path("PGSSLROOTCERT")
-                .or(site.env.var_path("SSL_CERT_FILE").filter(|file| file.is_file()));
-            Ok(DatabaseLocation::parse(&named, site.env.cwd()?)?.with_root_certs(roots))
-        }
-        None => Ok(DatabaseLocation::Sqlite(site.dirs.store_path())),
+/// Returns the database that `url` names. Without a URL, returns the database that
+/// `CYBORGY_DATABASE_URL` names, or else the embedded store.
+pub fn resolve_database(url: Option<String>, app: &AppContext) -> Result<DatabaseLocation> {
+    let Some(url) = url.or(app.env.var_string(env::DATABASE_URL)) else {
+        return Ok(DatabaseLocation::Sqlite(app.dirs.store_path()));
+    };
+    let root_certs = root_certs_file(app);
+    let database = DatabaseLocation::parse(&url, app.env.cwd()?)?;
+    Ok(database.with_root_certs(root_certs))
+}
+
+/// Returns the file of root certificates for TLS to PostgreSQL, if the environment names one.
+fn root_certs_file(app: &AppContext) -> Option<PathBuf> {
+    // PostgreSQL's own variable takes precedence over the general one.
+    if let Some(file) = app.env.var_path("PGSSLROOTCERT") {
+        return Some(file);
     }
+    // A file that does not exist is ignored, just as this program's HTTP client ignores it.
+    app.env.var_path("SSL_CERT_FILE").filter(|file| file.is_file())
 }

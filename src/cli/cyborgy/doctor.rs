@@ -1,12 +1,13 @@
-//! `cyborgy doctor`.
+//! Implements `cyborgy doctor`, which checks the agents, the store and the MCP server.
 
+use std::io::Write;
 use std::time::Instant;
 
 use clap::Args;
 use serde_json::json;
 
 use super::ProbeTimeoutArgs;
-use crate::agent::{self, Agent, Framing, Probe};
+use crate::agent::{self, Agent, Framing, Probe, Prober};
 use crate::backend::AppContext;
 use crate::cli::checks::{self, Check, CheckStatus};
 use crate::cli::ui::{OutputFormat, Ui};
@@ -18,6 +19,9 @@ use crate::ops::dump::FindDamagedRows;
 use crate::ops::health::CheckStore;
 use crate::sys::fs;
 
+/// The amount of data that is written to find out whether a directory is writable and has space.
+const TEST_WRITE_BYTES: usize = 4096;
+
 #[derive(Debug, Args)]
 pub struct DoctorArgs {
     #[command(flatten)]
@@ -26,78 +30,70 @@ pub struct DoctorArgs {
     format: OutputFormat,
 }
 
-pub async fn run(args: DoctorArgs, site: &AppContext, ui: &Ui) -> Result<()> {
-    let survey = args.timeout.prober(site);
-    let mut checks =
-        survey.map_parallel(&agent::ALL_AGENTS, |survey, agent| match survey.version(agent) {
-            Err(error) if error.kind == ErrorKind::AgentMissing => {
-                Check::absent(agent.name, "not installed")
-            }
-            version => Check::new(
-                agent.name,
-                version,
-                &format!("reinstall it with `{}`", agent.install_command),
-            ),
-        });
-    if checks.iter().all(|check| check.status == CheckStatus::Absent) {
-        let fix =
-            format!("install one, for example with `{}`", agent::ALL_AGENTS[0].install_command);
-        checks.push(Check::new("agents", Err(Error::not_found("none is on PATH")), &fix));
-    }
-    checks.extend(agent::ALL_AGENTS.iter().filter_map(|agent| {
-        let fix = format!(
-            "run `cyborgy mcp install --target {0}`, or `cyborgy mcp uninstall --target {0}`",
-            agent.name
-        );
-        Some(Check::new(
-            &format!("{} config", agent.name),
-            registration(site, agent).transpose()?,
-            &fix,
-        ))
-    }));
+/// Runs every check and prints the results. Fails if any check fails.
+pub async fn run(args: DoctorArgs, app: &AppContext, ui: &Ui) -> Result<()> {
+    let prober = args.timeout.prober(app);
+    let mut checks = check_agents(&prober);
+    checks.extend(check_agent_configs(app));
 
-    checks.push(match site.backend.remote() {
-        Some(remote) => Check::new(
-            "server",
-            site.call(WhoAmI)
-                .await
-                .map(|principal| format!("{}, as {}", remote.address, principal.user)),
-            "run `cyborgy login`",
-        ),
-        None => Check::new(
-            "store",
-            site.call(CheckStore).await.map(|()| site.dirs.store_path().display().to_string()),
-            "restore store.db from a backup, or move it aside to start afresh",
-        ),
-    });
-    let is_store_usable = checks.last().is_some_and(|check| check.status == CheckStatus::Ok);
-    let damaged = match site.call(FindDamagedRows).await {
-        Ok(damaged) => damaged,
-        // The check above has named the cause, or else this token may not ask.
-        Err(error) if !is_store_usable || error.kind == ErrorKind::Forbidden => Vec::new(),
-        Err(error) => vec![error],
-    };
-    for damage in damaged {
-        checks.push(Check::new("records", Err(damage), "restore the store from a backup"));
+    let backend_check = check_backend(app).await;
+    let is_backend_usable = backend_check.status == CheckStatus::Ok;
+    checks.push(backend_check);
+    for error in find_damaged_records(app, is_backend_usable).await {
+        checks.push(Check::new("records", Err(error), "restore the store from a backup"));
     }
+
     checks.push(Check::new(
         "folders",
-        writable_folders(site),
+        test_dirs_are_writable(app),
         "free some space, or check their owner and permissions",
     ));
-    let round_trip = mcp_round_trip(site, Instant::now() + survey.timeout);
     checks.push(Check::new(
         "mcp",
-        round_trip,
+        test_mcp_server(app, Instant::now() + prober.timeout),
         "fix the other failures first; `RUST_LOG=debug cyborgy mcp serve` shows more",
     ));
 
     checks::report(&checks, args.format, ui)
 }
 
-/// What the agent's own config says about us, if anything.
-fn registration(site: &AppContext, agent: &Agent) -> Result<Option<String>> {
-    let registration = McpRegistration::for_user(site, agent)?;
+/// Checks that each installed agent reports its version, and that at least one is installed.
+fn check_agents(prober: &Prober<'_>) -> Vec<Check> {
+    let mut checks = prober.map_parallel(&agent::ALL_AGENTS, |prober, agent| {
+        let version = prober.version(agent);
+        if version.as_ref().is_err_and(|error| error.kind == ErrorKind::AgentMissing) {
+            return Check::absent(agent.name, "not installed");
+        }
+        let fix = format!("reinstall it with `{}`", agent.install_command);
+        Check::new(agent.name, version, &fix)
+    });
+    if checks.iter().all(|check| check.status == CheckStatus::Absent) {
+        let fix =
+            format!("install one, for example with `{}`", agent::ALL_AGENTS[0].install_command);
+        checks.push(Check::new("agents", Err(Error::not_found("none is on PATH")), &fix));
+    }
+    checks
+}
+
+/// Checks the entry for the MCP server in each agent's config. An agent whose config has no such
+/// entry gets no check.
+fn check_agent_configs(app: &AppContext) -> Vec<Check> {
+    let mut checks = Vec::new();
+    for agent in agent::ALL_AGENTS {
+        let Some(result) = describe_mcp_registration(app, agent).transpose() else { continue };
+        let fix = format!(
+            "run `cyborgy mcp install --target {0}`, or `cyborgy mcp uninstall --target {0}`",
+            agent.name
+        );
+        checks.push(Check::new(&format!("{} config", agent.name), result, &fix));
+    }
+    checks
+}
+
+/// Returns a message that says where the agent's config registers the MCP server, or `None` if it
+/// does not. Fails if the entry is out of date.
+fn describe_mcp_registration(app: &AppContext, agent: &Agent) -> Result<Option<String>> {
+    let registration = McpRegistration::for_user(app, agent)?;
     if !registration.has_entry()? {
         return Ok(None);
     }
@@ -108,38 +104,69 @@ fn registration(site: &AppContext, agent: &Agent) -> Result<Option<String>> {
     Err(Error::failed(format!("our entry in {path} is out of date, or its program is gone")))
 }
 
-fn writable_folders(site: &AppContext) -> Result<String> {
-    for folder in [&site.dirs.cache, &site.dirs.data] {
-        fs::create_private_dir(folder)?;
-        let trial = tempfile::tempfile_in(folder);
-        trial
-            .and_then(|mut file| std::io::Write::write_all(&mut file, &[0; 4096]))
-            .io_context("write in", folder)?;
+/// Checks the login if a server is in use, and otherwise checks the embedded store.
+async fn check_backend(app: &AppContext) -> Check {
+    if let Some(remote) = app.backend.remote() {
+        let result = app.call(WhoAmI).await;
+        let detail = result.map(|principal| format!("{}, as {}", remote.address, principal.user));
+        return Check::new("server", detail, "run `cyborgy login`");
     }
-    Ok(format!("{} and {}", site.dirs.cache.display(), site.dirs.data.display()))
+    let result = app.call(CheckStore).await;
+    let detail = result.map(|()| app.dirs.store_path().display().to_string());
+    Check::new("store", detail, "restore store.db from a backup, or move it aside to start afresh")
 }
 
-/// Starts the server as an agent would, and calls a tool that reads the store.
-fn mcp_round_trip(site: &AppContext, deadline: Instant) -> Result<String> {
-    let env = &site.env;
+/// Returns an error for each record in the store that cannot be read, or the error that stopped the
+/// search for them.
+async fn find_damaged_records(app: &AppContext, is_backend_usable: bool) -> Vec<Error> {
+    match app.call(FindDamagedRows).await {
+        Ok(errors) => errors,
+        // The check of the backend already reports the cause.
+        Err(_) if !is_backend_usable => Vec::new(),
+        // A token that lacks the right to ask is not a fault.
+        Err(error) if error.kind == ErrorKind::Forbidden => Vec::new(),
+        Err(error) => vec![error],
+    }
+}
+
+/// Writes a temporary file in the cache directory and in the data directory. Returns their paths as
+/// text for the report.
+fn test_dirs_are_writable(app: &AppContext) -> Result<String> {
+    for dir in [&app.dirs.cache, &app.dirs.data] {
+        fs::create_private_dir(dir)?;
+        let mut file = tempfile::tempfile_in(dir).io_context("write in", dir)?;
+        file.write_all(&[0; TEST_WRITE_BYTES]).io_context("write in", dir)?;
+    }
+    Ok(format!("{} and {}", app.dirs.cache.display(), app.dirs.data.display()))
+}
+
+/// Starts the MCP server as an agent would, and calls a tool that reads the store. Returns the
+/// number of tools and the workspace as text for the report.
+fn test_mcp_server(app: &AppContext, deadline: Instant) -> Result<String> {
+    let env = &app.env;
     let probe = Probe {
         env,
         program: env.executable()?.to_owned(),
         working_dir: env.cwd()?.to_owned(),
         deadline,
     };
-    let mut server = probe.spawn_piped(&["run-as", site.profile.mcp_program()], Framing::Lines)?;
-    let client = json!({"name": "cyborgy-doctor", "version": env!("CARGO_PKG_VERSION")});
-    server.request(
-        "initialize",
-        json!({"protocolVersion": "2025-11-25", "capabilities": {}, "clientInfo": client}),
-    )?;
-    server.send(&json!({"jsonrpc": "2.0", "method": "notifications/initialized"}));
-    let tools = server.request("tools/list", json!({}))?["tools"].as_array().map_or(0, Vec::len);
+    let mut server = probe.spawn_piped(&["run-as", app.profile.mcp_program()], Framing::Lines)?;
 
-    let answer = &server.request("tools/call", json!({"name": tool_names::GET_WORKSPACE}))?["structuredContent"];
-    match answer["id"].as_str() {
-        Some(workspace) => Ok(format!("{}, in workspace {workspace}", text::plural(tools, "tool"))),
-        None => Err(Error::failed(answer["error"].as_str().unwrap_or("it gave no workspace"))),
-    }
+    let initialize_params = json!({
+        "protocolVersion": "2025-11-25",
+        "capabilities": {},
+        "clientInfo": {"name": "cyborgy-doctor", "version": env!("CARGO_PKG_VERSION")},
+    });
+    server.request("initialize", initialize_params)?;
+    server.send(&json!({"jsonrpc": "2.0", "method": "notifications/initialized"}));
+
+    let tool_list = server.request("tools/list", json!({}))?;
+    let tool_count = tool_list["tools"].as_array().map_or(0, Vec::len);
+
+    let response = server.request("tools/call", json!({"name": tool_names::GET_WORKSPACE}))?;
+    let content = &response["structuredContent"];
+    let Some(workspace_id) = content["id"].as_str() else {
+        return Err(Error::failed(content["error"].as_str().unwrap_or("it gave no workspace")));
+    };
+    Ok(format!("{}, in workspace {workspace_id}", text::plural(tool_count, "tool")))
 }

@@ -1,7 +1,7 @@
-//! `cyborgy export` and `cyborgy import`.
+//! Implements `cyborgy export` and `cyborgy import`, which write and read a dump of the store.
 //!
-//! A dump is JSON lines: a header, the records, and a last line that counts them, so that a dump
-//! which was cut short is known for one.
+//! A dump is in JSON Lines format. It has a header, one line for each record, and a footer with the
+//! number of records. The footer makes it possible to detect a truncated dump.
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -20,9 +20,18 @@ use crate::ops::dump::{DumpRecord, ExportDump, ExportPage, ImportDump, ImportRep
 use crate::ops::skills::read_files;
 use crate::sys::fs;
 
-const FORMAT: u32 = 1;
-/// One transaction takes about this much, so that other writers get their turns.
-const BATCH_BYTES: usize = 64 << 10;
+/// The version of the dump format that is written. It is also the newest that can be read.
+const FORMAT_VERSION: u32 = 1;
+
+/// The approximate amount of a dump that one transaction imports. It is small so that other writers
+/// do not have to wait for long.
+const IMPORT_BATCH_BYTES: usize = 64 * 1024;
+
+/// The UTF-8 byte order mark, which is ignored at the start of a line.
+const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
+
+/// The hint for a dump that turns out to be incomplete or damaged during an import.
+const REIMPORT_HINT: &str = "importing a whole copy later adds just what is missing";
 
 #[derive(Debug, Args)]
 pub struct ExportArgs {
@@ -46,90 +55,109 @@ pub struct ImportArgs {
     format: OutputFormat,
 }
 
+/// The first line of a dump.
 #[derive(Serialize, Deserialize)]
-struct Header {
+struct DumpHeader {
+    /// The version of the dump format.
     cyborgy_dump: u32,
+    /// The user who exported the dump.
     user: String,
 }
 
+/// The last line of a dump.
 #[derive(Serialize, Deserialize)]
-struct End {
+struct DumpFooter {
+    /// The number of records between the header and the footer.
     records: usize,
 }
 
-pub async fn export(args: ExportArgs, site: &AppContext, ui: &Ui) -> Result<()> {
-    let site = &args.direct.context_for_existing_store(site)?;
-    let written = match &args.output {
-        None => write_dump(site, |line| ui.raw_line(line)).await?,
-        Some(path) => write_file(&site.env.cwd()?.join(path), site, ui).await?,
+/// A summary of what went into a dump and what had to be left out.
+#[derive(Default)]
+struct ExportSummary {
+    record_count: usize,
+    /// One error for each row that could not be read.
+    damaged: Vec<Error>,
+}
+
+/// Writes a dump to stdout or to a file. If the store has damaged rows, writes all the other rows
+/// and then fails.
+pub async fn export(args: ExportArgs, app: &AppContext, ui: &Ui) -> Result<()> {
+    let app = &args.direct.context_for_existing_store(app)?;
+    let summary = match &args.output {
+        None => write_dump(app, |line| ui.raw_line(line)).await?,
+        Some(path) => write_dump_to_file(&app.env.cwd()?.join(path), app, ui).await?,
     };
-    let scope = match &*site.backend {
+    let scope = match &*app.backend {
         Backend::Local { database, .. } => format!("the whole of {database}"),
         Backend::Remote(_) | Backend::Misconfigured(_) => {
             "your own notes and settings, and the team's library".to_owned()
         }
     };
-    let count = text::plural(written.records, "record");
-    if written.damaged.is_empty() {
+    let count = text::plural(summary.record_count, "record");
+    if summary.damaged.is_empty() {
         ui.status(format!("Exported {count}: {scope}."));
     } else {
         ui.status(format!("Exported {count}, which is all that can be read."));
     }
-    report_damage(&written.damaged, ui)
+    report_damaged_rows(&summary.damaged, ui)
 }
 
-/// What went into a dump, and what could not.
-#[derive(Default)]
-struct Written {
-    records: usize,
-    damaged: Vec<Error>,
-}
+/// Writes a dump to `path` atomically. If the dump lacks damaged rows and the file already exists,
+/// writes a `.partial` file next to it instead.
+async fn write_dump_to_file(path: &Path, app: &AppContext, ui: &Ui) -> Result<ExportSummary> {
+    let mut output = fs::AtomicFile::create_private(path)?;
+    let mut writer = BufWriter::new(&output.file);
+    let summary =
+        write_dump(app, |line| writeln!(writer, "{line}").io_context("write", path)).await?;
+    // Taking the file back from the writer flushes the buffer.
+    writer.into_inner().map_err(|error| error.into_error()).io_context("write", path)?;
 
-async fn write_file(path: &Path, site: &AppContext, ui: &Ui) -> Result<Written> {
-    let mut draft = fs::AtomicFile::create_private(path)?;
-    let mut file = BufWriter::new(&draft.file);
-    let written =
-        write_dump(site, |line| writeln!(file, "{line}").io_context("write", path)).await?;
-    file.into_inner().map_err(|error| error.into_error()).io_context("write", path)?;
-    // An older backup may have the only good copy of what is damaged now.
-    if !written.damaged.is_empty() && path.is_file() {
+    // The existing file may be an older backup with the only good copy of the damaged rows.
+    if !summary.damaged.is_empty() && path.is_file() {
         let partial = fs::canonicalize_lenient(path).with_added_extension("partial");
         ui.warn(format!("{} is kept, and this dump is {}", path.display(), partial.display()));
-        draft.set_target(partial);
+        output.set_target(partial);
     }
-    draft.commit()?;
-    Ok(written)
+    output.commit()?;
+    Ok(summary)
 }
 
-/// Returns a page of the dump, with the files of its skill.
-async fn read_page(site: &AppContext, export: ExportDump) -> Result<ExportPage> {
-    let mut page = site.call(export).await?;
+/// Reads the store page by page, and passes each line of the dump to `write_line`.
+async fn write_dump(
+    app: &AppContext,
+    mut write_line: impl FnMut(&str) -> Result<()>,
+) -> Result<ExportSummary> {
+    let mut page = fetch_page(app, ExportDump::default()).await?;
+    let header = DumpHeader { cyborgy_dump: FORMAT_VERSION, user: page.user.clone() };
+    write_line(&serde_json::to_string(&header)?)?;
+
+    let mut summary = ExportSummary::default();
+    loop {
+        for record in &page.records {
+            write_line(&serde_json::to_string(record)?)?;
+        }
+        summary.record_count += page.records.len();
+        summary.damaged.append(&mut page.damaged);
+        let Some(cursor) = page.next else { break };
+        page = fetch_page(app, ExportDump { cursor, is_personal: false }).await?;
+    }
+
+    let footer = DumpFooter { records: summary.record_count };
+    write_line(&serde_json::to_string(&footer)?)?;
+    Ok(summary)
+}
+
+/// Fetches one page of the dump. If the page holds a skill, also fetches the files of that skill.
+async fn fetch_page(app: &AppContext, request: ExportDump) -> Result<ExportPage> {
+    let mut page = app.call(request).await?;
     if let Some((name, version, files)) = page.skill_mut() {
-        *files = read_files(name, version, |op| site.call(op)).await?;
+        *files = read_files(name, version, |op| app.call(op)).await?;
     }
     Ok(page)
 }
 
-async fn write_dump(
-    site: &AppContext,
-    mut write: impl FnMut(&str) -> Result<()>,
-) -> Result<Written> {
-    let mut page = read_page(site, ExportDump::default()).await?;
-    let mut written = Written::default();
-    write(&serde_json::to_string(&Header { cyborgy_dump: FORMAT, user: page.user.clone() })?)?;
-    loop {
-        page.records.iter().try_for_each(|record| write(&serde_json::to_string(record)?))?;
-        written.records += page.records.len();
-        written.damaged.append(&mut page.damaged);
-        let Some(cursor) = page.next else { break };
-        page = read_page(site, ExportDump { cursor, is_personal: false }).await?;
-    }
-    write(&serde_json::to_string(&End { records: written.records })?)?;
-    Ok(written)
-}
-
-/// Names each row that was left out, and fails if there is one.
-fn report_damage(damaged: &[Error], ui: &Ui) -> Result<()> {
+/// Prints the error for each row that was left out of a dump, and fails if there are any.
+fn report_damaged_rows(damaged: &[Error], ui: &Ui) -> Result<()> {
     if damaged.is_empty() {
         return Ok(());
     }
@@ -139,118 +167,104 @@ fn report_damage(damaged: &[Error], ui: &Ui) -> Result<()> {
     Err(Error::failed(format!("left out {}", text::plural(damaged.len(), "damaged record"))))
 }
 
-pub async fn import(args: ImportArgs, site: &AppContext, ui: &Ui) -> Result<()> {
-    let (site, is_piped) =
-        (&args.direct.context_allowing_new_store(site)?, args.file == Path::new("-"));
-    let input: Box<dyn Read> = if is_piped {
-        Box::new(io::stdin())
-    } else {
-        Box::new(File::open(&args.file).io_context("read", &args.file)?)
-    };
-    let mut lines = Lines {
-        input: BufReader::new(input),
-        name: if is_piped { "stdin".into() } else { args.file },
-        number: 0,
-    };
+/// Adds the records of a dump to the store. Reports what was added even if the import fails partway
+/// through.
+pub async fn import(args: ImportArgs, app: &AppContext, ui: &Ui) -> Result<()> {
+    let app = &args.direct.context_allowing_new_store(app)?;
+    let mut reader = DumpReader::open(args.file)?;
+    let header = reader.read_header()?;
 
-    let header = lines.next()?.and_then(|line| serde_json::from_slice::<Header>(&line).ok());
-    let header = header.ok_or_else(|| {
-        lines.fault("this is no dump of Cyborgy's, in UTF-8").hint(
-            "make one with `cyborgy export`; for a file of notes, use `cyborgy memory import`",
-        )
-    })?;
-    if header.cyborgy_dump > FORMAT {
-        return Err(lines
-            .fault(&format!(
-                "the dump has format {}, and this version knows only {FORMAT}",
-                header.cyborgy_dump
-            ))
-            .hint("upgrade Cyborgy"));
-    }
-    let mut imported = ImportReport::default();
-    let outcome = add_records(&mut lines, &header.user, args.publish, site, &mut imported).await;
-    report(&imported, ui);
-    outcome.and_then(|()| ui.json_if_requested(args.format, &imported))
+    let mut report = ImportReport::default();
+    let result = import_records(&mut reader, &header.user, args.publish, app, &mut report).await;
+    print_import_report(&report, ui);
+    result?;
+    ui.json_if_requested(args.format, &report)
 }
 
-async fn add_records(
-    lines: &mut Lines,
+/// Imports the records that follow the header in batches, and adds the results to `report`.
+///
+/// If the dump is truncated or has a line that cannot be parsed, the records before that point are
+/// still imported, and then the error is returned.
+async fn import_records(
+    reader: &mut DumpReader,
     user: &str,
     publish: bool,
-    site: &AppContext,
-    imported: &mut ImportReport,
+    app: &AppContext,
+    report: &mut ImportReport,
 ) -> Result<()> {
-    let again = "importing a whole copy later adds just what is missing";
-    let (mut batch, mut bytes, mut count) = (Vec::new(), 0, 0);
-    loop {
-        let line = lines.next()?;
-        let record = line.as_deref().map(serde_json::from_slice::<DumpRecord>);
-        let last = match record {
-            Some(Ok(record)) => {
-                batch.push(record);
-                (bytes, count) = (bytes + line.map_or(0, |line| line.len()), count + 1);
-                None
-            }
-            Some(Err(cause)) => Some(match serde_json::from_slice(&line.unwrap_or_default()) {
-                Ok(End { records }) if records == count && lines.next()?.is_none() => Ok(()),
-                Ok(End { .. }) => Err(lines.fault("the dump has lost or gained lines").hint(again)),
-                Err(_) => Err(lines
-                    .fault(&format!(
-                        "the record is damaged or cut short, at column {}",
-                        cause.column()
-                    ))
-                    .hint(again)),
-            }),
-            None => Some(Err(lines.fault("the dump is cut short").hint(again))),
+    let mut batch = Vec::new();
+    let mut batch_bytes = 0;
+    let mut record_count = 0;
+    let dump_error = loop {
+        let Some(line) = reader.next_line()? else {
+            break Some(reader.error_at_line("the dump is cut short").hint(REIMPORT_HINT));
         };
-        if bytes >= BATCH_BYTES || last.is_some() {
-            let import =
-                ImportDump { user: user.to_owned(), publish, records: std::mem::take(&mut batch) };
-            imported.merge(site.call(import).await.map_err(|error| {
-                error.with_context(format!(
-                    "{}, at or before line {}",
-                    lines.name.display(),
-                    lines.number
-                ))
-            })?);
-            bytes = 0;
+        match serde_json::from_slice::<DumpRecord>(&line) {
+            Ok(record) => batch.push(record),
+            Err(parse_error) => {
+                break reader.find_footer_error(&line, &parse_error, record_count)?;
+            }
         }
-        if let Some(outcome) = last {
-            return outcome;
+        batch_bytes += line.len();
+        record_count += 1;
+
+        if batch_bytes >= IMPORT_BATCH_BYTES {
+            let records = std::mem::take(&mut batch);
+            let request = ImportDump { user: user.to_owned(), publish, records };
+            report.merge(import_batch(request, reader, app).await?);
+            batch_bytes = 0;
         }
+    };
+
+    let request = ImportDump { user: user.to_owned(), publish, records: batch };
+    report.merge(import_batch(request, reader, app).await?);
+    match dump_error {
+        Some(error) => Err(error),
+        None => Ok(()),
     }
 }
 
-/// Copies the user's own part of one store into another.
-pub async fn copy_personal_data(from: &AppContext, to: &AppContext, ui: &Ui) -> Result<()> {
-    let (mut imported, mut next) = (ImportReport::default(), Some(Default::default()));
-    let mut all_damaged = Vec::new();
-    while let Some(cursor) = next {
-        let ExportPage { user, records, damaged, next: after, .. } =
-            read_page(from, ExportDump { cursor, is_personal: true }).await?;
-        all_damaged.extend(damaged);
-        if !records.is_empty() {
-            imported.merge(to.call(ImportDump { user, publish: false, records }).await?);
-        }
-        next = after;
-    }
-    report(&imported, ui);
-    report_damage(&all_damaged, ui)
+/// Sends one batch to the store. If that fails, the error says how far the dump has been read.
+async fn import_batch(
+    request: ImportDump,
+    reader: &DumpReader,
+    app: &AppContext,
+) -> Result<ImportReport> {
+    app.call(request).await.map_err(|error| {
+        let name = reader.name.display();
+        error.with_context(format!("{name}, at or before line {}", reader.line_number))
+    })
 }
 
-fn report(
-    ImportReport { added, present, refused, conflicts, withheld, withdrawn, orphaned }: &ImportReport,
-    ui: &Ui,
-) {
-    let also = if present.is_empty() {
+/// Copies the user's own rows and the library from one store into another.
+pub async fn copy_personal_data(source: &AppContext, target: &AppContext, ui: &Ui) -> Result<()> {
+    let mut report = ImportReport::default();
+    let mut damaged = Vec::new();
+    let mut next_cursor = Some(Default::default());
+    while let Some(cursor) = next_cursor {
+        let page = fetch_page(source, ExportDump { cursor, is_personal: true }).await?;
+        damaged.extend(page.damaged);
+        if !page.records.is_empty() {
+            let request = ImportDump { user: page.user, publish: false, records: page.records };
+            report.merge(target.call(request).await?);
+        }
+        next_cursor = page.next;
+    }
+    print_import_report(&report, ui);
+    report_damaged_rows(&damaged, ui)
+}
+
+/// Prints what an import added, and warns about everything that it left out.
+fn print_import_report(report: &ImportReport, ui: &Ui) {
+    let ImportReport { added, present, refused, conflicts, withheld, withdrawn, orphaned } = report;
+    let added_counts = if added.is_empty() { "nothing".to_owned() } else { format_counts(added) };
+    let already_present = if present.is_empty() {
         String::new()
     } else {
         format!(" Already there: {}.", format_counts(present))
     };
-    ui.status(format!(
-        "Added {}.{also}",
-        if added.is_empty() { "nothing".to_owned() } else { format_counts(added) }
-    ));
+    ui.status(format!("Added {added_counts}.{already_present}"));
+
     if !refused.is_empty() {
         ui.warn(format!(
             "left out {}: accounts, APIs and other users' rows need `--direct`, on the server's \
@@ -271,39 +285,97 @@ fn report(
     if !withdrawn.is_empty() {
         ui.warn(format!("left out {}, revoked or unshared since", format_counts(withdrawn)));
     }
-    conflicts
-        .iter()
-        .for_each(|thing| ui.warn(format!("the store has a different {thing}, and keeps it")));
+    for conflict in conflicts {
+        ui.warn(format!("the store has a different {conflict}, and keeps it"));
+    }
 }
 
-/// As in `3 notes, 1 role`.
+/// Formats counts that are keyed by a singular noun, for example as `3 notes, 1 role`.
 pub fn format_counts(counts: &BTreeMap<String, usize>) -> String {
     super::comma_separated(counts.iter().map(|(noun, count)| text::plural(*count, noun)))
 }
 
-struct Lines {
+/// A reader for the lines of a dump, which tracks its position for error messages.
+struct DumpReader {
     input: BufReader<Box<dyn Read>>,
+    /// The name of the input in error messages. It is the path of the file, or `stdin`.
     name: PathBuf,
-    number: usize,
+    /// The number of lines that have been read, including blank ones.
+    line_number: usize,
 }
 
-impl Lines {
-    /// The next that is not blank.
-    fn next(&mut self) -> Result<Option<Vec<u8>>> {
+impl DumpReader {
+    /// Opens the file at `path`, or stdin if the path is `-`.
+    fn open(path: PathBuf) -> Result<Self> {
+        let is_stdin = path == Path::new("-");
+        let input: Box<dyn Read> = if is_stdin {
+            Box::new(io::stdin())
+        } else {
+            Box::new(File::open(&path).io_context("read", &path)?)
+        };
+        let name = if is_stdin { "stdin".into() } else { path };
+        Ok(Self { input: BufReader::new(input), name, line_number: 0 })
+    }
+
+    /// Reads the header. Fails if there is none, or if the format of the dump is too new.
+    fn read_header(&mut self) -> Result<DumpHeader> {
+        let line = self.next_line()?;
+        let header = line.and_then(|line| serde_json::from_slice::<DumpHeader>(&line).ok());
+        let Some(header) = header else {
+            let hint =
+                "make one with `cyborgy export`; for a file of notes, use `cyborgy memory import`";
+            return Err(self.error_at_line("this is no dump of Cyborgy's, in UTF-8").hint(hint));
+        };
+        if header.cyborgy_dump > FORMAT_VERSION {
+            let message = format!(
+                "the dump has format {}, and this version knows only {FORMAT_VERSION}",
+                header.cyborgy_dump
+            );
+            return Err(self.error_at_line(&message).hint("upgrade Cyborgy"));
+        }
+        Ok(header)
+    }
+
+    /// Examines a line that failed to parse as a record with `parse_error`.
+    ///
+    /// Returns `None` if the line is a footer that matches `record_count` and ends the dump.
+    /// Otherwise returns an error that says what is wrong with the dump. Fails only if the input
+    /// after the line cannot be read.
+    fn find_footer_error(
+        &mut self,
+        line: &[u8],
+        parse_error: &serde_json::Error,
+        record_count: usize,
+    ) -> Result<Option<Error>> {
+        let Ok(footer) = serde_json::from_slice::<DumpFooter>(line) else {
+            let column = parse_error.column();
+            let message = format!("the record is damaged or cut short, at column {column}");
+            return Ok(Some(self.error_at_line(&message).hint(REIMPORT_HINT)));
+        };
+        if footer.records == record_count && self.next_line()?.is_none() {
+            return Ok(None);
+        }
+        Ok(Some(self.error_at_line("the dump has lost or gained lines").hint(REIMPORT_HINT)))
+    }
+
+    /// Returns the next line that is not blank, or `None` at the end of the input.
+    fn next_line(&mut self) -> Result<Option<Vec<u8>>> {
+        // Reading one byte past the limit is enough to detect a line that is too long.
+        let max_read_bytes = limits::REQUEST_BYTES.max as u64 + 1;
         loop {
             let mut line = Vec::new();
-            if (&mut self.input)
-                .take(limits::REQUEST_BYTES.max as u64 + 1)
-                .read_until(b'\n', &mut line)
-                .io_context("read", &self.name)?
-                == 0
-            {
+            let mut limited_input = (&mut self.input).take(max_read_bytes);
+            let bytes_read =
+                limited_input.read_until(b'\n', &mut line).io_context("read", &self.name)?;
+            if bytes_read == 0 {
                 return Ok(None);
             }
-            self.number += 1;
-            limits::REQUEST_BYTES.check(line.len()).map_err(|error| self.fault(&error.message))?;
-            if line.starts_with("\u{feff}".as_bytes()) {
-                line.drain(..3);
+            self.line_number += 1;
+            if let Err(error) = limits::REQUEST_BYTES.check(line.len()) {
+                return Err(self.error_at_line(&error.message));
+            }
+            if line.starts_with(BYTE_ORDER_MARK) {
+                line.drain(..BYTE_ORDER_MARK.len());
             }
             if !line.trim_ascii().is_empty() {
                 return Ok(Some(line));
@@ -311,11 +383,10 @@ impl Lines {
         }
     }
 
-    fn fault(&self, message: &str) -> Error {
-        Error::invalid(message).with_context(format!(
-            "{}:{}",
-            self.name.display(),
-            self.number.max(1)
-        ))
+    /// Builds an error that starts with the name of the input and the current line number.
+    fn error_at_line(&self, message: &str) -> Error {
+        // An empty input has no lines, so its errors are reported at line 1.
+        let line_number = self.line_number.max(1);
+        Error::invalid(message).with_context(format!("{}:{line_number}", self.name.display()))
     }
 }

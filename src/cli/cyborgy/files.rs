@@ -1,4 +1,4 @@
-//! `cyborgy files`.
+//! Implements `cyborgy files`, which lists and downloads the files that agents have sent.
 
 use std::io::Write;
 use std::path::PathBuf;
@@ -12,6 +12,9 @@ use crate::model::text;
 use crate::ops::files::{FileContent, GetFile, ListFiles};
 use crate::ops::sessions::GetSession;
 use crate::sys::fs;
+
+/// The permissions of a downloaded file that does not exist yet, before the umask is applied.
+const NEW_FILE_MODE: u32 = 0o666;
 
 #[derive(Debug, Subcommand)]
 #[command(defer = true)]
@@ -37,51 +40,71 @@ pub enum Command {
     },
 }
 
-pub async fn run(command: Command, site: &AppContext, ui: &Ui) -> Result<()> {
+/// Runs a subcommand of `cyborgy files`.
+pub async fn run(command: Command, app: &AppContext, ui: &Ui) -> Result<()> {
     match command {
-        Command::List { mut session, limit, format } => {
-            if let Some(id) = session.take() {
-                session = Some(site.call(GetSession { id }).await?.id);
-            }
-            ui.show(format, &site.call(ListFiles { session, limit }).await?, |files| {
-                let rows = files.iter().map(|file| {
-                    [
-                        file.id.clone(),
-                        file.session.clone(),
-                        file.sent_at.strftime("%F %R").to_string(),
-                        text::format_bytes(file.size),
-                        file.name.clone(),
-                    ]
-                });
-                ui.table(
-                    ["ID", "SESSION", "SENT (UTC)", "SIZE", "NAME"],
-                    rows,
-                    "No files. Ask an agent to send you one.",
-                )
-            })
-        }
-        Command::Get { id, output } => {
-            let (file, FileContent(content)) = site.call(GetFile { id }).await?;
-            let path = match output {
-                Some(path) if path.as_os_str() == "-" => return ui.write_bytes(&content),
-                Some(path) => site.env.cwd()?.join(path),
-                None => new_path(&file.name, site)?,
-            };
-            fs::write_atomic_with(&path, 0o666, |file| file.write_all(&content))?;
-            ui.status(format!("Saved {} ({}).", path.display(), text::format_bytes(file.size)));
-            Ok(())
-        }
+        Command::List { session, limit, format } => list(session, limit, format, app, ui).await,
+        Command::Get { id, output } => download(id, output, app, ui).await,
     }
 }
 
-/// An agent has chosen the name, and a hidden file such as `.bashrc` could run by itself.
-fn new_path(name: &str, site: &AppContext) -> Result<PathBuf> {
-    let path = site.env.cwd()?.join(name);
-    let cause = match path.symlink_metadata() {
-        _ if name.starts_with('.') || name.contains('/') => "would be hidden, or elsewhere",
-        Ok(_) => "exists",
-        Err(_) => return Ok(path),
+async fn list(
+    session: Option<String>,
+    limit: u32,
+    format: OutputFormat,
+    app: &AppContext,
+    ui: &Ui,
+) -> Result<()> {
+    let session = match session {
+        Some(id) => Some(app.call(GetSession { id }).await?.id),
+        None => None,
     };
-    Err(Error::conflict(format!("{} {cause}", path.display()))
+    let files = app.call(ListFiles { session, limit }).await?;
+    ui.show(format, &files, |files| {
+        let rows = files.iter().map(|file| {
+            [
+                file.id.clone(),
+                file.session.clone(),
+                file.sent_at.strftime("%F %R").to_string(),
+                text::format_bytes(file.size),
+                file.name.clone(),
+            ]
+        });
+        ui.table(
+            ["ID", "SESSION", "SENT (UTC)", "SIZE", "NAME"],
+            rows,
+            "No files. Ask an agent to send you one.",
+        )
+    })
+}
+
+/// Writes a file to `output`, where `-` means stdout. Without an output, saves the file in the
+/// current directory under its own name.
+async fn download(id: String, output: Option<PathBuf>, app: &AppContext, ui: &Ui) -> Result<()> {
+    let (file, FileContent(content)) = app.call(GetFile { id }).await?;
+    let path = match output {
+        Some(path) if path.as_os_str() == "-" => return ui.write_bytes(&content),
+        Some(path) => app.env.cwd()?.join(path),
+        None => default_output_path(&file.name, app)?,
+    };
+    fs::write_atomic_with(&path, NEW_FILE_MODE, |writer| writer.write_all(&content))?;
+    ui.status(format!("Saved {} ({}).", path.display(), text::format_bytes(file.size)));
+    Ok(())
+}
+
+/// Returns the path for a new file called `name` in the current directory.
+///
+/// An agent chose the name, so it is not trusted. It must not replace a file, lead to another
+/// directory, or be hidden, because a hidden file such as `.bashrc` could be run automatically.
+fn default_output_path(name: &str, app: &AppContext) -> Result<PathBuf> {
+    let path = app.env.cwd()?.join(name);
+    let problem = if name.starts_with('.') || name.contains('/') {
+        "would be hidden, or elsewhere"
+    } else if path.symlink_metadata().is_ok() {
+        "exists"
+    } else {
+        return Ok(path);
+    };
+    Err(Error::conflict(format!("{} {problem}", path.display()))
         .hint("say where it goes with `--output`"))
 }

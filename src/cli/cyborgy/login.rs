@@ -1,4 +1,4 @@
-//! `cyborgy login`, `logout` and `whoami`.
+//! Implements `cyborgy login`, `cyborgy logout` and `cyborgy whoami`.
 
 use std::io::{self, IsTerminal};
 
@@ -39,113 +39,166 @@ pub struct LogoutArgs {
     force: bool,
 }
 
-pub async fn login(args: LoginArgs, site: &AppContext, ui: &Ui) -> Result<()> {
-    let (built_in, saved) = (
-        ServerAddress::default_for(site.profile),
-        login::saved_address(&Config::read(&site.dirs)?, site.profile)?,
-    );
-    let in_variable = login::address_from_env(&site.env)?;
-    let typed = args.url.as_deref().map(str::parse).transpose()?;
-    let address = typed
-        .or(in_variable.clone())
-        .or(saved.clone().map(|(address, _)| address))
-        .unwrap_or(built_in.clone());
-    let allows_http = args.allow_http || saved == Some((address.clone(), true));
-    // An address that came from the variable keeps coming from there.
-    let is_to_save = args.url.is_some() || in_variable.is_none();
-    validate_address(&address, allows_http, is_to_save, site)?;
+/// The server to log in to, and what is known about the source of its address.
+struct LoginTarget {
+    address: ServerAddress,
+    /// Whether plain HTTP is allowed, either by `--allow-http` or by the saved config.
+    allows_http: bool,
+    /// Whether the address is written to the config after the login.
+    will_be_saved: bool,
+    /// Whether this is the profile's default address, and neither the config nor the environment
+    /// names a server.
+    is_unconfigured_default: bool,
+}
 
-    let with = |credential| RemoteBackend::new(address.clone(), credential, &site.dirs);
-    let remote = with(Credential::Saved(TokenStore::new(&site.dirs)));
-    let name = rustix::system::uname().nodename().to_string_lossy().into_owned();
-    let authorization =
-        device_flow::request_authorization(&remote, &name).await.map_err(|error| {
-            match error.kind {
-            ErrorKind::Unavailable
-                if address == built_in && saved.is_none() && in_variable.is_none() =>
-            {
-                Error::not_found(format!(
-                    "there is no server at {address}, and on your own you need none: local use \
-                     needs no login"
-                ))
-                .hint("for a team's server, run `cyborgy login URL`; to start one, `cyborgy serve`")
-            }
-            ErrorKind::Unavailable => error
-                .hint("check the address; `cyborgy logout --force` returns to the embedded store"),
-            _ => error,
+impl LoginTarget {
+    /// Takes the address from the command line, the environment, the config or the profile's
+    /// default, in that order of precedence.
+    fn resolve(args: &LoginArgs, app: &AppContext) -> Result<Self> {
+        let default_address = ServerAddress::default_for(app.profile);
+        let saved = login::saved_address(&Config::read(&app.dirs)?, app.profile)?;
+        let env_address = login::address_from_env(&app.env)?;
+        let address = match (&args.url, &env_address, &saved) {
+            (Some(url), _, _) => url.parse()?,
+            (None, Some(env_address), _) => env_address.clone(),
+            (None, None, Some((saved_address, _))) => saved_address.clone(),
+            (None, None, None) => default_address.clone(),
+        };
+
+        let config_allows_http = saved
+            .as_ref()
+            .is_some_and(|(saved_address, allows_http)| *allows_http && *saved_address == address);
+        let is_server_configured = saved.is_some() || env_address.is_some();
+        Ok(Self {
+            allows_http: args.allow_http || config_allows_http,
+            // An address from the environment is not saved, so the variable stays its only source.
+            will_be_saved: args.url.is_some() || env_address.is_none(),
+            is_unconfigured_default: address == default_address && !is_server_configured,
+            address,
+        })
+    }
+
+    /// Adds advice to an error that says that the server is unavailable. Returns any other error
+    /// unchanged.
+    fn explain_unavailable(&self, error: Error) -> Error {
+        if error.kind != ErrorKind::Unavailable {
+            return error;
         }
-        })?;
+        if self.is_unconfigured_default {
+            let message = format!(
+                "there is no server at {}, and on your own you need none: local use needs no login",
+                self.address
+            );
+            let hint =
+                "for a team's server, run `cyborgy login URL`; to start one, `cyborgy serve`";
+            return Error::not_found(message).hint(hint);
+        }
+        error.hint("check the address; `cyborgy logout --force` returns to the embedded store")
+    }
+}
+
+/// Logs in to a server with the device authorization flow, and saves the token. Then offers to copy
+/// the embedded store to the server.
+pub async fn login(args: LoginArgs, app: &AppContext, ui: &Ui) -> Result<()> {
+    let target = LoginTarget::resolve(&args, app)?;
+    let address = &target.address;
+    validate_address(address, target.allows_http, target.will_be_saved, app)?;
+
+    let remote = remote_with_saved_token(address, app);
+    let hostname = rustix::system::uname().nodename().to_string_lossy().into_owned();
+    let authorization = device_flow::request_authorization(&remote, &hostname)
+        .await
+        .map_err(|error| target.explain_unavailable(error))?;
     ui.status(format!(
         "Open {}\nand approve the code {}. Waiting…",
         authorization.verification_uri_complete, authorization.user_code
     ));
     let token = device_flow::poll_for_token(&remote, &authorization).await?;
 
-    let (tokens, site_with) =
-        (TokenStore::new(&site.dirs), |remote| site.with_backend(Backend::Remote(remote)));
-    let earlier = tokens.get(&address)?;
-    tokens.set(&address, Some(token))?;
-    if is_to_save {
-        Config::save_server(&site.dirs, Some((&address, allows_http)))?;
+    let token_store = TokenStore::new(&app.dirs);
+    let previous_token = token_store.get(address)?;
+    token_store.set(address, Some(token))?;
+    if target.will_be_saved {
+        Config::save_server(&app.dirs, Some((address, target.allows_http)))?;
     }
-    if let Some(earlier) = earlier {
-        // It may be the very reason for this login that the server no longer knows it.
-        let _ = site_with(with(Credential::Explicit(earlier))).call(LogOut).await;
+    if let Some(previous_token) = previous_token {
+        try_revoke_token(previous_token, address, app).await;
     }
-    let server = site_with(remote);
-    ui.status(format!("Logged in to {address} as {}.", server.call(WhoAmI).await?.user));
-    warn_if_env_overrides(&address, site, ui);
-    if args.no_copy { Ok(()) } else { offer_copy(args.copy, &server, ui).await }
-}
 
-async fn offer_copy(is_agreed: bool, server: &AppContext, ui: &Ui) -> Result<()> {
-    if !server.dirs.store_path().exists() {
+    let server = app.with_backend(Backend::Remote(remote));
+    let principal = server.call(WhoAmI).await?;
+    ui.status(format!("Logged in to {address} as {}.", principal.user));
+    warn_if_env_overrides(address, app, ui);
+    if args.no_copy {
         return Ok(());
     }
-    let local = server.with_backend(Backend::local(
-        DatabaseLocation::Sqlite(server.dirs.store_path()),
-        &server.env,
-    ));
-    let held = local.call(CountRecords).await?;
-    if held.is_empty() {
+    offer_to_copy_embedded_store(args.copy, &server, ui).await
+}
+
+/// Returns a client for the server at `address`, which reads the saved token for each call.
+fn remote_with_saved_token(address: &ServerAddress, app: &AppContext) -> RemoteBackend {
+    let credential = Credential::Saved(TokenStore::new(&app.dirs));
+    RemoteBackend::new(address.clone(), credential, &app.dirs)
+}
+
+/// Asks the server to revoke a token that a new login has replaced.
+async fn try_revoke_token(token: String, address: &ServerAddress, app: &AppContext) {
+    let remote = RemoteBackend::new(address.clone(), Credential::Explicit(token), &app.dirs);
+    // A failure is ignored. The user may be logging in precisely because the server no longer
+    // accepts this token.
+    let _ = app.with_backend(Backend::Remote(remote)).call(LogOut).await;
+}
+
+/// Copies the user's data from the embedded store to the server, if there is any and the user
+/// agrees. Asks on the terminal unless `is_confirmed` is set.
+async fn offer_to_copy_embedded_store(
+    is_confirmed: bool,
+    server: &AppContext,
+    ui: &Ui,
+) -> Result<()> {
+    let store_path = server.dirs.store_path();
+    if !store_path.exists() {
+        return Ok(());
+    }
+    let database = DatabaseLocation::Sqlite(store_path);
+    let embedded = server.with_backend(Backend::local(database, &server.env));
+    let record_counts = embedded.call(CountRecords).await?;
+    if record_counts.is_empty() {
         return Ok(());
     }
     ui.status(format!(
         "The embedded store, which is not used while you are logged in, holds {}.",
-        dump::format_counts(&held)
+        dump::format_counts(&record_counts)
     ));
-    let asks = || {
-        ui.write_stderr(
-            "Copy that to the server? Notes stay private to you; skills, roles and cybos become \
-             the team's. [y/N] ",
-        );
-        let answer = io::stdin().lines().next().and_then(Result::ok).unwrap_or_default();
-        ["y", "yes"].contains(&&*answer.trim().to_lowercase())
-    };
-    if is_agreed || (io::stdin().is_terminal() && asks()) {
-        return dump::copy_personal_data(&local, server, ui).await;
+    if is_confirmed || (io::stdin().is_terminal() && ask_whether_to_copy(ui)) {
+        return dump::copy_personal_data(&embedded, server, ui).await;
     }
     ui.status("To copy it later, run `cyborgy export --direct | cyborgy import -`.");
     Ok(())
 }
 
-pub async fn logout(args: LogoutArgs, site: &AppContext, ui: &Ui) -> Result<()> {
-    let saved =
-        login::saved_address(&Config::read(&site.dirs)?, site.profile)?.map(|(address, _)| address);
-    let Some(address) = login::address_from_env(&site.env)?.or(saved.clone()) else {
+fn ask_whether_to_copy(ui: &Ui) -> bool {
+    ui.write_stderr(
+        "Copy that to the server? Notes stay private to you; skills, roles and cybos become \
+         the team's. [y/N] ",
+    );
+    let line = io::stdin().lines().next().and_then(Result::ok).unwrap_or_default();
+    let answer = line.trim().to_lowercase();
+    answer == "y" || answer == "yes"
+}
+
+/// Revokes and deletes the saved token, and removes its server from the config.
+pub async fn logout(args: LogoutArgs, app: &AppContext, ui: &Ui) -> Result<()> {
+    let saved = login::saved_address(&Config::read(&app.dirs)?, app.profile)?;
+    let saved_address = saved.map(|(address, _)| address);
+    let Some(address) = login::address_from_env(&app.env)?.or(saved_address.clone()) else {
         ui.status("You are not logged in, and the embedded store is in use.");
         return Ok(());
     };
-    let (tokens, remote) = (
-        TokenStore::new(&site.dirs),
-        RemoteBackend::new(
-            address.clone(),
-            Credential::Saved(TokenStore::new(&site.dirs)),
-            &site.dirs,
-        ),
-    );
+
+    let remote = remote_with_saved_token(&address, app);
     remote.clear_cache()?;
-    match site.with_backend(Backend::Remote(remote)).call(LogOut).await {
+    match app.with_backend(Backend::Remote(remote)).call(LogOut).await {
         Ok(()) => ui.status(format!("Logged out of {address}, and revoked the token.")),
         Err(error) if error.kind == ErrorKind::Unauthenticated => {
             ui.status(format!("There was no saved token for {address} left to revoke."))
@@ -154,25 +207,29 @@ pub async fn logout(args: LogoutArgs, site: &AppContext, ui: &Ui) -> Result<()> 
             ui.warn(format!("the token is forgotten, but still valid: {}", error.message))
         }
         Err(error) => {
-            return Err(error.with_context("the token is not revoked").hint(
-                "try again, or add `--force` and later run `cyborgy tokens revoke` elsewhere",
-            ));
+            let hint =
+                "try again, or add `--force` and later run `cyborgy tokens revoke` elsewhere";
+            return Err(error.with_context("the token is not revoked").hint(hint));
         }
     }
-    tokens.set(&address, None)?;
-    if saved == Some(address) {
-        Config::save_server(&site.dirs, None)?;
+    TokenStore::new(&app.dirs).set(&address, None)?;
+    if saved_address == Some(address) {
+        Config::save_server(&app.dirs, None)?;
     }
-    match [env::API_URL, env::TOKEN].into_iter().find(|name| site.env.var(name).is_some()) {
+
+    let server_variable =
+        [env::API_URL, env::TOKEN].into_iter().find(|name| app.env.var(name).is_some());
+    match server_variable {
         Some(name) => ui.warn(format!("{name} is set, so commands still go to a server")),
         None => ui.status("The embedded store is in use again."),
     }
     Ok(())
 }
 
-pub async fn whoami(format: OutputFormat, site: &AppContext, ui: &Ui) -> Result<()> {
-    let (principal, server) =
-        (site.call(WhoAmI).await?, site.backend.remote().map(|remote| remote.address.to_string()));
+/// Prints the current user, the server, and the id and rights of the token.
+pub async fn whoami(format: OutputFormat, app: &AppContext, ui: &Ui) -> Result<()> {
+    let principal = app.call(WhoAmI).await?;
+    let server = app.backend.remote().map(|remote| remote.address.to_string());
     let report = json!({
         "name": principal.user,
         "is_owner": principal.is_owner,
@@ -181,29 +238,16 @@ pub async fn whoami(format: OutputFormat, site: &AppContext, ui: &Ui) -> Result<
         "grant": principal.grant,
     });
     ui.show(format, &report, |_| {
+        let membership = if principal.is_owner { "owner" } else { "member" };
+        let server_field = server.as_deref().unwrap_or("none: the embedded store needs no login");
+        let token_field = match &principal.token {
+            Some(token_id) => format!("{token_id} ({})", principal.grant.describe_rights()),
+            None => String::new(),
+        };
         ui.fields(&[
-            (
-                "User",
-                format!(
-                    "{} ({})",
-                    principal.user,
-                    if principal.is_owner { "owner" } else { "member" }
-                ),
-            ),
-            (
-                "Server",
-                server
-                    .clone()
-                    .unwrap_or_else(|| "none: the embedded store needs no login".to_owned()),
-            ),
-            (
-                "Token",
-                principal
-                    .token
-                    .as_ref()
-                    .map(|id| format!("{id} ({})", principal.grant.describe_rights()))
-                    .unwrap_or_default(),
-            ),
+            ("User", format!("{} ({membership})", principal.user)),
+            ("Server", server_field.to_owned()),
+            ("Token", token_field),
         ])
     })
 }

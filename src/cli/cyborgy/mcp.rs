@@ -1,4 +1,4 @@
-//! `cyborgy mcp`.
+//! Implements `cyborgy mcp`, which runs the MCP server or registers it in an agent's config.
 
 use clap::{Args, Subcommand};
 use serde_json::json;
@@ -35,46 +35,85 @@ pub struct TargetArgs {
     format: OutputFormat,
 }
 
-pub async fn run(command: Command, site: &AppContext, ui: &Ui) -> Result<()> {
-    let (args, installs) = match command {
-        Command::Install(args) => (args, true),
-        Command::Uninstall(args) => (args, false),
-        Command::Serve(args) => return server::run(args, site).await,
-    };
-    let TargetArgs { target: agent, project_local, format } = args;
-    agent.sync_home(&site.dirs).iter().for_each(|news| ui.warn(news));
-    let registration = if project_local {
-        McpRegistration::for_project(
-            site,
-            agent,
-            &ProjectInstaller::for_current_dir(site, agent)?.root,
-        )?
+/// Runs a subcommand of `cyborgy mcp`.
+pub async fn run(command: Command, app: &AppContext, ui: &Ui) -> Result<()> {
+    match command {
+        Command::Install(args) => install(&args, app, ui),
+        Command::Uninstall(args) => uninstall(&args, app, ui),
+        Command::Serve(args) => server::run(args, app).await,
+    }
+}
+
+/// Adds the MCP server to the agent's config.
+fn install(args: &TargetArgs, app: &AppContext, ui: &Ui) -> Result<()> {
+    let registration = prepare_registration(args, app, ui)?;
+    // A project's config may be committed, so it must not hold a path on this machine.
+    let changed = if args.project_local {
+        registration.install(ProjectInstaller::PORTABLE_COMMAND)?
     } else {
-        McpRegistration::for_user(site, agent)?
+        let executable = stable_path::find_executable(&app.env)?;
+        registration.install(fs::path_to_str(&executable)?)?
     };
 
-    let changed = match (installs, project_local) {
-        (true, true) => registration.install(ProjectInstaller::PORTABLE_COMMAND)?,
-        (true, false) => {
-            registration.install(fs::path_to_str(&stable_path::find_executable(&site.env)?)?)?
-        }
-        (false, _) => registration.uninstall()?,
-    };
-    let (title, path) = (agent.display_name, registration.config_path.display());
-    ui.status(match (installs, changed) {
-        (true, true) => format!("Registered the server for {title} in {path}."),
-        (true, false) => format!("{path} already has the server."),
-        (false, true) => format!("Removed the server from {path}."),
-        (false, false) => format!("{path} does not have the server."),
-    });
-    if !installs && changed && !project_local && agent.native_config.needs_registration {
+    let path = registration.config_path.display();
+    if changed {
+        ui.status(format!("Registered the server for {} in {path}.", args.target.display_name));
+    } else {
+        ui.status(format!("{path} already has the server."));
+    }
+    print_json_if_requested(args, &registration, changed, ui)
+}
+
+/// Removes the MCP server from the agent's config.
+fn uninstall(args: &TargetArgs, app: &AppContext, ui: &Ui) -> Result<()> {
+    let agent = args.target;
+    let registration = prepare_registration(args, app, ui)?;
+    let changed = registration.uninstall()?;
+
+    let path = registration.config_path.display();
+    if changed {
+        ui.status(format!("Removed the server from {path}."));
+    } else {
+        ui.status(format!("{path} does not have the server."));
+    }
+    if changed && !args.project_local && agent.native_config.needs_registration {
         ui.status(format!(
             "`cyborgy {}` needs that entry, and adds it again when you run it.",
             agent.name
         ));
     }
-    ui.json_if_requested(
-        format,
-        &json!({"name": agent.name, "path": path.to_string(), "changed": changed}),
-    )
+    print_json_if_requested(args, &registration, changed, ui)
+}
+
+/// Brings the agent's own files up to date, and returns the registration in either the project's
+/// config or the user's config.
+fn prepare_registration<'a>(
+    args: &TargetArgs,
+    app: &'a AppContext,
+    ui: &Ui,
+) -> Result<McpRegistration<'a>> {
+    let agent = args.target;
+    for warning in agent.sync_home(&app.dirs) {
+        ui.warn(warning);
+    }
+    if args.project_local {
+        let project = ProjectInstaller::for_current_dir(app, agent)?;
+        McpRegistration::for_project(app, agent, &project.root)
+    } else {
+        McpRegistration::for_user(app, agent)
+    }
+}
+
+fn print_json_if_requested(
+    args: &TargetArgs,
+    registration: &McpRegistration<'_>,
+    changed: bool,
+    ui: &Ui,
+) -> Result<()> {
+    let report = json!({
+        "name": args.target.name,
+        "path": registration.config_path.display().to_string(),
+        "changed": changed,
+    });
+    ui.json_if_requested(args.format, &report)
 }

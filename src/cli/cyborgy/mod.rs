@@ -1,4 +1,4 @@
-//! `cyborgy`.
+//! Defines the `cyborgy` command line and dispatches its subcommands.
 
 mod apis;
 mod completions;
@@ -40,8 +40,14 @@ use crate::error::{Error, Result};
 use crate::model::duration;
 use crate::model::name::Name;
 
-/// Our options that may come before an agent's name. Each takes a value.
+/// The options of this program that may come before an agent's name. Each of them takes a value.
 const LAUNCH_OPTIONS: [&str; 2] = ["--role", "--cybo"];
+
+/// The smallest value that `--timeout` accepts.
+const MIN_PROBE_TIMEOUT: Duration = Duration::from_millis(10);
+
+/// The largest value that `--timeout` accepts.
+const MAX_PROBE_TIMEOUT: Duration = Duration::from_secs(60 * 60);
 
 #[derive(Debug, Subcommand)]
 #[command(defer = true)]
@@ -125,43 +131,50 @@ enum Commands {
 #[derive(Debug, Clone, Copy, clap::Args)]
 struct ProbeTimeoutArgs {
     /// Give up on an agent after this many seconds [default: 45]
-    #[arg(long, value_name = "SECONDS", value_parser = timeout)]
+    #[arg(long, value_name = "SECONDS", value_parser = parse_probe_timeout)]
     timeout: Option<Duration>,
 }
 
 impl ProbeTimeoutArgs {
-    fn prober(self, site: &AppContext) -> Prober<'_> {
-        let usual = Prober::new(&site.env, &site.dirs);
-        Prober { timeout: self.timeout.unwrap_or(usual.timeout), ..usual }
+    /// Returns a prober that uses the timeout from `--timeout`, or else the default timeout.
+    fn prober(self, app: &AppContext) -> Prober<'_> {
+        let mut prober = Prober::new(&app.env, &app.dirs);
+        if let Some(timeout) = self.timeout {
+            prober.timeout = timeout;
+        }
+        prober
     }
 }
 
+/// Builds the clap definition of the `cyborgy` command line. Besides the fixed subcommands, it has
+/// one for each agent, which starts that agent.
 pub fn command() -> Command {
-    let wrappers = agent::ALL_AGENTS.map(|agent| {
+    let agent_commands = agent::ALL_AGENTS.map(|agent| {
+        let about =
+            format!("Start {} with this workspace's memory, skills and role", agent.display_name);
         Command::new(agent.name)
-            .about(format!(
-                "Start {} with this workspace's memory, skills and role",
-                agent.display_name
-            ))
+            .about(about)
             .arg(Arg::new("ARGS").num_args(0..).help("Passed on to the agent"))
     });
-    let role = Arg::new("role")
+    let role_option = Arg::new("role")
         .long("role")
         .value_name("ROLE")
         .value_parser(clap::value_parser!(Name))
         .help("Use this role in place of the workspace's");
-    let cybo = Arg::new("cybo")
+    let cybo_option = Arg::new("cybo")
         .long("cybo")
         .value_name("SLUG")
         .value_parser(clap::value_parser!(Name))
         .help("Start the agent as this cybo");
-    Commands::augment_subcommands(Command::default().args([role, cybo]).subcommands(wrappers))
+    let root = Command::default().args([role_option, cybo_option]).subcommands(agent_commands);
+    Commands::augment_subcommands(root)
         .about("The same memory, skills and roles for every coding agent")
         .subcommand_required(true)
         .arg_required_else_help(true)
 }
 
-/// Takes away what follows an agent's name, so that clap never sees, drops or answers any of it.
+/// Removes and returns the arguments that follow an agent's name. They belong to the agent, so clap
+/// must not get the chance to drop any of them or to act on one such as `--help`.
 pub fn split_off_agent_args(args: &mut Vec<OsString>) -> Vec<OsString> {
     let mut index = 1;
     while let Some(arg) = args.get(index).map(|arg| arg.to_string_lossy()) {
@@ -171,52 +184,56 @@ pub fn split_off_agent_args(args: &mut Vec<OsString>) -> Vec<OsString> {
         if !arg.starts_with('-') {
             break;
         }
-        index += if LAUNCH_OPTIONS.contains(&&*arg) { 2 } else { 1 };
+        // An option's value is skipped, because it could be the same word as an agent's name.
+        let takes_value = LAUNCH_OPTIONS.contains(&&*arg);
+        index += if takes_value { 2 } else { 1 };
     }
     Vec::new()
 }
 
+/// Runs the chosen subcommand. If that is the name of an agent, starts the agent with `agent_args`.
 pub async fn run(
     matches: &ArgMatches,
     agent_args: Vec<OsString>,
-    site: &AppContext,
+    app: &AppContext,
     ui: &Ui,
 ) -> Result<Exit> {
     if let Some(agent) = matches.subcommand_name().and_then(agent::find_by_name) {
-        return wrapper::run(agent, AgentArgs(agent_args), matches.get_one("cybo"), site, ui).await;
+        return wrapper::run(agent, AgentArgs(agent_args), matches.get_one("cybo"), app, ui).await;
     }
     if matches.contains_id("cybo") {
         return Err(Error::usage("`--cybo` goes only before an agent's name")
             .hint("to start a session as a cybo, run `cyborgy cybo spawn SLUG`"));
     }
     match parse_matches(matches)? {
-        Commands::Memory(command) => memory::run(command, site, ui).await?,
-        Commands::Skills(command) => skills::run(command, site, ui).await?,
-        Commands::Roles(command) => roles::run(command, site, ui).await?,
-        Commands::Workspace(command) => workspace::run(command, site, ui).await?,
-        Commands::Cybo(command) => return cybo::run(command, site, ui).await,
-        Commands::CyboSpawn(args) => return sessions::start::spawn(args, site, ui).await,
-        Commands::Sessions(command) => return sessions::run(command, site, ui).await,
-        Commands::Worker(command) => return worker::run(command, site, ui).await,
-        Commands::Files(command) => files::run(command, site, ui).await?,
-        Commands::Apis(command) => apis::run(command, site, ui).await?,
-        Commands::Tunnel(command) => tunnel::run(command, site, ui).await?,
-        Commands::Mcp(command) => mcp::run(command, site, ui).await?,
-        Commands::Models(command) => models::run(command, site, ui)?,
-        Commands::Usage(args) => usage::run(args, site, ui)?,
-        Commands::Doctor(args) => doctor::run(args, site, ui).await?,
-        Commands::Serve(args) => serve::run(args, site, ui).await?,
-        Commands::Login(args) => login::login(args, site, ui).await?,
-        Commands::Logout(args) => login::logout(args, site, ui).await?,
-        Commands::Whoami(format) => login::whoami(format, site, ui).await?,
-        Commands::Users(args) => users::run(args, site, ui).await?,
-        Commands::Tokens(args) => tokens::run(args, site, ui).await?,
-        Commands::Config(command) => config::run(command, site, ui)?,
-        Commands::Export(args) => dump::export(args, site, ui).await?,
-        Commands::Import(args) => dump::import(args, site, ui).await?,
+        Commands::Memory(command) => memory::run(command, app, ui).await?,
+        Commands::Skills(command) => skills::run(command, app, ui).await?,
+        Commands::Roles(command) => roles::run(command, app, ui).await?,
+        Commands::Workspace(command) => workspace::run(command, app, ui).await?,
+        Commands::Cybo(command) => return cybo::run(command, app, ui).await,
+        Commands::CyboSpawn(args) => return sessions::start::spawn(args, app, ui).await,
+        Commands::Sessions(command) => return sessions::run(command, app, ui).await,
+        Commands::Worker(command) => return worker::run(command, app, ui).await,
+        Commands::Files(command) => files::run(command, app, ui).await?,
+        Commands::Apis(command) => apis::run(command, app, ui).await?,
+        Commands::Tunnel(command) => tunnel::run(command, app, ui).await?,
+        Commands::Mcp(command) => mcp::run(command, app, ui).await?,
+        Commands::Models(command) => models::run(command, app, ui)?,
+        Commands::Usage(args) => usage::run(args, app, ui)?,
+        Commands::Doctor(args) => doctor::run(args, app, ui).await?,
+        Commands::Serve(args) => serve::run(args, app, ui).await?,
+        Commands::Login(args) => login::login(args, app, ui).await?,
+        Commands::Logout(args) => login::logout(args, app, ui).await?,
+        Commands::Whoami(format) => login::whoami(format, app, ui).await?,
+        Commands::Users(args) => users::run(args, app, ui).await?,
+        Commands::Tokens(args) => tokens::run(args, app, ui).await?,
+        Commands::Config(command) => config::run(command, app, ui)?,
+        Commands::Export(args) => dump::export(args, app, ui).await?,
+        Commands::Import(args) => dump::import(args, app, ui).await?,
         Commands::Completions(args) => completions::run(args, ui)?,
-        Commands::SelfCmd(command) => self_cmd::run(command, site, ui).await?,
+        Commands::SelfCmd(command) => self_cmd::run(command, app, ui).await?,
         Commands::RunAs { name, .. } => {
+            // As the first argument, `run-as` is handled before the command line is parsed.
             return Err(Error::usage("`run-as` has to come first")
                 .hint(format!("run `cyborgy run-as {name} …`")));
         }
@@ -224,25 +241,27 @@ pub async fn run(
     Ok(Exit::SUCCESS)
 }
 
+/// Returns a clap value parser that accepts the name of any supported agent.
 fn agent_parser() -> impl TypedValueParser<Value = &'static Agent> {
     PossibleValuesParser::new(agent::ALL_AGENTS.map(|agent| agent.name))
         .try_map(|name| agent::find_by_name(&name).ok_or("no such agent"))
 }
 
 fn comma_separated(items: impl IntoIterator<Item = impl ToString>) -> String {
-    items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(", ")
+    let texts: Vec<_> = items.into_iter().map(|item| item.to_string()).collect();
+    texts.join(", ")
 }
 
-fn timeout(text: &str) -> Result<Duration, &'static str> {
-    let allowed = Duration::from_millis(10)..=Duration::from_secs(3600);
-    duration::parse(text)
-        .ok()
-        .filter(|time| allowed.contains(time))
-        .ok_or("write it as 45 or 2m, up to an hour")
+fn parse_probe_timeout(text: &str) -> Result<Duration, &'static str> {
+    match duration::parse(text) {
+        Ok(timeout) if (MIN_PROBE_TIMEOUT..=MAX_PROBE_TIMEOUT).contains(&timeout) => Ok(timeout),
+        _ => Err("write it as 45 or 2m, up to an hour"),
+    }
 }
 
-fn report_missing_agents<'a>(ui: &Ui, agents: impl IntoIterator<Item = &'a str>) {
-    let missing = comma_separated(agents);
+/// Prints the names of the agents that are not installed, if there are any.
+fn report_missing_agents<'a>(ui: &Ui, agent_names: impl IntoIterator<Item = &'a str>) {
+    let missing = comma_separated(agent_names);
     if !missing.is_empty() {
         ui.status(format!("Not installed: {missing}"));
     }

@@ -1,4 +1,4 @@
-//! `cyborgy models`.
+//! Implements `cyborgy models`, which lists the models that the installed agents offer.
 
 use clap::builder::PossibleValuesParser;
 use clap::{Args, Subcommand};
@@ -41,52 +41,70 @@ pub struct ListArgs {
     format: OutputFormat,
 }
 
-pub fn run(Command::List(args): Command, site: &AppContext, ui: &Ui) -> Result<()> {
-    let agents =
-        agent::find_by_name(&args.tool).map_or(agent::ALL_AGENTS.to_vec(), |agent| vec![agent]);
-    let excluded = [
-        (args.no_fallback, ModelSourceKind::Fallback),
-        (args.no_interactive_probe, ModelSourceKind::Interactive),
-    ];
-    let excluded: Vec<_> = excluded
-        .into_iter()
-        .filter_map(|(is_excluded, kind)| is_excluded.then_some(kind))
-        .collect();
-    let catalogs = args.timeout.prober(site).map_parallel(&agents, |survey, agent| {
+/// Asks the selected agents for their models in parallel, and prints the catalog of each.
+pub fn run(command: Command, app: &AppContext, ui: &Ui) -> Result<()> {
+    let Command::List(args) = command;
+    let agents = match agent::find_by_name(&args.tool) {
+        Some(agent) => vec![agent],
+        // The only other value that clap accepts is `all`.
+        None => agent::ALL_AGENTS.to_vec(),
+    };
+    let mut excluded_sources = Vec::new();
+    if args.no_fallback {
+        excluded_sources.push(ModelSourceKind::Fallback);
+    }
+    if args.no_interactive_probe {
+        excluded_sources.push(ModelSourceKind::Interactive);
+    }
+    let catalogs = args.timeout.prober(app).map_parallel(&agents, |prober, agent| {
         if args.cached {
-            survey.cached_models(agent, &excluded)
+            prober.cached_models(agent, &excluded_sources)
         } else {
-            survey.fetch_models(agent, &excluded)
+            prober.fetch_models(agent, &excluded_sources)
         }
     });
 
     ui.show(args.format, &json!({"catalogs": catalogs}), |_| {
-        let (missing, installed): (Vec<_>, Vec<_>) =
-            catalogs.iter().partition(|catalog| catalog.status == ModelCatalogStatus::Unavailable);
-        installed.into_iter().try_for_each(|catalog| show(catalog, ui))?;
-        super::report_missing_agents(ui, missing.iter().map(|catalog| &*catalog.tool));
+        let mut missing_agents = Vec::new();
+        for catalog in &catalogs {
+            if catalog.status == ModelCatalogStatus::Unavailable {
+                missing_agents.push(&*catalog.tool);
+            } else {
+                print_catalog(catalog, ui)?;
+            }
+        }
+        super::report_missing_agents(ui, missing_agents);
         Ok(())
     })
 }
 
-fn show(catalog: &ModelCatalog, ui: &Ui) -> Result<()> {
-    let ModelCatalog { tool, status, source, reason, models, .. } = catalog;
-    let (source, reason) =
-        (source.as_deref().unwrap_or_default(), reason.as_deref().unwrap_or_default());
-    ui.line(match status {
-        ModelCatalogStatus::Ok => format!("{tool}, from {source}"),
-        ModelCatalogStatus::Fallback => {
-            format!("{tool}, a fallback from {source} ({reason})").replace(" ()", "")
-        }
-        ModelCatalogStatus::Unknown | ModelCatalogStatus::Unavailable => {
-            format!("{tool}: unknown, as {reason}")
-        }
-        ModelCatalogStatus::Error => format!("{tool}: failed ({reason})"),
-    })?;
-    let width = models.iter().map(|model| model.id.chars().count()).max().unwrap_or_default();
-    for model in models {
+/// Prints a heading for one agent, followed by a line for each of its models.
+fn print_catalog(catalog: &ModelCatalog, ui: &Ui) -> Result<()> {
+    ui.line(catalog_heading(catalog))?;
+    let id_width =
+        catalog.models.iter().map(|model| model.id.chars().count()).max().unwrap_or_default();
+    for model in &catalog.models {
         let name = if model.display_name == model.id { "" } else { &model.display_name };
-        ui.line(format!("  {:width$}  {name}", model.id).trim_end())?;
+        ui.line(format!("  {:id_width$}  {name}", model.id).trim_end())?;
     }
     Ok(())
+}
+
+/// Returns a line that names the agent, and says where its models come from or why they are
+/// unknown.
+fn catalog_heading(catalog: &ModelCatalog) -> String {
+    let agent_name = &catalog.tool;
+    let source = catalog.source.as_deref().unwrap_or_default();
+    let reason = catalog.reason.as_deref().unwrap_or_default();
+    match catalog.status {
+        ModelCatalogStatus::Ok => format!("{agent_name}, from {source}"),
+        ModelCatalogStatus::Fallback => {
+            // A fallback may have no reason, in which case the empty parentheses are removed.
+            format!("{agent_name}, a fallback from {source} ({reason})").replace(" ()", "")
+        }
+        ModelCatalogStatus::Unknown | ModelCatalogStatus::Unavailable => {
+            format!("{agent_name}: unknown, as {reason}")
+        }
+        ModelCatalogStatus::Error => format!("{agent_name}: failed ({reason})"),
+    }
 }

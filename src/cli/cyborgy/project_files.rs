@@ -1,4 +1,5 @@
-//! What `--project-local` writes, and how that is reported.
+//! Writes an agent's MCP config and skills into the project for `--project-local`, and reports each
+//! change.
 
 use crate::agent::Agent;
 use crate::backend::AppContext;
@@ -9,44 +10,50 @@ use crate::model::name::Name;
 use crate::model::skill::EnabledBy;
 use crate::ops::workspace::GetWorkspace;
 
-/// Makes the project's files match the workspace. The user's global skills are not the project's.
-pub async fn sync(site: &AppContext, agent: &Agent, ui: &Ui) -> Result<Vec<FileChange>> {
-    let project = ProjectInstaller::for_current_dir(site, agent)?;
-    let mut skills = site.call(GetWorkspace).await?.skills;
+/// Makes the project's files match the workspace, and prints and returns what happened to each.
+///
+/// Registers the MCP server, writes the workspace's skills, and removes the unedited skills that
+/// this device wrote earlier and the workspace no longer has.
+pub async fn sync(app: &AppContext, agent: &Agent, ui: &Ui) -> Result<Vec<FileChange>> {
+    let project = ProjectInstaller::for_current_dir(app, agent)?;
+    let mut skills = app.call(GetWorkspace).await?.skills;
+    // Globally enabled skills belong to the user rather than to the project.
     skills.retain(|skill| skill.enabled_by != EnabledBy::Global);
 
-    let registration = McpRegistration::for_project(site, agent, &project.root)?;
-    let change = if registration.install(ProjectInstaller::PORTABLE_COMMAND)? {
+    let registration = McpRegistration::for_project(app, agent, &project.root)?;
+    let config_change = if registration.install(ProjectInstaller::PORTABLE_COMMAND)? {
         FileChangeKind::Written
     } else {
         FileChangeKind::Unchanged
     };
-    let mut touched = vec![project.file_change(&registration.config_path, change)];
+    let mut changes = vec![project.file_change(&registration.config_path, config_change)];
     for skill in &skills {
-        touched.extend(project.write_skill(&skill.name, &skill.version).await?);
+        changes.extend(project.write_skill(&skill.name, &skill.version).await?);
     }
-    touched.extend(
-        project.remove_other_skills(&skills.iter().map(|skill| &skill.name).collect::<Vec<_>>())?,
-    );
-    report(&touched, ui);
-    Ok(touched)
+    let skill_names: Vec<_> = skills.iter().map(|skill| &skill.name).collect();
+    changes.extend(project.remove_other_skills(&skill_names)?);
+    print_changes(&changes, ui);
+    Ok(changes)
 }
 
+/// Writes skills into the project, and prints what happened to each. Each skill is given as a name
+/// and a version.
 pub async fn write_skills(
-    site: &AppContext,
+    app: &AppContext,
     agent: &Agent,
     skills: impl IntoIterator<Item = (&Name, &str)>,
     ui: &Ui,
 ) -> Result<()> {
-    let project = ProjectInstaller::for_current_dir(site, agent)?;
+    let project = ProjectInstaller::for_current_dir(app, agent)?;
     for (name, version) in skills {
-        report(&project.write_skill(name, version).await?, ui);
+        let changes = project.write_skill(name, version).await?;
+        print_changes(&changes, ui);
     }
     Ok(())
 }
 
-fn report(touched: &[FileChange], ui: &Ui) {
-    for FileChange { name, change } in touched {
+fn print_changes(changes: &[FileChange], ui: &Ui) {
+    for FileChange { name, change } in changes {
         let name = name.display();
         match change {
             FileChangeKind::Written => ui.status(format!("Wrote {name}")),

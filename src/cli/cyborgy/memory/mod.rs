@@ -1,4 +1,4 @@
-//! `cyborgy memory`.
+//! Implements `cyborgy memory`, which stores, searches, edits and forgets notes.
 
 mod import;
 
@@ -19,8 +19,8 @@ use crate::ops::memory::{
 };
 use crate::sys::fs;
 
-/// How much of a note a table shows.
-const TEXT_CHARS: usize = 1000;
+/// The length at which the text of a note is truncated in a table.
+const MAX_TABLE_NOTE_CHARS: usize = 1000;
 
 #[derive(Debug, Subcommand)]
 #[command(defer = true)]
@@ -74,14 +74,12 @@ pub struct SearchArgs {
     #[arg(required = true)]
     query: Vec<String>,
     /// Show at most this many
-    #[
-        arg(
-            long,
-            value_name = "N",
-            default_value_t = 10,
-            value_parser = clap::value_parser!(u32).range(1..),
-        )
-    ]
+    #[arg(
+        long,
+        value_name = "N",
+        default_value_t = 10,
+        value_parser = clap::value_parser!(u32).range(1..),
+    )]
     limit: u32,
     #[command(flatten)]
     format: OutputFormat,
@@ -135,77 +133,103 @@ pub struct NoteIdArgs {
     format: OutputFormat,
 }
 
-pub async fn run(command: Command, site: &AppContext, ui: &Ui) -> Result<()> {
-    let confirm = |format, memory: Memory, status: String| {
-        ui.status(status);
-        ui.json_if_requested(format, &memory)
-    };
-    super::workspace::warn_if_workspace_changed(site, ui).await?;
-    let secrets = site.env.secrets();
+/// Runs a subcommand of `cyborgy memory`.
+pub async fn run(command: Command, app: &AppContext, ui: &Ui) -> Result<()> {
+    super::workspace::warn_if_workspace_changed(app, ui).await?;
     match command {
-        Command::Add(AddArgs { text, scope, tags, pin, replaces, format }) => {
-            let note = NewNote {
-                text: text_or_stdin(text)?,
-                scope,
-                tags: tags.into_iter().collect(),
-                pinned: pin,
-            };
-            let typed = note.text.clone();
-            let note = note.masked(&secrets);
-            let had_secret = note.text != typed;
-            let remembered = site.call(Remember { note, replaces }).await?;
-            if had_secret {
-                ui.warn("a secret in the note is hidden, as every agent here is given your notes");
-            }
-            if !remembered.is_new {
-                ui.status("That note was already stored.");
-            }
-            ui.show(format, &remembered.memory, |memory| ui.line(&memory.id))
-        }
-        Command::Search(SearchArgs { query, limit, format }) => {
-            let memories = site.call(Recall { query: query.join(" "), limit }).await?;
-            ui.show(format, &memories, |memories| table(ui, memories, "No note matches."))
-        }
-        Command::List(ListArgs { scope, forgotten, limit, format }) => {
-            let memories =
-                site.call(ListMemories { scope, forgotten, limit, unpinned: false }).await?;
-            let none = if forgotten {
-                "No forgotten notes."
-            } else {
-                "No notes yet. Add one with `cyborgy memory add TEXT`."
-            };
-            ui.show(format, &memories, |memories| table(ui, memories, none))
-        }
-        Command::Edit(EditArgs { id, text, scope, tags, pin, unpin, format }) => {
-            let text = text.map(text_or_stdin).transpose()?.map(|text| secrets.masked(&text));
-            let tags = tags.map(|tags| tags.iter().map(|tag| secrets.masked(tag)).collect());
-            let pinned = (pin || unpin).then_some(pin);
-            let status = format!("Changed {id}.");
-            confirm(
-                format,
-                site.call(EditMemory { base_digest: None, id, text, scope, tags, pinned }).await?,
-                status,
-            )
-        }
-        Command::Forget { note: NoteIdArgs { id, format }, purge: true } => {
-            site.call(PurgeMemory { id: id.clone() }).await?;
-            launch::discard_cached_notes(site)?;
-            ui.status(format!("Erased {id}, with its earlier versions. A session or an agent's own transcript that quotes it still does."));
-            ui.json_if_requested(format, &json!({"id": id, "purged": true}))
-        }
-        Command::Forget { note: NoteIdArgs { id, format }, purge: false } => {
-            let status =
-                format!("Forgot {id}. For 30 days, `cyborgy memory restore {id}` brings it back.");
-            confirm(format, site.call(ForgetMemory { id }).await?, status)
-        }
-        Command::Restore(NoteIdArgs { id, format }) => {
-            let status = format!("Restored {id}.");
-            confirm(format, site.call(RestoreMemory { id }).await?, status)
-        }
-        Command::Import(args) => import::run(args, site, ui).await,
+        Command::Add(args) => add(args, app, ui).await,
+        Command::Search(args) => search(args, app, ui).await,
+        Command::List(args) => list(args, app, ui).await,
+        Command::Edit(args) => edit(args, app, ui).await,
+        Command::Forget { note, purge: true } => purge(note, app, ui).await,
+        Command::Forget { note, purge: false } => forget(note, app, ui).await,
+        Command::Restore(args) => restore(args, app, ui).await,
+        Command::Import(args) => import::run(args, app, ui).await,
     }
 }
 
+/// Stores a note with its secrets redacted, and prints its id.
+async fn add(args: AddArgs, app: &AppContext, ui: &Ui) -> Result<()> {
+    let AddArgs { text, scope, tags, pin, replaces, format } = args;
+    let secrets = app.env.secrets();
+    let text = text_or_stdin(text)?;
+    let note = NewNote { text: text.clone(), scope, tags: tags.into_iter().collect(), pinned: pin };
+    let note = note.masked(&secrets);
+    let had_secret = note.text != text;
+
+    let stored = app.call(Remember { note, replaces }).await?;
+    if had_secret {
+        ui.warn("a secret in the note is hidden, as every agent here is given your notes");
+    }
+    if !stored.is_new {
+        ui.status("That note was already stored.");
+    }
+    ui.show(format, &stored.memory, |memory| ui.line(&memory.id))
+}
+
+async fn search(args: SearchArgs, app: &AppContext, ui: &Ui) -> Result<()> {
+    let SearchArgs { query, limit, format } = args;
+    let memories = app.call(Recall { query: query.join(" "), limit }).await?;
+    ui.show(format, &memories, |memories| print_table(ui, memories, "No note matches."))
+}
+
+async fn list(args: ListArgs, app: &AppContext, ui: &Ui) -> Result<()> {
+    let ListArgs { scope, forgotten, limit, format } = args;
+    let memories = app.call(ListMemories { scope, forgotten, limit, unpinned: false }).await?;
+    let empty_message = if forgotten {
+        "No forgotten notes."
+    } else {
+        "No notes yet. Add one with `cyborgy memory add TEXT`."
+    };
+    ui.show(format, &memories, |memories| print_table(ui, memories, empty_message))
+}
+
+/// Changes the given parts of a note. Secrets in the new text and tags are redacted.
+async fn edit(args: EditArgs, app: &AppContext, ui: &Ui) -> Result<()> {
+    let EditArgs { id, text, scope, tags, pin, unpin, format } = args;
+    let secrets = app.env.secrets();
+    let text = match text {
+        Some(text) => Some(secrets.masked(&text_or_stdin(text)?)),
+        None => None,
+    };
+    let tags = tags.map(|tags| tags.iter().map(|tag| secrets.masked(tag)).collect());
+    let pinned = if pin || unpin { Some(pin) } else { None };
+
+    let request = EditMemory { base_digest: None, id: id.clone(), text, scope, tags, pinned };
+    let memory = app.call(request).await?;
+    ui.status(format!("Changed {id}."));
+    ui.json_if_requested(format, &memory)
+}
+
+/// Erases a note and its earlier versions permanently, and discards the cached notes.
+async fn purge(args: NoteIdArgs, app: &AppContext, ui: &Ui) -> Result<()> {
+    let NoteIdArgs { id, format } = args;
+    app.call(PurgeMemory { id: id.clone() }).await?;
+    launch::discard_cached_notes(app)?;
+    ui.status(format!(
+        "Erased {id}, with its earlier versions. A session or an agent's own transcript that \
+         quotes it still does."
+    ));
+    ui.json_if_requested(format, &json!({"id": id, "purged": true}))
+}
+
+/// Forgets a note in a way that [`restore`] can undo.
+async fn forget(args: NoteIdArgs, app: &AppContext, ui: &Ui) -> Result<()> {
+    let NoteIdArgs { id, format } = args;
+    let memory = app.call(ForgetMemory { id: id.clone() }).await?;
+    ui.status(format!("Forgot {id}. For 30 days, `cyborgy memory restore {id}` brings it back."));
+    ui.json_if_requested(format, &memory)
+}
+
+/// Brings back a note that was forgotten or replaced.
+async fn restore(args: NoteIdArgs, app: &AppContext, ui: &Ui) -> Result<()> {
+    let NoteIdArgs { id, format } = args;
+    let memory = app.call(RestoreMemory { id: id.clone() }).await?;
+    ui.status(format!("Restored {id}."));
+    ui.json_if_requested(format, &memory)
+}
+
+/// Returns `text`, or the content of stdin if `text` is `-`.
 fn text_or_stdin(text: String) -> Result<String> {
     if text == "-" {
         fs::read_text_from(std::io::stdin(), Path::new("stdin"), limits::NOTE_BYTES)
@@ -214,19 +238,34 @@ fn text_or_stdin(text: String) -> Result<String> {
     }
 }
 
-fn table(ui: &Ui, memories: &[Memory], when_empty: &str) -> Result<()> {
+fn print_table(ui: &Ui, memories: &[Memory], empty_message: &str) -> Result<()> {
     let rows = memories.iter().map(|memory| {
-        let marks = [(memory.pinned, "pinned"), (memory.scope == MemoryScope::User, "user")];
-        let marks =
-            marks.into_iter().filter(|(applies, _)| *applies).map(|(_, mark)| mark.to_owned());
-        let marks = comma_separated(marks.chain(memory.tags.iter().map(|tag| format!("#{tag}"))));
-        let note = text::truncate(&text::one_line(&memory.text), TEXT_CHARS).into_owned();
         [
             memory.id.clone(),
             memory.created_at.strftime("%F").to_string(),
             memory.agent.clone().unwrap_or_else(|| memory.author.clone()),
-            if marks.is_empty() { note } else { format!("{note} [{marks}]") },
+            format_note(memory),
         ]
     });
-    ui.table(["ID", "DATE", "BY", "NOTE"], rows, when_empty)
+    ui.table(["ID", "DATE", "BY", "NOTE"], rows, empty_message)
+}
+
+/// Formats a note as one line, followed by labels such as `[pinned, user, #tag]` if it has any.
+fn format_note(memory: &Memory) -> String {
+    let mut labels = Vec::new();
+    if memory.pinned {
+        labels.push("pinned".to_owned());
+    }
+    if memory.scope == MemoryScope::User {
+        labels.push("user".to_owned());
+    }
+    for tag in &memory.tags {
+        labels.push(format!("#{tag}"));
+    }
+
+    let line = text::truncate(&text::one_line(&memory.text), MAX_TABLE_NOTE_CHARS).into_owned();
+    if labels.is_empty() {
+        return line;
+    }
+    format!("{line} [{}]", comma_separated(labels))
 }
