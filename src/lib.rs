@@ -1,8 +1,9 @@
 //! Cyborgy gives every coding agent the same memory, skills and roles.
 //!
-//! `docs/architecture.md` is the map of this crate.
+//! `docs/architecture.md` describes how this crate is organized.
 
-// The compiler lays out each command's future through all the async functions that it awaits.
+// To lay out a command's future, the compiler recurses through every async function that the
+// command awaits, which takes more than the default limit.
 #![recursion_limit = "256"]
 
 mod agent;
@@ -28,16 +29,17 @@ pub use self::cli::entry_points;
 use self::cli::{Exit, Ui};
 use self::sys::env::Env;
 
-/// Reads the outside world once, runs the entry point that argv names, and ends as it says.
+/// Captures the environment once, and runs the entry point that argv names. That entry point either
+/// returns an exit code, or asks for this process to be replaced by an agent.
 pub fn main() -> ExitCode {
     let env = Env::capture();
     let ui = Ui::new(&env);
-    let outcome = cli::run(env, std::env::args_os().collect(), &ui).and_then(|exit| match exit {
-        Exit::Code(code) => Ok(code),
-        Exit::Exec(mut agent) => Err(sys::process::exec(&mut agent)),
-    });
-    ExitCode::from(outcome.unwrap_or_else(|error| {
-        ui.error(&error);
-        error.exit_code()
-    }))
+    let error = match cli::run(env, std::env::args_os().collect(), &ui) {
+        Ok(Exit::Code(code)) => return ExitCode::from(code),
+        // `exec` returns only if it fails.
+        Ok(Exit::Exec(mut command)) => sys::process::exec(&mut command),
+        Err(error) => error,
+    };
+    ui.error(&error);
+    ExitCode::from(error.exit_code())
 }

@@ -1,8 +1,8 @@
-//! A folder with a `cybo.json`.
+//! Loads, creates and edits a cybo's folder, which holds a `cybo.json` and usually a `soul.md`.
 
 use std::path::{Path, PathBuf};
 
-use serde_json::{Map, Value, json};
+use serde_json::{Map, Value};
 
 use crate::agent::Engine;
 use crate::error::{Error, IoContext, Result};
@@ -12,125 +12,159 @@ use crate::model::skill::SkillFiles;
 use crate::model::{limits, text};
 use crate::sys::fs::{self, FileAccess};
 
+/// The name of the file that defines a cybo.
 pub const MANIFEST_FILE: &str = "cybo.json";
-const SOUL: &str = "soul.md";
+/// The name of the file in which a new cybo keeps its soul, which is its free-form instructions.
+const SOUL_FILE: &str = "soul.md";
 
-/// The prompt already says who the cybo is, so this does not.
-const FIRST_SOUL: &str = "\
+/// The soul of a new cybo. It does not say who the cybo is, because [`Cybo::prompt`] adds that.
+const DEFAULT_SOUL: &str = "\
 Be direct, and say so when you are unsure.
 Ask before you do anything that is hard to undo.
 ";
 
+/// The number of words from which a `soul` value that names no existing file counts as a sentence.
+const MIN_SENTENCE_WORDS: usize = 3;
+
+/// A cybo that was loaded from a folder.
 #[derive(Debug, Clone)]
 pub struct CyboFolder {
+    /// The canonical path of the folder.
     pub path: PathBuf,
     pub cybo: Cybo,
+    /// Whether the manifest sets `isDefault` to `true`.
     pub is_default: bool,
 }
 
 impl CyboFolder {
-    /// The nearest folder, from `start` upward, that has a manifest.
+    /// Returns the nearest folder that has a manifest, searching from `start` upward.
     pub fn find_nearest(start: &Path) -> Option<&Path> {
         start.ancestors().find(|folder| folder.join(MANIFEST_FILE).symlink_metadata().is_ok())
     }
 
+    /// Reads and validates the manifest in `folder`, and the soul file if it names one.
     pub fn load(folder: &Path) -> Result<Self> {
         let path = folder.canonicalize().io_context("open", folder)?;
         let manifest = path.join(MANIFEST_FILE);
         let text = fs::read_text(&manifest, limits::CONFIG_FILE_BYTES)?;
-        let fields =
-            ConfigFormat::Json.parse(&text).map_err(|error| error.hint("correct the file"));
-        fields
-            .and_then(|fields| Self::from_fields(path, &fields))
-            .map_err(|error| error.with_context(manifest.display()))
+        let fields = ConfigFormat::Json
+            .parse(&text)
+            .map_err(|error| error.hint("correct the file").with_context(manifest.display()))?;
+        Self::from_fields(path, &fields).map_err(|error| error.with_context(manifest.display()))
     }
 
     fn from_fields(path: PathBuf, fields: &Map<String, Value>) -> Result<Self> {
-        let in_field =
-            |key: &'static str| move |error: Error| error.with_context(format!("`{key}`"));
-        let optional = |key: &'static str| match fields.get(key) {
-            None | Some(Value::Null) => Ok(None),
-            Some(Value::String(text)) => text::reject_nul(text)
-                .map(|()| Some(text::unix_newlines(text)).filter(|text| !text.trim().is_empty()))
-                .map_err(in_field(key)),
-            Some(_) => {
-                Err(Error::invalid(format!("`{key}` has to be text"))
-                    .hint("put it in double quotes"))
-            }
-        };
-        let required = |key| {
-            optional(key)?.ok_or_else(|| {
-                Error::invalid(format!("`{key}` is missing")).hint(format!("add \"{key}\": \"…\""))
-            })
-        };
-
         let cybo = Cybo {
-            slug: required("slug")?.parse().map_err(in_field("slug"))?,
-            name: required("name")?,
-            role: optional("role")?,
-            description: optional("description")?,
-            avatar: optional("avatar")?,
-            model: ModelChoice { provider: optional("provider")?, model: optional("model")? },
-            engine: optional("engine")?,
-            soul: optional("soul")?
-                .map(|soul| read_soul(&path, soul))
-                .transpose()
-                .map_err(in_field("soul"))?
-                .filter(|soul| !soul.trim().is_empty()),
+            slug: required_text(fields, "slug")?.parse().map_err(in_field("slug"))?,
+            name: required_text(fields, "name")?,
+            role: optional_text(fields, "role")?,
+            description: optional_text(fields, "description")?,
+            avatar: optional_text(fields, "avatar")?,
+            model: ModelChoice {
+                provider: optional_text(fields, "provider")?,
+                model: optional_text(fields, "model")?,
+            },
+            engine: optional_text(fields, "engine")?,
+            soul: optional_soul(&path, fields)?,
             author: None,
         };
-        cybo.engine.as_deref().map(str::parse::<Engine>).transpose().map_err(in_field("engine"))?;
+        if let Some(engine) = &cybo.engine {
+            engine.parse::<Engine>().map_err(in_field("engine"))?;
+        }
         limits::PROMPT_BYTES.check(cybo.prompt().len()).map_err(in_field("soul"))?;
-        Ok(Self { path, cybo, is_default: fields.get("isDefault") == Some(&json!(true)) })
+
+        let is_default = fields.get("isDefault") == Some(&Value::Bool(true));
+        Ok(Self { path, cybo, is_default })
     }
 
-    /// Writes the two files. A `soul.md` that is already there becomes the soul.
+    /// Writes a `cybo.json` and a `soul.md` into `folder`. An existing `soul.md` is kept, and
+    /// becomes the new cybo's soul.
     pub fn create(folder: &Path, cybo: &Cybo) -> Result<()> {
-        let mut fields =
-            serde_json::to_value(Cybo { soul: Some(SOUL.to_owned()), ..cybo.clone() })?;
-        fields
-            .as_object_mut()
-            .into_iter()
-            .for_each(|fields| fields.retain(|_, value| !value.is_null()));
-        let mut files = SkillFiles::default()
-            .with_file(MANIFEST_FILE, serde_json::to_string_pretty(&fields)? + "\n");
-        if folder.join(SOUL).symlink_metadata().is_err() {
-            files = files.with_file(SOUL, FIRST_SOUL);
+        let cybo = Cybo { soul: Some(SOUL_FILE.to_owned()), ..cybo.clone() };
+        let mut manifest = serde_json::to_value(cybo)?;
+        if let Some(fields) = manifest.as_object_mut() {
+            fields.retain(|_, value| !value.is_null());
+        }
+        let manifest_text = serde_json::to_string_pretty(&manifest)? + "\n";
+
+        let mut files = SkillFiles::default().with_file(MANIFEST_FILE, manifest_text);
+        if folder.join(SOUL_FILE).symlink_metadata().is_err() {
+            files = files.with_file(SOUL_FILE, DEFAULT_SOUL);
         }
         fs::write_files(folder, &files, FileAccess::Writable)
     }
 
-    /// Changes `provider` and `model`, and nothing else in the file.
+    /// Changes `provider` and `model` in the manifest, and leaves the rest of its text alone.
     pub fn set_model(&self, choice: &ModelChoice) -> Result<()> {
         let manifest = self.path.join(MANIFEST_FILE);
         let _lock = fs::lock_dir(&self.path)?;
-        let text = String::from_utf8(
-            fs::read_if_exists(&manifest, limits::CONFIG_FILE_BYTES)?.unwrap_or_default(),
-        );
-        let mut text = text.map_err(|_| {
+        let bytes = fs::read_if_exists(&manifest, limits::CONFIG_FILE_BYTES)?.unwrap_or_default();
+        let mut text = String::from_utf8(bytes).map_err(|_| {
             Error::invalid("not UTF-8 text")
                 .with_context(manifest.display())
                 .hint("save the file as UTF-8")
         })?;
-        for (key, value) in [("provider", &choice.provider), ("model", &choice.model)] {
-            text = config_text::set_json_field(&text, key, value.as_deref())?;
-        }
+        text = config_text::set_json_field(&text, "provider", choice.provider.as_deref())?;
+        text = config_text::set_json_field(&text, "model", choice.model.as_deref())?;
         fs::write_atomic(&manifest, text.as_bytes())
     }
 }
 
-/// A `soul` that ends in `.md` or names a file is a path, unless it is plainly a sentence that mentions a file.
-fn read_soul(folder: &Path, soul: String) -> Result<String> {
-    let path = folder.join(soul.trim());
-    let is_sentence = soul.split_whitespace().count() > 2 && !path.exists();
-    let is_path = soul.trim().to_lowercase().ends_with(".md") || path.is_file();
-    if !is_path || is_sentence {
-        return Ok(soul);
+/// Returns a function that prefixes an error's message with the name of a manifest field.
+fn in_field(key: &'static str) -> impl Fn(Error) -> Error {
+    move |error| error.with_context(format!("`{key}`"))
+}
+
+/// Returns the text of a manifest field, or `None` if the field is missing, null or blank.
+fn optional_text(fields: &Map<String, Value>, key: &'static str) -> Result<Option<String>> {
+    match fields.get(key) {
+        None | Some(Value::Null) => Ok(None),
+        Some(Value::String(value)) => {
+            text::reject_nul(value).map_err(in_field(key))?;
+            Ok(non_blank(text::unix_newlines(value)))
+        }
+        Some(_) => {
+            Err(Error::invalid(format!("`{key}` has to be text")).hint("put it in double quotes"))
+        }
     }
-    if !fs::canonicalize_lenient(&path).starts_with(folder)
-        || soul.split('/').any(|part| part == "..")
-    {
-        return Err(Error::invalid(format!("{soul} is outside the cybo's folder"))
+}
+
+/// Returns the text of a manifest field, and fails if the field is missing, null or blank.
+fn required_text(fields: &Map<String, Value>, key: &'static str) -> Result<String> {
+    optional_text(fields, key)?.ok_or_else(|| {
+        Error::invalid(format!("`{key}` is missing")).hint(format!("add \"{key}\": \"…\""))
+    })
+}
+
+/// Returns the text of the cybo's soul, or `None` if the soul is missing or blank.
+fn optional_soul(folder: &Path, fields: &Map<String, Value>) -> Result<Option<String>> {
+    let Some(value) = optional_text(fields, "soul")? else {
+        return Ok(None);
+    };
+    let soul = resolve_soul(folder, value).map_err(in_field("soul"))?;
+    Ok(non_blank(soul))
+}
+
+fn non_blank(text: String) -> Option<String> {
+    if text.trim().is_empty() { None } else { Some(text) }
+}
+
+/// Returns the contents of the file that the `soul` field names, or else the field's own text.
+///
+/// The value is a path if it ends in `.md` or names a file, unless it is a sentence that only
+/// mentions a file. A path must not lead out of `folder`.
+fn resolve_soul(folder: &Path, value: String) -> Result<String> {
+    let path = folder.join(value.trim());
+    let is_sentence = value.split_whitespace().count() >= MIN_SENTENCE_WORDS && !path.exists();
+    let is_path = value.trim().to_lowercase().ends_with(".md") || path.is_file();
+    if !is_path || is_sentence {
+        return Ok(value);
+    }
+
+    let is_inside_folder = fs::canonicalize_lenient(&path).starts_with(folder);
+    let has_parent_component = value.split('/').any(|component| component == "..");
+    if !is_inside_folder || has_parent_component {
+        return Err(Error::invalid(format!("{value} is outside the cybo's folder"))
             .hint("move the file into it"));
     }
     fs::read_text(&path, limits::PROMPT_BYTES)

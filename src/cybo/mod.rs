@@ -1,4 +1,5 @@
-//! Cybos on disk: their two files, and the registry of links to them.
+//! Manages cybos (reusable agent identities) on disk: their folders, and the registry of links to
+//! those folders.
 
 mod folder;
 mod registry;
@@ -11,20 +12,27 @@ use crate::model::cybo::Cybo;
 use crate::model::name::Name;
 use crate::ops::cybos::FindCybo;
 
-/// The stored cybo of this slug, or else the nearest if it has that slug, or else the linked one.
-pub async fn find_by_slug(slug: &Name, site: &AppContext) -> Result<Cybo> {
-    if let Some(stored) =
-        site.client()?.call_or_cached(FindCybo { slug: slug.clone() }).await?.flatten()
-    {
-        return Ok(stored);
+/// Finds the cybo that has this slug. It looks in the store first, then in the nearest cybo folder
+/// from the current directory upward, and then in the registry.
+pub async fn find_by_slug(slug: &Name, app: &AppContext) -> Result<Cybo> {
+    let stored = app.client()?.call_or_cached(FindCybo { slug: slug.clone() }).await?;
+    if let Some(cybo) = stored.flatten() {
+        return Ok(cybo);
     }
-    let nearest =
-        CyboFolder::find_nearest(site.env.cwd()?).and_then(|folder| CyboFolder::load(folder).ok());
-    let found = nearest
-        .filter(|folder| folder.cybo.slug == *slug)
-        .map_or_else(|| CyboRegistry::from_env(&site.env)?.get(slug), Ok);
-    // It may well be on the server that is away.
-    found.map(|folder| folder.cybo).map_err(|error| {
-        site.backend.remote().and_then(RemoteBackend::recent_outage).unwrap_or(error)
-    })
+
+    if let Some(path) = CyboFolder::find_nearest(app.env.cwd()?)
+        && let Ok(folder) = CyboFolder::load(path)
+        && folder.cybo.slug == *slug
+    {
+        return Ok(folder.cybo);
+    }
+
+    match CyboRegistry::from_env(&app.env).and_then(|registry| registry.get(slug)) {
+        Ok(folder) => Ok(folder.cybo),
+        Err(error) => {
+            // If the server is unavailable, the cybo may well be there, so report the outage.
+            let outage = app.backend.remote().and_then(RemoteBackend::recent_outage);
+            Err(outage.unwrap_or(error))
+        }
+    }
 }

@@ -1,4 +1,5 @@
-//! `~/.cybo/agents/`: a link, or a folder, for each cybo that can be named by its slug.
+//! Manages `~/.cybo/agents/`, which has a symlink or a folder for each cybo that can be named by
+//! its slug.
 
 use std::path::{Path, PathBuf};
 
@@ -8,115 +9,134 @@ use crate::model::name::Name;
 use crate::sys::env::Env;
 use crate::sys::fs;
 
+/// The user's registry of cybos.
 pub struct CyboRegistry {
     folder: PathBuf,
 }
 
-/// A registered cybo, or why it cannot be used.
+/// One symlink or folder in the registry.
 pub struct RegistryEntry {
     pub slug: String,
+    /// The target of the symlink, or the entry's own path if it is not a symlink.
     pub path: PathBuf,
+    /// The loaded cybo, or the reason why it cannot be used.
     pub cybo: Result<CyboFolder>,
 }
 
 impl CyboRegistry {
+    /// Returns the registry in the user's home directory.
     pub fn from_env(env: &Env) -> Result<Self> {
         Ok(Self { folder: env.user_home()?.join(".cybo/agents") })
     }
 
-    /// The cybo that is named, or else the nearest from here upward, or else the default.
+    /// Loads the cybo that `slug` names. Without a slug, it loads the nearest cybo from the current
+    /// directory upward, or else the default cybo.
     pub fn resolve(env: &Env, slug: Option<&Name>) -> Result<CyboFolder> {
-        match (slug, CyboFolder::find_nearest(env.cwd()?)) {
-            (Some(slug), _) => Self::from_env(env)?.get(slug),
-            (None, Some(folder)) => CyboFolder::load(folder),
-            (None, None) => {
-                let registry = Self::from_env(env)?;
-                // Judged by the manifest alone, so that a broken default is reported and not passed over.
-                let is_default = |entry: &RegistryEntry| {
-                    let manifest =
-                        fs::read_config(&registry.folder.join(&entry.slug).join(MANIFEST_FILE));
-                    manifest.is_ok_and(|fields| {
-                        fields.get("isDefault").is_some_and(|flag| flag == true)
-                    })
-                };
-                let none = || {
-                    Error::not_found("there is no cybo.json here or above, and no default cybo")
-                        .hint(
-                            "run `cybo init` to make one, or name one from `cybo list` as `@slug`",
-                        )
-                };
-                registry.entries().into_iter().find(is_default).ok_or_else(none)?.cybo
+        let nearest = CyboFolder::find_nearest(env.cwd()?);
+        if let Some(slug) = slug {
+            return Self::from_env(env)?.get(slug);
+        }
+        if let Some(folder) = nearest {
+            return CyboFolder::load(folder);
+        }
+        Self::from_env(env)?.default_cybo()
+    }
+
+    /// Loads the first registered cybo whose manifest sets `isDefault`.
+    fn default_cybo(&self) -> Result<CyboFolder> {
+        match self.entries().into_iter().find(|entry| self.is_default(entry)) {
+            Some(entry) => entry.cybo,
+            None => {
+                Err(Error::not_found("there is no cybo.json here or above, and no default cybo")
+                    .hint("run `cybo init` to make one, or name one from `cybo list` as `@slug`"))
             }
         }
     }
 
+    /// Returns whether the entry's manifest sets `isDefault`. It reads the raw manifest instead of
+    /// the loaded cybo, so that an invalid default cybo is reported and not skipped.
+    fn is_default(&self, entry: &RegistryEntry) -> bool {
+        let manifest = self.folder.join(&entry.slug).join(MANIFEST_FILE);
+        let Ok(fields) = fs::read_config(&manifest) else {
+            return false;
+        };
+        fields.get("isDefault").is_some_and(|flag| flag == true)
+    }
+
+    /// Loads the cybo that is registered under `slug`.
     pub fn get(&self, slug: &Name) -> Result<CyboFolder> {
-        let entry = self.folder.join(slug.as_str());
-        if entry.symlink_metadata().is_err() {
+        let entry_path = self.folder.join(slug.as_str());
+        if entry_path.symlink_metadata().is_err() {
             return Err(Error::not_found(format!("no cybo is named `{slug}`"))
                 .hint("run `cybo list` to see yours, or `cybo link` in its folder"));
         }
-        load(&entry)
+        load_entry(&entry_path)
     }
 
+    /// Returns all entries except hidden files, sorted by slug.
     pub fn entries(&self) -> Vec<RegistryEntry> {
         let mut paths = fs::list_dir(&self.folder);
         paths.sort();
-        let entry = |path: PathBuf| {
-            let slug = path.file_name()?.to_string_lossy().into_owned();
-            (!slug.starts_with('.')).then(|| RegistryEntry {
-                slug,
-                cybo: load(&path),
-                path: path.read_link().unwrap_or(path),
-            })
-        };
-        paths.into_iter().filter_map(entry).collect()
-    }
 
-    /// Answers whether the link is new. One whose folder is gone gives way.
-    pub fn link(&self, cybo: &CyboFolder) -> Result<bool> {
-        let slug = &cybo.cybo.slug;
-        let entry = self.folder.join(slug.as_str());
-        let _lock = fs::lock_dir(&self.folder)?;
-        match entry.canonicalize() {
-            Ok(target) if target == cybo.path => return Ok(false),
-            Ok(target) => {
-                return Err(Error::conflict(format!(
-                    "`{slug}` already names {}",
-                    target.display()
-                ))
-                .hint(format!("change the slug in cybo.json, or run `cybo unlink {slug}`")));
+        let mut entries = Vec::new();
+        for entry_path in paths {
+            let Some(file_name) = entry_path.file_name() else {
+                continue;
+            };
+            let slug = file_name.to_string_lossy().into_owned();
+            if slug.starts_with('.') {
+                continue;
             }
-            Err(_) if entry.is_symlink() => fs::remove(&entry)?,
-            Err(_) => {}
+            let cybo = load_entry(&entry_path);
+            let path = entry_path.read_link().unwrap_or(entry_path);
+            entries.push(RegistryEntry { slug, path, cybo });
         }
-        std::os::unix::fs::symlink(&cybo.path, &entry).io_context("create", &entry).map(|()| true)
+        entries
     }
 
-    /// Removes a link, and never a cybo's files.
-    pub fn unlink(&self, slug: &str) -> Result<()> {
-        let entry = fs::list_dir(&self.folder)
-            .into_iter()
-            .find(|entry| entry.file_name().is_some_and(|name| name.eq_ignore_ascii_case(slug)));
-        match entry {
-            Some(entry) if entry.is_symlink() => fs::remove(&entry),
-            Some(entry) => Err(Error::conflict(format!(
-                "{} is the cybo itself, not a link to it",
-                entry.display()
-            ))
-            .hint("move or delete it yourself")),
-            None => Err(Error::not_found(format!("no cybo is named `{slug}`"))
-                .hint("run `cybo list` to see yours")),
+    /// Registers a cybo under its slug, and returns whether the symlink is new. An existing symlink
+    /// whose target is gone is replaced.
+    pub fn link(&self, folder: &CyboFolder) -> Result<bool> {
+        let slug = &folder.cybo.slug;
+        let entry_path = self.folder.join(slug.as_str());
+        let _lock = fs::lock_dir(&self.folder)?;
+        if let Ok(target) = entry_path.canonicalize() {
+            if target == folder.path {
+                return Ok(false);
+            }
+            return Err(Error::conflict(format!("`{slug}` already names {}", target.display()))
+                .hint(format!("change the slug in cybo.json, or run `cybo unlink {slug}`")));
         }
+        if entry_path.is_symlink() {
+            fs::remove(&entry_path)?;
+        }
+        std::os::unix::fs::symlink(&folder.path, &entry_path).io_context("create", &entry_path)?;
+        Ok(true)
+    }
+
+    /// Removes the symlink for `slug`, ignoring case. It never removes a cybo's own files.
+    pub fn unlink(&self, slug: &str) -> Result<()> {
+        let has_slug =
+            |path: &PathBuf| path.file_name().is_some_and(|name| name.eq_ignore_ascii_case(slug));
+        let Some(entry_path) = fs::list_dir(&self.folder).into_iter().find(has_slug) else {
+            return Err(Error::not_found(format!("no cybo is named `{slug}`"))
+                .hint("run `cybo list` to see yours"));
+        };
+        if !entry_path.is_symlink() {
+            let message = format!("{} is the cybo itself, not a link to it", entry_path.display());
+            return Err(Error::conflict(message).hint("move or delete it yourself"));
+        }
+        fs::remove(&entry_path)
     }
 }
 
-fn load(entry: &Path) -> Result<CyboFolder> {
-    match entry.read_link() {
-        Ok(target) if !entry.exists() => {
-            Err(Error::not_found(format!("its folder, {}, is gone", target.display()))
-                .hint("run `cybo link` in its new place, or `cybo unlink SLUG`"))
-        }
-        _ => CyboFolder::load(entry),
+/// Loads the cybo behind a registry entry, with a specific error for a dangling symlink.
+fn load_entry(entry_path: &Path) -> Result<CyboFolder> {
+    if let Ok(target) = entry_path.read_link()
+        && !entry_path.exists()
+    {
+        return Err(Error::not_found(format!("its folder, {}, is gone", target.display()))
+            .hint("run `cybo link` in its new place, or `cybo unlink SLUG`"));
     }
+    CyboFolder::load(entry_path)
 }

@@ -1,4 +1,4 @@
-//! The overlay that holds skills.
+//! Builds the plugin, which is the overlay that holds a workspace's skills.
 
 use std::path::PathBuf;
 
@@ -15,43 +15,52 @@ use crate::model::text;
 use crate::ops::workspace::{Briefing, GetBriefing};
 use crate::sys::dirs::Dirs;
 
-/// Builds the plugin with the listed skills, which is the costly part of a launch.
-pub async fn sync_skills(site: &AppContext) -> Result<(PathBuf, SkillCatalog)> {
-    let client = site.client()?;
-    let Briefing { catalog, .. } = match site.backend.remote() {
+/// The path of the manifest inside a plugin.
+const PLUGIN_MANIFEST_FILE: &str = ".claude-plugin/plugin.json";
+const CYBORGY_VERSION: &str = env!("CARGO_PKG_VERSION");
+
+/// Fetches the current skill catalog and builds the plugin with its listed skills, which is the
+/// expensive part of a launch. Returns the plugin's folder and the catalog.
+pub async fn sync_skills(app: &AppContext) -> Result<(PathBuf, SkillCatalog)> {
+    let client = app.client()?;
+    let Briefing { catalog, .. } = match app.backend.remote() {
         Some(remote) => remote.call_and_cache(&client.caller, &GetBriefing).await?,
         None => client.call(GetBriefing).await?,
     };
-    let overlays = session_overlays(site, &client.caller.workspace.id)?;
-    let plugin = build_plugin(&client, &overlays, &catalog.listed).await?;
+    let overlays = session_overlays(app, &client.caller.workspace.id)?;
+    let plugin_dir = build_plugin(&client, &overlays, &catalog.listed).await?;
     overlays.collect_garbage();
-    Ok((plugin, catalog))
+    Ok((plugin_dir, catalog))
 }
 
-/// The folder of one skill, in an overlay of its own.
+/// Writes one skill into an overlay of its own, and returns the skill's folder.
 pub async fn materialize_skill(
     client: &BackendClient<'_>,
     dirs: &Dirs,
     skill: &ActiveSkill,
 ) -> Result<PathBuf> {
     let overlays = OverlayStore::new(dirs, &client.caller.workspace.id)?;
-    let plugin = build_plugin(client, &overlays, std::slice::from_ref(skill)).await?;
+    let plugin_dir = build_plugin(client, &overlays, std::slice::from_ref(skill)).await?;
     overlays.collect_garbage();
-    Ok(plugin.join(SKILLS_DIR).join(skill.name.as_str()))
+    Ok(plugin_dir.join(SKILLS_DIR).join(skill.name.as_str()))
 }
 
-/// A plugin that holds `skills`. It is named after their versions, so a warm launch reads none.
+/// Returns the folder of a plugin that holds `skills`, and builds it if it does not exist.
+///
+/// The plugin is named after the skills' versions, so a launch that finds it in the cache does not
+/// have to read any skill.
 pub(super) async fn build_plugin(
     client: &BackendClient<'_>,
     overlays: &OverlayStore,
     skills: &[ActiveSkill],
 ) -> Result<PathBuf> {
-    const MANIFEST: &str = ".claude-plugin/plugin.json";
-    const RELEASE: &str = env!("CARGO_PKG_VERSION");
-    let versions = skills.iter().flat_map(|skill| [skill.name.as_str(), &skill.version]);
-    let name = format!("plugin-{}", text::short_digest(versions.chain([RELEASE])));
-    let vital = skills.iter().map(|skill| format!("{SKILLS_DIR}/{}/{SKILL_MD}", skill.name));
-    let overlay = overlays.acquire(&name, vital.chain([MANIFEST.to_owned()]))?;
+    let names_and_versions = skills.iter().flat_map(|skill| [skill.name.as_str(), &skill.version]);
+    let digest = text::short_digest(names_and_versions.chain([CYBORGY_VERSION]));
+    let required_files = skills
+        .iter()
+        .map(|skill| format!("{SKILLS_DIR}/{}/{SKILL_MD}", skill.name))
+        .chain([PLUGIN_MANIFEST_FILE.to_owned()]);
+    let overlay = overlays.acquire(&format!("plugin-{digest}"), required_files)?;
     if overlay.exists() {
         return Ok(overlay);
     }
@@ -59,10 +68,10 @@ pub(super) async fn build_plugin(
     let draft = overlays.new_draft()?;
     let manifest = json!({
         "name": PLUGIN_NAME,
-        "version": RELEASE,
+        "version": CYBORGY_VERSION,
         "description": "The skills of this workspace",
     });
-    draft.add("", &SkillFiles::default().with_file(MANIFEST, manifest.to_string()))?;
+    draft.add("", &SkillFiles::default().with_file(PLUGIN_MANIFEST_FILE, manifest.to_string()))?;
     for ActiveSkill { name, version, .. } in skills {
         let files = client.skill_files(name, version).await?;
         let files = files

@@ -12,86 +12,97 @@ use crate::model::name::Name;
 use crate::skills::checkout;
 use crate::sys::{fs, git};
 
-/// What happened to one file or folder of the project.
+/// A report of what happened to one file or folder of the project.
 #[derive(Debug, Serialize)]
 pub struct FileChange {
-    /// Its path from the top of the project.
+    /// The path of the file or folder, relative to the project root.
     pub name: PathBuf,
     pub change: FileChangeKind,
 }
 
+/// The action that was taken on a file or folder.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum FileChangeKind {
     Written,
+    /// The file or folder already had the right contents.
     Unchanged,
     Removed,
-    /// It was edited, or another tool wrote it.
+    /// The file or folder was left alone, because someone edited it or another tool wrote it.
     Kept,
-    /// It may hold secrets.
+    /// The file was not written, because it may hold secrets.
     LeftOut,
 }
 
+/// An installer that writes and removes one agent's skills in a project.
 pub struct ProjectInstaller<'a> {
-    site: &'a AppContext,
+    app: &'a AppContext,
     agent: &'a Agent,
+    /// The root folder of the project.
     pub root: PathBuf,
 }
 
 impl<'a> ProjectInstaller<'a> {
-    /// How a committed config starts us: by PATH, as each machine has us elsewhere.
+    /// The command with which a committed config starts Cyborgy. It is looked up on PATH, because
+    /// each machine may have the binary in a different place.
     pub const PORTABLE_COMMAND: &'static str = "cyborgy";
 
-    pub fn for_current_dir(site: &'a AppContext, agent: &'a Agent) -> Result<Self> {
-        Ok(Self { site, agent, root: git::project_root(site.env.cwd()?) })
+    /// Returns an installer for the project that contains the current directory.
+    pub fn for_current_dir(app: &'a AppContext, agent: &'a Agent) -> Result<Self> {
+        Ok(Self { app, agent, root: git::project_root(app.env.cwd()?) })
     }
 
+    /// Writes a version of a skill into the project, without the files that may hold secrets.
+    /// Returns a change for each file that was left out, followed by one for the skill's folder.
     pub async fn write_skill(&self, name: &Name, version: &str) -> Result<Vec<FileChange>> {
         let folder = self.skills_folder().join(name.as_str());
         fs::require_inside(&self.root, &folder)?;
-        let mut files = self.site.client()?.skill_files(name, version).await?.normalized(name)?;
-        let secret = files.0.extract_if(.., |path, _| may_hold_secrets(path));
-        let mut touched: Vec<_> = secret
+        let mut files = self.app.client()?.skill_files(name, version).await?.normalized(name)?;
+        let secret_files = files.0.extract_if(.., |path, _| may_hold_secrets(path));
+        let mut changes: Vec<_> = secret_files
             .map(|(path, _)| self.file_change(&folder.join(path), FileChangeKind::LeftOut))
             .collect();
 
-        let change = if checkout::read(&folder).is_ok_and(|present| present.files == files) {
+        let change = if checkout::read(&folder).is_ok_and(|existing| existing.files == files) {
             FileChangeKind::Unchanged
         } else {
             match checkout::write(&folder, name, &files, false) {
-                Ok(()) => OwnershipMarker::for_path(&self.site.dirs, &folder)
-                    .write("")
-                    .map(|()| FileChangeKind::Written)?,
+                Ok(()) => {
+                    OwnershipMarker::for_path(&self.app.dirs, &folder).write("")?;
+                    FileChangeKind::Written
+                }
                 Err(error) if error.kind == ErrorKind::Conflict => FileChangeKind::Kept,
                 Err(error) => return Err(error),
             }
         };
-        touched.push(self.file_change(&folder, change));
-        Ok(touched)
+        changes.push(self.file_change(&folder, change));
+        Ok(changes)
     }
 
-    /// Removes the skills that this device wrote here and that are not `wanted`, unless edited.
+    /// Removes the skills that Cyborgy on this machine wrote into the project and that are not in
+    /// `wanted`. A skill that someone has edited is kept.
     pub fn remove_other_skills(&self, wanted: &[&Name]) -> Result<Vec<FileChange>> {
-        let mut touched = Vec::new();
+        let mut changes = Vec::new();
         for folder in fs::list_dir(&self.skills_folder()) {
-            let receipt = OwnershipMarker::for_path(&self.site.dirs, &folder);
+            let marker = OwnershipMarker::for_path(&self.app.dirs, &folder);
             let name = folder.file_name().and_then(|name| name.to_str()?.parse::<Name>().ok());
-            let Some(name) =
-                name.filter(|name| !wanted.contains(&name) && receipt.read().is_some())
-            else {
+            let Some(name) = name else {
                 continue;
             };
+            if wanted.contains(&&name) || marker.read().is_none() {
+                continue;
+            }
+
             let was_removed = fs::require_inside(&self.root, &folder).is_ok()
                 && checkout::remove_if_clean(&folder, &name)?;
-            touched.push(self.file_change(
-                &folder,
-                if was_removed { FileChangeKind::Removed } else { FileChangeKind::Kept },
-            ));
-            receipt.remove();
+            let change = if was_removed { FileChangeKind::Removed } else { FileChangeKind::Kept };
+            changes.push(self.file_change(&folder, change));
+            marker.remove();
         }
-        Ok(touched)
+        Ok(changes)
     }
 
+    /// Returns the report of a change to `path`, with the path made relative to the project root.
     pub fn file_change(&self, path: &Path, change: FileChangeKind) -> FileChange {
         FileChange { name: path.strip_prefix(&self.root).unwrap_or(path).to_owned(), change }
     }
@@ -101,11 +112,12 @@ impl<'a> ProjectInstaller<'a> {
     }
 }
 
+/// Returns whether `path` has the name of a file that usually holds credentials.
 fn may_hold_secrets(path: &str) -> bool {
     let name = path.rsplit('/').next().unwrap_or(path);
-    let is_sample = [".example", ".sample", ".template"].iter().any(|end| name.ends_with(end));
-    !is_sample
-        && (name == ".env"
-            || name.starts_with(".env.")
-            || [".netrc", ".npmrc", ".pypirc"].contains(&name))
+    let is_sample =
+        [".example", ".sample", ".template"].iter().any(|suffix| name.ends_with(suffix));
+    let is_env_file = name == ".env" || name.starts_with(".env.");
+    let is_credentials_file = [".netrc", ".npmrc", ".pypirc"].contains(&name);
+    !is_sample && (is_env_file || is_credentials_file)
 }

@@ -1,4 +1,4 @@
-//! Our entry in an agent's own config file.
+//! Adds and removes the entry for Cyborgy's MCP server in an agent's own config file.
 
 use std::io::Write;
 use std::path::{Path, PathBuf};
@@ -12,222 +12,286 @@ use crate::error::{Error, IoContext, Result};
 use crate::model::config_text::{ConfigEntry, ConfigFormat};
 use crate::sys::fs;
 
-/// What we had to create to add the entry, and may take away with it.
-const CREATED_FILE: &str = "file";
-const CREATED_CONTENT: &str = "content";
-const CREATED_TABLE: &str = "table";
+// The ownership marker holds one of these four values. It records what had to be created in order
+// to add the entry, and may therefore be removed together with the entry.
 
+/// The marker value for a config file that did not exist.
+const CREATED_FILE: &str = "file";
+/// The marker value for a config file that was empty.
+const CREATED_CONTENT: &str = "content";
+/// The marker value for a config file that had no table of MCP servers.
+const CREATED_TABLE: &str = "table";
+/// The marker value for a config file that already had a table of MCP servers.
+const CREATED_ENTRY_ONLY: &str = "";
+
+/// The permissions of a new user config. It is private, because the agent may later put a login
+/// in it.
+const USER_CONFIG_MODE: u32 = 0o600;
+/// The permissions of a new project config.
+const PROJECT_CONFIG_MODE: u32 = 0o644;
+
+/// Cyborgy's entry in one config file of an agent. Neither the entry nor the file has to exist.
 pub struct McpRegistration<'a> {
-    site: &'a AppContext,
+    app: &'a AppContext,
     agent: &'a Agent,
     pub config_path: PathBuf,
-    /// For a file that we create. An agent may later put a login in its user config.
-    new_mode: u32,
+    /// The permissions that the config file gets if it has to be created.
+    new_file_mode: u32,
 }
 
 impl<'a> McpRegistration<'a> {
-    pub fn for_user(site: &'a AppContext, agent: &'a Agent) -> Result<Self> {
-        Ok(Self::among(site, agent, (agent.native_config.user_config_paths)(&site.env)?, 0o600))
+    /// Returns the registration in the agent's user config.
+    pub fn for_user(app: &'a AppContext, agent: &'a Agent) -> Result<Self> {
+        let candidates = (agent.native_config.user_config_paths)(&app.env)?;
+        Ok(Self::from_candidates(app, agent, candidates, USER_CONFIG_MODE))
     }
 
-    pub fn for_project(site: &'a AppContext, agent: &'a Agent, root: &Path) -> Result<Self> {
-        let files =
-            agent.native_config.project_config_paths.iter().map(|file| root.join(file)).collect();
-        let registration = Self::among(site, agent, files, 0o644);
-        fs::require_inside(root, &registration.config_path).map(|()| registration)
+    /// Returns the registration in the agent's config for the project at `root`. Fails if that
+    /// config's path leads out of the project.
+    pub fn for_project(app: &'a AppContext, agent: &'a Agent, root: &Path) -> Result<Self> {
+        let relative_paths = agent.native_config.project_config_paths;
+        let candidates = relative_paths.iter().map(|path| root.join(path)).collect();
+        let registration = Self::from_candidates(app, agent, candidates, PROJECT_CONFIG_MODE);
+        fs::require_inside(root, &registration.config_path)?;
+        Ok(registration)
     }
 
-    fn among(site: &'a AppContext, agent: &'a Agent, files: Vec<PathBuf>, new_mode: u32) -> Self {
-        let at = |path: &PathBuf| Self { site, agent, config_path: path.clone(), new_mode };
-        let with_entry =
-            files.iter().find(|file| files.len() > 1 && at(file).has_entry().unwrap_or(false));
-        at(with_entry
-            .or(files.iter().find(|file| file.exists()))
-            .or(files.last())
-            .unwrap_or(&PathBuf::new()))
+    /// Chooses among an agent's possible config files. It takes the one that has the entry, or else
+    /// the first that exists, or else the last.
+    fn from_candidates(
+        app: &'a AppContext,
+        agent: &'a Agent,
+        candidates: Vec<PathBuf>,
+        new_file_mode: u32,
+    ) -> Self {
+        let for_path = |config_path: PathBuf| Self { app, agent, config_path, new_file_mode };
+        // A single candidate is chosen in any case, so there is no need to read it.
+        if candidates.len() > 1 {
+            for path in &candidates {
+                let registration = for_path(path.clone());
+                if registration.has_entry().unwrap_or(false) {
+                    return registration;
+                }
+            }
+        }
+        let first_existing = candidates.iter().find(|path| path.exists());
+        for_path(first_existing.or(candidates.last()).cloned().unwrap_or_default())
     }
 
+    /// Returns whether the config has a server with Cyborgy's name, whatever that server runs.
     pub fn has_entry(&self) -> Result<bool> {
-        Ok(self.entry_in(&fs::read_config(&self.config_path)?).is_some())
+        let config = fs::read_config(&self.config_path)?;
+        Ok(self.find_entry(&config).is_some())
     }
 
-    /// The program that the entry runs, if it exists and is started the way that we would have it.
+    /// Returns the program that the entry runs. Returns `None` if there is no entry, if its
+    /// arguments differ from those that [`Self::install`] writes, or if the program is an absolute
+    /// path that does not exist.
     pub fn registered_program(&self) -> Result<Option<PathBuf>> {
-        let line = self
-            .entry_in(&fs::read_config(&self.config_path)?)
-            .map(command_line)
-            .unwrap_or_default();
-        let Some(command) =
-            line.first().filter(|_| line.get(1..) == command_line(&self.entry("")).get(1..))
-        else {
+        let config = fs::read_config(&self.config_path)?;
+        let registered_words = self.find_entry(&config).map(command_line).unwrap_or_default();
+        let Some((command, args)) = registered_words.split_first() else {
             return Ok(None);
         };
-        // Grok's is `${VARIABLE:-PROGRAM}`.
-        let program = Path::new(
-            command
-                .split_once(":-")
-                .map_or(command.as_str(), |(_, default)| default.trim_end_matches('}')),
-        );
-        Ok((program.is_relative() || program.exists()).then(|| program.to_owned()))
+        let expected_words = command_line(&self.build_entry(""));
+        if expected_words.get(1..) != Some(args) {
+            return Ok(None);
+        }
+
+        // In Grok's config, the command has the form `${VARIABLE:-PROGRAM}`.
+        let program = match command.split_once(":-") {
+            Some((_, default)) => Path::new(default.trim_end_matches('}')),
+            None => Path::new(command),
+        };
+        if program.is_absolute() && !program.exists() {
+            return Ok(None);
+        }
+        Ok(Some(program.to_owned()))
     }
 
-    /// Makes the entry run `command`, and answers whether that changed the file.
+    /// Adds or updates the entry so that it runs `command`. Returns whether the file changed.
     pub fn install(&self, command: &str) -> Result<bool> {
-        let (table, name) = (self.agent.native_config.mcp_table_key, self.name());
-        let wanted = self.entry(command);
-        let folder = fs::canonicalize_lenient(&self.config_path).with_file_name("");
-        std::fs::create_dir_all(&folder).io_context("create", &folder)?;
-        let _lock = fs::lock_dir(&folder)?;
+        let table = self.agent.native_config.mcp_table_key;
+        let wanted_entry = self.build_entry(command);
+        let config_dir = self.canonical_config_dir();
+        std::fs::create_dir_all(&config_dir).io_context("create", &config_dir)?;
+        let _lock = fs::lock_dir(&config_dir)?;
 
-        let (text, config) = self.read()?;
-        let present = self.own_entry_in(&config)?;
-        let missing: ConfigEntry = wanted
+        let (text, config) = self.read_config()?;
+        let existing_entry = self.find_own_entry(&config)?;
+        let changed_fields: ConfigEntry = wanted_entry
             .into_iter()
-            .filter(|(key, value)| present.and_then(|entry| entry.get(key)) != Some(value))
+            .filter(|(key, value)| existing_entry.and_then(|entry| entry.get(key)) != Some(value))
             .collect();
-        if missing.is_empty() {
+        if changed_fields.is_empty() {
             return Ok(false);
         }
-        if present.is_none() {
+        if existing_entry.is_none() {
             let created = match text.as_deref() {
                 None => CREATED_FILE,
                 Some("") => CREATED_CONTENT,
-                Some(_) if config.contains_key(table) => "",
+                Some(_) if config.contains_key(table) => CREATED_ENTRY_ONLY,
                 Some(_) => CREATED_TABLE,
             };
-            self.receipt().write(created)?;
+            self.ownership_marker().write(created)?;
         }
-        let edited = self.syntax().set(&text.unwrap_or_default(), table, name, &missing);
-        self.write(&edited.map_err(|error| self.unreadable(error))?).map(|()| true)
+
+        let edited = self
+            .format()
+            .set(&text.unwrap_or_default(), table, self.server_name(), &changed_fields)
+            .map_err(|error| self.config_error(error))?;
+        self.write_config(&edited)?;
+        Ok(true)
     }
 
-    /// Removes the entry, and answers whether it was there.
+    /// Removes the entry, along with whatever [`Self::install`] created for it that is now empty.
+    /// Returns whether there was an entry.
     pub fn uninstall(&self) -> Result<bool> {
         if !self.config_path.exists() {
             return Ok(false);
         }
         let table = self.agent.native_config.mcp_table_key;
-        let _lock = fs::lock_dir(&fs::canonicalize_lenient(&self.config_path).with_file_name(""))?;
-        let (Some(text), config) = self.read()? else { return Ok(false) };
-        if self.own_entry_in(&config)?.is_none() {
+        let _lock = fs::lock_dir(&self.canonical_config_dir())?;
+        let (Some(text), config) = self.read_config()? else {
+            return Ok(false);
+        };
+        if self.find_own_entry(&config)?.is_none() {
             return Ok(false);
         }
 
-        let created = self.receipt().read().unwrap_or_default();
-        let is_alone =
-            config.get(table).and_then(Value::as_object).is_some_and(|servers| servers.len() == 1);
-        let edited =
-            self.syntax().remove(&text, table, self.name(), is_alone && !created.is_empty());
-        let edited = edited.map_err(|error| self.unreadable(error))?;
-        match (&*created, edited.trim()) {
-            (CREATED_FILE, "" | "{}") => {
-                fs::remove(&fs::canonicalize_lenient(&self.config_path))?;
-                // An agent's own folder goes too, if that leaves it empty.
-                let folder = self.config_path.with_file_name("");
-                if folder.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"."))
-                {
-                    let _ = std::fs::remove_dir(folder);
-                }
-            }
-            (CREATED_CONTENT, "{}") => self.write("")?,
-            _ => self.write(&edited)?,
+        let created = self.ownership_marker().read().unwrap_or_default();
+        let servers = config.get(table).and_then(Value::as_object);
+        let is_only_server = servers.is_some_and(|servers| servers.len() == 1);
+        let remove_table = is_only_server && created != CREATED_ENTRY_ONLY;
+        let edited = self
+            .format()
+            .remove(&text, table, self.server_name(), remove_table)
+            .map_err(|error| self.config_error(error))?;
+        match (created.as_str(), edited.trim()) {
+            (CREATED_FILE, "" | "{}") => self.remove_config_file()?,
+            (CREATED_CONTENT, "{}") => self.write_config("")?,
+            _ => self.write_config(&edited)?,
         }
-        self.receipt().remove();
+        self.ownership_marker().remove();
         Ok(true)
     }
 
-    fn entry(&self, command: &str) -> ConfigEntry {
-        match (self.agent.native_config.build_mcp_entry)(
-            command,
-            &super::mcp_server_args(self.site, self.agent),
-        ) {
+    /// Removes the config file. If that leaves the agent's own hidden folder empty, it removes the
+    /// folder too.
+    fn remove_config_file(&self) -> Result<()> {
+        fs::remove(&fs::canonicalize_lenient(&self.config_path))?;
+        let folder = self.config_path.with_file_name("");
+        let is_hidden =
+            folder.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"."));
+        if is_hidden {
+            // This fails, as intended, if the folder is not empty.
+            let _ = std::fs::remove_dir(folder);
+        }
+        Ok(())
+    }
+
+    /// Returns the entry, in this agent's own format, that starts the MCP server with `command`.
+    fn build_entry(&self, command: &str) -> ConfigEntry {
+        let args = super::mcp_server_args(self.app, self.agent);
+        match (self.agent.native_config.build_mcp_entry)(command, &args) {
             Value::Object(entry) => entry,
             _ => ConfigEntry::new(),
         }
     }
 
-    fn entry_in<'c>(&self, config: &'c ConfigEntry) -> Option<&'c ConfigEntry> {
-        config.get(self.agent.native_config.mcp_table_key)?.get(self.name())?.as_object()
+    /// Returns the entry in `config` that has Cyborgy's server name.
+    fn find_entry<'c>(&self, config: &'c ConfigEntry) -> Option<&'c ConfigEntry> {
+        let servers = config.get(self.agent.native_config.mcp_table_key)?;
+        servers.get(self.server_name())?.as_object()
     }
 
-    /// The entry with our name, which may be of another release or of the Python tool.
-    fn own_entry_in<'c>(&self, config: &'c ConfigEntry) -> Result<Option<&'c ConfigEntry>> {
-        match self.entry_in(config) {
-            Some(entry) if !command_line(entry).concat().contains("cyborgy") => {
-                let message = format!(
-                    "{} has another server named `{}`",
-                    self.config_path.display(),
-                    self.name()
-                );
-                Err(Error::conflict(message).hint("rename or remove that entry"))
-            }
-            entry => Ok(entry),
+    /// Returns the entry that has Cyborgy's server name, and fails if it starts an unrelated
+    /// program. An entry from another release or from the Python implementation is accepted.
+    fn find_own_entry<'c>(&self, config: &'c ConfigEntry) -> Result<Option<&'c ConfigEntry>> {
+        let Some(entry) = self.find_entry(config) else {
+            return Ok(None);
+        };
+        if !command_line(entry).concat().contains("cyborgy") {
+            let message = format!(
+                "{} has another server named `{}`",
+                self.config_path.display(),
+                self.server_name()
+            );
+            return Err(Error::conflict(message).hint("rename or remove that entry"));
         }
+        Ok(Some(entry))
     }
 
-    /// The exact text, if the file exists, and what it holds.
-    fn read(&self) -> Result<(Option<String>, ConfigEntry)> {
-        let Some(bytes) = fs::read_if_exists(
-            &self.config_path,
-            ConfigFormat::from_path(&self.config_path).size_limit(),
-        )?
-        else {
+    /// Returns the exact text of the config file and its parsed contents. If the file does not
+    /// exist, the text is `None` and the contents are empty.
+    fn read_config(&self) -> Result<(Option<String>, ConfigEntry)> {
+        let Some(bytes) = fs::read_if_exists(&self.config_path, self.format().size_limit())? else {
             return Ok((None, ConfigEntry::new()));
         };
         let text = String::from_utf8(bytes)
-            .map_err(|_| self.unreadable(Error::invalid("not UTF-8 text")))?;
-        let config = self.syntax().parse(&text).map_err(|error| self.unreadable(error))?;
+            .map_err(|_| self.config_error(Error::invalid("not UTF-8 text")))?;
+        let config = self.format().parse(&text).map_err(|error| self.config_error(error))?;
         Ok((Some(text), config))
     }
 
-    fn write(&self, text: &str) -> Result<()> {
+    /// Replaces the config file atomically. If the file is read-only, it fails with a hint that
+    /// shows the entry, so that the user can make the edit.
+    fn write_config(&self, text: &str) -> Result<()> {
         let is_read_only =
-            self.config_path.metadata().is_ok_and(|file| file.permissions().readonly());
+            self.config_path.metadata().is_ok_and(|metadata| metadata.permissions().readonly());
         if is_read_only {
-            let entry = self.syntax().set(
-                "",
-                self.agent.native_config.mcp_table_key,
-                self.name(),
-                &self.entry(super::ProjectInstaller::PORTABLE_COMMAND),
-            )?;
-            return Err(Error::failed(format!("{} is read-only", self.config_path.display()))
-                .hint(format!(
-                    "make it writable, or add or remove this yourself:\n{}",
-                    entry.trim_end()
-                )));
+            let table = self.agent.native_config.mcp_table_key;
+            let entry = self.build_entry(super::ProjectInstaller::PORTABLE_COMMAND);
+            let snippet = self.format().set("", table, self.server_name(), &entry)?;
+            let message = format!("{} is read-only", self.config_path.display());
+            let hint = format!(
+                "make it writable, or add or remove this yourself:\n{}",
+                snippet.trim_end()
+            );
+            return Err(Error::failed(message).hint(hint));
         }
-        fs::write_atomic_with(&self.config_path, self.new_mode, |file| {
+        fs::write_atomic_with(&self.config_path, self.new_file_mode, |file| {
             file.write_all(text.as_bytes())
         })
     }
 
-    fn unreadable(&self, error: Error) -> Error {
+    /// Adds the config's path and a hint to an error from parsing or editing the config.
+    fn config_error(&self, error: Error) -> Error {
         error
             .with_context(self.config_path.display())
             .hint("correct the file and try again; it was not changed")
     }
 
-    fn name(&self) -> &'static str {
-        self.site.profile.program()
+    /// Returns the folder that holds the config file, after resolving symlinks.
+    fn canonical_config_dir(&self) -> PathBuf {
+        fs::canonicalize_lenient(&self.config_path).with_file_name("")
     }
 
-    fn syntax(&self) -> ConfigFormat {
+    fn server_name(&self) -> &'static str {
+        self.app.profile.program()
+    }
+
+    fn format(&self) -> ConfigFormat {
         ConfigFormat::from_path(&self.config_path)
     }
 
-    fn receipt(&self) -> OwnershipMarker {
-        OwnershipMarker::for_path(&self.site.dirs, &self.config_path)
+    fn ownership_marker(&self) -> OwnershipMarker {
+        OwnershipMarker::for_path(&self.app.dirs, &self.config_path)
     }
 }
 
-/// OpenCode has the arguments in `command`, and the others in `args`.
+/// Returns the program and the arguments of an entry as one list. OpenCode keeps both in an array
+/// in `command`, while the other agents keep the arguments in `args`.
 fn command_line(entry: &ConfigEntry) -> Vec<String> {
-    let words =
-        ["command", "args"].iter().filter_map(|key| entry.get(*key)).flat_map(
-            |value| match value {
-                Value::Array(words) => words.as_slice(),
-                word => std::slice::from_ref(word),
-            },
-        );
-    words.filter_map(|word| Some(word.as_str()?.to_owned())).collect()
+    let mut words = Vec::new();
+    for key in ["command", "args"] {
+        match entry.get(key) {
+            Some(Value::String(word)) => words.push(word.clone()),
+            Some(Value::Array(items)) => {
+                words.extend(items.iter().filter_map(Value::as_str).map(str::to_owned));
+            }
+            _ => {}
+        }
+    }
+    words
 }

@@ -1,4 +1,4 @@
-//! The two tools through which every operation of every API is found and called.
+//! Defines the two tools with which an agent finds and calls any operation of the team's HTTP APIs.
 
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -9,7 +9,8 @@ use crate::error::Result;
 use crate::model::tool_names;
 use crate::ops::apis as ops;
 
-const RESULTS: u32 = 6;
+/// The maximum number of operations that one search returns.
+const MAX_SEARCH_RESULTS: u32 = 6;
 
 #[derive(Deserialize, JsonSchema)]
 pub struct SearchApis {
@@ -23,13 +24,10 @@ impl Tool for SearchApis {
                                        each with the schema of its inputs.";
     const EFFECT: ToolEffect = ToolEffect::ReadOnly;
 
-    async fn call(self, desk: &ToolContext<'_>) -> Result<Value> {
-        Ok(json!({
-            "operations": desk.client.call(ops::SearchApis {
-                query: self.query,
-                limit: RESULTS,
-            }).await?
-        }))
+    async fn call(self, context: &ToolContext<'_>) -> Result<Value> {
+        let search = ops::SearchApis { query: self.query, limit: MAX_SEARCH_RESULTS };
+        let operations = context.client.call(search).await?;
+        Ok(json!({"operations": operations}))
     }
 }
 
@@ -39,7 +37,8 @@ pub struct CallApi {
     operation: String,
     /// Its parameters by name, and `body`.
     inputs: Option<Map<String, Value>>,
-    // Our extension for PI sets this where it has nobody to ask.
+    // Cyborgy's extension for PI sets this when there is no user to ask for approval. The server
+    // then refuses any operation that changes something.
     #[serde(default)]
     #[schemars(skip)]
     is_unapproved: bool,
@@ -52,13 +51,14 @@ impl Tool for CallApi {
                                        KiB of the body.";
     const EFFECT: ToolEffect = ToolEffect::OpenWorld;
 
-    async fn call(self, desk: &ToolContext<'_>) -> Result<Value> {
-        let call = ops::CallApi {
+    async fn call(self, context: &ToolContext<'_>) -> Result<Value> {
+        let request = ops::CallApi {
             api: self.api.parse()?,
             operation: self.operation,
             inputs: self.inputs.unwrap_or_default(),
             is_unapproved: self.is_unapproved,
         };
-        Ok(serde_json::to_value(desk.client.call(call).await?)?)
+        let response = context.client.call(request).await?;
+        Ok(serde_json::to_value(response)?)
     }
 }

@@ -1,4 +1,4 @@
-//! The tool that gives the user a file.
+//! Defines the tool with which an agent sends a file to the user, and its deprecated alias.
 
 use std::fs::File;
 use std::os::fd::AsRawFd;
@@ -30,24 +30,31 @@ impl Tool for SendFileToUser {
                                        that you open does not reach them.";
     const EFFECT: ToolEffect = ToolEffect::Additive;
 
-    async fn call(self, desk: &ToolContext<'_>) -> Result<Value> {
-        let (site, _) = desk.local.ok_or_else(|| {
-            Error::invalid("the server cannot read files on your machine")
-                .hint("start the agent through `cyborgy`")
-        })?;
-        let path = site.env.cwd()?.join(self.path);
-        let content = read(&path, site)?;
-        let ((session, key), id) = (session::current_id_and_lease_key(desk).await?, sys::new_id()?);
+    async fn call(self, context: &ToolContext<'_>) -> Result<Value> {
+        let Some((app, _)) = context.local else {
+            return Err(Error::invalid("the server cannot read files on your machine")
+                .hint("start the agent through `cyborgy`"));
+        };
+        let path = app.env.cwd()?.join(self.path);
+        let content = read_sendable_file(&path, app)?;
+        let (session, lease_key) = session::current_id_and_lease_key(context).await?;
+        let id = sys::new_id()?;
         let name = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
-        let sent = json!({"id": id, "name": name, "size": content.len(), "session": session,
-        "where": format!(
+
+        let location = format!(
             "under \"Files from AI\" in the web app, or by `{} files get {id}`",
-            site.profile.program(),
-        )});
-        desk.client
-            .call(SendFile { id, session, lease_key: key, name, content: FileContent(content) })
-            .await
-            .map(|()| sent)
+            app.profile.program(),
+        );
+        let output = json!({
+            "id": id,
+            "name": name,
+            "size": content.len(),
+            "session": session,
+            "where": location,
+        });
+        let request = SendFile { id, session, lease_key, name, content: FileContent(content) };
+        context.client.call(request).await?;
+        Ok(output)
     }
 }
 
@@ -61,40 +68,23 @@ impl Tool for ShowFile {
     const DESCRIPTION: &'static str = "Deprecated: use `send_file_to_user`, which does the same.";
     const EFFECT: ToolEffect = ToolEffect::Additive;
 
-    async fn call(self, desk: &ToolContext<'_>) -> Result<Value> {
-        self.0.call(desk).await
+    async fn call(self, context: &ToolContext<'_>) -> Result<Value> {
+        self.0.call(context).await
     }
 }
 
-/// Nobody is asked before this tool runs, so it must not be a way to any file that the user can read.
-fn read(path: &Path, site: &AppContext) -> Result<Vec<u8>> {
-    // We judge the file that we hold, so that no link can be swapped in between. Holding it does not open it.
-    let held = rustix::fs::open(path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())
+/// Reads the file at `path`, if it is a regular file that an agent is allowed to send.
+fn read_sendable_file(path: &Path, app: &AppContext) -> Result<Vec<u8>> {
+    // The checks and the read all go through one descriptor, so that a symlink cannot be swapped in
+    // between them. An `O_PATH` descriptor refers to the file without opening it for reading.
+    let descriptor = rustix::fs::open(path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())
         .map(File::from)
         .io_context("read", path)?;
-    let handle = PathBuf::from(format!("/proc/self/fd/{}", held.as_raw_fd()));
-    let (real, metadata) =
-        (handle.read_link().io_context("read", path)?, held.metadata().io_context("read", path)?);
+    let descriptor_path = PathBuf::from(format!("/proc/self/fd/{}", descriptor.as_raw_fd()));
+    let real_path = descriptor_path.read_link().io_context("read", path)?;
+    let metadata = descriptor.metadata().io_context("read", path)?;
 
-    let (tree, temporary) = (git::project_root(site.env.cwd()?), site.env.temp_dir());
-    let is_in = |folder: &Path| real.starts_with(fs::canonicalize_lenient(folder));
-    // A home may lie inside either, and its hidden folders hold keys.
-    let home = site.env.user_home().map(fs::canonicalize_lenient).unwrap_or_default();
-    let is_hidden_in_home =
-        real.strip_prefix(&home).is_ok_and(|below| below.to_string_lossy().starts_with('.'));
-    let is_open = |folder: &Path| {
-        is_in(folder) && !(is_hidden_in_home && home.starts_with(fs::canonicalize_lenient(folder)))
-    };
-    if !(is_open(&tree) || is_open(&temporary)) || is_in(&site.dirs.home) {
-        return Err(Error::new(
-            ErrorKind::Forbidden,
-            format!(
-                "{} is outside the work tree and the temporary folder, or private",
-                path.display()
-            ),
-        )
-        .hint(format!("copy it into {} or {} first", tree.display(), temporary.display())));
-    }
+    check_location(path, &real_path, app)?;
     if !metadata.is_file() {
         return Err(Error::invalid(format!("{} is not a regular file", path.display()))
             .hint("send one file, such as an archive"));
@@ -102,5 +92,36 @@ fn read(path: &Path, site: &AppContext) -> Result<Vec<u8>> {
     limits::SENT_FILE_BYTES
         .check(metadata.len() as usize)
         .map_err(|error| error.with_context(path.display()))?;
-    fs::read_limited(File::open(&handle).io_context("read", path)?, path, limits::SENT_FILE_BYTES)
+
+    let file = File::open(&descriptor_path).io_context("read", path)?;
+    fs::read_limited(file, path, limits::SENT_FILE_BYTES)
+}
+
+/// Fails unless `real_path`, to which `path` resolves, is inside the work tree or the temporary
+/// folder, and is not private.
+///
+/// The tool runs without the user's approval, so it must not give access to every file that the
+/// user can read.
+fn check_location(path: &Path, real_path: &Path, app: &AppContext) -> Result<()> {
+    let work_tree = git::project_root(app.env.cwd()?);
+    let temp_dir = app.env.temp_dir();
+    let is_inside = |folder: &Path| real_path.starts_with(fs::canonicalize_lenient(folder));
+
+    // The user's home directory may lie inside either folder, and its hidden entries hold keys.
+    let home = app.env.user_home().map(fs::canonicalize_lenient).unwrap_or_default();
+    let is_hidden_in_home = real_path
+        .strip_prefix(&home)
+        .is_ok_and(|relative_path| relative_path.to_string_lossy().starts_with('.'));
+    let contains_home = |folder: &Path| home.starts_with(fs::canonicalize_lenient(folder));
+    let is_allowed_by =
+        |folder: &Path| is_inside(folder) && !(is_hidden_in_home && contains_home(folder));
+
+    let is_in_allowed_folder = is_allowed_by(&work_tree) || is_allowed_by(&temp_dir);
+    if is_in_allowed_folder && !is_inside(&app.dirs.home) {
+        return Ok(());
+    }
+    let message =
+        format!("{} is outside the work tree and the temporary folder, or private", path.display());
+    let hint = format!("copy it into {} or {} first", work_tree.display(), temp_dir.display());
+    Err(Error::new(ErrorKind::Forbidden, message).hint(hint))
 }

@@ -1,4 +1,4 @@
-//! The MCP server, through which agents reach memory, skills and the workspace.
+//! Implements the MCP server, through which agents use memory, skills and the workspace.
 
 mod apis;
 mod files;
@@ -35,6 +35,7 @@ use crate::model::profile::Profile;
 use crate::model::workspace::Caller;
 use crate::sys::env;
 
+/// All tools, in the order in which the server lists them.
 const TOOLS: [ToolEntry; 13] = [
     ToolEntry::new::<memory::Remember>(),
     ToolEntry::new::<memory::Recall>(),
@@ -51,34 +52,49 @@ const TOOLS: [ToolEntry; 13] = [
     ToolEntry::new::<tunnels::CloseTunnel>(),
 ];
 
-const INSTRUCTIONS: &str = "The memory, skills and role that all agents on this project share. \
-                            Use `recall` before a task, and `remember` for what a later session \
-                            should know.";
+/// The instructions that the server gives a client, unless the launch supplies its own.
+const DEFAULT_INSTRUCTIONS: &str = "\
+    The memory, skills and role that all agents on this project share. Use `recall` before a \
+    task, and `remember` for what a later session should know.";
 
-/// Serves on stdin and stdout until stdin closes. Only a tool call opens the store.
-pub async fn serve(site: AppContext, instructions: Option<String>) -> Result<()> {
-    if site.env.var(env::STALE_CACHE).is_some() {
-        let site = site.clone();
-        tokio::spawn(async move { launch::sync_skills(&site).await.map(drop) });
+/// Serves MCP on stdin and stdout until stdin closes. The store is not opened until a tool call
+/// needs it.
+pub async fn serve(app: AppContext, instructions: Option<String>) -> Result<()> {
+    if app.env.var(env::STALE_CACHE).is_some() {
+        // The launch could not wait for the server, so refresh its cache in the background.
+        let app = app.clone();
+        tokio::spawn(async move {
+            let _ = launch::sync_skills(&app).await;
+        });
     }
-    let (profile, instructions) =
-        (site.profile, instructions.unwrap_or_else(|| INSTRUCTIONS.to_owned()));
-    let launch = Arc::<LocalServerState>::default();
-    let server = Server { seat: Seat::Here(site, launch.clone()), profile, instructions };
-    let failed = |error: &dyn std::error::Error| {
-        Error::failed(format!("the MCP connection failed: {error}"))
-    };
-    let served = match server.serve(rmcp::transport::stdio()).await {
-        Ok(running) => running.waiting().await.map(drop).map_err(|error| failed(&error)),
-        // A client may leave after a lone `server/discover`, or before it.
-        Err(ServerInitializeError::ConnectionClosed(_)) => Ok(()),
-        Err(error) => Err(failed(&error)),
-    };
-    launch.shutdown().await;
-    served
+
+    let profile = app.profile;
+    let instructions = instructions.unwrap_or_else(|| DEFAULT_INSTRUCTIONS.to_owned());
+    let state = Arc::<LocalServerState>::default();
+    let location = AgentLocation::Local(app, state.clone());
+    let result = serve_stdio(Server { location, profile, instructions }).await;
+    state.shutdown().await;
+    result
 }
 
-/// Answers one request of streamable HTTP. It keeps no session, so any replica can take the next.
+/// Runs `server` on stdin and stdout until the client disconnects.
+async fn serve_stdio(server: Server) -> Result<()> {
+    let service = match server.serve(rmcp::transport::stdio()).await {
+        Ok(service) => service,
+        // A client may disconnect before it sends anything, or after only `server/discover`.
+        Err(ServerInitializeError::ConnectionClosed(_)) => return Ok(()),
+        Err(error) => return Err(connection_error(error)),
+    };
+    service.waiting().await.map_err(connection_error)?;
+    Ok(())
+}
+
+fn connection_error(error: impl std::error::Error) -> Error {
+    Error::failed(format!("the MCP connection failed: {error}"))
+}
+
+/// Handles one request of MCP's streamable HTTP transport. It keeps no MCP session between
+/// requests, so any replica of the server can handle the next one.
 pub async fn handle_http(
     backend: Backend,
     caller: Caller,
@@ -86,49 +102,58 @@ pub async fn handle_http(
     request: Request,
 ) -> Response<impl HttpBody<Data = Bytes, Error = Infallible>> {
     let backend = Arc::new(backend);
-    let server = move || {
+    let new_server = move || {
         Ok(Server {
-            seat: Seat::Elsewhere(backend.clone(), caller.clone()),
+            location: AgentLocation::Remote(backend.clone(), caller.clone()),
             profile,
-            instructions: INSTRUCTIONS.to_owned(),
+            instructions: DEFAULT_INSTRUCTIONS.to_owned(),
         })
     };
-    // The server has checked the Host and the Origin already, by its own addresses.
+    // The library's host check is disabled because the HTTP server has already checked the Host and
+    // Origin headers against its own addresses.
     let config = StreamableHttpServerConfig::default()
         .with_legacy_session_mode(false)
         .with_json_response(true)
         .disable_allowed_hosts()
         .with_max_request_body_bytes(limits::PROMPT_BYTES.max);
-    StreamableHttpService::new(server, Arc::new(NeverSessionManager::default()), config)
+    StreamableHttpService::new(new_server, Arc::new(NeverSessionManager::default()), config)
         .handle(request)
         .await
 }
 
+/// The handler of one agent's MCP requests.
 struct Server {
-    seat: Seat,
+    location: AgentLocation,
     profile: Profile,
     instructions: String,
 }
 
-/// Where the agent runs.
-enum Seat {
-    Here(AppContext, Arc<LocalServerState>),
-    Elsewhere(Arc<Backend>, Caller),
+/// Where the agent runs, relative to this process.
+enum AgentLocation {
+    /// The agent runs on this machine, and talks to this process over stdio.
+    Local(AppContext, Arc<LocalServerState>),
+    /// The agent connects over HTTP, and may run on any machine.
+    Remote(Arc<Backend>, Caller),
 }
 
-impl Seat {
-    fn desk(&self) -> Result<ToolContext<'_>> {
-        let mut desk = match self {
-            Self::Here(site, launch) => {
-                ToolContext { client: site.client()?, local: Some((site, launch)) }
+impl Server {
+    async fn run_tool(&self, tool: &ToolEntry, arguments: Value) -> Result<Value> {
+        let context = self.tool_context()?;
+        (tool.call)(&context, arguments).await
+    }
+
+    fn tool_context(&self) -> Result<ToolContext<'_>> {
+        let mut context = match &self.location {
+            AgentLocation::Local(app, state) => {
+                ToolContext { client: app.client()?, local: Some((app, state)) }
             }
-            Self::Elsewhere(backend, caller) => ToolContext {
+            AgentLocation::Remote(backend, caller) => ToolContext {
                 client: BackendClient { backend, caller: caller.clone() },
                 local: None,
             },
         };
-        desk.client.caller.is_tool_call = true;
-        Ok(desk)
+        context.client.caller.is_tool_call = true;
+        Ok(context)
     }
 }
 
@@ -161,11 +186,11 @@ impl ServerHandler for Server {
                 None,
             ));
         };
-        // Some models fill in every optional argument, with an empty string if need be.
+        // Some models fill in every optional argument, and send an empty string for those that they
+        // do not need.
         let mut arguments = request.arguments.unwrap_or_default();
         arguments.retain(|_, value| value != "");
-        let calling = async { (tool.call)(&self.seat.desk()?, Value::Object(arguments)).await };
-        let result = match calling.await {
+        let result = match self.run_tool(tool, Value::Object(arguments)).await {
             Ok(output) => CallToolResult::structured(output),
             Err(Error { message, hint, .. }) => {
                 let hint = hint.map(|hint| self.profile.rewrite_commands(&hint));
@@ -183,8 +208,10 @@ mod tests {
 
     #[test]
     fn wrappers_approve_all_tools_but_those_that_reach_out() {
-        let asking = TOOLS.iter().map(|tool| tool.name).filter(|name| !PRE_APPROVED.contains(name));
-        assert_eq!(Vec::from_iter(asking), ["call_api", "open_tunnel"]);
-        assert!(PRE_APPROVED.iter().all(|name| TOOLS.iter().any(|tool| tool.name == *name)));
+        let tool_names = TOOLS.map(|tool| tool.name);
+        let needing_approval: Vec<_> =
+            tool_names.into_iter().filter(|name| !PRE_APPROVED.contains(name)).collect();
+        assert_eq!(needing_approval, ["call_api", "open_tunnel"]);
+        assert!(PRE_APPROVED.iter().all(|name| tool_names.contains(name)));
     }
 }

@@ -1,4 +1,6 @@
-//! The session that an agent works in, and the tool that reads it.
+//! Tracks the session that an agent works in, and defines the tool that reads its history.
+
+use std::time::Duration;
 
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -17,42 +19,56 @@ use crate::ops::accounts::tokens::WhoAmI;
 use crate::ops::sessions::ReadEvents;
 use crate::sys::env;
 
-/// A page has to leave a model room for its work.
-const PAGE_BYTES: usize = 24_000;
-const TOOL_BYTES: usize = 4_000;
+/// The size of a page of history. It is small enough to leave the model context for its own work.
+const MAX_PAGE_BYTES: usize = 24_000;
+/// The size to which a prompt or a reply in the history is truncated.
+const MAX_MESSAGE_BYTES: usize = 3 * MAX_PAGE_BYTES;
+/// The size to which any other event in the history, such as a tool result, is truncated.
+const MAX_OTHER_EVENT_BYTES: usize = 4_000;
+/// The time for which shutdown waits for the session's last events to be uploaded.
+const SHUTDOWN_FLUSH_TIMEOUT: Duration = Duration::from_secs(1);
 
-/// What lasts as long as this server.
+/// The state that a local MCP server keeps for as long as it runs.
 #[derive(Default)]
 pub struct LocalServerState {
-    /// The session of an agent that no worker runs. We begin it on first need, and hold its lease.
+    /// The session of an agent that is not run by a worker. The server opens it when a tool first
+    /// needs it, and holds its lease.
     session: Mutex<Option<EventRecorder>>,
+    /// The tunnels that the agent has opened.
     pub tunnels: Mutex<Vec<TunnelHandle>>,
 }
 
 impl LocalServerState {
-    /// A lease that has lapsed, as when the machine slept, has ended its session, so another begins.
-    async fn lease(&self, site: &AppContext) -> Result<Lease> {
-        let mut held = self.session.lock().await;
-        if let Some(recorder) = held.as_ref().filter(|recorder| !recorder.is_lease_lost()) {
+    /// Returns the lease of this server's session, and opens a session if there is none.
+    ///
+    /// A lease can expire, for example while the machine sleeps. That ends its session, so a new
+    /// session is opened in that case too.
+    async fn lease(&self, app: &AppContext) -> Result<Lease> {
+        let mut session = self.session.lock().await;
+        if let Some(recorder) = session.as_ref()
+            && !recorder.is_lease_lost()
+        {
             return Ok(recorder.lease.clone());
         }
-        let folder = site.env.cwd()?.file_name().unwrap_or_default().to_string_lossy();
-        let title =
-            format!("{} in {folder}", site.client()?.caller.agent.as_deref().unwrap_or("An agent"));
-        Ok(held
-            .insert(EventRecorder::open_session(site, SessionKind::Launch, &title).await?)
-            .lease
-            .clone())
+
+        let folder_name = app.env.cwd()?.file_name().unwrap_or_default().to_string_lossy();
+        let agent_name = app.client()?.caller.agent;
+        let title = format!("{} in {folder_name}", agent_name.as_deref().unwrap_or("An agent"));
+        let recorder = EventRecorder::open_session(app, SessionKind::Launch, &title).await?;
+        let lease = recorder.lease.clone();
+        *session = Some(recorder);
+        Ok(lease)
     }
 
-    /// Spares the session the wait for its lease to lapse.
+    /// Closes the tunnels and ends the session's turn, so that the session does not appear to be
+    /// running until its lease expires.
     pub async fn shutdown(&self) {
         for tunnel in self.tunnels.lock().await.drain(..) {
             tunnel.close().await;
         }
         if let Some(recorder) = self.session.lock().await.take() {
             recorder.record(Event::TurnEnded { outcome: TurnOutcome::Completed }).await;
-            let _ = timeout(Lease::DEFAULT_TTL / 60, recorder.flush()).await;
+            let _ = timeout(SHUTDOWN_FLUSH_TIMEOUT, recorder.flush()).await;
         }
     }
 }
@@ -70,54 +86,56 @@ impl Tool for SessionHistory {
                                        context.";
     const EFFECT: ToolEffect = ToolEffect::ReadOnly;
 
-    async fn call(self, desk: &ToolContext<'_>) -> Result<Value> {
-        let (session, key) = current_id_and_lease_key(desk).await?;
-        let read = ReadEvents {
+    async fn call(self, context: &ToolContext<'_>) -> Result<Value> {
+        let (session, lease_key) = current_id_and_lease_key(context).await?;
+        let request = ReadEvents {
             session,
             after: self.cursor.unwrap_or(0),
             before: None,
             long_poll: false,
-            max_bytes: Some(PAGE_BYTES),
-            lease_key: key,
+            max_bytes: Some(MAX_PAGE_BYTES),
+            lease_key,
         };
-        let page = desk.client.call(read).await?;
-        let next = page
-            .entries
-            .last()
-            .map(|entry| entry.number)
-            .filter(|last| *last < page.session.event_count);
-        let mut events = page.entries;
-        events.retain(|entry| {
-            !matches!(
-                entry.event,
-                Event::Thinking { .. } | Event::Tokens(_) | Event::Conversation { .. }
-            )
-        });
-        // A prompt that still waits is not the agent's to act on.
-        events
-            .retain(|entry| page.session.current_turn.is_none_or(|current| entry.turn <= current));
-        for entry in &mut events {
-            let is_said = matches!(entry.event, Event::Prompt { .. } | Event::Text { .. });
-            entry.event.truncate_middle(if is_said { 3 * PAGE_BYTES } else { TOOL_BYTES });
+        let page = context.client.call(request).await?;
+        let last_number = page.entries.last().map(|entry| entry.number);
+        let next_cursor = last_number.filter(|number| *number < page.session.event_count);
+
+        let mut entries = page.entries;
+        entries.retain(|entry| is_shown_in_history(&entry.event));
+        if let Some(current_turn) = page.session.current_turn {
+            // The agent must not act on a prompt that is still queued for a later turn.
+            entries.retain(|entry| entry.turn <= current_turn);
         }
-        Ok(json!({"session": page.session.id, "events": events, "next_cursor": next}))
+        for entry in &mut entries {
+            let is_message = matches!(entry.event, Event::Prompt { .. } | Event::Text { .. });
+            let max_bytes = if is_message { MAX_MESSAGE_BYTES } else { MAX_OTHER_EVENT_BYTES };
+            entry.event.truncate_middle(max_bytes);
+        }
+        Ok(json!({"session": page.session.id, "events": entries, "next_cursor": next_cursor}))
     }
 }
 
-/// The session's id, and the key of its lease if we hold that.
-pub async fn current_id_and_lease_key(desk: &ToolContext<'_>) -> Result<(String, Option<String>)> {
-    match desk.local {
-        Some((site, launch)) => match site.env.var_string(env::SESSION) {
-            Some(session) => Ok((session, None)),
-            None => launch.lease(site).await.map(|lease| (lease.session, Some(lease.key))),
-        },
-        None => {
-            desk.client.call(WhoAmI).await?.grant.session.map(|session| (session, None)).ok_or_else(
-                || {
-                    Error::not_found("an agent that connects over HTTP has no session")
-                        .hint("start the agent through `cyborgy`")
-                },
-            )
+fn is_shown_in_history(event: &Event) -> bool {
+    !matches!(event, Event::Thinking { .. } | Event::Tokens(_) | Event::Conversation { .. })
+}
+
+/// Returns the id of the agent's session, and the key of its lease if this process holds the lease.
+/// For a local agent that is not run by a worker, this may open a session.
+pub async fn current_id_and_lease_key(
+    context: &ToolContext<'_>,
+) -> Result<(String, Option<String>)> {
+    if let Some((app, state)) = context.local {
+        if let Some(session) = app.env.var_string(env::SESSION) {
+            return Ok((session, None));
         }
+        let lease = state.lease(app).await?;
+        return Ok((lease.session, Some(lease.key)));
     }
+
+    // A remote agent has a session only if its token was issued for one.
+    let Some(session) = context.client.call(WhoAmI).await?.grant.session else {
+        return Err(Error::not_found("an agent that connects over HTTP has no session")
+            .hint("start the agent through `cyborgy`"));
+    };
+    Ok((session, None))
 }

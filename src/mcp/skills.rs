@@ -1,4 +1,4 @@
-//! The skill tools.
+//! Defines the tools with which an agent searches for skills and reads them.
 
 use std::path::Path;
 
@@ -9,13 +9,16 @@ use serde_json::{Value, json};
 use super::tool::{Tool, ToolContext, ToolEffect};
 use crate::error::{Error, Result};
 use crate::launch;
+use crate::model::chunks::FileChunks;
 use crate::model::name::Name;
 use crate::model::skill::SKILL_MD;
 use crate::model::{limits, text, tool_names};
 use crate::ops::skills::{self as ops, GetSkillFile, SkillFile};
 use crate::ops::workspace::GetWorkspace;
 
-const MAX_MATCHES: u32 = 10;
+/// The maximum number of skills that one search returns.
+const MAX_SEARCH_RESULTS: u32 = 10;
+/// The maximum number of a skill's files that `load_skill` lists.
 const MAX_LISTED_FILES: usize = 200;
 
 #[derive(Deserialize, JsonSchema)]
@@ -30,14 +33,15 @@ impl Tool for SearchSkills {
         "Find this workspace's skills for a task, including those that your list leaves out.";
     const EFFECT: ToolEffect = ToolEffect::ReadOnly;
 
-    async fn call(self, desk: &ToolContext<'_>) -> Result<Value> {
-        let found = desk
-            .client
-            .call(ops::SearchSkills { query: self.query, limit: MAX_MATCHES, for_agent: true })
-            .await?;
-        let skills =
-            found.iter().map(|skill| json!({"name": skill.name, "description": skill.description}));
-        Ok(json!({"skills": skills.collect::<Vec<_>>()}))
+    async fn call(self, context: &ToolContext<'_>) -> Result<Value> {
+        let search =
+            ops::SearchSkills { query: self.query, limit: MAX_SEARCH_RESULTS, for_agent: true };
+        let matches = context.client.call(search).await?;
+        let skills: Vec<_> = matches
+            .iter()
+            .map(|skill| json!({"name": skill.name, "description": skill.description}))
+            .collect();
+        Ok(json!({"skills": skills}))
     }
 }
 
@@ -55,46 +59,52 @@ impl Tool for LoadSkill {
                                        scripts can be run from.";
     const EFFECT: ToolEffect = ToolEffect::ReadOnly;
 
-    async fn call(self, desk: &ToolContext<'_>) -> Result<Value> {
-        let client = &desk.client;
-        // An agent's own list shows the name after the plugin's, as in `cyborgy-workspace:pdf`.
-        let wanted = self.name.rsplit(':').next().and_then(Name::slugify);
+    async fn call(self, context: &ToolContext<'_>) -> Result<Value> {
+        let client = &context.client;
+        // An agent's own skill list prefixes the plugin's name, as in `cyborgy-workspace:pdf`.
+        let wanted_name = self.name.rsplit(':').next().and_then(Name::slugify);
         let skills = client.call(GetWorkspace).await?.skills;
-        let skill =
-            skills.iter().find(|skill| Some(&skill.name) == wanted.as_ref()).ok_or_else(|| {
-                Error::not_found(format!("this workspace has no skill named `{}`", self.name))
-                    .hint("find one with `search_skills`")
-            })?;
+        let Some(skill) = skills.iter().find(|skill| Some(&skill.name) == wanted_name.as_ref())
+        else {
+            let message = format!("this workspace has no skill named `{}`", self.name);
+            return Err(Error::not_found(message).hint("find one with `search_skills`"));
+        };
+
         let name = &skill.name;
         let path = self.file.as_deref().unwrap_or(SKILL_MD).trim_start_matches("./");
         let version = skill.version.clone();
-        let SkillFile { sizes, pieces } = client
-            .call(GetSkillFile { name: name.clone(), version, path: path.to_owned() })
-            .await?;
-        let size = sizes.get(path).ok_or_else(|| {
-            Error::not_found(format!("skill `{name}` has no file `{path}`"))
-                .hint("load it with no `file` to see its files")
-        })?;
-        let folder = match desk.local.map(|(site, _)| &site.dirs) {
-            Some(dirs) => Some(launch::materialize_skill(client, dirs, skill).await?),
+        let request = GetSkillFile { name: name.clone(), version, path: path.to_owned() };
+        let SkillFile { sizes, pieces: chunks } = client.call(request).await?;
+        let Some(&size) = sizes.get(path) else {
+            return Err(Error::not_found(format!("skill `{name}` has no file `{path}`"))
+                .hint("load it with no `file` to see its files"));
+        };
+
+        let folder = match context.local {
+            Some((app, _)) => Some(launch::materialize_skill(client, &app.dirs, skill).await?),
             None => None,
         };
-        let content =
-            limits::PROMPT_BYTES.check(*size).and_then(|()| text::decode(&pieces.concat()));
-        let content = content.map_err(|error| {
-            let place =
-                folder.as_ref().map(|folder| format!("use it at {}", folder.join(path).display()));
-            error.with_context(path).hint(
-                place.unwrap_or_else(|| format!("fetch it with `cyborgy skills pull {name}`")),
-            )
+        let content = decode_text(chunks, size).map_err(|error| {
+            let hint = match &folder {
+                Some(folder) => format!("use it at {}", folder.join(path).display()),
+                None => format!("fetch it with `cyborgy skills pull {name}`"),
+            };
+            error.with_context(path).hint(hint)
         })?;
-        let listed: Vec<_> = sizes.keys().take(MAX_LISTED_FILES).collect();
+        let listed_files: Vec<_> = sizes.keys().take(MAX_LISTED_FILES).collect();
         Ok(json!({
             "name": name,
             "file": path,
             "content": content,
             "folder": folder.as_deref().map(Path::to_string_lossy),
-            "files": listed,
+            "files": listed_files,
         }))
     }
+}
+
+/// Returns the text of a file of `size` bytes. Fails if the file is too large for a prompt, or is
+/// not text.
+fn decode_text(chunks: FileChunks, size: usize) -> Result<String> {
+    limits::PROMPT_BYTES.check(size)?;
+    text::decode(&chunks.concat())
 }

@@ -1,4 +1,4 @@
-//! What it takes to be a tool.
+//! Defines the [`Tool`] trait, and derives a tool's MCP definition and argument parsing from it.
 
 use std::pin::Pin;
 
@@ -13,68 +13,88 @@ use super::session::LocalServerState;
 use crate::backend::{AppContext, BackendClient};
 use crate::error::{Error, Result};
 
-/// All that a tool can reach.
+/// Everything that a tool can use during a call.
 pub struct ToolContext<'a> {
     pub client: BackendClient<'a>,
-    /// `None` for an agent on another machine, which has no business with this one's files or ports.
+    /// Access to this machine. It is `None` for an agent that connects over HTTP, which must not
+    /// use this machine's files or ports.
     pub local: Option<(&'a AppContext, &'a LocalServerState)>,
 }
 
-/// A tool's arguments. The comments on their fields are what the model reads.
+/// An MCP tool. The implementing type holds the tool's arguments, and the doc comments on its
+/// fields are the argument descriptions that the model reads.
 pub trait Tool: DeserializeOwned + JsonSchema + Send + 'static {
     const NAME: &'static str;
+    /// The description of the tool that the model reads.
     const DESCRIPTION: &'static str;
     const EFFECT: ToolEffect;
 
-    fn call(self, desk: &ToolContext<'_>) -> impl Future<Output = Result<Value>> + Send;
+    /// Runs the tool with these arguments, and returns its output as JSON.
+    fn call(self, context: &ToolContext<'_>) -> impl Future<Output = Result<Value>> + Send;
 }
 
+/// The kind of side effect that a tool has. Clients see it as the tool's MCP annotations.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum ToolEffect {
+    /// The tool changes nothing.
     ReadOnly,
-    /// It takes nothing away, and each call adds something.
+    /// The tool removes nothing, and each call adds something.
     Additive,
-    /// It can take something away, though repeating it changes nothing more.
+    /// The tool can remove something, but it is idempotent.
     Destructive,
-    /// It reaches other systems, and may change anything there.
+    /// The tool reaches other systems, and may change anything there.
     OpenWorld,
 }
 
-type Call<'a> = Pin<Box<dyn Future<Output = Result<Value>> + Send + 'a>>;
+type ToolFuture<'a> = Pin<Box<dyn Future<Output = Result<Value>> + Send + 'a>>;
 
-/// A tool as a row of the server's table.
+/// A [`Tool`] with its type erased, so that the server can keep all tools in one table.
 pub struct ToolEntry {
     pub name: &'static str,
+    /// A function that returns the tool's description, input schema and annotations.
     pub describe: fn() -> rmcp::model::Tool,
-    pub call: for<'a> fn(&'a ToolContext<'a>, Value) -> Call<'a>,
+    /// A function that parses the JSON arguments and runs the tool.
+    pub call: for<'a> fn(&'a ToolContext<'a>, Value) -> ToolFuture<'a>,
 }
 
 impl ToolEntry {
+    /// Returns the entry for the tool `T`.
     pub const fn new<T: Tool>() -> Self {
-        Self { name: T::NAME, describe: describe::<T>, call: call::<T> }
+        Self { name: T::NAME, describe: describe::<T>, call: parse_and_call::<T> }
     }
 }
 
-fn call<'a, T: Tool>(desk: &'a ToolContext<'a>, mut arguments: Value) -> Call<'a> {
+fn parse_and_call<'a, T: Tool>(context: &'a ToolContext<'a>, arguments: Value) -> ToolFuture<'a> {
     Box::pin(async move {
-        let schema = describe::<T>().input_schema;
-        for (name, value) in arguments.as_object_mut().into_iter().flatten() {
-            let kind =
-                schema.get("properties").and_then(|properties| properties[name]["type"].as_str());
-            restore_type(value, kind.unwrap_or_default());
-        }
-        let arguments: T = serde_json::from_value(arguments).map_err(|error| {
-            Error::from(error).hint(format!("follow the input schema of `{}`", T::NAME))
-        })?;
-        arguments.call(desk).await
+        let tool = parse_arguments::<T>(arguments)?;
+        tool.call(context).await
     })
 }
 
-/// Gives an argument the type of its schema. Some clients send lists, objects and numbers as JSON
-/// in a string, or a numeric string as a number, and their model cannot change that.
-fn restore_type(value: &mut Value, kind: &str) {
-    let restored = match (kind, &*value) {
+/// Deserializes a tool's arguments, after converting each to the type that its schema gives it.
+fn parse_arguments<T: Tool>(mut arguments: Value) -> Result<T> {
+    let schema = describe::<T>().input_schema;
+    if let Some(properties) = schema.get("properties")
+        && let Some(arguments) = arguments.as_object_mut()
+    {
+        for (name, value) in arguments {
+            let schema_type = properties[name]["type"].as_str().unwrap_or_default();
+            coerce_to_schema_type(value, schema_type);
+        }
+    }
+    serde_json::from_value(arguments).map_err(|error| {
+        Error::from(error).hint(format!("follow the input schema of `{}`", T::NAME))
+    })
+}
+
+/// Converts an argument to its JSON Schema type, or leaves it alone if that is not possible.
+///
+/// Some clients send arrays, objects and numbers as JSON inside a string, or send a numeric string
+/// as a number. The model cannot change that, so an error would not help.
+fn coerce_to_schema_type(value: &mut Value, schema_type: &str) {
+    let coerced = match (schema_type, &*value) {
         ("string", Value::Number(number)) => Some(number.to_string().into()),
+        // A string that is neither a JSON array nor `null` is taken as a comma-separated list.
         ("array", Value::String(text)) if !text.trim_start().starts_with('[') && text != "null" => {
             Some(text.split(',').map(str::trim).collect())
         }
@@ -83,14 +103,16 @@ fn restore_type(value: &mut Value, kind: &str) {
         }
         _ => None,
     };
-    if let Some(restored) = restored {
-        *value = restored;
+    if let Some(coerced) = coerced {
+        *value = coerced;
     }
 }
 
+/// Returns the tool's definition as the server lists it.
 fn describe<T: Tool>() -> rmcp::model::Tool {
-    let generator =
-        SchemaSettings::draft07().with_transform(RecursiveTransform(simplify)).into_generator();
+    let generator = SchemaSettings::draft07()
+        .with_transform(RecursiveTransform(simplify_schema))
+        .into_generator();
     let mut schema = generator.into_root_schema_for::<T>();
     let schema = schema.ensure_object();
     schema.retain(|key, _| !matches!(key.as_str(), "$schema" | "title" | "description"));
@@ -104,13 +126,15 @@ fn describe<T: Tool>() -> rmcp::model::Tool {
     rmcp::model::Tool::new(T::NAME, T::DESCRIPTION, std::mem::take(schema)).annotate(annotations)
 }
 
-/// Leaves out what some models' APIs refuse: `null` as a second type, and formats like `uint32`.
-fn simplify(schema: &mut Schema) {
+/// Removes the parts of a schema that some model APIs reject: formats such as `uint32`, and `null`
+/// as an enum value or as a second type.
+fn simplify_schema(schema: &mut Schema) {
     schema.remove("format");
     if let Some(Value::Array(options)) = schema.get_mut("enum") {
         options.retain(|option| !option.is_null());
     }
     if let Some(Value::Array(types)) = schema.get("type").cloned() {
-        schema.insert("type".to_owned(), types.into_iter().find(|name| name != "null").into());
+        let non_null_type = types.into_iter().find(|name| name != "null");
+        schema.insert("type".to_owned(), non_null_type.into());
     }
 }

@@ -1,4 +1,5 @@
-//! The tools that show the user a port of the agent's machine. A tunnel ends with this process.
+//! Defines the tools that open and close tunnels, through which the user reaches a port on the
+//! agent's machine. A tunnel closes when this process ends.
 
 use std::time::Duration;
 
@@ -27,28 +28,25 @@ impl Tool for OpenTunnel {
                                        their browser for a while. Tell them the URL.";
     const EFFECT: ToolEffect = ToolEffect::OpenWorld;
 
-    async fn call(self, desk: &ToolContext<'_>) -> Result<Value> {
-        let (site, launch) = here(desk)?;
-        let lifetime = self
-            .ttl_minutes
-            .map_or(DEFAULT_LIFETIME, |minutes| Duration::from_secs(60 * u64::from(minutes)));
-        let opened = TunnelHandle::open(
-            site,
-            self.port,
-            lifetime,
-            false,
-            Some(session::current_id_and_lease_key(desk).await?),
-        )
-        .await?;
-        let answer = json!({
-            "id": opened.tunnel.id,
-            "url": opened.tunnel.url,
-            "expires_at": opened.tunnel.expires_at,
+    async fn call(self, context: &ToolContext<'_>) -> Result<Value> {
+        let (app, state) = require_local(context)?;
+        let lifetime = match self.ttl_minutes {
+            Some(minutes) => Duration::from_secs(60 * u64::from(minutes)),
+            None => DEFAULT_LIFETIME,
+        };
+        let session = session::current_id_and_lease_key(context).await?;
+        let is_public = false;
+        let handle = TunnelHandle::open(app, self.port, lifetime, is_public, Some(session)).await?;
+        let output = json!({
+            "id": handle.tunnel.id,
+            "url": handle.tunnel.url,
+            "expires_at": handle.tunnel.expires_at,
         });
-        let mut tunnels = launch.tunnels.lock().await;
-        tunnels.retain(|earlier| !earlier.is_closed());
-        tunnels.push(opened);
-        Ok(answer)
+
+        let mut tunnels = state.tunnels.lock().await;
+        tunnels.retain(|tunnel| !tunnel.is_closed());
+        tunnels.push(handle);
+        Ok(output)
     }
 }
 
@@ -62,27 +60,25 @@ impl Tool for CloseTunnel {
     const DESCRIPTION: &'static str = "Close a tunnel that you have opened.";
     const EFFECT: ToolEffect = ToolEffect::Destructive;
 
-    async fn call(self, desk: &ToolContext<'_>) -> Result<Value> {
-        let opened = here(desk)?
-            .1
-            .tunnels
-            .lock()
-            .await
-            .extract_if(.., |opened| opened.tunnel.id == self.id)
-            .next();
-        opened
-            .ok_or_else(|| {
-                Error::not_found("you have no such tunnel open")
-                    .hint("give the id from `open_tunnel`")
-            })?
-            .close()
-            .await;
+    async fn call(self, context: &ToolContext<'_>) -> Result<Value> {
+        let (_, state) = require_local(context)?;
+        // The block releases the lock before the tunnel is closed.
+        let handle = {
+            let mut tunnels = state.tunnels.lock().await;
+            tunnels.extract_if(.., |handle| handle.tunnel.id == self.id).next()
+        };
+        let Some(handle) = handle else {
+            return Err(Error::not_found("you have no such tunnel open")
+                .hint("give the id from `open_tunnel`"));
+        };
+        handle.close().await;
         Ok(json!({"id": self.id, "closed": true}))
     }
 }
 
-fn here<'a>(desk: &ToolContext<'a>) -> Result<(&'a AppContext, &'a LocalServerState)> {
-    desk.local.ok_or_else(|| {
+/// Returns the access to this machine, and fails for an agent that connects over HTTP.
+fn require_local<'a>(context: &ToolContext<'a>) -> Result<(&'a AppContext, &'a LocalServerState)> {
+    context.local.ok_or_else(|| {
         Error::invalid("the server cannot reach ports on your machine")
             .hint("start the agent through `cyborgy`")
     })

@@ -1,4 +1,4 @@
-//! The workspace tool.
+//! Defines the tool that describes the current workspace to an agent.
 
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -20,27 +20,26 @@ impl Tool for GetWorkspace {
         "Show this workspace's identity, your role with its instructions, its skills and its APIs.";
     const EFFECT: ToolEffect = ToolEffect::ReadOnly;
 
-    async fn call(self, desk: &ToolContext<'_>) -> Result<Value> {
-        let workspace = desk.client.call(ops::GetWorkspace).await?;
+    async fn call(self, context: &ToolContext<'_>) -> Result<Value> {
+        let workspace = context.client.call(ops::GetWorkspace).await?;
         let catalog = SkillCatalog::within_budget(&workspace.skills);
-        let (skills, unlisted) = (catalog.model_invocable(), catalog.unlisted);
-        let skills: Vec<_> = skills
+        let skills: Vec<_> = catalog
+            .model_invocable()
             .map(|skill| json!({"name": skill.name, "description": skill.description}))
             .collect();
-        let apis = desk
-            .client
-            .call(ListApis)
-            .await?
+
+        let all_apis = context.client.call(ListApis).await?;
+        let apis: Vec<_> = all_apis
             .into_iter()
-            .filter(|api| api.allows != ApiPermission::Nothing);
-        let apis = Vec::from_iter(
-            apis.map(|api| json!({"name": api.name, "title": api.title, "allows": api.allows})),
-        );
+            .filter(|api| api.allows != ApiPermission::Nothing)
+            .map(|api| json!({"name": api.name, "title": api.title, "allows": api.allows}))
+            .collect();
+
         Ok(json!({
             "id": workspace.id,
             "role": workspace.role,
             "skills": skills,
-            "unlisted_skills": unlisted,
+            "unlisted_skills": catalog.unlisted,
             "apis": apis,
         }))
     }

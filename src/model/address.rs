@@ -1,4 +1,4 @@
-//! A server's address: a scheme, a host and a port, with one spelling.
+//! Parses and normalizes a server's address, and checks the paths of redirects.
 
 use std::fmt;
 use std::str::FromStr;
@@ -8,48 +8,55 @@ use url::{Host, Url};
 use super::profile::Profile;
 use crate::error::{Error, Result};
 
+/// A server's scheme, host and port. It is normalized, so each address has exactly one spelling.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct ServerAddress(String);
 
 impl ServerAddress {
+    /// Returns the loopback address at which the profile's server listens by default.
     pub fn default_for(profile: Profile) -> Self {
         Self(format!("http://127.0.0.1:{}", profile.default_port()))
     }
 
+    /// Returns whether connections to this address use TLS.
     pub fn is_https(&self) -> bool {
         self.0.starts_with("https:")
     }
 
+    /// Returns whether the host is `localhost` or a loopback IP address.
     pub fn is_loopback(&self) -> bool {
-        self.url().is_some_and(|url| match url.host() {
+        let Some(url) = self.url() else {
+            return false;
+        };
+        match url.host() {
             Some(Host::Ipv4(address)) => address.is_loopback(),
             Some(Host::Ipv6(address)) => address.is_loopback(),
-            host => host == Some(Host::Domain("localhost")),
-        })
+            Some(Host::Domain(domain)) => domain == "localhost",
+            None => false,
+        }
     }
 
-    /// Whether a token sent here could be read on the way.
+    /// Returns whether a token that is sent to this address could be read in transit.
     pub fn is_insecure(&self) -> bool {
         !self.is_https() && !self.is_loopback()
     }
 
-    /// Under any name for this machine.
+    /// Returns whether this is the profile's default address, with any loopback name as its host.
     pub fn is_default_for(&self, profile: Profile) -> bool {
-        self.is_loopback()
-            && !self.is_https()
-            && self.url().and_then(|url| url.port()) == Some(profile.default_port())
+        self.is_loopback() && !self.is_https() && self.port() == Some(profile.default_port())
     }
 
-    /// The host and the port.
+    /// Returns the host and the port, without the scheme.
     pub fn authority(&self) -> &str {
         self.0.split_once("://").map_or("", |(_, authority)| authority)
     }
 
-    /// Unless it is the scheme's usual one.
+    /// Returns the port, or `None` if it is the scheme's default port.
     pub fn port(&self) -> Option<u16> {
         self.url()?.port()
     }
 
+    /// Returns the host as an IP address, or `None` if the host is a domain name.
     pub fn ip(&self) -> Option<std::net::IpAddr> {
         self.url()?.host_str()?.trim_matches(['[', ']']).parse().ok()
     }
@@ -59,33 +66,45 @@ impl ServerAddress {
     }
 }
 
-/// A path to send a browser on to, or `/` for anything that could lead to another site.
+/// Returns `path` if a browser can safely be redirected to it, or `/` if it could lead to another
+/// site. This prevents open redirects.
 pub fn safe_redirect_path(path: &str) -> &str {
-    let is_plain = path.bytes().all(|byte| byte.is_ascii_graphic() && byte != b'\\');
-    if is_plain && path.starts_with('/') && !path.starts_with("//") { path } else { "/" }
+    let has_only_safe_bytes = path.bytes().all(|byte| byte.is_ascii_graphic() && byte != b'\\');
+    let is_same_origin = path.starts_with('/') && !path.starts_with("//");
+    if has_only_safe_bytes && is_same_origin { path } else { "/" }
 }
 
-/// With no scheme it is HTTPS, except on loopback.
+/// Parses an address. A missing scheme means HTTP for a loopback host, and otherwise HTTPS.
 impl FromStr for ServerAddress {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
         let text = text.trim();
         if !text.contains("://") {
-            let plain: Self = format!("http://{text}").parse()?;
-            return if plain.is_loopback() { Ok(plain) } else { format!("https://{text}").parse() };
+            let http_address: Self = format!("http://{text}").parse()?;
+            if http_address.is_loopback() {
+                return Ok(http_address);
+            }
+            return format!("https://{text}").parse();
         }
-        let url = Url::parse(text).ok().filter(|url| ["http", "https"].contains(&url.scheme()));
-        // The text is not repeated, as it may hold a password.
-        let origin = url
-            .as_ref()
-            .map(|url| url.origin().ascii_serialization())
-            .filter(|origin| url.as_ref().is_some_and(|url| url.as_str() == format!("{origin}/")));
-        origin.map(Self).ok_or_else(|| {
+        // The error does not quote the text, because the text may hold a password.
+        parse_http_origin(text).map(Self).ok_or_else(|| {
             Error::invalid("a server's address is a scheme, a host and a port, and no more")
                 .hint("write it like https://cyborgy.example.com")
         })
     }
+}
+
+/// Returns the normalized origin of an HTTP or HTTPS URL. Returns `None` for any other text, and
+/// for a URL that also has credentials, a path, a query or a fragment.
+fn parse_http_origin(text: &str) -> Option<String> {
+    let url = Url::parse(text).ok()?;
+    if !["http", "https"].contains(&url.scheme()) {
+        return None;
+    }
+    let origin = url.origin().ascii_serialization();
+    let is_only_origin = url.as_str() == format!("{origin}/");
+    is_only_origin.then_some(origin)
 }
 
 impl fmt::Display for ServerAddress {
@@ -99,21 +118,22 @@ mod tests {
     use super::*;
 
     #[test]
-    fn an_address_has_one_spelling_and_no_secret() {
-        for (typed, meant, is_exposed) in [
+    fn addresses_are_normalized_and_anything_beyond_an_origin_is_rejected() {
+        for (input, normalized, is_insecure) in [
             ("HTTPS://Example.com:443/", "https://example.com", false),
             ("example.com:8443", "https://example.com:8443", false),
             ("localhost:7420", "http://localhost:7420", false),
             ("http://[::1]:1", "http://[::1]:1", false),
             ("http://127.0.0.1.example.com", "http://127.0.0.1.example.com", true),
         ] {
-            let address: ServerAddress = typed.parse().unwrap();
-            assert_eq!((&*address.to_string(), address.is_insecure()), (meant, is_exposed));
+            let address: ServerAddress = input.parse().unwrap();
+            assert_eq!(address.to_string(), normalized);
+            assert_eq!(address.is_insecure(), is_insecure, "{input}");
         }
-        for wrong in
+        for invalid in
             ["", "ftp://a", "https://u:p@a", "https://a/b", "https://a?b", "localhost@example.com"]
         {
-            assert!(wrong.parse::<ServerAddress>().is_err(), "{wrong}");
+            assert!(invalid.parse::<ServerAddress>().is_err(), "{invalid}");
         }
     }
 }

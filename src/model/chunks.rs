@@ -1,4 +1,5 @@
-//! A skill's files cut into pieces, so that no row of the store and no answer of a server is large.
+//! Splits a skill's files into chunks, so that no row in the store and no response from a server
+//! is large.
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
@@ -7,13 +8,14 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use super::skill::{SkillFileData, SkillFiles};
 
-/// Migration 002 cuts the files that were stored before it to the same size.
-const PIECE_BYTES: usize = 256 << 10;
+/// The maximum size of a chunk. Migration 002 splits the files in an older store at the same size.
+const MAX_CHUNK_BYTES: usize = 256 * 1024;
 
-/// The pieces of each file are in order.
+/// The chunks of one or more files. The chunks of each file are in order.
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct FileChunks(pub Vec<FileChunk>);
 
+/// One part of a file's content, together with the file's path and mode.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct FileChunk {
     pub path: String,
@@ -22,46 +24,54 @@ pub struct FileChunk {
     pub content: Vec<u8>,
 }
 
-/// Cuts a file's content. An empty file has one empty piece.
+/// Splits a file's content into chunks. An empty file has one empty chunk.
 pub fn split(content: &[u8]) -> impl Iterator<Item = &[u8]> {
-    content.chunks(PIECE_BYTES).chain(content.is_empty().then_some(content))
+    let chunk_count = content.len().div_ceil(MAX_CHUNK_BYTES).max(1);
+    (0..chunk_count).map(move |index| {
+        let start = index * MAX_CHUNK_BYTES;
+        let end = content.len().min(start + MAX_CHUNK_BYTES);
+        &content[start..end]
+    })
 }
 
 impl FileChunks {
-    /// Returns the content, for the pieces of a single file.
+    /// Joins the chunks, which must all belong to one file, and returns that file's content.
     pub fn concat(self) -> Vec<u8> {
-        self.0.into_iter().flat_map(|piece| piece.content).collect()
+        self.0.into_iter().flat_map(|chunk| chunk.content).collect()
     }
 }
 
 impl From<&SkillFiles> for FileChunks {
     fn from(files: &SkillFiles) -> Self {
-        let mut pieces = Vec::new();
-        for (path, SkillFileData { content, executable }) in &files.0 {
-            let piece = |content: &[u8]| FileChunk {
-                path: path.clone(),
-                executable: *executable,
-                content: content.to_vec(),
-            };
-            pieces.extend(split(content).map(piece));
+        let mut chunks = Vec::new();
+        for (path, file) in &files.0 {
+            for content in split(&file.content) {
+                chunks.push(FileChunk {
+                    path: path.clone(),
+                    executable: file.executable,
+                    content: content.to_vec(),
+                });
+            }
         }
-        Self(pieces)
+        Self(chunks)
     }
 }
 
 impl From<FileChunks> for SkillFiles {
-    fn from(FileChunks(pieces): FileChunks) -> Self {
+    fn from(FileChunks(chunks): FileChunks) -> Self {
         let mut files = Self::default();
-        // With its size known, a large file is not copied as it grows.
-        for group in pieces.chunk_by(|a, b| a.path == b.path) {
-            let content = Vec::with_capacity(group.iter().map(|piece| piece.content.len()).sum());
-            files.0.insert(
-                group[0].path.clone(),
-                SkillFileData { content, executable: group[0].executable },
-            );
+        // Allocate each file at its final size first, so that it is not copied as it grows.
+        for file_chunks in chunks.chunk_by(|a, b| a.path == b.path) {
+            let first_chunk = &file_chunks[0];
+            let size = file_chunks.iter().map(|chunk| chunk.content.len()).sum();
+            let content = Vec::with_capacity(size);
+            let file = SkillFileData { content, executable: first_chunk.executable };
+            files.0.insert(first_chunk.path.clone(), file);
         }
-        for piece in pieces {
-            files.0.entry(piece.path).and_modify(|file| file.content.extend(piece.content));
+        for chunk in chunks {
+            if let Some(file) = files.0.get_mut(&chunk.path) {
+                file.content.extend(chunk.content);
+            }
         }
         files
     }
@@ -80,15 +90,14 @@ mod tests {
     use super::*;
 
     #[test]
-    fn files_of_any_size_come_back_whole() {
-        for size in [0, 1, PIECE_BYTES, 2 * PIECE_BYTES + 1] {
-            let content: Vec<u8> = (0..size).map(|at| (at % 251) as u8).collect();
+    fn files_of_any_size_survive_a_round_trip() {
+        for size in [0, 1, MAX_CHUNK_BYTES, 2 * MAX_CHUNK_BYTES + 1] {
+            // The pattern repeats with a prime period, so that no two chunks are the same.
+            let content: Vec<u8> = (0..size).map(|index| (index % 251) as u8).collect();
             let files = SkillFiles::default().with_file("a", content).with_file("b", "text");
             let json = serde_json::to_string(&FileChunks::from(&files)).unwrap();
-            assert!(
-                SkillFiles::from(serde_json::from_str::<FileChunks>(&json).unwrap()) == files,
-                "{size}"
-            );
+            let chunks: FileChunks = serde_json::from_str(&json).unwrap();
+            assert!(SkillFiles::from(chunks) == files, "{size}");
         }
     }
 }

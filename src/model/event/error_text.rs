@@ -1,13 +1,15 @@
-//! Tells a usage limit and a missing login from other errors, where an agent gives only text.
+//! Recognizes a usage limit or a missing login in an error that an agent reports only as text.
 //!
-//! A wrong guess switches agents or makes a run wait, so only a status code in its usual place, or
-//! a whole phrase that model vendors use, counts. Everything else is an ordinary failure.
+//! A wrong guess switches agents or makes a run wait. So the only things that count are a number in
+//! the position of an HTTP status, and a whole phrase that model vendors use. Everything else is an
+//! ordinary failure.
 
-/// A number is an HTTP status only at the start of the text, or after one of these words.
-const BEFORE_STATUS: [&str; 8] =
+/// The words that introduce an HTTP status. A number counts as a status only after one of these, or
+/// at the start of the text.
+const WORDS_BEFORE_STATUS: [&str; 8] =
     ["http", "status", "statuscode", "code", "error", "answered", "returned", "failed"];
-/// A number before one of these is a count.
-const UNITS: [&str; 7] = ["files", "lines", "bytes", "tests", "items", "tokens", "ms"];
+/// The words that show that the number before them is a count, and not an HTTP status.
+const UNIT_WORDS: [&str; 7] = ["files", "lines", "bytes", "tests", "items", "tokens", "ms"];
 
 const USAGE_LIMIT_STATUSES: [&str; 2] = ["402", "429"];
 const USAGE_LIMIT_PHRASES: [&str; 21] = [
@@ -61,7 +63,7 @@ const SIGN_IN_PHRASES: [&str; 23] = [
     "please sign in",
 ];
 
-/// These show a fault in the agent or on its machine, whatever else the text says.
+/// The phrases that show a fault in the agent or on its machine. They override any other match.
 const CRASH_PHRASES: [&str; 12] = [
     "enoent",
     "eacces",
@@ -77,17 +79,21 @@ const CRASH_PHRASES: [&str; 12] = [
     "disk quota",
 ];
 
+/// An error message, split into words for matching.
 pub struct ErrorText {
     words: Vec<String>,
 }
 
 impl ErrorText {
+    /// Splits `text` into lowercase words. A file name or an address becomes the single word
+    /// `path`, so that its parts cannot match a status or a phrase.
     pub fn new(text: &str) -> Self {
         let text = text.to_lowercase();
         let tokens = text.split(|c: char| c.is_whitespace() || "\"'`,{}()[]".contains(c));
         let mut words = Vec::new();
         for token in tokens {
             if token.starts_with("http/") {
+                // A protocol version such as `HTTP/1.1` is not a path, and may introduce a status.
                 words.push("http".to_owned());
             } else if is_path(token) {
                 words.push("path".to_owned());
@@ -99,24 +105,40 @@ impl ErrorText {
         Self { words }
     }
 
+    /// Returns whether the error reports a rate limit, or an exhausted quota or balance.
     pub fn is_usage_limit(&self) -> bool {
         self.matches(&USAGE_LIMIT_STATUSES, &USAGE_LIMIT_PHRASES)
     }
 
+    /// Returns whether the error reports missing, invalid or expired credentials.
     pub fn is_missing_login(&self) -> bool {
         self.matches(&SIGN_IN_STATUSES, &SIGN_IN_PHRASES)
     }
 
+    /// Returns whether the text has one of the statuses or phrases, and no sign of a crash.
     fn matches(&self, statuses: &[&str], phrases: &[&str]) -> bool {
-        let has_status = self.words.iter().enumerate().any(|(at, word)| {
-            statuses.contains(&word.as_str())
-                && (at == 0 || BEFORE_STATUS.contains(&&*self.words[at - 1]))
-                && !self.words.get(at + 1).is_some_and(|next| UNITS.contains(&next.as_str()))
-        });
-        (has_status || self.has_any(phrases)) && !self.has_any(&CRASH_PHRASES)
+        let has_match = self.has_any_status(statuses) || self.has_any_phrase(phrases);
+        has_match && !self.has_any_phrase(&CRASH_PHRASES)
     }
 
-    fn has_any(&self, phrases: &[&str]) -> bool {
+    fn has_any_status(&self, statuses: &[&str]) -> bool {
+        let mut words = self.words.iter().enumerate();
+        words.any(|(index, word)| {
+            statuses.contains(&word.as_str()) && self.is_status_position(index)
+        })
+    }
+
+    /// Returns whether the neighbouring words show that a number at `index` is an HTTP status.
+    fn is_status_position(&self, index: usize) -> bool {
+        let is_introduced =
+            index == 0 || WORDS_BEFORE_STATUS.contains(&self.words[index - 1].as_str());
+        let next_word = self.words.get(index + 1);
+        let is_count = next_word.is_some_and(|word| UNIT_WORDS.contains(&word.as_str()));
+        is_introduced && !is_count
+    }
+
+    fn has_any_phrase(&self, phrases: &[&str]) -> bool {
+        // The surrounding spaces make a phrase match only whole words.
         let text = format!(" {} ", self.words.join(" "));
         phrases.iter().any(|phrase| text.contains(&format!(" {phrase} ")))
     }
@@ -133,7 +155,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn only_a_status_or_a_whole_phrase_counts() {
+    fn only_an_http_status_or_a_whole_phrase_is_recognized() {
         for text in [
             "429 The script says no.",
             "HTTP/1.1 429",
@@ -162,7 +184,8 @@ mod tests {
             "the login module has no key `quota`",
         ] {
             let error = ErrorText::new(text);
-            assert!(!error.is_usage_limit() && !error.is_missing_login(), "{text}");
+            assert!(!error.is_usage_limit(), "{text}");
+            assert!(!error.is_missing_login(), "{text}");
         }
     }
 }

@@ -1,4 +1,4 @@
-//! What happens in a turn, in the same words for every agent.
+//! Defines the events of a turn, in one format that is the same for every agent.
 
 mod error_text;
 mod outcome;
@@ -11,84 +11,51 @@ use serde_json::Value;
 pub use self::outcome::TurnOutcome;
 use super::text;
 
-const LABEL_BYTES: usize = 4 << 10;
-const MAX_DEPTH: usize = 64;
+/// The size to which the id and the name of a tool call are truncated.
+const MAX_LABEL_BYTES: usize = 4 * 1024;
+/// The maximum nesting depth of a JSON value in an event. JSON parsers have a recursion limit, and
+/// this leaves room for the objects that enclose the value.
+const MAX_JSON_DEPTH: usize = 64;
 
+/// Something that happened in a session.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "type", rename_all = "snake_case")]
 pub enum Event {
-    /// What the user has sent to a session. Its turn may have to wait for earlier ones.
-    Prompt {
-        text: String,
-    },
-    TurnStarted {
-        agent: String,
-        worker: String,
-    },
-    /// From here on, `agent` works in a fresh conversation of its own.
-    Rollover {
-        reason: RolloverReason,
-        agent: String,
-    },
-    /// The agent's own id for the conversation, by which it can be resumed.
-    Conversation {
-        id: String,
-    },
-    /// The next piece of the answer.
-    Text {
-        text: String,
-    },
-    Thinking {
-        text: String,
-    },
-    ToolCall {
-        id: String,
-        name: String,
-        input: Value,
-    },
-    ToolResult {
-        id: String,
-        output: String,
-        is_error: bool,
-    },
-    /// The agent waits for leave to use a tool.
-    ApprovalRequest {
-        id: String,
-        tool: String,
-        input: Value,
-    },
-    /// The user's answer to that request.
-    Decision {
-        id: String,
-        is_allowed: bool,
-    },
+    /// The user sent a prompt to the session. Its turn may be queued behind earlier turns.
+    Prompt { text: String },
+    /// `worker` started to run the turn with `agent`.
+    TurnStarted { agent: String, worker: String },
+    /// The session continues in a new conversation with `agent`.
+    Rollover { reason: RolloverReason, agent: String },
+    /// The agent reported its own id for the conversation, with which it can be resumed.
+    Conversation { id: String },
+    /// The agent produced the next piece of its reply.
+    Text { text: String },
+    /// The agent produced the next piece of its reasoning.
+    Thinking { text: String },
+    /// The agent called a tool.
+    ToolCall { id: String, name: String, input: Value },
+    /// The tool call with this `id` finished.
+    ToolResult { id: String, output: String, is_error: bool },
+    /// The agent is waiting for approval to use a tool.
+    ApprovalRequest { id: String, tool: String, input: Value },
+    /// The user allowed or denied the approval request with this `id`.
+    Decision { id: String, is_allowed: bool },
+    /// The agent reported its token usage.
     Tokens(TokenUsage),
-    /// Something that does not end the turn, such as a retry.
-    Notice {
-        text: String,
-    },
-    /// The agent has sent its user a file.
-    File {
-        id: String,
-        name: String,
-        size: u64,
-    },
-    /// A pipeline run begins. Its stages are in the order of its file.
-    Pipeline {
-        stages: Vec<String>,
-    },
-    /// An attempt at a stage begins or ends.
-    Stage {
-        name: String,
-        state: StageState,
-        text: String,
-    },
-    /// The last event of every turn.
-    TurnEnded {
-        outcome: TurnOutcome,
-    },
+    /// Something happened that does not end the turn, such as a retry.
+    Notice { text: String },
+    /// The agent sent a file to its user.
+    File { id: String, name: String, size: u64 },
+    /// A pipeline run started. The stages are in the order in which the pipeline's file lists them.
+    Pipeline { stages: Vec<String> },
+    /// An attempt at a pipeline stage started or ended.
+    Stage { name: String, state: StageState, text: String },
+    /// The turn ended. This is the last event of every turn.
+    TurnEnded { outcome: TurnOutcome },
 }
 
+/// The reason why a session continues in a new conversation.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum RolloverReason {
@@ -99,6 +66,7 @@ pub enum RolloverReason {
     UsageLimit,
 }
 
+/// The state of an attempt at a pipeline stage.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum StageState {
@@ -107,18 +75,24 @@ pub enum StageState {
     Failed,
 }
 
-/// Whatever the agent reports. The first three add up over a turn; for the rest the latest counts.
+/// The usage figures that an agent reports. A field is `None` if the agent did not report it.
+///
+/// Over a turn, `input`, `output` and `cost_usd` are summed. For `context_used` and `context_size`,
+/// the latest report counts.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
 pub struct TokenUsage {
     pub input: Option<u64>,
     pub output: Option<u64>,
     pub cost_usd: Option<f64>,
+    /// The number of tokens that the model's context window holds.
     pub context_used: Option<u64>,
+    /// The capacity of the model's context window, in tokens.
     pub context_size: Option<u64>,
 }
 
 impl Event {
-    /// About how many bytes it takes.
+    /// Returns the approximate size of the event's texts and inputs. Small fields, such as ids, are
+    /// not counted.
     pub fn approx_bytes(&self) -> usize {
         match self {
             Self::Prompt { text }
@@ -140,15 +114,17 @@ impl Event {
         }
     }
 
-    /// Cuts the middle out of a text that is longer than `max` bytes. An input becomes text if it is that
-    /// long, or nested so deeply that no parser would read it inside a session.
-    pub fn truncate_middle(&mut self, max: usize) {
+    /// Cuts the middle out of the event's text if it is longer than `max_bytes`.
+    ///
+    /// A tool's JSON input is converted to a string if it is too long, or if it is nested so deeply
+    /// that a parser would reject the session that contains it.
+    pub fn truncate_middle(&mut self, max_bytes: usize) {
         if let Self::ToolCall { input, .. } | Self::ApprovalRequest { input, .. } = self
             && !is_within_depth_limit(input)
         {
             *input = input.to_string().into();
         }
-        if self.approx_bytes() <= max {
+        if self.approx_bytes() <= max_bytes {
             return;
         }
         match self {
@@ -162,9 +138,9 @@ impl Event {
                     TurnOutcome::Failed { reason: text }
                     | TurnOutcome::UsageLimited { reason: text, .. }
                     | TurnOutcome::NotSignedIn { reason: text },
-            } => *text = text::truncate_middle(text, max),
+            } => *text = text::truncate_middle(text, max_bytes),
             Self::ToolCall { input, .. } | Self::ApprovalRequest { input, .. } => {
-                *input = text::truncate_middle(&input.to_string(), max).into();
+                *input = text::truncate_middle(&input.to_string(), max_bytes).into();
             }
             Self::TurnEnded { .. }
             | Self::TurnStarted { .. }
@@ -178,17 +154,20 @@ impl Event {
         }
     }
 
-    /// An agent may put a whole command in a tool's name, and only inputs and texts count as size.
+    /// Truncates the id and the name of a tool call, and the id of a tool result. An agent may put
+    /// a whole command in a tool's name, and [`Self::approx_bytes`] does not count these fields.
     pub fn truncate_labels(&mut self) {
-        let labels = match self {
-            Self::ToolCall { id, name, .. } => vec![id, name],
-            Self::ToolResult { id, .. } => vec![id],
-            _ => Vec::new(),
-        };
-        labels.into_iter().for_each(|label| *label = text::truncate_middle(label, LABEL_BYTES));
+        match self {
+            Self::ToolCall { id, name, .. } => {
+                *id = text::truncate_middle(id, MAX_LABEL_BYTES);
+                *name = text::truncate_middle(name, MAX_LABEL_BYTES);
+            }
+            Self::ToolResult { id, .. } => *id = text::truncate_middle(id, MAX_LABEL_BYTES),
+            _ => {}
+        }
     }
 
-    /// Whether it shows that the model has taken up the prompt.
+    /// Returns whether the event comes from the model, which shows that it has received the prompt.
     pub fn is_model_output(&self) -> bool {
         matches!(
             self,
@@ -200,18 +179,20 @@ impl Event {
     }
 }
 
-/// Whether a parser will still read it inside what we wrap it in.
+/// Returns whether `value` is shallow enough that a JSON parser can still read it after it is
+/// embedded in an event or a response.
 pub fn is_within_depth_limit(value: &Value) -> bool {
-    depth(value) <= MAX_DEPTH
+    nesting_depth(value) <= MAX_JSON_DEPTH
 }
 
-fn depth(value: &Value) -> usize {
-    let inner = value
-        .as_array()
-        .into_iter()
-        .flatten()
-        .chain(value.as_object().into_iter().flat_map(|fields| fields.values()));
-    1 + inner.map(depth).max().unwrap_or(0)
+/// Returns the number of levels in `value`. A scalar or an empty container has one level.
+fn nesting_depth(value: &Value) -> usize {
+    let deepest_child = match value {
+        Value::Array(items) => items.iter().map(nesting_depth).max(),
+        Value::Object(fields) => fields.values().map(nesting_depth).max(),
+        _ => None,
+    };
+    1 + deepest_child.unwrap_or(0)
 }
 
 impl fmt::Display for RolloverReason {
