@@ -1,58 +1,73 @@
-//! The way that a pipeline run has taken through its stages.
+//! Records the path that a pipeline run has taken through its stages.
 
 use serde::{Deserialize, Serialize};
 
 use super::event::StageState;
 
+/// The progress of each stage of a run, and the transitions that the run has made between them.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct PipelineTrace {
     pub stages: Vec<StageProgress>,
-    /// Each once, in the order in which they were first taken.
+    /// The distinct transitions, in the order in which they were first taken.
     #[serde(rename = "moves")]
     pub transitions: Vec<TraceEdge>,
-    /// The stage of the last attempt.
+    /// The index in `stages` of the stage that was attempted last.
     #[serde(rename = "at")]
     current_stage: Option<usize>,
 }
 
+/// The progress of one stage in a run.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct StageProgress {
     pub name: String,
-    /// Of its last attempt.
+    /// The state of the stage's last attempt, or `None` if the run has not reached the stage.
     pub state: Option<StageState>,
+    /// The number of attempts that have started.
     pub attempts: u32,
 }
 
-/// Between places in `stages`.
+/// A transition from one stage to another. Both are indexes into [`PipelineTrace::stages`].
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct TraceEdge {
     pub from: usize,
     pub to: usize,
+    /// The number of times that the run has taken this transition.
     #[serde(rename = "times")]
     pub count: u32,
 }
 
 impl PipelineTrace {
-    pub fn new(stages: &[String]) -> Self {
-        let stages = stages.iter().map(|name| StageProgress {
-            name: name.clone(),
-            state: None,
-            attempts: 0,
-        });
-        Self { stages: stages.collect(), ..Self::default() }
+    /// Creates the trace of a run in which no stage has started yet.
+    pub fn new(stage_names: &[String]) -> Self {
+        let stages = stage_names
+            .iter()
+            .map(|name| StageProgress { name: name.clone(), state: None, attempts: 0 })
+            .collect();
+        Self { stages, ..Self::default() }
     }
 
+    /// Records that the stage called `name` has entered `state`. An unknown name is ignored.
     pub fn record(&mut self, name: &str, state: StageState) {
-        let Some((to, stop)) =
-            self.stages.iter_mut().enumerate().find(|(_, stop)| stop.name == name)
-        else {
+        let Some(index) = self.stages.iter().position(|stage| stage.name == name) else {
             return;
         };
-        stop.state = Some(state);
-        stop.attempts += u32::from(state == StageState::Running);
-        let Some(from) = self.current_stage.replace(to).filter(|from| *from != to) else { return };
-        match self.transitions.iter_mut().find(|taken| (taken.from, taken.to) == (from, to)) {
-            Some(taken) => taken.count += 1,
+        let stage = &mut self.stages[index];
+        stage.state = Some(state);
+        if state == StageState::Running {
+            stage.attempts += 1;
+        }
+
+        let previous_stage = self.current_stage.replace(index);
+        if let Some(previous_index) = previous_stage
+            && previous_index != index
+        {
+            self.count_transition(previous_index, index);
+        }
+    }
+
+    fn count_transition(&mut self, from: usize, to: usize) {
+        match self.transitions.iter_mut().find(|edge| edge.from == from && edge.to == to) {
+            Some(edge) => edge.count += 1,
             None => self.transitions.push(TraceEdge { from, to, count: 1 }),
         }
     }

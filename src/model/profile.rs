@@ -1,5 +1,6 @@
-//! The two profiles, which keep separate state.
+//! Defines the production and development profiles, which keep separate state.
 
+/// A variant of the program that has its own command names, state folder and server port.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Profile {
     Prod,
@@ -7,6 +8,7 @@ pub enum Profile {
 }
 
 impl Profile {
+    /// Returns the profile's short name.
     pub fn name(self) -> &'static str {
         match self {
             Self::Prod => "prod",
@@ -14,7 +16,8 @@ impl Profile {
         }
     }
 
-    /// The name of the main command, of its folder in the home directory, and of the MCP server.
+    /// Returns the name of the main command. The profile's folder in the home directory and its
+    /// MCP server are named after it.
     pub fn program(self) -> &'static str {
         match self {
             Self::Prod => "cyborgy",
@@ -22,15 +25,20 @@ impl Profile {
         }
     }
 
-    /// A command that we suggest has to act on the profile in use.
+    /// Rewrites the commands that `text` suggests, so that they act on this profile.
+    ///
+    /// A command is recognized by the backtick or the pipe in front of it.
     pub fn rewrite_commands(self, text: &str) -> String {
-        let own = |text: String, before| {
-            text.replace(&format!("{before}cyborgy "), &format!("{before}{} ", self.program()))
-        };
-        ["`", "| "].into_iter().fold(text.to_owned(), own)
+        let program = self.program();
+        let mut rewritten = text.to_owned();
+        for prefix in ["`", "| "] {
+            rewritten =
+                rewritten.replace(&format!("{prefix}cyborgy "), &format!("{prefix}{program} "));
+        }
+        rewritten
     }
 
-    /// That of its server's built-in address.
+    /// Returns the port in the default address of this profile's server.
     pub fn default_port(self) -> u16 {
         match self {
             Self::Prod => 7420,
@@ -38,6 +46,7 @@ impl Profile {
         }
     }
 
+    /// Returns the profile that this one is not.
     pub fn other(self) -> Self {
         match self {
             Self::Prod => Self::Dev,
@@ -45,6 +54,7 @@ impl Profile {
         }
     }
 
+    /// Returns the name of the command that starts this profile's MCP server.
     pub fn mcp_program(self) -> &'static str {
         match self {
             Self::Prod => "cyborgy-mcp",

@@ -1,4 +1,4 @@
-//! A role: named instructions, skills and APIs.
+//! Defines a role, which gives an agent a named set of instructions, skills and APIs.
 
 use std::collections::BTreeSet;
 
@@ -7,23 +7,24 @@ use serde::{Deserialize, Serialize};
 use super::name::Name;
 use super::text;
 
+/// A named set of instructions, skills and APIs that an agent can be launched with.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Role {
     pub name: Name,
     pub instructions: String,
+    /// The skills that the role enables.
     pub skills: BTreeSet<Name>,
-    /// The extension APIs that it is granted.
+    /// The extension APIs that the role may call.
     pub apis: BTreeSet<Name>,
-    /// Who changed it last. The store fills this in.
+    /// The user who last changed the role. The store fills this in.
     pub author: Option<String>,
 }
 
 impl Role {
-    /// Returns a digest of all that an edit can overwrite, by which it notices another edit.
+    /// Returns a digest of every field that an edit can overwrite. An edit compares digests to
+    /// detect that someone else has changed the role in the meantime.
     pub fn digest(&self) -> String {
-        text::short_digest([
-            format!("{:?} {:?}", self.skills, self.apis),
-            self.instructions.clone(),
-        ])
+        let skills_and_apis = format!("{:?} {:?}", self.skills, self.apis);
+        text::short_digest([&skills_and_apis, &self.instructions])
     }
 }

@@ -1,4 +1,4 @@
-//! A session: a conversation in the store, and what its events add up to.
+//! Defines a session, which is a stored conversation, and derives its state from its events.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -9,17 +9,19 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::cybo::ModelChoice;
-use super::event::{Event, RolloverReason, TurnOutcome};
+use super::event::{Event, RolloverReason, TokenUsage, TurnOutcome};
 use super::name::Name;
 use super::pipeline_trace::PipelineTrace;
 use super::text;
 use super::worker::WorkerInfo;
 use crate::error::{Error, Result};
 
-const TITLE_CHARS: usize = 80;
-/// For agents that report no count.
+const MAX_TITLE_CHARS: usize = 80;
+const ID_HEX_DIGITS: usize = 16;
+/// The assumed size of a token, for estimating the context use of agents that report no count.
 pub const BYTES_PER_TOKEN: u64 = 4;
 
+/// The current state of a session. [`Session::apply_event`] updates it for each stored event.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Session {
     pub id: String,
@@ -30,85 +32,99 @@ pub struct Session {
     pub settings: SessionSettings,
     pub created_at: Timestamp,
     pub updated_at: Timestamp,
-    /// How many were sent.
+    /// The number of turns that have been sent, including those that have not run yet.
     #[serde(rename = "turns")]
     pub turn_count: u32,
-    /// The one that runs, or is next.
+    /// The number of the turn that is running, or else of the next one in the queue.
     pub current_turn: Option<u32>,
-    /// The last turn that had no prompt. How that ends is no outcome of the conversation.
+    /// The number of the last turn that had no prompt, such as one that removes the worktree. Such
+    /// a turn is not part of the conversation, so its result does not replace `outcome`.
     #[serde(rename = "chore")]
     pub maintenance_turn: Option<u32>,
-    /// Of the last turn that ended.
+    /// The outcome of the last turn that ended.
     pub outcome: Option<TurnOutcome>,
-    /// The number of its last event.
+    /// The number of stored events, which is also the number of the last event.
     #[serde(rename = "events")]
     pub event_count: u64,
-    /// Where its agent last worked, which for a worktree is not `folder`.
+    /// The folder in which the agent last worked. It differs from [`SessionSettings::folder`] if
+    /// the session has a worktree.
     pub work_folder: Option<String>,
+    /// The id of the workspace in which the agent last worked.
     pub workspace: Option<String>,
-    /// The requests that wait for the user.
+    /// The approval requests that are waiting for the user.
     pub approvals: Vec<PendingApproval>,
-    /// What the user has allowed, or not, in the turn that runs.
+    /// Whether the user allowed each request that was decided in the running turn, by request id.
     pub decisions: BTreeMap<String, bool>,
+    /// The agent's own conversation, once the agent has reported its id.
     pub conversation: Option<NativeConversation>,
+    /// The total cost of all turns, or `None` if no agent has reported a cost.
     pub cost_usd: Option<f64>,
-    /// Of a pipeline.
+    /// The path through the stages, if the session records a pipeline run.
     #[serde(rename = "route")]
     pub pipeline_trace: Option<PipelineTrace>,
-    /// How many prompts wait for the user, as the turn before them did not complete.
+    /// The number of prompts that are held until the user releases them, because the turn before
+    /// them did not complete.
     #[serde(default)]
     pub held_turns: u32,
-    /// The plan to return to if the current turn, which has changed it, is cancelled.
+    /// The previous settings, if the current turn has changed them. They are restored if that turn
+    /// is cancelled.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[serde(rename = "plan_before_turn")]
     pub settings_before_turn: Option<Box<SessionSettings>>,
-    /// A conversation is named only after its first prompt, which counts towards its size.
+    /// The size of the last prompt. An agent reports a conversation's id only after the first
+    /// prompt, so the size is kept here until it can be counted towards that conversation.
     last_prompt_bytes: u64,
 }
 
-/// Who runs it.
+/// The kind of process that runs a session.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum SessionKind {
+    /// A worker runs the session, one turn at a time.
     Worker,
-    /// The MCP server of an agent that the user has started.
+    /// The user has started an agent, and that agent's MCP server records the session.
     Launch,
+    /// A pipeline run records the session.
     Pipeline,
 }
 
+/// What a session is doing at present.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum SessionStatus {
-    /// A turn waits for its worker.
+    /// A turn is waiting for its worker.
     Queued,
     Running,
-    /// A request waits for the user, or prompts that are held do.
+    /// An approval request or a held prompt is waiting for the user.
     Waiting,
+    /// No turn is running or queued, and another can be sent.
     Idle,
-    /// It was no worker's, so no turn can follow.
+    /// The session is over. It did not belong to a worker, so no turn can follow.
     Ended,
 }
 
-/// How the next turn is to run.
+/// The settings with which a session's next turn will run.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct SessionSettings {
     pub agent: String,
     #[serde(flatten)]
     pub model: ModelChoice,
     pub worker: Option<WorkerInfo>,
-    /// An absolute path on that machine.
+    /// The folder to work in, as an absolute path on the machine that runs the session.
     pub folder: String,
     pub role: Option<Name>,
     pub cybo: Option<Name>,
+    /// Whether the agent works in a Git worktree of its own instead of in `folder` itself.
     pub has_worktree: bool,
     #[serde(rename = "approve")]
     pub approval_policy: ApprovalPolicy,
-    /// The agents that take over at a usage limit, in this order.
+    /// The agents that take over, in this order, when an agent reaches its usage limit.
     pub fallbacks: Vec<String>,
-    /// In tokens.
+    /// The number of context tokens at which the conversation rolls over to a new one.
     pub context_limit: Option<u64>,
 }
 
+// Whether an agent's approval requests go to the user (`Ask`) or are all allowed (`All`).
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum ApprovalPolicy {
@@ -117,6 +133,7 @@ pub enum ApprovalPolicy {
     All,
 }
 
+/// A tool call that the user has yet to allow or deny.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct PendingApproval {
     pub id: String,
@@ -124,23 +141,30 @@ pub struct PendingApproval {
     pub input: Value,
 }
 
-/// The agent's own conversation, which only that agent can resume, and only where it began.
+/// An agent's own conversation. Only the same agent can resume it, and only on the worker and in
+/// the folder where it began.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct NativeConversation {
+    /// The id that the agent gave the conversation.
     pub id: String,
     pub agent: String,
+    /// The id of the worker on which the conversation began.
     pub worker: Option<String>,
     pub folder: String,
+    /// The number of tokens in the context, as the agent last reported it.
     pub context_used: Option<u64>,
+    /// The size of the context window in tokens, as the agent last reported it.
     pub context_size: Option<u64>,
-    /// The size of its events.
+    /// The approximate total size of the conversation's events.
     pub bytes: u64,
     pub cost_usd: f64,
 }
 
-/// An event as it is stored. `number` counts from 1 with no gap, and is the cursor.
+/// An event, with the position and the time at which it was stored.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct StoredEvent {
+    /// The event's position in its session. Numbers start at 1 and have no gaps, and readers use
+    /// them as a cursor.
     pub number: u64,
     pub turn: u32,
     pub time: Timestamp,
@@ -148,17 +172,18 @@ pub struct StoredEvent {
     pub event: Event,
 }
 
-/// The right to write one turn.
+/// The right to write the events of one turn.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Lease {
+    /// The id of the session.
     pub session: String,
-    /// The turn's number.
+    /// The number of the turn.
     pub epoch: u32,
-    /// Minted by the holder, and shown to nobody.
+    /// A secret that identifies the holder. The holder generates it, and it is never displayed.
     pub key: String,
 }
 
-/// What a worker is to do in a turn.
+/// The work that a worker does in one turn.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum TurnTask {
@@ -166,20 +191,24 @@ pub enum TurnTask {
     RemoveWorktree { force: bool },
 }
 
-/// How a turn begins.
+/// The conversation in which a turn runs.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum ConversationStart {
+    /// The turn starts the session's first conversation.
     Fresh,
+    /// The turn resumes the agent's conversation with this id.
     Resume(String),
+    /// The turn starts a new conversation that takes over from the earlier turns.
     RollOver(RolloverReason),
 }
 
 impl Session {
+    /// Creates an idle session that has no turns or events.
     pub fn new(
         id: String,
         kind: SessionKind,
         title: String,
-        plan: SessionSettings,
+        settings: SessionSettings,
         now: Timestamp,
     ) -> Self {
         Self {
@@ -187,7 +216,7 @@ impl Session {
             kind,
             title,
             status: SessionStatus::Idle,
-            settings: plan,
+            settings,
             created_at: now,
             updated_at: now,
             turn_count: 0,
@@ -208,21 +237,15 @@ impl Session {
         }
     }
 
-    /// Takes in its next event.
+    /// Updates the session for its next event, which belongs to turn number `turn`.
     pub fn apply_event(&mut self, turn: u32, event: &Event) {
         self.event_count += 1;
-        self.conversation.iter_mut().for_each(|native| native.bytes += event.approx_bytes() as u64);
+        if let Some(conversation) = &mut self.conversation {
+            conversation.bytes += event.approx_bytes() as u64;
+        }
         match event {
-            Event::Conversation { id } => self.converse(id),
-            Event::Tokens(tokens) => {
-                self.cost_usd =
-                    self.cost_usd.into_iter().chain(tokens.cost_usd).reduce(|sum, cost| sum + cost);
-                if let Some(native) = &mut self.conversation {
-                    native.cost_usd += tokens.cost_usd.unwrap_or(0.0);
-                    native.context_used = tokens.context_used.or(native.context_used);
-                    native.context_size = tokens.context_size.or(native.context_size);
-                }
-            }
+            Event::Conversation { id } => self.track_conversation(id),
+            Event::Tokens(usage) => self.apply_token_usage(usage),
             Event::ApprovalRequest { id, tool, input } => {
                 self.approvals.push(PendingApproval {
                     id: id.clone(),
@@ -231,28 +254,19 @@ impl Session {
                 });
             }
             Event::Decision { id, is_allowed } => {
-                self.approvals.retain(|request| request.id != *id);
+                self.approvals.retain(|approval| approval.id != *id);
                 self.decisions.insert(id.clone(), *is_allowed);
             }
             Event::Rollover { agent, .. } => {
                 self.approvals.clear();
                 self.settings.switch_agent(agent);
             }
-            Event::TurnEnded { outcome } => {
-                self.approvals.clear();
-                self.decisions.clear();
-                if let Some(before) = self.settings_before_turn.take()
-                    && *outcome == TurnOutcome::Cancelled
-                {
-                    self.settings = *before;
-                }
-                if self.maintenance_turn != Some(turn) {
-                    self.outcome = Some(outcome.clone());
-                }
-            }
+            Event::TurnEnded { outcome } => self.apply_turn_end(turn, outcome),
             Event::Pipeline { stages } => self.pipeline_trace = Some(PipelineTrace::new(stages)),
             Event::Stage { name, state, .. } => {
-                self.pipeline_trace.iter_mut().for_each(|route| route.record(name, *state))
+                if let Some(trace) = &mut self.pipeline_trace {
+                    trace.record(name, *state);
+                }
             }
             Event::Prompt { text } => self.last_prompt_bytes = text.len() as u64,
             Event::TurnStarted { .. }
@@ -265,47 +279,102 @@ impl Session {
         }
     }
 
-    /// `percent` is the share of an agent's window that counts as full, where the session names no limit.
-    pub fn conversation_start(&self, turn: u32, percent: u64) -> ConversationStart {
-        let Some(native) = &self.conversation else {
-            return if turn == 1 {
-                ConversationStart::Fresh
-            } else {
-                ConversationStart::RollOver(RolloverReason::CannotResume)
-            };
+    /// Makes the conversation with this id the current one, unless it already is.
+    fn track_conversation(&mut self, id: &str) {
+        if self.conversation.as_ref().is_some_and(|conversation| conversation.id == id) {
+            return;
+        }
+        self.conversation = Some(NativeConversation {
+            id: id.to_owned(),
+            agent: self.settings.agent.clone(),
+            worker: self.settings.worker_id().map(str::to_owned),
+            folder: self.settings.folder.clone(),
+            context_used: None,
+            context_size: None,
+            bytes: self.last_prompt_bytes,
+            cost_usd: 0.0,
+        });
+    }
+
+    fn apply_token_usage(&mut self, usage: &TokenUsage) {
+        if let Some(cost) = usage.cost_usd {
+            let total = self.cost_usd.map_or(cost, |earlier_cost| earlier_cost + cost);
+            self.cost_usd = Some(total);
+        }
+        if let Some(conversation) = &mut self.conversation {
+            conversation.cost_usd += usage.cost_usd.unwrap_or(0.0);
+            conversation.context_used = usage.context_used.or(conversation.context_used);
+            conversation.context_size = usage.context_size.or(conversation.context_size);
+        }
+    }
+
+    fn apply_turn_end(&mut self, turn: u32, outcome: &TurnOutcome) {
+        self.approvals.clear();
+        self.decisions.clear();
+        let previous_settings = self.settings_before_turn.take();
+        if let Some(previous_settings) = previous_settings
+            && *outcome == TurnOutcome::Cancelled
+        {
+            self.settings = *previous_settings;
+        }
+        if self.maintenance_turn != Some(turn) {
+            self.outcome = Some(outcome.clone());
+        }
+    }
+
+    /// Decides whether turn number `turn` resumes the agent's conversation or starts a new one.
+    ///
+    /// If the session has no context limit of its own, the conversation counts as full when it
+    /// uses `rollover_percent` of the agent's context window.
+    pub fn conversation_start(&self, turn: u32, rollover_percent: u64) -> ConversationStart {
+        let Some(conversation) = &self.conversation else {
+            if turn == 1 {
+                return ConversationStart::Fresh;
+            }
+            return ConversationStart::RollOver(RolloverReason::CannotResume);
         };
-        let limit = self
-            .settings
-            .context_limit
-            .or(native.context_size.map(|size| size.saturating_mul(percent) / 100));
-        ConversationStart::RollOver(if native.agent != self.settings.agent {
-            RolloverReason::AgentChanged
-        } else if native.worker.as_deref() != self.settings.worker_id() {
-            RolloverReason::WorkerChanged
-        } else if native.folder != self.settings.folder {
-            RolloverReason::CannotResume
-        } else if limit.is_some_and(|limit| native.context_tokens() >= limit) {
-            RolloverReason::ContextFull
-        } else {
-            return ConversationStart::Resume(native.id.clone());
-        })
+        if conversation.agent != self.settings.agent {
+            return ConversationStart::RollOver(RolloverReason::AgentChanged);
+        }
+        if conversation.worker.as_deref() != self.settings.worker_id() {
+            return ConversationStart::RollOver(RolloverReason::WorkerChanged);
+        }
+        if conversation.folder != self.settings.folder {
+            return ConversationStart::RollOver(RolloverReason::CannotResume);
+        }
+
+        let default_limit =
+            conversation.context_size.map(|size| size.saturating_mul(rollover_percent) / 100);
+        if let Some(limit) = self.settings.context_limit.or(default_limit)
+            && conversation.context_tokens() >= limit
+        {
+            return ConversationStart::RollOver(RolloverReason::ContextFull);
+        }
+        ConversationStart::Resume(conversation.id.clone())
     }
 
-    /// Describes the prompts that are held, as in `2 prompts are held, as the turn before them failed: …`.
+    /// Describes the held prompts, as in `2 prompts are held, as the turn before them failed: …`.
+    /// Returns `None` if no prompt is held.
     pub fn describe_held(&self) -> Option<String> {
-        let outcome = self.outcome.as_ref().filter(|_| self.held_turns > 0)?;
-        Some(match self.held_turns {
-            1 => format!("1 prompt is held, as the turn before it {outcome}"),
-            count => format!("{count} prompts are held, as the turn before them {outcome}"),
-        })
+        let outcome = self.outcome.as_ref()?;
+        match self.held_turns {
+            0 => None,
+            1 => Some(format!("1 prompt is held, as the turn before it {outcome}")),
+            count => Some(format!("{count} prompts are held, as the turn before them {outcome}")),
+        }
     }
 
-    /// Nobody says when a launch is over, so its end is no failure.
+    /// Returns the outcome of the last turn, except for a [`SessionKind::Launch`] session. Nothing
+    /// reports when a launch is over, so the end of its turn does not indicate a failure.
     pub fn known_outcome(&self) -> Option<&TurnOutcome> {
-        self.outcome.as_ref().filter(|_| self.kind != SessionKind::Launch)
+        if self.kind == SessionKind::Launch {
+            return None;
+        }
+        self.outcome.as_ref()
     }
 
-    /// Its status, or for one at rest, how its last turn went wrong.
+    /// Returns a short label for the session's status. If the session is idle or has ended, and its
+    /// last turn did not complete, the label says what went wrong instead.
     pub fn status_label(&self) -> &'static str {
         match (self.status, self.known_outcome()) {
             (SessionStatus::Queued, _) => "queued",
@@ -321,39 +390,26 @@ impl Session {
             (_, Some(TurnOutcome::NotSignedIn { .. })) => "not signed in",
         }
     }
-
-    fn converse(&mut self, id: &str) {
-        let SessionSettings { agent, folder, .. } = self.settings.clone();
-        let worker = self.settings.worker_id().map(str::to_owned);
-        self.conversation = self.conversation.take().filter(|native| native.id == id).or(Some(
-            NativeConversation {
-                id: id.to_owned(),
-                agent,
-                worker,
-                folder,
-                context_used: None,
-                context_size: None,
-                bytes: self.last_prompt_bytes,
-                cost_usd: 0.0,
-            },
-        ));
-    }
 }
 
 impl SessionSettings {
+    /// Returns the id of the session's worker, if it has one.
     pub fn worker_id(&self) -> Option<&str> {
-        self.worker.as_ref().map(|place| &*place.id)
+        self.worker.as_ref().map(|worker| worker.id.as_str())
     }
 
-    /// A model is one agent's, so the next uses its own default.
+    /// Switches to `agent`. A model choice is specific to one agent, so a different agent starts
+    /// with its own default model.
     pub fn switch_agent(&mut self, agent: &str) {
         if self.agent != agent {
-            (self.agent, self.model) = (agent.to_owned(), ModelChoice::default());
+            self.agent = agent.to_owned();
+            self.model = ModelChoice::default();
         }
     }
 }
 
 impl SessionKind {
+    /// Returns the kind's name, as it is serialized.
     pub fn name(self) -> &'static str {
         match self {
             Self::Worker => "worker",
@@ -364,80 +420,87 @@ impl SessionKind {
 }
 
 impl Lease {
+    /// The default time for which a lease stays valid without being renewed.
     pub const DEFAULT_TTL: Duration = Duration::from_secs(60);
 }
 
 impl NativeConversation {
-    /// How much of the context is used, by the agent's count or else by our estimate.
+    /// Returns the number of tokens in the context: the agent's own count if it has reported one,
+    /// and otherwise an estimate from the size of the events.
     pub fn context_tokens(&self) -> u64 {
         self.context_used.unwrap_or(self.bytes / BYTES_PER_TOKEN)
     }
 }
 
 impl SessionStatus {
+    /// Returns whether the session has a turn that has not ended.
     pub fn is_busy(self) -> bool {
         matches!(self, Self::Queued | Self::Running | Self::Waiting)
     }
 }
 
-/// That of a session's worktree.
-pub fn branch_name(id: &str) -> String {
-    format!("cyborgy/{id}")
+/// Returns the name of the Git branch for a session's worktree.
+pub fn branch_name(session_id: &str) -> String {
+    format!("cyborgy/{session_id}")
 }
 
+/// Returns the start of `prompt`, on one line, for use as a session's title.
 pub fn title_from_prompt(prompt: &str) -> String {
-    text::one_line(&text::truncate(prompt.trim(), TITLE_CHARS))
+    let start = text::truncate(prompt.trim(), MAX_TITLE_CHARS);
+    text::one_line(&start)
 }
 
-/// Callers mint ids, and a session's becomes the name of a folder and of a branch.
+/// Checks that `id` consists of 16 lowercase hexadecimal digits.
+///
+/// Ids are generated by callers, and a session's id becomes the name of a folder and of a branch,
+/// so nothing else is safe to accept.
 pub fn validate_id(id: &str) -> Result<()> {
-    if id.len() == 16 && id.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f')) {
-        return Ok(());
+    let is_lowercase_hex = id.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'));
+    if id.len() != ID_HEX_DIGITS || !is_lowercase_hex {
+        return Err(Error::invalid("an id has to be 16 hexadecimal digits"));
     }
-    Err(Error::invalid("an id has to be 16 hexadecimal digits"))
+    Ok(())
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::model::event::TokenUsage;
 
     #[test]
-    fn a_conversation_is_resumed_until_it_is_full_or_out_of_reach() {
-        let plan = SessionSettings { agent: "claude".to_owned(), ..SessionSettings::default() };
+    fn a_conversation_is_resumed_until_it_is_full_or_the_agent_changes() {
+        let settings = SessionSettings { agent: "claude".to_owned(), ..SessionSettings::default() };
         let mut session = Session::new(
             String::new(),
             SessionKind::Worker,
             String::new(),
-            plan,
+            settings,
             Timestamp::UNIX_EPOCH,
         );
-        let (resume, full) = (
-            ConversationStart::Resume("a".to_owned()),
-            ConversationStart::RollOver(RolloverReason::ContextFull),
-        );
+        let resume = ConversationStart::Resume("a".to_owned());
+        let context_full = ConversationStart::RollOver(RolloverReason::ContextFull);
+
+        // The agent has not reported a conversation yet.
+        assert_eq!(session.conversation_start(1, 80), ConversationStart::Fresh);
         assert_eq!(
-            [1, 2].map(|turn| session.conversation_start(turn, 80)),
-            [ConversationStart::Fresh, ConversationStart::RollOver(RolloverReason::CannotResume)]
+            session.conversation_start(2, 80),
+            ConversationStart::RollOver(RolloverReason::CannotResume)
         );
 
+        // Without a token count from the agent, the size of the events is used.
         session.apply_event(1, &Event::Conversation { id: "a".to_owned() });
         session.apply_event(1, &Event::Text { text: "x".repeat(400) });
         assert_eq!(session.conversation_start(2, 80), resume);
         session.settings.context_limit = Some(100);
-        assert_eq!(session.conversation_start(2, 80), full, "by the estimate");
+        assert_eq!(session.conversation_start(2, 80), context_full, "by the estimate");
 
+        // The agent's own count is kept when it reports the same conversation again.
         session.settings.context_limit = None;
-        session.apply_event(
-            1,
-            &Event::Tokens(TokenUsage {
-                context_used: Some(80),
-                context_size: Some(100),
-                ..TokenUsage::default()
-            }),
-        );
+        let usage =
+            TokenUsage { context_used: Some(80), context_size: Some(100), ..TokenUsage::default() };
+        session.apply_event(1, &Event::Tokens(usage));
         session.apply_event(1, &Event::Conversation { id: "a".to_owned() });
-        assert_eq!([81, 80].map(|percent| session.conversation_start(2, percent)), [resume, full]);
+        assert_eq!(session.conversation_start(2, 81), resume);
+        assert_eq!(session.conversation_start(2, 80), context_full);
 
         session.settings.switch_agent("codex");
         assert_eq!(

@@ -1,4 +1,4 @@
-//! A skill: a versioned Agent Skills folder.
+//! Defines a skill, which is a versioned folder in the Agent Skills format.
 
 use std::collections::BTreeMap;
 
@@ -11,21 +11,26 @@ use super::source::SkillSource;
 use super::{limits, text};
 use crate::error::{Error, Result};
 
+/// The name of the file that holds a skill's description and instructions.
 pub const SKILL_MD: &str = "SKILL.md";
 
+/// The metadata of a stored skill, without its files.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Skill {
     pub name: Name,
     pub description: String,
+    /// The hash of the skill's files, from [`SkillFiles::version`].
     pub version: String,
-    /// Where `update` fetches it from. A skill that was only ever pushed has none.
+    /// The location that an update fetches the skill from. A skill that has only ever been pushed
+    /// has none.
     pub source: Option<SkillSource>,
-    /// Why the caller's workspace has it; empty if it is only stored.
+    /// Everything that enables the skill in the caller's workspace. The list is empty if the skill
+    /// is stored but not enabled there.
     pub enabled: Vec<EnabledBy>,
     pub updated_at: Timestamp,
 }
 
-/// A skill that a launch has.
+/// A skill that is enabled for a launch of an agent.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ActiveSkill {
     pub name: Name,
@@ -33,12 +38,12 @@ pub struct ActiveSkill {
     pub version: String,
     #[serde(rename = "via")]
     pub enabled_by: EnabledBy,
-    /// Its author wants it used only when the user asks for it.
+    /// Whether the skill's author wants it to be used only when the user asks for it.
     #[serde(rename = "on_request")]
     pub disable_model_invocation: bool,
 }
 
-/// What enables a skill, the most specific first.
+/// The level at which a skill is enabled. The most specific level sorts first.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum EnabledBy {
@@ -48,6 +53,7 @@ pub enum EnabledBy {
 }
 
 impl EnabledBy {
+    /// Returns the word by which this level is shown to the user.
     pub fn label(self) -> &'static str {
         match self {
             Self::Role => "role",
@@ -57,10 +63,11 @@ impl EnabledBy {
     }
 }
 
-/// The contents of a folder, by relative path with `/` between its parts.
+/// The files in a skill's folder, keyed by their relative paths with `/` as the separator.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct SkillFiles(pub BTreeMap<String, SkillFileData>);
 
+/// The content and the executable bit of one file in a skill.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct SkillFileData {
     #[serde(with = "hex")]
@@ -69,82 +76,117 @@ pub struct SkillFileData {
 }
 
 impl SkillFiles {
+    /// Adds a file that is not executable, replacing any file at the same path.
     pub fn with_file(mut self, path: &str, content: impl Into<Vec<u8>>) -> Self {
-        self.0
-            .insert(path.to_owned(), SkillFileData { content: content.into(), executable: false });
+        let file = SkillFileData { content: content.into(), executable: false };
+        self.0.insert(path.to_owned(), file);
         self
     }
 
-    /// A hash of the paths, contents and run bits.
+    /// Returns a hash of the files' paths, executable bits and contents.
     pub fn version(&self) -> String {
-        text::short_digest(self.0.iter().flat_map(|(path, file)| {
-            [path.as_bytes(), if file.executable { b"x" } else { b"-" }, &file.content]
-        }))
+        let parts = self.0.iter().flat_map(|(path, file)| {
+            let mode = if file.executable { b"x" } else { b"-" };
+            [path.as_bytes(), mode, &file.content]
+        });
+        text::short_digest(parts)
     }
 
-    /// Checks that these files are a skill that is safe to write out, and reads its `SKILL.md`.
+    /// Checks that the files form a skill that is safe to write to disk, and returns its parsed
+    /// `SKILL.md`.
     pub fn validate(&self) -> Result<SkillMd> {
         limits::SKILL_FILES.check(self.0.len())?;
-        limits::SKILL_BYTES.check(self.0.values().map(|file| file.content.len()).sum())?;
-        let is_plain =
-            |part: &str| !matches!(part, "" | "." | ".." | ".git") && !part.contains('\0');
-        if let Some(path) = self.0.keys().find(|path| !path.split('/').all(is_plain)) {
+        let total_bytes = self.0.values().map(|file| file.content.len()).sum();
+        limits::SKILL_BYTES.check(total_bytes)?;
+        if let Some(path) = self.0.keys().find(|path| !is_safe_path(path)) {
             return Err(Error::invalid(format!("`{path}` is not a path inside the skill")));
         }
         let file = self.0.get(SKILL_MD).ok_or_else(|| Error::invalid("there is no SKILL.md"))?;
-        SkillMd::parse(&text::decode(&file.content)?)
+        let source = text::decode(&file.content)?;
+        SkillMd::parse(&source)
     }
 
-    /// The skill as agents get it: every `SKILL.md` follows the specification. Some agents also load
-    /// one that is further down, so one there that cannot be read is left out.
+    /// Returns the files as agents receive them, with every `SKILL.md` rewritten to follow the
+    /// specification.
+    ///
+    /// Some agents also load a `SKILL.md` from a subfolder, so those are rewritten too. One that
+    /// cannot be parsed is left out.
     pub fn normalized(mut self, name: &Name) -> Result<Self> {
         let skill_md = self.validate()?.render(name)?;
         self.0.retain(|path, file| {
-            let mut parts = path.rsplit('/');
-            let (Some(SKILL_MD), Some(folder)) = (parts.next(), parts.next()) else { return true };
-            let name = Name::slugify(folder).unwrap_or_else(|| name.clone());
-            let inner =
-                text::decode(&file.content).and_then(|text| SkillMd::parse(&text)?.render(&name));
-            inner.map(|inner| file.content = inner.into()).is_ok()
+            let Some(folder) = nested_skill_folder(path) else {
+                return true;
+            };
+            let nested_name = Name::slugify(folder).unwrap_or_else(|| name.clone());
+            let Ok(rewritten) = normalize_skill_md(&file.content, &nested_name) else {
+                return false;
+            };
+            file.content = rewritten.into();
+            true
         });
         Ok(self.with_file(SKILL_MD, skill_md))
     }
+}
+
+/// Returns whether `path` stays inside the skill's folder and out of any `.git` folder.
+fn is_safe_path(path: &str) -> bool {
+    path.split('/').all(|part| !matches!(part, "" | "." | ".." | ".git") && !part.contains('\0'))
+}
+
+/// Returns the name of the enclosing folder if `path` is a `SKILL.md` in a subfolder.
+fn nested_skill_folder(path: &str) -> Option<&str> {
+    let mut parts = path.rsplit('/');
+    let file_name = parts.next()?;
+    if file_name != SKILL_MD {
+        return None;
+    }
+    parts.next()
+}
+
+fn normalize_skill_md(content: &[u8], name: &Name) -> Result<String> {
+    let source = text::decode(content)?;
+    SkillMd::parse(&source)?.render(name)
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    fn skill() -> SkillFiles {
+    fn sample_skill() -> SkillFiles {
         SkillFiles::default().with_file(SKILL_MD, "Ship it.").with_file("run.sh", "true")
     }
 
     #[test]
-    fn the_version_covers_paths_contents_and_run_bits() {
-        let mut executable = skill();
-        executable.0.get_mut("run.sh").unwrap().executable = true;
-        for changed in
-            [executable, skill().with_file("run.sh", "false"), skill().with_file("a", "")]
-        {
-            assert_ne!(changed.version(), skill().version());
+    fn the_version_covers_paths_contents_and_executable_bits() {
+        let mut made_executable = sample_skill();
+        made_executable.0.get_mut("run.sh").unwrap().executable = true;
+        let edited = sample_skill().with_file("run.sh", "false");
+        let with_extra_file = sample_skill().with_file("a", "");
+
+        for changed in [made_executable, edited, with_extra_file] {
+            assert_ne!(changed.version(), sample_skill().version());
         }
     }
 
     #[test]
-    fn a_skill_inside_a_skill_conforms_too() {
-        let inner = "---\nname: In Ner\ndescription: a: b\n---\nSteps.\n";
-        let outer = skill().with_file("In Ner/SKILL.md", inner).with_file("empty/SKILL.md", "");
-        let files = outer.normalized(&"outer".parse().unwrap()).unwrap().0;
-        let inner = String::from_utf8_lossy(&files["In Ner/SKILL.md"].content);
-        assert_eq!(inner, "---\nname: in-ner\ndescription: \"a: b\"\n---\nSteps.\n");
+    fn a_nested_skill_md_is_normalized_or_left_out() {
+        let nested_source = "---\nname: In Ner\ndescription: a: b\n---\nSteps.\n";
+        let skill = sample_skill()
+            .with_file("In Ner/SKILL.md", nested_source)
+            .with_file("empty/SKILL.md", "");
+
+        let files = skill.normalized(&"outer".parse().unwrap()).unwrap().0;
+
+        let rewritten = String::from_utf8_lossy(&files["In Ner/SKILL.md"].content);
+        assert_eq!(rewritten, "---\nname: in-ner\ndescription: \"a: b\"\n---\nSteps.\n");
         assert!(!files.contains_key("empty/SKILL.md"));
     }
 
     #[test]
     fn no_path_leaves_the_folder() {
-        assert!(skill().validate().is_ok());
+        assert!(sample_skill().validate().is_ok());
         for path in ["../x", "/etc/x", "a/../../x", ".git/config", ""] {
-            assert!(skill().with_file(path, "").validate().is_err(), "{path}");
+            assert!(sample_skill().with_file(path, "").validate().is_err(), "{path}");
         }
     }
 }

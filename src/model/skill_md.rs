@@ -1,4 +1,5 @@
-//! Reads `SKILL.md` as people write it, and writes it as the specification wants it.
+//! Parses `SKILL.md` leniently, as people write it, and renders it as the Agent Skills
+//! specification requires.
 
 use std::collections::BTreeMap;
 
@@ -11,20 +12,28 @@ use crate::error::{Error, Result};
 
 const MAX_DESCRIPTION_CHARS: usize = 1024;
 const MAX_COMPATIBILITY_CHARS: usize = 500;
-const ON_REQUEST_KEY: &str = "disable-model-invocation";
-const EXAMPLE: &str =
+/// The most characters of a faulty line that an error message quotes.
+const MAX_QUOTED_LINE_CHARS: usize = 60;
+const DISABLE_MODEL_INVOCATION_KEY: &str = "disable-model-invocation";
+const FRONT_MATTER_HINT: &str =
     "start the file with `---`, `name: …`, `description: …` and `---`, a line each";
 
+/// A parsed `SKILL.md` file.
 #[derive(Debug, Clone, PartialEq)]
 pub struct SkillMd {
+    /// The name from the front matter, converted to a slug.
     pub name: Option<Name>,
+    /// The description from the front matter, or else a summary of the body. It is one line.
     pub description: String,
-    /// Its author wants it used only when the user asks for it.
+    /// Whether the skill's author wants it to be used only when the user asks for it.
     pub disable_model_invocation: bool,
+    /// The rest of the front matter, with its keys in lowercase.
     other_fields: Map<String, Value>,
+    /// The Markdown that follows the front matter.
     pub body: String,
 }
 
+/// The front matter as it is written for agents.
 #[derive(Serialize)]
 #[serde(rename_all = "kebab-case")]
 struct FrontMatter<'a> {
@@ -36,8 +45,8 @@ struct FrontMatter<'a> {
     compatibility: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     allowed_tools: Option<String>,
-    /// The one key that we pass on although the specification lacks it: without it, a model
-    /// could start a skill that its author reserved for the user.
+    /// The only top-level key that is kept although the specification does not define it. Without
+    /// it, a model could start a skill that its author reserved for the user.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     disable_model_invocation: bool,
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
@@ -45,37 +54,45 @@ struct FrontMatter<'a> {
 }
 
 impl SkillMd {
+    /// Parses the text of a `SKILL.md` file. The front matter is optional, and does not have to be
+    /// valid YAML.
     pub fn parse(source: &str) -> Result<Self> {
-        let (front_matter, body) = split(source)?;
+        let (front_matter, body) = split_front_matter(source)?;
         limits::FRONT_MATTER_BYTES.check(front_matter.len())?;
-        let mut fields = fields(front_matter)?;
-        let mut take = |key| fields.remove(key).map(as_text).filter(|text| !text.trim().is_empty());
+        let mut fields = parse_fields(front_matter)?;
 
-        let name = take("name").and_then(|name| Name::slugify(&name));
-        let on_request = take(ON_REQUEST_KEY).is_some_and(|flag| flag == "true");
-        let description =
-            take("description").or_else(|| summary(body)).map(|text| text::one_line(&text));
-        let description = description.filter(|text| text.chars().any(char::is_alphanumeric));
-        let description = description.ok_or_else(|| {
-            Error::invalid("it has no description, and no text to take one from").hint(EXAMPLE)
-        })?;
+        let name = take_text(&mut fields, "name").and_then(|name| Name::slugify(&name));
+        let disable_model_invocation =
+            take_text(&mut fields, DISABLE_MODEL_INVOCATION_KEY).is_some_and(|flag| flag == "true");
+        let description = take_text(&mut fields, "description")
+            .or_else(|| summarize_body(body))
+            .map(|description| text::one_line(&description))
+            .unwrap_or_default();
+        if !description.chars().any(char::is_alphanumeric) {
+            let message = "it has no description, and no text to take one from";
+            return Err(Error::invalid(message).hint(FRONT_MATTER_HINT));
+        }
         text::reject_nul(&description)?;
+
         Ok(Self {
             name,
             description,
-            disable_model_invocation: on_request,
+            disable_model_invocation,
             other_fields: fields,
             body: body.to_owned(),
         })
     }
 
-    /// Keys that the specification lacks move into `metadata`.
+    /// Renders the file for a skill called `name`. Keys that the specification does not define are
+    /// moved into `metadata`.
     pub fn render(&self, name: &Name) -> Result<String> {
         let mut fields = self.other_fields.clone();
         fields.retain(|_, value| !value.is_null());
-        let license = fields.remove("license").map(as_text);
-        let compatibility = fields.remove("compatibility").map(as_text);
-        let allowed_tools = fields.remove("allowed-tools").map(tool_list);
+        let license = fields.remove("license").map(into_text);
+        let compatibility = fields
+            .remove("compatibility")
+            .map(|value| text::truncate(&into_text(value), MAX_COMPATIBILITY_CHARS).into_owned());
+        let allowed_tools = fields.remove("allowed-tools").map(space_separated_tools);
         if let Some(Value::Object(metadata)) = fields.get("metadata").cloned() {
             fields.remove("metadata");
             fields.extend(metadata);
@@ -84,104 +101,156 @@ impl SkillMd {
             name,
             description: &text::truncate(&self.description, MAX_DESCRIPTION_CHARS),
             license,
-            compatibility: compatibility
-                .map(|text| text::truncate(&text, MAX_COMPATIBILITY_CHARS).into()),
+            compatibility,
             allowed_tools,
             disable_model_invocation: self.disable_model_invocation,
-            metadata: fields.into_iter().map(|(key, value)| (key, as_text(value))).collect(),
+            metadata: fields.into_iter().map(|(key, value)| (key, into_text(value))).collect(),
         };
-        // One line for each value: not every agent reads front matter with a full YAML parser.
+
+        // Each value stays on one line, because not every agent reads front matter with a full YAML
+        // parser.
         let options = serde_saphyr::ser_options! { prefer_block_scalars: false };
         let yaml = serde_saphyr::to_string_with_options(&front_matter, options)
             .map_err(|error| Error::failed(format!("cannot write the front matter: {error}")))?;
         // Claude Code ends the front matter at any `---`, even inside a value.
-        Ok(format!("---\n{}---\n{}", yaml.replace("---", "—"), self.body))
+        let yaml = yaml.replace("---", "—");
+        Ok(format!("---\n{yaml}---\n{}", self.body))
     }
 }
 
-/// Splits the file into its front matter, which may be empty, and its body.
-fn split(source: &str) -> Result<(&str, &str)> {
-    let is_fence = |line: &str| line.trim_end() == "---";
-    let comment = source.trim_start().strip_prefix("<!--").and_then(|rest| rest.split_once("-->"));
-    let after_comment = comment.map_or(source, |(_, after)| after);
-    let Some((_, rest)) =
-        after_comment.trim_start().split_once('\n').filter(|(line, _)| is_fence(line))
-    else {
-        return Ok(("", source));
+/// Splits the file into its front matter, which is empty if there is none, and its body.
+fn split_front_matter(source: &str) -> Result<(&str, &str)> {
+    let start = skip_leading_html_comment(source).trim_start();
+    let after_fence = match start.split_once('\n') {
+        Some((first_line, rest)) if is_fence(first_line) => rest,
+        _ => return Ok(("", source)),
     };
-    let mut end = 0;
-    for line in rest.split_inclusive('\n') {
+    let mut line_start = 0;
+    for line in after_fence.split_inclusive('\n') {
         if is_fence(line) {
-            return Ok((&rest[..end], &rest[end + line.len()..]));
+            let front_matter = &after_fence[..line_start];
+            let body = &after_fence[line_start + line.len()..];
+            return Ok((front_matter, body));
         }
-        end += line.len();
+        line_start += line.len();
     }
     Err(Error::invalid("its front matter never ends").hint("close it with a `---` line"))
 }
 
-/// Reads each top-level key by itself, so that one value that is not YAML spoils no other.
-fn fields(front_matter: &str) -> Result<Map<String, Value>> {
+/// Skips a comment, such as a licence notice, that stands before the front matter.
+fn skip_leading_html_comment(source: &str) -> &str {
+    if let Some(in_comment) = source.trim_start().strip_prefix("<!--")
+        && let Some((_, after_comment)) = in_comment.split_once("-->")
+    {
+        return after_comment;
+    }
+    source
+}
+
+/// Returns whether `line` opens or closes the front matter.
+fn is_fence(line: &str) -> bool {
+    line.trim_end() == "---"
+}
+
+/// Parses the value of each top-level key separately, so that a value that is not valid YAML does
+/// not affect the others.
+fn parse_fields(front_matter: &str) -> Result<Map<String, Value>> {
+    let mut fields = Map::new();
+    for (key, raw_value) in split_entries(front_matter)? {
+        let value = parse_value(&key, &raw_value)?;
+        fields.insert(key, value);
+    }
+    Ok(fields)
+}
+
+/// Splits the front matter into pairs of a lowercase key and the unparsed text of its value.
+fn split_entries(front_matter: &str) -> Result<Vec<(String, String)>> {
+    // The whole front matter may be indented, so the first line shows where top-level keys start.
+    let first_line = front_matter.lines().find(|line| !line.trim().is_empty()).unwrap_or_default();
+    let indent = &first_line[..first_line.len() - first_line.trim_start().len()];
+
     let mut entries: Vec<(String, String)> = Vec::new();
-    let margin = front_matter.lines().find(|line| !line.trim().is_empty()).unwrap_or_default();
-    let margin = &margin[..margin.len() - margin.trim_start().len()];
-    for line in front_matter.lines().map(|line| line.strip_prefix(margin).unwrap_or(line)) {
-        match (key_and_value(line), entries.last_mut()) {
-            (Some((key, value)), _) => entries.push((key.to_lowercase(), value.to_owned())),
-            (None, _) if line.starts_with('#') => {}
-            (None, Some((_, value))) => value.extend(["\n", line]),
-            (None, None) if line.trim().is_empty() => {}
-            (None, None) => {
-                let line = text::truncate(line, 60);
-                let message = format!("its front matter has `{line}` where a key should be");
-                return Err(Error::invalid(message).hint(EXAMPLE));
-            }
+    for line in front_matter.lines() {
+        let line = line.strip_prefix(indent).unwrap_or(line);
+        if line.starts_with('#') {
+            continue;
+        }
+        if let Some((key, raw_value)) = split_key_line(line) {
+            entries.push((key.to_lowercase(), raw_value.to_owned()));
+        } else if let Some((_, raw_value)) = entries.last_mut() {
+            // A line without a key continues the previous value.
+            raw_value.push('\n');
+            raw_value.push_str(line);
+        } else if !line.trim().is_empty() {
+            let line = text::truncate(line, MAX_QUOTED_LINE_CHARS);
+            let message = format!("its front matter has `{line}` where a key should be");
+            return Err(Error::invalid(message).hint(FRONT_MATTER_HINT));
         }
     }
-    entries.into_iter().map(|(key, source)| Ok((key.clone(), value(&key, &source)?))).collect()
+    Ok(entries)
 }
 
-fn key_and_value(line: &str) -> Option<(&str, &str)> {
-    let (key, value) = line.split_once(':')?;
+/// Splits a `key: value` line. Returns `None` if the line does not start a top-level entry.
+fn split_key_line(line: &str) -> Option<(&str, &str)> {
+    let (key, raw_value) = line.split_once(':')?;
     let key = key.trim_end().trim_matches(['"', '\'']);
-    let is_key = key.starts_with(char::is_alphanumeric)
-        && key.chars().all(|c| c.is_alphanumeric() || "-_.".contains(c))
-        && !value.starts_with("//");
-    is_key.then_some((key, value))
+    let is_identifier = key.starts_with(char::is_alphanumeric)
+        && key.chars().all(|c| c.is_alphanumeric() || "-_.".contains(c));
+    let is_url = raw_value.starts_with("//");
+    if !is_identifier || is_url {
+        return None;
+    }
+    Some((key, raw_value))
 }
 
-/// The value as YAML where it is YAML, and otherwise as the text that its author typed.
-fn value(key: &str, source: &str) -> Result<Value> {
-    let options = serde_saphyr::options! { strict_booleans: key != ON_REQUEST_KEY };
-    let yaml = serde_saphyr::from_str_with_options::<Value>(&format!("value: {source}\n"), options);
-    let yaml = yaml.ok().and_then(|mut document| document.get_mut("value").map(Value::take));
-    let is_marked_up = source.trim_start().starts_with(['"', '\'', '|', '>']);
-    Ok(match (key, yaml) {
-        ("name", None | Some(Value::Array(_) | Value::Object(_)))
-            if source.contains(['[', '{']) =>
-        {
-            return Err(Error::invalid("its `name` is not text").hint(EXAMPLE));
-        }
-        // To YAML, the ` #12` of an unquoted "Fix bug #12" is a comment; not so to the author.
-        ("description", Some(_)) if !is_marked_up => text::one_line(source).into(),
-        (_, Some(value)) => value,
-        (_, None) => text::one_line(source).into(),
-    })
+/// Parses a value as YAML if it is valid YAML, and otherwise returns the text that its author
+/// typed, on one line.
+fn parse_value(key: &str, raw_value: &str) -> Result<Value> {
+    let parsed = parse_yaml_value(key, raw_value);
+
+    let is_scalar = parsed.as_ref().is_some_and(|value| !value.is_array() && !value.is_object());
+    if key == "name" && !is_scalar && raw_value.contains(['[', '{']) {
+        return Err(Error::invalid("its `name` is not text").hint(FRONT_MATTER_HINT));
+    }
+
+    // YAML takes the ` #12` in an unquoted "Fix bug #12" for a comment, but the author does not.
+    let is_quoted_or_block = raw_value.trim_start().starts_with(['"', '\'', '|', '>']);
+    let is_plain_description = key == "description" && !is_quoted_or_block;
+    match parsed {
+        Some(value) if !is_plain_description => Ok(value),
+        _ => Ok(text::one_line(raw_value).into()),
+    }
 }
 
-/// The first paragraph of the body, or else its heading.
-fn summary(body: &str) -> Option<String> {
+fn parse_yaml_value(key: &str, raw_value: &str) -> Option<Value> {
+    // Words such as `yes` count as booleans only for the one key that is a flag.
+    let options = serde_saphyr::options! { strict_booleans: key != DISABLE_MODEL_INVOCATION_KEY };
+    let yaml = format!("value: {raw_value}\n");
+    let mut document: Value = serde_saphyr::from_str_with_options(&yaml, options).ok()?;
+    document.get_mut("value").map(Value::take)
+}
+
+/// Removes `key` from `fields`, and returns its value as text unless that is blank.
+fn take_text(fields: &mut Map<String, Value>, key: &str) -> Option<String> {
+    fields.remove(key).map(into_text).filter(|text| !text.trim().is_empty())
+}
+
+/// Returns the first paragraph of the body, or its first heading if it has no paragraph.
+fn summarize_body(body: &str) -> Option<String> {
     let is_prose = |line: &&str| line.chars().any(char::is_alphanumeric) && !line.starts_with('#');
     let paragraph: Vec<_> =
         body.lines().skip_while(|line| !is_prose(line)).take_while(is_prose).collect();
     let summary = if paragraph.is_empty() {
-        body.lines().find(|line| line.starts_with('#'))?.trim_start_matches('#').to_owned()
+        let heading = body.lines().find(|line| line.starts_with('#'))?;
+        heading.trim_start_matches('#').to_owned()
     } else {
         paragraph.join(" ")
     };
     Some(text::truncate(&summary, MAX_DESCRIPTION_CHARS).into())
 }
 
-fn as_text(value: Value) -> String {
+/// Converts a value to text. Null becomes empty, and anything but a string is written as JSON.
+fn into_text(value: Value) -> String {
     match value {
         Value::String(text) => text,
         Value::Null => String::new(),
@@ -189,18 +258,29 @@ fn as_text(value: Value) -> String {
     }
 }
 
-/// Tools separated by spaces, from a list or from text with commas outside parentheses.
-fn tool_list(value: Value) -> String {
-    let tools = match value {
-        Value::Array(tools) => tools.into_iter().map(as_text).collect::<Vec<_>>().join(" "),
-        other => as_text(other),
+/// Converts a list of tools, or text with commas between tools, to tools separated by spaces.
+/// A comma inside parentheses, as in `Bash(a, b)`, does not separate tools.
+fn space_separated_tools(value: Value) -> String {
+    let list = match value {
+        Value::Array(tools) => tools.into_iter().map(into_text).collect::<Vec<_>>().join(" "),
+        other => into_text(other),
     };
-    let mut depth = 0;
-    let parts = tools.split(|c| {
-        depth += i32::from(c == '(') - i32::from(c == ')');
-        c == ',' && depth == 0
-    });
-    parts.map(str::trim).collect::<Vec<_>>().join(" ")
+    let mut tools = Vec::new();
+    let mut tool_start = 0;
+    let mut paren_depth = 0;
+    for (index, c) in list.char_indices() {
+        match c {
+            '(' => paren_depth += 1,
+            ')' => paren_depth -= 1,
+            ',' if paren_depth == 0 => {
+                tools.push(list[tool_start..index].trim());
+                tool_start = index + 1;
+            }
+            _ => {}
+        }
+    }
+    tools.push(list[tool_start..].trim());
+    tools.join(" ")
 }
 
 #[cfg(test)]
@@ -210,15 +290,17 @@ mod tests {
 
     use super::*;
 
-    /// What a strict YAML parser finds in the front matter that we hand to agents.
-    fn handed_on(source: &str) -> Result<Value> {
+    /// Parses and renders `source`, and returns what a strict YAML parser finds in the rendered
+    /// front matter.
+    fn rendered_front_matter(source: &str) -> Result<Value> {
         let rendered = SkillMd::parse(source)?.render(&"ship".parse()?)?;
-        Ok(serde_saphyr::from_str(split(&rendered)?.0).unwrap())
+        let (front_matter, _) = split_front_matter(&rendered)?;
+        Ok(serde_saphyr::from_str(front_matter).unwrap())
     }
 
     #[test]
-    fn descriptions_arrive_whole() {
-        for (written, meant) in [
+    fn descriptions_are_rendered_in_full() {
+        for (written, expected) in [
             ("Ship it. Use when: tests pass", "Ship it. Use when: tests pass"),
             ("Fix bug #12 first", "Fix bug #12 first"),
             ("[Beta] Ship it", "[Beta] Ship it"),
@@ -234,31 +316,49 @@ mod tests {
             let source = format!(
                 "---\ndescription: {written}\n---\n# Ship\n\nThe body's first\nparagraph.\n\n---\n"
             );
-            assert_eq!(handed_on(&source), Ok(json!({"name": "ship", "description": meant})));
+            assert_eq!(
+                rendered_front_matter(&source),
+                Ok(json!({"name": "ship", "description": expected}))
+            );
         }
     }
 
     #[test]
-    fn other_keys_are_made_to_conform() {
-        let source = "<!-- Licence -->\n---\nName: Ship It\ndescription: d\nallowed-tools: \
-                      Bash(a, b), Read\nversion: 2\nargument-hint: [a] \
-                      [b]\ndisable-model-invocation: yes\nmetadata:\n  tags: [x]\n---\n";
+    fn other_keys_are_rewritten_to_follow_the_specification() {
+        let source = concat!(
+            "<!-- Licence -->\n",
+            "---\n",
+            "Name: Ship It\n",
+            "description: d\n",
+            "allowed-tools: Bash(a, b), Read\n",
+            "version: 2\n",
+            "argument-hint: [a] [b]\n",
+            "disable-model-invocation: yes\n",
+            "metadata:\n",
+            "  tags: [x]\n",
+            "---\n",
+        );
         assert_eq!(SkillMd::parse(source).unwrap().name, Name::slugify("ship-it"));
         let expected = json!({
-            "name": "ship", "description": "d", "allowed-tools": "Bash(a, b) Read",
+            "name": "ship",
+            "description": "d",
+            "allowed-tools": "Bash(a, b) Read",
             "disable-model-invocation": true,
             "metadata": {"argument-hint": "[a] [b]", "tags": "[\"x\"]", "version": "2"},
         });
-        assert_eq!(handed_on(source), Ok(expected));
+        assert_eq!(rendered_front_matter(source), Ok(expected));
 
-        let list = handed_on("---\ndescription: d\nallowed-tools:\n- Read\n- Grep\n---\n").unwrap();
-        assert_eq!(list["allowed-tools"], "Read Grep");
-        let long = handed_on(&format!("---\ndescription: {}\n---\n", "é".repeat(2000))).unwrap();
-        assert_eq!(long["description"].as_str().unwrap().chars().count(), 1024);
+        let with_tool_list = "---\ndescription: d\nallowed-tools:\n- Read\n- Grep\n---\n";
+        let front_matter = rendered_front_matter(with_tool_list).unwrap();
+        assert_eq!(front_matter["allowed-tools"], "Read Grep");
+
+        let with_long_description = format!("---\ndescription: {}\n---\n", "é".repeat(2000));
+        let front_matter = rendered_front_matter(&with_long_description).unwrap();
+        assert_eq!(front_matter["description"].as_str().unwrap().chars().count(), 1024);
     }
 
     #[test]
-    fn hopeless_files_give_their_reason() {
+    fn unusable_files_are_rejected_with_a_reason() {
         for (source, reason) in [
             ("", "it has no description, and no text to take one from"),
             ("---\nname: a\n", "its front matter never ends"),
@@ -273,15 +373,17 @@ mod tests {
         #![proptest_config(crate::model::proptest_config())]
 
         #[test]
-        fn what_is_read_is_handed_on_as_valid_yaml(
-            description in "[a-z][ -~é用]{0,150}", other in "[ -~\n]{0,40}", body in "[a-z\n-]{0,20}",
+        fn parsed_front_matter_is_rendered_as_valid_yaml(
+            description in "[a-z][ -~é用]{0,150}",
+            other_value in "[ -~\n]{0,40}",
+            body in "[a-z\n-]{0,20}",
         ) {
-            let other = other.replace('\n', "\n ");
-            let source = format!("---\ndescription: {description}\nother: {other}\n---\n{body}");
-            prop_assert_eq!(
-                &handed_on(&source).unwrap()["description"],
-                &json!(text::one_line(&description).replace("---", "—")),
-            );
+            let indented = other_value.replace('\n', "\n ");
+            let source = format!("---\ndescription: {description}\nother: {indented}\n---\n{body}");
+
+            let front_matter = rendered_front_matter(&source).unwrap();
+            let expected = text::one_line(&description).replace("---", "—");
+            prop_assert_eq!(&front_matter["description"], &json!(expected));
             prop_assert_eq!(SkillMd::parse(&source).unwrap().body, body);
         }
     }

@@ -1,4 +1,4 @@
-//! Where a skill was installed from.
+//! Describes the folder or Git repository that a skill was installed from.
 
 use std::fmt;
 use std::path::PathBuf;
@@ -8,14 +8,16 @@ use url::Url;
 
 use super::workspace::{parse_remote_url, remote_id, strip_userinfo};
 
+/// The location of one skill inside a local folder or a Git repository.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct SkillSource {
     #[serde(flatten)]
     pub root: SourceRoot,
-    /// The skill's folder inside the tree; empty for its top.
+    /// The skill's folder, relative to `root`. It is empty if the root itself is the skill.
     pub path: PathBuf,
 }
 
+/// A local folder or a Git repository that contains skills.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(untagged)]
 pub enum SourceRoot {
@@ -23,14 +25,17 @@ pub enum SourceRoot {
         folder: PathBuf,
     },
     Git {
+        /// The address of the repository.
         git: String,
-        /// A branch, tag or commit, if not the default branch.
+        /// The branch, tag or commit to use, or `None` for the default branch.
         #[serde(rename = "ref")]
         reference: Option<String>,
     },
 }
 
 impl SkillSource {
+    /// Returns whether the source is local, which is the case for a folder and for a Git repository
+    /// whose address is not a remote one.
     pub fn is_on_disk(&self) -> bool {
         match &self.root {
             SourceRoot::Folder { .. } => true,
@@ -38,52 +43,66 @@ impl SkillSource {
         }
     }
 
-    /// Reads `URL[#REF]`, `owner/repo[/PATH][#REF]`, or the address of a folder's page on GitHub.
+    /// Parses `URL[#REF]`, the GitHub shorthand `owner/repo[/PATH][#REF]`, or the address of a page
+    /// on GitHub. The page of a file stands for the folder that contains the file.
     pub fn parse_git(text: &str) -> Option<Self> {
-        let (address, reference) = text.split_once('#').map_or((text, None), |(a, r)| (a, Some(r)));
-        let git = |url: String, reference: Option<&str>, path: &[&str]| {
-            let tree = SourceRoot::Git { git: url, reference: reference.map(str::to_owned) };
-            let is_inside = path.iter().all(|part| !matches!(*part, "" | ".."));
-            is_inside.then(|| Self { root: tree, path: path.iter().collect() })
+        let (address, reference) = match text.split_once('#') {
+            Some((address, reference)) => (address, Some(reference)),
+            None => (text, None),
         };
-        let github = |owner: &str, repo: &str| format!("https://github.com/{owner}/{repo}");
-        let is_account = |owner: &str| {
-            owner.starts_with(char::is_alphanumeric)
-                && owner.bytes().all(|b| b.is_ascii_alphanumeric() || b == b'-')
-        };
-
-        match address.trim_end_matches('/').split('/').collect::<Vec<_>>().as_slice() {
+        let segments: Vec<_> = address.trim_end_matches('/').split('/').collect();
+        match segments.as_slice() {
             ["https:", "", "github.com", owner, repo, "tree", branch, path @ ..]
             | ["https:", "", "github.com", owner, repo, "blob", branch, path @ .., _] => {
-                git(github(owner, repo), Some(branch), path)
+                Self::in_repository(github_url(owner, repo), Some(branch), path)
             }
             _ if address.starts_with("file://") || parse_remote_url(address).is_some() => {
-                git(address.to_owned(), reference, &[])
+                Self::in_repository(address.to_owned(), reference, &[])
             }
-            [owner, repo, path @ ..] if is_account(owner) => {
-                git(github(owner, repo), reference, path)
+            [owner, repo, path @ ..] if is_github_account_name(owner) => {
+                Self::in_repository(github_url(owner, repo), reference, path)
             }
             _ => None,
         }
     }
 
-    /// Whether both name one skill, perhaps by another spelling or at another revision.
-    pub fn is_same_location(&self, other: &Self) -> bool {
-        self.place() == other.place()
+    /// Creates a source in a Git repository. Returns `None` if the path could lead outside it.
+    fn in_repository(url: String, reference: Option<&str>, path_segments: &[&str]) -> Option<Self> {
+        if path_segments.iter().any(|segment| matches!(*segment, "" | "..")) {
+            return None;
+        }
+        let root = SourceRoot::Git { git: url, reference: reference.map(str::to_owned) };
+        Some(Self { root, path: path_segments.iter().collect() })
     }
 
-    fn place(&self) -> PathBuf {
+    /// Returns whether both sources name the same skill, even if they write the address differently
+    /// or name different revisions.
+    pub fn is_same_location(&self, other: &Self) -> bool {
+        self.normalized_location() == other.normalized_location()
+    }
+
+    fn normalized_location(&self) -> PathBuf {
         match &self.root {
             SourceRoot::Folder { folder } => folder.join(&self.path),
             SourceRoot::Git { git, .. } => {
-                PathBuf::from(remote_id(git).unwrap_or_else(|| git.clone())).join(&self.path)
+                let repository = remote_id(git).unwrap_or_else(|| git.clone());
+                PathBuf::from(repository).join(&self.path)
             }
         }
     }
 }
 
+fn github_url(owner: &str, repo: &str) -> String {
+    format!("https://github.com/{owner}/{repo}")
+}
+
+fn is_github_account_name(name: &str) -> bool {
+    name.starts_with(char::is_alphanumeric)
+        && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-')
+}
+
 impl SourceRoot {
-    /// The tree as it may be stored and shown.
+    /// Returns a copy without credentials, which is safe to store and to show.
     pub fn redacted(&self) -> Self {
         match self {
             Self::Folder { .. } => self.clone(),
@@ -94,15 +113,18 @@ impl SourceRoot {
     }
 }
 
+/// Removes the parts of a Git address that can hold a secret: the password, the query string and,
+/// except over ssh, the user name.
 pub fn without_credentials(address: &str) -> String {
     let Some(mut url) = Url::parse(address).ok().filter(Url::has_host) else {
         return strip_userinfo(address);
     };
-    // Over ssh the user name is part of the address; over https it is often the token.
+    // Over ssh, the user name is part of the address. Over https, it is often the token.
     let user = if url.scheme() == "ssh" { url.username().to_owned() } else { String::new() };
     url.set_query(None);
-    // These fail only for URLs that cannot hold credentials.
-    let _ = (url.set_username(&user), url.set_password(None));
+    // These two calls fail only for URLs that cannot hold credentials.
+    let _ = url.set_username(&user);
+    let _ = url.set_password(None);
     url.into()
 }
 
@@ -118,8 +140,10 @@ impl fmt::Display for SourceRoot {
 
 impl fmt::Display for SkillSource {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.path.as_os_str().is_empty() {
+            return self.root.fmt(f);
+        }
         match &self.root {
-            tree if self.path.as_os_str().is_empty() => tree.fmt(f),
             SourceRoot::Folder { folder } => write!(f, "{}", folder.join(&self.path).display()),
             SourceRoot::Git { .. } => write!(f, "{} in {}", self.path.display(), self.root),
         }
@@ -131,8 +155,8 @@ mod tests {
     use super::*;
 
     #[test]
-    fn git_sources_are_read_and_shown_without_credentials() {
-        for (text, shown) in [
+    fn git_sources_are_parsed_and_shown_without_credentials() {
+        for (text, expected) in [
             ("acme/skills", Some("https://github.com/acme/skills")),
             ("acme/skills/docs/pdf#v2", Some("docs/pdf in https://github.com/acme/skills#v2")),
             ("https://github.com/a/b/tree/main/pdf", Some("pdf in https://github.com/a/b#main")),
@@ -147,19 +171,15 @@ mod tests {
             ("/acme/skills", None),
             ("acme/skills/../..", None),
         ] {
-            assert_eq!(
-                SkillSource::parse_git(text).map(|source| source.to_string()).as_deref(),
-                shown
-            );
+            let shown = SkillSource::parse_git(text).map(|source| source.to_string());
+            assert_eq!(shown.as_deref(), expected);
         }
     }
 
     #[test]
-    fn another_spelling_or_revision_is_the_same_place() {
-        let source = |text| SkillSource::parse_git(text).unwrap();
-        assert!(
-            source("acme/skills#v1").is_same_location(&source("git@github.com:acme/skills.git"))
-        );
-        assert!(!source("acme/skills/a").is_same_location(&source("acme/skills/b")));
+    fn another_address_form_or_revision_is_the_same_location() {
+        let parse = |text| SkillSource::parse_git(text).unwrap();
+        assert!(parse("acme/skills#v1").is_same_location(&parse("git@github.com:acme/skills.git")));
+        assert!(!parse("acme/skills/a").is_same_location(&parse("acme/skills/b")));
     }
 }

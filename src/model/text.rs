@@ -1,4 +1,4 @@
-//! Small operations on text that several modules share.
+//! Provides small text helpers that several modules share.
 
 use std::borrow::Cow;
 
@@ -6,15 +6,25 @@ use sha2::{Digest, Sha256};
 
 use crate::error::{Error, Result};
 
-/// Decodes a text file: UTF-8, or what its byte-order mark says, with any line ending.
+/// The length up to which a word is so short that a suggestion may differ by only one edit.
+const MAX_SHORT_WORD_BYTES: usize = 4;
+/// The length of the longest word that is suggested. Edit distance takes quadratic time.
+const MAX_SUGGESTION_BYTES: usize = 256;
+const SHORT_DIGEST_CHARS: usize = 16;
+const KIB: u64 = 1024;
+const MIB: u64 = 1024 * KIB;
+
+/// Decodes a text file, and converts its line endings to `\n`. The file has to be UTF-8, unless a
+/// byte-order mark names another encoding.
 pub fn decode(bytes: &[u8]) -> Result<String> {
-    let (text, _, malformed) = encoding_rs::UTF_8.decode(bytes);
-    if malformed || text.contains('\0') {
+    let (text, _encoding, is_malformed) = encoding_rs::UTF_8.decode(bytes);
+    if is_malformed || text.contains('\0') {
         return Err(Error::invalid("not UTF-8 text").hint("save the file as UTF-8"));
     }
     Ok(unix_newlines(&text))
 }
 
+/// Converts each `\r\n` and each lone `\r` to `\n`.
 pub fn unix_newlines(text: &str) -> String {
     if text.contains('\r') {
         text.replace("\r\n", "\n").replace('\r', "\n")
@@ -23,7 +33,8 @@ pub fn unix_newlines(text: &str) -> String {
     }
 }
 
-/// PostgreSQL and argv cannot hold a NUL, so no stored text may.
+/// Fails if `text` contains a NUL character. Neither PostgreSQL nor a command-line argument can
+/// hold one, so no stored text may.
 pub fn reject_nul(text: &str) -> Result<()> {
     if text.contains('\0') {
         return Err(Error::invalid("the text holds a NUL character").hint("remove it"));
@@ -31,84 +42,117 @@ pub fn reject_nul(text: &str) -> Result<()> {
     Ok(())
 }
 
+/// Trims `text`, and replaces each run of whitespace, including line breaks, with one space.
 pub fn one_line(text: &str) -> String {
     text.split_whitespace().collect::<Vec<_>>().join(" ")
 }
 
-/// Cuts `text` to at most `max` characters, the last of which then is an ellipsis.
-pub fn truncate(text: &str, max: usize) -> Cow<'_, str> {
-    if text.chars().nth(max).is_none() {
+/// Shortens `text` to at most `max_chars` characters. If anything is cut off, the last of these
+/// characters is an ellipsis.
+pub fn truncate(text: &str, max_chars: usize) -> Cow<'_, str> {
+    let fits = text.chars().nth(max_chars).is_none();
+    if fits {
         return text.into();
     }
-    let kept: String = text.chars().take(max.saturating_sub(1)).collect();
+    let kept: String = text.chars().take(max_chars.saturating_sub(1)).collect();
     format!("{}…", kept.trim_end()).into()
 }
 
-/// Cuts the middle out of `text`, so that about `max` bytes are left.
-pub fn truncate_middle(text: &str, max: usize) -> String {
-    if text.len() <= max {
+/// Cuts the middle out of `text`, so that about `max_bytes` are left. A note in its place says how
+/// much is missing.
+pub fn truncate_middle(text: &str, max_bytes: usize) -> String {
+    if text.len() <= max_bytes {
         return text.to_owned();
     }
-    let (head, tail) =
-        (text.floor_char_boundary(max / 2), text.ceil_char_boundary(text.len() - max / 2));
-    format!("{} […{} bytes left out…] {}", &text[..head], tail - head, &text[tail..])
+    let cut_start = text.floor_char_boundary(max_bytes / 2);
+    let cut_end = text.ceil_char_boundary(text.len() - max_bytes / 2);
+    let cut_bytes = cut_end - cut_start;
+    format!("{} […{cut_bytes} bytes left out…] {}", &text[..cut_start], &text[cut_end..])
 }
 
-/// The one of `known` that `typed` is most likely a slip for.
-pub fn closest_match<'a>(typed: &str, known: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
+/// Returns the candidate that `typed` is most likely a typo of, or `None` if none is close enough.
+pub fn closest_match<'a>(
+    typed: &str,
+    candidates: impl IntoIterator<Item = &'a str>,
+) -> Option<&'a str> {
     let typed = typed.to_lowercase();
-    let distance = |word: &'a str| {
-        let allowed = if word.len() <= 4 { 1 } else { 2 };
-        let is_in_reach = typed.len().abs_diff(word.len()) <= allowed && word.len() <= 256;
-        let distance = is_in_reach.then(|| strsim::osa_distance(&typed, &word.to_lowercase()))?;
-        (distance <= allowed).then_some((distance, word))
-    };
-    known.into_iter().filter_map(distance).min().map(|(_, word)| word)
+    let close_candidates = candidates.into_iter().filter_map(|candidate| {
+        let distance = typo_distance(&typed, candidate)?;
+        Some((distance, candidate))
+    });
+    let (_, closest) = close_candidates.min()?;
+    Some(closest)
 }
 
-/// Spells out the characters that would command a terminal or reorder its text.
+/// Returns the edit distance between the two words, if it is small enough for a typo.
+fn typo_distance(lowercase_typed: &str, candidate: &str) -> Option<usize> {
+    let max_distance = if candidate.len() <= MAX_SHORT_WORD_BYTES { 1 } else { 2 };
+    let length_difference = lowercase_typed.len().abs_diff(candidate.len());
+    if length_difference > max_distance || candidate.len() > MAX_SUGGESTION_BYTES {
+        return None;
+    }
+    let distance = strsim::osa_distance(lowercase_typed, &candidate.to_lowercase());
+    (distance <= max_distance).then_some(distance)
+}
+
+/// Replaces each character that would control a terminal or reorder its text with an escape such
+/// as `\u{1b}`. Newlines and tabs are kept.
 pub fn escape_control(text: &str) -> Cow<'_, str> {
-    let is_active = |c: char| {
-        (c.is_control() && c != '\n' && c != '\t')
-            || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
-    };
-    if !text.contains(is_active) {
+    if !text.contains(needs_escape) {
         return text.into();
     }
-    text.chars()
-        .map(|c| if is_active(c) { c.escape_unicode().to_string() } else { c.to_string() })
-        .collect()
+    let mut escaped = String::with_capacity(text.len());
+    for c in text.chars() {
+        if needs_escape(c) {
+            escaped.extend(c.escape_unicode());
+        } else {
+            escaped.push(c);
+        }
+    }
+    escaped.into()
 }
 
+fn needs_escape(c: char) -> bool {
+    let is_terminal_control = c.is_control() && c != '\n' && c != '\t';
+    let is_bidi_control = matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+    is_terminal_control || is_bidi_control
+}
+
+/// Formats a size, as in `512 B`, `12 KiB` or `1.5 MiB`.
 pub fn format_bytes(bytes: u64) -> String {
     match bytes {
-        0..1024 => format!("{bytes} B"),
-        1024..0x10_0000 => format!("{:.0} KiB", bytes as f64 / 1024.0),
-        _ => format!("{:.1} MiB", bytes as f64 / 1024.0 / 1024.0),
+        0..KIB => format!("{bytes} B"),
+        KIB..MIB => format!("{:.0} KiB", bytes as f64 / KIB as f64),
+        _ => format!("{:.1} MiB", bytes as f64 / MIB as f64),
     }
 }
 
+/// Formats a time to the minute, as in `2026-01-02 15:04 UTC`.
 pub fn format_time(time: jiff::Timestamp) -> String {
     time.strftime("%F %R UTC").to_string()
 }
 
+/// Formats a count with its noun, as in `1 note` or `2 notes`.
 pub fn plural(count: usize, noun: &str) -> String {
-    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+    let suffix = if count == 1 { "" } else { "s" };
+    format!("{count} {noun}{suffix}")
 }
 
-/// The SHA-256 of a sequence, in hex. Lengths are hashed too, so parts cannot run together.
+/// Returns the SHA-256 of a sequence of parts, in hex. The length of each part is hashed too, so
+/// moving the boundary between two parts changes the result.
 pub fn digest(parts: impl IntoIterator<Item = impl AsRef<[u8]>>) -> String {
     let mut hasher = Sha256::new();
     for part in parts {
-        hasher.update((part.as_ref().len() as u64).to_be_bytes());
+        let length = part.as_ref().len() as u64;
+        hasher.update(length.to_be_bytes());
         hasher.update(part);
     }
     hex::encode(hasher.finalize())
 }
 
-/// The first 64 bits of [`digest`], for names that people see.
+/// Returns the first 64 bits of [`digest`], for identifiers that people see.
 pub fn short_digest(parts: impl IntoIterator<Item = impl AsRef<[u8]>>) -> String {
-    digest(parts).chars().take(16).collect()
+    digest(parts).chars().take(SHORT_DIGEST_CHARS).collect()
 }
 
 #[cfg(test)]
@@ -116,7 +160,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn files_from_windows_decode_like_clean_ones() {
+    fn decode_handles_byte_order_marks_and_crlf_but_rejects_latin_1() {
         let utf16: Vec<u8> = "\u{feff}é\r\nb".encode_utf16().flat_map(u16::to_le_bytes).collect();
         assert_eq!(decode(&utf16).unwrap(), "é\nb");
         assert_eq!(decode("\u{feff}é\r\nb".as_bytes()).unwrap(), "é\nb");
@@ -124,7 +168,7 @@ mod tests {
     }
 
     #[test]
-    fn shortening_counts_characters() {
+    fn truncate_counts_characters_rather_than_bytes() {
         assert_eq!(truncate("用户身份", 4), "用户身份");
         assert_eq!(truncate("用户身份", 3), "用户…");
     }

@@ -1,6 +1,7 @@
-//! Turns text into search terms.
+//! Splits text into search terms.
 //!
-//! The store keeps these terms, so a change to them needs a migration that indexes again.
+//! The store keeps these terms in its index, so any change to the output needs a migration that
+//! rebuilds the index.
 
 use std::collections::BTreeSet;
 use std::sync::LazyLock;
@@ -11,141 +12,172 @@ use unicode_normalization::UnicodeNormalization;
 use unicode_normalization::char::is_combining_mark;
 use unicode_script::{Script, UnicodeScript};
 
-/// Longer terms are hashes and encoded data, which their start identifies well enough.
+/// The length at which a term is cut off. Longer terms are hashes and encoded data, which their
+/// start identifies well enough.
 const MAX_TERM_CHARS: usize = 48;
 
-/// English function words, and the ends of contractions.
+/// Common English words that carry little meaning, and the endings of contractions.
 static STOP_WORDS: LazyLock<BTreeSet<&str>> =
     LazyLock::new(|| include_str!("stop_words.txt").split_whitespace().collect());
 
-/// Every term of a document, with repeats.
+/// Returns every term of a document, including repeats.
 pub fn tokenize_document(text: &str) -> Vec<String> {
-    split(text).into_iter().map(|term| term.text).collect()
+    extract_terms(text).into_iter().map(|term| term.text).collect()
 }
 
-/// The terms that tell most about a query. Weak ones count only when it has no others.
+/// Returns the distinct terms to search for. Weak terms, such as stop words, are used only if the
+/// query has no others.
 pub fn tokenize_query(text: &str) -> BTreeSet<String> {
-    let (weak, strong): (Vec<_>, Vec<_>) = split(text).into_iter().partition(|term| term.weak);
-    if strong.is_empty() { weak } else { strong }.into_iter().map(|term| term.text).collect()
+    let (weak_terms, strong_terms): (Vec<_>, Vec<_>) =
+        extract_terms(text).into_iter().partition(|term| term.is_weak);
+    let terms = if strong_terms.is_empty() { weak_terms } else { strong_terms };
+    terms.into_iter().map(|term| term.text).collect()
 }
 
 struct Term {
     text: String,
-    /// A stop word, bare punctuation, or one character of a longer unspaced phrase.
-    weak: bool,
+    /// Whether the term says little about what is searched for. That is true of a stop word, of
+    /// bare punctuation, and of one character of a longer phrase in a script without spaces.
+    is_weak: bool,
 }
 
 impl Term {
-    fn new(text: &str, weak: bool) -> Self {
-        Self { text: text.chars().take(MAX_TERM_CHARS).collect(), weak }
+    fn new(text: &str, is_weak: bool) -> Self {
+        Self { text: text.chars().take(MAX_TERM_CHARS).collect(), is_weak }
     }
 
+    fn strong(text: &str) -> Self {
+        Self::new(text, false)
+    }
+
+    fn weak(text: &str) -> Self {
+        Self::new(text, true)
+    }
+
+    /// Creates a term from the English stem of `word`. The term is weak if `word` is a stop word.
     fn stemmed(word: &str) -> Self {
         let word: String = word.chars().take(MAX_TERM_CHARS).collect();
-        let weak = STOP_WORDS.contains(&*word);
-        Self::new(&Stemmer::create(Algorithm::English).stem(&word), weak)
+        let is_stop_word = STOP_WORDS.contains(word.as_str());
+        let stem = Stemmer::create(Algorithm::English).stem(&word);
+        Self::new(&stem, is_stop_word)
     }
 }
 
-fn split(text: &str) -> Vec<Term> {
+fn extract_terms(text: &str) -> Vec<Term> {
     let mut terms = Vec::new();
-    let text = without_accents(text);
-    for chunk in text.split(|c: char| c.is_whitespace() || c.is_control() || "'’".contains(c)) {
+    let text = strip_accents(text);
+    let is_separator = |c: char| c.is_whitespace() || c.is_control() || "'’".contains(c);
+    for chunk in text.split(is_separator) {
         let chars: Vec<char> = chunk.chars().collect();
-        if !chars.is_empty() && !chars.iter().any(|c| c.is_alphanumeric()) {
-            terms.push(Term::new(chunk, true));
+        let is_punctuation = !chars.is_empty() && !chars.iter().any(|c| c.is_alphanumeric());
+        if is_punctuation {
+            terms.push(Term::weak(chunk));
             continue;
         }
+        // A chunk can mix scripts, as in `使用Redis缓存`, and each kind is tokenized differently.
         for run in chars.chunk_by(|a, b| is_unspaced_script(*a) == is_unspaced_script(*b)) {
             if run.iter().copied().any(is_unspaced_script) {
-                push_characters(run, &mut terms);
+                push_character_terms(run, &mut terms);
             } else {
-                push_words(&String::from_iter(run), &mut terms);
+                push_word_terms(&String::from_iter(run), &mut terms);
             }
         }
     }
     terms
 }
 
-/// Without spaces there are no words to find, so each character and each pair is a term.
-fn push_characters(run: &[char], terms: &mut Vec<Term>) {
-    terms.extend(run.iter().map(|c| Term::new(&c.to_string(), run.len() > 1)));
-    terms.extend(run.windows(2).map(|pair| Term::new(&String::from_iter(pair), false)));
+/// Adds the terms for text in a script without spaces. Its word boundaries are unknown, so each
+/// character and each pair of adjacent characters becomes a term.
+fn push_character_terms(run: &[char], terms: &mut Vec<Term>) {
+    let is_phrase = run.len() > 1;
+    terms.extend(run.iter().map(|c| Term::new(&c.to_string(), is_phrase)));
+    terms.extend(run.windows(2).map(|pair| Term::strong(&String::from_iter(pair))));
 }
 
-/// Gives the parts of an identifier or path, and joins neighbours so that an exact match ranks
-/// first: `parse_config`, `ParseConfig` and `parse-config` all give `parse config parseconfig`.
-fn push_words(run: &str, terms: &mut Vec<Term>) {
+/// Adds a term for each part of a word, identifier or path.
+///
+/// Adjacent parts are also joined into terms, so that an exact match ranks first. For example,
+/// `parse_config`, `ParseConfig` and `parse-config` all give the stems of `parse`, `config` and
+/// `parseconfig`.
+fn push_word_terms(run: &str, terms: &mut Vec<Term>) {
+    let is_identifier_char = |c: char| c.is_alphanumeric() || c == '_' || is_combining_mark(c);
     let mut parts = Vec::new();
-    for identifier in
-        run.split(|c: char| !(c.is_alphanumeric() || c == '_' || is_combining_mark(c)))
-    {
-        let first = parts.len();
-        let snake = identifier.to_snake_case();
-        parts.extend(
-            snake
-                .split('_')
-                .flat_map(word_and_number)
-                .filter(|part| !part.is_empty())
-                .map(plain_letters),
-        );
-        if parts.len() - first > 2 {
-            terms.push(Term::stemmed(&parts[first..].concat()));
+    for identifier in run.split(|c| !is_identifier_char(c)) {
+        let identifier_start = parts.len();
+        for part in identifier.to_snake_case().split('_').flat_map(split_trailing_number) {
+            if !part.is_empty() {
+                parts.push(fold_special_letters(part));
+            }
+        }
+        // Pairs are joined below, so only a longer identifier needs a term for the whole of it.
+        let identifier_parts = &parts[identifier_start..];
+        if identifier_parts.len() > 2 {
+            terms.push(Term::stemmed(&identifier_parts.concat()));
         }
     }
-    // `C++` and `C#` are not `C`.
-    let symbols = run.split(|c: char| !(c.is_alphanumeric() || "+#".contains(c)));
-    let symbols =
-        symbols.filter(|word| word.starts_with(char::is_alphabetic) && word.ends_with(['+', '#']));
-    terms.extend(symbols.map(|word| Term::new(&word.to_lowercase(), false)));
+
+    // `C++` and `C#` keep their symbols, so that they can be told apart from `C`.
+    for word in run.split(|c: char| !(c.is_alphanumeric() || "+#".contains(c))) {
+        if word.starts_with(char::is_alphabetic) && word.ends_with(['+', '#']) {
+            terms.push(Term::strong(&word.to_lowercase()));
+        }
+    }
     terms.extend(parts.iter().map(|part| Term::stemmed(part)));
     terms.extend(parts.windows(2).map(|pair| Term::stemmed(&pair.concat())));
 }
 
-/// Splits `oauth2` and `sha256`, but not a hash or `s3`.
-fn word_and_number(part: &str) -> [&str; 2] {
+/// Splits a word from the number that follows it, as in `oauth2` and `sha256`. Anything else, such
+/// as a hash or `s3`, is returned whole, followed by an empty string.
+fn split_trailing_number(part: &str) -> [&str; 2] {
     let word = part.trim_end_matches(|c: char| c.is_ascii_digit());
     let is_word = word.len() > 1 && word.chars().all(char::is_alphabetic);
-    part.split_at(if is_word { word.len() } else { part.len() }).into()
+    if is_word { [word, &part[word.len()..]] } else { [part, ""] }
 }
 
+/// Returns whether `c` belongs to a script whose words cannot be found by splitting at spaces.
 pub fn is_unspaced_script(c: char) -> bool {
     use Script::{Han, Hangul, Hiragana, Katakana, Khmer, Lao, Myanmar, Thai, Tibetan};
-    // Korean has spaces, but joins particles to its words. `ー` belongs to both kana scripts.
-    !c.is_ascii()
-        && (c == 'ー'
-            || matches!(
-                c.script(),
-                Han | Hiragana | Katakana | Hangul | Thai | Lao | Khmer | Myanmar | Tibetan
-            ))
+
+    if c.is_ascii() {
+        return false;
+    }
+    // Both Japanese kana scripts use this long-vowel mark, so Unicode assigns it to neither.
+    if c == 'ー' {
+        return true;
+    }
+    // Korean (Hangul) has spaces, but it attaches particles to its words.
+    matches!(
+        c.script(),
+        Han | Hiragana | Katakana | Hangul | Thai | Lao | Khmer | Myanmar | Tibetan
+    )
 }
 
-/// Drops the marks that people leave out when they type: European accents, and Hebrew and Arabic
-/// vowel points. The marks of other scripts tell words apart, so they stay.
-fn without_accents(text: &str) -> String {
-    let is_optional = |c: char| {
+/// Removes the marks that people leave out when they type: European accents, and Hebrew and Arabic
+/// vowel points. The marks of other scripts distinguish words, so they are kept.
+fn strip_accents(text: &str) -> String {
+    let is_optional_mark = |c: char| {
         is_combining_mark(c) && matches!(c, '\u{300}'..='\u{36f}' | '\u{591}'..='\u{6ff}')
     };
-    text.nfkd().filter(|c| !is_optional(*c)).nfc().collect()
+    text.nfkd().filter(|c| !is_optional_mark(*c)).nfc().collect()
 }
 
-/// Spells out the lower-case letters that Unicode does not decompose.
-fn plain_letters(word: &str) -> String {
-    let mut plain = String::with_capacity(word.len());
+/// Replaces the lowercase letters that Unicode does not decompose with their plain equivalents.
+fn fold_special_letters(word: &str) -> String {
+    let mut folded = String::with_capacity(word.len());
     for c in word.chars() {
         match c {
-            'ß' => plain.push_str("ss"),
-            'æ' => plain.push_str("ae"),
-            'œ' => plain.push_str("oe"),
-            'ø' => plain.push('o'),
-            'ł' => plain.push('l'),
-            'đ' => plain.push('d'),
-            'ı' => plain.push('i'),
-            'ς' => plain.push('σ'),
-            _ => plain.push(c),
+            'ß' => folded.push_str("ss"),
+            'æ' => folded.push_str("ae"),
+            'œ' => folded.push_str("oe"),
+            'ø' => folded.push('o'),
+            'ł' => folded.push('l'),
+            'đ' => folded.push('d'),
+            'ı' => folded.push('i'),
+            'ς' => folded.push('σ'),
+            _ => folded.push(c),
         }
     }
-    plain
+    folded
 }
 
 #[cfg(test)]
@@ -154,13 +186,15 @@ mod tests {
 
     use super::*;
 
+    /// Returns whether `query` has any terms, and `document` contains all of them.
     fn finds(query: &str, document: &str) -> bool {
-        let (wanted, held) = (tokenize_query(query), tokenize_document(document));
-        !wanted.is_empty() && wanted.iter().all(|term| held.contains(term))
+        let query_terms = tokenize_query(query);
+        let document_terms = tokenize_document(document);
+        !query_terms.is_empty() && query_terms.iter().all(|term| document_terms.contains(term))
     }
 
     #[test]
-    fn queries_find_their_other_spellings() {
+    fn a_query_finds_other_forms_of_its_words() {
         for (query, document) in [
             ("deploying", "We deploy on Fridays"),
             ("parse_config", "ParseConfig panics"),
@@ -196,7 +230,7 @@ mod tests {
     }
 
     #[test]
-    fn weak_terms_give_way_to_strong_ones() {
+    fn a_query_with_strong_terms_drops_its_weak_ones() {
         assert_eq!(tokenize_query("where is the cache - and why?"), tokenize_query("cache"));
         assert!(!finds("C++", "plan C, or C#"));
         assert_eq!(tokenize_query("用户"), BTreeSet::from(["用户".to_owned()]));
@@ -206,10 +240,13 @@ mod tests {
         #![proptest_config(crate::model::proptest_config())]
 
         #[test]
-        fn a_text_holds_every_term_of_its_own_query(before in ".{0,30}", query in ".{0,30}") {
-            let held = tokenize_document(&format!("{before} {query}"));
+        fn a_document_that_contains_the_query_has_all_its_terms(
+            prefix in ".{0,30}",
+            query in ".{0,30}",
+        ) {
+            let document_terms = tokenize_document(&format!("{prefix} {query}"));
             for term in tokenize_query(&query) {
-                prop_assert!(held.contains(&term), "{term:?}");
+                prop_assert!(document_terms.contains(&term), "{term:?}");
                 prop_assert!(!term.is_empty() && !term.contains('\0'));
             }
         }

@@ -1,4 +1,4 @@
-//! The names of the MCP tools.
+//! Defines the names of the tools that the MCP server offers to agents.
 
 pub const REMEMBER: &str = "remember";
 pub const RECALL: &str = "recall";
@@ -14,7 +14,8 @@ pub const CALL_API: &str = "call_api";
 pub const OPEN_TUNNEL: &str = "open_tunnel";
 pub const CLOSE_TUNNEL: &str = "close_tunnel";
 
-/// The tools that a wrapper lets its agent call without asking the user.
+/// The tools that an agent launched by one of our wrapper commands may call without asking the
+/// user. [`CALL_API`] and [`OPEN_TUNNEL`] are the only tools that are left out.
 pub const PRE_APPROVED: [&str; 11] = [
     REMEMBER,
     RECALL,

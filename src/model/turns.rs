@@ -1,61 +1,81 @@
-//! Whose turn it is in a session, and who may write it: the one state machine of leases and turns.
+//! Implements the state machine that decides which turn of a session runs, and who may write its
+//! events. All rules about turns and leases are here.
 //!
 //! Turns are numbered from 1 and end in that order. Each is claimed at most once, so its number is
-//! also the epoch of its lease. There is one way to recover: a lease lapses, and its turn ends as
-//! interrupted. Times are microseconds by the store's clock.
+//! also the epoch of its lease. There is only one way to recover from a failed holder: its lease
+//! expires, and its turn ends as interrupted. All times are microseconds on the store's clock.
 
 use serde::{Deserialize, Serialize};
 
 use super::event::TurnOutcome;
 
+/// An expiry time that is always in the past.
+const ALREADY_EXPIRED: i64 = 0;
+/// The number of steps into which a lease's length is divided. A renewal rounds the expiry time up
+/// to a whole step.
+const EXPIRY_STEPS_PER_LEASE: i64 = 60;
+
+/// The queue of a session's turns, and the lease on the one that is running.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct TurnQueue {
+    /// The number of turns that have been enqueued.
     sent: u32,
+    /// The number of turns that have ended.
     ended: u32,
-    /// The turns up to this one are to be cancelled.
+    /// The last turn that the user has stopped. Every turn up to this one is to be cancelled.
     stopped: u32,
-    /// On the turn after `ended`.
+    /// The lease on the current turn, which is turn `ended + 1`.
     #[serde(rename = "hold")]
-    lease: Option<Hold>,
-    /// Whether the waiting turns need the user's word, as the turn before them did not complete.
+    lease: Option<ActiveLease>,
+    /// Whether the queued turns wait for the user to release them, because the turn before them did
+    /// not complete.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     is_paused: bool,
 }
 
+/// The store's record of a lease that has been granted.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-struct Hold {
+struct ActiveLease {
+    /// The secret that identifies the holder.
     key: String,
+    /// The time for which the lease stays valid after each renewal.
     length: i64,
     expires_at: i64,
-    /// How many of its holder's events are stored.
+    /// The number of the holder's events that have been stored.
     written: u64,
 }
 
+/// The result of a successful [`TurnQueue::claim`].
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum ClaimResult {
+    /// The claim created the lease.
     Acquired,
-    /// By this very key, whose holder has missed our answer.
+    /// The same key already holds the lease. Its holder missed the response and is retrying.
     AlreadyHeld,
 }
 
 impl TurnQueue {
+    /// Returns the number of turns that have been enqueued, including those that have ended.
     pub fn sent_count(&self) -> u32 {
         self.sent
     }
 
-    /// The turn that runs, or else the next that waits.
+    /// Returns the turn that is running, or else the next one in the queue.
     pub fn current(&self) -> Option<u32> {
         (self.ended < self.sent).then_some(self.ended + 1)
     }
 
+    /// Returns whether the current turn has been claimed. The lease may be past its expiry time.
     pub fn is_leased(&self) -> bool {
         self.lease.is_some()
     }
 
+    /// Returns whether the current turn has been claimed with `key`.
     pub fn is_leased_with(&self, key: &str) -> bool {
-        self.lease.as_ref().is_some_and(|hold| hold.key == key)
+        self.lease.as_ref().is_some_and(|lease| lease.key == key)
     }
 
+    /// Returns whether the current turn is to be cancelled.
     pub fn is_stopped(&self) -> bool {
         self.ended < self.stopped
     }
@@ -65,56 +85,78 @@ impl TurnQueue {
         self.ended.max(self.stopped)
     }
 
-    /// Returns how many turns wait until the user releases them.
+    /// Returns the number of turns that are waiting for the user to release them.
     pub fn paused_count(&self) -> u32 {
         if self.is_paused { self.sent - self.ended } else { 0 }
     }
 
-    /// Keeps the waiting turns from running, after a turn that did not complete. They were written
-    /// for its success, unless the user has stopped it and sent them since.
+    /// Keeps the queued turns from running. Call this after a turn has ended without completing,
+    /// because the queued prompts were written on the assumption that it would succeed.
+    ///
+    /// The queue is not paused if the user stopped that turn. In that case, each queued turn is
+    /// either cancelled too, or was sent after the stop.
     pub fn pause(&mut self) {
-        self.is_paused = self.current().is_some() && self.stopped < self.ended;
+        let has_queued_turns = self.current().is_some();
+        let last_turn_was_stopped = self.ended <= self.stopped;
+        self.is_paused = has_queued_turns && !last_turn_was_stopped;
     }
 
+    /// Allows the queued turns to run again.
     pub fn unpause(&mut self) {
         self.is_paused = false;
     }
 
-    /// When [`Self::settle`] next has something to do.
+    /// Returns the time from which [`Self::expire_next`] has a turn to end, if there is one.
     pub fn next_expiry(&self) -> Option<i64> {
-        self.lease.as_ref().map(|hold| hold.expires_at).or(self.is_stopped().then_some(0))
+        if let Some(lease) = &self.lease {
+            return Some(lease.expires_at);
+        }
+        // A stopped turn that nobody has claimed can be ended at once.
+        self.is_stopped().then_some(ALREADY_EXPIRED)
     }
 
-    /// Answers the new turn's number.
+    /// Adds a turn, unpauses the queue, and returns the new turn's number.
     pub fn enqueue(&mut self) -> u32 {
         self.unpause();
         self.sent += 1;
         self.sent
     }
 
-    /// Has the turn that runs cancelled, and then all that now wait.
+    /// Marks the running turn, and every turn that is queued so far, to be cancelled.
     pub fn stop(&mut self) {
         self.unpause();
         self.stopped = self.sent;
     }
 
-    /// Makes the lease lapse now, as its holder is known to be gone.
+    /// Makes the lease expire immediately. Call this when its holder is known to be gone.
     pub fn revoke_lease(&mut self) {
-        self.lease.iter_mut().for_each(|hold| hold.expires_at = 0);
-    }
-
-    /// For a copy, in which nothing may run that may run in the original.
-    pub fn cancel_all_and_revoke(&mut self) {
-        if self.current().is_some() {
-            self.stop();
-            self.revoke_lease();
-            self.lease.iter_mut().for_each(|hold| hold.key.clear());
+        if let Some(lease) = &mut self.lease {
+            lease.expires_at = ALREADY_EXPIRED;
         }
     }
 
-    /// Ends the next turn that nobody else will, and answers it. Call this until it answers `None`.
+    /// Stops every unfinished turn, revokes the lease and erases its key. This prepares a copy of a
+    /// session, such as one in a dump, which must not run a turn that the original may also run.
+    pub fn cancel_all_and_revoke(&mut self) {
+        if self.current().is_none() {
+            return;
+        }
+        self.stop();
+        self.revoke_lease();
+        if let Some(lease) = &mut self.lease {
+            lease.key.clear();
+        }
+    }
+
+    /// Ends the current turn if no holder is going to, and returns its number and outcome. That is
+    /// the case if its lease has expired, or if it was stopped before anyone claimed it.
+    ///
+    /// Call this repeatedly until it returns `None`.
     pub fn expire_next(&mut self, now: i64) -> Option<(u32, TurnOutcome)> {
-        self.next_expiry().filter(|due| *due <= now)?;
+        let expires_at = self.next_expiry()?;
+        if now < expires_at {
+            return None;
+        }
         let outcome =
             if self.is_leased() { TurnOutcome::Interrupted } else { TurnOutcome::Cancelled };
         self.end_turn();
@@ -122,48 +164,76 @@ impl TurnQueue {
         Some((self.ended, outcome))
     }
 
-    pub fn claim(&mut self, turn: u32, key: &str, length: i64, now: i64) -> Option<ClaimResult> {
+    /// Gives `key` a lease on `turn`, or renews the lease if `key` already holds it.
+    ///
+    /// Returns `None` if the turn is not the current one, is stopped or paused, or has a lease that
+    /// has expired or belongs to another key.
+    pub fn claim(
+        &mut self,
+        turn: u32,
+        key: &str,
+        lease_micros: i64,
+        now: i64,
+    ) -> Option<ClaimResult> {
         if self.is_leased() {
-            return self.renew(turn, key, now).map(|_| ClaimResult::AlreadyHeld);
+            self.renew(turn, key, now)?;
+            return Some(ClaimResult::AlreadyHeld);
         }
-        (self.current() == Some(turn) && !self.is_stopped() && !self.is_paused).then(|| {
-            let expires_at = now.saturating_add(length);
-            self.lease = Some(Hold { key: key.to_owned(), length, expires_at, written: 0 });
-            ClaimResult::Acquired
-        })
+        if self.current() != Some(turn) || self.is_stopped() || self.is_paused {
+            return None;
+        }
+        self.lease = Some(ActiveLease {
+            key: key.to_owned(),
+            length: lease_micros,
+            expires_at: now.saturating_add(lease_micros),
+            written: 0,
+        });
+        Some(ClaimResult::Acquired)
     }
 
-    /// Renews a lease for `count` events, of which its holder sent `first` before. It answers how
-    /// many of these are stored already, or `None` if the lease is not the holder's to write under.
+    /// Renews the lease, and records a batch of `count` events from its holder. `first_index` is
+    /// the number of events that the holder sent before this batch.
+    ///
+    /// Returns how many events from `first_index` on were already stored, which the caller has to
+    /// skip when a batch is retried. Returns `None` if the writer does not hold a valid lease, or
+    /// if the batch would leave a gap.
     pub fn record_write(
         &mut self,
         epoch: u32,
         key: &str,
-        first: u64,
+        first_index: u64,
         count: u64,
         now: i64,
     ) -> Option<u64> {
-        let hold = self.renew(epoch, key, now)?;
-        let stored = hold.written.checked_sub(first)?;
-        hold.written = hold.written.max(first + count);
-        Some(stored)
+        let lease = self.renew(epoch, key, now)?;
+        let already_stored = lease.written.checked_sub(first_index)?;
+        lease.written = lease.written.max(first_index + count);
+        Some(already_stored)
     }
 
-    /// Ends the current turn, and its lease.
+    /// Ends the current turn and releases its lease.
     pub fn end_turn(&mut self) {
-        (self.ended, self.lease) = (self.ended + 1, None);
+        self.ended += 1;
+        self.lease = None;
     }
 
-    fn renew(&mut self, epoch: u32, key: &str, now: i64) -> Option<&mut Hold> {
-        let is_current = self.current() == Some(epoch);
-        let hold = self
-            .lease
-            .as_mut()
-            .filter(|hold| is_current && hold.key == key && now < hold.expires_at)?;
-        // In steps, so that a busy turn seldom moves it, and with it the store's indexes.
-        let (due, step) = (now.saturating_add(hold.length), (hold.length / 60).max(1));
-        hold.expires_at = due.saturating_add((-due).rem_euclid(step));
-        Some(hold)
+    /// Extends the lease and returns it, provided that it is on turn `epoch`, belongs to `key` and
+    /// has not expired.
+    fn renew(&mut self, epoch: u32, key: &str, now: i64) -> Option<&mut ActiveLease> {
+        if self.current() != Some(epoch) {
+            return None;
+        }
+        let lease = self.lease.as_mut()?;
+        if lease.key != key || now >= lease.expires_at {
+            return None;
+        }
+        // The store indexes the expiry time. Rounding it up means that a turn with many writes
+        // seldom changes it, and so seldom updates those indexes.
+        let exact_expiry = now.saturating_add(lease.length);
+        let step = (lease.length / EXPIRY_STEPS_PER_LEASE).max(1);
+        let until_next_step = (-exact_expiry).rem_euclid(step);
+        lease.expires_at = exact_expiry.saturating_add(until_next_step);
+        Some(lease)
     }
 }
 
@@ -172,138 +242,202 @@ mod tests {
     use std::collections::BTreeMap;
 
     use proptest::prelude::*;
+    use proptest::test_runner::TestCaseResult;
 
     use super::*;
 
-    const LENGTH: i64 = 600;
-    /// With the step to which a lease is rounded up.
-    const LONGEST: i64 = LENGTH + LENGTH / 60;
+    const LEASE_MICROS: i64 = 600;
+    /// The longest that a lease can last, given that its expiry is rounded up by at most one step.
+    const MAX_LEASE_MICROS: i64 = LEASE_MICROS + LEASE_MICROS / EXPIRY_STEPS_PER_LEASE;
 
-    /// Workers pause, lose answers and repeat requests, so any of these may come at any time.
+    /// Something that happens to a queue. Workers stall, miss responses and retry requests, so any
+    /// action can come at any time.
     #[derive(Debug, Clone)]
-    enum Step {
-        Send,
+    enum Action {
+        Enqueue,
         Stop,
-        Release,
-        Revoke,
-        Wait(i64),
-        Settle,
-        /// A turn around the current one.
+        Unpause,
+        RevokeLease,
+        AdvanceClock(i64),
+        ExpireNext,
         Claim {
-            offset: i32,
+            /// The distance of the claimed turn from the current one.
+            turn_offset: i32,
             key: u8,
         },
-        /// By one of those who were ever granted a lease, counted from the last.
-        Write {
-            holder: usize,
-            repeats: u64,
-            count: u64,
-            ends: bool,
-        },
+        Write(WriteBatch),
     }
 
-    fn step() -> impl Strategy<Value = Step> {
-        let write = (0..3usize, 0..3u64, 0..3u64, any::<bool>());
+    #[derive(Debug, Clone)]
+    struct WriteBatch {
+        /// The writer, as an index among all who were ever granted a lease, the newest first.
+        holder_index: usize,
+        /// The number of already stored events that the batch sends again.
+        repeated: u64,
+        count: u64,
+        ends_turn: bool,
+    }
+
+    fn any_action() -> impl Strategy<Value = Action> {
+        let claim =
+            (-1..=1, 0..3u8).prop_map(|(turn_offset, key)| Action::Claim { turn_offset, key });
+        let write = (0..3usize, 0..3u64, 0..3u64, any::<bool>()).prop_map(
+            |(holder_index, repeated, count, ends_turn)| {
+                Action::Write(WriteBatch { holder_index, repeated, count, ends_turn })
+            },
+        );
         prop_oneof![
-                    4 => Just(Step::Send),
-                    1 => Just(Step::Stop),
-                    2 => Just(Step::Release),
-        1 => Just(Step::Revoke),
-                    2 => (0..2 * LENGTH).prop_map(Step::Wait),
-                    3 => Just(Step::Settle),
-                    6 => (-1..=1, 0..3u8).prop_map(|(offset, key)| Step::Claim { offset, key }),
-                    6 => write.prop_map(
-                        |(holder, repeats, count, ends)| Step::Write { holder, repeats, count, ends }
-                    ),
-                ]
+            4 => Just(Action::Enqueue),
+            1 => Just(Action::Stop),
+            2 => Just(Action::Unpause),
+            1 => Just(Action::RevokeLease),
+            2 => (0..2 * LEASE_MICROS).prop_map(Action::AdvanceClock),
+            3 => Just(Action::ExpireNext),
+            6 => claim,
+            6 => write,
+        ]
     }
 
+    /// A worker that was granted a lease at some point.
     struct Holder {
         turn: u32,
         key: String,
         renewed_at: i64,
-        stored: Vec<u64>,
+        /// The indexes of this holder's events, in the order in which they were stored.
+        stored_events: Vec<u64>,
+    }
+
+    /// A queue, and an independent record of what has happened to it, to check the queue against.
+    #[derive(Default)]
+    struct Simulation {
+        queue: TurnQueue,
+        now: i64,
+        last_stopped_turn: u32,
+        /// Whether the queued turns have to wait for the user.
+        needs_user: bool,
+        holders: Vec<Holder>,
+        /// The key that each turn was claimed with.
+        claimed_turns: BTreeMap<u32, String>,
+        ended_turns: Vec<u32>,
+    }
+
+    impl Simulation {
+        fn apply(&mut self, action: Action) -> TestCaseResult {
+            if matches!(action, Action::Enqueue | Action::Stop | Action::Unpause) {
+                self.needs_user = false;
+            }
+            match action {
+                Action::Enqueue => {
+                    self.queue.enqueue();
+                }
+                Action::Stop => {
+                    self.queue.stop();
+                    self.last_stopped_turn = self.queue.sent_count();
+                }
+                Action::Unpause => self.queue.unpause(),
+                Action::RevokeLease => self.queue.revoke_lease(),
+                Action::AdvanceClock(micros) => self.now += micros,
+                Action::ExpireNext => self.expire_next()?,
+                Action::Claim { turn_offset, key } => self.claim(turn_offset, key.to_string())?,
+                Action::Write(batch) => self.write(batch)?,
+            }
+            Ok(())
+        }
+
+        fn expire_next(&mut self) -> TestCaseResult {
+            let Some((turn, outcome)) = self.queue.expire_next(self.now) else {
+                return Ok(());
+            };
+            let was_claimed = self.claimed_turns.contains_key(&turn);
+            let was_stopped = turn <= self.last_stopped_turn;
+            prop_assert_eq!(outcome == TurnOutcome::Interrupted, was_claimed);
+            prop_assert!(was_claimed || was_stopped, "a turn was lost");
+            self.needs_user = !was_stopped && turn < self.queue.sent_count();
+            self.ended_turns.push(turn);
+            Ok(())
+        }
+
+        fn claim(&mut self, turn_offset: i32, key: String) -> TestCaseResult {
+            let current_turn = self.ended_turns.len() as u32 + 1;
+            let turn = current_turn.saturating_add_signed(turn_offset);
+            match self.queue.claim(turn, &key, LEASE_MICROS, self.now) {
+                Some(ClaimResult::Acquired) => {
+                    prop_assert!(!self.needs_user, "it ran behind an interrupted turn");
+                    let earlier_claim = self.claimed_turns.insert(turn, key.clone());
+                    prop_assert!(earlier_claim.is_none(), "it ran twice");
+                    prop_assert_eq!(turn, current_turn);
+                    prop_assert!(turn > self.last_stopped_turn);
+                    let renewed_at = self.now;
+                    self.holders.push(Holder { turn, key, renewed_at, stored_events: Vec::new() });
+                }
+                Some(ClaimResult::AlreadyHeld) => {
+                    prop_assert_eq!(&self.claimed_turns[&turn], &key);
+                    prop_assert!(!self.ended_turns.contains(&turn));
+                    if let Some(holder) = self.holders.last_mut() {
+                        holder.renewed_at = self.now;
+                    }
+                }
+                None => {}
+            }
+            Ok(())
+        }
+
+        fn write(&mut self, batch: WriteBatch) -> TestCaseResult {
+            let Some(holder) = self.holders.iter_mut().rev().nth(batch.holder_index) else {
+                return Ok(());
+            };
+            let first_index = (holder.stored_events.len() as u64).saturating_sub(batch.repeated);
+            let Some(already_stored) = self.queue.record_write(
+                holder.turn,
+                &holder.key,
+                first_index,
+                batch.count,
+                self.now,
+            ) else {
+                return Ok(());
+            };
+            prop_assert!(!self.ended_turns.contains(&holder.turn));
+            prop_assert!(self.now < holder.renewed_at + MAX_LEASE_MICROS);
+            holder.renewed_at = self.now;
+
+            // However batches overlap, each event has to be stored exactly once, and in order.
+            let sent_events = first_index..first_index + batch.count;
+            holder.stored_events.extend(sent_events.skip(already_stored as usize));
+            let expected_events: Vec<u64> = (0..holder.stored_events.len() as u64).collect();
+            prop_assert_eq!(&holder.stored_events, &expected_events);
+
+            if batch.ends_turn {
+                self.queue.end_turn();
+                self.ended_turns.push(holder.turn);
+            }
+            Ok(())
+        }
+
+        /// Ends the remaining turns, by stopping them and waiting for any lease to expire.
+        fn drain(&mut self) {
+            self.queue.stop();
+            self.now += MAX_LEASE_MICROS;
+            while let Some((turn, _)) = self.queue.expire_next(self.now) {
+                self.ended_turns.push(turn);
+            }
+        }
     }
 
     proptest! {
         #![proptest_config(crate::model::proptest_config())]
 
         #[test]
-        fn no_turn_runs_twice_and_each_ends_once_in_order(steps in prop::collection::vec(
-            step(),
-            0..200,
-        )) {
-            let (mut turns, mut now, mut stopped) = (TurnQueue::default(), 1, 0);
-            let (mut holders, mut ends) = (Vec::<Holder>::new(), Vec::new());
-            let mut runs = BTreeMap::new();
-            let mut needs_user = false;
-            for step in steps {
-                needs_user &= !matches!(step, Step::Send | Step::Stop | Step::Release);
-                match step {
-                    Step::Release => turns.unpause(),
-                    Step::Send => _ = turns.enqueue(),
-                    Step::Stop => {
-                        turns.stop();
-                        stopped = turns.sent_count();
-                    }
-                    Step::Revoke => turns.revoke_lease(),
-                    Step::Wait(time) => now += time,
-                    Step::Settle => {
-                        if let Some((turn, outcome)) = turns.expire_next(now) {
-                            prop_assert_eq!(outcome == TurnOutcome::Interrupted, runs.contains_key(&turn));
-                            prop_assert!(
-                                runs.contains_key(&turn) || turn <= stopped,
-                                "a turn was lost",
-                            );
-                            needs_user = turn > stopped && turn < turns.sent_count();
-                            ends.push(turn);
-                        }
-                    }
-                    Step::Claim { offset, key } => {
-                        let (turn, key) = (
-                            (ends.len() as u32 + 1).saturating_add_signed(offset),
-                            key.to_string(),
-                        );
-                        match turns.claim(turn, &key, LENGTH, now) {
-                            Some(ClaimResult::Acquired) => {
-                                prop_assert!(!needs_user, "it ran behind an interrupted turn");
-                                prop_assert!(runs.insert(turn, key.clone()).is_none(), "it ran twice");
-                                prop_assert!(turn == ends.len() as u32 + 1 && turn > stopped);
-                                holders.push(Holder { turn, key, renewed_at: now, stored: Vec::new() });
-                            }
-                            Some(ClaimResult::AlreadyHeld) => {
-                                prop_assert!(runs[&turn] == key && !ends.contains(&turn));
-                                holders.last_mut().into_iter().for_each(
-                                    |holder| holder.renewed_at = now
-                                );
-                            }
-                            None => {}
-                        }
-                    }
-                    Step::Write { holder, repeats, count, ends: is_last } => {
-                        let Some(holder) = holders.iter_mut().rev().nth(holder) else { continue };
-                        let first = (holder.stored.len() as u64).saturating_sub(repeats);
-                        let Some(skipped) = turns.record_write(
-                            holder.turn,
-                            &holder.key,
-                            first,
-                            count,
-                            now,
-                        ) else { continue };
-                        prop_assert!(!ends.contains(&holder.turn) && now < holder.renewed_at + LONGEST);
-                        holder.renewed_at = now;
-                        holder.stored.extend((first..first + count).skip(skipped as usize));
-                        prop_assert!(holder.stored.iter().copied().eq(0..holder.stored.len() as u64));
-                        if is_last {
-                            turns.end_turn();
-                            ends.push(holder.turn);
-                        }
-                    }
-                }
+        fn no_turn_runs_twice_and_each_ends_once_in_order(
+            actions in prop::collection::vec(any_action(), 0..200),
+        ) {
+            let mut simulation = Simulation { now: 1, ..Simulation::default() };
+            for action in actions {
+                simulation.apply(action)?;
             }
-            turns.stop();
-            ends.extend(std::iter::from_fn(|| turns.expire_next(now + LONGEST)).map(|(turn, _)| turn));
-            prop_assert!(ends.into_iter().eq(1..=turns.sent_count()));
+            simulation.drain();
+
+            let all_turns: Vec<u32> = (1..=simulation.queue.sent_count()).collect();
+            prop_assert_eq!(simulation.ended_turns, all_turns);
         }
     }
 }

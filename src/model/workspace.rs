@@ -1,4 +1,4 @@
-//! A workspace: a project, under an identity that all its checkouts share.
+//! Defines a workspace, which is a project under an id that all of its checkouts share.
 
 use percent_encoding::percent_decode_str;
 use serde::{Deserialize, Serialize};
@@ -9,23 +9,26 @@ use super::role::Role;
 use super::skill::ActiveSkill;
 use super::text;
 
-/// What starts the id of a project that has no origin.
+/// The prefix of the workspace id of a project that has no Git origin.
 pub const LOCAL_ID_PREFIX: &str = "local:";
 
-/// Who calls an operation, and from where.
+/// The context from which an operation is called: the workspace, and the agent if there is one.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Caller {
     pub workspace: WorkspaceIdentity,
-    /// A role chosen for this launch, in place of the workspace's own.
+    /// The role that was chosen for this launch, which overrides the workspace's role.
     pub role: Option<Name>,
+    /// The name of the calling agent, if it is known.
     pub agent: Option<String>,
-    /// Whether the call comes through MCP, whose client may not give its name.
+    /// Whether the call comes through MCP. An MCP client does not have to give its name, so `agent`
+    /// alone does not tell an agent from a person.
     #[serde(default)]
     pub is_tool_call: bool,
 }
 
 impl Caller {
-    /// Returns a person who calls from no folder.
+    /// Returns the caller for a person who names a workspace by its id instead of working in one of
+    /// its folders.
     pub fn in_workspace(id: &str) -> Self {
         Self {
             workspace: WorkspaceIdentity::from_id(id.to_owned()),
@@ -36,28 +39,34 @@ impl Caller {
     }
 }
 
+/// The workspace id of a folder, and the ids that the folder had before.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct WorkspaceIdentity {
     pub id: String,
-    /// The ids that this folder's path had while it, or the folder it was cloned from, had no origin.
-    /// What they hold moves to `id` unasked, unless that would share a note or is older than `born_at`.
+    /// The ids that this folder's path had while the folder, or the one it was cloned from, had no
+    /// origin. Their contents move to `id` automatically. Notes stay behind if moving would share
+    /// them, and nothing moves from a workspace that has a note older than `folder_created_at`.
     #[serde(rename = "formerly")]
     pub auto_merge_ids: Vec<String>,
-    /// When the oldest of those folders was made, if the file system knows.
+    /// The creation time of the oldest of the folders that `auto_merge_ids` refer to, if the file
+    /// system records it. An older note must be from another project that had the same path.
     #[serde(default)]
     pub folder_created_at: Option<jiff::Timestamp>,
-    /// Whether this very folder was seen with one of those ids. If not, only a note can show that it had it.
+    /// Whether this same folder has been seen with one of `auto_merge_ids`. If it has not, such a
+    /// workspace is merged only if it has a note, whose age shows that it belongs to this folder.
     #[serde(default)]
     pub was_seen_before: bool,
-    /// All other ids that this folder or its path has had. The user is told what they still hold.
+    /// Every id other than `id` that this folder or its path has had. The user is told what those
+    /// workspaces still contain.
     #[serde(default)]
     pub previous_ids: Vec<String>,
-    /// Whether this folder got its id so lately that each launch should tell the user so.
+    /// Whether the folder's id changed so recently that each launch should tell the user about it.
     #[serde(skip)]
     pub id_changed_recently: bool,
 }
 
 impl WorkspaceIdentity {
+    /// Creates an identity that has no earlier ids.
     pub fn from_id(id: String) -> Self {
         Self {
             id,
@@ -70,97 +79,123 @@ impl WorkspaceIdentity {
     }
 }
 
-/// What a user has in one workspace.
+/// A summary of what one user has in one workspace.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct WorkspaceSummary {
     pub id: String,
+    /// The number of notes.
     pub notes: usize,
+    /// The number of enabled skills.
     pub skills: usize,
     pub role: Option<String>,
+    /// Whether the user shares their notes in this workspace with the other users.
     pub is_shared: bool,
 }
 
 impl WorkspaceSummary {
-    /// Describes what it holds, as in `2 notes, the role reviewer`.
+    /// Describes what the workspace contains, as in `2 notes, the role reviewer`.
     pub fn describe_contents(&self) -> String {
         let mut parts = vec![text::plural(self.notes, "note")];
-        parts.extend((self.skills > 0).then(|| text::plural(self.skills, "skill")));
-        parts.extend(self.role.as_ref().map(|role| format!("the role {role}")));
+        if self.skills > 0 {
+            parts.push(text::plural(self.skills, "skill"));
+        }
+        if let Some(role) = &self.role {
+            parts.push(format!("the role {role}"));
+        }
         parts.join(", ")
     }
 
-    /// Tells the user that the current folder has left this workspace behind.
+    /// Returns a message that tells the user that the current folder no longer belongs to this
+    /// workspace, and how to merge the two.
     pub fn merge_notice(&self) -> String {
-        let id = shlex::try_quote(&self.id).unwrap_or_default();
+        let quoted_id = shlex::try_quote(&self.id).unwrap_or_default();
         format!(
             "this folder had another workspace, {}, with {}. If that is the same project, run \
-             `cyborgy workspace merge {id}`",
+             `cyborgy workspace merge {quoted_id}`",
             self.id,
             self.describe_contents()
         )
     }
 }
 
-/// What a launch in a workspace gets.
+/// The role and the skills that an agent gets when it is launched in a workspace.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Workspace {
     pub id: String,
     pub role: Option<Role>,
-    /// The role's skills first, then the workspace's, then the user's global ones.
+    /// The enabled skills: first the role's, then the workspace's, then the user's global ones.
     pub skills: Vec<ActiveSkill>,
 }
 
-/// The id of a workspace that someone names, by that id or by its Git address.
+/// Returns the id of a workspace that a user has named, either by its id or by its Git address.
 pub fn normalize_id(name: &str) -> String {
-    let starts_with_host =
-        name.split_once('/').is_some_and(|(host, _)| host.trim_matches('.').contains('.'));
-    let id = if name.starts_with(LOCAL_ID_PREFIX) {
-        None
-    } else if name.contains("://") || name.contains('@') {
-        remote_id(name)
-    } else if starts_with_host && !name.contains(['%', '#', '?', ':']) {
-        remote_id(&format!("https://{name}"))
-    } else {
-        None
-    };
-    id.unwrap_or_else(|| strip_userinfo(name))
+    id_from_git_address(name).unwrap_or_else(|| strip_userinfo(name))
 }
 
-/// For a URL that does not parse, as when its password holds a slash.
-pub fn strip_userinfo(address: &str) -> String {
-    match address.split_once("://").zip(address.rsplit_once('@')) {
-        Some(((scheme, _), (_, place))) => format!("{scheme}://{place}"),
-        None => address.to_owned(),
+/// Returns the workspace id if `name` is a remote Git address, with or without a scheme.
+fn id_from_git_address(name: &str) -> Option<String> {
+    if name.starts_with(LOCAL_ID_PREFIX) {
+        return None;
     }
+    if name.contains("://") || name.contains('@') {
+        return remote_id(name);
+    }
+    let (first_segment, _) = name.split_once('/')?;
+    let starts_with_host = first_segment.trim_matches('.').contains('.');
+    // Parsing the name as a URL would give these characters a special meaning.
+    let has_url_syntax = name.contains(['%', '#', '?', ':']);
+    if !starts_with_host || has_url_syntax {
+        return None;
+    }
+    remote_id(&format!("https://{name}"))
 }
 
-/// Parses a remote Git address, which is a URL or `user@host:path`. A local path gives `None`.
+/// Removes the `user:password@` part from a URL without parsing it. This works even for a URL that
+/// cannot be parsed, such as one whose password contains a slash.
+pub fn strip_userinfo(address: &str) -> String {
+    if let Some((scheme, _)) = address.split_once("://")
+        && let Some((_, host_and_path)) = address.rsplit_once('@')
+    {
+        return format!("{scheme}://{host_and_path}");
+    }
+    address.to_owned()
+}
+
+/// Parses a remote Git address, which is a URL or `user@host:path`. Returns `None` for a local
+/// path.
 pub fn parse_remote_url(address: &str) -> Option<Url> {
     let url = if address.contains("://") {
-        Url::parse(address)
+        Url::parse(address).ok()?
     } else {
-        let (host, path) = address.split_once(':').filter(|(host, _)| !host.contains('/'))?;
-        Url::parse(&format!("ssh://{host}/{}", path.trim_start_matches('/')))
+        let (host, path) = address.split_once(':')?;
+        // Git takes an address with a slash before its first colon for a local path.
+        if host.contains('/') {
+            return None;
+        }
+        Url::parse(&format!("ssh://{host}/{}", path.trim_start_matches('/'))).ok()?
     };
-    url.ok().filter(|url| url.scheme() != "file" && url.has_host())
+    let is_remote = url.scheme() != "file" && url.has_host();
+    is_remote.then_some(url)
 }
 
-/// The host and path of a remote, the same for each of its spellings and free of credentials.
+/// Returns the host and path of a Git remote, without credentials. The result is the same for every
+/// way of writing the remote's address.
 pub fn remote_id(address: &str) -> Option<String> {
     let url = parse_remote_url(address)?;
     let host = url.host_str()?.to_lowercase();
     let path = percent_decode_str(url.path()).decode_utf8_lossy().to_lowercase();
     let path = path.trim_matches('/');
     let path = path.strip_suffix(".git").unwrap_or(path).trim_end_matches('/');
-    // These hosts give one repository different names over ssh and https.
-    Some(match host.as_str() {
+    // These services give one repository different addresses over ssh and https.
+    let id = match host.as_str() {
         "ssh.github.com" | "www.github.com" => format!("github.com/{path}"),
         "altssh.gitlab.com" => format!("gitlab.com/{path}"),
         "altssh.bitbucket.org" => format!("bitbucket.org/{path}"),
         "ssh.dev.azure.com" => format!("dev.azure.com/{}", path.trim_start_matches("v3/")),
         "dev.azure.com" => format!("{host}/{}", path.replace("/_git/", "/")),
         _ => format!("{host}/{path}"),
-    })
+    };
+    Some(id)
 }
 
 #[cfg(test)]
@@ -170,7 +205,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_spellings_of_a_remote_are_equal() {
+    fn every_address_of_a_remote_gives_the_same_id() {
         for address in [
             "https://github.com/acme/app",
             "https://GitHub.com/Acme/App.git/",
@@ -189,13 +224,13 @@ mod tests {
     }
 
     #[test]
-    fn a_workspace_is_named_by_any_spelling_of_its_address() {
-        for name in [
+    fn normalize_id_converts_git_addresses_and_keeps_ids() {
+        for address in [
             "github.com/Acme/App.git/",
             "git@github.com:acme/app.git",
             "https://github.com/acme/app",
         ] {
-            assert_eq!(normalize_id(name), "github.com/acme/app");
+            assert_eq!(normalize_id(address), "github.com/acme/app");
         }
         for id in ["Team/App", "local:1f:/home/a@b.c/App", "dev.azure.com/acme/my team/app"] {
             assert_eq!(normalize_id(id), id);

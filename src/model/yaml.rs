@@ -1,6 +1,8 @@
-//! YAML as a tree that knows its lines, and whose scalars are the text that was typed.
+//! Parses YAML into a tree that keeps line numbers, and keeps each scalar as the text that was
+//! typed.
 //!
-//! So `no`, `1.10` and a date stay what their author meant, and the reader decides what is a number.
+//! Values such as `no`, `1.10` or a date therefore stay what their author meant, and the code that
+//! reads the tree decides what is a number.
 
 use std::fmt;
 use std::ops::Range;
@@ -8,14 +10,17 @@ use std::ops::Range;
 use serde::de::{Deserialize, Deserializer, MapAccess, SeqAccess, Visitor};
 use serde_saphyr::{NonFiniteFloatPolicy, Spanned, UserMessageFormatter};
 
+/// A YAML value and its position in the source.
 #[derive(Debug, Clone, PartialEq)]
 pub struct Node {
+    /// The number of the line on which the value starts, counting from 1.
     pub line: usize,
-    /// The bytes of the source that spell a scalar.
+    /// The byte range of the value in the source, if the value is a scalar.
     pub span: Range<usize>,
     pub value: Value,
 }
 
+/// The content of a [`Node`]. Every scalar other than null is text.
 #[derive(Debug, Clone, PartialEq)]
 pub enum Value {
     Null,
@@ -24,21 +29,26 @@ pub enum Value {
     Map(Vec<MapEntry>),
 }
 
+/// One key of a map, with its value.
 #[derive(Debug, Clone, PartialEq)]
 pub struct MapEntry {
     pub key: String,
+    /// The number of the line that the key is on.
     pub line: usize,
     pub node: Node,
 }
 
-/// It never quotes the source, which may hold a secret.
+/// An error in the YAML syntax. It includes no snippet of the source, which may contain a secret.
 #[derive(Debug)]
 pub struct SyntaxError {
     pub line: usize,
     pub message: String,
 }
 
-/// The library's budgets bound depth and aliases. It also refuses a key that occurs twice.
+/// Parses a YAML document.
+///
+/// The YAML library limits the nesting depth and the expansion of aliases. It also rejects a key
+/// that occurs twice.
 pub fn parse(source: &str) -> Result<Node, SyntaxError> {
     let options = serde_saphyr::options! {
         with_snippet: false,
@@ -46,7 +56,7 @@ pub fn parse(source: &str) -> Result<Node, SyntaxError> {
         budget: serde_saphyr::budget! { enforce_alias_anchor_ratio: false },
     };
     match serde_saphyr::from_str_with_options(source, options) {
-        Ok(parsed) => Ok(Node::of(parsed, source)),
+        Ok(raw) => Ok(Node::from_raw(raw, source)),
         Err(error) => Err(SyntaxError {
             line: error.location().map_or(1, |location| location.line() as usize),
             message: error.render_with_formatter(&UserMessageFormatter),
@@ -54,141 +64,176 @@ pub fn parse(source: &str) -> Result<Node, SyntaxError> {
     }
 }
 
-/// `text` as a scalar on one line, quoted if it has to be.
+/// Formats `text` as a YAML scalar on one line, in quotes unless it is certain not to need them.
 pub fn quote_scalar(text: &str) -> String {
-    let is_plain = text.starts_with(char::is_alphabetic)
+    let is_safe_unquoted = text.starts_with(char::is_alphabetic)
         && text.ends_with(char::is_alphanumeric)
         && text.chars().all(|c| c.is_alphanumeric() || " _-".contains(c))
         && !text.eq_ignore_ascii_case("null");
-    if is_plain { text.to_owned() } else { serde_json::Value::from(text).to_string() }
+    if is_safe_unquoted {
+        return text.to_owned();
+    }
+    // A JSON string is also a double-quoted YAML scalar.
+    serde_json::Value::from(text).to_string()
 }
 
 impl Node {
-    fn of(parsed: Spanned<Parsed>, source: &str) -> Self {
-        let (line, span) = (parsed.defined.line() as usize, span_of(&parsed));
-        let entry = |(key, value): (Spanned<Parsed>, _)| MapEntry {
-            line: key.defined.line() as usize,
-            key: match key.value {
-                Parsed::Text(text) => text,
-                _ => source.get(span_of(&key)).unwrap_or_default().to_owned(),
-            },
-            node: Self::of(value, source),
-        };
-        let value = match parsed.value {
-            Parsed::Null => Value::Null,
-            Parsed::Text(text) => Value::Text(text),
-            Parsed::Typed => Value::Text(source.get(span.clone()).unwrap_or_default().to_owned()),
-            Parsed::List(items) => {
-                Value::List(items.into_iter().map(|item| Self::of(item, source)).collect())
+    fn from_raw(raw: Spanned<RawValue>, source: &str) -> Self {
+        let line = raw.defined.line() as usize;
+        let span = byte_range(&raw);
+        let value = match raw.value {
+            RawValue::Null => Value::Null,
+            RawValue::Text(text) => Value::Text(text),
+            RawValue::NumberOrBool => Value::Text(source_text(source, span.clone())),
+            RawValue::List(items) => {
+                Value::List(items.into_iter().map(|item| Self::from_raw(item, source)).collect())
             }
-            Parsed::Map(entries) => Value::Map(entries.into_iter().map(entry).collect()),
+            RawValue::Map(pairs) => {
+                let entries =
+                    pairs.into_iter().map(|(key, value)| MapEntry::from_raw(key, value, source));
+                Value::Map(entries.collect())
+            }
         };
         Self { line, span, value }
     }
 
+    /// Returns the text of a scalar, or `None` for null, a list or a map.
     pub fn text(&self) -> Option<&str> {
         if let Value::Text(text) = &self.value { Some(text) } else { None }
     }
 
+    /// Returns the items of a list, or an empty slice for any other value.
     pub fn items(&self) -> &[Self] {
         if let Value::List(items) = &self.value { items } else { &[] }
     }
 
+    /// Returns the entries of a map, or an empty slice for any other value.
     pub fn entries(&self) -> &[MapEntry] {
         if let Value::Map(entries) = &self.value { entries } else { &[] }
     }
 
-    /// Any value as text for a reader: lists with dashes, maps with their keys.
+    /// Formats any value as a readable outline, with a dash before each item of a list and the key
+    /// before each value of a map.
     pub fn to_outline(&self) -> String {
-        let below = |node: &Self| node.to_outline().replace('\n', "\n  ");
         let lines: Vec<_> = match &self.value {
-            Value::Null => Vec::new(),
+            Value::Null => return String::new(),
             Value::Text(text) => return text.trim().to_owned(),
-            Value::List(items) => {
-                let items = items.iter().map(below).filter(|item| !item.is_empty());
-                items.map(|item| format!("- {item}")).collect()
-            }
-            Value::Map(entries) => {
-                let line = |MapEntry { key, node, .. }: &MapEntry| {
-                    format!("{key}:{}{}", node.text().map_or("\n  ", |_| " "), below(node))
-                };
-                entries.iter().map(line).collect()
-            }
+            Value::List(items) => items
+                .iter()
+                .map(Self::to_nested_outline)
+                .filter(|outline| !outline.is_empty())
+                .map(|outline| format!("- {outline}"))
+                .collect(),
+            Value::Map(entries) => entries.iter().map(MapEntry::to_outline).collect(),
         };
         lines.join("\n")
     }
-}
 
-fn span_of(parsed: &Spanned<Parsed>) -> Range<usize> {
-    let span = parsed.defined.span();
-    let start = span.byte_offset().unwrap_or_default() as usize;
-    start..start + span.byte_len().unwrap_or_default() as usize
-}
-
-enum Parsed {
-    Null,
-    Text(String),
-    /// What YAML takes for a number or a boolean.
-    Typed,
-    List(Vec<Spanned<Parsed>>),
-    Map(Vec<(Spanned<Parsed>, Spanned<Parsed>)>),
-}
-
-impl<'de> Deserialize<'de> for Parsed {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer.deserialize_any(AnyValue)
+    /// Returns the outline with every line after the first indented by one level.
+    fn to_nested_outline(&self) -> String {
+        self.to_outline().replace('\n', "\n  ")
     }
 }
 
-struct AnyValue;
+impl MapEntry {
+    fn from_raw(raw_key: Spanned<RawValue>, raw_value: Spanned<RawValue>, source: &str) -> Self {
+        let line = raw_key.defined.line() as usize;
+        let key = match raw_key.value {
+            RawValue::Text(text) => text,
+            _ => source_text(source, byte_range(&raw_key)),
+        };
+        Self { key, line, node: Node::from_raw(raw_value, source) }
+    }
 
-impl<'de> Visitor<'de> for AnyValue {
-    type Value = Parsed;
+    fn to_outline(&self) -> String {
+        let separator = if self.node.text().is_some() { " " } else { "\n  " };
+        format!("{}:{separator}{}", self.key, self.node.to_nested_outline())
+    }
+}
+
+fn byte_range(raw: &Spanned<RawValue>) -> Range<usize> {
+    let span = raw.defined.span();
+    let start = span.byte_offset().unwrap_or_default() as usize;
+    let length = span.byte_len().unwrap_or_default() as usize;
+    start..start + length
+}
+
+fn source_text(source: &str, range: Range<usize>) -> String {
+    source.get(range).unwrap_or_default().to_owned()
+}
+
+/// A value as the YAML library delivers it, before it is converted to a [`Node`].
+enum RawValue {
+    Null,
+    Text(String),
+    /// A scalar that YAML reads as a number or a boolean. The parsed value is discarded, and the
+    /// text is taken from the source instead.
+    NumberOrBool,
+    List(Vec<Spanned<RawValue>>),
+    Map(Vec<(Spanned<RawValue>, Spanned<RawValue>)>),
+}
+
+impl<'de> Deserialize<'de> for RawValue {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_any(RawValueVisitor)
+    }
+}
+
+struct RawValueVisitor;
+
+impl<'de> Visitor<'de> for RawValueVisitor {
+    type Value = RawValue;
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("text, a list or a map")
     }
 
-    fn visit_unit<E>(self) -> Result<Parsed, E> {
-        Ok(Parsed::Null)
+    fn visit_unit<E>(self) -> Result<RawValue, E> {
+        Ok(RawValue::Null)
     }
 
-    fn visit_str<E>(self, text: &str) -> Result<Parsed, E> {
-        Ok(Parsed::Text(text.to_owned()))
+    fn visit_str<E>(self, text: &str) -> Result<RawValue, E> {
+        Ok(RawValue::Text(text.to_owned()))
     }
 
-    fn visit_bool<E>(self, _: bool) -> Result<Parsed, E> {
-        Ok(Parsed::Typed)
+    fn visit_bool<E>(self, _: bool) -> Result<RawValue, E> {
+        Ok(RawValue::NumberOrBool)
     }
 
-    fn visit_i64<E>(self, _: i64) -> Result<Parsed, E> {
-        Ok(Parsed::Typed)
+    fn visit_i64<E>(self, _: i64) -> Result<RawValue, E> {
+        Ok(RawValue::NumberOrBool)
     }
 
-    fn visit_u64<E>(self, _: u64) -> Result<Parsed, E> {
-        Ok(Parsed::Typed)
+    fn visit_u64<E>(self, _: u64) -> Result<RawValue, E> {
+        Ok(RawValue::NumberOrBool)
     }
 
-    fn visit_i128<E>(self, _: i128) -> Result<Parsed, E> {
-        Ok(Parsed::Typed)
+    fn visit_i128<E>(self, _: i128) -> Result<RawValue, E> {
+        Ok(RawValue::NumberOrBool)
     }
 
-    fn visit_u128<E>(self, _: u128) -> Result<Parsed, E> {
-        Ok(Parsed::Typed)
+    fn visit_u128<E>(self, _: u128) -> Result<RawValue, E> {
+        Ok(RawValue::NumberOrBool)
     }
 
-    fn visit_f64<E>(self, _: f64) -> Result<Parsed, E> {
-        Ok(Parsed::Typed)
+    fn visit_f64<E>(self, _: f64) -> Result<RawValue, E> {
+        Ok(RawValue::NumberOrBool)
     }
 
-    fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<Parsed, A::Error> {
-        let items = std::iter::from_fn(|| items.next_element().transpose());
-        items.collect::<Result<_, _>>().map(Parsed::List)
+    fn visit_seq<A: SeqAccess<'de>>(self, mut access: A) -> Result<RawValue, A::Error> {
+        let mut items = Vec::new();
+        while let Some(item) = access.next_element()? {
+            items.push(item);
+        }
+        Ok(RawValue::List(items))
     }
 
-    fn visit_map<A: MapAccess<'de>>(self, mut entries: A) -> Result<Parsed, A::Error> {
-        let entries = std::iter::from_fn(|| entries.next_entry().transpose());
-        entries.collect::<Result<_, _>>().map(Parsed::Map)
+    fn visit_map<A: MapAccess<'de>>(self, mut access: A) -> Result<RawValue, A::Error> {
+        let mut pairs = Vec::new();
+        while let Some(pair) = access.next_entry()? {
+            pairs.push(pair);
+        }
+        Ok(RawValue::Map(pairs))
     }
 }
 
@@ -199,37 +244,59 @@ mod tests {
     use super::*;
 
     #[test]
-    fn scalars_are_what_was_typed() {
-        let source = "é: &n 1.10\nno: [yes, 010, 2026-01-02, 1e999, *n, \
-                      99999999999999999999999]\n404: ~\nTrue: {<<: {a: Off}}";
-        assert_eq!(
-            parse(source).unwrap().to_outline(),
-            "é: 1.10\nno:\n  - yes\n  - 010\n  - 2026-01-02\n  - 1e999\n  - 1.10\n  - \
-             99999999999999999999999\n404:\n  \nTrue:\n  a: Off"
+    fn scalars_keep_the_text_that_was_typed() {
+        let source = concat!(
+            "é: &n 1.10\n",
+            "no: [yes, 010, 2026-01-02, 1e999, *n, 99999999999999999999999]\n",
+            "404: ~\n",
+            "True: {<<: {a: Off}}",
         );
+        let expected = concat!(
+            "é: 1.10\n",
+            "no:\n",
+            "  - yes\n",
+            "  - 010\n",
+            "  - 2026-01-02\n",
+            "  - 1e999\n",
+            "  - 1.10\n",
+            "  - 99999999999999999999999\n",
+            "404:\n",
+            "  \n",
+            "True:\n",
+            "  a: Off",
+        );
+        assert_eq!(parse(source).unwrap().to_outline(), expected);
         assert_eq!(parse("# nothing\n").unwrap().value, Value::Null);
     }
 
     #[test]
     fn bombs_are_refused() {
-        let level = |n| format!("a{}: &a{} [{}]\n", n + 1, n + 1, format!("*a{n},").repeat(9));
-        let laughs: String = (0..12).map(level).collect();
-        assert!(parse(&format!("a0: &a0 x\n{laughs}")).is_err());
-        let wide = format!("a: &a {}\nb: [{}]", "x".repeat(1 << 20), "*a,".repeat(1000));
-        assert!(parse(&wide).is_err());
-        assert!(parse(&"[".repeat(100_000)).is_err());
+        // This is the "billion laughs" attack: each level refers nine times to the one before it.
+        let mut nested_aliases = "a0: &a0 x\n".to_owned();
+        for level in 1..=12 {
+            let references = format!("*a{},", level - 1).repeat(9);
+            nested_aliases.push_str(&format!("a{level}: &a{level} [{references}]\n"));
+        }
+        assert!(parse(&nested_aliases).is_err());
+
+        let large_scalar = "x".repeat(1 << 20);
+        let repeated_scalar = format!("a: &a {large_scalar}\nb: [{}]", "*a,".repeat(1000));
+        assert!(parse(&repeated_scalar).is_err());
+
+        let deeply_nested = "[".repeat(100_000);
+        assert!(parse(&deeply_nested).is_err());
     }
 
     proptest! {
         #![proptest_config(crate::model::proptest_config())]
 
         #[test]
-        fn a_scalar_is_read_back(text in "null|[a-z1 :#'\"\\\\é\n-]{0,8}") {
-            let read = parse(&format!("{}: {}", quote_scalar(&text), quote_scalar(&text))).unwrap();
-            prop_assert_eq!(
-                (&*read.entries()[0].key, read.entries()[0].node.text()),
-                (&*text, Some(&*text)),
-            );
+        fn a_quoted_scalar_parses_back_to_the_same_text(text in "null|[a-z1 :#'\"\\\\é\n-]{0,8}") {
+            let quoted = quote_scalar(&text);
+            let document = parse(&format!("{quoted}: {quoted}")).unwrap();
+            let entry = &document.entries()[0];
+            prop_assert_eq!(&entry.key, &text);
+            prop_assert_eq!(entry.node.text(), Some(text.as_str()));
         }
     }
 }

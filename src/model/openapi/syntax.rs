@@ -1,4 +1,7 @@
-//! The text of a document, as JSON. No odd scalar in an example may cost the user the whole API.
+//! Parses the text of an OpenAPI document, in JSON or YAML, into a JSON value.
+//!
+//! YAML is parsed leniently, so that one unusual scalar in an example does not make the whole API
+//! unusable.
 
 use std::fmt;
 
@@ -8,12 +11,17 @@ use serde_json::{Map, Value};
 use crate::error::{Error, Result};
 use crate::model::limits;
 
+/// Parses `source` as JSON if it starts with `{`, and as YAML otherwise.
 pub fn parse(source: &str) -> Result<Value> {
-    let unreadable = |cause: String| Error::invalid(cause).hint("correct the document");
+    let syntax_error = |cause: String| Error::invalid(cause).hint("correct the document");
     if source.trim_start().starts_with('{') {
-        return serde_json::from_str(source).map_err(|error| unreadable(error.to_string()));
+        return serde_json::from_str(source).map_err(|error| syntax_error(error.to_string()));
     }
-    let most = limits::OPENAPI_BYTES.max;
+
+    // The parser's budget is scaled to the largest document that is accepted.
+    let max_document_bytes = limits::OPENAPI_BYTES.max;
+    let max_events = max_document_bytes / 4;
+    let max_nodes = max_document_bytes / 8;
     let options = serde_saphyr::options! {
         with_snippet: false,
         strict_booleans: true,
@@ -22,50 +30,61 @@ pub fn parse(source: &str) -> Result<Value> {
         non_finite_float_policy: serde_saphyr::NonFiniteFloatPolicy::PassThrough,
         duplicate_keys: serde_saphyr::DuplicateKeyPolicy::LastWins,
         budget: serde_saphyr::budget! {
-            max_events: most / 4,
-            max_nodes: most / 8,
+            max_events: max_events,
+            max_nodes: max_nodes,
             enforce_alias_anchor_ratio: false,
         },
     };
-    let Lenient(document) = serde_saphyr::from_str_with_options(source, options)
-        .map_err(|error| unreadable(error.to_string()))?;
+    let LenientValue(document) = serde_saphyr::from_str_with_options(source, options)
+        .map_err(|error| syntax_error(error.to_string()))?;
     Ok(document)
 }
 
-/// Unlike a [`Value`], it takes an integer of any size.
-struct Lenient(Value);
+/// A JSON value that, unlike a plain [`Value`], can be deserialized from an integer of any size.
+/// An integer that does not fit in 64 bits becomes a float.
+struct LenientValue(Value);
 
-impl<'de> Deserialize<'de> for Lenient {
+impl<'de> Deserialize<'de> for LenientValue {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer.deserialize_any(Builder).map(Self)
+        deserializer.deserialize_any(LenientVisitor).map(Self)
     }
 }
 
-struct Builder;
+struct LenientVisitor;
 
-macro_rules! scalars {
-    ($($visit:ident($kind:ty) as $json:ty),*) => {$(
-        fn $visit<E>(self, scalar: $kind) -> Result<Value, E> {
-            Ok((scalar as $json).into())
-        }
-    )*};
-}
-
-impl<'de> Visitor<'de> for Builder {
+impl<'de> Visitor<'de> for LenientVisitor {
     type Value = Value;
 
     fn expecting(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
         formatter.write_str("YAML")
     }
 
-    scalars! {
-        visit_bool(bool) as bool,
-        visit_str(&str) as &str,
-        visit_i64(i64) as i64,
-        visit_u64(u64) as u64,
-        visit_f64(f64) as f64,
-        visit_i128(i128) as f64,
-        visit_u128(u128) as f64
+    fn visit_bool<E>(self, flag: bool) -> Result<Value, E> {
+        Ok(Value::from(flag))
+    }
+
+    fn visit_str<E>(self, text: &str) -> Result<Value, E> {
+        Ok(Value::from(text))
+    }
+
+    fn visit_i64<E>(self, number: i64) -> Result<Value, E> {
+        Ok(Value::from(number))
+    }
+
+    fn visit_u64<E>(self, number: u64) -> Result<Value, E> {
+        Ok(Value::from(number))
+    }
+
+    fn visit_f64<E>(self, number: f64) -> Result<Value, E> {
+        Ok(Value::from(number))
+    }
+
+    fn visit_i128<E>(self, number: i128) -> Result<Value, E> {
+        Ok(Value::from(number as f64))
+    }
+
+    fn visit_u128<E>(self, number: u128) -> Result<Value, E> {
+        Ok(Value::from(number as f64))
     }
 
     fn visit_unit<E>(self) -> Result<Value, E> {
@@ -74,7 +93,7 @@ impl<'de> Visitor<'de> for Builder {
 
     fn visit_seq<A: SeqAccess<'de>>(self, mut access: A) -> Result<Value, A::Error> {
         let mut items = Vec::new();
-        while let Some(Lenient(item)) = access.next_element()? {
+        while let Some(LenientValue(item)) = access.next_element()? {
             items.push(item);
         }
         Ok(items.into())
@@ -82,7 +101,7 @@ impl<'de> Visitor<'de> for Builder {
 
     fn visit_map<A: MapAccess<'de>>(self, mut access: A) -> Result<Value, A::Error> {
         let mut fields = Map::new();
-        while let Some((key, Lenient(value))) = access.next_entry()? {
+        while let Some((key, LenientValue(value))) = access.next_entry()? {
             fields.insert(key, value);
         }
         Ok(fields.into())

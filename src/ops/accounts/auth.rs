@@ -1,4 +1,4 @@
-//! Finding out who someone is: by a token, a password or a link.
+//! Authenticates a user by a token, a password or a password link.
 
 use std::collections::{BTreeSet, HashMap};
 
@@ -10,7 +10,7 @@ use tokio::sync::Semaphore;
 use super::throttle::{throttle, throttle_peer};
 use super::users::{self, PasswordLink};
 use super::{TokenKind, hash_secret, issue_token, tokens};
-use crate::error::{self, Error, Result};
+use crate::error::{Error, ErrorKind, Result};
 use crate::model::access::{DEFAULT_OWNER, Principal, TokenGrant};
 use crate::model::address::ServerAddress;
 use crate::model::limits;
@@ -18,14 +18,20 @@ use crate::model::name::Name;
 use crate::ops::{now_micros, sessions, set_server_setting, tombstones};
 use crate::store::{BatchedQuery, Db, Store, bulk_query};
 
+/// The time for which a browser stays signed in.
 pub const BROWSER_TOKEN_LIFETIME: SignedDuration = SignedDuration::from_hours(30 * 24);
+/// The length of the shortest password that a user may choose.
 pub const MIN_PASSWORD_CHARS: usize = 10;
-const GUESSES_FOR_A_USER: i64 = 10;
+/// The number of sign-in attempts that are allowed for one user name in each throttle window.
+const MAX_SIGN_IN_ATTEMPTS_PER_USER: i64 = 10;
+/// The number of passwords that may be hashed at once. Each Argon2 hash takes 19 MiB of memory.
+const MAX_CONCURRENT_HASHES: usize = 2;
 
-/// Each hash takes 19 MiB.
-static HASHERS: Semaphore = Semaphore::const_new(2);
+static HASHING_PERMITS: Semaphore = Semaphore::const_new(MAX_CONCURRENT_HASHES);
 
-/// Notes the server's address, and answers a link for its first owner if no owner has a password yet.
+/// Stores the server's address, and returns a link at which the default owner can set a password.
+///
+/// Returns `None` if an owner already has a password, or if the default owner has been removed.
 pub async fn bootstrap(store: &Store, address: &ServerAddress) -> Result<Option<PasswordLink>> {
     let mut db = store.write().await?;
     set_server_setting(&mut db, "address", &address.to_string()).await?;
@@ -33,160 +39,217 @@ pub async fn bootstrap(store: &Store, address: &ServerAddress) -> Result<Option<
         "SELECT name FROM users
          WHERE is_owner = 1 AND (password IS NOT NULL OR (name = $1 AND removed_at IS NOT NULL))",
     );
-    let link = match query.bind(DEFAULT_OWNER).fetch_optional(&mut *db).await? {
-        Some(_) => None,
-        None => Some(users::create_password_link(&mut db, DEFAULT_OWNER).await?),
+    let is_set_up = query.bind(DEFAULT_OWNER).fetch_optional(&mut *db).await?.is_some();
+    let link = if is_set_up {
+        None
+    } else {
+        Some(users::create_password_link(&mut db, DEFAULT_OWNER).await?)
     };
     db.commit().await?;
     Ok(link)
 }
 
-/// Whose `secret` is, if it is a live token of one of these kinds.
+/// Returns the principal that `secret` belongs to, if it is a valid token of one of `kinds`.
 pub async fn authenticate(
     store: &Store,
     secret: &str,
     kinds: &[TokenKind],
 ) -> Result<Option<Principal>> {
-    let found = store.batched(Lookup { digest: hash_secret(secret) }).await?;
-    Ok(found.filter(|(kind, _)| kinds.contains(kind)).map(|(_, holder)| holder))
-}
-
-/// Whose `secret` is, if it is one that a program may bear: a user's token, or an agent's.
-pub async fn authenticate_bearer(store: &Store, secret: &str) -> Result<Option<Principal>> {
-    match authenticate(store, secret, &[TokenKind::Login, TokenKind::Created]).await? {
-        None => sessions::authenticate_agent(store, secret).await,
-        user => Ok(user),
+    let token = store.batched(TokenLookup { digest: hash_secret(secret) }).await?;
+    match token {
+        Some(token) if kinds.contains(&token.kind) => Ok(Some(token.principal)),
+        _ => Ok(None),
     }
 }
 
-struct Lookup {
+/// Returns the principal that `secret` belongs to, if it is valid as a bearer token. That is true
+/// of a user's login or created token, and of the token of an agent whose turn is running.
+pub async fn authenticate_bearer(store: &Store, secret: &str) -> Result<Option<Principal>> {
+    let user = authenticate(store, secret, &[TokenKind::Login, TokenKind::Created]).await?;
+    if user.is_some() {
+        return Ok(user);
+    }
+    sessions::authenticate_agent(store, secret).await
+}
+
+/// A token that has not expired, and whose user has not been removed.
+#[derive(Clone)]
+struct ValidToken {
+    kind: TokenKind,
+    principal: Principal,
+}
+
+/// A query for the token with this digest. Concurrent lookups are batched into one statement.
+struct TokenLookup {
     digest: String,
 }
 
-impl BatchedQuery for Lookup {
-    type Output = Option<(TokenKind, Principal)>;
+impl BatchedQuery for TokenLookup {
+    type Output = Option<ValidToken>;
 
     async fn run_batch(store: &Store, lookups: &[Self]) -> Result<Vec<Result<Self::Output>>> {
-        let digests = BTreeSet::from_iter(lookups.iter().map(|lookup| &lookup.digest));
-        let holders =
-            holders(&mut *store.read_pool().acquire().await?, &Vec::from_iter(digests)).await?;
-        Ok(lookups.iter().map(|lookup| Ok(holders.get(&lookup.digest).cloned())).collect())
+        let distinct_digests: BTreeSet<_> = lookups.iter().map(|lookup| &lookup.digest).collect();
+        let digests = Vec::from_iter(distinct_digests);
+        let valid_tokens =
+            find_valid_tokens(&mut *store.read_pool().acquire().await?, &digests).await?;
+        Ok(lookups.iter().map(|lookup| Ok(valid_tokens.get(&lookup.digest).cloned())).collect())
     }
 }
 
-/// Of those tokens that are live, by their digests.
-async fn holders(
+/// Returns the valid tokens among those with the given digests, keyed by digest.
+async fn find_valid_tokens(
     db: &mut Db,
     digests: &[&String],
-) -> Result<HashMap<String, (TokenKind, Principal)>> {
+) -> Result<HashMap<String, ValidToken>> {
     let sql = "SELECT tokens.*, is_owner FROM tokens JOIN users ON users.name = owner
                WHERE digest IN (VALUES (?)) AND removed_at IS NULL";
-    let mut holders = HashMap::new();
-    for row in bulk_query(db, sql, digests, |query, digest| query.bind(*digest)).await? {
-        let (stored, is_owner) =
-            (tokens::TokenRow::from_row(&row)?, row.try_get::<i64, _>("is_owner")?);
-        if stored.expires_at.is_none_or(|expiry| expiry > now_micros()) {
-            let (digest, user) = (stored.digest.clone(), stored.owner.clone());
-            let tokens::Token { id, kind, grant, .. } = stored.into_token()?;
-            let holder = Principal { user, is_owner: is_owner != 0, token: Some(id), grant };
-            holders.insert(digest, (kind, holder));
+    let rows = bulk_query(db, sql, digests, |query, digest| query.bind(*digest)).await?;
+
+    let mut valid_tokens = HashMap::new();
+    for row in rows {
+        let token_row = tokens::TokenRow::from_row(&row)?;
+        let is_owner = row.try_get::<i64, _>("is_owner")? != 0;
+        let has_expired = token_row.expires_at.is_some_and(|expiry| expiry <= now_micros());
+        if has_expired {
+            continue;
         }
+        let digest = token_row.digest.clone();
+        let user = token_row.owner.clone();
+        let tokens::Token { id, kind, grant, .. } = token_row.into_token()?;
+        let principal = Principal { user, is_owner, token: Some(id), grant };
+        valid_tokens.insert(digest, ValidToken { kind, principal });
     }
-    Ok(holders)
+    Ok(valid_tokens)
 }
 
-/// Answers the secret for a browser's cookie. An unknown name takes as long as a wrong password.
+/// Checks a user's password, and returns the secret for a browser's cookie. `peer` is the network
+/// address of the request, by which attempts are throttled as well as by the user's name.
+///
+/// An unknown name takes as long as a wrong password, so timing does not reveal which names exist.
 pub async fn sign_in(store: &Store, name: &str, password: String, peer: &str) -> Result<String> {
-    let wrong =
-        || Error::new(error::ErrorKind::Unauthenticated, "the name or the password is wrong");
-    let name: Name = name.trim().to_lowercase().parse().map_err(|_| wrong())?;
+    let name: Name = name.trim().to_lowercase().parse().map_err(|_| wrong_credentials_error())?;
+    let user = name.as_str();
     limits::PASSWORD_BYTES.check(password.len())?;
-    let subject = format!("user {name}");
     throttle_peer(store, peer).await?;
-    throttle(store, &subject, GUESSES_FOR_A_USER).await?;
+    throttle(store, &sign_in_throttle_subject(user), MAX_SIGN_IN_ATTEMPTS_PER_USER).await?;
 
-    let stored =
-        users::find(&mut *store.read().await?, name.as_str()).await?.and_then(|user| user.password);
-    let hash = stored.clone();
-    let is_right = with_argon2(move |argon2| match hash {
-        Some(hash) => argon2.verify_password(password.as_bytes(), &*hash).is_ok(),
-        None => argon2.hash_password(password.as_bytes()).is_ok_and(|_| false),
-    });
-    if !is_right.await? {
-        return Err(wrong());
+    let verified_hash = find_password_hash(&mut *store.read().await?, user).await?;
+    let is_correct = verify_password(password, verified_hash.clone()).await?;
+    if !is_correct {
+        return Err(wrong_credentials_error());
     }
+
     let mut db = store.write().await?;
-    // The password may have been changed, or its user removed, while we were hashing.
-    if users::find(&mut db, name.as_str()).await?.and_then(|user| user.password) != stored {
-        return Err(wrong());
+    // The password may have been changed, or the user removed, while the hash was being computed.
+    let current_hash = find_password_hash(&mut db, user).await?;
+    if current_hash != verified_hash {
+        return Err(wrong_credentials_error());
     }
-    let secret = admit(&mut db, name.as_str()).await?;
+    let secret = start_browser_session(&mut db, user).await?;
     db.commit().await?;
     Ok(secret)
 }
 
-/// Sets the password of a link's user, ends their other links, logins and browser sessions, and signs them in.
+fn wrong_credentials_error() -> Error {
+    Error::new(ErrorKind::Unauthenticated, "the name or the password is wrong")
+}
+
+/// Returns the key under which the sign-in attempts for `user` are counted.
+fn sign_in_throttle_subject(user: &str) -> String {
+    format!("user {user}")
+}
+
+async fn find_password_hash(db: &mut Db, name: &str) -> Result<Option<String>> {
+    let user = users::find(db, name).await?;
+    Ok(user.and_then(|user| user.password))
+}
+
+/// Sets the password of the user that a link belongs to, and returns the secret for a browser's
+/// cookie. All of the user's links, logins and earlier browser sessions are revoked.
 pub async fn redeem_link(store: &Store, link: &str, password: String) -> Result<String> {
-    authenticate(store, link, &[TokenKind::Link]).await?.ok_or_else(link_expired_error)?;
+    if authenticate(store, link, &[TokenKind::Link]).await?.is_none() {
+        return Err(link_expired_error());
+    }
     limits::PASSWORD_BYTES.check(password.len())?;
     if password.chars().count() < MIN_PASSWORD_CHARS {
-        return Err(Error::invalid(format!(
-            "a password needs at least {MIN_PASSWORD_CHARS} characters"
-        )));
+        let message = format!("a password needs at least {MIN_PASSWORD_CHARS} characters");
+        return Err(Error::invalid(message));
     }
-    let hash = with_argon2(move |argon2| {
-        argon2.hash_password(password.as_bytes()).map(|hash| hash.to_string())
-    })
-    .await?;
-    let hash = hash.map_err(|error| Error::failed(format!("cannot hash the password: {error}")))?;
+    let password_hash = hash_password(password).await?;
 
     let mut db = store.write().await?;
-    let holder = holders(&mut db, &[&hash_secret(link)]).await?.into_values().next();
-    let (_, Principal { user, .. }) = holder.ok_or_else(link_expired_error)?;
+    // Another request may have used the link while the hash was being computed.
+    let valid_tokens = find_valid_tokens(&mut db, &[&hash_secret(link)]).await?;
+    let link_token = valid_tokens.into_values().next().ok_or_else(link_expired_error)?;
+    let user = link_token.principal.user;
     sqlx::query("UPDATE users SET password = $2 WHERE name = $1")
         .bind(&user)
-        .bind(hash)
+        .bind(password_hash)
         .execute(&mut *db)
         .await?;
     let sql = "DELETE FROM tokens WHERE owner = $1 AND kind <> 'created' RETURNING digest";
     tombstones::delete_and_record(&mut db, sql, &user, &[]).await?;
-    let secret = admit(&mut db, &user).await?;
+    let secret = start_browser_session(&mut db, &user).await?;
     db.commit().await?;
     Ok(secret)
 }
 
+/// Returns the error for a password link that is not valid.
 pub fn link_expired_error() -> Error {
     Error::not_found("this link has been used, or has expired")
         .hint("ask an owner to run `cyborgy users reset NAME`")
 }
 
+/// Revokes the token that `principal` was authenticated with.
 pub async fn sign_out(store: &Store, principal: &Principal) -> Result<()> {
+    let token_id = principal.token.as_deref().unwrap_or_default();
     let mut db = store.write().await?;
-    tokens::delete(&mut db, &principal.user, principal.token.as_deref().unwrap_or_default())
-        .await?;
-    Ok(db.commit().await?)
+    tokens::delete(&mut db, &principal.user, token_id).await?;
+    db.commit().await?;
+    Ok(())
 }
 
-async fn admit(db: &mut Db, user: &str) -> Result<String> {
+/// Resets the count of the user's sign-in attempts, and returns the secret of a new browser token.
+async fn start_browser_session(db: &mut Db, user: &str) -> Result<String> {
     sqlx::query("DELETE FROM attempts WHERE subject = $1")
-        .bind(format!("user {user}"))
+        .bind(sign_in_throttle_subject(user))
         .execute(&mut *db)
         .await?;
-    issue_token(
-        db,
-        user,
-        TokenKind::Browser,
-        "browser",
-        &TokenGrant::FULL,
-        Some(BROWSER_TOKEN_LIFETIME),
-    )
+    let lifetime = Some(BROWSER_TOKEN_LIFETIME);
+    issue_token(db, user, TokenKind::Browser, "browser", &TokenGrant::FULL, lifetime).await
+}
+
+/// Returns whether `password` matches `stored_hash`. Without a hash, no password matches.
+async fn verify_password(password: String, stored_hash: Option<String>) -> Result<bool> {
+    with_argon2(move |argon2| {
+        let Some(stored_hash) = stored_hash else {
+            // The password is hashed anyway, so that this case takes as long as a wrong password.
+            let _ = argon2.hash_password(password.as_bytes());
+            return false;
+        };
+        argon2.verify_password(password.as_bytes(), stored_hash.as_str()).is_ok()
+    })
     .await
 }
 
+async fn hash_password(password: String) -> Result<String> {
+    with_argon2(move |argon2| match argon2.hash_password(password.as_bytes()) {
+        Ok(hash) => Ok(hash.to_string()),
+        Err(error) => Err(Error::failed(format!("cannot hash the password: {error}"))),
+    })
+    .await?
+}
+
+/// Waits for a hashing permit, and then runs `work` on a blocking thread.
 async fn with_argon2<T: Send + 'static>(
     work: impl FnOnce(Argon2<'_>) -> T + Send + 'static,
 ) -> Result<T> {
-    let turn = HASHERS.acquire().await;
-    let hashing = tokio::task::spawn_blocking(move || (work(Argon2::default()), turn).0);
-    hashing.await.map_err(|error| Error::failed(error.to_string()))
+    let permit = HASHING_PERMITS.acquire().await;
+    let task = tokio::task::spawn_blocking(move || {
+        let output = work(Argon2::default());
+        // The thread owns the permit, because it keeps hashing even if the request is cancelled.
+        drop(permit);
+        output
+    });
+    task.await.map_err(|error| Error::failed(error.to_string()))
 }

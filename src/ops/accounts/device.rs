@@ -1,9 +1,13 @@
-//! The state of the device flow (RFC 8628): a terminal asks, and its user approves in a browser.
+//! Stores the state of the OAuth device flow (RFC 8628), in which a terminal requests a login and
+//! its user approves the request in a browser.
 
 use jiff::SignedDuration;
+use sqlx::FromRow;
 
 use super::throttle::{throttle, throttle_peer};
-use super::{TokenKind, hash_secret, issue_token, micros_from_now, new_secret};
+use super::{
+    TokenKind, begin_authenticated_write, hash_secret, issue_token, micros_from_now, new_secret,
+};
 use crate::error::{Error, Result};
 use crate::model::access::{Principal, TokenGrant};
 use crate::model::text;
@@ -11,35 +15,59 @@ use crate::ops::now_micros;
 use crate::store::Store;
 use crate::sys;
 
+/// The time after which a login request and its codes expire.
 pub const CODE_LIFETIME: SignedDuration = SignedDuration::from_mins(15);
+/// The time that a terminal is told to wait between polls.
 pub const POLL_INTERVAL: SignedDuration = SignedDuration::from_secs(1);
-/// No vowels, so that no code is a word, and nothing that looks like a digit.
-const LETTERS: &[u8; 16] = b"CDFGHJKLMNPRTVWX";
-const LOOKUPS_FOR_A_USER: i64 = 60;
+/// The letters that user codes are made of. There are no vowels, so that no code is a word, and no
+/// letters that look like digits.
+const USER_CODE_ALPHABET: &[u8; 16] = b"CDFGHJKLMNPRTVWX";
+const USER_CODE_LETTERS: usize = 8;
+const MAX_DEVICE_NAME_CHARS: usize = 64;
+/// The number of user codes that one user may look up in each throttle window.
+const MAX_CODE_LOOKUPS_PER_USER: i64 = 60;
 
+/// The two codes that identify a login request.
 pub struct DeviceCodes {
+    /// The secret with which the terminal polls for its token.
     pub device_code: String,
+    /// The short code that the user enters in the browser.
     pub user_code: String,
 }
 
+/// The response to a terminal that polls for its token.
 pub enum DevicePoll {
+    /// The user approved the request, and this is the secret of the new login token.
     Granted(String),
+    /// The user has not decided yet.
     Pending,
+    /// The user has not decided yet, and the terminal is polling too often.
     SlowDown,
+    /// The user denied the request.
     Denied,
+    /// The device code has expired, has been used, or never existed.
     Expired,
 }
 
-/// `name` is what the device calls itself.
-pub async fn begin(store: &Store, name: &str, peer: &str) -> Result<DeviceCodes> {
+/// The columns of a login request that a poll needs.
+#[derive(FromRow)]
+struct LoginRequest {
+    /// The name that the device gave for itself.
+    name: String,
+    polled_at: i64,
+    /// The user who approved or denied the request, if anyone has.
+    decided_by: Option<String>,
+    is_approved: i64,
+}
+
+/// Starts a login request, and returns its codes. `device_name` is the name that the device gives
+/// for itself, and `peer` is its network address.
+pub async fn begin(store: &Store, device_name: &str, peer: &str) -> Result<DeviceCodes> {
     throttle_peer(store, peer).await?;
-    let letters: String = sys::random_bytes::<8>()?
-        .iter()
-        .map(|byte| char::from(LETTERS[usize::from(byte % 16)]))
-        .collect();
-    let codes =
-        DeviceCodes { device_code: new_secret()?, user_code: normalize_user_code(&letters) };
-    let name = text::one_line(&name.replace(char::is_control, " "));
+    let user_code = new_user_code()?;
+    let device_code = new_secret()?;
+    let device_name = text::one_line(&device_name.replace(char::is_control, " "));
+    let device_name = text::truncate(&device_name, MAX_DEVICE_NAME_CHARS);
 
     let mut db = store.write().await?;
     sqlx::query("DELETE FROM devices WHERE expires_at < $1")
@@ -48,93 +76,114 @@ pub async fn begin(store: &Store, name: &str, peer: &str) -> Result<DeviceCodes>
         .await?;
     sqlx::query(
         "INSERT INTO devices (digest, user_code, name, expires_at, polled_at, is_approved)
-                 VALUES ($1, $2, $3, $4, 0, 0)",
+         VALUES ($1, $2, $3, $4, 0, 0)",
     )
-    .bind(hash_secret(&codes.device_code))
-    .bind(&codes.user_code)
-    .bind(&*text::truncate(&name, 64))
+    .bind(hash_secret(&device_code))
+    .bind(&user_code)
+    .bind(&*device_name)
     .bind(micros_from_now(CODE_LIFETIME))
     .execute(&mut *db)
     .await?;
     db.commit().await?;
-    Ok(codes)
+    Ok(DeviceCodes { device_code, user_code })
 }
 
-/// A code as we show it, however it was typed.
+fn new_user_code() -> Result<String> {
+    let random_bytes = sys::random_bytes::<USER_CODE_LETTERS>()?;
+    let letters: String = random_bytes
+        .iter()
+        .map(|byte| char::from(USER_CODE_ALPHABET[usize::from(*byte) % USER_CODE_ALPHABET.len()]))
+        .collect();
+    Ok(normalize_user_code(&letters))
+}
+
+/// Converts a user code, however it was typed, to the form in which it is shown and stored, such as
+/// `CDFG-HJKL`.
 pub fn normalize_user_code(typed: &str) -> String {
-    let letters: String = typed.chars().filter(char::is_ascii_alphabetic).take(9).collect();
-    let (first, second) = letters.split_at(letters.len().min(4));
-    format!("{first}-{second}").to_uppercase()
+    // One extra letter is kept, so that a code that is too long does not match by its start.
+    let letters: String =
+        typed.chars().filter(char::is_ascii_alphabetic).take(USER_CODE_LETTERS + 1).collect();
+    let (first_half, second_half) = letters.split_at(letters.len().min(USER_CODE_LETTERS / 2));
+    format!("{first_half}-{second_half}").to_uppercase()
 }
 
-/// The name of the device that waits under `code`.
-pub async fn pending_device_name(store: &Store, user: &str, code: &str) -> Result<String> {
-    throttle(store, &format!("codes {user}"), LOOKUPS_FOR_A_USER).await?;
+/// Returns the name of the device whose undecided login request has `user_code`. Lookups are
+/// throttled for each user, so that codes cannot be guessed.
+pub async fn pending_device_name(store: &Store, user: &str, user_code: &str) -> Result<String> {
+    throttle(store, &format!("codes {user}"), MAX_CODE_LOOKUPS_PER_USER).await?;
     let query = sqlx::query_scalar(
         "SELECT name FROM devices WHERE user_code = $1 AND expires_at > $2 AND decided_by IS NULL",
     );
-    let name = query
-        .bind(normalize_user_code(code))
+    let device_name = query
+        .bind(normalize_user_code(user_code))
         .bind(now_micros())
         .fetch_optional(store.read_pool())
         .await?;
-    name.ok_or_else(|| {
+    device_name.ok_or_else(|| {
         Error::not_found("no login is waiting under this code")
             .hint("check it, or run `cyborgy login` again")
     })
 }
 
-/// Only the first decision counts.
+/// Approves or denies the login request that has `user_code`. Only the first decision counts.
 pub async fn decide(
     store: &Store,
     principal: &Principal,
-    code: &str,
+    user_code: &str,
     is_approved: bool,
 ) -> Result<()> {
     let user = &principal.user;
-    pending_device_name(store, user, code).await?;
-    let mut db = super::begin_authenticated_write(store, principal).await?;
+    // The name is not needed. The lookup rejects an unknown code, and counts towards the throttle.
+    pending_device_name(store, user, user_code).await?;
+
+    let mut db = begin_authenticated_write(store, principal).await?;
     sqlx::query(
         "UPDATE devices SET decided_by = $2, is_approved = $3
-                 WHERE user_code = $1 AND decided_by IS NULL",
+         WHERE user_code = $1 AND decided_by IS NULL",
     )
-    .bind(normalize_user_code(code))
+    .bind(normalize_user_code(user_code))
     .bind(user)
     .bind(i64::from(is_approved))
     .execute(&mut *db)
     .await?;
-    Ok(db.commit().await?)
+    db.commit().await?;
+    Ok(())
 }
 
-/// A code yields its token once.
+/// Returns the state of the login request that has `device_code`, with a new token if the request
+/// was approved. A decided request is then deleted, so a code yields a token only once.
 pub async fn poll(store: &Store, device_code: &str) -> Result<DevicePoll> {
-    type Row = (String, i64, Option<String>, i64);
     let digest = hash_secret(device_code);
-    let find = || {
-        sqlx::query_as::<_, Row>(
+    let select_request = || {
+        sqlx::query_as::<_, LoginRequest>(
             "SELECT name, polled_at, decided_by, is_approved FROM devices
-                                  WHERE digest = $1 AND expires_at > $2",
+             WHERE digest = $1 AND expires_at > $2",
         )
         .bind(&digest)
         .bind(now_micros())
     };
-    // A stranger's guess, or a client in a hurry, costs no write.
-    match find().fetch_optional(store.read_pool()).await? {
-        None => return Ok(DevicePoll::Expired),
-        Some((_, polled_at, None, _)) if polled_at > micros_from_now(-POLL_INTERVAL / 2) => {
-            return Ok(DevicePoll::SlowDown);
-        }
-        Some(_) => {}
+
+    // Reading first means that a guessed code, or a client that polls too often, costs no write.
+    let Some(request) = select_request().fetch_optional(store.read_pool()).await? else {
+        return Ok(DevicePoll::Expired);
+    };
+    let half_an_interval_ago = micros_from_now(-POLL_INTERVAL / 2);
+    if request.decided_by.is_none() && request.polled_at > half_an_interval_ago {
+        return Ok(DevicePoll::SlowDown);
     }
 
     let mut db = store.write().await?;
-    let poll = match find().fetch_optional(&mut *db).await? {
+    // The request is read again inside the transaction, so that two polls cannot both get a token.
+    let request = select_request().fetch_optional(&mut *db).await?;
+    let response = match request {
         None => DevicePoll::Expired,
-        Some((_, _, None, _)) => DevicePoll::Pending,
-        Some((_, _, Some(_), 0)) => DevicePoll::Denied,
-        Some((name, _, Some(user), _)) => DevicePoll::Granted(
-            issue_token(&mut db, &user, TokenKind::Login, &name, &TokenGrant::FULL, None).await?,
-        ),
+        Some(LoginRequest { decided_by: None, .. }) => DevicePoll::Pending,
+        Some(LoginRequest { is_approved: 0, .. }) => DevicePoll::Denied,
+        Some(LoginRequest { name, decided_by: Some(user), .. }) => {
+            let grant = &TokenGrant::FULL;
+            let secret = issue_token(&mut db, &user, TokenKind::Login, &name, grant, None).await?;
+            DevicePoll::Granted(secret)
+        }
     };
     sqlx::query("UPDATE devices SET polled_at = $2 WHERE digest = $1")
         .bind(&digest)
@@ -146,5 +195,5 @@ pub async fn poll(store: &Store, device_code: &str) -> Result<DevicePoll> {
         .execute(&mut *db)
         .await?;
     db.commit().await?;
-    Ok(poll)
+    Ok(response)
 }

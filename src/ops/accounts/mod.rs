@@ -1,7 +1,8 @@
-//! Users and their secrets.
+//! Manages users, and the passwords and tokens that authenticate them.
 //!
-//! [`users`] and [`tokens`] hold operations. [`gate`] and [`device`] are what comes before any:
-//! the server calls them for someone who has no token yet.
+//! [`users`] and [`tokens`] contain operations, which need an authenticated caller. [`auth`] and
+//! [`device`] come before any operation: the server calls them directly, to authenticate a request
+//! or to serve someone who has no token yet.
 
 pub mod auth;
 pub mod device;
@@ -13,28 +14,34 @@ use jiff::SignedDuration;
 use serde::{Deserialize, Serialize};
 
 use super::now_micros;
-use crate::error::{self, Error, Result};
+use crate::error::{Error, ErrorKind, Result};
 use crate::model::access::{Principal, TokenGrant};
 use crate::model::name::Name;
 use crate::model::text;
 use crate::store::{Db, Store, Transaction};
 use crate::sys;
 
-/// One kind never passes for another.
+/// The number of random bytes in a secret.
+const SECRET_BYTES: usize = 32;
+/// The length of a token's id. SQL that finds a token by its id repeats this number.
+const TOKEN_ID_CHARS: usize = 12;
+
+/// The purpose of a token. A token of one kind is never accepted in place of another kind.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum TokenKind {
-    /// From `cyborgy login`.
+    /// A token that a terminal got from `cyborgy login`.
     Login,
-    /// From `cyborgy tokens create`.
+    /// A token that a user made with `cyborgy tokens create`.
     Created,
-    /// A browser's cookie.
+    /// The token in a browser's cookie.
     Browser,
-    /// In a link that sets a password, once.
+    /// The token in a link that sets a password. It can be used only once.
     Link,
 }
 
 impl TokenKind {
+    /// Returns the kind's name, as it is stored and serialized.
     pub fn name(self) -> &'static str {
         match self {
             Self::Login => "login",
@@ -45,42 +52,53 @@ impl TokenKind {
     }
 }
 
-/// The prefix lets scanners know a token that has leaked.
+/// Generates a random secret. Its fixed prefix lets secret scanners recognize a leaked token.
 pub(super) fn new_secret() -> Result<String> {
-    Ok(format!("cyb_{}", hex::encode(sys::random_bytes::<32>()?)))
+    let random_bytes = sys::random_bytes::<SECRET_BYTES>()?;
+    Ok(format!("cyb_{}", hex::encode(random_bytes)))
 }
 
-/// A secret has 256 random bits, so a fast hash is enough.
+/// Returns the digest that is stored in place of a secret. A secret has 256 random bits and cannot
+/// be guessed, so a fast hash is enough.
 pub(super) fn hash_secret(secret: &str) -> String {
     text::digest([secret])
 }
 
-/// What people call a token by.
+/// Returns the short id by which people refer to a token, which is the start of its digest.
 pub(super) fn token_id(digest: &str) -> String {
-    digest.chars().take(12).collect()
+    digest.chars().take(TOKEN_ID_CHARS).collect()
 }
 
-fn micros_from_now(lifetime: SignedDuration) -> i64 {
-    now_micros().saturating_add(lifetime.as_micros().try_into().unwrap_or(i64::MAX))
+/// Returns the Unix time, in microseconds, that is `offset` from now.
+fn micros_from_now(offset: SignedDuration) -> i64 {
+    let offset_micros = i64::try_from(offset.as_micros()).unwrap_or(i64::MAX);
+    now_micros().saturating_add(offset_micros)
 }
 
-/// Begins a write that lets someone in. The principal's token is checked again inside it, or a
-/// request that raced with `users reset` could leave a new token behind.
+/// Begins a write transaction for a request that grants someone access.
+///
+/// The principal's token is checked again inside the transaction. Otherwise, a request that raced
+/// with `users reset` could leave a new token behind after the reset had revoked all the others.
 async fn begin_authenticated_write(store: &Store, principal: &Principal) -> Result<Transaction> {
     let mut db = store.write().await?;
-    if let Some(id) = &principal.token {
-        let query =
-            sqlx::query("SELECT owner FROM tokens WHERE owner = $1 AND substr(digest, 1, 12) = $2");
-        if query.bind(&principal.user).bind(id).fetch_optional(&mut *db).await?.is_none() {
-            let error =
-                Error::new(error::ErrorKind::Unauthenticated, "your token has just been revoked");
-            return Err(error.hint("sign in again"));
-        }
+    let Some(token_id) = &principal.token else {
+        return Ok(db);
+    };
+    let token_exists =
+        sqlx::query("SELECT owner FROM tokens WHERE owner = $1 AND substr(digest, 1, 12) = $2")
+            .bind(&principal.user)
+            .bind(token_id)
+            .fetch_optional(&mut *db)
+            .await?
+            .is_some();
+    if !token_exists {
+        let error = Error::new(ErrorKind::Unauthenticated, "your token has just been revoked");
+        return Err(error.hint("sign in again"));
     }
     Ok(db)
 }
 
-/// Stores a new token, and answers its secret.
+/// Stores a new token and returns its secret. Every user's expired tokens are deleted first.
 async fn issue_token(
     db: &mut Db,
     owner: &str,
@@ -105,5 +123,6 @@ async fn issue_token(
         created_at: now_micros(),
         expires_at: lifetime.map(micros_from_now),
     };
-    token.insert(db).await.map(|_| secret)
+    token.insert(db).await?;
+    Ok(secret)
 }

@@ -1,51 +1,74 @@
-//! Limits guesses at what is secret. The count is in the store, so that all replicas share it.
+//! Rate-limits attempts to guess passwords and codes.
+//!
+//! The counts are kept in the store, so that all replicas of the server share them.
 
 use jiff::SignedDuration;
 
 use super::micros_from_now;
-use crate::error::{self, Error, Result};
+use crate::error::{Error, ErrorKind, Result};
 use crate::ops::now_micros;
 use crate::store::Store;
 
-const THROTTLE_MINUTES: i64 = 15;
-/// An office shares one address.
-const REQUESTS_FROM_A_PEER: i64 = 200;
+/// The time from a subject's first attempt until its count is reset.
+const THROTTLE_WINDOW_MINUTES: i64 = 15;
+/// The number of attempts that one network address may make in each window. The limit is high
+/// because a whole office can share one address.
+const MAX_ATTEMPTS_PER_PEER: i64 = 200;
 
+/// Counts an attempt from the network address `peer`, and fails if it has made too many.
 pub(super) async fn throttle_peer(store: &Store, peer: &str) -> Result<()> {
-    throttle(store, &format!("peer {peer}"), REQUESTS_FROM_A_PEER).await
+    throttle(store, &format!("peer {peer}"), MAX_ATTEMPTS_PER_PEER).await
 }
 
-/// Counts an attempt before it is made, so that many at once cannot all slip under the limit.
-pub(super) async fn throttle(store: &Store, subject: &str, allowed: i64) -> Result<()> {
-    // Whoever is over the limit does not get to queue with the writers.
-    let counted =
-        sqlx::query_scalar("SELECT count FROM attempts WHERE subject = $1 AND expires_at > $2");
-    let mut count: i64 = counted
-        .bind(subject)
-        .bind(now_micros())
-        .fetch_optional(store.read_pool())
-        .await?
-        .map_or(1, |count: i64| count + 1);
-    if count <= allowed {
-        let mut db = store.write().await?;
-        sqlx::query("DELETE FROM attempts WHERE expires_at <= $1")
-            .bind(now_micros())
-            .execute(&mut *db)
-            .await?;
-        let counting = sqlx::query_scalar(
-            "INSERT INTO attempts (subject, count, expires_at) VALUES ($1, 1, $2)
-             ON CONFLICT (subject) DO UPDATE SET count = attempts.count + 1 RETURNING count",
-        );
-        count = counting
+/// Counts an attempt under the key `subject`, and fails if that makes more than `max_attempts` in
+/// the current window.
+///
+/// Call this before making the attempt, so that many concurrent attempts cannot all slip under the
+/// limit.
+pub(super) async fn throttle(store: &Store, subject: &str, max_attempts: i64) -> Result<()> {
+    // Reading first keeps a subject that has reached its limit out of the queue of writers.
+    let earlier_attempts = read_attempt_count(store, subject).await?;
+    if earlier_attempts >= max_attempts {
+        return Err(too_many_attempts_error());
+    }
+    let attempts = record_attempt(store, subject).await?;
+    if attempts > max_attempts {
+        return Err(too_many_attempts_error());
+    }
+    Ok(())
+}
+
+async fn read_attempt_count(store: &Store, subject: &str) -> Result<i64> {
+    let count: Option<i64> =
+        sqlx::query_scalar("SELECT count FROM attempts WHERE subject = $1 AND expires_at > $2")
             .bind(subject)
-            .bind(micros_from_now(SignedDuration::from_mins(THROTTLE_MINUTES)))
-            .fetch_one(&mut *db)
+            .bind(now_micros())
+            .fetch_optional(store.read_pool())
             .await?;
-        db.commit().await?;
-    }
-    match count <= allowed {
-        true => Ok(()),
-        false => Err(Error::new(error::ErrorKind::Throttled, "there have been too many attempts")
-            .hint(format!("try again in {THROTTLE_MINUTES} minutes"))),
-    }
+    Ok(count.unwrap_or(0))
+}
+
+/// Deletes all expired counts, adds one to the count of `subject`, and returns its new count.
+async fn record_attempt(store: &Store, subject: &str) -> Result<i64> {
+    let mut db = store.write().await?;
+    sqlx::query("DELETE FROM attempts WHERE expires_at <= $1")
+        .bind(now_micros())
+        .execute(&mut *db)
+        .await?;
+    let window_end = micros_from_now(SignedDuration::from_mins(THROTTLE_WINDOW_MINUTES));
+    let count = sqlx::query_scalar(
+        "INSERT INTO attempts (subject, count, expires_at) VALUES ($1, 1, $2)
+         ON CONFLICT (subject) DO UPDATE SET count = attempts.count + 1 RETURNING count",
+    )
+    .bind(subject)
+    .bind(window_end)
+    .fetch_one(&mut *db)
+    .await?;
+    db.commit().await?;
+    Ok(count)
+}
+
+fn too_many_attempts_error() -> Error {
+    Error::new(ErrorKind::Throttled, "there have been too many attempts")
+        .hint(format!("try again in {THROTTLE_WINDOW_MINUTES} minutes"))
 }
