@@ -1,12 +1,16 @@
-//! Devin CLI takes servers only from its config. Older versions take a prompt through
-//! `--agent-config`; newer ones get it from our server. This follows public reports, not a run.
+//! Supports Devin CLI, which reads MCP servers only from its config.
+//!
+//! Older versions accept our prompt through `--agent-config`. Newer versions lack that flag, and
+//! get the prompt as our MCP server's instructions.
+//!
+//! This module follows public reports, and has not been run against the real agent.
 
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use serde_json::{Map, Value};
 
-use super::driver::Driver;
+use super::driver::{Driver, DriverOptions};
 use super::native_config::{NativeConfig, default_mcp_entry};
 use super::probe::{Probe, shows_prompt};
 use super::protocol::Acp;
@@ -20,6 +24,7 @@ use crate::sys::dirs::xdg_base_dir;
 use crate::sys::env::{self, Env};
 use crate::sys::fs;
 
+/// The description of Devin CLI.
 pub static AGENT: Agent = Agent {
     name: "devin",
     display_name: "Devin CLI",
@@ -44,13 +49,9 @@ pub static AGENT: Agent = Agent {
         "worker",
     ],
     folder_options: &[],
-    build_invocation: equip,
+    build_invocation,
     driver: Driver {
-        build_args: |options| {
-            options.ensure_thinking_unset().map(|()| {
-                ["acp".to_owned()].into_iter().chain(options.model_flag("--model")).collect()
-            })
-        },
+        build_args: build_driver_args,
         auto_approve_env_vars: &["DEVIN_PERMISSION_MODE"],
         new_protocol: Acp::start,
         reclassify_outcome: Driver::KEEP_OUTCOME,
@@ -58,9 +59,10 @@ pub static AGENT: Agent = Agent {
         transcripts_dir: None,
     },
     native_config: NativeConfig {
-        // Newer releases move the servers from the second file to the first.
+        // Newer releases move the MCP servers from `config.json` to `mcp_config.json`.
         user_config_paths: |env| {
-            Ok(vec![home(env)?.join("mcp_config.json"), home(env)?.join("config.json")])
+            let dir = config_dir(env)?;
+            Ok(vec![dir.join("mcp_config.json"), dir.join("config.json")])
         },
         project_config_paths: &[".devin/mcp_config.json", ".devin/config.json"],
         project_skills_dir: ".devin/skills",
@@ -74,141 +76,183 @@ pub static AGENT: Agent = Agent {
         ModelSource {
             label: "the /model selector",
             kind: ModelSourceKind::Interactive,
-            read: selector_models,
+            read: read_selector_models,
         },
         ModelSource {
             label: "the model in its config",
             kind: ModelSourceKind::Fallback,
-            read: configured_model,
+            read: read_configured_model,
         },
     ],
     usage_source: None,
 };
 
-const AGENT_CONFIG: &str = "--agent-config";
-const INSTRUCTIONS: &str = "system_instructions";
+const AGENT_CONFIG_FLAG: &str = "--agent-config";
+/// The key in an agent config file that holds one instruction or a list of them.
+const INSTRUCTIONS_KEY: &str = "system_instructions";
 
+/// The time that Devin has to print its help.
 const HELP_TIMEOUT: Duration = Duration::from_secs(10);
 
-fn equip(kit: &LaunchContext<'_>, args: AgentArgs) -> Result<Invocation> {
-    if kit.driver_options.is_some() {
-        return Ok(Invocation {
-            preface: Some(kit.prompt_with_skills()),
-            ..Invocation::new([], args)
-        });
+fn build_invocation(launch: &LaunchContext<'_>, args: AgentArgs) -> Result<Invocation> {
+    if launch.driver_options.is_some() {
+        let preface = Some(launch.prompt_with_skills());
+        return Ok(Invocation { preface, ..Invocation::new([], args) });
     }
-    if has_agent_config(kit)? {
-        return equip_with_agent_config(kit, args);
+    if supports_agent_config(launch)? {
+        return build_agent_config_invocation(launch, args);
     }
-    let overlay = (kit.publish_overlay)(
-        SkillFiles::default().with_file("instructions.md", kit.prompt_with_skills()),
-    )?;
-    Ok(Invocation::new([], args)
-        .with_env_var(env::INSTRUCTIONS_FILE, overlay.join("instructions.md")))
+    // Our MCP server reads this file, and gives the text to Devin as the server's instructions.
+    let files = SkillFiles::default().with_file("instructions.md", launch.prompt_with_skills());
+    let overlay = (launch.publish_overlay)(files)?;
+    let instructions_file = overlay.join("instructions.md");
+    Ok(Invocation::new([], args).with_env_var(env::INSTRUCTIONS_FILE, instructions_file))
 }
 
-/// Asks the installed version whether it has the flag, with which a newer one would not start.
-/// Only a "no" is cached, as that stays safe whatever an update changes.
-fn has_agent_config(kit: &LaunchContext<'_>) -> Result<bool> {
-    let program = AGENT.find_executable(kit.env)?;
-    let version =
-        format!("{} {:?}", fs::canonicalize_lenient(&program).display(), fs::modified_at(&program));
-    let mark = kit
-        .dirs
-        .cache
-        .join(format!("devin-without-agent-config-{}", text::short_digest([version])));
-    if mark.exists() {
+/// Returns whether the help of the installed Devin lists `--agent-config`. A newer version refuses
+/// to start if it is given that flag.
+///
+/// Only a negative result is cached, because leaving the flag out stays safe whatever an update of
+/// Devin changes.
+fn supports_agent_config(launch: &LaunchContext<'_>) -> Result<bool> {
+    let program = AGENT.find_executable(launch.env)?;
+    // The executable's real path and modification time stand in for its version.
+    let real_path = fs::canonicalize_lenient(&program);
+    let fingerprint = format!("{} {:?}", real_path.display(), fs::modified_at(&program));
+    let marker_name = format!("devin-without-agent-config-{}", text::short_digest([fingerprint]));
+    let unsupported_marker = launch.dirs.cache.join(marker_name);
+    if unsupported_marker.exists() {
         return Ok(false);
     }
-    let deadline = Instant::now() + HELP_TIMEOUT;
-    let probe = Probe { env: kit.env, program, working_dir: kit.working_dir.to_owned(), deadline };
+
+    let probe = Probe {
+        env: launch.env,
+        program,
+        working_dir: launch.working_dir.to_owned(),
+        deadline: Instant::now() + HELP_TIMEOUT,
+    };
     let Ok(help) = probe.output(&["--help"]) else { return Ok(false) };
-    let has_flag = help.split_whitespace().any(|word| word.split('=').next() == Some(AGENT_CONFIG));
+    let has_flag =
+        help.split_whitespace().any(|word| word.split('=').next() == Some(AGENT_CONFIG_FLAG));
     if !has_flag {
-        fs::write_atomic(&mark, b"")?;
+        fs::write_atomic(&unsupported_marker, b"")?;
     }
     Ok(has_flag)
 }
 
-fn equip_with_agent_config(kit: &LaunchContext<'_>, mut args: AgentArgs) -> Result<Invocation> {
-    let mut config = match args.take_option_values(&[AGENT_CONFIG], |_| true).pop() {
-        Some(path) => read_agent_config(&kit.working_dir.join(path))?,
+/// Builds an invocation that passes our prompt in an agent config file. If the user gave such a
+/// file, it is replaced by a copy that has our prompt appended.
+fn build_agent_config_invocation(
+    launch: &LaunchContext<'_>,
+    mut args: AgentArgs,
+) -> Result<Invocation> {
+    let mut config = match args.take_option_values(&[AGENT_CONFIG_FLAG], |_| true).pop() {
+        Some(path) => read_agent_config(&launch.working_dir.join(path))?,
         None => Map::new(),
     };
-    let mut instructions = match config.remove(INSTRUCTIONS) {
-        Some(Value::Array(several)) => several,
+    let mut instructions = match config.remove(INSTRUCTIONS_KEY) {
+        Some(Value::Array(instructions)) => instructions,
         None | Some(Value::Null) => Vec::new(),
-        Some(one) => vec![one],
+        Some(instruction) => vec![instruction],
     };
-    instructions.push(kit.prompt_with_skills().into());
-    config.insert(INSTRUCTIONS.to_owned(), instructions.into());
-    let overlay = (kit.publish_overlay)(
-        SkillFiles::default().with_file("agent-config.json", Value::Object(config).to_string()),
-    )?;
-    Ok(Invocation::new(
-        [AGENT_CONFIG.to_owned(), format!("{}/agent-config.json", fs::path_to_str(&overlay)?)],
-        args,
-    ))
+    instructions.push(launch.prompt_with_skills().into());
+    config.insert(INSTRUCTIONS_KEY.to_owned(), instructions.into());
+
+    let config_json = Value::Object(config).to_string();
+    let files = SkillFiles::default().with_file("agent-config.json", config_json);
+    let overlay = (launch.publish_overlay)(files)?;
+    let config_path = format!("{}/agent-config.json", fs::path_to_str(&overlay)?);
+    Ok(Invocation::new([AGENT_CONFIG_FLAG.to_owned(), config_path], args))
 }
 
+/// Reads an agent config file, as JSON if it has that extension and as YAML otherwise.
 fn read_agent_config(path: &Path) -> Result<Map<String, Value>> {
     let text = fs::read_text(path, limits::CONFIG_FILE_BYTES)?;
-    if path.extension().is_some_and(|end| end.eq_ignore_ascii_case("json")) {
+    if path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("json")) {
         return ConfigFormat::Json
             .parse(&text)
             .map_err(|error| error.with_context(path.display()).hint("correct the file"));
     }
-    // A snippet of the file may hold a key.
+    // Errors must not quote a snippet of the file, because it may hold an API key.
     let options = serde_saphyr::options! { strict_booleans: true, with_snippet: false };
-    let config: Result<Option<_>, _> = serde_saphyr::from_str_with_options(&text, options);
-    let unreadable = |error: serde_saphyr::Error| {
-        Error::invalid(error.to_string())
-            .with_context(path.display())
-            .hint("correct it: it has to be a JSON or YAML object")
-    };
-    Ok(config.map_err(unreadable)?.unwrap_or_default())
+    let config: Option<Map<String, Value>> = serde_saphyr::from_str_with_options(&text, options)
+        .map_err(|error| {
+            Error::invalid(error.to_string())
+                .with_context(path.display())
+                .hint("correct it: it has to be a JSON or YAML object")
+        })?;
+    Ok(config.unwrap_or_default())
 }
 
-fn home(env: &Env) -> Result<PathBuf> {
+fn build_driver_args(options: &DriverOptions) -> Result<Vec<String>> {
+    options.ensure_thinking_unset()?;
+    let mut args = vec!["acp".to_owned()];
+    args.extend(options.model_flag("--model"));
+    Ok(args)
+}
+
+/// Returns the directory that holds the user's Devin config.
+fn config_dir(env: &Env) -> Result<PathBuf> {
     Ok(xdg_base_dir(env, "XDG_CONFIG_HOME", ".config")?.join("devin"))
 }
 
-fn selector_models(probe: &Probe<'_>) -> Result<Vec<Model>> {
+/// Opens the `/model` selector in a terminal, and returns the models that it offers.
+fn read_selector_models(probe: &Probe<'_>) -> Result<Vec<Model>> {
     let mut terminal = probe.spawn_terminal(&["--respect-workspace-trust", "false"])?;
     terminal.wait_for(shows_prompt)?;
-    Ok(selector_rows(
-        &terminal.run_slash_command("/model", |screen| !selector_rows(screen).is_empty())?,
-    ))
+    let shows_models = |screen: &str| !parse_selector_screen(screen).is_empty();
+    let screen = terminal.run_slash_command("/model", shows_models)?;
+    Ok(parse_selector_screen(&screen))
 }
 
-/// The rows between the selector's title and its line of keys. Devin takes a row's label as an id.
-fn selector_rows(screen: &str) -> Vec<Model> {
-    let has_any =
-        |line: &str, words: &[&str]| words.iter().any(|word| line.to_lowercase().contains(word));
-    // The list of commands describes `/model` in much the same words as the title.
-    let is_title = |line: &&str| {
-        has_any(line, &["select model", "select a model", "choose a model"]) && !line.contains('/')
-    };
-    let rows = screen.lines().skip_while(|line| !is_title(line)).skip(1);
-    let rows = rows
-        .take_while(|line| !has_any(line, &["esc ", " esc", "enter to"]))
-        .filter(|line| !has_any(line, &["search", "/model"]));
-    let labels = rows.filter_map(|row| {
-        let row = row.trim_start_matches(|c: char| !c.is_alphanumeric());
-        let row = row
-            .split_once(". ")
-            .filter(|(number, _)| number.parse::<u32>().is_ok())
-            .map_or(row, |(_, rest)| rest);
-        row.split("  ")
-            .next()?
-            .split(" (")
-            .next()
-            .map(|label| label.trim_end_matches(|c: char| !c.is_alphanumeric()))
-    });
-    labels.filter(|label| !label.is_empty()).map(|label| Model::new(label, None)).collect()
+/// Returns the models in the rows between the selector's title and its line of keyboard hints.
+/// Devin accepts a row's label as a model id.
+fn parse_selector_screen(screen: &str) -> Vec<Model> {
+    screen
+        .lines()
+        .skip_while(|line| !is_selector_title(line))
+        .skip(1)
+        .take_while(|line| !mentions_any(line, &["esc ", " esc", "enter to"]))
+        .filter(|line| !mentions_any(line, &["search", "/model"]))
+        .filter_map(selector_row_label)
+        .filter(|label| !label.is_empty())
+        .map(|label| Model::new(label, None))
+        .collect()
 }
 
-fn configured_model(probe: &Probe<'_>) -> Result<Vec<Model>> {
-    let config = Value::Object(fs::read_config(&home(probe.env)?.join("config.json"))?);
-    Ok(Vec::from_iter(config["agent"]["model"].as_str().map(|id| Model::new(id, None))))
+fn is_selector_title(line: &str) -> bool {
+    // The list of slash commands describes `/model` in much the same words as the title, so a line
+    // with a slash does not count.
+    mentions_any(line, &["select model", "select a model", "choose a model"]) && !line.contains('/')
+}
+
+/// Returns the label of a selector row, without the cursor and the row number before it, and
+/// without the remarks and further columns after it.
+fn selector_row_label(row: &str) -> Option<&str> {
+    let is_decoration = |c: char| !c.is_alphanumeric();
+    let mut row = row.trim_start_matches(is_decoration);
+    if let Some((number, after_number)) = row.split_once(". ")
+        && number.parse::<u32>().is_ok()
+    {
+        row = after_number;
+    }
+    let first_column = row.split("  ").next()?;
+    let label = first_column.split(" (").next()?;
+    Some(label.trim_end_matches(is_decoration))
+}
+
+/// Returns whether `line` contains any of the lowercase `phrases`, ignoring its case.
+fn mentions_any(line: &str, phrases: &[&str]) -> bool {
+    let line = line.to_lowercase();
+    phrases.iter().any(|phrase| line.contains(phrase))
+}
+
+/// Returns the model that the user's config selects, or an empty list if it selects none.
+fn read_configured_model(probe: &Probe<'_>) -> Result<Vec<Model>> {
+    let config_path = config_dir(probe.env)?.join("config.json");
+    let config = Value::Object(fs::read_config(&config_path)?);
+    match config["agent"]["model"].as_str() {
+        Some(id) => Ok(vec![Model::new(id, None)]),
+        None => Ok(Vec::new()),
+    }
 }

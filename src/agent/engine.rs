@@ -1,4 +1,4 @@
-//! What can hold a conversation: one of the agents, or the mock.
+//! Defines [`Engine`], which selects what runs a conversation: a real agent or the mock.
 
 use std::str::FromStr;
 
@@ -6,42 +6,60 @@ use super::{ALL_AGENTS, Agent, find_by_name};
 use crate::error::{Error, Result};
 use crate::model::cybo::{Cybo, ModelChoice};
 
-const MOCK: &str = "mock";
+const MOCK_ENGINE_NAME: &str = "mock";
+const DEFAULT_ENGINE_NAME: &str = "pi";
 
+/// The program that runs a conversation.
 #[derive(Debug, Clone, Copy)]
 pub enum Engine {
+    /// One of the supported agents.
     Agent(&'static Agent),
+    /// A built-in stand-in that needs no executable or account.
     Mock,
 }
 
 impl Engine {
+    /// Returns the names of all engines, with the mock last.
     pub fn names() -> Vec<&'static str> {
-        ALL_AGENTS.iter().map(|agent| agent.name).chain([MOCK]).collect()
+        ALL_AGENTS.iter().map(|agent| agent.name).chain([MOCK_ENGINE_NAME]).collect()
     }
 
-    /// The one that a cybo runs on unless another is chosen.
+    /// Returns the engine that `cybo` runs on unless the user chooses another. That is PI if there
+    /// is no cybo, or if the cybo names no engine.
     pub fn for_cybo(cybo: Option<&Cybo>) -> Result<Self> {
-        cybo.and_then(|cybo| cybo.engine.as_deref()).unwrap_or("pi").parse()
+        let configured_name = cybo.and_then(|cybo| cybo.engine.as_deref());
+        configured_name.unwrap_or(DEFAULT_ENGINE_NAME).parse()
     }
 
+    /// Returns the name that users select this engine by.
     pub fn name(self) -> &'static str {
         match self {
             Self::Agent(agent) => agent.name,
-            Self::Mock => MOCK,
+            Self::Mock => MOCK_ENGINE_NAME,
         }
     }
 
-    /// Whether it can run this model. `claude` cannot run one of `openai`.
+    /// Returns whether this engine can run the chosen model. For example, `claude` cannot run a
+    /// model whose provider is `openai`.
     pub fn supports_model(self, choice: &ModelChoice) -> bool {
-        let (Self::Agent(agent), Some(provider)) = (self, &choice.provider) else { return true };
-        agent.driver.providers.is_empty() || agent.driver.providers.contains(&provider.as_str())
+        let Self::Agent(agent) = self else { return true };
+        let Some(provider) = &choice.provider else { return true };
+        let supported_providers = agent.driver.providers;
+        supported_providers.is_empty() || supported_providers.contains(&provider.as_str())
     }
 
-    /// Reads a model as typed: `provider/model`, or the engine's own id for one.
+    /// Parses a model name that the user typed.
+    ///
+    /// The text is read as `provider/model` if this engine supports that provider. Otherwise the
+    /// whole text is taken as the engine's own id for a model.
     pub fn parse_model(self, text: &str) -> ModelChoice {
-        let with_provider = ModelChoice::parse(text)
-            .filter(|choice| choice.model.is_some() && self.supports_model(choice));
-        with_provider.unwrap_or(ModelChoice { provider: None, model: Some(text.to_owned()) })
+        if let Some(choice) = ModelChoice::parse(text)
+            && choice.model.is_some()
+            && self.supports_model(&choice)
+        {
+            return choice;
+        }
+        ModelChoice { provider: None, model: Some(text.to_owned()) }
     }
 }
 
@@ -55,11 +73,13 @@ impl FromStr for Engine {
     type Err = Error;
 
     fn from_str(name: &str) -> Result<Self> {
-        let engine =
-            if name == MOCK { Some(Self::Mock) } else { find_by_name(name).map(Self::Agent) };
-        engine.ok_or_else(|| {
-            Error::invalid(format!("`{name}` is not an agent"))
-                .hint(format!("use one of {}", Self::names().join(", ")))
-        })
+        if name == MOCK_ENGINE_NAME {
+            return Ok(Self::Mock);
+        }
+        let Some(agent) = find_by_name(name) else {
+            let hint = format!("use one of {}", Self::names().join(", "));
+            return Err(Error::invalid(format!("`{name}` is not an agent")).hint(hint));
+        };
+        Ok(Self::Agent(agent))
     }
 }

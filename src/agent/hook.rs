@@ -1,4 +1,4 @@
-//! Ways to stop a driven agent before it uses a tool.
+//! Defines the hooks that can block a tool call before a driven agent makes it.
 
 use std::fmt;
 use std::path::{Path, PathBuf};
@@ -6,26 +6,26 @@ use std::sync::Arc;
 
 use serde_json::{Value, json};
 
-/// The tools that [`ToolRequest::intent`] knows.
-const TOOLS: &str = "^(AskUserQuestion|EnterPlanMode|Write|Edit|MultiEdit|NotebookEdit|Skill)$";
+/// A regular expression that matches the tools that [`ToolRequest::intent`] recognises.
+const HOOKED_TOOLS_PATTERN: &str =
+    "^(AskUserQuestion|EnterPlanMode|Write|Edit|MultiEdit|NotebookEdit|Skill)$";
 
+/// A check that runs before a tool call, in one form for Claude Code and one for ACP agents.
 #[derive(Clone)]
 pub struct ToolHook {
-    /// A shell command that answers a [`ToolRequest`], for Claude Code.
+    /// The shell command that Claude Code runs as its hook. It reads a [`ToolRequest`] and prints
+    /// a [`ToolRequest::hook_response`].
     pub command: String,
-    /// For agents that ask over ACP before they edit. Gemini runs no tool hooks in that mode.
+    /// Returns whether the agent must not write to a path. This serves the agents that ask over
+    /// ACP before they edit. Gemini runs no tool hooks in that mode, so a command would not work.
     pub is_read_only: Arc<dyn Fn(&Path) -> bool + Send + Sync>,
 }
 
 impl ToolHook {
+    /// Returns the Claude Code settings that install the command as a `PreToolUse` hook.
     pub fn claude_settings(&self) -> Value {
-        json!({
-            "hooks": {
-                "PreToolUse": [
-                    {"matcher": TOOLS, "hooks": [{"type": "command", "command": self.command}]}
-                ]
-            }
-        })
+        let hook = json!({"type": "command", "command": self.command});
+        json!({"hooks": {"PreToolUse": [{"matcher": HOOKED_TOOLS_PATTERN, "hooks": [hook]}]}})
     }
 }
 
@@ -35,42 +35,52 @@ impl fmt::Debug for ToolHook {
     }
 }
 
-/// What Claude Code sends to its hook.
+/// The JSON that Claude Code sends to its hook to describe a tool call.
 pub struct ToolRequest(pub Value);
 
+/// The action that a tool call would perform.
 pub enum ToolIntent {
+    /// Ask the user a question.
     AskUser,
+    /// Switch to plan mode.
     EnterPlanMode,
+    /// Create or edit the file at this path.
     Write(PathBuf),
+    /// Load the skill of this name.
     UseSkill(String),
+    /// Do something that the hook does not check.
     Other,
 }
 
 impl ToolRequest {
+    /// Returns the action that the requested tool call would perform.
     pub fn intent(&self) -> ToolIntent {
-        let input = |key: &str| self.0["tool_input"][key].as_str().unwrap_or_default();
-        let folder = Path::new(self.0["cwd"].as_str().unwrap_or_default());
+        let input_field = |key: &str| self.0["tool_input"][key].as_str().unwrap_or_default();
+        let cwd = Path::new(self.0["cwd"].as_str().unwrap_or_default());
         match self.0["tool_name"].as_str().unwrap_or_default() {
             "AskUserQuestion" => ToolIntent::AskUser,
             "EnterPlanMode" => ToolIntent::EnterPlanMode,
-            "Write" | "Edit" | "MultiEdit" => ToolIntent::Write(folder.join(input("file_path"))),
-            "NotebookEdit" => ToolIntent::Write(folder.join(input("notebook_path"))),
-            // The name of its plugin comes before that of a skill.
-            "Skill" => ToolIntent::UseSkill(input("skill").rsplit(':').take(1).collect()),
+            "Write" | "Edit" | "MultiEdit" => ToolIntent::Write(cwd.join(input_field("file_path"))),
+            "NotebookEdit" => ToolIntent::Write(cwd.join(input_field("notebook_path"))),
+            "Skill" => {
+                // A skill that comes from a plugin is named `plugin:skill`.
+                let skill_name = input_field("skill").rsplit(':').next().unwrap_or_default();
+                ToolIntent::UseSkill(skill_name.to_owned())
+            }
             _ => ToolIntent::Other,
         }
     }
 
-    /// With no objection, Claude goes on as it would without the hook.
-    pub fn hook_response(objection: Option<String>) -> Value {
-        objection.map_or(json!({}), |reason| {
-            json!({
-                "hookSpecificOutput": {
-                    "hookEventName": "PreToolUse",
-                    "permissionDecision": "deny",
-                    "permissionDecisionReason": reason,
-                }
-            })
+    /// Returns the hook's reply to Claude Code, which denies the call if there is a
+    /// `denial_reason`. Without one, Claude Code carries on as it would without the hook.
+    pub fn hook_response(denial_reason: Option<String>) -> Value {
+        let Some(reason) = denial_reason else { return json!({}) };
+        json!({
+            "hookSpecificOutput": {
+                "hookEventName": "PreToolUse",
+                "permissionDecision": "deny",
+                "permissionDecisionReason": reason,
+            }
         })
     }
 }

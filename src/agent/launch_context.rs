@@ -1,4 +1,5 @@
-//! What a launch offers to an agent, and what the agent's description makes of it.
+//! Defines the input and the output of an agent's `build_invocation` function: a
+//! [`LaunchContext`] and an [`Invocation`].
 
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
@@ -13,39 +14,51 @@ use crate::model::skill::SkillFiles;
 use crate::sys::dirs::Dirs;
 use crate::sys::env::Env;
 
+/// The name of the plugin or extension that we generate for an agent.
 pub const PLUGIN_NAME: &str = "cyborgy-workspace";
-/// The folder in a plugin that holds a folder for each skill.
+/// The directory inside a plugin that has one subdirectory for each skill.
 pub const SKILLS_DIR: &str = "skills";
 
+/// Everything that one launch can give to an agent: our MCP server, the prompt and the skills.
+///
+/// Files reach the agent through overlays. An overlay is a generated directory in our cache that
+/// is named after its contents and never changes.
 pub struct LaunchContext<'a> {
+    /// The environment that the agent inherits.
     pub env: &'a Env,
+    /// Our own data and cache directories.
     pub dirs: &'a Dirs,
-    /// The folder that the agent will work in.
+    /// The directory that the agent will work in.
     pub working_dir: &'a Path,
+    /// The command that starts our MCP server.
     pub mcp_server: McpServerConfig,
-    /// The pinned and newest notes, or nothing. They are private: keep them out of argv.
+    /// The pinned and newest notes, or an empty string. The notes are private, so they must stay
+    /// out of the command line, which other users of the machine can read.
     pub notes: String,
-    /// A cybo's prompt, or nothing.
+    /// The cybo's prompt, or an empty string if no cybo is running.
     pub persona: String,
-    /// What the driver asks for, if it and not a person will talk to the agent.
+    /// The driver's options, if the driver will talk to the agent. This is `None` if a person
+    /// will.
     pub driver_options: Option<&'a DriverOptions>,
-    /// The role's instructions, or nothing.
+    /// The role's instructions, or an empty string if there is no role.
     pub role_instructions: String,
+    /// The skills to tell the agent about.
     pub skill_catalog: SkillCatalog,
-    /// A plugin that holds the listed skills.
+    /// The directory of a plugin that holds the skills that `skill_catalog` lists.
     pub plugin_dir: PathBuf,
-    /// The folder of this workspace's overlays, which the agent has to be able to read.
+    /// The directory that holds this workspace's overlays. The agent must be allowed to read it.
     pub overlays_dir: &'a Path,
-    /// Puts files in an overlay that lasts as long as the launch, and answers where it is.
+    /// Writes files to an overlay that lasts as long as the launch, and returns its path.
     pub publish_overlay: &'a (dyn Fn(SkillFiles) -> Result<PathBuf> + Sync),
-    /// Likewise, but the overlay also has all that `plugin` has.
+    /// Works like `publish_overlay`, but the overlay also holds everything in `plugin_dir`.
     pub publish_plugin_overlay: &'a (dyn Fn(SkillFiles) -> Result<PathBuf> + Sync),
-    /// Whether the agent's own config starts our server. Most agents merge servers by name.
+    /// Returns whether the agent's own config already starts our MCP server. Most agents need no
+    /// such check, because they merge servers that have the same name.
     pub is_mcp_registered: &'a (dyn Fn() -> bool + Sync),
 }
 
 impl LaunchContext<'_> {
-    /// The prompt for an agent that finds the skills in the plugin.
+    /// Returns the prompt for an agent that discovers the plugin's skills by itself.
     pub fn prompt_without_plugin_skills(&self) -> String {
         brief::join_sections([
             brief::MEMORY_GUIDE,
@@ -56,75 +69,82 @@ impl LaunchContext<'_> {
         ])
     }
 
-    /// The prompt for an agent that has to be told about the skills.
+    /// Returns the prompt for an agent that needs the skills to be listed in its prompt.
     pub fn prompt_with_skills(&self) -> String {
         brief::join_sections([brief::MEMORY_GUIDE, &self.notes, &self.instructions()])
     }
 
-    /// The list of skills, the persona and the role, or nothing.
+    /// Returns the list of skills, the persona and the role as one text, which may be empty.
     pub fn instructions(&self) -> String {
-        brief::join_sections([
-            &*self.skill_catalog.render(&self.plugin_dir.join(SKILLS_DIR)),
-            &self.persona,
-            &self.role_instructions,
-        ])
+        let skill_list = self.skill_catalog.render(&self.plugin_dir.join(SKILLS_DIR));
+        brief::join_sections([skill_list.as_str(), &self.persona, &self.role_instructions])
     }
 
-    /// Whether an inherited path is an overlay of a launch that this one runs inside.
+    /// Returns whether `path` points into an overlay. When one launch runs inside another, it
+    /// inherits such paths from the outer launch through environment variables.
     pub fn is_overlay(&self, path: &str) -> bool {
-        Path::new(path).starts_with(self.dirs.cache.parent().unwrap_or(&self.dirs.cache))
+        let cache_root = self.dirs.cache.parent().unwrap_or(&self.dirs.cache);
+        Path::new(path).starts_with(cache_root)
     }
 }
 
-/// How to start our MCP server.
+/// The settings that an agent needs to start our MCP server.
 #[derive(Debug, Clone)]
 pub struct McpServerConfig {
+    /// The name that the agent knows the server by.
     pub name: &'static str,
+    /// The server's executable.
     pub command: String,
+    /// The arguments for `command`.
     pub args: Vec<String>,
-    /// The variables that it needs from the agent's environment.
+    /// The names of the environment variables that the agent must pass on to the server.
     pub forwarded_env_vars: Vec<String>,
 }
 
 impl McpServerConfig {
-    /// Describes it as ACP does, with the variables that it needs from the `agent`'s environment.
-    pub fn to_acp_json(&self, agent: &Command) -> Value {
-        let variables =
-            agent.get_envs().filter_map(|(name, value)| Some((name.to_str()?, value?.to_str()?)));
-        let needed = variables
-            .filter(|(name, _)| self.forwarded_env_vars.iter().any(|needed| needed == name));
-        let env: Vec<_> =
-            needed.map(|(name, value)| json!({"name": name, "value": value})).collect();
-        json!({"name": self.name, "command": self.command, "args": self.args, "env": env})
+    /// Returns the server's description in ACP's format. The values of the forwarded environment
+    /// variables are taken from `agent_command`.
+    pub fn to_acp_json(&self, agent_command: &Command) -> Value {
+        let env_vars: Vec<_> = agent_command
+            .get_envs()
+            .filter_map(|(name, value)| Some((name.to_str()?, value?.to_str()?)))
+            .filter(|(name, _)| self.forwarded_env_vars.iter().any(|forwarded| forwarded == name))
+            .map(|(name, value)| json!({"name": name, "value": value}))
+            .collect();
+        json!({"name": self.name, "command": self.command, "args": self.args, "env": env_vars})
     }
 }
 
-/// The arguments to start an agent with, and the variables to set.
+/// The arguments, environment variables and driver settings to start an agent with.
 #[derive(Debug, Default)]
 pub struct Invocation {
+    /// The agent's arguments, without the program name.
     pub args: Vec<OsString>,
+    /// The environment variables to set for the agent.
     pub env_vars: Vec<(&'static str, OsString)>,
-    /// What the user should know about this launch.
+    /// The warnings about this launch to show to the user.
     pub warnings: Vec<String>,
-    /// For `Options::preface`.
+    /// The value for [`DriverOptions::preface`].
     pub preface: Option<String>,
-    /// Our server, if the agent is to get it through its protocol.
+    /// Our MCP server, if the driver has to pass it to the agent over the agent's protocol.
     pub mcp_server: Option<McpServerConfig>,
-    /// For `Options::rules`.
+    /// The value for [`DriverOptions::protocol_instructions`].
     pub rules: Option<String>,
-    /// A file for the driver to make once the agent is gone, as our own process may live on.
+    /// A file that the driver creates once the agent has exited. Our own process may outlive a
+    /// driven agent, so other processes cannot tell from it whether the launch is over.
     pub exit_marker: Option<PathBuf>,
 }
 
 impl Invocation {
-    /// Our arguments go first, where they cannot land after a `--` or inside a subcommand.
-    pub fn new(ours: impl IntoIterator<Item = String>, users: AgentArgs) -> Self {
-        Self {
-            args: ours.into_iter().map(OsString::from).chain(users.0).collect(),
-            ..Self::default()
-        }
+    /// Creates an invocation that has `extra_args` followed by `user_args`.
+    ///
+    /// The extra arguments go first so that they cannot land after a `--` or inside a subcommand.
+    pub fn new(extra_args: impl IntoIterator<Item = String>, user_args: AgentArgs) -> Self {
+        let args = extra_args.into_iter().map(OsString::from).chain(user_args.0).collect();
+        Self { args, ..Self::default() }
     }
 
+    /// Adds an environment variable to set for the agent.
     pub fn with_env_var(mut self, name: &'static str, value: impl Into<OsString>) -> Self {
         self.env_vars.push((name, value.into()));
         self

@@ -1,4 +1,6 @@
-//! All that we know about each agent: one file and one row of [`ALL`] for each.
+//! Describes the supported coding agents: how to find, launch, drive and query each of them.
+//!
+//! Each agent has a module of its own and one entry in [`ALL_AGENTS`].
 
 mod args;
 mod claude;
@@ -38,6 +40,7 @@ use crate::model::cybo::ModelChoice;
 use crate::sys::dirs::Dirs;
 use crate::sys::env::Env;
 
+/// Every supported agent.
 pub static ALL_AGENTS: [&Agent; 9] = [
     &claude::AGENT,
     &codex::AGENT,
@@ -50,38 +53,50 @@ pub static ALL_AGENTS: [&Agent; 9] = [
     &pi::AGENT,
 ];
 
-/// Linux refuses to start a program with an argument of this many bytes.
+/// The size limit for one command-line argument. Linux refuses to start a program with an argument
+/// of this many bytes or more.
 const MAX_ARGUMENT_BYTES: usize = 128 * 1024;
-/// Among `folder_options`: the first argument, if it is a folder.
+/// A placeholder in [`Agent::folder_options`]. It means that the agent takes its first argument as
+/// its working directory, if that argument is a directory.
 const POSITIONAL_FOLDER_ARG: &str = "[FOLDER]";
 
+/// The description of one coding agent's command-line program.
 #[derive(Debug)]
 pub struct Agent {
-    /// Its command, and ours for it.
+    /// The name of the agent's executable, which is also the name of our command that wraps it.
     pub name: &'static str,
+    /// The product name that messages use, such as "Claude Code".
     pub display_name: &'static str,
-    /// The command that installs it.
+    /// The shell command that installs the agent.
     pub install_command: &'static str,
-    /// First arguments that start no conversation, and so need nothing from us.
+    /// The subcommands and flags that start no conversation when they are the first argument. We
+    /// add nothing to such a command line.
     passthrough_commands: &'static [&'static str],
-    /// Options that make it work in another folder.
+    /// The options that change the agent's working directory.
     folder_options: &'static [&'static str],
-    /// Adds the kit to the user's arguments, leaving all of the user's own settings in force.
+    /// Adds our MCP server, prompt and skills to the user's arguments. All of the user's own
+    /// settings must stay in force.
     pub build_invocation: fn(&LaunchContext<'_>, AgentArgs) -> Result<Invocation>,
+    /// The settings for running the agent without a terminal.
     pub driver: Driver,
+    /// The locations and format of the agent's own configuration.
     pub native_config: NativeConfig,
-    /// How Spec Kit's commands start for it.
+    /// The prefix of Spec Kit's commands in this agent, such as `/speckit-`.
     pub speckit_prefix: &'static str,
-    /// The best first.
+    /// The ways to list the agent's models, in order of preference.
     model_sources: &'static [ModelSource],
+    /// The way to read the agent's usage quota, if there is one.
     usage_source: Option<UsageSource>,
 }
 
+/// Returns the agent whose executable is called `name`.
 pub fn find_by_name(name: &str) -> Option<&'static Agent> {
     ALL_AGENTS.into_iter().find(|agent| agent.name == name)
 }
 
-/// The provider under the name that PI and OpenCode know it by. `pi` is no provider.
+/// Returns the provider of `choice` under the name that PI and OpenCode use for it.
+///
+/// Returns `None` for `pi`, which is an agent and not a provider.
 pub fn canonical_provider(choice: &ModelChoice) -> Option<&str> {
     match choice.provider.as_deref()? {
         "claude" => Some("anthropic"),
@@ -91,52 +106,67 @@ pub fn canonical_provider(choice: &ModelChoice) -> Option<&str> {
 }
 
 impl Agent {
-    /// The first program of its name on PATH that is not a link back to us.
+    /// Returns the first executable on `PATH` that has the agent's name and is not a link to our
+    /// own binary.
     pub fn find_executable(&self, env: &Env) -> Result<PathBuf> {
-        let us = env.executable()?;
-        let mut found =
-            which::which_in_all(self.name, env.var("PATH"), env.cwd()?).into_iter().flatten();
-        found.find(|path| path.canonicalize().is_ok_and(|path| path != us)).ok_or_else(|| {
-            let message = format!(
-                "{} is not installed: there is no `{}` on PATH",
-                self.display_name, self.name
-            );
-            Error::new(ErrorKind::AgentMissing, message)
-                .hint(format!("run `{}`", self.install_command))
-        })
+        let own_executable = env.executable()?;
+        let candidates = which::which_in_all(self.name, env.var("PATH"), env.cwd()?);
+        for candidate in candidates.into_iter().flatten() {
+            if candidate.canonicalize().is_ok_and(|resolved| resolved != own_executable) {
+                return Ok(candidate);
+            }
+        }
+        let message =
+            format!("{} is not installed: there is no `{}` on PATH", self.display_name, self.name);
+        let hint = format!("run `{}`", self.install_command);
+        Err(Error::new(ErrorKind::AgentMissing, message).hint(hint))
     }
 
-    /// Call this before the agent, or we, read its own files. It answers what the user should know.
+    /// Copies what earlier launches wrote to a substitute home into the agent's real home, and
+    /// returns warnings for the user. Does nothing for an agent that has no substitute home.
+    ///
+    /// Call this before starting the agent, and before reading any of the agent's own files.
     pub fn sync_home(&self, dirs: &Dirs) -> Vec<String> {
-        self.native_config.sync_home.map(|settle| settle(dirs)).unwrap_or_default()
+        match self.native_config.sync_home {
+            Some(sync) => sync(dirs),
+            None => Vec::new(),
+        }
     }
 
-    /// Its own record of a conversation, if it has one on this machine that we can find.
-    pub fn find_transcript(&self, env: &Env, id: &str) -> Option<PathBuf> {
-        let mut entries =
-            walkdir::WalkDir::new(self.driver.transcripts_dir?(env).ok()?).into_iter().flatten();
-        entries
-            .find(|entry| entry.file_name().to_string_lossy().contains(id))
+    /// Returns the path of the agent's own transcript of a conversation, if one can be found on
+    /// this machine.
+    pub fn find_transcript(&self, env: &Env, conversation_id: &str) -> Option<PathBuf> {
+        let find_transcripts_dir = self.driver.transcripts_dir?;
+        let transcripts_dir = find_transcripts_dir(env).ok()?;
+        walkdir::WalkDir::new(transcripts_dir)
+            .into_iter()
+            .flatten()
+            .find(|entry| entry.file_name().to_string_lossy().contains(conversation_id))
             .map(walkdir::DirEntry::into_path)
     }
 
+    /// Returns whether `args` start a conversation. A request for help or for the version does
+    /// not, and neither does one of the agent's passthrough commands.
     pub fn starts_conversation(&self, args: &AgentArgs) -> bool {
-        let is_plain = |first| {
-            ["--help", "-h", "--version"].contains(&first)
-                || self.passthrough_commands.contains(&first)
-        };
-        !args.first().is_some_and(is_plain)
+        let Some(first_arg) = args.first() else { return true };
+        let is_passthrough = ["--help", "-h", "--version"].contains(&first_arg)
+            || self.passthrough_commands.contains(&first_arg);
+        !is_passthrough
     }
 
-    /// The folder that it will work in.
+    /// Returns the directory that the agent will work in when it is started with `args`.
     pub fn working_dir(&self, args: &AgentArgs, env: &Env) -> Result<PathBuf> {
         let cwd = env.cwd()?;
-        let first = args.first().filter(|first| {
-            self.folder_options.contains(&POSITIONAL_FOLDER_ARG)
-                && first.contains(['.', '/'])
-                && cwd.join(first).is_dir()
-        });
-        let chosen = args.option_values(self.folder_options).pop().or(first.map(Into::into));
-        Ok(chosen.map_or_else(|| cwd.to_owned(), |folder| cwd.join(folder)))
+        if let Some(dir) = args.option_values(self.folder_options).pop() {
+            return Ok(cwd.join(dir));
+        }
+        if self.folder_options.contains(&POSITIONAL_FOLDER_ARG)
+            && let Some(first_arg) = args.first()
+            && first_arg.contains(['.', '/'])
+            && cwd.join(first_arg).is_dir()
+        {
+            return Ok(cwd.join(first_arg));
+        }
+        Ok(cwd.to_owned())
     }
 }

@@ -1,4 +1,4 @@
-//! Where an agent keeps MCP servers and skills when it runs without us.
+//! Describes where an agent keeps its MCP servers and skills when it runs without our wrapper.
 
 use std::path::PathBuf;
 
@@ -8,27 +8,33 @@ use crate::error::Result;
 use crate::sys::dirs::Dirs;
 use crate::sys::env::Env;
 
-type Settle = fn(&Dirs) -> Vec<String>;
+/// A function that updates an agent's real home, and returns warnings for the user.
+type SyncHomeFn = fn(&Dirs) -> Vec<String>;
 
+/// The locations and format of an agent's own configuration.
 #[derive(Debug)]
 pub struct NativeConfig {
-    /// The files that may hold the user's servers. We use the one that has our entry, or else
-    /// the first that exists, or else the last.
+    /// Returns the user-level config files that may list MCP servers. We use the file that already
+    /// has our entry, or else the first that exists, or else the last in the list.
     pub user_config_paths: fn(&Env) -> Result<Vec<PathBuf>>,
-    /// Likewise, from the top of a project.
+    /// The project-level config files, relative to the project root. One of them is chosen by the
+    /// same rule as for `user_config_paths`.
     pub project_config_paths: &'static [&'static str],
+    /// The directory that holds a project's skills, relative to the project root.
     pub project_skills_dir: &'static str,
-    /// The key of the table of servers.
+    /// The key of the table of MCP servers in a config file.
     pub mcp_table_key: &'static str,
-    /// Our entry in that table, given the command and its arguments.
+    /// Builds our entry in the table of MCP servers from the server's command and arguments.
     pub build_mcp_entry: fn(&str, &[String]) -> Value,
-    /// No flag can add a server, so the wrapper needs the entry in the user's config.
+    /// Whether the wrapper needs our entry in the user's config, because the agent has no flag
+    /// that adds an MCP server.
     pub needs_registration: bool,
-    /// Brings what earlier launches wrote elsewhere into its own files.
-    pub sync_home: Option<Settle>,
+    /// Copies what earlier launches wrote to a substitute home into the agent's real home. This is
+    /// `None` for an agent that always runs in its real home.
+    pub sync_home: Option<SyncHomeFn>,
 }
 
-/// The entry that most agents take.
+/// Returns an MCP server entry in the format that most agents accept.
 pub fn default_mcp_entry(command: &str, args: &[String]) -> Value {
     json!({"command": command, "args": args})
 }

@@ -1,7 +1,8 @@
-//! Works out the `developer_instructions` that Codex would use by itself, as ours replace them.
+//! Works out the `developer_instructions` that Codex would use without our wrapper.
 //!
-//! Asking Codex would cost each launch some 400 ms, so its layers are repeated here, and a test
-//! compares the two.
+//! The value that we pass replaces the user's, so it has to include it. Asking Codex for the value
+//! would add about 400 ms to each launch. This module therefore repeats Codex's rules for layering
+//! its config, and a test compares the result with that of the real Codex.
 
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
@@ -9,107 +10,141 @@ use std::path::{Path, PathBuf};
 use toml_edit::DocumentMut;
 
 use crate::agent::AgentArgs;
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::model::{limits, toml_text};
 use crate::sys::env::Env;
 use crate::sys::fs;
 use crate::sys::git::Repository;
 
+/// The config key that holds the instructions.
 pub const INSTRUCTIONS_KEY: &str = "developer_instructions";
+/// The flags that override a config key with a `key=value` assignment.
 pub const OVERRIDE_FLAGS: [&str; 2] = ["-c", "--config"];
 
-/// From the weakest layer: system, user, profile, trusted project folders, command line.
-pub fn developer_instructions(env: &Env, folder: &Path, args: &AgentArgs) -> Result<String> {
-    let home = home_dir(env)?;
-    let mut layers = Vec::from_iter(load(Path::new("/etc/codex/config.toml"))?);
+/// Returns the user's `developer_instructions`, or an empty string if no config layer sets them.
+///
+/// From lowest to highest precedence, the layers are the system config, the user's config, the
+/// profile, the config in each trusted project directory, and the command line.
+pub fn developer_instructions(env: &Env, working_dir: &Path, args: &AgentArgs) -> Result<String> {
+    let codex_home = home_dir(env)?;
+    let mut layers = Vec::new();
+    layers.extend(load_layer(Path::new("/etc/codex/config.toml"))?);
     if !args.has_any(&["--ignore-user-config"]) {
-        layers.extend(load(&home.join("config.toml"))?);
+        layers.extend(load_layer(&codex_home.join("config.toml"))?);
     }
     if let Some(profile) = args.option_values(&["-p", "--profile"]).pop() {
-        layers.extend(load(&home.join(format!("{}.config.toml", profile.display())))?);
+        let profile_path = codex_home.join(format!("{}.config.toml", profile.display()));
+        layers.extend(load_layer(&profile_path)?);
     }
     let overrides: Vec<_> = args
         .option_values(&OVERRIDE_FLAGS)
         .iter()
-        .filter_map(|value| parse_override(value))
+        .filter_map(|assignment| parse_override(assignment))
         .collect();
 
-    let settings: Vec<_> = layers.iter().chain(&overrides).collect();
-    let trusted = trusted_folders(folder, &settings, args.has_any(&["--trust"]));
-    for config_dir in trusted.iter().map(|folder| folder.join(".codex")).filter(|dir| *dir != home)
-    {
-        layers.extend(load(&config_dir.join("config.toml"))?);
+    // A project's own config has no say in whether the project is trusted.
+    let non_project_layers: Vec<_> = layers.iter().chain(&overrides).collect();
+    let trust_by_default = args.has_any(&["--trust"]);
+    for dir in trusted_project_dirs(working_dir, &non_project_layers, trust_by_default) {
+        let config_dir = dir.join(".codex");
+        if config_dir != codex_home {
+            layers.extend(load_layer(&config_dir.join("config.toml"))?);
+        }
     }
-    let strongest = layers
-        .iter()
-        .chain(&overrides)
-        .rev()
-        .find_map(|layer| layer.get(INSTRUCTIONS_KEY)?.as_str());
-    Ok(strongest.unwrap_or_default().to_owned())
+    layers.extend(overrides);
+
+    let instructions = layers.iter().rev().find_map(|layer| layer.get(INSTRUCTIONS_KEY)?.as_str());
+    Ok(instructions.unwrap_or_default().to_owned())
 }
 
+/// Returns whether a `key=value` override sets `developer_instructions`.
 pub fn sets_instructions(assignment: &OsStr) -> bool {
     parse_override(assignment).is_some_and(|layer| layer.contains_key(INSTRUCTIONS_KEY))
 }
 
+/// Returns the directory that holds the user's Codex config and sessions.
 pub fn home_dir(env: &Env) -> Result<PathBuf> {
     env.var_dir_or_home("CODEX_HOME", ".codex")
 }
 
-/// The folders from the project's top down to `folder` whose configuration Codex reads.
-fn trusted_folders(folder: &Path, settings: &[&DocumentMut], by_default: bool) -> Vec<PathBuf> {
-    let folder = folder.canonicalize().unwrap_or_else(|_| folder.to_owned());
-    let repository = Repository::discover(&folder);
-    let markers =
-        settings.iter().rev().find_map(|layer| layer.get("project_root_markers")?.as_array());
-    let top = match markers {
-        Some(markers) => folder.ancestors().find(|dir| {
-            markers
-                .iter()
-                .filter_map(|marker| marker.as_str())
-                .any(|marker| dir.join(marker).exists())
-        }),
-        None => repository.as_ref().map(|repository| repository.root.as_path()),
-    };
-    let top = top.unwrap_or(&folder);
+/// Returns the directories whose config Codex reads, from the project root down to `working_dir`.
+///
+/// A directory that has no trust level of its own takes that of the project root, or else that of
+/// the repository's main worktree. If those have none either, `trust_by_default` decides.
+fn trusted_project_dirs(
+    working_dir: &Path,
+    layers: &[&DocumentMut],
+    trust_by_default: bool,
+) -> Vec<PathBuf> {
+    let working_dir = working_dir.canonicalize().unwrap_or_else(|_| working_dir.to_owned());
+    let repository = Repository::discover(&working_dir);
+    let project_root =
+        find_project_root(&working_dir, repository.as_ref(), layers).unwrap_or(&working_dir);
+    let project_trust_level = trust_level(layers, project_root)
+        .or_else(|| trust_level(layers, repository.as_ref()?.main_worktree_dir()));
 
-    let trust = |dir: &Path| {
-        let mut layers = settings.iter().rev();
-        layers.find_map(|layer| {
-            layer.get("projects")?.get(dir.to_str()?)?.get("trust_level")?.as_str()
-        })
-    };
-    let project_trust = trust(top).or_else(|| trust(repository.as_ref()?.main_worktree_dir()));
-    let is_trusted =
-        |dir: &&Path| trust(dir).or(project_trust).map_or(by_default, |level| level == "trusted");
-    let mut trusted: Vec<_> = folder
-        .ancestors()
-        .take_while(|dir| dir.starts_with(top))
-        .filter(is_trusted)
-        .map(Path::to_owned)
-        .collect();
-    trusted.reverse();
-    trusted
+    let mut trusted_dirs = Vec::new();
+    for dir in working_dir.ancestors().take_while(|dir| dir.starts_with(project_root)) {
+        let is_trusted = match trust_level(layers, dir).or(project_trust_level) {
+            Some(level) => level == "trusted",
+            None => trust_by_default,
+        };
+        if is_trusted {
+            trusted_dirs.push(dir.to_owned());
+        }
+    }
+    trusted_dirs.reverse();
+    trusted_dirs
 }
 
-fn load(path: &Path) -> Result<Option<DocumentMut>> {
+/// Returns the nearest directory at or above `working_dir` that holds one of the configured
+/// `project_root_markers`. If that key is not set, returns the root of the Git repository.
+fn find_project_root<'a>(
+    working_dir: &'a Path,
+    repository: Option<&'a Repository>,
+    layers: &[&DocumentMut],
+) -> Option<&'a Path> {
+    let markers =
+        layers.iter().rev().find_map(|layer| layer.get("project_root_markers")?.as_array());
+    let Some(markers) = markers else {
+        return repository.map(|repository| repository.root.as_path());
+    };
+    working_dir.ancestors().find(|dir| {
+        markers.iter().filter_map(|marker| marker.as_str()).any(|name| dir.join(name).exists())
+    })
+}
+
+/// Returns the trust level of `dir` from the last of `layers` that sets one.
+fn trust_level<'a>(layers: &[&'a DocumentMut], dir: &Path) -> Option<&'a str> {
+    let dir = dir.to_str()?;
+    layers.iter().rev().find_map(|layer| {
+        let project = layer.get("projects")?.get(dir)?;
+        project.get("trust_level")?.as_str()
+    })
+}
+
+/// Reads a config file. Returns `None` if there is no file at `path`.
+fn load_layer(path: &Path) -> Result<Option<DocumentMut>> {
     if !path.is_file() {
         return Ok(None);
     }
     let text = fs::read_text(path, limits::CONFIG_FILE_BYTES)?;
-    let unreadable = |error: Error| {
+    let document = toml_text::parse_document(&text).map_err(|error| {
         error.with_context(path.display()).hint("correct it: Codex cannot read this file either")
-    };
-    toml_text::parse_document(&text).map(|tree| Some(tree.into_mut())).map_err(unreadable)
+    })?;
+    Ok(Some(document.into_mut()))
 }
 
-/// `key=value`, where a value that is not TOML is a string.
+/// Parses a `key=value` override into a config layer. A value that is not valid TOML is taken as a
+/// string.
 fn parse_override(assignment: &OsStr) -> Option<DocumentMut> {
     let assignment = assignment.to_str()?;
-    assignment.parse().ok().or_else(|| {
-        let (key, value) = assignment.split_once('=')?;
-        let mut layer = DocumentMut::new();
-        layer.insert(key.trim(), value.trim().trim_matches(['"', '\'']).into());
-        Some(layer)
-    })
+    if let Ok(layer) = assignment.parse() {
+        return Some(layer);
+    }
+    let (key, value) = assignment.split_once('=')?;
+    let unquoted_value = value.trim().trim_matches(['"', '\'']);
+    let mut layer = DocumentMut::new();
+    layer.insert(key.trim(), unquoted_value.into());
+    Some(layer)
 }

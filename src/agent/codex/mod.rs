@@ -1,4 +1,4 @@
-//! Codex takes everything through `-c` overrides of its configuration.
+//! Supports Codex, which accepts our MCP server and prompt through `-c` overrides of its config.
 
 mod config;
 mod probes;
@@ -9,14 +9,15 @@ use super::driver::Driver;
 use super::native_config::NativeConfig;
 use super::protocol::CodexAppServer;
 use super::{
-    Agent, AgentArgs, Invocation, LaunchContext, MAX_ARGUMENT_BYTES, ModelSource, ModelSourceKind,
-    UsageSource,
+    Agent, AgentArgs, Invocation, LaunchContext, MAX_ARGUMENT_BYTES, McpServerConfig, ModelSource,
+    ModelSourceKind, UsageSource,
 };
 use crate::error::Result;
 use crate::model::skill::SkillFiles;
 use crate::model::{brief, tool_names};
 use crate::sys::{env, fs};
 
+/// The description of Codex.
 pub static AGENT: Agent = Agent {
     name: "codex",
     display_name: "Codex",
@@ -43,7 +44,7 @@ pub static AGENT: Agent = Agent {
         "update",
     ],
     folder_options: &["-C", "--cd"],
-    build_invocation: equip,
+    build_invocation,
     driver: Driver {
         build_args: |_| Ok(vec!["app-server".to_owned()]),
         auto_approve_env_vars: &[],
@@ -57,7 +58,7 @@ pub static AGENT: Agent = Agent {
         project_config_paths: &[".codex/config.toml"],
         project_skills_dir: ".agents/skills",
         mcp_table_key: "mcp_servers",
-        build_mcp_entry: entry,
+        build_mcp_entry,
         needs_registration: false,
         sync_home: None,
     },
@@ -73,57 +74,74 @@ pub static AGENT: Agent = Agent {
     }),
 };
 
-/// Without this, models that call tools from code are not told about ours.
+/// The value of our MCP server's `omit_tools_from` setting. Without it, models that call tools from
+/// code are not told about our tools.
 const OMIT_TOOLS_FROM: [&str; 1] = ["deferred"];
 
-/// Text has two ways to the model. `developer_instructions` carries more weight, so the role and
-/// the skills go there. But it travels in argv, which is short and which other users can read, and
-/// a resumed thread keeps its first value. So our MCP server's instructions, read from a file,
-/// carry the notes, and the rest too whenever argv cannot.
-fn equip(kit: &LaunchContext<'_>, mut args: AgentArgs) -> Result<Invocation> {
-    let (memory, directions) =
-        (brief::join_sections([brief::MEMORY_GUIDE, &kit.notes]), kit.instructions());
+/// Builds the config overrides that give Codex our MCP server and prompt.
+///
+/// Text can reach the model in two ways:
+///
+/// - `developer_instructions` carries more weight, so the role and the skills go there. But it is
+///   passed on the command line, which is limited in size and which other users can read. A resumed
+///   thread also keeps the first value that it was given.
+/// - Our MCP server's instructions are read from a file. They always carry the notes, and they
+///   carry the role and the skills too whenever the command line cannot.
+fn build_invocation(launch: &LaunchContext<'_>, mut args: AgentArgs) -> Result<Invocation> {
+    let mut server_instructions = brief::join_sections([brief::MEMORY_GUIDE, &launch.notes]);
+    let instructions = launch.instructions();
     let mut overrides = Vec::new();
-    let mut from_server = memory.clone();
-    if !directions.is_empty() {
-        let users = config::developer_instructions(kit.env, kit.working_dir, &args)?;
-        let merged = format!(
-            "{}={}",
-            config::INSTRUCTIONS_KEY,
-            Value::from(brief::join_sections([&*users, &directions]))
-        );
-        let resumes = args.has_any(&["resume", "fork"])
-            || kit.driver_options.is_some_and(|options| options.resume_id.is_some());
-        if merged.len() < MAX_ARGUMENT_BYTES && !resumes {
+    if !instructions.is_empty() {
+        let user_instructions =
+            config::developer_instructions(launch.env, launch.working_dir, &args)?;
+        let merged = brief::join_sections([user_instructions.as_str(), &instructions]);
+        let assignment = format!("{}={}", config::INSTRUCTIONS_KEY, Value::from(merged));
+        let is_resuming = args.has_any(&["resume", "fork"])
+            || launch.driver_options.is_some_and(|options| options.resume_id.is_some());
+        if assignment.len() < MAX_ARGUMENT_BYTES && !is_resuming {
+            // The merged value includes the user's own override, which would otherwise replace it.
             args.take_option_values(&config::OVERRIDE_FLAGS, config::sets_instructions);
-            overrides.push(merged);
+            overrides.push(assignment);
         } else {
-            from_server = brief::join_sections([&*memory, &directions]);
+            server_instructions =
+                brief::join_sections([server_instructions.as_str(), &instructions]);
         }
     }
 
-    let overlay =
-        (kit.publish_overlay)(SkillFiles::default().with_file("instructions.md", from_server))?;
-    let mut server_args = Array::from_iter(&kit.mcp_server.args);
-    server_args.push(format!("--instructions-file={}/instructions.md", fs::path_to_str(&overlay)?));
-    let mut set = |key: &str, value: Value| {
-        overrides.push(format!("mcp_servers.{}.{key}={value}", kit.mcp_server.name))
-    };
-    set("command", (&kit.mcp_server.command).into());
-    set("args", server_args.into());
-    set("env_vars", Value::from_iter(&kit.mcp_server.forwarded_env_vars));
-    // Otherwise the first request may go out before our tools are known.
-    set("required", true.into());
-    set("omit_tools_from", Value::from_iter(OMIT_TOOLS_FROM));
-    for tool in tool_names::PRE_APPROVED {
-        set(&format!("tools.{tool}.approval_mode"), "approve".into());
-    }
-    Ok(Invocation::new(overrides.into_iter().flat_map(|value| ["-c".to_owned(), value]), args))
+    let files = SkillFiles::default().with_file("instructions.md", server_instructions);
+    let overlay = (launch.publish_overlay)(files)?;
+    let instructions_file = format!("{}/instructions.md", fs::path_to_str(&overlay)?);
+    overrides.extend(mcp_server_overrides(&launch.mcp_server, &instructions_file));
+
+    let extra_args = overrides.into_iter().flat_map(|assignment| ["-c".to_owned(), assignment]);
+    Ok(Invocation::new(extra_args, args))
 }
 
-/// Codex gives a server only the variables that its entry names.
-fn entry(command: &str, args: &[String]) -> serde_json::Value {
-    let variables = [
+/// Returns the `key=value` overrides that add our MCP server and approve its pre-approved tools.
+fn mcp_server_overrides(server: &McpServerConfig, instructions_file: &str) -> Vec<String> {
+    let mut server_args = Array::from_iter(&server.args);
+    server_args.push(format!("--instructions-file={instructions_file}"));
+
+    let setting = |key: &str, value: Value| format!("mcp_servers.{}.{key}={value}", server.name);
+    let mut overrides = vec![
+        setting("command", Value::from(&server.command)),
+        setting("args", server_args.into()),
+        setting("env_vars", Value::from_iter(&server.forwarded_env_vars)),
+        // Unless the server is required, Codex may send its first request to the model before it
+        // knows our tools.
+        setting("required", true.into()),
+        setting("omit_tools_from", Value::from_iter(OMIT_TOOLS_FROM)),
+    ];
+    for tool in tool_names::PRE_APPROVED {
+        overrides.push(setting(&format!("tools.{tool}.approval_mode"), "approve".into()));
+    }
+    overrides
+}
+
+/// Builds our MCP server's config entry. Codex gives a server only the environment variables that
+/// its entry names.
+fn build_mcp_entry(command: &str, args: &[String]) -> serde_json::Value {
+    let forwarded_env_vars = [
         env::API_URL,
         env::TOKEN,
         env::ALLOW_HTTP,
@@ -149,7 +167,7 @@ fn entry(command: &str, args: &[String]) -> serde_json::Value {
     serde_json::json!({
         "command": command,
         "args": args,
-        "env_vars": variables,
+        "env_vars": forwarded_env_vars,
         "omit_tools_from": OMIT_TOOLS_FROM,
     })
 }

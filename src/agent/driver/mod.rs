@@ -1,8 +1,12 @@
-//! Holds a conversation with any agent, without a terminal.
+//! Runs a conversation with any agent, without a terminal.
 //!
-//! A [`Protocol`] knows what to say and what the answers mean, and does no I/O. This module moves
-//! its messages, and keeps the promises that hold for all agents: every turn ends with exactly one
-//! `TurnEnded`, secrets are masked, a cancel always works, and no process is left behind.
+//! A [`Protocol`] decides which messages to send and interprets the replies, but does no I/O. This
+//! module carries those messages, and provides the guarantees that hold for all agents:
+//!
+//! - Every turn ends with exactly one [`Event::TurnEnded`].
+//! - Secrets are masked in all events.
+//! - Cancelling a turn always works.
+//! - No process is left behind.
 
 mod options;
 mod transport;
@@ -24,273 +28,331 @@ use crate::model::event::{Event, TurnOutcome};
 use crate::model::mask::{EventMasker, Secrets};
 use crate::model::{limits, text};
 
-/// How long an agent has to act on a cancel before it is killed.
-const CANCEL_GRACE: Duration = Duration::from_secs(5);
-/// How long it has to save its conversation and exit once its stdin is closed.
-const CLOSE_GRACE: Duration = Duration::from_secs(1);
-/// How long it has to start.
-const START_LIMIT: Duration = Duration::from_secs(240);
+/// The time that an agent has to end a cancelled turn before it is killed.
+const CANCEL_TIMEOUT: Duration = Duration::from_secs(5);
+/// The time that an agent has to save its conversation and exit once its stdin is closed.
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(1);
+/// The time that an agent has to become ready for its first prompt.
+const START_TIMEOUT: Duration = Duration::from_secs(240);
+/// The pause before the message of a [`ProtocolAction::SendDelayed`] is sent.
+const SEND_DELAY: Duration = Duration::from_millis(25);
 
+/// A conversation with one agent process, which runs one turn at a time.
 pub struct Conversation {
     protocol: Box<dyn Protocol>,
-    /// `None` for the mock, and once the agent is gone.
-    wire: Option<StdioTransport>,
-    approval: ApprovalPolicy,
-    reclassify: fn(TurnOutcome, &str) -> TurnOutcome,
+    /// The connection to the agent. This is `None` for the mock, and once the agent is gone.
+    transport: Option<StdioTransport>,
+    approval_policy: ApprovalPolicy,
+    /// The agent's [`Driver::reclassify_outcome`].
+    reclassify_outcome: fn(TurnOutcome, &str) -> TurnOutcome,
     masker: EventMasker,
-    state: State,
+    state: AgentState,
+    /// The turn in progress, if there is one.
     turn: Option<Turn>,
-    events: VecDeque<Event>,
-    last_heard: Instant,
+    /// The masked events that the caller has not read yet.
+    pending_events: VecDeque<Event>,
+    last_activity_at: Instant,
 }
 
-enum State {
-    Starting {
-        until: Instant,
-    },
+enum AgentState {
+    /// The agent cannot take a prompt yet. It is killed if that is still so at the deadline.
+    Starting { deadline: Instant },
+    /// The agent can take a prompt.
     Ready,
-    /// Every turn from now on ends at once, like this.
-    Over(TurnOutcome),
+    /// The agent is gone. Every further turn ends at once with this outcome.
+    Stopped(TurnOutcome),
 }
 
 #[derive(Default)]
 struct Turn {
-    /// The prompt, until the agent is ready for it.
-    unsent: Option<String>,
-    /// The requests that wait for an answer, by the id that the caller knows.
-    approvals: BTreeMap<String, Value>,
+    /// The prompt, which is held here until the agent is ready for it.
+    unsent_prompt: Option<String>,
+    /// The agent's unanswered approval requests, keyed by the id that the caller was given.
+    pending_approvals: BTreeMap<String, Value>,
+    /// The time at which the agent is killed. This is set when the turn is cancelled.
     cancel_deadline: Option<Instant>,
+    /// The agent's latest piece of text, or an empty string if it has called a tool since then.
     last_text: String,
 }
 
+impl Turn {
+    fn is_cancelled(&self) -> bool {
+        self.cancel_deadline.is_some()
+    }
+}
+
 impl Conversation {
-    /// Starts `command`, which has to be guarded and equipped for `options`.
+    /// Spawns the agent and begins the protocol's handshake.
+    ///
+    /// `command` must come from [`crate::sys::guard::command`], and must have the arguments and
+    /// environment variables that were built for `options`. The file at `exit_marker` is created
+    /// once the agent is gone.
     pub fn start(
         driver: &Driver,
         command: Command,
-        epitaph: Option<PathBuf>,
+        exit_marker: Option<PathBuf>,
         options: &DriverOptions,
         secrets: Secrets,
     ) -> Result<Self> {
-        let wire = StdioTransport::spawn(command, epitaph)?;
+        let transport = StdioTransport::spawn(command, exit_marker)?;
+        let protocol = (driver.new_protocol)(options);
         Ok(Self::new(
-            (driver.new_protocol)(options),
-            Some(wire),
+            protocol,
+            Some(transport),
             options.approval,
             driver.reclassify_outcome,
             secrets,
         ))
     }
 
-    /// An agent that needs no program or account, and answers by itself.
+    /// Starts a conversation with the mock agent, which makes up its own replies and needs no
+    /// executable or account.
     pub fn mock(options: &DriverOptions, secrets: Secrets) -> Self {
-        let id = options
-            .resume_id
-            .clone()
-            .unwrap_or_else(|| format!("mock-{}", Timestamp::now().as_nanosecond()));
-        Self::new(
-            Box::new(MockProtocol { conversation_id: id }),
-            None,
-            options.approval,
-            Driver::KEEP_OUTCOME,
-            secrets,
-        )
+        let conversation_id = match &options.resume_id {
+            Some(resume_id) => resume_id.clone(),
+            None => format!("mock-{}", Timestamp::now().as_nanosecond()),
+        };
+        let protocol = Box::new(MockProtocol { conversation_id });
+        Self::new(protocol, None, options.approval, Driver::KEEP_OUTCOME, secrets)
     }
 
     fn new(
         protocol: Box<dyn Protocol>,
-        wire: Option<StdioTransport>,
-        approval: ApprovalPolicy,
-        reclassify: fn(TurnOutcome, &str) -> TurnOutcome,
+        transport: Option<StdioTransport>,
+        approval_policy: ApprovalPolicy,
+        reclassify_outcome: fn(TurnOutcome, &str) -> TurnOutcome,
         secrets: Secrets,
     ) -> Self {
-        let state = State::Starting { until: Instant::now() + START_LIMIT };
+        let state = AgentState::Starting { deadline: Instant::now() + START_TIMEOUT };
         let mut conversation = Self {
             protocol,
-            wire,
-            approval,
-            reclassify,
+            transport,
+            approval_policy,
+            reclassify_outcome,
             masker: EventMasker::new(secrets),
             state,
             turn: None,
-            events: VecDeque::new(),
-            last_heard: Instant::now(),
+            pending_events: VecDeque::new(),
+            last_activity_at: Instant::now(),
         };
-        let greeting = conversation.protocol.initialize();
-        conversation.act(greeting);
+        let handshake = conversation.protocol.initialize();
+        conversation.apply_actions(handshake);
         conversation
     }
 
-    /// Begins a turn. The one before has to have ended.
+    /// Starts a turn with `prompt`. The previous turn must have ended.
     pub fn send(&mut self, prompt: String) -> Result<()> {
         self.send_with_preface(String::new(), &prompt)
     }
 
-    /// Likewise, with text of our own before the prompt, which does not count against its limit.
+    /// Starts a turn like [`Self::send`], with `preface` in front of the prompt. The preface is our
+    /// own text, so it does not count against the size limit of a prompt.
     pub fn send_with_preface(&mut self, preface: String, prompt: &str) -> Result<()> {
         limits::PROMPT_BYTES.check(prompt.len())?;
-        self.last_heard = Instant::now();
-        self.turn = Some(Turn { unsent: Some(preface + prompt), ..Turn::default() });
+        self.last_activity_at = Instant::now();
+        self.turn = Some(Turn { unsent_prompt: Some(preface + prompt), ..Turn::default() });
         match &self.state {
-            State::Starting { .. } => {}
-            State::Ready => self.act(vec![ProtocolAction::Ready]),
-            State::Over(outcome) => self.end_turn(outcome.clone()),
+            // The prompt is sent when the protocol reports that the agent is ready.
+            AgentState::Starting { .. } => {}
+            AgentState::Ready => self.flush_prompt(),
+            AgentState::Stopped(outcome) => self.end_turn(outcome.clone()),
         }
         Ok(())
     }
 
-    /// The next event of the turn, or `None` after its last. Dropping this future loses nothing.
+    /// Returns the next event of the turn, or `None` after the turn's last event.
+    ///
+    /// This is cancel-safe: no event is lost if the future is dropped.
     pub async fn next_event(&mut self) -> Option<Event> {
         loop {
-            if let Some(event) = self.events.pop_front() {
+            if let Some(event) = self.pending_events.pop_front() {
                 return Some(event);
             }
-            let (deadline, if_late) = match (self.turn.as_ref()?.cancel_deadline, &self.state) {
-                (None, State::Starting { until }) => {
-                    (Some(*until), TurnOutcome::failed("it did not start in time"))
+            let turn = self.turn.as_ref()?;
+            let (deadline, timeout_outcome) = match &self.state {
+                AgentState::Starting { deadline } if !turn.is_cancelled() => {
+                    (Some(*deadline), TurnOutcome::failed("it did not start in time"))
                 }
-                (deadline, _) => (deadline, TurnOutcome::Cancelled),
+                _ => (turn.cancel_deadline, TurnOutcome::Cancelled),
             };
-            let wire = self.wire.as_mut()?;
-            let heard = match deadline {
-                // A timeout alone would never fire while the agent keeps talking.
-                Some(deadline) if deadline <= Instant::now() => None,
-                Some(deadline) => timeout_at(deadline, wire.recv()).await.ok(),
-                None => Some(wire.recv().await),
+            let transport = self.transport.as_mut()?;
+            let received = recv_before(transport, deadline).await;
+            self.last_activity_at = Instant::now();
+            let actions = match received {
+                Some(transport_event) => self.actions_for(transport_event),
+                None => vec![ProtocolAction::Abort(timeout_outcome)],
             };
-            self.last_heard = Instant::now();
-            let actions = match heard {
-                Some(TransportEvent::Message(message)) => self.protocol.receive(&message),
-                Some(TransportEvent::Oversized) => {
-                    vec![ProtocolAction::notice(format!(
-                        "a line was skipped: {}",
-                        limits::AGENT_OUTPUT_BYTES
-                    ))]
-                }
-                Some(TransportEvent::Exit(cause)) => {
-                    vec![ProtocolAction::Abort(TurnOutcome::classify_error(cause))]
-                }
-                None => vec![ProtocolAction::Abort(if_late)],
-            };
-            self.act(actions);
+            self.apply_actions(actions);
         }
     }
 
-    /// Answers an `ApprovalRequest`. Only the first answer to each counts.
+    /// Allows or denies the [`Event::ApprovalRequest`] that has this `id`. Only the first decision
+    /// on each request counts.
     pub fn answer_approval(&mut self, id: &str, allow: bool) {
-        if let Some(request) = self.turn.as_mut().and_then(|turn| turn.approvals.remove(id)) {
-            let actions = self.protocol.answer_approval(&request, allow);
-            self.act(actions);
-        }
+        let Some(turn) = &mut self.turn else { return };
+        let Some(request) = turn.pending_approvals.remove(id) else { return };
+        let actions = self.protocol.answer_approval(&request, allow);
+        self.apply_actions(actions);
     }
 
-    /// Asks the agent to stop the turn, and kills it if it does not.
+    /// Asks the agent to stop the turn, and denies its pending approval requests.
+    ///
+    /// If the turn has not ended within [`CANCEL_TIMEOUT`], [`Self::next_event`] kills the agent.
     pub fn cancel(&mut self) {
-        let Some(turn) = self.turn.as_mut().filter(|turn| turn.cancel_deadline.is_none()) else {
+        let Some(turn) = &mut self.turn else { return };
+        if turn.is_cancelled() {
             return;
-        };
-        turn.cancel_deadline = Some(Instant::now() + CANCEL_GRACE);
-        if turn.unsent.is_some() {
-            return self.end_turn(TurnOutcome::Cancelled);
         }
-        let waiting = std::mem::take(&mut turn.approvals);
+        turn.cancel_deadline = Some(Instant::now() + CANCEL_TIMEOUT);
+        if turn.unsent_prompt.is_some() {
+            // The agent has not seen the prompt, so it has nothing to stop.
+            self.end_turn(TurnOutcome::Cancelled);
+            return;
+        }
+        let pending_approvals = std::mem::take(&mut turn.pending_approvals);
         let mut actions = self.protocol.cancel();
-        actions.extend(
-            waiting.values().flat_map(|request| self.protocol.answer_approval(request, false)),
-        );
-        self.act(actions);
+        for request in pending_approvals.values() {
+            actions.extend(self.protocol.answer_approval(request, false));
+        }
+        self.apply_actions(actions);
     }
 
-    /// Adds a notice of ours to the events.
+    /// Adds a notice of our own to the conversation's events.
     pub fn emit_notice(&mut self, text: String) {
         self.emit(Event::Notice { text });
     }
 
-    /// When the agent last sent any message, or else when the turn began.
+    /// Returns when the agent last sent any message, or when the turn began if that is later.
     pub fn last_activity_at(&self) -> Instant {
-        self.last_heard
+        self.last_activity_at
     }
 
-    /// Whether another turn can follow.
+    /// Returns whether the agent can take another turn.
     pub fn is_open(&self) -> bool {
-        !matches!(self.state, State::Over(_))
+        !matches!(self.state, AgentState::Stopped(_))
     }
 
-    /// Lets the agent exit by itself first. Dropping the conversation ends it at once.
+    /// Ends the conversation, and gives the agent [`CLOSE_TIMEOUT`] to exit by itself. Dropping
+    /// the conversation instead kills the agent at once.
     pub async fn close(self) {
-        if let Some(wire) = self.wire {
-            let _ = tokio::time::timeout(CLOSE_GRACE, wire.close()).await;
+        if let Some(transport) = self.transport {
+            let _ = tokio::time::timeout(CLOSE_TIMEOUT, transport.close()).await;
         }
     }
 
-    fn act(&mut self, actions: Vec<ProtocolAction>) {
+    /// Returns the actions to take in response to an event from the transport.
+    fn actions_for(&mut self, event: TransportEvent) -> Vec<ProtocolAction> {
+        match event {
+            TransportEvent::Message(message) => self.protocol.receive(&message),
+            TransportEvent::Oversized => {
+                let notice = format!("a line was skipped: {}", limits::AGENT_OUTPUT_BYTES);
+                vec![ProtocolAction::notice(notice)]
+            }
+            TransportEvent::Exit(reason) => {
+                vec![ProtocolAction::Abort(TurnOutcome::classify_error(reason))]
+            }
+        }
+    }
+
+    fn apply_actions(&mut self, actions: Vec<ProtocolAction>) {
         for action in actions {
             match action {
-                ProtocolAction::Send(message) => {
-                    self.wire.iter().for_each(|wire| wire.send(&message, Duration::ZERO))
-                }
-                ProtocolAction::SendDelayed(message) => {
-                    self.wire.iter().for_each(|wire| wire.send(&message, Duration::from_millis(25)))
-                }
+                ProtocolAction::Send(message) => self.send_message(&message, Duration::ZERO),
+                ProtocolAction::SendDelayed(message) => self.send_message(&message, SEND_DELAY),
                 ProtocolAction::Emit(event) => self.emit(event),
                 ProtocolAction::RequestApproval { request, tool, input } => {
-                    self.ask(request, tool, input)
+                    self.handle_approval_request(request, tool, input);
                 }
                 ProtocolAction::Ready => {
-                    self.state = State::Ready;
-                    if let Some(prompt) = self.turn.as_mut().and_then(|turn| turn.unsent.take()) {
-                        let actions = self.protocol.prompt(&prompt);
-                        self.act(actions);
-                    }
+                    self.state = AgentState::Ready;
+                    self.flush_prompt();
                 }
                 ProtocolAction::EndTurn(outcome) => self.end_turn(outcome),
                 ProtocolAction::Abort(outcome) => {
-                    self.wire = None;
-                    self.state = State::Over(outcome.clone());
+                    // Dropping the transport kills the agent.
+                    self.transport = None;
+                    self.state = AgentState::Stopped(outcome.clone());
                     self.end_turn(outcome);
                 }
             }
         }
     }
 
-    fn ask(&mut self, request: Value, tool: String, input: Value) {
-        let turn = self.turn.as_mut().filter(|turn| turn.cancel_deadline.is_none());
-        match (turn, self.approval) {
-            (Some(turn), ApprovalPolicy::Ask) => {
-                // An answer to an earlier request, however alike, must not fit this one.
-                let id = text::short_digest([request.to_string(), Timestamp::now().to_string()]);
-                turn.approvals.insert(id.clone(), request);
-                self.emit(Event::ApprovalRequest { id, tool, input });
-            }
-            (turn, _) => {
-                let actions = self.protocol.answer_approval(&request, turn.is_some());
-                self.act(actions);
-            }
+    fn send_message(&self, message: &Value, delay: Duration) {
+        if let Some(transport) = &self.transport {
+            transport.send(message, delay);
         }
     }
 
-    fn emit(&mut self, event: Event) {
-        if event == (Event::Conversation { id: String::new() }) {
+    /// Sends the current turn's prompt, if it has not been sent yet. The agent must be ready.
+    fn flush_prompt(&mut self) {
+        let Some(turn) = &mut self.turn else { return };
+        let Some(prompt) = turn.unsent_prompt.take() else { return };
+        let actions = self.protocol.prompt(&prompt);
+        self.apply_actions(actions);
+    }
+
+    /// Passes an approval request on to the caller if the policy is to ask, and otherwise allows
+    /// it. A request that arrives outside a turn, or in a cancelled one, is always denied.
+    fn handle_approval_request(&mut self, request: Value, tool: String, input: Value) {
+        let active_turn = self.turn.as_mut().filter(|turn| !turn.is_cancelled());
+        let has_active_turn = active_turn.is_some();
+        if let Some(turn) = active_turn
+            && self.approval_policy == ApprovalPolicy::Ask
+        {
+            // The id includes the time, so that a decision on an earlier request cannot apply to
+            // this one, even if the two requests are identical.
+            let id = text::short_digest([request.to_string(), Timestamp::now().to_string()]);
+            turn.pending_approvals.insert(id.clone(), request);
+            self.emit(Event::ApprovalRequest { id, tool, input });
             return;
         }
-        match (&mut self.turn, &event) {
-            (Some(turn), Event::Text { text }) => turn.last_text.clone_from(text),
-            (Some(turn), Event::ToolCall { .. }) => turn.last_text.clear(),
-            _ => {}
-        }
-        self.events.extend(self.masker.push(event));
+        let actions = self.protocol.answer_approval(&request, has_active_turn);
+        self.apply_actions(actions);
     }
 
-    fn end_turn(&mut self, outcome: TurnOutcome) {
+    /// Masks the secrets in `event`, and queues it for the caller.
+    fn emit(&mut self, event: Event) {
+        // A protocol emits an empty id when the agent's message has none.
+        if matches!(&event, Event::Conversation { id } if id.is_empty()) {
+            return;
+        }
+        if let Some(turn) = &mut self.turn {
+            match &event {
+                Event::Text { text } => turn.last_text.clone_from(text),
+                Event::ToolCall { .. } => turn.last_text.clear(),
+                _ => {}
+            }
+        }
+        let masked_events = self.masker.push(event);
+        self.pending_events.extend(masked_events);
+    }
+
+    /// Ends the current turn, if there is one, and emits its [`Event::TurnEnded`].
+    fn end_turn(&mut self, reported_outcome: TurnOutcome) {
         let Some(turn) = self.turn.take() else { return };
-        // Agents report a cancel as anything from success to a crash.
-        let outcome = if turn.cancel_deadline.is_some() {
+        // Agents report a cancelled turn as anything from a success to a crash.
+        let outcome = if turn.is_cancelled() {
             TurnOutcome::Cancelled
         } else {
-            (self.reclassify)(outcome, &turn.last_text)
+            (self.reclassify_outcome)(reported_outcome, &turn.last_text)
         };
         self.emit(Event::TurnEnded { outcome });
     }
+}
+
+/// Waits for the transport's next event. Returns `None` if `deadline` passes first.
+async fn recv_before(
+    transport: &mut StdioTransport,
+    deadline: Option<Instant>,
+) -> Option<TransportEvent> {
+    let Some(deadline) = deadline else { return Some(transport.recv().await) };
+    // `timeout_at` prefers a message that is ready, so by itself it would never time out while the
+    // agent keeps sending messages.
+    if deadline <= Instant::now() {
+        return None;
+    }
+    timeout_at(deadline, transport.recv()).await.ok()
 }
 
 #[cfg(test)]
@@ -302,64 +364,63 @@ mod tests {
     use crate::agent::ALL_AGENTS;
     use crate::model::fuzz::json_from_literals;
 
-    /// Messages of all four protocols, whole and damaged, with ids that may or may not be awaited.
-    fn message() -> impl Strategy<Value = Value> {
-        (
-            1..5u64,
-            prop::sample::select(vec![
-                json!({
-                    "result": {
-                        "sessionId": "s",
-                        "stopReason": "end_turn",
-                        "thread": {"id": "t"},
-                        "turn": {"id": "u"},
-                    }
-                }),
-                json!({"result": null}),
-                json!({"error": {"message": "401"}}),
-                json!({"method": "session/request_permission", "params": {"options": 1}}),
-                json!({"method": "item/commandExecution/requestApproval"}),
-                json!({
-                    "method": "turn/completed",
-                    "params": {"threadId": "t", "turn": {"status": "completed"}},
-                }),
-                json!({"type": "result", "is_error": false, "subtype": "success"}),
-                json!({"type": "control_request", "request": {"subtype": "can_use_tool"}}),
-                json!({"type": "response", "command": "get_state", "success": true, "data": {}}),
-                json!({"type": "response", "command": "prompt", "success": true}),
-                json!({"type": "agent_settled"}),
-                json!({"type": 1, "method": [], "params": "x"}),
-            ]),
-        )
-            .prop_map(|(id, mut message)| {
-                message["id"] = json!(id);
-                message
-            })
+    /// Generates valid and malformed messages of all four protocols. The id of a message may or
+    /// may not match a request that awaits a response.
+    fn protocol_message() -> impl Strategy<Value = Value> {
+        let templates = vec![
+            json!({
+                "result": {
+                    "sessionId": "s",
+                    "stopReason": "end_turn",
+                    "thread": {"id": "t"},
+                    "turn": {"id": "u"},
+                }
+            }),
+            json!({"result": null}),
+            json!({"error": {"message": "401"}}),
+            json!({"method": "session/request_permission", "params": {"options": 1}}),
+            json!({"method": "item/commandExecution/requestApproval"}),
+            json!({
+                "method": "turn/completed",
+                "params": {"threadId": "t", "turn": {"status": "completed"}},
+            }),
+            json!({"type": "result", "is_error": false, "subtype": "success"}),
+            json!({"type": "control_request", "request": {"subtype": "can_use_tool"}}),
+            json!({"type": "response", "command": "get_state", "success": true, "data": {}}),
+            json!({"type": "response", "command": "prompt", "success": true}),
+            json!({"type": "agent_settled"}),
+            json!({"type": 1, "method": [], "params": "x"}),
+        ];
+        (1..5u64, prop::sample::select(templates)).prop_map(|(id, mut message)| {
+            message["id"] = json!(id);
+            message
+        })
     }
 
-    /// Anything at all, in the words that the protocols look for.
-    fn fuzz() -> impl Strategy<Value = Value> {
-        prop_oneof![
+    /// Generates random JSON from the string literals in the protocols' source code, either bare
+    /// or wrapped in the envelope of a protocol message.
+    fn fuzzed_message() -> impl Strategy<Value = Value> {
+        let payloads = prop_oneof![
             json_from_literals(include_str!("../protocol/acp.rs")),
             json_from_literals(include_str!("../protocol/app_server.rs")),
             json_from_literals(include_str!("../protocol/pi_rpc.rs")),
             json_from_literals(include_str!("../protocol/stream_json.rs")),
-        ]
-        .prop_flat_map(|inner| {
-            let method = inner["type"].clone();
+        ];
+        payloads.prop_flat_map(|payload| {
+            let method = payload["type"].clone();
             let params = json!({
                 "threadId": "t",
                 "sessionId": "s",
-                "update": inner,
-                "item": inner,
-                "turn": inner,
+                "update": payload,
+                "item": payload,
+                "turn": payload,
             });
             prop::sample::select(vec![
                 json!({"method": method, "params": params}),
                 json!({"method": "session/update", "params": params}),
-                json!({"id": 2, "result": inner}),
-                json!({"type": method, "message": inner, "event": inner, "request": inner}),
-                inner,
+                json!({"id": 2, "result": payload}),
+                json!({"type": method, "message": payload, "event": payload, "request": payload}),
+                payload,
             ])
         })
     }
@@ -368,11 +429,13 @@ mod tests {
         #![proptest_config(crate::model::proptest_config())]
 
         #[test]
-        fn whatever_fuzz_an_agent_says_a_turn_ends_once(
-            agent in prop::sample::select(ALL_AGENTS.to_vec()), messages in prop::collection::vec(
-                prop_oneof![3 => message(), 1 => fuzz()],
+        fn a_turn_ends_exactly_once_despite_fuzzed_messages(
+            agent in prop::sample::select(ALL_AGENTS.to_vec()),
+            messages in prop::collection::vec(
+                prop_oneof![3 => protocol_message(), 1 => fuzzed_message()],
                 0..12,
-            ), cancel_at in 0..16usize,
+            ),
+            cancel_index in 0..16usize,
         ) {
             let options = DriverOptions::default();
             let mut conversation = Conversation::new(
@@ -385,20 +448,25 @@ mod tests {
             conversation.send("hello".into()).unwrap();
             let mut was_cancelled = false;
             for (index, message) in messages.iter().enumerate() {
-                if index == cancel_at {
+                if index == cancel_index {
                     was_cancelled = conversation.turn.is_some();
                     conversation.cancel();
                 }
                 let actions = conversation.protocol.receive(message);
-                conversation.act(actions);
+                conversation.apply_actions(actions);
             }
-            conversation.act(vec![ProtocolAction::Abort(TurnOutcome::failed("gone"))]);
+            conversation.apply_actions(vec![ProtocolAction::Abort(TurnOutcome::failed("gone"))]);
 
-            let outcomes: Vec<_> = conversation.events.iter().filter_map(
-                |event| if let Event::TurnEnded { outcome } = event { Some(outcome) } else { None }
-            ).collect();
+            let mut outcomes = Vec::new();
+            for event in &conversation.pending_events {
+                if let Event::TurnEnded { outcome } = event {
+                    outcomes.push(outcome);
+                }
+            }
             prop_assert_eq!(outcomes.len(), 1);
-            prop_assert!(!was_cancelled || *outcomes[0] == TurnOutcome::Cancelled);
+            if was_cancelled {
+                prop_assert_eq!(outcomes[0], &TurnOutcome::Cancelled);
+            }
         }
     }
 }

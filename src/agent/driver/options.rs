@@ -1,4 +1,4 @@
-//! What a caller may ask of a conversation, and what an agent's description says about driving it.
+//! Defines the caller's options for a conversation, and each agent's settings for being driven.
 
 use std::path::PathBuf;
 
@@ -12,50 +12,64 @@ use crate::model::event::TurnOutcome;
 pub use crate::model::session::ApprovalPolicy;
 use crate::sys::env::Env;
 
+/// The options for one conversation with a driven agent.
 #[derive(Debug, Clone, Default)]
 pub struct DriverOptions {
-    /// Where the agent works.
+    /// The directory that the agent works in.
     pub working_dir: PathBuf,
-    /// The agent's own id of the conversation to continue.
+    /// The agent's own id of the conversation to resume, or `None` to start a new one.
     pub resume_id: Option<String>,
-    /// What that conversation has cost so far. Claude Code counts it in again.
+    /// The cost so far of the conversation to resume. Claude Code includes this amount again in
+    /// the costs that it reports.
     pub spent_usd: f64,
-    /// Keep no record of the conversation, where the agent allows that.
+    /// Whether the agent should keep no record of the conversation. Not every agent supports this.
     pub ephemeral: bool,
+    /// The provider and model to use.
     pub model: ModelChoice,
+    /// The amount of reasoning to ask for, or `None` for the agent's default.
     pub thinking: Option<ThinkingLevel>,
+    /// The policy for the agent's requests to use a tool.
     pub approval: ApprovalPolicy,
-    /// Offer it none of its own tools, where the agent allows that.
+    /// Whether to turn off the agent's built-in tools. Not every agent supports this.
     pub disable_builtin_tools: bool,
+    /// A check that can block a tool call before the agent makes it.
     pub hook: Option<ToolHook>,
-    /// Instructions that the protocol has to carry, as the agent's `equip` could not.
+    /// The instructions to send over the protocol, for an agent whose `build_invocation` cannot
+    /// pass them.
     pub protocol_instructions: Option<String>,
-    /// Instructions to put before a conversation's first prompt, where nothing else can carry them.
+    /// The instructions to put before the conversation's first prompt, for an agent that has no
+    /// other way to receive them.
     pub preface: Option<String>,
-    /// Our server, for an ACP agent that takes it only with the session.
+    /// Our MCP server in ACP's format, for an agent that accepts it only when a session is opened.
     pub mcp_server: Option<serde_json::Value>,
 }
 
 impl DriverOptions {
-    /// `NAME=MODEL` if a model was chosen, for an agent that knows just one provider.
-    pub fn model_flag(&self, name: &str) -> Option<String> {
-        self.model.model.as_ref().map(|model| format!("{name}={model}"))
+    /// Returns the argument `FLAG=MODEL` if a model was chosen. The provider is left out, so this
+    /// suits an agent that has only one provider.
+    pub fn model_flag(&self, flag: &str) -> Option<String> {
+        let model = self.model.model.as_ref()?;
+        Some(format!("{flag}={model}"))
     }
 
-    /// The thinking level, if one was chosen, as Copilot and Grok take it.
+    /// Returns the argument that sets the thinking level in Copilot and Grok, if a level was
+    /// chosen.
     pub fn reasoning_effort_flag(&self) -> Option<String> {
-        self.thinking.map(|level| format!("--reasoning-effort={}", level.name("none")))
+        let level = self.thinking?;
+        Some(format!("--reasoning-effort={}", level.name("none")))
     }
 
+    /// Fails if a thinking level was chosen. Agents that have no such setting call this.
     pub fn ensure_thinking_unset(&self) -> Result<()> {
-        match self.thinking {
-            Some(_) => Err(Error::usage("this agent has no setting for how much to think")
-                .hint("leave out `--thinking`")),
-            None => Ok(()),
+        if self.thinking.is_some() {
+            return Err(Error::usage("this agent has no setting for how much to think")
+                .hint("leave out `--thinking`"));
         }
+        Ok(())
     }
 }
 
+// The amount of reasoning that a model is asked to do, from least to most.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, ValueEnum)]
 pub enum ThinkingLevel {
     Off,
@@ -67,10 +81,11 @@ pub enum ThinkingLevel {
 }
 
 impl ThinkingLevel {
-    /// The level's name, given what this agent calls the lowest.
-    pub fn name(self, off: &'static str) -> &'static str {
+    /// Returns the level's name. Agents differ in what they call [`Self::Off`], so the caller
+    /// passes that as `off_name`.
+    pub fn name(self, off_name: &'static str) -> &'static str {
         match self {
-            Self::Off => off,
+            Self::Off => off_name,
             Self::Minimal => "minimal",
             Self::Low => "low",
             Self::Medium => "medium",
@@ -80,21 +95,28 @@ impl ThinkingLevel {
     }
 }
 
+/// The settings for running one agent without a terminal.
 #[derive(Debug)]
 pub struct Driver {
-    /// The arguments that make it speak its protocol, and ask before it acts.
+    /// Builds the arguments that make the agent speak its protocol and ask before it uses a tool.
     pub build_args: fn(&DriverOptions) -> Result<Vec<String>>,
-    /// Variables that would stop it asking.
+    /// The environment variables that would stop the agent from asking for approval. They are
+    /// removed under [`ApprovalPolicy::Ask`].
     pub auto_approve_env_vars: &'static [&'static str],
+    /// Creates the state machine for the agent's protocol.
     pub new_protocol: fn(&DriverOptions) -> Box<dyn Protocol>,
-    /// Corrects an ending, given the last piece of text before it.
+    /// Corrects the outcome that the agent reported for a turn, given the turn's last piece of
+    /// text. Some agents send an error as text and then report success.
     pub reclassify_outcome: fn(TurnOutcome, &str) -> TurnOutcome,
-    /// The providers whose models it runs, as cybos name them. Empty: it takes `provider/model`.
+    /// The providers whose models the agent can run, under the names that cybos use. An empty list
+    /// means that the agent accepts any `provider/model`.
     pub providers: &'static [&'static str],
-    /// The folder in which it keeps its conversations, each under a name that holds its id.
+    /// Returns the directory in which the agent keeps its transcripts. The name of each transcript
+    /// contains the id of its conversation.
     pub transcripts_dir: Option<fn(&Env) -> Result<PathBuf>>,
 }
 
 impl Driver {
+    /// The value of `reclassify_outcome` for an agent whose outcomes need no correction.
     pub const KEEP_OUTCOME: fn(TurnOutcome, &str) -> TurnOutcome = |outcome, _| outcome;
 }

@@ -1,8 +1,10 @@
-//! JSON lines to and from an agent's process.
+//! Exchanges newline-delimited JSON messages with an agent's process over its stdin and stdout.
 
+use std::borrow::Cow;
 use std::io::{BufRead, BufReader, Read, Write};
+use std::ops::Range;
 use std::path::PathBuf;
-use std::process::{ChildStdout, Command};
+use std::process::{ChildStdin, ChildStdout, Command};
 use std::thread;
 use std::time::Duration;
 
@@ -13,109 +15,181 @@ use crate::error::{Error, Result};
 use crate::model::limits;
 use crate::sys::guard::{self, PipedChild};
 
+/// The number of messages that may wait to be received. The queue is short so that an agent that
+/// writes faster than we read has to wait, and its output never piles up in memory.
+const INCOMING_QUEUE_CAPACITY: usize = 2;
+
+/// The length of a JSON escape of the form `\uXXXX`.
+const UNICODE_ESCAPE_BYTES: usize = 6;
+/// The length of any other JSON escape, such as `\n` or `\\`.
+const SHORT_ESCAPE_BYTES: usize = 2;
+/// The UTF-16 code units that can be the first half of a surrogate pair.
+const HIGH_SURROGATES: Range<u16> = 0xd800..0xdc00;
+/// The UTF-16 code units that can be the second half of a surrogate pair.
+const LOW_SURROGATES: Range<u16> = 0xdc00..0xe000;
+
+/// The result of waiting for the agent's next message.
 pub enum TransportEvent {
+    /// The agent sent this JSON object.
     Message(Value),
+    /// The agent sent a line that exceeds the size limit, and the line was skipped.
     Oversized,
-    /// The agent is gone, for this reason.
+    /// The agent has exited. The text describes why.
     Exit(String),
 }
 
+/// A running agent process, with a thread that writes its stdin and one that reads its stdout.
 pub struct StdioTransport {
     process: PipedChild,
-    outgoing: std::sync::mpsc::Sender<(Duration, String)>,
+    outgoing: std::sync::mpsc::Sender<OutgoingLine>,
     incoming: mpsc::Receiver<TransportEvent>,
-    /// Last, so that it is dropped after the process.
-    epitaph: Epitaph,
+    /// The file that shows that the agent has exited. This field must come last, so that it is
+    /// dropped after `process`.
+    exit_marker: ExitMarker,
 }
 
-/// A file that is made when this is dropped.
-struct Epitaph(Option<PathBuf>);
+/// A line that is queued for the agent's stdin.
+struct OutgoingLine {
+    /// The time to wait before writing the line.
+    delay: Duration,
+    text: String,
+}
 
-impl Drop for Epitaph {
+/// A guard that creates the file at its path, if it has one, when it is dropped.
+struct ExitMarker(Option<PathBuf>);
+
+impl Drop for ExitMarker {
     fn drop(&mut self) {
-        let _ = self.0.as_ref().map(std::fs::File::create);
+        if let Some(path) = &self.0 {
+            let _ = std::fs::File::create(path);
+        }
     }
 }
 
 impl StdioTransport {
-    pub fn spawn(command: Command, epitaph: Option<PathBuf>) -> Result<Self> {
-        let epitaph = Epitaph(epitaph);
-        let (process, mut stdin, stdout) = PipedChild::spawn(command)
+    /// Spawns the agent. The file at `exit_marker_path` is created when the transport is closed or
+    /// dropped, or at once if the agent cannot be started.
+    pub fn spawn(command: Command, exit_marker_path: Option<PathBuf>) -> Result<Self> {
+        let exit_marker = ExitMarker(exit_marker_path);
+        let (process, stdin, stdout) = PipedChild::spawn(command)
             .map_err(|error| Error::failed(format!("cannot start the agent: {error}")))?;
 
-        // On a thread, as an agent may not read a long prompt until we have read what it says.
-        let (outgoing, lines) = std::sync::mpsc::channel::<(Duration, String)>();
-        thread::spawn(move || {
-            lines.iter().try_for_each(|(delay, line)| {
-                thread::sleep(delay);
-                stdin.write_all(line.as_bytes())
-            })
-        });
-        // A short queue: an agent that outruns us waits, and its output is never piled up.
-        let (heard, incoming) = mpsc::channel(2);
-        thread::spawn(move || read_messages(stdout, &heard));
-        Ok(Self { process, outgoing, incoming, epitaph })
+        // Writing needs a thread of its own, because an agent may not read the rest of a long
+        // prompt until we have read its output.
+        let (outgoing, queued_lines) = std::sync::mpsc::channel();
+        thread::spawn(move || write_lines(stdin, &queued_lines));
+
+        let (event_sender, incoming) = mpsc::channel(INCOMING_QUEUE_CAPACITY);
+        thread::spawn(move || read_messages(stdout, &event_sender));
+        Ok(Self { process, outgoing, incoming, exit_marker })
     }
 
-    /// An agent that has gone shows in `hear`.
+    /// Queues `message`, to be written after `delay`.
+    ///
+    /// This never fails. If the agent has exited, [`Self::recv`] reports that.
     pub fn send(&self, message: &Value, delay: Duration) {
-        let _ = self.outgoing.send((delay, format!("{message}\n")));
+        let _ = self.outgoing.send(OutgoingLine { delay, text: format!("{message}\n") });
     }
 
+    /// Waits for the agent's next message, or for its exit.
     pub async fn recv(&mut self) -> TransportEvent {
-        if let Some(heard) = self.incoming.recv().await {
-            return heard;
+        if let Some(event) = self.incoming.recv().await {
+            return event;
         }
-        let (code, stderr) = self.process.wait();
-        TransportEvent::Exit(guard::describe_exit(code, &stderr))
+        let (exit_code, stderr) = self.process.wait();
+        TransportEvent::Exit(guard::describe_exit(exit_code, &stderr))
     }
 
-    /// Closes the agent's stdin, and waits for it to exit.
+    /// Closes the agent's stdin, and waits for the agent to exit.
     pub async fn close(self) {
-        let Self { epitaph: _epitaph, process: _process, outgoing, mut incoming } = self;
+        // Locals are dropped in reverse order, so the marker is created after the process ends.
+        let Self { exit_marker: _exit_marker, process: _process, outgoing, mut incoming } = self;
         drop(outgoing);
         while incoming.recv().await.is_some() {}
     }
 }
 
-/// Passes over what is not a JSON object: agents print banners and warnings too.
-fn read_messages(stdout: ChildStdout, heard: &mpsc::Sender<TransportEvent>) -> Option<()> {
-    let mut stdout = BufReader::new(stdout);
-    loop {
-        let mut line = Vec::new();
-        let length = (&mut stdout)
-            .take(limits::AGENT_OUTPUT_BYTES.max as u64 + 1)
-            .read_until(b'\n', &mut line)
-            .ok()
-            .filter(|length| *length > 0)?;
-        if length > limits::AGENT_OUTPUT_BYTES.max && !line.ends_with(b"\n") {
-            stdout.skip_until(b'\n').ok()?;
-            heard.blocking_send(TransportEvent::Oversized).ok()?;
-        } else if let Ok(message @ Value::Object(_)) =
-            serde_json::from_str(&without_lone_surrogates(&String::from_utf8_lossy(&line)))
-        {
-            heard.blocking_send(TransportEvent::Message(message)).ok()?;
+/// Writes each queued line to the agent's stdin, until the queue is closed or a write fails.
+fn write_lines(mut stdin: ChildStdin, lines: &std::sync::mpsc::Receiver<OutgoingLine>) {
+    for line in lines {
+        thread::sleep(line.delay);
+        if stdin.write_all(line.text.as_bytes()).is_err() {
+            return;
         }
     }
 }
 
-/// JavaScript that cuts a string inside an emoji writes half of it as an escape, which is not text.
-fn without_lone_surrogates(line: &str) -> std::borrow::Cow<'_, str> {
-    let unit = |at: usize| u16::from_str_radix(line.get(at..at + 6)?.strip_prefix("\\u")?, 16).ok();
-    let mut mended = std::borrow::Cow::Borrowed(line);
-    let mut at = 0;
-    while let Some(found) = line.get(at..).and_then(|rest| rest.find('\\')) {
-        at += found;
-        at += match (unit(at), unit(at + 6)) {
-            (Some(0xd800..0xdc00), Some(0xdc00..0xe000)) => 12,
-            (Some(0xd800..0xe000), _) => {
-                mended.to_mut().replace_range(at..at + 6, "\\ufffd");
-                6
+/// Sends each message on the agent's stdout to `events`, until either of the two is closed.
+///
+/// Lines that are not JSON objects are ignored, because agents also print banners and warnings.
+fn read_messages(stdout: ChildStdout, events: &mpsc::Sender<TransportEvent>) {
+    let max_line_bytes = limits::AGENT_OUTPUT_BYTES.max;
+    let mut reader = BufReader::new(stdout);
+    loop {
+        // Read one byte past the limit, which is enough to tell that a line is too long.
+        let mut limited_reader = (&mut reader).take(max_line_bytes as u64 + 1);
+        let mut line = Vec::new();
+        let Ok(line_bytes) = limited_reader.read_until(b'\n', &mut line) else { return };
+        if line_bytes == 0 {
+            return;
+        }
+
+        let is_oversized = line_bytes > max_line_bytes && !line.ends_with(b"\n");
+        let event = if is_oversized {
+            if reader.skip_until(b'\n').is_err() {
+                return;
             }
-            _ => 2,
+            TransportEvent::Oversized
+        } else {
+            let Some(message) = parse_message(&line) else { continue };
+            TransportEvent::Message(message)
         };
+        if events.blocking_send(event).is_err() {
+            return;
+        }
     }
-    mended
+}
+
+/// Parses a line of the agent's output. Returns `None` if the line is not a JSON object.
+fn parse_message(line: &[u8]) -> Option<Value> {
+    let text = String::from_utf8_lossy(line);
+    let json = replace_lone_surrogates(&text);
+    serde_json::from_str(&json).ok().filter(Value::is_object)
+}
+
+/// Replaces each escape of an unpaired UTF-16 surrogate in `json` with the escape of U+FFFD, the
+/// replacement character.
+///
+/// When JavaScript truncates a string in the middle of an emoji, it writes the remaining half as
+/// such an escape. That is not valid Unicode, so the whole line would fail to parse.
+fn replace_lone_surrogates(json: &str) -> Cow<'_, str> {
+    let is_escape_of = |surrogates: Range<u16>, index: usize| {
+        escaped_code_unit(json, index).is_some_and(|unit| surrogates.contains(&unit))
+    };
+    let mut repaired = Cow::Borrowed(json);
+    let mut index = 0;
+    while let Some(offset) = json.get(index..).and_then(|rest| rest.find('\\')) {
+        index += offset;
+        let escape_end = index + UNICODE_ESCAPE_BYTES;
+        let is_high_surrogate = is_escape_of(HIGH_SURROGATES, index);
+        if is_high_surrogate && is_escape_of(LOW_SURROGATES, escape_end) {
+            index = escape_end + UNICODE_ESCAPE_BYTES;
+        } else if is_high_surrogate || is_escape_of(LOW_SURROGATES, index) {
+            // The replacement has the same length, so indices into `json` fit `repaired` too.
+            repaired.to_mut().replace_range(index..escape_end, "\\ufffd");
+            index = escape_end;
+        } else {
+            index += SHORT_ESCAPE_BYTES;
+        }
+    }
+    repaired
+}
+
+/// Returns the UTF-16 code unit of the `\uXXXX` escape that starts at `index`, if there is one.
+fn escaped_code_unit(json: &str, index: usize) -> Option<u16> {
+    let escape = json.get(index..index + UNICODE_ESCAPE_BYTES)?;
+    let hex_digits = escape.strip_prefix("\\u")?;
+    u16::from_str_radix(hex_digits, 16).ok()
 }
 
 #[cfg(test)]
@@ -124,20 +198,28 @@ mod tests {
 
     use super::*;
 
+    const BACKSLASH: u16 = 0x5c;
+    /// The two halves of an emoji, a backslash, the letter `u` and an accented letter.
+    const SAMPLE_CODE_UNITS: [u16; 5] = [0xd83d, 0xde00, BACKSLASH, 0x75, 0xe9];
+
+    fn json_escape(code_unit: u16) -> String {
+        if code_unit == BACKSLASH { "\\\\".to_owned() } else { format!("\\u{code_unit:04x}") }
+    }
+
     proptest! {
         #![proptest_config(crate::model::proptest_config())]
 
         #[test]
-        fn any_javascript_string_is_read(units in prop::collection::vec(
-            prop::sample::select(vec![0xd83d, 0xde00, 0x5c, 0x75, 0xe9]),
-            0..8,
-        )) {
-            let escape = |unit: &u16| if *unit == 0x5c { "\\\\".to_owned() } else { format!("\\u{unit:04x}") };
-            let line = format!("\"{}\"", units.iter().map(escape).collect::<String>());
-            prop_assert_eq!(
-                serde_json::from_str::<String>(&without_lone_surrogates(&line)).unwrap(),
-                String::from_utf16_lossy(&units),
-            );
+        fn any_javascript_string_can_be_parsed(
+            code_units in prop::collection::vec(
+                prop::sample::select(SAMPLE_CODE_UNITS.to_vec()),
+                0..8,
+            ),
+        ) {
+            let escaped: String = code_units.iter().copied().map(json_escape).collect();
+            let json = format!("\"{escaped}\"");
+            let parsed: String = serde_json::from_str(&replace_lone_surrogates(&json)).unwrap();
+            prop_assert_eq!(parsed, String::from_utf16_lossy(&code_units));
         }
     }
 }

@@ -1,8 +1,11 @@
-//! A substitute home for one launch of Gemini: links to all that the real home has, and our extension.
+//! Creates a substitute home directory for each launch of Gemini, and syncs it back afterwards.
 //!
-//! Most writes follow the links. But Gemini also creates files, replaces links by renaming over them,
-//! and removes links; logging in and out are among those. [`settle`] repeats that in the real home,
-//! and removes a substitute only once that has worked and its launch is gone.
+//! A substitute home holds symlinks to everything in the real home, plus our extension. Most writes
+//! follow those links into the real home. But Gemini also creates new files, replaces links by
+//! renaming files over them, and removes links, for example when the user logs in or out.
+//!
+//! [`sync_to_real_home`] repeats such changes in the real home. It removes a substitute only once
+//! that has succeeded and the launch that used it is over.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -10,7 +13,7 @@ use std::os::unix::fs::{MetadataExt, symlink};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
-use walkdir::{DirEntry, WalkDir};
+use walkdir::WalkDir;
 
 use crate::agent::PLUGIN_NAME;
 use crate::error::{IoContext, Result};
@@ -21,211 +24,315 @@ use crate::sys::fs::{
 };
 use crate::sys::process::ProcessId;
 
+/// The variable that tells Gemini which directory to use as the user's home.
 pub const HOME_ENV_VAR: &str = "GEMINI_CLI_HOME";
 
-const HOMES: &str = "gemini/homes";
-/// Where a file goes that lost a conflict, or that Gemini deleted.
-const ATTIC: &str = "gemini/superseded";
+/// The directory that holds the substitute homes, relative to our data directory.
+const SUBSTITUTE_HOMES_DIR: &str = "gemini/homes";
+/// The directory that keeps each file that lost a conflict or that Gemini deleted, relative to our
+/// data directory.
+const BACKUP_DIR: &str = "gemini/superseded";
 
-const EXTENSIONS: &str = ".gemini/extensions";
-/// The folders that are the substitute's own, so that it can have one more extension.
-const OWN_FOLDERS: [&str; 3] = ["", ".gemini", EXTENSIONS];
-/// Made in the real home first, so that sessions go straight there.
-const BUSY_FOLDERS: [&str; 2] = [".gemini/tmp", ".gemini/history"];
-/// A link to the real home. It is made last and removed first.
-const ORIGIN: &str = ".cyborgy-real-home";
-/// The names whose removal has to reach the real home. Its time is when the two last agreed.
-const SHARED: &str = ".cyborgy-shared";
-/// Made once Gemini is gone, where the process that started it lives on.
+/// The directory that holds Gemini's extensions, relative to a home.
+const EXTENSIONS_DIR: &str = ".gemini/extensions";
+/// The directories of a substitute that are real directories instead of links, so that it can hold
+/// one more extension than the real home. The empty path is the substitute itself.
+const MIRRORED_DIRS: [&str; 3] = ["", ".gemini", EXTENSIONS_DIR];
+/// The directories that Gemini writes its sessions to. They are created in the real home first, so
+/// that the substitute links to them and sessions go straight there.
+const SESSION_DIRS: [&str; 2] = [".gemini/tmp", ".gemini/history"];
+
+/// A link in a substitute that points to the real home. It is created last and removed first, so
+/// a substitute that has it is complete.
+const REAL_HOME_LINK: &str = ".cyborgy-real-home";
+/// A file in a substitute that lists the paths whose removal must be repeated in the real home. Its
+/// modification time is the time of the last sync.
+const SYNC_RECORD_FILE: &str = ".cyborgy-shared";
+/// A file that is created in a substitute once Gemini has exited. It is needed when the process
+/// that started Gemini lives on.
 pub const EXIT_MARKER_FILE: &str = ".cyborgy-over";
 
-/// The home that Gemini would use without us, also when we run inside a launch of it.
+/// The allowance for file timestamps, which lag the system clock by up to one kernel tick.
+const MAX_FILE_TIME_LAG: Duration = Duration::from_millis(20);
+
+/// Returns the home that Gemini would use without our wrapper. This also works when we run inside
+/// a launch of Gemini, where the environment names a substitute.
 pub fn real_home(env: &Env) -> Result<PathBuf> {
     let home = env.var_dir_or_home(HOME_ENV_VAR, "")?;
-    Ok(home.join(ORIGIN).read_link().unwrap_or(home))
+    Ok(home.join(REAL_HOME_LINK).read_link().unwrap_or(home))
 }
 
-pub fn create_substitute(dirs: &Dirs, real: &Path, extension: &Path) -> Result<PathBuf> {
-    let homes = dirs.data.join(HOMES);
-    let _lock = lock_dir(&homes)?;
-    let home = tempfile::TempDir::with_prefix_in(format!("{}.", ProcessId::current()?), &homes)
-        .io_context("write in", &homes)?
+/// Creates a substitute for `real_home` that also has the extension in `extension_dir`, and returns
+/// its path.
+pub fn create_substitute(dirs: &Dirs, real_home: &Path, extension_dir: &Path) -> Result<PathBuf> {
+    let homes_dir = dirs.data.join(SUBSTITUTE_HOMES_DIR);
+    let _lock = lock_dir(&homes_dir)?;
+    // The name starts with this process's id, so that a sync can tell whether the launch is over.
+    let name_prefix = format!("{}.", ProcessId::current()?);
+    let substitute = tempfile::TempDir::with_prefix_in(name_prefix, &homes_dir)
+        .io_context("write in", &homes_dir)?
         .keep();
-    BUSY_FOLDERS.iter().try_for_each(|folder| create_private_dir(&real.join(folder)))?;
-    create_private_dir(&home.join(EXTENSIONS))?;
+    for session_dir in SESSION_DIRS {
+        create_private_dir(&real_home.join(session_dir))?;
+    }
+    create_private_dir(&substitute.join(EXTENSIONS_DIR))?;
 
-    let link = |target: &Path, name: &Path| {
-        symlink(target, home.join(name)).io_context("create", &home.join(name))
+    let create_link = |target: &Path, relative_path: &Path| {
+        let link = substitute.join(relative_path);
+        symlink(target, &link).io_context("create", &link)
     };
-    let ours = Path::new(EXTENSIONS).join(PLUGIN_NAME);
-    for target in OWN_FOLDERS.iter().flat_map(|folder| list_dir(&real.join(folder))) {
-        let name = target.strip_prefix(real).unwrap_or(&target);
-        if name != ours && !OWN_FOLDERS.iter().any(|folder| name == Path::new(folder)) {
-            link(&target, name)?;
+    let own_extension = own_extension_path();
+    for mirrored_dir in MIRRORED_DIRS {
+        for real_path in list_dir(&real_home.join(mirrored_dir)) {
+            let relative_path = real_path.strip_prefix(real_home).unwrap_or(&real_path);
+            let is_mirrored = MIRRORED_DIRS.iter().any(|dir| relative_path == Path::new(dir));
+            if relative_path != own_extension && !is_mirrored {
+                create_link(&real_path, relative_path)?;
+            }
         }
     }
-    link(extension, &ours)?;
-    record_agreement(&home, SystemTime::now())?;
-    link(real, Path::new(ORIGIN)).map(|()| home)
+    create_link(extension_dir, &own_extension)?;
+    write_sync_record(&substitute, SystemTime::now())?;
+    create_link(real_home, Path::new(REAL_HOME_LINK))?;
+    Ok(substitute)
 }
 
-/// Brings the real home up to date with every substitute, and answers what the user should know.
+/// Copies the changes in every substitute to its real home, and removes the substitutes whose
+/// launch is over. Returns warnings for the user.
 pub fn sync_to_real_home(dirs: &Dirs) -> Vec<String> {
-    let homes = dirs.data.join(HOMES);
-    let mut news = Vec::new();
-    if !homes.is_dir() {
-        return news;
+    let homes_dir = dirs.data.join(SUBSTITUTE_HOMES_DIR);
+    let mut warnings = Vec::new();
+    if !homes_dir.is_dir() {
+        return warnings;
     }
-    let (Ok(_lock), Ok(us)) = (lock_dir(&homes), ProcessId::current()) else { return news };
-    for home in list_dir(&homes) {
-        let is_over = !us.owner_may_be_alive(&home) || home.join(EXIT_MARKER_FILE).exists();
-        let mut settled = match home.join(ORIGIN).read_link() {
-            Ok(real) => {
-                Return { home: &home, real, attic: dirs.data.join(ATTIC), news: &mut news }.run()
-            }
-            Err(_) => Ok(()),
-        };
-        if is_over && settled.is_ok() {
-            let _ = fs::remove_file(home.join(ORIGIN));
-            settled = remove(&home);
+    let Ok(_lock) = lock_dir(&homes_dir) else { return warnings };
+    let Ok(current_process) = ProcessId::current() else { return warnings };
+
+    for substitute in list_dir(&homes_dir) {
+        let is_launch_over = !current_process.owner_may_be_alive(&substitute)
+            || substitute.join(EXIT_MARKER_FILE).exists();
+        let mut result = sync_substitute(dirs, &substitute, &mut warnings);
+        if !is_launch_over {
+            // An error is not reported here, because files come and go while we read a home that
+            // is in use.
+            continue;
         }
-        // In a home that is in use, files come and go as we read them.
-        if let (true, Err(error)) = (is_over, settled) {
-            news.push(format!(
+        if result.is_ok() {
+            let _ = fs::remove_file(substitute.join(REAL_HOME_LINK));
+            result = remove(&substitute);
+        }
+        if let Err(error) = result {
+            warnings.push(format!(
                 "what Gemini wrote stays in {} for now: {}",
-                home.display(),
+                substitute.display(),
                 error.message
             ));
         }
     }
-    news
+    warnings
 }
 
-/// The way from one substitute back to the real home.
-struct Return<'a> {
-    home: &'a Path,
-    real: PathBuf,
-    attic: PathBuf,
-    news: &'a mut Vec<String>,
+/// Copies the changes in one substitute to its real home.
+fn sync_substitute(dirs: &Dirs, substitute: &Path, warnings: &mut Vec<String>) -> Result<()> {
+    // A substitute without this link was only partly created or removed, and has nothing to sync.
+    let Ok(real_home) = substitute.join(REAL_HOME_LINK).read_link() else { return Ok(()) };
+
+    let record_path = substitute.join(SYNC_RECORD_FILE);
+    let last_synced_at = modified_at(&record_path);
+    let started_at = SystemTime::now();
+    let tracked_paths = fs::read_to_string(&record_path).unwrap_or_default();
+    let mut sync = HomeSync {
+        substitute,
+        real_home,
+        backup_dir: dirs.data.join(BACKUP_DIR),
+        last_synced_at,
+        tracked_paths,
+        warnings,
+    };
+    sync.copy_changes()?;
+    sync.repeat_removals()?;
+    write_sync_record(substitute, started_at)
 }
 
-impl Return<'_> {
-    fn run(mut self) -> Result<()> {
-        let (agreed, start) = (modified_at(&self.home.join(SHARED)), SystemTime::now());
-        let shared = fs::read_to_string(self.home.join(SHARED)).unwrap_or_default();
-        let gemini = self.home.join(".gemini");
-        let is_passing = |entry: &DirEntry| {
-            entry.path().parent() == Some(&gemini)
-                && entry.path().extension().is_some_and(|end| end == "lock" || end == "tmp")
+/// The state of one sync from a substitute to its real home.
+struct HomeSync<'a> {
+    substitute: &'a Path,
+    real_home: PathBuf,
+    backup_dir: PathBuf,
+    last_synced_at: SystemTime,
+    /// The logins and extensions that the substitute had at the last sync, as one relative path on
+    /// each line.
+    tracked_paths: String,
+    warnings: &'a mut Vec<String>,
+}
+
+impl HomeSync<'_> {
+    /// Copies the files, directories and links that were created or changed in the substitute.
+    fn copy_changes(&mut self) -> Result<()> {
+        let gemini_dir = self.substitute.join(".gemini");
+        let is_temporary = |path: &Path| {
+            let extension = path.extension().unwrap_or_default();
+            path.parent() == Some(&gemini_dir) && (extension == "lock" || extension == "tmp")
         };
-        for entry in WalkDir::new(self.home)
+        let entries = WalkDir::new(self.substitute)
             .min_depth(1)
             .into_iter()
-            .filter_entry(|entry| !is_passing(entry))
-        {
-            self.carry(entry.io_context("read", self.home)?.path(), agreed, &shared)?;
+            .filter_entry(|entry| !is_temporary(entry.path()));
+        for entry in entries {
+            let entry = entry.io_context("read", self.substitute)?;
+            self.sync_entry(entry.path())?;
         }
-
-        for name in shared.lines().filter(|name| self.home.join(name).symlink_metadata().is_err()) {
-            let deleted = self.real.join(name);
-            if deleted.exists() && modified_at(&deleted) <= agreed {
-                let shelved = self.shelf(&deleted)?;
-                // A rename fails between file systems; a login has to go all the same.
-                if fs::rename(&deleted, shelved).is_err() && deleted.is_file() {
-                    remove(&deleted)?;
-                }
-            }
-        }
-        record_agreement(self.home, start)
+        Ok(())
     }
 
-    /// Where both sides changed a file the newer wins, and the other is kept.
-    fn carry(&mut self, made: &Path, agreed: SystemTime, shared: &str) -> Result<()> {
-        let name = made.strip_prefix(self.home).unwrap_or(made);
-        let target = self.real.join(name);
-        let metadata = made.symlink_metadata().io_context("read", made)?;
-        let is_ours = [ORIGIN, SHARED, EXIT_MARKER_FILE].iter().any(|own| name == Path::new(own))
-            || name == Path::new(EXTENSIONS).join(PLUGIN_NAME);
-        // File times lag the clock by up to a tick.
-        let changed = SystemTime::UNIX_EPOCH
-            + Duration::new(metadata.ctime() as u64, metadata.ctime_nsec() as u32)
-            + Duration::from_millis(20);
-        // A login that was carried once and is gone from the real home must not come back.
-        let was_carried = target.exists() || shared.lines().any(|login| name == Path::new(login));
-        if is_ours || (changed < agreed && was_carried) {
-            return Ok(());
-        }
-
-        if let Ok(destination) = made.read_link() {
-            if destination != target && target.symlink_metadata().is_err() {
-                symlink(destination, &target).io_context("create", &target)?;
+    /// Moves each tracked path that Gemini removed from the substitute out of the real home and
+    /// into the backup directory, unless the real one has changed since the last sync.
+    fn repeat_removals(&self) -> Result<()> {
+        for relative_path in self.tracked_paths.lines() {
+            let is_still_present = self.substitute.join(relative_path).symlink_metadata().is_ok();
+            if is_still_present {
+                continue;
             }
-        } else if metadata.is_dir() {
-            create_private_dir(&target)?;
-        } else if metadata.is_file() && fs::read(made).ok() != fs::read(&target).ok() {
-            let is_newer = modified_at(made) >= modified_at(&target);
-            if is_newer && modified_at(&target) > agreed {
-                self.shelve(&target)?;
+            let real_path = self.real_home.join(relative_path);
+            if !real_path.exists() || modified_at(&real_path) > self.last_synced_at {
+                continue;
             }
-            // The real file may be read-only, as one that Nix manages is.
-            if !is_newer || copy(made, &target).is_err() {
-                self.shelve(made)?;
+            let backup_path = self.prepare_backup_path(&real_path)?;
+            // A rename fails between file systems, but a login must be removed even then.
+            if fs::rename(&real_path, backup_path).is_err() && real_path.is_file() {
+                remove(&real_path)?;
             }
         }
         Ok(())
     }
 
-    fn shelve(&mut self, file: &Path) -> Result<()> {
-        let shelved = self.shelf(file)?;
-        copy(file, &shelved)?;
-        // Gemini rebuilds its index of projects, and parallel launches often both rewrite it.
+    /// Copies one file, directory or link from the substitute to the real home, if it needs that.
+    fn sync_entry(&mut self, source: &Path) -> Result<()> {
+        let relative_path = source.strip_prefix(self.substitute).unwrap_or(source);
+        let real_path = self.real_home.join(relative_path);
+        let metadata = source.symlink_metadata().io_context("read", source)?;
+        if is_own_entry(relative_path) {
+            return Ok(());
+        }
+
+        let is_unchanged = status_changed_at(&metadata) + MAX_FILE_TIME_LAG < self.last_synced_at;
+        // A tracked path counts as synced even if it is gone from the real home. Otherwise a login
+        // that was removed there would come back.
+        let was_synced = real_path.exists()
+            || self.tracked_paths.lines().any(|tracked| relative_path == Path::new(tracked));
+        if is_unchanged && was_synced {
+            return Ok(());
+        }
+
+        if let Ok(link_target) = source.read_link() {
+            if link_target != real_path && real_path.symlink_metadata().is_err() {
+                symlink(link_target, &real_path).io_context("create", &real_path)?;
+            }
+        } else if metadata.is_dir() {
+            create_private_dir(&real_path)?;
+        } else if metadata.is_file() && fs::read(source).ok() != fs::read(&real_path).ok() {
+            self.sync_file(source, &real_path)?;
+        }
+        Ok(())
+    }
+
+    /// Copies `source` over `real_path`, whose contents differ. If both have changed, the newer one
+    /// wins and the other is backed up.
+    fn sync_file(&mut self, source: &Path, real_path: &Path) -> Result<()> {
+        if modified_at(source) < modified_at(real_path) {
+            return self.back_up(source);
+        }
+        if modified_at(real_path) > self.last_synced_at {
+            self.back_up(real_path)?;
+        }
+        // The copy fails if the real file is read-only, as one that Nix manages is.
+        if copy_with_metadata(source, real_path).is_err() {
+            self.back_up(source)?;
+        }
+        Ok(())
+    }
+
+    /// Copies a file that lost a conflict to the backup directory, and warns the user.
+    fn back_up(&mut self, file: &Path) -> Result<()> {
+        let backup_path = self.prepare_backup_path(file)?;
+        copy_with_metadata(file, &backup_path)?;
+        // Gemini's index of projects needs no warning. Gemini rebuilds it, and parallel launches
+        // often both rewrite it.
         if !file.ends_with("projects.json") {
-            self.news.push(format!(
+            self.warnings.push(format!(
                 "Gemini's home had two versions of a file; the other is kept as {}",
-                shelved.display()
+                backup_path.display()
             ));
         }
         Ok(())
     }
 
-    fn shelf(&self, file: &Path) -> Result<PathBuf> {
-        let time = modified_at(file).duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
-        create_private_dir(&self.attic)?;
-        Ok(self.attic.join(format!(
-            "{}.{}",
-            file.file_name().unwrap_or_default().display(),
-            time.as_nanos()
-        )))
+    /// Creates the backup directory, and returns the path in it for this version of `file`. The
+    /// name ends with the file's modification time.
+    fn prepare_backup_path(&self, file: &Path) -> Result<PathBuf> {
+        let since_epoch =
+            modified_at(file).duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
+        create_private_dir(&self.backup_dir)?;
+        let file_name = file.file_name().unwrap_or_default();
+        let backup_name = format!("{}.{}", file_name.display(), since_epoch.as_nanos());
+        Ok(self.backup_dir.join(backup_name))
     }
 }
 
-/// Only logins and extensions: anything else that is missing may be an accident, and comes back.
-fn record_agreement(home: &Path, time: SystemTime) -> Result<()> {
-    let is_login = |path: &PathBuf| {
-        ["cred", "token"]
-            .iter()
-            .any(|word| path.file_name().unwrap_or_default().to_string_lossy().contains(word))
-    };
-    let shared = list_dir(&home.join(".gemini"))
-        .into_iter()
-        .filter(is_login)
-        .chain(list_dir(&home.join(EXTENSIONS)));
-    let names: BTreeSet<_> = shared
-        .filter_map(|path| Some(format!("{}\n", path.strip_prefix(home).ok()?.to_str()?)))
-        .collect();
-    let path = home.join(SHARED);
-    let written = fs::write(&path, names.into_iter().collect::<String>())
-        .and_then(|()| fs::File::open(&path)?.set_modified(time));
-    written.io_context("write", &path)
+/// Returns the path of our extension, relative to a substitute.
+fn own_extension_path() -> PathBuf {
+    Path::new(EXTENSIONS_DIR).join(PLUGIN_NAME)
 }
 
-/// Keeps the mode, which guards a login, and the time, by which versions are compared.
-fn copy(from: &Path, to: &Path) -> Result<()> {
+/// Returns whether a path in a substitute is our extension or one of our bookkeeping files, which
+/// do not belong in the real home.
+fn is_own_entry(relative_path: &Path) -> bool {
+    let bookkeeping_files = [REAL_HOME_LINK, SYNC_RECORD_FILE, EXIT_MARKER_FILE];
+    bookkeeping_files.iter().any(|name| relative_path == Path::new(name))
+        || relative_path == own_extension_path()
+}
+
+/// Returns a file's `ctime`, which is when its contents or its metadata last changed.
+fn status_changed_at(metadata: &fs::Metadata) -> SystemTime {
+    SystemTime::UNIX_EPOCH + Duration::new(metadata.ctime() as u64, metadata.ctime_nsec() as u32)
+}
+
+/// Writes the substitute's [`SYNC_RECORD_FILE`], with `synced_at` as its modification time.
+///
+/// Only logins and extensions are tracked. Anything else that goes missing from a substitute may
+/// have been removed by accident, so it stays in the real home and is back at the next launch.
+fn write_sync_record(substitute: &Path, synced_at: SystemTime) -> Result<()> {
+    let logins = list_dir(&substitute.join(".gemini")).into_iter().filter(|path| is_login(path));
+    let extensions = list_dir(&substitute.join(EXTENSIONS_DIR));
+    let mut lines = BTreeSet::new();
+    for path in logins.chain(extensions) {
+        if let Ok(relative_path) = path.strip_prefix(substitute)
+            && let Some(relative_path) = relative_path.to_str()
+        {
+            lines.insert(format!("{relative_path}\n"));
+        }
+    }
+
+    let record_path = substitute.join(SYNC_RECORD_FILE);
+    fs::write(&record_path, String::from_iter(lines)).io_context("write", &record_path)?;
+    let record = fs::File::open(&record_path).io_context("write", &record_path)?;
+    record.set_modified(synced_at).io_context("write", &record_path)
+}
+
+/// Returns whether the name of a file suggests that it holds credentials.
+fn is_login(path: &Path) -> bool {
+    let file_name = path.file_name().unwrap_or_default().to_string_lossy();
+    file_name.contains("cred") || file_name.contains("token")
+}
+
+/// Copies a file atomically. The copy keeps the mode, which protects a login, and the modification
+/// time, by which versions are compared. If `to` already exists, it keeps its own mode.
+fn copy_with_metadata(from: &Path, to: &Path) -> Result<()> {
     let mut source = fs::File::open(from).io_context("read", from)?;
-    let original = source.metadata().io_context("read", from)?;
+    let metadata = source.metadata().io_context("read", from)?;
     create_private_dir(to.parent().unwrap_or(to))?;
-    write_atomic_with(to, original.mode(), |file| {
-        std::io::copy(&mut source, file)?;
-        file.set_modified(original.modified()?)
+    write_atomic_with(to, metadata.mode(), |destination| {
+        std::io::copy(&mut source, destination)?;
+        destination.set_modified(metadata.modified()?)
     })
 }

@@ -1,5 +1,7 @@
-//! Gemini CLI has no flag for a server, a skill or a prompt. It gets them as an extension, which it
-//! finds only in its home; so each launch has a substitute for that.
+//! Supports Gemini CLI, which has no flag for an MCP server, a skill or a prompt.
+//!
+//! It gets all three as an extension. Gemini looks for extensions only in its home directory, so
+//! each launch runs in a substitute home that has our extension added.
 
 mod home;
 mod imports;
@@ -23,6 +25,7 @@ use crate::model::skill::SkillFiles;
 use crate::model::{brief, tool_names};
 use crate::sys::{env, fs};
 
+/// The description of Gemini CLI.
 pub static AGENT: Agent = Agent {
     name: "gemini",
     display_name: "Gemini CLI",
@@ -40,9 +43,9 @@ pub static AGENT: Agent = Agent {
         "skills",
     ],
     folder_options: &[],
-    build_invocation: equip,
+    build_invocation,
     driver: Driver {
-        build_args: driven_args,
+        build_args: build_driver_args,
         auto_approve_env_vars: &[],
         new_protocol: Acp::start,
         reclassify_outcome: Driver::KEEP_OUTCOME,
@@ -54,7 +57,7 @@ pub static AGENT: Agent = Agent {
         project_config_paths: &[".gemini/settings.json"],
         project_skills_dir: ".gemini/skills",
         mcp_table_key: "mcpServers",
-        build_mcp_entry: entry,
+        build_mcp_entry,
         needs_registration: false,
         sync_home: Some(home::sync_to_real_home),
     },
@@ -62,169 +65,214 @@ pub static AGENT: Agent = Agent {
     model_sources: &[ModelSource {
         label: "gemini --list-models",
         kind: ModelSourceKind::Scriptable,
-        read: models,
+        read: read_models,
     }],
-    usage_source: Some(UsageSource { label: "the /model screen", read: usage }),
+    usage_source: Some(UsageSource { label: "the /model screen", read: read_usage }),
 };
 
-const EXTENSIONS: [&str; 2] = ["-e", "--extensions"];
+/// The flags that restrict Gemini to the extensions that they name.
+const EXTENSIONS_FLAGS: [&str; 2] = ["-e", "--extensions"];
 
-fn equip(kit: &LaunchContext<'_>, mut args: AgentArgs) -> Result<Invocation> {
-    let real_home = home::real_home(kit.env)?;
-    // Gemini withholds variables with secret-looking names, unless the entry asks for them.
-    let env: Map<_, _> = kit
-        .mcp_server
-        .forwarded_env_vars
-        .iter()
-        .map(|name| (name.clone(), format!("${{{name}:-}}").into()))
-        .collect();
-    let server =
-        json!({"command": kit.mcp_server.command, "args": kit.mcp_server.args, "env": env});
-    // Nobody answers a driven Gemini's questions, or approves its plans.
-    let excluded = kit.driver_options.map_or(&[][..], |_| &["ask_user", "enter_plan_mode"]);
-    let manifest = json!({
+fn build_invocation(launch: &LaunchContext<'_>, mut args: AgentArgs) -> Result<Invocation> {
+    let real_home = home::real_home(launch.env)?;
+    let user_settings = read_settings(&real_home)?;
+    let imported_text = imports::read_global_imports(&real_home, &user_settings);
+    let workspace_prompt = launch.prompt_without_plugin_skills();
+    let prompt = brief::join_sections([imported_text.as_str(), &workspace_prompt]);
+    let files = SkillFiles::default()
+        .with_file("gemini-extension.json", extension_manifest(launch).to_string())
+        .with_file("GEMINI.md", brief::escape_imports(&prompt))
+        .with_file("approvals.toml", approval_policy(launch));
+    let extension_dir = (launch.publish_plugin_overlay)(files)?;
+
+    let user_policies = user_policy_paths(&args, &real_home, &user_settings, launch.working_dir)?;
+    let own_policy = format!("{}/approvals.toml", fs::path_to_str(&extension_dir)?);
+    let mut extra_args = Vec::new();
+    if let Some(user_policies) = user_policies {
+        for path in user_policies {
+            extra_args.push(format!("--policy={path}"));
+        }
+        extra_args.push(format!("--policy={own_policy}"));
+    }
+    // When the user selects extensions, or `none`, that choice is about their own extensions. Our
+    // extension has to load in either case.
+    if !args.option_values(&EXTENSIONS_FLAGS).is_empty() {
+        args.take_option_values(&EXTENSIONS_FLAGS, |name| name.eq_ignore_ascii_case("none"));
+        extra_args.push(format!("--extensions={PLUGIN_NAME}"));
+    }
+
+    let substitute_home = home::create_substitute(launch.dirs, &real_home, &extension_dir)?;
+    let exit_marker = Some(substitute_home.join(home::EXIT_MARKER_FILE));
+    let invocation = Invocation { exit_marker, ..Invocation::new(extra_args, args) };
+    Ok(invocation.with_env_var(home::HOME_ENV_VAR, substitute_home))
+}
+
+/// Returns the manifest of our extension, which starts our MCP server and names the prompt file.
+fn extension_manifest(launch: &LaunchContext<'_>) -> Value {
+    let server = &launch.mcp_server;
+    // Gemini withholds variables whose names look secret from an MCP server, unless the server's
+    // entry asks for them.
+    let mut env_vars = Map::new();
+    for name in &server.forwarded_env_vars {
+        env_vars.insert(name.clone(), env_var_reference(name).into());
+    }
+    let mcp_entry = json!({"command": server.command, "args": server.args, "env": env_vars});
+
+    // When Gemini is driven, nobody is there to answer its questions or to approve its plans.
+    let excluded_tools: &[&str] =
+        if launch.driver_options.is_some() { &["ask_user", "enter_plan_mode"] } else { &[] };
+    json!({
         "name": PLUGIN_NAME,
-        "excludeTools": excluded,
+        "excludeTools": excluded_tools,
         "version": "1.0.0",
         "contextFileName": "GEMINI.md",
-        "mcpServers": {kit.mcp_server.name: server},
-    });
-    let users_settings = settings(&real_home)?;
-    let imported = imports::read_global_imports(&real_home, &users_settings);
-    let extension = (kit.publish_plugin_overlay)(
-        SkillFiles::default()
-            .with_file("gemini-extension.json", manifest.to_string())
-            .with_file(
-                "GEMINI.md",
-                brief::escape_imports(&brief::join_sections([
-                    &*imported,
-                    &kit.prompt_without_plugin_skills(),
-                ])),
-            )
-            .with_file("approvals.toml", approvals(kit)),
-    )?;
-
-    let policies = users_policies(&args, &real_home, &users_settings, kit.working_dir)?;
-    let approvals = format!("{}/approvals.toml", fs::path_to_str(&extension)?);
-    let policies =
-        policies.into_iter().flat_map(|users| users.into_iter().chain([approvals.clone()]));
-    let mut ours: Vec<_> = policies.map(|path| format!("--policy={path}")).collect();
-    // A choice of extensions, even of none, is a choice among the user's own.
-    if !args.option_values(&EXTENSIONS).is_empty() {
-        args.take_option_values(&EXTENSIONS, |name| name.eq_ignore_ascii_case("none"));
-        ours.push(format!("--extensions={PLUGIN_NAME}"));
-    }
-    let substitute = home::create_substitute(kit.dirs, &real_home, &extension)?;
-    let epitaph = Some(substitute.join(home::EXIT_MARKER_FILE));
-    Ok(Invocation { exit_marker: epitaph, ..Invocation::new(ours, args) }
-        .with_env_var(home::HOME_ENV_VAR, substitute))
+        "mcpServers": {server.name: mcp_entry},
+    })
 }
 
-/// Gemini withholds the token, unless the entry asks for it.
-fn entry(command: &str, args: &[String]) -> Value {
-    json!({"command": command, "args": args, "env": {env::TOKEN: format!("${{{}:-}}", env::TOKEN)}})
+/// Builds our MCP server's config entry. Gemini withholds the token's variable from the server
+/// unless the entry asks for it.
+fn build_mcp_entry(command: &str, args: &[String]) -> Value {
+    json!({"command": command, "args": args, "env": {env::TOKEN: env_var_reference(env::TOKEN)}})
 }
 
-fn settings(base: &Path) -> Result<Value> {
-    fs::read_config(&base.join(".gemini/settings.json")).map(Value::Object)
+/// Returns `${NAME:-}`, which Gemini expands to the variable's value, or to nothing if it is unset.
+fn env_var_reference(name: &str) -> String {
+    format!("${{{name}:-}}")
 }
 
-/// Without approval, a headless Gemini hides a tool. The lowest priority lets the user's rules win,
-/// and plan mode keeps its own.
-fn approvals(kit: &LaunchContext<'_>) -> String {
-    let rule = |subject: String| {
-        format!(
-            "[[rule]]\n{subject}\ndecision = \"allow\"\npriority = 0\nmodes = [\"default\", \
-             \"autoEdit\"]\n"
-        )
-    };
-    let mut rules = rule(format!(
-        "mcpName = \"{}\"\ntoolName = {}",
-        kit.mcp_server.name,
-        json!(tool_names::PRE_APPROVED)
-    ));
-    let skills: Vec<_> =
-        kit.skill_catalog.model_invocable().map(|skill| skill.name.as_str()).collect();
-    if !skills.is_empty() {
-        rules += &rule(format!(
-            "toolName = \"activate_skill\"\nargsPattern = '\"name\":\"({})\"'",
-            skills.join("|")
+/// Reads Gemini's settings in `base_dir`, which is a home or a project directory.
+fn read_settings(base_dir: &Path) -> Result<Value> {
+    let settings = fs::read_config(&base_dir.join(".gemini/settings.json"))?;
+    Ok(Value::Object(settings))
+}
+
+/// Returns the text of a policy file that allows our pre-approved tools and our skills. A headless
+/// Gemini hides any tool that would need approval.
+fn approval_policy(launch: &LaunchContext<'_>) -> String {
+    let server_name = launch.mcp_server.name;
+    let tool_list = json!(tool_names::PRE_APPROVED);
+    let mut policy = allow_rule(&format!("mcpName = \"{server_name}\"\ntoolName = {tool_list}"));
+
+    let skill_names: Vec<_> =
+        launch.skill_catalog.model_invocable().map(|skill| skill.name.as_str()).collect();
+    if !skill_names.is_empty() {
+        let name_pattern = skill_names.join("|");
+        policy += &allow_rule(&format!(
+            "toolName = \"activate_skill\"\nargsPattern = '\"name\":\"({name_pattern})\"'"
         ));
     }
-    rules
+    policy
 }
 
-/// The policies to repeat, as Gemini stops loading them once it is given `--policy`. `None` if we
-/// cannot know them, and so must not give that flag.
-fn users_policies(
+/// Returns a policy rule that allows the tool calls that the TOML lines in `conditions` match.
+///
+/// The rule has the lowest priority, so that the user's rules win. It does not apply in plan mode,
+/// which keeps its own rules.
+fn allow_rule(conditions: &str) -> String {
+    format!(
+        "[[rule]]\n\
+         {conditions}\n\
+         decision = \"allow\"\n\
+         priority = 0\n\
+         modes = [\"default\", \"autoEdit\"]\n"
+    )
+}
+
+/// Returns the paths of the user's policies that we have to pass along with our own. Gemini stops
+/// loading them by itself once it is given `--policy`.
+///
+/// Returns `None` if we cannot know those paths, in which case we must not pass `--policy` at all.
+fn user_policy_paths(
     args: &AgentArgs,
-    home: &Path,
-    users_settings: &Value,
-    folder: &Path,
+    real_home: &Path,
+    user_settings: &Value,
+    working_dir: &Path,
 ) -> Result<Option<Vec<String>>> {
     if args.has_any(&["--policy"]) {
+        // The user's own flag already replaces the configured policies.
         return Ok(Some(Vec::new()));
     }
-    let configured = |settings: &Value| -> Vec<String> {
-        array_items(&settings["policyPaths"])
-            .filter_map(|path| Some(path.as_str()?.to_owned()))
-            .collect()
-    };
-    // Whether to trust a project's settings is Gemini's decision, which we cannot repeat here.
-    if folder != home && !configured(&settings(folder)?).is_empty() {
-        return Ok(None);
+    // A project's policies apply only if Gemini trusts the project, and we cannot repeat that
+    // decision here.
+    if working_dir != real_home {
+        let project_settings = read_settings(working_dir)?;
+        if !configured_policy_paths(&project_settings).is_empty() {
+            return Ok(None);
+        }
     }
-    let mut paths = configured(users_settings);
+    let mut paths = configured_policy_paths(user_settings);
     if paths.is_empty() {
-        paths.push(fs::path_to_str(&home.join(".gemini/policies"))?.to_owned());
+        let default_dir = real_home.join(".gemini/policies");
+        paths.push(fs::path_to_str(&default_dir)?.to_owned());
     }
     Ok(Some(paths))
 }
 
-fn models(probe: &Probe<'_>) -> Result<Vec<Model>> {
-    let listed = probe.output_json(&["--list-models", "--output-format=json", "--skip-trust"])?;
-    Ok(array_items(&listed)
-        .filter_map(|model| Some(Model::new(model["id"].as_str()?, model["displayName"].as_str())))
-        .collect())
+fn configured_policy_paths(settings: &Value) -> Vec<String> {
+    array_items(&settings["policyPaths"]).filter_map(Value::as_str).map(str::to_owned).collect()
 }
 
-fn usage(probe: &Probe<'_>) -> Result<Vec<QuotaWindow>> {
-    // Its prompt comes early, and until its banner follows, it sends even a command to the model.
-    let is_ready =
-        |screen: &str| screen.contains("Type your message") && screen.contains("Gemini CLI v");
-    let with_banner =
-        json!({"ui": {"hideBanner": false, "accessibility": {"screenReader": false}}});
-    let own = probe.working_dir.join(".gemini");
-    fs::create_private_dir(&own)?;
-    fs::write_atomic(&own.join("settings.json"), with_banner.to_string().as_bytes())?;
-    // `--skip-trust` takes effect too late for the folder's settings.
+fn read_models(probe: &Probe<'_>) -> Result<Vec<Model>> {
+    let listing = probe.output_json(&["--list-models", "--output-format=json", "--skip-trust"])?;
+    Ok(array_items(&listing).filter_map(parse_model).collect())
+}
+
+fn parse_model(entry: &Value) -> Option<Model> {
+    let id = entry["id"].as_str()?;
+    Some(Model::new(id, entry["displayName"].as_str()))
+}
+
+/// Opens the `/model` screen in a terminal, and returns the quotas that it shows.
+fn read_usage(probe: &Probe<'_>) -> Result<Vec<QuotaWindow>> {
+    enable_banner(&probe.working_dir)?;
+    // The directory is trusted through a variable, because `--skip-trust` takes effect too late
+    // for the settings in it to be read.
     let mut terminal = probe.spawn_terminal_with_env(
         &[("GEMINI_CLI_TRUST_WORKSPACE", "true")],
         &["--extensions=none", "--allowed-mcp-server-names=none"],
     )?;
-    let asks_to_sign_in = |screen: &str| {
-        ["to authenticate", "authorization code", "Enter Gemini API Key"]
-            .iter()
-            .any(|text| screen.contains(text))
-    };
-    if !is_ready(&terminal.wait_for(|screen| is_ready(screen) || asks_to_sign_in(screen))?) {
+    let first_screen =
+        terminal.wait_for(|screen| is_ready_for_commands(screen) || asks_to_sign_in(screen))?;
+    if !is_ready_for_commands(&first_screen) {
         return Err(Error::failed("it is not signed in"));
     }
-    let screen = terminal.run_slash_command_when_described("/model", "Manage model", |screen| {
-        screen.contains("Select Model")
-    })?;
-    let rows = screen
+
+    let shows_selector = |screen: &str| screen.contains("Select Model");
+    let model_screen =
+        terminal.run_slash_command_when_described("/model", "Manage model", shows_selector)?;
+    let windows = model_screen
         .lines()
         .skip_while(|line| !line.contains("Model usage"))
-        .take_while(|line| !line.contains("Esc"));
-    Ok(rows.filter_map(|row| QuotaWindow::parse_screen_line(row, true)).collect())
+        .take_while(|line| !line.contains("Esc"))
+        .filter_map(|line| QuotaWindow::parse_screen_line(line, true))
+        .collect();
+    Ok(windows)
 }
 
-fn driven_args(options: &DriverOptions) -> Result<Vec<String>> {
+/// Writes project settings in `probe_dir` that make Gemini show its banner, whatever the user's
+/// settings say. [`is_ready_for_commands`] looks for that banner.
+fn enable_banner(probe_dir: &Path) -> Result<()> {
+    let settings = json!({"ui": {"hideBanner": false, "accessibility": {"screenReader": false}}});
+    let settings_dir = probe_dir.join(".gemini");
+    fs::create_private_dir(&settings_dir)?;
+    fs::write_atomic(&settings_dir.join("settings.json"), settings.to_string().as_bytes())
+}
+
+/// Returns whether `screen` shows both the prompt and the banner. Gemini shows its prompt early,
+/// and until the banner follows, it sends even a slash command to the model.
+fn is_ready_for_commands(screen: &str) -> bool {
+    screen.contains("Type your message") && screen.contains("Gemini CLI v")
+}
+
+fn asks_to_sign_in(screen: &str) -> bool {
+    let sign_in_phrases = ["to authenticate", "authorization code", "Enter Gemini API Key"];
+    sign_in_phrases.iter().any(|phrase| screen.contains(phrase))
+}
+
+fn build_driver_args(options: &DriverOptions) -> Result<Vec<String>> {
     options.ensure_thinking_unset()?;
-    Ok(["--acp", "--approval-mode=default"]
-        .map(str::to_owned)
-        .into_iter()
-        .chain(options.model_flag("--model"))
-        .collect())
+    let mut args = vec!["--acp".to_owned(), "--approval-mode=default".to_owned()];
+    args.extend(options.model_flag("--model"));
+    Ok(args)
 }

@@ -1,18 +1,22 @@
-//! OpenCode layers the config in a variable over the user's.
+//! Supports OpenCode, which accepts our MCP server and prompt as JSON config in an environment
+//! variable. It merges that config over the user's config files.
 //!
-//! Its own ways to add skills would replace the user's `skills.paths`, or have it install packages
-//! into our folder. So the skills are listed in the prompt.
+//! The skills are listed in the prompt. OpenCode's own ways to add skills would either replace the
+//! user's `skills.paths`, or make it install packages into our directory.
 
 mod permissions;
 
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
-use super::driver::{ApprovalPolicy, Driver};
+use super::driver::{ApprovalPolicy, Driver, DriverOptions};
 use super::native_config::NativeConfig;
 use super::probe::{Probe, array_items};
 use super::protocol::{Acp, AcpDialect};
-use super::{Agent, AgentArgs, Invocation, LaunchContext, ModelSource, ModelSourceKind};
-use crate::error::{Error, Result};
+use super::{
+    Agent, AgentArgs, Invocation, LaunchContext, ModelSource, ModelSourceKind,
+    POSITIONAL_FOLDER_ARG, canonical_provider,
+};
+use crate::error::Result;
 use crate::model::config_text::ConfigFormat;
 use crate::model::cybo::ModelChoice;
 use crate::model::model_catalog::Model;
@@ -20,6 +24,7 @@ use crate::model::skill::SkillFiles;
 use crate::sys::dirs::xdg_base_dir;
 use crate::sys::fs;
 
+/// The description of OpenCode.
 pub static AGENT: Agent = Agent {
     name: "opencode",
     display_name: "OpenCode",
@@ -44,16 +49,14 @@ pub static AGENT: Agent = Agent {
         "uninstall",
         "upgrade",
     ],
-    folder_options: &["--dir", super::POSITIONAL_FOLDER_ARG],
-    build_invocation: equip,
+    folder_options: &["--dir", POSITIONAL_FOLDER_ARG],
+    build_invocation,
     driver: Driver {
-        build_args: |options| options.ensure_thinking_unset().map(|()| vec!["acp".to_owned()]),
+        build_args: build_driver_args,
         auto_approve_env_vars: &["OPENCODE_PERMISSION"],
         new_protocol: |options| {
-            Acp::start_with_dialect(
-                options,
-                AcpDialect { sends_tool_input_late: true, ..AcpDialect::STANDARD },
-            )
+            let dialect = AcpDialect { sends_tool_input_late: true, ..AcpDialect::STANDARD };
+            Acp::start_with_dialect(options, dialect)
         },
         reclassify_outcome: Driver::KEEP_OUTCOME,
         providers: &[],
@@ -61,13 +64,13 @@ pub static AGENT: Agent = Agent {
     },
     native_config: NativeConfig {
         user_config_paths: |env| {
-            let folder = xdg_base_dir(env, "XDG_CONFIG_HOME", ".config")?.join("opencode");
-            Ok(CONFIG_FILES.map(|name| folder.join(name)).into())
+            let config_dir = xdg_base_dir(env, "XDG_CONFIG_HOME", ".config")?.join("opencode");
+            Ok(CONFIG_FILES.map(|name| config_dir.join(name)).into())
         },
         project_config_paths: &CONFIG_FILES,
         project_skills_dir: ".opencode/skills",
         mcp_table_key: "mcp",
-        build_mcp_entry: entry,
+        build_mcp_entry,
         needs_registration: false,
         sync_home: None,
     },
@@ -75,67 +78,98 @@ pub static AGENT: Agent = Agent {
     model_sources: &[ModelSource {
         label: "opencode models",
         kind: ModelSourceKind::Scriptable,
-        read: models,
+        read: read_models,
     }],
     usage_source: None,
 };
 
+/// The names of OpenCode's config files in one directory, from highest to lowest precedence.
 const CONFIG_FILES: [&str; 2] = ["opencode.jsonc", "opencode.json"];
-const CONFIG: &str = "OPENCODE_CONFIG_CONTENT";
+/// The variable that holds inline JSON config, which takes precedence over the config files.
+const INLINE_CONFIG_ENV_VAR: &str = "OPENCODE_CONFIG_CONTENT";
 
-fn equip(kit: &LaunchContext<'_>, args: AgentArgs) -> Result<Invocation> {
-    let overlay = (kit.publish_overlay)(
-        SkillFiles::default().with_file("prompt.md", kit.prompt_with_skills()),
-    )?;
-    let users = kit.env.var_string(CONFIG).unwrap_or_default();
-    let in_variable = |error: Error| error.with_context(CONFIG).hint("correct or unset it");
-    let mut config = ConfigFormat::Json.parse(&users).map_err(in_variable)?;
+/// Adds our settings to the inline config, and keeps whatever the user has already put there.
+fn build_invocation(launch: &LaunchContext<'_>, args: AgentArgs) -> Result<Invocation> {
+    let files = SkillFiles::default().with_file("prompt.md", launch.prompt_with_skills());
+    let overlay = (launch.publish_overlay)(files)?;
+    let inherited_config = launch.env.var_string(INLINE_CONFIG_ENV_VAR).unwrap_or_default();
+    let mut config = ConfigFormat::Json
+        .parse(&inherited_config)
+        .map_err(|error| error.with_context(INLINE_CONFIG_ENV_VAR).hint("correct or unset it"))?;
 
-    let instructions = config.get("instructions").into_iter().flat_map(array_items);
-    let mut instructions: Vec<_> = instructions
-        .filter(|path| !path.as_str().is_some_and(|path| kit.is_overlay(path)))
-        .cloned()
-        .collect();
-    instructions.push(format!("{}/prompt.md", fs::path_to_str(&overlay)?).into());
-    config.insert("instructions".to_owned(), instructions.into());
+    let prompt_path = format!("{}/prompt.md", fs::path_to_str(&overlay)?);
+    add_instructions_file(&mut config, launch, prompt_path);
+
+    let server = &launch.mcp_server;
     if let Some(servers) = config.entry("mcp").or_insert(json!({})).as_object_mut() {
-        servers.insert(
-            kit.mcp_server.name.to_owned(),
-            entry(&kit.mcp_server.command, &kit.mcp_server.args),
-        );
+        servers.insert(server.name.to_owned(), build_mcp_entry(&server.command, &server.args));
     }
-    let layers = permissions::user_config_layers(kit, &config)?;
-    permissions::allow_folder(&mut config, &layers, fs::path_to_str(kit.overlays_dir)?);
-    if kit.driver_options.is_some_and(|options| options.approval == ApprovalPolicy::Ask) {
-        permissions::require_tool_approval(&mut config, &layers, kit.mcp_server.name)?;
-    } else if kit.driver_options.is_none() {
-        permissions::require_approval_for_network_tools(&mut config, &layers, kit.mcp_server.name);
+
+    let layers = permissions::user_config_layers(launch, &config)?;
+    permissions::allow_folder(&mut config, &layers, fs::path_to_str(launch.overlays_dir)?);
+    if let Some(options) = launch.driver_options {
+        if options.approval == ApprovalPolicy::Ask {
+            permissions::require_tool_approval(&mut config, &layers, server.name)?;
+        }
+        // A driven OpenCode takes its model only from its config.
+        if let Some(model_id) = qualified_model_id(&options.model) {
+            config.insert("model".to_owned(), model_id.into());
+        }
+    } else {
+        permissions::require_approval_for_network_tools(&mut config, &layers, server.name);
     }
-    // It takes a model only from its config.
-    if let Some(choice @ ModelChoice { model: Some(model), .. }) =
-        kit.driver_options.map(|options| &options.model)
-    {
-        let provider = super::canonical_provider(choice)
-            .map(|provider| format!("{provider}/"))
-            .unwrap_or_default();
-        config.insert("model".to_owned(), format!("{provider}{model}").into());
-    }
-    Ok(Invocation::new([], args).with_env_var(CONFIG, Value::Object(config).to_string()))
+
+    let config_json = Value::Object(config).to_string();
+    Ok(Invocation::new([], args).with_env_var(INLINE_CONFIG_ENV_VAR, config_json))
 }
 
-fn entry(command: &str, args: &[String]) -> Value {
-    json!({"type": "local", "command": ([&[command.to_owned()], args].concat())})
+/// Appends `path` to the config's list of instruction files, and drops from that list the prompt
+/// of any launch that this one runs inside.
+fn add_instructions_file(
+    config: &mut Map<String, Value>,
+    launch: &LaunchContext<'_>,
+    path: String,
+) {
+    let inherited_paths = config.get("instructions").unwrap_or(&Value::Null);
+    let is_in_overlay = |entry: &Value| entry.as_str().is_some_and(|path| launch.is_overlay(path));
+    let mut paths: Vec<_> =
+        array_items(inherited_paths).filter(|entry| !is_in_overlay(entry)).cloned().collect();
+    paths.push(path.into());
+    config.insert("instructions".to_owned(), paths.into());
 }
 
-fn models(probe: &Probe<'_>) -> Result<Vec<Model>> {
-    let listed = probe.output(&["models"])?;
-    let model = |id: &str| {
-        Some(Model { provider: Some(id.split_once('/')?.0.to_owned()), ..Model::new(id, None) })
-    };
-    Ok(listed
-        .lines()
-        .map(str::trim)
-        .filter(|line| Model::looks_like_id(line))
-        .filter_map(model)
-        .collect())
+/// Returns the chosen model as `provider/model`, or as the bare model if it has no provider.
+fn qualified_model_id(choice: &ModelChoice) -> Option<String> {
+    let model = choice.model.as_ref()?;
+    match canonical_provider(choice) {
+        Some(provider) => Some(format!("{provider}/{model}")),
+        None => Some(model.clone()),
+    }
+}
+
+/// Builds our MCP server's config entry. OpenCode takes the command and its arguments as one list.
+fn build_mcp_entry(command: &str, args: &[String]) -> Value {
+    let mut command_line = vec![command.to_owned()];
+    command_line.extend_from_slice(args);
+    json!({"type": "local", "command": command_line})
+}
+
+fn build_driver_args(options: &DriverOptions) -> Result<Vec<String>> {
+    options.ensure_thinking_unset()?;
+    Ok(vec!["acp".to_owned()])
+}
+
+fn read_models(probe: &Probe<'_>) -> Result<Vec<Model>> {
+    let listing = probe.output(&["models"])?;
+    Ok(listing.lines().filter_map(parse_model_line).collect())
+}
+
+/// Parses a line of the form `provider/model`.
+fn parse_model_line(line: &str) -> Option<Model> {
+    let id = line.trim();
+    if !Model::looks_like_id(id) {
+        return None;
+    }
+    let (provider, _) = id.split_once('/')?;
+    Some(Model { provider: Some(provider.to_owned()), ..Model::new(id, None) })
 }

@@ -1,7 +1,9 @@
-//! Adds our permission rules to the user's.
+//! Adds our permission rules to the user's OpenCode config, without losing the user's rules.
 //!
-//! OpenCode merges its configs key by key, so our patterns would replace a single word such as
-//! `"bash": "deny"`. Of the merged rules the last that matches wins, and an agent's own come last.
+//! The rules for a tool are either a single action, as in `"bash": "deny"`, or an object that maps
+//! patterns to actions. OpenCode merges its configs key by key, so our patterns would replace a
+//! user's single action unless we repeat it. Of the merged rules, the last one that matches wins,
+//! and the rules of an OpenCode agent such as `build` come after the top-level rules.
 
 use serde_json::{Map, Value, json};
 
@@ -11,107 +13,180 @@ use crate::error::{Error, Result};
 use crate::model::tool_names;
 use crate::sys::{fs, git};
 
-type Config = Map<String, Value>;
+type JsonObject = Map<String, Value>;
 
-/// The user's configs, the weakest first. OpenCode reports a broken one itself.
-pub fn user_config_layers(kit: &LaunchContext<'_>, in_variable: &Config) -> Result<Vec<Value>> {
-    let top = git::project_root(kit.working_dir);
-    let folders = kit.working_dir.ancestors().take_while(|folder| folder.starts_with(&top));
-    let folders = kit
-        .env
-        .var_path("OPENCODE_CONFIG_DIR")
-        .into_iter()
-        .chain(folders.flat_map(|folder| [folder.join(".opencode"), folder.to_owned()]));
-    let mut files: Vec<_> =
-        folders.flat_map(|folder| CONFIG_FILES.map(|name| folder.join(name))).collect();
-    files.extend(kit.env.var_path("OPENCODE_CONFIG"));
-    files.extend((AGENT.native_config.user_config_paths)(kit.env)?);
-    let configs = files.iter().rev().filter_map(|file| fs::read_config(file).ok());
-    Ok(configs.chain([in_variable.clone()]).map(Value::Object).collect())
+/// Our MCP tools that reach other systems.
+const NETWORK_TOOLS: [&str; 2] = [tool_names::CALL_API, tool_names::OPEN_TUNNEL];
+/// The OpenCode agent that runs unless the config sets `default_agent`.
+const DEFAULT_AGENT: &str = "build";
+
+/// Returns the user's configs from lowest to highest precedence, ending with `inline_config`.
+///
+/// A file that cannot be read or parsed is skipped, because OpenCode reports that itself.
+pub fn user_config_layers(
+    launch: &LaunchContext<'_>,
+    inline_config: &JsonObject,
+) -> Result<Vec<Value>> {
+    // The directories and files are collected from highest to lowest precedence.
+    let mut config_dirs = Vec::new();
+    config_dirs.extend(launch.env.var_path("OPENCODE_CONFIG_DIR"));
+    let project_root = git::project_root(launch.working_dir);
+    for dir in launch.working_dir.ancestors().take_while(|dir| dir.starts_with(&project_root)) {
+        config_dirs.push(dir.join(".opencode"));
+        config_dirs.push(dir.to_owned());
+    }
+    let mut config_files: Vec<_> =
+        config_dirs.iter().flat_map(|dir| CONFIG_FILES.map(|name| dir.join(name))).collect();
+    config_files.extend(launch.env.var_path("OPENCODE_CONFIG"));
+    config_files.extend((AGENT.native_config.user_config_paths)(launch.env)?);
+
+    let mut layers = Vec::new();
+    for file in config_files.iter().rev() {
+        if let Ok(config) = fs::read_config(file) {
+            layers.push(Value::Object(config));
+        }
+    }
+    layers.push(Value::Object(inline_config.clone()));
+    Ok(layers)
 }
 
-/// Reading a skill's files would otherwise end a run that has no terminal.
-pub fn allow_folder(config: &mut Config, layers: &[Value], folder: &str) {
-    let mut patterns =
-        patterns(layers.iter().map(|layer| &layer["permission"]["external_directory"]));
-    patterns.insert(format!("{folder}/**"), "allow".into());
-    at(config, &["permission"]).insert("external_directory".to_owned(), patterns.into());
+/// Allows OpenCode to access `dir`, which is outside the project. Without this rule, reading a
+/// skill's files needs approval, which ends a run that has no terminal.
+pub fn allow_folder(config: &mut JsonObject, layers: &[Value], dir: &str) {
+    let user_rules = layers.iter().map(|layer| &layer["permission"]["external_directory"]);
+    let mut patterns = merge_patterns(user_rules);
+    patterns.insert(format!("{dir}/**"), "allow".into());
+    ensure_object(config, &["permission"]).insert("external_directory".to_owned(), patterns.into());
 }
 
-/// Makes OpenCode ask about our tools that reach other systems, which by default it would just run.
-/// A rule of the user's for our tools stays in force, and so does a general one that asks or denies.
-pub fn require_approval_for_network_tools(config: &mut Config, layers: &[Value], server: &str) {
-    for tool in [tool_names::CALL_API, tool_names::OPEN_TUNNEL] {
-        let name = format!("{server}_{tool}");
-        let decides = |(key, action): (&String, &Value)| {
-            let covers =
-                key.strip_suffix('*').map_or(*key == name, |start| name.starts_with(start));
-            covers && (key.starts_with(server) || action != "allow")
-        };
-        let has_rule = layers.iter().any(|layer| match &layer["permission"] {
-            Value::Object(rules) => rules.iter().any(decides),
-            action => action == "ask" || action == "deny",
-        });
-        if !has_rule {
-            at(config, &["permission"]).insert(name, "ask".into());
+/// Makes OpenCode ask before it uses our tools that reach other systems. By default it would run
+/// them without asking.
+///
+/// A rule that the user wrote for our tools stays in force, and so does a general rule that asks or
+/// denies.
+pub fn require_approval_for_network_tools(
+    config: &mut JsonObject,
+    layers: &[Value],
+    server_name: &str,
+) {
+    for tool in NETWORK_TOOLS {
+        let tool_name = format!("{server_name}_{tool}");
+        let has_user_rule = layers
+            .iter()
+            .any(|layer| has_rule_to_keep(&layer["permission"], &tool_name, server_name));
+        if !has_user_rule {
+            ensure_object(config, &["permission"]).insert(tool_name, "ask".into());
         }
     }
 }
 
-/// Turns a general "allow" into "ask". The user's denials and specific patterns stay.
-pub fn require_tool_approval(config: &mut Config, layers: &[Value], server: &str) -> Result<()> {
-    let agent =
-        layers.iter().rev().find_map(|layer| layer["default_agent"].as_str()).unwrap_or("build");
-    let own = || layers.iter().map(|layer| &layer["agent"][agent]["permission"]);
-    if own().any(|rules| rules == "allow" || rules["*"] == "allow") {
-        return Err(Error::failed(format!(
-            "OpenCode's agent `{agent}` is set to allow everything, so it would not ask"
-        ))
-        .hint("remove that from its `permission`, or use `--approve all`"));
+/// Returns whether `permissions` has a rule for `tool_name` that we must not override. That is any
+/// rule that matches the tool, except for an "allow" that does not name our server.
+fn has_rule_to_keep(permissions: &Value, tool_name: &str, server_name: &str) -> bool {
+    let Value::Object(rules) = permissions else {
+        return permissions == "ask" || permissions == "deny";
+    };
+    rules.iter().any(|(pattern, action)| {
+        let matches_tool = match pattern.strip_suffix('*') {
+            Some(prefix) => tool_name.starts_with(prefix),
+            None => pattern == tool_name,
+        };
+        matches_tool && (pattern.starts_with(server_name) || action != "allow")
+    })
+}
+
+/// Makes OpenCode ask before it runs a command, edits a file or uses the network, by turning a
+/// general "allow" into "ask". The user's denials and specific patterns stay in force.
+///
+/// Fails if the OpenCode agent that will run is itself set to allow everything.
+pub fn require_tool_approval(
+    config: &mut JsonObject,
+    layers: &[Value],
+    server_name: &str,
+) -> Result<()> {
+    let configured_agent = layers.iter().rev().find_map(|layer| layer["default_agent"].as_str());
+    let agent = configured_agent.unwrap_or(DEFAULT_AGENT);
+    let agent_permissions: Vec<_> =
+        layers.iter().map(|layer| &layer["agent"][agent]["permission"]).collect();
+    if agent_permissions.iter().any(|permissions| default_action(permissions) == Some("allow")) {
+        let message =
+            format!("OpenCode's agent `{agent}` is set to allow everything, so it would not ask");
+        let hint = "remove that from its `permission`, or use `--approve all`";
+        return Err(Error::failed(message).hint(hint));
     }
 
-    let all = || layers.iter().map(|layer| &layer["permission"]).chain(own());
-    let general = all().rev().find_map(|rules| rules.as_str().or(rules["*"].as_str()));
-    let ours = at(config, &["agent", agent, "permission"]);
-    let [call, open] =
-        [tool_names::CALL_API, tool_names::OPEN_TUNNEL].map(|tool| format!("{server}_{tool}"));
-    for tool in ["bash", "edit", "webfetch", &call, &open] {
-        let mut users = patterns(all().map(|rules| &rules[tool]));
-        let is_denied =
-            users.shift_remove("*").map_or(general == Some("deny"), |action| action == "deny");
-        let action = json!(if is_denied { "deny" } else { "ask" });
-        let rules = if users.is_empty() {
-            action
-        } else {
-            Config::from_iter([("*".to_owned(), action)].into_iter().chain(users)).into()
-        };
-        ours.insert(tool.to_owned(), rules);
+    let top_level_permissions = layers.iter().map(|layer| &layer["permission"]);
+    let all_permissions: Vec<_> = top_level_permissions.chain(agent_permissions).collect();
+    let user_default =
+        all_permissions.iter().rev().find_map(|permissions| default_action(permissions));
+    let is_denied_by_default = user_default == Some("deny");
+
+    let overrides = ensure_object(config, &["agent", agent, "permission"]);
+    let builtin_tools = ["bash", "edit", "webfetch"].map(str::to_owned);
+    let network_tools = NETWORK_TOOLS.map(|tool| format!("{server_name}_{tool}"));
+    for tool in builtin_tools.into_iter().chain(network_tools) {
+        let user_patterns =
+            merge_patterns(all_permissions.iter().map(|permissions| &permissions[&tool]));
+        overrides.insert(tool, rules_requiring_approval(user_patterns, is_denied_by_default));
     }
-    // A subagent's questions never reach us, so it would wait for ever.
-    ours.insert("task".to_owned(), "deny".into());
+    // A subagent's approval requests never reach us, so the subagent would wait forever.
+    overrides.insert("task".to_owned(), "deny".into());
     Ok(())
 }
 
-/// One tool's rules in each layer, merged, with a single word as the pattern `*`.
-fn patterns<'a>(layers: impl Iterator<Item = &'a Value>) -> Config {
-    layers.fold(Config::new(), |mut merged, rules| match rules {
-        Value::String(_) => Config::from_iter([("*".to_owned(), rules.clone())]),
-        _ => {
-            merged.extend(rules.as_object().cloned().unwrap_or_default());
-            merged
-        }
-    })
+/// Returns the action that `permissions` sets for every tool that has no rule of its own.
+fn default_action(permissions: &Value) -> Option<&str> {
+    permissions.as_str().or(permissions["*"].as_str())
 }
 
-/// The object at `path`, made if need be.
-fn at<'a>(config: &'a mut Config, path: &[&str]) -> &'a mut Config {
-    path.iter().fold(config, |object, key| {
+/// Returns the rules for one tool: a catch-all that asks, or that denies if the user's config
+/// does, followed by the user's specific patterns.
+fn rules_requiring_approval(mut user_patterns: JsonObject, is_denied_by_default: bool) -> Value {
+    let is_denied = match user_patterns.shift_remove("*") {
+        Some(action) => action == "deny",
+        None => is_denied_by_default,
+    };
+    let action = Value::from(if is_denied { "deny" } else { "ask" });
+    if user_patterns.is_empty() {
+        return action;
+    }
+    // The catch-all goes first, because the last rule that matches wins.
+    let mut patterns = JsonObject::new();
+    patterns.insert("*".to_owned(), action);
+    patterns.extend(user_patterns);
+    Value::Object(patterns)
+}
+
+/// Merges the rules that each config layer has for one tool into a map from pattern to action. A
+/// single action replaces all earlier rules, and becomes the pattern `*`.
+fn merge_patterns<'a>(rules_by_layer: impl Iterator<Item = &'a Value>) -> JsonObject {
+    let mut merged = JsonObject::new();
+    for rules in rules_by_layer {
+        match rules {
+            Value::String(_) => {
+                merged.clear();
+                merged.insert("*".to_owned(), rules.clone());
+            }
+            Value::Object(patterns) => merged.extend(patterns.clone()),
+            _ => {}
+        }
+    }
+    merged
+}
+
+/// Returns the object at `path` in `config`, and creates any missing objects on the way. A value on
+/// the path that is not an object, such as a single action, becomes `{"*": value}`.
+fn ensure_object<'a>(config: &'a mut JsonObject, path: &[&str]) -> &'a mut JsonObject {
+    let mut object = config;
+    for key in path {
         let value = object.entry(*key).or_insert(json!({}));
-        loop {
-            if let Value::Object(inner) = value {
-                return inner;
+        // This loop runs at most twice, because the first pass turns the value into an object.
+        object = loop {
+            if let Value::Object(child) = value {
+                break child;
             }
             *value = json!({"*": value.take()});
-        }
-    })
+        };
+    }
+    object
 }

@@ -1,119 +1,175 @@
-// Gives PI the prompt, the MCP server and the approvals that launch.json, beside this file, describes.
+// A PI extension that adds our prompt, our MCP server and approval checks. It reads its settings
+// from launch.json, which the wrapper writes beside this file.
 
 import { spawn } from "node:child_process";
 import { existsSync, readFileSync } from "node:fs";
 import { join } from "node:path";
 
 /**
- * @typedef {{ command: string, args: string[] }} Server
- * @typedef {object} Launch
- * @property {string} name
- * @property {Server} server
- * @property {string} prompt
- * @property {string | null} restoreAppendFrom PI's own folder, if its APPEND_SYSTEM.md was displaced.
- * @property {boolean} isDriven
- * @property {boolean} asks
- * @property {string[]} preApproved
+ * @typedef {object} LaunchConfig The contents of launch.json.
+ * @property {string} name The name of our MCP server.
+ * @property {McpServer} server The command that starts our MCP server.
+ * @property {string} prompt The text to append to the system prompt.
+ * @property {string | null} restoreAppendFrom PI's config directory, if the wrapper passed a flag
+ *   that makes PI ignore the user's APPEND_SYSTEM.md.
+ * @property {boolean} isDriven Whether our driver talks to PI, instead of a person.
+ * @property {boolean} asks Whether the driver must approve tool calls.
+ * @property {string[]} preApproved The tools of our MCP server that never need approval.
+ */
+
+/**
+ * @typedef {{ command: string, args: string[] }} McpServer
+ * @typedef {{ name: string, description: string, inputSchema: object }} McpTool
+ * @typedef {{ content: { type: "text", text: string }[], isError?: boolean }} McpToolResult
  * @typedef {{ systemPrompt: string, toolName: string, input: Record<string, unknown> }} PiEvent
- * @typedef {object} Context
+ */
+
+/**
+ * @typedef {object} PiContext The part of an event handler's context that we use.
  * @property {string} cwd
  * @property {boolean} hasUI
  * @property {{ confirm: (title: string, message: string) => Promise<boolean> }} ui
- * @property {() => boolean} [isProjectTrusted] Absent in 0.73, which trusts every project.
- * @typedef {{ name: string, description: string, inputSchema: object }} Tool
- * @typedef {{ content: { type: "text", text: string }[], isError?: boolean }} ToolResult
- * @typedef {object} Pi The part of PI's extension API that we use.
- * @property {(event: string, handler: (event: PiEvent, context: Context) => unknown) => void} on
- * @property {(name: string, command: object) => void} registerCommand
- * @property {(tool: object) => void} registerTool
- * @property {(name: string, server: Server) => void} [registerMcpServer] Absent in 0.73.
+ * @property {() => boolean} [isProjectTrusted] PI 0.73 lacks this, and trusts every project.
  */
 
-const APPROVAL = "cyborgy-approval";
-const READING_TOOLS = ["read", "grep", "find", "ls"];
+/**
+ * @typedef {object} PiApi The part of PI's extension API that we use.
+ * @property {(event: string, handler: (event: PiEvent, context: PiContext) => unknown) => void} on
+ * @property {(name: string, command: object) => void} registerCommand
+ * @property {(tool: object) => void} registerTool
+ * @property {(name: string, server: McpServer) => void} [registerMcpServer] PI 0.73 lacks this.
+ */
 
-/** @param {Pi} pi */
+/**
+ * The name that the driver recognises this extension by. It is the title of each approval dialog,
+ * and the name of a command whose presence shows that the extension has loaded.
+ */
+const APPROVAL_MARKER = "cyborgy-approval";
+/** PI's built-in tools that change nothing, and so need no approval. */
+const READ_ONLY_TOOLS = ["read", "grep", "find", "ls"];
+const DENIED_MESSAGE = "The user did not allow this.";
+
+const INITIALIZE_REQUEST_ID = 1;
+const MAIN_REQUEST_ID = 2;
+
+/**
+ * Sets up the extension. PI calls this when it loads the file.
+ * @param {PiApi} pi
+ */
 export default async function (pi) {
-  /** @type {Launch} */
+  /** @type {LaunchConfig} */
   const launch = JSON.parse(readFileSync(new URL("launch.json", import.meta.url), "utf8"));
-  pi.on("before_agent_start", (event, context) => ({
-    systemPrompt: [event.systemPrompt, usersAppendedPrompt(launch, context), launch.prompt].filter(Boolean).join("\n\n"),
-  }));
-  if (launch.asks) askBeforeActing(pi, launch);
-  if (!launch.isDriven) askBeforeReachingOut(pi, launch);
-  if (launch.isDriven) pi.registerCommand(APPROVAL, { description: "Tells Cyborgy that this has loaded", handler() {} });
+
+  pi.on("before_agent_start", (event, context) => {
+    const sections = [event.systemPrompt, readUserAppendedPrompt(launch, context), launch.prompt];
+    return { systemPrompt: sections.filter(Boolean).join("\n\n") };
+  });
+
+  if (launch.asks) {
+    requireToolApproval(pi, launch);
+  }
+  if (launch.isDriven) {
+    pi.registerCommand(APPROVAL_MARKER, {
+      description: "Tells Cyborgy that this has loaded",
+      handler() {},
+    });
+  } else {
+    requireApprovalForNetworkTools(pi, launch);
+  }
+
   if (pi.registerMcpServer) {
     pi.registerMcpServer(launch.name, launch.server);
   } else {
-    await bridge(pi, launch);
+    await registerMcpTools(pi, launch);
   }
 }
 
 /**
- * The file that PI would have appended by itself.
- * @param {Launch} launch
- * @param {Context} context
+ * Returns the text of the APPEND_SYSTEM.md that PI would have appended without the wrapper's flag.
+ * A trusted project's file takes precedence over the user's.
+ * @param {LaunchConfig} launch
+ * @param {PiContext} context
  */
-function usersAppendedPrompt({ restoreAppendFrom }, context) {
+function readUserAppendedPrompt({ restoreAppendFrom }, context) {
   if (!restoreAppendFrom) return "";
-  const project = (context.isProjectTrusted?.() ?? true) ? [join(context.cwd, ".pi")] : [];
-  const file = [...project, restoreAppendFrom].map((folder) => join(folder, "APPEND_SYSTEM.md")).find(existsSync);
+  const isProjectTrusted = context.isProjectTrusted?.() ?? true;
+  const projectDirs = isProjectTrusted ? [join(context.cwd, ".pi")] : [];
+  const searchDirs = [...projectDirs, restoreAppendFrom];
+  const file = searchDirs.map((dir) => join(dir, "APPEND_SYSTEM.md")).find(existsSync);
   return file ? readFileSync(file, "utf8") : "";
 }
 
 /**
- * PI has no approvals of its own. In RPC mode, a dialog reaches the driver.
- * @param {Pi} pi
- * @param {Launch} launch
+ * Asks the driver before each tool call that is neither read-only nor pre-approved.
+ *
+ * PI has no approvals of its own, so this opens a confirmation dialog. In RPC mode, PI sends that
+ * dialog to the driver.
+ * @param {PiApi} pi
+ * @param {LaunchConfig} launch
  */
-function askBeforeActing(pi, launch) {
-  const harmless = [...READING_TOOLS, ...launch.preApproved.map((tool) => toolName(launch.name, tool))];
+function requireToolApproval(pi, launch) {
+  const preApprovedTools = launch.preApproved.map((tool) => mcpToolName(launch.name, tool));
+  const allowedTools = [...READ_ONLY_TOOLS, ...preApprovedTools];
   pi.on("tool_call", async ({ toolName: tool, input }, context) => {
-    if (harmless.includes(tool) || (await context.ui.confirm(APPROVAL, JSON.stringify({ tool, input })))) return undefined;
-    return { block: true, reason: "The user did not allow this." };
+    if (allowedTools.includes(tool)) return undefined;
+    const isAllowed = await context.ui.confirm(APPROVAL_MARKER, JSON.stringify({ tool, input }));
+    return isAllowed ? undefined : { block: true, reason: DENIED_MESSAGE };
   });
 }
 
 /**
- * Asks about our tools that reach other systems. With nobody to ask, an API can only be read.
- * @param {Pi} pi
- * @param {Launch} launch
+ * Asks the user before each call of our tools that reach other systems. If there is nobody to ask,
+ * tunnels are blocked and APIs can only be read.
+ * @param {PiApi} pi
+ * @param {LaunchConfig} launch
  */
-function askBeforeReachingOut(pi, { name }) {
-  const callApi = toolName(name, "call_api");
+function requireApprovalForNetworkTools(pi, { name: serverName }) {
+  const callApiTool = mcpToolName(serverName, "call_api");
+  const openTunnelTool = mcpToolName(serverName, "open_tunnel");
   pi.on("tool_call", async ({ toolName: tool, input }, context) => {
-    if (tool !== callApi && tool !== toolName(name, "open_tunnel")) return undefined;
+    if (tool !== callApiTool && tool !== openTunnelTool) return undefined;
     if (context.hasUI) {
       const isAllowed = await context.ui.confirm(`Allow ${tool}?`, JSON.stringify(input, null, 2));
-      return isAllowed ? undefined : { block: true, reason: "The user did not allow this." };
+      return isAllowed ? undefined : { block: true, reason: DENIED_MESSAGE };
     }
-    if (tool !== callApi) return { block: true, reason: "This needs the user's approval, and nobody can be asked." };
+    if (tool === openTunnelTool) {
+      return { block: true, reason: "This needs the user's approval, and nobody can be asked." };
+    }
+    // With this flag, our server refuses any API operation that could change something.
     input.is_unapproved = true;
     return undefined;
   });
 }
 
-/** @type {(server: string, tool: string) => string} */
-const toolName = (server, tool) => `mcp__${server.replaceAll("-", "_")}__${tool}`;
+/**
+ * Returns the name that PI gives to a tool of an MCP server.
+ * @param {string} serverName
+ * @param {string} tool
+ */
+function mcpToolName(serverName, tool) {
+  return `mcp__${serverName.replaceAll("-", "_")}__${tool}`;
+}
 
 /**
- * Registers the server's tools one by one, under the names that a newer PI would give them.
- * @param {Pi} pi
- * @param {Launch} launch
+ * Registers the MCP server's tools one by one, for a version of PI that does not support MCP. The
+ * tools get the names that a newer PI would give them.
+ * @param {PiApi} pi
+ * @param {LaunchConfig} launch
  */
-async function bridge(pi, { name, server }) {
-  /** @type {{ tools: Tool[] }} */
-  const { tools } = await request(server, "tools/list", {});
+async function registerMcpTools(pi, { name: serverName, server }) {
+  /** @type {{ tools: McpTool[] }} */
+  const { tools } = await sendMcpRequest(server, "tools/list", {});
   for (const tool of tools) {
     pi.registerTool({
-      name: toolName(name, tool.name),
-      label: `${name} ${tool.name}`,
+      name: mcpToolName(serverName, tool.name),
+      label: `${serverName} ${tool.name}`,
       description: tool.description,
       parameters: tool.inputSchema,
-      /** @type {(id: string, input: object) => Promise<object>} */
-      execute: async (_id, input) => {
-        /** @type {ToolResult} */
-        const { content, isError } = await request(server, "tools/call", { name: tool.name, arguments: input });
+      /** @type {(callId: string, input: object) => Promise<object>} */
+      execute: async (_callId, input) => {
+        const params = { name: tool.name, arguments: input };
+        /** @type {McpToolResult} */
+        const { content, isError } = await sendMcpRequest(server, "tools/call", params);
         if (isError) throw new Error(content.map((part) => part.text).join("\n"));
         return { content, details: {} };
       },
@@ -122,37 +178,49 @@ async function bridge(pi, { name, server }) {
 }
 
 /**
- * Starts the server for one request. That takes milliseconds, and leaves nothing to shut down.
+ * Starts the MCP server, sends it one request, and returns the result. Starting the server takes
+ * only milliseconds, and doing so for each request leaves no process to shut down later.
  * @template Result
- * @param {Server} server
+ * @param {McpServer} server
  * @param {string} method
  * @param {object} params
  * @returns {Promise<Result>}
  */
-function request({ command, args }, method, params) {
-  const clientInfo = { name: "pi", version: "0" };
+function sendMcpRequest({ command, args }, method, params) {
+  const initializeParams = {
+    protocolVersion: "2025-11-25",
+    capabilities: {},
+    clientInfo: { name: "pi", version: "0" },
+  };
   const messages = [
-    { id: 1, method: "initialize", params: { protocolVersion: "2025-11-25", capabilities: {}, clientInfo } },
+    { id: INITIALIZE_REQUEST_ID, method: "initialize", params: initializeParams },
     { method: "notifications/initialized" },
-    { id: 2, method, params },
+    { id: MAIN_REQUEST_ID, method, params },
   ];
   return new Promise((resolve, reject) => {
     const child = spawn(command, args, { stdio: ["pipe", "pipe", "ignore"] });
     child.on("error", reject);
     child.on("close", (code) => reject(new Error(`${command} exited with code ${code}`)));
     child.stdin.on("error", reject);
-    child.stdin.write(messages.map((message) => `${JSON.stringify({ jsonrpc: "2.0", ...message })}\n`).join(""));
+    const requestLines = messages.map(
+      (message) => `${JSON.stringify({ jsonrpc: "2.0", ...message })}\n`,
+    );
+    child.stdin.write(requestLines.join(""));
 
-    let unread = "";
+    let partialLine = "";
     child.stdout.setEncoding("utf8").on("data", (/** @type {string} */ chunk) => {
-      // Not readline, which would also split at a U+2028 inside a note.
-      const lines = (unread + chunk).split("\n");
-      unread = lines.pop() ?? "";
-      const answer = lines.map((line) => JSON.parse(line)).find((message) => message.id === 2);
-      if (!answer) return;
+      // Node's readline module would also split a line at a U+2028 inside a note.
+      const lines = (partialLine + chunk).split("\n");
+      partialLine = lines.pop() ?? "";
+      const received = lines.map((line) => JSON.parse(line));
+      const response = received.find((message) => message.id === MAIN_REQUEST_ID);
+      if (!response) return;
       child.stdin.end();
-      if (answer.error) reject(new Error(answer.error.message));
-      else resolve(answer.result);
+      if (response.error) {
+        reject(new Error(response.error.message));
+      } else {
+        resolve(response.result);
+      }
     });
   });
 }
