@@ -1,4 +1,4 @@
-//! Completions and manual pages, made from the grammar of the entry points.
+//! Generates shell completions and manual pages from the clap definitions of the entry points.
 
 use clap::Command;
 use clap_complete::Shell;
@@ -7,44 +7,57 @@ use super::{ENTRY_POINTS, entry_points};
 use crate::error::{Error, Result};
 use crate::model::skill::SkillFiles;
 
+/// Returns the script that completes `command` in `shell`.
 pub fn completion_script(shell: Shell, mut command: Command) -> String {
     let name = command.get_name().to_owned();
-    // With a hyphen in the name, clap's script for bash cannot find its own subcommands.
-    let stand_in = if shell == Shell::Bash { name.replace('-', "_") } else { name.clone() };
+    // If the program's name has a hyphen, clap's script for bash cannot find its own subcommands.
+    // The script is therefore generated for a name with underscores, and the real name is put back
+    // in the lines that register the completion.
+    let script_name = if shell == Shell::Bash { name.replace('-', "_") } else { name.clone() };
     let mut script = Vec::new();
-    clap_complete::generate(shell, &mut command, &stand_in, &mut script);
+    clap_complete::generate(shell, &mut command, &script_name, &mut script);
     String::from_utf8_lossy(&script)
-        .replace(&format!("default {stand_in}\n"), &format!("default {name}\n"))
+        .replace(&format!("default {script_name}\n"), &format!("default {name}\n"))
 }
 
-/// All of them, at the paths under a prefix where shells and `man` look.
+/// Returns all the completion scripts and manual pages. Their paths are relative to an installation
+/// prefix, and are the ones where shells and `man` look for them.
 pub fn generate_files() -> Result<SkillFiles> {
     let mut files = SkillFiles::default();
     for (program, profile) in ENTRY_POINTS {
         let name = program.name(profile);
-        for (shell, path) in [
+        let script_paths = [
             (Shell::Bash, format!("share/bash-completion/completions/{name}")),
             (Shell::Zsh, format!("share/zsh/site-functions/_{name}")),
             (Shell::Fish, format!("share/fish/vendor_completions.d/{name}.fish")),
-        ] {
-            files = files.with_file(&path, completion_script(shell, program.command(profile)));
+        ];
+        for (shell, path) in script_paths {
+            let script = completion_script(shell, program.command(profile));
+            files = files.with_file(&path, script);
         }
     }
-    entry_points().into_iter().try_fold(files, |files, command| {
+    for command in entry_points() {
         let mut command = command.disable_help_subcommand(true);
         command.build();
-        with_pages(files, &command)
-    })
+        files = add_man_pages(files, &command)?;
+    }
+    Ok(files)
 }
 
-/// `cyborgy mcp` would have the page of `cyborgy-mcp`. That comes later, and so replaces it.
-fn with_pages(files: SkillFiles, command: &Command) -> Result<SkillFiles> {
-    let (page, mut text) = (
-        clap_mangen::Man::new(command.clone())
-            .source(concat!("Cyborgy ", env!("CARGO_PKG_VERSION"))),
-        Vec::new(),
-    );
-    page.render(&mut text).map_err(|error| Error::failed(error.to_string()))?;
-    let files = files.with_file(&format!("share/man/man1/{}", page.get_filename()), text);
-    command.get_subcommands().filter(|below| !below.is_hide_set()).try_fold(files, with_pages)
+/// Adds the manual pages of `command` and of all its visible subcommands to `files`.
+///
+/// The page of `cyborgy mcp` has the same file name as the page of `cyborgy-mcp`. The page of
+/// `cyborgy-mcp` is generated later, so that is the one that is kept.
+fn add_man_pages(mut files: SkillFiles, command: &Command) -> Result<SkillFiles> {
+    let source = concat!("Cyborgy ", env!("CARGO_PKG_VERSION"));
+    let page = clap_mangen::Man::new(command.clone()).source(source);
+    let mut content = Vec::new();
+    page.render(&mut content).map_err(|error| Error::failed(error.to_string()))?;
+    files = files.with_file(&format!("share/man/man1/{}", page.get_filename()), content);
+    for subcommand in command.get_subcommands() {
+        if !subcommand.is_hide_set() {
+            files = add_man_pages(files, subcommand)?;
+        }
+    }
+    Ok(files)
 }

@@ -1,6 +1,7 @@
-//! `cyborgy-mcp`.
+//! Defines the command line of `cyborgy-mcp`, which is the MCP server that agents start.
 
 use std::ffi::OsString;
+use std::path::Path;
 
 use clap::{Args, Command};
 
@@ -19,19 +20,36 @@ pub struct ServeArgs {
     instructions_file: Option<OsString>,
 }
 
+/// Builds the clap definition of the `cyborgy-mcp` command line.
 pub fn command() -> Command {
     ServeArgs::augment_args(Command::default())
         .about("Serve the current folder's memory, skills and role over MCP, on stdin and stdout")
 }
 
-pub async fn run(args: ServeArgs, site: &AppContext) -> Result<()> {
-    // Another agent that the wrapped one starts inherits the variable, and must not get its brief.
-    let is_wrapped = args.agent.is_some() && args.agent == site.env.var_string(env::AGENT);
-    let from_wrapper = site.env.var(env::INSTRUCTIONS_FILE).filter(|_| is_wrapped).map(Into::into);
-    let file = args.instructions_file.filter(|path| !path.is_empty()).or(from_wrapper);
-    let instructions =
-        file.map(|path| fs::read_text(path.as_ref(), limits::CONFIG_FILE_BYTES)).transpose()?;
-    let mut site = site.clone();
-    site.agent_name = args.agent;
-    crate::mcp::serve(site, instructions).await
+/// Serves MCP on stdin and stdout.
+pub async fn run(args: ServeArgs, app: &AppContext) -> Result<()> {
+    let instructions = match find_instructions_file(&args, app) {
+        Some(path) => Some(fs::read_text(path, limits::CONFIG_FILE_BYTES)?),
+        None => None,
+    };
+    let mut app = app.clone();
+    app.agent_name = args.agent;
+    crate::mcp::serve(app, instructions).await
+}
+
+/// Returns the file that holds the server's instructions: the one from `--instructions-file`, or
+/// else the one that `cyborgy AGENT` has named in the environment.
+fn find_instructions_file<'a>(args: &'a ServeArgs, app: &'a AppContext) -> Option<&'a Path> {
+    if let Some(path) = &args.instructions_file
+        && !path.is_empty()
+    {
+        return Some(Path::new(path));
+    }
+    // If the launched agent starts another agent, that one inherits the variable. It must not get
+    // the instructions that were meant for the first.
+    let is_launched_agent = args.agent.is_some() && args.agent == app.env.var_string(env::AGENT);
+    if !is_launched_agent {
+        return None;
+    }
+    app.env.var(env::INSTRUCTIONS_FILE).map(Path::new)
 }

@@ -1,4 +1,6 @@
-//! The command lines of every entry point. Only this module prints.
+//! Parses the command line of every entry point, and runs the command that it names.
+//!
+//! This is the only module that prints.
 
 mod checks;
 mod console;
@@ -14,10 +16,11 @@ mod ui;
 
 use std::ffi::OsString;
 use std::path::Path;
+use std::time::Duration;
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{ArgMatches, Command, FromArgMatches};
-use tokio::runtime::Builder;
+use tokio::runtime::{Builder, Runtime};
 
 pub use self::ui::Ui;
 use crate::agent::Engine;
@@ -29,18 +32,24 @@ use crate::release;
 use crate::sys::env::Env;
 use crate::sys::{guard, init};
 
-/// How the process ends.
+/// The longest time to wait for the backend to close when a command ends.
+const BACKEND_CLOSE_TIMEOUT: Duration = Duration::from_secs(1);
+
+/// The way in which the process ends.
 pub enum Exit {
+    /// The process exits with this status.
     Code(u8),
-    /// It becomes this command.
+    /// The process is replaced by this command.
     Exec(Box<std::process::Command>),
 }
 
 impl Exit {
     const SUCCESS: Self = Self::Code(0);
+    /// The status that a shell reports for a command that was ended by Ctrl-C.
     const INTERRUPTED: Self = Self::Code(130);
 }
 
+/// One of the programs that this binary can act as.
 #[derive(Debug, Clone, Copy)]
 enum Program {
     Cyborgy,
@@ -49,6 +58,8 @@ enum Program {
     Cybervisor,
 }
 
+/// The program and profile of each name that this binary can be run under. The first is the
+/// default.
 const ENTRY_POINTS: [(Program, Profile); 6] = [
     (Program::Cyborgy, Profile::Prod),
     (Program::Mcp, Profile::Prod),
@@ -59,6 +70,7 @@ const ENTRY_POINTS: [(Program, Profile); 6] = [
 ];
 
 impl Program {
+    /// Returns the name of the program's executable in `profile`.
     fn name(self, profile: Profile) -> &'static str {
         match self {
             Self::Cyborgy => profile.program(),
@@ -68,6 +80,7 @@ impl Program {
         }
     }
 
+    /// Builds the clap definition of the program's command line.
     fn command(self, profile: Profile) -> Command {
         let command = match self {
             Self::Cyborgy => cyborgy::command(),
@@ -82,14 +95,17 @@ impl Program {
     }
 }
 
-/// The grammar of each entry point on the default profile, for the generated reference.
+/// Returns the clap definition of each program in the default profile. The command reference and
+/// the manual pages are generated from these.
 pub fn entry_points() -> [Command; 4] {
     [Program::Cyborgy, Program::Mcp, Program::Cybo, Program::Cybervisor]
         .map(|program| program.command(Profile::Prod))
 }
 
-/// Runs the entry point that `args[0]` names. Any name that is not ours means `cyborgy`.
+/// Runs the entry point that `args[0]` names. Any name that is not recognized means `cyborgy`.
 pub fn run(env: Env, mut args: Vec<OsString>, ui: &Ui) -> Result<Exit> {
+    // A process guard and a container's first process only supervise a child, so neither has a
+    // command line to parse.
     if let [name, command @ ..] = args.as_slice()
         && name == guard::ARGV0
     {
@@ -99,64 +115,83 @@ pub fn run(env: Env, mut args: Vec<OsString>, ui: &Ui) -> Result<Exit> {
         return init::supervise(&args).map(Exit::Code);
     }
     release::enforce_pin(&env)?;
-    let named = |arg: &OsString| {
-        let name = Path::new(arg).file_name()?;
-        ENTRY_POINTS.into_iter().find(|(program, profile)| name == program.name(*profile))
-    };
-    // A `run-as` that names no entry point is left for clap to explain.
-    if args.get(1).is_some_and(|arg| arg == "run-as") && args.get(2).and_then(named).is_some() {
-        args.drain(..2);
-    }
-    let (program, profile) = args.first().and_then(named).unwrap_or(ENTRY_POINTS[0]);
+    strip_run_as(&mut args);
+    let (program, profile) = args.first().and_then(find_entry_point).unwrap_or(ENTRY_POINTS[0]);
     let ui = &ui.for_profile(profile);
 
-    let agent_args = match program {
-        Program::Cyborgy => cyborgy::split_off_agent_args(&mut args),
-        Program::Mcp | Program::Cybervisor => Vec::new(),
-        Program::Cybo => {
-            cybo::preprocess_args(&mut args);
-            Vec::new()
-        }
-    };
+    let mut agent_args = Vec::new();
+    match program {
+        Program::Cyborgy => agent_args = cyborgy::split_off_agent_args(&mut args),
+        Program::Cybo => cybo::preprocess_args(&mut args),
+        Program::Mcp | Program::Cybervisor => {}
+    }
     let matches = match program.command(profile).try_get_matches_from(args) {
         Ok(matches) => matches,
-        Err(usage) => return Ok(ui.print_clap_error(&usage)),
+        Err(error) => return Ok(ui.print_clap_error(&error)),
     };
     let is_server = matches.subcommand_name() == Some("serve");
     logging::init(&env, matches.subcommand_name());
-    let site = AppContext::new(env, profile, matches.try_get_one("role").ok().flatten().cloned())?;
+    // Not every program has a `--role` option, so a failure to look it up is ignored.
+    let role = matches.try_get_one("role").ok().flatten().cloned();
+    let app = AppContext::new(env, profile, role)?;
 
-    let mut runtime =
-        if is_server { Builder::new_multi_thread() } else { Builder::new_current_thread() };
-    let runtime = runtime.enable_all().build();
-    let runtime = runtime.map_err(|error| Error::failed(format!("cannot start: {error}")))?;
-    let outcome = runtime.block_on(async {
-        let outcome = match program {
-            Program::Cyborgy => cyborgy::run(&matches, agent_args, &site, ui).await,
-            Program::Cybo => cybo::run(parse_matches(&matches)?, &site, ui).await,
-            Program::Cybervisor => cybervisor::run(parse_matches(&matches)?, &site, ui).await,
-            Program::Mcp => mcp::run(parse_matches(&matches)?, &site).await.map(|()| Exit::SUCCESS),
+    let runtime = build_runtime(is_server)?;
+    let result = runtime.block_on(async {
+        let result = match program {
+            Program::Cyborgy => cyborgy::run(&matches, agent_args, &app, ui).await,
+            Program::Cybo => cybo::run(parse_matches(&matches)?, &app, ui).await,
+            Program::Cybervisor => cybervisor::run(parse_matches(&matches)?, &app, ui).await,
+            Program::Mcp => mcp::run(parse_matches(&matches)?, &app).await.map(|()| Exit::SUCCESS),
         };
-        // Closing only tidies up, and would wait for a write that another process holds up.
-        let _ = tokio::time::timeout(std::time::Duration::from_secs(1), site.backend.close()).await;
-        outcome
+        // Closing the backend is only cleanup. Without a timeout, it would wait for any write that
+        // another process is blocking.
+        let _ = tokio::time::timeout(BACKEND_CLOSE_TIMEOUT, app.backend.close()).await;
+        result
     });
-    // A thread may still be waiting on stdin.
+    // Do not wait for the runtime's threads, because one may still be blocked on stdin.
     runtime.shutdown_background();
-    // Dropped, a store that was left open would be closed by its thread while the process ends.
-    std::mem::forget(site);
-    outcome.map_err(|error| ui.rewrite_hint_commands(error))
+    // The store may still be open. Dropping it would make its thread close it at the same time as
+    // the process exits.
+    std::mem::forget(app);
+    result.map_err(|error| ui.rewrite_hint_commands(error))
 }
 
+/// Returns the entry point whose name is the file name of `path`.
+fn find_entry_point(path: impl AsRef<Path>) -> Option<(Program, Profile)> {
+    let name = path.as_ref().file_name()?;
+    ENTRY_POINTS.into_iter().find(|(program, profile)| name == program.name(*profile))
+}
+
+/// Turns `PROGRAM run-as NAME ARGS…` into `NAME ARGS…`. If `NAME` is not an entry point, the
+/// arguments are left as they are, so that clap reports the mistake.
+fn strip_run_as(args: &mut Vec<OsString>) {
+    if let [_, subcommand, name, ..] = args.as_slice()
+        && subcommand == "run-as"
+        && find_entry_point(name).is_some()
+    {
+        args.drain(..2);
+    }
+}
+
+/// Builds the async runtime. It is multi-threaded only for the server.
+fn build_runtime(is_server: bool) -> Result<Runtime> {
+    let mut builder =
+        if is_server { Builder::new_multi_thread() } else { Builder::new_current_thread() };
+    builder.enable_all().build().map_err(|error| Error::failed(format!("cannot start: {error}")))
+}
+
+/// Converts clap's matches to a typed command or set of arguments.
 fn parse_matches<T: FromArgMatches>(matches: &ArgMatches) -> Result<T> {
     T::from_arg_matches(matches).map_err(|error| Error::usage(error.to_string()))
 }
 
+/// Returns a clap value parser that accepts the name of any engine.
 fn engine_parser() -> impl TypedValueParser<Value = Engine> {
     PossibleValuesParser::new(Engine::names()).try_map(|name| name.parse::<Engine>())
 }
 
-/// The cybo's own model, if the engine can run it.
+/// Returns the cybo's model if `engine` can run it. Otherwise tells the user, and returns the
+/// choice that leaves the model to the engine.
 fn cybo_model_or_default(cybo: &Cybo, engine: Engine, ui: &Ui) -> ModelChoice {
     if engine.supports_model(&cybo.model) {
         return cybo.model.clone();

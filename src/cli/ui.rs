@@ -1,4 +1,6 @@
-//! Output: data on stdout, everything else on stderr, and stored text never as terminal commands.
+//! Prints the output of commands: data on stdout, and everything else on stderr.
+//!
+//! Control characters in text are escaped, so that stored text cannot send commands to a terminal.
 
 use std::fmt::Display;
 use std::io::{self, ErrorKind, IsTerminal, Write};
@@ -7,7 +9,7 @@ use std::time::Duration;
 use clap::Args;
 use clap::builder::styling::{AnsiColor, Style};
 use comfy_table::{ColumnConstraint, ContentArrangement, Table, presets};
-use rustix::event::{PollFd, PollFlags};
+use rustix::event::{PollFd, PollFlags, Timespec};
 use serde::Serialize;
 
 use super::Exit;
@@ -16,6 +18,13 @@ use crate::model::profile::Profile;
 use crate::model::text::escape_control;
 use crate::sys::env::Env;
 
+/// The width, in characters, that a table may use even on a terminal that is narrower.
+const MIN_TABLE_WIDTH: u16 = 80;
+/// The number of spaces between the columns of a table.
+const COLUMN_GAP: u16 = 2;
+/// The exit status for a command line that clap rejects.
+const USAGE_EXIT_CODE: u8 = 2;
+
 #[derive(Debug, Clone, Copy, Default, PartialEq, Args)]
 pub struct OutputFormat {
     /// Print JSON
@@ -23,183 +32,228 @@ pub struct OutputFormat {
     pub json: bool,
 }
 
+/// The handle through which commands print.
 #[derive(Debug, Clone)]
 pub struct Ui {
-    coloured: bool,
+    /// Whether the labels of warnings, errors and hints are coloured.
+    use_colour: bool,
+    /// The profile whose program name appears in suggested commands.
     profile: Profile,
 }
 
 impl Ui {
+    /// Creates a `Ui` for the default profile. It uses colour if stderr is a terminal and
+    /// `NO_COLOR` is not set.
     pub fn new(env: &Env) -> Self {
-        let coloured = env.var("NO_COLOR").is_none() && io::stderr().is_terminal();
-        Self { coloured, profile: Profile::Prod }
+        let use_colour = env.var("NO_COLOR").is_none() && io::stderr().is_terminal();
+        Self { use_colour, profile: Profile::Prod }
     }
 
+    /// Returns a copy whose suggested commands act on `profile`.
     pub fn for_profile(&self, profile: Profile) -> Self {
         Self { profile, ..*self }
     }
 
-    /// Prints `value` as JSON if that was asked for, and otherwise leaves it to `for_people`.
+    /// Prints `value` as JSON if `--json` was given, and otherwise calls `print_text` with it.
     pub fn show<T: Serialize>(
         &self,
         format: OutputFormat,
         value: &T,
-        for_people: impl FnOnce(&T) -> Result<()>,
+        print_text: impl FnOnce(&T) -> Result<()>,
     ) -> Result<()> {
         if format.json {
-            write_out(&serde_json::to_string_pretty(value)?)
+            write_stdout_line(&serde_json::to_string_pretty(value)?)
         } else {
-            for_people(value)
+            print_text(value)
         }
     }
 
-    /// For a command whose news for people is on stderr.
+    /// Prints `value` as JSON if `--json` was given, and otherwise prints nothing. This suits a
+    /// command whose only other output is a status message on stderr.
     pub fn json_if_requested(&self, format: OutputFormat, value: &impl Serialize) -> Result<()> {
         self.show(format, value, |_| Ok(()))
     }
 
+    /// Prints a line on stdout, with control characters escaped.
     pub fn line(&self, text: impl Display) -> Result<()> {
-        write_out(&escape_control(&text.to_string()))
+        write_stdout_line(&escape_control(&text.to_string()))
     }
 
-    /// For text that is safe as it is, such as JSON.
+    /// Prints a line on stdout without escaping it. The text must already be safe, as JSON is.
     pub fn raw_line(&self, text: &str) -> Result<()> {
-        write_out(text)
+        write_stdout_line(text)
     }
 
+    /// Prints `value` on stdout as a single line of JSON.
     pub fn json_line(&self, value: &impl Serialize) -> Result<()> {
-        write_out(&serde_json::to_string(value)?)
+        write_stdout_line(&serde_json::to_string(value)?)
     }
 
-    /// For a file's contents, which are kept from a terminal.
+    /// Writes a file's contents to stdout. A terminal gets them as escaped text, and anything else
+    /// gets the exact bytes.
     pub fn write_bytes(&self, bytes: &[u8]) -> Result<()> {
         if io::stdout().is_terminal() {
             self.stream(&String::from_utf8_lossy(bytes))
         } else {
-            write_piece(bytes)
+            write_stdout(bytes)
         }
     }
 
-    /// Prints a piece of an answer at once, with no newline.
+    /// Prints a piece of streamed text, such as an agent's reply, on stdout. It is flushed at once,
+    /// and no newline is added.
     pub fn stream(&self, text: &str) -> Result<()> {
-        write_piece(escape_control(text).as_bytes())
+        write_stdout(escape_control(text).as_bytes())
     }
 
-    /// Prints on stderr with no newline: a question, or a piece of an agent's output.
+    /// Prints a question, or a piece of an agent's output, on stderr. No newline is added.
     pub fn write_stderr(&self, text: &str) {
         let _ = io::stderr().write_all(escape_control(text).as_bytes());
     }
 
-    /// Whether stderr comes to take a few KiB more without blocking. A closed one does.
-    pub fn is_stderr_writable_within(&self, wait: Duration) -> bool {
-        let (stderr, wait) = (io::stderr(), wait.try_into().ok());
-        rustix::event::poll(&mut [PollFd::new(&stderr, PollFlags::OUT)], wait.as_ref())
-            .is_ok_and(|ready| ready > 0)
+    /// Waits up to `timeout` until a few KiB can be written to stderr without blocking, and returns
+    /// whether they can. A closed stderr counts as writable, because a write to it does not block.
+    pub fn is_stderr_writable_within(&self, timeout: Duration) -> bool {
+        let stderr = io::stderr();
+        let timeout = Timespec::try_from(timeout).ok();
+        let mut poll_fds = [PollFd::new(&stderr, PollFlags::OUT)];
+        let ready_count = rustix::event::poll(&mut poll_fds, timeout.as_ref()).unwrap_or(0);
+        ready_count > 0
     }
 
-    /// Whether stdout still has a reader. What would print for ever stops without one.
+    /// Returns whether stdout still has a reader. A command that would otherwise print forever uses
+    /// this to know when to stop.
     pub fn is_stdout_open(&self) -> bool {
         let stdout = io::stdout();
-        let mut polled = [PollFd::new(&stdout, PollFlags::empty())];
-        !matches!(rustix::event::poll(&mut polled, Some(&Default::default())), Ok(1..))
+        // When no events are requested, `poll` reports only an error or a hang-up.
+        let mut poll_fds = [PollFd::new(&stdout, PollFlags::empty())];
+        let zero_timeout = Timespec::default();
+        let closed_count = rustix::event::poll(&mut poll_fds, Some(&zero_timeout)).unwrap_or(0);
+        closed_count == 0
     }
 
-    /// Prints labelled values, leaving out the empty ones.
+    /// Prints one labelled value on each line, with the values aligned. Empty values are left out.
     pub fn fields(&self, fields: &[(&str, String)]) -> Result<()> {
         let width = fields.iter().map(|(label, _)| label.len()).max().unwrap_or_default();
-        let mut fields = fields.iter().filter(|(_, value)| !value.is_empty());
-        fields.try_for_each(|(label, value)| self.line(format!("{label:width$}  {value}")))
+        for (label, value) in fields {
+            if !value.is_empty() {
+                self.line(format!("{label:width$}  {value}"))?;
+            }
+        }
+        Ok(())
     }
 
-    /// Prints rows, or says `when_empty`. On a terminal the last column wraps.
+    /// Prints a table on stdout. On a terminal, its last column wraps. If there are no rows, prints
+    /// `when_empty` on stderr instead.
     pub fn table<const N: usize>(
         &self,
         header: [&str; N],
         rows: impl IntoIterator<Item = [String; N]>,
         when_empty: &str,
     ) -> Result<()> {
-        let mut table = layout(header, rows);
+        let mut table = build_table(header, rows);
         if table.is_empty() {
             self.status(when_empty);
             return Ok(());
         }
-        if let Some((width, _)) = terminal_size::terminal_size_of(io::stdout()) {
-            table.set_content_arrangement(ContentArrangement::Dynamic).set_width(width.0.max(80));
+        if let Some((terminal_width, _)) = terminal_size::terminal_size_of(io::stdout()) {
+            table.set_content_arrangement(ContentArrangement::Dynamic);
+            table.set_width(terminal_width.0.max(MIN_TABLE_WIDTH));
         }
-        write_out(&table.trim_fmt())
+        write_stdout_line(&table.trim_fmt())
     }
 
-    /// A table as text, for a summary that is no data.
+    /// Returns a table as text. This is for a summary that is not data, and so is not for stdout.
     pub fn format_table<const N: usize>(
         header: [&str; N],
         rows: impl IntoIterator<Item = [String; N]>,
     ) -> String {
-        layout(header, rows).trim_fmt()
+        build_table(header, rows).trim_fmt()
     }
 
+    /// Prints a status message on stderr.
     pub fn status(&self, text: impl Display) {
-        write_err(&escape_control(&self.rewrite_commands(&text.to_string())));
+        let text = self.rewrite_commands(&text.to_string());
+        write_stderr_line(&escape_control(&text));
     }
 
+    /// Prints a warning on stderr.
     pub fn warn(&self, text: impl Display) {
-        self.labelled("warning", AnsiColor::Yellow, &self.rewrite_commands(&text.to_string()));
+        let text = self.rewrite_commands(&text.to_string());
+        self.print_labelled("warning", AnsiColor::Yellow, &text);
     }
 
+    /// Prints an error on stderr, followed by its hint if it has one.
     pub fn error(&self, error: &Error) {
-        self.labelled("error", AnsiColor::Red, &error.message);
+        self.print_labelled("error", AnsiColor::Red, &error.message);
         if let Some(hint) = &error.hint {
-            self.labelled("hint", AnsiColor::Cyan, &self.rewrite_commands(hint));
+            self.print_labelled("hint", AnsiColor::Cyan, &self.rewrite_commands(hint));
         }
     }
 
-    /// Prints clap's help, version or complaint.
-    pub fn print_clap_error(&self, usage: &clap::Error) -> Exit {
-        let _ = usage.print();
-        Exit::Code(if usage.use_stderr() { 2 } else { 0 })
+    /// Prints a usage error from clap, and returns the exit status for it. clap also reports
+    /// `--help` and `--version` as errors, and those exit with success.
+    pub fn print_clap_error(&self, error: &clap::Error) -> Exit {
+        let _ = error.print();
+        if error.use_stderr() { Exit::Code(USAGE_EXIT_CODE) } else { Exit::SUCCESS }
     }
 
+    /// Applies [`Self::rewrite_commands`] to an error's hint.
     pub fn rewrite_hint_commands(&self, error: Error) -> Error {
-        Error { hint: error.hint.map(|hint| self.rewrite_commands(&hint)), ..error }
+        let hint = error.hint.map(|hint| self.rewrite_commands(&hint));
+        Error { hint, ..error }
     }
 
+    /// Rewrites the commands that `text` suggests, so that they act on the current profile.
     pub fn rewrite_commands(&self, text: &str) -> String {
         self.profile.rewrite_commands(text)
     }
 
-    fn labelled(&self, label: &str, colour: AnsiColor, text: &str) {
-        let style = if self.coloured { colour.on_default().bold() } else { Style::new() };
-        write_err(&format!("{style}{label}:{style:#} {}", escape_control(text)));
+    /// Prints `label: text` on stderr. If colour is in use, the label is bold and in `colour`.
+    fn print_labelled(&self, label: &str, colour: AnsiColor, text: &str) {
+        let style = if self.use_colour { colour.on_default().bold() } else { Style::new() };
+        write_stderr_line(&format!("{style}{label}:{style:#} {}", escape_control(text)));
     }
 }
 
-fn layout<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> Table {
+/// Builds a table without borders, in which only the last column is allowed to wrap.
+fn build_table<const N: usize>(
+    header: [&str; N],
+    rows: impl IntoIterator<Item = [String; N]>,
+) -> Table {
     let mut table = Table::new();
     table.load_style(presets::NOTHING).set_header(header);
-    table.add_rows(rows.into_iter().map(|row| row.map(|cell| escape_control(&cell).into_owned())));
+    let escaped_rows =
+        rows.into_iter().map(|row| row.map(|cell| escape_control(&cell).into_owned()));
+    table.add_rows(escaped_rows);
     for (index, column) in table.column_iter_mut().enumerate() {
-        column.set_padding((0, 2));
-        if index + 1 < N {
+        column.set_padding((0, COLUMN_GAP));
+        let is_last_column = index + 1 >= N;
+        if !is_last_column {
             column.set_constraint(ColumnConstraint::ContentWidth);
         }
     }
     table
 }
 
-fn write_out(text: &str) -> Result<()> {
-    write_piece(format!("{text}\n").as_bytes())
+fn write_stdout_line(text: &str) -> Result<()> {
+    write_stdout(format!("{text}\n").as_bytes())
 }
 
-/// A closed pipe is no failure: the reader has had enough, and the command still does its work.
-fn write_piece(bytes: &[u8]) -> Result<()> {
-    match io::stdout().write_all(bytes).and_then(|()| io::stdout().flush()) {
-        Err(error) if error.kind() != ErrorKind::BrokenPipe => {
-            Err(Error::failed(format!("cannot write the output: {error}")))
-        }
-        _ => Ok(()),
+/// Writes to stdout, and flushes it.
+///
+/// A closed pipe is not a failure. It means that the reader wants no more output, and the command
+/// should still finish its work.
+fn write_stdout(bytes: &[u8]) -> Result<()> {
+    let mut stdout = io::stdout();
+    let result = stdout.write_all(bytes).and_then(|()| stdout.flush());
+    match result {
+        Ok(()) => Ok(()),
+        Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
+        Err(error) => Err(Error::failed(format!("cannot write the output: {error}"))),
     }
 }
 
-fn write_err(text: &str) {
-    // There is nowhere left to report a failure of stderr.
+fn write_stderr_line(text: &str) {
+    // If stderr fails, there is nowhere left to report it.
     let _ = writeln!(io::stderr(), "{text}");
 }

@@ -1,4 +1,4 @@
-//! `cyborgy roles`.
+//! Implements `cyborgy roles`, which defines roles and assigns them to workspaces.
 
 use std::path::PathBuf;
 
@@ -13,6 +13,11 @@ use crate::model::role::Role;
 use crate::model::{limits, text};
 use crate::ops::roles::{AssignRole, CreateRole, EditRole, GetRole, ListRoles, RemoveRole};
 use crate::sys::fs;
+
+/// The length at which the list of roles cuts off a role's skills.
+const MAX_LISTED_SKILLS_CHARS: usize = 40;
+/// The length at which the list of roles cuts off a role's instructions.
+const MAX_LISTED_INSTRUCTIONS_CHARS: usize = 100;
 
 #[derive(Debug, Subcommand)]
 #[command(defer = true)]
@@ -29,8 +34,14 @@ pub enum Command {
         format: OutputFormat,
     },
     /// Replace a role's instructions, or add or remove skills and APIs
-    #[command(group = ArgGroup::new("change").required(true).multiple(true)
-        .args(["instructions", "instructions_file", "skills", "remove_skills", "apis", "remove_apis"]))]
+    #[command(group = ArgGroup::new("change").required(true).multiple(true).args([
+        "instructions",
+        "instructions_file",
+        "skills",
+        "remove_skills",
+        "apis",
+        "remove_apis",
+    ]))]
     Edit {
         #[command(flatten)]
         role: RoleArgs,
@@ -76,91 +87,123 @@ pub struct RoleArgs {
 }
 
 impl RoleArgs {
-    fn instructions(&self) -> Result<Option<String>> {
-        let from_file =
-            self.instructions_file.as_ref().map(|path| fs::read_text(path, limits::PROMPT_BYTES));
-        Ok(from_file.transpose()?.or_else(|| self.instructions.clone()))
+    /// Returns the text from `--instructions-file` or `--instructions`, if either was given.
+    fn read_instructions(&self) -> Result<Option<String>> {
+        match &self.instructions_file {
+            Some(path) => Ok(Some(fs::read_text(path, limits::PROMPT_BYTES)?)),
+            None => Ok(self.instructions.clone()),
+        }
     }
 }
 
-pub async fn run(command: Command, site: &AppContext, ui: &Ui) -> Result<()> {
+/// Runs a subcommand of `cyborgy roles`.
+pub async fn run(command: Command, app: &AppContext, ui: &Ui) -> Result<()> {
     match command {
-        Command::Create(args) => {
-            let instructions = args.instructions()?.unwrap_or_default();
-            let role = Role {
-                name: args.name,
-                instructions,
-                skills: args.skills.into_iter().collect(),
-                apis: args.apis.into_iter().collect(),
-                author: None,
-            };
-            let role = site.call(CreateRole(role)).await?;
-            let name = &role.name;
-            ui.status(format!(
-                "Created role {name}. Use it with `cyborgy roles assign {name}` or `cyborgy \
-                 --role {name} AGENT`."
-            ));
-            ui.json_if_requested(args.format, &role)?;
+        Command::Create(args) => create(args, app, ui).await,
+        Command::List(format) => {
+            let roles = app.call(ListRoles).await?;
+            ui.show(format, &roles, |roles| print_table(roles, ui))
         }
-        Command::List(format) => ui.show(format, &site.call(ListRoles).await?, |roles| {
-            let rows = roles.iter().map(|role| {
-                let summary = text::truncate(&text::one_line(&role.instructions), 100).into_owned();
-                [
-                    role.name.to_string(),
-                    text::truncate(&comma_separated(&role.skills), 40).into_owned(),
-                    summary,
-                ]
-            });
-            ui.table(
-                ["NAME", "SKILLS", "INSTRUCTIONS"],
-                rows,
-                "No roles yet. Define one with `cyborgy roles create NAME`.",
-            )
-        })?,
         Command::Show { name, format } => {
-            ui.show(format, &site.call(GetRole { name }).await?, |role| {
-                ui.fields(&[
-                    ("Name", role.name.to_string()),
-                    ("Skills", comma_separated(&role.skills)),
-                    ("APIs", comma_separated(&role.apis)),
-                    ("Author", role.author.clone().unwrap_or_default()),
-                ])?;
-                if role.instructions.is_empty() {
-                    Ok(())
-                } else {
-                    ui.line(format!("\n{}", role.instructions))
-                }
-            })?
+            let role = app.call(GetRole { name }).await?;
+            ui.show(format, &role, |role| print_details(role, ui))
         }
-        Command::Edit { role: args, remove_skills, remove_apis } => {
-            let edit = EditRole {
-                base_digest: None,
-                instructions: args.instructions()?,
-                name: args.name,
-                add_skills: args.skills.into_iter().collect(),
-                remove_skills: remove_skills.into_iter().collect(),
-                add_apis: args.apis.into_iter().collect(),
-                remove_apis: remove_apis.into_iter().collect(),
-            };
-            let role = site.call(edit).await?;
-            ui.status(format!("Changed role {}.", role.name));
-            ui.json_if_requested(args.format, &role)?;
+        Command::Edit { role, remove_skills, remove_apis } => {
+            edit(role, remove_skills, remove_apis, app, ui).await
         }
-        Command::Remove { name } => match site.call(RemoveRole { name: name.clone() }).await? {
-            0 => ui.status(format!("Removed role {name}.")),
-            count => ui.status(format!(
-                "Removed role {name}, and unassigned it from {}.",
-                text::plural(count, "workspace")
-            )),
-        },
+        Command::Remove { name } => remove(name, app, ui).await,
         Command::Assign { name } => {
-            site.call(AssignRole { name: Some(name.clone()) }).await?;
+            app.call(AssignRole { name: Some(name.clone()) }).await?;
             ui.status(format!("This workspace now has role {name}."));
+            Ok(())
         }
-        Command::Unassign => match site.call(AssignRole { name: None }).await? {
-            Some(name) => ui.status(format!("This workspace no longer has role {name}.")),
-            None => ui.status("This workspace has no role."),
-        },
+        Command::Unassign => {
+            let previous_role = app.call(AssignRole { name: None }).await?;
+            match previous_role {
+                Some(name) => ui.status(format!("This workspace no longer has role {name}.")),
+                None => ui.status("This workspace has no role."),
+            }
+            Ok(())
+        }
+    }
+}
+
+async fn create(args: RoleArgs, app: &AppContext, ui: &Ui) -> Result<()> {
+    let instructions = args.read_instructions()?.unwrap_or_default();
+    let role = Role {
+        name: args.name,
+        instructions,
+        skills: args.skills.into_iter().collect(),
+        apis: args.apis.into_iter().collect(),
+        author: None,
+    };
+    let role = app.call(CreateRole(role)).await?;
+    let name = &role.name;
+    ui.status(format!(
+        "Created role {name}. Use it with `cyborgy roles assign {name}` or `cyborgy \
+         --role {name} AGENT`."
+    ));
+    ui.json_if_requested(args.format, &role)
+}
+
+async fn edit(
+    args: RoleArgs,
+    remove_skills: Vec<Name>,
+    remove_apis: Vec<Name>,
+    app: &AppContext,
+    ui: &Ui,
+) -> Result<()> {
+    let request = EditRole {
+        base_digest: None,
+        instructions: args.read_instructions()?,
+        name: args.name,
+        add_skills: args.skills.into_iter().collect(),
+        remove_skills: remove_skills.into_iter().collect(),
+        add_apis: args.apis.into_iter().collect(),
+        remove_apis: remove_apis.into_iter().collect(),
+    };
+    let role = app.call(request).await?;
+    ui.status(format!("Changed role {}.", role.name));
+    ui.json_if_requested(args.format, &role)
+}
+
+async fn remove(name: Name, app: &AppContext, ui: &Ui) -> Result<()> {
+    let unassigned_count = app.call(RemoveRole { name: name.clone() }).await?;
+    if unassigned_count == 0 {
+        ui.status(format!("Removed role {name}."));
+    } else {
+        let workspaces = text::plural(unassigned_count, "workspace");
+        ui.status(format!("Removed role {name}, and unassigned it from {workspaces}."));
+    }
+    Ok(())
+}
+
+fn print_table(roles: &[Role], ui: &Ui) -> Result<()> {
+    let rows = roles.iter().map(|role| {
+        let skills = comma_separated(&role.skills);
+        let instructions = text::one_line(&role.instructions);
+        [
+            role.name.to_string(),
+            text::truncate(&skills, MAX_LISTED_SKILLS_CHARS).into_owned(),
+            text::truncate(&instructions, MAX_LISTED_INSTRUCTIONS_CHARS).into_owned(),
+        ]
+    });
+    ui.table(
+        ["NAME", "SKILLS", "INSTRUCTIONS"],
+        rows,
+        "No roles yet. Define one with `cyborgy roles create NAME`.",
+    )
+}
+
+fn print_details(role: &Role, ui: &Ui) -> Result<()> {
+    ui.fields(&[
+        ("Name", role.name.to_string()),
+        ("Skills", comma_separated(&role.skills)),
+        ("APIs", comma_separated(&role.apis)),
+        ("Author", role.author.clone().unwrap_or_default()),
+    ])?;
+    if !role.instructions.is_empty() {
+        ui.line(format!("\n{}", role.instructions))?;
     }
     Ok(())
 }

@@ -1,4 +1,4 @@
-//! `cyborgy serve`.
+//! Implements `cyborgy serve`, which runs the server.
 
 use std::net::{Ipv4Addr, SocketAddr, ToSocketAddrs};
 use std::path::PathBuf;
@@ -18,7 +18,7 @@ use crate::sys::env;
 #[derive(Debug, Args)]
 pub struct ServeArgs {
     /// The address and port to listen on [default: 127.0.0.1:7420, or 7421 for cyborgy-dev]
-    #[arg(long, value_name = "ADDR", value_parser = socket_address)]
+    #[arg(long, value_name = "ADDR", value_parser = parse_socket_address)]
     listen: Option<SocketAddr>,
     /// postgres://… or an SQLite file [default: $CYBORGY_DATABASE_URL, or else the embedded store]
     #[arg(long, value_name = "URL")]
@@ -36,7 +36,12 @@ pub struct ServeArgs {
     #[arg(long, value_name = "DOMAIN")]
     tunnel_domain: Option<String>,
     /// Where other replicas reach this one, in plain HTTP, for its tunnels [default: its --listen]
-    #[arg(long, value_name = "HOST:PORT", conflicts_with = "tls_cert", value_parser = host_and_port)]
+    #[arg(
+        long,
+        value_name = "HOST:PORT",
+        conflicts_with = "tls_cert",
+        value_parser = parse_host_and_port
+    )]
     advertise: Option<String>,
     /// Serve plain HTTP beyond this machine
     #[arg(long)]
@@ -46,30 +51,33 @@ pub struct ServeArgs {
     withdraw_release: bool,
 }
 
-pub async fn run(args: ServeArgs, site: &AppContext, ui: &Ui) -> Result<()> {
-    let database = resolve_database(args.database, site)?;
-    let advert = ReleaseTarget::from_env(|name| site.env.var_string(name), site.profile)?;
-    if advert.is_some() && args.withdraw_release {
-        return Err(Error::usage(
-            "the CYBORGY_CLI_ variables advertise a release, and `--withdraw-release` withdraws it",
-        )
-        .hint("leave out one of the two"));
+/// Starts the server, prints how to reach it, and runs it until it stops.
+pub async fn run(args: ServeArgs, app: &AppContext, ui: &Ui) -> Result<()> {
+    let database = resolve_database(args.database, app)?;
+    let release_target = ReleaseTarget::from_env(|name| app.env.var_string(name), app.profile)?;
+    if release_target.is_some() && args.withdraw_release {
+        let message =
+            "the CYBORGY_CLI_ variables advertise a release, and `--withdraw-release` withdraws it";
+        return Err(Error::usage(message).hint("leave out one of the two"));
     }
+    let default_address = SocketAddr::from((Ipv4Addr::LOCALHOST, app.profile.default_port()));
     let settings = ServerSettings {
-        listen: args.listen.unwrap_or((Ipv4Addr::LOCALHOST, site.profile.default_port()).into()),
+        listen: args.listen.unwrap_or(default_address),
         database: database.clone(),
-        secret_key: SecretKey(site.env.var_string(env::SECRET_KEY)),
+        secret_key: SecretKey(app.env.var_string(env::SECRET_KEY)),
         public_url: args.public_url,
         tls: args.tls_cert.zip(args.tls_key),
         allows_http: args.allow_http,
         tunnel_domain: args.tunnel_domain,
         advertise: args.advertise,
-        release_target: advert,
+        release_target,
         clears_release: args.withdraw_release,
-        profile: site.profile,
+        profile: app.profile,
     };
     let server = Server::open(settings).await?;
-    // On stdout, as stderr is the log: nothing but JSON, and no secret.
+
+    // These lines go to stdout, because stderr is the server's log. The log must hold only JSON,
+    // and no secret such as the sign-in link.
     ui.line(format!("Serving {database} at {}", server.address))?;
     if let Some(link) = &server.sign_in_link {
         ui.line(format!(
@@ -77,24 +85,27 @@ pub async fn run(args: ServeArgs, site: &AppContext, ui: &Ui) -> Result<()> {
              days:\n{link}"
         ))?;
     }
-    if let Some(advert) = &server.release_target {
-        ui.line(format!("Advertising release {} to workers", advert.release.version))?;
+    if let Some(release_target) = &server.release_target {
+        ui.line(format!("Advertising release {} to workers", release_target.release.version))?;
     } else if args.withdraw_release {
         ui.line("No release is advertised, so workers run their own binaries")?;
     }
     server.run().await
 }
 
-fn socket_address(text: &str) -> Result<SocketAddr, &'static str> {
-    let addresses = text.to_socket_addrs().into_iter().flatten();
-    addresses
-        .min_by_key(SocketAddr::is_ipv6)
-        .ok_or("write an address and a port, as in 127.0.0.1:7420")
+/// Resolves the value of `--listen`. If the host has several addresses, IPv4 is preferred.
+fn parse_socket_address(text: &str) -> Result<SocketAddr, &'static str> {
+    let expected = "write an address and a port, as in 127.0.0.1:7420";
+    let addresses = text.to_socket_addrs().map_err(|_| expected)?;
+    addresses.min_by_key(SocketAddr::is_ipv6).ok_or(expected)
 }
 
-fn host_and_port(text: &str) -> Result<String, &'static str> {
-    let text = text.trim_start_matches("http://").trim_end_matches('/');
-    let is_valid = !text.contains('/')
-        && text.rsplit_once(':').is_some_and(|(_, port)| port.parse::<u16>().is_ok());
-    is_valid.then(|| text.to_owned()).ok_or("write a host and a port, as in 10.0.0.2:7420")
+/// Parses the value of `--advertise`. A leading `http://` and a trailing slash are removed.
+fn parse_host_and_port(text: &str) -> Result<String, &'static str> {
+    let address = text.trim_start_matches("http://").trim_end_matches('/');
+    let has_port = address.rsplit_once(':').is_some_and(|(_, port)| port.parse::<u16>().is_ok());
+    if address.contains('/') || !has_port {
+        return Err("write a host and a port, as in 10.0.0.2:7420");
+    }
+    Ok(address.to_owned())
 }

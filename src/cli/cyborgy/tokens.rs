@@ -1,4 +1,4 @@
-//! `cyborgy tokens`.
+//! Implements `cyborgy tokens`, which creates, lists and revokes the user's access tokens.
 
 use clap::{Args, Subcommand};
 
@@ -9,7 +9,7 @@ use crate::error::{Error, Result};
 use crate::model::access::TokenGrant;
 use crate::model::name::Name;
 use crate::model::workspace;
-use crate::ops::accounts::tokens::{CreateToken, ListTokens, RevokeToken};
+use crate::ops::accounts::tokens::{CreateToken, ListTokens, RevokeToken, Token};
 
 #[derive(Debug, Args)]
 pub struct TokensArgs {
@@ -49,51 +49,68 @@ enum Command {
     },
 }
 
-pub async fn run(args: TokensArgs, site: &AppContext, ui: &Ui) -> Result<()> {
-    let site = &args.direct.context_for_existing_store(site)?;
+/// Runs a subcommand of `cyborgy tokens`.
+pub async fn run(args: TokensArgs, app: &AppContext, ui: &Ui) -> Result<()> {
+    let app = &args.direct.context_for_existing_store(app)?;
     match args.command {
         Command::Create { name, workspace, role, full, days, format } => {
-            let workspace = match workspace.as_deref() {
-                Some(".") => Some(site.client()?.caller.workspace.id),
-                Some(path) if path.starts_with(['.', '/']) => {
-                    return Err(Error::usage(format!("{path} is a folder, not a workspace's id"))
-                        .hint("run this there, with `--workspace .`"));
-                }
-                named => named.map(workspace::normalize_id),
+            let workspace = match workspace {
+                Some(argument) => Some(resolve_workspace_id(&argument, app)?),
+                None => None,
             };
             let grant = TokenGrant { is_full: full, workspace, role, session: None };
-            let new = site.call(CreateToken { name, grant: grant.clone(), days }).await?;
+            let created = app.call(CreateToken { name, grant: grant.clone(), days }).await?;
             ui.status(format!(
                 "Created the token {} ({}). It is shown only this once.",
-                new.name,
+                created.name,
                 grant.describe_rights()
             ));
-            ui.show(format, &new, |new| ui.line(&new.token))
+            ui.show(format, &created, |created| ui.line(&created.token))
         }
-        Command::List(format) => ui.show(format, &site.call(ListTokens).await?, |tokens| {
-            let rows = tokens.iter().map(|token| {
-                let [created, expires] = [Some(token.created_at), token.expires_at].map(|time| {
-                    time.map_or("never".to_owned(), |time| time.strftime("%F").to_string())
-                });
-                [
-                    token.id.clone(),
-                    token.name.clone(),
-                    token.kind.name().to_owned(),
-                    created,
-                    expires,
-                    token.grant.describe_rights(),
-                ]
-            });
-            ui.table(
-                ["ID", "NAME", "KIND", "CREATED", "EXPIRES", "RIGHTS"],
-                rows,
-                "No tokens. Make one with `cyborgy tokens create NAME`.",
-            )
-        }),
+        Command::List(format) => {
+            let tokens = app.call(ListTokens).await?;
+            ui.show(format, &tokens, |tokens| print_table(tokens, ui))
+        }
         Command::Revoke { token } => {
-            let revoked = site.call(RevokeToken { token }).await?;
+            let revoked = app.call(RevokeToken { token }).await?;
             ui.status(format!("Revoked {} ({}).", revoked.name, revoked.id));
             Ok(())
         }
     }
+}
+
+/// Converts the value of `--workspace` to a workspace id. A `.` stands for the current workspace,
+/// and any other path is refused.
+fn resolve_workspace_id(argument: &str, app: &AppContext) -> Result<String> {
+    if argument == "." {
+        return Ok(app.client()?.caller.workspace.id);
+    }
+    if argument.starts_with(['.', '/']) {
+        return Err(Error::usage(format!("{argument} is a folder, not a workspace's id"))
+            .hint("run this there, with `--workspace .`"));
+    }
+    Ok(workspace::normalize_id(argument))
+}
+
+fn print_table(tokens: &[Token], ui: &Ui) -> Result<()> {
+    let rows = tokens.iter().map(|token| {
+        let created = token.created_at.strftime("%F").to_string();
+        let expires = match token.expires_at {
+            Some(time) => time.strftime("%F").to_string(),
+            None => "never".to_owned(),
+        };
+        [
+            token.id.clone(),
+            token.name.clone(),
+            token.kind.name().to_owned(),
+            created,
+            expires,
+            token.grant.describe_rights(),
+        ]
+    });
+    ui.table(
+        ["ID", "NAME", "KIND", "CREATED", "EXPIRES", "RIGHTS"],
+        rows,
+        "No tokens. Make one with `cyborgy tokens create NAME`.",
+    )
 }

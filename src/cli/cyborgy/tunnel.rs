@@ -1,4 +1,4 @@
-//! `cyborgy tunnel`.
+//! Implements `cyborgy tunnel`, which makes a loopback port reachable through the server.
 
 use std::time::Duration;
 
@@ -38,58 +38,80 @@ pub enum Command {
     },
 }
 
-pub async fn run(command: Command, site: &AppContext, ui: &Ui) -> Result<()> {
+/// Runs a subcommand of `cyborgy tunnel`.
+pub async fn run(command: Command, app: &AppContext, ui: &Ui) -> Result<()> {
     match command {
         Command::Open { port, ttl, public, format } => {
-            let (signalled, mut signals) = mpsc::unbounded_channel();
-            signals::on_shutdown(move || _ = signalled.send(()))?;
-            let session = site.env.var_string(env::SESSION).map(|session| (session, None));
-            let mut opened =
-                TunnelHandle::open(site, port, ttl.unwrap_or(DEFAULT_LIFETIME), public, session)
-                    .await?;
-            ui.show(format, &opened.tunnel, |tunnel| ui.line(&tunnel.url))?;
-            ui.status(format!(
-                "Port {port} is open to {} until {}. Ctrl-C closes it.",
-                audience(&opened.tunnel),
-                until(&opened.tunnel)
-            ));
-            tokio::select! {
-                () = opened.wait_closed() => {}
-                _ = signals.recv() => opened.close().await,
-            }
-            ui.status("The tunnel is closed.");
-            Ok(())
+            let lifetime = ttl.unwrap_or(DEFAULT_LIFETIME);
+            open(port, lifetime, public, format, app, ui).await
         }
         Command::List(format) => {
-            ui.show(format, &site.call(ListTunnels { session: None }).await?, |tunnels| {
-                let rows = tunnels.iter().map(|tunnel| {
-                    let state = if tunnel.is_connected { "connected" } else { "disconnected" };
-                    [
-                        tunnel.id.clone(),
-                        tunnel.port.to_string(),
-                        state.to_owned(),
-                        audience(tunnel).to_owned(),
-                        until(tunnel),
-                        tunnel.url.clone(),
-                    ]
-                });
-                ui.table(
-                    ["ID", "PORT", "STATE", "OPEN TO", "UNTIL", "URL"],
-                    rows,
-                    "No tunnels. Open one with `cyborgy tunnel open PORT`.",
-                )
-            })
+            let tunnels = app.call(ListTunnels { session: None }).await?;
+            ui.show(format, &tunnels, |tunnels| print_table(tunnels, ui))
         }
         Command::Close { id } => {
-            site.call(CloseTunnel { id, key: None }).await.map(|()| ui.status("Closed."))
+            app.call(CloseTunnel { id, key: None }).await?;
+            ui.status("Closed.");
+            Ok(())
         }
     }
 }
 
-fn audience(tunnel: &Tunnel) -> &'static str {
+/// Opens a tunnel, and carries its traffic until it closes or a shutdown signal arrives.
+async fn open(
+    port: u16,
+    lifetime: Duration,
+    is_public: bool,
+    format: OutputFormat,
+    app: &AppContext,
+    ui: &Ui,
+) -> Result<()> {
+    let (shutdown_sender, mut shutdown_receiver) = mpsc::unbounded_channel();
+    signals::on_shutdown(move || {
+        let _ = shutdown_sender.send(());
+    })?;
+    // A tunnel that is opened from inside a session belongs to that session. This process does not
+    // hold the session's lease, so it has no lease key to send.
+    let session = app.env.var_string(env::SESSION).map(|session_id| (session_id, None));
+    let mut handle = TunnelHandle::open(app, port, lifetime, is_public, session).await?;
+    ui.show(format, &handle.tunnel, |tunnel| ui.line(&tunnel.url))?;
+    ui.status(format!(
+        "Port {port} is open to {} until {}. Ctrl-C closes it.",
+        describe_audience(&handle.tunnel),
+        format_expiry(&handle.tunnel)
+    ));
+    tokio::select! {
+        () = handle.wait_closed() => {}
+        _ = shutdown_receiver.recv() => handle.close().await,
+    }
+    ui.status("The tunnel is closed.");
+    Ok(())
+}
+
+fn print_table(tunnels: &[Tunnel], ui: &Ui) -> Result<()> {
+    let rows = tunnels.iter().map(|tunnel| {
+        let state = if tunnel.is_connected { "connected" } else { "disconnected" };
+        [
+            tunnel.id.clone(),
+            tunnel.port.to_string(),
+            state.to_owned(),
+            describe_audience(tunnel).to_owned(),
+            format_expiry(tunnel),
+            tunnel.url.clone(),
+        ]
+    });
+    ui.table(
+        ["ID", "PORT", "STATE", "OPEN TO", "UNTIL", "URL"],
+        rows,
+        "No tunnels. Open one with `cyborgy tunnel open PORT`.",
+    )
+}
+
+/// Returns a phrase that says who may use the tunnel.
+fn describe_audience(tunnel: &Tunnel) -> &'static str {
     if tunnel.is_public { "anyone with the address" } else { "you alone" }
 }
 
-fn until(tunnel: &Tunnel) -> String {
+fn format_expiry(tunnel: &Tunnel) -> String {
     tunnel.expires_at.strftime("%T UTC").to_string()
 }

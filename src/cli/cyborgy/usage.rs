@@ -1,4 +1,4 @@
-//! `cyborgy usage`.
+//! Implements `cyborgy usage`, which shows how much of each agent's quota has been used.
 
 use clap::Args;
 
@@ -9,6 +9,9 @@ use crate::cli::ui::{OutputFormat, Ui};
 use crate::error::Result;
 use crate::model::quota::{QuotaStatus, QuotaUsage};
 use crate::model::text;
+
+/// The text of a table cell whose value the agent did not report.
+const UNKNOWN: &str = "unknown";
 
 #[derive(Debug, Args)]
 pub struct UsageArgs {
@@ -21,39 +24,50 @@ pub struct UsageArgs {
     format: OutputFormat,
 }
 
-pub fn run(args: UsageArgs, site: &AppContext, ui: &Ui) -> Result<()> {
-    let agents = args.tool.map_or(agent::ALL_AGENTS.to_vec(), |agent| vec![agent]);
-    let report =
-        args.timeout.prober(site).map_parallel(&agents, |survey, agent| survey.fetch_usage(agent));
-    ui.show(args.format, &report, |report| {
-        let (missing, installed): (Vec<_>, Vec<_>) =
-            report.iter().partition(|usage| usage.status == QuotaStatus::Unavailable);
-        ui.table(
-            ["AGENT", "WINDOW", "USED", "LEFT", "RESETS"],
-            installed.iter().flat_map(|usage| rows(usage)),
-            "No agent to ask.",
-        )?;
-        for usage in installed {
-            usage.reason.iter().for_each(|reason| ui.status(format!("{}: {reason}", usage.name)));
-        }
-        super::report_missing_agents(ui, missing.iter().map(|usage| &*usage.name));
-        Ok(())
-    })
+/// Asks the agents for their quota usage in parallel, and prints the results.
+pub fn run(args: UsageArgs, app: &AppContext, ui: &Ui) -> Result<()> {
+    let agents = match args.tool {
+        Some(agent) => vec![agent],
+        None => agent::ALL_AGENTS.to_vec(),
+    };
+    let prober = args.timeout.prober(app);
+    let usages = prober.map_parallel(&agents, |prober, agent| prober.fetch_usage(agent));
+    ui.show(args.format, &usages, |usages| print_report(usages, ui))
 }
 
-fn rows(usage: &QuotaUsage) -> Vec<[String; 5]> {
-    const UNKNOWN: &str = "unknown";
+/// Prints a table of the installed agents, then any reason that came with an agent's result, and
+/// then the names of the agents that are not installed.
+fn print_report(usages: &[QuotaUsage], ui: &Ui) -> Result<()> {
+    let (missing, installed): (Vec<_>, Vec<_>) =
+        usages.iter().partition(|usage| usage.status == QuotaStatus::Unavailable);
+    let rows = installed.iter().flat_map(|usage| table_rows(usage));
+    ui.table(["AGENT", "WINDOW", "USED", "LEFT", "RESETS"], rows, "No agent to ask.")?;
+    for usage in installed {
+        if let Some(reason) = &usage.reason {
+            ui.status(format!("{}: {reason}", usage.name));
+        }
+    }
+    super::report_missing_agents(ui, missing.iter().map(|usage| usage.name.as_str()));
+    Ok(())
+}
+
+/// Returns one row for each of an agent's quota windows, or a placeholder row if it reported none.
+fn table_rows(usage: &QuotaUsage) -> Vec<[String; 5]> {
     if usage.windows.is_empty() {
         return vec![[&usage.name, "-", UNKNOWN, UNKNOWN, UNKNOWN].map(str::to_owned)];
     }
     let rows = usage.windows.iter().map(|window| {
-        let exact = window.resets_at.map(text::format_time);
+        let resets = match (window.resets_at, &window.resets) {
+            (Some(time), _) => text::format_time(time),
+            (None, Some(description)) => description.clone(),
+            (None, None) => UNKNOWN.to_owned(),
+        };
         [
             usage.name.clone(),
             window.name.clone(),
             format!("{}%", window.used_percent),
             format!("{}%", window.remaining_percent),
-            exact.or(window.resets.clone()).unwrap_or(UNKNOWN.to_owned()),
+            resets,
         ]
     });
     rows.collect()

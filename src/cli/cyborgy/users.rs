@@ -1,4 +1,4 @@
-//! `cyborgy users`.
+//! Implements `cyborgy users`, with which an owner manages a server's users.
 
 use clap::{Args, Subcommand};
 use serde_json::json;
@@ -10,7 +10,8 @@ use crate::error::Result;
 use crate::model::address::ServerAddress;
 use crate::model::name::Name;
 use crate::ops::accounts::users::{
-    InviteUser, LINK_LIFETIME_DAYS, ListUsers, PasswordLink, RemoveUser, ResetUser, UserStatus,
+    InviteUser, LINK_LIFETIME_DAYS, ListUsers, PasswordLink, RemoveUser, ResetUser, User,
+    UserStatus,
 };
 
 #[derive(Debug, Args)]
@@ -52,48 +53,71 @@ enum Command {
     },
 }
 
-pub async fn run(args: UsersArgs, site: &AppContext, ui: &Ui) -> Result<()> {
-    let site = &args.direct.context_for_existing_store(site)?;
-    let show_link = |name: &Name, link: PasswordLink, format| {
-        let server = site.backend.remote().map(|remote| remote.address.to_string()).or(link.server);
-        let url = server.unwrap_or_else(|| ServerAddress::default_for(site.profile).to_string())
-            + &link.path;
-        ui.status(format!(
-            "Give this link to {name} alone. It works once, within {LINK_LIFETIME_DAYS} days."
-        ));
-        ui.show(format, &json!({"name": name, "link": url}), |_| ui.line(&url))
-    };
+/// Runs a subcommand of `cyborgy users`.
+pub async fn run(args: UsersArgs, app: &AppContext, ui: &Ui) -> Result<()> {
+    let app = &args.direct.context_for_existing_store(app)?;
     match args.command {
-        Command::Invite { name, owner, format } => show_link(
-            &name,
-            site.call(InviteUser { name: name.clone(), is_owner: owner }).await?,
-            format,
-        ),
-        Command::Reset { name, format } => {
-            let link = site.call(ResetUser { name: name.clone() }).await?;
-            ui.status(format!("The password and all tokens of {name} have ended, so their workers need a new login."));
-            show_link(&name, link, format)
+        Command::Invite { name, owner, format } => {
+            let link = app.call(InviteUser { name: name.clone(), is_owner: owner }).await?;
+            print_password_link(&name, link, format, app, ui)
         }
-        Command::List(format) => ui.show(format, &site.call(ListUsers).await?, |users| {
-            let rows = users.iter().map(|user| {
-                let status = match user.status {
-                    UserStatus::Invited => "no password yet",
-                    UserStatus::Active => "active",
-                    UserStatus::Removed => "removed",
-                };
-                [&*user.name, if user.is_owner { "owner" } else { "member" }, status]
-                    .map(str::to_owned)
-            });
-            ui.table(["NAME", "KIND", "STATUS"], rows, "")
-        }),
+        Command::Reset { name, format } => {
+            let link = app.call(ResetUser { name: name.clone() }).await?;
+            ui.status(format!(
+                "The password and all tokens of {name} have ended, so their workers need a new \
+                 login."
+            ));
+            print_password_link(&name, link, format, app, ui)
+        }
+        Command::List(format) => {
+            let users = app.call(ListUsers).await?;
+            ui.show(format, &users, |users| print_table(users, ui))
+        }
         Command::Remove { name, unshare } => {
-            site.call(RemoveUser { name: name.clone(), unshare }).await?;
-            let notes =
+            app.call(RemoveUser { name: name.clone(), unshare }).await?;
+            let notes_status =
                 if unshare { "are private again" } else { "stay shared; `--unshare` ends that" };
             ui.status(format!(
-                "Removed {name}, whose password and tokens no longer work. Shared notes {notes}."
+                "Removed {name}, whose password and tokens no longer work. Shared notes \
+                 {notes_status}."
             ));
             Ok(())
         }
     }
+}
+
+/// Prints the full URL at which the user `name` can choose a password.
+///
+/// The URL starts with the address of the server that this command is connected to. If the store
+/// was opened directly, it starts with the address that the server last started with, or else with
+/// the profile's default address.
+fn print_password_link(
+    name: &Name,
+    link: PasswordLink,
+    format: OutputFormat,
+    app: &AppContext,
+    ui: &Ui,
+) -> Result<()> {
+    let server = match app.backend.remote() {
+        Some(remote) => remote.address.to_string(),
+        None => link.server.unwrap_or_else(|| ServerAddress::default_for(app.profile).to_string()),
+    };
+    let url = format!("{server}{}", link.path);
+    ui.status(format!(
+        "Give this link to {name} alone. It works once, within {LINK_LIFETIME_DAYS} days."
+    ));
+    ui.show(format, &json!({"name": name, "link": url}), |_| ui.line(&url))
+}
+
+fn print_table(users: &[User], ui: &Ui) -> Result<()> {
+    let rows = users.iter().map(|user| {
+        let kind = if user.is_owner { "owner" } else { "member" };
+        let status = match user.status {
+            UserStatus::Invited => "no password yet",
+            UserStatus::Active => "active",
+            UserStatus::Removed => "removed",
+        };
+        [user.name.as_str(), kind, status].map(str::to_owned)
+    });
+    ui.table(["NAME", "KIND", "STATUS"], rows, "")
 }

@@ -1,4 +1,4 @@
-//! `cyborgy workspace`.
+//! Implements `cyborgy workspace`, which shows, merges, shares and syncs workspaces.
 
 use clap::Subcommand;
 use serde_json::json;
@@ -51,100 +51,127 @@ pub enum Command {
     },
 }
 
-pub async fn run(command: Command, site: &AppContext, ui: &Ui) -> Result<()> {
+/// Runs a subcommand of `cyborgy workspace`.
+pub async fn run(command: Command, app: &AppContext, ui: &Ui) -> Result<()> {
     match command {
-        Command::Show(format) => {
-            let (workspace, sharers) =
-                (site.call(GetWorkspace).await?, site.call(GetSharers).await?);
-            let mut report = serde_json::to_value(&workspace)?;
-            report["shared_by"] = json!(sharers);
-            let left_behind = site.call(ListUnmergedWorkspaces).await?;
-            report["left_behind"] = json!(left_behind);
-            for workspace in left_behind {
-                ui.warn(workspace.merge_notice());
-            }
-            ui.show(format, &report, |_| show(&workspace, &sharers, ui))
-        }
+        Command::Show(format) => show(format, app, ui).await,
         Command::List(format) => {
-            let current = site.client()?.caller.workspace.id;
-            let summaries = site.call(SummarizeWorkspaces).await?;
-            ui.show(format, &summaries, |summaries| list(summaries, &current, ui))
+            let current_id = app.client()?.caller.workspace.id;
+            let summaries = app.call(SummarizeWorkspaces).await?;
+            ui.show(format, &summaries, |summaries| print_table(summaries, &current_id, ui))
         }
-        Command::Merge { old, publish, format } => {
-            let merged =
-                site.call(MergeWorkspace { old: workspace::normalize_id(&old), publish }).await?;
-            let current = site.call(GetWorkspace).await?;
-            ui.status(format!(
-                "Merged {} ({}) into {}.",
-                merged.id,
-                merged.describe_contents(),
-                current.id
-            ));
-            let role = current.role.map(|role| role.name.to_string());
-            if let Some(role) =
-                role.filter(|role| merged.role.as_ref().is_some_and(|old| old != role))
-            {
-                ui.status(format!("This workspace keeps its own role, {role}."));
-            }
-            ui.json_if_requested(format, &merged)
-        }
-        Command::Share | Command::Unshare => {
-            let (is_shared, id) =
-                (matches!(command, Command::Share), site.client()?.caller.workspace.id);
-            let notes = text::plural(site.call(ShareWorkspace { is_shared }).await?, "note");
-            let who = match (is_shared, site.backend.remote()) {
-                (true, Some(remote)) => format!("every user of {}", remote.address),
-                (true, None) => {
-                    "every user of this store, once `cyborgy serve` serves it".to_owned()
-                }
-                (false, _) => "you alone".to_owned(),
-            };
-            ui.status(format!("What you write in {id}, {notes} so far, can now be read by {who}."));
-            if is_shared && id.starts_with(LOCAL_ID_PREFIX) {
-                ui.warn(
-                    "this project has no origin, so no other checkout is this workspace; add one, \
-                     and share again",
-                );
-            }
-            Ok(())
-        }
+        Command::Merge { old, publish, format } => merge(&old, publish, format, app, ui).await,
+        Command::Share => set_shared(true, app, ui).await,
+        Command::Unshare => set_shared(false, app, ui).await,
         Command::Sync { target: Some(agent), project_local: true, format } => {
-            ui.json_if_requested(format, &project_files::sync(site, agent, ui).await?)
+            let report = project_files::sync(app, agent, ui).await?;
+            ui.json_if_requested(format, &report)
         }
-        Command::Sync { format, .. } => {
-            let (plugin, SkillCatalog { listed, unlisted }) = launch::sync_skills(site).await?;
-            ui.status(format!("Built the overlay, with {}.", text::plural(listed.len(), "skill")));
-            let synced = json!({
-                "name": PLUGIN_NAME,
-                "plugin": plugin.to_string_lossy(),
-                "listed_skills": listed.len(),
-                "unlisted_skills": unlisted,
-            });
-            ui.show(format, &synced, |_| ui.line(plugin.display()))
-        }
+        Command::Sync { format, .. } => build_overlay(format, app, ui).await,
     }
 }
 
-/// Warns if the folder has lately changed its workspace, and left something in the old one.
-pub async fn warn_if_workspace_changed(site: &AppContext, ui: &Ui) -> Result<()> {
-    let client = site.client()?;
-    let identity = &client.caller.workspace;
-    if identity.id_changed_recently && !identity.previous_ids.is_empty() {
-        for workspace in client.call(ListUnmergedWorkspaces).await? {
-            ui.warn(workspace.merge_notice());
-        }
+/// Prints the current workspace. Also warns about each workspace that this folder belonged to
+/// earlier, and that has not been merged into the current one.
+async fn show(format: OutputFormat, app: &AppContext, ui: &Ui) -> Result<()> {
+    let workspace = app.call(GetWorkspace).await?;
+    let sharers = app.call(GetSharers).await?;
+    let mut report = serde_json::to_value(&workspace)?;
+    report["shared_by"] = json!(sharers);
+    let unmerged = app.call(ListUnmergedWorkspaces).await?;
+    report["left_behind"] = json!(unmerged);
+    for old_workspace in unmerged {
+        ui.warn(old_workspace.merge_notice());
+    }
+    ui.show(format, &report, |_| print_details(&workspace, &sharers, ui))
+}
+
+/// Moves the user's notes, skills and role from another workspace into the current one. `old` is
+/// the id or the Git address of the other workspace.
+async fn merge(
+    old: &str,
+    publish: bool,
+    format: OutputFormat,
+    app: &AppContext,
+    ui: &Ui,
+) -> Result<()> {
+    let merged = app.call(MergeWorkspace { old: workspace::normalize_id(old), publish }).await?;
+    let current = app.call(GetWorkspace).await?;
+    ui.status(format!(
+        "Merged {} ({}) into {}.",
+        merged.id,
+        merged.describe_contents(),
+        current.id
+    ));
+    if let Some(current_role) = &current.role
+        && let Some(old_role) = &merged.role
+        && old_role != current_role.name.as_str()
+    {
+        ui.status(format!("This workspace keeps its own role, {}.", current_role.name));
+    }
+    ui.json_if_requested(format, &merged)
+}
+
+/// Shares the user's notes in the current workspace with the other users, or makes them private.
+async fn set_shared(is_shared: bool, app: &AppContext, ui: &Ui) -> Result<()> {
+    let id = app.client()?.caller.workspace.id;
+    let note_count = app.call(ShareWorkspace { is_shared }).await?;
+    let notes = text::plural(note_count, "note");
+    let readers = if !is_shared {
+        "you alone".to_owned()
+    } else if let Some(remote) = app.backend.remote() {
+        format!("every user of {}", remote.address)
+    } else {
+        "every user of this store, once `cyborgy serve` serves it".to_owned()
+    };
+    ui.status(format!("What you write in {id}, {notes} so far, can now be read by {readers}."));
+    if is_shared && id.starts_with(LOCAL_ID_PREFIX) {
+        ui.warn(
+            "this project has no origin, so no other checkout is this workspace; add one, and \
+             share again",
+        );
     }
     Ok(())
 }
 
-fn list(summaries: &[WorkspaceSummary], current: &str, ui: &Ui) -> Result<()> {
+/// Builds the overlay that gives agents this workspace's skills, and prints its path.
+async fn build_overlay(format: OutputFormat, app: &AppContext, ui: &Ui) -> Result<()> {
+    let (plugin_dir, catalog) = launch::sync_skills(app).await?;
+    let listed_count = catalog.listed.len();
+    ui.status(format!("Built the overlay, with {}.", text::plural(listed_count, "skill")));
+    let report = json!({
+        "name": PLUGIN_NAME,
+        "plugin": plugin_dir.to_string_lossy(),
+        "listed_skills": listed_count,
+        "unlisted_skills": catalog.unlisted,
+    });
+    ui.show(format, &report, |_| ui.line(plugin_dir.display()))
+}
+
+/// Warns if this folder's workspace id has changed recently, and the old workspace still holds
+/// something that has not been merged.
+pub async fn warn_if_workspace_changed(app: &AppContext, ui: &Ui) -> Result<()> {
+    let client = app.client()?;
+    let identity = &client.caller.workspace;
+    if !identity.id_changed_recently || identity.previous_ids.is_empty() {
+        return Ok(());
+    }
+    for old_workspace in client.call(ListUnmergedWorkspaces).await? {
+        ui.warn(old_workspace.merge_notice());
+    }
+    Ok(())
+}
+
+fn print_table(summaries: &[WorkspaceSummary], current_id: &str, ui: &Ui) -> Result<()> {
     let rows = summaries.iter().map(|summary| {
+        let shared = if summary.is_shared { "yes" } else { "no" };
+        let current_marker = if summary.id == current_id { " (this one)" } else { "" };
         [
             summary.notes.to_string(),
             summary.skills.to_string(),
             summary.role.clone().unwrap_or_default(),
-            if summary.is_shared { "yes" } else { "no" }.to_owned(),
-            format!("{}{}", summary.id, if summary.id == current { " (this one)" } else { "" }),
+            shared.to_owned(),
+            format!("{}{current_marker}", summary.id),
         ]
     });
     ui.table(
@@ -154,18 +181,22 @@ fn list(summaries: &[WorkspaceSummary], current: &str, ui: &Ui) -> Result<()> {
     )
 }
 
-fn show(workspace: &Workspace, sharers: &[String], ui: &Ui) -> Result<()> {
+fn print_details(workspace: &Workspace, sharers: &[String], ui: &Ui) -> Result<()> {
     let SkillCatalog { listed, unlisted } = SkillCatalog::within_budget(&workspace.skills);
-    let mut skills = comma_separated(
-        listed.iter().map(|skill| format!("{} ({})", skill.name, skill.enabled_by.label())),
-    );
+    let skill_labels =
+        listed.iter().map(|skill| format!("{} ({})", skill.name, skill.enabled_by.label()));
+    let mut skills = comma_separated(skill_labels);
     if unlisted > 0 {
         skills += &format!(", and {unlisted} more that agents find by searching");
     }
+    if skills.is_empty() {
+        skills = "none".to_owned();
+    }
+    let role = workspace.role.as_ref().map_or("none", |role| role.name.as_str());
     ui.fields(&[
         ("Workspace", workspace.id.clone()),
-        ("Role", workspace.role.as_ref().map_or("none".to_owned(), |role| role.name.to_string())),
-        ("Skills", if skills.is_empty() { "none".to_owned() } else { skills }),
+        ("Role", role.to_owned()),
+        ("Skills", skills),
         ("Shared by", comma_separated(sharers)),
     ])
 }

@@ -1,4 +1,4 @@
-//! `cyborgy AGENT`.
+//! Implements `cyborgy AGENT`, which starts an agent with the workspace's memory, skills and role.
 
 use crate::agent::{Agent, AgentArgs, Invocation};
 use crate::backend::AppContext;
@@ -9,42 +9,62 @@ use crate::launch;
 use crate::model::name::Name;
 use crate::sys::process::CpuPinGuard;
 
+/// Prepares the agent's command line, and returns it as the command that replaces this process.
+///
+/// Arguments that start no conversation, such as `--version`, are passed on with nothing added.
 pub async fn run(
     agent: &Agent,
     args: AgentArgs,
     cybo: Option<&Name>,
-    site: &AppContext,
+    app: &AppContext,
     ui: &Ui,
 ) -> Result<Exit> {
-    // A launch is mostly a dialogue with SQLite's thread, and a fifth shorter on one core.
-    let _core = CpuPinGuard::pin_to_current_cpu();
-    let program = agent.find_executable(&site.env)?;
-    agent.sync_home(&site.dirs).iter().for_each(|news| ui.warn(news));
+    // A launch spends most of its time exchanging messages with SQLite's thread. It takes a fifth
+    // less time when both threads are on the same core.
+    let _cpu_pin = CpuPinGuard::pin_to_current_cpu();
+    let program = agent.find_executable(&app.env)?;
+    for warning in agent.sync_home(&app.dirs) {
+        ui.warn(warning);
+    }
     let invocation = if agent.starts_conversation(&args) {
-        let persona = match cybo {
-            Some(slug) => find_by_slug(slug, site).await?.prompt(),
-            None => String::new(),
-        };
-        let prepared = launch::prepare_invocation(site, agent, args, persona, None).await?;
-        for warning in &prepared.warnings {
-            ui.warn(warning);
-        }
-        match launch::register_if_needed(site, agent) {
-            Ok(Some(config)) => ui.status(format!(
-                "Added our MCP server to {}; `cyborgy mcp uninstall --target {}` removes it.",
-                config.display(),
-                agent.name
-            )),
-            Ok(None) => {}
-            // The role, skills and the agent itself are still worth having.
-            Err(error) => ui.warn(format!(
-                "{} starts without memory and our other tools: {error}",
-                agent.display_name
-            )),
-        }
-        prepared
+        prepare_conversation(agent, args, cybo, app, ui).await?
     } else {
         Invocation::new([], args)
     };
-    Ok(Exit::Exec(Box::new(launch::build_command(&site.env, &program, invocation)?)))
+    let command = launch::build_command(&app.env, &program, invocation)?;
+    Ok(Exit::Exec(Box::new(command)))
+}
+
+/// Builds an invocation that gives the agent its role, its skills and the MCP server, and the
+/// persona of `cybo` if one is named.
+async fn prepare_conversation(
+    agent: &Agent,
+    args: AgentArgs,
+    cybo: Option<&Name>,
+    app: &AppContext,
+    ui: &Ui,
+) -> Result<Invocation> {
+    let persona = match cybo {
+        Some(slug) => find_by_slug(slug, app).await?.prompt(),
+        None => String::new(),
+    };
+    let invocation = launch::prepare_invocation(app, agent, args, persona, None).await?;
+    for warning in &invocation.warnings {
+        ui.warn(warning);
+    }
+    match launch::register_if_needed(app, agent) {
+        Ok(Some(config_path)) => ui.status(format!(
+            "Added our MCP server to {}; `cyborgy mcp uninstall --target {}` removes it.",
+            config_path.display(),
+            agent.name
+        )),
+        Ok(None) => {}
+        // The launch goes ahead without the MCP server, because the agent is still useful with only
+        // its role and skills.
+        Err(error) => ui.warn(format!(
+            "{} starts without memory and our other tools: {error}",
+            agent.display_name
+        )),
+    }
+    Ok(invocation)
 }

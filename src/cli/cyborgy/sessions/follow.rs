@@ -1,4 +1,6 @@
-//! Following a session from a cursor, so that a lost connection loses and repeats nothing.
+//! Streams a session's events to the terminal.
+//!
+//! Events are read from a cursor, so a lost connection neither skips nor repeats any of them.
 
 use std::collections::BTreeSet;
 
@@ -14,32 +16,42 @@ use crate::model::event::{Event, TurnOutcome};
 use crate::model::session::{PendingApproval, Session, SessionStatus, StoredEvent};
 use crate::ops::sessions::{DecideApproval, ReadEvents, ReadEventsResponse};
 
-/// As after SIGPIPE. It is no success, as we do not know how the turn will end.
-const UNREAD: Exit = Exit::Code(141);
+/// The exit status when stdout has lost its reader, which is the same as after SIGPIPE. It is not a
+/// success, because the outcome of the turn is still unknown.
+const EXIT_BROKEN_PIPE: Exit = Exit::Code(141);
 
+/// The point at which [`follow`] stops.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum FollowUntil {
-    /// Only this turn is shown.
+    /// Show only the turn with this number, and stop when it ends.
     Turn(u32),
+    /// Show every turn, and stop when no turn is left to run.
     Idle,
 }
 
-struct Pages<'a> {
+/// A cursor that reads a session's events, one page at a time.
+struct EventReader<'a> {
     client: &'a BackendClient<'a>,
     ui: &'a Ui,
-    read: ReadEvents,
-    /// Why the turn waits, as last said.
-    warning: Option<String>,
+    /// The request for the next page. Its `after` field is the position of the cursor.
+    request: ReadEvents,
+    /// The reason why the turn had not started as of the last page. It is kept so that the same
+    /// warning is not printed for every page.
+    last_warning: Option<String>,
 }
 
+/// One line of the `--json` output.
 #[derive(Serialize)]
-struct Line<'a> {
+struct EventLine<'a> {
     session: &'a str,
     #[serde(flatten)]
     entry: &'a StoredEvent,
 }
 
-/// A signal ends only the following: the session goes on.
+/// Prints the events of session `id` that follow event number `after`, and asks the user about its
+/// approval requests. The result reflects the outcome of the last turn that was followed.
+///
+/// A signal such as Ctrl-C ends only this command. The session keeps running.
 pub async fn follow(
     id: &str,
     after: u64,
@@ -48,102 +60,137 @@ pub async fn follow(
     client: &BackendClient<'_>,
     ui: &Ui,
 ) -> Result<Exit> {
-    let (mut console, mut pages) = (Console::open(ui, format)?, Pages::new(id, after, client, ui));
-    let (mut asked, mut question) = (BTreeSet::new(), None::<String>);
+    let mut console = Console::open(ui, format)?;
+    let mut reader = EventReader::new(id, after, client, ui);
+    // This holds the ids of the approval requests that the user has already been shown.
+    let mut shown_requests = BTreeSet::new();
+    // This is the id of the approval request that the terminal is waiting for an answer to.
+    let mut prompted_request: Option<String> = None;
     loop {
         let ReadEventsResponse { entries, session, .. } = tokio::select! {
-            page = pages.next() => page?,
-            answer = console.read_approval(question.is_some()) => match (answer, question.take()) {
-                (Some(is_allowed), Some(request)) => {
-                    let decided = client.call_with_retry(
-                        DecideApproval { session: id.to_owned(), request: request.clone(), is_allowed },
-                        RETRY_TIMEOUT,
-                    ).await;
-                    if let Err(error) = decided {
-                        ui.warn(error.message);
-                        asked.remove(&request);
-                    }
-                    pages.read.long_poll = false;
-                    continue;
-                }
-                _ => {
+            page = reader.next_page() => page?,
+            decision = console.read_approval(prompted_request.is_some()) => {
+                let (Some(is_allowed), Some(request_id)) = (decision, prompted_request.take())
+                else {
+                    // A signal arrived instead of a decision.
                     console.end_line()?;
                     ui.status(format!(
                         "The session goes on. To end its turn, run `cyborgy sessions stop {id}`."
                     ));
                     return Ok(Exit::INTERRUPTED);
+                };
+                let decide = DecideApproval {
+                    session: id.to_owned(),
+                    request: request_id.clone(),
+                    is_allowed,
+                };
+                if let Err(error) = client.call_with_retry(decide, RETRY_TIMEOUT).await {
+                    ui.warn(error.message);
+                    // If the request is still pending, the user is asked again.
+                    shown_requests.remove(&request_id);
                 }
-            },
+                // Another request may already be pending, so do not wait for a new event.
+                reader.request.long_poll = false;
+                continue;
+            }
         };
-        if question
-            .take_if(|open| !session.approvals.iter().any(|request| request.id == *open))
-            .is_some()
+        if let Some(request_id) = &prompted_request
+            && !session.approvals.iter().any(|request| request.id == *request_id)
         {
+            prompted_request = None;
             ui.status("\nThat request no longer waits.");
         }
 
-        for entry in entries
-            .iter()
-            .filter(|entry| until == FollowUntil::Idle || until == FollowUntil::Turn(entry.turn))
-        {
-            match &entry.event {
-                _ if format.json => ui.json_line(&Line { session: id, entry })?,
-                Event::Prompt { .. } if until != FollowUntil::Idle => {}
-                event => console.print_event(event)?,
+        let shows_all_turns = until == FollowUntil::Idle;
+        for entry in &entries {
+            if !shows_all_turns && until != FollowUntil::Turn(entry.turn) {
+                continue;
             }
-            match &entry.event {
-                Event::TurnEnded { outcome } if until != FollowUntil::Idle => {
-                    return judge(outcome, &session);
+            // A user who follows a single turn has just typed its prompt.
+            let is_own_prompt = !shows_all_turns && matches!(entry.event, Event::Prompt { .. });
+            if format.json {
+                ui.json_line(&EventLine { session: id, entry })?;
+            } else if !is_own_prompt {
+                console.print_event(&entry.event)?;
+            }
+
+            if let Event::TurnEnded { outcome } = &entry.event {
+                if !shows_all_turns {
+                    return exit_for_outcome(outcome, &session);
                 }
-                // The last is judged below.
-                Event::TurnEnded { outcome }
-                    if *outcome != TurnOutcome::Completed && entry.number < session.event_count =>
-                {
+                // The outcome of the last turn is reported below, as the command's result.
+                let is_last_event = entry.number >= session.event_count;
+                if *outcome != TurnOutcome::Completed && !is_last_event {
                     ui.warn(format!("turn {} {outcome}", entry.turn));
                 }
-                _ => {}
             }
         }
-        if pages.read.after < session.event_count {
+
+        let has_more_events = reader.request.after < session.event_count;
+        if has_more_events {
             continue;
         }
-        if let Some(held) = session.describe_held() {
+        if let Some(message) = session.describe_held() {
             console.end_line()?;
-            return Err(Error::failed(held).hint(release_hint(id)));
+            return Err(Error::failed(message).hint(release_hint(id)));
         }
         if !session.status.is_busy() {
-            let outcome = session.known_outcome();
-            return outcome.map_or(Ok(Exit::SUCCESS), |outcome| judge(outcome, &session));
+            return match session.known_outcome() {
+                Some(outcome) => exit_for_outcome(outcome, &session),
+                None => Ok(Exit::SUCCESS),
+            };
         }
         if !ui.is_stdout_open() {
-            return Ok(UNREAD);
+            return Ok(EXIT_BROKEN_PIPE);
         }
-        // Also those of an earlier turn, which ours waits for.
-        for request in &session.approvals {
-            if question.is_none() && asked.insert(request.id.clone()) {
-                console.end_line()?;
-                question = console
-                    .request_approval(&request.tool, &request.input)
-                    .then(|| request.id.clone());
-                if question.is_none() {
-                    ui.status(approval_hint(id, request));
-                }
-            }
+        if prompted_request.is_none() {
+            prompted_request =
+                prompt_for_approval(id, &session.approvals, &mut shown_requests, &mut console, ui)?;
         }
     }
 }
 
-/// Waits, showing only that turn's notices, for the end of a turn that had not ended as of `session`. Answers all the outcomes up to its own.
+/// Asks the user about the first pending request that is not in `shown_requests`, and returns its
+/// id. If there is no terminal to ask on, prints how to answer each new request instead.
+///
+/// The requests of an earlier turn are included, because the followed turn waits for that turn.
+fn prompt_for_approval(
+    session_id: &str,
+    pending: &[PendingApproval],
+    shown_requests: &mut BTreeSet<String>,
+    console: &mut Console<'_>,
+    ui: &Ui,
+) -> Result<Option<String>> {
+    for request in pending {
+        let is_new = shown_requests.insert(request.id.clone());
+        if !is_new {
+            continue;
+        }
+        console.end_line()?;
+        let was_asked = console.request_approval(&request.tool, &request.input);
+        if was_asked {
+            return Ok(Some(request.id.clone()));
+        }
+        ui.status(approval_hint(session_id, request));
+    }
+    Ok(None)
+}
+
+/// Waits for turn number `turn` to end, and prints only that turn's notices in the meantime. The
+/// turn must not have ended yet when `session` was read.
+///
+/// Returns the outcomes of all the turns that have ended since then. The last is that of `turn`.
 pub async fn wait_for_turn_end(
     session: &Session,
     turn: u32,
     client: &BackendClient<'_>,
     ui: &Ui,
 ) -> Result<Vec<TurnOutcome>> {
-    let (mut pages, mut outcomes) =
-        (Pages::new(&session.id, session.event_count, client, ui), Vec::new());
+    let mut reader = EventReader::new(&session.id, session.event_count, client, ui);
+    let mut outcomes = Vec::new();
     loop {
-        for entry in pages.next().await?.entries {
+        let page = reader.next_page().await?;
+        for entry in page.entries {
             match entry.event {
                 Event::TurnEnded { outcome } => {
                     outcomes.push(outcome);
@@ -158,107 +205,129 @@ pub async fn wait_for_turn_end(
     }
 }
 
-pub fn release_hint(session: &str) -> String {
+/// Returns a hint that says how to run or cancel a session's held prompts.
+pub fn release_hint(session_id: &str) -> String {
     format!(
-        "run what is held with `cyborgy sessions release {session}`, or drop it with `cyborgy sessions stop {session}`"
+        "run what is held with `cyborgy sessions release {session_id}`, or drop it with \
+         `cyborgy sessions stop {session_id}`"
     )
 }
 
-/// Shows a request whole, as its end may be what decides its effect.
-pub fn approval_hint(
-    session: &str,
-    PendingApproval { id, tool, input }: &PendingApproval,
-) -> String {
+/// Returns a message that shows an approval request, and the commands that allow or refuse it. The
+/// tool call is never shortened, because its last part may be what decides its effect.
+pub fn approval_hint(session_id: &str, request: &PendingApproval) -> String {
+    let PendingApproval { id, tool, input } = request;
     format!(
-        "Waiting for you · {}\n  Allow it: `cyborgy sessions approve {session} {id}`\n  \
-         Refuse it: `cyborgy sessions deny {session} {id}`",
+        "Waiting for you · {}\n  Allow it: `cyborgy sessions approve {session_id} {id}`\n  \
+         Refuse it: `cyborgy sessions deny {session_id} {id}`",
         format_tool_call(tool, input)
     )
 }
 
-/// What to say of a turn that waits for a worker which is not there.
-pub fn worker_offline_warning(
-    ReadEventsResponse { session, has_live_worker, .. }: &ReadEventsResponse,
-) -> Option<String> {
-    (session.status == SessionStatus::Queued && !has_live_worker).then(|| {
-        format!(
-            "the worker `{}` is not running, and the turn waits for it. Run `cyborgy worker \
-             start` there; or `cyborgy sessions stop {}`, and send again with `--worker`",
-            show::worker_label(session),
-            session.id
-        )
-    })
+/// Returns a warning if the session has a turn queued for a worker that is not running.
+pub fn worker_offline_warning(page: &ReadEventsResponse) -> Option<String> {
+    let session = &page.session;
+    if session.status != SessionStatus::Queued || page.has_live_worker {
+        return None;
+    }
+    Some(format!(
+        "the worker `{}` is not running, and the turn waits for it. Run `cyborgy worker start` \
+         there; or `cyborgy sessions stop {}`, and send again with `--worker`",
+        show::worker_label(session),
+        session.id
+    ))
 }
 
-fn judge(outcome: &TurnOutcome, session: &Session) -> Result<Exit> {
-    let (id, agent) = (&session.id, &session.settings.agent);
-    let (subject, hint) = match outcome {
+/// Converts a turn's outcome to the command's result. Every outcome but completion is an error.
+fn exit_for_outcome(outcome: &TurnOutcome, session: &Session) -> Result<Exit> {
+    let id = &session.id;
+    let agent = &session.settings.agent;
+    let error = match outcome {
         TurnOutcome::Completed => return Ok(Exit::SUCCESS),
-        TurnOutcome::Failed { .. } | TurnOutcome::Cancelled => ("the turn", None),
-        TurnOutcome::Interrupted => (
-            "the turn",
-            Some(format!(
+        TurnOutcome::Failed { .. } | TurnOutcome::Cancelled => {
+            Error::failed(format!("the turn {outcome}"))
+        }
+        TurnOutcome::Interrupted => {
+            let hint = format!(
                 "its worker stopped or lost the store, and it is not run again unasked; go on \
                  with `cyborgy sessions send {id} PROMPT`"
-            )),
-        ),
-        TurnOutcome::UsageLimited { .. } => (
-            &**agent,
-            Some(format!("go on with another: `cyborgy sessions send {id} --agent AGENT PROMPT`")),
-        ),
-        TurnOutcome::NotSignedIn { .. } => (
-            &**agent,
-            Some(format!(
-                "run `{agent}` on the machine of `{}` to sign in",
-                show::worker_label(session)
-            )),
-        ),
+            );
+            Error::failed(format!("the turn {outcome}")).hint(hint)
+        }
+        TurnOutcome::UsageLimited { .. } => {
+            let hint =
+                format!("go on with another: `cyborgy sessions send {id} --agent AGENT PROMPT`");
+            Error::failed(format!("{agent} {outcome}")).hint(hint)
+        }
+        TurnOutcome::NotSignedIn { .. } => {
+            let worker = show::worker_label(session);
+            let hint = format!("run `{agent}` on the machine of `{worker}` to sign in");
+            Error::failed(format!("{agent} {outcome}")).hint(hint)
+        }
     };
-    Err(Error { hint, ..Error::failed(format!("{subject} {outcome}")) })
+    Err(error)
 }
 
-impl<'a> Pages<'a> {
-    fn new(session: &str, after: u64, client: &'a BackendClient<'a>, ui: &'a Ui) -> Self {
-        let read = ReadEvents { session: session.to_owned(), after, ..ReadEvents::default() };
-        Self { client, ui, read, warning: None }
+impl<'a> EventReader<'a> {
+    fn new(session_id: &str, after: u64, client: &'a BackendClient<'a>, ui: &'a Ui) -> Self {
+        let request = ReadEvents { session: session_id.to_owned(), after, ..ReadEvents::default() };
+        Self { client, ui, request, last_warning: None }
     }
 
-    /// The first comes at once, and each later one when there is news. Dropping this future loses nothing.
-    async fn next(&mut self) -> Result<ReadEventsResponse> {
+    /// Returns the next page of events. The first call returns at once, and later calls long-poll
+    /// for new events.
+    ///
+    /// This is cancel-safe: no event is lost if the future is dropped.
+    async fn next_page(&mut self) -> Result<ReadEventsResponse> {
+        let page = self.fetch_with_retry().await?;
+        let event_count = page.session.event_count;
+        let last_read = page.entries.last().map_or(self.request.after, |entry| entry.number);
+        // The user may have asked to start after an event that does not exist yet.
+        self.request.after = last_read.min(event_count);
+        if page.entries.is_empty() && self.request.after < event_count {
+            let after = self.request.after;
+            let message = format!("the store lacks this session's events after number {after}");
+            let hint = "import the whole of the dump that it came from";
+            return Err(Error::failed(message).hint(hint));
+        }
+
+        let poll_was_empty = self.request.long_poll && page.entries.is_empty();
+        self.request.long_poll = true;
+        self.warn_if_turn_is_delayed(&page, poll_was_empty);
+        Ok(page)
+    }
+
+    /// Sends the request, and retries with backoff for as long as the store is unavailable.
+    async fn fetch_with_retry(&self) -> Result<ReadEventsResponse> {
         let mut backoff = Backoff::default();
-        let page = loop {
-            match self.client.call(self.read.clone()).await {
+        loop {
+            match self.client.call(self.request.clone()).await {
                 Err(error) if error.kind == ErrorKind::Unavailable => {
                     if !backoff.has_failed() {
                         self.ui.warn(format!("{}; trying again until it is back", error.message));
                     }
                     backoff.sleep().await;
                 }
-                page => break page?,
+                result => return result,
             }
-        };
-        self.read.after = page
-            .entries
-            .last()
-            .map_or(self.read.after, |entry| entry.number)
-            .min(page.session.event_count);
-        if page.entries.is_empty() && self.read.after < page.session.event_count {
-            return Err(Error::failed(format!(
-                "the store lacks this session's events after number {}",
-                self.read.after
-            ))
-            .hint("import the whole of the dump that it came from"));
         }
-        let has_waited =
-            std::mem::replace(&mut self.read.long_poll, true) && page.entries.is_empty();
-        let is_full = has_waited && page.session.status == SessionStatus::Queued;
-        let full = "the turn has not begun: its worker runs `worker.max_turns` others, or is \
-                    changing its runtime";
-        let warning = worker_offline_warning(&page).or(is_full.then(|| full.to_owned()));
-        if warning != self.warning {
-            warning.iter().for_each(|warning| self.ui.warn(warning));
-            self.warning = warning;
+    }
+
+    /// Explains why a queued turn has not started, unless the reason is the same as for the last
+    /// page. `poll_was_empty` says whether this page is a long poll that returned no events.
+    fn warn_if_turn_is_delayed(&mut self, page: &ReadEventsResponse, poll_was_empty: bool) {
+        let mut warning = worker_offline_warning(page);
+        if warning.is_none() && poll_was_empty && page.session.status == SessionStatus::Queued {
+            let worker_busy = "the turn has not begun: its worker runs `worker.max_turns` others, \
+                               or is changing its runtime";
+            warning = Some(worker_busy.to_owned());
         }
-        Ok(page)
+        if warning == self.last_warning {
+            return;
+        }
+        if let Some(warning) = &warning {
+            self.ui.warn(warning);
+        }
+        self.last_warning = warning;
     }
 }

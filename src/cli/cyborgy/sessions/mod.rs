@@ -1,4 +1,4 @@
-//! `cyborgy sessions`.
+//! Implements `cyborgy sessions`, which starts, inspects and controls agent sessions.
 
 mod follow;
 mod show;
@@ -24,7 +24,8 @@ use crate::ops::sessions::{
 };
 use crate::sys;
 
-/// How long a request that is safe to repeat waits for a server that is restarting.
+/// The time for which a request that is safe to repeat is retried, in case the server is
+/// restarting.
 const RETRY_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Debug, Subcommand)]
@@ -91,13 +92,14 @@ pub struct DecisionArgs {
     request: Option<String>,
 }
 
-pub async fn run(command: Command, site: &AppContext, ui: &Ui) -> Result<Exit> {
-    let client = &site.client()?;
+/// Runs a subcommand of `cyborgy sessions`.
+pub async fn run(command: Command, app: &AppContext, ui: &Ui) -> Result<Exit> {
+    let client = &app.client()?;
     match command {
-        Command::Start(args) => return start::start(args, site, ui).await,
-        Command::Send(args) => return start::send(args, site, ui).await,
-        Command::Approve(answer) => decide(answer, true, client, ui).await?,
-        Command::Deny(answer) => decide(answer, false, client, ui).await?,
+        Command::Start(args) => return start::start(args, app, ui).await,
+        Command::Send(args) => return start::send(args, app, ui).await,
+        Command::Approve(args) => decide_approval(args, true, client, ui).await?,
+        Command::Deny(args) => decide_approval(args, false, client, ui).await?,
         Command::List { limit, format } => {
             let list = client.call(ListSessions { limit, kind: None }).await?;
             ui.show(format, &list.sessions, |sessions| show::print_table(sessions, ui))?;
@@ -105,89 +107,86 @@ pub async fn run(command: Command, site: &AppContext, ui: &Ui) -> Result<Exit> {
                 ui.warn(format!("{}; `cyborgy doctor` says how to remove it", error.message));
             }
         }
-        Command::Show { which, format } => {
-            ui.show(format, &which.fetch_session(client).await?, |session| {
-                show::print_details(session, ui)
-            })?
+        Command::Show { which: args, format } => {
+            let session = args.fetch_session(client).await?;
+            ui.show(format, &session, |session| show::print_details(session, ui))?;
         }
-        Command::Attach { which, after, format } => {
-            return follow::follow(
-                &which.fetch_session(client).await?.id,
-                after,
-                FollowUntil::Idle,
-                format,
-                client,
-                ui,
-            )
-            .await;
+        Command::Attach { which: args, after, format } => {
+            let session = args.fetch_session(client).await?;
+            return follow::follow(&session.id, after, FollowUntil::Idle, format, client, ui).await;
         }
-        Command::Release(which) => {
-            let session = which.fetch_session(client).await?.id;
-            match client.call(ReleaseHeldTurns { session }).await? {
+        Command::Release(args) => {
+            let session = args.fetch_session(client).await?;
+            let released_count = client.call(ReleaseHeldTurns { session: session.id }).await?;
+            match released_count {
                 0 => ui.status("No prompt was held."),
                 count => ui.status(format!("Released {}.", text::plural(count as usize, "prompt"))),
             }
         }
-        Command::Stop(which) => {
-            let session = which.fetch_session(client).await?;
+        Command::Stop(args) => {
+            let session = args.fetch_session(client).await?;
             stop(&session, client, ui).await?;
             ui.status(if session.status.is_busy() { "Stopped." } else { "Nothing was running." });
         }
-        Command::Remove { which, force } => match which.fetch_session(client).await {
+        Command::Remove { which: args, force } => match args.fetch_session(client).await {
+            Ok(session) => remove(session, force, client, ui).await?,
             Err(error) if error.kind == ErrorKind::Damaged && force => {
-                client.call(RemoveSession { session: which.id }).await?;
-                ui.status("Removed the damaged session. If it had a worktree, that stays; `git worktree list` shows it.");
+                client.call(RemoveSession { session: args.id }).await?;
+                ui.status(
+                    "Removed the damaged session. If it had a worktree, that stays; \
+                     `git worktree list` shows it.",
+                );
             }
-            session => remove(session?, force, client, ui).await?,
+            Err(error) => return Err(error),
         },
     }
     Ok(Exit::SUCCESS)
 }
 
 impl SessionIdArgs {
+    /// Returns the session whose id is, or starts with, the one that the user gave.
     async fn fetch_session(&self, client: &BackendClient<'_>) -> Result<Session> {
         client.call_with_retry(GetSession { id: self.id.clone() }, RETRY_TIMEOUT).await
     }
 }
 
-async fn decide(
-    DecisionArgs { session: which, request }: DecisionArgs,
+/// Allows or refuses the approval request that `args` names, or else the only pending one.
+async fn decide_approval(
+    args: DecisionArgs,
     is_allowed: bool,
     client: &BackendClient<'_>,
     ui: &Ui,
 ) -> Result<()> {
-    let Session { id: session, approvals, .. } = which.fetch_session(client).await?;
-    let show = format!("run `cyborgy sessions show {session}` to see what waits");
-    let request = match (request, &approvals[..]) {
-        (Some(request), _) => request,
-        (None, [only]) => only.id.clone(),
-        (None, []) => return Err(Error::not_found("no request waits in this session").hint(show)),
-        (None, _) => return Err(Error::usage("several requests wait, so name one").hint(show)),
+    let Session { id: session_id, approvals, .. } = args.session.fetch_session(client).await?;
+    let hint = format!("run `cyborgy sessions show {session_id}` to see what waits");
+    let request_id = match (args.request, approvals.as_slice()) {
+        (Some(request_id), _) => request_id,
+        (None, [only_request]) => only_request.id.clone(),
+        (None, []) => return Err(Error::not_found("no request waits in this session").hint(hint)),
+        (None, _) => return Err(Error::usage("several requests wait, so name one").hint(hint)),
     };
-    client
-        .call_with_retry(
-            DecideApproval { session, request: request.clone(), is_allowed },
-            RETRY_TIMEOUT,
-        )
-        .await?;
+    let decide = DecideApproval { session: session_id, request: request_id.clone(), is_allowed };
+    client.call_with_retry(decide, RETRY_TIMEOUT).await?;
+
     let verb = if is_allowed { "Allowed" } else { "Denied" };
-    ui.status(match approvals.iter().find(|waiting| waiting.id == request) {
+    match approvals.iter().find(|request| request.id == request_id) {
         Some(request) => {
-            format!("{verb} {}", format_tool_call_short(&request.tool, &request.input))
+            let tool_call = format_tool_call_short(&request.tool, &request.input);
+            ui.status(format!("{verb} {tool_call}"));
         }
-        None => format!("{verb} already."),
-    });
+        None => ui.status(format!("{verb} already.")),
+    }
     Ok(())
 }
 
-/// Returns once the agent is gone, or its lease is.
+/// Cancels a session's turns. Returns once the agent has exited or the worker's lease has expired.
 async fn stop(session: &Session, client: &BackendClient<'_>, ui: &Ui) -> Result<()> {
-    let stopped = client.call(StopSession { session: session.id.clone() }).await?;
-    if stopped.status.is_busy()
-        && follow::wait_for_turn_end(&stopped, stopped.turn_count, client, ui)
-            .await?
-            .contains(&TurnOutcome::Interrupted)
-    {
+    let stopping = client.call(StopSession { session: session.id.clone() }).await?;
+    if !stopping.status.is_busy() {
+        return Ok(());
+    }
+    let outcomes = follow::wait_for_turn_end(&stopping, stopping.turn_count, client, ui).await?;
+    if outcomes.contains(&TurnOutcome::Interrupted) {
         ui.warn(format!(
             "the worker `{}` did not answer. If it is only paused or cut off, the agent runs \
              until it notices",
@@ -197,14 +196,15 @@ async fn stop(session: &Session, client: &BackendClient<'_>, ui: &Ui) -> Result<
     Ok(())
 }
 
+/// Deletes a session and its worktree. With `force`, a busy session is stopped first.
 async fn remove(session: Session, force: bool, client: &BackendClient<'_>, ui: &Ui) -> Result<()> {
-    if force && session.status.is_busy() {
+    let was_busy = session.status.is_busy();
+    if force && was_busy {
         stop(&session, client, ui).await?;
     }
-    if session.settings.has_worktree
-        && session.turn_count > 0
-        && (force || !session.status.is_busy())
-    {
+    let is_idle = force || !was_busy;
+    let may_have_worktree = session.settings.has_worktree && session.turn_count > 0;
+    if is_idle && may_have_worktree {
         remove_worktree(&session, force, client, ui).await?;
     }
     client.call(RemoveSession { session: session.id.clone() }).await?;
@@ -212,7 +212,8 @@ async fn remove(session: Session, force: bool, client: &BackendClient<'_>, ui: &
     Ok(())
 }
 
-/// Only its worker can, so this is a turn like any other.
+/// Removes a session's worktree. Only the session's worker can do that, so the removal is sent to
+/// it as a turn.
 async fn remove_worktree(
     session: &Session,
     force: bool,
@@ -220,39 +221,37 @@ async fn remove_worktree(
     ui: &Ui,
 ) -> Result<()> {
     let folder = session.work_folder.as_deref().unwrap_or("its worktree");
-    let read = ReadEvents { session: session.id.clone(), after: u64::MAX, ..ReadEvents::default() };
-    if !client.call(read).await?.has_live_worker {
-        let cause = format!(
-            "the worker `{}` is not running, so {folder} cannot be removed",
-            show::worker_label(session)
-        );
+    let state = client.call(session_state_request(&session.id)).await?;
+    if !state.has_live_worker {
+        let worker = show::worker_label(session);
+        let message =
+            format!("the worker `{worker}` is not running, so {folder} cannot be removed");
         if force {
-            ui.warn(format!("{cause}, and stays"));
+            ui.warn(format!("{message}, and stays"));
             return Ok(());
         }
-        return Err(Error::conflict(cause).hint(
-            "run `cyborgy worker start` there, or add `--force` to remove just the session",
-        ));
+        let hint = "run `cyborgy worker start` there, or add `--force` to remove just the session";
+        return Err(Error::conflict(message).hint(hint));
     }
-    let task = TurnTask::RemoveWorktree { force };
-    let removal = SendTurn {
+
+    let request = SendTurn {
         session: session.id.clone(),
         id: sys::new_id()?,
-        task,
+        task: TurnTask::RemoveWorktree { force },
         masked_prompt: None,
         overrides: TurnOverrides::default(),
     };
-    match follow::wait_for_turn_end(
-        session,
-        client.call_with_retry(removal, RETRY_TIMEOUT).await?,
-        client,
-        ui,
-    )
-    .await?
-    .pop()
-    {
+    let turn = client.call_with_retry(request, RETRY_TIMEOUT).await?;
+    let mut outcomes = follow::wait_for_turn_end(session, turn, client, ui).await?;
+    match outcomes.pop() {
         Some(TurnOutcome::Completed) => Ok(()),
         Some(TurnOutcome::Failed { reason }) => Err(Error::failed(reason)),
         _ => Err(Error::failed(format!("the removal of {folder} was cut short")).hint("try again")),
     }
+}
+
+/// Builds a request that reads past the last event. Its response has no events, but says what state
+/// the session is in and whether its worker is live.
+fn session_state_request(session_id: &str) -> ReadEvents {
+    ReadEvents { session: session_id.to_owned(), after: u64::MAX, ..ReadEvents::default() }
 }

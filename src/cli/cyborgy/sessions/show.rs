@@ -1,12 +1,15 @@
-//! Sessions, for people to read.
+//! Formats sessions as text for `cyborgy sessions list` and `cyborgy sessions show`.
 
+use super::follow;
 use crate::cli::Ui;
 use crate::cli::console::format_tool_call;
 use crate::cli::cyborgy::comma_separated;
 use crate::error::Result;
+use crate::model::cybo::ModelChoice;
 use crate::model::session::{self, ApprovalPolicy, NativeConversation, Session, SessionKind};
 use crate::model::text;
 
+/// Prints a table with one row for each session.
 pub fn print_table(sessions: &[Session], ui: &Ui) -> Result<()> {
     let rows = sessions.iter().map(|session| {
         [
@@ -26,66 +29,84 @@ pub fn print_table(sessions: &[Session], ui: &Ui) -> Result<()> {
     )
 }
 
+/// Prints a session's settings and state, followed by anything that is waiting for the user.
 pub fn print_details(session: &Session, ui: &Ui) -> Result<()> {
-    let Session { id, settings: plan, .. } = session;
-    let only_if = |is_so: bool, text: String| if is_so { text } else { String::new() };
-    let in_worktree = plan.has_worktree && session.work_folder.is_some();
+    print_fields(session, ui)?;
+
+    let id = &session.id;
+    if let Some(held_prompts) = session.describe_held() {
+        let hint = ui.rewrite_commands(&follow::release_hint(id));
+        ui.line(format!("\nWaiting for you: {held_prompts}\n  {hint}"))?;
+    }
+    for request in &session.approvals {
+        let tool_call = format_tool_call(&request.tool, &request.input);
+        ui.line(format!("\nWaiting for you: {tool_call}"))?;
+        let hint = format!("  Allow it: `cyborgy sessions approve {id} {}`", request.id);
+        ui.line(ui.rewrite_commands(&hint))?;
+    }
+    Ok(())
+}
+
+/// Prints a session's settings and state. A field whose value is empty is left out.
+fn print_fields(session: &Session, ui: &Ui) -> Result<()> {
+    let settings = &session.settings;
+    let last_outcome = session.known_outcome().map(ToString::to_string);
+    let has_default_model = settings.model == ModelChoice::default();
+    let model = if has_default_model { String::new() } else { settings.model.label() };
+    let allows_all = settings.approval_policy == ApprovalPolicy::All;
+    let approvals = if allows_all { "all are allowed" } else { "" };
+    let (worktree, branch) = match &session.work_folder {
+        Some(folder) if settings.has_worktree => {
+            (folder.clone(), session::branch_name(&session.id))
+        }
+        _ => (String::new(), String::new()),
+    };
+    let context_usage = session
+        .conversation
+        .as_ref()
+        .map(|conversation| format_context_usage(conversation, settings.context_limit));
+    let cost = session.cost_usd.map(|cost| format!("${cost:.2}"));
+
     ui.fields(&[
-        ("Session", id.clone()),
+        ("Session", session.id.clone()),
         ("Title", session.title.clone()),
         ("Status", session.status_label().to_owned()),
-        ("Last turn", session.known_outcome().map(ToString::to_string).unwrap_or_default()),
-        ("Agent", plan.agent.clone()),
-        ("Model", only_if(plan.model != Default::default(), plan.model.label())),
-        ("Fallbacks", comma_separated(&plan.fallbacks)),
-        ("Cybo", comma_separated(&plan.cybo)),
-        ("Role", comma_separated(&plan.role)),
-        (
-            "Approvals",
-            only_if(plan.approval_policy == ApprovalPolicy::All, "all are allowed".to_owned()),
-        ),
+        ("Last turn", last_outcome.unwrap_or_default()),
+        ("Agent", settings.agent.clone()),
+        ("Model", model),
+        ("Fallbacks", comma_separated(&settings.fallbacks)),
+        ("Cybo", settings.cybo.as_ref().map(ToString::to_string).unwrap_or_default()),
+        ("Role", settings.role.as_ref().map(ToString::to_string).unwrap_or_default()),
+        ("Approvals", approvals.to_owned()),
         ("Worker", worker_label(session).to_owned()),
-        ("Folder", plan.folder.clone()),
-        ("Worktree", only_if(in_worktree, comma_separated(&session.work_folder))),
-        ("Branch", only_if(in_worktree, session::branch_name(id))),
+        ("Folder", settings.folder.clone()),
+        ("Worktree", worktree),
+        ("Branch", branch),
         ("Turns", session.turn_count.to_string()),
-        (
-            "Context",
-            session
-                .conversation
-                .as_ref()
-                .map(|native| context(native, plan.context_limit))
-                .unwrap_or_default(),
-        ),
-        ("Cost", session.cost_usd.map(|cost| format!("${cost:.2}")).unwrap_or_default()),
+        ("Context", context_usage.unwrap_or_default()),
+        ("Cost", cost.unwrap_or_default()),
         ("Updated", text::format_time(session.updated_at)),
-    ])?;
-    if let Some(held) = session.describe_held() {
-        ui.line(format!(
-            "\nWaiting for you: {held}\n  {}",
-            ui.rewrite_commands(&super::follow::release_hint(id))
-        ))?;
-    }
-    session.approvals.iter().try_for_each(|request| {
-        ui.line(format!("\nWaiting for you: {}", format_tool_call(&request.tool, &request.input)))?;
-        ui.line(ui.rewrite_commands(&format!(
-            "  Allow it: `cyborgy sessions approve {id} {}`",
-            request.id
-        )))
-    })
+    ])
 }
 
-/// Or else what runs the session.
+/// Returns the name of the session's worker. For a session that does not run on a worker, returns
+/// what runs it instead.
 pub fn worker_label(session: &Session) -> &str {
-    match (session.kind, &session.settings.worker) {
-        (SessionKind::Worker, place) => place.as_ref().map_or("", |place| &place.name),
-        (SessionKind::Launch, _) => "(launch)",
-        (SessionKind::Pipeline, _) => "(pipeline)",
+    match session.kind {
+        SessionKind::Worker => session.settings.worker.as_ref().map_or("", |info| &info.name),
+        SessionKind::Launch => "(launch)",
+        SessionKind::Pipeline => "(pipeline)",
     }
 }
 
-fn context(native: &NativeConversation, limit: Option<u64>) -> String {
-    let about = if native.context_used.is_none() { "about " } else { "" };
-    let of = limit.or(native.context_size).map(|size| format!(" of {size}")).unwrap_or_default();
-    format!("{about}{}{of} tokens", native.context_tokens())
+/// Describes how full the agent's context is, as in `about 1200 of 200000 tokens`. The capacity is
+/// the user's `limit` if there is one, and otherwise the size of the agent's context window.
+fn format_context_usage(conversation: &NativeConversation, limit: Option<u64>) -> String {
+    let is_estimate = conversation.context_used.is_none();
+    let qualifier = if is_estimate { "about " } else { "" };
+    let used = conversation.context_tokens();
+    match limit.or(conversation.context_size) {
+        Some(capacity) => format!("{qualifier}{used} of {capacity} tokens"),
+        None => format!("{qualifier}{used} tokens"),
+    }
 }

@@ -1,22 +1,21 @@
-//! Sending prompts: `sessions start`, `sessions send` and `cybo spawn`.
+//! Implements the commands that send a prompt: `sessions start`, `sessions send` and `cybo spawn`.
 
 use clap::Args;
 use serde_json::json;
 
 use super::follow::{self, FollowUntil};
-use super::{RETRY_TIMEOUT, SessionIdArgs, show};
+use super::{RETRY_TIMEOUT, SessionIdArgs, session_state_request, show};
 use crate::agent::Engine;
 use crate::backend::{AppContext, BackendClient};
 use crate::cli::ui::{OutputFormat, Ui};
-use crate::cli::{Exit, engine_parser, stdin};
+use crate::cli::{Exit, cybo_model_or_default, engine_parser, stdin};
 use crate::error::{Error, Result};
-use crate::model::cybo::ModelChoice;
 use crate::model::name::Name;
 use crate::model::session::{ApprovalPolicy, TurnTask};
 use crate::model::text;
 use crate::model::worker::FolderArg;
 use crate::ops::cybos::{self, FindCybo};
-use crate::ops::sessions::{ReadEvents, SendTurn, StartSession, TurnOverrides};
+use crate::ops::sessions::{SendTurn, StartSession, TurnOverrides};
 use crate::sys::{self, caller, fs};
 
 #[derive(Debug, Args)]
@@ -28,7 +27,7 @@ pub struct StartArgs {
     #[arg(long, value_parser = engine_parser())]
     agent: Engine,
     #[command(flatten)]
-    setup: Setup,
+    setup: NewSessionArgs,
 }
 
 #[derive(Debug, Args)]
@@ -42,7 +41,7 @@ pub struct SpawnArgs {
     #[arg(long, value_parser = engine_parser())]
     agent: Option<Engine>,
     #[command(flatten)]
-    setup: Setup,
+    setup: NewSessionArgs,
 }
 
 #[derive(Debug, Args)]
@@ -59,8 +58,9 @@ pub struct SendArgs {
     turn: TurnArgs,
 }
 
+// These options are shared by the two commands that create a session.
 #[derive(Debug, Args)]
-struct Setup {
+struct NewSessionArgs {
     #[command(flatten)]
     turn: TurnArgs,
     /// Use this role in place of the workspace's
@@ -80,6 +80,7 @@ struct Setup {
     context_limit: Option<u64>,
 }
 
+// These options are shared by every command that sends a prompt.
 #[derive(Debug, Args)]
 struct TurnArgs {
     /// The worker to run on, by its name or id
@@ -98,100 +99,95 @@ struct TurnArgs {
     format: OutputFormat,
 }
 
-pub async fn start(
-    StartArgs { words, agent, setup }: StartArgs,
-    site: &AppContext,
-    ui: &Ui,
-) -> Result<Exit> {
-    let wish = setup.turn.wish(agent, site)?;
-    setup.begin(wish, None, Some(prompt(&words, ui)?), site, ui).await
+/// Runs `cyborgy sessions start`, which creates a session and queues its first turn.
+pub async fn start(args: StartArgs, app: &AppContext, ui: &Ui) -> Result<Exit> {
+    let StartArgs { words, agent, setup } = args;
+    let overrides = setup.turn.to_overrides(agent, app)?;
+    let prompt = read_prompt(&words, ui)?;
+    setup.start_session(overrides, None, Some(prompt), app, ui).await
 }
 
-pub async fn spawn(
-    SpawnArgs { slug, words, agent, setup }: SpawnArgs,
-    site: &AppContext,
-    ui: &Ui,
-) -> Result<Exit> {
+/// Runs `cyborgy cybo spawn`, which creates a session in which the agent acts as a stored cybo.
+pub async fn spawn(args: SpawnArgs, app: &AppContext, ui: &Ui) -> Result<Exit> {
+    let SpawnArgs { slug, words, agent, setup } = args;
     if words.is_empty() && setup.turn.wait {
         return Err(Error::usage("there is no turn to wait for")
             .hint("give a prompt, or leave out `--wait`"));
     }
-    let cybo = site
-        .call(FindCybo { slug: slug.clone() })
-        .await?
-        .ok_or_else(|| cybos::not_found_error(&slug))?;
-    let engine = agent.map_or_else(|| Engine::for_cybo(Some(&cybo)), Ok)?;
-    let mut wish = setup.turn.wish(engine, site)?;
-    wish.model = wish.model.or_else(|| Some(crate::cli::cybo_model_or_default(&cybo, engine, ui)));
-    let prompt = (!words.is_empty()).then(|| prompt(&words, ui)).transpose()?;
-    setup.begin(wish, Some(slug), prompt, site, ui).await
+    let Some(cybo) = app.call(FindCybo { slug: slug.clone() }).await? else {
+        return Err(cybos::not_found_error(&slug));
+    };
+    let engine = match agent {
+        Some(engine) => engine,
+        None => Engine::for_cybo(Some(&cybo))?,
+    };
+    let mut overrides = setup.turn.to_overrides(engine, app)?;
+    if overrides.model.is_none() {
+        overrides.model = Some(cybo_model_or_default(&cybo, engine, ui));
+    }
+    let prompt = if words.is_empty() { None } else { Some(read_prompt(&words, ui)?) };
+    setup.start_session(overrides, Some(slug), prompt, app, ui).await
 }
 
-pub async fn send(
-    SendArgs { session: which, words, agent, turn: args }: SendArgs,
-    site: &AppContext,
-    ui: &Ui,
-) -> Result<Exit> {
-    let prompt = prompt(&words, ui)?;
-    let masked_prompt = masked(&prompt, site);
-    let task = TurnTask::Prompt(prompt);
-    let client = &site.client()?;
-    let session = which.fetch_session(client).await?;
-    let engine = agent.or(session.settings.agent.parse().ok()).unwrap_or(Engine::Mock);
-    let wish = TurnOverrides {
-        agent: agent.map(|agent| agent.name().to_owned()),
-        ..args.wish(engine, site)?
+/// Runs `cyborgy sessions send`, which queues another turn in an existing session.
+pub async fn send(args: SendArgs, app: &AppContext, ui: &Ui) -> Result<Exit> {
+    let prompt = read_prompt(&args.words, ui)?;
+    let masked_prompt = redact_secrets(&prompt, app);
+    let client = &app.client()?;
+    let session = args.session.fetch_session(client).await?;
+    let id = &session.id;
+
+    // The engine is needed only to interpret `--model`. The session keeps its agent unless
+    // `--agent` was given.
+    let session_engine = session.settings.agent.parse().unwrap_or(Engine::Mock);
+    let engine = args.agent.unwrap_or(session_engine);
+    let mut overrides = args.turn.to_overrides(engine, app)?;
+    overrides.agent = args.agent.map(|agent| agent.name().to_owned());
+
+    let request = SendTurn {
+        session: id.clone(),
+        id: sys::new_id()?,
+        task: TurnTask::Prompt(prompt),
+        masked_prompt,
+        overrides,
     };
-    let turn = client
-        .call_with_retry(
-            SendTurn {
-                session: session.id.clone(),
-                id: sys::new_id()?,
-                task,
-                masked_prompt,
-                overrides: wish,
-            },
-            RETRY_TIMEOUT,
-        )
-        .await?;
-    if session.held_turns > 0 {
-        let held = text::plural(session.held_turns as usize, "held prompt");
+    let turn = client.call_with_retry(request, RETRY_TIMEOUT).await?;
+    let has_released_prompts = session.held_turns > 0;
+    if has_released_prompts {
+        let held_prompts = text::plural(session.held_turns as usize, "held prompt");
         ui.warn(format!(
-            "this releases {held}, to run first; `cyborgy sessions stop {}` cancels all",
-            session.id
+            "this releases {held_prompts}, to run first; `cyborgy sessions stop {id}` cancels all"
         ));
     }
-    if args.wait {
-        // The user has to see what the released prompts do, too.
-        let until =
-            if session.held_turns > 0 { FollowUntil::Idle } else { FollowUntil::Turn(turn) };
-        return follow::follow(&session.id, session.event_count, until, args.format, client, ui)
-            .await;
+
+    let format = args.turn.format;
+    if args.turn.wait {
+        // The user also needs to see what the released prompts do.
+        let until = if has_released_prompts { FollowUntil::Idle } else { FollowUntil::Turn(turn) };
+        return follow::follow(id, session.event_count, until, format, client, ui).await;
     }
-    ui.status(format!(
-        "Sent turn {turn}. Follow it with `cyborgy sessions attach {}`.",
-        session.id
-    ));
-    warn_if_stranded(&session.id, client, ui).await;
-    ui.json_if_requested(args.format, &json!({"id": session.id, "turn": turn}))
-        .map(|()| Exit::SUCCESS)
+    ui.status(format!("Sent turn {turn}. Follow it with `cyborgy sessions attach {id}`."));
+    warn_if_worker_offline(id, client, ui).await;
+    ui.json_if_requested(format, &json!({"id": id, "turn": turn}))?;
+    Ok(Exit::SUCCESS)
 }
 
-impl Setup {
-    async fn begin(
+impl NewSessionArgs {
+    /// Creates the session. With `--wait`, follows its first turn, and otherwise prints its id.
+    async fn start_session(
         self,
-        wish: TurnOverrides,
+        overrides: TurnOverrides,
         cybo: Option<Name>,
         prompt: Option<String>,
-        site: &AppContext,
+        app: &AppContext,
         ui: &Ui,
     ) -> Result<Exit> {
-        let client = &site.client()?;
-        let start = StartSession {
+        let client = &app.client()?;
+        let request = StartSession {
             id: sys::new_id()?,
-            masked_prompt: prompt.as_deref().and_then(|prompt| masked(prompt, site)),
+            masked_prompt: prompt.as_deref().and_then(|prompt| redact_secrets(prompt, app)),
             prompt,
-            overrides: wish,
+            overrides,
             role: self.role.or(client.caller.role.clone()),
             cybo,
             has_worktree: self.worktree,
@@ -199,59 +195,65 @@ impl Setup {
             fallbacks: self.fallback.iter().map(|engine| engine.name().to_owned()).collect(),
             context_limit: self.context_limit,
         };
-        let session = client.call_with_retry(start, RETRY_TIMEOUT).await?;
-        let (id, plan) = (&session.id, &session.settings);
-        let inside = if plan.has_worktree { "a worktree of " } else { "" };
+        let session = client.call_with_retry(request, RETRY_TIMEOUT).await?;
+
+        let id = &session.id;
+        let settings = &session.settings;
+        let worker = show::worker_label(&session);
+        let worktree_prefix = if settings.has_worktree { "a worktree of " } else { "" };
         ui.status(format!(
-            "Session {id}: {} on `{}`, in {inside}{}",
-            plan.agent,
-            show::worker_label(&session),
-            plan.folder
+            "Session {id}: {} on `{worker}`, in {worktree_prefix}{}",
+            settings.agent, settings.folder
         ));
         if self.turn.wait {
             return follow::follow(id, 0, FollowUntil::Turn(1), self.turn.format, client, ui).await;
         }
-        ui.status(match session.turn_count {
-            0 => format!("Give it a task with `cyborgy sessions send {id} PROMPT`."),
-            _ => format!("Follow it with `cyborgy sessions attach {id}`."),
-        });
-        ui.show(self.turn.format, &session, |_| ui.line(id)).map(|()| Exit::SUCCESS)
+        if session.turn_count == 0 {
+            ui.status(format!("Give it a task with `cyborgy sessions send {id} PROMPT`."));
+        } else {
+            ui.status(format!("Follow it with `cyborgy sessions attach {id}`."));
+        }
+        ui.show(self.turn.format, &session, |_| ui.line(id))?;
+        Ok(Exit::SUCCESS)
     }
 }
 
 impl TurnArgs {
-    fn wish(&self, engine: Engine, site: &AppContext) -> Result<TurnOverrides> {
-        let device = caller::device_id(&site.dirs)?;
-        let cwd = fs::path_to_str(site.env.cwd()?)?.to_owned();
-        let at = Some((device.clone(), cwd.clone()));
-        let model: Option<ModelChoice> =
-            self.model.as_deref().map(|model| engine.parse_model(model));
+    /// Returns the overrides that these options ask for. They include the user's device, folder and
+    /// repository, from which the defaults for the worker and the folder are chosen.
+    fn to_overrides(&self, engine: Engine, app: &AppContext) -> Result<TurnOverrides> {
+        let device = caller::device_id(&app.dirs)?;
+        let cwd = fs::path_to_str(app.env.cwd()?)?.to_owned();
+        let device_and_cwd = Some((device.clone(), cwd.clone()));
         Ok(TurnOverrides {
             agent: Some(engine.name().to_owned()),
-            model,
+            model: self.model.as_deref().map(|model| engine.parse_model(model)),
             worker: self.worker.clone(),
-            folder: self.dir.clone().map(|path| FolderArg { path, device_and_cwd: at }),
+            folder: self.dir.clone().map(|path| FolderArg { path, device_and_cwd }),
             device: Some(device),
             cwd: Some(cwd),
-            repository: site.repository_workspace_id(site.env.cwd()?)?,
+            repository: app.repository_workspace_id(app.env.cwd()?)?,
         })
     }
 }
 
-/// Returns the prompt as it is to be recorded, if it holds a secret.
-fn masked(prompt: &str, site: &AppContext) -> Option<String> {
-    Some(site.env.secrets().masked(prompt)).filter(|masked| masked != prompt)
+/// Returns a copy of the prompt with its secrets masked, which is recorded in place of the
+/// original. Returns `None` if the prompt holds no secret.
+fn redact_secrets(prompt: &str, app: &AppContext) -> Option<String> {
+    let redacted = app.env.secrets().masked(prompt);
+    if redacted == prompt { None } else { Some(redacted) }
 }
 
-fn prompt(words: &[String], ui: &Ui) -> Result<String> {
+/// Returns the prompt that the command line's words make up. A lone `-` reads it from stdin.
+fn read_prompt(words: &[String], ui: &Ui) -> Result<String> {
     if words == ["-"] { stdin::read_prompt(ui) } else { Ok(words.join(" ")) }
 }
 
-/// The turn is stored by now, so a failure here is none of the command's.
-async fn warn_if_stranded(session: &str, client: &BackendClient<'_>, ui: &Ui) {
-    let read = ReadEvents { session: session.to_owned(), after: u64::MAX, ..ReadEvents::default() };
-    if let Some(warning) =
-        client.call(read).await.ok().as_ref().and_then(follow::worker_offline_warning)
+/// Warns if the session's worker is not running. The turn is already stored at this point, so a
+/// failure of the check must not fail the command.
+async fn warn_if_worker_offline(session_id: &str, client: &BackendClient<'_>, ui: &Ui) {
+    if let Ok(state) = client.call(session_state_request(session_id)).await
+        && let Some(warning) = follow::worker_offline_warning(&state)
     {
         ui.warn(warning);
     }

@@ -1,4 +1,4 @@
-//! `cyborgy skills pull` and `push`.
+//! Implements `cyborgy skills pull` and `cyborgy skills push`, for editing a skill in a folder.
 
 use std::path::PathBuf;
 
@@ -43,14 +43,12 @@ pub struct PushArgs {
     format: OutputFormat,
 }
 
-pub async fn pull(
-    PullArgs { name, dir, at, force, format }: PullArgs,
-    site: &AppContext,
-    ui: &Ui,
-) -> Result<()> {
-    let current = site.call(GetSkill { name: name.clone() }).await?.skill.version;
-    let version = at.unwrap_or(current);
-    let files = site.client()?.skill_files(&name, &version).await?;
+/// Copies a version of a stored skill into a folder. The default is the current version.
+pub async fn pull(args: PullArgs, app: &AppContext, ui: &Ui) -> Result<()> {
+    let PullArgs { name, dir, at: requested_version, force, format } = args;
+    let history = app.call(GetSkill { name: name.clone() }).await?;
+    let version = requested_version.unwrap_or(history.skill.version);
+    let files = app.client()?.skill_files(&name, &version).await?;
     let folder = dir.join(name.as_str());
     checkout::write(&folder, &name, &files, force)?;
 
@@ -62,30 +60,41 @@ pub async fn pull(
     ui.json_if_requested(format, &json!({"name": name, "version": version, "folder": folder}))
 }
 
-pub async fn push(
-    PushArgs { name, dir, force, format }: PushArgs,
-    site: &AppContext,
-    ui: &Ui,
-) -> Result<()> {
-    // A skill may hold a folder of its own name, such as a package.
-    let below = dir.join(name.as_str());
-    let folder =
-        if below.is_dir() && !dir.join(checkout::MARKER_FILE).exists() { below } else { dir };
-    let basis = SkillOrigin::Edited(checkout::base_version(&folder, &name)?);
+/// Stores the files in a folder as the new version of a skill.
+pub async fn push(args: PushArgs, app: &AppContext, ui: &Ui) -> Result<()> {
+    let PushArgs { name, dir, force, format } = args;
+    let folder = find_skill_folder(dir, &name);
+    let base_version = checkout::base_version(&folder, &name)?;
     let skill = checkout::read(&folder)?;
-    skill.skipped.iter().for_each(|reason| ui.warn(format!("left out: {reason}")));
+    for reason in &skill.skipped {
+        ui.warn(format!("left out: {reason}"));
+    }
 
-    let saved = site
-        .call(SaveSkill { name: name.clone(), files: (&skill.files).into(), origin: basis, force })
-        .await?;
-    checkout::set_base_version(&folder, &name, &saved.version)?;
-    ui.status(match saved.change {
-        SaveOutcome::Added => format!(
-            "Stored {name} {}. Enable it with `cyborgy skills install {name}`.",
-            saved.version
-        ),
-        SaveOutcome::Updated => format!("Pushed {name} {}.", saved.version),
+    let request = SaveSkill {
+        name: name.clone(),
+        files: (&skill.files).into(),
+        origin: SkillOrigin::Edited(base_version),
+        force,
+    };
+    let saved = app.call(request).await?;
+    let version = &saved.version;
+    checkout::set_base_version(&folder, &name, version)?;
+    let message = match saved.change {
+        SaveOutcome::Added => {
+            format!("Stored {name} {version}. Enable it with `cyborgy skills install {name}`.")
+        }
+        SaveOutcome::Updated => format!("Pushed {name} {version}."),
         SaveOutcome::Unchanged => format!("{name} has no changes to push."),
-    });
+    };
+    ui.status(message);
     ui.json_if_requested(format, &saved)
+}
+
+/// Returns the subfolder of `dir` that is named after the skill, or else `dir` itself.
+///
+/// A skill may contain a folder with its own name, such as a package. So if `dir` has the marker
+/// file of a pulled skill, it is chosen even when there is such a subfolder.
+fn find_skill_folder(dir: PathBuf, name: &Name) -> PathBuf {
+    let subfolder = dir.join(name.as_str());
+    if subfolder.is_dir() && !dir.join(checkout::MARKER_FILE).exists() { subfolder } else { dir }
 }

@@ -1,4 +1,5 @@
-//! `cyborgy skills install` and `update`.
+//! Implements `cyborgy skills install` and `cyborgy skills update`, which fetch skills from folders
+//! and Git repositories into the store.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -11,7 +12,7 @@ use crate::cli::cyborgy::{agent_parser, project_files};
 use crate::cli::ui::{OutputFormat, Ui};
 use crate::error::{Error, ErrorKind, IoContext, Result};
 use crate::model::name::Name;
-use crate::model::skill::SKILL_MD;
+use crate::model::skill::{SKILL_MD, Skill};
 use crate::model::source::{SkillSource, SourceRoot, without_credentials};
 use crate::model::text;
 use crate::ops::skills::{
@@ -20,9 +21,10 @@ use crate::ops::skills::{
 use crate::skills::{self, SkillTree, checkout};
 use crate::sys::fs;
 
-const LOST_SOURCE: &str = "if the source has moved, install from the new place with `--force`; if \
-                           it is gone, name the skills to update, or run `cyborgy skills remove \
-                           NAME --purge`";
+/// The hint for a skill that cannot be fetched from its source.
+const MISSING_SOURCE_HINT: &str = "if the source has moved, install from the new place with \
+                                   `--force`; if it is gone, name the skills to update, or run \
+                                   `cyborgy skills remove NAME --purge`";
 
 #[derive(Debug, Args)]
 pub struct InstallArgs {
@@ -59,16 +61,19 @@ pub struct UpdateArgs {
     format: OutputFormat,
 }
 
-pub async fn install(args: InstallArgs, site: &AppContext, ui: &Ui) -> Result<()> {
-    let mut batch = Batch::new(site, ui, args.force)?;
-    match locate(&args.source)? {
-        Wanted::Source(source) => batch.save_tree(&source, args.name).await?,
-        Wanted::Stored(_) if args.name.is_some() => {
+/// Stores the skills at a source, and enables them. Given the name of a stored skill, only enables
+/// that skill.
+pub async fn install(args: InstallArgs, app: &AppContext, ui: &Ui) -> Result<()> {
+    let mut batch = SaveBatch::new(app, ui, args.force)?;
+    match resolve_install_target(&args.source)? {
+        InstallTarget::Source(source) => batch.save_all_from(&source, args.name).await?,
+        InstallTarget::Stored(_) if args.name.is_some() => {
             return Err(Error::usage("`--name` cannot rename a stored skill")
                 .hint("install it from its folder or URL"));
         }
-        Wanted::Stored(name) => {
-            let version = batch.client.call(GetSkill { name: name.clone() }).await?.skill.version;
+        InstallTarget::Stored(name) => {
+            let history = batch.client.call(GetSkill { name: name.clone() }).await?;
+            let version = history.skill.version;
             batch.saved.push(SavedSkill { name, version, change: SaveOutcome::Unchanged });
         }
     }
@@ -76,189 +81,218 @@ pub async fn install(args: InstallArgs, site: &AppContext, ui: &Ui) -> Result<()
     let names = batch.saved.iter().map(|saved| saved.name.clone()).collect();
     batch.client.call(EnableSkills { names, global: args.global }).await?;
     if !batch.saved.is_empty() {
-        let place = if args.global { "in every workspace" } else { "for this workspace" };
-        ui.status(format!("Enabled {} {place}.", text::plural(batch.saved.len(), "skill")));
+        let scope = if args.global { "in every workspace" } else { "for this workspace" };
+        ui.status(format!("Enabled {} {scope}.", text::plural(batch.saved.len(), "skill")));
     }
-    if let Some(agent) = args.target.filter(|_| args.project_local) {
-        project_files::write_skills(
-            site,
-            agent,
-            batch.saved.iter().map(|saved| (&saved.name, &*saved.version)),
-            ui,
-        )
-        .await?;
+    if args.project_local
+        && let Some(agent) = args.target
+    {
+        let versions = batch.saved.iter().map(|saved| (&saved.name, saved.version.as_str()));
+        project_files::write_skills(app, agent, versions, ui).await?;
     }
     batch.finish(args.format, "installed")
 }
 
-pub async fn update(args: UpdateArgs, site: &AppContext, ui: &Ui) -> Result<()> {
-    let mut batch = Batch::new(site, ui, args.force)?;
-    let mut wanted = if args.names.is_empty() {
-        batch.client.call(ListSkills::default()).await?
-    } else {
-        Vec::new()
-    };
-    for name in args.names {
-        let skill = batch.client.call(GetSkill { name }).await?.skill;
-        if skill.source.is_none() {
-            return Err(Error::invalid(format!(
-                "skill `{}` was pushed, and has no source",
-                skill.name
-            ))
-            .hint("change it with `cyborgy skills pull` and `push`"));
-        }
-        wanted.push(skill);
-    }
+/// Fetches stored skills from their sources again, and saves their new versions.
+pub async fn update(args: UpdateArgs, app: &AppContext, ui: &Ui) -> Result<()> {
+    let mut batch = SaveBatch::new(app, ui, args.force)?;
+    let selected = select_skills_to_update(args.names, &batch.client).await?;
 
-    let mut by_tree = BTreeMap::<SourceRoot, Vec<(Name, SkillSource)>>::new();
-    for (name, source) in wanted.into_iter().filter_map(|skill| Some((skill.name, skill.source?))) {
-        by_tree.entry(source.root.clone()).or_default().push((name, source));
+    // Skills are grouped so that each folder or repository is fetched only once.
+    let mut skills_by_root = BTreeMap::<SourceRoot, Vec<(Name, SkillSource)>>::new();
+    for skill in selected {
+        if let Some(source) = skill.source {
+            skills_by_root.entry(source.root.clone()).or_default().push((skill.name, source));
+        }
     }
-    if by_tree.is_empty() {
+    if skills_by_root.is_empty() {
         ui.status("No stored skill has a source.");
     }
-    for (tree, members) in by_tree {
-        match skills::fetch(&tree) {
-            Ok(fetched) => {
-                for (name, source) in members {
-                    batch.save(&fetched, source, Some(name)).await;
+    for (root, skills_in_root) in skills_by_root {
+        match skills::fetch(&root) {
+            Ok(tree) => {
+                for (name, source) in skills_in_root {
+                    batch.save_or_report(&tree, source, Some(name)).await;
                 }
             }
             Err(error) => {
-                ui.error(&error.hint(LOST_SOURCE));
-                batch.failures += members.len();
+                ui.error(&error.hint(MISSING_SOURCE_HINT));
+                batch.failure_count += skills_in_root.len();
             }
         }
     }
     batch.finish(args.format, "updated")
 }
 
-enum Wanted {
+/// Returns the named skills, or every stored skill if `names` is empty. Fails if a named skill has
+/// no source to update it from.
+async fn select_skills_to_update(
+    names: Vec<Name>,
+    client: &BackendClient<'_>,
+) -> Result<Vec<Skill>> {
+    if names.is_empty() {
+        return client.call(ListSkills::default()).await;
+    }
+    let mut selected = Vec::new();
+    for name in names {
+        let skill = client.call(GetSkill { name }).await?.skill;
+        if skill.source.is_none() {
+            let message = format!("skill `{}` was pushed, and has no source", skill.name);
+            let hint = "change it with `cyborgy skills pull` and `push`";
+            return Err(Error::invalid(message).hint(hint));
+        }
+        selected.push(skill);
+    }
+    Ok(selected)
+}
+
+/// What the argument of `cyborgy skills install` refers to.
+enum InstallTarget {
+    /// A folder or a Git repository to fetch skills from.
     Source(SkillSource),
+    /// A skill that is already in the store.
     Stored(Name),
 }
 
-/// What exists on disk comes first. But a bare name means the stored skill, unless the folder of
-/// that name holds skills that were not pulled from the store.
-fn locate(text: &str) -> Result<Wanted> {
-    let (path, name) = (Path::new(text), text.parse::<Name>());
+/// Decides whether `argument` is a folder, the name of a stored skill or a Git address.
+///
+/// A folder that exists takes precedence, with one exception. A bare name means the stored skill,
+/// unless the folder with that name holds skills that were not pulled from the store.
+fn resolve_install_target(argument: &str) -> Result<InstallTarget> {
+    let path = Path::new(argument);
+    let skill_name = argument.parse::<Name>().ok();
+    // The path of a SKILL.md stands for the folder that holds it.
     let is_skill_md = path.file_name().is_some_and(|name| name.eq_ignore_ascii_case(SKILL_MD));
     let folder =
         if is_skill_md { Path::new(".").join(path).with_file_name("") } else { path.to_owned() };
     if folder.is_dir() {
         let folder = folder.canonicalize().io_context("read", path)?;
+        // The path is stored as text, so it has to be valid UTF-8.
         fs::path_to_str(&folder)?;
-        let is_pulled = folder.join(checkout::MARKER_FILE).exists();
-        if name.is_err()
-            || !(is_pulled || SkillTree::open(&folder)?.discover(Path::new(""))?.skills.is_empty())
-        {
-            return Ok(Wanted::Source(SkillSource {
-                root: SourceRoot::Folder { folder },
-                path: PathBuf::new(),
-            }));
+        if skill_name.is_none() || holds_local_skills(&folder)? {
+            let source = SkillSource { root: SourceRoot::Folder { folder }, path: PathBuf::new() };
+            return Ok(InstallTarget::Source(source));
         }
     }
-    name.map(Wanted::Stored)
-        .ok()
-        .or_else(|| SkillSource::parse_git(text).map(Wanted::Source))
-        .ok_or_else(|| {
-            Error::not_found(format!(
-                "`{}` is not a folder, a Git address or a skill's name",
-                without_credentials(text)
-            ))
-            .hint("check the path, or run `cyborgy skills install --help`")
-        })
+    if let Some(name) = skill_name {
+        return Ok(InstallTarget::Stored(name));
+    }
+    if let Some(source) = SkillSource::parse_git(argument) {
+        return Ok(InstallTarget::Source(source));
+    }
+    let redacted = without_credentials(argument);
+    let message = format!("`{redacted}` is not a folder, a Git address or a skill's name");
+    Err(Error::not_found(message).hint("check the path, or run `cyborgy skills install --help`"))
 }
 
-/// Saves skills one by one. A skill that fails is reported, and does not stop the others.
-struct Batch<'a> {
+/// Returns whether `folder` holds any skill, and is not a copy that was pulled from the store.
+fn holds_local_skills(folder: &Path) -> Result<bool> {
+    let was_pulled = folder.join(checkout::MARKER_FILE).exists();
+    if was_pulled {
+        return Ok(false);
+    }
+    let found = SkillTree::open(folder)?.discover(Path::new(""))?;
+    Ok(!found.skills.is_empty())
+}
+
+/// The state of a command that saves several skills, one at a time. A skill that fails is reported,
+/// and does not stop the others.
+struct SaveBatch<'a> {
     client: BackendClient<'a>,
     ui: &'a Ui,
+    /// Whether `--force` was given.
     force: bool,
     saved: Vec<SavedSkill>,
-    /// The name, version and source of each skill read so far.
+    /// The version and source of each skill that has been read so far, keyed by its name.
     seen: BTreeMap<Name, (String, SkillSource)>,
-    failures: usize,
+    /// The number of skills that could not be saved.
+    failure_count: usize,
 }
 
-impl<'a> Batch<'a> {
-    fn new(site: &'a AppContext, ui: &'a Ui, force: bool) -> Result<Self> {
+impl<'a> SaveBatch<'a> {
+    fn new(app: &'a AppContext, ui: &'a Ui, force: bool) -> Result<Self> {
         Ok(Self {
-            client: site.client()?,
+            client: app.client()?,
             ui,
             force,
             saved: Vec::new(),
             seen: BTreeMap::new(),
-            failures: 0,
+            failure_count: 0,
         })
     }
 
-    async fn save_tree(&mut self, source: &SkillSource, name: Option<Name>) -> Result<()> {
+    /// Fetches `source`, and saves every skill at or below it. With a `name`, saves a single skill
+    /// under that name.
+    async fn save_all_from(&mut self, source: &SkillSource, name: Option<Name>) -> Result<()> {
         let tree = skills::fetch(&source.root)?;
         let mut found =
             tree.discover(&source.path).map_err(|error| error.with_context(&source.root))?;
-        found.skipped.iter().for_each(|reason| self.ui.warn(format!("not searched: {reason}")));
-        if found.skills.is_empty() {
+        for reason in &found.skipped {
+            self.ui.warn(format!("not searched: {reason}"));
+        }
+        let skill_count = found.skills.len();
+        if skill_count == 0 {
             return Err(Error::not_found(format!("there is no SKILL.md in {source}"))
                 .hint("name a skill's folder, or a folder with skills below it"));
         }
-        if name.is_some() && found.skills.len() > 1 {
-            if found.skills[0] != source.path {
-                return Err(Error::usage(format!(
-                    "`--name` names one skill, and {source} has {}",
-                    found.skills.len()
-                ))
-                .hint("name the folder of one of them"));
+        if name.is_some() && skill_count > 1 {
+            // If the source is itself a skill, the name is for that one and not for those below it.
+            let source_is_skill = found.skills[0] == source.path;
+            if !source_is_skill {
+                let message = format!("`--name` names one skill, and {source} has {skill_count}");
+                return Err(Error::usage(message).hint("name the folder of one of them"));
             }
             found.skills.truncate(1);
         }
         for path in found.skills {
-            self.save(&tree, SkillSource { root: source.root.clone(), path }, name.clone()).await;
+            let skill_source = SkillSource { root: source.root.clone(), path };
+            self.save_or_report(&tree, skill_source, name.clone()).await;
         }
         Ok(())
     }
 
-    async fn save(&mut self, tree: &SkillTree, source: SkillSource, name: Option<Name>) {
-        let place = SkillSource { path: source.path.join(SKILL_MD), ..source.clone() };
-        if let Err(error) = self.try_save(tree, source, name).await {
-            let error =
-                if error.kind == ErrorKind::NotFound { error.hint(LOST_SOURCE) } else { error };
-            self.ui.error(&error.with_context(place));
-            self.failures += 1;
+    /// Saves one skill. If that fails, prints the error and counts the failure.
+    async fn save_or_report(&mut self, tree: &SkillTree, source: SkillSource, name: Option<Name>) {
+        let skill_md = SkillSource { path: source.path.join(SKILL_MD), ..source.clone() };
+        if let Err(mut error) = self.save(tree, source, name).await {
+            if error.kind == ErrorKind::NotFound {
+                error = error.hint(MISSING_SOURCE_HINT);
+            }
+            self.ui.error(&error.with_context(skill_md));
+            self.failure_count += 1;
         }
     }
 
-    async fn try_save(
+    /// Reads the skill at `source` from `tree`, and stores it under `name` or else its own name.
+    async fn save(
         &mut self,
         tree: &SkillTree,
         source: SkillSource,
         name: Option<Name>,
     ) -> Result<()> {
         let skill = tree.read(&source.path)?;
-        let (name, version) = (name.unwrap_or(skill.name), skill.files.version());
-        match self.seen.get(&name) {
-            // Collections often hold a copy of each skill for each agent.
-            Some((seen, _)) if *seen == version => return Ok(()),
-            Some((_, first)) => {
-                return Err(Error::conflict(format!(
-                    "a different skill, {first}, is also named `{name}`"
-                ))
-                .hint("install this one alone with `--name OTHER`"));
+        let name = name.unwrap_or(skill.name);
+        let version = skill.files.version();
+        if let Some((seen_version, seen_source)) = self.seen.get(&name) {
+            // A collection often holds an identical copy of each skill for each agent.
+            if *seen_version == version {
+                return Ok(());
             }
-            None => self.seen.insert(name.clone(), (version, source.clone())),
-        };
-        skill
-            .skipped
-            .iter()
-            .for_each(|reason| self.ui.warn(format!("left out of {name}: {reason}")));
+            let message = format!("a different skill, {seen_source}, is also named `{name}`");
+            return Err(Error::conflict(message).hint("install this one alone with `--name OTHER`"));
+        }
+        self.seen.insert(name.clone(), (version, source.clone()));
+        for reason in &skill.skipped {
+            self.ui.warn(format!("left out of {name}: {reason}"));
+        }
 
-        let save = SaveSkill {
+        let request = SaveSkill {
             name,
             files: (&skill.files).into(),
             origin: SkillOrigin::Fetched(source),
             force: self.force,
         };
-        let saved = self.client.call(save).await?;
+        let saved = self.client.call(request).await?;
         let change = match saved.change {
             SaveOutcome::Added => "Added",
             SaveOutcome::Updated => "Updated",
@@ -269,13 +303,14 @@ impl<'a> Batch<'a> {
         Ok(())
     }
 
+    /// Prints the saved skills as JSON if that was requested, and fails if any skill failed. `verb`
+    /// completes the error message, as in "2 skills could not be installed".
     fn finish(self, format: OutputFormat, verb: &str) -> Result<()> {
         self.ui.json_if_requested(format, &self.saved)?;
-        match self.failures {
-            0 => Ok(()),
-            count => {
-                Err(Error::failed(format!("{} could not be {verb}", text::plural(count, "skill"))))
-            }
+        if self.failure_count > 0 {
+            let failed_skills = text::plural(self.failure_count, "skill");
+            return Err(Error::failed(format!("{failed_skills} could not be {verb}")));
         }
+        Ok(())
     }
 }

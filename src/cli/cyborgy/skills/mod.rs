@@ -1,4 +1,4 @@
-//! `cyborgy skills`.
+//! Implements `cyborgy skills`, which manages the stored skills and where they are enabled.
 
 mod edit;
 mod install;
@@ -17,6 +17,9 @@ use crate::ops::skills::{
     DisableSkill, GetSkill, ListSkills, RemoveSkill, SearchSkills, SkillHistory,
 };
 
+/// The length at which a list of skills cuts off a skill's description.
+const MAX_LISTED_DESCRIPTION_CHARS: usize = 120;
+
 #[derive(Debug, Subcommand)]
 #[command(defer = true)]
 pub enum Command {
@@ -30,14 +33,12 @@ pub enum Command {
         #[arg(required = true)]
         query: Vec<String>,
         /// Show at most this many
-        #[
-            arg(
-                long,
-                value_name = "N",
-                default_value_t = 10,
-                value_parser = clap::value_parser!(u32).range(1..),
-            )
-        ]
+        #[arg(
+            long,
+            value_name = "N",
+            default_value_t = 10,
+            value_parser = clap::value_parser!(u32).range(1..),
+        )]
         limit: u32,
         #[command(flatten)]
         format: OutputFormat,
@@ -71,106 +72,100 @@ pub struct RemoveArgs {
     purge: bool,
 }
 
+/// The output of `cyborgy skills show`.
 #[derive(Serialize)]
-struct Shown {
+struct SkillDetails {
     #[serde(flatten)]
     history: SkillHistory,
+    /// The paths of the files in the current version.
     files: Vec<String>,
+    /// The text of the current version's SKILL.md.
     content: String,
 }
 
-pub async fn run(command: Command, site: &AppContext, ui: &Ui) -> Result<()> {
+/// Runs a subcommand of `cyborgy skills`.
+pub async fn run(command: Command, app: &AppContext, ui: &Ui) -> Result<()> {
     match command {
-        Command::Install(args) => install::install(args, site, ui).await,
+        Command::Install(args) => install::install(args, app, ui).await,
         Command::List(format) => {
-            ui.show(format, &site.call(ListSkills::default()).await?, |skills| {
-                table(ui, skills, "No skills yet. Add some with `cyborgy skills install SOURCE`.")
-            })
+            let skills = app.call(ListSkills::default()).await?;
+            let when_empty = "No skills yet. Add some with `cyborgy skills install SOURCE`.";
+            ui.show(format, &skills, |skills| print_table(skills, when_empty, ui))
         }
         Command::Search { query, limit, format } => {
-            let skills =
-                site.call(SearchSkills { query: query.join(" "), limit, for_agent: false }).await?;
-            ui.show(format, &skills, |skills| table(ui, skills, "No stored skill matches."))
+            let request = SearchSkills { query: query.join(" "), limit, for_agent: false };
+            let skills = app.call(request).await?;
+            ui.show(format, &skills, |skills| print_table(skills, "No stored skill matches.", ui))
         }
-        Command::Show { name, format } => show(name, format, site, ui).await,
-        Command::Update(args) => install::update(args, site, ui).await,
-        Command::Remove(args) => remove(args, site, ui).await,
-        Command::Pull(args) => edit::pull(args, site, ui).await,
-        Command::Push(args) => edit::push(args, site, ui).await,
+        Command::Show { name, format } => show(name, format, app, ui).await,
+        Command::Update(args) => install::update(args, app, ui).await,
+        Command::Remove(args) => remove(args, app, ui).await,
+        Command::Pull(args) => edit::pull(args, app, ui).await,
+        Command::Push(args) => edit::push(args, app, ui).await,
     }
 }
 
-async fn show(name: Name, format: OutputFormat, site: &AppContext, ui: &Ui) -> Result<()> {
-    let history = site.call(GetSkill { name: name.clone() }).await?;
-    let files = site.client()?.skill_files(&name, &history.skill.version).await?.0;
-    let content = files
-        .get(SKILL_MD)
-        .map(|file| text::decode(&file.content))
-        .transpose()?
-        .unwrap_or_default();
-    let shown = Shown { history, files: files.into_keys().collect(), content };
-    ui.show(
-        format,
-        &shown,
-        |Shown { history: SkillHistory { skill, versions }, files, content }| {
-            let others = versions.iter().filter(|other| other.version != skill.version);
-            ui.fields(&[
-                ("Name", skill.name.to_string()),
-                ("Version", skill.version.clone()),
-                (
-                    "History",
-                    comma_separated(
-                        others.map(|old| {
-                            format!("{} ({})", old.version, old.created_at.strftime("%F"))
-                        }),
-                    ),
-                ),
-                ("Source", skill.source.as_ref().map(ToString::to_string).unwrap_or_default()),
-                ("Enabled", enabled(skill)),
-                ("Files", comma_separated(files)),
-            ])?;
-            ui.line(format!("\n{}", content.trim_end()))
-        },
-    )
+async fn show(name: Name, format: OutputFormat, app: &AppContext, ui: &Ui) -> Result<()> {
+    let history = app.call(GetSkill { name: name.clone() }).await?;
+    let files = app.client()?.skill_files(&name, &history.skill.version).await?.0;
+    let content = match files.get(SKILL_MD) {
+        Some(file) => text::decode(&file.content)?,
+        None => String::new(),
+    };
+    let details = SkillDetails { history, files: files.into_keys().collect(), content };
+    ui.show(format, &details, |details| print_details(details, ui))
 }
 
-async fn remove(
-    RemoveArgs { name, global, purge }: RemoveArgs,
-    site: &AppContext,
-    ui: &Ui,
-) -> Result<()> {
+fn print_details(details: &SkillDetails, ui: &Ui) -> Result<()> {
+    let SkillHistory { skill, versions } = &details.history;
+    let other_versions = versions
+        .iter()
+        .filter(|entry| entry.version != skill.version)
+        .map(|entry| format!("{} ({})", entry.version, entry.created_at.strftime("%F")));
+    ui.fields(&[
+        ("Name", skill.name.to_string()),
+        ("Version", skill.version.clone()),
+        ("History", comma_separated(other_versions)),
+        ("Source", skill.source.as_ref().map(ToString::to_string).unwrap_or_default()),
+        ("Enabled", describe_enabled(skill)),
+        ("Files", comma_separated(&details.files)),
+    ])?;
+    ui.line(format!("\n{}", details.content.trim_end()))
+}
+
+/// Disables a skill. With `--purge`, deletes it from the store instead.
+async fn remove(args: RemoveArgs, app: &AppContext, ui: &Ui) -> Result<()> {
+    let RemoveArgs { name, global, purge } = args;
     if purge {
-        site.call(RemoveSkill { name: name.clone() }).await?;
+        app.call(RemoveSkill { name: name.clone() }).await?;
         ui.status(format!("Removed {name} from the store."));
         return Ok(());
     }
-    let remaining = site.call(DisableSkill { name: name.clone(), global }).await?;
-    let place = if global { "globally" } else { "for this workspace" };
-    ui.status(format!("Disabled {name} {place}. It stays in the store until you add `--purge`."));
-    if !remaining.is_empty() {
-        ui.warn(format!(
-            "{name} is still enabled here: {}",
-            comma_separated(remaining.iter().map(|via| via.label()))
-        ));
+    let still_enabled_by = app.call(DisableSkill { name: name.clone(), global }).await?;
+    let scope = if global { "globally" } else { "for this workspace" };
+    ui.status(format!("Disabled {name} {scope}. It stays in the store until you add `--purge`."));
+    if !still_enabled_by.is_empty() {
+        let labels = comma_separated(still_enabled_by.iter().map(|enabled_by| enabled_by.label()));
+        ui.warn(format!("{name} is still enabled here: {labels}"));
     }
     Ok(())
 }
 
-fn table(ui: &Ui, skills: &[Skill], when_empty: &str) -> Result<()> {
+fn print_table(skills: &[Skill], when_empty: &str, ui: &Ui) -> Result<()> {
     let rows = skills.iter().map(|skill| {
         [
             skill.name.to_string(),
-            enabled(skill),
-            text::truncate(&skill.description, 120).into_owned(),
+            describe_enabled(skill),
+            text::truncate(&skill.description, MAX_LISTED_DESCRIPTION_CHARS).into_owned(),
         ]
     });
     ui.table(["NAME", "ENABLED", "DESCRIPTION"], rows, when_empty)
 }
 
-fn enabled(skill: &Skill) -> String {
+/// Lists the ways in which a skill is enabled in this workspace, or returns "no" if there are none.
+fn describe_enabled(skill: &Skill) -> String {
     if skill.enabled.is_empty() {
-        "no".to_owned()
-    } else {
-        comma_separated(skill.enabled.iter().map(|via| via.label()))
+        return "no".to_owned();
     }
+    comma_separated(skill.enabled.iter().map(|enabled_by| enabled_by.label()))
 }

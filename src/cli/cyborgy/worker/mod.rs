@@ -1,4 +1,4 @@
-//! `cyborgy worker`.
+//! Implements `cyborgy worker`, which starts, stops and inspects this machine's worker.
 
 mod status;
 
@@ -78,164 +78,190 @@ pub struct WorkerIdentityArgs {
     embedded: bool,
 }
 
-pub async fn run(command: Command, site: &AppContext, ui: &Ui) -> Result<Exit> {
-    let site = &match &command {
-        Command::Manage(identity) | Command::Check(identity) | Command::Run { identity, .. }
-            if identity.embedded =>
-        {
-            site.with_backend(Backend::local(
-                DatabaseLocation::Sqlite(site.dirs.store_path()),
-                &site.env,
-            ))
-        }
-        _ => site.clone(),
-    };
-    let launcher = &Launcher::new(site)?;
+/// Runs a subcommand of `cyborgy worker`.
+pub async fn run(command: Command, app: &AppContext, ui: &Ui) -> Result<Exit> {
+    let app = &select_context(&command, app);
+    let launcher = &Launcher::new(app)?;
     if matches!(command, Command::Start(_) | Command::Stop | Command::Status(_)) {
         for pid in launcher.other_manager_pids() {
             ui.warn(format!("a worker for another store runs here too; `kill {pid}` stops it"));
         }
     }
     match command {
-        Command::Start(args) => return start(args, false, launcher, site, ui).await,
-        Command::Restart(args) => return start(args, true, launcher, site, ui).await,
-        Command::Stop => match launcher.lock().and_then(|_turn| launcher.stop())? {
-            Some(record) => ui.status(format!(
-                "Stopped the worker `{}`, pid {}.",
-                record.name, record.process.pid
-            )),
-            None => ui.status("No worker is running."),
-        },
-        Command::Status(format) => return status::show(format, launcher, site, ui).await,
+        Command::Start(args) => return start(args, false, launcher, app, ui).await,
+        Command::Restart(args) => return start(args, true, launcher, app, ui).await,
+        Command::Stop => stop(launcher, ui)?,
+        Command::Status(format) => return status::show(format, launcher, app, ui).await,
         Command::Logs { follow } => status::print_log(follow, launcher, ui).await?,
-        Command::List(format) => status::list(format, site, ui).await?,
+        Command::List(format) => status::list(format, app, ui).await?,
         Command::Manage(identity) => {
-            // Out of reach of the terminal's Ctrl-C and hang-up.
+            // A new session keeps the terminal's Ctrl-C and hang-up from reaching the manager.
             let _ = rustix::process::setsid();
-            let settings = identity.settings(site)?;
-            return manage(launcher.acquire(&settings, false)?, &settings, launcher, site, ui)
-                .await;
+            let settings = identity.read_settings(app)?;
+            let manager_lock = launcher.acquire(&settings, false)?;
+            return run_manager(manager_lock, &settings, launcher, app, ui).await;
         }
         Command::Check(identity) => {
-            identity.settings(site).and(site.call(ListWorkers).await).map(drop)?
+            // To be the worker, this binary has to accept the settings and reach the store.
+            let settings_result = identity.read_settings(app);
+            let store_result = app.call(ListWorkers).await;
+            settings_result?;
+            store_result?;
         }
-        Command::Run { identity, brief } => {
-            let is_fenced =
-                worker::serve(site, identity.settings(site)?, brief, |report| ui.json_line(report))
-                    .await?;
-            return Ok(Exit::Code(if is_fenced { FENCED_EXIT_CODE } else { 0 }));
+        Command::Run { identity, brief: run_args } => {
+            let settings = identity.read_settings(app)?;
+            let was_fenced =
+                worker::serve(app, settings, run_args, |report| ui.json_line(report)).await?;
+            if was_fenced {
+                return Ok(Exit::Code(FENCED_EXIT_CODE));
+            }
         }
     }
     Ok(Exit::SUCCESS)
 }
 
+/// Returns a context for the embedded store if an internal subcommand was given `--embedded`, and
+/// otherwise a copy of `app`.
+fn select_context(command: &Command, app: &AppContext) -> AppContext {
+    let uses_embedded_store = match command {
+        Command::Manage(identity) | Command::Check(identity) | Command::Run { identity, .. } => {
+            identity.embedded
+        }
+        _ => false,
+    };
+    if !uses_embedded_store {
+        return app.clone();
+    }
+    let database = DatabaseLocation::Sqlite(app.dirs.store_path());
+    app.with_backend(Backend::local(database, &app.env))
+}
+
+fn stop(launcher: &Launcher<'_>, ui: &Ui) -> Result<()> {
+    let launcher_lock = launcher.lock()?;
+    let stopped = launcher.stop()?;
+    drop(launcher_lock);
+    match stopped {
+        Some(record) => {
+            ui.status(format!("Stopped the worker `{}`, pid {}.", record.name, record.process.pid));
+        }
+        None => ui.status("No worker is running."),
+    }
+    Ok(())
+}
+
+/// Starts the worker's manager, in the background or in this process. For a restart, first stops
+/// the running manager and clears the fence and the quarantines.
 async fn start(
     args: StartArgs,
     is_restart: bool,
     launcher: &Launcher<'_>,
-    site: &AppContext,
+    app: &AppContext,
     ui: &Ui,
 ) -> Result<Exit> {
     let StartArgs { mut identity, foreground, format } = args;
-    let turn = launcher.lock()?;
-    match launcher.running_manager()? {
-        Some(record) if is_restart && record.is_foreground => {
-            return Err(Error::conflict(format!(
-                "the worker, pid {}, runs in the foreground",
-                record.process.pid
-            ))
-            .hint("restart it where it was started, such as with systemctl"));
+    let launcher_lock = launcher.lock()?;
+    let running = launcher.running_manager()?;
+    if is_restart {
+        if let Some(record) = running
+            && record.is_foreground
+        {
+            let message = format!("the worker, pid {}, runs in the foreground", record.process.pid);
+            let hint = "restart it where it was started, such as with systemctl";
+            return Err(Error::conflict(message).hint(hint));
         }
-        Some(record) if !is_restart && foreground => {
-            let message = format!(
-                "already-running: {}",
-                ManagerStatus::from_record(record, launcher).describe()
-            );
+        if let Some(previous) = launcher.read_record()? {
+            identity.name = identity.name.or(Some(previous.name));
+            identity.root = identity.root.or(Some(previous.root));
+        }
+    } else if let Some(record) = running {
+        if foreground {
+            let manager = ManagerStatus::from_record(record, launcher);
+            let message = format!("already-running: {}", manager.describe());
             return Err(Error::conflict(message).hint("run `cyborgy worker stop` first"));
         }
-        Some(record) if !is_restart => {
-            return report(
-                "already-running",
-                launcher.await_registration(record)?,
-                launcher,
-                format,
-                ui,
-            );
+        let registered = launcher.await_registration(record)?;
+        return report_started("already-running", registered, launcher, format, ui);
+    } else if let Some(fence) = FenceRecord::read(&launcher.fence_path())? {
+        if foreground {
+            return Ok(report_fenced(&fence, ui));
         }
-        _ if is_restart => {
-            let (name, root) =
-                launcher.read_record()?.map(|record| (record.name, record.root)).unzip();
-            identity = WorkerIdentityArgs {
-                name: identity.name.or(name),
-                root: identity.root.or(root),
-                ..identity
-            };
-        }
-        _ => match FenceRecord::read(&launcher.fence_path())? {
-            Some(fence) if foreground => return Ok(fenced(&fence, ui)),
-            Some(fence) => return Err(fence.to_error()),
-            None => {}
-        },
+        return Err(fence.to_error());
     }
 
-    // What would keep it from registering is found while there is a terminal, and before any stop.
-    let settings = identity.settings(site)?;
-    TrustedKeys::new(&Config::read_for_releases(&site.env)?).and(launcher.read_state())?;
-    match site.call(ListWorkers).await {
-        Err(error) if !(foreground && error.kind == ErrorKind::Unavailable) => return Err(error),
-        _ if is_restart => launcher.stop().and_then(|_| launcher.clear_fence())?,
-        _ => {}
+    // Anything that would keep the worker from registering is checked now, while there is still a
+    // terminal to report it on, and before a restart stops the running worker.
+    let settings = identity.read_settings(app)?;
+    TrustedKeys::new(&Config::read_for_releases(&app.env)?)?;
+    launcher.read_state()?;
+    if let Err(error) = app.call(ListWorkers).await {
+        // A worker in the foreground may start while the store is unavailable.
+        let can_start_anyway = foreground && error.kind == ErrorKind::Unavailable;
+        if !can_start_anyway {
+            return Err(error);
+        }
+    }
+
+    if is_restart {
+        launcher.stop()?;
+        launcher.clear_fence()?;
     }
     if foreground {
-        let tenure = launcher.acquire(&settings, true)?;
-        drop(turn);
-        return manage(tenure, &settings, launcher, site, ui).await;
+        let manager_lock = launcher.acquire(&settings, true)?;
+        // Other commands, such as `worker stop`, need this lock while the manager runs.
+        drop(launcher_lock);
+        return run_manager(manager_lock, &settings, launcher, app, ui).await;
     }
-    report(
-        if is_restart { "restarted" } else { "started" },
-        launcher.start(&settings)?,
-        launcher,
-        format,
-        ui,
-    )
+    let record = launcher.start(&settings)?;
+    let label = if is_restart { "restarted" } else { "started" };
+    report_started(label, record, launcher, format, ui)
 }
 
-async fn manage(
-    tenure: ManagerLock,
+/// Runs the manager in this process, and converts its outcome to the command's result.
+async fn run_manager(
+    manager_lock: ManagerLock,
     settings: &WorkerSettings,
     launcher: &Launcher<'_>,
-    site: &AppContext,
+    app: &AppContext,
     ui: &Ui,
 ) -> Result<Exit> {
-    match worker::run_manager(site, settings, launcher, tenure).await? {
+    match worker::run_manager(app, settings, launcher, manager_lock).await? {
         ManagerOutcome::Stopped => Ok(Exit::SUCCESS),
         ManagerOutcome::Failed(cause) => {
             Err(Error::failed(format!("the worker cannot start ({cause})")))
         }
-        ManagerOutcome::Fenced => Ok(FenceRecord::read(&launcher.fence_path())?
-            .map_or(Exit::Code(FENCED_EXIT_CODE), |fence| fenced(&fence, ui))),
+        ManagerOutcome::Fenced => match FenceRecord::read(&launcher.fence_path())? {
+            Some(fence) => Ok(report_fenced(&fence, ui)),
+            None => Ok(Exit::Code(FENCED_EXIT_CODE)),
+        },
     }
 }
 
-fn fenced(fence: &FenceRecord, ui: &Ui) -> Exit {
+/// Prints that the worker is fenced, which means that another worker has registered in its place.
+/// Returns the exit status that is reserved for this case.
+fn report_fenced(fence: &FenceRecord, ui: &Ui) -> Exit {
     ui.error(&fence.to_error());
     Exit::Code(FENCED_EXIT_CODE)
 }
 
-fn report(
-    word: &'static str,
+/// Prints the result of `start` or `restart`. `label` says what happened, such as "started".
+fn report_started(
+    label: &'static str,
     record: ManagerRecord,
     launcher: &Launcher<'_>,
     format: OutputFormat,
     ui: &Ui,
 ) -> Result<Exit> {
-    let status = WorkerStatusReport::new(word, Some(record), launcher)?;
-    status.manager.iter().for_each(|manager| ui.status(format!("{word}: {}", manager.describe())));
-    ui.json_if_requested(format, &status).map(|()| Exit::SUCCESS)
+    let report = WorkerStatusReport::new(label, Some(record), launcher)?;
+    if let Some(manager) = &report.manager {
+        ui.status(format!("{label}: {}", manager.describe()));
+    }
+    ui.json_if_requested(format, &report)?;
+    Ok(Exit::SUCCESS)
 }
 
 impl WorkerIdentityArgs {
-    fn settings(self, site: &AppContext) -> Result<WorkerSettings> {
-        WorkerSettings::read(site, self.name, self.root.as_deref())
+    /// Reads the worker's settings, using the name and the root from these options if given.
+    fn read_settings(self, app: &AppContext) -> Result<WorkerSettings> {
+        WorkerSettings::read(app, self.name, self.root.as_deref())
     }
 }
