@@ -1,7 +1,8 @@
-//! Holds a lease: takes a turn's events to the store, in order and once, and renews it meanwhile.
+//! Uploads a turn's events to the store, in order and exactly once, and keeps its lease renewed.
 //!
-//! While the store is away, events wait in a bounded buffer, and then their source has to. Only the
-//! store ends a lease. Our own clock serves just to give up no later than it will.
+//! While the store is unavailable, events wait in a bounded buffer. Once that is full, the code
+//! that records them has to wait too. Only the store decides that a lease has expired. The local
+//! clock is used just to stop retrying no later than the store will expire the lease.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -17,191 +18,272 @@ use crate::model::workspace::Caller;
 use crate::ops::sessions::{OpenSession, RecordEvents};
 use crate::sys;
 
-const BUFFER_BYTES: usize = 16 << 20;
-const BATCH_BYTES: usize = 256 << 10;
-/// What an event takes beside its text.
-const EVENT_OVERHEAD: usize = 256;
-/// Of a piece of text, and of what is kept of a tool's input or output.
-const PIECE_BYTES: usize = 64 << 10;
+/// The total size of the events that may be waiting for upload.
+const MAX_BUFFER_BYTES: usize = 16 << 20;
+/// The size at which no more events are added to a batch.
+const MAX_BATCH_BYTES: usize = 256 << 10;
+/// The size that is counted for each event in addition to its text.
+const EVENT_OVERHEAD_BYTES: usize = 256;
+/// The size limit for the content of one event. Longer text is split into several events, and a
+/// tool's longer input or output is truncated.
+const MAX_CONTENT_BYTES: usize = 64 << 10;
+/// The number of heartbeats that an idle uploader sends within one time to live of its lease.
+const HEARTBEATS_PER_TTL: u32 = 4;
+/// The number by which a lease's time to live is divided to get the shortest request timeout.
+const MIN_REQUEST_TIMEOUT_DIVISOR: u32 = 60;
 
-/// Dropping it lets the lease lapse, once what was recorded is stored.
+/// The holder of a session's lease, which queues events for a background task to upload.
+///
+/// After the recorder is dropped, the task uploads the remaining events and lets the lease expire.
 pub struct EventRecorder {
+    /// The lease under which the events are recorded.
     pub lease: Lease,
-    queue: mpsc::UnboundedSender<Item>,
-    room: Arc<Semaphore>,
-    loss: watch::Receiver<Option<Error>>,
+    queue: mpsc::UnboundedSender<QueueItem>,
+    /// The free space in the buffer, with one permit for each byte.
+    buffer_space: Arc<Semaphore>,
+    /// The error that stopped the uploader, once the lease has been lost.
+    upload_error: watch::Receiver<Option<Error>>,
 }
 
-enum Item {
+/// A message from the [`EventRecorder`] to its [`EventUploader`].
+enum QueueItem {
+    /// An event to upload, with the buffer space that it occupies until it is stored.
     Event(Event, OwnedSemaphorePermit),
+    /// A request to be notified once all earlier events are stored.
     Flush(oneshot::Sender<()>),
 }
 
-struct Courier {
+/// The background task that uploads events in batches. Each upload also renews the lease.
+struct EventUploader {
     backend: Arc<Backend>,
     caller: Caller,
     lease: Lease,
-    length: Duration,
-    /// When the last request that renewed the lease was sent.
+    /// The time for which the lease lasts after each renewal.
+    lease_ttl: Duration,
+    /// The time at which the last request that renewed the lease was sent.
     renewed_at: Instant,
 }
 
+/// The queue items that one upload takes care of.
+#[derive(Default)]
+struct Batch {
+    events: Vec<Event>,
+    /// The buffer space of the events, which is released when the batch is dropped.
+    permits: Vec<OwnedSemaphorePermit>,
+    /// The callers of [`EventRecorder::flush`] that are waiting for this batch.
+    flush_waiters: Vec<oneshot::Sender<()>>,
+    size_bytes: usize,
+}
+
 impl EventRecorder {
-    /// Begins a session that this process runs by itself.
+    /// Creates a session that this process runs by itself, and starts recording under its lease.
     pub async fn open_session(
-        site: &AppContext,
+        app: &AppContext,
         kind: session::SessionKind,
         title: &str,
     ) -> Result<Self> {
-        let (client, asked_at) = (site.client()?, Instant::now());
+        let client = app.client()?;
+        let requested_at = Instant::now();
         let lease = Lease { session: sys::new_id()?, epoch: 1, key: sys::new_id()? };
-        let folder = site.env.cwd()?.to_string_lossy().into_owned();
-        client
-            .call(OpenSession {
-                lease: lease.clone(),
-                kind,
-                title: session::title_from_prompt(title),
-                folder,
-            })
-            .await?;
-        Ok(Self::start(site.backend.clone(), client.caller, lease, Lease::DEFAULT_TTL, asked_at))
+        let open_session = OpenSession {
+            lease: lease.clone(),
+            kind,
+            title: session::title_from_prompt(title),
+            folder: app.env.cwd()?.to_string_lossy().into_owned(),
+        };
+        client.call(open_session).await?;
+        Ok(Self::start(app.backend.clone(), client.caller, lease, Lease::DEFAULT_TTL, requested_at))
     }
 
-    /// `asked_at` is when the request that got the lease was sent.
+    /// Spawns the uploader for a lease that has already been granted. `requested_at` is the time at
+    /// which the request that obtained the lease was sent.
     pub fn start(
         backend: Arc<Backend>,
         caller: Caller,
         lease: Lease,
-        length: Duration,
-        asked_at: Instant,
+        lease_ttl: Duration,
+        requested_at: Instant,
     ) -> Self {
-        let ((queue, items), (lose, loss)) = (mpsc::unbounded_channel(), watch::channel(None));
-        let courier =
-            Courier { backend, caller, lease: lease.clone(), length, renewed_at: asked_at };
-        tokio::spawn(async move { lose.send(courier.run(items).await.err()) });
-        Self { lease, queue, room: Arc::new(Semaphore::new(BUFFER_BYTES)), loss }
+        let (queue, queue_receiver) = mpsc::unbounded_channel();
+        let (error_sender, upload_error) = watch::channel(None);
+        let uploader = EventUploader {
+            backend,
+            caller,
+            lease: lease.clone(),
+            lease_ttl,
+            renewed_at: requested_at,
+        };
+        tokio::spawn(async move {
+            let result = uploader.run(queue_receiver).await;
+            let _ = error_sender.send(result.err());
+        });
+        let buffer_space = Arc::new(Semaphore::new(MAX_BUFFER_BYTES));
+        Self { lease, queue, buffer_space, upload_error }
     }
 
-    /// Waits only while the buffer is full. A request for approval has to be within `limits::APPROVAL`.
+    /// Queues an event for upload, and waits only if the buffer is full.
+    ///
+    /// The input of an approval request is never truncated, so the caller has to keep it within
+    /// `limits::APPROVAL_REQUEST_BYTES`.
     pub async fn record(&self, mut event: Event) {
         if let Event::Text { text } = &event
-            && text.len() > PIECE_BYTES
+            && text.len() > MAX_CONTENT_BYTES
         {
-            let mut rest = text.as_str();
-            while !rest.is_empty() {
-                let piece;
-                (piece, rest) = rest.split_at(rest.floor_char_boundary(PIECE_BYTES));
-                self.enqueue(Event::Text { text: piece.to_owned() }).await;
-            }
+            self.enqueue_text_in_chunks(text).await;
             return;
         }
         event.truncate_labels();
-        // The user has to see all that they are asked to allow.
-        event.truncate_middle(if let Event::ApprovalRequest { .. } = event {
-            usize::MAX
-        } else {
-            PIECE_BYTES
-        });
+        // The user has to see everything that they are asked to allow.
+        let is_approval_request = matches!(event, Event::ApprovalRequest { .. });
+        let max_bytes = if is_approval_request { usize::MAX } else { MAX_CONTENT_BYTES };
+        event.truncate_middle(max_bytes);
         self.enqueue(event).await;
     }
 
-    /// Waits until all that was recorded is stored.
+    /// Waits until every event recorded so far is stored. Fails if the lease is lost first.
     pub async fn flush(&self) -> Result<()> {
-        let (done, is_done) = oneshot::channel();
-        let _ = self.queue.send(Item::Flush(done));
-        match is_done.await {
+        let (waiter, flushed) = oneshot::channel();
+        let _ = self.queue.send(QueueItem::Flush(waiter));
+        match flushed.await {
             Ok(()) => Ok(()),
             Err(_) => Err(self.wait_lease_lost().await),
         }
     }
 
-    /// Waits until the lease is lost, and answers why.
+    /// Waits until the lease is lost, and returns the cause.
     pub async fn wait_lease_lost(&self) -> Error {
-        let mut loss = self.loss.clone();
-        let cause = loss.wait_for(Option::is_some).await.ok().and_then(|cause| cause.clone());
-        cause.unwrap_or_else(|| Error::conflict("the turn has ended"))
+        let mut upload_error = self.upload_error.clone();
+        if let Ok(current) = upload_error.wait_for(Option::is_some).await
+            && let Some(error) = current.as_ref()
+        {
+            return error.clone();
+        }
+        Error::conflict("the turn has ended")
     }
 
+    /// Returns whether the lease has been lost, after which events are discarded.
     pub fn is_lease_lost(&self) -> bool {
         self.queue.is_closed()
     }
 
+    /// Queues `text` as several events of at most [`MAX_CONTENT_BYTES`] each.
+    async fn enqueue_text_in_chunks(&self, text: &str) {
+        let mut remaining = text;
+        while !remaining.is_empty() {
+            let chunk_end = remaining.floor_char_boundary(MAX_CONTENT_BYTES);
+            let (chunk, rest) = remaining.split_at(chunk_end);
+            self.enqueue(Event::Text { text: chunk.to_owned() }).await;
+            remaining = rest;
+        }
+    }
+
+    /// Waits for space in the buffer, and then hands the event to the uploader.
     async fn enqueue(&self, event: Event) {
-        let size = (event.approx_bytes() + EVENT_OVERHEAD).min(BUFFER_BYTES) as u32;
-        if let Ok(room) = self.room.clone().acquire_many_owned(size).await {
-            let _ = self.queue.send(Item::Event(event, room));
+        // The size is capped, because an event larger than the buffer would wait forever.
+        let size_bytes = (event.approx_bytes() + EVENT_OVERHEAD_BYTES).min(MAX_BUFFER_BYTES) as u32;
+        if let Ok(permit) = self.buffer_space.clone().acquire_many_owned(size_bytes).await {
+            let _ = self.queue.send(QueueItem::Event(event, permit));
         }
     }
 }
 
-impl Courier {
-    async fn run(mut self, mut items: mpsc::UnboundedReceiver<Item>) -> Result<()> {
-        let mut first = 0;
+impl EventUploader {
+    /// Uploads batches until the recorder has been dropped and the queue is empty. Fails if the
+    /// lease is lost.
+    async fn run(mut self, mut queue: mpsc::UnboundedReceiver<QueueItem>) -> Result<()> {
+        let heartbeat_interval = self.lease_ttl / HEARTBEATS_PER_TTL;
+        let mut offset = 0;
         loop {
-            let mut next = match timeout(self.length / 4, items.recv()).await {
+            let batch = match timeout(heartbeat_interval, queue.recv()).await {
+                Ok(Some(first_item)) => Batch::collect(first_item, &mut queue),
                 Ok(None) => return Ok(()),
-                waited => waited.ok().flatten(),
+                // An empty batch is uploaded as a heartbeat, which renews the lease.
+                Err(_elapsed) => Batch::default(),
             };
-            // What came while the last batch was under way is the next, so a busy turn takes fewer writes.
-            let (mut events, mut rooms, mut flushes, mut bytes) =
-                (Vec::new(), Vec::new(), Vec::new(), 0);
-            while let Some(item) = next {
-                match item {
-                    Item::Event(event, room) => {
-                        bytes += room.num_permits();
-                        rooms.push(room);
-                        join(&mut events, event);
-                    }
-                    Item::Flush(done) => flushes.push(done),
-                }
-                next = (bytes < BATCH_BYTES).then(|| items.try_recv().ok()).flatten();
+
+            let is_only_flush = batch.events.is_empty() && !batch.flush_waiters.is_empty();
+            if !is_only_flush {
+                let event_count = batch.events.len() as u64;
+                let op = RecordEvents { lease: self.lease.clone(), offset, events: batch.events };
+                self.upload_with_retry(op).await?;
+                offset += event_count;
             }
-            if flushes.is_empty() || !events.is_empty() {
-                let count = events.len() as u64;
-                self.deliver(RecordEvents { lease: self.lease.clone(), offset: first, events })
-                    .await?;
-                first += count;
+            for waiter in batch.flush_waiters {
+                let _ = waiter.send(());
             }
-            flushes.into_iter().for_each(|done| _ = done.send(()));
         }
     }
 
-    async fn deliver(&mut self, batch: RecordEvents) -> Result<()> {
+    /// Uploads one batch. After a failure that may be temporary, it retries with backoff until the
+    /// lease is due to expire.
+    async fn upload_with_retry(&mut self, op: RecordEvents) -> Result<()> {
+        let expires_at = self.renewed_at + self.lease_ttl;
+        let min_request_timeout = self.lease_ttl / MIN_REQUEST_TIMEOUT_DIVISOR;
         let mut backoff = Backoff::default();
         loop {
-            // After a pause of this process, it is still the store that says the lease has passed.
-            let asked_at = Instant::now();
-            let deadline = (self.renewed_at + self.length).max(asked_at + self.length / 60);
-            let late = |_| Err(Error::new(ErrorKind::Unavailable, "the store did not answer"));
-            match timeout_at(deadline, self.backend.call(&self.caller, batch.clone()))
-                .await
-                .unwrap_or_else(late)
-            {
-                Ok(()) => {
-                    self.renewed_at = asked_at;
+            // If this process was suspended, the lease may look expired by the local clock. The
+            // request still gets a little time, because only the store can decide that.
+            let requested_at = Instant::now();
+            let deadline = expires_at.max(requested_at + min_request_timeout);
+            let request = timeout_at(deadline, self.backend.call(&self.caller, op.clone()));
+            let error = match request.await {
+                Ok(Ok(())) => {
+                    self.renewed_at = requested_at;
                     return Ok(());
                 }
-                Err(error) if !matches!(error.kind, ErrorKind::Unavailable | ErrorKind::Failed) => {
-                    return Err(error);
-                }
-                Err(error) => {
-                    if timeout_at(self.renewed_at + self.length, backoff.sleep()).await.is_err() {
-                        return Err(error.with_context("the lease could not be renewed"));
-                    }
-                }
+                Ok(Err(error)) => error,
+                Err(_elapsed) => Error::new(ErrorKind::Unavailable, "the store did not answer"),
+            };
+
+            let is_retryable = matches!(error.kind, ErrorKind::Unavailable | ErrorKind::Failed);
+            if !is_retryable {
+                return Err(error);
+            }
+            if timeout_at(expires_at, backoff.sleep()).await.is_err() {
+                return Err(error.with_context("the lease could not be renewed"));
             }
         }
     }
 }
 
-fn join(events: &mut Vec<Event>, event: Event) {
-    match (events.last_mut(), &event) {
-        (Some(Event::Text { text }), Event::Text { text: more })
-        | (Some(Event::Thinking { text }), Event::Thinking { text: more })
-            if text.len() + more.len() <= PIECE_BYTES =>
+impl Batch {
+    /// Builds a batch from `first_item` and the items that are already queued behind it.
+    ///
+    /// Events that arrive during one upload thus form the next batch, so a busy turn needs fewer
+    /// writes.
+    fn collect(first_item: QueueItem, queue: &mut mpsc::UnboundedReceiver<QueueItem>) -> Self {
+        let mut batch = Self::default();
+        batch.add(first_item);
+        while batch.size_bytes < MAX_BATCH_BYTES
+            && let Ok(item) = queue.try_recv()
         {
-            text.push_str(more)
+            batch.add(item);
         }
-        _ => events.push(event),
+        batch
+    }
+
+    fn add(&mut self, item: QueueItem) {
+        match item {
+            QueueItem::Event(event, permit) => {
+                self.size_bytes += permit.num_permits();
+                self.permits.push(permit);
+                self.push_or_merge(event);
+            }
+            QueueItem::Flush(waiter) => self.flush_waiters.push(waiter),
+        }
+    }
+
+    /// Appends an event. Consecutive pieces of text, or of thinking, are merged into one event as
+    /// long as that stays within [`MAX_CONTENT_BYTES`].
+    fn push_or_merge(&mut self, event: Event) {
+        match (self.events.last_mut(), &event) {
+            (Some(Event::Text { text }), Event::Text { text: new_text })
+            | (Some(Event::Thinking { text }), Event::Thinking { text: new_text })
+                if text.len() + new_text.len() <= MAX_CONTENT_BYTES =>
+            {
+                text.push_str(new_text);
+            }
+            _ => self.events.push(event),
+        }
     }
 }

@@ -1,6 +1,6 @@
-//! A server as a backend, and what is kept of its answers for when it is away.
+//! Runs operations on a server, and caches some responses for use while it is unavailable.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::{Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
@@ -21,222 +21,296 @@ use crate::ops::registry::OpRequest;
 use crate::sys::dirs::Dirs;
 use crate::sys::{env, fs, http};
 
-/// An op's name follows it.
+/// The start of the URL path for an operation, which the operation's name completes.
 pub const OPS_PATH: &str = "/api/ops/";
 
-/// How long we wait for an answer to begin, and for how many bytes of request we wait a second more.
-const PATIENCE: Duration = Duration::from_secs(10);
-const BYTES_A_SECOND: usize = 20_000;
-const LAUNCH_PATIENCE: Duration = Duration::from_millis(700);
-/// A launch makes several calls, and waits only for the first.
-const OUTAGE_HOLDS: Duration = Duration::from_secs(2);
-const KEPT_FOR: Duration = Duration::from_secs(30 * 24 * 60 * 60);
+/// The time to wait for a response to begin, before extra time is added for a large request or for
+/// an operation that waits on the server.
+const BASE_RESPONSE_TIMEOUT: Duration = Duration::from_secs(10);
+/// The upload speed that the timeout allows for. A request gets one extra second per this many
+/// bytes.
+const MIN_UPLOAD_BYTES_PER_SECOND: usize = 20_000;
+/// The time that an agent's launch waits for the server before it falls back to the cache.
+const LAUNCH_TIMEOUT: Duration = Duration::from_millis(700);
+/// The time for which an outage is remembered. A launch makes several calls, and this way only the
+/// first of them waits for a server that is unavailable.
+const OUTAGE_TTL: Duration = Duration::from_secs(2);
+/// The age after which a cache entry may be deleted.
+const CACHE_TTL: Duration = Duration::from_hours(30 * 24);
 
+/// A client for one Cyborgy server.
 #[derive(Debug)]
 pub struct RemoteBackend {
+    /// The address of the server.
     pub address: ServerAddress,
+    /// The source of the token that authenticates each operation.
     pub credential: Credential,
-    /// Answers, in files that are named after the question.
-    kept: PathBuf,
+    /// The folder of this server's cached responses. Each file is named by a hash of the request.
+    cache_dir: PathBuf,
+    /// The HTTP client, which is built on first use.
     client: OnceLock<Result<reqwest::Client>>,
-    outage: Mutex<Option<(Instant, Error)>>,
+    last_outage: Mutex<Option<Outage>>,
+}
+
+/// An occasion on which a launch found the server unavailable.
+#[derive(Debug)]
+struct Outage {
+    detected_at: Instant,
+    error: Error,
 }
 
 impl RemoteBackend {
+    /// Creates a client for the server at `address`, without connecting to it.
     pub fn new(address: ServerAddress, credential: Credential, dirs: &Dirs) -> Self {
-        let kept = dirs.cache.join("servers").join(text::short_digest([address.to_string()]));
-        Self { address, credential, kept, client: OnceLock::new(), outage: Mutex::default() }
+        let cache_dir = dirs.cache.join("servers").join(text::short_digest([address.to_string()]));
+        Self {
+            address,
+            credential,
+            cache_dir,
+            client: OnceLock::new(),
+            last_outage: Mutex::default(),
+        }
     }
 
+    /// Runs one operation on the server.
     pub async fn call<O: Op>(&self, caller: &Caller, op: &O) -> Result<O::Output> {
-        self.parse_response(&self.post(caller, op).await?)
+        let body = self.post_op(caller, op).await?;
+        self.parse_response(&body)
     }
 
+    /// Runs an operation with a short timeout, and caches the response.
+    ///
+    /// If the server is unavailable or too slow, or was a moment ago, this returns the cached
+    /// response instead, or `None` if there is none.
     pub async fn call_or_cached<O: Op>(
         &self,
         caller: &Caller,
         op: &O,
     ) -> Result<Option<O::Output>> {
         if self.recent_outage().is_none() {
-            let late = |_| Err(self.away("it did not answer at once"));
-            match tokio::time::timeout(LAUNCH_PATIENCE, self.call_and_cache(caller, op))
-                .await
-                .unwrap_or_else(late)
-            {
-                Err(error) if error.kind == ErrorKind::Unavailable => {
-                    _ = self.outage.lock().map(|mut outage| *outage = Some((Instant::now(), error)))
-                }
-                answer => return answer.map(Some),
-            }
+            let error =
+                match tokio::time::timeout(LAUNCH_TIMEOUT, self.call_and_cache(caller, op)).await {
+                    Ok(Ok(output)) => return Ok(Some(output)),
+                    Ok(Err(error)) if error.kind == ErrorKind::Unavailable => error,
+                    Ok(Err(error)) => return Err(error),
+                    Err(_elapsed) => self.unavailable_error("it did not answer at once"),
+                };
+            self.record_outage(error);
         }
-        Ok(self.recall(&self.question(caller, op)?))
+        let cache_key = self.cache_key(caller, op)?;
+        Ok(self.read_cache(&cache_key))
     }
 
-    /// Brings what [`Self::call_or_recall`] falls back on up to date, however slow the server is.
+    /// Runs an operation with the normal timeout, and caches the response. This refreshes the
+    /// fallback of [`Self::call_or_cached`] even if the server is too slow for a launch.
     pub async fn call_and_cache<O: Op>(&self, caller: &Caller, op: &O) -> Result<O::Output> {
-        let (question, answer) = (self.question(caller, op)?, self.post(caller, op).await?);
-        self.parse_response(&answer).inspect(|_| self.keep(&question, &answer))
+        let cache_key = self.cache_key(caller, op)?;
+        let body = self.post_op(caller, op).await?;
+        let output = self.parse_response(&body)?;
+        self.write_cache(&cache_key, &body);
+        Ok(output)
     }
 
-    /// Why a launch has just had to do without the server.
+    /// Returns the error that just made [`Self::call_or_cached`] fall back to the cache, if any.
     pub fn recent_outage(&self) -> Option<Error> {
-        self.outage
-            .lock()
-            .ok()?
-            .clone()
-            .filter(|(since, _)| since.elapsed() < OUTAGE_HOLDS)
-            .map(|(_, error)| error)
+        let last_outage = self.last_outage.lock().ok()?;
+        let outage = last_outage.as_ref()?;
+        if outage.detected_at.elapsed() >= OUTAGE_TTL {
+            return None;
+        }
+        Some(outage.error.clone())
     }
 
-    /// Returns a version of a skill from the cache, or else from `download`.
+    fn record_outage(&self, error: Error) {
+        if let Ok(mut last_outage) = self.last_outage.lock() {
+            *last_outage = Some(Outage { detected_at: Instant::now(), error });
+        }
+    }
+
+    /// Returns a version of a skill from the cache, or else awaits `download` and caches it.
     pub async fn skill_files(
         &self,
         name: &Name,
         version: &str,
         download: impl Future<Output = Result<SkillFiles>>,
     ) -> Result<SkillFiles> {
-        let entry = text::short_digest(["skill", version]);
-        let is_whole = |files: &SkillFiles| files.version() == version && files.validate().is_ok();
-        let cached = || self.recall::<FileChunks>(&entry).map(SkillFiles::from).filter(is_whole);
-        if let Some(files) = cached() {
+        let cache_key = text::short_digest(["skill", version]);
+        if let Some(files) = self.read_cached_skill(&cache_key, version) {
             return Ok(files);
         }
-        self.recent_outage().map_or(Ok(()), Err)?;
-        // Of the launches that start together on this machine, one downloads and the others wait.
-        let lock = self.kept.join(format!("{entry}.lock"));
-        let _lock = tokio::task::spawn_blocking(move || fs::lock_dir(&lock)).await;
-        if let Some(files) = cached() {
+        if let Some(error) = self.recent_outage() {
+            return Err(error);
+        }
+
+        // When several launches start together on this machine, one of them downloads the skill.
+        // The others wait for the lock, and then find the skill in the cache.
+        let lock_path = self.cache_dir.join(format!("{cache_key}.lock"));
+        let _lock = tokio::task::spawn_blocking(move || fs::lock_dir(&lock_path)).await;
+        if let Some(files) = self.read_cached_skill(&cache_key, version) {
             return Ok(files);
         }
+
         let files = download.await?;
-        if !is_whole(&files) {
+        if !is_valid_skill_version(&files, version) {
             let message =
                 format!("{} sent files that are not version {version} of `{name}`", self.address);
             return Err(Error::failed(message));
         }
-        self.keep(&entry, &serde_json::to_vec(&FileChunks::from(&files))?);
+        self.write_cache(&cache_key, &serde_json::to_vec(&FileChunks::from(&files))?);
         Ok(files)
     }
 
-    /// Those that make another process use this server.
+    /// Returns the environment variables that make another process use this server.
     pub fn env_vars(&self) -> impl Iterator<Item = (&'static str, String)> {
-        let allows_http = self.address.is_insecure().then(|| (env::ALLOW_HTTP, "1".to_owned()));
-        [(env::API_URL, self.address.to_string())].into_iter().chain(allows_http)
+        let mut env_vars = vec![(env::API_URL, self.address.to_string())];
+        if self.address.is_insecure() {
+            env_vars.push((env::ALLOW_HTTP, "1".to_owned()));
+        }
+        env_vars.into_iter()
     }
 
+    /// Deletes all of this server's cached responses.
     pub fn clear_cache(&self) -> Result<()> {
-        if self.kept.exists() { fs::remove(&self.kept) } else { Ok(()) }
+        if self.cache_dir.exists() {
+            fs::remove(&self.cache_dir)?;
+        }
+        Ok(())
     }
 
-    /// Starts a request, which no redirect takes to another server.
+    /// Starts building a POST request to `path` on the server. The request follows no redirects, so
+    /// it cannot end up at another server.
     pub(super) fn post_request(&self, path: &str) -> Result<RequestBuilder> {
         let client = self.client.get_or_init(|| http::client_for(&self.address)).clone()?;
         Ok(client.post(format!("{}{path}", self.address)))
     }
 
+    /// Sends a request, and returns the status and the body of the response. `timeout` limits only
+    /// the wait for the response to begin.
     pub(super) async fn send(
         &self,
         request: RequestBuilder,
-        patience: Duration,
+        timeout: Duration,
     ) -> Result<(StatusCode, Vec<u8>)> {
-        let late = |_| self.away(&format!("it did not answer in {} seconds", patience.as_secs()));
-        let response = tokio::time::timeout(patience, request.send())
-            .await
-            .map_err(late)?
-            .map_err(|error| self.away(&http::root_cause(error)))?;
+        let response = match tokio::time::timeout(timeout, request.send()).await {
+            Ok(Ok(response)) => response,
+            Ok(Err(error)) => return Err(self.unavailable_error(&http::root_cause(error))),
+            Err(_elapsed) => {
+                let cause = format!("it did not answer in {} seconds", timeout.as_secs());
+                return Err(self.unavailable_error(&cause));
+            }
+        };
         let status = response.status();
-        let body = http::read_body(response, limits::REQUEST_BYTES, |_| ()).await;
-        Ok((
-            status,
-            body.map_err(|error| {
-                if error.kind == ErrorKind::TooLarge {
-                    error
-                } else {
-                    self.away("its answer broke off")
-                }
-            })?,
-        ))
+        match http::read_body(response, limits::REQUEST_BYTES, |_| ()).await {
+            Ok(body) => Ok((status, body)),
+            Err(error) if error.kind == ErrorKind::TooLarge => Err(error),
+            Err(_) => Err(self.unavailable_error("its answer broke off")),
+        }
     }
 
-    /// The error in an answer that is no success: the server's own, or else a proxy's.
+    /// Returns the error that an unsuccessful response stands for. If the body is not one of the
+    /// server's own errors, the response is taken to come from a proxy.
     pub(super) fn error_from_response(&self, status: StatusCode, body: &[u8]) -> Error {
-        serde_json::from_slice(body).unwrap_or_else(|_| match status {
-            StatusCode::PAYLOAD_TOO_LARGE => Error::new(
-                ErrorKind::TooLarge,
-                format!("{} takes no request of this size", self.address),
-            )
-            .hint("raise the limit of the proxy before it"),
-            status => self.away(&format!("something else answered there, with {status}")),
+        if let Ok(server_error) = serde_json::from_slice(body) {
+            return server_error;
+        }
+        if status == StatusCode::PAYLOAD_TOO_LARGE {
+            let message = format!("{} takes no request of this size", self.address);
+            return Error::new(ErrorKind::TooLarge, message)
+                .hint("raise the limit of the proxy before it");
+        }
+        self.unavailable_error(&format!("something else answered there, with {status}"))
+    }
+
+    /// Sends an operation to the server, and returns the body of its successful response.
+    async fn post_op<O: Op>(&self, caller: &Caller, op: &O) -> Result<Vec<u8>> {
+        let request_body = serde_json::to_vec(&OpRequest { caller, op })?;
+        limits::REQUEST_BYTES.check(request_body.len())?;
+        let upload_seconds = (request_body.len() / MIN_UPLOAD_BYTES_PER_SECOND) as u64;
+        let timeout = BASE_RESPONSE_TIMEOUT + op.max_wait() + Duration::from_secs(upload_seconds);
+
+        let request = self
+            .post_request(&format!("{OPS_PATH}{}", O::NAME))?
+            .bearer_auth(self.credential.token(&self.address)?)
+            .header(CONTENT_TYPE, "application/json")
+            .body(request_body);
+        let (status, body) = self.send(request, timeout).await?;
+        if status != StatusCode::OK {
+            return Err(self.error_from_response(status, &body));
+        }
+        Ok(body)
+    }
+
+    /// Parses the JSON body of a successful response. If that fails, the server counts as
+    /// unavailable.
+    pub(super) fn parse_response<T: DeserializeOwned>(&self, body: &[u8]) -> Result<T> {
+        serde_json::from_slice(body).map_err(|_| {
+            self.unavailable_error("its answer is not one that this release understands")
         })
     }
 
-    async fn post<O: Op>(&self, caller: &Caller, op: &O) -> Result<Vec<u8>> {
-        let body = serde_json::to_vec(&OpRequest { caller, op })?;
-        limits::REQUEST_BYTES.check(body.len())?;
-        let patience =
-            PATIENCE + op.max_wait() + Duration::from_secs((body.len() / BYTES_A_SECOND) as u64);
-        let request = self
-            .post_request(&format!("{OPS_PATH}{}", O::NAME))?
-            .bearer_auth(self.credential.token(&self.address)?);
-        match self
-            .send(request.header(CONTENT_TYPE, "application/json").body(body), patience)
-            .await?
-        {
-            (StatusCode::OK, answer) => Ok(answer),
-            (status, body) => Err(self.error_from_response(status, &body)),
-        }
+    fn unavailable_error(&self, cause: &str) -> Error {
+        let message = format!("cannot use the server {}: {cause}", self.address);
+        let hint = "try again when it is back, and check whether a write got through; \
+                    `cyborgy config show` says why it is used";
+        Error::new(ErrorKind::Unavailable, message).hint(hint)
     }
 
-    pub(super) fn parse_response<T: DeserializeOwned>(&self, answer: &[u8]) -> Result<T> {
-        serde_json::from_slice(answer)
-            .map_err(|_| self.away("its answer is not one that this release understands"))
-    }
-
-    fn away(&self, cause: &str) -> Error {
-        Error::new(
-            ErrorKind::Unavailable,
-            format!("cannot use the server {}: {cause}", self.address),
-        )
-        .hint(
-            "try again when it is back, and check whether a write got through; `cyborgy \
-                 config show` says why it is used",
-        )
-    }
-
-    /// With the token in it, one user is never given what another was told.
-    fn question<O: Op>(&self, caller: &Caller, op: &O) -> Result<String> {
+    /// Returns the name of the cache entry for an operation. The token is part of the hash, so one
+    /// user is never given a response that was cached for another.
+    fn cache_key<O: Op>(&self, caller: &Caller, op: &O) -> Result<String> {
+        let token = self.credential.token(&self.address)?;
         let role = caller.role.as_ref().map_or("", Name::as_str);
-        Ok(text::short_digest([
-            &*self.credential.token(&self.address)?,
-            &caller.workspace.id,
-            role,
-            O::NAME,
-            &serde_json::to_string(op)?,
-        ]))
+        let op_json = serde_json::to_string(op)?;
+        Ok(text::short_digest([token.as_str(), &caller.workspace.id, role, O::NAME, &op_json]))
     }
 
-    fn recall<T: DeserializeOwned>(&self, name: &str) -> Option<T> {
-        serde_json::from_slice(
-            &fs::read_if_exists(&self.kept.join(name), limits::REQUEST_BYTES).ok()??,
-        )
-        .ok()
+    /// Returns a cached response, or `None` if it is missing or cannot be read or parsed.
+    fn read_cache<T: DeserializeOwned>(&self, cache_key: &str) -> Option<T> {
+        let path = self.cache_dir.join(cache_key);
+        let Ok(Some(body)) = fs::read_if_exists(&path, limits::REQUEST_BYTES) else {
+            return None;
+        };
+        serde_json::from_slice(&body).ok()
     }
 
-    /// A failure costs only the fallback, so it stops nothing.
-    fn keep(&self, name: &str, answer: &[u8]) {
-        let path = self.kept.join(name);
-        if fs::age(&path) < KEPT_FOR / 2
-            && fs::read_if_exists(&path, limits::REQUEST_BYTES)
-                .is_ok_and(|kept| kept.as_deref() == Some(answer))
+    fn read_cached_skill(&self, cache_key: &str, version: &str) -> Option<SkillFiles> {
+        self.read_cache::<FileChunks>(cache_key)
+            .map(SkillFiles::from)
+            .filter(|files| is_valid_skill_version(files, version))
+    }
+
+    /// Caches a response, and deletes expired entries. A failure is only logged, because all that
+    /// is lost is the fallback.
+    fn write_cache(&self, cache_key: &str, body: &[u8]) {
+        let path = self.cache_dir.join(cache_key);
+        // An unchanged entry is rewritten only when it is halfway to expiry, to reset its age.
+        if fs::age(&path) < CACHE_TTL / 2
+            && let Ok(Some(cached_body)) = fs::read_if_exists(&path, limits::REQUEST_BYTES)
+            && cached_body == body
         {
             return;
         }
-        let stale = fs::list_dir(&self.kept).into_iter().filter(|entry| fs::age(entry) > KEPT_FOR);
-        stale.for_each(|entry| _ = fs::remove(&entry));
-        if let Err(error) =
-            fs::create_private_dir(&self.kept).and_then(|()| fs::write_atomic(&path, answer))
-        {
+        self.remove_expired_cache_entries();
+        if let Err(error) = self.write_cache_file(&path, body) {
             tracing::warn!(%error, "cannot keep the server's answer");
         }
     }
+
+    fn write_cache_file(&self, path: &Path, body: &[u8]) -> Result<()> {
+        fs::create_private_dir(&self.cache_dir)?;
+        fs::write_atomic(path, body)
+    }
+
+    fn remove_expired_cache_entries(&self) {
+        for entry in fs::list_dir(&self.cache_dir) {
+            if fs::age(&entry) > CACHE_TTL {
+                let _ = fs::remove(&entry);
+            }
+        }
+    }
+}
+
+/// Returns whether `files` hash to `version` and form a valid skill.
+fn is_valid_skill_version(files: &SkillFiles, version: &str) -> bool {
+    files.version() == version && files.validate().is_ok()
 }

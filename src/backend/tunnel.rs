@@ -1,9 +1,11 @@
-//! The opener's end of a tunnel.
+//! The client's end of a tunnel, which makes one local port reachable through the server.
 //!
-//! We connect outward and upgrade, and then speak HTTP/2 the other way round: the server opens a
-//! stream for each visit, and we join each to a new connection to the one port.
+//! The client connects to the server and upgrades the connection. The two then speak HTTP/2 with
+//! their roles reversed: the server opens a stream for each visitor's connection, and the client
+//! forwards each stream over a new connection to the local port.
 
 use std::convert::Infallible;
+use std::io;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
@@ -24,34 +26,51 @@ use crate::model::workspace::Caller;
 use crate::ops::tunnels::{CloseTunnel, OpenTunnel, Tunnel, relay};
 use crate::sys::{self, http};
 
-/// A tunnel's id follows it.
+/// The start of the URL path that the client connects to, which the tunnel's id completes.
 pub const CONNECT_PATH: &str = "/api/tunnels/";
+/// The value of the `Upgrade` header that turns a request into a tunnel connection.
 pub const UPGRADE_PROTOCOL: &str = "cyborgy-tunnel";
-pub const DEFAULT_LIFETIME: Duration = Duration::from_secs(15 * 60);
-/// Each end pings the other this often, and gives it as long to answer.
+/// The time for which a tunnel stays open if no other lifetime is requested.
+pub const DEFAULT_LIFETIME: Duration = Duration::from_mins(15);
+/// The time between the pings that each end sends, which is also the timeout for a reply.
 pub const PING_INTERVAL: Duration = Duration::from_secs(10);
+/// The size of the buffer that is used to copy each direction of a stream.
 pub const BUFFER_BYTES: usize = 64 << 10;
-const LAST_WORDS: Duration = Duration::from_secs(2);
+/// The time to wait for the backend to confirm that a tunnel is closed.
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(2);
+/// The number of random bytes in a tunnel's key.
+const KEY_BYTES: usize = 32;
+const MAX_CONCURRENT_STREAMS: u32 = 1000;
+/// The size of the HTTP/2 flow-control window that all streams share.
+const CONNECTION_WINDOW_BYTES: u32 = 64 << 20;
 
-/// It carries traffic for as long as this lives.
+/// An open tunnel. Dropping the handle stops the traffic.
 pub struct TunnelHandle {
+    /// The server's description of the tunnel.
     pub tunnel: Tunnel,
+    /// The secret that proves that this process opened the tunnel.
     key: String,
     backend: Arc<Backend>,
     caller: Caller,
-    carrier: JoinHandle<()>,
+    /// The task that forwards the traffic, and finishes when the tunnel closes.
+    forwarding_task: JoinHandle<()>,
 }
 
 impl TunnelHandle {
+    /// Registers a tunnel to the local `port`, connects to the server and starts forwarding.
+    ///
+    /// `session` is the id of the session that the tunnel belongs to, together with the key of that
+    /// session's lease if the caller holds it.
     pub async fn open(
-        site: &AppContext,
+        app: &AppContext,
         port: u16,
         lifetime: Duration,
         is_public: bool,
         session: Option<(String, Option<String>)>,
     ) -> Result<Self> {
-        let (client, key) = (site.client()?, hex::encode(sys::random_bytes::<32>()?));
-        let open = OpenTunnel {
+        let client = app.client()?;
+        let key = hex::encode(sys::random_bytes::<KEY_BYTES>()?);
+        let open_tunnel = OpenTunnel {
             id: sys::new_id()?,
             key: key.clone(),
             port,
@@ -59,143 +78,175 @@ impl TunnelHandle {
             is_public,
             session,
         };
-        let (tunnel, own_server) = client.call(open).await?;
-        let server =
-            site.backend.server_address()?.cloned().map_or_else(|| own_server.parse(), Ok)?;
-        let line = Line {
+        let (tunnel, last_server_address) = client.call(open_tunnel).await?;
+        let server = match app.backend.server_address()? {
+            Some(address) => address.clone(),
+            // With a local store, use the server that most recently started on that store.
+            None => last_server_address.parse()?,
+        };
+
+        let connector = TunnelConnector {
             client: http::client_for(&server)?,
             server,
-            id: tunnel.id.clone(),
+            tunnel_id: tunnel.id.clone(),
             key: key.clone(),
         };
-        let first = match line.connect().await {
-            Ok(first) => first,
+        let connection = match connector.connect().await {
+            Ok(connection) => connection,
             Err(error) => {
                 let _ = client.call(CloseTunnel { id: tunnel.id, key: Some(key) }).await;
-                return Err(if site.backend.remote().is_some() {
-                    error
-                } else {
-                    let message =
-                        format!("no server answers at {}: {}", line.server, error.message);
-                    Error { message, ..relay::no_server_error() }
-                });
+                if app.backend.remote().is_some() {
+                    return Err(error);
+                }
+                let message =
+                    format!("no server answers at {}: {}", connector.server, error.message);
+                return Err(Error { message, ..relay::no_server_error() });
             }
         };
-        // The server ends it. Our own limit is for when that cannot be reached.
-        let carrier = tokio::spawn(async move {
-            _ = timeout(lifetime + PING_INTERVAL, line.carry(first, port)).await
+        // The server closes the tunnel when it expires. This timeout is for when the server cannot
+        // be reached.
+        let forwarding_task = tokio::spawn(async move {
+            let _ = timeout(lifetime + PING_INTERVAL, connector.run(connection, port)).await;
         });
         Ok(Self {
             tunnel: Tunnel { is_connected: true, ..tunnel },
             key,
-            backend: site.backend.clone(),
+            backend: app.backend.clone(),
             caller: client.caller,
-            carrier,
+            forwarding_task,
         })
     }
 
-    /// Waits until it has expired, or someone else has closed it.
+    /// Waits until the tunnel expires or someone else closes it.
     pub async fn wait_closed(&mut self) {
-        let _ = (&mut self.carrier).await;
+        let _ = (&mut self.forwarding_task).await;
     }
 
+    /// Returns whether the tunnel has expired or has been closed by someone else.
     pub fn is_closed(&self) -> bool {
-        self.carrier.is_finished()
+        self.forwarding_task.is_finished()
     }
 
-    /// Dropping it ends the traffic too. This also takes it off the list at once.
+    /// Stops the traffic. Unlike dropping the handle, this also removes the tunnel from the list of
+    /// open tunnels immediately.
     pub async fn close(self) {
-        self.carrier.abort();
-        let close = CloseTunnel { id: self.tunnel.id.clone(), key: Some(self.key.clone()) };
-        let _ = timeout(LAST_WORDS, self.backend.call(&self.caller, close)).await;
+        self.forwarding_task.abort();
+        let close_tunnel = CloseTunnel { id: self.tunnel.id.clone(), key: Some(self.key.clone()) };
+        let _ = timeout(CLOSE_TIMEOUT, self.backend.call(&self.caller, close_tunnel)).await;
     }
 }
 
 impl Drop for TunnelHandle {
     fn drop(&mut self) {
-        self.carrier.abort();
+        self.forwarding_task.abort();
     }
 }
 
-struct Line {
+/// Everything that is needed to connect a registered tunnel to its server, and to reconnect it.
+struct TunnelConnector {
     client: reqwest::Client,
     server: ServerAddress,
-    id: String,
+    tunnel_id: String,
     key: String,
 }
 
-impl Line {
-    async fn carry(self, mut connection: Upgraded, port: u16) {
+impl TunnelConnector {
+    /// Forwards traffic to `port`, and reconnects whenever the connection ends. Returns once the
+    /// server says that the tunnel does not exist.
+    async fn run(self, mut connection: Upgraded, port: u16) {
         loop {
-            let mut builder = hyper::server::conn::http2::Builder::new(TokioExecutor::new());
-            builder
-                .timer(TokioTimer::new())
-                .keep_alive_interval(PING_INTERVAL)
-                .keep_alive_timeout(PING_INTERVAL)
-                .max_concurrent_streams(1000);
-            builder.initial_connection_window_size(64 << 20);
-            let _ = builder
-                .serve_connection(
-                    TokioIo::new(connection),
-                    hyper::service::service_fn(|visit| join(visit, port)),
-                )
-                .await;
-            let mut backoff = Backoff::default();
-            connection = loop {
-                backoff.sleep().await;
-                match self.connect().await {
-                    Ok(connection) => break connection,
-                    Err(error) if error.kind == ErrorKind::NotFound => return,
-                    Err(_) => {}
-                }
+            serve_streams(connection, port).await;
+            let Some(new_connection) = self.reconnect().await else {
+                return;
             };
+            connection = new_connection;
         }
     }
 
+    /// Retries with backoff until it is connected. Returns `None` if the tunnel does not exist.
+    async fn reconnect(&self) -> Option<Upgraded> {
+        let mut backoff = Backoff::default();
+        loop {
+            backoff.sleep().await;
+            match self.connect().await {
+                Ok(connection) => return Some(connection),
+                Err(error) if error.kind == ErrorKind::NotFound => return None,
+                Err(_) => {}
+            }
+        }
+    }
+
+    /// Connects to the server, and upgrades the connection to the tunnel protocol.
     async fn connect(&self) -> Result<Upgraded> {
         let request = self
             .client
-            .get(format!("{}{CONNECT_PATH}{}", self.server, self.id))
-            .bearer_auth(&self.key);
-        let answering = timeout(
-            PING_INTERVAL,
-            request.header(CONNECTION, "upgrade").header(UPGRADE, UPGRADE_PROTOCOL).send(),
-        )
-        .await;
-        let answer = answering
-            .map_err(|_| Error::failed(format!("{} does not answer", self.server)))?
-            .map_err(http::request_error)?;
-        match answer.status() {
-            StatusCode::SWITCHING_PROTOCOLS => answer.upgrade().await.map_err(http::request_error),
-            status => Err(answer
-                .json()
-                .await
-                .unwrap_or_else(|_| Error::failed(format!("{} answered {status}", self.server)))),
+            .get(format!("{}{CONNECT_PATH}{}", self.server, self.tunnel_id))
+            .bearer_auth(&self.key)
+            .header(CONNECTION, "upgrade")
+            .header(UPGRADE, UPGRADE_PROTOCOL);
+        let Ok(result) = timeout(PING_INTERVAL, request.send()).await else {
+            return Err(Error::failed(format!("{} does not answer", self.server)));
+        };
+        let response = result.map_err(http::request_error)?;
+        let status = response.status();
+        if status == StatusCode::SWITCHING_PROTOCOLS {
+            return response.upgrade().await.map_err(http::request_error);
+        }
+        match response.json::<Error>().await {
+            Ok(server_error) => Err(server_error),
+            Err(_) => Err(Error::failed(format!("{} answered {status}", self.server))),
         }
     }
 }
 
-async fn join(visit: Request<Incoming>, port: u16) -> Result<Response<String>, Infallible> {
-    // Which of the two a dev server takes for `localhost` depends on the machine.
-    let loopback: [SocketAddr; 2] =
-        [(Ipv4Addr::LOCALHOST, port).into(), (Ipv6Addr::LOCALHOST, port).into()];
-    let mut answer = Response::default();
-    match TcpStream::connect(&loopback[..])
-        .await
-        .and_then(|local| local.set_nodelay(true).map(|()| local))
-    {
-        Ok(mut local) => drop(tokio::spawn(async move {
-            let mut stream = TokioIo::new(hyper::upgrade::on(visit).await.ok()?);
-            tokio::io::copy_bidirectional_with_sizes(
-                &mut stream,
-                &mut local,
-                BUFFER_BYTES,
-                BUFFER_BYTES,
-            )
-            .await
-            .ok()
-        })),
-        Err(_) => *answer.status_mut() = StatusCode::BAD_GATEWAY,
+/// Acts as the HTTP/2 server on `connection` until it ends, and forwards each stream to `port`.
+async fn serve_streams(connection: Upgraded, port: u16) {
+    let mut builder = hyper::server::conn::http2::Builder::new(TokioExecutor::new());
+    builder
+        .timer(TokioTimer::new())
+        .keep_alive_interval(PING_INTERVAL)
+        .keep_alive_timeout(PING_INTERVAL)
+        .max_concurrent_streams(MAX_CONCURRENT_STREAMS)
+        .initial_connection_window_size(CONNECTION_WINDOW_BYTES);
+    let service = hyper::service::service_fn(|request| accept_stream(request, port));
+    let _ = builder.serve_connection(TokioIo::new(connection), service).await;
+}
+
+/// Connects a new stream to the local port, or responds with 502 if the port cannot be reached.
+async fn accept_stream(
+    request: Request<Incoming>,
+    port: u16,
+) -> Result<Response<String>, Infallible> {
+    let mut response = Response::default();
+    match connect_to_localhost(port).await {
+        Ok(socket) => {
+            tokio::spawn(forward_stream(request, socket));
+        }
+        Err(_) => *response.status_mut() = StatusCode::BAD_GATEWAY,
     }
-    Ok(answer)
+    Ok(response)
+}
+
+async fn connect_to_localhost(port: u16) -> io::Result<TcpStream> {
+    // Whether a development server on `localhost` listens on IPv4 or IPv6 depends on the machine.
+    let addresses: [SocketAddr; 2] =
+        [(Ipv4Addr::LOCALHOST, port).into(), (Ipv6Addr::LOCALHOST, port).into()];
+    let socket = TcpStream::connect(addresses.as_slice()).await?;
+    socket.set_nodelay(true)?;
+    Ok(socket)
+}
+
+/// Copies bytes between a stream and the local socket, until both directions end or one fails.
+async fn forward_stream(request: Request<Incoming>, mut socket: TcpStream) {
+    let Ok(upgraded) = hyper::upgrade::on(request).await else {
+        return;
+    };
+    let mut stream = TokioIo::new(upgraded);
+    let _ = tokio::io::copy_bidirectional_with_sizes(
+        &mut stream,
+        &mut socket,
+        BUFFER_BYTES,
+        BUFFER_BYTES,
+    )
+    .await;
 }

@@ -1,4 +1,4 @@
-//! The user's side of a turn: its events on the screen, approvals from the keyboard, and Ctrl-C.
+//! Runs a turn in the user's terminal: prints its events, asks for approvals and handles Ctrl-C.
 
 use std::io::{self, IsTerminal};
 
@@ -14,56 +14,74 @@ use crate::model::event::{Event, TurnOutcome};
 use crate::model::text;
 use crate::sys::signals;
 
-const CALL_CHARS: usize = 160;
-const PROMPT_BYTES: usize = 2000;
+/// The length at which the one-line summary of a tool call is truncated.
+const MAX_TOOL_CALL_CHARS: usize = 160;
+/// The size beyond which the middle of a prompt is left out when it is printed.
+const MAX_PRINTED_PROMPT_BYTES: usize = 2000;
 
+/// The terminal on which the user follows a conversation and responds to it.
 pub struct Console<'a> {
     ui: &'a Ui,
     format: OutputFormat,
     signals: mpsc::UnboundedReceiver<i32>,
-    /// `None` when nobody is there to ask.
-    keyboard: Option<TerminalInput>,
-    /// Whether the answer so far ends inside a line.
+    /// The terminal's input, or `None` if there is no terminal on which to ask the user.
+    terminal: Option<TerminalInput>,
+    /// Whether the agent's text that has been printed so far lacks a final newline.
     is_mid_line: bool,
-    /// The signal that cancelled the last turn, if one did.
+    /// The signal that cancelled the last turn or interrupted a wait for input, if one did.
     pub received_signal: Option<i32>,
 }
 
-/// How a turn went.
+/// A summary of a finished turn.
 pub struct TurnReport {
+    /// The way in which the turn ended.
     pub outcome: TurnOutcome,
+    /// The agent's own id for the conversation, if it reported one during the turn.
     pub conversation_id: Option<String>,
-    /// Whether the agent got far enough to have a record of the turn.
+    /// Whether the agent produced text or a tool call, and so got far enough to have its own record
+    /// of the turn.
     pub has_output: bool,
+    /// Whether any request for approval was denied.
     pub was_denied: bool,
+    /// The cost that the agent reported for the turn, or zero if it reported none.
     pub cost_usd: f64,
 }
 
 impl<'a> Console<'a> {
-    /// From here on, Ctrl-C is ours to handle.
+    /// Opens the console. From then on, Ctrl-C and SIGTERM go to the console instead of ending the
+    /// process.
     pub fn open(ui: &'a Ui, format: OutputFormat) -> Result<Self> {
-        let (sender, signals) = mpsc::unbounded_channel();
-        signals::spawn_handler(&[SIGINT, SIGTERM], move |signal| _ = sender.send(signal))?;
-        let keyboard = (io::stdin().is_terminal() || io::stderr().is_terminal())
-            .then(TerminalInput::open)
-            .flatten();
-        Ok(Self { ui, format, signals, keyboard, is_mid_line: false, received_signal: None })
+        let (signal_sender, signals) = mpsc::unbounded_channel();
+        signals::spawn_handler(&[SIGINT, SIGTERM], move |signal| {
+            let _ = signal_sender.send(signal);
+        })?;
+        let is_interactive = io::stdin().is_terminal() || io::stderr().is_terminal();
+        let terminal = if is_interactive { TerminalInput::open() } else { None };
+        Ok(Self { ui, format, signals, terminal, is_mid_line: false, received_signal: None })
     }
 
-    /// Asks for a line. `None` at the end of input, or after a signal.
+    /// Shows `prompt` and reads a line. Returns `None` at the end of input, after a signal, or if
+    /// there is no terminal.
     pub async fn read_line(&mut self, prompt: &str) -> Option<String> {
-        let keyboard = self.keyboard.as_mut()?;
+        let terminal = self.terminal.as_mut()?;
         tokio::select! {
-            typed = keyboard.read_line(prompt) => match typed {
-                LineInput::Line(line) => return Some(line),
-                LineInput::Interrupt => self.received_signal = Some(SIGINT),
-                LineInput::Eof => {}
+            input = terminal.read_line(prompt) => match input {
+                LineInput::Line(line) => Some(line),
+                LineInput::Interrupt => {
+                    self.received_signal = Some(SIGINT);
+                    None
+                }
+                LineInput::Eof => None,
             },
-            signal = self.signals.recv() => self.received_signal = signal,
+            signal = self.signals.recv() => {
+                self.received_signal = signal;
+                None
+            }
         }
-        None
     }
 
+    /// Sends `prompt` to the agent, and prints the turn's events until it ends. A signal cancels
+    /// the turn.
     pub async fn run_turn(
         &mut self,
         conversation: &mut Conversation,
@@ -78,31 +96,24 @@ impl<'a> Console<'a> {
             was_denied: false,
             cost_usd: 0.0,
         };
-        loop {
-            let event = tokio::select! {
-                biased;
-                signal = self.signals.recv() => {
-                    self.received_signal = signal;
-                    conversation.cancel();
-                    continue;
-                }
-                event = conversation.next_event() => event,
-            };
-            let Some(event) = event else { return Ok(report) };
+        while let Some(event) = self.next_event(conversation).await {
             self.print_event(&event)?;
             match event {
                 Event::Conversation { id } => report.conversation_id = Some(id),
                 Event::Text { .. } | Event::ToolCall { .. } => report.has_output = true,
                 Event::ApprovalRequest { id, tool, input } if self.received_signal.is_none() => {
-                    let allow = self.approve(&tool, &input).await;
-                    report.was_denied |= !allow;
+                    let is_allowed = self.ask_for_approval(&tool, &input).await;
+                    if !is_allowed {
+                        report.was_denied = true;
+                    }
+                    // A signal may have arrived while the user was being asked.
                     if self.received_signal.is_some() {
-                        conversation.cancel()
+                        conversation.cancel();
                     } else {
-                        conversation.answer_approval(&id, allow)
+                        conversation.answer_approval(&id, is_allowed);
                     }
                 }
-                Event::Tokens(tokens) => report.cost_usd += tokens.cost_usd.unwrap_or(0.0),
+                Event::Tokens(usage) => report.cost_usd += usage.cost_usd.unwrap_or(0.0),
                 Event::TurnEnded { outcome } => report.outcome = outcome,
                 Event::Prompt { .. }
                 | Event::TurnStarted { .. }
@@ -117,94 +128,145 @@ impl<'a> Console<'a> {
                 | Event::Notice { .. } => {}
             }
         }
+        Ok(report)
     }
 
+    /// Waits for the turn's next event, and cancels the turn if a signal arrives in the meantime.
+    /// Returns `None` once the turn is over.
+    async fn next_event(&mut self, conversation: &mut Conversation) -> Option<Event> {
+        loop {
+            tokio::select! {
+                biased;
+                signal = self.signals.recv() => {
+                    self.received_signal = signal;
+                    conversation.cancel();
+                }
+                event = conversation.next_event() => return event,
+            }
+        }
+    }
+
+    /// Prints an event. In JSON format, every event is one line on stdout. Otherwise the agent's
+    /// text goes to stdout, and the other events that concern the user go to stderr.
     pub fn print_event(&mut self, event: &Event) -> Result<()> {
         if self.format.json {
             return self.ui.json_line(event);
         }
-        let remark = match event {
+        match event {
             Event::Text { text } => {
                 self.is_mid_line = !text.ends_with('\n');
-                return self.ui.stream(text);
+                self.ui.stream(text)
             }
             Event::Conversation { .. }
             | Event::TurnStarted { .. }
             | Event::Pipeline { .. }
             | Event::Thinking { .. }
             | Event::ToolResult { .. }
-            | Event::Tokens(_) => return Ok(()),
-            Event::ApprovalRequest { .. } | Event::TurnEnded { .. } => return self.end_line(),
-            Event::Notice { text } => return self.end_line().map(|()| self.ui.warn(text)),
-            Event::Prompt { text } => {
-                format!(
-                    "> {}",
-                    text::truncate_middle(text.trim(), PROMPT_BYTES).replace('\n', "\n> ")
-                )
+            | Event::Tokens(_) => Ok(()),
+            Event::ApprovalRequest { .. } | Event::TurnEnded { .. } => self.end_line(),
+            Event::Notice { text } => {
+                self.end_line()?;
+                self.ui.warn(text);
+                Ok(())
             }
-            Event::File { id, name, size } => self.ui.rewrite_commands(&format!(
-                "· sent you {name} ({}): `cyborgy files get {id}`",
-                text::format_bytes(*size)
-            )),
-            Event::Stage { name, text, .. } => format!("{name}: {text}"),
-            Event::ToolCall { name, input, .. } => format_tool_call_short(name, input),
+            Event::Prompt { text } => {
+                let prompt = text::truncate_middle(text.trim(), MAX_PRINTED_PROMPT_BYTES);
+                self.print_status(&format!("> {}", prompt.replace('\n', "\n> ")))
+            }
+            Event::File { id, name, size } => {
+                let size = text::format_bytes(*size);
+                let message = format!("· sent you {name} ({size}): `cyborgy files get {id}`");
+                self.print_status(&self.ui.rewrite_commands(&message))
+            }
+            Event::Stage { name, text, .. } => self.print_status(&format!("{name}: {text}")),
+            Event::ToolCall { name, input, .. } => {
+                self.print_status(&format_tool_call_short(name, input))
+            }
             Event::Decision { is_allowed, .. } => {
-                format!("· {}", if *is_allowed { "allowed" } else { "denied" })
+                let decision = if *is_allowed { "allowed" } else { "denied" };
+                self.print_status(&format!("· {decision}"))
             }
             Event::Rollover { reason, agent } => {
-                format!("Rollover: {reason}, so {agent} carries on in a fresh conversation.")
+                let message =
+                    format!("Rollover: {reason}, so {agent} carries on in a fresh conversation.");
+                self.print_status(&message)
             }
-        };
-        self.end_line().map(|()| self.ui.write_stderr(&format!("{remark}\n")))
+        }
     }
 
+    /// Prints a message to stderr, starting on a new line.
+    fn print_status(&mut self, message: &str) -> Result<()> {
+        self.end_line()?;
+        self.ui.write_stderr(&format!("{message}\n"));
+        Ok(())
+    }
+
+    /// Prints a newline if the agent's text has stopped in the middle of a line.
     pub fn end_line(&mut self) -> Result<()> {
-        if std::mem::take(&mut self.is_mid_line) { self.ui.stream("\n") } else { Ok(()) }
+        if !self.is_mid_line {
+            return Ok(());
+        }
+        self.is_mid_line = false;
+        self.ui.stream("\n")
     }
 
-    /// Puts a request to the user, and answers whether there is one to ask.
+    /// Asks the user whether to allow a tool call, without waiting for the reply. Returns `false`
+    /// if nobody can be asked, because there is no terminal or this process is in the background.
     pub fn request_approval(&self, tool: &str, input: &Value) -> bool {
-        let Some(keyboard) = self.keyboard.as_ref().filter(|keyboard| keyboard.is_foreground())
-        else {
+        let Some(terminal) = &self.terminal else {
             return false;
         };
-        keyboard.discard_typeahead();
+        if !terminal.is_foreground() {
+            return false;
+        }
+        // Keys that were pressed before the question appeared must not count as the reply.
+        terminal.discard_typeahead();
         self.ui.write_stderr(&format!("{}\nAllow? [y/N] ", format_tool_call(tool, input)));
         true
     }
 
-    /// Waits for the answer, if something `is_asked`. `None` after a signal.
-    pub async fn read_approval(&mut self, is_asked: bool) -> Option<bool> {
-        let typed = async {
-            match self.keyboard.as_ref().filter(|_| is_asked) {
-                Some(keyboard) => keyboard.read_plain_line().await,
-                None => std::future::pending().await,
+    /// Waits for the reply to [`Self::request_approval`], and returns whether the user allowed the
+    /// call, or `None` after a signal. If no request `is_pending`, this waits only for a signal.
+    pub async fn read_approval(&mut self, is_pending: bool) -> Option<bool> {
+        let read_reply = async {
+            match &self.terminal {
+                Some(terminal) if is_pending => terminal.read_plain_line().await,
+                _ => std::future::pending().await,
             }
         };
         tokio::select! {
-            line = typed => return Some(["y", "yes"].contains(&&*line.trim().to_lowercase())),
-            signal = self.signals.recv() => self.received_signal = signal,
+            reply = read_reply => {
+                let reply = reply.trim().to_lowercase();
+                Some(reply == "y" || reply == "yes")
+            }
+            signal = self.signals.recv() => {
+                self.received_signal = signal;
+                None
+            }
         }
-        None
     }
 
-    async fn approve(&mut self, tool: &str, input: &Value) -> bool {
+    /// Asks the user about a tool call, and returns whether it is allowed. The call is denied if
+    /// nobody can be asked, or if a signal arrives first.
+    async fn ask_for_approval(&mut self, tool: &str, input: &Value) -> bool {
         if self.request_approval(tool, input) {
             return self.read_approval(true).await == Some(true);
         }
+        let tool = text::truncate(tool, MAX_TOOL_CALL_CHARS);
         self.ui.warn(format!(
-            "denied {}, as there is no terminal to ask on; `--approve all` allows every tool",
-            text::truncate(tool, CALL_CHARS)
+            "denied {tool}, as there is no terminal to ask on; `--approve all` allows every tool"
         ));
         false
     }
 }
 
-/// A tool call, on one short line.
+/// Formats a tool call as one short line, with a leading bullet.
 pub fn format_tool_call_short(tool: &str, input: &Value) -> String {
-    format!("· {}", text::truncate(&text::one_line(&format_tool_call(tool, input)), CALL_CHARS))
+    let line = text::one_line(&format_tool_call(tool, input));
+    format!("· {}", text::truncate(&line, MAX_TOOL_CALL_CHARS))
 }
 
+/// Formats a tool call in full: the tool's name, and its input as JSON unless that is empty.
 pub fn format_tool_call(tool: &str, input: &Value) -> String {
     let is_empty = input.is_null() || input.as_object().is_some_and(|fields| fields.is_empty());
     if is_empty { tool.to_owned() } else { format!("{tool} {input}") }

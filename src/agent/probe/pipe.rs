@@ -1,130 +1,174 @@
-//! Talks to a program over its stdin and stdout.
+//! Exchanges JSON messages with a program over its stdin and stdout.
 
 use std::io::Write;
+use std::ops::Range;
 use std::process::{ChildStdin, Command};
 use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
 
-use super::{Next, Stream};
+use super::{OutputReader, ReadOutcome};
 use crate::error::{Error, Result};
 use crate::model::limits;
 use crate::sys::guard::{self, PipedChild};
 
+/// The blank line between a message's headers and its body.
+const HEADER_TERMINATOR: &[u8] = b"\r\n\r\n";
+
+/// The way that messages are separated from each other on a pipe.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Framing {
+    /// Each message is one line.
     Lines,
+    /// Each message follows a `Content-Length` header, as in the Language Server Protocol.
     ContentLength,
 }
 
+/// A running program whose stdin and stdout are pipes. Dropping it ends the program.
 pub struct PipeProbe {
     process: PipedChild,
-    /// Until it is closed.
+    /// The program's stdin, or `None` once it has been closed.
     stdin: Option<ChildStdin>,
     framing: Framing,
-    stdout: Stream,
-    unread: Vec<u8>,
-    requests: u64,
+    stdout: OutputReader,
+    /// The bytes of stdout that have been received but not yet consumed.
+    buffer: Vec<u8>,
+    last_request_id: u64,
 }
 
 impl PipeProbe {
+    /// Spawns `command`. Waiting for its output fails after `deadline`.
     pub(super) fn spawn(command: Command, framing: Framing, deadline: Instant) -> Result<Self> {
         let (process, stdin, stdout) = PipedChild::spawn(command)
             .map_err(|error| Error::failed(format!("cannot start it: {error}")))?;
-        let stdout = Stream::new(stdout, deadline);
-        Ok(Self { process, stdin: Some(stdin), framing, stdout, unread: Vec::new(), requests: 0 })
+        Ok(Self {
+            process,
+            stdin: Some(stdin),
+            framing,
+            stdout: OutputReader::spawn(stdout, deadline),
+            buffer: Vec::new(),
+            last_request_id: 0,
+        })
     }
 
-    /// Makes a JSON-RPC request, and answers its result.
+    /// Sends a JSON-RPC request, waits for the response and returns its result.
     pub fn request(&mut self, method: &str, params: Value) -> Result<Value> {
-        self.requests += 1;
-        let id = self.requests;
+        self.last_request_id += 1;
+        let id = self.last_request_id;
         self.send(&json!({"jsonrpc": "2.0", "id": id, "method": method, "params": params}));
-        let mut answer =
-            self.recv_matching(|message| message["id"] == id && message.get("method").is_none())?;
-        match answer["error"]["message"].as_str() {
-            Some(message) => Err(Error::failed(message)),
-            None => Ok(answer["result"].take()),
+
+        // A message with a method is a request from the program, which may use the same id.
+        let is_response = |message: &Value| message["id"] == id && message.get("method").is_none();
+        let mut response = self.recv_matching(is_response)?;
+        if let Some(message) = response["error"]["message"].as_str() {
+            return Err(Error::failed(message));
         }
+        Ok(response["result"].take())
     }
 
-    /// A program that has gone fails the next `receive`, which can also say why.
+    /// Sends a message. A write error is ignored: if the program has exited, the next call to
+    /// [`Self::recv_matching`] fails, and can also report why it exited.
     pub fn send(&mut self, message: &Value) {
-        let framed = match self.framing {
+        let frame = match self.framing {
             Framing::Lines => format!("{message}\n"),
             Framing::ContentLength => {
                 format!("Content-Length: {}\r\n\r\n{message}", message.to_string().len())
             }
         };
         if let Some(stdin) = &mut self.stdin {
-            let _ = stdin.write_all(framed.as_bytes());
+            let _ = stdin.write_all(frame.as_bytes());
         }
     }
 
-    /// The first JSON object that is `wanted`. All else that the program prints is passed over.
-    pub fn recv_matching(&mut self, wanted: impl Fn(&Value) -> bool) -> Result<Value> {
-        let mut searched = 0;
+    /// Returns the next JSON object that satisfies `predicate`, skipping all other output.
+    pub fn recv_matching(&mut self, predicate: impl Fn(&Value) -> bool) -> Result<Value> {
+        let mut searched_bytes = 0;
         loop {
-            while let Some(frame) = take_frame(&mut self.unread, self.framing, searched) {
-                searched = 0;
-                if let Some(message) = serde_json::from_slice(&frame)
-                    .ok()
-                    .filter(|message: &Value| message.is_object() && wanted(message))
+            while let Some(frame) = take_frame(&mut self.buffer, self.framing, searched_bytes) {
+                searched_bytes = 0;
+                if let Ok(message) = serde_json::from_slice::<Value>(&frame)
+                    && message.is_object()
+                    && predicate(&message)
                 {
                     return Ok(message);
                 }
             }
-            searched = self.unread.len();
+            searched_bytes = self.buffer.len();
             if !self.read_more()? {
-                self.wait()?;
+                self.wait_for_success()?;
                 return Err(Error::failed("it ended without an answer"));
             }
         }
     }
 
-    /// Closes stdin, and answers all of stdout and the end of stderr if the program succeeds.
+    /// Closes stdin and waits for the program to exit. Returns all of its stdout and the tail of
+    /// its stderr, or an error if it failed.
     pub fn wait_with_output(mut self) -> Result<(String, String)> {
         self.stdin = None;
         while self.read_more()? {}
-        let stderr = self.wait()?;
-        Ok((String::from_utf8_lossy(&self.unread).into_owned(), stderr))
+        let stderr = self.wait_for_success()?;
+        let stdout = String::from_utf8_lossy(&self.buffer).into_owned();
+        Ok((stdout, stderr))
     }
 
+    /// Waits for more of stdout and appends it to the buffer. Returns `false` if stdout has ended.
     fn read_more(&mut self) -> Result<bool> {
-        match self.stdout.next(Duration::MAX)? {
-            Next::Chunk(chunk) => self.unread.extend(chunk),
-            Next::Quiet => {}
-            Next::End => return Ok(false),
+        match self.stdout.read_chunk(Duration::MAX)? {
+            ReadOutcome::Chunk(chunk) => self.buffer.extend(chunk),
+            // The deadline has passed, which the next read reports as an error.
+            ReadOutcome::TimedOut => {}
+            ReadOutcome::Eof => return Ok(false),
         }
-        limits::AGENT_OUTPUT_BYTES.check(self.unread.len()).map(|()| true)
+        limits::AGENT_OUTPUT_BYTES.check(self.buffer.len())?;
+        Ok(true)
     }
 
-    fn wait(&mut self) -> Result<String> {
-        match self.process.wait() {
-            (Some(0), stderr) => Ok(stderr),
-            (code, stderr) => Err(Error::failed(guard::describe_exit(code, &stderr))),
+    /// Waits for the program to exit and returns the tail of its stderr. Fails unless the exit code
+    /// is zero.
+    fn wait_for_success(&mut self) -> Result<String> {
+        let (exit_code, stderr) = self.process.wait();
+        if exit_code != Some(0) {
+            return Err(Error::failed(guard::describe_exit(exit_code, &stderr)));
         }
+        Ok(stderr)
     }
 }
 
-/// Takes the first whole message out of `unread`, whose first `searched` bytes hold no end of one.
-fn take_frame(unread: &mut Vec<u8>, framing: Framing, searched: usize) -> Option<Vec<u8>> {
+/// Removes the first message from `buffer` and returns it, or returns `None` if it is incomplete.
+///
+/// The first `searched_bytes` of the buffer are known not to contain the end of a message, which
+/// saves scanning a long line again each time more of it arrives.
+fn take_frame(buffer: &mut Vec<u8>, framing: Framing, searched_bytes: usize) -> Option<Vec<u8>> {
     let body = match framing {
-        Framing::Lines => {
-            0..searched + unread[searched..].iter().position(|byte| *byte == b'\n')? + 1
-        }
-        Framing::ContentLength => {
-            let start = unread.windows(4).position(|window| window == b"\r\n\r\n")? + 4;
-            let header = String::from_utf8_lossy(&unread[..start]);
-            let length = header
-                .lines()
-                .find_map(|line| line.rsplit_once("Content-Length:")?.1.trim().parse().ok());
-            start..start.saturating_add(length.unwrap_or(0))
-        }
+        Framing::Lines => first_line_range(buffer, searched_bytes)?,
+        Framing::ContentLength => first_body_range(buffer)?,
     };
-    let frame = unread.get(body.clone())?.to_vec();
-    unread.drain(..body.end);
+    let frame = buffer.get(body.clone())?.to_vec();
+    buffer.drain(..body.end);
     Some(frame)
+}
+
+/// Returns the range of the first complete line, including its newline.
+fn first_line_range(buffer: &[u8], searched_bytes: usize) -> Option<Range<usize>> {
+    let offset = buffer[searched_bytes..].iter().position(|byte| *byte == b'\n')?;
+    let newline_index = searched_bytes + offset;
+    Some(0..newline_index + 1)
+}
+
+/// Returns the range of the body that the first complete set of headers announces. The range may
+/// reach past the end of `buffer`, and is empty if there is no valid `Content-Length` header.
+fn first_body_range(buffer: &[u8]) -> Option<Range<usize>> {
+    let headers_end =
+        buffer.windows(HEADER_TERMINATOR.len()).position(|window| window == HEADER_TERMINATOR)?;
+    let body_start = headers_end + HEADER_TERMINATOR.len();
+    let headers = String::from_utf8_lossy(&buffer[..body_start]);
+    let body_length = headers.lines().find_map(parse_content_length).unwrap_or(0);
+    Some(body_start..body_start.saturating_add(body_length))
+}
+
+fn parse_content_length(header: &str) -> Option<usize> {
+    let (_, value) = header.rsplit_once("Content-Length:")?;
+    value.trim().parse().ok()
 }
 
 #[cfg(test)]
@@ -133,28 +177,36 @@ mod tests {
 
     use super::*;
 
+    fn encode_frame(body: &str, framing: Framing) -> String {
+        match framing {
+            Framing::Lines => format!("{body}\n"),
+            Framing::ContentLength => format!("Content-Length: {}\r\n\r\n{body}", body.len()),
+        }
+    }
+
     proptest! {
         #![proptest_config(crate::model::proptest_config())]
 
         #[test]
-        fn frames_survive_any_chunking(
+        fn frames_are_decoded_however_the_stream_is_chunked(
             bodies in prop::collection::vec("[a-zé{}]{0,12}", 0..6),
-            size in 1..20usize,
-            lines: bool,
+            chunk_size in 1..20usize,
+            use_lines: bool,
         ) {
-            let framing = if lines { Framing::Lines } else { Framing::ContentLength };
-            let frame = |body: &String| if lines { format!("{body}\n") } else {
-                format!("Content-Length: {}\r\n\r\n{body}", body.len())
-            };
-            let (mut unread, mut found) = (Vec::new(), Vec::new());
-            for chunk in bodies.iter().map(frame).collect::<String>().as_bytes().chunks(size) {
-                let mut searched = unread.len();
-                unread.extend(chunk);
-                while let Some(body) = take_frame(&mut unread, framing, std::mem::take(&mut searched)) {
-                    found.push(String::from_utf8(body).unwrap().trim_end().to_owned());
+            let framing = if use_lines { Framing::Lines } else { Framing::ContentLength };
+            let stream: String = bodies.iter().map(|body| encode_frame(body, framing)).collect();
+
+            let mut buffer = Vec::new();
+            let mut decoded = Vec::new();
+            for chunk in stream.as_bytes().chunks(chunk_size) {
+                let mut searched_bytes = buffer.len();
+                buffer.extend(chunk);
+                while let Some(body) = take_frame(&mut buffer, framing, searched_bytes) {
+                    searched_bytes = 0;
+                    decoded.push(String::from_utf8(body).unwrap().trim_end().to_owned());
                 }
             }
-            prop_assert_eq!(found, bodies);
+            prop_assert_eq!(decoded, bodies);
         }
     }
 }

@@ -1,4 +1,4 @@
-//! The client's side of the Agent Client Protocol, version 1.
+//! The client's side of the Agent Client Protocol (ACP), version 1.
 
 use std::collections::BTreeMap;
 
@@ -15,8 +15,9 @@ use crate::model::event::{Event, TokenUsage, TurnOutcome};
 
 const PROTOCOL_VERSION: u64 = 1;
 
-/// Parts of the names of modes in which an agent acts without asking, each with what it then does.
-const UNASKING_MODES: [(&str, &str); 6] = [
+/// The modes in which an agent acts without asking for approval. Each entry has a substring of the
+/// mode's id, and a description of what the agent does in that mode.
+const AUTO_APPROVE_MODES: [(&str, &str); 6] = [
     ("yolo", "uses every tool"),
     ("bypass", "uses every tool"),
     ("dangerous", "uses every tool"),
@@ -25,218 +26,288 @@ const UNASKING_MODES: [(&str, &str); 6] = [
     ("accept-edits", "edits files"),
 ];
 
-/// Agents take a prompt that starts with one of these for a command, and may drop one that they do not know.
-const COMMAND_MARKS: [char; 2] = ['/', '$'];
-/// Pipelines start prompts with Spec Kit's commands on purpose.
-const WANTED_COMMANDS: &str = "/speckit";
+/// The kinds of tool call that change files.
+const FILE_CHANGING_KINDS: [&str; 3] = ["edit", "delete", "move"];
 
-/// What one agent adds to the protocol.
+/// The first characters that make an agent treat a prompt as a command. An agent may discard a
+/// command that it does not know.
+const COMMAND_PREFIXES: [char; 2] = ['/', '$'];
+/// The prefix of Spec Kit's commands, which pipelines send on purpose and so are not escaped.
+const SPECKIT_COMMAND_PREFIX: &str = "/speckit";
+
+/// The ways in which one agent extends the protocol or departs from it.
 #[derive(Clone, Copy)]
 pub struct AcpDialect {
-    /// The `_meta` of a session.
+    /// A function that builds the `_meta` parameter of the request that opens a session.
     pub session_meta: fn(&DriverOptions) -> Value,
-    /// Answers a request, by method and parameters, that is not for the user.
+    /// A function that is given the method and parameters of each request from the agent. It
+    /// returns the result to reply with if the request should not reach the user.
     pub auto_reply: fn(&str, &Value) -> Option<Value>,
-    /// Whether a call's input may arrive just after its request for permission, as the call starts.
+    /// Whether a tool call's input may arrive just after its permission request, in the update that
+    /// says that the call has started.
     pub sends_tool_input_late: bool,
 }
 
 impl AcpDialect {
+    /// The dialect of an agent that needs no special handling.
     pub const STANDARD: Self =
         Self { session_meta: |_| json!({}), auto_reply: |_, _| None, sends_tool_input_late: false };
 }
 
+/// The state of a conversation with an agent that speaks ACP.
 pub struct Acp {
     dialect: AcpDialect,
     options: DriverOptions,
     rpc: JsonRpc,
-    /// `None` while an old conversation is replayed to us, which is no part of the turn.
-    session: Option<Value>,
-    /// The calls that have begun, as a request for approval may only refer to one.
-    calls: BTreeMap<String, Value>,
-    /// The requests for permission that wait for their call's input, by the call's id.
-    early_requests: BTreeMap<String, Vec<Value>>,
-    /// Whether a tool was denied, and the agent has said nothing since. Some stop there.
-    was_denied: bool,
-    /// Whether the prompt is a command, and the agent has said and done nothing since.
+    /// The session's id, once it is open. It is `None` while the agent replays the history of a
+    /// resumed conversation, so those updates are not mistaken for part of the turn.
+    session_id: Option<Value>,
+    /// The known fields of each unfinished tool call, keyed by the call's id. They are kept because
+    /// a permission request may refer to a call without repeating them. The extra field `announced`
+    /// is set once the call's event has been emitted.
+    tool_calls: BTreeMap<String, Value>,
+    /// The permission requests that wait for their tool call's input, keyed by the call's id.
+    deferred_requests: BTreeMap<String, Vec<Value>>,
+    /// Whether a tool call was denied and the agent has sent no text since. Some agents end the
+    /// turn at that point.
+    is_silent_since_denial: bool,
+    /// Whether the prompt is a command, and the agent has sent no text, thought or tool call since.
     is_command_unanswered: bool,
 }
 
 impl Acp {
+    /// Creates the protocol for an agent that speaks standard ACP.
     pub fn start(options: &DriverOptions) -> Box<dyn Protocol> {
         Self::start_with_dialect(options, AcpDialect::STANDARD)
     }
 
+    /// Creates the protocol for an agent that speaks the given `dialect`.
     pub fn start_with_dialect(options: &DriverOptions, dialect: AcpDialect) -> Box<dyn Protocol> {
-        let (options, rpc) = (options.clone(), JsonRpc::default());
         Box::new(Self {
             dialect,
-            options,
-            rpc,
-            session: None,
-            calls: BTreeMap::new(),
-            early_requests: BTreeMap::new(),
-            was_denied: false,
+            options: options.clone(),
+            rpc: JsonRpc::default(),
+            session_id: None,
+            tool_calls: BTreeMap::new(),
+            deferred_requests: BTreeMap::new(),
+            is_silent_since_denial: false,
             is_command_unanswered: false,
         })
     }
 
-    /// `agent` is the answer to `initialize`.
-    fn open_session(&mut self, agent: &Value) -> ProtocolAction {
-        if let Some(version) =
-            agent["protocolVersion"].as_u64().filter(|version| *version != PROTOCOL_VERSION)
+    /// Checks the result of `initialize`, and then asks the agent to create or load a session.
+    fn on_initialized(&mut self, result: &Value) -> ProtocolAction {
+        if let Some(version) = result["protocolVersion"].as_u64()
+            && version != PROTOCOL_VERSION
         {
             let reason = format!("it speaks ACP {version}, and Cyborgy only {PROTOCOL_VERSION}");
             return ProtocolAction::Abort(TurnOutcome::failed_with_hint(&reason, "upgrade both"));
         }
-        if self.options.resume_id.is_some() && agent["agentCapabilities"]["loadSession"] != true {
-            let version = agent["agentInfo"]["version"].as_str().unwrap_or("that is installed");
+        let can_resume = result["agentCapabilities"]["loadSession"] == true;
+        if self.options.resume_id.is_some() && !can_resume {
+            let version = result["agentInfo"]["version"].as_str().unwrap_or("that is installed");
             let reason = format!("the version {version} cannot continue a conversation");
-            return ProtocolAction::Abort(TurnOutcome::failed_with_hint(
-                &reason,
-                "upgrade it, or start a new one",
-            ));
+            let hint = "upgrade it, or start a new one";
+            return ProtocolAction::Abort(TurnOutcome::failed_with_hint(&reason, hint));
         }
-        let servers = Vec::from_iter(self.options.mcp_server.clone());
-        let mut params =
-            json!({"cwd": self.options.working_dir.to_string_lossy(), "mcpServers": servers});
-        params["_meta"] = (self.dialect.session_meta)(&self.options);
-        let Some(id) = &self.options.resume_id else {
+
+        let mut params = json!({
+            "cwd": self.options.working_dir.to_string_lossy(),
+            "mcpServers": self.options.mcp_server.as_slice(),
+            "_meta": (self.dialect.session_meta)(&self.options),
+        });
+        let Some(resume_id) = &self.options.resume_id else {
             return self.rpc.request("session/new", params);
         };
-        params["sessionId"] = json!(id);
+        params["sessionId"] = json!(resume_id);
         self.rpc.request("session/load", params)
     }
 
-    fn session_opened(&mut self, session: &Value) -> Vec<ProtocolAction> {
-        let mode = string_or_empty(&session["modes"]["currentModeId"]).to_lowercase();
-        let unasked = UNASKING_MODES.iter().find(|(name, _)| mode.contains(name));
-        if let Some((_, action)) = unasked.filter(|_| self.options.approval == ApprovalPolicy::Ask)
+    /// Handles the result of `session/new` or `session/load`. Aborts if the user wants to approve
+    /// tool calls, but the session is in a mode that would not ask.
+    fn on_session_opened(&mut self, result: &Value) -> Vec<ProtocolAction> {
+        let mode = string_or_empty(&result["modes"]["currentModeId"]).to_lowercase();
+        if self.options.approval == ApprovalPolicy::Ask
+            && let Some((_, behavior)) =
+                AUTO_APPROVE_MODES.iter().find(|(name, _)| mode.contains(name))
         {
             let reason = format!(
-                "in its mode `{mode}` it {action} without asking, so you could not approve that"
+                "in its mode `{mode}` it {behavior} without asking, so you could not approve that"
             );
-            let hint = "to allow that and every other tool, start it with `--approve all`; or use another agent";
+            let hint = "to allow that and every other tool, start it with `--approve all`; or use \
+                        another agent";
             return vec![ProtocolAction::Abort(TurnOutcome::failed_with_hint(&reason, hint))];
         }
-        let id = self
-            .options
-            .resume_id
-            .clone()
-            .map_or_else(|| session["sessionId"].clone(), Value::from);
-        vec![ProtocolAction::conversation(self.session.insert(id)), ProtocolAction::Ready]
+
+        let session_id = match &self.options.resume_id {
+            Some(resume_id) => json!(resume_id),
+            None => result["sessionId"].clone(),
+        };
+        let actions = vec![ProtocolAction::conversation(&session_id), ProtocolAction::Ready];
+        self.session_id = Some(session_id);
+        actions
     }
 
-    fn update(&mut self, update: &Value) -> Vec<ProtocolAction> {
-        let id = &update["toolCallId"];
+    /// Handles the result of `session/prompt`, which ends the turn.
+    fn on_prompt_finished(&self, result: &Value) -> Vec<ProtocolAction> {
+        let mut actions = Vec::new();
+        let input = result["usage"]["inputTokens"].as_u64();
+        let output = result["usage"]["outputTokens"].as_u64();
+        if input.is_some() || output.is_some() {
+            let usage = TokenUsage { input, output, ..TokenUsage::default() };
+            actions.push(ProtocolAction::Emit(Event::Tokens(usage)));
+        }
+        actions.push(ProtocolAction::EndTurn(self.turn_outcome(&result["stopReason"])));
+        actions
+    }
+
+    /// Translates a `session/update` notification into events.
+    fn on_session_update(&mut self, update: &Value) -> Vec<ProtocolAction> {
         let kind = update["sessionUpdate"].as_str().unwrap_or_default();
-        self.is_command_unanswered &= !kind.starts_with("agent_") && !kind.starts_with("tool_call");
+        if kind.starts_with("agent_") || kind.starts_with("tool_call") {
+            self.is_command_unanswered = false;
+        }
         match kind {
             "agent_message_chunk" => {
-                self.was_denied = false;
+                self.is_silent_since_denial = false;
                 vec![ProtocolAction::text(&update["content"]["text"])]
             }
             "agent_thought_chunk" => vec![ProtocolAction::thinking(&update["content"]["text"])],
-            "tool_call" | "tool_call_update" => {
-                let mut actions = Vec::from_iter(self.note_call(update));
-                if update["status"] != "pending" || !actions.is_empty() {
-                    let requests =
-                        self.early_requests.remove(&string_or_empty(id)).unwrap_or_default();
-                    actions.extend(requests.iter().map(|request| self.ask(request)));
-                }
-                if update["status"] == "completed" || update["status"] == "failed" {
-                    let output =
-                        Some(content_text(&update["content"])).filter(|text| !text.is_empty());
-                    let output = output
-                        .or_else(|| update.get("rawOutput").map(Value::to_string))
-                        .unwrap_or_default();
-                    actions.push(ProtocolAction::tool_result(
-                        id,
-                        output,
-                        update["status"] == "failed",
-                    ));
-                    self.calls.remove(&string_or_empty(id));
-                }
-                actions
-            }
+            "tool_call" | "tool_call_update" => self.on_tool_call_update(update),
             "usage_update" => {
-                let tokens = TokenUsage {
+                let usage = TokenUsage {
                     context_used: update["used"].as_u64(),
                     context_size: update["size"].as_u64(),
                     ..TokenUsage::default()
                 };
-                vec![ProtocolAction::Emit(Event::Tokens(tokens))]
+                vec![ProtocolAction::Emit(Event::Tokens(usage))]
             }
             _ => Vec::new(),
         }
     }
 
-    /// Adds what is said about a call to what is known of it, and returns the sum.
-    fn note_details(&mut self, said: &Value) -> &mut Value {
-        let call = self.calls.entry(string_or_empty(&said["toolCallId"])).or_insert(json!({}));
-        for key in ["title", "content", "locations"].into_iter().filter(|key| !said[key].is_null())
-        {
-            call[key] = said[key].clone();
+    /// Handles an update to a tool call. Depending on how far the call has come, this announces it,
+    /// passes on the permission requests that were waiting for its input, and emits its result.
+    fn on_tool_call_update(&mut self, update: &Value) -> Vec<ProtocolAction> {
+        let call_id = string_or_empty(&update["toolCallId"]);
+        let status = &update["status"];
+        let mut actions = Vec::new();
+
+        let announcement = self.merge_and_announce(update);
+        let is_input_known = announcement.is_some() || status != "pending";
+        if let Some(announcement) = announcement {
+            actions.push(announcement);
         }
-        // OpenCode's request for permission has only some of the input, or none.
-        match (&mut call["rawInput"], &said["rawInput"]) {
+        if is_input_known && let Some(requests) = self.deferred_requests.remove(&call_id) {
+            actions.extend(requests.iter().map(|request| self.approval_action(request)));
+        }
+        if status == "completed" || status == "failed" {
+            let output = tool_output(update);
+            let is_error = status == "failed";
+            actions.push(ProtocolAction::tool_result(&update["toolCallId"], output, is_error));
+            self.tool_calls.remove(&call_id);
+        }
+        actions
+    }
+
+    /// Merges the fields of `update` into the record of its tool call, and returns that record.
+    fn merge_tool_call(&mut self, update: &Value) -> &mut Value {
+        let call_id = string_or_empty(&update["toolCallId"]);
+        let call = self.tool_calls.entry(call_id).or_insert(json!({}));
+        for key in ["title", "content", "locations"] {
+            if !update[key].is_null() {
+                call[key] = update[key].clone();
+            }
+        }
+        // Inputs are merged field by field, because OpenCode's permission request has only part of
+        // the input, or none of it.
+        match (&mut call["rawInput"], &update["rawInput"]) {
             (_, Value::Null) => {}
-            (Value::Object(known), Value::Object(more)) => known.extend(more.clone()),
-            (known, other) => *known = other.clone(),
+            (Value::Object(fields), Value::Object(new_fields)) => fields.extend(new_fields.clone()),
+            (input, new_input) => *input = new_input.clone(),
         }
         call
     }
 
-    /// Gathers what is said about a call, and announces it once its input is known.
-    fn note_call(&mut self, said: &Value) -> Option<ProtocolAction> {
-        let call = self.note_details(said);
-        // OpenCode names a call before the model has written its input.
+    /// Merges `update` into its tool call, and returns the action that emits the call's event. That
+    /// happens only once, as soon as the call has an input or is no longer pending.
+    fn merge_and_announce(&mut self, update: &Value) -> Option<ProtocolAction> {
+        let call = self.merge_tool_call(update);
+        if is_announced(call) {
+            return None;
+        }
+        // OpenCode reports a call before the model has written its input.
         let has_input =
             call["rawInput"].as_object().is_some_and(|input| input.keys().any(|key| key != "cwd"));
-        let is_due = (has_input || said["status"] != "pending") && call["announced"].is_null();
-        is_due.then(|| {
-            call["announced"] = json!(true);
-            ProtocolAction::tool_call(&said["toolCallId"], &call["title"], &call["rawInput"])
-        })
+        if !has_input && update["status"] == "pending" {
+            return None;
+        }
+        call["announced"] = json!(true);
+        Some(ProtocolAction::tool_call(&update["toolCallId"], &call["title"], &call["rawInput"]))
     }
 
-    fn permission_requested(&mut self, request: &Value) -> Vec<ProtocolAction> {
+    /// Handles a request from the agent. `request` is the whole message, including its id.
+    fn on_request(&mut self, request: &Value, method: &str, params: &Value) -> Vec<ProtocolAction> {
+        if let Some(result) = (self.dialect.auto_reply)(method, params) {
+            return vec![json_rpc::reply(request, result)];
+        }
+        if method != "session/request_permission" {
+            return vec![json_rpc::reply_method_not_found(request)];
+        }
+        if let Some(path) = self.find_read_only_path(&params["toolCall"]) {
+            return vec![
+                ProtocolAction::notice(format!("refused a change to {path}, which is read-only")),
+                json_rpc::reply(request, permission_response(params, false)),
+            ];
+        }
+        self.on_permission_request(request)
+    }
+
+    /// Asks for approval of a tool call, or defers the request until the call's input arrives.
+    fn on_permission_request(&mut self, request: &Value) -> Vec<ProtocolAction> {
         let call = &request["params"]["toolCall"];
-        let id = string_or_empty(&call["toolCallId"]);
-        let lacks_input = self.calls.get(&id).is_some_and(|known| known["announced"].is_null());
+        let call_id = string_or_empty(&call["toolCallId"]);
+        let lacks_input = self.tool_calls.get(&call_id).is_some_and(|known| !is_announced(known));
         if self.dialect.sends_tool_input_late && lacks_input {
-            self.note_details(call);
-            self.early_requests.entry(id).or_default().push(request.clone());
+            self.merge_tool_call(call);
+            self.deferred_requests.entry(call_id).or_default().push(request.clone());
             return Vec::new();
         }
-        let announcement = self.note_call(call);
-        announcement.into_iter().chain([self.ask(request)]).collect()
+
+        let mut actions = Vec::new();
+        if let Some(announcement) = self.merge_and_announce(call) {
+            actions.push(announcement);
+        }
+        actions.push(self.approval_action(request));
+        actions
     }
 
-    fn ask(&self, request: &Value) -> ProtocolAction {
-        let id = string_or_empty(&request["params"]["toolCall"]["toolCallId"]);
-        let call = self.calls.get(&id).unwrap_or(&Value::Null);
+    /// Returns the action that asks for approval of `request`, with all that is known of its call.
+    fn approval_action(&self, request: &Value) -> ProtocolAction {
+        let call_id = string_or_empty(&request["params"]["toolCall"]["toolCallId"]);
+        let call = self.tool_calls.get(&call_id).unwrap_or(&Value::Null);
         ProtocolAction::RequestApproval {
             request: request.clone(),
             tool: string_or_empty(&call["title"]),
-            input: request_input(call),
+            input: approval_input(call),
         }
     }
 
-    fn read_only_target<'a>(&self, call: &'a Value) -> Option<&'a str> {
-        let hook = self
-            .options
-            .hook
-            .as_ref()
-            .filter(|_| ["edit", "delete", "move"].iter().any(|kind| call["kind"] == *kind))?;
-        let mut paths =
-            array_items(&call["locations"]).filter_map(|location| location["path"].as_str());
-        paths.find(|path| (hook.is_read_only)(&self.options.working_dir.join(path)))
+    /// Returns the first path that `call` would change although the tool hook makes it read-only.
+    fn find_read_only_path<'a>(&self, call: &'a Value) -> Option<&'a str> {
+        let hook = self.options.hook.as_ref()?;
+        let changes_files = FILE_CHANGING_KINDS.iter().any(|kind| call["kind"] == *kind);
+        if !changes_files {
+            return None;
+        }
+        array_items(&call["locations"])
+            .filter_map(|location| location["path"].as_str())
+            .find(|path| (hook.is_read_only)(&self.options.working_dir.join(path)))
     }
 
-    fn ending(&self, stop_reason: &Value) -> TurnOutcome {
+    fn turn_outcome(&self, stop_reason: &Value) -> TurnOutcome {
         match stop_reason.as_str() {
-            Some("end_turn" | "cancelled") if self.was_denied => {
+            Some("end_turn" | "cancelled") if self.is_silent_since_denial => {
                 TurnOutcome::failed("it stopped, as a tool was not allowed")
             }
             Some("end_turn") if self.is_command_unanswered => handled_as_command_outcome(),
@@ -249,125 +320,136 @@ impl Acp {
 
 impl Protocol for Acp {
     fn initialize(&mut self) -> Vec<ProtocolAction> {
-        vec![self.rpc.request(
-            "initialize",
-            json!({"protocolVersion": PROTOCOL_VERSION, "clientCapabilities": {}}),
-        )]
+        let params = json!({"protocolVersion": PROTOCOL_VERSION, "clientCapabilities": {}});
+        vec![self.rpc.request("initialize", params)]
     }
 
     fn prompt(&mut self, text: &str) -> Vec<ProtocolAction> {
-        self.was_denied = false;
-        // A conversation that is resumed has had its preface.
-        let preface = self.options.preface.take().filter(|_| self.options.resume_id.is_none());
-        let start = text.trim_start();
-        self.is_command_unanswered = preface.is_none() && start.starts_with(WANTED_COMMANDS);
-        let text = match preface {
-            Some(preface) => format!("<instructions>\n{preface}\n</instructions>\n\n{text}"),
-            None if start.starts_with(COMMAND_MARKS) && !self.is_command_unanswered => {
-                format!("Request: {text}")
-            }
-            None => text.to_owned(),
+        self.is_silent_since_denial = false;
+        let mut preface = self.options.preface.take();
+        if self.options.resume_id.is_some() {
+            // A resumed conversation got the preface with its first prompt.
+            preface = None;
+        }
+
+        let trimmed = text.trim_start();
+        let is_intended_command = preface.is_none() && trimmed.starts_with(SPECKIT_COMMAND_PREFIX);
+        self.is_command_unanswered = is_intended_command;
+        let text = if let Some(preface) = preface {
+            format!("<instructions>\n{preface}\n</instructions>\n\n{text}")
+        } else if trimmed.starts_with(COMMAND_PREFIXES) && !is_intended_command {
+            // The leading word keeps the agent from treating the prompt as a command.
+            format!("Request: {text}")
+        } else {
+            text.to_owned()
         };
-        vec![self.rpc.request(
-            "session/prompt",
-            json!({"sessionId": self.session, "prompt": [{"type": "text", "text": text}]}),
-        )]
+
+        let params = json!({
+            "sessionId": self.session_id,
+            "prompt": [{"type": "text", "text": text}],
+        });
+        vec![self.rpc.request("session/prompt", params)]
     }
 
     fn receive(&mut self, message: &Value) -> Vec<ProtocolAction> {
         match self.rpc.classify(message) {
             IncomingMessage::Response("session/prompt", Ok(result)) => {
-                let [input, output] =
-                    ["inputTokens", "outputTokens"].map(|key| result["usage"][key].as_u64());
-                let tokens = input.or(output).map(|_| {
-                    ProtocolAction::Emit(Event::Tokens(TokenUsage {
-                        input,
-                        output,
-                        ..TokenUsage::default()
-                    }))
-                });
-                tokens
-                    .into_iter()
-                    .chain([ProtocolAction::EndTurn(self.ending(&result["stopReason"]))])
-                    .collect()
+                self.on_prompt_finished(result)
             }
             IncomingMessage::Response("session/prompt", Err(error)) => {
                 vec![ProtocolAction::EndTurn(TurnOutcome::classify_error(error))]
             }
+            // Every other request is part of the handshake, which the agent cannot work without.
             IncomingMessage::Response(_, Err(error)) => {
                 vec![ProtocolAction::Abort(TurnOutcome::classify_error(error))]
             }
-            IncomingMessage::Response("initialize", Ok(agent)) => vec![self.open_session(agent)],
-            IncomingMessage::Response(_, Ok(session)) => self.session_opened(session),
+            IncomingMessage::Response("initialize", Ok(result)) => {
+                vec![self.on_initialized(result)]
+            }
+            IncomingMessage::Response(_, Ok(result)) => self.on_session_opened(result),
             IncomingMessage::Notification("session/update", params)
-                if self.session.as_ref() == Some(&params["sessionId"]) =>
+                if self.session_id.as_ref() == Some(&params["sessionId"]) =>
             {
-                self.update(&params["update"])
+                self.on_session_update(&params["update"])
             }
-            IncomingMessage::Request(method, params)
-                if let Some(result) = (self.dialect.auto_reply)(method, params) =>
-            {
-                vec![json_rpc::reply(message, result)]
-            }
-            IncomingMessage::Request("session/request_permission", params)
-                if let Some(path) = self.read_only_target(&params["toolCall"]) =>
-            {
-                vec![
-                    ProtocolAction::notice(format!(
-                        "refused a change to {path}, which is read-only"
-                    )),
-                    json_rpc::reply(message, permission_response(params, false)),
-                ]
-            }
-            IncomingMessage::Request("session/request_permission", _) => {
-                self.permission_requested(message)
-            }
-            IncomingMessage::Request(..) => vec![json_rpc::reply_method_not_found(message)],
+            IncomingMessage::Request(method, params) => self.on_request(message, method, params),
             IncomingMessage::Notification(..) | IncomingMessage::Other => Vec::new(),
         }
     }
 
     fn answer_approval(&mut self, request: &Value, allow: bool) -> Vec<ProtocolAction> {
-        self.was_denied |= !allow;
+        if !allow {
+            self.is_silent_since_denial = true;
+        }
         vec![json_rpc::reply(request, permission_response(&request["params"], allow))]
     }
 
     fn cancel(&mut self) -> Vec<ProtocolAction> {
-        vec![json_rpc::notify("session/cancel", json!({"sessionId": self.session}))]
+        vec![json_rpc::notify("session/cancel", json!({"sessionId": self.session_id}))]
     }
 }
 
-/// Returns all that a call says about its effect. Gemini gives no input, but only content.
-fn request_input(call: &Value) -> Value {
-    let list = |values: Vec<Value>| if values.is_empty() { Value::Null } else { values.into() };
-    let has_diff = !call["rawInput"]["diff"].is_null();
-    let diffs = array_items(&call["content"]).filter(|part| part["type"] == "diff" && !has_diff);
-    let changes = diffs
-        .map(|diff| json!({"path": diff["path"], "old": diff["oldText"], "new": diff["newText"]}));
-    let paths = array_items(&call["locations"]).map(|location| location["path"].clone());
-    let text = Some(content_text(&call["content"])).filter(|text| !text.is_empty());
-    let details = [
-        ("paths", list(paths.collect())),
-        ("details", text.into()),
-        ("changes", list(changes.collect())),
-    ];
+/// Returns whether the event for a recorded tool call has been emitted.
+fn is_announced(call: &Value) -> bool {
+    !call["announced"].is_null()
+}
+
+/// Returns the text of a finished tool call's content, or else its raw output as JSON.
+fn tool_output(update: &Value) -> String {
+    let text = content_text(&update["content"]);
+    if !text.is_empty() {
+        return text;
+    }
+    update.get("rawOutput").map(Value::to_string).unwrap_or_default()
+}
+
+/// Returns what the user is shown when asked to approve `call`: its input, paths, text and diffs.
+/// The input alone is not enough, because Gemini sends only content.
+fn approval_input(call: &Value) -> Value {
+    let paths = array_items(&call["locations"]).map(|location| location["path"].clone()).collect();
+
+    let text = content_text(&call["content"]);
+    let text = if text.is_empty() { Value::Null } else { Value::String(text) };
+
+    let input_has_diff = !call["rawInput"]["diff"].is_null();
+    let changes = if input_has_diff { Vec::new() } else { file_changes(&call["content"]) };
+
+    let details =
+        [("paths", array_or_null(paths)), ("details", text), ("changes", array_or_null(changes))];
     with_details(&call["rawInput"], details)
 }
 
-/// Corrects the ending of an agent that sends its model's error as text, and then ends the turn as usual.
-pub fn reclassify_trailing_error(outcome: TurnOutcome, last_text: &str) -> TurnOutcome {
-    match last_text.trim_start().strip_prefix("Error: ") {
-        Some(reason) if outcome == TurnOutcome::Completed && !reason.trim().is_empty() => {
-            TurnOutcome::classify_error(reason.trim())
-        }
-        _ => outcome,
-    }
+/// Returns the path, old text and new text of each diff in a tool call's content.
+fn file_changes(content: &Value) -> Vec<Value> {
+    array_items(content)
+        .filter(|block| block["type"] == "diff")
+        .map(|diff| json!({"path": diff["path"], "old": diff["oldText"], "new": diff["newText"]}))
+        .collect()
 }
 
-/// The answer to a request for permission: never an `always`, which would change the user's settings.
-pub fn permission_response(request: &Value, allow: bool) -> Value {
+fn array_or_null(items: Vec<Value>) -> Value {
+    if items.is_empty() { Value::Null } else { Value::Array(items) }
+}
+
+/// Turns a completed turn into a failure if its last text is an error message. Some agents send
+/// their model's error as ordinary text, and then report that the turn ended normally.
+pub fn reclassify_trailing_error(outcome: TurnOutcome, last_text: &str) -> TurnOutcome {
+    if outcome == TurnOutcome::Completed
+        && let Some(reason) = last_text.trim_start().strip_prefix("Error: ")
+        && !reason.trim().is_empty()
+    {
+        return TurnOutcome::classify_error(reason.trim());
+    }
+    outcome
+}
+
+/// Builds the result that allows or denies a permission request with the given `params`.
+///
+/// It never selects an `always` option, which would change the user's settings. If the agent offers
+/// no matching one-time option, the request is cancelled.
+pub fn permission_response(params: &Value, allow: bool) -> Value {
     let kind = if allow { "allow_once" } else { "reject_once" };
-    match array_items(&request["options"]).find(|option| option["kind"] == kind) {
+    match array_items(&params["options"]).find(|option| option["kind"] == kind) {
         Some(option) => json!({"outcome": {"outcome": "selected", "optionId": option["optionId"]}}),
         None => json!({"outcome": {"outcome": "cancelled"}}),
     }

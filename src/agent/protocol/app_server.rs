@@ -1,4 +1,4 @@
-//! Codex's app-server protocol.
+//! The client's side of Codex's app-server protocol, in which a conversation is called a thread.
 
 use std::collections::BTreeMap;
 
@@ -9,191 +9,211 @@ use super::{Protocol, ProtocolAction, content_text, string_or_empty, with_detail
 use crate::agent::driver::DriverOptions;
 use crate::model::event::{Event, TokenUsage, TurnOutcome};
 
+/// The fields of an approval request that only serve the protocol, and are hidden from the user.
+const PROTOCOL_FIELDS: [&str; 11] = [
+    "kind",
+    "threadId",
+    "turnId",
+    "itemId",
+    "approvalId",
+    "startedAtMs",
+    "environmentId",
+    "commandActions",
+    "availableDecisions",
+    "proposedExecpolicyAmendment",
+    "proposedNetworkPolicyAmendments",
+];
+
+/// The state of a conversation with Codex.
 pub struct CodexAppServer {
     options: DriverOptions,
     rpc: JsonRpc,
-    thread: Value,
-    /// The running turn's id, once Codex has given it.
-    turn: Option<Value>,
-    wants_interrupt: bool,
-    /// The changes of the edits under way, by their items' ids. A request to make one names only that.
-    edits: BTreeMap<String, Value>,
-    /// Whether the current message has come in pieces.
-    has_streamed: bool,
+    /// The id of the conversation's thread, which is null until the thread is open.
+    thread_id: Value,
+    /// The id of the running turn, once Codex has reported it.
+    turn_id: Option<Value>,
+    /// Whether the turn has been cancelled. The interrupt can be sent only once `turn_id` is known.
+    is_cancel_requested: bool,
+    /// The changes that each unfinished edit would make, keyed by its item's id. They are kept
+    /// because the request to approve an edit gives only that id.
+    pending_edits: BTreeMap<String, Value>,
+    /// Whether the text of the current message has already been emitted as deltas.
+    has_streamed_text: bool,
 }
 
 impl CodexAppServer {
+    /// Creates the protocol for one conversation.
     pub fn start(options: &DriverOptions) -> Box<dyn Protocol> {
         Box::new(Self {
             options: options.clone(),
             rpc: JsonRpc::default(),
-            thread: Value::Null,
-            turn: None,
-            wants_interrupt: false,
-            edits: BTreeMap::new(),
-            has_streamed: false,
+            thread_id: Value::Null,
+            turn_id: None,
+            is_cancel_requested: false,
+            pending_edits: BTreeMap::new(),
+            has_streamed_text: false,
         })
     }
 
+    /// Returns the request that starts a new thread or resumes an existing one.
     fn open_thread(&mut self) -> ProtocolAction {
-        // `untrusted` asks before all but harmless reads; the user's own sandbox stays as it is.
+        // The `untrusted` policy asks before everything but harmless reads. No sandbox is named, so
+        // the user's own sandbox setting stays in force.
         let mut params = json!({
-            "cwd": self.options.working_dir.to_string_lossy(), "model": self.options.model.model,
-            "approvalPolicy": "untrusted", "approvalsReviewer": "user",
+            "cwd": self.options.working_dir.to_string_lossy(),
+            "model": self.options.model.model,
+            "approvalPolicy": "untrusted",
+            "approvalsReviewer": "user",
         });
-        let Some(id) = &self.options.resume_id else {
+        let Some(resume_id) = &self.options.resume_id else {
             params["ephemeral"] = json!(self.options.ephemeral);
             return self.rpc.request("thread/start", params);
         };
-        params["threadId"] = json!(id);
+        params["threadId"] = json!(resume_id);
         params["excludeTurns"] = json!(true);
         self.rpc.request("thread/resume", params)
     }
 
-    fn interrupt_if_wanted(&mut self) -> Vec<ProtocolAction> {
-        let Some(turn) = self.turn.as_ref().filter(|_| self.wants_interrupt) else {
-            return Vec::new();
-        };
-        vec![self.rpc.request("turn/interrupt", json!({"threadId": self.thread, "turnId": turn}))]
+    /// Interrupts the turn if it has been cancelled and its id is known.
+    fn interrupt_if_cancelled(&mut self) -> Vec<ProtocolAction> {
+        if self.is_cancel_requested
+            && let Some(turn_id) = &self.turn_id
+        {
+            let params = json!({"threadId": self.thread_id, "turnId": turn_id});
+            return vec![self.rpc.request("turn/interrupt", params)];
+        }
+        Vec::new()
     }
 
-    fn note_edit(&mut self, method: &str, item: &Value) {
+    /// Remembers the changes of a file edit until its item completes.
+    fn track_edit(&mut self, method: &str, item: &Value) {
         if method == "item/completed" {
-            self.edits.remove(&string_or_empty(&item["id"]));
+            self.pending_edits.remove(&string_or_empty(&item["id"]));
         } else if item["type"] == "fileChange" {
-            self.edits.insert(string_or_empty(&item["id"]), item["changes"].clone());
+            self.pending_edits.insert(string_or_empty(&item["id"]), item["changes"].clone());
         }
     }
 
-    fn notification(&mut self, method: &str, params: &Value) -> Vec<ProtocolAction> {
+    fn on_notification(&mut self, method: &str, params: &Value) -> Vec<ProtocolAction> {
         let item = &params["item"];
-        match (method, item["type"].as_str().unwrap_or_default()) {
-            ("turn/started", _) => {
-                self.turn = Some(params["turn"]["id"].clone());
-                self.interrupt_if_wanted()
+        self.track_edit(method, item);
+        // Ignore the threads of subagents, whose turns start and complete on their own.
+        if params["threadId"] != self.thread_id {
+            return Vec::new();
+        }
+
+        let item_type = item["type"].as_str().unwrap_or_default();
+        let is_tool_call = matches!(item_type, "commandExecution" | "fileChange" | "mcpToolCall");
+        match method {
+            "turn/started" => {
+                self.turn_id = Some(params["turn"]["id"].clone());
+                self.interrupt_if_cancelled()
             }
-            ("item/agentMessage/delta", _) => {
-                self.has_streamed = true;
+            "item/agentMessage/delta" => {
+                self.has_streamed_text = true;
                 vec![ProtocolAction::text(&params["delta"])]
             }
-            ("item/reasoning/summaryTextDelta", _) => {
-                vec![ProtocolAction::thinking(&params["delta"])]
-            }
-            ("item/completed", "agentMessage") if !std::mem::take(&mut self.has_streamed) => {
+            "item/reasoning/summaryTextDelta" => vec![ProtocolAction::thinking(&params["delta"])],
+            "item/completed" if item_type == "agentMessage" => {
+                if self.has_streamed_text {
+                    self.has_streamed_text = false;
+                    return Vec::new();
+                }
                 vec![ProtocolAction::text(&item["text"])]
             }
-            ("item/started", "commandExecution" | "fileChange" | "mcpToolCall") => {
-                let (name, input) = describe_tool(item);
-                vec![ProtocolAction::tool_call(&item["id"], &name.into(), &input)]
+            "item/started" if is_tool_call => {
+                let (name, input) = tool_name_and_input(item);
+                vec![ProtocolAction::tool_call(&item["id"], &Value::from(name), &input)]
             }
-            ("item/completed", "commandExecution" | "fileChange" | "mcpToolCall") => {
-                let output = [
-                    &item["aggregatedOutput"],
-                    &item["result"]["content"],
-                    &item["error"]["message"],
-                ]
-                .map(content_text)
-                .concat();
-                vec![ProtocolAction::tool_result(
-                    &item["id"],
-                    output,
-                    item["status"] != "completed",
-                )]
+            "item/completed" if is_tool_call => {
+                let is_error = item["status"] != "completed";
+                vec![ProtocolAction::tool_result(&item["id"], tool_output(item), is_error)]
             }
-            ("thread/tokenUsage/updated", _) if self.turn.is_some() => {
-                let (usage, last) = (&params["tokenUsage"], &params["tokenUsage"]["last"]);
-                vec![ProtocolAction::Emit(Event::Tokens(TokenUsage {
-                    input: last["inputTokens"].as_u64(),
-                    output: last["outputTokens"].as_u64(),
-                    cost_usd: None,
-                    context_used: last["totalTokens"].as_u64(),
-                    context_size: usage["modelContextWindow"].as_u64(),
-                }))]
+            "thread/tokenUsage/updated" if self.turn_id.is_some() => {
+                let usage = parse_token_usage(&params["tokenUsage"]);
+                vec![ProtocolAction::Emit(Event::Tokens(usage))]
             }
-            ("error", _) if params["willRetry"] == true => {
+            "error" if params["willRetry"] == true => {
                 vec![ProtocolAction::notice(string_or_empty(&params["error"]["message"]))]
             }
-            ("turn/completed", _) => {
-                self.turn = None;
-                vec![ProtocolAction::EndTurn(ending(&params["turn"]))]
+            "turn/completed" => {
+                self.turn_id = None;
+                vec![ProtocolAction::EndTurn(turn_outcome(&params["turn"]))]
             }
             _ => Vec::new(),
+        }
+    }
+
+    /// Turns a request from Codex into a request for approval, or rejects it if its method is
+    /// unknown. `request` is the whole message, including its id.
+    fn on_request(&self, request: &Value, method: &str, params: &Value) -> ProtocolAction {
+        let request_approval = |tool: &str, input: Value| ProtocolAction::RequestApproval {
+            request: request.clone(),
+            tool: tool.to_owned(),
+            input,
+        };
+        match method {
+            "item/commandExecution/requestApproval" => {
+                request_approval("shell", with_details(&Value::Null, approval_details(params)))
+            }
+            "item/fileChange/requestApproval" => {
+                let unknown_changes = json!("Codex has not said what it would change");
+                let item_id = string_or_empty(&params["itemId"]);
+                let changes = self.pending_edits.get(&item_id).unwrap_or(&unknown_changes);
+                request_approval("edit", with_details(changes, approval_details(params)))
+            }
+            "item/permissions/requestApproval" => {
+                let input = with_details(&Value::Null, approval_details(params));
+                request_approval("permissions", input)
+            }
+            "mcpServer/elicitation/request" => {
+                let question = string_or_empty(&params["message"]);
+                request_approval(&question, params["_meta"]["tool_params"].clone())
+            }
+            _ => json_rpc::reply_method_not_found(request),
         }
     }
 }
 
 impl Protocol for CodexAppServer {
     fn initialize(&mut self) -> Vec<ProtocolAction> {
-        vec![self.rpc.request(
-            "initialize",
-            json!({"clientInfo": {"name": "cyborgy", "version": env!("CARGO_PKG_VERSION")}}),
-        )]
+        let client_info = json!({"name": "cyborgy", "version": env!("CARGO_PKG_VERSION")});
+        vec![self.rpc.request("initialize", json!({"clientInfo": client_info}))]
     }
 
     fn prompt(&mut self, text: &str) -> Vec<ProtocolAction> {
-        self.wants_interrupt = false;
+        self.is_cancel_requested = false;
         let effort = self.options.thinking.map(|level| level.name("none"));
-        vec![self.rpc.request(
-            "turn/start",
-            json!({
-                "threadId": self.thread,
-                "effort": effort,
-                "input": [{"type": "text", "text": text}],
-            }),
-        )]
+        let params = json!({
+            "threadId": self.thread_id,
+            "effort": effort,
+            "input": [{"type": "text", "text": text}],
+        });
+        vec![self.rpc.request("turn/start", params)]
     }
 
     fn receive(&mut self, message: &Value) -> Vec<ProtocolAction> {
-        let ask = |tool: &str, input: Value| {
-            vec![ProtocolAction::RequestApproval {
-                request: message.clone(),
-                tool: tool.to_owned(),
-                input,
-            }]
-        };
         match self.rpc.classify(message) {
             IncomingMessage::Response("turn/start", Err(error)) => {
                 vec![ProtocolAction::EndTurn(TurnOutcome::classify_error(error))]
             }
             IncomingMessage::Response("turn/start" | "turn/interrupt", _) => Vec::new(),
+            // Every other request is part of the handshake, which Codex cannot work without.
             IncomingMessage::Response(_, Err(error)) => {
                 vec![ProtocolAction::Abort(TurnOutcome::classify_error(error))]
             }
             IncomingMessage::Response("initialize", Ok(_)) => {
                 vec![json_rpc::notify("initialized", Value::Null), self.open_thread()]
             }
-            IncomingMessage::Response(_, Ok(opened)) => {
-                self.thread = opened["thread"]["id"].clone();
-                vec![ProtocolAction::conversation(&self.thread), ProtocolAction::Ready]
+            // This is the response to `thread/start` or `thread/resume`.
+            IncomingMessage::Response(_, Ok(result)) => {
+                self.thread_id = result["thread"]["id"].clone();
+                vec![ProtocolAction::conversation(&self.thread_id), ProtocolAction::Ready]
             }
-            IncomingMessage::Notification(method, params) => {
-                self.note_edit(method, &params["item"]);
-                // A subagent's thread has turns of its own.
-                if params["threadId"] == self.thread {
-                    self.notification(method, params)
-                } else {
-                    Vec::new()
-                }
+            IncomingMessage::Notification(method, params) => self.on_notification(method, params),
+            IncomingMessage::Request(method, params) => {
+                vec![self.on_request(message, method, params)]
             }
-            IncomingMessage::Request("item/commandExecution/requestApproval", params) => {
-                ask("shell", with_details(&Value::Null, details(params)))
-            }
-            IncomingMessage::Request("item/fileChange/requestApproval", params) => {
-                let unknown = || json!("Codex has not said what it would change");
-                let changes = self
-                    .edits
-                    .get(&string_or_empty(&params["itemId"]))
-                    .cloned()
-                    .unwrap_or_else(unknown);
-                ask("edit", with_details(&changes, details(params)))
-            }
-            IncomingMessage::Request("item/permissions/requestApproval", params) => {
-                ask("permissions", with_details(&Value::Null, details(params)))
-            }
-            IncomingMessage::Request("mcpServer/elicitation/request", params) => {
-                ask(&string_or_empty(&params["message"]), params["_meta"]["tool_params"].clone())
-            }
-            IncomingMessage::Request(..) => vec![json_rpc::reply_method_not_found(message)],
             IncomingMessage::Other => Vec::new(),
         }
     }
@@ -202,6 +222,7 @@ impl Protocol for CodexAppServer {
         let decision = if allow { "accept" } else { "decline" };
         let result = match request["method"].as_str() {
             Some("mcpServer/elicitation/request") => json!({"action": decision, "content": {}}),
+            // The reply lists the permissions that are granted, so an empty one is a denial.
             Some("item/permissions/requestApproval") if allow => {
                 json!({"permissions": request["params"]["permissions"]})
             }
@@ -212,56 +233,79 @@ impl Protocol for CodexAppServer {
     }
 
     fn cancel(&mut self) -> Vec<ProtocolAction> {
-        self.wants_interrupt = true;
-        self.interrupt_if_wanted()
+        self.is_cancel_requested = true;
+        self.interrupt_if_cancelled()
     }
 }
 
-/// Returns all fields of a request but those that only run the protocol. So a field that a later
-/// Codex adds is shown too, as it may decide what the request does.
-fn details(params: &Value) -> impl Iterator<Item = (&str, Value)> {
-    const BOOKKEEPING: [&str; 11] = [
-        "kind",
-        "threadId",
-        "turnId",
-        "itemId",
-        "approvalId",
-        "startedAtMs",
-        "environmentId",
-        "commandActions",
-        "availableDecisions",
-        "proposedExecpolicyAmendment",
-        "proposedNetworkPolicyAmendments",
-    ];
-    let fields = params.as_object().into_iter().flatten();
-    let shown = fields.filter(|(name, _)| !BOOKKEEPING.contains(&name.as_str()));
-    let details = shown.map(|(name, value)| (name.as_str(), value.clone()));
-    // Codex gives a reason when it wants to leave its sandbox, and no other sign of that.
-    let is_escalation = params["reason"].is_string() && params["command"].is_string();
+/// Returns the fields of an approval request that are shown to the user.
+///
+/// Only the [`PROTOCOL_FIELDS`] are left out. A field that a later version of Codex adds is
+/// therefore shown too, as it may affect what the request does.
+fn approval_details(params: &Value) -> Vec<(&str, Value)> {
+    let mut details = Vec::new();
+    if let Some(fields) = params.as_object() {
+        for (name, value) in fields {
+            if !PROTOCOL_FIELDS.contains(&name.as_str()) {
+                details.push((name.as_str(), value.clone()));
+            }
+        }
+    }
+    // Codex gives a reason when it wants to run a command outside its sandbox, and no other sign.
+    if params["reason"].is_string() && params["command"].is_string() {
+        details.push(("escalation", json!("it may run outside Codex's sandbox")));
+    }
     details
-        .chain(is_escalation.then(|| ("escalation", json!("it may run outside Codex's sandbox"))))
 }
 
-fn describe_tool(item: &Value) -> (String, Value) {
+/// Returns the tool name and the input for an item that is a command, a file edit or an MCP call.
+fn tool_name_and_input(item: &Value) -> (String, Value) {
     match item["type"].as_str() {
         Some("commandExecution") => {
             ("shell".to_owned(), json!({"command": item["command"], "cwd": item["cwd"]}))
         }
         Some("fileChange") => ("edit".to_owned(), item["changes"].clone()),
-        _ => (
-            format!("{}/{}", string_or_empty(&item["server"]), string_or_empty(&item["tool"])),
-            item["arguments"].clone(),
-        ),
+        _ => {
+            let server = string_or_empty(&item["server"]);
+            let tool = string_or_empty(&item["tool"]);
+            (format!("{server}/{tool}"), item["arguments"].clone())
+        }
     }
 }
 
-fn ending(turn: &Value) -> TurnOutcome {
-    let reason = string_or_empty(&turn["error"]["message"]);
-    match (turn["status"].as_str(), turn["error"]["codexErrorInfo"].as_str()) {
-        (Some("completed"), _) => TurnOutcome::Completed,
-        (Some("interrupted"), _) => TurnOutcome::Cancelled,
-        (_, Some("unauthorized")) => TurnOutcome::NotSignedIn { reason },
-        (_, Some(code)) if code.ends_with("LimitExceeded") => {
+/// Returns whichever of a command's output, an MCP call's result and an error message the item has.
+fn tool_output(item: &Value) -> String {
+    let command_output = content_text(&item["aggregatedOutput"]);
+    let mcp_result = content_text(&item["result"]["content"]);
+    let error_message = content_text(&item["error"]["message"]);
+    [command_output, mcp_result, error_message].concat()
+}
+
+/// Reads the token counts of the latest model request from a thread's `tokenUsage`.
+fn parse_token_usage(usage: &Value) -> TokenUsage {
+    let last_request = &usage["last"];
+    TokenUsage {
+        input: last_request["inputTokens"].as_u64(),
+        output: last_request["outputTokens"].as_u64(),
+        cost_usd: None,
+        context_used: last_request["totalTokens"].as_u64(),
+        context_size: usage["modelContextWindow"].as_u64(),
+    }
+}
+
+fn turn_outcome(turn: &Value) -> TurnOutcome {
+    match turn["status"].as_str() {
+        Some("completed") => TurnOutcome::Completed,
+        Some("interrupted") => TurnOutcome::Cancelled,
+        _ => error_outcome(&turn["error"]),
+    }
+}
+
+fn error_outcome(error: &Value) -> TurnOutcome {
+    let reason = string_or_empty(&error["message"]);
+    match error["codexErrorInfo"].as_str() {
+        Some("unauthorized") => TurnOutcome::NotSignedIn { reason },
+        Some(code) if code.ends_with("LimitExceeded") => {
             TurnOutcome::UsageLimited { reason, resets_at: None }
         }
         _ => TurnOutcome::classify_error(reason),

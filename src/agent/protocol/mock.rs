@@ -1,35 +1,32 @@
-//! An agent that needs no program.
+//! The protocol of the mock agent, which runs no program.
 
 use serde_json::Value;
 
 use super::{Protocol, ProtocolAction};
 use crate::model::event::TurnOutcome;
 
-/// Answers each prompt by repeating it.
+/// A protocol that replies to each prompt by repeating it, and then completes the turn.
 pub struct MockProtocol {
+    /// The id that the mock agent reports for its conversation.
     pub conversation_id: String,
 }
 
 impl Protocol for MockProtocol {
     fn initialize(&mut self) -> Vec<ProtocolAction> {
-        vec![
-            ProtocolAction::conversation(&self.conversation_id.as_str().into()),
-            ProtocolAction::Ready,
-        ]
+        let conversation_id = Value::from(self.conversation_id.as_str());
+        vec![ProtocolAction::conversation(&conversation_id), ProtocolAction::Ready]
     }
 
     fn prompt(&mut self, text: &str) -> Vec<ProtocolAction> {
-        vec![
-            ProtocolAction::text(&format!("The mock agent was asked: {text}").into()),
-            ProtocolAction::EndTurn(TurnOutcome::Completed),
-        ]
+        let reply = Value::from(format!("The mock agent was asked: {text}"));
+        vec![ProtocolAction::text(&reply), ProtocolAction::EndTurn(TurnOutcome::Completed)]
     }
 
-    fn receive(&mut self, _: &Value) -> Vec<ProtocolAction> {
+    fn receive(&mut self, _message: &Value) -> Vec<ProtocolAction> {
         Vec::new()
     }
 
-    fn answer_approval(&mut self, _: &Value, _: bool) -> Vec<ProtocolAction> {
+    fn answer_approval(&mut self, _request: &Value, _allow: bool) -> Vec<ProtocolAction> {
         Vec::new()
     }
 

@@ -1,6 +1,6 @@
-//! The four protocols that agents speak, as state machines with no I/O.
+//! The four protocols that agents speak, each implemented as a state machine that does no I/O.
 //!
-//! Each reads only the fields that it needs, and ignores a message that it does not know.
+//! Each implementation reads only the fields that it needs, and ignores unknown messages.
 
 mod acp;
 mod app_server;
@@ -19,35 +19,55 @@ pub use self::stream_json::StreamJson;
 use super::probe::array_items;
 use crate::model::event::{Event, TurnOutcome};
 
+/// The client's side of an agent's protocol.
+///
+/// Each method updates the state and returns the actions that the driver must carry out, in order.
 pub trait Protocol: Send {
+    /// Starts the handshake, which ends with [`ProtocolAction::Ready`] if it succeeds.
     fn initialize(&mut self) -> Vec<ProtocolAction>;
-    /// Called only after `Ready`, and never during a turn.
+
+    /// Starts a turn. The driver calls this only after [`ProtocolAction::Ready`], and never while
+    /// another turn is running.
     fn prompt(&mut self, text: &str) -> Vec<ProtocolAction>;
+
+    /// Handles one message from the agent.
     fn receive(&mut self, message: &Value) -> Vec<ProtocolAction>;
-    /// `request` is that of an `Ask`.
+
+    /// Allows or denies the `request` of an earlier [`ProtocolAction::RequestApproval`].
     fn answer_approval(&mut self, request: &Value, allow: bool) -> Vec<ProtocolAction>;
+
+    /// Asks the agent to stop the running turn.
     fn cancel(&mut self) -> Vec<ProtocolAction>;
 }
 
+/// A step that a [`Protocol`] asks the driver to carry out.
 #[derive(Debug, PartialEq)]
 pub enum ProtocolAction {
+    /// Sends a message to the agent.
     Send(Value),
-    /// Sends after a short pause.
+    /// Sends a message to the agent after a short delay.
     SendDelayed(Value),
+    /// Adds an event to the conversation.
     Emit(Event),
+    /// Asks whether the agent may use a tool.
     RequestApproval {
+        /// The agent's message, which is passed back to [`Protocol::answer_approval`].
         request: Value,
+        /// The name of the tool, as it is shown to the user.
         tool: String,
+        /// The tool's input, as it is shown to the user.
         input: Value,
     },
-    /// The agent can take a prompt.
+    /// Reports that the agent can accept a prompt.
     Ready,
+    /// Ends the turn and leaves the agent running.
     EndTurn(TurnOutcome),
-    /// Ends the turn, and the agent with it.
+    /// Ends the turn and stops the agent.
     Abort(TurnOutcome),
 }
 
 impl ProtocolAction {
+    /// Returns an action that emits a notice for the user.
     pub fn notice(text: impl Into<String>) -> Self {
         Self::Emit(Event::Notice { text: text.into() })
     }
@@ -60,6 +80,7 @@ impl ProtocolAction {
         Self::Emit(Event::Thinking { text: string_or_empty(text) })
     }
 
+    /// Returns an action that emits the agent's own id for the conversation.
     fn conversation(id: &Value) -> Self {
         Self::Emit(Event::Conversation { id: string_or_empty(id) })
     }
@@ -77,9 +98,11 @@ impl ProtocolAction {
     }
 }
 
+/// The explanation that an agent is given when a tool call is denied.
 const DENIED_MESSAGE: &str = "The user did not allow this.";
 
-/// Ends a turn whose prompt the agent has handled by itself.
+/// Returns the outcome of a turn whose prompt the agent treated as one of its own commands, without
+/// sending it to the model.
 fn handled_as_command_outcome() -> TurnOutcome {
     TurnOutcome::failed_with_hint(
         "it took the prompt for a command of its own, and its model got nothing",
@@ -87,7 +110,11 @@ fn handled_as_command_outcome() -> TurnOutcome {
     )
 }
 
-/// Adds to a request's `input` those `details` that the agent has given, under names that are free.
+/// Returns the `input` of an approval request, with each of the `details` that is not null added
+/// as a field.
+///
+/// If the input already has a different value under a detail's name, underscores are appended to
+/// the name until it is free.
 fn with_details<'a>(input: &Value, details: impl IntoIterator<Item = (&'a str, Value)>) -> Value {
     let mut details = details.into_iter().filter(|(_, value)| !value.is_null()).peekable();
     if details.peek().is_none() {
@@ -99,28 +126,35 @@ fn with_details<'a>(input: &Value, details: impl IntoIterator<Item = (&'a str, V
         other => Map::from_iter([("input".to_owned(), other.clone())]),
     };
     for (name, value) in details {
-        // The model chooses the input's names, and must not be able to hide a detail with one.
+        // The model chooses the input's field names, and must not be able to hide a detail from the
+        // user by choosing the same name.
         let mut name = name.to_owned();
-        while fields.get(&name).is_some_and(|taken| *taken != value) {
+        while fields.get(&name).is_some_and(|existing| *existing != value) {
             name.push('_');
         }
         fields.insert(name, value);
     }
-    fields.into()
+    Value::Object(fields)
 }
 
+/// Returns the text of a JSON string, or an empty string for any other value.
 fn string_or_empty(value: &Value) -> String {
     value.as_str().unwrap_or_default().to_owned()
 }
 
-/// Text that comes as a string, or as a list of blocks.
+/// Returns the text of a message's content, which is either a string or a list of blocks. The texts
+/// of blocks are joined with newlines.
 fn content_text(content: &Value) -> String {
-    let blocks = array_items(content)
-        .filter_map(|block| block["text"].as_str().or(block["content"]["text"].as_str()));
-    content.as_str().map_or_else(|| blocks.collect::<Vec<_>>().join("\n"), str::to_owned)
+    if let Some(text) = content.as_str() {
+        return text.to_owned();
+    }
+    let block_texts: Vec<&str> = array_items(content)
+        .filter_map(|block| block["text"].as_str().or(block["content"]["text"].as_str()))
+        .collect();
+    block_texts.join("\n")
 }
 
-/// The sum of those of `keys` that are there.
+/// Returns the sum of the integers that `counts` has under `keys`, or `None` if it has none.
 fn sum_fields(counts: &Value, keys: &[&str]) -> Option<u64> {
     keys.iter().filter_map(|key| counts[key].as_u64()).reduce(u64::saturating_add)
 }

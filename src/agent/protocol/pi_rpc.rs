@@ -1,7 +1,8 @@
-//! PI's RPC mode, in both its packages.
+//! The client's side of PI's RPC mode, for both the older and the newer of PI's two packages.
 //!
-//! `agent_end` is not the end of a turn: a retry or a compaction may follow. Only the newer package
-//! says when it has settled, so after `agent_end` we ask for its state until it is idle.
+//! The `agent_end` message ends one run of the agent, but not always the turn: a retry or a
+//! compaction may follow. Only the newer package sends `agent_settled` when the turn is over, so
+//! after `agent_end` the client polls PI's state until it is idle.
 
 use serde_json::{Value, json};
 
@@ -12,191 +13,219 @@ use crate::agent::driver::DriverOptions;
 use crate::agent::probe::array_items;
 use crate::model::event::{Event, TokenUsage, TurnOutcome};
 
-/// The command by which our extension shows that it has loaded, and the title of its questions.
-const EXTENSION: &str = "cyborgy-approval";
+/// The name that identifies Cyborgy's extension for PI. The extension registers a command of this
+/// name to show that it has loaded, and uses it as the title of its approval dialogs.
+const EXTENSION_NAME: &str = "cyborgy-approval";
+/// The id of the requests that are sent before the first prompt.
+const HANDSHAKE_REQUEST_ID: &str = "open";
+/// The methods of the `extension_ui_request` messages that wait for a response.
+const DIALOG_METHODS: [&str; 4] = ["select", "confirm", "input", "editor"];
 
+/// The state of a conversation with PI.
 #[derive(Default)]
 pub struct PiRpc {
-    /// A provider that was asked for with no model. PI falls back to another if it has no login.
-    provider: Option<String>,
+    /// The provider that PI must use, if one was requested without a model. It has to be checked,
+    /// because PI falls back to another provider when it has no login for this one.
+    required_provider: Option<String>,
+    /// The size of the model's context window, in tokens.
     context_size: Option<u64>,
-    /// Counts the runs, so that an answer about an earlier one is not taken for this one's.
-    run: u64,
+    /// A number that increases with each run of the agent. State polls use it as their id, so the
+    /// response to a poll from an earlier run is not mistaken for the state of this one.
+    run_number: u64,
     is_in_turn: bool,
-    /// From the last message of the turn.
-    outcome: Option<TurnOutcome>,
+    /// The outcome that the turn's latest assistant message implies, if there has been one.
+    last_outcome: Option<TurnOutcome>,
 }
 
 impl PiRpc {
+    /// Creates the protocol for one conversation. `provider` is the one that the user requested.
     pub fn start(options: &DriverOptions, provider: Option<&str>) -> Box<dyn Protocol> {
-        let provider =
-            provider.filter(|_| options.model.model.is_none() && options.resume_id.is_none());
-        Box::new(Self { provider: provider.map(str::to_owned), ..Self::default() })
+        let mut protocol = Self::default();
+        if options.model.model.is_none() && options.resume_id.is_none() {
+            protocol.required_provider = provider.map(str::to_owned);
+        }
+        Box::new(protocol)
     }
 
-    fn response(&mut self, response: &Value) -> Vec<ProtocolAction> {
+    /// Handles PI's response to one of the client's commands.
+    fn on_response(&mut self, response: &Value) -> Vec<ProtocolAction> {
         let data = &response["data"];
-        match (
-            response["command"].as_str().unwrap_or_default(),
-            response["id"].as_str().unwrap_or_default(),
-        ) {
-            ("prompt", _) if response["success"] != true => {
-                self.end(TurnOutcome::classify_error(string_or_empty(&response["error"])))
+        let request_id = response["id"].as_str().unwrap_or_default();
+        match response["command"].as_str().unwrap_or_default() {
+            "prompt" if response["success"] != true => {
+                self.end_turn(TurnOutcome::classify_error(string_or_empty(&response["error"])))
             }
-            // An extension's command is a prompt that starts no run.
-            ("prompt", _) => vec![self.poll()],
-            ("get_commands", _)
-                if array_items(&data["commands"]).any(|command| command["name"] == EXTENSION) =>
-            {
-                vec![ProtocolAction::Send(json!({"id": "open", "type": "get_state"}))]
-            }
-            ("get_commands", _) => vec![ProtocolAction::Abort(TurnOutcome::failed(
-                "it did not load the extension that makes it ask",
-            ))],
-            ("get_state", "open") => self.opened(data),
-            ("get_state", run) if run == self.run.to_string() && self.is_in_turn => {
-                if data["isStreaming"] == true || data["isCompacting"] == true {
-                    vec![self.poll()]
-                } else {
-                    self.settle()
-                }
+            // A prompt that is an extension's command starts no run, so `agent_end` may never come.
+            "prompt" => vec![self.poll_state()],
+            "get_commands" => vec![on_commands_listed(&data["commands"])],
+            "get_state" if request_id == HANDSHAKE_REQUEST_ID => self.on_initial_state(data),
+            "get_state" if request_id == self.run_number.to_string() && self.is_in_turn => {
+                let is_busy = data["isStreaming"] == true || data["isCompacting"] == true;
+                if is_busy { vec![self.poll_state()] } else { self.on_idle() }
             }
             _ => Vec::new(),
         }
     }
 
-    fn opened(&mut self, state: &Value) -> Vec<ProtocolAction> {
-        if let Some(provider) =
-            self.provider.as_ref().filter(|provider| state["model"]["provider"] != **provider)
+    /// Finishes the handshake, unless PI has fallen back to another provider than the required one.
+    fn on_initial_state(&mut self, state: &Value) -> Vec<ProtocolAction> {
+        if let Some(provider) = &self.required_provider
+            && state["model"]["provider"] != *provider
         {
-            return vec![ProtocolAction::Abort(TurnOutcome::NotSignedIn {
-                reason: format!("it has no login for provider `{provider}`"),
-            })];
+            let reason = format!("it has no login for provider `{provider}`");
+            return vec![ProtocolAction::Abort(TurnOutcome::NotSignedIn { reason })];
         }
         self.context_size = state["model"]["contextWindow"].as_u64();
         vec![ProtocolAction::conversation(&state["sessionId"]), ProtocolAction::Ready]
     }
 
-    fn message_ended(&mut self, message: &Value) -> Vec<ProtocolAction> {
-        self.outcome = Some(match message["stopReason"].as_str() {
+    /// Remembers why a finished assistant message stopped, and emits its token usage.
+    fn on_assistant_message(&mut self, message: &Value) -> Vec<ProtocolAction> {
+        let outcome = match message["stopReason"].as_str() {
             Some("stop" | "toolUse") => TurnOutcome::Completed,
             Some("aborted") => TurnOutcome::Cancelled,
             Some("error") => TurnOutcome::classify_error(string_or_empty(&message["errorMessage"])),
             _ => TurnOutcome::failed(format!("it stopped early: {}", message["stopReason"])),
-        });
-        let usage = &message["usage"];
-        vec![ProtocolAction::Emit(Event::Tokens(TokenUsage {
-            input: sum_fields(usage, &["input", "cacheRead", "cacheWrite"]),
-            output: usage["output"].as_u64(),
-            cost_usd: usage["cost"]["total"].as_f64(),
-            context_used: usage["totalTokens"].as_u64().filter(|used| *used > 0),
+        };
+        self.last_outcome = Some(outcome);
+
+        let counts = &message["usage"];
+        let usage = TokenUsage {
+            input: sum_fields(counts, &["input", "cacheRead", "cacheWrite"]),
+            output: counts["output"].as_u64(),
+            cost_usd: counts["cost"]["total"].as_f64(),
+            context_used: counts["totalTokens"].as_u64().filter(|tokens| *tokens > 0),
             context_size: self.context_size,
-        }))]
+        };
+        vec![ProtocolAction::Emit(Event::Tokens(usage))]
     }
 
-    fn poll(&self) -> ProtocolAction {
-        ProtocolAction::SendDelayed(json!({"id": self.run.to_string(), "type": "get_state"}))
+    /// Returns the action that asks for PI's state after a short delay.
+    fn poll_state(&self) -> ProtocolAction {
+        ProtocolAction::SendDelayed(json!({"id": self.run_number.to_string(), "type": "get_state"}))
     }
 
-    fn settle(&mut self) -> Vec<ProtocolAction> {
-        let outcome = self.outcome.take().unwrap_or_else(handled_as_command_outcome);
-        self.end(outcome)
+    /// Ends the turn with the outcome of its last assistant message. If there was no such message,
+    /// PI treated the prompt as a command.
+    fn on_idle(&mut self) -> Vec<ProtocolAction> {
+        let outcome = self.last_outcome.take().unwrap_or_else(handled_as_command_outcome);
+        self.end_turn(outcome)
     }
 
-    fn end(&mut self, outcome: TurnOutcome) -> Vec<ProtocolAction> {
-        if std::mem::take(&mut self.is_in_turn) {
-            vec![ProtocolAction::EndTurn(outcome)]
-        } else {
-            Vec::new()
+    /// Ends the turn, unless it has already ended.
+    fn end_turn(&mut self, outcome: TurnOutcome) -> Vec<ProtocolAction> {
+        if !self.is_in_turn {
+            return Vec::new();
         }
+        self.is_in_turn = false;
+        vec![ProtocolAction::EndTurn(outcome)]
     }
 }
 
 impl Protocol for PiRpc {
     fn initialize(&mut self) -> Vec<ProtocolAction> {
-        vec![ProtocolAction::Send(json!({"id": "open", "type": "get_commands"}))]
+        vec![ProtocolAction::Send(json!({"id": HANDSHAKE_REQUEST_ID, "type": "get_commands"}))]
     }
 
     fn prompt(&mut self, text: &str) -> Vec<ProtocolAction> {
-        (self.run, self.is_in_turn, self.outcome) = (self.run + 1, true, None);
+        self.run_number += 1;
+        self.is_in_turn = true;
+        self.last_outcome = None;
         vec![ProtocolAction::Send(json!({"id": "prompt", "type": "prompt", "message": text}))]
     }
 
     fn receive(&mut self, message: &Value) -> Vec<ProtocolAction> {
-        let (piece, call) = (&message["assistantMessageEvent"], &message["toolCallId"]);
+        let update = &message["assistantMessageEvent"];
+        let call_id = &message["toolCallId"];
         match message["type"].as_str().unwrap_or_default() {
-            "response" => self.response(message),
-            "message_update" if piece["type"] == "text_delta" => {
-                vec![ProtocolAction::text(&piece["delta"])]
+            "response" => self.on_response(message),
+            "message_update" if update["type"] == "text_delta" => {
+                vec![ProtocolAction::text(&update["delta"])]
             }
-            "message_update" if piece["type"] == "thinking_delta" => {
-                vec![ProtocolAction::thinking(&piece["delta"])]
+            "message_update" if update["type"] == "thinking_delta" => {
+                vec![ProtocolAction::thinking(&update["delta"])]
             }
             "message_end" if message["message"]["role"] == "assistant" => {
-                self.message_ended(&message["message"])
+                self.on_assistant_message(&message["message"])
             }
             "tool_execution_start" => {
-                vec![ProtocolAction::tool_call(call, &message["toolName"], &message["args"])]
+                vec![ProtocolAction::tool_call(call_id, &message["toolName"], &message["args"])]
             }
-            "tool_execution_end" => vec![ProtocolAction::tool_result(
-                call,
-                content_text(&message["result"]["content"]),
-                message["isError"] == true,
-            )],
-            "extension_ui_request" if message["title"] == EXTENSION => {
-                let call: Value =
-                    serde_json::from_str(&string_or_empty(&message["message"])).unwrap_or_default();
-                vec![ProtocolAction::RequestApproval {
-                    request: message.clone(),
-                    tool: string_or_empty(&call["tool"]),
-                    input: call["input"].clone(),
-                }]
+            "tool_execution_end" => {
+                let output = content_text(&message["result"]["content"]);
+                let is_error = message["isError"] == true;
+                vec![ProtocolAction::tool_result(call_id, output, is_error)]
             }
-            // Nobody is there to answer the dialogs of the user's own extensions.
-            "extension_ui_request"
-                if ["select", "confirm", "input", "editor"]
-                    .iter()
-                    .any(|dialog| message["method"] == *dialog) =>
-            {
-                vec![ProtocolAction::Send(
-                    json!({"type": "extension_ui_response", "id": message["id"], "cancelled": true}),
-                )]
-            }
+            "extension_ui_request" => on_ui_request(message),
             "extension_error" => {
-                vec![ProtocolAction::notice(format!(
-                    "an extension failed: {}",
-                    string_or_empty(&message["error"])
-                ))]
+                let error = string_or_empty(&message["error"]);
+                vec![ProtocolAction::notice(format!("an extension failed: {error}"))]
             }
             "agent_start" => {
-                self.run += 1;
+                self.run_number += 1;
                 Vec::new()
             }
             "auto_retry_start" => {
-                self.run += 1;
-                vec![ProtocolAction::notice(format!(
-                    "retrying after an error: {}",
-                    string_or_empty(&message["errorMessage"])
-                ))]
+                self.run_number += 1;
+                let error = string_or_empty(&message["errorMessage"]);
+                vec![ProtocolAction::notice(format!("retrying after an error: {error}"))]
             }
             "compaction_end" if message["willRetry"] == true => {
-                self.run += 1;
+                self.run_number += 1;
                 Vec::new()
             }
-            "agent_end" => vec![self.poll()],
-            "auto_retry_end" if message["success"] == false => vec![self.poll()],
-            "agent_settled" => self.settle(),
+            "agent_end" => vec![self.poll_state()],
+            "auto_retry_end" if message["success"] == false => vec![self.poll_state()],
+            "agent_settled" => self.on_idle(),
             _ => Vec::new(),
         }
     }
 
     fn answer_approval(&mut self, request: &Value, allow: bool) -> Vec<ProtocolAction> {
-        vec![ProtocolAction::Send(
-            json!({"type": "extension_ui_response", "id": request["id"], "confirmed": allow}),
-        )]
+        vec![ProtocolAction::Send(json!({
+            "type": "extension_ui_response",
+            "id": request["id"],
+            "confirmed": allow,
+        }))]
     }
 
     fn cancel(&mut self) -> Vec<ProtocolAction> {
         vec![ProtocolAction::Send(json!({"type": "abort"}))]
     }
+}
+
+/// Continues the handshake if PI's `commands` show that Cyborgy's extension has loaded. Otherwise
+/// aborts, because PI would run tools without asking.
+fn on_commands_listed(commands: &Value) -> ProtocolAction {
+    let has_extension = array_items(commands).any(|command| command["name"] == EXTENSION_NAME);
+    if !has_extension {
+        let reason = "it did not load the extension that makes it ask";
+        return ProtocolAction::Abort(TurnOutcome::failed(reason));
+    }
+    ProtocolAction::Send(json!({"id": HANDSHAKE_REQUEST_ID, "type": "get_state"}))
+}
+
+/// Handles an extension's request to show something to the user.
+fn on_ui_request(request: &Value) -> Vec<ProtocolAction> {
+    if request["title"] == EXTENSION_NAME {
+        // Cyborgy's extension puts the tool call in the dialog's message, as JSON.
+        let call_json = string_or_empty(&request["message"]);
+        let call: Value = serde_json::from_str(&call_json).unwrap_or_default();
+        return vec![ProtocolAction::RequestApproval {
+            request: request.clone(),
+            tool: string_or_empty(&call["tool"]),
+            input: call["input"].clone(),
+        }];
+    }
+
+    let is_dialog = DIALOG_METHODS.iter().any(|method| request["method"] == *method);
+    if !is_dialog {
+        return Vec::new();
+    }
+    // Nobody can see the dialogs of the user's own extensions, so they are cancelled.
+    vec![ProtocolAction::Send(json!({
+        "type": "extension_ui_response",
+        "id": request["id"],
+        "cancelled": true,
+    }))]
 }

@@ -1,4 +1,4 @@
-//! Claude Code's stream-json, with its control channel.
+//! The client's side of Claude Code's stream-json protocol, including its control requests.
 
 use jiff::Timestamp;
 use serde_json::{Value, json};
@@ -11,52 +11,55 @@ use crate::agent::driver::DriverOptions;
 use crate::agent::probe::array_items;
 use crate::model::event::{Event, TokenUsage, TurnOutcome};
 
-const INPUT_TOKENS: [&str; 3] =
+/// The fields of a `usage` object that add up to the number of input tokens.
+const INPUT_TOKEN_FIELDS: [&str; 3] =
     ["input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens"];
-/// A retry or two may refresh a login. Claude would go on for minutes.
-const SIGN_IN_ATTEMPTS: u64 = 3;
+const HTTP_UNAUTHORIZED: u16 = 401;
+/// The attempt at which HTTP 401 is taken to mean that the user is not signed in. A retry or two
+/// may refresh a login, but Claude Code by itself would keep retrying for minutes.
+const MAX_UNAUTHORIZED_ATTEMPTS: u64 = 3;
 
+/// The state of a conversation with Claude Code.
 #[derive(Default)]
 pub struct StreamJson {
-    /// Whether the current message has come in pieces.
-    has_streamed: bool,
-    /// Claude's own word for the error of this turn.
-    error: Option<String>,
-    resets_at: Option<Timestamp>,
+    /// Whether the text of the current message has already been emitted as deltas.
+    has_streamed_text: bool,
+    /// The error code of the turn's latest assistant message, such as `rate_limit`.
+    error_code: Option<String>,
+    /// The time at which the rate limit resets, if one is rejecting requests.
+    rate_limit_resets_at: Option<Timestamp>,
+    /// The number of input tokens in the latest model request that reported any.
     context_used: Option<u64>,
-    /// Claude counts the cost from the start of the conversation.
-    cost_so_far: f64,
+    /// The cost of all earlier turns. Claude Code reports only the total since the conversation
+    /// began, so this is subtracted to get the cost of one turn.
+    total_cost_usd: f64,
     /// Whether the prompt starts with `/`, and has not turned out to be `/compact`.
     may_be_command: bool,
 }
 
 impl StreamJson {
+    /// Creates the protocol for one conversation.
     pub fn start(options: &DriverOptions) -> Box<dyn Protocol> {
-        Box::new(Self { cost_so_far: options.spent_usd, ..Self::default() })
+        Box::new(Self { total_cost_usd: options.spent_usd, ..Self::default() })
     }
 
-    fn system(message: &Value) -> Vec<ProtocolAction> {
-        let gives_up =
-            message["error_status"] == 401 && message["attempt"].as_u64() >= Some(SIGN_IN_ATTEMPTS);
+    fn on_system_message(&mut self, message: &Value) -> Vec<ProtocolAction> {
         match message["subtype"].as_str() {
             Some("init") => vec![ProtocolAction::conversation(&message["session_id"])],
-            Some("api_retry") if gives_up => {
-                vec![ProtocolAction::Abort(TurnOutcome::NotSignedIn {
-                    reason: "its model answered 401".to_owned(),
-                })]
+            Some("api_retry") => vec![on_api_retry(message)],
+            Some("compact_boundary") => {
+                self.may_be_command = false;
+                Vec::new()
             }
-            Some("api_retry") => vec![ProtocolAction::notice(format!(
-                "retrying after an error: {}",
-                string_or_empty(&message["error"])
-            ))],
             _ => Vec::new(),
         }
     }
 
-    fn piece(&mut self, delta: &Value) -> Vec<ProtocolAction> {
+    /// Emits a streamed piece of text or thinking.
+    fn on_delta(&mut self, delta: &Value) -> Vec<ProtocolAction> {
         match delta["type"].as_str() {
             Some("text_delta") => {
-                self.has_streamed = true;
+                self.has_streamed_text = true;
                 vec![ProtocolAction::text(&delta["text"])]
             }
             Some("thinking_delta") => vec![ProtocolAction::thinking(&delta["thinking"])],
@@ -64,58 +67,78 @@ impl StreamJson {
         }
     }
 
-    fn assistant(&mut self, message: &Value) -> Vec<ProtocolAction> {
-        // An error is dressed as a message, and the result repeats its text.
-        self.error = message["error"].as_str().map(str::to_owned);
-        self.context_used = sum_fields(&message["message"]["usage"], &INPUT_TOKENS)
-            .filter(|used| *used > 0)
-            .or(self.context_used);
-        let action = |block: &Value| match block["type"].as_str()? {
-            "text" if self.error.is_none() && !std::mem::take(&mut self.has_streamed) => {
-                Some(ProtocolAction::text(&block["text"]))
+    /// Emits the tool calls of a complete assistant message, and any text that was not streamed.
+    fn on_assistant_message(&mut self, message: &Value) -> Vec<ProtocolAction> {
+        self.error_code = message["error"].as_str().map(str::to_owned);
+        if let Some(input_tokens) = sum_fields(&message["message"]["usage"], &INPUT_TOKEN_FIELDS)
+            && input_tokens > 0
+        {
+            self.context_used = Some(input_tokens);
+        }
+
+        let mut actions = Vec::new();
+        for block in array_items(&message["message"]["content"]) {
+            match block["type"].as_str() {
+                // An error arrives as an assistant message, and the result repeats its text.
+                Some("text") if self.error_code.is_some() => {}
+                Some("text") if self.has_streamed_text => self.has_streamed_text = false,
+                Some("text") => actions.push(ProtocolAction::text(&block["text"])),
+                Some("tool_use") => {
+                    let call =
+                        ProtocolAction::tool_call(&block["id"], &block["name"], &block["input"]);
+                    actions.push(call);
+                }
+                _ => {}
             }
-            "tool_use" => {
-                Some(ProtocolAction::tool_call(&block["id"], &block["name"], &block["input"]))
-            }
-            _ => None,
-        };
-        array_items(&message["message"]["content"]).filter_map(action).collect()
+        }
+        actions
     }
 
-    fn result(&mut self, result: &Value) -> Vec<ProtocolAction> {
-        let total = result["total_cost_usd"].as_f64();
-        let models =
-            result["modelUsage"].as_object().into_iter().flat_map(|models| models.values());
-        let tokens = TokenUsage {
-            input: sum_fields(&result["usage"], &INPUT_TOKENS),
+    /// Handles the `result` message, which ends the turn.
+    fn on_result(&mut self, result: &Value) -> Vec<ProtocolAction> {
+        let mut cost_usd = None;
+        if let Some(new_total) = result["total_cost_usd"].as_f64() {
+            cost_usd = Some((new_total - self.total_cost_usd).max(0.0));
+            self.total_cost_usd = new_total;
+        }
+        let usage = TokenUsage {
+            input: sum_fields(&result["usage"], &INPUT_TOKEN_FIELDS),
             output: result["usage"]["output_tokens"].as_u64(),
-            cost_usd: total
-                .map(|total| (total - std::mem::replace(&mut self.cost_so_far, total)).max(0.0)),
+            cost_usd,
             context_used: self.context_used,
-            context_size: models.filter_map(|model| model["contextWindow"].as_u64()).max(),
+            context_size: largest_context_window(result),
         };
 
-        let words = [&result["result"]]
-            .into_iter()
-            .chain(array_items(&result["errors"]))
-            .find_map(Value::as_str);
-        let reason = words.map_or_else(|| string_or_empty(&result["subtype"]), str::to_owned);
-        // An API error has the subtype `success` too.
-        let outcome = match self.error.take().as_deref() {
-            _ if result["is_error"] == false && result["subtype"] == "success" => {
-                // A command such as `/help` succeeds without the model. A skill that runs in a
-                // subagent counts no tokens either, but has a cost.
-                let is_free = tokens.cost_usd.is_none_or(|cost| cost == 0.0);
-                let is_unsent = self.may_be_command && tokens.input == Some(0) && is_free;
-                if is_unsent { handled_as_command_outcome() } else { TurnOutcome::Completed }
-            }
+        let error_code = self.error_code.take();
+        // The subtype alone is not enough, because an API error has the subtype `success` too.
+        let is_success = result["is_error"] == false && result["subtype"] == "success";
+        let outcome = if is_success {
+            self.success_outcome(&usage)
+        } else {
+            self.failure_outcome(error_code.as_deref(), failure_reason(result))
+        };
+        vec![ProtocolAction::Emit(Event::Tokens(usage)), ProtocolAction::EndTurn(outcome)]
+    }
+
+    /// Returns the outcome of a turn that Claude Code reports as a success.
+    fn success_outcome(&self, usage: &TokenUsage) -> TurnOutcome {
+        // A command such as `/help` succeeds without calling the model. A skill that runs in a
+        // subagent reports no tokens either, but it does have a cost.
+        let is_free = usage.cost_usd.is_none_or(|cost| cost == 0.0);
+        if self.may_be_command && usage.input == Some(0) && is_free {
+            return handled_as_command_outcome();
+        }
+        TurnOutcome::Completed
+    }
+
+    fn failure_outcome(&self, error_code: Option<&str>, reason: String) -> TurnOutcome {
+        match error_code {
             Some("authentication_failed") => TurnOutcome::NotSignedIn { reason },
             Some("rate_limit" | "billing_error") => {
-                TurnOutcome::UsageLimited { reason, resets_at: self.resets_at }
+                TurnOutcome::UsageLimited { reason, resets_at: self.rate_limit_resets_at }
             }
             _ => TurnOutcome::Failed { reason },
-        };
-        vec![ProtocolAction::Emit(Event::Tokens(tokens)), ProtocolAction::EndTurn(outcome)]
+        }
     }
 }
 
@@ -126,72 +149,41 @@ impl Protocol for StreamJson {
 
     fn prompt(&mut self, text: &str) -> Vec<ProtocolAction> {
         self.may_be_command = text.trim_start().starts_with('/');
-        self.has_streamed = false;
-        vec![ProtocolAction::Send(
-            json!({"type": "user", "message": {"role": "user", "content": text}}),
-        )]
+        self.has_streamed_text = false;
+        let message = json!({"type": "user", "message": {"role": "user", "content": text}});
+        vec![ProtocolAction::Send(message)]
     }
 
     fn receive(&mut self, message: &Value) -> Vec<ProtocolAction> {
-        let (request, limit) = (&message["request"], &message["rate_limit_info"]);
+        let is_from_subagent = message["parent_tool_use_id"].is_string();
         match message["type"].as_str().unwrap_or_default() {
-            "control_request" if request["subtype"] == "can_use_tool" => {
-                vec![ProtocolAction::RequestApproval {
-                    request: message.clone(),
-                    tool: string_or_empty(&request["tool_name"]),
-                    input: with_details(
-                        &request["input"],
-                        ["blocked_path", "decision_reason"]
-                            .map(|name| (name, request[name].clone())),
-                    ),
-                }]
-            }
-            "control_request" => vec![control_response(json!({
-                "subtype": "error",
-                "request_id": message["request_id"],
-                "error": "not supported",
-            }))],
-            // What a subagent says is no part of the answer.
-            _ if message["parent_tool_use_id"].is_string() => Vec::new(),
-            "system" => {
-                self.may_be_command &= message["subtype"] != "compact_boundary";
-                Self::system(message)
-            }
-            "stream_event" => self.piece(&message["event"]["delta"]),
-            "assistant" => self.assistant(message),
-            "user" => {
-                let results = array_items(&message["message"]["content"])
-                    .filter(|block| block["type"] == "tool_result");
-                results
-                    .map(|block| {
-                        ProtocolAction::tool_result(
-                            &block["tool_use_id"],
-                            content_text(&block["content"]),
-                            block["is_error"] == true,
-                        )
-                    })
-                    .collect()
-            }
+            "control_request" => vec![on_control_request(message)],
+            // A subagent's messages are not part of the agent's reply.
+            _ if is_from_subagent => Vec::new(),
+            "system" => self.on_system_message(message),
+            "stream_event" => self.on_delta(&message["event"]["delta"]),
+            "assistant" => self.on_assistant_message(message),
+            "user" => tool_results(&message["message"]["content"]),
             "rate_limit_event" => {
-                self.resets_at = limit["resetsAt"]
-                    .as_i64()
-                    .filter(|_| limit["status"] == "rejected")
-                    .and_then(|time| Timestamp::from_second(time).ok());
+                self.rate_limit_resets_at = rate_limit_reset_time(&message["rate_limit_info"]);
                 Vec::new()
             }
-            "result" => self.result(message),
+            "result" => self.on_result(message),
             _ => Vec::new(),
         }
     }
 
     fn answer_approval(&mut self, request: &Value, allow: bool) -> Vec<ProtocolAction> {
-        let decision = match allow {
-            true => json!({"behavior": "allow", "updatedInput": request["request"]["input"]}),
-            false => json!({"behavior": "deny", "message": DENIED_MESSAGE}),
+        let decision = if allow {
+            json!({"behavior": "allow", "updatedInput": request["request"]["input"]})
+        } else {
+            json!({"behavior": "deny", "message": DENIED_MESSAGE})
         };
-        vec![control_response(
-            json!({"subtype": "success", "request_id": request["request_id"], "response": decision}),
-        )]
+        vec![control_response(json!({
+            "subtype": "success",
+            "request_id": request["request_id"],
+            "response": decision,
+        }))]
     }
 
     fn cancel(&mut self) -> Vec<ProtocolAction> {
@@ -203,6 +195,73 @@ impl Protocol for StreamJson {
     }
 }
 
+/// Asks for approval if the control request is about using a tool, and rejects any other request.
+fn on_control_request(message: &Value) -> ProtocolAction {
+    let request = &message["request"];
+    if request["subtype"] != "can_use_tool" {
+        return control_response(json!({
+            "subtype": "error",
+            "request_id": message["request_id"],
+            "error": "not supported",
+        }));
+    }
+    let details = ["blocked_path", "decision_reason"].map(|name| (name, request[name].clone()));
+    ProtocolAction::RequestApproval {
+        request: message.clone(),
+        tool: string_or_empty(&request["tool_name"]),
+        input: with_details(&request["input"], details),
+    }
+}
+
 fn control_response(response: Value) -> ProtocolAction {
     ProtocolAction::Send(json!({"type": "control_response", "response": response}))
+}
+
+/// Tells the user that Claude Code is retrying a request, or aborts if its login keeps failing.
+fn on_api_retry(message: &Value) -> ProtocolAction {
+    let attempt = message["attempt"].as_u64().unwrap_or(0);
+    if message["error_status"] == HTTP_UNAUTHORIZED && attempt >= MAX_UNAUTHORIZED_ATTEMPTS {
+        let reason = "its model answered 401".to_owned();
+        return ProtocolAction::Abort(TurnOutcome::NotSignedIn { reason });
+    }
+    let error = string_or_empty(&message["error"]);
+    ProtocolAction::notice(format!("retrying after an error: {error}"))
+}
+
+/// Returns an action for each tool result in the content of a `user` message.
+fn tool_results(content: &Value) -> Vec<ProtocolAction> {
+    array_items(content)
+        .filter(|block| block["type"] == "tool_result")
+        .map(|block| {
+            let output = content_text(&block["content"]);
+            let is_error = block["is_error"] == true;
+            ProtocolAction::tool_result(&block["tool_use_id"], output, is_error)
+        })
+        .collect()
+}
+
+/// Returns the time at which a rate limit resets, or `None` if it is not rejecting requests.
+fn rate_limit_reset_time(rate_limit: &Value) -> Option<Timestamp> {
+    if rate_limit["status"] != "rejected" {
+        return None;
+    }
+    let unix_seconds = rate_limit["resetsAt"].as_i64()?;
+    Timestamp::from_second(unix_seconds).ok()
+}
+
+/// Returns the largest context window among the models that a `result` message lists.
+fn largest_context_window(result: &Value) -> Option<u64> {
+    let models = result["modelUsage"].as_object()?;
+    models.values().filter_map(|model| model["contextWindow"].as_u64()).max()
+}
+
+/// Returns the text of a failed `result` message, or else its first error, or else its subtype.
+fn failure_reason(result: &Value) -> String {
+    if let Some(text) = result["result"].as_str() {
+        return text.to_owned();
+    }
+    match array_items(&result["errors"]).find_map(Value::as_str) {
+        Some(error) => error.to_owned(),
+        None => string_or_empty(&result["subtype"]),
+    }
 }
