@@ -1,4 +1,4 @@
-//! Which agent, model and cybo take a stage.
+//! Selects the agent, the model and the cybo that run a stage.
 
 use std::collections::BTreeMap;
 
@@ -16,93 +16,111 @@ use crate::model::name::Name;
 
 const DEFAULT_AGENT: &str = "claude";
 
-/// What one place asks for.
+/// The choices made in one part of the configuration: a stage, a stage override or the defaults.
 #[derive(Debug, Clone, Default)]
 pub struct AgentPreferences {
+    /// The agent's name as it was written. It may not name a known agent.
     pub agent: Option<String>,
     pub model: Option<String>,
+    /// The slug of the cybo whose persona the agent takes.
     pub cybo: Option<Name>,
     pub effort: Option<ThinkingLevel>,
 }
 
 impl AgentPreferences {
+    /// The YAML keys that [`Self::parse`] reads, including aliases.
     pub const KEYS: [&str; 6] = ["agent", "harness", "model", "cybo", "effort", "thinking"];
 
+    /// Reads the preferences from `map`, and reports any invalid values.
     pub fn parse(map: &YamlMap<'_>) -> Self {
         Self {
             agent: map.get_aliased(&["agent", "harness"]).and_then(Self::parse_agent),
             model: map.get("model").and_then(YamlField::non_blank_text).map(str::to_owned),
-            cybo: map.get("cybo").and_then(|field| {
-                field.ok_or_report(field.non_blank_text()?.trim_start_matches('@').parse())
-            }),
+            cybo: map.get("cybo").and_then(Self::parse_cybo),
             effort: map.get_aliased(&["effort", "thinking"]).and_then(Self::parse_effort),
         }
     }
 
-    /// A wrong name is only suspect here: it stops a run once a stage comes to use it.
+    /// Reads an agent's name. An unknown name is reported as suspect rather than fatal, because it
+    /// only has to stop a run in which a stage would use it.
     pub fn parse_agent(field: YamlField<'_>) -> Option<String> {
         let name = field.non_blank_text()?;
-        if let Err(unknown) = parse_engine(name) {
-            field.report(Severity::Suspect, unknown);
+        if let Err(error) = parse_engine(name) {
+            field.report(Severity::Suspect, error);
         }
         Some(name.to_owned())
     }
 
+    /// Reads a level of effort. `none` and `max` are aliases for `off` and `xhigh`.
     pub fn parse_effort(field: YamlField<'_>) -> Option<ThinkingLevel> {
-        let level = match &*field.non_blank_text()?.to_lowercase() {
+        let name = field.non_blank_text()?.to_lowercase();
+        let level = match name.as_str() {
             "none" => Ok(ThinkingLevel::Off),
             "max" => Ok(ThinkingLevel::Xhigh),
-            level => ThinkingLevel::from_str(level, true).map_err(|_| {
-                Error::invalid(format!("`{level}` is not a level of effort"))
+            _ => ThinkingLevel::from_str(&name, true).map_err(|_| {
+                Error::invalid(format!("`{name}` is not a level of effort"))
                     .hint("use off, minimal, low, medium, high or xhigh")
             }),
         };
         field.ok_or_report(level)
     }
 
-    fn or(self, other: &Self) -> Self {
+    /// Reads a cybo's slug, which may be written with a leading `@`.
+    fn parse_cybo(field: YamlField<'_>) -> Option<Name> {
+        let slug = field.non_blank_text()?.trim_start_matches('@');
+        field.ok_or_report(slug.parse())
+    }
+
+    /// Fills each unset preference from `fallback`.
+    fn with_fallback(self, fallback: &Self) -> Self {
         Self {
-            agent: self.agent.or(other.agent.clone()),
-            model: self.model.or(other.model.clone()),
-            cybo: self.cybo.or(other.cybo.clone()),
-            effort: self.effort.or(other.effort),
+            agent: self.agent.or(fallback.agent.clone()),
+            model: self.model.or(fallback.model.clone()),
+            cybo: self.cybo.or(fallback.cybo.clone()),
+            effort: self.effort.or(fallback.effort),
         }
     }
 }
 
-/// Takes the names that the Python cybervisor has for agents, too.
+/// Parses an agent's name in any letter case. Also accepts the names that the Python cybervisor
+/// uses for agents.
 pub fn parse_engine(name: &str) -> Result<Engine> {
-    match &*name.to_lowercase() {
+    match name.to_lowercase().as_str() {
         "cursor" => "cursor-agent".parse(),
         name => name.parse(),
     }
 }
 
-/// An agent that is installed, and all that it is started with.
+/// An installed agent, with everything that is needed to start it for a stage.
 #[derive(Debug, Clone)]
 pub struct StageAgent {
     pub engine: Engine,
+    /// The prompt of the stage's cybo. It is empty if the stage has no cybo.
     pub persona: String,
     pub options: DriverOptions,
 }
 
 impl StageAgent {
+    /// Creates an agent that has no persona and may use every tool without approval.
+    ///
+    /// Fails if the agent is not installed, or if it cannot be started with these options.
     pub fn new(
-        site: &AppContext,
+        app: &AppContext,
         engine: Engine,
         model: ModelChoice,
         thinking: Option<ThinkingLevel>,
     ) -> Result<Self> {
-        let folder = site.env.cwd()?.to_owned();
+        let working_dir = app.env.cwd()?.to_owned();
         let options = DriverOptions {
-            working_dir: folder,
+            working_dir,
             model,
             thinking,
             approval: ApprovalPolicy::All,
             ..DriverOptions::default()
         };
         if let Engine::Agent(agent) = engine {
-            agent.find_executable(&site.env)?;
+            agent.find_executable(&app.env)?;
+            // The arguments are built only to find out whether the agent supports the options.
             (agent.driver.build_args)(&options).map_err(|error| {
                 Error::invalid(error.message)
                     .with_context(agent.name)
@@ -113,55 +131,75 @@ impl StageAgent {
     }
 }
 
-/// A stage's players, by the iteration from which each takes it.
+/// Returns the agents for `stage`, keyed by the first iteration that each of them runs.
+///
+/// `run_engine` is the agent that the user chose for the whole run, if any.
 pub async fn select_stage_agents(
-    site: &AppContext,
+    app: &AppContext,
     stage: &Stage,
     settings: &PipelineSettings,
-    for_run: Option<Engine>,
+    run_engine: Option<Engine>,
 ) -> Result<BTreeMap<u32, StageAgent>> {
-    // Whoever asks for the mock means to spend nothing, whatever the stages ask for.
-    if let Some(Engine::Mock) = for_run {
-        return Ok([(0, StageAgent::new(site, Engine::Mock, ModelChoice::default(), None)?)].into());
+    // A user who chooses the mock wants to spend nothing, so it overrides every other preference.
+    if let Some(Engine::Mock) = run_engine {
+        let mock = StageAgent::new(app, Engine::Mock, ModelChoice::default(), None)?;
+        return Ok(BTreeMap::from([(0, mock)]));
     }
-    let schedule = settings
-        .overrides
-        .get(&stage.name)
-        .cloned()
-        .unwrap_or_else(|| [(0, AgentPreferences::default())].into());
-    let (mut players, mut overriding) = (BTreeMap::new(), AgentPreferences::default());
-    for (iteration, wishes) in schedule {
-        overriding = wishes.or(&overriding);
-        let mut wishes = overriding.clone().or(&stage.agent_preferences);
-        // The stage's model is one of the stage's agent.
-        if stage.agent_preferences.agent.is_some() && wishes.agent != stage.agent_preferences.agent
-        {
-            wishes.model.clone_from(&overriding.model);
+    let overrides_by_iteration = match settings.overrides.get(&stage.name) {
+        Some(overrides) => overrides.clone(),
+        None => BTreeMap::from([(0, AgentPreferences::default())]),
+    };
+
+    let stage_preferences = &stage.agent_preferences;
+    let mut agents = BTreeMap::new();
+    let mut active_overrides = AgentPreferences::default();
+    for (iteration, overrides) in overrides_by_iteration {
+        // An override stays in effect until that of a later iteration replaces it.
+        active_overrides = overrides.with_fallback(&active_overrides);
+        let mut preferences = active_overrides.clone().with_fallback(stage_preferences);
+
+        // The stage's model belongs to the stage's agent, so another agent must not inherit it.
+        let is_agent_replaced =
+            stage_preferences.agent.is_some() && preferences.agent != stage_preferences.agent;
+        if is_agent_replaced {
+            preferences.model.clone_from(&active_overrides.model);
         }
-        players.insert(iteration, player(site, wishes, &settings.defaults, for_run).await?);
+        let agent = resolve_agent(app, preferences, &settings.defaults, run_engine).await?;
+        agents.insert(iteration, agent);
     }
-    Ok(players)
+    Ok(agents)
 }
 
-async fn player(
-    site: &AppContext,
-    wishes: AgentPreferences,
+/// Builds the agent that `preferences` ask for. Whatever they leave unset comes from the run's
+/// agent, the cybo or `defaults`, in that order.
+async fn resolve_agent(
+    app: &AppContext,
+    preferences: AgentPreferences,
     defaults: &AgentPreferences,
-    for_run: Option<Engine>,
+    run_engine: Option<Engine>,
 ) -> Result<StageAgent> {
-    let cybo = match &wishes.cybo {
-        Some(slug) => Some(cybo::find_by_slug(slug, site).await?),
+    let cybo = match &preferences.cybo {
+        Some(slug) => Some(cybo::find_by_slug(slug, app).await?),
         None => None,
     };
-    let agent = wishes.agent.as_deref().or(for_run.map(Engine::name));
-    let agent = agent
-        .or(cybo.as_ref().and_then(|cybo| cybo.engine.as_deref()))
-        .or(defaults.agent.as_deref());
-    let engine = parse_engine(agent.unwrap_or(DEFAULT_AGENT))?;
-    let cybos_model =
+
+    let cybo_agent = cybo.as_ref().and_then(|cybo| cybo.engine.as_deref());
+    let agent_name = preferences
+        .agent
+        .as_deref()
+        .or(run_engine.map(Engine::name))
+        .or(cybo_agent)
+        .or(defaults.agent.as_deref())
+        .unwrap_or(DEFAULT_AGENT);
+    let engine = parse_engine(agent_name)?;
+
+    let cybo_model =
         cybo.as_ref().map(|cybo| cybo.model.clone()).filter(|model| engine.supports_model(model));
-    let model =
-        wishes.model.map(|model| engine.parse_model(&model)).or(cybos_model).unwrap_or_default();
-    let player = StageAgent::new(site, engine, model, wishes.effort.or(defaults.effort))?;
-    Ok(StageAgent { persona: cybo.as_ref().map(Cybo::prompt).unwrap_or_default(), ..player })
+    let preferred_model = preferences.model.map(|model| engine.parse_model(&model));
+    let model = preferred_model.or(cybo_model).unwrap_or_default();
+    let effort = preferences.effort.or(defaults.effort);
+
+    let mut agent = StageAgent::new(app, engine, model, effort)?;
+    agent.persona = cybo.as_ref().map(Cybo::prompt).unwrap_or_default();
+    Ok(agent)
 }

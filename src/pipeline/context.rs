@@ -1,4 +1,4 @@
-//! What earlier stages have said, under the names that placeholders use.
+//! Keeps the fields of earlier stages' artifacts, under the names that placeholders use for them.
 
 use std::collections::BTreeMap;
 
@@ -6,63 +6,83 @@ use serde::{Deserialize, Serialize};
 
 use super::contract::Artifact;
 
+/// The placeholder for the status of the most recent artifact.
 pub const LATEST_STATUS_PLACEHOLDER: &str = "latest_contract_status";
+/// The placeholder for the whole text of the most recent artifact.
 pub const LATEST_YAML_PLACEHOLDER: &str = "latest_contract_yaml";
 
+/// The data that earlier stages of a run pass to later ones.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct RoutedContext {
-    /// A value stays until a later artifact replaces it.
+    /// The values by placeholder name. Each is kept until a later artifact replaces it.
     pub values: BTreeMap<String, String>,
-    /// What the next stage is handed.
+    /// The fields that the previous stage passes to the next one, if there are any.
     pub handoff: Option<Handoff>,
 }
 
+/// The artifact fields that a route injects into the next stage's prompt.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Handoff {
+    /// The name of the stage that wrote the artifact.
     #[serde(rename = "from")]
     pub from_stage: String,
+    /// The artifact's status.
     pub status: String,
+    /// The name and the text of each field, in the order of the route's `injections`.
     pub fields: Vec<(String, String)>,
 }
 
 impl RoutedContext {
+    /// Makes the fields, the status and the whole text of an artifact available to placeholders.
     pub fn record_artifact(&mut self, stage: &str, artifact: &Artifact<'_>) {
-        let (status, source) = (&artifact.route.status, &artifact.source);
-        let fields = artifact.fields.iter().map(|(key, value)| (key.as_str(), value));
-        let fields = fields.chain([("status", status), ("yaml", source)]);
-        let named = fields.map(|(key, value)| (placeholder_prefix(stage) + key, value));
-        let named = named.chain([
-            (LATEST_STATUS_PLACEHOLDER.to_owned(), status),
-            (LATEST_YAML_PLACEHOLDER.to_owned(), source),
-        ]);
-        self.values.extend(named.map(|(name, value)| (name, value.clone())));
+        let prefix = placeholder_prefix(stage);
+        for (key, value) in &artifact.fields {
+            self.values.insert(format!("{prefix}{key}"), value.clone());
+        }
+        let status = &artifact.route.status;
+        self.values.insert(format!("{prefix}status"), status.clone());
+        self.values.insert(format!("{prefix}yaml"), artifact.source.clone());
+        self.values.insert(LATEST_STATUS_PLACEHOLDER.to_owned(), status.clone());
+        self.values.insert(LATEST_YAML_PLACEHOLDER.to_owned(), artifact.source.clone());
     }
 
-    /// Hands the fields of the artifact's route to the next stage.
+    /// Passes the fields that the artifact's route injects to the next stage, both as the handoff
+    /// and as `latest_contract_*` placeholders.
     pub fn set_handoff(&mut self, stage: &str, artifact: &Artifact<'_>) {
-        let value =
-            |name: &String| Some((name.clone(), artifact.fields.get(&field_key(name))?.clone()));
-        let fields: Vec<_> = artifact.route.injected_fields.iter().filter_map(value).collect();
-        self.values
-            .extend(fields.iter().map(|(name, value)| (latest_placeholder(name), value.clone())));
-        let (from, status) = (stage.to_owned(), artifact.route.status.clone());
-        self.handoff = Some(Handoff { from_stage: from, status, fields })
-            .filter(|handoff| !handoff.fields.is_empty());
+        let mut fields = Vec::new();
+        for name in &artifact.route.injected_fields {
+            if let Some(value) = artifact.fields.get(&field_key(name)) {
+                self.values.insert(latest_placeholder(name), value.clone());
+                fields.push((name.clone(), value.clone()));
+            }
+        }
+        if fields.is_empty() {
+            self.handoff = None;
+            return;
+        }
+        let status = artifact.route.status.clone();
+        self.handoff = Some(Handoff { from_stage: stage.to_owned(), status, fields });
     }
 }
 
-/// A field's name in a placeholder. Fields with one key are one field: `Next Steps`, `next_steps`.
+/// Returns the normalized form of a field's name, as placeholders spell it. Names with the same
+/// key, such as `Next Steps` and `next_steps`, refer to the same field.
 pub fn field_key(field: &str) -> String {
-    let field = field.to_lowercase();
-    let words = field.split(|c: char| c.is_whitespace() || (c.is_ascii() && !c.is_alphanumeric()));
-    let key = words.filter(|word| !word.is_empty()).collect::<Vec<_>>().join("_");
-    if key.is_empty() { "field".to_owned() } else { key }
+    let is_separator = |c: char| c.is_whitespace() || (c.is_ascii() && !c.is_alphanumeric());
+    let lowercase = field.to_lowercase();
+    let words: Vec<_> = lowercase.split(is_separator).filter(|word| !word.is_empty()).collect();
+    if words.is_empty() {
+        return "field".to_owned();
+    }
+    words.join("_")
 }
 
+/// Returns the prefix of the placeholders for a stage's artifact, such as `code_review_contract_`.
 pub fn placeholder_prefix(stage: &str) -> String {
     format!("{}_contract_", stage.to_lowercase().replace(' ', "_"))
 }
 
+/// Returns the name of the placeholder for the most recently injected value of `field`.
 pub fn latest_placeholder(field: &str) -> String {
     format!("latest_contract_{}", field_key(field))
 }

@@ -1,4 +1,5 @@
-//! A stage's contract: what its artifact has to say, and the guidance that tells the agent so.
+//! Defines a stage's contract: what the stage's artifact, a YAML file, has to contain. Validates
+//! artifacts, and renders the guidance that tells the agent how to write one.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Write;
@@ -8,32 +9,46 @@ use super::{context, yaml_comments};
 use crate::model::yaml::{self, Node};
 use crate::model::{limits, text};
 
+/// The artifact field that selects a route.
 pub const STATUS_FIELD: &str = "status";
+/// The artifact field in which the agent lists the required tasks that it has done.
 pub const COMPLETED_TASKS_FIELD: &str = "Completed Tasks";
 
-/// It goes into the next prompt, perhaps twice: in a placeholder and as the handoff.
-const HANDOFF_BYTES: usize = limits::PROMPT_BYTES.max / 4;
+/// The limit on the total size of the fields that a route injects. It is a fraction of the limit on
+/// prompts, because the fields may be in the next prompt twice: in a placeholder and as the
+/// handoff.
+const MAX_HANDOFF_BYTES: usize = limits::PROMPT_BYTES.max / 4;
+/// The length to which an unknown status is truncated in an error message.
+const MAX_SHOWN_STATUS_CHARS: usize = 80;
 
+/// The rules that a stage's artifact has to meet.
 #[derive(Debug, Clone)]
 pub struct Contract {
+    /// The allowed statuses, each with the stage that it leads to.
     pub routes: Vec<ContractRoute>,
-    /// By [`context::key`].
+    /// The descriptions of the artifact's fields, keyed by [`context::field_key`].
     pub fields: BTreeMap<String, FieldDescription>,
+    /// The tasks that every artifact has to list under [`COMPLETED_TASKS_FIELD`].
     pub required_tasks: Vec<String>,
 }
 
+/// One status that an artifact may report, and what follows from it.
 #[derive(Debug, Clone)]
 pub struct ContractRoute {
     pub status: String,
-    /// `None` ends the run.
+    /// The index of the stage that runs next, or `None` if this route ends the run.
     pub next_stage: Option<usize>,
+    /// The explanation of the status that the agent is given. It may be empty.
     pub description: String,
-    /// The fields that the artifact needs for this route, and that the next stage is handed.
+    /// The fields that the artifact needs for this route. They are passed to the next stage.
     pub injected_fields: Vec<String>,
+    /// Whether the run follows this route even after the stage has reached its iteration cap.
     pub ignores_iteration_cap: bool,
+    /// What the status means for the run's exit code.
     pub meaning: StatusMeaning,
 }
 
+/// The explanation of an artifact field that the agent is given.
 #[derive(Debug, Clone)]
 pub struct FieldDescription {
     pub text: String,
@@ -43,128 +58,142 @@ pub struct FieldDescription {
 /// An artifact that meets its contract.
 #[derive(Debug, Clone)]
 pub struct Artifact<'a> {
+    /// The route that the artifact's status selects.
     pub route: &'a ContractRoute,
+    /// The YAML as the agent wrote it.
     pub source: String,
-    /// By [`context::key`].
+    /// The text of each top-level field, keyed by [`context::field_key`].
     pub fields: BTreeMap<String, String>,
 }
 
 impl ContractRoute {
-    /// Returns whether the run is no success while this is its stage's last word.
+    /// Returns whether the run cannot be a success while this is its stage's most recent status.
     pub fn blocks_success(&self) -> bool {
         matches!(self.meaning, StatusMeaning::Failure | StatusMeaning::Undeclared)
+    }
+
+    /// Returns the size of the values in `fields` that this route passes to the next stage.
+    fn handoff_bytes(&self, fields: &BTreeMap<String, String>) -> usize {
+        self.injected_fields
+            .iter()
+            .filter_map(|name| fields.get(&context::field_key(name)))
+            .map(String::len)
+            .sum()
     }
 }
 
 impl Contract {
-    /// The error is for the agent, and says all that it has to mend.
+    /// Parses `source` and checks it against the contract. The error is written for the agent, and
+    /// lists everything that it has to fix.
     pub fn validate_artifact(&self, source: String) -> Result<Artifact<'_>, String> {
         let root = yaml::parse(&source)
             .map_err(|error| format!("it is not valid YAML: {}", error.message))?;
-        let route = self.route(&root)?;
-        let mut uncut = root.clone();
-        yaml_comments::restore_trailing_comments(&mut uncut, &source);
-        let fields: BTreeMap<_, _> = uncut
+        let route = self.select_route(&root)?;
+
+        // In text such as `Fix issue #12`, YAML takes the end for a comment, so it is put back.
+        let mut restored = root.clone();
+        yaml_comments::restore_trailing_comments(&mut restored, &source);
+        let fields: BTreeMap<_, _> = restored
             .entries()
             .iter()
             .map(|entry| (context::field_key(&entry.key), entry.node.to_outline()))
             .collect();
 
-        let is_blank =
-            |name: &&String| fields.get(&context::field_key(name)).is_none_or(String::is_empty);
-        let mut faults: Vec<_> = route
-            .injected_fields
-            .iter()
-            .filter(is_blank)
-            .map(|name| format!("`{}` needs text under `{name}`", route.status))
-            .collect();
-        if let Some(line) = yaml_comments::first_line_with_dropped_text(&uncut, &source) {
-            faults.push(format!(
+        let mut problems = Vec::new();
+        for name in &route.injected_fields {
+            let value = fields.get(&context::field_key(name));
+            if value.is_none_or(String::is_empty) {
+                problems.push(format!("`{}` needs text under `{name}`", route.status));
+            }
+        }
+        if let Some(line) = yaml_comments::first_line_with_dropped_text(&restored, &source) {
+            problems.push(format!(
                 "YAML drops text at the `#`, `&` or `!` on line {line}; put the whole value in \
                  quotes or in a block after `|`, and write no comments"
             ));
         }
-        let done: BTreeSet<_> = values_of(&root, COMPLETED_TASKS_FIELD)
+        for task in self.missing_tasks(&root) {
+            let task = yaml::quote_scalar(task);
+            problems.push(format!("the list `{COMPLETED_TASKS_FIELD}` lacks {task}"));
+        }
+        if route.handoff_bytes(&fields) > MAX_HANDOFF_BYTES {
+            problems.push(format!(
+                "it hands on more than {} KiB; put the detail in a file, and name that",
+                MAX_HANDOFF_BYTES / 1024
+            ));
+        }
+
+        if !problems.is_empty() {
+            return Err(problems.join("; "));
+        }
+        Ok(Artifact { route, source, fields })
+    }
+
+    /// Returns the required tasks that the artifact does not list as completed. Differences in
+    /// whitespace are ignored.
+    fn missing_tasks(&self, root: &Node) -> impl Iterator<Item = &String> {
+        let completed: BTreeSet<_> = field_values(root, COMPLETED_TASKS_FIELD)
             .flat_map(Node::items)
             .map(|task| text::one_line(&task.to_outline()))
             .collect();
-        let undone =
-            self.required_tasks.iter().filter(|task| !done.contains(&text::one_line(task)));
-        faults.extend(undone.map(|task| {
-            format!("the list `{COMPLETED_TASKS_FIELD}` lacks {}", yaml::quote_scalar(task))
-        }));
-        let handed =
-            route.injected_fields.iter().filter_map(|name| fields.get(&context::field_key(name)));
-        if handed.map(String::len).sum::<usize>() > HANDOFF_BYTES {
-            faults.push(format!(
-                "it hands on more than {} KiB; put the detail in a file, and name that",
-                HANDOFF_BYTES >> 10
-            ));
-        }
-        if faults.is_empty() {
-            Ok(Artifact { route, source, fields })
-        } else {
-            Err(faults.join("; "))
-        }
+        self.required_tasks.iter().filter(move |task| !completed.contains(&text::one_line(task)))
     }
 
-    fn route(&self, root: &Node) -> Result<&ContractRoute, String> {
-        let allowed = self
-            .routes
-            .iter()
-            .map(|route| format!("`{}`", route.status))
-            .collect::<Vec<_>>()
-            .join(", ");
-        let mut named = values_of(root, STATUS_FIELD).map(|node| {
-            let status = node.to_outline();
-            let exact = self.routes.iter().position(|route| route.status == status);
-            let in_any_case = || {
-                self.routes
-                    .iter()
-                    .position(|route| route.status.to_lowercase() == status.to_lowercase())
-            };
-            let unknown = || {
-                format!(
-                    "its status is `{}`, and has to be one of {allowed}",
-                    text::truncate(&status, 80)
-                )
-            };
-            exact.or_else(in_any_case).ok_or_else(unknown)
-        });
-        let first = named
-            .next()
-            .ok_or_else(|| format!("it has no `{STATUS_FIELD}`, which is one of {allowed}"))??;
-        if named.any(|other| other != Ok(first)) {
+    /// Returns the route that the artifact's status selects. The artifact may give its status under
+    /// several spellings of the key, as long as they all select the same route.
+    fn select_route(&self, root: &Node) -> Result<&ContractRoute, String> {
+        let quoted_statuses: Vec<_> =
+            self.routes.iter().map(|route| format!("`{}`", route.status)).collect();
+        let allowed = quoted_statuses.join(", ");
+
+        let mut statuses = field_values(root, STATUS_FIELD).map(Node::to_outline);
+        let Some(status) = statuses.next() else {
+            return Err(format!("it has no `{STATUS_FIELD}`, which is one of {allowed}"));
+        };
+        let Some(index) = self.route_index(&status) else {
+            let shown = text::truncate(&status, MAX_SHOWN_STATUS_CHARS);
+            return Err(format!("its status is `{shown}`, and has to be one of {allowed}"));
+        };
+        if statuses.any(|other| self.route_index(&other) != Some(index)) {
             return Err("it gives two statuses that disagree".to_owned());
         }
-        Ok(&self.routes[first])
+        Ok(&self.routes[index])
     }
 
-    /// The least artifact that takes `route`, with `value` for each field.
+    /// Returns the index of the route for `status`. Letter case is ignored if no route matches
+    /// exactly.
+    fn route_index(&self, status: &str) -> Option<usize> {
+        if let Some(index) = self.routes.iter().position(|route| route.status == status) {
+            return Some(index);
+        }
+        let lowercase = status.to_lowercase();
+        self.routes.iter().position(|route| route.status.to_lowercase() == lowercase)
+    }
+
+    /// Returns the smallest valid artifact that selects `route`. `value_of` supplies the text for a
+    /// field's name.
     pub fn example_artifact(
         &self,
         route: &ContractRoute,
-        value: impl Fn(&str) -> String,
+        value_of: impl Fn(&str) -> String,
     ) -> String {
         let mut example = format!("{STATUS_FIELD}: {}\n", yaml::quote_scalar(&route.status));
         for name in &route.injected_fields {
-            let _ = writeln!(
-                example,
-                "{}: |\n  {}",
-                yaml::quote_scalar(name),
-                value(name).replace('\n', "\n  ")
-            );
+            let key = yaml::quote_scalar(name);
+            let indented_value = value_of(name).replace('\n', "\n  ");
+            let _ = writeln!(example, "{key}: |\n  {indented_value}");
         }
         if !self.required_tasks.is_empty() {
             let _ = writeln!(example, "{COMPLETED_TASKS_FIELD}:");
         }
-        example.extend(
-            self.required_tasks.iter().map(|task| format!("  - {}\n", yaml::quote_scalar(task))),
-        );
+        for task in &self.required_tasks {
+            let _ = writeln!(example, "  - {}", yaml::quote_scalar(task));
+        }
         example
     }
 
-    /// `path` is where the artifact belongs.
+    /// Renders the part of the prompt that tells the agent to write its artifact to `path`, with an
+    /// example for each route.
     pub fn render_guidance(&self, path: &str) -> String {
         let mut guidance = format!(
             "When the work of this stage is done, and not before, write its result to the YAML \
@@ -175,33 +204,38 @@ impl Contract {
         if !self.required_tasks.is_empty() {
             let _ = writeln!(
                 guidance,
-                "\nThe tasks under `{COMPLETED_TASKS_FIELD}` are part of the work: do each, and then \
-                 list it word for word."
+                "\nThe tasks under `{COMPLETED_TASKS_FIELD}` are part of the work: do each, and \
+                 then list it word for word."
             );
         }
         for route in &self.routes {
-            let example = self.example_artifact(route, |name| format!("<{}>", self.describe(name)));
-            let meaning = if route.description.is_empty() {
-                String::new()
-            } else {
-                format!(": {}", route.description)
-            };
-            let _ = write!(guidance, "\n`{}`{meaning}\n```yaml\n{example}```\n", route.status);
+            let example =
+                self.example_artifact(route, |name| format!("<{}>", self.describe_field(name)));
+            let _ = write!(guidance, "\n`{}`", route.status);
+            if !route.description.is_empty() {
+                let _ = write!(guidance, ": {}", route.description);
+            }
+            let _ = write!(guidance, "\n```yaml\n{example}```\n");
         }
         guidance
     }
 
-    fn describe(&self, name: &str) -> String {
-        let Some(FieldDescription { text, examples }) = self.fields.get(&context::field_key(name))
-        else {
+    /// Returns a field's description, or its name if it has none, followed by its examples.
+    fn describe_field(&self, name: &str) -> String {
+        let Some(field) = self.fields.get(&context::field_key(name)) else {
             return name.to_owned();
         };
-        let text = if text.is_empty() { name } else { text };
-        examples.iter().fold(text.to_owned(), |text, example| text + "\nFor example: " + example)
+        let mut description =
+            if field.text.is_empty() { name.to_owned() } else { field.text.clone() };
+        for example in &field.examples {
+            let _ = write!(description, "\nFor example: {example}");
+        }
+        description
     }
 }
 
-fn values_of<'a>(root: &'a Node, field: &str) -> impl Iterator<Item = &'a Node> {
+/// Returns the value of every top-level entry whose key is a spelling of `field`.
+fn field_values<'a>(root: &'a Node, field: &str) -> impl Iterator<Item = &'a Node> {
     let key = context::field_key(field);
     root.entries()
         .iter()
@@ -214,20 +248,17 @@ mod tests {
     use super::*;
     use crate::pipeline::definition::load;
 
-    fn contract(yaml: &str) -> Contract {
-        load("", &format!("stages: [{{name: A, contract: {yaml}}}]"))
-            .0
-            .stages
-            .remove(0)
-            .contract
-            .unwrap()
+    fn parse_contract(yaml: &str) -> Contract {
+        let (mut pipeline, _) = load("", &format!("stages: [{{name: A, contract: {yaml}}}]"));
+        pipeline.stages.remove(0).contract.unwrap()
     }
 
     #[test]
-    fn artifacts_of_both_dialects_are_read() {
-        let contract =
-            contract("{routes: {yes: {}, no: {injections: [Required Changes]}, Ok: {}, OK: {}}}");
-        for (artifact, verdict) in [
+    fn validates_artifacts_in_any_spelling_of_their_keys() {
+        let contract = parse_contract(
+            "{routes: {yes: {}, no: {injections: [Required Changes]}, Ok: {}, OK: {}}}",
+        );
+        for (source, expected) in [
             ("status: yes\nwhen: 2026-01-02", Ok("yes")),
             ("Status: YES\nstatus: yes", Ok("yes")),
             ("status: OK", Ok("OK")),
@@ -239,36 +270,36 @@ mod tests {
             ("- status: yes", Err("no `status`")),
             ("status: yes: no", Err("not valid YAML")),
         ] {
-            match (contract.validate_artifact(artifact.to_owned()), verdict) {
-                (Ok(read), Ok(status)) => assert_eq!(read.route.status, status),
-                (Err(reason), Err(part)) => assert!(reason.contains(part), "{reason}"),
-                (read, _) => panic!("{artifact}: {read:?}"),
+            match (contract.validate_artifact(source.to_owned()), expected) {
+                (Ok(artifact), Ok(status)) => assert_eq!(artifact.route.status, status),
+                (Err(reason), Err(fragment)) => assert!(reason.contains(fragment), "{reason}"),
+                (result, _) => panic!("{source}: {result:?}"),
             }
         }
     }
 
     #[test]
-    fn the_example_meets_the_contract_and_every_task_counts() {
-        let contract = contract(
+    fn the_example_is_valid_only_while_it_lists_every_required_task() {
+        let contract = parse_contract(
             "{required_tasks: ['Read: it', Run it], routes: {'a: b': {injections: [问题, '#2']}}}",
         );
         let example = contract.example_artifact(&contract.routes[0], |_| "one\ntwo".to_owned());
-        assert_eq!(contract.validate_artifact(example.clone()).unwrap().fields["问题"], "one\ntwo");
-        assert_eq!(
-            contract.validate_artifact(example.replace("Run it", "Ran it")).unwrap_err(),
-            "the list `Completed Tasks` lacks Run it"
-        );
+
+        let artifact = contract.validate_artifact(example.clone()).unwrap();
+        assert_eq!(artifact.fields["问题"], "one\ntwo");
+
+        let reason = contract.validate_artifact(example.replace("Run it", "Ran it")).unwrap_err();
+        assert_eq!(reason, "the list `Completed Tasks` lacks Run it");
     }
 
     #[test]
-    fn text_after_a_hash_is_kept_or_asked_for_again() {
-        let contract = contract("{routes: {ok: {}}}");
-        let findings = |yaml: &str| {
-            let artifact = contract
-                .validate_artifact(format!("# Result\nstatus: ok # fine\nFindings:{yaml}\n"));
-            artifact.map(|artifact| artifact.fields["findings"].clone())
+    fn text_after_a_hash_is_kept_or_the_artifact_is_rejected() {
+        let contract = parse_contract("{routes: {ok: {}}}");
+        let read_findings = |yaml: &str| {
+            let source = format!("# Result\nstatus: ok # fine\nFindings:{yaml}\n");
+            contract.validate_artifact(source).map(|artifact| artifact.fields["findings"].clone())
         };
-        for (yaml, text) in [
+        for (yaml, expected) in [
             (" Fix issue #12 and #13", "Fix issue #12 and #13"),
             (" Fix\n  issue  #12", "Fix issue  #12"),
             (" 3 # é", "3 # é"),
@@ -277,7 +308,7 @@ mod tests {
             (" \"Fix\" # a comment\n# The end", "Fix"),
             (" |\n  # Title\n  - #12\n  a: #13", "# Title\n- #12\na: #13"),
         ] {
-            assert_eq!(findings(yaml).as_deref(), Ok(text), "{yaml}");
+            assert_eq!(read_findings(yaml).as_deref(), Ok(expected), "{yaml}");
         }
         for yaml in [
             " #12 is broken",
@@ -288,7 +319,7 @@ mod tests {
             " &mut self",
             " \"Foo\" #12 is broken",
         ] {
-            assert!(findings(yaml).unwrap_err().contains("YAML drops text"), "{yaml}");
+            assert!(read_findings(yaml).unwrap_err().contains("YAML drops text"), "{yaml}");
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Where a run tells what happens: the audit log, a log for each attempt, and the screen.
+//! Records what happens in a run: in the audit log, in a log for each attempt, and on the screen.
 
 use std::cell::Cell;
 use std::fs::File;
@@ -15,50 +15,66 @@ use crate::error::{IoContext, Result};
 use crate::model::event::Event;
 use crate::model::mask::Secrets;
 
-/// Shows a run as it goes.
+/// An observer that shows the progress of a run as it happens.
 pub trait RunReporter {
+    /// Receives each entry of the audit log, with the secrets in its message masked.
     fn on_entry(&self, entry: &JournalEntry<'_>);
-    /// What an agent or a script puts out.
+    /// Receives the output of an agent or a script.
     fn on_event(&self, event: &Event);
 }
 
+/// The kind of an entry in the audit log.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
 pub enum JournalStatus {
     RunStarted,
+    /// An attempt has started.
     Running,
-    /// A turn did not pass, and the conversation goes on with the reason.
+    /// A turn did not pass, so the agent is told why in the same conversation.
     #[serde(rename = "SessionResumed")]
     RepairRequested,
+    /// The stage's artifact meets its contract.
     ArtifactValidated,
+    /// The verifier has approved the stage's work.
     Approved,
+    /// An attempt has passed.
     Success,
+    /// An attempt has failed.
     Failed,
+    /// An attempt was cut short, for example by the user or by a usage limit.
     Interrupted,
+    /// The run moves on to its next stage.
     Routing,
+    /// A stage's iteration cap has overridden its route.
     MaxIterationsExceeded,
     Warning,
     RunEnded,
 }
 
+/// The part of an audit log entry that is passed to the [`RunReporter`].
 pub struct JournalEntry<'a> {
+    /// The name of the stage, or `None` if the entry is about the whole run.
     pub stage: Option<&'a str>,
     pub status: JournalStatus,
     pub message: String,
 }
 
+/// The writer of a run's audit log. It also passes each entry to the reporter.
 pub struct Journal<'a> {
     pub run_id: String,
     pub run_dir: &'a RunDir,
     pub reporter: &'a dyn RunReporter,
+    /// The secrets that are masked in entries and in logged prompts.
     pub secrets: Secrets,
 }
 
 impl Journal<'_> {
+    /// Logs an entry about the whole run.
     pub fn log(&self, status: JournalStatus, message: impl Into<String>) -> Result<()> {
         self.log_with_details(None, status, message, json!({}))
     }
 
-    /// `details` is an object, whose fields join those that every record has.
+    /// Reports an entry, and appends it to the audit log. The fields of the JSON object `details`
+    /// are added to those that every record has.
     pub fn log_with_details(
         &self,
         stage: Option<&str>,
@@ -71,56 +87,66 @@ impl Journal<'_> {
         self.reporter.on_entry(&entry);
 
         let mut record = json!({
-            "timestamp": Timestamp::now(), "run_id": self.run_id,
-            "stage_name": stage, "status": status, "message": entry.message,
+            "timestamp": Timestamp::now(),
+            "run_id": self.run_id,
+            "stage_name": stage,
+            "status": status,
+            "message": entry.message,
         });
-        details
-            .as_object()
-            .into_iter()
-            .flatten()
-            .for_each(|(key, value)| record[key] = value.clone());
-        // Opened each time, as an agent may have cleaned the work tree.
-        self.append(&self.run_dir.append_to(AUDIT_LOG)?, AUDIT_LOG, record)
+        if let Value::Object(fields) = details {
+            for (key, value) in fields {
+                record[key] = value;
+            }
+        }
+        // The file is opened for each entry, because an agent may have deleted it while cleaning
+        // the work tree.
+        let file = self.run_dir.append_to(AUDIT_LOG)?;
+        self.append_masked(&file, AUDIT_LOG, record)
     }
 
-    fn append(&self, mut file: &File, name: &str, mut record: Value) -> Result<()> {
+    /// Masks the secrets in `record`, and appends it to `file` as one line of JSON. `path` is only
+    /// used in the error message.
+    fn append_masked(&self, mut file: &File, path: &str, mut record: Value) -> Result<()> {
         self.secrets.mask_json(&mut record);
-        file.write_all(format!("{record}\n").as_bytes()).io_context("write", name.as_ref())
+        let line = format!("{record}\n");
+        file.write_all(line.as_bytes()).io_context("write", path.as_ref())
     }
 }
 
-/// The log of one attempt: its prompts, and the events that followed.
+/// The log of one attempt, which holds its prompts and the events that followed them.
 pub struct AttemptLog<'a> {
     journal: &'a Journal<'a>,
+    /// The path of the log file, relative to the project's root.
     pub path: PathBuf,
     file: File,
+    /// The running total of the usage that the logged events report.
     usage: &'a Cell<UsageTotals>,
 }
 
 impl<'a> AttemptLog<'a> {
-    /// What the events cost is added to `usage`.
+    /// Opens the log at `path` for appending. The usage that its events report is added to `usage`.
     pub fn open(
         journal: &'a Journal<'a>,
         path: PathBuf,
         usage: &'a Cell<UsageTotals>,
     ) -> Result<Self> {
-        Ok(Self { journal, file: journal.run_dir.append_to(&path)?, path, usage })
+        let file = journal.run_dir.append_to(&path)?;
+        Ok(Self { journal, path, file, usage })
     }
 
+    /// Logs a prompt, with its secrets masked.
     pub fn log_prompt(&self, text: &str) -> Result<()> {
-        self.journal.append(
-            &self.file,
-            &self.path.to_string_lossy(),
-            json!({"type": "prompt", "text": text}),
-        )
+        let record = json!({"type": "prompt", "text": text});
+        self.journal.append_masked(&self.file, &self.path.to_string_lossy(), record)
     }
 
-    /// The event has to be masked already.
+    /// Passes `event` to the reporter, and logs it. Its secrets must already be masked.
     pub fn log_and_report_event(&self, event: &Event) -> Result<()> {
         self.journal.reporter.on_event(event);
         self.log_event(event)
     }
 
+    /// Logs `event` without passing it to the reporter. Its secrets must already be masked.
     pub fn log_event(&self, event: &Event) -> Result<()> {
         if let Event::Tokens(tokens) = event {
             let mut usage = self.usage.get();

@@ -1,8 +1,8 @@
-//! Takes a task through a pipeline of stages while nobody watches.
+//! Takes a task through a pipeline of stages, unattended.
 //!
-//! [`Definition`] reads the file, [`Plan`] finds out before the first stage whether the run can
-//! work, and [`run`] visits the stages. A stage passes only by a verdict of ours: its contract, its
-//! command's exit code or the verifier, and never by an agent's word.
+//! [`LoadedPipeline`] reads the pipeline file, [`RunPlan`] checks before the first stage that the
+//! run has everything it needs, and [`run()`] visits the stages. Whether a stage passes is decided
+//! by its contract, its command's exit code or the verifier. An agent's own claim is never enough.
 
 mod agent_selection;
 mod attempt;
@@ -51,7 +51,7 @@ pub use self::settings::{PipelineSettings, set_default_agent};
 pub use self::source::LoadedPipeline;
 pub use self::yaml_reader::{Diagnostic, Severity};
 
-/// A word as it has to be typed in a shell.
+/// Quotes `word`, if necessary, so that it can be typed into a shell as a single argument.
 pub fn shell_quote(word: &str) -> String {
     shlex::try_quote(word).unwrap_or_default().into_owned()
 }

@@ -1,4 +1,4 @@
-//! One attempt at a stage: its hooks, its work, and the verdict on that.
+//! Runs one attempt at a stage: its hooks, its command or agent, and the checks on the result.
 
 mod lifecycle;
 mod turn;
@@ -12,6 +12,7 @@ use tokio::time::{Instant, sleep_until};
 
 pub use self::turn::{TurnSummary, run_turn};
 use super::agent_selection::StageAgent;
+use super::command::StageCommand;
 use super::contract::{Artifact, Contract};
 use super::definition::{Stage, StageAction};
 use super::journal::{AttemptLog, Journal, JournalStatus};
@@ -23,50 +24,69 @@ use super::run_limits::Limits;
 use super::template::Template;
 use super::tool_hook::ToolHookRules;
 use super::{mock, prompt, script, speckit};
-use crate::agent::{DriverOptions, Engine};
+use crate::agent::{ALL_AGENTS, DriverOptions, Engine};
 use crate::error::{Error, Result};
 use crate::launch;
 use crate::model::duration;
 use crate::model::event::Event;
 
-/// An attempt that passed, with the artifact if its stage has a contract.
+/// The output of an attempt that passed: the artifact, or `None` if the stage has no contract.
 pub type AttemptOutput<'a> = Option<Artifact<'a>>;
 
+/// One attempt at a stage. A visit to a stage makes attempts until one passes or none are left.
 pub struct Attempt<'a, 'p> {
     pub plan: &'p RunPlan,
     pub stage_index: usize,
     pub record: &'a RunRecord,
     pub journal: &'a Journal<'a>,
+    /// The log of this attempt's prompts and events.
     pub transcript: AttemptLog<'a>,
-    /// Why the attempt before this one failed.
+    /// The reason why the previous attempt failed.
     pub feedback: Option<String>,
-    /// When the visit runs out of time.
+    /// The time at which the stage times out. All attempts in one visit share it.
     pub deadline: Instant,
+    /// A flag that becomes true when the run is interrupted.
     pub interrupted: watch::Receiver<bool>,
+    /// The exit code of the stage's command, once it has exited.
     pub exit_code: Cell<Option<i32>>,
 }
 
+/// The text that starts a conversation with a stage's agent.
+struct StagePrompt {
+    /// The task alone, which the verifier compares the work with.
+    task: String,
+    /// The agent's whole first prompt, which includes the task.
+    full: String,
+}
+
 impl<'p> Attempt<'_, 'p> {
+    /// Runs the `before_stage` hook, the stage's work and the `after_stage` hook. The work is
+    /// skipped if the first hook fails, but the second hook is attempted in either case.
     pub async fn run(&self) -> Result<AttemptOutput<'p>, AttemptError> {
-        let before = self.run_lifecycle_hook("before_stage", &self.plan.hooks.before_stage, None);
-        let result = match self.braked(self.deadline, before).await {
-            Ok(()) => self.work_within_bounds().await,
-            Err(setback) => Err(setback),
+        let hooks = &self.plan.hooks;
+        let before_hook = self.run_lifecycle_hook("before_stage", &hooks.before_stage, None);
+        let result = match self.run_until(self.deadline, before_hook).await {
+            Ok(()) => self.run_with_read_only_checks().await,
+            Err(error) => Err(error),
         };
-        let after = self.run_lifecycle_hook(
-            "after_stage",
-            &self.plan.hooks.after_stage,
-            Some(result.as_ref().err()),
-        );
-        // It has time of its own, so that it can tidy up after a timeout too.
-        match self.braked(Instant::now() + self.brakes().effective_stage_timeout(), after).await {
-            Err(halt @ AttemptError::Fatal(_)) => Err(halt),
-            after => result.and_then(|passed| after.map(|()| passed)),
+
+        let after_hook = self.run_lifecycle_hook("after_stage", &hooks.after_stage, Some(&result));
+        // This hook gets its own deadline, so that it can also clean up after a timeout.
+        let hook_deadline = Instant::now() + self.limits().effective_stage_timeout();
+        let hook_result = self.run_until(hook_deadline, after_hook).await;
+
+        // A fatal error in the hook takes priority over any error in the work.
+        if let Err(fatal @ AttemptError::Fatal(_)) = hook_result {
+            return Err(fatal);
         }
+        let output = result?;
+        hook_result?;
+        Ok(output)
     }
 
-    /// A brake drops `work`, and that ends every process which it started.
-    async fn braked<T>(
+    /// Awaits `work`, unless `deadline` passes or the run is interrupted first. In those cases
+    /// `work` is dropped, which ends every process that it started.
+    async fn run_until<T>(
         &self,
         deadline: Instant,
         work: impl Future<Output = Result<T, AttemptError>>,
@@ -74,221 +94,226 @@ impl<'p> Attempt<'_, 'p> {
         let mut interrupted = self.interrupted.clone();
         tokio::select! {
             biased;
-            _ = interrupted.wait_for(|is_set| *is_set) => Err(AttemptError::Fatal(RunOutcome::Interrupted)),
-            () = sleep_until(deadline) => {
-                let limit = duration::describe(self.brakes().effective_stage_timeout());
-                Err(Error::failed(format!("`{}` timed out after {limit}", self.stage().name))
-                    .hint("run `cybervisor resume`, with a longer `--stage-timeout` if it needs one")
-                    .into())
+            _ = interrupted.wait_for(|is_set| *is_set) => {
+                Err(AttemptError::Fatal(RunOutcome::Interrupted))
             }
+            () = sleep_until(deadline) => Err(self.timeout_error().into()),
             result = work => result,
         }
     }
 
-    /// However the work ends, the read-only paths are put back, and only once nothing of it runs.
-    async fn work_within_bounds(&self) -> Result<AttemptOutput<'p>, AttemptError> {
-        let bench = self.journal.run_dir;
-        let env = &self.plan.app.env;
-        let read_only = ReadOnlyRules::new(env, &bench.root, self.stage()).await?;
-        let staged = commits::staged_read_only_paths(env, &read_only).await?;
-        let snapshot = ReadOnlySnapshot::take(&read_only, bench, &self.record.id)?;
-        let result = self.braked(self.deadline, self.work(&read_only)).await;
+    fn timeout_error(&self) -> Error {
+        let timeout = duration::describe(self.limits().effective_stage_timeout());
+        Error::failed(format!("`{}` timed out after {timeout}", self.stage().name))
+            .hint("run `cybervisor resume`, with a longer `--stage-timeout` if it needs one")
+    }
 
-        let keep_in = run_dir::rejected_changes_dir(&self.transcript.path);
-        let changed = snapshot
-            .map(|snapshot| snapshot.restore(bench, &keep_in))
-            .transpose()?
-            .unwrap_or_default();
-        let mut faults = Vec::new();
-        if !changed.is_empty() {
-            let changes =
-                format!("it changed read-only paths: {}", run_dir::format_paths(&changed));
-            let is_kept = bench.root.join(&keep_in).exists();
-            let kept = is_kept.then(|| format!(", and its versions kept in {}", keep_in.display()));
-            let warning = format!("{changes}; they are put back{}", kept.unwrap_or_default());
-            self.log(JournalStatus::Warning, warning, json!({}))?;
-            faults.push(format!("{changes}, which were put back"));
+    /// Runs the stage's work, and fails the attempt if that changed any read-only paths.
+    ///
+    /// The paths are restored however the work ends, and only after all its processes have ended.
+    async fn run_with_read_only_checks(&self) -> Result<AttemptOutput<'p>, AttemptError> {
+        let run_dir = self.journal.run_dir;
+        let env = &self.plan.app.env;
+        let read_only = ReadOnlyRules::new(env, &run_dir.root, self.stage()).await?;
+        let staged_before = commits::staged_read_only_paths(env, &read_only).await?;
+        let snapshot = ReadOnlySnapshot::take(&read_only, run_dir, &self.record.id)?;
+
+        let result = self.run_until(self.deadline, self.run_action(&read_only)).await;
+
+        let mut violations = Vec::new();
+        if let Some(snapshot) = snapshot
+            && let Some(violation) = self.restore_snapshot(snapshot)?
+        {
+            violations.push(violation);
         }
-        commits::unstage_changes(env, &read_only, &staged).await?;
-        if let Some(base) = &self.record.git_baseline {
-            let committed = base.changed_since(env, &read_only).await?;
+        commits::unstage_changes(env, &read_only, &staged_before).await?;
+        if let Some(baseline) = &self.record.git_baseline {
+            let committed = baseline.changed_since(env, &read_only).await?;
             if !committed.is_empty() {
-                faults.push(format!(
+                violations.push(format!(
                     "a commit changes read-only paths: {}. The work tree has them as they should \
                      be, so amend or revert that commit",
                     run_dir::format_paths(&committed)
                 ));
             }
         }
-        match result {
-            Err(halt @ AttemptError::Fatal(_)) => Err(halt),
-            _ if !faults.is_empty() => Err(AttemptError::Retryable(faults.join("; "))),
-            result => result,
+
+        let is_fatal = matches!(result, Err(AttemptError::Fatal(_)));
+        if !is_fatal && !violations.is_empty() {
+            return Err(AttemptError::Retryable(violations.join("; ")));
         }
+        result
     }
 
-    async fn work(&self, read_only: &ReadOnlyRules) -> Result<AttemptOutput<'p>, AttemptError> {
-        match (&self.stage().action, self.player()) {
-            (StageAction::Command(command), _) => {
-                let variables = command.env_vars(|name| self.value(name))?;
-                let code = script::run(
-                    &command.script,
-                    variables,
-                    &self.plan.app.env,
-                    self.brakes().effective_stall_timeout(),
-                    &self.transcript,
-                )
-                .await?;
-                self.exit_code.set(Some(code));
-                if code == 0 {
-                    Ok(None)
-                } else {
-                    Err(AttemptError::Retryable(format!("its command exited with code {code}")))
-                }
-            }
-            (StageAction::Prompt(template), Some(player))
-                if let Engine::Agent(_) = player.engine =>
-            {
-                self.converse(template, player, read_only).await
-            }
-            (StageAction::Prompt(template), _) => self.pretend(template),
+    /// Restores the read-only paths. If any had changed, logs a warning and returns the reason for
+    /// failing the attempt.
+    fn restore_snapshot(&self, snapshot: ReadOnlySnapshot) -> Result<Option<String>> {
+        let run_dir = self.journal.run_dir;
+        let rejected_dir = run_dir::rejected_changes_dir(&self.transcript.path);
+        let changed = snapshot.restore(run_dir, &rejected_dir)?;
+        if changed.is_empty() {
+            return Ok(None);
         }
+
+        let changes = format!("it changed read-only paths: {}", run_dir::format_paths(&changed));
+        let mut warning = format!("{changes}; they are put back");
+        if run_dir.root.join(&rejected_dir).exists() {
+            warning += &format!(", and its versions kept in {}", rejected_dir.display());
+        }
+        self.log(JournalStatus::Warning, warning, json!({}))?;
+        Ok(Some(format!("{changes}, which were put back")))
     }
 
-    /// Every turn is judged alike, the last one too.
-    async fn converse(
+    /// Runs the stage's command, or gives its prompt to a real agent or to the mock.
+    async fn run_action(
         &self,
-        template: &Template,
-        player: &StageAgent,
         read_only: &ReadOnlyRules,
     ) -> Result<AttemptOutput<'p>, AttemptError> {
-        let (task, mut prompt) = self.prompts(template)?;
+        let template = match &self.stage().action {
+            StageAction::Command(command) => return self.run_command(command).await,
+            StageAction::Prompt(template) => template,
+        };
+        if let Some(stage_agent) = self.stage_agent()
+            && let Engine::Agent(_) = stage_agent.engine
+        {
+            return self.run_agent(template, stage_agent, read_only).await;
+        }
+        self.run_mock(template)
+    }
+
+    async fn run_command(&self, command: &StageCommand) -> Result<AttemptOutput<'p>, AttemptError> {
+        let env_vars = command.env_vars(|name| self.placeholder_value(name))?;
+        let stall_timeout = self.limits().effective_stall_timeout();
+        let env = &self.plan.app.env;
+        let code =
+            script::run(&command.script, env_vars, env, stall_timeout, &self.transcript).await?;
+        self.exit_code.set(Some(code));
+        if code != 0 {
+            return Err(AttemptError::Retryable(format!("its command exited with code {code}")));
+        }
+        Ok(None)
+    }
+
+    /// Gives the agent its task, and asks it for repairs until its work passes or `max_repairs` is
+    /// reached. Every turn gets the same checks, including the last one.
+    async fn run_agent(
+        &self,
+        template: &Template,
+        stage_agent: &StageAgent,
+        read_only: &ReadOnlyRules,
+    ) -> Result<AttemptOutput<'p>, AttemptError> {
+        let StagePrompt { task, full: mut next_prompt } = self.render_prompt(template)?;
+        let app = &self.plan.app;
         let rules = ToolHookRules {
             run_id: self.record.id.clone(),
             read_only: read_only.clone(),
             disabled_skills: self.plan.pipeline.disabled_skills.clone(),
         };
-        let options = DriverOptions {
-            hook: Some(rules.install(self.journal.run_dir, &self.plan.app.env)?),
-            ..player.options.clone()
-        };
-        let mut conversation = launch::start_conversation(
-            &self.plan.app,
-            player.engine,
-            player.persona.clone(),
-            &options,
-        )
-        .await?;
+        let hook = rules.install(self.journal.run_dir, &app.env)?;
+        let options = DriverOptions { hook: Some(hook), ..stage_agent.options.clone() };
+        let engine = stage_agent.engine;
+        let persona = stage_agent.persona.clone();
+        let mut conversation = launch::start_conversation(app, engine, persona, &options).await?;
 
-        let (mut evidence, mut repairs) = (TurnSummary::default(), 0);
+        let stall_timeout = self.limits().effective_stall_timeout();
+        let max_repairs = self.limits().effective_max_repairs();
+        let mut summary = TurnSummary::default();
+        let mut repairs = 0;
         loop {
-            self.transcript.log_prompt(&prompt)?;
-            evidence.reply.clear();
-            run_turn(
-                &mut conversation,
-                player.engine,
-                prompt,
-                self.brakes().effective_stall_timeout(),
-                |event| {
-                    evidence.record_event(event);
-                    self.transcript.log_and_report_event(event)
-                },
-            )
+            self.transcript.log_prompt(&next_prompt)?;
+            summary.reply.clear();
+            run_turn(&mut conversation, engine, next_prompt, stall_timeout, |event| {
+                summary.record_event(event);
+                self.transcript.log_and_report_event(event)
+            })
             .await?;
-            match self.judge(&task, &evidence).await {
-                Err(AttemptError::Retryable(reason))
-                    if repairs < self.brakes().effective_max_repairs() =>
-                {
-                    self.log(
-                        JournalStatus::RepairRequested,
-                        format!("not accepted yet: {reason}"),
-                        json!({}),
-                    )?;
-                    (prompt, repairs) = (prompt::render_repair(&reason), repairs + 1);
+
+            match self.check_work(&task, &summary).await {
+                Err(AttemptError::Retryable(reason)) if repairs < max_repairs => {
+                    let message = format!("not accepted yet: {reason}");
+                    self.log(JournalStatus::RepairRequested, message, json!({}))?;
+                    next_prompt = prompt::render_repair(&reason);
+                    repairs += 1;
                 }
-                verdict => {
+                result => {
                     conversation.close().await;
-                    return verdict;
+                    return result;
                 }
             }
         }
     }
 
-    async fn judge(
+    /// Checks the agent's work after a turn. The files in `keep_artifacts` have to exist. Then the
+    /// contract decides, or the verifier does if the stage has no contract.
+    async fn check_work(
         &self,
         task: &str,
-        evidence: &TurnSummary,
+        summary: &TurnSummary,
     ) -> Result<AttemptOutput<'p>, AttemptError> {
         let missing = self.journal.run_dir.unmatched_patterns(&self.stage().keep_artifacts);
         if !missing.is_empty() {
-            return Err(AttemptError::Retryable(format!(
-                "these files have to exist, and do not: {}",
-                missing.join(", ")
-            )));
+            let reason = format!("these files have to exist, and do not: {}", missing.join(", "));
+            return Err(AttemptError::Retryable(reason));
         }
         if let Some(contract) = &self.stage().contract {
             return self.read_artifact(contract).map(Some);
         }
-        let verifier =
-            self.plan.verifier.as_ref().ok_or_else(|| Error::failed("there is no verifier"))?;
-        let verdict = verifier
-            .verify(
-                &self.plan.app,
-                task,
-                evidence,
-                self.brakes().effective_stall_timeout(),
-                &self.transcript,
-            )
-            .await?;
+
+        let Some(verifier) = &self.plan.verifier else {
+            return Err(Error::failed("there is no verifier").into());
+        };
+        let stall_timeout = self.limits().effective_stall_timeout();
+        let verdict =
+            verifier.verify(&self.plan.app, task, summary, stall_timeout, &self.transcript).await?;
         if !verdict.is_approved {
             return Err(AttemptError::Retryable(format!("the verifier says: {}", verdict.reason)));
         }
-        self.log(
-            JournalStatus::Approved,
-            format!("the verifier approves: {}", verdict.reason),
-            json!({}),
-        )?;
+        let message = format!("the verifier approves: {}", verdict.reason);
+        self.log(JournalStatus::Approved, message, json!({}))?;
         Ok(None)
     }
 
-    /// The mock writes its artifact and nothing else, so there is nothing more to judge.
-    fn pretend(&self, template: &Template) -> Result<AttemptOutput<'p>, AttemptError> {
-        let (bench, stage) = (self.journal.run_dir, self.stage());
-        self.transcript.log_prompt(&self.prompts(template)?.1)?;
+    /// Runs the stage with the mock agent. The mock writes the artifact and nothing else, so only
+    /// the contract is checked.
+    fn run_mock(&self, template: &Template) -> Result<AttemptOutput<'p>, AttemptError> {
+        let run_dir = self.journal.run_dir;
+        let stage = self.stage();
+        let prompt = self.render_prompt(template)?;
+        self.transcript.log_prompt(&prompt.full)?;
         let Some(contract) = &stage.contract else { return Ok(None) };
-        let given = bench.read(run_dir::MOCK_PAYLOAD)?;
-        if given.is_some() {
-            self.transcript.log_and_report_event(&Event::Notice {
-                text: format!("the mock answers with {}", run_dir::MOCK_PAYLOAD),
-            })?;
-        }
-        let own = || {
-            mock::generate_artifact(
+
+        let artifact = match run_dir.read(run_dir::MOCK_PAYLOAD)? {
+            Some(payload) => {
+                let text = format!("the mock answers with {}", run_dir::MOCK_PAYLOAD);
+                self.transcript.log_and_report_event(&Event::Notice { text })?;
+                payload
+            }
+            None => mock::generate_artifact(
                 &self.plan.pipeline,
                 self.stage_index,
                 contract,
                 &self.record.progress,
-            )
+            ),
         };
-        bench.write(run_dir::artifact_path(&stage.name), given.unwrap_or_else(own).as_bytes())?;
+        run_dir.write(run_dir::artifact_path(&stage.name), artifact.as_bytes())?;
         self.read_artifact(contract).map(Some)
     }
 
+    /// Reads the stage's artifact, validates it against `contract`, and logs its status.
     fn read_artifact(&self, contract: &'p Contract) -> Result<Artifact<'p>, AttemptError> {
+        let run_dir = self.journal.run_dir;
         let path = run_dir::artifact_path(&self.stage().name);
-        let source = self
-            .journal
-            .run_dir
-            .read(&path)
-            .map_err(|error| AttemptError::Retryable(error.message))?;
+        let source = run_dir.read(&path).map_err(|error| AttemptError::Retryable(error.message))?;
+
         let full_path = self.root().join(&path);
         let full_path = full_path.display();
-        let source = source.ok_or_else(|| {
-            AttemptError::Retryable(format!("`{full_path}` has not been written"))
+        let Some(source) = source else {
+            return Err(AttemptError::Retryable(format!("`{full_path}` has not been written")));
+        };
+        let artifact = contract.validate_artifact(source).map_err(|reason| {
+            AttemptError::Retryable(format!("`{full_path}` does not meet the contract: {reason}"))
         })?;
-        let artifact = contract.validate_artifact(source).map_err(|fault| {
-            AttemptError::Retryable(format!("`{full_path}` does not meet the contract: {fault}"))
-        })?;
+
         let status = &artifact.route.status;
         let details = json!({
             "artifact_path": path,
@@ -299,20 +324,21 @@ impl<'p> Attempt<'_, 'p> {
         Ok(artifact)
     }
 
-    /// The task, and the whole first prompt around it.
-    fn prompts(&self, template: &Template) -> Result<(String, String)> {
-        let (pipeline, handoff) =
-            (&self.plan.pipeline, self.record.progress.context.handoff.as_ref());
-        let task = prompt::render_task(pipeline, template.render(|name| self.value(name)), handoff)
+    /// Renders the stage's task, and the agent's first prompt around it.
+    fn render_prompt(&self, template: &Template) -> Result<StagePrompt> {
+        let pipeline = &self.plan.pipeline;
+        let handoff = self.record.progress.context.handoff.as_ref();
+        let pieces = template.render(|name| self.placeholder_value(name));
+        let task = prompt::render_task(pipeline, pieces, handoff)
             .map_err(|error| error.with_context(format!("stage `{}`", self.stage().name)))?;
-        let is_installed = |skill: &&String| {
-            crate::agent::ALL_AGENTS.iter().any(|agent| {
-                self.root().join(agent.native_config.project_skills_dir).join(skill).is_dir()
-            })
-        };
-        let disabled_skills: Vec<_> =
-            pipeline.disabled_skills.iter().filter(is_installed).map(String::as_str).collect();
-        let whole = prompt::render_full(
+
+        let disabled_skills: Vec<_> = pipeline
+            .disabled_skills
+            .iter()
+            .map(String::as_str)
+            .filter(|skill| self.is_skill_installed(skill))
+            .collect();
+        let full = prompt::render_full(
             &task,
             self.root(),
             self.stage(),
@@ -320,30 +346,42 @@ impl<'p> Attempt<'_, 'p> {
             self.feedback.as_deref(),
             &self.plan.guidance[self.stage_index],
         );
-        Ok((task, whole))
+        Ok(StagePrompt { task, full })
     }
 
-    fn value(&self, placeholder: &str) -> String {
-        match (placeholder, speckit::parse_placeholder(placeholder)) {
-            ("objective", _) => self.record.objective.clone(),
-            ("stage_name", _) => self.stage().name.clone(),
-            (_, Some(command)) => speckit::render_reference(
-                command,
-                self.player().map(|player| player.engine),
-                self.root(),
-            ),
-            _ => self.record.progress.context.values.get(placeholder).cloned().unwrap_or_default(),
+    /// Returns whether the project has `skill` in the skills directory of any agent.
+    fn is_skill_installed(&self, skill: &str) -> bool {
+        ALL_AGENTS.iter().any(|agent| {
+            let skills_dir = self.root().join(agent.native_config.project_skills_dir);
+            skills_dir.join(skill).is_dir()
+        })
+    }
+
+    /// Returns the value of the placeholder `name`, which is empty if no stage has set it yet.
+    fn placeholder_value(&self, name: &str) -> String {
+        if name == "objective" {
+            return self.record.objective.clone();
         }
+        if name == "stage_name" {
+            return self.stage().name.clone();
+        }
+        if let Some(command) = speckit::parse_placeholder(name) {
+            let engine = self.stage_agent().map(|stage_agent| stage_agent.engine);
+            return speckit::render_reference(command, engine, self.root());
+        }
+        self.record.progress.context.values.get(name).cloned().unwrap_or_default()
     }
 
-    /// Writes to the journal, with all that says which attempt this is.
+    /// Writes an entry to the journal, after adding the fields that identify this attempt to the
+    /// JSON object `details`.
     pub fn log(&self, status: JournalStatus, message: String, mut details: Value) -> Result<()> {
-        let agent = self.player().map(|player| player.engine.name());
-        (details["agent_tool"], details["harness"]) = (json!(agent), json!(agent));
-        (details["attempt"], details["iteration"]) =
-            (json!(self.record.attempts_used + 1), json!(self.iteration()));
-        (details["exit_status"], details["log_path"]) =
-            (json!(self.exit_code.get()), json!(self.transcript.path));
+        let agent_name = self.stage_agent().map(|stage_agent| stage_agent.engine.name());
+        details["agent_tool"] = json!(agent_name);
+        details["harness"] = json!(agent_name);
+        details["attempt"] = json!(self.record.attempts_used + 1);
+        details["iteration"] = json!(self.iteration());
+        details["exit_status"] = json!(self.exit_code.get());
+        details["log_path"] = json!(self.transcript.path);
         self.journal.log_with_details(Some(&self.stage().name), status, message, details)
     }
 
@@ -355,14 +393,16 @@ impl<'p> Attempt<'_, 'p> {
         self.record.progress.iteration_number(&self.stage().name)
     }
 
-    fn player(&self) -> Option<&'p StageAgent> {
+    /// Returns the agent for this iteration, or `None` if the stage runs a command.
+    fn stage_agent(&self) -> Option<&'p StageAgent> {
         self.plan.stage_agent(self.stage_index, self.iteration())
     }
 
-    fn brakes(&self) -> Limits {
+    fn limits(&self) -> Limits {
         self.plan.limits_for(self.stage())
     }
 
+    /// Returns the project's root directory.
     fn root(&self) -> &Path {
         &self.journal.run_dir.root
     }

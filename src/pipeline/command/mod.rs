@@ -1,7 +1,8 @@
-//! A stage's `command`: a shell script with placeholders.
+//! Turns a stage's `command`, a shell script with placeholders, into a script that is safe to run.
 //!
-//! A value never enters the script. It travels in a variable, and the placeholder becomes a
-//! reference to that, quoted for where it stands. So a misread quote can split words, but run nothing.
+//! A placeholder's value is never inserted into the script. It is passed in an environment
+//! variable, and the placeholder is replaced by a reference to that variable, quoted to suit its
+//! position. If the scanner misreads the quoting, a value may be split into words, but is not run.
 
 mod evaluation;
 mod injection;
@@ -13,69 +14,71 @@ use super::template::{Placeholder, Template, TemplatePart};
 use crate::error::{Error, Result};
 use crate::model::limits;
 
+/// The prefix of the environment variables that carry the placeholders' values.
 const VARIABLE_PREFIX: &str = "CYBERVISOR_VALUE_";
 
+/// A stage's shell script, which has been checked for ways to run a placeholder's value as code.
 #[derive(Debug, Clone)]
 pub struct StageCommand {
+    /// The script, with a reference to a variable in place of each placeholder.
     pub script: String,
+    /// The placeholders in order of appearance. The index of each is the suffix of its variable.
     pub placeholders: Vec<Placeholder>,
-    evaluation: EvaluationRisk,
+    evaluation_risk: EvaluationRisk,
 }
 
 impl StageCommand {
+    /// Builds the script from `template`.
+    ///
+    /// Fails if the script is too long, if a placeholder cannot be quoted, or if a command would
+    /// run a placeholder's value as code.
     pub fn new(template: &Template) -> Result<Self> {
         let mut script = String::new();
-        let mut slots = Vec::new();
+        let mut placeholders = Vec::new();
         let mut scanner = ShellScanner::default();
         for part in &template.parts {
             let text = match part {
                 TemplatePart::Text(text) => text.clone(),
-                TemplatePart::Placeholder(slot)
-                    if script.ends_with('$') && !script.ends_with("\\$") =>
-                {
-                    let message = format!("`${{{}}}` is no variable of the shell", slot.name);
-                    return Err(Error::invalid(message).hint("leave out the `$`"));
-                }
-                TemplatePart::Placeholder(slot) => {
-                    let Some(reference) = scanner.quoted_reference(&variable(slots.len())) else {
-                        let message =
-                            format!("`{{{}}}` cannot be quoted where it stands", slot.name);
-                        let hint = "move it out of `$((…))`, or unquote the here-document's word";
-                        return Err(Error::invalid(message).hint(hint));
-                    };
-                    slots.push(slot.clone());
-                    reference
+                TemplatePart::Placeholder(placeholder) => {
+                    let variable = variable_name(placeholders.len());
+                    placeholders.push(placeholder.clone());
+                    variable_reference(placeholder, &variable, &script, &scanner)?
                 }
             };
             script += &text;
             limits::COMMAND_BYTES.check(script.len())?;
             scanner.feed(&text);
         }
+
         let commands = scanner.finish();
-        if let Some(runner) =
-            injection::find_injection_sink(&commands).filter(|_| !slots.is_empty())
+        if !placeholders.is_empty()
+            && let Some(sink) = injection::find_injection_sink(&commands)
         {
-            let message = format!("{runner} would run a placeholder's value as code");
-            return Err(Error::invalid(message)
-                .hint("pass the placeholder as an argument to a script of your own"));
+            let message = format!("{sink} would run a placeholder's value as code");
+            let hint = "pass the placeholder as an argument to a script of your own";
+            return Err(Error::invalid(message).hint(hint));
         }
-        let evaluation = EvaluationRisk::analyze(&script, &commands);
-        Ok(Self { script, placeholders: slots, evaluation })
+        let evaluation_risk = EvaluationRisk::analyze(&script, &commands);
+        Ok(Self { script, placeholders, evaluation_risk })
     }
 
-    /// Returns the variables that carry the placeholders' values.
-    pub fn env_vars(&self, value: impl Fn(&str) -> String) -> Result<Vec<(String, String)>> {
+    /// Returns the environment variables that carry the placeholders' values. `value_of` looks up
+    /// the value for a placeholder's name.
+    ///
+    /// Fails if a value is too long, or if Bash could execute a part of it in this script.
+    pub fn env_vars(&self, value_of: impl Fn(&str) -> String) -> Result<Vec<(String, String)>> {
         let mut variables = Vec::new();
-        for (index, slot) in self.placeholders.iter().enumerate() {
-            // No variable can hold a NUL.
-            let value = slot.format(value(&slot.name)).replace('\0', "");
+        for (index, placeholder) in self.placeholders.iter().enumerate() {
+            // An environment variable cannot hold a NUL byte.
+            let value = placeholder.format(value_of(&placeholder.name)).replace('\0', "");
             limits::COMMAND_BYTES
                 .check(value.len())
-                .map_err(|error| error.with_context(format!("`{{{}}}`", slot.name)))?;
-            variables.push((variable(index), value));
+                .map_err(|error| error.with_context(format!("`{{{}}}`", placeholder.name)))?;
+            variables.push((variable_name(index), value));
         }
+
         let values: Vec<&str> = variables.iter().map(|(_, value)| value.as_str()).collect();
-        if self.evaluation.would_execute(&values) {
+        if self.evaluation_risk.would_execute(&values) {
             let message = "a placeholder's value holds shell code, which Bash could run where this \
                            command evaluates a number or a name";
             let hint = "correct the value, or pass it as an argument to a script of your own";
@@ -85,8 +88,29 @@ impl StageCommand {
     }
 }
 
-fn variable(index: usize) -> String {
+/// Returns the name of the environment variable for the placeholder at `index`.
+fn variable_name(index: usize) -> String {
     format!("{VARIABLE_PREFIX}{index}")
+}
+
+/// Returns the quoted reference to `variable` that replaces `placeholder`. `preceding` is the part
+/// of the script before the placeholder, which `scanner` has already been fed.
+fn variable_reference(
+    placeholder: &Placeholder,
+    variable: &str,
+    preceding: &str,
+    scanner: &ShellScanner,
+) -> Result<String> {
+    let follows_dollar_sign = preceding.ends_with('$') && !preceding.ends_with("\\$");
+    if follows_dollar_sign {
+        let message = format!("`${{{}}}` is no variable of the shell", placeholder.name);
+        return Err(Error::invalid(message).hint("leave out the `$`"));
+    }
+    scanner.quoted_reference(variable).ok_or_else(|| {
+        let message = format!("`{{{}}}` cannot be quoted where it stands", placeholder.name);
+        let hint = "move it out of `$((…))`, or unquote the here-document's word";
+        Error::invalid(message).hint(hint)
+    })
 }
 
 #[cfg(test)]
@@ -95,8 +119,8 @@ mod tests {
 
     use super::*;
 
-    /// Each prints the value between `<` and `>`.
-    const SCRIPTS: [&str; 9] = [
+    /// Scripts that each print the value of `{v}` between `<` and `>`, with different quoting.
+    const PRINTING_SCRIPTS: [&str; 9] = [
         "printf '<%s>' {v}",
         "printf %s \"<{v}>\"",
         "printf %s '<{v}>'",
@@ -108,19 +132,23 @@ mod tests {
         "cat <<-'END' >/dev/null\nit's\n\tEND\nprintf '<%s>' {v}",
     ];
 
-    fn command(script: &str) -> Result<StageCommand> {
+    /// A regular expression for values that are made of shell syntax.
+    const SHELL_SYNTAX_REGEX: &str = r#"([ ;'"`$()*\\\né]|echo|\nEND\n){0,10}"#;
+
+    /// Parses `script` as a command whose only known placeholder is `{v}`.
+    fn parse_command(script: &str) -> Result<StageCommand> {
         StageCommand::new(&Template::parse(script, |name| name == "v"))
     }
 
     #[test]
-    fn a_place_where_text_cannot_be_quoted_is_refused() {
-        assert!(command("echo ${v}").is_err());
-        assert!(command("echo $(( {v} + 1 ))").is_err());
-        assert!(command("cat <<'END'\n{v}\nEND").is_err());
+    fn rejects_a_placeholder_that_cannot_be_quoted() {
+        assert!(parse_command("echo ${v}").is_err());
+        assert!(parse_command("echo $(( {v} + 1 ))").is_err());
+        assert!(parse_command("cat <<'END'\n{v}\nEND").is_err());
     }
 
     #[test]
-    fn a_script_that_would_run_a_value_is_refused() {
+    fn rejects_a_script_that_would_run_a_value_as_code() {
         for script in [
             "{v}",
             "true && A=1 \"{v}\" x",
@@ -155,8 +183,12 @@ mod tests {
             "docker exec app sh -c {v}",
             "perl -pe 's/a/{v}/' file",
         ] {
-            assert!(command(script).is_err(), "{script}");
+            assert!(parse_command(script).is_err(), "{script}");
         }
+    }
+
+    #[test]
+    fn accepts_a_script_that_uses_a_value_as_data() {
         for script in [
             "make eval TASK={v}",
             "eval \"$(ssh-agent)\"; git commit -m {v}",
@@ -174,14 +206,15 @@ mod tests {
             "retry() { \"$@\" || \"$@\"; }; retry make {v}",
             "case {v} in a) echo {v};; *) timeout 5 make {v};; esac",
         ] {
-            assert!(command(script).is_ok(), "{script}");
+            assert!(parse_command(script).is_ok(), "{script}");
         }
     }
 
     #[test]
-    fn a_value_with_code_is_refused_where_bash_would_evaluate_it() {
+    fn rejects_a_value_with_code_only_where_bash_would_evaluate_it() {
         let accepts = |script: &str, value: &str| {
-            command(script).unwrap().env_vars(|_| value.to_owned()).is_ok()
+            let command = parse_command(script).unwrap();
+            command.env_vars(|_| value.to_owned()).is_ok()
         };
         for script in [
             "[[ {v} -gt 3 ]]",
@@ -196,7 +229,8 @@ mod tests {
             "PS4={v}; set -x; true",
             "compgen -W {v} -- x",
         ] {
-            assert!(!accepts(script, "a[$(touch ran)]") && accepts(script, "5"), "{script}");
+            assert!(!accepts(script, "a[$(touch ran)]"), "{script}");
+            assert!(accepts(script, "5"), "{script}");
         }
         assert!(accepts("echo {v} ${HOME:-x} >notes", "a[$(touch ran)]"));
         assert!(!accepts("declare -a x={v}", "($(touch ran))"));
@@ -211,16 +245,19 @@ mod tests {
         #![proptest_config(crate::model::proptest_config())]
 
         #[test]
-        fn the_shell_gets_any_value_as_it_is(script in prop::sample::select(&SCRIPTS[..]), value in r#"([ ;'"`$()*\\\né]|echo|\nEND\n){0,10}"#) {
-            let command = command(script).unwrap();
-            let mut shell = std::process::Command::new("/bin/bash");
-            let output = shell.args(["-c", &command.script]).envs(
-                command.env_vars(|_| value.clone()).unwrap()
-            ).output().unwrap();
-            prop_assert_eq!(
-                String::from_utf8(output.stdout).unwrap().trim_end().to_owned(),
-                format!("<{value}>"),
-            );
+        fn the_shell_gets_any_value_as_it_is(
+            script in prop::sample::select(&PRINTING_SCRIPTS[..]),
+            value in SHELL_SYNTAX_REGEX,
+        ) {
+            let command = parse_command(script).unwrap();
+            let env_vars = command.env_vars(|_| value.clone()).unwrap();
+            let output = std::process::Command::new("/bin/bash")
+                .args(["-c", &command.script])
+                .envs(env_vars)
+                .output()
+                .unwrap();
+            let printed = String::from_utf8(output.stdout).unwrap();
+            prop_assert_eq!(printed.trim_end(), format!("<{value}>"));
         }
     }
 }

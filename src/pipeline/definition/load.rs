@@ -1,8 +1,8 @@
-//! Reads a pipeline file in either dialect: there is one schema, and no version switch.
+//! Parses a pipeline file. One schema covers both dialects of the format, with no version switch.
 
 use super::placeholders::KnownPlaceholders;
 use super::stage::{self, StageParser};
-use super::{LifecycleHooks, Pipeline};
+use super::{LifecycleHooks, Pipeline, Stage};
 use crate::error::Error;
 use crate::model::{limits, text};
 use crate::pipeline::run_limits::{self, Limits};
@@ -10,7 +10,9 @@ use crate::pipeline::scaffold;
 use crate::pipeline::status::{self, StatusMeaning};
 use crate::pipeline::yaml_reader::{Diagnostic, Severity, YamlField, YamlMap, YamlReader};
 
-const KEYS: [&str; 11] = [
+/// The keys that are recognized at the top level. Some are listed only so that they get a more
+/// helpful diagnostic than an unknown key does.
+const TOP_LEVEL_KEYS: [&str; 11] = [
     "stages",
     "instructions",
     "hooks",
@@ -23,203 +25,173 @@ const KEYS: [&str; 11] = [
     "verifier",
     "read_only_paths",
 ];
+/// The keys that [`parse_limits`] reads, either under `limits` or in a stage.
 pub const LIMIT_KEYS: [&str; 4] = ["max_visits", "max_repairs", "stage_timeout", "stall_timeout"];
 
-const TO_GLOBAL: &str = "move it under `llm:` in ~/.cybervisor/config.yaml";
-/// Keys that would be ignored where they stand, although a run depends on them.
-const MISPLACED: [(&[&str], &str); 10] = [
+const MOVE_TO_GLOBAL_CONFIG_HINT: &str = "move it under `llm:` in ~/.cybervisor/config.yaml";
+/// The paths of keys that have no effect in this position, each with a hint. They are rejected
+/// rather than ignored, because the run would depend on them.
+const MISPLACED_KEYS: [(&[&str], &str); 10] = [
     (&["read_only_paths"], "move it into each stage that it is for"),
     (&["protected_paths"], "give each stage that it is for `read_only_paths`"),
     (&["pipeline", "stages"], "move `stages` to the top level"),
     (&["pipeline", "agent_tool"], "run `cybervisor use AGENT`, or give a stage an `agent`"),
-    (&["hook", "api_endpoint"], TO_GLOBAL),
-    (&["hook", "api_key"], TO_GLOBAL),
-    (&["hook", "model"], TO_GLOBAL),
-    (&["verifier", "api_endpoint"], TO_GLOBAL),
-    (&["verifier", "api_key"], TO_GLOBAL),
-    (&["verifier", "model"], TO_GLOBAL),
+    (&["hook", "api_endpoint"], MOVE_TO_GLOBAL_CONFIG_HINT),
+    (&["hook", "api_key"], MOVE_TO_GLOBAL_CONFIG_HINT),
+    (&["hook", "model"], MOVE_TO_GLOBAL_CONFIG_HINT),
+    (&["verifier", "api_endpoint"], MOVE_TO_GLOBAL_CONFIG_HINT),
+    (&["verifier", "api_key"], MOVE_TO_GLOBAL_CONFIG_HINT),
+    (&["verifier", "model"], MOVE_TO_GLOBAL_CONFIG_HINT),
 ];
 
-/// The pipeline can be run only if none of the problems is fatal.
+/// The length to which a line of the file is truncated when a diagnostic quotes it.
+const MAX_EXCERPT_CHARS: usize = 200;
+
+/// Parses `source`, and returns the pipeline with all diagnostics. `file` is the name that the
+/// diagnostics show. The pipeline can be run only if none of them is fatal.
 pub fn load(file: &str, source: &str) -> (Pipeline, Vec<Diagnostic>) {
     let reader = YamlReader::new(file, source);
-    let pipeline = read(&reader);
-    let (mut problems, lines) = (reader.into_diagnostics(), source.lines().collect::<Vec<_>>());
-    for problem in &mut problems {
-        let line = lines.get(problem.line.saturating_sub(1));
-        let line =
-            line.map(|line| text::truncate(line, 200)).filter(|line| !line.contains("api_key"));
-        problem.excerpt = line.map(Into::into);
+    let pipeline = parse_pipeline(&reader);
+    let mut diagnostics = reader.into_diagnostics();
+    let lines: Vec<_> = source.lines().collect();
+    for diagnostic in &mut diagnostics {
+        diagnostic.excerpt = excerpt(&lines, diagnostic.line);
     }
-    (pipeline, problems)
+    (pipeline, diagnostics)
 }
 
-fn read(reader: &YamlReader<'_>) -> Pipeline {
-    let root = reader.root().map_with_keys(&KEYS);
-    let listed = root.get_including_null("stages").map(YamlField::items).unwrap_or_default();
-    if root.get_including_null("stages").is_none()
-        && reader.has_diagnostics()
-        && !reader.root().node.entries().is_empty()
-    {
+/// Returns the text of a line, counting from 1, unless it could reveal an API key.
+fn excerpt(lines: &[&str], line_number: usize) -> Option<String> {
+    let line = lines.get(line_number.saturating_sub(1))?;
+    let line = text::truncate(line, MAX_EXCERPT_CHARS);
+    if line.contains("api_key") {
+        return None;
+    }
+    Some(line.into_owned())
+}
+
+fn parse_pipeline(reader: &YamlReader<'_>) -> Pipeline {
+    let root = reader.root().map_with_keys(&TOP_LEVEL_KEYS);
+    let stage_list = root.get_including_null("stages");
+    let stage_fields = stage_list.map(YamlField::items).unwrap_or_default();
+
+    // A file without `stages` normally gets the default ones. If it also has an unknown key, which
+    // is all that can have been reported so far, that key may have been meant as `stages`.
+    let has_keys = !reader.root().node.entries().is_empty();
+    if stage_list.is_none() && has_keys && reader.has_diagnostics() {
         reader.root().report_fatal(
             "the file has no `stages`",
             "correct the key, or write `stages: []` for the default five",
         );
     }
-    refuse_misplaced(reader.root());
-    for field in ["sandbox", "server"].into_iter().filter_map(|key| root.get(key)) {
-        let ignored = Error::invalid(format!(
-            "`{}` is ignored: there is no daemon or sandbox here",
-            field.name
-        ));
-        field.report(
-            Severity::Unsupported,
-            ignored.hint("run in a container to confine the agents"),
-        );
-    }
+    report_misplaced_keys(reader.root());
+    report_unsupported_keys(&root);
 
-    let stages = match listed.get(limits::STAGES_PER_PIPELINE.max) {
-        Some(first_too_many) => {
-            first_too_many.ok_or_report(limits::STAGES_PER_PIPELINE.check(listed.len()));
-            Vec::new()
-        }
-        None if listed.is_empty() => load("", scaffold::DEFAULT_PIPELINE).0.stages,
-        None => read_stages(&listed),
-    };
-    let mut brakes = root
-        .get("limits")
-        .map(|limits| parse_limits(&limits.map_with_keys(&LIMIT_KEYS)))
-        .unwrap_or_default();
-    // A file that allows itself many iterations needs the visits for them.
-    let most = stages
-        .iter()
-        .filter_map(|stage| Some(stage.iteration_cap?.max_iterations))
-        .max()
-        .unwrap_or_default();
-    brakes.max_visits.get_or_insert(run_limits::DEFAULT_MAX_VISITS.max(most.saturating_mul(2)));
-
+    let stages = parse_stages_or_default(&stage_fields);
+    let limits = parse_pipeline_limits(&root, &stages);
+    let instructions = root.get("instructions").and_then(YamlField::text).unwrap_or_default();
+    let hooks = parse_hooks(&root);
+    let disabled_skills =
+        root.unique_strings("disabled_skills").into_iter().map(|(_, name)| name.to_owned());
     let mut pipeline = Pipeline {
         stages,
-        uses_default_stages: listed.is_empty(),
-        instructions: root
-            .get("instructions")
-            .and_then(YamlField::text)
-            .unwrap_or_default()
-            .trim()
-            .to_owned(),
-        hooks: parse_hooks(&root),
-        disabled_skills: root
-            .unique_strings("disabled_skills")
-            .into_iter()
-            .map(|(_, name)| name.to_owned())
-            .collect(),
-        limits: brakes,
+        uses_default_stages: stage_fields.is_empty(),
+        instructions: instructions.trim().to_owned(),
+        hooks,
+        disabled_skills: disabled_skills.collect(),
+        limits,
     };
-    // A mistake in one route would show in the whole as others.
-    if !reader.has_fatal_diagnostic() && !listed.is_empty() {
+
+    // After a fatal error the graph may be wrong, and checking it would report misleading problems.
+    if !reader.has_fatal_diagnostic() && !stage_fields.is_empty() {
         pipeline.mark_sole_exit_as_success();
-        review(&pipeline, &listed);
-        name_undeclared_statuses(&pipeline, &listed);
+        report_suspect_stages(&pipeline, &stage_fields);
+        report_undeclared_statuses(&pipeline, &stage_fields);
     }
     pipeline
 }
 
-/// Finds what is wrong only with the stages taken together.
-fn review(pipeline: &Pipeline, listed: &[YamlField<'_>]) {
-    let suspect = |at: usize, message: &str, hint: &str| {
-        let problem =
-            Error::invalid(message.replace("STAGE", &format!("`{}`", pipeline.stages[at].name)));
-        listed[at].report(Severity::Suspect, problem.hint(hint));
-    };
-    if let Some(at) = pipeline.distances_to_end().iter().rposition(Option::is_none) {
-        suspect(
-            at,
-            "no route leads from STAGE to an end",
-            "add a route out of the loop, or `max_iterations`",
-        );
-    }
-    if let Some(at) =
-        pipeline.reachable_stages(0, |_, _| true).iter().position(|is_reached| !is_reached)
-    {
-        suspect(
-            at,
-            "no route leads to STAGE",
-            "a route without `next_stage` ends the run, so add one that names it",
-        );
-    }
-    for (at, stage) in pipeline.stages.iter().enumerate() {
-        let is_way_back = |next| {
-            stage.transitions().iter().any(|(_, to)| *to == Some(next))
-                && pipeline.is_back_edge(at, next)
-        };
-        if stage.iteration_cap.and_then(|cap| cap.next_stage).is_some_and(is_way_back) {
-            suspect(
-                at,
-                "the cap of STAGE leads back into its loop",
-                "name the stage after the loop in `max_iterations_next_stage`",
-            );
-        }
-        if stage.cleanup.iter().any(|path| {
-            stage.read_only_paths.iter().any(|pattern| pattern.literal_prefix().starts_with(path))
-        }) {
-            suspect(
-                at,
-                "the `cleanup` of STAGE removes its own read-only paths",
-                "take the path out of one of the two",
-            );
-        }
-    }
-}
-
-/// Names the statuses with which a run would exit 3, only because the file does not say what they mean.
-fn name_undeclared_statuses(pipeline: &Pipeline, listed: &[YamlField<'_>]) {
-    for (at, stage) in pipeline.stages.iter().enumerate() {
-        let routes = stage.contract.iter().flat_map(|contract| &contract.routes);
-        let undeclared = routes.filter(|route| route.meaning == StatusMeaning::Undeclared);
-        for route in undeclared
-            .filter(|route| !route.next_stage.is_some_and(|to| pipeline.is_back_edge(at, to)))
-        {
-            let notice = Error::invalid(format!(
-                "the status `{}` of `{}` is not declared a success or a failure, so a run that \
-                 ends with it exits 3",
-                route.status, stage.name
-            ));
-            listed[at].report(Severity::Notice, notice.hint(status::DECLARE_STATUS_HINT));
-        }
-    }
-}
-
-fn refuse_misplaced(root: YamlField<'_>) {
-    for (path, hint) in MISPLACED {
-        let found = path.iter().try_fold(root, |field, key| {
-            field.entries().into_iter().find(|entry| entry.name == *key)
-        });
-        if let Some(field) = found {
+fn report_misplaced_keys(root: YamlField<'_>) {
+    for (path, hint) in MISPLACED_KEYS {
+        if let Some(field) = find_nested_field(root, path) {
             field.report_fatal(format!("`{}` does not belong here", path.join(".")), hint);
         }
     }
 }
 
-/// In three passes, as routes need all the names, and prompts need all the contracts.
-fn read_stages(listed: &[YamlField<'_>]) -> Vec<super::Stage> {
-    let drafts: Vec<_> = listed.iter().copied().map(StageParser::new).collect();
-    let names = stage::parse_stage_names(&drafts);
-    let contracts: Vec<_> =
-        drafts.iter().enumerate().map(|(at, draft)| draft.parse_contract(at, &names)).collect();
-
-    let mut placeholders = KnownPlaceholders::default();
-    for (name, contract) in names.iter().zip(&contracts) {
-        if let Some(contract) = contract {
-            placeholders.add_contract(
-                name,
-                contract.routes.iter().flat_map(|route| &route.injected_fields),
-            );
-        }
+/// Follows the keys in `path` through nested maps, starting at `root`.
+fn find_nested_field<'a>(root: YamlField<'a>, path: &[&str]) -> Option<YamlField<'a>> {
+    let mut field = root;
+    for key in path {
+        field = field.entries().into_iter().find(|entry| entry.name == *key)?;
     }
-    let stages = drafts.iter().zip(contracts).enumerate();
-    stages.map(|(at, (draft, contract))| draft.build(at, &names, contract, &placeholders)).collect()
+    Some(field)
 }
 
+fn report_unsupported_keys(root: &YamlMap<'_>) {
+    for key in ["sandbox", "server"] {
+        if let Some(field) = root.get(key) {
+            let message = format!("`{key}` is ignored: there is no daemon or sandbox here");
+            let error = Error::invalid(message).hint("run in a container to confine the agents");
+            field.report(Severity::Unsupported, error);
+        }
+    }
+}
+
+/// Returns the listed stages, or the default ones if the list is empty. Reports a list that is too
+/// long, and returns no stages for it.
+fn parse_stages_or_default(stage_fields: &[YamlField<'_>]) -> Vec<Stage> {
+    if let Some(first_over_limit) = stage_fields.get(limits::STAGES_PER_PIPELINE.max) {
+        first_over_limit.ok_or_report(limits::STAGES_PER_PIPELINE.check(stage_fields.len()));
+        return Vec::new();
+    }
+    if stage_fields.is_empty() {
+        let (default_pipeline, _) = load("", scaffold::DEFAULT_PIPELINE);
+        return default_pipeline.stages;
+    }
+    parse_stages(stage_fields)
+}
+
+/// Parses the stages in three passes: names, contracts and the rest. A route can refer to any
+/// stage's name, and a prompt can refer to any stage's contract.
+fn parse_stages(stage_fields: &[YamlField<'_>]) -> Vec<Stage> {
+    let parsers: Vec<_> = stage_fields.iter().copied().map(StageParser::new).collect();
+    let names = stage::parse_stage_names(&parsers);
+
+    let mut contracts = Vec::new();
+    let mut placeholders = KnownPlaceholders::default();
+    for (index, parser) in parsers.iter().enumerate() {
+        let contract = parser.parse_contract(index, &names);
+        if let Some(contract) = &contract {
+            let injected_fields = contract.routes.iter().flat_map(|route| &route.injected_fields);
+            placeholders.add_contract(names[index], injected_fields);
+        }
+        contracts.push(contract);
+    }
+
+    let mut stages = Vec::new();
+    for (index, contract) in contracts.into_iter().enumerate() {
+        stages.push(parsers[index].build(index, &names, contract, &placeholders));
+    }
+    stages
+}
+
+/// Reads the top-level `limits`, and chooses a `max_visits` that suits `stages` if none is set.
+fn parse_pipeline_limits(root: &YamlMap<'_>, stages: &[Stage]) -> Limits {
+    let mut limits = match root.get("limits") {
+        Some(field) => parse_limits(&field.map_with_keys(&LIMIT_KEYS)),
+        None => Limits::default(),
+    };
+    if limits.max_visits.is_none() {
+        // A pipeline that allows many iterations needs enough visits to run them.
+        let caps = stages.iter().filter_map(|stage| stage.iteration_cap);
+        let highest_cap = caps.map(|cap| cap.max_iterations).max().unwrap_or_default();
+        limits.max_visits = Some(run_limits::DEFAULT_MAX_VISITS.max(highest_cap.saturating_mul(2)));
+    }
+    limits
+}
+
+/// Reads the keys in [`LIMIT_KEYS`] from `map`, and reports any invalid values.
 pub fn parse_limits(map: &YamlMap<'_>) -> Limits {
     Limits {
         max_visits: map.get("max_visits").and_then(|field| field.number(0)),
@@ -229,15 +201,89 @@ pub fn parse_limits(map: &YamlMap<'_>) -> Limits {
     }
 }
 
+/// Reads `hooks` from the top level of a pipeline file or a config file.
 pub fn parse_hooks(root: &YamlMap<'_>) -> LifecycleHooks {
-    let Some(hooks) = root.get("hooks") else { return LifecycleHooks::default() };
-    let hooks = hooks.map_with_keys(&["before_stage", "after_stage"]);
-    let script = |key| {
-        let field = hooks.get_including_null(key)?;
-        let script = if field.is_null() { "" } else { field.text()? };
-        field
-            .ok_or_report(limits::COMMAND_BYTES.check(script.len()))
-            .map(|()| script.trim().to_owned())
+    let Some(field) = root.get("hooks") else { return LifecycleHooks::default() };
+    let hooks = field.map_with_keys(&["before_stage", "after_stage"]);
+    LifecycleHooks {
+        before_stage: parse_hook_script(&hooks, "before_stage"),
+        after_stage: parse_hook_script(&hooks, "after_stage"),
+    }
+}
+
+/// Reads one hook's script. A null value is read as an empty script, which turns the hook off.
+fn parse_hook_script(hooks: &YamlMap<'_>, key: &str) -> Option<String> {
+    let field = hooks.get_including_null(key)?;
+    let script = if field.is_null() { "" } else { field.text()? };
+    field.ok_or_report(limits::COMMAND_BYTES.check(script.len()))?;
+    Some(script.trim().to_owned())
+}
+
+/// Reports the likely mistakes that only show once all stages have been parsed.
+fn report_suspect_stages(pipeline: &Pipeline, stage_fields: &[YamlField<'_>]) {
+    let report = |index: usize, message: String, hint: &str| {
+        stage_fields[index].report(Severity::Suspect, Error::invalid(message).hint(hint));
     };
-    LifecycleHooks { before_stage: script("before_stage"), after_stage: script("after_stage") }
+
+    let distances = pipeline.distances_to_end();
+    if let Some(index) = distances.iter().rposition(Option::is_none) {
+        let message = format!("no route leads from `{}` to an end", pipeline.stages[index].name);
+        report(index, message, "add a route out of the loop, or `max_iterations`");
+    }
+
+    let reachable = pipeline.reachable_stages(0, |_, _| true);
+    if let Some(index) = reachable.iter().position(|is_reachable| !is_reachable) {
+        let message = format!("no route leads to `{}`", pipeline.stages[index].name);
+        let hint = "a route without `next_stage` ends the run, so add one that names it";
+        report(index, message, hint);
+    }
+
+    for (index, stage) in pipeline.stages.iter().enumerate() {
+        if cap_leads_back_into_loop(pipeline, index) {
+            let message = format!("the cap of `{}` leads back into its loop", stage.name);
+            report(index, message, "name the stage after the loop in `max_iterations_next_stage`");
+        }
+        if cleanup_removes_read_only_paths(stage) {
+            let message =
+                format!("the `cleanup` of `{}` removes its own read-only paths", stage.name);
+            report(index, message, "take the path out of one of the two");
+        }
+    }
+}
+
+/// Returns whether a stage's iteration cap leads to the same stage as one of its back edges.
+fn cap_leads_back_into_loop(pipeline: &Pipeline, stage_index: usize) -> bool {
+    let stage = &pipeline.stages[stage_index];
+    let Some(cap_target) = stage.iteration_cap.and_then(|cap| cap.next_stage) else { return false };
+    let has_transition = stage.transitions().iter().any(|(_, to)| *to == Some(cap_target));
+    has_transition && pipeline.is_back_edge(stage_index, cap_target)
+}
+
+fn cleanup_removes_read_only_paths(stage: &Stage) -> bool {
+    stage.cleanup.iter().any(|path| {
+        stage.read_only_paths.iter().any(|pattern| pattern.literal_prefix().starts_with(path))
+    })
+}
+
+/// Reports each status that would make a run exit with code 3 only because the file does not say
+/// whether it is a success or a failure.
+fn report_undeclared_statuses(pipeline: &Pipeline, stage_fields: &[YamlField<'_>]) {
+    for (index, stage) in pipeline.stages.iter().enumerate() {
+        let Some(contract) = &stage.contract else { continue };
+        for route in &contract.routes {
+            if route.meaning != StatusMeaning::Undeclared {
+                continue;
+            }
+            // After a back edge the stage runs again, and its next status replaces this one.
+            if route.next_stage.is_some_and(|to| pipeline.is_back_edge(index, to)) {
+                continue;
+            }
+            let notice = Error::invalid(format!(
+                "the status `{}` of `{}` is not declared a success or a failure, so a run that \
+                 ends with it exits 3",
+                route.status, stage.name
+            ));
+            stage_fields[index].report(Severity::Notice, notice.hint(status::DECLARE_STATUS_HINT));
+        }
+    }
 }
