@@ -1,4 +1,6 @@
-//! A skill pulled into a folder for editing, which remembers the version that it came from.
+//! Manages checkouts: folders into which a skill was pulled for editing.
+//!
+//! A marker file in each checkout records the skill and the version that it was pulled from.
 
 use std::fs;
 use std::path::Path;
@@ -13,21 +15,24 @@ use crate::model::name::Name;
 use crate::model::skill::SkillFiles;
 use crate::sys::fs::{FileAccess, read_text_if_exists, write_files};
 
+/// The name of the file that marks a folder as a checkout.
 pub const MARKER_FILE: &str = ".cyborgy-skill.json";
 
+/// The contents of [`MARKER_FILE`].
 #[derive(Debug, Serialize, Deserialize)]
 struct Marker {
     name: Name,
     version: String,
 }
 
+/// Reads the skill in `folder`, which does not have to be a checkout.
 pub fn read(folder: &Path) -> Result<LoadedSkill> {
-    SkillTree::open(folder)?
-        .read(Path::new(""))
-        .map_err(|error| error.with_context(folder.display()))
+    let tree = SkillTree::open(folder)?;
+    tree.read(Path::new("")).map_err(|error| error.with_context(folder.display()))
 }
 
-/// The version of skill `name` that `folder` was pulled from, if it was pulled.
+/// Returns the version of the skill `name` that `folder` was pulled from, or `None` if the folder
+/// is not a checkout. Fails if it is a checkout of another skill.
 pub fn base_version(folder: &Path, name: &Name) -> Result<Option<String>> {
     let path = folder.join(MARKER_FILE);
     let Some(text) = read_text_if_exists(&path, limits::CONFIG_FILE_BYTES)? else {
@@ -37,75 +42,82 @@ pub fn base_version(folder: &Path, name: &Name) -> Result<Option<String>> {
         Error::from(error).with_context(path.display()).hint("delete this file")
     })?;
     if marker.name != *name {
-        return Err(Error::conflict(format!(
-            "{} holds skill `{}`, not `{name}`",
-            folder.display(),
-            marker.name
-        ))
-        .hint("name another folder with `--dir`"));
+        let message = format!("{} holds skill `{}`, not `{name}`", folder.display(), marker.name);
+        return Err(Error::conflict(message).hint("name another folder with `--dir`"));
     }
     Ok(Some(marker.version))
 }
 
+/// Records that `folder` is a checkout of `version` of the skill `name`.
 pub fn set_base_version(folder: &Path, name: &Name, version: &str) -> Result<()> {
     let marker = Marker { name: name.clone(), version: version.to_owned() };
+    let json = serde_json::to_string(&marker)? + "\n";
     let path = folder.join(MARKER_FILE);
-    fs::write(&path, serde_json::to_string(&marker)? + "\n").io_context("write", &path)
+    fs::write(&path, json).io_context("write", &path)
 }
 
-/// Makes `folder` hold `files`. It replaces only an earlier pull, and edits to that only by `force`.
+/// Replaces the contents of `folder` with `files`, making it a checkout of the skill `name`.
+///
+/// The folder must be missing, empty or an earlier checkout of the same skill. Edits in an earlier
+/// checkout are discarded only if `force` is set.
 pub fn write(folder: &Path, name: &Name, files: &SkillFiles, force: bool) -> Result<()> {
     fs::create_dir_all(folder).io_context("create", folder)?;
-    let entries = entries(folder)?;
+    let entries = list_entries(folder)?;
     if !entries.is_empty() {
-        let Some(base) = base_version(folder, name)? else {
-            return Err(Error::conflict(format!(
-                "{} has files that were not pulled",
-                folder.display()
-            ))
-            .hint("name another folder with `--dir`"));
-        };
-        if !force && !is_at(folder, &base) {
-            return Err(Error::conflict(format!(
-                "{} has edits that were not pushed",
-                folder.display()
-            ))
-            .hint("push them, pull elsewhere with `--dir`, or discard them with `--force`"));
-        }
+        check_replaceable(folder, name, force)?;
     }
-    // The marker stays throughout, so that `--force` can finish a pull that was cut short.
-    remove_all(entries.iter().filter(|entry| entry.file_name() != MARKER_FILE))?;
+    // The marker is never removed, so that `--force` can finish a pull that was interrupted.
+    remove_entries(entries.iter().filter(|entry| entry.file_name() != MARKER_FILE))?;
     set_base_version(folder, name, &files.version())?;
     write_files(folder, files, FileAccess::Writable)
 }
 
-/// Removes a pull of skill `name`, unless it was edited. Answers whether it did.
-pub fn remove_if_clean(folder: &Path, name: &Name) -> Result<bool> {
-    let is_clean =
-        base_version(folder, name).ok().flatten().is_some_and(|base| is_at(folder, &base));
-    if is_clean {
-        remove_all(entries(folder)?.iter())?;
-        let _ = fs::remove_dir(folder);
+/// Fails unless `folder` is a checkout of the skill `name` and either has no edits or `force` is
+/// set.
+fn check_replaceable(folder: &Path, name: &Name, force: bool) -> Result<()> {
+    let Some(version) = base_version(folder, name)? else {
+        let message = format!("{} has files that were not pulled", folder.display());
+        return Err(Error::conflict(message).hint("name another folder with `--dir`"));
+    };
+    if !force && !matches_version(folder, &version) {
+        let message = format!("{} has edits that were not pushed", folder.display());
+        return Err(Error::conflict(message)
+            .hint("push them, pull elsewhere with `--dir`, or discard them with `--force`"));
     }
-    Ok(is_clean)
+    Ok(())
 }
 
-fn is_at(folder: &Path, version: &str) -> bool {
+/// Removes `folder` if it is an unedited checkout of the skill `name`. Returns whether it was.
+pub fn remove_if_clean(folder: &Path, name: &Name) -> Result<bool> {
+    let Ok(Some(version)) = base_version(folder, name) else { return Ok(false) };
+    if !matches_version(folder, &version) {
+        return Ok(false);
+    }
+    remove_entries(list_entries(folder)?.iter())?;
+    let _ = fs::remove_dir(folder);
+    Ok(true)
+}
+
+/// Returns whether `folder` holds exactly `version` of a skill, with no entry that was skipped.
+fn matches_version(folder: &Path, version: &str) -> bool {
     read(folder).is_ok_and(|skill| skill.skipped.is_empty() && skill.files.version() == version)
 }
 
-/// All that is below `folder`, except Git's own folders.
-fn entries(folder: &Path) -> Result<Vec<DirEntry>> {
-    let walk = WalkDir::new(folder).min_depth(1).into_iter();
-    walk.filter_entry(|entry| entry.file_name() != ".git")
+/// Returns everything below `folder` except `.git` entries. A folder comes before its contents.
+fn list_entries(folder: &Path) -> Result<Vec<DirEntry>> {
+    WalkDir::new(folder)
+        .min_depth(1)
+        .into_iter()
+        .filter_entry(|entry| entry.file_name() != ".git")
         .collect::<Result<_, _>>()
         .io_context("read", folder)
 }
 
-fn remove_all<'a>(entries: impl DoubleEndedIterator<Item = &'a DirEntry>) -> Result<()> {
+/// Removes `entries` in reverse order, so that each folder is emptied before it is removed.
+fn remove_entries<'a>(entries: impl DoubleEndedIterator<Item = &'a DirEntry>) -> Result<()> {
     for entry in entries.rev() {
         if entry.file_type().is_dir() {
-            // This fails, as it should, for a folder that holds a `.git`.
+            // This fails for a folder that still holds a `.git`, and such a folder has to stay.
             let _ = fs::remove_dir(entry.path());
         } else {
             fs::remove_file(entry.path()).io_context("remove", entry.path())?;

@@ -1,7 +1,8 @@
-//! Makes a source's tree readable, by fetching it if it is a Git repository.
+//! Opens a source of skills for reading, and fetches it first if it is a Git repository.
 
+use std::ffi::OsStr;
 use std::path::Path;
-use std::process::{Command, Stdio};
+use std::process::{Command, Output, Stdio};
 
 use tempfile::TempDir;
 
@@ -11,52 +12,58 @@ use crate::model::source::{SourceRoot, without_credentials};
 use crate::model::text;
 use crate::sys::git;
 
-pub fn fetch(tree: &SourceRoot) -> Result<SkillTree> {
-    let (address, reference) = match tree {
+/// Returns the files of `source` as a tree on disk. A Git repository is fetched into a temporary
+/// folder, which is deleted when the tree is dropped.
+pub fn fetch(source: &SourceRoot) -> Result<SkillTree> {
+    let (url, reference) = match source {
         SourceRoot::Folder { folder } => return SkillTree::open(folder),
         SourceRoot::Git { git, reference } => (git, reference.as_deref().unwrap_or("HEAD")),
     };
-    let scratch =
+    let temp_dir =
         TempDir::with_prefix("cyborgy-").io_context("create", Path::new("a temporary folder"))?;
-    // A skill at the top that has no name takes its folder's, so that is the repository's.
-    let public = without_credentials(address);
-    let name = public
-        .trim_end_matches('/')
-        .rsplit(['/', ':'])
-        .next()
-        .and_then(|name| Path::new(name).file_stem());
-    let folder = scratch.path().join(name.unwrap_or("skill".as_ref()));
+    let redacted_url = without_credentials(url);
+    // A skill without a name is named after its folder. For a skill at the root of the repository,
+    // that should be the repository's name.
+    let folder_name = repository_name(&redacted_url).unwrap_or(OsStr::new("skill"));
+    let folder = temp_dir.path().join(folder_name);
     std::fs::create_dir(&folder).io_context("create", &folder)?;
 
-    let git = |args: &[&str]| -> Result<()> {
-        let mut command = Command::new("git");
-        git::clear_repository_env(&mut command);
-        // The address may hold credentials, so it travels in the environment.
-        command.args([
-            "-c",
-            "core.autocrlf=false",
-            "--config-env=remote.origin.url=CYBORGY_GIT_URL",
-        ]);
-        let output = command
-            .args(args)
-            .env("CYBORGY_GIT_URL", address)
-            .current_dir(&folder)
-            .stdin(Stdio::null())
-            .output();
-        let output = output.map_err(|error| {
-            Error::failed(format!("cannot run git: {error}")).hint("install Git")
-        })?;
-        if output.status.success() {
-            return Ok(());
+    // Unlike `git clone --branch`, these steps also accept a commit as the reference.
+    let steps: [&[&str]; 3] = [
+        &["init", "--quiet", "--template="],
+        &["fetch", "--quiet", "--depth=1", "--", "origin", reference],
+        &["checkout", "--quiet", "FETCH_HEAD"],
+    ];
+    for args in steps {
+        let output = run_git(&folder, url, args)?;
+        if !output.status.success() {
+            let stderr = String::from_utf8_lossy(&output.stderr).replace(url, &redacted_url);
+            let message = format!("cannot fetch {source}: {}", text::one_line(&stderr));
+            return Err(Error::failed(message).hint(
+                "check the address and your access to it; a local folder starts with `./` or `/`",
+            ));
         }
-        let cause = String::from_utf8_lossy(&output.stderr).replace(address, &public);
-        Err(Error::failed(format!("cannot fetch {tree}: {}", text::one_line(&cause))).hint(
-            "check the address and your access to it; a local folder starts with `./` or `/`",
-        ))
-    };
-    // Unlike `clone --branch`, this also takes a commit.
-    git(&["init", "--quiet", "--template="])?;
-    git(&["fetch", "--quiet", "--depth=1", "--", "origin", reference])?;
-    git(&["checkout", "--quiet", "FETCH_HEAD"])?;
-    Ok(SkillTree::open(&folder)?.with_temp_dir(scratch))
+    }
+    Ok(SkillTree::open(&folder)?.with_temp_dir(temp_dir))
+}
+
+/// Returns the last segment of a repository's URL, without an extension such as `.git`.
+fn repository_name(url: &str) -> Option<&OsStr> {
+    let last_segment = url.trim_end_matches('/').rsplit(['/', ':']).next()?;
+    Path::new(last_segment).file_stem()
+}
+
+/// Runs Git in `folder` with `origin_url` as the remote `origin`. Fails only if Git cannot be run.
+fn run_git(folder: &Path, origin_url: &str, args: &[&str]) -> Result<Output> {
+    let mut command = Command::new("git");
+    git::clear_repository_env(&mut command);
+    // The URL may hold credentials, so it is passed in the environment and not as an argument.
+    command
+        .args(["-c", "core.autocrlf=false", "--config-env=remote.origin.url=CYBORGY_GIT_URL"])
+        .args(args)
+        .env("CYBORGY_GIT_URL", origin_url)
+        .current_dir(folder)
+        .stdin(Stdio::null())
+        .output()
+        .map_err(|error| Error::failed(format!("cannot run git: {error}")).hint("install Git"))
 }

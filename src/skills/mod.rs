@@ -1,4 +1,5 @@
-//! Skills outside the store: in folders, in Git repositories, and pulled out for editing.
+//! Handles skills outside the store: in local folders, in Git repositories, and in checkouts that
+//! were pulled for editing.
 
 pub mod checkout;
 mod fetch;

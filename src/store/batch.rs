@@ -1,7 +1,8 @@
-//! Lets requests of one kind share a trip to the database.
+//! Combines concurrent queries of the same type into one round trip to the database.
 //!
-//! Those that come while a trip is under way make up the next. So none waits for company, none is
-//! answered from before it came, and a busy server pays for one commit or query in place of hundreds.
+//! This is group commit: the queries that arrive while one batch runs form the next batch. No query
+//! is delayed to fill a batch, and none gets a result that was read before it arrived. A busy
+//! server pays for one commit or query instead of hundreds.
 
 use std::any::{Any, TypeId};
 use std::collections::HashMap;
@@ -13,82 +14,114 @@ use tokio::sync::oneshot;
 use super::Store;
 use crate::error::{Error, ErrorKind, Result};
 
-const ON_ONE_TRIP: usize = 256;
-/// How long the next trip waits for the last.
-const PATIENCE: Duration = Duration::from_secs(2);
+/// The maximum number of queries in one batch.
+const MAX_BATCH_SIZE: usize = 256;
+/// The longest time that a batch waits for the previous batch to finish.
+const PREVIOUS_BATCH_TIMEOUT: Duration = Duration::from_secs(2);
 
+/// A query that can run together with others of its type. Submit one with [`Store::batched`].
 pub trait BatchedQuery: Sized + Send + Sync + 'static {
+    /// The result of one query.
     type Output: Send + 'static;
 
-    /// Answers each, in their order. After the outer error, nothing may have been changed.
+    /// Runs all `queries`, and returns one result for each, in the same order.
+    ///
+    /// If the batch as a whole fails, it must not have changed anything, because its queries may
+    /// then be retried one by one.
     fn run_batch(
         store: &Store,
-        errands: &[Self],
+        queries: &[Self],
     ) -> impl Future<Output = Result<Vec<Result<Self::Output>>>> + Send;
 }
 
-/// A kind of errand has a queue for as long as a task is running its trips.
+/// The waiting queries, in one [`Queue`] for each query type. A type has a queue exactly as long as
+/// a task is running its batches.
 #[derive(Debug, Default)]
 pub struct BatchQueues(Mutex<HashMap<TypeId, Box<dyn Any + Send>>>);
 
-type Queue<E> = Vec<(E, oneshot::Sender<Result<<E as BatchedQuery>::Output>>)>;
+/// A list of queries of one type, each with the channel on which its caller awaits the result.
+type Queue<Q> = Vec<(Q, oneshot::Sender<Result<<Q as BatchedQuery>::Output>>)>;
 
 impl Store {
-    /// The caller must hold no transaction, which the trip might have to wait for.
-    pub async fn batched<E: BatchedQuery>(&self, errand: E) -> Result<E::Output> {
-        let (answer, answered) = oneshot::channel();
-        {
-            let mut queues = self.queues.lock();
-            match queues.get_mut(&TypeId::of::<E>()).and_then(|queue| queue.downcast_mut()) {
-                Some(queue) => Queue::<E>::push(queue, (errand, answer)),
-                None => {
-                    queues.insert(TypeId::of::<E>(), Box::new(vec![(errand, answer)]));
-                    tokio::spawn(run_trips::<E>(self.clone()));
-                }
-            }
+    /// Runs `query` in the next batch of its type, and returns its result.
+    ///
+    /// The caller must not hold a transaction, because the batch might have to wait for it.
+    pub async fn batched<Q: BatchedQuery>(&self, query: Q) -> Result<Q::Output> {
+        let (sender, receiver) = oneshot::channel();
+        self.enqueue(query, sender);
+        match receiver.await {
+            Ok(result) => result,
+            Err(_) => Err(Error::new(ErrorKind::Unavailable, "the store has closed")),
         }
-        answered
-            .await
-            .unwrap_or_else(|_| Err(Error::new(ErrorKind::Unavailable, "the store has closed")))
     }
-}
 
-async fn run_trips<E: BatchedQuery>(store: Store) {
-    while let Some(trip) = store.queues.next_trip::<E>() {
-        // One whose connection has gone silent is left to itself.
-        let _ = tokio::time::timeout(PATIENCE, tokio::spawn(run_trip(store.clone(), trip))).await;
-    }
-}
-
-async fn run_trip<E: BatchedQuery>(store: Store, trip: Queue<E>) {
-    let (errands, answers): (Vec<_>, Vec<_>) = trip.into_iter().unzip();
-    let mut outcomes = Vec::new();
-    match E::run_batch(&store, &errands).await {
-        Ok(all) => outcomes = all,
-        Err(error) if error.kind == ErrorKind::Unavailable || errands.len() == 1 => {
-            outcomes.extend(errands.iter().map(|_| Err(error.clone())))
-        }
-        // One of them may have met a damaged row, and the others must not fail for that.
-        Err(_) => {
-            for alone in errands.chunks(1) {
-                outcomes.extend(
-                    E::run_batch(&store, alone).await.unwrap_or_else(|error| vec![Err(error)]),
-                );
+    /// Adds `query` to the queue for its type. If there is no such queue, creates it and spawns the
+    /// task that drains it.
+    fn enqueue<Q: BatchedQuery>(&self, query: Q, sender: oneshot::Sender<Result<Q::Output>>) {
+        let query_type = TypeId::of::<Q>();
+        let mut queues = self.queues.lock();
+        match queues.get_mut(&query_type).and_then(|queue| queue.downcast_mut::<Queue<Q>>()) {
+            Some(queue) => queue.push((query, sender)),
+            None => {
+                let queue: Queue<Q> = vec![(query, sender)];
+                queues.insert(query_type, Box::new(queue));
+                tokio::spawn(drain_queue::<Q>(self.clone()));
             }
         }
     }
-    answers.into_iter().zip(outcomes).for_each(|(answer, outcome)| _ = answer.send(outcome));
+}
+
+/// Runs one batch after another until the queue for `Q` is empty.
+async fn drain_queue<Q: BatchedQuery>(store: Store) {
+    while let Some(batch) = store.queues.next_batch::<Q>() {
+        let task = tokio::spawn(run_and_reply(store.clone(), batch));
+        // A batch whose connection hangs must not block the queue. After the timeout it is left
+        // running in the background.
+        let _ = tokio::time::timeout(PREVIOUS_BATCH_TIMEOUT, task).await;
+    }
+}
+
+/// Runs one batch, and sends each caller its result.
+async fn run_and_reply<Q: BatchedQuery>(store: Store, batch: Queue<Q>) {
+    let (queries, senders): (Vec<_>, Vec<_>) = batch.into_iter().unzip();
+    let results = match Q::run_batch(&store, &queries).await {
+        Ok(results) => results,
+        Err(error) if error.kind == ErrorKind::Unavailable || queries.len() == 1 => {
+            queries.iter().map(|_| Err(error.clone())).collect()
+        }
+        // One query may have hit a damaged row, and that must not fail the others.
+        Err(_) => retry_one_by_one(&store, &queries).await,
+    };
+    for (sender, result) in senders.into_iter().zip(results) {
+        let _ = sender.send(result);
+    }
+}
+
+/// Runs each of `queries` as a batch of its own.
+async fn retry_one_by_one<Q: BatchedQuery>(store: &Store, queries: &[Q]) -> Vec<Result<Q::Output>> {
+    let mut results = Vec::new();
+    for batch_of_one in queries.chunks(1) {
+        match Q::run_batch(store, batch_of_one).await {
+            Ok(batch_results) => results.extend(batch_results),
+            Err(error) => results.push(Err(error)),
+        }
+    }
+    results
 }
 
 impl BatchQueues {
-    fn next_trip<E: BatchedQuery>(&self) -> Option<Queue<E>> {
+    /// Takes the next batch from the queue for `Q`. If the queue is empty, removes it and returns
+    /// `None`.
+    fn next_batch<Q: BatchedQuery>(&self) -> Option<Queue<Q>> {
+        let query_type = TypeId::of::<Q>();
         let mut queues = self.lock();
-        let queue: &mut Queue<E> = queues.get_mut(&TypeId::of::<E>())?.downcast_mut()?;
+        let queue: &mut Queue<Q> = queues.get_mut(&query_type)?.downcast_mut()?;
         if queue.is_empty() {
-            queues.remove(&TypeId::of::<E>());
+            queues.remove(&query_type);
             return None;
         }
-        Some(queue.drain(..queue.len().min(ON_ONE_TRIP)).collect())
+        let batch_size = queue.len().min(MAX_BATCH_SIZE);
+        Some(queue.drain(..batch_size).collect())
     }
 
     fn lock(&self) -> MutexGuard<'_, HashMap<TypeId, Box<dyn Any + Send>>> {
@@ -98,38 +131,48 @@ impl BatchQueues {
 
 #[cfg(test)]
 mod tests {
-    use super::super::tests::scratch;
+    use super::super::tests::temp_store;
     use super::*;
 
-    /// Answers its number and the size of its trip. An odd one fails, 0 fails its trip, and 100 hangs it.
-    struct Numbered(usize);
+    const FAILS_WHOLE_BATCH: usize = 0;
+    const HANGS_BATCH: usize = 100;
 
-    impl BatchedQuery for Numbered {
+    /// A query that returns its number and the size of its batch. An odd number fails on its own.
+    struct NumberedQuery(usize);
+
+    impl BatchedQuery for NumberedQuery {
         type Output = (usize, usize);
 
-        async fn run_batch(_: &Store, trip: &[Self]) -> Result<Vec<Result<(usize, usize)>>> {
-            if trip[0].0 == 100 {
+        async fn run_batch(_: &Store, batch: &[Self]) -> Result<Vec<Result<(usize, usize)>>> {
+            if batch[0].0 == HANGS_BATCH {
                 std::future::pending::<()>().await;
             }
-            if trip.iter().any(|errand| errand.0 == 0) {
+            if batch.iter().any(|query| query.0 == FAILS_WHOLE_BATCH) {
                 return Err(Error::failed("all"));
             }
-            let answer = |Self(number): &Self| match number % 2 {
-                0 => Ok((*number, trip.len())),
+            let result_of = |Self(number): &Self| match number % 2 {
+                0 => Ok((*number, batch.len())),
                 _ => Err(Error::failed("one")),
             };
-            Ok(trip.iter().map(answer).collect())
+            Ok(batch.iter().map(result_of).collect())
         }
     }
 
     #[tokio::test]
-    async fn errands_share_a_trip_and_each_gets_its_own_answer() {
-        let (_folder, store) = scratch().await;
-        let run = |number| store.batched(Numbered(number));
+    async fn concurrent_queries_share_a_batch_and_each_gets_its_own_result() {
+        let (_temp_dir, store) = temp_store().await;
+        let run = |number| store.batched(NumberedQuery(number));
         let failed = |message| Err(Error::failed(message));
+
+        // One query can fail without affecting the rest of its batch.
         assert_eq!(tokio::join!(run(2), run(3), run(4)), (Ok((2, 3)), failed("one"), Ok((4, 3))));
-        assert_eq!(tokio::join!(run(0), run(2)), (failed("all"), Ok((2, 1))));
-        assert!(tokio::time::timeout(PATIENCE / 20, run(100)).await.is_err());
+
+        // When the whole batch fails, its queries are retried one by one.
+        assert_eq!(tokio::join!(run(FAILS_WHOLE_BATCH), run(2)), (failed("all"), Ok((2, 1))));
+
+        // A batch that hangs does not block the next one forever.
+        let short_timeout = PREVIOUS_BATCH_TIMEOUT / 20;
+        assert!(tokio::time::timeout(short_timeout, run(HANGS_BATCH)).await.is_err());
         assert_eq!(run(6).await, Ok((6, 1)));
     }
 }

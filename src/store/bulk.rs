@@ -1,4 +1,4 @@
-//! One statement for many rows.
+//! Runs an SQL statement for many rows at once, by expanding its `VALUES` list.
 
 use sqlx::any::{AnyArguments, AnyRow};
 use sqlx::query::Query;
@@ -7,32 +7,49 @@ use sqlx::{Any, AssertSqlSafe};
 use super::Db;
 use crate::error::Result;
 
-/// In one statement. SQLite's time to bind them grows with the square.
-const MOST_VALUES: usize = 192;
+/// The maximum number of parameters in one statement. The time that SQLite takes to bind them grows
+/// with the square of their number.
+const MAX_PARAMETERS: usize = 192;
 
-/// Runs `sql` with its one `(?, …)` repeated for all `rows`, whose values `bind` gives. It answers
-/// what was selected.
+/// Runs `sql` for all `rows`, in one or more statements, and returns the rows that they selected.
+///
+/// `sql` must hold exactly one placeholder tuple, such as `(?, ?, ?)`, which is repeated once for
+/// each row. `bind_row` binds the values of one row.
 pub async fn bulk_query<Row: Sync>(
     db: &mut Db,
     sql: &'static str,
-    mut rows: &[Row],
-    bind: impl for<'q> Fn(Query<'q, Any, AnyArguments>, &Row) -> Query<'q, Any, AnyArguments>,
+    rows: &[Row],
+    bind_row: impl for<'q> Fn(Query<'q, Any, AnyArguments>, &Row) -> Query<'q, Any, AnyArguments>,
 ) -> Result<Vec<AnyRow>> {
-    let (width, mut selected) = (sql.matches('?').count(), Vec::new());
-    while !rows.is_empty() {
-        // With powers of two there are few statements, and each is prepared once.
-        let batch;
-        (batch, rows) = rows.split_at(1 << rows.len().min(MOST_VALUES / width).ilog2());
-        let query = sqlx::query(AssertSqlSafe(repeated(sql, width, batch.len())));
-        selected.extend(batch.iter().fold(query, &bind).fetch_all(&mut *db).await?);
+    let column_count = sql.matches('?').count();
+    let mut selected = Vec::new();
+    let mut remaining = rows;
+    while !remaining.is_empty() {
+        // Rounding down to a power of two keeps the number of distinct statements small, and each
+        // of them is prepared only once.
+        let max_rows = remaining.len().min(MAX_PARAMETERS / column_count);
+        let (batch, rest) = remaining.split_at(1 << max_rows.ilog2());
+        remaining = rest;
+
+        let batch_sql = expand_placeholders(sql, column_count, batch.len());
+        let mut query = sqlx::query(AssertSqlSafe(batch_sql));
+        for row in batch {
+            query = bind_row(query, row);
+        }
+        selected.extend(query.fetch_all(&mut *db).await?);
     }
     Ok(selected)
 }
 
-fn repeated(sql: &str, width: usize, count: usize) -> String {
-    let list = |items: &mut dyn Iterator<Item = String>| Vec::from_iter(items).join(", ");
-    let row = |row: usize| {
-        format!("({})", list(&mut (1..=width).map(|column| format!("${}", row * width + column))))
+/// Replaces the placeholder tuple in `sql` with `row_count` tuples of numbered parameters. For two
+/// rows, `(?, ?)` becomes `($1, $2), ($3, $4)`.
+fn expand_placeholders(sql: &str, column_count: usize, row_count: usize) -> String {
+    let numbered_tuple = |row: usize| {
+        let parameters: Vec<String> =
+            (1..=column_count).map(|column| format!("${}", row * column_count + column)).collect();
+        format!("({})", parameters.join(", "))
     };
-    sql.replace(&format!("({})", vec!["?"; width].join(", ")), &list(&mut (0..count).map(row)))
+    let placeholder_tuple = format!("({})", vec!["?"; column_count].join(", "));
+    let numbered_tuples: Vec<String> = (0..row_count).map(numbered_tuple).collect();
+    sql.replace(&placeholder_tuple, &numbered_tuples.join(", "))
 }

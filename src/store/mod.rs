@@ -1,4 +1,6 @@
-//! The database and its transactions. Only this module knows whether it is SQLite or PostgreSQL.
+//! Provides the database and its transactions.
+//!
+//! Only this module knows whether the database is SQLite or PostgreSQL.
 
 mod batch;
 mod bulk;
@@ -24,60 +26,79 @@ use self::notify::Waiters;
 pub use self::vault::SecretKey;
 use crate::error::{Error, ErrorKind, Result};
 
+/// A connection to either kind of database. A [`Transaction`] dereferences to one.
 pub type Db = AnyConnection;
+/// An open transaction. It is rolled back if it is dropped without a commit.
 pub type Transaction = sqlx::Transaction<'static, Any>;
 
+/// The parameters with which a PostgreSQL URL can name a file of root certificates.
+const ROOT_CERT_PARAMETERS: [&str; 3] = ["sslrootcert", "ssl-root-cert", "ssl-ca"];
+/// The length of PostgreSQL's error codes. None of SQLite's error codes is as long.
+const SQLSTATE_CHARS: usize = 5;
+
+/// The kind of database that holds a store, and where to find it.
 #[derive(Clone, PartialEq, Eq)]
 pub enum DatabaseLocation {
+    /// The path of an SQLite file.
     Sqlite(PathBuf),
-    /// Its URL, which may hold a password.
+    /// The URL of a PostgreSQL database, which may hold a password.
     Postgres(String),
 }
 
+/// The kind of process that opens the store. It decides how many SQLite connections are used.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum PoolProfile {
+    /// Reads and writes share one connection.
     SingleCommand,
+    /// Reads have a pool of their own.
     Server,
 }
 
-/// How far [`Store::erase_deleted`] goes on a large store.
+/// The amount of work that [`Store::erase_deleted`] may do on a large store.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum EraseMode {
-    /// Rewrites the store only if that is quick, or gives back much space.
+    /// Rewrites the store only if that is quick, or frees a lot of space.
     Quick,
+    /// Always rewrites the store.
     Thorough,
 }
 
+/// A handle to an open database. Its clones share the same connections.
 #[derive(Debug, Clone)]
 pub struct Store {
     database: DatabaseLocation,
     readers: AnyPool,
-    /// Apart from the readers on a server, where writers that queue must not hold those up.
+    /// The pool for write transactions. On a server it is separate from `readers`, so that queued
+    /// writers do not block reads.
     writers: AnyPool,
     secret_key: SecretKey,
     queues: Arc<BatchQueues>,
     waiters: Arc<Waiters>,
-    /// Set once wake-ups reach `waiters`. Most commands wait for nothing.
+    /// A cell that is set once notifications are being delivered to `waiters`. Delivery starts on
+    /// first use, because most commands never wait for a change.
     is_listening: Arc<OnceCell<()>>,
 }
 
-/// What differs between the databases in the SQL of this module.
+/// The parts of this module's SQL that differ between SQLite and PostgreSQL.
 struct Dialect {
+    /// The SQL that begins a read transaction.
     begin_read: &'static str,
-    /// Writes take turns, so that an op can look before it writes.
+    /// The SQL that begins a write transaction. Only one runs at a time, so that what an op reads
+    /// cannot change before it writes.
     begin_write: &'static str,
-    /// Selects the time, in microseconds.
+    /// The query that selects the current time, in microseconds since the Unix epoch.
     select_now: &'static str,
-    /// Replacements in a migration's text.
+    /// The pairs of pattern and replacement that adapt a migration's text to this database.
     migration_replacements: &'static [(&'static str, &'static str)],
 }
 
 impl DatabaseLocation {
-    /// A PostgreSQL URL, or the path of an SQLite file, relative to `cwd`.
+    /// Parses a PostgreSQL URL or the path of an SQLite file. A relative path starts from `cwd`.
     pub fn parse(text: &str, cwd: &std::path::Path) -> Result<Self> {
         match text.split_once("://") {
             Some(("postgres" | "postgresql", _)) => Ok(Self::Postgres(text.to_owned())),
             Some(("sqlite", path)) => Ok(Self::Sqlite(cwd.join(path))),
+            // Text with `=` or `@` looks like a connection string, so it is not taken as a path.
             None if !text.contains(['=', '@']) => {
                 Ok(Self::Sqlite(cwd.join(text.trim_start_matches("sqlite:"))))
             }
@@ -86,16 +107,16 @@ impl DatabaseLocation {
         }
     }
 
-    /// Trusts the certificates in `roots` too, unless the URL names a file of its own.
-    pub fn with_root_certs(self, roots: Option<PathBuf>) -> Self {
-        let Self::Postgres(text) = &self else { return self };
-        let Some(roots) = roots else { return self };
-        let Ok(mut url) = url::Url::parse(text) else { return self };
-        if !url
-            .query_pairs()
-            .any(|(name, _)| ["sslrootcert", "ssl-root-cert", "ssl-ca"].contains(&&*name))
-        {
-            url.query_pairs_mut().append_pair("sslrootcert", &roots.to_string_lossy());
+    /// Makes a PostgreSQL connection also trust the certificates in `root_certs_file`, unless its
+    /// URL already names such a file.
+    pub fn with_root_certs(self, root_certs_file: Option<PathBuf>) -> Self {
+        let Self::Postgres(url) = &self else { return self };
+        let Some(root_certs_file) = root_certs_file else { return self };
+        let Ok(mut url) = url::Url::parse(url) else { return self };
+        let has_root_certs =
+            url.query_pairs().any(|(name, _)| ROOT_CERT_PARAMETERS.contains(&&*name));
+        if !has_root_certs {
+            url.query_pairs_mut().append_pair("sslrootcert", &root_certs_file.to_string_lossy());
         }
         Self::Postgres(url.into())
     }
@@ -108,19 +129,16 @@ impl DatabaseLocation {
     }
 }
 
-/// With no password.
+/// Shows the location without a URL's credentials or query, so that no password is ever printed.
 impl fmt::Display for DatabaseLocation {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Sqlite(path) => path.display().fmt(f),
-            Self::Postgres(url) => match url::Url::parse(url) {
-                Ok(url) => write!(
-                    f,
-                    "postgres://{}",
-                    &url[url::Position::BeforeHost..url::Position::AfterPath]
-                ),
-                Err(_) => f.write_str("PostgreSQL"),
-            },
+            Self::Postgres(url) => {
+                let Ok(url) = url::Url::parse(url) else { return f.write_str("PostgreSQL") };
+                let host_and_path = &url[url::Position::BeforeHost..url::Position::AfterPath];
+                write!(f, "postgres://{host_and_path}")
+            }
         }
     }
 }
@@ -136,11 +154,11 @@ impl Store {
     pub async fn open(
         database: &DatabaseLocation,
         secret_key: SecretKey,
-        load: PoolProfile,
+        pool_profile: PoolProfile,
     ) -> Result<Self> {
         sqlx::any::install_default_drivers();
         let [readers, writers] = match database {
-            DatabaseLocation::Sqlite(path) => sqlite::open(path, load).await?,
+            DatabaseLocation::Sqlite(path) => sqlite::open(path, pool_profile).await?,
             DatabaseLocation::Postgres(url) => {
                 postgres::open(url).await.map_err(|error| error.with_context(database))?
             }
@@ -156,70 +174,79 @@ impl Store {
         })
     }
 
+    /// Returns the location that the store was opened from.
     pub fn database(&self) -> &DatabaseLocation {
         &self.database
     }
 
-    /// For a single query that reads, which needs no transaction.
+    /// Returns the pool to use for a single read-only query, which needs no transaction.
     pub fn read_pool(&self) -> &AnyPool {
         &self.readers
     }
 
-    /// A consistent view for reading.
+    /// Begins a read transaction, in which all queries see the same snapshot.
     pub async fn read(&self) -> Result<Transaction> {
         Ok(self.readers.begin_with(self.database.dialect().begin_read).await?)
     }
 
-    /// The only transaction that writes, until it ends.
+    /// Begins a write transaction. All other writers wait until it ends.
     pub async fn write(&self) -> Result<Transaction> {
         Ok(self.writers.begin_with(self.database.dialect().begin_write).await?)
     }
 
-    /// The database's own time in microseconds, which is the same for every replica.
+    /// Returns the database's time in microseconds since the Unix epoch. Unlike the local clock, it
+    /// is the same for every replica.
     pub async fn now_micros(&self, db: &mut Db) -> Result<i64> {
         Ok(sqlx::query_scalar(self.database.dialect().select_now).fetch_one(db).await?)
     }
 
-    /// Commits, and wakes whoever listens for these topics. A topic is up to 16 letters and digits.
-    pub async fn commit_and_wake(&self, mut db: Transaction, topics: &[String]) -> Result<()> {
+    /// Commits `txn`, and wakes the listeners for `topics` in every process. A topic consists of up
+    /// to 16 letters and digits.
+    pub async fn commit_and_wake(&self, mut txn: Transaction, topics: &[String]) -> Result<()> {
         match &self.database {
             DatabaseLocation::Sqlite(path) => {
-                db.commit().await?;
+                txn.commit().await?;
                 sqlite::wake(path, topics);
             }
             DatabaseLocation::Postgres(_) => {
-                postgres::wake(&mut db, topics).await?;
-                db.commit().await?;
+                // PostgreSQL holds the notifications back until the transaction commits.
+                postgres::wake(&mut txn, topics).await?;
+                txn.commit().await?;
             }
         }
         Ok(())
     }
 
+    /// Returns a listener that is woken whenever [`Store::commit_and_wake`] names `topic`.
     pub async fn listen(&self, topic: &str) -> Result<Listener> {
-        let start = || async {
-            match &self.database {
-                DatabaseLocation::Sqlite(path) => sqlite::listen(path, self.waiters.clone()),
-                DatabaseLocation::Postgres(url) => {
-                    postgres::listen(url, self.waiters.clone()).await
-                }
-            }
-        };
-        self.is_listening.get_or_try_init(start).await?;
+        self.is_listening.get_or_try_init(|| self.start_listening()).await?;
         Ok(self.waiters.listen(topic))
     }
 
-    /// Has every op that waits answer at once, so that a server can stop.
+    /// Starts delivering the database's notifications to `waiters`, in the background.
+    async fn start_listening(&self) -> Result<()> {
+        match &self.database {
+            DatabaseLocation::Sqlite(path) => sqlite::listen(path, self.waiters.clone()),
+            DatabaseLocation::Postgres(url) => postgres::listen(url, self.waiters.clone()).await,
+        }
+    }
+
+    /// Makes every op that waits for a change return immediately, so that a server can shut down.
     pub fn close_listeners(&self) {
         self.waiters.close();
     }
 
-    /// Whether it answers, and no newer release has migrated it since.
+    /// Checks that the database responds, and that no newer release has migrated it since it was
+    /// opened.
     pub async fn check_ready(&self) -> Result<()> {
-        migrate::pending(migrate::applied_version(&mut *self.readers.acquire().await?, "").await?)
-            .map(drop)
+        let mut db = self.readers.acquire().await?;
+        let applied = migrate::applied_version(&mut db, "").await?;
+        migrate::pending(applied)?;
+        Ok(())
     }
 
-    /// SQLite may pass over rows in silence where a page is damaged.
+    /// Checks an SQLite file for damage, and does nothing on PostgreSQL. An ordinary query is not
+    /// enough, because SQLite may silently skip the rows on a damaged page.
     pub async fn check_integrity(&self) -> Result<()> {
         match &self.database {
             DatabaseLocation::Sqlite(path) => sqlite::check_integrity(&self.readers)
@@ -229,33 +256,35 @@ impl Store {
         }
     }
 
-    /// Removes the traces of deleted rows from the store's files, and gives their space back.
-    /// PostgreSQL does that by itself, in its next vacuum.
-    pub async fn erase_deleted(&self, erasure: EraseMode) -> Result<()> {
+    /// Removes the remains of deleted rows from the store's files, and frees their space. This does
+    /// nothing on PostgreSQL, which does the same in its next vacuum.
+    pub async fn erase_deleted(&self, mode: EraseMode) -> Result<()> {
         match &self.database {
             DatabaseLocation::Sqlite(path) => {
-                let erased =
-                    sqlite::erase_deleted(&mut *self.writers.acquire().await?, erasure).await;
-                erased.map_err(|error| {
-                    error.with_context(format!(
-                        "it is deleted, but may still be readable in {}",
-                        path.display()
-                    ))
+                let mut db = self.writers.acquire().await?;
+                sqlite::erase_deleted(&mut db, mode).await.map_err(|error| {
+                    let context =
+                        format!("it is deleted, but may still be readable in {}", path.display());
+                    error.with_context(context)
                 })
             }
             DatabaseLocation::Postgres(_) => Ok(()),
         }
     }
 
-    /// Looks for damage, and tries a write.
+    /// Checks that the store is undamaged and writable. The trial write is rolled back.
     pub async fn check_health(&self) -> Result<()> {
         self.check_integrity().await?;
-        self.write().await?.execute("UPDATE migrations SET version = version").await?;
+        let mut txn = self.write().await?;
+        txn.execute("UPDATE migrations SET version = version").await?;
         Ok(())
     }
 
+    /// Closes all connections, unless the store is an SQLite file with an empty journal. See
+    /// [`sqlite::has_empty_journal`] for the reason.
     pub async fn close(&self) {
-        if matches!(&self.database, DatabaseLocation::Sqlite(path) if sqlite::has_empty_journal(path))
+        if let DatabaseLocation::Sqlite(path) = &self.database
+            && sqlite::has_empty_journal(path)
         {
             return;
         }
@@ -266,53 +295,49 @@ impl Store {
 
 impl From<sqlx::Error> for Error {
     fn from(error: sqlx::Error) -> Self {
-        let Some(cause) = error.as_database_error() else {
-            if let sqlx::Error::ColumnDecode { .. } | sqlx::Error::Decode(_) = error {
-                return Self::new(
-                    ErrorKind::Damaged,
-                    format!("a row of the store is damaged: {error}"),
-                )
-                .hint("run `cyborgy doctor` to see which");
-            }
-            // A refused certificate comes as an I/O error, but waiting will not cure it.
-            if error.to_string().contains("certificate") {
-                return Self::failed(format!("the store failed: {error}"))
-                    .hint(postgres::CERTIFICATE_HINT);
-            }
-            let is_away = matches!(
-                error,
-                sqlx::Error::Io(_) | sqlx::Error::PoolTimedOut | sqlx::Error::PoolClosed
-            );
-            let failure = Self::failed(format!("the store failed: {error}"));
-            return if is_away {
-                Self {
-                    kind: ErrorKind::Unavailable,
-                    ..failure.hint("check that the database is up, and try again")
-                }
-            } else {
-                failure
-            };
+        let Some(database_error) = error.as_database_error() else {
+            return convert_driver_error(&error);
         };
-        let (failure, code) = (
-            Self::failed(format!("the store failed: {}", cause.message())),
-            cause.code().unwrap_or_default(),
-        );
-        // An SQLSTATE has five characters, and none of SQLite's codes has as many.
-        if code.len() == 5 {
-            postgres::annotate_error(failure, &code)
+        let converted = Self::failed(format!("the store failed: {}", database_error.message()));
+        let code = database_error.code().unwrap_or_default();
+        if code.len() == SQLSTATE_CHARS {
+            postgres::annotate_error(converted, &code)
         } else {
-            sqlite::annotate_error(failure, &code)
+            sqlite::annotate_error(converted, &code)
         }
     }
+}
+
+/// Converts an error that came from the driver or the pool, and not from the database itself.
+fn convert_driver_error(error: &sqlx::Error) -> Error {
+    if matches!(error, sqlx::Error::ColumnDecode { .. } | sqlx::Error::Decode(_)) {
+        return Error::new(ErrorKind::Damaged, format!("a row of the store is damaged: {error}"))
+            .hint("run `cyborgy doctor` to see which");
+    }
+    let converted = Error::failed(format!("the store failed: {error}"));
+    // A rejected certificate is reported as an I/O error, but a retry will not fix it.
+    if error.to_string().contains("certificate") {
+        return converted.hint(postgres::CERTIFICATE_HINT);
+    }
+    let is_unavailable =
+        matches!(error, sqlx::Error::Io(_) | sqlx::Error::PoolTimedOut | sqlx::Error::PoolClosed);
+    if is_unavailable {
+        let converted = converted.hint("check that the database is up, and try again");
+        return Error { kind: ErrorKind::Unavailable, ..converted };
+    }
+    converted
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    pub async fn scratch() -> (tempfile::TempDir, Store) {
-        let folder = tempfile::tempdir().unwrap();
-        let database = DatabaseLocation::Sqlite(folder.path().join("store.db"));
-        (folder, Store::open(&database, SecretKey::default(), PoolProfile::Server).await.unwrap())
+    /// Opens a new SQLite store in a temporary folder. Keep the folder while the store is in use.
+    pub async fn temp_store() -> (tempfile::TempDir, Store) {
+        let temp_dir = tempfile::tempdir().unwrap();
+        let database = DatabaseLocation::Sqlite(temp_dir.path().join("store.db"));
+        let store =
+            Store::open(&database, SecretKey::default(), PoolProfile::Server).await.unwrap();
+        (temp_dir, store)
     }
 }

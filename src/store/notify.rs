@@ -1,7 +1,9 @@
-//! Wakes those who wait for a change, in this process and in any other that has the store open.
+//! Wakes the tasks that wait for a change, whether it was made by this process or by another one
+//! that has the store open.
 //!
-//! A wake-up carries only a topic, and the woken read the store. So one too many is harmless, and
-//! one that a crash loses costs only the wait.
+//! A notification carries only a topic, and the woken task reads the store to learn what changed.
+//! An extra notification is therefore harmless, and one that is lost in a crash only causes a
+//! delay.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -12,16 +14,24 @@ use tokio::time::Instant;
 
 use crate::sys;
 
+/// The smallest share of the time until its deadline that a wait with jitter lasts.
+const MIN_WAIT_PERCENT: u32 = 50;
+
+/// The registry of this process's listeners.
 #[derive(Debug, Default)]
-pub struct Waiters(Mutex<State>);
+pub struct Waiters(Mutex<WaitersState>);
 
 #[derive(Debug, Default)]
-struct State {
+struct WaitersState {
+    /// The channel of each topic that has at least one listener.
     topics: HashMap<String, watch::Sender<()>>,
     is_closed: bool,
 }
 
-/// It misses nothing from when it is made, so make it before looking.
+/// A subscription to one topic.
+///
+/// It sees every notification from the moment it is created. Create it before reading the store,
+/// so that no change falls between the read and the wait.
 pub struct Listener {
     waiters: Arc<Waiters>,
     topic: String,
@@ -29,58 +39,77 @@ pub struct Listener {
 }
 
 impl Waiters {
+    /// Creates a listener for `topic`.
     pub fn listen(self: &Arc<Self>, topic: &str) -> Listener {
-        let receiver = self.state().topics.entry(topic.to_owned()).or_default().subscribe();
+        let receiver = self.lock().topics.entry(topic.to_owned()).or_default().subscribe();
         Listener { waiters: self.clone(), topic: topic.to_owned(), receiver }
     }
 
-    /// The topics have spaces between them.
+    /// Wakes the listeners for `topics`, which are separated by spaces.
     pub fn wake(&self, topics: &str) {
-        let state = self.state();
-        let senders = topics.split(' ').filter_map(|topic| state.topics.get(topic));
-        senders.for_each(|sender| _ = sender.send(()));
+        let state = self.lock();
+        for topic in topics.split(' ') {
+            if let Some(sender) = state.topics.get(topic) {
+                let _ = sender.send(());
+            }
+        }
     }
 
-    /// For when wake-ups may have been missed.
+    /// Wakes every listener. Call this when notifications may have been lost.
     pub fn wake_all(&self) {
-        self.state().topics.values().for_each(|sender| _ = sender.send(()));
+        let state = self.lock();
+        for sender in state.topics.values() {
+            let _ = sender.send(());
+        }
     }
 
-    /// Ends every wait, now and from now on.
+    /// Ends all current waits, and makes all later waits return immediately.
     pub fn close(&self) {
-        self.state().is_closed = true;
+        self.lock().is_closed = true;
         self.wake_all();
     }
 
-    fn state(&self) -> MutexGuard<'_, State> {
+    fn is_closed(&self) -> bool {
+        self.lock().is_closed
+    }
+
+    fn lock(&self) -> MutexGuard<'_, WaitersState> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
 impl Listener {
-    /// Waits for a wake-up, or for `at_most`. Answers whether it is worth waiting again.
-    pub async fn wait(&mut self, at_most: Duration) -> bool {
-        let is_open = |waiters: &Waiters| !waiters.state().is_closed;
-        if is_open(&self.waiters) {
-            let _ = tokio::time::timeout(at_most, self.receiver.changed()).await;
+    /// Waits until a notification arrives or `timeout` passes. Returns `false` if the listeners
+    /// have been closed, in which case the caller should stop waiting.
+    pub async fn wait(&mut self, timeout: Duration) -> bool {
+        if self.waiters.is_closed() {
+            return false;
         }
-        is_open(&self.waiters)
+        let _ = tokio::time::timeout(timeout, self.receiver.changed()).await;
+        !self.waiters.is_closed()
     }
 
-    /// Answers whether there may be news. It gives up early by chance, so that a fleet which has
-    /// come all at once does not go on asking all at once.
+    /// Waits for a notification, and returns whether one arrived while the listeners were open.
+    ///
+    /// The wait ends at a random point in the second half of the time until `deadline`, so that
+    /// workers that connected at the same moment do not keep polling at the same moment.
     pub async fn wait_with_jitter(&mut self, deadline: Instant) -> bool {
-        let percent = 50 + sys::random_u32().unwrap_or(0) % 50;
-        let (start, left) = (Instant::now(), deadline.saturating_duration_since(Instant::now()));
-        let patience = left * percent / 100;
-        self.wait(patience).await && start.elapsed() < patience
+        let jitter_percent = sys::random_u32().unwrap_or(0) % (100 - MIN_WAIT_PERCENT);
+        let start = Instant::now();
+        let remaining = deadline.saturating_duration_since(Instant::now());
+        let timeout = remaining * (MIN_WAIT_PERCENT + jitter_percent) / 100;
+        let is_open = self.wait(timeout).await;
+        is_open && start.elapsed() < timeout
     }
 }
 
 impl Drop for Listener {
     fn drop(&mut self) {
-        let mut state = self.waiters.state();
-        if state.topics.get(&self.topic).is_some_and(|sender| sender.receiver_count() == 1) {
+        let mut state = self.waiters.lock();
+        // The count still includes this listener's own receiver.
+        let is_last_listener =
+            state.topics.get(&self.topic).is_some_and(|sender| sender.receiver_count() == 1);
+        if is_last_listener {
             state.topics.remove(&self.topic);
         }
     }

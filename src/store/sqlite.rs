@@ -1,8 +1,9 @@
-//! The store in an SQLite file.
+//! Implements the store on an SQLite file.
 
 use std::fs::File;
 use std::io::ErrorKind;
 use std::mem::MaybeUninit;
+use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
@@ -18,124 +19,192 @@ use crate::error::{Error, IoContext, Result};
 use crate::model::text;
 use crate::sys::fs;
 
+/// The SQL that is specific to SQLite.
 pub const DIALECT: Dialect = Dialect {
     begin_read: "BEGIN",
-    // SQLite cannot wait to upgrade a read.
+    // Take the write lock at once. SQLite cannot wait for it in a transaction that has read.
     begin_write: "BEGIN IMMEDIATE",
     select_now: "SELECT CAST(unixepoch('subsec') * 1000000 AS BIGINT)",
     migration_replacements: &[("/* clustered */", "WITHOUT ROWID")],
 };
 
-/// Other processes write only in short transactions, so a minute outlasts any honest queue.
-/// Nothing here may read the file: the pool would retry a failure in silence.
-const SETTINGS: &str = "PRAGMA busy_timeout = 60000; PRAGMA secure_delete = ON";
+/// The settings of every connection.
+///
+/// Other processes write only in short transactions, so a busy timeout of a minute outlasts any
+/// normal queue of writers. No statement here may read the file, because the pool would silently
+/// retry if that failed.
+const CONNECTION_SETTINGS: &str = "PRAGMA busy_timeout = 60000; PRAGMA secure_delete = ON";
 
-/// A store that holds up to this much is rewritten in about a second.
-const QUICK_REWRITE_BYTES: i64 = 128 << 20;
+/// The longest time to wait for a free connection in a pool.
+const ACQUIRE_TIMEOUT: Duration = Duration::from_secs(90);
+const MAX_SERVER_READ_CONNECTIONS: u32 = 4;
 
-const RESTORE: &str = "restore store.db from a backup, or move it aside to start afresh";
+/// The largest amount of data that SQLite rewrites in about a second.
+const MAX_QUICK_VACUUM_BYTES: i64 = 128 << 20;
 
-/// A file's name has up to 255 bytes.
-const TOPICS_IN_A_NAME: usize = 15;
+const RESTORE_HINT: &str = "restore store.db from a backup, or move it aside to start afresh";
 
-/// The pools of readers and of writers.
-pub async fn open(path: &Path, load: PoolProfile) -> Result<[AnyPool; 2]> {
-    // Processes start together, and SQLite does not wait its turn to switch to WAL.
+/// The number of topics that fit in a file name, which is limited to 255 bytes.
+const MAX_TOPICS_PER_FILE_NAME: usize = 15;
+const INOTIFY_BUFFER_BYTES: usize = 4096;
+
+// These are SQLite's primary result codes, under the names that its documentation uses.
+const SQLITE_BUSY: u8 = 5;
+const SQLITE_READONLY: u8 = 8;
+const SQLITE_IOERR: u8 = 10;
+const SQLITE_CORRUPT: u8 = 11;
+const SQLITE_FULL: u8 = 13;
+const SQLITE_CANTOPEN: u8 = 14;
+const SQLITE_NOTADB: u8 = 26;
+
+/// Creates or migrates the store at `path`, and returns the pool for reads and the pool for writes.
+pub async fn open(path: &Path, pool_profile: PoolProfile) -> Result<[AnyPool; 2]> {
+    // Several processes may start together, and SQLite does not wait for the others when it
+    // switches the file to WAL mode.
     let _lock = fs::lock_dir(path.parent().unwrap_or(path))?;
 
-    match path.metadata().map(|file| file.len()) {
+    match path.metadata().map(|metadata| metadata.len()) {
         Ok(0) => {
-            return Err(Error::failed("the store is empty")
-                .with_context(path.display())
-                .hint(RESTORE));
+            let error = Error::failed("the store is empty").with_context(path.display());
+            return Err(error.hint(RESTORE_HINT));
         }
         Ok(_) => {}
-        // SQLite would let everyone read a new file, and gives its journal the same mode. It takes
-        // one of a single byte for empty, so ours is never like one that has lost all it had.
+        // Create the file here, because SQLite would make it readable by everyone and gives the
+        // journal the same mode. SQLite treats a file of one byte as an empty database. Writing one
+        // byte therefore keeps a new store distinct from one that was truncated to nothing.
         Err(error) if error.kind() == ErrorKind::NotFound => fs::write_atomic(path, b"S")?,
         Err(error) => return Err(error).io_context("open", path),
     }
-    connect(path, load).await.map_err(|error| error.with_context(path.display()))
+    connect(path, pool_profile).await.map_err(|error| error.with_context(path.display()))
 }
 
-async fn connect(path: &Path, load: PoolProfile) -> Result<[AnyPool; 2]> {
+/// Migrates an existing file, and returns the pool for reads and the pool for writes.
+async fn connect(path: &Path, pool_profile: PoolProfile) -> Result<[AnyPool; 2]> {
     let url = format!("sqlite:{}", utf8_percent_encode(fs::path_to_str(path)?, NON_ALPHANUMERIC));
-    let pool = |connections| {
-        AnyPoolOptions::new()
-            .max_connections(connections)
-            .acquire_timeout(Duration::from_secs(90))
-            .test_before_acquire(false)
-            .after_connect(|db, _| Box::pin(async { db.execute(SETTINGS).await.map(drop) }))
-            .connect_lazy(&url)
-    };
-    let writers = pool(1)?;
+    let writers = create_pool(&url, 1)?;
     let mut db = writers.acquire().await?;
-    let setup = format!("PRAGMA journal_mode = WAL; {}", migrate::CREATE_MIGRATIONS_TABLE);
-    let applied = migrate::applied_version(&mut db, &setup).await?;
+    run_migrations(&mut db).await?;
+    let readers = match pool_profile {
+        PoolProfile::Server => create_pool(&url, MAX_SERVER_READ_CONNECTIONS)?,
+        // Each connection costs a thread and a millisecond, and a single command has little to run
+        // in parallel.
+        PoolProfile::SingleCommand => writers.clone(),
+    };
+    Ok([readers, writers])
+}
+
+/// Creates a pool that connects on first use.
+fn create_pool(url: &str, max_connections: u32) -> sqlx::Result<AnyPool> {
+    AnyPoolOptions::new()
+        .max_connections(max_connections)
+        .acquire_timeout(ACQUIRE_TIMEOUT)
+        .test_before_acquire(false)
+        .after_connect(|db, _| {
+            Box::pin(async {
+                db.execute(CONNECTION_SETTINGS).await?;
+                Ok(())
+            })
+        })
+        .connect_lazy(url)
+}
+
+/// Switches the file to WAL mode, and applies each pending migration in its own transaction.
+async fn run_migrations(db: &mut Db) -> Result<()> {
+    let setup_sql = format!("PRAGMA journal_mode = WAL; {}", migrate::CREATE_MIGRATIONS_TABLE);
+    let applied = migrate::applied_version(db, &setup_sql).await?;
     let pending = migrate::pending(applied)?;
     let is_upgrade = applied > 0 && !pending.is_empty();
     for (version, migration) in pending {
-        let mut transaction = sqlx::Connection::begin_with(&mut *db, DIALECT.begin_write).await?;
-        migrate::apply(&mut transaction, version, migration, &DIALECT).await?;
-        transaction.commit().await?;
+        let mut txn = sqlx::Connection::begin_with(&mut *db, DIALECT.begin_write).await?;
+        migrate::apply(&mut txn, version, migration, &DIALECT).await?;
+        txn.commit().await?;
     }
-    // A migration that moves data leaves as much free space. The store is whole either way.
-    if is_upgrade && let Err(error) = erase_deleted(&mut db, EraseMode::Quick).await {
+    // A migration that moves data leaves the old copy's space unused. The store is intact even if
+    // that space cannot be freed.
+    if is_upgrade && let Err(error) = erase_deleted(db, EraseMode::Quick).await {
         tracing::warn!("cannot shrink the store: {}", error.message);
     }
-    // Each connection is a thread and a millisecond, and one command has little to overlap.
-    Ok([if load == PoolProfile::Server { pool(4)? } else { writers.clone() }, writers])
+    Ok(())
 }
 
-/// SQLite tells no other process of a change, but inotify does: a file named after the topics comes and goes.
-pub fn wake(store: &Path, topics: &[String]) {
-    let folder = bells(store);
-    // With no folder, nobody has ever listened.
-    for topics in topics.chunks(TOPICS_IN_A_NAME).filter(|_| folder.exists()) {
-        let bell = folder.join(topics.join(" "));
-        if let Err(error) = File::create(&bell).and_then(|_| std::fs::remove_file(&bell)) {
+/// Notifies the listeners for `topics` in every process.
+///
+/// SQLite cannot tell another process about a change. This function therefore creates and deletes a
+/// file that is named after the topics, and listeners see the deletion through inotify.
+pub fn wake(store_path: &Path, topics: &[String]) {
+    let notify_dir = notify_dir(store_path);
+    for chunk in topics.chunks(MAX_TOPICS_PER_FILE_NAME) {
+        // The first listener creates the folder. If it is missing, nobody has ever listened.
+        if !notify_dir.exists() {
+            continue;
+        }
+        let path = notify_dir.join(chunk.join(" "));
+        if let Err(error) = create_and_delete(&path) {
+            // Another writer may have deleted the same file first, which wakes the same listeners.
             tracing::debug!(%error, "another writer may have rung for us");
         }
     }
 }
 
-pub fn listen(store: &Path, waiters: Arc<Waiters>) -> Result<()> {
-    let folder = bells(store);
-    fs::create_private_dir(&folder)?;
-    let watch = inotify::init(inotify::CreateFlags::CLOEXEC)
-        .and_then(|watch| {
-            inotify::add_watch(&watch, &folder, inotify::WatchFlags::DELETE).map(|_| watch)
-        })
-        .io_context("watch", &folder)
+fn create_and_delete(path: &Path) -> std::io::Result<()> {
+    let _file = File::create(path)?;
+    std::fs::remove_file(path)
+}
+
+/// Spawns a thread that forwards the notifications from [`wake`] to `waiters`.
+pub fn listen(store_path: &Path, waiters: Arc<Waiters>) -> Result<()> {
+    let notify_dir = notify_dir(store_path);
+    fs::create_private_dir(&notify_dir)?;
+    let inotify_fd = watch_for_deletions(&notify_dir)
+        .io_context("watch", &notify_dir)
         .map_err(|error| error.hint("raise the sysctl fs.inotify.max_user_instances"))?;
-    std::thread::spawn(move || {
-        let mut buffer = [MaybeUninit::uninit(); 4096];
-        let mut reader = inotify::Reader::new(watch, &mut buffer);
-        loop {
-            match reader.next().as_ref().map(|event| event.file_name()) {
-                Ok(Some(topics)) => waiters.wake(&topics.to_string_lossy()),
-                Ok(None) | Err(&Errno::INTR) => waiters.wake_all(),
-                Err(error) => return tracing::error!(%error, "cannot watch the store any more"),
-            }
-        }
-    });
+    std::thread::spawn(move || forward_notifications(inotify_fd, &waiters));
     Ok(())
 }
 
-fn bells(store: &Path) -> PathBuf {
-    format!("{}-wake", fs::canonicalize_lenient(store).display()).into()
+fn watch_for_deletions(folder: &Path) -> rustix::io::Result<OwnedFd> {
+    let inotify_fd = inotify::init(inotify::CreateFlags::CLOEXEC)?;
+    inotify::add_watch(&inotify_fd, folder, inotify::WatchFlags::DELETE)?;
+    Ok(inotify_fd)
 }
 
-/// SQLite zeroes a row that it deletes. Only a rewrite also removes the copies that it left when it
-/// moved that row, and only a rewrite shrinks the file. Other writers wait meanwhile.
-pub async fn erase_deleted(db: &mut Db, erasure: EraseMode) -> Result<()> {
+/// Wakes the listeners for the topics in each deleted file's name, until reading an event fails.
+fn forward_notifications(inotify_fd: OwnedFd, waiters: &Waiters) {
+    let mut buffer = [MaybeUninit::uninit(); INOTIFY_BUFFER_BYTES];
+    let mut reader = inotify::Reader::new(inotify_fd, &mut buffer);
+    loop {
+        match reader.next().as_ref().map(|event| event.file_name()) {
+            Ok(Some(topics)) => waiters.wake(&topics.to_string_lossy()),
+            // An event without a name, such as a queue overflow, may stand for any topic.
+            Ok(None) | Err(&Errno::INTR) => waiters.wake_all(),
+            Err(error) => {
+                tracing::error!(%error, "cannot watch the store any more");
+                return;
+            }
+        }
+    }
+}
+
+/// Returns the folder beside the store in which [`wake`] creates its files.
+fn notify_dir(store_path: &Path) -> PathBuf {
+    format!("{}-wake", fs::canonicalize_lenient(store_path).display()).into()
+}
+
+/// Removes the remains of deleted rows from the database file and its journal.
+///
+/// SQLite overwrites a row with zeros when it deletes it, but not the copies that it left behind
+/// when it moved that row earlier. Only `VACUUM`, which rewrites the file, removes those and
+/// shrinks the file. Other writers have to wait while it runs.
+pub async fn erase_deleted(db: &mut Db, mode: EraseMode) -> Result<()> {
     let sql = "SELECT page_count * page_size, freelist_count * page_size
                FROM pragma_page_count(), pragma_freelist_count(), pragma_page_size()";
-    let (size, free): (i64, i64) = sqlx::query_as(sql).fetch_one(&mut *db).await?;
-    if erasure == EraseMode::Thorough || size - free <= QUICK_REWRITE_BYTES || free >= size / 4 {
+    let (total_bytes, free_bytes): (i64, i64) = sqlx::query_as(sql).fetch_one(&mut *db).await?;
+    let is_quick = total_bytes - free_bytes <= MAX_QUICK_VACUUM_BYTES;
+    let frees_a_quarter = free_bytes >= total_bytes / 4;
+    if mode == EraseMode::Thorough || is_quick || frees_a_quarter {
         db.execute("VACUUM").await?;
     }
-    // The journal still has the old pages.
+    // The journal still holds the old pages, so it has to be truncated too.
     let is_blocked: i64 =
         sqlx::query_scalar("PRAGMA wal_checkpoint(TRUNCATE)").fetch_one(db).await?;
     if is_blocked != 0 {
@@ -145,45 +214,59 @@ pub async fn erase_deleted(db: &mut Db, erasure: EraseMode) -> Result<()> {
     Ok(())
 }
 
-/// Reads every page.
+/// Reads every page of the database, and fails if one is damaged.
 pub async fn check_integrity(pool: &AnyPool) -> Result<()> {
-    match &*sqlx::query_scalar::<_, String>("PRAGMA quick_check(1)").fetch_one(pool).await? {
-        "ok" => Ok(()),
-        verdict => Err(Error::failed(format!("the store is damaged: {}", text::one_line(verdict)))
-            .hint(RESTORE)),
+    let report: String = sqlx::query_scalar("PRAGMA quick_check(1)").fetch_one(pool).await?;
+    if report == "ok" {
+        return Ok(());
+    }
+    let message = format!("the store is damaged: {}", text::one_line(&report));
+    Err(Error::failed(message).hint(RESTORE_HINT))
+}
+
+/// Returns whether the write-ahead log of the store at `path` is empty or missing.
+///
+/// Closing the store merges that journal into the file and deletes it, so that the next process
+/// need not replay it. An empty journal is better left in place, because deleting and recreating
+/// it would cost each launch a millisecond.
+pub fn has_empty_journal(path: &Path) -> bool {
+    let journal_path = PathBuf::from(format!("{}-wal", path.display()));
+    match journal_path.metadata() {
+        Ok(metadata) => metadata.len() == 0,
+        Err(_) => true,
     }
 }
 
-/// Closing folds the journal into the store, so that the next process need not replay it. An empty
-/// one is better left: removing and creating it again would cost each launch a millisecond.
-pub fn has_empty_journal(path: &Path) -> bool {
-    !Path::new(&format!("{}-wal", path.display())).metadata().is_ok_and(|journal| journal.len() > 0)
-}
-
-pub fn annotate_error(failure: Error, code: &str) -> Error {
-    // The low byte is the primary result code.
-    match code.parse::<u32>().map(|code| code as u8) {
-        Ok(5) => failure.hint("another process has held it for a minute; end it and try again"),
-        Ok(8 | 14) => failure.hint("check that you may write to store.db and its folder"),
-        Ok(11 | 26) => failure.hint(RESTORE),
-        // A full disk also shows as this, when the journal's index cannot grow.
-        Ok(10) => failure.hint("free some disk space if it is short, or else check the disk"),
-        Ok(13) => failure.hint("free some disk space and try again"),
-        _ => failure,
+/// Adds the hint for SQLite's result `code` to `error`.
+pub fn annotate_error(error: Error, code: &str) -> Error {
+    let Ok(extended_code) = code.parse::<u32>() else { return error };
+    // The low byte of an extended result code is the primary result code.
+    match extended_code as u8 {
+        SQLITE_BUSY => error.hint("another process has held it for a minute; end it and try again"),
+        SQLITE_READONLY | SQLITE_CANTOPEN => {
+            error.hint("check that you may write to store.db and its folder")
+        }
+        SQLITE_CORRUPT | SQLITE_NOTADB => error.hint(RESTORE_HINT),
+        // A full disk is also reported as an I/O error, when the journal's index cannot grow.
+        SQLITE_IOERR => error.hint("free some disk space if it is short, or else check the disk"),
+        SQLITE_FULL => error.hint("free some disk space and try again"),
+        _ => error,
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use super::super::tests::scratch;
+    use super::super::tests::temp_store;
 
-    /// No kill can show this, only a power cut; and it is SQLite's default, which a build may change.
+    /// Checks the settings themselves, because only a power cut, and no killed process, would
+    /// reveal a missing sync. We rely on SQLite's default for `synchronous`, which a build of
+    /// SQLite may change.
     #[tokio::test]
-    async fn a_commit_waits_for_the_disk() {
-        let (_folder, store) = scratch().await;
-        let settings = sqlx::query_as("SELECT * FROM pragma_journal_mode, pragma_synchronous");
-        let settings: (String, i64) =
-            settings.fetch_one(&mut *store.write().await.unwrap()).await.unwrap();
+    async fn a_commit_is_synced_to_disk() {
+        let (_temp_dir, store) = temp_store().await;
+        let mut db = store.write().await.unwrap();
+        let sql = "SELECT * FROM pragma_journal_mode, pragma_synchronous";
+        let settings: (String, i64) = sqlx::query_as(sql).fetch_one(&mut *db).await.unwrap();
         assert_eq!(settings, ("wal".to_owned(), 2), "2 is FULL");
     }
 }

@@ -1,4 +1,4 @@
-//! Works out the workspace, role and agent that this process acts for.
+//! Determines the workspace, role and agent that this process acts for.
 
 use std::path::{Component, Path, PathBuf};
 
@@ -13,88 +13,119 @@ use crate::model::workspace::{
     Caller, LOCAL_ID_PREFIX, WorkspaceIdentity, normalize_id, remote_id,
 };
 
-/// How far to follow clones of local clones. They may form a ring.
+/// The maximum number of origins to follow from one local clone to the next. A limit is needed
+/// because they may form a cycle.
 const MAX_CLONE_CHAIN: usize = 8;
+/// The number of hexadecimal digits in a device id.
+const DEVICE_ID_DIGITS: usize = 8;
 
+/// Returns the caller for a command that runs in `folder`.
+///
+/// A workspace that is named in the environment overrides the folder's own. A `role` that is passed
+/// in overrides the one in the environment.
 pub fn identify(env: &Env, dirs: &Dirs, folder: &Path, role: Option<Name>) -> Result<Caller> {
     let workspace = match env.var_string(env::WORKSPACE) {
         Some(name) => WorkspaceIdentity::from_id(normalize_id(&name)),
-        None => identity_of(&folder.canonicalize().io_context("open", folder)?, dirs)?,
-    };
-    let role = match (role, env.var_string(env::ROLE)) {
-        (None, Some(name)) => {
-            Some(name.parse().map_err(|error: Error| error.with_context(env::ROLE))?)
+        None => {
+            let folder = folder.canonicalize().io_context("open", folder)?;
+            identify_workspace(&folder, dirs)?
         }
-        (role, _) => role,
+    };
+    let role = match role {
+        Some(role) => Some(role),
+        None => role_from_env(env)?,
     };
     Ok(Caller { workspace, role, agent: env.var_string(env::AGENT), is_tool_call: false })
 }
 
-fn identity_of(folder: &Path, dirs: &Dirs) -> Result<WorkspaceIdentity> {
+fn role_from_env(env: &Env) -> Result<Option<Name>> {
+    let Some(name) = env.var_string(env::ROLE) else { return Ok(None) };
+    let role = name.parse().map_err(|error: Error| error.with_context(env::ROLE))?;
+    Ok(Some(role))
+}
+
+/// Returns the identity of the workspace that `folder` belongs to, including the ids that it had
+/// before. Also records the current id in the folder's history.
+fn identify_workspace(folder: &Path, dirs: &Dirs) -> Result<WorkspaceIdentity> {
     let repository = Repository::discover(folder);
-    let main_folder = repository.as_ref().map_or(folder, Repository::main_worktree_dir).to_owned();
-    let mut identity = workspace_of(&main_folder, repository, &device_id(dirs)?)?;
-    let history = folder_history::record(dirs, &main_folder, &identity.id);
-    identity.previous_ids = history.earlier_ids.clone();
-    identity.previous_ids.extend(
-        identity.auto_merge_ids.iter().filter(|id| !history.earlier_ids.contains(id)).cloned(),
-    );
+    let project_dir = match &repository {
+        Some(repository) => repository.main_worktree_dir().to_owned(),
+        None => folder.to_owned(),
+    };
+    let mut identity = identity_from_origins(&project_dir, repository, &device_id(dirs)?)?;
+
+    let history = folder_history::record(dirs, &project_dir, &identity.id);
+    let is_in_history = |id: &String| history.earlier_ids.contains(id);
+    let unrecorded_ids = identity.auto_merge_ids.iter().filter(|id| !is_in_history(id));
+    identity.previous_ids = history.earlier_ids.iter().chain(unrecorded_ids).cloned().collect();
     identity.previous_ids.truncate(limits::FORMER_IDS_PER_WORKSPACE.max);
-    // Another project may have been at this path before. With no time of birth to tell its notes by,
-    // only what this very folder is known to have been is its own.
+
+    // Another project may have used this path before. Without the folder's creation time, that
+    // project's notes cannot be told apart by their age. Only the ids that this very folder is
+    // known to have had are then merged automatically.
     if identity.folder_created_at.is_none() {
-        identity.auto_merge_ids.retain(|id| history.earlier_ids.contains(id));
+        identity.auto_merge_ids.retain(is_in_history);
     }
-    identity.was_seen_before =
-        identity.auto_merge_ids.iter().any(|id| history.earlier_ids.contains(id));
+    identity.was_seen_before = identity.auto_merge_ids.iter().any(is_in_history);
     identity.id_changed_recently = history.has_changed_recently;
     Ok(identity)
 }
 
-fn workspace_of(
-    main_folder: &Path,
+/// Derives a workspace's identity by following `origin` through any chain of local clones.
+///
+/// The id is that of the remote at the end of the chain, or else that of the last local folder. The
+/// ids of the folders along the way become the ids to merge automatically.
+fn identity_from_origins(
+    project_dir: &Path,
     repository: Option<Repository>,
-    device: &str,
+    device_id: &str,
 ) -> Result<WorkspaceIdentity> {
-    let local_id = |path: &Path| format!("{LOCAL_ID_PREFIX}{device}:{}", path.display());
-    let mut identity = WorkspaceIdentity::from_id(local_id(main_folder));
+    let local_id = |path: &Path| format!("{LOCAL_ID_PREFIX}{device_id}:{}", path.display());
+    let mut identity = WorkspaceIdentity::from_id(local_id(project_dir));
     let Some(mut repository) = repository else { return Ok(identity) };
-    let mut born_at = fs::created_at(main_folder);
-    let mut become_known_as = |id: String| {
-        identity.auto_merge_ids.push(std::mem::replace(&mut identity.id, id));
-        identity.auto_merge_ids.retain(|former| *former != identity.id);
-    };
+
+    let mut oldest_created_at = fs::created_at(project_dir);
     for _ in 0..MAX_CLONE_CHAIN {
-        let Some(origin) = repository.origin_url()? else { break };
-        if let Some(remote) = remote_id(&origin) {
-            become_known_as(remote);
+        let Some(origin_url) = repository.origin_url()? else { break };
+        if let Some(id) = remote_id(&origin_url) {
+            replace_id(&mut identity, id);
             break;
         }
-        // An address that does not parse may still hold credentials, so none of it is kept.
-        let path = origin.strip_prefix("file://").unwrap_or(&origin);
-        if path.contains("://") {
+        // A URL that does not parse may still hold credentials, so no part of it goes into the id.
+        let origin_path = origin_url.strip_prefix("file://").unwrap_or(&origin_url);
+        if origin_path.contains("://") {
             break;
         }
-        // A clone of a folder shares that folder's workspace, whatever its identity is.
-        let path = repository.main_worktree_dir().join(path);
-        let Some(parent) = Repository::open(&path) else {
-            become_known_as(local_id(&former_main_folder(&path)));
+        // A clone of a local folder shares that folder's workspace, whatever its id is.
+        let origin_path = repository.main_worktree_dir().join(origin_path);
+        let Some(origin) = Repository::open(&origin_path) else {
+            replace_id(&mut identity, local_id(&former_project_dir(&origin_path)));
             break;
         };
-        become_known_as(local_id(parent.main_worktree_dir()));
-        born_at = born_at.min(fs::created_at(parent.main_worktree_dir()));
-        repository = parent;
+        replace_id(&mut identity, local_id(origin.main_worktree_dir()));
+        // `None` is the minimum, so one unknown creation time makes the result unknown.
+        oldest_created_at = oldest_created_at.min(fs::created_at(origin.main_worktree_dir()));
+        repository = origin;
     }
-    Ok(WorkspaceIdentity { folder_created_at: born_at, ..identity })
+    Ok(WorkspaceIdentity { folder_created_at: oldest_created_at, ..identity })
 }
 
-/// What `main_folder` was for a repository that is gone, so that its clones keep their memory.
-fn former_main_folder(path: &Path) -> PathBuf {
+/// Makes `new_id` the workspace's id, and adds the old id to those that are merged automatically.
+fn replace_id(identity: &mut WorkspaceIdentity, new_id: String) {
+    let old_id = std::mem::replace(&mut identity.id, new_id);
+    identity.auto_merge_ids.push(old_id);
+    identity.auto_merge_ids.retain(|id| *id != identity.id);
+}
+
+/// Returns what [`Repository::main_worktree_dir`] was for a repository that no longer exists at
+/// `path`, so that its clones keep their workspace and its notes.
+fn former_project_dir(path: &Path) -> PathBuf {
     let mut folder = PathBuf::new();
-    for part in path.components() {
-        match part {
-            Component::ParentDir => drop(folder.pop()),
-            _ => folder.push(part),
+    for component in path.components() {
+        if component == Component::ParentDir {
+            folder.pop();
+        } else {
+            folder.push(component);
         }
     }
     if folder.ends_with(".git") {
@@ -103,18 +134,25 @@ fn former_main_folder(path: &Path) -> PathBuf {
     folder
 }
 
-/// A random name for this device, which keeps equal paths on two machines apart.
+/// Returns this device's random id, and generates it on first use. The id keeps projects that have
+/// the same path on two machines apart.
 pub fn device_id(dirs: &Dirs) -> Result<String> {
     let path = dirs.home.join("device-id");
     if !path.exists() {
         let _lock = fs::lock_dir(&dirs.home)?;
+        // Another process may have written the file while this one waited for the lock.
         if !path.exists() {
-            fs::write_atomic(&path, format!("{:08x}\n", super::random_u32()?).as_bytes())?;
+            let line = format!("{:08x}\n", super::random_u32()?);
+            fs::write_atomic(&path, line.as_bytes())?;
         }
     }
-    let step = "write its 8 digits back, or remove it. They follow `local:` in the store's ids of \
+    let hint = "write its 8 digits back, or remove it. They follow `local:` in the store's ids of \
                 projects with no origin, which `CYBORGY_WORKSPACE=any cyborgy export` shows";
-    let id = fs::read_state_file(&path, step)?.unwrap_or_default().trim().to_owned();
-    let is_sound = id.len() == 8 && id.bytes().all(|digit| digit.is_ascii_hexdigit());
-    is_sound.then_some(id).ok_or_else(|| fs::corrupt_file_error(&path, step))
+    let text = fs::read_state_file(&path, hint)?.unwrap_or_default();
+    let id = text.trim();
+    let is_valid = id.len() == DEVICE_ID_DIGITS && id.bytes().all(|byte| byte.is_ascii_hexdigit());
+    if !is_valid {
+        return Err(fs::corrupt_file_error(&path, hint));
+    }
+    Ok(id.to_owned())
 }

@@ -1,4 +1,4 @@
-//! The operator's settings for a profile, in `config.toml`.
+//! Reads and edits `config.toml`, which holds the operator's settings for a profile.
 
 use std::path::PathBuf;
 
@@ -13,16 +13,21 @@ use crate::model::address::ServerAddress;
 use crate::model::profile::Profile;
 use crate::model::{limits, text};
 
-const FILE: &str = "config.toml";
-const TABLES: [&str; 3] = ["server", "release", "worker"];
-const KEYS: &str = "`[server]` takes `url` and `allow_http`; `[release]` takes `url` and a list \
-                    of `keys`; `[worker]` takes a list of `allowed_dirs`, and the numbers \
-                    `max_turns`, `rollover_percent` and `lease_seconds`";
+const CONFIG_FILE: &str = "config.toml";
+const KNOWN_TABLES: [&str; 3] = ["server", "release", "worker"];
+const VALID_KEYS_HINT: &str = "`[server]` takes `url` and `allow_http`; \
+                               `[release]` takes `url` and a list of `keys`; \
+                               `[worker]` takes a list of `allowed_dirs`, and the numbers \
+                               `max_turns`, `rollover_percent` and `lease_seconds`";
 
-/// Other tables are passed over, so that an older release can still be rolled back to.
+/// The settings in `config.toml`.
+///
+/// Unknown tables are ignored, so that a release can still read the file after a rollback from a
+/// newer one.
 #[derive(Debug, Default, Deserialize)]
 #[serde(default)]
 pub struct Config {
+    /// The path of the file, which need not exist.
     #[serde(skip)]
     pub path: PathBuf,
     pub server: ServerSection,
@@ -30,83 +35,111 @@ pub struct Config {
     pub worker: WorkerSection,
 }
 
+/// The `[server]` table, which selects the server to use.
 #[derive(Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct ServerSection {
+    /// The address of the server.
     pub url: Option<String>,
+    /// Whether plain HTTP may be used to reach a server on another machine.
     pub allow_http: bool,
 }
 
+/// The `[release]` table, which says where updates come from and who may sign them.
 #[derive(Debug, Default, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct ReleaseSection {
-    /// Minisign public keys.
+    /// The Minisign public keys that are trusted to sign releases.
     pub keys: Option<Vec<String>>,
+    /// The address from which releases are downloaded.
     pub url: Option<String>,
 }
 
+/// The `[worker]` table. The worker supplies a default for each setting that is missing.
 #[derive(Debug, Default, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct WorkerSection {
+    /// The folders within which a session may start.
     pub allowed_dirs: Option<Vec<PathBuf>>,
+    /// The maximum number of turns that run at the same time.
     pub max_turns: Option<u64>,
+    /// The share of the agent's context window at which a session rolls over to a new conversation.
     pub rollover_percent: Option<u64>,
+    /// The duration of the worker's lease.
     pub lease_seconds: Option<u64>,
 }
 
 impl Config {
+    /// Reads a profile's settings. A missing file gives the defaults.
     pub fn read(dirs: &Dirs) -> Result<Self> {
-        let path = dirs.home.join(FILE);
+        let path = dirs.home.join(CONFIG_FILE);
         let tables = fs::read_config(&path)?;
-        let invalid = |cause: String| Error::invalid(cause).with_context(path.display()).hint(KEYS);
-        // Passed over, a slip would leave a worker without its `allowed_dirs`.
-        for (name, value) in tables.iter().filter(|(name, _)| !TABLES.contains(&name.as_str())) {
+        let invalid_config = |message: String| {
+            Error::invalid(message).with_context(path.display()).hint(VALID_KEYS_HINT)
+        };
+
+        // Reject what looks like a mistake, although other unknown tables are ignored. Ignoring a
+        // misspelled `[worker]` would silently leave a worker without its `allowed_dirs`.
+        for (name, value) in &tables {
+            if KNOWN_TABLES.contains(&name.as_str()) {
+                continue;
+            }
             if !value.is_object() {
-                return Err(invalid(format!("`{name}` is under no table")));
-            } else if text::closest_match(name, TABLES).is_some() {
-                return Err(invalid(format!("there is no table `[{name}]`")));
+                return Err(invalid_config(format!("`{name}` is under no table")));
+            }
+            if text::closest_match(name, KNOWN_TABLES).is_some() {
+                return Err(invalid_config(format!("there is no table `[{name}]`")));
             }
         }
-        let config: Self = serde_json::from_value(tables.into()).map_err(|error| {
-            // The message of any other would quote the value, which may be a secret.
-            let cause = error.to_string();
-            invalid(match cause.rsplit_once(", expected ") {
-                Some((_, kind)) if !cause.starts_with("unknown field") => format!(
-                    "a value is of the wrong type: it has to be {}",
-                    kind.replace("u64", "a number")
-                ),
-                _ => cause,
-            })
-        })?;
+
+        let config: Self = serde_json::from_value(tables.into())
+            .map_err(|error| invalid_config(describe_without_value(&error)))?;
         Ok(Self { path, ..config })
     }
 
-    /// Both profiles are one binary, so both trust the same keys.
+    /// Reads the settings that apply to releases, which are always those of the production profile.
+    /// Both profiles run the same binary, so both have to trust the same keys.
     pub fn read_for_releases(env: &Env) -> Result<Self> {
         Self::read(&Dirs::resolve(env, Profile::Prod)?)
     }
 
-    /// Saves the server to use, or none. The rest of the file, comments too, stays as it is.
+    /// Saves the server to use, given as its address and whether plain HTTP is allowed. `None`
+    /// removes the setting. The rest of the file, including its comments, is preserved.
     pub fn save_server(dirs: &Dirs, server: Option<(&ServerAddress, bool)>) -> Result<()> {
-        let (_lock, path) = (fs::lock_dir(&dirs.home)?, dirs.home.join(FILE));
+        let _lock = fs::lock_dir(&dirs.home)?;
+        let path = dirs.home.join(CONFIG_FILE);
         let text = fs::read_text_if_exists(&path, limits::CONFIG_FILE_BYTES)?.unwrap_or_default();
-        let unreadable = |_| {
-            Error::invalid("it is not valid TOML")
-                .with_context(path.display())
-                .hint("correct the file")
+        let Ok(mut document) = text.parse::<DocumentMut>() else {
+            let error = Error::invalid("it is not valid TOML").with_context(path.display());
+            return Err(error.hint("correct the file"));
         };
-        let mut document: DocumentMut = text.parse().map_err(unreadable)?;
-        match server {
-            Some((address, allows_http)) => {
-                let mut table = Table::from_iter([("url", address.to_string())]);
-                table.extend(allows_http.then_some(("allow_http", true)));
-                if let Some(old) = document.get("server").and_then(Item::as_table) {
-                    *table.decor_mut() = old.decor().clone();
-                }
-                document["server"] = table.into();
+
+        if let Some((address, allows_http)) = server {
+            let mut table = Table::from_iter([("url", address.to_string())]);
+            if allows_http {
+                table.extend([("allow_http", true)]);
             }
-            None => _ = document.remove("server"),
+            // The decor holds the comments and whitespace around the table's header.
+            if let Some(old_table) = document.get("server").and_then(Item::as_table) {
+                *table.decor_mut() = old_table.decor().clone();
+            }
+            document["server"] = table.into();
+        } else {
+            document.remove("server");
         }
         fs::write_atomic(&path, document.to_string().as_bytes())
+    }
+}
+
+/// Describes a deserialization error without quoting the value, which may be a secret.
+fn describe_without_value(error: &serde_json::Error) -> String {
+    let message = error.to_string();
+    match message.rsplit_once(", expected ") {
+        // The message for an unknown field quotes only the key, so it is safe to show.
+        Some((_, expected_type)) if !message.starts_with("unknown field") => {
+            let expected_type = expected_type.replace("u64", "a number");
+            format!("a value is of the wrong type: it has to be {expected_type}")
+        }
+        _ => message,
     }
 }

@@ -1,4 +1,4 @@
-//! Where a profile keeps its files.
+//! Locates the folders in which a profile keeps its files.
 
 use std::path::PathBuf;
 
@@ -6,41 +6,46 @@ use super::env::{self, Env};
 use crate::error::Result;
 use crate::model::profile::Profile;
 
+/// The folders of one profile. They need not exist yet.
 #[derive(Debug, Clone)]
 pub struct Dirs {
-    /// The store and the device id.
+    /// The folder for the store, the config file and the device id.
     pub home: PathBuf,
-    /// What agents write through us, and records of what we changed elsewhere.
+    /// The folder for what agents write through Cyborgy, and for records of the changes that
+    /// Cyborgy has made elsewhere.
     pub data: PathBuf,
-    /// What can be made again.
+    /// The folder for files that can be recreated.
     pub cache: PathBuf,
 }
 
 impl Dirs {
+    /// Returns the folders of `profile`. Cyborgy's own environment variables override the defaults.
     pub fn resolve(env: &Env, profile: Profile) -> Result<Self> {
-        let root = |own: &str, base: &str, default: &str| -> Result<PathBuf> {
-            let root = env.var_path(own).map_or_else(
-                || xdg_base_dir(env, base, default).map(|base| base.join("cyborgy")),
-                Ok,
-            )?;
+        let profile_dir = |variable: &str, xdg_variable: &str, default: &str| -> Result<PathBuf> {
+            let root = match env.var_path(variable) {
+                Some(root) => root,
+                None => xdg_base_dir(env, xdg_variable, default)?.join("cyborgy"),
+            };
             Ok(root.join(profile.name()))
         };
         Ok(Self {
             home: env.var_dir_or_home(env::CYBORGY_HOME, &format!(".{}", profile.program()))?,
-            data: root(env::CYBORGY_DATA_HOME, "XDG_DATA_HOME", ".local/share")?,
-            cache: root(env::CYBORGY_CACHE_HOME, "XDG_CACHE_HOME", ".cache")?,
+            data: profile_dir(env::CYBORGY_DATA_HOME, "XDG_DATA_HOME", ".local/share")?,
+            cache: profile_dir(env::CYBORGY_CACHE_HOME, "XDG_CACHE_HOME", ".cache")?,
         })
     }
 
+    /// Returns the path of the profile's SQLite store.
     pub fn store_path(&self) -> PathBuf {
         self.home.join("store.db")
     }
 }
 
-/// An XDG base directory. The specification has relative values ignored.
+/// Returns the XDG base directory that `variable` names, or else `default` in the user's home. A
+/// relative value is ignored, as the XDG specification requires.
 pub fn xdg_base_dir(env: &Env, variable: &str, default: &str) -> Result<PathBuf> {
-    match env.var(variable).map(PathBuf::from).filter(|path| path.is_absolute()) {
-        Some(path) => Ok(path),
-        None => Ok(env.user_home()?.join(default)),
+    match env.var(variable).map(PathBuf::from) {
+        Some(path) if path.is_absolute() => Ok(path),
+        _ => Ok(env.user_home()?.join(default)),
     }
 }

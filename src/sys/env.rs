@@ -1,4 +1,6 @@
-//! The process environment, read once and passed down.
+//! Captures the process environment once, so that it can be passed down as a value.
+//!
+//! This module also defines the names of Cyborgy's environment variables.
 
 use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
@@ -7,96 +9,120 @@ use std::path::{Path, PathBuf};
 use crate::error::{Error, Result};
 use crate::model::mask::{self, Secrets};
 
-/// Names a workspace outright.
+/// The workspace to use instead of the one that the current folder belongs to.
 pub const WORKSPACE: &str = "CYBORGY_WORKSPACE";
 /// The role of this launch. Wrappers set it for the MCP server.
 pub const ROLE: &str = "CYBORGY_ROLE";
-/// The agent on whose behalf we run. Wrappers set it.
+/// The agent on whose behalf this process runs. Wrappers set it.
 pub const AGENT: &str = "CYBORGY_AGENT";
-/// The session whose turn an agent runs. A worker sets it.
+/// The session for which an agent is running a turn. A worker sets it.
 pub const SESSION: &str = "CYBORGY_SESSION";
-/// How many wrappers have run on the way to this process.
+/// The number of wrappers that have run on the way to this process.
 pub const WRAPPER_DEPTH: &str = "CYBORGY_DEPTH";
+/// The folder for the store, the config file and the device id.
 pub const CYBORGY_HOME: &str = "CYBORGY_HOME";
+/// The folder that holds the data folder of each profile.
 pub const CYBORGY_DATA_HOME: &str = "CYBORGY_DATA_HOME";
+/// The folder that holds the cache folder of each profile.
 pub const CYBORGY_CACHE_HOME: &str = "CYBORGY_CACHE_HOME";
-/// These choose a server.
+/// The address of the server to use. It overrides the one in the config file.
 pub const API_URL: &str = "CYBORGY_API_URL";
+/// The token to send to the server instead of the saved one.
 pub const TOKEN: &str = "CYBORGY_TOKEN";
+/// The flag that allows plain HTTP to a server on another machine.
 pub const ALLOW_HTTP: &str = "CYBORGY_ALLOW_HTTP";
-/// The store that `serve` serves. Unlike an option, it keeps a password out of argv.
+/// The database that `serve` uses. Unlike a command-line option, it keeps a password out of argv.
 pub const DATABASE_URL: &str = "CYBORGY_DATABASE_URL";
-/// What the credentials of APIs are sealed under, in place of a file.
+/// The key that encrypts API credentials. It is used instead of the key file.
 pub const SECRET_KEY: &str = "CYBORGY_SECRET_KEY";
-/// A wrapper sets it if it could not wait for the server, so that the MCP server catches up.
+/// The flag that a wrapper sets if it could not wait for the server. It makes the MCP server
+/// catch up by syncing the skills in the background.
 pub const STALE_CACHE: &str = "CYBORGY_STALE";
-/// The file with the MCP server's instructions, for an agent that cannot be given a prompt otherwise.
+/// The file that holds the MCP server's instructions, for an agent that cannot be given a prompt in
+/// any other way.
 pub const INSTRUCTIONS_FILE: &str = "CYBORGY_INSTRUCTIONS_FILE";
-/// The SHA-256 that this program has to have.
+/// The SHA-256 digest that this binary must have in order to run.
 pub const PIN_SHA256: &str = "CYBORGY_PIN_SHA256";
-/// The key of cybervisor's verifier, which no agent or script of a pipeline gets.
+/// The API key of cybervisor's verifier. It is not passed to a pipeline's agents or scripts.
 pub const VERIFIER_KEY: &str = "CYBERVISOR_LLM_API_KEY";
 
+/// The CPU architecture that this binary was built for, such as `x86_64`.
 pub const ARCHITECTURE: &str = std::env::consts::ARCH;
 
+/// The variables that override the locations of Cyborgy's own folders.
+const DIR_VARIABLES: [&str; 3] = [CYBORGY_HOME, CYBORGY_DATA_HOME, CYBORGY_CACHE_HOME];
+
+/// A snapshot of the environment variables, the current folder, the user's home folder and the path
+/// of this binary. Changing it does not affect the environment of this process.
 #[derive(Debug, Clone)]
 pub struct Env {
     vars: BTreeMap<OsString, OsString>,
     cwd: Option<PathBuf>,
     user_home: Option<PathBuf>,
     executable: Option<PathBuf>,
-    /// Secrets that no variable holds, each with the name to show for it.
-    hidden: Vec<(&'static str, String)>,
+    /// The secrets to redact that no variable holds, each after the name to show in its place.
+    extra_secrets: Vec<(&'static str, String)>,
 }
 
 impl Env {
+    /// Takes a snapshot of this process's environment.
     pub fn capture() -> Self {
         Self {
             vars: std::env::vars_os().collect(),
             cwd: std::env::current_dir().ok(),
             user_home: std::env::home_dir(),
             executable: std::env::current_exe().ok(),
-            hidden: Vec::new(),
+            extra_secrets: Vec::new(),
         }
     }
 
-    /// A variable's value. An empty one counts as unset.
+    /// Returns a variable's value. An empty variable counts as unset.
     pub fn var(&self, name: &str) -> Option<&OsStr> {
         self.vars.get(OsStr::new(name)).map(OsString::as_os_str).filter(|value| !value.is_empty())
     }
 
+    /// Returns a variable's value as a string, with any invalid UTF-8 replaced.
     pub fn var_string(&self, name: &str) -> Option<String> {
         self.var(name).map(|value| value.to_string_lossy().into_owned())
     }
 
-    /// A variable that names a file or folder, made absolute.
+    /// Returns a variable's value as a path. A relative path is joined to the current folder.
     pub fn var_path(&self, name: &str) -> Option<PathBuf> {
-        Some(self.cwd.as_deref().unwrap_or(Path::new("")).join(self.var(name)?))
+        let value = self.var(name)?;
+        let cwd = self.cwd.as_deref().unwrap_or(Path::new(""));
+        Some(cwd.join(value))
     }
 
-    /// The folder that a variable names, or else `default` in the user's home.
+    /// Returns the folder that a variable names, or else `default` in the user's home.
     pub fn var_dir_or_home(&self, name: &str, default: &str) -> Result<PathBuf> {
-        self.var_path(name)
-            .map_or_else(|| Ok(self.user_home()?.join(default).components().collect()), Ok)
+        if let Some(path) = self.var_path(name) {
+            return Ok(path);
+        }
+        let path = self.user_home()?.join(default);
+        // Rebuilding the path from its components removes redundant slashes and `.` segments.
+        Ok(path.components().collect())
     }
 
-    /// Changes a variable for this copy, and for the agents that are started from it.
+    /// Sets a variable in this snapshot, and so for the agents that are started from it.
     pub fn set(&mut self, name: &str, value: impl Into<OsString>) {
         self.vars.insert(name.into(), value.into());
     }
 
+    /// Removes a variable from this snapshot.
     pub fn unset(&mut self, name: &str) {
         self.vars.remove(OsStr::new(name));
     }
 
+    /// Returns all variables, including the empty ones.
     pub fn vars(&self) -> &BTreeMap<OsString, OsString> {
         &self.vars
     }
 
-    /// The same in another folder, where our own folders still are where they were.
+    /// Returns a copy whose current folder is `folder`. The variables that name Cyborgy's own
+    /// folders are made absolute, so that they still point to the same places.
     pub fn with_cwd(&self, folder: &Path) -> Self {
         let mut env = Self { cwd: Some(folder.to_owned()), ..self.clone() };
-        for name in [CYBORGY_HOME, CYBORGY_DATA_HOME, CYBORGY_CACHE_HOME] {
+        for name in DIR_VARIABLES {
             if let Some(path) = self.var_path(name) {
                 env.set(name, path);
             }
@@ -105,17 +131,17 @@ impl Env {
         env
     }
 
-    /// Counts these among the secrets from now on.
+    /// Adds `secrets` to those that [`Env::secrets`] returns, as if a variable `name` held each.
     pub fn add_secrets(&mut self, name: &'static str, secrets: impl IntoIterator<Item = String>) {
-        self.hidden.extend(secrets.into_iter().map(|secret| (name, secret)));
+        self.extra_secrets.extend(secrets.into_iter().map(|secret| (name, secret)));
     }
 
+    /// Returns the secrets to redact: those in variables, and those from [`Env::add_secrets`].
     pub fn secrets(&self) -> Secrets {
         let variables =
             self.vars.iter().filter_map(|(name, value)| Some((name.to_str()?, value.to_str()?)));
-        Secrets::from_env_vars(
-            variables.chain(self.hidden.iter().map(|(name, value)| (*name, &**value))),
-        )
+        let extra_secrets = self.extra_secrets.iter().map(|(name, value)| (*name, value.as_str()));
+        Secrets::from_env_vars(variables.chain(extra_secrets))
     }
 
     /// Returns the names of the variables that hold a secret.
@@ -125,35 +151,38 @@ impl Env {
         })
     }
 
+    /// Returns the names of all variables, except names that are not UTF-8.
     pub fn var_names(&self) -> impl Iterator<Item = &str> {
         self.vars.keys().filter_map(|name| name.to_str())
     }
 
+    /// Returns the current folder. Fails if it no longer existed when the snapshot was taken.
     pub fn cwd(&self) -> Result<&Path> {
         self.cwd.as_deref().ok_or_else(|| {
             Error::not_found("the current folder no longer exists").hint("change to another")
         })
     }
 
+    /// Returns the folder for temporary files: `TMPDIR`, or else `/tmp`.
     pub fn temp_dir(&self) -> PathBuf {
         self.var_path("TMPDIR").unwrap_or_else(|| "/tmp".into())
     }
 
+    /// Returns the user's home folder.
     pub fn user_home(&self) -> Result<&Path> {
-        self.user_home.as_deref().ok_or_else(|| {
-            let step = match [CYBORGY_HOME, CYBORGY_DATA_HOME, CYBORGY_CACHE_HOME]
-                .map(|name| self.var(name))
-            {
-                [Some(_), Some(_), Some(_)] => "set HOME".to_owned(),
-                _ => format!(
-                    "set HOME, or {CYBORGY_HOME}, {CYBORGY_DATA_HOME} and {CYBORGY_CACHE_HOME}"
-                ),
-            };
-            Error::not_found("this user has no home folder").hint(step)
-        })
+        if let Some(user_home) = &self.user_home {
+            return Ok(user_home);
+        }
+        let has_all_dir_variables = DIR_VARIABLES.iter().all(|name| self.var(name).is_some());
+        let hint = if has_all_dir_variables {
+            "set HOME".to_owned()
+        } else {
+            format!("set HOME, or {CYBORGY_HOME}, {CYBORGY_DATA_HOME} and {CYBORGY_CACHE_HOME}")
+        };
+        Err(Error::not_found("this user has no home folder").hint(hint))
     }
 
-    /// This binary, with links resolved.
+    /// Returns the path of this binary, with links resolved.
     pub fn executable(&self) -> Result<&Path> {
         self.executable.as_deref().ok_or_else(|| {
             Error::failed("cannot find the path of this program").hint("mount /proc")

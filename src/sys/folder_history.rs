@@ -1,7 +1,8 @@
-//! Remembers which workspaces a folder on this machine has been, also when it is moved.
+//! Remembers which workspace ids a folder on this machine has had, even after the folder is moved.
 //!
-//! The record is in our own home, as a launch writes nothing in the project. It is named after the
-//! folder's inode and time of birth: a move keeps those, and a new folder at the same path has others.
+//! The record is kept in Cyborgy's home, because a launch must not write into the project. Its name
+//! is derived from the folder's inode number and creation time. A move preserves those two, while a
+//! new folder at the same path gets different ones.
 
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
@@ -9,43 +10,66 @@ use std::time::Duration;
 
 use super::dirs::Dirs;
 use super::fs;
+use crate::error::Result;
 use crate::model::{limits, text};
 
-/// For this long after a folder's workspace has changed, each launch says so.
-const RECENT: Duration = Duration::from_secs(7 * 24 * 60 * 60);
-const MAX_IDS: usize = 8;
+/// The time after a change of a folder's workspace during which each launch mentions the change.
+const CHANGE_NOTICE_PERIOD: Duration = Duration::from_secs(7 * 24 * 60 * 60);
+/// The maximum number of earlier ids to remember for one folder.
+const MAX_EARLIER_IDS: usize = 8;
 
+/// The past workspace ids of one folder.
 #[derive(Default)]
 pub struct FolderHistory {
     /// The ids that the folder had before its current one, the oldest first.
     pub earlier_ids: Vec<String>,
+    /// Whether the folder got its current id within the last [`CHANGE_NOTICE_PERIOD`].
     pub has_changed_recently: bool,
 }
 
-/// Records that `folder` is now the workspace `id`. A record that is lost costs only a notice or a
-/// `workspace merge`, so no failure here stops a command.
-pub fn record(dirs: &Dirs, folder: &Path, id: &str) -> FolderHistory {
+/// Records that `folder` belongs to the workspace `current_id`, and returns the folder's history.
+///
+/// This never fails. A lost record costs only a notice or a manual `workspace merge`, which is not
+/// worth stopping a command for.
+pub fn record(dirs: &Dirs, folder: &Path, current_id: &str) -> FolderHistory {
     let Ok(metadata) = folder.metadata() else { return FolderHistory::default() };
-    let name = text::short_digest([format!("{} {:?}", metadata.ino(), fs::created_at(folder))]);
-    let records = dirs.home.join("folders");
-    let path = records.join(name);
-    let stored = fs::read_if_exists(&path, limits::CONFIG_FILE_BYTES).ok().flatten();
-    let mut ids: Vec<String> =
-        stored.and_then(|json| serde_json::from_slice(&json).ok()).unwrap_or_default();
-    let is_unchanged = ids.last().is_some_and(|last| last == id);
-    ids.retain(|earlier| earlier != id);
-    ids.drain(..ids.len().saturating_sub(MAX_IDS));
-    if !is_unchanged {
-        let json =
-            serde_json::Value::from_iter(ids.iter().map(String::as_str).chain([id])).to_string();
-        if let Err(error) =
-            fs::create_private_dir(&records).and_then(|()| fs::write_atomic(&path, json.as_bytes()))
-        {
-            tracing::warn!(%error, "cannot record the folder's workspace");
-        }
+    let folder_key = format!("{} {:?}", metadata.ino(), fs::created_at(folder));
+    let records_dir = dirs.home.join("folders");
+    let record_path = records_dir.join(text::short_digest([folder_key]));
+
+    let mut earlier_ids = read_ids(&record_path);
+    let is_unchanged = earlier_ids.last().is_some_and(|last_id| last_id == current_id);
+    earlier_ids.retain(|id| id != current_id);
+    let excess = earlier_ids.len().saturating_sub(MAX_EARLIER_IDS);
+    earlier_ids.drain(..excess);
+
+    if !is_unchanged
+        && let Err(error) = write_ids(&records_dir, &record_path, &earlier_ids, current_id)
+    {
+        tracing::warn!(%error, "cannot record the folder's workspace");
     }
-    FolderHistory {
-        earlier_ids: ids,
-        has_changed_recently: !is_unchanged || fs::age(&path) < RECENT,
-    }
+    // The record is written only when the id changes, so its age is the time since the last change.
+    let has_changed_recently = !is_unchanged || fs::age(&record_path) < CHANGE_NOTICE_PERIOD;
+    FolderHistory { earlier_ids, has_changed_recently }
+}
+
+/// Returns the ids in a record, the oldest first. A missing or damaged record counts as empty.
+fn read_ids(record_path: &Path) -> Vec<String> {
+    let Ok(Some(json)) = fs::read_if_exists(record_path, limits::CONFIG_FILE_BYTES) else {
+        return Vec::new();
+    };
+    serde_json::from_slice(&json).unwrap_or_default()
+}
+
+/// Writes a record: a JSON array of `earlier_ids` followed by `current_id`.
+fn write_ids(
+    records_dir: &Path,
+    record_path: &Path,
+    earlier_ids: &[String],
+    current_id: &str,
+) -> Result<()> {
+    let ids = earlier_ids.iter().map(String::as_str).chain([current_id]);
+    let json = serde_json::Value::from_iter(ids).to_string();
+    fs::create_private_dir(records_dir)?;
+    fs::write_atomic(record_path, json.as_bytes())
 }

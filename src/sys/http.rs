@@ -1,4 +1,6 @@
-//! The HTTP client. Loading its TLS roots takes milliseconds, so make one only when it is needed.
+//! Builds HTTP clients, reads response bodies, and converts request errors.
+//!
+//! Loading the TLS root certificates takes milliseconds, so build a client only when it is needed.
 
 use std::time::Duration;
 
@@ -11,64 +13,80 @@ use crate::model::limits::Limit;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
 const READ_TIMEOUT: Duration = Duration::from_secs(120);
-/// Well under a server's own, so that we never write to a connection which it is closing.
+/// The time for which an idle connection is kept for reuse. It is well under a server's own idle
+/// timeout, so that no request is written to a connection that the server is closing.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(4);
 
-pub fn client(redirects: Policy) -> Result<Client> {
-    with_roots(builder()).redirect(redirects).build().map_err(request_error)
+/// Builds a client for requests to any host.
+pub fn client(redirect_policy: Policy) -> Result<Client> {
+    with_root_certs(base_builder()).redirect(redirect_policy).build().map_err(request_error)
 }
 
-/// For one server alone. No proxy sees what is meant for this machine.
+/// Builds a client for the server at `address` only. It follows no redirects, and bypasses any
+/// proxy if the server is on this machine.
 pub fn client_for(address: &ServerAddress) -> Result<Client> {
-    let builder =
-        if address.is_https() { with_roots(builder()) } else { builder().tls_certs_only([]) };
-    let builder = if address.is_loopback() { builder.no_proxy() } else { builder };
+    let mut builder = if address.is_https() {
+        with_root_certs(base_builder())
+    } else {
+        // Plain HTTP needs no root certificates, so none are loaded.
+        base_builder().tls_certs_only([])
+    };
+    if address.is_loopback() {
+        builder = builder.no_proxy();
+    }
     builder.redirect(Policy::none()).build().map_err(request_error)
 }
 
-fn builder() -> ClientBuilder {
-    let builder = Client::builder().user_agent(concat!("cyborgy/", env!("CARGO_PKG_VERSION")));
-    builder
+/// Returns a builder with the user agent and the timeouts that all clients share.
+fn base_builder() -> ClientBuilder {
+    Client::builder()
+        .user_agent(concat!("cyborgy/", env!("CARGO_PKG_VERSION")))
         .connect_timeout(CONNECT_TIMEOUT)
         .read_timeout(READ_TIMEOUT)
         .pool_idle_timeout(IDLE_TIMEOUT)
 }
 
-/// The machine's roots, and Mozilla's too, as a container may have none.
-fn with_roots(builder: ClientBuilder) -> ClientBuilder {
-    builder.tls_certs_merge(
-        webpki_root_certs::TLS_SERVER_ROOT_CERTS
-            .iter()
-            .flat_map(|root| Certificate::from_der(root)),
-    )
+/// Trusts Mozilla's root certificates in addition to the machine's, because a container may have
+/// none of its own.
+fn with_root_certs(builder: ClientBuilder) -> ClientBuilder {
+    let mozilla_roots = webpki_root_certs::TLS_SERVER_ROOT_CERTS
+        .iter()
+        .filter_map(|root| Certificate::from_der(root).ok());
+    builder.tls_certs_merge(mozilla_roots)
 }
 
-/// `progress` gets the number of bytes so far.
+/// Reads the body of `response`, and fails as soon as it exceeds `limit`. After each chunk,
+/// `on_progress` is called with the number of bytes read so far.
 pub async fn read_body(
     mut response: Response,
     limit: Limit,
-    progress: impl Fn(u64),
+    on_progress: impl Fn(u64),
 ) -> Result<Vec<u8>> {
     let mut body = Vec::new();
     while let Some(chunk) = response.chunk().await.map_err(request_error)? {
         body.extend(chunk);
         limit.check(body.len())?;
-        progress(body.len() as u64);
+        on_progress(body.len() as u64);
     }
     Ok(body)
 }
 
-/// Names the root cause, and no more of the address than its origin: the rest may hold a secret.
+/// Converts a request's error into one that names the root cause and the URL's origin. The rest of
+/// the URL is left out, because it may hold a secret.
 pub fn request_error(error: reqwest::Error) -> Error {
-    let place = error
-        .url()
-        .map(|url| format!("the connection to {} failed: ", url.origin().ascii_serialization()));
-    Error::failed(place.unwrap_or_default() + &root_cause(error))
+    let prefix = match error.url() {
+        Some(url) => format!("the connection to {} failed: ", url.origin().ascii_serialization()),
+        None => String::new(),
+    };
+    Error::failed(prefix + &root_cause(error))
 }
 
+/// Returns the message of the innermost source of `error`, without the request's URL.
 pub fn root_cause(error: reqwest::Error) -> String {
     let error = error.without_url();
-    let causes =
-        std::iter::successors(Some(&error as &dyn std::error::Error), |error| error.source());
-    causes.last().map(ToString::to_string).unwrap_or_default()
+    let mut cause: &dyn std::error::Error = &error;
+    while let Some(source) = cause.source() {
+        cause = source;
+    }
+    cause.to_string()
 }

@@ -1,4 +1,4 @@
-//! The machine: its environment, folders, files, processes and Git checkouts.
+//! Gives access to the local machine: its environment, files, processes and Git repositories.
 
 pub mod caller;
 pub mod cipher;
@@ -17,25 +17,34 @@ pub mod stable_path;
 
 use crate::error::{Error, Result};
 
+/// The number of random bytes in an id. Each becomes two hexadecimal digits.
+const ID_BYTES: usize = 8;
+
+/// Returns a random number from the operating system.
 pub fn random_u32() -> Result<u32> {
     random_bytes().map(u32::from_ne_bytes)
 }
 
-/// Runs `work` as a task of its own, so that it ends its transaction properly even if its caller is dropped.
+/// Runs `work` in a task of its own, and returns its result. The work runs to completion even if
+/// the caller is cancelled, so a transaction in it always ends properly.
 pub async fn run_detached<T: Send + 'static>(
     work: impl Future<Output = Result<T>> + Send + 'static,
 ) -> Result<T> {
-    tokio::spawn(work).await.map_err(|error| Error::failed(error.to_string()))?
+    match tokio::spawn(work).await {
+        Ok(result) => result,
+        Err(join_error) => Err(Error::failed(join_error.to_string())),
+    }
 }
 
-/// For a session, a turn or a lease.
+/// Generates a random hexadecimal id, such as for a session, a turn or a lease.
 pub fn new_id() -> Result<String> {
-    random_bytes::<8>().map(hex::encode)
+    random_bytes::<ID_BYTES>().map(hex::encode)
 }
 
+/// Returns `N` cryptographically secure random bytes from the operating system.
 pub fn random_bytes<const N: usize>() -> Result<[u8; N]> {
     let mut bytes = [0; N];
     getrandom::fill(&mut bytes)
-        .map(|()| bytes)
-        .map_err(|error| Error::failed(format!("no source of randomness: {error}")))
+        .map_err(|error| Error::failed(format!("no source of randomness: {error}")))?;
+    Ok(bytes)
 }

@@ -1,7 +1,8 @@
-//! Finds a Git checkout and its origin from the files alone.
+//! Finds a Git repository and its origin by reading its files, without running Git.
 //!
-//! Running `git` would slow every launch, and fails where Git is absent or distrusts the
-//! folder's owner, as it often does in containers.
+//! Running `git` would slow down every launch. It would also fail where Git is not installed or
+//! distrusts the folder's owner, as it often does in containers. For the tasks that do need Git,
+//! see [`GitRunner`].
 
 use std::ffi::OsStr;
 use std::fs;
@@ -14,7 +15,8 @@ mod runner;
 pub use self::runner::{GitRunner, run};
 use crate::error::{Error, Result};
 
-/// What a Git hook or alias passes down, and would turn our commands on the user's repository.
+/// The variables that point Git at a particular repository. A Git hook or alias passes them down,
+/// and they would then redirect Cyborgy's own Git commands to the user's repository.
 const REPOSITORY_VARIABLES: [&str; 6] = [
     "GIT_DIR",
     "GIT_WORK_TREE",
@@ -24,82 +26,100 @@ const REPOSITORY_VARIABLES: [&str; 6] = [
     "GIT_ALTERNATE_OBJECT_DIRECTORIES",
 ];
 
+/// The folders that make up a Git work tree or a bare repository.
 #[derive(Debug, Clone)]
 pub struct Repository {
-    /// The top of this work tree.
+    /// The root folder of this work tree.
     pub root: PathBuf,
     /// This work tree's own Git directory.
     pub git_dir: PathBuf,
-    /// The Git directory that all worktrees share.
+    /// The Git directory that all work trees of the repository share.
     pub common_dir: PathBuf,
 }
 
 impl Repository {
-    /// The repository that holds `folder`.
+    /// Returns the innermost repository that contains `folder`.
     pub fn discover(folder: &Path) -> Option<Self> {
         folder.ancestors().find_map(Self::open)
     }
 
-    /// The work tree or bare repository whose top is `root`.
+    /// Returns the work tree or bare repository whose root is exactly `root`.
     pub fn open(root: &Path) -> Option<Self> {
         let dot_git = root.join(".git");
         let git_dir = if dot_git.is_dir() {
             dot_git
         } else if dot_git.is_file() {
-            follow(&dot_git, "gitdir: ")?
+            // In a linked work tree or a submodule, `.git` is a file that names the Git directory.
+            read_path_from_file(&dot_git, "gitdir: ")?
+        } else if root.join("objects").is_dir() {
+            // A bare repository is its own Git directory.
+            root.to_owned()
         } else {
-            root.join("objects").is_dir().then(|| root.to_owned())?
+            return None;
         };
         if !git_dir.join("HEAD").exists() {
             return None;
         }
-        let common_dir = follow(&git_dir.join("commondir"), "").unwrap_or(git_dir.clone());
-        Some(Self { root: root.to_owned(), git_dir, common_dir: common_dir.canonicalize().ok()? })
+        let common_dir =
+            read_path_from_file(&git_dir.join("commondir"), "").unwrap_or_else(|| git_dir.clone());
+        let common_dir = common_dir.canonicalize().ok()?;
+        Some(Self { root: root.to_owned(), git_dir, common_dir })
     }
 
-    /// The top of the main work tree, or the Git directory if it stands alone.
+    /// Returns the root of the main work tree. If the shared Git directory is not a `.git` folder,
+    /// as in a bare repository, returns that directory itself.
     pub fn main_worktree_dir(&self) -> &Path {
-        let parent = self.common_dir.parent().filter(|_| self.common_dir.ends_with(".git"));
-        parent.unwrap_or(&self.common_dir)
+        match self.common_dir.parent() {
+            Some(parent) if self.common_dir.ends_with(".git") => parent,
+            _ => &self.common_dir,
+        }
     }
 
-    /// The ignore rules that are not committed.
+    /// Returns the path of the file that holds the ignore rules that are not committed.
     pub fn excludes_file(&self) -> PathBuf {
         self.common_dir.join("info/exclude")
     }
 
-    /// The address of `origin` as configured, which may hold credentials.
+    /// Returns the URL of the remote `origin` as it is configured. It may hold credentials.
     pub fn origin_url(&self) -> Result<Option<String>> {
         let path = self.common_dir.join("config");
         if !path.exists() {
             return Ok(None);
         }
-        // The parser's own message would quote the file, credentials included.
-        let unreadable = |_| {
-            Error::invalid(format!("cannot read {} as Git configuration", path.display()))
-                .hint("run `git config --list` to see what is wrong with it")
-        };
-        let config =
+        let parsed =
             gix_config::File::from_path_no_includes(path.clone(), gix_config::Source::Local);
-        // Git fetches from the first of several addresses; the others are mirrors to push to.
-        let addresses =
-            config.map_err(unreadable)?.strings("remote.origin.url").unwrap_or_default();
-        Ok(addresses.first().map(ToString::to_string))
+        // The parser's error is discarded, because it would quote the file and any credentials.
+        let Ok(config) = parsed else {
+            let message = format!("cannot read {} as Git configuration", path.display());
+            return Err(Error::invalid(message)
+                .hint("run `git config --list` to see what is wrong with it"));
+        };
+        // Git fetches from the first of several URLs. The others are mirrors to push to.
+        let urls = config.strings("remote.origin.url").unwrap_or_default();
+        Ok(urls.first().map(ToString::to_string))
     }
 }
 
-/// The top of the work tree that holds `folder`, or else `folder` itself.
+/// Returns the root of the work tree that contains `folder`, or else `folder` itself.
 pub fn project_root(folder: &Path) -> PathBuf {
-    Repository::discover(folder).map_or_else(|| folder.to_owned(), |repository| repository.root)
+    match Repository::discover(folder) {
+        Some(repository) => repository.root,
+        None => folder.to_owned(),
+    }
 }
 
-/// Has a Git command work on the repository of its own folder.
-pub fn clear_repository_env(git: &mut Command) -> &mut Command {
-    REPOSITORY_VARIABLES.iter().fold(git, Command::env_remove)
+/// Removes the variables that would point a Git command at another repository than the one in its
+/// working directory.
+pub fn clear_repository_env(command: &mut Command) -> &mut Command {
+    for name in REPOSITORY_VARIABLES {
+        command.env_remove(name);
+    }
+    command
 }
 
-/// Follows a file that holds one path, relative to its own folder.
-fn follow(file: &Path, prefix: &str) -> Option<PathBuf> {
+/// Returns the path that `file` holds after `prefix`. A relative path starts from the file's own
+/// folder.
+fn read_path_from_file(file: &Path, prefix: &str) -> Option<PathBuf> {
     let content = fs::read(file).ok()?;
     let target = content.strip_prefix(prefix.as_bytes())?.trim_ascii_end();
     Some(file.parent()?.join(OsStr::from_bytes(target)))

@@ -1,4 +1,4 @@
-//! Runs Git. Its failure is always an error, and never an empty answer.
+//! Runs Git commands. A command that fails always gives an error, and never empty output.
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
@@ -10,91 +10,107 @@ use crate::error::{Error, Result};
 use crate::sys::env::Env;
 use crate::sys::guard;
 
-/// Runs Git under a guard, as it starts hooks and filters. Returns the start of its output.
+/// The start of a submodule's entry in `git ls-files --stage`: its file mode and a space.
+const SUBMODULE_ENTRY_PREFIX: &str = "160000 ";
+
+/// Runs Git in `folder`, and returns up to `max_bytes` of its stdout.
+///
+/// Git runs under a [`guard`], so that the hooks and filters that it starts cannot outlive it.
 pub async fn run(env: &Env, folder: &Path, args: &[&str], max_bytes: u64) -> Result<Vec<u8>> {
-    let mut git = guard::command("git".as_ref());
-    // Our looking must not hold the index while the agent wants it.
-    git.env_clear().envs(env.vars()).env("GIT_OPTIONAL_LOCKS", "0");
-    let ran =
-        guard::output(clear_repository_env(&mut git).args(args).current_dir(folder), max_bytes)
-            .await;
-    ran.map_err(|cause| Error::failed(format!("Git failed in {}: {cause}", folder.display())))
+    let mut command = guard::command("git".as_ref());
+    command.env_clear().envs(env.vars());
+    // A command that only inspects the repository must not lock the index while the agent needs it.
+    command.env("GIT_OPTIONAL_LOCKS", "0");
+    clear_repository_env(&mut command);
+    command.args(args).current_dir(folder);
+    guard::output(&mut command, max_bytes)
+        .await
+        .map_err(|cause| Error::failed(format!("Git failed in {}: {cause}", folder.display())))
 }
 
-/// Asks Git about a work tree, also one that another user owns, as is usual in a container.
+/// A runner of Git commands for one work tree. It also works if another user owns the work tree, as
+/// is common in a container.
 ///
-/// Git refuses such a repository, because its config could run that user's commands as us. So we
-/// switch off the hooks and filters that our commands could reach, and then lift the refusal.
+/// Git normally refuses such a repository, because its config could run the owner's commands as the
+/// current user. The runner therefore disables the hooks and filters that its commands could
+/// trigger, and marks the repository as safe.
 pub struct GitRunner<'a> {
     env: &'a Env,
+    /// The working directory of every command.
     folder: &'a Path,
-    /// The options that go before every command.
-    options: Vec<String>,
+    /// The `-c` options that go before every subcommand.
+    config_args: Vec<String>,
 }
 
 impl<'a> GitRunner<'a> {
-    /// Returns `None` outside a repository, and in one that has never tracked a file.
+    /// Returns a runner for the repository that contains `folder`. Returns `None` outside a
+    /// repository, and in one that has never tracked a file.
     pub async fn open(env: &'a Env, folder: &'a Path) -> Result<Option<Self>> {
-        let repository = Repository::discover(folder);
-        // A worktree that is mounted in a container without its repository has such a file.
-        let links = folder.ancestors().map(|folder| folder.join(".git"));
-        if let Some(link) = links.filter(|_| repository.is_none()).find(|link| link.is_file()) {
-            let message = format!("{} names a Git directory that is not there", link.display());
-            let hint = "make the repository that it names reachable, or run `git worktree repair`";
-            return Err(Error::failed(message).hint(hint));
+        let Some(repository) = Repository::discover(folder) else {
+            check_no_dangling_git_file(folder)?;
+            return Ok(None);
+        };
+        if !repository.git_dir.join("index").exists() {
+            return Ok(None);
         }
-        match repository.filter(|repository| repository.git_dir.join("index").exists()) {
-            Some(repository) => Self::for_repository(env, &repository, folder).await.map(Some),
-            None => Ok(None),
-        }
+        let runner = Self::for_repository(env, &repository, folder).await?;
+        Ok(Some(runner))
     }
 
-    /// `folder` is the one inside the repository in which Git is to run.
+    /// Returns a runner whose commands run in `folder`, which must be inside `repository`.
     pub async fn for_repository(
         env: &'a Env,
         repository: &Repository,
         folder: &'a Path,
     ) -> Result<Self> {
-        let mut git = Self { env, folder, options: Vec::new() };
-        git.set("core.fsmonitor=false");
-        git.set("core.hooksPath=/dev/null");
-        let is_ours = |path: &Path| {
-            path.metadata().is_ok_and(|file| file.uid() == rustix::process::geteuid().as_raw())
-        };
-        if is_ours(&repository.root) && is_ours(&repository.git_dir) {
-            return Ok(git);
+        let mut runner = Self { env, folder, config_args: Vec::new() };
+        runner.override_config("core.fsmonitor=false");
+        runner.override_config("core.hooksPath=/dev/null");
+        if is_owned_by_current_user(&repository.root)
+            && is_owned_by_current_user(&repository.git_dir)
+        {
+            return Ok(runner);
         }
-        // Git compares this as text, so it must not end in a slash.
+        // Git compares `safe.directory` as text, so the path must not end in a slash.
         let root = repository.root.components().as_path();
-        git.set(&format!("safe.directory={}", root.display()));
-        let keys = git.run(&["config", "--list", "--name-only", "--show-scope"]).await?;
-        for line in String::from_utf8_lossy(&keys).lines() {
-            let Some(("local" | "worktree", key)) = line.split_once('\t') else { continue };
-            if key.starts_with("filter.") {
-                git.set(&format!("{key}="));
-            }
-        }
-        Ok(git)
+        runner.override_config(&format!("safe.directory={}", root.display()));
+        runner.disable_repository_filters().await?;
+        Ok(runner)
     }
 
+    /// Overrides every `filter.*` setting in the repository's own config with an empty value.
+    async fn disable_repository_filters(&mut self) -> Result<()> {
+        let output = self.run(&["config", "--list", "--name-only", "--show-scope"]).await?;
+        for line in String::from_utf8_lossy(&output).lines() {
+            let Some(("local" | "worktree", key)) = line.split_once('\t') else { continue };
+            if key.starts_with("filter.") {
+                self.override_config(&format!("{key}="));
+            }
+        }
+        Ok(())
+    }
+
+    /// Runs a command, and returns all of its stdout.
     pub async fn run(&self, args: &[&str]) -> Result<Vec<u8>> {
         self.run_limited(args, u64::MAX).await
     }
 
+    /// Runs a command, and returns up to `max_bytes` of its stdout.
     pub async fn run_limited(&self, args: &[&str], max_bytes: u64) -> Result<Vec<u8>> {
-        let options = self.options.iter().map(String::as_str);
-        let args: Vec<&str> = options.chain(args.iter().copied()).collect();
-        let output = run(self.env, self.folder, &args, max_bytes).await;
-        output.map_err(|error| {
+        let config_args = self.config_args.iter().map(String::as_str);
+        let all_args: Vec<&str> = config_args.chain(args.iter().copied()).collect();
+        run(self.env, self.folder, &all_args, max_bytes).await.map_err(|error| {
             error.hint("check that Git is installed, and that `git status` works there")
         })
     }
 
-    /// Returns the command's one line of output, if it prints any.
+    /// Runs a command, and returns the first line of its stdout, if it prints any.
     pub async fn first_line(&self, args: &[&str]) -> Result<Option<String>> {
-        Ok(self.lines(args).await?.into_iter().next())
+        let lines = self.lines(args).await?;
+        Ok(lines.into_iter().next())
     }
 
+    /// Runs a command, and returns the lines of its stdout.
     pub async fn lines(&self, args: &[&str]) -> Result<Vec<String>> {
         let output = self.run(args).await?;
         Ok(String::from_utf8_lossy(&output).lines().map(str::to_owned).collect())
@@ -105,15 +121,20 @@ impl<'a> GitRunner<'a> {
         self.paths(&["ls-files", "-z", "--cached", "--ignored", "--exclude-standard"]).await
     }
 
-    /// Returns the paths at which the index has another repository.
+    /// Returns the paths at which the index records another repository.
     pub async fn submodules(&self) -> Result<Vec<PathBuf>> {
-        let entries = self.run(&["ls-files", "-z", "--stage"]).await?;
-        let entries = String::from_utf8_lossy(&entries);
-        let submodules = entries.split('\0').filter_map(|entry| entry.strip_prefix("160000 "));
-        Ok(submodules.filter_map(|entry| Some(entry.split_once('\t')?.1.into())).collect())
+        let output = self.run(&["ls-files", "-z", "--stage"]).await?;
+        // Each entry holds a mode, an object id and a stage, and then a tab and the path.
+        let paths = String::from_utf8_lossy(&output)
+            .split('\0')
+            .filter_map(|entry| entry.strip_prefix(SUBMODULE_ENTRY_PREFIX))
+            .filter_map(|entry| entry.split_once('\t'))
+            .map(|(_, path)| PathBuf::from(path))
+            .collect();
+        Ok(paths)
     }
 
-    /// Returns the paths that a command with `-z` lists.
+    /// Runs a command that lists paths with `-z`, and returns those paths.
     pub async fn paths(&self, args: &[&str]) -> Result<Vec<PathBuf>> {
         let output = self.run(args).await?;
         let names = output.split(|byte| *byte == 0).filter(|name| !name.is_empty());
@@ -125,18 +146,36 @@ impl<'a> GitRunner<'a> {
         self.first_line(&["rev-list", "-1", "--ignore-missing", reference, "--"]).await
     }
 
-    /// Returns `commit`, or the empty tree in its place before the first commit.
+    /// Returns `commit`. If there is none, as before the first commit, returns the id of the empty
+    /// tree.
     pub async fn commit_or_empty_tree(&self, commit: Option<String>) -> Result<String> {
-        match commit {
-            Some(commit) => Ok(commit),
-            None => Ok(self
-                .first_line(&["hash-object", "-t", "tree", "/dev/null"])
-                .await?
-                .unwrap_or_default()),
+        if let Some(commit) = commit {
+            return Ok(commit);
         }
+        let empty_tree = self.first_line(&["hash-object", "-t", "tree", "/dev/null"]).await?;
+        Ok(empty_tree.unwrap_or_default())
     }
 
-    fn set(&mut self, setting: &str) {
-        self.options.extend(["-c".to_owned(), setting.to_owned()]);
+    /// Applies `setting`, in the form `key=value`, to every later command.
+    fn override_config(&mut self, setting: &str) {
+        self.config_args.extend(["-c".to_owned(), setting.to_owned()]);
     }
+}
+
+/// Fails if `folder`, in which no repository was found, has a `.git` file in or above it. That
+/// happens when a linked work tree is mounted in a container without its repository.
+fn check_no_dangling_git_file(folder: &Path) -> Result<()> {
+    for ancestor in folder.ancestors() {
+        let dot_git = ancestor.join(".git");
+        if dot_git.is_file() {
+            let message = format!("{} names a Git directory that is not there", dot_git.display());
+            let hint = "make the repository that it names reachable, or run `git worktree repair`";
+            return Err(Error::failed(message).hint(hint));
+        }
+    }
+    Ok(())
+}
+
+fn is_owned_by_current_user(path: &Path) -> bool {
+    path.metadata().is_ok_and(|metadata| metadata.uid() == rustix::process::geteuid().as_raw())
 }

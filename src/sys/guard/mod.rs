@@ -1,8 +1,10 @@
-//! Runs a program so that nothing it starts outlives us, even if we are killed.
+//! Runs a program so that nothing it starts outlives this process, even if this process is killed.
 //!
-//! A parent-death signal reaches only the direct child, and a process group misses whatever starts
-//! its own session. So this binary stands in between, as a subreaper: orphans become its children,
-//! and it ends them all when the program exits, when we ask, or when we die.
+//! A parent-death signal reaches only the direct child, and a process group misses any descendant
+//! that starts its own session. A second copy of this binary, the guard, therefore runs between
+//! this process and the program. The guard is a subreaper, so orphaned descendants become its
+//! children. It terminates them all when the program exits, when this process asks it to, or when
+//! this process dies.
 
 mod subreaper;
 
@@ -20,27 +22,45 @@ use rustix::process::{self as os, Pid, Signal};
 pub use self::subreaper::run;
 use super::process;
 
-/// The argv[0] under which this binary is a guard.
+/// The `argv[0]` that makes this binary run as a guard.
 pub const ARGV0: &str = "cyborgy-guard";
 
-/// How much of the end of stderr is kept, to say why a program exited.
-const STDERR_BYTES: usize = 1 << 16;
-const TRY_OUT_TIMEOUT: Duration = Duration::from_secs(30);
+/// The number of bytes at the end of stderr that are kept to explain why a program exited.
+const MAX_STDERR_TAIL_BYTES: usize = 1 << 16;
+const READ_BUFFER_BYTES: usize = 4096;
+/// The time between two checks of whether a program has exited or has printed too much.
+const EXIT_POLL_INTERVAL: Duration = Duration::from_millis(5);
+const SMOKE_TEST_TIMEOUT: Duration = Duration::from_secs(30);
+const MAX_SMOKE_TEST_OUTPUT_BYTES: u64 = 1 << 20;
 
-/// A command that runs `program` under a guard. The thread that spawns it has to outlive it.
+/// Returns a command that runs `program` under a guard.
+///
+/// The thread that spawns the command has to outlive it, because Linux sends the parent-death
+/// signal when that thread exits.
 pub fn command(program: &Path) -> Command {
     let mut command = Command::new(process::PROC_SELF_EXE);
     command.arg0(ARGV0).arg(std::process::id().to_string()).arg(program);
     command
 }
 
-/// A guard that runs. Dropping it ends the program and all its descendants, and waits for that.
+/// A running guard. Dropping it terminates the program and all its descendants, and blocks until
+/// they have exited.
 #[derive(Debug)]
 pub struct GuardedChild(pub Child);
 
+impl GuardedChild {
+    /// Spawns a thread that drains stderr and returns its tail. Returns `None` if stderr is not
+    /// piped.
+    fn spawn_stderr_reader(&mut self) -> Option<JoinHandle<String>> {
+        let stderr = self.0.stderr.take()?;
+        Some(std::thread::spawn(|| read_tail(stderr)))
+    }
+}
+
 impl Drop for GuardedChild {
     fn drop(&mut self) {
-        // Until we have waited for our child, no other process can have its pid.
+        // The signal cannot hit another process, because a child's pid is not reused until the
+        // child has been reaped.
         if let Ok(None) = self.0.try_wait() {
             let _ = os::kill_process(Pid::from_child(&self.0), Signal::TERM);
             let _ = self.0.wait();
@@ -48,77 +68,118 @@ impl Drop for GuardedChild {
     }
 }
 
-/// A guard whose program we talk to. It holds the pipes until every descendant is gone, so their end
-/// is the end of them all: a child that keeps one open cannot hold us up.
+/// A running guard whose program communicates over pipes.
+///
+/// The guard keeps the pipes open until every descendant is gone, so the end of stdout means that
+/// all of them have exited. A descendant that inherited a pipe cannot block the reader forever,
+/// because the guard terminates it when the program exits.
 pub struct PipedChild {
-    process: GuardedChild,
-    stderr: Option<JoinHandle<String>>,
+    guard: GuardedChild,
+    stderr_reader: Option<JoinHandle<String>>,
 }
 
 impl PipedChild {
+    /// Spawns a guarded command, and returns the child with the pipes to its stdin and stdout.
     pub fn spawn(mut command: Command) -> io::Result<(Self, ChildStdin, ChildStdout)> {
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
-        let mut process = GuardedChild(command.spawn()?);
-        let pipes = process.0.stdin.take().zip(process.0.stdout.take());
-        let (stdin, stdout) = pipes.ok_or(io::ErrorKind::BrokenPipe)?;
-        let stderr = process.0.stderr.take().map(|stderr| std::thread::spawn(|| tail(stderr)));
-        Ok((Self { process, stderr }, stdin, stdout))
+        let mut guard = GuardedChild(command.spawn()?);
+        let stdin = guard.0.stdin.take().ok_or(io::ErrorKind::BrokenPipe)?;
+        let stdout = guard.0.stdout.take().ok_or(io::ErrorKind::BrokenPipe)?;
+        let stderr_reader = guard.spawn_stderr_reader();
+        Ok((Self { guard, stderr_reader }, stdin, stdout))
     }
 
-    /// Answers its exit code and the end of its stderr. Only for when stdout has ended.
+    /// Waits for the program to exit, and returns its exit code and the tail of its stderr. This
+    /// blocks, so call it only after stdout has ended.
     pub fn wait(&mut self) -> (Option<i32>, String) {
-        let code = self.process.0.wait().ok().and_then(|status| status.code());
-        (code, self.stderr.take().and_then(|reader| reader.join().ok()).unwrap_or_default())
+        let exit_code = self.guard.0.wait().ok().and_then(|status| status.code());
+        let stderr = join_stderr_reader(self.stderr_reader.take());
+        (exit_code, stderr)
     }
 }
 
-fn tail(mut stderr: impl Read) -> String {
-    let (mut kept, mut buffer) = (VecDeque::new(), [0; 4096]);
-    while let Ok(length @ 1..) = stderr.read(&mut buffer) {
-        kept.extend(&buffer[..length]);
-        kept.drain(..kept.len().saturating_sub(STDERR_BYTES));
+/// Reads `stderr` to its end, and returns the last [`MAX_STDERR_TAIL_BYTES`] of it.
+fn read_tail(mut stderr: impl Read) -> String {
+    let mut tail = VecDeque::new();
+    let mut buffer = [0; READ_BUFFER_BYTES];
+    while let Ok(length) = stderr.read(&mut buffer)
+        && length > 0
+    {
+        tail.extend(&buffer[..length]);
+        let excess = tail.len().saturating_sub(MAX_STDERR_TAIL_BYTES);
+        tail.drain(..excess);
     }
-    String::from_utf8_lossy(kept.make_contiguous()).into_owned()
+    String::from_utf8_lossy(tail.make_contiguous()).into_owned()
 }
 
-/// Runs a guarded command, and answers the start of its stdout or else why it failed. Dropping this future ends it.
+/// Waits for the thread that reads stderr, and returns its text. Without one, the text is empty.
+fn join_stderr_reader(reader: Option<JoinHandle<String>>) -> String {
+    reader.and_then(|reader| reader.join().ok()).unwrap_or_default()
+}
+
+/// Runs a guarded command, and returns up to `max_bytes` of its stdout, or else why it failed.
+///
+/// A program that prints more than `max_bytes` may be terminated early, which counts as success.
+/// Dropping the future terminates the program too.
 pub async fn output(command: &mut Command, max_bytes: u64) -> Result<Vec<u8>, String> {
-    let run = async {
-        let mut stdout =
-            File::from(rustix::fs::memfd_create(ARGV0, rustix::fs::MemfdFlags::CLOEXEC)?);
-        command.stdin(Stdio::null()).stdout(stdout.try_clone()?).stderr(Stdio::piped());
-        let mut child = GuardedChild(command.spawn()?);
-        let stderr = child.0.stderr.take().map(|stderr| std::thread::spawn(|| tail(stderr)));
-        let status = loop {
-            match child.0.try_wait()? {
-                Some(status) => break status,
-                None if stdout.metadata()?.len() > max_bytes => break ExitStatus::default(),
-                None => tokio::time::sleep(Duration::from_millis(5)).await,
-            }
-        };
-        drop(child);
-        if !status.success() {
-            let said = stderr.and_then(|reader| reader.join().ok()).unwrap_or_default();
-            return Err(io::Error::other(describe_exit(status.code(), &said)));
+    capture_stdout(command, max_bytes).await.map_err(|error| error.to_string())
+}
+
+async fn capture_stdout(command: &mut Command, max_bytes: u64) -> io::Result<Vec<u8>> {
+    // Stdout goes to an in-memory file which, unlike a pipe, need not be drained during the run.
+    let mut stdout_file =
+        File::from(rustix::fs::memfd_create(ARGV0, rustix::fs::MemfdFlags::CLOEXEC)?);
+    command.stdin(Stdio::null()).stdout(stdout_file.try_clone()?).stderr(Stdio::piped());
+    let mut guard = GuardedChild(command.spawn()?);
+    let stderr_reader = guard.spawn_stderr_reader();
+
+    let status = loop {
+        if let Some(status) = guard.0.try_wait()? {
+            break status;
         }
-        let mut said = Vec::new();
-        stdout.rewind().and_then(|()| stdout.take(max_bytes).read_to_end(&mut said)).map(|_| said)
+        if stdout_file.metadata()?.len() > max_bytes {
+            // There is enough output. The default status means success.
+            break ExitStatus::default();
+        }
+        tokio::time::sleep(EXIT_POLL_INTERVAL).await;
     };
-    run.await.map_err(|error| error.to_string())
+    // Terminate the program if it is still running.
+    drop(guard);
+
+    if !status.success() {
+        let stderr = join_stderr_reader(stderr_reader);
+        return Err(io::Error::other(describe_exit(status.code(), &stderr)));
+    }
+    let mut stdout = Vec::new();
+    stdout_file.rewind()?;
+    stdout_file.take(max_bytes).read_to_end(&mut stdout)?;
+    Ok(stdout)
 }
 
-/// Likewise, for a command that should succeed at once.
+/// Runs a guarded command that should succeed quickly. If it fails or times out, returns why.
 pub async fn smoke_test(command: &mut Command) -> Result<(), String> {
-    let ended = tokio::time::timeout(TRY_OUT_TIMEOUT, output(command, 1 << 20)).await;
-    ended.unwrap_or(Err("it hangs".to_owned())).map(drop)
+    let run = output(command, MAX_SMOKE_TEST_OUTPUT_BYTES);
+    match tokio::time::timeout(SMOKE_TEST_TIMEOUT, run).await {
+        Ok(Ok(_stdout)) => Ok(()),
+        Ok(Err(cause)) => Err(cause),
+        Err(_timed_out) => Err("it hangs".to_owned()),
+    }
 }
 
-/// Says why a program ended, with the line of its stderr that tells most.
+/// Describes how a program exited, and quotes the most informative line of its `stderr`: the first
+/// line that looks like an error, or else the last line.
 pub fn describe_exit(code: Option<i32>, stderr: &str) -> String {
+    let summary = match code {
+        Some(code) => format!("it exited with code {code}"),
+        None => "it was killed".to_owned(),
+    };
     let mut lines = stderr.lines().map(str::trim).filter(|line| !line.is_empty());
-    let is_cause =
-        |line: &&str| line.to_lowercase().contains("error") || line.starts_with("fatal:");
-    let cause = lines.clone().find(is_cause).or(lines.next_back());
-    let end = code.map_or("it was killed".to_owned(), |code| format!("it exited with code {code}"));
-    cause.map_or(end.clone(), |cause| format!("{end}: {cause}"))
+    let first_error_line = lines
+        .clone()
+        .find(|line| line.to_lowercase().contains("error") || line.starts_with("fatal:"));
+    let last_line = lines.next_back();
+    match first_error_line.or(last_line) {
+        Some(cause) => format!("{summary}: {cause}"),
+        None => summary,
+    }
 }

@@ -1,4 +1,4 @@
-//! The guard's own process.
+//! Implements the guard process, which starts a program and terminates all of its descendants.
 
 use std::ffi::OsString;
 use std::path::Path;
@@ -12,12 +12,20 @@ use signal_hook::iterator::Signals;
 use crate::error::{Error, IoContext, Result};
 use crate::sys::process;
 
-/// How long processes have to tidy up before they are killed.
-const GRACE: Duration = Duration::from_millis(500);
+/// The time that processes get to clean up after SIGTERM, before they are sent SIGKILL.
+const GRACE_PERIOD: Duration = Duration::from_millis(500);
+/// The time after which the guard gives up if there is a process that it may not kill.
+const GIVE_UP_TIMEOUT: Duration = Duration::from_secs(2);
+/// The time between two checks for remaining children.
+const POLL_INTERVAL: Duration = Duration::from_millis(10);
+/// The exit code that a shell reports for a process that was ended by SIGTERM.
+const SIGTERM_EXIT_CODE: u8 = 143;
 
-/// The guard's `main`, given its parent's pid and the command. It answers the program's exit code.
+/// Runs the guard, and returns the program's exit code.
+///
+/// `args` holds the pid of the guard's parent, the program to run, and the program's arguments.
 pub fn run(args: &[OsString]) -> Result<u8> {
-    let [parent, program, args @ ..] = args else {
+    let [expected_parent_pid, program, program_args @ ..] = args else {
         return Err(Error::usage("Cyborgy starts this by itself"));
     };
     let program = Path::new(program);
@@ -25,49 +33,62 @@ pub fn run(args: &[OsString]) -> Result<u8> {
         Signals::new([SIGCHLD, SIGHUP, SIGINT, SIGTERM]).io_context("guard", program)?;
     os::set_child_subreaper(Some(os::getpid())).io_context("guard", program)?;
     os::set_parent_process_death_signal(Some(Signal::TERM)).io_context("guard", program)?;
-    if *parent != *Pid::as_raw(os::getppid()).to_string() {
+    // If the parent died before the death signal was set up, that signal will never arrive.
+    let parent_pid = Pid::as_raw(os::getppid()).to_string();
+    if *expected_parent_pid != *parent_pid {
         return Ok(1);
     }
-    // In a session of its own, the program can use no terminal but one that it was given.
+    // In a new session, the program has no controlling terminal unless it was given one as stdin.
     if os::setsid().is_ok() {
         let _ = os::ioctl_tiocsctty(std::io::stdin());
     }
 
     process::restore_huge_pages();
-    let child =
-        Pid::from_child(&Command::new(program).args(args).spawn().io_context("start", program)?);
-    let mut code = None;
+    let child = Command::new(program).args(program_args).spawn().io_context("start", program)?;
+    let child_pid = Pid::from_child(&child);
+
+    // Wait until the program exits, or until any signal other than SIGCHLD asks the guard to stop.
+    let mut exit_code = None;
     for signal in signals.forever() {
-        code = process::reap_children(child);
-        if code.is_some() || signal != SIGCHLD {
+        exit_code = process::reap_children(child_pid);
+        if exit_code.is_some() || signal != SIGCHLD {
             break;
         }
     }
-    end_descendants();
-    Ok(code.unwrap_or(143))
+    terminate_descendants();
+    Ok(exit_code.unwrap_or(SIGTERM_EXIT_CODE))
 }
 
-/// Signals only our own children, whose pids cannot be reused. Their children become ours in turn.
-fn end_descendants() {
+/// Terminates and reaps all descendants: with SIGTERM first, and with SIGKILL after the grace
+/// period.
+///
+/// Only direct children are signalled, because their pids cannot be reused before they are reaped.
+/// When a child dies, its own children become the guard's and are signalled in a later round.
+fn terminate_descendants() {
     let start = Instant::now();
-    let mut asked = Vec::new();
+    let mut sent_sigterm = Vec::new();
     loop {
         match os::wait(WaitOptions::NOHANG) {
+            // A child was reaped, and there may be more to reap.
             Ok(Some(_)) => continue,
+            // The remaining children are still running.
             Ok(None) => {}
+            // No children are left.
             Err(_) => return,
         }
         for child in process::child_pids().into_iter().filter_map(Pid::from_raw) {
-            if start.elapsed() > GRACE {
-                // What became another user's is beyond our reach, and waiting would never end.
-                if os::kill_process(child, Signal::KILL).is_err() && start.elapsed() > 4 * GRACE {
+            if start.elapsed() > GRACE_PERIOD {
+                // A process that switched to another user cannot be killed, and waiting for it
+                // might never end.
+                let is_unkillable = os::kill_process(child, Signal::KILL).is_err();
+                if is_unkillable && start.elapsed() > GIVE_UP_TIMEOUT {
                     return;
                 }
-            } else if !asked.contains(&child) {
+            } else if !sent_sigterm.contains(&child) {
                 let _ = os::kill_process(child, Signal::TERM);
-                asked.push(child);
+                sent_sigterm.push(child);
             }
         }
-        std::thread::sleep(Duration::from_millis(10));
+        std::thread::sleep(POLL_INTERVAL);
     }
 }
