@@ -1,4 +1,4 @@
-//! The way of a run through its stages, as a state machine with no I/O.
+//! Tracks a run's progress through its stages, as a state machine that does no I/O.
 
 use std::collections::BTreeMap;
 
@@ -12,125 +12,162 @@ use super::outcome::RunOutcome;
 use super::status::StatusMeaning;
 use crate::error::{Error, Result};
 
-/// Stages go by name here, so that a run can be resumed after its file was edited.
+/// The position of a run in its pipeline, and what its stages have produced so far.
+///
+/// Stages are identified by name and not by index, so that a run can be resumed after its pipeline
+/// file has been edited.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct RunProgress {
-    /// The stage that runs next. `None` once the run has reached the end.
+    /// The stage that runs next, or `None` once the run has reached the end.
     #[serde(rename = "next")]
     pub next_stage: Option<String>,
+    /// The values that earlier stages have produced for the placeholders of later ones.
     pub context: RoutedContext,
+    /// The number of completed visits to each stage.
     visits: BTreeMap<String, u32>,
-    /// Like `visits`, but `reset_iterations` clears them.
+    /// The number of completed visits to each stage since a `reset_iterations` last cleared it.
     iterations: BTreeMap<String, u32>,
+    /// The problems that stages have reported and that are not resolved yet.
     #[serde(rename = "objections")]
     findings: UnresolvedFindings,
 }
 
-/// Where the user wants the run to stop.
+/// The point at which the user wants the run to stop.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum StopPoint {
+    /// The run continues to the end of the pipeline.
     #[default]
     None,
+    /// The run stops before the stage with this name.
     Before(String),
+    /// The run stops after the stage with this name.
     After(String),
 }
 
-/// What a stage's success led to.
+/// The effect that a stage's successful attempt had on the run.
 #[derive(Debug)]
 pub struct StageTransition {
+    /// Whether the stage's `max_iterations` sent the run to a different stage than was asked for.
     pub hit_iteration_cap: bool,
+    /// The outcome of the run if it stops here, or `None` if it continues.
     pub outcome: Option<RunOutcome>,
 }
 
 impl RunProgress {
-    /// The number of the coming visit.
+    /// Returns the number of the next visit to `stage`, counting from 1.
     pub fn visit_number(&self, stage: &str) -> u32 {
         self.visits.get(stage).map_or(1, |count| count.saturating_add(1))
     }
 
+    /// Returns the number of the next iteration of `stage`, counting from 1. Unlike the visit
+    /// number, it starts again when a stage lists `stage` in its `reset_iterations`.
     pub fn iteration_number(&self, stage: &str) -> u32 {
         self.iterations.get(stage).map_or(1, |count| count.saturating_add(1))
     }
 
-    /// Takes the success of the stage `at`, with its artifact if it has a contract.
+    /// Records that the stage at `stage_index` has passed, and moves on to the next stage.
+    ///
+    /// `artifact` is the stage's artifact, if the stage has a contract.
     pub fn advance(
         &mut self,
         pipeline: &Pipeline,
-        at: usize,
+        stage_index: usize,
         artifact: Option<&Artifact<'_>>,
-        boundary: &StopPoint,
+        stop_point: &StopPoint,
     ) -> StageTransition {
-        let (stage, route) = (&pipeline.stages[at], artifact.map(|artifact| artifact.route));
-        let (name, iteration) = (&stage.name, self.iteration_number(&stage.name));
-        if let Some(route) =
-            route.filter(|route| route.next_stage.is_none() && route.blocks_success())
+        let stage = &pipeline.stages[stage_index];
+        let name = &stage.name;
+        let route = artifact.map(|artifact| artifact.route);
+        if let Some(route) = route
+            && route.next_stage.is_none()
+            && route.blocks_success()
         {
-            // Nothing moves: `resume` runs this stage again, once the user has cleared its way.
-            let ending = match route.meaning {
+            // The progress stays as it is, so that `resume` runs this stage again once the user has
+            // fixed whatever blocked it.
+            let outcome = match route.meaning {
                 StatusMeaning::Failure => RunOutcome::from_failure_status(name, &route.status),
                 _ => RunOutcome::from_undeclared_status(name, &route.status),
             };
-            return StageTransition { hit_iteration_cap: false, outcome: Some(ending) };
+            return StageTransition { hit_iteration_cap: false, outcome: Some(outcome) };
         }
+
+        let iteration = self.iteration_number(name);
         self.visits.insert(name.clone(), self.visit_number(name));
         self.iterations.insert(name.clone(), iteration);
         self.context.handoff = None;
 
-        let next = pipeline.resolve_next_stage(at, route, iteration);
-        let is_capped = next != route.map_or(stage.next_stage, |route| route.next_stage);
-        self.findings.record_stage_result(pipeline, at, route, is_capped);
-        self.next_stage = next.map(|next| pipeline.stages[next].name.clone());
+        let requested_index = route.map_or(stage.next_stage, |route| route.next_stage);
+        let next_index = pipeline.resolve_next_stage(stage_index, route, iteration);
+        let hit_iteration_cap = next_index != requested_index;
+        self.findings.record_stage_result(pipeline, stage_index, route, hit_iteration_cap);
+        self.next_stage = next_index.map(|index| pipeline.stages[index].name.clone());
 
         if let Some(artifact) = artifact {
             self.context.record_artifact(name, artifact);
-            if !is_capped {
+            if !hit_iteration_cap {
                 self.context.set_handoff(name, artifact);
             }
         }
-        for other in stage.reset_iterations.iter().filter(|_| !is_capped) {
-            self.iterations.remove(&pipeline.stages[*other].name);
+        if !hit_iteration_cap {
+            for &index in &stage.reset_iterations {
+                self.iterations.remove(&pipeline.stages[index].name);
+            }
         }
 
-        let stops = next.is_none_or(|next| boundary.stops_between(pipeline, at, next));
-        let well = || self.next_stage.clone().map_or(RunOutcome::Completed, RunOutcome::Paused);
-        StageTransition {
-            hit_iteration_cap: is_capped,
-            outcome: stops.then(|| {
-                self.findings.unsuccessful_outcome(pipeline, next.is_some()).unwrap_or_else(well)
-            }),
+        let should_stop =
+            next_index.is_none_or(|next| stop_point.stops_between(pipeline, stage_index, next));
+        let outcome = should_stop.then(|| self.final_outcome(pipeline));
+        StageTransition { hit_iteration_cap, outcome }
+    }
+
+    /// Returns the outcome of a run that stops at its current position.
+    fn final_outcome(&self, pipeline: &Pipeline) -> RunOutcome {
+        let is_paused = self.next_stage.is_some();
+        if let Some(outcome) = self.findings.unsuccessful_outcome(pipeline, is_paused) {
+            return outcome;
+        }
+        match &self.next_stage {
+            Some(next_stage) => RunOutcome::Paused(next_stage.clone()),
+            None => RunOutcome::Completed,
         }
     }
 }
 
 impl StopPoint {
-    /// Refuses a stage that the pipeline lacks, or that a run from `start` has already passed.
-    pub fn validate(&self, pipeline: &Pipeline, start: usize) -> Result<()> {
-        let (name, least) = match self {
+    /// Checks that the pipeline has the named stage, and that a run which starts at the stage at
+    /// `start_index` is not already past this stop point.
+    pub fn validate(&self, pipeline: &Pipeline, start_index: usize) -> Result<()> {
+        let (name, min_index) = match self {
             Self::None => return Ok(()),
-            Self::Before(name) => (name, start + 1),
-            Self::After(name) => (name, start),
+            Self::Before(name) => (name, start_index + 1),
+            Self::After(name) => (name, start_index),
         };
-        if pipeline.stage_index(name)? < least {
-            let start = &pipeline.stages[start].name;
-            return Err(Error::usage(format!(
-                "the run would end at `{name}` before it has started at `{start}`"
-            ))
-            .hint("name a later stage to end at"));
+        if pipeline.stage_index(name)? < min_index {
+            let start_name = &pipeline.stages[start_index].name;
+            let message =
+                format!("the run would end at `{name}` before it has started at `{start_name}`");
+            return Err(Error::usage(message).hint("name a later stage to end at"));
         }
         Ok(())
     }
 
-    /// Also a route that leaps over the boundary stops there, unless it is a loop's way round.
+    /// Returns whether the run stops when it moves from the stage at index `from` to that at `to`.
+    ///
+    /// A route that skips over the named stage also stops the run, unless that route is the back
+    /// edge of a loop.
     pub fn stops_between(&self, pipeline: &Pipeline, from: usize, to: usize) -> bool {
-        let (name, at) = match self {
+        let (name, compared_index) = match self {
             Self::None => return false,
             Self::Before(name) => (name, to),
             Self::After(name) => (name, from),
         };
-        pipeline.stage_index(name).is_ok_and(|boundary| {
-            boundary == at || (from < boundary && boundary < to && !pipeline.is_back_edge(from, to))
-        })
+        let Ok(stop_index) = pipeline.stage_index(name) else { return false };
+        if stop_index == compared_index {
+            return true;
+        }
+        let skips_stop_stage = from < stop_index && stop_index < to;
+        skips_stop_stage && !pipeline.is_back_edge(from, to)
     }
 }
 
@@ -142,36 +179,45 @@ mod tests {
     use crate::pipeline::definition::load;
     use crate::pipeline::{Severity, mock};
 
-    /// The stages visited and the exit code, when contract stages answer with `statuses` in turn.
-    fn walk(stages: &str, statuses: &str, boundary: &StopPoint) -> (String, u8) {
-        let (pipeline, problems) = load("", &format!("stages: [{stages}]"));
-        assert!(
-            problems.iter().all(|problem| problem.severity == Severity::Notice),
-            "{problems:?}"
-        );
-        let (mut progress, mut statuses, mut path, mut at) =
-            (RunProgress::default(), statuses.split(' '), String::new(), 0);
+    /// The number of stages in a generated pipeline. A route to this index ends the run.
+    const GENERATED_STAGE_COUNT: usize = 5;
+
+    /// Simulates a run, and returns the names of the visited stages, joined, and the exit code.
+    ///
+    /// Each visit to a stage with a contract takes the next of the space-separated `statuses`.
+    fn simulate(stages: &str, statuses: &str, stop_point: &StopPoint) -> (String, u8) {
+        let (pipeline, diagnostics) = load("", &format!("stages: [{stages}]"));
+        let is_valid = diagnostics.iter().all(|diagnostic| diagnostic.severity == Severity::Notice);
+        assert!(is_valid, "{diagnostics:?}");
+
+        let mut progress = RunProgress::default();
+        let mut statuses = statuses.split(' ');
+        let mut visited = String::new();
+        let mut index = 0;
         loop {
-            path += &pipeline.stages[at].name;
-            let contract = pipeline.stages[at].contract.as_ref();
-            let artifact = contract.map(|contract| {
-                contract.validate_artifact(format!("status: {}", statuses.next().unwrap())).unwrap()
-            });
-            match progress.advance(&pipeline, at, artifact.as_ref(), boundary).outcome {
-                Some(ending) => return (path, ending.exit_code()),
-                None => at = pipeline.stage_index(progress.next_stage.as_ref().unwrap()).unwrap(),
+            let stage = &pipeline.stages[index];
+            visited += &stage.name;
+            let mut artifact = None;
+            if let Some(contract) = &stage.contract {
+                let source = format!("status: {}", statuses.next().unwrap());
+                artifact = Some(contract.validate_artifact(source).unwrap());
             }
+            let transition = progress.advance(&pipeline, index, artifact.as_ref(), stop_point);
+            if let Some(outcome) = transition.outcome {
+                return (visited, outcome.exit_code());
+            }
+            index = pipeline.stage_index(progress.next_stage.as_ref().unwrap()).unwrap();
         }
     }
 
     #[test]
-    fn the_exit_code_tells_the_last_word_of_every_stage() {
+    fn exit_code_reflects_the_last_status_of_every_stage() {
         let review = "{name: R, max_iterations: 2, contract: {routes: {ok: {next_stage: V}, \
                       again: {next_stage: I}, FAILED: {next_stage: I}, must: {next_stage: I, \
                       ignore_max_iterations: true}, blocked: , bad: {next_stage: V, fail: true}}}}";
         let verify = "{name: V, contract: {routes: {ok: , again: {next_stage: R}}}}";
         let stages = format!("{{name: I}}, {review}, {verify}");
-        for (statuses, path, code) in [
+        for (statuses, visited, exit_code) in [
             ("ok ok", "IRV", 0),
             ("again ok ok", "IRIRV", 0),
             ("again again ok", "IRIRV", 3),
@@ -181,49 +227,43 @@ mod tests {
             ("again blocked", "IRIR", 3),
             ("bad ok", "IRV", 1),
         ] {
-            assert_eq!(
-                walk(&stages, statuses, &StopPoint::None),
-                (path.to_owned(), code),
-                "{statuses}"
-            );
+            let actual = simulate(&stages, statuses, &StopPoint::None);
+            assert_eq!(actual, (visited.to_owned(), exit_code), "{statuses}");
         }
-        let resetting = stages.replace("name: V,", "name: V, reset_iterations: [R],");
-        assert_eq!(
-            walk(&resetting, "ok again again ok ok", &StopPoint::None),
-            ("IRVRIRV".to_owned(), 0)
-        );
-        for (statuses, code) in [("ok", 0), ("again", 3), ("FAILED", 3)] {
-            assert_eq!(
-                walk(&stages, statuses, &StopPoint::After("R".to_owned())),
-                ("IR".to_owned(), code)
-            );
+
+        let stages_with_reset = stages.replace("name: V,", "name: V, reset_iterations: [R],");
+        let actual = simulate(&stages_with_reset, "ok again again ok ok", &StopPoint::None);
+        assert_eq!(actual, ("IRVRIRV".to_owned(), 0));
+
+        let after_review = StopPoint::After("R".to_owned());
+        for (statuses, exit_code) in [("ok", 0), ("again", 3), ("FAILED", 3)] {
+            assert_eq!(simulate(&stages, statuses, &after_review), ("IR".to_owned(), exit_code));
         }
     }
 
     #[test]
-    fn a_fixing_stage_later_in_the_list_is_still_a_way_back() {
+    fn route_to_a_fix_stage_later_in_the_list_is_still_a_back_edge() {
         let stages = "{name: R, max_iterations: 2, contract: {routes: {ok: {next_stage: V}, skip: \
                       {next_stage: Z}, again: {next_stage: F}}}}, {name: V, next_stage: Z}, \
                       {name: F, next_stage: R}, {name: Z}";
-        assert_eq!(walk(stages, "again again", &StopPoint::None), ("RFRVZ".to_owned(), 3));
-        assert_eq!(walk(stages, "again skip", &StopPoint::None), ("RFRVZ".to_owned(), 0));
-        assert_eq!(
-            walk(stages, "again ok", &StopPoint::Before("V".to_owned())),
-            ("RFR".to_owned(), 0)
-        );
-        assert_eq!(walk(stages, "skip", &StopPoint::Before("V".to_owned())), ("R".to_owned(), 0));
+        assert_eq!(simulate(stages, "again again", &StopPoint::None), ("RFRVZ".to_owned(), 3));
+        assert_eq!(simulate(stages, "again skip", &StopPoint::None), ("RFRVZ".to_owned(), 0));
+
+        let before_verify = StopPoint::Before("V".to_owned());
+        assert_eq!(simulate(stages, "again ok", &before_verify), ("RFR".to_owned(), 0));
+        assert_eq!(simulate(stages, "skip", &before_verify), ("R".to_owned(), 0));
     }
 
     #[test]
-    fn no_shape_of_loop_loses_an_objection() {
+    fn unresolved_findings_survive_every_shape_of_loop() {
         let test = "{name: T, contract: {routes: {ok: {next_stage: S}, FAILED: {next_stage: F}, \
                     again: {next_stage: F}}}}";
-        let fix = "contract: {routes: {fixed: {next_stage: T}}}";
+        let fix_contract = "contract: {routes: {fixed: {next_stage: T}}}";
         let lenient_fix =
             "{name: F, contract: {routes: {fixed: {next_stage: T}, skip: {next_stage: S}}}}";
         let review = "{name: T, max_iterations: 2, contract: {routes: {ok: {next_stage: S}, \
                       changes_requested: {next_stage: F}}}}";
-        for (stages, statuses, path, code) in [
+        for (stages, statuses, visited, exit_code) in [
             (
                 format!("{test}, {{name: F, max_iterations: 2, next_stage: T}}, {{name: S}}"),
                 "FAILED FAILED",
@@ -231,13 +271,13 @@ mod tests {
                 3,
             ),
             (
-                format!("{test}, {{name: F, max_iterations: 2, {fix}}}, {{name: S}}"),
+                format!("{test}, {{name: F, max_iterations: 2, {fix_contract}}}, {{name: S}}"),
                 "again fixed again fixed",
                 "TFTFS",
                 3,
             ),
             (
-                format!("{test}, {{name: F, max_iterations: 2, {fix}}}, {{name: S}}"),
+                format!("{test}, {{name: F, max_iterations: 2, {fix_contract}}}, {{name: S}}"),
                 "FAILED fixed ok",
                 "TFTS",
                 0,
@@ -251,58 +291,73 @@ mod tests {
                 3,
             ),
         ] {
-            assert_eq!(
-                walk(&stages, statuses, &StopPoint::None),
-                (path.to_owned(), code),
-                "{stages}"
-            );
+            let actual = simulate(&stages, statuses, &StopPoint::None);
+            assert_eq!(actual, (visited.to_owned(), exit_code), "{stages}");
         }
     }
 
-    /// Five stages, each with a cap or none, and up to three routes. A target of 5 is the end.
-    fn any_stages() -> impl Strategy<Value = String> {
-        prop::collection::vec((0..3, prop::collection::vec(0..6, 0..4)), 5).prop_map(|stages| {
-            let stage = |(at, (cap, targets)): (usize, &(i32, Vec<i32>))| {
-                let route = |(number, to): (usize, &i32)| {
-                    format!(
-                        "r{number}: {{next_stage: {}}},",
-                        if *to < 5 { format!("S{to}") } else { "~".to_owned() }
-                    )
-                };
-                let routes: String = targets.iter().enumerate().map(route).collect();
-                let contract = if routes.is_empty() {
-                    "~".to_owned()
-                } else {
-                    format!("{{routes: {{{routes}}}}}")
-                };
-                format!("{{name: S{at}, max_iterations: {cap}, contract: {contract}}},")
-            };
-            format!("stages: [{}]", stages.iter().enumerate().map(stage).collect::<String>())
+    /// Generates the YAML of a pipeline. Each stage has an optional iteration cap and up to three
+    /// routes.
+    fn any_pipeline_yaml() -> impl Strategy<Value = String> {
+        let any_max_iterations = 0..3_u32;
+        let any_route_targets = prop::collection::vec(0..=GENERATED_STAGE_COUNT, 0..4);
+        let any_stage = (any_max_iterations, any_route_targets);
+        prop::collection::vec(any_stage, GENERATED_STAGE_COUNT).prop_map(|stages| {
+            let mut yaml = String::new();
+            for (index, (max_iterations, targets)) in stages.iter().enumerate() {
+                let contract = contract_yaml(targets);
+                yaml += &format!(
+                    "{{name: S{index}, max_iterations: {max_iterations}, contract: {contract}}},"
+                );
+            }
+            format!("stages: [{yaml}]")
         })
     }
 
+    /// Returns the YAML of a contract with one route to each target, or null if there are none.
+    fn contract_yaml(targets: &[usize]) -> String {
+        if targets.is_empty() {
+            return "~".to_owned();
+        }
+        let mut routes = String::new();
+        for (number, &target) in targets.iter().enumerate() {
+            let next_stage =
+                if target < GENERATED_STAGE_COUNT { format!("S{target}") } else { "~".to_owned() };
+            routes += &format!("r{number}: {{next_stage: {next_stage}}},");
+        }
+        format!("{{routes: {{{routes}}}}}")
+    }
+
     proptest! {
-        #![proptest_config(proptest::test_runner::Config { cases: 500, ..crate::model::proptest_config() })]
+        #![proptest_config(proptest::test_runner::Config {
+            cases: 500,
+            ..crate::model::proptest_config()
+        })]
 
         #[test]
-        fn the_mock_reaches_the_end_of_any_valid_pipeline(source in any_stages()) {
-            let (pipeline, problems) = load("", &source);
-            let (mut progress, mut at) = (RunProgress::default(), 0);
-            while problems.iter().all(|problem| problem.severity == Severity::Notice) {
-                let (stage, visit) = (&pipeline.stages[at], progress.visit_number(&pipeline.stages[at].name));
+        fn the_mock_reaches_the_end_of_any_valid_pipeline(source in any_pipeline_yaml()) {
+            let (pipeline, diagnostics) = load("", &source);
+            if diagnostics.iter().any(|diagnostic| diagnostic.severity != Severity::Notice) {
+                return Ok(());
+            }
+
+            let mut progress = RunProgress::default();
+            let mut index = 0;
+            loop {
+                let stage = &pipeline.stages[index];
+                let visit = progress.visit_number(&stage.name);
                 prop_assert!(pipeline.limits.allows_visit(visit));
-                let artifact = stage.contract.as_ref().map(
-                    |contract| contract.validate_artifact(mock::generate_artifact(
-                        &pipeline,
-                        at,
-                        contract,
-                        &progress,
-                    )).unwrap()
-                );
-                match progress.advance(&pipeline, at, artifact.as_ref(), &StopPoint::None).outcome {
-                    Some(_) => break,
-                    None => at = pipeline.stage_index(progress.next_stage.as_ref().unwrap()).unwrap(),
+
+                let artifact = stage.contract.as_ref().map(|contract| {
+                    let yaml = mock::generate_artifact(&pipeline, index, contract, &progress);
+                    contract.validate_artifact(yaml).unwrap()
+                });
+                let transition =
+                    progress.advance(&pipeline, index, artifact.as_ref(), &StopPoint::None);
+                if transition.outcome.is_some() {
+                    break;
                 }
+                index = pipeline.stage_index(progress.next_stage.as_ref().unwrap()).unwrap();
             }
         }
     }

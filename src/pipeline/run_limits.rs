@@ -1,53 +1,68 @@
-//! What keeps a run from going on for ever.
+//! Defines the limits and timeouts that keep a run from going on forever.
 
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+/// The number of times that a run may visit one stage, unless `max_visits` is set.
 pub const DEFAULT_MAX_VISITS: u32 = 10;
-const REPAIRS: u32 = 3;
-const STAGE_TIMEOUT: Duration = Duration::from_secs(2 * 60 * 60);
-const STALL_TIMEOUT: Duration = Duration::from_secs(20 * 60);
-/// Stands for no timeout, and can still be added to the clock.
-const NEVER: Duration = Duration::from_secs(100 * 365 * 24 * 60 * 60);
+const DEFAULT_MAX_REPAIRS: u32 = 3;
+const DEFAULT_STAGE_TIMEOUT: Duration = Duration::from_secs(2 * 60 * 60);
+const DEFAULT_STALL_TIMEOUT: Duration = Duration::from_secs(20 * 60);
+/// A timeout of 100 years, which stands for no timeout. Unlike `Duration::MAX`, it can be added to
+/// the current time without overflow.
+const MAX_TIMEOUT: Duration = Duration::from_secs(100 * 365 * 24 * 60 * 60);
 
-/// As one place sets them: the command line, a stage, or the file. A zero releases a brake.
+/// The limits that one source sets: the command line, a stage, or the pipeline file.
+///
+/// A field is `None` if that source does not set it.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
 pub struct Limits {
+    /// The number of times that a run may visit one stage. Zero means no limit.
     pub max_visits: Option<u32>,
-    /// Zero means none: this one cannot be released.
+    /// The number of times that one attempt may ask its agent to repair work that did not pass.
+    /// Zero means no repairs, so this limit cannot be turned off.
     pub max_repairs: Option<u32>,
+    /// The time that one visit to a stage may take, over all its attempts. Zero means no limit.
     pub stage_timeout: Option<Duration>,
+    /// The time for which an agent or a script may produce no output. Zero means no limit.
     pub stall_timeout: Option<Duration>,
 }
 
 impl Limits {
-    pub fn or(self, other: Self) -> Self {
+    /// Returns these limits, with each unset field taken from `fallback`.
+    pub fn or(self, fallback: Self) -> Self {
         Self {
-            max_visits: self.max_visits.or(other.max_visits),
-            max_repairs: self.max_repairs.or(other.max_repairs),
-            stage_timeout: self.stage_timeout.or(other.stage_timeout),
-            stall_timeout: self.stall_timeout.or(other.stall_timeout),
+            max_visits: self.max_visits.or(fallback.max_visits),
+            max_repairs: self.max_repairs.or(fallback.max_repairs),
+            stage_timeout: self.stage_timeout.or(fallback.stage_timeout),
+            stall_timeout: self.stall_timeout.or(fallback.stall_timeout),
         }
     }
 
-    pub fn allows_visit(self, number: u32) -> bool {
-        self.max_visits == Some(0) || number <= self.max_visits.unwrap_or(DEFAULT_MAX_VISITS)
+    /// Returns whether a stage may have its visit with this number, counting from 1.
+    pub fn allows_visit(self, visit_number: u32) -> bool {
+        let max_visits = self.max_visits.unwrap_or(DEFAULT_MAX_VISITS);
+        max_visits == 0 || visit_number <= max_visits
     }
 
+    /// Returns `max_repairs`, or its default if it is unset.
     pub fn effective_max_repairs(self) -> u32 {
-        self.max_repairs.unwrap_or(REPAIRS)
+        self.max_repairs.unwrap_or(DEFAULT_MAX_REPAIRS)
     }
 
+    /// Returns `stage_timeout`, or its default if it is unset. Zero becomes a very long timeout.
     pub fn effective_stage_timeout(self) -> Duration {
-        released(self.stage_timeout.unwrap_or(STAGE_TIMEOUT))
+        normalize_timeout(self.stage_timeout.unwrap_or(DEFAULT_STAGE_TIMEOUT))
     }
 
+    /// Returns `stall_timeout`, or its default if it is unset. Zero becomes a very long timeout.
     pub fn effective_stall_timeout(self) -> Duration {
-        released(self.stall_timeout.unwrap_or(STALL_TIMEOUT))
+        normalize_timeout(self.stall_timeout.unwrap_or(DEFAULT_STALL_TIMEOUT))
     }
 }
 
-fn released(timeout: Duration) -> Duration {
-    if timeout.is_zero() { NEVER } else { timeout.min(NEVER) }
+/// Caps `timeout` at [`MAX_TIMEOUT`], and also returns that for zero, which means no timeout.
+fn normalize_timeout(timeout: Duration) -> Duration {
+    if timeout.is_zero() { MAX_TIMEOUT } else { timeout.min(MAX_TIMEOUT) }
 }

@@ -10,93 +10,117 @@ use crate::model::{brief, limits};
 use crate::sys::fs;
 use crate::sys::git::Repository;
 
+/// The standard name of a project's pipeline file.
 pub const PIPELINE_FILE: &str = "cybervisor.yaml";
 
+/// A pipeline that has been read from disk, together with its guidance files.
 pub struct LoadedPipeline {
-    /// As the user would type it. `None` where the project has no file.
+    /// The path of the pipeline file as the user would type it, or `None` if the project has none.
     pub file: Option<String>,
+    /// The problems that were found in the pipeline file.
     pub diagnostics: Vec<Diagnostic>,
+    /// The parsed pipeline.
     pub pipeline: Pipeline,
-    /// For each stage, what its agent is told about the contract.
+    /// The text that tells each stage's agent about its contract, in the order of the stages.
+    ///
+    /// It is read before the run starts, so that no stage can rewrite the rules of a later stage.
     pub guidance: Vec<String>,
 }
 
 impl LoadedPipeline {
-    /// Reads the file that the user `named`, or else that of the project.
-    pub fn load(project: &Path, named: Option<&str>) -> Result<Self> {
-        let file = match named {
-            Some(named) => Some(with_suffix(project, named)),
-            None => find(project)?,
+    /// Reads the pipeline file at `config_path` if the user gave one, and otherwise the project's
+    /// own. A Git repository without a pipeline file gets the default stages.
+    pub fn load(project: &Path, config_path: Option<&str>) -> Result<Self> {
+        let file = match config_path {
+            Some(config_path) => Some(resolve_extension(project, config_path)),
+            None => find_project_pipeline(project)?,
         };
         let source = match &file {
             Some(file) => fs::read_text(&project.join(file), limits::CONFIG_FILE_BYTES)?,
             None => String::new(),
         };
-        let (pipeline, problems) =
-            definition::load(file.as_deref().unwrap_or(PIPELINE_FILE), &source);
-        let beside = file.as_ref().map(|file| project.join(file).with_file_name(""));
-        let folders = Vec::from_iter(beside.into_iter().chain([project.to_owned()]));
+        let file_name = file.as_deref().unwrap_or(PIPELINE_FILE);
+        let (pipeline, diagnostics) = definition::load(file_name, &source);
+
+        // Guidance next to the pipeline file takes precedence over guidance in the project.
+        let mut search_dirs = Vec::new();
+        if let Some(file) = &file {
+            search_dirs.push(project.join(file).with_file_name(""));
+        }
+        search_dirs.push(project.to_owned());
         let guidance = pipeline
             .stages
             .iter()
-            .map(|stage| guidance(stage, project, &folders))
+            .map(|stage| load_guidance(stage, project, &search_dirs))
             .collect::<Result<_>>()?;
-        Ok(Self { file, diagnostics: problems, pipeline, guidance })
+        Ok(Self { file, diagnostics, pipeline, guidance })
     }
 }
 
-/// The project's file in `folder`, in whatever letter case and with either suffix.
-pub fn find_pipeline_file(folder: &Path) -> Option<String> {
-    let names: Vec<_> = fs::list_dir(folder)
+/// Returns the name of the pipeline file in `dir`. The name may be in any letter case, and may end
+/// in `.yaml` or `.yml`.
+pub fn find_pipeline_file(dir: &Path) -> Option<String> {
+    let names: Vec<_> = fs::list_dir(dir)
         .iter()
-        .filter_map(|path| Some(path.file_name()?.to_str()?.to_owned()))
+        .filter_map(|path| path.file_name()?.to_str())
+        .map(str::to_owned)
         .collect();
-    let spelled =
+    // Lowercase letters sort last, so `max` prefers the lowercase name if several names match.
+    let find_ignoring_case =
         |wanted: &str| names.iter().filter(|name| name.eq_ignore_ascii_case(wanted)).max().cloned();
-    spelled(PIPELINE_FILE).or_else(|| spelled("cybervisor.yml"))
+    find_ignoring_case(PIPELINE_FILE).or_else(|| find_ignoring_case("cybervisor.yml"))
 }
 
-fn find(project: &Path) -> Result<Option<String>> {
+/// Returns the name of the project's pipeline file, or `None` if the default stages apply.
+///
+/// They apply only inside a Git repository, and only if no parent directory in that repository has
+/// a pipeline file. Otherwise a missing file is an error.
+fn find_project_pipeline(project: &Path) -> Result<Option<String>> {
     if let Some(file) = find_pipeline_file(project) {
         return Ok(Some(file));
     }
     let Some(repository) = Repository::discover(project) else {
-        return Err(Error::not_found(format!(
-            "there is no {PIPELINE_FILE} here, and this is no Git repository"
-        ))
-        .hint("run `cybervisor init` to make one, or name one with `--config`"));
+        let message = format!("there is no {PIPELINE_FILE} here, and this is no Git repository");
+        let hint = "run `cybervisor init` to make one, or name one with `--config`";
+        return Err(Error::not_found(message).hint(hint));
     };
-    let mut above = project.ancestors().take_while(|folder| folder.starts_with(&repository.root));
-    match above.find(|folder| find_pipeline_file(folder).is_some()) {
-        Some(folder) => Err(Error::not_found(format!(
-            "there is no {PIPELINE_FILE} here, but {} has one",
-            folder.display()
-        ))
-        .hint("run this there, or name the file with `--config` to work in this folder")),
-        None => Ok(None),
+    for dir in project.ancestors().take_while(|dir| dir.starts_with(&repository.root)) {
+        if find_pipeline_file(dir).is_some() {
+            let message =
+                format!("there is no {PIPELINE_FILE} here, but {} has one", dir.display());
+            let hint = "run this there, or name the file with `--config` to work in this folder";
+            return Err(Error::not_found(message).hint(hint));
+        }
     }
+    Ok(None)
 }
 
-fn with_suffix(project: &Path, named: &str) -> String {
-    let spellings = ["", ".yaml", ".yml"].map(|suffix| format!("{named}{suffix}"));
-    spellings
-        .into_iter()
-        .find(|file| project.join(file).is_file())
-        .unwrap_or_else(|| named.to_owned())
+/// Returns `config_path`, with `.yaml` or `.yml` appended if only that names an existing file.
+fn resolve_extension(project: &Path, config_path: &str) -> String {
+    for extension in ["", ".yaml", ".yml"] {
+        let candidate = format!("{config_path}{extension}");
+        if project.join(&candidate).is_file() {
+            return candidate;
+        }
+    }
+    config_path.to_owned()
 }
 
-/// Read before the run, so that no stage can rewrite the rules of a later one.
-fn guidance(stage: &Stage, project: &Path, folders: &[PathBuf]) -> Result<String> {
+/// Returns the description of the stage's contract, followed by the stage's guidance file from the
+/// first of `search_dirs` that has one. Returns an empty string if the stage has no contract.
+fn load_guidance(stage: &Stage, project: &Path, search_dirs: &[PathBuf]) -> Result<String> {
     let Some(contract) = &stage.contract else { return Ok(String::new()) };
-    let mut files = folders.iter().map(|folder| folder.join(scaffold::guidance_path(&stage.name)));
-    let own = files
-        .find(|file| file.is_file())
-        .map(|file| fs::read_text(&file, limits::PROMPT_BYTES))
-        .transpose()?;
-    // The path is absolute, as the agent may have changed its folder by the time that it writes.
-    let artifact = project.join(run_dir::artifact_path(&stage.name));
-    Ok(brief::join_sections([
-        &*contract.render_guidance(&artifact.to_string_lossy()),
-        &own.unwrap_or_default(),
-    ]))
+    let guidance_file = search_dirs
+        .iter()
+        .map(|dir| dir.join(scaffold::guidance_path(&stage.name)))
+        .find(|file| file.is_file());
+    let custom_guidance = match guidance_file {
+        Some(file) => fs::read_text(&file, limits::PROMPT_BYTES)?,
+        None => String::new(),
+    };
+    // The path is absolute, because the agent may change its working directory before it writes the
+    // artifact.
+    let artifact_path = project.join(run_dir::artifact_path(&stage.name));
+    let contract_guidance = contract.render_guidance(&artifact_path.to_string_lossy());
+    Ok(brief::join_sections([contract_guidance.as_str(), &custom_guidance]))
 }

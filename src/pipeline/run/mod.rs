@@ -1,4 +1,4 @@
-//! A run: it visits stage after stage, and tidies up however that ends.
+//! Runs a pipeline: visits one stage after another, and cleans up however the run ends.
 
 mod startup;
 
@@ -10,268 +10,328 @@ use tokio::time::Instant;
 
 pub use self::startup::StartMode;
 use super::attempt::{Attempt, AttemptOutput};
+use super::contract::Artifact;
+use super::definition::Stage;
 use super::journal::{AttemptLog, Journal, JournalStatus, RunReporter};
 use super::outcome::{AttemptError, RunOutcome};
 use super::plan::RunPlan;
-use super::progress::StopPoint;
+use super::progress::{StageTransition, StopPoint};
 use super::record::{self, RunRecord};
 use super::run_dir::{self, AgentSettingsSnapshot, RunDir, commits};
 use crate::error::{Error, Result};
 use crate::model::text;
 
-const CUT_SHORT: &str = "it was cut short";
+/// The feedback that a resumed run gives to its agent if the previous attempt never finished.
+const UNFINISHED_ATTEMPT_FEEDBACK: &str = "it was cut short";
 
+/// A run in progress.
 struct Run<'a> {
     plan: &'a RunPlan,
     journal: Journal<'a>,
     record: &'a mut RunRecord,
+    /// A flag that becomes true when the run is interrupted.
     interrupted: watch::Receiver<bool>,
 }
 
-/// An error means that the run did not start. Once it has, whatever goes wrong is an ending.
+/// Runs the pipeline from the next stage in `record` until the run ends.
+///
+/// An error means that the run did not start. Once it has started, every failure is reported in the
+/// returned outcome.
 pub async fn run(
     plan: &RunPlan,
     record: &mut RunRecord,
-    start: StartMode,
-    bench: &RunDir,
-    screen: &dyn RunReporter,
+    start_mode: StartMode,
+    run_dir: &RunDir,
+    reporter: &dyn RunReporter,
     interrupted: watch::Receiver<bool>,
 ) -> Result<RunOutcome> {
-    let journal = Journal {
-        run_id: record.id.clone(),
-        run_dir: bench,
-        reporter: screen,
-        secrets: plan.app.env.secrets(),
-    };
+    let journal =
+        Journal { run_id: record.id.clone(), run_dir, reporter, secrets: plan.app.env.secrets() };
     let mut run = Run { plan, journal, record, interrupted };
-    run.begin(start)?;
-    let settings = if plan.has_real_agent() {
-        AgentSettingsSnapshot::capture_all(bench, &record::new_run_id()?)?
+    run.begin(start_mode)?;
+    let settings_snapshots = if plan.has_real_agent() {
+        AgentSettingsSnapshot::capture_all(run_dir, &record::new_run_id()?)?
     } else {
         Vec::new()
     };
 
-    let mut ending = run.visit_stages().await.unwrap_or_else(RunOutcome::Failed);
-    let mut chores: Vec<_> = settings.iter().map(|settings| run.restore(settings)).collect();
-    chores.extend([bench.remove_if_exists(run_dir::HOOK_CONFIG.as_ref()), run.save()]);
-    for error in chores.into_iter().filter_map(Result::err) {
-        match ending.exit_code() {
-            0 => ending = RunOutcome::Failed(error),
-            _ => drop(run.journal.log(JournalStatus::Warning, error.to_string())),
+    let mut outcome = run.visit_stages().await.unwrap_or_else(RunOutcome::Failed);
+    for error in run.clean_up(&settings_snapshots) {
+        // A cleanup error fails a successful run, but does not replace any other outcome.
+        if outcome.exit_code() == 0 {
+            outcome = RunOutcome::Failed(error);
+        } else {
+            let _ = run.journal.log(JournalStatus::Warning, error.to_string());
         }
     }
+
     let details = json!({
-        "exit_status": ending.exit_code(),
-        "error": ending.error().map(|error| &error.message),
+        "exit_status": outcome.exit_code(),
+        "error": outcome.error().map(|error| &error.message),
         "stages": run.record.stage_stats,
     });
-    // Where the log cannot be written, the run has already failed for that.
-    let _ = run.journal.log_with_details(None, JournalStatus::RunEnded, ending.name(), details);
-    Ok(ending.masked(&run.journal.secrets))
+    // If the log cannot be written, an earlier write has already failed the run for that reason.
+    let _ = run.journal.log_with_details(None, JournalStatus::RunEnded, outcome.name(), details);
+    Ok(outcome.masked(&run.journal.secrets))
 }
 
 impl<'a> Run<'a> {
+    /// Visits one stage after another until the run ends, and returns its outcome.
     async fn visit_stages(&mut self) -> Result<RunOutcome> {
         let pipeline = &self.plan.pipeline;
         while let Some(name) = self.record.progress.next_stage.clone() {
-            let (at, visit) =
-                (pipeline.stage_index(&name)?, self.record.progress.visit_number(&name));
-            let stage = &pipeline.stages[at];
-            if !self.plan.limits_for(stage).allows_visit(visit) {
-                return Err(Error::failed(format!(
-                    "`{name}` has had {} and the run keeps coming back to it",
-                    text::plural(visit as usize - 1, "visit")
-                ))
-                .hint(format!(
-                    "if it is getting somewhere, run `cybervisor resume --max-visits {}`",
-                    visit.saturating_mul(2) - 2
-                )));
+            let stage_index = pipeline.stage_index(&name)?;
+            let stage = &pipeline.stages[stage_index];
+            let visit_number = self.record.progress.visit_number(&name);
+            if !self.plan.limits_for(stage).allows_visit(visit_number) {
+                return Err(too_many_visits_error(&name, visit_number));
             }
-            let artifact = match self.visit(at).await {
+            let artifact = match self.visit_stage(stage_index).await {
                 Ok(artifact) => artifact,
-                Err(ending) => return Ok(ending),
+                Err(outcome) => return Ok(outcome),
             };
-            self.back_up(at)?;
+            self.back_up_artifacts(stage)?;
 
-            let step = self.record.progress.advance(
+            let transition = self.record.progress.advance(
                 pipeline,
-                at,
+                stage_index,
                 artifact.as_ref(),
                 &self.record.stop_point,
             );
-            let (status, next) = (
-                artifact.as_ref().map(|artifact| &artifact.route.status),
-                &self.record.progress.next_stage,
-            );
-            let details = json!({"artifact_status": status, "next_stage": next});
-            if step.hit_iteration_cap {
-                let instead = next
-                    .as_ref()
-                    .map_or("the run ends".to_owned(), |next| format!("{next} is next"));
-                self.journal.log_with_details(
-                    Some(&name),
-                    JournalStatus::MaxIterationsExceeded,
-                    format!("it has reached its `max_iterations`, so {instead}"),
-                    details,
-                )?;
-            } else if let Some(next) = next.as_ref().filter(|_| step.outcome.is_none()) {
-                self.journal.log_with_details(
-                    Some(&name),
-                    JournalStatus::Routing,
-                    format!("{next} is next"),
-                    details,
-                )?;
-            }
-            if let Some(ending) = step.outcome {
-                // `resume` goes on past the place where the run was asked to stop.
-                if self.record.progress.visit_number(&name) > visit {
+            self.log_transition(&name, artifact.as_ref(), &transition)?;
+            if let Some(outcome) = transition.outcome {
+                // Once the run has moved past this stage, its stop point has been used, and
+                // `resume` must continue beyond it.
+                let has_advanced = self.record.progress.visit_number(&name) > visit_number;
+                if has_advanced {
                     self.record.stop_point = StopPoint::None;
                 }
-                return Ok(ending);
+                return Ok(outcome);
             }
         }
         Ok(RunOutcome::Completed)
     }
 
-    /// Attempts a stage until it passes, or the run has to end.
-    async fn visit(&mut self, at: usize) -> Result<AttemptOutput<'a>, RunOutcome> {
-        let stage = &self.plan.pipeline.stages[at];
+    /// Logs where the run goes after the stage `stage_name` has passed.
+    fn log_transition(
+        &self,
+        stage_name: &str,
+        artifact: Option<&Artifact<'_>>,
+        transition: &StageTransition,
+    ) -> Result<()> {
+        let next_stage = &self.record.progress.next_stage;
+        let next_step = match next_stage {
+            Some(next_stage) => format!("{next_stage} is next"),
+            None => "the run ends".to_owned(),
+        };
+        let (status, message) = if transition.hit_iteration_cap {
+            let message = format!("it has reached its `max_iterations`, so {next_step}");
+            (JournalStatus::MaxIterationsExceeded, message)
+        } else if next_stage.is_some() && transition.outcome.is_none() {
+            (JournalStatus::Routing, next_step)
+        } else {
+            return Ok(());
+        };
+        let details = json!({
+            "artifact_status": artifact.map(|artifact| &artifact.route.status),
+            "next_stage": next_stage,
+        });
+        self.journal.log_with_details(Some(stage_name), status, message, details)
+    }
+
+    /// Retries a stage until an attempt passes. If the run has to end first, returns the outcome of
+    /// the run as the error.
+    async fn visit_stage(&mut self, stage_index: usize) -> Result<AttemptOutput<'a>, RunOutcome> {
+        let stage = &self.plan.pipeline.stages[stage_index];
         let deadline = Instant::now() + self.plan.limits_for(stage).effective_stage_timeout();
         loop {
-            match self.attempt(at, deadline).await {
-                Ok(passed) => {
+            let reason = match self.run_attempt(stage_index, deadline).await {
+                Ok(artifact) => {
                     self.record.attempts_used = 0;
                     self.record.feedback = None;
                     self.record.git_baseline = None;
-                    return Ok(passed);
+                    return Ok(artifact);
                 }
-                Err(AttemptError::Fatal(ending)) => return Err(ending),
-                Err(AttemptError::Retryable(reason)) => {
-                    self.record.attempts_used += 1;
-                    self.record.feedback = Some(reason.clone());
-                    if self.record.attempts_used >= stage.max_attempts {
-                        let attempts = text::plural(
-                            std::mem::take(&mut self.record.attempts_used) as usize,
-                            "attempt",
-                        );
-                        let error = Error::failed(format!(
-                            "`{}` did not pass in {attempts}: {reason}",
-                            stage.name
-                        ));
-                        return Err(RunOutcome::Failed(
-                            error.hint("run `cybervisor resume` to try again from this stage"),
-                        ));
-                    }
-                }
+                Err(AttemptError::Fatal(outcome)) => return Err(outcome),
+                Err(AttemptError::Retryable(reason)) => reason,
+            };
+
+            self.record.attempts_used += 1;
+            self.record.feedback = Some(reason.clone());
+            if self.record.attempts_used >= stage.max_attempts {
+                let attempts = text::plural(self.record.attempts_used as usize, "attempt");
+                // A resumed run gets the full number of attempts again.
+                self.record.attempts_used = 0;
+                let message = format!("`{}` did not pass in {attempts}: {reason}", stage.name);
+                let hint = "run `cybervisor resume` to try again from this stage";
+                return Err(RunOutcome::Failed(Error::failed(message).hint(hint)));
             }
         }
     }
 
-    async fn attempt(
+    /// Runs one attempt at a stage, and records it in the journal and in the stage's statistics.
+    async fn run_attempt(
         &mut self,
-        at: usize,
+        stage_index: usize,
         deadline: Instant,
     ) -> Result<AttemptOutput<'a>, AttemptError> {
-        let (plan, bench, started) = (self.plan, self.journal.run_dir, Instant::now());
-        let stage = &plan.pipeline.stages[at];
+        let started_at = Instant::now();
+        let plan = self.plan;
+        let stage = &plan.pipeline.stages[stage_index];
         if *self.interrupted.borrow() {
             return Err(AttemptError::Fatal(RunOutcome::Interrupted));
         }
-        let agent = plan
-            .stage_agent(at, self.record.progress.iteration_number(&stage.name))
-            .map_or("command", |player| player.engine.name());
-        let tally = self.record.stage_stats_mut(&stage.name);
-        (tally.agent, tally.result, tally.attempts) =
-            (agent.to_owned(), "stopped".to_owned(), tally.attempts + 1);
-        // What is saved here is what `resume` finds if we are killed.
-        let feedback = self.record.feedback.take();
-        self.record.feedback = feedback.clone().or(Some(CUT_SHORT.to_owned()));
-        if self.record.git_baseline.is_none() && !stage.read_only_paths.is_empty() {
-            self.record.git_baseline =
-                Some(commits::GitBaseline::capture(&plan.app.env, &bench.root).await?);
-        }
-        self.save()?;
-        bench.prepare_for_attempt(stage, &self.record.id)?;
+        let iteration = self.record.progress.iteration_number(&stage.name);
+        let agent_name = match plan.stage_agent(stage_index, iteration) {
+            Some(stage_agent) => stage_agent.engine.name(),
+            None => "command",
+        };
+        let feedback = self.record.feedback.clone();
+        self.save_attempt_start(stage, agent_name).await?;
+        self.journal.run_dir.prepare_for_attempt(stage, &self.record.id)?;
 
-        let (usage, record) = (Cell::default(), &*self.record);
-        let transcript = AttemptLog::open(
-            &self.journal,
-            run_dir::attempt_log_path(&record.id, record.total_stats().attempts, &stage.name),
-            &usage,
-        )?;
-        let interrupted = self.interrupted.clone();
+        let record = &*self.record;
+        let usage = Cell::default();
+        let attempts_in_run = record.total_stats().attempts;
+        let log_path = run_dir::attempt_log_path(&record.id, attempts_in_run, &stage.name);
+        let transcript = AttemptLog::open(&self.journal, log_path, &usage)?;
         let attempt = Attempt {
             plan,
-            stage_index: at,
+            stage_index,
             record,
             journal: &self.journal,
             transcript,
             feedback,
             deadline,
-            interrupted,
+            interrupted: self.interrupted.clone(),
             exit_code: Cell::default(),
         };
-        let visit = Some(record.progress.visit_number(&stage.name))
-            .filter(|visit| *visit > 1)
-            .map(|visit| format!("visit {visit}, "));
-        attempt.log(
-            JournalStatus::Running,
-            format!(
-                "{}attempt {} of {}, on {agent}",
-                visit.unwrap_or_default(),
-                record.attempts_used + 1,
-                stage.max_attempts
-            ),
-            json!({}),
-        )?;
+        let start_message = attempt_start_message(record, stage, agent_name);
+        attempt.log(JournalStatus::Running, start_message, json!({}))?;
         let result = attempt.run().await;
 
-        let (status, word, error) = match &result {
-            Ok(passed) => (
-                JournalStatus::Success,
-                passed.as_ref().map_or("passed", |artifact| &artifact.route.status),
-                None,
-            ),
-            Err(AttemptError::Retryable(reason)) => (JournalStatus::Failed, "failed", Some(reason)),
-            Err(AttemptError::Fatal(ending @ RunOutcome::Failed(error))) => {
-                (JournalStatus::Failed, ending.name(), Some(&error.message))
-            }
-            Err(AttemptError::Fatal(ending)) => (
-                JournalStatus::Interrupted,
-                ending.name(),
-                ending.error().map(|error| &error.message),
-            ),
+        let AttemptSummary { status, label, error } = AttemptSummary::from_result(&result);
+        let end_message = match error {
+            Some(error) => format!("{label}: {error}"),
+            None => label.to_owned(),
         };
-        let message = error.map_or_else(|| word.to_owned(), |error| format!("{word}: {error}"));
-        attempt.log(status, message, json!({"error": error, "usage": usage.get()}))?;
-        let tally = self.record.stage_stats_mut(&stage.name);
-        tally.result = word.to_owned();
-        tally.seconds += started.elapsed().as_secs_f64();
-        tally.usage += usage.get();
+        attempt.log(status, end_message, json!({"error": error, "usage": usage.get()}))?;
+        let stats = self.record.stage_stats_mut(&stage.name);
+        stats.result = label.to_owned();
+        stats.seconds += started_at.elapsed().as_secs_f64();
+        stats.usage += usage.get();
         result
     }
 
-    fn save(&self) -> Result<()> {
-        self.journal.run_dir.write_pending_record(self.record, &self.plan.app)?.commit()
+    /// Counts a new attempt, and saves the record as `resume` should find it if this process is
+    /// killed during that attempt.
+    async fn save_attempt_start(&mut self, stage: &Stage, agent_name: &str) -> Result<()> {
+        let stats = self.record.stage_stats_mut(&stage.name);
+        stats.agent = agent_name.to_owned();
+        stats.result = "stopped".to_owned();
+        stats.attempts += 1;
+
+        if self.record.feedback.is_none() {
+            self.record.feedback = Some(UNFINISHED_ATTEMPT_FEEDBACK.to_owned());
+        }
+        if self.record.git_baseline.is_none() && !stage.read_only_paths.is_empty() {
+            let root = &self.journal.run_dir.root;
+            let baseline = commits::GitBaseline::capture(&self.plan.app.env, root).await?;
+            self.record.git_baseline = Some(baseline);
+        }
+        self.save_record()
     }
 
-    fn back_up(&self, at: usize) -> Result<()> {
-        let (stage, bench) = (&self.plan.pipeline.stages[at], self.journal.run_dir);
-        let missing = bench.unmatched_patterns(&stage.backup_artifacts);
-        if !missing.is_empty() {
+    fn save_record(&self) -> Result<()> {
+        let pending_record =
+            self.journal.run_dir.write_pending_record(self.record, &self.plan.app)?;
+        pending_record.commit()
+    }
+
+    /// Backs up the stage's `backup_artifacts`, and warns about the patterns that match nothing.
+    fn back_up_artifacts(&self, stage: &Stage) -> Result<()> {
+        let run_dir = self.journal.run_dir;
+        let unmatched = run_dir.unmatched_patterns(&stage.backup_artifacts);
+        if !unmatched.is_empty() {
             self.journal.log_with_details(
                 Some(&stage.name),
                 JournalStatus::Warning,
-                format!("there is nothing to back up at {}", missing.join(", ")),
+                format!("there is nothing to back up at {}", unmatched.join(", ")),
                 json!({}),
             )?;
         }
-        bench.back_up_artifacts(stage)
+        run_dir.back_up_artifacts(stage)
     }
 
-    fn restore(&self, settings: &AgentSettingsSnapshot) -> Result<()> {
-        settings
-            .restore(self.journal.run_dir)?
-            .map_or(Ok(()), |news| self.journal.log(JournalStatus::Warning, news))
+    /// Restores the agents' settings, removes the tool hook's config and saves the record.
+    ///
+    /// Every step runs even if an earlier one fails. Returns the errors of the failed steps.
+    fn clean_up(&self, settings_snapshots: &[AgentSettingsSnapshot]) -> Vec<Error> {
+        let mut results = Vec::new();
+        for snapshot in settings_snapshots {
+            results.push(self.restore_agent_settings(snapshot));
+        }
+        results.push(self.journal.run_dir.remove_if_exists(run_dir::HOOK_CONFIG.as_ref()));
+        results.push(self.save_record());
+        results.into_iter().filter_map(Result::err).collect()
     }
+
+    fn restore_agent_settings(&self, snapshot: &AgentSettingsSnapshot) -> Result<()> {
+        if let Some(warning) = snapshot.restore(self.journal.run_dir)? {
+            self.journal.log(JournalStatus::Warning, warning)?;
+        }
+        Ok(())
+    }
+}
+
+/// The result of a finished attempt, as the journal and the statistics report it.
+struct AttemptSummary<'a> {
+    status: JournalStatus,
+    /// A short name for the result, such as `passed`, `failed` or the status in the artifact.
+    label: &'a str,
+    /// The reason why the attempt did not pass, if there is one.
+    error: Option<&'a str>,
+}
+
+impl<'a> AttemptSummary<'a> {
+    fn from_result(result: &'a Result<AttemptOutput<'_>, AttemptError>) -> Self {
+        match result {
+            Ok(Some(artifact)) => {
+                Self { status: JournalStatus::Success, label: &artifact.route.status, error: None }
+            }
+            Ok(None) => Self { status: JournalStatus::Success, label: "passed", error: None },
+            Err(AttemptError::Retryable(reason)) => {
+                Self { status: JournalStatus::Failed, label: "failed", error: Some(reason) }
+            }
+            Err(AttemptError::Fatal(outcome)) => {
+                let status = match outcome {
+                    RunOutcome::Failed(_) => JournalStatus::Failed,
+                    _ => JournalStatus::Interrupted,
+                };
+                let error = outcome.error().map(|error| error.message.as_str());
+                Self { status, label: outcome.name(), error }
+            }
+        }
+    }
+}
+
+/// Returns a message such as `visit 2, attempt 1 of 3, on claude`. It omits the first visit's
+/// number.
+fn attempt_start_message(record: &RunRecord, stage: &Stage, agent_name: &str) -> String {
+    let visit_number = record.progress.visit_number(&stage.name);
+    let prefix = if visit_number > 1 { format!("visit {visit_number}, ") } else { String::new() };
+    let attempt_number = record.attempts_used + 1;
+    format!("{prefix}attempt {attempt_number} of {}, on {agent_name}", stage.max_attempts)
+}
+
+/// Returns the error for a visit that `max_visits` does not allow. The hint suggests a limit of
+/// twice the number of completed visits.
+fn too_many_visits_error(stage_name: &str, visit_number: u32) -> Error {
+    let visits = text::plural(visit_number as usize - 1, "visit");
+    let suggested_limit = visit_number.saturating_mul(2) - 2;
+    let message = format!("`{stage_name}` has had {visits} and the run keeps coming back to it");
+    let hint = format!(
+        "if it is getting somewhere, run `cybervisor resume --max-visits {suggested_limit}`"
+    );
+    Error::failed(message).hint(hint)
 }

@@ -1,125 +1,179 @@
-//! How a run begins, in a folder where another has been.
+//! Starts a run, and deals with whatever the previous run left in the project.
+
+use std::path::Path;
 
 use serde_json::json;
 
 use super::Run;
 use crate::error::{Error, Result};
 use crate::model::text;
+use crate::pipeline::contract::Artifact;
+use crate::pipeline::definition::Stage;
 use crate::pipeline::journal::JournalStatus;
 use crate::pipeline::record::{self, RunRecord};
 use crate::pipeline::run_dir::{self, AgentSettingsSnapshot, ReadOnlySnapshot, RunDir};
 use crate::pipeline::shell_quote;
 use crate::sys::fs;
 
-/// What a run takes over from the one before it.
+/// The length to which the objective is truncated in the audit log.
+const MAX_LOGGED_OBJECTIVE_CHARS: usize = 2000;
+
+/// The choice of what a run reuses from the previous run.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum StartMode {
+    /// The run reuses nothing.
     Fresh,
-    /// The files in `artifacts/` only: the stages' results are of another task.
+    /// The run reuses only the files in `.cybervisor/artifacts/`. It does not reuse the stages'
+    /// contract artifacts, because they belong to a different task.
     KeepFilesOnly,
-    /// The artifacts, and the context that they hold.
+    /// The run reuses all artifacts, and rebuilds its context from the contract artifacts.
     FromArtifacts,
+    /// The run is the previous run, continued from its saved record.
     Resumed,
 }
 
 impl Run<'_> {
-    pub(super) fn begin(&mut self, start: StartMode) -> Result<()> {
-        let bench = self.journal.run_dir;
-        let mut news = Vec::new();
-        // A damaged record is set aside below, like any other.
-        let last = RunDir::read_last_record(&bench.root).ok().flatten();
-        if let Some(last) = &last
-            && let Some((changed, originals)) =
-                ReadOnlySnapshot::changes_since_killed_attempt(&last.id, bench)?
+    /// Archives the previous run, saves this run's record in its place, and logs the start.
+    pub(super) fn begin(&mut self, start_mode: StartMode) -> Result<()> {
+        let run_dir = self.journal.run_dir;
+        let mut warnings = Vec::new();
+        // A damaged record is not an error here. It is archived below, like any other record.
+        let last_run = RunDir::read_last_record(&run_dir.root).ok().flatten();
+        if let Some(last_run) = &last_run
+            && let Some(warning) = check_killed_attempt(last_run, run_dir, start_mode)?
         {
-            let finding = format!(
-                "read-only paths changed in or since an attempt that did not finish: {}",
-                run_dir::format_paths(&changed)
-            );
-            if start == StartMode::Resumed {
-                let stage = shell_quote(last.progress.next_stage.as_deref().unwrap_or_default());
-                return Err(Error::conflict(finding).hint(format!(
-                    "undo that, with the originals in {}; or accept it by repeating the run's \
-                     command with `--start-stage {stage}`",
-                    originals.display()
-                )));
-            }
-            news.push(format!("{finding}; the originals are in {}", originals.display()));
+            warnings.push(warning);
+        }
+        warnings.extend(AgentSettingsSnapshot::check_stale_snapshots(run_dir)?);
+        if start_mode == StartMode::FromArtifacts {
+            self.load_context_from_artifacts();
         }
 
-        news.extend(AgentSettingsSnapshot::check_stale_snapshots(bench)?);
-        if start == StartMode::FromArtifacts {
-            self.recall_artifacts();
+        // The new record is written before anything is archived. If the write fails, the previous
+        // run can still be resumed.
+        let pending_record = run_dir.write_pending_record(self.record, &self.plan.app)?;
+        let last_run_id = match &last_run {
+            Some(last_run) => last_run.id.clone(),
+            None => record::new_run_id()?,
+        };
+        let backup_dir = run_dir.archive_last_run(&last_run_id, start_mode)?;
+        pending_record.commit()?;
+        let pruned_count = run_dir.prune_old_runs()?;
+
+        if let Some(last_run) = &last_run
+            && let Some(warning) = self.reuse_warning(last_run, start_mode)
+        {
+            warnings.push(warning);
         }
-        // First, so that a run which cannot start leaves the last one to be resumed.
-        let draft = bench.write_pending_record(self.record, &self.plan.app)?;
-        let last_id = last.as_ref().map_or_else(record::new_run_id, |last| Ok(last.id.clone()))?;
-        let backup = bench.archive_last_run(&last_id, start)?;
-        draft.commit()?;
-        let pruned = bench.prune_old_runs()?;
-        match (start, &last) {
-            (StartMode::Fresh | StartMode::KeepFilesOnly, Some(last))
-                if start == StartMode::KeepFilesOnly || last.progress.next_stage.is_some() =>
-            {
-                let reason = if start == StartMode::KeepFilesOnly {
-                    "had another objective"
-                } else {
-                    "was not finished"
-                };
-                news.push(format!(
-                    "the last run {reason}, so this one does not use its stages' results"
-                ));
-            }
-            (StartMode::FromArtifacts, Some(last))
-                if self.plan.has_real_agent()
-                    && last.stage_stats.iter().any(|stage| stage.agent == "mock") =>
-            {
-                news.push("this run goes on from artifacts that the mock wrote".to_owned())
-            }
-            _ => {}
+        self.log_start(start_mode, backup_dir.as_deref(), pruned_count)?;
+        for warning in warnings {
+            self.journal.log(JournalStatus::Warning, warning)?;
         }
-        let RunRecord { id, objective, config_path: config, progress, .. } = &*self.record;
-        // Before it is cut, or half a secret could be left.
-        let mut objective = objective.clone();
-        self.journal.secrets.mask(&mut objective);
-        let details = json!({
-            "objective": text::truncate(&objective, 2000), "config": config,
-            "first_stage": progress.next_stage, "resumed": start == StartMode::Resumed,
-        });
-        let verb = if start == StartMode::Resumed { "Resuming" } else { "Starting" };
-        let mut message = format!("{verb} run {id}.");
-        if let Some(backup) = backup {
-            message += &format!(" The last run's artifacts are kept in {}.", backup.display());
-        }
-        if pruned > 0 {
-            message += &format!(" Pruned {} of old runs.", text::plural(pruned, "folder"));
-        }
-        self.journal.log_with_details(None, JournalStatus::RunStarted, message, details)?;
-        news.into_iter().try_for_each(|news| self.journal.log(JournalStatus::Warning, news))
+        Ok(())
     }
 
-    /// Learns from the artifacts in the order in which they were written, as the last run did.
-    fn recall_artifacts(&mut self) {
-        let (bench, pipeline, progress) =
-            (self.journal.run_dir, &self.plan.pipeline, &mut self.record.progress);
-        let mut stages: Vec<_> = pipeline
-            .stages
-            .iter()
-            .map(|stage| (stage, run_dir::artifact_path(&stage.name)))
-            .collect();
-        stages.sort_by_cached_key(|(_, path)| fs::modified_at(&bench.root.join(path)));
+    /// Returns a warning if the user may not expect this run to drop, or to reuse, the results of
+    /// the previous run.
+    fn reuse_warning(&self, last_run: &RunRecord, start_mode: StartMode) -> Option<String> {
+        let results_dropped_warning =
+            |reason| format!("the last run {reason}, so this one does not use its stages' results");
+        let was_unfinished = last_run.progress.next_stage.is_some();
+        let used_mock = last_run.stage_stats.iter().any(|stats| stats.agent == "mock");
+        match start_mode {
+            StartMode::KeepFilesOnly => Some(results_dropped_warning("had another objective")),
+            StartMode::Fresh if was_unfinished => Some(results_dropped_warning("was not finished")),
+            StartMode::FromArtifacts if used_mock && self.plan.has_real_agent() => {
+                Some("this run goes on from artifacts that the mock wrote".to_owned())
+            }
+            StartMode::Fresh | StartMode::FromArtifacts | StartMode::Resumed => None,
+        }
+    }
+
+    fn log_start(
+        &self,
+        start_mode: StartMode,
+        backup_dir: Option<&Path>,
+        pruned_count: usize,
+    ) -> Result<()> {
+        let is_resumed = start_mode == StartMode::Resumed;
+        // Secrets are masked before the text is truncated, which could leave half of a secret.
+        let mut objective = self.record.objective.clone();
+        self.journal.secrets.mask(&mut objective);
+        let details = json!({
+            "objective": text::truncate(&objective, MAX_LOGGED_OBJECTIVE_CHARS),
+            "config": self.record.config_path,
+            "first_stage": self.record.progress.next_stage,
+            "resumed": is_resumed,
+        });
+
+        let verb = if is_resumed { "Resuming" } else { "Starting" };
+        let mut message = format!("{verb} run {}.", self.record.id);
+        if let Some(backup_dir) = backup_dir {
+            message += &format!(" The last run's artifacts are kept in {}.", backup_dir.display());
+        }
+        if pruned_count > 0 {
+            message += &format!(" Pruned {} of old runs.", text::plural(pruned_count, "folder"));
+        }
+        self.journal.log_with_details(None, JournalStatus::RunStarted, message, details)
+    }
+
+    /// Rebuilds the context from the contract artifacts on disk.
+    ///
+    /// It reads them from the oldest to the newest, which is the order in which the previous run
+    /// recorded them. The handoff comes from the newest one that routes to this run's first stage.
+    fn load_context_from_artifacts(&mut self) {
+        let run_dir = self.journal.run_dir;
+        let pipeline = &self.plan.pipeline;
+        let progress = &mut self.record.progress;
+
+        let mut stages: Vec<_> = pipeline.stages.iter().collect();
+        stages.sort_by_cached_key(|stage| {
+            fs::modified_at(&run_dir.root.join(run_dir::artifact_path(&stage.name)))
+        });
+
         let mut handoff = None;
-        for (stage, path) in stages {
-            let read = || stage.contract.as_ref()?.validate_artifact(bench.read(&path).ok()??).ok();
-            let Some(artifact) = read() else { continue };
+        for stage in stages {
+            let Some(artifact) = read_valid_artifact(run_dir, stage) else { continue };
             progress.context.record_artifact(&stage.name, &artifact);
             progress.context.set_handoff(&stage.name, &artifact);
-            if artifact.route.next_stage.map(|next| &pipeline.stages[next].name)
-                == progress.next_stage.as_ref()
-            {
+            let routed_to = artifact.route.next_stage.map(|index| &pipeline.stages[index].name);
+            if routed_to == progress.next_stage.as_ref() {
                 handoff = progress.context.handoff.take();
             }
         }
         progress.context.handoff = handoff;
     }
+}
+
+/// Checks whether read-only paths have changed since the start of an attempt that was killed.
+///
+/// Such a change is an error for a resumed run. For a new run, this returns a warning.
+fn check_killed_attempt(
+    last_run: &RunRecord,
+    run_dir: &RunDir,
+    start_mode: StartMode,
+) -> Result<Option<String>> {
+    let changes = ReadOnlySnapshot::changes_since_killed_attempt(&last_run.id, run_dir)?;
+    let Some((changed_paths, originals_dir)) = changes else { return Ok(None) };
+    let message = format!(
+        "read-only paths changed in or since an attempt that did not finish: {}",
+        run_dir::format_paths(&changed_paths)
+    );
+    if start_mode == StartMode::Resumed {
+        let stage = shell_quote(last_run.progress.next_stage.as_deref().unwrap_or_default());
+        let hint = format!(
+            "undo that, with the originals in {}; or accept it by repeating the run's command with \
+             `--start-stage {stage}`",
+            originals_dir.display()
+        );
+        return Err(Error::conflict(message).hint(hint));
+    }
+    Ok(Some(format!("{message}; the originals are in {}", originals_dir.display())))
+}
+
+/// Returns the artifact of `stage`, if the stage has a contract and its artifact file meets it.
+fn read_valid_artifact<'a>(run_dir: &RunDir, stage: &'a Stage) -> Option<Artifact<'a>> {
+    let contract = stage.contract.as_ref()?;
+    let source = run_dir.read(run_dir::artifact_path(&stage.name)).ok().flatten()?;
+    contract.validate_artifact(source).ok()
 }

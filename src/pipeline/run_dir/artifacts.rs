@@ -1,9 +1,9 @@
-//! The files that stages leave: clearing them, requiring them, and backing them up.
+//! Cleans up, checks for and backs up the files that stages produce.
 
 use std::path::{Path, PathBuf};
 
 use jiff::Timestamp;
-use walkdir::WalkDir;
+use walkdir::{DirEntry, WalkDir};
 
 use super::{
     ARTIFACT_DIRS, AUDIT_LOG, BACKUPS, GITIGNORE, HOOKS, RECORD, REJECTED, RunDir, STAGE_LOGS,
@@ -15,8 +15,8 @@ use crate::pipeline::pattern::PathPattern;
 use crate::pipeline::{scaffold, settings};
 use crate::sys::fs;
 
-/// What no `cleanup` removes, beside the logs of the run itself.
-const SPARED: [&str; 8] = [
+/// The paths that a stage's `cleanup` never removes. It also keeps the logs of the current run.
+const PATHS_KEPT_BY_CLEANUP: [&str; 8] = [
     AUDIT_LOG,
     BACKUPS,
     RECORD,
@@ -28,84 +28,112 @@ const SPARED: [&str; 8] = [
 ];
 
 impl RunDir {
-    /// Readies the folder for an attempt at `stage`.
-    pub fn prepare_for_attempt(&self, stage: &Stage, run: &str) -> Result<()> {
-        let own_logs = format!("{STAGE_LOGS}/{run}");
-        let spared: Vec<_> = SPARED.into_iter().chain([&*own_logs]).map(Path::new).collect();
-        stage.cleanup.iter().try_for_each(|path| self.empty(path, &spared))?;
+    /// Prepares the project for an attempt at `stage`. Clears the stage's `cleanup` paths, removes
+    /// its old contract artifact, and creates the artifact directories.
+    pub fn prepare_for_attempt(&self, stage: &Stage, run_id: &str) -> Result<()> {
+        let current_run_logs = format!("{STAGE_LOGS}/{run_id}");
+        let mut kept_paths: Vec<_> = PATHS_KEPT_BY_CLEANUP.into_iter().map(Path::new).collect();
+        kept_paths.push(Path::new(&current_run_logs));
+        for path in &stage.cleanup {
+            self.clear_path(path, &kept_paths)?;
+        }
         self.remove_if_exists(artifact_path(&stage.name).as_ref())?;
-        ARTIFACT_DIRS.iter().try_for_each(|folder| self.ensure_dir(folder).map(drop))
+        for dir in ARTIFACT_DIRS {
+            self.ensure_dir(dir)?;
+        }
+        Ok(())
     }
 
-    /// Removes what a folder holds, or a file or a link itself.
-    fn empty(&self, path: &Path, spared: &[&Path]) -> Result<()> {
-        let full =
-            self.symlink_free_path(&path.with_file_name("")).map(|_| self.root.join(path))?;
-        if spared.iter().any(|spared| path.starts_with(spared)) {
+    /// Empties `path` if it is a directory, and removes it if it is a file or a symlink. Anything
+    /// at or under one of `kept_paths` stays.
+    fn clear_path(&self, path: &Path, kept_paths: &[&Path]) -> Result<()> {
+        let full_path = self.path_with_symlink_free_parent(path)?;
+        if kept_paths.iter().any(|kept| path.starts_with(kept)) {
             return Ok(());
         }
-        if full.is_symlink() || !full.is_dir() {
+        if full_path.is_symlink() || !full_path.is_dir() {
             return self.remove_if_exists(path);
         }
-        for entry in full.read_dir().io_context("read", &full)? {
-            let inner = path.join(entry.io_context("read", &full)?.file_name());
-            match spared.iter().any(|spared| spared.starts_with(&inner)) {
-                true => self.empty(&inner, spared)?,
-                false => self.remove_if_exists(&inner)?,
+        for entry in full_path.read_dir().io_context("read", &full_path)? {
+            let entry = entry.io_context("read", &full_path)?;
+            let child = path.join(entry.file_name());
+            let contains_kept_path = kept_paths.iter().any(|kept| kept.starts_with(&child));
+            if contains_kept_path {
+                self.clear_path(&child, kept_paths)?;
+            } else {
+                self.remove_if_exists(&child)?;
             }
         }
         Ok(())
     }
 
-    /// Removes whatever is at `path`, if anything is.
+    /// Removes the file, symlink or directory at `path`, if there is one.
     pub fn remove_if_exists(&self, path: &Path) -> Result<()> {
-        let full =
-            self.symlink_free_path(&path.with_file_name("")).map(|_| self.root.join(path))?;
-        if full.symlink_metadata().is_ok() { fs::remove(&full) } else { Ok(()) }
-    }
-
-    /// Those of `patterns` that nothing in the project matches.
-    pub fn unmatched_patterns<'a>(&self, patterns: &'a [PathPattern]) -> Vec<&'a str> {
-        let is_missing = |pattern: &&PathPattern| self.matching(pattern).next().is_none();
-        patterns.iter().filter(is_missing).map(|pattern| &*pattern.text).collect()
-    }
-
-    /// Copies the stage's `backup_artifacts` to a new folder.
-    pub fn back_up_artifacts(&self, stage: &Stage) -> Result<()> {
-        let time = Timestamp::now().strftime("%Y-%m-%dT%H-%M-%S").to_string();
-        let numbered = (2..).map(|number| format!("{time}-{number}"));
-        let mut folders = [time.clone()]
-            .into_iter()
-            .chain(numbered)
-            .map(|name| Path::new(BACKUPS).join(&stage.name).join(name));
-        let folder = folders.find(|folder| !self.root.join(folder).exists()).unwrap_or_default();
-
-        let files = stage.backup_artifacts.iter().flat_map(|pattern| self.matching(pattern));
-        for file in files.filter(|file| self.root.join(file).is_file()) {
-            std::fs::copy(self.root.join(&file), self.prepare_file_path(folder.join(&file))?)
-                .io_context("back up", &file)?;
+        let full_path = self.path_with_symlink_free_parent(path)?;
+        if full_path.symlink_metadata().is_ok() {
+            fs::remove(&full_path)?;
         }
         Ok(())
     }
 
-    /// The files that match, less those that lead nowhere or out of the project.
-    fn matching(&self, pattern: &PathPattern) -> impl Iterator<Item = PathBuf> {
-        // What an earlier run left there must not pass for this one's work.
-        let copies = [BACKUPS, REJECTED].map(|folder| self.root.join(folder));
-        let entries = WalkDir::new(self.root.join(pattern.literal_prefix()))
-            .into_iter()
-            .filter_entry(move |entry| {
-                entry.file_name() != ".git" && !copies.iter().any(|folder| entry.path() == folder)
-            });
-        let paths = entries
-            .flatten()
-            .filter(|entry| !entry.file_type().is_dir())
-            .filter_map(|entry| Some(entry.path().strip_prefix(&self.root).ok()?.to_owned()));
-        let is_inside = |path: &Path| {
-            self.root.join(path).canonicalize().is_ok_and(|real| real.starts_with(&self.root))
+    /// Returns the text of each pattern that matches no file in the project.
+    pub fn unmatched_patterns<'a>(&self, patterns: &'a [PathPattern]) -> Vec<&'a str> {
+        patterns
+            .iter()
+            .filter(|pattern| self.matching_files(pattern).next().is_none())
+            .map(|pattern| pattern.text.as_str())
+            .collect()
+    }
+
+    /// Copies the files that match the stage's `backup_artifacts` to a new backup directory.
+    pub fn back_up_artifacts(&self, stage: &Stage) -> Result<()> {
+        let backup_dir = self.unused_backup_dir(&stage.name);
+        for pattern in &stage.backup_artifacts {
+            for file in self.matching_files(pattern) {
+                let source = self.root.join(&file);
+                if source.is_file() {
+                    let destination = self.prepare_file_path(backup_dir.join(&file))?;
+                    std::fs::copy(source, destination).io_context("back up", &file)?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Returns the path for a new backup of a stage's artifacts. Its name is the current time, with
+    /// `-2`, `-3` and so on appended if that name is taken.
+    fn unused_backup_dir(&self, stage_name: &str) -> PathBuf {
+        let timestamp = Timestamp::now().strftime("%Y-%m-%dT%H-%M-%S").to_string();
+        let stage_backups = Path::new(BACKUPS).join(stage_name);
+        let mut candidate = stage_backups.join(&timestamp);
+        let mut number = 2;
+        while self.root.join(&candidate).exists() {
+            candidate = stage_backups.join(format!("{timestamp}-{number}"));
+            number += 1;
+        }
+        candidate
+    }
+
+    /// Returns the relative paths of the files that match `pattern`. It omits symlinks that are
+    /// broken or that point outside the project.
+    fn matching_files(&self, pattern: &PathPattern) -> impl Iterator<Item = PathBuf> {
+        // These directories hold copies of earlier work, which must not count as this run's work.
+        let skipped_dirs = [BACKUPS, REJECTED].map(|dir| self.root.join(dir));
+        let should_visit = move |entry: &DirEntry| {
+            entry.file_name() != ".git" && !skipped_dirs.iter().any(|dir| entry.path() == dir)
         };
-        paths.filter(move |path| {
-            !path.as_os_str().is_empty() && pattern.matches(path) && is_inside(path)
-        })
+        WalkDir::new(self.root.join(pattern.literal_prefix()))
+            .into_iter()
+            .filter_entry(should_visit)
+            .filter_map(Result::ok)
+            .filter(|entry| !entry.file_type().is_dir())
+            .filter_map(|entry| entry.path().strip_prefix(&self.root).ok().map(Path::to_owned))
+            .filter(|path| !path.as_os_str().is_empty())
+            .filter(move |path| pattern.matches(path) && self.resolves_inside_project(path))
+    }
+
+    fn resolves_inside_project(&self, path: &Path) -> bool {
+        let real_path = self.root.join(path).canonicalize();
+        real_path.is_ok_and(|real_path| real_path.starts_with(&self.root))
     }
 }

@@ -1,4 +1,4 @@
-//! Keeps what the last run left before a new run starts, and prunes what is old.
+//! Archives the previous run's files before a new run starts, and prunes old logs and backups.
 
 use std::cmp::Reverse;
 use std::path::{Path, PathBuf};
@@ -15,84 +15,105 @@ use crate::pipeline::record;
 use crate::pipeline::run::StartMode;
 use crate::sys::fs;
 
-/// A run's logs and backups go once they are this old, and not among this many of the newest.
-const KEPT_FOR: Duration = Duration::from_secs(30 * 24 * 60 * 60);
-const KEPT_RUNS: usize = 20;
+/// The age after which a run's logs and backups may be pruned.
+const RETENTION_PERIOD: Duration = Duration::from_secs(30 * 24 * 60 * 60);
+/// The number of newest runs whose logs and backups are kept, however old they are.
+const MIN_KEPT_RUNS: usize = 20;
 
 impl RunDir {
-    /// Puts the last run's record and artifacts into a backup named `run`, and leaves in place only
-    /// what the new run starts from. Returns the backup's folder, if it holds any artifact.
-    pub fn archive_last_run(&self, run: &str, start: StartMode) -> Result<Option<PathBuf>> {
-        let reused: &[&str] = match start {
+    /// Moves the previous run's record and artifacts into a backup directory named `last_run_id`.
+    /// Artifacts that the new run reuses are copied instead, so that they stay in place.
+    ///
+    /// Returns the backup directory if there were any artifacts to archive.
+    pub fn archive_last_run(
+        &self,
+        last_run_id: &str,
+        start_mode: StartMode,
+    ) -> Result<Option<PathBuf>> {
+        let reused_dirs: &[&str] = match start_mode {
             StartMode::Resumed => return Ok(None),
             StartMode::Fresh => &[],
             StartMode::KeepFilesOnly => &[ARTIFACTS],
             StartMode::FromArtifacts => &[ARTIFACTS, CONTRACT_ARTIFACTS],
         };
-        let backup = Path::new(BACKUPS).join(run);
+        let backup_dir = Path::new(BACKUPS).join(last_run_id);
         let mut has_artifacts = false;
-        // The record goes last, so that after a kill the rest still goes to the same backup.
+        // The record holds the run's id, so it is moved last. If this process is killed partway,
+        // the next start then moves the remaining artifacts to the same backup directory.
         for name in ARTIFACT_DIRS.into_iter().chain([RECORD]) {
             let path = Path::new(name);
-            let source =
-                self.symlink_free_path(&path.with_file_name("")).map(|_| self.root.join(path))?;
-            let is_empty_folder =
-                source.read_dir().is_ok_and(|mut entries| entries.next().is_none());
-            if !source.is_symlink() && (is_empty_folder || !source.exists()) {
+            let source = self.path_with_symlink_free_parent(path)?;
+            if is_missing_or_empty_dir(&source) {
                 continue;
             }
-            has_artifacts |= name != RECORD;
-            let target = backup.join(path.strip_prefix(FOLDER).unwrap_or(path));
-            if reused.contains(&name) {
+            if name != RECORD {
+                has_artifacts = true;
+            }
+            let target = backup_dir.join(path.strip_prefix(FOLDER).unwrap_or(path));
+            if reused_dirs.contains(&name) {
                 self.copy_files(&source, &target)?;
             } else {
-                // A start that was killed may have left a copy there.
+                // An earlier start that was killed may have left a copy at the target.
                 self.remove_if_exists(&target)?;
-                std::fs::rename(&source, self.prepare_file_path(&target)?)
-                    .io_context("move", path)?;
+                let full_target = self.prepare_file_path(&target)?;
+                std::fs::rename(&source, full_target).io_context("move", path)?;
             }
         }
-        Ok(has_artifacts.then_some(backup))
+        Ok(has_artifacts.then_some(backup_dir))
     }
 
-    /// Removes the logs and backups of old runs, and returns how many folders those were.
+    /// Removes the logs, rejected changes and backups of old runs. Returns the number of
+    /// directories that it removed.
     pub fn prune_old_runs(&self) -> Result<usize> {
-        let mut count = 0;
-        let is_of_run = |path: &PathBuf| {
-            path.file_name().and_then(|name| name.to_str()).is_some_and(record::is_run_id)
-        };
-        for folder in [STAGE_LOGS, REJECTED, BACKUPS] {
-            let entries = fs::list_dir(&self.symlink_free_path(folder.as_ref())?);
-            count += remove_old(entries.into_iter().filter(is_of_run).collect())?;
+        let mut removed_count = 0;
+        for parent in [STAGE_LOGS, REJECTED, BACKUPS] {
+            let mut dirs = fs::list_dir(&self.symlink_free_path(parent.as_ref())?);
+            dirs.retain(|dir| is_named_after_run(dir));
+            removed_count += remove_expired(dirs)?;
         }
-        // The other folders are the stages', with one copy of `backup_artifacts` for each success.
-        let backups = fs::list_dir(&self.root.join(BACKUPS));
-        for stage in backups.iter().filter(|path| !is_of_run(path) && !path.is_symlink()) {
-            count += remove_old(fs::list_dir(stage))?;
+        // Every other directory among the backups belongs to a stage. It holds one copy of the
+        // stage's `backup_artifacts` for each time that the stage passed.
+        for dir in fs::list_dir(&self.root.join(BACKUPS)) {
+            if !is_named_after_run(&dir) && !dir.is_symlink() {
+                removed_count += remove_expired(fs::list_dir(&dir))?;
+            }
         }
-        Ok(count)
+        Ok(removed_count)
     }
 
-    /// Copies the regular files under `source`, and follows no link.
+    /// Copies the regular files under `source` to `target`, without following symlinks.
     fn copy_files(&self, source: &Path, target: &Path) -> Result<()> {
         for entry in WalkDir::new(source).follow_root_links(false) {
             let entry = entry.io_context("read", source)?;
             if entry.file_type().is_file() {
-                let copy = target.join(entry.path().strip_prefix(source).unwrap_or(entry.path()));
-                std::fs::copy(entry.path(), self.prepare_file_path(copy)?)
-                    .io_context("back up", entry.path())?;
+                let file = entry.path();
+                let relative_path = file.strip_prefix(source).unwrap_or(file);
+                let destination = self.prepare_file_path(target.join(relative_path))?;
+                std::fs::copy(file, destination).io_context("back up", file)?;
             }
         }
         Ok(())
     }
 }
 
-fn remove_old(mut folders: Vec<PathBuf>) -> Result<usize> {
-    folders.sort_by_cached_key(|folder| Reverse(fs::modified_at(folder)));
-    let old: Vec<_> =
-        folders.iter().skip(KEPT_RUNS).filter(|folder| fs::age(folder) > KEPT_FOR).collect();
-    for folder in &old {
-        fs::remove(folder)?;
+/// Returns whether `path` does not exist or is an empty directory. A symlink is neither.
+fn is_missing_or_empty_dir(path: &Path) -> bool {
+    let is_empty_dir = path.read_dir().is_ok_and(|mut entries| entries.next().is_none());
+    !path.is_symlink() && (is_empty_dir || !path.exists())
+}
+
+fn is_named_after_run(path: &Path) -> bool {
+    path.file_name().and_then(|name| name.to_str()).is_some_and(record::is_run_id)
+}
+
+/// Removes those of `dirs` that are older than [`RETENTION_PERIOD`] and not among the newest
+/// [`MIN_KEPT_RUNS`]. Returns the number that it removed.
+fn remove_expired(mut dirs: Vec<PathBuf>) -> Result<usize> {
+    dirs.sort_by_cached_key(|dir| Reverse(fs::modified_at(dir)));
+    let expired: Vec<_> =
+        dirs.iter().skip(MIN_KEPT_RUNS).filter(|dir| fs::age(dir) > RETENTION_PERIOD).collect();
+    for dir in &expired {
+        fs::remove(dir)?;
     }
-    Ok(old.len())
+    Ok(expired.len())
 }

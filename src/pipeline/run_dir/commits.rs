@@ -1,7 +1,8 @@
-//! Finds changes to read-only paths that have reached Git, where putting the files back does not undo them.
+//! Finds staged and committed changes to read-only paths, which restoring the files does not undo.
 //!
-//! These functions run once the files are back, so the work tree has the protected content. An agent
-//! may commit that content, as when an earlier stage wrote it, but no other.
+//! The checks run after the files have been restored, so the work tree holds the protected content.
+//! An agent may commit that content, for example when an earlier stage wrote it, but no other
+//! content.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
@@ -13,20 +14,28 @@ use crate::error::Result;
 use crate::sys::env::Env;
 use crate::sys::git::{GitRunner, Repository};
 
-/// Where Git stood when a stage's visit began. It is saved, so that neither another attempt nor
-/// `resume` takes a forbidden commit for the starting point.
-///
-/// It has the project's repository under an empty path, and each submodule under its own.
-#[derive(Debug, Clone, Default, Serialize, Deserialize)]
-pub struct GitBaseline(BTreeMap<PathBuf, Position>);
+/// The tag with which `git ls-files -v` marks an ordinary tracked file.
+const ORDINARY_FILE_TAG: &str = "H";
 
+/// The state of Git when a visit to a stage began.
+///
+/// It is saved in the run's record, so that neither a later attempt nor `resume` mistakes a
+/// forbidden commit for the starting point.
+///
+/// The key is the empty path for the project's repository, and the relative path for a submodule.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct GitBaseline(BTreeMap<PathBuf, HeadState>);
+
+/// The state of `HEAD` in one repository.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-struct Position {
-    /// `None` before the first commit.
+struct HeadState {
+    /// The commit at `HEAD`, or `None` if there is no commit yet.
     commit: Option<String>,
-    /// The agent may commit to this branch and then leave it.
+    /// The full ref of the current branch. It is checked as well as `HEAD`, because the agent may
+    /// commit to this branch and then switch to another.
     branch: Option<String>,
-    /// How many entries the reflog of `HEAD` had. Later ones show the other branches that it commits to.
+    /// The number of entries in the reflog of `HEAD`. Entries that are added later reveal the
+    /// agent's commits to other branches.
     moves: usize,
 }
 
@@ -34,126 +43,162 @@ struct Position {
 struct Checkout<'a> {
     git: GitRunner<'a>,
     rules: &'a ReadOnlyRules,
-    /// Its path in the project.
-    place: &'a Path,
+    /// The path of the checkout relative to the project, which is empty for the project itself.
+    relative_dir: &'a Path,
 }
 
 impl GitBaseline {
+    /// Records the state of the repository at `root` and of all its checked-out submodules.
     pub async fn capture(env: &Env, root: &Path) -> Result<Self> {
-        let mut positions = BTreeMap::new();
-        let mut places = vec![PathBuf::new()];
-        while let Some(place) = places.pop() {
-            let folder = root.join(&place);
-            let Some(git) = GitRunner::open(env, &folder).await? else { continue };
-            let submodules = git.submodules().await?.into_iter();
-            let checked_out =
-                submodules.filter(|path| Repository::open(&folder.join(path)).is_some());
-            places.extend(checked_out.map(|path| place.join(path)));
-            let branch = git.first_line(&["branch", "--show-current"]).await?;
-            let position = Position {
+        let mut heads = BTreeMap::new();
+        let mut pending_dirs = vec![PathBuf::new()];
+        while let Some(relative_dir) = pending_dirs.pop() {
+            let dir = root.join(&relative_dir);
+            let Some(git) = GitRunner::open(env, &dir).await? else { continue };
+            for submodule in git.submodules().await? {
+                let is_checked_out = Repository::open(&dir.join(&submodule)).is_some();
+                if is_checked_out {
+                    pending_dirs.push(relative_dir.join(submodule));
+                }
+            }
+            let branch_name = git.first_line(&["branch", "--show-current"]).await?;
+            let head = HeadState {
                 commit: git.resolve_commit("HEAD").await?,
-                branch: branch.map(|name| format!("refs/heads/{name}")),
-                moves: reflog(&git).await?.len(),
+                branch: branch_name.map(|name| format!("refs/heads/{name}")),
+                moves: read_reflog(&git).await?.len(),
             };
-            positions.insert(place, position);
+            heads.insert(relative_dir, head);
         }
-        Ok(Self(positions))
+        Ok(Self(heads))
     }
 
-    /// Returns the read-only paths that commits since then have left with other content.
+    /// Returns the read-only paths that have forbidden changes in commits since this baseline.
     pub async fn changed_since(&self, env: &Env, rules: &ReadOnlyRules) -> Result<Vec<PathBuf>> {
         if rules.is_empty() {
             return Ok(Vec::new());
         }
-        // The agent may have made the repository's first commit.
-        let unborn = Position { commit: None, branch: None, moves: 0 };
-        let project = Path::new("");
-        let mut positions = Vec::from_iter(self.0.iter().map(|(place, at)| (place.as_path(), at)));
-        if !self.0.contains_key(project) {
-            positions.push((project, &unborn));
+        let project_dir = Path::new("");
+        let mut heads: Vec<_> = self.0.iter().map(|(dir, head)| (dir.as_path(), head)).collect();
+        // If the project had no repository, the agent may have created one and committed to it.
+        let unborn_head = HeadState { commit: None, branch: None, moves: 0 };
+        if !self.0.contains_key(project_dir) {
+            heads.push((project_dir, &unborn_head));
         }
+
         let mut changed = BTreeSet::new();
-        for (place, position) in positions {
-            let folder = rules.root.join(place);
-            let is_gone = place != project && Repository::open(&folder).is_none();
-            if is_gone {
+        for (relative_dir, head) in heads {
+            let dir = rules.root.join(relative_dir);
+            let is_removed_submodule =
+                relative_dir != project_dir && Repository::open(&dir).is_none();
+            if is_removed_submodule {
                 continue;
             }
-            let Some(git) = GitRunner::open(env, &folder).await? else { continue };
-            let checkout = Checkout { git, rules, place };
-            changed.extend(checkout.changed_since(position).await?);
+            let Some(git) = GitRunner::open(env, &dir).await? else { continue };
+            let checkout = Checkout { git, rules, relative_dir };
+            changed.extend(checkout.forbidden_changes_since(head).await?);
         }
         Ok(changed.into_iter().collect())
     }
 }
 
-/// Returns where `HEAD` has been and why, the latest first.
-async fn reflog(git: &GitRunner<'_>) -> Result<Vec<String>> {
+/// Returns the reflog of `HEAD`, newest first. Each entry is a commit hash, a space, and the action
+/// that moved `HEAD` to that commit.
+async fn read_reflog(git: &GitRunner<'_>) -> Result<Vec<String>> {
     if git.resolve_commit("HEAD").await?.is_none() {
         return Ok(Vec::new());
     }
-    git.lines(&["log", "--walk-reflogs", "--no-show-signature", "--format=%H %gs", "HEAD", "--"])
-        .await
+    let args = ["log", "--walk-reflogs", "--no-show-signature", "--format=%H %gs", "HEAD", "--"];
+    git.lines(&args).await
 }
 
 impl Checkout<'_> {
-    async fn changed_since(&self, position: &Position) -> Result<BTreeSet<PathBuf>> {
-        let base = self.git.commit_or_empty_tree(position.commit.clone()).await?;
+    /// Returns the read-only paths to which commits since `start`, on any branch, have made
+    /// forbidden changes.
+    async fn forbidden_changes_since(&self, start: &HeadState) -> Result<BTreeSet<PathBuf>> {
+        let base = self.git.commit_or_empty_tree(start.commit.clone()).await?;
+        let mut references = vec!["HEAD"];
+        if let Some(branch) = &start.branch {
+            references.push(branch);
+        }
         let mut changed = BTreeSet::new();
-        for reference in ["HEAD"].into_iter().chain(position.branch.as_deref()) {
-            if let Some(tip) = self.git.resolve_commit(reference).await?.filter(|tip| *tip != base)
+        for reference in references {
+            if let Some(tip) = self.git.resolve_commit(reference).await?
+                && tip != base
             {
-                changed.extend(self.changed_between(&base, &tip).await?);
+                changed.extend(self.forbidden_changes_between(&base, &tip).await?);
             }
         }
-        // Another branch may have differed all along, so there only what the new commits touch counts.
-        let branches = ["for-each-ref", "--format=%(objectname)", "refs/heads"];
-        let branches = self.git.lines(&branches).await?;
+
+        // Any other branch may have differed from the base all along, so on such a branch only the
+        // paths that the new commits touch count.
+        let branch_tips =
+            self.git.lines(&["for-each-ref", "--format=%(objectname)", "refs/heads"]).await?;
         let mut touched = BTreeSet::new();
-        for commit in self.commits_since(position).await? {
+        for commit in self.commits_since(start).await? {
+            // `COMMIT^!` compares a commit with its parents.
             touched.extend(self.diff(&[&format!("{commit}^!")]).await?);
-            if !touched.is_empty() && branches.contains(&commit) {
-                changed.extend(&touched & &self.changed_between(&base, &commit).await?);
+            if !touched.is_empty() && branch_tips.contains(&commit) {
+                let forbidden = self.forbidden_changes_between(&base, &commit).await?;
+                changed.extend(touched.intersection(&forbidden).cloned());
             }
         }
         Ok(changed)
     }
 
-    /// Returns the commits that have been made in this work tree, the oldest first.
-    async fn commits_since(&self, position: &Position) -> Result<Vec<String>> {
-        let moves = reflog(&self.git).await?;
-        let new = moves.iter().rev().skip(position.moves).filter_map(|entry| entry.split_once(' '));
-        let commits = new.filter(|(_, action)| action.starts_with("commit"));
-        Ok(commits.map(|(commit, _)| commit.to_owned()).collect())
+    /// Returns the commits that have been made in this work tree since `start`, oldest first.
+    async fn commits_since(&self, start: &HeadState) -> Result<Vec<String>> {
+        let reflog = read_reflog(&self.git).await?;
+        let new_entries = reflog.iter().rev().skip(start.moves);
+        let commits = new_entries
+            .filter_map(|entry| entry.split_once(' '))
+            .filter(|(_commit, action)| action.starts_with("commit"))
+            .map(|(commit, _action)| commit.to_owned());
+        Ok(commits.collect())
     }
 
-    async fn changed_between(&self, base: &str, tip: &str) -> Result<BTreeSet<PathBuf>> {
+    /// Returns the read-only paths that differ between `base` and `tip`, unless `tip` only commits
+    /// the protected content that is in the work tree.
+    async fn forbidden_changes_between(&self, base: &str, tip: &str) -> Result<BTreeSet<PathBuf>> {
         let committed = self.diff(&[base, tip]).await?;
         if committed.is_empty() {
             return Ok(committed);
         }
+        // A change is forbidden if the committed content differs from the work tree.
         let mut forbidden = self.diff(&[tip]).await?;
-        // A file that is gone from both the commit and the index is in no diff with the work tree.
-        let deleted = self.diff(&["--diff-filter=D", base, tip]).await?;
-        let exists = |path: &PathBuf| self.rules.root.join(path).symlink_metadata().is_ok();
-        forbidden.extend(deleted.into_iter().filter(exists));
-        // Nor is one that the index tells Git not to look at. Any other has the tag `H`.
-        for entry in self.git.paths(&["ls-files", "-z", "-v"]).await? {
-            let entry = entry.to_string_lossy();
-            let unchecked = entry.split_once(' ').filter(|(tag, _)| *tag != "H");
-            forbidden.extend(unchecked.map(|(_, path)| self.place.join(path)));
+
+        // That diff misses a file that is in the work tree but in neither the commit nor the index.
+        for path in self.diff(&["--diff-filter=D", base, tip]).await? {
+            let is_in_work_tree = self.rules.root.join(&path).symlink_metadata().is_ok();
+            if is_in_work_tree {
+                forbidden.insert(path);
+            }
         }
-        // An ignored file, such as `.env`, must not be committed even as it is.
+
+        // It also misses a file that the index tells Git not to check, with `assume-unchanged` or
+        // `skip-worktree`.
+        for entry in self.git.paths(&["ls-files", "-z", "-v"]).await? {
+            if let Some((tag, path)) = entry.to_string_lossy().split_once(' ')
+                && tag != ORDINARY_FILE_TAG
+            {
+                forbidden.insert(self.relative_dir.join(path));
+            }
+        }
+
+        // An ignored file, such as `.env`, must not be committed even with its content unchanged.
         let added = self.diff(&["--diff-filter=A", base, tip]).await?;
-        let ignored = self.git.tracked_ignored_paths().await?;
-        let ignored = ignored.into_iter().map(|path| self.place.join(path));
-        forbidden.extend(ignored.filter(|path| added.contains(path)));
-        Ok(&committed & &forbidden)
+        for ignored in self.git.tracked_ignored_paths().await? {
+            let path = self.relative_dir.join(ignored);
+            if added.contains(&path) {
+                forbidden.insert(path);
+            }
+        }
+        Ok(committed.intersection(&forbidden).cloned().collect())
     }
 
-    /// Returns the read-only paths in a `git diff` with these arguments.
+    /// Runs `git diff` with `args`, and returns the read-only paths that it lists. The paths are
+    /// relative to the project.
     async fn diff(&self, args: &[&str]) -> Result<BTreeSet<PathBuf>> {
-        let options = [
+        let mut command = vec![
             "diff",
             "--name-only",
             "-z",
@@ -161,44 +206,58 @@ impl Checkout<'_> {
             "--relative",
             "--ignore-submodules=dirty",
         ];
-        let paths = self.git.paths(&[&options, args, &["--"]].concat()).await?;
-        let paths = paths.into_iter().map(|path| self.place.join(path));
-        Ok(paths.filter(|path| self.rules.covers_tracked(path)).collect())
+        command.extend(args);
+        command.push("--");
+        let paths = self.git.paths(&command).await?;
+        let read_only_paths = paths
+            .into_iter()
+            .map(|path| self.relative_dir.join(path))
+            .filter(|path| self.rules.covers_tracked(path));
+        Ok(read_only_paths.collect())
     }
 }
 
 /// Returns the read-only paths that have staged changes.
 pub async fn staged_read_only_paths(env: &Env, rules: &ReadOnlyRules) -> Result<BTreeSet<PathBuf>> {
-    match project(env, rules).await? {
-        Some(project) => project.diff(&["--cached"]).await,
+    match open_project_checkout(env, rules).await? {
+        Some(checkout) => checkout.diff(&["--cached"]).await,
         None => Ok(BTreeSet::new()),
     }
 }
 
-/// Takes the agent's changes to read-only paths out of the index, or a later stage would commit them.
+/// Unstages the agent's changes to read-only paths, so that a later stage does not commit them.
+///
+/// The paths in `staged_before` were staged before the attempt, and are left alone.
 pub async fn unstage_changes(
     env: &Env,
     rules: &ReadOnlyRules,
     staged_before: &BTreeSet<PathBuf>,
 ) -> Result<()> {
-    let Some(project) = project(env, rules).await? else { return Ok(()) };
-    let newly_staged = &project.diff(&["--cached"]).await? - staged_before;
+    let Some(checkout) = open_project_checkout(env, rules).await? else { return Ok(()) };
+    let staged = checkout.diff(&["--cached"]).await?;
+    let newly_staged: Vec<_> = staged.difference(staged_before).collect();
     if newly_staged.is_empty() {
         return Ok(());
     }
-    let unlike_work_tree =
-        &project.diff(&[]).await? | &project.diff(&["--cached", "--diff-filter=D"]).await?;
-    for path in newly_staged.intersection(&unlike_work_tree) {
-        let reset = ["--literal-pathspecs", "reset", "--quiet", "--", &path.to_string_lossy()];
-        project.git.run(&reset).await?;
+    let differs_from_work_tree = checkout.diff(&[]).await?;
+    let staged_deletions = checkout.diff(&["--cached", "--diff-filter=D"]).await?;
+    for path in newly_staged {
+        if differs_from_work_tree.contains(path) || staged_deletions.contains(path) {
+            let args = ["--literal-pathspecs", "reset", "--quiet", "--", &path.to_string_lossy()];
+            checkout.git.run(&args).await?;
+        }
     }
     Ok(())
 }
 
-async fn project<'a>(env: &'a Env, rules: &'a ReadOnlyRules) -> Result<Option<Checkout<'a>>> {
+/// Opens the project's repository. Returns `None` if there is none, or if nothing is read-only.
+async fn open_project_checkout<'a>(
+    env: &'a Env,
+    rules: &'a ReadOnlyRules,
+) -> Result<Option<Checkout<'a>>> {
     if rules.is_empty() {
         return Ok(None);
     }
     let git = GitRunner::open(env, &rules.root).await?;
-    Ok(git.map(|git| Checkout { git, rules, place: Path::new("") }))
+    Ok(git.map(|git| Checkout { git, rules, relative_dir: Path::new("") }))
 }

@@ -1,4 +1,4 @@
-//! What Git ignores, by the rules as they were before an agent could change them.
+//! Keeps a copy of Git's ignore rules as they were before an agent could change them.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -8,57 +8,78 @@ use serde::{Deserialize, Serialize};
 
 use crate::sys::git::Repository;
 
-/// The rules of each folder that has been looked at, by its full path.
+/// The ignore rules of every directory that has been loaded, keyed by its absolute path.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
-pub struct IgnoreRules(BTreeMap<String, Rules>);
+pub struct IgnoreRules(BTreeMap<String, DirRules>);
 
+/// The ignore rules of one directory. Only their text is serialized.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[serde(from = "String", into = "String")]
-struct Rules {
+struct DirRules {
     text: String,
     compiled: Gitignore,
 }
 
 impl IgnoreRules {
-    /// Reads the rules of `folder`, with the user's and the repository's own if it is the top of one.
-    pub fn load_dir(&mut self, folder: &Path) {
-        let beyond = Repository::open(folder)
-            .map(|repository| [gitconfig_excludes_path(), Some(repository.excludes_file())]);
-        let files = beyond.into_iter().flatten().flatten().chain([folder.join(".gitignore")]);
-        let texts = files.filter(|file| file.is_file()).filter_map(|file| std::fs::read(file).ok());
-        let text: String =
-            texts.map(|text| format!("{}\n", encoding_rs::UTF_8.decode(&text).0)).collect();
+    /// Loads the `.gitignore` of `dir`. If `dir` is the root of a repository, this also loads the
+    /// user's global excludes file and the repository's own excludes file.
+    pub fn load_dir(&mut self, dir: &Path) {
+        // Later rules override earlier ones, so the files are listed from the lowest precedence.
+        let mut files = Vec::new();
+        if let Some(repository) = Repository::open(dir) {
+            if let Some(global_excludes) = gitconfig_excludes_path() {
+                files.push(global_excludes);
+            }
+            files.push(repository.excludes_file());
+        }
+        files.push(dir.join(".gitignore"));
+
+        let mut text = String::new();
+        for file in files {
+            if file.is_file()
+                && let Ok(bytes) = std::fs::read(file)
+            {
+                let (decoded, _encoding, _had_errors) = encoding_rs::UTF_8.decode(&bytes);
+                text += &decoded;
+                text.push('\n');
+            }
+        }
         if !text.is_empty() {
-            self.0
-                .insert(folder.components().as_path().to_string_lossy().into_owned(), text.into());
+            // Going through the components removes a trailing slash, which a lookup would not have.
+            let key = dir.components().as_path().to_string_lossy().into_owned();
+            self.0.insert(key, DirRules::from(text));
         }
     }
 
-    /// Whether a rule is for this very path. The nearest folder's rule decides.
-    pub fn is_ignored(&self, path: &Path, is_folder: bool) -> bool {
-        let rule = |folder: &Path| {
-            let found = self
-                .0
-                .get(&*folder.to_string_lossy())?
-                .compiled
-                .matched(path.strip_prefix(folder).ok()?, is_folder);
-            (!found.is_none()).then(|| found.is_ignore())
-        };
-        path.ancestors().skip(1).find_map(rule).unwrap_or(false)
+    /// Returns whether a rule ignores the absolute `path` itself. A path does not count as ignored
+    /// only because one of its parents is. The nearest directory with a matching rule decides.
+    pub fn is_ignored(&self, path: &Path, is_dir: bool) -> bool {
+        for dir in path.ancestors().skip(1) {
+            let Some(rules) = self.0.get(&*dir.to_string_lossy()) else { continue };
+            let Ok(relative_path) = path.strip_prefix(dir) else { continue };
+            let rule_match = rules.compiled.matched(relative_path, is_dir);
+            if !rule_match.is_none() {
+                return rule_match.is_ignore();
+            }
+        }
+        false
     }
 }
 
-/// As Git does, this passes over a line that it cannot read.
-impl From<String> for Rules {
+impl From<String> for DirRules {
     fn from(text: String) -> Self {
         let mut builder = GitignoreBuilder::new(PathBuf::new());
-        text.lines().for_each(|line| _ = builder.add_line(None, line));
-        Self { compiled: builder.build().unwrap_or_else(|_| Gitignore::empty()), text }
+        for line in text.lines() {
+            // An invalid line is skipped, as Git skips it.
+            let _ = builder.add_line(None, line);
+        }
+        let compiled = builder.build().unwrap_or_else(|_| Gitignore::empty());
+        Self { text, compiled }
     }
 }
 
-impl From<Rules> for String {
-    fn from(rules: Rules) -> Self {
+impl From<DirRules> for String {
+    fn from(rules: DirRules) -> Self {
         rules.text
     }
 }

@@ -1,6 +1,7 @@
-//! The project's folder during a run, and our files in `.cybervisor/`.
+//! Manages the project's directory during a run, including cybervisor's files in `.cybervisor/`.
 //!
-//! A repository, or an agent, can put a link anywhere. Nothing here writes or removes through one.
+//! A repository or an agent can put a symlink anywhere, so nothing in this module writes or removes
+//! files through one.
 
 mod agent_settings;
 mod artifacts;
@@ -21,176 +22,238 @@ pub use self::agent_settings::AgentSettingsSnapshot;
 pub use self::read_only::ReadOnlyRules;
 pub use self::snapshot::ReadOnlySnapshot;
 use super::record::RunRecord;
+use super::sealed_record;
 use crate::backend::AppContext;
 use crate::error::{Error, IoContext, Result};
 use crate::model::{limits, text};
 use crate::sys::fs;
 
+/// The directory that holds cybervisor's files in a project.
 const FOLDER: &str = ".cybervisor";
+/// The file that keeps a run's files out of Git.
 const GITIGNORE: &str = ".cybervisor/.gitignore";
+/// The record of the current or most recent run.
 const RECORD: &str = ".cybervisor/run.json";
+/// The directory for the tool hook's rules and for copies of the agents' settings files.
 const HOOKS: &str = ".cybervisor/hooks";
-const LOGS: &str = ".cybervisor/logs";
+/// The directory for all logs.
+const LOGS_DIR: &str = ".cybervisor/logs";
+/// The directory for the logs of attempts, with one subdirectory for each run.
 const STAGE_LOGS: &str = ".cybervisor/logs/stages";
+/// The directory for the changes that attempts made to read-only paths and that were undone.
 const REJECTED: &str = ".cybervisor/rejected";
+/// The directory for archived runs and for copies of the stages' `backup_artifacts`.
 const BACKUPS: &str = ".cybervisor/backups";
+/// The directory for the free-form files that stages produce.
 const ARTIFACTS: &str = ".cybervisor/artifacts";
+/// The directory for the artifacts that the stages' contracts require.
 const CONTRACT_ARTIFACTS: &str = ".cybervisor/contracts/artifacts";
+/// The log of all runs in the project, with one JSON record per line.
 pub const AUDIT_LOG: &str = ".cybervisor/logs/cybervisor.log.jsonl";
+/// The file from which the tool hook reads its rules.
 pub const HOOK_CONFIG: &str = ".cybervisor/hooks/hook_config.json";
+/// An optional file whose content the mock agent uses as its artifact.
 pub const MOCK_PAYLOAD: &str = ".cybervisor/mock_artifact_payload.yaml";
 
-/// What we write during a run, and what agents do.
-const INTERNAL_PATHS: [&str; 6] = [GITIGNORE, RECORD, HOOKS, LOGS, REJECTED, BACKUPS];
+/// The paths that cybervisor itself writes during a run.
+const INTERNAL_PATHS: [&str; 6] = [GITIGNORE, RECORD, HOOKS, LOGS_DIR, REJECTED, BACKUPS];
+/// The directories in which agents write their artifacts.
 const ARTIFACT_DIRS: [&str; 2] = [ARTIFACTS, CONTRACT_ARTIFACTS];
 
+/// The number of paths that [`format_paths`] lists by name.
+const MAX_LISTED_PATHS: usize = 10;
+/// The mode of a new log. Logs are private, because they hold prompts and all that the agents read.
+const LOG_FILE_MODE: u32 = 0o600;
+/// The mode of any other new file, before the umask is applied.
+const DEFAULT_FILE_MODE: u32 = 0o666;
+
+/// Returns the path of the contract artifact of `stage`, relative to the project.
 pub fn artifact_path(stage: &str) -> String {
     format!("{CONTRACT_ARTIFACTS}/{stage}.yaml")
 }
 
-/// The log of a run's `number`th attempt.
-pub fn attempt_log_path(run: &str, number: u32, stage: &str) -> PathBuf {
-    format!("{STAGE_LOGS}/{run}/{number:03} {stage}.jsonl").into()
+/// Returns the path of an attempt's log. `attempt_number` counts the attempts of the whole run.
+pub fn attempt_log_path(run_id: &str, attempt_number: u32, stage: &str) -> PathBuf {
+    format!("{STAGE_LOGS}/{run_id}/{attempt_number:03} {stage}.jsonl").into()
 }
 
-/// Where the changes are kept that the attempt with this log was not allowed to make.
-pub fn rejected_changes_dir(transcript: &Path) -> PathBuf {
-    Path::new(REJECTED)
-        .join(transcript.strip_prefix(STAGE_LOGS).unwrap_or(transcript).with_extension(""))
+/// Returns the directory that keeps the forbidden changes of the attempt whose log is `log_path`.
+pub fn rejected_changes_dir(log_path: &Path) -> PathBuf {
+    let run_and_attempt = log_path.strip_prefix(STAGE_LOGS).unwrap_or(log_path).with_extension("");
+    Path::new(REJECTED).join(run_and_attempt)
 }
 
-/// The first few of `paths`, for a message.
+/// Formats `paths` for a message. It lists the first few, and gives the number of the rest.
 pub fn format_paths(paths: &[PathBuf]) -> String {
-    let named: Vec<_> = paths.iter().take(10).map(|path| path.to_string_lossy()).collect();
-    let more = Some(paths.len() - named.len())
-        .filter(|more| *more > 0)
-        .map(|more| format!(" and {more} more"));
-    named.join(", ") + &more.unwrap_or_default()
+    let listed: Vec<_> =
+        paths.iter().take(MAX_LISTED_PATHS).map(|path| path.to_string_lossy()).collect();
+    let mut formatted = listed.join(", ");
+    let omitted_count = paths.len() - listed.len();
+    if omitted_count > 0 {
+        formatted += &format!(" and {omitted_count} more");
+    }
+    formatted
 }
 
-/// While it exists, no other run can start in this folder.
+/// A project directory that is locked for one run. No other run can start in the directory until
+/// this value is dropped.
+///
+/// The paths that its methods take are relative to `root`.
 pub struct RunDir {
+    /// The absolute path of the project.
     pub root: PathBuf,
-    /// Our folder for this project, outside it, where `git clean` does not reach.
+    /// Cybervisor's own directory for this project. It is outside the project, where `git clean`
+    /// cannot remove it.
     data_dir: PathBuf,
+    /// The open directories that hold the locks.
     _locks: Vec<File>,
 }
 
 impl RunDir {
-    pub fn lock(site: &AppContext) -> Result<Self> {
-        let root = site.env.cwd()?.to_owned();
-        let outside = site
-            .dirs
-            .data
-            .join("cybervisor")
-            .join(text::short_digest([root.as_os_str().as_encoded_bytes()]));
-        let mut bench = Self { root, data_dir: outside, _locks: Vec::new() };
-        fs::create_private_dir(&bench.data_dir)?;
-        // One lock holds among users and containers, and the other even if an agent removes the first.
-        for folder in [bench.ensure_dir(FOLDER)?, bench.data_dir.clone()] {
-            let lock = File::open(&folder).io_context("open", &folder)?;
-            match lock.try_lock() {
-                Ok(()) => bench._locks.push(lock),
-                Err(TryLockError::Error(error)) => return Err(error).io_context("lock", &folder),
-                Err(TryLockError::WouldBlock) => {
-                    return Err(Error::conflict("another run is under way in this folder")
-                        .hint("wait for it, or use another Git worktree"));
-                }
-            }
-        }
-        Ok(bench)
+    /// Locks the current directory for a run. Fails if another run is in progress there.
+    pub fn lock(app: &AppContext) -> Result<Self> {
+        let root = app.env.cwd()?.to_owned();
+        let root_digest = text::short_digest([root.as_os_str().as_encoded_bytes()]);
+        let data_dir = app.dirs.data.join("cybervisor").join(root_digest);
+        let mut run_dir = Self { root, data_dir, _locks: Vec::new() };
+        fs::create_private_dir(&run_dir.data_dir)?;
+
+        // The lock inside the project also works across users and containers. The lock outside it
+        // still holds if an agent removes `.cybervisor/`.
+        let project_state_dir = run_dir.ensure_dir(FOLDER)?;
+        run_dir._locks.push(try_lock_dir(&project_state_dir)?);
+        run_dir._locks.push(try_lock_dir(&run_dir.data_dir)?);
+        Ok(run_dir)
     }
 
-    /// The last run's record, whether or not that run came to its end.
+    /// Reads the record of the most recent run in `project`, whether or not that run finished.
     pub fn read_last_record(project: &Path) -> Result<Option<RunRecord>> {
-        let record = fs::read_if_exists(&project.join(RECORD), limits::RUN_RECORD_BYTES)?
-            .map(|json| RunRecord::parse(&json));
-        record.transpose().map_err(|error| {
-            error
-                .with_context(RECORD)
-                .hint("start a new run, with `--start-stage` to skip what is done")
-        })
+        let Some(json) = fs::read_if_exists(&project.join(RECORD), limits::RUN_RECORD_BYTES)?
+        else {
+            return Ok(None);
+        };
+        let record = RunRecord::parse(&json).map_err(|error| {
+            let hint = "start a new run, with `--start-stage` to skip what is done";
+            error.with_context(RECORD).hint(hint)
+        })?;
+        Ok(Some(record))
     }
 
-    /// The record, written but not yet in the place of the last.
+    /// Writes `record` to a temporary file, with its secrets sealed. That file replaces the stored
+    /// record only when the caller commits it.
     pub fn write_pending_record(
         &self,
         record: &RunRecord,
-        site: &AppContext,
+        app: &AppContext,
     ) -> Result<fs::AtomicFile> {
-        self.hide_from_git()?;
+        self.update_gitignore()?;
         let path = self.prepare_file_path(RECORD)?;
-        let json = serde_json::to_vec(&super::sealed_record::seal(record, site)?)?;
-        let mut draft = fs::AtomicFile::create_private(&path)?;
-        draft.file.write_all(&json).io_context("write", &path).map(|()| draft)
+        let json = serde_json::to_vec(&sealed_record::seal(record, app)?)?;
+        let mut pending = fs::AtomicFile::create_private(&path)?;
+        pending.file.write_all(&json).io_context("write", &path)?;
+        Ok(pending)
     }
 
-    /// Adds what is missing to a file that the user may have written to as well.
-    fn hide_from_git(&self) -> Result<()> {
-        let present = self.read(GITIGNORE)?.unwrap_or_default();
-        let lines =
-            INTERNAL_PATHS.iter().chain(&ARTIFACT_DIRS).map(|path| path.trim_start_matches(FOLDER));
-        let missing: String = lines
-            .filter(|line| !present.lines().any(|known| known == *line))
-            .map(|line| format!("{line}\n"))
-            .collect();
-        let start = if present.is_empty() || present.ends_with('\n') || missing.is_empty() {
-            ""
-        } else {
-            "\n"
-        };
-        self.append_to(GITIGNORE)?
-            .write_all(format!("{start}{missing}").as_bytes())
-            .io_context("write", GITIGNORE.as_ref())
+    /// Makes Git ignore the files of a run. It only appends the missing lines, because the user may
+    /// have added lines to the same file.
+    fn update_gitignore(&self) -> Result<()> {
+        let existing = self.read(GITIGNORE)?.unwrap_or_default();
+        let mut addition = String::new();
+        for path in INTERNAL_PATHS.iter().chain(&ARTIFACT_DIRS) {
+            let line = path.trim_start_matches(FOLDER);
+            if !existing.lines().any(|existing_line| existing_line == line) {
+                addition += line;
+                addition.push('\n');
+            }
+        }
+        let lacks_final_newline = !existing.is_empty() && !existing.ends_with('\n');
+        if lacks_final_newline && !addition.is_empty() {
+            addition.insert(0, '\n');
+        }
+        let mut file = self.append_to(GITIGNORE)?;
+        file.write_all(addition.as_bytes()).io_context("write", GITIGNORE.as_ref())
     }
 
-    /// Reads a regular file, if there is one: a named pipe in its place would hang us.
+    /// Reads the text file at `path`. Returns `None` if there is no regular file there, because
+    /// reading something like a named pipe would block forever.
     pub fn read(&self, path: impl AsRef<Path>) -> Result<Option<String>> {
-        let path = self.root.join(path);
-        path.is_file().then(|| fs::read_text(&path, limits::CONFIG_FILE_BYTES)).transpose()
+        let full_path = self.root.join(path);
+        if !full_path.is_file() {
+            return Ok(None);
+        }
+        let content = fs::read_text(&full_path, limits::CONFIG_FILE_BYTES)?;
+        Ok(Some(content))
     }
 
+    /// Creates or overwrites the file at `path`.
     pub fn write(&self, path: impl AsRef<Path>, content: &[u8]) -> Result<()> {
-        let file = self.open(path.as_ref(), OpenOptions::new().write(true).truncate(true));
-        file?.write_all(content).io_context("write", path.as_ref())
+        let path = path.as_ref();
+        let mut file =
+            self.open_for_writing(path, OpenOptions::new().write(true).truncate(true))?;
+        file.write_all(content).io_context("write", path)
     }
 
+    /// Opens the file at `path` for appending, and creates it if it does not exist.
     pub fn append_to(&self, path: impl AsRef<Path>) -> Result<File> {
-        self.open(path.as_ref(), OpenOptions::new().append(true))
+        self.open_for_writing(path.as_ref(), OpenOptions::new().append(true))
     }
 
-    fn open(&self, path: &Path, options: &mut OpenOptions) -> Result<File> {
-        // The logs hold prompts and all that the agents have read.
-        let mode = if path.starts_with(LOGS) { 0o600 } else { 0o666 };
-        options
-            .create(true)
-            .mode(mode)
-            .custom_flags((OFlags::NOFOLLOW | OFlags::NONBLOCK).bits() as i32)
-            .open(self.prepare_file_path(path)?)
-            .io_context("write", path)
+    /// Opens or creates a file, without following a symlink or blocking on a named pipe.
+    fn open_for_writing(&self, path: &Path, options: &mut OpenOptions) -> Result<File> {
+        let mode = if path.starts_with(LOGS_DIR) { LOG_FILE_MODE } else { DEFAULT_FILE_MODE };
+        let flags = OFlags::NOFOLLOW | OFlags::NONBLOCK;
+        let full_path = self.prepare_file_path(path)?;
+        options.create(true).mode(mode).custom_flags(flags.bits() as i32);
+        options.open(full_path).io_context("write", path)
     }
 
-    /// Makes the folder for a file, and answers the file's full path.
+    /// Creates the parent directories of a file, and returns the file's absolute path.
     fn prepare_file_path(&self, path: impl AsRef<Path>) -> Result<PathBuf> {
-        self.ensure_dir(path.as_ref().with_file_name(""))?;
-        self.symlink_free_path(path.as_ref())
+        let path = path.as_ref();
+        self.ensure_dir(path.with_file_name(""))?;
+        self.symlink_free_path(path)
     }
 
+    /// Creates a directory and its parents if they do not exist, and returns its absolute path.
     fn ensure_dir(&self, path: impl AsRef<Path>) -> Result<PathBuf> {
-        let folder = self.symlink_free_path(path.as_ref())?;
-        std::fs::create_dir_all(&folder).io_context("create", &folder).map(|()| folder)
+        let dir = self.symlink_free_path(path.as_ref())?;
+        std::fs::create_dir_all(&dir).io_context("create", &dir)?;
+        Ok(dir)
     }
 
-    /// The full path, if neither it nor a folder on the way to it is a link.
+    /// Returns the absolute form of `path`. Fails if `path` or any of its parents is a symlink.
     fn symlink_free_path(&self, path: &Path) -> Result<PathBuf> {
-        match path.ancestors().find(|part| self.root.join(part).components().as_path().is_symlink())
-        {
-            Some(link) => Err(Error::invalid(format!(
-                "{} is a link, and cybervisor changes nothing through one",
-                link.display()
-            ))
-            .hint("put a real file or folder in its place")),
-            None => Ok(self.root.join(path)),
+        for ancestor in path.ancestors() {
+            // Going through the components removes a trailing slash, which would make `is_symlink`
+            // look at the target of a symlink.
+            if self.root.join(ancestor).components().as_path().is_symlink() {
+                let message = format!(
+                    "{} is a link, and cybervisor changes nothing through one",
+                    ancestor.display()
+                );
+                return Err(Error::invalid(message).hint("put a real file or folder in its place"));
+            }
+        }
+        Ok(self.root.join(path))
+    }
+
+    /// Returns the absolute form of `path`. Fails if any of its parents is a symlink, but `path`
+    /// itself may be one.
+    fn path_with_symlink_free_parent(&self, path: &Path) -> Result<PathBuf> {
+        self.symlink_free_path(&path.with_file_name(""))?;
+        Ok(self.root.join(path))
+    }
+}
+
+/// Takes an exclusive lock on `dir` without waiting. The lock lasts until the file is closed.
+fn try_lock_dir(dir: &Path) -> Result<File> {
+    let file = File::open(dir).io_context("open", dir)?;
+    match file.try_lock() {
+        Ok(()) => Ok(file),
+        Err(TryLockError::Error(error)) => Err(error).io_context("lock", dir),
+        Err(TryLockError::WouldBlock) => {
+            let error = Error::conflict("another run is under way in this folder");
+            Err(error.hint("wait for it, or use another Git worktree"))
         }
     }
 }

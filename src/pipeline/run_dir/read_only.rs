@@ -1,7 +1,8 @@
-//! Which files a stage's `read_only_paths` cover.
+//! Decides which files a stage's `read_only_paths` cover.
 //!
-//! Running the tests fills `src/` with caches, so what Git ignores is left out: unless Git tracks it
-//! all the same, or the pattern is plainly about it, as `.env*` and `dist/**` are.
+//! Running a project's tests can fill `src/` with caches, so files that Git ignores are not
+//! covered. There are two exceptions: a file that Git tracks anyway, and a pattern that is clearly
+//! aimed at ignored files, such as `.env*` or `dist/**`.
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
@@ -16,163 +17,233 @@ use crate::pipeline::pattern::PathPattern;
 use crate::sys::env::Env;
 use crate::sys::{fs, git};
 
+/// The rules that decide which paths are read-only during one attempt at a stage.
+///
+/// The paths that its methods take and return are relative to `root`, unless stated otherwise.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct ReadOnlyRules {
+    /// The absolute path of the project.
     pub(super) root: PathBuf,
+    /// The name of the stage. A stage may always write its own contract artifact.
     stage: String,
+    /// The stage's `read_only_paths`, followed by their equivalents with symlinks resolved.
     patterns: Vec<PathPattern>,
+    /// Git's ignore rules as they were when the attempt began.
     ignored: IgnoreRules,
+    /// The files that match a pattern and that Git tracks even though an ignore rule matches them.
     tracked_though_ignored: BTreeSet<String>,
 }
 
 impl ReadOnlyRules {
-    /// A pattern that leads through a link also covers where it leads, within the project.
+    /// Builds the rules for `stage` from the current state of the project at `root`.
+    ///
+    /// A pattern that passes through a symlink also covers the symlink's target, if that target is
+    /// inside the project.
     pub async fn new(env: &Env, root: &Path, stage: &Stage) -> Result<Self> {
         if stage.read_only_paths.is_empty() {
             return Ok(Self::default());
         }
-        let behind_link = |pattern: &PathPattern| {
-            let real = fs::canonicalize_lenient(&root.join(pattern.literal_prefix()));
-            pattern
-                .with_prefix(
-                    real.strip_prefix(root)
-                        .ok()
-                        .filter(|real| *real != pattern.literal_prefix())?,
-                )
-                .ok()
-        };
-        let patterns = stage
-            .read_only_paths
-            .iter()
-            .cloned()
-            .chain(stage.read_only_paths.iter().filter_map(behind_link));
-        let mut rules = Self {
-            root: root.to_owned(),
-            stage: stage.name.clone(),
-            patterns: patterns.collect(),
-            ..Self::default()
-        };
-
-        let (top, mut ignored) = (git::project_root(root), IgnoreRules::default());
-        for base in rules.patterns.iter().map(PathPattern::literal_prefix) {
-            root.join(&base)
-                .ancestors()
-                .take_while(|folder| folder.starts_with(&top))
-                .for_each(|folder| ignored.load_dir(folder));
-            descend(root, &base, |folder| {
-                let enters = !ignored.is_ignored(&root.join(folder), true);
-                if enters {
-                    ignored.load_dir(&root.join(folder));
-                }
-                enters
-            })?;
+        let mut patterns = stage.read_only_paths.clone();
+        for pattern in &stage.read_only_paths {
+            if let Some(resolved) = resolve_symlinks_in_pattern(root, pattern) {
+                patterns.push(resolved);
+            }
         }
-        let tracked = match git::GitRunner::open(env, root).await? {
+        let ignored = load_ignore_rules(root, &patterns)?;
+
+        let tracked_ignored_paths = match git::GitRunner::open(env, root).await? {
             Some(git) => git.tracked_ignored_paths().await?,
             None => Vec::new(),
         };
-        rules.tracked_though_ignored = tracked
+        let tracked_though_ignored = tracked_ignored_paths
             .iter()
             .map(|path| path.to_string_lossy().into_owned())
-            .filter(|path| rules.patterns.iter().any(|pattern| pattern.matches(path.as_ref())))
+            .filter(|path| patterns.iter().any(|pattern| pattern.matches(path.as_ref())))
             .collect();
-        Ok(Self { ignored, ..rules })
+        Ok(Self {
+            root: root.to_owned(),
+            stage: stage.name.clone(),
+            patterns,
+            ignored,
+            tracked_though_ignored,
+        })
     }
 
+    /// Returns whether the stage has no read-only paths.
     pub fn is_empty(&self) -> bool {
         self.patterns.is_empty()
     }
 
-    /// Whether writing to this absolute path would change something read-only.
+    /// Returns whether a write to the absolute `path` would change something that is read-only.
     pub fn forbids_write(&self, path: &Path) -> bool {
-        // Agents take `..` by its letters, before any link.
-        let mut plain = PathBuf::new();
-        path.iter().for_each(|part| {
-            if part == ".." {
-                plain.pop();
+        // Agents resolve `..` lexically, before they follow any symlink, so this does the same.
+        let mut normalized = PathBuf::new();
+        for component in path {
+            if component == ".." {
+                normalized.pop();
             } else {
-                plain.push(part)
+                normalized.push(component);
             }
-        });
-        [fs::canonicalize_lenient(&plain), plain]
-            .iter()
-            .any(|path| path.strip_prefix(&self.root).is_ok_and(|path| self.covers(path)))
+        }
+        let resolved = fs::canonicalize_lenient(&normalized);
+        self.covers_absolute(&resolved) || self.covers_absolute(&normalized)
     }
 
-    /// The covered files and links that exist now, in the folders that `enters` lets us into.
+    /// Returns the covered files and symlinks that currently exist. The search skips every
+    /// directory for which `should_enter` returns false.
     pub(super) fn covered_files(
         &self,
-        enters: impl Fn(&Path) -> bool,
+        should_enter: impl Fn(&Path) -> bool,
     ) -> Result<BTreeSet<PathBuf>> {
-        let mut files = BTreeSet::from_iter(self.tracked_though_ignored.iter().map(PathBuf::from));
-        for base in self.patterns.iter().map(PathPattern::literal_prefix) {
-            let is_meant = self.is_ignored_below(Path::new(""), &base, true);
-            files.extend(descend(&self.root, &base, |folder| {
-                enters(folder)
-                    && (is_meant || !self.ignored.is_ignored(&self.root.join(folder), true))
-            })?);
-        }
-        let is_file_or_link = |path: &Path| {
-            self.root
-                .join(path)
-                .symlink_metadata()
-                .is_ok_and(|now| now.is_file() || now.is_symlink())
-        };
-        Ok(files.into_iter().filter(|path| self.covers(path) && is_file_or_link(path)).collect())
-    }
-
-    /// Returns whether a path that Git tracks is read-only. No ignore rule excuses such a path.
-    pub(super) fn covers_tracked(&self, path: &Path) -> bool {
-        self.covers_as(path, true)
-    }
-
-    fn covers(&self, path: &Path) -> bool {
-        self.covers_as(path, self.tracked_though_ignored.contains(&*path.to_string_lossy()))
-    }
-
-    fn covers_as(&self, path: &Path, is_tracked: bool) -> bool {
-        let is_among =
-            |path: &Path, folders: &[&str]| folders.iter().any(|folder| path.starts_with(folder));
-        let is_excused = |pattern: &PathPattern| {
-            let base = pattern.literal_prefix();
-            let is_ignored = match pattern.matches_by_name(path) {
-                true => self.is_ignored_below(&base, &path.with_file_name(""), true),
-                false => self.is_ignored_below(&base, path, false),
+        let mut files: BTreeSet<_> =
+            self.tracked_though_ignored.iter().map(PathBuf::from).collect();
+        for prefix in self.patterns.iter().map(PathPattern::literal_prefix) {
+            let includes_ignored = self.is_ignored_prefix(&prefix);
+            let is_searched = |dir: &Path| {
+                should_enter(dir)
+                    && (includes_ignored || !self.ignored.is_ignored(&self.root.join(dir), true))
             };
-            (is_ignored && !is_tracked && !self.is_ignored_below(Path::new(""), &base, true))
-                || (is_among(path, &ARTIFACT_DIRS) && !is_among(&base, &ARTIFACT_DIRS))
-        };
-        !is_among(path, &INTERNAL_PATHS)
-            && path != Path::new(&artifact_path(&self.stage))
-            && self.patterns.iter().any(|pattern| pattern.matches(path) && !is_excused(pattern))
+            files.extend(walk_files(&self.root, &prefix, is_searched)?);
+        }
+        files.retain(|path| self.covers(path) && is_file_or_symlink(&self.root.join(path)));
+        Ok(files)
     }
 
-    /// Whether `path`, or a folder between `base` and it, is ignored.
-    fn is_ignored_below(&self, base: &Path, path: &Path, is_folder: bool) -> bool {
-        let mut parts = path.ancestors().take_while(|part| part.starts_with(base) && *part != base);
-        parts.any(|part| self.ignored.is_ignored(&self.root.join(part), is_folder || part != path))
+    /// Returns whether a path that Git tracks is read-only. Ignore rules do not exempt such a path.
+    pub(super) fn covers_tracked(&self, path: &Path) -> bool {
+        self.is_read_only(path, true)
+    }
+
+    fn covers_absolute(&self, path: &Path) -> bool {
+        path.strip_prefix(&self.root).is_ok_and(|relative_path| self.covers(relative_path))
+    }
+
+    /// Returns whether `path` is read-only. An ignored path counts as tracked only if Git tracked
+    /// it when the attempt began.
+    fn covers(&self, path: &Path) -> bool {
+        let is_tracked = self.tracked_though_ignored.contains(&*path.to_string_lossy());
+        self.is_read_only(path, is_tracked)
+    }
+
+    fn is_read_only(&self, path: &Path, is_tracked: bool) -> bool {
+        // Cybervisor has to write its own files, and the stage has to write its artifact.
+        if is_under_any(path, &INTERNAL_PATHS) || path == Path::new(&artifact_path(&self.stage)) {
+            return false;
+        }
+        self.patterns
+            .iter()
+            .any(|pattern| pattern.matches(path) && !self.is_exempt(path, pattern, is_tracked))
+    }
+
+    /// Returns whether `path` stays writable even though `pattern` matches it.
+    fn is_exempt(&self, path: &Path, pattern: &PathPattern, is_tracked: bool) -> bool {
+        let prefix = pattern.literal_prefix();
+        let is_ignored = if pattern.matches_by_name(path) {
+            // A pattern such as `.env*` selects files by name, so it covers an ignored file too.
+            // Only an ignored directory above the file exempts it.
+            let parent_dir = path.with_file_name("");
+            self.is_ignored_below(&prefix, &parent_dir, true)
+        } else {
+            self.is_ignored_below(&prefix, path, false)
+        };
+        if is_ignored && !is_tracked && !self.is_ignored_prefix(&prefix) {
+            return true;
+        }
+        // An artifact is read-only only if the pattern itself points into an artifact directory.
+        is_under_any(path, &ARTIFACT_DIRS) && !is_under_any(&prefix, &ARTIFACT_DIRS)
+    }
+
+    /// Returns whether the literal prefix of a pattern is itself ignored, as `dist` may be in
+    /// `dist/**`. Such a pattern is aimed at ignored files, so it covers them.
+    fn is_ignored_prefix(&self, prefix: &Path) -> bool {
+        self.is_ignored_below(Path::new(""), prefix, true)
+    }
+
+    /// Returns whether `path`, or any directory between `base` and `path`, is ignored. `base`
+    /// itself does not count.
+    fn is_ignored_below(&self, base: &Path, path: &Path, is_dir: bool) -> bool {
+        let mut paths_below_base =
+            path.ancestors().take_while(|ancestor| ancestor.starts_with(base) && *ancestor != base);
+        paths_below_base.any(|ancestor| {
+            let ancestor_is_dir = is_dir || ancestor != path;
+            self.ignored.is_ignored(&self.root.join(ancestor), ancestor_is_dir)
+        })
     }
 }
 
-/// All at or under `base` that is not a folder. It follows no link, also none on the way to `base`.
-fn descend(
+/// Returns `pattern` with the symlinks in its literal prefix resolved. Returns `None` if that
+/// changes nothing, or if the result is not a valid pattern inside the project.
+fn resolve_symlinks_in_pattern(root: &Path, pattern: &PathPattern) -> Option<PathPattern> {
+    let prefix = pattern.literal_prefix();
+    let real_path = fs::canonicalize_lenient(&root.join(&prefix));
+    let real_prefix = real_path.strip_prefix(root).ok()?;
+    if real_prefix == prefix {
+        return None;
+    }
+    pattern.with_prefix(real_prefix).ok()
+}
+
+/// Loads the ignore rules that can apply to `patterns`. These are the rules of each pattern's
+/// literal prefix, of its parents up to the repository's root, and of the directories below it that
+/// are not ignored.
+fn load_ignore_rules(root: &Path, patterns: &[PathPattern]) -> Result<IgnoreRules> {
+    let repository_root = git::project_root(root);
+    let mut rules = IgnoreRules::default();
+    for prefix in patterns.iter().map(PathPattern::literal_prefix) {
+        let full_prefix = root.join(&prefix);
+        for dir in full_prefix.ancestors().take_while(|dir| dir.starts_with(&repository_root)) {
+            rules.load_dir(dir);
+        }
+        // The walk is only needed to visit the directories, so the files that it finds are unused.
+        walk_files(root, &prefix, |dir| {
+            let full_dir = root.join(dir);
+            if rules.is_ignored(&full_dir, true) {
+                return false;
+            }
+            rules.load_dir(&full_dir);
+            true
+        })?;
+    }
+    Ok(rules)
+}
+
+/// Returns every path at or under `base` that is not a directory, relative to `root`.
+///
+/// It skips `.git`, and every directory below `base` for which `should_enter` returns false. It
+/// follows no symlink, so it returns nothing if one of the parents of `base` is a symlink.
+fn walk_files(
     root: &Path,
     base: &Path,
-    mut enters: impl FnMut(&Path) -> bool,
+    mut should_enter: impl FnMut(&Path) -> bool,
 ) -> Result<Vec<PathBuf>> {
-    let is_behind_link = base.ancestors().skip(1).any(|folder| root.join(folder).is_symlink());
-    let (mut found, mut waiting) =
-        (Vec::new(), Vec::from_iter((!is_behind_link).then(|| base.to_owned())));
-    while let Some(path) = waiting.pop() {
-        let full = root.join(&path);
-        if !full.symlink_metadata().is_ok_and(|metadata| metadata.is_dir()) {
-            found.push(path);
-        } else if path == base || enters(&path) {
-            for entry in full.read_dir().io_context("read", &full)? {
-                let name = entry.io_context("read", &full)?.file_name();
-                waiting.extend((name != ".git").then(|| path.join(name)));
+    let is_behind_symlink = base.ancestors().skip(1).any(|dir| root.join(dir).is_symlink());
+    if is_behind_symlink {
+        return Ok(Vec::new());
+    }
+    let mut files = Vec::new();
+    let mut pending = vec![base.to_owned()];
+    while let Some(path) = pending.pop() {
+        let full_path = root.join(&path);
+        let is_dir = full_path.symlink_metadata().is_ok_and(|metadata| metadata.is_dir());
+        if !is_dir {
+            files.push(path);
+        } else if path == base || should_enter(&path) {
+            for entry in full_path.read_dir().io_context("read", &full_path)? {
+                let name = entry.io_context("read", &full_path)?.file_name();
+                if name != ".git" {
+                    pending.push(path.join(name));
+                }
             }
         }
     }
-    Ok(found)
+    Ok(files)
+}
+
+/// Returns whether `path` is one of `bases` or is inside one of them.
+fn is_under_any(path: &Path, bases: &[&str]) -> bool {
+    bases.iter().any(|base| path.starts_with(base))
+}
+
+fn is_file_or_symlink(path: &Path) -> bool {
+    path.symlink_metadata().is_ok_and(|metadata| metadata.is_file() || metadata.is_symlink())
 }
