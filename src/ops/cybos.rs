@@ -1,4 +1,7 @@
-//! Cybos in the store: one-way snapshots of folders on disk.
+//! Defines the operations on the cybos that are kept in the store.
+//!
+//! A stored cybo is a snapshot of a cybo's folder on disk. Changes to the snapshot are never
+//! written back to that folder.
 
 use serde::{Deserialize, Serialize};
 use sqlx::FromRow;
@@ -12,12 +15,14 @@ use crate::model::name::Name;
 use crate::model::{limits, text};
 use crate::store::Db;
 
+/// An operation that adds a cybo to the store, or updates a stored one.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct ImportCybo {
     pub cybo: Cybo,
-    /// Replace a stored cybo that differs.
+    /// Whether to replace a stored cybo that has the same slug but differs from this one.
     pub force: bool,
-    /// For an edit: the [`Cybo::digest`] of what was edited, which has to be the stored one still.
+    /// The [`Cybo::digest`] of the version that was edited, if this is an edit. The operation fails
+    /// if the stored cybo has changed since then.
     pub base_digest: Option<String>,
 }
 
@@ -27,31 +32,29 @@ impl Op for ImportCybo {
     type Output = SaveOutcome;
 
     async fn run(self, cx: &OpContext<'_>) -> Result<SaveOutcome> {
-        let Self { cybo, force, base_digest: basis } = self;
+        let Self { cybo, force, base_digest } = self;
         let mut db = cx.store.write().await?;
         let stored = find(&mut db, &cybo.slug).await?;
-        super::check_base_digest(
-            basis.as_deref(),
-            &stored.as_ref().map(Cybo::digest).unwrap_or_default(),
-        )?;
-        let change = match stored {
+        let stored_digest = stored.as_ref().map(Cybo::digest).unwrap_or_default();
+        super::check_base_digest(base_digest.as_deref(), &stored_digest)?;
+
+        let outcome = match stored {
             None => SaveOutcome::Added,
             Some(stored) if stored.eq_ignoring_author(&cybo) => return Ok(SaveOutcome::Unchanged),
             Some(_) if force => SaveOutcome::Updated,
             Some(_) => {
-                return Err(Error::conflict(format!(
-                    "the stored cybo `{}` differs from this one",
-                    cybo.slug
-                ))
-                .hint("add `--force` to replace it, with any edits that were made to it"));
+                let message = format!("the stored cybo `{}` differs from this one", cybo.slug);
+                return Err(Error::conflict(message)
+                    .hint("add `--force` to replace it, with any edits that were made to it"));
             }
         };
         save(&mut db, cx.user, now_micros(), cybo).await?;
         db.commit().await?;
-        Ok(change)
+        Ok(outcome)
     }
 }
 
+/// An operation that returns the stored cybo with this slug, or `None` if there is none.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct FindCybo {
     pub slug: Name,
@@ -63,10 +66,12 @@ impl Op for FindCybo {
     type Output = Option<Cybo>;
 
     async fn run(self, cx: &OpContext<'_>) -> Result<Option<Cybo>> {
-        find(&mut *cx.store.read().await?, &self.slug).await
+        let mut db = cx.store.read().await?;
+        find(&mut db, &self.slug).await
     }
 }
 
+/// An operation that lists all stored cybos, ordered by slug.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct ListCybos;
 
@@ -83,6 +88,7 @@ impl Op for ListCybos {
     }
 }
 
+/// An operation that deletes a cybo from the store.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct RemoveCybo {
     pub slug: Name,
@@ -102,18 +108,27 @@ impl Op for RemoveCybo {
         if deleted.rows_affected() == 0 {
             return Err(not_found_error(&self.slug));
         }
-        Ok(db.commit().await?)
+        db.commit().await?;
+        Ok(())
     }
 }
 
+/// Returns the error for a slug that no stored cybo has.
 pub fn not_found_error(slug: &Name) -> Error {
     Error::not_found(format!("no stored cybo is named `{slug}`"))
         .hint("run `cyborgy cybo list` to see them, or `cyborgy cybo import` to add one")
 }
 
-pub(super) async fn save(db: &mut Db, author: &str, time: i64, cybo: Cybo) -> Result<()> {
-    limits::PROMPT_BYTES.check(cybo.prompt().len())?;
-    text::reject_nul(&cybo.prompt())?;
+/// Validates a cybo and inserts it, replacing any stored cybo that has the same slug.
+pub(super) async fn save(
+    db: &mut Db,
+    author: &str,
+    updated_at_micros: i64,
+    cybo: Cybo,
+) -> Result<()> {
+    let prompt = cybo.prompt();
+    limits::PROMPT_BYTES.check(prompt.len())?;
+    text::reject_nul(&prompt)?;
     sqlx::query(
         "INSERT INTO cybos (slug, name, role, description, avatar, provider, model, engine,
              soul, author, updated_at)
@@ -132,12 +147,13 @@ pub(super) async fn save(db: &mut Db, author: &str, time: i64, cybo: Cybo) -> Re
     .bind(cybo.engine)
     .bind(cybo.soul)
     .bind(author)
-    .bind(time)
+    .bind(updated_at_micros)
     .execute(db)
     .await?;
     Ok(())
 }
 
+/// Returns the stored cybo with this slug, or `None` if there is none.
 pub(super) async fn find(db: &mut Db, slug: &Name) -> Result<Option<Cybo>> {
     let row: Option<CyboRow> = sqlx::query_as("SELECT * FROM cybos WHERE slug = $1")
         .bind(slug.as_str())
@@ -146,6 +162,7 @@ pub(super) async fn find(db: &mut Db, slug: &Name) -> Result<Option<Cybo>> {
     row.map(CyboRow::into_cybo).transpose()
 }
 
+/// A row of the `cybos` table. See [`Cybo`] for the meaning of its fields.
 #[derive(FromRow)]
 pub(super) struct CyboRow {
     slug: String,
@@ -161,19 +178,18 @@ pub(super) struct CyboRow {
 }
 
 impl CyboRow {
+    /// Converts the row to a [`Cybo`]. Fails if the stored slug is not a valid name.
     pub fn into_cybo(self) -> Result<Cybo> {
-        let Self { slug, name, role, description, avatar, provider, model, engine, soul, author } =
-            self;
         Ok(Cybo {
-            slug: slug.parse()?,
-            name,
-            role,
-            description,
-            avatar,
-            model: ModelChoice { provider, model },
-            engine,
-            soul,
-            author: Some(author),
+            slug: self.slug.parse()?,
+            name: self.name,
+            role: self.role,
+            description: self.description,
+            avatar: self.avatar,
+            model: ModelChoice { provider: self.provider, model: self.model },
+            engine: self.engine,
+            soul: self.soul,
+            author: Some(self.author),
         })
     }
 }

@@ -1,38 +1,51 @@
-//! The files that agents send to their user. Each belongs to a session, and goes with it.
+//! Defines the operations on the files that agents send to their users.
+//!
+//! Each file belongs to a session, and is deleted when that session is deleted.
+
+use std::time::Duration;
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
-use sqlx::FromRow;
+use sqlx::any::AnyRow;
+use sqlx::{AssertSqlSafe, FromRow, Row};
 
 use super::sessions::txn::SessionTxn;
-use super::{Op, OpContext, timestamp_from_micros};
+use super::{LARGE_RESPONSE_TIMEOUT, Op, OpContext, timestamp_from_micros};
 use crate::error::{Error, Result};
 use crate::model::access::AccessLevel;
 use crate::model::event::Event;
 use crate::model::{limits, session};
 use crate::store::Db;
 
-const COLUMNS: &str = "files.id, files.session, name, size, sent_at FROM files JOIN sessions ON \
-                       sessions.id = files.session";
+/// The columns from which a [`FileRow`] is read.
+const FILE_COLUMNS: &str = "files.id, files.session, name, size, sent_at";
+/// The join that gives each file the `owner` column of its session.
+const FILES_WITH_OWNER: &str = "files JOIN sessions ON sessions.id = files.session";
 
+/// The description of a file that an agent has sent. It does not include the content.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct SentFile {
     pub id: String,
+    /// The id of the session whose agent sent the file.
     pub session: String,
     pub name: String,
+    /// The size of the content, in bytes.
     pub size: u64,
     pub sent_at: Timestamp,
 }
 
+/// The bytes of a file, which are serialized as a hex string.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct FileContent(#[serde(with = "hex")] pub Vec<u8>);
 
-/// For the session's agent, while its turn runs.
+/// An operation with which a session's agent sends a file to its user. It is accepted only while
+/// one of the session's turns is running.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct SendFile {
+    /// The id of the file, which the sender chooses. Sending the same id again has no effect.
     pub id: String,
     pub session: String,
-    /// That of the lease, for its holder.
+    /// The key of the session's lease, if the caller holds that lease.
     pub lease_key: Option<String>,
     pub name: String,
     pub content: FileContent,
@@ -44,30 +57,30 @@ impl Op for SendFile {
     type Output = ();
 
     async fn run(self, cx: &OpContext<'_>) -> Result<()> {
-        let Self { id, session, lease_key: key, name, content } = self;
+        let Self { id, session, lease_key, name, content } = self;
         let mut db = cx.store.write().await?;
-        let mut ledger = SessionTxn::open_authorized(&mut db, cx, &session, key.as_deref()).await?;
-        if !ledger.turns.is_leased() {
+        let mut txn =
+            SessionTxn::open_authorized(&mut db, cx, &session, lease_key.as_deref()).await?;
+        if !txn.turns.is_leased() {
             return Err(Error::conflict("the session's turn is over"));
         }
+
         let size = content.0.len() as u64;
-        let file = SentFile {
-            id: id.clone(),
-            session,
-            name: name.clone(),
-            size,
-            sent_at: timestamp_from_micros(ledger.now_micros)?,
-        };
-        if insert(&mut db, &file, content).await? {
-            ledger.record_event(&Event::File { id, name, size })?;
+        let sent_at = timestamp_from_micros(txn.now_micros)?;
+        let file = SentFile { id, session, name, size, sent_at };
+        let is_new = insert(&mut db, &file, content).await?;
+        if is_new {
+            txn.record_event(&Event::File { id: file.id, name: file.name, size })?;
         }
-        ledger.commit(db, cx.store).await.map(drop)
+        txn.commit(db, cx.store).await?;
+        Ok(())
     }
 }
 
-/// The latest first.
+/// An operation that lists the files that were sent to the user, newest first.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct ListFiles {
+    /// The id of the session whose files to list, or `None` for all of the user's sessions.
     pub session: Option<String>,
     pub limit: u32,
 }
@@ -78,19 +91,26 @@ impl Op for ListFiles {
     type Output = Vec<SentFile>;
 
     async fn run(self, cx: &OpContext<'_>) -> Result<Vec<SentFile>> {
-        self.session.as_deref().map_or(Ok(()), session::validate_id)?;
-        let which = if self.session.is_some() { "files.session = $2" } else { "$2 = ''" };
-        let sql =
-            format!("SELECT {COLUMNS} WHERE owner = $1 AND {which} ORDER BY sent_at DESC LIMIT $3");
-        let query = sqlx::query_as(sqlx::AssertSqlSafe(sql))
+        if let Some(session_id) = &self.session {
+            session::validate_id(session_id)?;
+        }
+        // Without a session, `$2` is bound to an empty string, so the filter is always true.
+        let session_filter = if self.session.is_some() { "files.session = $2" } else { "$2 = ''" };
+        let sql = format!(
+            "SELECT {FILE_COLUMNS} FROM {FILES_WITH_OWNER}
+             WHERE owner = $1 AND {session_filter} ORDER BY sent_at DESC LIMIT $3"
+        );
+        let rows: Vec<FileRow> = sqlx::query_as(AssertSqlSafe(sql))
             .bind(cx.user)
-            .bind(self.session.unwrap_or_default());
-        let rows: Vec<Row> =
-            query.bind(i64::from(self.limit)).fetch_all(cx.store.read_pool()).await?;
-        rows.into_iter().map(Row::into_file).collect()
+            .bind(self.session.unwrap_or_default())
+            .bind(i64::from(self.limit))
+            .fetch_all(cx.store.read_pool())
+            .await?;
+        rows.into_iter().map(FileRow::into_file).collect()
     }
 }
 
+/// An operation that returns one of the user's files, with its content.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct GetFile {
     pub id: String,
@@ -102,37 +122,49 @@ impl Op for GetFile {
     const HAS_LARGE_RESPONSE: bool = true;
     type Output = (SentFile, FileContent);
 
-    fn max_wait(&self) -> std::time::Duration {
-        super::LARGE_RESPONSE_TIMEOUT
+    fn max_wait(&self) -> Duration {
+        LARGE_RESPONSE_TIMEOUT
     }
 
     async fn run(self, cx: &OpContext<'_>) -> Result<Self::Output> {
-        let missing = || {
-            Error::not_found("you have no such file").hint("run `cyborgy files list` to see yours")
-        };
-        session::validate_id(&self.id).map_err(|_| missing())?;
-        let sql = format!("SELECT content, {COLUMNS} WHERE owner = $1 AND files.id = $2");
-        let query = sqlx::query(sqlx::AssertSqlSafe(sql)).bind(cx.user).bind(&self.id);
-        parse_row(&query.fetch_optional(cx.store.read_pool()).await?.ok_or_else(missing)?)
+        // A file's id has the same format as a session's id.
+        if session::validate_id(&self.id).is_err() {
+            return Err(not_found_error());
+        }
+        let sql = format!(
+            "SELECT content, {FILE_COLUMNS} FROM {FILES_WITH_OWNER}
+             WHERE owner = $1 AND files.id = $2"
+        );
+        let row = sqlx::query(AssertSqlSafe(sql))
+            .bind(cx.user)
+            .bind(&self.id)
+            .fetch_optional(cx.store.read_pool())
+            .await?
+            .ok_or_else(not_found_error)?;
+        parse_row(&row)
     }
 }
 
-pub(super) fn parse_row(row: &sqlx::any::AnyRow) -> Result<(SentFile, FileContent)> {
-    Ok((Row::from_row(row)?.into_file()?, FileContent(sqlx::Row::try_get(row, "content")?)))
+fn not_found_error() -> Error {
+    Error::not_found("you have no such file").hint("run `cyborgy files list` to see yours")
 }
 
-/// Answers whether it is new.
+/// Reads a file and its content from a row of the `files` table.
+pub(super) fn parse_row(row: &AnyRow) -> Result<(SentFile, FileContent)> {
+    let file = FileRow::from_row(row)?.into_file()?;
+    let content = FileContent(row.try_get("content")?);
+    Ok((file, content))
+}
+
+/// Validates a file and inserts it. Returns `false`, and changes nothing, if its id is taken.
 pub(super) async fn insert(
     db: &mut Db,
     file: &SentFile,
     FileContent(content): FileContent,
 ) -> Result<bool> {
-    session::validate_id(&file.id)
-        .and(limits::SENT_FILE_BYTES.check(content.len()))
-        .and(limits::LABEL_BYTES.check(file.name.len()))?;
-    if ["", ".", ".."].contains(&&*file.name) || file.name.contains(['/', '\0']) {
-        return Err(Error::invalid("a file's name cannot be a path"));
-    }
+    session::validate_id(&file.id)?;
+    limits::SENT_FILE_BYTES.check(content.len())?;
+    validate_file_name(&file.name)?;
     let inserted = sqlx::query(
         "INSERT INTO files (id, session, name, size, sent_at, content)
          VALUES ($1, $2, $3, $4, $5, $6) ON CONFLICT DO NOTHING",
@@ -148,8 +180,18 @@ pub(super) async fn insert(
     Ok(inserted.rows_affected() > 0)
 }
 
+/// Fails if `name` is too long, or is anything other than the name of a file within a folder.
+fn validate_file_name(name: &str) -> Result<()> {
+    limits::LABEL_BYTES.check(name.len())?;
+    if matches!(name, "" | "." | "..") || name.contains(['/', '\0']) {
+        return Err(Error::invalid("a file's name cannot be a path"));
+    }
+    Ok(())
+}
+
+/// A row of the `files` table, without the content.
 #[derive(FromRow)]
-struct Row {
+struct FileRow {
     id: String,
     session: String,
     name: String,
@@ -157,15 +199,14 @@ struct Row {
     sent_at: i64,
 }
 
-impl Row {
+impl FileRow {
     fn into_file(self) -> Result<SentFile> {
-        let Self { id, session, name, size, sent_at } = self;
         Ok(SentFile {
-            id,
-            session,
-            name,
-            size: size as u64,
-            sent_at: timestamp_from_micros(sent_at)?,
+            id: self.id,
+            session: self.session,
+            name: self.name,
+            size: self.size as u64,
+            sent_at: timestamp_from_micros(self.sent_at)?,
         })
     }
 }

@@ -1,4 +1,4 @@
-//! The store's health.
+//! Defines the operation that checks the health of the store.
 
 use serde::{Deserialize, Serialize};
 
@@ -6,7 +6,7 @@ use super::{Op, OpContext};
 use crate::error::Result;
 use crate::model::access::AccessLevel;
 
-/// Fails if the store is damaged or cannot be written.
+/// An operation that fails if the store is damaged or cannot be written to.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct CheckStore;
 

@@ -1,6 +1,7 @@
-//! Everything that can be asked of the store: a module for each resource, with its SQL.
+//! Defines every operation (op) that can be run against the store.
 //!
-//! The SQL is the subset that SQLite and PostgreSQL share.
+//! Each resource has one module, which holds its operations and their SQL. All SQL is written in
+//! the subset that SQLite and PostgreSQL share.
 
 pub mod accounts;
 pub mod apis;
@@ -30,63 +31,77 @@ use crate::model::access::{AccessLevel, Principal};
 use crate::model::workspace::Caller;
 use crate::store::{Db, Store};
 
-/// In a `workspace` column: every workspace of the row's owner.
+/// The value of a `workspace` column that makes a row apply to every workspace of its owner.
 const ALL_WORKSPACES: &str = "";
 
-/// How long an op may take that erases something, as that can rewrite the whole store.
+/// The time allowed for an operation that erases data. It is long because erasing can rewrite the
+/// whole store.
 const ERASE_TIMEOUT: Duration = Duration::from_secs(120);
 
-/// How long an op with a large answer may wait for a server to have room for that.
+/// The time for which an operation with a large response may wait until the server has room for it.
 const LARGE_RESPONSE_TIMEOUT: Duration = Duration::from_secs(120);
 
-/// A request, which knows its name, who may make it, its answer, and how to get from one to the other.
+/// An operation on the store. The implementing type holds the parameters of the request.
 pub trait Op: Serialize + DeserializeOwned + Send {
+    /// The name under which a server offers the operation, such as `memory/recall`.
     const NAME: &'static str;
+    /// The rights that every request of this type requires. See also [`Op::access`].
     const ACCESS: AccessLevel;
-    /// Whether its answer can take tens of megabytes. A server bounds how many of those it holds.
+    /// Whether the response can be tens of megabytes in size. A server limits how many such
+    /// responses it holds at one time.
     const HAS_LARGE_RESPONSE: bool = false;
+    /// The type of the response.
     type Output: Serialize + DeserializeOwned + Send;
 
-    /// What this very request needs, where that is more than others of its kind do.
+    /// Returns the rights that this particular request requires. An operation overrides this if
+    /// some of its parameters require more than [`Op::ACCESS`].
     fn access(&self) -> AccessLevel {
         Self::ACCESS
     }
 
-    /// How long it may wait for something to happen before it answers.
+    /// Returns how long the operation may wait before it responds. A client adds this to its
+    /// request timeout.
     fn max_wait(&self) -> Duration {
         Duration::ZERO
     }
 
+    /// Performs the operation. The free function [`run`] checks the caller's rights beforehand.
     fn run(self, cx: &OpContext<'_>) -> impl Future<Output = Result<Self::Output>> + Send;
 }
 
-/// What an operation runs with.
+/// The store that an operation runs against, and the identity that it runs under.
 pub struct OpContext<'a> {
     store: &'a Store,
     principal: &'a Principal,
-    /// Whose private rows it sees.
+    /// The user whose private rows the operation sees.
     user: &'a str,
     caller: &'a Caller,
 }
 
 impl OpContext<'_> {
-    /// Whether the caller has opened the store, and so could read all of it anyway.
+    /// Returns whether the calling process has opened the store itself, instead of going through a
+    /// server. Such a process could read all of the store anyway.
     fn has_direct_store_access(&self) -> bool {
         self.principal.token.is_none()
     }
 
-    /// Whether an agent makes the call: through a tool, from its shell, or with its session's token.
+    /// Returns whether an agent is making the call, be it through a tool, from its shell or with
+    /// its session's token.
     fn is_agent(&self) -> bool {
         self.caller.is_tool_call
             || self.caller.agent.is_some()
             || self.principal.grant.session.is_some()
     }
 
+    /// Returns the id of the caller's workspace.
     fn workspace(&self) -> &str {
         &self.caller.workspace.id
     }
 }
 
+/// Checks that `principal` may run `op` for `caller`, and then runs it.
+///
+/// Data that is still stored under a former id of the caller's workspace is migrated first.
 pub async fn run<O: Op>(
     store: &Store,
     principal: &Principal,
@@ -95,34 +110,38 @@ pub async fn run<O: Op>(
 ) -> Result<O::Output> {
     let caller = &principal.authorize(op.access(), caller.clone())?;
     let cx = OpContext { store, principal, user: &principal.user, caller };
-    for former in &caller.workspace.auto_merge_ids {
-        Box::pin(workspace::migrate_from_former_id(&cx, former)).await?;
+    for former_id in &caller.workspace.auto_merge_ids {
+        Box::pin(workspace::migrate_from_former_id(&cx, former_id)).await?;
     }
     let output = op.run(&cx).await;
     tracing::debug!(succeeded = output.is_ok(), "ran");
     output
 }
 
-/// Refuses an edit unless `basis`, the digest of what it was made from, is that of what is stored.
-/// Call this inside the transaction that writes, or two edits could both pass.
-fn check_base_digest(basis: Option<&str>, stored: &str) -> Result<()> {
-    if basis.is_none_or(|basis| basis == stored) {
-        return Ok(());
+/// Refuses an edit if the stored item has changed since the user opened it.
+///
+/// `base_digest` is the digest of the version that the edit was made from, and `None` skips the
+/// check. Call this inside the write transaction, or two concurrent edits could both pass.
+fn check_base_digest(base_digest: Option<&str>, stored_digest: &str) -> Result<()> {
+    if base_digest.is_some_and(|base_digest| base_digest != stored_digest) {
+        return Err(Error::conflict("someone has changed this since you opened it")
+            .hint("copy your text, and open the page again"));
     }
-    Err(Error::conflict("someone has changed this since you opened it")
-        .hint("copy your text, and open the page again"))
+    Ok(())
 }
 
+/// Returns this machine's current time, in microseconds since the Unix epoch.
 fn now_micros() -> i64 {
     Timestamp::now().as_microsecond()
 }
 
+/// Converts a stored time, in microseconds since the Unix epoch, to a timestamp.
 fn timestamp_from_micros(microseconds: i64) -> Result<Timestamp> {
     Timestamp::from_microsecond(microseconds)
         .map_err(|error| Error::failed(format!("the store holds an invalid time: {error}")))
 }
 
-/// Notes something about the server where every replica finds it.
+/// Saves a setting of the server in the store, where every replica can read it.
 async fn set_server_setting(db: &mut Db, name: &str, value: &str) -> Result<()> {
     let sql = "INSERT INTO server_facts (name, value) VALUES ($1, $2)
                ON CONFLICT (name) DO UPDATE SET value = $2";

@@ -1,4 +1,4 @@
-//! Every operation by its name, for the server's one route.
+//! Lists every operation by name, so that the server can offer all of them on a single route.
 
 use std::pin::Pin;
 
@@ -14,121 +14,133 @@ use crate::model::access::Principal;
 use crate::model::workspace::Caller;
 use crate::store::Store;
 
-/// The body of a request to that route.
+/// The body of an HTTP request that asks the server to run an operation.
 #[derive(Serialize, Deserialize)]
 pub struct OpRequest<C, O> {
     pub caller: C,
     pub op: O,
 }
 
-type Answer = Pin<Box<dyn Future<Output = Result<Vec<u8>>> + Send>>;
+/// A future that resolves to the output of an operation, encoded as JSON.
+type ResponseFuture = Pin<Box<dyn Future<Output = Result<Vec<u8>>> + Send>>;
 
+/// An operation with its types erased, so that the server can look it up by name and run it.
 pub struct OpHandler {
+    /// The operation's [`Op::NAME`].
     pub name: &'static str,
+    /// The operation's [`Op::HAS_LARGE_RESPONSE`].
     pub has_large_response: bool,
-    /// From the JSON of a [`Request`] to that of the output.
-    pub run: fn(Store, Principal, &[u8]) -> Answer,
+    /// The function that takes the JSON of an [`OpRequest`], runs the operation and returns the
+    /// JSON of its output.
+    pub run: fn(Store, Principal, &[u8]) -> ResponseFuture,
 }
 
+/// The handlers of all operations that a server offers.
 pub const HANDLERS: &[OpHandler] = &[
-    of::<apis::AddApi>(),
-    of::<apis::CallApi>(),
-    of::<apis::ListApis>(),
-    of::<apis::ListApiCalls>(),
-    of::<apis::RemoveApi>(),
-    of::<apis::SearchApis>(),
-    of::<apis::SetApiKey>(),
-    of::<cybos::RemoveCybo>(),
-    of::<cybos::FindCybo>(),
-    of::<cybos::ImportCybo>(),
-    of::<cybos::ListCybos>(),
-    of::<dump::CountRecords>(),
-    of::<dump::ExportDump>(),
-    of::<dump::FindDamagedRows>(),
-    of::<dump::ImportDump>(),
-    of::<files::GetFile>(),
-    of::<files::ListFiles>(),
-    of::<files::SendFile>(),
-    of::<health::CheckStore>(),
-    of::<memory::EditMemory>(),
-    of::<memory::ForgetMemory>(),
-    of::<memory::ListMemories>(),
-    of::<memory::PurgeMemory>(),
-    of::<memory::Recall>(),
-    of::<memory::Remember>(),
-    of::<memory::RememberAll>(),
-    of::<memory::RestoreMemory>(),
-    of::<release::AwaitRelease>(),
-    of::<roles::AssignRole>(),
-    of::<roles::CreateRole>(),
-    of::<roles::RemoveRole>(),
-    of::<roles::EditRole>(),
-    of::<roles::GetRole>(),
-    of::<roles::ListRoles>(),
-    of::<sessions::IssueAgentToken>(),
-    of::<sessions::ClaimTurn>(),
-    of::<sessions::DecideApproval>(),
-    of::<sessions::GetDiff>(),
-    of::<sessions::GetSession>(),
-    of::<sessions::ListSessions>(),
-    of::<sessions::OpenSession>(),
-    of::<sessions::ReadEvents>(),
-    of::<sessions::RecordEvents>(),
-    of::<sessions::ReleaseHeldTurns>(),
-    of::<sessions::RemoveSession>(),
-    of::<sessions::SaveDiff>(),
-    of::<sessions::SendTurn>(),
-    of::<sessions::StartSession>(),
-    of::<sessions::StopSession>(),
-    of::<skills::RemoveSkill>(),
-    of::<skills::DisableSkill>(),
-    of::<skills::EnableSkills>(),
-    of::<skills::GetSkill>(),
-    of::<skills::GetSkillFile>(),
-    of::<skills::GetSkillChunks>(),
-    of::<skills::ListSkills>(),
-    of::<skills::SaveSkill>(),
-    of::<skills::SearchSkills>(),
-    of::<tokens::CreateToken>(),
-    of::<tokens::ListTokens>(),
-    of::<tokens::LogOut>(),
-    of::<tokens::RevokeToken>(),
-    of::<tokens::WhoAmI>(),
-    of::<tunnels::CloseTunnel>(),
-    of::<tunnels::ListTunnels>(),
-    of::<tunnels::OpenTunnel>(),
-    of::<users::InviteUser>(),
-    of::<users::ListUsers>(),
-    of::<users::RemoveUser>(),
-    of::<users::ResetUser>(),
-    of::<workers::PollAssignments>(),
-    of::<workers::UpdateCapabilities>(),
-    of::<workers::ListWorkers>(),
-    of::<workers::RegisterWorker>(),
-    of::<workers::MarkWorkerOffline>(),
-    of::<workspace::GetBriefing>(),
-    of::<workspace::ListUnmergedWorkspaces>(),
-    of::<workspace::GetSharers>(),
-    of::<workspace::GetWorkspace>(),
-    of::<workspace::ListWorkspaces>(),
-    of::<workspace::MergeWorkspace>(),
-    of::<workspace::ShareWorkspace>(),
-    of::<workspace::SummarizeWorkspaces>(),
+    handler::<apis::AddApi>(),
+    handler::<apis::CallApi>(),
+    handler::<apis::ListApis>(),
+    handler::<apis::ListApiCalls>(),
+    handler::<apis::RemoveApi>(),
+    handler::<apis::SearchApis>(),
+    handler::<apis::SetApiKey>(),
+    handler::<cybos::RemoveCybo>(),
+    handler::<cybos::FindCybo>(),
+    handler::<cybos::ImportCybo>(),
+    handler::<cybos::ListCybos>(),
+    handler::<dump::CountRecords>(),
+    handler::<dump::ExportDump>(),
+    handler::<dump::FindDamagedRows>(),
+    handler::<dump::ImportDump>(),
+    handler::<files::GetFile>(),
+    handler::<files::ListFiles>(),
+    handler::<files::SendFile>(),
+    handler::<health::CheckStore>(),
+    handler::<memory::EditMemory>(),
+    handler::<memory::ForgetMemory>(),
+    handler::<memory::ListMemories>(),
+    handler::<memory::PurgeMemory>(),
+    handler::<memory::Recall>(),
+    handler::<memory::Remember>(),
+    handler::<memory::RememberAll>(),
+    handler::<memory::RestoreMemory>(),
+    handler::<release::AwaitRelease>(),
+    handler::<roles::AssignRole>(),
+    handler::<roles::CreateRole>(),
+    handler::<roles::RemoveRole>(),
+    handler::<roles::EditRole>(),
+    handler::<roles::GetRole>(),
+    handler::<roles::ListRoles>(),
+    handler::<sessions::IssueAgentToken>(),
+    handler::<sessions::ClaimTurn>(),
+    handler::<sessions::DecideApproval>(),
+    handler::<sessions::GetDiff>(),
+    handler::<sessions::GetSession>(),
+    handler::<sessions::ListSessions>(),
+    handler::<sessions::OpenSession>(),
+    handler::<sessions::ReadEvents>(),
+    handler::<sessions::RecordEvents>(),
+    handler::<sessions::ReleaseHeldTurns>(),
+    handler::<sessions::RemoveSession>(),
+    handler::<sessions::SaveDiff>(),
+    handler::<sessions::SendTurn>(),
+    handler::<sessions::StartSession>(),
+    handler::<sessions::StopSession>(),
+    handler::<skills::RemoveSkill>(),
+    handler::<skills::DisableSkill>(),
+    handler::<skills::EnableSkills>(),
+    handler::<skills::GetSkill>(),
+    handler::<skills::GetSkillFile>(),
+    handler::<skills::GetSkillChunks>(),
+    handler::<skills::ListSkills>(),
+    handler::<skills::SaveSkill>(),
+    handler::<skills::SearchSkills>(),
+    handler::<tokens::CreateToken>(),
+    handler::<tokens::ListTokens>(),
+    handler::<tokens::LogOut>(),
+    handler::<tokens::RevokeToken>(),
+    handler::<tokens::WhoAmI>(),
+    handler::<tunnels::CloseTunnel>(),
+    handler::<tunnels::ListTunnels>(),
+    handler::<tunnels::OpenTunnel>(),
+    handler::<users::InviteUser>(),
+    handler::<users::ListUsers>(),
+    handler::<users::RemoveUser>(),
+    handler::<users::ResetUser>(),
+    handler::<workers::PollAssignments>(),
+    handler::<workers::UpdateCapabilities>(),
+    handler::<workers::ListWorkers>(),
+    handler::<workers::RegisterWorker>(),
+    handler::<workers::MarkWorkerOffline>(),
+    handler::<workspace::GetBriefing>(),
+    handler::<workspace::ListUnmergedWorkspaces>(),
+    handler::<workspace::GetSharers>(),
+    handler::<workspace::GetWorkspace>(),
+    handler::<workspace::ListWorkspaces>(),
+    handler::<workspace::MergeWorkspace>(),
+    handler::<workspace::ShareWorkspace>(),
+    handler::<workspace::SummarizeWorkspaces>(),
 ];
 
-const fn of<O: Op + 'static>() -> OpHandler {
-    OpHandler { name: O::NAME, has_large_response: O::HAS_LARGE_RESPONSE, run: answer::<O> }
+const fn handler<O: Op + 'static>() -> OpHandler {
+    OpHandler { name: O::NAME, has_large_response: O::HAS_LARGE_RESPONSE, run: handle_request::<O> }
 }
 
-fn answer<O: Op + 'static>(store: Store, principal: Principal, body: &[u8]) -> Answer {
+/// Parses `body` as a request for the operation `O`, and returns a future that runs it.
+fn handle_request<O: Op + 'static>(
+    store: Store,
+    principal: Principal,
+    body: &[u8],
+) -> ResponseFuture {
+    // The body is parsed outside the future, so that the future does not borrow it.
     let request = serde_json::from_slice::<OpRequest<Caller, O>>(body);
     Box::pin(async move {
-        let unreadable = |error| {
+        let OpRequest { caller, op } = request.map_err(|error| {
             Error::from(error)
                 .with_context(format!("the server cannot read this `{}`", O::NAME))
                 .hint("use the same release as the server")
-        };
-        let OpRequest { caller, op } = request.map_err(unreadable)?;
-        Ok(serde_json::to_vec(&run(&store, &principal, &caller, op).await?)?)
+        })?;
+        let output = run(&store, &principal, &caller, op).await?;
+        Ok(serde_json::to_vec(&output)?)
     })
 }

@@ -1,8 +1,9 @@
-//! Roles, and which one a workspace has.
+//! Defines the operations that manage roles and assign them to workspaces.
 
 use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
+use sqlx::FromRow;
 
 use super::{Op, OpContext, apis, now_micros, skills};
 use crate::error::{Error, Result};
@@ -12,6 +13,8 @@ use crate::model::role::Role;
 use crate::model::{limits, text};
 use crate::store::Db;
 
+/// An operation that creates a role and returns it as stored. Only an owner of the server may
+/// create a role that is granted APIs.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct CreateRole(pub Role);
 
@@ -21,31 +24,37 @@ impl Op for CreateRole {
     type Output = Role;
 
     fn access(&self) -> AccessLevel {
-        if self.0.apis.is_empty() { Self::ACCESS } else { AccessLevel::Owner }
+        let Self(role) = self;
+        if role.apis.is_empty() { Self::ACCESS } else { AccessLevel::Owner }
     }
 
     async fn run(self, cx: &OpContext<'_>) -> Result<Role> {
-        let name = &self.0.name;
+        let Self(role) = self;
+        let name = &role.name;
         let mut db = cx.store.write().await?;
         if find(&mut db, name).await?.is_some() {
             return Err(Error::conflict(format!("a role named `{name}` exists"))
                 .hint(format!("run `cyborgy roles edit {name}` to change it")));
         }
-        let role = save(&mut db, cx.user, now_micros(), self.0).await?;
+        let saved = save(&mut db, cx.user, now_micros(), role).await?;
         db.commit().await?;
-        Ok(role)
+        Ok(saved)
     }
 }
 
+/// An operation that changes a role and returns it as stored. Only an owner of the server may
+/// change which APIs a role is granted.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct EditRole {
     pub name: Name,
+    /// The new instructions, or `None` to keep the stored ones.
     pub instructions: Option<String>,
     pub add_skills: BTreeSet<Name>,
     pub remove_skills: BTreeSet<Name>,
     pub add_apis: BTreeSet<Name>,
     pub remove_apis: BTreeSet<Name>,
-    /// The [`Role::digest`] of what was edited, which has to be the stored one still.
+    /// The [`Role::digest`] of the version that was edited. If it is given, the operation fails if
+    /// the stored role has changed since then.
     pub base_digest: Option<String>,
 }
 
@@ -55,34 +64,46 @@ impl Op for EditRole {
     type Output = Role;
 
     fn access(&self) -> AccessLevel {
-        if self.add_apis.is_empty() && self.remove_apis.is_empty() {
-            Self::ACCESS
-        } else {
-            AccessLevel::Owner
-        }
+        let changes_apis = !self.add_apis.is_empty() || !self.remove_apis.is_empty();
+        if changes_apis { AccessLevel::Owner } else { Self::ACCESS }
     }
 
     async fn run(self, cx: &OpContext<'_>) -> Result<Role> {
         let mut db = cx.store.write().await?;
         let mut role = get(&mut db, &self.name).await?;
         super::check_base_digest(self.base_digest.as_deref(), &role.digest())?;
-        if let Some(skill) = self.remove_skills.difference(&role.skills).next() {
-            return Err(Error::not_found(format!("role `{}` has no skill `{skill}`", role.name))
-                .hint(format!("run `cyborgy roles show {}` to see its skills", role.name)));
+        self.check_removals(&role)?;
+
+        role.apis.retain(|api| !self.remove_apis.contains(api));
+        role.apis.extend(self.add_apis);
+        role.skills.retain(|skill| !self.remove_skills.contains(skill));
+        role.skills.extend(self.add_skills);
+        if let Some(instructions) = self.instructions {
+            role.instructions = instructions;
         }
-        if let Some(api) = self.remove_apis.difference(&role.apis).next() {
-            return Err(Error::not_found(format!("role `{}` is not granted `{api}`", role.name))
-                .hint(format!("run `cyborgy roles show {}` to see its APIs", role.name)));
-        }
-        role.apis = &(&role.apis - &self.remove_apis) | &self.add_apis;
-        role.skills = &(&role.skills - &self.remove_skills) | &self.add_skills;
-        role.instructions = self.instructions.unwrap_or(role.instructions);
-        let role = save(&mut db, cx.user, now_micros(), role).await?;
+        let saved = save(&mut db, cx.user, now_micros(), role).await?;
         db.commit().await?;
-        Ok(role)
+        Ok(saved)
     }
 }
 
+impl EditRole {
+    /// Fails if the edit removes a skill or an API that the role does not have.
+    fn check_removals(&self, role: &Role) -> Result<()> {
+        let name = &role.name;
+        if let Some(skill) = self.remove_skills.difference(&role.skills).next() {
+            return Err(Error::not_found(format!("role `{name}` has no skill `{skill}`"))
+                .hint(format!("run `cyborgy roles show {name}` to see its skills")));
+        }
+        if let Some(api) = self.remove_apis.difference(&role.apis).next() {
+            return Err(Error::not_found(format!("role `{name}` is not granted `{api}`"))
+                .hint(format!("run `cyborgy roles show {name}` to see its APIs")));
+        }
+        Ok(())
+    }
+}
+
+/// An operation that returns the role with this name, or fails if there is none.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct GetRole {
     pub name: Name,
@@ -94,10 +115,12 @@ impl Op for GetRole {
     type Output = Role;
 
     async fn run(self, cx: &OpContext<'_>) -> Result<Role> {
-        get(&mut *cx.store.read().await?, &self.name).await
+        let mut db = cx.store.read().await?;
+        get(&mut db, &self.name).await
     }
 }
 
+/// An operation that lists all roles, ordered by name.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct ListRoles;
 
@@ -112,13 +135,14 @@ impl Op for ListRoles {
             sqlx::query_scalar("SELECT name FROM roles ORDER BY name").fetch_all(&mut *db).await?;
         let mut roles = Vec::new();
         for name in names {
-            roles.push(get(&mut db, &name.parse()?).await?);
+            let name: Name = name.parse()?;
+            roles.push(get(&mut db, &name).await?);
         }
         Ok(roles)
     }
 }
 
-/// Deletes a role, and answers how many workspaces it was assigned to.
+/// An operation that deletes a role and returns the number of workspaces it was assigned to.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct RemoveRole {
     pub name: Name,
@@ -132,6 +156,7 @@ impl Op for RemoveRole {
     async fn run(self, cx: &OpContext<'_>) -> Result<usize> {
         let name = self.name.as_str();
         let mut db = cx.store.write().await?;
+        // This fails if the role does not exist.
         get(&mut db, &self.name).await?;
         let unassigned = sqlx::query("DELETE FROM assigned_roles WHERE role = $1")
             .bind(name)
@@ -143,9 +168,11 @@ impl Op for RemoveRole {
     }
 }
 
-/// Gives the workspace a role, or none, and answers which it had.
+/// An operation that sets the user's role for the caller's workspace, and returns the name of the
+/// role that was assigned before.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct AssignRole {
+    /// The role to assign, or `None` to leave the workspace without a role.
     pub name: Option<Name>,
 }
 
@@ -156,7 +183,7 @@ impl Op for AssignRole {
 
     async fn run(self, cx: &OpContext<'_>) -> Result<Option<Name>> {
         let mut db = cx.store.write().await?;
-        let previous: Option<String> = sqlx::query_scalar(
+        let previous_role: Option<String> = sqlx::query_scalar(
             "DELETE FROM assigned_roles WHERE owner = $1 AND workspace = $2 RETURNING role",
         )
         .bind(cx.user)
@@ -164,6 +191,7 @@ impl Op for AssignRole {
         .fetch_optional(&mut *db)
         .await?;
         if let Some(name) = &self.name {
+            // This fails if the role does not exist.
             get(&mut db, name).await?;
             sqlx::query("INSERT INTO assigned_roles (owner, workspace, role) VALUES ($1, $2, $3)")
                 .bind(cx.user)
@@ -173,24 +201,26 @@ impl Op for AssignRole {
                 .await?;
         }
         db.commit().await?;
-        previous.map(Name::try_from).transpose()
+        previous_role.map(Name::try_from).transpose()
     }
 }
 
-/// The role that the caller chose, or else the workspace's.
+/// Returns the name of the role that the caller has chosen, or else of the role that is assigned to
+/// the caller's workspace.
 pub(super) async fn effective_role_name(db: &mut Db, cx: &OpContext<'_>) -> Result<Option<Name>> {
-    if cx.caller.role.is_some() {
-        return Ok(cx.caller.role.clone());
+    if let Some(chosen_role) = &cx.caller.role {
+        return Ok(Some(chosen_role.clone()));
     }
-    let assigned: Option<String> =
+    let assigned_role: Option<String> =
         sqlx::query_scalar("SELECT role FROM assigned_roles WHERE owner = $1 AND workspace = $2")
             .bind(cx.user)
             .bind(cx.workspace())
             .fetch_optional(db)
             .await?;
-    assigned.map(Name::try_from).transpose()
+    assigned_role.map(Name::try_from).transpose()
 }
 
+/// Returns the role with this name, or fails if there is none.
 pub(super) async fn get(db: &mut Db, name: &Name) -> Result<Role> {
     find(db, name).await?.ok_or_else(|| {
         Error::not_found(format!("no role is named `{name}`"))
@@ -198,54 +228,83 @@ pub(super) async fn get(db: &mut Db, name: &Name) -> Result<Role> {
     })
 }
 
+/// A row of the `roles` table, together with the role's skills and APIs.
+#[derive(FromRow)]
+struct RoleRow {
+    instructions: String,
+    author: String,
+    /// The names of the role's skills, separated by spaces, or `None` if it has no skills.
+    skill_names: Option<String>,
+    /// The names of the role's APIs, separated by spaces, or `None` if it is granted no APIs.
+    api_names: Option<String>,
+}
+
+/// Returns the role with this name, or `None` if there is none.
 pub(super) async fn find(db: &mut Db, name: &Name) -> Result<Option<Role>> {
-    let row: Option<(String, String, Option<String>, Option<String>)> = sqlx::query_as(
-        "SELECT instructions, author, (SELECT string_agg(skill, ' ') FROM role_skills
-         WHERE role = $1),
-                (SELECT string_agg(api, ' ') FROM role_apis WHERE role = $1) FROM roles
-                WHERE name = $1",
+    let row: Option<RoleRow> = sqlx::query_as(
+        "SELECT instructions, author,
+             (SELECT string_agg(skill, ' ') FROM role_skills WHERE role = $1) AS skill_names,
+             (SELECT string_agg(api, ' ') FROM role_apis WHERE role = $1) AS api_names
+         FROM roles WHERE name = $1",
     )
     .bind(name.as_str())
     .fetch_optional(db)
     .await?;
-    let Some((instructions, author, skills, apis)) = row else { return Ok(None) };
-    let names = |list: Option<String>| {
-        list.unwrap_or_default().split_whitespace().map(str::parse).collect::<Result<_>>()
-    };
+    let Some(row) = row else { return Ok(None) };
     Ok(Some(Role {
         name: name.clone(),
-        instructions,
-        skills: names(skills)?,
-        apis: names(apis)?,
-        author: Some(author),
+        instructions: row.instructions,
+        skills: parse_names(row.skill_names.as_deref())?,
+        apis: parse_names(row.api_names.as_deref())?,
+        author: Some(row.author),
     }))
 }
 
-pub(super) async fn save(db: &mut Db, author: &str, time: i64, mut role: Role) -> Result<Role> {
+/// Parses a list of names that are separated by spaces. `None` is an empty list.
+fn parse_names(names: Option<&str>) -> Result<BTreeSet<Name>> {
+    names.unwrap_or_default().split_whitespace().map(str::parse).collect()
+}
+
+/// Inserts or replaces a role, and returns it as stored, with its author and with its instructions
+/// normalized. Fails if one of its skills or APIs does not exist.
+pub(super) async fn save(
+    db: &mut Db,
+    author: &str,
+    updated_at_micros: i64,
+    mut role: Role,
+) -> Result<Role> {
     limits::PROMPT_BYTES.check(role.instructions.len())?;
     text::reject_nul(&role.instructions)?;
     role.instructions = text::unix_newlines(role.instructions.trim());
 
-    let name = role.name.as_str();
     sqlx::query(
         "INSERT INTO roles (name, instructions, author, updated_at) VALUES ($1, $2, $3, $4)
          ON CONFLICT (name) DO UPDATE SET instructions = $2, author = $3, updated_at = $4",
     )
-    .bind(name)
+    .bind(role.name.as_str())
     .bind(&role.instructions)
     .bind(author)
-    .bind(time)
+    .bind(updated_at_micros)
     .execute(&mut *db)
     .await?;
-    sqlx::query("DELETE FROM role_skills WHERE role = $1").bind(name).execute(&mut *db).await?;
-    for skill in &role.skills {
+    set_role_skills(db, &role.name, &role.skills).await?;
+    apis::set_role_grants(db, &role.name, &role.apis).await?;
+    Ok(Role { author: Some(author.to_owned()), ..role })
+}
+
+/// Replaces the set of skills that a role enables. Fails if one of the skills does not exist.
+async fn set_role_skills(db: &mut Db, role: &Name, skill_names: &BTreeSet<Name>) -> Result<()> {
+    sqlx::query("DELETE FROM role_skills WHERE role = $1")
+        .bind(role.as_str())
+        .execute(&mut *db)
+        .await?;
+    for skill in skill_names {
         skills::ensure_exists(db, skill).await?;
         sqlx::query("INSERT INTO role_skills (role, skill) VALUES ($1, $2)")
-            .bind(name)
+            .bind(role.as_str())
             .bind(skill.as_str())
             .execute(&mut *db)
             .await?;
     }
-    apis::set_role_grants(db, &role.name, &role.apis).await?;
-    Ok(Role { author: Some(author.to_owned()), ..role })
+    Ok(())
 }

@@ -1,4 +1,4 @@
-//! A user's own tokens.
+//! Defines the operations with which users create, list and revoke their own tokens.
 
 use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
@@ -11,21 +11,27 @@ use crate::model::name::Name;
 use crate::ops::{Op, OpContext, now_micros, roles, timestamp_from_micros, tombstones};
 use crate::store::Db;
 
-const MAX_DAYS: u32 = 3650;
+/// The longest lifetime that can be requested for a token that expires.
+const MAX_LIFETIME_DAYS: u32 = 3650;
 
+/// The description of a token that is shown to its owner. It does not include the secret.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Token {
+    /// The public identifier of the token, which is the start of its secret's digest.
     pub id: String,
     pub name: String,
     pub kind: TokenKind,
     #[serde(flatten)]
     pub grant: TokenGrant,
     pub created_at: Timestamp,
+    /// The time at which the token expires, or `None` if it never does.
     pub expires_at: Option<Timestamp>,
 }
 
+/// A row of the `tokens` table. Its times are in microseconds since the Unix epoch.
 #[derive(Debug, FromRow, Serialize, Deserialize)]
 pub struct TokenRow {
+    /// The hash of the token's secret. The secret itself is never stored.
     pub digest: String,
     pub owner: String,
     pub kind: String,
@@ -38,9 +44,9 @@ pub struct TokenRow {
 }
 
 impl TokenRow {
-    /// Answers whether it is new.
+    /// Inserts the row. Returns `false`, and changes nothing, if the token is already stored.
     pub async fn insert(self, db: &mut Db) -> Result<bool> {
-        let insert = sqlx::query(
+        let inserted = sqlx::query(
             "INSERT INTO tokens
              (digest, owner, kind, name, is_full, workspace, role, created_at, expires_at)
              VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9) ON CONFLICT DO NOTHING",
@@ -53,10 +59,13 @@ impl TokenRow {
         .bind(self.workspace)
         .bind(self.role)
         .bind(self.created_at)
-        .bind(self.expires_at);
-        Ok(insert.execute(db).await?.rows_affected() > 0)
+        .bind(self.expires_at)
+        .execute(db)
+        .await?;
+        Ok(inserted.rows_affected() > 0)
     }
 
+    /// Converts the row to the description that is shown to the token's owner.
     pub(super) fn into_token(self) -> Result<Token> {
         Ok(Token {
             id: token_id(&self.digest),
@@ -74,6 +83,7 @@ impl TokenRow {
     }
 }
 
+/// An operation that returns the calling user and the rights of their token.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct WhoAmI;
 
@@ -87,18 +97,23 @@ impl Op for WhoAmI {
     }
 }
 
+/// An operation that creates a named token for the calling user.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct CreateToken {
     pub name: Name,
     pub grant: TokenGrant,
+    /// The number of days until the token expires, or `None` for a token that never does.
     pub days: Option<u32>,
 }
 
-/// It has no `Debug`, which would show the secret.
+/// A token that has just been created, together with its secret.
+///
+/// This type does not implement `Debug`, because that would reveal the secret.
 #[derive(Serialize, Deserialize)]
 pub struct NewToken {
     pub id: String,
     pub name: Name,
+    /// The secret. It cannot be retrieved again, because only its hash is stored.
     pub token: String,
 }
 
@@ -108,37 +123,51 @@ impl Op for CreateToken {
     type Output = NewToken;
 
     async fn run(self, cx: &OpContext<'_>) -> Result<NewToken> {
+        self.validate()?;
         let Self { name, grant, days } = self;
-        grant.workspace.as_deref().map_or(Ok(()), access::validate_workspace_id)?;
-        if days.is_some_and(|days| !(1..=MAX_DAYS).contains(&days)) {
-            return Err(Error::usage(format!("a token lasts from 1 to {MAX_DAYS} days"))
-                .hint("give no days for one that never expires"));
-        }
-        if grant.is_full && grant.is_scoped() {
-            return Err(Error::usage("a full token could make itself one without limits")
-                .hint("leave out `--full`"));
-        }
+
         let mut db = super::begin_authenticated_write(cx.store, cx.principal).await?;
         if let Some(role) = &grant.role {
+            // This fails if the role does not exist.
             roles::get(&mut db, role).await?;
         }
-        if list(&mut db, cx)
+        let is_name_taken = list_unexpired(&mut db, cx)
             .await?
             .iter()
-            .any(|token| token.kind == TokenKind::Created && token.name == name.as_str())
-        {
+            .any(|token| token.kind == TokenKind::Created && token.name == name.as_str());
+        if is_name_taken {
             return Err(Error::conflict(format!("you have a token named `{name}`"))
                 .hint(format!("choose another name, or run `cyborgy tokens revoke {name}`")));
         }
+
         let lifetime = days.map(|days| SignedDuration::from_hours(24 * i64::from(days)));
-        let token =
+        let secret =
             issue_token(&mut db, cx.user, TokenKind::Created, name.as_str(), &grant, lifetime)
                 .await?;
         db.commit().await?;
-        Ok(NewToken { id: token_id(&hash_secret(&token)), name, token })
+        Ok(NewToken { id: token_id(&hash_secret(&secret)), name, token: secret })
     }
 }
 
+impl CreateToken {
+    /// Checks the parts of the request that do not depend on the store.
+    fn validate(&self) -> Result<()> {
+        if let Some(workspace) = &self.grant.workspace {
+            access::validate_workspace_id(workspace)?;
+        }
+        if self.days.is_some_and(|days| !(1..=MAX_LIFETIME_DAYS).contains(&days)) {
+            return Err(Error::usage(format!("a token lasts from 1 to {MAX_LIFETIME_DAYS} days"))
+                .hint("give no days for one that never expires"));
+        }
+        if self.grant.is_full && self.grant.is_scoped() {
+            return Err(Error::usage("a full token could make itself one without limits")
+                .hint("leave out `--full`"));
+        }
+        Ok(())
+    }
+}
+
+/// An operation that lists the calling user's unexpired tokens, oldest first.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct ListTokens;
 
@@ -148,13 +177,15 @@ impl Op for ListTokens {
     type Output = Vec<Token>;
 
     async fn run(self, cx: &OpContext<'_>) -> Result<Vec<Token>> {
-        list(&mut *cx.store.read().await?, cx).await
+        let mut db = cx.store.read().await?;
+        list_unexpired(&mut db, cx).await
     }
 }
 
+/// An operation that revokes one of the calling user's tokens and returns its description.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct RevokeToken {
-    /// Its id, or its name if only one has that.
+    /// The token's id, or its name if no other token of the user has that name.
     pub token: String,
 }
 
@@ -165,27 +196,26 @@ impl Op for RevokeToken {
 
     async fn run(self, cx: &OpContext<'_>) -> Result<Token> {
         let mut db = cx.store.write().await?;
-        let mut meant = list(&mut db, cx).await?;
-        meant.retain(|token| token.id == self.token || token.name == self.token);
-        // What was typed is not repeated, as it may be the secret itself.
-        let token = match (meant.pop(), meant.is_empty()) {
-            (Some(token), true) => token,
-            (Some(_), false) => {
-                return Err(Error::conflict("several of your tokens have that name")
-                    .hint("give an id from `cyborgy tokens list`"));
-            }
-            (None, _) => {
-                return Err(Error::not_found("you have no token with that name or id")
-                    .hint("run `cyborgy tokens list` to see yours"));
-            }
+        let mut matching = list_unexpired(&mut db, cx).await?;
+        matching.retain(|token| token.id == self.token || token.name == self.token);
+
+        // These errors do not repeat what the user typed, because it may be the secret itself.
+        if matching.len() > 1 {
+            return Err(Error::conflict("several of your tokens have that name")
+                .hint("give an id from `cyborgy tokens list`"));
+        }
+        let Some(token) = matching.pop() else {
+            return Err(Error::not_found("you have no token with that name or id")
+                .hint("run `cyborgy tokens list` to see yours"));
         };
+
         delete(&mut db, cx.user, &token.id).await?;
         db.commit().await?;
         Ok(token)
     }
 }
 
-/// Revokes the token that asks.
+/// An operation that revokes the token with which it is called.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct LogOut;
 
@@ -199,16 +229,23 @@ impl Op for LogOut {
     }
 }
 
-async fn list(db: &mut Db, cx: &OpContext<'_>) -> Result<Vec<Token>> {
-    let query = sqlx::query_as(
+/// Returns the calling user's tokens that have not expired, oldest first.
+async fn list_unexpired(db: &mut Db, cx: &OpContext<'_>) -> Result<Vec<Token>> {
+    let rows: Vec<TokenRow> = sqlx::query_as(
         "SELECT * FROM tokens WHERE owner = $1 AND (expires_at IS NULL OR expires_at > $2)
          ORDER BY created_at",
-    );
-    let rows: Vec<TokenRow> = query.bind(cx.user).bind(now_micros()).fetch_all(db).await?;
+    )
+    .bind(cx.user)
+    .bind(now_micros())
+    .fetch_all(db)
+    .await?;
     rows.into_iter().map(TokenRow::into_token).collect()
 }
 
+/// Deletes the owner's token with this id. A tombstone is left, so that importing an older dump
+/// does not bring the token back.
 pub(super) async fn delete(db: &mut Db, owner: &str, id: &str) -> Result<()> {
+    // A token's id is the first 12 characters of its digest. See `token_id`.
     let sql = "DELETE FROM tokens WHERE owner = $1 AND substr(digest, 1, 12) = $2 RETURNING digest";
     tombstones::delete_and_record(db, sql, owner, &[id]).await
 }

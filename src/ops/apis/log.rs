@@ -1,4 +1,6 @@
-//! The record of calls, refused ones too. It holds no inputs and no answers, which may be private.
+//! Keeps the log of calls to extension APIs, including the calls that were refused.
+//!
+//! The log holds neither inputs nor responses, because they may be private.
 
 use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
@@ -10,24 +12,30 @@ use crate::model::name::Name;
 use crate::ops::{Op, OpContext};
 use crate::sys;
 
-const KEPT_FOR: SignedDuration = SignedDuration::from_hours(90 * 24);
+/// The length of time for which a call stays in the log.
+const RETENTION_PERIOD: SignedDuration = SignedDuration::from_hours(90 * 24);
 
+/// The log entry for one call to an extension API.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct ApiCallRecord {
     pub id: String,
     pub called_at: Timestamp,
     pub user: String,
     pub workspace: String,
+    /// The role that was in effect for the call.
     pub role: Option<Name>,
     pub agent: Option<String>,
+    /// The id of the session whose token made the call, if it was made with such a token.
     pub session: Option<String>,
     pub api: Name,
     pub operation: String,
-    /// The API's status, or `refused`, `invalid`, `failed` or `unfinished`.
+    /// The HTTP status that the API returned, or else one of `refused`, `invalid`, `failed` and
+    /// `unfinished`.
     pub result: String,
 }
 
-/// The latest first: the user's own, or for an owner everyone's.
+/// An operation that lists logged calls, newest first. An owner of the server sees the calls of all
+/// users, and a member sees only their own.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct ListApiCalls {
     pub limit: u32,
@@ -39,17 +47,21 @@ impl Op for ListApiCalls {
     type Output = Vec<ApiCallRecord>;
 
     async fn run(self, cx: &OpContext<'_>) -> Result<Vec<ApiCallRecord>> {
-        let query = sqlx::query_scalar(
+        // An empty filter matches the calls of all users.
+        let user_filter = if cx.principal.is_owner { "" } else { cx.user };
+        let rows: Vec<String> = sqlx::query_scalar(
             "SELECT record FROM api_calls WHERE $1 IN ('', owner) ORDER BY called_at DESC LIMIT $2",
-        );
-        let whose = if cx.principal.is_owner { "" } else { cx.user };
-        let rows: Vec<String> =
-            query.bind(whose).bind(i64::from(self.limit)).fetch_all(cx.store.read_pool()).await?;
-        rows.iter().map(|row| Ok(serde_json::from_str(row)?)).collect()
+        )
+        .bind(user_filter)
+        .bind(i64::from(self.limit))
+        .fetch_all(cx.store.read_pool())
+        .await?;
+        rows.iter().map(|json| Ok(serde_json::from_str(json)?)).collect()
     }
 }
 
 impl ApiCallRecord {
+    /// Creates the record for a call that is about to be made. Its result is `unfinished`.
     pub(super) fn begin(cx: &OpContext<'_>, call: &CallApi, role: Option<Name>) -> Result<Self> {
         Ok(Self {
             id: sys::new_id()?,
@@ -65,30 +77,38 @@ impl ApiCallRecord {
         })
     }
 
-    pub(super) fn set_result(&mut self, answer: &Result<ApiResponse>) {
-        self.result = match answer.as_ref().map_err(|error| error.kind) {
-            Ok(answer) => answer.status.to_string(),
-            Err(ErrorKind::Forbidden) => "refused".to_owned(),
-            Err(ErrorKind::Invalid | ErrorKind::NotFound) => "invalid".to_owned(),
-            Err(_) => "failed".to_owned(),
+    /// Sets the record's result from the way in which the call ended.
+    pub(super) fn set_result(&mut self, result: &Result<ApiResponse>) {
+        self.result = match result {
+            Ok(response) => response.status.to_string(),
+            Err(error) => match error.kind {
+                ErrorKind::Forbidden => "refused".to_owned(),
+                ErrorKind::Invalid | ErrorKind::NotFound => "invalid".to_owned(),
+                _ => "failed".to_owned(),
+            },
         };
     }
 }
 
-pub async fn save(cx: &OpContext<'_>, call: &ApiCallRecord) -> Result<()> {
-    let (mut db, time) = (cx.store.write().await?, call.called_at.as_microsecond());
+/// Inserts or updates a record, and deletes the records that are past the retention period.
+pub async fn save(cx: &OpContext<'_>, record: &ApiCallRecord) -> Result<()> {
+    let mut db = cx.store.write().await?;
+    let called_at = record.called_at.as_microsecond();
+    let retention_cutoff = called_at - RETENTION_PERIOD.as_micros() as i64;
     sqlx::query("DELETE FROM api_calls WHERE called_at < $1")
-        .bind(time - KEPT_FOR.as_micros() as i64)
+        .bind(retention_cutoff)
         .execute(&mut *db)
         .await?;
-    let insert = "INSERT INTO api_calls (id, owner, called_at, record) VALUES ($1, $2, $3, $4)
-                  ON CONFLICT (id) DO UPDATE SET record = $4";
-    sqlx::query(insert)
-        .bind(&call.id)
-        .bind(cx.user)
-        .bind(time)
-        .bind(serde_json::to_string(call)?)
-        .execute(&mut *db)
-        .await?;
-    Ok(db.commit().await?)
+    sqlx::query(
+        "INSERT INTO api_calls (id, owner, called_at, record) VALUES ($1, $2, $3, $4)
+         ON CONFLICT (id) DO UPDATE SET record = $4",
+    )
+    .bind(&record.id)
+    .bind(cx.user)
+    .bind(called_at)
+    .bind(serde_json::to_string(record)?)
+    .execute(&mut *db)
+    .await?;
+    db.commit().await?;
+    Ok(())
 }

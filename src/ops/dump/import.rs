@@ -1,4 +1,6 @@
-//! Adds a dump's records to the store. It replaces nothing, so it can be repeated.
+//! Imports the records of a dump into the store.
+//!
+//! An import never replaces anything that is already stored, so it is safe to repeat.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -15,7 +17,7 @@ use crate::model::openapi::ApiOperation;
 use crate::model::role::Role;
 use crate::model::session::{self, Session, StoredEvent};
 use crate::model::turns::TurnQueue;
-use crate::ops::accounts::{tokens, users};
+use crate::ops::accounts::users;
 use crate::ops::files::{self, FileContent, SentFile};
 use crate::ops::sessions::table as sessions;
 use crate::ops::{
@@ -24,55 +26,101 @@ use crate::ops::{
 };
 use crate::store::Db;
 
+/// An operation that imports a batch of records from a dump, in one transaction.
 #[derive(Serialize, Deserialize)]
 pub struct ImportDump {
-    /// Whose dump it is. Their rows become the caller's, unless the store is open and has that user.
+    /// The user who exported the dump. That user's rows become the caller's, unless the caller has
+    /// direct access to the store and the store has a user of that name.
     pub user: String,
-    /// Add private notes even where that lets the team read them.
+    /// Whether to import private notes even into a workspace that their author shares in this
+    /// store, where other users can read them.
     pub publish: bool,
     pub records: Vec<DumpRecord>,
 }
 
-/// The counts are by noun.
+/// A summary of what an import did with its records.
+///
+/// The counts are keyed by the noun for the kind of record, such as `note`, except in `withheld`.
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct ImportReport {
+    /// The number of records that were added.
     pub added: BTreeMap<String, usize>,
+    /// The number of records that the store already had.
     pub present: BTreeMap<String, usize>,
-    /// Accounts and other users' rows, which only a process that has opened the store may add.
+    /// The number of records that the caller may not add. Accounts, APIs, shares and the rows of
+    /// other users require direct access to the store, and sessions require a full token.
     pub refused: BTreeMap<String, usize>,
-    /// What the store has otherwise under the same name, and has kept so.
+    /// A description of each item that the store already has in a different form under the same
+    /// name. The stored form was kept.
     pub conflicts: BTreeSet<String>,
-    /// How many private notes were left out of each workspace that their author shares here.
+    /// The number of private notes that were left out because their author shares the workspace in
+    /// this store, keyed by workspace.
     pub withheld: BTreeMap<String, usize>,
-    /// Tokens and sharing that were ended in this store, and stay so.
+    /// The number of tokens and shares that were revoked in this store, and that stay revoked.
     pub withdrawn: BTreeMap<String, usize>,
-    /// Events and files whose session is neither in the dump nor in the store.
+    /// The number of events and files whose session is neither in the dump nor in the store.
     pub orphaned: BTreeMap<String, usize>,
 }
 
-enum Outcome {
+/// The result of importing one record. Each variant is counted in a field of [`ImportReport`].
+enum RecordOutcome {
     Added,
-    Present,
+    AlreadyPresent,
+    /// The caller may not add the record.
     Refused,
-    Withdrawn,
+    /// The record is a token or a share that was revoked in this store.
+    Revoked,
+    /// The record belongs to a session that does not exist.
     Orphaned,
-    Withheld { workspace: String },
+    /// The record is a private note that other users could have read in this workspace.
+    Withheld {
+        workspace: String,
+    },
+    /// The store has a different item under the same name. The text describes that item.
     Conflict(String),
 }
 
+impl RecordOutcome {
+    fn added_if(is_new: bool) -> Self {
+        if is_new { Self::Added } else { Self::AlreadyPresent }
+    }
+}
+
 impl ImportReport {
-    pub fn merge(&mut self, more: Self) {
-        for (counts, more) in [
-            (&mut self.added, more.added),
-            (&mut self.present, more.present),
-            (&mut self.refused, more.refused),
-            (&mut self.withheld, more.withheld),
-            (&mut self.withdrawn, more.withdrawn),
-            (&mut self.orphaned, more.orphaned),
-        ] {
-            more.into_iter().for_each(|(noun, count)| *counts.entry(noun).or_default() += count);
+    /// Adds the counts and the conflicts of another report to this one.
+    pub fn merge(&mut self, other: Self) {
+        add_counts(&mut self.added, other.added);
+        add_counts(&mut self.present, other.present);
+        add_counts(&mut self.refused, other.refused);
+        add_counts(&mut self.withheld, other.withheld);
+        add_counts(&mut self.withdrawn, other.withdrawn);
+        add_counts(&mut self.orphaned, other.orphaned);
+        self.conflicts.extend(other.conflicts);
+    }
+
+    /// Adds the outcome of one record to the report. `noun` names the kind of record.
+    fn add_outcome(&mut self, noun: &str, outcome: RecordOutcome) {
+        match outcome {
+            RecordOutcome::Added => increment(&mut self.added, noun.to_owned()),
+            RecordOutcome::AlreadyPresent => increment(&mut self.present, noun.to_owned()),
+            RecordOutcome::Refused => increment(&mut self.refused, noun.to_owned()),
+            RecordOutcome::Revoked => increment(&mut self.withdrawn, noun.to_owned()),
+            RecordOutcome::Orphaned => increment(&mut self.orphaned, noun.to_owned()),
+            RecordOutcome::Withheld { workspace } => increment(&mut self.withheld, workspace),
+            RecordOutcome::Conflict(description) => {
+                self.conflicts.insert(description);
+            }
         }
-        self.conflicts.extend(more.conflicts);
+    }
+}
+
+fn increment(counts: &mut BTreeMap<String, usize>, key: String) {
+    *counts.entry(key).or_default() += 1;
+}
+
+fn add_counts(totals: &mut BTreeMap<String, usize>, counts: BTreeMap<String, usize>) {
+    for (key, count) in counts {
+        *totals.entry(key).or_default() += count;
     }
 }
 
@@ -82,96 +130,79 @@ impl Op for ImportDump {
     type Output = ImportReport;
 
     async fn run(self, cx: &OpContext<'_>) -> Result<ImportReport> {
-        let (mut db, mut imported) = (cx.store.write().await?, ImportReport::default());
-        let is_known =
+        let mut db = cx.store.write().await?;
+        let keeps_dump_user =
             cx.has_direct_store_access() && users::find(&mut db, &self.user).await?.is_some();
-        let heir = if is_known { &self.user } else { cx.user };
-        let importer = Importer { cx, dumps_user: &self.user, heir, publish: self.publish };
+        let target_user = if keeps_dump_user { &self.user } else { cx.user };
+        let importer = Importer { cx, dump_user: &self.user, target_user, publish: self.publish };
+
+        let mut report = ImportReport::default();
         for record in self.records {
             let noun = record.noun();
-            let counts = match importer
-                .add(&mut db, record)
+            let outcome = importer
+                .add_record(&mut db, record)
                 .await
-                .map_err(|error| error.with_context(format!("a {noun}")))?
-            {
-                Outcome::Added => &mut imported.added,
-                Outcome::Present => &mut imported.present,
-                Outcome::Refused => &mut imported.refused,
-                Outcome::Withdrawn => &mut imported.withdrawn,
-                Outcome::Orphaned => &mut imported.orphaned,
-                Outcome::Withheld { workspace } => {
-                    *imported.withheld.entry(workspace).or_default() += 1;
-                    continue;
-                }
-                Outcome::Conflict(thing) => {
-                    imported.conflicts.insert(thing);
-                    continue;
-                }
-            };
-            *counts.entry(noun.to_owned()).or_default() += 1;
+                .map_err(|error| error.with_context(format!("a {noun}")))?;
+            report.add_outcome(noun, outcome);
         }
         db.commit().await?;
-        Ok(imported)
+        Ok(report)
     }
 }
 
+/// The settings with which the records of one request are imported.
 struct Importer<'a> {
     cx: &'a OpContext<'a>,
-    dumps_user: &'a str,
-    /// Who gets that user's rows.
-    heir: &'a str,
+    /// The user who exported the dump.
+    dump_user: &'a str,
+    /// The user of this store who receives the rows of `dump_user`.
+    target_user: &'a str,
+    /// The value of [`ImportDump::publish`].
     publish: bool,
 }
 
 impl Importer<'_> {
-    async fn add(&self, db: &mut Db, record: DumpRecord) -> Result<Outcome> {
-        let (is_direct, is_full) =
-            (self.cx.has_direct_store_access(), self.cx.principal.grant.is_full);
+    async fn add_record(&self, db: &mut Db, record: DumpRecord) -> Result<RecordOutcome> {
+        if !self.may_add_kind_of(&record) {
+            return Ok(RecordOutcome::Refused);
+        }
+        if was_revoked(db, &record).await? {
+            return Ok(RecordOutcome::Revoked);
+        }
         match record {
-            DumpRecord::User(_)
-            | DumpRecord::Token(_)
-            | DumpRecord::Share { .. }
-            | DumpRecord::Api { .. }
-                if !is_direct =>
-            {
-                Ok(Outcome::Refused)
+            DumpRecord::User(user) => {
+                let has_changed = users::restore(db, user).await?;
+                Ok(RecordOutcome::added_if(has_changed))
             }
-            DumpRecord::Session { .. } | DumpRecord::Event { .. } | DumpRecord::File { .. }
-                if !is_full =>
-            {
-                Ok(Outcome::Refused)
+            DumpRecord::Token(token) => {
+                let is_new = token.insert(db).await?;
+                Ok(RecordOutcome::added_if(is_new))
             }
-            DumpRecord::Token(tokens::TokenRow { ref owner, digest: ref thing, .. })
-            | DumpRecord::Share { ref owner, workspace: ref thing }
-                if tombstones::exists(db, owner, thing).await? =>
-            {
-                Ok(Outcome::Withdrawn)
-            }
-            DumpRecord::User(user) => users::restore(db, user).await.map(Outcome::of),
-            DumpRecord::Token(token) => token.insert(db).await.map(Outcome::of),
             DumpRecord::Share { owner, workspace } => {
                 access::validate_workspace_id(&workspace)?;
-                workspace::share(db, &owner, &workspace).await.map(Outcome::of)
+                let is_new = workspace::share(db, &owner, &workspace).await?;
+                Ok(RecordOutcome::added_if(is_new))
             }
             DumpRecord::Skill { name, author, created_at, latest, current, files } => {
-                if skills::current_version(db, &name).await?.is_some_and(|stored| stored != latest)
-                {
-                    return Ok(Outcome::Conflict(format!("skill `{name}`")));
+                let stored_version = skills::current_version(db, &name).await?;
+                if stored_version.is_some_and(|stored_version| stored_version != latest) {
+                    return Ok(RecordOutcome::Conflict(format!("skill `{name}`")));
                 }
-                let (author, time) =
-                    (self.author(Some(author)), timestamp_from_micros(created_at)?);
-                skills::restore(db, &name, &files, &author, time.as_microsecond(), current)
-                    .await
-                    .map(Outcome::of)
+                let author = self.resolve_author(Some(author));
+                // The conversion rejects a time that is out of range, which could not be read back.
+                let created_at = timestamp_from_micros(created_at)?.as_microsecond();
+                let is_new =
+                    skills::restore(db, &name, &files, &author, created_at, current).await?;
+                Ok(RecordOutcome::added_if(is_new))
             }
             DumpRecord::Api { api, operations } => self.add_api(db, api, &operations).await,
             DumpRecord::Role { role, updated_at } => self.add_role(db, role, updated_at).await,
             DumpRecord::Cybo { cybo, updated_at } => self.add_cybo(db, cybo, updated_at).await,
-            DumpRecord::EnabledSkill(choice) => {
-                self.choose(db, choice, "enabled_skills", "skill").await
+            DumpRecord::EnabledSkill(setting) => {
+                self.add_workspace_setting(db, setting, "enabled_skills", "skill").await
             }
-            DumpRecord::AssignedRole(choice) => {
-                self.choose(db, choice, "assigned_roles", "role").await
+            DumpRecord::AssignedRole(setting) => {
+                self.add_workspace_setting(db, setting, "assigned_roles", "role").await
             }
             DumpRecord::Session { owner, session, turns, persona } => {
                 self.add_session(db, &owner, &session, turns, persona).await
@@ -188,21 +219,46 @@ impl Importer<'_> {
         }
     }
 
+    /// Returns whether the caller has the rights to add this kind of record. Whether they may add
+    /// it for its particular owner is decided by [`Self::resolve_owner`].
+    fn may_add_kind_of(&self, record: &DumpRecord) -> bool {
+        match record {
+            DumpRecord::User(_)
+            | DumpRecord::Token(_)
+            | DumpRecord::Share { .. }
+            | DumpRecord::Api { .. } => self.cx.has_direct_store_access(),
+            DumpRecord::Session { .. } | DumpRecord::Event { .. } | DumpRecord::File { .. } => {
+                self.cx.principal.grant.is_full
+            }
+            DumpRecord::Skill { .. }
+            | DumpRecord::Role { .. }
+            | DumpRecord::Cybo { .. }
+            | DumpRecord::EnabledSkill(_)
+            | DumpRecord::AssignedRole(_)
+            | DumpRecord::Memory { .. } => true,
+        }
+    }
+
+    /// Imports a note. `was_shared` says whether its workspace was shared in the exported store.
     async fn add_note(
         &self,
         db: &mut Db,
         workspace: String,
         was_shared: bool,
         memory: Memory,
-    ) -> Result<Outcome> {
-        let Some(author) = self.owner(&memory.author, &workspace)? else {
-            return Ok(Outcome::Refused);
+    ) -> Result<RecordOutcome> {
+        let Some(author) = self.resolve_owner(&memory.author, &workspace)? else {
+            return Ok(RecordOutcome::Refused);
         };
+        // A note that was private must not become readable by other users unless the caller asks.
         let may_add =
             was_shared || self.publish || !workspace::is_shared(db, &author, &workspace).await?;
-        let is_new =
-            memory::restore(db, self.cx, &workspace, Memory { author, ..memory }, may_add).await?;
-        Ok(if is_new && !may_add { Outcome::Withheld { workspace } } else { Outcome::of(is_new) })
+        let memory = Memory { author, ..memory };
+        let is_new = memory::restore(db, self.cx, &workspace, memory, may_add).await?;
+        if is_new && !may_add {
+            return Ok(RecordOutcome::Withheld { workspace });
+        }
+        Ok(RecordOutcome::added_if(is_new))
     }
 
     async fn add_session(
@@ -212,63 +268,77 @@ impl Importer<'_> {
         session: &Session,
         mut turns: TurnQueue,
         persona: Option<String>,
-    ) -> Result<Outcome> {
-        let Some(owner) = self.owner(owner, ALL_WORKSPACES)? else { return Ok(Outcome::Refused) };
-        session.settings.worker_id().map_or(Ok(()), session::validate_id)?;
+    ) -> Result<RecordOutcome> {
+        let Some(owner) = self.resolve_owner(owner, ALL_WORKSPACES)? else {
+            return Ok(RecordOutcome::Refused);
+        };
+        if let Some(worker_id) = session.settings.worker_id() {
+            session::validate_id(worker_id)?;
+        }
+        // The copy must not run a turn that the original session may also run.
         turns.cancel_all_and_revoke();
-        if !sessions::insert(db, &owner, session, &turns).await? {
+
+        let is_new = sessions::insert(db, &owner, session, &turns).await?;
+        if !is_new {
             let stored = sessions::find(db, &owner, &session.id).await?;
-            let is_whole =
+            let has_all_events =
                 stored.is_some_and(|(stored, _)| stored.event_count >= session.event_count);
-            return Ok(if is_whole {
-                Outcome::Present
-            } else {
-                Outcome::Conflict(format!("session {}", session.id))
-            });
+            if has_all_events {
+                return Ok(RecordOutcome::AlreadyPresent);
+            }
+            return Ok(session_conflict(&session.id));
         }
         if let Some(prompt) = persona {
             sessions::set_persona(db, &session.id, prompt).await?;
         }
-        Ok(Outcome::Added)
+        Ok(RecordOutcome::Added)
     }
 
     async fn add_event(
         &self,
         db: &mut Db,
         owner: &str,
-        id: &str,
+        session_id: &str,
         entry: StoredEvent,
-    ) -> Result<Outcome> {
-        let Some(owner) = self.owner(owner, ALL_WORKSPACES)? else { return Ok(Outcome::Refused) };
-        let Some((session, _)) = sessions::find(db, &owner, id).await? else {
-            return Ok(Outcome::Orphaned);
+    ) -> Result<RecordOutcome> {
+        let Some(owner) = self.resolve_owner(owner, ALL_WORKSPACES)? else {
+            return Ok(RecordOutcome::Refused);
         };
-        // A session that ran during the export has events past its counter, whose numbers it would give again.
+        let Some((session, _)) = sessions::find(db, &owner, session_id).await? else {
+            return Ok(RecordOutcome::Orphaned);
+        };
+        // If a session was running during the export, the dump can have events beyond the session's
+        // event count. They are left out, because the session would assign their numbers again.
         if entry.number > session.event_count {
-            return Ok(Outcome::Conflict(format!("session {id}")));
+            return Ok(session_conflict(session_id));
         }
-        let event = serde_json::to_string(&entry.event)?;
-        let stored = sqlx::query_as::<_, (String, i64)>(
-            "SELECT event, time FROM events WHERE session = $1 AND number = $2",
-        );
-        match stored.bind(id).bind(entry.number as i64).fetch_optional(&mut *db).await? {
-            Some(stored) if stored == (event.clone(), entry.time.as_microsecond()) => {
-                return Ok(Outcome::Present);
+
+        let event_json = serde_json::to_string(&entry.event)?;
+        let time_micros = entry.time.as_microsecond();
+        let stored: Option<(String, i64)> =
+            sqlx::query_as("SELECT event, time FROM events WHERE session = $1 AND number = $2")
+                .bind(session_id)
+                .bind(entry.number as i64)
+                .fetch_optional(&mut *db)
+                .await?;
+        if let Some((stored_json, stored_time_micros)) = stored {
+            if stored_json == event_json && stored_time_micros == time_micros {
+                return Ok(RecordOutcome::AlreadyPresent);
             }
-            Some(_) => return Ok(Outcome::Conflict(format!("session {id}"))),
-            None => {}
+            return Ok(session_conflict(session_id));
         }
+
         sqlx::query(
             "INSERT INTO events (session, number, turn, time, event) VALUES ($1, $2, $3, $4, $5)",
         )
-        .bind(id)
+        .bind(session_id)
         .bind(entry.number as i64)
         .bind(i64::from(entry.turn))
-        .bind(entry.time.as_microsecond())
-        .bind(event)
+        .bind(time_micros)
+        .bind(event_json)
         .execute(db)
         .await?;
-        Ok(Outcome::Added)
+        Ok(RecordOutcome::Added)
     }
 
     async fn add_file(
@@ -277,12 +347,15 @@ impl Importer<'_> {
         owner: &str,
         file: &SentFile,
         content: FileContent,
-    ) -> Result<Outcome> {
-        let Some(owner) = self.owner(owner, ALL_WORKSPACES)? else { return Ok(Outcome::Refused) };
-        match sessions::find(db, &owner, &file.session).await? {
-            Some(_) => files::insert(db, file, content).await.map(Outcome::of),
-            None => Ok(Outcome::Orphaned),
+    ) -> Result<RecordOutcome> {
+        let Some(owner) = self.resolve_owner(owner, ALL_WORKSPACES)? else {
+            return Ok(RecordOutcome::Refused);
+        };
+        if sessions::find(db, &owner, &file.session).await?.is_none() {
+            return Ok(RecordOutcome::Orphaned);
         }
+        let is_new = files::insert(db, file, content).await?;
+        Ok(RecordOutcome::added_if(is_new))
     }
 
     async fn add_api(
@@ -290,95 +363,133 @@ impl Importer<'_> {
         db: &mut Db,
         api: apis::ApiRow,
         operations: &[ApiOperation],
-    ) -> Result<Outcome> {
-        Ok(match apis::find(db, &api.name.parse()?).await? {
-            Some(stored) if stored.updated_at == api.updated_at => Outcome::Present,
-            Some(_) => Outcome::Conflict(format!("API `{}`", api.name)),
-            None => apis::save(db, api, operations).await.map(|()| Outcome::Added)?,
-        })
+    ) -> Result<RecordOutcome> {
+        let name: Name = api.name.parse()?;
+        if let Some(stored) = apis::find(db, &name).await? {
+            if stored.updated_at == api.updated_at {
+                return Ok(RecordOutcome::AlreadyPresent);
+            }
+            return Ok(RecordOutcome::Conflict(format!("API `{}`", api.name)));
+        }
+        apis::save(db, api, operations).await?;
+        Ok(RecordOutcome::Added)
     }
 
-    async fn add_role(&self, db: &mut Db, mut role: Role, updated_at: i64) -> Result<Outcome> {
-        // A grant is an owner's to make, and only a whole store's dump has the API that it was for.
-        for api in std::mem::take(&mut role.apis) {
+    async fn add_role(
+        &self,
+        db: &mut Db,
+        mut role: Role,
+        updated_at: i64,
+    ) -> Result<RecordOutcome> {
+        // A role keeps an API grant only with direct access to the store, and only if the API
+        // exists. Granting an API is reserved for owners, and only a dump of a whole store includes
+        // the API that the grant was made for.
+        let granted_apis = std::mem::take(&mut role.apis);
+        for api in granted_apis {
             if self.cx.has_direct_store_access() && apis::find(db, &api).await?.is_some() {
                 role.apis.insert(api);
             }
         }
-        Ok(match roles::find(db, &role.name).await? {
-            Some(stored)
-                if (&stored.instructions, &stored.skills) == (&role.instructions, &role.skills) =>
-            {
-                Outcome::Present
+
+        if let Some(stored) = roles::find(db, &role.name).await? {
+            if stored.instructions == role.instructions && stored.skills == role.skills {
+                return Ok(RecordOutcome::AlreadyPresent);
             }
-            Some(_) => Outcome::Conflict(format!("role `{}`", role.name)),
-            None => roles::save(db, &self.author(role.author.clone()), updated_at, role)
-                .await
-                .map(|_| Outcome::Added)?,
-        })
+            return Ok(RecordOutcome::Conflict(format!("role `{}`", role.name)));
+        }
+        let author = self.resolve_author(role.author.clone());
+        roles::save(db, &author, updated_at, role).await?;
+        Ok(RecordOutcome::Added)
     }
 
-    async fn add_cybo(&self, db: &mut Db, cybo: Cybo, updated_at: i64) -> Result<Outcome> {
-        Ok(match cybos::find(db, &cybo.slug).await? {
-            Some(stored) if stored.eq_ignoring_author(&cybo) => Outcome::Present,
-            Some(_) => Outcome::Conflict(format!("cybo `{}`", cybo.slug)),
-            None => cybos::save(db, &self.author(cybo.author.clone()), updated_at, cybo)
-                .await
-                .map(|()| Outcome::Added)?,
-        })
+    async fn add_cybo(&self, db: &mut Db, cybo: Cybo, updated_at: i64) -> Result<RecordOutcome> {
+        if let Some(stored) = cybos::find(db, &cybo.slug).await? {
+            if stored.eq_ignoring_author(&cybo) {
+                return Ok(RecordOutcome::AlreadyPresent);
+            }
+            return Ok(RecordOutcome::Conflict(format!("cybo `{}`", cybo.slug)));
+        }
+        let author = self.resolve_author(cybo.author.clone());
+        cybos::save(db, &author, updated_at, cybo).await?;
+        Ok(RecordOutcome::Added)
     }
 
-    /// `table` holds the choices of a `noun`.
-    async fn choose(
+    /// Imports an enabled skill or an assigned role into `table`.
+    ///
+    /// `noun` is `skill` or `role`. It is also the name of the column in `table` that refers to the
+    /// skill or the role, and its plural is the name of the table in which those are stored.
+    async fn add_workspace_setting(
         &self,
         db: &mut Db,
-        choice: WorkspaceSetting,
+        setting: WorkspaceSetting,
         table: &str,
         noun: &str,
-    ) -> Result<Outcome> {
-        let WorkspaceSetting { owner, workspace, name } = choice;
-        let Some(owner) = self.owner(&owner, &workspace)? else { return Ok(Outcome::Refused) };
-        let query = |sql| sqlx::query(AssertSqlSafe(sql)).bind(&owner).bind(&workspace).bind(&name);
-        let insert = format!(
+    ) -> Result<RecordOutcome> {
+        let WorkspaceSetting { owner, workspace, name } = setting;
+        let Some(owner) = self.resolve_owner(&owner, &workspace)? else {
+            return Ok(RecordOutcome::Refused);
+        };
+        let bound_query =
+            |sql| sqlx::query(AssertSqlSafe(sql)).bind(&owner).bind(&workspace).bind(&name);
+
+        let insert_sql = format!(
             "INSERT INTO {table} SELECT $1, $2, name FROM {noun}s WHERE name = $3
              ON CONFLICT DO NOTHING"
         );
-        let select = format!(
+        let inserted = bound_query(insert_sql).execute(&mut *db).await?;
+        if inserted.rows_affected() > 0 {
+            return Ok(RecordOutcome::Added);
+        }
+
+        let select_sql = format!(
             "SELECT owner FROM {table} WHERE owner = $1 AND workspace = $2 AND {noun} = $3"
         );
-        Ok(if query(insert).execute(&mut *db).await?.rows_affected() > 0 {
-            Outcome::Added
-        } else if query(select).fetch_optional(db).await?.is_some() {
-            Outcome::Present
-        } else {
-            Outcome::Conflict(format!("the choice of {noun} `{name}` in {workspace}"))
-        })
+        let stored = bound_query(select_sql).fetch_optional(db).await?;
+        if stored.is_some() {
+            return Ok(RecordOutcome::AlreadyPresent);
+        }
+        // Either the skill or the role does not exist, or the workspace has a different role.
+        Ok(RecordOutcome::Conflict(format!("the choice of {noun} `{name}` in {workspace}")))
     }
 
-    /// Who gets a private row, if it may be added at all.
-    fn owner(&self, in_dump: &str, workspace: &str) -> Result<Option<String>> {
+    /// Returns the user who is to own a private row in this store, or `None` if the caller may not
+    /// add the row. Fails if the row's owner or workspace is not valid.
+    fn resolve_owner(&self, owner_in_dump: &str, workspace: &str) -> Result<Option<String>> {
         if workspace != ALL_WORKSPACES {
             access::validate_workspace_id(workspace)?;
         }
-        let owner =
-            in_dump.parse::<Name>().map_err(|error: Error| error.with_context("its owner"))?;
-        Ok(if in_dump == self.dumps_user {
-            Some(self.heir.to_owned())
-        } else {
-            self.cx.has_direct_store_access().then(|| owner.to_string())
-        })
+        let owner: Name =
+            owner_in_dump.parse().map_err(|error: Error| error.with_context("its owner"))?;
+        if owner_in_dump == self.dump_user {
+            return Ok(Some(self.target_user.to_owned()));
+        }
+        if self.cx.has_direct_store_access() {
+            return Ok(Some(owner.to_string()));
+        }
+        Ok(None)
     }
 
-    /// Nobody can put another's name to something through a server.
-    fn author(&self, in_dump: Option<String>) -> String {
-        in_dump
-            .filter(|author| self.cx.has_direct_store_access() && author != self.dumps_user)
-            .unwrap_or_else(|| self.heir.to_owned())
+    /// Returns the author to store for a skill, a role or a cybo.
+    ///
+    /// Another user's name is kept only with direct access to the store, so that nobody can
+    /// attribute something to someone else through a server.
+    fn resolve_author(&self, author_in_dump: Option<String>) -> String {
+        match author_in_dump {
+            Some(author) if self.cx.has_direct_store_access() && author != self.dump_user => author,
+            _ => self.target_user.to_owned(),
+        }
     }
 }
 
-impl Outcome {
-    fn of(is_new: bool) -> Self {
-        if is_new { Self::Added } else { Self::Present }
+/// Returns whether the record is a token or a share that was revoked in this store.
+async fn was_revoked(db: &mut Db, record: &DumpRecord) -> Result<bool> {
+    match record {
+        DumpRecord::Token(token) => tombstones::exists(db, &token.owner, &token.digest).await,
+        DumpRecord::Share { owner, workspace } => tombstones::exists(db, owner, workspace).await,
+        _ => Ok(false),
     }
+}
+
+fn session_conflict(session_id: &str) -> RecordOutcome {
+    RecordOutcome::Conflict(format!("session {session_id}"))
 }

@@ -1,7 +1,9 @@
-//! The store as a stream of records: a backup, and the way from one store to another.
+//! Exports and imports the store as a dump, which is a stream of records. A dump serves as a backup
+//! and as the way to move data from one store to another.
 //!
-//! Whoever has opened the store gets and puts all of it. Through a server it is the library and
-//! the caller's own rows, so that not even an owner reads another's private notes.
+//! A process that has opened the store itself exports and imports all of it. Through a server, a
+//! dump covers only the library (skills, roles and cybos) and the caller's own rows, so that not
+//! even an owner of the server can read another user's private notes.
 
 mod export;
 mod import;
@@ -28,69 +30,67 @@ use crate::model::skill::SkillFiles;
 use crate::model::source::SkillSource;
 use crate::model::turns::TurnQueue;
 
-/// In the order of a dump, in which nothing comes before what it refers to. Times are microseconds.
+/// One record of a dump.
+///
+/// The variants are listed in the order in which they appear in a dump, so that no record comes
+/// before one that it refers to. Integer times are in microseconds since the Unix epoch.
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum DumpRecord {
+    /// A user's account.
     User(users::UserRow),
+    /// A token that was issued by a login or created by its user.
     Token(tokens::TokenRow),
-    /// One version. The current one comes first.
+    /// One version of a skill. A skill's current version comes before its other versions.
     Skill {
         name: Name,
         author: String,
         created_at: i64,
-        /// The skill's current version, which this one may be.
+        /// The id of the skill's current version, which may be this one.
         latest: String,
+        /// The details of the current version. They are present only in the record of that version.
         current: Option<CurrentSkillVersion>,
         files: SkillFiles,
     },
-    /// Its credential stays sealed.
-    Api {
-        api: apis::ApiRow,
-        operations: Vec<ApiOperation>,
-    },
-    Role {
-        role: Role,
-        updated_at: i64,
-    },
-    Cybo {
-        cybo: Cybo,
-        updated_at: i64,
-    },
+    /// An extension API. Its credential stays encrypted.
+    Api { api: apis::ApiRow, operations: Vec<ApiOperation> },
+    /// A role.
+    Role { role: Role, updated_at: i64 },
+    /// A stored cybo.
+    Cybo { cybo: Cybo, updated_at: i64 },
+    /// A skill that a user has enabled.
     EnabledSkill(WorkspaceSetting),
+    /// A role that a user has assigned to a workspace.
     AssignedRole(WorkspaceSetting),
-    Share {
-        owner: String,
-        workspace: String,
-    },
-    /// Its author is its owner. The workspace is empty for the scope `user`.
+    /// A workspace whose notes `owner` shares with the other users.
+    Share { owner: String, workspace: String },
+    /// A note. It belongs to its author.
     Memory {
+        /// The id of the note's workspace. It is empty for a note in the `user` scope.
         workspace: String,
+        /// Whether the author shared that workspace in the store that was exported.
         is_shared: bool,
         memory: Memory,
     },
+    /// A session, with its unfinished turns cancelled.
     Session {
         owner: String,
         session: Box<Session>,
         turns: TurnQueue,
+        /// The session's copy of the prompt of its cybo, if it has one.
         persona: Option<String>,
     },
-    Event {
-        owner: String,
-        session: String,
-        entry: StoredEvent,
-    },
-    File {
-        owner: String,
-        file: SentFile,
-        content: FileContent,
-    },
+    /// One event of the session with the id `session`.
+    Event { owner: String, session: String, entry: StoredEvent },
+    /// A file that a session's agent has sent to its user.
+    File { owner: String, file: SentFile, content: FileContent },
 }
 
+/// The details of a skill that a dump holds only for the skill's current version.
 #[derive(Serialize, Deserialize)]
 pub struct CurrentSkillVersion {
     pub updated_at: i64,
-    /// The source, and the version last fetched from it.
+    /// The skill's source and the version that was last fetched from it, if it has a source.
     pub fetched: Option<(SkillSource, String)>,
 }
 
@@ -98,11 +98,14 @@ pub struct CurrentSkillVersion {
 #[derive(FromRow, Serialize, Deserialize)]
 pub struct WorkspaceSetting {
     pub owner: String,
+    /// The id of the workspace. It is empty if the setting applies to all of the user's workspaces.
     pub workspace: String,
+    /// The name of the skill or the role.
     pub name: String,
 }
 
 impl DumpRecord {
+    /// Returns the noun by which reports and errors refer to this kind of record.
     fn noun(&self) -> &'static str {
         match self {
             Self::User(_) => "user",
@@ -122,7 +125,9 @@ impl DumpRecord {
     }
 }
 
-/// How many notes the user has, and how many skills, roles and cybos there are, by their noun.
+/// An operation that counts the user's notes and the store's skills, roles and cybos.
+///
+/// The counts are keyed by noun, such as `note`. A count of zero is left out.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct CountRecords;
 
@@ -132,14 +137,15 @@ impl Op for CountRecords {
     type Output = BTreeMap<String, usize>;
 
     async fn run(self, cx: &OpContext<'_>) -> Result<Self::Output> {
-        let counts = sqlx::query_as(
+        let counts: Vec<(String, i64)> = sqlx::query_as(
             "SELECT 'note', COUNT(*) FROM memories WHERE owner = $1 AND forgotten_at IS NULL
-             UNION ALL SELECT 'skill', COUNT(*) FROM skills UNION ALL SELECT 'role', COUNT(*)
-             FROM roles
+             UNION ALL SELECT 'skill', COUNT(*) FROM skills
+             UNION ALL SELECT 'role', COUNT(*) FROM roles
              UNION ALL SELECT 'cybo', COUNT(*) FROM cybos",
-        );
-        let counts: Vec<(String, i64)> =
-            counts.bind(cx.user).fetch_all(cx.store.read_pool()).await?;
+        )
+        .bind(cx.user)
+        .fetch_all(cx.store.read_pool())
+        .await?;
         Ok(counts
             .into_iter()
             .filter(|(_, count)| *count > 0)

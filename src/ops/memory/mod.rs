@@ -1,4 +1,4 @@
-//! Remembering, recalling and forgetting.
+//! Defines the operations that store, search, edit, forget and restore memories (stored notes).
 
 mod restore;
 mod table;
@@ -6,12 +6,12 @@ mod table;
 use std::collections::BTreeSet;
 use std::time::Duration;
 
+use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 pub(super) use self::restore::restore;
 pub(super) use self::table::{MemoryRow, has_expired, list, move_workspace};
-use self::table::{find, find_duplicate, get_owned, save};
-use super::{ERASE_TIMEOUT, Op, OpContext, tombstones};
+use super::{ERASE_TIMEOUT, Op, OpContext, now_micros, timestamp_from_micros, tombstones};
 use crate::error::{Error, ErrorKind, Result};
 use crate::model::access::AccessLevel;
 use crate::model::limits;
@@ -20,17 +20,29 @@ use crate::model::memory::{Memory, MemoryScope, NewNote};
 use crate::store::{Db, EraseMode, search};
 use crate::sys;
 
-/// Stores a note. If its text is already there, that memory gains the note's tags and pin.
+/// The number of hex digits at the start of a memory's id, which hold its creation time.
+const ID_TIME_DIGITS: usize = 13;
+/// The number of hex digits at the end of a memory's id, which tell apart the memories that were
+/// created in the same microsecond.
+const ID_SUFFIX_DIGITS: usize = 3;
+
+/// An operation that stores a note.
+///
+/// If a memory with the same text already exists, that memory gains the note's tags and its pin,
+/// and no second memory is created.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Remember {
     pub note: NewNote,
-    /// A memory to forget in favour of this one, which inherits its pin, scope and tags.
+    /// The id of a memory to forget in favour of this note. The note inherits that memory's pin,
+    /// and also its scope and tags unless it has its own.
     pub replaces: Option<String>,
 }
 
+/// The result of storing a note.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct RememberOutcome {
     pub memory: Memory,
+    /// Whether the memory was created. It is `false` if one with the same text already existed.
     pub is_new: bool,
 }
 
@@ -48,15 +60,18 @@ impl Op for Remember {
     }
 
     async fn run(self, cx: &OpContext<'_>) -> Result<RememberOutcome> {
-        let note = prepared(self.note, cx)?;
+        let note = prepare_note(self.note, cx)?;
         let mut db = cx.store.write().await?;
         table::purge_expired(&mut db).await?;
-        let remembered = match self.replaces {
-            Some(id) => replace(&mut db, cx, &id, note).await?,
-            None => add(&mut db, cx, memory_of(note, cx, super::now_micros())?).await?,
+        let outcome = match self.replaces {
+            Some(old_id) => replace(&mut db, cx, &old_id, note).await?,
+            None => {
+                let memory = new_memory(note, cx, now_micros())?;
+                insert_or_merge(&mut db, cx, memory).await?
+            }
         };
         db.commit().await?;
-        Ok(remembered)
+        Ok(outcome)
     }
 }
 
@@ -66,14 +81,17 @@ pub(super) fn damaged_error(id: &str) -> Error {
     Error::new(ErrorKind::Damaged, format!("note {id} is damaged")).hint(hint)
 }
 
-/// Checks a note that a caller gives, and hides the keys of well-known formats in it.
-fn prepared(note: NewNote, cx: &OpContext<'_>) -> Result<NewNote> {
+/// Validates and normalizes a note from a caller, and masks any keys of well-known formats in it.
+fn prepare_note(note: NewNote, cx: &OpContext<'_>) -> Result<NewNote> {
     check_pin_permission(cx, note.pinned)?;
     limits::NOTE_BYTES.check(note.text.len())?;
     note.masked(&Secrets::default()).normalized()
 }
 
-/// Refuses an agent's call that sets a pin or changes a pinned note. Every launch gets those first.
+/// Fails if the caller is an agent and the note is pinned, or is about to be.
+///
+/// Pinned notes are the first ones that every agent is given at launch, so only a user may set a
+/// pin or change a pinned note.
 fn check_pin_permission(cx: &OpContext<'_>, is_pinned: bool) -> Result<()> {
     if is_pinned && cx.is_agent() {
         let message = "an agent cannot pin a note, nor change, replace or forget a pinned one";
@@ -82,37 +100,52 @@ fn check_pin_permission(cx: &OpContext<'_>, is_pinned: bool) -> Result<()> {
     Ok(())
 }
 
-fn memory_of(note: NewNote, cx: &OpContext<'_>, now: i64) -> Result<Memory> {
+/// Turns a note into a memory that has a new id and the caller as its author.
+fn new_memory(note: NewNote, cx: &OpContext<'_>, created_at_micros: i64) -> Result<Memory> {
     Ok(Memory {
-        // Ids sort by age, so that the newer of two equal matches ranks first.
-        id: format!("{now:013x}{:03x}", sys::random_u32()? % 0x1000),
+        id: generate_id(created_at_micros)?,
         text: note.text,
         scope: note.scope.unwrap_or_default(),
         tags: note.tags,
         pinned: note.pinned,
         author: cx.user.to_owned(),
         agent: cx.caller.agent.clone(),
-        created_at: super::timestamp_from_micros(now)?,
+        created_at: timestamp_from_micros(created_at_micros)?,
         forgotten_at: None,
         replaced_by: None,
     })
 }
 
-async fn add(db: &mut Db, cx: &OpContext<'_>, memory: Memory) -> Result<RememberOutcome> {
-    if let Some(memory) = table::merge_into_duplicate(db, cx, &memory).await? {
-        return Ok(RememberOutcome { memory, is_new: false });
+/// Generates the id of a memory, which is its creation time followed by a random suffix, in hex.
+///
+/// Ids therefore sort by age, which lets a search rank the newer of two equal matches first.
+fn generate_id(created_at_micros: i64) -> Result<String> {
+    let suffix_count = 16_u32.pow(ID_SUFFIX_DIGITS as u32);
+    let suffix = sys::random_u32()? % suffix_count;
+    Ok(format!("{created_at_micros:0ID_TIME_DIGITS$x}{suffix:0ID_SUFFIX_DIGITS$x}"))
+}
+
+/// Inserts a memory, or merges it into an existing memory that has the same text and scope.
+async fn insert_or_merge(
+    db: &mut Db,
+    cx: &OpContext<'_>,
+    memory: Memory,
+) -> Result<RememberOutcome> {
+    if let Some(merged) = table::merge_into_duplicate(db, cx, &memory).await? {
+        return Ok(RememberOutcome { memory: merged, is_new: false });
     }
     table::insert(db, cx, std::slice::from_ref(&memory)).await?;
     Ok(RememberOutcome { memory, is_new: true })
 }
 
+/// Stores `note` as the replacement of the memory `old_id`, and forgets that memory.
 async fn replace(
     db: &mut Db,
     cx: &OpContext<'_>,
-    id: &str,
+    old_id: &str,
     note: NewNote,
 ) -> Result<RememberOutcome> {
-    let old = get_owned(db, cx, id).await?;
+    let mut old = table::get_owned(db, cx, old_id).await?;
     check_pin_permission(cx, old.pinned)?;
     let note = NewNote {
         scope: note.scope.or(Some(old.scope)),
@@ -120,23 +153,30 @@ async fn replace(
         pinned: note.pinned || old.pinned,
         text: note.text,
     };
-    let new = add(db, cx, memory_of(note, cx, super::now_micros())?).await?;
+    let replacement = new_memory(note, cx, now_micros())?;
+    let outcome = insert_or_merge(db, cx, replacement).await?;
+    let new_id = &outcome.memory.id;
 
-    // Two agents must not each correct one note and leave both corrections standing.
-    if let Some(successor) = old.replaced_by.as_ref().filter(|id| **id != new.memory.id) {
-        return Err(Error::conflict(format!("memory {id} was already replaced by {successor}"))
-            .hint(format!("replace {successor} instead")));
+    // If two agents each correct the same note, the two corrections must not both be kept.
+    if let Some(successor) = &old.replaced_by
+        && successor != new_id
+    {
+        let message = format!("memory {old_id} was already replaced by {successor}");
+        return Err(Error::conflict(message).hint(format!("replace {successor} instead")));
     }
-    if new.memory.id != old.id {
-        let forgotten_at = old.forgotten_at.or(Some(jiff::Timestamp::now()));
-        save(db, cx, &Memory { forgotten_at, replaced_by: Some(new.memory.id.clone()), ..old })
-            .await?;
+    // If the text is unchanged, the note was merged into the old memory, which must then stay.
+    if *new_id != old.id {
+        old.forgotten_at.get_or_insert_with(Timestamp::now);
+        old.replaced_by = Some(new_id.clone());
+        table::save(db, cx, &old).await?;
     }
-    Ok(new)
+    Ok(outcome)
 }
 
-/// Stores many notes in one transaction, and answers how many were new. It does not bring back
-/// what was forgotten or corrected since an earlier import.
+/// An operation that stores many notes in one transaction, and returns how many of them were new.
+///
+/// It skips the notes that were forgotten or replaced since an earlier import, so that repeating an
+/// import does not bring them back.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct RememberAll {
     pub notes: Vec<NewNote>,
@@ -157,23 +197,36 @@ impl Op for RememberAll {
 
     async fn run(self, cx: &OpContext<'_>) -> Result<usize> {
         let mut db = cx.store.write().await?;
-        let notes = self.notes.into_iter().zip(super::now_micros()..);
-        let memories = notes.map(|(note, time)| memory_of(prepared(note, cx)?, cx, time));
-        let (fresh, known) =
-            table::split_new_and_known(&mut db, cx, memories.collect::<Result<_>>()?).await?;
-        table::insert(&mut db, cx, &fresh).await?;
-        let mut new = fresh.len();
-        for memory in known {
-            if !table::was_forgotten(&mut db, cx, &memory).await? {
-                new += usize::from(add(&mut db, cx, memory).await?.is_new);
+
+        // Each note is dated one microsecond after the previous one, so that the ids are distinct
+        // and sort in the order of the notes.
+        let mut memories = Vec::with_capacity(self.notes.len());
+        for (note, created_at_micros) in self.notes.into_iter().zip(now_micros()..) {
+            let note = prepare_note(note, cx)?;
+            memories.push(new_memory(note, cx, created_at_micros)?);
+        }
+
+        // The new texts are inserted in bulk. The others have to be checked one at a time.
+        let (new_memories, known_memories) =
+            table::split_new_and_known(&mut db, cx, memories).await?;
+        table::insert(&mut db, cx, &new_memories).await?;
+        let mut new_count = new_memories.len();
+        for memory in known_memories {
+            if table::was_forgotten(&mut db, cx, &memory).await? {
+                continue;
+            }
+            let outcome = insert_or_merge(&mut db, cx, memory).await?;
+            if outcome.is_new {
+                new_count += 1;
             }
         }
         db.commit().await?;
-        Ok(new)
+        Ok(new_count)
     }
 }
 
-/// Finds the workspace's and the user's memories that best match a query.
+/// An operation that searches the memories of the caller's workspace and of the `user` scope. The
+/// best match comes first.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Recall {
     pub query: String,
@@ -188,22 +241,28 @@ impl Op for Recall {
     async fn run(self, cx: &OpContext<'_>) -> Result<Vec<Memory>> {
         limits::SEARCH_RESULTS.check(self.limit as usize)?;
         let mut db = cx.store.read().await?;
-        let shelves = table::searchable_partitions(&mut db, cx).await?;
+        let partitions = table::searchable_partitions(&mut db, cx).await?;
+        let ranked_ids = search::rank(&mut db, &partitions, &self.query, self.limit).await?;
+
         let mut memories = Vec::new();
-        for id in search::rank(&mut db, &shelves, &self.query, self.limit).await? {
-            memories.extend(find(&mut db, cx, &id).await?);
+        for id in ranked_ids {
+            if let Some(memory) = table::find(&mut db, cx, &id).await? {
+                memories.push(memory);
+            }
         }
         Ok(memories)
     }
 }
 
-/// Lists memories: the pinned first, then the newest.
+/// An operation that lists memories. The pinned ones come first, and each group is newest first.
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct ListMemories {
+    /// The scope to list, or `None` for both scopes.
     pub scope: Option<MemoryScope>,
-    /// List those that can be restored, in place of the current ones.
+    /// Whether to list the forgotten memories that can still be restored, instead of the current
+    /// ones.
     pub forgotten: bool,
-    /// Leave out the pinned ones.
+    /// Whether to leave out the pinned memories.
     pub unpinned: bool,
     pub limit: Option<u32>,
 }
@@ -218,11 +277,12 @@ impl Op for ListMemories {
     }
 
     async fn run(self, cx: &OpContext<'_>) -> Result<Vec<Memory>> {
-        table::list(&mut *cx.store.read().await?, cx, &self).await
+        let mut db = cx.store.read().await?;
+        table::list(&mut db, cx, &self).await
     }
 }
 
-/// Changes the given parts of a memory.
+/// An operation that changes a memory in place. A field that is `None` keeps its stored value.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct EditMemory {
     pub id: String,
@@ -230,7 +290,8 @@ pub struct EditMemory {
     pub scope: Option<MemoryScope>,
     pub tags: Option<BTreeSet<String>>,
     pub pinned: Option<bool>,
-    /// The [`Memory::digest`] of what was edited, which has to be the stored one still.
+    /// The [`Memory::digest`] of the version that was edited. If it is given, the operation fails
+    /// if the stored memory has changed since then.
     pub base_digest: Option<String>,
 }
 
@@ -245,28 +306,33 @@ impl Op for EditMemory {
 
     async fn run(self, cx: &OpContext<'_>) -> Result<Memory> {
         let mut db = cx.store.write().await?;
-        let old = get_owned(&mut db, cx, &self.id).await?;
+        let old = table::get_owned(&mut db, cx, &self.id).await?;
         if old.forgotten_at.is_some() {
             return Err(Error::conflict(format!("memory {} is forgotten", old.id))
                 .hint(format!("run `cyborgy memory restore {}` first", old.id)));
         }
         super::check_base_digest(self.base_digest.as_deref(), &old.digest())?;
         check_pin_permission(cx, old.pinned || self.pinned == Some(true))?;
-        let note = NewNote {
-            tags: self.tags.unwrap_or(old.tags),
-            ..NewNote::new(self.text.unwrap_or(old.text))
+
+        let text = self.text.unwrap_or(old.text);
+        let tags = self.tags.unwrap_or(old.tags);
+        let note = prepare_note(NewNote { tags, ..NewNote::new(text) }, cx)?;
+        let edited = Memory {
+            text: note.text,
+            tags: note.tags,
+            scope: self.scope.unwrap_or(old.scope),
+            pinned: self.pinned.unwrap_or(old.pinned),
+            ..old
         };
-        let NewNote { text, tags, .. } = prepared(note, cx)?;
-        let scope = self.scope.unwrap_or(old.scope);
-        let edited = Memory { text, tags, scope, pinned: self.pinned.unwrap_or(old.pinned), ..old };
-        refuse_twin(&mut db, cx, &edited).await?;
-        save(&mut db, cx, &edited).await?;
+        check_no_duplicate(&mut db, cx, &edited).await?;
+        table::save(&mut db, cx, &edited).await?;
         db.commit().await?;
         Ok(edited)
     }
 }
 
-/// Hides a memory from searches and launches. It can be restored for 30 days.
+/// An operation that hides a memory from searches and launches. The memory can be restored for 30
+/// days.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct ForgetMemory {
     pub id: String,
@@ -280,16 +346,18 @@ impl Op for ForgetMemory {
     async fn run(self, cx: &OpContext<'_>) -> Result<Memory> {
         let mut db = cx.store.write().await?;
         table::purge_expired(&mut db).await?;
-        let mut memory = get_owned(&mut db, cx, &self.id).await?;
+        let mut memory = table::get_owned(&mut db, cx, &self.id).await?;
         check_pin_permission(cx, memory.pinned)?;
-        memory.forgotten_at.get_or_insert_with(jiff::Timestamp::now);
-        save(&mut db, cx, &memory).await?;
+        // Forgetting a memory again does not extend the time in which it can be restored.
+        memory.forgotten_at.get_or_insert_with(Timestamp::now);
+        table::save(&mut db, cx, &memory).await?;
         db.commit().await?;
         Ok(memory)
     }
 }
 
-/// Erases a memory for good, also one that was forgotten.
+/// An operation that permanently erases a memory, whether or not it has been forgotten, together
+/// with the memories that it replaced.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct PurgeMemory {
     pub id: String,
@@ -311,26 +379,43 @@ impl Op for PurgeMemory {
                 .hint("forget it, or ask the user to purge it"));
         }
         let mut db = cx.store.write().await?;
-        let id = match get_owned(&mut db, cx, &self.id).await {
-            // Only a note that the caller can see is found damaged, and `delete` checks its owner.
+        let id = match table::get_owned(&mut db, cx, &self.id).await {
+            Ok(memory) => memory.id,
+            // Purging is the way to remove a damaged note. It is safe to continue, because this
+            // error occurs only for a note that the caller can see, and `table::delete` checks that
+            // the caller owns it.
             Err(error) if error.kind == ErrorKind::Damaged => self.id.trim().to_lowercase(),
-            memory => memory?.id,
+            Err(error) => return Err(error),
         };
-        // The notes that it replaced are its earlier versions, and are likely to say the same.
-        let mut versions = vec![id];
-        while let Some(id) = versions.pop() {
-            table::delete(&mut db, cx, &id).await?;
-            tombstones::add(&mut db, cx.user, &id).await?;
-            let replaced = sqlx::query_scalar::<_, String>(
-                "SELECT id FROM memories WHERE owner = $1 AND replaced_by = $2 AND forgotten_at IS NOT NULL",
-            );
-            versions.extend(replaced.bind(cx.user).bind(&id).fetch_all(&mut *db).await?);
-        }
+        delete_with_earlier_versions(&mut db, cx, id).await?;
         db.commit().await?;
         cx.store.erase_deleted(EraseMode::Thorough).await
     }
 }
 
+/// Deletes a memory and all the memories that it replaced, directly or indirectly. Those are its
+/// earlier versions, so they are likely to hold the same information.
+///
+/// Each memory leaves a tombstone, so that importing an older dump does not bring it back.
+async fn delete_with_earlier_versions(db: &mut Db, cx: &OpContext<'_>, id: String) -> Result<()> {
+    let mut pending_ids = vec![id];
+    while let Some(id) = pending_ids.pop() {
+        table::delete(db, cx, &id).await?;
+        tombstones::add(db, cx.user, &id).await?;
+        let replaced_ids: Vec<String> = sqlx::query_scalar(
+            "SELECT id FROM memories
+             WHERE owner = $1 AND replaced_by = $2 AND forgotten_at IS NOT NULL",
+        )
+        .bind(cx.user)
+        .bind(&id)
+        .fetch_all(&mut *db)
+        .await?;
+        pending_ids.extend(replaced_ids);
+    }
+    Ok(())
+}
+
+/// An operation that makes a forgotten or replaced memory current again.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct RestoreMemory {
     pub id: String,
@@ -343,23 +428,23 @@ impl Op for RestoreMemory {
 
     async fn run(self, cx: &OpContext<'_>) -> Result<Memory> {
         let mut db = cx.store.write().await?;
-        let memory = Memory {
-            forgotten_at: None,
-            replaced_by: None,
-            ..get_owned(&mut db, cx, &self.id).await?
-        };
+        let mut memory = table::get_owned(&mut db, cx, &self.id).await?;
+        memory.forgotten_at = None;
+        memory.replaced_by = None;
         check_pin_permission(cx, memory.pinned)?;
-        refuse_twin(&mut db, cx, &memory).await?;
-        save(&mut db, cx, &memory).await?;
+        check_no_duplicate(&mut db, cx, &memory).await?;
+        table::save(&mut db, cx, &memory).await?;
         db.commit().await?;
         Ok(memory)
     }
 }
 
-async fn refuse_twin(db: &mut Db, cx: &OpContext<'_>, memory: &Memory) -> Result<()> {
-    match find_duplicate(db, cx, memory).await? {
-        Some(twin) => Err(Error::conflict(format!("memory {} already has this text", twin.id))
-            .hint(format!("keep that one, or run `cyborgy memory forget {}` first", twin.id))),
-        None => Ok(()),
+/// Fails if the user has another current memory with the same text and scope.
+async fn check_no_duplicate(db: &mut Db, cx: &OpContext<'_>, memory: &Memory) -> Result<()> {
+    if let Some(duplicate) = table::find_duplicate(db, cx, memory).await? {
+        let id = duplicate.id;
+        return Err(Error::conflict(format!("memory {id} already has this text"))
+            .hint(format!("keep that one, or run `cyborgy memory forget {id}` first")));
     }
+    Ok(())
 }

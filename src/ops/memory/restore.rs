@@ -1,14 +1,18 @@
-//! Puts a memory from a dump into the store.
+//! Imports a memory from a dump into the store.
 
-use super::table;
+use super::{ID_SUFFIX_DIGITS, ID_TIME_DIGITS, table};
 use crate::error::{Error, Result};
-use crate::model::memory::{Memory, MemoryScope, NewNote};
+use crate::model::memory::{Memory, NewNote};
 use crate::model::workspace::Caller;
 use crate::model::{limits, text};
-use crate::ops::{ALL_WORKSPACES, OpContext, tombstones};
+use crate::ops::{OpContext, tombstones};
 use crate::store::Db;
 
-/// Answers whether it is new to its author, and if it is and `may_add`, stores it for them.
+/// Returns whether a memory from a dump is new to its author. If it is new and `may_add` is true,
+/// this also stores it in `workspace`, as that author's.
+///
+/// A memory is not new if the author already has its id or its text, if they have purged it, or if
+/// it was forgotten too long ago to be restored.
 pub async fn restore(
     db: &mut Db,
     cx: &OpContext<'_>,
@@ -16,51 +20,76 @@ pub async fn restore(
     memory: Memory,
     may_add: bool,
 ) -> Result<bool> {
-    let is_id = |id: &String| {
-        id.len() == 16 && id.bytes().all(|digit| matches!(digit, b'0'..=b'9' | b'a'..=b'f'))
-    };
-    if !is_id(&memory.id) || !memory.replaced_by.iter().all(is_id) {
-        return Err(Error::invalid("its id is not one of ours"));
-    }
-    memory.agent.iter().try_for_each(|agent| limits::LABEL_BYTES.check(agent.len()))?;
-    let NewNote { text, tags, .. } =
-        NewNote { tags: memory.tags, ..NewNote::new(memory.text) }.normalized()?;
-    let scope =
-        if workspace == ALL_WORKSPACES { MemoryScope::User } else { MemoryScope::Workspace };
-    let mut memory = Memory { text, tags, scope, ..memory };
+    let mut memory = validate_and_normalize(memory, workspace)?;
+    let Some(id) = choose_id(db, &memory).await? else { return Ok(false) };
+    memory.id = id;
 
-    // Two users may bring the same dump. The second gets another id, and the same one each time.
-    let (time, original) = (memory.id[..13].to_owned(), memory.id.clone());
-    for copy in 0..u8::MAX {
-        let holder: Option<String> = sqlx::query_scalar("SELECT owner FROM memories WHERE id = $1")
-            .bind(&memory.id)
-            .fetch_optional(&mut *db)
-            .await?;
-        match holder {
-            Some(holder) if holder == memory.author => return Ok(false),
-            Some(_) => {
-                memory.id = format!(
-                    "{time}{:.3}",
-                    text::digest([memory.author.as_bytes(), original.as_bytes(), &[copy]])
-                )
-            }
-            None => break,
-        }
-    }
-
+    // The `table` module acts for the user and the workspace of the context that it is given. Here
+    // those have to be the memory's own, which may differ from those of the importing caller.
     let caller = Caller::in_workspace(workspace);
-    let importer = cx;
-    let cx = OpContext { user: &memory.author, caller: &caller, ..*cx };
-    if table::has_expired(&memory)
-        || tombstones::exists(db, &memory.author, &memory.id).await?
-        || (memory.forgotten_at.is_none()
-            && table::find_duplicate(db, &cx, &memory).await?.is_some())
-    {
+    let author_cx = OpContext { user: &memory.author, caller: &caller, ..*cx };
+
+    if table::has_expired(&memory) {
         return Ok(false);
     }
+    let was_purged = tombstones::exists(db, &memory.author, &memory.id).await?;
+    if was_purged {
+        return Ok(false);
+    }
+    let is_current = memory.forgotten_at.is_none();
+    if is_current && table::find_duplicate(db, &author_cx, &memory).await?.is_some() {
+        return Ok(false);
+    }
+
     if may_add {
-        super::check_pin_permission(importer, memory.pinned)?;
-        table::insert(db, &cx, std::slice::from_ref(&memory)).await?;
+        super::check_pin_permission(cx, memory.pinned)?;
+        table::insert(db, &author_cx, std::slice::from_ref(&memory)).await?;
     }
     Ok(true)
+}
+
+/// Validates a memory from a dump. Returns it with its text and tags normalized, and with the scope
+/// that `workspace` implies.
+fn validate_and_normalize(memory: Memory, workspace: &str) -> Result<Memory> {
+    let has_valid_ids =
+        is_valid_id(&memory.id) && memory.replaced_by.as_deref().is_none_or(is_valid_id);
+    if !has_valid_ids {
+        return Err(Error::invalid("its id is not one of ours"));
+    }
+    if let Some(agent) = &memory.agent {
+        limits::LABEL_BYTES.check(agent.len())?;
+    }
+    let note = NewNote { tags: memory.tags, ..NewNote::new(memory.text) }.normalized()?;
+    let scope = table::scope_for_workspace(workspace);
+    Ok(Memory { text: note.text, tags: note.tags, scope, ..memory })
+}
+
+/// Returns whether `id` has the length of a memory's id and consists of lowercase hex digits.
+fn is_valid_id(id: &str) -> bool {
+    id.len() == ID_TIME_DIGITS + ID_SUFFIX_DIGITS
+        && id.bytes().all(|digit| matches!(digit, b'0'..=b'9' | b'a'..=b'f'))
+}
+
+/// Returns the id under which to store a memory, or `None` if its author already has the memory.
+///
+/// Two users may import the same dump, and the second one then finds the memory's id taken. That
+/// user's copy gets an id with another suffix. The suffix is derived from the author and the
+/// original id, so a repeated import arrives at the same id and recognises the copy.
+async fn choose_id(db: &mut Db, memory: &Memory) -> Result<Option<String>> {
+    let time_prefix = &memory.id[..ID_TIME_DIGITS];
+    let mut candidate_id = memory.id.clone();
+    for attempt in 0..u8::MAX {
+        let owner: Option<String> = sqlx::query_scalar("SELECT owner FROM memories WHERE id = $1")
+            .bind(&candidate_id)
+            .fetch_optional(&mut *db)
+            .await?;
+        let Some(owner) = owner else { break };
+        if owner == memory.author {
+            return Ok(None);
+        }
+        let digest = text::digest([memory.author.as_bytes(), memory.id.as_bytes(), &[attempt]]);
+        let suffix = &digest[..ID_SUFFIX_DIGITS];
+        candidate_id = format!("{time_prefix}{suffix}");
+    }
+    Ok(Some(candidate_id))
 }

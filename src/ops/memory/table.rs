@@ -1,13 +1,13 @@
-//! The `memories` table, kept in step with the search index.
+//! Reads and writes the `memories` table, and keeps the search index in sync with it.
 //!
-//! Every query here is confined to the caller's own workspace and user memories, and to what others
-//! have shared of that workspace, which can only be read.
+//! A caller reaches only their own memories in their workspace and in the `user` scope, and the
+//! memories that other users have shared in that workspace. Those of other users are read-only.
 
 use std::collections::HashSet;
 
 use sqlx::any::AnyArguments;
 use sqlx::query::QueryAs;
-use sqlx::{Any, FromRow};
+use sqlx::{Any, FromRow, Row};
 
 use super::ListMemories;
 use crate::error::{Error, ErrorKind, Result};
@@ -18,12 +18,20 @@ use crate::ops::{ALL_WORKSPACES, OpContext, now_micros, timestamp_from_micros};
 use crate::store::search::{self, Partition};
 use crate::store::{Db, bulk_query};
 
+const ALL_SCOPES: [MemoryScope; 2] = [MemoryScope::Workspace, MemoryScope::User];
+
+/// The length at which an unknown id is truncated when an error repeats it.
+const MAX_SHOWN_ID_CHARS: usize = 40;
+
+/// A row of the `memories` table. Its times are in microseconds since the Unix epoch.
 #[derive(FromRow)]
 pub struct MemoryRow {
     id: String,
     owner: String,
+    /// The id of the workspace, or [`ALL_WORKSPACES`] for a memory in the `user` scope.
     workspace: String,
     text: String,
+    /// The tags, as a JSON array.
     tags: String,
     pinned: i64,
     agent: Option<String>,
@@ -33,6 +41,8 @@ pub struct MemoryRow {
 }
 
 impl MemoryRow {
+    /// Converts the row to a [`Memory`]. If it is damaged, the error names it and says how to
+    /// remove it.
     pub fn into_memory(self) -> Result<Memory> {
         let id = self.id.clone();
         self.parse().map_err(|_| super::damaged_error(&id))
@@ -42,11 +52,7 @@ impl MemoryRow {
         Ok(Memory {
             id: self.id,
             text: self.text,
-            scope: if self.workspace == ALL_WORKSPACES {
-                MemoryScope::User
-            } else {
-                MemoryScope::Workspace
-            },
+            scope: scope_for_workspace(&self.workspace),
             tags: serde_json::from_str(&self.tags)?,
             pinned: self.pinned != 0,
             author: self.owner,
@@ -58,65 +64,73 @@ impl MemoryRow {
     }
 }
 
-async fn fetch(
+/// Runs a query and converts each row that it selects to a [`Memory`].
+async fn fetch_memories(
     db: &mut Db,
     query: QueryAs<'_, Any, MemoryRow, AnyArguments>,
 ) -> Result<Vec<Memory>> {
-    query.fetch_all(db).await?.into_iter().map(MemoryRow::into_memory).collect()
+    let rows = query.fetch_all(db).await?;
+    rows.into_iter().map(MemoryRow::into_memory).collect()
 }
 
-/// A memory that the caller may change.
+/// Returns the memory with this id for the caller to change. Fails if the caller cannot see such a
+/// memory, or is not its author.
+///
+/// The id may be as a user typed it: its case and any surrounding whitespace are ignored.
 pub async fn get_owned(db: &mut Db, cx: &OpContext<'_>, id: &str) -> Result<Memory> {
-    let memory =
-        find(db, cx, &id.trim().to_lowercase().replace('\0', " ")).await?.ok_or_else(|| {
-            Error::not_found(format!("no memory here has the id `{}`", text::truncate(id, 40)))
-                .hint("search for the note to get its id")
-        })?;
+    // PostgreSQL rejects NUL in text, so it is replaced by a character that no id has either.
+    let normalized_id = id.trim().to_lowercase().replace('\0', " ");
+    let Some(memory) = find(db, cx, &normalized_id).await? else {
+        let shown_id = text::truncate(id, MAX_SHOWN_ID_CHARS);
+        return Err(Error::not_found(format!("no memory here has the id `{shown_id}`"))
+            .hint("search for the note to get its id"));
+    };
     if memory.author != cx.user {
-        return Err(Error::new(
-            ErrorKind::Forbidden,
-            format!("memory {} is {}'s, and only they can change it", memory.id, memory.author),
-        )
-        .hint("add a note of your own that corrects it"));
+        let message =
+            format!("memory {} is {}'s, and only they can change it", memory.id, memory.author);
+        return Err(Error::new(ErrorKind::Forbidden, message)
+            .hint("add a note of your own that corrects it"));
     }
     Ok(memory)
 }
 
+/// Returns the memory with this id, if the caller can see it.
+///
+/// Callers see their own memories, including forgotten ones that can still be restored. Of another
+/// user's memories they see only the current ones, and only if that user shares the workspace.
 pub async fn find(db: &mut Db, cx: &OpContext<'_>, id: &str) -> Result<Option<Memory>> {
     let query = sqlx::query_as(
-        "SELECT * FROM memories WHERE id = $1 AND CASE WHEN owner = $2
-         THEN workspace IN ($3, $5) AND (forgotten_at IS NULL OR forgotten_at >= $4)
-         ELSE workspace = $3 AND forgotten_at IS NULL AND owner IN (SELECT owner
-         FROM shared_workspaces WHERE workspace = $3) END",
-    );
-    Ok(fetch(
-        db,
-        query
-            .bind(id)
-            .bind(cx.user)
-            .bind(cx.workspace())
-            .bind(expiry())
-            .bind(readable(cx, MemoryScope::User)),
+        "SELECT * FROM memories WHERE id = $1 AND CASE
+             WHEN owner = $2
+             THEN workspace IN ($3, $5) AND (forgotten_at IS NULL OR forgotten_at >= $4)
+             ELSE workspace = $3 AND forgotten_at IS NULL
+                 AND owner IN (SELECT owner FROM shared_workspaces WHERE workspace = $3)
+         END",
     )
-    .await?
-    .pop())
+    .bind(id)
+    .bind(cx.user)
+    .bind(cx.workspace())
+    .bind(restore_cutoff_micros())
+    .bind(readable_workspace(cx, MemoryScope::User));
+    Ok(fetch_memories(db, query).await?.pop())
 }
 
-/// The shelves that the caller may search.
+/// Returns the search partitions that the caller may search: their own for each scope, and one for
+/// each other user who shares the workspace.
 pub async fn searchable_partitions(db: &mut Db, cx: &OpContext<'_>) -> Result<Vec<Partition>> {
-    let sharers = sharers(db, cx).await?;
-    let shared = sharers
-        .iter()
-        .filter(|owner| *owner != cx.user)
-        .map(|owner| shelf_of(owner, cx.workspace()));
-    Ok([MemoryScope::Workspace, MemoryScope::User]
-        .map(|scope| shelf_of(cx.user, readable(cx, scope)))
-        .into_iter()
-        .chain(shared)
-        .collect())
+    let mut partitions = Vec::new();
+    for scope in ALL_SCOPES {
+        partitions.push(search_partition(cx.user, readable_workspace(cx, scope)));
+    }
+    for sharer in sharers(db, cx).await? {
+        if sharer != cx.user {
+            partitions.push(search_partition(&sharer, cx.workspace()));
+        }
+    }
+    Ok(partitions)
 }
 
-/// Another current memory with the same text and scope.
+/// Returns another current memory of the user that has the same text and scope, if there is one.
 pub async fn find_duplicate(
     db: &mut Db,
     cx: &OpContext<'_>,
@@ -125,69 +139,99 @@ pub async fn find_duplicate(
     let query = sqlx::query_as(
         "SELECT * FROM memories
          WHERE owner = $1 AND workspace = $2 AND digest = $3 AND forgotten_at IS NULL AND id <> $4",
-    );
-    let query =
-        query.bind(cx.user).bind(workspace(cx, memory.scope)).bind(digest(memory)).bind(&memory.id);
-    Ok(fetch(db, query).await?.pop())
+    )
+    .bind(cx.user)
+    .bind(workspace_for_scope(cx, memory.scope))
+    .bind(text_digest(memory))
+    .bind(&memory.id);
+    Ok(fetch_memories(db, query).await?.pop())
 }
 
-/// Gives the memory's twin, if it has one, its tags and pin.
+/// Adds the tags and the pin of `memory` to its duplicate, and returns that duplicate. Returns
+/// `None` if the memory has no duplicate.
+///
+/// Tags beyond the limit for one note are dropped.
 pub async fn merge_into_duplicate(
     db: &mut Db,
     cx: &OpContext<'_>,
     memory: &Memory,
 ) -> Result<Option<Memory>> {
-    let Some(twin) = find_duplicate(db, cx, memory).await? else { return Ok(None) };
-    if twin.pinned && cx.is_agent() {
-        return Ok(Some(twin));
+    let Some(duplicate) = find_duplicate(db, cx, memory).await? else { return Ok(None) };
+    // An agent may not change a pinned note, not even by adding tags to it.
+    if duplicate.pinned && cx.is_agent() {
+        return Ok(Some(duplicate));
     }
-    let mut merged = twin.clone();
+
+    let mut merged = duplicate.clone();
     merged.pinned |= memory.pinned;
-    let room = limits::TAGS_PER_NOTE.max.saturating_sub(twin.tags.len());
-    merged.tags.extend(memory.tags.difference(&twin.tags).take(room).cloned());
-    if merged != twin {
+    let free_tag_count = limits::TAGS_PER_NOTE.max.saturating_sub(duplicate.tags.len());
+    let new_tags = memory.tags.difference(&duplicate.tags);
+    merged.tags.extend(new_tags.take(free_tag_count).cloned());
+    if merged != duplicate {
         save(db, cx, &merged).await?;
     }
     Ok(Some(merged))
 }
 
-/// One query for each author, since the index then gives the order, and only a limit's worth is read.
+/// Returns the memories that the caller can see and that match `filter`. The pinned ones come
+/// first, and each group is newest first.
+///
+/// This runs one query for each author. The index then supplies the order, so that each query reads
+/// no more rows than the limit.
 pub async fn list(db: &mut Db, cx: &OpContext<'_>, filter: &ListMemories) -> Result<Vec<Memory>> {
-    let scopes =
-        filter.scope.map_or([MemoryScope::Workspace, MemoryScope::User], |scope| [scope; 2]);
-    let own = scopes.map(|scope| readable(cx, scope));
-    let mut memories = list_of(db, cx.user, own, filter).await?;
-    if !filter.forgotten && own[0] == cx.workspace() {
-        for sharer in sharers(db, cx).await?.iter().filter(|sharer| *sharer != cx.user) {
-            memories.extend(list_of(db, sharer, [cx.workspace(); 2], filter).await?);
+    let scopes = match filter.scope {
+        Some(scope) => [scope, scope],
+        None => ALL_SCOPES,
+    };
+    let own_workspaces = scopes.map(|scope| readable_workspace(cx, scope));
+    let mut memories = list_for_owner(db, cx.user, own_workspaces, filter).await?;
+
+    // Other users share only their current memories, and only those of this workspace.
+    let includes_workspace = own_workspaces[0] == cx.workspace();
+    if filter.forgotten || !includes_workspace {
+        return Ok(memories);
+    }
+    for sharer in sharers(db, cx).await? {
+        if sharer != cx.user {
+            let shared = list_for_owner(db, &sharer, [cx.workspace(); 2], filter).await?;
+            memories.extend(shared);
         }
-        memories.sort_by(|a, b| (b.pinned, &b.id).cmp(&(a.pinned, &a.id)));
-        memories.truncate(filter.limit.map_or(usize::MAX, |limit| limit as usize));
+    }
+    // This is the same descending order as in each query.
+    memories.sort_by(|left, right| (right.pinned, &right.id).cmp(&(left.pinned, &left.id)));
+    if let Some(limit) = filter.limit {
+        memories.truncate(limit as usize);
     }
     Ok(memories)
 }
 
-async fn list_of(
+/// Returns one user's memories that match `filter` and are in either of two workspaces. To list a
+/// single workspace, give it twice.
+async fn list_for_owner(
     db: &mut Db,
     owner: &str,
-    [first, second]: [&str; 2],
+    workspaces: [&str; 2],
     filter: &ListMemories,
 ) -> Result<Vec<Memory>> {
+    let limit = filter.limit.map_or(i64::MAX, i64::from);
+    // The `pinned` column is 0 or 1, so a maximum of 0 leaves out the pinned memories.
+    let max_pinned: i64 = if filter.unpinned { 0 } else { 1 };
     let query = sqlx::query_as(
         "SELECT * FROM memories WHERE owner = $1 AND workspace IN ($2, $3) AND pinned <= $7
          AND CASE WHEN $4 = 0 THEN forgotten_at IS NULL ELSE forgotten_at >= $5 END
          ORDER BY pinned DESC, id DESC LIMIT $6",
     )
     .bind(owner)
-    .bind(first)
-    .bind(second)
+    .bind(workspaces[0])
+    .bind(workspaces[1])
     .bind(i64::from(filter.forgotten))
-    .bind(expiry())
-    .bind(filter.limit.map_or(i64::MAX, i64::from))
-    .bind(i64::from(!filter.unpinned));
-    fetch(db, query).await
+    .bind(restore_cutoff_micros())
+    .bind(limit)
+    .bind(max_pinned);
+    fetch_memories(db, query).await
 }
 
+/// Inserts memories in bulk, and adds those that are not forgotten to the search index.
 pub async fn insert(db: &mut Db, cx: &OpContext<'_>, memories: &[Memory]) -> Result<()> {
     let sql = "INSERT INTO memories (id, owner, workspace, text, digest, tags, pinned, agent,
                created_at, forgotten_at, replaced_by) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)";
@@ -195,9 +239,9 @@ pub async fn insert(db: &mut Db, cx: &OpContext<'_>, memories: &[Memory]) -> Res
         query
             .bind(&memory.id)
             .bind(&memory.author)
-            .bind(workspace(cx, memory.scope))
+            .bind(workspace_for_scope(cx, memory.scope))
             .bind(&memory.text)
-            .bind(digest(memory))
+            .bind(text_digest(memory))
             .bind(serde_json::json!(memory.tags).to_string())
             .bind(i64::from(memory.pinned))
             .bind(&memory.agent)
@@ -207,131 +251,192 @@ pub async fn insert(db: &mut Db, cx: &OpContext<'_>, memories: &[Memory]) -> Res
     })
     .await?;
 
-    let searchable = |memory: &Memory| {
-        let text = memory.tags.iter().fold(memory.text.clone(), |text, tag| text + " " + tag);
-        (memory.id.clone(), text)
-    };
-    for scope in [MemoryScope::Workspace, MemoryScope::User] {
-        let current =
-            memories.iter().filter(|memory| memory.scope == scope && memory.forgotten_at.is_none());
-        search::add(db, shelf(cx, scope), current.map(searchable).collect()).await?;
+    for scope in ALL_SCOPES {
+        let documents = memories
+            .iter()
+            .filter(|memory| memory.scope == scope && memory.forgotten_at.is_none())
+            .map(|memory| (memory.id.clone(), searchable_text(memory)))
+            .collect();
+        let partition = search_partition(cx.user, workspace_for_scope(cx, scope));
+        search::add(db, partition, documents).await?;
     }
     Ok(())
 }
 
-/// Parts them into those whose text is new, and those whose text the user has, or has had, or has twice here.
+/// Returns the text under which a memory is indexed, which is its own text followed by its tags.
+fn searchable_text(memory: &Memory) -> String {
+    let mut text = memory.text.clone();
+    for tag in &memory.tags {
+        text.push(' ');
+        text.push_str(tag);
+    }
+    text
+}
+
+/// Splits `memories` into those whose text is new and those whose text is known, in that order.
+///
+/// A text is known if the user has a current or a forgotten memory with that text, or if it occurs
+/// earlier in `memories`.
 pub async fn split_new_and_known(
     db: &mut Db,
     cx: &OpContext<'_>,
     memories: Vec<Memory>,
 ) -> Result<(Vec<Memory>, Vec<Memory>)> {
-    let sql = "WITH w (owner, workspace, digest) AS (VALUES (?, ?, ?)) SELECT digest FROM w
-               WHERE EXISTS (
-                   SELECT 1 FROM memories m WHERE m.owner = w.owner AND m.workspace = w.workspace
-                   AND m.digest = w.digest AND forgotten_at IS NULL
-                   UNION ALL SELECT 1 FROM memories m
-                   WHERE m.owner = w.owner AND m.workspace = w.workspace
-                   AND m.digest = w.digest AND forgotten_at IS NOT NULL
+    // Current and forgotten memories are selected separately, because each kind has its own partial
+    // index.
+    let sql = "WITH candidates (owner, workspace, digest) AS (VALUES (?, ?, ?))
+               SELECT digest FROM candidates WHERE EXISTS (
+                   SELECT 1 FROM memories
+                   WHERE memories.owner = candidates.owner
+                       AND memories.workspace = candidates.workspace
+                       AND memories.digest = candidates.digest AND forgotten_at IS NULL
+                   UNION ALL
+                   SELECT 1 FROM memories
+                   WHERE memories.owner = candidates.owner
+                       AND memories.workspace = candidates.workspace
+                       AND memories.digest = candidates.digest AND forgotten_at IS NOT NULL
                )";
     let rows = bulk_query(db, sql, &memories, |query, memory| {
-        query.bind(cx.user).bind(workspace(cx, memory.scope)).bind(digest(memory))
-    });
-    let known = rows.await?.into_iter().map(|row| sqlx::Row::try_get(&row, 0));
-    let mut known = known.collect::<Result<HashSet<String>, _>>()?;
-    Ok(memories.into_iter().partition(|memory| known.insert(digest(memory))))
+        query.bind(cx.user).bind(workspace_for_scope(cx, memory.scope)).bind(text_digest(memory))
+    })
+    .await?;
+    let mut seen_digests: HashSet<String> = HashSet::new();
+    for row in rows {
+        seen_digests.insert(row.try_get(0)?);
+    }
+
+    let mut new_memories = Vec::new();
+    let mut known_memories = Vec::new();
+    for memory in memories {
+        let is_new = seen_digests.insert(text_digest(&memory));
+        if is_new {
+            new_memories.push(memory);
+        } else {
+            known_memories.push(memory);
+        }
+    }
+    Ok((new_memories, known_memories))
 }
 
-/// Replaces the stored memory that has this one's id, wherever it was.
+/// Replaces the stored memory that has the same id, even if that one is in another scope or
+/// workspace.
 pub async fn save(db: &mut Db, cx: &OpContext<'_>, memory: &Memory) -> Result<()> {
     delete(db, cx, &memory.id).await?;
     insert(db, cx, std::slice::from_ref(memory)).await
 }
 
+/// Deletes a memory from the table and from the search index. Fails if the user does not own a
+/// memory with this id.
 pub async fn delete(db: &mut Db, cx: &OpContext<'_>, id: &str) -> Result<()> {
-    let query =
-        sqlx::query_scalar("DELETE FROM memories WHERE id = $1 AND owner = $2 RETURNING workspace");
-    let workspace: String = query.bind(id).bind(cx.user).fetch_one(&mut *db).await?;
-    search::remove(db, shelf_of(cx.user, &workspace), id).await
+    let workspace: String =
+        sqlx::query_scalar("DELETE FROM memories WHERE id = $1 AND owner = $2 RETURNING workspace")
+            .bind(id)
+            .bind(cx.user)
+            .fetch_one(&mut *db)
+            .await?;
+    search::remove(db, search_partition(cx.user, &workspace), id).await
 }
 
-/// Moves the user's memories from workspace `from` into the caller's.
-pub async fn move_workspace(db: &mut Db, cx: &OpContext<'_>, from: &str) -> Result<()> {
-    let twins = sqlx::query_as(
+/// Moves the user's memories from `source_workspace` into the caller's workspace.
+///
+/// If the caller's workspace already has a memory with the same text, the moved memory is merged
+/// into that one and is marked as replaced by it.
+pub async fn move_workspace(db: &mut Db, cx: &OpContext<'_>, source_workspace: &str) -> Result<()> {
+    let duplicates_query = sqlx::query_as(
         "SELECT * FROM memories
-         WHERE owner = $1 AND workspace = $2 AND forgotten_at IS NULL AND digest IN
-         (SELECT digest FROM memories
-         WHERE owner = $1 AND workspace = $3 AND forgotten_at IS NULL)",
-    );
-    for memory in fetch(db, twins.bind(cx.user).bind(from).bind(cx.workspace())).await? {
-        let replaced_by = merge_into_duplicate(db, cx, &memory).await?.map(|twin| twin.id);
-        save(
-            db,
-            cx,
-            &Memory {
-                forgotten_at: Some(timestamp_from_micros(now_micros())?),
-                replaced_by,
-                ..memory
-            },
-        )
-        .await?;
+         WHERE owner = $1 AND workspace = $2 AND forgotten_at IS NULL AND digest IN (
+             SELECT digest FROM memories
+             WHERE owner = $1 AND workspace = $3 AND forgotten_at IS NULL
+         )",
+    )
+    .bind(cx.user)
+    .bind(source_workspace)
+    .bind(cx.workspace());
+    for mut memory in fetch_memories(db, duplicates_query).await? {
+        let merged = merge_into_duplicate(db, cx, &memory).await?;
+        memory.replaced_by = merged.map(|merged| merged.id);
+        memory.forgotten_at = Some(timestamp_from_micros(now_micros())?);
+        save(db, cx, &memory).await?;
     }
+
     sqlx::query("UPDATE memories SET workspace = $3 WHERE owner = $1 AND workspace = $2")
         .bind(cx.user)
-        .bind(from)
+        .bind(source_workspace)
         .bind(cx.workspace())
         .execute(&mut *db)
         .await?;
-    search::merge(db, shelf_of(cx.user, from), shelf(cx, MemoryScope::Workspace)).await
+    let source_partition = search_partition(cx.user, source_workspace);
+    let target_partition = search_partition(cx.user, cx.workspace());
+    search::merge(db, source_partition, target_partition).await
 }
 
-/// Whether this text was forgotten or replaced, and can still be restored.
+/// Returns whether the user has forgotten or replaced a memory with the same text and scope, and
+/// can still restore it.
 pub async fn was_forgotten(db: &mut Db, cx: &OpContext<'_>, memory: &Memory) -> Result<bool> {
-    let query = sqlx::query(
+    let row = sqlx::query(
         "SELECT id FROM memories
          WHERE owner = $1 AND workspace = $2 AND digest = $3 AND forgotten_at >= $4",
-    );
-    let query =
-        query.bind(cx.user).bind(workspace(cx, memory.scope)).bind(digest(memory)).bind(expiry());
-    Ok(query.fetch_optional(db).await?.is_some())
+    )
+    .bind(cx.user)
+    .bind(workspace_for_scope(cx, memory.scope))
+    .bind(text_digest(memory))
+    .bind(restore_cutoff_micros())
+    .fetch_optional(db)
+    .await?;
+    Ok(row.is_some())
 }
 
+/// Deletes the forgotten memories of all users that can no longer be restored.
 pub async fn purge_expired(db: &mut Db) -> Result<()> {
-    sqlx::query("DELETE FROM memories WHERE forgotten_at < $1").bind(expiry()).execute(db).await?;
+    sqlx::query("DELETE FROM memories WHERE forgotten_at < $1")
+        .bind(restore_cutoff_micros())
+        .execute(db)
+        .await?;
     Ok(())
 }
 
-fn shelf(cx: &OpContext<'_>, scope: MemoryScope) -> Partition {
-    shelf_of(cx.user, workspace(cx, scope))
-}
-
-fn shelf_of(owner: &str, workspace: &str) -> Partition {
+/// Returns the search partition that holds one user's memories in one workspace.
+fn search_partition(owner: &str, workspace: &str) -> Partition {
     Partition::from_key_parts(&["memories", owner, workspace])
 }
 
-fn workspace<'a>(cx: &'a OpContext<'_>, scope: MemoryScope) -> &'a str {
+/// Returns the value of the `workspace` column for the caller's memories in this scope.
+fn workspace_for_scope<'a>(cx: &'a OpContext<'_>, scope: MemoryScope) -> &'a str {
     match scope {
         MemoryScope::Workspace => cx.workspace(),
         MemoryScope::User => ALL_WORKSPACES,
     }
 }
 
-/// A token that is limited sees no `user` memory, which reaches beyond its limit.
-fn readable<'a>(cx: &'a OpContext<'_>, scope: MemoryScope) -> &'a str {
-    workspace(
-        cx,
-        if cx.principal.grant.can_access_user_memory() { scope } else { MemoryScope::Workspace },
-    )
+/// Returns the scope of a memory that has this value in its `workspace` column.
+pub fn scope_for_workspace(workspace: &str) -> MemoryScope {
+    if workspace == ALL_WORKSPACES { MemoryScope::User } else { MemoryScope::Workspace }
 }
 
-fn digest(memory: &Memory) -> String {
+/// Returns the value of the `workspace` column to select when the caller reads this scope.
+///
+/// A token that is limited to a workspace or a role may not see the `user` scope, which reaches
+/// beyond that limit. For such a token this returns the caller's workspace, whatever the scope.
+fn readable_workspace<'a>(cx: &'a OpContext<'_>, scope: MemoryScope) -> &'a str {
+    if cx.principal.grant.can_access_user_memory() {
+        workspace_for_scope(cx, scope)
+    } else {
+        cx.workspace()
+    }
+}
+
+/// Returns the value of the `digest` column, by which memories with the same text are found.
+fn text_digest(memory: &Memory) -> String {
     text::digest([&memory.text])
 }
 
+/// Returns whether a memory was forgotten too long ago to be restored.
 pub fn has_expired(memory: &Memory) -> bool {
-    memory.forgotten_at.is_some_and(|time| time.as_microsecond() < expiry())
+    memory.forgotten_at.is_some_and(|time| time.as_microsecond() < restore_cutoff_micros())
 }
 
-/// What was forgotten before this time is gone for good.
-fn expiry() -> i64 {
+/// Returns the start of the restore window. A memory that was forgotten before this time can no
+/// longer be restored.
+fn restore_cutoff_micros() -> i64 {
     now_micros() - RESTORE_WINDOW.as_micros() as i64
 }
