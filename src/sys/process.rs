@@ -1,4 +1,4 @@
-//! Process identity, and `exec`.
+//! Identifies, signals and reaps processes, and replaces this process with another program.
 
 use std::fmt;
 use std::fs;
@@ -15,46 +15,64 @@ use serde::{Deserialize, Serialize};
 
 use crate::error::{Error, IoContext, Result};
 
-/// The file that is running, even if its path has been given to another since.
+/// A path to the running executable. It works even after another file has replaced the executable.
 pub const PROC_SELF_EXE: &str = "/proc/self/exe";
 
-/// How long we believe in a process of another container.
-const UNSEEN_FOR: Duration = Duration::from_secs(30 * 24 * 60 * 60);
+/// How long a file counts as in use when its owner cannot be checked, for example because the owner
+/// is in another container.
+const UNKNOWN_OWNER_TIMEOUT: Duration = Duration::from_secs(30 * 24 * 60 * 60);
 
-/// A process, told apart from any that later gets its pid. It stays the same across `exec`.
+// These are the numbers of fields in `/proc/PID/stat`, counted from 1 as in proc(5).
+const STAT_STATE_FIELD: usize = 3;
+const STAT_PARENT_PID_FIELD: usize = 4;
+const STAT_THREAD_COUNT_FIELD: usize = 20;
+const STAT_START_TIME_FIELD: usize = 22;
+
+/// The number that a shell adds to a signal's number to get the exit code of a killed process.
+const SIGNAL_EXIT_CODE_BASE: i32 = 128;
+
+/// The identity of a process. It differs from that of any later process with the same pid, and it
+/// stays the same across `exec`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ProcessId {
-    /// Containers that share a folder each number their own processes.
+    /// The inode of the pid namespace. Containers that share a folder each have their own pids.
     pid_namespace: u64,
+    /// The pid within that namespace.
     pub pid: u32,
+    /// The time at which the process started, in clock ticks since boot.
     start_time: u64,
 }
 
+/// Whether a process is running, as far as an observer can tell.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 enum Liveness {
     Running,
-    Gone,
-    /// It belongs to another pid namespace, into which we cannot see.
+    Exited,
+    /// The process belongs to another pid namespace, which the observer cannot inspect.
     Unknown,
 }
 
 impl ProcessId {
+    /// Returns the identity of this process.
     pub fn current() -> Result<Self> {
         Self::read("self", std::process::id())
     }
 
+    /// Returns the identity of a child process that has not been reaped yet.
     pub fn from_child(child: &Child) -> Result<Self> {
         Self::read(child.id(), child.id())
     }
 
-    fn read(name: impl fmt::Display, pid: u32) -> Result<Self> {
-        let namespace = Path::new("/proc/self/ns/pid");
-        let pid_namespace = fs::metadata(namespace).io_context("read", namespace)?.ino();
-        let start_time = start_time(&name)
-            .ok_or_else(|| Error::failed(format!("cannot read /proc/{name}/stat")))?;
+    /// Reads the identity of the process at `/proc/{proc_entry}`, which is in our pid namespace.
+    fn read(proc_entry: impl fmt::Display, pid: u32) -> Result<Self> {
+        let namespace_path = Path::new("/proc/self/ns/pid");
+        let pid_namespace = fs::metadata(namespace_path).io_context("read", namespace_path)?.ino();
+        let start_time = start_time(&proc_entry)
+            .ok_or_else(|| Error::failed(format!("cannot read /proc/{proc_entry}/stat")))?;
         Ok(Self { pid_namespace, pid, start_time })
     }
 
+    /// Parses the text that the `Display` implementation writes.
     fn parse(text: &str) -> Option<Self> {
         let (pid_namespace, rest) = text.split_once('-')?;
         let (pid, start_time) = rest.split_once('-')?;
@@ -65,42 +83,49 @@ impl ProcessId {
         })
     }
 
-    /// Whether the process that a file or folder is named after may still be using it.
-    pub fn owner_may_be_alive(&self, record: &Path) -> bool {
-        let process = record.file_stem().and_then(|name| Self::parse(name.to_str()?));
-        match process.map(|process| process.liveness(self)) {
+    /// Returns whether the process that a file or folder is named after may still be using it.
+    ///
+    /// `self` is the current process. If it cannot check the owner, the age of `path` decides.
+    pub fn owner_may_be_alive(&self, path: &Path) -> bool {
+        let owner = path.file_stem().and_then(|name| Self::parse(name.to_str()?));
+        match owner.map(|owner| owner.liveness(self)) {
             Some(Liveness::Running) => true,
-            Some(Liveness::Unknown) | None => super::fs::age(record) < UNSEEN_FOR,
-            Some(Liveness::Gone) => false,
+            Some(Liveness::Unknown) | None => super::fs::age(path) < UNKNOWN_OWNER_TIMEOUT,
+            Some(Liveness::Exited) => false,
         }
     }
 
+    /// Returns whether the process is known to be running. A process in another pid namespace
+    /// never is.
     pub fn is_running(&self) -> bool {
-        Self::current().is_ok_and(|us| self.liveness(&us) == Liveness::Running)
+        Self::current().is_ok_and(|current| self.liveness(&current) == Liveness::Running)
     }
 
-    /// Sends nothing unless it is still this very process.
+    /// Sends `signal` to the process. Does nothing if the process has exited, even if another
+    /// process has taken its pid.
     pub fn signal(&self, signal: Signal) -> Result<()> {
-        let pid =
-            i32::try_from(self.pid).ok().and_then(Pid::from_raw).filter(|_| self.is_running());
-        match pid.map(|pid| rustix::process::kill_process(pid, signal)) {
-            None | Some(Ok(()) | Err(rustix::io::Errno::SRCH)) => Ok(()),
-            Some(Err(error)) => {
+        let Some(pid) = i32::try_from(self.pid).ok().and_then(Pid::from_raw) else { return Ok(()) };
+        if !self.is_running() {
+            return Ok(());
+        }
+        match rustix::process::kill_process(pid, signal) {
+            Ok(()) | Err(rustix::io::Errno::SRCH) => Ok(()),
+            Err(error) => {
                 Err(Error::failed(format!("cannot signal process {}: {error}", self.pid)))
             }
         }
     }
 
+    /// Returns the state of this process as seen by `observer`, which is the current process.
     fn liveness(&self, observer: &Self) -> Liveness {
         if self.pid_namespace != observer.pid_namespace {
-            Liveness::Unknown
-        } else if self == observer
-            || (start_time(self.pid) == Some(self.start_time) && !has_exited(self.pid))
-        {
-            Liveness::Running
-        } else {
-            Liveness::Gone
+            return Liveness::Unknown;
         }
+        if self == observer {
+            return Liveness::Running;
+        }
+        let is_same_process = start_time(self.pid) == Some(self.start_time);
+        if is_same_process && !is_zombie(self.pid) { Liveness::Running } else { Liveness::Exited }
     }
 }
 
@@ -110,7 +135,8 @@ impl fmt::Display for ProcessId {
     }
 }
 
-/// Becomes `command`, whose terminal, signals and exit code are then its own. Returns on failure.
+/// Replaces this process with `command`, which then owns the terminal, the signals and the exit
+/// code. Returns only if that fails.
 pub fn exec(command: &mut Command) -> Error {
     restore_huge_pages();
     let error = command.exec();
@@ -118,73 +144,100 @@ pub fn exec(command: &mut Command) -> Error {
         .hint("reinstall it")
 }
 
-/// Our allocator turns huge pages off, and an agent and all its builds would inherit that.
+/// Turns transparent huge pages back on. Our allocator turns them off, and an agent and all the
+/// builds that it runs would otherwise inherit that setting.
 pub fn restore_huge_pages() {
     let _ = rustix::thread::disable_transparent_huge_pages(false);
 }
 
-/// Keeps this thread, and those that it starts, on its present core until this is dropped. Threads
-/// that only take turns then never wait for another core to wake.
-pub struct CpuPinGuard(Option<CpuSet>);
+/// A guard that keeps the current thread, and the threads that it starts, on one CPU core. Threads
+/// that only run in turn then never wait for another core to wake up.
+pub struct CpuPinGuard {
+    /// The cores that the thread may use again once the guard is dropped, or `None` if pinning
+    /// failed.
+    original_cpus: Option<CpuSet>,
+}
 
 impl CpuPinGuard {
+    /// Pins the current thread to the core that it is running on. A failure is ignored.
     pub fn pin_to_current_cpu() -> Self {
-        let (allowed, mut here) = (sched_getaffinity(None).ok(), CpuSet::new());
-        Self(allowed.filter(|_| {
-            here.set(sched_getcpu());
-            sched_setaffinity(None, &here).is_ok()
-        }))
+        let Ok(original_cpus) = sched_getaffinity(None) else {
+            return Self { original_cpus: None };
+        };
+        let mut current_cpu = CpuSet::new();
+        current_cpu.set(sched_getcpu());
+        let is_pinned = sched_setaffinity(None, &current_cpu).is_ok();
+        Self { original_cpus: is_pinned.then_some(original_cpus) }
     }
 }
 
 impl Drop for CpuPinGuard {
     fn drop(&mut self) {
-        let _ = self.0.map(|allowed| sched_setaffinity(None, &allowed));
+        if let Some(original_cpus) = &self.original_cpus {
+            let _ = sched_setaffinity(None, original_cpus);
+        }
     }
 }
 
+/// Returns the pids of this process's direct children.
 pub fn child_pids() -> Vec<i32> {
-    let pids = super::fs::list_dir(Path::new("/proc"))
-        .into_iter()
-        .filter_map(|path| path.file_name()?.to_str()?.parse().ok());
-    pids.filter(|pid| stat_field(pid, 4) == Some(std::process::id())).collect()
-}
-
-/// The files that processes run, as far as we may see them.
-pub fn running_executables() -> Vec<PathBuf> {
     super::fs::list_dir(Path::new("/proc"))
-        .iter()
-        .filter_map(|process| process.join("exe").read_link().ok())
+        .into_iter()
+        .filter_map(|path| path.file_name()?.to_str()?.parse().ok())
+        .filter(|pid| stat_field(pid, STAT_PARENT_PID_FIELD) == Some(std::process::id()))
         .collect()
 }
 
-/// Pids and start times repeat from one boot to the next.
-pub fn boot_id() -> Result<String> {
-    let path = Path::new("/proc/sys/kernel/random/boot_id");
-    Ok(fs::read_to_string(path).io_context("read", path)?.trim().to_owned())
+/// Returns the executables of all the processes that we are allowed to inspect.
+pub fn running_executables() -> Vec<PathBuf> {
+    super::fs::list_dir(Path::new("/proc"))
+        .iter()
+        .filter_map(|process_dir| process_dir.join("exe").read_link().ok())
+        .collect()
 }
 
-/// Whether only its exit code is left, which nobody has collected.
-fn has_exited(pid: u32) -> bool {
-    stat_field(pid, 3) == Some('Z') && stat_field(pid, 20) == Some(1)
+/// Returns the kernel's id for the current boot. Pids and start times can repeat after a reboot, so
+/// a [`ProcessId`] is unique only together with this id.
+pub fn boot_id() -> Result<String> {
+    let path = Path::new("/proc/sys/kernel/random/boot_id");
+    let text = fs::read_to_string(path).io_context("read", path)?;
+    Ok(text.trim().to_owned())
+}
+
+/// Returns whether all the threads of a process have exited, but nobody has reaped it yet.
+fn is_zombie(pid: u32) -> bool {
+    stat_field(pid, STAT_STATE_FIELD) == Some('Z')
+        && stat_field(pid, STAT_THREAD_COUNT_FIELD) == Some(1)
 }
 
 fn start_time(pid: impl fmt::Display) -> Option<u64> {
-    stat_field(pid, 22)
+    stat_field(pid, STAT_START_TIME_FIELD)
 }
 
-/// A field of `/proc/PID/stat`. We count from the end of the second, a name that may hold any bytes.
-fn stat_field<T: FromStr>(pid: impl fmt::Display, number: usize) -> Option<T> {
-    let stat = fs::read(format!("/proc/{pid}/stat")).ok()?;
-    String::from_utf8_lossy(&stat).rsplit_once(") ")?.1.split(' ').nth(number - 3)?.parse().ok()
+/// Returns a field of `/proc/PID/stat`. The field must be the third or a later one.
+fn stat_field<T: FromStr>(pid: impl fmt::Display, field_number: usize) -> Option<T> {
+    let bytes = fs::read(format!("/proc/{pid}/stat")).ok()?;
+    let stat = String::from_utf8_lossy(&bytes);
+    // The second field is the program's name in parentheses, which may contain any bytes. The
+    // other fields are therefore counted from its end, where the state field starts.
+    let (_, after_name) = stat.rsplit_once(") ")?;
+    let field = after_name.split(' ').nth(field_number - STAT_STATE_FIELD)?;
+    field.parse().ok()
 }
 
-/// Reaps every child that has ended, orphans too. If `child` is one, it answers a shell's exit code for it.
+/// Reaps the children that have exited, including adopted orphans, without blocking.
+///
+/// If `child` is among them, stops there and returns the exit code that a shell would report.
 pub fn reap_children(child: Pid) -> Option<u8> {
-    let mut ended =
-        std::iter::from_fn(|| rustix::process::wait(WaitOptions::NOHANG).ok().flatten());
-    let (_, status) = ended.find(|(pid, _)| *pid == child)?;
-    Some(status.exit_status().or(status.terminating_signal().map(|signal| 128 + signal))? as u8)
+    while let Ok(Some((pid, status))) = rustix::process::wait(WaitOptions::NOHANG) {
+        if pid == child {
+            let signal_code =
+                status.terminating_signal().map(|signal| SIGNAL_EXIT_CODE_BASE + signal);
+            let exit_code = status.exit_status().or(signal_code)?;
+            return Some(exit_code as u8);
+        }
+    }
+    None
 }
 
 #[cfg(test)]
@@ -192,10 +245,16 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_reused_pid_is_not_our_process() {
-        let me = ProcessId::current().unwrap();
-        assert_eq!(ProcessId::parse(&me.to_string()).unwrap().liveness(&me), Liveness::Running);
-        assert_eq!(ProcessId { start_time: me.start_time + 1, ..me }.liveness(&me), Liveness::Gone);
-        assert_eq!(ProcessId { pid_namespace: 1, ..me }.liveness(&me), Liveness::Unknown);
+    fn a_process_with_a_reused_pid_is_a_different_process() {
+        let current = ProcessId::current().unwrap();
+
+        let parsed = ProcessId::parse(&current.to_string()).unwrap();
+        assert_eq!(parsed.liveness(&current), Liveness::Running);
+
+        let with_same_pid = ProcessId { start_time: current.start_time + 1, ..current };
+        assert_eq!(with_same_pid.liveness(&current), Liveness::Exited);
+
+        let in_other_namespace = ProcessId { pid_namespace: 1, ..current };
+        assert_eq!(in_other_namespace.liveness(&current), Liveness::Unknown);
     }
 }

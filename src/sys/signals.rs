@@ -1,29 +1,40 @@
-//! Signals that we handle ourselves.
+//! Installs handlers for the signals that this program handles itself.
 
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 
 use crate::error::{Error, Result};
 
-/// From now on, these signals call `handle`, on a thread of its own.
-pub fn spawn_handler(signals: &[i32], handle: impl FnMut(i32) + Send + 'static) -> Result<()> {
-    let mut caught = Signals::new(signals)
+/// Spawns a thread that calls `handler` each time one of `signals` arrives.
+pub fn spawn_handler(signals: &[i32], mut handler: impl FnMut(i32) + Send + 'static) -> Result<()> {
+    let mut incoming = Signals::new(signals)
         .map_err(|error| Error::failed(format!("cannot catch signals: {error}")))?;
-    std::thread::spawn(move || caught.forever().for_each(handle));
+    std::thread::spawn(move || {
+        for signal in incoming.forever() {
+            handler(signal);
+        }
+    });
     Ok(())
 }
 
-/// Likewise for the signals that ask a program to stop.
-pub fn on_shutdown(mut handle: impl FnMut() + Send + 'static) -> Result<()> {
-    let hangup = Some(SIGHUP).filter(|signal| !is_ignored(*signal));
-    spawn_handler(&Vec::from_iter([SIGINT, SIGTERM].into_iter().chain(hangup)), move |_| handle())
+/// Spawns a thread that calls `handler` each time a signal asks this program to stop.
+///
+/// Those signals are SIGINT, SIGTERM and, unless it is being ignored, SIGHUP.
+pub fn on_shutdown(mut handler: impl FnMut() + Send + 'static) -> Result<()> {
+    let mut signals = vec![SIGINT, SIGTERM];
+    if !is_ignored(SIGHUP) {
+        signals.push(SIGHUP);
+    }
+    spawn_handler(&signals, move |_| handler())
 }
 
-/// Whether we were started to ignore it, as `nohup` does with SIGHUP.
+/// Returns whether this process ignores `signal`, as it does SIGHUP when `nohup` has started it.
 fn is_ignored(signal: i32) -> bool {
     let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
-    let mask = status
-        .lines()
-        .find_map(|line| u64::from_str_radix(line.strip_prefix("SigIgn:")?.trim(), 16).ok());
-    mask.is_some_and(|mask| mask >> (signal - 1) & 1 == 1)
+    let ignored_mask = status.lines().find_map(|line| {
+        let hex_digits = line.strip_prefix("SigIgn:")?.trim();
+        u64::from_str_radix(hex_digits, 16).ok()
+    });
+    // The lowest bit of the mask stands for signal 1.
+    ignored_mask.is_some_and(|mask| (mask >> (signal - 1)) & 1 == 1)
 }

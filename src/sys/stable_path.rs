@@ -1,4 +1,4 @@
-//! Finds a path to this program that will still work next month.
+//! Finds a path to this program that keeps working after upgrades and cleanups.
 
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStringExt;
@@ -7,52 +7,67 @@ use std::path::{Path, PathBuf};
 use super::env::Env;
 use crate::error::{Error, Result};
 
-/// Beside an installation's releases: the file that names its prefix.
+/// The name of the file that holds an installation's prefix. It is next to the release folders.
 pub const PREFIX_FILE: &str = "prefix";
 
-/// The prefix under which `self install` has put `binary`, which is at `RELEASE/bin/cyborgy`.
+const NIX_STORE_DIR: &str = "/nix/store";
+
+/// Returns the prefix under which `self install` has installed `binary`, or `None` if `binary` was
+/// installed in another way.
 pub fn install_prefix(binary: &Path) -> Option<PathBuf> {
-    let prefix = std::fs::read(binary.ancestors().nth(3)?.join(PREFIX_FILE)).ok()?;
+    // An installed binary is at `RELEASES_DIR/RELEASE/bin/cyborgy`.
+    let releases_dir = binary.ancestors().nth(3)?;
+    let prefix = std::fs::read(releases_dir.join(PREFIX_FILE)).ok()?;
     Some(OsString::from_vec(prefix).into())
 }
 
-/// A `cyborgy` on PATH that leads to this binary, or else the binary's own path.
+/// Returns the first stable path to this binary. The candidates are each `cyborgy` on PATH, then
+/// the link that `self install` has made, and then the binary's own path.
 ///
-/// A link is better than its target, as upgrades move the target. A Nix profile is such a link.
+/// A link is preferred to its target, because upgrades move the target. A Nix profile is such a
+/// link.
 pub fn find_executable(env: &Env) -> Result<PathBuf> {
     let binary = env.executable()?;
-    let on_path = which::which_in_all("cyborgy", env.var("PATH"), env.cwd()?).into_iter().flatten();
-    let ours = on_path.filter(|path| {
-        path.is_absolute() && path.canonicalize().is_ok_and(|target| target == binary)
-    });
+    let resolves_to_binary = |path: &Path| path.canonicalize().is_ok_and(|target| target == binary);
+
+    let links_on_path = which::which_in_all("cyborgy", env.var("PATH"), env.cwd()?)
+        .into_iter()
+        .flatten()
+        .filter(|path| path.is_absolute() && resolves_to_binary(path));
     // `self install` keeps each release in a folder that a later update removes.
-    let installed = install_prefix(binary).map(|prefix| prefix.join("bin/cyborgy"));
-    let installed =
-        installed.filter(|link| link.canonicalize().is_ok_and(|target| target == binary));
-    ours.chain(installed).chain([binary.to_owned()]).find(|path| is_stable(env, path)).ok_or_else(
-        || {
-            let hint = if binary.starts_with("/nix/store") {
-                "install it with `nix profile install`, and run this again from your profile"
-            } else if install_prefix(binary).is_some() {
-                "install it elsewhere with `cyborgy self install --prefix DIR`"
-            } else {
-                "install it with `cyborgy self install`, and run this again from there"
-            };
-            Error::failed(format!("{} is in a place that does not last", binary.display()))
-                .hint(hint)
-        },
-    )
+    let installed_link = install_prefix(binary)
+        .map(|prefix| prefix.join("bin/cyborgy"))
+        .filter(|link| resolves_to_binary(link));
+
+    let mut candidates = links_on_path.chain(installed_link).chain([binary.to_owned()]);
+    candidates.find(|path| is_stable(env, path)).ok_or_else(|| unstable_path_error(binary))
 }
 
-/// Whether a path is outside the Nix store, and leads into no build or temporary folder.
-pub fn is_stable(env: &Env, path: &Path) -> bool {
-    let temporary = env.temp_dir();
-    let is_scratch = |path: &Path| {
-        path.starts_with(&temporary)
-            || path.ancestors().any(|folder| folder.join("CACHEDIR.TAG").exists())
+/// Returns the error for a binary that has no stable path, with a hint on how to install it.
+fn unstable_path_error(binary: &Path) -> Error {
+    let hint = if binary.starts_with(NIX_STORE_DIR) {
+        "install it with `nix profile install`, and run this again from your profile"
+    } else if install_prefix(binary).is_some() {
+        "install it elsewhere with `cyborgy self install --prefix DIR`"
+    } else {
+        "install it with `cyborgy self install`, and run this again from there"
     };
-    path.is_relative()
-        || !(path.starts_with("/nix/store")
-            || is_scratch(path)
-            || is_scratch(&super::fs::canonicalize_lenient(path)))
+    Error::failed(format!("{} is in a place that does not last", binary.display())).hint(hint)
+}
+
+/// Returns whether `path` is outside the Nix store, and is neither in nor a link into a build or
+/// temporary folder. A relative path always counts as stable.
+pub fn is_stable(env: &Env, path: &Path) -> bool {
+    if path.is_relative() {
+        return true;
+    }
+    if path.starts_with(NIX_STORE_DIR) {
+        return false;
+    }
+    let temp_dir = env.temp_dir();
+    // Build tools such as Cargo mark their output folders with a `CACHEDIR.TAG` file.
+    let is_temporary = |path: &Path| {
+        path.starts_with(&temp_dir) || path.ancestors().any(|dir| dir.join("CACHEDIR.TAG").exists())
+    };
+    !is_temporary(path) && !is_temporary(&super::fs::canonicalize_lenient(path))
 }

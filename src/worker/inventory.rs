@@ -1,4 +1,4 @@
-//! What the worker tells the store of its agents.
+//! Finds the agents on this machine, and reports them to the store with their models and usage.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -12,115 +12,141 @@ use crate::error::Result;
 use crate::model::worker::{AgentInfo, Capabilities};
 use crate::ops::workers::{UpdateCapabilities, WorkerEpoch};
 
-/// How often we look whether an agent has come or gone.
-const PATH_CHECKS: Duration = Duration::from_secs(10);
+/// The time between checks for an agent that has been installed or removed.
+const INSTALL_CHECK_INTERVAL: Duration = Duration::from_secs(10);
 
-/// Which agents there are. It starts none of them, so a worker registers at once.
-pub fn detect_capabilities(site: &AppContext, version: &str) -> Capabilities {
-    let names = agents(site).map(|agent| agent.name).chain([Engine::Mock.name()]);
-    let offers = names.map(|name| AgentInfo { name: name.to_owned(), models: None, usage: None });
-    Capabilities { version: version.to_owned(), agents: offers.collect() }
+/// Returns the installed agents and the mock agent, without their models and usage.
+///
+/// No agent is started, so a worker can register without delay.
+pub fn detect_capabilities(app: &AppContext, version: &str) -> Capabilities {
+    let names = installed_agents(app).map(|agent| agent.name).chain([Engine::Mock.name()]);
+    let agents = names.map(|name| AgentInfo { name: name.to_owned(), models: None, usage: None });
+    Capabilities { version: version.to_owned(), agents: agents.collect() }
 }
 
-/// The agents of this machine.
+/// The worker's view of the agents on this machine.
 pub struct AgentInventory {
-    site: AppContext,
-    /// For each of `agent::ALL`, set once it has been started.
-    has_started: [OnceCell<()>; agent::ALL_AGENTS.len()],
+    app: AppContext,
+    /// One cell for each of [`agent::ALL_AGENTS`], which is set after that agent's first start.
+    initialized: [OnceCell<()>; agent::ALL_AGENTS.len()],
+    /// The signal that a session has finished, which allows the next refresh of models and usage.
     pub session_finished: Notify,
 }
 
 impl AgentInventory {
-    pub fn new(site: &AppContext) -> Self {
-        Self {
-            site: site.clone(),
-            has_started: Default::default(),
-            session_finished: Notify::new(),
-        }
+    /// Creates an inventory in which no agent has been initialized yet.
+    pub fn new(app: &AppContext) -> Self {
+        Self { app: app.clone(), initialized: Default::default(), session_finished: Notify::new() }
     }
 
-    /// An agent sets up its files when it first starts, and OpenCode fails if two do so at once.
-    /// So one start comes before all others: the one that asks for its models.
+    /// Waits until the agent called `name` has been asked for its models once.
+    ///
+    /// An agent sets up its files when it first starts, and OpenCode fails if two of its processes
+    /// do so at once. The start that asks for the models therefore comes before all others.
     pub async fn ensure_initialized(&self, name: &str) {
-        for (&agent, once) in
-            agent::ALL_AGENTS.iter().zip(&self.has_started).filter(|(agent, _)| agent.name == name)
-        {
-            once.get_or_init(|| async {
-                _ = self.ask(move |survey| survey.cached_models(agent, &[])).await
-            })
-            .await;
+        for (&agent, initialized) in agent::ALL_AGENTS.iter().zip(&self.initialized) {
+            if agent.name != name {
+                continue;
+            }
+            let initialize = || async {
+                self.probe(move |prober| prober.cached_models(agent, &[])).await;
+            };
+            initialized.get_or_init(initialize).await;
         }
     }
 
-    /// Adds models and usage, an agent at a time. Asking starts every agent, so an idle worker asks
-    /// again only when one is installed or removed.
+    /// Keeps the store up to date with the installed agents, their models and their usage.
+    ///
+    /// A refresh starts every agent, so an idle worker refreshes only when an agent is installed or
+    /// removed.
     pub async fn refresh_loop(
         self: Arc<Self>,
-        mut facts: Capabilities,
-        badge: watch::Receiver<WorkerEpoch>,
+        mut capabilities: Capabilities,
+        epoch: watch::Receiver<WorkerEpoch>,
     ) -> Result<()> {
         loop {
-            let mut latest = detect_capabilities(&self.site, &facts.version);
-            for offer in &mut latest.agents {
-                if let Some(known) = facts.agents.iter().find(|known| known.name == offer.name) {
-                    offer.clone_from(known);
-                }
+            let latest = self.detect_again(&capabilities);
+            if latest != capabilities {
+                capabilities = latest;
+                self.report(&capabilities, &epoch).await?;
             }
-            if std::mem::replace(&mut facts, latest) != facts {
-                self.describe(&facts, &badge).await?;
-            }
-            for index in 0..facts.agents.len() {
-                let Some(agent) = agent::find_by_name(&facts.agents[index].name) else { continue };
-                self.ensure_initialized(agent.name).await;
-                let offer = &mut facts.agents[index];
-                offer.models = self.ask(move |survey| survey.cached_models(agent, &[])).await;
-                offer.usage = self.ask(move |survey| survey.fetch_usage(agent)).await;
-                self.describe(&facts, &badge).await?;
-            }
-            let is_stale = async {
+            self.refresh_models_and_usage(&mut capabilities, &epoch).await?;
+
+            let becomes_stale = async {
                 sleep(agent::MODEL_CATALOG_TTL).await;
                 self.session_finished.notified().await
             };
             tokio::select! {
-                () = is_stale => {}
-                () = self.agents_change(&facts) => {}
+                () = becomes_stale => {}
+                () = self.wait_for_install_or_removal(&capabilities) => {}
             }
         }
     }
 
-    async fn agents_change(&self, facts: &Capabilities) {
-        let names = |facts: &Capabilities| {
-            Vec::from_iter(facts.agents.iter().map(|offer| offer.name.clone()))
+    /// Returns the agents that are installed, with the models and usage that `known` has for them.
+    fn detect_again(&self, known: &Capabilities) -> Capabilities {
+        let mut latest = detect_capabilities(&self.app, &known.version);
+        for info in &mut latest.agents {
+            if let Some(known_info) = known.agents.iter().find(|other| other.name == info.name) {
+                info.clone_from(known_info);
+            }
+        }
+        latest
+    }
+
+    /// Asks one agent at a time for its models and usage, and reports to the store after each.
+    async fn refresh_models_and_usage(
+        &self,
+        capabilities: &mut Capabilities,
+        epoch: &watch::Receiver<WorkerEpoch>,
+    ) -> Result<()> {
+        for index in 0..capabilities.agents.len() {
+            let info = &mut capabilities.agents[index];
+            let Some(agent) = agent::find_by_name(&info.name) else { continue };
+            self.ensure_initialized(agent.name).await;
+            info.models = self.probe(move |prober| prober.cached_models(agent, &[])).await;
+            info.usage = self.probe(move |prober| prober.fetch_usage(agent)).await;
+            self.report(capabilities, epoch).await?;
+        }
+        Ok(())
+    }
+
+    /// Waits until the installed agents differ from those in `known`.
+    async fn wait_for_install_or_removal(&self, known: &Capabilities) {
+        let agent_names = |capabilities: &Capabilities| -> Vec<String> {
+            capabilities.agents.iter().map(|info| info.name.clone()).collect()
         };
-        while names(&detect_capabilities(&self.site, &facts.version)) == names(facts) {
-            sleep(PATH_CHECKS).await;
+        let known_names = agent_names(known);
+        while agent_names(&detect_capabilities(&self.app, &known.version)) == known_names {
+            sleep(INSTALL_CHECK_INTERVAL).await;
         }
     }
 
-    async fn describe(
+    /// Sends `capabilities` to the store, with retries. A failure to send them is only logged.
+    async fn report(
         &self,
-        facts: &Capabilities,
-        badge: &watch::Receiver<WorkerEpoch>,
+        capabilities: &Capabilities,
+        epoch: &watch::Receiver<WorkerEpoch>,
     ) -> Result<()> {
-        let describe =
-            UpdateCapabilities { worker: badge.borrow().clone(), capabilities: facts.clone() };
-        if let Err(error) =
-            self.site.client()?.call_with_retry(describe, agent::MODEL_CATALOG_TTL).await
-        {
+        let worker = epoch.borrow().clone();
+        let update = UpdateCapabilities { worker, capabilities: capabilities.clone() };
+        let client = self.app.client()?;
+        if let Err(error) = client.call_with_retry(update, agent::MODEL_CATALOG_TTL).await {
             tracing::warn!("cannot report our agents: {}", error.message);
         }
         Ok(())
     }
 
-    async fn ask<T: Send + 'static>(
+    /// Runs `query` on a thread that may block. Returns `None` if it panics or is cancelled.
+    async fn probe<T: Send + 'static>(
         &self,
-        question: impl FnOnce(Prober<'_>) -> T + Send + 'static,
+        query: impl FnOnce(Prober<'_>) -> T + Send + 'static,
     ) -> Option<T> {
-        let site = self.site.clone();
-        tokio::task::spawn_blocking(move || question(Prober::new(&site.env, &site.dirs))).await.ok()
+        let app = self.app.clone();
+        tokio::task::spawn_blocking(move || query(Prober::new(&app.env, &app.dirs))).await.ok()
     }
 }
 
-fn agents(site: &AppContext) -> impl Iterator<Item = &'static Agent> {
-    agent::ALL_AGENTS.into_iter().filter(|agent| agent.find_executable(&site.env).is_ok())
+fn installed_agents(app: &AppContext) -> impl Iterator<Item = &'static Agent> {
+    agent::ALL_AGENTS.into_iter().filter(|agent| agent.find_executable(&app.env).is_ok())
 }

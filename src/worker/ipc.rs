@@ -1,8 +1,13 @@
-//! All that passes between a manager and its worker, which may be a much later release. Only add to it.
+//! The protocol between a manager and its worker.
 //!
-//! The manager runs `worker check`, and then `worker run`, each as [`instruct`] has it. It writes
-//! [`DRAIN`] on the worker's stdin, and closes that to stop it. The worker prints a [`Report`] on each
-//! line of its stdout, and leaves a [`Fence`] in a file, where it outlives them both. It then exits with [`FENCED`].
+//! The worker may be a much later release than its manager, so this protocol may only be added to.
+//!
+//! The manager runs `worker check` and then `worker run`, both set up by
+//! [`configure_worker_command`]. It writes [`DRAIN_COMMAND`] to the worker's stdin to drain it, and
+//! closes that stdin to stop it. The worker prints one [`WorkerReport`] per line on its stdout.
+//!
+//! A worker is fenced when another worker registers with its identity. It then writes a
+//! [`FenceRecord`] to a file, which outlives both processes, and exits with [`FENCED_EXIT_CODE`].
 
 use std::io::BufRead;
 use std::path::Path;
@@ -21,10 +26,13 @@ use crate::model::{limits, text};
 use crate::sys::process::ProcessId;
 use crate::sys::{fs, signals};
 
-/// So that a service manager can tell a fence from a crash, too. It is `EX_CONFIG`.
+/// The exit code of a fenced worker, which is `EX_CONFIG`. It also lets a service manager tell a
+/// fence from a crash.
 pub const FENCED_EXIT_CODE: u8 = 78;
+/// The line that tells a worker to finish its turns and then exit.
 pub const DRAIN_COMMAND: &str = "drain";
-/// A worker reports when it starts and then this often, if only to show that it does not hang.
+/// The time between a worker's heartbeats, which show that it has not hung. The first one is sent
+/// when the worker starts.
 pub const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(30);
 
 /// Run as a manager's worker
@@ -41,94 +49,123 @@ pub struct WorkerRunArgs {
     pub after: Option<u64>,
 }
 
+/// A message from a worker to its manager.
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(tag = "type", rename_all = "snake_case")]
 pub enum WorkerReport {
-    Registered {
-        generation: u64,
-    },
+    /// The worker has registered with the store.
+    Registered { generation: u64 },
+    /// A heartbeat. A report of an unknown type, from a later release, is also read as this.
     #[serde(other)]
     Alive,
 }
 
-/// What a worker has been told, in rising urgency.
+/// What a worker has been told to do. The variants are ordered by rising urgency.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum RunState {
+    /// The worker accepts and runs turns.
     Serve,
-    /// Exit once no turn runs, for another worker to follow.
+    /// The worker exits once no turn is running, so that another worker can take over.
     Drain,
+    /// The worker stops its agents and exits.
     Stop,
 }
 
+/// The record that a worker leaves when another worker has registered with its identity.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct FenceRecord {
-    /// The worker that was fenced, and the program that it ran.
+    /// The worker process that was fenced.
     #[serde(flatten)]
     pub process: ProcessId,
+    /// The path of the program that the fenced worker ran.
     pub runtime: String,
+    /// The time at which the worker learned that it was fenced.
     pub fenced_at: Timestamp,
-    /// The registration that has taken its place.
+    /// The name of the worker that has replaced it.
     pub active_worker: String,
+    /// The generation of that replacement's registration.
     pub generation: u64,
 }
 
-/// It is held to our own store, whatever the config has come to say, or it would act for another scope.
+/// Makes `command` run `worker SUBCOMMAND` with this worker's name, root and store.
+///
+/// The store is passed explicitly because the config may have changed since this process started.
+/// A child that followed the new config would act for another scope.
 pub fn configure_worker_command(
     command: &mut Command,
-    verb: &str,
-    site: &AppContext,
+    subcommand: &str,
+    app: &AppContext,
     settings: &WorkerSettings,
 ) {
-    command.args(["run-as", site.profile.program(), "worker", verb]);
-    command
-        .args([format!("--name={}", settings.info.name), format!("--root={}", settings.info.root)]);
-    match site.backend.remote() {
+    command.args(["run-as", app.profile.program(), "worker", subcommand]);
+    command.arg(format!("--name={}", settings.info.name));
+    command.arg(format!("--root={}", settings.info.root));
+    match app.backend.remote() {
         Some(remote) => command.envs(remote.env_vars()),
         None => command.arg("--embedded"),
     };
 }
 
 impl WorkerRunArgs {
+    /// Returns the command-line arguments that parse back into this value.
     pub fn to_args(&self) -> impl Iterator<Item = String> {
-        let args = [format!("--release={}", self.release), format!("--manager={}", self.manager)];
-        args.into_iter().chain(self.after.map(|generation| format!("--after={generation}")))
+        let mut args =
+            vec![format!("--release={}", self.release), format!("--manager={}", self.manager)];
+        if let Some(generation) = self.after {
+            args.push(format!("--after={generation}"));
+        }
+        args.into_iter()
     }
 }
 
-/// The worker's end. From now on this process dies with its manager.
+/// Starts the worker's side of the protocol, and returns a channel that follows the manager's
+/// commands and the shutdown signals.
+///
+/// After this call, the kernel kills this process when its manager dies.
 pub fn watch_manager() -> Result<watch::Sender<RunState>> {
     set_parent_process_death_signal(Some(Signal::KILL))
         .map_err(|error| Error::failed(format!("cannot follow the manager: {error}")))?;
-    let duty = watch::Sender::new(RunState::Serve);
-    let (signalled, told) = (duty.clone(), duty.clone());
-    signals::on_shutdown(move || _ = signalled.send_replace(RunState::Stop))?;
-    std::thread::spawn(move || {
-        for _ in std::io::stdin()
-            .lock()
-            .lines()
-            .map_while(Result::ok)
-            .filter(|line| line == DRAIN_COMMAND)
-        {
-            told.send_modify(|duty| *duty = RunState::Drain.max(*duty));
+    let run_state = watch::Sender::new(RunState::Serve);
+
+    let signal_sender = run_state.clone();
+    signals::on_shutdown(move || {
+        signal_sender.send_replace(RunState::Stop);
+    })?;
+
+    let command_sender = run_state.clone();
+    std::thread::spawn(move || read_manager_commands(&command_sender));
+    Ok(run_state)
+}
+
+/// Applies the manager's commands to `run_state`, and sets it to `Stop` when stdin closes.
+fn read_manager_commands(run_state: &watch::Sender<RunState>) {
+    for line in std::io::stdin().lock().lines().map_while(Result::ok) {
+        if line == DRAIN_COMMAND {
+            // A worker that is already stopping must not go back to draining.
+            run_state.send_modify(|state| *state = RunState::Drain.max(*state));
         }
-        told.send_replace(RunState::Stop);
-    });
-    Ok(duty)
+    }
+    run_state.send_replace(RunState::Stop);
 }
 
 impl FenceRecord {
+    /// Reads the record at `path`. Returns `None` if the file does not exist.
     pub fn read(path: &Path) -> Result<Option<Self>> {
-        let unreadable =
+        let add_hint =
             |error: Error| error.hint("inspect it; `cyborgy worker restart` lifts the fence");
-        let text = fs::read_text_if_exists(path, limits::CONFIG_FILE_BYTES).map_err(unreadable)?;
-        let fence = text.map(|text| serde_json::from_str(&text)).transpose();
-        fence.map_err(|error| unreadable(Error::from(error).with_context(path.display())))
+        let json = fs::read_text_if_exists(path, limits::CONFIG_FILE_BYTES).map_err(add_hint)?;
+        let Some(json) = json else { return Ok(None) };
+        let record = serde_json::from_str(&json)
+            .map_err(|error| add_hint(Error::from(error).with_context(path.display())))?;
+        Ok(Some(record))
     }
 
+    /// Writes the record to `path` atomically.
     pub fn write(&self, path: &Path) -> Result<()> {
         fs::write_atomic(path, &serde_json::to_vec_pretty(self)?)
     }
 
+    /// Returns a sentence that says which worker took the identity, and when.
     pub fn reason(&self) -> String {
         format!(
             "`{}` registered with this worker's identity at {}, as generation {}",
@@ -138,6 +175,7 @@ impl FenceRecord {
         )
     }
 
+    /// Returns the error that tells the user about the fence and how to lift it.
     pub fn to_error(&self) -> Error {
         Error::conflict(format!("this worker is fenced: {}", self.reason())).hint(
             "if that is a copy of this home, remove the copy's `device-id`; `cyborgy worker \

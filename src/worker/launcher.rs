@@ -1,16 +1,18 @@
-//! Keeps one manager for each scope, and signals none but that one.
+//! Starts and stops the one manager process of each scope, and never signals any other process.
 //!
 //! ```text
-//! launcher/             locked by whoever starts or stops a manager, so they take turns
-//! launcher/SCOPE.json   the record: its pid and start time, and whether its worker has registered
-//! launcher/SCOPE.lock   locked by the manager for as long as it lives
-//! launcher/SCOPE.state  which runtime is active, and which have failed
-//! launcher/SCOPE.fence  left by a worker that was fenced
-//! launcher/SCOPE.log
+//! launcher/             locked by whoever starts or stops a manager, so only one does at a time
+//! launcher/SCOPE.json   the manager's record: its pid and start time, and whether its worker has
+//!                       registered
+//! launcher/SCOPE.lock   locked by the manager for as long as it runs
+//! launcher/SCOPE.state  which runtime is active, and which runtimes have failed
+//! launcher/SCOPE.fence  written by a worker that was fenced
+//! launcher/SCOPE.log    the log of a manager that runs in the background
 //! ```
 //!
-//! The record says whom to signal. The lock shows a manager that the record cannot vouch for, such
-//! as one in another container, and then nothing is started or signalled.
+//! The record says which process to signal. The lock reveals a manager that cannot be verified
+//! through the record, such as one in another container. In that case no process is started or
+//! signalled.
 
 use std::fs::{File, TryLockError};
 use std::io::{Read, Seek, SeekFrom};
@@ -30,203 +32,242 @@ use crate::model::limits;
 use crate::sys::fs;
 use crate::sys::process::{self, ProcessId};
 
+/// How long to wait for a manager's worker to register.
 const REGISTRATION_TIMEOUT: Duration = Duration::from_secs(45);
-/// It ends its agents first, and tells the store.
+/// How long to wait for a manager to exit after a signal. Its worker needs time to stop its agents
+/// and to tell the store.
 const STOP_TIMEOUT: Duration = Duration::from_secs(15);
-const LOOK_EVERY: Duration = Duration::from_millis(10);
-/// Past this, a start sets the log aside as `SCOPE.log.1`.
-const LOG_BYTES: u64 = 8 << 20;
+const POLL_INTERVAL: Duration = Duration::from_millis(10);
+/// The size above which the log is rotated to `SCOPE.log.1` when a manager is started.
+const MAX_LOG_BYTES: u64 = 8 << 20;
+/// The most log text that is added to the error when a manager fails to start.
+const MAX_LOG_EXCERPT_BYTES: u64 = 4096;
+/// The permissions of a file that only its owner may read and write.
+const PRIVATE_FILE_MODE: u32 = 0o600;
 
+/// The handle for starting, stopping and inspecting the manager of one scope.
 pub struct Launcher<'a> {
-    site: &'a AppContext,
+    app: &'a AppContext,
+    /// The id of the scope, from [`settings::scope_id`].
     pub scope: String,
-    folder: PathBuf,
+    /// The `launcher` folder, which holds the files of every scope.
+    dir: PathBuf,
 }
 
+/// What a manager records about itself and its worker in `SCOPE.json`.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct ManagerRecord {
     scope: String,
+    /// The manager's process.
     #[serde(flatten)]
     pub process: ProcessId,
+    /// The boot during which `process` was started.
     #[serde(rename = "boot")]
     boot_id: String,
+    /// The worker's name.
     pub name: String,
+    /// The worker's root folder.
     pub root: PathBuf,
-    /// Then it has no log of ours.
+    /// Whether the manager runs in the foreground, in which case it does not write to `SCOPE.log`.
     pub is_foreground: bool,
+    /// The time at which the manager started.
     pub started_at: Timestamp,
-    /// `None` while no worker of its has registered.
+    /// The generation of the worker's registration, or `None` while no worker is registered.
     pub generation: Option<u64>,
-    /// The manager's own.
+    /// The manager's own version, which may differ from its worker's.
     pub version: String,
+    /// The worker process, if one is running.
     pub worker: Option<RunningWorker>,
 }
 
+/// A worker process that a manager has started.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct RunningWorker {
     pub pid: u32,
     pub version: String,
+    /// The path of the worker's executable.
     pub program: PathBuf,
+    /// The runtime that `program` belongs to.
     pub runtime: Runtime,
 }
 
-/// The scope, as held by its manager.
+/// A manager's exclusive hold on its scope, which lasts until this value is dropped.
 pub struct ManagerLock {
+    /// The manager's record. Change it through [`Self::update`], which also saves it.
     pub record: ManagerRecord,
-    path: PathBuf,
+    record_path: PathBuf,
     _lock: File,
 }
 
 impl<'a> Launcher<'a> {
-    pub fn new(site: &'a AppContext) -> Result<Self> {
-        Ok(Self { site, scope: settings::scope_id(site)?, folder: site.dirs.home.join("launcher") })
+    /// Creates the launcher for the scope that `app` belongs to.
+    pub fn new(app: &'a AppContext) -> Result<Self> {
+        Ok(Self { app, scope: settings::scope_id(app)?, dir: app.dirs.home.join("launcher") })
     }
 
-    /// Keeps other launchers waiting until it is dropped. All that changes anything needs it.
+    /// Locks the launcher folder. Other launchers wait until the returned file is dropped.
+    ///
+    /// Hold this lock while starting or stopping a manager, or otherwise changing its files.
     pub fn lock(&self) -> Result<File> {
-        fs::lock_dir(&self.folder)
+        fs::lock_dir(&self.dir)
     }
 
+    /// Returns the path of the log that a background manager writes to.
     pub fn log_path(&self) -> PathBuf {
-        self.file("log")
+        self.scope_file("log")
     }
 
+    /// Returns the path at which a fenced worker leaves its record.
     pub fn fence_path(&self) -> PathBuf {
-        self.file("fence")
+        self.scope_file("fence")
     }
 
-    /// A corrupt one is not taken for an empty one, which would let an older release in.
+    /// Reads the manager's saved state, or returns the default state if none is saved.
+    ///
+    /// A corrupt file is an error. Treating it as empty would forget the minimum version, and so
+    /// allow an older release to be installed.
     pub fn read_state(&self) -> Result<ManagerState> {
-        let path = self.file("state");
-        let text = fs::read_text_if_exists(&path, limits::CONFIG_FILE_BYTES)?;
-        serde_json::from_str(text.as_deref().unwrap_or("{}")).map_err(|error| {
+        let path = self.scope_file("state");
+        let json = fs::read_text_if_exists(&path, limits::CONFIG_FILE_BYTES)?;
+        serde_json::from_str(json.as_deref().unwrap_or("{}")).map_err(|error| {
             Error::invalid(format!("{} is corrupt: {error}", path.display()))
                 .hint("inspect it, and remove it to start from this binary")
         })
     }
 
+    /// Saves the manager's state atomically.
     pub fn save_state(&self, state: &ManagerState) -> Result<()> {
-        fs::write_atomic(&self.file("state"), &serde_json::to_vec_pretty(state)?)
+        fs::write_atomic(&self.scope_file("state"), &serde_json::to_vec_pretty(state)?)
     }
 
-    /// Lifts the fence and every quarantine. No manager may be running.
+    /// Removes the fence and releases every runtime from quarantine. No manager may be running.
     pub fn clear_fence(&self) -> Result<()> {
-        self.save_state(&ManagerState { quarantine: Vec::new(), ..self.read_state()? })?;
-        if self.fence_path().exists() { fs::remove(&self.fence_path()) } else { Ok(()) }
+        let mut state = self.read_state()?;
+        state.quarantine.clear();
+        self.save_state(&state)?;
+
+        let fence_path = self.fence_path();
+        if fence_path.exists() {
+            fs::remove(&fence_path)?;
+        }
+        Ok(())
     }
 
-    /// The manager, if one verifiably runs. It fails if that cannot be told.
+    /// Returns the record of the running manager, or `None` if no manager is running.
+    ///
+    /// Fails if the scope is locked but the record names no process that is running here.
     pub fn running_manager(&self) -> Result<Option<ManagerRecord>> {
-        let (record, path) = (self.read_record()?, self.file("json"));
-        let boot = process::boot_id()?;
-        if let Some(record) =
-            record.filter(|record| record.boot_id == boot && record.process.is_running())
+        let record = self.read_record()?;
+        let boot_id = process::boot_id()?;
+        if let Some(record) = record
+            && record.boot_id == boot_id
+            && record.process.is_running()
         {
             return Ok(Some(record));
         }
-        self.try_life_lock()?.map(|_| None).ok_or_else(|| {
-            Error::conflict(format!(
-                "{} is ambiguous: it names no process that runs here, yet a worker holds this \
-                 scope",
-                path.display()
-            ))
-            .hint(format!(
-                "stop the process that has {} open; it may be in another container",
-                self.file("lock").display()
-            ))
-        })
+        let is_scope_free = self.try_lock_scope()?.is_some();
+        if is_scope_free {
+            return Ok(None);
+        }
+        let message = format!(
+            "{} is ambiguous: it names no process that runs here, yet a worker holds this scope",
+            self.record_path().display()
+        );
+        let hint = format!(
+            "stop the process that has {} open; it may be in another container",
+            self.scope_file("lock").display()
+        );
+        Err(Error::conflict(message).hint(hint))
     }
 
-    /// The pids of managers in this folder that have another scope, as after a login to another server.
+    /// Returns the pids of the running managers of other scopes in the launcher folder. A login to
+    /// another server, for example, leaves such a manager behind.
     pub fn other_manager_pids(&self) -> Vec<u32> {
-        let paths = fs::list_dir(&self.folder)
+        let read_record = |path: PathBuf| -> Option<ManagerRecord> {
+            let json = fs::read_text(&path, limits::CONFIG_FILE_BYTES).ok()?;
+            serde_json::from_str(&json).ok()
+        };
+        fs::list_dir(&self.dir)
             .into_iter()
-            .filter(|path| path.extension() == Some("json".as_ref()));
-        let records = paths.filter_map(|path| {
-            serde_json::from_str::<ManagerRecord>(
-                &fs::read_text(&path, limits::CONFIG_FILE_BYTES).ok()?,
-            )
-            .ok()
-        });
-        records
+            .filter(|path| path.extension() == Some("json".as_ref()))
+            .filter_map(read_record)
             .filter(|record| record.scope != self.scope && record.process.is_running())
             .map(|record| record.process.pid)
             .collect()
     }
 
     /// Starts a manager in the background, and waits until its worker has registered.
+    ///
+    /// If the worker does not register, kills the manager and adds what it has logged to the error.
     pub fn start(&self, settings: &WorkerSettings) -> Result<ManagerRecord> {
-        let (path, place) = (self.log_path(), &settings.info);
-        if path.metadata().is_ok_and(|log| log.len() > LOG_BYTES) {
-            std::fs::rename(&path, self.file("log.1")).io_context("set aside", &path)?;
+        let mut log = self.rotate_and_open_log()?;
+        let log_offset = log.seek(SeekFrom::End(0)).io_context("read", &self.log_path())?;
+        let mut manager = self.spawn_manager(settings, &log)?;
+
+        let pid = manager.id();
+        let is_alive = || matches!(manager.try_wait(), Ok(None));
+        let error = match self.poll_for_registration(pid, is_alive) {
+            Ok(record) => return Ok(record),
+            Err(error) => error,
+        };
+        if manager.kill().is_ok() {
+            let _ = manager.wait();
         }
-        let mut log = File::options()
+        let excerpt = read_log_excerpt(log, log_offset);
+        Err(Error { message: format!("{}\n{}", error.message, excerpt.trim_end()), ..error })
+    }
+
+    /// Opens the log for reading and appending, after rotating it if it has grown too large.
+    fn rotate_and_open_log(&self) -> Result<File> {
+        let path = self.log_path();
+        if path.metadata().is_ok_and(|metadata| metadata.len() > MAX_LOG_BYTES) {
+            std::fs::rename(&path, self.scope_file("log.1")).io_context("set aside", &path)?;
+        }
+        File::options()
             .create(true)
             .read(true)
             .append(true)
-            .mode(0o600)
+            .mode(PRIVATE_FILE_MODE)
             .open(&path)
-            .io_context("write", &path)?;
-        let earlier = log.seek(SeekFrom::End(0)).io_context("read", &path)?;
-
-        let mut command = Command::new(self.site.env.executable()?);
-        command
-            .env_clear()
-            .envs(self.site.env.with_cwd(place.root.as_ref()).vars())
-            .current_dir(&place.root);
-        ipc::configure_worker_command(&mut command, "manage", self.site, settings);
-        command
-            .stdin(Stdio::null())
-            .stdout(Stdio::null())
-            .stderr(log.try_clone().io_context("write", &path)?);
-        let mut child = command.spawn().io_context("start a worker in", place.root.as_ref())?;
-
-        let registered = self.await_child(&mut child);
-        if registered.is_err() {
-            let _ = child.kill().and_then(|()| child.wait());
-        }
-        registered.map_err(|error| {
-            let mut said = String::new();
-            let _ = log
-                .seek(SeekFrom::Start(earlier))
-                .and_then(|_| log.take(4096).read_to_string(&mut said));
-            Error { message: format!("{}\n{}", error.message, said.trim_end()), ..error }
-        })
+            .io_context("write", &path)
     }
 
-    /// For a worker that someone else has started.
+    /// Spawns `worker manage` in the worker's root folder, with `log` as its stderr.
+    fn spawn_manager(&self, settings: &WorkerSettings, log: &File) -> Result<Child> {
+        let root = &settings.info.root;
+        let mut command = Command::new(self.app.env.executable()?);
+        command.env_clear().envs(self.app.env.with_cwd(root.as_ref()).vars()).current_dir(root);
+        ipc::configure_worker_command(&mut command, "manage", self.app, settings);
+        let stderr = log.try_clone().io_context("write", &self.log_path())?;
+        command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(stderr);
+        command.spawn().io_context("start a worker in", root.as_ref())
+    }
+
+    /// Waits until the worker of a manager that another process has started is registered.
     pub fn await_registration(&self, record: ManagerRecord) -> Result<ManagerRecord> {
-        self.await_record(record.process.pid, || record.process.is_running())
+        self.poll_for_registration(record.process.pid, || record.process.is_running())
     }
 
-    /// Answers the worker that was stopped. A stale record is cleared, and its pid left alone.
+    /// Stops the running manager and returns its record, or returns `None` if none is running.
+    ///
+    /// A stale record is removed, and the pid in it is not signalled.
     pub fn stop(&self) -> Result<Option<ManagerRecord>> {
         let running = self.running_manager()?;
-        if let Some(ManagerRecord { process, .. }) = &running {
-            let is_gone_after = |signal| -> Result<bool> {
-                process.signal(signal).and(process.signal(Signal::CONT))?;
-                holds_within(STOP_TIMEOUT, || Ok(!process.is_running()))
-            };
-            if !is_gone_after(Signal::TERM)? && !is_gone_after(Signal::KILL)? {
-                return Err(Error::failed(format!(
-                    "the worker, pid {}, does not end",
-                    process.pid
-                ))
-                .hint("check its disk, and try again"));
-            }
+        if let Some(record) = &running {
+            terminate(&record.process)?;
         }
-        let path = self.file("json");
-        if path.exists() {
-            fs::remove(&path)?;
+        let record_path = self.record_path();
+        if record_path.exists() {
+            fs::remove(&record_path)?;
         }
         Ok(running)
     }
 
-    /// Makes this process the scope's manager. Whoever has started it holds [`Self::lock`].
+    /// Makes this process the scope's manager. Whoever has started it must hold [`Self::lock`].
     pub fn acquire(&self, settings: &WorkerSettings, is_foreground: bool) -> Result<ManagerLock> {
-        let lock = self
-            .try_life_lock()?
-            .ok_or_else(|| Error::conflict("another worker holds this scope"))?;
+        let Some(lock_file) = self.try_lock_scope()? else {
+            return Err(Error::conflict("another worker holds this scope"));
+        };
         let record = ManagerRecord {
             scope: self.scope.clone(),
             process: ProcessId::current()?,
@@ -239,63 +280,65 @@ impl<'a> Launcher<'a> {
             version: env!("CARGO_PKG_VERSION").to_owned(),
             worker: None,
         };
-        let tenure = ManagerLock { record, path: self.file("json"), _lock: lock };
-        tenure.save().map(|()| tenure)
+        let lock = ManagerLock { record, record_path: self.record_path(), _lock: lock_file };
+        lock.save()?;
+        Ok(lock)
     }
 
-    /// The record as it stands, whether or not its process runs.
+    /// Reads the manager's record, whether or not its process is still running.
     pub fn read_record(&self) -> Result<Option<ManagerRecord>> {
-        let path = self.file("json");
-        let inspect = "inspect it; if no worker of this profile runs, remove it";
-        let Some(text) = fs::read_text_if_exists(&path, limits::CONFIG_FILE_BYTES)
-            .map_err(|error| error.hint(inspect))?
-        else {
-            return Ok(None);
-        };
-        match serde_json::from_str::<ManagerRecord>(&text) {
-            Ok(record) if record.scope == self.scope => Ok(Some(record)),
-            Ok(_) => Err(Error::invalid(format!(
-                "{} is ambiguous: it is the record of another scope",
-                path.display()
-            ))
-            .hint(inspect)),
-            Err(error) => {
-                Err(Error::invalid(format!("{} is corrupt: {error}", path.display())).hint(inspect))
-            }
+        let path = self.record_path();
+        let hint = "inspect it; if no worker of this profile runs, remove it";
+        let json = fs::read_text_if_exists(&path, limits::CONFIG_FILE_BYTES)
+            .map_err(|error| error.hint(hint))?;
+        let Some(json) = json else { return Ok(None) };
+
+        let record: ManagerRecord = serde_json::from_str(&json).map_err(|error| {
+            Error::invalid(format!("{} is corrupt: {error}", path.display())).hint(hint)
+        })?;
+        if record.scope != self.scope {
+            let message =
+                format!("{} is ambiguous: it is the record of another scope", path.display());
+            return Err(Error::invalid(message).hint(hint));
         }
+        Ok(Some(record))
     }
 
-    fn await_child(&self, child: &mut Child) -> Result<ManagerRecord> {
-        self.await_record(child.id(), || matches!(child.try_wait(), Ok(None)))
-    }
-
-    fn await_record(&self, pid: u32, mut is_alive: impl FnMut() -> bool) -> Result<ManagerRecord> {
+    /// Polls the record until it shows that the manager `pid` has a registered worker, and returns
+    /// it. Fails if `is_alive` returns false first, or after [`REGISTRATION_TIMEOUT`].
+    fn poll_for_registration(
+        &self,
+        pid: u32,
+        mut is_alive: impl FnMut() -> bool,
+    ) -> Result<ManagerRecord> {
+        let is_registered = |record: &ManagerRecord| {
+            record.process.pid == pid && record.process.is_running() && record.generation.is_some()
+        };
         let mut registered = None;
-        let is_settled = holds_within(REGISTRATION_TIMEOUT, || {
-            let is_its =
-                |record: &ManagerRecord| record.process.pid == pid && record.process.is_running();
-            registered =
-                self.read_record()?.filter(|record| is_its(record) && record.generation.is_some());
+        let ended_in_time = poll_until(REGISTRATION_TIMEOUT, || {
+            registered = self.read_record()?.filter(is_registered);
             Ok(registered.is_some() || !is_alive())
         })?;
-        let (kind, cause) = if is_settled {
+        if let Some(record) = registered {
+            return Ok(record);
+        }
+
+        let (kind, cause) = if ended_in_time {
             (ErrorKind::Failed, "has exited before it registered")
         } else {
             (ErrorKind::Unavailable, "has not registered in time")
         };
-        registered.ok_or_else(|| {
-            Error::new(kind, format!("the worker, pid {pid}, {cause}"))
-                .hint("run `cyborgy worker logs` to see why")
-        })
+        let message = format!("the worker, pid {pid}, {cause}");
+        Err(Error::new(kind, message).hint("run `cyborgy worker logs` to see why"))
     }
 
-    /// `None` if a worker has it.
-    fn try_life_lock(&self) -> Result<Option<File>> {
-        let path = self.file("lock");
+    /// Locks `SCOPE.lock` without waiting. Returns `None` if a manager holds the lock.
+    fn try_lock_scope(&self) -> Result<Option<File>> {
+        let path = self.scope_file("lock");
         let file = File::options()
             .create(true)
             .append(true)
-            .mode(0o600)
+            .mode(PRIVATE_FILE_MODE)
             .open(&path)
             .io_context("open", &path)?;
         match file.try_lock() {
@@ -305,29 +348,61 @@ impl<'a> Launcher<'a> {
         }
     }
 
-    fn file(&self, extension: &str) -> PathBuf {
-        self.folder.join(format!("{}.{extension}", self.scope))
+    fn record_path(&self) -> PathBuf {
+        self.scope_file("json")
+    }
+
+    /// Returns the path of `SCOPE.EXTENSION` in the launcher folder.
+    fn scope_file(&self, extension: &str) -> PathBuf {
+        self.dir.join(format!("{}.{extension}", self.scope))
     }
 }
 
 impl ManagerLock {
+    /// Applies `change` to the record, and saves it.
     pub fn update(&mut self, change: impl FnOnce(&mut ManagerRecord)) -> Result<()> {
         change(&mut self.record);
         self.save()
     }
 
     fn save(&self) -> Result<()> {
-        fs::write_atomic(&self.path, &serde_json::to_vec_pretty(&self.record)?)
+        fs::write_atomic(&self.record_path, &serde_json::to_vec_pretty(&self.record)?)
     }
 }
 
-fn holds_within(limit: Duration, mut condition: impl FnMut() -> Result<bool>) -> Result<bool> {
+/// Returns the first [`MAX_LOG_EXCERPT_BYTES`] of `log` after `offset`. Read errors are ignored.
+fn read_log_excerpt(mut log: File, offset: u64) -> String {
+    let mut excerpt = String::new();
+    if log.seek(SeekFrom::Start(offset)).is_ok() {
+        let _ = log.take(MAX_LOG_EXCERPT_BYTES).read_to_string(&mut excerpt);
+    }
+    excerpt
+}
+
+/// Sends SIGTERM to a manager and waits for it to exit. Sends SIGKILL if it does not exit in time.
+fn terminate(manager: &ProcessId) -> Result<()> {
+    for signal in [Signal::TERM, Signal::KILL] {
+        let signalled = manager.signal(signal);
+        // A suspended process handles SIGTERM only after it has been continued.
+        let continued = manager.signal(Signal::CONT);
+        signalled?;
+        continued?;
+        if poll_until(STOP_TIMEOUT, || Ok(!manager.is_running()))? {
+            return Ok(());
+        }
+    }
+    let message = format!("the worker, pid {}, does not end", manager.pid);
+    Err(Error::failed(message).hint("check its disk, and try again"))
+}
+
+/// Polls `condition` until it is true. Returns false if `timeout` passes first.
+fn poll_until(timeout: Duration, mut condition: impl FnMut() -> Result<bool>) -> Result<bool> {
     let started = Instant::now();
     while !condition()? {
-        if started.elapsed() > limit {
+        if started.elapsed() > timeout {
             return Ok(false);
         }
-        std::thread::sleep(LOOK_EVERY);
+        std::thread::sleep(POLL_INTERVAL);
     }
     Ok(true)
 }

@@ -1,7 +1,8 @@
-//! The worker: a process that connects outward to the store, and runs its owner's turns.
+//! The worker, a process that connects outward to the store and runs its owner's turns.
 //!
-//! [`Launcher`] keeps one manager for each scope, and [`manage`] keeps that one's worker alive and up to
-//! date. In the worker, [`serve`] waits for orders, `shift` holds each lease, and `turn` drives the agent.
+//! [`Launcher`] keeps one manager process running for each scope, which is a worker's identity. The
+//! manager, in [`run_manager`], keeps its worker alive and up to date. In the worker, [`serve()`]
+//! waits for assignments, `session_task` holds each session's lease, and `turn` drives the agent.
 
 mod diff;
 mod inventory;

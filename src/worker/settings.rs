@@ -1,4 +1,5 @@
-//! What a worker is and may do, from its own machine alone. No server can change any of it.
+//! A worker's identity and limits. They come only from its own machine, so no server can change
+//! them.
 
 use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
@@ -13,103 +14,95 @@ use crate::ops::workers::LEASE_SECONDS_RANGE;
 use crate::sys::config::Config;
 use crate::sys::{caller, fs};
 
-const MAX_TURNS: u64 = 16;
-/// Below the share at which agents compact a conversation by themselves.
-const ROLLOVER_PERCENT: u64 = 80;
+const DEFAULT_MAX_TURNS: u64 = 16;
+const MAX_TURNS_RANGE: RangeInclusive<u64> = 1..=256;
+/// The default for `worker.rollover_percent`. It is below the share of the context window at which
+/// agents compact a conversation by themselves.
+const DEFAULT_ROLLOVER_PERCENT: u64 = 80;
+const ROLLOVER_PERCENT_RANGE: RangeInclusive<u64> = 1..=100;
 
+/// The validated settings of a worker, from its command line and the config file.
 #[derive(Debug, Clone)]
 pub struct WorkerSettings {
+    /// The identity, name and folders that the worker reports to the store.
     pub info: WorkerInfo,
-    /// How many run at once.
+    /// The number of turns that may run at once.
     pub max_turns: usize,
+    /// The share of the context window, in percent, at which a session rolls over to a new
+    /// conversation.
     pub rollover_percent: u64,
+    /// How long the worker's leases last unless they are renewed.
     pub lease_duration: Duration,
-    /// With links resolved.
+    /// The folders within which sessions may work, with symbolic links resolved.
     allowed_dirs: Vec<PathBuf>,
+    /// The path of the config file, for use in hints.
     config_file: PathBuf,
 }
 
-/// A worker's identity. Its name and its root are no part of it.
-pub fn scope_id(site: &AppContext) -> Result<String> {
-    let address = site.backend.server_address()?.map(ToString::to_string).unwrap_or_default();
-    let (device, folder) =
-        (caller::device_id(&site.dirs)?, fs::canonicalize_lenient(&site.dirs.home));
-    Ok(text::short_digest([&device, site.profile.name(), &address, &folder.to_string_lossy()]))
+/// Returns the id of the worker's scope, which is its identity.
+///
+/// The id is a digest of the device, the profile, the server's address and Cyborgy's home folder.
+/// The worker's name and root are not part of it.
+pub fn scope_id(app: &AppContext) -> Result<String> {
+    let address = app.backend.server_address()?.map(ToString::to_string).unwrap_or_default();
+    let device = caller::device_id(&app.dirs)?;
+    let home_dir = fs::canonicalize_lenient(&app.dirs.home);
+    Ok(text::short_digest([&device, app.profile.name(), &address, &home_dir.to_string_lossy()]))
 }
 
 impl WorkerSettings {
-    pub fn read(site: &AppContext, name: Option<String>, root: Option<&Path>) -> Result<Self> {
-        let Config { path: config_file, worker: config, .. } = Config::read(&site.dirs)?;
-        let invalid = |message: String| Error::invalid(message).with_context(config_file.display());
-        let number = |key: &str, value: Option<u64>, usual: u64, range: RangeInclusive<u64>| {
-            Some(value.unwrap_or(usual)).filter(|value| range.contains(value)).ok_or_else(|| {
-                invalid(format!("`worker.{key}` is out of range")).hint(format!(
-                    "use {} to {}",
-                    range.start(),
-                    range.end()
-                ))
-            })
+    /// Reads and validates the settings. `name` defaults to the host name, and `root` to the
+    /// working directory.
+    pub fn read(app: &AppContext, name: Option<String>, root: Option<&Path>) -> Result<Self> {
+        let Config { path: config_file, worker: config, .. } = Config::read(&app.dirs)?;
+        let root = app.env.cwd()?.join(root.unwrap_or(Path::new(".")));
+        let root = canonicalize_readable_dir(&root)?;
+        let user_home = app.env.user_home()?;
+        let name = worker_name(name)?;
+        let info = WorkerInfo {
+            id: scope_id(app)?,
+            name,
+            device: caller::device_id(&app.dirs)?,
+            root: fs::path_to_str(&root)?.to_owned(),
+            home: fs::path_to_str(user_home)?.to_owned(),
+            repository: app.repository_workspace_id(&root)?,
         };
-        let (root, home) =
-            (folder(&site.env.cwd()?.join(root.unwrap_or(".".as_ref())))?, site.env.user_home()?);
-        let allowed = |dir: &PathBuf| match dir.strip_prefix("~") {
-            Ok(below) => Ok(fs::canonicalize_lenient(&home.join(below))),
-            Err(_) if dir.is_absolute() => Ok(fs::canonicalize_lenient(dir)),
-            Err(_) => {
-                Err(invalid(format!("`{}` in `worker.allowed_dirs` is relative", dir.display()))
-                    .hint("start it with / or ~/"))
-            }
-        };
-        let name = name.map_or_else(
-            || rustix::system::uname().nodename().to_string_lossy().into_owned(),
-            |name| text::one_line(&name),
-        );
-        if name.is_empty() {
-            return Err(Error::usage("the worker has no name").hint("give one with `--name`"));
-        }
+
+        let max_turns = config.max_turns.unwrap_or(DEFAULT_MAX_TURNS);
+        check_range(&config_file, "max_turns", max_turns, MAX_TURNS_RANGE)?;
+        let rollover_percent = config.rollover_percent.unwrap_or(DEFAULT_ROLLOVER_PERCENT);
+        check_range(&config_file, "rollover_percent", rollover_percent, ROLLOVER_PERCENT_RANGE)?;
+        let lease_seconds = config.lease_seconds.unwrap_or(Lease::DEFAULT_TTL.as_secs());
+        check_range(&config_file, "lease_seconds", lease_seconds, LEASE_SECONDS_RANGE)?;
+
+        let configured_dirs =
+            config.allowed_dirs.unwrap_or_else(|| vec![user_home.to_owned(), root.clone()]);
+        let allowed_dirs = configured_dirs
+            .iter()
+            .map(|dir| expand_allowed_dir(&config_file, dir, user_home))
+            .collect::<Result<_>>()?;
+
         let settings = Self {
-            info: WorkerInfo {
-                id: scope_id(site)?,
-                name,
-                device: caller::device_id(&site.dirs)?,
-                root: fs::path_to_str(&root)?.to_owned(),
-                home: fs::path_to_str(home)?.to_owned(),
-                repository: site.repository_workspace_id(&root)?,
-            },
-            max_turns: number("max_turns", config.max_turns, MAX_TURNS, 1..=256)? as usize,
-            rollover_percent: number(
-                "rollover_percent",
-                config.rollover_percent,
-                ROLLOVER_PERCENT,
-                1..=100,
-            )?,
-            lease_duration: Duration::from_secs(number(
-                "lease_seconds",
-                config.lease_seconds,
-                Lease::DEFAULT_TTL.as_secs(),
-                LEASE_SECONDS_RANGE,
-            )?),
-            allowed_dirs: config
-                .allowed_dirs
-                .unwrap_or(vec![home.to_owned(), root.clone()])
-                .iter()
-                .map(allowed)
-                .collect::<Result<_>>()?,
-            config_file: config_file.clone(),
+            info,
+            max_turns: max_turns as usize,
+            rollover_percent,
+            lease_duration: Duration::from_secs(lease_seconds),
+            allowed_dirs,
+            config_file,
         };
-        settings.resolve_allowed_dir(&root).map_err(|error| {
-            error.hint(format!("give a `--root` that is, or add it in {}", config_file.display()))
-        })?;
+        if let Err(error) = settings.resolve_allowed_dir(&root) {
+            let config_file = settings.config_file.display();
+            return Err(error.hint(format!("give a `--root` that is, or add it in {config_file}")));
+        }
         Ok(settings)
     }
 
-    /// Where `path` really is, if a session may work there.
+    /// Returns the canonical form of `path`. Fails unless it is a readable folder in which a
+    /// session may work.
     pub fn resolve_allowed_dir(&self, path: &Path) -> Result<PathBuf> {
-        if !self
-            .allowed_dirs
-            .iter()
-            .any(|allowed| fs::canonicalize_lenient(path).starts_with(allowed))
-        {
+        let resolved = fs::canonicalize_lenient(path);
+        let is_allowed = self.allowed_dirs.iter().any(|allowed| resolved.starts_with(allowed));
+        if !is_allowed {
             let message = format!(
                 "{} is not within `worker.allowed_dirs` of `{}`",
                 path.display(),
@@ -121,10 +114,51 @@ impl WorkerSettings {
             );
             return Err(Error::new(ErrorKind::Forbidden, message).hint(hint));
         }
-        folder(path)
+        canonicalize_readable_dir(path)
     }
 }
 
-fn folder(path: &Path) -> Result<PathBuf> {
-    path.read_dir().and_then(|_| path.canonicalize()).io_context("work in", path)
+/// Returns `requested` as a single line, or the host name if no name was requested.
+fn worker_name(requested: Option<String>) -> Result<String> {
+    let name = match requested {
+        Some(name) => text::one_line(&name),
+        None => rustix::system::uname().nodename().to_string_lossy().into_owned(),
+    };
+    if name.is_empty() {
+        return Err(Error::usage("the worker has no name").hint("give one with `--name`"));
+    }
+    Ok(name)
+}
+
+/// Fails unless `value`, which is the setting `worker.KEY`, is within `range`.
+fn check_range(
+    config_file: &Path,
+    key: &str,
+    value: u64,
+    range: RangeInclusive<u64>,
+) -> Result<()> {
+    if range.contains(&value) {
+        return Ok(());
+    }
+    let message = format!("`worker.{key}` is out of range");
+    let hint = format!("use {} to {}", range.start(), range.end());
+    Err(Error::invalid(message).with_context(config_file.display()).hint(hint))
+}
+
+/// Returns an entry of `worker.allowed_dirs` with `~` expanded and symbolic links resolved.
+fn expand_allowed_dir(config_file: &Path, dir: &Path, user_home: &Path) -> Result<PathBuf> {
+    if let Ok(below_home) = dir.strip_prefix("~") {
+        return Ok(fs::canonicalize_lenient(&user_home.join(below_home)));
+    }
+    if dir.is_absolute() {
+        return Ok(fs::canonicalize_lenient(dir));
+    }
+    let message = format!("`{}` in `worker.allowed_dirs` is relative", dir.display());
+    Err(Error::invalid(message).with_context(config_file.display()).hint("start it with / or ~/"))
+}
+
+/// Returns the canonical form of `path`. Fails unless it is a folder that can be listed.
+fn canonicalize_readable_dir(path: &Path) -> Result<PathBuf> {
+    path.read_dir().io_context("work in", path)?;
+    path.canonicalize().io_context("work in", path)
 }

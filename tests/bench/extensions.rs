@@ -1,132 +1,167 @@
-//! Registering a large API, and what a tunnel adds.
+//! Measures the time to register a large API, and the latency and memory that a tunnel adds.
 
-use std::io::Write;
+use std::io::{self, Write};
+use std::net::TcpStream;
 use std::time::Instant;
 
-use rig::{Origin, Server, World};
+use rig::http::HttpResponse;
+use rig::{MockHttpServer, Server, Tunnel, World};
 use serde_json::{Map, Value, json};
 
 use crate::Target;
-use crate::timing::{medians, time_to_exit};
+use crate::timing::{medians, peak_memory_mib, time_ms, time_to_exit_ms};
 
-const OPERATIONS: usize = 2000;
+/// The number of operations, and also of schemas, in the generated API.
+const OPERATION_COUNT: usize = 2000;
+const FIELDS_PER_SCHEMA: usize = 20;
+/// The number of different words in the descriptions of the generated API.
+const VOCABULARY_SIZE: usize = 3000;
+const MEGABYTE: usize = 1_000_000;
 const GIGABYTE: usize = 1_000_000_000;
 
+/// Runs the API and tunnel benchmarks.
 pub fn measure() -> Vec<Target> {
-    [registration()].into_iter().chain(tunnel()).collect()
+    let mut targets = vec![measure_api_registration()];
+    targets.extend(measure_tunnel());
+    targets
 }
 
-fn registration() -> Target {
-    let (world, words) = (World::embedded(), |n: usize, count: usize| {
-        Vec::from_iter((0..count).map(|at| format!("word{}", (n * 31 + at * 7) % 3000))).join(" ")
-    });
-    let reference =
-        |n: usize| json!({"$ref": format!("#/components/schemas/Thing{}", n % OPERATIONS)});
-    let schema = |n: usize| {
-        let fields = (0..20).map(|field| {
-            (
-                format!("field{field}"),
-                json!({"type": "string", "description": words(n + field, 17)}),
-            )
-        });
-        json!({
-            "type": "object",
-            "properties": Map::from_iter(fields.chain([
-                ("parent".to_owned(), reference(n)),
-                ("next".to_owned(), reference(n + 1)),
-            ])),
-        })
-    };
-    let path = |n: usize| {
-        json!({
-            "put": {
-                "summary": words(n, 6),
-                "description": words(n, 100),
-                "requestBody": {"content": {"application/json": {"schema": reference(n)}}},
-            }
-        })
-    };
-    let each = |name: &dyn Fn(usize) -> String, value: &dyn Fn(usize) -> Value| {
-        Map::from_iter((0..OPERATIONS).map(|n| (name(n), value(n))))
-    };
-    let document = json!({"openapi": "3.0.3", "servers": [{"url": "https://api.example"}],
-    "paths": each(&|n| format!("/things{n}/{{id}}"), &path), "components": {
-        "schemas": each(&|n| format!("Thing{n}"), &schema)
-    }});
-    let megabytes =
-        world.write("app/api.json", document.to_string()).metadata().unwrap().len() as f64 / 1e6;
+/// Times `apis add` for a large document, and checks that the MCP tool list does not grow.
+fn measure_api_registration() -> Target {
+    let world = World::with_local_store();
+    let spec_path = world.write("app/api.json", large_openapi_document().to_string());
+    let megabytes = spec_path.metadata().unwrap().len() as f64 / MEGABYTE as f64;
 
-    let tools = || world.mcp().request("tools/list", json!({})).to_string().len();
-    let (before, time) =
-        (tools(), time_to_exit(world.line("cyborgy apis add big --spec api.json")));
+    let tool_list_bytes = || world.connect_mcp().request("tools/list", json!({})).to_string().len();
+    let bytes_before = tool_list_bytes();
+    let elapsed_ms = time_to_exit_ms(world.command_line("cyborgy apis add big --spec api.json"));
+    let bytes_after = tool_list_bytes();
     Target {
-        measure: format!("Registering {OPERATIONS} operations, {megabytes:.1} MB"),
-        ours: format!("{time:.0} ms"),
-        peer: format!("`tools/list`: {before} bytes before, {} after", tools()),
+        measure: format!("Registering {OPERATION_COUNT} operations, {megabytes:.1} MB"),
+        ours: format!("{elapsed_ms:.0} ms"),
+        peer: format!("`tools/list`: {bytes_before} bytes before, {bytes_after} after"),
         target: "2 s",
-        is_met: time < 2000.0 && megabytes >= 10.0 && before == tools(),
+        is_met: elapsed_ms < 2000.0 && megabytes >= 10.0 && bytes_before == bytes_after,
     }
 }
 
-fn tunnel() -> [Target; 2] {
-    let program = Origin::start(|request, stream| {
-        let Some(megabytes) =
-            request.split(' ').nth(1).and_then(|path| path[1..].parse::<usize>().ok())
-        else {
-            return Origin::reply(stream, "200 OK", "hello");
-        };
-        write!(stream, "HTTP/1.1 200 OK\r\nContent-Length: {}\r\n\r\n", megabytes * 1_000_000)?;
-        let megabyte = vec![0; 1_000_000];
-        (0..megabytes).try_for_each(|_| stream.write_all(&megabyte))
-    });
+fn large_openapi_document() -> Value {
+    let mut paths = Map::new();
+    let mut schemas = Map::new();
+    for index in 0..OPERATION_COUNT {
+        paths.insert(format!("/things{index}/{{id}}"), path_item(index));
+        schemas.insert(format!("Thing{index}"), schema(index));
+    }
+    json!({
+        "openapi": "3.0.3",
+        "servers": [{"url": "https://api.example"}],
+        "paths": paths,
+        "components": {"schemas": schemas},
+    })
+}
+
+/// Returns an OpenAPI path with one operation, whose request body has the schema number `index`.
+fn path_item(index: usize) -> Value {
+    json!({
+        "put": {
+            "summary": filler_text(index, 6),
+            "description": filler_text(index, 100),
+            "requestBody": {"content": {"application/json": {"schema": schema_ref(index)}}},
+        }
+    })
+}
+
+/// Returns the schema number `index`, which refers both to itself and to the next schema.
+fn schema(index: usize) -> Value {
+    let mut properties = Map::new();
+    for field in 0..FIELDS_PER_SCHEMA {
+        let property = json!({"type": "string", "description": filler_text(index + field, 17)});
+        properties.insert(format!("field{field}"), property);
+    }
+    properties.insert("parent".to_owned(), schema_ref(index));
+    properties.insert("next".to_owned(), schema_ref(index + 1));
+    json!({"type": "object", "properties": properties})
+}
+
+fn schema_ref(index: usize) -> Value {
+    json!({"$ref": format!("#/components/schemas/Thing{}", index % OPERATION_COUNT)})
+}
+
+/// Returns `word_count` generated words. The same `seed` always gives the same words.
+fn filler_text(seed: usize, word_count: usize) -> String {
+    let words: Vec<String> = (0..word_count)
+        .map(|position| format!("word{}", (seed * 31 + position * 7) % VOCABULARY_SIZE))
+        .collect();
+    words.join(" ")
+}
+
+/// Measures the latency of a request through a tunnel, and the memory used for a large download.
+fn measure_tunnel() -> [Target; 2] {
+    let origin = MockHttpServer::start(serve_origin_request);
     let server = Server::start();
-    let tunnel = server.world.tunnel(&format!("{} --public", program.port));
-    let time = |request: &dyn Fn() -> rig::http::Answer| {
-        let started = Instant::now();
-        assert_eq!(request().body, "hello");
-        started.elapsed().as_secs_f64() * 1000.0
-    };
-    let times = medians(|| {
+    let tunnel = server.world.open_tunnel(&format!("{} --public", origin.port));
+
+    let request_ms =
+        |request: &dyn Fn() -> HttpResponse| time_ms(|| assert_eq!(request().body, "hello"));
+    let median_ms = medians(|| {
         vec![
-            time(&|| rig::http::send("GET", &program.url(), &[], "")),
-            time(&|| tunnel.send(&server, "GET", "/", &[], "")),
+            request_ms(&|| rig::http::send("GET", &origin.url(), &[], "")),
+            request_ms(&|| tunnel.send(&server, "GET", "/", &[], "")),
         ]
     });
+    let direct_ms = median_ms[0];
+    let tunnel_ms = median_ms[1];
 
-    // Seconds, and the peak resident MiB of the server and the opener together.
-    let download = |bytes: usize| {
-        let started = Instant::now();
-        assert!(
-            std::io::copy(
-                &mut tunnel.stream(&server, &format!("/{}", bytes / 1_000_000)),
-                &mut std::io::sink()
-            )
-            .unwrap()
-                > bytes as u64
-        );
-        (
-            started.elapsed().as_secs_f64(),
-            [server.process.id(), tunnel.process.id()]
-                .map(crate::timing::peak_mebibytes)
-                .iter()
-                .sum::<f64>(),
-        )
-    };
-    let ((_, after_a_tenth), (seconds, peak)) = (download(GIGABYTE / 10), download(GIGABYTE));
+    let small = download(&server, &tunnel, GIGABYTE / 10);
+    let large = download(&server, &tunnel, GIGABYTE);
     [
         Target {
             measure: "A request through a tunnel".to_owned(),
-            ours: format!("{:.2} ms", times[1]),
-            peer: format!("straight to the port: {:.2} ms", times[0]),
+            ours: format!("{tunnel_ms:.2} ms"),
+            peer: format!("straight to the port: {direct_ms:.2} ms"),
             target: "2 ms more",
-            is_met: times[1] - times[0] < 2.0,
+            is_met: tunnel_ms - direct_ms < 2.0,
         },
         Target {
             measure: "1 GB through a tunnel, and both ends' peak RSS".to_owned(),
-            ours: format!("{seconds:.1} s, {peak:.1} MiB"),
-            peer: format!("after 100 MB: {after_a_tenth:.1} MiB"),
+            ours: format!("{:.1} s, {:.1} MiB", large.seconds, large.peak_mib),
+            peer: format!("after 100 MB: {:.1} MiB", small.peak_mib),
             target: "no more than a quarter more",
-            is_met: peak < 1.25 * after_a_tenth,
+            is_met: large.peak_mib < 1.25 * small.peak_mib,
         },
     ]
+}
+
+/// Responds to a request for `/N` with N megabytes, and to any other request with "hello".
+fn serve_origin_request(request: &str, stream: &mut TcpStream) -> io::Result<()> {
+    let path = request.split(' ').nth(1);
+    let Some(megabytes) = path.and_then(|path| path[1..].parse::<usize>().ok()) else {
+        return MockHttpServer::reply(stream, "200 OK", "hello");
+    };
+    write!(stream, "HTTP/1.1 200 OK\r\nContent-Length: {}\r\n\r\n", megabytes * MEGABYTE)?;
+    let chunk = vec![0; MEGABYTE];
+    for _ in 0..megabytes {
+        stream.write_all(&chunk)?;
+    }
+    Ok(())
+}
+
+/// The cost of a download through a tunnel.
+struct DownloadStats {
+    seconds: f64,
+    /// The sum of the peak resident memory of the server and of the `tunnel open` process.
+    peak_mib: f64,
+}
+
+/// Downloads `bytes` through the tunnel, and discards them.
+fn download(server: &Server, tunnel: &Tunnel, bytes: usize) -> DownloadStats {
+    let started = Instant::now();
+    let mut response = tunnel.stream(server, &format!("/{}", bytes / MEGABYTE));
+    let received_bytes = io::copy(&mut response, &mut io::sink()).unwrap();
+    // The count includes the response's headers.
+    assert!(received_bytes > bytes as u64);
+    DownloadStats {
+        seconds: started.elapsed().as_secs_f64(),
+        peak_mib: peak_memory_mib(server.process.id()) + peak_memory_mib(tunnel.process.id()),
+    }
 }

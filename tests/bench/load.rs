@@ -1,163 +1,254 @@
-//! One server under a fleet. The workers and readers are threads that send what real ones do.
+//! Measures one server under the load of many workers and streaming sessions.
+//!
+//! The workers and readers are threads of this process, which send the same requests as real ones.
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use rig::{Line, Server, numbers_after};
+use rig::{OpConnection, Server, numbers_after};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
 use crate::Target;
-use crate::timing::{peak_mebibytes, percentile};
+use crate::timing::{peak_memory_mib, percentile};
 
-const WORKERS: usize = 1000;
-const SESSIONS: usize = 200;
-/// Between the events of one session. All together are a little over the target.
-const PAUSE: Duration = Duration::from_millis(39);
-/// Enough for every worker to renew its registration meanwhile.
-const EVENTS: u32 = 770;
-/// The prompt, and the start of the turn.
-const FIRST_EVENTS: u64 = 2;
+const WORKER_COUNT: usize = 1000;
+const SESSION_COUNT: usize = 200;
+/// The time between the events of one session. All sessions together then send slightly more than
+/// the target rate.
+const EVENT_INTERVAL: Duration = Duration::from_millis(39);
+/// The number of events in each session. Sending them takes long enough for every worker to renew
+/// its registration.
+const EVENTS_PER_SESSION: u32 = 770;
+/// The number of events that a session has before its worker sends any: the prompt, and the start
+/// of the turn.
+const INITIAL_EVENT_COUNT: u64 = 2;
+/// The long polls that each worker keeps open: one for assignments and one for the release target.
+const LONG_POLLS: [fn(OpConnection, &Worker); 2] = [poll_assignments, poll_release_target];
+/// The soft limit on open files with which the server is started. It is too low for this load.
+const SERVER_OPEN_FILE_LIMIT: u64 = 1024;
 
-pub fn measure() -> Vec<Target> {
-    // The server has to raise its own limit.
-    let files = getrlimit(Resource::Nofile);
-    let limit = |current| setrlimit(Resource::Nofile, Rlimit { current, ..files }).unwrap();
-    let under_load = |database, start: &dyn Fn() -> Server| {
-        limit(Some(1024));
-        let server = start();
-        limit(files.maximum);
-        run(database, server)
-    };
-    vec![
-        under_load("SQLite", &Server::start),
-        under_load("PostgreSQL", &|| Server::on_postgres(&rig::new_database())),
-    ]
+/// A simulated worker that has registered with the server.
+struct Worker {
+    token: String,
+    /// The worker's id and generation, as the server has returned them.
+    epoch: Value,
 }
 
-fn run(database: &str, mut server: Server) -> Target {
-    let (url, owner) = (&server.url.clone(), server.token("bench --full"));
-    let mut line = Line::open(url, &owner);
-    let workers = Vec::from_iter((0..WORKERS).map(|number| register(&mut line, number)));
-    let (token, badge) = &workers[WORKERS - 1];
-    let (lease, first) = (&claim(&mut line, badge), Instant::now());
-    let alone = thread::scope(|scope| {
-        scope.spawn(|| write(Line::open(url, token), lease, first, EVENTS / 10));
-        percentile(read(Line::open(url, &owner), &lease["session"], first, EVENTS / 10), 95)
-    });
-    let connections = &AtomicUsize::new(0);
+/// Runs the load benchmark on SQLite and on PostgreSQL.
+pub fn measure() -> Vec<Target> {
+    let sqlite = measure_server("SQLite", start_with_low_file_limit(Server::start));
+    let start_on_postgres = || Server::start_on_postgres(&rig::new_database());
+    let postgres = measure_server("PostgreSQL", start_with_low_file_limit(start_on_postgres));
+    vec![sqlite, postgres]
+}
 
+/// Starts a server with a low limit on open files, so that it has to raise the limit itself. Then
+/// raises the limit of this process, which needs as many connections.
+fn start_with_low_file_limit(start: impl FnOnce() -> Server) -> Server {
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    setrlimit(Resource::Nofile, Rlimit { current: Some(SERVER_OPEN_FILE_LIMIT), maximum }).unwrap();
+    let server = start();
+    setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }).unwrap();
+    server
+}
+
+/// Measures the event rate, the event delay and the memory of `server` under the full load.
+fn measure_server(database_name: &str, mut server: Server) -> Target {
+    let url = server.url.clone();
+    let owner_token = server.create_token("bench --full");
+    let mut owner = OpConnection::open(&url, &owner_token);
+    let workers: Vec<Worker> =
+        (0..WORKER_COUNT).map(|index| register_worker(&mut owner, index)).collect();
+
+    let last_worker = &workers[WORKER_COUNT - 1];
+    let baseline_lease = start_and_claim_session(&mut owner, last_worker);
+    let baseline_ms = single_session_p95_ms(&url, &owner_token, last_worker, &baseline_lease);
+
+    let open_long_polls = &AtomicUsize::new(0);
     thread::scope(|scope| {
-        for (token, badge) in &workers {
-            let release = json!({"known": null, "waits": true}).to_string();
-            let waits: [Box<dyn FnOnce(Line) + Send>; 2] = [
-                Box::new(move |line| await_orders(line, badge)),
-                Box::new(move |mut line| while line.send("release/await", &release).is_ok() {}),
-            ];
-            for wait in waits {
-                let line = Line::open(url, token);
-                connections.fetch_add(1, Ordering::Relaxed);
+        for worker in &workers {
+            for long_poll in LONG_POLLS {
+                let connection = OpConnection::open(&url, &worker.token);
+                open_long_polls.fetch_add(1, Ordering::Relaxed);
                 scope.spawn(move || {
-                    wait(line);
-                    connections.fetch_sub(1, Ordering::Relaxed);
+                    long_poll(connection, worker);
+                    open_long_polls.fetch_sub(1, Ordering::Relaxed);
                 });
             }
         }
-        let busy = &workers[..SESSIONS];
-        let leases = Vec::from_iter(busy.iter().map(|(_, badge)| claim(&mut line, badge)));
+        let busy_workers = &workers[..SESSION_COUNT];
+        let leases: Vec<Value> =
+            busy_workers.iter().map(|worker| start_and_claim_session(&mut owner, worker)).collect();
 
         let start = Instant::now() + Duration::from_secs(1);
-        let streams = (0..).zip(busy).zip(leases).map(|((number, (token, _)), lease)| {
-            let (writer, reader) = (Line::open(url, token), Line::open(url, &owner));
-            let first = start + PAUSE * number / SESSIONS as u32;
+        let mut threads = Vec::new();
+        for (index, (worker, lease)) in busy_workers.iter().zip(leases).enumerate() {
+            let write_connection = OpConnection::open(&url, &worker.token);
+            let read_connection = OpConnection::open(&url, &owner_token);
+            // The sessions are staggered evenly over one interval.
+            let first_due = start + EVENT_INTERVAL * index as u32 / SESSION_COUNT as u32;
             let session = lease["session"].clone();
-            let reading = scope.spawn(move || read(reader, &session, first, EVENTS));
-            (scope.spawn(move || write(writer, &lease, first, EVENTS)), reading)
-        });
-        let joined = Vec::from_iter(streams).into_iter().map(|(w, r)| (w.join(), r.join()));
-        let (joined, seconds) = (Vec::from_iter(joined), start.elapsed().as_secs_f64());
-        let peak = peak_mebibytes(server.process.id());
-        let connected = connections.load(Ordering::Relaxed) / 2;
-        // This ends the waits, also where a stream has failed.
+            let reader = scope.spawn(move || {
+                read_events(read_connection, &session, first_due, EVENTS_PER_SESSION)
+            });
+            let writer = scope.spawn(move || {
+                write_events(write_connection, &lease, first_due, EVENTS_PER_SESSION)
+            });
+            threads.push((writer, reader));
+        }
+        let results: Vec<_> =
+            threads.into_iter().map(|(writer, reader)| (writer.join(), reader.join())).collect();
+        let seconds = start.elapsed().as_secs_f64();
+        let peak_mib = peak_memory_mib(server.process.id());
+        let connected = open_long_polls.load(Ordering::Relaxed) / LONG_POLLS.len();
+        // Killing the server ends the long polls. It comes before the results are unwrapped,
+        // because the scope waits for all its threads even after a panic.
         server.kill();
 
-        let delays = joined.into_iter().flat_map(|(written, read)| written.and(read).unwrap());
-        let delays = Vec::from_iter(delays);
-        let (rate, delay) = (delays.len() as f64 / seconds, percentile(delays, 95));
+        let mut delays_ms = Vec::new();
+        for (write_result, read_result) in results {
+            write_result.unwrap();
+            delays_ms.extend(read_result.unwrap());
+        }
+        let rate = delays_ms.len() as f64 / seconds;
+        let p95_ms = percentile(delays_ms, 95);
         Target {
-            measure: format!("{connected} workers and {SESSIONS} streaming sessions, {database}"),
-            ours: format!("{rate:.0} events a second, {delay:.0} ms at p95, {peak:.0} MiB"),
-            peer: format!("one session alone: {alone:.1} ms"),
+            measure: format!(
+                "{connected} workers and {SESSION_COUNT} streaming sessions, {database_name}"
+            ),
+            ours: format!("{rate:.0} events a second, {p95_ms:.0} ms at p95, {peak_mib:.0} MiB"),
+            peer: format!("one session alone: {baseline_ms:.1} ms"),
             target: "5,000, 100 ms, 150 MiB",
-            is_met: connected == WORKERS && rate >= 5000.0 && delay < 100.0 && peak < 150.0,
+            is_met: connected == WORKER_COUNT
+                && rate >= 5000.0
+                && p95_ms < 100.0
+                && peak_mib < 150.0,
         }
     })
 }
 
-/// Answers its token and its badge.
-fn register(line: &mut Line, number: usize) -> (String, Value) {
-    let (id, name) = (format!("{number:016x}"), format!("worker-{number}"));
-    let token = line.call("tokens/create", &json!({"name": name, "grant": {"is_full": true}}));
-    let place = json!({"id": id, "name": name, "device": id, "root": "/srv/app", "home": "/srv"});
-    let facts = json!({"version": "0", "agents": [{"name": "mock"}]});
-    let worker = json!({"info": place, "capabilities": facts, "instance": id, "lease_seconds": 60});
-    let badge = line.call("workers/register", &worker)["Ok"].take();
-    (token["token"].as_str().unwrap().to_owned(), badge)
+/// Streams one short session with no other load, and returns the 95th percentile of its delays.
+fn single_session_p95_ms(url: &str, owner_token: &str, worker: &Worker, lease: &Value) -> f64 {
+    let event_count = EVENTS_PER_SESSION / 10;
+    let first_due = Instant::now();
+    thread::scope(|scope| {
+        scope.spawn(|| {
+            let write_connection = OpConnection::open(url, &worker.token);
+            write_events(write_connection, lease, first_due, event_count);
+        });
+        let read_connection = OpConnection::open(url, owner_token);
+        let delays_ms = read_events(read_connection, &lease["session"], first_due, event_count);
+        percentile(delays_ms, 95)
+    })
 }
 
-fn await_orders(mut line: Line, badge: &Value) {
-    let mut known = String::new();
-    let op = |known: &str| json!({"worker": badge, "known_digest": known}).to_string();
-    while let Ok(news) = line.send("workers/await-orders", &op(&known)) {
-        let orders = serde_json::from_str::<Value>(&news).unwrap()["assignments"].to_string();
-        let hasher = Sha256::new().chain_update((orders.len() as u64).to_be_bytes());
-        known = hex::encode(&hasher.chain_update(orders).finalize()[..8]);
+/// Creates a token for the worker number `index`, and registers that worker.
+fn register_worker(owner: &mut OpConnection, index: usize) -> Worker {
+    let id = format!("{index:016x}");
+    let name = format!("worker-{index}");
+    let created = owner.call("tokens/create", &json!({"name": name, "grant": {"is_full": true}}));
+    let registration = json!({
+        "info": {"id": id, "name": name, "device": id, "root": "/srv/app", "home": "/srv"},
+        "capabilities": {"version": "0", "agents": [{"name": "mock"}]},
+        "instance": id,
+        "lease_seconds": 60,
+    });
+    let epoch = owner.call("workers/register", &registration)["Ok"].take();
+    Worker { token: created["token"].as_str().unwrap().to_owned(), epoch }
+}
+
+/// Long-polls for the worker's assignments until a request fails.
+fn poll_assignments(mut connection: OpConnection, worker: &Worker) {
+    let mut known_digest = String::new();
+    loop {
+        let op = json!({"worker": worker.epoch, "known_digest": known_digest}).to_string();
+        let Ok(body) = connection.send("workers/await-orders", &op) else { return };
+        let response: Value = serde_json::from_str(&body).unwrap();
+        known_digest = assignments_digest(&response["assignments"]);
     }
 }
 
-/// Starts a session on this worker, and answers the lease on its turn.
-fn claim(line: &mut Line, badge: &Value) -> Value {
-    let id = badge["id"].as_str().unwrap().replacen('0', "f", 1);
+/// Returns the digest that a real worker sends to say which assignments it already has.
+fn assignments_digest(assignments: &Value) -> String {
+    let json = assignments.to_string();
+    let length_prefix = (json.len() as u64).to_be_bytes();
+    let digest = Sha256::new().chain_update(length_prefix).chain_update(json).finalize();
+    hex::encode(&digest[..8])
+}
+
+/// Long-polls for the release target, as a worker's manager does, until a request fails.
+fn poll_release_target(mut connection: OpConnection, _worker: &Worker) {
+    let op = json!({"known": null, "waits": true}).to_string();
+    while connection.send("release/await", &op).is_ok() {}
+}
+
+/// Starts a session on `worker` and claims its first turn. Returns the lease on that turn.
+fn start_and_claim_session(owner: &mut OpConnection, worker: &Worker) -> Value {
+    let worker_id = worker.epoch["id"].as_str().unwrap();
+    let session_id = worker_id.replacen('0', "f", 1);
     let start = json!({
-        "id": id, "prompt": "Fix the flaky test", "overrides": {"agent": "mock", "worker": badge["id"]},
-        "has_worktree": false, "approve": "all", "fallbacks": [],
+        "id": session_id,
+        "prompt": "Fix the flaky test",
+        "overrides": {"agent": "mock", "worker": worker_id},
+        "has_worktree": false,
+        "approve": "all",
+        "fallbacks": [],
     });
-    line.call("sessions/start", &start);
-    let lease = json!({"session": id, "epoch": 1, "key": id});
-    assert!(line.call("sessions/claim", &json!({"worker": badge, "lease": lease})).is_object());
+    owner.call("sessions/start", &start);
+
+    let lease = json!({"session": session_id, "epoch": 1, "key": session_id});
+    let claimed = owner.call("sessions/claim", &json!({"worker": worker.epoch, "lease": lease}));
+    assert!(claimed.is_object());
     lease
 }
 
-/// As a worker does, it sends in one request what has come during the last.
-fn write(mut line: Line, lease: &Value, first: Instant, count: u32) {
+/// Records `count` events, of which the first is due at `first_due`.
+///
+/// Like a real worker, it sends the events that became due during one request as the next batch.
+fn write_events(mut connection: OpConnection, lease: &Value, first_due: Instant, count: u32) {
     let output = "x".repeat(200);
     let event =
         format!(r#"{{"type":"tool_result","id":"c","output":"{output}","is_error":false}}"#);
-    let (lease, mut sent) = (lease.to_string(), 0);
-    while sent < count {
-        thread::sleep((first + PAUSE * sent).saturating_duration_since(Instant::now()));
-        let due = count.min(first.elapsed().div_duration_f64(PAUSE) as u32 + 1);
-        let events = vec![&*event; (due - sent) as usize].join(",");
-        let op = format!(r#"{{"lease":{lease},"offset":{sent},"events":[{events}]}}"#);
-        line.send("sessions/record", &op).unwrap();
-        sent = due;
+    let lease = lease.to_string();
+    let mut sent_count = 0;
+    while sent_count < count {
+        let next_due = first_due + EVENT_INTERVAL * sent_count;
+        thread::sleep(next_due.saturating_duration_since(Instant::now()));
+
+        let elapsed_intervals = first_due.elapsed().div_duration_f64(EVENT_INTERVAL) as u32;
+        let due_count = count.min(elapsed_intervals + 1);
+        let batch = vec![event.as_str(); (due_count - sent_count) as usize].join(",");
+        let op = format!(r#"{{"lease":{lease},"offset":{sent_count},"events":[{batch}]}}"#);
+        connection.send("sessions/record", &op).unwrap();
+        sent_count = due_count;
     }
 }
 
-/// The milliseconds from when each event was due at its worker until it was read.
-fn read(mut line: Line, session: &Value, first: Instant, count: u32) -> Vec<f64> {
-    let (session, mut delays) = (session.to_string(), Vec::new());
-    while delays.len() < count as usize {
-        let after = FIRST_EVENTS + delays.len() as u64;
+/// Reads `count` events of a session. Returns the delay of each in milliseconds, from when it was
+/// due at its worker until it was read.
+fn read_events(
+    mut connection: OpConnection,
+    session: &Value,
+    first_due: Instant,
+    count: u32,
+) -> Vec<f64> {
+    let session = session.to_string();
+    let mut delays_ms = Vec::new();
+    while delays_ms.len() < count as usize {
+        let after = INITIAL_EVENT_COUNT + delays_ms.len() as u64;
         let op = format!(r#"{{"session":{session},"after":{after},"long_poll":true}}"#);
-        let numbers = numbers_after(&line.send("sessions/events", &op).unwrap(), r#""number":"#);
-        assert!(!numbers.is_empty(), "the stream has dried up");
-        for number in numbers {
-            assert_eq!(number, FIRST_EVENTS + delays.len() as u64 + 1);
-            delays.push((first + PAUSE * delays.len() as u32).elapsed().as_secs_f64() * 1000.0);
+        let response = connection.send("sessions/events", &op).unwrap();
+        let event_numbers = numbers_after(&response, r#""number":"#);
+        assert!(!event_numbers.is_empty(), "the stream has dried up");
+        for event_number in event_numbers {
+            let index = delays_ms.len();
+            assert_eq!(event_number, INITIAL_EVENT_COUNT + index as u64 + 1);
+            let due = first_due + EVENT_INTERVAL * index as u32;
+            delays_ms.push(due.elapsed().as_secs_f64() * 1000.0);
         }
     }
-    delays
+    delays_ms
 }

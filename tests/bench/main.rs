@@ -1,4 +1,6 @@
-//! Measures Cyborgy beside its peer. `scripts/bench` builds both and runs this.
+//! Measures Cyborgy against its performance targets and the programs that it is compared with.
+//!
+//! `scripts/bench` builds those programs and then runs this one.
 
 #![allow(
     clippy::unwrap_used,
@@ -20,45 +22,69 @@ mod worker;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
+/// One row of the results table: a measurement and the target that it has to meet.
+struct Target {
+    /// The description of what was measured.
+    measure: String,
+    /// Cyborgy's result.
+    ours: String,
+    /// The result that Cyborgy's is compared with, from another program or from a baseline.
+    peer: String,
+    /// The description of the target.
+    target: &'static str,
+    is_met: bool,
+}
+
 fn main() -> ExitCode {
     rig::World::assert_offline();
-    let peer =
-        |name| PathBuf::from(std::env::var_os(name).expect("run this through scripts/bench"));
-    let data = std::env::args_os().nth(1);
-    let with_data = |measure: fn(&Path) -> Vec<Target>| {
-        data.as_ref().map(|data| measure(Path::new(data))).unwrap_or_default()
+
+    // The search benchmarks need a data set, and are skipped unless the first argument names one.
+    let data_path = std::env::args_os().nth(1);
+    let measure_with_data = |measure: fn(&Path) -> Vec<Target>| match &data_path {
+        Some(path) => measure(Path::new(path)),
+        None => Vec::new(),
     };
-    let parts: [(&str, &dyn Fn() -> Vec<Target>); 8] = [
-        ("speed", &|| speed::measure(&peer("CYBORGY_BENCH_CYBORGY"))),
-        ("pipeline", &|| pipeline::measure(&peer("CYBORGY_BENCH_CYBERVISOR")).into()),
+    let benchmarks: [(&str, &dyn Fn() -> Vec<Target>); 8] = [
+        ("speed", &|| speed::measure(&peer_venv("CYBORGY_BENCH_CYBORGY"))),
+        ("pipeline", &|| pipeline::measure(&peer_venv("CYBORGY_BENCH_CYBERVISOR")).into()),
         ("worker", &worker::measure),
         ("extensions", &extensions::measure),
-        ("recall", &|| with_data(recall::measure)),
-        ("recall_speed", &|| with_data(recall_speed::measure)),
+        ("recall", &|| measure_with_data(recall::measure)),
+        ("recall_speed", &|| measure_with_data(recall_speed::measure)),
         ("load", &load::measure),
         ("scale", &scale::measure),
     ];
-    let only = std::env::var("CYBORGY_BENCH_ONLY").ok();
-    let is_chosen =
-        |part| only.as_ref().is_none_or(|only| only.split(',').any(|name| name == part));
-    let chosen = parts.into_iter().filter(|(part, _)| is_chosen(*part));
-    let targets = Vec::from_iter(chosen.flat_map(|(_, measure)| measure()));
+
+    let mut targets = Vec::new();
+    for (name, measure) in benchmarks {
+        if is_selected(name) {
+            targets.extend(measure());
+        }
+    }
     assert!(!targets.is_empty(), "CYBORGY_BENCH_ONLY names no part that can run");
 
-    println!("| Measure | Cyborgy | Compared with | Target | Met |\n|---|---|---|---|---|");
-    for Target { measure, ours, peer, target, is_met } in &targets {
-        println!(
-            "| {measure} | {ours} | {peer} | {target} | {} |",
-            if *is_met { "yes" } else { "NO" }
-        );
-    }
+    print_table(&targets);
     if targets.iter().all(|target| target.is_met) { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }
 
-struct Target {
-    measure: String,
-    ours: String,
-    peer: String,
-    target: &'static str,
-    is_met: bool,
+/// Returns the Python virtual environment of a program to compare with. `scripts/bench` passes its
+/// path in the environment variable `variable`.
+fn peer_venv(variable: &str) -> PathBuf {
+    std::env::var_os(variable).expect("run this through scripts/bench").into()
+}
+
+/// Returns whether `CYBORGY_BENCH_ONLY` lists `benchmark`, or is not set.
+fn is_selected(benchmark: &str) -> bool {
+    let Ok(selected) = std::env::var("CYBORGY_BENCH_ONLY") else { return true };
+    selected.split(',').any(|name| name == benchmark)
+}
+
+/// Prints the results as a Markdown table.
+fn print_table(targets: &[Target]) {
+    println!("| Measure | Cyborgy | Compared with | Target | Met |");
+    println!("|---|---|---|---|---|");
+    for Target { measure, ours, peer, target, is_met } in targets {
+        let verdict = if *is_met { "yes" } else { "NO" };
+        println!("| {measure} | {ours} | {peer} | {target} | {verdict} |");
+    }
 }

@@ -1,14 +1,15 @@
-//! The manager: keeps one worker alive, and moves it to the release that the server advertises.
+//! The manager, which keeps one worker alive and moves it to the release that the server
+//! advertises.
 //!
-//! [`machine`] decides, and [`runtimes`] keeps the folders. This file only carries facts to the
-//! one and performs its actions.
+//! [`state_machine`] makes the decisions, and [`runtimes`] manages the installed releases. This
+//! file passes events to the state machine and performs the actions that it returns.
 
 mod runtimes;
 mod state_machine;
 
 use std::io::{BufRead, BufReader, Write};
 use std::os::unix::process::CommandExt;
-use std::process::{Child, ChildStdin, Command, Stdio};
+use std::process::{Child, ChildStdin, ChildStdout, Command, Stdio};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -35,121 +36,154 @@ use crate::sys::env::{self, Env};
 use crate::sys::process::ProcessId;
 use crate::sys::{self, guard, signals};
 
-const VERSION: &str = env!("CARGO_PKG_VERSION");
-const TICK: Duration = Duration::from_millis(500);
+const OWN_VERSION: &str = env!("CARGO_PKG_VERSION");
+/// The longest time between two steps of the state machine, which checks its deadlines at each.
+const TICK_INTERVAL: Duration = Duration::from_millis(500);
 const INSTALL_TIMEOUT: Duration = Duration::from_secs(30 * 60);
 
-enum News {
-    AskedToStop,
-    Advert(Option<Box<ReleaseTarget>>),
-    /// With the pid of the worker, as what one has printed may be read after the next has started.
-    Report(u32, WorkerReport),
+/// A message to the manager's main loop, usually from one of its background threads or tasks.
+enum Message {
+    StopRequested,
+    /// The server advertises this release, or none.
+    ReleaseTarget(Option<Box<ReleaseTarget>>),
+    /// A worker has printed a report. The pid says which worker, because a report may be read after
+    /// the next worker has started.
+    Report {
+        pid: u32,
+        report: WorkerReport,
+    },
     Exited(WorkerExit),
 }
 
+/// The part of the manager that does I/O on behalf of the state machine.
 struct Manager<'a> {
-    site: &'a AppContext,
+    app: &'a AppContext,
     settings: &'a WorkerSettings,
     launcher: &'a Launcher<'a>,
-    tenure: ManagerLock,
+    lock: ManagerLock,
     runtimes: Arc<RuntimeStore>,
-    news: UnboundedSender<News>,
-    /// As it is on disk, and as it should be if that is not the same.
-    state: ManagerState,
-    unsaved: Option<ManagerState>,
-    preparing: JoinSet<Result<()>>,
+    sender: UnboundedSender<Message>,
+    /// The state that is on disk.
+    saved_state: ManagerState,
+    /// A newer state that could not be written to disk yet.
+    unsaved_state: Option<ManagerState>,
+    /// The task that installs and checks a runtime. Replacing the set cancels the task.
+    prepare_task: JoinSet<Result<()>>,
+    /// The id of this manager process, which its workers pass to the store.
     id: String,
-    /// That of our last worker.
-    generation: Option<u64>,
-    advert: Option<Box<ReleaseTarget>>,
-    worker: Option<(ProcessId, Option<ChildStdin>)>,
+    /// The generation of the last worker that registered under this manager.
+    last_generation: Option<u64>,
+    /// The release that the server advertises.
+    release_target: Option<Box<ReleaseTarget>>,
+    worker: Option<WorkerProcess>,
 }
 
+/// The worker process that is running.
+struct WorkerProcess {
+    process: ProcessId,
+    /// The pipe for commands. Closing it tells the worker to stop.
+    stdin: Option<ChildStdin>,
+}
+
+/// Runs the manager until it is told to stop, its worker is fenced, or no worker can be started.
 pub async fn run_manager(
-    site: &AppContext,
+    app: &AppContext,
     settings: &WorkerSettings,
     launcher: &Launcher<'_>,
-    tenure: ManagerLock,
+    lock: ManagerLock,
 ) -> Result<ManagerOutcome> {
-    let (news, mut inbox) = mpsc::unbounded_channel();
-    let signalled = news.clone();
-    signals::on_shutdown(move || _ = signalled.send(News::AskedToStop))?;
+    let (sender, mut receiver) = mpsc::unbounded_channel();
+    let signal_sender = sender.clone();
+    signals::on_shutdown(move || {
+        let _ = signal_sender.send(Message::StopRequested);
+    })?;
 
-    let runtimes = Arc::new(RuntimeStore::new(
-        site,
-        &launcher.scope,
-        TrustedKeys::new(&Config::read_for_releases(&site.env)?)?,
-    ));
-    let bar = bar(site, &runtimes.trust)?;
-    if bar.is_none() {
-        tokio::spawn(follow_adverts(
-            site.in_folder(settings.info.root.as_ref(), None),
-            news.clone(),
-        ));
+    let trusted_keys = TrustedKeys::new(&Config::read_for_releases(&app.env)?)?;
+    let runtimes = Arc::new(RuntimeStore::new(app, &launcher.scope, trusted_keys));
+    let no_update_reason = no_update_reason(app, &runtimes.trust)?;
+    if no_update_reason.is_none() {
+        let app_in_root = app.in_folder(settings.info.root.as_ref(), None);
+        tokio::spawn(poll_release_target(app_in_root, sender.clone()));
     }
-    // The wall clock names the times that are saved, but a change to it moves no deadline.
-    let (epoch, started, state) =
-        (Timestamp::now().as_millisecond(), Instant::now(), launcher.read_state()?);
-    let mut machine = StateMachine::new(
-        state.clone(),
-        VERSION.parse().map_err(|_| Error::failed("this build has no version"))?,
-        bar,
-        epoch,
-    );
+
+    // Saved times have to be wall-clock times. The wall clock is read only once, and time is then
+    // measured with the monotonic clock, so that a change to the wall clock moves no deadline.
+    let started_at_ms = Timestamp::now().as_millisecond();
+    let started = Instant::now();
+    let saved_state = launcher.read_state()?;
+    let own_version =
+        OWN_VERSION.parse().map_err(|_| Error::failed("this build has no version"))?;
+    let mut machine =
+        StateMachine::new(saved_state.clone(), own_version, no_update_reason, started_at_ms);
     let mut manager = Manager {
-        site,
+        app,
         settings,
         launcher,
-        tenure,
+        lock,
         runtimes,
-        news,
-        state,
-        unsaved: None,
-        preparing: JoinSet::new(),
+        sender,
+        saved_state,
+        unsaved_state: None,
+        prepare_task: JoinSet::new(),
         id: sys::new_id()?,
-        generation: None,
-        advert: None,
+        last_generation: None,
+        release_target: None,
         worker: None,
     };
-    let mut fact = ManagerEvent::Tick;
+
+    let mut event = ManagerEvent::Tick;
     loop {
-        for action in machine.step(fact, epoch + started.elapsed().as_millis() as i64) {
-            if let Some(ending) = manager.perform(action) {
-                return Ok(ending);
+        let now_ms = started_at_ms + started.elapsed().as_millis() as i64;
+        for action in machine.step(event, now_ms) {
+            if let Some(outcome) = manager.perform(action) {
+                return Ok(outcome);
             }
         }
-        manager.unsaved.take().into_iter().for_each(|state| _ = manager.save(state));
-        fact = tokio::select! {
-            Some(news) = inbox.recv() => manager.take_in(news),
-            Some(Ok(prepared)) = manager.preparing.join_next() => ManagerEvent::Prepared(prepared.map_err(
-                |error| error.message
-            )),
-            () = tokio::time::sleep(TICK) => ManagerEvent::Tick,
+        // Retry a failed save. The first failure has already been logged.
+        if let Some(state) = manager.unsaved_state.take() {
+            let _ = manager.save_state(state);
+        }
+        event = tokio::select! {
+            Some(message) = receiver.recv() => manager.handle_message(message),
+            Some(Ok(result)) = manager.prepare_task.join_next() => {
+                ManagerEvent::Prepared(result.map_err(|error| error.message))
+            }
+            () = tokio::time::sleep(TICK_INTERVAL) => ManagerEvent::Tick,
         };
     }
 }
 
-/// Why only our own binary may run, if so.
-fn bar(site: &AppContext, trust: &TrustedKeys) -> Result<Option<String>> {
-    Ok(if release::pinned_digest(&site.env)?.is_some() {
-        Some(format!("{} is set", env::PIN_SHA256))
-    } else if site.backend.server_address()?.is_none() {
-        Some("no server is used".to_owned())
-    } else {
-        (!trust.has_key()).then(|| "this machine trusts no signing key".to_owned())
-    })
+/// Returns the reason why only the manager's own binary may run, or `None` if updates are allowed.
+fn no_update_reason(app: &AppContext, trusted_keys: &TrustedKeys) -> Result<Option<String>> {
+    if release::pinned_digest(&app.env)?.is_some() {
+        return Ok(Some(format!("{} is set", env::PIN_SHA256)));
+    }
+    if app.backend.server_address()?.is_none() {
+        return Ok(Some("no server is used".to_owned()));
+    }
+    if !trusted_keys.has_key() {
+        return Ok(Some("this machine trusts no signing key".to_owned()));
+    }
+    Ok(None)
 }
 
-/// We ask by ourselves, so that a worker which is broken can still be replaced.
-async fn follow_adverts(site: AppContext, news: UnboundedSender<News>) {
-    let (mut ask, mut backoff) = (AwaitRelease { known: None, waits: false }, Backoff::default());
+/// Long-polls the server for the release that it advertises. Sends the first response, and then
+/// each change.
+///
+/// The manager does this itself, and not through its worker, so that a broken worker can still be
+/// replaced.
+async fn poll_release_target(app: AppContext, sender: UnboundedSender<Message>) {
+    let mut request = AwaitRelease { known: None, waits: false };
+    let mut backoff = Backoff::default();
     loop {
-        match site.call(ask.clone()).await {
-            Ok(advert) => {
-                if !ask.waits || advert != ask.known {
-                    let _ = news.send(News::Advert(advert.clone().map(Box::new)));
+        match app.call(request.clone()).await {
+            Ok(target) => {
+                let is_first_response = !request.waits;
+                if is_first_response || target != request.known {
+                    let _ = sender.send(Message::ReleaseTarget(target.clone().map(Box::new)));
                 }
-                (ask, backoff) = (AwaitRelease { known: advert, waits: true }, Backoff::default());
+                request = AwaitRelease { known: target, waits: true };
+                backoff = Backoff::default();
             }
             Err(error) => {
                 if !backoff.has_failed() {
@@ -161,223 +195,278 @@ async fn follow_adverts(site: AppContext, news: UnboundedSender<News>) {
     }
 }
 
-/// Its exit is watched apart from its output, which something that it has started may keep open.
-fn watch(mut worker: Child, news: &UnboundedSender<News>) {
-    let (pid, stdout, reports, exits) =
-        (worker.id(), worker.stdout.take(), news.clone(), news.clone());
+/// Spawns the threads that send a worker's reports and its exit to the main loop.
+///
+/// The exit is watched separately from the output, because a process that the worker has started
+/// may keep the output open after the worker is gone.
+fn watch_worker(mut worker: Child, sender: &UnboundedSender<Message>) {
+    let pid = worker.id();
+    if let Some(stdout) = worker.stdout.take() {
+        let report_sender = sender.clone();
+        std::thread::spawn(move || forward_reports(pid, stdout, &report_sender));
+    }
+    let exit_sender = sender.clone();
     std::thread::spawn(move || {
-        let lines = stdout
-            .into_iter()
-            .flat_map(|stdout| BufReader::new(stdout).split(b'\n'))
-            .map_while(Result::ok);
-        lines.for_each(|line| {
-            _ = reports.send(News::Report(
-                pid,
-                serde_json::from_slice(&line).unwrap_or(WorkerReport::Alive),
-            ))
-        });
-    });
-    std::thread::spawn(move || {
-        // Until we collect its status, no other group can have its number.
-        let group = Pid::from_child(&worker);
-        let _ = rustix::io::retry_on_intr(|| {
-            os::waitid(WaitId::Pid(group), WaitIdOptions::EXITED | WaitIdOptions::NOWAIT)
-        });
-        let _ = os::kill_process_group(group, Signal::TERM);
-        let status = worker.wait();
-        let is_fenced =
-            status.as_ref().is_ok_and(|status| status.code() == Some(ipc::FENCED_EXIT_CODE.into()));
-        let cause = status.map_or_else(|error| error.to_string(), |status| status.to_string());
-        tracing::info!("the worker has gone: {cause}");
-        let _ = exits.send(News::Exited(if is_fenced {
-            WorkerExit::Fenced
-        } else {
-            WorkerExit::Ended(cause)
-        }));
+        let exit = wait_for_exit(worker);
+        let _ = exit_sender.send(Message::Exited(exit));
     });
 }
 
-/// Marks a step of a handoff. A test can have a debug build killed there; a release build has no such switch.
+/// Sends a report for each line of a worker's stdout. A line that cannot be parsed counts as a
+/// heartbeat.
+fn forward_reports(pid: u32, stdout: ChildStdout, sender: &UnboundedSender<Message>) {
+    for line in BufReader::new(stdout).split(b'\n').map_while(Result::ok) {
+        let report = serde_json::from_slice(&line).unwrap_or(WorkerReport::Alive);
+        let _ = sender.send(Message::Report { pid, report });
+    }
+}
+
+/// Blocks until the worker exits, sends SIGTERM to the rest of its process group, and returns how
+/// the worker ended.
+fn wait_for_exit(mut worker: Child) -> WorkerExit {
+    // `NOWAIT` leaves the worker unreaped, so no other process group can take its id before the
+    // signal is sent.
+    let group = Pid::from_child(&worker);
+    let _ = rustix::io::retry_on_intr(|| {
+        os::waitid(WaitId::Pid(group), WaitIdOptions::EXITED | WaitIdOptions::NOWAIT)
+    });
+    let _ = os::kill_process_group(group, Signal::TERM);
+
+    let status = worker.wait();
+    let is_fenced =
+        status.as_ref().is_ok_and(|status| status.code() == Some(ipc::FENCED_EXIT_CODE.into()));
+    let cause = match status {
+        Ok(status) => status.to_string(),
+        Err(error) => error.to_string(),
+    };
+    tracing::info!("the worker has gone: {cause}");
+    if is_fenced { WorkerExit::Fenced } else { WorkerExit::Ended(cause) }
+}
+
+/// Kills this process if `CYBORGY_TEST_KILL_AT` names `step`.
+///
+/// Tests use this to interrupt an update at each of its steps. It does nothing in a release build.
 fn fail_point(env: &Env, step: &str) {
-    if cfg!(debug_assertions) && env.var("CYBORGY_TEST_KILL_AT").is_some_and(|named| named == step)
+    if cfg!(debug_assertions)
+        && env.var("CYBORGY_TEST_KILL_AT").is_some_and(|kill_step| kill_step == step)
     {
         let _ = os::kill_process(os::getpid(), Signal::KILL);
     }
 }
 
 impl Manager<'_> {
-    fn take_in(&mut self, news: News) -> ManagerEvent {
-        match news {
-            News::AskedToStop => ManagerEvent::StopRequested,
-            News::Advert(advert) => {
-                let digest =
-                    text::short_digest([serde_json::to_string(&advert).unwrap_or_default()]);
-                (self.advert, self.preparing) = (advert.clone(), JoinSet::new());
-                ManagerEvent::ReleaseTargetChanged(advert.map(|advert| advert.release), digest)
-            }
-            News::Report(pid, _)
-                if self.worker.as_ref().is_none_or(|(process, _)| process.pid != pid) =>
-            {
-                ManagerEvent::Tick
-            }
-            News::Report(_, WorkerReport::Alive) => ManagerEvent::Heartbeat,
-            News::Report(_, WorkerReport::Registered { generation }) => {
-                self.reach_in_handoff("registered");
-                self.generation = Some(generation);
-                log_failure(self.tenure.update(|record| record.generation = Some(generation)));
+    /// Records what `message` says, and returns the matching event for the state machine.
+    fn handle_message(&mut self, message: Message) -> ManagerEvent {
+        match message {
+            Message::StopRequested => ManagerEvent::StopRequested,
+            Message::ReleaseTarget(target) => self.on_release_target(target),
+            Message::Report { pid, report } => self.on_report(pid, report),
+            Message::Exited(exit) => self.on_worker_exit(exit),
+        }
+    }
+
+    fn on_release_target(&mut self, target: Option<Box<ReleaseTarget>>) -> ManagerEvent {
+        let json = serde_json::to_string(&target).unwrap_or_default();
+        let digest = text::short_digest([json]);
+        self.release_target = target.clone();
+        // This cancels the preparation of an earlier target.
+        self.prepare_task = JoinSet::new();
+        ManagerEvent::ReleaseTargetChanged(target.map(|target| target.release), digest)
+    }
+
+    fn on_report(&mut self, pid: u32, report: WorkerReport) -> ManagerEvent {
+        let is_from_current_worker =
+            self.worker.as_ref().is_some_and(|worker| worker.process.pid == pid);
+        if !is_from_current_worker {
+            return ManagerEvent::Tick;
+        }
+        match report {
+            WorkerReport::Alive => ManagerEvent::Heartbeat,
+            WorkerReport::Registered { generation } => {
+                self.fail_point_during_update("registered");
+                self.last_generation = Some(generation);
+                log_failure(self.lock.update(|record| record.generation = Some(generation)));
                 ManagerEvent::Registered
-            }
-            News::Exited(exit) => {
-                self.worker = None;
-                log_failure(
-                    self.tenure.update(|record| (record.worker, record.generation) = (None, None)),
-                );
-                fail_point(&self.site.env, "drained");
-                let place = &self.settings.info;
-                ManagerEvent::Exited(
-                    match (
-                        exit,
-                        WorkerSettings::read(
-                            self.site,
-                            Some(place.name.clone()),
-                            Some(place.root.as_ref()),
-                        ),
-                    ) {
-                        _ if self.launcher.fence_path().exists() => WorkerExit::Fenced,
-                        (WorkerExit::Ended(_), Err(error)) => {
-                            WorkerExit::InvalidSettings(error.message)
-                        }
-                        (exit, _) => exit,
-                    },
-                )
             }
         }
     }
 
+    fn on_worker_exit(&mut self, exit: WorkerExit) -> ManagerEvent {
+        self.worker = None;
+        log_failure(self.lock.update(|record| {
+            record.worker = None;
+            record.generation = None;
+        }));
+        fail_point(&self.app.env, "drained");
+
+        // The settings are read again, so that a runtime is not blamed for a config file that has
+        // become invalid.
+        let info = &self.settings.info;
+        let current_settings =
+            WorkerSettings::read(self.app, Some(info.name.clone()), Some(info.root.as_ref()));
+        if self.launcher.fence_path().exists() {
+            return ManagerEvent::Exited(WorkerExit::Fenced);
+        }
+        if matches!(exit, WorkerExit::Ended(_))
+            && let Err(error) = current_settings
+        {
+            return ManagerEvent::Exited(WorkerExit::InvalidSettings(error.message));
+        }
+        ManagerEvent::Exited(exit)
+    }
+
+    /// Performs an action of the state machine. Returns an outcome if the manager has to exit.
     fn perform(&mut self, action: ManagerAction) -> Option<ManagerOutcome> {
         match action {
             ManagerAction::Save(state) => {
-                self.log_news(&state);
-                log_failure(self.save(*state));
+                self.log_state_changes(&state);
+                log_failure(self.save_state(*state));
             }
-            ManagerAction::Prepare(runtime) => self.prepare(runtime),
+            ManagerAction::Prepare(runtime) => self.spawn_prepare_task(runtime),
             ManagerAction::Start(runtime) => {
-                if let Err(error) = self.start(runtime) {
+                if let Err(error) = self.start_worker(runtime) {
                     tracing::warn!("cannot start a worker: {}", error.message);
-                    let _ = self.news.send(News::Exited(WorkerExit::LaunchFailed(error.message)));
+                    let exit = WorkerExit::LaunchFailed(error.message);
+                    let _ = self.sender.send(Message::Exited(exit));
                 }
             }
             ManagerAction::Drain => {
                 tracing::info!("letting the worker finish its turns");
-                if let Some((_, Some(stdin))) = &mut self.worker {
+                if let Some(worker) = &mut self.worker
+                    && let Some(stdin) = &mut worker.stdin
+                {
                     let _ = writeln!(stdin, "{}", ipc::DRAIN_COMMAND);
                 }
-                fail_point(&self.site.env, "draining");
+                fail_point(&self.app.env, "draining");
             }
-            ManagerAction::Stop => self.worker.iter_mut().for_each(|(_, stdin)| *stdin = None),
-            ManagerAction::Kill => self
-                .worker
-                .iter()
-                .for_each(|(process, _)| log_failure(process.signal(Signal::KILL))),
+            ManagerAction::Stop => {
+                if let Some(worker) = &mut self.worker {
+                    worker.stdin = None;
+                }
+            }
+            ManagerAction::Kill => {
+                if let Some(worker) = &self.worker {
+                    log_failure(worker.process.signal(Signal::KILL));
+                }
+            }
             ManagerAction::PruneRuntimes(mut keep) => {
-                // What is on record stays too, should a later save have failed.
-                keep.extend([self.state.active.clone(), self.state.previous.clone()]);
+                // A save may have failed, so the state on disk can name other runtimes than the
+                // state machine does. Those have to stay too.
+                keep.push(self.saved_state.active.clone());
+                keep.push(self.saved_state.previous.clone());
                 log_failure(self.runtimes.prune(&keep));
             }
-            ManagerAction::Exit(ending) => return Some(ending),
+            ManagerAction::Exit(outcome) => return Some(outcome),
         }
         None
     }
 
-    fn log_news(&self, state: &ManagerState) {
-        if state.wanted_reason != self.state.wanted_reason || state.wanted != self.state.wanted {
-            tracing::info!("wanting {}: {}", state.wanted, state.wanted_reason);
+    /// Logs how `new_state` differs from the saved state in its wanted and quarantined runtimes.
+    fn log_state_changes(&self, new_state: &ManagerState) {
+        let old_state = &self.saved_state;
+        if new_state.wanted_reason != old_state.wanted_reason
+            || new_state.wanted != old_state.wanted
+        {
+            tracing::info!("wanting {}: {}", new_state.wanted, new_state.wanted_reason);
         }
-        let is_new = |entry: &&QuarantinedRuntime| {
-            !self
-                .state
+        for entry in &new_state.quarantine {
+            let is_known_failure = old_state
                 .quarantine
                 .iter()
-                .any(|old| (&old.runtime, old.failures) == (&entry.runtime, entry.failures))
-        };
-        state.quarantine.iter().filter(is_new).for_each(|entry| {
-            tracing::warn!("{} is in quarantine: {}", entry.runtime, entry.reason)
-        });
+                .any(|old| old.runtime == entry.runtime && old.failures == entry.failures);
+            if !is_known_failure {
+                tracing::warn!("{} is in quarantine: {}", entry.runtime, entry.reason);
+            }
+        }
     }
 
-    /// A full disk must not end a worker that serves, so a failure is tried again later.
-    fn save(&mut self, state: ManagerState) -> Result<()> {
-        self.launcher.save_state(self.unsaved.insert(state.clone()))?;
-        let has_switched = state.active != self.state.active;
-        (self.state, self.unsaved) = (state, None);
+    /// Writes `state` to disk. If that fails, keeps it in `unsaved_state` for a retry, because a
+    /// full disk must not stop a worker that is serving.
+    fn save_state(&mut self, state: ManagerState) -> Result<()> {
+        if let Err(error) = self.launcher.save_state(&state) {
+            self.unsaved_state = Some(state);
+            return Err(error);
+        }
+        let has_switched = state.active != self.saved_state.active;
+        self.saved_state = state;
+        self.unsaved_state = None;
         if has_switched {
-            tracing::info!("the active runtime is {}", self.state.active);
-            fail_point(&self.site.env, "switched");
+            tracing::info!("the active runtime is {}", self.saved_state.active);
+            fail_point(&self.app.env, "switched");
         }
         Ok(())
     }
 
-    fn prepare(&mut self, runtime: Runtime) {
+    /// Spawns a task that installs `runtime` if it is a release, and then runs its health check.
+    fn spawn_prepare_task(&mut self, runtime: Runtime) {
         tracing::info!("preparing {runtime}");
-        let advert = self.advert.clone().filter(|_| runtime != Runtime::Own);
-        let (runtimes, site, settings) =
-            (self.runtimes.clone(), self.site.clone(), self.settings.clone());
-        self.preparing.spawn(async move {
-            if let Some(advert) = advert {
-                let installed = timeout(INSTALL_TIMEOUT, runtimes.install(&advert)).await;
-                installed.map_err(|_| Error::failed("its download took too long"))??;
+        let target_to_install = match runtime {
+            Runtime::Own => None,
+            Runtime::Release(_) => self.release_target.clone(),
+        };
+        let runtimes = self.runtimes.clone();
+        let app = self.app.clone();
+        let settings = self.settings.clone();
+        self.prepare_task.spawn(async move {
+            if let Some(target) = target_to_install {
+                match timeout(INSTALL_TIMEOUT, runtimes.install(&target)).await {
+                    Ok(result) => result?,
+                    Err(_) => return Err(Error::failed("its download took too long")),
+                }
             }
-            let mut check = guard::command(&runtimes.verified_program(&runtime)?);
-            ipc::configure_worker_command(&mut check, "check", &site, &settings);
-            let checked = guard::smoke_test(&mut check).await;
-            checked
-                .map_err(|cause| Error::failed(format!("it failed its health check: {cause}")))?;
-            fail_point(&site.env, "checked");
+            let mut health_check = guard::command(&runtimes.verified_program(&runtime)?);
+            ipc::configure_worker_command(&mut health_check, "check", &app, &settings);
+            if let Err(cause) = guard::smoke_test(&mut health_check).await {
+                return Err(Error::failed(format!("it failed its health check: {cause}")));
+            }
+            fail_point(&app.env, "checked");
             Ok(())
         });
     }
 
-    /// The worker dies with the thread that starts it, so this has to be the main one.
-    fn start(&mut self, runtime: Runtime) -> Result<()> {
+    /// Spawns a worker from `runtime`, and adds it to the manager's record.
+    ///
+    /// This has to run on the main thread, because the worker is killed when the thread that
+    /// spawned it exits.
+    fn start_worker(&mut self, runtime: Runtime) -> Result<()> {
         let program = self.runtimes.verified_program(&runtime)?;
-        let version = runtime.version().map_or(VERSION.to_owned(), ToString::to_string);
+        let version = runtime.version().map_or(OWN_VERSION.to_owned(), ToString::to_string);
+        let run_args = WorkerRunArgs {
+            release: version.clone(),
+            manager: self.id.clone(),
+            after: self.last_generation,
+        };
         let mut command = Command::new(&program);
-        ipc::configure_worker_command(&mut command, "run", self.site, self.settings);
-        command.args(
-            WorkerRunArgs {
-                release: version.clone(),
-                manager: self.id.clone(),
-                after: self.generation,
-            }
-            .to_args(),
-        );
-        // In a group of its own, it hears of a Ctrl-C from us, and we do not take its exit for a crash.
+        ipc::configure_worker_command(&mut command, "run", self.app, self.settings);
+        command.args(run_args.to_args());
+        // The worker gets its own process group, so a Ctrl-C reaches only the manager. The manager
+        // then stops the worker, and does not mistake its exit for a crash.
         command.process_group(0).stdin(Stdio::piped()).stdout(Stdio::piped());
+
         let mut child = command.spawn().io_context("start", &program)?;
         let process = ProcessId::from_child(&child)?;
-        self.worker = Some((process, child.stdin.take()));
+        self.worker = Some(WorkerProcess { process, stdin: child.stdin.take() });
         tracing::info!(pid = process.pid, "started a worker from {}", program.display());
-        watch(child, &self.news);
-        log_failure(self.tenure.update(|record| {
-            record.worker = Some(RunningWorker { pid: process.pid, version, program, runtime })
-        }));
-        self.reach_in_handoff("started");
+        watch_worker(child, &self.sender);
+
+        let worker = RunningWorker { pid: process.pid, version, program, runtime };
+        log_failure(self.lock.update(|record| record.worker = Some(worker)));
+        self.fail_point_during_update("started");
         Ok(())
     }
 
-    fn reach_in_handoff(&self, step: &str) {
-        if self
-            .tenure
-            .record
-            .worker
-            .as_ref()
-            .is_some_and(|worker| worker.runtime != self.state.active)
+    /// Calls [`fail_point`], but only while the worker runs a runtime that is not active yet.
+    fn fail_point_during_update(&self, step: &str) {
+        if let Some(worker) = &self.lock.record.worker
+            && worker.runtime != self.saved_state.active
         {
-            fail_point(&self.site.env, step);
+            fail_point(&self.app.env, step);
         }
     }
 }
 
-fn log_failure(outcome: Result<()>) {
-    outcome.unwrap_or_else(|error| tracing::warn!("{}", error.message));
+fn log_failure(result: Result<()>) {
+    if let Err(error) = result {
+        tracing::warn!("{}", error.message);
+    }
 }

@@ -1,4 +1,7 @@
-//! The runtime folders of one scope. Each appears whole, by a rename, and is never written again.
+//! Installs, verifies and removes the releases that one scope's worker runs.
+//!
+//! Each release has a folder of its own. The folder appears complete, through a rename, and is
+//! never written to again.
 
 use std::fs::File;
 use std::path::{Path, PathBuf};
@@ -15,114 +18,133 @@ use crate::model::release_target::{self, PinnedRelease, ReleaseTarget};
 use crate::release::{Digest, ReleaseArtifact, ReleaseTree, TrustedKeys};
 use crate::sys::{env, fs};
 
-const MANIFEST: &str = "manifest.json";
-/// It marks paths in here as ones that do not last, so none is taken for good into an agent's config.
-const CACHE_TAG: (&str, &str) = ("CACHEDIR.TAG", "Signature: 8a477f597d28d172789f06886806bc55\n");
+const MANIFEST_FILE: &str = "manifest.json";
+/// The file that marks the runtime folders as a cache. Paths in a cache do not count as stable, so
+/// none of them is written permanently into an agent's config.
+const CACHE_TAG_FILE: &str = "CACHEDIR.TAG";
+const CACHE_TAG_CONTENT: &str = "Signature: 8a477f597d28d172789f06886806bc55\n";
+/// The number of bytes of a release's digest that appear in the name of its folder.
+const DIR_NAME_DIGEST_BYTES: usize = 8;
 
+/// The installed releases of one scope.
 pub struct RuntimeStore {
-    site: AppContext,
-    folder: PathBuf,
+    app: AppContext,
+    dir: PathBuf,
+    /// The keys that a release has to be signed with.
     pub trust: TrustedKeys,
 }
 
-/// Identities and hashes only: an address may hold a secret.
+/// The description of an installed release. It holds only identities and hashes, because a download
+/// address may contain a secret.
 #[derive(Serialize, Deserialize)]
 struct Manifest {
     #[serde(flatten)]
     release: PinnedRelease,
     architecture: String,
     binary_sha256: String,
+    /// The commit that the release was built from, if the server has named one.
     source_sha: Option<String>,
 }
 
 impl RuntimeStore {
-    pub fn new(site: &AppContext, scope: &str, trust: TrustedKeys) -> Self {
-        Self { site: site.clone(), folder: site.dirs.data.join("runtimes").join(scope), trust }
+    /// Returns the store of `scope`, without creating its folder.
+    pub fn new(app: &AppContext, scope: &str, trust: TrustedKeys) -> Self {
+        Self { app: app.clone(), dir: app.dirs.data.join("runtimes").join(scope), trust }
     }
 
-    /// The absolute path of its program, once that has been checked against its manifest and today's keys.
+    /// Returns the absolute path of the runtime's executable. A release is first checked against
+    /// its manifest and the keys that are currently trusted.
     pub fn verified_program(&self, runtime: &Runtime) -> Result<PathBuf> {
         let Runtime::Release(release) = runtime else {
-            return self.site.env.executable().map(Path::to_owned);
+            return self.app.env.executable().map(Path::to_owned);
         };
-        let tree = ReleaseTree(self.path(release));
-        let path = tree.0.join(MANIFEST);
-        let manifest: Manifest =
-            serde_json::from_str(&fs::read_text(&path, limits::CONFIG_FILE_BYTES)?)
-                .map_err(|error| Error::from(error).with_context(path.display()))?;
-        let digest = Digest::from_file(&tree.binary())?;
-        digest.ensure_matches(
-            manifest.binary_sha256.parse()?,
-            &tree.binary().to_string_lossy(),
-            "its manifest",
-        )?;
-        if manifest.release != *release
-            || tree.verify(digest, &self.trust)?.version != release.version
-        {
+        let tree = ReleaseTree(self.release_dir(release));
+        let manifest_path = tree.0.join(MANIFEST_FILE);
+        let json = fs::read_text(&manifest_path, limits::CONFIG_FILE_BYTES)?;
+        let manifest: Manifest = serde_json::from_str(&json)
+            .map_err(|error| Error::from(error).with_context(manifest_path.display()))?;
+
+        let binary = tree.binary();
+        let digest = Digest::from_file(&binary)?;
+        let expected_digest = manifest.binary_sha256.parse()?;
+        digest.ensure_matches(expected_digest, &binary.to_string_lossy(), "its manifest")?;
+
+        let is_expected_release = manifest.release == *release
+            && tree.verify(digest, &self.trust)?.version == release.version;
+        if !is_expected_release {
             return Err(Error::invalid(format!("{} holds another release", tree.0.display())));
         }
-        Ok(tree.binary())
+        Ok(binary)
     }
 
-    /// It must not be in use: a folder that is there and damaged is discarded first.
-    pub async fn install(&self, advert: &ReleaseTarget) -> Result<()> {
-        let (release, path) = (advert.release.clone(), self.path(&advert.release));
+    /// Downloads and installs the release of `target`, unless an intact copy is installed.
+    ///
+    /// The release must not be in use, because a damaged copy is removed and replaced.
+    pub async fn install(&self, target: &ReleaseTarget) -> Result<()> {
+        let release = target.release.clone();
+        let release_dir = self.release_dir(&release);
         if self.verified_program(&Runtime::Release(release.clone())).is_ok() {
             return Ok(());
         }
-        let offer = ReleaseArtifact::from_release_target(advert, &self.trust).await?;
-        let draft = self.draft()?;
-        let tree = ReleaseTree(draft.path().to_owned());
-        offer.download_and_unpack(&tree.0, &self.trust, |_, _| ()).await?;
-        fail_point(&self.site.env, "unpacked");
+        let artifact = ReleaseArtifact::from_release_target(target, &self.trust).await?;
+        let staging_dir = self.create_temp_dir()?;
+        let tree = ReleaseTree(staging_dir.path().to_owned());
+        artifact.download_and_unpack(&tree.0, &self.trust, |_, _| ()).await?;
+        fail_point(&self.app.env, "unpacked");
 
         let manifest = Manifest {
             release,
             architecture: env::ARCHITECTURE.to_owned(),
             binary_sha256: Digest::from_file(&tree.binary())?.to_string(),
-            source_sha: advert.source_sha.clone().filter(|sha| release_target::is_commit_hash(sha)),
+            source_sha: target.source_sha.clone().filter(|sha| release_target::is_commit_hash(sha)),
         };
-        fs::write_atomic(&tree.0.join(MANIFEST), &serde_json::to_vec_pretty(&manifest)?)?;
+        fs::write_atomic(&tree.0.join(MANIFEST_FILE), &serde_json::to_vec_pretty(&manifest)?)?;
         tree.set_permissions_and_sync()?;
-        if path.exists() {
-            self.discard(&path)?;
+
+        if release_dir.exists() {
+            self.remove_atomically(&release_dir)?;
         }
-        std::fs::rename(&tree.0, &path)
-            .and_then(|()| File::open(&self.folder)?.sync_all())
-            .io_context("create", &path)?;
-        fail_point(&self.site.env, "installed");
+        std::fs::rename(&tree.0, &release_dir).io_context("create", &release_dir)?;
+        File::open(&self.dir).and_then(|dir| dir.sync_all()).io_context("create", &release_dir)?;
+        fail_point(&self.app.env, "installed");
         Ok(())
     }
 
-    /// Also what a killed manager has left half made or half removed.
+    /// Removes everything except the runtimes in `keep`. That includes the folders that a killed
+    /// manager has left partly installed or partly removed.
     pub fn prune(&self, keep: &[Runtime]) -> Result<()> {
-        let is_kept = |path: &PathBuf| {
-            keep.iter().any(
-                |kept| matches!(kept, Runtime::Release(release) if self.path(release) == *path),
-            )
-        };
-        fs::list_dir(&self.folder)
-            .iter()
-            .filter(|path| !is_kept(path))
-            .try_for_each(|path| self.discard(path))
-    }
-
-    /// In one step, so that a kill cannot leave half of it under its name.
-    fn discard(&self, path: &Path) -> Result<()> {
-        let bin = self.draft()?;
-        std::fs::rename(path, bin.path().join("old")).io_context("remove", path)?;
-        fail_point(&self.site.env, "collecting");
+        for path in fs::list_dir(&self.dir) {
+            let is_kept = keep.iter().any(|runtime| match runtime {
+                Runtime::Release(release) => self.release_dir(release) == path,
+                Runtime::Own => false,
+            });
+            if !is_kept {
+                self.remove_atomically(&path)?;
+            }
+        }
         Ok(())
     }
 
-    fn draft(&self) -> Result<TempDir> {
-        fs::create_private_dir(&self.folder)?;
-        let tag = self.folder.with_file_name(CACHE_TAG.0);
-        std::fs::write(&tag, CACHE_TAG.1).io_context("write", &tag)?;
-        TempDir::with_prefix_in(".draft", &self.folder).io_context("write in", &self.folder)
+    /// Moves `path` into a temporary folder, which is deleted on return. A kill therefore cannot
+    /// leave part of a release under its real name.
+    fn remove_atomically(&self, path: &Path) -> Result<()> {
+        let trash_dir = self.create_temp_dir()?;
+        std::fs::rename(path, trash_dir.path().join("old")).io_context("remove", path)?;
+        fail_point(&self.app.env, "collecting");
+        Ok(())
     }
 
-    fn path(&self, PinnedRelease { version, sha256 }: &PinnedRelease) -> PathBuf {
-        self.folder.join(format!("{version}-{}", hex::encode(&sha256[..8])))
+    /// Creates a temporary folder next to the releases. Also creates the store's own folder and its
+    /// cache tag.
+    fn create_temp_dir(&self) -> Result<TempDir> {
+        fs::create_private_dir(&self.dir)?;
+        let tag_path = self.dir.with_file_name(CACHE_TAG_FILE);
+        std::fs::write(&tag_path, CACHE_TAG_CONTENT).io_context("write", &tag_path)?;
+        TempDir::with_prefix_in(".draft", &self.dir).io_context("write in", &self.dir)
+    }
+
+    fn release_dir(&self, release: &PinnedRelease) -> PathBuf {
+        let short_digest = hex::encode(&release.sha256[..DIR_NAME_DIGEST_BYTES]);
+        self.dir.join(format!("{}-{short_digest}", release.version))
     }
 }

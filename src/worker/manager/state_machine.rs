@@ -1,7 +1,13 @@
-//! Every decision of the manager: facts in, actions out, and no I/O. Times are in milliseconds.
+//! Makes all the manager's decisions. It takes events, returns actions, and does no I/O.
 //!
-//! A runtime that is wanted is prepared while the active one serves. Then that one drains, and only
-//! when it is gone does the candidate start. It becomes the active one by registering.
+//! A runtime is a version of the program that a worker can run. An update has these steps:
+//!
+//! 1. The wanted runtime is prepared as a candidate, while the active runtime keeps serving.
+//! 2. The active runtime's worker is drained.
+//! 3. Only after that worker has exited is the candidate started.
+//! 4. The candidate becomes the active runtime when its worker registers.
+//!
+//! All times are in milliseconds.
 
 use std::fmt;
 
@@ -10,405 +16,580 @@ use serde::{Deserialize, Serialize};
 
 use crate::model::release_target::PinnedRelease;
 
-const SECOND: i64 = 1000;
-const MINUTE: i64 = 60 * SECOND;
-/// For a candidate to register. The active runtime may wait for its server, but has to say something.
-const REGISTRATION_LIMIT: i64 = 30 * SECOND;
-const SILENCE_LIMIT: i64 = 5 * MINUTE;
-const STOP_LIMIT: i64 = 10 * SECOND;
-/// A release is rolled back after this many crashes, with no run of `STABLE_AFTER` between them.
-const CRASHES: u32 = 3;
-const STABLE_AFTER: i64 = 10 * MINUTE;
-/// The first pause and the longest. Each is twice the last.
-const RESTART_PAUSES: (i64, i64) = (SECOND / 2, MINUTE);
-const QUARANTINES: (i64, i64) = (MINUTE, 360 * MINUTE);
-const REMEMBERED_FAILURES: usize = 8;
+const SECOND_MS: i64 = 1000;
+const MINUTE_MS: i64 = 60 * SECOND_MS;
+/// How long a candidate's worker has to register. A worker of the active runtime may wait longer
+/// for its server, but has to send some report within this time.
+const STARTUP_TIMEOUT_MS: i64 = 30 * SECOND_MS;
+/// How long a worker may send no report before it is killed as hung.
+const HEARTBEAT_TIMEOUT_MS: i64 = 5 * MINUTE_MS;
+/// How long a worker has to exit after it is told to stop, before it is killed.
+const STOP_TIMEOUT_MS: i64 = 10 * SECOND_MS;
+/// The number of crashes after which a release is rolled back.
+const CRASHES_BEFORE_ROLLBACK: u32 = 3;
+/// How long a worker has to run for the crashes before it to be forgotten.
+const STABLE_UPTIME_MS: i64 = 10 * MINUTE_MS;
+/// The delay before a crashed worker is restarted.
+const RESTART_BACKOFF: BackoffRange = BackoffRange { initial_ms: SECOND_MS / 2, max_ms: MINUTE_MS };
+/// The delay before a quarantined runtime is tried again.
+const QUARANTINE_BACKOFF: BackoffRange =
+    BackoffRange { initial_ms: MINUTE_MS, max_ms: 360 * MINUTE_MS };
+/// The most times that a delay is doubled, which keeps it from overflowing.
+const MAX_BACKOFF_DOUBLINGS: u32 = 20;
+const MAX_QUARANTINE_ENTRIES: usize = 8;
 
+/// A version of the program that a worker can run.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Runtime {
     /// The manager's own binary, which is the last resort.
     #[default]
     Own,
+    /// A release that the server has advertised.
     Release(PinnedRelease),
 }
 
-/// What outlives the manager.
+/// The state that is saved to disk, and so outlives the manager process.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct ManagerState {
+    /// The runtime that workers are started from, except during an update.
     pub active: Runtime,
-    /// What a rollback returns to.
+    /// The runtime that a rollback returns to.
     pub previous: Runtime,
-    /// The newest version that has been active and was not rolled back. Nothing older is installed.
+    /// The newest version that has been active and was not rolled back. No older version is
+    /// installed.
     #[serde(rename = "floor")]
     pub min_version: Option<Version>,
+    /// The value of `min_version` that a rollback restores.
     #[serde(rename = "previous_floor")]
     pub previous_min_version: Option<Version>,
-    /// The digest of the last advertisement.
+    /// The digest of the last release target that the server advertised.
     #[serde(rename = "advert")]
     pub release_target_digest: String,
+    /// The runtimes that have failed, with the most recent failure first.
     pub quarantine: Vec<QuarantinedRuntime>,
+    /// The runtime that should be active.
     pub wanted: Runtime,
+    /// The explanation of `wanted` that is shown to the user.
     #[serde(rename = "why_wanted")]
     pub wanted_reason: String,
 }
 
+/// A runtime that has failed, and is not tried again for a while.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct QuarantinedRuntime {
     pub runtime: Runtime,
+    /// The cause of the latest failure.
     pub reason: String,
+    /// The number of times that the runtime has been quarantined.
     pub failures: u32,
+    /// The Unix time, in milliseconds, from which the runtime may be tried again.
     pub retry_at: i64,
 }
 
+/// An input to the state machine.
 #[derive(Debug, Clone)]
 pub enum ManagerEvent {
+    /// Nothing has happened, except that time has passed.
     Tick,
-    /// The server says something new, with the digest of all that it says. A `Prepare` under way is dropped.
+    /// The server advertises another release target. The fields are its release, if there is one,
+    /// and a digest of the whole target. A `Prepare` action in progress has been cancelled.
     ReleaseTargetChanged(Option<PinnedRelease>, String),
-    /// The end of a `Prepare`.
+    /// A `Prepare` action has finished.
     Prepared(Result<(), String>),
+    /// The worker has registered with the store.
     Registered,
+    /// The worker has shown that it is alive.
     Heartbeat,
-    /// The end of a `Start`.
+    /// The worker of the last `Start` action has exited, or could not be started.
     Exited(WorkerExit),
+    /// A signal has asked the manager to stop.
     StopRequested,
 }
 
+/// The way in which a worker has ended. Each string describes the cause.
 #[derive(Debug, Clone)]
 pub enum WorkerExit {
+    /// The process has exited or was killed.
     Ended(String),
-    /// Its runtime did not pass the check before a launch.
+    /// The worker was never started, for example because its runtime failed verification.
     LaunchFailed(String),
-    /// No runtime could have run with the settings as they are.
+    /// The settings are invalid, so no runtime could have run.
     InvalidSettings(String),
+    /// Another worker has registered with this worker's identity.
     Fenced,
 }
 
-/// To be done in the order given, each in full before the next.
+/// An output of the state machine. The manager performs actions in the order given, and finishes
+/// each before it begins the next.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum ManagerAction {
+    /// Write this state to disk.
     Save(Box<ManagerState>),
-    /// Install it if need be, and check its health.
+    /// Start to install the runtime, if that is needed, and to check its health.
     Prepare(Runtime),
+    /// Start a worker from the runtime.
     Start(Runtime),
+    /// Tell the worker to finish its turns and then exit.
     Drain,
+    /// Tell the worker to exit without finishing its turns.
     Stop,
+    /// Kill the worker.
     Kill,
-    /// Remove every runtime but these.
+    /// Remove every installed runtime except these.
     PruneRuntimes(Vec<Runtime>),
+    /// End the manager.
     Exit(ManagerOutcome),
 }
 
+/// The reason why a manager exits.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum ManagerOutcome {
+    /// The manager was asked to stop.
     Stopped,
+    /// Another worker has registered with this worker's identity.
     Fenced,
-    /// Not even our own binary gets as far as to register.
+    /// No worker has registered, and a rollback cannot help: either the manager's own binary has
+    /// failed, or the settings are invalid.
     Failed(String),
 }
 
+/// The decision-making part of the manager. [`Self::step`] drives it.
 pub struct StateMachine {
     state: ManagerState,
-    saved: Option<ManagerState>,
-    kept: Option<Vec<Runtime>>,
+    /// The state in the last `Save` action.
+    last_saved_state: Option<ManagerState>,
+    /// The runtimes in the last `PruneRuntimes` action.
+    last_kept_runtimes: Option<Vec<Runtime>>,
     own_version: Version,
-    /// Why this machine runs only our own binary, if so.
-    bar: Option<String>,
-    /// `None` until the server has said, which is not the same as its advertising nothing.
-    advert: Option<Option<PinnedRelease>>,
+    /// The reason why this machine runs only the manager's own binary, if it does.
+    no_update_reason: Option<String>,
+    advertised: Advertised,
     candidate: Option<Candidate>,
     worker: Option<Worker>,
-    has_served: bool,
-    crashes: u32,
+    /// Whether any worker has registered since this manager started.
+    has_ever_registered: bool,
+    /// The number of times that the active runtime has crashed without a stable run in between.
+    crash_count: u32,
+    /// The time from which a worker of the active runtime may be started.
     restart_at: i64,
-    ending: Option<ManagerOutcome>,
+    /// The outcome with which the manager exits once its worker is gone, if it is shutting down.
+    pending_outcome: Option<ManagerOutcome>,
 }
 
+/// What the server advertises.
+#[derive(PartialEq)]
+enum Advertised {
+    /// The server has not responded yet.
+    Unknown,
+    Nothing,
+    Release(PinnedRelease),
+}
+
+/// A runtime that is meant to replace the active one, and has not been started yet.
 struct Candidate {
     runtime: Runtime,
+    /// Whether the runtime is installed and has passed its health check.
     is_ready: bool,
 }
 
+/// The state machine's view of the running worker.
 struct Worker {
     runtime: Runtime,
     started_at: i64,
-    heard_at: Option<i64>,
+    /// The time of the worker's latest report, or `None` if it has sent none.
+    last_report_at: Option<i64>,
     is_registered: bool,
-    told: Told,
+    phase: WorkerPhase,
 }
 
+/// What the manager has done so far to end a worker.
 #[derive(PartialEq)]
-enum Told {
-    Nothing,
-    ToDrain { at: i64 },
-    ToStop { at: i64 },
-    Killed { because: &'static str },
+enum WorkerPhase {
+    /// The worker has not been asked to exit.
+    Running,
+    Draining {
+        since: i64,
+    },
+    Stopping {
+        since: i64,
+    },
+    /// The worker was killed because it did not respond in time, which counts as a failure.
+    Killed {
+        reason: &'static str,
+    },
+}
+
+/// The bounds of a delay that doubles with each failure.
+struct BackoffRange {
+    initial_ms: i64,
+    max_ms: i64,
 }
 
 impl StateMachine {
+    /// Creates a state machine from the saved `state`.
+    ///
+    /// The manager's own binary replaces a saved release that is older than `own_version`. It
+    /// replaces every saved release if there is a `no_update_reason`.
     pub fn new(
         mut state: ManagerState,
         own_version: Version,
-        bar: Option<String>,
+        no_update_reason: Option<String>,
         now: i64,
     ) -> Self {
         for runtime in [&mut state.active, &mut state.previous] {
-            if bar.is_some() || runtime.version().is_some_and(|version| *version < own_version) {
+            let is_outdated = runtime.version().is_some_and(|version| *version < own_version);
+            if no_update_reason.is_some() || is_outdated {
                 *runtime = Runtime::Own;
             }
         }
-        // The clock may have been wrong then.
-        state
-            .quarantine
-            .iter_mut()
-            .for_each(|entry| entry.retry_at = entry.retry_at.min(now + QUARANTINES.1));
+        // The clock may have been wrong when the retry times were saved.
+        state.end_quarantines_by(now + QUARANTINE_BACKOFF.max_ms);
         Self {
             state,
-            saved: None,
-            kept: None,
+            last_saved_state: None,
+            last_kept_runtimes: None,
             own_version,
-            bar,
-            advert: None,
+            no_update_reason,
+            advertised: Advertised::Unknown,
             candidate: None,
             worker: None,
-            has_served: false,
-            crashes: 0,
+            has_ever_registered: false,
+            crash_count: 0,
             restart_at: now,
-            ending: None,
+            pending_outcome: None,
         }
     }
 
-    pub fn step(&mut self, fact: ManagerEvent, now: i64) -> Vec<ManagerAction> {
-        self.learn(fact, now);
-        (self.state.wanted, self.state.wanted_reason) = self.wanted();
-        let ManagerState { active, wanted, .. } = &self.state;
-        self.candidate.take_if(|candidate| {
-            candidate.is_ready && (candidate.runtime != *wanted || wanted == active)
-        });
-        // First, so that no kill finds a record that names what has since been collected.
-        let save = (self.saved.as_ref() != Some(&self.state))
-            .then(|| ManagerAction::Save(self.saved.insert(self.state.clone()).clone().into()));
-        let steps = match self.ending.clone() {
-            Some(ending) => [self.wind_down(ending, now), None, None],
-            None => [self.tend_worker(now), self.collect(), self.prepare(now)],
-        };
-        save.into_iter().chain(steps.into_iter().flatten()).collect()
+    /// Applies `event`, which has happened at the time `now`, and returns the actions to perform.
+    pub fn step(&mut self, event: ManagerEvent, now: i64) -> Vec<ManagerAction> {
+        self.apply_event(event, now);
+        (self.state.wanted, self.state.wanted_reason) = self.choose_wanted_runtime();
+        self.drop_obsolete_candidate();
+
+        let mut actions = Vec::new();
+        // The save comes first. Otherwise a kill could leave a saved state that names a runtime
+        // which has already been pruned.
+        actions.extend(self.save_if_changed());
+        if let Some(outcome) = self.pending_outcome.clone() {
+            actions.extend(self.shut_down(outcome, now));
+        } else {
+            actions.extend(self.supervise_worker(now));
+            actions.extend(self.prune_if_needed());
+            actions.extend(self.prepare_if_needed(now));
+        }
+        actions
     }
 
-    fn learn(&mut self, fact: ManagerEvent, now: i64) {
-        match fact {
+    fn apply_event(&mut self, event: ManagerEvent, now: i64) {
+        match event {
             ManagerEvent::Tick => {}
-            ManagerEvent::StopRequested => _ = self.ending.get_or_insert(ManagerOutcome::Stopped),
+            ManagerEvent::StopRequested => {
+                self.pending_outcome.get_or_insert(ManagerOutcome::Stopped);
+            }
             ManagerEvent::Heartbeat => {
-                self.worker.iter_mut().for_each(|worker| worker.heard_at = Some(now))
+                if let Some(worker) = &mut self.worker {
+                    worker.last_report_at = Some(now);
+                }
             }
             ManagerEvent::ReleaseTargetChanged(release, digest) => {
-                self.advert = Some(release);
-                self.candidate.take_if(|candidate| !candidate.is_ready);
-                // The operator has changed something, perhaps what was wrong.
-                if std::mem::replace(&mut self.state.release_target_digest, digest)
-                    != self.state.release_target_digest
-                {
-                    self.state
-                        .quarantine
-                        .iter_mut()
-                        .for_each(|entry| entry.retry_at = entry.retry_at.min(now));
-                }
+                self.on_release_target_changed(release, digest, now);
             }
             ManagerEvent::Prepared(Ok(())) => {
-                self.candidate.iter_mut().for_each(|candidate| candidate.is_ready = true)
+                if let Some(candidate) = &mut self.candidate {
+                    candidate.is_ready = true;
+                }
             }
             ManagerEvent::Prepared(Err(reason)) => {
-                if let Some(Candidate { runtime, .. }) = self.candidate.take() {
-                    self.quarantine(runtime, reason, now);
+                if let Some(candidate) = self.candidate.take() {
+                    self.quarantine(candidate.runtime, reason, now);
                 }
             }
-            ManagerEvent::Registered => {
-                self.has_served = true;
-                self.worker
-                    .iter_mut()
-                    .for_each(|worker| (worker.is_registered, worker.heard_at) = (true, Some(now)));
-                let is_new = |worker: &&Worker| {
-                    worker.runtime != self.state.active && worker.told == Told::Nothing
-                };
-                if let Some(runtime) =
-                    self.worker.as_ref().filter(is_new).map(|worker| worker.runtime.clone())
-                {
-                    let floor = self.state.min_version.clone().max(runtime.version().cloned());
-                    self.state.previous_min_version =
-                        std::mem::replace(&mut self.state.min_version, floor);
-                    let previous = if runtime == Runtime::Own {
-                        Runtime::Own
-                    } else {
-                        self.state.active.clone()
-                    };
-                    (self.state.active, self.state.previous, self.crashes) = (runtime, previous, 0);
+            ManagerEvent::Registered => self.on_registered(now),
+            ManagerEvent::Exited(exit) => {
+                if let Some(worker) = self.worker.take() {
+                    self.on_worker_exit(worker, exit, now);
                 }
             }
-            ManagerEvent::Exited(exit) => self
-                .worker
-                .take()
-                .into_iter()
-                .for_each(|worker| self.mourn(worker, exit.clone(), now)),
         }
     }
 
-    fn mourn(&mut self, worker: Worker, exit: WorkerExit, now: i64) {
-        let is_blameless =
-            matches!(exit, WorkerExit::InvalidSettings(_)) || worker.runtime == Runtime::Own;
-        let (cause, is_unfit) = match (exit, worker.told) {
-            (WorkerExit::Fenced, _) => return self.ending = Some(ManagerOutcome::Fenced),
+    fn on_release_target_changed(
+        &mut self,
+        release: Option<PinnedRelease>,
+        digest: String,
+        now: i64,
+    ) {
+        self.advertised = release.map_or(Advertised::Nothing, Advertised::Release);
+        // The manager has cancelled the preparation of a candidate that is not ready yet.
+        self.candidate.take_if(|candidate| !candidate.is_ready);
+        if digest != self.state.release_target_digest {
+            self.state.release_target_digest = digest;
+            // The operator has changed the target, and may have fixed what made a runtime fail.
+            self.state.end_quarantines_by(now);
+        }
+    }
+
+    /// Marks the worker as registered. If it runs a candidate, makes that the active runtime.
+    fn on_registered(&mut self, now: i64) {
+        self.has_ever_registered = true;
+        let Some(worker) = &mut self.worker else { return };
+        worker.is_registered = true;
+        worker.last_report_at = Some(now);
+        if worker.runtime != self.state.active && worker.phase == WorkerPhase::Running {
+            self.state.activate(worker.runtime.clone());
+            self.crash_count = 0;
+        }
+    }
+
+    /// Decides whether a worker's exit leads to a restart, a rollback or the manager's own exit.
+    fn on_worker_exit(&mut self, worker: Worker, exit: WorkerExit, now: i64) {
+        let can_roll_back =
+            !matches!(exit, WorkerExit::InvalidSettings(_)) && worker.runtime != Runtime::Own;
+        let (cause, failed_to_start) = match (exit, worker.phase) {
+            (WorkerExit::Fenced, _) => {
+                self.pending_outcome = Some(ManagerOutcome::Fenced);
+                return;
+            }
             (WorkerExit::LaunchFailed(cause), _) => (cause, true),
-            (_, Told::ToDrain { .. } | Told::ToStop { .. }) => return,
-            (_, Told::Killed { because }) => (because.to_owned(), worker.heard_at.is_none()),
-            (WorkerExit::Ended(cause) | WorkerExit::InvalidSettings(cause), Told::Nothing) => {
-                (cause, false)
+            // The worker was asked to exit, so this is not a failure.
+            (_, WorkerPhase::Draining { .. } | WorkerPhase::Stopping { .. }) => return,
+            (_, WorkerPhase::Killed { reason }) => {
+                (reason.to_owned(), worker.last_report_at.is_none())
             }
+            (
+                WorkerExit::Ended(cause) | WorkerExit::InvalidSettings(cause),
+                WorkerPhase::Running,
+            ) => (cause, false),
         };
-        if worker.runtime != self.state.active {
-            return self.quarantine(worker.runtime, format!("it did not register: {cause}"), now);
+
+        let was_candidate = worker.runtime != self.state.active;
+        if was_candidate {
+            self.quarantine(worker.runtime, format!("it did not register: {cause}"), now);
+            return;
         }
-        self.crashes = if now - worker.started_at < STABLE_AFTER { self.crashes + 1 } else { 1 };
-        self.restart_at = now + doubled(RESTART_PAUSES, self.crashes);
-        if is_blameless {
-            self.ending =
-                self.ending.take().or((!self.has_served).then_some(ManagerOutcome::Failed(cause)));
-        } else if is_unfit || self.crashes >= CRASHES {
-            self.state.active = std::mem::take(&mut self.state.previous);
-            self.state.min_version.clone_from(&self.state.previous_min_version);
-            (self.crashes, self.restart_at) = (0, now);
-            self.quarantine(
-                worker.runtime,
-                if is_unfit { cause } else { format!("it keeps crashing: {cause}") },
-                now,
-            );
+
+        let was_stable = now - worker.started_at >= STABLE_UPTIME_MS;
+        self.crash_count = if was_stable { 1 } else { self.crash_count + 1 };
+        self.restart_at = now + RESTART_BACKOFF.delay_ms(self.crash_count);
+
+        if !can_roll_back {
+            if !self.has_ever_registered {
+                self.pending_outcome.get_or_insert(ManagerOutcome::Failed(cause));
+            }
+        } else if failed_to_start {
+            self.roll_back(worker.runtime, cause, now);
+        } else if self.crash_count >= CRASHES_BEFORE_ROLLBACK {
+            self.roll_back(worker.runtime, format!("it keeps crashing: {cause}"), now);
         }
     }
 
+    /// Makes the previous runtime active again, to be started at once, and quarantines `failed`.
+    fn roll_back(&mut self, failed: Runtime, reason: String, now: i64) {
+        self.state.active = std::mem::replace(&mut self.state.previous, Runtime::Own);
+        self.state.min_version.clone_from(&self.state.previous_min_version);
+        self.crash_count = 0;
+        self.restart_at = now;
+        self.quarantine(failed, reason, now);
+    }
+
+    /// Records a failure of `runtime`. The time until its next retry doubles with each failure.
     fn quarantine(&mut self, runtime: Runtime, reason: String, now: i64) {
         let entries = &mut self.state.quarantine;
-        let failures = 1 + entries
-            .extract_if(.., |entry| entry.runtime == runtime)
+        let earlier_failures: u32 = entries
+            .iter()
+            .filter(|entry| entry.runtime == runtime)
             .map(|entry| entry.failures)
-            .sum::<u32>();
-        entries.insert(
-            0,
-            QuarantinedRuntime {
-                runtime,
-                reason,
-                failures,
-                retry_at: now + doubled(QUARANTINES, failures),
-            },
-        );
-        entries.truncate(REMEMBERED_FAILURES);
+            .sum();
+        entries.retain(|entry| entry.runtime != runtime);
+
+        let failures = earlier_failures + 1;
+        let retry_at = now + QUARANTINE_BACKOFF.delay_ms(failures);
+        entries.insert(0, QuarantinedRuntime { runtime, reason, failures, retry_at });
+        entries.truncate(MAX_QUARANTINE_ENTRIES);
     }
 
-    fn wanted(&self) -> (Runtime, String) {
-        let floor = self.state.min_version.iter().fold(&self.own_version, Ord::max);
-        let active = self.state.active.clone();
-        match (&self.bar, &self.advert) {
-            (Some(bar), _) => (Runtime::Own, bar.clone()),
-            (None, None) => (active, "the server has not yet said what it advertises".to_owned()),
-            (None, Some(None)) => (Runtime::Own, "no release is advertised".to_owned()),
-            (None, Some(Some(release)))
-                if release.version < *floor && active != Runtime::Release(release.clone()) =>
-            {
-                (
-                    active,
-                    format!(
-                        "the advertised {} is refused, as it is older than {floor}",
-                        release.version
-                    ),
-                )
+    /// Returns the runtime that should be active, and the reason for that choice.
+    fn choose_wanted_runtime(&self) -> (Runtime, String) {
+        if let Some(reason) = &self.no_update_reason {
+            return (Runtime::Own, reason.clone());
+        }
+        let active = &self.state.active;
+        let release = match &self.advertised {
+            Advertised::Unknown => {
+                let reason = "the server has not yet said what it advertises";
+                return (active.clone(), reason.to_owned());
             }
-            (None, Some(Some(release))) => {
-                (Runtime::Release(release.clone()), "the server advertises it".to_owned())
-            }
+            Advertised::Nothing => return (Runtime::Own, "no release is advertised".to_owned()),
+            Advertised::Release(release) => release,
+        };
+
+        let min_version = match &self.state.min_version {
+            Some(saved_min_version) => saved_min_version.max(&self.own_version),
+            None => &self.own_version,
+        };
+        let advertised = Runtime::Release(release.clone());
+        if release.version < *min_version && advertised != *active {
+            let reason = format!(
+                "the advertised {} is refused, as it is older than {min_version}",
+                release.version
+            );
+            return (active.clone(), reason);
+        }
+        (advertised, "the server advertises it".to_owned())
+    }
+
+    /// Forgets a ready candidate that is not the wanted runtime, or that is already active.
+    fn drop_obsolete_candidate(&mut self) {
+        let ManagerState { active, wanted, .. } = &self.state;
+        if let Some(candidate) = &self.candidate
+            && candidate.is_ready
+            && (candidate.runtime != *wanted || wanted == active)
+        {
+            self.candidate = None;
         }
     }
 
-    /// Never during an installation, whose draft would go too.
-    fn collect(&mut self) -> Option<ManagerAction> {
-        let ManagerState { active, previous, wanted, .. } = &self.state;
-        let running = self.worker.as_ref().map(|worker| &worker.runtime);
-        let keep =
-            Some(Vec::from_iter([active, previous, wanted].into_iter().chain(running).cloned()));
-        let is_due = keep != self.kept
-            && self.candidate.is_none()
-            && (self.advert.is_some() || self.bar.is_some());
-        is_due.then(|| self.kept.clone_from(&keep)).and(keep.map(ManagerAction::PruneRuntimes))
+    fn save_if_changed(&mut self) -> Option<ManagerAction> {
+        if self.last_saved_state.as_ref() == Some(&self.state) {
+            return None;
+        }
+        self.last_saved_state = Some(self.state.clone());
+        Some(ManagerAction::Save(Box::new(self.state.clone())))
     }
 
-    fn prepare(&mut self, now: i64) -> Option<ManagerAction> {
+    /// Returns a `PruneRuntimes` action if the runtimes to keep have changed since the last one.
+    fn prune_if_needed(&mut self) -> Option<ManagerAction> {
+        // Pruning during an installation would also remove its temporary folder.
+        if self.candidate.is_some() {
+            return None;
+        }
+        let is_wanted_runtime_known =
+            self.advertised != Advertised::Unknown || self.no_update_reason.is_some();
+        if !is_wanted_runtime_known {
+            return None;
+        }
+
+        let ManagerState { active, previous, wanted, .. } = &self.state;
+        let mut keep = vec![active.clone(), previous.clone(), wanted.clone()];
+        if let Some(worker) = &self.worker {
+            keep.push(worker.runtime.clone());
+        }
+        if self.last_kept_runtimes.as_ref() == Some(&keep) {
+            return None;
+        }
+        self.last_kept_runtimes = Some(keep.clone());
+        Some(ManagerAction::PruneRuntimes(keep))
+    }
+
+    /// Returns a `Prepare` action if an update to the wanted runtime can begin.
+    fn prepare_if_needed(&mut self, now: i64) -> Option<ManagerAction> {
         let ManagerState { active, wanted, quarantine, .. } = &self.state;
-        let is_on_trial = self.worker.as_ref().is_some_and(|worker| worker.runtime != *active);
+        let is_updating = self.candidate.is_some()
+            || self.worker.as_ref().is_some_and(|worker| worker.runtime != *active);
         let is_quarantined =
             quarantine.iter().any(|entry| entry.runtime == *wanted && now < entry.retry_at);
-        (wanted != active && self.candidate.is_none() && !is_on_trial && !is_quarantined).then(
-            || {
-                self.candidate = Some(Candidate { runtime: wanted.clone(), is_ready: false });
-                ManagerAction::Prepare(wanted.clone())
-            },
-        )
+        if wanted == active || is_updating || is_quarantined {
+            return None;
+        }
+        self.candidate = Some(Candidate { runtime: wanted.clone(), is_ready: false });
+        Some(ManagerAction::Prepare(wanted.clone()))
     }
 
-    fn tend_worker(&mut self, now: i64) -> Option<ManagerAction> {
-        let Some(worker) = &mut self.worker else {
-            let ready = self
-                .candidate
-                .take_if(|candidate| candidate.is_ready)
-                .map(|candidate| candidate.runtime);
-            let runtime = ready.or((now >= self.restart_at).then(|| self.state.active.clone()))?;
-            self.worker = Some(Worker {
-                runtime: runtime.clone(),
-                started_at: now,
-                heard_at: None,
-                is_registered: false,
-                told: Told::Nothing,
-            });
-            return Some(ManagerAction::Start(runtime));
-        };
-        let (told, action) = if matches!(worker.told, Told::Killed { .. }) {
+    /// Returns the action that starts a missing worker, kills an unresponsive one, or drains the
+    /// worker to make way for a ready candidate.
+    fn supervise_worker(&mut self, now: i64) -> Option<ManagerAction> {
+        let Some(worker) = &mut self.worker else { return self.start_worker_if_due(now) };
+        if matches!(worker.phase, WorkerPhase::Killed { .. }) {
             return None;
-        } else if (worker.runtime != self.state.active || worker.heard_at.is_none())
-            && now - worker.started_at > REGISTRATION_LIMIT
-        {
-            (Told::Killed { because: "it took too long to start" }, ManagerAction::Kill)
-        } else if worker.heard_at.is_some_and(|at| now - at > SILENCE_LIMIT) {
-            (Told::Killed { because: "it hangs" }, ManagerAction::Kill)
-        } else if matches!(
-            worker.told,
-            Told::ToDrain { at } if !worker.is_registered && now - at > STOP_LIMIT,
-        ) {
-            // It has no turn to finish.
+        }
+
+        let is_starting = worker.runtime != self.state.active || worker.last_report_at.is_none();
+        if is_starting && now - worker.started_at > STARTUP_TIMEOUT_MS {
+            worker.phase = WorkerPhase::Killed { reason: "it took too long to start" };
             return Some(ManagerAction::Kill);
-        } else if worker.told == Told::Nothing
-            && self.candidate.as_ref().is_some_and(|candidate| candidate.is_ready)
+        }
+        if let Some(last_report_at) = worker.last_report_at
+            && now - last_report_at > HEARTBEAT_TIMEOUT_MS
         {
-            (Told::ToDrain { at: now }, ManagerAction::Drain)
-        } else {
-            return None;
-        };
-        worker.told = told;
-        Some(action)
+            worker.phase = WorkerPhase::Killed { reason: "it hangs" };
+            return Some(ManagerAction::Kill);
+        }
+        // A worker that has not registered has no turns to finish, so it should drain quickly.
+        if let WorkerPhase::Draining { since } = worker.phase
+            && !worker.is_registered
+            && now - since > STOP_TIMEOUT_MS
+        {
+            return Some(ManagerAction::Kill);
+        }
+
+        let has_ready_candidate =
+            self.candidate.as_ref().is_some_and(|candidate| candidate.is_ready);
+        if worker.phase == WorkerPhase::Running && has_ready_candidate {
+            worker.phase = WorkerPhase::Draining { since: now };
+            return Some(ManagerAction::Drain);
+        }
+        None
     }
 
-    fn wind_down(&mut self, ending: ManagerOutcome, now: i64) -> Option<ManagerAction> {
-        let Some(worker) = &mut self.worker else { return Some(ManagerAction::Exit(ending)) };
-        match worker.told {
-            Told::ToStop { at } => (now - at > STOP_LIMIT).then_some(ManagerAction::Kill),
-            Told::Killed { .. } => None,
-            Told::Nothing | Told::ToDrain { .. } => {
-                worker.told = Told::ToStop { at: now };
+    /// Returns a `Start` action for a ready candidate, or else for the active runtime once its
+    /// restart delay has passed.
+    fn start_worker_if_due(&mut self, now: i64) -> Option<ManagerAction> {
+        let ready_candidate = self.candidate.take_if(|candidate| candidate.is_ready);
+        let runtime = match ready_candidate {
+            Some(candidate) => candidate.runtime,
+            None if now >= self.restart_at => self.state.active.clone(),
+            None => return None,
+        };
+        self.worker = Some(Worker {
+            runtime: runtime.clone(),
+            started_at: now,
+            last_report_at: None,
+            is_registered: false,
+            phase: WorkerPhase::Running,
+        });
+        Some(ManagerAction::Start(runtime))
+    }
+
+    /// Returns the next action of a shutdown: stop the worker, kill it if it takes too long, and
+    /// exit once it is gone.
+    fn shut_down(&mut self, outcome: ManagerOutcome, now: i64) -> Option<ManagerAction> {
+        let Some(worker) = &mut self.worker else { return Some(ManagerAction::Exit(outcome)) };
+        match worker.phase {
+            WorkerPhase::Running | WorkerPhase::Draining { .. } => {
+                worker.phase = WorkerPhase::Stopping { since: now };
                 Some(ManagerAction::Stop)
             }
+            WorkerPhase::Stopping { since } if now - since > STOP_TIMEOUT_MS => {
+                Some(ManagerAction::Kill)
+            }
+            WorkerPhase::Stopping { .. } | WorkerPhase::Killed { .. } => None,
+        }
+    }
+}
+
+impl ManagerState {
+    /// Makes `runtime` the active runtime, and remembers what a rollback has to restore.
+    fn activate(&mut self, runtime: Runtime) {
+        self.previous_min_version = self.min_version.clone();
+        // `None`, which is the version of the manager's own binary here, is less than any `Some`.
+        self.min_version = self.min_version.take().max(runtime.version().cloned());
+        // The manager's own binary is never rolled back, so no release has to be kept for that.
+        self.previous = if runtime == Runtime::Own { Runtime::Own } else { self.active.clone() };
+        self.active = runtime;
+    }
+
+    /// Shortens every quarantine that would last beyond `deadline`.
+    fn end_quarantines_by(&mut self, deadline: i64) {
+        for entry in &mut self.quarantine {
+            entry.retry_at = entry.retry_at.min(deadline);
         }
     }
 }
 
 impl Runtime {
+    /// Returns the version of a release, or `None` for the manager's own binary.
     pub fn version(&self) -> Option<&Version> {
         match self {
             Self::Own => None,
@@ -426,8 +607,12 @@ impl fmt::Display for Runtime {
     }
 }
 
-fn doubled((first, longest): (i64, i64), times: u32) -> i64 {
-    longest.min(first << (times - 1).min(20))
+impl BackoffRange {
+    /// Returns the delay after the given number of failures, which must be at least 1.
+    fn delay_ms(&self, failures: u32) -> i64 {
+        let doublings = (failures - 1).min(MAX_BACKOFF_DOUBLINGS);
+        self.max_ms.min(self.initial_ms << doublings)
+    }
 }
 
 #[cfg(test)]

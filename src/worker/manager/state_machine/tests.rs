@@ -1,150 +1,194 @@
-//! The machine in a simulated world, which checks each action against what really runs and is on disk.
+//! Runs the state machine in a simulation, which checks each action against the worker that is
+//! running and the runtimes that are on disk.
 
 use proptest::prelude::*;
 
 use super::*;
 use crate::model::release_target::PinnedRelease;
 
-const OWN: u64 = 2;
+/// The major version of the manager's own binary. All versions here have only a major part.
+const OWN_MAJOR: u64 = 2;
 
+/// Something that happens in the simulation.
 #[derive(Debug, Clone)]
-enum Happening {
+enum Input {
+    /// This many milliseconds pass, and then the worker sends a heartbeat.
     Wait(i64),
-    Silence(i64),
+    /// This many milliseconds pass without a heartbeat.
+    WaitSilently(i64),
+    /// The server advertises the release with this major version, or no release.
     Advertise(Option<u64>),
-    Prepared(bool),
-    Registers,
-    Exits(WorkerExit),
-    AskedToStop,
-    /// The manager is killed after this many more actions, and started again.
-    KillAfter(usize),
+    PrepareFinishes {
+        is_ok: bool,
+    },
+    WorkerRegisters,
+    WorkerExits(WorkerExit),
+    StopRequested,
+    /// The manager is killed after this many more actions, and is then started again.
+    KillManagerAfter(usize),
 }
 
-struct World {
+/// A state machine together with the processes and files that its actions affect.
+struct Simulation {
     machine: StateMachine,
     now: i64,
-    saved: ManagerState,
-    on_disk: Vec<Runtime>,
+    saved_state: ManagerState,
+    installed: Vec<Runtime>,
+    /// The runtime that is being prepared.
     preparing: Option<Runtime>,
+    /// The runtime of the worker that is running.
     running: Option<Runtime>,
-    is_leaving: bool,
-    newest: u64,
-    fuse: Option<usize>,
-    starts: usize,
+    /// Whether the last worker that was started has been drained, stopped or killed.
+    is_worker_exiting: bool,
+    /// The oldest major version that may be installed.
+    min_major: u64,
+    actions_until_kill: Option<usize>,
+    /// The number of workers that have been started.
+    start_count: usize,
 }
 
 fn release(major: u64) -> PinnedRelease {
     PinnedRelease { version: Version::new(major, 0, 0), sha256: [0; 32] }
 }
 
-impl World {
+fn release_runtime(major: u64) -> Runtime {
+    Runtime::Release(release(major))
+}
+
+fn new_machine(state: ManagerState, now: i64) -> StateMachine {
+    StateMachine::new(state, release(OWN_MAJOR).version, None, now)
+}
+
+impl Simulation {
     fn new() -> Self {
-        let machine = StateMachine::new(ManagerState::default(), release(OWN).version, None, 0);
-        let (saved, on_disk) = (ManagerState::default(), vec![Runtime::Own]);
         Self {
-            machine,
+            machine: new_machine(ManagerState::default(), 0),
             now: 0,
-            saved,
-            on_disk,
+            saved_state: ManagerState::default(),
+            installed: vec![Runtime::Own],
             preparing: None,
             running: None,
-            is_leaving: false,
-            newest: OWN,
-            fuse: None,
-            starts: 0,
+            is_worker_exiting: false,
+            min_major: OWN_MAJOR,
+            actions_until_kill: None,
+            start_count: 0,
         }
     }
 
-    fn happen(&mut self, happening: Happening) {
-        let fact = match happening {
-            Happening::Wait(time) => {
-                self.now += time;
-                ManagerEvent::Heartbeat
+    fn apply_all(&mut self, inputs: impl IntoIterator<Item = Input>) {
+        for input in inputs {
+            self.apply(input);
+        }
+    }
+
+    /// Passes `input` to the state machine, and performs and checks the actions that it returns.
+    fn apply(&mut self, input: Input) {
+        let Some(event) = self.simulate(input) else { return };
+        let was_fenced = matches!(event, ManagerEvent::Exited(WorkerExit::Fenced));
+        for action in self.machine.step(event, self.now) {
+            if was_fenced {
+                assert!(matches!(
+                    action,
+                    ManagerAction::Save(_) | ManagerAction::Exit(ManagerOutcome::Fenced)
+                ));
             }
-            Happening::Advertise(major) => {
+            if self.actions_until_kill == Some(0) {
+                self.restart_manager();
+                return;
+            }
+            let is_manager_running = self.perform(action);
+            if !is_manager_running {
+                self.restart_manager();
+                return;
+            }
+            if let Some(remaining) = &mut self.actions_until_kill {
+                *remaining -= 1;
+            }
+            self.assert_needed_runtimes_are_installed();
+        }
+    }
+
+    /// Updates the simulation for `input`. Returns the event that the manager sees, if any.
+    fn simulate(&mut self, input: Input) -> Option<ManagerEvent> {
+        match input {
+            Input::Wait(duration) => {
+                self.now += duration;
+                Some(ManagerEvent::Heartbeat)
+            }
+            Input::WaitSilently(duration) => {
+                self.now += duration;
+                Some(ManagerEvent::Tick)
+            }
+            Input::Advertise(major) => {
                 self.preparing = None;
-                ManagerEvent::ReleaseTargetChanged(major.map(release), format!("{major:?}"))
+                let digest = format!("{major:?}");
+                Some(ManagerEvent::ReleaseTargetChanged(major.map(release), digest))
             }
-            Happening::Silence(time) => {
-                self.now += time;
-                ManagerEvent::Tick
+            Input::PrepareFinishes { is_ok } => {
+                let runtime = self.preparing.take()?;
+                if !is_ok {
+                    return Some(ManagerEvent::Prepared(Err("bad".to_owned())));
+                }
+                self.installed.push(runtime);
+                Some(ManagerEvent::Prepared(Ok(())))
             }
-            Happening::Prepared(is_good) => {
-                let Some(runtime) = self.preparing.take() else { return };
-                self.on_disk.extend(is_good.then_some(runtime));
-                ManagerEvent::Prepared(if is_good { Ok(()) } else { Err("bad".to_owned()) })
+            Input::WorkerRegisters if self.running.is_some() => Some(ManagerEvent::Registered),
+            Input::WorkerExits(exit) if self.running.is_some() => {
+                self.running = None;
+                Some(ManagerEvent::Exited(exit))
             }
-            Happening::Registers if self.running.is_some() => ManagerEvent::Registered,
-            Happening::Exits(exit) if self.running.take().is_some() => ManagerEvent::Exited(exit),
-            Happening::Registers | Happening::Exits(_) => return,
-            Happening::AskedToStop => ManagerEvent::StopRequested,
-            Happening::KillAfter(actions) => return self.fuse = Some(actions),
-        };
-        let was_fenced = matches!(fact, ManagerEvent::Exited(WorkerExit::Fenced));
-        for action in self.machine.step(fact, self.now) {
-            assert!(
-                !was_fenced
-                    || matches!(
-                        action,
-                        ManagerAction::Save(_) | ManagerAction::Exit(ManagerOutcome::Fenced)
-                    )
-            );
-            if self.fuse == Some(0) || !self.perform(action) {
-                self.machine =
-                    StateMachine::new(self.saved.clone(), release(OWN).version, None, self.now);
-                return (self.preparing, self.running, self.fuse) = (None, None, None);
+            Input::WorkerRegisters | Input::WorkerExits(_) => None,
+            Input::StopRequested => Some(ManagerEvent::StopRequested),
+            Input::KillManagerAfter(action_count) => {
+                self.actions_until_kill = Some(action_count);
+                None
             }
-            self.fuse = self.fuse.map(|left| left - 1);
-            assert!(self.on_disk.contains(&self.saved.active), "the active runtime was collected");
-            assert!(
-                self.on_disk.contains(&self.saved.previous),
-                "there is nothing to roll back to"
-            );
-            assert!(
-                self.running.iter().all(|running| self.on_disk.contains(running)),
-                "a running one was collected"
-            );
         }
     }
 
-    /// Answers whether the manager is still there.
+    /// Starts a new manager from the saved state. The worker dies with the old manager.
+    fn restart_manager(&mut self) {
+        self.machine = new_machine(self.saved_state.clone(), self.now);
+        self.preparing = None;
+        self.running = None;
+        self.actions_until_kill = None;
+    }
+
+    fn assert_needed_runtimes_are_installed(&self) {
+        let ManagerState { active, previous, .. } = &self.saved_state;
+        assert!(self.installed.contains(active), "the active runtime was collected");
+        assert!(self.installed.contains(previous), "there is nothing to roll back to");
+        if let Some(running) = &self.running {
+            assert!(self.installed.contains(running), "a running one was collected");
+        }
+    }
+
+    /// Checks and performs `action`. Returns whether the manager is still running.
     fn perform(&mut self, action: ManagerAction) -> bool {
         match action {
-            ManagerAction::Save(state) => {
-                let major =
-                    |runtime: &Runtime| runtime.version().map_or(0, |version| version.major);
-                let is_rollback = state
-                    .quarantine
-                    .first()
-                    .is_some_and(|entry| entry.runtime == self.saved.active)
-                    && state.active != self.saved.active;
-                self.newest = if is_rollback { OWN } else { self.newest }.max(major(&state.active));
-                assert!(
-                    state.quarantine.iter().all(|entry| entry.retry_at <= self.now + QUARANTINES.1)
-                );
-                self.saved = *state;
-            }
+            ManagerAction::Save(state) => self.save(*state),
             ManagerAction::Prepare(runtime) => {
-                assert!(
-                    runtime.version().is_none_or(|version| version.major >= self.newest),
-                    "an older one is installed"
-                );
-                assert!(
-                    runtime != self.saved.active && Some(&runtime) != self.running.as_ref(),
-                    "one in use is installed again"
-                );
-                assert!(self.preparing.replace(runtime).is_none());
+                let is_new_enough =
+                    runtime.version().is_none_or(|version| version.major >= self.min_major);
+                assert!(is_new_enough, "an older one is installed");
+                let is_in_use =
+                    runtime == self.saved_state.active || self.running.as_ref() == Some(&runtime);
+                assert!(!is_in_use, "one in use is installed again");
+                assert!(self.preparing.is_none());
+                self.preparing = Some(runtime);
             }
             ManagerAction::Start(runtime) => {
-                assert!(self.running.replace(runtime).is_none(), "two workers serve at once");
-                (self.is_leaving, self.starts) = (false, self.starts + 1);
+                assert!(self.running.is_none(), "two workers serve at once");
+                self.running = Some(runtime);
+                self.is_worker_exiting = false;
+                self.start_count += 1;
             }
             ManagerAction::Drain | ManagerAction::Stop | ManagerAction::Kill => {
-                self.is_leaving = self.running.is_some()
+                self.is_worker_exiting = self.running.is_some();
             }
             ManagerAction::PruneRuntimes(keep) => {
                 assert!(self.preparing.is_none());
-                self.on_disk.retain(|runtime| *runtime == Runtime::Own || keep.contains(runtime));
+                self.installed.retain(|runtime| *runtime == Runtime::Own || keep.contains(runtime));
             }
             ManagerAction::Exit(_) => {
                 assert!(self.running.is_none(), "a worker outlives its manager");
@@ -154,45 +198,63 @@ impl World {
         true
     }
 
-    /// Lets all go well for some minutes.
-    fn calm(&mut self, advert: u64) {
-        self.fuse = None;
+    fn save(&mut self, state: ManagerState) {
+        let old_active = &self.saved_state.active;
+        let is_rollback = state.active != *old_active
+            && state.quarantine.first().is_some_and(|entry| entry.runtime == *old_active);
+        if is_rollback {
+            self.min_major = OWN_MAJOR;
+        }
+        if let Some(version) = state.active.version() {
+            self.min_major = self.min_major.max(version.major);
+        }
+
+        let latest_retry_at = self.now + QUARANTINE_BACKOFF.max_ms;
+        assert!(state.quarantine.iter().all(|entry| entry.retry_at <= latest_retry_at));
+        self.saved_state = state;
+    }
+
+    /// Simulates several minutes in which the server advertises `major` and nothing fails.
+    fn settle_on_release(&mut self, major: u64) {
+        self.actions_until_kill = None;
         for _ in 0..8 {
-            if self.is_leaving {
-                self.happen(crash());
+            if self.is_worker_exiting {
+                self.apply(worker_exits());
             }
-            [
-                Happening::Registers,
-                Happening::Wait(MINUTE),
-                Happening::Advertise(Some(advert)),
-                Happening::Prepared(true),
-                Happening::Registers,
-            ]
-            .into_iter()
-            .for_each(|happening| self.happen(happening));
+            self.apply_all([
+                Input::WorkerRegisters,
+                Input::Wait(MINUTE_MS),
+                Input::Advertise(Some(major)),
+                Input::PrepareFinishes { is_ok: true },
+                Input::WorkerRegisters,
+            ]);
         }
     }
 }
 
-fn crash() -> Happening {
-    Happening::Exits(WorkerExit::Ended("it crashed".to_owned()))
+/// Returns an ordinary exit of the worker. It counts as a crash unless the worker was told to exit.
+fn worker_exits() -> Input {
+    Input::WorkerExits(WorkerExit::Ended("it crashed".to_owned()))
 }
 
-fn happening() -> impl Strategy<Value = Happening> {
+fn any_input() -> impl Strategy<Value = Input> {
+    let wait = prop::sample::select(vec![0, SECOND_MS, MINUTE_MS, 20 * MINUTE_MS]);
+    let silence = prop::sample::select(vec![MINUTE_MS, 20 * MINUTE_MS]);
+    let unusual_exit = prop::sample::select(vec![
+        WorkerExit::Fenced,
+        WorkerExit::LaunchFailed(String::new()),
+        WorkerExit::InvalidSettings(String::new()),
+    ]);
     prop_oneof![
-        6 => prop::sample::select(vec![0, SECOND, MINUTE, 20 * MINUTE]).prop_map(Happening::Wait),
-        4 => prop::option::weighted(0.85, 1..7u64).prop_map(Happening::Advertise),
-        8 => prop::bool::weighted(0.8).prop_map(Happening::Prepared),
-        1 => prop::sample::select(vec![MINUTE, 20 * MINUTE]).prop_map(Happening::Silence),
-        8 => Just(Happening::Registers),
-        8 => Just(crash()),
-        1 => prop::sample::select(vec![
-            WorkerExit::Fenced,
-            WorkerExit::LaunchFailed(String::new()),
-            WorkerExit::InvalidSettings(String::new()),
-        ]).prop_map(Happening::Exits),
-        1 => Just(Happening::AskedToStop),
-        1 => (0..4usize).prop_map(Happening::KillAfter),
+        6 => wait.prop_map(Input::Wait),
+        4 => prop::option::weighted(0.85, 1..7u64).prop_map(Input::Advertise),
+        8 => prop::bool::weighted(0.8).prop_map(|is_ok| Input::PrepareFinishes { is_ok }),
+        1 => silence.prop_map(Input::WaitSilently),
+        8 => Just(Input::WorkerRegisters),
+        8 => Just(worker_exits()),
+        1 => unusual_exit.prop_map(Input::WorkerExits),
+        1 => Just(Input::StopRequested),
+        1 => (0..4usize).prop_map(Input::KillManagerAfter),
     ]
 }
 
@@ -200,99 +262,111 @@ proptest! {
     #![proptest_config(crate::model::proptest_config())]
 
     #[test]
-    fn one_worker_serves_the_active_runtime_stays_and_a_good_release_wins(happenings in prop::collection::vec(
-        happening(),
-        0..300,
-    )) {
-        let mut world = World::new();
-        happenings.into_iter().for_each(|happening| world.happen(happening));
-        world.calm(9);
-        prop_assert_eq!(world.running.as_ref(), Some(&Runtime::Release(release(9))));
-        prop_assert_eq!(world.saved.active, Runtime::Release(release(9)));
-        prop_assert!(
-            world.on_disk.iter().all(
-                |runtime| [
-                    &Runtime::Own,
-                    &world.saved.previous,
-                    &world.saved.wanted,
-                ].contains(&runtime)
-            )
-        );
+    fn invariants_hold_and_a_good_release_becomes_active_after_any_inputs(
+        inputs in prop::collection::vec(any_input(), 0..300),
+    ) {
+        let mut simulation = Simulation::new();
+        simulation.apply_all(inputs);
+        simulation.settle_on_release(9);
+
+        let ManagerState { active, previous, wanted, .. } = &simulation.saved_state;
+        prop_assert_eq!(&simulation.running, &Some(release_runtime(9)));
+        prop_assert_eq!(active, &release_runtime(9));
+        let needed = [&Runtime::Own, previous, wanted];
+        prop_assert!(simulation.installed.iter().all(|runtime| needed.contains(&runtime)));
     }
 }
 
 #[test]
-fn a_release_that_keeps_crashing_is_rolled_back_and_retried_ever_less_often() {
-    let mut world = World::new();
-    [3, 4].into_iter().for_each(|major| world.calm(major));
-    let mut pauses = Vec::new();
+fn a_release_that_keeps_crashing_is_rolled_back_and_retried_with_backoff() {
+    let mut simulation = Simulation::new();
+    simulation.settle_on_release(3);
+    simulation.settle_on_release(4);
+
+    let mut quarantine_minutes = Vec::new();
     for _ in 0..11 {
-        for _ in 0..CRASHES {
-            assert_eq!(world.running, Some(Runtime::Release(release(4))));
-            [crash(), Happening::Wait(0), Happening::Wait(SECOND), Happening::Registers]
-                .into_iter()
-                .for_each(|next| world.happen(next));
+        for _ in 0..CRASHES_BEFORE_ROLLBACK {
+            assert_eq!(simulation.running, Some(release_runtime(4)));
+            simulation.apply_all([
+                worker_exits(),
+                Input::Wait(0),
+                Input::Wait(SECOND_MS),
+                Input::WorkerRegisters,
+            ]);
         }
-        assert_eq!(
-            (&world.running, &world.preparing),
-            (&Some(Runtime::Release(release(3))), &None)
-        );
-        let pause = world.saved.quarantine[0].retry_at - world.now;
-        pauses.push((pause + SECOND) / MINUTE);
-        [Happening::Wait(pause), Happening::Prepared(true), crash(), Happening::Registers]
-            .into_iter()
-            .for_each(|next| world.happen(next));
+        assert_eq!(simulation.running, Some(release_runtime(3)));
+        assert_eq!(simulation.preparing, None);
+
+        // One second of the quarantine has already passed since the last crash.
+        let remaining_ms = simulation.saved_state.quarantine[0].retry_at - simulation.now;
+        quarantine_minutes.push((remaining_ms + SECOND_MS) / MINUTE_MS);
+        simulation.apply_all([
+            Input::Wait(remaining_ms),
+            Input::PrepareFinishes { is_ok: true },
+            worker_exits(),
+            Input::WorkerRegisters,
+        ]);
     }
-    assert_eq!(pauses, [1, 2, 4, 8, 16, 32, 64, 128, 256, 360, 360]);
+    assert_eq!(quarantine_minutes, [1, 2, 4, 8, 16, 32, 64, 128, 256, 360, 360]);
 }
 
 #[test]
-fn our_own_binary_is_restarted_with_backoff_and_killed_if_it_hangs() {
-    let mut world = World::new();
-    world.calm(1);
-    for pause in [500, 1000, 2000, 4000, 8000, 16_000, 32_000, 60_000, 60_000] {
-        let starts = world.starts;
-        [crash(), Happening::Wait(pause - 1)].into_iter().for_each(|next| world.happen(next));
-        assert_eq!(world.starts, starts);
-        world.happen(Happening::Wait(1));
-        assert_eq!((world.starts, &world.running), (starts + 1, &Some(Runtime::Own)));
+fn the_managers_own_binary_is_restarted_with_backoff_and_killed_if_it_hangs() {
+    let mut simulation = Simulation::new();
+    // This release is older than the manager's own binary, so it is refused.
+    simulation.settle_on_release(1);
+
+    for delay_ms in [500, 1000, 2000, 4000, 8000, 16_000, 32_000, 60_000, 60_000] {
+        let earlier_starts = simulation.start_count;
+        simulation.apply_all([worker_exits(), Input::Wait(delay_ms - 1)]);
+        assert_eq!(simulation.start_count, earlier_starts);
+
+        simulation.apply(Input::Wait(1));
+        assert_eq!(simulation.start_count, earlier_starts + 1);
+        assert_eq!(simulation.running, Some(Runtime::Own));
     }
+
+    let after_timeout = simulation.now + HEARTBEAT_TIMEOUT_MS + 1;
+    let actions = simulation.machine.step(ManagerEvent::Tick, after_timeout);
+    assert_eq!(actions, [ManagerAction::Kill]);
+}
+
+#[test]
+fn a_candidate_that_never_registers_is_replaced_by_the_active_runtime() {
+    let mut simulation = Simulation::new();
+    simulation.settle_on_release(3);
+    simulation.apply_all([
+        Input::Advertise(Some(4)),
+        Input::PrepareFinishes { is_ok: true },
+        worker_exits(),
+        Input::Wait(STARTUP_TIMEOUT_MS + 1),
+    ]);
+    assert!(simulation.is_worker_exiting);
+
+    simulation.apply(worker_exits());
+    assert_eq!(simulation.running, Some(release_runtime(3)));
     assert_eq!(
-        world.machine.step(ManagerEvent::Tick, world.now + SILENCE_LIMIT + 1),
-        [ManagerAction::Kill]
+        simulation.saved_state.quarantine[0].reason,
+        "it did not register: it took too long to start"
     );
 }
 
 #[test]
-fn a_candidate_that_never_registers_gives_way_to_the_old_runtime() {
-    let mut world = World::new();
-    world.calm(3);
-    for next in [
-        Happening::Advertise(Some(4)),
-        Happening::Prepared(true),
-        crash(),
-        Happening::Wait(REGISTRATION_LIMIT + 1),
-    ] {
-        world.happen(next);
-    }
-    assert!(world.is_leaving);
-    world.happen(crash());
-    assert_eq!(
-        (world.running, &*world.saved.quarantine[0].reason),
-        (Some(Runtime::Release(release(3))), "it did not register: it took too long to start")
-    );
-}
+fn an_active_release_that_hangs_at_startup_is_rolled_back_with_its_minimum_version() {
+    let mut simulation = Simulation::new();
+    simulation.settle_on_release(3);
+    simulation.settle_on_release(5);
+    simulation.apply_all([
+        worker_exits(),
+        Input::WaitSilently(SECOND_MS),
+        Input::WaitSilently(STARTUP_TIMEOUT_MS + 1),
+    ]);
+    assert!(simulation.is_worker_exiting);
 
-#[test]
-fn an_active_release_that_hangs_at_its_start_is_rolled_back_and_does_not_keep_the_floor() {
-    let mut world = World::new();
-    [3, 5].into_iter().for_each(|major| world.calm(major));
-    [crash(), Happening::Silence(SECOND), Happening::Silence(REGISTRATION_LIMIT + 1)]
-        .into_iter()
-        .for_each(|next| world.happen(next));
-    assert!(world.is_leaving);
-    world.happen(crash());
-    assert_eq!(world.running, Some(Runtime::Release(release(3))));
-    world.calm(4);
-    assert_eq!(world.saved.active, Runtime::Release(release(4)));
+    simulation.apply(worker_exits());
+    assert_eq!(simulation.running, Some(release_runtime(3)));
+
+    // Release 4 is accepted although it is older than release 5, which was rolled back.
+    simulation.settle_on_release(4);
+    assert_eq!(simulation.saved_state.active, release_runtime(4));
 }
