@@ -1,6 +1,7 @@
-//! Reads values out of a YAML file, and gathers every problem on the way with its line.
+//! Reads typed values from a YAML file, and collects every problem with its line number.
 
 use std::cell::RefCell;
+use std::collections::HashSet;
 use std::fmt::Display;
 use std::time::Duration;
 
@@ -10,230 +11,304 @@ use crate::error::{Error, Result};
 use crate::model::yaml::{self, Node, Value};
 use crate::model::{duration, text};
 
+/// The length to which a hint truncates its list of valid words.
+const MAX_HINT_LIST_CHARS: usize = 400;
+
+/// The seriousness of a [`Diagnostic`]. The variants are ordered from least to most serious.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Severity {
-    /// Valid, but perhaps not what the author wants.
+    /// The setting is valid, but may not be what the author wants.
     Notice,
-    /// Understood, but not done here.
+    /// The setting is recognised, but this program does not implement it.
     Unsupported,
-    /// Fails `validate`. A run warns and goes on, as the tools that these files were written for do.
+    /// The problem makes `validate` fail. A run only warns and continues, like the tools that these
+    /// files were written for.
     Suspect,
+    /// The problem makes the file unusable.
     Fatal,
 }
 
+/// A problem on one line of a YAML file.
 #[derive(Debug, Clone, Serialize)]
 pub struct Diagnostic {
     pub file: String,
+    /// The line number, counting from 1.
     pub line: usize,
     pub severity: Severity,
     pub message: String,
+    /// A suggestion for how to fix the problem.
     pub hint: Option<String>,
-    /// The line's text, from a file that is no place for secrets.
+    /// The text of the line. It is set only for files that are not meant to hold secrets.
     pub excerpt: Option<String>,
 }
 
+/// A parsed YAML file, and the diagnostics that have been reported while reading it.
 pub struct YamlReader<'a> {
     file: &'a str,
     source: &'a str,
     root: Node,
-    problems: RefCell<Vec<Diagnostic>>,
+    diagnostics: RefCell<Vec<Diagnostic>>,
 }
 
 impl<'a> YamlReader<'a> {
-    /// A file that is not YAML reads as empty, with that one problem.
+    /// Parses `source`, which is the content of `file`. If it is not valid YAML, the reader acts as
+    /// if the file were empty, and reports the syntax error as a fatal diagnostic.
     pub fn new(file: &'a str, source: &'a str) -> Self {
-        let root = Node { line: 1, span: 0..0, value: Value::Null };
-        let mut reader = Self { file, source, root, problems: RefCell::default() };
+        let empty_root = Node { line: 1, span: 0..0, value: Value::Null };
+        let mut reader = Self { file, source, root: empty_root, diagnostics: RefCell::default() };
         match yaml::parse(source) {
             Ok(root) => reader.root = root,
-            Err(error) => {
-                let problem = Error::invalid(error.message).hint("correct the YAML");
-                reader.report(error.line, Severity::Fatal, problem);
+            Err(syntax_error) => {
+                let error = Error::invalid(syntax_error.message).hint("correct the YAML");
+                reader.report(syntax_error.line, Severity::Fatal, error);
             }
         }
         reader
     }
 
+    /// Returns the top-level value of the file.
     pub fn root(&self) -> YamlField<'_> {
         YamlField { name: "the file", line: 1, node: &self.root, reader: self }
     }
 
+    /// Returns whether any problem has been reported, of any severity.
     pub fn has_diagnostics(&self) -> bool {
-        !self.problems.borrow().is_empty()
+        !self.diagnostics.borrow().is_empty()
     }
 
+    /// Returns whether a problem has been reported that makes the file unusable.
     pub fn has_fatal_diagnostic(&self) -> bool {
-        self.problems.borrow().iter().any(|problem| problem.severity == Severity::Fatal)
+        self.diagnostics.borrow().iter().any(|diagnostic| diagnostic.severity == Severity::Fatal)
     }
 
-    /// In the order of the file. A problem in an anchor counts once, however often that is used.
+    /// Returns the diagnostics, sorted by line. Duplicates are removed, so a problem in a YAML
+    /// anchor appears once, no matter how often the anchor is used.
     pub fn into_diagnostics(self) -> Vec<Diagnostic> {
-        let mut problems = self.problems.into_inner();
-        problems.sort_by(|a, b| (a.line, &a.message).cmp(&(b.line, &b.message)));
-        problems.dedup_by(|a, b| (a.line, &a.message) == (b.line, &b.message));
-        problems
+        let mut diagnostics = self.diagnostics.into_inner();
+        diagnostics.sort_by(|a, b| (a.line, &a.message).cmp(&(b.line, &b.message)));
+        diagnostics.dedup_by(|a, b| a.line == b.line && a.message == b.message);
+        diagnostics
     }
 
-    fn report(&self, line: usize, severity: Severity, Error { message, hint, .. }: Error) {
-        let file = self.file.to_owned();
-        let problem = Diagnostic { file, line, severity, message, hint, excerpt: None };
-        self.problems.borrow_mut().push(problem);
+    fn report(&self, line: usize, severity: Severity, error: Error) {
+        self.diagnostics.borrow_mut().push(Diagnostic {
+            file: self.file.to_owned(),
+            line,
+            severity,
+            message: error.message,
+            hint: error.hint,
+            excerpt: None,
+        });
     }
 }
 
-/// A value and the key that it came under. A method that finds another type reports it.
+/// A YAML value and the key that it belongs to.
+///
+/// Each method that reads the value as a certain type reports a fatal diagnostic if the value has
+/// another type, and then returns `None` or an empty collection.
 #[derive(Clone, Copy)]
 pub struct YamlField<'a> {
+    /// The key, as diagnostics call it. An item of a list has the key of the list.
     pub name: &'a str,
+    /// The line at which diagnostics are reported.
     line: usize,
+    /// The value, for callers that read it without reporting a wrong type.
     pub node: &'a Node,
     reader: &'a YamlReader<'a>,
 }
 
 impl<'a> YamlField<'a> {
-    pub fn report(self, severity: Severity, problem: Error) {
-        self.reader.report(self.line, severity, problem);
+    /// Reports `error` at this field's line.
+    pub fn report(self, severity: Severity, error: Error) {
+        self.reader.report(self.line, severity, error);
     }
 
-    /// Reports at the line of a long text that holds `part`.
-    pub fn report_in_text(self, part: &str, severity: Severity, problem: Error) {
-        let typed = self.reader.source.get(self.node.span.clone()).unwrap_or_default();
-        let offset = typed.split_once(part).map_or(0, |(before, _)| before.matches('\n').count());
-        self.reader.report(self.node.line + offset, severity, problem);
+    /// Reports `error` at the first line of a multi-line value that contains `substring`, or at the
+    /// value's first line if none does.
+    pub fn report_in_text(self, substring: &str, severity: Severity, error: Error) {
+        let source_text = self.reader.source.get(self.node.span.clone()).unwrap_or_default();
+        let lines_before = match source_text.split_once(substring) {
+            Some((before, _)) => before.matches('\n').count(),
+            None => 0,
+        };
+        self.reader.report(self.node.line + lines_before, severity, error);
     }
 
+    /// Reports a fatal diagnostic at this field's line.
     pub fn report_fatal(self, message: impl Into<String>, hint: impl Into<String>) {
         self.report(Severity::Fatal, Error::invalid(message).hint(hint));
     }
 
-    pub fn ok_or_report<T>(self, outcome: Result<T>) -> Option<T> {
-        outcome.map_err(|error| self.report(Severity::Fatal, error)).ok()
-    }
-
-    fn expect<T>(self, value: Option<T>, kind: impl Display, example: &str) -> Option<T> {
-        if value.is_none() {
-            self.report_fatal(
-                format!("`{}` has to be {kind}", self.name),
-                format!("write {example}"),
-            );
+    /// Returns the value in `result`, or reports its error as fatal and returns `None`.
+    pub fn ok_or_report<T>(self, result: Result<T>) -> Option<T> {
+        match result {
+            Ok(value) => Some(value),
+            Err(error) => {
+                self.report(Severity::Fatal, error);
+                None
+            }
         }
-        value
     }
 
+    /// Reports that the value has to be `expected`. `advice` completes the hint "write ...".
+    fn report_expected(self, expected: impl Display, advice: &str) {
+        let message = format!("`{}` has to be {expected}", self.name);
+        self.report_fatal(message, format!("write {advice}"));
+    }
+
+    /// Reads the value as text.
     pub fn text(self) -> Option<&'a str> {
-        self.expect(self.node.text(), "text", "it in quotes if it starts with `{` or `[`")
+        let text = self.node.text();
+        if text.is_none() {
+            self.report_expected("text", "it in quotes if it starts with `{` or `[`");
+        }
+        text
     }
 
-    /// Trimmed, and not empty.
+    /// Reads the value as text that is not blank, and trims it.
     pub fn non_blank_text(self) -> Option<&'a str> {
-        let word = Some(self.text()?.trim()).filter(|word| !word.is_empty());
-        self.expect(word, "more than blank", "a value, or remove it")
+        let text = self.text()?.trim();
+        if text.is_empty() {
+            self.report_expected("more than blank", "a value, or remove it");
+            return None;
+        }
+        Some(text)
     }
 
-    pub fn number(self, least: u32) -> Option<u32> {
-        let number = self.node.text().and_then(|text| text.trim().parse().ok());
-        let kind = format!("a whole number of at least {least}");
-        self.expect(number.filter(|number| *number >= least), kind, "one such as 3")
+    /// Reads the value as a whole number of at least `min`.
+    pub fn number(self, min: u32) -> Option<u32> {
+        if let Some(text) = self.node.text()
+            && let Ok(number) = text.trim().parse::<u32>()
+            && number >= min
+        {
+            return Some(number);
+        }
+        self.report_expected(format!("a whole number of at least {min}"), "one such as 3");
+        None
     }
 
+    /// Reads the value as `true`, `yes` or `on`, or as `false`, `no` or `off`, ignoring case.
     pub fn boolean(self) -> Option<bool> {
-        let flag = match self.node.text().map(str::to_lowercase).as_deref() {
+        match self.node.text().map(str::to_lowercase).as_deref() {
             Some("true" | "yes" | "on") => Some(true),
             Some("false" | "no" | "off") => Some(false),
-            _ => None,
-        };
-        self.expect(flag, "true or false", "one of those")
+            _ => {
+                self.report_expected("true or false", "one of those");
+                None
+            }
+        }
     }
 
+    /// Reads the value as a duration, in the format of [`duration::parse`].
     pub fn duration(self) -> Option<Duration> {
         self.ok_or_report(duration::parse(self.text()?))
     }
 
+    /// Reads the value as a list, and returns its items.
     pub fn items(self) -> Vec<Self> {
-        let is_list = matches!(self.node.value, Value::List(_));
-        self.expect(
-            is_list.then_some(()),
-            "a list",
-            "it as `[a, b]`, or an item a line after `- `",
-        );
+        if !matches!(self.node.value, Value::List(_)) {
+            self.report_expected("a list", "it as `[a, b]`, or an item a line after `- `");
+        }
         self.node.items().iter().map(|node| Self { line: node.line, node, ..self }).collect()
     }
 
-    /// The items of a list of words, each once.
+    /// Reads the value as a list of non-blank strings, and drops duplicates. Returns each string
+    /// with its field, so that the caller can report a problem at the item's line.
     pub fn unique_strings(self) -> Vec<(Self, &'a str)> {
-        let mut seen = std::collections::HashSet::new();
-        let words =
-            self.items().into_iter().filter_map(|item| Some((item, item.non_blank_text()?)));
-        words.filter(|(_, word)| seen.insert(*word)).collect()
+        let mut seen = HashSet::new();
+        let mut strings = Vec::new();
+        for item in self.items() {
+            if let Some(text) = item.non_blank_text()
+                && seen.insert(text)
+            {
+                strings.push((item, text));
+            }
+        }
+        strings
     }
 
-    /// The entries of a map whose keys are the author's. Null is an empty map.
+    /// Reads the value as a map whose keys the author chooses. Null counts as an empty map.
     pub fn entries(self) -> Vec<Self> {
-        let is_map = matches!(self.node.value, Value::Map(_) | Value::Null);
-        self.expect(is_map.then_some(()), "a map", "`key: value` pairs in it");
-        let field = |entry: &'a yaml::MapEntry| Self {
+        if !matches!(self.node.value, Value::Map(_) | Value::Null) {
+            self.report_expected("a map", "`key: value` pairs in it");
+        }
+        let to_field = |entry: &'a yaml::MapEntry| Self {
             name: &entry.key,
             line: entry.line,
             node: &entry.node,
             ..self
         };
-        self.node.entries().iter().map(field).collect()
+        self.node.entries().iter().map(to_field).collect()
     }
 
-    /// A map whose keys are ours.
-    pub fn map_with_keys(self, known: &[&str]) -> YamlMap<'a> {
+    /// Reads the value as a map with a fixed set of keys, and reports every other key.
+    pub fn map_with_keys(self, known_keys: &[&str]) -> YamlMap<'a> {
         let entries = self.entries();
-        for entry in entries.iter().filter(|entry| !known.contains(&entry.name)) {
-            let unknown = Error::invalid(format!("the key `{}` is unknown", entry.name));
-            // A run that passed over a misspelt `read_only_paths` or `command` would do harm.
-            let is_misspelt = text::closest_match(entry.name, known.iter().copied()).is_some()
-                || entry.name.replace(['_', '-'], "").to_lowercase().starts_with("readonly");
-            let severity = if is_misspelt { Severity::Fatal } else { Severity::Suspect };
-            entry.report(severity, unknown.hint(did_you_mean(entry.name, known)));
+        for entry in &entries {
+            if !known_keys.contains(&entry.name) {
+                entry.report_unknown_key(known_keys);
+            }
         }
         YamlMap(entries)
     }
 
+    /// Reports that this field's key is not among `known_keys`. A likely typo is fatal, because a
+    /// run that ignored a misspelt `read_only_paths` or `command` would do harm.
+    fn report_unknown_key(self, known_keys: &[&str]) {
+        let key = self.name;
+        let is_misspelt = text::closest_match(key, known_keys.iter().copied()).is_some()
+            || key.replace(['_', '-'], "").to_lowercase().starts_with("readonly");
+        let severity = if is_misspelt { Severity::Fatal } else { Severity::Suspect };
+        let error = Error::invalid(format!("the key `{key}` is unknown"));
+        self.report(severity, error.hint(did_you_mean(key, known_keys)));
+    }
+
+    /// Returns whether the value is null, as it is for a key with nothing after it.
     pub fn is_null(self) -> bool {
         self.node.value == Value::Null
     }
 }
 
+/// The entries of a YAML map, which can be looked up by key.
 pub struct YamlMap<'a>(Vec<YamlField<'a>>);
 
 impl<'a> YamlMap<'a> {
-    /// The value of `key`, unless it is absent or null.
+    /// Returns the value of `key`, or `None` if it is absent or null.
     pub fn get(&self, key: &str) -> Option<YamlField<'a>> {
         self.get_including_null(key).filter(|field| !field.is_null())
     }
 
+    /// Returns the value of `key`, even if it is null.
     pub fn get_including_null(&self, key: &str) -> Option<YamlField<'a>> {
         self.0.iter().find(|field| field.name == key).copied()
     }
 
-    /// The value of a key that has several spellings.
-    pub fn get_aliased(&self, spellings: &[&str]) -> Option<YamlField<'a>> {
-        let mut found = spellings.iter().filter_map(|key| self.get(key));
-        let first = found.next()?;
-        for other in found {
-            other.report_fatal(
-                format!("`{}` is another name for `{}`", other.name, first.name),
-                "keep one",
-            );
+    /// Returns the value of the first of `aliases` that is set. Reports a fatal diagnostic for each
+    /// further alias that is set.
+    pub fn get_aliased(&self, aliases: &[&str]) -> Option<YamlField<'a>> {
+        let mut fields = aliases.iter().filter_map(|key| self.get(key));
+        let first = fields.next()?;
+        for duplicate in fields {
+            let message = format!("`{}` is another name for `{}`", duplicate.name, first.name);
+            duplicate.report_fatal(message, "keep one");
         }
         Some(first)
     }
 
+    /// Reads the value of `key` with [`YamlField::unique_strings`]. Returns an empty list if the
+    /// value is absent or null.
     pub fn unique_strings(&self, key: &str) -> Vec<(YamlField<'a>, &'a str)> {
         self.get(key).map(YamlField::unique_strings).unwrap_or_default()
     }
 }
 
-/// A hint for a word that is not among `known`.
-pub fn did_you_mean(word: &str, known: &[&str]) -> String {
-    match text::closest_match(word, known.iter().copied()) {
-        Some(meant) => format!("did you mean `{meant}`?"),
-        None => format!("use one of {}", text::truncate(&known.join(", "), 400)),
+/// Returns a hint for a word that is not among `known_words`. The hint suggests the closest match,
+/// or lists the known words if none is close.
+pub fn did_you_mean(word: &str, known_words: &[&str]) -> String {
+    if let Some(suggestion) = text::closest_match(word, known_words.iter().copied()) {
+        return format!("did you mean `{suggestion}`?");
     }
+    let list = known_words.join(", ");
+    format!("use one of {}", text::truncate(&list, MAX_HINT_LIST_CHARS))
 }

@@ -1,8 +1,9 @@
-//! Releases: proving where a binary came from, fetching another, and installing it.
+//! Verifies where a binary came from, downloads releases, and installs them.
 //!
-//! A release is a folder of tarballs and a signed `SHA256SUMS`. Each tarball holds a [`Tree`], with
-//! the binary's own signed digest. A signature's trusted comment names the version and the file, so
-//! it cannot be passed off as that of another.
+//! A release is a directory with tarballs and a signed `SHA256SUMS` file. Each tarball holds a
+//! [`ReleaseTree`], which includes a signed digest of its binary. The trusted comment of each
+//! signature names the version and the file, so a signature cannot be reused for another version
+//! or another file.
 
 mod digest;
 mod fetch;
@@ -19,19 +20,21 @@ pub use self::trust::TrustedKeys;
 use crate::error::{Error, Result};
 use crate::sys::env::{self, Env};
 
-/// `scripts/release` sets these three when it builds.
+/// The public key that is trusted by default. `scripts/release` sets it at build time.
 const BUILT_IN_KEY: Option<&str> = option_env!("CYBORGY_RELEASE_KEY");
+/// The default location of releases. `scripts/release` sets it at build time.
 const BUILT_IN_URL: Option<&str> = option_env!("CYBORGY_RELEASE_URL");
+/// Whether this binary was built by `scripts/release`.
 pub const IS_RELEASE_BUILD: bool = option_env!("CYBORGY_RELEASE_BUILD").is_some();
 
-/// The digest that the operator has pinned this program to.
+/// Returns the digest to which the operator has pinned this program, if any.
 pub fn pinned_digest(env: &Env) -> Result<Option<Digest>> {
-    env.var_string(env::PIN_SHA256)
-        .map(|pin| pin.parse().map_err(|error: Error| error.with_context(env::PIN_SHA256)))
-        .transpose()
+    let Some(pin) = env.var_string(env::PIN_SHA256) else { return Ok(None) };
+    let digest = pin.parse().map_err(|error: Error| error.with_context(env::PIN_SHA256))?;
+    Ok(Some(digest))
 }
 
-/// Refuses to go on as any binary but the pinned one.
+/// Fails if the operator has pinned a digest and the running binary has a different one.
 pub fn enforce_pin(env: &Env) -> Result<()> {
     let Some(pin) = pinned_digest(env)? else { return Ok(()) };
     Digest::from_current_exe()?

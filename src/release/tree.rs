@@ -1,4 +1,4 @@
-//! The files of one release, laid out as under `/usr/local`.
+//! Creates and verifies the directory tree of one release.
 
 use std::fs::{File, Permissions};
 use std::os::unix::fs::{PermissionsExt, symlink};
@@ -16,148 +16,152 @@ use crate::sys::fs::{self, FileAccess};
 use crate::sys::guard;
 use crate::sys::process::PROC_SELF_EXE;
 
+/// The path of the binary, relative to a release tree or to an installation's prefix.
 pub const BINARY_PATH: &str = "bin/cyborgy";
-/// What the binary cannot make by itself: its signed digest, and the licences of its libraries.
-const PAPERS: &str = "share/cyborgy";
-const SIGNED_DIGEST: &str = "cyborgy.sha256";
+/// The directory for the files that the binary cannot generate by itself: its signed digest, and
+/// the licences of its libraries.
+const METADATA_DIR: &str = "share/cyborgy";
+/// The name of the metadata file that holds the binary's digest.
+const DIGEST_FILE: &str = "cyborgy.sha256";
 
+/// A directory with the files of one release, which is laid out like `/usr/local`.
 pub struct ReleaseTree(pub PathBuf);
 
 impl ReleaseTree {
-    /// The tree that `binary` is in, if it has come with a signed digest.
+    /// Returns the tree that contains `binary`, if the tree includes a signed digest. The signature
+    /// is not verified.
     pub fn from_signed_binary(binary: &Path) -> Option<Self> {
-        Some(Self(binary.parent()?.parent()?.to_owned()))
-            .filter(|tree| tree.is_signed() && tree.binary() == binary)
+        let root = binary.parent()?.parent()?;
+        let tree = Self(root.to_owned());
+        if tree.has_digest_file() && tree.binary() == binary { Some(tree) } else { None }
     }
 
-    /// Lays this program out in `folder`, with a link for each of `names`, and `files`.
+    /// Creates a tree in `dir`, which must not hold any files. The tree contains a copy of the
+    /// running binary, a symlink to it for each of `command_names`, the licence, and `extra_files`.
     pub fn create_from_current_exe(
-        folder: &Path,
-        names: &[&str],
-        files: &SkillFiles,
+        dir: &Path,
+        command_names: &[&str],
+        extra_files: &SkillFiles,
     ) -> Result<Self> {
-        if WalkDir::new(folder).into_iter().flatten().any(|entry| !entry.file_type().is_dir()) {
-            return Err(Error::conflict(format!("{} already holds files", folder.display()))
+        let has_files =
+            WalkDir::new(dir).into_iter().flatten().any(|entry| !entry.file_type().is_dir());
+        if has_files {
+            return Err(Error::conflict(format!("{} already holds files", dir.display()))
                 .hint("name an empty folder, or use `cyborgy self install`"));
         }
-        let tree = Self(folder.to_owned());
-        fs::write_files(
-            folder,
-            &files.clone().with_file(&format!("{PAPERS}/LICENSE"), include_str!("../../LICENSE")),
-            FileAccess::Writable,
-        )?;
+        let license_path = format!("{METADATA_DIR}/LICENSE");
+        let files = extra_files.clone().with_file(&license_path, include_str!("../../LICENSE"));
+        fs::write_files(dir, &files, FileAccess::Writable)?;
+
+        let tree = Self(dir.to_owned());
         let binary = tree.binary();
-        std::fs::create_dir_all(binary.with_file_name(""))
-            .and_then(|()| std::fs::copy(PROC_SELF_EXE, &binary))
-            .io_context("write", &binary)?;
-        for link in
-            names.iter().map(|name| binary.with_file_name(name)).filter(|link| *link != binary)
-        {
-            symlink("cyborgy", &link).io_context("create", &link)?;
+        let bin_dir = binary.with_file_name("");
+        std::fs::create_dir_all(bin_dir).io_context("write", &binary)?;
+        std::fs::copy(PROC_SELF_EXE, &binary).io_context("write", &binary)?;
+        for name in command_names {
+            let link = binary.with_file_name(name);
+            if link != binary {
+                symlink("cyborgy", &link).io_context("create", &link)?;
+            }
         }
         Ok(tree)
     }
 
+    /// Returns the path of this tree's binary.
     pub fn binary(&self) -> PathBuf {
         self.0.join(BINARY_PATH)
     }
 
-    fn is_signed(&self) -> bool {
-        self.paper(SIGNED_DIGEST).exists()
-    }
-
+    /// Copies the metadata files of `other`, such as its signed digest, into this tree.
     pub fn copy_metadata_from(&self, other: &Self) -> Result<()> {
-        for paper in fs::list_dir(&other.0.join(PAPERS)).into_iter().filter(|paper| paper.is_file())
-        {
-            std::fs::copy(&paper, self.0.join(PAPERS).join(paper.file_name().unwrap_or_default()))
-                .io_context("copy", &paper)?;
+        for source in fs::list_dir(&other.metadata_dir()) {
+            if source.is_file() {
+                let destination = self.metadata_dir().join(source.file_name().unwrap_or_default());
+                std::fs::copy(&source, destination).io_context("copy", &source)?;
+            }
         }
         Ok(())
     }
 
-    /// Checks that a trusted key has signed `digest` as that of this tree's binary.
-    pub fn verify(&self, digest: Digest, trust: &TrustedKeys) -> Result<VerifiedSignature> {
-        let signature = self.read_paper(&format!("{SIGNED_DIGEST}.minisig"))?;
-        let signed =
-            trust.verify_signature(SIGNED_DIGEST, &self.read_paper(SIGNED_DIGEST)?, &signature)?;
-        self.check_digest(digest).map(|()| signed)
+    /// Checks that a trusted key has signed `digest` as the digest of this tree's binary.
+    pub fn verify(&self, digest: Digest, trusted_keys: &TrustedKeys) -> Result<VerifiedSignature> {
+        let signature = self.read_metadata_file(&format!("{DIGEST_FILE}.minisig"))?;
+        let checksums = self.read_metadata_file(DIGEST_FILE)?;
+        let verified = trusted_keys.verify_signature(DIGEST_FILE, &checksums, &signature)?;
+        self.check_digest(digest)?;
+        Ok(verified)
     }
 
-    /// Checks `digest` against the signed one, whoever has signed that.
+    /// Checks `digest` against this tree's digest file, without verifying who has signed that file.
     pub fn check_digest(&self, digest: Digest) -> Result<()> {
-        let sums = self.read_paper(SIGNED_DIGEST)?;
-        let listed = Digest::parse_checksums(&String::from_utf8_lossy(&sums))
+        let checksums = self.read_metadata_file(DIGEST_FILE)?;
+        let checksums = String::from_utf8_lossy(&checksums);
+        let (expected, _) = Digest::parse_checksums(&checksums)
             .find(|(_, name)| *name == BINARY_PATH)
-            .map(|(digest, _)| digest);
-        let listed = listed.ok_or_else(|| {
-            Error::invalid(format!("{SIGNED_DIGEST} does not list {BINARY_PATH}"))
-        })?;
-        let matches =
-            digest.ensure_matches(listed, &self.binary().to_string_lossy(), "its signed digest");
-        matches.map_err(|error| {
-            error.hint(
-                "it has been changed since its release: do not trust it, and install it again",
-            )
-        })
+            .ok_or_else(|| Error::invalid(format!("{DIGEST_FILE} does not list {BINARY_PATH}")))?;
+        let hint = "it has been changed since its release: do not trust it, and install it again";
+        digest
+            .ensure_matches(expected, &self.binary().to_string_lossy(), "its signed digest")
+            .map_err(|error| error.hint(hint))
     }
 
-    /// A release that cannot start here must not replace one that can.
+    /// Checks that the binary starts on this machine, so that a release that cannot start never
+    /// replaces one that can.
     pub async fn smoke_test(&self) -> Result<()> {
-        guard::smoke_test(
-            guard::command(&self.binary()).arg("--version").env_remove(env::PIN_SHA256),
-        )
-        .await
-        .map_err(|cause| {
+        let mut command = guard::command(&self.binary());
+        command.arg("--version").env_remove(env::PIN_SHA256);
+        guard::smoke_test(&mut command).await.map_err(|cause| {
             Error::failed(format!("the new binary does not run here: {cause}"))
                 .hint("the installed one stays; tell the release's maintainer")
         })
     }
 
-    /// Makes it readable to all, whatever the umask, and safe from a loss of power.
+    /// Makes the tree readable by all users, regardless of the umask, and flushes it to disk so
+    /// that it survives a power failure.
     pub fn set_permissions_and_sync(&self) -> Result<()> {
         for entry in WalkDir::new(&self.0) {
             let entry = entry.io_context("read", &self.0)?;
-            let mode = if entry.file_type().is_dir() || entry.path() == self.binary() {
-                0o755
-            } else {
-                0o644
-            };
-            if !entry.path_is_symlink() {
-                std::fs::set_permissions(entry.path(), Permissions::from_mode(mode))
-                    .io_context("write", entry.path())?;
+            if entry.path_is_symlink() {
+                continue;
             }
+            let path = entry.path();
+            let needs_execute_bit = entry.file_type().is_dir() || path == self.binary();
+            let mode = if needs_execute_bit { 0o755 } else { 0o644 };
+            std::fs::set_permissions(path, Permissions::from_mode(mode))
+                .io_context("write", path)?;
         }
-        rustix::fs::syncfs(File::open(&self.0).io_context("open", &self.0)?)
-            .io_context("write", &self.0)
+        let root = File::open(&self.0).io_context("open", &self.0)?;
+        rustix::fs::syncfs(root).io_context("write", &self.0)
     }
 
-    /// The files and links that belong in a prefix's own folders, relative to the tree.
+    /// Returns the files and symlinks that an installation links to from its own `bin` and `share`
+    /// directories. The paths are relative to the tree.
     pub fn exported_paths(&self) -> Vec<PathBuf> {
-        let entries = WalkDir::new(&self.0)
-            .min_depth(1)
-            .sort_by_file_name()
-            .into_iter()
-            .flatten()
-            .filter(|entry| !entry.file_type().is_dir());
-        let paths =
-            entries.filter_map(|entry| Some(entry.path().strip_prefix(&self.0).ok()?.to_owned()));
-        paths
-            .filter(|path| {
-                (path.starts_with("bin") || path.starts_with("share")) && !path.starts_with(PAPERS)
-            })
+        let entries = WalkDir::new(&self.0).min_depth(1).sort_by_file_name().into_iter().flatten();
+        entries
+            .filter(|entry| !entry.file_type().is_dir())
+            .filter_map(|entry| entry.path().strip_prefix(&self.0).ok().map(Path::to_owned))
+            .filter(|path| is_exported(path))
             .collect()
     }
 
-    fn read_paper(&self, name: &str) -> Result<Vec<u8>> {
-        let path = self.paper(name);
-        fs::read_limited(
-            File::open(&path).io_context("read", &path)?,
-            &path,
-            limits::CONFIG_FILE_BYTES,
-        )
+    fn has_digest_file(&self) -> bool {
+        self.metadata_dir().join(DIGEST_FILE).exists()
     }
 
-    fn paper(&self, name: &str) -> PathBuf {
-        self.0.join(PAPERS).join(name)
+    fn read_metadata_file(&self, name: &str) -> Result<Vec<u8>> {
+        let path = self.metadata_dir().join(name);
+        let file = File::open(&path).io_context("read", &path)?;
+        fs::read_limited(file, &path, limits::CONFIG_FILE_BYTES)
     }
+
+    fn metadata_dir(&self) -> PathBuf {
+        self.0.join(METADATA_DIR)
+    }
+}
+
+/// Returns whether an installation creates a symlink for this file of a tree.
+fn is_exported(relative_path: &Path) -> bool {
+    let is_in_bin_or_share = relative_path.starts_with("bin") || relative_path.starts_with("share");
+    is_in_bin_or_share && !relative_path.starts_with(METADATA_DIR)
 }

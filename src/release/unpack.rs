@@ -1,4 +1,4 @@
-//! Unpacks a release's tarball, and refuses all that a release has no need of.
+//! Unpacks a release's tarball, and rejects every kind of entry that a release does not need.
 
 use std::fs::{self, File, Permissions};
 use std::io::{self, Read};
@@ -6,69 +6,108 @@ use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Component, Path};
 
 use flate2::read::GzDecoder;
-use tar::{Archive, EntryType};
+use tar::{Archive, Entry, EntryType};
 
 use crate::error::{Error, IoContext, Result};
 use crate::model::limits;
 
-/// Puts what is in the archive's folder `top` into the empty `folder`.
-pub fn unpack(tarball: &[u8], top: &str, folder: &Path) -> Result<()> {
-    let damaged = |error: io::Error| {
-        Error::invalid(format!("it is damaged, or too large when unpacked: {error}"))
-    };
-    let mut archive = Archive::new(GzDecoder::new(tarball).take(limits::RELEASE_BYTES.max as u64));
-    for entry in archive.entries().map_err(damaged)? {
-        let mut entry = entry.map_err(damaged)?;
-        let name = entry.path().map_err(damaged)?.into_owned();
-        let refusal = |cause: &str| Error::invalid(format!("its entry {} {cause}", name.display()));
-        let inner = name.strip_prefix(top).ok().filter(|inner| is_plain(inner));
-        let path = folder.join(inner.ok_or_else(|| refusal("leaves its folder"))?);
+const OWNER_EXECUTE_BIT: u32 = 0o100;
 
-        match (entry.header().entry_type(), entry.link_name().map_err(damaged)?) {
-            (EntryType::Directory, _) => fs::create_dir_all(&path).io_context("create", &path)?,
-            // A link that leads only downward cannot take a later entry out of the folder.
-            (EntryType::Symlink, Some(target)) if is_plain(&target) => {
-                symlink(target, &path).io_context("create", &path)?
-            }
-            (EntryType::Regular, _) => {
-                let mode = if entry.header().mode().map_err(damaged)? & 0o100 == 0 {
-                    0o644
-                } else {
-                    0o755
-                };
-                let mut file = File::create_new(&path).io_context("create", &path)?;
-                if io::copy(&mut entry, &mut file).io_context("unpack", &path)? != entry.size() {
-                    return Err(refusal("is cut short"));
-                }
-                file.set_permissions(Permissions::from_mode(mode)).io_context("write", &path)?;
-            }
-            _ => return Err(refusal("is neither a file, a folder, nor a link within its folder")),
-        }
+/// Unpacks the contents of the archive's directory `top_dir` into the empty `destination`. Fails if
+/// the archive has any entry outside `top_dir`.
+pub fn unpack(tarball: &[u8], top_dir: &str, destination: &Path) -> Result<()> {
+    let max_unpacked_bytes = limits::RELEASE_BYTES.max as u64;
+    let mut archive = Archive::new(GzDecoder::new(tarball).take(max_unpacked_bytes));
+    for entry in archive.entries().map_err(damaged_error)? {
+        let mut entry = entry.map_err(damaged_error)?;
+        unpack_entry(&mut entry, top_dir, destination)?;
     }
     Ok(())
 }
 
-fn is_plain(path: &Path) -> bool {
-    path.components().all(|part| matches!(part, Component::Normal(_)))
+/// Creates the directory, symlink or regular file that `entry` describes.
+fn unpack_entry(entry: &mut Entry<'_, impl Read>, top_dir: &str, destination: &Path) -> Result<()> {
+    let name = entry.path().map_err(damaged_error)?.into_owned();
+    let path = match name.strip_prefix(top_dir) {
+        Ok(relative_path) if only_descends(relative_path) => destination.join(relative_path),
+        _ => return Err(entry_error(&name, "leaves its folder")),
+    };
+
+    let entry_type = entry.header().entry_type();
+    let link_target = entry.link_name().map_err(damaged_error)?;
+    match (entry_type, link_target) {
+        (EntryType::Directory, _) => fs::create_dir_all(&path).io_context("create", &path),
+        // A symlink that leads only downward cannot redirect a later entry out of the destination.
+        (EntryType::Symlink, Some(target)) if only_descends(&target) => {
+            symlink(target, &path).io_context("create", &path)
+        }
+        (EntryType::Regular, _) => unpack_file(entry, &name, &path),
+        _ => Err(entry_error(&name, "is neither a file, a folder, nor a link within its folder")),
+    }
+}
+
+/// Writes the entry called `name` to a new file at `path`. The archive decides only whether the
+/// file is executable, so it cannot set other mode bits, such as setuid.
+fn unpack_file(entry: &mut Entry<'_, impl Read>, name: &Path, path: &Path) -> Result<()> {
+    let archived_mode = entry.header().mode().map_err(damaged_error)?;
+    let is_executable = archived_mode & OWNER_EXECUTE_BIT != 0;
+    let mode = if is_executable { 0o755 } else { 0o644 };
+
+    let mut file = File::create_new(path).io_context("create", path)?;
+    let bytes_written = io::copy(entry, &mut file).io_context("unpack", path)?;
+    if bytes_written != entry.size() {
+        return Err(entry_error(name, "is cut short"));
+    }
+    file.set_permissions(Permissions::from_mode(mode)).io_context("write", path)
+}
+
+/// Returns whether `path` consists only of ordinary names, with no root, `..` or leading `.`.
+fn only_descends(path: &Path) -> bool {
+    path.components().all(|component| matches!(component, Component::Normal(_)))
+}
+
+fn damaged_error(error: io::Error) -> Error {
+    Error::invalid(format!("it is damaged, or too large when unpacked: {error}"))
+}
+
+fn entry_error(name: &Path, problem: &str) -> Error {
+    Error::invalid(format!("its entry {} {problem}", name.display()))
 }
 
 #[cfg(test)]
 mod tests {
+    use flate2::Compression;
+    use flate2::write::GzEncoder;
     use proptest::prelude::*;
 
     use super::*;
 
-    /// Written field by field, as the library's builder refuses the bad paths.
-    fn tarball(entries: &[(EntryType, String, String)]) -> Vec<u8> {
-        let mut builder = tar::Builder::new(flate2::write::GzEncoder::new(
-            Vec::new(),
-            flate2::Compression::none(),
-        ));
-        for (kind, path, target) in entries {
+    /// The type, the path and the link target of an archive entry.
+    type TestEntry = (EntryType, String, String);
+
+    /// Generates an entry whose path and link target may contain `..`.
+    fn any_entry() -> impl Strategy<Value = TestEntry> {
+        let entry_type = prop::sample::select(vec![
+            EntryType::Regular,
+            EntryType::Directory,
+            EntryType::Symlink,
+            EntryType::Link,
+            EntryType::Fifo,
+        ]);
+        let path_pattern = r"top(/a|/a|/b|/b|/\.\.){1,2}";
+        let link_target_pattern = r"(a|b|\.\.)(/a|/\.\.)?";
+        (entry_type, path_pattern, link_target_pattern)
+    }
+
+    /// Builds a tarball in which every entry is empty, setuid and writable by all. The paths are
+    /// copied directly into the headers, because the `tar` crate's setters reject unsafe paths.
+    fn build_tarball(entries: &[TestEntry]) -> Vec<u8> {
+        let mut builder = tar::Builder::new(GzEncoder::new(Vec::new(), Compression::none()));
+        for (entry_type, path, target) in entries {
             let mut header = tar::Header::new_old();
             header.as_old_mut().name[..path.len()].copy_from_slice(path.as_bytes());
             header.as_old_mut().linkname[..target.len()].copy_from_slice(target.as_bytes());
-            header.set_entry_type(*kind);
+            header.set_entry_type(*entry_type);
             header.set_size(0);
             header.set_mode(0o4777);
             header.set_cksum();
@@ -77,35 +116,35 @@ mod tests {
         builder.into_inner().unwrap().finish().unwrap()
     }
 
+    /// Returns whether `path` is in `dir`, and is not a symlink to something outside it.
+    fn stays_inside(path: &Path, dir: &Path) -> bool {
+        path.starts_with(dir)
+            && path.canonicalize().ok().is_none_or(|resolved| resolved.starts_with(dir))
+    }
+
     proptest! {
         #![proptest_config(crate::model::proptest_config())]
 
         #[test]
-        fn nothing_lands_or_leads_outside_the_folder(entries in prop::collection::vec((
-            prop::sample::select(vec![
-                EntryType::Regular,
-                EntryType::Directory,
-                EntryType::Symlink,
-                EntryType::Link,
-                EntryType::Fifo,
-            ]),
-            r"top(/a|/a|/b|/b|/\.\.){1,2}", r"(a|b|\.\.)(/a|/\.\.)?",
-        ), 1..5)) {
-            let outside = tempfile::tempdir().unwrap();
-            let folder = outside.path().join("x/y/folder");
-            fs::create_dir_all(&folder).unwrap();
-            let _ = unpack(&tarball(&entries), "top", &folder);
-            for entry in walkdir::WalkDir::new(outside.path()).into_iter().map(Result::unwrap) {
+        fn nothing_lands_or_leads_outside_the_folder(
+            entries in prop::collection::vec(any_entry(), 1..5),
+        ) {
+            let temp_dir = tempfile::tempdir().unwrap();
+            let destination = temp_dir.path().join("x/y/folder");
+            fs::create_dir_all(&destination).unwrap();
+
+            // Unpacking may fail. Only what it leaves on disk matters here.
+            let _ = unpack(&build_tarball(&entries), "top", &destination);
+
+            for entry in walkdir::WalkDir::new(temp_dir.path()) {
+                let entry = entry.unwrap();
                 let path = entry.path();
-                prop_assert!(
-                    folder.starts_with(path) || path.starts_with(&folder) && path.canonicalize().ok().is_none_or(|real| real.starts_with(
-                        &folder
-                    )),
-                    "{path:?}",
-                );
-                prop_assert!(
-                    !entry.file_type().is_file() || path.metadata().unwrap().permissions().mode() & 0o7777 == 0o755
-                );
+                let is_ancestor = destination.starts_with(path);
+                prop_assert!(is_ancestor || stays_inside(path, &destination), "{path:?}");
+                if entry.file_type().is_file() {
+                    let mode = path.metadata().unwrap().permissions().mode();
+                    prop_assert_eq!(mode & 0o7777, 0o755);
+                }
             }
         }
     }

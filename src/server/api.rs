@@ -1,10 +1,11 @@
-//! The routes for programs, which take a bearer token and never a cookie.
+//! Serves operations and MCP to programs. These routes accept a bearer token, and never a cookie.
 
 use std::sync::Arc;
 
 use axum::Extension;
 use axum::body::{Body, Bytes};
 use axum::extract::{FromRequestParts, Path, Query, Request};
+use axum::http::HeaderValue;
 use axum::http::header::{AUTHORIZATION, CONTENT_LENGTH, CONTENT_TYPE};
 use axum::http::request::Parts;
 use axum::response::{IntoResponse, Response};
@@ -22,76 +23,97 @@ use crate::ops::accounts::auth;
 use crate::ops::registry;
 use crate::sys;
 
-/// Whose token the request bears. It is checked before any of the body is read.
+/// An extractor for the principal that a request's bearer token belongs to. The token is checked
+/// before any of the body is read.
 pub struct Bearer(Principal);
 
 impl FromRequestParts<Arc<App>> for Bearer {
     type Rejection = Error;
 
-    async fn from_request_parts(request: &mut Parts, app: &Arc<App>) -> Result<Self> {
-        // Taken out, so that nothing further in can log it.
-        let header = request.headers.remove(AUTHORIZATION);
-        let secret = header
-            .as_ref()
-            .and_then(|header| header.to_str().ok()?.split_once(' '))
-            .filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
-        let refusal = |message| {
-            Error::new(ErrorKind::Unauthenticated, message).hint(
-                "run `cyborgy login`, or set CYBORGY_TOKEN to a token from `cyborgy tokens create`",
-            )
+    async fn from_request_parts(parts: &mut Parts, app: &Arc<App>) -> Result<Self> {
+        // The header is removed from the request, so that no later code can log the token.
+        let header = parts.headers.remove(AUTHORIZATION);
+        let Some(token) = header.as_ref().and_then(parse_bearer_token) else {
+            return Err(unauthenticated_error("the server needs a token"));
         };
-        let (_, secret) = secret.ok_or_else(|| refusal("the server needs a token"))?;
-        let principal = auth::authenticate_bearer(&app.store, secret.trim()).await?;
-        principal.map(Self).ok_or_else(|| {
-            refusal(
+        let Some(principal) = auth::authenticate_bearer(&app.store, token).await? else {
+            return Err(unauthenticated_error(
                 "the server does not know this token: it is revoked, expired or another server's",
-            )
-        })
+            ));
+        };
+        Ok(Self(principal))
     }
 }
 
+/// Returns the token in an `Authorization` header, or `None` if its scheme is not `Bearer`.
+fn parse_bearer_token(header: &HeaderValue) -> Option<&str> {
+    let (scheme, token) = header.to_str().ok()?.split_once(' ')?;
+    if scheme.eq_ignore_ascii_case("bearer") { Some(token.trim()) } else { None }
+}
+
+fn unauthenticated_error(message: &str) -> Error {
+    Error::new(ErrorKind::Unauthenticated, message)
+        .hint("run `cyborgy login`, or set CYBORGY_TOKEN to a token from `cyborgy tokens create`")
+}
+
+/// Runs the operation that the path names, and responds with its output or its error as JSON.
 pub async fn handle_op(
     app: AppState,
     Bearer(principal): Bearer,
-    Path(name): Path<String>,
+    Path(op_name): Path<String>,
     request: Request,
 ) -> Response {
-    let user = Extension(UserName(principal.user.clone()));
-    (user, run(&app, principal, &name, request).await).into_response()
+    let user_name = Extension(UserName(principal.user.clone()));
+    let result = run_op(&app, principal, &op_name, request).await;
+    (user_name, result).into_response()
 }
 
-async fn run(app: &App, principal: Principal, name: &str, request: Request) -> Result<Response> {
-    let entry = registry::HANDLERS.iter().find(|entry| entry.name == name);
-    let entry = entry.ok_or_else(|| {
-        Error::not_found("the server does not have this operation").hint("upgrade the server")
-    })?;
-    let header = request.headers().get(CONTENT_LENGTH);
-    let length: Option<usize> = header.and_then(|length| length.to_str().ok()?.parse().ok());
-    limits::REQUEST_BYTES.check(length.unwrap_or(0))?;
-    let permit = memory_budget::reserve_request(length).await;
-    let body = read_body(request.into_body(), length.unwrap_or(0)).await?;
-    let start = |body: &[u8]| (entry.run)(app.store.clone(), principal.clone(), body);
-    let answer = if entry.has_large_response {
-        let make = || async { start(&body).await.map(|json| ((), json)) };
-        memory_budget::build_large_response(make).await.map(|((), json)| json)
+/// Reads the request's body and runs the operation, both within the memory budget.
+async fn run_op(
+    app: &App,
+    principal: Principal,
+    op_name: &str,
+    request: Request,
+) -> Result<Response> {
+    let Some(handler) = registry::HANDLERS.iter().find(|handler| handler.name == op_name) else {
+        let error = Error::not_found("the server does not have this operation");
+        return Err(error.hint("upgrade the server"));
+    };
+    let declared_length = content_length(&request);
+    limits::REQUEST_BYTES.check(declared_length.unwrap_or(0))?;
+    let permit = memory_budget::reserve_request(declared_length).await;
+    let body = read_body(request.into_body(), declared_length.unwrap_or(0)).await?;
+
+    let start_op = |body: &[u8]| (handler.run)(app.store.clone(), principal.clone(), body);
+    let result = if handler.has_large_response {
+        // The response needs nothing besides its body, so the details are `()`.
+        let build = || async { start_op(&body).await.map(|json| ((), json)) };
+        memory_budget::build_large_response(build).await.map(|((), json)| json)
     } else {
-        let running = start(&body);
+        let op_future = start_op(&body);
+        // The future owns the parsed request, so the raw bytes can be freed before it runs.
         drop(body);
         sys::run_detached(async move {
-            let json = running.await;
-            // The op has held what the request brought until now.
+            let result = op_future.await;
+            // The permit is held until here, because the operation keeps the request in memory.
             drop(permit);
-            json.map(Bytes::from)
+            result.map(Bytes::from)
         })
         .await
     };
-    let answer = answer.map(|json| ([(CONTENT_TYPE, "application/json")], json));
-    Ok((Extension(OpName(entry.name)), answer).into_response())
+    let response = result.map(|json| ([(CONTENT_TYPE, "application/json")], json));
+    Ok((Extension(OpName(handler.name)), response).into_response())
 }
 
-/// Reads a body into one buffer of the announced size, so that it is never in memory twice.
-async fn read_body(body: Body, length: usize) -> Result<Vec<u8>> {
-    let mut bytes = Vec::with_capacity(length);
+/// Returns the value of the `Content-Length` header, or `None` if it is missing or malformed.
+fn content_length(request: &Request) -> Option<usize> {
+    let header = request.headers().get(CONTENT_LENGTH)?;
+    header.to_str().ok()?.parse().ok()
+}
+
+/// Reads a body into one buffer of the declared length, so that it is never in memory twice.
+async fn read_body(body: Body, declared_length: usize) -> Result<Vec<u8>> {
+    let mut bytes = Vec::with_capacity(declared_length);
     let mut chunks = body.into_data_stream();
     while let Some(chunk) = chunks.next().await {
         let chunk = chunk.map_err(|_| Error::invalid("the request broke off"))?;
@@ -101,7 +123,8 @@ async fn read_body(body: Body, length: usize) -> Result<Vec<u8>> {
     Ok(bytes)
 }
 
-/// An agent elsewhere has no folder here, so the address says whom it works for.
+/// The query of the MCP endpoint. A remote agent has no working directory on the server, so it
+/// names its workspace, its role and itself in the URL.
 #[derive(Deserialize)]
 pub struct McpQuery {
     workspace: Option<String>,
@@ -109,31 +132,29 @@ pub struct McpQuery {
     agent: Option<String>,
 }
 
+/// Serves an MCP request for the workspace in the query, or else for the workspace that the token
+/// is limited to.
 pub async fn handle_mcp(
     app: AppState,
     Bearer(principal): Bearer,
-    Query(whose): Query<McpQuery>,
+    Query(query): Query<McpQuery>,
     request: Request,
 ) -> Result<Response> {
-    let named = whose.workspace.as_deref().map(workspace::normalize_id);
-    let id = named.or(principal.grant.workspace.clone()).ok_or_else(|| {
-        Error::usage("no workspace is named").hint(
+    let requested_workspace = query.workspace.as_deref().map(workspace::normalize_id);
+    let Some(workspace_id) = requested_workspace.or(principal.grant.workspace.clone()) else {
+        return Err(Error::usage("no workspace is named").hint(
             "add `?workspace=ID` to the address; `cyborgy workspace show` gives a project's id",
-        )
-    })?;
+        ));
+    };
     let caller = Caller {
-        workspace: WorkspaceIdentity::from_id(id),
+        workspace: WorkspaceIdentity::from_id(workspace_id),
         is_tool_call: true,
-        role: whose.role.map(|role| role.parse()).transpose()?,
-        agent: whose.agent,
+        role: query.role.map(|role| role.parse()).transpose()?,
+        agent: query.agent,
     };
     let caller = principal.authorize(AccessLevel::Workspace, caller)?;
-    let user = Extension(UserName(principal.user.clone()));
-    let answering = crate::mcp::handle_http(
-        Backend::for_principal(&app.store, principal),
-        caller,
-        app.profile,
-        request,
-    );
-    Ok((user, answering.await.map(Body::new)).into_response())
+    let user_name = Extension(UserName(principal.user.clone()));
+    let backend = Backend::for_principal(&app.store, principal);
+    let response = crate::mcp::handle_http(backend, caller, app.profile, request).await;
+    Ok((user_name, response.map(Body::new)).into_response())
 }

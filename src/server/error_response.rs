@@ -1,4 +1,6 @@
-//! An error as an HTTP answer. Its body is the error itself, so a client shows what a local call would.
+//! Converts an [`Error`] into an HTTP response.
+//!
+//! The body is the error as JSON, so a client shows the same error that a local call would.
 
 use axum::Json;
 use axum::http::header::WWW_AUTHENTICATE;
@@ -7,8 +9,9 @@ use axum::response::{IntoResponse, Response};
 
 use crate::error::{Error, ErrorKind};
 
+/// Returns the HTTP status for `error`. Also logs the error if it is `Failed` or `Unavailable`.
 pub fn status_code(error: &Error) -> StatusCode {
-    // Only these two: the message of a refused request may quote what a user wrote.
+    // Other kinds are not logged, because the message for a rejected request may quote user input.
     if matches!(error.kind, ErrorKind::Failed | ErrorKind::Unavailable) {
         tracing::error!(error = error.message, "a request failed");
     }

@@ -1,6 +1,6 @@
-//! `cyborgy serve`: the ops over HTTP, MCP for agents elsewhere, and the web app.
+//! Implements `cyborgy serve`: operations over HTTP, MCP for remote agents, and the web app.
 //!
-//! It keeps nothing but in the store, so any number of replicas can share one.
+//! The server keeps its state in the store, so any number of replicas can share one store.
 
 mod api;
 mod error_response;
@@ -44,31 +44,46 @@ use crate::ops::tunnels::relay;
 use crate::store::{PoolProfile, Store};
 use crate::sys::signals;
 
-/// For a form. An op and an MCP message have limits of their own.
-const FORM_BYTES: usize = 16 << 10;
-/// How long a connection may take over a request's head, or be idle.
-const HEAD_TIMEOUT: Duration = Duration::from_secs(30);
-/// How long requests have to finish once we are asked to stop.
+/// The default limit for a request's body, which applies to forms. Operations and MCP messages have
+/// their own limits.
+const MAX_FORM_BYTES: usize = 16 << 10;
+/// The time for which a connection may be idle, or may take to send a request's headers.
+const HEADER_READ_TIMEOUT: Duration = Duration::from_secs(30);
+/// The time that requests in progress have to finish after the server is told to stop.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(20);
+/// The time that the store has to close its connections after the last request has ended.
+const STORE_CLOSE_TIMEOUT: Duration = Duration::from_secs(5);
+/// The number of connections that may be waiting to be accepted.
+const LISTEN_BACKLOG: u32 = 4096;
 
+/// The paths of the certificate chain and of its private key, in that order.
+type TlsFiles = (PathBuf, PathBuf);
+
+/// The settings with which a server starts.
 pub struct ServerSettings {
+    /// The IP address and port to listen on.
     pub listen: SocketAddr,
     pub database: DatabaseLocation,
     pub secret_key: SecretKey,
+    /// The address at which clients reach the server, such as the address of a proxy.
     pub public_url: Option<ServerAddress>,
-    /// The files of the certificate chain and of its key.
-    pub tls: Option<(PathBuf, PathBuf)>,
+    /// The certificate and key files, if the server itself terminates TLS.
+    pub tls: Option<TlsFiles>,
+    /// Whether plain HTTP is allowed beyond this machine.
     pub allows_http: bool,
+    /// The domain under which each tunnel gets a subdomain.
     pub tunnel_domain: Option<String>,
     /// The host and port at which other replicas reach this one.
     pub advertise: Option<String>,
-    /// With `None`, the store keeps the release that it has, unless `withdraws_release` is set.
+    /// The release that workers should run. If this is `None`, the store keeps its current target,
+    /// unless `clears_release` is set.
     pub release_target: Option<ReleaseTarget>,
+    /// Whether to remove the stored release target if `release_target` is `None`.
     pub clears_release: bool,
     pub profile: Profile,
 }
 
-/// What every request can reach.
+/// The state that all request handlers share.
 struct App {
     store: Store,
     origin_guard: OriginGuard,
@@ -79,137 +94,135 @@ struct App {
 
 type AppState = axum::extract::State<Arc<App>>;
 
-/// It has its port and its store, and has not yet answered anyone.
+/// A server that has bound its port and opened its store, but is not yet serving requests.
 pub struct Server {
+    /// The address at which clients reach the server.
     pub address: ServerAddress,
-    /// For the first owner, while no owner has a password.
+    /// The link at which the first owner sets a password. It exists while no owner has one.
     pub sign_in_link: Option<String>,
-    /// The release that workers are told, whichever replica has set it.
+    /// The release that workers are told to run. Another replica may have set it.
     pub release_target: Option<ReleaseTarget>,
     app: Arc<App>,
     listener: TcpListener,
-    tls: Option<(RustlsConfig, (PathBuf, PathBuf))>,
+    tls: Option<Tls>,
     signals: mpsc::UnboundedReceiver<i32>,
 }
 
+/// The TLS configuration in use, and the files from which it can be reloaded.
+struct Tls {
+    config: RustlsConfig,
+    files: TlsFiles,
+}
+
 impl Server {
+    /// Checks the settings, binds the port, opens the store, and installs the signal handlers.
     pub async fn open(settings: ServerSettings) -> Result<Self> {
-        settings.refuse_exposure()?;
-        let tls = match settings.tls.clone() {
-            Some(files) => Some((read_tls(&files).await?, files)),
+        settings.check_transport_security()?;
+        let tls = match settings.tls {
+            Some(files) => Some(Tls::load(files).await?),
             None => None,
         };
         let listen = settings.listen;
-        let unbound = |error| {
+        let listen_error = |error| {
             Error::failed(format!("cannot listen on {listen}: {error}"))
                 .hint("stop what is using it, or choose another `--listen`")
         };
-        let listener = bind(listen).map_err(unbound)?;
-        let mut door = OriginGuard::new(
-            listener.local_addr().map_err(unbound)?,
-            settings.public_url,
-            tls.is_some(),
-        )?;
+        let listener = bind(listen).map_err(listen_error)?;
+        let local_addr = listener.local_addr().map_err(listen_error)?;
+        let mut origin_guard = OriginGuard::new(local_addr, settings.public_url, tls.is_some())?;
 
-        let own =
-            listener.local_addr().ok().filter(|own| !own.ip().is_unspecified() && tls.is_none());
-        let replica = settings.advertise.or(own.map(|own| own.to_string()));
+        // Other replicas can use the listening address only if it is a specific IP without TLS.
+        let mut replica_address = settings.advertise;
+        if replica_address.is_none() && !local_addr.ip().is_unspecified() && tls.is_none() {
+            replica_address = Some(local_addr.to_string());
+        }
+        let address = origin_guard.base_url().clone();
         let tunnels =
-            TunnelRegistry::new(door.base_url(), settings.tunnel_domain.as_deref(), replica)?;
-        door.allow_form_action(&tunnels.origin_pattern)?;
+            TunnelRegistry::new(&address, settings.tunnel_domain.as_deref(), replica_address)?;
+        origin_guard.allow_form_action(&tunnels.origin_pattern)?;
+
         let store =
             Store::open(&settings.database, settings.secret_key, PoolProfile::Server).await?;
-        let address = door.base_url().clone();
-        let sign_in_link =
-            auth::bootstrap(&store, &address).await?.map(|link| format!("{address}{}", link.path));
+        let password_link = auth::bootstrap(&store, &address).await?;
+        let sign_in_link = password_link.map(|link| format!("{address}{}", link.path));
         relay::set_origin_pattern(&store, &tunnels.origin_pattern).await?;
         if settings.release_target.is_some() || settings.clears_release {
             release::set_target(&store, settings.release_target.as_ref()).await?;
         }
-        let advert = release::get_target(&store).await?;
-        let (sender, signals) = mpsc::unbounded_channel();
-        signals::spawn_handler(&[SIGHUP, SIGINT, SIGTERM], move |signal| _ = sender.send(signal))?;
+        let release_target = release::get_target(&store).await?;
+
+        let signals = listen_for_signals()?;
         let app = Arc::new(App {
             store,
-            origin_guard: door,
+            origin_guard,
             tunnels,
             metrics: Metrics::default(),
             profile: settings.profile,
         });
-        Ok(Self { address, sign_in_link, release_target: advert, app, listener, tls, signals })
+        Ok(Self { address, sign_in_link, release_target, app, listener, tls, signals })
     }
 
-    /// Serves until SIGINT or SIGTERM, and then lets the requests under way finish.
+    /// Serves requests until SIGINT or SIGTERM, and then lets the requests in progress finish.
     pub async fn run(self) -> Result<()> {
-        let Self { app, listener, tls, mut signals, address, .. } = self;
-        let failed = |error| Error::failed(format!("cannot serve: {error}"));
+        let Self { app, listener, tls, signals, address, .. } = self;
+        let serve_error = |error| Error::failed(format!("cannot serve: {error}"));
         tracing::info!(
             %address,
-            listen = %listener.local_addr().map_err(failed)?,
+            listen = %listener.local_addr().map_err(serve_error)?,
             database = %app.store.database(),
             "listening",
         );
         let handle = Handle::new();
-        // With `http1_only` it would make no upgrades.
-        let mut server = axum_server::from_tcp(listener).map_err(failed)?.handle(handle.clone());
-        server.http_builder().http1().timer(TokioTimer::new()).header_read_timeout(HEAD_TIMEOUT);
-        // We offer no HTTP/2. A client that starts it anyway is refused, and dropped if it falls silent.
+        // `http1_only` is not set, because it would disable connection upgrades.
+        let mut server =
+            axum_server::from_tcp(listener).map_err(serve_error)?.handle(handle.clone());
+        server
+            .http_builder()
+            .http1()
+            .timer(TokioTimer::new())
+            .header_read_timeout(HEADER_READ_TIMEOUT);
+        // The server does not offer HTTP/2. If a client uses it anyway, its requests are refused,
+        // and these keep-alive settings close its connection when it stops responding.
         server
             .http_builder()
             .http2()
             .timer(TokioTimer::new())
-            .keep_alive_interval(HEAD_TIMEOUT / 2)
-            .keep_alive_timeout(HEAD_TIMEOUT / 2);
+            .keep_alive_interval(HEADER_READ_TIMEOUT / 2)
+            .keep_alive_timeout(HEADER_READ_TIMEOUT / 2);
         let service = routes(&app).into_make_service_with_connect_info::<SocketAddr>();
-        let acceptor = tls
+        let tls_acceptor = tls
             .as_ref()
-            .map(|(config, _)| RustlsAcceptor::new(config.clone()).acceptor(NoDelayAcceptor));
+            .map(|tls| RustlsAcceptor::new(tls.config.clone()).acceptor(NoDelayAcceptor));
 
-        let store = app.store.clone();
-        tokio::spawn(async move {
-            while signals.recv().await == Some(SIGHUP) {
-                if let Some((config, files)) = &tls {
-                    match read_tls(files).await {
-                        Ok(renewed) => config.reload_from_config(renewed.get_inner()),
-                        Err(error) => tracing::error!(
-                            error = error.message,
-                            "the old certificate stays in use"
-                        ),
-                    }
-                }
-            }
-            tracing::info!("stopping");
-            store.close_listeners();
-            handle.graceful_shutdown(Some(DRAIN_TIMEOUT));
-            signals.recv().await;
-            handle.shutdown();
-        });
-        let served = match acceptor {
+        tokio::spawn(handle_signals(signals, tls, app.store.clone(), handle));
+        let result = match tls_acceptor {
             Some(acceptor) => server.acceptor(acceptor).serve(service).await,
             None => server.acceptor(NoDelayAcceptor).serve(service).await,
         };
-        let _ = tokio::time::timeout(DRAIN_TIMEOUT / 4, app.store.close()).await;
-        served.map_err(failed)
+        let _ = tokio::time::timeout(STORE_CLOSE_TIMEOUT, app.store.close()).await;
+        result.map_err(serve_error)
     }
 }
 
 impl ServerSettings {
-    fn refuse_exposure(&self) -> Result<()> {
-        let is_encrypted =
-            self.public_url.as_ref().map_or(self.tls.is_some(), ServerAddress::is_https);
-        let is_exposed = self.public_url.as_ref().is_some_and(ServerAddress::is_insecure)
-            || !(is_encrypted || self.listen.ip().is_loopback());
-        if self.tls.is_some() && !is_encrypted {
-            return Err(Error::usage(
-                "the server would speak TLS, but its `--public-url` is plain HTTP",
-            )
-            .hint("start that with https://"));
+    /// Fails if the server would use plain HTTP beyond this machine without `--allow-http`, or if
+    /// it would use TLS behind a plain HTTP public URL.
+    fn check_transport_security(&self) -> Result<()> {
+        let clients_use_https = match &self.public_url {
+            Some(public_url) => public_url.is_https(),
+            None => self.tls.is_some(),
+        };
+        if self.tls.is_some() && !clients_use_https {
+            let message = "the server would speak TLS, but its `--public-url` is plain HTTP";
+            return Err(Error::usage(message).hint("start that with https://"));
         }
-        if is_exposed && !self.allows_http {
-            return Err(Error::usage(
-                "plain HTTP beyond this machine would let others read passwords, tokens and notes",
-            )
-            .hint(
+
+        let has_insecure_url = self.public_url.as_ref().is_some_and(ServerAddress::is_insecure);
+        let has_insecure_listener = !clients_use_https && !self.listen.ip().is_loopback();
+        if (has_insecure_url || has_insecure_listener) && !self.allows_http {
+            let message =
+                "plain HTTP beyond this machine would let others read passwords, tokens and notes";
+            return Err(Error::usage(message).hint(
                 "give `--tls-cert` and `--tls-key`, or the https `--public-url` of a proxy; on a \
                  network that you trust, `--allow-http`",
             ));
@@ -218,14 +231,75 @@ impl ServerSettings {
     }
 }
 
-/// With room for a fleet, whose workers each hold two connections and may all come at once.
+impl Tls {
+    async fn load(files: TlsFiles) -> Result<Self> {
+        let config = read_tls_config(&files).await?;
+        Ok(Self { config, files })
+    }
+
+    /// Reads the files again. If that fails, it logs the error and keeps the current certificate.
+    async fn reload(&self) {
+        match read_tls_config(&self.files).await {
+            Ok(new_config) => self.config.reload_from_config(new_config.get_inner()),
+            Err(error) => {
+                tracing::error!(error = error.message, "the old certificate stays in use");
+            }
+        }
+    }
+}
+
+/// Reads a PEM certificate chain and its key into a configuration that offers only HTTP/1.1.
+async fn read_tls_config((certificate, key): &TlsFiles) -> Result<RustlsConfig> {
+    let loaded = RustlsConfig::from_pem_file(certificate, key).await.map_err(|error| {
+        let message =
+            format!("cannot use {} and {} for TLS: {error}", certificate.display(), key.display());
+        Error::invalid(message).hint("give a PEM certificate chain and its PEM key")
+    })?;
+    let mut config = Arc::unwrap_or_clone(loaded.get_inner());
+    config.alpn_protocols = vec![b"http/1.1".to_vec()];
+    Ok(RustlsConfig::from_config(Arc::new(config)))
+}
+
+/// Returns a channel that receives every SIGHUP, SIGINT and SIGTERM that is sent to this process.
+fn listen_for_signals() -> Result<mpsc::UnboundedReceiver<i32>> {
+    let (sender, receiver) = mpsc::unbounded_channel();
+    signals::spawn_handler(&[SIGHUP, SIGINT, SIGTERM], move |signal| {
+        let _ = sender.send(signal);
+    })?;
+    Ok(receiver)
+}
+
+/// Reloads the TLS certificate on each SIGHUP, and starts a graceful shutdown on any other signal.
+/// One more signal after that stops the server immediately.
+async fn handle_signals(
+    mut signals: mpsc::UnboundedReceiver<i32>,
+    tls: Option<Tls>,
+    store: Store,
+    server_handle: Handle<SocketAddr>,
+) {
+    while signals.recv().await == Some(SIGHUP) {
+        if let Some(tls) = &tls {
+            tls.reload().await;
+        }
+    }
+    tracing::info!("stopping");
+    store.close_listeners();
+    server_handle.graceful_shutdown(Some(DRAIN_TIMEOUT));
+    signals.recv().await;
+    server_handle.shutdown();
+}
+
+/// Listens on `address`, with a long backlog and with the open file limit raised to its maximum.
+///
+/// Both are needed for a fleet of workers, which hold two connections each and may all connect at
+/// the same time.
 fn bind(address: SocketAddr) -> std::io::Result<TcpListener> {
-    let files = getrlimit(Resource::Nofile);
-    setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files })?;
-    let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+    let file_limit = getrlimit(Resource::Nofile);
+    setrlimit(Resource::Nofile, Rlimit { current: file_limit.maximum, ..file_limit })?;
+    let socket = if address.is_ipv4() { TcpSocket::new_v4()? } else { TcpSocket::new_v6()? };
     socket.set_reuseaddr(true)?;
     socket.bind(address)?;
-    socket.listen(4096)?.into_std()
+    socket.listen(LISTEN_BACKLOG)?.into_std()
 }
 
 fn routes(app: &Arc<App>) -> Router {
@@ -239,35 +313,23 @@ fn routes(app: &Arc<App>) -> Router {
         .route(device_flow::TOKEN_PATH, post(oauth::token))
         .route(&format!("{}{{id}}", tunnel::CONNECT_PATH), get(tunnels::accept))
         .merge(pages::routes())
-        .layer(DefaultBodyLimit::max(FORM_BYTES))
-        .layer(from_fn_with_state(app.clone(), receive))
+        .layer(DefaultBodyLimit::max(MAX_FORM_BYTES))
+        .layer(from_fn_with_state(app.clone(), request_middleware))
         .with_state(app.clone())
 }
 
-/// Every request's way in. It is one layer, as each would copy the request and all that is within it.
-async fn receive(app: AppState, request: Request, next: Next) -> Response {
-    // First of all, so that nothing of the app is served on a tunnel's origin.
-    if let Some(label) = app.tunnels.subdomain_for(&request) {
-        return Box::pin(tunnels::proxy_request(&app, &label, request)).await;
+/// Proxies a request for a tunnel. Passes any other request through the origin guard, and records
+/// it in the log and the metrics.
+///
+/// These steps share one layer, because each further layer would add a copy of the request and of
+/// the layers inside it.
+async fn request_middleware(app: AppState, request: Request, next: Next) -> Response {
+    // This check comes first, so that no part of the app is served on a tunnel's origin.
+    if let Some(subdomain) = app.tunnels.subdomain_for(&request) {
+        return Box::pin(tunnels::proxy_request(&app, &subdomain, request)).await;
     }
-    let arrival = monitoring::RequestTimer::start(&request);
+    let timer = monitoring::RequestTimer::start(&request);
     let response = origin_guard::guard_request(&app, request, next).await;
-    arrival.record(&app.metrics, &response);
+    timer.record(&app.metrics, &response);
     response
-}
-
-async fn read_tls((certificate, key): &(PathBuf, PathBuf)) -> Result<RustlsConfig> {
-    let unusable = |error| {
-        Error::invalid(format!(
-            "cannot use {} and {} for TLS: {error}",
-            certificate.display(),
-            key.display()
-        ))
-        .hint("give a PEM certificate chain and its PEM key")
-    };
-    let mut config = Arc::unwrap_or_clone(
-        RustlsConfig::from_pem_file(certificate, key).await.map_err(unusable)?.get_inner(),
-    );
-    config.alpn_protocols = vec![b"http/1.1".to_vec()];
-    Ok(RustlsConfig::from_config(Arc::new(config)))
 }

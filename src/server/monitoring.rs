@@ -1,4 +1,4 @@
-//! What an operator sees: a log line and metrics for each request, health and readiness.
+//! Logs and measures requests, and serves the metrics, health and readiness endpoints.
 
 use std::time::{Duration, Instant};
 
@@ -19,9 +19,11 @@ use crate::ops::release::AwaitRelease;
 use crate::ops::sessions::{ReadEvents, RecordEvents};
 use crate::ops::workers::PollAssignments;
 
-const READY_TIMEOUT: Duration = Duration::from_secs(2);
-/// These come thousands of times a second on a busy server, so their successes are only counted.
-const ROUTINE: [&str; 6] = [
+/// The time in which the store has to respond for the server to count as ready.
+const READINESS_TIMEOUT: Duration = Duration::from_secs(2);
+/// The routes and operations whose successful requests are counted but not logged. A busy server
+/// receives thousands of them per second.
+const HIGH_VOLUME_ROUTES: [&str; 6] = [
     "/healthz",
     "/readyz",
     PollAssignments::NAME,
@@ -30,25 +32,38 @@ const ROUTINE: [&str; 6] = [
     RecordEvents::NAME,
 ];
 
-/// A handler puts these on its response, for the log.
+/// The upper bound of the first bucket in the histogram of request durations.
+const FIRST_BUCKET_SECONDS: f64 = 0.001;
+/// The factor by which each bucket's upper bound exceeds that of the previous bucket.
+const BUCKET_FACTOR: f64 = 4.0;
+const BUCKET_COUNT: u16 = 8;
+
+/// A response extension with which a handler names the authenticated user for the log.
 #[derive(Clone)]
 pub struct UserName(pub String);
+
+/// A response extension with which a handler names the operation for the log and the metrics.
 #[derive(Clone)]
 pub struct OpName(pub &'static str);
 
+/// The name and the value of a Prometheus label.
 type Label = (&'static str, String);
 
+/// The server's Prometheus metrics.
 pub struct Metrics {
     registry: Registry,
+    /// The number of requests, by route and status.
     requests: Family<[Label; 2], Counter>,
+    /// The time until the response begins, by route.
     durations: Family<[Label; 1], Histogram>,
 }
 
 impl Default for Metrics {
     fn default() -> Self {
         let requests = Family::default();
-        let durations: Family<_, Histogram> =
-            Family::new_with_constructor(|| Histogram::new(exponential_buckets(0.001, 4.0, 8)));
+        let durations: Family<_, Histogram> = Family::new_with_constructor(|| {
+            Histogram::new(exponential_buckets(FIRST_BUCKET_SECONDS, BUCKET_FACTOR, BUCKET_COUNT))
+        });
         let mut registry = Registry::with_prefix("cyborgy");
         registry.register("requests", "Requests, by route or op, and status", requests.clone());
         registry.register(
@@ -60,36 +75,44 @@ impl Default for Metrics {
     }
 }
 
+/// The start time and the details of a request, which are kept until its response is ready.
 pub struct RequestTimer {
-    time: Instant,
+    started_at: Instant,
     method: Method,
-    matched: Option<MatchedPath>,
+    matched_path: Option<MatchedPath>,
 }
 
 impl RequestTimer {
+    /// Starts timing `request`.
     pub fn start(request: &Request) -> Self {
-        let matched = request.extensions().get::<MatchedPath>().cloned();
-        Self { time: Instant::now(), method: request.method().clone(), matched }
+        let matched_path = request.extensions().get::<MatchedPath>().cloned();
+        Self { started_at: Instant::now(), method: request.method().clone(), matched_path }
     }
 
-    /// It names the route and never the path, which may hold a link's secret.
+    /// Adds the request to the metrics and to the log. Both name the operation or the route's
+    /// pattern, and never the actual path, which may contain the secret of a link.
     pub fn record(self, metrics: &Metrics, response: &Response) {
-        let Self { time, method, matched } = self;
-        let op = response.extensions().get::<OpName>().map(|op| op.0);
-        let route = op.or(matched.as_ref().map(MatchedPath::as_str)).unwrap_or("unknown");
-        let (status, seconds) = (response.status().as_u16(), time.elapsed().as_secs_f64());
+        let Self { started_at, method, matched_path } = self;
+        let op_name = response.extensions().get::<OpName>().map(|op| op.0);
+        let route_pattern = matched_path.as_ref().map(MatchedPath::as_str);
+        let route = op_name.or(route_pattern).unwrap_or("unknown");
+        let status = response.status().as_u16();
+        let seconds = started_at.elapsed().as_secs_f64();
 
         let labels = [("route", route.to_owned()), ("status", status.to_string())];
         metrics.requests.get_or_create(&labels).inc();
-        let [label, _] = labels;
-        metrics.durations.get_or_create(&[label]).observe(seconds);
-        if !(ROUTINE.contains(&route) && response.status().is_success()) {
-            let user = response.extensions().get::<UserName>().map(|user| &*user.0);
-            tracing::info!(%method, route, status, seconds, user, "request");
+        let [route_label, _] = labels;
+        metrics.durations.get_or_create(&[route_label]).observe(seconds);
+
+        if HIGH_VOLUME_ROUTES.contains(&route) && response.status().is_success() {
+            return;
         }
+        let user = response.extensions().get::<UserName>().map(|user| user.0.as_str());
+        tracing::info!(%method, route, status, seconds, user, "request");
     }
 }
 
+/// Serves the metrics in the OpenMetrics text format, to any client with a valid token.
 pub async fn metrics(app: AppState, _: Bearer) -> Result<impl IntoResponse> {
     let mut text = String::new();
     prometheus_client::encoding::text::encode(&mut text, &app.metrics.registry)
@@ -97,14 +120,19 @@ pub async fn metrics(app: AppState, _: Bearer) -> Result<impl IntoResponse> {
     Ok(([(CONTENT_TYPE, "application/openmetrics-text; version=1.0.0; charset=utf-8")], text))
 }
 
+/// Reports that the process is serving requests, without checking the store.
 pub async fn health() -> &'static str {
     "ok\n"
 }
 
-/// The cause goes to the log, as anyone may ask this.
+/// Reports whether the store is usable. The cause of a failure goes only to the log, because this
+/// endpoint needs no authentication.
 pub async fn readiness(app: AppState) -> (StatusCode, &'static str) {
-    let late = |_| Err(Error::failed("the store does not answer"));
-    match tokio::time::timeout(READY_TIMEOUT, app.store.check_ready()).await.unwrap_or_else(late) {
+    let result = match tokio::time::timeout(READINESS_TIMEOUT, app.store.check_ready()).await {
+        Ok(result) => result,
+        Err(_elapsed) => Err(Error::failed("the store does not answer")),
+    };
+    match result {
         Ok(()) => (StatusCode::OK, "ready\n"),
         Err(error) => {
             tracing::error!(error = error.message, "not ready");

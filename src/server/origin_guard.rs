@@ -1,6 +1,7 @@
-//! What every request has to pass: it names this server, and no other site's page has sent it.
+//! Rejects a request whose `Host` is not this server, or whose `Origin` is another site.
 //!
-//! A browser lets any page send requests to loopback, and a hostile name can resolve there.
+//! Listening on loopback is not enough protection. A browser lets any page send requests to
+//! loopback, and an attacker's domain can be made to resolve there (DNS rebinding).
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::time::Duration;
@@ -17,130 +18,185 @@ use super::App;
 use crate::error::{Error, ErrorKind, Result};
 use crate::model::address::ServerAddress;
 
-/// For a whole request, with its body.
+/// The time limit for handling a request, which includes reading its body.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(300);
-const POLICY: &str = "default-src 'none'; style-src 'self'; script-src 'self'; img-src 'self'; \
-                      connect-src 'self'; frame-ancestors 'none'; base-uri 'none'; form-action \
-                      'self'";
+/// The content security policy. It ends with `form-action`, so that origins can be appended to that
+/// directive.
+const BASE_CSP: &str = "default-src 'none'; style-src 'self'; script-src 'self'; img-src 'self'; \
+                        connect-src 'self'; frame-ancestors 'none'; base-uri 'none'; form-action \
+                        'self'";
 
+/// The addresses at which the server accepts requests, and the policy that it sends to browsers.
 pub struct OriginGuard {
-    public: Option<ServerAddress>,
-    own: ServerAddress,
-    listens_everywhere: bool,
-    policy: HeaderValue,
+    /// The address that was given as `--public-url`.
+    public_url: Option<ServerAddress>,
+    /// The address that the server listens on, or loopback if it listens on all interfaces.
+    listen_url: ServerAddress,
+    listens_on_all_interfaces: bool,
+    content_security_policy: HeaderValue,
 }
 
-/// Who has come, and by which of our addresses.
+/// A request extension that describes a request which has passed the guard.
 #[derive(Clone)]
 pub struct RequestInfo {
+    /// The address by which the client knows this server.
     pub base_url: ServerAddress,
+    /// The client's IP address, or an empty string if it is unknown.
     pub peer_ip: String,
 }
 
 impl OriginGuard {
-    pub fn new(listen: SocketAddr, public: Option<ServerAddress>, has_tls: bool) -> Result<Self> {
-        let listens_everywhere = listen.ip().is_unspecified();
-        let ip = if listens_everywhere { Ipv4Addr::LOCALHOST.into() } else { listen.ip() };
-        let own = format!(
-            "http{}://{}",
-            if has_tls { "s" } else { "" },
-            SocketAddr::new(ip, listen.port())
-        )
-        .parse()?;
-        Ok(Self { public, own, listens_everywhere, policy: HeaderValue::from_static(POLICY) })
+    /// Creates the guard for a server that is bound to `listen`.
+    pub fn new(
+        listen: SocketAddr,
+        public_url: Option<ServerAddress>,
+        has_tls: bool,
+    ) -> Result<Self> {
+        let listens_on_all_interfaces = listen.ip().is_unspecified();
+        let ip = if listens_on_all_interfaces { Ipv4Addr::LOCALHOST.into() } else { listen.ip() };
+        let scheme = if has_tls { "https" } else { "http" };
+        let authority = SocketAddr::new(ip, listen.port());
+        Ok(Self {
+            public_url,
+            listen_url: format!("{scheme}://{authority}").parse()?,
+            listens_on_all_interfaces,
+            content_security_policy: HeaderValue::from_static(BASE_CSP),
+        })
     }
 
-    /// Signing in may lead on to a tunnel, and a form's policy covers its redirects.
+    /// Adds `origins` to the policy's `form-action` directive. The sign-in form may redirect to a
+    /// tunnel, and browsers apply that directive to a form's redirects too.
     pub fn allow_form_action(&mut self, origins: &str) -> Result<()> {
-        let policy = format!("{POLICY} {origins}").trim_end().parse();
-        self.policy = policy.map_err(|_| Error::usage("`--tunnel-domain` is no domain"))?;
+        let policy = format!("{BASE_CSP} {origins}");
+        self.content_security_policy = policy
+            .trim_end()
+            .parse()
+            .map_err(|_| Error::usage("`--tunnel-domain` is no domain"))?;
         Ok(())
     }
 
+    /// Returns the public URL, or the listening address if there is no public URL.
     pub fn base_url(&self) -> &ServerAddress {
-        self.public.as_ref().unwrap_or(&self.own)
+        self.public_url.as_ref().unwrap_or(&self.listen_url)
     }
 
-    fn visit(&self, request: &Request) -> Result<RequestInfo> {
-        let header = |name: &str| {
-            request.headers().get(name).map(|value| value.to_str().unwrap_or_default())
+    /// Checks the request's `Host` and `Origin` headers, and describes the request if both pass.
+    fn check_request(&self, request: &Request) -> Result<RequestInfo> {
+        let host = header_text(request, HOST.as_str()).unwrap_or_default();
+        let requested_url = self.check_host(host)?;
+        let base_url = match header_text(request, ORIGIN.as_str()) {
+            Some(origin) => self.check_origin(origin, requested_url)?,
+            None => self.public_url.clone().unwrap_or(requested_url),
         };
-        let host = header(HOST.as_str()).unwrap_or_default();
-        let named = |like: &ServerAddress| match like.authority() == host {
-            true => Some(like.clone()),
-            false => {
-                format!("http{}://{host}", if like.is_https() { "s" } else { "" }).parse().ok()
-            }
-        };
-        // A number is no name that a stranger could point at us.
-        let is_ours = |address: &ServerAddress| {
-            *address == self.own
-                || address.is_loopback()
-                || address
-                    .ip()
-                    .is_some_and(|ip| self.listens_everywhere || Some(ip) == self.own.ip())
-        };
-        let is_public =
-            self.public.as_ref().is_some_and(|public| named(public).as_ref() == Some(public));
-        let address =
-            if is_public { self.public.clone() } else { named(&self.own).filter(is_ours) };
-        let address = address.ok_or_else(|| {
-            Error::new(ErrorKind::Forbidden, "the server does not answer under this name")
-                .hint("use its own address, or start it with this one as `--public-url`")
-        })?;
+        let peer_ip = self.peer_ip(request).map(|ip| ip.to_string()).unwrap_or_default();
+        Ok(RequestInfo { base_url, peer_ip })
+    }
 
-        let address = match header(ORIGIN.as_str()) {
-            Some(origin) if origin == address.to_string() => address,
-            // A proxy may pass a request on under our own name.
-            Some(origin) => {
-                self.public.clone().filter(|public| origin == public.to_string()).ok_or_else(
-                    || {
-                        Error::new(
-                            ErrorKind::Forbidden,
-                            "the server takes no request from another site's page",
-                        )
-                    },
-                )?
-            }
-            None => self.public.clone().unwrap_or(address),
-        };
-        // Behind a proxy, the last entry is the one that the proxy added itself.
-        let is_proxied = self.base_url().is_https() && !self.own.is_https();
-        let forwarded = header("x-forwarded-for")
-            .filter(|_| is_proxied)
-            .and_then(|hops| hops.rsplit(',').next()?.trim().parse::<IpAddr>().ok());
-        let peer = forwarded
-            .or(request.extensions().get::<ConnectInfo<SocketAddr>>().map(|peer| peer.ip()));
-        Ok(RequestInfo {
-            base_url: address,
-            peer_ip: peer.map(|peer| peer.to_string()).unwrap_or_default(),
-        })
+    /// Returns the address that a `Host` header names. Fails if it is not one of this server's.
+    fn check_host(&self, host: &str) -> Result<ServerAddress> {
+        if let Some(public_url) = &self.public_url
+            && with_host(public_url, host).as_ref() == Some(public_url)
+        {
+            return Ok(public_url.clone());
+        }
+        if let Some(requested_url) = with_host(&self.listen_url, host)
+            && self.is_direct_address(&requested_url)
+        {
+            return Ok(requested_url);
+        }
+        Err(Error::new(ErrorKind::Forbidden, "the server does not answer under this name")
+            .hint("use its own address, or start it with this one as `--public-url`"))
+    }
+
+    /// Returns whether `address` is a loopback address or an IP address that the server listens on.
+    fn is_direct_address(&self, address: &ServerAddress) -> bool {
+        if *address == self.listen_url || address.is_loopback() {
+            return true;
+        }
+        // An IP address is safe to accept because, unlike a domain name, it cannot be pointed at
+        // this server by an attacker.
+        let Some(ip) = address.ip() else { return false };
+        self.listens_on_all_interfaces || Some(ip) == self.listen_url.ip()
+    }
+
+    /// Returns the address that an `Origin` header names. Fails unless that is `requested_url` or
+    /// the public URL.
+    fn check_origin(&self, origin: &str, requested_url: ServerAddress) -> Result<ServerAddress> {
+        if origin == requested_url.to_string() {
+            return Ok(requested_url);
+        }
+        // A proxy may replace `Host` with the listening address, while `Origin` stays public.
+        if let Some(public_url) = &self.public_url
+            && origin == public_url.to_string()
+        {
+            return Ok(public_url.clone());
+        }
+        let message = "the server takes no request from another site's page";
+        Err(Error::new(ErrorKind::Forbidden, message))
+    }
+
+    /// Returns the client's IP address. `X-Forwarded-For` is trusted only if the server is behind a
+    /// proxy that terminates TLS.
+    fn peer_ip(&self, request: &Request) -> Option<IpAddr> {
+        let is_behind_proxy = self.base_url().is_https() && !self.listen_url.is_https();
+        if is_behind_proxy && let Some(ip) = last_forwarded_ip(request) {
+            return Some(ip);
+        }
+        let connect_info = request.extensions().get::<ConnectInfo<SocketAddr>>()?;
+        Some(connect_info.ip())
     }
 }
 
-pub async fn guard_request(app: &App, mut request: Request, next: Next) -> Response {
-    let answer = async {
-        let visit = app.origin_guard.visit(&request)?;
-        request.extensions_mut().insert(visit);
-        let late = |_| {
-            Error::new(ErrorKind::Unavailable, "the request took too long")
-                .hint("try again, and check whether a write got through")
-        };
-        tokio::time::timeout(REQUEST_TIMEOUT, next.run(request)).await.map_err(late)
-    };
-    let headers = [
-        (CACHE_CONTROL, "no-store"),
-        (REFERRER_POLICY, "same-origin"),
-        (X_CONTENT_TYPE_OPTIONS, "nosniff"),
-    ];
-    // Unless the answer has its own, as a file from an agent has a stricter policy.
-    let mut response = answer.await.into_response();
-    for (name, value) in headers {
-        response.headers_mut().entry(name).or_insert(HeaderValue::from_static(value));
+/// Returns the value of a header, or an empty string if the value is not visible ASCII. Returns
+/// `None` if the header is missing.
+fn header_text<'a>(request: &'a Request, name: &str) -> Option<&'a str> {
+    let value = request.headers().get(name)?;
+    Some(value.to_str().unwrap_or_default())
+}
+
+/// Returns the address with the scheme of `base` and the host and port in `host`, if it is valid.
+fn with_host(base: &ServerAddress, host: &str) -> Option<ServerAddress> {
+    if base.authority() == host {
+        return Some(base.clone());
     }
+    let scheme = if base.is_https() { "https" } else { "http" };
+    format!("{scheme}://{host}").parse().ok()
+}
+
+/// Returns the last entry of `X-Forwarded-For`, which is the one that the proxy itself has added.
+fn last_forwarded_ip(request: &Request) -> Option<IpAddr> {
+    let entries = header_text(request, "x-forwarded-for")?;
+    let last_entry = entries.rsplit(',').next()?;
+    last_entry.trim().parse().ok()
+}
+
+/// Checks the request, runs its handler with a timeout, and adds security headers to the response.
+pub async fn guard_request(app: &App, mut request: Request, next: Next) -> Response {
+    let result = match app.origin_guard.check_request(&request) {
+        Ok(request_info) => {
+            request.extensions_mut().insert(request_info);
+            tokio::time::timeout(REQUEST_TIMEOUT, next.run(request)).await.map_err(|_elapsed| {
+                Error::new(ErrorKind::Unavailable, "the request took too long")
+                    .hint("try again, and check whether a write got through")
+            })
+        }
+        Err(error) => Err(error),
+    };
+    let mut response = result.into_response();
+    add_security_headers(&mut response, &app.origin_guard);
     response
-        .headers_mut()
-        .entry(CONTENT_SECURITY_POLICY)
-        .or_insert(app.origin_guard.policy.clone());
-    response
+}
+
+/// Adds each security header that the handler has not set itself. For example, a file from an agent
+/// is served with a stricter content security policy.
+fn add_security_headers(response: &mut Response, guard: &OriginGuard) {
+    let default_headers = [
+        (CACHE_CONTROL, HeaderValue::from_static("no-store")),
+        (REFERRER_POLICY, HeaderValue::from_static("same-origin")),
+        (X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff")),
+        (CONTENT_SECURITY_POLICY, guard.content_security_policy.clone()),
+    ];
+    for (name, value) in default_headers {
+        response.headers_mut().entry(name).or_insert(value);
+    }
 }

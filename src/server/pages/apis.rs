@@ -1,4 +1,5 @@
-//! Extension APIs: finding and calling operations, the record of calls, and for owners the registry.
+//! Serves the page on which users search and call extension APIs and see the latest calls, and on
+//! which owners add and remove APIs.
 
 use axum::extract::Query;
 use axum::response::IntoResponse;
@@ -22,149 +23,187 @@ use crate::ops::apis::{
 };
 use crate::ops::roles::ListRoles;
 
-const SHOWN: u32 = 20;
+/// The maximum number of search results, and of logged calls, that the page shows.
+const MAX_ROWS: u32 = 20;
 
+/// The query string of the page.
 #[derive(Default, Deserialize)]
 #[serde(default)]
 pub struct ApisQuery {
+    /// The text to search the operations for.
     q: String,
+    /// The role with which to search and call operations, or an empty string for no role.
     role: String,
 }
 
-pub async fn list(visitor: BrowserUser, Query(view): Query<ApisQuery>) -> PageResult<Markup> {
-    page(&visitor, &view, html! {}).await
+impl ApisQuery {
+    fn parse_role(&self) -> Result<Option<Name>> {
+        if self.role.is_empty() {
+            return Ok(None);
+        }
+        Ok(Some(self.role.parse()?))
+    }
 }
 
-pub async fn submit(Query(view): Query<ApisQuery>, form: VerifiedForm) -> PageResult {
-    let (visitor, name): (_, Name) = (&form.user, form.text("name").trim().parse()?);
-    let news = match &*form.text("do") {
-        "add" => add(name, &form).await?,
-        "call" => {
-            let inputs = serde_json::from_str(&form.non_empty("inputs").unwrap_or("{}".to_owned()));
-            let inputs = inputs.map_err(|error| {
-                Error::invalid(format!("the inputs are no JSON object: {error}"))
-            })?;
-            let operation = form.text("operation");
-            answer(
-                &operation.clone(),
-                &visitor
-                    .call_with_role(
-                        view.role()?,
-                        CallApi { is_unapproved: false, api: name, operation, inputs },
-                    )
-                    .await?,
-            )
+/// Shows the search results, the registered APIs and the latest calls.
+pub async fn list(user: BrowserUser, Query(query): Query<ApisQuery>) -> PageResult<Markup> {
+    apis_page(&user, &query, html! {}).await
+}
+
+/// Adds an API, calls one of its operations, or removes it, depending on the form's `do` field.
+pub async fn submit(Query(query): Query<ApisQuery>, form: VerifiedForm) -> PageResult {
+    let api_name: Name = form.text("name").trim().parse()?;
+    let result_card = match form.text("do").as_str() {
+        "add" => add_api(api_name, &form).await?,
+        "call" => call_operation(api_name, &query, &form).await?,
+        "remove" => {
+            form.user.call(RemoveApi { name: api_name }).await?;
+            return redirect("/apis");
         }
-        "remove" => return visitor.call(RemoveApi { name }).await.map(|()| redirect("/apis"))?,
         _ => return Err(form.unknown_action()),
     };
-    Ok(page(visitor, &view, news).await?.into_response())
+    let page = apis_page(&form.user, &query, result_card).await?;
+    Ok(page.into_response())
 }
 
-async fn add(name: Name, form: &VerifiedForm) -> Result<Markup> {
-    // Before the fetch, or any member could have the server make a request.
+/// Fetches an OpenAPI document and registers its API. Returns a card that summarises the result.
+async fn add_api(name: Name, form: &VerifiedForm) -> Result<Markup> {
+    // This check precedes the fetch. Otherwise any member could make the server send a request.
     form.user.require_access(AccessLevel::Owner)?;
-    let (base_url, header, secret) =
-        (form.non_empty("base_url"), form.non_empty("header"), form.non_empty("secret"));
     let registration = ApiRegistration {
         name: name.clone(),
-        base_url,
-        auth_header: header,
-        secret,
+        base_url: form.non_empty("base_url"),
+        auth_header: form.non_empty("header"),
+        secret: form.non_empty("secret"),
         force: false,
         allows_http: false,
     };
-    let (add, skipped) = registration.load_url(form.text("spec").trim()).await?;
-    let summary =
-        format!("{} at {}", text::plural(add.operations.len(), "operation"), add.base_url);
-    form.user.call(add).await?;
+    let (add_op, skip_reasons) = registration.load_url(form.text("spec").trim()).await?;
+    let operation_count = text::plural(add_op.operations.len(), "operation");
+    let summary = format!("{operation_count} at {}", add_op.base_url);
+    form.user.call(add_op).await?;
     Ok(html! {
         section.card.reveal role="status" {
             h2 { "Added " (name) }
             p { (summary) }
-            @for cause in &skipped { p.muted { "Left out " (cause) } }
+            @for reason in &skip_reasons {
+                p.muted { "Left out " (reason) }
+            }
         }
     })
 }
 
-async fn page(visitor: &BrowserUser, view: &ApisQuery, news: Markup) -> PageResult<Markup> {
-    let (apis, roles) = (visitor.call(ListApis).await?, visitor.call(ListRoles).await?);
-    let found = visitor
-        .call_with_role(view.role()?, SearchApis { query: view.q.clone(), limit: SHOWN })
-        .await?;
-    let calls = visitor.call(ListApiCalls { limit: SHOWN }).await?;
+/// Calls the operation that the form names. Returns a card that shows the API's response.
+async fn call_operation(api: Name, query: &ApisQuery, form: &VerifiedForm) -> Result<Markup> {
+    let inputs_json = form.non_empty("inputs").unwrap_or("{}".to_owned());
+    let inputs = serde_json::from_str(&inputs_json)
+        .map_err(|error| Error::invalid(format!("the inputs are no JSON object: {error}")))?;
+    let operation = form.text("operation");
+    let role = query.parse_role()?;
+    let call = CallApi { is_unapproved: false, api, operation: operation.clone(), inputs };
+    let response = form.user.call_with_role(role, call).await?;
+    Ok(response_card(&operation, &response))
+}
+
+/// Renders the whole page. `result_card` shows the result of a submitted form, and may be empty.
+async fn apis_page(
+    user: &BrowserUser,
+    query: &ApisQuery,
+    result_card: Markup,
+) -> PageResult<Markup> {
+    let apis = user.call(ListApis).await?;
+    let roles = user.call(ListRoles).await?;
+    let search = SearchApis { query: query.q.clone(), limit: MAX_ROWS };
+    let search_results = user.call_with_role(query.parse_role()?, search).await?;
+    let calls = user.call(ListApiCalls { limit: MAX_ROWS }).await?;
+
+    let description = "The team's HTTP APIs, which agents call without being given their keys.";
     let content = html! {
-        (heading(
-            "APIs",
-            "The team's HTTP APIs, which agents call without being given their keys.",
-            html! {},
-        ))
+        (heading("APIs", description, html! {}))
         div.stack {
-            (news)
+            (result_card)
             @if !apis.is_empty() {
                 form.search role="search" {
                     select name="role" aria-label="Act as" data-submit {
-                        (select_option("", "With no role: reading only", &view.role))
+                        (select_option("", "With no role: reading only", &query.role))
                         @for role in &roles {
-                            (select_option(role.name.as_str(), &format!("As {}", role.name), &view.role))
+                            @let label = format!("As {}", role.name);
+                            (select_option(role.name.as_str(), &label, &query.role))
                         }
                     }
-                    input type="search" name="q" value=(view.q) aria-label="Search the operations" placeholder="Search the operations";
+                    input type="search" name="q" value=(query.q)
+                        aria-label="Search the operations" placeholder="Search the operations";
                     button.quiet { "Search" }
                 }
             }
-            @if !found.is_empty() {
-                ul.rows { @for operation in &found { (operation_row(visitor, operation)) } }
-            }
-            @else if !view.q.trim().is_empty() {
-                (empty_state("Nothing matches", "Only what the chosen role may call is searched.", &[]))
-            }
-            @if visitor.principal.is_owner { (add_form(visitor)) }
-            @if apis.is_empty() {
+            @if !search_results.is_empty() {
+                ul.rows {
+                    @for operation in &search_results { (operation_row(user, operation)) }
+                }
+            } @else if !query.q.trim().is_empty() {
                 (empty_state(
-                    "No APIs yet",
-                    "An owner adds one from its OpenAPI document:",
-                    &[
-                        format!(
-                            "printenv API_KEY | {}",
-                            visitor.cli_command("apis add NAME --spec openapi.yaml --secret-stdin"),
-                        )
-                    ],
+                    "Nothing matches",
+                    "Only what the chosen role may call is searched.",
+                    &[],
                 ))
+            }
+            @if user.principal.is_owner { (add_api_form(user)) }
+            @if apis.is_empty() {
+                (no_apis_notice(user))
             } @else {
                 section {
-                    h2 { "Registered" } ul.rows { @for api in &apis { (api_row(visitor, api)) } }
+                    h2 { "Registered" }
+                    ul.rows {
+                        @for api in &apis { (api_row(user, api)) }
+                    }
                 }
             }
             @if !calls.is_empty() {
                 section {
-                    h2 { "Latest calls" } ul.rows { @for call in &calls { (call_row(call)) } }
+                    h2 { "Latest calls" }
+                    ul.rows {
+                        @for call in &calls { (call_row(call)) }
+                    }
                 }
             }
         }
     };
-    Ok(visitor.render_page(NavSection::Apis, "APIs", content))
+    Ok(user.render_page(NavSection::Apis, "APIs", content))
 }
 
-fn add_form(visitor: &BrowserUser) -> Markup {
+fn no_apis_notice(user: &BrowserUser) -> Markup {
+    let add_command = user.cli_command("apis add NAME --spec openapi.yaml --secret-stdin");
+    let example = format!("printenv API_KEY | {add_command}");
+    empty_state("No APIs yet", "An owner adds one from its OpenAPI document:", &[example])
+}
+
+fn add_api_form(user: &BrowserUser) -> Markup {
     html! {
         details.card {
             summary { "Add an API" }
             form.stack method="post" {
-                (visitor.csrf_field())
+                (user.csrf_field())
                 div.pair {
                     label {
-                        "Name" input name="name" required autocapitalize="none" autocomplete="off";
-                    }
-                    label { "Address of its OpenAPI document" input type="url" name="spec" required; }
-                    label {
-                        "Credential" input type="password" name="secret" autocomplete="new-password" placeholder="None";
+                        "Name"
+                        input name="name" required autocapitalize="none" autocomplete="off";
                     }
                     label {
-                        "Its header" input name="header" placeholder="A bearer token" autocapitalize="none";
+                        "Address of its OpenAPI document"
+                        input type="url" name="spec" required;
                     }
                     label {
-                        "Base address" input type="url" name="base_url" placeholder="The document's first server";
+                        "Credential"
+                        input type="password" name="secret" autocomplete="new-password"
+                            placeholder="None";
+                    }
+                    label {
+                        "Its header"
+                        input name="header" placeholder="A bearer token" autocapitalize="none";
+                    }
+                    label {
+                        "Base address"
+                        input type="url" name="base_url" placeholder="The document's first server";
                     }
                 }
                 div.buttons { button name="do" value="add" { "Add" } }
@@ -173,44 +212,48 @@ fn add_form(visitor: &BrowserUser) -> Markup {
     }
 }
 
-fn operation_row(
-    visitor: &BrowserUser,
-    OperationMatch { api, operation, method, path, summary, inputs }: &OperationMatch,
-) -> Markup {
+/// Renders one search result, with a form for calling the operation.
+fn operation_row(user: &BrowserUser, search_result: &OperationMatch) -> Markup {
+    let OperationMatch { api, operation, method, path, summary, inputs } = search_result;
     html! {
         li.note {
             p.title { (operation) " " span.muted { (api) } }
             p { code { (method) " " (path) } }
             p.muted { (summary) }
-            div.tools { details {
-                summary { "Call it" }
-                form.stack method="post" {
-                    (visitor.csrf_field())
-                    input type="hidden" name="name" value=(api);
-                    input type="hidden" name="operation" value=(operation);
-                    pre { (format!("{inputs:#}")) }
-                    label { "Inputs, as a JSON object" (text_area("inputs", 3, "{}")) }
-                    div.buttons { button name="do" value="call" { "Call" } }
+            div.tools {
+                details {
+                    summary { "Call it" }
+                    form.stack method="post" {
+                        (user.csrf_field())
+                        input type="hidden" name="name" value=(api);
+                        input type="hidden" name="operation" value=(operation);
+                        pre { (format!("{inputs:#}")) }
+                        label { "Inputs, as a JSON object" (text_area("inputs", 3, "{}")) }
+                        div.buttons { button name="do" value="call" { "Call" } }
+                    }
                 }
-            } }
+            }
         }
     }
 }
 
-fn api_row(visitor: &BrowserUser, api: &Api) -> Markup {
+/// Renders one registered API. An owner also gets a button that removes it.
+fn api_row(user: &BrowserUser, api: &Api) -> Markup {
     html! {
         li {
             div.grow {
                 p.title { (api.name) " " span.muted { bdi { (api.title) } } }
                 p.muted {
                     (text::plural(api.operations, "operation")) " at " (api.base_url) " · "
-                    @if api.roles.is_empty() { "granted to no role" } @else {
+                    @if api.roles.is_empty() {
+                        "granted to no role"
+                    } @else {
                         "granted to " (api.roles.join(", "))
                     }
                 }
             }
-            @if visitor.principal.is_owner {
-                (visitor.action_form(
+            @if user.principal.is_owner {
+                (user.action_form(
                     "/apis",
                     &[("do", "remove"), ("name", &api.name)],
                     "Remove it, with its credential and its grants?",
@@ -221,6 +264,7 @@ fn api_row(visitor: &BrowserUser, api: &Api) -> Markup {
     }
 }
 
+/// Renders one entry of the log of calls.
 fn call_row(call: &ApiCallRecord) -> Markup {
     html! {
         li {
@@ -232,27 +276,29 @@ fn call_row(call: &ApiCallRecord) -> Markup {
                     @if let Some(role) = &call.role { " as " (role) }
                 }
             }
-            div.end { (result(&call.result)) span.muted { (relative_time(call.called_at)) } }
+            div.end {
+                (result_badge(&call.result))
+                span.muted { (relative_time(call.called_at)) }
+            }
         }
     }
 }
 
-fn answer(operation: &str, answer @ ApiResponse { status, is_cut, .. }: &ApiResponse) -> Markup {
+fn response_card(operation: &str, response: &ApiResponse) -> Markup {
     html! {
         section.card.stack role="status" {
-            h2.title { (operation) " " (result(&status.to_string())) }
-            pre { (answer.text()) }
-            @if *is_cut { p.muted { "The answer is longer, and was cut." } }
+            h2.title { (operation) " " (result_badge(&response.status.to_string())) }
+            pre { (response.text()) }
+            @if response.is_cut {
+                p.muted { "The answer is longer, and was cut." }
+            }
         }
     }
 }
 
-fn result(result: &str) -> Markup {
-    badge(if result.starts_with('2') { Tone::Good } else { Tone::Bad }, result)
-}
-
-impl ApisQuery {
-    fn role(&self) -> Result<Option<Name>> {
-        (!self.role.is_empty()).then(|| self.role.parse()).transpose()
-    }
+/// Renders the result of a call, which is an HTTP status or a word such as `refused`. Only a 2xx
+/// status is shown as a success.
+fn result_badge(result: &str) -> Markup {
+    let tone = if result.starts_with('2') { Tone::Good } else { Tone::Bad };
+    badge(tone, result)
 }

@@ -1,213 +1,387 @@
-// Makes the server's pages live. They all work without this, and it renders nothing: the only HTML
-// that it puts into a page is what the server has rendered.
+// Adds live updates to the server's pages, and submits their forms in the background.
+//
+// Every page also works without this script. It has no templates: the only HTML that it puts into
+// a page is HTML that the server has rendered.
 
-const REFRESH_MS = 4000;
-const LONGEST_PAUSE_MS = 5000;
-const READING_MS = 700;
+/** The interval at which the changing part of a list page is fetched again. */
+const REFRESH_INTERVAL_MS = 4000;
+/** The delay before the first attempt to reconnect to a session's event stream. */
+const INITIAL_RECONNECT_DELAY_MS = 100;
+/** The factor by which the delay grows after each failed attempt. */
+const RECONNECT_BACKOFF_FACTOR = 3;
+const MAX_RECONNECT_DELAY_MS = 5000;
+/** The number of consecutive stream errors that are retried without telling the user. */
+const MAX_SILENT_FAILURES = 2;
+/** The time for which the agent's requests ignore input after they have changed. */
+const REQUEST_LOCK_MS = 700;
+/** The distance from the bottom of the page within which the user counts as being at the bottom. */
+const BOTTOM_TOLERANCE_PX = 120;
+/** The number of hexadecimal digits in an idempotency key. */
+const IDEMPOTENCY_KEY_DIGITS = 16;
+/** The attributes that the user or this script controls, and that an update must not change. */
+const CLIENT_STATE_ATTRIBUTES = ["open", "inert"];
 
 /** @param {string} html */
-const parse = (html) => new DOMParser().parseFromString(html, "text/html");
-
-/**
- * Makes `old` like `next`. What is the same is left alone, and so keeps its focus, selection and fold.
- * @param {ChildNode} old
- * @param {ChildNode} next
- */
-function morph(old, next) {
-  if (!(old instanceof Element && next instanceof Element) || old.tagName !== next.tagName || old.id !== next.id) {
-    if (!old.isEqualNode(next)) old.replaceWith(next);
-    return;
-  }
-  for (const name of new Set([...old.getAttributeNames(), ...next.getAttributeNames()])) {
-    const value = next.getAttribute(name);
-    if (name === "open" || name === "inert" || value === old.getAttribute(name)) continue;
-    if (value === null) old.removeAttribute(name);
-    else old.setAttribute(name, value);
-  }
-  const [olds, nexts] = [[...old.childNodes], [...next.childNodes]];
-  nexts.forEach((child, index) => (olds[index] ? morph(olds[index], child) : old.append(child)));
-  olds.slice(nexts.length).forEach((child) => child.remove());
+function parseHtml(html) {
+  return new DOMParser().parseFromString(html, "text/html");
 }
 
 /**
- * Puts a block at the end of its turn, which is above the prompts that still wait.
+ * Changes the node `current` to match `updated`. Nodes that are the same in both are left alone,
+ * so they keep their focus, their selection, and whether they are expanded.
+ * @param {ChildNode} current
+ * @param {ChildNode} updated
+ */
+function patchNode(current, updated) {
+  if (
+    current instanceof Element &&
+    updated instanceof Element &&
+    current.tagName === updated.tagName &&
+    current.id === updated.id
+  ) {
+    patchAttributes(current, updated);
+    patchChildren(current, updated);
+  } else if (!current.isEqualNode(updated)) {
+    current.replaceWith(updated);
+  }
+}
+
+/**
+ * Gives `current` the attributes of `updated`, except for `CLIENT_STATE_ATTRIBUTES`.
+ * @param {Element} current
+ * @param {Element} updated
+ */
+function patchAttributes(current, updated) {
+  const names = new Set([...current.getAttributeNames(), ...updated.getAttributeNames()]);
+  for (const name of names) {
+    const value = updated.getAttribute(name);
+    if (CLIENT_STATE_ATTRIBUTES.includes(name) || value === current.getAttribute(name)) continue;
+    if (value === null) current.removeAttribute(name);
+    else current.setAttribute(name, value);
+  }
+}
+
+/**
+ * Changes the children of `current` to match those of `updated`, pairing them by position.
+ * @param {Element} current
+ * @param {Element} updated
+ */
+function patchChildren(current, updated) {
+  // The lists are copied, because `childNodes` changes as nodes are moved.
+  const currentChildren = [...current.childNodes];
+  const updatedChildren = [...updated.childNodes];
+  for (const [index, updatedChild] of updatedChildren.entries()) {
+    const currentChild = currentChildren[index];
+    if (currentChild) patchNode(currentChild, updatedChild);
+    else current.append(updatedChild);
+  }
+  for (const surplusChild of currentChildren.slice(updatedChildren.length)) {
+    surplusChild.remove();
+  }
+}
+
+/**
+ * Inserts a block into the transcript at the end of its turn. Queued prompts belong to later turns,
+ * so they stay below it.
  * @param {HTMLElement} transcript
  * @param {HTMLElement} block
  */
-function insert(transcript, block) {
-  let last = transcript.lastElementChild;
-  while (Number(last?.getAttribute("data-turn")) > Number(block.dataset.turn)) last = last?.previousElementSibling ?? null;
-  if (last) last.after(block);
+function insertBlock(transcript, block) {
+  const turn = Number(block.dataset.turn);
+  let previous = transcript.lastElementChild;
+  while (previous && Number(previous.getAttribute("data-turn")) > turn) {
+    previous = previous.previousElementSibling;
+  }
+  if (previous) previous.after(block);
   else transcript.prepend(block);
 }
 
-const requestIds = () => Array.from(document.querySelectorAll(".request"), ({ id }) => id).join();
-let holding = 0;
+/** Returns the ids of the requests that wait for the user, as one string for easy comparison. */
+function pendingRequestIds() {
+  return Array.from(document.querySelectorAll(".request"), (request) => request.id).join();
+}
 
-/** The next request appears where the last one's button was, and a second click must not answer it unread. */
-function holdRequests() {
+let requestUnlockTimer = 0;
+
+/**
+ * Makes the agent's requests ignore input for a moment. A new request appears where the previous
+ * request's button was, and a second click must not answer it before the user has read it.
+ */
+function lockRequestsBriefly() {
   const requests = document.getElementById("requests");
   if (!requests) return;
   requests.inert = true;
-  clearTimeout(holding);
-  holding = setTimeout(() => (requests.inert = false), READING_MS);
+  clearTimeout(requestUnlockTimer);
+  requestUnlockTimer = setTimeout(() => {
+    requests.inert = false;
+  }, REQUEST_LOCK_MS);
 }
 
 /**
- * Follows a session from the cursor that the page came with. Each part goes in the place of the one with its id.
+ * Applies an update from a session's event stream. Each top-level element in `html` updates the
+ * element with the same id. A list item with a new id is added to the transcript.
+ * @param {HTMLElement} transcript
+ * @param {string} html
+ */
+function applySessionUpdate(transcript, html) {
+  const previousRequestIds = pendingRequestIds();
+  for (const updated of Array.from(parseHtml(html).body.children)) {
+    const current = document.getElementById(updated.id);
+    if (current) patchNode(current, updated);
+    else if (updated instanceof HTMLLIElement) insertBlock(transcript, updated);
+  }
+  if (pendingRequestIds() !== previousRequestIds) lockRequestsBriefly();
+}
+
+function isScrolledToBottom() {
+  return document.documentElement.scrollHeight - scrollY - innerHeight < BOTTOM_TOLERANCE_PX;
+}
+
+/** Scrolls to the bottom of the page, but only on a page that has the session's Stop button. */
+function scrollToLatestOutput() {
+  if (document.getElementById("stop")) scrollTo(0, document.documentElement.scrollHeight);
+}
+
+/** @param {boolean} isVisible */
+function setOfflineNoticeVisible(isVisible) {
+  document.getElementById("offline")?.toggleAttribute("hidden", !isVisible);
+}
+
+/** Reloads the page if the user has been signed out (401) or the session is gone (404). */
+async function reloadIfInaccessible() {
+  const response = await fetch(location.href, { method: "HEAD" }).catch(() => undefined);
+  if (response?.status === 401 || response?.status === 404) location.reload();
+}
+
+/**
+ * Keeps a session's page up to date from its event stream, starting at the cursor that the page was
+ * rendered with. Reconnects with exponential backoff whenever the stream ends.
  * @param {HTMLElement} transcript
  */
-function follow(transcript) {
-  const { documentElement: page } = document;
-  const toEnd = () => scrollTo(0, page.scrollHeight);
-  let after = transcript.dataset.after;
-  let failures = 0;
-  let timer = 0;
+function followSession(transcript) {
+  let cursor = transcript.dataset.after;
+  let consecutiveFailures = 0;
+  let reconnectTimer = 0;
   /** @type {EventSource | undefined} */
-  let source;
+  let eventSource;
 
-  const connect = () => {
-    clearTimeout(timer);
-    source?.close();
-    // A browser has only six connections for all its tabs.
+  function connect() {
+    clearTimeout(reconnectTimer);
+    eventSource?.close();
+    // A browser allows only six connections to a server across all tabs, so hidden tabs use none.
     if (document.hidden) return;
-    source = new EventSource(`${transcript.dataset.stream}?after=${after}`);
-    source.addEventListener("message", ({ data }) => {
-      /** @type {{after: number, html: string}} */
-      const news = JSON.parse(data);
-      const wasAtEnd = page.scrollHeight - scrollY - innerHeight < 120;
-      const asked = requestIds();
-      for (const part of Array.from(parse(news.html).body.children)) {
-        const old = document.getElementById(part.id);
-        if (old) morph(old, part);
-        else if (part instanceof HTMLLIElement) insert(transcript, part);
-      }
-      if (requestIds() !== asked) holdRequests();
-      after = String(news.after);
-      failures = 0;
-      document.getElementById("offline")?.toggleAttribute("hidden", true);
-      if (wasAtEnd && document.getElementById("stop")) toEnd();
-    });
-    // The server also ends each stream by itself. A browser would not try again after a proxy's error.
-    source.addEventListener("error", () => {
-      source?.close();
-      document.getElementById("offline")?.toggleAttribute("hidden", failures < 2);
-      // The session may be gone, or the user signed out.
-      if (failures > 1) fetch(location.href, { method: "HEAD" }).then(({ status }) => [401, 404].includes(status) && location.reload(), () => {});
-      timer = setTimeout(connect, Math.min(100 * 3 ** failures++, LONGEST_PAUSE_MS));
-    });
-  };
+    eventSource = new EventSource(`${transcript.dataset.stream}?after=${cursor}`);
+    eventSource.addEventListener("message", handleMessage);
+    eventSource.addEventListener("error", handleError);
+  }
+
+  /** @param {MessageEvent} event */
+  function handleMessage(event) {
+    /** @type {{after: number, html: string}} */
+    const update = JSON.parse(event.data);
+    const wasAtBottom = isScrolledToBottom();
+    applySessionUpdate(transcript, update.html);
+    cursor = String(update.after);
+    consecutiveFailures = 0;
+    setOfflineNoticeVisible(false);
+    if (wasAtBottom) scrollToLatestOutput();
+  }
+
+  // This also runs in normal operation, because the server ends every stream after a while. The
+  // script reconnects by itself, because a browser would not retry after an error from a proxy.
+  function handleError() {
+    eventSource?.close();
+    const isOffline = consecutiveFailures >= MAX_SILENT_FAILURES;
+    setOfflineNoticeVisible(isOffline);
+    if (isOffline) void reloadIfInaccessible();
+    const backoffMs = INITIAL_RECONNECT_DELAY_MS * RECONNECT_BACKOFF_FACTOR ** consecutiveFailures;
+    consecutiveFailures += 1;
+    reconnectTimer = setTimeout(connect, Math.min(backoffMs, MAX_RECONNECT_DELAY_MS));
+  }
+
   document.addEventListener("visibilitychange", connect);
   addEventListener("online", connect);
   connect();
-  if (document.getElementById("stop")) toEnd();
+  scrollToLatestOutput();
 }
 
-/** Keeps the part of a list that can change up to date. */
-async function refresh() {
-  const old = document.getElementById("fresh");
-  if (!old || document.hidden) return;
+/** Fetches the page again, and updates its `#fresh` element, which holds the part that changes. */
+async function refreshChangingPart() {
+  const current = document.getElementById("fresh");
+  if (!current || document.hidden) return;
   const response = await fetch(location.href).catch(() => undefined);
   if (!response?.ok) return;
-  const page = parse(await response.text());
-  const next = page.getElementById("fresh");
-  if (!next) return location.reload();
-  morph(old, next);
+  const page = parseHtml(await response.text());
+  const updated = page.getElementById("fresh");
+  if (!updated) {
+    location.reload();
+    return;
+  }
+  patchNode(current, updated);
   document.title = page.title;
 }
 
 /**
- * Sends a form without leaving the page, so that an error loses nothing that was typed.
+ * Submits a form without leaving the page, so that nothing the user has typed is lost on an error.
+ * A form with `data-stay` also stays on the page after it has succeeded.
  * @param {HTMLFormElement} form
- * @param {HTMLElement | null} button
+ * @param {HTMLElement | null} submitter
  */
-async function send(form, button) {
-  const stays = "stay" in form.dataset;
-  const body = new URLSearchParams([...new FormData(form, button)].map(([name, value]) => [name, String(value)]));
+async function submitInBackground(form, submitter) {
+  const redirect = "stay" in form.dataset ? "manual" : "follow";
+  const body = new URLSearchParams();
+  for (const [name, value] of new FormData(form, submitter)) {
+    body.append(name, String(value));
+  }
   form.querySelector(".error")?.remove();
   form.ariaBusy = "true";
-  const response = await fetch(form.action, { method: "POST", body, redirect: stays ? "manual" : "follow" }).catch(() => undefined);
-  const page = parse((await response?.text().catch(() => "")) ?? "");
+  const request = fetch(form.action, { method: "POST", body, redirect });
+  const response = await request.catch(() => undefined);
+  const html = await response?.text().catch(() => "");
+  const page = parseHtml(html ?? "");
   form.ariaBusy = null;
 
   if (response?.type === "opaqueredirect") {
-    // What was typed meanwhile is the next message.
-    const [prompt, sent] = [form.querySelector("textarea"), body.get("prompt") ?? ""];
-    if (prompt) {
-      const rest = prompt.value.startsWith(sent) ? prompt.value.slice(sent.length) : prompt.value;
-      form.reset();
-      sessionStorage.setItem(form.action, (prompt.value = rest));
-    } else if (matchMedia("(pointer: fine)").matches) {
-      document.querySelector("textarea")?.focus({ preventScroll: true });
-    }
-    renew(form);
+    // The server has accepted a `data-stay` form, and its redirect was not followed.
+    prepareForNextSubmission(form, body.get("prompt") ?? "");
   } else if (response?.redirected) {
     location.assign(response.url);
   } else if (response?.ok) {
     document.querySelector("main")?.replaceWith(page.querySelector("main") ?? "");
     scrollTo(0, 0);
   } else {
-    const lost = Object.assign(document.createElement("div"), { className: "error", role: "alert" });
-    lost.textContent = "The server did not answer. Try again.";
-    form.append(page.querySelector(".error") ?? lost);
+    form.append(page.querySelector(".error") ?? createNoResponseAlert());
   }
 }
 
 /**
- * The server acts once on each value of `once`, so the same form can be sent again, and a changed one needs another.
+ * Readies a form that stays on the page for its next use. A form without a text area moves the
+ * focus to the page's text area, if the user has a mouse or a similar pointer.
  * @param {HTMLFormElement} form
+ * @param {string} sentPrompt
  */
-function renew(form) {
-  const once = form.elements.namedItem("once");
-  const digits = Array.from(crypto.getRandomValues(new Uint8Array(16)), (byte) => (byte % 16).toString(16));
-  if (once instanceof HTMLInputElement) once.value = digits.join("");
+function prepareForNextSubmission(form, sentPrompt) {
+  const textArea = form.querySelector("textarea");
+  if (textArea) {
+    // Anything that the user typed while the request was in flight starts the next message.
+    const text = textArea.value;
+    const unsentText = text.startsWith(sentPrompt) ? text.slice(sentPrompt.length) : text;
+    form.reset();
+    textArea.value = unsentText;
+    sessionStorage.setItem(form.action, unsentText);
+  } else if (matchMedia("(pointer: fine)").matches) {
+    document.querySelector("textarea")?.focus({ preventScroll: true });
+  }
+  renewIdempotencyKey(form);
+}
+
+function createNoResponseAlert() {
+  const element = document.createElement("div");
+  element.className = "error";
+  element.role = "alert";
+  element.textContent = "The server did not answer. Try again.";
+  return element;
 }
 
 /**
- * Offers only the options whose `data-if` fits what is chosen in the rest of the form.
+ * Puts a new idempotency key into the form's `once` field. The server acts only once on each key,
+ * so an unchanged form is safe to send again, and a changed form needs a new key.
  * @param {HTMLFormElement} form
  */
-function narrow(form) {
-  const lists = [...form.querySelectorAll("select:has([data-if])")].filter((list) => list instanceof HTMLSelectElement);
-  const all = new Map(lists.map((list) => [list, [...list.children]]));
-  /** @param {Element} option */
-  const fits = (option) =>
-    [...new URLSearchParams(option.getAttribute("data-if") ?? "")].every(([name, value]) => new FormData(form).get(name) === value);
-  const apply = () => {
-    for (const [list, options] of all) {
-      const chosen = list.value;
-      list.replaceChildren(...options.filter(fits));
-      list.selectedIndex = Math.max(0, [...list.options].findIndex((option) => option.value === chosen));
-    }
-  };
-  form.addEventListener("change", apply);
-  apply();
+function renewIdempotencyKey(form) {
+  const keyField = form.elements.namedItem("once");
+  if (!(keyField instanceof HTMLInputElement)) return;
+  const randomBytes = crypto.getRandomValues(new Uint8Array(IDEMPOTENCY_KEY_DIGITS));
+  const hexDigits = Array.from(randomBytes, (byte) => (byte % 16).toString(16));
+  keyField.value = hexDigits.join("");
 }
 
+/**
+ * Returns whether an option applies to the form's current values. The option's `data-if` attribute
+ * is a query string that lists the value that each field must have.
+ * @param {Element} option
+ * @param {HTMLFormElement} form
+ */
+function isOptionApplicable(option, form) {
+  const conditions = [...new URLSearchParams(option.getAttribute("data-if") ?? "")];
+  return conditions.every(([name, value]) => new FormData(form).get(name) === value);
+}
+
+/**
+ * Makes each `select` in the form offer only the options that apply, now and after every change.
+ * @param {HTMLFormElement} form
+ */
+function setUpConditionalOptions(form) {
+  /** @type {Map<HTMLSelectElement, Element[]>} */
+  const allOptionsBySelect = new Map();
+  for (const select of form.querySelectorAll("select:has([data-if])")) {
+    if (select instanceof HTMLSelectElement) allOptionsBySelect.set(select, [...select.children]);
+  }
+
+  function updateOptions() {
+    for (const [select, allOptions] of allOptionsBySelect) {
+      const selectedValue = select.value;
+      const applicableOptions = allOptions.filter((option) => isOptionApplicable(option, form));
+      select.replaceChildren(...applicableOptions);
+      // If the selected option no longer applies, the first option is selected instead.
+      const index = [...select.options].findIndex((option) => option.value === selectedValue);
+      select.selectedIndex = Math.max(0, index);
+    }
+  }
+
+  form.addEventListener("change", updateOptions);
+  updateOptions();
+}
+
+/** Restores the message that the user had typed, but not sent, when this tab last had the page. */
+function restoreDraft() {
+  const textArea = document.querySelector(".composer textarea");
+  if (!(textArea instanceof HTMLTextAreaElement)) return;
+  textArea.value = sessionStorage.getItem(textArea.form?.action ?? "") ?? "";
+}
+
+// POST forms are submitted in the background, except on standalone pages such as the sign-in page.
 document.addEventListener("submit", (event) => {
   const form = event.target;
-  if (!(form instanceof HTMLFormElement) || form.method !== "post" || form.closest(".lone")) return;
+  if (!(form instanceof HTMLFormElement) || form.method !== "post") return;
+  if (form.closest(".lone")) return;
   event.preventDefault();
-  if (!form.ariaBusy && (!form.dataset.confirm || confirm(form.dataset.confirm))) void send(form, event.submitter);
+  if (form.ariaBusy) return;
+  if (form.dataset.confirm && !confirm(form.dataset.confirm)) return;
+  void submitInBackground(form, event.submitter);
 });
+
+// An edit gives the form a new idempotency key, and saves a session's message as a draft.
 document.addEventListener("input", ({ target }) => {
   const form = target instanceof Element ? target.closest("form") : null;
-  if (form) renew(form);
-  if (form?.matches(".composer") && target instanceof HTMLTextAreaElement) sessionStorage.setItem(form.action, target.value);
+  if (!form) return;
+  renewIdempotencyKey(form);
+  if (form.matches(".composer") && target instanceof HTMLTextAreaElement) {
+    sessionStorage.setItem(form.action, target.value);
+  }
 });
+
+// A `select` with `data-submit` submits its form as soon as an option is chosen.
 document.addEventListener("change", ({ target }) => {
-  if (target instanceof HTMLSelectElement && "submit" in target.dataset) target.form?.requestSubmit();
+  if (target instanceof HTMLSelectElement && "submit" in target.dataset) {
+    target.form?.requestSubmit();
+  }
 });
+
+// Ctrl+Enter or Cmd+Enter in a text area presses the first button that belongs to its form.
 document.addEventListener("keydown", ({ target, key, ctrlKey, metaKey }) => {
-  if (key !== "Enter" || !(ctrlKey || metaKey) || !(target instanceof HTMLTextAreaElement)) return;
+  const isSubmitShortcut = key === "Enter" && (ctrlKey || metaKey);
+  if (!isSubmitShortcut || !(target instanceof HTMLTextAreaElement)) return;
   target.form?.requestSubmit(target.form.querySelector("button:not([form])") ?? undefined);
 });
-// A page that comes back from the history still has the `once` that it has used.
-addEventListener("pageshow", () => Array.from(document.forms).forEach(renew));
 
-Array.from(document.forms).forEach(narrow);
-const draft = document.querySelector(".composer textarea");
-if (draft instanceof HTMLTextAreaElement) draft.value = sessionStorage.getItem(draft.form?.action ?? "") ?? "";
-setInterval(refresh, REFRESH_MS);
-const transcript = document.querySelector("[data-stream]");
-if (transcript instanceof HTMLElement) follow(transcript);
+// A page that is restored from the browser's history still has the keys that it has already used.
+addEventListener("pageshow", () => {
+  for (const form of document.forms) renewIdempotencyKey(form);
+});
+
+for (const form of document.forms) setUpConditionalOptions(form);
+restoreDraft();
+setInterval(refreshChangingPart, REFRESH_INTERVAL_MS);
+const streamedTranscript = document.querySelector("[data-stream]");
+if (streamedTranscript instanceof HTMLElement) followSession(streamedTranscript);

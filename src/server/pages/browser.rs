@@ -1,4 +1,4 @@
-//! A browser's session: its cookie, and the proof that a form is from one of our pages.
+//! Handles a browser's session cookie, and the CSRF token that shows a form came from our pages.
 
 use std::sync::Arc;
 
@@ -16,78 +16,92 @@ use crate::ops::accounts::{self, auth};
 use crate::server::App;
 use crate::server::origin_guard::RequestInfo;
 
+/// An extractor for the session of a browser, whose user may or may not be signed in.
 pub struct BrowserSession {
     pub request_info: RequestInfo,
-    /// Who is signed in, and the proof that their forms carry.
-    session: Option<(Principal, String)>,
+    signed_in: Option<SignedInUser>,
+}
+
+struct SignedInUser {
+    principal: Principal,
+    /// The token that every form of this session must send. It is derived from the session token.
+    csrf_token: String,
 }
 
 impl FromRequestParts<Arc<App>> for BrowserSession {
     type Rejection = PageError;
 
     async fn from_request_parts(parts: &mut Parts, app: &Arc<App>) -> Result<Self, PageError> {
-        let visit = parts
-            .extensions
-            .get::<RequestInfo>()
-            .cloned()
-            .ok_or_else(|| Error::failed("the request did not pass the door"))?;
-        let (name, cookies) = (
-            cookie_name(&visit),
-            parts.headers.get_all(COOKIE).into_iter().filter_map(|cookies| cookies.to_str().ok()),
-        );
-        let secret = cookies.flat_map(|cookies| cookies.split(';')).find_map(|cookie| {
-            cookie.trim().strip_prefix(&name)?.strip_prefix('=').map(str::to_owned)
-        });
-        let Some(secret) = secret else { return Ok(Self { request_info: visit, session: None }) };
+        let Some(request_info) = parts.extensions.get::<RequestInfo>().cloned() else {
+            return Err(Error::failed("the request did not pass the door").into());
+        };
+        let Some(session_token) = find_cookie(parts, &cookie_name(&request_info)) else {
+            return Ok(Self { request_info, signed_in: None });
+        };
         let principal =
-            auth::authenticate(&app.store, &secret, &[accounts::TokenKind::Browser]).await?;
-        Ok(Self {
-            request_info: visit,
-            session: principal.map(|principal| (principal, text::digest(["form", &secret]))),
-        })
+            auth::authenticate(&app.store, session_token, &[accounts::TokenKind::Browser]).await?;
+        let signed_in = principal.map(|principal| SignedInUser {
+            principal,
+            csrf_token: text::digest(["form", session_token]),
+        });
+        Ok(Self { request_info, signed_in })
     }
 }
 
 impl BrowserSession {
+    /// Returns the user who is signed in, if any.
     pub fn user(&self) -> Option<&Principal> {
-        self.session.as_ref().map(|(principal, _)| principal)
+        self.signed_in.as_ref().map(|user| &user.principal)
     }
 
-    /// The hidden field that every form of a session has.
+    /// Renders the hidden field with the CSRF token, which every form of a session must include.
     pub fn csrf_field(&self) -> Markup {
+        let csrf_token = self.signed_in.as_ref().map(|user| &user.csrf_token);
         html! {
-            input type="hidden" name="proof" value=[self.session.as_ref().map(|(_, proof)| proof)];
+            input type="hidden" name="proof" value=[csrf_token];
         }
     }
 
-    /// The user who has sent a form with this `proof`.
-    pub fn verify_csrf_token(&self, proof: &str) -> Result<&Principal> {
-        // By their digests, so that the time taken tells nothing.
-        let session =
-            self.session.as_ref().filter(|(_, own)| text::digest([own]) == text::digest([proof]));
-        session.map(|(principal, _)| principal).ok_or_else(|| {
-            Error::new(ErrorKind::Forbidden, "this form is out of date").hint("open the page again")
-        })
+    /// Returns the user who is signed in, if `submitted_token` is the CSRF token of their session.
+    pub fn verify_csrf_token(&self, submitted_token: &str) -> Result<&Principal> {
+        // Digests are compared, so that the time taken reveals nothing about the token.
+        if let Some(user) = &self.signed_in
+            && text::digest([&user.csrf_token]) == text::digest([submitted_token])
+        {
+            return Ok(&user.principal);
+        }
+        let error = Error::new(ErrorKind::Forbidden, "this form is out of date");
+        Err(error.hint("open the page again"))
     }
 
-    /// Begins the session of `secret`, or with `None` ends it, and goes on to `path`.
-    pub fn redirect_with_cookie(&self, secret: Option<&str>, path: &str) -> Response {
-        let seconds = secret.map_or(0, |_| auth::BROWSER_TOKEN_LIFETIME.as_secs());
+    /// Returns a redirect to `path` that sets the session cookie to `session_token`, or deletes the
+    /// cookie if that is `None`.
+    pub fn redirect_with_cookie(&self, session_token: Option<&str>, path: &str) -> Response {
+        let name = cookie_name(&self.request_info);
+        let value = session_token.unwrap_or_default();
+        let max_age =
+            if session_token.is_some() { auth::BROWSER_TOKEN_LIFETIME.as_secs() } else { 0 };
         let secure = if self.request_info.base_url.is_https() { "; Secure" } else { "" };
-        let cookie = format!(
-            "{}={}; Path=/; Max-Age={seconds}; HttpOnly; SameSite=Lax{secure}",
-            cookie_name(&self.request_info),
-            secret.unwrap_or_default()
-        );
+        let cookie =
+            format!("{name}={value}; Path=/; Max-Age={max_age}; HttpOnly; SameSite=Lax{secure}");
         ([(SET_COOKIE, cookie)], Redirect::to(path)).into_response()
     }
 }
 
-/// Browsers keep cookies by host alone, and two servers may share one.
-fn cookie_name(RequestInfo { base_url: address, .. }: &RequestInfo) -> String {
-    format!(
-        "{}cyborgy-{:.8}",
-        if address.is_https() { "__Host-" } else { "" },
-        text::digest([address.to_string()])
-    )
+/// Returns the value of the request's first cookie that is called `name`.
+fn find_cookie<'a>(parts: &'a Parts, name: &str) -> Option<&'a str> {
+    let headers = parts.headers.get_all(COOKIE).into_iter();
+    headers
+        .filter_map(|header| header.to_str().ok())
+        .flat_map(|header| header.split(';'))
+        .find_map(|cookie| cookie.trim().strip_prefix(name)?.strip_prefix('='))
+}
+
+/// Returns the name of the session cookie. The name includes a digest of the server's address,
+/// because browsers share cookies between all ports of a host, and two servers may share a host.
+fn cookie_name(request_info: &RequestInfo) -> String {
+    let base_url = &request_info.base_url;
+    let prefix = if base_url.is_https() { "__Host-" } else { "" };
+    let address_digest = text::digest([base_url.to_string()]);
+    format!("{prefix}cyborgy-{address_digest:.8}")
 }

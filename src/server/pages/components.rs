@@ -1,4 +1,4 @@
-//! Small pieces that several pages have.
+//! Renders the small pieces of HTML that several pages share.
 
 use jiff::Timestamp;
 use maud::{Markup, html};
@@ -6,6 +6,16 @@ use maud::{Markup, html};
 use crate::error::Error;
 use crate::model::text;
 
+const SECONDS_PER_MINUTE: i64 = 60;
+const SECONDS_PER_HOUR: i64 = 60 * SECONDS_PER_MINUTE;
+const SECONDS_PER_DAY: i64 = 24 * SECONDS_PER_HOUR;
+
+/// The percentage from which a progress bar has the colour of [`Tone::Warning`].
+const WARNING_PERCENT: f64 = 70.0;
+/// The percentage from which a progress bar has the colour of [`Tone::Bad`].
+const CRITICAL_PERCENT: f64 = 90.0;
+
+/// The kind of status that a badge or a progress bar shows, which determines its colour.
 #[derive(Clone, Copy)]
 pub enum Tone {
     Plain,
@@ -16,6 +26,7 @@ pub enum Tone {
 }
 
 impl Tone {
+    /// Returns the class that gives an element this tone's colour in `style.css`.
     pub fn css_class(self) -> &'static str {
         match self {
             Self::Plain => "",
@@ -27,103 +38,131 @@ impl Tone {
     }
 }
 
+/// Renders a short status label in the colour of `tone`.
 pub fn badge(tone: Tone, text: &str) -> Markup {
     html! { span class={ "badge " (tone.css_class()) } { (text) } }
 }
 
-/// `action` is the page's main button, or nothing.
-pub fn heading(title: &str, lead: &str, action: Markup) -> Markup {
+/// Renders a page's title, its main button and its description. The last two may be empty.
+pub fn heading(title: &str, description: &str, main_button: Markup) -> Markup {
     html! {
         div.heading {
-            h1 { bdi { (title) } } (action) @if !lead.is_empty() { p.muted { (render_inline_code(lead)) } }
+            h1 { bdi { (title) } }
+            (main_button)
+            @if !description.is_empty() {
+                p.muted { (render_inline_code(description)) }
+            }
         }
     }
 }
 
+/// Renders the placeholder for an empty list, with any `commands` that the user could run next.
 pub fn empty_state(title: &str, text: &str, commands: &[String]) -> Markup {
     html! {
         div.empty {
             h2 { (title) }
             p.muted { (render_inline_code(text)) }
-            @if !commands.is_empty() { pre { (commands.join("\n")) } }
+            @if !commands.is_empty() {
+                pre { (commands.join("\n")) }
+            }
         }
     }
 }
 
-/// A secret that is shown this once.
+/// Renders a card with a secret that the user is shown only once.
 pub fn secret_card(title: &str, text: &str, secret: &str) -> Markup {
     html! {
         section.card.reveal role="status" {
-            h2 { (title) } p { (render_inline_code(text)) } pre.secret { (secret) }
+            h2 { (title) }
+            p { (render_inline_code(text)) }
+            pre.secret { (secret) }
         }
     }
 }
 
+/// Renders an error's message and hint as an alert. Renders nothing if there is no error.
 pub fn error_alert(error: Option<&Error>) -> Markup {
     html! {
         @if let Some(error) = error {
             div.error role="alert" {
-                @for sentence in [&error.message].into_iter().chain(&error.hint) {
-                    p { (render_inline_code(sentence)) "." }
+                p { (render_inline_code(&error.message)) "." }
+                @if let Some(hint) = &error.hint {
+                    p { (render_inline_code(hint)) "." }
                 }
             }
         }
     }
 }
 
-/// What stands between backticks becomes code.
+/// Renders `text`, with each part between backticks as a `code` element.
 pub fn render_inline_code(text: &str) -> Markup {
     html! {
         @for (index, part) in text.split('`').enumerate() {
-            @if index % 2 == 1 { code { (part) } } @else { (part) }
+            @let is_between_backticks = index % 2 == 1;
+            @if is_between_backticks { code { (part) } } @else { (part) }
         }
     }
 }
 
-/// As in `5 min ago` or `in 3 h`. The exact time is in its title.
+/// Renders a time relative to now, such as `5 min ago` or `in 3 h`, with the exact time as its
+/// tooltip.
 pub fn relative_time(time: Timestamp) -> Markup {
-    let seconds = Timestamp::now().duration_since(time).as_secs();
-    let span = match seconds.abs() {
-        0..60 => None,
-        minutes @ 60..3600 => Some(format!("{} min", minutes / 60)),
-        hours @ 3600..172_800 => Some(format!("{} h", hours / 3600)),
-        days => Some(format!("{} days", days / 86_400)),
+    let seconds_ago = Timestamp::now().duration_since(time).as_secs();
+    let label = match approximate_duration(seconds_ago.abs()) {
+        None => "just now".to_owned(),
+        Some(duration) if seconds_ago > 0 => format!("{duration} ago"),
+        Some(duration) => format!("in {duration}"),
     };
-    let words = span.map_or("just now".to_owned(), |span| {
-        if seconds > 0 { format!("{span} ago") } else { format!("in {span}") }
-    });
-    html! { time datetime=(time.strftime("%FT%TZ")) title=(text::format_time(time)) { (words) } }
+    html! {
+        time datetime=(time.strftime("%FT%TZ")) title=(text::format_time(time)) { (label) }
+    }
 }
 
-/// A bar that changes colour as it fills.
+/// Formats a duration in whole minutes, hours or days. Returns `None` if it is under a minute.
+fn approximate_duration(seconds: i64) -> Option<String> {
+    if seconds < SECONDS_PER_MINUTE {
+        None
+    } else if seconds < SECONDS_PER_HOUR {
+        Some(format!("{} min", seconds / SECONDS_PER_MINUTE))
+    } else if seconds < 2 * SECONDS_PER_DAY {
+        Some(format!("{} h", seconds / SECONDS_PER_HOUR))
+    } else {
+        Some(format!("{} days", seconds / SECONDS_PER_DAY))
+    }
+}
+
+/// Renders a bar that changes colour as it fills. `label` is its name for screen readers.
 pub fn progress_bar(label: &str, percent: f64) -> Markup {
-    let tone = if percent >= 90.0 {
+    let tone = if percent >= CRITICAL_PERCENT {
         Tone::Bad
-    } else if percent >= 70.0 {
+    } else if percent >= WARNING_PERCENT {
         Tone::Warning
     } else {
         Tone::Busy
     };
+    let value = format!("{:.0}", percent.min(100.0));
     html! {
-        progress class=(tone.css_class()) max="100" value=(format!(
-            "{:.0}",
-            percent.min(100.0),
-        )) aria-label=(label) {}
+        progress class=(tone.css_class()) max="100" value=(value) aria-label=(label) {}
     }
 }
 
-pub fn select_option(value: &str, label: &str, chosen: &str) -> Markup {
-    html! { option value=(value) selected[value == chosen] { (label) } }
+/// Renders an option of a `select` element. It is selected if `value` equals `selected_value`.
+pub fn select_option(value: &str, label: &str, selected_value: &str) -> Markup {
+    html! { option value=(value) selected[value == selected_value] { (label) } }
 }
 
-/// A parser drops the first newline in a text area, so one of ours goes before the user's.
+/// Renders a `textarea` element that contains `text`.
 pub fn text_area(name: &str, rows: u8, text: &str) -> Markup {
+    // An HTML parser drops a newline at the start of a text area. The extra newline keeps it from
+    // dropping one that belongs to `text`.
     html! { textarea name=(name) rows=(rows) { "\n" (text) } }
 }
 
-/// The path with this query, less what is empty.
-pub fn url_with_query(path: &str, query: &[(&str, &str)]) -> String {
-    let pairs = query.iter().filter(|(_, value)| !value.is_empty());
-    let query = url::form_urlencoded::Serializer::new(String::new()).extend_pairs(pairs).finish();
+/// Returns `path` with `params` as its query string. Parameters with an empty value are omitted.
+pub fn url_with_query(path: &str, params: &[(&str, &str)]) -> String {
+    let non_empty_params = params.iter().filter(|(_, value)| !value.is_empty());
+    let query = url::form_urlencoded::Serializer::new(String::new())
+        .extend_pairs(non_empty_params)
+        .finish();
     if query.is_empty() { path.to_owned() } else { format!("{path}?{query}") }
 }

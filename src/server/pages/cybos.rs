@@ -1,4 +1,6 @@
-//! The stored cybos. An edit here changes the store alone, and never the files that one came from.
+//! Serves the pages that list, edit and delete stored cybos.
+//!
+//! An edit changes only the store, and never the files from which the cybo was imported.
 
 use axum::extract::Path;
 use maud::{Markup, html};
@@ -13,39 +15,36 @@ use crate::model::name::Name;
 use crate::model::text;
 use crate::ops::cybos::{self, FindCybo, ImportCybo, ListCybos, RemoveCybo};
 
-pub async fn list(visitor: BrowserUser) -> PageResult<Markup> {
-    let cybos = visitor.call(ListCybos).await?;
+/// The length to which the list truncates a cybo's role and description together.
+const MAX_SUMMARY_CHARS: usize = 240;
+/// The length up to which an avatar counts as an emoji. One emoji may consist of several `char`s.
+const MAX_EMOJI_CHARS: usize = 8;
+
+/// Shows all stored cybos.
+pub async fn list(user: BrowserUser) -> PageResult<Markup> {
+    let cybos = user.call(ListCybos).await?;
     let content = html! {
         (heading("Cybos", "Reusable personalities, which any agent can take on.", html! {}))
         @if cybos.is_empty() {
             (empty_state(
                 "No cybos yet",
                 "Make one in a folder, and copy it here:",
-                &["cybo init".to_owned(), visitor.cli_command("cybo import")],
+                &["cybo init".to_owned(), user.cli_command("cybo import")],
             ))
         } @else {
-            ul.rows { @for cybo in &cybos { li {
-                span.avatar aria-hidden="true" { (avatar(cybo)) }
-                div.grow {
-                    a.cover href={ "/cybos/" (cybo.slug) } { bdi { (cybo.name) } }
-                    p.muted {
-                        (text::truncate(
-                            &Vec::from_iter(
-                                [&cybo.role, &cybo.description].into_iter().flatten().cloned()
-                            ).join(" · "),
-                            240,
-                        ))
-                    }
-                }
-                (spawn_button(cybo, "button quiet"))
-            } } }
+            ul.rows {
+                @for cybo in &cybos { (cybo_row(cybo)) }
+            }
         }
     };
-    Ok(visitor.render_page(NavSection::Cybos, "Cybos", content))
+    Ok(user.render_page(NavSection::Cybos, "Cybos", content))
 }
 
-pub async fn show(visitor: BrowserUser, Path(slug): Path<String>) -> PageResult<Markup> {
-    let cybo = stored(&visitor, slug.parse()?).await?;
+/// Shows the form for editing or deleting one cybo.
+pub async fn show(user: BrowserUser, Path(slug): Path<String>) -> PageResult<Markup> {
+    let cybo = load_cybo(&user, slug.parse()?).await?;
+    let description = cybo.description.as_deref().unwrap_or_default();
+    let soul = cybo.soul.as_deref().unwrap_or_default();
     let content = html! {
         (heading(
             &cybo.name,
@@ -54,23 +53,17 @@ pub async fn show(visitor: BrowserUser, Path(slug): Path<String>) -> PageResult<
         ))
         div.stack {
             form.card.stack method="post" {
-                (visitor.csrf_field())
+                (user.csrf_field())
                 input type="hidden" name="basis" value=(cybo.digest());
                 div.pair {
                     label { "Name" input name="name" value=(cybo.name) required; }
                     label { "Role" input name="role" value=[&cybo.role]; }
                 }
-                label {
-                    "Description" (text_area(
-                        "description",
-                        2,
-                        cybo.description.as_deref().unwrap_or_default(),
-                    ))
-                }
-                label { "Soul" (text_area("soul", 14, cybo.soul.as_deref().unwrap_or_default())) }
+                label { "Description" (text_area("description", 2, description)) }
+                label { "Soul" (text_area("soul", 14, soul)) }
                 div.buttons { button name="do" value="save" { "Save" } }
             }
-            (visitor.action_form(
+            (user.action_form(
                 &format!("/cybos/{}", cybo.slug),
                 &[("do", "delete")],
                 "Delete this cybo from the store, for the whole team?",
@@ -78,55 +71,81 @@ pub async fn show(visitor: BrowserUser, Path(slug): Path<String>) -> PageResult<
             ))
         }
     };
-    Ok(visitor.render_page(NavSection::Cybos, &cybo.name, content))
+    Ok(user.render_page(NavSection::Cybos, &cybo.name, content))
 }
 
+/// Saves or deletes a cybo, depending on the form's `do` field.
 pub async fn submit(Path(slug): Path<String>, form: VerifiedForm) -> PageResult {
-    let (visitor, slug): (_, Name) = (&form.user, slug.parse()?);
-    match &*form.text("do") {
-        "save" => {
-            let old = stored(visitor, slug).await?;
-
-            let name =
-                form.non_empty("name").ok_or_else(|| Error::invalid("a cybo needs a name"))?;
-            let soul = form.non_empty("soul").map(|_| form.text("soul"));
-            let cybo = Cybo {
-                name,
-                role: form.non_empty("role"),
-                description: form.non_empty("description"),
-                soul,
-                ..old
-            };
-            visitor
-                .call(ImportCybo { cybo, force: true, base_digest: Some(form.text("basis")) })
-                .await?;
-        }
-        "delete" => visitor.call(RemoveCybo { slug }).await?,
+    let slug: Name = slug.parse()?;
+    match form.text("do").as_str() {
+        "save" => save_cybo(slug, &form).await?,
+        "delete" => form.user.call(RemoveCybo { slug }).await?,
         _ => return Err(form.unknown_action()),
     }
     redirect("/cybos")
 }
 
-async fn stored(visitor: &BrowserUser, slug: Name) -> Result<Cybo> {
-    visitor
-        .call(FindCybo { slug: slug.clone() })
-        .await?
-        .ok_or_else(|| cybos::not_found_error(&slug))
+/// Updates a stored cybo from the edit form. The `basis` field holds the digest that the cybo had
+/// when the form was rendered, so that a concurrent change is not overwritten.
+async fn save_cybo(slug: Name, form: &VerifiedForm) -> Result<()> {
+    let stored_cybo = load_cybo(&form.user, slug).await?;
+    let name = form.non_empty("name").ok_or_else(|| Error::invalid("a cybo needs a name"))?;
+    // Unlike the other fields, the soul keeps its leading and trailing whitespace.
+    let soul = Some(form.text("soul")).filter(|soul| !soul.trim().is_empty());
+    let cybo = Cybo {
+        name,
+        role: form.non_empty("role"),
+        description: form.non_empty("description"),
+        soul,
+        ..stored_cybo
+    };
+    let base_digest = Some(form.text("basis"));
+    form.user.call(ImportCybo { cybo, force: true, base_digest }).await?;
+    Ok(())
 }
 
-fn spawn_button(cybo: &Cybo, class: &str) -> Markup {
+/// Returns the stored cybo with this slug, or fails if there is none.
+async fn load_cybo(user: &BrowserUser, slug: Name) -> Result<Cybo> {
+    let cybo = user.call(FindCybo { slug: slug.clone() }).await?;
+    cybo.ok_or_else(|| cybos::not_found_error(&slug))
+}
+
+fn cybo_row(cybo: &Cybo) -> Markup {
+    let summary_parts = [cybo.role.as_deref(), cybo.description.as_deref()];
+    let summary = summary_parts.into_iter().flatten().collect::<Vec<_>>().join(" · ");
     html! {
-        a class=(class) href={
-            "/sessions/new?cybo=" (cybo.slug)
-        } aria-label={ "Spawn " (cybo.name) } { "Spawn" }
+        li {
+            span.avatar aria-hidden="true" { (avatar_text(cybo)) }
+            div.grow {
+                a.cover href={ "/cybos/" (cybo.slug) } { bdi { (cybo.name) } }
+                p.muted { (text::truncate(&summary, MAX_SUMMARY_CHARS)) }
+            }
+            (spawn_button(cybo, "button quiet"))
+        }
     }
 }
 
-/// An emoji if it has one. It may also be an address, from which we load nothing.
-fn avatar(cybo: &Cybo) -> String {
-    let emoji = cybo
-        .avatar
-        .clone()
-        .filter(|avatar| avatar.chars().count() <= 8 && !avatar.contains(|c: char| c.is_ascii()));
-    emoji.unwrap_or_else(|| cybo.name.chars().take(1).collect())
+/// Renders a link to the form that starts a session with this cybo.
+fn spawn_button(cybo: &Cybo, css_class: &str) -> Markup {
+    html! {
+        a class=(css_class)
+            href={ "/sessions/new?cybo=" (cybo.slug) }
+            aria-label={ "Spawn " (cybo.name) }
+        {
+            "Spawn"
+        }
+    }
+}
+
+/// Returns the cybo's avatar if it is an emoji, or else the first character of the cybo's name. An
+/// avatar may also be a URL, but the web app never loads one.
+fn avatar_text(cybo: &Cybo) -> String {
+    match &cybo.avatar {
+        Some(avatar) if looks_like_emoji(avatar) => avatar.clone(),
+        _ => cybo.name.chars().take(1).collect(),
+    }
+}
+
+fn looks_like_emoji(text: &str) -> bool {
+    text.chars().count() <= MAX_EMOJI_CHARS && !text.contains(|c: char| c.is_ascii())
 }

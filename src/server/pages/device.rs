@@ -1,4 +1,4 @@
-//! Approving a `cyborgy login`.
+//! Serves the pages on which a user approves or denies a `cyborgy login`.
 
 use axum::Form;
 use axum::extract::Query;
@@ -13,88 +13,87 @@ use crate::error::Error;
 use crate::ops::accounts::device;
 use crate::server::AppState;
 
+/// The fields of the approval form. The page's query string has only `user_code`.
 #[derive(Default, Deserialize)]
 #[serde(default)]
 pub struct DeviceApprovalForm {
+    /// The code that `cyborgy login` shows in the terminal.
     user_code: String,
+    /// The CSRF token.
     proof: String,
+    /// The value of the button that was pressed. Anything but `approve` denies the login.
     decision: String,
 }
 
+/// Asks the user to approve the login with the given code. Asks them first to sign in, or to enter
+/// the code, if either is missing.
 pub async fn approval_form(
     app: AppState,
     browser: BrowserSession,
-    Query(DeviceApprovalForm { user_code, .. }): Query<DeviceApprovalForm>,
+    Query(query): Query<DeviceApprovalForm>,
 ) -> PageResult {
+    let user_code = &query.user_code;
     let Some(principal) = browser.user() else {
-        return Ok(sign_in_page(
-            "",
-            &format!("/device?user_code={}", device::normalize_user_code(&user_code)),
-            None,
-        )
-        .into_response());
+        let next_path = format!("/device?user_code={}", device::normalize_user_code(user_code));
+        return Ok(sign_in_page("", &next_path, None).into_response());
     };
     if !user_code.contains(char::is_alphanumeric) {
-        return Ok(code_page(None).into_response());
+        return Ok(code_entry_page(None).into_response());
     }
-    let name = match device::pending_device_name(&app.store, &principal.user, &user_code).await {
-        Ok(name) => name,
-        Err(error) => return Ok(error_response(&error, code_page(Some(&error)))),
+    let device_name =
+        match device::pending_device_name(&app.store, &principal.user, user_code).await {
+            Ok(name) => name,
+            Err(error) => return Ok(error_response(&error, code_entry_page(Some(&error)))),
+        };
+    let content = html! {
+        p {
+            "A machine that calls itself " strong { bdi { (device_name) } }
+            " asks to act as " strong { (principal.user) }
+            ", with all your rights."
+        }
+        p.code { (device::normalize_user_code(user_code)) }
+        p {
+            "Approve only if you have just run " code { "cyborgy login" }
+            " yourself, and it shows this code."
+        }
+        form.choices method="post" action="/device" {
+            (browser.csrf_field())
+            input type="hidden" name="user_code" value=(user_code);
+            button name="decision" value="approve" { "Approve" }
+            button.quiet name="decision" value="deny" { "Deny" }
+        }
     };
-    let approval = standalone_page(
-        "Approve this login?",
-        html! {
-            p {
-                "A machine that calls itself " strong { bdi { (name) } }
-                " asks to act as " strong { (principal.user) }
-                ", with all your rights."
-            }
-            p.code { (device::normalize_user_code(&user_code)) }
-            p {
-                "Approve only if you have just run " code { "cyborgy login" }
-                " yourself, and it shows this code."
-            }
-            form.choices method="post" action="/device" {
-                (browser.csrf_field())
-                input type="hidden" name="user_code" value=(user_code);
-                button name="decision" value="approve" { "Approve" }
-                button.quiet name="decision" value="deny" { "Deny" }
-            }
-        },
-    );
-    Ok(approval.into_response())
+    Ok(standalone_page("Approve this login?", content).into_response())
 }
 
+/// Records that the user has approved or denied the login, and shows a confirmation.
 pub async fn submit_decision(
     app: AppState,
     browser: BrowserSession,
-    Form(fields): Form<DeviceApprovalForm>,
+    Form(form): Form<DeviceApprovalForm>,
 ) -> PageResult<Markup> {
-    let is_approved = fields.decision == "approve";
-    device::decide(
-        &app.store,
-        browser.verify_csrf_token(&fields.proof)?,
-        &fields.user_code,
-        is_approved,
-    )
-    .await?;
-    Ok(match is_approved {
-        true => standalone_page("Approved", html! { p { "You can go back to your terminal." } }),
-        false => standalone_page("Denied", html! { p { "That machine gets no access." } }),
-    })
+    let principal = browser.verify_csrf_token(&form.proof)?;
+    let is_approved = form.decision == "approve";
+    device::decide(&app.store, principal, &form.user_code, is_approved).await?;
+    if is_approved {
+        Ok(standalone_page("Approved", html! { p { "You can go back to your terminal." } }))
+    } else {
+        Ok(standalone_page("Denied", html! { p { "That machine gets no access." } }))
+    }
 }
 
-fn code_page(error: Option<&Error>) -> Markup {
-    standalone_page(
-        "Log in a machine",
-        html! {
-            (error_alert(error))
-            form action="/device" {
-                label {
-                    "The code in your terminal" input name="user_code" autocomplete="off" autocapitalize="characters" required autofocus;
-                }
-                button { "Continue" }
+/// Renders the page that asks for the code from the user's terminal.
+fn code_entry_page(error: Option<&Error>) -> Markup {
+    let content = html! {
+        (error_alert(error))
+        form action="/device" {
+            label {
+                "The code in your terminal"
+                input name="user_code" autocomplete="off" autocapitalize="characters"
+                    required autofocus;
             }
-        },
-    )
+            button { "Continue" }
+        }
+    };
+    standalone_page("Log in a machine", content)
 }
