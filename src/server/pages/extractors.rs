@@ -1,9 +1,12 @@
-//! Someone who is signed in, and a form that they have sent. No page of the app runs without one.
+//! The extractors for a signed-in user and for a form that the user has submitted.
+//!
+//! Every page of the app takes one of the two, so none of them runs for a signed-out browser.
 
 use std::str::FromStr;
 use std::sync::Arc;
 
 use axum::Form;
+use axum::extract::rejection::FormRejection;
 use axum::extract::{FromRequest, FromRequestParts, Request};
 use axum::http::request::Parts;
 use axum::http::{Method, StatusCode};
@@ -22,18 +25,21 @@ use crate::ops::{self, Op};
 use crate::server::App;
 use crate::sys;
 
-/// Most pages are about no project.
+/// The placeholder workspace id for pages that are not about any project, which is most of them.
 pub const NO_WORKSPACE: &str = "web:none";
 
+/// The signed-in user who made the request. Pages run their operations through it.
 pub struct BrowserUser {
     app: Arc<App>,
     pub browser: BrowserSession,
     pub principal: Principal,
 }
 
-/// Its proof has been checked, so it is from one of our pages.
+/// A submitted form whose CSRF token has been checked, so it came from one of this server's pages.
 pub struct VerifiedForm {
+    /// The user who submitted the form.
     pub user: BrowserUser,
+    /// The name and value of each field. A name can occur several times.
     fields: Vec<(String, String)>,
 }
 
@@ -44,103 +50,123 @@ impl FromRequestParts<Arc<App>> for BrowserUser {
         let browser = BrowserSession::from_request_parts(parts, app)
             .await
             .map_err(IntoResponse::into_response)?;
-        match browser.user().cloned() {
-            Some(principal) => Ok(Self { app: app.clone(), browser, principal }),
-            None if [Method::GET, Method::HEAD].contains(&parts.method) => {
-                let next = parts.uri.path_and_query().map_or("/", |path| path.as_str());
-                let status = if next == "/" { StatusCode::OK } else { StatusCode::UNAUTHORIZED };
-                Err((status, sign_in_page("", next, None)).into_response())
-            }
-            None => {
-                let error = Error::new(ErrorKind::Unauthenticated, "you are signed out")
-                    .hint("sign in on another tab, and open this page again");
-                Err(PageError(error).into_response())
-            }
-        }
+        let Some(principal) = browser.user().cloned() else {
+            return Err(signed_out_response(parts));
+        };
+        Ok(Self { app: app.clone(), browser, principal })
     }
+}
+
+/// Returns the response for a signed-out browser: the sign-in page if it asked for a page, and an
+/// error if it submitted a form.
+fn signed_out_response(request: &Parts) -> Response {
+    if [Method::GET, Method::HEAD].contains(&request.method) {
+        let next = request.uri.path_and_query().map_or("/", |path| path.as_str());
+        let status = if next == "/" { StatusCode::OK } else { StatusCode::UNAUTHORIZED };
+        return (status, sign_in_page("", next, None)).into_response();
+    }
+    let error = Error::new(ErrorKind::Unauthenticated, "you are signed out")
+        .hint("sign in on another tab, and open this page again");
+    PageError(error).into_response()
 }
 
 impl FromRequest<Arc<App>> for VerifiedForm {
     type Rejection = Response;
 
     async fn from_request(request: Request, app: &Arc<App>) -> Result<Self, Response> {
+        // The user is authenticated first, so that a signed-out browser's body is never read.
         let (mut parts, body) = request.into_parts();
-        let visitor = BrowserUser::from_request_parts(&mut parts, app).await?;
-        let refused = |error| PageError(error).into_response();
+        let user = BrowserUser::from_request_parts(&mut parts, app).await?;
+
+        let error_page = |error| PageError(error).into_response();
         let Form(fields) = Form::from_request(Request::from_parts(parts, body), app)
             .await
-            .map_err(|rejection| {
-                refused(match rejection.status() {
-                    StatusCode::PAYLOAD_TOO_LARGE => {
-                        Error::new(ErrorKind::TooLarge, limits::PROMPT_BYTES.to_string())
-                    }
-                    _ => Error::invalid("the form did not arrive whole").hint("send it again"),
-                })
-            })?;
-        let posted = Self { user: visitor, fields };
-        posted.user.browser.verify_csrf_token(&posted.text("proof")).map_err(refused)?;
-        Ok(posted)
+            .map_err(|rejection| error_page(unreadable_form_error(&rejection)))?;
+
+        let form = Self { user, fields };
+        let csrf_token = form.text("proof");
+        form.user.browser.verify_csrf_token(&csrf_token).map_err(error_page)?;
+        Ok(form)
     }
 }
 
+fn unreadable_form_error(rejection: &FormRejection) -> Error {
+    if rejection.status() == StatusCode::PAYLOAD_TOO_LARGE {
+        return Error::new(ErrorKind::TooLarge, limits::PROMPT_BYTES.to_string());
+    }
+    Error::invalid("the form did not arrive whole").hint("send it again")
+}
+
 impl BrowserUser {
+    /// Runs `op` as this user, outside any workspace.
     pub async fn call<O: Op + 'static>(&self, op: O) -> Result<O::Output> {
         self.call_in_workspace(NO_WORKSPACE, op).await
     }
 
+    /// Runs `op` as this user, in the workspace with this id.
     pub async fn call_in_workspace<O: Op + 'static>(
         &self,
         workspace: &str,
         op: O,
     ) -> Result<O::Output> {
-        self.run(caller(workspace, None), op).await
+        self.run_op(new_caller(workspace, None), op).await
     }
 
+    /// Runs `op` as this user with the given role, outside any workspace.
     pub async fn call_with_role<O: Op + 'static>(
         &self,
         role: Option<Name>,
         op: O,
     ) -> Result<O::Output> {
-        self.run(caller(NO_WORKSPACE, role), op).await
+        self.run_op(new_caller(NO_WORKSPACE, role), op).await
     }
 
-    /// For a page that does more than call ops, which check this by themselves.
+    /// Fails unless the user has this level of access. Operations check access themselves, so only
+    /// a page that does more than call operations needs this.
     pub fn require_access(&self, access: AccessLevel) -> Result<()> {
-        self.principal.authorize(access, caller(NO_WORKSPACE, None)).map(drop)
+        self.principal.authorize(access, new_caller(NO_WORKSPACE, None))?;
+        Ok(())
     }
 
-    async fn run<O: Op + 'static>(&self, caller: Caller, op: O) -> Result<O::Output> {
-        let (store, principal) = (self.app.store.clone(), self.principal.clone());
+    /// Runs `op` in a task of its own, so that it finishes even if the browser disconnects.
+    async fn run_op<O: Op + 'static>(&self, caller: Caller, op: O) -> Result<O::Output> {
+        let store = self.app.store.clone();
+        let principal = self.principal.clone();
         sys::run_detached(async move { ops::run(&store, &principal, &caller, op).await }).await
     }
 
+    /// Renders the hidden field that carries the CSRF token. Every form that posts needs it.
     pub fn csrf_field(&self) -> Markup {
         self.browser.csrf_field()
     }
 
-    /// A command for the user to type.
+    /// Returns a command line for the user to type: the program's name, followed by `args`.
     pub fn cli_command(&self, args: &str) -> String {
         format!("{} {args}", self.app.profile.program())
     }
 
+    /// Returns the command line that logs a machine in to this server.
     pub fn login_command(&self) -> String {
         self.cli_command(&format!("login {}", self.browser.request_info.base_url))
     }
 
-    /// A form that is a single button. `confirm` is asked first, unless it is empty.
+    /// Renders a form that shows a single button, and posts `hidden_fields` to `path`.
+    ///
+    /// Unless `confirmation` is empty, the browser asks the user that question before it posts.
     pub fn action_form(
         &self,
         path: &str,
-        fields: &[(&str, &str)],
-        confirm: &str,
+        hidden_fields: &[(&str, &str)],
+        confirmation: &str,
         button: Markup,
     ) -> Markup {
+        let confirmation = if confirmation.is_empty() { None } else { Some(confirmation) };
         html! {
-            form.action method="post" action=(path) data-confirm=[
-                (!confirm.is_empty()).then_some(confirm)
-            ] {
+            form.action method="post" action=(path) data-confirm=[confirmation] {
                 (self.csrf_field())
-                @for (name, value) in fields { input type="hidden" name=(name) value=(value); }
+                @for (name, value) in hidden_fields {
+                    input type="hidden" name=(name) value=(value);
+                }
                 (button)
             }
         }
@@ -148,32 +174,44 @@ impl BrowserUser {
 }
 
 impl VerifiedForm {
+    /// Returns the value of every field with this name, such as the ticked boxes of a group.
     pub fn values(&self, name: &str) -> impl Iterator<Item = &str> {
-        self.fields.iter().filter(move |(field, _)| field == name).map(|(_, value)| &**value)
+        self.fields
+            .iter()
+            .filter(move |(field_name, _)| field_name == name)
+            .map(|(_, value)| value.as_str())
     }
 
-    /// Browsers send each line's end as CRLF.
+    /// Returns a field's value, or an empty string if the field is missing. Browsers send line
+    /// endings as CRLF, and this converts them to LF.
     pub fn text(&self, name: &str) -> String {
-        text::unix_newlines(self.values(name).next().unwrap_or_default())
+        let value = self.values(name).next().unwrap_or_default();
+        text::unix_newlines(value)
     }
 
-    /// `None` if it was left blank.
+    /// Returns a field's trimmed value, or `None` if the field is missing or was left blank.
     pub fn non_empty(&self, name: &str) -> Option<String> {
-        Some(self.text(name).trim().to_owned()).filter(|value| !value.is_empty())
+        let value = self.text(name).trim().to_owned();
+        if value.is_empty() { None } else { Some(value) }
     }
 
+    /// Parses a field's value. Returns `None` if the field is missing or was left blank.
     pub fn parsed<T: FromStr<Err = Error>>(&self, name: &str) -> Result<Option<T>> {
-        self.non_empty(name).as_deref().map(str::parse).transpose()
+        let Some(value) = self.non_empty(name) else { return Ok(None) };
+        Ok(Some(value.parse()?))
     }
 
+    /// Parses a field's value as `T`, which should be a `NonZero` integer type. Returns `None` if
+    /// the field is missing or was left blank.
     pub fn number<T: FromStr>(&self, name: &str) -> Result<Option<T>> {
-        let parse = |text: String| {
-            text.parse()
-                .map_err(|_| Error::invalid(format!("`{text}` is not a whole number above zero")))
-        };
-        self.non_empty(name).map(parse).transpose()
+        let Some(value) = self.non_empty(name) else { return Ok(None) };
+        let number = value
+            .parse()
+            .map_err(|_| Error::invalid(format!("`{value}` is not a whole number above zero")))?;
+        Ok(Some(number))
     }
 
+    /// Returns the error for a form whose `do` field names an action that the page does not have.
     pub fn unknown_action(&self) -> PageError {
         Error::invalid("this form asks for something that the server does not know")
             .hint("open the page again")
@@ -181,10 +219,11 @@ impl VerifiedForm {
     }
 }
 
-fn caller(workspace: &str, role: Option<Name>) -> Caller {
+fn new_caller(workspace: &str, role: Option<Name>) -> Caller {
     Caller { role, ..Caller::in_workspace(workspace) }
 }
 
+/// Returns a `303 See Other` response that sends the browser to `path`.
 pub fn redirect(path: &str) -> PageResult {
     Ok(Redirect::to(path).into_response())
 }

@@ -1,7 +1,10 @@
-//! The files that agents have sent. None is served as anything that a browser would run.
+//! The pages that preview and download the files that agents have sent.
+//!
+//! A file is never served with a content type that a browser would execute.
 
 use axum::body::Bytes;
 use axum::extract::Path;
+use axum::http::HeaderName;
 use axum::http::header::{CONTENT_DISPOSITION, CONTENT_SECURITY_POLICY, CONTENT_TYPE};
 use axum::response::IntoResponse;
 use maud::{Markup, html};
@@ -16,90 +19,106 @@ use crate::model::text;
 use crate::ops::files::{FileContent, GetFile, SentFile};
 use crate::server::memory_budget;
 
-/// SVG is not among them, as it can hold script. It is shown as text.
-const IMAGES: [(&str, &str); 5] = [
+/// The file extensions that are shown as images, each with its content type. SVG is left out
+/// because it can contain scripts, so it is shown as text.
+const IMAGE_TYPES: [(&str, &str); 5] = [
     ("png", "image/png"),
     ("jpg", "image/jpeg"),
     ("jpeg", "image/jpeg"),
     ("gif", "image/gif"),
     ("webp", "image/webp"),
 ];
-const INERT: (axum::http::HeaderName, &str) =
-    (CONTENT_SECURITY_POLICY, "default-src 'none'; sandbox");
-const TEXT_BYTES: usize = 256 << 10;
-const THUMBNAIL_BYTES: u64 = 2 << 20;
+/// The header that stops a browser from running or loading anything from a file's content.
+const SANDBOX_HEADER: (HeaderName, &str) = (CONTENT_SECURITY_POLICY, "default-src 'none'; sandbox");
+/// The size limit of a text preview. The middle of a longer text is left out.
+const MAX_TEXT_PREVIEW_BYTES: usize = 256 << 10;
+/// The size of the largest image that is shown as a thumbnail in a session's list of files.
+const MAX_THUMBNAIL_BYTES: u64 = 2 << 20;
 
-/// Reads a file within the server's budget of memory.
-async fn read(visitor: &BrowserUser, id: String) -> PageResult<(SentFile, Bytes)> {
-    let make = || async {
-        let (file, FileContent(content)) = visitor.call(GetFile { id: id.clone() }).await?;
+/// Reads a file's details and content, within the server's memory budget.
+async fn read_file(user: &BrowserUser, id: String) -> PageResult<(SentFile, Bytes)> {
+    let fetch = || async {
+        let (file, FileContent(content)) = user.call(GetFile { id: id.clone() }).await?;
         Ok((file, content))
     };
-    memory_budget::build_large_response(make).await
+    memory_budget::build_large_response(fetch).await
 }
 
-pub async fn preview(visitor: BrowserUser, Path(id): Path<String>) -> PageResult<Markup> {
-    let (file, content) = read(&visitor, id).await?;
+/// Renders a file's page, which has a preview if the file is an image or text.
+pub async fn preview(user: BrowserUser, Path(id): Path<String>) -> PageResult<Markup> {
+    let (file, content) = read_file(&user, id).await?;
     let name = text::escape_control(&file.name);
+    let download_button = html! {
+        a.button href={ "/files/" (file.id) "/download" } { "Download" }
+    };
     let page = html! {
-        (heading(&name, "", html! { a.button href={ "/files/" (file.id) "/download" } { "Download" } }))
+        (heading(&name, "", download_button))
         p.muted {
-            (text::format_bytes(file.size)) ", sent " (relative_time(file.sent_at)) " in " a href={
-                "/sessions/" (file.session)
-            } { "this session" }
+            (text::format_bytes(file.size)) ", sent " (relative_time(file.sent_at)) " in "
+            a href={ "/sessions/" (file.session) } { "this session" }
         }
-        @if image_type(&file).is_some() {
+        @if image_content_type(&file).is_some() {
             img.preview src={ "/files/" (file.id) "/image" } alt=(name);
-        } @else if let Ok(text) = text::decode(&content) {
-            pre.card { (text::truncate_middle(&text, TEXT_BYTES)) }
+        } @else if let Ok(decoded) = text::decode(&content) {
+            pre.card { (text::truncate_middle(&decoded, MAX_TEXT_PREVIEW_BYTES)) }
         } @else {
             (empty_state(
                 "No preview",
                 "Only images and text are shown here. Download it, or fetch it from a terminal:",
-                &[visitor.cli_command(&format!("files get {}", file.id))],
+                &[user.cli_command(&format!("files get {}", file.id))],
             ))
         }
     };
-    Ok(visitor.render_page(NavSection::Sessions, &name, page))
+    Ok(user.render_page(NavSection::Sessions, &name, page))
 }
 
-pub async fn image(visitor: BrowserUser, Path(id): Path<String>) -> PageResult {
-    let (file, content) = read(&visitor, id).await?;
-    let kind = image_type(&file).ok_or_else(|| Error::not_found("this file is no image"))?;
-    Ok(([(CONTENT_TYPE, kind), INERT], content).into_response())
+/// Serves a file as an image. Fails unless its extension is one of [`IMAGE_TYPES`].
+pub async fn image(user: BrowserUser, Path(id): Path<String>) -> PageResult {
+    let (file, content) = read_file(&user, id).await?;
+    let content_type =
+        image_content_type(&file).ok_or_else(|| Error::not_found("this file is no image"))?;
+    let headers = [(CONTENT_TYPE, content_type), SANDBOX_HEADER];
+    Ok((headers, content).into_response())
 }
 
-pub async fn download(visitor: BrowserUser, Path(id): Path<String>) -> PageResult {
-    let (file, content) = read(&visitor, id).await?;
-    let disposition = format!(
-        "attachment; filename*=UTF-8''{}",
-        utf8_percent_encode(&file.name, NON_ALPHANUMERIC)
-    );
-    Ok((
-        [(CONTENT_TYPE, "application/octet-stream"), (CONTENT_DISPOSITION, &disposition), INERT],
-        content,
-    )
-        .into_response())
+/// Serves a file as an attachment, which the browser saves instead of displaying.
+pub async fn download(user: BrowserUser, Path(id): Path<String>) -> PageResult {
+    let (file, content) = read_file(&user, id).await?;
+    let encoded_name = utf8_percent_encode(&file.name, NON_ALPHANUMERIC);
+    let disposition = format!("attachment; filename*=UTF-8''{encoded_name}");
+    let headers = [
+        (CONTENT_TYPE, "application/octet-stream"),
+        (CONTENT_DISPOSITION, &disposition),
+        SANDBOX_HEADER,
+    ];
+    Ok((headers, content).into_response())
 }
 
+/// Renders a file as an item in a session's list of files.
 pub fn render_tile(file: &SentFile) -> Markup {
     let name = text::escape_control(&file.name);
+    let has_thumbnail = image_content_type(file).is_some() && file.size <= MAX_THUMBNAIL_BYTES;
     html! {
         li id={ "f" (file.id) } {
-            @if image_type(file).is_some() && file.size <= THUMBNAIL_BYTES {
+            @if has_thumbnail {
                 img src={ "/files/" (file.id) "/image" } alt="" loading="lazy";
             }
             a.clip href={ "/files/" (file.id) } { bdi { (name) } }
             span.muted {
-                (text::format_bytes(file.size)) " · " a href={
-                    "/files/" (file.id) "/download"
-                } aria-label={ "Download " (name) } { "Download" }
+                (text::format_bytes(file.size)) " · "
+                a href={ "/files/" (file.id) "/download" } aria-label={ "Download " (name) } {
+                    "Download"
+                }
             }
         }
     }
 }
 
-fn image_type(file: &SentFile) -> Option<&'static str> {
+/// Returns the file's content type if its extension is one of [`IMAGE_TYPES`].
+fn image_content_type(file: &SentFile) -> Option<&'static str> {
     let (_, extension) = file.name.rsplit_once('.')?;
-    IMAGES.iter().find(|(known, _)| known.eq_ignore_ascii_case(extension)).map(|(_, kind)| *kind)
+    IMAGE_TYPES
+        .iter()
+        .find(|(image_extension, _)| image_extension.eq_ignore_ascii_case(extension))
+        .map(|(_, content_type)| *content_type)
 }

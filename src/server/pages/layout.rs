@@ -1,4 +1,4 @@
-//! What is around every page, and the three files that pages load.
+//! The HTML that surrounds every page, and the three static assets that pages load.
 
 use std::sync::{Arc, LazyLock};
 
@@ -11,15 +11,17 @@ use super::extractors::BrowserUser;
 use crate::model::text;
 use crate::server::App;
 
+/// The path, content type and content of each static asset.
 const ASSETS: [(&str, &str, &str); 3] = [
     ("/style.css", "text/css", include_str!("style.css")),
     ("/app.js", "text/javascript", include_str!("app.js")),
     ("/icon.svg", "image/svg+xml", include_str!("icon.svg")),
 ];
-/// In their addresses, so that a browser can keep them for good.
-static VERSION: LazyLock<String> =
-    LazyLock::new(|| text::short_digest(ASSETS.map(|(.., content)| content)));
+/// A digest of all the assets. It is part of their URLs, so a browser can cache them indefinitely.
+static ASSETS_DIGEST: LazyLock<String> =
+    LazyLock::new(|| text::short_digest(ASSETS.map(|(_, _, content)| content)));
 
+/// An entry of the navigation menu.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum NavSection {
     Sessions,
@@ -34,8 +36,9 @@ pub enum NavSection {
     Users,
 }
 
-/// With each its path, and its icon on a grid of 16.
-const SECTIONS: [(NavSection, &str, &str, &str); 10] = [
+/// The links of the navigation menu. Each has a section, a label, a URL path, and an icon, which is
+/// SVG path data on a 16 by 16 grid.
+const NAV_LINKS: [(NavSection, &str, &str, &str); 10] = [
     (NavSection::Sessions, "Sessions", "/", "M2 3h12v8H7l-3 3v-3H2z"),
     (NavSection::Pipelines, "Pipelines", "/pipelines", "M2 2h5v4H2zM9 10h5v4H9zM4.5 6v6H9"),
     (NavSection::Workers, "Workers", "/workers", "M2 3h12v8H2zM5 14h6M8 11v3"),
@@ -48,60 +51,74 @@ const SECTIONS: [(NavSection, &str, &str, &str); 10] = [
     (NavSection::Users, "Users", "/users", "M8 2a3 3 0 1 0 .01 0M2.5 14a5.5 4 0 0 1 11 0"),
 ];
 
+/// Returns the routes that serve the static assets.
 pub fn asset_routes() -> Router<Arc<App>> {
-    ASSETS.into_iter().fold(Router::new(), |router, (path, kind, content)| {
-        router.route(
-            path,
-            get(([(CONTENT_TYPE, kind), (CACHE_CONTROL, "max-age=31536000, immutable")], content)),
-        )
-    })
+    let mut router = Router::new();
+    for (path, content_type, content) in ASSETS {
+        let headers =
+            [(CONTENT_TYPE, content_type), (CACHE_CONTROL, "max-age=31536000, immutable")];
+        router = router.route(path, get((headers, content)));
+    }
+    router
 }
 
-/// A lone card, for signing in and the like.
+/// Renders a page that is a single card with no navigation menu, such as the sign-in page.
 pub fn standalone_page(title: &str, content: Markup) -> Markup {
-    document(title, html! { main.lone { (brand()) h1 { (title) } (content) } })
+    let body = html! {
+        main.lone {
+            (logo_link())
+            h1 { (title) }
+            (content)
+        }
+    };
+    html_document(title, body)
 }
 
 impl BrowserUser {
-    pub fn render_page(&self, section: NavSection, title: &str, content: Markup) -> Markup {
-        let sections = SECTIONS
-            .iter()
-            .filter(|(section, ..)| *section != NavSection::Users || self.principal.is_owner);
-        document(
-            title,
-            html! {
-                a.skip href="#main" { "Skip to the content" }
-                header.rail {
-                    (brand())
-                    nav aria-label="Sections" {
-                        @for (this, name, path, icon) in sections {
-                            a href=(path) aria-current=[(*this == section).then_some("page")] {
-                                svg viewBox="0 0 16 16" aria-hidden="true" { path d=(icon) {} }
-                                (name)
-                            }
-                        }
-                    }
-                    form.who method="post" action="/sign-out" {
-                        (self.csrf_field())
-                        span { (self.principal.user) }
-                        button.plain { "Sign out" }
-                    }
+    /// Renders a full page: `content` beside the navigation menu, with `current_section` marked.
+    pub fn render_page(&self, current_section: NavSection, title: &str, content: Markup) -> Markup {
+        let body = html! {
+            a.skip href="#main" { "Skip to the content" }
+            header.rail {
+                (logo_link())
+                (nav_menu(current_section, self.principal.is_owner))
+                form.who method="post" action="/sign-out" {
+                    (self.csrf_field())
+                    span { (self.principal.user) }
+                    button.plain { "Sign out" }
                 }
-                main #main { (content) }
-            },
-        )
+            }
+            main #main { (content) }
+        };
+        html_document(title, body)
     }
 }
 
-fn brand() -> Markup {
+/// Renders the navigation menu. Only an owner sees the link to the list of users.
+fn nav_menu(current_section: NavSection, is_owner: bool) -> Markup {
+    let links = NAV_LINKS.iter().filter(|(section, ..)| *section != NavSection::Users || is_owner);
     html! {
-        a.brand href="/" {
-            img src={ "/icon.svg?" (*VERSION) } alt="" width="22" height="22"; "Cyborgy"
+        nav aria-label="Sections" {
+            @for (section, label, path, icon) in links {
+                a href=(path) aria-current=[(*section == current_section).then_some("page")] {
+                    svg viewBox="0 0 16 16" aria-hidden="true" { path d=(icon) {} }
+                    (label)
+                }
+            }
         }
     }
 }
 
-fn document(title: &str, body: Markup) -> Markup {
+fn logo_link() -> Markup {
+    html! {
+        a.brand href="/" {
+            img src={ "/icon.svg?" (*ASSETS_DIGEST) } alt="" width="22" height="22";
+            "Cyborgy"
+        }
+    }
+}
+
+fn html_document(title: &str, body: Markup) -> Markup {
     html! {
         (DOCTYPE)
         html lang="en" {
@@ -109,9 +126,9 @@ fn document(title: &str, body: Markup) -> Markup {
                 meta charset="utf-8";
                 meta name="viewport" content="width=device-width, initial-scale=1";
                 title { (title) " · Cyborgy" }
-                link rel="icon" href={ "/icon.svg?" (*VERSION) };
-                link rel="stylesheet" href={ "/style.css?" (*VERSION) };
-                script type="module" src={ "/app.js?" (*VERSION) } {}
+                link rel="icon" href={ "/icon.svg?" (*ASSETS_DIGEST) };
+                link rel="stylesheet" href={ "/style.css?" (*ASSETS_DIGEST) };
+                script type="module" src={ "/app.js?" (*ASSETS_DIGEST) } {}
             }
             body { (body) }
         }

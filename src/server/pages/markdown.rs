@@ -1,63 +1,93 @@
-//! Markdown from an agent or a skill. Its own HTML is shown as text, and it loads nothing.
+//! Renders untrusted Markdown, from an agent or a skill, as HTML.
+//!
+//! Any HTML in the Markdown is shown as text, and the result never makes the browser load anything.
 
 use maud::{Markup, PreEscaped, html};
 use pulldown_cmark::{Alignment, CodeBlockKind, Event, HeadingLevel, Options, Parser, Tag, TagEnd};
 
+/// How a line break inside a paragraph is rendered.
 #[derive(Clone, Copy, PartialEq)]
 pub enum LineBreaks {
-    /// As in a chat, or a command's output.
+    /// It starts a new line, as in a chat message or a command's output.
     Kept,
+    /// It counts as a space, as in a Markdown document.
     Reflowed,
 }
 
-pub fn render(text: &str, lines: LineBreaks) -> Markup {
-    let mut links = Vec::new();
-    let events = Parser::new_ext(text, Options::ENABLE_TABLES | Options::ENABLE_STRIKETHROUGH)
-        .filter_map(|event| {
-            Some(match event {
-                Event::Html(text) | Event::InlineHtml(text) => Event::Text(text),
-                Event::Start(Tag::HtmlBlock | Tag::CodeBlock(_)) => {
-                    Event::Start(Tag::CodeBlock(CodeBlockKind::Indented))
-                }
-                Event::End(TagEnd::HtmlBlock) => Event::End(TagEnd::CodeBlock),
-                // An image becomes a link, as fetching it would tell its host what the agent chose to.
-                Event::Start(
-                    Tag::Link { link_type, dest_url, title, id }
-                    | Tag::Image { link_type, dest_url, title, id },
-                ) => {
-                    let is_web =
-                        ["https://", "http://"].iter().any(|start| dest_url.starts_with(start));
-                    links.push(is_web);
-                    return is_web.then_some(Event::Start(Tag::Link {
-                        link_type,
-                        dest_url,
-                        title,
-                        id,
-                    }));
-                }
-                Event::End(TagEnd::Link | TagEnd::Image) => {
-                    return links.pop()?.then_some(Event::End(TagEnd::Link));
-                }
-                // Alignment would be an inline style, which our policy forbids.
-                Event::Start(Tag::Table(columns)) => {
-                    Event::Start(Tag::Table(vec![Alignment::None; columns.len()]))
-                }
-                Event::Start(Tag::Heading { level, id, classes, attrs }) => {
-                    Event::Start(Tag::Heading { level: below_ours(level), id, classes, attrs })
-                }
-                Event::End(TagEnd::Heading(level)) => {
-                    Event::End(TagEnd::Heading(below_ours(level)))
-                }
-                Event::SoftBreak if lines == LineBreaks::Kept => Event::HardBreak,
-                event => event,
-            })
-        });
+/// Renders `text` as HTML that is safe to include in a page.
+pub fn render(text: &str, line_breaks: LineBreaks) -> Markup {
+    let options = Options::ENABLE_TABLES | Options::ENABLE_STRIKETHROUGH;
+    let events =
+        SanitizedEvents { parser: Parser::new_ext(text, options), line_breaks, open_links: vec![] };
     let mut rendered = String::new();
     pulldown_cmark::html::push_html(&mut rendered, events);
     html! { div.markdown { (PreEscaped(rendered)) } }
 }
 
-fn below_ours(level: HeadingLevel) -> HeadingLevel {
+/// An iterator over a Markdown parser's events, which rewrites or drops those that are not safe.
+struct SanitizedEvents<'a> {
+    parser: Parser<'a>,
+    line_breaks: LineBreaks,
+    /// Whether the start tag was kept, for each link or image that has not ended yet.
+    open_links: Vec<bool>,
+}
+
+impl<'a> Iterator for SanitizedEvents<'a> {
+    type Item = Event<'a>;
+
+    fn next(&mut self) -> Option<Event<'a>> {
+        loop {
+            let event = self.parser.next()?;
+            if let Some(event) = self.sanitize(event) {
+                return Some(event);
+            }
+        }
+    }
+}
+
+impl<'a> SanitizedEvents<'a> {
+    /// Returns the event to render in place of `event`, or `None` to drop it.
+    fn sanitize(&mut self, event: Event<'a>) -> Option<Event<'a>> {
+        match event {
+            Event::Html(text) | Event::InlineHtml(text) => Some(Event::Text(text)),
+            Event::Start(Tag::HtmlBlock | Tag::CodeBlock(_)) => {
+                Some(Event::Start(Tag::CodeBlock(CodeBlockKind::Indented)))
+            }
+            Event::End(TagEnd::HtmlBlock) => Some(Event::End(TagEnd::CodeBlock)),
+            // An image becomes a link. The browser would fetch an image without being asked, so an
+            // agent could leak data to any host by putting it in the image's URL.
+            Event::Start(
+                Tag::Link { link_type, dest_url, title, id }
+                | Tag::Image { link_type, dest_url, title, id },
+            ) => {
+                let is_web_url =
+                    dest_url.starts_with("https://") || dest_url.starts_with("http://");
+                self.open_links.push(is_web_url);
+                is_web_url.then_some(Event::Start(Tag::Link { link_type, dest_url, title, id }))
+            }
+            Event::End(TagEnd::Link | TagEnd::Image) => {
+                let was_start_kept = self.open_links.pop()?;
+                was_start_kept.then_some(Event::End(TagEnd::Link))
+            }
+            // Column alignment needs an inline style, which the Content Security Policy forbids.
+            Event::Start(Tag::Table(columns)) => {
+                Some(Event::Start(Tag::Table(vec![Alignment::None; columns.len()])))
+            }
+            Event::Start(Tag::Heading { level, id, classes, attrs }) => {
+                let level = demote_heading(level);
+                Some(Event::Start(Tag::Heading { level, id, classes, attrs }))
+            }
+            Event::End(TagEnd::Heading(level)) => {
+                Some(Event::End(TagEnd::Heading(demote_heading(level))))
+            }
+            Event::SoftBreak if self.line_breaks == LineBreaks::Kept => Some(Event::HardBreak),
+            event => Some(event),
+        }
+    }
+}
+
+/// Maps a heading's level to `h3` or `h4`, so that it ranks below the page's own `h1` and `h2`.
+fn demote_heading(level: HeadingLevel) -> HeadingLevel {
     if level <= HeadingLevel::H2 { HeadingLevel::H3 } else { HeadingLevel::H4 }
 }
 
@@ -65,7 +95,10 @@ fn below_ours(level: HeadingLevel) -> HeadingLevel {
 mod tests {
     use proptest::prelude::*;
 
-    const PIECES: [&str; 20] = [
+    use super::{LineBreaks, render};
+
+    /// The fragments of Markdown and HTML from which the test builds hostile input.
+    const INPUT_FRAGMENTS: [&str; 20] = [
         "<script>",
         "<img src=x onerror=y>",
         "</div>",
@@ -87,7 +120,8 @@ mod tests {
         "a@b.c",
         "[r]: /sign-out\n[r]",
     ];
-    const TAGS: [&str; 21] = [
+    /// The tags that the output may contain besides links, without their angle brackets.
+    const ALLOWED_TAGS: [&str; 21] = [
         "div class=\"markdown\"",
         "div",
         "p",
@@ -111,18 +145,25 @@ mod tests {
         "hr /",
     ];
 
+    /// Returns whether `tag` starts an HTTPS link, and has no attribute but `href` and `title`.
+    fn is_safe_link(tag: &str) -> bool {
+        let mut parts_outside_quotes = tag.split('"').step_by(2);
+        tag.starts_with("a href=\"https://")
+            && parts_outside_quotes.all(|part| ["a href=", " title=", ""].contains(&part))
+    }
+
     proptest! {
         #![proptest_config(crate::model::proptest_config())]
 
         #[test]
-        fn no_text_makes_a_tag_or_a_link_that_is_not_ours(pieces in prop::collection::vec(
-            prop::sample::select(&PIECES[..]),
-            0..30,
-        )) {
-            let html = super::render(&pieces.concat(), super::LineBreaks::Kept).into_string();
-            for tag in html.split('<').skip(1).filter_map(|rest| rest.split('>').next()) {
-                let is_link = tag.starts_with("a href=\"https://") && tag.split('"').step_by(2).all(|part| ["a href=", " title=", ""].contains(&part));
-                prop_assert!(is_link || TAGS.contains(&tag.trim_start_matches('/')), "{tag}");
+        fn no_text_makes_a_tag_or_a_link_that_is_not_ours(
+            fragments in prop::collection::vec(prop::sample::select(&INPUT_FRAGMENTS[..]), 0..30),
+        ) {
+            let html = render(&fragments.concat(), LineBreaks::Kept).into_string();
+            let tags = html.split('<').skip(1).filter_map(|rest| rest.split('>').next());
+            for tag in tags {
+                let is_allowed_tag = ALLOWED_TAGS.contains(&tag.trim_start_matches('/'));
+                prop_assert!(is_safe_link(tag) || is_allowed_tag, "{tag}");
             }
             prop_assert_eq!(html.matches("</div>").count(), 1);
         }

@@ -1,4 +1,4 @@
-//! Notes: searching, adding, editing, pinning and forgetting.
+//! The Memory page, on which a user searches, adds, edits, pins and forgets notes.
 
 use axum::extract::Query;
 use maud::{Markup, html};
@@ -15,105 +15,86 @@ use crate::model::workspace::LOCAL_ID_PREFIX;
 use crate::ops::memory::{EditMemory, ForgetMemory, ListMemories, Recall, Remember, RestoreMemory};
 use crate::ops::workspace::ListWorkspaces;
 
-const SHOWN: u32 = 100;
+const MAX_NOTES_SHOWN: u32 = 100;
 
+/// The query string of the Memory page.
 #[derive(Default, Deserialize)]
 #[serde(default)]
 pub struct MemoryQuery {
+    /// The id of the workspace whose notes are shown. If it is empty, the first one is shown.
     workspace: String,
+    /// The words to search for.
     q: String,
-    /// The note that has just been forgotten.
+    /// The id of the note that has just been forgotten, so that the page can offer to restore it.
     forgot: String,
 }
 
-pub async fn list(visitor: BrowserUser, Query(mut view): Query<MemoryQuery>) -> PageResult<Markup> {
-    let mut workspaces = visitor.call(ListWorkspaces).await?;
-    if view.workspace.is_empty() {
-        view.workspace = workspaces.first().map_or(NO_WORKSPACE, String::as_str).to_owned();
-    } else if view.workspace != NO_WORKSPACE && !workspaces.contains(&view.workspace) {
-        workspaces.push(view.workspace.clone());
+/// Renders a workspace's notes, or only those that match the search.
+pub async fn list(user: BrowserUser, Query(mut query): Query<MemoryQuery>) -> PageResult<Markup> {
+    let mut workspaces = user.call(ListWorkspaces).await?;
+    if query.workspace.is_empty() {
+        query.workspace = workspaces.first().map_or(NO_WORKSPACE, String::as_str).to_owned();
+    } else if query.workspace != NO_WORKSPACE && !workspaces.contains(&query.workspace) {
+        // A workspace without notes is not listed, but the menu has to show the selected one.
+        workspaces.push(query.workspace.clone());
     }
-    let (MemoryQuery { workspace, q, forgot }, has_workspace) =
-        (&view, view.workspace != NO_WORKSPACE);
-    let notes = match q.trim() {
-        "" => {
-            visitor
-                .call_in_workspace(
-                    workspace,
-                    ListMemories { limit: Some(SHOWN), ..ListMemories::default() },
-                )
-                .await?
-        }
-        query => {
-            visitor
-                .call_in_workspace(workspace, Recall { query: query.to_owned(), limit: SHOWN })
-                .await?
-        }
+
+    let search_words = query.q.trim();
+    let notes = if search_words.is_empty() {
+        let list_notes = ListMemories { limit: Some(MAX_NOTES_SHOWN), ..ListMemories::default() };
+        user.call_in_workspace(&query.workspace, list_notes).await?
+    } else {
+        let recall = Recall { query: search_words.to_owned(), limit: MAX_NOTES_SHOWN };
+        user.call_in_workspace(&query.workspace, recall).await?
     };
-    let here = &url_with_query("/memory", &[("workspace", workspace), ("q", q)]);
+
+    let page_url = url_with_query("/memory", &[("workspace", &query.workspace), ("q", &query.q)]);
     let content = html! {
-        (heading("Memory", "What your agents have learned, and recall in later sessions.", html! {}))
+        (heading(
+            "Memory",
+            "What your agents have learned, and recall in later sessions.",
+            html! {},
+        ))
         div.stack {
-            form.search role="search" {
-                @if !workspaces.is_empty() {
-                    select name="workspace" aria-label="Workspace" data-submit {
-                        @for id in &workspaces { (select_option(id, label(id), workspace)) }
-                    }
-                }
-                input type="search" name="q" value=(q) aria-label="Search the notes" placeholder="Search the notes";
-                button.quiet { "Search" }
+            (search_form(&workspaces, &query))
+            @if !query.forgot.is_empty() {
+                (undo_notice(&user, &query.forgot, &page_url))
             }
-            @if !forgot.is_empty() {
-                div.card.line role="status" {
-                    span.grow { "The note is forgotten. It can be restored for 30 days." }
-                    (visitor.action_form(
-                        here,
-                        &[("do", "restore"), ("id", forgot)],
-                        "",
-                        html! { button.quiet { "Undo" } },
-                    ))
-                }
-            }
-            details.card {
-                summary { "Add a note" }
-                form.stack method="post" action=(here) {
-                    (visitor.csrf_field())
-                    (fields("", ""))
-                    @if has_workspace {
-                        label.check {
-                            input type="checkbox" name="everywhere"; "For me, in every workspace"
-                        }
-                    }
-                    @else { input type="hidden" name="everywhere" value="on"; }
-                    div.buttons { button name="do" value="add" { "Remember" } }
-                }
-            }
+            (add_note_form(&user, &query.workspace, &page_url))
             @if !notes.is_empty() {
-                ul.rows { @for note in &notes { (row(&visitor, note, here)) } }
-                @if notes.len() == SHOWN as usize {
-                    p.muted { "These are the first " (SHOWN) ". Search to find the others." }
+                ul.rows {
+                    @for note in &notes { (note_row(&user, note, &page_url)) }
                 }
-            } @else if q.trim().is_empty() {
+                @if notes.len() == MAX_NOTES_SHOWN as usize {
+                    p.muted {
+                        "These are the first " (MAX_NOTES_SHOWN) ". Search to find the others."
+                    }
+                }
+            } @else if search_words.is_empty() {
                 (empty_state(
                     "No notes yet",
                     "Agents add them as they work. So can you, in a project's folder:",
-                    &[visitor.cli_command("memory add \"Tests need Redis on port 6380\"")],
+                    &[user.cli_command("memory add \"Tests need Redis on port 6380\"")],
                 ))
             } @else {
-                (empty_state("Nothing matches", "Search matches words, not meaning. Try others.", &[]))
+                (empty_state(
+                    "Nothing matches",
+                    "Search matches words, not meaning. Try others.",
+                    &[],
+                ))
             }
         }
     };
-    Ok(visitor.render_page(NavSection::Memory, "Memory", content))
+    Ok(user.render_page(NavSection::Memory, "Memory", content))
 }
 
-pub async fn submit(
-    Query(MemoryQuery { workspace, q, .. }): Query<MemoryQuery>,
-    form: VerifiedForm,
-) -> PageResult {
-    let (visitor, id, mut forgot) = (&form.user, form.text("id"), String::new());
+/// Adds, edits, pins, unpins, forgets or restores a note, and redirects back to the list.
+pub async fn submit(Query(query): Query<MemoryQuery>, form: VerifiedForm) -> PageResult {
+    let user = &form.user;
+    let workspace = &query.workspace;
+    let id = form.text("id");
     let tags = form.text("tags").split(',').map(str::to_owned).collect();
-    let edit = EditMemory {
+    let empty_edit = EditMemory {
         id: id.clone(),
         text: None,
         scope: None,
@@ -121,47 +102,91 @@ pub async fn submit(
         pinned: None,
         base_digest: form.non_empty("basis"),
     };
-    match &*form.text("do") {
+
+    let mut forgotten_id = String::new();
+    match form.text("do").as_str() {
         "add" => {
-            let note = NewNote {
-                tags,
-                scope: form.non_empty("everywhere").map(|_| MemoryScope::User),
-                ..NewNote::new(form.text("text"))
-            };
-            visitor.call_in_workspace(&workspace, Remember { note, replaces: None }).await?;
+            let is_everywhere = form.non_empty("everywhere").is_some();
+            let scope = is_everywhere.then_some(MemoryScope::User);
+            let note = NewNote { tags, scope, ..NewNote::new(form.text("text")) };
+            user.call_in_workspace(workspace, Remember { note, replaces: None }).await?;
         }
         "edit" => {
-            _ = visitor
-                .call_in_workspace(
-                    &workspace,
-                    EditMemory { text: Some(form.text("text")), tags: Some(tags), ..edit },
-                )
-                .await?
+            let edit = EditMemory { text: Some(form.text("text")), tags: Some(tags), ..empty_edit };
+            user.call_in_workspace(workspace, edit).await?;
         }
-        verb @ ("pin" | "unpin") => {
-            _ = visitor
-                .call_in_workspace(&workspace, EditMemory { pinned: Some(verb == "pin"), ..edit })
-                .await?
+        action @ ("pin" | "unpin") => {
+            let edit = EditMemory { pinned: Some(action == "pin"), ..empty_edit };
+            user.call_in_workspace(workspace, edit).await?;
         }
-        "forget" => forgot = visitor.call_in_workspace(&workspace, ForgetMemory { id }).await?.id,
-        "restore" => _ = visitor.call_in_workspace(&workspace, RestoreMemory { id }).await?,
+        "forget" => {
+            let forgotten = user.call_in_workspace(workspace, ForgetMemory { id }).await?;
+            forgotten_id = forgotten.id;
+        }
+        "restore" => {
+            user.call_in_workspace(workspace, RestoreMemory { id }).await?;
+        }
         _ => return Err(form.unknown_action()),
     }
     redirect(&url_with_query(
         "/memory",
-        &[("workspace", &workspace), ("q", &q), ("forgot", &forgot)],
+        &[("workspace", workspace), ("q", &query.q), ("forgot", &forgotten_id)],
     ))
 }
 
-fn row(visitor: &BrowserUser, note: &Memory, here: &str) -> Markup {
-    let action = |verb, label| {
-        visitor.action_form(
-            here,
-            &[("do", verb), ("id", &note.id)],
-            "",
-            html! { button.plain { (label) } },
-        )
-    };
+/// Renders the menu of workspaces and the search box.
+fn search_form(workspaces: &[String], query: &MemoryQuery) -> Markup {
+    html! {
+        form.search role="search" {
+            @if !workspaces.is_empty() {
+                select name="workspace" aria-label="Workspace" data-submit {
+                    @for id in workspaces {
+                        (select_option(id, workspace_label(id), &query.workspace))
+                    }
+                }
+            }
+            input type="search" name="q" value=(query.q) aria-label="Search the notes"
+                placeholder="Search the notes";
+            button.quiet { "Search" }
+        }
+    }
+}
+
+/// Renders the notice that a note has been forgotten, with a button that restores it.
+fn undo_notice(user: &BrowserUser, note_id: &str, page_url: &str) -> Markup {
+    let button = html! { button.quiet { "Undo" } };
+    html! {
+        div.card.line role="status" {
+            span.grow { "The note is forgotten. It can be restored for 30 days." }
+            (user.action_form(page_url, &[("do", "restore"), ("id", note_id)], "", button))
+        }
+    }
+}
+
+/// Renders the form for a new note. If no workspace is selected, the note applies everywhere.
+fn add_note_form(user: &BrowserUser, workspace: &str, page_url: &str) -> Markup {
+    html! {
+        details.card {
+            summary { "Add a note" }
+            form.stack method="post" action=(page_url) {
+                (user.csrf_field())
+                (note_fields("", ""))
+                @if workspace == NO_WORKSPACE {
+                    input type="hidden" name="everywhere" value="on";
+                } @else {
+                    label.check {
+                        input type="checkbox" name="everywhere";
+                        "For me, in every workspace"
+                    }
+                }
+                div.buttons { button name="do" value="add" { "Remember" } }
+            }
+        }
+    }
+}
+
+/// Renders a note as an item of the list. Only its author gets the controls that change it.
+fn note_row(user: &BrowserUser, note: &Memory, page_url: &str) -> Markup {
     html! {
         li.note {
             p.text { (note.text) }
@@ -175,40 +200,60 @@ fn row(visitor: &BrowserUser, note: &Memory, here: &str) -> Markup {
                     ", " (relative_time(note.created_at))
                 }
             }
-            @if note.author == visitor.principal.user {
-                div.tools {
-                    @if note.pinned { (action("unpin", "Unpin")) } @else { (action("pin", "Pin")) }
-                    (action("forget", "Forget"))
-                    details {
-                        summary { "Edit" }
-                        form.stack method="post" action=(here) {
-                            (visitor.csrf_field())
-                            input type="hidden" name="id" value=(note.id);
-                            input type="hidden" name="basis" value=(note.digest());
-                            (fields(
-                                &note.text,
-                                &Vec::from_iter(note.tags.iter().map(String::as_str)).join(", "),
-                            ))
-                            div.buttons { button name="do" value="edit" { "Save" } }
-                        }
-                    }
+            @if note.author == user.principal.user {
+                (note_controls(user, note, page_url))
+            }
+        }
+    }
+}
+
+/// Renders the buttons that pin and forget a note, and the form that edits it.
+fn note_controls(user: &BrowserUser, note: &Memory, page_url: &str) -> Markup {
+    let action_button = |action, label| {
+        let button = html! { button.plain { (label) } };
+        user.action_form(page_url, &[("do", action), ("id", &note.id)], "", button)
+    };
+    let tags: Vec<&str> = note.tags.iter().map(String::as_str).collect();
+    html! {
+        div.tools {
+            @if note.pinned {
+                (action_button("unpin", "Unpin"))
+            } @else {
+                (action_button("pin", "Pin"))
+            }
+            (action_button("forget", "Forget"))
+            details {
+                summary { "Edit" }
+                form.stack method="post" action=(page_url) {
+                    (user.csrf_field())
+                    input type="hidden" name="id" value=(note.id);
+                    input type="hidden" name="basis" value=(note.digest());
+                    (note_fields(&note.text, &tags.join(", ")))
+                    div.buttons { button name="do" value="edit" { "Save" } }
                 }
             }
         }
     }
 }
 
-fn fields(text: &str, tags: &str) -> Markup {
+/// Renders the fields that the forms for adding and for editing a note have in common.
+fn note_fields(text: &str, tags: &str) -> Markup {
     html! {
         label { "Note" (text_area("text", 3, text)) }
-        label { "Tags, with commas between them" input name="tags" value=(tags); }
+        label {
+            "Tags, with commas between them"
+            input name="tags" value=(tags);
+        }
     }
 }
 
-/// A project with no origin goes by its folder.
-fn label(workspace: &str) -> &str {
-    workspace
-        .strip_prefix(LOCAL_ID_PREFIX)
-        .and_then(|rest| rest.split_once(':'))
-        .map_or(workspace, |(_, folder)| folder)
+/// Returns the name to show for a workspace: its folder if the project has no Git origin, and
+/// otherwise its id.
+fn workspace_label(id: &str) -> &str {
+    if let Some(local_id) = id.strip_prefix(LOCAL_ID_PREFIX)
+        && let Some((_, folder)) = local_id.split_once(':')
+    {
+        return folder;
+    }
+    id
 }

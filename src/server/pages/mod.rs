@@ -1,4 +1,7 @@
-//! The web app. Pages are rendered here from ops and work with plain forms; `app.js` makes them live.
+//! The web app: its routes, and the page that shows an error.
+//!
+//! The server renders each page from the results of operations. Pages work with plain HTML forms,
+//! and `app.js` adds live updates.
 
 mod account;
 mod apis;
@@ -32,9 +35,11 @@ use super::{App, error_response};
 use crate::error::{Error, ErrorKind};
 use crate::model::limits;
 
-/// These read a body only from someone who is signed in. A form's encoding can triple a prompt.
-const FORM_BYTES: usize = 4 * limits::PROMPT_BYTES.max;
+/// The size limit of a signed-in user's form. It has room for the longest prompt, which URL
+/// encoding can triple in size. The routes with this limit read no body from a signed-out browser.
+const MAX_FORM_BYTES: usize = 4 * limits::PROMPT_BYTES.max;
 
+/// Returns all the routes of the web app.
 pub fn routes() -> Router<Arc<App>> {
     let signed_in = Router::new()
         .route("/", get(sessions::list))
@@ -58,7 +63,7 @@ pub fn routes() -> Router<Arc<App>> {
         .route("/tunnels/{id}", get(sessions::enter_tunnel))
         .route("/tokens", get(tokens::list).post(tokens::submit))
         .route("/users", get(users::list).post(users::submit))
-        .layer(DefaultBodyLimit::max(FORM_BYTES));
+        .layer(DefaultBodyLimit::max(MAX_FORM_BYTES));
     Router::new()
         .route("/sign-in", post(account::sign_in))
         .route("/sign-out", post(account::sign_out))
@@ -69,9 +74,10 @@ pub fn routes() -> Router<Arc<App>> {
         .fallback(async || PageError(Error::not_found("there is no such page")))
 }
 
-/// An error as a page.
+/// An error that is shown to the user as an HTML page.
 pub struct PageError(Error);
 
+/// The result of a page's handler.
 type PageResult<T = Response> = Result<T, PageError>;
 
 impl From<Error> for PageError {
@@ -82,19 +88,18 @@ impl From<Error> for PageError {
 
 impl IntoResponse for PageError {
     fn into_response(self) -> Response {
+        let Self(error) = self;
         let title =
-            if self.0.kind == ErrorKind::NotFound { "Not found" } else { "That did not work" };
-        error_response(
-            &self.0,
-            standalone_page(
-                title,
-                html! { (error_alert(Some(&self.0))) p { a href="/" { "Back to your sessions" } } },
-            ),
-        )
+            if error.kind == ErrorKind::NotFound { "Not found" } else { "That did not work" };
+        let content = html! {
+            (error_alert(Some(&error)))
+            p { a href="/" { "Back to your sessions" } }
+        };
+        error_response(&error, standalone_page(title, content))
     }
 }
 
-/// A page that shows `error`, with its status.
+/// Returns a response that has the HTTP status code for `error`, and `page` as its body.
 fn error_response(error: &Error, page: Markup) -> Response {
     (error_response::status_code(error), page).into_response()
 }

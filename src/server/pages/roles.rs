@@ -1,4 +1,4 @@
-//! Roles: their instructions and their skills.
+//! The pages that list and create roles, and edit a role's instructions, skills and APIs.
 
 use std::collections::BTreeSet;
 
@@ -17,85 +17,105 @@ use crate::ops::apis::ListApis;
 use crate::ops::roles::{CreateRole, EditRole, GetRole, ListRoles, RemoveRole};
 use crate::ops::skills::ListSkills;
 
-pub async fn list(visitor: BrowserUser) -> PageResult<Markup> {
-    let roles = visitor.call(ListRoles).await?;
+/// The length to which a role's instructions are shortened in the list.
+const MAX_SUMMARY_CHARS: usize = 240;
+
+/// Renders the list of roles, below the form that creates one.
+pub async fn list(user: BrowserUser) -> PageResult<Markup> {
+    let roles = user.call(ListRoles).await?;
     let content = html! {
         (heading("Roles", "Instructions and skills that an agent can be started with.", html! {}))
         div.stack {
-            details.card {
-                summary { "Add a role" }
-                form.stack method="post" {
-                    (visitor.csrf_field())
-                    label {
-                        "Name" input name="name" required placeholder="reviewer" autocapitalize="none";
-                    }
-                    label { "Instructions" (text_area("instructions", 4, "")) }
-                    div.buttons { button { "Create role" } }
-                }
-            }
+            (create_role_form(&user))
             @if roles.is_empty() {
                 (empty_state(
                     "No roles yet",
                     "Add one above, or from a terminal:",
-                    &[visitor.cli_command("roles create reviewer --instructions \"Review only.\"")],
+                    &[user.cli_command("roles create reviewer --instructions \"Review only.\"")],
                 ))
             } @else {
-                ul.rows { @for role in &roles { li {
-                    div.grow {
-                        a.cover href={ "/roles/" (role.name) } { (role.name) }
-                        p.muted { (text::truncate(&role.instructions, 240)) }
-                    }
-                    div.end { span.muted { (text::plural(role.skills.len(), "skill")) } }
-                } } }
+                ul.rows {
+                    @for role in &roles { (role_row(role)) }
+                }
             }
         }
     };
-    Ok(visitor.render_page(NavSection::Roles, "Roles", content))
+    Ok(user.render_page(NavSection::Roles, "Roles", content))
 }
 
-pub async fn show(visitor: BrowserUser, Path(name): Path<String>) -> PageResult<Markup> {
-    let (role, skills) = (
-        visitor.call(GetRole { name: name.parse()? }).await?,
-        visitor.call(ListSkills::default()).await?,
-    );
-    let apis = visitor.call(ListApis).await?;
-    let lead = format!(
+fn create_role_form(user: &BrowserUser) -> Markup {
+    html! {
+        details.card {
+            summary { "Add a role" }
+            form.stack method="post" {
+                (user.csrf_field())
+                label {
+                    "Name"
+                    input name="name" required placeholder="reviewer" autocapitalize="none";
+                }
+                label { "Instructions" (text_area("instructions", 4, "")) }
+                div.buttons { button { "Create role" } }
+            }
+        }
+    }
+}
+
+fn role_row(role: &Role) -> Markup {
+    html! {
+        li {
+            div.grow {
+                a.cover href={ "/roles/" (role.name) } { (role.name) }
+                p.muted { (text::truncate(&role.instructions, MAX_SUMMARY_CHARS)) }
+            }
+            div.end { span.muted { (text::plural(role.skills.len(), "skill")) } }
+        }
+    }
+}
+
+/// Renders a role's page, with the forms that edit and delete it.
+pub async fn show(user: BrowserUser, Path(name): Path<String>) -> PageResult<Markup> {
+    let role = user.call(GetRole { name: name.parse()? }).await?;
+    let skills = user.call(ListSkills::default()).await?;
+    let apis = user.call(ListApis).await?;
+    let subtitle = format!(
         "Last changed by {}. To give it to a project: `{}`",
         role.author.as_deref().unwrap_or_default(),
-        visitor.cli_command(&format!("roles assign {}", role.name))
+        user.cli_command(&format!("roles assign {}", role.name))
     );
     let content = html! {
-        (heading(role.name.as_str(), &lead, html! {}))
+        (heading(role.name.as_str(), &subtitle, html! {}))
         div.stack {
             form.card.stack method="post" {
-                (visitor.csrf_field())
+                (user.csrf_field())
                 input type="hidden" name="basis" value=(role.digest());
                 label { "Instructions" (text_area("instructions", 10, &role.instructions)) }
                 @if !skills.is_empty() {
-                    fieldset.pair { legend { "Skills" } @for skill in &skills {
-                        label.check {
-                            input type="checkbox" name="skill" value=(skill.name) checked[
-                                role.skills.contains(&skill.name)
-                            ];
-                            (skill.name)
+                    fieldset.pair {
+                        legend { "Skills" }
+                        @for skill in &skills {
+                            label.check {
+                                input type="checkbox" name="skill" value=(skill.name)
+                                    checked[role.skills.contains(&skill.name)];
+                                (skill.name)
+                            }
                         }
-                    } }
+                    }
                 }
                 @if !apis.is_empty() {
-                    fieldset.pair disabled[
-                        !visitor.principal.is_owner
-                    ] { legend { "APIs, which only an owner grants" } @for api in &apis {
-                        label.check {
-                            input type="checkbox" name="api" value=(api.name) checked[
-                                api.roles.contains(&role.name.to_string())
-                            ];
-                            (api.name)
+                    fieldset.pair disabled[!user.principal.is_owner] {
+                        legend { "APIs, which only an owner grants" }
+                        @for api in &apis {
+                            label.check {
+                                input type="checkbox" name="api" value=(api.name)
+                                    checked[api.roles.contains(&role.name.to_string())];
+                                (api.name)
+                            }
                         }
-                    } }
+                    }
                 }
                 div.buttons { button name="do" value="save" { "Save" } }
             }
-            (visitor.action_form(
+            (user.action_form(
                 &format!("/roles/{}", role.name),
                 &[("do", "delete")],
                 "Delete this role, for the whole team?",
@@ -103,9 +123,10 @@ pub async fn show(visitor: BrowserUser, Path(name): Path<String>) -> PageResult<
             ))
         }
     };
-    Ok(visitor.render_page(NavSection::Roles, role.name.as_str(), content))
+    Ok(user.render_page(NavSection::Roles, role.name.as_str(), content))
 }
 
+/// Creates a role, and redirects to its page.
 pub async fn create(form: VerifiedForm) -> PageResult {
     let role = Role {
         name: form.text("name").trim().parse()?,
@@ -114,39 +135,46 @@ pub async fn create(form: VerifiedForm) -> PageResult {
         apis: BTreeSet::new(),
         author: None,
     };
-    redirect(&format!("/roles/{}", form.user.call(CreateRole(role)).await?.name))
+    let created = form.user.call(CreateRole(role)).await?;
+    redirect(&format!("/roles/{}", created.name))
 }
 
+/// Saves or deletes a role, and redirects to the list.
 pub async fn submit(Path(name): Path<String>, form: VerifiedForm) -> PageResult {
-    let (visitor, name): (_, Name) = (&form.user, name.parse()?);
-    match &*form.text("do") {
-        "save" => {
-            let stored = visitor.call(GetRole { name: name.clone() }).await?;
-
-            let add_skills =
-                form.values("skill").map(str::parse).collect::<Result<BTreeSet<_>>>()?;
-            let (remove_skills, instructions) =
-                (&stored.skills - &add_skills, Some(form.text("instructions")));
-            let apis = if visitor.principal.is_owner {
-                form.values("api").map(str::parse).collect::<Result<_>>()?
-            } else {
-                stored.apis.clone()
-            };
-            let (add_apis, remove_apis) = (&apis - &stored.apis, &stored.apis - &apis);
-            visitor
-                .call(EditRole {
-                    name,
-                    instructions,
-                    add_skills,
-                    remove_skills,
-                    add_apis,
-                    remove_apis,
-                    base_digest: Some(form.text("basis")),
-                })
-                .await?;
+    let name: Name = name.parse()?;
+    match form.text("do").as_str() {
+        "save" => save_role(name, &form).await?,
+        "delete" => {
+            form.user.call(RemoveRole { name }).await?;
         }
-        "delete" => _ = visitor.call(RemoveRole { name }).await?,
         _ => return Err(form.unknown_action()),
     }
     redirect("/roles")
+}
+
+/// Changes the stored role to match the form.
+async fn save_role(name: Name, form: &VerifiedForm) -> Result<()> {
+    let user = &form.user;
+    let stored = user.call(GetRole { name: name.clone() }).await?;
+
+    let skills = form.values("skill").map(str::parse).collect::<Result<BTreeSet<_>>>()?;
+    let remove_skills = &stored.skills - &skills;
+    // Only an owner grants APIs. For anyone else the checkboxes are disabled, and are not sent.
+    let apis = if user.principal.is_owner {
+        form.values("api").map(str::parse).collect::<Result<_>>()?
+    } else {
+        stored.apis.clone()
+    };
+
+    let edit = EditRole {
+        name,
+        instructions: Some(form.text("instructions")),
+        add_skills: skills,
+        remove_skills,
+        add_apis: &apis - &stored.apis,
+        remove_apis: &stored.apis - &apis,
+        base_digest: Some(form.text("basis")),
+    };
+    user.call(edit).await?;
+    Ok(())
 }

@@ -1,4 +1,6 @@
-//! The library of skills. They are installed and edited from a terminal, where their files are.
+//! The pages that list, show, enable and delete the skills in the team's library.
+//!
+//! Skills are installed and edited from a terminal instead, because that is where their files are.
 
 use axum::extract::{Path, Query};
 use maud::{Markup, html};
@@ -17,91 +19,111 @@ use crate::ops::skills::{
     SkillFile, SkillHistory,
 };
 
-const SHOWN_BYTES: usize = 256 << 10;
-const SHOWN: u32 = 100;
+/// The size limit for showing the body of a `SKILL.md`. The middle of a longer one is left out.
+const MAX_BODY_BYTES: usize = 256 << 10;
+/// The length to which a skill's description is shortened in the list.
+const MAX_SUMMARY_CHARS: usize = 240;
+const MAX_SKILLS_SHOWN: u32 = 100;
 
+/// The query string of the list of skills.
 #[derive(Default, Deserialize)]
 #[serde(default)]
 pub struct SkillsQuery {
+    /// The words to search for.
     q: String,
 }
 
-pub async fn list(
-    visitor: BrowserUser,
-    Query(SkillsQuery { q }): Query<SkillsQuery>,
-) -> PageResult<Markup> {
-    let skills = match q.trim().to_owned() {
-        query if query.is_empty() => visitor.call(ListSkills { limit: Some(SHOWN) }).await?,
-        query => visitor.call(SearchSkills { query, limit: SHOWN, for_agent: false }).await?,
+/// Renders the list of skills, or only those that match the search.
+pub async fn list(user: BrowserUser, Query(query): Query<SkillsQuery>) -> PageResult<Markup> {
+    let search_words = query.q.trim();
+    let skills = if search_words.is_empty() {
+        user.call(ListSkills { limit: Some(MAX_SKILLS_SHOWN) }).await?
+    } else {
+        let search = SearchSkills {
+            query: search_words.to_owned(),
+            limit: MAX_SKILLS_SHOWN,
+            for_agent: false,
+        };
+        user.call(search).await?
     };
     let content = html! {
         (heading("Skills", "The team's library, which every agent can load from.", html! {}))
         div.stack {
-        @if !skills.is_empty() || !q.is_empty() {
-            form.search role="search" {
-                input type="search" name="q" value=(q) aria-label="Search the skills" placeholder="Search the skills";
-                button.quiet { "Search" }
-            }
-        }
-        @if skills.is_empty() && !q.trim().is_empty() {
-            (empty_state("Nothing matches", "Search matches words, not meaning. Try others.", &[]))
-        } @else if skills.is_empty() {
-            (empty_state(
-                "No skills yet",
-                "Install some from a folder or a Git repository:",
-                &[visitor.cli_command("skills install ./my-skills")],
-            ))
-        } @else {
-            ul.rows { @for skill in &skills { li {
-                div.grow {
-                    a.cover href={ "/skills/" (skill.name) } { (skill.name) }
-                    p.muted { (text::truncate(&skill.description, 240)) }
+            @if !skills.is_empty() || !query.q.is_empty() {
+                form.search role="search" {
+                    input type="search" name="q" value=(query.q) aria-label="Search the skills"
+                        placeholder="Search the skills";
+                    button.quiet { "Search" }
                 }
-                div.end {
-                    @if skill.enabled.contains(&EnabledBy::Global) { (badge(Tone::Good, "everywhere")) }
-                    span.muted { (relative_time(skill.updated_at)) }
-                }
-            } } }
-            @if skills.len() == SHOWN as usize {
-                p.muted { "These are the first " (SHOWN) ". Search to find the others." }
             }
-        }
+            @if skills.is_empty() && !search_words.is_empty() {
+                (empty_state(
+                    "Nothing matches",
+                    "Search matches words, not meaning. Try others.",
+                    &[],
+                ))
+            } @else if skills.is_empty() {
+                (empty_state(
+                    "No skills yet",
+                    "Install some from a folder or a Git repository:",
+                    &[user.cli_command("skills install ./my-skills")],
+                ))
+            } @else {
+                ul.rows {
+                    @for skill in &skills {
+                        li {
+                            div.grow {
+                                a.cover href={ "/skills/" (skill.name) } { (skill.name) }
+                                p.muted { (text::truncate(&skill.description, MAX_SUMMARY_CHARS)) }
+                            }
+                            div.end {
+                                @if skill.enabled.contains(&EnabledBy::Global) {
+                                    (badge(Tone::Good, "everywhere"))
+                                }
+                                span.muted { (relative_time(skill.updated_at)) }
+                            }
+                        }
+                    }
+                }
+                @if skills.len() == MAX_SKILLS_SHOWN as usize {
+                    p.muted {
+                        "These are the first " (MAX_SKILLS_SHOWN) ". Search to find the others."
+                    }
+                }
+            }
         }
     };
-    Ok(visitor.render_page(NavSection::Skills, "Skills", content))
+    Ok(user.render_page(NavSection::Skills, "Skills", content))
 }
 
-pub async fn show(visitor: BrowserUser, Path(name): Path<String>) -> PageResult<Markup> {
-    let SkillHistory { skill, versions } = visitor.call(GetSkill { name: name.parse()? }).await?;
-    let read = GetSkillFile {
+/// Renders a skill's page: its `SKILL.md`, and the lists of its files and its versions.
+pub async fn show(user: BrowserUser, Path(name): Path<String>) -> PageResult<Markup> {
+    let SkillHistory { skill, versions } = user.call(GetSkill { name: name.parse()? }).await?;
+    let get_skill_md = GetSkillFile {
         name: skill.name.clone(),
         version: skill.version.clone(),
         path: SKILL_MD.to_owned(),
     };
-    let SkillFile { sizes, pieces } = visitor.call(read).await?;
+    let SkillFile { sizes: file_sizes, pieces } = user.call(get_skill_md).await?;
     let source = text::decode(&pieces.concat()).unwrap_or_default();
+    // The front matter is left out. If the file cannot be parsed, all of it is shown.
     let body = SkillMd::parse(&source).map_or(source, |parsed| parsed.body);
-    let path = format!("/skills/{}", skill.name);
-    let (verb, label) = if skill.enabled.contains(&EnabledBy::Global) {
-        ("disable", "Stop using everywhere")
-    } else {
-        ("enable", "Use in all my workspaces")
-    };
+    let body = text::truncate_middle(&body, MAX_BODY_BYTES);
+
+    let page_path = format!("/skills/{}", skill.name);
+    let is_enabled_everywhere = skill.enabled.contains(&EnabledBy::Global);
+    let toggle = toggle_form(&user, &page_path, is_enabled_everywhere);
     let content = html! {
-        (heading(
-            skill.name.as_str(),
-            &skill.description,
-            visitor.action_form(&path, &[("do", verb)], "", html! { button.quiet { (label) } }),
-        ))
+        (heading(skill.name.as_str(), &skill.description, toggle))
         div.session.after {
             section.card {
                 h2 { (SKILL_MD) }
-                (markdown::render(&text::truncate_middle(&body, SHOWN_BYTES), markdown::LineBreaks::Reflowed))
+                (markdown::render(&body, markdown::LineBreaks::Reflowed))
             }
             aside.stack aria-label="About this skill" {
                 section {
                     h2 { "Files" }
-                    @for (path, size) in &sizes {
+                    @for (path, size) in &file_sizes {
                         p.line {
                             code.grow { (path) }
                             span.muted { (text::format_bytes(*size as u64)) }
@@ -118,12 +140,11 @@ pub async fn show(visitor: BrowserUser, Path(name): Path<String>) -> PageResult<
                     }
                 }
                 p.muted {
-                    "To edit it: " code {
-                        (visitor.cli_command(&format!("skills pull {}", skill.name)))
-                    }
+                    "To edit it: "
+                    code { (user.cli_command(&format!("skills pull {}", skill.name))) }
                 }
-                (visitor.action_form(
-                    &path,
+                (user.action_form(
+                    &page_path,
                     &[("do", "delete")],
                     "Delete this skill and all its versions, for the whole team?",
                     html! { button.plain.danger { "Delete skill" } },
@@ -131,18 +152,30 @@ pub async fn show(visitor: BrowserUser, Path(name): Path<String>) -> PageResult<
             }
         }
     };
-    Ok(visitor.render_page(NavSection::Skills, skill.name.as_str(), content))
+    Ok(user.render_page(NavSection::Skills, skill.name.as_str(), content))
 }
 
+/// Renders the button that enables or disables a skill in all of the user's workspaces.
+fn toggle_form(user: &BrowserUser, page_path: &str, is_enabled: bool) -> Markup {
+    let action = if is_enabled { "disable" } else { "enable" };
+    let label = if is_enabled { "Stop using everywhere" } else { "Use in all my workspaces" };
+    user.action_form(page_path, &[("do", action)], "", html! { button.quiet { (label) } })
+}
+
+/// Enables or disables a skill in all of the user's workspaces, or deletes it from the library.
 pub async fn submit(Path(name): Path<String>, form: VerifiedForm) -> PageResult {
-    let (visitor, name): (_, Name) = (&form.user, name.parse()?);
-    match &*form.text("do") {
+    let user = &form.user;
+    let name: Name = name.parse()?;
+    match form.text("do").as_str() {
         "enable" => {
-            visitor.call(EnableSkills { names: [name.clone()].into(), global: true }).await?
+            user.call(EnableSkills { names: [name.clone()].into(), global: true }).await?;
         }
-        "disable" => _ = visitor.call(DisableSkill { name: name.clone(), global: true }).await?,
+        "disable" => {
+            user.call(DisableSkill { name: name.clone(), global: true }).await?;
+        }
         "delete" => {
-            return visitor.call(RemoveSkill { name }).await.map(|()| redirect("/skills"))?;
+            user.call(RemoveSkill { name }).await?;
+            return redirect("/skills");
         }
         _ => return Err(form.unknown_action()),
     }

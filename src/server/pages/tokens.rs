@@ -1,4 +1,5 @@
-//! The user's own tokens, logins and browsers.
+//! The Tokens page, which lists and revokes the user's own tokens, logins and signed-in browsers,
+//! and creates tokens.
 
 use std::num::NonZero;
 
@@ -10,122 +11,143 @@ use super::components::{Tone, badge, heading, relative_time, secret_card, select
 use super::extractors::{BrowserUser, VerifiedForm, redirect};
 use super::layout::NavSection;
 use crate::model::access::TokenGrant;
+use crate::model::role::Role;
 use crate::model::workspace;
 use crate::ops::accounts::TokenKind;
 use crate::ops::accounts::tokens::{CreateToken, ListTokens, RevokeToken, Token};
 use crate::ops::roles::ListRoles;
 
-pub async fn list(visitor: BrowserUser) -> PageResult<Markup> {
-    page(&visitor, html! {}).await
+/// Renders the list of the user's tokens.
+pub async fn list(user: BrowserUser) -> PageResult<Markup> {
+    tokens_page(&user, html! {}).await
 }
 
+/// Creates or revokes a token.
 pub async fn submit(form: VerifiedForm) -> PageResult {
-    let visitor = &form.user;
-    match &*form.text("do") {
-        "create" => {
-            let workspace = form.non_empty("workspace").as_deref().map(workspace::normalize_id);
-            let grant = TokenGrant {
-                is_full: form.non_empty("full").is_some(),
-                workspace,
-                role: form.parsed("role")?,
-                session: None,
-            };
-            let days = form.number("days")?.map(NonZero::<u32>::get);
-            let new = visitor
-                .call(CreateToken { name: form.text("name").trim().parse()?, grant, days })
-                .await?;
-            let news = secret_card(
-                &format!("Your token {}", new.name),
-                "Copy it now, as it is not shown again. Use it as `CYBORGY_TOKEN`.",
-                &new.token,
-            );
-            Ok(page(visitor, news).await?.into_response())
+    match form.text("do").as_str() {
+        "create" => create_token(&form).await,
+        "revoke" => {
+            form.user.call(RevokeToken { token: form.text("id") }).await?;
+            redirect("/tokens")
         }
-        "revoke" => visitor
-            .call(RevokeToken { token: form.text("id") })
-            .await
-            .map(|_| redirect("/tokens"))?,
         _ => Err(form.unknown_action()),
     }
 }
 
-async fn page(visitor: &BrowserUser, news: Markup) -> PageResult<Markup> {
-    let (tokens, roles) = (visitor.call(ListTokens).await?, visitor.call(ListRoles).await?);
+/// Creates a token, and renders the page with its secret. There is no redirect, because this
+/// response is the only place where the secret is ever shown.
+async fn create_token(form: &VerifiedForm) -> PageResult {
+    let grant = TokenGrant {
+        is_full: form.non_empty("full").is_some(),
+        workspace: form.non_empty("workspace").as_deref().map(workspace::normalize_id),
+        role: form.parsed("role")?,
+        session: None,
+    };
+    let days = form.number("days")?.map(NonZero::<u32>::get);
+    let name = form.text("name").trim().parse()?;
+    let created = form.user.call(CreateToken { name, grant, days }).await?;
+
+    let notice = secret_card(
+        &format!("Your token {}", created.name),
+        "Copy it now, as it is not shown again. Use it as `CYBORGY_TOKEN`.",
+        &created.token,
+    );
+    let page = tokens_page(&form.user, notice).await?;
+    Ok(page.into_response())
+}
+
+/// Renders the page with `notice`, which may be empty, at the top.
+async fn tokens_page(user: &BrowserUser, notice: Markup) -> PageResult<Markup> {
+    let tokens = user.call(ListTokens).await?;
+    let roles = user.call(ListRoles).await?;
+    let login_command = user.login_command();
+    let subtitle =
+        format!("All that can act as you. To log in a machine, run `{login_command}` there.");
     let content = html! {
-        (heading(
-            "Tokens",
-            &format!(
-                "All that can act as you. To log in a machine, run `{}` there.",
-                visitor.login_command(),
-            ),
-            html! {},
-        ))
+        (heading("Tokens", &subtitle, html! {}))
         div.stack {
-            (news)
-            details.card {
-                summary { "Create a token" }
-                form.stack method="post" {
-                    (visitor.csrf_field())
-                    div.pair {
-                        label {
-                            "Name" input name="name" required placeholder="ci" autocapitalize="none";
-                        }
-                        label {
-                            "Days until it expires" input type="number" name="days" min="1" placeholder="Never";
-                        }
-                        label {
-                            "Only this workspace" input name="workspace" placeholder="github.com/acme/app" autocapitalize="none";
-                        }
-                        label {
-                            "Only this role" select name="role" {
-                                (select_option("", "Any", ""))
-                                @for role in &roles {
-                                    (select_option(role.name.as_str(), role.name.as_str(), ""))
-                                }
+            (notice)
+            (create_token_form(user, &roles))
+            ul.rows {
+                @for token in tokens.iter().rev() { (token_row(user, token)) }
+            }
+        }
+    };
+    Ok(user.render_page(NavSection::Tokens, "Tokens", content))
+}
+
+fn create_token_form(user: &BrowserUser, roles: &[Role]) -> Markup {
+    html! {
+        details.card {
+            summary { "Create a token" }
+            form.stack method="post" {
+                (user.csrf_field())
+                div.pair {
+                    label {
+                        "Name"
+                        input name="name" required placeholder="ci" autocapitalize="none";
+                    }
+                    label {
+                        "Days until it expires"
+                        input type="number" name="days" min="1" placeholder="Never";
+                    }
+                    label {
+                        "Only this workspace"
+                        input name="workspace" placeholder="github.com/acme/app"
+                            autocapitalize="none";
+                    }
+                    label {
+                        "Only this role"
+                        select name="role" {
+                            (select_option("", "Any", ""))
+                            @for role in roles {
+                                (select_option(role.name.as_str(), role.name.as_str(), ""))
                             }
                         }
                     }
-                    label.check {
-                        input type="checkbox" name="full"; "With all my rights, as a worker needs"
-                    }
-                    div.buttons { button name="do" value="create" { "Create token" } }
                 }
+                label.check {
+                    input type="checkbox" name="full";
+                    "With all my rights, as a worker needs"
+                }
+                div.buttons { button name="do" value="create" { "Create token" } }
             }
-            ul.rows { @for token in tokens.iter().rev() { (row(visitor, token)) } }
         }
-    };
-    Ok(visitor.render_page(NavSection::Tokens, "Tokens", content))
+    }
 }
 
-fn row(
-    visitor: &BrowserUser,
-    Token { id, name, kind, grant, created_at, expires_at }: &Token,
-) -> Markup {
+fn token_row(user: &BrowserUser, token: &Token) -> Markup {
+    let Token { id, name, kind, grant, created_at, expires_at } = token;
     let rights = match kind {
         TokenKind::Link => "Sets your password".to_owned(),
         TokenKind::Login | TokenKind::Created | TokenKind::Browser => grant.describe_rights(),
     };
-    let button = html! { button.quiet aria-label={ "Revoke " (name) } { "Revoke" } };
+    let is_this_browser = user.principal.token.as_ref() == Some(id);
+    let revoke_button = html! { button.quiet aria-label={ "Revoke " (name) } { "Revoke" } };
     html! {
         li {
             div.grow {
                 p.title {
                     bdi { (name) }
                     " "
-                    @if visitor.principal.token.as_ref() == Some(id) {
+                    @if is_this_browser {
                         (badge(Tone::Busy, "this one"))
-                    } @else if *kind == TokenKind::Login { (badge(Tone::Plain, "login")) }
+                    } @else if *kind == TokenKind::Login {
+                        (badge(Tone::Plain, "login"))
+                    }
                 }
                 p.muted.sentence {
                     (rights) " · made " (relative_time(*created_at))
-                    @if let Some(time) = expires_at { " · expires " (relative_time(*time)) }
+                    @if let Some(expires_at) = expires_at {
+                        " · expires " (relative_time(*expires_at))
+                    }
                 }
             }
-            (visitor.action_form(
+            (user.action_form(
                 "/tokens",
                 &[("do", "revoke"), ("id", id)],
                 "Revoke it? Whatever uses it stops working at once.",
-                button,
+                revoke_button,
             ))
         }
     }

@@ -1,4 +1,4 @@
-//! Inviting and removing users, for owners.
+//! The Users page, on which an owner invites, resets and removes users.
 
 use axum::response::IntoResponse;
 use maud::{Markup, html};
@@ -12,40 +12,42 @@ use crate::ops::accounts::users::{
     InviteUser, LINK_LIFETIME_DAYS, ListUsers, RemoveUser, ResetUser, User, UserStatus,
 };
 
-pub async fn list(visitor: BrowserUser) -> PageResult<Markup> {
-    page(&visitor, html! {}).await
+/// Renders the list of users.
+pub async fn list(viewer: BrowserUser) -> PageResult<Markup> {
+    users_page(&viewer, html! {}).await
 }
 
+/// Invites, resets or removes a user. After an invitation or a reset, the page shows the link with
+/// which that user sets their password.
 pub async fn submit(form: VerifiedForm) -> PageResult {
-    let (visitor, name): (_, Name) = (&form.user, form.text("name").trim().parse()?);
+    let viewer = &form.user;
+    let name: Name = form.text("name").trim().parse()?;
     let title = format!("The link for {name}");
-    let link = match &*form.text("do") {
+    let link = match form.text("do").as_str() {
         "invite" => {
-            visitor.call(InviteUser { name, is_owner: form.non_empty("owner").is_some() }).await?
+            let is_owner = form.non_empty("owner").is_some();
+            viewer.call(InviteUser { name, is_owner }).await?
         }
-        "reset" => visitor.call(ResetUser { name }).await?,
+        "reset" => viewer.call(ResetUser { name }).await?,
         "remove" => {
-            return visitor
-                .call(RemoveUser { name, unshare: false })
-                .await
-                .map(|()| redirect("/users"))?;
+            viewer.call(RemoveUser { name, unshare: false }).await?;
+            return redirect("/users");
         }
         _ => return Err(form.unknown_action()),
     };
-    let text = format!(
-        "Send it to them. It sets their password, once, within {LINK_LIFETIME_DAYS} days, and is not shown \
-         again."
+
+    let instructions = format!(
+        "Send it to them. It sets their password, once, within {LINK_LIFETIME_DAYS} days, and is \
+         not shown again."
     );
-    let news = secret_card(
-        &title,
-        &text,
-        &format!("{}{}", visitor.browser.request_info.base_url, link.path),
-    );
-    Ok(page(visitor, news).await?.into_response())
+    let url = format!("{}{}", viewer.browser.request_info.base_url, link.path);
+    let page = users_page(viewer, secret_card(&title, &instructions, &url)).await?;
+    Ok(page.into_response())
 }
 
-async fn page(visitor: &BrowserUser, news: Markup) -> PageResult<Markup> {
-    let users = visitor.call(ListUsers).await?;
+/// Renders the page with `notice`, which may be empty, at the top.
+async fn users_page(viewer: &BrowserUser, notice: Markup) -> PageResult<Markup> {
+    let users = viewer.call(ListUsers).await?;
     let content = html! {
         (heading(
             "Users",
@@ -53,52 +55,70 @@ async fn page(visitor: &BrowserUser, news: Markup) -> PageResult<Markup> {
             html! {},
         ))
         div.stack {
-            (news)
-            details.card {
-                summary { "Invite someone" }
-                form.stack method="post" {
-                    (visitor.csrf_field())
-                    label {
-                        "Name" input name="name" required autocapitalize="none" autocomplete="off";
-                    }
-                    label.check {
-                        input type="checkbox" name="owner";
-                        "As an owner, who can invite and remove users"
-                    }
-                    div.buttons { button name="do" value="invite" { "Make a link" } }
-                }
+            (notice)
+            (invite_form(viewer))
+            ul.rows {
+                @for user in &users { (user_row(viewer, user)) }
             }
-            ul.rows { @for user in &users { (row(visitor, user)) } }
         }
     };
-    Ok(visitor.render_page(NavSection::Users, "Users", content))
+    Ok(viewer.render_page(NavSection::Users, "Users", content))
 }
 
-fn row(visitor: &BrowserUser, User { name, is_owner, status }: &User) -> Markup {
-    let action = |verb, label: &str, confirm: &str| {
-        visitor.action_form(
-            "/users",
-            &[("do", verb), ("name", name)],
-            confirm,
-            html! { button.quiet aria-label={ (label) ": " (name) } { (label) } },
-        )
+fn invite_form(viewer: &BrowserUser) -> Markup {
+    html! {
+        details.card {
+            summary { "Invite someone" }
+            form.stack method="post" {
+                (viewer.csrf_field())
+                label {
+                    "Name"
+                    input name="name" required autocapitalize="none" autocomplete="off";
+                }
+                label.check {
+                    input type="checkbox" name="owner";
+                    "As an owner, who can invite and remove users"
+                }
+                div.buttons { button name="do" value="invite" { "Make a link" } }
+            }
+        }
+    }
+}
+
+/// Renders `user` as an item of the list. The viewer's own item has no Remove button.
+fn user_row(viewer: &BrowserUser, user: &User) -> Markup {
+    let User { name, is_owner, status } = user;
+    let action_button = |action, label: &str, confirmation: &str| {
+        let button = html! { button.quiet aria-label={ (label) ": " (name) } { (label) } };
+        viewer.action_form("/users", &[("do", action), ("name", name)], confirmation, button)
     };
     html! {
         li {
             div.grow {
-                p.title { (name) " " @match status {
-                    UserStatus::Invited => (badge(Tone::Warning, "invited")),
-                    UserStatus::Removed => (badge(Tone::Plain, "removed")),
-                    UserStatus::Active => {}
-                } }
+                p.title {
+                    (name) " "
+                    @match status {
+                        UserStatus::Invited => (badge(Tone::Warning, "invited")),
+                        UserStatus::Removed => (badge(Tone::Plain, "removed")),
+                        UserStatus::Active => {}
+                    }
+                }
                 p.muted { @if *is_owner { "Owner" } @else { "Member" } }
             }
             @if *status == UserStatus::Removed {
-                (action("reset", "Let back in", "Let this user back in, with their private notes?"))
+                (action_button(
+                    "reset",
+                    "Let back in",
+                    "Let this user back in, with their private notes?",
+                ))
             } @else {
-                (action("reset", "New link", "End this user's password and tokens, and make a new link?"))
-                @if *name != visitor.principal.user {
-                    (action(
+                (action_button(
+                    "reset",
+                    "New link",
+                    "End this user's password and tokens, and make a new link?",
+                ))
+                @if *name != viewer.principal.user {
+                    (action_button(
                         "remove",
                         "Remove",
                         "Remove this user, and end their password and tokens?",

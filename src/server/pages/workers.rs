@@ -1,4 +1,4 @@
-//! The user's workers, with their agents and how much quota those have used.
+//! The Workers page, which shows the user's workers, their agents, and each agent's quota usage.
 
 use maud::{Markup, html};
 
@@ -9,84 +9,108 @@ use super::layout::NavSection;
 use super::sessions::{agent_title, no_worker_notice};
 use crate::agent::Engine;
 use crate::model::model_catalog::ModelCatalogStatus;
+use crate::model::quota::QuotaUsage;
 use crate::model::text;
 use crate::model::worker::{AgentInfo, Worker};
 use crate::ops::workers::ListWorkers;
 
-pub async fn list(visitor: BrowserUser) -> PageResult<Markup> {
-    let mut workers = visitor.call(ListWorkers).await?;
+/// Renders the user's workers in order of name, with the live ones first.
+pub async fn list(user: BrowserUser) -> PageResult<Markup> {
+    let mut workers = user.call(ListWorkers).await?;
     workers.sort_by_key(|worker| (!worker.is_live, worker.info.name.to_lowercase()));
+    let has_live_worker = workers.iter().any(|worker| worker.is_live);
     let content = html! {
         (heading("Workers", "The machines that run your sessions.", html! {}))
         div #fresh.stack {
-            @if !workers.iter().any(|worker| worker.is_live) { (no_worker_notice(&visitor)) }
-            @for worker in &workers { (card(worker)) }
+            @if !has_live_worker { (no_worker_notice(&user)) }
+            @for worker in &workers { (worker_card(worker)) }
         }
     };
-    Ok(visitor.render_page(NavSection::Workers, "Workers", content))
+    Ok(user.render_page(NavSection::Workers, "Workers", content))
 }
 
-fn card(Worker { info: place, capabilities: facts, is_live, seen_at, .. }: &Worker) -> Markup {
-    let agents =
-        Vec::from_iter(facts.agents.iter().filter(|offer| offer.name != Engine::Mock.name()));
+fn worker_card(worker: &Worker) -> Markup {
+    let Worker { info, capabilities, is_live, seen_at, .. } = worker;
+    let real_agents: Vec<&AgentInfo> =
+        capabilities.agents.iter().filter(|agent| agent.name != Engine::Mock.name()).collect();
     html! {
         section.card.stack {
             div.line {
                 div.grow {
                     h2.title {
-                        bdi { (place.name) }
+                        bdi { (info.name) }
                         " "
-                        @if *is_live { (badge(Tone::Good, "live")) } @else {
+                        @if *is_live {
+                            (badge(Tone::Good, "live"))
+                        } @else {
                             (badge(Tone::Plain, "away"))
                         }
                     }
                     p.muted {
-                        "Version " (facts.version) " · " bdi { (place.root) }
+                        "Version " (capabilities.version) " · " bdi { (info.root) }
                         @if !is_live { " · last seen " (relative_time(*seen_at)) }
                     }
                 }
                 @if *is_live {
-                    a.button.quiet href=(url_with_query(
-                        "/sessions/new",
-                        &[("worker", &place.id)],
-                    )) { "New session" }
+                    @let url = url_with_query("/sessions/new", &[("worker", &info.id)]);
+                    a.button.quiet href=(url) { "New session" }
                 }
             }
-            @if agents.is_empty() { p.muted { "It has no agent installed but " code { "mock" } "." } }
-            div.agents { @for offer in agents { (agent(offer)) } }
+            @if real_agents.is_empty() {
+                p.muted { "It has no agent installed but " code { "mock" } "." }
+            }
+            div.agents {
+                @for agent in real_agents { (agent_summary(agent)) }
+            }
         }
     }
 }
 
-fn agent(AgentInfo { name, models, usage }: &AgentInfo) -> Markup {
+/// Renders an agent's name, the number of its models, and its quota usage.
+fn agent_summary(agent: &AgentInfo) -> Markup {
+    let AgentInfo { name, models, usage } = agent;
     html! {
         div {
             h3 { (agent_title(name)) }
-            p.muted { @match models {
-                None => "Its models are not known yet",
-                Some(catalog) if catalog.models.is_empty() => "It lists no models",
-                Some(catalog) => {
-                    (text::plural(catalog.models.len(), "model"))
-                    @if catalog.status == ModelCatalogStatus::Fallback { ", from a fallback list" }
-                }
-            } }
-            @if let Some(usage) = usage {
-                @for window in &usage.windows {
-                    div.quota {
-                        div.line {
-                            span.grow { (window.name) }
-                            (format!("{:.0}% used", window.used_percent))
+            p.muted {
+                @match models {
+                    None => "Its models are not known yet",
+                    Some(catalog) if catalog.models.is_empty() => "It lists no models",
+                    Some(catalog) => {
+                        (text::plural(catalog.models.len(), "model"))
+                        @if catalog.status == ModelCatalogStatus::Fallback {
+                            ", from a fallback list"
                         }
-                        (progress_bar(&window.name, window.used_percent))
-                        @if let Some(time) = window.resets_at { p.muted { "Resets " (relative_time(time)) } }
-                        @else if let Some(words) = &window.resets { p.muted { "Resets " (words) } }
                     }
                 }
-                p.muted title=[&usage.reason] {
-                    @if usage.windows.is_empty() { "Quota unknown" } @else {
-                        "Asked " (relative_time(usage.fetched_at))
-                    }
+            }
+            @if let Some(usage) = usage { (quota_usage(usage)) }
+        }
+    }
+}
+
+/// Renders a progress bar for each quota window, and the time at which the usage was fetched.
+fn quota_usage(usage: &QuotaUsage) -> Markup {
+    html! {
+        @for window in &usage.windows {
+            div.quota {
+                div.line {
+                    span.grow { (window.name) }
+                    (format!("{:.0}% used", window.used_percent))
                 }
+                (progress_bar(&window.name, window.used_percent))
+                @if let Some(resets_at) = window.resets_at {
+                    p.muted { "Resets " (relative_time(resets_at)) }
+                } @else if let Some(reset_description) = &window.resets {
+                    p.muted { "Resets " (reset_description) }
+                }
+            }
+        }
+        p.muted title=[&usage.reason] {
+            @if usage.windows.is_empty() {
+                "Quota unknown"
+            } @else {
+                "Asked " (relative_time(usage.fetched_at))
             }
         }
     }

@@ -1,4 +1,4 @@
-//! The Git diff of a session's folder.
+//! The Changes page, which shows the Git diff of a session's folder.
 
 use axum::extract::Path;
 use maud::{Markup, html};
@@ -11,19 +11,24 @@ use crate::server::pages::components::{empty_state, relative_time};
 use crate::server::pages::extractors::BrowserUser;
 use crate::server::pages::layout::NavSection;
 
-/// A longer file is folded at first.
-const OPEN_LINES: usize = 400;
+/// The length of the longest file diff that is expanded when the page loads.
+const MAX_EXPANDED_LINES: usize = 400;
+/// The prefixes of the lines in a file's diff header that are not shown, because they only identify
+/// the file again.
+const HIDDEN_HEADER_PREFIXES: [&str; 4] = ["index ", "--- ", "+++ ", "similarity "];
 
-struct Changed<'a> {
+/// The part of a diff that is about one file.
+struct FileDiff<'a> {
     name: &'a str,
-    /// Without the lines that only name the file again.
+    /// The lines to show, which exclude the header lines that only identify the file.
     lines: Vec<&'a str>,
 }
 
-pub async fn changes(visitor: BrowserUser, Path(id): Path<String>) -> PageResult<Markup> {
-    let session = visitor.call(GetSession { id }).await?;
-    let diff = visitor.call(GetDiff { session: session.id.clone() }).await?;
-    let what = if session.settings.has_worktree {
+/// Renders the diff that the session's worker reported last.
+pub async fn changes(user: BrowserUser, Path(id): Path<String>) -> PageResult<Markup> {
+    let session = user.call(GetSession { id }).await?;
+    let diff = user.call(GetDiff { session: session.id.clone() }).await?;
+    let description = if session.settings.has_worktree {
         "All that is on its branch or not yet committed"
     } else {
         "What is not yet committed"
@@ -42,56 +47,78 @@ pub async fn changes(visitor: BrowserUser, Path(id): Path<String>) -> PageResult
                     "Git shows none in the session's folder.",
                     &[],
                 )),
-                Some((diff, time)) => {
-                    p.muted { (what) ", as the worker saw it " (relative_time(*time)) "." }
-                    @for file in files(diff) { (show(&file)) }
+                Some((diff, taken_at)) => {
+                    p.muted {
+                        (description) ", as the worker saw it " (relative_time(*taken_at)) "."
+                    }
+                    @for file in split_by_file(diff) { (render_file_diff(&file)) }
                 }
             }
         }
     };
-    Ok(visitor.render_page(NavSection::Sessions, panels::title(&session), content))
+    Ok(user.render_page(NavSection::Sessions, panels::title(&session), content))
 }
 
-fn files(diff: &str) -> Vec<Changed<'_>> {
-    let (mut files, mut is_in_header) = (Vec::<Changed<'_>>::new(), false);
+/// Splits the output of `git diff` into one part for each file.
+fn split_by_file(diff: &str) -> Vec<FileDiff<'_>> {
+    let mut files: Vec<FileDiff<'_>> = Vec::new();
+    let mut is_in_header = false;
     for line in diff.lines() {
-        is_in_header &= !line.starts_with("@@");
-        if let Some(names) = line.strip_prefix("diff --git ") {
-            // The two names are the same but for a rename, which says so itself.
-            let name = names
-                .get(names.len() / 2 + 1..)
-                .and_then(|second| second.trim_matches('"').strip_prefix("b/"));
-            files.push(Changed { name: name.unwrap_or(names), lines: Vec::new() });
+        if let Some(paths) = line.strip_prefix("diff --git ") {
+            let name = parse_file_name(paths).unwrap_or(paths);
+            files.push(FileDiff { name, lines: Vec::new() });
             is_in_header = true;
-        } else if let Some(file) = files.last_mut() {
-            match line.strip_prefix("rename to ") {
-                Some(name) => file.name = name,
-                None if is_in_header
-                    && ["index ", "--- ", "+++ ", "similarity "]
-                        .iter()
-                        .any(|start| line.starts_with(start)) => {}
-                None => file.lines.push(line),
-            }
+            continue;
+        }
+        // The header ends where the first hunk starts.
+        if line.starts_with("@@") {
+            is_in_header = false;
+        }
+        let Some(file) = files.last_mut() else { continue };
+        if let Some(new_name) = line.strip_prefix("rename to ") {
+            file.name = new_name;
+            continue;
+        }
+        let is_hidden =
+            is_in_header && HIDDEN_HEADER_PREFIXES.iter().any(|prefix| line.starts_with(prefix));
+        if !is_hidden {
+            file.lines.push(line);
         }
     }
     files
 }
 
-fn show(Changed { name, lines }: &Changed<'_>) -> Markup {
-    let count = |sign: char| lines.iter().filter(|line| line.starts_with(sign)).count();
+/// Returns the file's name from the `a/NAME b/NAME` part of a `diff --git` line.
+///
+/// A name can contain spaces, so this splits the text in the middle. That works because the two
+/// names are equal, except for a renamed file, whose name is on a later `rename to` line.
+fn parse_file_name(paths: &str) -> Option<&str> {
+    let second_path = paths.get(paths.len() / 2 + 1..)?;
+    second_path.trim_matches('"').strip_prefix("b/")
+}
+
+fn render_file_diff(file: &FileDiff<'_>) -> Markup {
+    let FileDiff { name, lines } = file;
+    let added_lines = lines.iter().filter(|line| line.starts_with('+')).count();
+    let removed_lines = lines.iter().filter(|line| line.starts_with('-')).count();
     html! {
-        details.diff open[lines.len() <= OPEN_LINES] {
+        details.diff open[lines.len() <= MAX_EXPANDED_LINES] {
             summary {
-                code.grow { (text::escape_control(name)) } ins { "+" (count('+')) } del { "−" (count('-')) }
+                code.grow { (text::escape_control(name)) }
+                ins { "+" (added_lines) }
+                del { "−" (removed_lines) }
             }
-            pre { @for line in lines.iter().map(|line| text::escape_control(line)) {
-                @match line.chars().next() {
-                    Some('+') => ins { (line) },
-                    Some('-') => del { (line) },
-                    Some(' ') => span { (line) },
-                    _ => span.muted { (line) },
+            pre {
+                @for line in lines {
+                    @let line = text::escape_control(line);
+                    @match line.chars().next() {
+                        Some('+') => ins { (line) },
+                        Some('-') => del { (line) },
+                        Some(' ') => span { (line) },
+                        _ => span.muted { (line) },
+                    }
                 }
-            } }
+            }
         }
     }
 }

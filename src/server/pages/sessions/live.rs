@@ -1,4 +1,6 @@
-//! A session's page, and its forms. It has only the last events, so it costs the same however many there are.
+//! A session's page, and the handler of its forms.
+//!
+//! The page reads only the latest events, so its cost does not grow with the session's length.
 
 use std::collections::BTreeSet;
 
@@ -12,9 +14,11 @@ use super::transcript::Transcript;
 use crate::error::Result;
 use crate::model::event::Event;
 use crate::model::session::{Session, SessionKind, StoredEvent, TurnTask};
+use crate::model::worker::Worker;
 use crate::ops::files::ListFiles;
 use crate::ops::sessions::{
-    DecideApproval, ReadEvents, ReleaseHeldTurns, RemoveSession, SendTurn, StopSession,
+    DecideApproval, ReadEvents, ReadEventsResponse, ReleaseHeldTurns, RemoveSession, SendTurn,
+    StopSession,
 };
 use crate::ops::tunnels::{CloseTunnel, ListTunnels};
 use crate::ops::workers::ListWorkers;
@@ -24,60 +28,66 @@ use crate::server::pages::extractors::{BrowserUser, VerifiedForm, redirect};
 use crate::server::pages::layout::NavSection;
 use crate::sys;
 
-/// A page has about this many blocks, from no more than so many events and bytes.
-const BLOCKS: usize = 60;
-const READS: usize = 8;
-const BYTES: usize = 512 << 10;
+/// The approximate number of transcript blocks on a page.
+const TARGET_BLOCKS_PER_PAGE: usize = 60;
+/// The maximum number of batches of events that are read for one page.
+const MAX_READS_PER_PAGE: usize = 8;
+/// The total size of events beyond which no further batch is read for a page.
+const MAX_EVENT_BYTES_PER_PAGE: usize = 512 << 10;
 
+/// The query string of a session's page.
 #[derive(Deserialize)]
 pub struct HistoryQuery {
-    /// For an earlier page, which is not live.
+    /// If set, the page shows the events before the one with this number, and gets no live updates.
     before: Option<u64>,
 }
 
+/// Renders a session's page: part of its transcript, its panels, and the form that sends a prompt.
 pub async fn show(
-    visitor: BrowserUser,
+    user: BrowserUser,
     Path(id): Path<String>,
     Query(HistoryQuery { before }): Query<HistoryQuery>,
 ) -> PageResult<Markup> {
-    let now = visitor
-        .call(ReadEvents { session: id.clone(), after: u64::MAX, ..ReadEvents::default() })
-        .await?;
-    let (session, end) =
-        (&now.session, before.unwrap_or(u64::MAX).min(now.session.event_count + 1));
-    let entries = entries_before(&visitor, &id, end).await?;
-    let first = entries.first().map_or(end.max(1), |entry| entry.number);
-    let mut transcript =
-        Transcript::starting_after(first - 1, session.kind == SessionKind::Pipeline);
-    entries.into_iter().for_each(|entry| transcript.push(entry));
-    let files =
-        visitor.call(ListFiles { session: Some(id.clone()), limit: MAX_FILES_SHOWN }).await?;
+    // No event comes after `u64::MAX`, so this reads only the session's state.
+    let read_state = ReadEvents { session: id.clone(), after: u64::MAX, ..ReadEvents::default() };
+    let ReadEventsResponse { session, has_live_worker, .. } = user.call(read_state).await?;
+    let is_pipeline = session.kind == SessionKind::Pipeline;
 
-    let tunnels = visitor.call(ListTunnels { session: Some(id.clone()) }).await?;
+    let end_number = before.unwrap_or(u64::MAX).min(session.event_count + 1);
+    let entries = read_entries_before(&user, &id, end_number).await?;
+    let first_number = entries.first().map_or(end_number.max(1), |entry| entry.number);
+    let mut transcript = Transcript::starting_after(first_number - 1, is_pipeline);
+    for entry in entries {
+        transcript.push(entry);
+    }
+
+    let files = user.call(ListFiles { session: Some(id.clone()), limit: MAX_FILES_SHOWN }).await?;
+    let tunnels = user.call(ListTunnels { session: Some(id.clone()) }).await?;
     let is_live = before.is_none();
+    let stream_path = is_live.then(|| format!("/sessions/{id}/stream"));
     let content = html! {
-        (panels::header(session, false))
+        (panels::header(&session, false))
         div.session {
             aside.stack aria-label="About this session" {
-                (super::tunnels::panel(&visitor, session, &tunnels))
-                (panels::sent_files(session, &files))
-                (panels::details(&visitor, session))
+                (super::tunnels::panel(&user, &session, &tunnels))
+                (panels::sent_files(&session, &files))
+                (panels::details(&user, &session))
             }
             div.talk {
                 h2.unseen { "Conversation" }
-                @if first > 1 { p.more { a href={ "?before=" (first) } { "Earlier" } } }
-                ol #transcript data-stream=[
-                    is_live.then(|| format!("/sessions/{id}/stream"))
-                ] data-after=(transcript.cursor()) {
+                @if first_number > 1 {
+                    p.more { a href={ "?before=" (first_number) } { "Earlier" } }
+                }
+                ol #transcript data-stream=[stream_path] data-after=(transcript.cursor()) {
                     @for block in transcript.take_changes() { (block) }
                 }
                 @if is_live {
-                    (panels::pending_requests(&visitor, session, now.has_live_worker))
+                    (panels::pending_requests(&user, &session, has_live_worker))
                     p.remark.warning #offline role="status" hidden {
                         "The connection is lost. Trying again…"
                     }
                     @match session.kind {
-                        SessionKind::Worker => (composer(&visitor, session).await?),
+                        SessionKind::Worker => (prompt_form(&user, &session).await?),
                         SessionKind::Launch => p.muted {
                             "This agent was started from a terminal, so only its files are here."
                         },
@@ -89,140 +99,182 @@ pub async fn show(
             }
         }
     };
-    Ok(visitor.render_page(
-        if session.kind == SessionKind::Pipeline {
-            NavSection::Pipelines
-        } else {
-            NavSection::Sessions
-        },
-        panels::title(session),
-        content,
-    ))
+    let section = if is_pipeline { NavSection::Pipelines } else { NavSection::Sessions };
+    Ok(user.render_page(section, panels::title(&session), content))
 }
 
+/// Performs the action of a form on a session's page, and redirects back to that page. After the
+/// session is removed, it redirects to the list instead.
 pub async fn control(Path(session): Path<String>, form: VerifiedForm) -> PageResult {
-    let (visitor, back) = (&form.user, format!("/sessions/{session}"));
-    match &*form.text("do") {
+    let user = &form.user;
+    let page_path = format!("/sessions/{session}");
+    match form.text("do").as_str() {
         "send" => {
-            let task = TurnTask::Prompt(form.text("prompt"));
-            visitor
-                .call(SendTurn {
-                    session,
-                    id: form.text("once"),
-                    task,
-                    masked_prompt: None,
-                    overrides: new::parse_overrides(&form)?,
-                })
-                .await?;
+            let idempotency_key = form.text("once");
+            let send_turn = SendTurn {
+                session,
+                id: idempotency_key,
+                task: TurnTask::Prompt(form.text("prompt")),
+                masked_prompt: None,
+                overrides: new::parse_overrides(&form)?,
+            };
+            user.call(send_turn).await?;
         }
-        verb @ ("allow" | "deny") => {
-            _ = visitor
-                .call(DecideApproval {
-                    session,
-                    request: form.text("request"),
-                    is_allowed: verb == "allow",
-                })
-                .await?
+        action @ ("allow" | "deny") => {
+            let request = form.text("request");
+            let is_allowed = action == "allow";
+            user.call(DecideApproval { session, request, is_allowed }).await?;
         }
-        "close" => visitor.call(CloseTunnel { id: form.text("tunnel"), key: None }).await?,
-        "release" => _ = visitor.call(ReleaseHeldTurns { session }).await?,
-        "stop" => _ = visitor.call(StopSession { session }).await?,
+        "close" => {
+            user.call(CloseTunnel { id: form.text("tunnel"), key: None }).await?;
+        }
+        "release" => {
+            user.call(ReleaseHeldTurns { session }).await?;
+        }
+        "stop" => {
+            user.call(StopSession { session }).await?;
+        }
         "remove" => {
-            return visitor.call(RemoveSession { session }).await.map(|()| redirect("/"))?;
+            user.call(RemoveSession { session }).await?;
+            return redirect("/");
         }
         _ => return Err(form.unknown_action()),
     }
-    redirect(&back)
+    redirect(&page_path)
 }
 
-/// It reads backward, and begins at a prompt or a call where it can, so that no text is cut in two.
-async fn entries_before(
-    visitor: &BrowserUser,
-    session: &str,
-    end: u64,
+/// Returns the events for one page, which ends just before the event numbered `end_number`.
+///
+/// The events are read backward in batches. Where possible the page begins at one of the
+/// [`page_start_indexes`], so that no text is cut in two.
+async fn read_entries_before(
+    user: &BrowserUser,
+    session_id: &str,
+    end_number: u64,
 ) -> Result<Vec<StoredEvent>> {
-    let (mut entries, mut bytes) = (Vec::<StoredEvent>::new(), 0);
-    for _ in 0..READS {
-        let before = entries.first().map_or(end, |entry| entry.number);
-        let read = ReadEvents {
-            session: session.to_owned(),
+    let mut entries: Vec<StoredEvent> = Vec::new();
+    let mut total_bytes = 0;
+    for _ in 0..MAX_READS_PER_PAGE {
+        let before = entries.first().map_or(end_number, |entry| entry.number);
+        let read_batch = ReadEvents {
+            session: session_id.to_owned(),
             before: Some(before),
             ..ReadEvents::default()
         };
-        let page = visitor.call(read).await?.entries;
-        bytes += page.iter().map(|entry| entry.event.approx_bytes()).sum::<usize>();
-        let is_all = page.first().is_none_or(|entry| entry.number == 1);
-        entries.splice(..0, page);
-        let starts = starts(&entries);
-        if starts.len() > BLOCKS {
-            return Ok(entries.split_off(starts[starts.len() - BLOCKS]));
-        } else if is_all {
+        let batch = user.call(read_batch).await?.entries;
+        total_bytes += batch.iter().map(|entry| entry.event.approx_bytes()).sum::<usize>();
+        let has_reached_first_event = batch.first().is_none_or(|entry| entry.number == 1);
+        // The batch is older than everything read so far, so it goes at the front.
+        entries.splice(..0, batch);
+
+        let start_indexes = page_start_indexes(&entries);
+        if start_indexes.len() > TARGET_BLOCKS_PER_PAGE {
+            let start = start_indexes[start_indexes.len() - TARGET_BLOCKS_PER_PAGE];
+            return Ok(entries.split_off(start));
+        }
+        if has_reached_first_event {
             return Ok(entries);
-        } else if bytes > BYTES {
+        }
+        if total_bytes > MAX_EVENT_BYTES_PER_PAGE {
             break;
         }
     }
-    Ok(entries.split_off(starts(&entries).first().copied().unwrap_or(0)))
+    let start = page_start_indexes(&entries).first().copied().unwrap_or(0);
+    Ok(entries.split_off(start))
 }
 
-/// Where a page can begin without parting a call from its result.
-fn starts(entries: &[StoredEvent]) -> Vec<usize> {
-    let (mut starts, mut results) = (Vec::new(), BTreeSet::new());
-    for (at, entry) in entries.iter().enumerate().rev() {
+/// Returns the indexes at which a page can begin, in ascending order. These are the prompts, tool
+/// calls and stage events, except where a page would separate a tool call from its result.
+fn page_start_indexes(entries: &[StoredEvent]) -> Vec<usize> {
+    let mut indexes = Vec::new();
+    // The scan runs backward, so it sees each result before the call that it belongs to.
+    let mut unmatched_results = BTreeSet::new();
+    for (index, entry) in entries.iter().enumerate().rev() {
         match &entry.event {
-            Event::ToolResult { id, .. } => _ = results.insert(id),
-            Event::ToolCall { id, .. } => _ = results.remove(id),
-            Event::TurnStarted { .. } | Event::Stage { .. } => results.clear(),
+            Event::ToolResult { id, .. } => {
+                unmatched_results.insert(id);
+            }
+            Event::ToolCall { id, .. } => {
+                unmatched_results.remove(id);
+            }
+            Event::TurnStarted { .. } | Event::Stage { .. } => unmatched_results.clear(),
             _ => {}
         }
-        let is_start = matches!(
+        let can_start_page = matches!(
             entry.event,
             Event::Prompt { .. } | Event::ToolCall { .. } | Event::Stage { .. }
         );
-        starts.extend((is_start && results.is_empty()).then_some(at));
+        if can_start_page && unmatched_results.is_empty() {
+            indexes.push(index);
+        }
     }
-    starts.into_iter().rev().collect()
+    indexes.reverse();
+    indexes
 }
 
-async fn composer(visitor: &BrowserUser, session: &Session) -> Result<Markup> {
-    let (mut workers, own) =
-        (visitor.call(ListWorkers).await?, session.settings.worker_id().unwrap_or_default());
+/// Renders the form that sends the next prompt, and the form that its Stop button submits.
+async fn prompt_form(user: &BrowserUser, session: &Session) -> Result<Markup> {
+    let mut workers = user.call(ListWorkers).await?;
+    let current_worker_id = session.settings.worker_id().unwrap_or_default();
+    // The session can move to any live worker, unless it has a worktree on its current one.
+    let can_change_worker = !session.settings.has_worktree;
     workers.retain(|worker| {
-        worker.info.id == own || (worker.is_live && !session.settings.has_worktree)
+        worker.info.id == current_worker_id || (worker.is_live && can_change_worker)
     });
-    let (path, choice) = (format!("/sessions/{}", session.id), |id: &str| {
-        if id == own { String::new() } else { id.to_owned() }
-    });
+
+    let page_path = format!("/sessions/{}", session.id);
+    let idempotency_key = sys::new_id()?;
     Ok(html! {
-        form #stopping method="post" action=(path) data-stay {
-            (visitor.csrf_field()) input type="hidden" name="do" value="stop";
+        form #stopping method="post" action=(page_path) data-stay {
+            (user.csrf_field())
+            input type="hidden" name="do" value="stop";
         }
-        form.composer method="post" action=(path) data-stay {
-            (visitor.csrf_field())
+        form.composer method="post" action=(page_path) data-stay {
+            (user.csrf_field())
             input type="hidden" name="do" value="send";
-            input type="hidden" name="once" value=(sys::new_id()?);
-            textarea name="prompt" rows="2" required aria-label="Your next message" placeholder="Send a message" aria-keyshortcuts="Control+Enter" {}
+            input type="hidden" name="once" value=(idempotency_key);
+            textarea name="prompt" rows="2" required aria-label="Your next message"
+                placeholder="Send a message" aria-keyshortcuts="Control+Enter" {}
             div.buttons {
-                select name="agent" aria-label="Agent" {
-                    (select_option("", "Same agent", ""))
-                    @for worker in &workers { @for offer in &worker.capabilities.agents {
-                        option value=(offer.name) data-if={
-                            "worker=" (choice(&worker.info.id))
-                        } { (agent_title(&offer.name)) }
-                    } }
-                }
-                select name="worker" aria-label="Worker" hidden[
-                    workers.iter().all(|worker| worker.info.id == own)
-                ] {
-                    (select_option("", "Same worker", ""))
-                    @for worker in workers.iter().filter(|worker| worker.info.id != own) {
-                        (select_option(&worker.info.id, &worker.info.name, ""))
-                    }
-                }
+                (agent_select(&workers, current_worker_id))
+                (worker_select(&workers, current_worker_id))
                 span.grow {}
                 (panels::stop_button(session))
                 button title="Ctrl+Enter" { "Send" }
             }
         }
     })
+}
+
+/// Renders the menu of agents for the next turn. `app.js` shows only those of the selected worker.
+fn agent_select(workers: &[Worker], current_worker_id: &str) -> Markup {
+    html! {
+        select name="agent" aria-label="Agent" {
+            (select_option("", "Same agent", ""))
+            @for worker in workers {
+                // In the menu of workers, the current one has an empty value.
+                @let worker_id = worker.info.id.as_str();
+                @let worker_value = if worker_id == current_worker_id { "" } else { worker_id };
+                @for agent in &worker.capabilities.agents {
+                    option value=(agent.name) data-if={ "worker=" (worker_value) } {
+                        (agent_title(&agent.name))
+                    }
+                }
+            }
+        }
+    }
+}
+
+/// Renders the menu of workers for the next turn. It is hidden if there is no other worker.
+fn worker_select(workers: &[Worker], current_worker_id: &str) -> Markup {
+    let other_workers: Vec<&Worker> =
+        workers.iter().filter(|worker| worker.info.id != current_worker_id).collect();
+    html! {
+        select name="worker" aria-label="Worker" hidden[other_workers.is_empty()] {
+            (select_option("", "Same worker", ""))
+            @for worker in &other_workers {
+                (select_option(&worker.info.id, &worker.info.name, ""))
+            }
+        }
+    }
 }

@@ -1,4 +1,5 @@
-//! The pages of sessions: the lists, the form that starts one, and the live page with its parts.
+//! The pages for sessions: the lists, the form that starts a session, and the live page that shows
+//! its transcript and panels.
 
 mod changes;
 mod list;

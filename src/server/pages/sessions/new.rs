@@ -1,4 +1,8 @@
-//! Starting a session.
+//! The form that starts a session, and its handler.
+//!
+//! Some options in the form have a `data-if` attribute, such as `worker=ID&agent=NAME`. `app.js`
+//! offers such an option only while the named fields have those values. Without JavaScript, every
+//! option is offered.
 
 use std::num::NonZero;
 
@@ -21,133 +25,135 @@ use crate::server::pages::extractors::{BrowserUser, VerifiedForm, redirect};
 use crate::server::pages::layout::NavSection;
 use crate::sys;
 
+/// The query string of the form's page, with which a link can preselect options.
 #[derive(Default, Deserialize)]
 #[serde(default)]
 pub struct NewSessionQuery {
+    /// The slug of the cybo to select.
     cybo: String,
+    /// The id of the worker to select.
     worker: String,
 }
 
-/// Each `data-if` names the choices under which `app.js` offers an option. Without it, all are offered.
+/// Renders the form that starts a session, or a notice if no worker is live.
 pub async fn new_form(
-    visitor: BrowserUser,
-    Query(chosen): Query<NewSessionQuery>,
+    user: BrowserUser,
+    Query(query): Query<NewSessionQuery>,
 ) -> PageResult<Markup> {
-    let mut workers = visitor.call(ListWorkers).await?;
+    let mut workers = user.call(ListWorkers).await?;
     workers.retain(|worker| worker.is_live);
-    let (cybos, roles) = (visitor.call(ListCybos).await?, visitor.call(ListRoles).await?);
-    let cybo = cybos.iter().find(|cybo| cybo.slug.as_str() == chosen.cybo);
-    let engine = cybo.and_then(|cybo| Engine::for_cybo(Some(cybo)).ok()).map_or("", Engine::name);
-    let agents = |chosen: &str| {
-        html! {
-            @for worker in &workers { @for offer in &worker.capabilities.agents {
-                option value=(offer.name) data-if={
-                    "worker=" (worker.info.id)
-                } selected[offer.name == chosen] { (agent_title(&offer.name)) }
-            } }
-        }
-    };
+    let cybos = user.call(ListCybos).await?;
+    let roles = user.call(ListRoles).await?;
+
+    // Preselecting a cybo also preselects its agent.
+    let selected_cybo = cybos.iter().find(|cybo| cybo.slug.as_str() == query.cybo);
+    let cybo_engine = selected_cybo.and_then(|cybo| Engine::for_cybo(Some(cybo)).ok());
+    let selected_agent = cybo_engine.map_or("", Engine::name);
+
+    let idempotency_key = sys::new_id()?;
     let form = html! {
         form.card.stack method="post" {
-            (visitor.csrf_field())
-            input type="hidden" name="once" value=(sys::new_id()?);
+            (user.csrf_field())
+            input type="hidden" name="once" value=(idempotency_key);
             label {
-                "Task" textarea name="prompt" rows="5" required autofocus placeholder="What should the agent do?" {}
+                "Task"
+                textarea name="prompt" rows="5" required autofocus
+                    placeholder="What should the agent do?" {}
             }
             div.pair {
-                label { "Worker" select name="worker" { @for Worker { info: place, .. } in &workers {
-                    (select_option(&place.id, &format!("{} · {}", place.name, place.root), &chosen.worker))
-                } } }
+                label { "Worker" (worker_select(&workers, &query.worker)) }
                 label {
-                    "Folder" input name="folder" placeholder="The worker's root, or a path from there" autocapitalize="none" spellcheck="false";
+                    "Folder"
+                    input name="folder" placeholder="The worker's root, or a path from there"
+                        autocapitalize="none" spellcheck="false";
                 }
-                label { "Agent" select name="agent" { (agents(engine)) } }
-                label { "Model" select name="model" {
-                    (select_option("", "Default", ""))
-                    @for worker in &workers {
-                        @for offer in &worker.capabilities.agents { (models(worker, offer)) }
-                    }
-                } }
-                label { "Cybo" select name="cybo" {
-                    (select_option("", "None", &chosen.cybo))
-                    @for cybo in &cybos { (select_option(cybo.slug.as_str(), &cybo.name, &chosen.cybo)) }
-                } }
-                label { "Role" select name="role" {
-                    (select_option("", "The workspace's", ""))
-                    @for role in &roles { (select_option(role.name.as_str(), role.name.as_str(), "")) }
-                } }
-            }
-            details {
-                summary { "More options" }
-                div.pair {
-                    label {
-                        "At a usage limit, hand over to" select name="fallback" {
-                            (select_option("", "No other agent", "")) (agents(""))
+                label {
+                    "Agent"
+                    select name="agent" { (agent_options(&workers, selected_agent)) }
+                }
+                label { "Model" (model_select(&workers)) }
+                label {
+                    "Cybo"
+                    select name="cybo" {
+                        (select_option("", "None", &query.cybo))
+                        @for cybo in &cybos {
+                            (select_option(cybo.slug.as_str(), &cybo.name, &query.cybo))
                         }
                     }
-                    label {
-                        "Context limit, in tokens" input type="number" name="context_limit" min="1" placeholder="A share of the agent's window";
-                    }
-                    label.check {
-                        input type="checkbox" name="worktree"; "Work in a Git worktree of its own"
-                    }
-                    label.check {
-                        input type="checkbox" name="approve_all"; "Allow every tool without asking"
+                }
+                label {
+                    "Role"
+                    select name="role" {
+                        (select_option("", "The workspace's", ""))
+                        @for role in &roles {
+                            (select_option(role.name.as_str(), role.name.as_str(), ""))
+                        }
                     }
                 }
             }
+            (more_options(&workers))
             div.buttons { button { "Start session" } }
         }
     };
     let content = html! {
         (heading("New session", "", html! {}))
-        @if workers.is_empty() { div #fresh { (no_worker_notice(&visitor)) } } @else { (form) }
+        @if workers.is_empty() {
+            div #fresh { (no_worker_notice(&user)) }
+        } @else {
+            (form)
+        }
     };
-    Ok(visitor.render_page(NavSection::Sessions, "New session", content))
+    Ok(user.render_page(NavSection::Sessions, "New session", content))
 }
 
+/// Starts a session from the submitted form, and redirects to its page.
 pub async fn start(form: VerifiedForm) -> PageResult {
-    let (visitor, cybo) = (&form.user, form.parsed("cybo")?);
+    let user = &form.user;
+    let cybo_slug = form.parsed("cybo")?;
     let engine: Engine =
         form.parsed("agent")?.ok_or_else(|| Error::invalid("no agent is chosen"))?;
-    let stored = match cybo.clone() {
-        Some(slug) => visitor.call(FindCybo { slug }).await?,
+    let cybo = match cybo_slug.clone() {
+        Some(slug) => user.call(FindCybo { slug }).await?,
         None => None,
     };
-    let cybos_model = stored.map(|cybo| cybo.model).filter(|model| engine.supports_model(model));
-    let start = StartSession {
-        id: form.text("once"),
+
+    // If the form names no model, the cybo's model is used, provided that the agent supports it.
+    let form_model = form.non_empty("model").map(|model| engine.parse_model(&model));
+    let cybo_model = cybo.map(|cybo| cybo.model).filter(|model| engine.supports_model(model));
+    let overrides = TurnOverrides { model: form_model.or(cybo_model), ..parse_overrides(&form)? };
+
+    let approves_all = form.non_empty("approve_all").is_some();
+    let idempotency_key = form.text("once");
+    let start_session = StartSession {
+        id: idempotency_key,
         prompt: Some(form.text("prompt")),
         masked_prompt: None,
-        overrides: TurnOverrides {
-            model: form.non_empty("model").map(|model| engine.parse_model(&model)).or(cybos_model),
-            ..parse_overrides(&form)?
-        },
+        overrides,
         role: form.parsed("role")?,
-        cybo,
+        cybo: cybo_slug,
         has_worktree: form.non_empty("worktree").is_some(),
-        approve: if form.non_empty("approve_all").is_some() {
-            ApprovalPolicy::All
-        } else {
-            ApprovalPolicy::Ask
-        },
+        approve: if approves_all { ApprovalPolicy::All } else { ApprovalPolicy::Ask },
         fallbacks: Vec::from_iter(form.non_empty("fallback")),
         context_limit: form.number("context_limit")?.map(NonZero::<u64>::get),
     };
-    redirect(&format!("/sessions/{}", visitor.call(start).await?.id))
+    let session = user.call(start_session).await?;
+    redirect(&format!("/sessions/{}", session.id))
 }
 
+/// Reads the agent, worker and folder for a turn from a form. A blank field overrides nothing.
 pub fn parse_overrides(form: &VerifiedForm) -> Result<TurnOverrides> {
+    let engine: Option<Engine> = form.parsed("agent")?;
     Ok(TurnOverrides {
-        agent: form.parsed::<Engine>("agent")?.map(|engine| engine.name().to_owned()),
+        agent: engine.map(|engine| engine.name().to_owned()),
         worker: form.non_empty("worker"),
         folder: form.non_empty("folder").map(|path| FolderArg { path, device_and_cwd: None }),
         ..TurnOverrides::default()
     })
 }
 
-pub fn no_worker_notice(visitor: &BrowserUser) -> Markup {
-    let commands = [visitor.login_command(), visitor.cli_command("worker start")];
+/// Renders the notice that no worker is running, with the commands that start one.
+pub fn no_worker_notice(user: &BrowserUser) -> Markup {
+    let commands = [user.login_command(), user.cli_command("worker start")];
     empty_state(
         "No worker is running",
         "Agents run on your own machines. On one that has them, in a project's folder:",
@@ -155,22 +161,95 @@ pub fn no_worker_notice(visitor: &BrowserUser) -> Markup {
     )
 }
 
+/// Returns an agent's display name, or `name` itself if no agent has that name.
 pub fn agent_title(name: &str) -> &str {
     agent::find_by_name(name).map_or(name, |agent| agent.display_name)
 }
 
-fn models(worker: &Worker, AgentInfo { name, models, .. }: &AgentInfo) -> Markup {
+fn worker_select(workers: &[Worker], selected_id: &str) -> Markup {
     html! {
-        @if let Some(catalog) = models.as_ref().filter(|catalog| !catalog.models.is_empty()) {
-            @let (note, mark) = if catalog.status == ModelCatalogStatus::Fallback {
-                (": a fallback list, which your account may not match", " (fallback)")
+        select name="worker" {
+            @for worker in workers {
+                @let label = format!("{} · {}", worker.info.name, worker.info.root);
+                (select_option(&worker.info.id, &label, selected_id))
             }
-            else { ("", "") };
-            optgroup label={ (agent_title(name)) (note) } data-if={
-                "worker=" (worker.info.id) "&agent=" (name)
-            } {
-                @for model in &catalog.models {
-                    option value=(model.id) { (model.display_name) (mark) }
+        }
+    }
+}
+
+/// Renders an option for each agent of each worker.
+fn agent_options(workers: &[Worker], selected_agent: &str) -> Markup {
+    html! {
+        @for worker in workers {
+            @for agent in &worker.capabilities.agents {
+                option value=(agent.name) data-if={ "worker=" (worker.info.id) }
+                    selected[agent.name == selected_agent]
+                {
+                    (agent_title(&agent.name))
+                }
+            }
+        }
+    }
+}
+
+fn model_select(workers: &[Worker]) -> Markup {
+    html! {
+        select name="model" {
+            (select_option("", "Default", ""))
+            @for worker in workers {
+                @for agent in &worker.capabilities.agents { (model_options(worker, agent)) }
+            }
+        }
+    }
+}
+
+/// Renders the models of one agent on one worker as a group of options, or nothing if none are
+/// known.
+fn model_options(worker: &Worker, agent: &AgentInfo) -> Markup {
+    let Some(catalog) = &agent.models else { return html! {} };
+    if catalog.models.is_empty() {
+        return html! {};
+    }
+    let is_fallback = catalog.status == ModelCatalogStatus::Fallback;
+    let group_suffix =
+        if is_fallback { ": a fallback list, which your account may not match" } else { "" };
+    let model_suffix = if is_fallback { " (fallback)" } else { "" };
+    html! {
+        optgroup label={ (agent_title(&agent.name)) (group_suffix) }
+            data-if={ "worker=" (worker.info.id) "&agent=" (agent.name) }
+        {
+            @for model in &catalog.models {
+                option value=(model.id) { (model.display_name) (model_suffix) }
+            }
+        }
+    }
+}
+
+/// Renders the collapsed "More options" part of the form.
+fn more_options(workers: &[Worker]) -> Markup {
+    html! {
+        details {
+            summary { "More options" }
+            div.pair {
+                label {
+                    "At a usage limit, hand over to"
+                    select name="fallback" {
+                        (select_option("", "No other agent", ""))
+                        (agent_options(workers, ""))
+                    }
+                }
+                label {
+                    "Context limit, in tokens"
+                    input type="number" name="context_limit" min="1"
+                        placeholder="A share of the agent's window";
+                }
+                label.check {
+                    input type="checkbox" name="worktree";
+                    "Work in a Git worktree of its own"
+                }
+                label.check {
+                    input type="checkbox" name="approve_all";
+                    "Allow every tool without asking"
                 }
             }
         }

@@ -1,4 +1,5 @@
-//! A session's tunnels, and the step by which its signed-in owner gets into one.
+//! The panel that lists a session's tunnels, and the redirect that lets a signed-in user into a
+//! private tunnel of their own.
 
 use axum::extract::{Path, Query};
 use maud::{Markup, html};
@@ -12,42 +13,53 @@ use crate::server::pages::extractors::{BrowserUser, redirect};
 use crate::server::{AppState, tunnels};
 use crate::sys;
 
+/// The query string of a request to enter a tunnel.
 #[derive(Default, Deserialize)]
 #[serde(default)]
 pub struct EnterTunnelQuery {
+    /// The path inside the tunnel to which the browser continues.
     next: String,
 }
 
+/// Issues a single-use ticket for one of the user's tunnels, and redirects the browser to the
+/// tunnel's own origin, where it exchanges the ticket for a cookie.
 pub async fn enter_tunnel(
     app: AppState,
-    visitor: BrowserUser,
+    user: BrowserUser,
     Path(id): Path<String>,
     Query(EnterTunnelQuery { next }): Query<EnterTunnelQuery>,
 ) -> PageResult {
-    let issuing = async move { relay::issue_ticket(&app.store, &visitor.principal, &id).await };
-    let (url, ticket) = sys::run_detached(issuing).await?;
-    redirect(&url_with_query(
-        &format!("{url}{}", tunnels::ENTER_PATH),
-        &[("ticket", &ticket), ("next", &next)],
-    ))
+    let issue_ticket = async move { relay::issue_ticket(&app.store, &user.principal, &id).await };
+    let (tunnel_url, ticket) = sys::run_detached(issue_ticket).await?;
+    let enter_url = format!("{tunnel_url}{}", tunnels::ENTER_PATH);
+    redirect(&url_with_query(&enter_url, &[("ticket", &ticket), ("next", &next)]))
 }
 
-pub fn panel(visitor: &BrowserUser, session: &Session, tunnels: &[Tunnel]) -> Markup {
+/// Renders the list of a session's open tunnels, which is hidden if there are none.
+pub fn panel(user: &BrowserUser, session: &Session, tunnels: &[Tunnel]) -> Markup {
     html! {
         section #tunnels hidden[tunnels.is_empty()] {
             h2 { "Tunnels" }
-            ul.files { @for tunnel in tunnels { li id={ "t" (tunnel.id) } {
-                a href=(tunnel.url) target="_blank" rel="noopener" { "Port " (tunnel.port) }
-                div.line.muted {
-                    span.grow { "Expires " (relative_time(tunnel.expires_at)) }
-                    (visitor.action_form(
-                        &format!("/sessions/{}", session.id),
-                        &[("do", "close"), ("tunnel", &tunnel.id)],
-                        "",
-                        html! { button.plain { "Close" } },
-                    ))
-                }
-            } } }
+            ul.files {
+                @for tunnel in tunnels { (tunnel_row(user, session, tunnel)) }
+            }
+        }
+    }
+}
+
+fn tunnel_row(user: &BrowserUser, session: &Session, tunnel: &Tunnel) -> Markup {
+    html! {
+        li id={ "t" (tunnel.id) } {
+            a href=(tunnel.url) target="_blank" rel="noopener" { "Port " (tunnel.port) }
+            div.line.muted {
+                span.grow { "Expires " (relative_time(tunnel.expires_at)) }
+                (user.action_form(
+                    &format!("/sessions/{}", session.id),
+                    &[("do", "close"), ("tunnel", &tunnel.id)],
+                    "",
+                    html! { button.plain { "Close" } },
+                ))
+            }
         }
     }
 }
