@@ -1,3 +1,4 @@
+# Builds Cyborgy as a static binary and as a container image, and provides its NixOS modules.
 {
   description = "The same memory, skills and roles for every coding agent";
 
@@ -16,9 +17,13 @@
       manifest = (builtins.fromTOML (builtins.readFile ./Cargo.toml)).package;
       entryPoints = [ "cybervisor" "cybo" "cyborgy" "cyborgy-dev" "cyborgy-mcp" "cyborgy-mcp-dev" ];
 
+      # Returns the packages, apps, checks and development shells for one system.
       outputsFor = system:
         let
-          pkgs = import nixpkgs { inherit system; overlays = [ (import rust-overlay) ]; };
+          pkgs = import nixpkgs {
+            inherit system;
+            overlays = [ (import rust-overlay) ];
+          };
           target = builtins.replaceStrings [ "-linux" ] [ "-unknown-linux-musl" ] system;
           craneLib = (crane.mkLib pkgs).overrideToolchain (pkgs:
             pkgs.rust-bin.stable."${manifest.rust-version}.0".minimal.override {
@@ -26,22 +31,35 @@
               extensions = [ "clippy" "rustfmt" ];
             });
 
-          # A musl compiler for the C parts only. As the linker it would give a dynamic binary.
-          cc = pkgs.pkgsStatic.stdenv.cc;
-          musl."CC_${builtins.replaceStrings [ "-" ] [ "_" ] target}" = "${cc}/bin/${cc.targetPrefix}cc";
-          # Fortification turns on the optimizer, which AWS-LC's entropy source has to be built without.
+          # The musl compiler builds only the C code. Using it as the linker too would produce a
+          # dynamically linked binary.
+          muslCompiler = pkgs.pkgsStatic.stdenv.cc;
+          compilerVariable = "CC_${builtins.replaceStrings [ "-" ] [ "_" ] target}";
+          compilerEnv = {
+            ${compilerVariable} = "${muslCompiler}/bin/${muslCompiler.targetPrefix}cc";
+          };
+
+          # Fortification turns on the optimizer, and AWS-LC's entropy source must be built without
+          # optimization.
           hardeningDisable = [ "fortify" ];
-          source = { inherit (manifest) version; pname = manifest.name; src = import ./packaging/source.nix; };
-          common = source // musl // {
+
+          # These three sets of arguments for crane each extend the one before.
+          sourceArgs = {
+            inherit (manifest) version;
+            pname = manifest.name;
+            src = import ./packaging/source.nix;
+          };
+          buildArgs = sourceArgs // compilerEnv // {
             inherit hardeningDisable;
             strictDeps = true;
             CARGO_BUILD_TARGET = target;
             CARGO_BUILD_RUSTFLAGS = "-C target-feature=+crt-static";
           };
-          withDependencies = common // { cargoArtifacts = craneLib.buildDepsOnly common; };
+          argsWithCachedDeps = buildArgs // { cargoArtifacts = craneLib.buildDepsOnly buildArgs; };
 
-          cyborgy = craneLib.buildPackage (withDependencies // {
+          cyborgy = craneLib.buildPackage (argsWithCachedDeps // {
             doCheck = false;
+            # `self stage` lays out the binary with its entry points, manual pages and completions.
             postInstall = ''
               mv $out/bin/cyborgy "$TMPDIR/cyborgy"
               "$TMPDIR/cyborgy" self stage $out
@@ -66,34 +84,51 @@
             };
           };
 
-          app = name: { type = "app"; program = "${cyborgy}/bin/${name}"; meta.description = "Run ${name}"; };
+          mkApp = name: {
+            type = "app";
+            program = "${cyborgy}/bin/${name}";
+            meta.description = "Run ${name}";
+          };
         in
         {
-          packages = { inherit cyborgy image; default = cyborgy; };
-          apps = genAttrs entryPoints app // { default = app "cyborgy"; };
-          # The other tests need /usr/bin, real agents or root, and so are left to scripts/test.
+          packages = {
+            inherit cyborgy image;
+            default = cyborgy;
+          };
+          apps = genAttrs entryPoints mkApp // { default = mkApp "cyborgy"; };
+
+          # The other tests need /usr/bin, real agents or root, so only scripts/test runs them.
           checks = {
-            clippy = craneLib.cargoClippy (withDependencies // { cargoClippyExtraArgs = "--all-targets -- -D warnings"; });
-            format = craneLib.cargoFmt source;
-            unit = craneLib.cargoTest (withDependencies // { cargoTestExtraArgs = "--lib"; });
+            clippy = craneLib.cargoClippy (argsWithCachedDeps // {
+              cargoClippyExtraArgs = "--all-targets -- -D warnings";
+            });
+            format = craneLib.cargoFmt sourceArgs;
+            unit = craneLib.cargoTest (argsWithCachedDeps // { cargoTestExtraArgs = "--lib"; });
             smoke = pkgs.runCommand "cyborgy-smoke" { nativeBuildInputs = [ cyborgy ]; } ''
               sh ${./packaging/smoke.sh}
               touch $out
             '';
           };
-          devShells.default = craneLib.devShell (musl // {
+
+          devShells.default = craneLib.devShell (compilerEnv // {
             inherit hardeningDisable;
             packages = with pkgs; [ actionlint cargo-deny minisign nodejs_22 shellcheck ];
           });
         };
 
-      bySystem = genAttrs [ "x86_64-linux" "aarch64-linux" ] outputsFor;
+      # A flake's outputs are keyed by kind first and by system second, so swap the two levels.
+      outputsBySystem = genAttrs [ "x86_64-linux" "aarch64-linux" ] outputsFor;
+      outputsOfKind = kind: builtins.mapAttrs (_system: outputs: outputs.${kind}) outputsBySystem;
+      outputsByKind = genAttrs [ "packages" "apps" "checks" "devShells" ] outputsOfKind;
     in
-    genAttrs [ "packages" "apps" "checks" "devShells" ] (kind: builtins.mapAttrs (_: outputs: outputs.${kind}) bySystem) // {
+    outputsByKind // {
       nixosModules.default = { lib, pkgs, ... }: {
         imports = [ ./packaging/nixos-module.nix ./packaging/nixos-worker.nix ];
-        services.cyborgy.package = lib.mkDefault self.packages.${pkgs.stdenv.hostPlatform.system}.default;
+        services.cyborgy.package =
+          lib.mkDefault self.packages.${pkgs.stdenv.hostPlatform.system}.default;
       };
-      overlays.default = final: _prev: { inherit (self.packages.${final.stdenv.hostPlatform.system}) cyborgy; };
+      overlays.default = final: _prev: {
+        inherit (self.packages.${final.stdenv.hostPlatform.system}) cyborgy;
+      };
     };
 }

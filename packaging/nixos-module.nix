@@ -1,21 +1,36 @@
-# services.cyborgy. The flake's `nixosModules.default` gives it the flake's package.
+# Defines the NixOS module `services.cyborgy`, which runs the team server. The flake's
+# `nixosModules.default` imports it, and makes the flake's package the default for `package`.
 { config, lib, ... }:
 let
   inherit (lib) mkOption types;
-  settings = config.services.cyborgy;
+  cfg = config.services.cyborgy;
   home = "/var/lib/cyborgy";
-  arguments = [ "${settings.package}/bin/cyborgy" "serve" "--listen" settings.listen "--public-url" settings.publicUrl ];
+  serveCommand = [
+    "${cfg.package}/bin/cyborgy"
+    "serve"
+    "--listen"
+    cfg.listen
+    "--public-url"
+    cfg.publicUrl
+  ];
 in
 {
   options.services.cyborgy = {
     enable = lib.mkEnableOption "the Cyborgy team server";
-    package = mkOption { type = types.package; description = "The package to run."; };
+    package = mkOption {
+      type = types.package;
+      description = "The package to run.";
+    };
     publicUrl = mkOption {
       type = types.str;
       example = "https://cyborgy.example.com";
       description = "The https address of the reverse proxy before it.";
     };
-    listen = mkOption { type = types.str; default = "127.0.0.1:7420"; description = "The address and port to listen on."; };
+    listen = mkOption {
+      type = types.str;
+      default = "127.0.0.1:7420";
+      description = "The address and port to listen on.";
+    };
     environmentFile = mkOption {
       type = types.nullOr types.str;
       default = null;
@@ -23,12 +38,16 @@ in
     };
   };
 
-  config = lib.mkIf settings.enable {
-    environment.systemPackages = [ settings.package ];
+  config = lib.mkIf cfg.enable {
+    environment.systemPackages = [ cfg.package ];
     users.groups.cyborgy = { };
-    users.users.cyborgy = { inherit home; isSystemUser = true; group = "cyborgy"; };
+    users.users.cyborgy = {
+      inherit home;
+      isSystemUser = true;
+      group = "cyborgy";
+    };
 
-    # As in cyborgy.service, which gives the reasons.
+    # This unit mirrors packaging/cyborgy.service, whose comments explain the settings.
     systemd.services.cyborgy = {
       description = "Cyborgy team server";
       wantedBy = [ "multi-user.target" ];
@@ -36,8 +55,8 @@ in
       environment.HOME = home;
       serviceConfig = {
         Type = "exec";
-        ExecStart = lib.escapeShellArgs arguments;
-        EnvironmentFile = lib.mkIf (settings.environmentFile != null) settings.environmentFile;
+        ExecStart = lib.escapeShellArgs serveCommand;
+        EnvironmentFile = lib.mkIf (cfg.environmentFile != null) cfg.environmentFile;
         Restart = "on-failure";
         StandardOutput = "null";
         StandardError = "journal";

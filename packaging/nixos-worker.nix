@@ -1,17 +1,34 @@
-# services.cyborgy.worker. It runs `services.cyborgy.package`, with or without the server.
+# Defines the NixOS module `services.cyborgy.worker`, which runs a worker. It uses the package in
+# `services.cyborgy.package`, whether or not the server is enabled.
 { config, lib, ... }:
 let
   inherit (lib) mkOption types;
   inherit (config.services.cyborgy) package worker;
-  arguments = [ "${package}/bin/cyborgy" "worker" "start" "--foreground" "--name" worker.name ];
+  startCommand = [ "${package}/bin/cyborgy" "worker" "start" "--foreground" "--name" worker.name ];
 in
 {
   options.services.cyborgy.worker = {
     enable = lib.mkEnableOption "a Cyborgy worker";
-    user = mkOption { type = types.str; description = "The user whose agents, logins and files it uses."; };
-    name = mkOption { type = types.str; default = config.networking.hostName; defaultText = "the host's name"; description = "What `--worker` calls it."; };
-    root = mkOption { type = types.str; default = "~"; description = "The folder of sessions that name none."; };
-    path = mkOption { type = types.listOf types.package; default = [ ]; description = "The agents, Git, and the tools that they need."; };
+    user = mkOption {
+      type = types.str;
+      description = "The user whose agents, logins and files it uses.";
+    };
+    name = mkOption {
+      type = types.str;
+      default = config.networking.hostName;
+      defaultText = "the host's name";
+      description = "What `--worker` calls it.";
+    };
+    root = mkOption {
+      type = types.str;
+      default = "~";
+      description = "The folder of sessions that name none.";
+    };
+    path = mkOption {
+      type = types.listOf types.package;
+      default = [ ];
+      description = "The agents, Git, and the tools that they need.";
+    };
     environmentFile = mkOption {
       type = types.nullOr types.str;
       default = null;
@@ -22,7 +39,7 @@ in
   config = lib.mkIf worker.enable {
     environment.systemPackages = [ package ];
 
-    # As in cyborgy-worker@.service, which gives the reasons.
+    # This unit mirrors packaging/cyborgy-worker@.service, whose comments explain the settings.
     systemd.services.cyborgy-worker = {
       description = "Cyborgy worker";
       wantedBy = [ "multi-user.target" ];
@@ -34,7 +51,7 @@ in
         User = worker.user;
         WorkingDirectory = worker.root;
         EnvironmentFile = lib.mkIf (worker.environmentFile != null) worker.environmentFile;
-        ExecStart = lib.escapeShellArgs arguments;
+        ExecStart = lib.escapeShellArgs startCommand;
         Restart = "on-failure";
         RestartSec = 5;
         RestartPreventExitStatus = 78;

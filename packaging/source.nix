@@ -1,13 +1,29 @@
-# What the build needs of the checkout. Folders go in whole: `src` also holds the SQL, prompts and
-# scripts that the binary embeds, which crane's own filter would drop.
+# Selects the parts of the checkout that the build needs.
+#
+# Directories are included whole, because `src` also holds the SQL, prompts and scripts that the
+# binary embeds. Crane's own source filter would drop those.
 let
   root = toString ../.;
-  kept = [ ".cargo" ".clippy.toml" ".rustfmt.toml" "Cargo.lock" "Cargo.toml" "LICENSE" "src" "tests" ];
-  isUnder = path: top: path == "${root}/${top}" || isPrefix "${root}/${top}/" path;
-  isPrefix = prefix: text: builtins.substring 0 (builtins.stringLength prefix) text == prefix;
+  includedPaths = [
+    ".cargo"
+    ".clippy.toml"
+    ".rustfmt.toml"
+    "Cargo.lock"
+    "Cargo.toml"
+    "LICENSE"
+    "src"
+    "tests"
+  ];
+
+  hasPrefix = prefix: text: builtins.substring 0 (builtins.stringLength prefix) text == prefix;
+
+  # Returns whether the absolute `path` is `includedPath` itself or lies below it.
+  isWithin = path: includedPath:
+    path == "${root}/${includedPath}" || hasPrefix "${root}/${includedPath}/" path;
 in
 builtins.path {
   name = "cyborgy-source";
   path = ../.;
-  filter = path: _: builtins.any (isUnder path) kept && baseNameOf path != "node_modules";
+  filter = path: _type:
+    builtins.any (isWithin path) includedPaths && baseNameOf path != "node_modules";
 }

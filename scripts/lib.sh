@@ -1,121 +1,180 @@
 # shellcheck shell=bash
-# What the scripts share. Sourced from the top of the checkout.
+# Defines the functions that the other scripts share. They source it from the top of the checkout.
 
-# Tools and build output live outside the checkout, so that a fresh clone starts warm.
-cache=${CYBORGY_BUILD_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/cyborgy-build}
-mkdir -p "$cache"
-export CARGO_TARGET_DIR=${CARGO_TARGET_DIR:-$cache/target}
+# Tools and build output are kept outside the checkout, so that a fresh clone can reuse them.
+cache_dir=${CYBORGY_BUILD_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/cyborgy-build}
+mkdir -p "$cache_dir"
+export CARGO_TARGET_DIR=${CARGO_TARGET_DIR:-$cache_dir/target}
 
-step() {
+# Prints a progress heading to stderr.
+log_step() {
     printf '\n==> %s\n' "$*" >&2
 }
 
+# Prints an error and exits.
 die() {
     printf 'error: %s\n' "$*" >&2
     exit 1
 }
 
-# Installs Debian packages, each given as COMMAND:PACKAGE, where the command is missing.
-need() {
+# Prints a short hash of stdin, for use in the name of a cache directory.
+short_hash() {
+    sha256sum | cut -c1-12
+}
+
+# Takes arguments of the form COMMAND:PACKAGE, and installs the Debian package of each command that
+# is missing.
+require_commands() {
     local pair missing=() as_root=()
     for pair in "$@"; do
         command -v "${pair%%:*}" >/dev/null || missing+=("${pair#*:}")
     done
-    ((${#missing[@]})) || return 0
+    if ((${#missing[@]} == 0)); then
+        return 0
+    fi
+
     command -v apt-get >/dev/null || die "install these first: ${missing[*]}"
-    ((EUID == 0)) || as_root=(sudo)
-    step "Installing ${missing[*]}"
+    if ((EUID != 0)); then
+        as_root=(sudo)
+    fi
+    log_step "Installing ${missing[*]}"
     "${as_root[@]}" apt-get update -qq
-    "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -qq --yes --no-install-recommends "${missing[@]}"
+    "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive \
+        apt-get install -qq --yes --no-install-recommends "${missing[@]}"
 }
 
-# Puts conda-forge packages, each given as NAME=VERSION, in a folder of their own, and prints its bin.
-from_conda() {
+# Installs conda-forge packages, each given as NAME=VERSION, into a cached environment of their own.
+# Prints the environment's bin directory.
+install_from_conda() {
     local prefix
-    prefix=$cache/conda-$(printf '%s\n' "$@" | sha256sum | cut -c1-12)
+    prefix=$cache_dir/conda-$(printf '%s\n' "$@" | short_hash)
     if [[ ! -e $prefix/installed ]]; then
         command -v micromamba >/dev/null || die "install micromamba, to have these fetched: $*"
-        step "Installing $*"
+        log_step "Installing $*"
         rm -rf "$prefix"
-        micromamba create --quiet --yes --prefix "$prefix" --channel conda-forge "$@" >&2 || die "cannot install $*"
+        micromamba create --quiet --yes --prefix "$prefix" --channel conda-forge "$@" >&2 ||
+            die "cannot install $*"
         touch "$prefix/installed"
     fi
     echo "$prefix/bin"
 }
 
-# Likewise for PyPI packages, each given as NAME==VERSION. It prints the folder itself.
-from_pypi() {
+# Installs PyPI packages, each given as NAME==VERSION, into a cached virtual environment of their
+# own. Prints the environment's top directory, and not its bin directory.
+install_from_pypi() {
     local venv
-    venv=$cache/python-$(printf '%s\n' "$@" | sha256sum | cut -c1-12)
+    venv=$cache_dir/python-$(printf '%s\n' "$@" | short_hash)
     if [[ ! -e $venv/installed ]]; then
-        need python3:python3-venv >&2
-        step "Installing $*"
-        { python3 -m venv --clear "$venv" && "$venv/bin/pip" install --quiet "$@"; } >&2 || die "cannot install $*"
+        require_commands python3:python3-venv >&2
+        log_step "Installing $*"
+        python3 -m venv --clear "$venv" >&2 || die "cannot install $*"
+        "$venv/bin/pip" install --quiet "$@" >&2 || die "cannot install $*"
         touch "$venv/installed"
     fi
     echo "$venv"
 }
 
-# Builds the static binary for an architecture, by default this machine's, and sets `binary` to its path.
+# Builds the static binary for the architecture $1, which defaults to this machine's. Sets
+# `static_binary` to the binary's path.
 build_static() {
-    local target=${1:-$HOSTTYPE}-unknown-linux-musl build=build path=$PATH folder rust_flags=() c_flags=()
-    need musl-gcc:musl-tools file:file
-    [[ -d $(rustc --print target-libdir --target "$target") ]] || rustup target add "$target"
+    local target=${1:-$HOSTTYPE}-unknown-linux-musl
+    local cargo_subcommand=build
+    local search_path=$PATH
+    local mapping encoded_rust_flags rust_flags=() c_flags=()
+
+    require_commands musl-gcc:musl-tools file:file
+    if [[ ! -d $(rustc --print target-libdir --target "$target") ]]; then
+        rustup target add "$target"
+    fi
     if [[ $target != "$HOSTTYPE"-* ]]; then
-        path=$(from_pypi cargo-zigbuild==0.24.1 ziglang==0.17.1)/bin:$PATH
-        build=zigbuild
+        # Zig provides the C compiler and the linker for another architecture.
+        search_path=$(install_from_pypi cargo-zigbuild==0.24.1 ziglang==0.17.1)/bin:$PATH
+        cargo_subcommand=zigbuild
     else
-        # Every start reads the relocations, and packed they are 10 KB and not 740.
+        # The binary reads its relocations at every start. Packing cuts them from 740 KB to 10 KB.
         rust_flags+=("-Clink-arg=-Wl,-z,pack-relative-relocs")
     fi
-    # No folder of this machine may show in the binary, or another could not build the same one.
-    for folder in "${CARGO_HOME:-$HOME/.cargo}=/cargo" "$CARGO_TARGET_DIR=/target"; do
-        rust_flags+=("--remap-path-prefix=$folder")
-        c_flags+=("'-ffile-prefix-map=$folder'")
+
+    # Keep this machine's paths out of the binary, so that another machine can reproduce the build.
+    for mapping in "${CARGO_HOME:-$HOME/.cargo}=/cargo" "$CARGO_TARGET_DIR=/target"; do
+        rust_flags+=("--remap-path-prefix=$mapping")
+        c_flags+=("'-ffile-prefix-map=$mapping'")
     done
-    step "Building the static binary for $target"
-    env PATH="$path" CARGO_ENCODED_RUSTFLAGS="$(IFS=$'\x1f' && echo "${rust_flags[*]}")" \
-        CC_SHELL_ESCAPED_FLAGS=1 "CFLAGS_${target//-/_}=${c_flags[*]}" cargo "$build" --locked --release --target "$target"
-    binary=$CARGO_TARGET_DIR/$target/release/cyborgy
-    [[ $(file --brief "$binary") == *static*linked* ]] || die "the binary is not static"
+    # Cargo expects these flags to be joined by the ASCII unit separator.
+    encoded_rust_flags=$(IFS=$'\x1f' && echo "${rust_flags[*]}")
+
+    log_step "Building the static binary for $target"
+    env PATH="$search_path" \
+        CARGO_ENCODED_RUSTFLAGS="$encoded_rust_flags" \
+        CC_SHELL_ESCAPED_FLAGS=1 \
+        "CFLAGS_${target//-/_}=${c_flags[*]}" \
+        cargo "$cargo_subcommand" --locked --release --target "$target"
+    static_binary=$CARGO_TARGET_DIR/$target/release/cyborgy
+    [[ $(file --brief "$static_binary") == *static*linked* ]] || die "the binary is not static"
 }
 
-# Has scripts/release sign with a key that is good for nothing but tests.
+# Exports the variables that make scripts/release sign with a key that is meant only for tests.
+# Generates the key on first use.
 use_throwaway_key() {
-    need minisign:minisign
-    [[ -e $cache/throwaway.pub ]] || minisign -G -W -f -p "$cache/throwaway.pub" -s "$cache/throwaway.key" >/dev/null
-    CYBORGY_RELEASE_KEY=$(tail -n 1 "$cache/throwaway.pub")
-    export CYBORGY_RELEASE_KEY CYBORGY_SIGNING_KEY=$cache/throwaway.key CYBORGY_RELEASE_URL=''
+    require_commands minisign:minisign
+    if [[ ! -e $cache_dir/throwaway.pub ]]; then
+        minisign -G -W -f -p "$cache_dir/throwaway.pub" -s "$cache_dir/throwaway.key" >/dev/null
+    fi
+    CYBORGY_RELEASE_KEY=$(tail -n 1 "$cache_dir/throwaway.pub")
+    export CYBORGY_RELEASE_KEY
+    export CYBORGY_SIGNING_KEY=$cache_dir/throwaway.key
+    export CYBORGY_RELEASE_URL=''
 }
 
-# Makes a release for this machine, and has the test rig run its binary. Debug builds stay without a key.
+# Builds and signs a release for this machine, and tells the tests to use its binary.
 build_test_release() {
-    export CYBORGY_TEST_DIST=$cache/test-dist CYBORGY_TEST_KEYS=$cache/throwaway
+    export CYBORGY_TEST_DIST=$cache_dir/test-dist
+    export CYBORGY_TEST_KEYS=$cache_dir/throwaway
     export CYBORGY_TEST_BINARY=$CARGO_TARGET_DIR/$HOSTTYPE-unknown-linux-musl/release/cyborgy
     rm -rf "$CYBORGY_TEST_DIST"
+    # The subshell keeps the key's variables from being compiled into later debug builds.
     (use_throwaway_key && CYBORGY_DIST=$CYBORGY_TEST_DIST scripts/release "$HOSTTYPE")
 }
 
-# Starts a PostgreSQL that lasts as long as this script. It has a socket and no port, so every network namespace reaches it.
+# Starts a PostgreSQL that runs until the calling script exits, and exports its directory as
+# CYBORGY_TEST_POSTGRES. It listens only on a Unix socket in that directory, so it can be reached
+# from every network namespace.
 start_postgres() {
-    local as_postgres=()
-    need pg_ctlcluster:postgresql createdb:postgresql
-    ((EUID != 0)) || as_postgres=(runuser --user postgres --)
-    pg_ctl=("${as_postgres[@]}" "$(find /usr/lib/postgresql -name pg_ctl | sort --version-sort | tail -n 1)" --silent)
+    local as_postgres=() newest_pg_ctl initdb_options server_options
+    require_commands pg_ctlcluster:postgresql createdb:postgresql
+    # PostgreSQL refuses to run as root.
+    if ((EUID == 0)); then
+        as_postgres=(runuser --user postgres --)
+    fi
+    newest_pg_ctl=$(find /usr/lib/postgresql -name pg_ctl | sort --version-sort | tail -n 1)
     CYBORGY_TEST_POSTGRES=$("${as_postgres[@]}" mktemp --directory /tmp/cyborgy-postgres.XXXXXX)
     export CYBORGY_TEST_POSTGRES
-    pg_ctl+=(--pgdata "$CYBORGY_TEST_POSTGRES/data")
+
+    # This array is global, because the trap uses it after the function has returned.
+    pg_ctl=("${as_postgres[@]}" "$newest_pg_ctl" --silent --pgdata "$CYBORGY_TEST_POSTGRES/data")
     trap '(cd / && "${pg_ctl[@]}" stop --mode immediate); rm -rf "$CYBORGY_TEST_POSTGRES"' EXIT
-    printf '%q ' "${pg_ctl[@]}" restart --mode immediate --log "$CYBORGY_TEST_POSTGRES/log" >"$CYBORGY_TEST_POSTGRES/crash"
-    # A locale that does not sort by bytes, as most have.
-    (cd / && "${pg_ctl[@]}" initdb --options '--username postgres --auth trust --no-sync --encoding UTF8 --locale C --locale-provider icu --icu-locale en-u-ka-shifted' &&
-        "${pg_ctl[@]}" start --log "$CYBORGY_TEST_POSTGRES/log" --options "-c listen_addresses= -c max_connections=300 -k $CYBORGY_TEST_POSTGRES")
+
+    # Write the script that the tests run to simulate a crash.
+    printf '%q ' "${pg_ctl[@]}" restart --mode immediate --log "$CYBORGY_TEST_POSTGRES/log" \
+        >"$CYBORGY_TEST_POSTGRES/crash"
+
+    initdb_options='--username postgres --auth trust --no-sync --encoding UTF8'
+    # Like most real databases, this one has a locale that does not sort by bytes.
+    initdb_options+=' --locale C --locale-provider icu --icu-locale en-u-ka-shifted'
+    server_options="-c listen_addresses= -c max_connections=300 -k $CYBORGY_TEST_POSTGRES"
+    (
+        cd / &&
+            "${pg_ctl[@]}" initdb --options "$initdb_options" &&
+            "${pg_ctl[@]}" start --log "$CYBORGY_TEST_POSTGRES/log" --options "$server_options"
+    )
 }
 
-# Runs a command in a network namespace that has nothing but loopback.
-offline() {
-    local as_root=()
-    need ip:iproute2 unshare:util-linux
-    ((EUID == 0)) || as_root=(--map-root-user)
-    unshare --net "${as_root[@]}" sh -c 'ip link set lo up && exec "$@"' sh "$@"
+# Runs a command in a new network namespace whose only interface is loopback.
+run_offline() {
+    local unshare_options=(--net)
+    require_commands ip:iproute2 unshare:util-linux
+    if ((EUID != 0)); then
+        unshare_options+=(--map-root-user)
+    fi
+    unshare "${unshare_options[@]}" sh -c 'ip link set lo up && exec "$@"' sh "$@"
 }

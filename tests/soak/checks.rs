@@ -1,68 +1,104 @@
-//! What has to hold afterwards.
+//! Asserts the invariants that must hold once the faults have stopped.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use rig::World;
-use serde_json::Value;
+use serde_json::{Value, json};
 
-/// How many pieces the scripted agent says in a turn.
-const PIECES: usize = 20;
+/// The number of text pieces that `tests/rig/scripted-claude` streams in a `SOAK` turn.
+const PIECES_PER_TURN: usize = 20;
 
-/// Each acknowledged note is there, and in the index.
+/// Asserts that every acknowledged note is stored, and that a search finds it.
 pub fn assert_notes_kept(user: &World, acknowledged: &[String]) {
-    let stored = BTreeSet::from_iter(user.column("cyborgy memory list", "text"));
-    let mut mcp = user.mcp();
+    let stored: BTreeSet<_> = user.json_column("cyborgy memory list", "text").into_iter().collect();
+    let mut mcp = user.connect_mcp();
     for text in acknowledged {
         assert!(stored.contains(text), "the note `{text}` is lost");
-        let query = serde_json::json!({"query": text.trim_start_matches("note "), "limit": 1});
-        assert_eq!(mcp.call("recall", query)["memories"][0]["text"], **text);
+        let query = json!({"query": text.trim_start_matches("note "), "limit": 1});
+        let search_result = mcp.call("recall", query);
+        assert_eq!(search_result["memories"][0]["text"], text.as_str());
     }
 }
 
-/// Its events count up, its prompts are in order, and each turn has one beginning, one end and its own words.
+/// Asserts that a session's events are numbered consecutively, that each acknowledged prompt is
+/// there once and in order, and that each turn is consistent.
 pub fn assert_session_consistent(events: &[Value], acknowledged: &[String]) {
     let numbers = events.iter().map(|event| event["number"].as_u64().unwrap());
     assert!(numbers.eq(1..=events.len() as u64), "the events have a gap, or one twice");
-    let prompts = of_type(events, "prompt", "/text");
-    let kept = prompts.iter().filter(|prompt| acknowledged.iter().any(|sent| sent == **prompt));
-    assert!(kept.eq(acknowledged), "a prompt is lost, doubled or out of order: {prompts:?}");
 
-    for (turn, prompt) in (1..).zip(prompts) {
-        let own = Vec::from_iter(events.iter().filter(|event| event["turn"] == turn).cloned());
-        let ends = of_type(&own, "turn_ended", "/outcome/status");
-        let starts = of_type(&own, "turn_started", "/agent").len();
-        let is_last = own.last().unwrap()["type"] == "turn_ended";
-        assert!(starts == 1 && ends.len() == 1 && is_last, "turn {turn} is not one run: {own:?}");
-        let Some(tag) = tag(prompt) else { continue };
-        let all: String = (1..=PIECES).map(|piece| format!("{tag}:{piece},")).collect();
-        let said = of_type(&own, "text", "/text").concat();
-        let is_right = if ends[0] == "completed" { all == said } else { all.starts_with(&said) };
-        assert!(is_right, "turn {turn} has the wrong words: {own:?}");
+    // A client that was killed may have stored a prompt without seeing it acknowledged.
+    let prompts = event_values(events, "prompt", "/text");
+    let is_acknowledged = |prompt: &str| acknowledged.iter().any(|sent| sent == prompt);
+    let kept_prompts = prompts.iter().filter(|prompt| is_acknowledged(prompt));
+    assert!(
+        kept_prompts.eq(acknowledged),
+        "a prompt is lost, doubled or out of order: {prompts:?}"
+    );
+
+    for (index, prompt) in prompts.into_iter().enumerate() {
+        assert_turn_consistent(events, index + 1, prompt);
     }
 }
 
-/// By the agents' own records, no turn ran twice.
+/// Asserts that a turn started once, ended once, and holds only the reply to its own prompt.
+fn assert_turn_consistent(session_events: &[Value], turn: usize, prompt: &str) {
+    let events: Vec<_> =
+        session_events.iter().filter(|event| event["turn"] == turn).cloned().collect();
+    let outcomes = event_values(&events, "turn_ended", "/outcome/status");
+    let start_count = event_values(&events, "turn_started", "/agent").len();
+    let has_end_as_last_event = events.last().unwrap()["type"] == "turn_ended";
+    assert!(
+        start_count == 1 && outcomes.len() == 1 && has_end_as_last_event,
+        "turn {turn} is not one run: {events:?}"
+    );
+
+    let Some(tag) = parse_prompt_tag(prompt) else {
+        return;
+    };
+    let full_text: String = (1..=PIECES_PER_TURN).map(|piece| format!("{tag}:{piece},")).collect();
+    let text = event_values(&events, "text", "/text").concat();
+    // A turn that was interrupted may have recorded only the beginning of its text.
+    let is_expected_text =
+        if outcomes[0] == "completed" { text == full_text } else { full_text.starts_with(&text) };
+    assert!(is_expected_text, "turn {turn} has the wrong words: {events:?}");
+}
+
+/// Asserts that no turn ran twice, according to the logs that the agents themselves wrote.
+///
+/// It also asserts that no turn failed, and that the run was a meaningful test: some turns
+/// completed and some were interrupted.
 pub fn assert_no_duplicate_turns(hosts: &[World], events: &[Value]) {
-    let records = Vec::from_iter(hosts.iter().map(|host| host.read("home/ran")));
-    let mut ran = BTreeSet::new();
-    for tag in records.iter().flat_map(|record| record.lines()) {
-        assert!(ran.insert(tag), "the turn {tag} ran twice");
+    let agent_logs: Vec<_> = hosts.iter().map(|host| host.read("home/ran")).collect();
+    let mut seen_tags = BTreeSet::new();
+    for tag in agent_logs.iter().flat_map(|log| log.lines()) {
+        assert!(seen_tags.insert(tag), "the turn {tag} ran twice");
     }
-    let mut ends = BTreeMap::<_, usize>::new();
-    for end in of_type(events, "turn_ended", "/outcome/status") {
-        *ends.entry(end).or_default() += 1;
+
+    let mut outcome_counts = BTreeMap::<_, usize>::new();
+    for outcome in event_values(events, "turn_ended", "/outcome/status") {
+        *outcome_counts.entry(outcome).or_default() += 1;
     }
-    println!("Turns: {ends:?}, and none ran twice");
-    assert!(ends.keys().eq(&["completed", "interrupted"]), "a turn failed, or none met a fault");
-    let last_piece = format!(":{PIECES},");
-    assert!(of_type(events, "text", "/text").concat().contains(&last_piece), "no turn got far");
+    println!("Turns: {outcome_counts:?}, and none ran twice");
+    assert!(
+        outcome_counts.keys().eq(&["completed", "interrupted"]),
+        "a turn failed, or none met a fault"
+    );
+
+    let all_text = event_values(events, "text", "/text").concat();
+    let last_piece = format!(":{PIECES_PER_TURN},");
+    assert!(all_text.contains(&last_piece), "no turn got far");
 }
 
-fn tag(prompt: &str) -> Option<&str> {
+/// Returns the tag in a prompt of the form `Do #TAG SOAK`. Each turn has a tag of its own.
+fn parse_prompt_tag(prompt: &str) -> Option<&str> {
     prompt.strip_prefix("Do #")?.strip_suffix(" SOAK")
 }
 
-fn of_type<'a>(events: &'a [Value], kind: &str, pointer: &str) -> Vec<&'a str> {
-    let events = events.iter().filter(|event| event["type"] == kind);
-    events.map(|event| event.pointer(pointer).unwrap().as_str().unwrap()).collect()
+/// Returns the string at a JSON pointer in each event of this type.
+fn event_values<'a>(events: &'a [Value], event_type: &str, pointer: &str) -> Vec<&'a str> {
+    events
+        .iter()
+        .filter(|event| event["type"] == event_type)
+        .map(|event| event.pointer(pointer).unwrap().as_str().unwrap())
+        .collect()
 }

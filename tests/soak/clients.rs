@@ -1,6 +1,7 @@
-//! People at their terminals, whose commands are killed and paused too.
+//! Simulates users who run commands in a loop. Some of their commands are killed or paused midway.
 
-use std::process::{Output, Stdio};
+use std::io::Read;
+use std::process::{Child, Output, Stdio};
 use std::thread;
 use std::time::Instant;
 
@@ -8,80 +9,126 @@ use fastrand::Rng;
 use rig::World;
 use serde_json::Value;
 
-use crate::nap;
+use crate::sleep_up_to;
 
+// The longest time that each kind of client waits between two commands.
+const MAX_NOTE_INTERVAL_MILLIS: u64 = 100;
+const MAX_PROMPT_INTERVAL_MILLIS: u64 = 2500;
+const MAX_ATTACH_INTERVAL_MILLIS: u64 = 500;
+
+// Roughly how long each kind of command runs. A fault is injected at some point within that time.
+const TYPICAL_WRITE_MILLIS: u64 = 15;
+const TYPICAL_ATTACH_MILLIS: u64 = 1500;
+
+/// The longest time for which a command is paused.
+const MAX_PAUSE_MILLIS: u64 = 1000;
+
+/// The longest time between two checks of whether a command has exited.
+const MAX_POLL_INTERVAL_MILLIS: u64 = 20;
+
+/// One simulated user.
 pub struct Client<'a> {
     pub world: &'a World,
     pub rng: Rng,
-    pub until: Instant,
+    /// The time at which the client stops.
+    pub deadline: Instant,
 }
 
 impl Client<'_> {
-    /// Answers the texts that were acknowledged.
-    pub fn write_notes(self, writer: usize) -> Vec<String> {
-        self.repeat("memory add", 100, |number| format!("note w{writer}n{number}"))
+    /// Adds notes until the deadline, and returns the texts of those that were acknowledged.
+    pub fn write_notes(self, writer_index: usize) -> Vec<String> {
+        self.write_repeatedly("memory add", MAX_NOTE_INTERVAL_MILLIS, |number| {
+            format!("note w{writer_index}n{number}")
+        })
     }
 
-    /// Likewise.
-    pub fn send_turns(self, session: &str) -> Vec<String> {
-        let send = format!("sessions send {session}");
-        self.repeat(&send, 2500, |number| format!("Do #{session}-{number} SOAK"))
+    /// Sends prompts to a session until the deadline, and returns those that were acknowledged.
+    pub fn send_turns(self, session_id: &str) -> Vec<String> {
+        let subcommand = format!("sessions send {session_id}");
+        self.write_repeatedly(&subcommand, MAX_PROMPT_INTERVAL_MILLIS, |number| {
+            format!("Do #{session_id}-{number} SOAK")
+        })
     }
 
-    /// Answers all that it has seen. Each reader goes on from the last whole line of the one before.
-    pub fn follow(mut self, session: &str) -> Vec<Value> {
-        let mut seen = Vec::<Value>::new();
-        while Instant::now() < self.until {
-            let after = seen.last().map_or(0, |event| event["number"].as_u64().unwrap());
-            let line = format!("sessions attach {session} --json --after {after}");
-            let output = String::from_utf8(self.run(&line, 1500).stdout).unwrap();
-            let lines = output.split_inclusive('\n').filter(|line| line.ends_with('\n'));
-            seen.extend(lines.map(|line| serde_json::from_str::<Value>(line).unwrap()));
-            nap(&mut self.rng, 500);
+    /// Attaches to a session again and again until the deadline, and returns every event that it
+    /// saw. Each command resumes after the last complete line that an earlier one printed.
+    pub fn follow(mut self, session_id: &str) -> Vec<Value> {
+        let mut events = Vec::<Value>::new();
+        while Instant::now() < self.deadline {
+            let last_number = events.last().map_or(0, |event| event["number"].as_u64().unwrap());
+            let args = format!("sessions attach {session_id} --json --after {last_number}");
+            let output = self.run_with_faults(&args, TYPICAL_ATTACH_MILLIS);
+
+            let stdout = String::from_utf8(output.stdout).unwrap();
+            let complete_lines = stdout.split_inclusive('\n').filter(|line| line.ends_with('\n'));
+            for line in complete_lines {
+                events.push(serde_json::from_str(line).unwrap());
+            }
+            sleep_up_to(&mut self.rng, MAX_ATTACH_INTERVAL_MILLIS);
         }
-        seen
+        events
     }
 
-    fn repeat(mut self, command: &str, pause: u64, text: impl Fn(usize) -> String) -> Vec<String> {
+    /// Runs `cyborgy SUBCOMMAND TEXT` until the deadline, each time with the next text from
+    /// `make_text`. Returns the texts for which the command succeeded.
+    fn write_repeatedly(
+        mut self,
+        subcommand: &str,
+        max_interval_millis: u64,
+        make_text: impl Fn(usize) -> String,
+    ) -> Vec<String> {
         let mut acknowledged = Vec::new();
-        for text in (0..).map(text) {
-            if Instant::now() > self.until {
+        for number in 0.. {
+            if Instant::now() > self.deadline {
                 break;
             }
-            if self.run(&format!("{command} '{text}'"), 15).status.success() {
+            let text = make_text(number);
+            let args = format!("{subcommand} '{text}'");
+            let output = self.run_with_faults(&args, TYPICAL_WRITE_MILLIS);
+            if output.status.success() {
                 acknowledged.push(text);
             }
-            nap(&mut self.rng, pause);
+            sleep_up_to(&mut self.rng, max_interval_millis);
         }
         acknowledged
     }
 
-    /// Some are killed or paused, within about the milliseconds that such a command takes.
-    fn run(&mut self, line: &str, length: u64) -> Output {
-        let mut command = self.world.line(&format!("cyborgy {line}"));
+    /// Runs `cyborgy ARGS`, and may kill or pause it at a random moment within `typical_millis`.
+    /// Returns its exit status and its stdout.
+    fn run_with_faults(&mut self, args: &str, typical_millis: u64) -> Output {
+        let mut command = self.world.command_line(&format!("cyborgy {args}"));
         command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::null());
         let mut child = command.spawn().unwrap();
         let mut stdout = child.stdout.take().unwrap();
-        let reading = thread::spawn(move || {
+        let stdout_reader = thread::spawn(move || {
             let mut bytes = Vec::new();
-            std::io::copy(&mut stdout, &mut bytes).map(|_| bytes)
+            stdout.read_to_end(&mut bytes).unwrap();
+            bytes
         });
-        nap(&mut self.rng, length);
+
+        sleep_up_to(&mut self.rng, typical_millis);
+        self.maybe_inject_fault(&mut child);
+
+        // Wait only until the deadline, because `sessions attach` would keep following its session
+        // for as long as a worker is down.
+        while child.try_wait().unwrap().is_none() && Instant::now() < self.deadline {
+            sleep_up_to(&mut self.rng, MAX_POLL_INTERVAL_MILLIS);
+        }
+        child.kill().unwrap();
+        let status = child.wait().unwrap();
+        Output { status, stdout: stdout_reader.join().unwrap(), stderr: Vec::new() }
+    }
+
+    /// Kills `child` in two cases out of ten, and pauses it for a while in one case out of ten.
+    fn maybe_inject_fault(&mut self, child: &mut Child) {
         match self.rng.u8(..10) {
             0 | 1 => child.kill().unwrap(),
             2 => {
                 self.world.signal("STOP", child.id().into());
-                nap(&mut self.rng, 1000);
+                sleep_up_to(&mut self.rng, MAX_PAUSE_MILLIS);
                 self.world.signal("CONT", child.id().into());
             }
             _ => {}
         }
-        // A reader would follow its session for as long as a worker is down.
-        while child.try_wait().unwrap().is_none() && Instant::now() < self.until {
-            nap(&mut self.rng, 20);
-        }
-        child.kill().unwrap();
-        let status = child.wait().unwrap();
-        Output { status, stdout: reading.join().unwrap().unwrap(), stderr: Vec::new() }
     }
 }

@@ -1,15 +1,31 @@
-//! What goes wrong. Servers and workers each have one fault at a time, so the two kinds overlap.
+//! Injects faults into the servers and the workers.
+//!
+//! The servers have one fault at a time, and so do the workers. The two are injected from separate
+//! threads, so a server fault and a worker fault can overlap.
 
 use std::collections::BTreeMap;
+use std::path::Path;
 use std::time::Instant;
 
 use fastrand::Rng;
-use rig::{Run, Server, World};
+use rig::{RunExt, Server, World};
 
-use crate::{LEASE_SECONDS, nap};
+use crate::{LEASE_SECONDS, sleep_up_to};
 
-const LONGEST_MILLISECONDS: u64 = 1500 * LEASE_SECONDS;
+/// The longest time for which a process is paused. It is one and a half leases, so that some pauses
+/// let a lease expire and others do not.
+const MAX_PAUSE_MILLIS: u64 = 1500 * LEASE_SECONDS;
 
+/// The longest time before a killed replica is restarted.
+const MAX_REPLICA_DOWNTIME_MILLIS: u64 = MAX_PAUSE_MILLIS / 2;
+
+/// The longest time before `worker start` is run again after a worker or a manager was killed.
+const MAX_WORKER_DOWNTIME_MILLIS: u64 = 1000;
+
+/// The longest time between the end of one fault and the start of the next.
+const MAX_FAULT_INTERVAL_MILLIS: u64 = 3000;
+
+/// A kind of fault that the soak test injects.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Fault {
     KillReplica,
@@ -20,83 +36,102 @@ pub enum Fault {
     KillManager,
 }
 
-/// How often each has struck.
-type Tally = BTreeMap<Fault, usize>;
+const SERVER_FAULTS: [Fault; 3] = [Fault::KillReplica, Fault::PauseReplica, Fault::CrashPostgres];
+const WORKER_FAULTS: [Fault; 3] = [Fault::KillWorker, Fault::PauseWorker, Fault::KillManager];
 
-pub fn inject_server_faults(replicas: &mut [Server], rng: Rng, until: Instant) -> Tally {
-    let faults = [Fault::KillReplica, Fault::PauseReplica, Fault::CrashPostgres];
-    in_rounds(faults, rng, until, |fault, rng| {
+/// The number of different kinds of fault.
+pub const FAULT_KIND_COUNT: usize = SERVER_FAULTS.len() + WORKER_FAULTS.len();
+
+/// The number of times that each kind of fault was injected.
+pub type FaultCounts = BTreeMap<Fault, usize>;
+
+/// Kills and pauses random replicas and crashes PostgreSQL, until the deadline.
+pub fn inject_server_faults(replicas: &mut [Server], rng: Rng, deadline: Instant) -> FaultCounts {
+    inject_in_rounds(SERVER_FAULTS, rng, deadline, |fault, rng| {
         let replica = &mut replicas[rng.usize(..replicas.len())];
         match fault {
             Fault::KillReplica => {
                 replica.kill();
-                nap(rng, LONGEST_MILLISECONDS / 2);
+                sleep_up_to(rng, MAX_REPLICA_DOWNTIME_MILLIS);
                 replica.restart();
             }
             Fault::PauseReplica => {
                 replica.signal("STOP");
-                nap(rng, LONGEST_MILLISECONDS);
+                sleep_up_to(rng, MAX_PAUSE_MILLIS);
                 replica.signal("CONT");
             }
+            // The only other server fault is `CrashPostgres`.
             _ => rig::crash_postgres(),
         }
         true
     })
 }
 
-pub fn inject_worker_faults(hosts: &[World], rng: Rng, until: Instant) -> Tally {
-    let faults = [Fault::KillWorker, Fault::PauseWorker, Fault::KillManager];
-    in_rounds(faults, rng, until, |fault, rng| {
-        let number = rng.usize(..hosts.len());
-        let signal = |command, name| signal(&hosts[number], command, name);
-        let has_struck = match fault {
-            Fault::KillWorker => signal("run", "KILL"),
-            Fault::KillManager => signal("manage", "KILL"),
-            _ => signal("run", "STOP"),
+/// Kills and pauses the workers and kills the managers on random hosts, until the deadline.
+pub fn inject_worker_faults(hosts: &[World], rng: Rng, deadline: Instant) -> FaultCounts {
+    inject_in_rounds(WORKER_FAULTS, rng, deadline, |fault, rng| {
+        let host = &hosts[rng.usize(..hosts.len())];
+        let (subcommand, signal, max_duration_millis) = match fault {
+            Fault::KillWorker => ("run", "KILL", MAX_WORKER_DOWNTIME_MILLIS),
+            Fault::KillManager => ("manage", "KILL", MAX_WORKER_DOWNTIME_MILLIS),
+            // The only other worker fault is `PauseWorker`.
+            _ => ("run", "STOP", MAX_PAUSE_MILLIS),
         };
-        nap(rng, if fault == Fault::PauseWorker { LONGEST_MILLISECONDS } else { 1000 });
-        signal("run", "CONT");
-        // As systemd would. While the store is away, this fails.
-        for (number, host) in hosts.iter().enumerate() {
-            start_worker(host, number);
+        let was_injected = signal_worker_process(host, subcommand, signal);
+        sleep_up_to(rng, max_duration_millis);
+        signal_worker_process(host, "run", "CONT");
+
+        // Restart any worker that is down, as systemd would. This fails while the store is
+        // unavailable, and is then tried again after the next fault.
+        for (host_index, host) in hosts.iter().enumerate() {
+            start_worker(host, host_index);
         }
-        has_struck
+        was_injected
     })
 }
 
-/// Answers whether it runs.
-pub fn start_worker(host: &World, number: usize) -> bool {
-    host.line(&format!("cyborgy worker start --name w{number}")).run().status.success()
+/// Starts the host's worker unless it is already running, and returns whether it is running.
+pub fn start_worker(host: &World, host_index: usize) -> bool {
+    let output = host.command_line(&format!("cyborgy worker start --name w{host_index}")).run();
+    output.status.success()
 }
 
-/// Each round has every fault, in a random order. `strike` answers whether it found a victim.
-fn in_rounds(
+/// Calls `inject` in rounds until the deadline. Each round has every fault once, in a random order.
+/// `inject` returns whether it found a process to act on, and only then is the fault counted.
+fn inject_in_rounds(
     mut faults: [Fault; 3],
     mut rng: Rng,
-    until: Instant,
-    mut strike: impl FnMut(Fault, &mut Rng) -> bool,
-) -> Tally {
-    let mut tally = Tally::new();
-    while Instant::now() < until {
+    deadline: Instant,
+    mut inject: impl FnMut(Fault, &mut Rng) -> bool,
+) -> FaultCounts {
+    let mut counts = FaultCounts::new();
+    while Instant::now() < deadline {
         rng.shuffle(&mut faults);
         for fault in faults {
-            nap(&mut rng, 3000);
-            if strike(fault, &mut rng) {
-                *tally.entry(fault).or_default() += 1;
+            sleep_up_to(&mut rng, MAX_FAULT_INTERVAL_MILLIS);
+            if inject(fault, &mut rng) {
+                *counts.entry(fault).or_default() += 1;
             }
         }
     }
-    tally
+    counts
 }
 
-/// Signals the host's `worker COMMAND`, and answers whether there is one.
-fn signal(host: &World, command: &str, name: &str) -> bool {
-    let is_it = |process: &&std::path::PathBuf| {
-        let line = std::fs::read_to_string(process.join("cmdline")).unwrap_or_default();
-        line.contains(&format!("\0worker\0{command}\0"))
+/// Sends a signal to the host's `cyborgy worker SUBCOMMAND` process, and returns whether there was
+/// one. The subcommand `run` is the worker itself, and `manage` is its manager.
+fn signal_worker_process(host: &World, subcommand: &str, signal: &str) -> bool {
+    let proc_dirs = host.proc_dirs();
+    let Some(proc_dir) = proc_dirs.iter().find(|dir| runs_worker_subcommand(dir, subcommand))
+    else {
+        return false;
     };
-    host.process_folders().iter().find(is_it).is_some_and(|process| {
-        let kill = format!("kill -{name} {}", process.file_name().unwrap().display());
-        host.command("/bin/sh").args(["-c", &kill]).run().status.success()
-    })
+    let pid = proc_dir.file_name().unwrap().display();
+    let kill_command = format!("kill -{signal} {pid}");
+    host.command("/bin/sh").args(["-c", &kill_command]).run().status.success()
+}
+
+/// Returns whether the process with this `/proc` directory has the arguments `worker SUBCOMMAND`.
+fn runs_worker_subcommand(proc_dir: &Path, subcommand: &str) -> bool {
+    let command_line = std::fs::read_to_string(proc_dir.join("cmdline")).unwrap_or_default();
+    command_line.contains(&format!("\0worker\0{subcommand}\0"))
 }

@@ -1,52 +1,76 @@
-//! An HTTP client that sends just what it is told, and a proxy before several servers.
+//! Provides a bare HTTP client that sends exactly what a test asks for, and a round-robin proxy to
+//! put in front of several servers.
 
-use std::io::{BufRead, BufReader, Read, Write};
+use std::io::{self, BufRead, BufReader, Read, Write};
 use std::net::{Shutdown, TcpListener, TcpStream};
+use std::ops::Range;
 use std::thread;
 
 use serde_json::Value;
 
+/// The position of the code in a status line such as `HTTP/1.0 200 OK`.
+const STATUS_CODE_RANGE: Range<usize> = 9..12;
+
+/// A complete HTTP response.
 #[derive(Debug)]
 pub struct HttpResponse {
     pub status: u16,
+    /// The status line and the header lines.
     pub head: String,
     pub body: String,
 }
 
-/// Sends `method` to `url`. A header of `headers` replaces the usual one of its name.
+/// Sends an HTTP/1.0 request to `url`, and returns the response.
+///
+/// The request has default `Host`, `Content-Length` and `Content-Type` headers. An entry in
+/// `headers` replaces the default of the same name.
 pub fn send(method: &str, url: &str, headers: &[(&str, &str)], body: &str) -> HttpResponse {
     let url = url.strip_prefix("http://").unwrap();
     let (host, path) = url.split_once('/').unwrap_or((url, ""));
-    let (length, kind) = (
-        body.len().to_string(),
-        if body.starts_with('{') {
-            "application/json"
-        } else {
-            "application/x-www-form-urlencoded"
-        },
-    );
-    let usual = [("Host", host), ("Content-Length", &length), ("Content-Type", kind)];
-    let usual = usual.iter().filter(|(name, _)| !headers.iter().any(|(own, _)| own == name));
-    let head: String =
-        usual.chain(headers).map(|(name, value)| format!("{name}: {value}\r\n")).collect();
+    let header_lines = format_headers(host, headers, body);
+    let request = format!("{method} /{path} HTTP/1.0\r\n{header_lines}\r\n{body}");
 
-    let (mut stream, mut answer) = (TcpStream::connect(host).unwrap(), String::new());
-    stream.write_all(format!("{method} /{path} HTTP/1.0\r\n{head}\r\n{body}").as_bytes()).unwrap();
-    // A server that refuses a body unread may reset the connection after its answer.
-    let _ = stream.read_to_string(&mut answer);
-    let (head, body) = answer.split_once("\r\n\r\n").unwrap();
+    let mut stream = TcpStream::connect(host).unwrap();
+    stream.write_all(request.as_bytes()).unwrap();
+
+    let mut response = String::new();
+    // A server that rejects a request without reading its body may reset the connection after it
+    // has responded, so a read error is not a failure.
+    let _ = stream.read_to_string(&mut response);
+    let (head, body) = response.split_once("\r\n\r\n").unwrap();
     HttpResponse {
-        status: head[9..12].parse().unwrap(),
+        status: head[STATUS_CODE_RANGE].parse().unwrap(),
         head: head.to_owned(),
         body: body.to_owned(),
     }
 }
 
+/// Returns a request's header lines: the defaults that `headers` does not replace, then `headers`.
+fn format_headers(host: &str, headers: &[(&str, &str)], body: &str) -> String {
+    let content_length = body.len().to_string();
+    let is_json = body.starts_with('{');
+    let content_type =
+        if is_json { "application/json" } else { "application/x-www-form-urlencoded" };
+    let defaults =
+        [("Host", host), ("Content-Length", &content_length), ("Content-Type", content_type)];
+
+    let is_replaced = |default_name: &str| headers.iter().any(|(name, _)| *name == default_name);
+    defaults
+        .iter()
+        .filter(|(name, _)| !is_replaced(name))
+        .chain(headers)
+        .map(|(name, value)| format!("{name}: {value}\r\n"))
+        .collect()
+}
+
 impl HttpResponse {
+    /// Parses the body as JSON.
     pub fn json(&self) -> Value {
         serde_json::from_str(&self.body).unwrap_or_else(|_| panic!("{self:?}"))
     }
 
+    /// Returns the value of the first header with this name, or an empty string if there is none.
+    /// The name is case-sensitive.
     pub fn header(&self, name: &str) -> &str {
         self.head
             .lines()
@@ -54,60 +78,82 @@ impl HttpResponse {
             .unwrap_or_default()
     }
 
-    /// The value of a form's field.
+    /// Returns the value of the first HTML form field with this name in the body.
     pub fn form_field(&self, name: &str) -> &str {
-        self.body
-            .split(&format!("name=\"{name}\" value=\""))
-            .nth(1)
-            .unwrap_or_else(|| panic!("{self:?}"))
-            .split('"')
-            .next()
-            .unwrap()
+        let prefix = format!("name=\"{name}\" value=\"");
+        let after_prefix = self.body.split(&prefix).nth(1).unwrap_or_else(|| panic!("{self:?}"));
+        after_prefix.split('"').next().unwrap()
     }
 }
 
-/// Passes each request to the next of `servers` that is up, with `extra` header lines. Answers its address.
-pub fn proxy(servers: &[&str], extra: &str) -> String {
-    lossy_proxy(servers, extra, || false)
+/// Starts a proxy on loopback, and returns its URL.
+///
+/// The proxy passes each request to the next of `servers` that is up, and adds `extra_headers` to
+/// it. Each line of `extra_headers` must end in CRLF.
+pub fn proxy(servers: &[&str], extra_headers: &str) -> String {
+    lossy_proxy(servers, extra_headers, || false)
 }
 
-/// Likewise, but whenever `loses` says so, the server acts on a request and its answer is lost.
+/// Starts a [`proxy`] that loses some responses, and returns its URL.
+///
+/// `should_drop_response` is called once for each request. If it returns true, the server still
+/// handles the request, but the client's connection is closed without a response.
 pub fn lossy_proxy(
     servers: &[&str],
-    extra: &str,
-    mut loses: impl FnMut() -> bool + Send + 'static,
+    extra_headers: &str,
+    mut should_drop_response: impl FnMut() -> bool + Send + 'static,
 ) -> String {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-    let (address, extra) = (format!("http://{}", listener.local_addr().unwrap()), extra.to_owned());
-    let mut servers: Vec<_> =
+    let proxy_url = format!("http://{}", listener.local_addr().unwrap());
+    let extra_headers = extra_headers.to_owned();
+    let mut addresses: Vec<_> =
         servers.iter().map(|url| url.trim_start_matches("http://").to_owned()).collect();
+
     thread::spawn(move || {
-        for mut client in listener.incoming().flatten() {
-            servers.rotate_left(1);
-            let Some(mut server) =
-                servers.iter().find_map(|server| TcpStream::connect(server).ok())
-            else {
+        for client in listener.incoming().flatten() {
+            addresses.rotate_left(1);
+            let connection = addresses.iter().find_map(|address| TcpStream::connect(address).ok());
+            let Some(server) = connection else {
                 continue;
             };
-            let (mut request, mut to_server, extra) = (
-                BufReader::new(client.try_clone().unwrap()),
-                server.try_clone().unwrap(),
-                extra.clone(),
-            );
-            let _ = server.set_nodelay(true).and(client.set_nodelay(true));
-            thread::spawn(move || {
-                let mut first = String::new();
-                request.read_line(&mut first)?;
-                to_server.write_all(format!("{first}Connection: close\r\n{extra}").as_bytes())?;
-                std::io::copy(&mut request, &mut to_server)
-            });
-            let is_lost = loses();
-            thread::spawn(move || {
-                let to: &mut dyn Write = if is_lost { &mut std::io::sink() } else { &mut client };
-                let _ = std::io::copy(&mut server, to);
-                client.shutdown(Shutdown::Both)
-            });
+            let from_client = client.try_clone().unwrap();
+            let to_server = server.try_clone().unwrap();
+            let extra_headers = extra_headers.clone();
+            let _ = server.set_nodelay(true);
+            let _ = client.set_nodelay(true);
+
+            thread::spawn(move || forward_request(from_client, to_server, &extra_headers));
+            let is_dropped = should_drop_response();
+            thread::spawn(move || forward_response(server, client, is_dropped));
         }
     });
-    address
+    proxy_url
+}
+
+/// Copies a request to the server, with `extra_headers` inserted after the request line.
+///
+/// It also adds `Connection: close`, so that the client's next request needs a new connection and
+/// can go to another server.
+fn forward_request(
+    client: TcpStream,
+    mut server: TcpStream,
+    extra_headers: &str,
+) -> io::Result<u64> {
+    let mut request = BufReader::new(client);
+    let mut request_line = String::new();
+    request.read_line(&mut request_line)?;
+    server.write_all(format!("{request_line}Connection: close\r\n{extra_headers}").as_bytes())?;
+    io::copy(&mut request, &mut server)
+}
+
+/// Copies the server's response to the client, or discards it if `is_dropped`. Then closes the
+/// client's connection.
+fn forward_response(
+    mut server: TcpStream,
+    mut client: TcpStream,
+    is_dropped: bool,
+) -> io::Result<()> {
+    let destination: &mut dyn Write = if is_dropped { &mut io::sink() } else { &mut client };
+    let _ = io::copy(&mut server, destination);
+    client.shutdown(Shutdown::Both)
 }

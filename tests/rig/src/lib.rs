@@ -1,4 +1,7 @@
-//! What the tests and benchmarks share. Everything here panics when it cannot do its job.
+//! Provides the helpers that the tests and benchmarks share. Start with [`World`], the isolated
+//! environment in which every command runs.
+//!
+//! A helper panics when it cannot do its job, which fails the test that called it.
 
 mod chromium;
 pub mod http;

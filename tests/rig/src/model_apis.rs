@@ -1,34 +1,41 @@
-//! The least that a model has to stream for one step, in each API.
+//! Encodes a scripted reply as the shortest stream of events that each model API allows.
 
 use serde_json::{Value, json};
 
 use crate::ModelReply;
 
-/// Takes a step and an id that is new to the conversation, and gives the events.
-type Dialect = fn(ModelReply, &str) -> Vec<Value>;
+// Every reply reports the same token usage.
+const INPUT_TOKENS: u64 = 50;
+const OUTPUT_TOKENS: u64 = 5;
+const TOTAL_TOKENS: u64 = INPUT_TOKENS + OUTPUT_TOKENS;
 
-pub const ENCODERS_BY_PATH: [(&str, Dialect); 4] = [
-    ("/messages", anthropic_messages),
-    ("/responses", openai_responses),
-    ("/chat/completions", chat_completions),
-    (":streamGenerateContent", gemini),
+/// A function that takes a reply and an id that the conversation has not used yet, and returns the
+/// events to stream.
+type Encoder = fn(ModelReply, &str) -> Vec<Value>;
+
+/// The encoder for each API, with the suffix of the request paths that belong to that API.
+pub const ENCODERS_BY_PATH: [(&str, Encoder); 4] = [
+    ("/messages", encode_anthropic_messages),
+    ("/responses", encode_openai_responses),
+    ("/chat/completions", encode_chat_completions),
+    (":streamGenerateContent", encode_gemini),
 ];
 
-fn anthropic_messages(step: ModelReply, id: &str) -> Vec<Value> {
-    let (block, delta, stop) = match step {
+fn encode_anthropic_messages(reply: ModelReply, id: &str) -> Vec<Value> {
+    let (block, delta, stop_reason) = match reply {
         ModelReply::Text(text) => (
             json!({"type": "text", "text": ""}),
             json!({"type": "text_delta", "text": text}),
             "end_turn",
         ),
-        ModelReply::ToolCall(name, input) => (
+        ModelReply::ToolCall(name, arguments) => (
             json!({"type": "tool_use", "id": id, "name": name, "input": {}}),
-            json!({"type": "input_json_delta", "partial_json": input.to_string()}),
+            json!({"type": "input_json_delta", "partial_json": arguments.to_string()}),
             "tool_use",
         ),
         other => panic!("this API cannot stream {other:?}"),
     };
-    let usage = json!({"input_tokens": 50, "output_tokens": 5});
+    let usage = json!({"input_tokens": INPUT_TOKENS, "output_tokens": OUTPUT_TOKENS});
     let message = json!({
         "id": id,
         "type": "message",
@@ -42,44 +49,46 @@ fn anthropic_messages(step: ModelReply, id: &str) -> Vec<Value> {
         json!({"type": "content_block_start", "index": 0, "content_block": block}),
         json!({"type": "content_block_delta", "index": 0, "delta": delta}),
         json!({"type": "content_block_stop", "index": 0}),
-        json!({"type": "message_delta", "delta": {"stop_reason": stop}, "usage": usage}),
+        json!({"type": "message_delta", "delta": {"stop_reason": stop_reason}, "usage": usage}),
         json!({"type": "message_stop"}),
     ]
 }
 
-fn openai_responses(step: ModelReply, id: &str) -> Vec<Value> {
-    let item = match step {
-        ModelReply::Text(text) => {
-            json!({
-                "type": "message",
-                "id": id,
-                "role": "assistant",
-                "content": [{"type": "output_text", "text": text}],
-            })
-        }
-        ModelReply::ToolCall(tool, input) => {
-            let (namespace, name) =
-                tool.rsplit_once("__").map_or((None, &*tool), |(a, b)| (Some(a), b));
+fn encode_openai_responses(reply: ModelReply, id: &str) -> Vec<Value> {
+    let item = match reply {
+        ModelReply::Text(text) => json!({
+            "type": "message",
+            "id": id,
+            "role": "assistant",
+            "content": [{"type": "output_text", "text": text}],
+        }),
+        ModelReply::ToolCall(tool, arguments) => {
+            let (namespace, name) = match tool.rsplit_once("__") {
+                Some((namespace, name)) => (Some(namespace), name),
+                None => (None, tool.as_str()),
+            };
             json!({
                 "type": "function_call",
                 "call_id": id,
                 "namespace": namespace,
                 "name": name,
-                "arguments": input.to_string(),
+                "arguments": arguments.to_string(),
             })
         }
-        ModelReply::RunCode(code) => {
-            json!({
-                "type": "custom_tool_call",
-                "call_id": id,
-                "namespace": "functions",
-                "name": "exec",
-                "input": code,
-            })
-        }
+        ModelReply::RunCode(code) => json!({
+            "type": "custom_tool_call",
+            "call_id": id,
+            "namespace": "functions",
+            "name": "exec",
+            "input": code,
+        }),
         other => panic!("this API cannot stream {other:?}"),
     };
-    let usage = json!({"input_tokens": 50, "output_tokens": 5, "total_tokens": 55});
+    let usage = json!({
+        "input_tokens": INPUT_TOKENS,
+        "output_tokens": OUTPUT_TOKENS,
+        "total_tokens": TOTAL_TOKENS,
+    });
     vec![
         json!({"type": "response.created", "response": {"id": id}}),
         json!({"type": "response.output_item.done", "output_index": 0, "item": item}),
@@ -87,20 +96,17 @@ fn openai_responses(step: ModelReply, id: &str) -> Vec<Value> {
     ]
 }
 
-fn chat_completions(step: ModelReply, id: &str) -> Vec<Value> {
-    let (delta, finish) = match step {
+fn encode_chat_completions(reply: ModelReply, id: &str) -> Vec<Value> {
+    let (delta, finish_reason) = match reply {
         ModelReply::Text(text) => (json!({"role": "assistant", "content": text}), "stop"),
-        ModelReply::ToolCall(name, input) => {
-            let function = json!({"name": name, "arguments": input.to_string()});
+        ModelReply::ToolCall(name, arguments) => {
+            let function = json!({"name": name, "arguments": arguments.to_string()});
             let call = json!({"index": 0, "id": id, "type": "function", "function": function});
             (json!({"role": "assistant", "tool_calls": [call]}), "tool_calls")
         }
         other => panic!("this API cannot stream {other:?}"),
     };
-    let chunk = |delta: Value, finish: Option<&str>| {
-        let usage = finish
-            .map(|_| json!({"prompt_tokens": 50, "completion_tokens": 5, "total_tokens": 55}));
-        let choice = json!({"index": 0, "delta": delta, "finish_reason": finish});
+    let chunk = |choice: Value, usage: Value| {
         json!({
             "id": id,
             "object": "chat.completion.chunk",
@@ -110,15 +116,26 @@ fn chat_completions(step: ModelReply, id: &str) -> Vec<Value> {
             "usage": usage,
         })
     };
-    vec![chunk(delta, None), chunk(json!({}), Some(finish)), json!("[DONE]")]
+    let usage = json!({
+        "prompt_tokens": INPUT_TOKENS,
+        "completion_tokens": OUTPUT_TOKENS,
+        "total_tokens": TOTAL_TOKENS,
+    });
+    vec![
+        chunk(json!({"index": 0, "delta": delta, "finish_reason": null}), Value::Null),
+        chunk(json!({"index": 0, "delta": {}, "finish_reason": finish_reason}), usage),
+        json!("[DONE]"),
+    ]
 }
 
-fn gemini(step: ModelReply, _: &str) -> Vec<Value> {
-    let part = match step {
+fn encode_gemini(reply: ModelReply, _id: &str) -> Vec<Value> {
+    let part = match reply {
         ModelReply::Text(text) => json!({"text": text}),
-        ModelReply::ToolCall(name, input) => json!({"functionCall": {"name": name, "args": input}}),
+        ModelReply::ToolCall(name, arguments) => {
+            json!({"functionCall": {"name": name, "args": arguments}})
+        }
         other => panic!("this API cannot stream {other:?}"),
     };
     let candidate = json!({"content": {"role": "model", "parts": [part]}, "finishReason": "STOP"});
-    vec![json!({"candidates": [candidate], "usageMetadata": {"totalTokenCount": 55}})]
+    vec![json!({"candidates": [candidate], "usageMetadata": {"totalTokenCount": TOTAL_TOKENS}})]
 }

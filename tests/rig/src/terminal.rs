@@ -1,4 +1,4 @@
-//! A command on a terminal, which a test types at.
+//! Runs a command on a pseudo-terminal, so that a test can read its prompts and type replies.
 
 use std::fs::File;
 use std::io::{Read, Write};
@@ -8,62 +8,78 @@ use std::sync::{Arc, Mutex};
 
 use wait_timeout::ChildExt;
 
-use crate::run::{HANG_TIMEOUT, eventually};
+use crate::run::{HANG_TIMEOUT, eventually, kill_and_reap};
 
+const READ_BUFFER_BYTES: usize = 4096;
+
+/// A command that runs on a pseudo-terminal. Dropping it kills the command.
 pub struct Terminal {
     process: Child,
-    keyboard: File,
-    /// What has been shown and not yet waited for.
-    unseen: Arc<Mutex<String>>,
+    /// The master side of the pseudo-terminal. The command sees what is written here as typing.
+    pty: File,
+    /// The output that [`Self::wait_and_type`] has not consumed yet.
+    unread_output: Arc<Mutex<String>>,
 }
 
 impl Terminal {
+    /// Spawns a copy of `command` on a new pseudo-terminal. It gets only the variables that are set
+    /// on `command`, and `TERM`.
     pub(crate) fn open(command: &Command) -> Self {
-        let (terminal, device) = pty_process::blocking::open().unwrap();
-        let vars = command.get_envs().filter_map(|(name, value)| Some((name, value?)));
-        let on_terminal =
-            pty_process::blocking::Command::new(command.get_program()).args(command.get_args());
-        let process = on_terminal
+        let (pty, child_side) = pty_process::blocking::open().unwrap();
+        let env_vars = command.get_envs().filter_map(|(name, value)| Some((name, value?)));
+        let process = pty_process::blocking::Command::new(command.get_program())
+            .args(command.get_args())
             .env_clear()
-            .envs(vars)
+            .envs(env_vars)
             .env("TERM", "xterm")
             .current_dir(command.get_current_dir().unwrap())
-            .spawn(device)
+            .spawn(child_side)
             .unwrap();
 
-        let keyboard = File::from(OwnedFd::from(terminal));
-        let (mut screen, unseen) =
-            (keyboard.try_clone().unwrap(), Arc::new(Mutex::new(String::new())));
-        let shown = unseen.clone();
-        std::thread::spawn(move || {
-            let mut buffer = [0; 4096];
-            while let Ok(length @ 1..) = screen.read(&mut buffer) {
-                shown.lock().unwrap().push_str(&String::from_utf8_lossy(&buffer[..length]));
-            }
-        });
-        Self { process, keyboard, unseen }
+        let pty = File::from(OwnedFd::from(pty));
+        let unread_output = spawn_output_reader(pty.try_clone().unwrap());
+        Self { process, pty, unread_output }
     }
 
-    /// Waits for `text` to be shown, and then types `keys`.
+    /// Waits until the command prints `text`, and then types `keys`. The next call searches only
+    /// the output that follows `text`.
     #[track_caller]
     pub fn wait_and_type(&mut self, text: &str, keys: &str) {
-        assert!(
-            eventually(|| self.unseen.lock().unwrap().contains(text)),
-            "no {text:?} in {:?}",
-            self.unseen.lock().unwrap()
-        );
-        let mut unseen = self.unseen.lock().unwrap();
-        *unseen = unseen.split_once(text).unwrap().1.to_owned();
-        self.keyboard.write_all(keys.as_bytes()).unwrap();
+        let has_appeared = eventually(|| self.unread_output.lock().unwrap().contains(text));
+        assert!(has_appeared, "no {text:?} in {:?}", self.unread_output.lock().unwrap());
+
+        let mut unread_output = self.unread_output.lock().unwrap();
+        let (_, after_text) = unread_output.split_once(text).unwrap();
+        *unread_output = after_text.to_owned();
+        self.pty.write_all(keys.as_bytes()).unwrap();
     }
 
+    /// Waits for the command to exit, and returns its exit code. Returns `None` if it hangs or is
+    /// killed by a signal.
     pub fn exit_code(&mut self) -> Option<i32> {
-        self.process.wait_timeout(HANG_TIMEOUT).unwrap()?.code()
+        let status = self.process.wait_timeout(HANG_TIMEOUT).unwrap()?;
+        status.code()
     }
 }
 
 impl Drop for Terminal {
     fn drop(&mut self) {
-        let _ = self.process.kill().and_then(|()| self.process.wait());
+        kill_and_reap(&mut self.process);
     }
+}
+
+/// Spawns a thread that appends everything it reads from `pty` to the returned string.
+fn spawn_output_reader(mut pty: File) -> Arc<Mutex<String>> {
+    let output = Arc::new(Mutex::new(String::new()));
+    let thread_output = output.clone();
+    std::thread::spawn(move || {
+        let mut buffer = [0; READ_BUFFER_BYTES];
+        while let Ok(length) = pty.read(&mut buffer)
+            && length > 0
+        {
+            let text = String::from_utf8_lossy(&buffer[..length]);
+            thread_output.lock().unwrap().push_str(&text);
+        }
+    });
+    output
 }

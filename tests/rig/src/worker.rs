@@ -1,65 +1,70 @@
-//! A worker in the background, and the sessions that it runs.
+//! Runs a worker in the background, and inspects the sessions that it runs.
 
 use serde_json::Value;
 
 use crate::{RunExt, World, eventually, repo_path};
 
-/// Dropping it stops the worker.
+/// A worker that runs in the background. Dropping it stops the worker.
 pub struct Worker<'a> {
     world: &'a World,
-    /// Its manager's.
+    /// The process id of the worker's manager.
     pub pid: u64,
 }
 
 impl World {
-    /// Puts `tests/rig/scripted-claude` on PATH as Claude Code.
+    /// Puts `tests/rig/scripted-claude` on PATH as `claude`.
     pub fn with_scripted_claude(self) -> Self {
         self.symlink("bin/claude", repo_path("tests/rig/scripted-claude"));
         self
     }
 
+    /// Runs `cyborgy worker start` with these options.
     pub fn start_worker(&self, options: &str) -> Worker<'_> {
-        Worker {
-            world: self,
-            pid: self.run_json(&format!("cyborgy worker start {options}"))["pid"].as_u64().unwrap(),
-        }
+        let status = self.run_json(&format!("cyborgy worker start {options}"));
+        Worker { world: self, pid: status["pid"].as_u64().unwrap() }
     }
 
+    /// Sends a process the signal with this name, such as `KILL`.
     pub fn signal(&self, name: &str, pid: u64) {
-        self.command("/bin/sh").args(["-c", &format!("kill -{name} {pid}")]).run().assert_success();
+        let kill_command = format!("kill -{name} {pid}");
+        self.command("/bin/sh").args(["-c", &kill_command]).run().assert_success();
     }
 
+    /// Returns a session as `cyborgy sessions show --json` prints it.
     pub fn session(&self, id: &str) -> Value {
         self.run_json(&format!("cyborgy sessions show {id}"))
     }
 
-    /// Waits until `holds` of the session, and answers it.
+    /// Waits until `condition` is true for a session, and then returns the session.
     #[track_caller]
-    pub fn wait_for_session(&self, id: &str, holds: impl Fn(&Value) -> bool) -> Value {
-        assert!(eventually(|| holds(&self.session(id))), "{}", self.session(id));
+    pub fn wait_for_session(&self, id: &str, condition: impl Fn(&Value) -> bool) -> Value {
+        assert!(eventually(|| condition(&self.session(id))), "{}", self.session(id));
         self.session(id)
     }
 
-    /// All its events, once no turn is left.
+    /// Waits until a session has no turn left to run, and returns all of its events.
     pub fn events(&self, id: &str) -> Vec<Value> {
-        let lines = self.command_line(&format!("cyborgy sessions attach {id} --json")).run().stdout;
-        lines.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+        let output = self.command_line(&format!("cyborgy sessions attach {id} --json")).run();
+        output.stdout.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
     }
 
-    /// What the events of one type have at a JSON pointer.
-    pub fn event_values(&self, id: &str, kind: &str, pointer: &str) -> Vec<String> {
-        let events = self.events(id).into_iter().filter(|event| event["type"] == kind);
-        events.map(|event| event.pointer(pointer).unwrap().as_str().unwrap().to_owned()).collect()
+    /// Returns the string at a JSON pointer in each of a session's events of this type. It waits as
+    /// [`Self::events`] does.
+    pub fn event_values(&self, id: &str, event_type: &str, pointer: &str) -> Vec<String> {
+        self.events(id)
+            .into_iter()
+            .filter(|event| event["type"] == event_type)
+            .map(|event| event.pointer(pointer).unwrap().as_str().unwrap().to_owned())
+            .collect()
     }
 }
 
 impl Worker<'_> {
-    /// Signals the worker itself, and not its manager.
+    /// Sends the signal with this name to the worker process, and not to its manager.
     pub fn signal(&self, name: &str) {
-        self.world.signal(
-            name,
-            self.world.run_json("cyborgy worker status")["running"]["pid"].as_u64().unwrap(),
-        );
+        let status = self.world.run_json("cyborgy worker status");
+        let worker_pid = status["running"]["pid"].as_u64().unwrap();
+        self.world.signal(name, worker_pid);
     }
 }
 

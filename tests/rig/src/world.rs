@@ -1,4 +1,4 @@
-//! A sealed machine: a throwaway home, a project folder, and no inherited variable.
+//! Provides [`World`], the isolated environment in which a test runs commands.
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
@@ -9,32 +9,45 @@ use std::process::Command;
 
 use serde_json::Value;
 use tempfile::TempDir;
+use walkdir::WalkDir;
 
 use crate::{McpClient, RunExt, RunOutput, Server, Terminal, server};
 
+/// The names under which the binary is linked into each world's `bin` directory.
 const ENTRY_POINTS: [&str; 6] =
     ["cybervisor", "cybo", "cyborgy", "cyborgy-dev", "cyborgy-mcp", "cyborgy-mcp-dev"];
 
-/// The binary under test: `$CYBORGY_TEST_BINARY`, or else the one that cargo built.
+const MCP_PROTOCOL_VERSION: &str = "2025-11-25";
+
+/// Returns the path of the binary under test. That is `$CYBORGY_TEST_BINARY` if it is set, and
+/// otherwise the binary that cargo built.
 pub fn binary() -> PathBuf {
-    let path =
-        std::env::var_os("CYBORGY_TEST_BINARY").or(std::env::var_os("CARGO_BIN_EXE_cyborgy"));
-    Path::new(&path.expect("run this through cargo test"))
-        .canonicalize()
-        .expect("the binary exists")
+    let path = std::env::var_os("CYBORGY_TEST_BINARY")
+        .or(std::env::var_os("CARGO_BIN_EXE_cyborgy"))
+        .expect("run this through cargo test");
+    Path::new(&path).canonicalize().expect("the binary exists")
 }
 
-/// A path in the checkout. It is not compiled in, as checkouts share their build output.
+/// Returns the absolute path of a file in the checkout.
+///
+/// The checkout is looked up at run time. Several checkouts share their build output, so a path
+/// that was compiled in could point into another one.
 pub fn repo_path(relative: &str) -> PathBuf {
-    Path::new(&std::env::var_os("CARGO_MANIFEST_DIR").expect("run this through cargo test"))
-        .join(relative)
+    let checkout = std::env::var_os("CARGO_MANIFEST_DIR").expect("run this through cargo test");
+    Path::new(&checkout).join(relative)
 }
 
+/// A simulated machine in a temporary directory, which is removed when the world is dropped.
+///
+/// The directory holds `home` (HOME), `bin` (PATH), `tmp` (TMPDIR) and `app`, the project in which
+/// commands run at first. Commands inherit no environment variable from the test. Methods that
+/// take a relative path resolve it against the temporary directory, which is the world's root.
 pub struct World {
     root: TempDir,
-    vars: BTreeMap<String, OsString>,
-    /// Where commands run.
+    env_vars: BTreeMap<String, OsString>,
+    /// The working directory of the commands that run in this world.
     pub cwd: PathBuf,
+    /// The servers that were started for this world. They are held to keep them running.
     servers: Vec<Server>,
 }
 
@@ -45,7 +58,9 @@ impl Default for World {
 }
 
 impl World {
-    /// It uses a server if `$CYBORGY_TEST_BACKEND` says so, and thus a scenario runs three ways.
+    /// Creates a world that uses the backend that `$CYBORGY_TEST_BACKEND` selects, or a local store
+    /// if that is not set. The same test can therefore run three ways: on the local store, through
+    /// a server on SQLite, and through replicas on PostgreSQL.
     pub fn new() -> Self {
         let mut world = Self::with_local_store();
         if let Some((servers, url)) = server::start_backend_from_env() {
@@ -56,15 +71,17 @@ impl World {
         world
     }
 
-    /// Its paths have a space and an accent, as users' paths do.
+    /// Creates a world that uses a local store, whatever `$CYBORGY_TEST_BACKEND` says.
     pub fn with_local_store() -> Self {
-        let root = TempDir::with_prefix_in("wörld ", std::env::temp_dir().canonicalize().unwrap())
-            .unwrap();
+        // The name has a space and a non-ASCII letter, because users' paths have them too.
+        let temp_dir = std::env::temp_dir().canonicalize().unwrap();
+        let root = TempDir::with_prefix_in("wörld ", temp_dir).unwrap();
         let mut world =
-            Self { cwd: PathBuf::new(), root, vars: BTreeMap::new(), servers: Vec::new() };
-        for (name, folder) in [("HOME", "home"), ("PATH", "bin"), ("TMPDIR", "tmp")] {
-            fs::create_dir(world.path(folder)).unwrap();
-            world.set_env(name, world.path(folder));
+            Self { root, env_vars: BTreeMap::new(), cwd: PathBuf::new(), servers: Vec::new() };
+
+        for (variable, dir) in [("HOME", "home"), ("PATH", "bin"), ("TMPDIR", "tmp")] {
+            fs::create_dir(world.path(dir)).unwrap();
+            world.set_env(variable, world.path(dir));
         }
         world.set_env("LANG", "C.UTF-8");
         for name in ENTRY_POINTS {
@@ -74,28 +91,35 @@ impl World {
         world
     }
 
+    /// Resolves a path against the world's root. An absolute path is returned unchanged.
     pub fn path(&self, relative: impl AsRef<Path>) -> PathBuf {
         self.root.path().join(relative)
     }
 
+    /// Sets an environment variable for later commands.
     pub fn set_env(&mut self, name: &str, value: impl Into<OsString>) {
-        self.vars.insert(name.to_owned(), value.into());
+        self.env_vars.insert(name.to_owned(), value.into());
     }
 
+    /// Removes an environment variable for later commands.
     pub fn unset_env(&mut self, name: &str) {
-        self.vars.remove(name);
+        self.env_vars.remove(name);
     }
 
-    pub fn append_to_path(&mut self, folders: impl Into<OsString>) {
-        self.vars.get_mut("PATH").unwrap().extend([":".into(), folders.into()]);
+    /// Appends one or more colon-separated directories to PATH.
+    pub fn append_to_path(&mut self, dirs: impl Into<OsString>) {
+        let search_path = self.env_vars.get_mut("PATH").unwrap();
+        search_path.push(":");
+        search_path.push(dirs.into());
     }
 
-    /// Makes a folder, and runs later commands in it.
-    pub fn enter_dir(&mut self, folder: &str) {
-        self.cwd = self.path(folder);
+    /// Creates a directory, and makes it the working directory of later commands.
+    pub fn enter_dir(&mut self, dir: &str) {
+        self.cwd = self.path(dir);
         fs::create_dir_all(&self.cwd).unwrap();
     }
 
+    /// Writes a file, creating its parent directories, and returns its absolute path.
     pub fn write(&self, relative: &str, content: impl AsRef<[u8]>) -> PathBuf {
         let path = self.path(relative);
         fs::create_dir_all(path.parent().unwrap()).unwrap();
@@ -103,23 +127,25 @@ impl World {
         path
     }
 
+    /// Returns the contents of a text file.
     pub fn read(&self, relative: impl AsRef<Path>) -> String {
         let path = self.path(relative);
         fs::read_to_string(&path).unwrap_or_else(|error| panic!("{}: {error}", path.display()))
     }
 
+    /// Creates a symbolic link to `target`, along with the link's parent directories.
     pub fn symlink(&self, relative: &str, target: impl AsRef<Path>) {
         let path = self.path(relative);
         fs::create_dir_all(path.parent().unwrap()).unwrap();
         symlink(target, path).unwrap();
     }
 
-    /// Writes a skill that is named after its folder.
-    pub fn write_skill(&self, folder: &str, description: &str) {
-        let name = folder.rsplit('/').next().unwrap();
+    /// Writes a `SKILL.md` into `dir`. The skill is named after the directory.
+    pub fn write_skill(&self, dir: &str, description: &str) {
+        let name = dir.rsplit('/').next().unwrap();
         let text =
             format!("---\nname: {name}\ndescription: {description}\n---\nThe steps of {name}.\n");
-        self.write(&format!("{folder}/SKILL.md"), text);
+        self.write(&format!("{dir}/SKILL.md"), text);
     }
 
     /// Puts `tests/rig/stand-in` on PATH under an agent's name.
@@ -127,15 +153,17 @@ impl World {
         self.symlink(&format!("bin/{agent}"), repo_path("tests/rig/stand-in"));
     }
 
-    /// Puts a shell script on PATH. A child writes it: a file that one of our threads had open
-    /// while another forked could not be run.
+    /// Puts a shell script on PATH. The script can use the tools in `/usr/bin` and `/bin`.
     pub fn install_script(&self, name: &str, body: &str) {
-        let mut install = self.command("/usr/bin/install");
-        install.arg(self.write("script", format!("#!/bin/sh\nPATH=$PATH:/usr/bin:/bin\n{body}\n")));
-        install.arg(self.path("bin").join(name)).run().assert_success();
+        let source = self.write("script", format!("#!/bin/sh\nPATH=$PATH:/usr/bin:/bin\n{body}\n"));
+        let destination = self.path("bin").join(name);
+        // A child process writes the executable. If this thread had it open for writing while
+        // another test's thread forked, running it could fail with "Text file busy".
+        self.command("/usr/bin/install").arg(source).arg(destination).run().assert_success();
     }
 
-    /// Makes `cyborgy` a link to a copy outside the build folder, as an installation is.
+    /// Makes `cyborgy` a link to a copy of the binary outside the build directory, as it is in a
+    /// real installation.
     pub fn install_binary(&self) {
         self.command("/usr/bin/install")
             .arg("-D")
@@ -147,81 +175,114 @@ impl World {
         self.symlink("bin/cyborgy", "../opt/cyborgy-1.0");
     }
 
-    /// The command lines of the running processes that have this world's home.
+    /// Returns the command line of each running process that has this world's HOME. Each argument
+    /// ends in a NUL.
     pub fn processes(&self) -> Vec<String> {
-        self.proc_dirs().iter().map(|process| read_lossily(process.join("cmdline"))).collect()
+        self.proc_dirs().iter().map(|proc_dir| read_or_empty(proc_dir.join("cmdline"))).collect()
     }
 
-    /// Their folders under `/proc`.
+    /// Returns the `/proc` directory of each running process that has this world's HOME.
     pub fn proc_dirs(&self) -> Vec<PathBuf> {
-        let home = format!("HOME={}\0", self.path("home").display());
-        let all = fs::read_dir("/proc").unwrap().map(|entry| entry.unwrap().path());
-        all.filter(|process| read_lossily(process.join("environ")).contains(&home)).collect()
+        let home_variable = format!("HOME={}\0", self.path("home").display());
+        fs::read_dir("/proc")
+            .unwrap()
+            .map(|entry| entry.unwrap().path())
+            .filter(|proc_dir| read_or_empty(proc_dir.join("environ")).contains(&home_variable))
+            .collect()
     }
 
+    /// Returns a command that runs `program` with this world's variables and working directory.
     pub fn command(&self, program: impl AsRef<Path>) -> Command {
         let mut command = Command::new(program.as_ref());
-        command.env_clear().envs(&self.vars).current_dir(&self.cwd);
+        command.env_clear().envs(&self.env_vars).current_dir(&self.cwd);
         command
     }
 
-    /// A command line, split as a shell would where it has only spaces and single quotes.
+    /// Returns a command that runs a command line in this world. The line is split at whitespace,
+    /// except within single quotes. No other shell syntax is supported.
     pub fn command_line(&self, line: &str) -> Command {
-        let parts = line.split('\'').enumerate();
-        let mut words = parts.flat_map(|(index, part)| {
-            if index % 2 == 1 { vec![part] } else { part.split_whitespace().collect() }
-        });
-        let mut command = self.command(words.next().unwrap());
+        let mut words = split_words(line).into_iter();
+        let program = words.next().unwrap();
+        let mut command = self.command(program);
         command.args(words);
         command
     }
 
-    /// Runs a command line, with this world's folder shown as `[WORLD]` in its output.
+    /// Runs a command line, and returns its output with the world's root replaced by `[WORLD]`.
     pub fn run(&self, line: &str) -> RunOutput {
-        let ran = self.command_line(line).run();
-        let mask = |text: String| text.replace(self.root.path().to_str().unwrap(), "[WORLD]");
-        RunOutput { stdout: mask(ran.stdout), stderr: mask(ran.stderr), ..ran }
+        let output = self.command_line(line).run();
+        let root = self.root.path().to_str().unwrap();
+        RunOutput {
+            status: output.status,
+            stdout: output.stdout.replace(root, "[WORLD]"),
+            stderr: output.stderr.replace(root, "[WORLD]"),
+        }
     }
 
-    /// The stdout of a command line that has to succeed, without its last newline.
+    /// Runs a command line that must succeed, and returns its stdout without trailing whitespace.
     #[track_caller]
     pub fn run_ok(&self, line: &str) -> String {
-        self.command_line(line).run().assert_success().stdout.trim_end().to_owned()
+        let output = self.command_line(line).run().assert_success();
+        output.stdout.trim_end().to_owned()
     }
 
+    /// Runs a command line that must succeed with `--json` appended, and parses its stdout.
     #[track_caller]
     pub fn run_json(&self, line: &str) -> Value {
-        serde_json::from_str(&self.run_ok(&format!("{line} --json"))).unwrap()
+        let stdout = self.run_ok(&format!("{line} --json"));
+        serde_json::from_str(&stdout).unwrap()
     }
 
-    /// One field of each object that a command lists.
+    /// Runs a command line that lists objects as JSON, and returns one string field of each.
     #[track_caller]
     pub fn json_column(&self, line: &str, field: &str) -> Vec<String> {
-        let rows = self.run_json(line);
-        rows.as_array().unwrap().iter().map(|row| row[field].as_str().unwrap().to_owned()).collect()
+        let listing = self.run_json(line);
+        let rows = listing.as_array().unwrap();
+        rows.iter().map(|row| row[field].as_str().unwrap().to_owned()).collect()
     }
 
+    /// Spawns a command line on a pseudo-terminal.
     pub fn spawn_terminal(&self, line: &str) -> Terminal {
         Terminal::open(&self.command_line(line))
     }
 
-    /// An initialized connection to `cyborgy-mcp`.
+    /// Spawns `cyborgy-mcp`, and returns a client that has completed the handshake with it.
     pub fn connect_mcp(&self) -> McpClient {
-        let mut mcp = McpClient::spawn(self.command("cyborgy-mcp"));
-        mcp.initialize("2025-11-25");
-        mcp
+        let mut client = McpClient::spawn(self.command("cyborgy-mcp"));
+        client.initialize(MCP_PROTOCOL_VERSION);
+        client
     }
 }
 
-fn read_lossily(path: PathBuf) -> String {
-    String::from_utf8_lossy(&fs::read(path).unwrap_or_default()).into_owned()
+/// Splits a command line at whitespace. Text in single quotes is always one word of its own.
+fn split_words(line: &str) -> Vec<&str> {
+    let mut words = Vec::new();
+    for (index, part) in line.split('\'').enumerate() {
+        let is_quoted = index % 2 == 1;
+        if is_quoted {
+            words.push(part);
+        } else {
+            words.extend(part.split_whitespace());
+        }
+    }
+    words
 }
 
-/// Every path below `folder`, with the contents of those that are files.
-pub fn snapshot_tree(folder: &Path) -> BTreeMap<PathBuf, Vec<u8>> {
-    let entries = walkdir::WalkDir::new(folder).min_depth(1).into_iter().map(Result::unwrap);
-    let content = |path: &Path| if path.is_file() { fs::read(path).unwrap() } else { Vec::new() };
-    entries
-        .map(|entry| (entry.path().strip_prefix(folder).unwrap().to_owned(), content(entry.path())))
-        .collect()
+/// Returns a file's contents with invalid UTF-8 replaced, or an empty string if it cannot be read.
+fn read_or_empty(path: PathBuf) -> String {
+    let bytes = fs::read(path).unwrap_or_default();
+    String::from_utf8_lossy(&bytes).into_owned()
+}
+
+/// Returns every path below `dir`, relative to `dir`, with its contents. The contents are empty for
+/// anything that is not a file.
+pub fn snapshot_tree(dir: &Path) -> BTreeMap<PathBuf, Vec<u8>> {
+    let mut tree = BTreeMap::new();
+    for entry in WalkDir::new(dir).min_depth(1) {
+        let path = entry.unwrap().into_path();
+        let relative = path.strip_prefix(dir).unwrap().to_owned();
+        let contents = if path.is_file() { fs::read(&path).unwrap() } else { Vec::new() };
+        tree.insert(relative, contents);
+    }
+    tree
 }
