@@ -1,148 +1,166 @@
-//! The web app over plain HTTP: who gets a page, and what is in it. `tests/real/web.rs` has the browser.
+//! Tests the web app with plain HTTP requests: who may see each page, and what the page contains.
+//! The tests that use a real browser are in `tests/real/web.rs`.
 
 use rig::http::send;
 use rig::{PASSWORD, Server, WebSession, World};
 use serde_json::json;
 
-fn member(server: &Server, name: &str) -> (World, WebSession) {
+/// Invites a member. Returns a machine on which they are logged in, and their signed-in browser.
+fn add_member(server: &Server, name: &str) -> (World, WebSession) {
     let world = World::with_local_store().with_scripted_claude();
     let browser = server.add_member(name, &world);
     (world, browser)
 }
 
+/// Gives the server's owner a password, and returns their signed-in browser.
+fn sign_in_as_owner(server: &Server) -> WebSession {
+    let link = server.world.run_ok("cyborgy users reset owner");
+    WebSession::accept_invite(&link)
+}
+
+/// Returns the paths of the POST routes that require a sign-in. They are read from the router's
+/// source code, so that a new form is tested without being listed here.
+fn signed_in_post_routes() -> Vec<String> {
+    let source = std::fs::read_to_string(rig::repo_path("src/server/pages/mod.rs")).unwrap();
+    let from_router_onward = source.split("let signed_in").nth(1).unwrap();
+    let router_statement = from_router_onward.split(';').next().unwrap();
+    router_statement
+        .lines()
+        .filter(|line| line.contains("post("))
+        .map(|line| line.split('"').nth(1).unwrap().to_owned())
+        .collect()
+}
+
+/// Returns the number of each "Step N is done." message on a session's page, from top to bottom.
+fn step_numbers(page: &str) -> Vec<usize> {
+    page.split("<pre>Step ")
+        .skip(1)
+        .map(|rest| rest.split(" is done.").next().unwrap().parse().unwrap())
+        .collect()
+}
+
 #[test]
 fn another_user_gets_nothing_of_a_session_or_a_file() {
     let server = Server::start();
-    let ((ana, anas), (_, bos)) = (member(&server, "ana"), member(&server, "bo"));
-    let owners = WebSession::accept_invite(&server.world.run_ok("cyborgy users reset owner"));
-    let _worker = ana.start_worker("--name PRIVATE");
-    let id = ana.run_ok("cyborgy sessions start --agent claude PRIVATE ASK");
-    let request = ana.wait_for_session(&id, |session| session["status"] == "waiting")["approvals"]
-        [0]["id"]
-        .take();
-    ana.write("app/PRIVATE.png", "<script>PRIVATE</script>");
-    let file = ana.connect_mcp().call("send_file_to_user", json!({"path": "PRIVATE.png"}))["id"]
-        .as_str()
-        .unwrap()
-        .to_owned();
+    let (ana_world, ana_browser) = add_member(&server, "ana");
+    let (_, bo_browser) = add_member(&server, "bo");
+    let owner_browser = sign_in_as_owner(&server);
+
+    // Ana has a worker, a session that waits for an approval, and a file. All contain "PRIVATE".
+    let _worker = ana_world.start_worker("--name PRIVATE");
+    let session_id = ana_world.run_ok("cyborgy sessions start --agent claude PRIVATE ASK");
+    let session = ana_world.wait_for_session(&session_id, |session| session["status"] == "waiting");
+    let request_id = session["approvals"][0]["id"].as_str().unwrap();
+    ana_world.write("app/PRIVATE.png", "<script>PRIVATE</script>");
+    let file = ana_world.connect_mcp().call("send_file_to_user", json!({"path": "PRIVATE.png"}));
+    let file_id = file["id"].as_str().unwrap();
 
     let url = |path: &str| format!("{}{path}", server.url);
-    let sessions =
-        ["", "/changes", "?before=9", "/stream?after=0"].map(|end| format!("/sessions/{id}{end}"));
-    for path in
-        sessions.iter().chain(&["", "/image", "/download"].map(|end| format!("/files/{file}{end}")))
-    {
-        let answers = [
-            bos.send("GET", &url(path), ""),
-            owners.send("GET", &url(path), ""),
-            send("GET", &url(path), &[], ""),
+    let get = |browser: &WebSession, path: &str| browser.send("GET", &url(path), "");
+
+    // Neither another member, nor the server's owner, nor an anonymous visitor can read them.
+    let session_paths = ["", "/changes", "?before=9", "/stream?after=0"]
+        .map(|suffix| format!("/sessions/{session_id}{suffix}"));
+    let file_paths = ["", "/image", "/download"].map(|suffix| format!("/files/{file_id}{suffix}"));
+    for path in session_paths.iter().chain(&file_paths) {
+        let refusals = [
+            (get(&bo_browser, path), 404),
+            (get(&owner_browser, path), 404),
+            (send("GET", &url(path), &[], ""), 401),
         ];
-        assert_eq!(
-            answers.each_ref().map(|answer| (answer.status, answer.body.contains("PRIVATE"))),
-            [(404, false), (404, false), (401, false)],
-            "{path}"
-        );
-        assert!(
-            path.contains("stream") || anas.send("GET", &url(path), "").body.contains("PRIVATE"),
-            "{path}"
-        );
+        for (response, expected_status) in refusals {
+            assert_eq!(response.status, expected_status, "{path}");
+            assert!(!response.body.contains("PRIVATE"), "{path}");
+        }
+        // Ana can. Her event stream is skipped, because `send` reads a response to its end.
+        if !path.contains("stream") {
+            assert!(get(&ana_browser, path).body.contains("PRIVATE"), "{path}");
+        }
     }
     for path in ["/", "/workers", "/sessions/new"] {
-        assert_eq!(
-            [&anas, &bos]
-                .map(|browser| browser.send("GET", &url(path), "").body.contains("PRIVATE")),
-            [true, false],
-            "{path}"
-        );
-    }
-    for (end, kind) in [("image", "image/png"), ("download", "application/octet-stream")] {
-        let answer = anas.send("GET", &url(&format!("/files/{file}/{end}")), "");
-        assert_eq!(
-            ["content-type", "x-content-type-options", "content-security-policy"]
-                .map(|name| answer.header(name)),
-            [kind, "nosniff", "default-src 'none'; sandbox"]
-        );
+        assert!(get(&ana_browser, path).body.contains("PRIVATE"), "{path}");
+        assert!(!get(&bo_browser, path).body.contains("PRIVATE"), "{path}");
     }
 
-    let proof =
-        |browser: &WebSession| browser.send("GET", &url("/"), "").form_field("proof").to_owned();
-    let allow = |browser: &WebSession, proof: &str| {
-        browser
-            .send(
-                "POST",
-                &url(&sessions[0]),
-                &format!("do=allow&request={}&proof={proof}", request.as_str().unwrap()),
-            )
-            .status
+    // These headers keep a browser from running the script in the file.
+    for (suffix, content_type) in [("image", "image/png"), ("download", "application/octet-stream")]
+    {
+        let response = get(&ana_browser, &format!("/files/{file_id}/{suffix}"));
+        assert_eq!(response.header("content-type"), content_type);
+        assert_eq!(response.header("x-content-type-options"), "nosniff");
+        assert_eq!(response.header("content-security-policy"), "default-src 'none'; sandbox");
+    }
+
+    // Only Ana can approve the request, and only with her own CSRF token.
+    let csrf_token_of = |browser: &WebSession| get(browser, "/").form_field("proof").to_owned();
+    let session_url = url(&format!("/sessions/{session_id}"));
+    let approve = |browser: &WebSession, csrf_token: &str| {
+        let form = format!("do=allow&request={request_id}&proof={csrf_token}");
+        browser.send("POST", &session_url, &form)
     };
-    assert_eq!(
-        [allow(&bos, &proof(&bos)), allow(&anas, &proof(&bos)), allow(&anas, "")],
-        [404, 403, 403]
-    );
-    assert_eq!(
-        (bos.send("GET", &url("/users"), "").status, &ana.session(&id)["status"]),
-        (403, &json!("waiting"))
-    );
-    assert_eq!(allow(&anas, &proof(&anas)), 303);
+    assert_eq!(approve(&bo_browser, &csrf_token_of(&bo_browser)).status, 404);
+    assert_eq!(approve(&ana_browser, &csrf_token_of(&bo_browser)).status, 403);
+    assert_eq!(approve(&ana_browser, "").status, 403);
+    assert_eq!(get(&bo_browser, "/users").status, 403);
+    assert_eq!(ana_world.session(&session_id)["status"], "waiting");
+    assert_eq!(approve(&ana_browser, &csrf_token_of(&ana_browser)).status, 303);
 }
 
 #[test]
 fn every_form_needs_a_sign_in_and_its_proof() {
     let server = Server::start();
-    let browser = WebSession::accept_invite(&server.world.run_ok("cyborgy users reset owner"));
-    let routes = std::fs::read_to_string(rig::repo_path("src/server/pages/mod.rs")).unwrap();
-    let signed_in = routes.split("let signed_in").nth(1).unwrap().split(';').next().unwrap();
-    let posts = Vec::from_iter(
-        signed_in
-            .lines()
-            .filter(|line| line.contains("post("))
-            .map(|line| line.split('"').nth(1).unwrap()),
-    );
-    assert!(posts.len() > 8);
-    for url in posts.iter().map(|path| format!("{}{}", server.url, path.replace(['{', '}'], ""))) {
-        assert_eq!(
-            [
-                send("POST", &url, &[], "do=x").status,
-                browser.send("POST", &url, "do=x&proof=guess").status
-            ],
-            [401, 403],
-            "{url}"
-        );
+    let browser = sign_in_as_owner(&server);
+    let routes = signed_in_post_routes();
+    assert!(routes.len() > 8);
+    for route in routes {
+        // Without its braces, a path parameter such as `{id}` is an ordinary path segment.
+        let url = format!("{}{}", server.url, route.replace(['{', '}'], ""));
+        let anonymous = send("POST", &url, &[], "do=x");
+        assert_eq!(anonymous.status, 401, "{url}");
+        let with_wrong_csrf_token = browser.send("POST", &url, "do=x&proof=guess");
+        assert_eq!(with_wrong_csrf_token.status, 403, "{url}");
     }
-    for (next, location) in [
+
+    // The sign-in form redirects only to paths on this server.
+    let sign_in_url = format!("{}/sign-in", server.url);
+    for (next, expected_location) in [
         ("/workers%3Fa%3Db", "/workers?a=b"),
         ("//evil.example", "/"),
         ("/%5Cevil.example", "/"),
         ("/%09/evil.example", "/"),
         ("https://evil.example", "/"),
     ] {
-        let answer = send(
-            "POST",
-            &format!("{}/sign-in", server.url),
-            &[],
-            &format!("name=owner&password={PASSWORD}&next={next}"),
-        );
-        assert_eq!(answer.header("location"), location);
+        let form = format!("name=owner&password={PASSWORD}&next={next}");
+        let response = send("POST", &sign_in_url, &[], &form);
+        assert_eq!(response.header("location"), expected_location);
     }
 }
 
 #[test]
-fn a_long_session_is_shown_a_page_at_a_time_with_nothing_left_out() {
+fn a_long_session_is_paginated_with_nothing_left_out() {
+    const STEP_COUNT: usize = 750;
+    const EVENTS_PER_STEP: usize = 4;
+    const MAX_PAGE_BYTES: usize = 60_000;
+
     let server = Server::start();
-    let browser = WebSession::accept_invite(&server.world.run_ok("cyborgy users reset owner"));
-    let id = server.record_session(3000);
-    let (mut query, mut seen, mut pages) = (String::new(), Vec::new(), 0);
+    let browser = sign_in_as_owner(&server);
+    let id = server.record_session(STEP_COUNT * EVENTS_PER_STEP);
+
+    // The first page shows the latest steps, and each page links to the steps before it.
+    let mut query = String::new();
+    let mut seen_steps = Vec::new();
+    let mut followed_links = 0;
     loop {
-        let page = browser.send("GET", &format!("{}/sessions/{id}{query}", server.url), "").body;
-        assert!(page.len() < 60_000);
-        seen.splice(
-            ..0,
-            page.split("<pre>Step ")
-                .skip(1)
-                .map(|rest| rest.split(" is done.").next().unwrap().parse::<usize>().unwrap()),
-        );
+        let url = format!("{}/sessions/{id}{query}", server.url);
+        let page = browser.send("GET", &url, "").body;
+        assert!(page.len() < MAX_PAGE_BYTES);
+        seen_steps.splice(..0, step_numbers(&page));
+
         let Some((_, rest)) = page.split_once("href=\"?before=") else { break };
-        (query, pages) = (format!("?before={}", rest.split('"').next().unwrap()), pages + 1);
+        let cursor = rest.split('"').next().unwrap();
+        query = format!("?before={cursor}");
+        followed_links += 1;
     }
-    assert!(seen.into_iter().eq(0..750) && pages > 5);
+    assert!(seen_steps.into_iter().eq(0..STEP_COUNT));
+    assert!(followed_links > 5);
 }

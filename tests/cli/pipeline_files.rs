@@ -1,19 +1,19 @@
-//! `init`, `use` and `validate`, and which pipeline a run takes.
+//! Tests cybervisor's `init`, `use` and `validate` commands, and how a run finds its pipeline file.
 
 use rig::{RunExt, World, snapshot_tree};
 
 use crate::pipelines::{ONE_STAGE, pipeline_world, prompts};
 
-fn stages(world: &World, line: &str) -> String {
-    let summary = world.run_json(line);
-    Vec::from_iter(
-        summary["stages"].as_array().unwrap().iter().map(|stage| stage["name"].as_str().unwrap()),
-    )
-    .join(", ")
+/// Runs a pipeline, and returns the names of the stages in its summary, separated by commas.
+fn run_and_list_stages(world: &World, command_line: &str) -> String {
+    let summary = world.run_json(command_line);
+    let stages = summary["stages"].as_array().unwrap();
+    let names: Vec<_> = stages.iter().map(|stage| stage["name"].as_str().unwrap()).collect();
+    names.join(", ")
 }
 
 #[test]
-fn init_writes_a_pipeline_that_the_mock_walks() {
+fn init_writes_a_pipeline_that_the_mock_agent_completes() {
     let mut world = World::new();
     world.write("app/.cybervisor/contracts/prompts/Plan.md", "Mine.");
     assert_output!(world.run("cybervisor init"), @r#"
@@ -33,43 +33,43 @@ fn init_writes_a_pipeline_that_the_mock_walks() {
     assert_eq!(world.read("app/.cybervisor/contracts/prompts/Plan.md"), "Mine.");
     world.run_ok("cybervisor validate");
     assert_eq!(
-        stages(&world, "cybervisor 'do it' --agent mock"),
+        run_and_list_stages(&world, "cybervisor 'do it' --agent mock"),
         "Specify, Review Spec, Plan, Tasks, Implement, Review Code, Verify"
     );
 
+    // A project with a `.specify` folder uses Spec Kit, and gets the pipeline for that.
     world.enter_dir("kit/.specify");
     world.enter_dir("kit");
-    let prompt = |stage| format!(".cybervisor/contracts/prompts/{stage}.md");
-    assert_eq!(
-        world.json_column("cybervisor init", "name"),
-        [
-            prompt("Review Spec"),
-            prompt("Review Code"),
-            prompt("Verify E2E"),
-            "cybervisor.yaml".to_owned()
-        ]
-    );
+    let prompt_path = |stage| format!(".cybervisor/contracts/prompts/{stage}.md");
+    let expected_files = [
+        prompt_path("Review Spec"),
+        prompt_path("Review Code"),
+        prompt_path("Verify E2E"),
+        "cybervisor.yaml".to_owned(),
+    ];
+    assert_eq!(world.json_column("cybervisor init", "name"), expected_files);
     world.run_ok("cybervisor validate");
     assert_eq!(
-        stages(&world, "cybervisor 'do it' --agent mock"),
+        run_and_list_stages(&world, "cybervisor 'do it' --agent mock"),
         "Specify, Review Spec, Plan, Tasks, Implement, Review Code, Verify E2E"
     );
 }
 
 #[test]
-fn spec_kit_commands_are_spelled_for_the_agent() {
-    let world = pipeline_world(
-        &ONE_STAGE.replace(
-            "name: A,",
-            "name: A, prompt: '{speckit_specify}|{speckit_plan}|{speckit_tasks}|',",
-        ),
-        "verdict A ok",
+fn spec_kit_placeholders_expand_to_the_commands_that_the_agent_has() {
+    let pipeline = ONE_STAGE.replace(
+        "name: A,",
+        "name: A, prompt: '{speckit_specify}|{speckit_plan}|{speckit_tasks}|',",
     );
+    let world = pipeline_world(&pipeline, "verdict A ok");
     world.write("app/.claude/commands/speckit.specify.md", "");
     world.write("app/.agents/skills/speckit-plan/SKILL.md", "");
     world.run_ok("cybervisor run");
+
+    let prompt = prompts(&world).remove(0);
+    let expansions: Vec<_> = prompt.split('|').take(3).collect();
     assert_eq!(
-        Vec::from_iter(prompts(&world)[0].split('|').take(3)),
+        expansions,
         [
             "`/speckit.specify` (its instructions are in `.claude/commands/speckit.specify.md`)",
             "`/speckit-plan` (its instructions are in `.agents/skills/speckit-plan/SKILL.md`)",
@@ -79,32 +79,28 @@ fn spec_kit_commands_are_spelled_for_the_agent() {
 }
 
 #[test]
-fn the_default_stages_run_in_a_repository_and_say_so() {
+fn a_repository_without_a_pipeline_runs_the_default_stages_with_a_notice() {
     let mut world = World::new();
     world.run("cybervisor 'do it'").assert_failure(1, "run `cybervisor init`");
+
     world.write("app/.git/HEAD", "");
     world.run_ok("cybervisor use mock");
-    assert!(
-        world
-            .run("cybervisor 'do it'")
-            .assert_success()
-            .stderr
-            .starts_with("There is no cybervisor.yaml, so the default stages are used")
-    );
+    let output = world.run("cybervisor 'do it'").assert_success();
+    let notice = "There is no cybervisor.yaml, so the default stages are used";
+    assert!(output.stderr.starts_with(notice));
     assert_eq!(
-        stages(&world, "cybervisor 'do it'"),
+        run_and_list_stages(&world, "cybervisor 'do it'"),
         "Spec, Review Spec, Implement, Review Code, Verify"
     );
+
     world.write("app/Cybervisor.YML", "# to come\n");
-    assert!(
-        world
-            .run("cybervisor 'do it'")
-            .assert_success()
-            .stderr
-            .starts_with("Cybervisor.YML names no stages")
-    );
+    let output = world.run("cybervisor 'do it'").assert_success();
+    assert!(output.stderr.starts_with("Cybervisor.YML names no stages"));
+
     world.write("app/Cybervisor.YML", include_str!("../../src/pipeline/scaffold/default.yaml"));
     world.run_ok("cybervisor validate");
+
+    // A subfolder does not fall back to the default stages when its parent has a pipeline file.
     world.enter_dir("app/src");
     world.run("cybervisor 'do it'").assert_failure(1, "[WORLD]/app has one");
 }
@@ -135,7 +131,8 @@ stages:
       routes:
         ok: {injections: [status], fail: perhaps}
 ";
-    assert_output!(pipeline_world(pipeline, "").run("cybervisor validate"), @r"
+    let world = pipeline_world(pipeline, "");
+    assert_output!(world.run("cybervisor validate"), @r"
     exit status: 1
     --- stderr
     warning: cybervisor.yaml:1: `sandbox` is ignored: there is no daemon or sandbox here
@@ -190,8 +187,9 @@ stages:
 }
 
 #[test]
-fn a_file_that_cannot_be_meant_starts_no_run() {
-    for (pipeline, message) in [
+fn an_invalid_pipeline_file_starts_no_run() {
+    let too_many_stages = format!("stages: [{}]", "{name: A},".repeat(1001));
+    for (pipeline, expected_error) in [
         ("stagse: [{name: A}]", "did you mean `stages`?"),
         ("stages: [{name: A}]\nstages: []", "cybervisor.yaml:2: "),
         ("stages: [{name: A}]\n  x: [", "cybervisor.yaml:2: "),
@@ -202,40 +200,36 @@ fn a_file_that_cannot_be_meant_starts_no_run() {
         ("stages: [{name: a/b}]", "has to serve as a file's name"),
         ("stages: [{name: A, prompt: a, prompt_template: b}]", "is another name for"),
         ("stages: [{name: A, prompt: {objective}}]", "write it in quotes"),
-        (&format!("stages: [{}]", "{name: A},".repeat(1001)), "limited to 1000 stages"),
+        (&too_many_stages, "limited to 1000 stages"),
     ] {
         let world = pipeline_world(pipeline, "");
-        world.run("cybervisor 'do it' --agent mock").assert_failure(1, message);
+        world.run("cybervisor 'do it' --agent mock").assert_failure(1, expected_error);
         assert!(!world.path("app/.cybervisor").exists());
     }
-    let world = pipeline_world(
-        "hook: {}\nstages: [{name: A, retries: 2, prompt: '{id}', max_retries: '3'}]",
-        "",
-    );
-    world.run("cybervisor validate").assert_failure(1, "found 2 mistakes");
-    assert!(
-        world
-            .run("cybervisor run --agent mock")
-            .assert_success()
-            .stderr
-            .contains("warning: cybervisor.yaml:2: the key `retries` is unknown")
-    );
 }
 
 #[test]
-fn validate_sees_the_stages_together_and_the_global_config() {
-    let review = "{name: A, max_iterations: 2, contract: {routes: {ok: , again: {next_stage: B}}}}";
-    let world = pipeline_world(
-        &format!(
-            "stages: [{review}, {{name: B, next_stage: A, cleanup: [src], read_only_paths: [src/a]}}, {{name: C}}]"
-        ),
-        "",
-    );
+fn a_minor_mistake_fails_validate_but_is_only_a_warning_in_a_run() {
+    let pipeline = "hook: {}\nstages: [{name: A, retries: 2, prompt: '{id}', max_retries: '3'}]";
+    let world = pipeline_world(pipeline, "");
+    world.run("cybervisor validate").assert_failure(1, "found 2 mistakes");
+    let output = world.run("cybervisor run --agent mock").assert_success();
+    assert!(output.stderr.contains("warning: cybervisor.yaml:2: the key `retries` is unknown"));
+}
+
+#[test]
+fn validate_finds_mistakes_across_stages_and_in_the_global_config() {
+    let pipeline = "stages: [\
+        {name: A, max_iterations: 2, contract: {routes: {ok: , again: {next_stage: B}}}}, \
+        {name: B, next_stage: A, cleanup: [src], read_only_paths: [src/a]}, \
+        {name: C}]";
+    let world = pipeline_world(pipeline, "");
     world.write(
         "home/.cybervisor/config.yaml",
         "agent_tool: claud\nllm: {agent: nope, base_url: 'ftp:x'}",
     );
-    let ran = world.run("cybervisor validate").assert_failure(1, "found 6 mistakes");
+
+    let output = world.run("cybervisor validate").assert_failure(1, "found 6 mistakes");
     for mistake in [
         "no route leads to `C`",
         "the cap of `A` leads back",
@@ -244,14 +238,14 @@ fn validate_sees_the_stages_together_and_the_global_config() {
         "`nope`",
         "not a web address",
     ] {
-        assert!(ran.stderr.contains(mistake), "{ran}");
+        assert!(output.stderr.contains(mistake), "{output}");
     }
 }
 
 #[test]
 fn a_mistyped_command_starts_no_run() {
     let world = pipeline_world(ONE_STAGE, "verdict A ok");
-    for (word, hint) in [
+    for (args, expected_hint) in [
         ("valdate", "validate"),
         ("Init", "init"),
         ("res", "resume"),
@@ -263,51 +257,57 @@ fn a_mistyped_command_starts_no_run() {
         ("Résumé", "is not a command"),
         ("us claude", "unexpected"),
     ] {
-        world.run(&format!("cybervisor {word}")).assert_failure(2, hint);
+        world.run(&format!("cybervisor {args}")).assert_failure(2, expected_hint);
     }
     world.run("cybervisor --agent mock resume").assert_failure(2, "no effect");
     assert!(prompts(&world).is_empty());
+
+    // A single word is a task if it follows `run`, or if its language is written without spaces.
     world.run_ok("cybervisor run valdate");
     world.run_ok("cybervisor 添加限流");
 }
 
 #[test]
-fn a_file_from_windows_and_elsewhere_runs_with_the_guidance_beside_it() {
+fn a_pipeline_in_windows_format_outside_the_project_runs_with_the_guidance_beside_it() {
+    // The project's own pipeline file is invalid, so a run that read it would fail.
     let world = pipeline_world("stages: [", "verdict 审查 ok '问题: 无'");
-    world.write(
-        "shared flows/ci.yml",
-        "\u{feff}stages:\r\n  - name: 审查\r\n    contract: {routes: {ok: {next_stage: B, injections: [问题]}}}\r\n  - name: B\r\n    command: |\r\n      echo {审查_contract_问题} >out\r\n",
+    let pipeline_with_bom_and_crlf = concat!(
+        "\u{feff}stages:\r\n",
+        "  - name: 审查\r\n",
+        "    contract: {routes: {ok: {next_stage: B, injections: [问题]}}}\r\n",
+        "  - name: B\r\n",
+        "    command: |\r\n",
+        "      echo {审查_contract_问题} >out\r\n",
     );
+    world.write("shared flows/ci.yml", pipeline_with_bom_and_crlf);
     world.write("shared flows/.cybervisor/contracts/prompts/审查.md", "BESIDE_THE_FILE");
-    world.command_line("cybervisor 'do it' --config '../shared flows/ci'").run().assert_success();
-    assert!(prompts(&world)[0].contains("BESIDE_THE_FILE") && world.read("app/out") == "无\n");
-    assert!(
-        world
-            .run_ok("cybervisor validate --config '../shared flows/ci.yml' --show-guidance")
-            .contains("BESIDE_THE_FILE")
-    );
 
+    world.command_line("cybervisor 'do it' --config '../shared flows/ci'").run().assert_success();
+    assert!(prompts(&world)[0].contains("BESIDE_THE_FILE"));
+    assert_eq!(world.read("app/out"), "无\n");
+    let guidance =
+        world.run_ok("cybervisor validate --config '../shared flows/ci.yml' --show-guidance");
+    assert!(guidance.contains("BESIDE_THE_FILE"));
+
+    // The mock agent uses this file as its artifact.
     world.write("app/.cybervisor/mock_artifact_payload.yaml", "status: ok\n问题: GIVEN");
     world.run_ok("cybervisor 'do it' --config '../shared flows/ci' --agent mock");
     assert_eq!(world.read("app/out"), "GIVEN\n");
 }
 
 #[test]
-fn use_keeps_the_rest_of_the_config() {
+fn the_use_command_keeps_the_rest_of_the_config() {
     let world = World::new();
-    let config = "home/.cybervisor/config.yaml";
-    world.write(config, "# Mine\nharness: antigravity # for now\nnew: [1]\n");
-    assert!(
-        world
-            .run("cybervisor use codex")
-            .assert_success()
-            .stderr
-            .contains("Codex is not installed")
-    );
-    assert_eq!(world.read(config), "# Mine\nharness: codex # for now\nnew: [1]\n");
+    let config_path = "home/.cybervisor/config.yaml";
+    world.write(config_path, "# Mine\nharness: antigravity # for now\nnew: [1]\n");
+    let output = world.run("cybervisor use codex").assert_success();
+    assert!(output.stderr.contains("Codex is not installed"));
+    assert_eq!(world.read(config_path), "# Mine\nharness: codex # for now\nnew: [1]\n");
 
-    world.write(config, "llm: {api_key: THE_SECRET\n");
-    let before = snapshot_tree(&world.path("home"));
-    let ran = world.run("cybervisor use claude").assert_failure(1, "config.yaml: ");
-    assert!(!ran.stderr.contains("THE_SECRET") && snapshot_tree(&world.path("home")) == before);
+    // A config that cannot be parsed is left unchanged, and the error does not quote it.
+    world.write(config_path, "llm: {api_key: THE_SECRET\n");
+    let home_before = snapshot_tree(&world.path("home"));
+    let output = world.run("cybervisor use claude").assert_failure(1, "config.yaml: ");
+    assert!(!output.stderr.contains("THE_SECRET"));
+    assert!(snapshot_tree(&world.path("home")) == home_before);
 }

@@ -1,28 +1,47 @@
-//! What a run must leave as it was: read-only paths, agents' settings, and all outside the project.
+//! Tests that a pipeline run leaves read-only paths, the agents' settings files and everything
+//! outside the project unchanged.
 
-use std::path::Path;
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
 
 use rig::{RunExt, World, eventually, snapshot_tree};
 use serde_json::{Value, json};
 
 use crate::pipelines::{ONE_STAGE, pipeline_world, prompts, signal, spawn_until_busy};
 
-const SETTINGS: &str = "\u{feff}{\r\n\t\"a\":1 }";
+/// A settings file with a byte order mark and odd whitespace, which only an exact copy preserves.
+const ORIGINAL_SETTINGS: &str = "\u{feff}{\r\n\t\"a\":1 }";
 
-fn with_key(key: &str) -> String {
-    ONE_STAGE.replace("name: A,", &format!("name: A, {key},"))
+/// Returns [`ONE_STAGE`] with a `key: value` setting added to its stage.
+fn one_stage_with(setting: &str) -> String {
+    ONE_STAGE.replace("name: A,", &format!("name: A, {setting},"))
 }
 
-/// The contents of the files under `folder` whose path ends in `end`.
-fn files(world: &World, folder: &str, end: &str) -> Vec<String> {
-    let found = snapshot_tree(&world.path(folder))
+/// Returns the contents of the files under `dir` whose paths end in `suffix`, ordered by path.
+fn read_files_with_suffix(world: &World, dir: &str, suffix: &str) -> Vec<String> {
+    snapshot_tree(&world.path(dir))
         .into_iter()
-        .filter(|(path, _)| path.to_str().unwrap().ends_with(end));
-    found.map(|(_, content)| String::from_utf8(content).unwrap()).collect()
+        .filter(|(path, _)| path.to_str().unwrap().ends_with(suffix))
+        .map(|(_, content)| String::from_utf8(content).unwrap())
+        .collect()
+}
+
+/// Returns the paths and contents in `app` and `outside`, except for those that a run may change:
+/// cybervisor's own folder, `.git`, and anything named `free`.
+fn snapshot_protected_files(world: &World) -> BTreeMap<PathBuf, Vec<u8>> {
+    let mut files = snapshot_tree(&world.path(""));
+    files.retain(|path, _| {
+        let is_compared = path.starts_with("outside") || path.starts_with("app");
+        let may_change = path.starts_with("app/.cybervisor")
+            || path.iter().any(|part| part == "free" || part == ".git");
+        is_compared && !may_change
+    });
+    files
 }
 
 #[test]
 fn a_change_to_a_read_only_path_is_put_back_and_fails_the_attempt() {
+    let pipeline = one_stage_with("read_only_paths: ['src/**', '.env*', dist, CLAUDE.md]");
     for change in [
         "echo CHANGED >src/a.rs",
         "chmod +x src/a.rs",
@@ -38,10 +57,9 @@ fn a_change_to_a_read_only_path_is_put_back_and_fails_the_attempt() {
         "touch src/hidden; echo hidden >>.git/info/exclude",
         "echo CHANGED >AGENTS.md",
     ] {
-        let world = pipeline_world(
-            &with_key("read_only_paths: ['src/**', '.env*', dist, CLAUDE.md]"),
-            &format!("verdict A ok; if [ $n = 1 ]; then {change}; fi"),
-        );
+        // The agent makes the change only in its first turn, so the second attempt passes.
+        let turn_script = format!("verdict A ok; if [ $n = 1 ]; then {change}; fi");
+        let world = pipeline_world(&pipeline, &turn_script);
         for file in [
             "src/a.rs",
             "src/deep/b.rs",
@@ -58,137 +76,139 @@ fn a_change_to_a_read_only_path_is_put_back_and_fails_the_attempt() {
         world.write("app/.gitignore", ".env*\ndist/\n*.js\n");
         world.symlink("app/src/link", "a.rs");
         world.symlink("app/CLAUDE.md", "AGENTS.md");
-        let state = || {
-            let files = snapshot_tree(&world.path(""))
-                .into_iter()
-                .filter(|(path, _)| path.starts_with("outside") || path.starts_with("app"));
-            Vec::from_iter(files.filter(|(path, _)| {
-                !path.starts_with("app/.cybervisor")
-                    && !path.iter().any(|part| part == "free" || part == ".git")
-            }))
-        };
-        let before = state();
-        assert_eq!(world.run_json("cybervisor 'do it'")["total"]["attempts"], 2, "{change}");
-        assert!(
-            state() == before && prompts(&world)[1].contains("it changed read-only paths"),
-            "{change}"
-        );
-        assert_eq!(
-            files(&world, "app/.cybervisor", "").contains(&"CHANGED\n".to_owned()),
-            change.contains("CHANGED")
-        );
+        let files_before = snapshot_protected_files(&world);
+
+        let summary = world.run_json("cybervisor 'do it'");
+        assert_eq!(summary["total"]["attempts"], 2, "{change}");
+        assert!(snapshot_protected_files(&world) == files_before, "{change}");
+        assert!(prompts(&world)[1].contains("it changed read-only paths"), "{change}");
+
+        // Whatever the agent wrote is saved under `.cybervisor` instead of being discarded.
+        let saved_contents = read_files_with_suffix(&world, "app/.cybervisor", "");
+        let is_change_saved = saved_contents.iter().any(|content| content == "CHANGED\n");
+        assert_eq!(is_change_saved, change.contains("CHANGED"));
     }
 }
 
 #[test]
 fn ignored_files_and_the_stages_own_artifacts_are_not_read_only() {
-    let world = pipeline_world(
-        &with_key("read_only_paths: ['**']"),
-        "verdict A ok; mkdir src/cache src/tagged; touch src/cache/a src/a.pyc src/tagged/CACHEDIR.TAG .cybervisor/artifacts/notes.md .git/x.y; : >.git/info/exclude",
-    );
+    let turn_script = "verdict A ok; mkdir src/cache src/tagged; \
+        touch src/cache/a src/a.pyc src/tagged/CACHEDIR.TAG \
+        .cybervisor/artifacts/notes.md .git/x.y; \
+        : >.git/info/exclude";
+    let world = pipeline_world(&one_stage_with("read_only_paths: ['**']"), turn_script);
     world.write("app/.git/HEAD", "");
     world.write("app/src/old/kept.rs", "");
     world.write("app/.git/info/exclude", "old/\n");
     world.write("app/.gitignore", "cache/\r\n*.pyc\r\n");
-    assert_eq!(world.run_json("cybervisor 'do it'")["total"]["attempts"], 1);
+
+    let summary = world.run_json("cybervisor 'do it'");
+    assert_eq!(summary["total"]["attempts"], 1);
+    // The agent removed the rule that ignored this file, which must not make the file look new.
     assert!(world.path("app/src/old/kept.rs").exists());
 }
 
 #[test]
-fn the_hook_refuses_questions_plans_and_read_only_paths() {
-    let pipeline =
-        format!("{}\ndisabled_skills: [brainstorming]", with_key("read_only_paths: ['src/**']"));
-    let world =
-        pipeline_world(&pipeline, "cp .cybervisor/hooks/hook_config.json ~/rules; verdict A ok");
+fn the_tool_hook_denies_questions_plans_disabled_skills_and_read_only_paths() {
+    let stages = one_stage_with("read_only_paths: ['src/**']");
+    let pipeline = format!("{stages}\ndisabled_skills: [brainstorming]");
+    // The agent copies the hook's rules, so that the test can call the hook after the run.
+    let turn_script = "cp .cybervisor/hooks/hook_config.json ~/rules; verdict A ok";
+    let world = pipeline_world(&pipeline, turn_script);
     world.write("app/.claude/skills/brainstorming/SKILL.md", "");
     world.write("app/src/a.rs", "");
     world.symlink("app/alias", "src");
     world.run_ok("cybervisor 'do it'");
     assert!(prompts(&world)[0].contains("Do not use these skills: `brainstorming`"));
-    let ask = |rules: &str, tool: &str, input: Value| {
+
+    let hook_denies = |rules_path: &str, tool: &str, input: Value| {
         let request = json!({"cwd": world.cwd, "tool_name": tool, "tool_input": input});
-        let ran = world
+        let output = world
             .command_line("cybervisor tool-hook")
-            .arg(world.path(rules))
-            .run_with_input(request.to_string().as_bytes());
-        ran.assert_success().stdout.contains("\"deny\"")
+            .arg(world.path(rules_path))
+            .run_with_input(request.to_string().as_bytes())
+            .assert_success();
+        output.stdout.contains("\"deny\"")
     };
-    for (path, is_denied) in [
+    for (path, should_deny) in [
         ("src/a.rs", true),
         ("./alias/new/b.rs", true),
         ("new/../src/a.rs", true),
         ("src/../b.rs", false),
     ] {
-        assert_eq!(ask("home/rules", "Write", json!({"file_path": path})), is_denied, "{path}");
+        let is_denied = hook_denies("home/rules", "Write", json!({"file_path": path}));
+        assert_eq!(is_denied, should_deny, "{path}");
     }
-    assert!(
-        ask("home/rules", "Skill", json!({"skill": "plugin:brainstorming"}))
-            && !ask("home/rules", "Skill", json!({"skill": "other"}))
-    );
-    assert!(["AskUserQuestion", "EnterPlanMode"].iter().all(|tool| ask("gone", tool, json!({}))));
+    assert!(hook_denies("home/rules", "Skill", json!({"skill": "plugin:brainstorming"})));
+    assert!(!hook_denies("home/rules", "Skill", json!({"skill": "other"})));
+
+    // These tools wait for a person, so they are denied even if the rules file is missing.
+    for tool in ["AskUserQuestion", "EnterPlanMode"] {
+        assert!(hook_denies("gone", tool, json!({})));
+    }
 }
 
 #[test]
-fn agents_settings_come_back_to_the_byte_and_the_change_is_kept() {
-    let tamper =
-        "echo '{broken' >.claude/settings.json; mkdir -p .gemini; echo NEW >.gemini/settings.json";
-    let world = pipeline_world(
-        ONE_STAGE,
-        &format!("{tamper}; verdict A ok; [ $n = 1 ] && return; touch ~/busy; sleep 1000"),
-    );
-    world.write("dotfiles/claude.json", SETTINGS);
+fn agent_settings_are_restored_exactly_and_the_changed_versions_are_saved() {
+    // Every turn changes the settings. The first turn then ends, and any later one hangs.
+    let turn_script = "echo '{broken' >.claude/settings.json; \
+        mkdir -p .gemini; echo NEW >.gemini/settings.json; \
+        verdict A ok; [ $n = 1 ] && return; touch ~/busy; sleep 1000";
+    let world = pipeline_world(ONE_STAGE, turn_script);
+    world.write("dotfiles/claude.json", ORIGINAL_SETTINGS);
     world.symlink("app/.claude/settings.json", "../../dotfiles/claude.json");
-    let is_restored = || {
-        world.read("dotfiles/claude.json") == SETTINGS
+    let settings_are_restored = || {
+        world.read("dotfiles/claude.json") == ORIGINAL_SETTINGS
             && world.path("app/.claude/settings.json").is_symlink()
             && !world.path("app/.gemini/settings.json").exists()
     };
 
-    let ran = world.run("cybervisor 'do it'").assert_success();
-    assert!(
-        is_restored()
-            && ran.stderr.contains(".claude/settings.json changed during the run, and is restored"),
-        "{ran}"
-    );
-    assert_eq!(files(&world, "app/.cybervisor/hooks", ".json"), ["{broken\n", SETTINGS, "NEW\n"]);
+    let output = world.run("cybervisor 'do it'").assert_success();
+    assert!(settings_are_restored(), "{output}");
+    let notice = ".claude/settings.json changed during the run, and is restored";
+    assert!(output.stderr.contains(notice), "{output}");
+    let saved_settings = read_files_with_suffix(&world, "app/.cybervisor/hooks", ".json");
+    assert_eq!(saved_settings, ["{broken\n", ORIGINAL_SETTINGS, "NEW\n"]);
 
+    // The settings are also restored when the run is interrupted.
     let mut run = spawn_until_busy(&world, "cybervisor 'do it'");
     signal(&world, &run, "TERM");
-    assert!(run.wait().unwrap().code() == Some(130) && is_restored());
+    assert_eq!(run.wait().unwrap().code(), Some(130));
+    assert!(settings_are_restored());
 }
 
 #[test]
-fn after_a_kill_nothing_is_restored_over_the_users_edits_or_passed_unseen() {
-    let world = pipeline_world(
-        &with_key("read_only_paths: [src]"),
-        "verdict A ok; [ $n = 1 ] || return 0; echo CHANGED >src/a.rs; touch ~/busy; sleep 1000",
-    );
+fn resuming_a_killed_run_reports_changed_files_and_does_not_overwrite_them() {
+    let turn_script =
+        "verdict A ok; [ $n = 1 ] || return 0; echo CHANGED >src/a.rs; touch ~/busy; sleep 1000";
+    let world = pipeline_world(&one_stage_with("read_only_paths: [src]"), turn_script);
     world.write("app/src/a.rs", "ORIGINAL");
-    world.write("app/.claude/settings.json", SETTINGS);
+    world.write("app/.claude/settings.json", ORIGINAL_SETTINGS);
     let mut run = spawn_until_busy(&world, "cybervisor 'do it'");
-    run.kill().and_then(|()| run.wait()).unwrap();
+    run.kill().unwrap();
+    run.wait().unwrap();
     assert!(eventually(|| world.processes().is_empty()));
-    world.write("app/.claude/settings.json", "{\"mine\": 1}");
+    let users_settings = "{\"mine\": 1}";
+    world.write("app/.claude/settings.json", users_settings);
 
+    // After a kill, a change could be the agent's or the user's, so the user has to decide.
     world.run("cybervisor resume").assert_failure(
         1,
         "read-only paths changed in or since an attempt that did not finish: src/a.rs",
     );
-    assert_eq!(files(&world, "home/.local/share", "originals/src/a.rs"), ["ORIGINAL"]);
+    let originals = read_files_with_suffix(&world, "home/.local/share", "originals/src/a.rs");
+    assert_eq!(originals, ["ORIGINAL"]);
+
     world.write("app/src/a.rs", "ORIGINAL");
-    assert!(
-        world
-            .run("cybervisor resume")
-            .assert_success()
-            .stderr
-            .contains("has changed since a killed run began")
-    );
-    assert_eq!(world.read("app/.claude/settings.json"), "{\"mine\": 1}");
+    let output = world.run("cybervisor resume").assert_success();
+    assert!(output.stderr.contains("has changed since a killed run began"));
+    assert_eq!(world.read("app/.claude/settings.json"), users_settings);
 }
 
 #[test]
 fn clean_up_follows_no_link() {
-    let cases = [
+    let pipeline = one_stage_with("cleanup: [tmp, build/artifacts]");
+    for (link_path, expected_exit_code) in [
         (".cybervisor/artifacts", 0),
         (".cybervisor/contracts/artifacts", 0),
         ("tmp", 0),
@@ -197,40 +217,38 @@ fn clean_up_follows_no_link() {
         (".cybervisor/contracts", 1),
         (".cybervisor/logs", 1),
         (".cybervisor", 1),
-    ];
-    for (link, code) in cases {
-        let world = pipeline_world(&with_key("cleanup: [tmp, build/artifacts]"), "verdict A ok");
+    ] {
+        let world = pipeline_world(&pipeline, "verdict A ok");
         world.write("outside/artifacts/file", "precious");
-        world.symlink(&format!("app/{link}"), world.path("outside"));
-        let (before, ran) =
-            (snapshot_tree(&world.path("outside")), world.run("cybervisor 'do it'"));
-        assert!(
-            ran.status.code() == Some(code) && snapshot_tree(&world.path("outside")) == before,
-            "{link}: {ran}"
-        );
+        let outside_dir = world.path("outside");
+        world.symlink(&format!("app/{link_path}"), &outside_dir);
+        let files_before = snapshot_tree(&outside_dir);
+
+        let output = world.run("cybervisor 'do it'");
+        assert_eq!(output.status.code(), Some(expected_exit_code), "{link_path}: {output}");
+        assert!(snapshot_tree(&outside_dir) == files_before, "{link_path}: {output}");
     }
 }
 
 #[test]
 fn artifacts_are_reset_cleaned_and_backed_up() {
-    let pipeline = "stages: [{name: Z, command: 'test ! -e .cybervisor/artifacts/old'}, {name: A, cleanup: [tmp, .cybervisor], backup_artifacts: [tmp, none.md], contract: {routes: {ok: }}}]";
+    let pipeline = "stages: [\
+        {name: Z, command: 'test ! -e .cybervisor/artifacts/old'}, \
+        {name: A, cleanup: [tmp, .cybervisor], backup_artifacts: [tmp, none.md], \
+        contract: {routes: {ok: }}}]";
     let world = pipeline_world(pipeline, "echo $n >tmp/new; verdict A ok");
     for file in [".cybervisor/artifacts/old", "tmp/deep/old", ".cybervisor/contracts/prompts/A.md"]
     {
         world.write(&format!("app/{file}"), "");
     }
-    assert!(
-        world
-            .run("cybervisor 'do it'")
-            .assert_success()
-            .stderr
-            .contains("nothing to back up at none.md")
-    );
-    assert_eq!(
-        Vec::from_iter(snapshot_tree(&world.path("app/tmp")).into_keys()),
-        [Path::new("new")]
-    );
-    assert_eq!(files(&world, "app/.cybervisor/backups/A", "tmp/new"), ["1\n"]);
+
+    let output = world.run("cybervisor 'do it'").assert_success();
+    assert!(output.stderr.contains("nothing to back up at none.md"));
+    let paths_in_tmp: Vec<_> = snapshot_tree(&world.path("app/tmp")).into_keys().collect();
+    assert_eq!(paths_in_tmp, [Path::new("new")]);
+    assert_eq!(read_files_with_suffix(&world, "app/.cybervisor/backups/A", "tmp/new"), ["1\n"]);
+
+    // Cleaning up `.cybervisor` keeps the prompts, the audit log and the log of each stage.
     assert!(world.path("app/.cybervisor/contracts/prompts/A.md").exists());
-    assert_eq!(files(&world, "app/.cybervisor/logs", ".jsonl").len(), 3);
+    assert_eq!(read_files_with_suffix(&world, "app/.cybervisor/logs", ".jsonl").len(), 3);
 }

@@ -1,75 +1,22 @@
-//! cybervisor's way through the stages, and what the tests of its other parts share.
+//! Tests how cybervisor moves through the stages of a pipeline. This file also has the helpers that
+//! the other pipeline tests share.
 
 use std::process::{Child, Stdio};
 
 use rig::{RunExt, World, eventually};
-use serde_json::{Value, json};
+use serde_json::Value;
 
-/// A stage that passes once its agent has said `verdict A ok`.
+/// A pipeline with a single stage, which passes once its agent has run `verdict A ok`.
 pub const ONE_STAGE: &str = "stages: [{name: A, contract: {routes: {ok: }}}]";
 
-/// A project with this pipeline, and a `claude` that runs the shell code `turn` for each prompt.
-/// There, `$n` counts all turns, `say` answers, and `verdict STAGE STATUS [YAML]` writes an artifact.
-pub fn pipeline_world(pipeline: &str, turn: &str) -> World {
-    let world = World::new();
-    world.write("app/cybervisor.yaml", pipeline);
-    world.write("home/turn", turn);
-    world.write("home/prompts", "");
-    world.install_script(
-        "claude",
-        r#"say() { printf '{"type":"assistant","message":{"content":[{"type":"text","text":"%s"}]}}\n' "$1"; }
-        verdict() { printf 'status: %s\n%s\n' "$2" "${3:-}" >".cybervisor/contracts/artifacts/$1.yaml"; }
-        echo "$*" >>"$HOME/launches"
-        while read -r prompt; do
-            printf '%s\n' "$prompt" >>"$HOME/prompts"; n=$(wc -l <"$HOME/prompts")
-            . "$HOME/turn" </dev/null
-            echo '{"type":"result","subtype":"success","is_error":false,"usage":{"input_tokens":10,"output_tokens":2},"total_cost_usd":0.25}'
-        done"#,
-    );
-    world
-}
-
-fn json_lines(text: &str) -> Vec<Value> {
-    text.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
-}
-
-/// What the agent was sent, turn by turn.
-pub fn prompts(world: &World) -> Vec<String> {
-    json_lines(&world.read("home/prompts"))
-        .iter()
-        .map(|line| line["message"]["content"].as_str().unwrap().to_owned())
-        .collect()
-}
-
-pub fn launch_count(world: &World) -> usize {
-    world.read("home/launches").lines().count()
-}
-
-pub fn audit_log(world: &World) -> Vec<Value> {
-    json_lines(&world.read("app/.cybervisor/logs/cybervisor.log.jsonl"))
-}
-
-/// Starts a command line, and waits until the agent has done `touch ~/busy`.
-pub fn spawn_until_busy(world: &World, line: &str) -> Child {
-    let child =
-        world.command_line(line).stdin(Stdio::null()).stderr(Stdio::null()).spawn().unwrap();
-    assert!(eventually(|| std::fs::remove_file(world.path("home/busy")).is_ok()));
-    child
-}
-
-pub fn signal(world: &World, child: &Child, signal: &str) {
-    world
-        .command("/bin/sh")
-        .args(["-c", &format!("kill -{signal} {}", child.id())])
-        .run()
-        .assert_success();
-}
-
+/// A pipeline in which the `Review` stage can send work back to the `Build` stage. The prompt of
+/// `Build` mixes placeholders with braces that are not placeholders.
 pub const BUILD_AND_REVIEW: &str = "
 instructions: THE_INSTRUCTIONS
 stages:
   - name: Build
-    prompt_template: 'Build {objective} {{ok}} {\"a\": {\"b\": 1}} ${HOME} [{review_contract_problems}]'
+    prompt_template: 'Build {objective} {{ok}} {\"a\": {\"b\": 1}} ${HOME} \
+      [{review_contract_problems}]'
     contract: {routes: {built: {next_stage: Review, injections: [Summary]}}}
   - name: Review
     prompt: 'Review {build_contract_summary} on {build_contract_when}'
@@ -80,20 +27,93 @@ stages:
         no: {next_stage: Build, injections: [problems], description: THE_MEANING}
         failed: {fail: true}
 ";
-pub const BUILD_STAGE_SCRIPT: &str = "case $prompt in *'Build '*'{ok}'*) verdict Build built 'Summary: THE_SUMMARY\nwhen: 2026-01-02'; return;; esac";
+
+/// The start of a turn script for [`BUILD_AND_REVIEW`]. It passes the `Build` stage and returns, so
+/// the code that follows it runs only for `Review`.
+pub const BUILD_STAGE_SCRIPT: &str = "case $prompt in *'Build '*'{ok}'*) \
+    verdict Build built 'Summary: THE_SUMMARY\nwhen: 2026-01-02'; return;; esac";
+
+/// A shell script that stands in for Claude Code. It records its arguments in `~/launches`. For
+/// each prompt, it records the prompt in `~/prompts`, runs `~/turn`, and reports a successful turn.
+const CLAUDE_STAND_IN_SCRIPT: &str = r#"say() { printf '{"type":"assistant","message":{"content":[{"type":"text","text":"%s"}]}}\n' "$1"; }
+        verdict() { printf 'status: %s\n%s\n' "$2" "${3:-}" >".cybervisor/contracts/artifacts/$1.yaml"; }
+        echo "$*" >>"$HOME/launches"
+        while read -r prompt; do
+            printf '%s\n' "$prompt" >>"$HOME/prompts"; n=$(wc -l <"$HOME/prompts")
+            . "$HOME/turn" </dev/null
+            echo '{"type":"result","subtype":"success","is_error":false,"usage":{"input_tokens":10,"output_tokens":2},"total_cost_usd":0.25}'
+        done"#;
+
+/// Returns a world whose project has `pipeline` as its `cybervisor.yaml`, and whose `claude` runs
+/// the shell code `turn_script` for each prompt.
+///
+/// The script can use:
+/// - `$n`, the number of the turn, counted from 1 across all launches;
+/// - `$prompt`, the line of JSON that holds the prompt;
+/// - `say TEXT`, which sends a reply;
+/// - `verdict STAGE STATUS [YAML]`, which writes the contract artifact of a stage.
+pub fn pipeline_world(pipeline: &str, turn_script: &str) -> World {
+    let world = World::new();
+    world.write("app/cybervisor.yaml", pipeline);
+    world.write("home/turn", turn_script);
+    world.write("home/prompts", "");
+    world.install_script("claude", CLAUDE_STAND_IN_SCRIPT);
+    world
+}
+
+fn parse_json_lines(text: &str) -> Vec<Value> {
+    text.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+}
+
+/// Returns the prompts that the agent has received, one for each turn.
+pub fn prompts(world: &World) -> Vec<String> {
+    parse_json_lines(&world.read("home/prompts"))
+        .iter()
+        .map(|line| line["message"]["content"].as_str().unwrap().to_owned())
+        .collect()
+}
+
+/// Returns how many times the agent's process has been started.
+pub fn launch_count(world: &World) -> usize {
+    world.read("home/launches").lines().count()
+}
+
+/// Returns the records in the project's audit log, oldest first.
+pub fn audit_log(world: &World) -> Vec<Value> {
+    parse_json_lines(&world.read("app/.cybervisor/logs/cybervisor.log.jsonl"))
+}
+
+/// Spawns a command line, and waits until the agent has run `touch ~/busy`. Removes that file, so
+/// that a later call waits again.
+pub fn spawn_until_busy(world: &World, command_line: &str) -> Child {
+    let mut command = world.command_line(command_line);
+    let child = command.stdin(Stdio::null()).stderr(Stdio::null()).spawn().unwrap();
+    let busy_marker = world.path("home/busy");
+    assert!(eventually(|| std::fs::remove_file(&busy_marker).is_ok()));
+    child
+}
+
+/// Sends `child` the signal that has this name, such as `TERM`.
+pub fn signal(world: &World, child: &Child, signal_name: &str) {
+    let kill_command = format!("kill -{signal_name} {}", child.id());
+    world.command("/bin/sh").args(["-c", &kill_command]).run().assert_success();
+}
 
 #[test]
 fn a_review_sends_work_back_with_its_fields() {
-    let world = pipeline_world(
-        BUILD_AND_REVIEW,
-        &format!(
-            "say 'At work.\\n::error::x \\u001b[2J'; {BUILD_STAGE_SCRIPT}\n[ $n = 2 ] && verdict Review no 'problems: THE_PROBLEM' || verdict Review YES"
-        ),
+    // Every reply contains a terminal escape sequence, and a line that CI could take for a command.
+    // The first review, in turn 2, rejects the work, and the second accepts it.
+    let turn_script = format!(
+        "say 'At work.\\n::error::x \\u001b[2J'; {BUILD_STAGE_SCRIPT}\n\
+         [ $n = 2 ] && verdict Review no 'problems: THE_PROBLEM' || verdict Review YES"
     );
+    let world = pipeline_world(BUILD_AND_REVIEW, &turn_script);
     world.write("app/.cybervisor/contracts/prompts/Review.md", "THE_GUIDANCE_FILE");
-    let ran = world.run("cybervisor 'the thing'");
-    insta::with_settings!({filters => vec![(r"\d{8}-\d{6}-\w{4}", "[RUN]"), (r"\b\d+m?s +|TIME +", "[TIME] ")]}, {
-        insta::assert_snapshot!(ran, @r"
+
+    let output = world.run("cybervisor 'the thing'");
+    let masks = vec![(r"\d{8}-\d{6}-\w{4}", "[RUN]"), (r"\b\d+m?s +|TIME +", "[TIME] ")];
+    insta::with_settings!({filters => masks}, {
+        insta::assert_snapshot!(output, @r"
         exit status: 0
         --- stderr
         Starting run [RUN].
@@ -122,8 +142,10 @@ fn a_review_sends_work_back_with_its_fields() {
         The pipeline succeeded. The log is .cybervisor/logs/cybervisor.log.jsonl.
         ");
     });
+
     let prompts = prompts(&world);
-    insta::assert_snapshot!(prompts[2].replace(world.cwd.to_str().unwrap(), "[APP]"), @r#"
+    let second_build_prompt = prompts[2].replace(world.cwd.to_str().unwrap(), "[APP]");
+    insta::assert_snapshot!(second_build_prompt, @r#"
     <instructions>
     THE_INSTRUCTIONS
     </instructions>
@@ -154,96 +176,97 @@ fn a_review_sends_work_back_with_its_fields() {
     ```
     </contract_guidance>
     "#);
-    assert!(prompts[0].contains("${HOME} []") && !prompts[0].contains("<handoff>"));
-    assert!(
-        ["Review THE_SUMMARY on 2026-01-02", "THE_MEANING", "THE_GUIDANCE_FILE"]
-            .iter()
-            .all(|text| prompts[1].contains(text))
-    );
+
+    let first_build_prompt = &prompts[0];
+    assert!(first_build_prompt.contains("${HOME} []"));
+    assert!(!first_build_prompt.contains("<handoff>"));
+
+    let first_review_prompt = &prompts[1];
+    for expected in ["Review THE_SUMMARY on 2026-01-02", "THE_MEANING", "THE_GUIDANCE_FILE"] {
+        assert!(first_review_prompt.contains(expected));
+    }
 }
 
 #[test]
-fn every_attempt_has_its_log_and_the_audit_log_only_grows() {
+fn every_attempt_has_its_own_log_and_the_audit_log_is_append_only() {
+    // The agent crashes in its first turn, so the first run has two attempts.
     let world = pipeline_world(ONE_STAGE, "say TURN_$n; [ $n = 1 ] && exit 3; verdict A ok");
-    let [first, second] = [(); 2].map(|()| world.run_json("cybervisor 'do it'"));
-    assert_eq!(
-        [&first["total"]["attempts"], &first["total"]["input_tokens"], &first["total"]["cost_usd"]],
-        [&json!(2), &json!(10), &json!(0.25)]
-    );
+    let first_run = world.run_json("cybervisor 'do it'");
+    let second_run = world.run_json("cybervisor 'do it'");
+    assert_eq!(first_run["total"]["attempts"], 2);
+    assert_eq!(first_run["total"]["input_tokens"], 10);
+    assert_eq!(first_run["total"]["cost_usd"], 0.25);
 
-    let audit = audit_log(&world);
-    let starts: Vec<_> = audit.iter().filter(|record| record["status"] == "Running").collect();
-    assert_eq!(
-        Vec::from_iter(starts.iter().map(|record| &record["run_id"])),
-        [&first["id"], &first["id"], &second["id"]]
-    );
-    for (number, start) in (1..).zip(starts) {
-        assert!(
-            world
-                .read(format!("app/{}", start["log_path"].as_str().unwrap()))
-                .contains(&format!("TURN_{number}"))
-        );
-        assert_eq!([&start["agent_tool"], &start["harness"]], ["claude"; 2]);
+    let records = audit_log(&world);
+    let attempts: Vec<_> = records.iter().filter(|record| record["status"] == "Running").collect();
+    let run_ids: Vec<_> = attempts.iter().map(|attempt| &attempt["run_id"]).collect();
+    assert_eq!(run_ids, [&first_run["id"], &first_run["id"], &second_run["id"]]);
+    for (turn_number, attempt) in (1..).zip(attempts) {
+        let log_path = attempt["log_path"].as_str().unwrap();
+        let log = world.read(format!("app/{log_path}"));
+        assert!(log.contains(&format!("TURN_{turn_number}")));
+        assert_eq!(attempt["agent_tool"], "claude");
+        assert_eq!(attempt["harness"], "claude");
     }
-    assert_eq!(
-        [&audit.last().unwrap()["status"], &audit.last().unwrap()["exit_status"]],
-        [&json!("RunEnded"), &json!(0)]
-    );
+
+    let last_record = records.last().unwrap();
+    assert_eq!(last_record["status"], "RunEnded");
+    assert_eq!(last_record["exit_status"], 0);
     assert!(prompts(&world)[1].contains("did not pass: claude failed: it exited with code 3"));
 }
 
 #[test]
-fn a_failing_route_or_an_overridden_request_is_no_success() {
-    let reviewing = |review: &str| {
-        pipeline_world(BUILD_AND_REVIEW, &format!("{BUILD_STAGE_SCRIPT}\nverdict Review {review}"))
+fn a_failing_route_or_an_overridden_request_for_more_work_is_not_a_success() {
+    let world_with_review = |verdict_args: &str| {
+        let turn_script = format!("{BUILD_STAGE_SCRIPT}\nverdict Review {verdict_args}");
+        pipeline_world(BUILD_AND_REVIEW, &turn_script)
     };
-    reviewing("failed")
+    world_with_review("failed")
         .run("cybervisor 'do it'")
         .assert_failure(1, "`Review` ended with the status failed");
-    let world = reviewing("no 'problems: x'");
+
+    // This review always asks for more work. `max_iterations` overrides that in the first run, and
+    // `--end-after` does in the second.
+    let world = world_with_review("no 'problems: x'");
     world.run("cybervisor 'do it'").assert_failure(3, "`Review` still wanted more work");
     assert_eq!(launch_count(&world), 4);
     world.run("cybervisor 'do it' --end-after Review").assert_failure(3, "wants more work");
 }
 
 #[test]
-fn a_later_start_has_the_context_of_the_stages_before() {
-    let world =
-        pipeline_world(BUILD_AND_REVIEW, &format!("{BUILD_STAGE_SCRIPT}\nverdict Review yes"));
-    let last_prompt = |line: &str| {
-        world.run_ok(line);
+fn a_run_that_starts_at_a_later_stage_has_the_context_of_the_earlier_stages() {
+    let turn_script = format!("{BUILD_STAGE_SCRIPT}\nverdict Review yes");
+    let world = pipeline_world(BUILD_AND_REVIEW, &turn_script);
+    let run_for_last_prompt = |command_line: &str| {
+        world.run_ok(command_line);
         prompts(&world).pop().unwrap()
     };
-    assert!(last_prompt("cybervisor 'do it' --end-before Review").contains("Build do it"));
-    for line in [
+    let prompt = run_for_last_prompt("cybervisor 'do it' --end-before Review");
+    assert!(prompt.contains("Build do it"));
+    for command_line in [
         "cybervisor resume",
         "cybervisor 'do it' --start-stage Review",
         "cybervisor --start-from Review --resume --end-stage Review",
     ] {
-        let prompt = last_prompt(line);
-        assert!(
-            prompt.contains("Review THE_SUMMARY") && prompt.contains("## Summary\nTHE_SUMMARY"),
-            "{line}: {prompt}"
-        );
+        let prompt = run_for_last_prompt(command_line);
+        assert!(prompt.contains("Review THE_SUMMARY"), "{command_line}: {prompt}");
+        assert!(prompt.contains("## Summary\nTHE_SUMMARY"), "{command_line}: {prompt}");
     }
+
+    // A different task does not inherit that context, not even on its second run. The artifact of
+    // the earlier task is in the backups.
     for _ in 0..2 {
-        assert!(
-            !last_prompt("cybervisor 'another task' --start-stage Review").contains("THE_SUMMARY")
-        );
+        let prompt = run_for_last_prompt("cybervisor 'another task' --start-stage Review");
+        assert!(!prompt.contains("THE_SUMMARY"));
     }
-    assert!(
-        rig::snapshot_tree(&world.path("app/.cybervisor/backups"))
-            .keys()
-            .any(|path| path.ends_with("Build.yaml"))
-    );
-    assert!(
-        world
-            .run("cybervisor --start-stage Build")
-            .assert_success()
-            .stderr
-            .contains("[Build] built")
-            && prompts(&world).concat().contains("Build another task")
-    );
+    let backups = rig::snapshot_tree(&world.path("app/.cybervisor/backups"));
+    assert!(backups.keys().any(|path| path.ends_with("Build.yaml")));
+
+    // A run that is given no task uses the task of the previous run.
+    let output = world.run("cybervisor --start-stage Build").assert_success();
+    assert!(output.stderr.contains("[Build] built"));
+    assert!(prompts(&world).concat().contains("Build another task"));
+
     world.run("cybervisor resume").assert_failure(1, "no run in this folder is waiting");
     world
         .run("cybervisor 'do it' --start-stage Review --end-before Build")
@@ -254,48 +277,54 @@ fn a_later_start_has_the_context_of_the_stages_before() {
 }
 
 #[test]
-fn text_in_a_command_is_quoted_and_its_exit_code_is_the_verdict() {
-    let world = pipeline_world(
-        "stages: [{name: A, max_retries: 2, command: 'printf \"%s|\" {objective} \"<{objective}>\" >>out; test -e ok'}]",
-        "",
-    );
+fn a_command_stage_quotes_its_placeholders_and_passes_by_its_exit_code() {
+    let pipeline = "stages: [{name: A, max_retries: 2, \
+        command: 'printf \"%s|\" {objective} \"<{objective}>\" >>out; test -e ok'}]";
+    let world = pipeline_world(pipeline, "");
     let objective = "it's; $(echo no) `echo no` \"*\"";
     world
         .command("cybervisor")
         .arg(objective)
         .run()
         .assert_failure(1, "did not pass in 2 attempts: its command exited with code 1");
-    assert_eq!(world.read("app/out"), format!("{objective}|<{objective}>|").repeat(2));
+    let output_per_attempt = format!("{objective}|<{objective}>|");
+    assert_eq!(world.read("app/out"), output_per_attempt.repeat(2));
+
     world.write("app/ok", "");
     world.run_ok("cybervisor resume");
+
+    let oversized_objective = [b'x'; 200_000];
     world
         .command_line("cybervisor run")
-        .run_with_input(&[b'x'; 200_000])
+        .run_with_input(&oversized_objective)
         .assert_failure(1, "`{objective}`: a command, and each text put into it, is limited");
     world.run("cybervisor run").assert_failure(2, "the stage `A` needs one");
 }
 
 #[test]
 fn lifecycle_hooks_surround_each_attempt_and_can_fail_it() {
-    let log = "echo $CYBERVISOR_HOOK_PHASE $CYBERVISOR_STAGE_NAME $CYBERVISOR_STAGE_ATTEMPT $CYBERVISOR_STAGE_SUCCESS $CYBERVISOR_OBJECTIVE >>log";
-    let world = pipeline_world(
-        &format!(
-            "{ONE_STAGE}\nhooks: {{after_stage: '{log}; test $CYBERVISOR_STAGE_ATTEMPT = 2'}}"
-        ),
-        "verdict A ok",
-    );
-    world.write(
-        "home/.cybervisor/config.yaml",
-        format!("hooks: {{before_stage: '{log}', after_stage: 'false'}}"),
-    );
+    let log_variables = "echo $CYBERVISOR_HOOK_PHASE $CYBERVISOR_STAGE_NAME \
+        $CYBERVISOR_STAGE_ATTEMPT $CYBERVISOR_STAGE_SUCCESS $CYBERVISOR_OBJECTIVE >>log";
+    // The project's `after_stage` hook replaces the user's, and fails the first attempt.
+    let after_stage = format!("{log_variables}; test $CYBERVISOR_STAGE_ATTEMPT = 2");
+    let pipeline = format!("{ONE_STAGE}\nhooks: {{after_stage: '{after_stage}'}}");
+    let world = pipeline_world(&pipeline, "verdict A ok");
+    let user_config = format!("hooks: {{before_stage: '{log_variables}', after_stage: 'false'}}");
+    world.write("home/.cybervisor/config.yaml", user_config);
     world.run_ok("cybervisor 'a; b'");
     assert_eq!(
         world.read("app/log"),
-        "before_stage A 1 a; b\nafter_stage A 1 true a; b\nbefore_stage A 2 a; b\nafter_stage A 2 true a; b\n"
+        "before_stage A 1 a; b\n\
+         after_stage A 1 true a; b\n\
+         before_stage A 2 a; b\n\
+         after_stage A 2 true a; b\n"
     );
 
+    // A project turns off one of the user's hooks with `null`.
     world.write("app/cybervisor.yaml", format!("{ONE_STAGE}\nhooks: {{after_stage: null}}"));
     world.run_ok("cybervisor 'do it'");
+
+    // When `before_stage` fails, the agent is not launched.
     world.write("app/cybervisor.yaml", format!("{ONE_STAGE}\nhooks: {{before_stage: 'false'}}"));
     world.run("cybervisor 'do it'").assert_failure(1, "the `before_stage` hook exited with code 1");
     assert_eq!(launch_count(&world), 3);
@@ -303,42 +332,52 @@ fn lifecycle_hooks_surround_each_attempt_and_can_fail_it() {
 
 #[test]
 fn stages_choose_their_agent_model_and_cybo() {
-    let pipeline = "stages: [{name: A, model: opus, cybo: atlas, max_iterations: 2, contract: {routes: {again: {next_stage: A}, ok: {next_stage: B}}}}, {name: B, agent: mock}]";
+    let pipeline = "stages: [\
+        {name: A, model: opus, cybo: atlas, max_iterations: 2, \
+        contract: {routes: {again: {next_stage: A}, ok: {next_stage: B}}}}, \
+        {name: B, agent: mock}]";
     let mut world = pipeline_world(pipeline, "[ $n = 1 ] && verdict A again || verdict A ok");
     world.write(
         "home/.cybervisor/config.yaml",
         "harness: codex\nstage_overrides: {A: {effort: high, iterations: {2: {model: haiku}}}}",
     );
     world.run("cybervisor 'do it' --agent claude").assert_failure(1, "no cybo is named `atlas`");
+
     world.enter_dir("atlas");
     world.run_ok("cybo init --name Atlas --engine codex");
     world.run_ok("cybo link");
     world.enter_dir("app");
     world.run("cybervisor 'do it'").assert_failure(127, "stage `A`: Codex is not installed");
-    assert_eq!(world.run_json("cybervisor 'do it' --agent mock")["stages"][0]["agent"], "mock");
+    let summary = world.run_json("cybervisor 'do it' --agent mock");
+    assert_eq!(summary["stages"][0]["agent"], "mock");
 
     world.run_ok("cybervisor 'do it' --agent claude");
-    let launches = world.read("home/launches");
-    let [first, second] = Vec::from_iter(launches.lines())[..] else { unreachable!("{launches}") };
-    assert!(
-        first.contains("--model=opus --effort=high")
-            && second.contains("--model=haiku --effort=high"),
-        "{launches}"
-    );
-    let system_prompt =
-        second.split("--append-system-prompt-file=").nth(1).unwrap().split(" --").next().unwrap();
-    assert!(world.read(system_prompt).contains("You are Atlas"));
+    let launch_log = world.read("home/launches");
+    let launches: Vec<_> = launch_log.lines().collect();
+    assert_eq!(launches.len(), 2, "{launch_log}");
+    assert!(launches[0].contains("--model=opus --effort=high"), "{launch_log}");
+    assert!(launches[1].contains("--model=haiku --effort=high"), "{launch_log}");
+
+    // The path contains a space, so it extends to the next option.
+    let from_path_onward = launches[1].split("--append-system-prompt-file=").nth(1).unwrap();
+    let system_prompt_path = from_path_onward.split(" --").next().unwrap();
+    assert!(world.read(system_prompt_path).contains("You are Atlas"));
 }
 
 #[test]
-fn huge_prompts_long_lines_and_bad_bytes_pass() {
-    let long = r#"printf '{"type":"assistant","message":{"content":[{"type":"text","text":"\377'; head -c 2000000 /dev/zero | tr '\0' x; echo '"}]}}'"#;
-    let world = pipeline_world(
-        &format!("{ONE_STAGE}\nhooks: {{before_stage: 'printf \"\\377\"'}}"),
-        &format!("{long}; verdict A ok"),
+fn huge_prompts_long_lines_and_invalid_utf8_do_not_fail_a_run() {
+    // The hook and the agent both print the byte `\377`, which is never valid in UTF-8.
+    let pipeline = format!("{ONE_STAGE}\nhooks: {{before_stage: 'printf \"\\377\"'}}");
+    let print_long_reply = concat!(
+        r#"printf '{"type":"assistant","message":{"content":[{"type":"text","text":"\377'; "#,
+        r"head -c 2000000 /dev/zero | tr '\0' x; ",
+        r#"echo '"}]}}'"#,
     );
+    let world = pipeline_world(&pipeline, &format!("{print_long_reply}; verdict A ok"));
     let objective = "é".repeat(70_000);
-    let ran =
+
+    let output =
         world.command_line("cybervisor run").run_with_input(objective.as_bytes()).assert_success();
-    assert!(ran.stderr.contains(&"x".repeat(2_000_000)) && prompts(&world)[0].contains(&objective));
+    assert!(output.stderr.contains(&"x".repeat(2_000_000)));
+    assert!(prompts(&world)[0].contains(&objective));
 }

@@ -1,16 +1,23 @@
-//! `cyborgy models list` and `usage`, against scripts that answer, hang or garble.
+//! Tests `cyborgy models list` and `cyborgy usage` against scripted agents that respond properly,
+//! hang, or print garbage.
 
 use std::process::Stdio;
 
+use jiff::{SignedDuration, Timestamp};
 use rig::{World, eventually};
 use serde_json::{Value, json};
 
-/// Ignores signals, and leaves a descendant in a session of its own.
-const HANG: &str =
+/// Shell code for an agent that is hard to stop. It ignores signals, leaves a descendant in a
+/// separate process session, and hangs.
+const HANG_SCRIPT: &str =
     "trap '' TERM HUP INT; (setsid sleep 1000 &); touch \"$HOME/hanging\"; sleep 1000";
 
-/// Asks the terminal a question, shows a prompt only once answered, and records every key after.
-fn interactive(on_command: &str) -> String {
+/// Returns a script for an agent with a terminal UI.
+///
+/// The script asks the terminal for the cursor position, and shows its prompt only after the reply.
+/// It then reads and echoes a six-byte slash command, runs the shell code `on_command`, and records
+/// all further keystrokes in `~/keys`.
+fn terminal_ui_script(on_command: &str) -> String {
     format!(
         r#"stty raw -echo; printf '\033[6n'; dd bs=1 count=6 >/dev/null 2>&1
         printf 'Tip: try Decoy Model\r\n> '; command=$(dd bs=1 count=6 2>/dev/null); printf %s "$command"
@@ -19,24 +26,70 @@ fn interactive(on_command: &str) -> String {
     )
 }
 
-fn catalog(world: &World, args: &str) -> Value {
-    world.run_json(&format!("cyborgy models list {args}"))["catalogs"][0].take()
+/// Runs `cyborgy models list` with `args`, and returns the model catalog of the first agent.
+fn first_catalog(world: &World, args: &str) -> Value {
+    let mut listing = world.run_json(&format!("cyborgy models list {args}"));
+    listing["catalogs"][0].take()
+}
+
+/// Installs a Claude Code that reports its rate limits over stream-json.
+fn install_claude_with_usage(world: &World) {
+    let rate_limits = json!({
+        "five_hour": {"utilization": 12.5, "resets_at": "2030-01-01T10:00:00.000+01:00"},
+        "seven_day": null,
+        "extra_usage": {"utilization": null},
+        "model_scoped": [{"display_name": "Opus", "utilization": 104, "resets_at": null}],
+    });
+    let response = json!({
+        "type": "control_response",
+        "response": {"response": {"rate_limits": rate_limits}},
+    });
+    world.install_script("claude", &format!("read -r request; echo '{response}'; sleep 1000"));
+}
+
+/// Installs a Copilot that reports one unlimited quota and one limited quota over JSON-RPC.
+fn install_copilot_with_usage(world: &World) {
+    let quota = |is_unlimited, percent_left| {
+        json!({
+            "isUnlimitedEntitlement": is_unlimited,
+            "remainingPercentage": percent_left,
+            "resetDate": "2030-02-01T00:00:00Z",
+        })
+    };
+    let quotas = json!({"chat": quota(true, 100), "premium_interactions": quota(false, 30)});
+    let response = json!({"id": 1, "result": {"quotaSnapshots": quotas}}).to_string();
+    let length = response.len();
+    let script = format!(r"printf 'Content-Length: {length}\r\n\r\n%s' '{response}'; sleep 1000");
+    world.install_script("copilot", &script);
+}
+
+/// Installs a Cursor that offers `/usage` in its terminal UI, and shows the usage after one more
+/// keystroke.
+fn install_cursor_with_usage(world: &World) {
+    let show_usage = concat!(
+        r"printf '\r\n/usage  Show usage'; dd bs=1 count=1 >/dev/null 2>&1; ",
+        r"printf '\r\nMonthly  40%% used  Resets Feb 1\r\nContext 3%% used'",
+    );
+    world.install_script("cursor-agent", &terminal_ui_script(show_usage));
 }
 
 #[test]
-fn bad_agents_cost_only_their_own_answer_and_leave_nothing() {
+fn a_broken_agent_does_not_affect_the_others_and_leaves_no_process() {
     let mut world = World::new();
     world.set_env("SOME_API_KEY", "hunter2hunter2");
-    world.install_script(
-        "cursor-agent",
-        r"printf 'Available models\n\nauto - Auto\ngpt-6 - GPT-6 \033[31m (current)\n\nTip: use --model - it helps\n'",
+    let print_cursor_models = concat!(
+        r"printf 'Available models\n\n",
+        r"auto - Auto\ngpt-6 - GPT-6 \033[31m (current)\n\n",
+        r"Tip: use --model - it helps\n'",
     );
-    world.install_script("claude", HANG);
+    world.install_script("cursor-agent", print_cursor_models);
+    world.install_script("claude", HANG_SCRIPT);
     world.install_script("codex", r"printf '\377\376{ nonsense'; sleep 1000 &");
     world.install_script("gemini", "echo \"Error: bad key $SOME_API_KEY\" >&2; exit 3");
     world.install_script("opencode", "exec yes");
     world.install_script("pi", "echo '[1, 2]'");
-    world.install_script("devin", HANG);
+    world.install_script("devin", HANG_SCRIPT);
+
     assert_output!(world.run("cyborgy models list --timeout 5"), @r"
     exit status: 0
     --- stdout
@@ -55,110 +108,90 @@ fn bad_agents_cost_only_their_own_answer_and_leave_nothing() {
     --- stderr
     Not installed: copilot, grok
     ");
-    assert_eq!(world.processes(), [""; 0]);
-    assert_eq!(catalog(&world, "--tool claude --no-fallback --timeout 0.2")["status"], "error");
+    assert_eq!(world.processes(), Vec::<String>::new());
+
+    let catalog = first_catalog(&world, "--tool claude --no-fallback --timeout 0.2");
+    assert_eq!(catalog["status"], "error");
 }
 
 #[test]
-fn nothing_outlives_a_killed_probe() {
+fn no_process_outlives_a_killed_probe() {
     let world = World::new();
-    world.install_script("codex", HANG);
+    world.install_script("codex", HANG_SCRIPT);
     let mut probe =
         world.command_line("cyborgy models list").stdout(Stdio::null()).spawn().unwrap();
     assert!(eventually(|| world.path("home/hanging").exists()));
     assert!(world.processes().len() >= 4);
-    probe.kill().and_then(|()| probe.wait()).unwrap();
+
+    probe.kill().unwrap();
+    probe.wait().unwrap();
     assert!(eventually(|| world.processes().is_empty()), "{:?}", world.processes());
 }
 
 #[test]
-fn a_selector_is_read_once_visible_and_nothing_in_it_is_chosen() {
+fn a_model_selector_is_read_from_the_screen_without_choosing_a_model() {
     let world = World::new();
-    let selector = r"dd bs=1 count=1 >/dev/null 2>&1
-        printf '\033[2J\033[HSelect model\r\n❯ 1. SWE-2 (current)  Fast\r\n  2. Old\033[3;6HOpus 5  Deep\r\nEnter to select, Esc to cancel\r\nStatus bar'";
-    world.install_script("devin", &interactive(selector));
-    let listed = catalog(&world, "--tool devin");
-    assert_eq!(
-        listed["models"],
-        json!([{"id": "SWE-2", "display_name": "SWE-2"}, {"id": "Opus 5", "display_name": "Opus 5"}])
+    // The selector moves the cursor to overwrite "Old", so only the rendered screen is correct.
+    let show_selector = concat!(
+        "dd bs=1 count=1 >/dev/null 2>&1\n",
+        r"printf '\033[2J\033[HSelect model\r\n",
+        r"❯ 1. SWE-2 (current)  Fast\r\n",
+        r"  2. Old\033[3;6HOpus 5  Deep\r\n",
+        r"Enter to select, Esc to cancel\r\nStatus bar'",
     );
+    world.install_script("devin", &terminal_ui_script(show_selector));
+    let catalog = first_catalog(&world, "--tool devin");
+    let expected_models = json!([
+        {"id": "SWE-2", "display_name": "SWE-2"},
+        {"id": "Opus 5", "display_name": "Opus 5"},
+    ]);
+    assert_eq!(catalog["models"], expected_models);
     assert_eq!(world.read("home/keys"), "");
 
-    world.install_script("devin", &interactive(""));
+    // If no selector appears, the fallback is the model in the agent's config.
+    world.install_script("devin", &terminal_ui_script(""));
     world.write("home/.config/devin/config.json", r#"{"agent": {"model": "swe-2"}}"#);
-    let listed = catalog(&world, "--tool devin --timeout 3");
-    assert_eq!(
-        (&listed["status"], &listed["models"][0]["id"]),
-        (&json!("fallback"), &json!("swe-2"))
-    );
-    assert_eq!(
-        catalog(&world, "--tool devin --no-interactive-probe --no-fallback")["status"],
-        "unknown"
-    );
+    let catalog = first_catalog(&world, "--tool devin --timeout 3");
+    assert_eq!(catalog["status"], "fallback");
+    assert_eq!(catalog["models"][0]["id"], "swe-2");
+
+    let catalog = first_catalog(&world, "--tool devin --no-interactive-probe --no-fallback");
+    assert_eq!(catalog["status"], "unknown");
 }
 
 #[test]
 fn a_catalog_is_cached_for_fifteen_minutes() {
     let world = World::new();
-    let offer = |model: &str| world.install_script("opencode", &format!("echo lab/{model}"));
-    let listed =
-        |args: &str| catalog(&world, &format!("--tool opencode {args}"))["models"][0]["id"].take();
-    offer("first");
-    assert_eq!(listed(""), "lab/first");
-    offer("second");
+    let set_agent_model =
+        |model: &str| world.install_script("opencode", &format!("echo lab/{model}"));
+    let listed_model = |args: &str| {
+        let mut catalog = first_catalog(&world, &format!("--tool opencode {args}"));
+        catalog["models"][0]["id"].take()
+    };
+    set_agent_model("first");
+    assert_eq!(listed_model(""), "lab/first");
 
-    let file = world
-        .path("home/.cache/cyborgy/prod/models")
-        .read_dir()
-        .unwrap()
-        .next()
-        .unwrap()
-        .unwrap()
-        .path();
-    for (minutes, expected) in [(14, "lab/first"), (16, "lab/second")] {
-        let mut cached: Value = serde_json::from_str(&world.read(&file)).unwrap();
-        cached["fetched_at"] =
-            json!(jiff::Timestamp::now() - jiff::SignedDuration::from_mins(minutes));
-        std::fs::write(&file, cached.to_string()).unwrap();
-        assert_eq!(listed("--cached"), expected);
+    set_agent_model("second");
+    let mut cache_entries = world.path("home/.cache/cyborgy/prod/models").read_dir().unwrap();
+    let cache_file = cache_entries.next().unwrap().unwrap().path();
+    for (age_in_minutes, expected_model) in [(14, "lab/first"), (16, "lab/second")] {
+        let mut cached: Value = serde_json::from_str(&world.read(&cache_file)).unwrap();
+        cached["fetched_at"] = json!(Timestamp::now() - SignedDuration::from_mins(age_in_minutes));
+        std::fs::write(&cache_file, cached.to_string()).unwrap();
+        assert_eq!(listed_model("--cached"), expected_model);
     }
-    offer("third");
-    assert_eq!(listed(""), "lab/third");
+
+    // Without `--cached`, the agent is asked even though the cache is fresh.
+    set_agent_model("third");
+    assert_eq!(listed_model(""), "lab/third");
 }
 
 #[test]
-fn usage_is_one_table_with_unknown_where_an_agent_says_nothing() {
+fn usage_is_one_table_that_shows_unknown_for_what_an_agent_does_not_report() {
     let world = World::new();
-    let limits = json!({
-        "five_hour": {"utilization": 12.5, "resets_at": "2030-01-01T10:00:00.000+01:00"},
-        "seven_day": null,
-        "extra_usage": {"utilization": null},
-        "model_scoped": [{"display_name": "Opus", "utilization": 104, "resets_at": null}],
-    });
-    let answer =
-        json!({"type": "control_response", "response": {"response": {"rate_limits": limits}}});
-    world.install_script("claude", &format!("read -r request; echo '{answer}'; sleep 1000"));
-
-    let quota = |unlimited, left| {
-        json!({
-            "isUnlimitedEntitlement": unlimited,
-            "remainingPercentage": left,
-            "resetDate": "2030-02-01T00:00:00Z",
-        })
-    };
-    let answer = json!({
-        "id": 1,
-        "result": {
-            "quotaSnapshots": {"chat": quota(true, 100), "premium_interactions": quota(false, 30)}
-        },
-    })
-    .to_string();
-    world.install_script(
-        "copilot",
-        &format!(r"printf 'Content-Length: {}\r\n\r\n%s' '{answer}'; sleep 1000", answer.len()),
-    );
-    let screen = r"printf '\r\n/usage  Show usage'; dd bs=1 count=1 >/dev/null 2>&1; printf '\r\nMonthly  40%% used  Resets Feb 1\r\nContext 3%% used'";
-    world.install_script("cursor-agent", &interactive(screen));
+    install_claude_with_usage(&world);
+    install_copilot_with_usage(&world);
+    install_cursor_with_usage(&world);
     world.install_script("pi", "exit 1");
     assert_output!(world.run("cyborgy usage"), @"
     exit status: 0
@@ -176,12 +209,10 @@ fn usage_is_one_table_with_unknown_where_an_agent_says_nothing() {
 }
 
 #[test]
-fn a_command_that_the_agent_does_not_offer_is_never_sent() {
+fn a_slash_command_that_the_agent_does_not_offer_is_never_submitted() {
     let world = World::new();
-    world.install_script("cursor-agent", &interactive(""));
-    assert_eq!(
-        world.json_column("cyborgy usage --tool cursor-agent", "reason"),
-        ["it does not offer `/usage`"]
-    );
+    world.install_script("cursor-agent", &terminal_ui_script(""));
+    let reasons = world.json_column("cyborgy usage --tool cursor-agent", "reason");
+    assert_eq!(reasons, ["it does not offer `/usage`"]);
     assert_eq!(world.read("home/keys"), "");
 }

@@ -1,10 +1,12 @@
-//! `--project-local`.
+//! Tests `--project-local`, which writes skills and MCP settings into the project, where they can
+//! be committed.
 
 use rig::{World, snapshot_tree};
 
-const SYNC: &str = "cyborgy workspace sync --target claude --project-local";
+const SYNC_COMMAND: &str = "cyborgy workspace sync --target claude --project-local";
 
-fn with_skills(names: &[&str]) -> World {
+/// Returns a world whose project is a Git repository with these skills installed from `lib`.
+fn world_with_skills(names: &[&str]) -> World {
     let world = World::new();
     world.write("app/.git/HEAD", "ref: refs/heads/main\n");
     for name in names {
@@ -16,14 +18,14 @@ fn with_skills(names: &[&str]) -> World {
 
 #[test]
 fn every_agents_files_are_fit_to_commit() {
-    let mut world = with_skills(&["pdf"]);
+    let mut world = world_with_skills(&["pdf"]);
     world.set_env("CYBORGY_SOME_TOKEN", "hunter2");
     world.write("lib/pdf/.env", "KEY=hunter2");
     world.write_skill("personal", "Mine alone");
     world.run_ok("cyborgy skills update");
     world.run_ok("cyborgy skills install ../personal --global");
     world.enter_dir("app/deep");
-    assert_output!(world.run(SYNC), @"
+    assert_output!(world.run(SYNC_COMMAND), @"
     exit status: 0
     --- stderr
     Wrote .mcp.json
@@ -34,26 +36,31 @@ fn every_agents_files_are_fit_to_commit() {
         world.run_ok(&format!("cyborgy workspace sync --target {agent} --project-local"));
     }
 
-    let project = snapshot_tree(&world.path("app"));
-    assert_eq!(project.keys().filter(|path| path.ends_with("skills/pdf/SKILL.md")).count(), 9);
-    for (path, content) in &project {
+    // Each of the nine agents has its own copy of the skill.
+    let project_files = snapshot_tree(&world.path("app"));
+    let skill_copies = project_files.keys().filter(|path| path.ends_with("skills/pdf/SKILL.md"));
+    assert_eq!(skill_copies.count(), 9);
+
+    // No file has an absolute path (in quotes, or as the default of a variable), a secret, or the
+    // user's global skill.
+    for (path, content) in &project_files {
         let content = String::from_utf8_lossy(content);
-        assert!(
-            ["\"/", ":-/", "hunter2", "Mine alone"].iter().all(|text| !content.contains(text)),
-            "{}",
-            path.display()
-        );
+        for forbidden in ["\"/", ":-/", "hunter2", "Mine alone"] {
+            assert!(!content.contains(forbidden), "{}", path.display());
+        }
     }
-    world.run_ok(SYNC);
-    assert_eq!(snapshot_tree(&world.path("app")), project);
+
+    // Syncing again changes nothing.
+    world.run_ok(SYNC_COMMAND);
+    assert_eq!(snapshot_tree(&world.path("app")), project_files);
 }
 
 #[test]
-fn only_what_we_wrote_and_nobody_edited_is_replaced_or_removed() {
-    let world = with_skills(&["dropped", "dropped-edited", "edited", "theirs", "updated"]);
+fn sync_replaces_or_removes_only_unedited_skills_that_it_wrote() {
+    let world = world_with_skills(&["dropped", "dropped-edited", "edited", "theirs", "updated"]);
     world.write("app/.claude/skills/theirs/SKILL.md", "By hand");
     world.write("app/.claude/skills/cyborgy/legacy/SKILL.md", "By an older tool");
-    world.run_ok(SYNC);
+    world.run_ok(SYNC_COMMAND);
 
     world.write("app/.claude/skills/edited/notes.md", "By hand");
     world.write("app/.claude/skills/dropped-edited/SKILL.md", "By hand");
@@ -63,7 +70,7 @@ fn only_what_we_wrote_and_nobody_edited_is_replaced_or_removed() {
     world.run_ok("cyborgy skills update");
     world.run_ok("cyborgy skills remove dropped --purge");
     world.run_ok("cyborgy skills remove dropped-edited");
-    assert_output!(world.run(SYNC), @"
+    assert_output!(world.run(SYNC_COMMAND), @"
     exit status: 0
     --- stderr
     Unchanged .mcp.json
@@ -74,10 +81,14 @@ fn only_what_we_wrote_and_nobody_edited_is_replaced_or_removed() {
     Removed .claude/skills/dropped
     ");
 
-    for kept in
-        ["theirs/SKILL.md", "cyborgy/legacy/SKILL.md", "edited/notes.md", "dropped-edited/SKILL.md"]
-    {
-        assert!(world.read(format!("app/.claude/skills/{kept}")).starts_with("By "));
+    let files_written_by_others = [
+        "theirs/SKILL.md",
+        "cyborgy/legacy/SKILL.md",
+        "edited/notes.md",
+        "dropped-edited/SKILL.md",
+    ];
+    for file in files_written_by_others {
+        assert!(world.read(format!("app/.claude/skills/{file}")).starts_with("By "));
     }
     assert!(world.read("app/.claude/skills/updated/SKILL.md").contains("Second"));
     assert!(!world.path("app/.claude/skills/dropped").exists());
@@ -85,22 +96,25 @@ fn only_what_we_wrote_and_nobody_edited_is_replaced_or_removed() {
 
 #[test]
 fn a_teammates_sync_leaves_committed_skills_alone() {
-    let mut world = with_skills(&["pdf"]);
+    let mut world = world_with_skills(&["pdf"]);
     world.run_ok("cyborgy skills install pdf --target claude --project-local");
+
     world.set_env("HOME", world.path("teammate"));
-    world.run_ok(SYNC);
+    world.run_ok(SYNC_COMMAND);
     assert!(world.path("app/.claude/skills/pdf/SKILL.md").exists());
 }
 
 #[test]
 fn a_link_out_of_the_project_is_not_written_through() {
-    let world = with_skills(&["pdf"]);
+    let world = world_with_skills(&["pdf"]);
     world.write("home/precious.json", "{}");
     world.symlink("app/.mcp.json", "../home/precious.json");
     world.symlink("app/.claude", "../home/not-there-yet");
+
     world.run("cyborgy mcp install --project-local").assert_failure(1, "leads out of the project");
     world
         .run("cyborgy skills install pdf --target claude --project-local")
         .assert_failure(1, "leads out of the project");
-    assert!(world.read("home/precious.json") == "{}" && !world.path("home/not-there-yet").exists());
+    assert_eq!(world.read("home/precious.json"), "{}");
+    assert!(!world.path("home/not-there-yet").exists());
 }

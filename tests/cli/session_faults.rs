@@ -1,32 +1,55 @@
-//! Sessions through a server that goes away, and what an agent's token can do there.
+//! Tests how sessions and workers recover from faults, such as a server that becomes unavailable,
+//! and what an agent's token can do on a server.
+//!
+//! Prompts such as `COUNT` and `HANG` select a behaviour of `tests/rig/scripted-claude`.
 
+use std::fs::{self, File};
 use std::process::Stdio;
+use std::thread;
+use std::time::Duration;
 
-use rig::{RunExt, Server, World, eventually};
-use serde_json::json;
+use rig::{RunExt, RunOutput, Server, World, eventually};
+use serde_json::{Value, json};
 
 use crate::sessions::has_agent;
 
-fn client_of(server: &Server) -> World {
+/// The exit code of a worker that is fenced, because another one has registered with its identity.
+const FENCED_EXIT_CODE: i32 = 78;
+
+/// Returns a machine that has the scripted Claude Code and a full-access token for `server`.
+fn worker_host(server: &Server) -> World {
     server.new_client("worker --full").with_scripted_claude()
+}
+
+/// Waits until a session has no turn left to run, and returns the status of each of its turns.
+fn turn_statuses(world: &World, session_id: &str) -> Vec<String> {
+    world.event_values(session_id, "turn_ended", "/outcome/status")
+}
+
+/// Exports the store of `source`, and imports it into the store of `destination`.
+fn export_and_import(source: &World, destination: &World) -> RunOutput {
+    let dump = source.run_ok("cyborgy export");
+    destination.command_line("cyborgy import -").run_with_input(dump.as_bytes())
 }
 
 #[test]
 fn every_event_arrives_once_and_in_order_across_a_killed_server() {
     let mut server = Server::start();
-    let world = client_of(&server);
+    let world = worker_host(&server);
     let _worker = world.start_worker("");
+    // The agent counts to 100. It waits for `~/more` after 10, and for `~/rest` after 60.
     let id = world.run_ok("cyborgy sessions start --agent claude COUNT");
-    let seen = std::fs::File::create(world.path("seen")).unwrap();
-    let mut reader = world
+    let attach_stdout = File::create(world.path("seen")).unwrap();
+    let mut attach = world
         .command_line(&format!("cyborgy sessions attach {id}"))
-        .stdout(seen)
+        .stdout(attach_stdout)
         .stderr(Stdio::null())
         .spawn()
         .unwrap();
     assert!(eventually(|| world.read("seen").ends_with("10,")));
 
-    // Some requests are then lost on their way, and the rest find nobody.
+    // The requests that reach the paused server are lost when it is killed. Later ones cannot
+    // connect until it has restarted.
     server.signal("STOP");
     world.write("home/more", "");
     assert!(eventually(|| world.path("home/sixty").exists()));
@@ -34,241 +57,248 @@ fn every_event_arrives_once_and_in_order_across_a_killed_server() {
     world.write("home/rest", "");
     server.restart();
 
-    let all: String = (1..=100).map(|number| format!("{number},")).collect();
-    assert!(reader.wait().unwrap().success());
-    assert_eq!(
-        (world.read("seen").trim_end(), &*world.event_values(&id, "text", "/text").concat()),
-        (&*all, &*all)
-    );
-    let numbers =
-        Vec::from_iter(world.events(&id).iter().map(|event| event["number"].as_u64().unwrap()));
-    assert!(numbers.iter().copied().eq(1..=numbers.len() as u64));
+    let expected_text: String = (1..=100).map(|number| format!("{number},")).collect();
+    assert!(attach.wait().unwrap().success());
+    assert_eq!(world.read("seen").trim_end(), expected_text);
+    assert_eq!(world.event_values(&id, "text", "/text").concat(), expected_text);
+    for (expected_number, event) in (1_u64..).zip(world.events(&id)) {
+        assert_eq!(event["number"], expected_number);
+    }
 }
 
 #[test]
-fn an_agent_waits_while_the_buffer_is_full_and_nothing_is_lost() {
+fn an_agent_is_blocked_while_the_event_buffer_is_full_and_nothing_is_lost() {
+    // The agent prints this many pieces of this size once `~/more` exists.
+    const PIECE_COUNT: usize = 400;
+    const PIECE_BYTES: usize = 100_000;
+
     let mut server = Server::start();
-    let world = client_of(&server);
+    let world = worker_host(&server);
     let _worker = world.start_worker("");
     let id = world.run_ok("cyborgy sessions start --agent claude FLOOD");
     world.wait_for_session(&id, |session| session["conversation"].is_object());
     server.kill();
     world.write("home/more", "");
-    let flooded = || {
-        std::fs::read_to_string(world.path("home/flooded"))
-            .unwrap_or_default()
-            .trim()
-            .parse()
-            .unwrap_or(0)
+
+    let pieces_written = || {
+        let counter = fs::read_to_string(world.path("home/flooded")).unwrap_or_default();
+        counter.trim().parse().unwrap_or(0)
     };
-    assert!(eventually(|| flooded() > 160));
-    std::thread::sleep(std::time::Duration::from_secs(2));
-    assert!(flooded() < 180, "16 MiB hold 167 pieces, and it wrote {}", flooded());
+    assert!(eventually(|| pieces_written() > 160));
+    // An agent that was not blocked would write many more pieces in this time.
+    thread::sleep(Duration::from_secs(2));
+    assert!(pieces_written() < 180, "16 MiB hold 167 pieces, and it wrote {}", pieces_written());
+
     server.restart();
-    assert_eq!(
-        world.run_ok(&format!("cyborgy sessions attach {id}")).len(),
-        "Flooding.".len() + 40_000_000
-    );
+    let reply = world.run_ok(&format!("cyborgy sessions attach {id}"));
+    assert_eq!(reply.len(), "Flooding.".len() + PIECE_COUNT * PIECE_BYTES);
 }
 
 #[test]
-fn a_worker_that_cannot_renew_stops_its_agent_and_carries_on_later() {
+fn a_worker_that_cannot_renew_its_lease_stops_its_agent_and_reconnects_later() {
     let mut server = Server::start();
-    let world = client_of(&server);
+    let world = worker_host(&server);
     world.write("home/.cyborgy/config.toml", "[worker]\nlease_seconds = 6");
     let _worker = world.start_worker("");
     let id = world.run_ok("cyborgy sessions start --agent claude HANG");
     assert!(eventually(|| has_agent(&world)));
+
     server.kill();
     assert!(eventually(|| !has_agent(&world)));
     assert_eq!(world.run_json("cyborgy worker status")["status"], "disconnected");
 
     server.restart();
     assert_eq!(world.run_ok(&format!("cyborgy sessions send {id} --wait again")), "Done.");
-    assert_eq!(
-        world.event_values(&id, "turn_ended", "/outcome/status"),
-        ["interrupted", "completed"]
-    );
+    assert_eq!(turn_statuses(&world, &id), ["interrupted", "completed"]);
 }
 
 #[test]
 fn an_agents_token_reaches_its_session_and_role_and_ends_with_its_turn() {
     let server = Server::start();
-    let world = client_of(&server);
-    for line in ["roles create r", "roles create admin", "memory add personal --scope user"] {
-        world.run_ok(&format!("cyborgy {line}"));
-    }
+    let world = worker_host(&server);
+    world.run_ok("cyborgy roles create r");
+    world.run_ok("cyborgy roles create admin");
+    world.run_ok("cyborgy memory add personal --scope user");
     let _worker = world.start_worker("");
-    let other = world.run_ok("cyborgy sessions start --agent mock other");
+    let other_id = world.run_ok("cyborgy sessions start --agent mock other");
     let id = world.run_ok("cyborgy sessions start --agent claude --role r ASK");
-    let request =
-        world.wait_for_session(&id, |session| session["status"] == "waiting")["approvals"][0]["id"]
-            .clone();
+    let session = world.wait_for_session(&id, |session| session["status"] == "waiting");
+    let request_id = &session["approvals"][0]["id"];
 
+    // The agent saves the token that it is given. It got none when the worker only probed it.
     assert_eq!(world.read("home/probe"), "probed \n");
-    let token = world.read("home/token");
-    let as_agent = |line: &str| {
-        world.command_line(&format!("cyborgy {line}")).env("CYBORGY_TOKEN", &token).run()
+    let agent_token = world.read("home/token");
+    let run_as_agent = |args: &str| {
+        world.command_line(&format!("cyborgy {args}")).env("CYBORGY_TOKEN", &agent_token).run()
     };
-    assert!(as_agent("memory list").assert_success().stdout.contains("personal"));
-    for line in ["sessions list", "sessions start --agent mock x", "worker list", "tokens create t"]
+    assert!(run_as_agent("memory list").assert_success().stdout.contains("personal"));
+    for args in ["sessions list", "sessions start --agent mock x", "worker list", "tokens create t"]
     {
-        as_agent(line).assert_failure(1, "this token cannot manage");
+        run_as_agent(args).assert_failure(1, "this token cannot manage");
     }
-    as_agent("--role admin workspace show").assert_failure(1, "limited to the role `r`");
-    as_agent("roles edit r --instructions x").assert_failure(1, "would reach beyond it");
-    let post = |name: &str, op| server.post_op(&token, &format!("sessions/{name}"), op).status;
-    let events =
-        |session: &str| post("events", json!({"session": session, "after": 0, "long_poll": false}));
-    let forged = json!({
+    run_as_agent("--role admin workspace show").assert_failure(1, "limited to the role `r`");
+    run_as_agent("roles edit r --instructions x").assert_failure(1, "would reach beyond it");
+
+    // The agent cannot approve its own request, either directly or by recording a forged event.
+    let post_as_agent =
+        |op_name: &str, op| server.post_op(&agent_token, &format!("sessions/{op_name}"), op);
+    let decision = json!({"session": id, "request": request_id, "is_allowed": true});
+    assert_eq!(post_as_agent("decide", decision).status, 403);
+    let forged_events = json!({
         "lease": {"session": id, "epoch": 1, "key": ""},
         "offset": 0,
-        "events": [{"type": "decision", "id": request, "is_allowed": true}],
+        "events": [{"type": "decision", "id": request_id, "is_allowed": true}],
     });
-    assert_eq!(post("decide", json!({"session": id, "request": request, "is_allowed": true})), 403);
-    assert_eq!([post("record", forged), events(&id), events(&other)], [409, 200, 404]);
+    assert_eq!(post_as_agent("record", forged_events).status, 409);
 
+    // It can read the events of its own session only.
+    let read_events = |session_id: &str| {
+        post_as_agent("events", json!({"session": session_id, "after": 0, "long_poll": false}))
+    };
+    assert_eq!(read_events(&id).status, 200);
+    assert_eq!(read_events(&other_id).status, 404);
+
+    // The token is revoked when the turn ends, and it appears in no log and no export.
     world.run_ok(&format!("cyborgy sessions deny {id}"));
     assert_eq!(world.event_values(&id, "text", "/text"), ["It was denied."]);
-    as_agent("memory list").assert_failure(1, "does not know this token");
-    assert!(
-        !(server.log() + &world.run_ok("cyborgy worker logs") + &world.run_ok("cyborgy export"))
-            .contains(&token)
-    );
+    run_as_agent("memory list").assert_failure(1, "does not know this token");
+    assert!(!server.log().contains(&agent_token));
+    assert!(!world.run_ok("cyborgy worker logs").contains(&agent_token));
+    assert!(!world.run_ok("cyborgy export").contains(&agent_token));
 }
 
 #[test]
 fn a_newer_registration_fences_a_worker_until_it_is_restarted() {
     let server = Server::start();
-    let world = client_of(&server);
-    let mut first = world
+    let world = worker_host(&server);
+    let mut foreground_worker = world
         .command_line("cyborgy worker start --foreground")
-        .stderr(std::fs::File::create(world.path("log")).unwrap())
+        .stderr(File::create(world.path("log")).unwrap())
         .spawn()
         .unwrap();
     assert!(eventually(|| world.read("log").contains("registered")));
     let id = world.run_ok("cyborgy sessions start --agent claude HANG");
     assert!(eventually(|| has_agent(&world)));
 
-    // As a clone of this machine would.
-    let (running, mut place) = (
-        world.run_json("cyborgy worker status")["running"].take(),
-        world.session(&id)["worker"].take(),
-    );
-    place["name"] = "clone".into();
-    let op = json!({
-        "info": place,
+    // Register with the same worker identity, as a clone of this machine would.
+    let original_process = world.run_json("cyborgy worker status")["running"].take();
+    let mut info = world.session(&id)["worker"].take();
+    info["name"] = "clone".into();
+    let registration = json!({
+        "info": info,
         "capabilities": {"version": "1", "agents": []},
         "instance": id,
         "lease_seconds": 60,
     });
-    assert_eq!(
-        server.post_op(&server.create_token("clone --full"), "workers/register", op).status,
-        200
-    );
-    assert_eq!((first.wait().unwrap().code(), world.processes()), (Some(78), Vec::new()));
+    let clone_token = server.create_token("clone --full");
+    assert_eq!(server.post_op(&clone_token, "workers/register", registration).status, 200);
+    assert_eq!(foreground_worker.wait().unwrap().code(), Some(FENCED_EXIT_CODE));
+    assert_eq!(world.processes(), Vec::<String>::new());
 
+    // Stopping and starting the worker does not lift the fence.
     world.run_ok("cyborgy worker stop");
     world
         .run("cyborgy worker start")
         .assert_failure(1, "fenced: `clone` registered with this worker's identity");
-    world.run("cyborgy worker start --foreground").assert_failure(78, "as generation 2");
-    let status: serde_json::Value = serde_json::from_str(
-        &world.run("cyborgy worker status --json").assert_failure(1, "lifts the fence").stdout,
-    )
-    .unwrap();
-    assert_eq!(
-        [&status["status"], &status["fence"]["pid"], &status["fence"]["runtime"]],
-        [&json!("fenced"), &running["pid"], &running["program"]]
-    );
+    world
+        .run("cyborgy worker start --foreground")
+        .assert_failure(FENCED_EXIT_CODE, "as generation 2");
+    let output = world.run("cyborgy worker status --json").assert_failure(1, "lifts the fence");
+    let status: Value = serde_json::from_str(&output.stdout).unwrap();
+    assert_eq!(status["status"], "fenced");
+    assert_eq!(status["fence"]["pid"], original_process["pid"]);
+    assert_eq!(status["fence"]["runtime"], original_process["program"]);
+
+    // `restart` lifts it, and the session can continue.
     assert_eq!(world.run_json("cyborgy worker restart")["generation"], 3);
     let _worker = world.start_worker("");
     assert_eq!(world.run_ok(&format!("cyborgy sessions send {id} --wait again")), "Done.");
-    assert_eq!(
-        world.event_values(&id, "turn_ended", "/outcome/status"),
-        ["interrupted", "completed"]
-    );
+    assert_eq!(turn_statuses(&world, &id), ["interrupted", "completed"]);
 }
 
 #[test]
-fn a_transcript_stands_in_only_for_a_history_that_cannot_be_read() {
+fn a_rollover_falls_back_to_the_agents_transcript_if_the_history_is_damaged() {
     let world = World::with_local_store().with_scripted_claude();
     let _worker = world.start_worker("");
     let id = world.run_ok("cyborgy sessions start --agent claude first");
+    // Reading the events waits for the turn to end.
     world.events(&id);
     crate::dump::execute_sql(&world, "UPDATE events SET event = '{' WHERE number = 1");
-    let ran =
+
+    // The mock agent repeats its prompt, which points to the transcript that Claude Code wrote.
+    let output =
         world.run(&format!("cyborgy sessions send {id} --agent mock --wait next")).assert_success();
-    assert!(
-        ran.stderr.contains("event 1 of session")
-            && ran.stdout.contains("[WORLD]/home/.claude/projects/p/c"),
-        "{ran}"
-    );
+    assert!(output.stderr.contains("event 1 of session"), "{output}");
+    assert!(output.stdout.contains("[WORLD]/home/.claude/projects/p/c"), "{output}");
+
+    // The mock agent writes no transcript, so the next change of agent has nothing to fall back to.
     world
         .run(&format!("cyborgy sessions send {id} --agent claude --wait next"))
         .assert_failure(1, "the history cannot be read");
 }
 
 #[test]
-fn a_restored_session_runs_nothing_again_and_can_go_on() {
-    let (world, restored) =
-        (World::with_local_store().with_scripted_claude(), World::with_local_store());
-    let _worker = world.start_worker("");
-    let id = world.run_ok("cyborgy sessions start --agent claude HANG");
-    world.wait_for_session(&id, |session| session["conversation"].is_object());
-    world.run_ok(&format!("cyborgy sessions send {id} waits"));
-    restored
-        .command_line("cyborgy import -")
-        .run_with_input(world.run_ok("cyborgy export").as_bytes())
-        .assert_success();
+fn an_imported_session_repeats_no_turn_and_can_be_continued() {
+    let original = World::with_local_store().with_scripted_claude();
+    let restored = World::with_local_store();
+    let _original_worker = original.start_worker("");
+    let id = original.run_ok("cyborgy sessions start --agent claude HANG");
+    original.wait_for_session(&id, |session| session["conversation"].is_object());
+    original.run_ok(&format!("cyborgy sessions send {id} waits"));
 
-    let _worker = restored.start_worker("--name new");
-    assert_eq!(
-        restored.event_values(&id, "turn_ended", "/outcome/status"),
-        ["interrupted", "cancelled"]
-    );
+    // The export has one turn that is running and one that is queued. Neither runs in the copy.
+    export_and_import(&original, &restored).assert_success();
+    let _restored_worker = restored.start_worker("--name new");
+    assert_eq!(turn_statuses(&restored, &id), ["interrupted", "cancelled"]);
+
     restored
         .run(&format!("cyborgy sessions send {id} --agent mock next"))
         .assert_failure(1, "name one with `--worker`");
-    assert!(
-        restored
-            .run_ok(&format!("cyborgy sessions send {id} --agent mock --worker new --wait next"))
-            .contains("Hanging.")
-    );
+    let reply = restored
+        .run_ok(&format!("cyborgy sessions send {id} --agent mock --worker new --wait next"));
+    assert!(reply.contains("Hanging."));
 
-    world.run_ok(&format!("cyborgy sessions stop {id}"));
-    let again = restored
-        .command_line("cyborgy import -")
-        .run_with_input(world.run_ok("cyborgy export").as_bytes());
-    assert!(again.stderr.contains(&format!("a different session {id}")), "{again}");
+    // The two copies of the session have diverged, and a second import reports that.
+    original.run_ok(&format!("cyborgy sessions stop {id}"));
+    let output = export_and_import(&original, &restored);
+    assert!(output.stderr.contains(&format!("a different session {id}")), "{output}");
 }
 
 #[test]
-fn a_worker_that_is_started_again_keeps_its_store_and_takes_no_identity_back() {
-    let (server, mut world) = (Server::start(), World::with_local_store());
+fn a_respawned_worker_keeps_its_store_and_does_not_reclaim_a_lost_identity() {
+    let server = Server::start();
+    let mut world = World::with_local_store();
+
+    // The config changes to a server while the worker runs. When the manager respawns the killed
+    // worker, it registers with the local store again, where it is the second generation.
     let worker = world.start_worker("");
-    let pid = world.run_json("cyborgy worker status")["running"]["pid"].as_u64().unwrap();
+    let worker_pid = world.run_json("cyborgy worker status")["running"]["pid"].as_u64().unwrap();
     world.run_ok(&format!("cyborgy config set-url {}", server.url));
-    world.signal("KILL", pid);
-    let log = || {
-        rig::snapshot_tree(&world.path("home/.cyborgy/launcher"))
-            .into_values()
-            .flatten()
-            .collect::<Vec<_>>()
+    world.signal("KILL", worker_pid);
+    let has_registered_again = || {
+        let files = rig::snapshot_tree(&world.path("home/.cyborgy/launcher"));
+        let contents: Vec<u8> = files.into_values().flatten().collect();
+        String::from_utf8_lossy(&contents).contains("generation 2")
     };
-    assert!(eventually(|| String::from_utf8_lossy(&log()).contains("generation 2")));
+    assert!(eventually(has_registered_again));
     world.write("home/.cyborgy/config.toml", "");
     drop(worker);
 
+    // Another instance takes the worker's identity while the worker is paused and cannot notice.
+    // After the worker is killed, it must end up fenced instead of taking the identity back.
     let token = server.create_token("worker --full");
     world.set_env("CYBORGY_API_URL", &server.url);
     world.set_env("CYBORGY_TOKEN", &token);
     let worker = world.start_worker("");
-    let place = world.run_json("cyborgy worker list")[0].take();
+    let listed_worker = world.run_json("cyborgy worker list")[0].take();
     worker.signal("STOP");
-    let op =
-        json!({"info": place, "capabilities": place, "instance": place["id"], "lease_seconds": 60});
-    assert_eq!(server.post_op(&token, "workers/register", op).status, 200);
+    let registration = json!({
+        "info": listed_worker,
+        "capabilities": listed_worker,
+        "instance": listed_worker["id"],
+        "lease_seconds": 60,
+    });
+    assert_eq!(server.post_op(&token, "workers/register", registration).status, 200);
     worker.signal("KILL");
     assert!(eventually(|| world.processes().is_empty()));
     world.run("cyborgy worker start").assert_failure(1, "as generation 2");
@@ -283,6 +313,8 @@ fn a_worker_keeps_the_servers_secrets_from_its_agents() {
     world.install_script("claude", "env >>~/variables; exit 1");
     let _worker = world.start_worker("");
     world.run("cyborgy sessions start --agent claude --wait hello").assert_failure(1, "exited");
-    let variables = world.read("home/variables");
-    assert!(variables.contains("CYBORGY_SESSION=") && !variables.contains("THE_SECRET"));
+
+    let agent_environment = world.read("home/variables");
+    assert!(agent_environment.contains("CYBORGY_SESSION="));
+    assert!(!agent_environment.contains("THE_SECRET"));
 }
