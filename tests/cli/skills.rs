@@ -1,28 +1,32 @@
-//! Installing, updating and removing skills. Git sources are in the `real` suite.
+//! Tests installing, updating and removing skills. The `real` suite covers Git sources.
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
 
 use rig::World;
 use serde_json::json;
 
-fn active(world: &World) -> Vec<String> {
-    let skills = world.run_json("cyborgy workspace show")["skills"].take();
-    skills
-        .as_array()
-        .unwrap()
-        .iter()
-        .map(|skill| skill["name"].as_str().unwrap().to_owned())
-        .collect()
+/// Returns the names of the skills that are enabled in the current workspace.
+fn enabled_skills(world: &World) -> Vec<String> {
+    let workspace = world.run_json("cyborgy workspace show");
+    let skills = workspace["skills"].as_array().unwrap();
+    skills.iter().map(|skill| skill["name"].as_str().unwrap().to_owned()).collect()
 }
 
-/// Where agents find the skills.
-fn overlay(world: &World) -> String {
+/// Builds the workspace's overlay, and returns the folder in it where agents find the skills.
+fn sync_skills_dir(world: &World) -> String {
     world.run_ok("cyborgy workspace sync") + "/skills"
 }
 
+/// Returns whether the file's owner may execute it.
+fn is_executable(path: &Path) -> bool {
+    const OWNER_EXECUTE_BIT: u32 = 0o100;
+    path.metadata().unwrap().permissions().mode() & OWNER_EXECUTE_BIT != 0
+}
+
 #[test]
-fn a_messy_collection_installs_what_it_can_and_names_the_rest() {
+fn install_adds_the_valid_skills_of_a_messy_collection_and_reports_the_rest() {
     let world = World::new();
     world.write(
         "lib/colon/SKILL.md",
@@ -34,7 +38,8 @@ fn a_messy_collection_installs_what_it_can_and_names_the_rest() {
     );
     world.write("lib/Bare Notes/skill.md", "# Notes\n\nNo front matter.\n");
     world.write("lib/hopeless/SKILL.md", "---\nname: hopeless\n");
-    world.write("lib/binary/SKILL.md", [0xc3, 0x28, 0]);
+    let invalid_utf8 = [0xc3, 0x28, 0];
+    world.write("lib/binary/SKILL.md", invalid_utf8);
     world.write_skill("lib/outer", "Outer");
     world.write_skill("lib/outer/inner", "Inner");
     world.write_skill("lib/.agents/skills/inner", "Inner");
@@ -72,40 +77,36 @@ fn a_messy_collection_installs_what_it_can_and_names_the_rest() {
     ship-it     workspace  Ship it. Use when: tests pass
     windows     workspace  From Windows
     ");
-    let overlay = overlay(&world);
+
+    // Agents get a normalized copy: valid YAML with a name, no byte order mark and no CRLF.
+    let skills_dir = sync_skills_dir(&world);
     assert_eq!(
-        world.read(format!("{overlay}/windows/SKILL.md")),
+        world.read(format!("{skills_dir}/windows/SKILL.md")),
         "---\nname: windows\ndescription: From Windows\n---\nA\n\n---\n"
     );
-    assert!(
-        world
-            .read(format!("{overlay}/ship-it/SKILL.md"))
-            .contains("description: \"Ship it. Use when: tests pass\"\n")
-    );
+    let ship_it = world.read(format!("{skills_dir}/ship-it/SKILL.md"));
+    assert!(ship_it.contains("description: \"Ship it. Use when: tests pass\"\n"));
 }
 
 #[test]
-fn binary_files_and_run_bits_survive() {
+fn binary_files_and_executable_bits_are_preserved() {
     let world = World::new();
     world.write_skill("tool", "A tool");
-    let bytes: Vec<u8> = (0..=255).collect();
-    world.write("tool/data/all bytes.bin", &bytes);
+    let all_bytes: Vec<u8> = (0..=255).collect();
+    world.write("tool/data/all bytes.bin", &all_bytes);
     world.write("tool/empty", "");
-    fs::set_permissions(
-        world.write("tool/run.sh", "#!/bin/sh\r\n"),
-        fs::Permissions::from_mode(0o755),
-    )
-    .unwrap();
+    let script = world.write("tool/run.sh", "#!/bin/sh\r\n");
+    fs::set_permissions(script, fs::Permissions::from_mode(0o755)).unwrap();
     world.run_ok("cyborgy skills install ../tool/SKILL.md");
     world.run_ok("cyborgy skills pull tool");
 
-    for folder in [world.path(overlay(&world)).join("tool"), world.path("app/tool")] {
-        let runs = |file| folder.join(file).metadata().unwrap().permissions().mode() & 0o100 != 0;
-        assert_eq!(fs::read(folder.join("data/all bytes.bin")).unwrap(), bytes);
-        assert_eq!(
-            (world.read(folder.join("run.sh")), runs("run.sh"), runs("empty")),
-            ("#!/bin/sh\r\n".into(), true, false)
-        );
+    let overlay_copy = world.path(sync_skills_dir(&world)).join("tool");
+    let pulled_copy = world.path("app/tool");
+    for folder in [overlay_copy, pulled_copy] {
+        assert_eq!(fs::read(folder.join("data/all bytes.bin")).unwrap(), all_bytes);
+        assert_eq!(world.read(folder.join("run.sh")), "#!/bin/sh\r\n");
+        assert!(is_executable(&folder.join("run.sh")));
+        assert!(!is_executable(&folder.join("empty")));
     }
 }
 
@@ -142,16 +143,18 @@ fn links_that_leave_the_source_are_not_followed() {
     Enabled 1 skill for this workspace.
     error: 1 skill could not be installed
     ");
-    assert_eq!(
-        world.run_json("cyborgy skills show tool")["files"],
-        json!(["SKILL.md", "common/notes.md"])
-    );
-    assert!(!world.run_ok("cyborgy export").contains(&hex::encode("hunter2")));
+    let skill = world.run_json("cyborgy skills show tool");
+    assert_eq!(skill["files"], json!(["SKILL.md", "common/notes.md"]));
+
+    // A dump encodes the contents of a skill's files as hex.
+    let dump = world.run_ok("cyborgy export");
+    assert!(!dump.contains(&hex::encode("hunter2")));
 }
 
 #[test]
-fn two_skills_with_one_name_do_not_replace_each_other() {
+fn a_skill_replaces_another_with_the_same_name_only_when_forced() {
     let world = World::new();
+    let descriptions = || world.json_column("cyborgy skills list", "description");
     world.write_skill("one/deploy", "The first");
     world.write_skill("two/deploy", "The second");
     world.run_ok("cyborgy skills install ../one");
@@ -164,31 +167,26 @@ fn two_skills_with_one_name_do_not_replace_each_other() {
     ");
 
     world.run_ok("cyborgy skills install ../two --name deploy-two");
-    assert!(
-        world.read(overlay(&world) + "/deploy-two/SKILL.md").starts_with("---\nname: deploy-two\n")
-    );
-    assert_eq!(
-        world.json_column("cyborgy skills list", "description"),
-        ["The first", "The second"]
-    );
+    let renamed_skill = world.read(sync_skills_dir(&world) + "/deploy-two/SKILL.md");
+    assert!(renamed_skill.starts_with("---\nname: deploy-two\n"));
+    assert_eq!(descriptions(), ["The first", "The second"]);
+
     world.run_ok("cyborgy skills install ../two --force");
-    assert_eq!(
-        world.json_column("cyborgy skills list", "description"),
-        ["The second", "The second"]
-    );
+    assert_eq!(descriptions(), ["The second", "The second"]);
 }
 
 #[test]
-fn update_refetches_and_goes_on_past_a_lost_source() {
+fn update_refetches_each_skill_and_continues_past_a_missing_source() {
     let mut world = World::new();
-    for name in ["gone", "lib/changed", "lib/same"] {
-        world.write_skill(name, "Old words");
+    for folder in ["gone", "lib/changed", "lib/same"] {
+        world.write_skill(folder, "Old words");
     }
     world.run_ok("cyborgy skills install ../gone");
     world.run_ok("cyborgy skills install ../lib");
     world.write_skill("lib/changed", "New words");
     fs::remove_dir_all(world.path("gone")).unwrap();
 
+    // The sources were given as relative paths, and must still be found from another folder.
     world.enter_dir("elsewhere/deep");
     assert_output!(world.run("cyborgy skills update"), @"
     exit status: 1
@@ -201,25 +199,24 @@ fn update_refetches_and_goes_on_past_a_lost_source() {
     ");
     assert_eq!(world.json_column("cyborgy skills search new", "name"), ["changed"]);
     assert_eq!(world.json_column("cyborgy skills search old", "name"), ["same", "gone"]);
-    assert_eq!(
-        world.run_json("cyborgy skills show changed")["versions"].as_array().unwrap().len(),
-        2
-    );
+    let changed_skill = world.run_json("cyborgy skills show changed");
+    assert_eq!(changed_skill["versions"].as_array().unwrap().len(), 2);
 }
 
 #[test]
-fn skills_are_enabled_for_a_workspace_or_everywhere() {
+fn skills_are_enabled_for_one_workspace_or_globally() {
     let mut world = World::new();
     world.write_skill("here", "Here");
     world.write_skill("everywhere", "Everywhere");
     world.run_ok("cyborgy skills install ../here");
     world.run_ok("cyborgy skills install ../everywhere --global");
     world.enter_dir("other");
-    assert_eq!(active(&world), ["everywhere"]);
+    assert_eq!(enabled_skills(&world), ["everywhere"]);
 
+    // A bare name refers to the stored skill, even if a folder has the same name.
     world.write("other/here/unrelated.txt", "");
     world.run_ok("cyborgy skills install here");
-    assert_eq!(active(&world), ["here", "everywhere"]);
+    assert_eq!(enabled_skills(&world), ["here", "everywhere"]);
     world.run("cyborgy skills install nothing").assert_failure(1, "no skill is named `nothing`");
     world.run("cyborgy skills install ./nothing").assert_failure(1, "is not a folder");
     world.run("cyborgy skills install ./here/unrelated.txt").assert_failure(1, "is not a folder");
@@ -228,61 +225,70 @@ fn skills_are_enabled_for_a_workspace_or_everywhere() {
 
     world.run_ok("cyborgy skills remove everywhere --global");
     world.run_ok("cyborgy skills remove here");
-    assert_eq!(active(&world), [""; 0]);
+    assert_eq!(enabled_skills(&world), Vec::<String>::new());
+
+    // Removing the skill from one workspace leaves it enabled in the other.
     world.enter_dir("app");
-    assert_eq!(active(&world), ["here"]);
+    assert_eq!(enabled_skills(&world), ["here"]);
     world.run_ok("cyborgy skills remove here --purge");
-    assert_eq!(active(&world), [""; 0]);
+    assert_eq!(enabled_skills(&world), Vec::<String>::new());
     assert_eq!(world.run_json("cyborgy skills search here"), json!([]));
 }
 
 #[test]
-fn hundreds_of_skills_stay_in_budget_and_can_be_found() {
+fn a_catalog_of_hundreds_of_skills_is_truncated_and_the_rest_can_be_searched() {
+    const NUMBERED_SKILL_COUNT: usize = 400;
+    const CATALOG_LIMIT_BYTES: usize = 9000;
+
     let world = World::new();
-    for number in 0..400 {
+    for number in 0..NUMBERED_SKILL_COUNT {
         let description = format!(
             "Use this when the work is about topic{number}, in any of the ways that it may come up"
         );
         world.write_skill(&format!("lib/skill-{number:03}"), &description);
     }
+    // This skill sorts last. Only the user can invoke it, so it must stay in the overlay.
     world.write(
         "lib/zip/SKILL.md",
         "---\ndescription: On request.\ndisable-model-invocation: true\n---\n",
     );
+    let total_count = NUMBERED_SKILL_COUNT + 1;
     world.run_ok("cyborgy skills install ../lib");
-    let plugin = std::path::PathBuf::from(world.run_ok("cyborgy workspace sync"));
-    let listed = plugin.join("skills").read_dir().unwrap().count();
-    assert!(plugin.join("skills/zip").exists());
+    let plugin_dir = PathBuf::from(world.run_ok("cyborgy workspace sync"));
+    let listed_count = plugin_dir.join("skills").read_dir().unwrap().count();
+    assert!(plugin_dir.join("skills/zip").exists());
+
     world.install_stand_in("codex");
-    let launch = world.run("cyborgy codex");
-    let catalog = launch.agent_arg("developer_instructions=");
-    assert!(catalog.len() < 9000 && catalog.contains("topic0,") && !catalog.contains("topic399"));
-    assert!(
-        catalog.contains(&format!("leaves out {} skills", 401 - listed))
-            && catalog.contains("search_skills")
-    );
+    let output = world.run("cyborgy codex");
+    let catalog = output.agent_arg("developer_instructions=");
+    assert!(catalog.len() < CATALOG_LIMIT_BYTES);
+    assert!(catalog.contains("topic0,"));
+    assert!(!catalog.contains("topic399"));
+    assert!(catalog.contains(&format!("leaves out {} skills", total_count - listed_count)));
+    assert!(catalog.contains("search_skills"));
 
     let mut mcp = world.connect_mcp();
-    assert_eq!(
-        mcp.call("search_skills", json!({"query": "work on topic399"}))["skills"][0]["name"],
-        "skill-399"
-    );
-    assert!(
-        mcp.call("load_skill", json!({"name": "skill-399"}))
-            .to_string()
-            .contains("The steps of skill-399.")
-    );
+    let search_result = mcp.call("search_skills", json!({"query": "work on topic399"}));
+    assert_eq!(search_result["skills"][0]["name"], "skill-399");
+    let loaded_skill = mcp.call("load_skill", json!({"name": "skill-399"}));
+    assert!(loaded_skill.to_string().contains("The steps of skill-399."));
 }
 
 #[test]
-fn an_oversized_skill_is_refused() {
+fn a_skill_with_too_many_bytes_or_files_is_refused() {
+    const ONE_TEBIBYTE: u64 = 1 << 40;
+    const MAX_FILES_PER_SKILL: usize = 5000;
+
     let world = World::new();
     world.write_skill("lib/heavy", "Heavy");
-    fs::File::create(world.path("lib/heavy/sparse")).unwrap().set_len(1 << 40).unwrap();
+    fs::File::create(world.path("lib/heavy/sparse")).unwrap().set_len(ONE_TEBIBYTE).unwrap();
+
+    // Together with its SKILL.md, this skill is one file over the limit.
     world.write_skill("lib/many", "Many");
-    for number in 0..5000 {
+    for number in 0..MAX_FILES_PER_SKILL {
         world.write(&format!("lib/many/{number}"), "");
     }
+
     assert_output!(world.run("cyborgy skills install ../lib"), @"
     exit status: 1
     --- stderr

@@ -1,8 +1,9 @@
-//! `cyborgy skills pull` and `push`.
+//! Tests editing a stored skill with `cyborgy skills pull` and `cyborgy skills push`.
 
 use rig::World;
 
-fn with_skill() -> World {
+/// Returns a world with one skill, `pdf`, which was installed from `source/pdf`.
+fn world_with_pdf_skill() -> World {
     let world = World::new();
     world.write_skill("source/pdf", "First");
     world.write("source/pdf/old.txt", "old");
@@ -10,13 +11,14 @@ fn with_skill() -> World {
     world
 }
 
-fn description(world: &World) -> String {
+/// Returns the description of the only stored skill. The tests use it to tell versions apart.
+fn stored_description(world: &World) -> String {
     world.json_column("cyborgy skills list", "description").concat()
 }
 
 #[test]
 fn a_push_does_not_overwrite_a_newer_version() {
-    let world = with_skill();
+    let world = world_with_pdf_skill();
     world.run_ok("cyborgy skills pull pdf");
     world.run_ok("cyborgy skills pull pdf --dir ../rival");
     world.write_skill("app/pdf", "Mine");
@@ -29,30 +31,36 @@ fn a_push_does_not_overwrite_a_newer_version() {
     error: skill `pdf` has moved from version [ID------------] to [ID------------] since you pulled it
     hint: run `cyborgy skills pull pdf --dir OTHER` and merge there, or push with `--force`
     ");
-    assert_eq!(description(&world), "Theirs");
+    assert_eq!(stored_description(&world), "Theirs");
+
+    // A forced push brings the folder up to date, so the next push does not need `--force`.
     world.run_ok("cyborgy skills push pdf --force");
     world.write_skill("app/pdf", "Mine again");
     world.run_ok("cyborgy skills push pdf");
-    assert_eq!(description(&world), "Mine again");
+    assert_eq!(stored_description(&world), "Mine again");
 }
 
 #[test]
-fn a_pull_does_not_overwrite_edits_or_other_files() {
-    let world = with_skill();
+fn a_pull_does_not_overwrite_edits_or_unrelated_files() {
+    let world = world_with_pdf_skill();
+
+    // Even `--force` does not overwrite a folder that no pull has created.
     world.write("taken/pdf/precious.txt", "precious");
     world
         .run("cyborgy skills pull pdf --dir ../taken --force")
         .assert_failure(1, "has files that were not pulled");
     assert_eq!(world.read("taken/pdf/precious.txt"), "precious");
 
+    // A second pull deletes a file that the skill no longer has, but keeps a `.git` folder.
     world.run_ok("cyborgy skills pull pdf");
     std::fs::remove_file(world.path("source/pdf/old.txt")).unwrap();
     world.run_ok("cyborgy skills update");
-    let history = world.write("app/pdf/lib/.git/HEAD", "history");
+    let git_head = world.write("app/pdf/lib/.git/HEAD", "history");
     world.run_ok("cyborgy skills pull pdf");
-    assert!(history.exists());
+    assert!(git_head.exists());
     assert!(!world.path("app/pdf/old.txt").exists());
 
+    // Edits that were not pushed are discarded only with `--force`.
     world.write("app/pdf/draft.txt", "draft");
     world.run("cyborgy skills pull pdf").assert_failure(1, "has edits that were not pushed");
     world.run_ok("cyborgy skills pull pdf --force");
@@ -60,30 +68,33 @@ fn a_pull_does_not_overwrite_edits_or_other_files() {
 }
 
 #[test]
-fn an_update_does_not_bury_pushed_edits() {
-    let world = with_skill();
+fn an_update_replaces_pushed_edits_only_when_forced() {
+    let world = world_with_pdf_skill();
     world.run_ok("cyborgy skills pull pdf");
     world.write_skill("app/pdf", "Edited");
-    let edited = world.run_json("cyborgy skills push pdf")["version"].take();
+    let push_result = world.run_json("cyborgy skills push pdf");
+    let edited_version = push_result["version"].as_str().unwrap();
+
+    // An update succeeds as long as the source has not changed.
     world.run_ok("cyborgy skills update");
     world.write_skill("source/pdf", "Upstream");
     world.run("cyborgy skills update").assert_failure(1, "has pushed edits");
-    assert_eq!(description(&world), "Edited");
+    assert_eq!(stored_description(&world), "Edited");
 
     world.run_ok("cyborgy skills update pdf --force");
-    assert_eq!(description(&world), "Upstream");
-    world.run_ok(&format!(
-        "cyborgy skills pull pdf --dir ../back --at {}",
-        edited.as_str().unwrap()
-    ));
+    assert_eq!(stored_description(&world), "Upstream");
+
+    // The replaced version can still be pulled.
+    world.run_ok(&format!("cyborgy skills pull pdf --dir ../back --at {edited_version}"));
     assert!(world.read("back/pdf/SKILL.md").contains("Edited"));
 }
 
 #[test]
-fn a_new_folder_is_pushed_only_under_a_free_name() {
-    let world = with_skill();
+fn a_new_folder_can_be_pushed_only_under_an_unused_name() {
+    let world = world_with_pdf_skill();
     world.write_skill("app/pdf", "Unrelated");
     world.run("cyborgy skills push pdf").assert_failure(1, "this folder was not pulled from it");
+
     assert_output!(world.run("cyborgy skills push forms --dir pdf"), @"
     exit status: 0
     --- stderr
@@ -94,13 +105,14 @@ fn a_new_folder_is_pushed_only_under_a_free_name() {
 }
 
 #[test]
-fn an_equal_copy_does_not_become_the_source() {
-    let world = with_skill();
+fn installing_an_identical_copy_keeps_the_original_source() {
+    let world = world_with_pdf_skill();
     world.run_ok("cyborgy skills pull pdf");
     world.run_ok("cyborgy skills install ./pdf");
     world.write_skill("app/pdf", "The copy");
     world.run_ok("cyborgy skills install pdf --global");
+
     world.write_skill("source/pdf", "Upstream");
     world.run_ok("cyborgy skills update");
-    assert_eq!(description(&world), "Upstream");
+    assert_eq!(stored_description(&world), "Upstream");
 }

@@ -1,10 +1,15 @@
-//! The wrappers for Cursor and Devin, which have only stand-ins, and the entries that wrappers add.
+//! Tests the wrappers for Cursor and Devin, and the config entries that wrappers add.
+//!
+//! The `real` suite does not have Cursor or Devin, so they are tested only with a stand-in: a
+//! script that prints its arguments and then runs the shell code in `$STAND_IN`.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use rig::{McpClient, RunExt, RunOutput, World, snapshot_tree};
 use serde_json::{Value, json};
 
+/// Returns a world that has a stand-in for `agent`, and a workspace with a skill, a role and a
+/// note. Their texts are `OUR_SKILL`, `OUR_ROLE` and `OUR_NOTE`.
 pub fn seeded_world(agent: &str) -> World {
     let world = World::new();
     world.install_stand_in(agent);
@@ -16,127 +21,147 @@ pub fn seeded_world(agent: &str) -> World {
     world
 }
 
-fn value_of<'a>(ran: &'a RunOutput, option: &str) -> &'a str {
-    let args = ran.agent_args();
-    assert_eq!(args.iter().filter(|arg| **arg == option).count(), 1, "{ran}");
-    args[args.iter().position(|arg| *arg == option).unwrap() + 1]
+/// Asserts that the stand-in received `option` exactly once, and returns the argument after it.
+fn option_value<'a>(output: &'a RunOutput, option: &str) -> &'a str {
+    let args = output.agent_args();
+    let occurrences = args.iter().filter(|arg| **arg == option).count();
+    assert_eq!(occurrences, 1, "{output}");
+    let index = args.iter().position(|arg| *arg == option).unwrap();
+    args[index + 1]
 }
 
 fn read_json(world: &World, path: impl AsRef<Path>) -> Value {
     serde_json::from_str(&world.read(path)).unwrap()
 }
 
-/// Starts the server as the agent would from this config, and asks it for the note.
-fn recalls_through(world: &World, config: &Value) {
+/// Starts Cyborgy's MCP server from an agent's `config`, as the agent would, and asserts that the
+/// server can recall the seeded note.
+fn assert_server_recalls_note(world: &World, config: &Value) {
     let entry = &config["mcpServers"]["cyborgy"];
     let mut command = world.command(entry["command"].as_str().unwrap());
-    command.args(entry["args"].as_array().unwrap().iter().map(|arg| arg.as_str().unwrap()));
+    for arg in entry["args"].as_array().unwrap() {
+        command.arg(arg.as_str().unwrap());
+    }
+
     let mut mcp = McpClient::spawn(command);
     mcp.initialize("2025-06-18");
-    assert_eq!(mcp.call("recall", json!({"query": "note"}))["memories"][0]["text"], "OUR_NOTE");
+    let result = mcp.call("recall", json!({"query": "note"}));
+    assert_eq!(result["memories"][0]["text"], "OUR_NOTE");
+}
+
+/// Launches Cursor's stand-in, and returns the plugin folder that it was given.
+fn launch_cursor(world: &World) -> PathBuf {
+    let output = world.command_line("cyborgy cursor-agent -p hello").run();
+    PathBuf::from(option_value(&output, "--plugin-dir"))
 }
 
 #[test]
-fn cursor_gets_one_plugin_with_everything() {
+fn cursor_gets_skills_role_notes_and_mcp_server_in_one_plugin() {
     let world = seeded_world("cursor-agent");
-    let launch = || {
-        Path::new(value_of(
-            &world.command_line("cyborgy cursor-agent -p hello").run(),
-            "--plugin-dir",
-        ))
-        .to_owned()
-    };
-    let plugin = launch();
-    let manifest = read_json(&world, plugin.join(".cursor-plugin/plugin.json"));
+    let plugin_dir = launch_cursor(&world);
+    let manifest = read_json(&world, plugin_dir.join(".cursor-plugin/plugin.json"));
     assert_eq!(manifest["name"], "cyborgy-workspace");
-    assert!(world.read(plugin.join("skills/release/SKILL.md")).contains("OUR_SKILL"));
-    let rule = world.read(plugin.join("rules/cyborgy.mdc"));
-    assert!(["alwaysApply: true", "OUR_ROLE", "OUR_NOTE"].iter().all(|text| rule.contains(text)));
-    recalls_through(
-        &world,
-        &read_json(&world, plugin.join(manifest["mcpServers"].as_str().unwrap())),
-    );
-    assert!(snapshot_tree(&world.cwd).is_empty() && !world.path("home/.cursor").exists());
+    assert!(world.read(plugin_dir.join("skills/release/SKILL.md")).contains("OUR_SKILL"));
 
+    let rule = world.read(plugin_dir.join("rules/cyborgy.mdc"));
+    for text in ["alwaysApply: true", "OUR_ROLE", "OUR_NOTE"] {
+        assert!(rule.contains(text));
+    }
+
+    let mcp_config_path = plugin_dir.join(manifest["mcpServers"].as_str().unwrap());
+    assert_server_recalls_note(&world, &read_json(&world, mcp_config_path));
+    assert!(snapshot_tree(&world.cwd).is_empty());
+    assert!(!world.path("home/.cursor").exists());
+
+    // Once the server is in the user's own config, the plugin does not add it a second time.
     world.install_binary();
     world.run_ok("cyborgy mcp install --target cursor-agent");
-    recalls_through(&world, &read_json(&world, "home/.cursor/mcp.json"));
-    assert!(!launch().join(".mcp.json").exists());
+    assert_server_recalls_note(&world, &read_json(&world, "home/.cursor/mcp.json"));
+    let plugin_dir = launch_cursor(&world);
+    assert!(!plugin_dir.join(".mcp.json").exists());
 }
 
 #[test]
-fn devins_agent_config_is_merged_with_the_users() {
+fn devins_agent_config_is_merged_with_the_users_own() {
     let mut world = seeded_world("devin");
+    // The stand-in lists the option in its help, as a Devin that supports it does.
     world.set_env("STAND_IN", "[ \"$1\" != --help ] || echo '  --agent-config <FILE>'");
     world.write(
         "mine.json",
         "\u{feff}{\"system_instructions\": [\"MINE\"], \"allowed_tools\": [\"no\"]}",
     );
     world.write("mine.yaml", "system_instructions: MINE\r\nallowed_tools: [no]\r\n");
+
     for file in ["mine.json", "mine.yaml"] {
-        let ran = world
-            .command_line(&format!("cyborgy devin --agent-config ../{file} -- --agent-config=text"))
-            .run();
-        assert!(ran.agent_args().ends_with(&["--", "--agent-config=text"]));
-        let config = read_json(&world, value_of(&ran, "--agent-config"));
-        let ours = config["system_instructions"][1].as_str().unwrap();
-        assert!(["OUR_SKILL", "OUR_ROLE", "OUR_NOTE"].iter().all(|text| ours.contains(text)));
-        assert_eq!(config, json!({"system_instructions": ["MINE", ours], "allowed_tools": ["no"]}));
+        let line = format!("cyborgy devin --agent-config ../{file} -- --agent-config=text");
+        let output = world.command_line(&line).run();
+        assert!(output.agent_args().ends_with(&["--", "--agent-config=text"]));
+
+        let config = read_json(&world, option_value(&output, "--agent-config"));
+        let added_instructions = config["system_instructions"][1].as_str().unwrap();
+        for text in ["OUR_SKILL", "OUR_ROLE", "OUR_NOTE"] {
+            assert!(added_instructions.contains(text));
+        }
+        let expected_config = json!({
+            "system_instructions": ["MINE", added_instructions],
+            "allowed_tools": ["no"],
+        });
+        assert_eq!(config, expected_config);
     }
-    recalls_through(&world, &read_json(&world, "home/.config/devin/config.json"));
+    assert_server_recalls_note(&world, &read_json(&world, "home/.config/devin/config.json"));
     assert!(snapshot_tree(&world.cwd).is_empty());
 
+    // The error names an invalid file, but does not quote it, because it may contain secrets.
     world.write("broken.yaml", "key: hunter2\n- list");
-    assert!(
-        !world
-            .run("cyborgy devin --agent-config ../broken.yaml")
-            .assert_failure(1, "broken.yaml")
-            .stderr
-            .contains("hunter2")
-    );
+    let output =
+        world.run("cyborgy devin --agent-config ../broken.yaml").assert_failure(1, "broken.yaml");
+    assert!(!output.stderr.contains("hunter2"));
 }
 
 #[test]
-fn an_entry_is_added_once_and_mended_when_its_program_is_gone() {
+fn an_mcp_entry_is_added_once_and_repaired_when_its_program_is_missing() {
     let world = seeded_world("devin");
     world.install_stand_in("grok");
     world.write("home/.grok/config.toml", "# mine\n");
+    let first_launch = world.run("cyborgy grok");
     assert_eq!(
-        world.run("cyborgy grok").stderr,
-        "Added our MCP server to [WORLD]/home/.grok/config.toml; `cyborgy mcp uninstall --target grok` removes it.\n"
-    );
-    let config = world.read("home/.grok/config.toml");
-    let again = world.run("cyborgy grok");
-    assert!(
-        again.stderr.is_empty()
-            && !again.stdout.contains("OUR_NOTE")
-            && world.read("home/.grok/config.toml") == config
+        first_launch.stderr,
+        "Added our MCP server to [WORLD]/home/.grok/config.toml; \
+         `cyborgy mcp uninstall --target grok` removes it.\n"
     );
 
-    let path = "home/.config/devin/config.json";
+    let grok_config = world.read("home/.grok/config.toml");
+    let second_launch = world.run("cyborgy grok");
+    assert!(second_launch.stderr.is_empty());
+    assert!(!second_launch.stdout.contains("OUR_NOTE"));
+    assert_eq!(world.read("home/.grok/config.toml"), grok_config);
+
+    let devin_config_path = "home/.config/devin/config.json";
     world.run_ok("cyborgy devin");
-    world.write(path, world.read(path).replace(rig::binary().to_str().unwrap(), "/gone/cyborgy"));
+    let stale_config =
+        world.read(devin_config_path).replace(rig::binary().to_str().unwrap(), "/gone/cyborgy");
+    world.write(devin_config_path, stale_config);
     world.run_ok("cyborgy devin");
-    recalls_through(&world, &read_json(&world, path));
+    assert_server_recalls_note(&world, &read_json(&world, devin_config_path));
 }
 
 #[test]
-fn a_launch_inside_another_does_not_get_both_roles() {
+fn a_nested_launch_does_not_get_both_roles() {
     for (agent, variable) in
         [("opencode", "OPENCODE_CONFIG_CONTENT"), ("copilot", "COPILOT_CUSTOM_INSTRUCTIONS_DIRS")]
     {
         let world = seeded_world(agent);
         world.run_ok("cyborgy roles create inner");
-        let nest = format!("STAND_IN='echo; echo ${variable}' cyborgy --role inner {agent}");
-        let ran = world
+
+        // The outer agent launches an inner one, which prints the variable that passes on the role.
+        let nested_launch =
+            format!("STAND_IN='echo; echo ${variable}' cyborgy --role inner {agent}");
+        let output = world
             .command_line(&format!("cyborgy {agent}"))
-            .env("STAND_IN", nest)
+            .env("STAND_IN", nested_launch)
             .run()
             .assert_success();
-        assert_eq!(
-            ran.stdout.lines().last().unwrap().matches("/overlays/launch-").count(),
-            1,
-            "{ran}"
-        );
+        let inner_value = output.stdout.lines().last().unwrap();
+        assert_eq!(inner_value.matches("/overlays/launch-").count(), 1, "{output}");
     }
 }

@@ -1,11 +1,12 @@
-//! The project's own structure and docs.
+//! Checks the structure of the project's source, and that its docs agree with the code.
 
 use std::fs;
 use std::path::{Path, PathBuf};
 
 use rig::repo_path;
 
-/// From the top. A module may import only from the rows below its own.
+/// The top-level modules, with one row per layer and the highest layer first. A module may import
+/// only from the rows below its own.
 const LAYERS: [&[&str]; 12] = [
     &["main", "lib"],
     &["cli"],
@@ -21,8 +22,9 @@ const LAYERS: [&[&str]; 12] = [
     &["error"],
 ];
 
-/// Text that only some modules may hold, and why.
-const CONFINED: [(&str, &[&str], &str); 8] = [
+/// The texts that may appear only in some top-level modules. Each entry has the text, the modules
+/// that may contain it, and the reason for the rule.
+const RESTRICTED_TEXTS: [(&str, &[&str], &str); 8] = [
     (
         "crate::store",
         &["server", "backend", "ops"],
@@ -48,141 +50,202 @@ const CONFINED: [(&str, &[&str], &str); 8] = [
     ),
 ];
 
-/// Each source file's top-level module, path and text.
-fn sources() -> Vec<(String, PathBuf, String)> {
-    let files = rig::snapshot_tree(&repo_path("src")).into_iter();
-    let files =
-        files.filter(|(path, _)| path.extension().is_some_and(|extension| extension == "rs"));
-    let module = |path: &Path| {
-        Path::new(path.iter().next().unwrap()).file_stem().unwrap().to_str().unwrap().to_owned()
-    };
-    files.map(|(path, text)| (module(&path), path, String::from_utf8(text).unwrap())).collect()
+/// A Rust file under `src/`.
+struct SourceFile {
+    /// The name of the top-level module that the file belongs to.
+    module: String,
+    /// The file's path, relative to `src/`.
+    path: PathBuf,
+    text: String,
+}
+
+/// Reads every Rust file under `src/`.
+fn source_files() -> Vec<SourceFile> {
+    rig::snapshot_tree(&repo_path("src"))
+        .into_iter()
+        .filter(|(path, _)| path.extension().is_some_and(|extension| extension == "rs"))
+        .map(|(path, bytes)| SourceFile {
+            module: top_level_module(&path),
+            path,
+            text: String::from_utf8(bytes).unwrap(),
+        })
+        .collect()
+}
+
+/// Returns the name of the top-level module for a path that is relative to `src/`.
+fn top_level_module(path: &Path) -> String {
+    let first_component = Path::new(path.iter().next().unwrap());
+    first_component.file_stem().unwrap().to_str().unwrap().to_owned()
+}
+
+/// Returns the index of the module's row in [`LAYERS`]. A lower layer has a greater index.
+fn layer_index(module: &str) -> Option<usize> {
+    LAYERS.iter().position(|layer| layer.contains(&module))
 }
 
 #[test]
 fn modules_import_only_from_lower_layers() {
-    let row = |module: &str| LAYERS.iter().position(|row| row.contains(&module));
-    let mut imports = 0;
-    for (module, path, text) in sources() {
-        let own_row = row(&module);
-        assert!(own_row.is_some(), "add `{module}` to LAYERS");
-        for import in text.split("crate::").skip(1) {
-            let imported = import.split(|c: char| !c.is_alphanumeric()).next().unwrap();
-            assert!(
-                imported == module || row(imported) > own_row,
-                "{} imports `{imported}`",
-                path.display()
-            );
-            imports += 1;
+    let mut import_count = 0;
+    for SourceFile { module, path, text } in source_files() {
+        let own_layer = layer_index(&module);
+        assert!(own_layer.is_some(), "add `{module}` to LAYERS");
+
+        for after_prefix in text.split("crate::").skip(1) {
+            let imported = after_prefix.split(|c: char| !c.is_alphanumeric()).next().unwrap();
+            let is_allowed = imported == module || layer_index(imported) > own_layer;
+            assert!(is_allowed, "{} imports `{imported}`", path.display());
+            import_count += 1;
         }
-        let is_top = path.iter().count() == 1 || path == Path::new(&module).join("mod.rs");
-        let code = text.split("#[cfg(test)]").next().unwrap();
-        let climbs = code.contains("super::super") || (is_top && code.contains("super::"));
-        assert!(!climbs, "{} has to name other modules from `crate::`", path.display());
+
+        // The scan above would miss an import that reaches another module through `super`.
+        let is_module_root = path.iter().count() == 1 || path == Path::new(&module).join("mod.rs");
+        let non_test_code = text.split("#[cfg(test)]").next().unwrap();
+        let may_leave_module = non_test_code.contains("super::super")
+            || (is_module_root && non_test_code.contains("super::"));
+        assert!(!may_leave_module, "{} has to name other modules from `crate::`", path.display());
     }
-    assert!(imports > 100, "the scan found too few imports to be working");
+    assert!(import_count > 100, "the scan found too few imports to be working");
 }
 
 #[test]
-fn capabilities_stay_in_their_modules() {
-    for (module, path, text) in sources() {
-        for (needle, allowed, reason) in CONFINED {
+fn restricted_texts_appear_only_in_their_allowed_modules() {
+    for SourceFile { module, path, text } in source_files() {
+        for (restricted_text, allowed_modules, reason) in RESTRICTED_TEXTS {
             assert!(
-                allowed.contains(&&*module) || !text.contains(needle),
-                "{} uses {needle}, but {reason}",
+                allowed_modules.contains(&module.as_str()) || !text.contains(restricted_text),
+                "{} uses {restricted_text}, but {reason}",
                 path.display()
             );
         }
     }
 }
 
-/// The help of a command, and of those below it.
-fn help_pages(command: &clap::Command, depth: usize) -> String {
-    let (name, help) = (command.get_bin_name().unwrap(), command.clone().render_help());
-    let help: Vec<_> = help.to_string().lines().map(|line| line.trim_end().to_owned()).collect();
-    let page =
-        format!("\n{} {name}\n\n```text\n{}\n```\n", "#".repeat(depth.max(2)), help.join("\n"));
-    command
-        .get_subcommands()
-        .filter(|below| !below.is_hide_set())
-        .fold(page, |pages, below| pages + &help_pages(below, depth + 1))
+/// Renders the help of `command` and of all its visible subcommands as Markdown sections.
+/// `depth` is 1 for a program, 2 for its subcommands, and so on.
+fn render_help_sections(command: &clap::Command, depth: usize) -> String {
+    let name = command.get_bin_name().unwrap();
+    let raw_help = command.clone().render_help().to_string();
+    let help = raw_help.lines().map(str::trim_end).collect::<Vec<_>>().join("\n");
+    // Level 1 is reserved for the title of the page.
+    let heading_marker = "#".repeat(depth.max(2));
+
+    let mut sections = format!("\n{heading_marker} {name}\n\n```text\n{help}\n```\n");
+    for subcommand in command.get_subcommands() {
+        if !subcommand.is_hide_set() {
+            sections += &render_help_sections(subcommand, depth + 1);
+        }
+    }
+    sections
 }
 
 #[test]
 fn the_cli_reference_is_current() {
-    let mut reference = "# Command reference\n\n<!-- Generated. To update: UPDATE_DOCS=1 cargo test reference -->\n".to_owned();
-    for command in cyborgy::entry_points() {
-        let mut command =
-            command.term_width(100).disable_help_subcommand(true).disable_help_flag(true);
-        command.build();
-        reference += &help_pages(&command, 1);
-    }
-    if std::env::var_os("UPDATE_DOCS").is_some() {
-        fs::write(repo_path("docs/cli.md"), &reference).unwrap();
-    }
-    assert!(
-        fs::read_to_string(repo_path("docs/cli.md")).unwrap() == reference,
-        "run: UPDATE_DOCS=1 cargo test reference"
+    let mut reference = String::from(
+        "# Command reference\n\n\
+         <!-- Generated. To update: UPDATE_DOCS=1 cargo test reference -->\n",
     );
+    for program in cyborgy::entry_points() {
+        let mut program =
+            program.term_width(100).disable_help_subcommand(true).disable_help_flag(true);
+        program.build();
+        reference += &render_help_sections(&program, 1);
+    }
+
+    let reference_path = repo_path("docs/cli.md");
+    if std::env::var_os("UPDATE_DOCS").is_some() {
+        fs::write(&reference_path, &reference).unwrap();
+    }
+    let saved_reference = fs::read_to_string(&reference_path).unwrap();
+    assert!(saved_reference == reference, "run: UPDATE_DOCS=1 cargo test reference");
 }
 
-/// Both the manual and the hints in the code tell people what to type.
-#[test]
-fn every_command_that_we_name_exists() {
-    let docs = rig::snapshot_tree(&repo_path("docs")).into_iter();
-    let docs = docs.filter_map(|(path, text)| Some((path, String::from_utf8(text).ok()?)));
-    let code = sources().into_iter().map(|(_, path, text)| (path, text));
-    let readme = ("README.md".into(), fs::read_to_string(repo_path("README.md")).unwrap());
-    let (mut programs, mut checked) = (cyborgy::entry_points(), 0);
-    programs.iter_mut().for_each(clap::Command::build);
-    for (path, text) in docs.chain(code).chain([readme]) {
-        for line in text.split(['`', '|', '\n', '#']) {
-            let mut words = line.split_whitespace().take_while(|word| *word != "--");
-            let name = words.next().unwrap_or_default();
-            let Some(mut command) = programs.iter().find(|own| own.get_name() == name) else {
-                continue;
-            };
-            for word in words {
-                let is_word = word.bytes().all(|byte| byte.is_ascii_lowercase() || byte == b'-');
-                if let Some(below) = command.find_subcommand(word) {
-                    command = below;
-                } else if let Some(option) = word.strip_prefix("--").filter(|_| is_word) {
-                    let exists = command.get_arguments().any(|arg| arg.get_long() == Some(option));
-                    let is_passed_on = command.get_positionals().any(|arg| arg.get_id() == "ARGS");
-                    assert!(exists || is_passed_on, "{}: `{line}` has no {word}", path.display());
-                } else {
-                    let is_lost = is_word && command.is_subcommand_required_set();
-                    assert!(!is_lost || line.contains(" --"), "{}: `{line}`", path.display());
-                }
-            }
-            checked += 1;
+/// Returns the path and text of each file that may tell users what to type: the manual, the source
+/// (because of its hints) and the README.
+fn files_that_mention_commands() -> Vec<(PathBuf, String)> {
+    let mut files = Vec::new();
+    for (path, bytes) in rig::snapshot_tree(&repo_path("docs")) {
+        if let Ok(text) = String::from_utf8(bytes) {
+            files.push((path, text));
         }
     }
-    assert!(checked > 300, "the scan found too few commands to be working");
+    for source in source_files() {
+        files.push((source.path, source.text));
+    }
+    files.push(("README.md".into(), fs::read_to_string(repo_path("README.md")).unwrap()));
+    files
+}
+
+/// Asserts that `program` has the subcommands and long options that `line` uses. The first word of
+/// `line` is the program's name, and `path` is the file that contains the line.
+fn assert_command_exists(program: &clap::Command, line: &str, path: &Path) {
+    let mut command = program;
+    let args = line.split_whitespace().skip(1).take_while(|word| *word != "--");
+    for word in args {
+        // Any other word is a placeholder, a value or punctuation, and cannot be checked.
+        let is_plain_word = word.bytes().all(|byte| byte.is_ascii_lowercase() || byte == b'-');
+
+        if let Some(subcommand) = command.find_subcommand(word) {
+            command = subcommand;
+        } else if is_plain_word && let Some(option) = word.strip_prefix("--") {
+            let is_known = command.get_arguments().any(|arg| arg.get_long() == Some(option));
+            let is_passed_to_agent = command.get_positionals().any(|arg| arg.get_id() == "ARGS");
+            assert!(is_known || is_passed_to_agent, "{}: `{line}` has no {word}", path.display());
+        } else {
+            let is_unknown_subcommand = is_plain_word && command.is_subcommand_required_set();
+            let may_be_option_value = line.contains(" --");
+            assert!(!is_unknown_subcommand || may_be_option_value, "{}: `{line}`", path.display());
+        }
+    }
 }
 
 #[test]
-fn every_promise_names_a_test_that_exists() {
+fn every_command_mentioned_in_the_docs_or_source_exists() {
+    let files = files_that_mention_commands();
+    let mut programs = cyborgy::entry_points();
+    for program in &mut programs {
+        program.build();
+    }
+
+    let mut checked_count = 0;
+    for (path, text) in files {
+        // A command starts or ends at a code span, a pipe or table cell, a line, or a comment.
+        for line in text.split(['`', '|', '\n', '#']) {
+            let first_word = line.split_whitespace().next().unwrap_or_default();
+            let Some(program) = programs.iter().find(|program| program.get_name() == first_word)
+            else {
+                continue;
+            };
+            assert_command_exists(program, line, &path);
+            checked_count += 1;
+        }
+    }
+    assert!(checked_count > 300, "the scan found too few commands to be working");
+}
+
+#[test]
+fn every_test_cited_in_the_security_page_exists() {
     let page = fs::read_to_string(repo_path("docs/security.md")).unwrap();
-    let tests = Vec::from_iter(page.split('`').filter_map(|code| code.split_once(".rs::")));
-    for (file, test) in &tests {
+    let cited_tests: Vec<_> = page.split('`').filter_map(|span| span.split_once(".rs::")).collect();
+    for (file, test) in &cited_tests {
+        // The page cites unit tests from the repository's root, and other tests from `tests/`.
         let folder = if file.starts_with("src/") { "" } else { "tests" };
         let source = fs::read_to_string(repo_path(folder).join(format!("{file}.rs"))).unwrap();
         assert!(source.contains(&format!("fn {test}(")), "{file}.rs has no {test}");
     }
-    assert!(tests.len() > 40, "the scan found too few tests to be working");
+    assert!(cited_tests.len() > 40, "the scan found too few tests to be working");
 }
 
 #[test]
 fn every_test_file_is_compiled() {
     for suite in ["tests/bench", "tests/cli", "tests/real", "tests/release", "tests/soak"] {
-        let main = fs::read_to_string(repo_path(suite).join("main.rs")).unwrap();
-        for file in fs::read_dir(repo_path(suite)).unwrap() {
-            let name = file.unwrap().path().file_stem().unwrap().to_str().unwrap().to_owned();
-            assert!(
-                name == "main" || name.starts_with('.') || main.contains(&format!("mod {name};")),
-                "{suite}/main.rs lacks {name}"
-            );
+        let main_source = fs::read_to_string(repo_path(suite).join("main.rs")).unwrap();
+        for entry in fs::read_dir(repo_path(suite)).unwrap() {
+            let path = entry.unwrap().path();
+            let name = path.file_stem().unwrap().to_str().unwrap();
+            if name == "main" || name.starts_with('.') {
+                continue;
+            }
+            assert!(main_source.contains(&format!("mod {name};")), "{suite}/main.rs lacks {name}");
         }
     }
 }

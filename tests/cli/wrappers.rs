@@ -1,4 +1,8 @@
-//! How the wrappers start an agent, seen by a stand-in. What agents make of it is in `real`.
+//! Tests how wrappers such as `cyborgy claude` start an agent.
+//!
+//! The agent here is a stand-in: a script that prints its pid and arguments, each followed by a
+//! NUL, and then runs the shell code in `$STAND_IN`. The `real` suite tests how the real agents
+//! use what they are given.
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
@@ -7,7 +11,8 @@ use std::process::Stdio;
 
 use rig::{RunExt, World, snapshot_tree};
 
-fn world() -> World {
+/// Returns a world that has stand-ins for Claude Code and Codex.
+fn world_with_stand_ins() -> World {
     let world = World::new();
     world.install_stand_in("claude");
     world.install_stand_in("codex");
@@ -15,10 +20,15 @@ fn world() -> World {
 }
 
 #[test]
-fn the_agent_replaces_our_process() {
-    let world = world();
-    let mut launch = world.command_line("cyborgy claude");
-    let child = launch
+fn the_agent_replaces_the_wrapper_process() {
+    const SIGPIPE: i32 = 13;
+
+    let world = world_with_stand_ins();
+
+    // The agent keeps the wrapper's pid, gets an argument that is not UTF-8, and sets the exit
+    // code.
+    let child = world
+        .command_line("cyborgy claude")
         .arg(OsStr::from_bytes(b"caf\xe9"))
         .env("STAND_IN", "exit 42")
         .stdout(Stdio::piped())
@@ -26,57 +36,49 @@ fn the_agent_replaces_our_process() {
         .unwrap();
     let pid = child.id();
     let output = child.wait_with_output().unwrap();
-    assert!(
-        output.stdout.starts_with(format!("{pid}\0").as_bytes())
-            && output.stdout.ends_with(b"\0caf\xe9\0")
-    );
+    assert!(output.stdout.starts_with(format!("{pid}\0").as_bytes()));
+    assert!(output.stdout.ends_with(b"\0caf\xe9\0"));
     assert_eq!(output.status.code(), Some(42));
 
-    // Rust ignores SIGPIPE, which the agent must not inherit.
-    assert_eq!(
-        world.command_line("cyborgy codex").env("STAND_IN", "kill -PIPE $$").run().status.signal(),
-        Some(13)
-    );
-    let status =
+    // Rust programs ignore SIGPIPE, and the agent must not inherit that setting.
+    let output = world.command_line("cyborgy codex").env("STAND_IN", "kill -PIPE $$").run();
+    assert_eq!(output.status.signal(), Some(SIGPIPE));
+
+    // Transparent huge pages (THP) must be enabled for the agent, whatever the wrapper's allocator
+    // has chosen for itself.
+    let output =
         world.command_line("cyborgy codex").env("STAND_IN", "/bin/cat /proc/self/status").run();
-    assert!(status.stdout.contains("THP_enabled:\t1"), "our allocator's setting reached the agent");
-    let echo = world
+    assert!(output.stdout.contains("THP_enabled:\t1"), "our allocator's setting reached the agent");
+
+    // The agent reads the wrapper's stdin.
+    let output = world
         .command_line("cyborgy codex")
         .env("STAND_IN", "read -r line; echo $line")
         .run_with_input(b"typed\n");
-    assert!(echo.stdout.ends_with("\0typed\n"));
+    assert!(output.stdout.ends_with("\0typed\n"));
 }
 
 #[test]
-fn everything_after_the_agent_is_the_agents() {
-    let world = world();
+fn arguments_after_the_agent_name_are_passed_on_unchanged() {
+    let world = world_with_stand_ins();
     world.run_ok("cyborgy roles create codex");
+    let expected_args = ["--", "--role", "x", "", "--help", "-c", "developer_instructions=y"];
     for agent in ["claude", "codex"] {
-        let ran = world.run(&format!(
+        let output = world.run(&format!(
             "cyborgy --role codex {agent} -- --role x '' --help -c developer_instructions=y"
         ));
-        assert!(
-            ran.agent_args().ends_with(&[
-                "--",
-                "--role",
-                "x",
-                "",
-                "--help",
-                "-c",
-                "developer_instructions=y"
-            ]),
-            "{ran}"
-        );
+        assert!(output.agent_args().ends_with(&expected_args), "{output}");
     }
 }
 
 #[test]
-fn commands_that_start_no_conversation_are_left_alone() {
-    let world = world();
+fn commands_that_start_no_conversation_get_no_extra_arguments() {
+    let world = world_with_stand_ins();
     for (agent, args) in
         [("claude", "mcp list"), ("claude", "--version"), ("codex", "login"), ("codex", "--help")]
     {
-        assert_eq!(world.run(&format!("cyborgy {agent} {args}")).agent_args().join(" "), args);
+        let output = world.run(&format!("cyborgy {agent} {args}"));
+        assert_eq!(output.agent_args().join(" "), args);
     }
     assert!(snapshot_tree(&world.path("home")).is_empty());
 }
@@ -90,21 +92,21 @@ fn a_missing_agent_or_role_stops_the_launch() {
     error: Claude Code is not installed: there is no `claude` on PATH
     hint: run `npm install -g @anthropic-ai/claude-code`
     ");
+
+    // A link to Cyborgy's own binary does not count as the agent.
     world.symlink("bin/claude", rig::binary());
     world.run("cyborgy claude").assert_failure(127, "not installed");
+
     world.install_stand_in("codex");
-    assert_eq!(
-        world
-            .run("cyborgy --role nothing codex")
-            .assert_failure(1, "no role is named `nothing`")
-            .stdout,
-        ""
-    );
+    let output =
+        world.run("cyborgy --role nothing codex").assert_failure(1, "no role is named `nothing`");
+    assert_eq!(output.stdout, "");
 }
 
 #[test]
-fn a_script_that_wraps_us_again_does_not_loop() {
-    world()
+fn an_agent_script_that_calls_the_wrapper_again_does_not_loop_forever() {
+    let world = world_with_stand_ins();
+    world
         .command_line("cyborgy claude")
         .env("STAND_IN", "exec cyborgy claude")
         .run()
@@ -112,36 +114,42 @@ fn a_script_that_wraps_us_again_does_not_loop() {
 }
 
 #[test]
-fn the_brief_has_the_pinned_and_newest_notes_within_its_budget() {
-    let world = world();
+fn the_system_prompt_has_the_pinned_and_newest_notes_within_a_size_limit() {
+    const MAX_NOTES_SECTION_BYTES: usize = 2000;
+
+    let world = world_with_stand_ins();
     world.run_ok("cyborgy memory add 'the oldest, but pinned' --pin");
     let notes: String =
         (0..200).map(|number| format!("{{\"text\": \"note number {number}.\"}}\n")).collect();
     world.write("notes.jsonl", notes);
     world.run_ok("cyborgy memory import ../notes.jsonl");
 
-    let prompt = world
-        .read(world.command_line("cyborgy claude").run().agent_arg("--append-system-prompt-file="));
-    let notes = &prompt[prompt.find("The pinned and newest").unwrap()..];
-    assert!(notes.len() <= 2000 && notes.contains("not orders"));
-    assert!(
-        notes.contains("the oldest, but pinned")
-            && notes.contains("number 199.")
-            && !notes.contains("number 0.")
-    );
+    let output = world.command_line("cyborgy claude").run();
+    let prompt = world.read(output.agent_arg("--append-system-prompt-file="));
+    let section_start = prompt.find("The pinned and newest").unwrap();
+    let notes_section = &prompt[section_start..];
+    assert!(notes_section.len() <= MAX_NOTES_SECTION_BYTES);
+    assert!(notes_section.contains("not orders"));
+    assert!(notes_section.contains("the oldest, but pinned"));
+    assert!(notes_section.contains("number 199."));
+    assert!(!notes_section.contains("number 0."));
 }
 
 #[test]
 fn notes_and_secrets_stay_out_of_argv_and_secrets_out_of_files() {
-    let mut world = world();
+    let mut world = world_with_stand_ins();
     world.set_env("CYBORGY_SOME_TOKEN", "hunter2");
     world.run_ok("cyborgy memory add 'a private note'");
     world.run_ok("cyborgy roles create tester --instructions Test.");
-    let [claude, codex] =
-        ["claude", "codex"].map(|agent| world.run(&format!("cyborgy --role tester {agent}")));
-    assert!(codex.agent_arg("mcp_servers.cyborgy.env_vars=").contains("\"CYBORGY_SOME_TOKEN\""));
-    for ran in [claude, codex] {
-        assert!(!ran.stdout.contains("hunter2") && !ran.stdout.contains("private note"));
+    let claude_output = world.run("cyborgy --role tester claude");
+    let codex_output = world.run("cyborgy --role tester codex");
+
+    // Codex is told the names of the variables to pass to the MCP server, but not their values.
+    let forwarded_variables = codex_output.agent_arg("mcp_servers.cyborgy.env_vars=");
+    assert!(forwarded_variables.contains("\"CYBORGY_SOME_TOKEN\""));
+    for output in [claude_output, codex_output] {
+        assert!(!output.stdout.contains("hunter2"));
+        assert!(!output.stdout.contains("private note"));
     }
     for content in snapshot_tree(&world.path("home")).values() {
         assert!(!String::from_utf8_lossy(content).contains("hunter2"));
@@ -150,7 +158,7 @@ fn notes_and_secrets_stay_out_of_argv_and_secrets_out_of_files() {
 
 #[test]
 fn a_broken_codex_config_is_named_but_not_quoted() {
-    let world = world();
+    let world = world_with_stand_ins();
     world.run_ok("cyborgy roles create tester");
     world.write("home/.codex/config.toml", "model = 'a'\nkey = 'hunter2\n");
     assert_output!(world.run("cyborgy --role tester codex"), @"
@@ -162,7 +170,7 @@ fn a_broken_codex_config_is_named_but_not_quoted() {
 }
 
 #[test]
-fn an_agent_may_use_every_core_that_we_may() {
+fn the_wrapper_does_not_restrict_which_cpus_the_agent_may_use() {
     let world = World::new();
     world.install_script("claude", "grep Cpus_allowed: /proc/self/status");
     assert_eq!(world.run_ok("cyborgy claude"), world.run_ok("claude"));

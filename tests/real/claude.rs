@@ -1,34 +1,35 @@
-//! `cyborgy claude`.
+//! Tests `cyborgy claude` with the real Claude Code.
 
-use rig::Step;
+use rig::ModelReply;
 use serde_json::json;
 
 use crate::{furnish, real_world, users_server};
 
 #[test]
-fn the_users_own_setup_stays_in_force() {
+fn the_users_own_configuration_still_applies() {
     let (world, model) = real_world();
     furnish(&world);
+
     let (command, args) = users_server(&world);
     let server = json!({"command": command, "args": args, "alwaysLoad": true});
     world.write("home/.claude.json", json!({"mcpServers": {"mine": server}}).to_string());
     world.write("flag.json", json!({"mcpServers": {"flagged": server}}).to_string());
     let hook = json!([{"hooks": [{"type": "command", "command": "echo USERS_HOOK"}]}]);
-    world.write(
-        "home/.claude/settings.json",
-        json!({"hooks": {"UserPromptSubmit": hook}}).to_string(),
-    );
+    let settings = json!({"hooks": {"UserPromptSubmit": hook}});
+    world.write("home/.claude/settings.json", settings.to_string());
     world.write_skill("home/.claude/skills/mine", "USERS_SKILL");
     world.write("home/.claude/CLAUDE.md", "USERS_MEMORY_FILE");
     world.write("prompt.md", "USERS_PROMPT_FILE");
 
-    model.script([
-        Step::call("Bash", json!({"command": "touch ../allowed"})),
-        Step::call("mcp__cyborgy__remember", json!({"text": "approved too"})),
+    // The user's flag approves the first call, and the wrapper approves the second.
+    model.set_script([
+        ModelReply::tool_call("Bash", json!({"command": "touch ../allowed"})),
+        ModelReply::tool_call("mcp__cyborgy__remember", json!({"text": "approved too"})),
     ]);
-    world.ok(
-        "cyborgy claude USERS_TASK -p --append-system-prompt USERS_PROMPT_TEXT --append-system-prompt-file ../prompt.md \
-         --mcp-config ../flag.json --allowedTools Bash --disallowedTools mcp__cyborgy__forget",
+    world.run_ok(
+        "cyborgy claude USERS_TASK -p --append-system-prompt USERS_PROMPT_TEXT \
+         --append-system-prompt-file ../prompt.md --mcp-config ../flag.json \
+         --allowedTools Bash --disallowedTools mcp__cyborgy__forget",
     );
     model.assert_received(&[
         "USERS_TASK",
@@ -42,25 +43,29 @@ fn the_users_own_setup_stays_in_force() {
         "OUR_ROLE_INSTRUCTIONS",
         "OUR_SKILL_DESCRIPTION",
     ]);
-    assert!(world.path("allowed").exists() && !model.received("mcp__cyborgy__forget"));
-    assert_eq!(world.column("cyborgy memory list", "text"), ["approved too"]);
+    assert!(world.path("allowed").exists());
+    assert!(!model.received("mcp__cyborgy__forget"));
+    assert_eq!(world.json_column("cyborgy memory list", "text"), ["approved too"]);
 }
 
 #[test]
-fn a_skill_and_its_files_load_without_asking() {
+fn a_skill_and_its_files_load_without_approval() {
     let (world, model) = real_world();
     furnish(&world);
-    let plugin = world.ok("cyborgy workspace sync");
-    model.script([
-        Step::call("Skill", json!({"skill": "cyborgy-workspace:release"})),
-        Step::call("Read", json!({"file_path": format!("{plugin}/skills/release/checklist.md")})),
+    let plugin_dir = world.run_ok("cyborgy workspace sync");
+    let checklist_path = format!("{plugin_dir}/skills/release/checklist.md");
+    model.set_script([
+        ModelReply::tool_call("Skill", json!({"skill": "cyborgy-workspace:release"})),
+        ModelReply::tool_call("Read", json!({"file_path": checklist_path})),
     ]);
-    world.ok("cyborgy claude -p release");
+    world.run_ok("cyborgy claude -p release");
     model.assert_received(&["The steps of release.", "OUR_SKILL_FILE"]);
 }
 
 #[test]
 fn every_listed_skill_keeps_its_description() {
+    const NUMBERED_SKILL_COUNT: usize = 150;
+
     let (world, model) = real_world();
     world.write(
         "library/a-colon/SKILL.md",
@@ -70,46 +75,50 @@ fn every_listed_skill_keeps_its_description() {
         "library/a-manual",
         "ONLY_ON_REQUEST --- or so\ndisable-model-invocation: true",
     );
-    for number in 0..150 {
-        world.write_skill(
-            &format!("library/skill-{number:03}"),
-            &format!("{}topic{number}.", "word ".repeat(20)),
-        );
+    // The topic ends each description, so the model sees it only if nothing is truncated.
+    let padding = "word ".repeat(20);
+    for number in 0..NUMBERED_SKILL_COUNT {
+        let description = format!("{padding}topic{number}.");
+        world.write_skill(&format!("library/skill-{number:03}"), &description);
     }
-    world.ok("cyborgy skills install ../library");
-    let listed = world.json("cyborgy workspace sync")["listed_skills"].as_u64().unwrap();
+    world.run_ok("cyborgy skills install ../library");
+    let listed_count = world.run_json("cyborgy workspace sync")["listed_skills"].as_u64().unwrap();
 
-    // This model has the smallest budget for skills.
-    world.ok("cyborgy claude -p hello --model claude-haiku-4-5");
+    // Claude Code allows the least space for the list of skills with this model.
+    world.run_ok("cyborgy claude -p hello --model claude-haiku-4-5");
     model.assert_received(&["Ship it. Use when: tests pass", "cut short"]);
-    assert_eq!(
-        (0..150).filter(|number| model.received(&format!("topic{number}."))).count() as u64,
-        listed - 2
-    );
+    let received_topic_count = (0..NUMBERED_SKILL_COUNT)
+        .filter(|number| model.received(&format!("topic{number}.")))
+        .count();
+    // Two of the listed skills, `a-colon` and `a-manual`, have no topic.
+    assert_eq!(received_topic_count as u64, listed_count - 2);
     assert!(!model.received("ONLY_ON_REQUEST"));
 }
 
 #[test]
-fn a_resumed_conversation_takes_a_new_role() {
+fn a_resumed_conversation_gets_a_newly_assigned_role() {
     let (world, model) = real_world();
-    world.ok("cyborgy claude -p FIRST_TURN");
+    world.run_ok("cyborgy claude -p FIRST_TURN");
+
     furnish(&world);
-    model.script([]);
-    world.ok("cyborgy claude -pc again");
+    model.set_script([]);
+    world.run_ok("cyborgy claude -pc again");
     model.assert_received(&["FIRST_TURN", "OUR_ROLE_INSTRUCTIONS"]);
 }
 
 #[test]
-fn its_subcommands_work() {
+fn subcommands_work_through_the_wrapper() {
     let (world, _model) = real_world();
-    assert_eq!(world.ok("cyborgy claude --version"), world.ok("claude --version"));
-    world.ok("cyborgy claude mcp add --scope user mine -- cyborgy-mcp-dev");
+    assert_eq!(world.run_ok("cyborgy claude --version"), world.run_ok("claude --version"));
+
+    world.run_ok("cyborgy claude mcp add --scope user mine -- cyborgy-mcp-dev");
     for line in ["cyborgy claude mcp list", "cyborgy claude --verbose mcp list"] {
-        assert!(world.ok(line).contains("mine: cyborgy-mcp-dev"));
+        assert!(world.run_ok(line).contains("mine: cyborgy-mcp-dev"));
     }
+
     assert_eq!(
-        world.ok("cyborgy claude remote-control --help"),
-        world.ok("claude remote-control --help")
+        world.run_ok("cyborgy claude remote-control --help"),
+        world.run_ok("claude remote-control --help")
     );
-    world.run("cyborgy claude --no-such-flag").failed(1, "unknown option");
+    world.run("cyborgy claude --no-such-flag").assert_failure(1, "unknown option");
 }

@@ -1,29 +1,32 @@
-//! Pipelines on the real agents.
+//! Tests `cybervisor` pipelines with the real agents.
 
 use std::process::Stdio;
 
-use rig::{Run, Step, World, eventually};
+use rig::{ModelReply, RunExt, World, eventually};
 use serde_json::json;
 
-use crate::driver::shell;
+use crate::driver::shell_tool_call;
 use crate::{commit_all, real_world};
 
-fn artifact(stage: &str) -> String {
+/// Returns the path, relative to the project, of the file in which a stage reports its result.
+fn artifact_path(stage: &str) -> String {
     format!(".cybervisor/contracts/artifacts/{stage}.yaml")
 }
 
-/// With the agent's own tool for files.
-fn write(world: &World, agent: &str, path: &str, content: &str) -> Step {
+/// Returns a reply that writes a project file with the file tool of `agent`, which is either Claude
+/// Code or Gemini.
+fn write_tool_call(world: &World, agent: &str, path: &str, content: &str) -> ModelReply {
     let tool = if agent == "claude" { "Write" } else { "write_file" };
-    Step::call(tool, json!({"file_path": world.cwd.join(path), "content": content}))
+    ModelReply::tool_call(tool, json!({"file_path": world.cwd.join(path), "content": content}))
 }
 
-fn done() -> Step {
-    Step::Say("Finished.".into())
+/// Returns a text reply, which ends the agent's turn.
+fn final_reply() -> ModelReply {
+    ModelReply::Text("Finished.".into())
 }
 
 #[test]
-fn claude_edits_and_codex_sends_it_back_once() {
+fn claude_implements_and_codex_requests_rework_once() {
     let (world, model) = real_world();
     world.write(
         "app/cybervisor.yaml",
@@ -36,129 +39,140 @@ fn claude_edits_and_codex_sends_it_back_once() {
     );
     commit_all(&world);
     world.write("home/.cybervisor/config.yaml", "llm: {agent: claude}");
-    let readme = world.cwd.join("README.md");
-    let implement = |old: &str, new: &str| {
+
+    let readme_path = world.cwd.join("README.md");
+    let implement_replies = |old: &str, new: &str| {
+        let edit = json!({"file_path": readme_path, "old_string": old, "new_string": new});
+        let verdict = r#"{"decision": "approve", "reason": "It made the edit."}"#;
         [
-            Step::call("Read", json!({"file_path": readme})),
-            Step::call("Edit", json!({"file_path": readme, "old_string": old, "new_string": new})),
-            done(),
-            Step::Say(r#"{"decision": "approve", "reason": "It made the edit."}"#.into()),
+            ModelReply::tool_call("Read", json!({"file_path": readme_path})),
+            ModelReply::tool_call("Edit", edit),
+            final_reply(),
+            // The verifier uses the same model, so its verdict is part of the script.
+            ModelReply::Text(verdict.into()),
         ]
     };
-    // What the review says depends on what it finds in the file.
-    let check = format!(
-        "(grep -q 'A fine app' README.md && echo 'status: approved' || printf 'status: rework\\nFindings: Fix the typo in %s' \"$(cat README.md)\") >{}",
-        artifact("Review")
+    // The review approves the README if it has no typo, and otherwise requests rework.
+    let review_command = format!(
+        "(grep -q 'A fine app' README.md && echo 'status: approved' || \
+         printf 'status: rework\\nFindings: Fix the typo in %s' \"$(cat README.md)\") >{}",
+        artifact_path("Review")
     );
-    let review = [shell("codex", &check), done()];
-    model.script(
-        [&implement("An app", "A fien app")[..], &review, &implement("fien", "fine"), &review]
-            .concat(),
-    );
+    let review_replies = [shell_tool_call("codex", &review_command), final_reply()];
 
-    let summary = world.json("cybervisor 'Praise the app'");
+    let mut script = Vec::new();
+    script.extend(implement_replies("An app", "A fien app"));
+    script.extend(review_replies.clone());
+    script.extend(implement_replies("fien", "fine"));
+    script.extend(review_replies);
+    model.set_script(script);
+
+    let summary = world.run_json("cybervisor 'Praise the app'");
     assert_eq!(world.read("app/README.md"), "A fine app.\n");
     model.assert_received(&["## Findings\nFix the typo in A fien app."]);
-    for (stage, agent) in summary["stages"].as_array().unwrap().iter().zip(["claude", "codex"]) {
-        assert!(
-            stage["agent"] == agent
-                && stage["attempts"] == 2
-                && stage["input_tokens"].as_u64() > Some(0),
-            "{summary}"
-        );
+    let stages = summary["stages"].as_array().unwrap();
+    for (stage, agent) in stages.iter().zip(["claude", "codex"]) {
+        assert_eq!(stage["agent"], agent, "{summary}");
+        assert_eq!(stage["attempts"], 2, "{summary}");
+        assert!(stage["input_tokens"].as_u64().is_some_and(|count| count > 0), "{summary}");
     }
-    assert_eq!(
-        (world.ok("git status --porcelain"), world.processes()),
-        (" M README.md".to_owned(), Vec::new())
-    );
+    assert_eq!(world.run_ok("git status --porcelain"), " M README.md");
+    assert_eq!(world.processes(), Vec::<String>::new());
 }
 
 #[test]
 fn the_default_stages_run_on_gemini() {
     let (world, model) = real_world();
-    let stage =
-        |stage: &str, result: &str| [write(&world, "gemini", &artifact(stage), result), done()];
-    let script = [
-        &stage("Spec", "status: specified\nSpecification: THE_SPECIFICATION")[..],
-        &stage("Review Spec", "status: approved"),
-        &[write(&world, "gemini", "limit.txt", "10 a second\n")],
-        &stage("Implement", "status: implemented\nSummary: THE_SUMMARY"),
-        &stage("Review Code", "status: approved"),
-        &stage("Verify", "status: verified\nEvidence: It ran."),
-    ];
-    model.script(script.concat());
-    world.ok("cybervisor use gemini");
-    let ran = world.run("cybervisor 'Add rate limiting'").succeeded();
-    assert!(
-        ran.stderr.contains("so the default stages are used") && !ran.stderr.contains("attempt 2"),
-        "{ran}"
-    );
-    assert!(
-        model.requests().last().unwrap().contains("THE_SPECIFICATION")
-            && model.received("## Summary\nTHE_SUMMARY")
-    );
-    assert_eq!(world.ok("git status --porcelain"), "?? limit.txt");
+    let finish_stage = |stage: &str, artifact: &str| {
+        [write_tool_call(&world, "gemini", &artifact_path(stage), artifact), final_reply()]
+    };
+    let mut script = Vec::new();
+    script.extend(finish_stage("Spec", "status: specified\nSpecification: THE_SPECIFICATION"));
+    script.extend(finish_stage("Review Spec", "status: approved"));
+    script.push(write_tool_call(&world, "gemini", "limit.txt", "10 a second\n"));
+    script.extend(finish_stage("Implement", "status: implemented\nSummary: THE_SUMMARY"));
+    script.extend(finish_stage("Review Code", "status: approved"));
+    script.extend(finish_stage("Verify", "status: verified\nEvidence: It ran."));
+    model.set_script(script);
+
+    world.run_ok("cybervisor use gemini");
+    let output = world.run("cybervisor 'Add rate limiting'").assert_success();
+    assert!(output.stderr.contains("so the default stages are used"), "{output}");
+    assert!(!output.stderr.contains("attempt 2"), "{output}");
+
+    // The results of earlier stages are passed on to later ones.
+    assert!(model.requests().last().unwrap().contains("THE_SPECIFICATION"));
+    assert!(model.received("## Summary\nTHE_SUMMARY"));
+    assert_eq!(world.run_ok("git status --porcelain"), "?? limit.txt");
 }
 
 #[test]
-fn hooks_stop_claude_and_gemini_before_the_harm_is_done() {
-    for (agent, plan) in [("claude", "EnterPlanMode"), ("gemini", "enter_plan_mode")] {
+fn claude_and_gemini_cannot_enter_plan_mode_or_write_to_a_read_only_path() {
+    for (agent, plan_mode_tool) in [("claude", "EnterPlanMode"), ("gemini", "enter_plan_mode")] {
         let (world, model) = real_world();
         world.write(
             "app/cybervisor.yaml",
-            "stages: [{name: A, max_retries: 1, read_only_paths: ['src/**'], contract: {routes: {ok: }}}]",
+            "stages: [{name: A, max_retries: 1, read_only_paths: ['src/**'], \
+             contract: {routes: {ok: }}}]",
         );
-        model.script([
-            Step::call(plan, json!({})),
-            write(&world, agent, "src/new.rs", "forbidden"),
-            write(&world, agent, &artifact("A"), "status: ok"),
-            done(),
+        model.set_script([
+            ModelReply::tool_call(plan_mode_tool, json!({})),
+            write_tool_call(&world, agent, "src/new.rs", "forbidden"),
+            write_tool_call(&world, agent, &artifact_path("A"), "status: ok"),
+            final_reply(),
         ]);
-        world.ok(&format!("cybervisor 'do it' --agent {agent}"));
-        let told = match agent {
-            "claude" => {
-                ["No such tool available: EnterPlanMode", "src/new.rs is read-only in this stage"]
-            }
-            _ => ["\"enter_plan_mode\" not found", "\"write_file\" was canceled"],
+        world.run_ok(&format!("cybervisor 'do it' --agent {agent}"));
+
+        // A hook blocks the write before it happens, so there is nothing to undo.
+        let expected_errors = if agent == "claude" {
+            ["No such tool available: EnterPlanMode", "src/new.rs is read-only in this stage"]
+        } else {
+            ["\"enter_plan_mode\" not found", "\"write_file\" was canceled"]
         };
-        model.assert_received(&told);
-        assert!(!world.path("app/src").exists() && !world.path(format!("app/.{agent}")).exists());
+        model.assert_received(&expected_errors);
+        assert!(!world.path("app/src").exists());
+        assert!(!world.path(format!("app/.{agent}")).exists());
     }
 }
 
 #[test]
-fn every_agent_is_told_why_it_has_not_passed_and_held_to_read_only_paths() {
+fn every_agent_is_told_about_a_missing_artifact_and_has_read_only_paths_restored() {
     for agent in ["claude", "codex", "gemini", "opencode", "copilot", "grok", "pi"] {
         let (world, model) = real_world();
         world.write(
             "app/cybervisor.yaml",
-            "stages: [{name: A, max_retries: 1, read_only_paths: [README.md], contract: {routes: {ok: }}}]",
+            "stages: [{name: A, max_retries: 1, read_only_paths: [README.md], \
+             contract: {routes: {ok: }}}]",
         );
-        let work = || {
-            shell(agent, &format!("echo CHANGED >README.md; echo 'status: ok' >{}", artifact("A")))
-        };
-        // Grok asks its model to sum up each turn, which takes a step.
-        model.script(
-            [Step::Say("Shall I?".into()), work()].into_iter().chain((agent == "grok").then(work)),
-        );
+
+        // The agent first ends its turn with a question. When it is prompted again, it writes the
+        // artifact, but also changes a read-only file.
+        let command = format!("echo CHANGED >README.md; echo 'status: ok' >{}", artifact_path("A"));
+        let mut script =
+            vec![ModelReply::Text("Shall I?".into()), shell_tool_call(agent, &command)];
+        if agent == "grok" {
+            // Grok asks its model to summarize each turn, which uses up one scripted reply.
+            script.push(shell_tool_call(agent, &command));
+        }
+        model.set_script(script);
         world
             .run(&format!("cybervisor run THE_TASK --agent {agent}"))
-            .failed(1, "it changed read-only paths: README.md");
-        let is_repair = |request: &String| {
+            .assert_failure(1, "it changed read-only paths: README.md");
+
+        // The reminder continues the conversation, so its request also has the first turn.
+        let is_reminder = |request: &String| {
             ["THE_TASK", "Shall I?", "has not been written"]
                 .iter()
                 .all(|text| request.contains(text))
         };
-        assert!(model.requests().iter().any(is_repair), "{agent}");
-        assert_eq!(
-            (world.read("app/README.md"), world.processes()),
-            ("An app.\n".to_owned(), Vec::new())
-        );
+        assert!(model.requests().iter().any(is_reminder), "{agent}");
+        assert_eq!(world.read("app/README.md"), "An app.\n");
+        assert_eq!(world.processes(), Vec::<String>::new());
     }
 }
 
 #[test]
-fn a_committed_file_is_read_only_although_git_would_ignore_it_and_a_verifier_runs_nothing() {
+fn a_committed_file_is_read_only_despite_gitignore_and_a_verifier_cannot_run_commands() {
     let (world, model) = real_world();
     world.write("app/tests/golden.log", "expected");
     commit_all(&world);
@@ -169,37 +183,43 @@ fn a_committed_file_is_read_only_although_git_would_ignore_it_and_a_verifier_run
     );
     world.write("home/.cybervisor/config.yaml", "llm: {agent: claude}");
     world.write("home/.claude/settings.json", r#"{"permissions": {"allow": ["Bash"]}}"#);
-    let approval = Step::Say(r#"{"decision": "approve", "reason": "r"}"#.into());
-    model.script([
-        shell("claude", "echo x | tee tests/golden.log tests/new.log"),
-        done(),
-        shell("claude", "touch by-verifier"),
-        approval,
+    model.set_script([
+        // The stage's agent gets these two replies.
+        shell_tool_call("claude", "echo x | tee tests/golden.log tests/new.log"),
+        final_reply(),
+        // These two are meant for the verifier.
+        shell_tool_call("claude", "touch by-verifier"),
+        ModelReply::Text(r#"{"decision": "approve", "reason": "r"}"#.into()),
     ]);
+
     world
         .run("cybervisor 'do it'")
-        .failed(1, "it changed read-only paths: tests/golden.log, which");
-    assert!(
-        world.read("app/tests/golden.log") == "expected" && !world.path("app/by-verifier").exists()
-    );
+        .assert_failure(1, "it changed read-only paths: tests/golden.log, which");
+    assert_eq!(world.read("app/tests/golden.log"), "expected");
+    assert!(!world.path("app/by-verifier").exists());
 }
 
 #[test]
 fn nothing_of_a_real_agent_outlives_a_kill_or_a_hangup() {
+    // `/proc` ends each argument of a command line with a NUL.
+    const DETACHED_SLEEP_CMDLINE: &str = "sleep\u{0}987\0";
+
     for (agent, signal) in [("claude", "KILL"), ("codex", "HUP"), ("gemini", "KILL")] {
         let (world, model) = real_world();
-        model.script([shell(agent, "setsid sleep 987 & sleep 988")]);
-        let mut run = world
-            .line(&format!("env --default-signal cybervisor 'do it' --agent {agent}"))
+        model.set_script([shell_tool_call(agent, "setsid sleep 987 & sleep 988")]);
+        // `--default-signal` keeps the pipeline from inheriting an ignored SIGHUP.
+        let mut pipeline = world
+            .command_line(&format!("env --default-signal cybervisor 'do it' --agent {agent}"))
             .stderr(Stdio::null())
             .spawn()
             .unwrap();
-        assert!(
-            eventually(|| world.processes().iter().any(|process| process == "sleep\u{0}987\0")),
-            "{agent}"
-        );
-        world.command("sh").args(["-c", &format!("kill -{signal} {}", run.id())]).run().succeeded();
-        run.wait().unwrap();
+        let is_detached_sleep_running =
+            || world.processes().iter().any(|cmdline| cmdline == DETACHED_SLEEP_CMDLINE);
+        assert!(eventually(is_detached_sleep_running), "{agent}");
+
+        let kill_command = format!("kill -{signal} {}", pipeline.id());
+        world.command("sh").args(["-c", &kill_command]).run().assert_success();
+        pipeline.wait().unwrap();
         assert!(eventually(|| world.processes().is_empty()), "{agent}: {:?}", world.processes());
     }
 }

@@ -1,85 +1,108 @@
-//! A cybo on the real PI, and the same cybo elsewhere.
+//! Tests running a cybo on the real PI, which is the default engine, and on the other agents.
 
-use rig::{Model, Run, Step, World};
-use serde_json::json;
+use rig::{MockModel, ModelReply, RunExt, World, eventually};
+use serde_json::{Value, json};
 
 use crate::{furnish, real_world};
 
-const SOUL: &str = "# Atlas\n\nKeep plans short.\n";
-const PROMPT: &str = "You are Atlas, a Research & Project Assistant.\nPlans work and keeps the team unblocked.\n\n# Atlas\n\nKeep plans short.\n";
+/// The contents of the `soul.md` of Atlas, the cybo in these tests.
+const ATLAS_SOUL: &str = "# Atlas\n\nKeep plans short.\n";
 
-fn with_atlas() -> (World, Model) {
+/// The system prompt that is built from the manifest and the soul of Atlas.
+const ATLAS_PROMPT: &str = "You are Atlas, a Research & Project Assistant.\n\
+                            Plans work and keeps the team unblocked.\n\n\
+                            # Atlas\n\nKeep plans short.\n";
+
+/// Returns a world whose current folder defines the cybo Atlas, and the world's mock model.
+fn world_with_atlas() -> (World, MockModel) {
     let (world, model) = real_world();
     let manifest = json!({
-        "slug": "atlas", "name": "Atlas", "role": "Research & Project Assistant",
-        "description": "Plans work and keeps the team unblocked.", "avatar": "🗺️",
-        "provider": "claude", "model": "claude-opus-4-8", "soul": "soul.md",
+        "slug": "atlas",
+        "name": "Atlas",
+        "role": "Research & Project Assistant",
+        "description": "Plans work and keeps the team unblocked.",
+        "avatar": "🗺️",
+        "provider": "claude",
+        "model": "claude-opus-4-8",
+        "soul": "soul.md",
     });
     world.write("app/cybo.json", manifest.to_string());
-    world.write("app/soul.md", SOUL);
-    let providers = world.read("home/.pi/agent/models.json").replace(
-        "\"lab\":",
-        &format!("\"anthropic\":{},\"lab\":", json!({"baseUrl": model.url()})),
-    );
-    world.write("home/.pi/agent/models.json", providers);
+    world.write("app/soul.md", ATLAS_SOUL);
+
+    // Atlas uses a Claude model, so point PI's `anthropic` provider at the mock model. Its entry is
+    // inserted before that of the existing `lab` provider.
+    let pi_models_path = "home/.pi/agent/models.json";
+    let anthropic_provider = json!({"baseUrl": model.url()});
+    let pi_models = world
+        .read(pi_models_path)
+        .replace("\"lab\":", &format!("\"anthropic\":{anthropic_provider},\"lab\":"));
+    world.write(pi_models_path, pi_models);
     (world, model)
 }
 
 #[test]
-fn both_pis_get_the_built_prompt_beside_the_users_own() {
-    let (world, model) = with_atlas();
+fn current_and_old_pi_get_the_cybos_prompt_as_well_as_the_users_own() {
+    let (world, model) = world_with_atlas();
     furnish(&world);
     world.write("home/.pi/agent/APPEND_SYSTEM.md", "USERS_APPENDED");
-    let check = || {
-        model.script([
-            Step::call("mcp__cyborgy__remember", json!({"text": "planned"})),
-            Step::Say("A plan.".into()),
+
+    let run_and_check_turn = || {
+        model.set_script([
+            ModelReply::tool_call("mcp__cyborgy__remember", json!({"text": "planned"})),
+            ModelReply::Text("A plan.".into()),
         ]);
-        assert_eq!(world.ok("cybo '- plan the week'"), "A plan.");
+        assert_eq!(world.run_ok("cybo '- plan the week'"), "A plan.");
         model.assert_received(&[
             "claude-opus-4-8",
             "- plan the week",
             "OUR_SKILL_DESCRIPTION",
             "OUR_ROLE_INSTRUCTIONS",
         ]);
-        for once in [&format!("\n{PROMPT}"), "USERS_APPENDED"] {
-            assert_eq!(model.requests()[0].matches(once).count(), 1, "{once}");
+        for text in [&format!("\n{ATLAS_PROMPT}"), "USERS_APPENDED"] {
+            assert_eq!(model.requests()[0].matches(text).count(), 1, "{text}");
         }
-        assert_eq!(world.column("cyborgy memory list", "text"), ["planned"]);
+        assert_eq!(world.json_column("cyborgy memory list", "text"), ["planned"]);
     };
-    check();
+    run_and_check_turn();
     world.use_old_pi();
-    check();
+    run_and_check_turn();
 }
 
 #[test]
-fn claude_gets_the_same_prompt_both_ways() {
-    let (mut world, model) = with_atlas();
-    world.ok("cybo link");
-    world.enter("elsewhere");
+fn claude_gets_the_same_prompt_from_the_wrapper_and_from_cybo() {
+    let (mut world, model) = world_with_atlas();
+    world.run_ok("cybo link");
+    world.enter_dir("elsewhere");
     for line in ["cyborgy --cybo atlas claude -p hello", "cybo @atlas --engine claude hello"] {
-        model.script([]);
-        assert_eq!(world.ok(line), "Done.");
-        model.assert_received(&[&format!("\n{PROMPT}")]);
+        model.set_script([]);
+        assert_eq!(world.run_ok(line), "Done.");
+        model.assert_received(&[&format!("\n{ATLAS_PROMPT}")]);
     }
 }
 
 #[test]
-fn a_huge_soul_and_a_huge_prompt_arrive_whole() {
+fn a_huge_soul_and_a_huge_prompt_reach_the_model_in_full() {
     let (world, model) = real_world();
-    world.ok("cybo init --name 地图");
-    let soul = "A long soul, with é. ".repeat(300 * 1024 / 21) + "The end.";
-    let context = "Some context. ".repeat(10_000) + "Its end.";
+    world.run_ok("cybo init --name 地图");
+
+    // The soul has about 300 KiB and the piped input 140 KB. Linux limits a single argument to
+    // 128 KiB, so neither fits on a command line.
+    let sentence = "A long soul, with é. ";
+    let soul = sentence.repeat(300 * 1024 / sentence.chars().count()) + "The end.";
+    let piped_input = "Some context. ".repeat(10_000) + "Its end.";
     world.write("app/soul.md", &soul);
+
     for engine in ["pi", "claude", "codex", "gemini", "opencode", "copilot", "grok"] {
-        model.script([]);
+        model.set_script([]);
         world
-            .line(&format!("cybo --engine {engine} summarise"))
-            .run_with_input(context.as_bytes())
-            .succeeded();
+            .command_line(&format!("cybo --engine {engine} summarise"))
+            .run_with_input(piped_input.as_bytes())
+            .assert_success();
         assert!(model.received(&format!("You are 地图.\n\n{soul}")), "{engine} lost the soul");
-        // Grok moves the middle of a long prompt to a file.
-        assert!(model.received(&context) || engine == "grok", "{engine} lost the prompt");
+        // Grok moves the middle of a long prompt to a file, so its model gets only a part.
+        if engine != "grok" {
+            assert!(model.received(&piped_input), "{engine} lost the prompt");
+        }
     }
 }
 
@@ -87,98 +110,108 @@ fn a_huge_soul_and_a_huge_prompt_arrive_whole() {
 fn each_cybo_continues_its_own_conversation() {
     let (mut world, model) = real_world();
     for name in ["one", "two"] {
-        world.enter(name);
-        world.ok("cybo init");
-        world.ok("cybo link");
+        world.enter_dir(name);
+        world.run_ok("cybo init");
+        world.run_ok("cybo link");
     }
-    world.enter("app");
-    let first = world.ok("cybo @one --json FOR_ONE");
-    world.ok("cybo @two FOR_TWO");
-    let id =
-        &serde_json::from_str::<serde_json::Value>(first.lines().next().unwrap()).unwrap()["id"];
-    for args in ["--continue".to_owned(), format!("--session {}", id.as_str().unwrap())] {
-        model.script([]);
-        world.ok(&format!("cybo @one {args} again"));
-        assert!(model.received("FOR_ONE") && !model.received("FOR_TWO"));
+    world.enter_dir("app");
+    let event_lines = world.run_ok("cybo @one --json FOR_ONE");
+    world.run_ok("cybo @two FOR_TWO");
+
+    let first_event: Value = serde_json::from_str(event_lines.lines().next().unwrap()).unwrap();
+    let session_id = first_event["id"].as_str().unwrap();
+    for options in ["--continue", &format!("--session {session_id}")] {
+        model.set_script([]);
+        world.run_ok(&format!("cybo @one {options} again"));
+        assert!(model.received("FOR_ONE"));
+        assert!(!model.received("FOR_TWO"));
     }
-    world.run("cybo @one --session nothing again").failed(1, "nothing");
+    world.run("cybo @one --session nothing again").assert_failure(1, "nothing");
 }
 
 #[test]
 fn the_doctor_and_a_turn_agree_about_logins_and_models() {
-    let (mut world, model) = with_atlas();
-    assert!(world.ok("cybo doctor").contains("anthropic/claude-opus-4-8"));
-    assert!(world.column("cybo model list", "id").contains(&"lab/scripted".to_owned()));
-    world.ok("cybo model set claude/nothing");
-    assert!(
-        world
-            .run("cybo doctor")
-            .failed(1, "1 check failed")
-            .stdout
-            .contains("does not list claude/nothing")
-    );
+    let (mut world, model) = world_with_atlas();
+    assert!(world.run_ok("cybo doctor").contains("anthropic/claude-opus-4-8"));
+    let model_ids = world.json_column("cybo model list", "id");
+    assert!(model_ids.iter().any(|id| id == "lab/scripted"));
 
-    world.ok("cybo model set claude");
-    world.ok("cybo hello");
+    world.run_ok("cybo model set claude/nothing");
+    let doctor = world.run("cybo doctor").assert_failure(1, "1 check failed");
+    assert!(doctor.stdout.contains("does not list claude/nothing"));
+
+    // Naming only a provider selects one of its models.
+    world.run_ok("cybo model set claude");
+    world.run_ok("cybo hello");
     model.assert_received(&["claude-"]);
-    world.unset("ANTHROPIC_API_KEY");
-    assert!(
-        world
-            .run("cybo doctor")
-            .failed(1, "1 check failed")
-            .stdout
-            .contains("no login for provider `anthropic`")
-    );
-    world.run("cybo hello").failed(1, "is not signed in");
-    world.run("cybo --model claude/claude-opus-4-8 hello").failed(1, "is not signed in");
+
+    world.unset_env("ANTHROPIC_API_KEY");
+    let doctor = world.run("cybo doctor").assert_failure(1, "1 check failed");
+    assert!(doctor.stdout.contains("no login for provider `anthropic`"));
+    world.run("cybo hello").assert_failure(1, "is not signed in");
+    world.run("cybo --model claude/claude-opus-4-8 hello").assert_failure(1, "is not signed in");
 }
 
 #[test]
-fn on_a_terminal_it_chats_asks_and_can_be_interrupted() {
+fn a_chat_on_a_terminal_asks_for_approval_and_can_be_interrupted_and_cleared() {
+    const CTRL_C: &str = "\x03";
+
     let (world, model) = real_world();
-    world.ok("cybo init --name Atlas");
-    let touch = |name: &str| Step::call("bash", json!({"command": format!("touch {name}")}));
-    model.script([
+    world.run_ok("cybo init --name Atlas");
+    let touch =
+        |name: &str| ModelReply::tool_call("bash", json!({"command": format!("touch {name}")}));
+    model.set_script([
         touch("yes"),
         touch("no"),
-        Step::Say("One.".into()),
-        Step::Hang,
-        Step::Say("Two.".into()),
+        ModelReply::Text("One.".into()),
+        ModelReply::Hang,
+        ModelReply::Text("Two.".into()),
     ]);
-    let mut terminal = world.terminal("cybo");
-    for (shown, typed) in
-        [("> ", "FIRST\n"), ("Allow?", "y\n"), ("Allow?", "\n"), ("One.", ""), ("> ", "SECOND\n")]
-    {
-        terminal.after(shown, typed);
-    }
-    assert!(rig::eventually(|| model.received("SECOND")));
-    for (shown, typed) in [
-        ("", "\x03"),
-        ("was cancelled", ""),
-        ("> ", "THIRD\n"),
-        ("Two.", ""),
-        ("> ", "/clear\n"),
-        ("> ", "FOURTH\n"),
-        ("Done.", ""),
-        ("> ", "/exit\n"),
-    ] {
-        terminal.after(shown, typed);
-    }
+    let mut terminal = world.spawn_terminal("cybo");
+
+    // Approve the first command, and deny the second by pressing only Enter.
+    terminal.wait_and_type("> ", "FIRST\n");
+    terminal.wait_and_type("Allow?", "y\n");
+    terminal.wait_and_type("Allow?", "\n");
+    terminal.wait_and_type("One.", "");
+
+    // Cancel the turn in which the model hangs. The chat continues afterwards.
+    terminal.wait_and_type("> ", "SECOND\n");
+    assert!(eventually(|| model.received("SECOND")));
+    terminal.wait_and_type("", CTRL_C);
+    terminal.wait_and_type("was cancelled", "");
+    terminal.wait_and_type("> ", "THIRD\n");
+    terminal.wait_and_type("Two.", "");
+
+    terminal.wait_and_type("> ", "/clear\n");
+    terminal.wait_and_type("> ", "FOURTH\n");
+    terminal.wait_and_type("Done.", "");
+    terminal.wait_and_type("> ", "/exit\n");
     assert_eq!(terminal.exit_code(), Some(0));
-    assert!(world.path("app/yes").exists() && !world.path("app/no").exists());
-    let remembers: Vec<_> =
+
+    assert!(world.path("app/yes").exists());
+    assert!(!world.path("app/no").exists());
+    // Only the request after `/clear` lacks the start of the conversation.
+    let has_first_prompt: Vec<_> =
         model.requests().iter().map(|request| request.contains("FIRST")).collect();
-    assert_eq!(remembers, [true, true, true, true, true, false]);
+    assert_eq!(has_first_prompt, [true, true, true, true, true, false]);
 }
 
 #[test]
-fn a_continued_conversation_reports_the_cost_of_its_own_turn() {
-    let (world, _model) = with_atlas();
-    let cost = |options: &str| {
-        let events = world.ok(&format!("cybo --engine claude --json {options} hello"));
-        let events = events.lines().map(|line| line.parse::<serde_json::Value>().unwrap());
-        events.filter_map(|event| event["cost_usd"].as_f64()).sum::<f64>()
+fn a_continued_conversation_reports_only_the_cost_of_the_new_turn() {
+    let (world, _model) = world_with_atlas();
+    let run_turn_for_cost = |options: &str| {
+        let event_lines = world.run_ok(&format!("cybo --engine claude --json {options} hello"));
+        event_lines
+            .lines()
+            .map(|line| line.parse::<Value>().unwrap())
+            .filter_map(|event| event["cost_usd"].as_f64())
+            .sum::<f64>()
     };
-    let [first, second] = ["", "--continue"].map(cost);
-    assert!(first > 0.0 && (second - first).abs() < first / 2.0, "{first} {second}");
+    let first_cost = run_turn_for_cost("");
+    let second_cost = run_turn_for_cost("--continue");
+
+    // If the second turn reported the conversation's total, it would cost about twice as much.
+    assert!(first_cost > 0.0, "{first_cost} {second_cost}");
+    assert!((second_cost - first_cost).abs() < first_cost / 2.0, "{first_cost} {second_cost}");
 }

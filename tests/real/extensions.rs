@@ -1,189 +1,248 @@
-//! Extension APIs and tunnels, with the real Claude Code, Chromium and Vite.
+//! Tests extension APIs and tunnels with the real Claude Code, Chromium and Vite.
 
-use std::process::Stdio;
+use std::net::{TcpListener, TcpStream};
+use std::process::{Child, Stdio};
+use std::thread;
+use std::time::Duration;
 
-use rig::{Browser, Chromium, Origin, PASSWORD, Run, Server, Step, World, eventually};
+use rig::{
+    Chromium, MockHttpServer, ModelReply, PASSWORD, RunExt, Server, WebSession, World, eventually,
+};
 use serde_json::json;
 
-use crate::driver::shell;
-use crate::sessions::machine;
-use crate::web::signed_in;
+use crate::driver::shell_tool_call;
+use crate::sessions::world_with_agents;
+use crate::web::signed_in_browser;
 
-const KEY: &str = "sk-live-5ecret-key";
+/// The key that the mock pets API requires.
+const API_KEY: &str = "sk-live-5ecret-key";
+
+/// The character that WebDriver types as the Enter key.
+const ENTER_KEY: char = '\u{e007}';
+
+/// The `readyState` of a WebSocket that is open.
+const WEBSOCKET_OPEN: u8 = 1;
+
+/// The `readyState` of a WebSocket that is closed.
+const WEBSOCKET_CLOSED: u8 = 3;
+
+/// Starts an API that requires [`API_KEY`]. Each successful response echoes the request, and so
+/// contains the key, which Cyborgy has to redact.
+fn start_pets_api() -> MockHttpServer {
+    MockHttpServer::start(|request, stream| {
+        if !request.contains(&format!("Bearer {API_KEY}")) {
+            return MockHttpServer::reply(stream, "401 No", "");
+        }
+        let body = json!({"name": "REX_THE_DOG", "you_sent": request});
+        MockHttpServer::reply(stream, "200 OK", &body.to_string())
+    })
+}
 
 #[test]
 fn claude_finds_and_calls_an_operation_and_its_model_never_gets_the_key() {
     let mut server = Server::start();
-    let (world, model) = machine(&["claude"], Some((&server, &server.token("mine --full"))));
-    let api = Origin::start(|request, stream| match request.contains(&format!("Bearer {KEY}")) {
-        true => Origin::reply(
-            stream,
-            "200 OK",
-            &json!({"name": "REX_THE_DOG", "you_sent": request}).to_string(),
-        ),
-        false => Origin::reply(stream, "401 No", ""),
-    });
+    let token = server.create_token("mine --full");
+    let (world, model) = world_with_agents(&["claude"], Some((&server, &token)));
+    let api = start_pets_api();
     world.write(
         "pets.yaml",
-        "openapi: 3.1.0\npaths:\n  /pets/{id}: {get: {summary: Look up a pet}, delete: {summary: Remove a pet}}",
+        "openapi: 3.1.0\npaths:\n  \
+         /pets/{id}: {get: {summary: Look up a pet}, delete: {summary: Remove a pet}}",
     );
-    world
-        .line(&format!(
-            "cyborgy apis add pets --spec ../pets.yaml --base-url {} --secret-stdin",
-            api.url()
-        ))
-        .run_with_input(KEY.as_bytes())
-        .succeeded();
-    let call = |operation: &str| {
-        Step::call(
-            "mcp__cyborgy__call_api",
-            json!({"api": "pets", "operation": operation, "inputs": {"id": 7}}),
-        )
+    let add_api = format!(
+        "cyborgy apis add pets --spec ../pets.yaml --base-url {} --secret-stdin",
+        api.url()
+    );
+    world.command_line(&add_api).run_with_input(API_KEY.as_bytes()).assert_success();
+
+    let call_api = |operation: &str| {
+        let input = json!({"api": "pets", "operation": operation, "inputs": {"id": 7}});
+        ModelReply::tool_call("mcp__cyborgy__call_api", input)
     };
-    model.script([
-        Step::call("mcp__cyborgy__search_apis", json!({"query": "look up pets"})),
-        call("get_pets_by_id"),
-        call("delete_pets_by_id"),
+    model.set_script([
+        ModelReply::tool_call("mcp__cyborgy__search_apis", json!({"query": "look up pets"})),
+        call_api("get_pets_by_id"),
+        call_api("delete_pets_by_id"),
     ]);
 
-    let _worker = world.worker("");
-    let id = world.ok("cyborgy sessions start --agent claude go");
-    for answered in 0..2 {
-        let session = world.session_once(&id, |session| {
+    // The search needs no approval, but each of the two calls does.
+    let _worker = world.start_worker("");
+    let session_id = world.run_ok("cyborgy sessions start --agent claude go");
+    for decision_count in 0..2 {
+        let session = world.wait_for_session(&session_id, |session| {
             session["status"] == "waiting"
-                && session["decisions"].as_object().unwrap().len() == answered
+                && session["decisions"].as_object().unwrap().len() == decision_count
         });
         assert_eq!(session["approvals"][0]["tool"], "mcp__cyborgy__call_api");
-        world.ok(&format!("cyborgy sessions approve {id}"));
+        world.run_ok(&format!("cyborgy sessions approve {session_id}"));
     }
-    let events = json!(world.events(&id)).to_string();
+    let events_json = json!(world.events(&session_id)).to_string();
     model.assert_received(&[
         "Look up a pet",
         "REX_THE_DOG",
         "Bearer [hidden]",
         "takes a role that is granted",
     ]);
-    assert!(!model.received(KEY) && !events.contains(KEY) && !server.log().contains(KEY));
-    assert_eq!(
-        (api.take_requests().len(), world.column("cyborgy apis log", "session")),
-        (1, vec![id; 2])
-    );
+    assert!(!model.received(API_KEY));
+    assert!(!events_json.contains(API_KEY));
+    assert!(!server.log().contains(API_KEY));
 
-    let chromium = signed_in(&mut server);
-    chromium.press("APIs");
-    chromium.fill("q", "pet\u{e007}");
-    chromium.press("Call it");
+    // The DELETE never reached the API, because no role grants it. Both calls are logged.
+    assert_eq!(api.take_requests().len(), 1);
+    assert_eq!(world.json_column("cyborgy apis log", "session"), vec![session_id; 2]);
+
+    // The key is also redacted when a user calls the operation from the web UI.
+    let chromium = signed_in_browser(&mut server);
+    chromium.click("APIs");
+    chromium.fill("q", &format!("pet{ENTER_KEY}"));
+    chromium.click("Call it");
     chromium.fill("inputs", "{\"id\": 7}");
-    chromium.press("Call");
-    chromium.sees("[role=status] pre", "REX_THE_DOG");
-    assert!(!chromium.text("body").contains(KEY));
+    chromium.click("Call");
+    chromium.wait_for_text("[role=status] pre", "REX_THE_DOG");
+    assert!(!chromium.text("body").contains(API_KEY));
 }
 
-#[test]
-fn vite_reloads_hot_through_the_other_replica_for_its_owner_until_the_tunnel_expires() {
-    let database = rig::new_database();
-    let [holder, mut front] = [&database; 2].map(|database| Server::on_postgres(database));
-    let mut world = World::embedded();
-    world.append_to_path(std::env::var_os("CYBORGY_TEST_PATH").unwrap());
-    world.set("CYBORGY_API_URL", &holder.url);
-    world.set("CYBORGY_TOKEN", holder.token("mine --full"));
-    let module = |text: &str| {
-        world.write(
-            "app/main.js",
-            format!(
-                "document.querySelector('h1').textContent = '{text}'; import.meta.hot.accept();"
-            ),
-        )
-    };
-    world.write("app/index.html", "<h1></h1><script type=module src=/main.js></script>");
-    module("First");
-    let port = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
-    let mut vite = world
-        .line(&format!("vite --port {port} --strictPort"))
+/// Writes the script of the Vite app, which shows `heading` and accepts hot updates.
+fn write_main_js(world: &World, heading: &str) {
+    let script = format!(
+        "document.querySelector('h1').textContent = '{heading}'; import.meta.hot.accept();"
+    );
+    world.write("app/main.js", script);
+}
+
+/// Starts Vite on a free port, and waits until it listens. Returns its process and the port.
+fn start_vite(world: &World) -> (Child, u16) {
+    let port = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
+    let vite = world
+        .command_line(&format!("vite --port {port} --strictPort"))
         .stdin(Stdio::piped())
         .stdout(Stdio::null())
         .spawn()
         .unwrap();
-    assert!(eventually(|| std::net::TcpStream::connect(("localhost", port)).is_ok()));
-    Browser::join(&front.world.ok("cyborgy users invite ana --direct"));
-    front.join_as_owner();
-    let (stranger, owner) = (Chromium::start(), Chromium::start());
+    assert!(eventually(|| TcpStream::connect(("localhost", port)).is_ok()));
+    (vite, port)
+}
 
-    let mut tunnel = world.tunnel(&format!("{port} --ttl 40s"));
-    assert_eq!(tunnel.url.rsplit(':').next(), front.url.rsplit(':').next());
-    for (chromium, name, shown) in [(&owner, "owner", "First"), (&stranger, "ana", "Not found")] {
-        chromium.open(&tunnel.url);
-        chromium.fill("name", name);
-        chromium.fill("password", PASSWORD);
-        chromium.press("Sign in");
-        chromium.sees("h1", shown);
-    }
-    // Vite would fall back on a socket straight to its port, which here is in reach.
-    let token = owner.eval(
-        "fetch('/@vite/client').then(r => r.text()).then(t => t.match(/wsToken = \"(.*?)\"/)[1])",
-    );
-    owner.eval(&format!("void (window.held = new WebSocket('/?token=' + {token}, 'vite-hmr'))"));
-    assert!(eventually(|| owner.eval("held.readyState") == 1));
-    owner.eval("(held.onmessage = e => window.heard = e.data, window.isSamePage = true)");
-    assert!(eventually(|| {
-        module("Second");
-        std::thread::sleep(std::time::Duration::from_millis(300));
-        owner.text("h1") == "Second"
-    }));
-    assert_eq!(
-        owner.eval("[window.isSamePage, heard.includes('js-update'), document.cookie]"),
-        json!([true, true, ""])
-    );
-
-    assert!(tunnel.process.wait().unwrap().success());
-    assert!(eventually(|| owner.eval("window.held?.readyState ?? 3") == 3));
-    owner.open(&tunnel.url);
-    owner.sees("body", "closed, or has expired");
-    vite.kill().and_then(|()| vite.wait()).unwrap();
+/// Opens a private tunnel's URL, and signs in as `user` on the page that it redirects to.
+fn open_and_sign_in(chromium: &Chromium, tunnel_url: &str, user: &str) {
+    chromium.open(tunnel_url);
+    chromium.fill("name", user);
+    chromium.fill("password", PASSWORD);
+    chromium.click("Sign in");
 }
 
 #[test]
-fn an_agent_and_what_it_started_stay_between_turns_while_it_has_a_tunnel() {
+fn vite_hot_reloads_through_another_replica_for_the_tunnels_owner_until_the_tunnel_expires() {
+    // The tunnel connects to one replica, and browsers reach it through the other.
+    let database = rig::new_database();
+    let tunnel_replica = Server::start_on_postgres(&database);
+    let mut browser_replica = Server::start_on_postgres(&database);
+
+    let mut world = World::with_local_store();
+    world.append_to_path(std::env::var_os("CYBORGY_TEST_PATH").unwrap());
+    world.set_env("CYBORGY_API_URL", &tunnel_replica.url);
+    world.set_env("CYBORGY_TOKEN", tunnel_replica.create_token("mine --full"));
+    world.write("app/index.html", "<h1></h1><script type=module src=/main.js></script>");
+    write_main_js(&world, "First");
+    let (mut vite, port) = start_vite(&world);
+
+    WebSession::accept_invite(&browser_replica.world.run_ok("cyborgy users invite ana --direct"));
+    browser_replica.join_as_owner();
+    let ana_browser = Chromium::start();
+    let owner_browser = Chromium::start();
+
+    let mut tunnel = world.open_tunnel(&format!("{port} --ttl 40s"));
+    let tunnel_url_port = tunnel.url.rsplit(':').next();
+    assert_eq!(tunnel_url_port, browser_replica.url.rsplit(':').next());
+    open_and_sign_in(&owner_browser, &tunnel.url, "owner");
+    owner_browser.wait_for_text("h1", "First");
+    open_and_sign_in(&ana_browser, &tunnel.url, "ana");
+    ana_browser.wait_for_text("h1", "Not found");
+
+    // If the tunnel could not carry WebSockets, Vite would fall back to connecting directly to its
+    // port, which is reachable here. So open a separate socket that must go through the tunnel.
+    let websocket_token = owner_browser.eval(
+        "fetch('/@vite/client').then(r => r.text()).then(t => t.match(/wsToken = \"(.*?)\"/)[1])",
+    );
+    owner_browser.eval(&format!(
+        "void (window.held = new WebSocket('/?token=' + {websocket_token}, 'vite-hmr'))"
+    ));
+    assert!(eventually(|| owner_browser.eval("held.readyState") == WEBSOCKET_OPEN));
+
+    // A full reload would clear `isSamePage`, so it shows that the update was a hot one.
+    owner_browser.eval("(held.onmessage = e => window.heard = e.data, window.isSamePage = true)");
+    assert!(eventually(|| {
+        write_main_js(&world, "Second");
+        thread::sleep(Duration::from_millis(300));
+        owner_browser.text("h1") == "Second"
+    }));
+    assert_eq!(
+        owner_browser.eval("[window.isSamePage, heard.includes('js-update'), document.cookie]"),
+        json!([true, true, ""])
+    );
+
+    // When the tunnel expires, its process exits and the socket is closed.
+    assert!(tunnel.process.wait().unwrap().success());
+    let socket_state = format!("window.held?.readyState ?? {WEBSOCKET_CLOSED}");
+    assert!(eventually(|| owner_browser.eval(&socket_state) == WEBSOCKET_CLOSED));
+    owner_browser.open(&tunnel.url);
+    owner_browser.wait_for_text("body", "closed, or has expired");
+
+    vite.kill().unwrap();
+    vite.wait().unwrap();
+}
+
+#[test]
+fn an_agent_and_its_background_processes_keep_running_between_turns_while_it_has_a_tunnel() {
+    // `/proc` ends each argument of a command line with a NUL.
+    const DETACHED_SLEEP_CMDLINE: &str = "sleep\u{0}987\0";
+
     let mut server = Server::start();
-    let (world, model) = machine(&["claude"], Some((&server, &server.token("mine --full"))));
-    let (program, chromium) = (
-        Origin::start(|_, stream| Origin::reply(stream, "200 OK", "THE_PAGE")),
-        signed_in(&mut server),
-    );
-    let _worker = world.worker("");
-    let is_alive = || world.processes().iter().any(|process| process == "sleep\u{0}987\0");
-    model.script([
-        shell("claude", "setsid sleep 987 >/dev/null 2>&1 &"),
-        Step::call("mcp__cyborgy__open_tunnel", json!({"port": program.port})),
-    ]);
-    let id = world.ok("cyborgy sessions start --agent claude --approve all FIRST");
-    chromium.open(&format!("{}/sessions/{id}", server.url));
-    chromium.sees("#tunnels", &format!("Port {}", program.port));
-    world.ok(&format!("cyborgy sessions attach {id}"));
-    let tunnel = world.json("cyborgy tunnel list")[0].take();
+    let token = server.create_token("mine --full");
+    let (world, model) = world_with_agents(&["claude"], Some((&server, &token)));
+    let local_app =
+        MockHttpServer::start(|_, stream| MockHttpServer::reply(stream, "200 OK", "THE_PAGE"));
+    let chromium = signed_in_browser(&mut server);
+    let _worker = world.start_worker("");
+    let is_detached_sleep_running =
+        || world.processes().iter().any(|cmdline| cmdline == DETACHED_SLEEP_CMDLINE);
+    let start_sleep_and_open_tunnel = [
+        shell_tool_call("claude", "setsid sleep 987 >/dev/null 2>&1 &"),
+        ModelReply::tool_call("mcp__cyborgy__open_tunnel", json!({"port": local_app.port})),
+    ];
+
+    // The session's page shows the tunnel, which still works after the turn has ended.
+    model.set_script(start_sleep_and_open_tunnel.clone());
+    let session_id = world.run_ok("cyborgy sessions start --agent claude --approve all FIRST");
+    chromium.open(&format!("{}/sessions/{session_id}", server.url));
+    chromium.wait_for_text("#tunnels", &format!("Port {}", local_app.port));
+    world.run_ok(&format!("cyborgy sessions attach {session_id}"));
+    let tunnel = world.run_json("cyborgy tunnel list")[0].take();
     chromium.open(tunnel["url"].as_str().unwrap());
-    chromium.sees("body", "THE_PAGE");
+    chromium.wait_for_text("body", "THE_PAGE");
 
-    model.script([Step::call("mcp__cyborgy__remember", json!({"text": "still here"}))]);
-    world.ok(&format!("cyborgy sessions send {id} --wait SECOND"));
-    assert!(
-        is_alive()
-            && model.received("FIRST")
-            && world.column("cyborgy memory list", "text") == ["still here"]
-    );
-    model.script([
-        Step::call("mcp__cyborgy__close_tunnel", json!({"id": tunnel["id"]})),
-        Step::Say("Closed.".into()),
-    ]);
-    world.ok(&format!("cyborgy sessions send {id} --wait THIRD"));
-    assert!(!is_alive() && world.json("cyborgy tunnel list") == json!([]));
+    // In the next turn, the agent still has its process, its conversation and its tools.
+    let remember = ModelReply::tool_call("mcp__cyborgy__remember", json!({"text": "still here"}));
+    model.set_script([remember]);
+    world.run_ok(&format!("cyborgy sessions send {session_id} --wait SECOND"));
+    assert!(is_detached_sleep_running());
+    assert!(model.received("FIRST"));
+    assert_eq!(world.json_column("cyborgy memory list", "text"), ["still here"]);
 
-    model.script([
-        shell("claude", "setsid sleep 987 >/dev/null 2>&1 &"),
-        Step::call("mcp__cyborgy__open_tunnel", json!({"port": program.port})),
+    // Once the tunnel is closed, the process ends with the turn.
+    model.set_script([
+        ModelReply::tool_call("mcp__cyborgy__close_tunnel", json!({"id": tunnel["id"]})),
+        ModelReply::Text("Closed.".into()),
     ]);
-    world.ok(&format!("cyborgy sessions send {id} --wait FOURTH"));
-    assert!(is_alive());
-    world.ok(&format!("cyborgy sessions stop {id}"));
-    assert!(eventually(|| !is_alive()) && world.of_events(&id, "rollover", "/reason").is_empty());
+    world.run_ok(&format!("cyborgy sessions send {session_id} --wait THIRD"));
+    assert!(!is_detached_sleep_running());
+    assert_eq!(world.run_json("cyborgy tunnel list"), json!([]));
+
+    // Stopping the session ends the process even while a tunnel is open.
+    model.set_script(start_sleep_and_open_tunnel);
+    world.run_ok(&format!("cyborgy sessions send {session_id} --wait FOURTH"));
+    assert!(is_detached_sleep_running());
+    world.run_ok(&format!("cyborgy sessions stop {session_id}"));
+    assert!(eventually(|| !is_detached_sleep_running()));
+    assert!(world.event_values(&session_id, "rollover", "/reason").is_empty());
 }

@@ -1,93 +1,119 @@
-//! Workspaces and skill sources on repositories that Git made.
+//! Tests workspaces and skill sources on repositories that the real Git has created.
 
-use rig::{Run, World};
+use rig::{RunExt, World};
+use serde_json::json;
 
 use crate::{commit_all, real_world};
 
-fn workspace_of(world: &mut World, folder: &str) -> String {
-    world.enter(folder);
-    world.json("cyborgy workspace show")["id"].as_str().unwrap().to_owned()
+/// Enters `folder`, and returns the id of the workspace that it belongs to.
+fn enter_and_get_workspace_id(world: &mut World, folder: &str) -> String {
+    world.enter_dir(folder);
+    world.run_json("cyborgy workspace show")["id"].as_str().unwrap().to_owned()
 }
 
 #[test]
-fn every_checkout_of_a_repository_is_one_workspace() {
+fn every_checkout_of_a_repository_has_the_same_workspace() {
     let (mut world, _model) = real_world();
-    world.ok("cyborgy memory add early");
-    world.ok("git worktree add --quiet ../feature");
-    world.ok("git clone --quiet . ../clone");
-    world.ok("git clone --quiet --bare . ../bare.git");
-    world.ok("git -C ../bare.git worktree add --quiet ../from-bare");
-    world.ok("git init --quiet ../elsewhere/app");
-    world.link("shortcut", "app");
+    world.run_ok("cyborgy memory add early");
+    world.run_ok("git worktree add --quiet ../feature");
+    world.run_ok("git clone --quiet . ../clone");
+    world.run_ok("git clone --quiet --bare . ../bare.git");
+    world.run_ok("git -C ../bare.git worktree add --quiet ../from-bare");
+    world.run_ok("git init --quiet ../elsewhere/app");
+    world.symlink("shortcut", "app");
     let checkouts = ["app/sub", "feature", "clone", "from-bare", "shortcut"];
 
-    let local = workspace_of(&mut world, "app");
-    assert_eq!(checkouts.map(|folder| workspace_of(&mut world, folder)), [&*local; 5]);
-    assert_ne!(workspace_of(&mut world, "elsewhere/app/sub"), local);
+    // The checkouts share a workspace before the repository has an origin. An unrelated repository
+    // whose folder has the same name does not.
+    let local_id = enter_and_get_workspace_id(&mut world, "app");
+    for folder in checkouts {
+        assert_eq!(enter_and_get_workspace_id(&mut world, folder), local_id, "{folder}");
+    }
+    assert_ne!(enter_and_get_workspace_id(&mut world, "elsewhere/app/sub"), local_id);
 
-    world.enter("app");
-    world.ok("git remote add origin git@example.com:acme/app.git");
-    world.ok("git remote set-url --add origin git@mirror.example.com:acme/app.git");
-    world.enter("clone");
-    assert_eq!(world.column("cyborgy memory list", "text"), ["early"]);
-    assert_eq!(
-        checkouts.map(|folder| workspace_of(&mut world, folder)),
-        ["example.com/acme/app"; 5]
-    );
+    // Once there is an origin, its first URL names the workspace, and the note is kept.
+    world.enter_dir("app");
+    world.run_ok("git remote add origin git@example.com:acme/app.git");
+    world.run_ok("git remote set-url --add origin git@mirror.example.com:acme/app.git");
+    world.enter_dir("clone");
+    assert_eq!(world.json_column("cyborgy memory list", "text"), ["early"]);
+    for folder in checkouts {
+        let id = enter_and_get_workspace_id(&mut world, folder);
+        assert_eq!(id, "example.com/acme/app", "{folder}");
+    }
 }
 
-/// A repository of skills, which Git finds at any https address through `insteadOf`.
-fn skill_host(world: &mut World, prefix: &str) {
+/// Creates a repository of skills in `host/acme/skills`, with the tag `v1`. Git's `insteadOf`
+/// setting then maps every URL that starts with `url_prefix` to the `host` folder, so that
+/// fetching needs no network.
+fn create_skill_repository(world: &mut World, url_prefix: &str) {
     world.write_skill("host/acme/skills/tools/pdf", "First");
     world.write_skill("host/acme/skills/docs", "Docs");
-    world.enter("host/acme/skills");
+    world.enter_dir("host/acme/skills");
     commit_all(world);
-    world.ok("git tag v1");
-    let key = format!("url.{}/.insteadOf", world.path("host").display());
-    world.line("git config --global").args([&key, prefix]).run().succeeded();
-    world.enter("app");
+    world.run_ok("git tag v1");
+
+    let config_key = format!("url.{}/.insteadOf", world.path("host").display());
+    world
+        .command_line("git config --global")
+        .args([&config_key, url_prefix])
+        .run()
+        .assert_success();
+    world.enter_dir("app");
 }
 
 #[test]
 fn skills_install_and_update_from_git() {
     let (mut world, _model) = real_world();
-    skill_host(&mut world, "https://github.com/");
-    world.ok("cyborgy skills install acme/skills");
-    world.ok("cyborgy skills install acme/skills/tools/pdf#v1 --name pinned");
-    assert_eq!(world.json("cyborgy skills show pdf")["files"], serde_json::json!(["SKILL.md"]));
+    create_skill_repository(&mut world, "https://github.com/");
+    world.run_ok("cyborgy skills install acme/skills");
+    world.run_ok("cyborgy skills install acme/skills/tools/pdf#v1 --name pinned");
+    assert_eq!(world.run_json("cyborgy skills show pdf")["files"], json!(["SKILL.md"]));
 
     world.write_skill("host/acme/skills/tools/pdf", "Second");
-    world.enter("host/acme/skills");
+    world.enter_dir("host/acme/skills");
     commit_all(&world);
-    world.enter("app");
-    // As in a Git hook, which must not turn the fetch on the user's repository.
-    world.line("cyborgy skills update").env("GIT_DIR", world.path("app/.git")).run().succeeded();
-    assert_eq!(world.column("cyborgy skills list", "description"), ["Docs", "Second", "First"]);
-    assert_eq!(world.ok("git status --ignored --porcelain"), "");
+    world.enter_dir("app");
 
-    let url = format!("file://{}", world.path("host/acme/skills").display());
-    world.line("cyborgy skills install --force").arg(url).run().succeeded();
+    // `GIT_DIR` is set as it is in a Git hook. It must not make the fetch use the user's
+    // repository.
+    world
+        .command_line("cyborgy skills update")
+        .env("GIT_DIR", world.path("app/.git"))
+        .run()
+        .assert_success();
+    // The last skill is pinned to the tag, so it keeps its first description.
+    let descriptions = world.json_column("cyborgy skills list", "description");
+    assert_eq!(descriptions, ["Docs", "Second", "First"]);
+    assert_eq!(world.run_ok("git status --ignored --porcelain"), "");
+
+    let file_url = format!("file://{}", world.path("host/acme/skills").display());
+    world.command_line("cyborgy skills install --force").arg(file_url).run().assert_success();
     world
         .run("cyborgy skills install acme/nothing")
-        .failed(1, "cannot fetch https://github.com/acme/nothing");
-    world.run("cyborgy skills install acme/skills#nothing").failed(1, "nothing");
+        .assert_failure(1, "cannot fetch https://github.com/acme/nothing");
+    world.run("cyborgy skills install acme/skills#nothing").assert_failure(1, "nothing");
+
+    // No fetch leaves a temporary file behind, even if it fails.
     assert!(rig::snapshot_tree(&world.path("tmp")).is_empty());
 }
 
 #[test]
 fn credentials_in_a_source_are_used_but_not_kept_or_shown() {
     let (mut world, _model) = real_world();
-    skill_host(&mut world, "https://me:hunter2@git.example/");
-    let installed =
-        world.run("cyborgy skills install https://me:hunter2@git.example/acme/skills").succeeded();
-    let failed = world
+    create_skill_repository(&mut world, "https://me:hunter2@git.example/");
+    let successful_install = world
+        .run("cyborgy skills install https://me:hunter2@git.example/acme/skills")
+        .assert_success();
+    let failed_install = world
         .run("cyborgy skills install https://me:hunter2@git.example/acme/nothing")
-        .failed(1, "cannot fetch");
-    let shown = world.run("cyborgy skills show pdf");
-    assert!(shown.stdout.contains("tools/pdf in https://git.example/acme/skills"));
-    assert!(!format!("{installed}{failed}{shown}").contains("hunter2"));
-    assert!(
-        !String::from_utf8_lossy(&std::fs::read(world.path("home/.cyborgy/store.db")).unwrap())
-            .contains("hunter2")
-    );
+        .assert_failure(1, "cannot fetch");
+    let skill_details = world.run("cyborgy skills show pdf");
+    assert!(skill_details.stdout.contains("tools/pdf in https://git.example/acme/skills"));
+
+    for output in [successful_install, failed_install, skill_details] {
+        assert!(!output.to_string().contains("hunter2"));
+    }
+    let store_bytes = std::fs::read(world.path("home/.cyborgy/store.db")).unwrap();
+    assert!(!String::from_utf8_lossy(&store_bytes).contains("hunter2"));
 }

@@ -1,4 +1,5 @@
-//! Tests against the real agent CLIs and the real Git. `scripts/test` installs and isolates them.
+//! Tests Cyborgy against the real agent CLIs and the real Git. Run this suite through
+//! `scripts/test`, which installs the agents and cuts them off from the network.
 
 #![allow(clippy::unwrap_used, reason = "a test fails by panicking")]
 
@@ -26,10 +27,11 @@ mod team;
 mod web;
 mod worktrees;
 
-use rig::{Model, Run, World};
+use rig::{MockModel, RunExt, World};
 
-/// A world with the real agents, in a Git repository that has one commit.
-fn real_world() -> (World, Model) {
+/// Returns a world that has the real agents, and the mock model that they are configured to use.
+/// The world's current folder is a Git repository with one commit.
+fn real_world() -> (World, MockModel) {
     let mut world = World::new();
     let model = world.with_real_agents();
     world.write(
@@ -41,24 +43,29 @@ fn real_world() -> (World, Model) {
     (world, model)
 }
 
+/// Commits everything in the current folder, after making it a Git repository if it is not one.
 fn commit_all(world: &World) {
-    world.ok("git init --quiet");
-    world.ok("git add --all");
-    world.ok("git commit --quiet --allow-empty --message change");
+    world.run_ok("git init --quiet");
+    world.run_ok("git add --all");
+    world.run_ok("git commit --quiet --allow-empty --message change");
 }
 
-/// Gives the workspace a skill and a role.
+/// Gives the workspace the skill `release` and the role `reviewer`. Their texts are markers that
+/// start with `OUR_`, which the tests look for in the model's requests.
 fn furnish(world: &World) {
     world.write_skill("library/release", "OUR_SKILL_DESCRIPTION");
     world.write("library/release/checklist.md", "OUR_SKILL_FILE");
-    world.line("cyborgy skills install").arg(world.path("library")).run().succeeded();
-    world.ok("cyborgy roles create reviewer --instructions OUR_ROLE_INSTRUCTIONS");
-    world.ok("cyborgy roles assign reviewer");
+    world.command_line("cyborgy skills install").arg(world.path("library")).run().assert_success();
+    world.run_ok("cyborgy roles create reviewer --instructions OUR_ROLE_INSTRUCTIONS");
+    world.run_ok("cyborgy roles assign reviewer");
 }
 
-/// The command and arguments of an MCP server that stands for one of the user's own.
+/// Returns the command and arguments of an MCP server that plays the part of one that the user has
+/// configured. It is a second Cyborgy server, whose instructions are `USERS_SERVER`.
 fn users_server(world: &World) -> (String, Vec<String>) {
-    let instructions = world.write("users-server.md", "USERS_SERVER");
-    let args = ["run-as", "cyborgy-mcp-dev", "--instructions-file", instructions.to_str().unwrap()];
-    (rig::binary().to_str().unwrap().to_owned(), args.map(str::to_owned).into())
+    let instructions_path = world.write("users-server.md", "USERS_SERVER");
+    let command = rig::binary().to_str().unwrap().to_owned();
+    let args =
+        ["run-as", "cyborgy-mcp-dev", "--instructions-file", instructions_path.to_str().unwrap()];
+    (command, args.map(str::to_owned).into())
 }

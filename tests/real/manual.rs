@@ -1,16 +1,18 @@
-//! Runs the commands of the manual as they stand there, page by page, on the real agents.
+//! Runs the shell commands in the manual and the README as they are written, page by page, with the
+//! real agents.
 
 use std::collections::BTreeSet;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use rig::{Origin, Run, World, project};
+use rig::{MockHttpServer, RunExt, World, repo_path};
 use serde_json::json;
 
 use crate::real_world;
 
-/// What a line that cannot run here holds, and where the tests run its like. `tests/cli/tidy.rs`
-/// still checks its words against the grammar.
-const ELSEWHERE: [(&str, &str); 29] = [
+/// The commands that cannot run here. Each entry has a text that identifies such a command, and
+/// either the file that tests a similar one or the reason why no test is needed.
+/// `tests/cli/tidy.rs` still checks that their subcommands and options exist.
+const SKIPPED_COMMANDS: [(&str, &str); 29] = [
     ("cargo ", "release/install.rs"),
     ("scripts/", "it runs this test"),
     ("install.sh", "release/install.rs"),
@@ -42,95 +44,165 @@ const ELSEWHERE: [(&str, &str); 29] = [
     ("cybo @atlas      ", "real/cybo.rs"),
 ];
 
+/// The number of characters in the id of a note or a session.
+const ID_LENGTH: usize = 16;
+
+/// The input for the questions of `cybo init`: a name, and then the default for everything else.
+const CYBO_INIT_INPUT: &[u8] = b"Atlas\n\n\n\n\n";
+
 #[test]
 fn every_command_in_the_manual_works() {
-    let docs = project("docs").read_dir().unwrap().map(|entry| entry.unwrap().path());
-    let pages = docs.filter(|path| path.extension().is_some_and(|end| end == "md"));
-    let (mut excused, mut ran) = (BTreeSet::new(), 0);
-    for page in pages.chain([project("README.md")]) {
-        let text = std::fs::read_to_string(&page).unwrap();
-        let blocks = text.split("```sh\n").skip(1).map(|rest| rest.split("```").next().unwrap());
-        let mut lines = Vec::from_iter(blocks.flat_map(str::lines).filter(|line| !line.is_empty()));
-        lines.retain(|line| {
-            let excuse = ELSEWHERE.iter().find(|(part, _)| line.contains(part));
-            excused.extend(excuse);
-            excuse.is_none()
-        });
-        ran += lines.len();
-        if !lines.is_empty() {
-            follow(page, &lines);
+    let mut used_skip_entries = BTreeSet::new();
+    let mut command_count = 0;
+    for page in manual_pages() {
+        let markdown = std::fs::read_to_string(&page).unwrap();
+        let mut commands = Vec::new();
+        for line in shell_lines(&markdown) {
+            let skip_entry = SKIPPED_COMMANDS.iter().find(|(text, _)| line.contains(text));
+            if let Some(entry) = skip_entry {
+                used_skip_entries.insert(*entry);
+            } else {
+                commands.push(line);
+            }
+        }
+
+        command_count += commands.len();
+        if !commands.is_empty() {
+            run_page_commands(&page, &commands);
         }
     }
-    assert!(ran > 70, "only {ran} commands were found");
-    assert_eq!(excused, BTreeSet::from(ELSEWHERE), "an excuse is out of date");
+    assert!(command_count > 70, "only {command_count} commands were found");
+    assert_eq!(used_skip_entries, BTreeSet::from(SKIPPED_COMMANDS), "an excuse is out of date");
 }
 
-/// A line goes on in the folder where the last one ended. `ID` is the first id that one has printed.
-fn follow(page: PathBuf, lines: &[&str]) {
-    let ((mut world, model), api) =
-        (real_world(), Origin::start(|_, stream| Origin::reply(stream, "200 OK", "{}")));
-    let version = furnish(&mut world, &page, &api.url(), &model.url());
-    let mut id = None;
-    for line in lines {
-        let line = line.replace(" ID", &format!(" {}", id.as_deref().unwrap_or("ID")));
-        let script = format!("{}\npwd >\"$HOME/cwd\"", line.replace("VERSION", &version));
-        let answers = b"Atlas\n\n\n\n\n";
-        let input: &[u8] = if line.starts_with("cybo init") { answers } else { b"" };
-        let ran = world
+/// Returns the paths of the Markdown files in `docs/`, followed by that of the README.
+fn manual_pages() -> Vec<PathBuf> {
+    let mut pages: Vec<_> = repo_path("docs")
+        .read_dir()
+        .unwrap()
+        .map(|entry| entry.unwrap().path())
+        .filter(|path| path.extension().is_some_and(|extension| extension == "md"))
+        .collect();
+    pages.push(repo_path("README.md"));
+    pages
+}
+
+/// Returns the non-empty lines of all the `sh` code blocks in a page.
+fn shell_lines(markdown: &str) -> Vec<&str> {
+    markdown
+        .split("```sh\n")
+        .skip(1)
+        .map(|after_opening_fence| after_opening_fence.split("```").next().unwrap())
+        .flat_map(str::lines)
+        .filter(|line| !line.is_empty())
+        .collect()
+}
+
+/// Runs the commands of one page in order, in a new world, and asserts that each one succeeds.
+///
+/// Each command starts in the folder where the previous one ended. The placeholder `ID` stands for
+/// the first id that a command has printed, or for the id of the note that has replaced it. The
+/// placeholder `VERSION` stands for a version of the skill `pdf`.
+fn run_page_commands(page: &Path, commands: &[&str]) {
+    let (mut world, model) = real_world();
+    let api = MockHttpServer::start(|_, stream| MockHttpServer::reply(stream, "200 OK", "{}"));
+    let skill_version = prepare_world(&mut world, page, &api.url(), &model.url());
+
+    let mut current_id: Option<String> = None;
+    for command in commands {
+        let line = match &current_id {
+            Some(id) => command.replace(" ID", &format!(" {id}")),
+            None => (*command).to_owned(),
+        };
+        // Each command runs in its own shell, which saves its final folder for the next one.
+        let script = format!("{}\npwd >\"$HOME/cwd\"", line.replace("VERSION", &skill_version));
+        let input = if line.starts_with("cybo init") { CYBO_INIT_INPUT } else { b"" };
+        let output = world
             .command("/bin/bash")
             .args(["-eo", "pipefail", "-c", &script])
             .run_with_input(input);
-        if !ran.status.success() {
-            world.line("cyborgy worker stop").run();
+        if !output.status.success() {
+            // The test is about to fail, and must not leave behind a worker that the page started.
+            world.command_line("cyborgy worker stop").run();
         }
-        assert!(ran.status.success(), "{}: {line}\n{ran}", page.display());
+        assert!(output.status.success(), "{}: {line}\n{output}", page.display());
         world.cwd = world.read("home/cwd").trim_end().into();
-        let printed = Some(ran.stdout.trim_end().to_owned()).filter(|printed| printed.len() == 16);
-        id = if line.contains("--replaces") { printed } else { id.or(printed) };
+
+        if current_id.is_none() || line.contains("--replaces") {
+            current_id = printed_id(&output.stdout);
+        }
     }
-    world.ok("cyborgy worker stop");
+    world.run_ok("cyborgy worker stop");
 }
 
-/// Gives the world what the pages speak of, and answers a version of the skill `pdf`.
-fn furnish(world: &mut World, page: &std::path::Path, api: &str, model: &str) -> String {
+/// Returns the output of a command if it has the length of an id.
+fn printed_id(stdout: &str) -> Option<String> {
+    let printed = stdout.trim_end();
+    if printed.len() == ID_LENGTH { Some(printed.to_owned()) } else { None }
+}
+
+/// Creates the files, variables and skills that the commands in `page` assume to exist. Returns the
+/// version of the skill `pdf`.
+fn prepare_world(world: &mut World, page: &Path, api_url: &str, model_url: &str) -> String {
     world.install_binary();
-    world.set("PETS_KEY", "a-dummy-key");
-    let get = json!({
+    world.set_env("PETS_KEY", "a-dummy-key");
+    write_openapi_document(world, api_url);
+    for file in ["app/CLAUDE.md", "app/AGENTS.md", "app/reviewer.md", "home/src/a", "home/.zfunc/a"]
+    {
+        world.write(file, format!("A line of {file}.\n"));
+    }
+    world.write("app/notes.jsonl", "{\"text\": \"A note\"}\n");
+    add_anthropic_provider_to_pi(world, model_url);
+
+    for skill in ["app/my-skills/ship", "library/pdf", "library/audit"] {
+        world.write_skill(skill, "A skill.");
+    }
+    world.run_ok("cyborgy skills install ../library");
+    seed_page_specific_data(world, page);
+    world.run_json("cyborgy skills show pdf")["version"].as_str().unwrap().to_owned()
+}
+
+/// Writes `openapi.yaml`, which describes a pets API at `api_url` with one operation.
+fn write_openapi_document(world: &World, api_url: &str) {
+    let get_pet = json!({
         "operationId": "getPet",
         "summary": "Find a pet",
         "parameters": [{"name": "id", "in": "path"}],
     });
     let document = json!({
         "openapi": "3.0.3",
-        "servers": [{"url": api}],
-        "paths": {"/pets/{id}": {"get": get}},
+        "servers": [{"url": api_url}],
+        "paths": {"/pets/{id}": {"get": get_pet}},
     });
     world.write("app/openapi.yaml", document.to_string());
-    for file in ["app/CLAUDE.md", "app/AGENTS.md", "app/reviewer.md", "home/src/a", "home/.zfunc/a"]
-    {
-        world.write(file, format!("A line of {file}.\n"));
-    }
-    world.write("app/notes.jsonl", "{\"text\": \"A note\"}\n");
-    let anthropic = format!("\"anthropic\":{},\"lab\":", json!({"baseUrl": model}));
-    let providers = world.read("home/.pi/agent/models.json").replace("\"lab\":", &anthropic);
-    world.write("home/.pi/agent/models.json", providers);
-    for skill in ["app/my-skills/ship", "library/pdf", "library/audit"] {
-        world.write_skill(skill, "A skill.");
-    }
-    world.ok("cyborgy skills install ../library");
+}
+
+/// Points PI's `anthropic` provider at the mock model, by inserting an entry before that of the
+/// existing `lab` provider.
+fn add_anthropic_provider_to_pi(world: &World, model_url: &str) {
+    let pi_models_path = "home/.pi/agent/models.json";
+    let anthropic_provider = json!({"baseUrl": model_url});
+    let pi_models = world
+        .read(pi_models_path)
+        .replace("\"lab\":", &format!("\"anthropic\":{anthropic_provider},\"lab\":"));
+    world.write(pi_models_path, pi_models);
+}
+
+/// Stores the workspace, cybo or role that `page` uses without creating it first.
+fn seed_page_specific_data(world: &World, page: &Path) {
     if page.ends_with("workspaces.md") {
-        let mut add = world.line("cyborgy memory add old");
-        add.env("CYBORGY_WORKSPACE", "github.com/acme/old").run().succeeded();
+        world
+            .command_line("cyborgy memory add old")
+            .env("CYBORGY_WORKSPACE", "github.com/acme/old")
+            .run()
+            .assert_success();
     }
     if page.ends_with("sessions.md") {
-        world.write(
-            "atlas/cybo.json",
-            json!({"slug": "atlas", "name": "Atlas", "engine": "claude"}).to_string(),
-        );
-        world.ok("cyborgy cybo import ../atlas");
+        let manifest = json!({"slug": "atlas", "name": "Atlas", "engine": "claude"});
+        world.write("atlas/cybo.json", manifest.to_string());
+        world.run_ok("cyborgy cybo import ../atlas");
     }
     if page.ends_with("server.md") {
-        world.ok("cyborgy roles create reviewer");
+        world.run_ok("cyborgy roles create reviewer");
     }
-    world.json("cyborgy skills show pdf")["version"].as_str().unwrap().to_owned()
 }
