@@ -1,4 +1,4 @@
-//! PostgreSQL across a network: connections that are dropped in silence, and a private CA.
+//! Tests PostgreSQL across a network: connections that are silently dropped, and a private CA.
 
 use std::io::{Read, Write};
 use std::net::TcpListener;
@@ -7,59 +7,67 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::thread;
 
-use rig::{Run, Server, World, eventually, new_database};
+use rig::{RunExt, Server, World, eventually, new_database};
 
-/// Passes TCP connections to the tests' PostgreSQL, as a NAT would.
+/// The listener number of a connection that has not sent `LISTEN`. It is higher than any
+/// [`NatProxy::dropped_up_to`] that a test sets, so such a connection is never dropped.
+const NOT_A_LISTENER: usize = usize::MAX;
+
+/// A TCP proxy to the tests' PostgreSQL that can silently drop connections, as a NAT does.
 #[derive(Default)]
-struct Nat {
-    /// Counts the connections that have sent `LISTEN`.
-    listeners: AtomicUsize,
-    /// Those of them up to this number carry nothing any more, and stay open.
-    dropped: AtomicUsize,
+struct NatProxy {
+    /// The number of connections that have sent `LISTEN`. They are numbered from 1, in that order.
+    listener_count: AtomicUsize,
+    /// The highest listener number that is dropped. A dropped connection stays open, but its
+    /// traffic is discarded.
+    dropped_up_to: AtomicUsize,
 }
 
-impl Nat {
-    /// Returns the port.
+impl NatProxy {
+    /// Starts accepting connections on a free loopback port, and returns that port.
     fn start(self: &Arc<Self>) -> u16 {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let port = listener.local_addr().unwrap().port();
-        let socket = std::env::var("CYBORGY_TEST_POSTGRES").unwrap() + "/.s.PGSQL.5432";
+        let socket_path = std::env::var("CYBORGY_TEST_POSTGRES").unwrap() + "/.s.PGSQL.5432";
         let nat = self.clone();
         thread::spawn(move || {
             for client in listener.incoming().flatten() {
-                let database = UnixStream::connect(&socket).unwrap();
+                let database = UnixStream::connect(&socket_path).unwrap();
                 client.set_nodelay(true).unwrap();
-                let number = Arc::new(AtomicUsize::new(usize::MAX));
-                nat.clone().copy(
+                let listener_number = Arc::new(AtomicUsize::new(NOT_A_LISTENER));
+                nat.clone().spawn_forwarder(
                     client.try_clone().unwrap(),
                     database.try_clone().unwrap(),
-                    number.clone(),
+                    listener_number.clone(),
                 );
-                nat.clone().copy(database, client, number);
+                nat.clone().spawn_forwarder(database, client, listener_number);
             }
         });
         port
     }
 
-    fn copy(
+    /// Spawns a thread that forwards one direction of a connection. Both directions share
+    /// `listener_number`, so they are dropped together.
+    fn spawn_forwarder(
         self: Arc<Self>,
-        mut from: impl Read + Send + 'static,
-        mut to: impl Write + Send + 'static,
-        number: Arc<AtomicUsize>,
+        mut source: impl Read + Send + 'static,
+        mut destination: impl Write + Send + 'static,
+        listener_number: Arc<AtomicUsize>,
     ) {
         thread::spawn(move || {
-            let mut buffer = [0; 1 << 14];
-            while let Ok(length @ 1..) = from.read(&mut buffer) {
+            let mut buffer = [0; 16 * 1024];
+            while let Ok(length @ 1..) = source.read(&mut buffer) {
                 let bytes = &buffer[..length];
-                if bytes.windows(8).any(|window| window == b"LISTEN \"")
-                    && !bytes.windows(2).any(|window| window == b"UN")
-                {
-                    number
-                        .store(self.listeners.fetch_add(1, Ordering::SeqCst) + 1, Ordering::SeqCst);
+                if has_listen_statement(bytes) {
+                    let number = self.listener_count.fetch_add(1, Ordering::SeqCst) + 1;
+                    listener_number.store(number, Ordering::SeqCst);
                 }
-                let is_dropped =
-                    number.load(Ordering::SeqCst) <= self.dropped.load(Ordering::SeqCst);
-                if !is_dropped && to.write_all(bytes).is_err() {
+                let is_dropped = listener_number.load(Ordering::SeqCst)
+                    <= self.dropped_up_to.load(Ordering::SeqCst);
+                if is_dropped {
+                    continue;
+                }
+                if destination.write_all(bytes).is_err() {
                     return;
                 }
             }
@@ -67,82 +75,93 @@ impl Nat {
     }
 }
 
-#[test]
-fn a_listen_connection_that_is_dropped_in_silence_is_replaced() {
-    let nat = Arc::new(Nat::default());
-    let database = new_database();
-    let (url, _) = database.split_once('?').unwrap();
-    let server =
-        Server::on_postgres(&url.replace("localhost", &format!("127.0.0.1:{}", nat.start())));
-    let world = server.client("mine --full");
-    let _worker = world.worker("");
-    let turn = || world.ok("cyborgy sessions start --agent mock --wait go");
-    turn();
-    assert_eq!(nat.listeners.load(Ordering::SeqCst), 1);
-    nat.dropped.store(1, Ordering::SeqCst);
-    assert!(eventually(|| nat.listeners.load(Ordering::SeqCst) == 2));
-    turn();
+/// Returns whether `bytes` contain a `LISTEN` statement, as opposed to an `UNLISTEN`.
+fn has_listen_statement(bytes: &[u8]) -> bool {
+    let contains = |needle: &[u8]| bytes.windows(needle.len()).any(|window| window == needle);
+    contains(b"LISTEN \"") && !contains(b"UN")
 }
 
-/// A PostgreSQL of the test's own, with a certificate from the CA in its `ca.pem`.
+#[test]
+fn a_silently_dropped_listen_connection_is_replaced() {
+    let nat = Arc::new(NatProxy::default());
+    let database_url = new_database();
+    // The query names the Unix socket's directory, which would bypass the proxy.
+    let (url_without_query, _) = database_url.split_once('?').unwrap();
+    let nat_address = format!("127.0.0.1:{}", nat.start());
+    let server = Server::start_on_postgres(&url_without_query.replace("localhost", &nat_address));
+    let world = server.new_client("mine --full");
+    let _worker = world.start_worker("");
+    let run_turn = || world.run_ok("cyborgy sessions start --agent mock --wait go");
+
+    run_turn();
+    assert_eq!(nat.listener_count.load(Ordering::SeqCst), 1);
+
+    nat.dropped_up_to.store(1, Ordering::SeqCst);
+    assert!(eventually(|| nat.listener_count.load(Ordering::SeqCst) == 2));
+    run_turn();
+}
+
+/// A PostgreSQL server that belongs to one test, with a TLS certificate from a private CA.
 struct TlsDatabase {
-    folder: tempfile::TempDir,
+    /// The directory that holds the database's files and the CA's certificate, `ca.pem`.
+    dir: tempfile::TempDir,
     port: u16,
 }
 
 impl TlsDatabase {
     fn start() -> Self {
         let port = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
-        let database = Self { folder: tempfile::tempdir().unwrap(), port };
-        World::embedded()
+        let database = Self { dir: tempfile::tempdir().unwrap(), port };
+        World::with_local_store()
             .command("/usr/bin/chown")
             .arg("postgres")
-            .arg(database.folder.path())
+            .arg(database.dir.path())
             .run()
-            .succeeded();
-        database.run(&format!(
+            .assert_success();
+        database.run_as_postgres(&format!(
             "new_key='openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -noenc'
              $new_key -subj /CN=ca -keyout ca.key -out ca.pem
              initdb --pgdata data --auth trust --no-sync
-             $new_key -subj /CN=db -CA ca.pem -CAkey ca.key -keyout data/server.key -out data/server.crt \
+             $new_key -subj /CN=db -CA ca.pem -CAkey ca.key \
+                 -keyout data/server.key -out data/server.crt \
                  -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=CA:false
-             pg_ctl start --pgdata data --log log --options \"-c ssl=on -h 127.0.0.1 -p {port} -k $PWD\""
+             pg_ctl start --pgdata data --log log \
+                 --options \"-c ssl=on -h 127.0.0.1 -p {port} -k $PWD\""
         ));
         database
     }
 
-    fn run(&self, script: &str) {
+    /// Runs a shell script as the `postgres` user, in the database's directory and with
+    /// PostgreSQL's tools on `PATH`.
+    fn run_as_postgres(&self, script: &str) {
         let script = format!(
             "PATH=$(dirname $(ls /usr/lib/postgresql/*/bin/pg_ctl | tail -n 1)):$PATH\n{script}"
         );
-        let world = World::embedded();
-        let mut shell = world.command("/usr/sbin/runuser");
-        shell.args(["--user", "postgres", "--", "/bin/sh", "-ec", &script]);
-        shell
-            .env_clear()
-            .env("PATH", "/usr/bin:/bin")
-            .current_dir(self.folder.path())
-            .run()
-            .succeeded();
+        let world = World::with_local_store();
+        let mut runuser = world.command("/usr/sbin/runuser");
+        runuser.args(["--user", "postgres", "--", "/bin/sh", "-ec", &script]);
+        runuser.env_clear().env("PATH", "/usr/bin:/bin").current_dir(self.dir.path());
+        runuser.run().assert_success();
     }
 }
 
 impl Drop for TlsDatabase {
     fn drop(&mut self) {
-        self.run("pg_ctl stop --pgdata data --mode immediate");
+        self.run_as_postgres("pg_ctl stop --pgdata data --mode immediate");
     }
 }
 
 #[test]
-fn a_private_ca_is_trusted_by_ssl_cert_file_and_named_when_it_is_missing() {
+fn a_private_ca_is_trusted_through_ssl_cert_file_and_the_error_says_so() {
     let database = TlsDatabase::start();
-    let mut world = World::embedded();
+    let mut world = World::with_local_store();
     let url =
         format!("postgres://postgres@127.0.0.1:{}/postgres?sslmode=verify-full", database.port);
-    world.set("CYBORGY_DATABASE_URL", url);
+    world.set_env("CYBORGY_DATABASE_URL", url);
     world
         .run("cyborgy users list --direct")
-        .failed(1, "name the database's CA file in SSL_CERT_FILE");
-    world.set("SSL_CERT_FILE", database.folder.path().join("ca.pem"));
-    assert_eq!(world.column("cyborgy users list --direct", "name"), ["owner"]);
+        .assert_failure(1, "name the database's CA file in SSL_CERT_FILE");
+
+    world.set_env("SSL_CERT_FILE", database.dir.path().join("ca.pem"));
+    assert_eq!(world.json_column("cyborgy users list --direct", "name"), ["owner"]);
 }

@@ -1,157 +1,174 @@
-//! Sessions on the real agents, and in real Git worktrees.
+//! Tests worker sessions on the real agents, and in real Git worktrees.
 
-use rig::{Model, Run, Server, Step, World, eventually};
-use serde_json::json;
+use rig::{MockModel, ModelReply, RunExt, Server, World, eventually};
+use serde_json::{Value, json};
 
-use crate::driver::shell;
-use crate::real_world;
+use crate::driver::shell_tool_call;
+use crate::every_agent::agent_case;
+use crate::{commit_all, real_world};
 
-/// A machine with just these agents, as a worker starts all that it has, to ask for their models.
-pub fn world_with_agents(agents: &[&str], server: Option<(&Server, &str)>) -> (World, Model) {
+/// Returns a machine that has only the given agents on `PATH`, because a worker starts every agent
+/// that it finds to list its models. If `server` is given, the machine uses that server and token.
+pub fn world_with_agents(agents: &[&str], server: Option<(&Server, &str)>) -> (World, MockModel) {
     let (mut world, model) = real_world();
     for program in agents.iter().chain(&["node"]) {
-        world.link(&format!("bin/{program}"), world.ok(&format!("sh -c 'command -v {program}'")));
+        let program_path = world.run_ok(&format!("sh -c 'command -v {program}'"));
+        world.symlink(&format!("bin/{program}"), program_path);
     }
-    world.set("PATH", format!("{}:/usr/bin:/bin", world.path("bin").display()));
+    world.set_env("PATH", format!("{}:/usr/bin:/bin", world.path("bin").display()));
     if let Some((server, token)) = server {
-        world.set("CYBORGY_API_URL", &server.url);
-        world.set("CYBORGY_TOKEN", token);
+        world.set_env("CYBORGY_API_URL", &server.url);
+        world.set_env("CYBORGY_TOKEN", token);
     }
     (world, model)
 }
 
+/// Waits until every worker has reported the models and the usage of its first agent.
+fn wait_for_agent_reports(world: &World) {
+    let first_agents = || -> Vec<Value> {
+        let workers = world.run_json("cyborgy worker list");
+        workers.as_array().unwrap().iter().map(|worker| worker["agents"][0].clone()).collect()
+    };
+    let is_reported =
+        |agent: &Value| agent["models"]["status"] == "ok" && agent["usage"].is_object();
+    assert!(eventually(|| first_agents().iter().all(is_reported)), "{:?}", first_agents());
+}
+
 #[test]
 fn a_session_is_approved_rolls_over_and_moves_from_claude_to_codex_on_another_worker() {
-    let database = rig::new_database();
-    let replicas = [&database; 2].map(|database| Server::on_postgres(database));
-    let token = replicas[0].token("mine --full");
-    let ((desk, claude), (farm, codex)) = (
-        machine(&["claude"], Some((&replicas[0], &token))),
-        machine(&["codex"], Some((&replicas[1], &token))),
-    );
-    let _workers = (desk.worker("--name desk"), farm.worker("--name farm"));
+    let database_url = rig::new_database();
+    let replicas =
+        [Server::start_on_postgres(&database_url), Server::start_on_postgres(&database_url)];
+    let token = replicas[0].create_token("mine --full");
+    let (claude_world, claude_model) = world_with_agents(&["claude"], Some((&replicas[0], &token)));
+    let (codex_world, codex_model) = world_with_agents(&["codex"], Some((&replicas[1], &token)));
+    let _workers =
+        [claude_world.start_worker("--name desk"), codex_world.start_worker("--name farm")];
 
-    claude.script([shell("claude", "touch approved"), Step::Say("FIRST_ANSWER".into())]);
-    let id =
-        farm.ok("cyborgy sessions start --agent claude --dir . --context-limit 1 FIRST_REQUEST");
-    farm.session_once(&id, |session| session["status"] == "waiting");
-    assert!(!desk.path("app/approved").exists());
-    farm.ok(&format!("cyborgy sessions approve {id}"));
-    assert_eq!(farm.ok(&format!("cyborgy sessions attach {id}")), "FIRST_ANSWER");
-    assert!(desk.path("app/approved").exists());
-
-    claude.script([
-        Step::call("mcp__cyborgy__session_history", json!({})),
-        Step::Say("LATEST_ANSWER".into()),
+    // The first turn runs on Claude's machine, but is started and approved from the other one.
+    claude_model.set_script([
+        shell_tool_call("claude", "touch approved"),
+        ModelReply::Text("FIRST_ANSWER".into()),
     ]);
-    let ran = farm.run(&format!("cyborgy sessions send {id} --wait LATEST_REQUEST")).succeeded();
-    assert!(ran.stderr.contains("Rollover: the context is full"), "{ran}");
-    claude.assert_received(&[
+    let id = codex_world
+        .run_ok("cyborgy sessions start --agent claude --dir . --context-limit 1 FIRST_REQUEST");
+    codex_world.wait_for_session(&id, |session| session["status"] == "waiting");
+    assert!(!claude_world.path("app/approved").exists());
+    codex_world.run_ok(&format!("cyborgy sessions approve {id}"));
+    assert_eq!(codex_world.run_ok(&format!("cyborgy sessions attach {id}")), "FIRST_ANSWER");
+    assert!(claude_world.path("app/approved").exists());
+
+    // The tiny context limit makes the second turn roll over to a fresh conversation.
+    claude_model.set_script([
+        ModelReply::tool_call("mcp__cyborgy__session_history", json!({})),
+        ModelReply::Text("LATEST_ANSWER".into()),
+    ]);
+    let output = codex_world
+        .run(&format!("cyborgy sessions send {id} --wait LATEST_REQUEST"))
+        .assert_success();
+    assert!(output.stderr.contains("Rollover: the context is full"), "{output}");
+    claude_model.assert_received(&[
         "first request: \"FIRST_REQUEST\"",
         "Agent: \"FIRST_ANSWER\"",
         "\"type\":\"approval_request\"",
     ]);
 
-    codex.script([
-        crate::every_agent::case("codex").call("session_history", json!({})),
-        Step::Say("From Codex.".into()),
+    // The third turn moves to Codex on the other worker, which gets the history so far.
+    codex_model.set_script([
+        agent_case("codex").tool_call("session_history", json!({})),
+        ModelReply::Text("From Codex.".into()),
     ]);
+    let send_to_codex =
+        format!("cyborgy sessions send {id} --agent codex --worker farm --wait NEXT");
+    assert_eq!(claude_world.run_ok(&send_to_codex), "From Codex.");
+    let first_request = &codex_model.requests()[0];
+    for text in ["FIRST_REQUEST", "LATEST_REQUEST", "LATEST_ANSWER", "NEXT"] {
+        assert!(first_request.contains(text));
+    }
+    assert!(codex_model.received("approval_request"));
+    assert!(!codex_model.received(&token));
     assert_eq!(
-        desk.ok(&format!("cyborgy sessions send {id} --agent codex --worker farm --wait NEXT")),
-        "From Codex."
+        claude_world.event_values(&id, "rollover", "/reason"),
+        ["context_full", "agent_changed"]
     );
-    let first = &codex.requests()[0];
-    assert!(
-        ["FIRST_REQUEST", "LATEST_REQUEST", "LATEST_ANSWER", "NEXT"]
-            .iter()
-            .all(|text| first.contains(text))
-    );
-    assert!(codex.received("approval_request") && !codex.received(&token));
-    assert_eq!(desk.of_events(&id, "rollover", "/reason"), ["context_full", "agent_changed"]);
-    assert_eq!(desk.session(&id)["work_folder"], farm.cwd.to_str().unwrap());
+    assert_eq!(claude_world.session(&id)["work_folder"], codex_world.cwd.to_str().unwrap());
 
-    let offers = || {
-        desk.json("cyborgy worker list")
-            .as_array()
-            .unwrap()
-            .iter()
-            .map(|worker| worker["agents"][0].clone())
-            .collect::<Vec<_>>()
-    };
-    assert!(
-        eventually(|| offers()
-            .iter()
-            .all(|offer| offer["models"]["status"] == "ok" && offer["usage"].is_object())),
-        "{:?}",
-        offers()
-    );
+    wait_for_agent_reports(&claude_world);
 }
 
 #[test]
 fn a_usage_limit_moves_a_session_to_its_fallback() {
-    let (mut world, codex) = machine(&["claude", "codex"], None);
-    let claude = Model::start();
-    world.set("ANTHROPIC_BASE_URL", claude.url());
-    let _worker = world.worker("");
-    claude.script([Step::Say("FIRST_ANSWER".into()), Step::Refuse(429)]);
-    let id = world.ok(
-        "cyborgy sessions start --agent claude --model claude-opus-4-8 --fallback codex FIRST_REQUEST"
+    let (mut world, codex_model) = world_with_agents(&["claude", "codex"], None);
+    let claude_model = MockModel::start();
+    world.set_env("ANTHROPIC_BASE_URL", claude_model.url());
+    let _worker = world.start_worker("");
+    claude_model.set_script([ModelReply::Text("FIRST_ANSWER".into()), ModelReply::HttpError(429)]);
+    let id = world.run_ok(
+        "cyborgy sessions start --agent claude --model claude-opus-4-8 --fallback codex \
+         FIRST_REQUEST",
     );
-    assert_eq!(world.ok(&format!("cyborgy sessions send {id} --wait SECOND_REQUEST")), "Done.");
-    codex.assert_received(&["FIRST_REQUEST", "FIRST_ANSWER", "SECOND_REQUEST", "\nscripted\n"]);
-    assert_eq!(
-        (world.of_events(&id, "rollover", "/reason"), &world.session(&id)["agent"]),
-        (vec!["usage_limit".to_owned()], &json!("codex"))
-    );
+
+    assert_eq!(world.run_ok(&format!("cyborgy sessions send {id} --wait SECOND_REQUEST")), "Done.");
+    codex_model.assert_received(&[
+        "FIRST_REQUEST",
+        "FIRST_ANSWER",
+        "SECOND_REQUEST",
+        "\nscripted\n",
+    ]);
+    assert_eq!(world.event_values(&id, "rollover", "/reason"), ["usage_limit"]);
+    assert_eq!(world.session(&id)["agent"], "codex");
 }
 
-/// Each agent has its own way to say that it does not know a conversation.
-fn resumes_or_rolls_over(agent: &str, records: &[&str]) {
+/// Asserts that a session resumes the agent's conversation, and that it rolls over once the
+/// agent's own records are deleted. `record_paths` are shell patterns, relative to the home.
+///
+/// This runs on every agent, because each one reports an unknown conversation in its own way.
+fn assert_resumes_then_rolls_over(agent: &str, record_paths: &[&str]) {
     let server = Server::start();
-    let (world, model) = machine(&[agent], Some((&server, &server.token("mine --full"))));
-    let _worker = world.worker("");
-    let id = world.ok(&format!("cyborgy sessions start --agent {agent} FIRST_REQUEST"));
-    let send = |prompt: &str, steps: Vec<Step>| {
-        model.script(steps);
-        world.ok(&format!("cyborgy sessions send {id} --wait {prompt}"));
+    let token = server.create_token("mine --full");
+    let (world, model) = world_with_agents(&[agent], Some((&server, &token)));
+    let _worker = world.start_worker("");
+    let id = world.run_ok(&format!("cyborgy sessions start --agent {agent} FIRST_REQUEST"));
+    let run_turn = |prompt: &str, replies: Vec<ModelReply>| {
+        model.set_script(replies);
+        world.run_ok(&format!("cyborgy sessions send {id} --wait {prompt}"));
         model.assert_received(&["FIRST_REQUEST", prompt]);
-        world.of_events(&id, "rollover", "/reason")
     };
-    world.ok(&format!("cyborgy sessions attach {id}"));
-    assert_eq!(
-        send("SECOND", vec![crate::every_agent::case(agent).call("session_history", json!({}))]),
-        [""; 0]
-    );
+    let rollover_reasons = || world.event_values(&id, "rollover", "/reason");
+    world.run_ok(&format!("cyborgy sessions attach {id}"));
+
+    run_turn("SECOND", vec![agent_case(agent).tool_call("session_history", json!({}))]);
+    assert_eq!(rollover_reasons(), [""; 0]);
     model.assert_received(&["turn_started"]);
     if agent == "claude" {
-        let costs =
-            Vec::from_iter(world.events(&id).iter().filter_map(|event| event["cost_usd"].as_f64()));
+        let events = world.events(&id);
+        let costs: Vec<_> = events.iter().filter_map(|event| event["cost_usd"].as_f64()).collect();
+        let ratio = costs[1] / costs[0];
         assert!(
-            (costs[1] / costs[0] - 2.0).abs() < 0.01,
+            (ratio - 2.0).abs() < 0.01,
             "a turn of two requests costs twice one of one: {costs:?}"
         );
     }
 
-    world.ok("cyborgy worker stop");
-    world
-        .command("sh")
-        .args(["-c", &format!("cd ../home && rm -r {}", records.join(" "))])
-        .run()
-        .succeeded();
-    let _worker = world.worker("");
-    assert_eq!(send("THIRD", Vec::new()), ["cannot_resume"]);
+    world.run_ok("cyborgy worker stop");
+    let delete_records = format!("cd ../home && rm -r {}", record_paths.join(" "));
+    world.command("sh").args(["-c", &delete_records]).run().assert_success();
+    let _worker = world.start_worker("");
+    run_turn("THIRD", Vec::new());
+    assert_eq!(rollover_reasons(), ["cannot_resume"]);
 }
 
-macro_rules! on_each_agent {
-    ($($agent:ident: $records:expr),*) => {$(
+/// Defines one test for each agent, named after it, that calls [`assert_resumes_then_rolls_over`].
+macro_rules! resume_tests {
+    ($($agent:ident: $record_paths:expr),*) => {$(
         #[test]
         fn $agent() {
-            resumes_or_rolls_over(stringify!($agent), &$records);
+            assert_resumes_then_rolls_over(stringify!($agent), &$record_paths);
         }
     )*};
 }
 
-on_each_agent!(
+resume_tests!(
     claude: [".claude/projects"],
     codex: [".codex/sessions"],
     gemini: [".gemini/tmp/*"],
@@ -161,75 +178,92 @@ on_each_agent!(
     pi: [".pi/agent/sessions"]
 );
 
-#[test]
-fn a_worktree_lasts_and_loses_no_work_unless_forced() {
-    let (world, _model) = machine(&[], None);
-    let world = world.with_scripted_claude();
-    world.write("app/sub/file", "");
-    crate::commit_all(&world);
-    world.ok("git config status.showUntrackedFiles no");
-    let worker = world.worker("");
-    let start = || {
-        let id = world.ok("cyborgy sessions start --agent claude --worktree --dir sub WHERE");
-        let folder = format!("home/.local/share/cyborgy/prod/worktrees/{id}/sub");
-        assert_eq!(
-            world.ok(&format!("cyborgy sessions attach {id}")),
-            world.path(&folder).to_str().unwrap()
-        );
-        (id, folder)
-    };
-    let ((id, folder), (other, others_folder)) = (start(), start());
-    let git = |line: &str| {
-        world.line(&format!("git {line}")).current_dir(world.path(&folder)).run().succeeded().stdout
-    };
-    assert_eq!(git("branch --show-current").trim(), format!("cyborgy/{id}"));
-    world.write(&format!("{folder}/new"), "work");
-    world.write(&format!("{others_folder}/file"), "work");
-    world.run(&format!("cyborgy sessions send {id} --dir . go")).failed(1, "would be left behind");
-
-    drop(worker);
-    let remove = format!("cyborgy sessions remove {id}");
-    world.run(&remove).failed(1, "is not running");
-    std::fs::remove_dir_all(world.path("home/.cache")).unwrap();
-    let _worker = world.worker("");
-    world.run(&remove).failed(1, "has uncommitted work");
-    ["checkout --detach", "add new", "commit --message work"].iter().for_each(|line| _ = git(line));
-
-    git("update-index --assume-unchanged new");
-    world.run(&remove).failed(1, "told not to look for");
-    git("update-index --no-assume-unchanged new");
-    world.ok(&format!("cyborgy sessions attach {id}"));
-    world.ok(&remove);
-    assert_eq!(world.ok(&format!("git show cyborgy/{id}-detached:sub/new")), "work");
-
-    world.ok(&format!("cyborgy sessions remove {other} --force"));
-    assert!(!world.path(folder).exists() && !world.path(others_folder).exists());
-    assert_eq!(
-        (world.ok("git worktree list").lines().count(), world.ok("git branch").lines().count()),
-        (1, 2)
-    );
-    world
-        .run("cyborgy sessions start --agent mock --worktree --dir ~ --wait go")
-        .failed(1, "is in no Git repository");
+/// Starts a session in the folder `sub` of a new worktree, and asserts that the agent runs there.
+/// Returns the session's id and that folder, relative to the world's root.
+fn start_session_in_worktree(world: &World) -> (String, String) {
+    // The prompt `WHERE` makes the scripted Claude reply with its working directory.
+    let id = world.run_ok("cyborgy sessions start --agent claude --worktree --dir sub WHERE");
+    let work_dir = format!("home/.local/share/cyborgy/prod/worktrees/{id}/sub");
+    let reply = world.run_ok(&format!("cyborgy sessions attach {id}"));
+    assert_eq!(reply, world.path(&work_dir).to_str().unwrap());
+    (id, work_dir)
 }
 
 #[test]
-fn a_checkout_that_hangs_can_be_stopped_and_is_made_anew() {
+fn a_worktree_persists_and_loses_no_work_unless_its_removal_is_forced() {
+    let (world, _model) = world_with_agents(&[], None);
+    let world = world.with_scripted_claude();
+    world.write("app/sub/file", "");
+    commit_all(&world);
+    // This setting must not hide an untracked file from the check for uncommitted work.
+    world.run_ok("git config status.showUntrackedFiles no");
+    let worker = world.start_worker("");
+    let (id, work_dir) = start_session_in_worktree(&world);
+    let (other_id, other_work_dir) = start_session_in_worktree(&world);
+    let git = |args: &str| {
+        let mut command = world.command_line(&format!("git {args}"));
+        command.current_dir(world.path(&work_dir)).run().assert_success().stdout
+    };
+    assert_eq!(git("branch --show-current").trim(), format!("cyborgy/{id}"));
+
+    world.write(&format!("{work_dir}/new"), "work");
+    world.write(&format!("{other_work_dir}/file"), "work");
+    world
+        .run(&format!("cyborgy sessions send {id} --dir . go"))
+        .assert_failure(1, "would be left behind");
+
+    // The worktree outlives both its worker and the cache directory.
+    drop(worker);
+    let remove = format!("cyborgy sessions remove {id}");
+    world.run(&remove).assert_failure(1, "is not running");
+    std::fs::remove_dir_all(world.path("home/.cache")).unwrap();
+    let _worker = world.start_worker("");
+    world.run(&remove).assert_failure(1, "has uncommitted work");
+
+    git("checkout --detach");
+    git("add new");
+    git("commit --message work");
+    git("update-index --assume-unchanged new");
+    world.run(&remove).assert_failure(1, "told not to look for");
+
+    // A commit on a detached HEAD is kept on a branch when the worktree is removed.
+    git("update-index --no-assume-unchanged new");
+    world.run_ok(&format!("cyborgy sessions attach {id}"));
+    world.run_ok(&remove);
+    assert_eq!(world.run_ok(&format!("git show cyborgy/{id}-detached:sub/new")), "work");
+
+    world.run_ok(&format!("cyborgy sessions remove {other_id} --force"));
+    assert!(!world.path(work_dir).exists());
+    assert!(!world.path(other_work_dir).exists());
+    assert_eq!(world.run_ok("git worktree list").lines().count(), 1);
+    assert_eq!(world.run_ok("git branch").lines().count(), 2);
+
+    world
+        .run("cyborgy sessions start --agent mock --worktree --dir ~ --wait go")
+        .assert_failure(1, "is in no Git repository");
+}
+
+#[test]
+fn a_hung_checkout_can_be_stopped_and_the_next_turn_redoes_it() {
     let server = Server::start();
-    let (world, _model) = machine(&[], Some((&server, &server.token("mine --full"))));
-    world.script(
-        "hook",
-        r#"[ -e "$HOME/hooked" ] && exit; rm README.md; echo "[$CYBORGY_TOKEN]" >"$HOME/hooked"; sleep 987"#,
+    let token = server.create_token("mine --full");
+    let (world, _model) = world_with_agents(&[], Some((&server, &token)));
+    // On its first run only, the hook damages the checkout, records the token it sees, and hangs.
+    let hook = concat!(
+        r#"[ -e "$HOME/hooked" ] && exit; rm README.md; "#,
+        r#"echo "[$CYBORGY_TOKEN]" >"$HOME/hooked"; sleep 987"#,
     );
-    world.link("app/.git/hooks/post-checkout", world.path("bin/hook"));
-    let _worker = world.worker("");
-    let id = world.ok("cyborgy sessions start --agent mock --worktree go");
+    world.install_script("hook", hook);
+    world.symlink("app/.git/hooks/post-checkout", world.path("bin/hook"));
+    let _worker = world.start_worker("");
+
+    let id = world.run_ok("cyborgy sessions start --agent mock --worktree go");
     assert!(eventually(|| world.processes().iter().any(|process| process.starts_with("sleep"))));
-    world.ok(&format!("cyborgy sessions stop {id}"));
+    world.run_ok(&format!("cyborgy sessions stop {id}"));
     assert_eq!(world.read("home/hooked"), "[]\n");
-    world.ok(&format!("cyborgy sessions send {id} --wait go"));
-    assert_eq!(
-        world.read(format!("{}/README.md", world.session(&id)["work_folder"].as_str().unwrap())),
-        "An app.\n"
-    );
+
+    world.run_ok(&format!("cyborgy sessions send {id} --wait go"));
+    let session = world.session(&id);
+    let work_dir = session["work_folder"].as_str().unwrap();
+    assert_eq!(world.read(format!("{work_dir}/README.md")), "An app.\n");
 }

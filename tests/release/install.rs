@@ -1,52 +1,66 @@
-//! The tarball, install.sh, `self verify` and the pin.
+//! Tests the release tarball, `install.sh`, `self verify`, and pinning the binary to a SHA-256.
 
 use std::os::unix::fs::FileExt;
+use std::path::Path;
 
-use rig::{Run, snapshot_tree};
+use rig::{RunExt, World, snapshot_tree};
 
-use crate::fixtures::{Delivery, Release, other_key, serve};
+use crate::fixtures::{DownloadBehavior, TestRelease, create_untrusted_key, serve};
 use crate::{
     VERSION, bare_world, dist, do_the_main_job, install_from, installed_world, key_file,
     public_key, sha256, tree_name,
 };
 
-#[test]
-fn a_release_installs_from_a_server_and_does_the_main_job() {
-    let world = bare_world();
-    install_from(&world, &serve(&dist(), Delivery::Whole), &[]).succeeded();
-    do_the_main_job(&world);
-    let verified = world.json("cyborgy self verify");
-    assert_eq!(
-        [&verified["version"], &verified["signed_by"]],
-        [VERSION, &public_key(&key_file("pub"))]
-    );
-    assert!(
-        world.ok("man cybervisor-resume").contains("--max-visits")
-            && world.ok("man cyborgy-self-update").contains("--allow-downgrade")
-    );
-    for shell_file in [
+/// Asserts that the man pages, the shell completions and the third-party licences are installed.
+fn assert_support_files_are_installed(world: &World) {
+    assert!(world.run_ok("man cybervisor-resume").contains("--max-visits"));
+    assert!(world.run_ok("man cyborgy-self-update").contains("--allow-downgrade"));
+    for completion_file in [
         "bash-completion/completions/cybo",
         "zsh/site-functions/_cyborgy-dev",
         "fish/vendor_completions.d/cybervisor.fish",
     ] {
-        assert!(world.read(format!("home/.local/share/{shell_file}")).contains("help"));
+        assert!(world.read(format!("home/.local/share/{completion_file}")).contains("help"));
     }
     let licences = world.read("home/.local/lib/cyborgy/current/share/cyborgy/THIRD-PARTY-LICENSES");
-    assert!(
-        ["==> musl", "==> aws-lc-sys", "==> tokio", "Permission is hereby granted"]
-            .iter()
-            .all(|text| licences.contains(text))
-    );
+    for text in ["==> musl", "==> aws-lc-sys", "==> tokio", "Permission is hereby granted"] {
+        assert!(licences.contains(text));
+    }
+}
 
-    world.ok("cyborgy memory add kept");
+#[test]
+fn a_release_installs_from_a_server_passes_the_smoke_test_and_uninstalls() {
+    let world = bare_world();
+    let url = serve(&dist(), DownloadBehavior::Complete);
+    install_from(&world, &url, &[]).assert_success();
+    do_the_main_job(&world);
+    let verification = world.run_json("cyborgy self verify");
+    assert_eq!(verification["version"], VERSION);
+    assert_eq!(verification["signed_by"], public_key(&key_file("pub")));
+    assert_support_files_are_installed(&world);
+
+    // Uninstalling keeps the user's notes, and the files of other programs.
+    world.run_ok("cyborgy memory add kept");
     world.write("home/.local/bin/other", "");
-    world.ok("cyborgy self uninstall");
-    let left = snapshot_tree(&world.path("home/.local"))
-        .into_keys()
-        .filter(|path| !world.path("home/.local").join(path).is_dir());
-    assert_eq!(Vec::from_iter(left), [std::path::Path::new("bin/other")]);
-    install_from(&world, dist().to_str().unwrap(), &[]).succeeded();
-    assert_eq!(world.column("cyborgy memory list", "text"), ["kept"]);
+    world.run_ok("cyborgy self uninstall");
+    let prefix = world.path("home/.local");
+    let remaining_files: Vec<_> =
+        snapshot_tree(&prefix).into_keys().filter(|path| !prefix.join(path).is_dir()).collect();
+    assert_eq!(remaining_files, [Path::new("bin/other")]);
+    install_from(&world, dist().to_str().unwrap(), &[]).assert_success();
+    assert_eq!(world.json_column("cyborgy memory list", "text"), ["kept"]);
+}
+
+/// Overwrites the last byte of `binary`. The binary still runs afterwards, because that byte is in
+/// the ELF section table, which is not needed at run time.
+fn corrupt_last_byte(world: &World, binary: &Path) {
+    // A binary that is being executed cannot be opened for writing, so a copy is changed and then
+    // installed over it.
+    world.command("cp").arg(binary).arg("../changed").run().assert_success();
+    let copy = std::fs::File::options().write(true).open(world.path("changed")).unwrap();
+    let last_offset = copy.metadata().unwrap().len() - 1;
+    copy.write_all_at(b"x", last_offset).unwrap();
+    world.command("install").arg("../changed").arg(binary).run().assert_success();
 }
 
 #[test]
@@ -54,104 +68,104 @@ fn one_changed_byte_is_found() {
     let world = installed_world();
     let binary = world.path("home/.local/bin/cyborgy").canonicalize().unwrap();
     let pin = sha256(&world, &binary);
-    world.ok(&format!("cyborgy self verify --sha256 {}", pin.to_uppercase()));
-    world.line("cybo --version").env("CYBORGY_PIN_SHA256", &pin).run().succeeded();
+    world.run_ok(&format!("cyborgy self verify --sha256 {}", pin.to_uppercase()));
+    world.command_line("cybo --version").env("CYBORGY_PIN_SHA256", &pin).run().assert_success();
 
-    // The last bytes are of the section table, which running does not need. A copy is not yet busy.
-    world.command("cp").arg(&binary).arg("../changed").run().succeeded();
-    let changed = std::fs::File::options().write(true).open(world.path("changed")).unwrap();
-    changed.write_all_at(b"x", changed.metadata().unwrap().len() - 1).unwrap();
-    world.command("install").arg("../changed").arg(&binary).run().succeeded();
-    world.run("cyborgy self verify").failed(1, "it has been changed since its release");
-    world.run(&format!("cyborgy self verify --sha256 {pin}")).failed(1, "but the pin says");
-    world.run("cyborgy self install --prefix elsewhere").failed(1, "but its signed digest says");
-    for name in ["cybervisor", "cybo", "cyborgy", "cyborgy-dev", "cyborgy-mcp", "cyborgy-mcp-dev"] {
-        world
-            .command(name)
-            .arg("--version")
-            .env("CYBORGY_PIN_SHA256", &pin)
-            .run()
-            .failed(1, "but CYBORGY_PIN_SHA256 says");
+    corrupt_last_byte(&world, &binary);
+    world.run("cyborgy self verify").assert_failure(1, "it has been changed since its release");
+    world.run(&format!("cyborgy self verify --sha256 {pin}")).assert_failure(1, "but the pin says");
+    world
+        .run("cyborgy self install --prefix elsewhere")
+        .assert_failure(1, "but its signed digest says");
+    for entry_point in
+        ["cybervisor", "cybo", "cyborgy", "cyborgy-dev", "cyborgy-mcp", "cyborgy-mcp-dev"]
+    {
+        let mut command = world.command(entry_point);
+        command.arg("--version").env("CYBORGY_PIN_SHA256", &pin);
+        command.run().assert_failure(1, "but CYBORGY_PIN_SHA256 says");
     }
 
+    // Rewriting the digest to match the changed binary breaks the digest's signature.
     world.write(
         "home/.local/lib/cyborgy/current/share/cyborgy/cyborgy.sha256",
         format!("{}  bin/cyborgy\n", sha256(&world, &binary)),
     );
     world
         .run("cyborgy self verify")
-        .failed(1, "is not from a trusted key, or the file was changed");
-    world.command("cp").arg(&binary).arg("../alone").run().succeeded();
-    world
-        .command(world.path("alone"))
-        .args(["self", "verify"])
-        .run()
-        .failed(1, "was copied without the signed digest");
+        .assert_failure(1, "is not from a trusted key, or the file was changed");
+
+    // A copy outside the installation has no digest to be verified against.
+    world.command("cp").arg(&binary).arg("../alone").run().assert_success();
+    let output = world.command(world.path("alone")).args(["self", "verify"]).run();
+    output.assert_failure(1, "was copied without the signed digest");
 }
 
 #[test]
 fn the_script_installs_nothing_that_it_could_not_verify() {
     let world = bare_world();
-    let refused = |from: &str, options: &[&str], message: &str| {
-        install_from(&world, from, options).failed(1, message);
-        assert!(
-            snapshot_tree(&world.path("home")).is_empty()
-                && snapshot_tree(&world.path("tmp")).is_empty()
-        );
+    let assert_refused = |source: &str, options: &[&str], expected_error: &str| {
+        install_from(&world, source, options).assert_failure(1, expected_error);
+        assert!(snapshot_tree(&world.path("home")).is_empty());
+        assert!(snapshot_tree(&world.path("tmp")).is_empty());
     };
-    let from = dist().into_os_string().into_string().unwrap();
-    let key = public_key(&other_key(&world).with_extension("pub"));
-    refused(&from, &["--key", &key], "is not signed by the key");
-    refused(&from, &["--sha256", &"0".repeat(64)], "has the SHA-256");
-    refused(&serve(&dist(), Delivery::Cut), &[], "cannot fetch");
+    let dist_dir = dist().into_os_string().into_string().unwrap();
+    let untrusted_secret_key = create_untrusted_key(&world);
+    let untrusted_public_key = public_key(&untrusted_secret_key.with_extension("pub"));
+    assert_refused(&dist_dir, &["--key", &untrusted_public_key], "is not signed by the key");
+    assert_refused(&dist_dir, &["--sha256", &"0".repeat(64)], "has the SHA-256");
+    assert_refused(&serve(&dist(), DownloadBehavior::Truncated), &[], "cannot fetch");
 
-    let release = Release::draft(&world, "bad", "9.0.0").signed();
+    let release = TestRelease::unsigned(&world, "bad", "9.0.0").signed();
+    // Signing leaves a cache directory in the home, which `assert_refused` expects to be empty.
     std::fs::remove_dir_all(world.path("home/.cache")).unwrap();
     let release = release.edited("echo >>$TREE.tar.gz");
-    refused(release.folder.to_str().unwrap(), &[], "has the SHA-256");
+    assert_refused(release.folder.to_str().unwrap(), &[], "has the SHA-256");
     let release =
         release.edited("touch escaped; tar -Pczf $TREE.tar.gz $TREE $TREE/../escaped; index");
-    refused(release.folder.to_str().unwrap(), &[], "leaves its folder");
+    assert_refused(release.folder.to_str().unwrap(), &[], "leaves its folder");
 
+    // The script does install with the right pin, even to a prefix that contains a space.
     let pin = sha256(&world, &dist().join(format!("{}.tar.gz", tree_name(VERSION))));
-    let installed =
-        install_from(&world, &from, &[&format!("--sha256={pin}"), "--prefix", "my tools"])
-            .succeeded();
-    assert!(
-        installed.stderr.contains("is not on PATH") && world.path("app/my tools/bin/cybo").exists()
-    );
+    let options = [&format!("--sha256={pin}"), "--prefix", "my tools"];
+    let output = install_from(&world, &dist_dir, &options).assert_success();
+    assert!(output.stderr.contains("is not on PATH"));
+    assert!(world.path("app/my tools/bin/cybo").exists());
 
-    let mirror = Release {
-        secret_key: world.path("other.key"),
-        ..Release::draft(&world, "mirror", VERSION)
-    }
-    .signed();
-    assert!(
-        install_from(&world, mirror.folder.to_str().unwrap(), &["--key", &key])
-            .succeeded()
-            .stderr
-            .contains("no key that this machine trusts")
-    );
+    // It also installs a release that another key signed if `--key` names that key, but it warns.
+    let mut mirror = TestRelease::unsigned(&world, "mirror", VERSION);
+    mirror.secret_key = untrusted_secret_key;
+    let mirror = mirror.signed();
+    let options = ["--key", &untrusted_public_key];
+    let output = install_from(&world, mirror.folder.to_str().unwrap(), &options).assert_success();
+    assert!(output.stderr.contains("no key that this machine trusts"));
 }
 
 #[test]
-fn signing_again_gives_the_same_tarball_and_the_index_lists_images() {
+fn the_tarball_is_reproducible_and_the_signed_index_lists_images() {
     let world = bare_world();
-    let [first, second] =
-        [("a", ":"), ("b", "find $TREE -exec touch -h {} +; chmod -R go-rwx $TREE")]
-            .map(|(name, edit)| Release::draft(&world, name, VERSION).edited(edit).signed());
+    // The second tree has other timestamps and permissions, which must not affect the tarball.
+    let first = TestRelease::unsigned(&world, "a", VERSION).signed();
+    let second = TestRelease::unsigned(&world, "b", VERSION)
+        .edited("find $TREE -exec touch -h {} +; chmod -R go-rwx $TREE")
+        .signed();
     assert_eq!(sha256(&world, &first.tarball()), sha256(&world, &second.tarball()));
 
-    let mut sign = world.command(rig::project("scripts/release"));
-    sign.args(["sign", &format!("example.com/cyborgy:1@sha256:{}", "a".repeat(64))])
-        .env("SOURCE_DATE_EPOCH", "1");
-    sign.env("CYBORGY_DIST", &first.folder)
-        .env("CYBORGY_SIGNING_KEY", key_file("key"))
-        .run()
-        .succeeded();
-    let check = format!(
-        "minisign -VQ -P {} -m SHA256SUMS | grep -x \"cyborgy $VERSION SHA256SUMS\"; grep -x 'a*  oci:example.com/cyborgy:1' SHA256SUMS; sha256sum -c --ignore-missing SHA256SUMS",
+    let image = format!("example.com/cyborgy:1@sha256:{}", "a".repeat(64));
+    let mut sign = world.command(rig::repo_path("scripts/release"));
+    sign.args(["sign", &image]);
+    sign.env("SOURCE_DATE_EPOCH", "1");
+    sign.env("CYBORGY_DIST", &first.folder);
+    sign.env("CYBORGY_SIGNING_KEY", key_file("key"));
+    sign.run().assert_success();
+
+    // The index, `SHA256SUMS`, has a line for the image. It must still work with the standard
+    // tools and with `install.sh`.
+    let verify_index = format!(
+        "minisign -VQ -P {} -m SHA256SUMS | grep -x \"cyborgy $VERSION SHA256SUMS\"; \
+         grep -x 'a*  oci:example.com/cyborgy:1' SHA256SUMS; \
+         sha256sum -c --ignore-missing SHA256SUMS",
         public_key(&key_file("pub"))
     );
-    install_from(&world, first.edited(&check).folder.to_str().unwrap(), &[]).succeeded();
+    let first = first.edited(&verify_index);
+    install_from(&world, first.folder.to_str().unwrap(), &[]).assert_success();
 }
