@@ -1,55 +1,86 @@
-//! How long `recall` takes over many notes, beside SQLite's own full-text search.
+//! Measures how long `recall` takes over many notes, and compares it with SQLite's full-text search
+//! (FTS5).
 
 use std::path::Path;
 
-use rig::{Server, World};
+use rig::{McpClient, Server, World};
 use serde_json::json;
 
 use crate::Target;
-use crate::recall::{Fts5, collections, words};
-use crate::timing::{milliseconds, percentile};
+use crate::recall::{Collection, Fts5, load_collections, words};
+use crate::timing::{percentile, time_ms};
 
-const NOTES: usize = 100_000;
+const NOTE_COUNT: usize = 100_000;
 
-pub fn measure(data: &Path) -> Vec<Target> {
-    let collections = collections(data);
-    let texts = collections.iter().flat_map(|collection| &collection.memories).cycle();
-    // The number keeps the copies from becoming one note.
-    let notes = Vec::from_iter(texts.zip(0..NOTES).map(|(note, n)| format!("{} #{n}", note.text)));
-    let file: String = notes.iter().map(|text| json!({"text": text}).to_string() + "\n").collect();
+/// Times every question of the labelled data on the local store, on PostgreSQL and with FTS5.
+pub fn measure(data_path: &Path) -> Vec<Target> {
+    let collections = load_collections(data_path);
+    let notes = generate_notes(&collections);
+    let notes_jsonl: String =
+        notes.iter().map(|text| json!({"text": text}).to_string() + "\n").collect();
 
-    let server = Server::on_postgres(&rig::new_database());
-    let worlds = [World::embedded(), server.client("bench")];
-    let mut tools = worlds.each_ref().map(|world| {
-        world.write("notes.jsonl", &file);
-        world.ok("cyborgy memory import ../notes.jsonl");
-        world.mcp()
-    });
-    let mut fts5 = Fts5::of(&notes);
+    let server = Server::start_on_postgres(&rig::new_database());
+    let local_world = World::with_local_store();
+    let postgres_world = server.new_client("bench");
+    let mut local_mcp = import_and_connect(&local_world, &notes_jsonl);
+    let mut postgres_mcp = import_and_connect(&postgres_world, &notes_jsonl);
+    let mut fts5 = Fts5::from_texts(&notes);
 
-    // Ours are the words that the product leaves out.
-    let source = std::fs::read_to_string(rig::project("src/model/stop_words.txt")).unwrap();
-    let is_kept =
-        |word: &&str| !source.split_whitespace().any(|stop| word.eq_ignore_ascii_case(stop));
-    let (mut times, mut baseline) = ([Vec::new(), Vec::new()], Vec::new());
+    // Cyborgy drops stop words from a query, so the same words are dropped for FTS5.
+    let stop_words = std::fs::read_to_string(rig::repo_path("src/model/stop_words.txt")).unwrap();
+    let is_stop_word = |word: &str| {
+        stop_words.split_whitespace().any(|stop_word| word.eq_ignore_ascii_case(stop_word))
+    };
+
+    let mut fts5_times = Vec::new();
+    let mut local_times = Vec::new();
+    let mut postgres_times = Vec::new();
     for question in collections.iter().flat_map(|collection| &collection.questions) {
-        baseline.push(milliseconds(|| fts5.best_ten(words(&question.query).filter(is_kept))));
-        for (mcp, times) in tools.iter_mut().zip(&mut times) {
-            let query = json!({"query": question.query, "limit": 10});
-            times.push(milliseconds(|| mcp.call("recall", query)));
-        }
+        let query_words = words(&question.query).filter(|word| !is_stop_word(word));
+        fts5_times.push(time_ms(|| fts5.search_top_ten(query_words)));
+        local_times.push(time_recall_ms(&mut local_mcp, &question.query));
+        postgres_times.push(time_recall_ms(&mut postgres_mcp, &question.query));
     }
 
-    let baseline = percentile(baseline, 95);
-    let target = |(place, times)| {
-        let time = percentile(times, 95);
-        Target {
-            measure: format!("`recall` over 100,000 notes at p95, {place}"),
-            ours: format!("{time:.1} ms"),
-            peer: format!("FTS5, no stop words: {baseline:.1} ms ({:.1}×)", baseline / time),
-            target: "half of FTS5",
-            is_met: 2.0 * time <= baseline,
-        }
-    };
-    ["embedded", "through a server on PostgreSQL"].into_iter().zip(times).map(target).collect()
+    let fts5_p95_ms = percentile(fts5_times, 95);
+    vec![
+        latency_target("embedded", local_times, fts5_p95_ms),
+        latency_target("through a server on PostgreSQL", postgres_times, fts5_p95_ms),
+    ]
+}
+
+/// Returns [`NOTE_COUNT`] texts, made by repeating the memories of the collections.
+fn generate_notes(collections: &[Collection]) -> Vec<String> {
+    let memories = collections.iter().flat_map(|collection| &collection.memories).cycle();
+    // The number makes each copy distinct, because equal texts would be stored as one note.
+    memories
+        .take(NOTE_COUNT)
+        .enumerate()
+        .map(|(number, memory)| format!("{} #{number}", memory.text))
+        .collect()
+}
+
+/// Imports the notes into the world's store, and then connects to its MCP server.
+fn import_and_connect(world: &World, notes_jsonl: &str) -> McpClient {
+    world.write("notes.jsonl", notes_jsonl);
+    world.run_ok("cyborgy memory import ../notes.jsonl");
+    world.connect_mcp()
+}
+
+fn time_recall_ms(mcp: &mut McpClient, query: &str) -> f64 {
+    let arguments = json!({"query": query, "limit": 10});
+    time_ms(|| mcp.call("recall", arguments))
+}
+
+/// Builds the result for one backend, which has to be at least twice as fast as FTS5.
+fn latency_target(backend: &str, times_ms: Vec<f64>, fts5_p95_ms: f64) -> Target {
+    let p95_ms = percentile(times_ms, 95);
+    let speedup = fts5_p95_ms / p95_ms;
+    Target {
+        measure: format!("`recall` over 100,000 notes at p95, {backend}"),
+        ours: format!("{p95_ms:.1} ms"),
+        peer: format!("FTS5, no stop words: {fts5_p95_ms:.1} ms ({speedup:.1}×)"),
+        target: "half of FTS5",
+        is_met: 2.0 * p95_ms <= fts5_p95_ms,
+    }
 }

@@ -1,152 +1,188 @@
-//! Start-up time and memory, beside the Python cyborgy.
+//! Measures start-up time and memory, and compares them with the peer: the Python `cyborgy`.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Instant;
 
-use rig::{Mcp, World};
+use rig::{McpClient, World};
 use serde_json::json;
 
 use crate::Target;
-use crate::timing::{medians, peak_mebibytes, time_to_exit};
+use crate::timing::{medians, peak_memory_mib, time_to_exit_ms};
 
-/// The first is the measure for the rest.
+/// The agents whose wrappers are timed. The first is the baseline for the wrappers that are not
+/// compared with the peer.
 const AGENTS: [&str; 9] =
     ["claude", "codex", "gemini", "opencode", "copilot", "cursor-agent", "devin", "grok", "pi"];
-const SKILLS: usize = 100;
-const NOTES: usize = 10_000;
 
+/// The number of skills in a store of typical size.
+const BASE_SKILLS: usize = 100;
+/// The number of notes in a store of typical size.
+const BASE_NOTES: usize = 10_000;
+
+/// The factor by which the Claude and Codex wrappers have to beat the peer's `cyborgy --help`.
+const MIN_SPEEDUP_OVER_PEER: f64 = 25.0;
+/// The factor by which any other wrapper may be slower than the Claude wrapper.
+const MAX_SLOWDOWN_OVER_CLAUDE: f64 = 2.0;
+const MAX_MCP_MEMORY_MIB: f64 = 10.0;
+const MAX_BINARY_SIZE_MB: f64 = 20.0;
+
+/// Measures each wrapper, the MCP server and the binary's size. `peer_venv` is the Python virtual
+/// environment in which the peer is installed.
 pub fn measure(peer_venv: &Path) -> Vec<Target> {
     let world = with_no_op_agents(World::new());
-    furnish(&world, 1);
+    seed_data(&world, 1);
     let peer_world = World::new();
-    let peer_help = || {
-        let mut command = peer_world.command(peer_venv.join("bin/cyborgy"));
-        command.arg("--help");
-        command
-    };
-    let native = native_worker(peer_venv);
-    let peer_server = || {
-        let mut command = peer_world.command(&native);
-        command.arg("mcp-serve");
-        command
-    };
+    let peer_worker = find_native_worker(peer_venv);
 
-    let round = || {
-        let mut samples = vec![time_to_exit(peer_help())];
-        samples.extend(time_to_tools(peer_server()));
-        samples.extend(time_to_tools(world.command(world.path("bin/cyborgy-mcp"))));
-        samples.extend(AGENTS.map(|agent| {
-            let mut command = world.command(world.path("bin/cyborgy"));
-            command.arg(agent);
-            time_to_exit(command)
-        }));
-        samples
-    };
-    let medians = medians(round);
-    let median = |column: usize| medians[column];
-    let [help, peer_tools, peer_rss, tools, rss] = [0, 1, 2, 3, 4].map(median);
+    let results = medians(|| {
+        let mut peer_help = peer_world.command(peer_venv.join("bin/cyborgy"));
+        peer_help.arg("--help");
+        let mut samples = vec![time_to_exit_ms(peer_help)];
 
-    let claude = median(5);
-    let wrapper = |(column, agent)| {
-        let time = median(column);
-        let (peer, target, is_met) = match agent {
-            "claude" | "codex" => (
-                format!("`cyborgy --help`: {help:.0} ms ({:.1}×)", help / time),
-                "1/25 of the peer",
-                time * 25.0 <= help,
-            ),
-            _ => (format!("{:.2}× our Claude wrapper", time / claude), "2×", time <= 2.0 * claude),
-        };
-        Target {
-            measure: format!("`cyborgy {agent}`, no-op agent"),
-            ours: format!("{time:.1} ms"),
-            peer,
-            target,
-            is_met,
+        let mut peer_mcp_server = peer_world.command(&peer_worker);
+        peer_mcp_server.arg("mcp-serve");
+        samples.extend(measure_mcp_startup(peer_mcp_server));
+        samples.extend(measure_mcp_startup(world.command(world.path("bin/cyborgy-mcp"))));
+
+        for agent in AGENTS {
+            let mut wrapper = world.command(world.path("bin/cyborgy"));
+            wrapper.arg(agent);
+            samples.push(time_to_exit_ms(wrapper));
         }
-    };
-    let mut targets: Vec<_> = (5..).zip(AGENTS).map(wrapper).collect();
+        samples
+    });
+    // The medians are in the order in which a round takes its samples.
+    let (&[peer_help_ms, peer_mcp_ms, peer_mcp_mib, mcp_ms, mcp_mib], wrapper_times) =
+        results.split_first_chunk::<5>().unwrap();
+
+    let claude_ms = wrapper_times[0];
+    let mut targets = Vec::new();
+    for (agent, &wrapper_ms) in AGENTS.into_iter().zip(wrapper_times) {
+        targets.push(wrapper_target(agent, wrapper_ms, peer_help_ms, claude_ms));
+    }
     targets.push(Target {
         measure: "MCP spawn to `tools/list`".to_owned(),
-        ours: format!("{tools:.1} ms"),
-        peer: format!("`cyborgy-worker mcp-serve`: {peer_tools:.1} ms"),
+        ours: format!("{mcp_ms:.1} ms"),
+        peer: format!("`cyborgy-worker mcp-serve`: {peer_mcp_ms:.1} ms"),
         target: "no slower",
-        is_met: tools <= peer_tools,
+        is_met: mcp_ms <= peer_mcp_ms,
     });
     targets.push(Target {
         measure: "MCP peak RSS by then".to_owned(),
-        ours: format!("{rss:.1} MiB"),
-        peer: format!("`cyborgy-worker mcp-serve`: {peer_rss:.1} MiB"),
+        ours: format!("{mcp_mib:.1} MiB"),
+        peer: format!("`cyborgy-worker mcp-serve`: {peer_mcp_mib:.1} MiB"),
         target: "10 MiB",
-        is_met: rss <= 10.0,
+        is_met: mcp_mib <= MAX_MCP_MEMORY_MIB,
     });
-    let megabytes = rig::binary().metadata().unwrap().len() as f64 / 1e6;
-    targets.push(Target {
-        measure: "The binary".to_owned(),
-        ours: format!("{megabytes:.1} MB"),
-        peer: "-".to_owned(),
-        target: "20 MB",
-        is_met: megabytes <= 20.0,
-    });
+    targets.push(binary_size_target());
     targets
 }
 
-/// In a repository with an origin.
+/// Builds the result for one wrapper. Claude's and Codex's are compared with the peer, and the
+/// others with Claude's.
+fn wrapper_target(agent: &str, wrapper_ms: f64, peer_help_ms: f64, claude_ms: f64) -> Target {
+    let measure = format!("`cyborgy {agent}`, no-op agent");
+    let formatted_time = format!("{wrapper_ms:.1} ms");
+    if matches!(agent, "claude" | "codex") {
+        let speedup = peer_help_ms / wrapper_ms;
+        return Target {
+            measure,
+            ours: formatted_time,
+            peer: format!("`cyborgy --help`: {peer_help_ms:.0} ms ({speedup:.1}×)"),
+            target: "1/25 of the peer",
+            is_met: wrapper_ms * MIN_SPEEDUP_OVER_PEER <= peer_help_ms,
+        };
+    }
+    Target {
+        measure,
+        ours: formatted_time,
+        peer: format!("{:.2}× our Claude wrapper", wrapper_ms / claude_ms),
+        target: "2×",
+        is_met: wrapper_ms <= MAX_SLOWDOWN_OVER_CLAUDE * claude_ms,
+    }
+}
+
+fn binary_size_target() -> Target {
+    let size_mb = rig::binary().metadata().unwrap().len() as f64 / 1e6;
+    Target {
+        measure: "The binary".to_owned(),
+        ours: format!("{size_mb:.1} MB"),
+        peer: "-".to_owned(),
+        target: "20 MB",
+        is_met: size_mb <= MAX_BINARY_SIZE_MB,
+    }
+}
+
+/// Installs every agent as a program that exits at once, and makes the project folder a Git
+/// repository with an `origin` remote.
 pub fn with_no_op_agents(world: World) -> World {
     world.write("app/.git/HEAD", "ref: refs/heads/main\n");
     world.write("app/.git/config", "[remote \"origin\"]\nurl = https://example.com/acme/app\n");
     for agent in AGENTS {
-        world.link(&format!("bin/{agent}"), "/bin/true");
+        world.symlink(&format!("bin/{agent}"), "/bin/true");
     }
     world
 }
 
-/// Gives it a role, and `scale` times the usual skills and notes. It answers how long those took.
+/// Assigns a role to the workspace, and adds `scale` times the typical number of skills and notes.
+///
+/// Returns a label and a time in milliseconds for installing the skills, and the same for importing
+/// the notes.
 pub fn seed_data(world: &World, scale: usize) -> [(&'static str, f64); 2] {
-    for number in 0..scale * SKILLS {
+    for number in 0..scale * BASE_SKILLS {
         let description = format!(
             "Use this when the work concerns topic {number}: it has the steps, the checks and \
              the usual traps."
         );
         world.write_skill(&format!("skills/skill-{number}"), &description);
     }
-    let note = |n: usize| {
-        let (service, file) = (n % 97, n % 211);
-        let text = format!(
-            "Service {service} reads setting_{n} from config/{file}.toml, and needs a restart \
-             after it changes"
-        );
-        json!({"text": text}).to_string() + "\n"
-    };
-    world.write("notes.jsonl", (0..scale * NOTES).map(note).collect::<String>());
-    world.ok("cyborgy roles create engineer --instructions 'Keep changes small, and test them.'");
-    world.ok("cyborgy roles assign engineer");
-    [
-        ("`skills install`", time_to_exit(world.line("cyborgy skills install ../skills"))),
-        ("`memory import`", time_to_exit(world.line("cyborgy memory import ../notes.jsonl"))),
-    ]
+    let notes_jsonl: String = (0..scale * BASE_NOTES).map(note_json_line).collect();
+    world.write("notes.jsonl", notes_jsonl);
+    world.run_ok(
+        "cyborgy roles create engineer --instructions 'Keep changes small, and test them.'",
+    );
+    world.run_ok("cyborgy roles assign engineer");
+
+    let install_ms = time_to_exit_ms(world.command_line("cyborgy skills install ../skills"));
+    let import_ms = time_to_exit_ms(world.command_line("cyborgy memory import ../notes.jsonl"));
+    [("`skills install`", install_ms), ("`memory import`", import_ms)]
 }
 
-/// The Go binary that the peer's wrappers give to agents, and not the Python script of that name.
-fn native_worker(venv: &Path) -> std::path::PathBuf {
-    let mut files = rig::snapshot_tree(&venv.join("lib")).into_iter();
-    let is_worker =
+/// Returns a line for `memory import`, with a different note for each `number`.
+fn note_json_line(number: usize) -> String {
+    let service = number % 97;
+    let file = number % 211;
+    let text = format!(
+        "Service {service} reads setting_{number} from config/{file}.toml, and needs a restart \
+         after it changes"
+    );
+    json!({"text": text}).to_string() + "\n"
+}
+
+/// Returns the path of the Go binary that the peer's wrappers give to agents as their MCP server.
+/// The peer also has a Python script of the same name, which is skipped.
+fn find_native_worker(venv: &Path) -> PathBuf {
+    const ELF_MAGIC: &[u8] = b"\x7fELF";
+    let lib_dir = venv.join("lib");
+    let has_worker_name =
         |path: &Path| path.file_name().unwrap().to_string_lossy().starts_with("cyborgy-worker");
-    let (path, _) = files
-        .find(|(path, content)| is_worker(path) && content.starts_with(b"\x7fELF"))
+    let (relative_path, _) = rig::snapshot_tree(&lib_dir)
+        .into_iter()
+        .find(|(path, content)| has_worker_name(path) && content.starts_with(ELF_MAGIC))
         .expect("the peer has a native worker");
-    venv.join("lib").join(path)
+    lib_dir.join(relative_path)
 }
 
-/// Milliseconds from spawn to the tool list, and the peak resident MiB by then.
-fn time_to_tools(command: Command) -> [f64; 2] {
+/// Spawns an MCP server and lists its tools. Returns how many milliseconds that took, followed by
+/// the server's peak resident memory up to that point, in MiB.
+fn measure_mcp_startup(command: Command) -> [f64; 2] {
     let start = Instant::now();
-    let mut mcp = Mcp::spawn(command);
+    let mut mcp = McpClient::spawn(command);
     mcp.initialize("2025-06-18");
-    let listed = mcp.request("tools/list", json!({}));
+    let tool_list = mcp.request("tools/list", json!({}));
     let elapsed = start.elapsed();
-    assert!(!listed["tools"].as_array().unwrap().is_empty());
+    assert!(!tool_list["tools"].as_array().unwrap().is_empty());
 
-    [elapsed.as_secs_f64() * 1000.0, peak_mebibytes(mcp.process.id())]
+    [elapsed.as_secs_f64() * 1000.0, peak_memory_mib(mcp.process.id())]
 }

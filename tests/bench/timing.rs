@@ -1,36 +1,56 @@
-//! How times and sizes are taken.
+//! Helpers that measure time and memory, and summarize the samples.
 
 use std::process::{Command, Stdio};
 use std::time::Instant;
 
+/// The number of initial rounds whose samples are discarded.
 const WARM_UP_ROUNDS: usize = 3;
-const ROUNDS: usize = 60;
+const MEASURED_ROUNDS: usize = 60;
 
-/// Each round takes one sample of everything, so that a busy moment hits all alike.
-pub fn medians(round: impl Fn() -> Vec<f64>) -> Vec<f64> {
-    let rounds: Vec<_> = (0..WARM_UP_ROUNDS + ROUNDS).map(|_| round()).collect();
-    let samples = |column: usize| rounds[WARM_UP_ROUNDS..].iter().map(move |round| round[column]);
-    (0..rounds[0].len()).map(|column| percentile(samples(column).collect(), 50)).collect()
+/// Calls `run_round` repeatedly, and returns the median of each of the values that it returns.
+///
+/// Each round takes one sample of everything that is compared, so that a moment in which the
+/// machine is busy affects all of them equally.
+pub fn medians(run_round: impl Fn() -> Vec<f64>) -> Vec<f64> {
+    for _ in 0..WARM_UP_ROUNDS {
+        run_round();
+    }
+    let rounds: Vec<_> = (0..MEASURED_ROUNDS).map(|_| run_round()).collect();
+    let median_of_column = |column: usize| {
+        let samples = rounds.iter().map(|round| round[column]).collect();
+        percentile(samples, 50)
+    };
+    let column_count = rounds[0].len();
+    (0..column_count).map(median_of_column).collect()
 }
 
+/// Returns the sample at the given percentile. `percent` must be less than 100.
 pub fn percentile(mut samples: Vec<f64>, percent: usize) -> f64 {
     samples.sort_by(f64::total_cmp);
     samples[samples.len() * percent / 100]
 }
 
+/// Runs `work` and returns how many milliseconds it took.
 pub fn time_ms<T>(work: impl FnOnce() -> T) -> f64 {
     let start = Instant::now();
     work();
     start.elapsed().as_secs_f64() * 1000.0
 }
 
+/// Runs a command that must succeed, discarding its output, and returns how many milliseconds it
+/// took.
 pub fn time_to_exit_ms(mut command: Command) -> f64 {
     command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null());
-    milliseconds(|| assert!(command.status().unwrap().success(), "{command:?}"))
+    time_ms(|| {
+        let status = command.status().unwrap();
+        assert!(status.success(), "{command:?}");
+    })
 }
 
+/// Returns the peak resident memory of a running process, in MiB.
 pub fn peak_memory_mib(pid: u32) -> f64 {
     let status = std::fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
-    let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.strip_suffix(" kB"));
-    peak.unwrap().trim().parse::<f64>().unwrap() / 1024.0
+    let field = status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.strip_suffix(" kB"));
+    let peak_kib: f64 = field.unwrap().trim().parse().unwrap();
+    peak_kib / 1024.0
 }

@@ -1,4 +1,4 @@
-//! Who may do what, for every operation.
+//! Tests of authorization: which tokens may call each operation, and whose data they can reach.
 
 use std::collections::BTreeSet;
 
@@ -7,24 +7,35 @@ use rig::{RunExt, Server, World};
 use serde_json::{Value, json};
 
 const WORKSPACE: &str = "example.com/acme/app";
-const PRIVATE: &str = "ANAS_SECRET";
+/// A marker in Ana's private data. No response to another user may contain it.
+const PRIVATE_MARKER: &str = "ANAS_SECRET";
 
-/// The least token that an op takes, in the order of their rights.
+/// The kinds of token, ordered from the fewest rights to the most.
 #[derive(Debug, Clone, Copy, PartialEq, PartialOrd)]
-enum Needs {
+enum TokenLevel {
+    /// A token that is limited to one workspace.
     Limited,
+    /// A token that was created with no options.
     Plain,
+    /// A member's token that was created with `--full`.
     Full,
+    /// A server owner's token that was created with `--full`.
     Owner,
 }
 
-/// Every op, aimed at what is Ana's wherever it can be: her note, token, session and worker.
-fn requests(note: &str, token: &str, session: &Value) -> Vec<(&'static str, Needs, Value)> {
-    use Needs::*;
+/// Returns a request for every op, as its name, the lowest token level it accepts and its body.
+///
+/// Wherever it can, a request targets something of Ana's: her note, token, session or worker.
+fn requests(
+    note_id: &str,
+    token_id: &str,
+    session: &Value,
+) -> Vec<(&'static str, TokenLevel, Value)> {
+    use TokenLevel::*;
     let new_note = json!({"text": "mine", "tags": [], "pinned": false});
-    let files = json!([{"path": "SKILL.md", "content": "U2hpcA==", "executable": false}]);
-    let forged = json!({
-        "id": note,
+    let skill_files = json!([{"path": "SKILL.md", "content": "U2hpcA==", "executable": false}]);
+    let forged_note = json!({
+        "id": note_id,
         "text": "forged",
         "scope": "workspace",
         "tags": [],
@@ -32,16 +43,18 @@ fn requests(note: &str, token: &str, session: &Value) -> Vec<(&'static str, Need
         "author": "ana",
         "created_at": "2026-01-01T00:00:00Z",
     });
-    let records = json!([
-        {"memory": {"workspace": WORKSPACE, "is_shared": false, "memory": forged}},
+    let forged_records = json!([
+        {"memory": {"workspace": WORKSPACE, "is_shared": false, "memory": forged_note}},
         {"share": {"owner": "ana", "workspace": WORKSPACE}},
         {"user": {"name": "spy", "is_owner": 1}},
     ]);
-    let (id, badge) = (&session["id"], json!({"id": session["worker"]["id"], "generation": 1}));
-    let (lease, facts) =
-        (json!({"session": id, "epoch": 2, "key": ""}), json!({"version": "1", "agents": []}));
-    let wish = json!({"agent": "mock", "worker": session["worker"]["name"]});
-    let place = json!({
+    // The session's id also serves wherever a request needs some other well-formed id.
+    let id = &session["id"];
+    let worker_epoch = json!({"id": session["worker"]["id"], "generation": 1});
+    let lease = json!({"session": id, "epoch": 2, "key": ""});
+    let capabilities = json!({"version": "1", "agents": []});
+    let overrides = json!({"agent": "mock", "worker": session["worker"]["name"]});
+    let worker_info = json!({
         "id": session["worker"]["id"],
         "name": "mine",
         "device": "",
@@ -92,26 +105,33 @@ fn requests(note: &str, token: &str, session: &Value) -> Vec<(&'static str, Need
             Plain,
             json!({"cursor": {"section": 9, "after": ""}, "is_personal": false}),
         ),
-        ("dump/import", Plain, json!({"user": "nobody", "publish": false, "records": records})),
+        (
+            "dump/import",
+            Plain,
+            json!({"user": "nobody", "publish": false, "records": forged_records}),
+        ),
         ("files/send", Limited, json!({"id": id, "session": id, "name": "n", "content": "00"})),
         ("files/list", Full, json!({"limit": 9})),
         ("files/get", Full, json!({"id": id})),
         ("memory/recall", Limited, json!({"query": "anas secret", "limit": 10})),
         ("memory/list", Limited, json!({"forgotten": false, "unpinned": false})),
-        ("memory/remember", Limited, json!({"note": new_note, "replaces": note})),
+        ("memory/remember", Limited, json!({"note": new_note, "replaces": note_id})),
         ("memory/remember-all", Limited, json!({"notes": [new_note]})),
-        ("memory/edit", Limited, json!({"id": note, "pinned": true})),
-        ("memory/forget", Limited, json!({"id": note})),
-        ("memory/purge", Limited, json!({"id": note})),
-        ("memory/restore", Limited, json!({"id": note})),
+        ("memory/edit", Limited, json!({"id": note_id, "pinned": true})),
+        ("memory/forget", Limited, json!({"id": note_id})),
+        ("memory/purge", Limited, json!({"id": note_id})),
+        ("memory/restore", Limited, json!({"id": note_id})),
         ("release/await", Full, json!({"waits": false})),
         ("roles/create", Plain, json!({"name": "r", "instructions": "", "skills": [], "apis": []})),
         (
             "roles/edit",
             Plain,
             json!({
-                "name": "r", "add_skills": [], "remove_skills": [],
-                "add_apis": [], "remove_apis": [],
+                "name": "r",
+                "add_skills": [],
+                "remove_skills": [],
+                "add_apis": [],
+                "remove_apis": [],
             }),
         ),
         ("roles/assign", Plain, json!({"name": null})),
@@ -124,7 +144,7 @@ fn requests(note: &str, token: &str, session: &Value) -> Vec<(&'static str, Need
             json!({
                 "id": id,
                 "prompt": "x",
-                "overrides": wish,
+                "overrides": overrides,
                 "has_worktree": false,
                 "approve": "all",
                 "fallbacks": [],
@@ -144,7 +164,7 @@ fn requests(note: &str, token: &str, session: &Value) -> Vec<(&'static str, Need
             json!({"session": id, "id": id, "task": {"prompt": "x"}, "overrides": {}}),
         ),
         ("sessions/decide", Full, json!({"session": id, "request": "", "is_allowed": true})),
-        ("sessions/claim", Full, json!({"worker": badge, "lease": lease})),
+        ("sessions/claim", Full, json!({"worker": worker_epoch, "lease": lease})),
         ("sessions/admit-agent", Full, json!({"lease": lease, "workspace": "w", "folder": "/"})),
         ("sessions/record", Limited, json!({"lease": lease, "offset": 0, "events": []})),
         ("sessions/save-diff", Full, json!({"lease": lease, "diff": ""})),
@@ -156,15 +176,20 @@ fn requests(note: &str, token: &str, session: &Value) -> Vec<(&'static str, Need
         (
             "workers/register",
             Full,
-            json!({"info": place, "capabilities": facts, "instance": id, "lease_seconds": 60}),
+            json!({
+                "info": worker_info,
+                "capabilities": capabilities,
+                "instance": id,
+                "lease_seconds": 60,
+            }),
         ),
-        ("workers/describe", Full, json!({"worker": badge, "capabilities": facts})),
-        ("workers/await-orders", Full, json!({"worker": badge, "known_digest": ""})),
-        ("workers/sign-off", Full, json!({"worker": badge})),
+        ("workers/describe", Full, json!({"worker": worker_epoch, "capabilities": capabilities})),
+        ("workers/await-orders", Full, json!({"worker": worker_epoch, "known_digest": ""})),
+        ("workers/sign-off", Full, json!({"worker": worker_epoch})),
         (
             "skills/save",
             Plain,
-            json!({"name": "s", "files": files, "origin": {"Edited": null}, "force": true}),
+            json!({"name": "s", "files": skill_files, "origin": {"Edited": null}, "force": true}),
         ),
         ("skills/enable", Limited, json!({"names": ["s"], "global": false})),
         ("skills/disable", Limited, json!({"name": "anas", "global": false})),
@@ -178,7 +203,7 @@ fn requests(note: &str, token: &str, session: &Value) -> Vec<(&'static str, Need
         ("tokens/who-am-i", Limited, json!(null)),
         ("tokens/create", Full, json!({"name": "t", "grant": {"is_full": false}})),
         ("tokens/list", Full, json!(null)),
-        ("tokens/revoke", Full, json!({"token": token})),
+        ("tokens/revoke", Full, json!({"token": token_id})),
         ("users/invite", Owner, json!({"name": "cy", "is_owner": false})),
         ("users/list", Owner, json!(null)),
         ("users/reset", Owner, json!({"name": "cy"})),
@@ -191,206 +216,197 @@ fn requests(note: &str, token: &str, session: &Value) -> Vec<(&'static str, Need
         ("workspace/merge", Full, json!({"old": "anas-other", "publish": true})),
         ("workspace/sharers", Limited, json!(null)),
         ("workspace/share", Full, json!({"is_shared": true})),
+        // This op comes last because it revokes the token that calls it.
         ("tokens/log-out", Limited, json!(null)),
     ]
 }
 
-fn names_in_the_source() -> BTreeSet<String> {
-    let sources: String = rig::snapshot_tree(&rig::repo_path("src/ops"))
+/// Returns the name of every op that is declared under `src/ops`.
+fn op_names_in_source() -> BTreeSet<String> {
+    let source: String = rig::snapshot_tree(&rig::repo_path("src/ops"))
         .into_values()
-        .map(|text| String::from_utf8(text).unwrap())
+        .map(|content| String::from_utf8(content).unwrap())
         .collect();
-    sources
+    source
         .split("const NAME: &'static str = \"")
         .skip(1)
         .map(|rest| rest.split('"').next().unwrap().to_owned())
         .collect()
 }
 
-fn post(server: &Server, token: Option<&str>, name: &str, op: &Value) -> HttpResponse {
-    let (bearer, caller) = (
-        token.map(|token| format!("Bearer {token}")),
-        json!({"workspace": {"id": WORKSPACE, "formerly": ["anas-other"], "previous_ids": ["anas-other"]}}),
-    );
-    let headers = Vec::from_iter(bearer.as_deref().map(|bearer| ("Authorization", bearer)));
-    send(
-        "POST",
-        &format!("{}/api/ops/{name}", server.url),
-        &headers,
-        &json!({"caller": caller, "op": op}).to_string(),
-    )
+/// Sends an op over HTTP, as a caller who claims that the workspace used to be Ana's other one.
+fn post_op(server: &Server, token: Option<&str>, op_name: &str, op: &Value) -> HttpResponse {
+    let authorization = token.map(|token| format!("Bearer {token}"));
+    let mut headers = Vec::new();
+    if let Some(authorization) = &authorization {
+        headers.push(("Authorization", authorization.as_str()));
+    }
+    let caller = json!({
+        "workspace": {"id": WORKSPACE, "formerly": ["anas-other"], "previous_ids": ["anas-other"]},
+    });
+    let url = format!("{}/api/ops/{op_name}", server.url);
+    let body = json!({"caller": caller, "op": op}).to_string();
+    send("POST", &url, &headers, &body)
 }
 
-fn member(server: &Server, name: &str) -> World {
+/// Adds a member to the server, and returns a world in which they are logged in to [`WORKSPACE`].
+fn member_world(server: &Server, name: &str) -> World {
     let mut world = World::with_local_store();
     world.set_env("CYBORGY_WORKSPACE", WORKSPACE);
     server.add_member(name, &world);
     world
 }
 
+/// Returns whether a response contains [`PRIVATE_MARKER`], or the token name derived from it.
+fn leaks_private_marker(response: &HttpResponse) -> bool {
+    // An error may repeat the worker name that the request itself supplied, which is not a leak.
+    let body = response.body.replace(&format!("no worker named `{PRIVATE_MARKER}`"), "");
+    body.to_uppercase().replace('-', "_").contains(PRIVATE_MARKER)
+}
+
 #[test]
 fn every_op_refuses_no_token_a_revoked_one_too_few_rights_and_anothers_data() {
     let server = Server::start();
-    let (mut ana, bo) = (member(&server, "ana"), member(&server, "bo"));
-    ana.write_skill("anas", "For anas work.");
-    for line in [
-        "skills install ../anas",
-        "roles create anas",
-        "roles assign anas",
-        &format!("memory add --scope user --pin '{PRIVATE} everywhere'"),
-    ] {
-        ana.run_ok(&format!("cyborgy {line}"));
-    }
-    let (note, token) = (
-        ana.run_ok(&format!("cyborgy memory add {PRIVATE}")),
-        ana.run_json(&format!(
-            "cyborgy tokens create {}",
-            PRIVATE.to_lowercase().replace('_', "-")
-        )),
-    );
-    ana.set_env("CYBORGY_WORKSPACE", "anas-other");
-    ana.run_ok(&format!("cyborgy memory add '{PRIVATE} elsewhere'"));
-    ana.set_env("CYBORGY_WORKSPACE", WORKSPACE);
-    let _worker = ana.start_worker(&format!("--name {PRIVATE}"));
-    ana.run_ok(&format!("cyborgy sessions start --agent mock --wait {PRIVATE}"));
-    let session = ana.run_json("cyborgy sessions list")[0].take();
-    let anas_view = || {
-        ["export", "tokens list --json", "worker list"]
-            .map(|line| ana.run_ok(&format!("cyborgy {line}")))
-    };
-    let before = anas_view();
+    let mut ana = member_world(&server, "ana");
+    let bo = member_world(&server, "bo");
 
-    let requests = requests(&note, token["id"].as_str().unwrap(), &session);
-    assert_eq!(
-        BTreeSet::from_iter(requests.iter().map(|(name, ..)| name.to_string())),
-        names_in_the_source(),
-        "add the new op to `requests`"
-    );
-    let revoked = bo.run_ok("cyborgy tokens create revoked --full");
+    // Give Ana private data of every kind.
+    ana.write_skill("anas", "For anas work.");
+    ana.run_ok("cyborgy skills install ../anas");
+    ana.run_ok("cyborgy roles create anas");
+    ana.run_ok("cyborgy roles assign anas");
+    ana.run_ok(&format!("cyborgy memory add --scope user --pin '{PRIVATE_MARKER} everywhere'"));
+    let note_id = ana.run_ok(&format!("cyborgy memory add {PRIVATE_MARKER}"));
+    let token_name = PRIVATE_MARKER.to_lowercase().replace('_', "-");
+    let anas_token = ana.run_json(&format!("cyborgy tokens create {token_name}"));
+    ana.set_env("CYBORGY_WORKSPACE", "anas-other");
+    ana.run_ok(&format!("cyborgy memory add '{PRIVATE_MARKER} elsewhere'"));
+    ana.set_env("CYBORGY_WORKSPACE", WORKSPACE);
+    let _worker = ana.start_worker(&format!("--name {PRIVATE_MARKER}"));
+    ana.run_ok(&format!("cyborgy sessions start --agent mock --wait {PRIVATE_MARKER}"));
+    let session = ana.run_json("cyborgy sessions list")[0].take();
+    let snapshot_anas_data = || {
+        [
+            ana.run_ok("cyborgy export"),
+            ana.run_ok("cyborgy tokens list --json"),
+            ana.run_ok("cyborgy worker list"),
+        ]
+    };
+    let anas_data_before = snapshot_anas_data();
+
+    let requests = requests(&note_id, anas_token["id"].as_str().unwrap(), &session);
+    let tested_ops: BTreeSet<_> = requests.iter().map(|(name, ..)| name.to_string()).collect();
+    assert_eq!(tested_ops, op_names_in_source(), "add the new op to `requests`");
+
+    // Send every request with no token, with a revoked token, and with other users' valid tokens.
+    let revoked_token = bo.run_ok("cyborgy tokens create revoked --full");
     bo.run_ok("cyborgy tokens revoke revoked");
-    let holders = [
-        (Needs::Limited, bo.run_ok("cyborgy tokens create limited --workspace .")),
-        (Needs::Plain, bo.run_ok("cyborgy tokens create plain")),
-        (Needs::Full, bo.run_ok("cyborgy tokens create full --full")),
-        (Needs::Owner, server.create_token("owners --full")),
+    let valid_tokens = [
+        (TokenLevel::Limited, bo.run_ok("cyborgy tokens create limited --workspace .")),
+        (TokenLevel::Plain, bo.run_ok("cyborgy tokens create plain")),
+        (TokenLevel::Full, bo.run_ok("cyborgy tokens create full --full")),
+        (TokenLevel::Owner, server.create_token("owners --full")),
     ];
-    for (name, needs, op) in &requests {
-        assert_eq!(
-            [None, Some(&*revoked)].map(|token| post(&server, token, name, op).status),
-            [401; 2],
-            "{name}"
-        );
-        for (has, token) in &holders {
-            let answer = post(&server, Some(token), name, op);
-            let is_understood = [200, 403, 404, 409].contains(&answer.status)
-                && !answer.body.contains("upgrade the server");
-            assert!(
-                is_understood && (answer.status == 403) == (has < needs),
-                "{name} with {has:?}: {answer:?}"
-            );
-            // A refusal may repeat the name that was asked for.
-            let shows = |text: &str| {
-                answer
-                    .body
-                    .replace(&format!("no worker named `{text}`"), "")
-                    .to_uppercase()
-                    .replace('-', "_")
-                    .contains(text)
-            };
-            assert!(
-                !shows(PRIVATE) && !answer.body.contains("\"via\":\"role\""),
-                "{name} with {has:?}: {answer:?}"
-            );
+    for (name, required_level, op) in &requests {
+        assert_eq!(post_op(&server, None, name, op).status, 401, "{name}");
+        assert_eq!(post_op(&server, Some(&revoked_token), name, op).status, 401, "{name}");
+        for (level, token) in &valid_tokens {
+            let response = post_op(&server, Some(token), name, op);
+            let context = format!("{name} with {level:?}: {response:?}");
+            // A request that the server cannot parse would say nothing about authorization.
+            assert!([200, 403, 404, 409].contains(&response.status), "{context}");
+            assert!(!response.body.contains("upgrade the server"), "{context}");
+
+            let is_forbidden = response.status == 403;
+            assert_eq!(is_forbidden, level < required_level, "{context}");
+            assert!(!leaks_private_marker(&response), "{context}");
+            assert!(!response.body.contains("\"via\":\"role\""), "{context}");
         }
     }
-    assert_eq!(anas_view(), before);
-    let exported = |token| {
-        ana.command_line("cyborgy export")
-            .env("CYBORGY_TOKEN", token)
-            .run()
-            .stdout
-            .contains("turn_ended")
+    assert_eq!(snapshot_anas_data(), anas_data_before);
+
+    // Even Ana needs a full token to export her sessions.
+    let export_includes_sessions = |token_args: &str| {
+        let token = ana.run_ok(&format!("cyborgy tokens create {token_args}"));
+        let export = ana.command_line("cyborgy export").env("CYBORGY_TOKEN", token).run();
+        export.stdout.contains("turn_ended")
     };
-    assert_eq!(
-        ["plain", "full --full"]
-            .map(|token| exported(ana.run_ok(&format!("cyborgy tokens create {token}")))),
-        [false, true]
-    );
-    assert_eq!(
-        server.world.json_column("cyborgy users list", "name"),
-        ["ana", "bo", "cy", "owner"]
-    );
+    assert!(!export_includes_sessions("plain"));
+    assert!(export_includes_sessions("full --full"));
+
+    // The forged import records neither added a user nor shared Ana's notes.
+    let user_names = server.world.json_column("cyborgy users list", "name");
+    assert_eq!(user_names, ["ana", "bo", "cy", "owner"]);
     assert_eq!(bo.run_json("cyborgy workspace show")["shared_by"], json!(["bo", "owner"]));
+}
+
+/// Returns how many different authors a user sees in a search, in the list of notes, and in the
+/// list of forgotten notes.
+fn visible_author_counts(world: &World) -> [usize; 3] {
+    ["search redis", "list", "list --forgotten"].map(|subcommand| {
+        let authors = world.json_column(&format!("cyborgy memory {subcommand}"), "author");
+        BTreeSet::from_iter(authors).len()
+    })
 }
 
 #[test]
 fn notes_are_private_until_shared_and_then_only_for_reading() {
     let server = Server::start();
-    let (ana, mut bo) = (member(&server, "ana"), member(&server, "bo"));
-    let note = ana.run_ok("cyborgy memory add 'Tests need Redis' --pin");
+    let ana = member_world(&server, "ana");
+    let mut bo = member_world(&server, "bo");
+    let note_id = ana.run_ok("cyborgy memory add 'Tests need Redis' --pin");
     ana.run_ok("cyborgy memory add 'I like Redis' --scope user");
-    ana.run_ok(&format!(
-        "cyborgy memory forget {}",
-        ana.run_ok("cyborgy memory add 'Redis is gone'")
-    ));
+    let forgotten_id = ana.run_ok("cyborgy memory add 'Redis is gone'");
+    ana.run_ok(&format!("cyborgy memory forget {forgotten_id}"));
     bo.run_ok("cyborgy memory add 'Redis is slow'");
-    let seen = |world: &World| {
-        ["search redis", "list", "list --forgotten"].map(|line| {
-            BTreeSet::from_iter(world.json_column(&format!("cyborgy memory {line}"), "author"))
-                .len()
-        })
-    };
-    assert_eq!(seen(&bo), [1, 1, 0]);
+    assert_eq!(visible_author_counts(&bo), [1, 1, 0]);
 
-    assert!(ana.run("cyborgy workspace share").assert_success().stderr.contains("1 note so far"));
+    // Sharing shows Bo the workspace note, but neither the user note nor the forgotten one.
+    let output = ana.run("cyborgy workspace share").assert_success();
+    assert!(output.stderr.contains("1 note so far"));
     assert_eq!(
-        (bo.json_column("cyborgy memory list", "text"), seen(&bo), seen(&ana)),
-        (["Tests need Redis", "Redis is slow"].map(str::to_owned).into(), [2, 2, 0], [1, 1, 1])
+        bo.json_column("cyborgy memory list", "text"),
+        ["Tests need Redis", "Redis is slow"]
     );
+    assert_eq!(visible_author_counts(&bo), [2, 2, 0]);
+    assert_eq!(visible_author_counts(&ana), [1, 1, 1]);
     assert_eq!(bo.json_column("cyborgy memory search redis", "text").len(), 2);
-    for line in ["forget", "edit --unpin", "add other --replaces"] {
-        bo.run(&format!("cyborgy memory {line} {note}"))
+    for subcommand in ["forget", "edit --unpin", "add other --replaces"] {
+        bo.run(&format!("cyborgy memory {subcommand} {note_id}"))
             .assert_failure(1, "is ana's, and only they can change it");
     }
     assert!(!bo.run_ok("cyborgy export").contains("Tests need"));
     ana.run_ok("cyborgy workspace unshare");
-    assert_eq!(seen(&bo), [1, 1, 0]);
+    assert_eq!(visible_author_counts(&bo), [1, 1, 0]);
 
+    // Shared notes stay visible after their author is removed, but only in that workspace.
     ana.run_ok("cyborgy workspace share");
     server.world.run_ok("cyborgy users remove ana");
     ana.run("cyborgy memory list").assert_failure(1, "revoked");
     server.world.run("cyborgy users invite ana").assert_failure(1, "there is, or was, a user");
-    assert_eq!(seen(&bo), [2, 2, 0]);
+    assert_eq!(visible_author_counts(&bo), [2, 2, 0]);
     bo.set_env("CYBORGY_WORKSPACE", "another");
-    assert_eq!(seen(&bo), [0, 0, 0]);
+    assert_eq!(visible_author_counts(&bo), [0, 0, 0]);
 }
 
 #[test]
-fn the_library_is_the_teams_and_names_its_authors() {
+fn skills_roles_and_cybos_are_shared_by_the_team_and_record_their_authors() {
     let server = Server::start();
-    let (ana, bo) = (member(&server, "ana"), member(&server, "bo"));
+    let ana = member_world(&server, "ana");
+    let bo = member_world(&server, "bo");
     ana.write_skill("ship", "Ships it.");
-    for line in [
-        "cyborgy skills install ../ship",
-        "cyborgy roles create reviewer --skill ship",
-        "cybo init --name Atlas",
-        "cyborgy cybo import",
-    ] {
-        ana.run_ok(line);
-    }
+    ana.run_ok("cyborgy skills install ../ship");
+    ana.run_ok("cyborgy roles create reviewer --skill ship");
+    ana.run_ok("cybo init --name Atlas");
+    ana.run_ok("cyborgy cybo import");
+
     let skill = bo.run_json("cyborgy skills show ship");
-    assert_eq!(
-        [
-            &skill["versions"][0]["author"],
-            &bo.run_json("cyborgy roles show reviewer")["author"],
-            &bo.run_json("cyborgy cybo list")[0]["author"]
-        ],
-        ["ana"; 3]
-    );
-    assert!(
-        skill["source"].is_null() && skill["enabled"] == json!([]),
-        "a folder on Ana's machine is no source on Bo's"
-    );
+    assert_eq!(skill["versions"][0]["author"], "ana");
+    assert_eq!(bo.run_json("cyborgy roles show reviewer")["author"], "ana");
+    assert_eq!(bo.run_json("cyborgy cybo list")[0]["author"], "ana");
+    assert!(skill["source"].is_null(), "a folder on Ana's machine is no source on Bo's");
+    assert_eq!(skill["enabled"], json!([]));
+
     bo.run_ok("cyborgy roles edit reviewer --instructions Mine");
     assert_eq!(ana.run_json("cyborgy roles show reviewer")["author"], "bo");
 }
@@ -398,33 +414,27 @@ fn the_library_is_the_teams_and_names_its_authors() {
 #[test]
 fn a_limited_token_stays_within_its_workspace_and_role() {
     let server = Server::start();
-    let mut world = member(&server, "ana");
-    for line in [
-        "roles create ci",
-        "roles create admin",
-        "roles assign admin",
-        "memory add --scope user personal",
-        "memory add here",
-    ] {
-        world.run_ok(&format!("cyborgy {line}"));
-    }
-    world.set_env(
-        "CYBORGY_TOKEN",
-        world.run_ok(
-            "cyborgy tokens create ci --workspace https://example.com/Acme/app.git --role ci --days 1"
-        ),
+    let mut world = member_world(&server, "ana");
+    world.run_ok("cyborgy roles create ci");
+    world.run_ok("cyborgy roles create admin");
+    world.run_ok("cyborgy roles assign admin");
+    world.run_ok("cyborgy memory add --scope user personal");
+    world.run_ok("cyborgy memory add here");
+    let limited_token = world.run_ok(
+        "cyborgy tokens create ci --workspace https://example.com/Acme/app.git --role ci --days 1",
     );
+    world.set_env("CYBORGY_TOKEN", limited_token);
+
     assert_eq!(world.json_column("cyborgy memory list", "text"), ["here"]);
-    assert!(
-        world.json_column("cyborgy memory search personal", "text").is_empty()
-            && world.run_json("cyborgy workspace show")["role"]["name"] == "ci"
-    );
+    assert!(world.json_column("cyborgy memory search personal", "text").is_empty());
+    assert_eq!(world.run_json("cyborgy workspace show")["role"]["name"], "ci");
     world.run("cyborgy --role admin workspace show").assert_failure(1, "limited to the role `ci`");
-    for line in
+    for args in
         ["memory add --scope user x", "memory list --scope user", "roles edit ci --instructions x"]
     {
-        world.run(&format!("cyborgy {line}")).assert_failure(1, "would reach beyond it");
+        world.run(&format!("cyborgy {args}")).assert_failure(1, "would reach beyond it");
     }
+
     world.set_env("CYBORGY_WORKSPACE", "another");
     world
         .run("cyborgy memory add x")

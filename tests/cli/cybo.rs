@@ -1,29 +1,27 @@
-//! `cybo`, on the mock agent, and `cyborgy cybo`.
+//! Tests of `cybo`, using the mock agent, and of `cyborgy cybo`.
 
 use std::fs;
 
 use rig::{RunExt, World};
-use serde_json::json;
+use serde_json::{Value, json};
 
-fn make(world: &mut World, slug: &str) {
-    world.enter_dir(slug);
+/// Enters the folder `dir` and creates a cybo there, which is named after the folder.
+fn init_cybo_in(world: &mut World, dir: &str) {
+    world.enter_dir(dir);
     world.run_ok("cybo init --engine mock");
 }
 
-/// The prompt that an agent gets for the cybo `slug`.
-fn prompt_of(world: &World, slug: &str) -> String {
-    let prompt = world.read(
-        world
-            .command_line(&format!("cyborgy --cybo {slug} claude"))
-            .run()
-            .assert_success()
-            .agent_arg("--append-system-prompt-file="),
-    );
-    prompt[prompt.find("You are ").unwrap()..].to_owned()
+/// Launches Claude as the cybo `slug`, and returns the cybo's part of the system prompt.
+fn cybo_system_prompt(world: &World, slug: &str) -> String {
+    let output =
+        world.command_line(&format!("cyborgy --cybo {slug} claude")).run().assert_success();
+    let prompt = world.read(output.agent_arg("--append-system-prompt-file="));
+    let cybo_start = prompt.find("You are ").unwrap();
+    prompt[cybo_start..].to_owned()
 }
 
 #[test]
-fn init_overwrites_nothing() {
+fn init_does_not_overwrite_existing_files() {
     let world = World::new();
     world.write("app/soul.md", "Mine.");
     world.run_ok("cybo init --name 地图 --role Guide --model openrouter/vendor/name");
@@ -42,10 +40,10 @@ fn init_overwrites_nothing() {
 }
 
 #[test]
-fn on_a_terminal_init_asks_until_the_answers_are_valid() {
+fn init_on_a_terminal_repeats_a_question_until_the_input_is_valid() {
     let world = World::new();
     let mut terminal = world.spawn_terminal("cybo init");
-    for (shown, typed) in [
+    for (question, input) in [
         ("Name [app]", "Atlas\n"),
         ("Slug [atlas]", "../x\n"),
         ("Slug [atlas]", "\n"),
@@ -53,10 +51,10 @@ fn on_a_terminal_init_asks_until_the_answers_are_valid() {
         ("Description", "\n"),
         ("Model", "claude\n"),
     ] {
-        terminal.wait_and_type(shown, typed);
+        terminal.wait_and_type(question, input);
     }
     assert_eq!(terminal.exit_code(), Some(0));
-    let manifest: serde_json::Value = serde_json::from_str(&world.read("app/cybo.json")).unwrap();
+    let manifest: Value = serde_json::from_str(&world.read("app/cybo.json")).unwrap();
     assert_eq!(
         manifest,
         json!({
@@ -70,11 +68,11 @@ fn on_a_terminal_init_asks_until_the_answers_are_valid() {
 }
 
 #[test]
-fn prompts_may_look_like_options_and_stdin_is_context() {
+fn a_prompt_may_look_like_an_option_and_stdin_is_appended_to_it() {
     let mut world = World::new();
-    make(&mut world, "atlas");
+    init_cybo_in(&mut world, "atlas");
     world.run_ok("cybo link");
-    for (args, prompt) in [
+    for (args, expected_prompt) in [
         ("fix the model list", "fix the model list"),
         ("'- one item' --no-session", "- one item"),
         ("-- --help @atlas", "--help @atlas"),
@@ -82,50 +80,51 @@ fn prompts_may_look_like_options_and_stdin_is_context() {
         ("'@someone said hi'", "@someone said hi"),
         ("--no-session @atlas hi @all", "hi @all"),
     ] {
-        assert_eq!(
-            world.run_ok(&format!("cybo {args}")),
-            format!("The mock agent was asked: {prompt}")
-        );
+        let reply = world.run_ok(&format!("cybo {args}"));
+        assert_eq!(reply, format!("The mock agent was asked: {expected_prompt}"));
     }
-    let piped = world.command_line("cybo review").run_with_input(b"a diff\x1b[2J\n");
+
+    let output = world.command_line("cybo review").run_with_input(b"a diff\x1b[2J\n");
     assert_eq!(
-        piped.stdout,
+        output.stdout,
         "The mock agent was asked: review\n\n<stdin>\na diff\\u{1b}[2J\n</stdin>\n"
     );
+
     world.run("cybo --modle x hello").assert_failure(2, "--model");
     world.run("cybo").assert_failure(2, "there is no prompt");
+    let oversized_input = vec![b'x'; 2 * 1024 * 1024];
     world
         .command_line("cybo")
-        .run_with_input(&[b'x'; 2 << 20])
+        .run_with_input(&oversized_input)
         .assert_failure(1, "limited to 1 MiB");
     world.enter_dir("other");
     world.run("cybo @atlas --continue again").assert_failure(1, "no conversation in this folder");
 }
 
 #[test]
-fn a_cybo_is_found_by_flag_then_folder_then_default() {
+fn a_cybo_is_selected_by_flag_then_by_folder_then_by_default() {
     let mut world = World::new();
     world.run("cybo hello").assert_failure(1, "run `cybo init`");
+    // Each cybo's model is set to its slug, so that `cybo model` shows which one was selected.
     for slug in ["flagged", "fallback", "near"] {
-        make(&mut world, slug);
+        init_cybo_in(&mut world, slug);
         world.run_ok(&format!("cybo model set {slug}"));
         world.run_ok("cybo link");
     }
-    world.write(
-        "fallback/cybo.json",
-        world.read("fallback/cybo.json").replacen('{', "{\"isDefault\": true,", 1),
-    );
+    let manifest = world.read("fallback/cybo.json");
+    world.write("fallback/cybo.json", manifest.replacen('{', "{\"isDefault\": true,", 1));
 
     world.enter_dir("near/deep");
-    let found =
-        ["cybo --agent flagged model", "cybo @flagged model", "cybo model @flagged", "cybo model"]
-            .map(|line| world.run_ok(line));
-    assert_eq!(found, ["flagged", "flagged", "flagged", "near"]);
+    assert_eq!(world.run_ok("cybo --agent flagged model"), "flagged");
+    assert_eq!(world.run_ok("cybo @flagged model"), "flagged");
+    assert_eq!(world.run_ok("cybo model @flagged"), "flagged");
+    assert_eq!(world.run_ok("cybo model"), "near");
     world.run("cybo @nothing hello").assert_failure(1, "no cybo is named `nothing`");
     world.run("cybo @near link").assert_failure(2, "acts on a folder");
     world.run("cybo --json list").assert_failure(2, "put it after the command");
     world.run_ok("cybo @nothing --agent near hello");
     world.run("cybo @../near hello").assert_failure(1, "not a valid name");
+
     world.enter_dir("app");
     assert_eq!(world.run_ok("cybo model"), "fallback");
     fs::remove_file(world.path("fallback/soul.md")).unwrap();
@@ -133,10 +132,10 @@ fn a_cybo_is_found_by_flag_then_folder_then_default() {
 }
 
 #[test]
-fn broken_links_are_listed_and_give_way() {
+fn a_broken_link_is_listed_and_can_be_replaced_or_removed() {
     let mut world = World::new();
     for slug in ["fine", "garbled", "moved"] {
-        make(&mut world, slug);
+        init_cybo_in(&mut world, slug);
         world.run_ok("cybo link");
     }
     world.write("garbled/cybo.json", "{\"slug\": \"garbled\"}");
@@ -151,11 +150,15 @@ fn broken_links_are_listed_and_give_way() {
     moved    (broken)  -        its folder, [WORLD]/moved, is gone
     ");
 
+    // The first command replaces the broken link, and the second shows that repeating it is safe.
     world.run_ok("cybo link");
     world.run_ok("cybo link");
-    make(&mut world, "rival/fine");
+
+    // A working link is not replaced by another cybo with the same slug.
+    init_cybo_in(&mut world, "rival/fine");
     world.run("cybo link").assert_failure(1, "`fine` already names");
     world.run("cybo unlink").assert_failure(1, "no linked cybo is here");
+
     world.run_ok("cybo unlink garbled");
     world.enter_dir("fine");
     world.run_ok("cybo unlink");
@@ -164,42 +167,47 @@ fn broken_links_are_listed_and_give_way() {
 }
 
 #[test]
-fn a_bad_manifest_is_named_with_its_field() {
+fn an_error_in_a_manifest_names_the_file_and_the_field() {
     let world = World::new();
-    world.symlink("app/linked.md", world.write("secret.md", "secret"));
-    for (fields, message) in [
-        (json!({"slug": "../x"}), "cybo.json: `slug`: `../x` is not a valid name"),
-        (json!({"name": " "}), "cybo.json: `name` is missing"),
-        (json!({"role": 1}), "cybo.json: `role` has to be text"),
-        (json!({"engine": "hal"}), "cybo.json: `engine`: `hal` is not an agent"),
-        (json!({"soul": "my soul.md"}), "cybo.json: `soul`: cannot read"),
-        (json!({"soul": "../secret.md"}), "cybo.json: `soul`: ../secret.md is outside"),
-        (json!({"soul": "linked.md"}), "cybo.json: `soul`: linked.md is outside"),
-        (json!({"soul": world.path("secret.md")}), "is outside"),
+    let outside_file = world.write("secret.md", "secret");
+    world.symlink("app/linked.md", &outside_file);
+    for (field, value, expected_error) in [
+        ("slug", json!("../x"), "cybo.json: `slug`: `../x` is not a valid name"),
+        ("name", json!(" "), "cybo.json: `name` is missing"),
+        ("role", json!(1), "cybo.json: `role` has to be text"),
+        ("engine", json!("hal"), "cybo.json: `engine`: `hal` is not an agent"),
+        ("soul", json!("my soul.md"), "cybo.json: `soul`: cannot read"),
+        ("soul", json!("../secret.md"), "cybo.json: `soul`: ../secret.md is outside"),
+        ("soul", json!("linked.md"), "cybo.json: `soul`: linked.md is outside"),
+        ("soul", json!(outside_file), "is outside"),
     ] {
         let mut manifest = json!({"slug": "a", "name": "A"});
-        manifest.as_object_mut().unwrap().extend(fields.as_object().unwrap().clone());
+        manifest[field] = value;
         world.write("app/cybo.json", manifest.to_string());
-        world.run("cybo --engine mock hello").assert_failure(1, message);
+        world.run("cybo --engine mock hello").assert_failure(1, expected_error);
     }
+
     world.write("app/cybo.json", "{\n\"slug\" \"a\"}");
-    assert!(
-        world
-            .run("cybo doctor")
-            .assert_failure(1, "checks failed")
-            .stdout
-            .contains("cybo.json: line 2")
-    );
+    let output = world.run("cybo doctor").assert_failure(1, "checks failed");
+    assert!(output.stdout.contains("cybo.json: line 2"));
 }
 
 #[test]
-fn files_from_windows_read_like_clean_ones_and_keep_their_form() {
+fn files_saved_on_windows_are_read_normally_and_edits_keep_their_formatting() {
     let world = World::new();
     world.install_stand_in("claude");
-    let manifest = "\u{feff}{\r\n\t\"slug\": \"a\",\r\n\t\"name\": \"A\",\r\n\t\"provider\": \"x\",\r\n\t\"extra\": [1,2],\r\n\t\"soul\": \"my soul.MD\"\r\n}\r\n";
+    let manifest = concat!(
+        "\u{feff}{\r\n",
+        "\t\"slug\": \"a\",\r\n",
+        "\t\"name\": \"A\",\r\n",
+        "\t\"provider\": \"x\",\r\n",
+        "\t\"extra\": [1,2],\r\n",
+        "\t\"soul\": \"my soul.MD\"\r\n",
+        "}\r\n",
+    );
     world.write("app/cybo.json", manifest);
     world.write("app/my soul.MD", "\u{feff}One\r\nTwo\r\n");
-    assert_eq!(prompt_of(&world, "a"), "You are A.\n\nOne\nTwo\n");
+    assert_eq!(cybo_system_prompt(&world, "a"), "You are A.\n\nOne\nTwo\n");
 
     world.run_ok("cybo model set openrouter/vendor/name");
     assert_eq!(
@@ -209,12 +217,13 @@ fn files_from_windows_read_like_clean_ones_and_keep_their_form() {
     world.run_ok("cybo model set x");
     assert_eq!(world.read("app/cybo.json"), manifest);
 
+    // A soul that is written inline is not mistaken for a path just because it ends in `.md`.
     world.write("app/cybo.json", manifest.replace("my soul.MD", "Always read README.md"));
-    assert_eq!(prompt_of(&world, "a"), "You are A.\n\nAlways read README.md");
+    assert_eq!(cybo_system_prompt(&world, "a"), "You are A.\n\nAlways read README.md");
 }
 
 #[test]
-fn without_pi_the_error_offers_what_is_installed() {
+fn when_pi_is_missing_the_error_suggests_an_installed_agent() {
     let world = World::new();
     world.install_stand_in("codex");
     world.run_ok("cybo init");
@@ -227,20 +236,21 @@ fn without_pi_the_error_offers_what_is_installed() {
 }
 
 #[test]
-fn an_import_is_a_snapshot() {
+fn an_imported_cybo_is_a_snapshot_of_its_files() {
     let mut world = World::new();
     world.install_stand_in("claude");
-    make(&mut world, "atlas");
+    init_cybo_in(&mut world, "atlas");
     world.write("atlas/soul.md", "First.");
     world.run_ok("cyborgy cybo import");
     world.run_ok("cyborgy cybo import cybo.json");
     world.write("atlas/soul.md", "Second.");
-    assert_eq!(prompt_of(&world, "atlas"), "You are atlas.\n\nFirst.");
+    assert_eq!(cybo_system_prompt(&world, "atlas"), "You are atlas.\n\nFirst.");
 
     world.enter_dir("app");
     world.run("cyborgy cybo import ../atlas").assert_failure(1, "add `--force`");
     world.run_ok("cyborgy cybo import ../atlas --force");
     assert_eq!(world.json_column("cyborgy cybo list", "soul"), ["Second."]);
+
     world.run_ok("cyborgy cybo remove atlas");
     world.run("cyborgy --cybo atlas claude").assert_failure(1, "no cybo is named `atlas`");
     assert_eq!(world.read("atlas/soul.md"), "Second.");

@@ -1,15 +1,27 @@
-//! `cyborgy doctor`.
+//! Tests of `cyborgy doctor`.
 
 use std::fs::{self, OpenOptions};
 use std::os::unix::fs::FileExt;
+use std::path::Path;
 
 use rig::World;
+use serde_json::Value;
+
+const SQLITE_PAGE_BYTES: usize = 4096;
+
+/// Overwrites the last page of an SQLite database with garbage.
+fn corrupt_last_page(database: &Path) {
+    let last_page_offset = fs::metadata(database).unwrap().len() - SQLITE_PAGE_BYTES as u64;
+    let file = OpenOptions::new().write(true).open(database).unwrap();
+    file.write_all_at(&[0xff; SQLITE_PAGE_BYTES], last_page_offset).unwrap();
+}
 
 #[test]
-fn a_healthy_machine_passes_and_one_with_no_agent_does_not() {
+fn doctor_fails_with_no_agent_and_passes_once_one_is_installed() {
     let world = World::new();
-    let bare = world.run("cyborgy doctor").assert_failure(1, "1 check failed");
-    assert!(bare.stdout.contains("fix: install one"), "{bare}");
+    let output = world.run("cyborgy doctor").assert_failure(1, "1 check failed");
+    assert!(output.stdout.contains("fix: install one"), "{output}");
+
     world.install_script("codex", "echo codex-cli 1.2.3");
     assert_output!(world.run("cyborgy doctor"), @"
     exit status: 0
@@ -31,30 +43,25 @@ fn a_healthy_machine_passes_and_one_with_no_agent_does_not() {
 }
 
 #[test]
-fn each_failed_check_has_a_fix() {
+fn each_failed_check_suggests_a_fix() {
     let world = World::new();
+    // Break four things: an agent, an agent's config, an installed MCP entry and the store.
     world.install_script("codex", "echo 'Error: no module' >&2; exit 1");
     world.write("home/.gemini/settings.json", "{");
     world.install_binary();
     world.run_ok("cyborgy mcp install --target pi");
-    let config = "home/.pi/agent/mcp.json";
-    world.write(config, world.read(config).replace("bin/cyborgy", "gone/cyborgy"));
-
+    let pi_config = "home/.pi/agent/mcp.json";
+    world.write(pi_config, world.read(pi_config).replace("bin/cyborgy", "gone/cyborgy"));
     world.run_ok("cyborgy memory add note");
-    let store = world.path("home/.cyborgy/store.db");
-    let last_page = fs::metadata(&store).unwrap().len() - 4096;
-    OpenOptions::new()
-        .write(true)
-        .open(store)
-        .unwrap()
-        .write_all_at(&[0xff; 4096], last_page)
-        .unwrap();
+    corrupt_last_page(&world.path("home/.cyborgy/store.db"));
 
-    let ran = world.run("cyborgy doctor --json").assert_failure(1, "4 checks failed");
-    let checks: Vec<serde_json::Value> = serde_json::from_str(&ran.stdout).unwrap();
-    let failed = checks.iter().filter(|check| check["status"] == "failed");
-    let fixes: Vec<_> =
-        failed.map(|check| format!("{}: {}", check["name"], check["fix"])).collect();
+    let output = world.run("cyborgy doctor --json").assert_failure(1, "4 checks failed");
+    let checks: Vec<Value> = serde_json::from_str(&output.stdout).unwrap();
+    let fixes: Vec<_> = checks
+        .iter()
+        .filter(|check| check["status"] == "failed")
+        .map(|check| format!("{}: {}", check["name"], check["fix"]))
+        .collect();
     assert_output!(fixes.join("\n"), @r#"
     "codex": "reinstall it with `npm install -g @openai/codex`"
     "gemini config": "correct the file"

@@ -1,15 +1,24 @@
-//! The commands, through the binary, in sealed homes. These need nothing but Rust and `/bin/sh`.
+//! Tests of the commands, which run the built binary in isolated home folders.
+//!
+//! These tests need nothing but Rust and `/bin/sh`.
 
 #![allow(clippy::unwrap_used, reason = "a test fails by panicking")]
 
-/// Snapshots what a user sees, with ids, versions and dates masked.
+/// Asserts that output matches an inline snapshot, after masking ids, versions and dates.
+///
+/// The masks for ids and dates are as wide as the text that they replace, so tables stay aligned.
 macro_rules! assert_output {
-    ($ran:expr, @$snapshot:literal) => {
-        insta::with_settings!({filters => vec![
-            (r"\b[0-9a-f]{16}\b", "[ID------------]"),
-            (r"\d{4}-\d\d-\d\d", "[DATE----]"),
-            (r"local:[0-9a-f]{8}:", "local:[DEVICE]:"),
-        ]}, { insta::assert_snapshot!($ran, @$snapshot) })
+    ($output:expr, @$snapshot:literal) => {
+        insta::with_settings!(
+            {
+                filters => vec![
+                    (r"\b[0-9a-f]{16}\b", "[ID------------]"),
+                    (r"\d{4}-\d\d-\d\d", "[DATE----]"),
+                    (r"local:[0-9a-f]{8}:", "local:[DEVICE]:"),
+                ]
+            },
+            { insta::assert_snapshot!($output, @$snapshot) }
+        )
     };
 }
 

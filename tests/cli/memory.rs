@@ -1,17 +1,33 @@
-//! `cyborgy memory`.
+//! Tests of `cyborgy memory`.
 
 use rig::{RunExt, World};
-use serde_json::json;
+use serde_json::{Value, json};
 
+const MAX_NOTE_BYTES: usize = 64 * 1024;
+const MAX_QUERY_BYTES: usize = 8 * 1024;
+
+/// Runs `cyborgy memory search`, and returns the text of each note that it finds, best match first.
 fn search(world: &World, query: &str) -> Vec<String> {
-    let ran =
+    let output =
         world.command_line("cyborgy memory search --json --").arg(query).run().assert_success();
-    let found: Vec<serde_json::Value> = serde_json::from_str(&ran.stdout).unwrap();
-    found.iter().map(|memory| memory["text"].as_str().unwrap().to_owned()).collect()
+    let notes: Vec<Value> = serde_json::from_str(&output.stdout).unwrap();
+    notes.iter().map(|note| note["text"].as_str().unwrap().to_owned()).collect()
+}
+
+/// Returns a text of exactly `byte_count` bytes that is made of numbered words: `w0 w1 w2 ...`.
+fn numbered_words(byte_count: usize) -> String {
+    let mut text = String::new();
+    let mut number = 0;
+    while text.len() < byte_count {
+        text += &format!("w{number} ");
+        number += 1;
+    }
+    text.truncate(byte_count);
+    text
 }
 
 #[test]
-fn notes_are_listed_pinned_first_and_then_newest() {
+fn list_shows_pinned_notes_first_and_then_the_newest() {
     let world = World::new();
     world.run_ok("cyborgy memory add 'Deploy on Fridays' --pin --tag Ops");
     world.run_ok("cyborgy memory add 'I like tabs' --scope user");
@@ -48,7 +64,7 @@ fn search_ranks_the_closest_note_first() {
     }
     world.run_ok("cyborgy memory add 'Rotate keys monthly' --tag security");
 
-    for (query, best) in [
+    for (query, best_match) in [
         ("parse_config", notes[0]),
         ("emptied", notes[0]),
         ("src/main.rs", notes[2]),
@@ -62,40 +78,44 @@ fn search_ranks_the_closest_note_first() {
         ("AND", notes[8]),
         ("security", "Rotate keys monthly"),
     ] {
-        assert_eq!(search(&world, query).first().map(String::as_str), Some(best), "{query}");
+        let results = search(&world, query);
+        assert_eq!(results.first().map(String::as_str), Some(best_match), "{query}");
     }
+    // Characters that are special in SQL or in a search syntax are treated as ordinary text.
     for query in ["", "'", "NEAR(", "zebra*", "-x", "%", "\\", "$1"] {
-        assert_eq!(search(&world, query), [""; 0], "{query}");
+        assert_eq!(search(&world, query), Vec::<String>::new(), "{query}");
     }
     assert_eq!(world.json_column("cyborgy memory search config --limit 1", "text").len(), 1);
 }
 
 #[test]
-fn the_same_note_is_kept_once() {
+fn adding_a_duplicate_merges_it_into_the_existing_note() {
     let world = World::new();
     let id = world.run_ok("cyborgy memory add 'café first' --tag a");
-    assert_eq!(world.run_ok("cyborgy memory add ' cafe\u{301} first\r\n' --tag b --pin"), id);
+    // The duplicate differs only in its surrounding whitespace and its Unicode normalization.
+    let duplicate_id = world.run_ok("cyborgy memory add ' cafe\u{301} first\r\n' --tag b --pin");
+    assert_eq!(duplicate_id, id);
+
     let notes = world.run_json("cyborgy memory list");
-    assert_eq!(
-        (notes.as_array().unwrap().len(), &notes[0]["tags"], &notes[0]["pinned"]),
-        (1, &json!(["a", "b"]), &json!(true))
-    );
+    assert_eq!(notes.as_array().unwrap().len(), 1);
+    assert_eq!(notes[0]["tags"], json!(["a", "b"]));
+    assert_eq!(notes[0]["pinned"], true);
 }
 
 #[test]
-fn a_replacement_supersedes_a_note_and_inherits_from_it() {
+fn a_replacement_supersedes_a_note_and_inherits_its_pin_tags_and_scope() {
     let world = World::new();
-    let old = world.run_ok("cyborgy memory add 'port is 80' --pin --tag net --scope user");
-    let replace = format!("cyborgy memory add 'port is 81' --replaces {old}");
-    let new = world.run_json(&replace);
-    assert_eq!(
-        (&new["pinned"], &new["tags"], &new["scope"]),
-        (&json!(true), &json!(["net"]), &json!("user"))
-    );
-    assert_eq!(world.run_json(&replace), new);
+    let old_id = world.run_ok("cyborgy memory add 'port is 80' --pin --tag net --scope user");
+    let replace_command = format!("cyborgy memory add 'port is 81' --replaces {old_id}");
+    let new_note = world.run_json(&replace_command);
+    assert_eq!(new_note["pinned"], true);
+    assert_eq!(new_note["tags"], json!(["net"]));
+    assert_eq!(new_note["scope"], "user");
 
+    // Repeating the same replacement succeeds, but a different replacement is refused.
+    assert_eq!(world.run_json(&replace_command), new_note);
     world
-        .run(&format!("cyborgy memory add 'port is 82' --replaces {old}"))
+        .run(&format!("cyborgy memory add 'port is 82' --replaces {old_id}"))
         .assert_failure(1, "already replaced");
     world
         .run("cyborgy memory add 'port is 83' --replaces nothing")
@@ -112,15 +132,15 @@ fn a_forgotten_note_can_be_restored() {
     --- stderr
     Forgot [ID------------]. For 30 days, `cyborgy memory restore [ID------------]` brings it back.
     ");
-    assert_eq!(search(&world, "pnpm"), [""; 0]);
-    assert_eq!(world.json_column("cyborgy memory list --forgotten", "id"), [&*id]);
+    assert_eq!(search(&world, "pnpm"), Vec::<String>::new());
+    assert_eq!(world.json_column("cyborgy memory list --forgotten", "id"), [id.as_str()]);
     world.run(&format!("cyborgy memory edit {id} --pin")).assert_failure(1, "is forgotten");
     world.run_ok(&format!("cyborgy memory restore {id}"));
     assert_eq!(search(&world, "pnpm"), ["use pnpm"]);
 }
 
 #[test]
-fn an_edit_changes_what_is_found_and_where() {
+fn editing_a_note_updates_its_search_terms_and_its_scope() {
     let mut world = World::new();
     let id = world.run_ok("cyborgy memory add 'use npm' --tag js --pin");
     world.run_ok("cyborgy memory add 'use yarn'");
@@ -131,14 +151,16 @@ fn an_edit_changes_what_is_found_and_where() {
 
     let edited = world
         .run_json(&format!("cyborgy memory edit {id} 'use bun' --scope user --tag '' --unpin"));
-    assert_eq!((&edited["tags"], &edited["pinned"]), (&json!([]), &json!(false)));
-    assert_eq!(search(&world, "npm js"), [""; 0]);
+    assert_eq!(edited["tags"], json!([]));
+    assert_eq!(edited["pinned"], false);
+    assert_eq!(search(&world, "npm js"), Vec::<String>::new());
+    // The note is found from another workspace because it has moved to the `user` scope.
     world.enter_dir("elsewhere");
     assert_eq!(search(&world, "use"), ["use bun"]);
 }
 
 #[test]
-fn import_reads_both_formats_however_they_were_saved() {
+fn import_reads_markdown_and_json_lines_even_with_a_byte_order_mark_and_crlf() {
     let world = World::new();
     let markdown = "# CLAUDE.md\n\n## Build\n- Run make\n- Never push\n";
     world.write("app/CLAUDE.md", markdown);
@@ -161,7 +183,7 @@ fn import_reads_both_formats_however_they_were_saved() {
 }
 
 #[test]
-fn a_bad_file_imports_nothing() {
+fn nothing_is_imported_if_any_file_is_invalid() {
     let world = World::new();
     world.write("app/good.md", "A note");
     world.write("app/bad.jsonl", "{\"text\": \"fine\"}\n{\"text\": 1}\n");
@@ -180,29 +202,23 @@ fn a_bad_file_imports_nothing() {
 }
 
 #[test]
-fn input_past_a_limit_is_refused() {
+fn oversized_or_empty_input_is_refused() {
     let world = World::new();
-    let words = |bytes| {
-        (0..)
-            .flat_map(|n| format!("w{n} ").into_bytes())
-            .take(bytes)
-            .map(char::from)
-            .collect::<String>()
-    };
-    world.run_ok(&format!("cyborgy memory add '{}'", words(64 * 1024)));
-    assert_eq!(search(&world, &words(8 * 1024)).len(), 1);
+    world.run_ok(&format!("cyborgy memory add '{}'", numbered_words(MAX_NOTE_BYTES)));
+    assert_eq!(search(&world, &numbered_words(MAX_QUERY_BYTES)).len(), 1);
+
     world
-        .run(&format!("cyborgy memory add '{}'", words(64 * 1024 + 1)))
+        .run(&format!("cyborgy memory add '{}'", numbered_words(MAX_NOTE_BYTES + 1)))
         .assert_failure(1, "limited to 64 KiB");
     world
-        .run(&format!("cyborgy memory search '{}'", words(8 * 1024 + 1)))
+        .run(&format!("cyborgy memory search '{}'", numbered_words(MAX_QUERY_BYTES + 1)))
         .assert_failure(1, "limited to 8 KiB");
     world.run("cyborgy memory import /dev/zero").assert_failure(1, "limited to 64 MiB");
     world.run("cyborgy memory add ' '").assert_failure(1, "the note is empty");
 }
 
 #[test]
-fn importing_again_does_not_undo_a_correction() {
+fn importing_a_file_again_does_not_bring_back_a_replaced_note() {
     let world = World::new();
     world.write("app/AGENTS.md", "- Use npm");
     world.run_ok("cyborgy memory import AGENTS.md");
