@@ -7,17 +7,21 @@
 #![recursion_limit = "256"]
 
 mod agent;
-mod backend;
 mod cli;
+mod client;
+mod config_edit;
 mod cybo;
 mod error;
 mod launch;
 mod mcp;
 mod model;
+mod openapi;
 mod ops;
 mod pipeline;
+mod prompt;
 mod release;
 mod server;
+mod session;
 mod skills;
 mod store;
 mod sys;

@@ -9,8 +9,8 @@ use serde_json::{Value, json};
 
 use super::{AgentArgs, DriverOptions};
 use crate::error::Result;
-use crate::model::brief::{self, SkillCatalog};
 use crate::model::skill::SkillFiles;
+use crate::prompt::brief::{self, SkillCatalog};
 use crate::sys::dirs::Dirs;
 use crate::sys::env::Env;
 

@@ -2,27 +2,20 @@
 //!
 //! Each agent has a module of its own and one entry in [`ALL_AGENTS`].
 
+mod agents;
 mod args;
-mod claude;
-mod codex;
-mod copilot;
-mod cursor;
-mod devin;
 mod driver;
 mod engine;
-mod gemini;
-mod grok;
 mod hook;
 mod launch_context;
 mod native_config;
-mod opencode;
-mod pi;
 mod probe;
 mod prober;
 mod protocol;
 
 use std::path::PathBuf;
 
+use self::agents::{claude, codex, copilot, cursor, devin, gemini, grok, opencode, pi};
 pub use self::args::AgentArgs;
 use self::driver::Driver;
 pub use self::driver::{ApprovalPolicy, Conversation, DriverOptions, ThinkingLevel};

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use clap::{Args, Command};
 
-use crate::backend::AppContext;
+use crate::client::AppContext;
 use crate::error::Result;
 use crate::model::limits;
 use crate::sys::{env, fs};

@@ -24,7 +24,7 @@ use tokio::runtime::{Builder, Runtime};
 
 pub use self::ui::Ui;
 use crate::agent::Engine;
-use crate::backend::AppContext;
+use crate::client::AppContext;
 use crate::error::{Error, Result};
 use crate::model::cybo::{Cybo, ModelChoice};
 use crate::model::profile::Profile;

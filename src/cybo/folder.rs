@@ -5,8 +5,8 @@ use std::path::{Path, PathBuf};
 use serde_json::{Map, Value};
 
 use crate::agent::Engine;
+use crate::config_edit::{self, ConfigFormat};
 use crate::error::{Error, IoContext, Result};
-use crate::model::config_text::{self, ConfigFormat};
 use crate::model::cybo::{Cybo, ModelChoice};
 use crate::model::skill::SkillFiles;
 use crate::model::{limits, text};
@@ -104,8 +104,8 @@ impl CyboFolder {
                 .with_context(manifest.display())
                 .hint("save the file as UTF-8")
         })?;
-        text = config_text::set_json_field(&text, "provider", choice.provider.as_deref())?;
-        text = config_text::set_json_field(&text, "model", choice.model.as_deref())?;
+        text = config_edit::set_json_field(&text, "provider", choice.provider.as_deref())?;
+        text = config_edit::set_json_field(&text, "model", choice.model.as_deref())?;
         fs::write_atomic(&manifest, text.as_bytes())
     }
 }

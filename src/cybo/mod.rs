@@ -6,7 +6,7 @@ mod registry;
 
 pub use self::folder::{CyboFolder, MANIFEST_FILE};
 pub use self::registry::CyboRegistry;
-use crate::backend::{AppContext, RemoteBackend};
+use crate::client::{AppContext, RemoteBackend};
 use crate::error::Result;
 use crate::model::cybo::Cybo;
 use crate::model::name::Name;

@@ -22,10 +22,10 @@ use crate::agent::{
     Agent, AgentArgs, ApprovalPolicy, Conversation, DriverOptions, Engine, Invocation,
     LaunchContext, McpServerConfig,
 };
-use crate::backend::{AppContext, RemoteBackend};
+use crate::client::{AppContext, RemoteBackend};
 use crate::error::{Error, ErrorKind, Result};
-use crate::model::brief::{self, SkillCatalog};
 use crate::ops::workspace::{Briefing, GetBriefing};
+use crate::prompt::brief::{self, SkillCatalog};
 use crate::sys::env::{self, Env};
 use crate::sys::{fs, git, guard, stable_path};
 

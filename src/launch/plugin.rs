@@ -7,12 +7,12 @@ use serde_json::json;
 use super::overlay::OverlayStore;
 use super::session_overlays;
 use crate::agent::{PLUGIN_NAME, SKILLS_DIR};
-use crate::backend::{AppContext, BackendClient};
+use crate::client::{AppContext, BackendClient};
 use crate::error::Result;
-use crate::model::brief::SkillCatalog;
 use crate::model::skill::{ActiveSkill, SKILL_MD, SkillFiles};
 use crate::model::text;
 use crate::ops::workspace::{Briefing, GetBriefing};
+use crate::prompt::brief::SkillCatalog;
 use crate::sys::dirs::Dirs;
 
 /// The path of the manifest inside a plugin.

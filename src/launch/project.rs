@@ -6,7 +6,7 @@ use serde::Serialize;
 
 use super::ownership_marker::OwnershipMarker;
 use crate::agent::Agent;
-use crate::backend::AppContext;
+use crate::client::AppContext;
 use crate::error::{ErrorKind, Result};
 use crate::model::name::Name;
 use crate::skills::checkout;

@@ -7,9 +7,9 @@ use serde_json::Value;
 
 use super::ownership_marker::OwnershipMarker;
 use crate::agent::Agent;
-use crate::backend::AppContext;
+use crate::client::AppContext;
+use crate::config_edit::{ConfigEntry, ConfigFormat};
 use crate::error::{Error, IoContext, Result};
-use crate::model::config_text::{ConfigEntry, ConfigFormat};
 use crate::sys::fs;
 
 // The ownership marker holds one of these four values. It records what had to be created in order

@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 
 use super::session;
 use super::tool::{Tool, ToolContext, ToolEffect};
-use crate::backend::AppContext;
+use crate::client::AppContext;
 use crate::error::{Error, ErrorKind, IoContext, Result};
 use crate::model::{limits, tool_names};
 use crate::ops::files::{FileContent, SendFile};

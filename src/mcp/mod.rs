@@ -27,7 +27,7 @@ use serde_json::{Value, json};
 
 use self::session::LocalServerState;
 use self::tool::{ToolContext, ToolEntry};
-use crate::backend::{AppContext, Backend, BackendClient};
+use crate::client::{AppContext, Backend, BackendClient};
 use crate::error::{Error, Result};
 use crate::launch;
 use crate::model::limits;

@@ -9,8 +9,8 @@ use tokio::sync::Mutex;
 use tokio::time::timeout;
 
 use super::tool::{Tool, ToolContext, ToolEffect};
-use crate::backend::tunnel::TunnelHandle;
-use crate::backend::{AppContext, EventRecorder};
+use crate::client::tunnel::TunnelHandle;
+use crate::client::{AppContext, EventRecorder};
 use crate::error::{Error, Result};
 use crate::model::event::{Event, TurnOutcome};
 use crate::model::session::{Lease, SessionKind};

@@ -10,7 +10,7 @@ use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 use super::session::LocalServerState;
-use crate::backend::{AppContext, BackendClient};
+use crate::client::{AppContext, BackendClient};
 use crate::error::{Error, Result};
 
 /// Everything that a tool can use during a call.

@@ -9,8 +9,8 @@ use serde_json::{Value, json};
 
 use super::session::{self, LocalServerState};
 use super::tool::{Tool, ToolContext, ToolEffect};
-use crate::backend::AppContext;
-use crate::backend::tunnel::{DEFAULT_LIFETIME, TunnelHandle};
+use crate::client::AppContext;
+use crate::client::tunnel::{DEFAULT_LIFETIME, TunnelHandle};
 use crate::error::{Error, Result};
 use crate::model::tool_names;
 

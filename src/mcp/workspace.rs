@@ -6,10 +6,10 @@ use serde_json::{Value, json};
 
 use super::tool::{Tool, ToolContext, ToolEffect};
 use crate::error::Result;
-use crate::model::brief::SkillCatalog;
 use crate::model::tool_names;
 use crate::ops::apis::{ApiPermission, ListApis};
 use crate::ops::workspace as ops;
+use crate::prompt::brief::SkillCatalog;
 
 #[derive(Deserialize, JsonSchema)]
 pub struct GetWorkspace {}

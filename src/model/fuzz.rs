@@ -4,12 +4,11 @@
 
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
 
-use super::config_text::{self, ConfigFormat};
 use super::skill_md::SkillMd;
 use super::source::{SkillSource, without_credentials};
-use super::{address, note_file, openapi, workspace, yaml};
+use super::{address, workspace};
 
 /// The strings that [`mutated`] inserts into a sample. They are tokens that mean something to a
 /// parser, and characters of every UTF-8 length.
@@ -137,41 +136,12 @@ const GIT_ADDRESSES: [&str; 5] = [
     "https://github.com/acme/app/tree/main/skills/pdf",
     "acme/app/skills#main",
 ];
-const JSON_CONFIGS: [&str; 2] = [
-    "{\n  // theirs {\n  \"servers\": {\"a\": {\"command\": \"x\"}, \"ours\": {}},\n  \"model\": \
-     \"m\", /* end */\n}\n",
-    "{\"model\": \"m\"}",
-];
-const TOML_CONFIGS: [&str; 2] = [
-    "# theirs\nmodel = 'm'\n[servers.a]\ncommand = \"x\" # why\n[servers.ours]\nargs = [1,\n \
-     2]\n[servers.ours.env]\nA = 'b'\n",
-    "servers = { a = { command = 'x' }, ours = { b = 1 } }\n",
-];
-const OPENAPI_DOCUMENT: &str = "\
-openapi: 3.0.3
-servers: [{url: 'https://{h}/v1', variables: {h: {default: a.example}}}]
-paths:
-  /pets/{id}:
-    parameters: [{name: id, in: path}, {name: q, in: query, style: deepObject}]
-    put: {requestBody: {content: {application/json: {schema: {$ref: '#/components/schemas/Pet'}}}}}
-components:
-  schemas:
-    Pet: &a {allOf: [{$ref: '#/components/schemas/Pet'}], properties: {id: {enum: [1]}}}
-";
-const NOTE_FILES: [&str; 2] = [
-    "# A\nNever:\n- one\n  two\n\n```\ncode\n```\n<!-- c -->\n",
-    "{\"text\": \"a\", \"tags\": [\"b\"]}\n",
-];
 
 /// The samples must be valid, or their mutations would never get past a parser's first check.
 #[test]
 fn the_unmodified_samples_are_valid() {
     assert!(SKILLS.iter().all(|skill| SkillMd::parse(skill).is_ok()));
     assert!(GIT_ADDRESSES.iter().all(|address| SkillSource::parse_git(address).is_some()));
-    assert!(JSON_CONFIGS.iter().all(|config| ConfigFormat::Json.parse(config).is_ok()));
-    assert!(TOML_CONFIGS.iter().all(|config| ConfigFormat::Toml.parse(config).is_ok()));
-    let spec = openapi::parse_spec(OPENAPI_DOCUMENT, None, None, "authorization").unwrap();
-    assert_eq!(spec.operations[0].inputs.len(), 3);
 }
 
 proptest! {
@@ -214,58 +184,6 @@ proptest! {
         }
         for shown in [workspace::normalize_id(&address), without_credentials(&address)] {
             prop_assert!(!shown.contains("hunter2"), "{shown}");
-        }
-    }
-
-    #[test]
-    fn an_edited_config_still_parses(
-        json in mutated(&JSON_CONFIGS),
-        toml in mutated(&TOML_CONFIGS),
-    ) {
-        let entry = Map::from_iter([("command".to_owned(), json!("é"))]);
-        for (format, text) in [(ConfigFormat::Json, &json), (ConfigFormat::Toml, &toml)] {
-            let results = [
-                format.set(text, "servers", "ours", &entry),
-                format.remove(text, "servers", "ours", false),
-            ];
-            // An edit may be refused, so only the successful ones are checked.
-            for edited in results.into_iter().flatten() {
-                prop_assert!(format.parse(&edited).is_ok(), "{edited}");
-            }
-        }
-        for model in [Some("n"), None] {
-            if let Ok(edited) = config_text::set_json_field(&json, "model", model) {
-                prop_assert!(ConfigFormat::Json.parse(&edited).is_ok(), "{edited}");
-            }
-        }
-    }
-
-    #[test]
-    fn no_imported_note_is_empty(source in mutated(&NOTE_FILES)) {
-        let results = [note_file::from_markdown(&source), note_file::from_json_lines(&source)];
-        for notes in results.into_iter().flatten() {
-            prop_assert!(notes.iter().all(|note| !note.text.trim().is_empty()));
-        }
-    }
-
-    #[test]
-    fn every_request_goes_to_the_origin_of_its_api(
-        source in mutated(&[OPENAPI_DOCUMENT]),
-        value in json_from_literals(include_str!("openapi/request.rs")),
-    ) {
-        // The YAML parser only has to get through the same text without a panic.
-        if let Ok(root) = yaml::parse(&source) {
-            let _ = root.to_outline();
-        }
-
-        let Ok(spec) = openapi::parse_spec(&source, None, None, "authorization") else {
-            return Ok(());
-        };
-        for operation in &spec.operations {
-            let inputs = operation.inputs.iter().map(|input| (input.key.clone(), value.clone()));
-            if let Ok(request) = operation.build_request(&spec.base_url, &inputs.collect()) {
-                prop_assert_eq!(request.url.origin(), spec.base_url.origin());
-            }
         }
     }
 }

@@ -2,27 +2,20 @@
 
 pub mod access;
 pub mod address;
-pub mod brief;
 pub mod chunks;
-pub mod config_text;
 pub mod cybo;
 pub mod duration;
 pub mod event;
 #[cfg(test)]
 pub mod fuzz;
-pub mod handover;
-mod json_text;
 pub mod limits;
 pub mod mask;
 pub mod memory;
 pub mod model_catalog;
 pub mod name;
-pub mod note_file;
-pub mod openapi;
 pub mod pipeline_trace;
 pub mod profile;
 pub mod quota;
-pub mod redact;
 pub mod release_target;
 pub mod role;
 pub mod session;
@@ -30,13 +23,10 @@ pub mod skill;
 pub mod skill_md;
 pub mod source;
 pub mod text;
-pub mod tokenizer;
-pub mod toml_text;
 pub mod tool_names;
 pub mod turns;
 pub mod worker;
 pub mod workspace;
-pub mod yaml;
 
 /// Returns the configuration for all property tests. Its seed is fixed, so that a failure can be
 /// reproduced on every machine.

@@ -3,6 +3,7 @@
 use std::borrow::Cow;
 
 use sha2::{Digest, Sha256};
+use unicode_script::{Script, UnicodeScript};
 
 use crate::error::{Error, Result};
 
@@ -153,6 +154,24 @@ pub fn digest(parts: impl IntoIterator<Item = impl AsRef<[u8]>>) -> String {
 /// Returns the first 64 bits of [`digest`], for identifiers that people see.
 pub fn short_digest(parts: impl IntoIterator<Item = impl AsRef<[u8]>>) -> String {
     digest(parts).chars().take(SHORT_DIGEST_CHARS).collect()
+}
+
+/// Returns whether `c` belongs to a script whose words cannot be found by splitting at spaces.
+pub fn is_unspaced_script(c: char) -> bool {
+    use Script::{Han, Hangul, Hiragana, Katakana, Khmer, Lao, Myanmar, Thai, Tibetan};
+
+    if c.is_ascii() {
+        return false;
+    }
+    // Both Japanese kana scripts use this long-vowel mark, so Unicode assigns it to neither.
+    if c == 'ー' {
+        return true;
+    }
+    // Korean (Hangul) has spaces, but it attaches particles to its words.
+    matches!(
+        c.script(),
+        Han | Hiragana | Katakana | Hangul | Thai | Lao | Khmer | Myanmar | Tibetan
+    )
 }
 
 #[cfg(test)]

@@ -2,9 +2,9 @@
 
 use proptest::prelude::*;
 
-use super::command::StageCommand;
-use super::definition::load;
-use super::template::Template;
+use super::config::command::StageCommand;
+use super::config::definition::load;
+use super::config::template::Template;
 use crate::model::fuzz::mutated;
 
 const SAMPLE_PIPELINE: &str = r#"limits: {stage_timeout: 2h}

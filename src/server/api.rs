@@ -14,7 +14,7 @@ use serde::Deserialize;
 
 use super::monitoring::{OpName, UserName};
 use super::{App, AppState, memory_budget};
-use crate::backend::Backend;
+use crate::client::Backend;
 use crate::error::{Error, ErrorKind, Result};
 use crate::model::access::{AccessLevel, Principal};
 use crate::model::limits;

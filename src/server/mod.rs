@@ -33,7 +33,7 @@ use tokio::sync::mpsc;
 use self::monitoring::Metrics;
 use self::origin_guard::OriginGuard;
 use self::tunnels::TunnelRegistry;
-use crate::backend::{DatabaseLocation, OPS_PATH, SecretKey, device_flow, tunnel};
+use crate::client::{DatabaseLocation, OPS_PATH, SecretKey, device_flow, tunnel};
 use crate::error::{Error, Result};
 use crate::model::address::ServerAddress;
 use crate::model::profile::Profile;

@@ -8,7 +8,7 @@ use serde_json::json;
 
 use super::AppState;
 use super::origin_guard::RequestInfo;
-use crate::backend::device_flow::{DeviceAuthorization, GRANT_TYPE};
+use crate::client::device_flow::{DeviceAuthorization, GRANT_TYPE};
 use crate::error::Result;
 use crate::ops::accounts::device::{self, DeviceCodes, DevicePoll};
 

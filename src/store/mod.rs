@@ -4,7 +4,7 @@
 
 mod batch;
 mod bulk;
-mod migrate;
+mod migrations;
 mod notify;
 mod postgres;
 pub mod search;
@@ -240,8 +240,8 @@ impl Store {
     /// opened.
     pub async fn check_ready(&self) -> Result<()> {
         let mut db = self.readers.acquire().await?;
-        let applied = migrate::applied_version(&mut db, "").await?;
-        migrate::pending(applied)?;
+        let applied = migrations::applied_version(&mut db, "").await?;
+        migrations::pending(applied)?;
         Ok(())
     }
 

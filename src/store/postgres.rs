@@ -7,7 +7,7 @@ use sqlx::any::AnyPoolOptions;
 use sqlx::postgres::PgListener;
 use sqlx::{AnyConnection, AnyPool, Connection, Executor};
 
-use super::{Db, Dialect, Waiters, migrate};
+use super::{Db, Dialect, Waiters, migrations};
 use crate::error::{Error, ErrorKind, Result};
 
 /// The SQL that is specific to PostgreSQL.
@@ -80,9 +80,10 @@ async fn run_migrations(url: &str) -> Result<()> {
     let mut db = with_timeout(CONNECT_TIMEOUT, AnyConnection::connect(url)).await?;
     // Replicas that start together queue for the write lock, and the later ones find nothing to do.
     let mut txn = db.begin_with(DIALECT.begin_write).await?;
-    let applied = migrate::applied_version(&mut txn, migrate::CREATE_MIGRATIONS_TABLE).await?;
-    for (version, migration) in migrate::pending(applied)? {
-        migrate::apply(&mut txn, version, migration, &DIALECT).await?;
+    let applied =
+        migrations::applied_version(&mut txn, migrations::CREATE_MIGRATIONS_TABLE).await?;
+    for (version, migration) in migrations::pending(applied)? {
+        migrations::apply(&mut txn, version, migration, &DIALECT).await?;
     }
     txn.commit().await?;
     db.close().await?;

@@ -14,7 +14,7 @@ use rustix::io::Errno;
 use sqlx::any::AnyPoolOptions;
 use sqlx::{AnyPool, Executor};
 
-use super::{Db, Dialect, EraseMode, PoolProfile, Waiters, migrate};
+use super::{Db, Dialect, EraseMode, PoolProfile, Waiters, migrations};
 use crate::error::{Error, IoContext, Result};
 use crate::model::text;
 use crate::sys::fs;
@@ -110,13 +110,13 @@ fn create_pool(url: &str, max_connections: u32) -> sqlx::Result<AnyPool> {
 
 /// Switches the file to WAL mode, and applies each pending migration in its own transaction.
 async fn run_migrations(db: &mut Db) -> Result<()> {
-    let setup_sql = format!("PRAGMA journal_mode = WAL; {}", migrate::CREATE_MIGRATIONS_TABLE);
-    let applied = migrate::applied_version(db, &setup_sql).await?;
-    let pending = migrate::pending(applied)?;
+    let setup_sql = format!("PRAGMA journal_mode = WAL; {}", migrations::CREATE_MIGRATIONS_TABLE);
+    let applied = migrations::applied_version(db, &setup_sql).await?;
+    let pending = migrations::pending(applied)?;
     let is_upgrade = applied > 0 && !pending.is_empty();
     for (version, migration) in pending {
         let mut txn = sqlx::Connection::begin_with(&mut *db, DIALECT.begin_write).await?;
-        migrate::apply(&mut txn, version, migration, &DIALECT).await?;
+        migrations::apply(&mut txn, version, migration, &DIALECT).await?;
         txn.commit().await?;
     }
     // A migration that moves data leaves the old copy's space unused. The store is intact even if

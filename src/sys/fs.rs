@@ -8,8 +8,8 @@ use std::time::{Duration, SystemTime};
 
 use tempfile::TempPath;
 
+use crate::config_edit::{ConfigEntry, ConfigFormat};
 use crate::error::{Error, ErrorKind, IoContext, Result};
-use crate::model::config_text::{ConfigEntry, ConfigFormat};
 use crate::model::limits::{self, Limit};
 use crate::model::skill::SkillFiles;
 use crate::model::text;

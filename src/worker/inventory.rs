@@ -7,7 +7,7 @@ use tokio::sync::{Notify, OnceCell, watch};
 use tokio::time::sleep;
 
 use crate::agent::{self, Agent, Engine, Prober};
-use crate::backend::AppContext;
+use crate::client::AppContext;
 use crate::error::Result;
 use crate::model::worker::{AgentInfo, Capabilities};
 use crate::ops::workers::{UpdateCapabilities, WorkerEpoch};

@@ -20,7 +20,7 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
 use super::WorkerSettings;
-use crate::backend::AppContext;
+use crate::client::AppContext;
 use crate::error::{Error, Result};
 use crate::model::{limits, text};
 use crate::sys::process::ProcessId;

@@ -26,7 +26,7 @@ use rustix::process::Signal;
 use serde::{Deserialize, Serialize};
 
 use super::{ManagerState, Runtime, WorkerSettings, ipc, settings};
-use crate::backend::AppContext;
+use crate::client::AppContext;
 use crate::error::{Error, ErrorKind, IoContext, Result};
 use crate::model::limits;
 use crate::sys::fs;

@@ -4,7 +4,6 @@
 //! manager, in [`run_manager`], keeps its worker alive and up to date. In the worker, [`serve()`]
 //! waits for assignments, `session_task` holds each session's lease, and `turn` drives the agent.
 
-mod diff;
 mod inventory;
 mod ipc;
 mod launcher;
@@ -12,9 +11,7 @@ mod manager;
 mod serve;
 mod session_task;
 mod settings;
-mod submodules;
 mod turn;
-mod worktree;
 
 pub use self::ipc::{FENCED_EXIT_CODE, FenceRecord, WorkerRunArgs};
 pub use self::launcher::{Launcher, ManagerLock, ManagerRecord};

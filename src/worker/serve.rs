@@ -15,7 +15,7 @@ use super::inventory::{self, AgentInventory};
 use super::ipc::{self, FenceRecord, RunState, WorkerReport, WorkerRunArgs};
 use super::session_task::{self, WorkerContext};
 use super::{Launcher, WorkerSettings};
-use crate::backend::{AppContext, BackendClient, Backoff};
+use crate::client::{AppContext, BackendClient, Backoff};
 use crate::error::{Error, ErrorKind, Result};
 use crate::ops::workers::{
     self, Assignment, MarkWorkerOffline, PollAssignments, PollResponse, RegisterWorker,

@@ -15,7 +15,7 @@ use super::inventory::AgentInventory;
 use super::ipc::RunState;
 use super::serve::SHUTDOWN_TIMEOUT;
 use super::turn::{TurnRunner, WarmAgent};
-use crate::backend::{AppContext, BackendClient, EventRecorder};
+use crate::client::{AppContext, BackendClient, EventRecorder};
 use crate::error::{Error, Result};
 use crate::model::event::{Event, TurnOutcome};
 use crate::model::session::{Lease, Session};
@@ -168,7 +168,9 @@ impl WorkerContext {
         session: &Session,
         lease: &Lease,
     ) -> Result<()> {
-        let Some(diff) = super::diff::diff(&site.env, session).await? else { return Ok(()) };
+        let Some(diff) = crate::session::diff::diff(&site.env, session).await? else {
+            return Ok(());
+        };
         // A task of its own, as this thread may block while the op has its transaction.
         let (site, save) = (self.app.clone(), SaveDiff { lease: lease.clone(), diff });
         sys::run_detached(async move { site.call(save).await }).await

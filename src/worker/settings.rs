@@ -5,7 +5,7 @@ use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use crate::backend::AppContext;
+use crate::client::AppContext;
 use crate::error::{Error, ErrorKind, IoContext, Result};
 use crate::model::session::Lease;
 use crate::model::text;

@@ -7,18 +7,18 @@ use tokio::sync::Notify;
 use tokio::time::{sleep, timeout};
 
 use super::session_task::WorkerContext;
-use super::worktree::Worktree;
 use crate::agent::{self, Conversation, DriverOptions, Engine};
-use crate::backend::{AppContext, EventRecorder, retry};
+use crate::client::{AppContext, EventRecorder, retry};
 use crate::error::{Error, Result};
 use crate::launch;
 use crate::model::cybo::ModelChoice;
 use crate::model::event::{Event, RolloverReason, TurnOutcome};
-use crate::model::handover::{self, HandoverBuilder};
 use crate::model::limits;
 use crate::model::session::{ConversationStart, Lease, Session, TurnTask};
 use crate::ops::sessions::{IssueAgentToken, ReadEvents};
 use crate::ops::workers::Assignment;
+use crate::prompt::handover::{self, HandoverBuilder};
+use crate::session::Worktree;
 use crate::sys::{self, env, git};
 
 const DIFF_EVERY: Duration = Duration::from_secs(2);

@@ -7,17 +7,19 @@ use rig::repo_path;
 
 /// The top-level modules, with one row per layer and the highest layer first. A module may import
 /// only from the rows below its own.
-const LAYERS: [&[&str]; 12] = [
+const LAYERS: [&[&str]; 14] = [
     &["main", "lib"],
     &["cli"],
     &["server"],
     &["mcp"],
     &["worker", "pipeline"],
+    &["session"],
     &["launch", "cybo", "release"],
-    &["backend", "agent", "skills"],
+    &["client", "agent", "skills"],
     &["ops"],
     &["store"],
     &["sys"],
+    &["openapi", "config_edit", "prompt"],
     &["model"],
     &["error"],
 ];
@@ -27,12 +29,12 @@ const LAYERS: [&[&str]; 12] = [
 const RESTRICTED_TEXTS: [(&str, &[&str], &str); 8] = [
     (
         "crate::store",
-        &["server", "backend", "ops"],
+        &["server", "client", "ops"],
         "everything else reaches the store through an op",
     ),
     (
         "crate::ops",
-        &["cli", "server", "mcp", "worker", "launch", "cybo", "backend", "ops"],
+        &["cli", "server", "mcp", "worker", "session", "launch", "cybo", "client", "ops"],
         "agents run without a database",
     ),
     ("sqlx", &["ops", "store"], "SQL lives in ops"),
@@ -43,8 +45,8 @@ const RESTRICTED_TEXTS: [(&str, &[&str], &str); 8] = [
     (
         "std::fs",
         &[
-            "cli", "mcp", "worker", "pipeline", "launch", "cybo", "release", "skills", "agent",
-            "store", "sys",
+            "cli", "mcp", "worker", "session", "pipeline", "launch", "cybo", "release", "skills",
+            "agent", "store", "sys",
         ],
         "the model does no I/O",
     ),

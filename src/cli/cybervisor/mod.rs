@@ -11,10 +11,12 @@ use std::path::{Path, PathBuf};
 use clap::{Args, Command, Subcommand};
 
 use super::{Exit, Ui};
-use crate::backend::AppContext;
+use crate::client::AppContext;
 use crate::error::{Error, Result};
-use crate::model::{limits, text, tokenizer};
-use crate::pipeline::{self, tool_hook};
+use crate::model::{limits, text};
+
+use crate::pipeline;
+use crate::pipeline::tool_hook;
 use crate::sys::fs;
 
 /// The length of the longest text that counts as one word in a script that is written without
@@ -127,7 +129,7 @@ fn is_single_word(text: &str) -> bool {
         return false;
     }
     // Some languages, such as Chinese and Japanese, write a whole sentence without a space.
-    let is_unspaced_sentence = text.contains(tokenizer::is_unspaced_script)
+    let is_unspaced_sentence = text.contains(crate::model::text::is_unspaced_script)
         && text.chars().count() > MAX_UNSPACED_WORD_CHARS;
     !is_unspaced_sentence
 }

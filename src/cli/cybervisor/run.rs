@@ -9,14 +9,14 @@ use tokio::sync::watch;
 use super::reporter::TerminalReporter;
 use super::validate;
 use crate::agent::Engine;
-use crate::backend::AppContext;
 use crate::cli::ui::OutputFormat;
 use crate::cli::{Exit, Ui, engine_parser, stdin};
+use crate::client::AppContext;
 use crate::error::{Error, Result};
 use crate::model::{duration, limits};
+use crate::pipeline::sealed_record;
 use crate::pipeline::{
     self, Limits, RecordingReporter, RunDir, RunPlan, RunRecord, StartMode, StopPoint,
-    sealed_record,
 };
 use crate::sys::signals;
 

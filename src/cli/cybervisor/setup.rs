@@ -4,9 +4,9 @@ use clap::Args;
 use serde_json::json;
 
 use crate::agent::Engine;
-use crate::backend::AppContext;
 use crate::cli::engine_parser;
 use crate::cli::ui::{OutputFormat, Ui};
+use crate::client::AppContext;
 use crate::error::Result;
 use crate::pipeline;
 use crate::pipeline::scaffold::Scaffold;

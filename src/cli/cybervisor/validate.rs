@@ -2,8 +2,8 @@
 
 use clap::Args;
 
-use crate::backend::AppContext;
 use crate::cli::ui::{OutputFormat, Ui};
+use crate::client::AppContext;
 use crate::error::{Error, Result};
 use crate::model::text;
 use crate::pipeline::{Diagnostic, LoadedPipeline, PipelineSettings, Severity};

@@ -8,10 +8,10 @@ use signal_hook::consts::SIGTERM;
 
 use super::{CyboSelection, LITERAL_MARKER};
 use crate::agent::{ApprovalPolicy, Conversation, DriverOptions, Engine, ThinkingLevel};
-use crate::backend::AppContext;
 use crate::cli::console::{Console, TurnReport};
 use crate::cli::ui::OutputFormat;
 use crate::cli::{Exit, Ui, cybo_model_or_default, stdin};
+use crate::client::AppContext;
 use crate::cybo::CyboFolder;
 use crate::error::{Error, Result};
 use crate::launch;

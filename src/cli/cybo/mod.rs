@@ -13,7 +13,7 @@ use clap::{Args, Command, Subcommand};
 use super::ui::OutputFormat;
 use super::{Exit, Ui, engine_parser};
 use crate::agent::{ALL_AGENTS, Engine};
-use crate::backend::AppContext;
+use crate::client::AppContext;
 use crate::cybo::{CyboFolder, CyboRegistry};
 use crate::error::{Error, ErrorKind, Result};
 use crate::model::name::Name;

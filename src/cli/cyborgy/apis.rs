@@ -7,14 +7,13 @@ use clap::{Args, Subcommand};
 use serde_json::json;
 
 use super::comma_separated;
-use crate::backend::AppContext;
-use crate::backend::openapi::ApiRegistration;
 use crate::cli::stdin;
 use crate::cli::ui::{OutputFormat, Ui};
+use crate::client::AppContext;
+use crate::client::openapi::ApiRegistration;
 use crate::error::{Error, Result};
-use crate::model::limits;
 use crate::model::name::Name;
-use crate::model::text;
+use crate::model::{limits, text};
 use crate::ops::apis::{
     Api, CallApi, ListApiCalls, ListApis, OperationMatch, RemoveApi, SearchApis, SetApiKey,
 };

@@ -3,9 +3,9 @@
 use clap::Subcommand;
 use serde_json::json;
 
-use crate::backend::login::{self, Credential, TokenStore};
-use crate::backend::{AppContext, RemoteBackend};
 use crate::cli::ui::{OutputFormat, Ui};
+use crate::client::login::{self, Credential, TokenStore};
+use crate::client::{AppContext, RemoteBackend};
 use crate::error::{Error, Result};
 use crate::model::address::ServerAddress;
 use crate::sys::config::Config;

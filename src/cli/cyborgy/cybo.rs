@@ -5,9 +5,9 @@ use std::path::PathBuf;
 use clap::Subcommand;
 
 use super::sessions::start::{SpawnArgs, spawn};
-use crate::backend::AppContext;
 use crate::cli::Exit;
 use crate::cli::ui::{OutputFormat, Ui};
+use crate::client::AppContext;
 use crate::cybo::{CyboFolder, CyboRegistry, MANIFEST_FILE};
 use crate::error::Result;
 use crate::model::name::Name;

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use clap::Args;
 
-use crate::backend::{AppContext, Backend, DatabaseLocation};
+use crate::client::{AppContext, Backend, DatabaseLocation};
 use crate::error::{Error, Result};
 use crate::sys::env;
 

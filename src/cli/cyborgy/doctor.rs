@@ -8,9 +8,9 @@ use serde_json::json;
 
 use super::ProbeTimeoutArgs;
 use crate::agent::{self, Agent, Framing, Probe, Prober};
-use crate::backend::AppContext;
 use crate::cli::checks::{self, Check, CheckStatus};
 use crate::cli::ui::{OutputFormat, Ui};
+use crate::client::AppContext;
 use crate::error::{Error, ErrorKind, IoContext, Result};
 use crate::launch::McpRegistration;
 use crate::model::{text, tool_names};

@@ -12,8 +12,8 @@ use clap::Args;
 use serde::{Deserialize, Serialize};
 
 use super::direct_store::DirectStoreArgs;
-use crate::backend::{AppContext, Backend};
 use crate::cli::ui::{OutputFormat, Ui};
+use crate::client::{AppContext, Backend};
 use crate::error::{Error, IoContext, Result};
 use crate::model::{limits, text};
 use crate::ops::dump::{DumpRecord, ExportDump, ExportPage, ImportDump, ImportReport};

@@ -5,8 +5,8 @@ use std::path::PathBuf;
 
 use clap::Subcommand;
 
-use crate::backend::AppContext;
 use crate::cli::ui::{OutputFormat, Ui};
+use crate::client::AppContext;
 use crate::error::{Error, Result};
 use crate::model::text;
 use crate::ops::files::{FileContent, GetFile, ListFiles};

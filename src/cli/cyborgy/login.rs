@@ -7,9 +7,9 @@ use serde_json::json;
 
 use super::config::{validate_address, warn_if_env_overrides};
 use super::dump;
-use crate::backend::login::{self, Credential, TokenStore};
-use crate::backend::{AppContext, Backend, DatabaseLocation, RemoteBackend, device_flow};
 use crate::cli::ui::{OutputFormat, Ui};
+use crate::client::login::{self, Credential, TokenStore};
+use crate::client::{AppContext, Backend, DatabaseLocation, RemoteBackend, device_flow};
 use crate::error::{Error, ErrorKind, Result};
 use crate::model::address::ServerAddress;
 use crate::ops::accounts::tokens::{LogOut, WhoAmI};

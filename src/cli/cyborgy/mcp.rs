@@ -5,9 +5,9 @@ use serde_json::json;
 
 use super::agent_parser;
 use crate::agent::Agent;
-use crate::backend::AppContext;
 use crate::cli::mcp::{self as server, ServeArgs};
 use crate::cli::ui::{OutputFormat, Ui};
+use crate::client::AppContext;
 use crate::error::Result;
 use crate::launch::{McpRegistration, ProjectInstaller};
 use crate::sys::{fs, stable_path};

@@ -35,7 +35,7 @@ use clap::{Arg, ArgMatches, Command, Subcommand};
 use super::ui::OutputFormat;
 use super::{ENTRY_POINTS, Exit, Ui, parse_matches};
 use crate::agent::{self, Agent, AgentArgs, Prober};
-use crate::backend::AppContext;
+use crate::client::AppContext;
 use crate::error::{Error, Result};
 use crate::model::duration;
 use crate::model::name::Name;

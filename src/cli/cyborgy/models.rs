@@ -6,8 +6,8 @@ use serde_json::json;
 
 use super::ProbeTimeoutArgs;
 use crate::agent::{self, ModelSourceKind};
-use crate::backend::AppContext;
 use crate::cli::ui::{OutputFormat, Ui};
+use crate::client::AppContext;
 use crate::error::Result;
 use crate::model::model_catalog::{ModelCatalog, ModelCatalogStatus};
 

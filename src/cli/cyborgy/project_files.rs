@@ -2,8 +2,8 @@
 //! change.
 
 use crate::agent::Agent;
-use crate::backend::AppContext;
 use crate::cli::Ui;
+use crate::client::AppContext;
 use crate::error::Result;
 use crate::launch::{FileChange, FileChangeKind, McpRegistration, ProjectInstaller};
 use crate::model::name::Name;

@@ -5,8 +5,8 @@ use std::path::PathBuf;
 use clap::{ArgGroup, Args, Subcommand};
 
 use super::comma_separated;
-use crate::backend::AppContext;
 use crate::cli::ui::{OutputFormat, Ui};
+use crate::client::AppContext;
 use crate::error::Result;
 use crate::model::name::Name;
 use crate::model::role::Role;

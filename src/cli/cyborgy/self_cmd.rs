@@ -8,9 +8,9 @@ use indicatif::{ProgressBar, ProgressStyle};
 use semver::Version;
 use serde_json::json;
 
-use crate::backend::AppContext;
 use crate::cli::ui::{OutputFormat, Ui};
 use crate::cli::{ENTRY_POINTS, manuals};
+use crate::client::AppContext;
 use crate::error::{Error, Result};
 use crate::release::{
     self, ActivationOutcome, Digest, Installation, ReleaseArtifact, ReleaseSource, ReleaseTree,

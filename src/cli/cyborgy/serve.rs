@@ -6,8 +6,8 @@ use std::path::PathBuf;
 use clap::Args;
 
 use super::direct_store::resolve_database;
-use crate::backend::{AppContext, SecretKey};
 use crate::cli::Ui;
+use crate::client::{AppContext, SecretKey};
 use crate::error::{Error, Result};
 use crate::model::address::ServerAddress;
 use crate::model::release_target::ReleaseTarget;

@@ -3,8 +3,8 @@
 use clap::{Args, Subcommand};
 
 use super::direct_store::DirectStoreArgs;
-use crate::backend::AppContext;
 use crate::cli::ui::{OutputFormat, Ui};
+use crate::client::AppContext;
 use crate::error::{Error, Result};
 use crate::model::access::TokenGrant;
 use crate::model::name::Name;

@@ -5,9 +5,9 @@ use std::time::Duration;
 use clap::Subcommand;
 use tokio::sync::mpsc;
 
-use crate::backend::AppContext;
-use crate::backend::tunnel::{DEFAULT_LIFETIME, TunnelHandle};
 use crate::cli::ui::{OutputFormat, Ui};
+use crate::client::AppContext;
+use crate::client::tunnel::{DEFAULT_LIFETIME, TunnelHandle};
 use crate::error::Result;
 use crate::model::duration;
 use crate::ops::tunnels::{CloseTunnel, ListTunnels, Tunnel};

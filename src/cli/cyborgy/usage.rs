@@ -4,8 +4,8 @@ use clap::Args;
 
 use super::{ProbeTimeoutArgs, agent_parser};
 use crate::agent::{self, Agent};
-use crate::backend::AppContext;
 use crate::cli::ui::{OutputFormat, Ui};
+use crate::client::AppContext;
 use crate::error::Result;
 use crate::model::quota::{QuotaStatus, QuotaUsage};
 use crate::model::text;

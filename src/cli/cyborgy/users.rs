@@ -4,8 +4,8 @@ use clap::{Args, Subcommand};
 use serde_json::json;
 
 use super::direct_store::DirectStoreArgs;
-use crate::backend::AppContext;
 use crate::cli::ui::{OutputFormat, Ui};
+use crate::client::AppContext;
 use crate::error::Result;
 use crate::model::address::ServerAddress;
 use crate::model::name::Name;

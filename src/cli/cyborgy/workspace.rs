@@ -5,17 +5,17 @@ use serde_json::json;
 
 use super::{agent_parser, comma_separated, project_files};
 use crate::agent::{Agent, PLUGIN_NAME};
-use crate::backend::AppContext;
 use crate::cli::ui::{OutputFormat, Ui};
+use crate::client::AppContext;
 use crate::error::Result;
 use crate::launch;
-use crate::model::brief::SkillCatalog;
 use crate::model::text;
 use crate::model::workspace::{self, LOCAL_ID_PREFIX, Workspace, WorkspaceSummary};
 use crate::ops::workspace::{
     GetSharers, GetWorkspace, ListUnmergedWorkspaces, MergeWorkspace, ShareWorkspace,
     SummarizeWorkspaces,
 };
+use crate::prompt::brief::SkillCatalog;
 
 #[derive(Debug, Subcommand)]
 #[command(defer = true)]

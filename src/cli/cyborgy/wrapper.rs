@@ -1,8 +1,8 @@
 //! Implements `cyborgy AGENT`, which starts an agent with the workspace's memory, skills and role.
 
 use crate::agent::{Agent, AgentArgs, Invocation};
-use crate::backend::AppContext;
 use crate::cli::{Exit, Ui};
+use crate::client::AppContext;
 use crate::cybo::find_by_slug;
 use crate::error::Result;
 use crate::launch;

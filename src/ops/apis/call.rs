@@ -14,13 +14,13 @@ use serde_json::{Map, Value};
 use url::Url;
 
 use super::log::{self, ApiCallRecord};
-use super::{ApiPermission, ApiRow};
+use super::{ApiPermission, ApiRow, redact};
 use crate::error::{Error, ErrorKind, Result};
 use crate::model::access::AccessLevel;
 use crate::model::address::ServerAddress;
 use crate::model::name::Name;
-use crate::model::openapi::{ApiOperation, ApiRequest};
-use crate::model::{event, limits, redact};
+use crate::model::{event, limits};
+use crate::openapi::{ApiOperation, ApiRequest};
 use crate::ops::{Op, OpContext, roles};
 use crate::sys::http;
 

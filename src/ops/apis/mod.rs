@@ -5,6 +5,7 @@
 
 mod call;
 mod log;
+mod redact;
 
 use std::collections::BTreeSet;
 
@@ -19,8 +20,8 @@ use super::{Op, OpContext, now_micros, roles};
 use crate::error::{Error, Result};
 use crate::model::access::AccessLevel;
 use crate::model::name::Name;
-use crate::model::openapi::{self, ApiOperation};
 use crate::model::{limits, text};
+use crate::openapi::{self, ApiOperation};
 use crate::store::search::{self, Partition};
 use crate::store::{Db, bulk_query};
 

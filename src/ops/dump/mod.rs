@@ -23,12 +23,12 @@ use crate::model::access::AccessLevel;
 use crate::model::cybo::Cybo;
 use crate::model::memory::Memory;
 use crate::model::name::Name;
-use crate::model::openapi::ApiOperation;
 use crate::model::role::Role;
 use crate::model::session::{Session, StoredEvent};
 use crate::model::skill::SkillFiles;
 use crate::model::source::SkillSource;
 use crate::model::turns::TurnQueue;
+use crate::openapi::ApiOperation;
 
 /// One record of a dump.
 ///

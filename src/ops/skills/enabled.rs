@@ -10,10 +10,10 @@ use sqlx::query::Query;
 use sqlx::{Any, AssertSqlSafe, Row};
 
 use crate::error::Result;
-use crate::model::brief::{MAX_CATALOG_SKILLS, SkillCatalog};
 use crate::model::name::Name;
 use crate::model::skill::{ActiveSkill, EnabledBy};
 use crate::ops::{OpContext, roles};
+use crate::prompt::brief::{MAX_CATALOG_SKILLS, SkillCatalog};
 use crate::store::{Db, bulk_query};
 
 /// A subquery for the first `$4` skills of each scope, by name. A skill appears once for each scope

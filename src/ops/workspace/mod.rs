@@ -11,10 +11,10 @@ use super::skills::enabled;
 use super::{Op, OpContext, roles, tombstones};
 use crate::error::Result;
 use crate::model::access::AccessLevel;
-use crate::model::brief::{self, SkillCatalog};
 use crate::model::memory::Memory;
 use crate::model::role::Role;
 use crate::model::workspace::{Workspace, WorkspaceSummary};
+use crate::prompt::brief::{self, SkillCatalog};
 use crate::store::Db;
 
 /// Returns the caller's workspace, with the role that is in effect and all the enabled skills.

@@ -1,6 +1,15 @@
 //! Runs a pipeline: visits one stage after another, and cleans up however the run ends.
 
+pub mod agent_selection;
+pub mod attempt;
+pub mod journal;
+pub mod mock;
+pub mod plan;
+pub mod prompt;
+pub mod recording;
+pub mod script;
 mod startup;
+pub mod tool_hook;
 
 use std::cell::Cell;
 
@@ -8,15 +17,15 @@ use serde_json::json;
 use tokio::sync::watch;
 use tokio::time::Instant;
 
+use self::attempt::{Attempt, AttemptOutput};
+use self::journal::{AttemptLog, Journal, JournalStatus, RunReporter};
+use self::plan::RunPlan;
 pub use self::startup::StartMode;
-use super::attempt::{Attempt, AttemptOutput};
-use super::contract::Artifact;
-use super::definition::Stage;
-use super::journal::{AttemptLog, Journal, JournalStatus, RunReporter};
-use super::outcome::{AttemptError, RunOutcome};
-use super::plan::RunPlan;
-use super::progress::{StageTransition, StopPoint};
-use super::record::{self, RunRecord};
+use super::config::contract::Artifact;
+use super::config::definition::Stage;
+use super::graph::outcome::{AttemptError, RunOutcome};
+use super::graph::progress::{StageTransition, StopPoint};
+use super::run_dir::record::{self, RunRecord};
 use super::run_dir::{self, AgentSettingsSnapshot, RunDir, commits};
 use crate::error::{Error, Result};
 use crate::model::text;

@@ -5,12 +5,12 @@ use std::path::Path;
 use serde_json::json;
 
 use super::Run;
+use super::journal::JournalStatus;
 use crate::error::{Error, Result};
 use crate::model::text;
-use crate::pipeline::contract::Artifact;
-use crate::pipeline::definition::Stage;
-use crate::pipeline::journal::JournalStatus;
-use crate::pipeline::record::{self, RunRecord};
+use crate::pipeline::config::contract::Artifact;
+use crate::pipeline::config::definition::Stage;
+use crate::pipeline::run_dir::record::{self, RunRecord};
 use crate::pipeline::run_dir::{self, AgentSettingsSnapshot, ReadOnlySnapshot, RunDir};
 use crate::pipeline::shell_quote;
 use crate::sys::fs;

@@ -10,9 +10,10 @@ use super::{
     artifact_path,
 };
 use crate::error::{IoContext, Result};
-use crate::pipeline::definition::Stage;
-use crate::pipeline::pattern::PathPattern;
-use crate::pipeline::{scaffold, settings};
+use crate::pipeline::config::definition::Stage;
+use crate::pipeline::config::pattern::PathPattern;
+use crate::pipeline::config::settings;
+use crate::pipeline::scaffold;
 use crate::sys::fs;
 
 /// The paths that a stage's `cleanup` never removes. It also keeps the logs of the current run.

@@ -8,10 +8,9 @@ use walkdir::WalkDir;
 
 use super::{
     ARTIFACT_DIRS, ARTIFACTS, BACKUPS, CONTRACT_ARTIFACTS, FOLDER, RECORD, REJECTED, RunDir,
-    STAGE_LOGS,
+    STAGE_LOGS, record,
 };
 use crate::error::{IoContext, Result};
-use crate::pipeline::record;
 use crate::pipeline::run::StartMode;
 use crate::sys::fs;
 

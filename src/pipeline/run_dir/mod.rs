@@ -9,6 +9,8 @@ mod backups;
 pub mod commits;
 mod ignore_rules;
 mod read_only;
+pub mod record;
+pub mod sealed_record;
 mod snapshot;
 
 use std::fs::{File, OpenOptions, TryLockError};
@@ -20,10 +22,9 @@ use rustix::fs::OFlags;
 
 pub use self::agent_settings::AgentSettingsSnapshot;
 pub use self::read_only::ReadOnlyRules;
+use self::record::RunRecord;
 pub use self::snapshot::ReadOnlySnapshot;
-use super::record::RunRecord;
-use super::sealed_record;
-use crate::backend::AppContext;
+use crate::client::AppContext;
 use crate::error::{Error, IoContext, Result};
 use crate::model::{limits, text};
 use crate::sys::fs;

@@ -12,8 +12,8 @@ use serde::{Deserialize, Serialize};
 use super::ignore_rules::IgnoreRules;
 use super::{ARTIFACT_DIRS, INTERNAL_PATHS, artifact_path};
 use crate::error::{IoContext, Result};
-use crate::pipeline::definition::Stage;
-use crate::pipeline::pattern::PathPattern;
+use crate::pipeline::config::definition::Stage;
+use crate::pipeline::config::pattern::PathPattern;
 use crate::sys::env::Env;
 use crate::sys::{fs, git};
 

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use clap::ValueEnum;
 
-use super::source::{self, PIPELINE_FILE};
+use super::config::source::{self, PIPELINE_FILE};
 use crate::error::{Error, Result};
 use crate::model::skill::SkillFiles;
 use crate::sys::fs::{self, FileAccess};

@@ -9,13 +9,13 @@ use reqwest::{Client, StatusCode};
 use serde_json::{Value, json};
 use url::Url;
 
-use super::config::{self, VerifierConfig};
 use crate::error::{Error, Result};
 use crate::model::event::{Event, TokenUsage, TurnOutcome};
 use crate::model::mask::Secrets;
 use crate::model::{limits, text};
-use crate::pipeline::journal::AttemptLog;
-use crate::pipeline::outcome::AttemptError;
+use crate::pipeline::config::verifier_config::{self, VerifierConfig};
+use crate::pipeline::graph::outcome::AttemptError;
+use crate::pipeline::run::journal::AttemptLog;
 use crate::sys::{env, http};
 
 const COMPLETIONS_PATH: &str = "/chat/completions";
@@ -58,15 +58,16 @@ impl ChatEndpoint {
             return Err(missing_api_key_error(settings));
         };
 
-        let base_url = settings.base_url.as_deref().unwrap_or(config::DEFAULT_BASE_URL);
-        let mut url = config::parse_base_url(base_url)?;
+        let base_url = settings.base_url.as_deref().unwrap_or(verifier_config::DEFAULT_BASE_URL);
+        let mut url = verifier_config::parse_base_url(base_url)?;
         // The user may have given the full URL of the endpoint as the base URL.
         let base_path = url.path().trim_end_matches('/').trim_end_matches(COMPLETIONS_PATH);
         let path = format!("{base_path}{COMPLETIONS_PATH}");
         url.set_path(&path);
 
-        let model = settings.model.clone().unwrap_or_else(|| config::AUTO_MODEL.to_owned());
-        if url.host_str() == Some(OPENAI_HOST) && model == config::AUTO_MODEL {
+        let model =
+            settings.model.clone().unwrap_or_else(|| verifier_config::AUTO_MODEL.to_owned());
+        if url.host_str() == Some(OPENAI_HOST) && model == verifier_config::AUTO_MODEL {
             let message =
                 "it needs the verifier, and OpenAI has no model `auto`, which is the default";
             let hint = "in ~/.cybervisor/config.yaml give `llm:` one of its ids as `model`, or set \
@@ -168,7 +169,7 @@ impl ChatEndpoint {
             }
             StatusCode::UNAUTHORIZED => {
                 let message = format!("the verifier rejects the key: {reason}");
-                Error::failed(message).hint(config::CHECK_CONFIG_HINT).into()
+                Error::failed(message).hint(verifier_config::CHECK_CONFIG_HINT).into()
             }
             StatusCode::TOO_MANY_REQUESTS | StatusCode::PAYMENT_REQUIRED => {
                 let resets_at = response.retry_after_seconds.and_then(timestamp_after_seconds);

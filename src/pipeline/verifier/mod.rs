@@ -3,21 +3,20 @@
 //! The verifier approves the work, blocks it with a reason for the agent to continue, or gives no
 //! verdict. A missing verdict never counts as approval.
 
-mod config;
 mod endpoint;
 
 use std::time::Duration;
 
 use serde_json::{Value, json};
 
-pub use self::config::VerifierConfig;
 use self::endpoint::ChatEndpoint;
-use super::agent_selection::{self, StageAgent};
-use super::attempt::{TurnSummary, run_turn};
-use super::journal::AttemptLog;
-use super::outcome::{AttemptError, RunOutcome};
+pub use super::config::verifier_config::{self, VerifierConfig};
+use super::graph::outcome::{AttemptError, RunOutcome};
+use super::run::agent_selection::{self, StageAgent};
+use super::run::attempt::{TurnSummary, run_turn};
+use super::run::journal::AttemptLog;
 use crate::agent::{ApprovalPolicy, DriverOptions, Engine};
-use crate::backend::AppContext;
+use crate::client::AppContext;
 use crate::error::{Error, Result};
 use crate::launch;
 use crate::model::text;
@@ -79,7 +78,8 @@ impl Verifier {
             return ChatEndpoint::new(config).map(Self::Endpoint);
         };
         let engine = parse_verifier_engine(agent_name)?;
-        let model_name = config.model.as_deref().filter(|name| *name != config::AUTO_MODEL);
+        let model_name =
+            config.model.as_deref().filter(|name| *name != verifier_config::AUTO_MODEL);
         let model = model_name.map(|name| engine.parse_model(name)).unwrap_or_default();
         let mut stage_agent = StageAgent::new(app, engine, model, None)?;
         stage_agent.options = DriverOptions {
@@ -132,7 +132,7 @@ impl Verifier {
         }
         let attempts = ATTEMPT_DELAYS.len();
         let message = format!("the verifier gave no verdict in {attempts} tries: {last_failure}");
-        let error = Error::failed(message).hint(config::CHECK_CONFIG_HINT);
+        let error = Error::failed(message).hint(verifier_config::CHECK_CONFIG_HINT);
         Err(AttemptError::Fatal(RunOutcome::Failed(error)))
     }
 }

@@ -12,7 +12,7 @@ use super::components::{
 };
 use super::extractors::{BrowserUser, VerifiedForm, redirect};
 use super::layout::NavSection;
-use crate::backend::openapi::ApiRegistration;
+use crate::client::openapi::ApiRegistration;
 use crate::error::{Error, Result};
 use crate::model::access::AccessLevel;
 use crate::model::name::Name;

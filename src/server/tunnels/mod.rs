@@ -19,7 +19,7 @@ use tokio::sync::{oneshot, watch};
 
 pub use self::proxy::{ENTER_PATH, proxy_request};
 use super::AppState;
-use crate::backend::tunnel::{BUFFER_BYTES, PING_INTERVAL, UPGRADE_PROTOCOL};
+use crate::client::tunnel::{BUFFER_BYTES, PING_INTERVAL, UPGRADE_PROTOCOL};
 use crate::error::{Error, Result};
 use crate::model::address::ServerAddress;
 use crate::ops::tunnels::relay;

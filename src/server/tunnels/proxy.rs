@@ -18,7 +18,7 @@ use tokio::net::TcpStream;
 use url::form_urlencoded;
 
 use super::TunnelRegistry;
-use crate::backend::tunnel::PING_INTERVAL;
+use crate::client::tunnel::PING_INTERVAL;
 use crate::model::address::safe_redirect_path;
 use crate::ops::tunnels::Tunnel;
 use crate::ops::tunnels::relay::{self, TunnelRoute};

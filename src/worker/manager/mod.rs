@@ -25,7 +25,7 @@ pub use self::state_machine::{ManagerOutcome, ManagerState, QuarantinedRuntime, 
 use super::WorkerSettings;
 use super::ipc::{self, WorkerReport, WorkerRunArgs};
 use super::launcher::{Launcher, ManagerLock, RunningWorker};
-use crate::backend::{AppContext, Backoff};
+use crate::client::{AppContext, Backoff};
 use crate::error::{Error, IoContext, Result};
 use crate::model::release_target::ReleaseTarget;
 use crate::model::text;

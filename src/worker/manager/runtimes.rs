@@ -11,7 +11,7 @@ use tempfile::TempDir;
 
 use super::fail_point;
 use super::state_machine::Runtime;
-use crate::backend::AppContext;
+use crate::client::AppContext;
 use crate::error::{Error, IoContext, Result};
 use crate::model::limits;
 use crate::model::release_target::{self, PinnedRelease, ReleaseTarget};

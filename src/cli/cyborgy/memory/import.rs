@@ -5,12 +5,13 @@ use std::path::{Path, PathBuf};
 use clap::Args;
 use serde::Serialize;
 
-use crate::backend::AppContext;
+use super::note_file;
 use crate::cli::ui::{OutputFormat, Ui};
+use crate::client::AppContext;
 use crate::error::{Error, Result};
 use crate::model::mask::Secrets;
 use crate::model::memory::{MemoryScope, NewNote};
-use crate::model::{limits, note_file, text};
+use crate::model::{limits, text};
 use crate::ops::memory::RememberAll;
 use crate::sys::fs;
 

@@ -1,6 +1,9 @@
 //! Implements `cyborgy memory`, which stores, searches, edits and forgets notes.
 
+#[cfg(test)]
+mod fuzz;
 mod import;
+mod note_file;
 
 use std::path::Path;
 
@@ -8,8 +11,8 @@ use clap::{ArgGroup, Args, Subcommand};
 use serde_json::json;
 
 use super::comma_separated;
-use crate::backend::AppContext;
 use crate::cli::ui::{OutputFormat, Ui};
+use crate::client::AppContext;
 use crate::error::Result;
 use crate::launch;
 use crate::model::memory::{Memory, MemoryScope, NewNote};

@@ -7,10 +7,10 @@ use std::collections::BTreeSet;
 use serde::Serialize;
 
 use super::{RETRY_TIMEOUT, show};
-use crate::backend::{BackendClient, Backoff};
 use crate::cli::Exit;
 use crate::cli::console::{Console, format_tool_call};
 use crate::cli::ui::{OutputFormat, Ui};
+use crate::client::{BackendClient, Backoff};
 use crate::error::{Error, ErrorKind, Result};
 use crate::model::event::{Event, TurnOutcome};
 use crate::model::session::{PendingApproval, Session, SessionStatus, StoredEvent};

@@ -10,10 +10,10 @@ use clap::{Args, Subcommand};
 
 use self::follow::FollowUntil;
 use self::start::{SendArgs, StartArgs};
-use crate::backend::{AppContext, BackendClient};
 use crate::cli::Exit;
 use crate::cli::console::format_tool_call_short;
 use crate::cli::ui::{OutputFormat, Ui};
+use crate::client::{AppContext, BackendClient};
 use crate::error::{Error, ErrorKind, Result};
 use crate::model::event::TurnOutcome;
 use crate::model::session::{Session, TurnTask};

@@ -5,8 +5,8 @@ use std::path::PathBuf;
 use clap::Args;
 use serde_json::json;
 
-use crate::backend::AppContext;
 use crate::cli::ui::{OutputFormat, Ui};
+use crate::client::AppContext;
 use crate::error::Result;
 use crate::model::name::Name;
 use crate::ops::skills::{GetSkill, SaveOutcome, SaveSkill, SkillOrigin};

@@ -7,9 +7,9 @@ use std::path::{Path, PathBuf};
 use clap::Args;
 
 use crate::agent::Agent;
-use crate::backend::{AppContext, BackendClient};
 use crate::cli::cyborgy::{agent_parser, project_files};
 use crate::cli::ui::{OutputFormat, Ui};
+use crate::client::{AppContext, BackendClient};
 use crate::error::{Error, ErrorKind, IoContext, Result};
 use crate::model::name::Name;
 use crate::model::skill::{SKILL_MD, Skill};

@@ -7,8 +7,8 @@ use clap::{Args, Subcommand};
 use serde::Serialize;
 
 use super::comma_separated;
-use crate::backend::AppContext;
 use crate::cli::ui::{OutputFormat, Ui};
+use crate::client::AppContext;
 use crate::error::Result;
 use crate::model::name::Name;
 use crate::model::skill::{SKILL_MD, Skill};

@@ -7,9 +7,9 @@ use std::path::PathBuf;
 use clap::{Args, Subcommand};
 
 use self::status::{ManagerStatus, WorkerStatusReport};
-use crate::backend::{AppContext, Backend, DatabaseLocation};
 use crate::cli::Exit;
 use crate::cli::ui::{OutputFormat, Ui};
+use crate::client::{AppContext, Backend, DatabaseLocation};
 use crate::error::{Error, ErrorKind, Result};
 use crate::ops::workers::ListWorkers;
 use crate::release::TrustedKeys;

@@ -11,10 +11,10 @@ use std::time::Duration;
 use jiff::Timestamp;
 use serde::Serialize;
 
-use crate::backend::AppContext;
 use crate::cli::Exit;
 use crate::cli::cyborgy::comma_separated;
 use crate::cli::ui::{OutputFormat, Ui};
+use crate::client::AppContext;
 use crate::error::{IoContext, Result};
 use crate::model::text::{self, format_time};
 use crate::model::worker::Worker;

@@ -1,0 +1,174 @@
+//! Supports Codex, which accepts our MCP server and prompt through `-c` overrides of its config.
+
+mod config;
+mod probes;
+
+use toml_edit::{Array, Value};
+
+use crate::agent::driver::Driver;
+use crate::agent::native_config::NativeConfig;
+use crate::agent::protocol::CodexAppServer;
+use crate::agent::{
+    Agent, AgentArgs, Invocation, LaunchContext, MAX_ARGUMENT_BYTES, McpServerConfig, ModelSource,
+    ModelSourceKind, UsageSource,
+};
+use crate::error::Result;
+use crate::model::skill::SkillFiles;
+use crate::model::tool_names;
+use crate::prompt::brief;
+use crate::sys::{env, fs};
+
+/// The description of Codex.
+pub static AGENT: Agent = Agent {
+    name: "codex",
+    display_name: "Codex",
+    install_command: "npm install -g @openai/codex",
+    passthrough_commands: &[
+        "-V",
+        "archive",
+        "completion",
+        "delete",
+        "doctor",
+        "exec-server",
+        "features",
+        "help",
+        "login",
+        "logout",
+        "mcp",
+        "migrate-nfs-db",
+        "migrate-rollouts",
+        "plugin",
+        "queue",
+        "remote-control",
+        "sandbox",
+        "unarchive",
+        "update",
+    ],
+    folder_options: &["-C", "--cd"],
+    build_invocation,
+    driver: Driver {
+        build_args: |_| Ok(vec!["app-server".to_owned()]),
+        auto_approve_env_vars: &[],
+        new_protocol: CodexAppServer::start,
+        reclassify_outcome: Driver::KEEP_OUTCOME,
+        providers: &["codex", "openai", "openai-codex"],
+        transcripts_dir: Some(|env| Ok(config::home_dir(env)?.join("sessions"))),
+    },
+    native_config: NativeConfig {
+        user_config_paths: |env| Ok(vec![config::home_dir(env)?.join("config.toml")]),
+        project_config_paths: &[".codex/config.toml"],
+        project_skills_dir: ".agents/skills",
+        mcp_table_key: "mcp_servers",
+        build_mcp_entry,
+        needs_registration: false,
+        sync_home: None,
+    },
+    speckit_prefix: "$speckit-",
+    model_sources: &[ModelSource {
+        label: "codex debug models",
+        kind: ModelSourceKind::Scriptable,
+        read: probes::models,
+    }],
+    usage_source: Some(UsageSource {
+        label: "account/rateLimits/read over app-server",
+        read: probes::usage,
+    }),
+};
+
+/// The value of our MCP server's `omit_tools_from` setting. Without it, models that call tools from
+/// code are not told about our tools.
+const OMIT_TOOLS_FROM: [&str; 1] = ["deferred"];
+
+/// Builds the config overrides that give Codex our MCP server and prompt.
+///
+/// Text can reach the model in two ways:
+///
+/// - `developer_instructions` carries more weight, so the role and the skills go there. But it is
+///   passed on the command line, which is limited in size and which other users can read. A resumed
+///   thread also keeps the first value that it was given.
+/// - Our MCP server's instructions are read from a file. They always carry the notes, and they
+///   carry the role and the skills too whenever the command line cannot.
+fn build_invocation(launch: &LaunchContext<'_>, mut args: AgentArgs) -> Result<Invocation> {
+    let mut server_instructions = brief::join_sections([brief::MEMORY_GUIDE, &launch.notes]);
+    let instructions = launch.instructions();
+    let mut overrides = Vec::new();
+    if !instructions.is_empty() {
+        let user_instructions =
+            config::developer_instructions(launch.env, launch.working_dir, &args)?;
+        let merged = brief::join_sections([user_instructions.as_str(), &instructions]);
+        let assignment = format!("{}={}", config::INSTRUCTIONS_KEY, Value::from(merged));
+        let is_resuming = args.has_any(&["resume", "fork"])
+            || launch.driver_options.is_some_and(|options| options.resume_id.is_some());
+        if assignment.len() < MAX_ARGUMENT_BYTES && !is_resuming {
+            // The merged value includes the user's own override, which would otherwise replace it.
+            args.take_option_values(&config::OVERRIDE_FLAGS, config::sets_instructions);
+            overrides.push(assignment);
+        } else {
+            server_instructions =
+                brief::join_sections([server_instructions.as_str(), &instructions]);
+        }
+    }
+
+    let files = SkillFiles::default().with_file("instructions.md", server_instructions);
+    let overlay = (launch.publish_overlay)(files)?;
+    let instructions_file = format!("{}/instructions.md", fs::path_to_str(&overlay)?);
+    overrides.extend(mcp_server_overrides(&launch.mcp_server, &instructions_file));
+
+    let extra_args = overrides.into_iter().flat_map(|assignment| ["-c".to_owned(), assignment]);
+    Ok(Invocation::new(extra_args, args))
+}
+
+/// Returns the `key=value` overrides that add our MCP server and approve its pre-approved tools.
+fn mcp_server_overrides(server: &McpServerConfig, instructions_file: &str) -> Vec<String> {
+    let mut server_args = Array::from_iter(&server.args);
+    server_args.push(format!("--instructions-file={instructions_file}"));
+
+    let setting = |key: &str, value: Value| format!("mcp_servers.{}.{key}={value}", server.name);
+    let mut overrides = vec![
+        setting("command", Value::from(&server.command)),
+        setting("args", server_args.into()),
+        setting("env_vars", Value::from_iter(&server.forwarded_env_vars)),
+        // Unless the server is required, Codex may send its first request to the model before it
+        // knows our tools.
+        setting("required", true.into()),
+        setting("omit_tools_from", Value::from_iter(OMIT_TOOLS_FROM)),
+    ];
+    for tool in tool_names::PRE_APPROVED {
+        overrides.push(setting(&format!("tools.{tool}.approval_mode"), "approve".into()));
+    }
+    overrides
+}
+
+/// Builds our MCP server's config entry. Codex gives a server only the environment variables that
+/// its entry names.
+fn build_mcp_entry(command: &str, args: &[String]) -> serde_json::Value {
+    let forwarded_env_vars = [
+        env::API_URL,
+        env::TOKEN,
+        env::ALLOW_HTTP,
+        "SSL_CERT_FILE",
+        env::CYBORGY_HOME,
+        env::CYBORGY_DATA_HOME,
+        env::CYBORGY_CACHE_HOME,
+        env::WORKSPACE,
+        env::ROLE,
+        env::SESSION,
+        env::SECRET_KEY,
+        "XDG_CACHE_HOME",
+        "XDG_DATA_HOME",
+        "HTTPS_PROXY",
+        "https_proxy",
+        "HTTP_PROXY",
+        "http_proxy",
+        "ALL_PROXY",
+        "all_proxy",
+        "NO_PROXY",
+        "no_proxy",
+    ];
+    serde_json::json!({
+        "command": command,
+        "args": args,
+        "env_vars": forwarded_env_vars,
+        "omit_tools_from": OMIT_TOOLS_FROM,
+    })
+}

@@ -1,0 +1,11 @@
+//! Describes each supported agent, in one module for each.
+
+pub mod claude;
+pub mod codex;
+pub mod copilot;
+pub mod cursor;
+pub mod devin;
+pub mod gemini;
+pub mod grok;
+pub mod opencode;
+pub mod pi;

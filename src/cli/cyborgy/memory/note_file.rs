@@ -1,0 +1,372 @@
+//! Parses a Markdown or JSON Lines file into notes for import.
+
+use std::collections::BTreeSet;
+use std::ops::Range;
+
+use pulldown_cmark::{Event, HeadingLevel, Options, Parser, Tag};
+use serde::Deserialize;
+
+use crate::error::{Error, Result};
+use crate::model::memory::{MemoryScope, NewNote};
+use crate::model::{limits, text};
+
+/// The maximum length of a heading, or of a list's introduction, that each note below it repeats.
+const MAX_CONTEXT_CHARS: usize = 200;
+/// The estimated memory that a note uses in addition to its text.
+const NOTE_OVERHEAD_BYTES: usize = 100;
+
+/// One line of a JSON Lines file. The type's name appears in serde's error messages.
+#[derive(Deserialize)]
+struct Line {
+    text: String,
+    scope: Option<MemoryScope>,
+    tags: Option<BTreeSet<String>>,
+    pinned: Option<bool>,
+}
+
+impl From<Line> for NewNote {
+    fn from(Line { text, scope, tags, pinned }: Line) -> Self {
+        Self { text, scope, tags: tags.unwrap_or_default(), pinned: pinned.unwrap_or_default() }
+    }
+}
+
+/// Parses a file that has one JSON object on each line. Blank lines are skipped.
+pub fn from_json_lines(source: &str) -> Result<Vec<NewNote>> {
+    if source.trim_start().starts_with('[') {
+        return Err(Error::invalid("it holds a JSON array, and not one object on each line")
+            .hint("convert it, as with `jq -c '.[]'`"));
+    }
+    let mut notes = Vec::new();
+    for (index, line) in source.lines().enumerate() {
+        if line.trim().is_empty() {
+            continue;
+        }
+        let note = parse_json_line(line)
+            .map_err(|error| error.with_context(format!("line {}", index + 1)))?;
+        notes.push(note);
+    }
+    Ok(notes)
+}
+
+fn parse_json_line(line: &str) -> Result<NewNote> {
+    let parsed = serde_json::from_str::<Line>(line).map_err(|error| {
+        // The parser sees one line at a time, so its line number is always 1 and would mislead.
+        let cause = error.to_string().replace(" at line 1 column ", " at column ");
+        Error::invalid(cause).hint(r#"write one object on each line: {"text": "…"}"#)
+    })?;
+    NewNote::from(parsed).normalized()
+}
+
+/// Parses a Markdown file into one note for each paragraph and each top-level list item.
+///
+/// A note is recalled on its own, and its meaning can depend on what surrounds it: "Use unwrap"
+/// means the opposite under the heading "Never". Each note therefore repeats its headings and the
+/// line that introduces its list. A code block or a table stays with the text before it.
+pub fn from_markdown(source: &str) -> Result<Vec<NewNote>> {
+    limits::IMPORT_MARKDOWN_BYTES.check(source.len())?;
+
+    let mut collector = DraftCollector::default();
+    let mut blocks = top_level_blocks(source).into_iter().peekable();
+    while let Some((kind, range)) = blocks.next() {
+        let offset = range.start;
+        let content = source[range].trim_end();
+        let next_kind = blocks.peek().map(|(kind, _)| *kind);
+        collector.add_block(kind, offset, content, next_kind)?;
+    }
+
+    let mut notes = Vec::with_capacity(collector.drafts.len());
+    for Draft { offset, text } in collector.drafts {
+        let note = NewNote::new(text).normalized().map_err(|error| {
+            let line_number = source[..offset].matches('\n').count() + 1;
+            error.with_context(format!("line {line_number}"))
+        })?;
+        notes.push(note);
+    }
+    Ok(notes)
+}
+
+/// The text of a note that has not been validated yet.
+struct Draft {
+    /// The offset in the file at which the note starts. An error uses it to name the line.
+    offset: usize,
+    text: String,
+}
+
+/// The state that is carried from one Markdown block to the next while notes are collected.
+#[derive(Default)]
+struct DraftCollector {
+    drafts: Vec<Draft>,
+    /// The level and title of each heading that the current block is under, outermost first.
+    headings: Vec<(HeadingLevel, String)>,
+    /// The text that introduces the current list, such as "Never:".
+    list_introduction: Option<String>,
+    /// Whether there is a previous block and it is not a heading.
+    follows_text: bool,
+    /// The estimated total size of the notes from [`Self::add_note`]. It has its own limit, because
+    /// repeating the headings can make the notes far larger than the file.
+    expanded_bytes: usize,
+}
+
+impl DraftCollector {
+    /// Processes the block that starts at `offset`. `next_kind` is the kind of the block after it.
+    fn add_block(
+        &mut self,
+        kind: BlockKind,
+        offset: usize,
+        content: &str,
+        next_kind: Option<BlockKind>,
+    ) -> Result<()> {
+        let precedes_list_item = next_kind == Some(BlockKind::ListItem);
+        match kind {
+            BlockKind::Heading(level) => self.add_heading(level, offset, content, next_kind),
+            BlockKind::Paragraph if precedes_list_item => {
+                self.add_list_introduction(offset, content);
+            }
+            BlockKind::Paragraph => self.add_note(offset, content)?,
+            BlockKind::ListItem => self.add_note(offset, strip_list_marker(content))?,
+            BlockKind::CodeOrTable => self.add_code_or_table(offset, content)?,
+        }
+        self.follows_text = !matches!(kind, BlockKind::Heading(_));
+        if !precedes_list_item {
+            self.list_introduction = None;
+        }
+        Ok(())
+    }
+
+    /// Starts a new section. A heading with nothing under it becomes a note of its own, because no
+    /// other note would repeat it.
+    fn add_heading(
+        &mut self,
+        level: HeadingLevel,
+        offset: usize,
+        content: &str,
+        next_kind: Option<BlockKind>,
+    ) {
+        self.headings.retain(|(outer_level, _)| *outer_level < level);
+        let first_line = content.lines().next().unwrap_or_default();
+        let title = first_line.trim_matches(['#', ' ', ':']);
+        let has_body = match next_kind {
+            Some(BlockKind::Heading(next_level)) => next_level > level,
+            Some(_) => true,
+            None => false,
+        };
+        if !has_body && is_meaningful_title(title) {
+            let text = context_prefix(&self.headings, None) + title;
+            self.drafts.push(Draft { offset, text });
+        }
+        self.headings.push((level, title.to_owned()));
+    }
+
+    /// Remembers the paragraph before a list, so that each item can repeat it. A paragraph that is
+    /// too long to repeat in full also becomes a note of its own.
+    fn add_list_introduction(&mut self, offset: usize, content: &str) {
+        let paragraph = text::one_line(content);
+        let introduction = shorten_introduction(&paragraph);
+        if introduction != paragraph {
+            let text = context_prefix(&self.headings, None) + content;
+            self.drafts.push(Draft { offset, text });
+        }
+        self.list_introduction = Some(introduction.to_owned());
+    }
+
+    /// Appends a code block or a table to the note before it, or makes it a note of its own if it
+    /// does not follow any text.
+    fn add_code_or_table(&mut self, offset: usize, content: &str) -> Result<()> {
+        if self.follows_text
+            && let Some(previous) = self.drafts.last_mut()
+        {
+            previous.text.push_str("\n\n");
+            previous.text.push_str(content);
+            return Ok(());
+        }
+        self.add_note(offset, content)
+    }
+
+    /// Adds a note made of the current headings, the list's introduction and `content`.
+    fn add_note(&mut self, offset: usize, content: &str) -> Result<()> {
+        if content.is_empty() {
+            return Ok(());
+        }
+        let prefix = context_prefix(&self.headings, self.list_introduction.as_deref());
+        self.expanded_bytes += prefix.len() + content.len() + NOTE_OVERHEAD_BYTES;
+        limits::IMPORT_EXPANDED_BYTES.check(self.expanded_bytes)?;
+        self.drafts.push(Draft { offset, text: prefix + content });
+        Ok(())
+    }
+}
+
+/// The kinds of Markdown block that are treated differently on import.
+#[derive(Debug, Clone, Copy, PartialEq)]
+enum BlockKind {
+    Heading(HeadingLevel),
+    /// A paragraph, or any other block that is treated as plain text, such as a quotation.
+    Paragraph,
+    ListItem,
+    CodeOrTable,
+}
+
+/// Returns the kind and range of each top-level block. A list is replaced by its items, and front
+/// matter and HTML comments are left out.
+fn top_level_blocks(source: &str) -> Vec<(BlockKind, Range<usize>)> {
+    let options = Options::ENABLE_TABLES | Options::ENABLE_YAML_STYLE_METADATA_BLOCKS;
+    let mut blocks = Vec::new();
+    let mut depth = 0;
+    for (event, range) in Parser::new_ext(source, options).into_offset_iter() {
+        match event {
+            Event::Start(tag) => {
+                let kind = match (depth, tag) {
+                    (0, Tag::Heading { level, .. }) => Some(BlockKind::Heading(level)),
+                    (0, Tag::CodeBlock(_) | Tag::Table(_)) => Some(BlockKind::CodeOrTable),
+                    (0, Tag::List(_)) => None,
+                    // A metadata block is front matter only at the top of the file. Further down,
+                    // it is ordinary text between two horizontal rules.
+                    (0, Tag::MetadataBlock(_)) if range.start == 0 => None,
+                    (0, Tag::HtmlBlock) if is_html_comment(&source[range.clone()]) => None,
+                    (0, _) => Some(BlockKind::Paragraph),
+                    (1, Tag::Item) => Some(BlockKind::ListItem),
+                    _ => None,
+                };
+                if let Some(kind) = kind {
+                    blocks.push((kind, range));
+                }
+                depth += 1;
+            }
+            Event::End(_) => depth -= 1,
+            _ => {}
+        }
+    }
+    blocks
+}
+
+/// Returns whether `html` is a single comment with nothing after it.
+fn is_html_comment(html: &str) -> bool {
+    let Some(rest) = html.trim().strip_prefix("<!--") else {
+        return false;
+    };
+    rest.split_once("-->").is_some_and(|(_, after)| after.is_empty())
+}
+
+/// Returns the part of a list's introduction that each item repeats. That is the whole of a short
+/// paragraph. For a long one, it is the last sentence, or as many of its last words as fit.
+fn shorten_introduction(paragraph: &str) -> &str {
+    let Some((tail_start, _)) = paragraph.char_indices().nth_back(MAX_CONTEXT_CHARS) else {
+        return paragraph;
+    };
+    let tail = &paragraph[tail_start..];
+    if let Some((_, last_sentence)) = tail.rsplit_once(". ") {
+        return last_sentence;
+    }
+    // The tail may start in the middle of a word, so its first word is dropped.
+    tail.split_once(' ').map_or(tail, |(_, whole_words)| whole_words)
+}
+
+/// Returns whether a heading is worth keeping. A title such as `CLAUDE.md` only names the file.
+fn is_meaningful_title(title: &str) -> bool {
+    let is_file_name = !title.contains(' ') && title.to_lowercase().ends_with(".md");
+    !title.is_empty() && !is_file_name
+}
+
+/// Returns the text of a list item without its bullet or number.
+fn strip_list_marker(item: &str) -> &str {
+    match item.trim_start().split_once(char::is_whitespace) {
+        Some((_marker, rest)) => rest.trim_start(),
+        None => "",
+    }
+}
+
+/// Returns the text that goes before a note's own content, such as `Style > Rust: Never: `.
+fn context_prefix(headings: &[(HeadingLevel, String)], list_introduction: Option<&str>) -> String {
+    let titles: Vec<_> = headings
+        .iter()
+        .filter(|(_, title)| is_meaningful_title(title))
+        .map(|(_, title)| text::truncate(title, MAX_CONTEXT_CHARS))
+        .collect();
+    let mut prefix = titles.join(" > ");
+    if !titles.is_empty() {
+        prefix.push_str(": ");
+    }
+    if let Some(introduction) = list_introduction {
+        prefix.push_str(introduction);
+        prefix.push(' ');
+    }
+    prefix
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    fn note_texts(markdown: &str) -> Vec<String> {
+        from_markdown(markdown).unwrap().into_iter().map(|note| note.text).collect()
+    }
+
+    #[test]
+    fn a_note_keeps_its_headings_list_introduction_and_code() {
+        let markdown = "---\ntitle: x\n---\n# CLAUDE.md\n\nA queue service.\n\n<!-- generated \
+                        -->\n\n## Style\n### Rust\n**Never:**\n- use unwrap\n- print\n  - even in \
+                        tests\n\nFormat first.\n\n## Build\nRun this:\n\n```sh\n# not a \
+                        heading\nmake\n```\n\n1. Then test\n";
+        assert_eq!(
+            note_texts(markdown),
+            [
+                "A queue service.",
+                "Style > Rust: **Never:** use unwrap",
+                "Style > Rust: **Never:** print\n  - even in tests",
+                "Style > Rust: Format first.",
+                "Build: Run this:\n\n```sh\n# not a heading\nmake\n```",
+                "Build: Then test",
+            ]
+        );
+    }
+
+    #[test]
+    fn no_rule_is_dropped_or_loses_its_negation() {
+        let markdown = format!(
+            "# Never commit to main\n# Git\n**Do not**\n- rebase\n\n{}Avoid these.\n- amend",
+            "Long. ".repeat(40)
+        );
+        let notes = note_texts(&markdown);
+        assert_eq!(
+            [&notes[0], &notes[1], &notes[3]],
+            ["Never commit to main", "Git: **Do not** rebase", "Git: Avoid these. amend"]
+        );
+        assert!(notes[2].starts_with("Git: Long."));
+    }
+
+    #[test]
+    fn an_invalid_json_line_is_reported_with_its_line_number() {
+        let error =
+            from_json_lines("{\"text\": \"a\", \"id\": 1}\n\n{\"note\": \"b\"}\n").unwrap_err();
+        assert_eq!(error.message, "line 3: missing field `text` at column 13");
+    }
+
+    proptest! {
+        #![proptest_config(crate::model::proptest_config())]
+
+        #[test]
+        fn every_line_of_markdown_ends_up_in_a_note(
+            line_markup in prop::collection::vec(
+                ("(# |## |- |  - |1\\. |> |    |\n|\n---\n|)", "(:|)"),
+                1..12,
+            ),
+        ) {
+            let lines: Vec<String> = line_markup
+                .iter()
+                .enumerate()
+                .map(|(index, (prefix, suffix))| format!("{prefix}word{index}x{suffix}"))
+                .collect();
+            let notes = note_texts(&format!("Start\n\n{}\n", lines.join("\n"))).concat();
+            for index in 0..lines.len() {
+                prop_assert!(notes.contains(&format!("word{index}x")), "{index} in {notes:?}");
+            }
+        }
+
+        #[test]
+        fn any_text_is_parsed_without_a_panic(source in "[-#`>|<!*:é用1. \n\t]{0,60}") {
+            let notes = from_markdown(&source).unwrap();
+            prop_assert!(notes.iter().all(|note| !note.text.is_empty()));
+        }
+    }
+}

@@ -1,0 +1,243 @@
+//! Runs operations, on a local store or a server, for the commands, wrappers and MCP server.
+
+pub mod device_flow;
+pub mod login;
+pub mod openapi;
+mod recorder;
+mod remote;
+mod retry;
+pub mod tunnel;
+
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::sync::OnceCell;
+use tracing::Instrument;
+
+pub use self::recorder::EventRecorder;
+pub use self::remote::{OPS_PATH, RemoteBackend};
+pub use self::retry::{Backoff, retry};
+use crate::error::{Error, Result};
+use crate::model::access::Principal;
+use crate::model::address::ServerAddress;
+use crate::model::name::Name;
+use crate::model::profile::Profile;
+use crate::model::skill::SkillFiles;
+use crate::model::workspace::Caller;
+use crate::ops::{self, Op, skills};
+pub use crate::store::{DatabaseLocation, SecretKey};
+use crate::store::{PoolProfile, Store};
+use crate::sys::caller;
+use crate::sys::dirs::Dirs;
+use crate::sys::env::{self, Env};
+use crate::sys::git::Repository;
+
+/// The environment, folders and backend that every command and every tool call starts from.
+#[derive(Debug, Clone)]
+pub struct AppContext {
+    /// The environment variables and the working directory.
+    pub env: Env,
+    /// The profile that this process runs under.
+    pub profile: Profile,
+    /// The folders in which that profile keeps its files.
+    pub dirs: Dirs,
+    /// The backend that runs operations.
+    pub backend: Arc<Backend>,
+    /// The role that was explicitly chosen for calls, if any.
+    role: Option<Name>,
+    /// The name of the agent that this process serves. If it is set, it overrides the name that is
+    /// detected from the environment.
+    pub agent_name: Option<String>,
+}
+
+impl AppContext {
+    /// Resolves the profile's folders and chooses the backend, without connecting to it.
+    ///
+    /// Invalid server settings do not fail here. They are reported when the backend is used.
+    pub fn new(env: Env, profile: Profile, role: Option<Name>) -> Result<Self> {
+        let dirs = Dirs::resolve(&env, profile)?;
+        let backend = match login::configured_server(&env, &dirs, profile) {
+            Ok(None) => Backend::local(DatabaseLocation::Sqlite(dirs.store_path()), &env),
+            Ok(Some(remote)) => Backend::Remote(remote),
+            Err(error) => Backend::Misconfigured(error),
+        };
+        Ok(Self { backend: Arc::new(backend), env, profile, dirs, role, agent_name: None })
+    }
+
+    /// Returns a copy of this context that uses another backend.
+    pub fn with_backend(&self, backend: Backend) -> Self {
+        Self { backend: Arc::new(backend), ..self.clone() }
+    }
+
+    /// Returns a context that shares this one's backend, but works in `folder` and under `role`.
+    pub fn in_folder(&self, folder: &Path, role: Option<Name>) -> Self {
+        Self { env: self.env.with_cwd(folder), role, ..self.clone() }
+    }
+
+    /// Runs one operation in the workspace of the working directory.
+    pub async fn call<O: Op>(&self, op: O) -> Result<O::Output> {
+        self.client()?.call(op).await
+    }
+
+    /// Returns a client for the workspace of the working directory.
+    pub fn client(&self) -> Result<BackendClient<'_>> {
+        self.client_in(self.env.cwd()?)
+    }
+
+    /// Returns the id of the workspace of `folder`, or `None` if it is not in a Git repository.
+    pub fn repository_workspace_id(&self, folder: &Path) -> Result<Option<String>> {
+        if Repository::discover(folder).is_none() {
+            return Ok(None);
+        }
+        let client = self.client_in(folder)?;
+        Ok(Some(client.caller.workspace.id))
+    }
+
+    /// Returns a client for the workspace of `folder`.
+    ///
+    /// The workspace is not cached, because a repository may gain an `origin` remote while this
+    /// process runs.
+    pub fn client_in(&self, folder: &Path) -> Result<BackendClient<'_>> {
+        let mut caller = caller::identify(&self.env, &self.dirs, folder, self.role.clone())?;
+        if let Some(agent_name) = &self.agent_name {
+            caller.agent = Some(agent_name.clone());
+        }
+        Ok(BackendClient { backend: &self.backend, caller })
+    }
+}
+
+/// The place where operations run.
+#[derive(Debug)]
+pub enum Backend {
+    /// A store that this process accesses directly.
+    Local {
+        /// The database that holds the store.
+        database: DatabaseLocation,
+        /// The key that the store is opened with, which encrypts its secrets.
+        secret_key: SecretKey,
+        /// The store, which is opened on first use.
+        store: OnceCell<Store>,
+        /// The identity whose rights the operations run with.
+        principal: Principal,
+    },
+    /// A server that is reached over HTTP.
+    Remote(RemoteBackend),
+    /// No backend, because the settings that choose one are invalid. Every call fails with this
+    /// error, instead of falling back to another store.
+    Misconfigured(Error),
+}
+
+impl Backend {
+    /// Creates a backend that opens `database` on first use, and acts as its local owner.
+    pub fn local(database: DatabaseLocation, env: &Env) -> Self {
+        Self::Local {
+            database,
+            secret_key: SecretKey(env.var_string(env::SECRET_KEY)),
+            store: OnceCell::new(),
+            principal: Principal::local_owner(),
+        }
+    }
+
+    /// Creates a backend on a server's open store, which acts for one of the server's users.
+    pub fn for_principal(store: &Store, principal: Principal) -> Self {
+        Self::Local {
+            database: store.database().clone(),
+            secret_key: SecretKey::default(),
+            store: OnceCell::new_with(Some(store.clone())),
+            principal,
+        }
+    }
+
+    /// Runs one operation on behalf of `caller`.
+    pub async fn call<O: Op>(&self, caller: &Caller, op: O) -> Result<O::Output> {
+        match self {
+            Self::Local { database, secret_key, store, principal } => {
+                let open_store =
+                    || Store::open(database, secret_key.clone(), PoolProfile::SingleCommand);
+                let store = store.get_or_try_init(open_store).await?;
+                let span =
+                    tracing::debug_span!("op", name = O::NAME, workspace = caller.workspace.id);
+                ops::run(store, principal, caller, op).instrument(span).await
+            }
+            Self::Remote(remote) => remote.call(caller, &op).await,
+            Self::Misconfigured(error) => Err(error.clone()),
+        }
+    }
+
+    /// Returns the server's address, or `None` for a local store. Fails on invalid settings.
+    pub fn server_address(&self) -> Result<Option<&ServerAddress>> {
+        match self {
+            Self::Local { .. } => Ok(None),
+            Self::Remote(remote) => Ok(Some(&remote.address)),
+            Self::Misconfigured(error) => Err(error.clone()),
+        }
+    }
+
+    /// Returns the server, if this backend is one.
+    pub fn remote(&self) -> Option<&RemoteBackend> {
+        match self {
+            Self::Remote(remote) => Some(remote),
+            Self::Local { .. } | Self::Misconfigured(_) => None,
+        }
+    }
+
+    /// Closes the local store, if one has been opened.
+    pub async fn close(&self) {
+        if let Self::Local { store, .. } = self
+            && let Some(store) = store.get()
+        {
+            store.close().await;
+        }
+    }
+}
+
+/// A backend paired with a caller, for code that makes several calls as the same caller.
+#[derive(Debug, Clone)]
+pub struct BackendClient<'a> {
+    /// The backend that runs the operations.
+    pub backend: &'a Backend,
+    /// The workspace, role and agent that the calls are made for.
+    pub caller: Caller,
+}
+
+impl BackendClient<'_> {
+    /// Runs one operation.
+    pub async fn call<O: Op>(&self, op: O) -> Result<O::Output> {
+        self.backend.call(&self.caller, op).await
+    }
+
+    /// Runs an operation, and retries it for up to `timeout` while the store is unavailable. The
+    /// operation must be safe to repeat.
+    pub async fn call_with_retry<O: Op + Clone + Sync>(
+        &self,
+        op: O,
+        timeout: Duration,
+    ) -> Result<O::Output> {
+        retry(timeout, || self.call(op.clone())).await
+    }
+
+    /// Runs a read-only operation that an agent's launch is waiting for.
+    ///
+    /// If the server does not respond promptly, this returns its cached response to the same
+    /// operation, or `None` if there is none. [`RemoteBackend::recent_outage`] then says why.
+    pub async fn call_or_cached<O: Op>(&self, op: O) -> Result<Option<O::Output>> {
+        if let Some(remote) = self.backend.remote() {
+            return remote.call_or_cached(&self.caller, &op).await;
+        }
+        let output = self.call(op).await?;
+        Ok(Some(output))
+    }
+
+    /// Returns the files of one version of a skill.
+    ///
+    /// A version is a hash of the files and so never changes. A server's copy is therefore
+    /// downloaded only once, and then read from the cache.
+    pub async fn skill_files(&self, name: &Name, version: &str) -> Result<SkillFiles> {
+        let read_files = Box::pin(skills::read_files(name, version, |op| self.call(op)));
+        match self.backend.remote() {
+            Some(remote) => remote.skill_files(name, version, read_files).await,
+            None => read_files.await,
+        }
+    }
+}

@@ -1,0 +1,16 @@
+//! Reads and validates the pipeline file and the settings, with their stages, contracts and templates.
+
+pub mod command;
+pub mod contract;
+pub mod definition;
+pub mod pattern;
+pub mod run_limits;
+pub mod settings;
+pub mod source;
+pub mod speckit;
+pub mod status;
+pub mod template;
+pub mod verifier_config;
+pub mod yaml;
+pub mod yaml_comments;
+pub mod yaml_reader;

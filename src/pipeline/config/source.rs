@@ -1,0 +1,127 @@
+//! Finds and reads the files that define a pipeline.
+
+use std::path::{Path, PathBuf};
+
+use super::definition::{self, Pipeline, Stage};
+use super::yaml_reader::Diagnostic;
+use crate::error::{Error, Result};
+use crate::model::limits;
+use crate::pipeline::{run_dir, scaffold};
+use crate::prompt::brief;
+use crate::sys::fs;
+use crate::sys::git::Repository;
+
+/// The standard name of a project's pipeline file.
+pub const PIPELINE_FILE: &str = "cybervisor.yaml";
+
+/// A pipeline that has been read from disk, together with its guidance files.
+pub struct LoadedPipeline {
+    /// The path of the pipeline file as the user would type it, or `None` if the project has none.
+    pub file: Option<String>,
+    /// The problems that were found in the pipeline file.
+    pub diagnostics: Vec<Diagnostic>,
+    /// The parsed pipeline.
+    pub pipeline: Pipeline,
+    /// The text that tells each stage's agent about its contract, in the order of the stages.
+    ///
+    /// It is read before the run starts, so that no stage can rewrite the rules of a later stage.
+    pub guidance: Vec<String>,
+}
+
+impl LoadedPipeline {
+    /// Reads the pipeline file at `config_path` if the user gave one, and otherwise the project's
+    /// own. A Git repository without a pipeline file gets the default stages.
+    pub fn load(project: &Path, config_path: Option<&str>) -> Result<Self> {
+        let file = match config_path {
+            Some(config_path) => Some(resolve_extension(project, config_path)),
+            None => find_project_pipeline(project)?,
+        };
+        let source = match &file {
+            Some(file) => fs::read_text(&project.join(file), limits::CONFIG_FILE_BYTES)?,
+            None => String::new(),
+        };
+        let file_name = file.as_deref().unwrap_or(PIPELINE_FILE);
+        let (pipeline, diagnostics) = definition::load(file_name, &source);
+
+        // Guidance next to the pipeline file takes precedence over guidance in the project.
+        let mut search_dirs = Vec::new();
+        if let Some(file) = &file {
+            search_dirs.push(project.join(file).with_file_name(""));
+        }
+        search_dirs.push(project.to_owned());
+        let guidance = pipeline
+            .stages
+            .iter()
+            .map(|stage| load_guidance(stage, project, &search_dirs))
+            .collect::<Result<_>>()?;
+        Ok(Self { file, diagnostics, pipeline, guidance })
+    }
+}
+
+/// Returns the name of the pipeline file in `dir`. The name may be in any letter case, and may end
+/// in `.yaml` or `.yml`.
+pub fn find_pipeline_file(dir: &Path) -> Option<String> {
+    let names: Vec<_> = fs::list_dir(dir)
+        .iter()
+        .filter_map(|path| path.file_name()?.to_str())
+        .map(str::to_owned)
+        .collect();
+    // Lowercase letters sort last, so `max` prefers the lowercase name if several names match.
+    let find_ignoring_case =
+        |wanted: &str| names.iter().filter(|name| name.eq_ignore_ascii_case(wanted)).max().cloned();
+    find_ignoring_case(PIPELINE_FILE).or_else(|| find_ignoring_case("cybervisor.yml"))
+}
+
+/// Returns the name of the project's pipeline file, or `None` if the default stages apply.
+///
+/// They apply only inside a Git repository, and only if no parent directory in that repository has
+/// a pipeline file. Otherwise a missing file is an error.
+fn find_project_pipeline(project: &Path) -> Result<Option<String>> {
+    if let Some(file) = find_pipeline_file(project) {
+        return Ok(Some(file));
+    }
+    let Some(repository) = Repository::discover(project) else {
+        let message = format!("there is no {PIPELINE_FILE} here, and this is no Git repository");
+        let hint = "run `cybervisor init` to make one, or name one with `--config`";
+        return Err(Error::not_found(message).hint(hint));
+    };
+    for dir in project.ancestors().take_while(|dir| dir.starts_with(&repository.root)) {
+        if find_pipeline_file(dir).is_some() {
+            let message =
+                format!("there is no {PIPELINE_FILE} here, but {} has one", dir.display());
+            let hint = "run this there, or name the file with `--config` to work in this folder";
+            return Err(Error::not_found(message).hint(hint));
+        }
+    }
+    Ok(None)
+}
+
+/// Returns `config_path`, with `.yaml` or `.yml` appended if only that names an existing file.
+fn resolve_extension(project: &Path, config_path: &str) -> String {
+    for extension in ["", ".yaml", ".yml"] {
+        let candidate = format!("{config_path}{extension}");
+        if project.join(&candidate).is_file() {
+            return candidate;
+        }
+    }
+    config_path.to_owned()
+}
+
+/// Returns the description of the stage's contract, followed by the stage's guidance file from the
+/// first of `search_dirs` that has one. Returns an empty string if the stage has no contract.
+fn load_guidance(stage: &Stage, project: &Path, search_dirs: &[PathBuf]) -> Result<String> {
+    let Some(contract) = &stage.contract else { return Ok(String::new()) };
+    let guidance_file = search_dirs
+        .iter()
+        .map(|dir| dir.join(scaffold::guidance_path(&stage.name)))
+        .find(|file| file.is_file());
+    let custom_guidance = match guidance_file {
+        Some(file) => fs::read_text(&file, limits::PROMPT_BYTES)?,
+        None => String::new(),
+    };
+    // The path is absolute, because the agent may change its working directory before it writes the
+    // artifact.
+    let artifact_path = project.join(run_dir::artifact_path(&stage.name));
+    let contract_guidance = contract.render_guidance(&artifact_path.to_string_lossy());
+    Ok(brief::join_sections([contract_guidance.as_str(), &custom_guidance]))
+}

@@ -1,0 +1,6 @@
+//! Decides which stage runs next and how a run ends. Nothing here does any I/O.
+
+pub mod context;
+pub mod findings;
+pub mod outcome;
+pub mod progress;

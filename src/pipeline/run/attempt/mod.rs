@@ -1,0 +1,410 @@
+//! Runs one attempt at a stage: its hooks, its command or agent, and the checks on the result.
+
+mod lifecycle;
+mod turn;
+
+use std::cell::Cell;
+use std::path::Path;
+
+use serde_json::{Value, json};
+use tokio::sync::watch;
+use tokio::time::{Instant, sleep_until};
+
+pub use self::turn::{TurnSummary, run_turn};
+use super::agent_selection::StageAgent;
+use super::journal::{AttemptLog, Journal, JournalStatus};
+use super::plan::RunPlan;
+use super::tool_hook::ToolHookRules;
+use super::{mock, prompt, script};
+use crate::agent::{ALL_AGENTS, DriverOptions, Engine};
+use crate::error::{Error, Result};
+use crate::launch;
+use crate::model::duration;
+use crate::model::event::Event;
+use crate::pipeline::config::command::StageCommand;
+use crate::pipeline::config::contract::{Artifact, Contract};
+use crate::pipeline::config::definition::{Stage, StageAction};
+use crate::pipeline::config::run_limits::Limits;
+use crate::pipeline::config::speckit;
+use crate::pipeline::config::template::Template;
+use crate::pipeline::graph::outcome::{AttemptError, RunOutcome};
+use crate::pipeline::run_dir::record::RunRecord;
+use crate::pipeline::run_dir::{self, ReadOnlyRules, ReadOnlySnapshot, commits};
+
+/// The output of an attempt that passed: the artifact, or `None` if the stage has no contract.
+pub type AttemptOutput<'a> = Option<Artifact<'a>>;
+
+/// One attempt at a stage. A visit to a stage makes attempts until one passes or none are left.
+pub struct Attempt<'a, 'p> {
+    pub plan: &'p RunPlan,
+    pub stage_index: usize,
+    pub record: &'a RunRecord,
+    pub journal: &'a Journal<'a>,
+    /// The log of this attempt's prompts and events.
+    pub transcript: AttemptLog<'a>,
+    /// The reason why the previous attempt failed.
+    pub feedback: Option<String>,
+    /// The time at which the stage times out. All attempts in one visit share it.
+    pub deadline: Instant,
+    /// A flag that becomes true when the run is interrupted.
+    pub interrupted: watch::Receiver<bool>,
+    /// The exit code of the stage's command, once it has exited.
+    pub exit_code: Cell<Option<i32>>,
+}
+
+/// The text that starts a conversation with a stage's agent.
+struct StagePrompt {
+    /// The task alone, which the verifier compares the work with.
+    task: String,
+    /// The agent's whole first prompt, which includes the task.
+    full: String,
+}
+
+impl<'p> Attempt<'_, 'p> {
+    /// Runs the `before_stage` hook, the stage's work and the `after_stage` hook. The work is
+    /// skipped if the first hook fails, but the second hook is attempted in either case.
+    pub async fn run(&self) -> Result<AttemptOutput<'p>, AttemptError> {
+        let hooks = &self.plan.hooks;
+        let before_hook = self.run_lifecycle_hook("before_stage", &hooks.before_stage, None);
+        let result = match self.run_until(self.deadline, before_hook).await {
+            Ok(()) => self.run_with_read_only_checks().await,
+            Err(error) => Err(error),
+        };
+
+        let after_hook = self.run_lifecycle_hook("after_stage", &hooks.after_stage, Some(&result));
+        // This hook gets its own deadline, so that it can also clean up after a timeout.
+        let hook_deadline = Instant::now() + self.limits().effective_stage_timeout();
+        let hook_result = self.run_until(hook_deadline, after_hook).await;
+
+        // A fatal error in the hook takes priority over any error in the work.
+        if let Err(fatal @ AttemptError::Fatal(_)) = hook_result {
+            return Err(fatal);
+        }
+        let output = result?;
+        hook_result?;
+        Ok(output)
+    }
+
+    /// Awaits `work`, unless `deadline` passes or the run is interrupted first. In those cases
+    /// `work` is dropped, which ends every process that it started.
+    async fn run_until<T>(
+        &self,
+        deadline: Instant,
+        work: impl Future<Output = Result<T, AttemptError>>,
+    ) -> Result<T, AttemptError> {
+        let mut interrupted = self.interrupted.clone();
+        tokio::select! {
+            biased;
+            _ = interrupted.wait_for(|is_set| *is_set) => {
+                Err(AttemptError::Fatal(RunOutcome::Interrupted))
+            }
+            () = sleep_until(deadline) => Err(self.timeout_error().into()),
+            result = work => result,
+        }
+    }
+
+    fn timeout_error(&self) -> Error {
+        let timeout = duration::describe(self.limits().effective_stage_timeout());
+        Error::failed(format!("`{}` timed out after {timeout}", self.stage().name))
+            .hint("run `cybervisor resume`, with a longer `--stage-timeout` if it needs one")
+    }
+
+    /// Runs the stage's work, and fails the attempt if that changed any read-only paths.
+    ///
+    /// The paths are restored however the work ends, and only after all its processes have ended.
+    async fn run_with_read_only_checks(&self) -> Result<AttemptOutput<'p>, AttemptError> {
+        let run_dir = self.journal.run_dir;
+        let env = &self.plan.app.env;
+        let read_only = ReadOnlyRules::new(env, &run_dir.root, self.stage()).await?;
+        let staged_before = commits::staged_read_only_paths(env, &read_only).await?;
+        let snapshot = ReadOnlySnapshot::take(&read_only, run_dir, &self.record.id)?;
+
+        let result = self.run_until(self.deadline, self.run_action(&read_only)).await;
+
+        let mut violations = Vec::new();
+        if let Some(snapshot) = snapshot
+            && let Some(violation) = self.restore_snapshot(snapshot)?
+        {
+            violations.push(violation);
+        }
+        commits::unstage_changes(env, &read_only, &staged_before).await?;
+        if let Some(baseline) = &self.record.git_baseline {
+            let committed = baseline.changed_since(env, &read_only).await?;
+            if !committed.is_empty() {
+                violations.push(format!(
+                    "a commit changes read-only paths: {}. The work tree has them as they should \
+                     be, so amend or revert that commit",
+                    run_dir::format_paths(&committed)
+                ));
+            }
+        }
+
+        let is_fatal = matches!(result, Err(AttemptError::Fatal(_)));
+        if !is_fatal && !violations.is_empty() {
+            return Err(AttemptError::Retryable(violations.join("; ")));
+        }
+        result
+    }
+
+    /// Restores the read-only paths. If any had changed, logs a warning and returns the reason for
+    /// failing the attempt.
+    fn restore_snapshot(&self, snapshot: ReadOnlySnapshot) -> Result<Option<String>> {
+        let run_dir = self.journal.run_dir;
+        let rejected_dir = run_dir::rejected_changes_dir(&self.transcript.path);
+        let changed = snapshot.restore(run_dir, &rejected_dir)?;
+        if changed.is_empty() {
+            return Ok(None);
+        }
+
+        let changes = format!("it changed read-only paths: {}", run_dir::format_paths(&changed));
+        let mut warning = format!("{changes}; they are put back");
+        if run_dir.root.join(&rejected_dir).exists() {
+            warning += &format!(", and its versions kept in {}", rejected_dir.display());
+        }
+        self.log(JournalStatus::Warning, warning, json!({}))?;
+        Ok(Some(format!("{changes}, which were put back")))
+    }
+
+    /// Runs the stage's command, or gives its prompt to a real agent or to the mock.
+    async fn run_action(
+        &self,
+        read_only: &ReadOnlyRules,
+    ) -> Result<AttemptOutput<'p>, AttemptError> {
+        let template = match &self.stage().action {
+            StageAction::Command(command) => return self.run_command(command).await,
+            StageAction::Prompt(template) => template,
+        };
+        if let Some(stage_agent) = self.stage_agent()
+            && let Engine::Agent(_) = stage_agent.engine
+        {
+            return self.run_agent(template, stage_agent, read_only).await;
+        }
+        self.run_mock(template)
+    }
+
+    async fn run_command(&self, command: &StageCommand) -> Result<AttemptOutput<'p>, AttemptError> {
+        let env_vars = command.env_vars(|name| self.placeholder_value(name))?;
+        let stall_timeout = self.limits().effective_stall_timeout();
+        let env = &self.plan.app.env;
+        let code =
+            script::run(&command.script, env_vars, env, stall_timeout, &self.transcript).await?;
+        self.exit_code.set(Some(code));
+        if code != 0 {
+            return Err(AttemptError::Retryable(format!("its command exited with code {code}")));
+        }
+        Ok(None)
+    }
+
+    /// Gives the agent its task, and asks it for repairs until its work passes or `max_repairs` is
+    /// reached. Every turn gets the same checks, including the last one.
+    async fn run_agent(
+        &self,
+        template: &Template,
+        stage_agent: &StageAgent,
+        read_only: &ReadOnlyRules,
+    ) -> Result<AttemptOutput<'p>, AttemptError> {
+        let StagePrompt { task, full: mut next_prompt } = self.render_prompt(template)?;
+        let app = &self.plan.app;
+        let rules = ToolHookRules {
+            run_id: self.record.id.clone(),
+            read_only: read_only.clone(),
+            disabled_skills: self.plan.pipeline.disabled_skills.clone(),
+        };
+        let hook = rules.install(self.journal.run_dir, &app.env)?;
+        let options = DriverOptions { hook: Some(hook), ..stage_agent.options.clone() };
+        let engine = stage_agent.engine;
+        let persona = stage_agent.persona.clone();
+        let mut conversation = launch::start_conversation(app, engine, persona, &options).await?;
+
+        let stall_timeout = self.limits().effective_stall_timeout();
+        let max_repairs = self.limits().effective_max_repairs();
+        let mut summary = TurnSummary::default();
+        let mut repairs = 0;
+        loop {
+            self.transcript.log_prompt(&next_prompt)?;
+            summary.reply.clear();
+            run_turn(&mut conversation, engine, next_prompt, stall_timeout, |event| {
+                summary.record_event(event);
+                self.transcript.log_and_report_event(event)
+            })
+            .await?;
+
+            match self.check_work(&task, &summary).await {
+                Err(AttemptError::Retryable(reason)) if repairs < max_repairs => {
+                    let message = format!("not accepted yet: {reason}");
+                    self.log(JournalStatus::RepairRequested, message, json!({}))?;
+                    next_prompt = prompt::render_repair(&reason);
+                    repairs += 1;
+                }
+                result => {
+                    conversation.close().await;
+                    return result;
+                }
+            }
+        }
+    }
+
+    /// Checks the agent's work after a turn. The files in `keep_artifacts` have to exist. Then the
+    /// contract decides, or the verifier does if the stage has no contract.
+    async fn check_work(
+        &self,
+        task: &str,
+        summary: &TurnSummary,
+    ) -> Result<AttemptOutput<'p>, AttemptError> {
+        let missing = self.journal.run_dir.unmatched_patterns(&self.stage().keep_artifacts);
+        if !missing.is_empty() {
+            let reason = format!("these files have to exist, and do not: {}", missing.join(", "));
+            return Err(AttemptError::Retryable(reason));
+        }
+        if let Some(contract) = &self.stage().contract {
+            return self.read_artifact(contract).map(Some);
+        }
+
+        let Some(verifier) = &self.plan.verifier else {
+            return Err(Error::failed("there is no verifier").into());
+        };
+        let stall_timeout = self.limits().effective_stall_timeout();
+        let verdict =
+            verifier.verify(&self.plan.app, task, summary, stall_timeout, &self.transcript).await?;
+        if !verdict.is_approved {
+            return Err(AttemptError::Retryable(format!("the verifier says: {}", verdict.reason)));
+        }
+        let message = format!("the verifier approves: {}", verdict.reason);
+        self.log(JournalStatus::Approved, message, json!({}))?;
+        Ok(None)
+    }
+
+    /// Runs the stage with the mock agent. The mock writes the artifact and nothing else, so only
+    /// the contract is checked.
+    fn run_mock(&self, template: &Template) -> Result<AttemptOutput<'p>, AttemptError> {
+        let run_dir = self.journal.run_dir;
+        let stage = self.stage();
+        let prompt = self.render_prompt(template)?;
+        self.transcript.log_prompt(&prompt.full)?;
+        let Some(contract) = &stage.contract else { return Ok(None) };
+
+        let artifact = match run_dir.read(run_dir::MOCK_PAYLOAD)? {
+            Some(payload) => {
+                let text = format!("the mock answers with {}", run_dir::MOCK_PAYLOAD);
+                self.transcript.log_and_report_event(&Event::Notice { text })?;
+                payload
+            }
+            None => mock::generate_artifact(
+                &self.plan.pipeline,
+                self.stage_index,
+                contract,
+                &self.record.progress,
+            ),
+        };
+        run_dir.write(run_dir::artifact_path(&stage.name), artifact.as_bytes())?;
+        self.read_artifact(contract).map(Some)
+    }
+
+    /// Reads the stage's artifact, validates it against `contract`, and logs its status.
+    fn read_artifact(&self, contract: &'p Contract) -> Result<Artifact<'p>, AttemptError> {
+        let run_dir = self.journal.run_dir;
+        let path = run_dir::artifact_path(&self.stage().name);
+        let source = run_dir.read(&path).map_err(|error| AttemptError::Retryable(error.message))?;
+
+        let full_path = self.root().join(&path);
+        let full_path = full_path.display();
+        let Some(source) = source else {
+            return Err(AttemptError::Retryable(format!("`{full_path}` has not been written")));
+        };
+        let artifact = contract.validate_artifact(source).map_err(|reason| {
+            AttemptError::Retryable(format!("`{full_path}` does not meet the contract: {reason}"))
+        })?;
+
+        let status = &artifact.route.status;
+        let details = json!({
+            "artifact_path": path,
+            "artifact_status": status,
+            "artifact_payload": artifact.fields,
+        });
+        self.log(JournalStatus::ArtifactValidated, format!("its status is {status}"), details)?;
+        Ok(artifact)
+    }
+
+    /// Renders the stage's task, and the agent's first prompt around it.
+    fn render_prompt(&self, template: &Template) -> Result<StagePrompt> {
+        let pipeline = &self.plan.pipeline;
+        let handoff = self.record.progress.context.handoff.as_ref();
+        let pieces = template.render(|name| self.placeholder_value(name));
+        let task = prompt::render_task(pipeline, pieces, handoff)
+            .map_err(|error| error.with_context(format!("stage `{}`", self.stage().name)))?;
+
+        let disabled_skills: Vec<_> = pipeline
+            .disabled_skills
+            .iter()
+            .map(String::as_str)
+            .filter(|skill| self.is_skill_installed(skill))
+            .collect();
+        let full = prompt::render_full(
+            &task,
+            self.root(),
+            self.stage(),
+            &disabled_skills,
+            self.feedback.as_deref(),
+            &self.plan.guidance[self.stage_index],
+        );
+        Ok(StagePrompt { task, full })
+    }
+
+    /// Returns whether the project has `skill` in the skills directory of any agent.
+    fn is_skill_installed(&self, skill: &str) -> bool {
+        ALL_AGENTS.iter().any(|agent| {
+            let skills_dir = self.root().join(agent.native_config.project_skills_dir);
+            skills_dir.join(skill).is_dir()
+        })
+    }
+
+    /// Returns the value of the placeholder `name`, which is empty if no stage has set it yet.
+    fn placeholder_value(&self, name: &str) -> String {
+        if name == "objective" {
+            return self.record.objective.clone();
+        }
+        if name == "stage_name" {
+            return self.stage().name.clone();
+        }
+        if let Some(command) = speckit::parse_placeholder(name) {
+            let engine = self.stage_agent().map(|stage_agent| stage_agent.engine);
+            return speckit::render_reference(command, engine, self.root());
+        }
+        self.record.progress.context.values.get(name).cloned().unwrap_or_default()
+    }
+
+    /// Writes an entry to the journal, after adding the fields that identify this attempt to the
+    /// JSON object `details`.
+    pub fn log(&self, status: JournalStatus, message: String, mut details: Value) -> Result<()> {
+        let agent_name = self.stage_agent().map(|stage_agent| stage_agent.engine.name());
+        details["agent_tool"] = json!(agent_name);
+        details["harness"] = json!(agent_name);
+        details["attempt"] = json!(self.record.attempts_used + 1);
+        details["iteration"] = json!(self.iteration());
+        details["exit_status"] = json!(self.exit_code.get());
+        details["log_path"] = json!(self.transcript.path);
+        self.journal.log_with_details(Some(&self.stage().name), status, message, details)
+    }
+
+    fn stage(&self) -> &'p Stage {
+        &self.plan.pipeline.stages[self.stage_index]
+    }
+
+    fn iteration(&self) -> u32 {
+        self.record.progress.iteration_number(&self.stage().name)
+    }
+
+    /// Returns the agent for this iteration, or `None` if the stage runs a command.
+    fn stage_agent(&self) -> Option<&'p StageAgent> {
+        self.plan.stage_agent(self.stage_index, self.iteration())
+    }
+
+    fn limits(&self) -> Limits {
+        self.plan.limits_for(self.stage())
+    }
+
+    /// Returns the project's root directory.
+    fn root(&self) -> &Path {
+        &self.journal.run_dir.root
+    }
+}

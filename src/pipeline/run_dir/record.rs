@@ -1,0 +1,181 @@
+//! Defines the record of a run, which is saved before each attempt so that `resume` can continue.
+
+use std::ops::{Add, AddAssign};
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use super::commits;
+use crate::error::{Error, Result};
+use crate::model::event::TokenUsage;
+use crate::pipeline::config::run_limits::Limits;
+use crate::pipeline::graph::progress::{RunProgress, StopPoint};
+
+/// The version of the record format that this release writes, and the newest that it reads.
+const FORMAT_VERSION: u32 = 1;
+
+/// The lengths of the date, the time and the random suffix in a run id.
+const RUN_ID_PART_LENGTHS: [usize; 3] = [8, 6, 4];
+
+/// The state of a run, as stored in `.cybervisor/run.json`.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct RunRecord {
+    /// The format version of the release that created the record.
+    format: u32,
+    /// The id of the run, from [`new_run_id`].
+    pub id: String,
+    /// The task that the user gave to the run.
+    pub objective: String,
+    /// The value of `--config`.
+    #[serde(rename = "config")]
+    pub config_path: Option<String>,
+    /// The value of `--agent`.
+    pub agent: Option<String>,
+    /// The point at which the user asked the run to stop.
+    #[serde(rename = "boundary")]
+    pub stop_point: StopPoint,
+    /// The limits that were set on the command line.
+    #[serde(rename = "brakes")]
+    pub limits: Limits,
+    /// The run's position in its pipeline.
+    pub progress: RunProgress,
+    /// The number of failed attempts in the current visit to a stage.
+    #[serde(rename = "spent")]
+    pub attempts_used: u32,
+    /// The reason why the previous attempt did not pass. The next attempt's prompt includes it.
+    pub feedback: Option<String>,
+    /// The statistics of each stage, in the order in which the stages were first attempted.
+    #[serde(rename = "stages")]
+    pub stage_stats: Vec<StageStats>,
+    /// The state of Git when the current visit began, if the visited stage has read-only paths.
+    #[serde(default)]
+    pub git_baseline: Option<commits::GitBaseline>,
+    /// The encrypted originals of the texts in which secrets were masked. See
+    /// [`super::sealed_record`].
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub sealed: Option<String>,
+}
+
+/// The attempts, time and tokens that a stage has used over all its visits.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct StageStats {
+    /// The name of the stage.
+    pub name: String,
+    /// The agent that ran the stage's last attempt, or `command` if the stage runs a command.
+    pub agent: String,
+    /// The result of the stage's last attempt.
+    pub result: String,
+    /// The number of attempts that were started.
+    pub attempts: u32,
+    /// The total duration of the attempts.
+    pub seconds: f64,
+    /// The total tokens and cost of the attempts.
+    #[serde(flatten)]
+    pub usage: UsageTotals,
+}
+
+/// Totals of tokens and cost. Each field is `None` unless an agent has reported a value for it.
+#[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
+pub struct UsageTotals {
+    pub input_tokens: Option<u64>,
+    pub output_tokens: Option<u64>,
+    pub cost_usd: Option<f64>,
+}
+
+impl RunRecord {
+    /// Creates an empty record with a new run id.
+    pub fn new() -> Result<Self> {
+        Ok(Self { format: FORMAT_VERSION, id: new_run_id()?, ..Self::default() })
+    }
+
+    /// Parses a stored record. Fails if a newer release wrote it or if its id is invalid.
+    pub fn parse(json: &[u8]) -> Result<Self> {
+        let record: Self = serde_json::from_slice(json)?;
+        if record.format > FORMAT_VERSION {
+            return Err(Error::invalid("it is from a newer release"));
+        }
+        // The id is used as a directory name, so it must not contain anything like `/` or `..`.
+        if record.id.is_empty() || !record.id.chars().all(is_run_id_char) {
+            return Err(Error::invalid("its id is damaged"));
+        }
+        Ok(record)
+    }
+
+    /// Returns every text in the record that a user or an agent wrote, always in the same order.
+    pub fn texts_mut(&mut self) -> impl Iterator<Item = &mut String> {
+        let context = &mut self.progress.context;
+        let mut texts: Vec<&mut String> = context.values.values_mut().collect();
+        if let Some(handoff) = &mut context.handoff {
+            texts.extend(handoff.fields.iter_mut().map(|(_name, value)| value));
+        }
+        texts.push(&mut self.objective);
+        if let Some(feedback) = &mut self.feedback {
+            texts.push(feedback);
+        }
+        texts.into_iter()
+    }
+
+    /// Returns the statistics of `stage`, adding an empty entry if it has none yet.
+    pub fn stage_stats_mut(&mut self, stage: &str) -> &mut StageStats {
+        let index = match self.stage_stats.iter().position(|stats| stats.name == stage) {
+            Some(index) => index,
+            None => {
+                let stats = StageStats { name: stage.to_owned(), ..StageStats::default() };
+                self.stage_stats.push(stats);
+                self.stage_stats.len() - 1
+            }
+        };
+        &mut self.stage_stats[index]
+    }
+
+    /// Returns the sum of all stages' statistics, under the name `total`.
+    pub fn total_stats(&self) -> StageStats {
+        let mut total = StageStats { name: "total".to_owned(), ..StageStats::default() };
+        for stats in &self.stage_stats {
+            total.attempts = total.attempts.saturating_add(stats.attempts);
+            total.seconds += stats.seconds;
+            total.usage += stats.usage;
+        }
+        total
+    }
+}
+
+/// Generates a run id from the current time and 16 random bits, so that ids sort by time.
+pub fn new_run_id() -> Result<String> {
+    let timestamp = Timestamp::now().strftime("%Y%m%d-%H%M%S");
+    let random_suffix = crate::sys::random_u32()? >> 16;
+    Ok(format!("{timestamp}-{random_suffix:04x}"))
+}
+
+/// Returns whether `name` has the form of an id from [`new_run_id`].
+pub fn is_run_id(name: &str) -> bool {
+    let part_lengths = name.split('-').map(str::len);
+    part_lengths.eq(RUN_ID_PART_LENGTHS) && name.chars().all(is_run_id_char)
+}
+
+fn is_run_id_char(c: char) -> bool {
+    c.is_ascii_hexdigit() || c == '-'
+}
+
+impl From<TokenUsage> for UsageTotals {
+    fn from(tokens: TokenUsage) -> Self {
+        Self { input_tokens: tokens.input, output_tokens: tokens.output, cost_usd: tokens.cost_usd }
+    }
+}
+
+impl AddAssign for UsageTotals {
+    fn add_assign(&mut self, other: Self) {
+        self.input_tokens = sum_present(self.input_tokens, other.input_tokens, u64::saturating_add);
+        self.output_tokens =
+            sum_present(self.output_tokens, other.output_tokens, u64::saturating_add);
+        self.cost_usd = sum_present(self.cost_usd, other.cost_usd, f64::add);
+    }
+}
+
+/// Adds up the values that are present. Returns `None` only if both are missing.
+fn sum_present<T>(left: Option<T>, right: Option<T>, add: fn(T, T) -> T) -> Option<T> {
+    match (left, right) {
+        (Some(left), Some(right)) => Some(add(left, right)),
+        (left, right) => left.or(right),
+    }
+}
