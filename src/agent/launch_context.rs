@@ -32,6 +32,8 @@ pub struct LaunchContext<'a> {
     pub working_dir: &'a Path,
     /// The command that starts our MCP server.
     pub mcp_server: McpServerConfig,
+    /// The start of the system prompt, which tells the agent how to use the shared memory.
+    pub memory_guide: &'a str,
     /// The pinned and newest notes, or an empty string. The notes are private, so they must stay
     /// out of the command line, which other users of the machine can read.
     pub notes: String,
@@ -43,7 +45,7 @@ pub struct LaunchContext<'a> {
     /// The role's instructions, or an empty string if there is no role.
     pub role_instructions: String,
     /// The skills to tell the agent about.
-    pub skill_catalog: SkillCatalog,
+    pub skill_catalog: &'a SkillCatalog,
     /// The directory of a plugin that holds the skills that `skill_catalog` lists.
     pub plugin_dir: PathBuf,
     /// The directory that holds this workspace's overlays. The agent must be allowed to read it.
@@ -61,7 +63,7 @@ impl LaunchContext<'_> {
     /// Returns the prompt for an agent that discovers the plugin's skills by itself.
     pub fn prompt_without_plugin_skills(&self) -> String {
         brief::join_sections([
-            brief::MEMORY_GUIDE,
+            self.memory_guide,
             &self.notes,
             &self.skill_catalog.truncation_notice(),
             &self.persona,
@@ -71,7 +73,7 @@ impl LaunchContext<'_> {
 
     /// Returns the prompt for an agent that needs the skills to be listed in its prompt.
     pub fn prompt_with_skills(&self) -> String {
-        brief::join_sections([brief::MEMORY_GUIDE, &self.notes, &self.instructions()])
+        brief::join_sections([self.memory_guide, &self.notes, &self.instructions()])
     }
 
     /// Returns the list of skills, the persona and the role as one text, which may be empty.

@@ -8,10 +8,11 @@ use tokio::sync::mpsc;
 
 use super::terminal_input::{LineInput, TerminalInput};
 use super::ui::{OutputFormat, Ui};
-use crate::agent::Conversation;
 use crate::error::Result;
-use crate::model::event::{Event, TurnOutcome};
+use crate::model::event::Event;
+use crate::model::session::PendingApproval;
 use crate::model::text;
+use crate::session::{TurnCommand, TurnObserver};
 use crate::sys::signals;
 
 /// The length at which the one-line summary of a tool call is truncated.
@@ -32,21 +33,6 @@ pub struct Console<'a> {
     pub received_signal: Option<i32>,
 }
 
-/// A summary of a finished turn.
-pub struct TurnReport {
-    /// The way in which the turn ended.
-    pub outcome: TurnOutcome,
-    /// The agent's own id for the conversation, if it reported one during the turn.
-    pub conversation_id: Option<String>,
-    /// Whether the agent produced text or a tool call, and so got far enough to have its own record
-    /// of the turn.
-    pub has_output: bool,
-    /// Whether any request for approval was denied.
-    pub was_denied: bool,
-    /// The cost that the agent reported for the turn, or zero if it reported none.
-    pub cost_usd: f64,
-}
-
 impl<'a> Console<'a> {
     /// Opens the console. From then on, Ctrl-C and SIGTERM go to the console instead of ending the
     /// process.
@@ -58,6 +44,11 @@ impl<'a> Console<'a> {
         let is_interactive = io::stdin().is_terminal() || io::stderr().is_terminal();
         let terminal = if is_interactive { TerminalInput::open() } else { None };
         Ok(Self { ui, format, signals, terminal, is_mid_line: false, received_signal: None })
+    }
+
+    /// Returns whether there is a terminal, and so presumably a person who reads warnings.
+    pub fn is_attended(&self) -> bool {
+        self.terminal.is_some()
     }
 
     /// Shows `prompt` and reads a line. Returns `None` at the end of input, after a signal, or if
@@ -80,72 +71,6 @@ impl<'a> Console<'a> {
         }
     }
 
-    /// Sends `prompt` to the agent, and prints the turn's events until it ends. A signal cancels
-    /// the turn.
-    pub async fn run_turn(
-        &mut self,
-        conversation: &mut Conversation,
-        prompt: String,
-    ) -> Result<TurnReport> {
-        self.received_signal = None;
-        conversation.send(prompt)?;
-        let mut report = TurnReport {
-            outcome: TurnOutcome::Cancelled,
-            conversation_id: None,
-            has_output: false,
-            was_denied: false,
-            cost_usd: 0.0,
-        };
-        while let Some(event) = self.next_event(conversation).await {
-            self.print_event(&event)?;
-            match event {
-                Event::Conversation { id } => report.conversation_id = Some(id),
-                Event::Text { .. } | Event::ToolCall { .. } => report.has_output = true,
-                Event::ApprovalRequest { id, tool, input } if self.received_signal.is_none() => {
-                    let is_allowed = self.ask_for_approval(&tool, &input).await;
-                    if !is_allowed {
-                        report.was_denied = true;
-                    }
-                    // A signal may have arrived while the user was being asked.
-                    if self.received_signal.is_some() {
-                        conversation.cancel();
-                    } else {
-                        conversation.answer_approval(&id, is_allowed);
-                    }
-                }
-                Event::Tokens(usage) => report.cost_usd += usage.cost_usd.unwrap_or(0.0),
-                Event::TurnEnded { outcome } => report.outcome = outcome,
-                Event::Prompt { .. }
-                | Event::TurnStarted { .. }
-                | Event::File { .. }
-                | Event::Pipeline { .. }
-                | Event::Stage { .. }
-                | Event::Rollover { .. }
-                | Event::Decision { .. }
-                | Event::ApprovalRequest { .. }
-                | Event::Thinking { .. }
-                | Event::ToolResult { .. }
-                | Event::Notice { .. } => {}
-            }
-        }
-        Ok(report)
-    }
-
-    /// Waits for the turn's next event, and cancels the turn if a signal arrives in the meantime.
-    /// Returns `None` once the turn is over.
-    async fn next_event(&mut self, conversation: &mut Conversation) -> Option<Event> {
-        loop {
-            tokio::select! {
-                biased;
-                signal = self.signals.recv() => {
-                    self.received_signal = signal;
-                    conversation.cancel();
-                }
-                event = conversation.next_event() => return event,
-            }
-        }
-    }
-
     /// Prints an event. In JSON format, every event is one line on stdout. Otherwise the agent's
     /// text goes to stdout, and the other events that concern the user go to stderr.
     pub fn print_event(&mut self, event: &Event) -> Result<()> {
@@ -162,7 +87,8 @@ impl<'a> Console<'a> {
             | Event::Pipeline { .. }
             | Event::Thinking { .. }
             | Event::ToolResult { .. }
-            | Event::Tokens(_) => Ok(()),
+            | Event::Tokens(_)
+            | Event::Unknown(_) => Ok(()),
             Event::ApprovalRequest { .. } | Event::TurnEnded { .. } => self.end_line(),
             Event::Notice { text } => {
                 self.end_line()?;
@@ -257,6 +183,27 @@ impl<'a> Console<'a> {
             "denied {tool}, as there is no terminal to ask on; `--approve all` allows every tool"
         ));
         false
+    }
+}
+
+/// The console prints a turn's events and asks about its approval requests. A signal cancels it.
+impl TurnObserver for Console<'_> {
+    async fn on_event(&mut self, event: &Event) -> Result<()> {
+        self.print_event(event)
+    }
+
+    async fn on_approval_request(&mut self, request: PendingApproval) -> Option<TurnCommand> {
+        let is_allowed = self.ask_for_approval(&request.tool, &request.input).await;
+        // A signal may have arrived while the user was being asked.
+        if self.received_signal.is_some() {
+            return Some(TurnCommand::Cancel);
+        }
+        Some(TurnCommand::Decide { request_id: request.id, is_allowed })
+    }
+
+    async fn next_command(&mut self) -> TurnCommand {
+        self.received_signal = self.signals.recv().await;
+        TurnCommand::Cancel
     }
 }
 

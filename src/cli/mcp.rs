@@ -32,7 +32,7 @@ pub async fn run(args: ServeArgs, app: &AppContext) -> Result<()> {
         Some(path) => Some(fs::read_text(path, limits::CONFIG_FILE_BYTES)?),
         None => None,
     };
-    let mut app = app.clone();
+    let mut app = app.through_runner();
     app.agent_name = args.agent;
     crate::mcp::serve(app, instructions).await
 }

@@ -3,9 +3,9 @@
 pub mod device_flow;
 pub mod login;
 pub mod openapi;
-mod recorder;
 mod remote;
 mod retry;
+pub mod runner_socket;
 pub mod tunnel;
 
 use std::path::Path;
@@ -15,18 +15,20 @@ use std::time::Duration;
 use tokio::sync::OnceCell;
 use tracing::Instrument;
 
-pub use self::recorder::EventRecorder;
 pub use self::remote::{OPS_PATH, RemoteBackend};
 pub use self::retry::{Backoff, retry};
+use self::runner_socket::{RawRequest, RunnerBackend};
 use crate::error::{Error, Result};
 use crate::model::access::Principal;
 use crate::model::address::ServerAddress;
 use crate::model::name::Name;
 use crate::model::profile::Profile;
+use crate::model::session::Lease;
 use crate::model::skill::SkillFiles;
 use crate::model::workspace::Caller;
+use crate::ops::registry::{self, OpRequest};
 use crate::ops::{self, Op, skills};
-pub use crate::store::{DatabaseLocation, SecretKey};
+pub use crate::store::{DatabaseLocation, LeaseLock, SecretKey};
 use crate::store::{PoolProfile, Store};
 use crate::sys::caller;
 use crate::sys::dirs::Dirs;
@@ -59,10 +61,28 @@ impl AppContext {
         let dirs = Dirs::resolve(&env, profile)?;
         let backend = match login::configured_server(&env, &dirs, profile) {
             Ok(None) => Backend::local(DatabaseLocation::Sqlite(dirs.store_path()), &env),
-            Ok(Some(remote)) => Backend::Remote(remote),
+            Ok(Some(remote)) => match runner_backend(&env, Some(&remote.address)) {
+                Some(runner) => Backend::Runner(runner),
+                None => Backend::Remote(remote),
+            },
             Err(error) => Backend::Misconfigured(error),
         };
         Ok(Self { backend: Arc::new(backend), env, profile, dirs, role, agent_name: None })
+    }
+
+    /// Returns a context that sends its ops to the runner that started this process's agent, if one
+    /// did. With a server, every command does that. With the embedded store, only the MCP server
+    /// does, and other commands open the store as usual.
+    pub fn through_runner(&self) -> Self {
+        match (&*self.backend, runner_backend(&self.env, None)) {
+            (Backend::Local { .. }, Some(runner)) => self.with_backend(Backend::Runner(runner)),
+            _ => self.clone(),
+        }
+    }
+
+    /// Returns a client for the workspace of the working directory that can be moved into a task.
+    pub fn shared_client(&self) -> Result<SharedClient> {
+        Ok(SharedClient { backend: self.backend.clone(), caller: self.client()?.caller })
     }
 
     /// Returns a copy of this context that uses another backend.
@@ -107,6 +127,16 @@ impl AppContext {
     }
 }
 
+/// Returns the backend for the runner's socket, if the environment names one. A token that is set
+/// explicitly takes precedence, and a runner never passes its own token on.
+fn runner_backend(env: &Env, server_address: Option<&ServerAddress>) -> Option<RunnerBackend> {
+    if env.var_string(env::TOKEN).is_some() {
+        return None;
+    }
+    let socket_path = env.var_path(env::SOCKET)?;
+    Some(RunnerBackend { socket_path, server_address: server_address.cloned() })
+}
+
 /// The place where operations run.
 #[derive(Debug)]
 pub enum Backend {
@@ -123,6 +153,8 @@ pub enum Backend {
     },
     /// A server that is reached over HTTP.
     Remote(RemoteBackend),
+    /// The session runner that started this process's agent. It forwards ops to its own backend.
+    Runner(RunnerBackend),
     /// No backend, because the settings that choose one are invalid. Every call fails with this
     /// error, instead of falling back to another store.
     Misconfigured(Error),
@@ -153,16 +185,41 @@ impl Backend {
     pub async fn call<O: Op>(&self, caller: &Caller, op: O) -> Result<O::Output> {
         match self {
             Self::Local { database, secret_key, store, principal } => {
-                let open_store =
-                    || Store::open(database, secret_key.clone(), PoolProfile::SingleCommand);
-                let store = store.get_or_try_init(open_store).await?;
+                let store = open_once(store, database, secret_key).await?;
                 let span =
                     tracing::debug_span!("op", name = O::NAME, workspace = caller.workspace.id);
                 ops::run(store, principal, caller, op).instrument(span).await
             }
             Self::Remote(remote) => remote.call(caller, &op).await,
+            Self::Runner(runner) => runner.call(caller, op).await,
             Self::Misconfigured(error) => Err(error.clone()),
         }
+    }
+
+    /// Runs an operation that is given as JSON, and returns the JSON of its output.
+    pub async fn call_raw(&self, request: RawRequest) -> Result<Vec<u8>> {
+        let body = || serde_json::to_vec(&OpRequest { caller: &request.caller, op: &request.op });
+        // The name becomes part of a URL, so only that of a known operation is accepted.
+        let Some(handler) = registry::find(&request.name) else {
+            let message = format!("there is no operation `{}`", request.name);
+            return Err(Error::not_found(message).hint("use the same release throughout"));
+        };
+        match self {
+            Self::Local { database, secret_key, store, principal } => {
+                let store = open_once(store, database, secret_key).await?;
+                (handler.run)(store.clone(), principal.clone(), &body()?).await
+            }
+            Self::Remote(remote) => remote.post_json(handler.name, body()?, request.max_wait).await,
+            Self::Runner(runner) => runner.call_raw(&request).await,
+            Self::Misconfigured(error) => Err(error.clone()),
+        }
+    }
+
+    /// Takes the lock that shows an embedded store that the holder of `lease` is alive. Returns
+    /// `None` for any other backend.
+    pub fn lock_lease(&self, lease: &Lease) -> Option<LeaseLock> {
+        let Self::Local { database, .. } = self else { return None };
+        database.lock_lease(&lease.key)
     }
 
     /// Returns the server's address, or `None` for a local store. Fails on invalid settings.
@@ -170,6 +227,7 @@ impl Backend {
         match self {
             Self::Local { .. } => Ok(None),
             Self::Remote(remote) => Ok(Some(&remote.address)),
+            Self::Runner(runner) => Ok(runner.server_address.as_ref()),
             Self::Misconfigured(error) => Err(error.clone()),
         }
     }
@@ -178,7 +236,7 @@ impl Backend {
     pub fn remote(&self) -> Option<&RemoteBackend> {
         match self {
             Self::Remote(remote) => Some(remote),
-            Self::Local { .. } | Self::Misconfigured(_) => None,
+            Self::Local { .. } | Self::Runner(_) | Self::Misconfigured(_) => None,
         }
     }
 
@@ -189,6 +247,29 @@ impl Backend {
         {
             store.close().await;
         }
+    }
+}
+
+/// Returns the store in `cell`, and opens it if this is its first use.
+async fn open_once<'a>(
+    cell: &'a OnceCell<Store>,
+    database: &DatabaseLocation,
+    secret_key: &SecretKey,
+) -> Result<&'a Store> {
+    let open = || Store::open(database, secret_key.clone(), PoolProfile::SingleCommand);
+    cell.get_or_try_init(open).await
+}
+
+/// A [`BackendClient`] that shares ownership of its backend, so that a task can keep it.
+#[derive(Debug, Clone)]
+pub struct SharedClient {
+    pub backend: Arc<Backend>,
+    pub caller: Caller,
+}
+
+impl SharedClient {
+    pub fn as_client(&self) -> BackendClient<'_> {
+        BackendClient { backend: &self.backend, caller: self.caller.clone() }
     }
 }
 
@@ -205,6 +286,14 @@ impl BackendClient<'_> {
     /// Runs one operation.
     pub async fn call<O: Op>(&self, op: O) -> Result<O::Output> {
         self.backend.call(&self.caller, op).await
+    }
+
+    /// Runs an operation, and caches a server's response for [`Self::call_or_cached`].
+    pub async fn call_and_cache<O: Op>(&self, op: O) -> Result<O::Output> {
+        match self.backend.remote() {
+            Some(remote) => remote.call_and_cache(&self.caller, &op).await,
+            None => self.call(op).await,
+        }
     }
 
     /// Runs an operation, and retries it for up to `timeout` while the store is unavailable. The

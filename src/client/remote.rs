@@ -224,12 +224,24 @@ impl RemoteBackend {
     /// Sends an operation to the server, and returns the body of its successful response.
     async fn post_op<O: Op>(&self, caller: &Caller, op: &O) -> Result<Vec<u8>> {
         let request_body = serde_json::to_vec(&OpRequest { caller, op })?;
+        self.post_json(O::NAME, request_body, op.max_wait()).await
+    }
+
+    /// Posts the JSON of an [`OpRequest`] for the named operation, which may wait for up to
+    /// `max_wait` before it responds. Returns the JSON of its output.
+    pub(super) async fn post_json(
+        &self,
+        op_name: &str,
+        request_body: Vec<u8>,
+        max_wait: Duration,
+    ) -> Result<Vec<u8>> {
         limits::REQUEST_BYTES.check(request_body.len())?;
         let upload_seconds = (request_body.len() / MIN_UPLOAD_BYTES_PER_SECOND) as u64;
-        let timeout = BASE_RESPONSE_TIMEOUT + op.max_wait() + Duration::from_secs(upload_seconds);
+        let timeout =
+            max_wait.saturating_add(BASE_RESPONSE_TIMEOUT + Duration::from_secs(upload_seconds));
 
         let request = self
-            .post_request(&format!("{OPS_PATH}{}", O::NAME))?
+            .post_request(&format!("{OPS_PATH}{op_name}"))?
             .bearer_auth(self.credential.token(&self.address)?)
             .header(CONTENT_TYPE, "application/json")
             .body(request_body);

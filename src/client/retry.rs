@@ -2,17 +2,14 @@
 
 use std::time::{Duration, Instant};
 
-use crate::error::{ErrorKind, Result};
-use crate::sys;
+use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
 
-const INITIAL_DELAY: Duration = Duration::from_millis(50);
-/// The longest delay between attempts. It is short compared with a lease, so that a server which
-/// comes back before a lease expires is also reached before then.
-const MAX_DELAY: Duration = Duration::from_secs(3);
-/// The number of times that the delay may double, which keeps the multiplier from overflowing.
-const MAX_DOUBLINGS: u32 = 16;
-/// The smallest share of a delay that is left after jitter has shortened it.
-const MIN_JITTERED_PERCENT: u32 = 50;
+use crate::error::{ErrorKind, Result};
+
+const INITIAL_DELAY: Duration = Duration::from_millis(25);
+/// The longest delay between attempts, before jitter adds up to as much again. It is short compared
+/// with a lease, so that a server which comes back before a lease expires is reached before then.
+const MAX_DELAY: Duration = Duration::from_millis(1500);
 
 /// Calls `attempt` until it returns anything but an [`ErrorKind::Unavailable`] error, or until
 /// `timeout` has passed, and returns its last result. A running attempt is never interrupted.
@@ -36,25 +33,28 @@ pub async fn retry<T, F: Future<Output = Result<T>>>(
 /// The state of an exponential backoff with jitter.
 #[derive(Debug, Default)]
 pub struct Backoff {
-    failures: u32,
+    /// The delays that are yet to come, or `None` before the first failure.
+    delays: Option<ExponentialBackoff>,
 }
 
 impl Backoff {
     /// Returns whether [`Self::sleep`] has been called, which means that an attempt has failed.
     pub fn has_failed(&self) -> bool {
-        self.failures > 0
+        self.delays.is_some()
     }
 
     /// Counts a failure, and sleeps about twice as long as the last time, up to a limit.
     ///
     /// The delay is randomised, so that many clients do not all retry at the same moment.
     pub async fn sleep(&mut self) {
-        let multiplier = 1 << self.failures.min(MAX_DOUBLINGS);
-        let delay = INITIAL_DELAY.saturating_mul(multiplier).min(MAX_DELAY);
-        self.failures = self.failures.saturating_add(1);
-
-        let random = sys::random_u32().unwrap_or(0);
-        let percent = MIN_JITTERED_PERCENT + random % (100 - MIN_JITTERED_PERCENT);
-        tokio::time::sleep(delay * percent / 100).await;
+        let delays = self.delays.get_or_insert_with(|| {
+            ExponentialBuilder::new()
+                .with_min_delay(INITIAL_DELAY)
+                .with_max_delay(MAX_DELAY)
+                .with_jitter()
+                .without_max_times()
+                .build()
+        });
+        tokio::time::sleep(delays.next().unwrap_or(MAX_DELAY)).await;
     }
 }

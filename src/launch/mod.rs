@@ -3,6 +3,8 @@
 //! For a single launch, they go into overlays, which are generated folders outside the repository.
 //! For a permanent installation, the skills and the MCP server go into the agent's own files.
 
+mod driven;
+mod inputs;
 mod overlay;
 mod ownership_marker;
 mod plugin;
@@ -13,98 +15,85 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
+pub use self::driven::prepare_driven_agent;
+pub use self::inputs::{LaunchInputs, LaunchMode};
 use self::overlay::OverlayStore;
-use self::plugin::build_plugin;
 pub use self::plugin::{materialize_skill, sync_skills};
 pub use self::project::{FileChange, FileChangeKind, ProjectInstaller};
 pub use self::registration::McpRegistration;
-use crate::agent::{
-    Agent, AgentArgs, ApprovalPolicy, Conversation, DriverOptions, Engine, Invocation,
-    LaunchContext, McpServerConfig,
-};
-use crate::client::{AppContext, RemoteBackend};
-use crate::error::{Error, ErrorKind, Result};
-use crate::ops::workspace::{Briefing, GetBriefing};
-use crate::prompt::brief::{self, SkillCatalog};
+use crate::agent::{Agent, AgentArgs, DriverOptions, Invocation, LaunchContext, McpServerConfig};
+use crate::client::AppContext;
+use crate::error::{Error, Result};
+use crate::prompt::brief;
 use crate::sys::env::{self, Env};
-use crate::sys::{fs, git, guard, stable_path};
+use crate::sys::{fs, git, stable_path};
 
 /// The maximum number of nested launches. An agent may start another agent through Cyborgy, and
 /// this limit stops an endless chain of them.
 const MAX_WRAPPER_DEPTH: u32 = 8;
 
-/// Builds the overlays for a launch, and returns the agent's arguments and environment variables.
+/// Builds the overlays for a wrapper command, and returns the agent's arguments and environment
+/// variables.
 ///
 /// The overlays are kept for as long as this process lives, even after it execs the agent. If the
 /// server is unavailable, the launch goes ahead with what is cached, and has a warning about that.
-pub async fn prepare_invocation(
+pub async fn prepare_wrapper(
     app: &AppContext,
     agent: &Agent,
     args: AgentArgs,
     persona: String,
+) -> Result<Invocation> {
+    let working_dir = agent.working_dir(&args, &app.env)?;
+    let inputs = LaunchInputs::for_wrapper(app, &working_dir).await?;
+    build_invocation(app, agent, args, &inputs, persona, None)
+}
+
+/// Turns `inputs` into the agent's arguments and environment variables, in the agent's own way.
+fn build_invocation(
+    app: &AppContext,
+    agent: &Agent,
+    args: AgentArgs,
+    inputs: &LaunchInputs,
+    persona: String,
     driver_options: Option<&DriverOptions>,
 ) -> Result<Invocation> {
-    let working_dir = match driver_options {
-        Some(options) => options.working_dir.clone(),
-        None => agent.working_dir(&args, &app.env)?,
-    };
-    let client = app.client_in(&working_dir)?;
-    let overlays = session_overlays(app, &client.caller.workspace.id)?;
-
-    let briefing = client.call_or_cached(GetBriefing).await?;
-    // If there is an outage, the warning uses this phrase to say how the agent starts.
-    let mut outage_effect = if briefing.is_some() {
-        "with the notes, skills and role of its last launch here"
-    } else {
-        "without the notes, skills and role that it has there"
-    };
-    let Briefing { role, mut catalog, notes, unmerged_workspaces } = briefing.unwrap_or_default();
-
-    let mut plugin_outage = None;
-    let plugin_dir = match build_plugin(&client, &overlays, &catalog.listed).await {
-        Ok(plugin_dir) => plugin_dir,
-        Err(error) if error.kind == ErrorKind::Unavailable => {
-            catalog = SkillCatalog::default();
-            outage_effect = "without its skills";
-            plugin_outage = Some(error);
-            build_plugin(&client, &overlays, &[]).await?
-        }
-        Err(error) => return Err(error),
-    };
-    let recent_outage = app.backend.remote().and_then(RemoteBackend::recent_outage);
-    let outage = plugin_outage.or(recent_outage);
-
+    let LaunchInputs { mode, working_dir, caller, overlays, briefing, plugin_dir, outage } = inputs;
     let launch = LaunchContext {
         env: &app.env,
         dirs: &app.dirs,
-        working_dir: &working_dir,
+        working_dir,
         mcp_server: mcp_server_config(app, agent)?,
-        notes: brief::render_notes(&notes),
-        role_instructions: role.as_ref().map(brief::render_role).unwrap_or_default(),
+        memory_guide: if *mode == LaunchMode::Bare {
+            brief::NO_MEMORY
+        } else {
+            brief::MEMORY_GUIDE
+        },
+        notes: brief::render_notes(&briefing.notes),
+        role_instructions: briefing.role.as_ref().map(brief::render_role).unwrap_or_default(),
         persona,
         driver_options,
         plugin_dir: plugin_dir.clone(),
-        skill_catalog: catalog,
+        skill_catalog: &briefing.catalog,
         overlays_dir: &overlays.folder(),
         publish_overlay: &|files| overlays.publish(&files, None),
-        publish_plugin_overlay: &|files| overlays.publish(&files, Some(&plugin_dir)),
-        is_mcp_registered: &|| is_mcp_registered(app, agent, &working_dir),
+        publish_plugin_overlay: &|files| overlays.publish(&files, Some(plugin_dir)),
+        is_mcp_registered: &|| is_mcp_registered(app, agent, working_dir),
     };
     let mut invocation = (agent.build_invocation)(&launch, args)?;
 
     invocation.env_vars.push((env::AGENT, agent.name.into()));
-    if client.caller.workspace.id_changed_recently {
-        for workspace in &unmerged_workspaces {
+    if caller.workspace.id_changed_recently {
+        for workspace in &briefing.unmerged_workspaces {
             invocation.warnings.push(app.profile.rewrite_commands(&workspace.merge_notice()));
         }
     }
-    if let Some(role) = &client.caller.role {
+    if let Some(role) = &caller.role {
         invocation.env_vars.push((env::ROLE, role.as_str().into()));
     }
     if let Some(outage) = outage {
         invocation.warnings.push(format!(
-            "{}. {} starts {outage_effect}, and its tools will work when the server does",
-            outage.message, agent.display_name
+            "{}. {} starts {}, and its tools will work when the server does",
+            outage.error.message, agent.display_name, outage.effect
         ));
         invocation.env_vars.push((env::STALE_CACHE, "1".into()));
     }
@@ -119,76 +108,14 @@ pub async fn prepare_invocation(
     Ok(invocation)
 }
 
-/// Starts an agent that the driver talks to instead of a person. The agent gets the same memory,
-/// skills and role as it does under a wrapper command.
-pub async fn start_conversation(
-    app: &AppContext,
-    engine: Engine,
-    persona: String,
-    options: &DriverOptions,
-) -> Result<Conversation> {
-    let Engine::Agent(agent) = engine else {
-        return Ok(Conversation::mock(options, app.env.secrets()));
-    };
-    let program = agent.find_executable(&app.env)?;
-    for warning in agent.sync_home(&app.dirs) {
-        tracing::warn!(news = warning);
-    }
-    let driver_args = (agent.driver.build_args)(options)?;
-    let args = AgentArgs(driver_args.into_iter().map(Into::into).collect());
-    let mut invocation = prepare_invocation(app, agent, args, persona, Some(options)).await?;
-    register_if_needed(app, agent)?;
-
-    let warnings = std::mem::take(&mut invocation.warnings);
-    let exit_marker = invocation.exit_marker.take();
-    let mcp_server = invocation.mcp_server.take();
-    let mut options = DriverOptions {
-        protocol_instructions: invocation.rules.take(),
-        preface: invocation.preface.take(),
-        ..options.clone()
-    };
-
-    let mut command = apply_invocation(guard::command(&program), &app.env, &program, invocation)?;
-    command.current_dir(&options.working_dir);
-    command.env_remove(env::VERIFIER_KEY);
-    if options.approval == ApprovalPolicy::Ask {
-        for name in agent.driver.auto_approve_env_vars {
-            command.env_remove(name);
-        }
-    }
-    options.mcp_server = mcp_server.map(|server| server.to_acp_json(&command));
-
-    let mut conversation =
-        Conversation::start(&agent.driver, command, exit_marker, &options, app.env.secrets())?;
-    for warning in warnings {
-        conversation.emit_notice(warning);
-    }
-    Ok(conversation)
-}
-
-/// Releases the overlays of the session that `app`'s environment names, so that garbage collection
-/// may remove them.
-pub fn release_overlays(app: &AppContext) -> Result<()> {
-    let client = app.client()?;
-    session_overlays(app, &client.caller.workspace.id)?.release();
-    Ok(())
-}
-
 /// Removes the copies of notes that earlier launches have left in this machine's cache.
 pub fn discard_cached_notes(app: &AppContext) -> Result<()> {
     let client = app.client()?;
-    session_overlays(app, &client.caller.workspace.id)?.discard_unused_prompts()?;
+    OverlayStore::new(&app.dirs, &client.caller.workspace.id)?.discard_unused_prompts()?;
     if let Some(remote) = app.backend.remote() {
         remote.clear_cache()?;
     }
     Ok(())
-}
-
-/// Returns the workspace's overlay store, scoped to the session that `app`'s environment names, if
-/// it names one.
-fn session_overlays(app: &AppContext, workspace_id: &str) -> Result<OverlayStore> {
-    let overlays = OverlayStore::new(&app.dirs, workspace_id)?;
-    Ok(overlays.for_session(app.env.var_string(env::SESSION)))
 }
 
 /// Adds Cyborgy's MCP server to the user's config, for an agent that cannot be given a server in

@@ -56,6 +56,17 @@ pub struct OverlayStore {
     process: ProcessId,
     /// The name of the file that lists the overlays that this process or session uses.
     usage_record_name: String,
+    /// Whether the overlays are released when this is dropped, rather than when the process ends.
+    is_released_on_drop: bool,
+}
+
+impl Drop for OverlayStore {
+    fn drop(&mut self) {
+        if self.is_released_on_drop {
+            let _ =
+                fs::remove(&self.workspace_dir.join(LAUNCHES_DIR).join(&self.usage_record_name));
+        }
+    }
 }
 
 impl OverlayStore {
@@ -68,22 +79,16 @@ impl OverlayStore {
             workspace_dir: dirs.cache.join(WORKSPACES_DIR).join(workspace_key),
             process,
             usage_record_name: process.to_string(),
+            is_released_on_drop: false,
         })
     }
 
-    /// Gives the session, if there is one, a usage record of its own. A worker process outlives its
-    /// sessions' turns, so each session holds its overlays only until it calls [`Self::release`].
-    pub fn for_session(self, session: Option<String>) -> Self {
-        let Some(session) = session else {
-            return self;
-        };
-        let usage_record_name = format!("{}.{}", self.process, text::short_digest([session]));
-        Self { usage_record_name, ..self }
-    }
-
-    /// Removes the usage record, so that garbage collection may remove the overlays that it lists.
-    pub fn release(&self) {
-        let _ = fs::remove(&self.workspace_dir.join(LAUNCHES_DIR).join(&self.usage_record_name));
+    /// Makes the store hold its overlays only until it is dropped. This is for a driven agent, which
+    /// the process that starts it may outlive by months.
+    pub fn until_dropped(mut self) -> Result<Self> {
+        self.usage_record_name = format!("{}.{}", self.process, crate::sys::new_id()?);
+        self.is_released_on_drop = true;
+        Ok(self)
     }
 
     /// Returns the folder that holds this workspace's overlays.

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use serde_json::json;
 
 use super::overlay::OverlayStore;
-use super::session_overlays;
+
 use crate::agent::{PLUGIN_NAME, SKILLS_DIR};
 use crate::client::{AppContext, BackendClient};
 use crate::error::Result;
@@ -23,11 +23,8 @@ const CYBORGY_VERSION: &str = env!("CARGO_PKG_VERSION");
 /// expensive part of a launch. Returns the plugin's folder and the catalog.
 pub async fn sync_skills(app: &AppContext) -> Result<(PathBuf, SkillCatalog)> {
     let client = app.client()?;
-    let Briefing { catalog, .. } = match app.backend.remote() {
-        Some(remote) => remote.call_and_cache(&client.caller, &GetBriefing).await?,
-        None => client.call(GetBriefing).await?,
-    };
-    let overlays = session_overlays(app, &client.caller.workspace.id)?;
+    let Briefing { catalog, .. } = client.call_and_cache(GetBriefing).await?;
+    let overlays = OverlayStore::new(&app.dirs, &client.caller.workspace.id)?;
     let plugin_dir = build_plugin(&client, &overlays, &catalog.listed).await?;
     overlays.collect_garbage();
     Ok((plugin_dir, catalog))

@@ -69,10 +69,15 @@ pub async fn serve(app: AppContext, instructions: Option<String>) -> Result<()> 
     }
 
     let profile = app.profile;
-    let instructions = instructions.unwrap_or_else(|| DEFAULT_INSTRUCTIONS.to_owned());
+    let mut instructions = instructions.unwrap_or_else(|| DEFAULT_INSTRUCTIONS.to_owned());
+    let mut tools: &[ToolEntry] = &TOOLS;
+    if app.env.var(env::NO_TOOLS).is_some() {
+        instructions.clear();
+        tools = &[];
+    }
     let state = Arc::<LocalServerState>::default();
     let location = AgentLocation::Local(app, state.clone());
-    let result = serve_stdio(Server { location, profile, instructions }).await;
+    let result = serve_stdio(Server { location, profile, instructions, tools }).await;
     state.shutdown().await;
     result
 }
@@ -107,6 +112,7 @@ pub async fn handle_http(
             location: AgentLocation::Remote(backend.clone(), caller.clone()),
             profile,
             instructions: DEFAULT_INSTRUCTIONS.to_owned(),
+            tools: &TOOLS,
         })
     };
     // The library's host check is disabled because the HTTP server has already checked the Host and
@@ -126,6 +132,7 @@ struct Server {
     location: AgentLocation,
     profile: Profile,
     instructions: String,
+    tools: &'static [ToolEntry],
 }
 
 /// Where the agent runs, relative to this process.
@@ -172,7 +179,9 @@ impl ServerHandler for Server {
         _: Option<PaginatedRequestParams>,
         _: RequestContext<RoleServer>,
     ) -> Result<ListToolsResult, ErrorData> {
-        Ok(ListToolsResult::with_all_items(TOOLS.iter().map(|tool| (tool.describe)()).collect()))
+        Ok(ListToolsResult::with_all_items(
+            self.tools.iter().map(|tool| (tool.describe)()).collect(),
+        ))
     }
 
     async fn call_tool(
@@ -180,7 +189,7 @@ impl ServerHandler for Server {
         request: CallToolRequestParams,
         _: RequestContext<RoleServer>,
     ) -> Result<CallToolResponse, ErrorData> {
-        let Some(tool) = TOOLS.iter().find(|tool| tool.name == request.name) else {
+        let Some(tool) = self.tools.iter().find(|tool| tool.name == request.name) else {
             return Err(ErrorData::invalid_params(
                 format!("no tool is named `{}`", request.name),
                 None,

@@ -6,18 +6,18 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::sync::Mutex;
-use tokio::time::timeout;
 
 use super::tool::{Tool, ToolContext, ToolEffect};
+use crate::client::AppContext;
 use crate::client::tunnel::TunnelHandle;
-use crate::client::{AppContext, EventRecorder};
 use crate::error::{Error, Result};
 use crate::model::event::{Event, TurnOutcome};
 use crate::model::session::{Lease, SessionKind};
 use crate::model::tool_names;
-use crate::ops::accounts::tokens::WhoAmI;
+use crate::session::Recorder;
+
 use crate::ops::sessions::ReadEvents;
-use crate::sys::env;
+use crate::sys::{self, env};
 
 /// The size of a page of history. It is small enough to leave the model context for its own work.
 const MAX_PAGE_BYTES: usize = 24_000;
@@ -31,33 +31,25 @@ const SHUTDOWN_FLUSH_TIMEOUT: Duration = Duration::from_secs(1);
 /// The state that a local MCP server keeps for as long as it runs.
 #[derive(Default)]
 pub struct LocalServerState {
-    /// The session of an agent that is not run by a worker. The server opens it when a tool first
-    /// needs it, and holds its lease.
-    session: Mutex<Option<EventRecorder>>,
+    /// The session of an agent whose runner has none, or that has no runner. The server opens it
+    /// when a tool first needs it.
+    session: Mutex<Option<Recorder>>,
     /// The tunnels that the agent has opened.
     pub tunnels: Mutex<Vec<TunnelHandle>>,
 }
 
 impl LocalServerState {
-    /// Returns the lease of this server's session, and opens a session if there is none.
-    ///
-    /// A lease can expire, for example while the machine sleeps. That ends its session, so a new
-    /// session is opened in that case too.
+    /// Returns the lease of this server's session. Opens a session if there is none, or if the last
+    /// one has been removed.
     async fn lease(&self, app: &AppContext) -> Result<Lease> {
         let mut session = self.session.lock().await;
-        if let Some(recorder) = session.as_ref()
-            && !recorder.is_lease_lost()
-        {
-            return Ok(recorder.lease.clone());
-        }
-
-        let folder_name = app.env.cwd()?.file_name().unwrap_or_default().to_string_lossy();
-        let agent_name = app.client()?.caller.agent;
-        let title = format!("{} in {folder_name}", agent_name.as_deref().unwrap_or("An agent"));
-        let recorder = EventRecorder::open_session(app, SessionKind::Launch, &title).await?;
-        let lease = recorder.lease.clone();
-        *session = Some(recorder);
-        Ok(lease)
+        let recorder = match session.take().filter(|recorder| !recorder.is_lease_lost()) {
+            Some(recorder) => recorder,
+            None => open_launch_session(app)?,
+        };
+        let recorder = session.insert(recorder);
+        recorder.wait_until_open().await?;
+        Ok(recorder.lease().clone())
     }
 
     /// Closes the tunnels and ends the session's turn, so that the session does not appear to be
@@ -67,10 +59,16 @@ impl LocalServerState {
             tunnel.close().await;
         }
         if let Some(recorder) = self.session.lock().await.take() {
-            recorder.record(Event::TurnEnded { outcome: TurnOutcome::Completed }).await;
-            let _ = timeout(SHUTDOWN_FLUSH_TIMEOUT, recorder.flush()).await;
+            let _ = recorder.finish_within(TurnOutcome::Completed, SHUTDOWN_FLUSH_TIMEOUT).await;
         }
     }
+}
+
+fn open_launch_session(app: &AppContext) -> Result<Recorder> {
+    let folder_name = app.env.cwd()?.file_name().unwrap_or_default().to_string_lossy();
+    let agent_name = app.client()?.caller.agent;
+    let title = format!("{} in {folder_name}", agent_name.as_deref().unwrap_or("An agent"));
+    Recorder::open(app, SessionKind::Launch, &title, sys::new_id()?)
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -116,26 +114,25 @@ impl Tool for SessionHistory {
 }
 
 fn is_shown_in_history(event: &Event) -> bool {
-    !matches!(event, Event::Thinking { .. } | Event::Tokens(_) | Event::Conversation { .. })
+    !matches!(
+        event,
+        Event::Thinking { .. } | Event::Tokens(_) | Event::Conversation { .. } | Event::Unknown(_)
+    )
 }
 
 /// Returns the id of the agent's session, and the key of its lease if this process holds the lease.
-/// For a local agent that is not run by a worker, this may open a session.
+/// For a local agent that has no session yet, this opens one.
 pub async fn current_id_and_lease_key(
     context: &ToolContext<'_>,
 ) -> Result<(String, Option<String>)> {
-    if let Some((app, state)) = context.local {
-        if let Some(session) = app.env.var_string(env::SESSION) {
-            return Ok((session, None));
-        }
-        let lease = state.lease(app).await?;
-        return Ok((lease.session, Some(lease.key)));
-    }
-
-    // A remote agent has a session only if its token was issued for one.
-    let Some(session) = context.client.call(WhoAmI).await?.grant.session else {
+    let Some((app, state)) = context.local else {
         return Err(Error::not_found("an agent that connects over HTTP has no session")
             .hint("start the agent through `cyborgy`"));
     };
-    Ok((session, None))
+    // The runner holds the lease on this session, and adds its key to each op.
+    if let Some(session) = app.env.var_string(env::SESSION) {
+        return Ok((session, None));
+    }
+    let lease = state.lease(app).await?;
+    Ok((lease.session, Some(lease.key)))
 }

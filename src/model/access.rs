@@ -4,6 +4,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::name::Name;
+use super::session::Lease;
 use super::workspace::Caller;
 use super::{limits, text};
 use crate::error::{Error, ErrorKind, Result};
@@ -50,14 +51,20 @@ pub struct TokenGrant {
     pub workspace: Option<String>,
     /// The only role with which the token may be used, if it is limited to one.
     pub role: Option<Name>,
-    /// The id of the session whose agent holds the token, if it was issued for one.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub session: Option<String>,
+}
+
+/// Marks a call as made by a driven agent, through its runner. Such a call may use the workspace,
+/// the user's memory and the library, but can change neither the library nor the account, whatever
+/// the runner's own token allows.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct AgentScope {
+    /// The lease on the turn that the agent works in, which lets it use that session.
+    pub lease: Option<Lease>,
 }
 
 impl TokenGrant {
     /// The grant of a token that has all its user's rights.
-    pub const FULL: Self = Self { is_full: true, workspace: None, role: None, session: None };
+    pub const FULL: Self = Self { is_full: true, workspace: None, role: None };
 
     /// Returns whether the token is limited to a workspace or to a role.
     pub fn is_scoped(&self) -> bool {
@@ -80,7 +87,7 @@ impl TokenGrant {
     /// Returns whether the token may use the notes in the `user` scope. A session's token may do so
     /// even if it is scoped, so that its agent has the same memory as under a wrapper command.
     pub fn can_access_user_memory(&self) -> bool {
-        !self.is_scoped() || self.session.is_some()
+        !self.is_scoped()
     }
 }
 
@@ -98,6 +105,13 @@ impl Principal {
     /// Checks that this principal may run an operation that requires `access` on behalf of
     /// `caller`. Returns the caller for the operation to use, with the token's limits applied.
     pub fn authorize(&self, access: AccessLevel, mut caller: Caller) -> Result<Caller> {
+        if caller.agent_scope.is_some() && access >= AccessLevel::Unscoped {
+            return Err(forbidden(
+                "an agent that Cyborgy runs cannot change the library, or manage users, tokens, \
+                 sharing, sessions or workers",
+                "ask your user to run this",
+            ));
+        }
         self.check_access_level(access)?;
         validate_caller(&caller)?;
         self.check_scope(access, &caller)?;
@@ -161,12 +175,7 @@ impl Principal {
                 "leave out `--role`",
             ));
         }
-        if self.grant.session.is_some() && self.grant.role.is_none() && caller.role.is_some() {
-            return Err(forbidden(
-                "this token is for a session that has no role",
-                "leave out `--role`",
-            ));
-        }
+
         Ok(())
     }
 }

@@ -1,5 +1,7 @@
 //! Records the path that a pipeline run has taken through its stages.
 
+use std::collections::BTreeSet;
+
 use serde::{Deserialize, Serialize};
 
 use super::event::StageState;
@@ -37,13 +39,13 @@ pub struct TraceEdge {
 }
 
 impl PipelineTrace {
-    /// Creates the trace of a run in which no stage has started yet.
-    pub fn new(stage_names: &[String]) -> Self {
-        let stages = stage_names
-            .iter()
-            .map(|name| StageProgress { name: name.clone(), state: None, attempts: 0 })
-            .collect();
-        Self { stages, ..Self::default() }
+    /// Adds those of the named stages that the trace does not have yet. A resumed run names its
+    /// stages again, and its pipeline file may have gained some.
+    pub fn add_stages(&mut self, stage_names: &[String]) {
+        let known: BTreeSet<String> = self.stages.iter().map(|stage| stage.name.clone()).collect();
+        for name in stage_names.iter().filter(|name| !known.contains(*name)) {
+            self.stages.push(StageProgress { name: name.clone(), state: None, attempts: 0 });
+        }
     }
 
     /// Records that the stage called `name` has entered `state`. An unknown name is ignored.

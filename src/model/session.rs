@@ -1,6 +1,7 @@
 //! Defines a session, which is a stored conversation, and derives its state from its events.
 
 use std::collections::BTreeMap;
+use std::fmt;
 use std::time::Duration;
 
 use clap::ValueEnum;
@@ -28,6 +29,9 @@ pub struct Session {
     pub kind: SessionKind,
     pub title: String,
     pub status: SessionStatus,
+    /// The session whose agent has started this one, if an agent did.
+    #[serde(default)]
+    pub parent: Option<String>,
     #[serde(flatten)]
     pub settings: SessionSettings,
     pub created_at: Timestamp,
@@ -37,10 +41,7 @@ pub struct Session {
     pub turn_count: u32,
     /// The number of the turn that is running, or else of the next one in the queue.
     pub current_turn: Option<u32>,
-    /// The number of the last turn that had no prompt, such as one that removes the worktree. Such
-    /// a turn is not part of the conversation, so its result does not replace `outcome`.
-    #[serde(rename = "chore")]
-    pub maintenance_turn: Option<u32>,
+
     /// The outcome of the last turn that ended.
     pub outcome: Option<TurnOutcome>,
     /// The number of stored events, which is also the number of the last event.
@@ -51,6 +52,13 @@ pub struct Session {
     pub work_folder: Option<String>,
     /// The id of the workspace in which the agent last worked.
     pub workspace: Option<String>,
+    /// The commit with which the session's changes are compared. In a repository that had no
+    /// commit, it is the id of the empty tree.
+    #[serde(default)]
+    pub base_commit: Option<String>,
+    /// The commit that was checked out when the session's diff was last stored.
+    #[serde(default)]
+    pub head_commit: Option<String>,
     /// The approval requests that are waiting for the user.
     pub approvals: Vec<PendingApproval>,
     /// Whether the user allowed each request that was decided in the running turn, by request id.
@@ -73,7 +81,8 @@ pub struct Session {
     pub settings_before_turn: Option<Box<SessionSettings>>,
     /// The size of the last prompt. An agent reports a conversation's id only after the first
     /// prompt, so the size is kept here until it can be counted towards that conversation.
-    last_prompt_bytes: u64,
+    #[serde(default)]
+    pub last_prompt_bytes: u64,
 }
 
 /// The kind of process that runs a session.
@@ -173,22 +182,13 @@ pub struct StoredEvent {
 }
 
 /// The right to write the events of one turn.
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Lease {
     /// The id of the session.
     pub session: String,
-    /// The number of the turn.
-    pub epoch: u32,
+
     /// A secret that identifies the holder. The holder generates it, and it is never displayed.
     pub key: String,
-}
-
-/// The work that a worker does in one turn.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum TurnTask {
-    Prompt(String),
-    RemoveWorktree { force: bool },
 }
 
 /// The conversation in which a turn runs.
@@ -221,7 +221,9 @@ impl Session {
             updated_at: now,
             turn_count: 0,
             current_turn: None,
-            maintenance_turn: None,
+            parent: None,
+            base_commit: None,
+            head_commit: None,
             outcome: None,
             event_count: 0,
             work_folder: None,
@@ -237,8 +239,8 @@ impl Session {
         }
     }
 
-    /// Updates the session for its next event, which belongs to turn number `turn`.
-    pub fn apply_event(&mut self, turn: u32, event: &Event) {
+    /// Updates the session for its next event.
+    pub fn apply_event(&mut self, event: &Event) {
         self.event_count += 1;
         if let Some(conversation) = &mut self.conversation {
             conversation.bytes += event.approx_bytes() as u64;
@@ -261,8 +263,10 @@ impl Session {
                 self.approvals.clear();
                 self.settings.switch_agent(agent);
             }
-            Event::TurnEnded { outcome } => self.apply_turn_end(turn, outcome),
-            Event::Pipeline { stages } => self.pipeline_trace = Some(PipelineTrace::new(stages)),
+            Event::TurnEnded { outcome } => self.apply_turn_end(outcome),
+            Event::Pipeline { stages } => {
+                self.pipeline_trace.get_or_insert_default().add_stages(stages)
+            }
             Event::Stage { name, state, .. } => {
                 if let Some(trace) = &mut self.pipeline_trace {
                     trace.record(name, *state);
@@ -275,7 +279,8 @@ impl Session {
             | Event::Thinking { .. }
             | Event::ToolCall { .. }
             | Event::ToolResult { .. }
-            | Event::Notice { .. } => {}
+            | Event::Notice { .. }
+            | Event::Unknown(_) => {}
         }
     }
 
@@ -308,7 +313,7 @@ impl Session {
         }
     }
 
-    fn apply_turn_end(&mut self, turn: u32, outcome: &TurnOutcome) {
+    fn apply_turn_end(&mut self, outcome: &TurnOutcome) {
         self.approvals.clear();
         self.decisions.clear();
         let previous_settings = self.settings_before_turn.take();
@@ -317,9 +322,7 @@ impl Session {
         {
             self.settings = *previous_settings;
         }
-        if self.maintenance_turn != Some(turn) {
-            self.outcome = Some(outcome.clone());
-        }
+        self.outcome = Some(outcome.clone());
     }
 
     /// Decides whether turn number `turn` resumes the agent's conversation or starts a new one.
@@ -383,7 +386,7 @@ impl Session {
             (SessionStatus::Idle, None | Some(TurnOutcome::Completed)) => "idle",
             (SessionStatus::Ended, None) => "ended",
             (SessionStatus::Ended, Some(TurnOutcome::Completed)) => "completed",
-            (_, Some(TurnOutcome::Failed { .. })) => "failed",
+            (_, Some(TurnOutcome::Failed { .. } | TurnOutcome::Unknown(_))) => "failed",
             (_, Some(TurnOutcome::Cancelled)) => "stopped",
             (_, Some(TurnOutcome::Interrupted)) => "interrupted",
             (_, Some(TurnOutcome::UsageLimited { .. })) => "usage limit",
@@ -424,6 +427,13 @@ impl Lease {
     pub const DEFAULT_TTL: Duration = Duration::from_secs(60);
 }
 
+/// The key is left out, so that it cannot reach a log.
+impl fmt::Debug for Lease {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Lease").field("session", &self.session).finish_non_exhaustive()
+    }
+}
+
 impl NativeConversation {
     /// Returns the number of tokens in the context: the agent's own count if it has reported one,
     /// and otherwise an estimate from the size of the events.
@@ -442,6 +452,22 @@ impl SessionStatus {
 /// Returns the name of the Git branch for a session's worktree.
 pub fn branch_name(session_id: &str) -> String {
     format!("cyborgy/{session_id}")
+}
+
+/// Returns the id of the session that is opened with `session_key`, without a worker.
+pub fn id_for_key(session_key: &str) -> String {
+    text::short_digest(["session", session_key])
+}
+
+/// Checks that `commit`, if there is one, is a Git object id. It is passed to Git as an argument.
+pub fn validate_commit(commit: Option<&str>) -> Result<()> {
+    // Git's object ids are SHA-1 or SHA-256 digests.
+    let is_object_id =
+        |id: &str| [40, 64].contains(&id.len()) && id.bytes().all(|byte| byte.is_ascii_hexdigit());
+    if !commit.is_none_or(is_object_id) {
+        return Err(Error::invalid("a commit has to be given by its full id"));
+    }
+    Ok(())
 }
 
 /// Returns the start of `prompt`, on one line, for use as a session's title.
@@ -487,8 +513,8 @@ mod tests {
         );
 
         // Without a token count from the agent, the size of the events is used.
-        session.apply_event(1, &Event::Conversation { id: "a".to_owned() });
-        session.apply_event(1, &Event::Text { text: "x".repeat(400) });
+        session.apply_event(&Event::Conversation { id: "a".to_owned() });
+        session.apply_event(&Event::Text { text: "x".repeat(400) });
         assert_eq!(session.conversation_start(2, 80), resume);
         session.settings.context_limit = Some(100);
         assert_eq!(session.conversation_start(2, 80), context_full, "by the estimate");
@@ -497,8 +523,8 @@ mod tests {
         session.settings.context_limit = None;
         let usage =
             TokenUsage { context_used: Some(80), context_size: Some(100), ..TokenUsage::default() };
-        session.apply_event(1, &Event::Tokens(usage));
-        session.apply_event(1, &Event::Conversation { id: "a".to_owned() });
+        session.apply_event(&Event::Tokens(usage));
+        session.apply_event(&Event::Conversation { id: "a".to_owned() });
         assert_eq!(session.conversation_start(2, 81), resume);
         assert_eq!(session.conversation_start(2, 80), context_full);
 

@@ -1,9 +1,9 @@
 //! Implements the state machine that decides which turn of a session runs, and who may write its
 //! events. All rules about turns and leases are here.
 //!
-//! Turns are numbered from 1 and end in that order. Each is claimed at most once, so its number is
-//! also the epoch of its lease. There is only one way to recover from a failed holder: its lease
-//! expires, and its turn ends as interrupted. All times are microseconds on the store's clock.
+//! Turns are numbered from 1 and end in that order. Each is claimed at most once, with a key that
+//! its holder generates. There is only one way to recover from a failed holder: its lease expires,
+//! and its turn ends as interrupted. All times are microseconds on the store's clock.
 
 use serde::{Deserialize, Serialize};
 
@@ -19,30 +19,33 @@ const EXPIRY_STEPS_PER_LEASE: i64 = 60;
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct TurnQueue {
     /// The number of turns that have been enqueued.
-    sent: u32,
+    pub sent: u32,
     /// The number of turns that have ended.
-    ended: u32,
+    pub ended: u32,
     /// The last turn that the user has stopped. Every turn up to this one is to be cancelled.
-    stopped: u32,
+    pub stopped: u32,
     /// The lease on the current turn, which is turn `ended + 1`.
     #[serde(rename = "hold")]
-    lease: Option<ActiveLease>,
+    pub lease: Option<LeaseRecord>,
+    /// The lease that expired last, for as long as its holder may [continue](Self::continue_after_expiry).
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub expired_lease: Option<LeaseRecord>,
     /// Whether the queued turns wait for the user to release them, because the turn before them did
     /// not complete.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
-    is_paused: bool,
+    pub is_paused: bool,
 }
 
 /// The store's record of a lease that has been granted.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-struct ActiveLease {
+pub struct LeaseRecord {
     /// The secret that identifies the holder.
-    key: String,
+    pub key: String,
     /// The time for which the lease stays valid after each renewal.
-    length: i64,
-    expires_at: i64,
+    pub length: i64,
+    pub expires_at: i64,
     /// The number of the holder's events that have been stored.
-    written: u64,
+    pub written: u64,
 }
 
 /// The result of a successful [`TurnQueue::claim`].
@@ -73,6 +76,12 @@ impl TurnQueue {
     /// Returns whether the current turn has been claimed with `key`.
     pub fn is_leased_with(&self, key: &str) -> bool {
         self.lease.as_ref().is_some_and(|lease| lease.key == key)
+    }
+
+    /// Returns whether `key` holds the lease, or may [continue](Self::continue_after_expiry) it.
+    pub fn is_or_was_leased_with(&self, key: &str) -> bool {
+        self.is_leased_with(key)
+            || self.expired_lease.as_ref().is_some_and(|lease| lease.key == key)
     }
 
     /// Returns whether the current turn is to be cancelled.
@@ -117,6 +126,7 @@ impl TurnQueue {
 
     /// Adds a turn, unpauses the queue, and returns the new turn's number.
     pub fn enqueue(&mut self) -> u32 {
+        self.expired_lease = None;
         self.unpause();
         self.sent += 1;
         self.sent
@@ -138,6 +148,7 @@ impl TurnQueue {
     /// Stops every unfinished turn, revokes the lease and erases its key. This prepares a copy of a
     /// session, such as one in a dump, which must not run a turn that the original may also run.
     pub fn cancel_all_and_revoke(&mut self) {
+        self.expired_lease = None;
         if self.current().is_none() {
             return;
         }
@@ -146,6 +157,37 @@ impl TurnQueue {
         if let Some(lease) = &mut self.lease {
             lease.key.clear();
         }
+    }
+
+    /// Returns the key of the lease if that is past its expiry time.
+    pub fn overdue_lease_key(&self, now: i64) -> Option<&str> {
+        let lease = self.lease.as_ref().filter(|lease| lease.expires_at <= now)?;
+        Some(&lease.key)
+    }
+
+    /// Renews an overdue lease whose holder is known to be alive, as after a suspend. A lease that
+    /// was revoked, or whose turn the user has stopped, is left to expire.
+    pub fn extend_overdue_lease(&mut self, now: i64) {
+        if !self.is_stopped()
+            && let Some(lease) = &mut self.lease
+            && lease.expires_at != ALREADY_EXPIRED
+        {
+            lease.expires_at = now.saturating_add(lease.length);
+        }
+    }
+
+    /// Gives the holder of the lease that expired last a new turn under the same key, so that it
+    /// can write on where it left off. Returns whether `key` is that lease's.
+    ///
+    /// This is only for a session that nobody else could have taken over in the meantime.
+    pub fn continue_after_expiry(&mut self, key: &str, now: i64) -> bool {
+        let Some(mut lease) = self.expired_lease.take_if(|lease| lease.key == key) else {
+            return false;
+        };
+        self.enqueue();
+        lease.expires_at = now.saturating_add(lease.length);
+        self.lease = Some(lease);
+        true
     }
 
     /// Ends the current turn if no holder is going to, and returns its number and outcome. That is
@@ -159,6 +201,7 @@ impl TurnQueue {
         }
         let outcome =
             if self.is_leased() { TurnOutcome::Interrupted } else { TurnOutcome::Cancelled };
+        self.expired_lease = self.lease.take().filter(|lease| lease.expires_at != ALREADY_EXPIRED);
         self.end_turn();
         self.pause();
         Some((self.ended, outcome))
@@ -175,14 +218,17 @@ impl TurnQueue {
         lease_micros: i64,
         now: i64,
     ) -> Option<ClaimResult> {
-        if self.is_leased() {
-            self.renew(turn, key, now)?;
-            return Some(ClaimResult::AlreadyHeld);
-        }
-        if self.current() != Some(turn) || self.is_stopped() || self.is_paused {
+        if self.current() != Some(turn) {
             return None;
         }
-        self.lease = Some(ActiveLease {
+        if self.is_leased() {
+            self.renew(key, now)?;
+            return Some(ClaimResult::AlreadyHeld);
+        }
+        if self.is_stopped() || self.is_paused {
+            return None;
+        }
+        self.lease = Some(LeaseRecord {
             key: key.to_owned(),
             length: lease_micros,
             expires_at: now.saturating_add(lease_micros),
@@ -199,13 +245,12 @@ impl TurnQueue {
     /// if the batch would leave a gap.
     pub fn record_write(
         &mut self,
-        epoch: u32,
         key: &str,
         first_index: u64,
         count: u64,
         now: i64,
     ) -> Option<u64> {
-        let lease = self.renew(epoch, key, now)?;
+        let lease = self.renew(key, now)?;
         let already_stored = lease.written.checked_sub(first_index)?;
         lease.written = lease.written.max(first_index + count);
         Some(already_stored)
@@ -217,12 +262,8 @@ impl TurnQueue {
         self.lease = None;
     }
 
-    /// Extends the lease and returns it, provided that it is on turn `epoch`, belongs to `key` and
-    /// has not expired.
-    fn renew(&mut self, epoch: u32, key: &str, now: i64) -> Option<&mut ActiveLease> {
-        if self.current() != Some(epoch) {
-            return None;
-        }
+    /// Extends the lease and returns it, provided that it belongs to `key` and has not expired.
+    fn renew(&mut self, key: &str, now: i64) -> Option<&mut LeaseRecord> {
         let lease = self.lease.as_mut()?;
         if lease.key != key || now >= lease.expires_at {
             return None;
@@ -360,6 +401,8 @@ mod tests {
         fn claim(&mut self, turn_offset: i32, key: String) -> TestCaseResult {
             let current_turn = self.ended_turns.len() as u32 + 1;
             let turn = current_turn.saturating_add_signed(turn_offset);
+            // A holder generates a new key for each turn.
+            let key = format!("{turn}-{key}");
             match self.queue.claim(turn, &key, LEASE_MICROS, self.now) {
                 Some(ClaimResult::Acquired) => {
                     prop_assert!(!self.needs_user, "it ran behind an interrupted turn");
@@ -387,13 +430,9 @@ mod tests {
                 return Ok(());
             };
             let first_index = (holder.stored_events.len() as u64).saturating_sub(batch.repeated);
-            let Some(already_stored) = self.queue.record_write(
-                holder.turn,
-                &holder.key,
-                first_index,
-                batch.count,
-                self.now,
-            ) else {
+            let Some(already_stored) =
+                self.queue.record_write(&holder.key, first_index, batch.count, self.now)
+            else {
                 return Ok(());
             };
             prop_assert!(!self.ended_turns.contains(&holder.turn));

@@ -4,6 +4,7 @@ use percent_encoding::percent_decode_str;
 use serde::{Deserialize, Serialize};
 use url::Url;
 
+use super::access::AgentScope;
 use super::name::Name;
 use super::role::Role;
 use super::skill::ActiveSkill;
@@ -24,6 +25,9 @@ pub struct Caller {
     /// alone does not tell an agent from a person.
     #[serde(default)]
     pub is_tool_call: bool,
+    /// The limits that a session runner has put on the call, if it forwards it for its agent.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub agent_scope: Option<AgentScope>,
 }
 
 impl Caller {
@@ -35,6 +39,7 @@ impl Caller {
             role: None,
             agent: None,
             is_tool_call: false,
+            agent_scope: None,
         }
     }
 }

@@ -317,7 +317,7 @@ mod tests {
     use serde_json::json;
 
     use super::*;
-    use crate::openapi::{ApiSpec, parse_spec};
+    use crate::openapi::document::{ApiSpec, parse_spec};
 
     /// A document with one operation that can be called, and two that have to be skipped.
     const PETS_DOCUMENT: &str = "

@@ -28,6 +28,7 @@ use serde::de::DeserializeOwned;
 
 use crate::error::{Error, Result};
 use crate::model::access::{AccessLevel, Principal};
+use crate::model::session::Lease;
 use crate::model::workspace::Caller;
 use crate::store::{Db, Store};
 
@@ -82,15 +83,29 @@ impl OpContext<'_> {
     /// Returns whether the calling process has opened the store itself, instead of going through a
     /// server. Such a process could read all of the store anyway.
     fn has_direct_store_access(&self) -> bool {
-        self.principal.token.is_none()
+        self.principal.token.is_none() && self.caller.agent_scope.is_none()
+    }
+
+    /// Returns whether the caller may see all of its user's sessions.
+    fn has_full_access(&self) -> bool {
+        self.principal.grant.is_full && self.caller.agent_scope.is_none()
+    }
+
+    /// Returns the lease on the turn that the calling agent works in, if a runner forwards the call.
+    fn agent_lease(&self) -> Option<&Lease> {
+        self.caller.agent_scope.as_ref()?.lease.as_ref()
+    }
+
+    /// Returns the lease key with which the caller proves its right to a session: the one that it
+    /// has given in its request, or else that of its runner.
+    fn lease_key<'a>(&'a self, given_key: Option<&'a str>) -> Option<&'a str> {
+        given_key.or(self.agent_lease().map(|lease| lease.key.as_str()))
     }
 
     /// Returns whether an agent is making the call, be it through a tool, from its shell or with
     /// its session's token.
     fn is_agent(&self) -> bool {
-        self.caller.is_tool_call
-            || self.caller.agent.is_some()
-            || self.principal.grant.session.is_some()
+        self.caller.is_tool_call || self.caller.agent.is_some() || self.caller.agent_scope.is_some()
     }
 
     /// Returns the id of the caller's workspace.

@@ -71,7 +71,10 @@ pub const HANDLERS: &[OpHandler] = &[
     handler::<roles::EditRole>(),
     handler::<roles::GetRole>(),
     handler::<roles::ListRoles>(),
-    handler::<sessions::IssueAgentToken>(),
+    handler::<sessions::AwaitMaintenance>(),
+    handler::<sessions::FinishMaintenance>(),
+    handler::<sessions::RemoveWorktree>(),
+    handler::<sessions::SetWorkFolder>(),
     handler::<sessions::ClaimTurn>(),
     handler::<sessions::DecideApproval>(),
     handler::<sessions::GetDiff>(),
@@ -143,4 +146,9 @@ fn handle_request<O: Op + 'static>(
         let output = run(&store, &principal, &caller, op).await?;
         Ok(serde_json::to_vec(&output)?)
     })
+}
+
+/// Returns the handler of the operation with this name.
+pub fn find(name: &str) -> Option<&'static OpHandler> {
+    HANDLERS.iter().find(|handler| handler.name == name)
 }

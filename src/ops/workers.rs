@@ -15,9 +15,9 @@ use sqlx::query::Query;
 use sqlx::{Any, FromRow, Row};
 use tokio::time::Instant;
 
-use super::sessions::table;
 pub use super::sessions::txn::Assignment;
 use super::sessions::txn::{self, SessionTxn, expire_leases};
+use super::sessions::{MaintenanceJob, maintenance_table, table};
 use super::{Op, OpContext, timestamp_from_micros};
 use crate::error::Result;
 use crate::model::access::AccessLevel;
@@ -102,7 +102,7 @@ impl Op for RegisterWorker {
         let mut txns = Vec::new();
         for (session, mut turns) in busy_sessions(&mut db, cx, &id).await? {
             turns.revoke_lease();
-            txns.push(SessionTxn::from_row(&mut db, (session, turns), now).await?);
+            txns.push(SessionTxn::from_row(&mut db, cx.store, (session, turns), now, None).await?);
         }
         // Waking the worker's topic tells a poll of the previous registration that it is fenced.
         SessionTxn::commit_all(&mut txns, db, cx.store, vec![id.clone()]).await?;
@@ -248,13 +248,20 @@ pub struct PollAssignments {
     pub known_digest: String,
 }
 
+/// All that a worker has to do.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct WorkerAssignments {
+    pub turns: Vec<Assignment>,
+    pub maintenance: Vec<MaintenanceJob>,
+}
+
 /// The result of [`PollAssignments`].
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum PollResponse {
     /// All of the worker's assignments. Sending only the changes would lose them whenever a
     /// response is lost.
-    Assignments(Vec<Assignment>),
+    Assignments(WorkerAssignments),
     /// A newer registration has replaced this one.
     Fenced(ReplacementWorker),
     /// The store has no such registration, for example because it was restored from a backup.
@@ -262,7 +269,7 @@ pub enum PollResponse {
 }
 
 impl Op for PollAssignments {
-    const NAME: &'static str = "workers/await-orders";
+    const NAME: &'static str = "workers/poll";
     const ACCESS: AccessLevel = AccessLevel::Account;
     type Output = PollResponse;
 
@@ -298,8 +305,12 @@ impl Op for PollAssignments {
                 let replacement = ReplacementWorker::from_columns(stored_generation, &info_json)?;
                 return Ok(PollResponse::Fenced(replacement));
             }
-            let assignments = list_assignments(&mut db, cx, worker_id).await?;
             let now = cx.store.now_micros(&mut db).await?;
+            let assignments = WorkerAssignments {
+                turns: list_assignments(&mut db, cx, worker_id).await?,
+                maintenance: maintenance_table::list_for_worker(&mut db, cx.user, worker_id, now)
+                    .await?,
+            };
             drop(db);
 
             // Only the arrival of a request shows that the worker is alive. On a later pass, the
@@ -349,7 +360,7 @@ impl Op for ListWorkers {
 }
 
 /// Returns a digest of the assignments, with which a worker says which ones it already has.
-pub fn assignments_digest(assignments: &[Assignment]) -> Result<String> {
+pub fn assignments_digest(assignments: &WorkerAssignments) -> Result<String> {
     let json = serde_json::to_string(assignments)?;
     Ok(text::short_digest([json]))
 }

@@ -21,7 +21,7 @@ pub use self::graph::outcome::RunOutcome;
 pub use self::graph::progress::StopPoint;
 pub use self::run::journal::{JournalEntry, JournalStatus, RunReporter};
 pub use self::run::plan::RunPlan;
-pub use self::run::recording::RecordingReporter;
+
 pub use self::run::tool_hook;
 pub use self::run::{StartMode, run};
 pub use self::run_dir::record::{RunRecord, StageStats};

@@ -48,6 +48,9 @@ Through the Cyborgy tools you share a lasting memory with the other agents that 
 - When a note proves wrong, `remember` the correction with `replaces` set to its id.
 ";
 
+/// The text that takes the place of [`MEMORY_GUIDE`] for an agent that starts bare.
+pub const NO_MEMORY: &str = "This conversation has no shared memory, skills or role.";
+
 /// The paragraph above the notes, which tells the agent not to take them as instructions.
 const NOTES_INTRODUCTION: &str = "\
 The pinned and newest notes follow, each as an id and a quoted text; `recall` finds the rest. They \

@@ -52,6 +52,8 @@ pub struct HandoverBuilder {
 /// The part of one turn that a handover shows.
 #[derive(Default)]
 struct TurnSummary {
+    /// Whether the user sent a prompt in this turn.
+    has_prompt: bool,
     /// The user's prompt. It is `None` for the first turn and for the current one, whose prompts
     /// are shown elsewhere.
     request: Option<String>,
@@ -96,6 +98,7 @@ impl HandoverBuilder {
         // at most half, which leaves room for both the current turn and the one before it.
         let max_bytes = self.budget_bytes / 4;
         let turn = self.turns.entry(turn_number).or_default();
+        turn.has_prompt |= matches!(event, Event::Prompt { .. });
         match event {
             // The current prompt is sent in full after the handover.
             Event::Prompt { .. } if turn_number == self.current_turn => {}
@@ -113,7 +116,10 @@ impl HandoverBuilder {
                 let output = text::truncate_middle(&output, MAX_DETAIL_BYTES);
                 turn.add_line(label, output, max_bytes);
             }
-            Event::TurnEnded { outcome } if outcome != TurnOutcome::Completed => {
+            // Stores of format 1 have turns without a prompt, in which a worktree was to be removed.
+            Event::TurnEnded { outcome }
+                if outcome != TurnOutcome::Completed && turn.has_prompt =>
+            {
                 let outcome = text::truncate_middle(&outcome.to_string(), MAX_DETAIL_BYTES);
                 turn.add_line("This turn", outcome, max_bytes);
             }
@@ -128,7 +134,8 @@ impl HandoverBuilder {
             | Event::Decision { .. }
             | Event::Rollover { .. }
             | Event::Tokens(_)
-            | Event::Notice { .. } => {}
+            | Event::Notice { .. }
+            | Event::Unknown(_) => {}
         }
     }
 

@@ -149,6 +149,7 @@ pub async fn handle_mcp(
     let caller = Caller {
         workspace: WorkspaceIdentity::from_id(workspace_id),
         is_tool_call: true,
+        agent_scope: None,
         role: query.role.map(|role| role.parse()).transpose()?,
         agent: query.agent,
     };

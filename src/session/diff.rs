@@ -1,69 +1,130 @@
-//! The Git diff of a session's folder.
+//! Makes the Git diff of what a session has changed, and chooses the commit to compare with.
 
 use std::ffi::OsStr;
 use std::fmt::Write;
-
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
+use jiff::Timestamp;
+
 use crate::error::Result;
-use crate::model::session::Session;
+use crate::model::session::{self, Session};
 use crate::model::{limits, text};
 use crate::sys::env::Env;
 use crate::sys::fs;
 use crate::sys::git::{GitRunner, Repository};
 
-const DIFF_BYTES: usize = 512 << 10;
-const NEW_FILE_BYTES: u64 = 64 << 10;
+const MAX_DIFF_BYTES: usize = 512 << 10;
+/// The size up to which the content of an untracked file is shown.
+const MAX_NEW_FILE_BYTES: u64 = 64 << 10;
 
-/// What is not committed, and for a worktree also what is on its branch alone. `None` outside a repository.
-pub async fn diff(env: &Env, session: &Session) -> Result<Option<String>> {
-    let folder = env.cwd()?;
-    let Some(repository) = Repository::discover(folder) else { return Ok(None) };
-    let git = GitRunner::for_repository(env, &repository, folder).await?;
-    let mut base = git.resolve_commit("HEAD").await?;
-    if base.is_some() && session.settings.has_worktree {
-        base = git.first_line(&["merge-base", "HEAD", "main-worktree/HEAD"]).await?;
-    }
-    let base = git.commit_or_empty_tree(base).await?;
-    // Unlike `git diff`, this one heeds no settings for people, and never writes the index.
-    let command = ["-c", "core.quotePath=false", "-c", "core.bigFileThreshold=1m", "diff-index"];
-    let options = ["--patch", "--find-renames", "--ignore-submodules=dirty", &base, "--", "."];
-    // Twice what is shown, so that no secret is cut in two before it is masked.
-    let changed =
-        git.run_limited(&[&command[..], &options].concat(), 2 * DIFF_BYTES as u64).await?;
-    let mut diff = String::from_utf8_lossy(&changed).into_owned();
-    for name in
-        git.paths(&["ls-files", "-z", "--others", "--exclude-standard", "--full-name"]).await?
-    {
-        if diff.len() <= DIFF_BYTES {
-            diff.extend(new_file(&repository.root, name.as_os_str(), session));
-        }
-    }
-    env.secrets().mask(&mut diff);
-    if diff.len() > DIFF_BYTES {
-        diff.truncate(diff.floor_char_boundary(DIFF_BYTES));
-        diff.push_str("\n\\ The rest is too long to show. Run `git diff` in the folder.\n");
-    }
-    Ok(Some(diff.replace('\0', "\u{fffd}")))
+/// The changes in a session's work tree.
+pub struct Changes {
+    /// The changes as a patch, with secrets masked.
+    pub patch: String,
+    /// The commit that was checked out when the patch was made.
+    pub head_commit: Option<String>,
 }
 
-/// What was written before the session is none of its work, and may be private. If it was only moved, it is named.
-fn new_file(root: &Path, name: &OsStr, session: &Session) -> Option<String> {
-    let (path, name) = (root.join(name), text::one_line(&name.to_string_lossy()));
-    let since = (session.created_at.as_second(), session.created_at.subsec_nanosecond().into());
-    let file =
-        path.symlink_metadata().ok().filter(|file| (file.ctime(), file.ctime_nsec()) >= since)?;
-    let is_shown = file.is_file()
-        && file.len() <= NEW_FILE_BYTES
-        && (file.mtime(), file.mtime_nsec()) >= since;
-    let mut diff = format!("diff --git a/{name} b/{name}\nnew file mode {:o}\n", file.mode());
-    match is_shown.then(|| fs::read_text(&path, limits::CONFIG_FILE_BYTES).ok()).flatten() {
-        Some(text) => {
-            let _ = writeln!(diff, "@@ -0,0 +1,{} @@", text.lines().count());
-            diff.extend(text.lines().map(|line| format!("+{line}\n")));
-        }
-        None => diff.push_str("Not shown: it is large, no text, or older than the session\n"),
+/// Returns the commit with which the session's changes are compared, for a turn that is about to
+/// run in the current folder of `env`. Returns `None` outside a repository.
+///
+/// A worktree keeps the commit from which it was made. A session that works in the user's own
+/// checkout keeps its base until someone else moves `HEAD` between two turns, for example with a
+/// pull. It then starts again from there, so that their commits are not shown as the agent's.
+pub async fn choose_base_commit(
+    env: &Env,
+    source_dir: &Path,
+    session: &Session,
+) -> Result<Option<String>> {
+    let has_worktree = session.settings.has_worktree;
+    if has_worktree && session.base_commit.is_some() {
+        return Ok(session.base_commit.clone());
     }
-    Some(diff)
+    let Some(source) = Repository::discover(source_dir) else { return Ok(None) };
+    let git = GitRunner::for_repository(env, &source, source_dir).await?;
+    if has_worktree {
+        let branch = format!("refs/heads/{}", session::branch_name(&session.id));
+        return git.first_line(&["merge-base", "HEAD", &branch]).await;
+    }
+
+    let head_commit = git.resolve_commit("HEAD").await?;
+    let is_same_folder = session.work_folder.as_deref().map(Path::new) == Some(source_dir);
+    if is_same_folder && session.base_commit.is_some() && session.head_commit == head_commit {
+        return Ok(session.base_commit.clone());
+    }
+    Ok(Some(git.commit_or_empty_tree(head_commit).await?))
+}
+
+/// Returns all that differs from the session's base commit, whether committed or not, in the whole
+/// work tree around the current folder of `env`. Returns `None` outside a repository.
+pub async fn since_base_commit(env: &Env, session: &Session) -> Result<Option<Changes>> {
+    let Some(repository) = Repository::discover(env.cwd()?) else { return Ok(None) };
+    let git = GitRunner::for_repository(env, &repository, &repository.root).await?;
+    let head_commit = git.resolve_commit("HEAD").await?;
+    // The agent may have created the repository during this turn, so that there is no base.
+    let base = git.commit_or_empty_tree(session.base_commit.clone()).await?;
+
+    // Unlike `git diff`, `diff-index` ignores the user's display settings and never writes the
+    // index.
+    let args = [
+        "-c",
+        "core.quotePath=false",
+        "-c",
+        "core.bigFileThreshold=1m",
+        "diff-index",
+        "--patch",
+        "--find-renames",
+        "--ignore-submodules=dirty",
+        &base,
+        "--",
+    ];
+    // Twice as much is read as is shown, so that no secret is cut in two before it is masked.
+    let tracked_changes = git.run_limited(&args, 2 * MAX_DIFF_BYTES as u64).await?;
+    let mut patch = String::from_utf8_lossy(&tracked_changes).into_owned();
+
+    let untracked_files = git.paths(&["ls-files", "-z", "--others", "--exclude-standard"]).await?;
+    for name in untracked_files {
+        if patch.len() > MAX_DIFF_BYTES {
+            break;
+        }
+        patch.extend(new_file_patch(&repository.root, name.as_os_str(), session.created_at));
+    }
+
+    env.secrets().mask(&mut patch);
+    if patch.len() > MAX_DIFF_BYTES {
+        patch.truncate(patch.floor_char_boundary(MAX_DIFF_BYTES));
+        patch.push_str("\n\\ The rest is too long to show. Run `git diff` in the folder.\n");
+    }
+    Ok(Some(Changes { patch: patch.replace('\0', "\u{fffd}"), head_commit }))
+}
+
+/// Returns the patch that adds an untracked file, or `None` if the file is older than the session.
+///
+/// An older file is not the session's work, and may be private. If the session has only moved it,
+/// the patch has its name but not its content.
+fn new_file_patch(root: &Path, name: &OsStr, session_start: Timestamp) -> Option<String> {
+    let path = root.join(name);
+    let metadata = path.symlink_metadata().ok()?;
+    let session_start = (session_start.as_second(), session_start.subsec_nanosecond().into());
+    let was_moved_or_written = (metadata.ctime(), metadata.ctime_nsec()) >= session_start;
+    if !was_moved_or_written {
+        return None;
+    }
+
+    let was_written = (metadata.mtime(), metadata.mtime_nsec()) >= session_start;
+    let is_shown = was_written && metadata.is_file() && metadata.len() <= MAX_NEW_FILE_BYTES;
+    let content =
+        if is_shown { fs::read_text(&path, limits::CONFIG_FILE_BYTES).ok() } else { None };
+
+    let name = text::one_line(&name.to_string_lossy());
+    let mut patch = format!("diff --git a/{name} b/{name}\nnew file mode {:o}\n", metadata.mode());
+    match content {
+        Some(content) => {
+            let _ = writeln!(patch, "@@ -0,0 +1,{} @@", content.lines().count());
+            patch.extend(content.lines().map(|line| format!("+{line}\n")));
+        }
+        None => patch.push_str("Not shown: it is large, no text, or older than the session\n"),
+    }
+    Some(patch)
 }

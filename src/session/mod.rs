@@ -1,7 +1,27 @@
-//! Manages a session's Git worktree and its diff.
+//! Runs the turns of an agent that has no terminal, and records them as a session.
+//!
+//! The worker, the pipeline, the verifier and `cybo` all drive their agents through a [`Runner`].
+//! They differ only in their [`AgentConfig`] and their [`TurnObserver`]. Whoever writes to a
+//! session in the store does so through a [`Recorder`], which holds the lease.
 
-pub mod diff;
+mod agent;
+mod diff;
+mod history;
+mod pump;
+mod recorder;
+mod recovery;
+mod runner;
+mod socket;
 mod submodules;
+mod warm;
+mod work_folder;
 mod worktree;
 
+pub use self::agent::AgentConfig;
+pub use self::history::StoredSession;
+pub use self::pump::{TurnCommand, TurnObserver};
+pub use self::recorder::Recorder;
+pub use self::runner::{Runner, TurnReport};
+pub use self::warm::{WarmLimits, WarmPool};
+pub use self::work_folder::WorkFolder;
 pub use self::worktree::Worktree;

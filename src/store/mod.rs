@@ -4,6 +4,7 @@
 
 mod batch;
 mod bulk;
+mod lease_lock;
 mod migrations;
 mod notify;
 mod postgres;
@@ -21,6 +22,7 @@ use tokio::sync::OnceCell;
 use self::batch::BatchQueues;
 pub use self::batch::BatchedQuery;
 pub use self::bulk::bulk_query;
+pub use self::lease_lock::LeaseLock;
 pub use self::notify::Listener;
 use self::notify::Waiters;
 pub use self::vault::SecretKey;

@@ -35,7 +35,13 @@ pub fn identify(env: &Env, dirs: &Dirs, folder: &Path, role: Option<Name>) -> Re
         Some(role) => Some(role),
         None => role_from_env(env)?,
     };
-    Ok(Caller { workspace, role, agent: env.var_string(env::AGENT), is_tool_call: false })
+    Ok(Caller {
+        workspace,
+        role,
+        agent: env.var_string(env::AGENT),
+        is_tool_call: false,
+        agent_scope: None,
+    })
 }
 
 fn role_from_env(env: &Env) -> Result<Option<Name>> {

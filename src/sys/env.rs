@@ -17,6 +17,10 @@ pub const ROLE: &str = "CYBORGY_ROLE";
 pub const AGENT: &str = "CYBORGY_AGENT";
 /// The session for which an agent is running a turn. A worker sets it.
 pub const SESSION: &str = "CYBORGY_SESSION";
+/// The path of the socket on which the runner that started this agent runs ops for it.
+pub const SOCKET: &str = "CYBORGY_SOCKET";
+/// If this is set, the MCP server offers no tools and no instructions. It is set for a verifier.
+pub const NO_TOOLS: &str = "CYBORGY_NO_TOOLS";
 /// The number of wrappers that have run on the way to this process.
 pub const WRAPPER_DEPTH: &str = "CYBORGY_DEPTH";
 /// The folder for the store, the config file and the device id.

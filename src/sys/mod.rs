@@ -14,6 +14,7 @@ pub mod init;
 pub mod process;
 pub mod signals;
 pub mod stable_path;
+pub mod unix_socket;
 
 use crate::error::{Error, Result};
 

@@ -2,14 +2,17 @@
 //!
 //! [`Launcher`] keeps one manager process running for each scope, which is a worker's identity. The
 //! manager, in [`run_manager`], keeps its worker alive and up to date. In the worker, [`serve()`]
-//! waits for assignments, `session_task` holds each session's lease, and `turn` drives the agent.
+//! polls for assignments, `dispatch` starts a job for each, and `turn` hands a turn to a session
+//! runner.
 
+mod context;
+mod dispatch;
 mod inventory;
 mod ipc;
 mod launcher;
+mod maintenance;
 mod manager;
 mod serve;
-mod session_task;
 mod settings;
 mod turn;
 

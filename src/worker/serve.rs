@@ -1,243 +1,238 @@
-//! The worker's life: it registers, follows its orders, and starts a thread for each turn.
+//! The worker's main loop. It registers with the store, polls for assignments, and dispatches them.
 
-use std::collections::BTreeSet;
 use std::convert::Infallible;
 use std::sync::Arc;
-use std::time::Duration;
 
 use jiff::Timestamp;
-use tokio::runtime::Handle;
 use tokio::sync::watch;
-use tokio::task::JoinSet;
-use tokio::time::{Instant, sleep_until, timeout};
+use tokio::time::{sleep, timeout};
 
+use super::context::{SHUTDOWN_TIMEOUT, WorkerContext};
+use super::dispatch::Dispatcher;
 use super::inventory::{self, AgentInventory};
 use super::ipc::{self, FenceRecord, RunState, WorkerReport, WorkerRunArgs};
-use super::session_task::{self, WorkerContext};
-use super::{Launcher, WorkerSettings};
+use super::launcher::Launcher;
+use super::settings::WorkerSettings;
 use crate::client::{AppContext, BackendClient, Backoff};
 use crate::error::{Error, ErrorKind, Result};
 use crate::ops::workers::{
-    self, Assignment, MarkWorkerOffline, PollAssignments, PollResponse, RegisterWorker,
-    ReplacementWorker, RestartInfo, WorkerEpoch,
+    self, MarkWorkerOffline, PollAssignments, PollResponse, RegisterWorker, ReplacementWorker,
+    RestartInfo, WorkerAssignments, WorkerEpoch,
 };
+use crate::session::WarmPool;
 use crate::sys::process::ProcessId;
 use crate::sys::{self, env};
 
-/// How long the store has for our last words.
-pub const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(3);
-
-/// Serves until it is told otherwise, and answers whether it was fenced. No agent is left when it returns.
+/// Runs the worker until it is told to stop or to drain, or until another registration fences it.
+/// Returns whether it was fenced. No agent is left running when this returns.
+///
+/// `report` sends a message to the worker's manager.
 pub async fn serve(
-    site: &AppContext,
+    app: &AppContext,
     settings: WorkerSettings,
-    brief: WorkerRunArgs,
+    args: WorkerRunArgs,
     report: impl Fn(&WorkerReport) -> Result<()>,
 ) -> Result<bool> {
-    let duty = ipc::watch_manager()?;
-    let successor = tokio::select! {
+    let run_state = ipc::watch_manager()?;
+    let replacement = tokio::select! {
         biased;
-        never = pulse(&report) => match never {},
-        successor = work(site, settings, brief, &duty, &report) => successor?,
+        never = send_heartbeats(&report) => match never {},
+        replacement = register_and_work(app, settings, args, &run_state, &report) => replacement?,
     };
-    let Some(ReplacementWorker { name: active_worker, generation }) = successor else {
-        return Ok(false);
+    let Some(replacement) = replacement else { return Ok(false) };
+
+    let fence = FenceRecord {
+        process: ProcessId::current()?,
+        runtime: app.env.executable()?.to_string_lossy().into_owned(),
+        fenced_at: Timestamp::now(),
+        active_worker: replacement.name,
+        generation: replacement.generation,
     };
-    let (process, runtime) =
-        (ProcessId::current()?, site.env.executable()?.to_string_lossy().into_owned());
-    let fence =
-        FenceRecord { process, runtime, fenced_at: Timestamp::now(), active_worker, generation };
-    if let Err(error) = Launcher::new(site).and_then(|launcher| fence.write(&launcher.fence_path()))
-    {
+    let written = Launcher::new(app).and_then(|launcher| fence.write(&launcher.fence_path()));
+    if let Err(error) = written {
         tracing::warn!("the fence will not outlive the manager: {}", error.message);
     }
     Ok(true)
 }
 
-async fn pulse(report: impl Fn(&WorkerReport) -> Result<()>) -> Infallible {
+/// Tells the manager at intervals that this process does not hang.
+async fn send_heartbeats(report: impl Fn(&WorkerReport) -> Result<()>) -> Infallible {
     loop {
         let _ = report(&WorkerReport::Alive);
-        tokio::time::sleep(ipc::HEARTBEAT_INTERVAL).await;
+        sleep(ipc::HEARTBEAT_INTERVAL).await;
     }
 }
 
-async fn work(
-    site: &AppContext,
+/// Does the work of [`serve`]. Returns the registration that has replaced this worker's, if any.
+async fn register_and_work(
+    app: &AppContext,
     settings: WorkerSettings,
-    brief: WorkerRunArgs,
-    duty: &watch::Sender<RunState>,
+    args: WorkerRunArgs,
+    run_state: &watch::Sender<RunState>,
     report: impl Fn(&WorkerReport) -> Result<()>,
 ) -> Result<Option<ReplacementWorker>> {
-    let mut told = duty.subscribe();
-    // Whoever has started us may have been an agent. Each session has its own of these.
-    let mut site = site.in_folder(settings.info.root.as_ref(), None);
-    [env::ROLE, env::AGENT, env::SESSION, env::STALE_CACHE, env::DATABASE_URL]
-        .iter()
-        .for_each(|name| site.env.unset(name));
-    // Our token stays with the backend: no agent, probe or Git hook is given it.
-    site.env.add_secrets(env::TOKEN, site.env.var_string(env::TOKEN));
-    site.env.unset(env::TOKEN);
-    // Only an agent whose MCP server opens the store itself needs the key to its credentials.
-    if site.backend.remote().is_some() {
-        site.env.unset(env::SECRET_KEY);
-    }
-    let client = site.client()?;
+    let app = context_for_worker(app, &settings);
+    let client = app.shared_client()?;
     let registration = RegisterWorker {
         info: settings.info.clone(),
-        capabilities: inventory::detect_capabilities(&site, &brief.release),
+        capabilities: inventory::detect_capabilities(&app, &args.release),
         instance: sys::new_id()?,
         lease_seconds: settings.lease_duration.as_secs(),
-        restart: Some(RestartInfo { manager: brief.manager, generation: brief.after }),
+        restart: Some(RestartInfo { manager: args.manager, generation: args.after }),
     };
-    let badge = tokio::select! {
-        registered = register(&client, &registration) => match registered? {
-            Ok(badge) => watch::Sender::new(badge),
-            Err(successor) => return Ok(Some(successor)),
+    let backend_client = client.as_client();
+    let mut state_changes = run_state.subscribe();
+    let epoch = tokio::select! {
+        registered = register(&backend_client, &registration) => match registered? {
+            Ok(epoch) => watch::Sender::new(epoch),
+            Err(replacement) => return Ok(Some(replacement)),
         },
-        _ = told.wait_for(|duty| *duty > RunState::Serve) => return Ok(None),
+        _ = state_changes.wait_for(|state| *state != RunState::Serve) => return Ok(None),
     };
-    report(&WorkerReport::Registered { generation: badge.borrow().generation })?;
+    report(&WorkerReport::Registered { generation: epoch.borrow().generation })?;
 
-    let (orders, stock) = (watch::Sender::new(Vec::new()), Arc::new(AgentInventory::new(&site)));
-    tokio::spawn(stock.clone().refresh_loop(registration.capabilities.clone(), badge.subscribe()));
-    let crew = Arc::new(WorkerContext {
-        caller: client.caller.clone(),
-        app: site.clone(),
+    let inventory = Arc::new(AgentInventory::new(&app));
+    let capabilities = registration.capabilities.clone();
+    tokio::spawn(inventory.clone().refresh_loop(capabilities, epoch.subscribe()));
+    let assignments = watch::Sender::new(WorkerAssignments::default());
+    let worker = Arc::new(WorkerContext {
+        app,
+        client: client.clone(),
+        warm_agents: WarmPool::new(&client, settings.warm_limits),
         settings,
-        inventory: stock,
-        epoch: badge.subscribe(),
-        assignments: orders.subscribe(),
-        run_state: duty.subscribe(),
+        inventory,
+        epoch: epoch.subscribe(),
+        assignments: assignments.subscribe(),
+        run_state: run_state.subscribe(),
     });
-    let mut turns = JoinSet::new();
-    let fence = tokio::select! {
-        fence = follow_orders(&client, &registration, &badge, &orders) => fence.map(Some),
-        // It does not sign off, so that sessions can still be started, for its successor.
-        () = dispatch(&crew, &mut turns) => return Ok(None),
-        _ = told.wait_for(|duty| *duty == RunState::Stop) => Ok(None),
+    let warm_agents_closed = tokio::spawn(close_warm_agents_on_exit(worker.clone()));
+
+    let mut dispatcher = Dispatcher::new(worker.clone());
+    let replacement = tokio::select! {
+        replacement = poll_assignments(&backend_client, &registration, &epoch, &assignments) => {
+            Some(replacement?)
+        }
+        () = dispatcher.run_until_drained() => {
+            // The worker stays online, so that sessions can still be started for its successor.
+            let _ = warm_agents_closed.await;
+            return Ok(None);
+        }
+        () = worker.wait_for_stop() => None,
     };
 
-    duty.send_replace(RunState::Stop);
-    let sign_off = MarkWorkerOffline { worker: badge.borrow().clone() };
-    let _ = tokio::join!(timeout(SHUTDOWN_TIMEOUT, client.call(sign_off)), turns.join_all());
-    fence
+    run_state.send_replace(RunState::Stop);
+    let mark_offline = MarkWorkerOffline { worker: epoch.borrow().clone() };
+    let mark_offline = timeout(SHUTDOWN_TIMEOUT, backend_client.call(mark_offline));
+    let _ = tokio::join!(mark_offline, dispatcher.join_all(), warm_agents_closed);
+    Ok(replacement)
 }
 
-/// What a later login or the server's return can cure is no fault of this runtime, so it waits.
+/// Returns the context in which the worker, and everything that it starts, runs.
+fn context_for_worker(app: &AppContext, settings: &WorkerSettings) -> AppContext {
+    let mut app = app.in_folder(settings.info.root.as_ref(), None);
+    // An agent may have started this worker, and its variables must not reach other sessions.
+    for name in [env::ROLE, env::AGENT, env::SESSION, env::SOCKET, env::STALE_CACHE] {
+        app.env.unset(name);
+    }
+    // The backend has already read the credentials. No agent, probe or Git hook is given them.
+    for name in [env::TOKEN, env::SECRET_KEY] {
+        app.env.add_secrets(name, app.env.var_string(name));
+        app.env.unset(name);
+    }
+    app.env.unset(env::DATABASE_URL);
+    app
+}
+
+/// Ends the warm agents as soon as the worker is told to drain or to stop, so that they do not
+/// delay an update.
+async fn close_warm_agents_on_exit(worker: Arc<WorkerContext>) {
+    let _ = worker.run_state.clone().wait_for(|state| *state != RunState::Serve).await;
+    worker.warm_agents.close_all().await;
+}
+
+/// Registers the worker. The inner error is the newer registration that keeps this one out.
+///
+/// An error that a later login or the server's return can cure is retried without end. It is no
+/// fault of this runtime, which the manager would quarantine if the worker exited.
 async fn register(
     client: &BackendClient<'_>,
     registration: &RegisterWorker,
 ) -> Result<Result<WorkerEpoch, ReplacementWorker>> {
+    const CURABLE: [ErrorKind; 3] =
+        [ErrorKind::Unavailable, ErrorKind::Unauthenticated, ErrorKind::Forbidden];
     let mut backoff = Backoff::default();
     loop {
         match client.call(registration.clone()).await {
-            Err(error)
-                if matches!(
-                    error.kind,
-                    ErrorKind::Unavailable | ErrorKind::Unauthenticated | ErrorKind::Forbidden
-                ) =>
-            {
-                wait_out(&error, &mut backoff).await
-            }
-            Ok(Ok(badge)) => {
-                tracing::info!(
-                    "registered as `{}`, generation {}",
-                    registration.info.name,
-                    badge.generation
-                );
-                return Ok(Ok(badge));
+            Err(error) if CURABLE.contains(&error.kind) => back_off(&error, &mut backoff).await,
+            Ok(Ok(epoch)) => {
+                let name = &registration.info.name;
+                tracing::info!("registered as `{name}`, generation {}", epoch.generation);
+                return Ok(Ok(epoch));
             }
             refused => return refused,
         }
     }
 }
 
-/// Only a fence ends this. A refused token does not, as a new login takes effect at once.
-async fn follow_orders(
+/// Keeps `assignments` current by long polling, which is also the worker's heartbeat to the store.
+///
+/// This returns only when the worker is fenced. A refused token is retried like any other error,
+/// because a new login takes effect at once.
+async fn poll_assignments(
     client: &BackendClient<'_>,
     registration: &RegisterWorker,
-    badge: &watch::Sender<WorkerEpoch>,
-    orders: &watch::Sender<Vec<Assignment>>,
+    epoch: &watch::Sender<WorkerEpoch>,
+    assignments: &watch::Sender<WorkerAssignments>,
 ) -> Result<ReplacementWorker> {
     let mut backoff = Backoff::default();
     loop {
-        // After a failure, an answer is wanted at once.
-        let known = if backoff.has_failed() {
+        // After a failure, a digest that matches nothing makes the store respond at once.
+        let known_digest = if backoff.has_failed() {
             String::new()
         } else {
-            workers::assignments_digest(&orders.borrow())?
+            workers::assignments_digest(&assignments.borrow())?
         };
-        let worker = badge.borrow().clone();
-        let heard = match client.call(PollAssignments { worker, known_digest: known }).await {
-            Ok(PollResponse::Assignments(latest)) => Ok(_ = orders.send(latest)),
-            Ok(PollResponse::Fenced(successor)) => return Ok(successor),
-            Ok(PollResponse::Unknown) => {
-                // The store has gone back in time, so no registration in it is newer than ours.
-                let lineage = registration
-                    .restart
-                    .clone()
-                    .map(|lineage| RestartInfo { generation: None, ..lineage });
-                register(client, &RegisterWorker { restart: lineage, ..registration.clone() })
-                    .await
-                    .map(|new| new.into_iter().for_each(|new| _ = badge.send(new)))
+        let worker = epoch.borrow().clone();
+        let result = match client.call(PollAssignments { worker, known_digest }).await {
+            Ok(PollResponse::Assignments(latest)) => {
+                assignments.send_replace(latest);
+                Ok(())
             }
+            Ok(PollResponse::Fenced(replacement)) => return Ok(replacement),
+            Ok(PollResponse::Unknown) => register_again(client, registration, epoch).await,
             Err(error) => Err(error),
         };
-        match heard {
-            Ok(()) if std::mem::take(&mut backoff).has_failed() => {
-                tracing::info!("the store is back")
-            }
-            Ok(()) => {}
-            Err(error) => wait_out(&error, &mut backoff).await,
+
+        if let Err(error) = result {
+            back_off(&error, &mut backoff).await;
+        } else if backoff.has_failed() {
+            tracing::info!("the store is back");
+            backoff = Backoff::default();
         }
     }
 }
 
-async fn wait_out(error: &Error, backoff: &mut Backoff) {
+/// Registers with a store that has forgotten this worker, as one that was restored from a backup.
+async fn register_again(
+    client: &BackendClient<'_>,
+    registration: &RegisterWorker,
+    epoch: &watch::Sender<WorkerEpoch>,
+) -> Result<()> {
+    let mut registration = registration.clone();
+    // The store has gone back in time, so no registration in it can be newer than this one.
+    if let Some(restart) = &mut registration.restart {
+        restart.generation = None;
+    }
+    if let Ok(new_epoch) = register(client, &registration).await? {
+        epoch.send_replace(new_epoch);
+    }
+    Ok(())
+}
+
+/// Logs the first error of an outage, and sleeps before the next retry.
+async fn back_off(error: &Error, backoff: &mut Backoff) {
     if !backoff.has_failed() {
         tracing::warn!("{}; trying again until it works", error.message);
     }
     backoff.sleep().await;
-}
-
-/// Starts each turn that waits, as soon as there is room and its session's last agent is gone.
-///
-/// It returns when it is to drain and no turn runs. New turns are held back for that, but only for
-/// the length of a lease: one that waits for its user all night must not keep the others waiting.
-async fn dispatch(crew: &Arc<WorkerContext>, turns: &mut JoinSet<String>) {
-    let (mut orders, mut busy, mut tried) =
-        (crew.assignments.clone(), BTreeSet::new(), BTreeSet::new());
-    let (mut duty, mut held_until) = (crew.run_state.clone(), None);
-    while held_until.is_none() || !busy.is_empty() {
-        let hold = held_until.filter(|until| Instant::now() < *until);
-        for Assignment { session, turn, .. } in
-            orders.borrow_and_update().iter().filter(|order| hold.is_none() && !order.is_claimed)
-        {
-            if busy.len() < crew.settings.max_turns
-                && !busy.contains(session)
-                && tried.insert((session.clone(), *turn))
-            {
-                busy.insert(session.clone());
-                // A thread of its own: ending an agent blocks, and its guard dies with the thread that started it.
-                let (crew, session, turn, runtime) =
-                    (crew.clone(), session.clone(), *turn, Handle::current());
-                turns.spawn_blocking(move || {
-                    runtime.block_on(session_task::run(&crew, &session, turn));
-                    session
-                });
-            }
-        }
-        tokio::select! {
-            // Orders that have not caught up with a turn still show it as waiting.
-            _ = orders.changed() => tried.clear(),
-            _ = duty.wait_for(|duty| *duty == RunState::Drain), if held_until.is_none() => {
-                held_until = Some(Instant::now() + crew.settings.lease_duration);
-            }
-            () = sleep_until(hold.unwrap_or_else(Instant::now)), if hold.is_some() => {}
-            Some(Ok(session)) = turns.join_next() => {
-                busy.remove(&session);
-                crew.inventory.session_finished.notify_one();
-            }
-        }
-    }
 }

@@ -11,6 +11,7 @@ use crate::model::session::Lease;
 use crate::model::text;
 use crate::model::worker::WorkerInfo;
 use crate::ops::workers::LEASE_SECONDS_RANGE;
+use crate::session::WarmLimits;
 use crate::sys::config::Config;
 use crate::sys::{caller, fs};
 
@@ -33,6 +34,8 @@ pub struct WorkerSettings {
     pub rollover_percent: u64,
     /// How long the worker's leases last unless they are renewed.
     pub lease_duration: Duration,
+    /// How long, and how many, agents are kept running between turns.
+    pub warm_limits: WarmLimits,
     /// The folders within which sessions may work, with symbolic links resolved.
     allowed_dirs: Vec<PathBuf>,
     /// The path of the config file, for use in hints.
@@ -87,6 +90,7 @@ impl WorkerSettings {
             max_turns: max_turns as usize,
             rollover_percent,
             lease_duration: Duration::from_secs(lease_seconds),
+            warm_limits: WarmLimits { idle_timeout: Duration::ZERO, max_agents: 0 },
             allowed_dirs,
             config_file,
         };

@@ -118,7 +118,7 @@ fn build_invocation(launch: &LaunchContext<'_>, mut args: AgentArgs) -> Result<I
     let mut protocol_instructions = None;
     if launch.driver_options.is_some() {
         protocol_instructions =
-            Some(brief::join_sections([brief::MEMORY_GUIDE, &launch.instructions()]));
+            Some(brief::join_sections([launch.memory_guide, &launch.instructions()]));
     } else if ignores_rules_flag(&args) {
         server_instructions = brief::join_sections([FETCH_WORKSPACE_PROMPT, &launch.notes]);
     } else {
@@ -154,7 +154,7 @@ fn merge_rules(launch: &LaunchContext<'_>, args: &mut AgentArgs) -> Result<Strin
     let user_rules = user_rules.join("\n\n".as_ref());
     let rules = brief::join_sections([
         &user_rules.to_string_lossy(),
-        brief::MEMORY_GUIDE,
+        launch.memory_guide,
         &launch.instructions(),
     ]);
     if rules.len() >= MAX_ARGUMENT_BYTES {

@@ -52,6 +52,8 @@ pub struct Conversation {
     /// The masked events that the caller has not read yet.
     pending_events: VecDeque<Event>,
     last_activity_at: Instant,
+    has_finished_turn: bool,
+    has_crashed: bool,
 }
 
 enum AgentState {
@@ -134,19 +136,18 @@ impl Conversation {
             turn: None,
             pending_events: VecDeque::new(),
             last_activity_at: Instant::now(),
+            has_finished_turn: false,
+            has_crashed: false,
         };
         let handshake = conversation.protocol.initialize();
         conversation.apply_actions(handshake);
         conversation
     }
 
-    /// Starts a turn with `prompt`. The previous turn must have ended.
-    pub fn send(&mut self, prompt: String) -> Result<()> {
-        self.send_with_preface(String::new(), &prompt)
-    }
-
-    /// Starts a turn like [`Self::send`], with `preface` in front of the prompt. The preface is our
-    /// own text, so it does not count against the size limit of a prompt.
+    /// Starts a turn. The previous turn must have ended.
+    ///
+    /// `preface` goes in front of the prompt. It is our own text, so it does not count against the
+    /// size limit of a prompt.
     pub fn send_with_preface(&mut self, preface: String, prompt: &str) -> Result<()> {
         limits::PROMPT_BYTES.check(prompt.len())?;
         self.last_activity_at = Instant::now();
@@ -180,10 +181,35 @@ impl Conversation {
             self.last_activity_at = Instant::now();
             let actions = match received {
                 Some(transport_event) => self.actions_for(transport_event),
-                None => vec![ProtocolAction::Abort(timeout_outcome)],
+                None => {
+                    self.has_crashed = true;
+                    vec![ProtocolAction::Abort(timeout_outcome)]
+                }
             };
             self.apply_actions(actions);
         }
+    }
+
+    /// Reads the agent's messages between turns, and returns when the agent has exited.
+    ///
+    /// Its events are discarded, and its approval requests are denied. This is cancel-safe.
+    pub async fn idle_until_exit(&mut self) {
+        while let Some(transport) = &mut self.transport {
+            let transport_event = transport.recv().await;
+            let mut actions = self.actions_for(transport_event);
+            actions.retain(|action| !matches!(action, ProtocolAction::Emit(_)));
+            self.apply_actions(actions);
+        }
+    }
+
+    /// Returns whether an earlier turn has ended in this process.
+    pub fn has_finished_turn(&self) -> bool {
+        self.has_finished_turn
+    }
+
+    /// Returns whether the agent exited or hung, as opposed to reporting an error in its protocol.
+    pub fn has_crashed(&self) -> bool {
+        self.has_crashed
     }
 
     /// Allows or denies the [`Event::ApprovalRequest`] that has this `id`. Only the first decision
@@ -249,6 +275,7 @@ impl Conversation {
                 vec![ProtocolAction::notice(notice)]
             }
             TransportEvent::Exit(reason) => {
+                self.has_crashed = true;
                 vec![ProtocolAction::Abort(TurnOutcome::classify_error(reason))]
             }
         }
@@ -331,6 +358,7 @@ impl Conversation {
     /// Ends the current turn, if there is one, and emits its [`Event::TurnEnded`].
     fn end_turn(&mut self, reported_outcome: TurnOutcome) {
         let Some(turn) = self.turn.take() else { return };
+        self.has_finished_turn = true;
         // Agents report a cancelled turn as anything from a success to a crash.
         let outcome = if turn.is_cancelled() {
             TurnOutcome::Cancelled
@@ -445,7 +473,7 @@ mod tests {
                 Driver::KEEP_OUTCOME,
                 Secrets::default(),
             );
-            conversation.send("hello".into()).unwrap();
+            conversation.send_with_preface(String::new(), "hello").unwrap();
             let mut was_cancelled = false;
             for (index, message) in messages.iter().enumerate() {
                 if index == cancel_index {

@@ -190,6 +190,7 @@ impl RunReporter for TerminalReporter<'_> {
             | Event::ToolResult { .. }
             | Event::ApprovalRequest { .. }
             | Event::Tokens(_)
+            | Event::Unknown(_)
             | Event::TurnEnded { .. } => return,
         };
         self.end_line();

@@ -15,9 +15,7 @@ use crate::client::AppContext;
 use crate::error::{Error, Result};
 use crate::model::{duration, limits};
 use crate::pipeline::sealed_record;
-use crate::pipeline::{
-    self, Limits, RecordingReporter, RunDir, RunPlan, RunRecord, StartMode, StopPoint,
-};
+use crate::pipeline::{self, Limits, RunDir, RunPlan, RunRecord, StartMode, StopPoint};
 use crate::sys::signals;
 
 /// How often to check for a shutdown signal while the summary waits for a blocked stderr.
@@ -208,11 +206,9 @@ async fn run_and_report(
     })?;
 
     let terminal = TerminalReporter::new(ui, options.quiet);
-    let recorder = RecordingReporter::start(plan, &record.objective, &terminal);
-    let result =
-        pipeline::run(plan, &mut record, start_mode, run_dir, &recorder, interrupted.clone()).await;
-    recorder.finish(result.as_ref()).await;
-    let outcome = result?;
+    let outcome =
+        pipeline::run(plan, &mut record, start_mode, run_dir, &terminal, interrupted.clone())
+            .await?;
 
     // The run has cleaned up, so it is safe to wait for a slow reader of stderr. A shutdown signal
     // ends the wait and skips the summary.

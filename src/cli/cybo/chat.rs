@@ -7,17 +7,18 @@ use clap::Args;
 use signal_hook::consts::SIGTERM;
 
 use super::{CyboSelection, LITERAL_MARKER};
-use crate::agent::{ApprovalPolicy, Conversation, DriverOptions, Engine, ThinkingLevel};
-use crate::cli::console::{Console, TurnReport};
+use crate::agent::{ApprovalPolicy, DriverOptions, Engine, ThinkingLevel};
+use crate::cli::console::Console;
 use crate::cli::ui::OutputFormat;
 use crate::cli::{Exit, Ui, cybo_model_or_default, stdin};
 use crate::client::AppContext;
 use crate::cybo::CyboFolder;
 use crate::error::{Error, Result};
-use crate::launch;
+use crate::launch::LaunchMode;
 use crate::model::event::TurnOutcome;
 use crate::model::name::Name;
 use crate::model::text;
+use crate::session::{AgentConfig, Runner, TurnReport};
 use crate::sys::fs;
 
 #[derive(Debug, Default, PartialEq, Args)]
@@ -126,41 +127,32 @@ pub async fn run(args: ChatArgs, selection: &CyboSelection<'_>, ui: &Ui) -> Resu
     };
     let prompt = args.read_prompt(ui)?;
 
+    let console = Console::open(ui, args.format)?;
+    let mode = if console.is_attended() { LaunchMode::Interactive } else { LaunchMode::UNATTENDED };
+    let config = AgentConfig { engine, persona: cybo_folder.cybo.prompt(), options, mode };
     let mut chat = Chat {
-        selection,
         cybo_folder: &cybo_folder,
         engine,
-        options,
-        last_conversation,
-        console: Console::open(ui, args.format)?,
-        conversation: None,
-        conversation_id: None,
+        runner: Runner::new(app, config),
+        last_conversation: (!args.no_session).then_some(last_conversation),
+        console,
     };
     let result = match prompt {
         Some(prompt) => chat.run_single_prompt(prompt).await,
         None => chat.run_interactive(ui).await,
     };
-    if let Some(conversation) = chat.conversation {
-        conversation.close().await;
-    }
-    result
+    chat.runner.close().await;
+    result.map_err(|error| selection.suggest_installed_agent(error))
 }
 
 /// The state of a chat with one cybo.
 struct Chat<'a> {
-    selection: &'a CyboSelection<'a>,
     cybo_folder: &'a CyboFolder,
     engine: Engine,
-    /// The options for starting the agent. They are updated after each turn, so that a restarted
-    /// agent continues the same conversation.
-    options: DriverOptions,
-    last_conversation: LastConversationFile,
+    runner: Runner,
+    /// Where the conversation is saved for `--continue`, unless no record of it is to be kept.
+    last_conversation: Option<LastConversationFile>,
     console: Console<'a>,
-    /// The conversation with the agent, once it has been started.
-    conversation: Option<Conversation>,
-    /// The id of the current conversation. It is kept here because an agent may report it only
-    /// once.
-    conversation_id: Option<String>,
 }
 
 impl Chat<'_> {
@@ -176,7 +168,7 @@ impl Chat<'_> {
     /// Reads and runs prompts until the user leaves. Returns the exit code of the last turn, unless
     /// a signal ends the chat.
     async fn run_interactive(&mut self, ui: &Ui) -> Result<Exit> {
-        self.conversation = Some(self.start_conversation().await?);
+        self.runner.start_agent().await?;
         let name = &self.cybo_folder.cybo.name;
         ui.status(format!(
             "{name}, on {}. /clear starts afresh, Ctrl-C stops an answer, and /exit leaves.",
@@ -187,7 +179,7 @@ impl Chat<'_> {
             match line.trim() {
                 "" => {}
                 "/exit" | "/quit" => return Ok(exit),
-                "/clear" => self.clear_conversation(),
+                "/clear" => self.runner.clear_conversation().await,
                 _ => {
                     let report = self.run_turn(line).await?;
                     // Ctrl-C cancels only the turn, whereas SIGTERM ends the chat.
@@ -211,38 +203,14 @@ impl Chat<'_> {
         Ok(exit)
     }
 
-    /// Drops the current conversation, so that the next turn starts a new one.
-    fn clear_conversation(&mut self) {
-        self.conversation = None;
-        self.options.resume_id = None;
-        self.options.spent_usd = 0.0;
-    }
-
-    async fn start_conversation(&self) -> Result<Conversation> {
-        let app = self.selection.site;
-        launch::start_conversation(app, self.engine, self.cybo_folder.cybo.prompt(), &self.options)
-            .await
-            .map_err(|error| self.selection.suggest_installed_agent(error))
-    }
-
-    /// Runs one turn, and saves the conversation's id and cost for `--continue`. If the agent has
-    /// exited, it is first restarted on the same conversation.
+    /// Runs one turn, and saves the conversation's id and cost for `--continue`.
     async fn run_turn(&mut self, prompt: String) -> Result<TurnReport> {
-        let conversation = match self.conversation.take().filter(Conversation::is_open) {
-            Some(conversation) => conversation,
-            None => self.start_conversation().await?,
-        };
-        let conversation = self.conversation.insert(conversation);
-        let report = self.console.run_turn(conversation, prompt).await?;
-
-        self.options.spent_usd += report.cost_usd;
-        if let Some(id) = &report.conversation_id {
-            self.conversation_id = Some(id.clone());
-        }
-        let is_resumable = report.has_output && !self.options.ephemeral;
-        if is_resumable && let Some(id) = &self.conversation_id {
-            self.last_conversation.write(id, self.options.spent_usd)?;
-            self.options.resume_id = Some(id.clone());
+        let report = self.runner.run_turn(&prompt, &mut self.console).await?;
+        if report.has_output
+            && let Some(file) = &self.last_conversation
+            && let Some((id, spent_usd)) = self.runner.conversation()
+        {
+            file.write(id, spent_usd)?;
         }
         Ok(report)
     }
@@ -255,7 +223,9 @@ impl Chat<'_> {
         let error = Error::failed(format!("{engine} {outcome}"));
         match outcome {
             TurnOutcome::Completed => Ok(()),
-            TurnOutcome::Cancelled | TurnOutcome::Interrupted => Err(error),
+            TurnOutcome::Cancelled | TurnOutcome::Interrupted | TurnOutcome::Unknown(_) => {
+                Err(error)
+            }
             TurnOutcome::Failed { .. } if outcome.has_hint() => Err(error),
             TurnOutcome::Failed { .. } if was_denied => {
                 Err(error.hint("allow the tool when asked, or use `--approve all`"))

@@ -89,7 +89,7 @@ pub async fn export(args: ExportArgs, app: &AppContext, ui: &Ui) -> Result<()> {
     };
     let scope = match &*app.backend {
         Backend::Local { database, .. } => format!("the whole of {database}"),
-        Backend::Remote(_) | Backend::Misconfigured(_) => {
+        Backend::Remote(_) | Backend::Runner(_) | Backend::Misconfigured(_) => {
             "your own notes and settings, and the team's library".to_owned()
         }
     };

@@ -58,7 +58,7 @@ pub async fn run(args: TokensArgs, app: &AppContext, ui: &Ui) -> Result<()> {
                 Some(argument) => Some(resolve_workspace_id(&argument, app)?),
                 None => None,
             };
-            let grant = TokenGrant { is_full: full, workspace, role, session: None };
+            let grant = TokenGrant { is_full: full, workspace, role };
             let created = app.call(CreateToken { name, grant: grant.clone(), days }).await?;
             ui.status(format!(
                 "Created the token {} ({}). It is shown only this once.",

@@ -48,7 +48,7 @@ async fn prepare_conversation(
         Some(slug) => find_by_slug(slug, app).await?.prompt(),
         None => String::new(),
     };
-    let invocation = launch::prepare_invocation(app, agent, args, persona, None).await?;
+    let invocation = launch::prepare_wrapper(app, agent, args, persona).await?;
     for warning in &invocation.warnings {
         ui.warn(warning);
     }

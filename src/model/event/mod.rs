@@ -53,6 +53,19 @@ pub enum Event {
     Stage { name: String, state: StageState, text: String },
     /// The turn ended. This is the last event of every turn.
     TurnEnded { outcome: TurnOutcome },
+    /// An event that this release cannot read, as a newer release may store. It is kept as it is,
+    /// and otherwise ignored.
+    #[serde(untagged)]
+    Unknown(UnknownEvent),
+}
+
+/// The JSON of an [`Event::Unknown`].
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct UnknownEvent {
+    #[serde(rename = "type")]
+    pub kind: String,
+    #[serde(flatten)]
+    pub fields: serde_json::Map<String, Value>,
 }
 
 /// The reason why a session continues in a new conversation.
@@ -105,6 +118,9 @@ impl Event {
             Self::TurnEnded { outcome } => outcome.to_string().len(),
             Self::Pipeline { stages } => stages.iter().map(String::len).sum(),
             Self::Stage { name, text, .. } => name.len() + text.len(),
+            Self::Unknown(unknown) => {
+                unknown.fields.values().map(|value| value.to_string().len()).sum()
+            }
             Self::TurnStarted { .. }
             | Self::File { .. }
             | Self::Rollover { .. }
@@ -150,7 +166,8 @@ impl Event {
             | Self::Rollover { .. }
             | Self::Conversation { .. }
             | Self::Decision { .. }
-            | Self::Tokens(_) => {}
+            | Self::Tokens(_)
+            | Self::Unknown(_) => {}
         }
     }
 

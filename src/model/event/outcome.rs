@@ -33,6 +33,18 @@ pub enum TurnOutcome {
     UsageLimited { reason: String, resets_at: Option<Timestamp> },
     /// The agent has no valid login.
     NotSignedIn { reason: String },
+    /// An outcome that this release cannot read, as a newer release may store. It is kept as it is,
+    /// and is not a success.
+    #[serde(untagged)]
+    Unknown(UnknownOutcome),
+}
+
+/// The JSON of a [`TurnOutcome::Unknown`].
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct UnknownOutcome {
+    pub status: String,
+    #[serde(flatten)]
+    pub fields: serde_json::Map<String, serde_json::Value>,
 }
 
 impl TurnOutcome {
@@ -73,6 +85,23 @@ impl TurnOutcome {
             Self::Failed { reason }
         }
     }
+
+    /// Returns whether the agent says that it does not have the conversation that it was to resume.
+    pub fn is_missing_conversation(&self) -> bool {
+        const PHRASES: [&str; 8] = [
+            "no conversation found",
+            "no rollout found",
+            "no session found",
+            "no previous sessions found",
+            "invalid session identifier",
+            "session not found",
+            "resource not found",
+            "cannot continue a conversation",
+        ];
+        let Self::Failed { reason } = self else { return false };
+        let reason = reason.to_lowercase();
+        PHRASES.iter().any(|phrase| reason.contains(phrase))
+    }
 }
 
 impl fmt::Display for TurnOutcome {
@@ -81,6 +110,9 @@ impl fmt::Display for TurnOutcome {
             Self::Completed => f.write_str("finished"),
             Self::Failed { reason } => write!(f, "failed: {reason}"),
             Self::Cancelled => f.write_str("was cancelled"),
+            Self::Unknown(outcome) => {
+                write!(f, "ended as `{}`, which this release does not know", outcome.status)
+            }
             Self::Interrupted => f.write_str("was interrupted"),
             Self::UsageLimited { reason, resets_at: None } => {
                 write!(f, "has reached a usage limit: {reason}")

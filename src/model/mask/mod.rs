@@ -324,7 +324,8 @@ impl EventMasker {
             | Event::Pipeline { .. }
             | Event::Stage { .. }
             | Event::Rollover { .. }
-            | Event::Decision { .. } => {}
+            | Event::Decision { .. }
+            | Event::Unknown(_) => {}
             Event::ApprovalRequest { tool, input, .. } => {
                 secrets.mask_text(tool, Extent::Inert);
                 secrets.mask_value(input, Extent::Inert);
@@ -338,7 +339,10 @@ impl EventMasker {
                 TurnOutcome::Failed { reason }
                 | TurnOutcome::UsageLimited { reason, .. }
                 | TurnOutcome::NotSignedIn { reason } => secrets.mask(reason),
-                TurnOutcome::Completed | TurnOutcome::Cancelled | TurnOutcome::Interrupted => {}
+                TurnOutcome::Completed
+                | TurnOutcome::Cancelled
+                | TurnOutcome::Interrupted
+                | TurnOutcome::Unknown(_) => {}
             },
         }
         // This event ends the streamed text. Any later text is a new one, with no lookbehind.

@@ -15,7 +15,7 @@ use crate::model::access::{DEFAULT_OWNER, Principal, TokenGrant};
 use crate::model::address::ServerAddress;
 use crate::model::limits;
 use crate::model::name::Name;
-use crate::ops::{now_micros, sessions, set_server_setting, tombstones};
+use crate::ops::{now_micros, set_server_setting, tombstones};
 use crate::store::{BatchedQuery, Db, Store, bulk_query};
 
 /// The time for which a browser stays signed in.
@@ -63,13 +63,9 @@ pub async fn authenticate(
 }
 
 /// Returns the principal that `secret` belongs to, if it is valid as a bearer token. That is true
-/// of a user's login or created token, and of the token of an agent whose turn is running.
+/// of a user's login or created token.
 pub async fn authenticate_bearer(store: &Store, secret: &str) -> Result<Option<Principal>> {
-    let user = authenticate(store, secret, &[TokenKind::Login, TokenKind::Created]).await?;
-    if user.is_some() {
-        return Ok(user);
-    }
-    sessions::authenticate_agent(store, secret).await
+    authenticate(store, secret, &[TokenKind::Login, TokenKind::Created]).await
 }
 
 /// A token that has not expired, and whose user has not been removed.

@@ -75,7 +75,6 @@ impl TokenRow {
                 is_full: self.is_full != 0,
                 workspace: self.workspace,
                 role: self.role.map(Name::try_from).transpose()?,
-                session: None,
             },
             created_at: timestamp_from_micros(self.created_at)?,
             expires_at: self.expires_at.map(timestamp_from_micros).transpose()?,

@@ -70,7 +70,7 @@ impl ApiCallRecord {
             workspace: cx.workspace().to_owned(),
             role,
             agent: cx.caller.agent.clone(),
-            session: cx.principal.grant.session.clone(),
+            session: cx.agent_lease().map(|lease| lease.session.clone()),
             api: call.api.clone(),
             operation: call.operation.clone(),
             result: "unfinished".to_owned(),

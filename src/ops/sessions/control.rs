@@ -7,8 +7,8 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use sqlx::Row;
 
-use super::table;
 use super::txn::{PlanChange, SessionTxn};
+use super::{maintenance_table, table};
 use crate::error::{Error, Result};
 use crate::model::access::AccessLevel;
 use crate::model::cybo::ModelChoice;
@@ -16,9 +16,7 @@ use crate::model::event::Event;
 use crate::model::limits;
 use crate::model::mask::Secrets;
 use crate::model::name::Name;
-use crate::model::session::{
-    self, ApprovalPolicy, Session, SessionKind, SessionSettings, TurnTask,
-};
+use crate::model::session::{self, ApprovalPolicy, Session, SessionKind, SessionSettings};
 use crate::model::worker::{self, FolderArg, Worker, WorkerInfo};
 use crate::ops::{ERASE_TIMEOUT, Op, OpContext, cybos, roles, tunnels, workers};
 use crate::store::{Db, EraseMode};
@@ -58,6 +56,8 @@ pub struct StartSession {
     pub fallbacks: Vec<String>,
     /// The number of tokens at which the agent's context counts as full.
     pub context_limit: Option<u64>,
+    /// The session of the agent that starts this one, if an agent does.
+    pub parent: Option<String>,
 }
 
 impl Op for StartSession {
@@ -77,6 +77,7 @@ impl Op for StartSession {
             approve,
             fallbacks,
             context_limit,
+            parent,
         } = self;
         if let Some(prompt) = &prompt {
             validate_prompt(prompt)?;
@@ -117,13 +118,13 @@ impl Op for StartSession {
 
         let kind = SessionKind::Worker;
         let mut txn = SessionTxn::create(&mut db, cx, id.clone(), kind, title, settings).await?;
+        txn.session.parent = parent.filter(|id| session::validate_id(id).is_ok());
         if let Some(cybo) = stored_cybo {
             table::set_persona(&mut db, &id, cybo.prompt()).await?;
         }
         if let Some(prompt) = prompt {
             // The first turn takes the id of its session.
-            let task = TurnTask::Prompt(prompt);
-            txn.enqueue_turn(&mut db, &id, task, masked_prompt, PlanChange::default()).await?;
+            txn.enqueue_turn(&mut db, &id, prompt, masked_prompt, PlanChange::default()).await?;
         }
         txn.commit(db, cx.store).await
     }
@@ -135,7 +136,7 @@ pub struct SendTurn {
     pub session: String,
     /// The idempotency key of the turn. The sender generates it, so a retry queues no second turn.
     pub id: String,
-    pub task: TurnTask,
+    pub prompt: String,
     /// A copy of the prompt in which the sender has masked the secrets that only it knows.
     pub masked_prompt: Option<String>,
     pub overrides: TurnOverrides,
@@ -147,9 +148,7 @@ impl Op for SendTurn {
     type Output = u32;
 
     async fn run(self, cx: &OpContext<'_>) -> Result<u32> {
-        if let TurnTask::Prompt(prompt) = &self.task {
-            validate_prompt(prompt)?;
-        }
+        validate_prompt(&self.prompt)?;
         let mut db = cx.store.write().await?;
         let mut txn = open_worker_session(&mut db, cx, &self.session).await?;
         let existing_turn: Option<i64> =
@@ -162,15 +161,10 @@ impl Op for SendTurn {
             return Ok(turn as u32);
         }
 
-        let change = match self.task {
-            TurnTask::Prompt(_) => {
-                let settings = txn.plan_after_queued_turns(&mut db).await?;
-                self.overrides.resolve(&mut db, cx, &settings).await?
-            }
-            TurnTask::RemoveWorktree { .. } => PlanChange::default(),
-        };
+        let settings = txn.plan_after_queued_turns(&mut db).await?;
+        let change = self.overrides.resolve(&mut db, cx, &settings).await?;
         let turn =
-            txn.enqueue_turn(&mut db, &self.id, self.task, self.masked_prompt, change).await?;
+            txn.enqueue_turn(&mut db, &self.id, self.prompt, self.masked_prompt, change).await?;
         txn.commit(db, cx.store).await?;
         Ok(turn)
     }
@@ -286,8 +280,7 @@ pub async fn stop_all(cx: &OpContext<'_>, owner: &str) -> Result<()> {
 
 /// Erases a session from the store, even if its record is damaged.
 ///
-/// This does not remove the session's worktree. The worker does that, in a
-/// [`TurnTask::RemoveWorktree`] turn that has to be sent first.
+/// This does not remove the session's worktree. Send [`super::RemoveWorktree`] for that first.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct RemoveSession {
     /// The session's id, or a unique prefix of it.
@@ -309,28 +302,16 @@ impl Op for RemoveSession {
         let id: String = row.try_get("id")?;
         let is_readable = table::parse(&row).is_ok();
         if is_readable {
-            ensure_not_busy(&mut db, cx, &id).await?;
+            SessionTxn::open(&mut db, cx, &id).await?.ensure_not_busy()?;
         }
 
+        maintenance_table::withdraw_removal(&mut db, &id).await?;
         let mut wake_topics = tunnels::close_for_session(&mut db, &id).await?;
         sqlx::query("DELETE FROM sessions WHERE id = $1").bind(&id).execute(&mut *db).await?;
         wake_topics.push(id);
         cx.store.commit_and_wake(db, &wake_topics).await?;
         cx.store.erase_deleted(EraseMode::Quick).await
     }
-}
-
-/// Fails if the session has a running or queued turn.
-async fn ensure_not_busy(db: &mut Db, cx: &OpContext<'_>, id: &str) -> Result<()> {
-    let txn = SessionTxn::open(db, cx, id).await?;
-    if txn.turns.current().is_none() {
-        return Ok(());
-    }
-    let hint = match txn.session.kind {
-        SessionKind::Worker => format!("run `cyborgy sessions stop {id}` first"),
-        SessionKind::Launch | SessionKind::Pipeline => "end it where it was started".to_owned(),
-    };
-    Err(Error::conflict("the session is still at work").hint(hint))
 }
 
 impl TurnOverrides {

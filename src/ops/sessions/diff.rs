@@ -17,6 +17,8 @@ use crate::ops::{Op, OpContext, timestamp_from_micros};
 pub struct SaveDiff {
     pub lease: Lease,
     pub diff: String,
+    /// The commit that was checked out when the diff was made.
+    pub head_commit: Option<String>,
 }
 
 impl Op for SaveDiff {
@@ -28,10 +30,11 @@ impl Op for SaveDiff {
         limits::EVENT_BYTES.check(self.diff.len())?;
         text::reject_nul(&self.diff)?;
 
+        session::validate_commit(self.head_commit.as_deref())?;
         let mut db = cx.store.write().await?;
         let mut txn = SessionTxn::open(&mut db, cx, &self.lease.session).await?;
-        // Renewing with no events checks that the caller still holds the lease.
-        txn.renew_lease(&self.lease, 0, 0)?;
+        txn.check_lease(&self.lease)?;
+        txn.session.head_commit = self.head_commit;
         sqlx::query(
             "INSERT INTO diffs (session, diff, taken_at) VALUES ($1, $2, $3)
              ON CONFLICT (session) DO UPDATE SET diff = $2, taken_at = $3",

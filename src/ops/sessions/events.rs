@@ -14,7 +14,7 @@ use tokio::time::Instant;
 use super::table::{self, SessionRows};
 use super::txn::expire_leases;
 use crate::error::Result;
-use crate::model::access::{AccessLevel, Principal};
+use crate::model::access::AccessLevel;
 use crate::model::session::{self, Session, StoredEvent};
 use crate::ops::{Op, OpContext, timestamp_from_micros, workers};
 use crate::store::{BatchedQuery, Db, Store, bulk_query};
@@ -67,8 +67,13 @@ impl Op for ReadEvents {
         let mut listener =
             if self.long_poll { Some(cx.store.listen(&self.session).await?) } else { None };
         let mut deadline = Instant::now() + self.max_wait();
+        let lease_key = cx.lease_key(self.lease_key.as_deref()).map(str::to_owned);
         loop {
-            let query = EventQuery { reader: cx.principal.clone(), request: self.clone() };
+            let query = EventQuery {
+                user: cx.user.to_owned(),
+                has_full_access: cx.has_full_access(),
+                request: Self { lease_key: lease_key.clone(), ..self.clone() },
+            };
             let EventPage { response, lease_time_left } = cx.store.batched(query).await?;
             if lease_time_left.is_zero() {
                 // Expiring the lease ends its turn and adds an event, so the page is read again.
@@ -91,6 +96,11 @@ impl Op for ReadEvents {
 }
 
 impl ReadEvents {
+    /// Returns a request for the first page of a session.
+    pub fn new(session: String) -> Self {
+        Self { session, ..Self::default() }
+    }
+
     /// Returns the event numbers of a full page, in a session that has `event_count` events. The
     /// size limit is not applied yet.
     fn full_page_numbers(&self, event_count: u64) -> Range<u64> {
@@ -133,7 +143,9 @@ impl ReadEvents {
 
 /// One reader's request for a page, as part of a batch.
 struct EventQuery {
-    reader: Principal,
+    user: String,
+    /// Whether the reader may see all of the user's sessions, and so needs no lease key.
+    has_full_access: bool,
     request: ReadEvents,
 }
 
@@ -198,13 +210,17 @@ impl EventQuery {
         rows: &SessionRows,
         now: i64,
     ) -> Result<EventPage> {
-        let Self { reader, request } = self;
-        let (session, turns) =
-            rows.get_authorized(reader, &request.session, request.lease_key.as_deref())?;
+        let Self { user, has_full_access, request } = self;
+        let (session, turns) = rows.get(user, &request.session)?;
+        let holds_lease =
+            request.lease_key.as_ref().is_some_and(|key| turns.is_or_was_leased_with(key));
+        if !has_full_access && !holds_lease {
+            return Err(table::not_found_error(&request.session));
+        }
         let has_live_worker = if turns.is_leased() {
             true
         } else if let Some(worker_id) = session.settings.worker_id() {
-            workers::is_live(db, &reader.user, worker_id, now).await?
+            workers::is_live(db, user, worker_id, now).await?
         } else {
             false
         };

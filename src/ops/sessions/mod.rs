@@ -1,15 +1,18 @@
 //! Operations on sessions, their turns and their events. A session is private to its owner.
 //!
-//! [`control`] has the operations that a user requests. [`run`], [`record`] and [`diff`] have those
-//! that the holder of a lease uses. [`read`] and [`events`] let both of them read a session. All of
-//! these change a session only through a [`txn::SessionTxn`].
+//! [`control`] has the operations that a user requests. [`lease`], [`record`] and [`diff`] have
+//! those that the holder of a lease uses. [`read`] and [`events`] let both of them read a session.
+//! All of these change a session only through a [`txn::SessionTxn`]. [`maintenance`] has the work
+//! that a worker does outside a session's turns.
 
 mod control;
 mod diff;
 mod events;
+mod lease;
+mod maintenance;
+pub(super) mod maintenance_table;
 mod read;
 mod record;
-mod run;
 pub(super) mod table;
 pub(super) mod txn;
 
@@ -21,7 +24,10 @@ pub use self::control::{
 pub use self::diff::{GetDiff, SaveDiff};
 pub(super) use self::events::EventRow;
 pub use self::events::{ReadEvents, ReadEventsResponse};
+pub use self::lease::{ClaimTurn, ClaimedTurn, OpenSession, SetWorkFolder};
+pub use self::maintenance::{
+    AwaitMaintenance, FinishMaintenance, MaintenanceReport, MaintenanceState, RemoveWorktree,
+};
+pub use self::maintenance_table::{MaintenanceJob, MaintenanceKind, MaintenanceTask};
 pub use self::read::{GetSession, ListSessions};
 pub use self::record::RecordEvents;
-pub(super) use self::run::authenticate_agent;
-pub use self::run::{ClaimTurn, ClaimedTurn, IssueAgentToken, OpenSession};

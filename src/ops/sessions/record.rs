@@ -32,6 +32,10 @@ impl Op for RecordEvents {
     async fn run(self, cx: &OpContext<'_>) -> Result<()> {
         session::validate_id(&self.lease.session)?;
         for event in &self.events {
+            if let Event::Unknown(unknown) = event {
+                let message = format!("the server cannot read an event of type `{}`", unknown.kind);
+                return Err(Error::invalid(message).hint("use the same release as the server"));
+            }
             limits::EVENT_BYTES.check(event.approx_bytes())?;
         }
         // This is checked up front, so that no request fails halfway through the transaction that
@@ -87,7 +91,8 @@ impl BatchedQuery for EventWrite {
             let index = match txns.iter().position(|txn| txn.session.id == *session_id) {
                 Some(index) => index,
                 None => {
-                    txns.push(SessionTxn::from_row(&mut db, row, now).await?);
+                    let lease_key = Some(request.lease.key.as_str());
+                    txns.push(SessionTxn::from_row(&mut db, store, row, now, lease_key).await?);
                     txns.len() - 1
                 }
             };

@@ -7,7 +7,7 @@ use sqlx::Row;
 use sqlx::any::AnyRow;
 
 use crate::error::{Error, ErrorKind, Result};
-use crate::model::access::Principal;
+
 use crate::model::session::{self, Session};
 use crate::model::turns::TurnQueue;
 use crate::store::{Db, bulk_query};
@@ -36,21 +36,6 @@ impl SessionRows {
             return Err(not_found_error(id));
         }
         parse(row)
-    }
-
-    /// Parses the session with this id. It is reported as not found unless [`is_authorized`] lets
-    /// the principal see it.
-    pub fn get_authorized(
-        &self,
-        principal: &Principal,
-        id: &str,
-        lease_key: Option<&str>,
-    ) -> Result<(Session, TurnQueue)> {
-        let (session, turns) = self.get(&principal.user, id)?;
-        if !is_authorized(principal, &session, &turns, lease_key) {
-            return Err(not_found_error(id));
-        }
-        Ok((session, turns))
     }
 }
 
@@ -154,20 +139,6 @@ pub async fn set_persona(db: &mut Db, session: &str, prompt: String) -> Result<(
         .execute(db)
         .await?;
     Ok(())
-}
-
-/// Returns whether the principal has full access to its user's account, is the session's agent, or
-/// holds the session's lease. The caller must have checked that the session belongs to that user.
-pub fn is_authorized(
-    principal: &Principal,
-    session: &Session,
-    turns: &TurnQueue,
-    lease_key: Option<&str>,
-) -> bool {
-    let grant = &principal.grant;
-    let is_sessions_agent = grant.session.as_ref() == Some(&session.id);
-    let holds_lease = lease_key.is_some_and(|key| turns.is_leased_with(key));
-    grant.is_full || is_sessions_agent || holds_lease
 }
 
 /// Returns the error for a session that does not exist, or that the caller may not see.

@@ -5,14 +5,13 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+use super::maintenance_table;
 use super::table::{self, SessionRows};
 use crate::error::{Error, Result};
 use crate::model::cybo::ModelChoice;
 use crate::model::event::{Event, TurnOutcome};
 use crate::model::mask::Secrets;
-use crate::model::session::{
-    self, Lease, Session, SessionKind, SessionSettings, SessionStatus, TurnTask,
-};
+use crate::model::session::{self, Lease, Session, SessionKind, SessionSettings, SessionStatus};
 use crate::model::turns::TurnQueue;
 use crate::model::worker::WorkerInfo;
 use crate::ops::{OpContext, timestamp_from_micros};
@@ -29,7 +28,7 @@ pub struct SessionTxn {
     /// the session and its worker, if something has changed for them.
     pub wake_topics: Vec<String>,
     unsaved_events: Vec<UnsavedEvent>,
-    /// The turns that have ended, and whose task and agent token have not been cleared yet.
+    /// The turns that have ended, and whose tasks have not been cleared yet.
     ended_turns: Vec<u32>,
     /// The result of [`current_assignment`] when the session was opened.
     initial_assignment: Option<(String, Assignment)>,
@@ -53,6 +52,13 @@ struct RowUpdate<'a> {
     busy_worker: Option<String>,
 }
 
+/// The JSON in the `task` column of a turn that has not ended.
+#[derive(Serialize, Deserialize)]
+pub struct QueuedTask {
+    /// The prompt as it was typed, with no secret masked.
+    pub prompt: String,
+}
+
 /// The change that a turn makes to its session's settings. It also holds for all later turns.
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct PlanChange {
@@ -74,6 +80,8 @@ pub struct Assignment {
     pub is_claimed: bool,
     /// Whether the user has asked for the turn to be cancelled.
     pub is_stopped: bool,
+    /// Whether the turn is waiting for the user to decide on an approval request.
+    pub needs_approval: bool,
     /// The user's decisions in this turn, by the id of the approval request. `true` allows it.
     pub decisions: BTreeMap<String, bool>,
 }
@@ -83,30 +91,36 @@ impl SessionTxn {
     pub async fn open(db: &mut Db, cx: &OpContext<'_>, id: &str) -> Result<Self> {
         let row = table::find(db, cx.user, id).await?.ok_or_else(|| table::not_found_error(id))?;
         let now = cx.store.now_micros(db).await?;
-        Self::from_row(db, row, now).await
+        Self::from_row(db, cx.store, row, now, None).await
     }
 
-    /// Opens a session as [`Self::open`] does, but only for its user, its agent, or a caller whose
-    /// `lease_key` is that of its lease. For any other caller, the session is not found.
+    /// Opens a session as [`Self::open`] does, but only for a caller with full access, the holder of
+    /// its lease, or that holder's agent. For any other caller, the session is not found.
     pub async fn open_authorized(
         db: &mut Db,
         cx: &OpContext<'_>,
         id: &str,
         lease_key: Option<&str>,
     ) -> Result<Self> {
-        let txn = Self::open(db, cx, id).await?;
-        if !table::is_authorized(cx.principal, &txn.session, &txn.turns, lease_key) {
+        let row = table::find(db, cx.user, id).await?.ok_or_else(|| table::not_found_error(id))?;
+        let now = cx.store.now_micros(db).await?;
+        let lease_key = cx.lease_key(lease_key);
+        let txn = Self::from_row(db, cx.store, row, now, lease_key).await?;
+        let holds_lease = lease_key.is_some_and(|key| txn.turns.is_leased_with(key));
+        if !cx.has_full_access() && !holds_lease {
             return Err(table::not_found_error(id));
         }
         Ok(txn)
     }
 
     /// Opens a session whose row was read in this same transaction. If its lease has expired, that
-    /// turn is ended first.
+    /// turn is ended first. `callers_lease_key` is the key that the caller has shown, if any.
     pub async fn from_row(
         db: &mut Db,
+        store: &Store,
         (session, turns): (Session, TurnQueue),
         now_micros: i64,
+        callers_lease_key: Option<&str>,
     ) -> Result<Self> {
         let initial_assignment = current_assignment(&session, &turns);
         let initial_expiry = turns.next_expiry();
@@ -120,9 +134,49 @@ impl SessionTxn {
             initial_assignment,
             initial_expiry,
         };
-        txn.end_abandoned_turns()?;
+        txn.check_for_expiry(store, callers_lease_key)?;
         txn.advance_past_ended_turns(db).await?;
         Ok(txn)
+    }
+
+    /// Ends the turn if its lease is overdue, unless its holder was merely suspended.
+    fn check_for_expiry(&mut self, store: &Store, callers_lease_key: Option<&str>) -> Result<()> {
+        // A worker that is late may have been replaced. Nobody can replace the process that runs
+        // any other kind of session, so that process may always come back.
+        let may_come_back = self.session.kind != SessionKind::Worker;
+        let returning_key = callers_lease_key.filter(|_| may_come_back);
+        if let Some(key) = self.turns.overdue_lease_key(self.now_micros)
+            && (store.is_lease_locked(key) || returning_key == Some(key))
+        {
+            self.turns.extend_overdue_lease(self.now_micros);
+        }
+        self.end_abandoned_turns()?;
+
+        if let Some(key) = returning_key
+            && self.turns.continue_after_expiry(key, self.now_micros)
+        {
+            let text = "it was out of reach for a while, and carries on".to_owned();
+            self.record_event(&Event::Notice { text })?;
+        }
+        Ok(())
+    }
+
+    /// Fails if the session has a running or queued turn.
+    pub fn ensure_not_busy(&self) -> Result<()> {
+        if self.turns.current().is_none() {
+            return Ok(());
+        }
+        let hint = match self.session.kind {
+            SessionKind::Worker => format!("run `cyborgy sessions stop {}` first", self.session.id),
+            SessionKind::Launch | SessionKind::Pipeline => "end it where it was started".to_owned(),
+        };
+        Err(Error::conflict("the session is still at work").hint(hint))
+    }
+
+    /// Renews a lease, and fails if it is no longer valid.
+    pub fn check_lease(&mut self, lease: &Lease) -> Result<()> {
+        self.renew_lease(lease, 0, 0)?;
+        Ok(())
     }
 
     /// Inserts a new session with no turns, and opens it. Fails if the id is already taken.
@@ -141,7 +195,7 @@ impl SessionTxn {
         if !was_inserted {
             return Err(Error::conflict("a session has this id already"));
         }
-        Self::from_row(db, (session, turns), now).await
+        Self::from_row(db, cx.store, (session, turns), now, None).await
     }
 
     /// Renews a lease for a write of `event_count` events, before which its holder has sent
@@ -149,12 +203,11 @@ impl SessionTxn {
     ///
     /// Returns how many events at the start of this write the session already has.
     pub fn renew_lease(&mut self, lease: &Lease, offset: u64, event_count: usize) -> Result<usize> {
-        let Lease { epoch, key, .. } = lease;
-        match self.turns.record_write(*epoch, key, offset, event_count as u64, self.now_micros) {
+        match self.turns.record_write(&lease.key, offset, event_count as u64, self.now_micros) {
             Some(already_stored) => Ok(already_stored as usize),
-            None => Err(Error::conflict(format!(
-                "the store refuses this write: the lease on turn {epoch} has passed"
-            ))),
+            None => Err(Error::conflict(
+                "the store refuses this write: the lease on the turn has passed",
+            )),
         }
     }
 
@@ -166,11 +219,16 @@ impl SessionTxn {
         &mut self,
         db: &mut Db,
         turn_id: &str,
-        task: TurnTask,
+        prompt: String,
         masked_prompt: Option<String>,
         change: PlanChange,
     ) -> Result<u32> {
         session::validate_id(turn_id)?;
+        // The agent is about to work in the worktree again.
+        if self.session.settings.has_worktree {
+            maintenance_table::withdraw_removal(db, &self.session.id).await?;
+        }
+        let task = QueuedTask { prompt };
         let turn = self.turns.enqueue();
         sqlx::query(
             "INSERT INTO turns (session, number, id, task, change) VALUES ($1, $2, $3, $4, $5)",
@@ -183,14 +241,8 @@ impl SessionTxn {
         .execute(db)
         .await?;
 
-        match task {
-            TurnTask::Prompt(typed_prompt) => {
-                let prompt = masked_prompt.unwrap_or(typed_prompt);
-                let text = Secrets::default().masked(&prompt);
-                self.append_event(turn, &Event::Prompt { text })?;
-            }
-            TurnTask::RemoveWorktree { .. } => self.session.maintenance_turn = Some(turn),
-        }
+        let text = Secrets::default().masked(&masked_prompt.unwrap_or(task.prompt));
+        self.append_event(turn, &Event::Prompt { text })?;
         if self.turns.current() == Some(turn) {
             self.begin_turn(change);
         }
@@ -242,8 +294,7 @@ impl SessionTxn {
         if let Event::TurnEnded { outcome } = event {
             self.turns.end_turn();
             // The queued prompts were written on the assumption that this one would succeed.
-            let is_maintenance = self.session.maintenance_turn == Some(turn);
-            if *outcome != TurnOutcome::Completed && !is_maintenance {
+            if *outcome != TurnOutcome::Completed {
                 self.turns.pause();
             }
             self.ended_turns.push(turn);
@@ -258,6 +309,9 @@ impl SessionTxn {
         while let Some((turn, outcome)) = self.turns.expire_next(self.now_micros) {
             self.append_event(turn, &Event::TurnEnded { outcome })?;
             self.ended_turns.push(turn);
+        }
+        if self.session.kind == SessionKind::Worker {
+            self.turns.expired_lease = None;
         }
         Ok(())
     }
@@ -328,13 +382,13 @@ impl SessionTxn {
 
     /// Applies an event to the session, gives it the next number, and keeps it for the commit.
     fn append_event(&mut self, turn: u32, event: &Event) -> Result<()> {
-        self.session.apply_event(turn, event);
+        self.session.apply_event(event);
         let json = serde_json::to_string(event)?;
         self.unsaved_events.push(UnsavedEvent { number: self.session.event_count, turn, json });
         Ok(())
     }
 
-    /// If any turns have ended, revokes the agent token, deletes their tasks (which hold the
+    /// If any turns have ended, deletes their tasks (which hold the
     /// unmasked prompts), and applies the settings change of the turn that is now the current one.
     async fn advance_past_ended_turns(&mut self, db: &mut Db) -> Result<()> {
         if self.ended_turns.is_empty() {
@@ -342,10 +396,6 @@ impl SessionTxn {
         }
         let session_id = &self.session.id;
         for ended_turn in self.ended_turns.drain(..) {
-            sqlx::query("UPDATE sessions SET agent_token = NULL WHERE id = $1")
-                .bind(session_id)
-                .execute(&mut *db)
-                .await?;
             sqlx::query("UPDATE turns SET task = NULL WHERE session = $1 AND number = $2")
                 .bind(session_id)
                 .bind(i64::from(ended_turn))
@@ -489,7 +539,7 @@ async fn expire_lease(cx: &OpContext<'_>, session_id: &String) -> Result<()> {
     // other leases from expiring.
     let Ok(row) = rows.get(cx.user, session_id) else { return Ok(()) };
     let now = cx.store.now_micros(&mut db).await?;
-    let txn = SessionTxn::from_row(&mut db, row, now).await?;
+    let txn = SessionTxn::from_row(&mut db, cx.store, row, now, None).await?;
     txn.commit(db, cx.store).await?;
     Ok(())
 }
@@ -509,6 +559,7 @@ pub fn current_assignment(session: &Session, turns: &TurnQueue) -> Option<(Strin
         turn,
         is_claimed: turns.is_leased(),
         is_stopped: turns.is_stopped(),
+        needs_approval: !session.approvals.is_empty(),
         decisions: session.decisions.clone(),
     };
     Some((worker_id.to_owned(), assignment))

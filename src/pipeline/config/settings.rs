@@ -6,13 +6,13 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use super::definition::{self, LifecycleHooks};
+use super::verifier_config::VerifierConfig;
 use super::yaml;
 use super::yaml_reader::{Diagnostic, Severity, YamlField, YamlMap, YamlReader};
 use crate::agent::Engine;
 use crate::error::{Error, Result};
 use crate::model::limits;
 use crate::pipeline::run::agent_selection::AgentPreferences;
-use crate::pipeline::verifier::VerifierConfig;
 use crate::sys::env::Env;
 use crate::sys::fs;
 

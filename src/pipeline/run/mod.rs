@@ -20,6 +20,7 @@ use tokio::time::Instant;
 use self::attempt::{Attempt, AttemptOutput};
 use self::journal::{AttemptLog, Journal, JournalStatus, RunReporter};
 use self::plan::RunPlan;
+use self::recording::RecordingReporter;
 pub use self::startup::StartMode;
 use super::config::contract::Artifact;
 use super::config::definition::Stage;
@@ -29,6 +30,7 @@ use super::run_dir::record::{self, RunRecord};
 use super::run_dir::{self, AgentSettingsSnapshot, RunDir, commits};
 use crate::error::{Error, Result};
 use crate::model::text;
+use crate::session::Recorder;
 
 /// The feedback that a resumed run gives to its agent if the previous attempt never finished.
 const UNFINISHED_ATTEMPT_FEEDBACK: &str = "it was cut short";
@@ -38,6 +40,8 @@ struct Run<'a> {
     plan: &'a RunPlan,
     journal: Journal<'a>,
     record: &'a mut RunRecord,
+    /// The holder of the lease on the run's session.
+    recorder: &'a Recorder,
     /// A flag that becomes true when the run is interrupted.
     interrupted: watch::Receiver<bool>,
 }
@@ -54,9 +58,19 @@ pub async fn run(
     reporter: &dyn RunReporter,
     interrupted: watch::Receiver<bool>,
 ) -> Result<RunOutcome> {
-    let journal =
-        Journal { run_id: record.id.clone(), run_dir, reporter, secrets: plan.app.env.secrets() };
-    let mut run = Run { plan, journal, record, interrupted };
+    let recording = RecordingReporter::start(plan, record, reporter)?;
+    let secrets = plan.app.env.secrets();
+    let journal = Journal { run_id: record.id.clone(), run_dir, reporter: &recording, secrets };
+    let run = Run { plan, journal, record, recorder: recording.recorder(), interrupted };
+    let result = run_to_end(run, start_mode).await;
+    recording.finish(result.as_ref()).await;
+    result
+}
+
+/// Starts the run, visits its stages, and cleans up however they end.
+async fn run_to_end(mut run: Run<'_>, start_mode: StartMode) -> Result<RunOutcome> {
+    let plan = run.plan;
+    let run_dir = run.journal.run_dir;
     run.begin(start_mode)?;
     let settings_snapshots = if plan.has_real_agent() {
         AgentSettingsSnapshot::capture_all(run_dir, &record::new_run_id()?)?
@@ -210,6 +224,7 @@ impl<'a> Run<'a> {
             record,
             journal: &self.journal,
             transcript,
+            recorder: self.recorder,
             feedback,
             deadline,
             interrupted: self.interrupted.clone(),

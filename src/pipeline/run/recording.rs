@@ -1,80 +1,90 @@
-//! Records a run as a session, beside the run: nothing here can fail it or hold it up.
+//! Records a run as a session in the store. A store that is slow or fails never affects the run.
 
 use std::cell::Cell;
 use std::time::Duration;
 
-use tokio::sync::mpsc;
-use tokio::task::JoinHandle;
-
 use super::journal::{JournalEntry, JournalStatus, RunReporter};
 use super::plan::RunPlan;
-use crate::client::{AppContext, EventRecorder};
 use crate::error::{Error, Result};
 use crate::model::event::{Event, StageState, TurnOutcome};
 use crate::model::session::SessionKind;
 use crate::model::text;
 use crate::pipeline::graph::outcome::RunOutcome;
+use crate::pipeline::run_dir::record::RunRecord;
+use crate::session::Recorder;
+use crate::sys;
 
-/// Of what agents and commands put out, for each attempt and in all. The logs have the whole.
-const ATTEMPT_BYTES: usize = 256 << 10;
-const RUN_BYTES: usize = 8 << 20;
-const EVENT_BYTES: usize = 16 << 10;
-const EVENT_OVERHEAD: usize = 128;
-const LAST_WORDS: Duration = Duration::from_secs(2);
+/// How much of the output of agents and commands is recorded for one attempt. The logs have it all.
+const MAX_ATTEMPT_BYTES: usize = 256 << 10;
+/// How much of that output is recorded for all attempts together.
+const MAX_RUN_BYTES: usize = 8 << 20;
+const MAX_EVENT_BYTES: usize = 16 << 10;
+/// The size that each event counts for in addition to its text.
+const EVENT_OVERHEAD_BYTES: usize = 128;
+/// How long the end of a run waits for the store to take its last events.
+const FINISH_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// A screen that passes all on to another.
+/// A reporter that passes everything on to another one, and also records it in the run's session.
 pub struct RecordingReporter<'a> {
-    screen: &'a dyn RunReporter,
-    events: mpsc::UnboundedSender<Event>,
-    courier: JoinHandle<Result<()>>,
-    left_of_attempt: Cell<usize>,
-    left_of_run: Cell<usize>,
+    inner: &'a dyn RunReporter,
+    recorder: Recorder,
+    attempt_bytes_left: Cell<usize>,
+    run_bytes_left: Cell<usize>,
 }
 
 impl<'a> RecordingReporter<'a> {
-    pub fn start(plan: &RunPlan, objective: &str, screen: &'a dyn RunReporter) -> Self {
-        let (mut objective, (events, queue)) = (objective.to_owned(), mpsc::unbounded_channel());
-        plan.app.env.secrets().mask(&mut objective);
-        let title = if objective.is_empty() { "A pipeline run" } else { &objective }.to_owned();
-        let _ = events.send(Event::Pipeline {
-            stages: plan.pipeline.stages.iter().map(|stage| stage.name.clone()).collect(),
-        });
-        if !objective.is_empty() {
-            let _ = events.send(Event::Prompt { text: objective });
+    /// Opens the run's session. A resumed run adds a turn to the session that it already has.
+    pub fn start(
+        plan: &RunPlan,
+        record: &mut RunRecord,
+        inner: &'a dyn RunReporter,
+    ) -> Result<Self> {
+        let is_new_session = record.session_key.is_none();
+        let session_key = record.session_key.get_or_insert(sys::new_id()?).clone();
+        let objective = plan.app.env.secrets().masked(&record.objective);
+        let title = if objective.is_empty() { "A pipeline run" } else { &objective };
+        let recorder = Recorder::open(&plan.app, SessionKind::Pipeline, title, session_key)?;
+
+        let stages = plan.pipeline.stages.iter().map(|stage| stage.name.clone()).collect();
+        recorder.record_or_drop(Event::Pipeline { stages });
+        if is_new_session && !objective.is_empty() {
+            recorder.record_or_drop(Event::Prompt { text: objective });
         }
-        let courier = tokio::spawn(carry(plan.app.clone(), title, queue));
-        Self { screen, events, courier, left_of_attempt: 0.into(), left_of_run: RUN_BYTES.into() }
+        Ok(Self {
+            inner,
+            recorder,
+            attempt_bytes_left: Cell::new(0),
+            run_bytes_left: Cell::new(MAX_RUN_BYTES),
+        })
     }
 
-    pub async fn finish(self, ending: Result<&RunOutcome, &Error>) {
-        let outcome = match ending {
+    pub fn recorder(&self) -> &Recorder {
+        &self.recorder
+    }
+
+    /// Ends the session's turn with the run's result, and warns if the store lacks any of the run.
+    pub async fn finish(&self, result: Result<&RunOutcome, &Error>) {
+        let outcome = match result {
             Ok(RunOutcome::Interrupted) => TurnOutcome::Cancelled,
-            Ok(ending) if ending.exit_code() == 0 => TurnOutcome::Completed,
-            Ok(ending) => {
-                TurnOutcome::failed(ending.error().map_or(ending.name(), |error| &error.message))
+            Ok(outcome) if outcome.exit_code() == 0 => TurnOutcome::Completed,
+            Ok(outcome) => {
+                TurnOutcome::failed(outcome.error().map_or(outcome.name(), |error| &error.message))
             }
             Err(error) => TurnOutcome::failed(&error.message),
         };
-        let _ = self.events.send(Event::TurnEnded { outcome });
-        drop(self.events);
-        let cause = match tokio::time::timeout(LAST_WORDS, self.courier).await {
-            Ok(Ok(Ok(()))) => return,
-            Ok(Ok(Err(error))) => error.message,
-            Ok(Err(_)) | Err(_) => "the store did not answer in time".to_owned(),
-        };
-        let message = format!("this run is not, or not wholly, recorded as a session: {cause}");
-        self.screen.on_entry(&JournalEntry {
-            stage: None,
-            status: JournalStatus::Warning,
-            message,
-        });
+        if let Err(error) = self.recorder.finish_within(outcome, FINISH_TIMEOUT).await {
+            let cause = error.message;
+            let message = format!("this run is not, or not wholly, recorded as a session: {cause}");
+            let warning = JournalEntry { stage: None, status: JournalStatus::Warning, message };
+            self.inner.on_entry(&warning);
+        }
     }
 }
 
 impl RunReporter for RecordingReporter<'_> {
     fn on_entry(&self, entry: &JournalEntry<'_>) {
-        self.screen.on_entry(entry);
-        let state = match entry.status {
+        self.inner.on_entry(entry);
+        let stage_state = match entry.status {
             JournalStatus::Running => Some(StageState::Running),
             JournalStatus::Success => Some(StageState::Passed),
             JournalStatus::Failed | JournalStatus::Interrupted => Some(StageState::Failed),
@@ -87,49 +97,40 @@ impl RunReporter for RecordingReporter<'_> {
             | JournalStatus::Routing
             | JournalStatus::RunEnded => return,
         };
-        if state == Some(StageState::Running) {
-            self.left_of_attempt.set(ATTEMPT_BYTES.min(self.left_of_run.get()));
+        if stage_state == Some(StageState::Running) {
+            self.attempt_bytes_left.set(MAX_ATTEMPT_BYTES.min(self.run_bytes_left.get()));
         }
-        let text = text::truncate_middle(&entry.message, EVENT_BYTES);
-        let _ = self.events.send(match entry.stage.zip(state) {
-            Some((name, state)) => Event::Stage { name: name.to_owned(), state, text },
-            None => Event::Notice { text },
-        });
+
+        let text = text::truncate_middle(&entry.message, MAX_EVENT_BYTES);
+        let event = match (entry.stage, stage_state) {
+            (Some(name), Some(state)) => Event::Stage { name: name.to_owned(), state, text },
+            _ => Event::Notice { text },
+        };
+        self.recorder.record_or_drop(event);
     }
 
     fn on_event(&self, event: &Event) {
-        self.screen.on_event(event);
-        // The agent's turn is not the session's, and nobody is asked about its requests.
-        let is_shown = !matches!(
+        self.inner.on_event(event);
+        // An agent's turn is not the session's turn, and nobody is asked about its requests.
+        let is_private_to_agent = matches!(
             event,
             Event::TurnEnded { .. } | Event::ApprovalRequest { .. } | Event::Conversation { .. }
         );
-        if !is_shown || (self.left_of_attempt.get() == 0 && !matches!(event, Event::Tokens(_))) {
+        let had_room = self.attempt_bytes_left.get() > 0;
+        // Token counts are always recorded, so that the session shows the run's whole cost.
+        if is_private_to_agent || !(had_room || matches!(event, Event::Tokens(_))) {
             return;
         }
-        let mut event = event.clone();
-        event.truncate_middle(EVENT_BYTES);
-        let had_room = self.left_of_attempt.get() > 0;
-        for left in [&self.left_of_attempt, &self.left_of_run] {
-            left.set(left.get().saturating_sub(event.approx_bytes() + EVENT_OVERHEAD));
-        }
-        let _ = self.events.send(event);
-        if had_room && self.left_of_attempt.get() == 0 {
-            let _ = self.events.send(Event::Notice {
-                text: "the rest of this output is only in .cybervisor/logs".to_owned(),
-            });
-        }
-    }
-}
 
-async fn carry(
-    site: AppContext,
-    title: String,
-    mut queue: mpsc::UnboundedReceiver<Event>,
-) -> Result<()> {
-    let recorder = EventRecorder::open_session(&site, SessionKind::Pipeline, &title).await?;
-    while let Some(event) = queue.recv().await {
-        recorder.record(event).await;
+        let mut event = event.clone();
+        event.truncate_middle(MAX_EVENT_BYTES);
+        let size = event.approx_bytes() + EVENT_OVERHEAD_BYTES;
+        self.attempt_bytes_left.update(|left| left.saturating_sub(size));
+        self.run_bytes_left.update(|left| left.saturating_sub(size));
+        self.recorder.record_or_drop(event);
+        if had_room && self.attempt_bytes_left.get() == 0 {
+            let text = "the rest of this output is only in .cybervisor/logs".to_owned();
+            self.recorder.record_or_drop(Event::Notice { text });
+        }
     }
-    recorder.flush().await
 }

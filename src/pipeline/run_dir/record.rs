@@ -24,6 +24,10 @@ pub struct RunRecord {
     format: u32,
     /// The id of the run, from [`new_run_id`].
     pub id: String,
+    /// The key with which the run opens its session, so that a resumed run continues that session.
+    /// It is `None` until the run first starts.
+    #[serde(default)]
+    pub session_key: Option<String>,
     /// The task that the user gave to the run.
     pub objective: String,
     /// The value of `--config`.

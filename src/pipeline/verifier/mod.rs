@@ -4,22 +4,26 @@
 //! verdict. A missing verdict never counts as approval.
 
 mod endpoint;
+pub mod turn;
 
 use std::time::Duration;
 
 use serde_json::{Value, json};
 
 use self::endpoint::ChatEndpoint;
-pub use super::config::verifier_config::{self, VerifierConfig};
+use self::turn::TurnSummary;
+use super::config::verifier_config::{self, VerifierConfig};
 use super::graph::outcome::{AttemptError, RunOutcome};
 use super::run::agent_selection::{self, StageAgent};
-use super::run::attempt::{TurnSummary, run_turn};
 use super::run::journal::AttemptLog;
 use crate::agent::{ApprovalPolicy, DriverOptions, Engine};
 use crate::client::AppContext;
 use crate::error::{Error, Result};
-use crate::launch;
+use crate::launch::LaunchMode;
+use crate::model::event::Event;
 use crate::model::text;
+use crate::session::{AgentConfig, Runner};
+use crate::sys::fs;
 
 /// The instructions for the model that judges the work.
 const SYSTEM_PROMPT: &str = "\
@@ -153,8 +157,8 @@ fn parse_verifier_engine(agent_name: &str) -> Result<Engine> {
     Ok(engine)
 }
 
-/// Asks an agent to judge `evidence`, and returns its reply. The agent runs in a new conversation,
-/// in which every request to use a tool is denied.
+/// Asks an agent to judge `evidence`, and returns its reply. The agent starts bare, in a new
+/// conversation in which every request to use a tool is denied.
 async fn ask_agent(
     app: &AppContext,
     stage_agent: &StageAgent,
@@ -162,17 +166,20 @@ async fn ask_agent(
     stall_timeout: Duration,
     log: &AttemptLog<'_>,
 ) -> Result<String, AttemptError> {
+    // In the project's folder, the agent would read instruction files such as `AGENTS.md`, which
+    // the agent that it judges can write.
+    let empty_dir = app.dirs.cache.join("verifier");
+    fs::create_private_dir(&empty_dir)?;
     let engine = stage_agent.engine;
-    let mut conversation =
-        launch::start_conversation(app, engine, String::new(), &stage_agent.options).await?;
+    let options = DriverOptions { working_dir: empty_dir, ..stage_agent.options.clone() };
+    let config = AgentConfig { engine, persona: String::new(), options, mode: LaunchMode::Bare };
+    let mut runner = Runner::new(app, config).with_stall_timeout(stall_timeout);
+
     let prompt = format!("{SYSTEM_PROMPT}\n\n{evidence}");
     let mut summary = TurnSummary::default();
-    run_turn(&mut conversation, engine, prompt, stall_timeout, |event| {
-        summary.record_event(event);
-        log.log_event(event)
-    })
-    .await?;
-    conversation.close().await;
+    let log_event = |event: &Event| log.log_event(event);
+    turn::run(&mut runner, engine, &prompt, &mut summary, log_event).await?;
+    runner.close().await;
     Ok(summary.reply)
 }
 

@@ -41,7 +41,6 @@ async fn create_token(form: &VerifiedForm) -> PageResult {
         is_full: form.non_empty("full").is_some(),
         workspace: form.non_empty("workspace").as_deref().map(workspace::normalize_id),
         role: form.parsed("role")?,
-        session: None,
     };
     let days = form.number("days")?.map(NonZero::<u32>::get);
     let name = form.text("name").trim().parse()?;

@@ -9,8 +9,11 @@ use crate::error::{Error, Result};
 
 /// The SQL of all migrations in order, starting at version 1. Never change a migration that has
 /// been released; add another instead.
-const MIGRATIONS: [&str; 2] =
-    [include_str!("001-initial.sql"), include_str!("002-blob-pieces.sql")];
+const MIGRATIONS: [&str; 3] = [
+    include_str!("001-initial.sql"),
+    include_str!("002-blob-pieces.sql"),
+    include_str!("003-session-columns.sql"),
+];
 
 /// The statement that creates the table of applied versions.
 pub const CREATE_MIGRATIONS_TABLE: &str =

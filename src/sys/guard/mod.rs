@@ -9,15 +9,16 @@
 mod subreaper;
 
 use std::collections::VecDeque;
-use std::fs::File;
-use std::io::{self, Read, Seek};
+use std::io::{self, Read};
 use std::os::unix::process::CommandExt;
 use std::path::Path;
-use std::process::{Child, ChildStdin, ChildStdout, Command, ExitStatus, Stdio};
+use std::process::{Child, ChildStdin, ChildStdout, Command, Stdio};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
 use rustix::process::{self as os, Pid, Signal};
+use tokio::io::AsyncReadExt;
+use tokio::net::unix::pipe;
 
 pub use self::subreaper::run;
 use super::process;
@@ -28,8 +29,6 @@ pub const ARGV0: &str = "cyborgy-guard";
 /// The number of bytes at the end of stderr that are kept to explain why a program exited.
 const MAX_STDERR_TAIL_BYTES: usize = 1 << 16;
 const READ_BUFFER_BYTES: usize = 4096;
-/// The time between two checks of whether a program has exited or has printed too much.
-const EXIT_POLL_INTERVAL: Duration = Duration::from_millis(5);
 const SMOKE_TEST_TIMEOUT: Duration = Duration::from_secs(30);
 const MAX_SMOKE_TEST_OUTPUT_BYTES: u64 = 1 << 20;
 
@@ -126,33 +125,25 @@ pub async fn output(command: &mut Command, max_bytes: u64) -> Result<Vec<u8>, St
 }
 
 async fn capture_stdout(command: &mut Command, max_bytes: u64) -> io::Result<Vec<u8>> {
-    // Stdout goes to an in-memory file which, unlike a pipe, need not be drained during the run.
-    let mut stdout_file =
-        File::from(rustix::fs::memfd_create(ARGV0, rustix::fs::MemfdFlags::CLOEXEC)?);
-    command.stdin(Stdio::null()).stdout(stdout_file.try_clone()?).stderr(Stdio::piped());
+    command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
     let mut guard = GuardedChild(command.spawn()?);
     let stderr_reader = guard.spawn_stderr_reader();
+    let stdout_pipe = guard.0.stdout.take().ok_or(io::ErrorKind::BrokenPipe)?;
+    let stdout_pipe = pipe::Receiver::from_owned_fd(stdout_pipe.into())?;
 
-    let status = loop {
-        if let Some(status) = guard.0.try_wait()? {
-            break status;
-        }
-        if stdout_file.metadata()?.len() > max_bytes {
-            // There is enough output. The default status means success.
-            break ExitStatus::default();
-        }
-        tokio::time::sleep(EXIT_POLL_INTERVAL).await;
-    };
-    // Terminate the program if it is still running.
-    drop(guard);
-
+    // One byte more than the limit shows that there is more output than is wanted.
+    let mut stdout = Vec::new();
+    stdout_pipe.take(max_bytes.saturating_add(1)).read_to_end(&mut stdout).await?;
+    if stdout.len() as u64 > max_bytes {
+        stdout.pop();
+        return Ok(stdout);
+    }
+    // The guard holds the pipe until it exits, so this does not block for long.
+    let status = guard.0.wait()?;
     if !status.success() {
         let stderr = join_stderr_reader(stderr_reader);
         return Err(io::Error::other(describe_exit(status.code(), &stderr)));
     }
-    let mut stdout = Vec::new();
-    stdout_file.rewind()?;
-    stdout_file.take(max_bytes).read_to_end(&mut stdout)?;
     Ok(stdout)
 }
 

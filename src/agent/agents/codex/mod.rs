@@ -89,7 +89,7 @@ const OMIT_TOOLS_FROM: [&str; 1] = ["deferred"];
 /// - Our MCP server's instructions are read from a file. They always carry the notes, and they
 ///   carry the role and the skills too whenever the command line cannot.
 fn build_invocation(launch: &LaunchContext<'_>, mut args: AgentArgs) -> Result<Invocation> {
-    let mut server_instructions = brief::join_sections([brief::MEMORY_GUIDE, &launch.notes]);
+    let mut server_instructions = brief::join_sections([launch.memory_guide, &launch.notes]);
     let instructions = launch.instructions();
     let mut overrides = Vec::new();
     if !instructions.is_empty() {
@@ -153,6 +153,8 @@ fn build_mcp_entry(command: &str, args: &[String]) -> serde_json::Value {
         env::WORKSPACE,
         env::ROLE,
         env::SESSION,
+        env::SOCKET,
+        env::NO_TOOLS,
         env::SECRET_KEY,
         "XDG_CACHE_HOME",
         "XDG_DATA_HOME",

@@ -96,7 +96,7 @@ fn build_invocation(launch: &LaunchContext<'_>, args: AgentArgs) -> Result<Invoc
 /// fields.
 fn build_extension_config(launch: &LaunchContext<'_>, args: &AgentArgs) -> Result<Value> {
     let prompt = brief::join_sections([
-        brief::MEMORY_GUIDE,
+        launch.memory_guide,
         &launch.notes,
         &launch.skill_catalog.truncation_notice(),
         &launch.role_instructions,

@@ -13,7 +13,7 @@ use crate::cli::ui::{OutputFormat, Ui};
 use crate::client::{BackendClient, Backoff};
 use crate::error::{Error, ErrorKind, Result};
 use crate::model::event::{Event, TurnOutcome};
-use crate::model::session::{PendingApproval, Session, SessionStatus, StoredEvent};
+use crate::model::session::{PendingApproval, Session, SessionKind, SessionStatus, StoredEvent};
 use crate::ops::sessions::{DecideApproval, ReadEvents, ReadEventsResponse};
 
 /// The exit status when stdout has lost its reader, which is the same as after SIGPIPE. It is not a
@@ -244,8 +244,15 @@ fn exit_for_outcome(outcome: &TurnOutcome, session: &Session) -> Result<Exit> {
     let agent = &session.settings.agent;
     let error = match outcome {
         TurnOutcome::Completed => return Ok(Exit::SUCCESS),
-        TurnOutcome::Failed { .. } | TurnOutcome::Cancelled => {
+        TurnOutcome::Failed { .. } | TurnOutcome::Cancelled | TurnOutcome::Unknown(_) => {
             Error::failed(format!("the turn {outcome}"))
+        }
+        TurnOutcome::Interrupted if session.kind == SessionKind::Pipeline => {
+            let hint = format!(
+                "if it is not running, run `cybervisor resume` in {}",
+                session.settings.folder
+            );
+            Error::failed(format!("the run {outcome}")).hint(hint)
         }
         TurnOutcome::Interrupted => {
             let hint = format!(

@@ -16,13 +16,12 @@ use crate::cli::ui::{OutputFormat, Ui};
 use crate::client::{AppContext, BackendClient};
 use crate::error::{Error, ErrorKind, Result};
 use crate::model::event::TurnOutcome;
-use crate::model::session::{Session, TurnTask};
+use crate::model::session::Session;
 use crate::model::text;
 use crate::ops::sessions::{
-    DecideApproval, GetSession, ListSessions, ReadEvents, ReleaseHeldTurns, RemoveSession,
-    SendTurn, StopSession, TurnOverrides,
+    AwaitMaintenance, DecideApproval, GetSession, ListSessions, MaintenanceKind, MaintenanceState,
+    ReleaseHeldTurns, RemoveSession, RemoveWorktree, StopSession,
 };
-use crate::sys;
 
 /// The time for which a request that is safe to repeat is retried, in case the server is
 /// restarting.
@@ -212,46 +211,56 @@ async fn remove(session: Session, force: bool, client: &BackendClient<'_>, ui: &
     Ok(())
 }
 
-/// Removes a session's worktree. Only the session's worker can do that, so the removal is sent to
-/// it as a turn.
+/// Has the session's worker remove its worktree, and waits for that.
 async fn remove_worktree(
     session: &Session,
     force: bool,
     client: &BackendClient<'_>,
     ui: &Ui,
 ) -> Result<()> {
-    let folder = session.work_folder.as_deref().unwrap_or("its worktree");
-    let state = client.call(session_state_request(&session.id)).await?;
-    if !state.has_live_worker {
-        let worker = show::worker_label(session);
-        let message =
-            format!("the worker `{worker}` is not running, so {folder} cannot be removed");
-        if force {
-            ui.warn(format!("{message}, and stays"));
-            return Ok(());
-        }
-        let hint = "run `cyborgy worker start` there, or add `--force` to remove just the session";
-        return Err(Error::conflict(message).hint(hint));
-    }
+    let request = RemoveWorktree { session: session.id.clone(), force };
+    client.call_with_retry(request, RETRY_TIMEOUT).await?;
 
-    let request = SendTurn {
-        session: session.id.clone(),
-        id: sys::new_id()?,
-        task: TurnTask::RemoveWorktree { force },
-        masked_prompt: None,
-        overrides: TurnOverrides::default(),
-    };
-    let turn = client.call_with_retry(request, RETRY_TIMEOUT).await?;
-    let mut outcomes = follow::wait_for_turn_end(session, turn, client, ui).await?;
-    match outcomes.pop() {
-        Some(TurnOutcome::Completed) => Ok(()),
-        Some(TurnOutcome::Failed { reason }) => Err(Error::failed(reason)),
-        _ => Err(Error::failed(format!("the removal of {folder} was cut short")).hint("try again")),
+    let folder = session.work_folder.as_deref().unwrap_or("its worktree");
+    match wait_for_maintenance(session, MaintenanceKind::RemoveWorktree, client).await? {
+        MaintenanceState::Finished(result) => {
+            for notice in result?.notices {
+                ui.warn(notice);
+            }
+            Ok(())
+        }
+        MaintenanceState::WorkerOffline => {
+            let worker = show::worker_label(session);
+            let message =
+                format!("the worker `{worker}` is not running, so {folder} cannot be removed");
+            if force {
+                ui.warn(format!("{message}, and stays"));
+                return Ok(());
+            }
+            let hint =
+                "run `cyborgy worker start` there, or add `--force` to remove just the session";
+            Err(Error::conflict(message).hint(hint))
+        }
+        MaintenanceState::Pending | MaintenanceState::NotRequested => {
+            Err(Error::failed(format!("the removal of {folder} was cut short")).hint("try again"))
+        }
     }
 }
 
-/// Builds a request that reads past the last event. Its response has no events, but says what state
-/// the session is in and whether its worker is live.
-fn session_state_request(session_id: &str) -> ReadEvents {
-    ReadEvents { session: session_id.to_owned(), after: u64::MAX, ..ReadEvents::default() }
+/// Waits for as long as the session's task of this kind is pending, and returns its last state.
+async fn wait_for_maintenance(
+    session: &Session,
+    kind: MaintenanceKind,
+    client: &BackendClient<'_>,
+) -> Result<MaintenanceState> {
+    let Some(worker) = session.settings.worker_id() else {
+        return Ok(MaintenanceState::NotRequested);
+    };
+    let request = AwaitMaintenance { session: session.id.clone(), kind, worker: worker.to_owned() };
+    loop {
+        match client.call_with_retry(request.clone(), RETRY_TIMEOUT).await? {
+            MaintenanceState::Pending => {}
+            state => return Ok(state),
+        }
+    }
 }

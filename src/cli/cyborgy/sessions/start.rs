@@ -4,18 +4,18 @@ use clap::Args;
 use serde_json::json;
 
 use super::follow::{self, FollowUntil};
-use super::{RETRY_TIMEOUT, SessionIdArgs, session_state_request, show};
+use super::{RETRY_TIMEOUT, SessionIdArgs, show};
 use crate::agent::Engine;
 use crate::cli::ui::{OutputFormat, Ui};
 use crate::cli::{Exit, cybo_model_or_default, engine_parser, stdin};
 use crate::client::{AppContext, BackendClient};
 use crate::error::{Error, Result};
 use crate::model::name::Name;
-use crate::model::session::{ApprovalPolicy, TurnTask};
+use crate::model::session::ApprovalPolicy;
 use crate::model::text;
 use crate::model::worker::FolderArg;
 use crate::ops::cybos::{self, FindCybo};
-use crate::ops::sessions::{SendTurn, StartSession, TurnOverrides};
+use crate::ops::sessions::{ReadEvents, SendTurn, StartSession, TurnOverrides};
 use crate::sys::{self, caller, fs};
 
 #[derive(Debug, Args)]
@@ -144,13 +144,8 @@ pub async fn send(args: SendArgs, app: &AppContext, ui: &Ui) -> Result<Exit> {
     let mut overrides = args.turn.to_overrides(engine, app)?;
     overrides.agent = args.agent.map(|agent| agent.name().to_owned());
 
-    let request = SendTurn {
-        session: id.clone(),
-        id: sys::new_id()?,
-        task: TurnTask::Prompt(prompt),
-        masked_prompt,
-        overrides,
-    };
+    let request =
+        SendTurn { session: id.clone(), id: sys::new_id()?, prompt, masked_prompt, overrides };
     let turn = client.call_with_retry(request, RETRY_TIMEOUT).await?;
     let has_released_prompts = session.held_turns > 0;
     if has_released_prompts {
@@ -194,6 +189,7 @@ impl NewSessionArgs {
             approve: self.approve,
             fallbacks: self.fallback.iter().map(|engine| engine.name().to_owned()).collect(),
             context_limit: self.context_limit,
+            parent: app.env.var_string(sys::env::SESSION),
         };
         let session = client.call_with_retry(request, RETRY_TIMEOUT).await?;
 
@@ -252,7 +248,9 @@ fn read_prompt(words: &[String], ui: &Ui) -> Result<String> {
 /// Warns if the session's worker is not running. The turn is already stored at this point, so a
 /// failure of the check must not fail the command.
 async fn warn_if_worker_offline(session_id: &str, client: &BackendClient<'_>, ui: &Ui) {
-    if let Ok(state) = client.call(session_state_request(session_id)).await
+    // A page that starts after the last event has only the state of the session and its worker.
+    let request = ReadEvents { after: u64::MAX, ..ReadEvents::new(session_id.to_owned()) };
+    if let Ok(state) = client.call(request).await
         && let Some(warning) = follow::worker_offline_warning(&state)
     {
         ui.warn(warning);

@@ -80,6 +80,10 @@ pub struct WorkerIdentityArgs {
 
 /// Runs a subcommand of `cyborgy worker`.
 pub async fn run(command: Command, app: &AppContext, ui: &Ui) -> Result<Exit> {
+    if let Backend::Runner(_) = *app.backend {
+        let message = "an agent that Cyborgy runs cannot manage workers";
+        return Err(Error::new(ErrorKind::Forbidden, message).hint("ask your user to run this"));
+    }
     let app = &select_context(&command, app);
     let launcher = &Launcher::new(app)?;
     if matches!(command, Command::Start(_) | Command::Stop | Command::Status(_)) {

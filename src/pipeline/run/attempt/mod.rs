@@ -1,7 +1,6 @@
 //! Runs one attempt at a stage: its hooks, its command or agent, and the checks on the result.
 
 mod lifecycle;
-mod turn;
 
 use std::cell::Cell;
 use std::path::Path;
@@ -10,7 +9,6 @@ use serde_json::{Value, json};
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep_until};
 
-pub use self::turn::{TurnSummary, run_turn};
 use super::agent_selection::StageAgent;
 use super::journal::{AttemptLog, Journal, JournalStatus};
 use super::plan::RunPlan;
@@ -18,7 +16,7 @@ use super::tool_hook::ToolHookRules;
 use super::{mock, prompt, script};
 use crate::agent::{ALL_AGENTS, DriverOptions, Engine};
 use crate::error::{Error, Result};
-use crate::launch;
+use crate::launch::LaunchMode;
 use crate::model::duration;
 use crate::model::event::Event;
 use crate::pipeline::config::command::StageCommand;
@@ -30,6 +28,8 @@ use crate::pipeline::config::template::Template;
 use crate::pipeline::graph::outcome::{AttemptError, RunOutcome};
 use crate::pipeline::run_dir::record::RunRecord;
 use crate::pipeline::run_dir::{self, ReadOnlyRules, ReadOnlySnapshot, commits};
+use crate::pipeline::verifier::turn::{self, TurnSummary};
+use crate::session::{AgentConfig, Recorder, Runner};
 
 /// The output of an attempt that passed: the artifact, or `None` if the stage has no contract.
 pub type AttemptOutput<'a> = Option<Artifact<'a>>;
@@ -40,6 +40,8 @@ pub struct Attempt<'a, 'p> {
     pub stage_index: usize,
     pub record: &'a RunRecord,
     pub journal: &'a Journal<'a>,
+    /// The holder of the lease on the run's session, in which the agent's tools act.
+    pub recorder: &'a Recorder,
     /// The log of this attempt's prompts and events.
     pub transcript: AttemptLog<'a>,
     /// The reason why the previous attempt failed.
@@ -214,20 +216,18 @@ impl<'p> Attempt<'_, 'p> {
         let options = DriverOptions { hook: Some(hook), ..stage_agent.options.clone() };
         let engine = stage_agent.engine;
         let persona = stage_agent.persona.clone();
-        let mut conversation = launch::start_conversation(app, engine, persona, &options).await?;
+        let config = AgentConfig { engine, persona, options, mode: LaunchMode::UNATTENDED };
+        let mut runner = Runner::new(app, config)
+            .in_session(self.recorder)
+            .with_stall_timeout(self.limits().effective_stall_timeout());
 
-        let stall_timeout = self.limits().effective_stall_timeout();
         let max_repairs = self.limits().effective_max_repairs();
         let mut summary = TurnSummary::default();
         let mut repairs = 0;
         loop {
             self.transcript.log_prompt(&next_prompt)?;
-            summary.reply.clear();
-            run_turn(&mut conversation, engine, next_prompt, stall_timeout, |event| {
-                summary.record_event(event);
-                self.transcript.log_and_report_event(event)
-            })
-            .await?;
+            let log_event = |event: &Event| self.transcript.log_and_report_event(event);
+            turn::run(&mut runner, engine, &next_prompt, &mut summary, log_event).await?;
 
             match self.check_work(&task, &summary).await {
                 Err(AttemptError::Retryable(reason)) if repairs < max_repairs => {
@@ -237,7 +237,7 @@ impl<'p> Attempt<'_, 'p> {
                     repairs += 1;
                 }
                 result => {
-                    conversation.close().await;
+                    runner.close().await;
                     return result;
                 }
             }

@@ -13,7 +13,7 @@ use super::panels::{self, MAX_FILES_SHOWN};
 use super::transcript::Transcript;
 use crate::error::Result;
 use crate::model::event::Event;
-use crate::model::session::{Session, SessionKind, StoredEvent, TurnTask};
+use crate::model::session::{Session, SessionKind, StoredEvent};
 use crate::model::worker::Worker;
 use crate::ops::files::ListFiles;
 use crate::ops::sessions::{
@@ -114,7 +114,7 @@ pub async fn control(Path(session): Path<String>, form: VerifiedForm) -> PageRes
             let send_turn = SendTurn {
                 session,
                 id: idempotency_key,
-                task: TurnTask::Prompt(form.text("prompt")),
+                prompt: form.text("prompt"),
                 masked_prompt: None,
                 overrides: new::parse_overrides(&form)?,
             };

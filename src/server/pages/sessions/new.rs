@@ -135,6 +135,7 @@ pub async fn start(form: VerifiedForm) -> PageResult {
         approve: if approves_all { ApprovalPolicy::All } else { ApprovalPolicy::Ask },
         fallbacks: Vec::from_iter(form.non_empty("fallback")),
         context_limit: form.number("context_limit")?.map(NonZero::<u64>::get),
+        parent: None,
     };
     let session = user.call(start_session).await?;
     redirect(&format!("/sessions/{}", session.id))

@@ -79,6 +79,7 @@ impl Transcript {
             Event::Text { .. } | Event::Thinking { .. } => self.open_text = Some(number),
             Event::Conversation { .. }
             | Event::Tokens(_)
+            | Event::Unknown(_)
             | Event::Pipeline { .. }
             | Event::TurnStarted { .. } => return,
             // A request is shown in a panel with its buttons. The transcript has only the decision.
@@ -230,6 +231,7 @@ impl Block {
             Event::TurnEnded { outcome } => render_incomplete_turn(outcome, is_pipeline),
             Event::Conversation { .. }
             | Event::Tokens(_)
+            | Event::Unknown(_)
             | Event::Pipeline { .. }
             | Event::TurnStarted { .. }
             | Event::ApprovalRequest { .. }

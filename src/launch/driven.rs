@@ -1,0 +1,81 @@
+//! Prepares the command for a driven agent, which a session runner talks to instead of a person.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use super::inputs::{LaunchInputs, LaunchMode};
+use super::{apply_invocation, build_invocation, register_if_needed};
+use crate::agent::{Agent, AgentArgs, ApprovalPolicy, Conversation, DriverOptions};
+use crate::client::AppContext;
+use crate::error::Result;
+use crate::model::mask::Secrets;
+use crate::sys::{self, env, guard};
+
+/// A driven agent that is ready to be spawned.
+pub struct DrivenCommand {
+    agent: &'static Agent,
+    command: Command,
+    /// The caller's options, with what the agent has to be given through its protocol.
+    options: DriverOptions,
+    exit_marker: Option<PathBuf>,
+    warnings: Vec<String>,
+}
+
+/// Returns the command that starts `program` as a driven agent, with the environment of `app`.
+pub fn prepare_driven_agent(
+    app: &AppContext,
+    agent: &'static Agent,
+    program: &Path,
+    inputs: &LaunchInputs,
+    persona: String,
+    options: &DriverOptions,
+) -> Result<DrivenCommand> {
+    let mut app = app.clone();
+    if inputs.mode == LaunchMode::Bare {
+        // The user's own config may start our MCP server too, so the server itself has to hold back.
+        app.env.set(env::NO_TOOLS, "1");
+    }
+    for warning in agent.sync_home(&app.dirs) {
+        tracing::warn!("{warning}");
+    }
+    let driver_args = (agent.driver.build_args)(options)?;
+    let args = AgentArgs(driver_args.into_iter().map(Into::into).collect());
+    let mut invocation = build_invocation(&app, agent, args, inputs, persona, Some(options))?;
+    register_if_needed(&app, agent)?;
+
+    let warnings = std::mem::take(&mut invocation.warnings);
+    let exit_marker = invocation.exit_marker.take();
+    let mcp_server = invocation.mcp_server.take();
+    let mut options = DriverOptions {
+        protocol_instructions: invocation.rules.take(),
+        preface: invocation.preface.take(),
+        ..options.clone()
+    };
+
+    let mut command = apply_invocation(guard::command(program), &app.env, program, invocation)?;
+    command.current_dir(&options.working_dir);
+    if options.approval == ApprovalPolicy::Ask {
+        for name in agent.driver.auto_approve_env_vars {
+            command.env_remove(name);
+        }
+    }
+    options.mcp_server = mcp_server.map(|server| server.to_acp_json(&command));
+    Ok(DrivenCommand { agent, command, options, exit_marker, warnings })
+}
+
+impl DrivenCommand {
+    /// Starts the agent. `secrets` are masked in all of the conversation's events.
+    pub async fn spawn(self, secrets: Secrets) -> Result<Conversation> {
+        let Self { agent, command, options, exit_marker, warnings } = self;
+        // A guard ends its program when the thread that spawned it ends, and a warm agent outlives
+        // the thread of its first turn. A task runs on the runtime's thread, which lasts.
+        let start = async move {
+            Conversation::start(&agent.driver, command, exit_marker, &options, secrets)
+        };
+        let mut conversation = sys::run_detached(start).await?;
+        for warning in warnings {
+            conversation.emit_notice(warning);
+        }
+        Ok(conversation)
+    }
+}

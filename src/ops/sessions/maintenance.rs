@@ -1,0 +1,196 @@
+//! Maintenance tasks: work that a worker does for a session outside its turns.
+//!
+//! A task is not part of the conversation. It has no turn number and no events, and its result goes
+//! only to whoever waits for it. A session has at most one task of each kind on each worker.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use tokio::time::Instant;
+
+use super::maintenance_table::{
+    self, MaintenanceJob, MaintenanceKind, MaintenanceTask, REMOVAL_TTL,
+};
+use super::txn::SessionTxn;
+use crate::error::{Error, Result};
+use crate::model::access::AccessLevel;
+use crate::model::{limits, session};
+use crate::ops::{Op, OpContext};
+
+/// How long [`AwaitMaintenance`] waits before it checks again that the worker is live.
+const LONG_POLL_TIMEOUT: Duration = Duration::from_secs(2);
+
+/// What a worker reports about a task that has succeeded.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct MaintenanceReport {
+    /// Whether the session had a warm agent, which is now gone.
+    pub has_ended_agent: bool,
+    /// What the user should know, such as where commits were saved.
+    pub notices: Vec<String>,
+}
+
+/// Asks a session's worker to remove its worktree. [`AwaitMaintenance`] returns the result.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct RemoveWorktree {
+    pub session: String,
+    /// Whether to discard uncommitted work.
+    pub force: bool,
+}
+
+impl Op for RemoveWorktree {
+    const NAME: &'static str = "sessions/remove-worktree";
+    const ACCESS: AccessLevel = AccessLevel::Account;
+    type Output = ();
+
+    async fn run(self, cx: &OpContext<'_>) -> Result<()> {
+        let mut db = cx.store.write().await?;
+        let mut txn = SessionTxn::open(&mut db, cx, &self.session).await?;
+        txn.ensure_not_busy()?;
+        let settings = &txn.session.settings;
+        let Some(worker_id) = settings.worker_id().filter(|_| settings.has_worktree) else {
+            return Err(Error::conflict("the session has no worktree"));
+        };
+        let source_folder = settings.folder.clone();
+        let task = MaintenanceTask::RemoveWorktree { source_folder, force: self.force };
+        maintenance_table::request(&mut db, &self.session, worker_id, &task, txn.now_micros)
+            .await?;
+        txn.wake_topics.push(worker_id.to_owned());
+        txn.commit(db, cx.store).await?;
+        Ok(())
+    }
+}
+
+/// Waits a short while for the result of a session's task of this kind. The session itself may have
+/// been removed already.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct AwaitMaintenance {
+    pub session: String,
+    pub kind: MaintenanceKind,
+    /// The id of the worker that has the task.
+    pub worker: String,
+}
+
+/// The result of [`AwaitMaintenance`].
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum MaintenanceState {
+    /// The worker is live, and has not finished yet. Ask again.
+    Pending,
+    Finished(Result<MaintenanceReport>),
+    /// The worker is not live. If it was to remove a worktree, that request is withdrawn.
+    WorkerOffline,
+    /// There is no such task. A removal is withdrawn when the session gets another prompt.
+    NotRequested,
+}
+
+impl Op for AwaitMaintenance {
+    const NAME: &'static str = "sessions/await-maintenance";
+    const ACCESS: AccessLevel = AccessLevel::Account;
+    type Output = MaintenanceState;
+
+    fn max_wait(&self) -> Duration {
+        LONG_POLL_TIMEOUT
+    }
+
+    async fn run(self, cx: &OpContext<'_>) -> Result<MaintenanceState> {
+        session::validate_id(&self.session)?;
+        session::validate_id(&self.worker)?;
+        let mut listener = cx.store.listen(&self.session).await?;
+        let deadline = Instant::now() + LONG_POLL_TIMEOUT;
+        let mut state = self.read_state(cx).await?;
+        while matches!(state, MaintenanceState::Pending) {
+            if !listener.wait_with_jitter(deadline).await {
+                break;
+            }
+            state = self.read_state(cx).await?;
+        }
+
+        if self.kind == MaintenanceKind::RemoveWorktree {
+            match state {
+                MaintenanceState::Pending => self.offer_for(cx, REMOVAL_TTL).await?,
+                MaintenanceState::WorkerOffline => self.offer_for(cx, Duration::ZERO).await?,
+                MaintenanceState::Finished(_) | MaintenanceState::NotRequested => {}
+            }
+        }
+        Ok(state)
+    }
+}
+
+impl AwaitMaintenance {
+    async fn read_state(&self, cx: &OpContext<'_>) -> Result<MaintenanceState> {
+        let mut db = cx.store.read_pool().acquire().await?;
+        let now = cx.store.now_micros(&mut db).await?;
+        let row: Option<(Option<String>, Option<i64>)> = sqlx::query_as(
+            "SELECT result, live_until FROM maintenance AS task
+             LEFT JOIN workers ON workers.owner = task.owner AND workers.id = task.worker
+             WHERE task.owner = $1 AND worker = $2 AND session = $3 AND kind = $4",
+        )
+        .bind(cx.user)
+        .bind(&self.worker)
+        .bind(&self.session)
+        .bind(<&str>::from(self.kind))
+        .fetch_optional(&mut *db)
+        .await?;
+        Ok(match row {
+            None => MaintenanceState::NotRequested,
+            Some((Some(result), _)) => MaintenanceState::Finished(serde_json::from_str(&result)?),
+            Some((None, Some(live_until))) if live_until > now => MaintenanceState::Pending,
+            Some((None, _)) => MaintenanceState::WorkerOffline,
+        })
+    }
+
+    /// Sets the task to expire after `ttl` from now.
+    async fn offer_for(&self, cx: &OpContext<'_>, ttl: Duration) -> Result<()> {
+        let mut db = cx.store.write().await?;
+        let now = cx.store.now_micros(&mut db).await?;
+        sqlx::query(
+            "UPDATE maintenance SET expires_at = $5
+             WHERE owner = $1 AND worker = $2 AND session = $3 AND kind = $4",
+        )
+        .bind(cx.user)
+        .bind(&self.worker)
+        .bind(&self.session)
+        .bind(<&str>::from(self.kind))
+        .bind(now + ttl.as_micros() as i64)
+        .execute(&mut *db)
+        .await?;
+        Ok(db.commit().await?)
+    }
+}
+
+/// Stores the result of a task. It has no effect if the task has been requested again since.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct FinishMaintenance {
+    /// The id of the worker that did the task.
+    pub worker: String,
+    pub job: MaintenanceJob,
+    pub result: Result<MaintenanceReport>,
+}
+
+impl Op for FinishMaintenance {
+    const NAME: &'static str = "sessions/finish-maintenance";
+    const ACCESS: AccessLevel = AccessLevel::Account;
+    type Output = ();
+
+    async fn run(self, cx: &OpContext<'_>) -> Result<()> {
+        for id in [&self.worker, &self.job.id, &self.job.session] {
+            session::validate_id(id)?;
+        }
+        let result = serde_json::to_string(&self.result)?;
+        limits::EVENT_BYTES.check(result.len())?;
+
+        let mut db = cx.store.write().await?;
+        sqlx::query(
+            "UPDATE maintenance SET result = $5
+             WHERE owner = $1 AND worker = $2 AND session = $3 AND id = $4",
+        )
+        .bind(cx.user)
+        .bind(&self.worker)
+        .bind(&self.job.session)
+        .bind(&self.job.id)
+        .bind(result)
+        .execute(&mut *db)
+        .await?;
+        cx.store.commit_and_wake(db, &[self.job.session, self.worker]).await
+    }
+}

@@ -1,0 +1,106 @@
+//! Defines maintenance tasks, and reads and writes the `maintenance` table that holds them.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::error::Result;
+use crate::store::Db;
+use crate::sys;
+
+/// How long a worktree's removal stays on offer after its client last asked for the result. A
+/// removal that nobody waits for any more must not surprise the user hours later.
+pub const REMOVAL_TTL: Duration = Duration::from_secs(60);
+/// How long a request to end an agent stays on offer. No warm agent is kept for longer.
+const END_AGENT_TTL: Duration = Duration::from_secs(24 * 60 * 60);
+
+/// What a worker is to do for a session.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum MaintenanceTask {
+    /// End the session's warm agent, if it has one.
+    EndAgent,
+    /// End that agent too, and remove the worktree that was made from `source_folder`.
+    RemoveWorktree { source_folder: String, force: bool },
+}
+
+/// The kinds of [`MaintenanceTask`].
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, strum::IntoStaticStr)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+pub enum MaintenanceKind {
+    EndAgent,
+    RemoveWorktree,
+}
+
+/// A task as it is offered to a worker.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct MaintenanceJob {
+    /// An id that is new each time the task is requested.
+    pub id: String,
+    pub session: String,
+    pub task: MaintenanceTask,
+}
+
+/// Offers `task` to a worker, in place of any earlier task of its kind for this session. The caller
+/// has to wake the worker after the commit.
+pub async fn request(
+    db: &mut Db,
+    session_id: &str,
+    worker_id: &str,
+    task: &MaintenanceTask,
+    now_micros: i64,
+) -> Result<()> {
+    let (kind, ttl) = match task {
+        MaintenanceTask::EndAgent => (MaintenanceKind::EndAgent, END_AGENT_TTL),
+        MaintenanceTask::RemoveWorktree { .. } => (MaintenanceKind::RemoveWorktree, REMOVAL_TTL),
+    };
+    sqlx::query(
+        "INSERT INTO maintenance (owner, worker, session, kind, id, task, expires_at)
+         SELECT owner, $2, id, $3, $4, $5, $6 FROM sessions WHERE id = $1
+         ON CONFLICT (owner, worker, session, kind)
+         DO UPDATE SET id = $4, task = $5, expires_at = $6, result = NULL",
+    )
+    .bind(session_id)
+    .bind(worker_id)
+    .bind(<&str>::from(kind))
+    .bind(sys::new_id()?)
+    .bind(serde_json::to_string(task)?)
+    .bind(now_micros + ttl.as_micros() as i64)
+    .execute(db)
+    .await?;
+    Ok(())
+}
+
+/// Withdraws the request to remove a session's worktree, and deletes any result of one.
+pub async fn withdraw_removal(db: &mut Db, session_id: &str) -> Result<()> {
+    sqlx::query("DELETE FROM maintenance WHERE session = $1 AND kind = $2")
+        .bind(session_id)
+        .bind(<&str>::from(MaintenanceKind::RemoveWorktree))
+        .execute(db)
+        .await?;
+    Ok(())
+}
+
+/// Returns the unfinished tasks of a worker. A task that this release does not know is left out.
+pub async fn list_for_worker(
+    db: &mut Db,
+    owner: &str,
+    worker_id: &str,
+    now_micros: i64,
+) -> Result<Vec<MaintenanceJob>> {
+    let rows: Vec<(String, String, String)> = sqlx::query_as(
+        "SELECT id, session, task FROM maintenance
+         WHERE owner = $1 AND worker = $2 AND result IS NULL AND expires_at > $3
+         ORDER BY session, kind",
+    )
+    .bind(owner)
+    .bind(worker_id)
+    .bind(now_micros)
+    .fetch_all(db)
+    .await?;
+    let jobs = rows.into_iter().filter_map(|(id, session, task)| {
+        Some(MaintenanceJob { id, session, task: serde_json::from_str(&task).ok()? })
+    });
+    Ok(jobs.collect())
+}

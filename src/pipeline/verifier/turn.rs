@@ -1,0 +1,103 @@
+//! Runs one turn of an unattended agent, and summarizes it as evidence for the verifier.
+
+use std::collections::VecDeque;
+
+use crate::agent::Engine;
+use crate::error::{Error, Result};
+use crate::model::event::{Event, TurnOutcome};
+use crate::model::text;
+use crate::pipeline::graph::outcome::AttemptError;
+use crate::session::{Runner, TurnObserver, TurnReport};
+
+const MAX_REPLY_BYTES: usize = 16 << 10;
+const MAX_ACTIONS: usize = 60;
+const MAX_ACTION_CHARS: usize = 240;
+/// The size of the end of a tool's output that is kept. It leaves room for a label in an action.
+const MAX_RESULT_BYTES: usize = MAX_ACTION_CHARS - 20;
+
+/// The last things that an agent did and said. Its size is bounded, however long the agent ran.
+#[derive(Debug, Default)]
+pub struct TurnSummary {
+    /// The latest tool calls and their results, each on a short line.
+    pub actions: VecDeque<String>,
+    /// What the agent said after its last tool call.
+    pub reply: String,
+}
+
+/// Adds a turn's events to a summary and logs them. Nobody is there to approve a tool, so it
+/// denies every request.
+struct SummarizingObserver<'a, Log> {
+    summary: &'a mut TurnSummary,
+    log_event: Log,
+}
+
+/// Sends `prompt` to the runner's agent, and adds what happens to `summary`. Succeeds only if the
+/// agent's protocol says that the turn was completed.
+pub async fn run(
+    runner: &mut Runner,
+    engine: Engine,
+    prompt: &str,
+    summary: &mut TurnSummary,
+    log_event: impl FnMut(&Event) -> Result<()>,
+) -> Result<(), AttemptError> {
+    summary.reply.clear();
+    let report = runner.run_turn(prompt, &mut SummarizingObserver { summary, log_event }).await?;
+    check_outcome(engine.name(), report)
+}
+
+/// Returns the error, if any, that the end of a turn means for its attempt.
+fn check_outcome(agent: &str, report: TurnReport) -> Result<(), AttemptError> {
+    let message = format!("{agent} {}", report.outcome);
+    match report.outcome {
+        TurnOutcome::Completed => Ok(()),
+        TurnOutcome::Failed { reason } if report.has_stalled => {
+            Err(AttemptError::Retryable(format!("{agent} stalled: {reason}")))
+        }
+        TurnOutcome::Failed { .. }
+        | TurnOutcome::Cancelled
+        | TurnOutcome::Interrupted
+        | TurnOutcome::Unknown(_) => Err(AttemptError::Retryable(message)),
+        TurnOutcome::UsageLimited { .. } => Err(AttemptError::usage_limit(message)),
+        TurnOutcome::NotSignedIn { .. } => {
+            let hint = format!(
+                "run `{agent}` to sign in, or set its API key; then run `cybervisor resume`"
+            );
+            Err(Error::failed(message).hint(hint).into())
+        }
+    }
+}
+
+impl<Log: FnMut(&Event) -> Result<()>> TurnObserver for SummarizingObserver<'_, Log> {
+    async fn on_event(&mut self, event: &Event) -> Result<()> {
+        self.summary.record_event(event);
+        (self.log_event)(event)
+    }
+}
+
+impl TurnSummary {
+    fn record_event(&mut self, event: &Event) {
+        if let Event::Text { text } = event {
+            self.reply += text;
+            let excess_bytes = self.reply.len() - last_bytes(&self.reply, MAX_REPLY_BYTES).len();
+            self.reply.drain(..excess_bytes);
+        } else if let Event::ToolCall { name, input, .. } = event {
+            self.reply.clear();
+            self.add_action(&format!("{name} {input}"));
+        } else if let Event::ToolResult { output, is_error, .. } = event {
+            let label = if *is_error { "failed" } else { "result" };
+            self.add_action(&format!("{label}: {}", last_bytes(output, MAX_RESULT_BYTES)));
+        }
+    }
+
+    fn add_action(&mut self, action: &str) {
+        self.actions.push_back(text::truncate(action, MAX_ACTION_CHARS).into_owned());
+        if self.actions.len() > MAX_ACTIONS {
+            self.actions.pop_front();
+        }
+    }
+}
+
+/// Returns the end of `text`, with at most `max_bytes` and only whole characters.
+fn last_bytes(text: &str, max_bytes: usize) -> &str {
+    &text[text.ceil_char_boundary(text.len().saturating_sub(max_bytes))..]
+}

@@ -1,0 +1,157 @@
+//! Starts an agent's process for a runner, and holds what that process needs while it lives.
+
+use super::socket::AgentSocket;
+use crate::agent::{Conversation, DriverOptions, Engine};
+use crate::client::AppContext;
+use crate::error::Result;
+use crate::launch::{self, LaunchInputs, LaunchMode};
+use crate::model::session::Lease;
+use crate::model::text;
+use crate::sys::env;
+
+/// Which agent a runner starts, and how.
+#[derive(Clone)]
+pub struct AgentConfig {
+    pub engine: Engine,
+    /// The system prompt of a cybo, or an empty string.
+    pub persona: String,
+    pub options: DriverOptions,
+    pub mode: LaunchMode,
+}
+
+/// An agent's process, or the mock. Dropping this ends the agent and all that it has started.
+pub struct RunningAgent {
+    /// This field comes first, so that the process is gone before its socket and overlays are.
+    pub(super) conversation: Conversation,
+    /// The id by which the conversation can be resumed, once the agent has confirmed one.
+    pub(super) conversation_id: Option<String>,
+    /// What a real agent was started with. The mock needs none of it.
+    resources: Option<AgentResources>,
+}
+
+struct AgentResources {
+    socket: AgentSocket,
+    /// The result of [`fingerprint`] at the launch.
+    fingerprint: String,
+    /// Holding these keeps the agent's overlays from being garbage-collected.
+    _inputs: LaunchInputs,
+}
+
+impl RunningAgent {
+    /// Returns an agent that is ready for a turn under `lease`.
+    ///
+    /// That is `warm_agent` if it is alive, has the conversation that `config` resumes, and would
+    /// be started in the same way now. Otherwise the warm agent is ended, and a new one is started.
+    pub(super) async fn reuse_or_start(
+        app: &AppContext,
+        config: &AgentConfig,
+        lease: Option<&Lease>,
+        warm_agent: Option<Self>,
+    ) -> Result<Self> {
+        let conversation_id = config.options.resume_id.clone();
+        let Engine::Agent(agent) = config.engine else {
+            close_if_any(warm_agent).await;
+            let conversation = Conversation::mock(&config.options, app.env.secrets());
+            return Ok(Self { conversation, conversation_id, resources: None });
+        };
+
+        // An agent that is not installed is reported at once, without waiting for a server.
+        let program = agent.find_executable(&app.env)?;
+        let inputs =
+            LaunchInputs::for_driver(app, &config.options.working_dir, config.mode).await?;
+        let fingerprint = fingerprint(config, &inputs);
+        if let Some(warm_agent) = warm_agent {
+            if let Some(resources) = &warm_agent.resources {
+                // Even an agent that is about to end gets access, so that it can close its tunnels.
+                resources.socket.grant_access(inputs.caller(), lease);
+            }
+            if warm_agent.can_continue(config, &fingerprint) {
+                return Ok(warm_agent);
+            }
+            warm_agent.close().await;
+        }
+
+        let socket = AgentSocket::listen(app)?;
+        if config.mode != LaunchMode::Bare {
+            socket.grant_access(inputs.caller(), lease);
+        }
+        let agent_app = context_for_agent(app, &socket, lease);
+        let command = launch::prepare_driven_agent(
+            &agent_app,
+            agent,
+            &program,
+            &inputs,
+            config.persona.clone(),
+            &config.options,
+        )?;
+        let conversation = command.spawn(app.env.secrets()).await?;
+        let resources = AgentResources { socket, fingerprint, _inputs: inputs };
+        Ok(Self { conversation, conversation_id, resources: Some(resources) })
+    }
+
+    /// Returns whether keeping this agent could save a later turn its start-up.
+    pub(super) fn is_worth_keeping(&self) -> bool {
+        self.resources.is_some() && self.conversation.is_open() && self.conversation_id.is_some()
+    }
+
+    /// Refuses the agent's tool calls until its next turn.
+    pub(super) fn revoke_access(&self) {
+        if let Some(resources) = &self.resources {
+            resources.socket.revoke_access();
+        }
+    }
+
+    /// Gives the agent a moment to save its conversation and exit, and then ends it.
+    pub async fn close(self) {
+        self.conversation.close().await;
+    }
+
+    fn can_continue(&self, config: &AgentConfig, fingerprint: &str) -> bool {
+        let has_same_conversation =
+            self.conversation_id.is_some() && self.conversation_id == config.options.resume_id;
+        let has_same_launch =
+            self.resources.as_ref().is_some_and(|resources| resources.fingerprint == fingerprint);
+        self.conversation.is_open() && has_same_conversation && has_same_launch
+    }
+}
+
+/// Closes `agent` if there is one.
+pub(super) async fn close_if_any(agent: Option<RunningAgent>) {
+    if let Some(agent) = agent {
+        agent.close().await;
+    }
+}
+
+/// Returns a digest of the settings that an agent reads only when it starts.
+///
+/// The notes are left out on purpose. Otherwise every `remember` would restart the agent, and end
+/// the dev server that it runs. It finds newer notes with `recall`.
+fn fingerprint(config: &AgentConfig, inputs: &LaunchInputs) -> String {
+    let DriverOptions { model, approval, working_dir, .. } = &config.options;
+    text::short_digest([
+        config.engine.name(),
+        &config.persona,
+        &format!("{model:?} {approval:?} {working_dir:?}"),
+        &inputs.role_and_skills_digest(),
+    ])
+}
+
+/// Returns the context whose environment the agent gets. It has the runner's socket in place of
+/// the runner's credentials.
+fn context_for_agent(app: &AppContext, socket: &AgentSocket, lease: Option<&Lease>) -> AppContext {
+    let mut app = app.clone();
+    for name in [env::TOKEN, env::SECRET_KEY, env::VERIFIER_KEY, env::SESSION] {
+        app.env.unset(name);
+    }
+    app.env.set(env::SOCKET, socket.path());
+    if let Some(lease) = lease {
+        app.env.set(env::SESSION, lease.session.to_string());
+    }
+    // A tunnel connects straight to the server, so the agent needs its address.
+    if let Some(remote) = app.backend.clone().remote() {
+        for (name, value) in remote.env_vars() {
+            app.env.set(name, value);
+        }
+    }
+    app
+}

@@ -1,0 +1,211 @@
+//! The event pump. During one attempt at a turn, it passes the agent's events to an observer, and
+//! the observer's commands to the agent.
+
+use std::future::pending;
+use std::time::Duration;
+
+use tokio::time::sleep_until;
+
+use super::recovery::Attempt;
+use crate::agent::Conversation;
+use crate::error::Result;
+use crate::model::event::{Event, TurnOutcome};
+use crate::model::limits::Limit;
+use crate::model::session::PendingApproval;
+use crate::model::{duration, limits};
+
+/// The party that a turn is run for. It is shown the events, and it can steer the agent.
+pub trait TurnObserver {
+    /// Receives the next event of the turn. An error ends the turn and the agent.
+    async fn on_event(&mut self, event: &Event) -> Result<()>;
+
+    /// Responds to an approval request that [`Self::on_event`] has just received. Returns `None` if
+    /// the decision will come later, from [`Self::next_command`]. By default, it denies the request.
+    async fn on_approval_request(&mut self, request: PendingApproval) -> Option<TurnCommand> {
+        Some(TurnCommand::Decide { request_id: request.id, is_allowed: false })
+    }
+
+    /// Waits for the next command. The future is dropped whenever an event arrives first, so it
+    /// must be cancel safe.
+    async fn next_command(&mut self) -> TurnCommand {
+        pending().await
+    }
+
+    /// Waits until the named agent may be started.
+    async fn before_launch(&mut self, _agent_name: &str) {}
+}
+
+/// An instruction from the user to a running turn.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum TurnCommand {
+    Cancel,
+    /// Answers an approval request.
+    Decide {
+        request_id: String,
+        is_allowed: bool,
+    },
+}
+
+/// The state of one attempt while its events are being passed on.
+pub struct Pump<'a, Observer> {
+    conversation: &'a mut Conversation,
+    observer: &'a mut Observer,
+    limits: PumpLimits,
+    result: PumpResult,
+    /// The id that the agent has given its conversation, until the model first responds.
+    unconfirmed_id: Option<String>,
+}
+
+/// The limits that the pump enforces on an agent.
+#[derive(Clone, Copy)]
+pub struct PumpLimits {
+    /// How long the agent may be silent before the attempt fails.
+    pub stall_timeout: Option<Duration>,
+    /// Whether approval requests are stored, and so have to fit [`limits::APPROVAL_REQUEST_BYTES`].
+    pub stores_approvals: bool,
+}
+
+/// What happened in an attempt.
+pub struct PumpResult {
+    pub attempt: Attempt,
+    /// The id of the conversation, if the agent named it and the model then responded.
+    pub conversation_id: Option<String>,
+    pub cost_usd: f64,
+    /// Whether any approval request was denied.
+    pub was_denied: bool,
+    /// Whether the agent was silent for longer than the stall timeout. It is still in its turn.
+    pub has_stalled: bool,
+}
+
+impl<'a, Observer: TurnObserver> Pump<'a, Observer> {
+    /// Prepares to follow the turn whose prompt has just been sent to `conversation`.
+    pub fn new(
+        conversation: &'a mut Conversation,
+        observer: &'a mut Observer,
+        limits: PumpLimits,
+        was_resumed: bool,
+    ) -> Self {
+        let attempt = Attempt {
+            outcome: TurnOutcome::Cancelled,
+            was_resumed,
+            has_opened: conversation.has_finished_turn(),
+            has_output: false,
+            has_crashed: false,
+            was_aborted: false,
+        };
+        let result = PumpResult {
+            attempt,
+            conversation_id: None,
+            cost_usd: 0.0,
+            was_denied: false,
+            has_stalled: false,
+        };
+        Self { conversation, observer, limits, result, unconfirmed_id: None }
+    }
+
+    /// Passes events and commands on until the agent ends its turn, or stalls.
+    ///
+    /// The observer does not get the `TurnEnded` event, because another attempt may follow.
+    pub async fn run(mut self) -> Result<PumpResult> {
+        loop {
+            let last_activity = self.conversation.last_activity_at();
+            let stall_timeout = self.limits.stall_timeout;
+            let stall_deadline = last_activity + stall_timeout.unwrap_or_default();
+            tokio::select! {
+                biased;
+                command = self.observer.next_command() => self.apply(command),
+                event = self.conversation.next_event() => match event {
+                    Some(event) => self.handle(event).await?,
+                    None => break,
+                },
+                () = sleep_until(stall_deadline), if stall_timeout.is_some() => {
+                    // A subagent's messages are not events, but they show that work goes on.
+                    if self.conversation.last_activity_at() == last_activity {
+                        self.mark_as_stalled();
+                        break;
+                    }
+                }
+            }
+        }
+        self.result.attempt.has_crashed = self.conversation.has_crashed();
+        Ok(self.result)
+    }
+
+    fn apply(&mut self, command: TurnCommand) {
+        match command {
+            TurnCommand::Cancel => {
+                self.result.attempt.was_aborted = true;
+                self.conversation.cancel();
+            }
+            TurnCommand::Decide { request_id, is_allowed } => {
+                self.result.was_denied |= !is_allowed;
+                self.conversation.answer_approval(&request_id, is_allowed);
+            }
+        }
+    }
+
+    async fn handle(&mut self, event: Event) -> Result<()> {
+        let is_completion = event == Event::TurnEnded { outcome: TurnOutcome::Completed };
+        if event.is_model_output() || is_completion {
+            self.confirm_conversation().await?;
+        }
+        match event {
+            Event::Conversation { id } => {
+                self.result.attempt.has_opened = true;
+                self.unconfirmed_id = Some(id);
+                if self.result.attempt.has_output {
+                    self.confirm_conversation().await?;
+                }
+            }
+            Event::TurnEnded { outcome } => self.result.attempt.outcome = outcome,
+            Event::ApprovalRequest { id, tool, input } => {
+                self.request_approval(PendingApproval { id, tool, input }).await?;
+            }
+            Event::Tokens(usage) => {
+                self.result.cost_usd += usage.cost_usd.unwrap_or(0.0);
+                self.observer.on_event(&event).await?;
+            }
+            event => self.observer.on_event(&event).await?,
+        }
+        Ok(())
+    }
+
+    /// Notes that the model has responded, and only now tells the observer the conversation's id.
+    /// A conversation that never took up its first prompt lacks that context, and must not be
+    /// resumed.
+    async fn confirm_conversation(&mut self) -> Result<()> {
+        self.result.attempt.has_output = true;
+        if let Some(id) = self.unconfirmed_id.take() {
+            self.result.conversation_id = Some(id.clone());
+            self.observer.on_event(&Event::Conversation { id }).await?;
+        }
+        Ok(())
+    }
+
+    async fn request_approval(&mut self, request: PendingApproval) -> Result<()> {
+        const SIZE_LIMIT: Limit = limits::APPROVAL_REQUEST_BYTES;
+        let PendingApproval { id, tool, input } = request.clone();
+        let event = Event::ApprovalRequest { id, tool, input };
+        if self.limits.stores_approvals && event.approx_bytes() > SIZE_LIMIT.max {
+            self.apply(TurnCommand::Decide { request_id: request.id, is_allowed: false });
+            let text = format!("a request was denied, as it is too large to show: {SIZE_LIMIT}");
+            return self.observer.on_event(&Event::Notice { text }).await;
+        }
+
+        self.observer.on_event(&event).await?;
+        // Cancelling has already denied every open request.
+        if !self.result.attempt.was_aborted
+            && let Some(command) = self.observer.on_approval_request(request).await
+        {
+            self.apply(command);
+        }
+        Ok(())
+    }
+
+    fn mark_as_stalled(&mut self) {
+        let silence = duration::describe(self.limits.stall_timeout.unwrap_or_default());
+        self.result.attempt.outcome = TurnOutcome::failed(format!("it said nothing for {silence}"));
+        self.result.attempt.was_aborted = true;
+        self.result.has_stalled = true;
+    }
+}

@@ -1,0 +1,259 @@
+//! Decides what follows an attempt at a turn: a retry, a fallback agent, a rollover, or nothing.
+//!
+//! This module does no I/O. A rollover replaces the agent's own conversation with a summary of at
+//! most 64 KB, so it is the last resort, and a crash alone never causes one.
+
+use crate::model::event::{RolloverReason, TurnOutcome};
+
+/// What the runner saw in one attempt to get a prompt answered.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Attempt {
+    pub outcome: TurnOutcome,
+    /// Whether the attempt continued an earlier conversation.
+    pub was_resumed: bool,
+    /// Whether the agent got as far as opening the conversation.
+    pub has_opened: bool,
+    /// Whether the model responded to the prompt. If so, its tools may have run.
+    pub has_output: bool,
+    /// Whether the agent's process died, as opposed to reporting an error.
+    pub has_crashed: bool,
+    /// Whether the user cancelled the turn, or the agent was stopped for its silence.
+    pub was_aborted: bool,
+}
+
+/// What the runner does after an attempt.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum NextStep {
+    /// The attempt's outcome is the turn's outcome.
+    Finish,
+    /// Start the agent again, and resume the same conversation.
+    RetryResume,
+    /// Start a fresh conversation with the same agent, from the session's history.
+    RollOver(RolloverReason),
+    /// Start a fresh conversation with this other agent, from the session's history.
+    FallBackTo(String),
+}
+
+/// The retry, fallback and rollover policy for one turn.
+#[derive(Debug, Clone, Default)]
+pub struct RecoveryPolicy {
+    /// Whether there is a stored history that a fresh conversation could start from.
+    can_roll_over: bool,
+    /// Whether the turn before this one failed.
+    previous_turn_failed: bool,
+    /// The fallback agents that have not been tried in this turn, in order.
+    untried_fallbacks: Vec<String>,
+    has_retried: bool,
+}
+
+impl RecoveryPolicy {
+    /// Returns the policy for a conversation with no stored history, which can only be retried.
+    pub fn retry_only() -> Self {
+        Self::default()
+    }
+
+    /// Returns the policy for a turn of a stored session. `fallbacks` must all be installed.
+    pub fn with_rollover(fallbacks: Vec<String>, previous_turn_failed: bool) -> Self {
+        Self {
+            can_roll_over: true,
+            previous_turn_failed,
+            untried_fallbacks: fallbacks,
+            has_retried: false,
+        }
+    }
+
+    /// Returns what to do after `agent` has made `attempt`.
+    pub fn next_step(&mut self, agent: &str, attempt: &Attempt) -> NextStep {
+        self.untried_fallbacks.retain(|fallback| fallback != agent);
+        if attempt.was_aborted {
+            return NextStep::Finish;
+        }
+        match &attempt.outcome {
+            TurnOutcome::UsageLimited { .. } if !self.untried_fallbacks.is_empty() => {
+                NextStep::FallBackTo(self.untried_fallbacks.remove(0))
+            }
+            TurnOutcome::Failed { .. } if attempt.was_resumed => self.after_failed_resume(attempt),
+            TurnOutcome::Completed
+            | TurnOutcome::Failed { .. }
+            | TurnOutcome::Cancelled
+            | TurnOutcome::Interrupted
+            | TurnOutcome::UsageLimited { .. }
+            | TurnOutcome::NotSignedIn { .. }
+            | TurnOutcome::Unknown(_) => NextStep::Finish,
+        }
+    }
+
+    fn after_failed_resume(&mut self, attempt: &Attempt) -> NextStep {
+        if attempt.outcome.is_context_overflow() {
+            return self.roll_over(RolloverReason::ContextFull);
+        }
+        // Sending the prompt again could run its tools twice.
+        if attempt.has_output {
+            return NextStep::Finish;
+        }
+        if !attempt.has_opened && attempt.outcome.is_missing_conversation() {
+            return self.roll_over(RolloverReason::CannotResume);
+        }
+        // An error from the model is not retried here, because the agents do that themselves.
+        let is_agents_fault = attempt.has_crashed || !attempt.has_opened;
+        if is_agents_fault && !self.has_retried {
+            self.has_retried = true;
+            return NextStep::RetryResume;
+        }
+        let is_refused_again = !attempt.has_opened && !attempt.has_crashed;
+        // Two turns in a row without a response suggest that something in the conversation is
+        // rejected every time. Without a rollover, the session would be stuck for good.
+        if is_refused_again || self.previous_turn_failed {
+            return self.roll_over(RolloverReason::CannotResume);
+        }
+        NextStep::Finish
+    }
+
+    fn roll_over(&self, reason: RolloverReason) -> NextStep {
+        if self.can_roll_over { NextStep::RollOver(reason) } else { NextStep::Finish }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    const CANNOT_RESUME: NextStep = NextStep::RollOver(RolloverReason::CannotResume);
+
+    /// Returns a resumed attempt in which the agent reported `reason` before it opened anything.
+    fn refusal(reason: &str) -> Attempt {
+        Attempt {
+            outcome: TurnOutcome::failed(reason),
+            was_resumed: true,
+            has_opened: false,
+            has_output: false,
+            has_crashed: false,
+            was_aborted: false,
+        }
+    }
+
+    fn crash() -> Attempt {
+        Attempt { has_crashed: true, ..refusal("it exited with code 139") }
+    }
+
+    fn model_error(reason: &str) -> Attempt {
+        Attempt { has_opened: true, ..refusal(reason) }
+    }
+
+    fn usage_limit() -> Attempt {
+        let outcome = TurnOutcome::UsageLimited { reason: "quota".to_owned(), resets_at: None };
+        Attempt { outcome, has_output: true, ..model_error("") }
+    }
+
+    fn session_policy() -> RecoveryPolicy {
+        RecoveryPolicy::with_rollover(Vec::new(), false)
+    }
+
+    /// Returns the step that `policy` takes after each of Claude Code's `attempts`.
+    fn steps(mut policy: RecoveryPolicy, attempts: &[Attempt]) -> Vec<NextStep> {
+        attempts.iter().map(|attempt| policy.next_step("claude", attempt)).collect()
+    }
+
+    #[test]
+    fn a_crash_is_retried_once_and_keeps_the_conversation() {
+        let expected = [NextStep::RetryResume, NextStep::Finish];
+        assert_eq!(steps(session_policy(), &[crash(), crash()]), expected);
+
+        let after_opening = Attempt { has_opened: true, ..crash() };
+        assert_eq!(steps(session_policy(), &[after_opening.clone(), after_opening]), expected);
+    }
+
+    #[test]
+    fn a_conversation_that_the_agent_says_it_lacks_is_rolled_over_at_once() {
+        let reported = refusal("No conversation found with session ID: 1");
+        let printed_on_exit = Attempt { has_crashed: true, ..reported.clone() };
+        assert_eq!(steps(session_policy(), &[reported]), [CANNOT_RESUME]);
+        assert_eq!(steps(session_policy(), &[printed_on_exit]), [CANNOT_RESUME]);
+    }
+
+    #[test]
+    fn any_other_refusal_has_to_be_repeated_before_a_rollover() {
+        let attempts = [refusal("internal error"), refusal("internal error")];
+        assert_eq!(steps(session_policy(), &attempts), [NextStep::RetryResume, CANNOT_RESUME]);
+    }
+
+    #[test]
+    fn a_models_error_causes_a_rollover_only_in_the_second_failed_turn() {
+        let attempts = [model_error("Bad request")];
+        assert_eq!(steps(session_policy(), &attempts), [NextStep::Finish]);
+        let after_failure = RecoveryPolicy::with_rollover(Vec::new(), true);
+        assert_eq!(steps(after_failure, &attempts), [CANNOT_RESUME]);
+    }
+
+    #[test]
+    fn a_context_overflow_causes_a_rollover_unless_the_conversation_is_fresh() {
+        let resumed = model_error("Prompt is too long");
+        let fresh = Attempt { was_resumed: false, ..resumed.clone() };
+        let expected = [NextStep::RollOver(RolloverReason::ContextFull), NextStep::Finish];
+        assert_eq!(steps(session_policy(), &[resumed, fresh]), expected);
+    }
+
+    #[test]
+    fn each_fallback_is_tried_once_and_in_order() {
+        let fallbacks = ["claude", "codex", "pi", "codex"].map(str::to_owned).into();
+        let mut policy = RecoveryPolicy::with_rollover(fallbacks, false);
+        let fall_back_to = |agent: &str| NextStep::FallBackTo(agent.to_owned());
+        assert_eq!(policy.next_step("claude", &usage_limit()), fall_back_to("codex"));
+        assert_eq!(policy.next_step("codex", &usage_limit()), fall_back_to("pi"));
+        assert_eq!(policy.next_step("pi", &usage_limit()), NextStep::Finish);
+    }
+
+    #[test]
+    fn without_a_history_there_is_a_retry_but_no_rollover() {
+        let attempts = [crash(), refusal("No conversation found")];
+        let expected = [NextStep::RetryResume, NextStep::Finish];
+        assert_eq!(steps(RecoveryPolicy::retry_only(), &attempts), expected);
+    }
+
+    fn any_attempt() -> impl Strategy<Value = Attempt> {
+        let outcome = prop::sample::select(vec![
+            TurnOutcome::Completed,
+            TurnOutcome::failed("it exited with code 1"),
+            TurnOutcome::failed("Prompt is too long"),
+            TurnOutcome::failed("No conversation found"),
+            usage_limit().outcome,
+        ]);
+        let flags = any::<[bool; 3]>();
+        (outcome, flags, prop::bool::weighted(0.1)).prop_map(|(outcome, flags, was_aborted)| {
+            let [has_opened, has_output, has_crashed] = flags;
+            Attempt { outcome, was_resumed: true, has_opened, has_output, has_crashed, was_aborted }
+        })
+    }
+
+    proptest! {
+        #![proptest_config(crate::model::proptest_config())]
+
+        /// The most that one turn can take is a retry, a rollover, two fallbacks and its end.
+        #[test]
+        fn every_turn_ends_and_never_repeats_a_prompt_that_had_an_effect(
+            attempts in prop::collection::vec(any_attempt(), 5),
+            previous_turn_failed: bool,
+        ) {
+            let fallbacks = vec!["codex".to_owned(), "pi".to_owned()];
+            let mut policy = RecoveryPolicy::with_rollover(fallbacks, previous_turn_failed);
+            let mut agent = "claude".to_owned();
+            let mut was_resumed = true;
+            for attempt in attempts {
+                let attempt = Attempt { was_resumed, ..attempt };
+                let step = policy.next_step(&agent, &attempt);
+                let is_final = attempt.was_aborted || attempt.outcome == TurnOutcome::Completed;
+                prop_assert!(!is_final || step == NextStep::Finish);
+                was_resumed = step == NextStep::RetryResume;
+                match step {
+                    NextStep::Finish => return Ok(()),
+                    NextStep::RetryResume => prop_assert!(!attempt.has_output),
+                    NextStep::RollOver(_) => {}
+                    NextStep::FallBackTo(fallback) => agent = fallback,
+                }
+            }
+            prop_assert!(false, "the turn did not end");
+        }
+    }
+}

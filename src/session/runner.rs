@@ -1,0 +1,304 @@
+//! The session runner, which takes a prompt through an agent until the turn has an outcome.
+
+use std::time::Duration;
+
+use super::agent::{AgentConfig, RunningAgent, close_if_any};
+use super::history::StoredSession;
+use super::pump::{Pump, PumpLimits, PumpResult, TurnCommand, TurnObserver};
+use super::recorder::Recorder;
+use super::recovery::{NextStep, RecoveryPolicy};
+use crate::agent::{DriverOptions, Engine};
+use crate::client::AppContext;
+use crate::error::Result;
+use crate::launch::LaunchMode;
+use crate::model::cybo::ModelChoice;
+use crate::model::event::{Event, RolloverReason, TurnOutcome};
+use crate::model::session::ConversationStart;
+
+/// Runs the turns of one conversation, one after the other.
+///
+/// The runner starts the agent when a turn needs it, and keeps it for the next turn. Dropping the
+/// runner ends the agent, and every process that the agent has started.
+pub struct Runner {
+    app: AppContext,
+    /// Its `resume_id` and `spent_usd` follow the conversation from turn to turn.
+    config: AgentConfig,
+    stall_timeout: Option<Duration>,
+    /// The recorder of the session that the agent's tools act in, if there is one.
+    recorder: Option<Recorder>,
+    /// The session whose history a rollover starts from. Without one, there are no rollovers.
+    stored_session: Option<StoredSession>,
+    agent: Option<RunningAgent>,
+    /// An agent that an earlier runner has left for this session. It is used only if it still fits.
+    warm_agent: Option<RunningAgent>,
+    /// The outcome of the last turn, unless that turn ended with an error.
+    last_outcome: Option<TurnOutcome>,
+}
+
+/// How a turn ended.
+pub struct TurnReport {
+    pub outcome: TurnOutcome,
+    /// Whether the model responded to the prompt.
+    pub has_output: bool,
+    /// Whether any approval request was denied.
+    pub was_denied: bool,
+    /// Whether the turn failed because the agent was silent for longer than the stall timeout.
+    pub has_stalled: bool,
+}
+
+impl Runner {
+    /// Returns a runner for a conversation that is not part of any session.
+    pub fn new(app: &AppContext, config: AgentConfig) -> Self {
+        Self {
+            app: app.clone(),
+            config,
+            stall_timeout: None,
+            recorder: None,
+            stored_session: None,
+            agent: None,
+            warm_agent: None,
+            last_outcome: None,
+        }
+    }
+
+    /// Returns a runner for a turn of a stored session, which works in `app`'s current folder.
+    pub fn for_stored_session(
+        app: &AppContext,
+        stored: StoredSession,
+        warm_agent: Option<RunningAgent>,
+    ) -> Result<Self> {
+        let settings = &stored.session.settings;
+        let options = DriverOptions {
+            working_dir: app.env.cwd()?.to_owned(),
+            model: settings.model.clone(),
+            approval: settings.approval_policy,
+            ..DriverOptions::default()
+        };
+        let config = AgentConfig {
+            engine: settings.agent.parse()?,
+            persona: stored.persona.clone(),
+            options,
+            mode: LaunchMode::Unattended { server_timeout: stored.recorder.lease_ttl() },
+        };
+        let runner = Self::new(app, config).in_session(&stored.recorder);
+        Ok(Self { stored_session: Some(stored), warm_agent, ..runner })
+    }
+
+    /// Makes the agent's tools, such as `send_file_to_user`, act in the recorder's session.
+    pub fn in_session(mut self, recorder: &Recorder) -> Self {
+        self.recorder = Some(recorder.clone());
+        self
+    }
+
+    /// Makes a turn fail if the agent is silent for this long.
+    pub fn with_stall_timeout(mut self, stall_timeout: Duration) -> Self {
+        self.stall_timeout = Some(stall_timeout);
+        self
+    }
+
+    /// Returns the id by which the conversation can be resumed, and what it has cost in dollars.
+    pub fn conversation(&self) -> Option<(&str, f64)> {
+        let id = self.config.options.resume_id.as_deref()?;
+        Some((id, self.config.options.spent_usd))
+    }
+
+    /// Runs one turn, with any retry, fallback and rollover that it needs.
+    ///
+    /// The last event that `observer` gets is `TurnEnded`. An error means that the agent could not
+    /// be started, or that the observer failed.
+    pub async fn run_turn(
+        &mut self,
+        prompt: &str,
+        observer: &mut impl TurnObserver,
+    ) -> Result<TurnReport> {
+        self.last_outcome = None;
+        let mut policy = RecoveryPolicy::retry_only();
+        let mut handover = String::new();
+        if let Some(stored) = &self.stored_session {
+            policy = stored.recovery_policy(&self.app);
+            handover = self.open_stored_conversation(observer).await?;
+        }
+
+        let report = loop {
+            let Some(result) = self.attempt(&handover, prompt, observer).await? else {
+                break TurnReport::cancelled();
+            };
+            let agent_name = self.config.engine.name();
+            let step = policy.next_step(agent_name, &result.attempt);
+            let notice = Event::Notice { text: format!("{agent_name} {}", result.attempt.outcome) };
+            let (reason, engine) = match step {
+                NextStep::Finish => break TurnReport::from(result),
+                NextStep::RetryResume => {
+                    let text = format!("{agent_name} {}; trying again", result.attempt.outcome);
+                    observer.on_event(&Event::Notice { text }).await?;
+                    close_if_any(self.agent.take()).await;
+                    continue;
+                }
+                NextStep::RollOver(reason) => (reason, self.config.engine),
+                NextStep::FallBackTo(fallback) => (RolloverReason::UsageLimit, fallback.parse()?),
+            };
+            observer.on_event(&notice).await?;
+            handover = self.roll_over(reason, engine, observer).await?;
+        };
+        observer.on_event(&Event::TurnEnded { outcome: report.outcome.clone() }).await?;
+        self.last_outcome = Some(report.outcome.clone());
+        Ok(report)
+    }
+
+    /// Starts the agent unless it is running. [`Self::run_turn`] does this by itself, but calling
+    /// it earlier lets the agent start while the user types.
+    pub async fn start_agent(&mut self) -> Result<&mut RunningAgent> {
+        if let Some(agent) = self.agent.take().filter(|agent| agent.conversation.is_open()) {
+            return Ok(self.agent.insert(agent));
+        }
+        // The agent has kept no record of an ephemeral conversation.
+        if self.config.options.ephemeral {
+            self.forget_conversation();
+        }
+        let lease = self.recorder.as_ref().map(Recorder::lease);
+        let warm_agent = self.warm_agent.take();
+        let agent =
+            RunningAgent::reuse_or_start(&self.app, &self.config, lease, warm_agent).await?;
+        if let Some(recorder) = &self.recorder
+            && self.config.engine != Engine::Mock
+        {
+            // The agent's tools need the session to exist. If it cannot be opened, they say so.
+            let _ = recorder.wait_until_open().await;
+        }
+        Ok(self.agent.insert(agent))
+    }
+
+    /// Ends the agent, so that the next turn begins a fresh conversation.
+    pub async fn clear_conversation(&mut self) {
+        close_if_any(self.agent.take()).await;
+        self.forget_conversation();
+    }
+
+    /// Gives the agent a moment to save its conversation and exit, and then ends it.
+    pub async fn close(self) {
+        close_if_any(self.agent).await;
+        close_if_any(self.warm_agent).await;
+    }
+
+    /// Returns the agent if it should be kept warm for the next turn, and otherwise closes it.
+    pub async fn into_warm_agent(mut self) -> Option<RunningAgent> {
+        // After a usage limit or a missing login, the user may switch accounts, and an agent reads
+        // its login only when it starts. A cancelled turn has to leave nothing running.
+        let can_continue =
+            matches!(self.last_outcome, Some(TurnOutcome::Completed | TurnOutcome::Failed { .. }));
+        let agent = self.agent.take_if(|agent| can_continue && agent.is_worth_keeping());
+        self.close().await;
+        let agent = agent?;
+        agent.revoke_access();
+        Some(agent)
+    }
+
+    /// Chooses between resuming the stored session's conversation and starting a fresh one.
+    /// Returns the text that has to go before the prompt.
+    async fn open_stored_conversation(
+        &mut self,
+        observer: &mut impl TurnObserver,
+    ) -> Result<String> {
+        let Some(stored) = &self.stored_session else { return Ok(String::new()) };
+        match stored.conversation_start() {
+            ConversationStart::Fresh => Ok(String::new()),
+            ConversationStart::Resume(id) => {
+                self.config.options.resume_id = Some(id);
+                self.config.options.spent_usd = stored.conversation_cost_usd();
+                Ok(String::new())
+            }
+            ConversationStart::RollOver(reason) => {
+                self.roll_over(reason, self.config.engine, observer).await
+            }
+        }
+    }
+
+    /// Switches to a fresh conversation with `engine`, and returns the summary that it starts from.
+    async fn roll_over(
+        &mut self,
+        reason: RolloverReason,
+        engine: Engine,
+        observer: &mut impl TurnObserver,
+    ) -> Result<String> {
+        let last_conversation_id = self.config.options.resume_id.clone();
+        let last_engine = self.config.engine;
+        self.clear_conversation().await;
+        if engine != last_engine {
+            // A model belongs to one agent, so the new agent uses its own default.
+            self.config.options.model = ModelChoice::default();
+            self.config.engine = engine;
+        }
+        observer.on_event(&Event::Rollover { reason, agent: engine.name().to_owned() }).await?;
+
+        let Some(stored) = &self.stored_session else { return Ok(String::new()) };
+        let last_conversation = last_conversation_id.map(|id| (last_engine.name(), id));
+        let handover = stored.read_handover(&self.app, engine, last_conversation).await?;
+        if let Some(text) = handover.notice {
+            observer.on_event(&Event::Notice { text }).await?;
+        }
+        Ok(handover.text)
+    }
+
+    /// Sends the prompt once, and follows the agent until it ends its turn. Returns `None` if the
+    /// turn was cancelled before the agent had started.
+    async fn attempt(
+        &mut self,
+        handover: &str,
+        prompt: &str,
+        observer: &mut impl TurnObserver,
+    ) -> Result<Option<PumpResult>> {
+        let limits = PumpLimits {
+            stall_timeout: self.stall_timeout,
+            stores_approvals: self.stored_session.is_some(),
+        };
+        observer.before_launch(self.config.engine.name()).await;
+        let agent = tokio::select! {
+            biased;
+            () = wait_for_cancel(observer) => return Ok(None),
+            agent = self.start_agent() => agent?,
+        };
+
+        let was_resumed = agent.conversation_id.is_some();
+        agent.conversation.send_with_preface(handover.to_owned(), prompt)?;
+        let result =
+            Pump::new(&mut agent.conversation, observer, limits, was_resumed).run().await?;
+
+        if let Some(id) = &result.conversation_id {
+            agent.conversation_id = Some(id.clone());
+            self.config.options.resume_id = Some(id.clone());
+        }
+        self.config.options.spent_usd += result.cost_usd;
+        if result.has_stalled {
+            self.agent = None;
+        }
+        Ok(Some(result))
+    }
+
+    fn forget_conversation(&mut self) {
+        self.config.options.resume_id = None;
+        self.config.options.spent_usd = 0.0;
+    }
+}
+
+/// Waits until the observer cancels the turn. No agent runs yet, so no decision can be due.
+async fn wait_for_cancel(observer: &mut impl TurnObserver) {
+    while observer.next_command().await != TurnCommand::Cancel {}
+}
+
+impl TurnReport {
+    fn cancelled() -> Self {
+        let outcome = TurnOutcome::Cancelled;
+        Self { outcome, has_output: false, was_denied: false, has_stalled: false }
+    }
+}
+
+impl From<PumpResult> for TurnReport {
+    fn from(result: PumpResult) -> Self {
+        Self {
+            outcome: result.attempt.outcome,
+            has_output: result.attempt.has_output,
+            was_denied: result.was_denied,
+            has_stalled: result.has_stalled,
+        }
+    }
+}

@@ -1,0 +1,124 @@
+//! The Unix socket on which a driven agent's MCP server runs ops through the runner.
+//!
+//! The runner runs each op on its own backend, but with no more than an agent's rights, and only in
+//! its own workspace and role. The agent therefore needs neither the store nor a login.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use tokio::net::{UnixListener, UnixStream};
+use tokio::sync::watch;
+use tokio::task::JoinHandle;
+
+use crate::client::runner_socket::{self, RawRequest};
+use crate::client::{AppContext, Backend, Backoff};
+use crate::error::{Error, ErrorKind, IoContext, Result};
+use crate::model::access::AgentScope;
+use crate::model::session::Lease;
+use crate::model::workspace::Caller;
+use crate::sys::process::ProcessId;
+use crate::sys::{self, fs, unix_socket};
+
+/// The listening socket of one agent. Dropping it closes and removes the socket.
+pub struct AgentSocket {
+    path: PathBuf,
+    /// The caller that the agent's ops run as. While this is `None`, they are refused.
+    granted_caller: watch::Sender<Option<Caller>>,
+    accept_task: JoinHandle<()>,
+}
+
+impl AgentSocket {
+    /// Creates a socket in a folder that only this user can open. It starts out refusing every op.
+    pub fn listen(app: &AppContext) -> Result<Self> {
+        let folder = app.dirs.cache.join("sockets");
+        fs::create_private_dir(&folder)?;
+        let process = ProcessId::current()?;
+        // A process that was killed could not remove its sockets.
+        for socket in fs::list_dir(&folder) {
+            if !process.owner_may_be_alive(&socket) {
+                let _ = fs::remove(&socket);
+            }
+        }
+
+        let path = folder.join(format!("{process}.{:08x}", sys::random_u32()?));
+        let listener = unix_socket::bind(&path).io_context("listen on", &path)?;
+        let (granted_caller, receiver) = watch::channel(None);
+        let accept_task = tokio::spawn(accept_connections(listener, app.backend.clone(), receiver));
+        Ok(Self { path, granted_caller, accept_task })
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// Lets the agent run ops in the workspace and role of `caller`, and in the session of `lease`.
+    pub fn grant_access(&self, caller: &Caller, lease: Option<&Lease>) {
+        let agent_scope = Some(AgentScope { lease: lease.cloned() });
+        self.granted_caller.send_replace(Some(Caller { agent_scope, ..caller.clone() }));
+    }
+
+    pub fn revoke_access(&self) {
+        self.granted_caller.send_replace(None);
+    }
+}
+
+impl Drop for AgentSocket {
+    fn drop(&mut self) {
+        self.accept_task.abort();
+        let _ = std::fs::remove_file(&self.path);
+    }
+}
+
+async fn accept_connections(
+    listener: UnixListener,
+    backend: Arc<Backend>,
+    granted_caller: watch::Receiver<Option<Caller>>,
+) {
+    let mut backoff = Backoff::default();
+    loop {
+        let Ok((stream, _)) = listener.accept().await else {
+            // The usual cause is a lack of file descriptors, which passes.
+            backoff.sleep().await;
+            continue;
+        };
+        tokio::spawn(serve_connection(stream, backend.clone(), granted_caller.clone()));
+    }
+}
+
+async fn serve_connection(
+    mut stream: UnixStream,
+    backend: Arc<Backend>,
+    granted_caller: watch::Receiver<Option<Caller>>,
+) {
+    let response = async {
+        let mut request = runner_socket::read_request(&mut stream).await?;
+        let granted = granted_caller.borrow().clone();
+        restrict_caller(&mut request, granted)?;
+        backend.call_raw(request).await
+    };
+    let response = response.await;
+    // An agent that has gone needs no response.
+    let _ = runner_socket::write_response(&mut stream, response).await;
+}
+
+/// Replaces the caller that the agent has claimed to be with the one that it was granted.
+fn restrict_caller(request: &mut RawRequest, granted: Option<Caller>) -> Result<()> {
+    let Some(mut caller) = granted else {
+        let message = "this agent has no turn running in which it may use Cyborgy";
+        return Err(Error::new(ErrorKind::Forbidden, message).hint("try again during a turn"));
+    };
+    let claimed = &request.caller;
+    if claimed.role.is_some() && claimed.role != caller.role {
+        let message = "an agent cannot choose another role than the one that it was started with";
+        return Err(Error::new(ErrorKind::Forbidden, message).hint("leave out `--role`"));
+    }
+    caller.agent = claimed.agent.clone();
+    caller.is_tool_call = claimed.is_tool_call;
+    // The agent may run a pipeline of its own, whose agents then act in that pipeline's session.
+    // Trusting this lease gives nothing away, because the store checks its key.
+    if claimed.agent_scope.as_ref().is_some_and(|scope| scope.lease.is_some()) {
+        caller.agent_scope = claimed.agent_scope.clone();
+    }
+    request.caller = caller;
+    Ok(())
+}

@@ -1,0 +1,110 @@
+//! Prepares the folder in which a session's agent works, and keeps the diff of its changes current.
+
+use std::convert::Infallible;
+use std::path::Path;
+use std::time::Duration;
+
+use tokio::sync::Notify;
+use tokio::time::{sleep, timeout};
+
+use super::diff;
+use super::recorder::Recorder;
+use super::worktree::Worktree;
+use crate::client::AppContext;
+use crate::error::{Error, Result};
+use crate::model::event::Event;
+use crate::model::session::Session;
+use crate::ops::sessions::{SaveDiff, SetWorkFolder};
+use crate::sys::{self, fs};
+
+/// The shortest time between two diffs during a turn.
+const DIFF_INTERVAL: Duration = Duration::from_secs(2);
+/// How long Git may take to find the base commit, or to make a diff.
+const GIT_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// The folder of a session, during one turn.
+pub struct WorkFolder {
+    /// The context in which the agent runs: in this folder, and with the session's role.
+    pub app: AppContext,
+    /// The session as of the start of the turn, with the base commit that applies now.
+    session: Session,
+    recorder: Recorder,
+}
+
+impl WorkFolder {
+    /// Creates the session's worktree from `source_dir` if it needs one, and stores where the agent
+    /// works and which commit its changes are compared with.
+    pub async fn prepare(
+        app: &AppContext,
+        source_dir: &Path,
+        session: &Session,
+        recorder: &Recorder,
+    ) -> Result<Self> {
+        let mut path = source_dir.to_owned();
+        if session.settings.has_worktree {
+            let worktree = Worktree::for_session(app, &session.id)?;
+            if let Some(notice) = worktree.create(source_dir).await? {
+                recorder.record(Event::Notice { text: app.env.secrets().masked(&notice) }).await;
+            }
+            path = worktree.folder_for(source_dir)?;
+        }
+        let app = app.in_folder(&path, session.settings.role.clone());
+
+        // If Git fails, the turn still runs, and the failure is reported with the diff.
+        let base_commit = diff::choose_base_commit(&app.env, source_dir, session);
+        let base_commit = match timeout(GIT_TIMEOUT, base_commit).await {
+            Ok(Ok(base_commit)) => base_commit,
+            Ok(Err(_)) | Err(_) => session.base_commit.clone(),
+        };
+        let client = app.client()?;
+        let request = SetWorkFolder {
+            lease: recorder.lease().clone(),
+            workspace: client.caller.workspace.id.clone(),
+            folder: fs::path_to_str(&path)?.to_owned(),
+            base_commit: base_commit.clone(),
+        };
+        if request.would_change(session) {
+            client.call_with_retry(request, recorder.lease_ttl()).await?;
+        }
+        let session = Session { base_commit, ..session.clone() };
+        Ok(Self { app, session, recorder: recorder.clone() })
+    }
+
+    /// Stores a new diff whenever `tool_finished` is notified, as a tool may have changed files.
+    pub async fn keep_diff_current(&self, tool_finished: &Notify) -> Infallible {
+        loop {
+            tool_finished.notified().await;
+            // A failure that lasts is reported at the end of the turn.
+            let _ = self.save_diff().await;
+            sleep(DIFF_INTERVAL).await;
+        }
+    }
+
+    /// Stores the diff at the end of a turn, or records a notice that says why there is none.
+    pub async fn save_final_diff(&self) {
+        if let Err(error) = self.save_diff().await {
+            let notice = format!("the session's changes cannot be shown: {}", error.message);
+            let text = self.app.env.secrets().masked(&notice);
+            self.recorder.record(Event::Notice { text }).await;
+        }
+    }
+
+    async fn save_diff(&self) -> Result<()> {
+        let saving = async {
+            let Some(changes) = diff::since_base_commit(&self.app.env, &self.session).await? else {
+                return Ok(());
+            };
+            let request = SaveDiff {
+                lease: self.recorder.lease().clone(),
+                diff: changes.patch,
+                head_commit: changes.head_commit,
+            };
+            // The op gets a task of its own, because this thread may block, for example to end an
+            // agent, while the op has its transaction open.
+            let app = self.app.clone();
+            sys::run_detached(async move { app.call(request).await }).await
+        };
+        let result = timeout(GIT_TIMEOUT, saving).await;
+        result.unwrap_or_else(|_| Err(Error::failed("Git took too long")))
+    }
+}

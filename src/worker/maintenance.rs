@@ -1,0 +1,57 @@
+//! Does a maintenance task for a session, and reports its result to the store.
+
+use std::path::Path;
+use std::time::Duration;
+
+use super::context::WorkerContext;
+use crate::error::Result;
+use crate::ops::sessions::{FinishMaintenance, MaintenanceJob, MaintenanceReport, MaintenanceTask};
+use crate::session::Worktree;
+
+/// Runs `job`. If the worker stops first, the task stays assigned, and its successor repeats it.
+pub async fn run(worker: &WorkerContext, job: MaintenanceJob) {
+    let work = async {
+        let mut result = perform(worker, &job).await;
+        mask_secrets(worker, &mut result);
+        let worker_id = worker.epoch.borrow().id.clone();
+        let finish = FinishMaintenance { worker: worker_id, job: job.clone(), result };
+        worker.client.as_client().call_with_retry(finish, Duration::MAX).await
+    };
+    tokio::select! {
+        reported = work => {
+            if let Err(error) = reported {
+                tracing::warn!(session = %job.session, "cannot report a task: {}", error.message);
+            }
+        }
+        () = worker.wait_for_shutdown_timeout() => {}
+    }
+}
+
+async fn perform(worker: &WorkerContext, job: &MaintenanceJob) -> Result<MaintenanceReport> {
+    let mut report = MaintenanceReport::default();
+    if let Some(agent) = worker.warm_agents.take(&job.session).await {
+        agent.close().await;
+        report.has_ended_agent = true;
+    }
+    match &job.task {
+        MaintenanceTask::EndAgent => {}
+        MaintenanceTask::RemoveWorktree { source_folder, force } => {
+            let worktree = Worktree::for_session(&worker.app, &job.session)?;
+            report.notices = worktree.remove(Path::new(source_folder), *force).await?;
+        }
+    }
+    Ok(report)
+}
+
+/// Masks the worker's secrets in a result, which may quote Git.
+fn mask_secrets(worker: &WorkerContext, result: &mut Result<MaintenanceReport>) {
+    let secrets = worker.app.env.secrets();
+    match result {
+        Ok(report) => {
+            for notice in &mut report.notices {
+                secrets.mask(notice);
+            }
+        }
+        Err(error) => secrets.mask(&mut error.message),
+    }
+}
