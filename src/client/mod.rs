@@ -215,6 +215,15 @@ impl Backend {
         }
     }
 
+    /// Starts the periodic work of a local store that is open. A server does that for its own store.
+    pub fn spawn_housekeeping(&self) {
+        if let Self::Local { store, .. } = self
+            && let Some(store) = store.get()
+        {
+            tokio::spawn(ops::housekeeping::run_periodically(store.clone()));
+        }
+    }
+
     /// Takes the lock that shows an embedded store that the holder of `lease` is alive. Returns
     /// `None` for any other backend.
     pub fn lock_lease(&self, lease: &Lease) -> Option<LeaseLock> {

@@ -93,8 +93,9 @@ impl Tool for SessionHistory {
             long_poll: false,
             max_bytes: Some(MAX_PAGE_BYTES),
             lease_key,
+            known_revision: None,
         };
-        let page = context.client.call(request).await?;
+        let page = context.client.call(request).await?.into_page(None)?;
         let last_number = page.entries.last().map(|entry| entry.number);
         let next_cursor = last_number.filter(|number| *number < page.session.event_count);
 

@@ -8,6 +8,7 @@ use clap::ValueEnum;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
+use strum::{EnumString, IntoStaticStr};
 
 use super::cybo::ModelChoice;
 use super::event::{Event, RolloverReason, TokenUsage, TurnOutcome};
@@ -36,6 +37,9 @@ pub struct Session {
     pub settings: SessionSettings,
     pub created_at: Timestamp,
     pub updated_at: Timestamp,
+    /// A number that the store increases whenever more than the event count and the time changes.
+    #[serde(default)]
+    pub revision: u64,
     /// The number of turns that have been sent, including those that have not run yet.
     #[serde(rename = "turns")]
     pub turn_count: u32,
@@ -86,8 +90,9 @@ pub struct Session {
 }
 
 /// The kind of process that runs a session.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, EnumString, IntoStaticStr)]
 #[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
 pub enum SessionKind {
     /// A worker runs the session, one turn at a time.
     Worker,
@@ -98,8 +103,9 @@ pub enum SessionKind {
 }
 
 /// What a session is doing at present.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, EnumString, IntoStaticStr)]
 #[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
 pub enum SessionStatus {
     /// A turn is waiting for its worker.
     Queued,
@@ -134,8 +140,21 @@ pub struct SessionSettings {
 }
 
 // Whether an agent's approval requests go to the user (`Ask`) or are all allowed (`All`).
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
+#[derive(
+    Debug,
+    Clone,
+    Copy,
+    Default,
+    PartialEq,
+    Eq,
+    ValueEnum,
+    Serialize,
+    Deserialize,
+    EnumString,
+    IntoStaticStr,
+)]
 #[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
 pub enum ApprovalPolicy {
     #[default]
     Ask,
@@ -152,7 +171,7 @@ pub struct PendingApproval {
 
 /// An agent's own conversation. Only the same agent can resume it, and only on the worker and in
 /// the folder where it began.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct NativeConversation {
     /// The id that the agent gave the conversation.
     pub id: String,
@@ -219,6 +238,7 @@ impl Session {
             settings,
             created_at: now,
             updated_at: now,
+            revision: 0,
             turn_count: 0,
             current_turn: None,
             parent: None,
@@ -414,11 +434,7 @@ impl SessionSettings {
 impl SessionKind {
     /// Returns the kind's name, as it is serialized.
     pub fn name(self) -> &'static str {
-        match self {
-            Self::Worker => "worker",
-            Self::Launch => "launch",
-            Self::Pipeline => "pipeline",
-        }
+        self.into()
     }
 }
 

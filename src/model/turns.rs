@@ -63,6 +63,13 @@ impl TurnQueue {
         self.sent
     }
 
+    /// Returns whether the counters and the lease agree with each other, as they do unless the store
+    /// or a dump is damaged.
+    pub fn is_consistent(&self) -> bool {
+        let has_turn_for_lease = self.lease.is_none() || self.current().is_some();
+        self.ended <= self.sent && self.stopped <= self.sent && has_turn_for_lease
+    }
+
     /// Returns the turn that is running, or else the next one in the queue.
     pub fn current(&self) -> Option<u32> {
         (self.ended < self.sent).then_some(self.ended + 1)
@@ -76,12 +83,6 @@ impl TurnQueue {
     /// Returns whether the current turn has been claimed with `key`.
     pub fn is_leased_with(&self, key: &str) -> bool {
         self.lease.as_ref().is_some_and(|lease| lease.key == key)
-    }
-
-    /// Returns whether `key` holds the lease, or may [continue](Self::continue_after_expiry) it.
-    pub fn is_or_was_leased_with(&self, key: &str) -> bool {
-        self.is_leased_with(key)
-            || self.expired_lease.as_ref().is_some_and(|lease| lease.key == key)
     }
 
     /// Returns whether the current turn is to be cancelled.

@@ -9,6 +9,7 @@ pub mod cybos;
 pub mod dump;
 pub mod files;
 pub mod health;
+pub mod housekeeping;
 pub mod memory;
 pub mod registry;
 pub mod release;

@@ -33,9 +33,6 @@ const LONG_POLL_TIMEOUT: Duration = Duration::from_secs(20);
 /// The minimum number of polls in the length of one lease. Polls are what keeps a worker live, so
 /// each has to return well before the lease runs out.
 const MIN_POLLS_PER_LEASE: u64 = 3;
-/// How long a worker is kept after it was last seen. Every short-lived container registers as a
-/// worker of its own, so the table would otherwise grow without bound.
-const WORKER_RETENTION_PERIOD: Duration = Duration::from_secs(30 * 24 * 60 * 60);
 
 /// The identity of one registration of a worker.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -94,7 +91,6 @@ impl Op for RegisterWorker {
             return Ok(Err(replacement));
         }
         let generation = self.upsert(&mut db, cx, now).await?;
-        delete_stale_workers(&mut db, cx, now).await?;
 
         // The leases of the previous registration would expire anyway. Revoking them now spares
         // the user the wait.
@@ -182,17 +178,6 @@ impl RegisterWorker {
         .await?;
         Ok(generation as u64)
     }
-}
-
-/// Deletes the user's workers that have not been seen for [`WORKER_RETENTION_PERIOD`].
-async fn delete_stale_workers(db: &mut Db, cx: &OpContext<'_>, now: i64) -> Result<()> {
-    let cutoff = now - WORKER_RETENTION_PERIOD.as_micros() as i64;
-    sqlx::query("DELETE FROM workers WHERE owner = $1 AND seen_at < $2")
-        .bind(cx.user)
-        .bind(cutoff)
-        .execute(db)
-        .await?;
-    Ok(())
 }
 
 /// Replaces the stored capabilities of a worker. Does nothing if the registration is fenced.
@@ -451,10 +436,11 @@ async fn busy_sessions(
     cx: &OpContext<'_>,
     worker_id: &str,
 ) -> Result<Vec<(Session, TurnQueue)>> {
-    let sql = "SELECT id, session, turns FROM session_rows WHERE owner = $1 AND busy_worker = $2";
-    let rows = sqlx::query(sql).bind(cx.user).bind(worker_id).fetch_all(db).await?;
+    let sql = "SELECT id FROM sessions WHERE owner = $1 AND busy_worker = $2";
+    let ids = sqlx::query_scalar(sql).bind(cx.user).bind(worker_id).fetch_all(&mut *db).await?;
+    let rows = table::get_many(db, cx.user, &ids).await?;
     // A damaged session is skipped, so that it does not keep the worker from running the others.
-    Ok(rows.iter().filter_map(|row| table::parse(row).ok()).collect())
+    Ok(rows.into_iter().flatten().collect())
 }
 
 /// Returns the capabilities as JSON. Fails if that is too large to store.

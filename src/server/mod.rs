@@ -39,6 +39,7 @@ use crate::model::address::ServerAddress;
 use crate::model::profile::Profile;
 use crate::model::release_target::ReleaseTarget;
 use crate::ops::accounts::auth;
+use crate::ops::housekeeping;
 use crate::ops::release;
 use crate::ops::tunnels::relay;
 use crate::store::{PoolProfile, Store};
@@ -146,6 +147,7 @@ impl Server {
         let password_link = auth::bootstrap(&store, &address).await?;
         let sign_in_link = password_link.map(|link| format!("{address}{}", link.path));
         relay::set_origin_pattern(&store, &tunnels.origin_pattern).await?;
+        tokio::spawn(housekeeping::run_periodically(store.clone()));
         if settings.release_target.is_some() || settings.clears_release {
             release::set_target(&store, settings.release_target.as_ref()).await?;
         }

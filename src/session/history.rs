@@ -90,8 +90,10 @@ impl StoredSession {
         let client = app.client()?;
         let mut builder = HandoverBuilder::new(self.turn, self.session.settings.context_limit);
         let mut request = ReadEvents::new(self.session.id.clone());
+        request.known_revision = Some(self.session.revision);
         loop {
-            let page = client.call_with_retry(request.clone(), self.recorder.lease_ttl()).await?;
+            let response = client.call_with_retry(request.clone(), self.recorder.lease_ttl());
+            let page = response.await?.into_page(Some(&self.session))?;
             let Some(last) = page.entries.last() else { return Ok(builder.finish()) };
             request.after = last.number;
             for entry in page.entries {

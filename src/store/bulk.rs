@@ -17,7 +17,7 @@ const MAX_PARAMETERS: usize = 192;
 /// each row. `bind_row` binds the values of one row.
 pub async fn bulk_query<Row: Sync>(
     db: &mut Db,
-    sql: &'static str,
+    sql: &str,
     rows: &[Row],
     bind_row: impl for<'q> Fn(Query<'q, Any, AnyArguments>, &Row) -> Query<'q, Any, AnyArguments>,
 ) -> Result<Vec<AnyRow>> {

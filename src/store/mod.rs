@@ -4,6 +4,7 @@
 
 mod batch;
 mod bulk;
+mod columns;
 mod lease_lock;
 mod migrations;
 mod notify;
@@ -22,6 +23,7 @@ use tokio::sync::OnceCell;
 use self::batch::BatchQueues;
 pub use self::batch::BatchedQuery;
 pub use self::bulk::bulk_query;
+pub use self::columns::{Columns, SqlValue, insert_row, update_by_id};
 pub use self::lease_lock::LeaseLock;
 pub use self::notify::Listener;
 use self::notify::Waiters;
@@ -242,8 +244,7 @@ impl Store {
     /// opened.
     pub async fn check_ready(&self) -> Result<()> {
         let mut db = self.readers.acquire().await?;
-        let applied = migrations::applied_version(&mut db, "").await?;
-        migrations::pending(applied)?;
+        migrations::applied_version(&mut db, "").await?;
         Ok(())
     }
 

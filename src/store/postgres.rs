@@ -82,9 +82,7 @@ async fn run_migrations(url: &str) -> Result<()> {
     let mut txn = db.begin_with(DIALECT.begin_write).await?;
     let applied =
         migrations::applied_version(&mut txn, migrations::CREATE_MIGRATIONS_TABLE).await?;
-    for (version, migration) in migrations::pending(applied)? {
-        migrations::apply(&mut txn, version, migration, &DIALECT).await?;
-    }
+    migrations::apply_pending(&mut txn, applied, &DIALECT).await?;
     txn.commit().await?;
     db.close().await?;
     Ok(())

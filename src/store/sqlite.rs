@@ -112,13 +112,14 @@ fn create_pool(url: &str, max_connections: u32) -> sqlx::Result<AnyPool> {
 async fn run_migrations(db: &mut Db) -> Result<()> {
     let setup_sql = format!("PRAGMA journal_mode = WAL; {}", migrations::CREATE_MIGRATIONS_TABLE);
     let applied = migrations::applied_version(db, &setup_sql).await?;
-    let pending = migrations::pending(applied)?;
-    let is_upgrade = applied > 0 && !pending.is_empty();
-    for (version, migration) in pending {
-        let mut txn = sqlx::Connection::begin_with(&mut *db, DIALECT.begin_write).await?;
-        migrations::apply(&mut txn, version, migration, &DIALECT).await?;
-        txn.commit().await?;
+    if migrations::is_current(applied) {
+        return Ok(());
     }
+    let mut txn = sqlx::Connection::begin_with(&mut *db, DIALECT.begin_write).await?;
+    migrations::apply_pending(&mut txn, applied, &DIALECT).await?;
+    txn.commit().await?;
+
+    let is_upgrade = applied > 0;
     // A migration that moves data leaves the old copy's space unused. The store is intact even if
     // that space cannot be freed.
     if is_upgrade && let Err(error) = erase_deleted(db, EraseMode::Quick).await {

@@ -91,6 +91,7 @@ async fn register_and_work(
     };
     report(&WorkerReport::Registered { generation: epoch.borrow().generation })?;
 
+    app.backend.spawn_housekeeping();
     let inventory = Arc::new(AgentInventory::new(&app));
     let capabilities = registration.capabilities.clone();
     tokio::spawn(inventory.clone().refresh_loop(capabilities, epoch.subscribe()));

@@ -70,10 +70,7 @@ pub async fn begin(store: &Store, device_name: &str, peer: &str) -> Result<Devic
     let device_name = text::truncate(&device_name, MAX_DEVICE_NAME_CHARS);
 
     let mut db = store.write().await?;
-    sqlx::query("DELETE FROM devices WHERE expires_at < $1")
-        .bind(now_micros())
-        .execute(&mut *db)
-        .await?;
+
     sqlx::query(
         "INSERT INTO devices (digest, user_code, name, expires_at, polled_at, is_approved)
          VALUES ($1, $2, $3, $4, 0, 0)",

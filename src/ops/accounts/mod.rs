@@ -108,10 +108,7 @@ async fn issue_token(
     lifetime: Option<SignedDuration>,
 ) -> Result<String> {
     let secret = new_secret()?;
-    sqlx::query("DELETE FROM tokens WHERE expires_at < $1")
-        .bind(now_micros())
-        .execute(&mut *db)
-        .await?;
+
     let token = tokens::TokenRow {
         digest: hash_secret(&secret),
         owner: owner.to_owned(),

@@ -9,7 +9,8 @@ use super::{ApiResponse, CallApi};
 use crate::error::{ErrorKind, Result};
 use crate::model::access::AccessLevel;
 use crate::model::name::Name;
-use crate::ops::{Op, OpContext};
+use crate::ops::{Op, OpContext, now_micros};
+use crate::store::Db;
 use crate::sys;
 
 /// The length of time for which a call stays in the log.
@@ -90,15 +91,18 @@ impl ApiCallRecord {
     }
 }
 
+/// Deletes the records that are past the retention period.
+pub async fn purge_old_calls(db: &mut Db) -> Result<()> {
+    let cutoff = now_micros() - RETENTION_PERIOD.as_micros() as i64;
+    sqlx::query("DELETE FROM api_calls WHERE called_at < $1").bind(cutoff).execute(db).await?;
+    Ok(())
+}
+
 /// Inserts or updates a record, and deletes the records that are past the retention period.
 pub async fn save(cx: &OpContext<'_>, record: &ApiCallRecord) -> Result<()> {
     let mut db = cx.store.write().await?;
     let called_at = record.called_at.as_microsecond();
-    let retention_cutoff = called_at - RETENTION_PERIOD.as_micros() as i64;
-    sqlx::query("DELETE FROM api_calls WHERE called_at < $1")
-        .bind(retention_cutoff)
-        .execute(&mut *db)
-        .await?;
+    purge_old_calls(&mut db).await?;
     sqlx::query(
         "INSERT INTO api_calls (id, owner, called_at, record) VALUES ($1, $2, $3, $4)
          ON CONFLICT (id) DO UPDATE SET record = $4",

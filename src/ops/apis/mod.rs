@@ -15,6 +15,7 @@ use sqlx::FromRow;
 use url::Url;
 
 pub use self::call::{ApiResponse, CallApi};
+pub(super) use self::log::purge_old_calls;
 pub use self::log::{ApiCallRecord, ListApiCalls};
 use super::{Op, OpContext, now_micros, roles};
 use crate::error::{Error, Result};

@@ -96,8 +96,8 @@ const SECTIONS: [(Section, &str); 13] = [
     ),
     (
         Section::Sessions,
-        "SELECT id AS key, id, owner, session_rows.session, turns, prompt
-         FROM session_rows LEFT JOIN personas ON personas.session = id
+        "SELECT id AS key, id, owner, prompt
+         FROM sessions LEFT JOIN personas ON personas.session = id
          WHERE $2 IN ('', owner)",
     ),
     (
@@ -399,11 +399,12 @@ async fn read_record(db: &mut Db, section: Section, row: &AnyRow) -> Result<Opti
             DumpRecord::Memory { workspace, is_shared: share_count > 0, memory }
         }
         Section::Sessions => {
-            let (session, mut turns) = sessions::table::parse(row)?;
+            let owner = text_column(row, "owner")?;
+            let (session, mut turns) = sessions::table::get(db, &owner, row.try_get("id")?).await?;
             // The copy must not run a turn that the original session may also run.
             turns.cancel_all_and_revoke();
             DumpRecord::Session {
-                owner: text_column(row, "owner")?,
+                owner,
                 session: Box::new(session),
                 turns,
                 persona: row.try_get("prompt")?,

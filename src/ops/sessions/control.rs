@@ -5,11 +5,10 @@
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use sqlx::Row;
 
 use super::txn::{PlanChange, SessionTxn};
 use super::{maintenance_table, table};
-use crate::error::{Error, Result};
+use crate::error::{Error, ErrorKind, Result};
 use crate::model::access::AccessLevel;
 use crate::model::cybo::ModelChoice;
 use crate::model::event::Event;
@@ -265,14 +264,16 @@ impl Op for StopSession {
 /// This is part of resetting an account: someone else who had access may have sent those turns.
 pub async fn stop_all(cx: &OpContext<'_>, owner: &str) -> Result<()> {
     let owner_cx = OpContext { user: owner, ..*cx };
-    let rows = sqlx::query("SELECT id, session, turns FROM session_rows WHERE owner = $1")
-        .bind(owner)
-        .fetch_all(cx.store.read_pool())
-        .await?;
-    for row in rows {
-        let Ok((session, turns)) = table::parse(&row) else { continue };
-        if session.kind == SessionKind::Worker && turns.current().is_some() {
-            StopSession { session: session.id }.run(&owner_cx).await?;
+    let ids: Vec<String> =
+        sqlx::query_scalar("SELECT id FROM sessions WHERE owner = $1 AND busy_worker IS NOT NULL")
+            .bind(owner)
+            .fetch_all(cx.store.read_pool())
+            .await?;
+    for session in ids {
+        match (StopSession { session }).run(&owner_cx).await {
+            // A damaged session cannot run, and must not keep the others from being stopped.
+            Err(error) if error.kind != ErrorKind::Damaged => return Err(error),
+            Ok(_) | Err(_) => {}
         }
     }
     Ok(())
@@ -298,11 +299,11 @@ impl Op for RemoveSession {
 
     async fn run(self, cx: &OpContext<'_>) -> Result<()> {
         let mut db = cx.store.write().await?;
-        let row = table::get_by_id_prefix(&mut db, cx.user, &self.session).await?;
-        let id: String = row.try_get("id")?;
-        let is_readable = table::parse(&row).is_ok();
-        if is_readable {
-            SessionTxn::open(&mut db, cx, &id).await?.ensure_not_busy()?;
+        let id = table::resolve_id_prefix(&mut db, cx.user, &self.session).await?;
+        match SessionTxn::open(&mut db, cx, &id).await {
+            Ok(txn) => txn.ensure_not_busy()?,
+            Err(error) if error.kind == ErrorKind::Damaged => {}
+            Err(error) => return Err(error),
         }
 
         maintenance_table::withdraw_removal(&mut db, &id).await?;

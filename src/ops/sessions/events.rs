@@ -3,6 +3,7 @@
 //! A busy server batches the queries of many readers into a few SQL statements.
 
 use std::cmp::Reverse;
+use std::collections::HashMap;
 use std::ops::Range;
 use std::time::Duration;
 
@@ -13,7 +14,7 @@ use tokio::time::Instant;
 
 use super::table::{self, SessionRows};
 use super::txn::expire_leases;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::model::access::AccessLevel;
 use crate::model::session::{self, Session, StoredEvent};
 use crate::ops::{Op, OpContext, timestamp_from_micros, workers};
@@ -39,11 +40,38 @@ pub struct ReadEvents {
     pub max_bytes: Option<usize>,
     /// The key of the session's lease, with which its holder proves that it may read the session.
     pub lease_key: Option<String>,
+    /// The [`Session::revision`] that the reader already has. The response then includes the session
+    /// only if it has changed.
+    pub known_revision: Option<u64>,
+}
+
+/// The response to [`ReadEvents`]. [`Self::into_page`] completes it.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct ReadEventsResponse {
+    entries: Vec<StoredEvent>,
+    event_count: u64,
+    /// The session, unless the reader already has its current revision.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    session: Option<Box<Session>>,
+    has_live_worker: bool,
+}
+
+impl ReadEventsResponse {
+    /// Returns the page. `known_session` is the session whose revision the request named, if any.
+    pub fn into_page(self, known_session: Option<&Session>) -> Result<SessionPage> {
+        let session = self.session.map(|session| *session).or_else(|| known_session.cloned());
+        let mut session = session.ok_or_else(|| Error::failed("the store sent no session"))?;
+        session.event_count = self.event_count;
+        if let Some(last) = self.entries.last() {
+            session.updated_at = session.updated_at.max(last.time);
+        }
+        Ok(SessionPage { entries: self.entries, session, has_live_worker: self.has_live_worker })
+    }
 }
 
 /// A page of events, with the state of their session.
-#[derive(Debug, Serialize, Deserialize)]
-pub struct ReadEventsResponse {
+#[derive(Debug)]
+pub struct SessionPage {
     /// The events, in ascending order of their numbers.
     pub entries: Vec<StoredEvent>,
     /// The session as it was when the events were read. It may have more events than this page.
@@ -61,7 +89,7 @@ impl Op for ReadEvents {
         if self.long_poll { LONG_POLL_TIMEOUT } else { Duration::ZERO }
     }
 
-    async fn run(self, cx: &OpContext<'_>) -> Result<ReadEventsResponse> {
+    async fn run(mut self, cx: &OpContext<'_>) -> Result<ReadEventsResponse> {
         session::validate_id(&self.session)?;
         // Listening starts before the first read, so that no event in between is missed.
         let mut listener =
@@ -78,6 +106,8 @@ impl Op for ReadEvents {
             if lease_time_left.is_zero() {
                 // Expiring the lease ends its turn and adds an event, so the page is read again.
                 expire_leases(cx).await?;
+                // If the session is damaged and cannot expire, reading all of it reports that.
+                self.known_revision = None;
                 continue;
             }
 
@@ -179,15 +209,17 @@ impl BatchedQuery for EventQuery {
     /// its session's row counts it.
     async fn run_batch(store: &Store, queries: &[Self]) -> Result<Vec<Result<EventPage>>> {
         let mut db = store.read_pool().acquire().await?;
-        let session_ids: Vec<_> = queries.iter().map(|query| &query.request.session).collect();
+        let headers = SessionHeader::read_all(&mut db, queries).await?;
+        let changed_sessions = queries.iter().filter(|query| query.needs_session(&headers));
+        let session_ids: Vec<_> = changed_sessions.map(|query| &query.request.session).collect();
         let rows = SessionRows::read(&mut db, &session_ids).await?;
         let now = store.now_micros(&mut db).await?;
 
         let mut pages = Vec::new();
         let mut ranges = Vec::new();
         for (query_index, query) in queries.iter().enumerate() {
-            let page = query.page_without_events(&mut db, &rows, now).await;
-            let event_count = page.as_ref().map_or(0, |page| page.response.session.event_count);
+            let page = query.page_without_events(&mut db, &headers, &rows, now).await;
+            let event_count = page.as_ref().map_or(0, |page| page.response.event_count);
             ranges.push(EventRange {
                 query_index,
                 session_id: &query.request.session,
@@ -202,33 +234,83 @@ impl BatchedQuery for EventQuery {
     }
 }
 
+/// The few columns of a session that every read of its events needs.
+#[derive(FromRow)]
+struct SessionHeader {
+    id: String,
+    owner: String,
+    event_count: i64,
+    revision: i64,
+    worker_id: Option<String>,
+    lease_key: Option<String>,
+    lease_expires_at: Option<i64>,
+    due_at: Option<i64>,
+}
+
+/// The headers of the sessions in a batch, keyed by session id.
+type SessionHeaders = HashMap<String, SessionHeader>;
+
+impl SessionHeader {
+    async fn read_all(db: &mut Db, queries: &[EventQuery]) -> Result<SessionHeaders> {
+        let sql = "SELECT id, owner, event_count, revision, worker_id, lease_key, lease_expires_at,
+                       due_at
+                   FROM sessions WHERE id IN (VALUES (?))";
+        let rows = bulk_query(db, sql, queries, |sql, query| sql.bind(&query.request.session));
+        let mut headers = HashMap::new();
+        for row in rows.await? {
+            let header = Self::from_row(&row)?;
+            headers.insert(header.id.clone(), header);
+        }
+        Ok(headers)
+    }
+}
+
 impl EventQuery {
+    /// Returns the header of the query's session, if the session exists and the reader may see it.
+    fn authorized_header<'a>(&self, headers: &'a SessionHeaders) -> Option<&'a SessionHeader> {
+        let header = headers.get(&self.request.session)?;
+        let holds_lease = header.lease_key.is_some() && header.lease_key == self.request.lease_key;
+        let is_authorized = header.owner == self.user && (self.has_full_access || holds_lease);
+        is_authorized.then_some(header)
+    }
+
+    /// Returns whether the response has to include the whole session.
+    fn needs_session(&self, headers: &SessionHeaders) -> bool {
+        let header = self.authorized_header(headers);
+        header.is_some_and(|header| self.request.known_revision != Some(header.revision as u64))
+    }
+
     /// Checks that the reader may see the session, and returns a page that has no events yet.
     async fn page_without_events(
         &self,
         db: &mut Db,
+        headers: &SessionHeaders,
         rows: &SessionRows,
         now: i64,
     ) -> Result<EventPage> {
-        let Self { user, has_full_access, request } = self;
-        let (session, turns) = rows.get(user, &request.session)?;
-        let holds_lease =
-            request.lease_key.as_ref().is_some_and(|key| turns.is_or_was_leased_with(key));
-        if !has_full_access && !holds_lease {
-            return Err(table::not_found_error(&request.session));
-        }
-        let has_live_worker = if turns.is_leased() {
-            true
-        } else if let Some(worker_id) = session.settings.worker_id() {
-            workers::is_live(db, user, worker_id, now).await?
-        } else {
-            false
+        let id = &self.request.session;
+        let header = self.authorized_header(headers).ok_or_else(|| table::not_found_error(id))?;
+        let mut response = ReadEventsResponse {
+            entries: Vec::new(),
+            event_count: header.event_count as u64,
+            session: None,
+            has_live_worker: header.lease_expires_at.is_some(),
         };
-        let lease_time_left = match turns.next_expiry() {
+        let lease_time_left = match header.due_at {
             Some(expires_at) => Duration::from_micros((expires_at - now).max(0) as u64),
             None => Duration::MAX,
         };
-        let response = ReadEventsResponse { entries: Vec::new(), session, has_live_worker };
+        if self.needs_session(headers) {
+            // The session was read after its header, so it may have more events.
+            let (session, _) = rows.get(&self.user, id)?;
+            response.event_count = session.event_count;
+            response.session = Some(Box::new(session));
+        }
+        if !response.has_live_worker
+            && let Some(worker_id) = &header.worker_id
+        {
+            response.has_live_worker = workers::is_live(db, &self.user, worker_id, now).await?;
+        }
         Ok(EventPage { response, lease_time_left })
     }
 }

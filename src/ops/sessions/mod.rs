@@ -13,6 +13,7 @@ mod maintenance;
 pub(super) mod maintenance_table;
 mod read;
 mod record;
+mod row;
 pub(super) mod table;
 pub(super) mod txn;
 
@@ -23,7 +24,7 @@ pub use self::control::{
 };
 pub use self::diff::{GetDiff, SaveDiff};
 pub(super) use self::events::EventRow;
-pub use self::events::{ReadEvents, ReadEventsResponse};
+pub use self::events::{ReadEvents, SessionPage};
 pub use self::lease::{ClaimTurn, ClaimedTurn, OpenSession, SetWorkFolder};
 pub use self::maintenance::{
     AwaitMaintenance, FinishMaintenance, MaintenanceReport, MaintenanceState, RemoveWorktree,

@@ -38,29 +38,27 @@ impl Op for ListSessions {
         // A session that waits for the user may be too old to be among the latest. It always has a
         // lease (`due_at`) or a pending turn (`busy_worker`), so all such sessions are read too.
         // An empty `$3` matches every kind.
-        let rows = sqlx::query(
-            "SELECT id, session, turns FROM session_rows WHERE id IN (
-                 SELECT id FROM sessions
-                 WHERE owner = $1 AND $3 IN ('', kind) AND due_at IS NOT NULL
-                 UNION
-                 SELECT id FROM sessions
-                 WHERE owner = $1 AND $3 IN ('', kind) AND busy_worker IS NOT NULL
-                 UNION
-                 SELECT id FROM (
-                     SELECT id FROM sessions WHERE owner = $1 AND $3 IN ('', kind)
-                     ORDER BY updated_at DESC LIMIT $2
-                 ) AS latest
-             )",
+        let mut db = cx.store.read().await?;
+        let ids: Vec<String> = sqlx::query_scalar(
+            "SELECT id FROM sessions WHERE owner = $1 AND $3 IN ('', kind) AND due_at IS NOT NULL
+             UNION
+             SELECT id FROM sessions
+             WHERE owner = $1 AND $3 IN ('', kind) AND busy_worker IS NOT NULL
+             UNION
+             SELECT id FROM (
+                 SELECT id FROM sessions WHERE owner = $1 AND $3 IN ('', kind)
+                 ORDER BY sorted_at DESC LIMIT $2
+             ) AS latest",
         )
         .bind(cx.user)
         .bind(i64::from(self.limit))
         .bind(self.kind.map_or("", SessionKind::name))
-        .fetch_all(cx.store.read_pool())
+        .fetch_all(&mut *db)
         .await?;
 
         let mut list = SessionList::default();
-        for row in rows {
-            match table::parse(&row) {
+        for row in table::get_many(&mut db, cx.user, &ids).await? {
+            match row {
                 Ok((session, _)) => list.sessions.push(session),
                 Err(error) => list.damaged.push(error),
             }
@@ -88,11 +86,9 @@ impl Op for GetSession {
 
     async fn run(self, cx: &OpContext<'_>) -> Result<Session> {
         expire_leases(cx).await?;
-        let row = {
-            let mut db = cx.store.read_pool().acquire().await?;
-            table::get_by_id_prefix(&mut db, cx.user, &self.id).await?
-        };
-        let (session, _) = table::parse(&row)?;
+        let mut db = cx.store.read().await?;
+        let id = table::resolve_id_prefix(&mut db, cx.user, &self.id).await?;
+        let (session, _) = table::get(&mut db, cx.user, &id).await?;
         Ok(session)
     }
 }

@@ -1,41 +1,99 @@
-//! Reads and inserts rows of the `sessions` table, and decides who may see a session.
+//! Reads and writes sessions in the `sessions` table, with their rows in the `approvals` table.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 
-use serde::de::DeserializeOwned;
-use sqlx::Row;
 use sqlx::any::AnyRow;
+use sqlx::{FromRow, Row};
 
+use super::row::{self, COUNTER_COLUMNS, SessionRow};
 use crate::error::{Error, ErrorKind, Result};
-
-use crate::model::session::{self, Session};
+use crate::model::session::{self, PendingApproval, Session};
 use crate::model::turns::TurnQueue;
-use crate::store::{Db, bulk_query};
+use crate::store::{Columns, Db, SqlValue, bulk_query, insert_row, update_by_id};
 
-/// The unparsed rows of several sessions, keyed by session id.
-pub struct SessionRows(HashMap<String, AnyRow>);
+/// Several sessions that were read together, keyed by their ids.
+#[derive(Default)]
+pub struct SessionRows(HashMap<String, OwnedRow>);
+
+struct OwnedRow {
+    owner: String,
+    /// The session, or `None` if it is damaged.
+    state: Option<(Session, TurnQueue)>,
+}
+
+/// A session as it is stored, with which its later state is compared to find what has to be written.
+pub struct Snapshot {
+    columns: Columns,
+    approvals: Vec<PendingApproval>,
+    decisions: BTreeMap<String, bool>,
+}
 
 impl SessionRows {
     /// Reads the sessions with these ids, whoever owns them. The caller must validate the ids.
     pub async fn read(db: &mut Db, ids: &[&String]) -> Result<Self> {
-        let sql = "SELECT id, owner, session, turns FROM session_rows WHERE id IN (VALUES (?))";
-        let rows = bulk_query(db, sql, ids, |query, id| query.bind(*id)).await?;
-        let mut rows_by_id = HashMap::with_capacity(rows.len());
-        for row in rows {
-            let id: String = row.try_get("id")?;
-            rows_by_id.insert(id, row);
+        let mut rows = Self::default();
+        match rows.read_together(db, ids).await {
+            Err(error) if error.kind == ErrorKind::Damaged => {}
+            result => return result.map(|()| rows),
         }
-        Ok(Self(rows_by_id))
+        // Text that is not UTF-8 fails its whole query, and must not hide the other sessions.
+        for id in ids {
+            match rows.read_together(db, &[id]).await {
+                Err(error) if error.kind == ErrorKind::Damaged => rows.add_damaged(db, id).await?,
+                result => result?,
+            }
+        }
+        Ok(rows)
     }
 
-    /// Parses the session with this id. A session of another owner is reported as not found.
+    /// Returns the session with this id. A session of another owner is reported as not found.
     pub fn get(&self, owner: &str, id: &str) -> Result<(Session, TurnQueue)> {
-        let row = self.0.get(id).ok_or_else(|| not_found_error(id))?;
-        let actual_owner: &str = row.try_get("owner")?;
-        if actual_owner != owner {
+        let Some(row) = self.0.get(id).filter(|row| row.owner == owner) else {
             return Err(not_found_error(id));
+        };
+        row.state.clone().ok_or_else(|| damaged_session_error(id))
+    }
+
+    async fn read_together(&mut self, db: &mut Db, ids: &[&String]) -> Result<()> {
+        let sql = "SELECT * FROM sessions WHERE id IN (VALUES (?))";
+        let mut ids_with_approvals = Vec::new();
+        for row in bulk_query(db, sql, ids, |query, id| query.bind(*id)).await? {
+            let id: String = row.try_get("id")?;
+            if row.try_get::<i64, _>("has_approvals")? != 0 {
+                ids_with_approvals.push(id.clone());
+            }
+            let state = SessionRow::from_row(&row).ok().and_then(SessionRow::decode);
+            self.0.insert(id, OwnedRow { owner: row.try_get("owner")?, state });
         }
-        parse(row)
+
+        let sql =
+            "SELECT * FROM approvals WHERE session IN (VALUES (?)) ORDER BY session, position";
+        for row in bulk_query(db, sql, &ids_with_approvals, |query, id| query.bind(id)).await? {
+            self.add_approval(&row)?;
+        }
+        Ok(())
+    }
+
+    fn add_approval(&mut self, row: &AnyRow) -> Result<()> {
+        let owned_row = self.0.get_mut(row.try_get::<&str, _>("session")?);
+        let Some(OwnedRow { state: Some((session, _)), .. }) = owned_row else { return Ok(()) };
+        let id = row.try_get("id")?;
+        if let Some(is_allowed) = row.try_get::<Option<i64>, _>("is_allowed")? {
+            session.decisions.insert(id, is_allowed != 0);
+            return Ok(());
+        }
+        let input = serde_json::from_str(row.try_get("input")?)
+            .map_err(|_| damaged_session_error(&session.id))?;
+        session.approvals.push(PendingApproval { id, tool: row.try_get("tool")?, input });
+        Ok(())
+    }
+
+    async fn add_damaged(&mut self, db: &mut Db, id: &str) -> Result<()> {
+        let query = sqlx::query_scalar("SELECT owner FROM sessions WHERE id = $1").bind(id);
+        if let Some(owner) = query.fetch_optional(db).await? {
+            self.0.insert(id.to_owned(), OwnedRow { owner, state: None });
+        }
+        Ok(())
     }
 }
 
@@ -50,59 +108,38 @@ pub async fn find(db: &mut Db, owner: &str, id: &str) -> Result<Option<(Session,
     }
 }
 
-/// Returns the row of the owner's session whose id starts with `typed_prefix`, ignoring case and
+/// Returns the owner's session with exactly this id, and fails if there is none.
+pub async fn get(db: &mut Db, owner: &str, id: &str) -> Result<(Session, TurnQueue)> {
+    find(db, owner, id).await?.ok_or_else(|| not_found_error(id))
+}
+
+/// Reads the owner's sessions with these ids. Each damaged session is an error of its own.
+pub async fn get_many(
+    db: &mut Db,
+    owner: &str,
+    ids: &[String],
+) -> Result<Vec<Result<(Session, TurnQueue)>>> {
+    let rows = SessionRows::read(db, &Vec::from_iter(ids)).await?;
+    Ok(ids.iter().map(|id| rows.get(owner, id)).collect())
+}
+
+/// Returns the id of the owner's session that starts with `typed_prefix`, ignoring case and
 /// surrounding whitespace. Fails unless exactly one session matches.
-pub async fn get_by_id_prefix(db: &mut Db, owner: &str, typed_prefix: &str) -> Result<AnyRow> {
+pub async fn resolve_id_prefix(db: &mut Db, owner: &str, typed_prefix: &str) -> Result<String> {
     let prefix = typed_prefix.trim().to_lowercase();
     if prefix.is_empty() || !prefix.bytes().all(|byte| byte.is_ascii_hexdigit()) {
         return Err(not_found_error(typed_prefix));
     }
     // The letter `g` sorts after every hexadecimal digit, so all ids with the prefix are below it.
     let upper_bound = format!("{prefix}g");
-    let mut rows = sqlx::query(
-        "SELECT id, session, turns FROM session_rows
-         WHERE id >= $2 AND id < $3 AND owner = $1 LIMIT 2",
-    )
-    .bind(owner)
-    .bind(&prefix)
-    .bind(upper_bound)
-    .fetch_all(db)
-    .await?;
-    if rows.len() > 1 {
+    let sql = "SELECT id FROM sessions WHERE id >= $2 AND id < $3 AND owner = $1 LIMIT 2";
+    let query = sqlx::query_scalar(sql).bind(owner).bind(&prefix).bind(upper_bound);
+    let mut ids = query.fetch_all(db).await?;
+    if ids.len() > 1 {
         return Err(Error::conflict(format!("several sessions start with `{prefix}`"))
             .hint("give more of the id"));
     }
-    rows.pop().ok_or_else(|| not_found_error(typed_prefix))
-}
-
-/// Parses a row of the view `session_rows`. It must have the columns `id`, `session` and `turns`.
-pub fn parse(row: &AnyRow) -> Result<(Session, TurnQueue)> {
-    let session = parse_json_column(row, "session")?;
-    let turns = parse_json_column(row, "turns")?;
-    Ok((session, turns))
-}
-
-fn parse_json_column<T: DeserializeOwned>(row: &AnyRow, column: &str) -> Result<T> {
-    let id: &str = row.try_get("id")?;
-    let json: &[u8] = row.try_get(column)?;
-    serde_json::from_slice(json).map_err(|_| damaged_session_error(id))
-}
-
-/// Returns the error for a session whose row cannot be parsed.
-pub fn damaged_session_error(id: &str) -> Error {
-    damaged_error(&format!("session {id}"), id)
-}
-
-/// Returns the error for an event whose row cannot be parsed.
-pub fn damaged_event_error(session: &str, number: impl std::fmt::Display) -> Error {
-    damaged_error(&format!("event {number} of session {session}"), session)
-}
-
-/// Returns the error for a `part` of a session that cannot be read.
-fn damaged_error(part: &str, session: &str) -> Error {
-    let hint =
-        format!("upgrade Cyborgy, or give it up with `cyborgy sessions remove {session} --force`");
-    Error::new(ErrorKind::Damaged, format!("{part} is damaged, or a newer release's")).hint(hint)
+    ids.pop().ok_or_else(|| not_found_error(typed_prefix))
 }
 
 /// Inserts a session. Returns `false`, and changes nothing, if its id is already taken.
@@ -113,21 +150,90 @@ pub async fn insert(
     turns: &TurnQueue,
 ) -> Result<bool> {
     session::validate_id(&session.id)?;
-    let inserted = sqlx::query(
-        "INSERT INTO sessions (id, owner, session, turns, due_at, updated_at, kind)
-         VALUES ($1, $2, $3, $4, $5, $6, $7)
-         ON CONFLICT DO NOTHING",
-    )
-    .bind(&session.id)
-    .bind(owner)
-    .bind(serde_json::to_string(session)?)
-    .bind(serde_json::to_string(turns)?)
-    .bind(turns.next_expiry())
-    .bind(session.updated_at.as_microsecond())
-    .bind(session.kind.name())
-    .execute(db)
-    .await?;
-    Ok(inserted.rows_affected() > 0)
+    let mut columns = row::encode(session, turns)?;
+    columns.push(("id", session.id.as_str().into()));
+    columns.push(("owner", owner.into()));
+    columns.push(("revision", session.revision.into()));
+    columns.push(sorted_at_column(session));
+    let was_inserted = insert_row(db, "sessions", columns).await?;
+    if was_inserted {
+        insert_approvals(db, session).await?;
+    }
+    Ok(was_inserted)
+}
+
+impl Snapshot {
+    pub fn take(session: &Session, turns: &TurnQueue) -> Result<Self> {
+        Ok(Self {
+            columns: row::encode(session, turns)?,
+            approvals: session.approvals.clone(),
+            decisions: session.decisions.clone(),
+        })
+    }
+}
+
+/// Writes what has changed in each session since its snapshot, and counts a new revision for those
+/// in which more than the counters has changed.
+///
+/// Only the changed columns are written. That is cheap for a busy turn, and it leaves alone any
+/// field that a newer release has added to a JSON column.
+pub async fn update_all(
+    db: &mut Db,
+    changes: Vec<(&Snapshot, &mut Session, &TurnQueue)>,
+) -> Result<()> {
+    let mut updates = Vec::new();
+    for (snapshot, session, turns) in changes {
+        let before_and_after = snapshot.columns.iter().zip(row::encode(session, turns)?);
+        let changed = before_and_after.filter(|(before, after)| *before != after);
+        let mut columns: Columns = changed.map(|(_, after)| after).collect();
+
+        let have_approvals_changed =
+            snapshot.approvals != session.approvals || snapshot.decisions != session.decisions;
+        if have_approvals_changed {
+            let delete = sqlx::query("DELETE FROM approvals WHERE session = $1");
+            delete.bind(&session.id).execute(&mut *db).await?;
+            insert_approvals(db, session).await?;
+        }
+        let is_new_revision = have_approvals_changed
+            || columns.iter().any(|(name, _)| !COUNTER_COLUMNS.contains(name));
+        // A session with a lease is listed whatever its `sorted_at`, so that indexed column can
+        // wait until the index of expiries has to be updated anyway.
+        let has_expiry_moved = columns.iter().any(|(name, _)| *name == "due_at");
+        if is_new_revision || has_expiry_moved {
+            columns.push(sorted_at_column(session));
+        }
+        if is_new_revision {
+            session.revision += 1;
+            columns.push(("revision", session.revision.into()));
+        }
+        updates.push((session.id.clone(), columns));
+    }
+    update_by_id(db, "sessions", updates).await
+}
+
+fn sorted_at_column(session: &Session) -> (&'static str, SqlValue) {
+    ("sorted_at", SqlValue::Integer(Some(session.updated_at.as_microsecond())))
+}
+
+/// Inserts a row for each of the session's waiting requests, and for each of its decisions.
+async fn insert_approvals(db: &mut Db, session: &Session) -> Result<()> {
+    let mut rows: Vec<Columns> = Vec::new();
+    for PendingApproval { id, tool, input } in &session.approvals {
+        rows.push(vec![
+            ("id", id.as_str().into()),
+            ("tool", tool.as_str().into()),
+            ("input", SqlValue::Text(Some(input.to_string()))),
+        ]);
+    }
+    for (id, is_allowed) in &session.decisions {
+        rows.push(vec![("id", id.as_str().into()), ("is_allowed", (*is_allowed).into())]);
+    }
+    for (position, mut columns) in (0u64..).zip(rows) {
+        columns.push(("session", session.id.as_str().into()));
+        columns.push(("position", position.into()));
+        insert_row(db, "approvals", columns).await?;
+    }
+    Ok(())
 }
 
 /// Stores a copy of the prompt of a session's cybo, so that later edits to the cybo do not affect
@@ -145,4 +251,21 @@ pub async fn set_persona(db: &mut Db, session: &str, prompt: String) -> Result<(
 pub fn not_found_error(id: &str) -> Error {
     Error::not_found(format!("you have no session `{id}`"))
         .hint("run `cyborgy sessions list` to see yours")
+}
+
+/// Returns the error for a session whose row cannot be read.
+pub fn damaged_session_error(id: &str) -> Error {
+    damaged_error(&format!("session {id}"), id)
+}
+
+/// Returns the error for an event whose row cannot be read.
+pub fn damaged_event_error(session: &str, number: impl std::fmt::Display) -> Error {
+    damaged_error(&format!("event {number} of session {session}"), session)
+}
+
+/// Returns the error for a `part` of a session that cannot be read.
+fn damaged_error(part: &str, session: &str) -> Error {
+    let hint =
+        format!("upgrade Cyborgy, or give it up with `cyborgy sessions remove {session} --force`");
+    Error::new(ErrorKind::Damaged, format!("{part} is damaged, or a newer release's")).hint(hint)
 }

@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use super::maintenance_table;
-use super::table::{self, SessionRows};
+use super::table::{self, SessionRows, Snapshot};
 use crate::error::{Error, Result};
 use crate::model::cybo::ModelChoice;
 use crate::model::event::{Event, TurnOutcome};
@@ -32,8 +32,8 @@ pub struct SessionTxn {
     ended_turns: Vec<u32>,
     /// The result of [`current_assignment`] when the session was opened.
     initial_assignment: Option<(String, Assignment)>,
-    /// The expiry of the lease when the session was opened.
-    initial_expiry: Option<i64>,
+    /// The session as it was read, so that only what has changed is written.
+    snapshot: Snapshot,
 }
 
 /// An event that has its number, but has not been written to the store.
@@ -41,15 +41,6 @@ struct UnsavedEvent {
     number: u64,
     turn: u32,
     json: String,
-}
-
-/// The values that a commit writes to a session's row.
-struct RowUpdate<'a> {
-    txn: &'a SessionTxn,
-    session_json: String,
-    turns_json: String,
-    /// The id of the session's worker, if a turn is running or queued.
-    busy_worker: Option<String>,
 }
 
 /// The JSON in the `task` column of a turn that has not ended.
@@ -89,7 +80,7 @@ pub struct Assignment {
 impl SessionTxn {
     /// Opens one of the user's sessions. If its lease has expired, that turn is ended first.
     pub async fn open(db: &mut Db, cx: &OpContext<'_>, id: &str) -> Result<Self> {
-        let row = table::find(db, cx.user, id).await?.ok_or_else(|| table::not_found_error(id))?;
+        let row = table::get(db, cx.user, id).await?;
         let now = cx.store.now_micros(db).await?;
         Self::from_row(db, cx.store, row, now, None).await
     }
@@ -102,7 +93,7 @@ impl SessionTxn {
         id: &str,
         lease_key: Option<&str>,
     ) -> Result<Self> {
-        let row = table::find(db, cx.user, id).await?.ok_or_else(|| table::not_found_error(id))?;
+        let row = table::get(db, cx.user, id).await?;
         let now = cx.store.now_micros(db).await?;
         let lease_key = cx.lease_key(lease_key);
         let txn = Self::from_row(db, cx.store, row, now, lease_key).await?;
@@ -123,7 +114,7 @@ impl SessionTxn {
         callers_lease_key: Option<&str>,
     ) -> Result<Self> {
         let initial_assignment = current_assignment(&session, &turns);
-        let initial_expiry = turns.next_expiry();
+        let snapshot = Snapshot::take(&session, &turns)?;
         let mut txn = Self {
             now_micros,
             session,
@@ -132,7 +123,7 @@ impl SessionTxn {
             unsaved_events: Vec::new(),
             ended_turns: Vec::new(),
             initial_assignment,
-            initial_expiry,
+            snapshot,
         };
         txn.check_for_expiry(store, callers_lease_key)?;
         txn.advance_past_ended_turns(db).await?;
@@ -332,21 +323,15 @@ impl SessionTxn {
         store: &Store,
         mut wake_topics: Vec<String>,
     ) -> Result<()> {
-        let mut events = Vec::new();
-        let mut updates = Vec::new();
-        for txn in txns {
+        for txn in txns.iter_mut() {
             txn.advance_past_ended_turns(&mut db).await?;
             txn.update_derived_fields()?;
             txn.add_wake_topics_for_changes();
             wake_topics.append(&mut txn.wake_topics);
-
-            // From here on the session is only read, and both lists borrow it.
-            let txn: &Self = txn;
-            events.extend(txn.unsaved_events.iter().map(|event| (txn, event)));
-            updates.push(RowUpdate::new(txn)?);
         }
-        insert_events(&mut db, &events).await?;
-        update_rows(&mut db, updates).await?;
+        insert_events(&mut db, txns).await?;
+        let changes = txns.iter_mut().map(|txn| (&txn.snapshot, &mut txn.session, &txn.turns));
+        table::update_all(&mut db, changes.collect()).await?;
         store.commit_and_wake(db, &wake_topics).await
     }
 
@@ -419,71 +404,19 @@ impl SessionTxn {
     }
 }
 
-impl<'a> RowUpdate<'a> {
-    fn new(txn: &'a SessionTxn) -> Result<Self> {
-        let has_pending_turn = txn.turns.current().is_some();
-        let busy_worker = if has_pending_turn { txn.session.settings.worker_id() } else { None };
-        Ok(Self {
-            txn,
-            session_json: serde_json::to_string(&txn.session)?,
-            turns_json: serde_json::to_string(&txn.turns)?,
-            busy_worker: busy_worker.map(str::to_owned),
-        })
+async fn insert_events(db: &mut Db, txns: &[SessionTxn]) -> Result<()> {
+    let mut events = Vec::new();
+    for txn in txns {
+        events.extend(txn.unsaved_events.iter().map(|event| (txn, event)));
     }
-
-    /// Returns whether the update can leave the row's indexed columns alone, which is cheaper.
-    ///
-    /// That is so while the lease and the worker stay the same. The `updated_at` column then falls
-    /// behind until the lease's expiry next moves. This is harmless, because a leased session is
-    /// listed whatever that column says.
-    fn can_skip_indexed_columns(&self) -> bool {
-        let txn = self.txn;
-        let initial_worker = txn.initial_assignment.as_ref().map(|(worker_id, _)| worker_id);
-        let has_same_worker = initial_worker == self.busy_worker.as_ref();
-        let has_same_expiry = txn.turns.next_expiry() == txn.initial_expiry;
-        txn.turns.is_leased() && has_same_expiry && has_same_worker
-    }
-}
-
-async fn insert_events(db: &mut Db, events: &[(&SessionTxn, &UnsavedEvent)]) -> Result<()> {
     let sql = "INSERT INTO events (session, time, number, turn, event) VALUES (?, ?, ?, ?, ?)";
-    bulk_query(db, sql, events, |query, (txn, event)| {
+    bulk_query(db, sql, &events, |query, (txn, event)| {
         query
             .bind(&txn.session.id)
             .bind(txn.now_micros)
             .bind(event.number as i64)
             .bind(i64::from(event.turn))
             .bind(&event.json)
-    })
-    .await?;
-    Ok(())
-}
-
-async fn update_rows(db: &mut Db, updates: Vec<RowUpdate<'_>>) -> Result<()> {
-    let (json_only_updates, full_updates): (Vec<_>, Vec<_>) =
-        updates.into_iter().partition(RowUpdate::can_skip_indexed_columns);
-
-    let sql = "WITH new (id, session, turns) AS (VALUES (?, ?, ?))
-               UPDATE sessions SET session = new.session, turns = new.turns
-               FROM new WHERE sessions.id = new.id";
-    bulk_query(db, sql, &json_only_updates, |query, update| {
-        query.bind(&update.txn.session.id).bind(&update.session_json).bind(&update.turns_json)
-    })
-    .await?;
-
-    let sql = "WITH new (id, session, turns, busy_worker, due_at, updated_at)
-                   AS (VALUES (?, ?, ?, ?, ?, ?))
-               UPDATE sessions SET session = new.session, turns = new.turns,
-                   busy_worker = new.busy_worker, due_at = new.due_at, updated_at = new.updated_at
-               FROM new WHERE sessions.id = new.id";
-    bulk_query(db, sql, &full_updates, |query, update| {
-        query
-            .bind(&update.txn.session.id)
-            .bind(&update.session_json)
-            .bind(&update.turns_json)
-            .bind(&update.busy_worker)
-            .bind(update.txn.turns.next_expiry())
-            .bind(update.txn.session.updated_at.as_microsecond())
     })
     .await?;
     Ok(())

@@ -1,56 +1,92 @@
 //! Brings the database schema up to date.
 //!
-//! A caller that applies migrations must hold the lock that keeps other processes from doing so.
+//! A migration is a list of steps, each in SQL or in Rust. The caller applies all pending
+//! migrations in one transaction, so a kill leaves the store in either the old format or the new.
+
+mod session_columns;
+
+use std::pin::Pin;
 
 use sqlx::{AssertSqlSafe, Executor, Row};
 
 use super::{Db, Dialect};
 use crate::error::{Error, Result};
 
-/// The SQL of all migrations in order, starting at version 1. Never change a migration that has
-/// been released; add another instead.
-const MIGRATIONS: [&str; 3] = [
-    include_str!("001-initial.sql"),
-    include_str!("002-blob-pieces.sql"),
-    include_str!("003-session-columns.sql"),
+/// All migrations in order, starting at version 1. Never change a migration that has been released;
+/// add another instead.
+const MIGRATIONS: [&[Step]; 3] = [
+    &[Step::Sql(include_str!("001-initial.sql"))],
+    &[Step::Sql(include_str!("002-blob-pieces.sql"))],
+    &[
+        Step::Sql(include_str!("003-session-columns.sql")),
+        Step::Rust(|db| Box::pin(session_columns::fill(db))),
+        Step::Sql(include_str!("003-drop-session-json.sql")),
+    ],
 ];
 
 /// The statement that creates the table of applied versions.
 pub const CREATE_MIGRATIONS_TABLE: &str =
     "CREATE TABLE IF NOT EXISTS migrations (version BIGINT NOT NULL PRIMARY KEY);";
 
-/// Returns the latest version that has been applied, or 0 if there is none.
+enum Step {
+    /// Statements that are adapted to the database's dialect, and then run.
+    Sql(&'static str),
+    /// A function, for a change that SQL cannot make, such as parsing JSON or indexing text again.
+    Rust(fn(&mut Db) -> StepFuture<'_>),
+}
+
+type StepFuture<'a> = Pin<Box<dyn Future<Output = Result<()>> + Send + 'a>>;
+
+/// Returns the latest version that has been applied, or 0 if there is none. Fails if a newer
+/// release has migrated the store.
 ///
 /// `setup_sql` runs first and must be empty or end with a semicolon. It is sent in the same round
 /// trip, because every process calls this function when it starts.
-pub async fn applied_version(db: &mut Db, setup_sql: &str) -> Result<i64> {
+pub async fn applied_version(db: &mut Db, setup_sql: &str) -> Result<usize> {
     let sql = format!("{setup_sql} SELECT COALESCE(MAX(version), 0) FROM migrations");
     let rows = db.fetch_all(sqlx::raw_sql(AssertSqlSafe(sql))).await?;
     // The setup statements may return rows too, so the version is in the last row.
     let version_row = rows.last().ok_or(sqlx::Error::RowNotFound)?;
-    Ok(version_row.try_get(0)?)
-}
+    let applied = version_row.try_get::<i64, _>(0)? as usize;
 
-/// Returns the version and SQL of each migration after the version `applied`. Fails if a newer
-/// release has migrated the store.
-pub fn pending(applied: i64) -> Result<Vec<(i64, &'static str)>> {
-    let latest = MIGRATIONS.len() as i64;
+    let latest = MIGRATIONS.len();
     if applied > latest {
         return Err(Error::conflict(format!(
             "the store has format {applied}, and this version of Cyborgy knows only format {latest}"
         ))
         .hint("upgrade Cyborgy"));
     }
-    Ok((1..).zip(MIGRATIONS).filter(|(version, _)| *version > applied).collect())
+    Ok(applied)
 }
 
-/// Adapts `migration` to `dialect`, runs it, and records `version` as applied.
-pub async fn apply(db: &mut Db, version: i64, migration: &str, dialect: &Dialect) -> Result<()> {
-    let mut sql = migration.to_owned();
+/// Returns whether a store at the version `applied` needs no migration.
+pub fn is_current(applied: usize) -> bool {
+    applied == MIGRATIONS.len()
+}
+
+/// Applies every migration after the version `applied`. `db` must be in a write transaction.
+pub async fn apply_pending(db: &mut Db, applied: usize, dialect: &Dialect) -> Result<()> {
+    for (index, steps) in MIGRATIONS.into_iter().enumerate().skip(applied) {
+        for step in steps {
+            match step {
+                Step::Sql(sql) => {
+                    db.execute(AssertSqlSafe(adapt_to_dialect(sql, dialect))).await?;
+                }
+                Step::Rust(function) => function(db).await?,
+            }
+        }
+        sqlx::query("INSERT INTO migrations (version) VALUES ($1)")
+            .bind(index as i64 + 1)
+            .execute(&mut *db)
+            .await?;
+    }
+    Ok(())
+}
+
+fn adapt_to_dialect(sql: &str, dialect: &Dialect) -> String {
+    let mut sql = sql.to_owned();
     for (pattern, replacement) in dialect.migration_replacements {
         sql = sql.replace(pattern, replacement);
     }
-    db.execute(AssertSqlSafe(sql)).await?;
-    sqlx::query("INSERT INTO migrations (version) VALUES ($1)").bind(version).execute(db).await?;
-    Ok(())
+    sql
 }

@@ -14,7 +14,7 @@ use crate::client::{BackendClient, Backoff};
 use crate::error::{Error, ErrorKind, Result};
 use crate::model::event::{Event, TurnOutcome};
 use crate::model::session::{PendingApproval, Session, SessionKind, SessionStatus, StoredEvent};
-use crate::ops::sessions::{DecideApproval, ReadEvents, ReadEventsResponse};
+use crate::ops::sessions::{DecideApproval, ReadEvents, SessionPage};
 
 /// The exit status when stdout has lost its reader, which is the same as after SIGPIPE. It is not a
 /// success, because the outcome of the turn is still unknown.
@@ -35,6 +35,8 @@ struct EventReader<'a> {
     ui: &'a Ui,
     /// The request for the next page. Its `after` field is the position of the cursor.
     request: ReadEvents,
+    /// The session as of the last page. The store sends it again only when it has changed.
+    session: Option<Session>,
     /// The reason why the turn had not started as of the last page. It is kept so that the same
     /// warning is not printed for every page.
     last_warning: Option<String>,
@@ -67,7 +69,7 @@ pub async fn follow(
     // This is the id of the approval request that the terminal is waiting for an answer to.
     let mut prompted_request: Option<String> = None;
     loop {
-        let ReadEventsResponse { entries, session, .. } = tokio::select! {
+        let SessionPage { entries, session, .. } = tokio::select! {
             page = reader.next_page() => page?,
             decision = console.read_approval(prompted_request.is_some()) => {
                 let (Some(is_allowed), Some(request_id)) = (decision, prompted_request.take())
@@ -225,7 +227,7 @@ pub fn approval_hint(session_id: &str, request: &PendingApproval) -> String {
 }
 
 /// Returns a warning if the session has a turn queued for a worker that is not running.
-pub fn worker_offline_warning(page: &ReadEventsResponse) -> Option<String> {
+pub fn worker_offline_warning(page: &SessionPage) -> Option<String> {
     let session = &page.session;
     if session.status != SessionStatus::Queued || page.has_live_worker {
         return None;
@@ -278,15 +280,17 @@ fn exit_for_outcome(outcome: &TurnOutcome, session: &Session) -> Result<Exit> {
 impl<'a> EventReader<'a> {
     fn new(session_id: &str, after: u64, client: &'a BackendClient<'a>, ui: &'a Ui) -> Self {
         let request = ReadEvents { session: session_id.to_owned(), after, ..ReadEvents::default() };
-        Self { client, ui, request, last_warning: None }
+        Self { client, ui, request, session: None, last_warning: None }
     }
 
     /// Returns the next page of events. The first call returns at once, and later calls long-poll
     /// for new events.
     ///
     /// This is cancel-safe: no event is lost if the future is dropped.
-    async fn next_page(&mut self) -> Result<ReadEventsResponse> {
+    async fn next_page(&mut self) -> Result<SessionPage> {
         let page = self.fetch_with_retry().await?;
+        self.request.known_revision = Some(page.session.revision);
+        self.session = Some(page.session.clone());
         let event_count = page.session.event_count;
         let last_read = page.entries.last().map_or(self.request.after, |entry| entry.number);
         // The user may have asked to start after an event that does not exist yet.
@@ -305,7 +309,7 @@ impl<'a> EventReader<'a> {
     }
 
     /// Sends the request, and retries with backoff for as long as the store is unavailable.
-    async fn fetch_with_retry(&self) -> Result<ReadEventsResponse> {
+    async fn fetch_with_retry(&self) -> Result<SessionPage> {
         let mut backoff = Backoff::default();
         loop {
             match self.client.call(self.request.clone()).await {
@@ -315,14 +319,14 @@ impl<'a> EventReader<'a> {
                     }
                     backoff.sleep().await;
                 }
-                result => return result,
+                result => return result?.into_page(self.session.as_ref()),
             }
         }
     }
 
     /// Explains why a queued turn has not started, unless the reason is the same as for the last
     /// page. `poll_was_empty` says whether this page is a long poll that returned no events.
-    fn warn_if_turn_is_delayed(&mut self, page: &ReadEventsResponse, poll_was_empty: bool) {
+    fn warn_if_turn_is_delayed(&mut self, page: &SessionPage, poll_was_empty: bool) {
         let mut warning = worker_offline_warning(page);
         if warning.is_none() && poll_was_empty && page.session.status == SessionStatus::Queued {
             let worker_busy = "the turn has not begun: its worker runs `worker.max_turns` others, \

@@ -250,7 +250,8 @@ fn read_prompt(words: &[String], ui: &Ui) -> Result<String> {
 async fn warn_if_worker_offline(session_id: &str, client: &BackendClient<'_>, ui: &Ui) {
     // A page that starts after the last event has only the state of the session and its worker.
     let request = ReadEvents { after: u64::MAX, ..ReadEvents::new(session_id.to_owned()) };
-    if let Ok(state) = client.call(request).await
+    if let Ok(response) = client.call(request).await
+        && let Ok(state) = response.into_page(None)
         && let Some(warning) = follow::worker_offline_warning(&state)
     {
         ui.warn(warning);

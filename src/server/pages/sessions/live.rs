@@ -17,8 +17,7 @@ use crate::model::session::{Session, SessionKind, StoredEvent};
 use crate::model::worker::Worker;
 use crate::ops::files::ListFiles;
 use crate::ops::sessions::{
-    DecideApproval, ReadEvents, ReadEventsResponse, ReleaseHeldTurns, RemoveSession, SendTurn,
-    StopSession,
+    DecideApproval, ReadEvents, ReleaseHeldTurns, RemoveSession, SendTurn, SessionPage, StopSession,
 };
 use crate::ops::tunnels::{CloseTunnel, ListTunnels};
 use crate::ops::workers::ListWorkers;
@@ -50,7 +49,8 @@ pub async fn show(
 ) -> PageResult<Markup> {
     // No event comes after `u64::MAX`, so this reads only the session's state.
     let read_state = ReadEvents { session: id.clone(), after: u64::MAX, ..ReadEvents::default() };
-    let ReadEventsResponse { session, has_live_worker, .. } = user.call(read_state).await?;
+    let SessionPage { session, has_live_worker, .. } =
+        user.call(read_state).await?.into_page(None)?;
     let is_pipeline = session.kind == SessionKind::Pipeline;
 
     let end_number = before.unwrap_or(u64::MAX).min(session.event_count + 1);
@@ -161,7 +161,7 @@ async fn read_entries_before(
             before: Some(before),
             ..ReadEvents::default()
         };
-        let batch = user.call(read_batch).await?.entries;
+        let batch = user.call(read_batch).await?.into_page(None)?.entries;
         total_bytes += batch.iter().map(|entry| entry.event.approx_bytes()).sum::<usize>();
         let has_reached_first_event = batch.first().is_none_or(|entry| entry.number == 1);
         // The batch is older than everything read so far, so it goes at the front.

@@ -19,7 +19,7 @@ use crate::error::Result;
 use crate::model::event::Event;
 use crate::model::session::{SessionKind, StoredEvent};
 use crate::ops::files::ListFiles;
-use crate::ops::sessions::{ReadEvents, ReadEventsResponse};
+use crate::ops::sessions::{ReadEvents, SessionPage};
 use crate::ops::tunnels::ListTunnels;
 use crate::server::pages::PageResult;
 use crate::server::pages::extractors::BrowserUser;
@@ -43,7 +43,7 @@ pub async fn stream(
     Query(StreamQuery { after }): Query<StreamQuery>,
 ) -> PageResult {
     let read_events = ReadEvents { session, after, ..ReadEvents::default() };
-    let first_batch = user.call(read_events.clone()).await?;
+    let first_batch = user.call(read_events.clone()).await?.into_page(None)?;
     let (sender, mut receiver) = mpsc::channel(1);
     tokio::spawn(async move {
         tokio::select! {
@@ -66,7 +66,7 @@ pub async fn stream(
 async fn send_changes(
     user: &BrowserUser,
     mut read_events: ReadEvents,
-    mut batch: ReadEventsResponse,
+    mut batch: SessionPage,
     sender: &mpsc::Sender<sse::Event>,
 ) -> Result<()> {
     let started_at = Instant::now();
@@ -76,7 +76,7 @@ async fn send_changes(
     let is_pipeline = batch.session.kind == SessionKind::Pipeline;
     let mut transcript = Transcript::starting_after(read_events.after, is_pipeline);
     loop {
-        let ReadEventsResponse { entries, session, has_live_worker } = batch;
+        let SessionPage { entries, session, has_live_worker } = batch;
         let is_first_batch = previous_panels.is_empty();
         if is_first_batch || entries.iter().any(may_change_files) {
             let list_files =
@@ -117,8 +117,9 @@ async fn send_changes(
         previous_panels = current_panels.into();
 
         read_events.long_poll = true;
+        read_events.known_revision = Some(session.revision);
         tokio::time::sleep(BATCH_INTERVAL).await;
-        batch = user.call(read_events.clone()).await?;
+        batch = user.call(read_events.clone()).await?.into_page(Some(&session))?;
         if batch.entries.is_empty() {
             return Ok(());
         }
