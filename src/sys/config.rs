@@ -18,7 +18,8 @@ const KNOWN_TABLES: [&str; 3] = ["server", "release", "worker"];
 const VALID_KEYS_HINT: &str = "`[server]` takes `url` and `allow_http`; \
                                `[release]` takes `url` and a list of `keys`; \
                                `[worker]` takes a list of `allowed_dirs`, and the numbers \
-                               `max_turns`, `rollover_percent` and `lease_seconds`";
+                               `max_turns`, `max_warm_agents`, `warm_seconds`, \
+                               `rollover_percent` and `lease_seconds`";
 
 /// The settings in `config.toml`.
 ///
@@ -63,6 +64,10 @@ pub struct WorkerSection {
     pub allowed_dirs: Option<Vec<PathBuf>>,
     /// The maximum number of turns that run at the same time.
     pub max_turns: Option<u64>,
+    /// The maximum number of agents that are kept running between turns.
+    pub max_warm_agents: Option<u64>,
+    /// How long an agent is kept running after a turn.
+    pub warm_seconds: Option<u64>,
     /// The share of the agent's context window at which a session rolls over to a new conversation.
     pub rollover_percent: Option<u64>,
     /// The duration of the worker's lease.

@@ -17,6 +17,11 @@ use crate::sys::{caller, fs};
 
 const DEFAULT_MAX_TURNS: u64 = 16;
 const MAX_TURNS_RANGE: RangeInclusive<u64> = 1..=256;
+/// An agent takes a few hundred megabytes of memory, so only a few are kept by default.
+const DEFAULT_MAX_WARM_AGENTS: u64 = 4;
+const MAX_WARM_AGENTS_RANGE: RangeInclusive<u64> = 0..=256;
+const DEFAULT_WARM_SECONDS: u64 = 10 * 60;
+const WARM_SECONDS_RANGE: RangeInclusive<u64> = 0..=24 * 60 * 60;
 /// The default for `worker.rollover_percent`. It is below the share of the context window at which
 /// agents compact a conversation by themselves.
 const DEFAULT_ROLLOVER_PERCENT: u64 = 80;
@@ -73,6 +78,10 @@ impl WorkerSettings {
 
         let max_turns = config.max_turns.unwrap_or(DEFAULT_MAX_TURNS);
         check_range(&config_file, "max_turns", max_turns, MAX_TURNS_RANGE)?;
+        let max_warm_agents = config.max_warm_agents.unwrap_or(DEFAULT_MAX_WARM_AGENTS);
+        check_range(&config_file, "max_warm_agents", max_warm_agents, MAX_WARM_AGENTS_RANGE)?;
+        let warm_seconds = config.warm_seconds.unwrap_or(DEFAULT_WARM_SECONDS);
+        check_range(&config_file, "warm_seconds", warm_seconds, WARM_SECONDS_RANGE)?;
         let rollover_percent = config.rollover_percent.unwrap_or(DEFAULT_ROLLOVER_PERCENT);
         check_range(&config_file, "rollover_percent", rollover_percent, ROLLOVER_PERCENT_RANGE)?;
         let lease_seconds = config.lease_seconds.unwrap_or(Lease::DEFAULT_TTL.as_secs());
@@ -90,7 +99,10 @@ impl WorkerSettings {
             max_turns: max_turns as usize,
             rollover_percent,
             lease_duration: Duration::from_secs(lease_seconds),
-            warm_limits: WarmLimits { idle_timeout: Duration::ZERO, max_agents: 0 },
+            warm_limits: WarmLimits {
+                idle_timeout: Duration::from_secs(warm_seconds),
+                max_agents: max_warm_agents as usize,
+            },
             allowed_dirs,
             config_file,
         };

@@ -237,8 +237,8 @@ impl Op for ReleaseHeldTurns {
     }
 }
 
-/// Cancels the running turn and all queued turns of a session, and closes its tunnels. The session
-/// still accepts new turns afterwards.
+/// Cancels the running turn and all queued turns of a session, closes its tunnels, and has its warm
+/// agent ended. The session still accepts new turns afterwards.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct StopSession {
     pub session: String,
@@ -254,6 +254,7 @@ impl Op for StopSession {
         let mut txn = open_worker_session(&mut db, cx, &self.session).await?;
         txn.turns.stop();
         txn.wake_topics = tunnels::close_for_session(&mut db, &self.session).await?;
+        txn.end_warm_agent(&mut db).await?;
         txn.end_abandoned_turns()?;
         txn.commit(db, cx.store).await
     }
@@ -300,14 +301,18 @@ impl Op for RemoveSession {
     async fn run(self, cx: &OpContext<'_>) -> Result<()> {
         let mut db = cx.store.write().await?;
         let id = table::resolve_id_prefix(&mut db, cx.user, &self.session).await?;
+        let mut wake_topics = tunnels::close_for_session(&mut db, &id).await?;
         match SessionTxn::open(&mut db, cx, &id).await {
-            Ok(txn) => txn.ensure_not_busy()?,
+            Ok(mut txn) => {
+                txn.ensure_not_busy()?;
+                txn.end_warm_agent(&mut db).await?;
+                wake_topics.append(&mut txn.wake_topics);
+            }
             Err(error) if error.kind == ErrorKind::Damaged => {}
             Err(error) => return Err(error),
         }
 
         maintenance_table::withdraw_removal(&mut db, &id).await?;
-        let mut wake_topics = tunnels::close_for_session(&mut db, &id).await?;
         sqlx::query("DELETE FROM sessions WHERE id = $1").bind(&id).execute(&mut *db).await?;
         wake_topics.push(id);
         cx.store.commit_and_wake(db, &wake_topics).await?;

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::maintenance_table;
+use super::maintenance_table::{self, MaintenanceTask};
 use super::table::{self, SessionRows, Snapshot};
 use crate::error::{Error, Result};
 use crate::model::cybo::ModelChoice;
@@ -32,6 +32,8 @@ pub struct SessionTxn {
     ended_turns: Vec<u32>,
     /// The result of [`current_assignment`] when the session was opened.
     initial_assignment: Option<(String, Assignment)>,
+    /// The id of the session's worker when the session was opened.
+    initial_worker_id: Option<String>,
     /// The session as it was read, so that only what has changed is written.
     snapshot: Snapshot,
 }
@@ -114,6 +116,7 @@ impl SessionTxn {
         callers_lease_key: Option<&str>,
     ) -> Result<Self> {
         let initial_assignment = current_assignment(&session, &turns);
+        let initial_worker_id = session.settings.worker_id().map(str::to_owned);
         let snapshot = Snapshot::take(&session, &turns)?;
         let mut txn = Self {
             now_micros,
@@ -123,6 +126,7 @@ impl SessionTxn {
             unsaved_events: Vec::new(),
             ended_turns: Vec::new(),
             initial_assignment,
+            initial_worker_id,
             snapshot,
         };
         txn.check_for_expiry(store, callers_lease_key)?;
@@ -162,6 +166,15 @@ impl SessionTxn {
             SessionKind::Launch | SessionKind::Pipeline => "end it where it was started".to_owned(),
         };
         Err(Error::conflict("the session is still at work").hint(hint))
+    }
+
+    /// Asks the worker that the session had when it was opened to end the session's warm agent.
+    pub async fn end_warm_agent(&mut self, db: &mut Db) -> Result<()> {
+        let Some(worker_id) = &self.initial_worker_id else { return Ok(()) };
+        let task = MaintenanceTask::EndAgent;
+        maintenance_table::request(db, &self.session.id, worker_id, &task, self.now_micros).await?;
+        self.wake_topics.push(worker_id.clone());
+        Ok(())
     }
 
     /// Renews a lease, and fails if it is no longer valid.
@@ -325,6 +338,9 @@ impl SessionTxn {
     ) -> Result<()> {
         for txn in txns.iter_mut() {
             txn.advance_past_ended_turns(&mut db).await?;
+            if txn.session.settings.worker_id() != txn.initial_worker_id.as_deref() {
+                txn.end_warm_agent(&mut db).await?;
+            }
             txn.update_derived_fields()?;
             txn.add_wake_topics_for_changes();
             wake_topics.append(&mut txn.wake_topics);

@@ -65,7 +65,7 @@ pub enum Command {
     },
     /// Run the prompts that are held, as the turn before them did not complete
     Release(SessionIdArgs),
-    /// Cancel the turn that runs and those that wait; the session stays usable
+    /// Cancel the turn that runs and those that wait, and end the agent; the session stays usable
     Stop(SessionIdArgs),
     /// Delete a session, and its worktree if that holds no uncommitted work
     Remove {
@@ -125,7 +125,9 @@ pub async fn run(command: Command, app: &AppContext, ui: &Ui) -> Result<Exit> {
         Command::Stop(args) => {
             let session = args.fetch_session(client).await?;
             stop(&session, client, ui).await?;
-            ui.status(if session.status.is_busy() { "Stopped." } else { "Nothing was running." });
+            let had_warm_agent = wait_for_warm_agent_to_end(&session, client).await?;
+            let was_running = session.status.is_busy() || had_warm_agent;
+            ui.status(if was_running { "Stopped." } else { "Nothing was running." });
         }
         Command::Remove { which: args, force } => match args.fetch_session(client).await {
             Ok(session) => remove(session, force, client, ui).await?,
@@ -207,6 +209,7 @@ async fn remove(session: Session, force: bool, client: &BackendClient<'_>, ui: &
         remove_worktree(&session, force, client, ui).await?;
     }
     client.call(RemoveSession { session: session.id.clone() }).await?;
+    wait_for_warm_agent_to_end(&session, client).await?;
     ui.status(format!("Removed session {}.", session.id));
     Ok(())
 }
@@ -244,6 +247,17 @@ async fn remove_worktree(
         MaintenanceState::Pending | MaintenanceState::NotRequested => {
             Err(Error::failed(format!("the removal of {folder} was cut short")).hint("try again"))
         }
+    }
+}
+
+/// Waits until the session's worker has done as a stop or a removal asks, or is no longer live.
+/// Returns whether it had a warm agent to end.
+async fn wait_for_warm_agent_to_end(session: &Session, client: &BackendClient<'_>) -> Result<bool> {
+    match wait_for_maintenance(session, MaintenanceKind::EndAgent, client).await? {
+        MaintenanceState::Finished(result) => Ok(result?.has_ended_agent),
+        MaintenanceState::Pending
+        | MaintenanceState::WorkerOffline
+        | MaintenanceState::NotRequested => Ok(false),
     }
 }
 

@@ -70,6 +70,7 @@ fn print_fields(session: &Session, ui: &Ui) -> Result<()> {
     ui.fields(&[
         ("Session", session.id.clone()),
         ("Title", session.title.clone()),
+        ("Started by", session.parent.clone().unwrap_or_default()),
         ("Status", session.status_label().to_owned()),
         ("Last turn", last_outcome.unwrap_or_default()),
         ("Agent", settings.agent.clone()),
