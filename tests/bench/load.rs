@@ -165,7 +165,7 @@ fn poll_assignments(mut connection: OpConnection, worker: &Worker) {
     let mut known_digest = String::new();
     loop {
         let op = json!({"worker": worker.epoch, "known_digest": known_digest}).to_string();
-        let Ok(body) = connection.send("workers/await-orders", &op) else { return };
+        let Ok(body) = connection.send("workers/poll", &op) else { return };
         let response: Value = serde_json::from_str(&body).unwrap();
         known_digest = assignments_digest(&response["assignments"]);
     }
@@ -199,8 +199,8 @@ fn start_and_claim_session(owner: &mut OpConnection, worker: &Worker) -> Value {
     });
     owner.call("sessions/start", &start);
 
-    let lease = json!({"session": session_id, "epoch": 1, "key": session_id});
-    let claimed = owner.call("sessions/claim", &json!({"worker": worker.epoch, "lease": lease}));
+    let lease = json!({"session": session_id, "key": session_id});
+    let claimed = owner.call("sessions/claim", &json!({"worker": worker.epoch, "turn": 1, "lease": lease}));
     assert!(claimed.is_object());
     lease
 }

@@ -51,7 +51,7 @@ fn requests(
     // The session's id also serves wherever a request needs some other well-formed id.
     let id = &session["id"];
     let worker_epoch = json!({"id": session["worker"]["id"], "generation": 1});
-    let lease = json!({"session": id, "epoch": 2, "key": ""});
+    let lease = json!({"session": id, "key": ""});
     let capabilities = json!({"version": "1", "agents": []});
     let overrides = json!({"agent": "mock", "worker": session["worker"]["name"]});
     let worker_info = json!({
@@ -184,7 +184,7 @@ fn requests(
             }),
         ),
         ("workers/describe", Full, json!({"worker": worker_epoch, "capabilities": capabilities})),
-        ("workers/await-orders", Full, json!({"worker": worker_epoch, "known_digest": ""})),
+        ("workers/poll", Full, json!({"worker": worker_epoch, "known_digest": ""})),
         ("workers/sign-off", Full, json!({"worker": worker_epoch})),
         (
             "skills/save",

@@ -145,7 +145,7 @@ fn an_agents_token_reaches_its_session_and_role_and_ends_with_its_turn() {
     let decision = json!({"session": id, "request": request_id, "is_allowed": true});
     assert_eq!(post_as_agent("decide", decision).status, 403);
     let forged_events = json!({
-        "lease": {"session": id, "epoch": 1, "key": ""},
+        "lease": {"session": id, "key": ""},
         "offset": 0,
         "events": [{"type": "decision", "id": request_id, "is_allowed": true}],
     });

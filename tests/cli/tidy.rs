@@ -29,7 +29,7 @@ const LAYERS: [&[&str]; 14] = [
 const RESTRICTED_TEXTS: [(&str, &[&str], &str); 8] = [
     (
         "crate::store",
-        &["server", "client", "ops"],
+        &["server", "client", "ops", "store"],
         "everything else reaches the store through an op",
     ),
     (
@@ -93,7 +93,8 @@ fn modules_import_only_from_lower_layers() {
         assert!(own_layer.is_some(), "add `{module}` to LAYERS");
 
         for after_prefix in text.split("crate::").skip(1) {
-            let imported = after_prefix.split(|c: char| !c.is_alphanumeric()).next().unwrap();
+            let imported =
+                after_prefix.split(|c: char| !c.is_alphanumeric() && c != '_').next().unwrap();
             let is_allowed = imported == module || layer_index(imported) > own_layer;
             assert!(is_allowed, "{} imports `{imported}`", path.display());
             import_count += 1;

@@ -199,7 +199,6 @@ async fn revoke_all_access(db: &mut Db, name: &str) -> Result<()> {
     }
     for sql in [
         "UPDATE users SET password = NULL WHERE name = $1",
-        "UPDATE sessions SET agent_token = NULL WHERE owner = $1 AND agent_token IS NOT NULL",
         "DELETE FROM devices WHERE decided_by = $1",
         "DELETE FROM tunnels WHERE owner = $1",
     ] {

@@ -114,7 +114,7 @@ impl Server {
     pub fn record_session(&self, event_count: usize) -> String {
         let id = format!("{event_count:016x}");
         let token = self.create_token(&format!("recorder-{event_count}"));
-        let lease = json!({"session": id, "epoch": 1, "key": "k"});
+        let lease = json!({"session": id, "key": "k"});
         let step_count = event_count / EVENTS_PER_STEP;
         let events: Vec<_> = (0..step_count).flat_map(events_of_step).collect();
 
