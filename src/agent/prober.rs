@@ -198,7 +198,7 @@ impl<'a> Prober<'a> {
     fn prepare_probe(&self, agent: &Agent) -> Result<Probe<'_>> {
         let program = agent.find_executable(self.env)?;
         for warning in &agent.sync_home(self.dirs) {
-            tracing::warn!(news = warning);
+            tracing::warn!(warning, "syncing the agent's home folder gave a warning");
         }
         let working_dir = self.dirs.cache.join("probe").join(agent.name);
         fs::create_private_dir(&working_dir)?;

@@ -198,8 +198,8 @@ fn only_an_owner_registers_or_grants_and_another_key_opens_nothing() {
     // The web form refuses a member before the server fetches the URL that they gave.
     let page_url = format!("{}/apis", server.url);
     let page = browser.send("GET", &page_url, "");
-    let csrf_token = page.form_field("proof");
-    let form = format!("proof={csrf_token}&do=add&name=x&spec={api_url}/fetched");
+    let csrf_token = page.form_field("csrf_token");
+    let form = format!("csrf_token={csrf_token}&do=add&name=x&spec={api_url}/fetched");
     assert_eq!(browser.send("POST", &page_url, &form).status, 403);
     assert!(!api.take_requests().concat().contains("fetched"));
 

@@ -92,10 +92,10 @@ fn another_user_gets_nothing_of_a_session_or_a_file() {
     }
 
     // Only Ana can approve the request, and only with her own CSRF token.
-    let csrf_token_of = |browser: &WebSession| get(browser, "/").form_field("proof").to_owned();
+    let csrf_token_of = |browser: &WebSession| get(browser, "/").form_field("csrf_token").to_owned();
     let session_url = url(&format!("/sessions/{session_id}"));
     let approve = |browser: &WebSession, csrf_token: &str| {
-        let form = format!("do=allow&request={request_id}&proof={csrf_token}");
+        let form = format!("do=allow&request={request_id}&csrf_token={csrf_token}");
         browser.send("POST", &session_url, &form)
     };
     assert_eq!(approve(&bo_browser, &csrf_token_of(&bo_browser)).status, 404);
@@ -107,7 +107,7 @@ fn another_user_gets_nothing_of_a_session_or_a_file() {
 }
 
 #[test]
-fn every_form_needs_a_sign_in_and_its_proof() {
+fn every_form_needs_a_sign_in_and_its_csrf_token() {
     let server = Server::start();
     let browser = sign_in_as_owner(&server);
     let routes = signed_in_post_routes();
@@ -117,7 +117,7 @@ fn every_form_needs_a_sign_in_and_its_proof() {
         let url = format!("{}{}", server.url, route.replace(['{', '}'], ""));
         let anonymous = send("POST", &url, &[], "do=x");
         assert_eq!(anonymous.status, 401, "{url}");
-        let with_wrong_csrf_token = browser.send("POST", &url, "do=x&proof=guess");
+        let with_wrong_csrf_token = browser.send("POST", &url, "do=x&csrf_token=guess");
         assert_eq!(with_wrong_csrf_token.status, 403, "{url}");
     }
 

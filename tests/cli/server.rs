@@ -89,10 +89,10 @@ fn the_owner_signs_in_once_by_the_printed_link_and_finds_the_local_store() {
     // Signing out needs the CSRF token.
     let home_url = format!("{}/", server.url);
     let sign_out_url = format!("{home_url}sign-out");
-    assert_eq!(browser.send("POST", &sign_out_url, "proof=guess").status, 403);
+    assert_eq!(browser.send("POST", &sign_out_url, "csrf_token=guess").status, 403);
     let home_page = browser.send("GET", &home_url, "");
-    let csrf_token = home_page.form_field("proof");
-    browser.send("POST", &sign_out_url, &format!("proof={csrf_token}"));
+    let csrf_token = home_page.form_field("csrf_token");
+    browser.send("POST", &sign_out_url, &format!("csrf_token={csrf_token}"));
     assert!(browser.send("GET", &home_url, "").body.contains("<h1>Sign in"));
 
     server.signal("TERM");

@@ -28,9 +28,9 @@ fn only_one_of_two_concurrent_edits_from_the_same_page_is_saved() {
         let url = format!("{}{path}", server.url);
         for round in 0..ROUND_COUNT {
             let page = browser.send("GET", &url, "");
-            let csrf_token = page.form_field("proof");
-            let base_digest = page.form_field("basis");
-            let form = format!("proof={csrf_token}&basis={base_digest}&{fields}");
+            let csrf_token = page.form_field("csrf_token");
+            let base_digest = page.form_field("base_digest");
+            let form = format!("csrf_token={csrf_token}&base_digest={base_digest}&{fields}");
             let save = |edit| browser.send("POST", &url, &format!("{form}v{round}{edit}")).status;
 
             let mut statuses = thread::scope(|scope| {

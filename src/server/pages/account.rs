@@ -20,7 +20,7 @@ pub struct AccountForm {
     name: String,
     password: String,
     /// The CSRF token.
-    proof: String,
+    csrf_token: String,
     /// The path of the page that the user asked for before signing in.
     next: String,
 }
@@ -72,7 +72,7 @@ pub async fn sign_out(
     browser: BrowserSession,
     Form(form): Form<AccountForm>,
 ) -> PageResult {
-    let principal = browser.verify_csrf_token(&form.proof)?;
+    let principal = browser.verify_csrf_token(&form.csrf_token)?;
     auth::sign_out(&app.store, principal).await?;
     Ok(browser.redirect_with_cookie(None, "/"))
 }

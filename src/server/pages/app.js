@@ -289,7 +289,7 @@ function createNoResponseAlert() {
  * @param {HTMLFormElement} form
  */
 function renewIdempotencyKey(form) {
-  const keyField = form.elements.namedItem("once");
+  const keyField = form.elements.namedItem("idempotency_key");
   if (!(keyField instanceof HTMLInputElement)) return;
   const randomBytes = crypto.getRandomValues(new Uint8Array(IDEMPOTENCY_KEY_DIGITS));
   const hexDigits = Array.from(randomBytes, (byte) => (byte % 16).toString(16));

@@ -33,7 +33,7 @@ impl FromRequestParts<Arc<App>> for BrowserSession {
 
     async fn from_request_parts(parts: &mut Parts, app: &Arc<App>) -> Result<Self, PageError> {
         let Some(request_info) = parts.extensions.get::<RequestInfo>().cloned() else {
-            return Err(Error::failed("the request did not pass the door").into());
+            return Err(Error::failed("the request did not go through the origin guard").into());
         };
         let Some(session_token) = find_cookie(parts, &cookie_name(&request_info)) else {
             return Ok(Self { request_info, signed_in: None });
@@ -58,7 +58,7 @@ impl BrowserSession {
     pub fn csrf_field(&self) -> Markup {
         let csrf_token = self.signed_in.as_ref().map(|user| &user.csrf_token);
         html! {
-            input type="hidden" name="proof" value=[csrf_token];
+            input type="hidden" name="csrf_token" value=[csrf_token];
         }
     }
 

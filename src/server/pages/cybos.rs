@@ -54,7 +54,7 @@ pub async fn show(user: BrowserUser, Path(slug): Path<String>) -> PageResult<Mar
         div.stack {
             form.card.stack method="post" {
                 (user.csrf_field())
-                input type="hidden" name="basis" value=(cybo.digest());
+                input type="hidden" name="base_digest" value=(cybo.digest());
                 div.pair {
                     label { "Name" input name="name" value=(cybo.name) required; }
                     label { "Role" input name="role" value=[&cybo.role]; }
@@ -85,8 +85,8 @@ pub async fn submit(Path(slug): Path<String>, form: VerifiedForm) -> PageResult 
     redirect("/cybos")
 }
 
-/// Updates a stored cybo from the edit form. The `basis` field holds the digest that the cybo had
-/// when the form was rendered, so that a concurrent change is not overwritten.
+/// Updates a stored cybo from the edit form. The `base_digest` field holds the digest that the
+/// cybo had when the form was rendered, so that a concurrent change is not overwritten.
 async fn save_cybo(slug: Name, form: &VerifiedForm) -> Result<()> {
     let stored_cybo = load_cybo(&form.user, slug).await?;
     let name = form.non_empty("name").ok_or_else(|| Error::invalid("a cybo needs a name"))?;
@@ -99,7 +99,7 @@ async fn save_cybo(slug: Name, form: &VerifiedForm) -> Result<()> {
         soul,
         ..stored_cybo
     };
-    let base_digest = Some(form.text("basis"));
+    let base_digest = Some(form.text("base_digest"));
     form.user.call(ImportCybo { cybo, force: true, base_digest }).await?;
     Ok(())
 }

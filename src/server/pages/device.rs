@@ -20,7 +20,7 @@ pub struct DeviceApprovalForm {
     /// The code that `cyborgy login` shows in the terminal.
     user_code: String,
     /// The CSRF token.
-    proof: String,
+    csrf_token: String,
     /// The value of the button that was pressed. Anything but `approve` denies the login.
     decision: String,
 }
@@ -72,7 +72,7 @@ pub async fn submit_decision(
     browser: BrowserSession,
     Form(form): Form<DeviceApprovalForm>,
 ) -> PageResult<Markup> {
-    let principal = browser.verify_csrf_token(&form.proof)?;
+    let principal = browser.verify_csrf_token(&form.csrf_token)?;
     let is_approved = form.decision == "approve";
     device::decide(&app.store, principal, &form.user_code, is_approved).await?;
     if is_approved {

@@ -84,7 +84,7 @@ impl FromRequest<Arc<App>> for VerifiedForm {
             .map_err(|rejection| error_page(unreadable_form_error(&rejection)))?;
 
         let form = Self { user, fields };
-        let csrf_token = form.text("proof");
+        let csrf_token = form.text("csrf_token");
         form.user.browser.verify_csrf_token(&csrf_token).map_err(error_page)?;
         Ok(form)
     }

@@ -100,7 +100,7 @@ pub async fn submit(Query(query): Query<MemoryQuery>, form: VerifiedForm) -> Pag
         scope: None,
         tags: None,
         pinned: None,
-        base_digest: form.non_empty("basis"),
+        base_digest: form.non_empty("base_digest"),
     };
 
     let mut forgotten_id = String::new();
@@ -227,7 +227,7 @@ fn note_controls(user: &BrowserUser, note: &Memory, page_url: &str) -> Markup {
                 form.stack method="post" action=(page_url) {
                     (user.csrf_field())
                     input type="hidden" name="id" value=(note.id);
-                    input type="hidden" name="basis" value=(note.digest());
+                    input type="hidden" name="base_digest" value=(note.digest());
                     (note_fields(&note.text, &tags.join(", ")))
                     div.buttons { button name="do" value="edit" { "Save" } }
                 }

@@ -87,7 +87,7 @@ pub async fn show(user: BrowserUser, Path(name): Path<String>) -> PageResult<Mar
         div.stack {
             form.card.stack method="post" {
                 (user.csrf_field())
-                input type="hidden" name="basis" value=(role.digest());
+                input type="hidden" name="base_digest" value=(role.digest());
                 label { "Instructions" (text_area("instructions", 10, &role.instructions)) }
                 @if !skills.is_empty() {
                     fieldset.pair {
@@ -173,7 +173,7 @@ async fn save_role(name: Name, form: &VerifiedForm) -> Result<()> {
         remove_skills,
         add_apis: &apis - &stored.apis,
         remove_apis: &stored.apis - &apis,
-        base_digest: Some(form.text("basis")),
+        base_digest: Some(form.text("base_digest")),
     };
     user.call(edit).await?;
     Ok(())

@@ -281,9 +281,9 @@ impl WebSession {
     /// `approve`.
     pub fn submit_login_decision(&self, link: &str, decision: &str) {
         let page = self.send("GET", link, "");
-        let csrf_token = page.form_field("proof");
+        let csrf_token = page.form_field("csrf_token");
         let user_code = page.form_field("user_code");
-        let form = format!("proof={csrf_token}&user_code={user_code}&decision={decision}");
+        let form = format!("csrf_token={csrf_token}&user_code={user_code}&decision={decision}");
 
         let url_without_query = link.split('?').next().unwrap();
         assert_eq!(self.send("POST", url_without_query, &form).status, 200);

@@ -110,7 +110,7 @@ pub async fn control(Path(session): Path<String>, form: VerifiedForm) -> PageRes
     let page_path = format!("/sessions/{session}");
     match form.text("do").as_str() {
         "send" => {
-            let idempotency_key = form.text("once");
+            let idempotency_key = form.text("idempotency_key");
             let send_turn = SendTurn {
                 session,
                 id: idempotency_key,
@@ -232,7 +232,7 @@ async fn prompt_form(user: &BrowserUser, session: &Session) -> Result<Markup> {
         form.composer method="post" action=(page_path) data-stay {
             (user.csrf_field())
             input type="hidden" name="do" value="send";
-            input type="hidden" name="once" value=(idempotency_key);
+            input type="hidden" name="idempotency_key" value=(idempotency_key);
             textarea name="prompt" rows="2" required aria-label="Your next message"
                 placeholder="Send a message" aria-keyshortcuts="Control+Enter" {}
             div.buttons {

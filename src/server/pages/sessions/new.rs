@@ -54,7 +54,7 @@ pub async fn new_form(
     let form = html! {
         form.card.stack method="post" {
             (user.csrf_field())
-            input type="hidden" name="once" value=(idempotency_key);
+            input type="hidden" name="idempotency_key" value=(idempotency_key);
             label {
                 "Task"
                 textarea name="prompt" rows="5" required autofocus
@@ -123,7 +123,7 @@ pub async fn start(form: VerifiedForm) -> PageResult {
     let overrides = TurnOverrides { model: form_model.or(cybo_model), ..parse_overrides(&form)? };
 
     let approves_all = form.non_empty("approve_all").is_some();
-    let idempotency_key = form.text("once");
+    let idempotency_key = form.text("idempotency_key");
     let start_session = StartSession {
         id: idempotency_key,
         prompt: Some(form.text("prompt")),
