@@ -131,7 +131,7 @@ pub struct Invocation {
     /// Our MCP server, if the driver has to pass it to the agent over the agent's protocol.
     pub mcp_server: Option<McpServerConfig>,
     /// The value for [`DriverOptions::protocol_instructions`].
-    pub rules: Option<String>,
+    pub protocol_instructions: Option<String>,
     /// A file that the driver creates once the agent has exited. Our own process may outlive a
     /// driven agent, so other processes cannot tell from it whether the launch is over.
     pub exit_marker: Option<PathBuf>,

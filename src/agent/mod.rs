@@ -49,9 +49,9 @@ pub static ALL_AGENTS: [&Agent; 9] = [
 /// The size limit for one command-line argument. Linux refuses to start a program with an argument
 /// of this many bytes or more.
 const MAX_ARGUMENT_BYTES: usize = 128 * 1024;
-/// A placeholder in [`Agent::folder_options`]. It means that the agent takes its first argument as
+/// A placeholder in [`Agent::working_dir_options`]. It means that the agent takes its first argument as
 /// its working directory, if that argument is a directory.
-const POSITIONAL_FOLDER_ARG: &str = "[FOLDER]";
+const POSITIONAL_DIR_ARG: &str = "[FOLDER]";
 
 /// The description of one coding agent's command-line program.
 #[derive(Debug)]
@@ -66,7 +66,7 @@ pub struct Agent {
     /// add nothing to such a command line.
     passthrough_commands: &'static [&'static str],
     /// The options that change the agent's working directory.
-    folder_options: &'static [&'static str],
+    working_dir_options: &'static [&'static str],
     /// Adds our MCP server, prompt and skills to the user's arguments. All of the user's own
     /// settings must stay in force.
     pub build_invocation: fn(&LaunchContext<'_>, AgentArgs) -> Result<Invocation>,
@@ -150,10 +150,10 @@ impl Agent {
     /// Returns the directory that the agent will work in when it is started with `args`.
     pub fn working_dir(&self, args: &AgentArgs, env: &Env) -> Result<PathBuf> {
         let cwd = env.cwd()?;
-        if let Some(dir) = args.option_values(self.folder_options).pop() {
+        if let Some(dir) = args.option_values(self.working_dir_options).pop() {
             return Ok(cwd.join(dir));
         }
-        if self.folder_options.contains(&POSITIONAL_FOLDER_ARG)
+        if self.working_dir_options.contains(&POSITIONAL_DIR_ARG)
             && let Some(first_arg) = args.first()
             && first_arg.contains(['.', '/'])
             && cwd.join(first_arg).is_dir()

@@ -35,7 +35,7 @@ pub const DEFAULT_LIFETIME: Duration = Duration::from_mins(15);
 /// The time between the pings that each end sends, which is also the timeout for a reply.
 pub const PING_INTERVAL: Duration = Duration::from_secs(10);
 /// The size of the buffer that is used to copy each direction of a stream.
-pub const BUFFER_BYTES: usize = 64 << 10;
+pub const COPY_BUFFER_BYTES: usize = 64 << 10;
 /// The time to wait for the backend to confirm that a tunnel is closed.
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(2);
 /// The number of random bytes in a tunnel's key.
@@ -245,8 +245,8 @@ async fn forward_stream(request: Request<Incoming>, mut socket: TcpStream) {
     let _ = tokio::io::copy_bidirectional_with_sizes(
         &mut stream,
         &mut socket,
-        BUFFER_BYTES,
-        BUFFER_BYTES,
+        COPY_BUFFER_BYTES,
+        COPY_BUFFER_BYTES,
     )
     .await;
 }

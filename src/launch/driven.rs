@@ -47,7 +47,7 @@ pub fn prepare_driven_agent(
     let exit_marker = invocation.exit_marker.take();
     let mcp_server = invocation.mcp_server.take();
     let mut options = DriverOptions {
-        protocol_instructions: invocation.rules.take(),
+        protocol_instructions: invocation.protocol_instructions.take(),
         preface: invocation.preface.take(),
         ..options.clone()
     };

@@ -18,7 +18,7 @@ pub use self::request::{ApiRequest, validate_base_url};
 
 /// The size that an operation's input schema should not exceed in a search result. The most deeply
 /// nested parts of a larger schema are left out first.
-const SHOWN_BYTES: usize = 2500;
+const MAX_SHOWN_SCHEMA_BYTES: usize = 2500;
 
 /// One HTTP method on one path of an API.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -101,7 +101,7 @@ impl ApiOperation {
     pub fn input_schema(&self) -> Value {
         for depth in (2..=schema::MAX_DEPTH).rev() {
             let candidate = self.input_schema_to_depth(depth);
-            if candidate.to_string().len() <= SHOWN_BYTES {
+            if candidate.to_string().len() <= MAX_SHOWN_SCHEMA_BYTES {
                 return candidate;
             }
         }
@@ -112,7 +112,7 @@ impl ApiOperation {
         let properties: Map<String, Value> = self
             .inputs
             .iter()
-            .map(|input| (input.key.clone(), schema::pruned(&input.schema(), depth)))
+            .map(|input| (input.key.clone(), schema::prune_to_depth(&input.schema(), depth)))
             .collect();
         let required: Vec<_> =
             self.inputs.iter().filter(|input| input.is_required).map(|input| &input.key).collect();

@@ -5,7 +5,7 @@
 use percent_encoding::percent_decode_str;
 use serde_json::{Map, Value, json};
 
-use super::SHOWN_BYTES;
+use super::MAX_SHOWN_SCHEMA_BYTES;
 use crate::model::text;
 
 /// The maximum number of levels of nesting that are kept in a schema.
@@ -114,8 +114,8 @@ impl<'a> Compactor<'a> {
     /// Adds a shortened description to `compacted`. A deeply nested description is kept only while
     /// the descriptions so far would still fit in a search result.
     fn copy_description(&mut self, schema: &Value, compacted: &mut Map<String, Value>) {
-        let is_worth_keeping =
-            self.ancestors.len() < ALWAYS_DESCRIBED_LEVELS || self.description_bytes < SHOWN_BYTES;
+        let is_worth_keeping = self.ancestors.len() < ALWAYS_DESCRIBED_LEVELS
+            || self.description_bytes < MAX_SHOWN_SCHEMA_BYTES;
         if is_worth_keeping && let Some(text) = schema["description"].as_str() {
             let description = short_description(text);
             self.description_bytes += description.len();
@@ -241,7 +241,7 @@ pub fn short_description(text: &str) -> String {
 }
 
 /// Returns a copy of a compacted schema that has at most `depth` levels of subschemas.
-pub fn pruned(schema: &Value, depth: usize) -> Value {
+pub fn prune_to_depth(schema: &Value, depth: usize) -> Value {
     let mut kept = Map::new();
     if let Some(keywords) = schema.as_object() {
         for (keyword, value) in keywords {
@@ -255,7 +255,7 @@ pub fn pruned(schema: &Value, depth: usize) -> Value {
 
 /// Returns the value of one keyword cut to `depth` levels, or `None` if the keyword is left out.
 fn prune_keyword(keyword: &str, value: &Value, depth: usize) -> Option<Value> {
-    let prune_subschema = |subschema: &Value| pruned(subschema, depth - 1);
+    let prune_subschema = |subschema: &Value| prune_to_depth(subschema, depth - 1);
     match keyword {
         "properties" | "items" | "allOf" | "anyOf" | "required" | "description" if depth == 0 => {
             None

@@ -181,7 +181,7 @@ impl Installation {
 
 impl StagedRelease<'_> {
     /// Returns the directory into which the caller puts the release's files.
-    pub fn folder(&self) -> &Path {
+    pub fn dir(&self) -> &Path {
         self.temp_dir.path()
     }
 
@@ -194,7 +194,7 @@ impl StagedRelease<'_> {
     ) -> Result<ActivationOutcome> {
         let installation = self.installation;
         let prefix = &installation.prefix;
-        let staged_tree = ReleaseTree(self.folder().to_owned());
+        let staged_tree = ReleaseTree(self.dir().to_owned());
         let releases_dir = installation.releases_dir();
         let previous_tree = installation.current().map(|(_, tree)| tree);
         staged_tree.set_permissions_and_sync()?;

@@ -75,7 +75,7 @@ pub struct ServerSettings {
     /// The domain under which each tunnel gets a subdomain.
     pub tunnel_domain: Option<String>,
     /// The host and port at which other replicas reach this one.
-    pub advertise: Option<String>,
+    pub replica_address: Option<String>,
     /// The release that workers should run. If this is `None`, the store keeps its current target,
     /// unless `clears_release` is set.
     pub release_target: Option<ReleaseTarget>,
@@ -133,7 +133,7 @@ impl Server {
         let mut origin_guard = OriginGuard::new(local_addr, settings.public_url, tls.is_some())?;
 
         // Other replicas can use the listening address only if it is a specific IP without TLS.
-        let mut replica_address = settings.advertise;
+        let mut replica_address = settings.replica_address;
         if replica_address.is_none() && !local_addr.ip().is_unspecified() && tls.is_none() {
             replica_address = Some(local_addr.to_string());
         }

@@ -46,7 +46,7 @@ impl WorkFolder {
             if let Some(notice) = worktree.create(source_dir).await? {
                 recorder.record(Event::Notice { text: app.env.secrets().masked(&notice) }).await;
             }
-            path = worktree.folder_for(source_dir)?;
+            path = worktree.ensure_working_dir(source_dir)?;
         }
         let app = app.in_folder(&path, session.settings.role.clone());
 

@@ -77,7 +77,7 @@ impl<'a> Worktree<'a> {
     }
 
     /// Returns the folder in the worktree that corresponds to `source`, and creates it if needed.
-    pub fn folder_for(&self, source: &Path) -> Result<PathBuf> {
+    pub fn ensure_working_dir(&self, source: &Path) -> Result<PathBuf> {
         let repository = require_repository(source)?;
         let relative_path = source.strip_prefix(repository.root).unwrap_or(Path::new(""));
         let dir = self.path.join(relative_path);

@@ -141,7 +141,7 @@ impl<'a> Launcher<'a> {
     }
 
     /// Removes the fence and releases every runtime from quarantine. No manager may be running.
-    pub fn clear_fence(&self) -> Result<()> {
+    pub fn clear_fence_and_quarantine(&self) -> Result<()> {
         let mut state = self.read_state()?;
         state.quarantine.clear();
         self.save_state(&state)?;

@@ -37,9 +37,9 @@ fn measure_api_registration() -> Target {
     let elapsed_ms = time_to_exit_ms(world.command_line("cyborgy apis add big --spec api.json"));
     let bytes_after = tool_list_bytes();
     Target {
-        measure: format!("Registering {OPERATION_COUNT} operations, {megabytes:.1} MB"),
-        ours: format!("{elapsed_ms:.0} ms"),
-        peer: format!("`tools/list`: {bytes_before} bytes before, {bytes_after} after"),
+        description: format!("Registering {OPERATION_COUNT} operations, {megabytes:.1} MB"),
+        result: format!("{elapsed_ms:.0} ms"),
+        compared_with: format!("`tools/list`: {bytes_before} bytes before, {bytes_after} after"),
         target: "2 s",
         is_met: elapsed_ms < 2000.0 && megabytes >= 10.0 && bytes_before == bytes_after,
     }
@@ -116,16 +116,16 @@ fn measure_tunnel() -> [Target; 2] {
     let large = download(&server, &tunnel, GIGABYTE);
     [
         Target {
-            measure: "A request through a tunnel".to_owned(),
-            ours: format!("{tunnel_ms:.2} ms"),
-            peer: format!("straight to the port: {direct_ms:.2} ms"),
+            description: "A request through a tunnel".to_owned(),
+            result: format!("{tunnel_ms:.2} ms"),
+            compared_with: format!("straight to the port: {direct_ms:.2} ms"),
             target: "2 ms more",
             is_met: tunnel_ms - direct_ms < 2.0,
         },
         Target {
-            measure: "1 GB through a tunnel, and both ends' peak RSS".to_owned(),
-            ours: format!("{:.1} s, {:.1} MiB", large.seconds, large.peak_mib),
-            peer: format!("after 100 MB: {:.1} MiB", small.peak_mib),
+            description: "1 GB through a tunnel, and both ends' peak RSS".to_owned(),
+            result: format!("{:.1} s, {:.1} MiB", large.seconds, large.peak_mib),
+            compared_with: format!("after 100 MB: {:.1} MiB", small.peak_mib),
             target: "no more than a quarter more",
             is_met: large.peak_mib < 1.25 * small.peak_mib,
         },

@@ -116,11 +116,11 @@ fn measure_server(database_name: &str, mut server: Server) -> Target {
         let rate = delays_ms.len() as f64 / seconds;
         let p95_ms = percentile(delays_ms, 95);
         Target {
-            measure: format!(
+            description: format!(
                 "{connected} workers and {SESSION_COUNT} streaming sessions, {database_name}"
             ),
-            ours: format!("{rate:.0} events a second, {p95_ms:.0} ms at p95, {peak_mib:.0} MiB"),
-            peer: format!("one session alone: {baseline_ms:.1} ms"),
+            result: format!("{rate:.0} events a second, {p95_ms:.0} ms at p95, {peak_mib:.0} MiB"),
+            compared_with: format!("one session alone: {baseline_ms:.1} ms"),
             target: "5,000, 100 ms, 150 MiB",
             is_met: connected == WORKER_COUNT
                 && rate >= 5000.0
@@ -200,7 +200,8 @@ fn start_and_claim_session(owner: &mut OpConnection, worker: &Worker) -> Value {
     owner.call("sessions/start", &start);
 
     let lease = json!({"session": session_id, "key": session_id});
-    let claimed = owner.call("sessions/claim", &json!({"worker": worker.epoch, "turn": 1, "lease": lease}));
+    let claimed =
+        owner.call("sessions/claim", &json!({"worker": worker.epoch, "turn": 1, "lease": lease}));
     assert!(claimed.is_object());
     lease
 }

@@ -25,11 +25,11 @@ use std::process::ExitCode;
 /// One row of the results table: a measurement and the target that it has to meet.
 struct Target {
     /// The description of what was measured.
-    measure: String,
+    description: String,
     /// Cyborgy's result.
-    ours: String,
+    result: String,
     /// The result that Cyborgy's is compared with, from another program or from a baseline.
-    peer: String,
+    compared_with: String,
     /// The description of the target.
     target: &'static str,
     is_met: bool,
@@ -83,8 +83,8 @@ fn is_selected(benchmark: &str) -> bool {
 fn print_table(targets: &[Target]) {
     println!("| Measure | Cyborgy | Compared with | Target | Met |");
     println!("|---|---|---|---|---|");
-    for Target { measure, ours, peer, target, is_met } in targets {
+    for Target { description, result, compared_with, target, is_met } in targets {
         let verdict = if *is_met { "yes" } else { "NO" };
-        println!("| {measure} | {ours} | {peer} | {target} | {verdict} |");
+        println!("| {description} | {result} | {compared_with} | {target} | {verdict} |");
     }
 }

@@ -30,16 +30,19 @@ pub fn measure(peer_venv: &Path) -> [Target; 2] {
     let peak_mib = peak_memory_with_large_output_mib();
     [
         Target {
-            measure: "`cybervisor`, five stages on `mock`".to_owned(),
-            ours: format!("{run_ms:.1} ms"),
-            peer: format!("`cybervisor --version`: {peer_ms:.0} ms ({:.1}×)", peer_ms / run_ms),
+            description: "`cybervisor`, five stages on `mock`".to_owned(),
+            result: format!("{run_ms:.1} ms"),
+            compared_with: format!(
+                "`cybervisor --version`: {peer_ms:.0} ms ({:.1}×)",
+                peer_ms / run_ms
+            ),
             target: "1/5 of the peer",
             is_met: run_ms * 5.0 <= peer_ms,
         },
         Target {
-            measure: "`cybervisor` peak RSS, 200 MB of agent output".to_owned(),
-            ours: format!("{peak_mib:.1} MiB"),
-            peer: "-".to_owned(),
+            description: "`cybervisor` peak RSS, 200 MB of agent output".to_owned(),
+            result: format!("{peak_mib:.1} MiB"),
+            compared_with: "-".to_owned(),
             target: "30 MiB",
             is_met: peak_mib < 30.0,
         },

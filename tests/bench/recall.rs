@@ -80,16 +80,16 @@ pub fn measure(data_path: &Path) -> Vec<Target> {
     let fts5_recall = mean(&fts5_scores);
     vec![
         Target {
-            measure: format!("recall@10, {question_count} questions"),
-            ours: format!("{sqlite_recall:.3}"),
-            peer: format!("FTS5, Porter, words ORed: {fts5_recall:.3}"),
+            description: format!("recall@10, {question_count} questions"),
+            result: format!("{sqlite_recall:.3}"),
+            compared_with: format!("FTS5, Porter, words ORed: {fts5_recall:.3}"),
             target: "0.63",
             is_met: sqlite_recall >= MIN_RECALL,
         },
         Target {
-            measure: "recall@10 through a server on PostgreSQL".to_owned(),
-            ours: format!("{postgres_recall:.3}"),
-            peer: format!("SQLite: {sqlite_recall:.3}"),
+            description: "recall@10 through a server on PostgreSQL".to_owned(),
+            result: format!("{postgres_recall:.3}"),
+            compared_with: format!("SQLite: {sqlite_recall:.3}"),
             target: "within 0.02",
             is_met: (sqlite_recall - postgres_recall).abs() <= MAX_BACKEND_DIFFERENCE,
         },

@@ -77,9 +77,9 @@ fn latency_target(backend: &str, times_ms: Vec<f64>, fts5_p95_ms: f64) -> Target
     let p95_ms = percentile(times_ms, 95);
     let speedup = fts5_p95_ms / p95_ms;
     Target {
-        measure: format!("`recall` over 100,000 notes at p95, {backend}"),
-        ours: format!("{p95_ms:.1} ms"),
-        peer: format!("FTS5, no stop words: {fts5_p95_ms:.1} ms ({speedup:.1}×)"),
+        description: format!("`recall` over 100,000 notes at p95, {backend}"),
+        result: format!("{p95_ms:.1} ms"),
+        compared_with: format!("FTS5, no stop words: {fts5_p95_ms:.1} ms ({speedup:.1}×)"),
         target: "half of FTS5",
         is_met: 2.0 * p95_ms <= fts5_p95_ms,
     }

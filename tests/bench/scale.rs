@@ -60,9 +60,9 @@ pub fn measure() -> Vec<Target> {
 
 fn constant_time_target(label: &str, base_ms: f64, tenfold_ms: f64) -> Target {
     Target {
-        measure: format!("{label}, at ten times the size"),
-        ours: format!("{tenfold_ms:.1} ms"),
-        peer: format!("usual size: {base_ms:.1} ms ({:.2}×)", tenfold_ms / base_ms),
+        description: format!("{label}, at ten times the size"),
+        result: format!("{tenfold_ms:.1} ms"),
+        compared_with: format!("usual size: {base_ms:.1} ms ({:.2}×)", tenfold_ms / base_ms),
         target: "1.25×",
         is_met: tenfold_ms <= MAX_CONSTANT_SLOWDOWN * base_ms,
     }
@@ -70,9 +70,9 @@ fn constant_time_target(label: &str, base_ms: f64, tenfold_ms: f64) -> Target {
 
 fn linear_time_target(label: &str, base_ms: f64, tenfold_ms: f64) -> Target {
     Target {
-        measure: format!("{label}, at ten times the size"),
-        ours: format!("{tenfold_ms:.0} ms"),
-        peer: format!("usual size: {base_ms:.0} ms ({:.1}×)", tenfold_ms / base_ms),
+        description: format!("{label}, at ten times the size"),
+        result: format!("{tenfold_ms:.0} ms"),
+        compared_with: format!("usual size: {base_ms:.0} ms ({:.1}×)", tenfold_ms / base_ms),
         target: "15×",
         is_met: tenfold_ms <= MAX_LINEAR_SLOWDOWN * base_ms,
     }

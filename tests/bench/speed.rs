@@ -62,16 +62,16 @@ pub fn measure(peer_venv: &Path) -> Vec<Target> {
         targets.push(wrapper_target(agent, wrapper_ms, peer_help_ms, claude_ms));
     }
     targets.push(Target {
-        measure: "MCP spawn to `tools/list`".to_owned(),
-        ours: format!("{mcp_ms:.1} ms"),
-        peer: format!("`cyborgy-worker mcp-serve`: {peer_mcp_ms:.1} ms"),
+        description: "MCP spawn to `tools/list`".to_owned(),
+        result: format!("{mcp_ms:.1} ms"),
+        compared_with: format!("`cyborgy-worker mcp-serve`: {peer_mcp_ms:.1} ms"),
         target: "no slower",
         is_met: mcp_ms <= peer_mcp_ms,
     });
     targets.push(Target {
-        measure: "MCP peak RSS by then".to_owned(),
-        ours: format!("{mcp_mib:.1} MiB"),
-        peer: format!("`cyborgy-worker mcp-serve`: {peer_mcp_mib:.1} MiB"),
+        description: "MCP peak RSS by then".to_owned(),
+        result: format!("{mcp_mib:.1} MiB"),
+        compared_with: format!("`cyborgy-worker mcp-serve`: {peer_mcp_mib:.1} MiB"),
         target: "10 MiB",
         is_met: mcp_mib <= MAX_MCP_MEMORY_MIB,
     });
@@ -82,22 +82,22 @@ pub fn measure(peer_venv: &Path) -> Vec<Target> {
 /// Builds the result for one wrapper. Claude's and Codex's are compared with the peer, and the
 /// others with Claude's.
 fn wrapper_target(agent: &str, wrapper_ms: f64, peer_help_ms: f64, claude_ms: f64) -> Target {
-    let measure = format!("`cyborgy {agent}`, no-op agent");
+    let description = format!("`cyborgy {agent}`, no-op agent");
     let formatted_time = format!("{wrapper_ms:.1} ms");
     if matches!(agent, "claude" | "codex") {
         let speedup = peer_help_ms / wrapper_ms;
         return Target {
-            measure,
-            ours: formatted_time,
-            peer: format!("`cyborgy --help`: {peer_help_ms:.0} ms ({speedup:.1}×)"),
+            description,
+            result: formatted_time,
+            compared_with: format!("`cyborgy --help`: {peer_help_ms:.0} ms ({speedup:.1}×)"),
             target: "1/25 of the peer",
             is_met: wrapper_ms * MIN_SPEEDUP_OVER_PEER <= peer_help_ms,
         };
     }
     Target {
-        measure,
-        ours: formatted_time,
-        peer: format!("{:.2}× our Claude wrapper", wrapper_ms / claude_ms),
+        description,
+        result: formatted_time,
+        compared_with: format!("{:.2}× our Claude wrapper", wrapper_ms / claude_ms),
         target: "2×",
         is_met: wrapper_ms <= MAX_SLOWDOWN_OVER_CLAUDE * claude_ms,
     }
@@ -106,9 +106,9 @@ fn wrapper_target(agent: &str, wrapper_ms: f64, peer_help_ms: f64, claude_ms: f6
 fn binary_size_target() -> Target {
     let size_mb = rig::binary().metadata().unwrap().len() as f64 / 1e6;
     Target {
-        measure: "The binary".to_owned(),
-        ours: format!("{size_mb:.1} MB"),
-        peer: "-".to_owned(),
+        description: "The binary".to_owned(),
+        result: format!("{size_mb:.1} MB"),
+        compared_with: "-".to_owned(),
         target: "20 MB",
         is_met: size_mb <= MAX_BINARY_SIZE_MB,
     }

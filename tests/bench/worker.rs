@@ -69,9 +69,9 @@ fn measure_latency(backend: &str, world: &World) -> Target {
     let send_p95_ms = percentile(send_times, 95);
     let show_p95_ms = percentile(show_times, 95);
     Target {
-        measure: format!("Send to first event at p95, {backend}"),
-        ours: format!("{send_p95_ms:.1} ms"),
-        peer: format!("our `sessions show`: {show_p95_ms:.1} ms"),
+        description: format!("Send to first event at p95, {backend}"),
+        result: format!("{send_p95_ms:.1} ms"),
+        compared_with: format!("our `sessions show`: {show_p95_ms:.1} ms"),
         target: "50 ms",
         is_met: send_p95_ms < MAX_LATENCY_MS,
     }
@@ -93,9 +93,9 @@ fn measure_idle_cost(backend: &str, world: &World, idle_ticks: f64) -> Target {
     let total_pss = total_mib("Pss");
 
     Target {
-        measure: format!("Idle worker after {SEND_COUNT} turns, {backend}"),
-        ours: format!("{worker_rss:.1} MiB, {cpu_percent:.2}% of a core"),
-        peer: format!("with its manager: RSS {total_rss:.1} MiB, PSS {total_pss:.1} MiB"),
+        description: format!("Idle worker after {SEND_COUNT} turns, {backend}"),
+        result: format!("{worker_rss:.1} MiB, {cpu_percent:.2}% of a core"),
+        compared_with: format!("with its manager: RSS {total_rss:.1} MiB, PSS {total_pss:.1} MiB"),
         target: "20 MiB, 0.5%",
         is_met: worker_rss < MAX_IDLE_MEMORY_MIB && cpu_percent < MAX_IDLE_CPU_PERCENT,
     }

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use rig::{RunExt, World, eventually, snapshot_tree};
 use serde_json::{Value, json};
 
-use crate::pipelines::{ONE_STAGE, pipeline_world, prompts, signal, spawn_until_busy};
+use crate::pipelines::{ONE_STAGE, pipeline_world, prompts, send_signal, spawn_until_busy};
 
 /// A settings file with a byte order mark and odd whitespace, which only an exact copy preserves.
 const ORIGINAL_SETTINGS: &str = "\u{feff}{\r\n\t\"a\":1 }";
@@ -172,7 +172,7 @@ fn agent_settings_are_restored_exactly_and_the_changed_versions_are_saved() {
 
     // The settings are also restored when the run is interrupted.
     let mut run = spawn_until_busy(&world, "cybervisor 'do it'");
-    signal(&world, &run, "TERM");
+    send_signal(&world, &run, "TERM");
     assert_eq!(run.wait().unwrap().code(), Some(130));
     assert!(settings_are_restored());
 }

@@ -7,7 +7,7 @@ use rig::eventually;
 
 use crate::pipelines::{
     BUILD_AND_REVIEW, BUILD_STAGE_SCRIPT, ONE_STAGE, audit_log, launch_count, pipeline_world,
-    prompts, signal, spawn_until_busy,
+    prompts, send_signal, spawn_until_busy,
 };
 
 /// Shell code for an agent that is hard to stop. It ignores signals, starts a child in a separate
@@ -98,7 +98,7 @@ fn a_signal_leaves_nothing_running_and_the_run_can_be_resumed() {
         world.run("cybervisor 'do it'").assert_failure(1, "another run is under way");
         world.run("cybervisor resume").assert_failure(1, "another run is under way");
 
-        signal(&world, &run, signal_name);
+        send_signal(&world, &run, signal_name);
         let exit_code = run.wait().unwrap().code();
         if signal_name == "KILL" {
             assert!(eventually(|| world.processes().is_empty()));
@@ -123,7 +123,7 @@ fn a_run_under_nohup_survives_sighup() {
     let turn_script = "touch ~/busy; until [ -e ~/go ]; do sleep 0.05; done; verdict A ok";
     let world = pipeline_world(ONE_STAGE, turn_script);
     let mut run = spawn_until_busy(&world, "/usr/bin/env --ignore-signal=HUP cybervisor 'do it'");
-    signal(&world, &run, "HUP");
+    send_signal(&world, &run, "HUP");
     world.write("home/go", "");
     assert!(run.wait().unwrap().success());
 }
@@ -141,6 +141,6 @@ fn the_stage_timeout_fires_even_if_nobody_reads_stderr() {
     let log_path = world.path("app/.cybervisor/logs/cybervisor.log.jsonl");
     let has_ended = || std::fs::read_to_string(&log_path).is_ok_and(|log| log.contains("RunEnded"));
     assert!(eventually(has_ended));
-    signal(&world, &run, "TERM");
+    send_signal(&world, &run, "TERM");
     assert_eq!(run.wait().unwrap().code(), Some(1));
 }

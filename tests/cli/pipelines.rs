@@ -94,7 +94,7 @@ pub fn spawn_until_busy(world: &World, command_line: &str) -> Child {
 }
 
 /// Sends `child` the signal that has this name, such as `TERM`.
-pub fn signal(world: &World, child: &Child, signal_name: &str) {
+pub fn send_signal(world: &World, child: &Child, signal_name: &str) {
     let kill_command = format!("kill -{signal_name} {}", child.id());
     world.command("/bin/sh").args(["-c", &kill_command]).run().assert_success();
 }

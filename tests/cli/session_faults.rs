@@ -11,7 +11,7 @@ use std::time::Duration;
 use rig::{RunExt, RunOutput, Server, World, eventually};
 use serde_json::{Value, json};
 
-use crate::sessions::has_agent;
+use crate::sessions::has_hanging_agent;
 
 /// The exit code of a worker that is fenced, because another one has registered with its identity.
 const FENCED_EXIT_CODE: i32 = 78;
@@ -101,10 +101,10 @@ fn a_worker_that_cannot_renew_its_lease_stops_its_agent_and_reconnects_later() {
     world.write("home/.cyborgy/config.toml", "[worker]\nlease_seconds = 6");
     let _worker = world.start_worker("");
     let id = world.run_ok("cyborgy sessions start --agent claude HANG");
-    assert!(eventually(|| has_agent(&world)));
+    assert!(eventually(|| has_hanging_agent(&world)));
 
     server.kill();
-    assert!(eventually(|| !has_agent(&world)));
+    assert!(eventually(|| !has_hanging_agent(&world)));
     assert_eq!(world.run_json("cyborgy worker status")["status"], "disconnected");
 
     server.restart();
@@ -178,7 +178,7 @@ fn a_newer_registration_fences_a_worker_until_it_is_restarted() {
         .unwrap();
     assert!(eventually(|| world.read("log").contains("registered")));
     let id = world.run_ok("cyborgy sessions start --agent claude HANG");
-    assert!(eventually(|| has_agent(&world)));
+    assert!(eventually(|| has_hanging_agent(&world)));
 
     // Register with the same worker identity, as a clone of this machine would.
     let original_process = world.run_json("cyborgy worker status")["running"].take();

@@ -41,7 +41,7 @@ fn wait_for_approval_request(world: &World, session_id: &str) -> String {
 }
 
 /// Returns whether a process of an agent that got the `HANG` prompt is still running.
-pub fn has_agent(world: &World) -> bool {
+pub fn has_hanging_agent(world: &World) -> bool {
     // That agent runs `sleep 987` and `sleep 988`. A NUL separates the arguments of a process.
     world.processes().iter().any(|command_line| command_line.starts_with("sleep\098"))
 }
@@ -202,14 +202,14 @@ fn stop_ends_an_agent_that_ignores_signals_while_other_sessions_run() {
     let world = world_with_claude();
     let _worker = world.start_worker("");
     let id = start_session(&world, "--agent claude HANG");
-    assert!(eventually(|| has_agent(&world)));
+    assert!(eventually(|| has_hanging_agent(&world)));
     world.run_ok(&format!("cyborgy sessions send {id} NEVER"));
     assert_eq!(world.run_ok("cyborgy sessions start --agent claude --wait other"), "Done.");
     world.run(&format!("cyborgy sessions remove {id}")).assert_failure(1, "still at work");
 
     // `stop` cancels both the running turn and the queued one.
     world.run_ok(&format!("cyborgy sessions stop {id}"));
-    assert!(!has_agent(&world));
+    assert!(!has_hanging_agent(&world));
     world.run(&format!("cyborgy sessions attach {id}")).assert_failure(1, "the turn was cancelled");
     assert_eq!(world.run_ok(&format!("cyborgy sessions send {id} --wait again")), "Done.");
     assert_eq!(turn_statuses(&world, &id), ["cancelled", "cancelled", "completed"]);
@@ -227,7 +227,7 @@ fn a_killed_worker_interrupts_its_turn_and_leaves_no_agent() {
     world.write("home/.cyborgy/config.toml", SHORT_LEASE_CONFIG);
     let worker = world.start_worker("");
     let id = start_session(&world, "--agent claude HANG");
-    assert!(eventually(|| has_agent(&world)));
+    assert!(eventually(|| has_hanging_agent(&world)));
 
     // `worker.pid` is the manager's, and the worker dies with its manager. Nothing respawns the
     // worker, so only the expiry of its lease can end the turn.
@@ -240,12 +240,12 @@ fn a_killed_worker_interrupts_its_turn_and_leaves_no_agent() {
     // This time only the worker is killed, and its manager respawns it.
     let worker = world.start_worker("");
     world.run_ok(&format!("cyborgy sessions send {id} HANG"));
-    assert!(eventually(|| has_agent(&world)));
+    assert!(eventually(|| has_hanging_agent(&world)));
     worker.signal("KILL");
     world.wait_for_session(&id, |session| session["status"] == "idle");
     assert_eq!(world.run_ok(&format!("cyborgy sessions send {id} --wait again")), "Done.");
     assert_eq!(turn_statuses(&world, &id), ["interrupted", "interrupted", "completed"]);
-    assert!(eventually(|| !has_agent(&world)));
+    assert!(eventually(|| !has_hanging_agent(&world)));
 
     // Neither interrupted turn was run a second time.
     let hang_prompt_count = world.read("home/prompts").matches("HANG\"}}").count();

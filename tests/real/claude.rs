@@ -3,14 +3,14 @@
 use rig::ModelReply;
 use serde_json::json;
 
-use crate::{furnish, real_world, users_server};
+use crate::{real_world, seed_skill_and_role, user_mcp_server_command};
 
 #[test]
 fn the_users_own_configuration_still_applies() {
     let (world, model) = real_world();
-    furnish(&world);
+    seed_skill_and_role(&world);
 
-    let (command, args) = users_server(&world);
+    let (command, args) = user_mcp_server_command(&world);
     let server = json!({"command": command, "args": args, "alwaysLoad": true});
     world.write("home/.claude.json", json!({"mcpServers": {"mine": server}}).to_string());
     world.write("flag.json", json!({"mcpServers": {"flagged": server}}).to_string());
@@ -51,7 +51,7 @@ fn the_users_own_configuration_still_applies() {
 #[test]
 fn a_skill_and_its_files_load_without_approval() {
     let (world, model) = real_world();
-    furnish(&world);
+    seed_skill_and_role(&world);
     let plugin_dir = world.run_ok("cyborgy workspace sync");
     let checklist_path = format!("{plugin_dir}/skills/release/checklist.md");
     model.set_script([
@@ -100,7 +100,7 @@ fn a_resumed_conversation_gets_a_newly_assigned_role() {
     let (world, model) = real_world();
     world.run_ok("cyborgy claude -p FIRST_TURN");
 
-    furnish(&world);
+    seed_skill_and_role(&world);
     model.set_script([]);
     world.run_ok("cyborgy claude -pc again");
     model.assert_received(&["FIRST_TURN", "OUR_ROLE_INSTRUCTIONS"]);

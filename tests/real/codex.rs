@@ -3,7 +3,7 @@
 use rig::{ModelReply, RunExt, World};
 use serde_json::json;
 
-use crate::{commit_all, furnish, real_world, users_server};
+use crate::{commit_all, real_world, seed_skill_and_role, user_mcp_server_command};
 
 /// The path of the user's Codex config, relative to the root of a world.
 const USER_CONFIG_PATH: &str = "home/.codex/config.toml";
@@ -17,9 +17,9 @@ fn append_to_config(world: &World, lines: &str) {
 #[test]
 fn the_users_own_configuration_still_applies() {
     let (world, model) = real_world();
-    furnish(&world);
+    seed_skill_and_role(&world);
 
-    let (command, args) = users_server(&world);
+    let (command, args) = user_mcp_server_command(&world);
     append_to_config(
         &world,
         "developer_instructions = \"\"\"\nUSERS \"quoted\" \\\\ RULE\nline two\"\"\"",
@@ -71,7 +71,7 @@ fn the_same_config_layer_provides_the_instructions_with_and_without_the_wrapper(
     world.write("app/sub/.codex/config.toml", "developer_instructions = 'FROM_SUBFOLDER'");
     commit_all(&world);
     world.run_ok("git worktree add --quiet ../feature");
-    furnish(&world);
+    seed_skill_and_role(&world);
 
     let assert_layer_wins = |world: &World, args: &str, expected_marker: &str| {
         for program in ["cyborgy codex", "codex"] {
@@ -122,7 +122,7 @@ fn a_model_that_calls_tools_from_code_can_use_cyborgys_tools() {
 #[test]
 fn the_cd_option_selects_the_workspace_whose_role_and_skills_load() {
     let (mut world, model) = real_world();
-    furnish(&world);
+    seed_skill_and_role(&world);
     world.enter_dir("elsewhere");
     let load_skill = ModelReply::tool_call("mcp__cyborgy__load_skill", json!({"name": "release"}));
     model.set_script([load_skill]);
@@ -139,7 +139,7 @@ fn a_role_reaches_the_model_on_resume_and_when_it_is_too_long_for_argv() {
     let (world, model) = real_world();
     append_to_config(&world, "developer_instructions = 'USERS_RULE'");
     world.run_ok("cyborgy codex exec FIRST_TURN");
-    furnish(&world);
+    seed_skill_and_role(&world);
     model.set_script([]);
     world.run_ok("cyborgy codex exec resume --last again");
     model.assert_received(&["FIRST_TURN", "USERS_RULE", "OUR_ROLE_INSTRUCTIONS"]);

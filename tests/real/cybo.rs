@@ -3,7 +3,7 @@
 use rig::{MockModel, ModelReply, RunExt, World, eventually};
 use serde_json::{Value, json};
 
-use crate::{furnish, real_world};
+use crate::{real_world, seed_skill_and_role};
 
 /// The contents of the `soul.md` of Atlas, the cybo in these tests.
 const ATLAS_SOUL: &str = "# Atlas\n\nKeep plans short.\n";
@@ -43,7 +43,7 @@ fn world_with_atlas() -> (World, MockModel) {
 #[test]
 fn current_and_old_pi_get_the_cybos_prompt_as_well_as_the_users_own() {
     let (world, model) = world_with_atlas();
-    furnish(&world);
+    seed_skill_and_role(&world);
     world.write("home/.pi/agent/APPEND_SYSTEM.md", "USERS_APPENDED");
 
     let run_and_check_turn = || {

@@ -5,7 +5,7 @@ use std::path::Path;
 use rig::{MockModel, ModelReply, World, snapshot_tree};
 use serde_json::{Value, json};
 
-use crate::{commit_all, furnish, real_world};
+use crate::{commit_all, real_world, seed_skill_and_role};
 
 /// The text of a note that the model can learn only by calling the `recall` tool.
 const NOTE_TO_RECALL: &str = "Migrations run through migrate_db";
@@ -126,7 +126,7 @@ fn seed_notes(world: &World) {
 /// Asserts that the wrapper gives the agent the workspace's notes, skills and role, keeps the
 /// user's own instructions, and writes nothing to the project.
 fn assert_wrapper_provides_workspace(case: &AgentCase, (world, model): (World, MockModel)) {
-    furnish(&world);
+    seed_skill_and_role(&world);
     seed_notes(&world);
     world.write(&format!("home/{}", case.user_instructions_path), "USERS_INSTRUCTIONS");
     let files_before = snapshot_tree(&world.cwd);
@@ -183,7 +183,7 @@ fn assert_installed_server_is_not_duplicated(case: &AgentCase, (world, model): (
 /// new clone, without the wrapper.
 fn assert_project_files_work_in_clone(case: &AgentCase, (mut world, model): (World, MockModel)) {
     let AgentCase { agent, headless_args, approval_args, .. } = case;
-    furnish(&world);
+    seed_skill_and_role(&world);
     seed_notes(&world);
     world.run_ok(&format!("cyborgy workspace sync --target {agent} --project-local"));
     commit_all(&world);
@@ -244,7 +244,7 @@ fn the_old_pi_gets_the_workspace_although_it_has_no_mcp_support() {
 #[test]
 fn the_users_variables_and_flags_are_extended_and_not_replaced() {
     let (mut world, model) = real_world();
-    furnish(&world);
+    seed_skill_and_role(&world);
     let instructions_path = world.write("own/mine.instructions.md", "USERS_EXTRA");
     let opencode_config = json!({"instructions": [instructions_path]});
     world.set_env("OPENCODE_CONFIG_CONTENT", opencode_config.to_string());
@@ -280,7 +280,7 @@ fn subcommands_and_versions_print_the_same_with_and_without_the_wrapper() {
 #[test]
 fn opencode_can_read_a_skills_files_and_keeps_the_users_deny_rules() {
     let (world, model) = real_world();
-    furnish(&world);
+    seed_skill_and_role(&world);
     let config = json!({"permission": {"external_directory": "deny", "bash": "deny"}});
     world.write("app/opencode.json", config.to_string());
 

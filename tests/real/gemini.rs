@@ -4,12 +4,12 @@
 use rig::ModelReply;
 use serde_json::json;
 
-use crate::{furnish, real_world};
+use crate::{real_world, seed_skill_and_role};
 
 #[test]
 fn the_users_policies_extensions_and_skills_still_apply() {
     let (world, model) = real_world();
-    furnish(&world);
+    seed_skill_and_role(&world);
     let deny_forget_policy =
         "[[rule]]\nmcpName = 'cyborgy'\ntoolName = 'forget'\ndecision = 'deny'\npriority = 1\n";
     world.write("home/.gemini/policies/mine.toml", deny_forget_policy);

@@ -52,7 +52,7 @@ fn commit_all(world: &World) {
 
 /// Gives the workspace the skill `release` and the role `reviewer`. Their texts are markers that
 /// start with `OUR_`, which the tests look for in the model's requests.
-fn furnish(world: &World) {
+fn seed_skill_and_role(world: &World) {
     world.write_skill("library/release", "OUR_SKILL_DESCRIPTION");
     world.write("library/release/checklist.md", "OUR_SKILL_FILE");
     world.command_line("cyborgy skills install").arg(world.path("library")).run().assert_success();
@@ -62,7 +62,7 @@ fn furnish(world: &World) {
 
 /// Returns the command and arguments of an MCP server that plays the part of one that the user has
 /// configured. It is a second Cyborgy server, whose instructions are `USERS_SERVER`.
-fn users_server(world: &World) -> (String, Vec<String>) {
+fn user_mcp_server_command(world: &World) -> (String, Vec<String>) {
     let instructions_path = world.write("users-server.md", "USERS_SERVER");
     let command = rig::binary().to_str().unwrap().to_owned();
     let args =

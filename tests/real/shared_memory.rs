@@ -3,7 +3,7 @@
 use rig::{ModelReply, snapshot_tree};
 use serde_json::json;
 
-use crate::{commit_all, furnish, real_world};
+use crate::{commit_all, real_world, seed_skill_and_role};
 
 const NOTE: &str = "Migrations run through ./scripts/migrate_db";
 
@@ -12,7 +12,7 @@ fn codex_in_a_worktree_recalls_what_claude_remembered() {
     let (mut world, model) = real_world();
     world.run_ok("git worktree add --quiet ../feature");
     let files_before = snapshot_tree(&world.cwd);
-    furnish(&world);
+    seed_skill_and_role(&world);
 
     // Claude saves the note in the main checkout, and no file there changes.
     model.set_script([ModelReply::tool_call("mcp__cyborgy__remember", json!({"text": NOTE}))]);

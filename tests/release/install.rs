@@ -7,8 +7,8 @@ use rig::{RunExt, World, snapshot_tree};
 
 use crate::fixtures::{DownloadBehavior, TestRelease, create_untrusted_key, serve};
 use crate::{
-    VERSION, bare_world, dist, do_the_main_job, install_from, installed_world, key_file,
-    public_key, sha256, tree_name,
+    VERSION, bare_world, dist, install_from, installed_world, key_file, public_key, run_smoke_test,
+    sha256, tree_name,
 };
 
 /// Asserts that the man pages, the shell completions and the third-party licences are installed.
@@ -33,7 +33,7 @@ fn a_release_installs_from_a_server_passes_the_smoke_test_and_uninstalls() {
     let world = bare_world();
     let url = serve(&dist(), DownloadBehavior::Complete);
     install_from(&world, &url, &[]).assert_success();
-    do_the_main_job(&world);
+    run_smoke_test(&world);
     let verification = world.run_json("cyborgy self verify");
     assert_eq!(verification["version"], VERSION);
     assert_eq!(verification["signed_by"], public_key(&key_file("pub")));

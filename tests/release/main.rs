@@ -74,6 +74,6 @@ fn sha256(world: &World, file: &Path) -> String {
 }
 
 /// Runs `packaging/smoke.sh`, which checks the main features of the installed binary.
-fn do_the_main_job(world: &World) {
+fn run_smoke_test(world: &World) {
     world.command(rig::repo_path("packaging/smoke.sh")).run().assert_success();
 }

@@ -8,8 +8,8 @@ use rig::{RunExt, World, eventually};
 
 use crate::fixtures::{DownloadBehavior, TestRelease, create_untrusted_key, serve};
 use crate::{
-    VERSION, bare_world, dist, do_the_main_job, install_from, installed_world, key_file,
-    public_key, sha256,
+    VERSION, bare_world, dist, install_from, installed_world, key_file, public_key, run_smoke_test,
+    sha256,
 };
 
 /// Verifies the installed binary, and returns the version that it was signed as.
@@ -53,7 +53,7 @@ fn an_update_switches_and_goes_back_only_when_asked() {
     assert_eq!(terminal.exit_code(), Some(0));
     assert_eq!(installed_version(&world), "10.0.0-rc.1");
     world.run_ok("new-name --version");
-    do_the_main_job(&world);
+    run_smoke_test(&world);
     let repeated_update = world.run(&update).assert_success();
     assert!(repeated_update.stderr.contains("is installed already"));
 
@@ -152,7 +152,7 @@ fn a_bad_release_changes_nothing() {
         .edited("cp /bin/false $TREE/bin/cyborgy")
         .signed();
     assert_refused(&update_command(&crashing), "does not run here");
-    do_the_main_job(&world);
+    run_smoke_test(&world);
 
     // The keys in the config replace the built-in key, for the development profile as well.
     let other_public_key = public_key(&world.path("other.pub"));
@@ -193,7 +193,7 @@ fn a_kill_at_any_moment_leaves_the_old_release_or_the_new() {
         .signed();
     let is_in_trial_run = || world.path("home/tried").exists();
     assert_eq!(kill_update_when(&world, &update_command(&hanging), is_in_trial_run), VERSION);
-    do_the_main_job(&world);
+    run_smoke_test(&world);
 
     // The remaining kills come after increasing delays, so that they hit different steps.
     let update = update_command(&good);
@@ -235,7 +235,7 @@ fn a_build_from_source_has_no_built_in_key_and_needs_a_pin_or_a_configured_key()
     let users_man_page = world.write("home/.local/share/man/man1/cybo.1", "mine");
     let output = run_source_build("self install").assert_success();
     assert!(output.stderr.contains("cybo.1 is not ours"));
-    do_the_main_job(&world);
+    run_smoke_test(&world);
 
     let good = TestRelease::unsigned(&world, "good", "9.0.0").signed();
     let update = update_command(&good);

@@ -47,7 +47,7 @@ pub static AGENT: Agent = Agent {
         "update",
         "upgrade",
     ],
-    folder_options: &[],
+    working_dir_options: &[],
     build_invocation,
     driver: Driver {
         build_args: build_driver_args,

@@ -43,7 +43,7 @@ pub static AGENT: Agent = Agent {
         "version",
         "workflow",
     ],
-    folder_options: &["-C"],
+    working_dir_options: &["-C"],
     build_invocation,
     driver: Driver {
         build_args: build_driver_args,

@@ -41,7 +41,7 @@ pub static AGENT: Agent = Agent {
         "update",
         "whoami",
     ],
-    folder_options: &["--workspace"],
+    working_dir_options: &["--workspace"],
     build_invocation,
     driver: Driver {
         build_args: build_driver_args,

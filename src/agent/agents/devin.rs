@@ -48,7 +48,7 @@ pub static AGENT: Agent = Agent {
         "version",
         "worker",
     ],
-    folder_options: &[],
+    working_dir_options: &[],
     build_invocation,
     driver: Driver {
         build_args: build_driver_args,

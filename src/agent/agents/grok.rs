@@ -53,7 +53,7 @@ pub static AGENT: Agent = Agent {
         "worktree",
         "wrap",
     ],
-    folder_options: &["--cwd"],
+    working_dir_options: &["--cwd"],
     build_invocation,
     driver: Driver {
         build_args: build_driver_args,
@@ -132,8 +132,7 @@ fn build_invocation(launch: &LaunchContext<'_>, mut args: AgentArgs) -> Result<I
         let overlay = (launch.publish_overlay)(files)?;
         instructions_file = format!("{}/instructions.md", fs::path_to_str(&overlay)?);
     }
-    let invocation =
-        Invocation { rules: protocol_instructions, ..Invocation::new(extra_args, args) };
+    let invocation = Invocation { protocol_instructions, ..Invocation::new(extra_args, args) };
     Ok(invocation
         .with_env_var(COMMAND_ENV_VAR, &server.command)
         .with_env_var(INSTRUCTIONS_FILE_ENV_VAR, instructions_file))

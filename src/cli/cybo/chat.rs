@@ -105,7 +105,7 @@ impl ChatArgs {
 
 /// Sends one prompt to the selected cybo, or chats with it interactively if there is no prompt.
 pub async fn run(args: ChatArgs, selection: &CyboSelection<'_>, ui: &Ui) -> Result<Exit> {
-    let app = selection.site;
+    let app = selection.app;
     let cybo_folder = selection.load_cybo()?;
     let engine = selection.resolve_engine(Some(&cybo_folder))?;
     let working_dir = app.env.cwd()?.to_owned();

@@ -19,7 +19,7 @@ pub fn run(format: OutputFormat, selection: &CyboSelection<'_>, ui: &Ui) -> Resu
 
     let cybo_folder = load_result.ok();
     if let Engine::Agent(agent) = selection.resolve_engine(cybo_folder.as_ref())? {
-        let app = selection.site;
+        let app = selection.app;
         let version = Prober::new(&app.env, &app.dirs)
             .version(agent)
             .map_err(|error| selection.suggest_installed_agent(error));

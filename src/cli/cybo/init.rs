@@ -36,7 +36,7 @@ pub struct InitArgs {
 /// Creates a cybo in the current directory. If `--name` was not given and stdin is a terminal, asks
 /// for each value that is missing from the command line.
 pub fn run(args: InitArgs, selection: &CyboSelection<'_>, ui: &Ui) -> Result<()> {
-    let dir = selection.site.env.cwd()?;
+    let dir = selection.app.env.cwd()?;
     let manifest_path = dir.join(MANIFEST_FILE);
     if manifest_path.symlink_metadata().is_ok() {
         return Err(Error::conflict(format!("{} already exists", manifest_path.display()))

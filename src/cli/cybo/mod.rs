@@ -119,7 +119,7 @@ fn mark_literal_args(args: &mut [OsString]) {
 pub async fn run(mut args: CyboArgs, app: &AppContext, ui: &Ui) -> Result<Exit> {
     let slug_in_prompt = args.chat.take_slug()?;
     let slug = args.agent.or(slug_in_prompt);
-    let selection = CyboSelection { site: app, slug, engine: args.engine };
+    let selection = CyboSelection { app, slug, engine: args.engine };
     if args.command.is_some() && args.chat != chat::ChatArgs::default() {
         return Err(Error::usage("an option before the command would have no effect")
             .hint("put it after the command"));
@@ -145,7 +145,7 @@ pub async fn run(mut args: CyboArgs, app: &AppContext, ui: &Ui) -> Result<Exit> 
 
 /// The cybo and the engine that the command line selects.
 struct CyboSelection<'a> {
-    site: &'a AppContext,
+    app: &'a AppContext,
     /// The slug from `--agent` or `@slug`, if one was given.
     slug: Option<Name>,
     /// The engine from `--engine`, if one was given.
@@ -156,7 +156,7 @@ impl CyboSelection<'_> {
     /// Loads the cybo with the selected slug. Without a slug, loads the nearest cybo in the current
     /// directory or above it, or else the default cybo.
     fn load_cybo(&self) -> Result<CyboFolder> {
-        CyboRegistry::resolve(&self.site.env, self.slug.as_ref())
+        CyboRegistry::resolve(&self.app.env, self.slug.as_ref())
     }
 
     /// Returns the engine from `--engine`, or else the cybo's own, or else the default engine.
@@ -174,7 +174,7 @@ impl CyboSelection<'_> {
             return error;
         }
         let installed_agent =
-            ALL_AGENTS.into_iter().find(|agent| agent.find_executable(&self.site.env).is_ok());
+            ALL_AGENTS.into_iter().find(|agent| agent.find_executable(&self.app.env).is_ok());
         let name = installed_agent.map_or("AGENT", |agent| agent.name);
         let install_hint = error.hint.as_deref().unwrap_or_default();
         let hint =

@@ -81,7 +81,7 @@ fn set_model(model_choice: &ModelChoice, selection: &CyboSelection<'_>, ui: &Ui)
 /// Returns the models that the engine offers, with ids in the form that `cybo model set` accepts.
 pub fn list_models(selection: &CyboSelection<'_>, engine: Engine) -> Result<Vec<Model>> {
     let Engine::Agent(agent) = engine else { return Ok(Vec::new()) };
-    let app = selection.site;
+    let app = selection.app;
     agent.find_executable(&app.env).map_err(|error| selection.suggest_installed_agent(error))?;
 
     let catalog = Prober::new(&app.env, &app.dirs).fetch_models(agent, &[]);

@@ -214,7 +214,7 @@ async fn install(
     if let Some((installed_version, _)) = installation.current() {
         check_downgrade(&version, &installed_version, allow_downgrade)?;
     }
-    let new_tree = create_release_tree(staged.folder())?;
+    let new_tree = create_release_tree(staged.dir())?;
     if let Some(signed_tree) = &signed_tree {
         new_tree.copy_metadata_from(signed_tree)?;
     }
@@ -329,7 +329,7 @@ async fn update(args: UpdateArgs, app: &AppContext, ui: &Ui) -> Result<()> {
         return Ok(());
     }
 
-    download_with_progress(&artifact, staged.folder(), &trusted_keys).await?;
+    download_with_progress(&artifact, staged.dir(), &trusted_keys).await?;
     let outcome = staged.activate(offered, binary).await?;
     warn_about_conflicts(&outcome, ui);
     let verified_by = if trusted_keys.has_key() {

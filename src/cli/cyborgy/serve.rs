@@ -69,7 +69,7 @@ pub async fn run(args: ServeArgs, app: &AppContext, ui: &Ui) -> Result<()> {
         tls: args.tls_cert.zip(args.tls_key),
         allows_http: args.allow_http,
         tunnel_domain: args.tunnel_domain,
-        advertise: args.advertise,
+        replica_address: args.advertise,
         release_target,
         clears_release: args.withdraw_release,
         profile: app.profile,

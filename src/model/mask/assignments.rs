@@ -4,7 +4,7 @@
 use std::ops::Range;
 
 use super::names::{self, Certainty};
-use super::{Extent, KEY_RUN, MIN_SECRET_BYTES, is_stock_value};
+use super::{MIN_KEY_RUN_BYTES, MIN_SECRET_BYTES, MaskExtent, is_placeholder_value};
 
 /// The minimum length of a password in a `.env` style assignment. It is lower than the minimum for
 /// other secrets, because people choose passwords that are shorter than generated keys.
@@ -38,12 +38,12 @@ struct Assignment<'a> {
 }
 
 /// Returns the range of each secret value in `text`, together with the name it is assigned to.
-pub fn find(text: &str, extent: Extent) -> impl Iterator<Item = (Range<usize>, &str)> {
+pub fn find(text: &str, extent: MaskExtent) -> impl Iterator<Item = (Range<usize>, &str)> {
     parse_assignments(text).filter_map(move |assignment| {
         let secret = match extent {
-            Extent::Whole if assignment.is_secret() => assignment.value,
-            Extent::Whole => return None,
-            Extent::Inert => assignment.shell_safe_secret()?,
+            MaskExtent::Whole if assignment.is_secret() => assignment.value,
+            MaskExtent::Whole => return None,
+            MaskExtent::ShellSafePrefix => assignment.shell_safe_secret()?,
         };
         let start = assignment.value_start;
         Some((start..start + secret.len(), assignment.name))
@@ -119,7 +119,10 @@ impl<'a> Assignment<'a> {
     /// itself has to look like a key.
     fn is_secret(&self) -> bool {
         let value = self.value;
-        if self.is_reference() || is_stock_value(value) || value.eq_ignore_ascii_case(self.name) {
+        if self.is_reference()
+            || is_placeholder_value(value)
+            || value.eq_ignore_ascii_case(self.name)
+        {
             return false;
         }
         match self.certainty {
@@ -136,7 +139,9 @@ impl<'a> Assignment<'a> {
 
     /// Returns whether the value has a long run of mixed letters and digits, as a key does.
     fn contains_key(&self) -> bool {
-        self.value.split(|c: char| !c.is_ascii_alphanumeric()).any(|run| looks_random(run, KEY_RUN))
+        self.value
+            .split(|c: char| !c.is_ascii_alphanumeric())
+            .any(|run| looks_random(run, MIN_KEY_RUN_BYTES))
     }
 
     /// Returns whether the value looks like an expression, or like a type such as `Uint8Array`.
@@ -181,7 +186,7 @@ fn trailing_name(text: &str) -> &str {
     let text = text.trim_end_matches([' ', '"', '\'', '\\']);
     let before_name = text.trim_end_matches(is_name_char);
     let name = &text[before_name.len()..];
-    super::without_escape(before_name, name).trim_start_matches('-')
+    super::strip_escape_letter(before_name, name).trim_start_matches('-')
 }
 
 /// Returns the quote that `text` starts with, if any, and the text that follows it.
@@ -264,7 +269,7 @@ fn looks_like_call(value: &str) -> bool {
 mod tests {
     use super::*;
 
-    fn find_secrets(text: &str, extent: Extent) -> Vec<&str> {
+    fn find_secrets(text: &str, extent: MaskExtent) -> Vec<&str> {
         find(text, extent).map(|(range, _)| &text[range]).collect()
     }
 
@@ -289,7 +294,7 @@ mod tests {
             ("STRIPE_KEY=", "9f8e7d6c5b4a39f8e7d6", "."),
         ] {
             let text = [before, secret, after].concat();
-            assert_eq!(find_secrets(&text, Extent::Whole), [secret]);
+            assert_eq!(find_secrets(&text, MaskExtent::Whole), [secret]);
         }
     }
 
@@ -303,13 +308,13 @@ mod tests {
             privateKey: Uint8Array, fn f(secret: X25519Secret) SET_TOKEN=SET_TOKEN token = row2.token
             INVALID_TOKEN = \"Invalid or expired token\" \"auth-token\": \"^5.0.2-beta\"
 The password: ask whoever is on call. \"PASSWORD=\" + typed + \"\"";
-        assert_eq!(find_secrets(ordinary, Extent::Whole), Vec::<&str>::new());
+        assert_eq!(find_secrets(ordinary, MaskExtent::Whole), Vec::<&str>::new());
     }
 
     #[test]
     fn masking_does_not_hide_a_command_in_an_approval_request() {
         let request =
             "TOKEN='hunter2hunter2; rm -r x' PASSWORD=production S3_KEY=prod/db-2026.dump";
-        assert_eq!(find_secrets(request, Extent::Inert), ["hunter2hunter2"]);
+        assert_eq!(find_secrets(request, MaskExtent::ShellSafePrefix), ["hunter2hunter2"]);
     }
 }

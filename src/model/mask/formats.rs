@@ -6,7 +6,7 @@
 
 use std::ops::Range;
 
-use super::{KEY_RUN, MIN_SECRET_BYTES, is_stock_value, without_escape};
+use super::{MIN_KEY_RUN_BYTES, MIN_SECRET_BYTES, is_placeholder_value, strip_escape_letter};
 
 /// The well-known key formats. Each entry has the key's prefix, the minimum number of characters
 /// after the prefix, and the name to show in place of the key. The first entry that matches wins.
@@ -106,7 +106,7 @@ pub fn partial_match_start(text: &str) -> usize {
 /// Returns whether `word` ends with what could be the start of a known key or of a PEM block.
 fn ends_with_partial_key(word: &str) -> bool {
     let before_token = word.trim_end_matches(is_key_char);
-    let token = without_escape(before_token, &word[before_token.len()..]);
+    let token = strip_escape_letter(before_token, &word[before_token.len()..]);
     if token.is_empty() {
         return false;
     }
@@ -120,7 +120,8 @@ fn match_bearer_token(text: &str, start: usize) -> Option<(Range<usize>, &str)> 
     let token = text[start..].split(|c| !is_token_char(c)).next()?;
     // A full stop after the token belongs to the sentence.
     let token = token.trim_end_matches('.');
-    let is_secret = token.len() >= KEY_RUN && token.contains(|c: char| c.is_ascii_digit());
+    let is_secret =
+        token.len() >= MIN_KEY_RUN_BYTES && token.contains(|c: char| c.is_ascii_digit());
     is_secret.then_some((start..start + token.len(), "BEARER_TOKEN"))
 }
 
@@ -131,7 +132,7 @@ fn match_url_password(text: &str, start: usize) -> Option<(Range<usize>, &str)> 
     let (login, _host) = authority.rsplit_once('@')?;
     let (user, password) = login.split_once(':')?;
     // A local database's password is often the same as its user name, which is not a secret.
-    if password.len() < MIN_SECRET_BYTES || password == user || is_stock_value(password) {
+    if password.len() < MIN_SECRET_BYTES || password == user || is_placeholder_value(password) {
         return None;
     }
     let password_start = start + user.len() + 1;
@@ -140,7 +141,7 @@ fn match_url_password(text: &str, start: usize) -> Option<(Range<usize>, &str)> 
 
 /// Matches one of the [`KEY_FORMATS`] against `run`, which is a range of key characters in `text`.
 fn match_prefixed_key(text: &str, run: Range<usize>) -> Option<(Range<usize>, &str)> {
-    let token = without_escape(&text[..run.start], &text[run.clone()]);
+    let token = strip_escape_letter(&text[..run.start], &text[run.clone()]);
     // A diff puts a hyphen before a removed line, and a sentence puts a full stop after a key.
     let token = token.trim_start_matches('-');
     let start = run.end - token.len();
@@ -149,7 +150,7 @@ fn match_prefixed_key(text: &str, run: Range<usize>) -> Option<(Range<usize>, &s
     let (_, _, name) = KEY_FORMATS.iter().find(|(prefix, min_length, _)| {
         token.strip_prefix(prefix).is_some_and(|rest| rest.len() >= *min_length)
     })?;
-    let has_long_part = token.split(['-', '_', '.']).any(|part| part.len() >= KEY_RUN);
+    let has_long_part = token.split(['-', '_', '.']).any(|part| part.len() >= MIN_KEY_RUN_BYTES);
     has_long_part.then_some((start..start + token.len(), *name))
 }
 

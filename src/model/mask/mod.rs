@@ -26,7 +26,7 @@ use super::event::{Event, TurnOutcome};
 const MIN_SECRET_BYTES: usize = 8;
 /// The minimum number of consecutive letters and digits in a key. It separates real keys from
 /// names such as `sk-learn-pipeline-notes`.
-const KEY_RUN: usize = 12;
+const MIN_KEY_RUN_BYTES: usize = 12;
 
 /// The default passwords of local services and examples. They are not masked, because they are not
 /// secret and also occur as ordinary words.
@@ -54,12 +54,12 @@ const LOOKBEHIND_BYTES: usize = 128;
 
 /// The part of an assigned value that is masked.
 #[derive(Debug, Clone, Copy)]
-enum Extent {
+enum MaskExtent {
     /// The whole value is masked.
     Whole,
     /// The value is masked only up to the first character that a shell would interpret. This is
     /// used for approval requests, in which masking must never hide a command from the user.
-    Inert,
+    ShellSafePrefix,
 }
 
 /// The secret values of known environment variables, sorted with the longest first.
@@ -90,13 +90,13 @@ pub fn extract_secret<'a>(name: &str, value: &'a str) -> Option<&'a str> {
 }
 
 /// Returns whether `value` is one of the [`PLACEHOLDER_VALUES`], in any letter case.
-fn is_stock_value(value: &str) -> bool {
+fn is_placeholder_value(value: &str) -> bool {
     PLACEHOLDER_VALUES.iter().any(|placeholder| placeholder.eq_ignore_ascii_case(value))
 }
 
 /// Returns `word` without its first letter if that letter belongs to an escape such as `\n`.
 /// `before` is the text that precedes the word.
-fn without_escape<'a>(before: &str, word: &'a str) -> &'a str {
+fn strip_escape_letter<'a>(before: &str, word: &'a str) -> &'a str {
     if !before.ends_with('\\') {
         return word;
     }
@@ -111,7 +111,7 @@ impl Secrets {
             let Some(secret) = extract_secret(name, value) else { continue };
             // A value may be printed one line at a time, or without the whitespace around it.
             for variant in secret.lines().chain([secret]).map(str::trim) {
-                if variant.len() < MIN_SECRET_BYTES || is_stock_value(variant) {
+                if variant.len() < MIN_SECRET_BYTES || is_placeholder_value(variant) {
                     continue;
                 }
                 // Tool results often hold JSON, in which a secret is written with escapes.
@@ -128,7 +128,7 @@ impl Secrets {
 
     /// Masks the secrets in `text` in place.
     pub fn mask(&self, text: &mut String) {
-        self.mask_text(text, Extent::Whole);
+        self.mask_text(text, MaskExtent::Whole);
     }
 
     /// Returns a copy of `text` with the secrets masked.
@@ -140,16 +140,16 @@ impl Secrets {
 
     /// Masks the secrets in every string and every key of a JSON value, in place.
     pub fn mask_json(&self, value: &mut Value) {
-        self.mask_value(value, Extent::Whole);
+        self.mask_value(value, MaskExtent::Whole);
     }
 
-    fn mask_text(&self, text: &mut String, extent: Extent) {
+    fn mask_text(&self, text: &mut String, extent: MaskExtent) {
         self.mask_with_lookbehind(text, 0, extent);
     }
 
     /// Masks the secrets in `text`, and removes its first `lookbehind_bytes`. Those bytes are only
     /// there to help recognize a secret in the rest.
-    fn mask_with_lookbehind(&self, text: &mut String, lookbehind_bytes: usize, extent: Extent) {
+    fn mask_with_lookbehind(&self, text: &mut String, lookbehind_bytes: usize, extent: MaskExtent) {
         let matches = self.find_matches(text, extent);
         if matches.is_empty() {
             text.drain(..lookbehind_bytes);
@@ -171,7 +171,11 @@ impl Secrets {
 
     /// Returns the range and name of each secret in `text`, ordered by start and then with the
     /// longest first. The ranges may overlap.
-    fn find_matches<'a>(&'a self, text: &'a str, extent: Extent) -> Vec<(Range<usize>, &'a str)> {
+    fn find_matches<'a>(
+        &'a self,
+        text: &'a str,
+        extent: MaskExtent,
+    ) -> Vec<(Range<usize>, &'a str)> {
         let mut matches = Vec::new();
         for Secret { name, value } in &self.0 {
             for (start, _) in text.match_indices(value) {
@@ -186,7 +190,7 @@ impl Secrets {
         matches
     }
 
-    fn mask_value(&self, value: &mut Value, extent: Extent) {
+    fn mask_value(&self, value: &mut Value, extent: MaskExtent) {
         match value {
             Value::String(text) => self.mask_text(text, extent),
             Value::Array(items) => {
@@ -287,7 +291,7 @@ impl StreamBuffer {
             return None;
         }
         let mut text = self.buffer[..end].to_owned();
-        secrets.mask_with_lookbehind(&mut text, self.released_bytes, Extent::Whole);
+        secrets.mask_with_lookbehind(&mut text, self.released_bytes, MaskExtent::Whole);
 
         let lookbehind_start = self.buffer.ceil_char_boundary(end.saturating_sub(LOOKBEHIND_BYTES));
         self.buffer.drain(..lookbehind_start);
@@ -327,8 +331,8 @@ impl EventMasker {
             | Event::Decision { .. }
             | Event::Unknown(_) => {}
             Event::ApprovalRequest { tool, input, .. } => {
-                secrets.mask_text(tool, Extent::Inert);
-                secrets.mask_value(input, Extent::Inert);
+                secrets.mask_text(tool, MaskExtent::ShellSafePrefix);
+                secrets.mask_value(input, MaskExtent::ShellSafePrefix);
             }
             Event::ToolCall { name, input, .. } => {
                 secrets.mask(name);

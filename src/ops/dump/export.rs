@@ -413,7 +413,7 @@ async fn read_record(db: &mut Db, section: Section, row: &AnyRow) -> Result<Opti
         Section::Events => DumpRecord::Event {
             owner: text_column(row, "owner")?,
             session: text_column(row, "session")?,
-            entry: sessions::EventRow::from_row(row)?.into_entry()?,
+            entry: sessions::EventRow::from_row(row)?.into_stored_event()?,
         },
         Section::Files => {
             let (file, content) = files::parse_row(row)?;

@@ -254,7 +254,7 @@ impl Importer<'_> {
         let may_add =
             was_shared || self.publish || !workspace::is_shared(db, &author, &workspace).await?;
         let memory = Memory { author, ..memory };
-        let is_new = memory::restore(db, self.cx, &workspace, memory, may_add).await?;
+        let is_new = memory::restore_from_dump(db, self.cx, &workspace, memory, may_add).await?;
         if is_new && !may_add {
             return Ok(RecordOutcome::Withheld { workspace });
         }

@@ -9,7 +9,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-pub(super) use self::restore::restore;
+pub(super) use self::restore::restore_from_dump;
 pub(super) use self::table::{MemoryRow, has_expired, list, move_workspace, purge_expired};
 use super::{ERASE_TIMEOUT, Op, OpContext, now_micros, timestamp_from_micros, tombstones};
 use crate::error::{Error, ErrorKind, Result};

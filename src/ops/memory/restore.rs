@@ -13,7 +13,7 @@ use crate::store::Db;
 ///
 /// A memory is not new if the author already has its id or its text, if they have purged it, or if
 /// it was forgotten too long ago to be restored.
-pub async fn restore(
+pub async fn restore_from_dump(
     db: &mut Db,
     cx: &OpContext<'_>,
     workspace: &str,

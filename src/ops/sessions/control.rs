@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::txn::{PlanChange, SessionTxn};
+use super::txn::{SessionTxn, SettingsChange};
 use super::{maintenance_table, table};
 use crate::error::{Error, ErrorKind, Result};
 use crate::model::access::AccessLevel;
@@ -123,7 +123,8 @@ impl Op for StartSession {
         }
         if let Some(prompt) = prompt {
             // The first turn takes the id of its session.
-            txn.enqueue_turn(&mut db, &id, prompt, masked_prompt, PlanChange::default()).await?;
+            txn.enqueue_turn(&mut db, &id, prompt, masked_prompt, SettingsChange::default())
+                .await?;
         }
         txn.commit(db, cx.store).await
     }
@@ -160,7 +161,7 @@ impl Op for SendTurn {
             return Ok(turn as u32);
         }
 
-        let settings = txn.plan_after_queued_turns(&mut db).await?;
+        let settings = txn.settings_after_queued_turns(&mut db).await?;
         let change = self.overrides.resolve(&mut db, cx, &settings).await?;
         let turn =
             txn.enqueue_turn(&mut db, &self.id, self.prompt, self.masked_prompt, change).await?;
@@ -328,7 +329,7 @@ impl TurnOverrides {
         db: &mut Db,
         cx: &OpContext<'_>,
         settings: &SessionSettings,
-    ) -> Result<PlanChange> {
+    ) -> Result<SettingsChange> {
         let next_agent = self.agent.as_deref().unwrap_or(&settings.agent);
         let worker = self.choose_worker(db, cx, settings, next_agent).await?;
         worker.require_agent(next_agent)?;
@@ -356,7 +357,7 @@ impl TurnOverrides {
         ensure_worktree_stays(settings, &info, &folder)?;
 
         let model = self.model.map(|model| (next_agent.to_owned(), model));
-        Ok(PlanChange { agent: self.agent, model, worker: Some(info), folder: Some(folder) })
+        Ok(SettingsChange { agent: self.agent, model, worker: Some(info), folder: Some(folder) })
     }
 
     /// Returns the worker for the turn. A session keeps its worker unless the user names another.

@@ -356,7 +356,7 @@ async fn fill_pages(
                SELECT query_index, events.* FROM wanted CROSS JOIN events
                WHERE session = id AND number >= range_start AND number < range_end";
     for (query_index, row) in select_ranges(db, sql, ranges).await? {
-        match EventRow::from_row(&row)?.into_entry() {
+        match EventRow::from_row(&row)?.into_stored_event() {
             Ok(event) => {
                 if let Ok(page) = &mut pages[query_index] {
                     page.response.entries.push(event);
@@ -409,7 +409,7 @@ pub(in crate::ops) struct EventRow {
 
 impl EventRow {
     /// Parses the row. Fails with an error that names the event if its JSON is damaged.
-    pub fn into_entry(self) -> Result<StoredEvent> {
+    pub fn into_stored_event(self) -> Result<StoredEvent> {
         let Self { session, number, turn, time, event } = self;
         let event = serde_json::from_str(&event)
             .map_err(|_| table::damaged_event_error(&session, number))?;

@@ -54,7 +54,7 @@ pub struct QueuedTask {
 
 /// The change that a turn makes to its session's settings. It also holds for all later turns.
 #[derive(Debug, Default, Serialize, Deserialize)]
-pub struct PlanChange {
+pub struct SettingsChange {
     pub agent: Option<String>,
     /// The agent that the model was chosen for, and the model. The model is ignored if a fallback
     /// agent has taken over by the time that the turn begins.
@@ -225,7 +225,7 @@ impl SessionTxn {
         turn_id: &str,
         prompt: String,
         masked_prompt: Option<String>,
-        change: PlanChange,
+        change: SettingsChange,
     ) -> Result<u32> {
         session::validate_id(turn_id)?;
         // The agent is about to work in the worktree again.
@@ -255,7 +255,7 @@ impl SessionTxn {
 
     /// Applies the settings change of the turn that has just become the current one. The previous
     /// settings are saved, so that cancelling the turn can restore them.
-    fn begin_turn(&mut self, change: PlanChange) {
+    fn begin_turn(&mut self, change: SettingsChange) {
         let previous_settings = self.session.settings.clone();
         change.apply(&mut self.session.settings);
         let has_changed = previous_settings != self.session.settings;
@@ -263,7 +263,7 @@ impl SessionTxn {
     }
 
     /// Returns the settings that the session will have once all its queued turns have run.
-    pub async fn plan_after_queued_turns(&self, db: &mut Db) -> Result<SessionSettings> {
+    pub async fn settings_after_queued_turns(&self, db: &mut Db) -> Result<SessionSettings> {
         // The change of the current turn is already applied, and that of a stopped turn never will
         // be. With no current turn, nothing is queued.
         let current_turn = self.turns.current().unwrap_or(u32::MAX);
@@ -282,7 +282,7 @@ impl SessionTxn {
             _ => self.session.settings.clone(),
         };
         for change_json in queued_changes {
-            let change: PlanChange = serde_json::from_str(&change_json)?;
+            let change: SettingsChange = serde_json::from_str(&change_json)?;
             change.apply(&mut settings);
         }
         Ok(settings)
@@ -438,7 +438,7 @@ async fn insert_events(db: &mut Db, txns: &[SessionTxn]) -> Result<()> {
     Ok(())
 }
 
-impl PlanChange {
+impl SettingsChange {
     /// Overwrites the settings that this change has a value for.
     pub fn apply(self, settings: &mut SessionSettings) {
         if let Some(agent) = &self.agent {

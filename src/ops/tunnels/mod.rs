@@ -79,7 +79,8 @@ impl Op for OpenTunnel {
             }
             None => None,
         };
-        let (server_address, origin_pattern) = relay::server_address_and_origins(&mut db).await?;
+        let (server_address, origin_pattern) =
+            relay::server_address_and_origin_pattern(&mut db).await?;
         let now = cx.store.now_micros(&mut db).await?;
         sqlx::query("DELETE FROM tunnels WHERE expires_at <= $1")
             .bind(now)

@@ -47,7 +47,7 @@ pub async fn set_origin_pattern(store: &Store, origin_pattern: &str) -> Result<(
 
 /// Returns the server's address and the pattern of its tunnel URLs. Fails if no server has started
 /// on this store, or if the server has no domain for tunnels.
-pub(super) async fn server_address_and_origins(db: &mut Db) -> Result<(String, String)> {
+pub(super) async fn server_address_and_origin_pattern(db: &mut Db) -> Result<(String, String)> {
     let row: Option<(String, String)> = sqlx::query_as(
         "SELECT address.value, origins.value FROM server_facts AS address, server_facts AS origins
          WHERE address.name = 'address' AND origins.name = $1",

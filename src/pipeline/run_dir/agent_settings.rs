@@ -8,7 +8,7 @@ use std::io::Write;
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 
-use super::{HOOKS, RunDir};
+use super::{HOOKS_DIR, RunDir};
 use crate::error::{Error, IoContext, Result};
 use crate::model::limits;
 use crate::sys::fs;
@@ -55,7 +55,7 @@ impl AgentSettingsSnapshot {
         let permissions = path.metadata().ok().map(|metadata| metadata.permissions());
         let snapshot = Self {
             settings_id,
-            copy_prefix: format!("{HOOKS}/{settings_id}.{snapshot_id}"),
+            copy_prefix: format!("{HOOKS_DIR}/{settings_id}.{snapshot_id}"),
             real_dir,
             link_target,
             content: bytes.zip(permissions),
@@ -112,7 +112,7 @@ impl AgentSettingsSnapshot {
     /// since.
     pub fn check_stale_snapshots(run_dir: &RunDir) -> Result<Vec<String>> {
         let mut warnings = Vec::new();
-        let hooks_dir = run_dir.symlink_free_path(HOOKS.as_ref())?;
+        let hooks_dir = run_dir.symlink_free_path(HOOKS_DIR.as_ref())?;
         for snapshot_copy in fs::list_dir(&hooks_dir) {
             let file_name = snapshot_copy.file_name().unwrap_or_default().to_string_lossy();
             let Some(stem) = file_name.strip_suffix(SNAPSHOT_SUFFIX) else { continue };
@@ -121,7 +121,7 @@ impl AgentSettingsSnapshot {
 
             let relative_path = settings_path(settings_id);
             let current_bytes = read_if_regular_file(&run_dir.root.join(&relative_path))?;
-            let changed_copy = format!("{HOOKS}/{stem}{CHANGED_SUFFIX}");
+            let changed_copy = format!("{HOOKS_DIR}/{stem}{CHANGED_SUFFIX}");
             // A changed copy means that this change has already been reported.
             if run_dir.root.join(&changed_copy).exists() {
                 continue;
@@ -133,7 +133,7 @@ impl AgentSettingsSnapshot {
             save_copy(run_dir, &changed_copy, &current_bytes.unwrap_or_default())?;
             warnings.push(format!(
                 "{relative_path} has changed since a killed run began, and is left as it is; its \
-                 old content is in {HOOKS}/{file_name}"
+                 old content is in {HOOKS_DIR}/{file_name}"
             ));
         }
         Ok(warnings)

@@ -6,8 +6,8 @@ use jiff::Timestamp;
 use walkdir::{DirEntry, WalkDir};
 
 use super::{
-    ARTIFACT_DIRS, AUDIT_LOG, BACKUPS, GITIGNORE, HOOKS, RECORD, REJECTED, RunDir, STAGE_LOGS,
-    artifact_path,
+    ARTIFACT_DIRS, ATTEMPT_LOGS_DIR, AUDIT_LOG, BACKUPS_DIR, GITIGNORE_FILE, HOOKS_DIR,
+    RECORD_FILE, REJECTED_CHANGES_DIR, RunDir, artifact_path,
 };
 use crate::error::{IoContext, Result};
 use crate::pipeline::config::definition::Stage;
@@ -19,11 +19,11 @@ use crate::sys::fs;
 /// The paths that a stage's `cleanup` never removes. It also keeps the logs of the current run.
 const PATHS_KEPT_BY_CLEANUP: [&str; 8] = [
     AUDIT_LOG,
-    BACKUPS,
-    RECORD,
-    GITIGNORE,
-    HOOKS,
-    REJECTED,
+    BACKUPS_DIR,
+    RECORD_FILE,
+    GITIGNORE_FILE,
+    HOOKS_DIR,
+    REJECTED_CHANGES_DIR,
     settings::SETTINGS_FILE,
     scaffold::GUIDANCE_DIR,
 ];
@@ -32,7 +32,7 @@ impl RunDir {
     /// Prepares the project for an attempt at `stage`. Clears the stage's `cleanup` paths, removes
     /// its old contract artifact, and creates the artifact directories.
     pub fn prepare_for_attempt(&self, stage: &Stage, run_id: &str) -> Result<()> {
-        let current_run_logs = format!("{STAGE_LOGS}/{run_id}");
+        let current_run_logs = format!("{ATTEMPT_LOGS_DIR}/{run_id}");
         let mut kept_paths: Vec<_> = PATHS_KEPT_BY_CLEANUP.into_iter().map(Path::new).collect();
         kept_paths.push(Path::new(&current_run_logs));
         for path in &stage.cleanup {
@@ -105,7 +105,7 @@ impl RunDir {
     /// `-2`, `-3` and so on appended if that name is taken.
     fn unused_backup_dir(&self, stage_name: &str) -> PathBuf {
         let timestamp = Timestamp::now().strftime("%Y-%m-%dT%H-%M-%S").to_string();
-        let stage_backups = Path::new(BACKUPS).join(stage_name);
+        let stage_backups = Path::new(BACKUPS_DIR).join(stage_name);
         let mut candidate = stage_backups.join(&timestamp);
         let mut number = 2;
         while self.root.join(&candidate).exists() {
@@ -119,7 +119,7 @@ impl RunDir {
     /// broken or that point outside the project.
     fn matching_files(&self, pattern: &PathPattern) -> impl Iterator<Item = PathBuf> {
         // These directories hold copies of earlier work, which must not count as this run's work.
-        let skipped_dirs = [BACKUPS, REJECTED].map(|dir| self.root.join(dir));
+        let skipped_dirs = [BACKUPS_DIR, REJECTED_CHANGES_DIR].map(|dir| self.root.join(dir));
         let should_visit = move |entry: &DirEntry| {
             entry.file_name() != ".git" && !skipped_dirs.iter().any(|dir| entry.path() == dir)
         };

@@ -7,8 +7,8 @@ use std::time::Duration;
 use walkdir::WalkDir;
 
 use super::{
-    ARTIFACT_DIRS, ARTIFACTS, BACKUPS, CONTRACT_ARTIFACTS, FOLDER, RECORD, REJECTED, RunDir,
-    STAGE_LOGS, record,
+    ARTIFACT_DIRS, ATTEMPT_LOGS_DIR, BACKUPS_DIR, CONTRACT_ARTIFACTS_DIR, CYBERVISOR_DIR,
+    FILE_ARTIFACTS_DIR, RECORD_FILE, REJECTED_CHANGES_DIR, RunDir, record,
 };
 use crate::error::{IoContext, Result};
 use crate::pipeline::run::StartMode;
@@ -32,23 +32,23 @@ impl RunDir {
         let reused_dirs: &[&str] = match start_mode {
             StartMode::Resumed => return Ok(None),
             StartMode::Fresh => &[],
-            StartMode::KeepFilesOnly => &[ARTIFACTS],
-            StartMode::FromArtifacts => &[ARTIFACTS, CONTRACT_ARTIFACTS],
+            StartMode::KeepFilesOnly => &[FILE_ARTIFACTS_DIR],
+            StartMode::FromArtifacts => &[FILE_ARTIFACTS_DIR, CONTRACT_ARTIFACTS_DIR],
         };
-        let backup_dir = Path::new(BACKUPS).join(last_run_id);
+        let backup_dir = Path::new(BACKUPS_DIR).join(last_run_id);
         let mut has_artifacts = false;
         // The record holds the run's id, so it is moved last. If this process is killed partway,
         // the next start then moves the remaining artifacts to the same backup directory.
-        for name in ARTIFACT_DIRS.into_iter().chain([RECORD]) {
+        for name in ARTIFACT_DIRS.into_iter().chain([RECORD_FILE]) {
             let path = Path::new(name);
             let source = self.path_with_symlink_free_parent(path)?;
             if is_missing_or_empty_dir(&source) {
                 continue;
             }
-            if name != RECORD {
+            if name != RECORD_FILE {
                 has_artifacts = true;
             }
-            let target = backup_dir.join(path.strip_prefix(FOLDER).unwrap_or(path));
+            let target = backup_dir.join(path.strip_prefix(CYBERVISOR_DIR).unwrap_or(path));
             if reused_dirs.contains(&name) {
                 self.copy_files(&source, &target)?;
             } else {
@@ -65,14 +65,14 @@ impl RunDir {
     /// directories that it removed.
     pub fn prune_old_runs(&self) -> Result<usize> {
         let mut removed_count = 0;
-        for parent in [STAGE_LOGS, REJECTED, BACKUPS] {
+        for parent in [ATTEMPT_LOGS_DIR, REJECTED_CHANGES_DIR, BACKUPS_DIR] {
             let mut dirs = fs::list_dir(&self.symlink_free_path(parent.as_ref())?);
             dirs.retain(|dir| is_named_after_run(dir));
             removed_count += remove_expired(dirs)?;
         }
         // Every other directory among the backups belongs to a stage. It holds one copy of the
         // stage's `backup_artifacts` for each time that the stage passed.
-        for dir in fs::list_dir(&self.root.join(BACKUPS)) {
+        for dir in fs::list_dir(&self.root.join(BACKUPS_DIR)) {
             if !is_named_after_run(&dir) && !dir.is_symlink() {
                 removed_count += remove_expired(fs::list_dir(&dir))?;
             }

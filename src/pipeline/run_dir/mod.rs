@@ -30,25 +30,25 @@ use crate::model::{limits, text};
 use crate::sys::fs;
 
 /// The directory that holds cybervisor's files in a project.
-const FOLDER: &str = ".cybervisor";
+const CYBERVISOR_DIR: &str = ".cybervisor";
 /// The file that keeps a run's files out of Git.
-const GITIGNORE: &str = ".cybervisor/.gitignore";
+const GITIGNORE_FILE: &str = ".cybervisor/.gitignore";
 /// The record of the current or most recent run.
-const RECORD: &str = ".cybervisor/run.json";
+const RECORD_FILE: &str = ".cybervisor/run.json";
 /// The directory for the tool hook's rules and for copies of the agents' settings files.
-const HOOKS: &str = ".cybervisor/hooks";
+const HOOKS_DIR: &str = ".cybervisor/hooks";
 /// The directory for all logs.
 const LOGS_DIR: &str = ".cybervisor/logs";
 /// The directory for the logs of attempts, with one subdirectory for each run.
-const STAGE_LOGS: &str = ".cybervisor/logs/stages";
+const ATTEMPT_LOGS_DIR: &str = ".cybervisor/logs/stages";
 /// The directory for the changes that attempts made to read-only paths and that were undone.
-const REJECTED: &str = ".cybervisor/rejected";
+const REJECTED_CHANGES_DIR: &str = ".cybervisor/rejected";
 /// The directory for archived runs and for copies of the stages' `backup_artifacts`.
-const BACKUPS: &str = ".cybervisor/backups";
+const BACKUPS_DIR: &str = ".cybervisor/backups";
 /// The directory for the free-form files that stages produce.
-const ARTIFACTS: &str = ".cybervisor/artifacts";
+const FILE_ARTIFACTS_DIR: &str = ".cybervisor/artifacts";
 /// The directory for the artifacts that the stages' contracts require.
-const CONTRACT_ARTIFACTS: &str = ".cybervisor/contracts/artifacts";
+const CONTRACT_ARTIFACTS_DIR: &str = ".cybervisor/contracts/artifacts";
 /// The log of all runs in the project, with one JSON record per line.
 pub const AUDIT_LOG: &str = ".cybervisor/logs/cybervisor.log.jsonl";
 /// The file from which the tool hook reads its rules.
@@ -57,9 +57,10 @@ pub const HOOK_CONFIG: &str = ".cybervisor/hooks/hook_config.json";
 pub const MOCK_PAYLOAD: &str = ".cybervisor/mock_artifact_payload.yaml";
 
 /// The paths that cybervisor itself writes during a run.
-const INTERNAL_PATHS: [&str; 6] = [GITIGNORE, RECORD, HOOKS, LOGS_DIR, REJECTED, BACKUPS];
+const INTERNAL_PATHS: [&str; 6] =
+    [GITIGNORE_FILE, RECORD_FILE, HOOKS_DIR, LOGS_DIR, REJECTED_CHANGES_DIR, BACKUPS_DIR];
 /// The directories in which agents write their artifacts.
-const ARTIFACT_DIRS: [&str; 2] = [ARTIFACTS, CONTRACT_ARTIFACTS];
+const ARTIFACT_DIRS: [&str; 2] = [FILE_ARTIFACTS_DIR, CONTRACT_ARTIFACTS_DIR];
 
 /// The number of paths that [`format_paths`] lists by name.
 const MAX_LISTED_PATHS: usize = 10;
@@ -70,18 +71,19 @@ const DEFAULT_FILE_MODE: u32 = 0o666;
 
 /// Returns the path of the contract artifact of `stage`, relative to the project.
 pub fn artifact_path(stage: &str) -> String {
-    format!("{CONTRACT_ARTIFACTS}/{stage}.yaml")
+    format!("{CONTRACT_ARTIFACTS_DIR}/{stage}.yaml")
 }
 
 /// Returns the path of an attempt's log. `attempt_number` counts the attempts of the whole run.
 pub fn attempt_log_path(run_id: &str, attempt_number: u32, stage: &str) -> PathBuf {
-    format!("{STAGE_LOGS}/{run_id}/{attempt_number:03} {stage}.jsonl").into()
+    format!("{ATTEMPT_LOGS_DIR}/{run_id}/{attempt_number:03} {stage}.jsonl").into()
 }
 
 /// Returns the directory that keeps the forbidden changes of the attempt whose log is `log_path`.
 pub fn rejected_changes_dir(log_path: &Path) -> PathBuf {
-    let run_and_attempt = log_path.strip_prefix(STAGE_LOGS).unwrap_or(log_path).with_extension("");
-    Path::new(REJECTED).join(run_and_attempt)
+    let run_and_attempt =
+        log_path.strip_prefix(ATTEMPT_LOGS_DIR).unwrap_or(log_path).with_extension("");
+    Path::new(REJECTED_CHANGES_DIR).join(run_and_attempt)
 }
 
 /// Formats `paths` for a message. It lists the first few, and gives the number of the rest.
@@ -121,7 +123,7 @@ impl RunDir {
 
         // The lock inside the project also works across users and containers. The lock outside it
         // still holds if an agent removes `.cybervisor/`.
-        let project_state_dir = run_dir.ensure_dir(FOLDER)?;
+        let project_state_dir = run_dir.ensure_dir(CYBERVISOR_DIR)?;
         run_dir._locks.push(try_lock_dir(&project_state_dir)?);
         run_dir._locks.push(try_lock_dir(&run_dir.data_dir)?);
         Ok(run_dir)
@@ -129,13 +131,13 @@ impl RunDir {
 
     /// Reads the record of the most recent run in `project`, whether or not that run finished.
     pub fn read_last_record(project: &Path) -> Result<Option<RunRecord>> {
-        let Some(json) = fs::read_if_exists(&project.join(RECORD), limits::RUN_RECORD_BYTES)?
+        let Some(json) = fs::read_if_exists(&project.join(RECORD_FILE), limits::RUN_RECORD_BYTES)?
         else {
             return Ok(None);
         };
         let record = RunRecord::parse(&json).map_err(|error| {
             let hint = "start a new run, with `--start-stage` to skip what is done";
-            error.with_context(RECORD).hint(hint)
+            error.with_context(RECORD_FILE).hint(hint)
         })?;
         Ok(Some(record))
     }
@@ -148,7 +150,7 @@ impl RunDir {
         app: &AppContext,
     ) -> Result<fs::AtomicFile> {
         self.update_gitignore()?;
-        let path = self.prepare_file_path(RECORD)?;
+        let path = self.prepare_file_path(RECORD_FILE)?;
         let json = serde_json::to_vec(&sealed_record::seal(record, app)?)?;
         let mut pending = fs::AtomicFile::create_private(&path)?;
         pending.file.write_all(&json).io_context("write", &path)?;
@@ -158,10 +160,10 @@ impl RunDir {
     /// Makes Git ignore the files of a run. It only appends the missing lines, because the user may
     /// have added lines to the same file.
     fn update_gitignore(&self) -> Result<()> {
-        let existing = self.read(GITIGNORE)?.unwrap_or_default();
+        let existing = self.read(GITIGNORE_FILE)?.unwrap_or_default();
         let mut addition = String::new();
         for path in INTERNAL_PATHS.iter().chain(&ARTIFACT_DIRS) {
-            let line = path.trim_start_matches(FOLDER);
+            let line = path.trim_start_matches(CYBERVISOR_DIR);
             if !existing.lines().any(|existing_line| existing_line == line) {
                 addition += line;
                 addition.push('\n');
@@ -171,8 +173,8 @@ impl RunDir {
         if lacks_final_newline && !addition.is_empty() {
             addition.insert(0, '\n');
         }
-        let mut file = self.append_to(GITIGNORE)?;
-        file.write_all(addition.as_bytes()).io_context("write", GITIGNORE.as_ref())
+        let mut file = self.append_to(GITIGNORE_FILE)?;
+        file.write_all(addition.as_bytes()).io_context("write", GITIGNORE_FILE.as_ref())
     }
 
     /// Reads the text file at `path`. Returns `None` if there is no regular file there, because

@@ -19,14 +19,14 @@ use tokio::sync::{oneshot, watch};
 
 pub use self::proxy::{ENTER_PATH, proxy_request};
 use super::AppState;
-use crate::client::tunnel::{BUFFER_BYTES, PING_INTERVAL, UPGRADE_PROTOCOL};
+use crate::client::tunnel::{COPY_BUFFER_BYTES, PING_INTERVAL, UPGRADE_PROTOCOL};
 use crate::error::{Error, Result};
 use crate::model::address::ServerAddress;
 use crate::ops::tunnels::relay;
 use crate::sys;
 
 /// The capacity of the in-memory pipe between an opener's socket and the HTTP/2 client.
-const PIPE_BYTES: usize = 4 * BUFFER_BYTES;
+const PIPE_BYTES: usize = 4 * COPY_BUFFER_BYTES;
 /// The HTTP/2 flow-control window of one stream.
 const STREAM_WINDOW_BYTES: u32 = 1 << 20;
 /// The HTTP/2 flow-control window of a whole connection. It is far larger than a stream's, so that
@@ -175,8 +175,8 @@ async fn run_http2_client(upgrade: OnUpgrade, client_tx: watch::Sender<OpenerCli
     let copy_bytes = tokio::io::copy_bidirectional_with_sizes(
         &mut socket,
         &mut socket_end,
-        BUFFER_BYTES,
-        BUFFER_BYTES,
+        COPY_BUFFER_BYTES,
+        COPY_BUFFER_BYTES,
     );
     tokio::select! {
         _ = connection => {}

@@ -100,7 +100,7 @@ pub async fn run_manager(
 
     let trusted_keys = TrustedKeys::new(&Config::read_for_releases(&app.env)?)?;
     let runtimes = Arc::new(RuntimeStore::new(app, &launcher.scope, trusted_keys));
-    let no_update_reason = no_update_reason(app, &runtimes.trust)?;
+    let no_update_reason = no_update_reason(app, &runtimes.trusted_keys)?;
     if no_update_reason.is_none() {
         let app_in_root = app.in_folder(settings.info.root.as_ref(), None);
         tokio::spawn(poll_release_target(app_in_root, sender.clone()));

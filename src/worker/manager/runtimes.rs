@@ -31,7 +31,7 @@ pub struct RuntimeStore {
     app: AppContext,
     dir: PathBuf,
     /// The keys that a release has to be signed with.
-    pub trust: TrustedKeys,
+    pub trusted_keys: TrustedKeys,
 }
 
 /// The description of an installed release. It holds only identities and hashes, because a download
@@ -48,8 +48,8 @@ struct Manifest {
 
 impl RuntimeStore {
     /// Returns the store of `scope`, without creating its folder.
-    pub fn new(app: &AppContext, scope: &str, trust: TrustedKeys) -> Self {
-        Self { app: app.clone(), dir: app.dirs.data.join("runtimes").join(scope), trust }
+    pub fn new(app: &AppContext, scope: &str, trusted_keys: TrustedKeys) -> Self {
+        Self { app: app.clone(), dir: app.dirs.data.join("runtimes").join(scope), trusted_keys }
     }
 
     /// Returns the absolute path of the runtime's executable. A release is first checked against
@@ -70,7 +70,7 @@ impl RuntimeStore {
         digest.ensure_matches(expected_digest, &binary.to_string_lossy(), "its manifest")?;
 
         let is_expected_release = manifest.release == *release
-            && tree.verify(digest, &self.trust)?.version == release.version;
+            && tree.verify(digest, &self.trusted_keys)?.version == release.version;
         if !is_expected_release {
             return Err(Error::invalid(format!("{} holds another release", tree.0.display())));
         }
@@ -86,10 +86,10 @@ impl RuntimeStore {
         if self.verified_program(&Runtime::Release(release.clone())).is_ok() {
             return Ok(());
         }
-        let artifact = ReleaseArtifact::from_release_target(target, &self.trust).await?;
+        let artifact = ReleaseArtifact::from_release_target(target, &self.trusted_keys).await?;
         let staging_dir = self.create_temp_dir()?;
         let tree = ReleaseTree(staging_dir.path().to_owned());
-        artifact.download_and_unpack(&tree.0, &self.trust, |_, _| ()).await?;
+        artifact.download_and_unpack(&tree.0, &self.trusted_keys, |_, _| ()).await?;
         fail_point(&self.app.env, "unpacked");
 
         let manifest = Manifest {

@@ -44,7 +44,7 @@ pub static AGENT: Agent = Agent {
         "unarchive",
         "update",
     ],
-    folder_options: &["-C", "--cd"],
+    working_dir_options: &["-C", "--cd"],
     build_invocation,
     driver: Driver {
         build_args: |_| Ok(vec!["app-server".to_owned()]),
@@ -67,11 +67,11 @@ pub static AGENT: Agent = Agent {
     model_sources: &[ModelSource {
         label: "codex debug models",
         kind: ModelSourceKind::Scriptable,
-        read: probes::models,
+        read: probes::read_models,
     }],
     usage_source: Some(UsageSource {
         label: "account/rateLimits/read over app-server",
-        read: probes::usage,
+        read: probes::read_usage,
     }),
 };
 

@@ -12,7 +12,7 @@ const SECONDS_PER_MINUTE: i64 = 60;
 const MINUTES_PER_DAY: i64 = 24 * 60;
 
 /// Returns the models that Codex lists, except for those that it marks as hidden.
-pub fn models(probe: &Probe<'_>) -> Result<Vec<Model>> {
+pub fn read_models(probe: &Probe<'_>) -> Result<Vec<Model>> {
     let listing = probe.output_json(&["debug", "models"])?;
     let models = array_items(&listing["models"])
         .filter(|entry| entry["visibility"] != "hide")
@@ -29,7 +29,7 @@ fn parse_model(entry: &Value) -> Option<Model> {
 }
 
 /// Returns the account's primary and secondary rate limits, as Codex's app server reports them.
-pub fn usage(probe: &Probe<'_>) -> Result<Vec<QuotaWindow>> {
+pub fn read_usage(probe: &Probe<'_>) -> Result<Vec<QuotaWindow>> {
     let mut pipe = probe.spawn_piped(&["app-server"], Framing::Lines)?;
     let client_info = json!({"name": "cyborgy", "version": env!("CARGO_PKG_VERSION")});
     pipe.request("initialize", json!({"clientInfo": client_info}))?;

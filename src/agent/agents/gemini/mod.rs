@@ -43,7 +43,7 @@ pub static AGENT: Agent = Agent {
         "skill",
         "skills",
     ],
-    folder_options: &[],
+    working_dir_options: &[],
     build_invocation,
     driver: Driver {
         build_args: build_driver_args,

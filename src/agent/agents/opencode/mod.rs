@@ -13,8 +13,8 @@ use crate::agent::native_config::NativeConfig;
 use crate::agent::probe::{Probe, array_items};
 use crate::agent::protocol::{Acp, AcpDialect};
 use crate::agent::{
-    Agent, AgentArgs, Invocation, LaunchContext, ModelSource, ModelSourceKind,
-    POSITIONAL_FOLDER_ARG, canonical_provider,
+    Agent, AgentArgs, Invocation, LaunchContext, ModelSource, ModelSourceKind, POSITIONAL_DIR_ARG,
+    canonical_provider,
 };
 use crate::config_edit::ConfigFormat;
 use crate::error::Result;
@@ -49,7 +49,7 @@ pub static AGENT: Agent = Agent {
         "uninstall",
         "upgrade",
     ],
-    folder_options: &["--dir", POSITIONAL_FOLDER_ARG],
+    working_dir_options: &["--dir", POSITIONAL_DIR_ARG],
     build_invocation,
     driver: Driver {
         build_args: build_driver_args,
@@ -106,7 +106,7 @@ fn build_invocation(launch: &LaunchContext<'_>, args: AgentArgs) -> Result<Invoc
     }
 
     let layers = permissions::user_config_layers(launch, &config)?;
-    permissions::allow_folder(&mut config, &layers, fs::path_to_str(launch.overlays_dir)?);
+    permissions::allow_external_dir(&mut config, &layers, fs::path_to_str(launch.overlays_dir)?);
     if let Some(options) = launch.driver_options {
         if options.approval == ApprovalPolicy::Ask {
             permissions::require_tool_approval(&mut config, &layers, server.name)?;

@@ -52,7 +52,7 @@ pub fn user_config_layers(
 
 /// Allows OpenCode to access `dir`, which is outside the project. Without this rule, reading a
 /// skill's files needs approval, which ends a run that has no terminal.
-pub fn allow_folder(config: &mut JsonObject, layers: &[Value], dir: &str) {
+pub fn allow_external_dir(config: &mut JsonObject, layers: &[Value], dir: &str) {
     let user_rules = layers.iter().map(|layer| &layer["permission"]["external_directory"]);
     let mut patterns = merge_patterns(user_rules);
     patterns.insert(format!("{dir}/**"), "allow".into());

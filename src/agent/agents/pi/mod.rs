@@ -37,7 +37,7 @@ pub static AGENT: Agent = Agent {
         "uninstall",
         "update",
     ],
-    folder_options: &[],
+    working_dir_options: &[],
     build_invocation,
     driver: Driver {
         build_args: build_driver_args,

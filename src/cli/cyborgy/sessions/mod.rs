@@ -49,14 +49,14 @@ pub enum Command {
     /// Show a session's state, and the requests that wait for you
     Show {
         #[command(flatten)]
-        which: SessionIdArgs,
+        session: SessionIdArgs,
         #[command(flatten)]
         format: OutputFormat,
     },
     /// Print what has happened, and follow it until no turn is left; exit with the last one's outcome
     Attach {
         #[command(flatten)]
-        which: SessionIdArgs,
+        session: SessionIdArgs,
         /// Leave out the events up to this number
         #[arg(long, value_name = "N", default_value_t = 0)]
         after: u64,
@@ -70,7 +70,7 @@ pub enum Command {
     /// Delete a session, and its worktree if that holds no uncommitted work
     Remove {
         #[command(flatten)]
-        which: SessionIdArgs,
+        session: SessionIdArgs,
         /// Stop it first, and discard uncommitted work
         #[arg(long)]
         force: bool,
@@ -106,11 +106,11 @@ pub async fn run(command: Command, app: &AppContext, ui: &Ui) -> Result<Exit> {
                 ui.warn(format!("{}; `cyborgy doctor` says how to remove it", error.message));
             }
         }
-        Command::Show { which: args, format } => {
+        Command::Show { session: args, format } => {
             let session = args.fetch_session(client).await?;
             ui.show(format, &session, |session| show::print_details(session, ui))?;
         }
-        Command::Attach { which: args, after, format } => {
+        Command::Attach { session: args, after, format } => {
             let session = args.fetch_session(client).await?;
             return follow::follow(&session.id, after, FollowUntil::Idle, format, client, ui).await;
         }
@@ -129,7 +129,7 @@ pub async fn run(command: Command, app: &AppContext, ui: &Ui) -> Result<Exit> {
             let was_running = session.status.is_busy() || had_warm_agent;
             ui.status(if was_running { "Stopped." } else { "Nothing was running." });
         }
-        Command::Remove { which: args, force } => match args.fetch_session(client).await {
+        Command::Remove { session: args, force } => match args.fetch_session(client).await {
             Ok(session) => remove(session, force, client, ui).await?,
             Err(error) if error.kind == ErrorKind::Damaged && force => {
                 client.call(RemoveSession { session: args.id }).await?;

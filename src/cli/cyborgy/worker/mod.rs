@@ -50,7 +50,7 @@ pub enum Command {
         #[command(flatten)]
         identity: WorkerIdentityArgs,
         #[command(flatten)]
-        brief: WorkerRunArgs,
+        run_args: WorkerRunArgs,
     },
 }
 
@@ -112,7 +112,7 @@ pub async fn run(command: Command, app: &AppContext, ui: &Ui) -> Result<Exit> {
             settings_result?;
             store_result?;
         }
-        Command::Run { identity, brief: run_args } => {
+        Command::Run { identity, run_args } => {
             let settings = identity.read_settings(app)?;
             let was_fenced =
                 worker::serve(app, settings, run_args, |report| ui.json_line(report)).await?;
@@ -207,7 +207,7 @@ async fn start(
 
     if is_restart {
         launcher.stop()?;
-        launcher.clear_fence()?;
+        launcher.clear_fence_and_quarantine()?;
     }
     if foreground {
         let manager_lock = launcher.acquire(&settings, true)?;

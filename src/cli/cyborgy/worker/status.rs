@@ -71,7 +71,7 @@ struct RuntimeStatus {
 #[derive(Serialize)]
 struct WorkerProcessStatus {
     #[serde(flatten)]
-    choice: RuntimeStatus,
+    runtime: RuntimeStatus,
     pid: u32,
     program: PathBuf,
 }
@@ -80,7 +80,7 @@ struct WorkerProcessStatus {
 #[derive(Serialize)]
 struct QuarantineStatus {
     #[serde(flatten)]
-    choice: RuntimeStatus,
+    runtime: RuntimeStatus,
     failures: u32,
     retry_at: Timestamp,
 }
@@ -100,7 +100,7 @@ impl WorkerStatusReport {
         let running = worker.map(|worker| {
             let reason = explain_running_runtime(&worker.runtime, &state);
             WorkerProcessStatus {
-                choice: RuntimeStatus::new(&worker.runtime, reason, manager_version),
+                runtime: RuntimeStatus::new(&worker.runtime, reason, manager_version),
                 pid: worker.pid,
                 program: worker.program,
             }
@@ -143,7 +143,7 @@ impl WorkerStatusReport {
             fields.push(("Manager", format!("pid {}, since {started_at}", manager.pid)));
         }
         if let Some(process) = &self.running {
-            fields.push(("Running", process.choice.describe()));
+            fields.push(("Running", process.runtime.describe()));
             fields.push(("Process", format!("pid {}, {}", process.pid, process.program.display())));
         }
         if let Some(wanted) = &self.wanted {
@@ -237,7 +237,7 @@ impl RuntimeStatus {
 impl QuarantineStatus {
     fn new(entry: &QuarantinedRuntime, manager_version: &str) -> Self {
         Self {
-            choice: RuntimeStatus::new(&entry.runtime, &entry.reason, manager_version),
+            runtime: RuntimeStatus::new(&entry.runtime, &entry.reason, manager_version),
             failures: entry.failures,
             retry_at: Timestamp::from_millisecond(entry.retry_at).unwrap_or_default(),
         }
@@ -246,7 +246,7 @@ impl QuarantineStatus {
     fn describe(&self) -> String {
         let failures = text::plural(self.failures as usize, "failure");
         let retry_at = format_time(self.retry_at);
-        format!("{} ({failures}; next try at {retry_at})", self.choice.describe())
+        format!("{} ({failures}; next try at {retry_at})", self.runtime.describe())
     }
 }
 
