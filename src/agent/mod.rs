@@ -9,6 +9,7 @@ mod engine;
 mod hook;
 mod launch_context;
 mod native_config;
+mod options;
 mod probe;
 mod prober;
 mod protocol;
@@ -17,19 +18,21 @@ use std::path::PathBuf;
 
 use self::agents::{claude, codex, copilot, cursor, devin, gemini, grok, opencode, pi};
 pub use self::args::AgentArgs;
+pub use self::driver::Conversation;
 use self::driver::Driver;
-pub use self::driver::{ApprovalPolicy, Conversation, DriverOptions, ThinkingLevel};
 pub use self::engine::Engine;
 pub use self::hook::{ToolHook, ToolIntent, ToolRequest};
 pub use self::launch_context::{
     Invocation, LaunchContext, McpServerConfig, PLUGIN_NAME, SKILLS_DIR,
 };
 use self::native_config::NativeConfig;
+pub use self::options::{DriverOptions, ThinkingLevel};
 pub use self::probe::{Framing, Probe};
 pub use self::prober::{MODEL_CATALOG_TTL, ModelSourceKind, Prober};
 use self::prober::{ModelSource, UsageSource};
 use crate::error::{Error, ErrorKind, Result};
 use crate::model::cybo::ModelChoice;
+pub use crate::model::session::ApprovalPolicy;
 use crate::sys::dirs::Dirs;
 use crate::sys::env::Env;
 

@@ -2,15 +2,14 @@
 
 use std::fs::File;
 use std::io;
-use std::os::unix::fs::OpenOptionsExt;
 
-use rustix::fs::OFlags;
-use rustix::termios::{self, OptionalActions, QueueSelector, Termios};
 use rustyline::error::ReadlineError;
 use rustyline::{Behavior, Config, DefaultEditor};
 use tokio::io::AsyncReadExt;
 use tokio::net::unix::pipe::Receiver;
 use tokio::sync::mpsc;
+
+use crate::sys::terminal::{self, TerminalSettings};
 
 /// The length of the longest line that Linux lets a user type into a terminal in canonical mode.
 const MAX_PLAIN_LINE_BYTES: usize = 4096;
@@ -29,7 +28,7 @@ pub struct TerminalInput {
     terminal: File,
     /// The terminal's settings from before the editor took over. This is `Some` only while a line
     /// is being edited.
-    saved_settings: Option<Termios>,
+    saved_settings: Option<TerminalSettings>,
     /// The channel that asks the editor's thread to show a prompt and read a line.
     prompt_sender: std::sync::mpsc::Sender<String>,
     /// The channel on which the editor's thread returns what it has read.
@@ -39,11 +38,7 @@ pub struct TerminalInput {
 impl TerminalInput {
     /// Opens the controlling terminal. Returns `None` if this process has none.
     pub fn open() -> Option<Self> {
-        let terminal = File::options()
-            .read(true)
-            .custom_flags(OFlags::NONBLOCK.bits() as i32)
-            .open("/dev/tty")
-            .ok()?;
+        let terminal = terminal::open().ok()?;
         let (prompt_sender, prompt_receiver) = std::sync::mpsc::channel();
         let (input_sender, input_receiver) = mpsc::unbounded_channel();
         std::thread::spawn(move || run_line_editor(prompt_receiver, input_sender));
@@ -53,13 +48,13 @@ impl TerminalInput {
     /// Returns whether this process is in the terminal's foreground job. A background job would be
     /// stopped if it tried to read from the terminal.
     pub fn is_foreground(&self) -> bool {
-        termios::tcgetpgrp(&self.terminal) == Ok(rustix::process::getpgrp())
+        terminal::is_foreground(&self.terminal)
     }
 
     /// Discards input that has not been read yet, so that keys that were pressed before a question
     /// are not taken as its answer.
     pub fn discard_typeahead(&self) {
-        let _ = termios::tcflush(&self.terminal, QueueSelector::IFlush);
+        terminal::discard_input(&self.terminal);
     }
 
     /// Reads a line with only the terminal's built-in editing. Returns an empty string on failure.
@@ -79,7 +74,7 @@ impl TerminalInput {
 
     /// Shows `prompt`, and reads a line with the line editor, which keeps a history.
     pub async fn read_line(&mut self, prompt: &str) -> LineInput {
-        self.saved_settings = termios::tcgetattr(&self.terminal).ok();
+        self.saved_settings = terminal::read_settings(&self.terminal);
         let _ = self.prompt_sender.send(prompt.to_owned());
         let input = self.input_receiver.recv().await.unwrap_or(LineInput::Eof);
         self.saved_settings = None;
@@ -92,7 +87,7 @@ impl Drop for TerminalInput {
     /// the terminal in raw mode.
     fn drop(&mut self) {
         if let Some(settings) = &self.saved_settings {
-            let _ = termios::tcsetattr(&self.terminal, OptionalActions::Now, settings);
+            terminal::restore_settings(&self.terminal, settings);
         }
     }
 }

@@ -9,7 +9,6 @@ use std::time::Duration;
 use clap::Args;
 use clap::builder::styling::{AnsiColor, Style};
 use comfy_table::{ColumnConstraint, ContentArrangement, Table, presets};
-use rustix::event::{PollFd, PollFlags, Timespec};
 use serde::Serialize;
 
 use super::Exit;
@@ -17,6 +16,7 @@ use crate::error::{Error, Result};
 use crate::model::profile::Profile;
 use crate::model::text::escape_control;
 use crate::sys::env::Env;
+use crate::sys::terminal;
 
 /// The width, in characters, that a table may use even on a terminal that is narrower.
 const MIN_TABLE_WIDTH: u16 = 80;
@@ -113,22 +113,13 @@ impl Ui {
     /// Waits up to `timeout` until a few KiB can be written to stderr without blocking, and returns
     /// whether they can. A closed stderr counts as writable, because a write to it does not block.
     pub fn is_stderr_writable_within(&self, timeout: Duration) -> bool {
-        let stderr = io::stderr();
-        let timeout = Timespec::try_from(timeout).ok();
-        let mut poll_fds = [PollFd::new(&stderr, PollFlags::OUT)];
-        let ready_count = rustix::event::poll(&mut poll_fds, timeout.as_ref()).unwrap_or(0);
-        ready_count > 0
+        terminal::is_writable_within(io::stderr(), timeout)
     }
 
     /// Returns whether stdout still has a reader. A command that would otherwise print forever uses
     /// this to know when to stop.
     pub fn is_stdout_open(&self) -> bool {
-        let stdout = io::stdout();
-        // When no events are requested, `poll` reports only an error or a hang-up.
-        let mut poll_fds = [PollFd::new(&stdout, PollFlags::empty())];
-        let zero_timeout = Timespec::default();
-        let closed_count = rustix::event::poll(&mut poll_fds, Some(&zero_timeout)).unwrap_or(0);
-        closed_count == 0
+        terminal::has_reader(io::stdout())
     }
 
     /// Prints one labelled value on each line, with the values aligned. Empty values are left out.

@@ -1,5 +1,6 @@
 //! Runs operations, on a local store or a server, for the commands, wrappers and MCP server.
 
+pub mod credential;
 pub mod device_flow;
 pub mod login;
 pub mod openapi;

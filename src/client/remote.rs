@@ -8,7 +8,7 @@ use reqwest::header::CONTENT_TYPE;
 use reqwest::{RequestBuilder, StatusCode};
 use serde::de::DeserializeOwned;
 
-use super::login::Credential;
+use super::credential::Credential;
 use crate::error::{Error, ErrorKind, Result};
 use crate::model::address::ServerAddress;
 use crate::model::chunks::FileChunks;

@@ -21,14 +21,13 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
-use rustix::fs::{AtFlags, FileType, statat};
 use tempfile::TempDir;
 
 use crate::error::{IoContext, Result};
 use crate::model::skill::SkillFiles;
 use crate::model::text;
 use crate::sys::dirs::Dirs;
-use crate::sys::fs::{self, FileAccess, age, list_dir, modified_at};
+use crate::sys::fs::{self, FileAccess, age, has_non_empty_file, list_dir, modified_at};
 use crate::sys::process::ProcessId;
 
 const WORKSPACES_DIR: &str = "workspaces";
@@ -244,14 +243,6 @@ fn is_overlay_workspace(dir: &Path) -> bool {
 fn is_prompt_overlay(overlay: &Path) -> bool {
     let name = overlay.file_name().unwrap_or_default();
     name.to_string_lossy().starts_with(PROMPT_OVERLAY_PREFIX)
-}
-
-/// Returns whether `path`, relative to the open directory `dir`, is a regular file with content.
-fn has_non_empty_file(dir: &File, path: &Path) -> bool {
-    let Ok(stat) = statat(dir, path, AtFlags::empty()) else {
-        return false;
-    };
-    FileType::from_raw_mode(stat.st_mode).is_file() && stat.st_size > 0
 }
 
 /// An overlay that is being built in a temporary folder. Dropping it deletes that folder.

@@ -1,10 +1,7 @@
 //! Defines the tool with which an agent sends a file to the user, and its deprecated alias.
 
-use std::fs::File;
-use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{Mode, OFlags};
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -15,6 +12,7 @@ use crate::client::AppContext;
 use crate::error::{Error, ErrorKind, IoContext, Result};
 use crate::model::{limits, tool_names};
 use crate::ops::files::{FileContent, SendFile};
+use crate::sys::pinned_file::PinnedFile;
 use crate::sys::{self, fs, git};
 
 #[derive(Deserialize, JsonSchema)]
@@ -76,13 +74,10 @@ impl Tool for ShowFile {
 /// Reads the file at `path`, if it is a regular file that an agent is allowed to send.
 fn read_sendable_file(path: &Path, app: &AppContext) -> Result<Vec<u8>> {
     // The checks and the read all go through one descriptor, so that a symlink cannot be swapped in
-    // between them. An `O_PATH` descriptor refers to the file without opening it for reading.
-    let descriptor = rustix::fs::open(path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())
-        .map(File::from)
-        .io_context("read", path)?;
-    let descriptor_path = PathBuf::from(format!("/proc/self/fd/{}", descriptor.as_raw_fd()));
-    let real_path = descriptor_path.read_link().io_context("read", path)?;
-    let metadata = descriptor.metadata().io_context("read", path)?;
+    // between them.
+    let pinned_file = PinnedFile::new(path).io_context("read", path)?;
+    let real_path = pinned_file.real_path().io_context("read", path)?;
+    let metadata = pinned_file.metadata().io_context("read", path)?;
 
     check_location(path, &real_path, app)?;
     if !metadata.is_file() {
@@ -93,7 +88,7 @@ fn read_sendable_file(path: &Path, app: &AppContext) -> Result<Vec<u8>> {
         .check(metadata.len() as usize)
         .map_err(|error| error.with_context(path.display()))?;
 
-    let file = File::open(&descriptor_path).io_context("read", path)?;
+    let file = pinned_file.open().io_context("read", path)?;
     fs::read_limited(file, path, limits::SENT_FILE_BYTES)
 }
 

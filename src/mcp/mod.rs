@@ -2,6 +2,7 @@
 
 mod apis;
 mod files;
+mod local_state;
 mod memory;
 mod session;
 mod skills;
@@ -25,7 +26,7 @@ use rmcp::transport::streamable_http_server::{StreamableHttpServerConfig, Stream
 use rmcp::{ErrorData, RoleServer, ServerHandler, ServiceExt};
 use serde_json::{Value, json};
 
-use self::session::LocalServerState;
+use self::local_state::LocalServerState;
 use self::tool::{ToolContext, ToolEntry};
 use crate::client::{AppContext, Backend, BackendClient};
 use crate::error::{Error, Result};

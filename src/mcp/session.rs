@@ -1,23 +1,15 @@
 //! Tracks the session that an agent works in, and defines the tool that reads its history.
 
-use std::time::Duration;
-
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Value, json};
-use tokio::sync::Mutex;
 
 use super::tool::{Tool, ToolContext, ToolEffect};
-use crate::client::AppContext;
-use crate::client::tunnel::TunnelHandle;
 use crate::error::{Error, Result};
-use crate::model::event::{Event, TurnOutcome};
-use crate::model::session::{Lease, SessionKind};
+use crate::model::event::Event;
 use crate::model::tool_names;
-use crate::session::Recorder;
-
 use crate::ops::sessions::ReadEvents;
-use crate::sys::{self, env};
+use crate::sys::env;
 
 /// The size of a page of history. It is small enough to leave the model context for its own work.
 const MAX_PAGE_BYTES: usize = 24_000;
@@ -25,51 +17,6 @@ const MAX_PAGE_BYTES: usize = 24_000;
 const MAX_MESSAGE_BYTES: usize = 3 * MAX_PAGE_BYTES;
 /// The size to which any other event in the history, such as a tool result, is truncated.
 const MAX_OTHER_EVENT_BYTES: usize = 4_000;
-/// The time for which shutdown waits for the session's last events to be uploaded.
-const SHUTDOWN_FLUSH_TIMEOUT: Duration = Duration::from_secs(1);
-
-/// The state that a local MCP server keeps for as long as it runs.
-#[derive(Default)]
-pub struct LocalServerState {
-    /// The session of an agent whose runner has none, or that has no runner. The server opens it
-    /// when a tool first needs it.
-    session: Mutex<Option<Recorder>>,
-    /// The tunnels that the agent has opened.
-    pub tunnels: Mutex<Vec<TunnelHandle>>,
-}
-
-impl LocalServerState {
-    /// Returns the lease of this server's session. Opens a session if there is none, or if the last
-    /// one has been removed.
-    async fn lease(&self, app: &AppContext) -> Result<Lease> {
-        let mut session = self.session.lock().await;
-        let recorder = match session.take().filter(|recorder| !recorder.is_lease_lost()) {
-            Some(recorder) => recorder,
-            None => open_launch_session(app)?,
-        };
-        let recorder = session.insert(recorder);
-        recorder.wait_until_open().await?;
-        Ok(recorder.lease().clone())
-    }
-
-    /// Closes the tunnels and ends the session's turn, so that the session does not appear to be
-    /// running until its lease expires.
-    pub async fn shutdown(&self) {
-        for tunnel in self.tunnels.lock().await.drain(..) {
-            tunnel.close().await;
-        }
-        if let Some(recorder) = self.session.lock().await.take() {
-            let _ = recorder.finish_within(TurnOutcome::Completed, SHUTDOWN_FLUSH_TIMEOUT).await;
-        }
-    }
-}
-
-fn open_launch_session(app: &AppContext) -> Result<Recorder> {
-    let folder_name = app.env.cwd()?.file_name().unwrap_or_default().to_string_lossy();
-    let agent_name = app.client()?.caller.agent;
-    let title = format!("{} in {folder_name}", agent_name.as_deref().unwrap_or("An agent"));
-    Recorder::open(app, SessionKind::Launch, &title, sys::new_id()?)
-}
 
 #[derive(Deserialize, JsonSchema)]
 pub struct SessionHistory {

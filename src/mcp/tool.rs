@@ -9,7 +9,7 @@ use schemars::{JsonSchema, Schema};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-use super::session::LocalServerState;
+use super::local_state::LocalServerState;
 use crate::client::{AppContext, BackendClient};
 use crate::error::{Error, Result};
 

@@ -7,7 +7,8 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::session::{self, LocalServerState};
+use super::local_state::LocalServerState;
+use super::session;
 use super::tool::{Tool, ToolContext, ToolEffect};
 use crate::client::AppContext;
 use crate::client::tunnel::{DEFAULT_LIFETIME, TunnelHandle};

@@ -4,7 +4,6 @@
 use serde::{Deserialize, Serialize};
 
 use super::name::Name;
-use super::session::Lease;
 use super::workspace::Caller;
 use super::{limits, text};
 use crate::error::{Error, ErrorKind, Result};
@@ -51,15 +50,6 @@ pub struct TokenGrant {
     pub workspace: Option<String>,
     /// The only role with which the token may be used, if it is limited to one.
     pub role: Option<Name>,
-}
-
-/// Marks a call as made by a driven agent, through its runner. Such a call may use the workspace,
-/// the user's memory and the library, but can change neither the library nor the account, whatever
-/// the runner's own token allows.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct AgentScope {
-    /// The lease on the turn that the agent works in, which lets it use that session.
-    pub lease: Option<Lease>,
 }
 
 impl TokenGrant {

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use super::skill_md::SkillMd;
 use super::source::{SkillSource, without_credentials};
-use super::{address, workspace};
+use super::{address, workspace_id};
 
 /// The strings that [`mutated`] inserts into a sample. They are tokens that mean something to a
 /// parser, and characters of every UTF-8 length.
@@ -164,7 +164,7 @@ proptest! {
     fn a_git_address_stays_inside_its_repository(text in mutated(&GIT_ADDRESSES)) {
         // These three calls only have to return without a panic.
         let _ = text.parse::<address::ServerAddress>();
-        let _ = workspace::normalize_id(&text);
+        let _ = workspace_id::normalize_id(&text);
         let _ = without_credentials(&text);
 
         if let Some(source) = SkillSource::parse_git(&text) {
@@ -182,7 +182,7 @@ proptest! {
         if url::Url::parse(&address).is_ok_and(|url| url.host_str() != Some("example.com")) {
             return Ok(());
         }
-        for shown in [workspace::normalize_id(&address), without_credentials(&address)] {
+        for shown in [workspace_id::normalize_id(&address), without_credentials(&address)] {
             prop_assert!(!shown.contains("hunter2"), "{shown}");
         }
     }

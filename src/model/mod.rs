@@ -27,6 +27,7 @@ pub mod tool_names;
 pub mod turns;
 pub mod worker;
 pub mod workspace;
+pub mod workspace_id;
 
 /// Returns the configuration for all property tests. Its seed is fixed, so that a failure can be
 /// reproduced on every machine.

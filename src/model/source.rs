@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 use url::Url;
 
-use super::workspace::{parse_remote_url, remote_id, strip_userinfo};
+use super::workspace_id::{parse_remote_url, remote_id, strip_userinfo};
 
 /// The location of one skill inside a local folder or a Git repository.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::model_catalog::ModelCatalog;
 use super::quota::QuotaUsage;
-use super::workspace::LOCAL_ID_PREFIX;
+use super::workspace_id::LOCAL_ID_PREFIX;
 use crate::error::{Error, Result};
 
 /// The store's record of a registered worker.

@@ -1,12 +1,14 @@
 //! Defines every operation (op) that can be run against the store.
 //!
 //! Each resource has one module, which holds its operations and their SQL. All SQL is written in
-//! the subset that SQLite and PostgreSQL share.
+//! the subset that SQLite and PostgreSQL share. Queries that several resources need are in private
+//! modules of their own, so that no two resources import each other.
 
 pub mod accounts;
 pub mod apis;
 pub mod cybos;
 pub mod dump;
+mod effective_role;
 pub mod files;
 pub mod health;
 pub mod housekeeping;
@@ -14,10 +16,13 @@ pub mod memory;
 pub mod registry;
 pub mod release;
 pub mod roles;
+mod secret;
 pub mod sessions;
+mod sharing;
 pub mod skills;
 mod tombstones;
 pub mod tunnels;
+mod worker_table;
 pub mod workers;
 pub mod workspace;
 

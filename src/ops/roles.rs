@@ -205,21 +205,6 @@ impl Op for AssignRole {
     }
 }
 
-/// Returns the name of the role that the caller has chosen, or else of the role that is assigned to
-/// the caller's workspace.
-pub(super) async fn effective_role_name(db: &mut Db, cx: &OpContext<'_>) -> Result<Option<Name>> {
-    if let Some(chosen_role) = &cx.caller.role {
-        return Ok(Some(chosen_role.clone()));
-    }
-    let assigned_role: Option<String> =
-        sqlx::query_scalar("SELECT role FROM assigned_roles WHERE owner = $1 AND workspace = $2")
-            .bind(cx.user)
-            .bind(cx.workspace())
-            .fetch_optional(db)
-            .await?;
-    assigned_role.map(Name::try_from).transpose()
-}
-
 /// Returns the role with this name, or fails if there is none.
 pub(super) async fn get(db: &mut Db, name: &Name) -> Result<Role> {
     find(db, name).await?.ok_or_else(|| {

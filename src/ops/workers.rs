@@ -10,15 +10,13 @@ use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use sqlx::any::AnyArguments;
-use sqlx::query::Query;
-use sqlx::{Any, FromRow, Row};
 use tokio::time::Instant;
 
 pub use super::sessions::txn::Assignment;
 use super::sessions::txn::{self, SessionTxn, expire_leases};
 use super::sessions::{MaintenanceJob, maintenance_table, table};
-use super::{Op, OpContext, timestamp_from_micros};
+pub use super::worker_table::WorkerEpoch;
+use super::{Op, OpContext, worker_table};
 use crate::error::Result;
 use crate::model::access::AccessLevel;
 use crate::model::session::{self, Session};
@@ -33,14 +31,6 @@ const LONG_POLL_TIMEOUT: Duration = Duration::from_secs(20);
 /// The minimum number of polls in the length of one lease. Polls are what keeps a worker live, so
 /// each has to return well before the lease runs out.
 const MIN_POLLS_PER_LEASE: u64 = 3;
-
-/// The identity of one registration of a worker.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct WorkerEpoch {
-    pub id: String,
-    /// The number of this registration among those of the worker, counted from 1.
-    pub generation: u64,
-}
 
 /// Registers a worker. This fences the worker's previous registration, and interrupts the turns
 /// that it was running.
@@ -340,7 +330,7 @@ impl Op for ListWorkers {
 
     async fn run(self, cx: &OpContext<'_>) -> Result<Vec<Worker>> {
         let mut db = cx.store.read().await?;
-        list(&mut db, cx).await
+        worker_table::list(&mut db, cx).await
     }
 }
 
@@ -348,66 +338,6 @@ impl Op for ListWorkers {
 pub fn assignments_digest(assignments: &WorkerAssignments) -> Result<String> {
     let json = serde_json::to_string(assignments)?;
     Ok(text::short_digest([json]))
-}
-
-/// Returns all of the user's workers, ordered by id.
-pub(super) async fn list(db: &mut Db, cx: &OpContext<'_>) -> Result<Vec<Worker>> {
-    let now = cx.store.now_micros(db).await?;
-    let sql = "SELECT * FROM workers WHERE owner = $1 ORDER BY id";
-    let rows: Vec<WorkerRow> = sqlx::query_as(sql).bind(cx.user).fetch_all(db).await?;
-    rows.into_iter().map(|row| row.into_worker(now)).collect()
-}
-
-/// Returns the user's worker with this id, whether or not it is live.
-pub(super) async fn find(db: &mut Db, cx: &OpContext<'_>, id: &str) -> Result<Option<Worker>> {
-    let now = cx.store.now_micros(db).await?;
-    let sql = "SELECT * FROM workers WHERE owner = $1 AND id = $2";
-    let row: Option<WorkerRow> =
-        sqlx::query_as(sql).bind(cx.user).bind(id).fetch_optional(db).await?;
-    row.map(|row| row.into_worker(now)).transpose()
-}
-
-/// The columns of the `workers` table that make up a [`Worker`].
-#[derive(FromRow)]
-struct WorkerRow {
-    generation: i64,
-    seen_at: i64,
-    live_until: i64,
-    /// The worker's [`WorkerInfo`] as JSON.
-    place: String,
-    /// The worker's [`Capabilities`] as JSON.
-    facts: String,
-}
-
-impl WorkerRow {
-    fn into_worker(self, now: i64) -> Result<Worker> {
-        Ok(Worker {
-            info: serde_json::from_str(&self.place)?,
-            generation: self.generation as u64,
-            is_live: self.live_until > now,
-            seen_at: timestamp_from_micros(self.seen_at)?,
-            capabilities: serde_json::from_str(&self.facts)?,
-        })
-    }
-}
-
-/// Returns whether the owner has a worker with this id that is live at the time `now`.
-pub(super) async fn is_live(db: &mut Db, owner: &str, id: &str, now: i64) -> Result<bool> {
-    let sql = "SELECT id FROM workers WHERE owner = $1 AND id = $2 AND live_until > $3";
-    let row = sqlx::query(sql).bind(owner).bind(id).bind(now).fetch_optional(db).await?;
-    Ok(row.is_some())
-}
-
-/// Returns the length of the worker's leases in microseconds, or `None` if this registration is
-/// not the worker's current one.
-pub(super) async fn lease_micros(
-    db: &mut Db,
-    cx: &OpContext<'_>,
-    worker: &WorkerEpoch,
-) -> Result<Option<i64>> {
-    let sql = "SELECT lease FROM workers WHERE owner = $1 AND id = $2 AND generation = $3";
-    let Some(row) = worker.bind_query(sql, cx).fetch_optional(db).await? else { return Ok(None) };
-    Ok(Some(row.try_get("lease")?))
 }
 
 /// Returns a worker's assignments: first the running turns, then the queued turns, starting with
@@ -454,18 +384,6 @@ impl ReplacementWorker {
     fn from_columns(generation: i64, info_json: &str) -> Result<Self> {
         let info: WorkerInfo = serde_json::from_str(info_json)?;
         Ok(Self { name: info.name, generation: generation as u64 })
-    }
-}
-
-impl WorkerEpoch {
-    /// Returns `sql` as a query with `$1` bound to the owner, `$2` to the worker's id, and `$3` to
-    /// the generation.
-    fn bind_query(
-        &self,
-        sql: &'static str,
-        cx: &OpContext<'_>,
-    ) -> Query<'static, Any, AnyArguments> {
-        sqlx::query(sql).bind(cx.user).bind(&self.id).bind(self.generation as i64)
     }
 }
 

@@ -3,11 +3,16 @@
 //! [`LoadedPipeline`] reads the pipeline file, [`RunPlan`] checks before the first stage that the
 //! run has everything it needs, and [`run()`] visits the stages. Whether a stage passes is decided
 //! by its contract, its command's exit code or the verifier. An agent's own claim is never enough.
+//!
+//! Each module imports only from those before it in this list: `paths`, `scaffold`, `config`,
+//! `graph`, `run_dir`, `agent_selection`, `verifier`, `run`.
 
+mod agent_selection;
 mod config;
 #[cfg(test)]
 mod fuzz;
 mod graph;
+mod paths;
 mod run;
 mod run_dir;
 pub mod scaffold;
@@ -19,14 +24,11 @@ pub use self::config::source::LoadedPipeline;
 pub use self::config::yaml_reader::{Diagnostic, Severity};
 pub use self::graph::outcome::RunOutcome;
 pub use self::graph::progress::StopPoint;
-pub use self::run::journal::{JournalEntry, JournalStatus, RunReporter};
 pub use self::run::plan::RunPlan;
-
-pub use self::run::tool_hook;
-pub use self::run::{StartMode, run};
+pub use self::run::{run, tool_hook};
+pub use self::run_dir::journal::{JournalEntry, JournalStatus, RunReporter};
 pub use self::run_dir::record::{RunRecord, StageStats};
-pub use self::run_dir::sealed_record;
-pub use self::run_dir::{AUDIT_LOG, RunDir};
+pub use self::run_dir::{AUDIT_LOG, RunDir, StartMode, sealed_record};
 
 /// Quotes `word`, if necessary, so that it can be typed into a shell as a single argument.
 pub fn shell_quote(word: &str) -> String {

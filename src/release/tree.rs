@@ -11,10 +11,9 @@ use super::{Digest, TrustedKeys};
 use crate::error::{Error, IoContext, Result};
 use crate::model::limits;
 use crate::model::skill::SkillFiles;
-use crate::sys::env;
 use crate::sys::fs::{self, FileAccess};
-use crate::sys::guard;
 use crate::sys::process::PROC_SELF_EXE;
+use crate::sys::{env, guard};
 
 /// The path of the binary, relative to a release tree or to an installation's prefix.
 pub const BINARY_PATH: &str = "bin/cyborgy";
@@ -130,8 +129,7 @@ impl ReleaseTree {
             std::fs::set_permissions(path, Permissions::from_mode(mode))
                 .io_context("write", path)?;
         }
-        let root = File::open(&self.0).io_context("open", &self.0)?;
-        rustix::fs::syncfs(root).io_context("write", &self.0)
+        fs::sync_file_system(&self.0)
     }
 
     /// Returns the files and symlinks that an installation links to from its own `bin` and `share`

@@ -1,60 +1,23 @@
 //! Serves operations and MCP to programs. These routes accept a bearer token, and never a cookie.
 
-use std::sync::Arc;
-
 use axum::Extension;
 use axum::body::{Body, Bytes};
-use axum::extract::{FromRequestParts, Path, Query, Request};
-use axum::http::HeaderValue;
-use axum::http::header::{AUTHORIZATION, CONTENT_LENGTH, CONTENT_TYPE};
-use axum::http::request::Parts;
+use axum::extract::{Path, Query, Request};
+use axum::http::header::{CONTENT_LENGTH, CONTENT_TYPE};
 use axum::response::{IntoResponse, Response};
 use futures_util::StreamExt;
 use serde::Deserialize;
 
+use super::bearer::Bearer;
 use super::monitoring::{OpName, UserName};
 use super::{App, AppState, memory_budget};
 use crate::client::Backend;
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::{Error, Result};
 use crate::model::access::{AccessLevel, Principal};
-use crate::model::limits;
-use crate::model::workspace::{self, Caller, WorkspaceIdentity};
-use crate::ops::accounts::auth;
+use crate::model::workspace::{Caller, WorkspaceIdentity};
+use crate::model::{limits, workspace_id};
 use crate::ops::registry;
 use crate::sys;
-
-/// An extractor for the principal that a request's bearer token belongs to. The token is checked
-/// before any of the body is read.
-pub struct Bearer(Principal);
-
-impl FromRequestParts<Arc<App>> for Bearer {
-    type Rejection = Error;
-
-    async fn from_request_parts(parts: &mut Parts, app: &Arc<App>) -> Result<Self> {
-        // The header is removed from the request, so that no later code can log the token.
-        let header = parts.headers.remove(AUTHORIZATION);
-        let Some(token) = header.as_ref().and_then(parse_bearer_token) else {
-            return Err(unauthenticated_error("the server needs a token"));
-        };
-        let Some(principal) = auth::authenticate_bearer(&app.store, token).await? else {
-            return Err(unauthenticated_error(
-                "the server does not know this token: it is revoked, expired or another server's",
-            ));
-        };
-        Ok(Self(principal))
-    }
-}
-
-/// Returns the token in an `Authorization` header, or `None` if its scheme is not `Bearer`.
-fn parse_bearer_token(header: &HeaderValue) -> Option<&str> {
-    let (scheme, token) = header.to_str().ok()?.split_once(' ')?;
-    if scheme.eq_ignore_ascii_case("bearer") { Some(token.trim()) } else { None }
-}
-
-fn unauthenticated_error(message: &str) -> Error {
-    Error::new(ErrorKind::Unauthenticated, message)
-        .hint("run `cyborgy login`, or set CYBORGY_TOKEN to a token from `cyborgy tokens create`")
-}
 
 /// Runs the operation that the path names, and responds with its output or its error as JSON.
 pub async fn handle_op(
@@ -140,7 +103,7 @@ pub async fn handle_mcp(
     Query(query): Query<McpQuery>,
     request: Request,
 ) -> Result<Response> {
-    let requested_workspace = query.workspace.as_deref().map(workspace::normalize_id);
+    let requested_workspace = query.workspace.as_deref().map(workspace_id::normalize_id);
     let Some(workspace_id) = requested_workspace.or(principal.grant.workspace.clone()) else {
         return Err(Error::usage("no workspace is named").hint(
             "add `?workspace=ID` to the address; `cyborgy workspace show` gives a project's id",

@@ -3,6 +3,7 @@
 //! The server keeps its state in the store, so any number of replicas can share one store.
 
 mod api;
+mod bearer;
 mod error_response;
 mod memory_budget;
 mod monitoring;
@@ -25,7 +26,6 @@ use axum_server::Handle;
 use axum_server::accept::NoDelayAcceptor;
 use axum_server::tls_rustls::{RustlsAcceptor, RustlsConfig};
 use hyper_util::rt::TokioTimer;
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use tokio::net::TcpSocket;
 use tokio::sync::mpsc;
@@ -39,11 +39,10 @@ use crate::model::address::ServerAddress;
 use crate::model::profile::Profile;
 use crate::model::release_target::ReleaseTarget;
 use crate::ops::accounts::auth;
-use crate::ops::housekeeping;
-use crate::ops::release;
 use crate::ops::tunnels::relay;
+use crate::ops::{housekeeping, release};
 use crate::store::{PoolProfile, Store};
-use crate::sys::signals;
+use crate::sys::{process, signals};
 
 /// The default limit for a request's body, which applies to forms. Operations and MCP messages have
 /// their own limits.
@@ -296,8 +295,7 @@ async fn handle_signals(
 /// Both are needed for a fleet of workers, which hold two connections each and may all connect at
 /// the same time.
 fn bind(address: SocketAddr) -> std::io::Result<TcpListener> {
-    let file_limit = getrlimit(Resource::Nofile);
-    setrlimit(Resource::Nofile, Rlimit { current: file_limit.maximum, ..file_limit })?;
+    process::raise_open_file_limit()?;
     let socket = if address.is_ipv4() { TcpSocket::new_v4()? } else { TcpSocket::new_v6()? };
     socket.set_reuseaddr(true)?;
     socket.bind(address)?;

@@ -12,7 +12,7 @@ use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::Registry;
 
 use super::AppState;
-use super::api::Bearer;
+use super::bearer::Bearer;
 use crate::error::{Error, Result};
 use crate::ops::Op;
 use crate::ops::release::AwaitRelease;

@@ -13,9 +13,8 @@ use tokio::task::JoinHandle;
 use crate::client::runner_socket::{self, RawRequest};
 use crate::client::{AppContext, Backend, Backoff};
 use crate::error::{Error, ErrorKind, IoContext, Result};
-use crate::model::access::AgentScope;
 use crate::model::session::Lease;
-use crate::model::workspace::Caller;
+use crate::model::workspace::{AgentScope, Caller};
 use crate::sys::process::ProcessId;
 use crate::sys::{self, fs, unix_socket};
 

@@ -8,15 +8,13 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 use walkdir::{DirEntry, WalkDir};
 
+use super::folder::MARKER_FILE;
 use super::{LoadedSkill, SkillTree};
 use crate::error::{Error, IoContext, Result};
 use crate::model::limits;
 use crate::model::name::Name;
 use crate::model::skill::SkillFiles;
 use crate::sys::fs::{FileAccess, read_text_if_exists, write_files};
-
-/// The name of the file that marks a folder as a checkout.
-pub const MARKER_FILE: &str = ".cyborgy-skill.json";
 
 /// The contents of [`MARKER_FILE`].
 #[derive(Debug, Serialize, Deserialize)]

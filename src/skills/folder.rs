@@ -8,11 +8,13 @@ use std::path::{Path, PathBuf};
 use tempfile::TempDir;
 use walkdir::{DirEntry, WalkDir};
 
-use super::checkout::MARKER_FILE;
 use crate::error::{Error, IoContext, Result};
 use crate::model::name::Name;
 use crate::model::skill::{SKILL_MD, SkillFileData, SkillFiles};
 use crate::model::{limits, text};
+
+/// The name of the file that marks a folder as a checkout.
+pub const MARKER_FILE: &str = ".cyborgy-skill.json";
 
 /// The names of files and folders that tools leave behind, and that are not part of a skill.
 const IGNORED_NAMES: [&str; 5] = [".git", ".DS_Store", "__MACOSX", "__pycache__", MARKER_FILE];

@@ -6,4 +6,4 @@ mod fetch;
 mod folder;
 
 pub use self::fetch::fetch;
-pub use self::folder::{LoadedSkill, SkillTree};
+pub use self::folder::{LoadedSkill, MARKER_FILE, SkillTree};

@@ -2,21 +2,18 @@
 
 use std::fs::File;
 use std::io::ErrorKind;
-use std::mem::MaybeUninit;
-use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
-use rustix::fs::inotify;
-use rustix::io::Errno;
 use sqlx::any::AnyPoolOptions;
 use sqlx::{AnyPool, Executor};
 
 use super::{Db, Dialect, EraseMode, PoolProfile, Waiters, migrations};
 use crate::error::{Error, IoContext, Result};
 use crate::model::text;
+use crate::sys::deletion_watcher::DeletionWatcher;
 use crate::sys::fs;
 
 /// The SQL that is specific to SQLite.
@@ -46,7 +43,6 @@ const RESTORE_HINT: &str = "restore store.db from a backup, or move it aside to 
 
 /// The number of topics that fit in a file name, which is limited to 255 bytes.
 const MAX_TOPICS_PER_FILE_NAME: usize = 15;
-const INOTIFY_BUFFER_BYTES: usize = 4096;
 
 // These are SQLite's primary result codes, under the names that its documentation uses.
 const SQLITE_BUSY: u8 = 5;
@@ -156,34 +152,21 @@ fn create_and_delete(path: &Path) -> std::io::Result<()> {
 pub fn listen(store_path: &Path, waiters: Arc<Waiters>) -> Result<()> {
     let notify_dir = notify_dir(store_path);
     fs::create_private_dir(&notify_dir)?;
-    let inotify_fd = watch_for_deletions(&notify_dir)
+    let watcher = DeletionWatcher::new(&notify_dir)
         .io_context("watch", &notify_dir)
         .map_err(|error| error.hint("raise the sysctl fs.inotify.max_user_instances"))?;
-    std::thread::spawn(move || forward_notifications(inotify_fd, &waiters));
+    std::thread::spawn(move || forward_notifications(watcher, &waiters));
     Ok(())
 }
 
-fn watch_for_deletions(folder: &Path) -> rustix::io::Result<OwnedFd> {
-    let inotify_fd = inotify::init(inotify::CreateFlags::CLOEXEC)?;
-    inotify::add_watch(&inotify_fd, folder, inotify::WatchFlags::DELETE)?;
-    Ok(inotify_fd)
-}
-
 /// Wakes the listeners for the topics in each deleted file's name, until reading an event fails.
-fn forward_notifications(inotify_fd: OwnedFd, waiters: &Waiters) {
-    let mut buffer = [MaybeUninit::uninit(); INOTIFY_BUFFER_BYTES];
-    let mut reader = inotify::Reader::new(inotify_fd, &mut buffer);
-    loop {
-        match reader.next().as_ref().map(|event| event.file_name()) {
-            Ok(Some(topics)) => waiters.wake(&topics.to_string_lossy()),
-            // An event without a name, such as a queue overflow, may stand for any topic.
-            Ok(None) | Err(&Errno::INTR) => waiters.wake_all(),
-            Err(error) => {
-                tracing::error!(%error, "cannot watch the store any more");
-                return;
-            }
-        }
-    }
+fn forward_notifications(watcher: DeletionWatcher, waiters: &Waiters) {
+    let error = watcher.run(|file_name| match file_name {
+        Some(topics) => waiters.wake(topics),
+        // A deletion that was missed may stand for any topic.
+        None => waiters.wake_all(),
+    });
+    tracing::error!(%error, "cannot watch the store any more");
 }
 
 /// Returns the folder beside the store in which [`wake`] creates its files.

@@ -9,9 +9,8 @@ use super::{folder_history, fs};
 use crate::error::{Error, IoContext, Result};
 use crate::model::limits;
 use crate::model::name::Name;
-use crate::model::workspace::{
-    Caller, LOCAL_ID_PREFIX, WorkspaceIdentity, normalize_id, remote_id,
-};
+use crate::model::workspace::{Caller, WorkspaceIdentity};
+use crate::model::workspace_id::{LOCAL_ID_PREFIX, normalize_id, remote_id};
 
 /// The maximum number of origins to follow from one local clone to the next. A limit is needed
 /// because they may form a cycle.

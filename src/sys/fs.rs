@@ -6,6 +6,7 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsE
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
+use rustix::fs::{AtFlags, FileType, OFlags, statat};
 use tempfile::TempPath;
 
 use crate::config_edit::{ConfigEntry, ConfigFormat};
@@ -305,4 +306,25 @@ pub fn path_to_str(path: &Path) -> Result<&str> {
     path.to_str().ok_or_else(|| {
         Error::invalid(format!("the path {} is not UTF-8", path.display())).hint("rename it")
     })
+}
+
+/// Returns whether `path`, relative to the open directory `dir`, is a regular file with content.
+pub fn has_non_empty_file(dir: &File, path: &Path) -> bool {
+    let Ok(stat) = statat(dir, path, AtFlags::empty()) else {
+        return false;
+    };
+    FileType::from_raw_mode(stat.st_mode).is_file() && stat.st_size > 0
+}
+
+/// Writes everything that is cached for the file system that holds `dir` to disk.
+pub fn sync_file_system(dir: &Path) -> Result<()> {
+    let handle = File::open(dir).io_context("open", dir)?;
+    rustix::fs::syncfs(handle).io_context("write", dir)
+}
+
+/// Opens `path` with `options`, without following a symlink in its last component and without
+/// blocking on a named pipe.
+pub fn open_no_follow(path: &Path, options: &mut OpenOptions) -> io::Result<File> {
+    let flags = OFlags::NOFOLLOW | OFlags::NONBLOCK;
+    options.custom_flags(flags.bits() as i32).open(path)
 }

@@ -3,6 +3,7 @@
 pub mod caller;
 pub mod cipher;
 pub mod config;
+pub mod deletion_watcher;
 pub mod dirs;
 pub mod env;
 mod folder_history;
@@ -11,9 +12,11 @@ pub mod git;
 pub mod guard;
 pub mod http;
 pub mod init;
+pub mod pinned_file;
 pub mod process;
 pub mod signals;
 pub mod stable_path;
+pub mod terminal;
 pub mod unix_socket;
 
 use crate::error::{Error, Result};
@@ -48,4 +51,9 @@ pub fn random_bytes<const N: usize>() -> Result<[u8; N]> {
     getrandom::fill(&mut bytes)
         .map_err(|error| Error::failed(format!("no source of randomness: {error}")))?;
     Ok(bytes)
+}
+
+/// Returns the name of this machine.
+pub fn hostname() -> String {
+    rustix::system::uname().nodename().to_string_lossy().into_owned()
 }

@@ -1,15 +1,17 @@
 //! Identifies, signals and reaps processes, and replaces this process with another program.
 
-use std::fmt;
-use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command};
 use std::str::FromStr;
 use std::time::Duration;
+use std::{fmt, fs, io};
 
-use rustix::process::{Pid, Signal, WaitOptions};
+pub use rustix::process::Signal;
+use rustix::process::{
+    Pid, Resource, Rlimit, WaitId, WaitIdOptions, WaitOptions, getrlimit, setrlimit,
+};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_getcpu, sched_setaffinity};
 use serde::{Deserialize, Serialize};
 
@@ -238,6 +240,42 @@ pub fn reap_children(child: Pid) -> Option<u8> {
         }
     }
     None
+}
+
+/// Detaches this process from its terminal, by making it the leader of a new session. Does nothing
+/// if it already leads a process group.
+pub fn detach_from_terminal() {
+    let _ = rustix::process::setsid();
+}
+
+/// Has the kernel kill this process when the thread that started it exits.
+pub fn die_with_parent() -> io::Result<()> {
+    rustix::process::set_parent_process_death_signal(Some(Signal::KILL))?;
+    Ok(())
+}
+
+/// Kills this process at once, without giving it a chance to clean up.
+pub fn kill_self() {
+    let _ = rustix::process::kill_process(rustix::process::getpid(), Signal::KILL);
+}
+
+/// Waits for `leader` to exit, and then sends SIGTERM to the rest of its process group. The caller
+/// still has to reap `leader`.
+pub fn terminate_group_after_exit(leader: &Child) {
+    // `NOWAIT` leaves the leader unreaped, so no other process group can take its id before the
+    // signal is sent.
+    let group = Pid::from_child(leader);
+    let _ = rustix::io::retry_on_intr(|| {
+        rustix::process::waitid(WaitId::Pid(group), WaitIdOptions::EXITED | WaitIdOptions::NOWAIT)
+    });
+    let _ = rustix::process::kill_process_group(group, Signal::TERM);
+}
+
+/// Raises this process's limit on open files as far as it is allowed to.
+pub fn raise_open_file_limit() -> io::Result<()> {
+    let limit = getrlimit(Resource::Nofile);
+    setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit })?;
+    Ok(())
 }
 
 #[cfg(test)]

@@ -15,7 +15,6 @@ use std::process::Command;
 use std::time::Duration;
 
 use jiff::Timestamp;
-use rustix::process::{Signal, set_parent_process_death_signal};
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
@@ -23,7 +22,7 @@ use super::WorkerSettings;
 use crate::client::AppContext;
 use crate::error::{Error, Result};
 use crate::model::{limits, text};
-use crate::sys::process::ProcessId;
+use crate::sys::process::{self, ProcessId};
 use crate::sys::{fs, signals};
 
 /// The exit code of a fenced worker, which is `EX_CONFIG`. It also lets a service manager tell a
@@ -123,7 +122,7 @@ impl WorkerRunArgs {
 ///
 /// After this call, the kernel kills this process when its manager dies.
 pub fn watch_manager() -> Result<watch::Sender<RunState>> {
-    set_parent_process_death_signal(Some(Signal::KILL))
+    process::die_with_parent()
         .map_err(|error| Error::failed(format!("cannot follow the manager: {error}")))?;
     let run_state = watch::Sender::new(RunState::Serve);
 

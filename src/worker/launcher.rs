@@ -22,7 +22,6 @@ use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
-use rustix::process::Signal;
 use serde::{Deserialize, Serialize};
 
 use super::{ManagerState, Runtime, WorkerSettings, ipc, settings};
@@ -30,7 +29,7 @@ use crate::client::AppContext;
 use crate::error::{Error, ErrorKind, IoContext, Result};
 use crate::model::limits;
 use crate::sys::fs;
-use crate::sys::process::{self, ProcessId};
+use crate::sys::process::{self, ProcessId, Signal};
 
 /// How long to wait for a manager's worker to register.
 const REGISTRATION_TIMEOUT: Duration = Duration::from_secs(45);

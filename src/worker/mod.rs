@@ -12,12 +12,14 @@ mod ipc;
 mod launcher;
 mod maintenance;
 mod manager;
+mod manager_state;
 mod serve;
 mod settings;
 mod turn;
 
 pub use self::ipc::{FENCED_EXIT_CODE, FenceRecord, WorkerRunArgs};
 pub use self::launcher::{Launcher, ManagerLock, ManagerRecord};
-pub use self::manager::{ManagerOutcome, ManagerState, QuarantinedRuntime, Runtime, run_manager};
+pub use self::manager::{ManagerOutcome, run_manager};
+pub use self::manager_state::{ManagerState, QuarantinedRuntime, Runtime};
 pub use self::serve::serve;
 pub use self::settings::WorkerSettings;

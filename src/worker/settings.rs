@@ -13,7 +13,7 @@ use crate::model::worker::WorkerInfo;
 use crate::ops::workers::LEASE_SECONDS_RANGE;
 use crate::session::WarmLimits;
 use crate::sys::config::Config;
-use crate::sys::{caller, fs};
+use crate::sys::{self, caller, fs};
 
 const DEFAULT_MAX_TURNS: u64 = 16;
 const MAX_TURNS_RANGE: RangeInclusive<u64> = 1..=256;
@@ -138,7 +138,7 @@ impl WorkerSettings {
 fn worker_name(requested: Option<String>) -> Result<String> {
     let name = match requested {
         Some(name) => text::one_line(&name),
-        None => rustix::system::uname().nodename().to_string_lossy().into_owned(),
+        None => sys::hostname(),
     };
     if name.is_empty() {
         return Err(Error::usage("the worker has no name").hint("give one with `--name`"));

@@ -92,7 +92,8 @@ fn another_user_gets_nothing_of_a_session_or_a_file() {
     }
 
     // Only Ana can approve the request, and only with her own CSRF token.
-    let csrf_token_of = |browser: &WebSession| get(browser, "/").form_field("csrf_token").to_owned();
+    let csrf_token_of =
+        |browser: &WebSession| get(browser, "/").form_field("csrf_token").to_owned();
     let session_url = url(&format!("/sessions/{session_id}"));
     let approve = |browser: &WebSession, csrf_token: &str| {
         let form = format!("do=allow&request={request_id}&csrf_token={csrf_token}");

@@ -148,7 +148,11 @@ fn a_private_tunnel_admits_its_signed_in_owner_alone() {
     assert_eq!(other_tunnel.send(&server, "GET", "/", &[cookie_header], "").status, 403);
     let home_page = ana_browser.send("GET", &format!("{}/", server.url), "");
     let csrf_token = home_page.form_field("csrf_token");
-    ana_browser.send("POST", &format!("{}/sign-out", server.url), &format!("csrf_token={csrf_token}"));
+    ana_browser.send(
+        "POST",
+        &format!("{}/sign-out", server.url),
+        &format!("csrf_token={csrf_token}"),
+    );
     assert_eq!(get(&[cookie_header]).status, 403);
 }
 

@@ -2,8 +2,9 @@
 
 use serde_json::{Value, json};
 
-use crate::agent::driver::{Driver, DriverOptions, ThinkingLevel};
+use crate::agent::driver::Driver;
 use crate::agent::native_config::NativeConfig;
+use crate::agent::options::{DriverOptions, ThinkingLevel};
 use crate::agent::probe::{Framing, Probe, array_items};
 use crate::agent::protocol::StreamJson;
 use crate::agent::{

@@ -3,8 +3,9 @@
 
 use serde_json::{Value, json};
 
-use crate::agent::driver::{Driver, DriverOptions};
+use crate::agent::driver::Driver;
 use crate::agent::native_config::NativeConfig;
+use crate::agent::options::DriverOptions;
 use crate::agent::probe::{Framing, Probe, array_items};
 use crate::agent::protocol::{Acp, reclassify_trailing_error};
 use crate::agent::{

@@ -5,8 +5,9 @@
 
 use serde_json::json;
 
-use crate::agent::driver::{Driver, DriverOptions};
+use crate::agent::driver::Driver;
 use crate::agent::native_config::{NativeConfig, default_mcp_entry};
+use crate::agent::options::DriverOptions;
 use crate::agent::probe::{Probe, shows_prompt};
 use crate::agent::protocol::{Acp, reclassify_trailing_error};
 use crate::agent::{

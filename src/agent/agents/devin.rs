@@ -10,8 +10,9 @@ use std::time::{Duration, Instant};
 
 use serde_json::{Map, Value};
 
-use crate::agent::driver::{Driver, DriverOptions};
+use crate::agent::driver::Driver;
 use crate::agent::native_config::{NativeConfig, default_mcp_entry};
+use crate::agent::options::DriverOptions;
 use crate::agent::probe::{Probe, shows_prompt};
 use crate::agent::protocol::Acp;
 use crate::agent::{Agent, AgentArgs, Invocation, LaunchContext, ModelSource, ModelSourceKind};

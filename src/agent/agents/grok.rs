@@ -3,8 +3,9 @@
 
 use serde_json::{Value, json};
 
-use crate::agent::driver::{ApprovalPolicy, Driver, DriverOptions};
+use crate::agent::driver::Driver;
 use crate::agent::native_config::NativeConfig;
+use crate::agent::options::DriverOptions;
 use crate::agent::probe::{Framing, Probe};
 use crate::agent::protocol::{Acp, AcpDialect, permission_response};
 use crate::agent::{
@@ -15,6 +16,7 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::model::model_catalog::Model;
 use crate::model::profile::Profile;
 use crate::model::quota::QuotaWindow;
+use crate::model::session::ApprovalPolicy;
 use crate::model::skill::SkillFiles;
 use crate::model::tool_names;
 use crate::prompt::brief;

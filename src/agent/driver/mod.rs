@@ -8,7 +8,7 @@
 //! - Cancelling a turn always works.
 //! - No process is left behind.
 
-mod options;
+mod settings;
 mod transport;
 
 use std::collections::{BTreeMap, VecDeque};
@@ -20,12 +20,14 @@ use jiff::Timestamp;
 use serde_json::Value;
 use tokio::time::{Instant, timeout_at};
 
-pub use self::options::{ApprovalPolicy, Driver, DriverOptions, ThinkingLevel};
+pub use self::settings::Driver;
 use self::transport::{StdioTransport, TransportEvent};
+use super::options::DriverOptions;
 use super::protocol::{MockProtocol, Protocol, ProtocolAction};
 use crate::error::Result;
 use crate::model::event::{Event, TurnOutcome};
 use crate::model::mask::{EventMasker, Secrets};
+use crate::model::session::ApprovalPolicy;
 use crate::model::{limits, text};
 
 /// The time that an agent has to end a cancelled turn before it is killed.

@@ -9,9 +9,10 @@ use super::{
     Protocol, ProtocolAction, content_text, handled_as_command_outcome, string_or_empty,
     with_details,
 };
-use crate::agent::driver::{ApprovalPolicy, DriverOptions};
+use crate::agent::options::DriverOptions;
 use crate::agent::probe::array_items;
 use crate::model::event::{Event, TokenUsage, TurnOutcome};
+use crate::model::session::ApprovalPolicy;
 
 const PROTOCOL_VERSION: u64 = 1;
 

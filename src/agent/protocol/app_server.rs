@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use super::json_rpc::{self, IncomingMessage, JsonRpc};
 use super::{Protocol, ProtocolAction, content_text, string_or_empty, with_details};
-use crate::agent::driver::DriverOptions;
+use crate::agent::options::DriverOptions;
 use crate::model::event::{Event, TokenUsage, TurnOutcome};
 
 /// The fields of an approval request that only serve the protocol, and are hidden from the user.

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use super::{
     Protocol, ProtocolAction, content_text, handled_as_command_outcome, string_or_empty, sum_fields,
 };
-use crate::agent::driver::DriverOptions;
+use crate::agent::options::DriverOptions;
 use crate::agent::probe::array_items;
 use crate::model::event::{Event, TokenUsage, TurnOutcome};
 

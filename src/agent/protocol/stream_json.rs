@@ -7,7 +7,7 @@ use super::{
     DENIED_MESSAGE, Protocol, ProtocolAction, content_text, handled_as_command_outcome,
     string_or_empty, sum_fields, with_details,
 };
-use crate::agent::driver::DriverOptions;
+use crate::agent::options::DriverOptions;
 use crate::agent::probe::array_items;
 use crate::model::event::{Event, TokenUsage, TurnOutcome};
 

@@ -4,8 +4,8 @@ use clap::Subcommand;
 use serde_json::json;
 
 use crate::cli::ui::{OutputFormat, Ui};
-use crate::client::login::{self, Credential, TokenStore};
-use crate::client::{AppContext, RemoteBackend};
+use crate::client::credential::{Credential, TokenStore};
+use crate::client::{AppContext, RemoteBackend, login};
 use crate::error::{Error, Result};
 use crate::model::address::ServerAddress;
 use crate::sys::config::Config;

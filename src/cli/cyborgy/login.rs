@@ -8,14 +8,14 @@ use serde_json::json;
 use super::config::{validate_address, warn_if_env_overrides};
 use super::dump;
 use crate::cli::ui::{OutputFormat, Ui};
-use crate::client::login::{self, Credential, TokenStore};
-use crate::client::{AppContext, Backend, DatabaseLocation, RemoteBackend, device_flow};
+use crate::client::credential::{Credential, TokenStore};
+use crate::client::{AppContext, Backend, DatabaseLocation, RemoteBackend, device_flow, login};
 use crate::error::{Error, ErrorKind, Result};
 use crate::model::address::ServerAddress;
 use crate::ops::accounts::tokens::{LogOut, WhoAmI};
 use crate::ops::dump::CountRecords;
 use crate::sys::config::Config;
-use crate::sys::env;
+use crate::sys::{self, env};
 
 #[derive(Debug, Args)]
 pub struct LoginArgs {
@@ -105,7 +105,7 @@ pub async fn login(args: LoginArgs, app: &AppContext, ui: &Ui) -> Result<()> {
     validate_address(address, target.allows_http, target.will_be_saved, app)?;
 
     let remote = remote_with_saved_token(address, app);
-    let hostname = rustix::system::uname().nodename().to_string_lossy().into_owned();
+    let hostname = sys::hostname();
     let authorization = device_flow::request_authorization(&remote, &hostname)
         .await
         .map_err(|error| target.explain_unavailable(error))?;

@@ -8,7 +8,7 @@ use crate::client::AppContext;
 use crate::error::{Error, Result};
 use crate::model::access::TokenGrant;
 use crate::model::name::Name;
-use crate::model::workspace;
+use crate::model::workspace_id;
 use crate::ops::accounts::tokens::{CreateToken, ListTokens, RevokeToken, Token};
 
 #[derive(Debug, Args)]
@@ -89,7 +89,7 @@ fn resolve_workspace_id(argument: &str, app: &AppContext) -> Result<String> {
         return Err(Error::usage(format!("{argument} is a folder, not a workspace's id"))
             .hint("run this there, with `--workspace .`"));
     }
-    Ok(workspace::normalize_id(argument))
+    Ok(workspace_id::normalize_id(argument))
 }
 
 fn print_table(tokens: &[Token], ui: &Ui) -> Result<()> {

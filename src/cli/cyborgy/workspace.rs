@@ -10,7 +10,8 @@ use crate::client::AppContext;
 use crate::error::Result;
 use crate::launch;
 use crate::model::text;
-use crate::model::workspace::{self, LOCAL_ID_PREFIX, Workspace, WorkspaceSummary};
+use crate::model::workspace::{Workspace, WorkspaceSummary};
+use crate::model::workspace_id::{self, LOCAL_ID_PREFIX};
 use crate::ops::workspace::{
     GetSharers, GetWorkspace, ListUnmergedWorkspaces, MergeWorkspace, ShareWorkspace,
     SummarizeWorkspaces,
@@ -95,7 +96,7 @@ async fn merge(
     app: &AppContext,
     ui: &Ui,
 ) -> Result<()> {
-    let merged = app.call(MergeWorkspace { old: workspace::normalize_id(old), publish }).await?;
+    let merged = app.call(MergeWorkspace { old: workspace_id::normalize_id(old), publish }).await?;
     let current = app.call(GetWorkspace).await?;
     ui.status(format!(
         "Merged {} ({}) into {}.",

@@ -9,12 +9,13 @@ use tokio::sync::Semaphore;
 
 use super::throttle::{throttle, throttle_peer};
 use super::users::{self, PasswordLink};
-use super::{TokenKind, hash_secret, issue_token, tokens};
+use super::{TokenKind, issue_token, tokens};
 use crate::error::{Error, ErrorKind, Result};
 use crate::model::access::{DEFAULT_OWNER, Principal, TokenGrant};
 use crate::model::address::ServerAddress;
 use crate::model::limits;
 use crate::model::name::Name;
+use crate::ops::secret::hash_secret;
 use crate::ops::{now_micros, set_server_setting, tombstones};
 use crate::store::{BatchedQuery, Db, Store, bulk_query};
 
@@ -194,15 +195,6 @@ pub async fn redeem_link(store: &Store, link: &str, password: String) -> Result<
 pub fn link_expired_error() -> Error {
     Error::not_found("this link has been used, or has expired")
         .hint("ask an owner to run `cyborgy users reset NAME`")
-}
-
-/// Revokes the token that `principal` was authenticated with.
-pub async fn sign_out(store: &Store, principal: &Principal) -> Result<()> {
-    let token_id = principal.token.as_deref().unwrap_or_default();
-    let mut db = store.write().await?;
-    tokens::delete(&mut db, &principal.user, token_id).await?;
-    db.commit().await?;
-    Ok(())
 }
 
 /// Resets the count of the user's sign-in attempts, and returns the secret of a new browser token.

@@ -5,13 +5,12 @@ use jiff::SignedDuration;
 use sqlx::FromRow;
 
 use super::throttle::{throttle, throttle_peer};
-use super::{
-    TokenKind, begin_authenticated_write, hash_secret, issue_token, micros_from_now, new_secret,
-};
+use super::{TokenKind, begin_authenticated_write, issue_token, micros_from_now};
 use crate::error::{Error, Result};
 use crate::model::access::{Principal, TokenGrant};
 use crate::model::text;
 use crate::ops::now_micros;
+use crate::ops::secret::{hash_secret, new_secret};
 use crate::store::Store;
 use crate::sys;
 

@@ -14,15 +14,12 @@ use jiff::SignedDuration;
 use serde::{Deserialize, Serialize};
 
 use super::now_micros;
+use super::secret::{hash_secret, new_secret};
 use crate::error::{Error, ErrorKind, Result};
 use crate::model::access::{Principal, TokenGrant};
 use crate::model::name::Name;
-use crate::model::text;
 use crate::store::{Db, Store, Transaction};
-use crate::sys;
 
-/// The number of random bytes in a secret.
-const SECRET_BYTES: usize = 32;
 /// The length of a token's id. SQL that finds a token by its id repeats this number.
 const TOKEN_ID_CHARS: usize = 12;
 
@@ -50,18 +47,6 @@ impl TokenKind {
             Self::Link => "link",
         }
     }
-}
-
-/// Generates a random secret. Its fixed prefix lets secret scanners recognize a leaked token.
-pub(super) fn new_secret() -> Result<String> {
-    let random_bytes = sys::random_bytes::<SECRET_BYTES>()?;
-    Ok(format!("cyb_{}", hex::encode(random_bytes)))
-}
-
-/// Returns the digest that is stored in place of a secret. A secret has 256 random bits and cannot
-/// be guessed, so a fast hash is enough.
-pub(super) fn hash_secret(secret: &str) -> String {
-    text::digest([secret])
 }
 
 /// Returns the short id by which people refer to a token, which is the start of its digest.

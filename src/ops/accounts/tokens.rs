@@ -4,12 +4,13 @@ use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
 use sqlx::FromRow;
 
-use super::{TokenKind, hash_secret, issue_token, token_id};
+use super::{TokenKind, issue_token, token_id};
 use crate::error::{Error, Result};
 use crate::model::access::{self, AccessLevel, Principal, TokenGrant};
 use crate::model::name::Name;
+use crate::ops::secret::hash_secret;
 use crate::ops::{Op, OpContext, now_micros, roles, timestamp_from_micros, tombstones};
-use crate::store::Db;
+use crate::store::{Db, Store};
 
 /// The longest lifetime that can be requested for a token that expires.
 const MAX_LIFETIME_DAYS: u32 = 3650;
@@ -224,7 +225,7 @@ impl Op for LogOut {
     type Output = ();
 
     async fn run(self, cx: &OpContext<'_>) -> Result<()> {
-        super::auth::sign_out(cx.store, cx.principal).await
+        sign_out(cx.store, cx.principal).await
     }
 }
 
@@ -247,4 +248,13 @@ pub(super) async fn delete(db: &mut Db, owner: &str, id: &str) -> Result<()> {
     // A token's id is the first 12 characters of its digest. See `token_id`.
     let sql = "DELETE FROM tokens WHERE owner = $1 AND substr(digest, 1, 12) = $2 RETURNING digest";
     tombstones::delete_and_record(db, sql, owner, &[id]).await
+}
+
+/// Revokes the token that `principal` was authenticated with.
+pub async fn sign_out(store: &Store, principal: &Principal) -> Result<()> {
+    let token_id = principal.token.as_deref().unwrap_or_default();
+    let mut db = store.write().await?;
+    delete(&mut db, &principal.user, token_id).await?;
+    db.commit().await?;
+    Ok(())
 }

@@ -5,6 +5,7 @@
 
 use std::time::Duration;
 
+use jiff::Timestamp;
 use reqwest::header::{
     ACCEPT, AUTHORIZATION, CONTENT_TYPE, HeaderMap, HeaderName, HeaderValue, LOCATION,
 };
@@ -21,8 +22,9 @@ use crate::model::address::ServerAddress;
 use crate::model::name::Name;
 use crate::model::{event, limits};
 use crate::openapi::{ApiOperation, ApiRequest};
-use crate::ops::{Op, OpContext, roles};
-use crate::sys::http;
+use crate::ops::effective_role::effective_role_name;
+use crate::ops::{Op, OpContext};
+use crate::sys::{self, http};
 
 /// The time allowed for a whole call, including all its retries and redirects.
 const CALL_TIMEOUT: Duration = Duration::from_secs(30);
@@ -88,7 +90,7 @@ impl Op for CallApi {
         limits::LABEL_BYTES.check(self.operation.len())?;
         limits::API_INPUT_BYTES.check(serde_json::to_string(&self.inputs)?.len())?;
         let mut db = cx.store.read().await?;
-        let role = roles::effective_role_name(&mut db, cx).await?;
+        let role = effective_role_name(&mut db, cx).await?;
         drop(db);
 
         // The record is saved before the call is made, so that no call is missing from the log.
@@ -374,4 +376,34 @@ fn parse_json_losslessly(text: &str) -> Option<Value> {
 fn long_numbers(text: &str) -> impl Iterator<Item = &str> {
     text.split(|c: char| !c.is_ascii_digit() && c != '.')
         .filter(|number| number.len() > MAX_EXACT_DIGITS)
+}
+
+impl ApiCallRecord {
+    /// Creates the record for a call that is about to be made. Its result is `unfinished`.
+    fn begin(cx: &OpContext<'_>, call: &CallApi, role: Option<Name>) -> Result<Self> {
+        Ok(Self {
+            id: sys::new_id()?,
+            called_at: Timestamp::now(),
+            user: cx.user.to_owned(),
+            workspace: cx.workspace().to_owned(),
+            role,
+            agent: cx.caller.agent.clone(),
+            session: cx.agent_lease().map(|lease| lease.session.clone()),
+            api: call.api.clone(),
+            operation: call.operation.clone(),
+            result: "unfinished".to_owned(),
+        })
+    }
+
+    /// Sets the record's result from the way in which the call ended.
+    fn set_result(&mut self, result: &Result<ApiResponse>) {
+        self.result = match result {
+            Ok(response) => response.status.to_string(),
+            Err(error) => match error.kind {
+                ErrorKind::Forbidden => "refused".to_owned(),
+                ErrorKind::Invalid | ErrorKind::NotFound => "invalid".to_owned(),
+                _ => "failed".to_owned(),
+            },
+        };
+    }
 }

@@ -5,13 +5,11 @@
 use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
 
-use super::{ApiResponse, CallApi};
-use crate::error::{ErrorKind, Result};
+use crate::error::Result;
 use crate::model::access::AccessLevel;
 use crate::model::name::Name;
 use crate::ops::{Op, OpContext, now_micros};
 use crate::store::Db;
-use crate::sys;
 
 /// The length of time for which a call stays in the log.
 const RETENTION_PERIOD: SignedDuration = SignedDuration::from_hours(90 * 24);
@@ -58,36 +56,6 @@ impl Op for ListApiCalls {
         .fetch_all(cx.store.read_pool())
         .await?;
         rows.iter().map(|json| Ok(serde_json::from_str(json)?)).collect()
-    }
-}
-
-impl ApiCallRecord {
-    /// Creates the record for a call that is about to be made. Its result is `unfinished`.
-    pub(super) fn begin(cx: &OpContext<'_>, call: &CallApi, role: Option<Name>) -> Result<Self> {
-        Ok(Self {
-            id: sys::new_id()?,
-            called_at: Timestamp::now(),
-            user: cx.user.to_owned(),
-            workspace: cx.workspace().to_owned(),
-            role,
-            agent: cx.caller.agent.clone(),
-            session: cx.agent_lease().map(|lease| lease.session.clone()),
-            api: call.api.clone(),
-            operation: call.operation.clone(),
-            result: "unfinished".to_owned(),
-        })
-    }
-
-    /// Sets the record's result from the way in which the call ended.
-    pub(super) fn set_result(&mut self, result: &Result<ApiResponse>) {
-        self.result = match result {
-            Ok(response) => response.status.to_string(),
-            Err(error) => match error.kind {
-                ErrorKind::Forbidden => "refused".to_owned(),
-                ErrorKind::Invalid | ErrorKind::NotFound => "invalid".to_owned(),
-                _ => "failed".to_owned(),
-            },
-        };
     }
 }
 

@@ -17,7 +17,8 @@ use url::Url;
 pub use self::call::{ApiResponse, CallApi};
 pub(super) use self::log::purge_old_calls;
 pub use self::log::{ApiCallRecord, ListApiCalls};
-use super::{Op, OpContext, now_micros, roles};
+use super::effective_role::effective_role_name;
+use super::{Op, OpContext, now_micros};
 use crate::error::{Error, Result};
 use crate::model::access::AccessLevel;
 use crate::model::name::Name;
@@ -468,7 +469,7 @@ async fn granted_roles(db: &mut Db, api: &str) -> Result<Vec<String>> {
 
 /// Returns all APIs by name, each with what the caller's role may do with it.
 async fn list(db: &mut Db, cx: &OpContext<'_>) -> Result<Vec<Api>> {
-    let caller_role = roles::effective_role_name(db, cx).await?;
+    let caller_role = effective_role_name(db, cx).await?;
     let rows: Vec<ApiRow> =
         sqlx::query_as("SELECT * FROM apis ORDER BY name").fetch_all(&mut *db).await?;
 

@@ -6,11 +6,12 @@ use serde::{Deserialize, Serialize};
 use sqlx::any::AnyRow;
 use sqlx::{FromRow, Row};
 
-use super::{CurrentSkillVersion, DumpRecord};
+use super::DumpRecord;
 use crate::error::{Error, ErrorKind, Result};
 use crate::model::access::AccessLevel;
 use crate::model::name::Name;
 use crate::model::skill::SkillFiles;
+use crate::ops::skills::CurrentSkillVersion;
 use crate::ops::{
     LARGE_RESPONSE_TIMEOUT, Op, OpContext, apis, cybos, files, memory, roles, sessions,
 };

@@ -21,8 +21,8 @@ use crate::ops::accounts::users;
 use crate::ops::files::{self, FileContent, SentFile};
 use crate::ops::sessions::table as sessions;
 use crate::ops::{
-    ALL_WORKSPACES, Op, OpContext, apis, cybos, memory, roles, skills, timestamp_from_micros,
-    tombstones, workspace,
+    ALL_WORKSPACES, Op, OpContext, apis, cybos, memory, roles, sharing, skills,
+    timestamp_from_micros, tombstones,
 };
 use crate::store::Db;
 
@@ -180,7 +180,7 @@ impl Importer<'_> {
             }
             DumpRecord::Share { owner, workspace } => {
                 access::validate_workspace_id(&workspace)?;
-                let is_new = workspace::share(db, &owner, &workspace).await?;
+                let is_new = sharing::share(db, &owner, &workspace).await?;
                 Ok(RecordOutcome::added_if(is_new))
             }
             DumpRecord::Skill { name, author, created_at, latest, current, files } => {
@@ -252,7 +252,7 @@ impl Importer<'_> {
         };
         // A note that was private must not become readable by other users unless the caller asks.
         let may_add =
-            was_shared || self.publish || !workspace::is_shared(db, &author, &workspace).await?;
+            was_shared || self.publish || !sharing::is_shared(db, &author, &workspace).await?;
         let memory = Memory { author, ..memory };
         let is_new = memory::restore_from_dump(db, self.cx, &workspace, memory, may_add).await?;
         if is_new && !may_add {

@@ -17,6 +17,7 @@ pub use self::export::{ExportDump, ExportPage, FindDamagedRows};
 pub use self::import::{ImportDump, ImportReport};
 use super::accounts::{tokens, users};
 use super::files::{FileContent, SentFile};
+use super::skills::CurrentSkillVersion;
 use super::{Op, OpContext, apis};
 use crate::error::Result;
 use crate::model::access::AccessLevel;
@@ -26,7 +27,6 @@ use crate::model::name::Name;
 use crate::model::role::Role;
 use crate::model::session::{Session, StoredEvent};
 use crate::model::skill::SkillFiles;
-use crate::model::source::SkillSource;
 use crate::model::turns::TurnQueue;
 use crate::openapi::ApiOperation;
 
@@ -84,14 +84,6 @@ pub enum DumpRecord {
     Event { owner: String, session: String, entry: StoredEvent },
     /// A file that a session's agent has sent to its user.
     File { owner: String, file: SentFile, content: FileContent },
-}
-
-/// The details of a skill that a dump holds only for the skill's current version.
-#[derive(Serialize, Deserialize)]
-pub struct CurrentSkillVersion {
-    pub updated_at: i64,
-    /// The skill's source and the version that was last fetched from it, if it has a source.
-    pub fetched: Option<(SkillSource, String)>,
 }
 
 /// A skill or a role that a user has chosen for a workspace.

@@ -13,7 +13,7 @@ use super::ListMemories;
 use crate::error::{Error, ErrorKind, Result};
 use crate::model::memory::{Memory, MemoryScope, RESTORE_WINDOW};
 use crate::model::{limits, text};
-use crate::ops::workspace::sharers;
+use crate::ops::sharing::sharers;
 use crate::ops::{ALL_WORKSPACES, OpContext, now_micros, timestamp_from_micros};
 use crate::store::search::{self, Partition};
 use crate::store::{Db, bulk_query};

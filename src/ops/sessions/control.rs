@@ -17,7 +17,7 @@ use crate::model::mask::Secrets;
 use crate::model::name::Name;
 use crate::model::session::{self, ApprovalPolicy, Session, SessionKind, SessionSettings};
 use crate::model::worker::{self, FolderArg, Worker, WorkerInfo};
-use crate::ops::{ERASE_TIMEOUT, Op, OpContext, cybos, roles, tunnels, workers};
+use crate::ops::{ERASE_TIMEOUT, Op, OpContext, cybos, roles, worker_table};
 use crate::store::{Db, EraseMode};
 
 /// The user's choice of where and how a turn runs. A setting that is `None` keeps its value.
@@ -254,7 +254,7 @@ impl Op for StopSession {
         let mut db = cx.store.write().await?;
         let mut txn = open_worker_session(&mut db, cx, &self.session).await?;
         txn.turns.stop();
-        txn.wake_topics = tunnels::close_for_session(&mut db, &self.session).await?;
+        txn.wake_topics = delete_tunnels(&mut db, &self.session).await?;
         txn.end_warm_agent(&mut db).await?;
         txn.end_abandoned_turns()?;
         txn.commit(db, cx.store).await
@@ -302,7 +302,7 @@ impl Op for RemoveSession {
     async fn run(self, cx: &OpContext<'_>) -> Result<()> {
         let mut db = cx.store.write().await?;
         let id = table::resolve_id_prefix(&mut db, cx.user, &self.session).await?;
-        let mut wake_topics = tunnels::close_for_session(&mut db, &id).await?;
+        let mut wake_topics = delete_tunnels(&mut db, &id).await?;
         match SessionTxn::open(&mut db, cx, &id).await {
             Ok(mut txn) => {
                 txn.ensure_not_busy()?;
@@ -372,14 +372,14 @@ impl TurnOverrides {
             && let Some(current_worker) = &settings.worker
         {
             // The worker need not be live, because the turn waits for it to come back.
-            let found = workers::find(db, cx, &current_worker.id).await?;
+            let found = worker_table::find(db, cx, &current_worker.id).await?;
             return found.ok_or_else(|| {
                 let name = &current_worker.name;
                 Error::not_found(format!("this store does not know the session's worker, `{name}`"))
                     .hint("name one with `--worker`; `cyborgy worker list` shows yours")
             });
         }
-        let candidates = workers::list(db, cx).await?;
+        let candidates = worker_table::list(db, cx).await?;
         worker::select_worker(candidates, self.worker.as_deref(), agent, self.device.as_deref())
     }
 }
@@ -420,4 +420,12 @@ fn validate_prompt(prompt: &str) -> Result<()> {
         return Err(Error::usage("the prompt is empty").hint("say what the agent is to do"));
     }
     limits::PROMPT_BYTES.check(prompt.len())
+}
+
+/// Deletes all the tunnels of a session, and returns their ids. The caller must wake those topics
+/// when it commits, so that the server cuts the tunnels' connections.
+async fn delete_tunnels(db: &mut Db, session: &str) -> Result<Vec<String>> {
+    let sql = "DELETE FROM tunnels WHERE session = $1 RETURNING id";
+    let tunnel_ids = sqlx::query_scalar(sql).bind(session).fetch_all(db).await?;
+    Ok(tunnel_ids)
 }

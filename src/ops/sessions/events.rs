@@ -17,7 +17,7 @@ use super::txn::expire_leases;
 use crate::error::{Error, Result};
 use crate::model::access::AccessLevel;
 use crate::model::session::{self, Session, StoredEvent};
-use crate::ops::{Op, OpContext, timestamp_from_micros, workers};
+use crate::ops::{Op, OpContext, timestamp_from_micros, worker_table};
 use crate::store::{BatchedQuery, Db, Store, bulk_query};
 
 const MAX_PAGE_EVENTS: u64 = 500;
@@ -309,7 +309,8 @@ impl EventQuery {
         if !response.has_live_worker
             && let Some(worker_id) = &header.worker_id
         {
-            response.has_live_worker = workers::is_live(db, &self.user, worker_id, now).await?;
+            response.has_live_worker =
+                worker_table::is_live(db, &self.user, worker_id, now).await?;
         }
         Ok(EventPage { response, lease_time_left })
     }

@@ -10,7 +10,7 @@ use crate::model::event::Event;
 use crate::model::session::{self, Lease, Session, SessionKind, SessionSettings};
 use crate::model::turns::ClaimResult;
 use crate::model::{limits, text};
-use crate::ops::workers::{self, WorkerEpoch};
+use crate::ops::worker_table::{self, WorkerEpoch};
 use crate::ops::{Op, OpContext};
 use crate::store::Db;
 
@@ -44,7 +44,7 @@ impl Op for ClaimTurn {
         let Self { worker, turn, lease } = self;
         let mut db = cx.store.write().await?;
         let mut txn = SessionTxn::open(&mut db, cx, &lease.session).await?;
-        let Some(lease_micros) = workers::lease_micros(&mut db, cx, &worker).await? else {
+        let Some(lease_micros) = worker_table::lease_micros(&mut db, cx, &worker).await? else {
             return Ok(None);
         };
         let worker_name = match &txn.session.settings.worker {

@@ -12,7 +12,8 @@ use sqlx::{Any, AssertSqlSafe, Row};
 use crate::error::Result;
 use crate::model::name::Name;
 use crate::model::skill::{ActiveSkill, EnabledBy};
-use crate::ops::{OpContext, roles};
+use crate::ops::OpContext;
+use crate::ops::effective_role::effective_role_name;
 use crate::prompt::brief::{MAX_CATALOG_SKILLS, SkillCatalog};
 use crate::store::{Db, bulk_query};
 
@@ -90,7 +91,7 @@ pub async fn scopes_by_skill(
     cx: &OpContext<'_>,
     names: &[&str],
 ) -> Result<BTreeMap<String, Vec<EnabledBy>>> {
-    let role = roles::effective_role_name(db, cx).await?;
+    let role = effective_role_name(db, cx).await?;
     let sql = "WITH wanted (skill, role, owner, workspace) AS (VALUES (?, ?, ?, ?))
                SELECT skill,
                    (SELECT COUNT(*) FROM role_skills

@@ -14,8 +14,10 @@ use sqlx::{AssertSqlSafe, FromRow};
 
 pub use self::read::{GetSkillChunks, GetSkillFile, SkillFile, read_files};
 pub use self::save::{SaveOutcome, SaveSkill, SavedSkill, SkillOrigin};
+pub use self::write::CurrentSkillVersion;
 pub(super) use self::write::restore;
-use super::{ALL_WORKSPACES, ERASE_TIMEOUT, Op, OpContext, roles, timestamp_from_micros};
+use super::effective_role::effective_role_name;
+use super::{ALL_WORKSPACES, ERASE_TIMEOUT, Op, OpContext, timestamp_from_micros};
 use crate::error::{Error, Result};
 use crate::model::access::AccessLevel;
 use crate::model::limits;
@@ -70,7 +72,7 @@ impl Op for SearchSkills {
         let mut ranked_names =
             search::rank(&mut db, &[search_partition()], &self.query, rank_limit).await?;
         if self.for_agent {
-            let role = roles::effective_role_name(&mut db, cx).await?;
+            let role = effective_role_name(&mut db, cx).await?;
             let enabled_skills = enabled::list(&mut db, cx, role.as_ref()).await?;
             let invocable_names: BTreeSet<&str> = enabled_skills
                 .iter()

@@ -1,6 +1,8 @@
 //! Writes the rows that make up a skill. The caller must already have decided that the write is
 //! allowed.
 
+use serde::{Deserialize, Serialize};
+
 use super::{find, search_partition};
 use crate::error::Result;
 use crate::model::name::Name;
@@ -8,7 +10,6 @@ use crate::model::skill::SkillFiles;
 use crate::model::skill_md::SkillMd;
 use crate::model::source::SkillSource;
 use crate::model::{chunks, text};
-use crate::ops::dump::CurrentSkillVersion;
 use crate::ops::timestamp_from_micros;
 use crate::store::{Db, search};
 
@@ -144,4 +145,12 @@ pub async fn restore(
         set_source(db, name, fetched).await?;
     }
     add_version(db, name, files, author, created_at).await
+}
+
+/// The details of a skill that a dump holds only for the skill's current version.
+#[derive(Serialize, Deserialize)]
+pub struct CurrentSkillVersion {
+    pub updated_at: i64,
+    /// The skill's source and the version that was last fetched from it, if it has a source.
+    pub fetched: Option<(SkillSource, String)>,
 }

@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use sqlx::FromRow;
 
 use super::sessions::txn::SessionTxn;
-use super::{Op, OpContext, accounts, timestamp_from_micros};
+use super::{Op, OpContext, secret, timestamp_from_micros};
 use crate::error::{Error, Result};
 use crate::model::access::AccessLevel;
 use crate::model::event::Event;
@@ -139,7 +139,7 @@ impl OpenTunnel {
         .bind(url)
         .bind(i64::from(self.port))
         .bind(i64::from(self.is_public))
-        .bind(accounts::hash_secret(&self.key))
+        .bind(secret::hash_secret(&self.key))
         .bind(expires_at)
         .bind(now)
         .fetch_optional(db)
@@ -197,7 +197,7 @@ impl Op for CloseTunnel {
 
         let mut db = cx.store.write().await?;
         // Without a key the digest is empty, and the statement then accepts any key.
-        let key_digest = self.key.as_deref().map(accounts::hash_secret).unwrap_or_default();
+        let key_digest = self.key.as_deref().map(secret::hash_secret).unwrap_or_default();
         let deleted =
             sqlx::query("DELETE FROM tunnels WHERE id = $1 AND owner = $2 AND $3 IN ('', key)")
                 .bind(&self.id)
@@ -210,14 +210,6 @@ impl Op for CloseTunnel {
         }
         cx.store.commit_and_wake(db, &[self.id]).await
     }
-}
-
-/// Deletes all the tunnels of a session, and returns their ids. The caller must wake those topics
-/// when it commits, so that the server cuts the tunnels' connections.
-pub(super) async fn close_for_session(db: &mut Db, session: &str) -> Result<Vec<String>> {
-    let sql = "DELETE FROM tunnels WHERE session = $1 RETURNING id";
-    let tunnel_ids = sqlx::query_scalar(sql).bind(session).fetch_all(db).await?;
-    Ok(tunnel_ids)
 }
 
 /// Returns the user's tunnels that have not expired, and whose opener was seen within the

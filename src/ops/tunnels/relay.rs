@@ -12,7 +12,7 @@ use super::{DISCONNECT_GRACE_PERIOD, Tunnel, TunnelRow};
 use crate::error::{Error, Result};
 use crate::model::access::Principal;
 use crate::model::session;
-use crate::ops::{accounts, set_server_setting};
+use crate::ops::{secret, set_server_setting};
 use crate::store::{Db, Store};
 
 /// The name of the server setting that [`set_origin_pattern`] writes.
@@ -88,7 +88,7 @@ pub async fn attach(
     let updated = sqlx::query(AssertSqlSafe(sql))
         .bind(now)
         .bind(id)
-        .bind(accounts::hash_secret(key))
+        .bind(secret::hash_secret(key))
         .bind(connection)
         .bind(replica)
         .execute(&mut *db)
@@ -164,7 +164,7 @@ pub async fn find(store: &Store, subdomain: &str, pass: &str) -> Result<Option<T
     let row = sqlx::query(AssertSqlSafe(sql))
         .bind(now)
         .bind(subdomain)
-        .bind(accounts::hash_secret(pass))
+        .bind(secret::hash_secret(pass))
         .fetch_optional(&mut *db)
         .await?;
     let Some(row) = row else { return Ok(None) };
@@ -189,7 +189,7 @@ pub async fn issue_ticket(
     session::validate_id(id).map_err(|_| not_found_error())?;
 
     let mut db = store.write().await?;
-    let ticket = accounts::new_secret()?;
+    let ticket = secret::new_secret()?;
     let now = store.now_micros(&mut db).await?;
     let sql = format!("SELECT url FROM tunnels WHERE id = $2 AND owner = $3 AND {IS_OPEN_SQL}");
     let url: Option<String> = sqlx::query_scalar(AssertSqlSafe(sql))
@@ -206,7 +206,7 @@ pub async fn issue_ticket(
         "INSERT INTO tunnel_passes (digest, tunnel, sign_in, is_ticket)
          SELECT $1, $2, digest, 1 FROM tokens WHERE owner = $3 AND substr(digest, 1, 12) = $4",
     )
-    .bind(accounts::hash_secret(&ticket))
+    .bind(secret::hash_secret(&ticket))
     .bind(id)
     .bind(&browser.user)
     .bind(&browser.token)
@@ -221,14 +221,14 @@ pub async fn issue_ticket(
 /// The pass is a new secret, so unlike the ticket it has never appeared in a URL.
 pub async fn redeem_ticket(store: &Store, id: &str, ticket: &str) -> Result<Option<String>> {
     let mut db = store.write().await?;
-    let pass = accounts::new_secret()?;
+    let pass = secret::new_secret()?;
     let updated = sqlx::query(
         "UPDATE tunnel_passes SET digest = $3, is_ticket = 0
          WHERE tunnel = $1 AND digest = $2 AND is_ticket = 1",
     )
     .bind(id)
-    .bind(accounts::hash_secret(ticket))
-    .bind(accounts::hash_secret(&pass))
+    .bind(secret::hash_secret(ticket))
+    .bind(secret::hash_secret(&pass))
     .execute(&mut *db)
     .await?;
     db.commit().await?;

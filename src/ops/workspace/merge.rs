@@ -8,11 +8,11 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 use sqlx::AssertSqlSafe;
 
-use super::is_shared;
 use crate::error::{Error, Result};
 use crate::model::access::{self, AccessLevel};
 use crate::model::text;
 use crate::model::workspace::WorkspaceSummary;
+use crate::ops::sharing::is_shared;
 use crate::ops::{Op, OpContext, memory};
 use crate::store::Db;
 

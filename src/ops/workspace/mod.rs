@@ -6,7 +6,9 @@ use serde::{Deserialize, Serialize};
 
 pub(super) use self::merge::migrate_from_former_id;
 pub use self::merge::{ListUnmergedWorkspaces, MergeWorkspace, SummarizeWorkspaces};
+use super::effective_role::effective_role_name;
 use super::memory::{self, ListMemories};
+use super::sharing::{share, sharers};
 use super::skills::enabled;
 use super::{Op, OpContext, roles, tombstones};
 use crate::error::Result;
@@ -161,31 +163,9 @@ impl Op for ListWorkspaces {
     }
 }
 
-/// Shares the owner's notes in a workspace. Returns `false` if they were already shared.
-pub(super) async fn share(db: &mut Db, owner: &str, workspace: &str) -> Result<bool> {
-    let sql = "INSERT INTO shared_workspaces (owner, workspace) VALUES ($1, $2)
-               ON CONFLICT DO NOTHING";
-    let inserted = sqlx::query(sql).bind(owner).bind(workspace).execute(db).await?;
-    Ok(inserted.rows_affected() > 0)
-}
-
-/// Returns whether the owner shares their notes in this workspace.
-pub(super) async fn is_shared(db: &mut Db, owner: &str, workspace: &str) -> Result<bool> {
-    let sql = "SELECT owner FROM shared_workspaces WHERE owner = $1 AND workspace = $2";
-    let row = sqlx::query(sql).bind(owner).bind(workspace).fetch_optional(db).await?;
-    Ok(row.is_some())
-}
-
-/// Returns the sorted names of the users who share their notes in the caller's workspace.
-pub(super) async fn sharers(db: &mut Db, cx: &OpContext<'_>) -> Result<Vec<String>> {
-    let sql = "SELECT owner FROM shared_workspaces WHERE workspace = $1 ORDER BY owner";
-    let users = sqlx::query_scalar(sql).bind(cx.workspace()).fetch_all(db).await?;
-    Ok(users)
-}
-
 /// Returns the role that the caller has chosen, or else the one assigned to the workspace.
 async fn effective_role(db: &mut Db, cx: &OpContext<'_>) -> Result<Option<Role>> {
-    let Some(name) = roles::effective_role_name(db, cx).await? else { return Ok(None) };
+    let Some(name) = effective_role_name(db, cx).await? else { return Ok(None) };
     let role = roles::get(db, &name).await?;
     Ok(Some(role))
 }

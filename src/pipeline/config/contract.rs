@@ -6,9 +6,8 @@ use std::fmt::Write;
 
 use super::status::StatusMeaning;
 use super::yaml::{self, Node};
-use super::yaml_comments;
+use super::{field_names, yaml_comments};
 use crate::model::{limits, text};
-use crate::pipeline::graph::context;
 
 /// The artifact field that selects a route.
 pub const STATUS_FIELD: &str = "status";
@@ -27,7 +26,7 @@ const MAX_SHOWN_STATUS_CHARS: usize = 80;
 pub struct Contract {
     /// The allowed statuses, each with the stage that it leads to.
     pub routes: Vec<ContractRoute>,
-    /// The descriptions of the artifact's fields, keyed by [`context::field_key`].
+    /// The descriptions of the artifact's fields, keyed by [`field_names::field_key`].
     pub fields: BTreeMap<String, FieldDescription>,
     /// The tasks that every artifact has to list under [`COMPLETED_TASKS_FIELD`].
     pub required_tasks: Vec<String>,
@@ -63,7 +62,7 @@ pub struct Artifact<'a> {
     pub route: &'a ContractRoute,
     /// The YAML as the agent wrote it.
     pub source: String,
-    /// The text of each top-level field, keyed by [`context::field_key`].
+    /// The text of each top-level field, keyed by [`field_names::field_key`].
     pub fields: BTreeMap<String, String>,
 }
 
@@ -77,7 +76,7 @@ impl ContractRoute {
     fn handoff_bytes(&self, fields: &BTreeMap<String, String>) -> usize {
         self.injected_fields
             .iter()
-            .filter_map(|name| fields.get(&context::field_key(name)))
+            .filter_map(|name| fields.get(&field_names::field_key(name)))
             .map(String::len)
             .sum()
     }
@@ -97,12 +96,12 @@ impl Contract {
         let fields: BTreeMap<_, _> = restored
             .entries()
             .iter()
-            .map(|entry| (context::field_key(&entry.key), entry.node.to_outline()))
+            .map(|entry| (field_names::field_key(&entry.key), entry.node.to_outline()))
             .collect();
 
         let mut problems = Vec::new();
         for name in &route.injected_fields {
-            let value = fields.get(&context::field_key(name));
+            let value = fields.get(&field_names::field_key(name));
             if value.is_none_or(String::is_empty) {
                 problems.push(format!("`{}` needs text under `{name}`", route.status));
             }
@@ -223,7 +222,7 @@ impl Contract {
 
     /// Returns a field's description, or its name if it has none, followed by its examples.
     fn describe_field(&self, name: &str) -> String {
-        let Some(field) = self.fields.get(&context::field_key(name)) else {
+        let Some(field) = self.fields.get(&field_names::field_key(name)) else {
             return name.to_owned();
         };
         let mut description =
@@ -237,10 +236,10 @@ impl Contract {
 
 /// Returns the value of every top-level entry whose key is a spelling of `field`.
 fn field_values<'a>(root: &'a Node, field: &str) -> impl Iterator<Item = &'a Node> {
-    let key = context::field_key(field);
+    let key = field_names::field_key(field);
     root.entries()
         .iter()
-        .filter(move |entry| context::field_key(&entry.key) == key)
+        .filter(move |entry| field_names::field_key(&entry.key) == key)
         .map(|entry| &entry.node)
 }
 

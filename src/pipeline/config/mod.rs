@@ -1,8 +1,11 @@
-//! Reads and validates the pipeline file and the settings, with their stages, contracts and templates.
+//! Reads and validates the settings and the pipeline file, with its stages, contracts and
+//! templates.
 
+pub mod agent_preferences;
 pub mod command;
 pub mod contract;
 pub mod definition;
+pub mod field_names;
 pub mod pattern;
 pub mod run_limits;
 pub mod settings;

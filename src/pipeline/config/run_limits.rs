@@ -4,6 +4,11 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use super::yaml_reader::{YamlField, YamlMap};
+
+/// The keys that [`parse_limits`] reads, either under `limits` or in a stage.
+pub const LIMIT_KEYS: [&str; 4] = ["max_visits", "max_repairs", "stage_timeout", "stall_timeout"];
+
 /// The number of times that a run may visit one stage, unless `max_visits` is set.
 pub const DEFAULT_MAX_VISITS: u32 = 10;
 const DEFAULT_MAX_REPAIRS: u32 = 3;
@@ -65,4 +70,14 @@ impl Limits {
 /// Caps `timeout` at [`MAX_TIMEOUT`], and also returns that for zero, which means no timeout.
 fn normalize_timeout(timeout: Duration) -> Duration {
     if timeout.is_zero() { MAX_TIMEOUT } else { timeout.min(MAX_TIMEOUT) }
+}
+
+/// Reads the keys in [`LIMIT_KEYS`] from `map`, and reports any invalid values.
+pub fn parse_limits(map: &YamlMap<'_>) -> Limits {
+    Limits {
+        max_visits: map.get("max_visits").and_then(|field| field.number(0)),
+        max_repairs: map.get("max_repairs").and_then(|field| field.number(0)),
+        stage_timeout: map.get("stage_timeout").and_then(YamlField::duration),
+        stall_timeout: map.get("stall_timeout").and_then(YamlField::duration),
+    }
 }

@@ -5,6 +5,7 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
+use super::agent_preferences::AgentPreferences;
 use super::definition::{self, LifecycleHooks};
 use super::verifier_config::VerifierConfig;
 use super::yaml;
@@ -12,7 +13,6 @@ use super::yaml_reader::{Diagnostic, Severity, YamlField, YamlMap, YamlReader};
 use crate::agent::Engine;
 use crate::error::{Error, Result};
 use crate::model::limits;
-use crate::pipeline::run::agent_selection::AgentPreferences;
 use crate::sys::env::Env;
 use crate::sys::fs;
 

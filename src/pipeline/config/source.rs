@@ -6,13 +6,11 @@ use super::definition::{self, Pipeline, Stage};
 use super::yaml_reader::Diagnostic;
 use crate::error::{Error, Result};
 use crate::model::limits;
-use crate::pipeline::{run_dir, scaffold};
+use crate::pipeline::paths::{self, PIPELINE_FILE, find_pipeline_file};
+use crate::pipeline::scaffold;
 use crate::prompt::brief;
 use crate::sys::fs;
 use crate::sys::git::Repository;
-
-/// The standard name of a project's pipeline file.
-pub const PIPELINE_FILE: &str = "cybervisor.yaml";
 
 /// A pipeline that has been read from disk, together with its guidance files.
 pub struct LoadedPipeline {
@@ -56,20 +54,6 @@ impl LoadedPipeline {
             .collect::<Result<_>>()?;
         Ok(Self { file, diagnostics, pipeline, guidance })
     }
-}
-
-/// Returns the name of the pipeline file in `dir`. The name may be in any letter case, and may end
-/// in `.yaml` or `.yml`.
-pub fn find_pipeline_file(dir: &Path) -> Option<String> {
-    let names: Vec<_> = fs::list_dir(dir)
-        .iter()
-        .filter_map(|path| path.file_name()?.to_str())
-        .map(str::to_owned)
-        .collect();
-    // Lowercase letters sort last, so `max` prefers the lowercase name if several names match.
-    let find_ignoring_case =
-        |wanted: &str| names.iter().filter(|name| name.eq_ignore_ascii_case(wanted)).max().cloned();
-    find_ignoring_case(PIPELINE_FILE).or_else(|| find_ignoring_case("cybervisor.yml"))
 }
 
 /// Returns the name of the project's pipeline file, or `None` if the default stages apply.
@@ -121,7 +105,7 @@ fn load_guidance(stage: &Stage, project: &Path, search_dirs: &[PathBuf]) -> Resu
     };
     // The path is absolute, because the agent may change its working directory before it writes the
     // artifact.
-    let artifact_path = project.join(run_dir::artifact_path(&stage.name));
+    let artifact_path = project.join(paths::artifact_path(&stage.name));
     let contract_guidance = contract.render_guidance(&artifact_path.to_string_lossy());
     Ok(brief::join_sections([contract_guidance.as_str(), &custom_guidance]))
 }

@@ -2,9 +2,9 @@
 
 use url::Url;
 
+use super::agent_preferences::AgentPreferences;
 use super::yaml_reader::{Severity, YamlField};
 use crate::error::{Error, Result};
-use crate::pipeline::run::agent_selection::AgentPreferences;
 use crate::sys::env::Env;
 
 /// The default model name, which leaves the choice of model to the endpoint or the agent.

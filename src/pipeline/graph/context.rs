@@ -5,11 +5,10 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use crate::pipeline::config::contract::Artifact;
-
-/// The placeholder for the status of the most recent artifact.
-pub const LATEST_STATUS_PLACEHOLDER: &str = "latest_contract_status";
-/// The placeholder for the whole text of the most recent artifact.
-pub const LATEST_YAML_PLACEHOLDER: &str = "latest_contract_yaml";
+use crate::pipeline::config::field_names::{
+    LATEST_STATUS_PLACEHOLDER, LATEST_YAML_PLACEHOLDER, field_key, latest_placeholder,
+    placeholder_prefix,
+};
 
 /// The data that earlier stages of a run pass to later ones.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
@@ -63,26 +62,4 @@ impl RoutedContext {
         let status = artifact.route.status.clone();
         self.handoff = Some(Handoff { from_stage: stage.to_owned(), status, fields });
     }
-}
-
-/// Returns the normalized form of a field's name, as placeholders spell it. Names with the same
-/// key, such as `Next Steps` and `next_steps`, refer to the same field.
-pub fn field_key(field: &str) -> String {
-    let is_separator = |c: char| c.is_whitespace() || (c.is_ascii() && !c.is_alphanumeric());
-    let lowercase = field.to_lowercase();
-    let words: Vec<_> = lowercase.split(is_separator).filter(|word| !word.is_empty()).collect();
-    if words.is_empty() {
-        return "field".to_owned();
-    }
-    words.join("_")
-}
-
-/// Returns the prefix of the placeholders for a stage's artifact, such as `code_review_contract_`.
-pub fn placeholder_prefix(stage: &str) -> String {
-    format!("{}_contract_", stage.to_lowercase().replace(' ', "_"))
-}
-
-/// Returns the name of the placeholder for the most recently injected value of `field`.
-pub fn latest_placeholder(field: &str) -> String {
-    format!("latest_contract_{}", field_key(field))
 }

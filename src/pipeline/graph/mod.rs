@@ -1,4 +1,5 @@
-//! Decides which stage runs next and how a run ends. Nothing here does any I/O.
+//! Decides which stage runs next, what it receives from earlier stages, and how a run ends.
+//! Nothing here does any I/O.
 
 pub mod context;
 pub mod findings;

@@ -3,7 +3,7 @@
 use crate::error::Error;
 use crate::model::mask::Secrets;
 use crate::pipeline::config::status::DECLARE_STATUS_HINT;
-use crate::pipeline::run_dir::artifact_path;
+use crate::pipeline::paths::artifact_path;
 
 const EXIT_SUCCESS: u8 = 0;
 const EXIT_FAILED: u8 = 1;

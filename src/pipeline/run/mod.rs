@@ -1,8 +1,6 @@
 //! Runs a pipeline: visits one stage after another, and cleans up however the run ends.
 
-pub mod agent_selection;
 pub mod attempt;
-pub mod journal;
 pub mod mock;
 pub mod plan;
 pub mod prompt;
@@ -18,16 +16,15 @@ use tokio::sync::watch;
 use tokio::time::Instant;
 
 use self::attempt::{Attempt, AttemptOutput};
-use self::journal::{AttemptLog, Journal, JournalStatus, RunReporter};
 use self::plan::RunPlan;
 use self::recording::RecordingReporter;
-pub use self::startup::StartMode;
 use super::config::contract::Artifact;
 use super::config::definition::Stage;
 use super::graph::outcome::{AttemptError, RunOutcome};
 use super::graph::progress::{StageTransition, StopPoint};
+use super::run_dir::journal::{AttemptLog, Journal, JournalStatus, RunReporter};
 use super::run_dir::record::{self, RunRecord};
-use super::run_dir::{self, AgentSettingsSnapshot, RunDir, commits};
+use super::run_dir::{self, AgentSettingsSnapshot, RunDir, StartMode, commits};
 use crate::error::{Error, Result};
 use crate::model::text;
 use crate::session::Recorder;

@@ -3,10 +3,11 @@
 
 use std::collections::BTreeMap;
 
-use super::agent_selection::{self, StageAgent};
 use crate::agent::Engine;
 use crate::client::AppContext;
 use crate::error::{Error, ErrorKind, Result};
+use crate::pipeline::agent_selection::{self, StageAgent};
+use crate::pipeline::config::agent_preferences;
 use crate::pipeline::config::definition::{LifecycleHooks, Pipeline, Stage, StageAction};
 use crate::pipeline::config::run_limits::Limits;
 use crate::pipeline::config::settings::PipelineSettings;
@@ -48,7 +49,8 @@ impl RunPlan {
             Some(name) => pipeline.stage_index(name)?,
             None => 0,
         };
-        let run_engine = record.agent.as_deref().map(agent_selection::parse_engine).transpose()?;
+        let run_engine =
+            record.agent.as_deref().map(agent_preferences::parse_engine).transpose()?;
         let is_reachable = pipeline.reachable_stages(start, |from, to| {
             !record.stop_point.stops_between(&pipeline, from, to)
         });

@@ -3,13 +3,13 @@
 use std::cell::Cell;
 use std::time::Duration;
 
-use super::journal::{JournalEntry, JournalStatus, RunReporter};
 use super::plan::RunPlan;
 use crate::error::{Error, Result};
 use crate::model::event::{Event, StageState, TurnOutcome};
 use crate::model::session::SessionKind;
 use crate::model::text;
 use crate::pipeline::graph::outcome::RunOutcome;
+use crate::pipeline::run_dir::journal::{JournalEntry, JournalStatus, RunReporter};
 use crate::pipeline::run_dir::record::RunRecord;
 use crate::session::Recorder;
 use crate::sys;

@@ -7,12 +7,12 @@ use std::time::Duration;
 
 use tokio::sync::mpsc;
 
-use super::journal::AttemptLog;
 use crate::error::IoContext;
 use crate::model::duration;
 use crate::model::event::Event;
 use crate::model::mask::EventMasker;
 use crate::pipeline::graph::outcome::AttemptError;
+use crate::pipeline::run_dir::journal::AttemptLog;
 use crate::sys::env::{self, Env};
 use crate::sys::guard::{self, GuardedChild};
 

@@ -5,32 +5,18 @@ use std::path::Path;
 use serde_json::json;
 
 use super::Run;
-use super::journal::JournalStatus;
 use crate::error::{Error, Result};
 use crate::model::text;
 use crate::pipeline::config::contract::Artifact;
 use crate::pipeline::config::definition::Stage;
+use crate::pipeline::run_dir::journal::JournalStatus;
 use crate::pipeline::run_dir::record::{self, RunRecord};
-use crate::pipeline::run_dir::{self, AgentSettingsSnapshot, ReadOnlySnapshot, RunDir};
-use crate::pipeline::shell_quote;
+use crate::pipeline::run_dir::{self, AgentSettingsSnapshot, ReadOnlySnapshot, RunDir, StartMode};
+use crate::pipeline::{paths, shell_quote};
 use crate::sys::fs;
 
 /// The length to which the objective is truncated in the audit log.
 const MAX_LOGGED_OBJECTIVE_CHARS: usize = 2000;
-
-/// The choice of what a run reuses from the previous run.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum StartMode {
-    /// The run reuses nothing.
-    Fresh,
-    /// The run reuses only the files in `.cybervisor/artifacts/`. It does not reuse the stages'
-    /// contract artifacts, because they belong to a different task.
-    KeepFilesOnly,
-    /// The run reuses all artifacts, and rebuilds its context from the contract artifacts.
-    FromArtifacts,
-    /// The run is the previous run, continued from its saved record.
-    Resumed,
-}
 
 impl Run<'_> {
     /// Archives the previous run, saves this run's record in its place, and logs the start.
@@ -128,7 +114,7 @@ impl Run<'_> {
 
         let mut stages: Vec<_> = pipeline.stages.iter().collect();
         stages.sort_by_cached_key(|stage| {
-            fs::modified_at(&run_dir.root.join(run_dir::artifact_path(&stage.name)))
+            fs::modified_at(&run_dir.root.join(paths::artifact_path(&stage.name)))
         });
 
         let mut handoff = None;
@@ -174,6 +160,6 @@ fn check_killed_attempt(
 /// Returns the artifact of `stage`, if the stage has a contract and its artifact file meets it.
 fn read_valid_artifact<'a>(run_dir: &RunDir, stage: &'a Stage) -> Option<Artifact<'a>> {
     let contract = stage.contract.as_ref()?;
-    let source = run_dir.read(run_dir::artifact_path(&stage.name)).ok().flatten()?;
+    let source = run_dir.read(paths::artifact_path(&stage.name)).ok().flatten()?;
     contract.validate_artifact(source).ok()
 }

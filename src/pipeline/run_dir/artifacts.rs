@@ -7,12 +7,13 @@ use walkdir::{DirEntry, WalkDir};
 
 use super::{
     ARTIFACT_DIRS, ATTEMPT_LOGS_DIR, AUDIT_LOG, BACKUPS_DIR, GITIGNORE_FILE, HOOKS_DIR,
-    RECORD_FILE, REJECTED_CHANGES_DIR, RunDir, artifact_path,
+    RECORD_FILE, REJECTED_CHANGES_DIR, RunDir,
 };
 use crate::error::{IoContext, Result};
 use crate::pipeline::config::definition::Stage;
 use crate::pipeline::config::pattern::PathPattern;
 use crate::pipeline::config::settings;
+use crate::pipeline::paths::artifact_path;
 use crate::pipeline::scaffold;
 use crate::sys::fs;
 

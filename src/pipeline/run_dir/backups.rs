@@ -7,11 +7,11 @@ use std::time::Duration;
 use walkdir::WalkDir;
 
 use super::{
-    ARTIFACT_DIRS, ATTEMPT_LOGS_DIR, BACKUPS_DIR, CONTRACT_ARTIFACTS_DIR, CYBERVISOR_DIR,
-    FILE_ARTIFACTS_DIR, RECORD_FILE, REJECTED_CHANGES_DIR, RunDir, record,
+    ARTIFACT_DIRS, ATTEMPT_LOGS_DIR, BACKUPS_DIR, CYBERVISOR_DIR, FILE_ARTIFACTS_DIR, RECORD_FILE,
+    REJECTED_CHANGES_DIR, RunDir, record,
 };
 use crate::error::{IoContext, Result};
-use crate::pipeline::run::StartMode;
+use crate::pipeline::paths::CONTRACT_ARTIFACTS_DIR;
 use crate::sys::fs;
 
 /// The age after which a run's logs and backups may be pruned.
@@ -115,4 +115,18 @@ fn remove_expired(mut dirs: Vec<PathBuf>) -> Result<usize> {
         fs::remove(dir)?;
     }
     Ok(expired.len())
+}
+
+/// The choice of what a run reuses from the previous run.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum StartMode {
+    /// The run reuses nothing.
+    Fresh,
+    /// The run reuses only the files in `.cybervisor/artifacts/`. It does not reuse the stages'
+    /// contract artifacts, because they belong to a different task.
+    KeepFilesOnly,
+    /// The run reuses all artifacts, and rebuilds its context from the contract artifacts.
+    FromArtifacts,
+    /// The run is the previous run, continued from its saved record.
+    Resumed,
 }

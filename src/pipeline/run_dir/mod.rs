@@ -1,4 +1,5 @@
-//! Manages the project's directory during a run, including cybervisor's files in `.cybervisor/`.
+//! Manages the project's directory during a run, including the record, the logs and the artifacts
+//! in `.cybervisor/`.
 //!
 //! A repository or an agent can put a symlink anywhere, so nothing in this module writes or removes
 //! files through one.
@@ -8,6 +9,7 @@ mod artifacts;
 mod backups;
 pub mod commits;
 mod ignore_rules;
+pub mod journal;
 mod read_only;
 pub mod record;
 pub mod sealed_record;
@@ -18,12 +20,12 @@ use std::io::Write;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
-use rustix::fs::OFlags;
-
 pub use self::agent_settings::AgentSettingsSnapshot;
+pub use self::backups::StartMode;
 pub use self::read_only::ReadOnlyRules;
 use self::record::RunRecord;
 pub use self::snapshot::ReadOnlySnapshot;
+use super::paths::CONTRACT_ARTIFACTS_DIR;
 use crate::client::AppContext;
 use crate::error::{Error, IoContext, Result};
 use crate::model::{limits, text};
@@ -47,8 +49,6 @@ const REJECTED_CHANGES_DIR: &str = ".cybervisor/rejected";
 const BACKUPS_DIR: &str = ".cybervisor/backups";
 /// The directory for the free-form files that stages produce.
 const FILE_ARTIFACTS_DIR: &str = ".cybervisor/artifacts";
-/// The directory for the artifacts that the stages' contracts require.
-const CONTRACT_ARTIFACTS_DIR: &str = ".cybervisor/contracts/artifacts";
 /// The log of all runs in the project, with one JSON record per line.
 pub const AUDIT_LOG: &str = ".cybervisor/logs/cybervisor.log.jsonl";
 /// The file from which the tool hook reads its rules.
@@ -68,11 +68,6 @@ const MAX_LISTED_PATHS: usize = 10;
 const LOG_FILE_MODE: u32 = 0o600;
 /// The mode of any other new file, before the umask is applied.
 const DEFAULT_FILE_MODE: u32 = 0o666;
-
-/// Returns the path of the contract artifact of `stage`, relative to the project.
-pub fn artifact_path(stage: &str) -> String {
-    format!("{CONTRACT_ARTIFACTS_DIR}/{stage}.yaml")
-}
 
 /// Returns the path of an attempt's log. `attempt_number` counts the attempts of the whole run.
 pub fn attempt_log_path(run_id: &str, attempt_number: u32, stage: &str) -> PathBuf {
@@ -204,10 +199,9 @@ impl RunDir {
     /// Opens or creates a file, without following a symlink or blocking on a named pipe.
     fn open_for_writing(&self, path: &Path, options: &mut OpenOptions) -> Result<File> {
         let mode = if path.starts_with(LOGS_DIR) { LOG_FILE_MODE } else { DEFAULT_FILE_MODE };
-        let flags = OFlags::NOFOLLOW | OFlags::NONBLOCK;
         let full_path = self.prepare_file_path(path)?;
-        options.create(true).mode(mode).custom_flags(flags.bits() as i32);
-        options.open(full_path).io_context("write", path)
+        options.create(true).mode(mode);
+        fs::open_no_follow(&full_path, options).io_context("write", path)
     }
 
     /// Creates the parent directories of a file, and returns the file's absolute path.

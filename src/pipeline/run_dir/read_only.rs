@@ -10,10 +10,11 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 
 use super::ignore_rules::IgnoreRules;
-use super::{ARTIFACT_DIRS, INTERNAL_PATHS, artifact_path};
+use super::{ARTIFACT_DIRS, INTERNAL_PATHS};
 use crate::error::{IoContext, Result};
 use crate::pipeline::config::definition::Stage;
 use crate::pipeline::config::pattern::PathPattern;
+use crate::pipeline::paths::artifact_path;
 use crate::sys::env::Env;
 use crate::sys::{fs, git};
 

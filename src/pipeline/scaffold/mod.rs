@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use clap::ValueEnum;
 
-use super::config::source::{self, PIPELINE_FILE};
+use super::paths::{self, PIPELINE_FILE};
 use crate::error::{Error, Result};
 use crate::model::skill::SkillFiles;
 use crate::sys::fs::{self, FileAccess};
@@ -45,7 +45,7 @@ impl Scaffold {
     ///
     /// Returns the path of each file of the scaffold, and whether this call created it.
     pub fn write(self, project: &Path) -> Result<Vec<(PathBuf, bool)>> {
-        if let Some(file) = source::find_pipeline_file(project) {
+        if let Some(file) = paths::find_pipeline_file(project) {
             return Err(Error::conflict(format!("{file} exists already"))
                 .hint("run `cybervisor validate` to check it, or move it away first"));
         }

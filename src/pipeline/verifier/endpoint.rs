@@ -15,7 +15,7 @@ use crate::model::mask::Secrets;
 use crate::model::{limits, text};
 use crate::pipeline::config::verifier_config::{self, VerifierConfig};
 use crate::pipeline::graph::outcome::AttemptError;
-use crate::pipeline::run::journal::AttemptLog;
+use crate::pipeline::run_dir::journal::AttemptLog;
 use crate::sys::{env, http};
 
 const COMPLETIONS_PATH: &str = "/chat/completions";

@@ -12,10 +12,11 @@ use serde_json::{Value, json};
 
 use self::endpoint::ChatEndpoint;
 use self::turn::TurnSummary;
+use super::agent_selection::StageAgent;
+use super::config::agent_preferences;
 use super::config::verifier_config::{self, VerifierConfig};
 use super::graph::outcome::{AttemptError, RunOutcome};
-use super::run::agent_selection::{self, StageAgent};
-use super::run::journal::AttemptLog;
+use super::run_dir::journal::AttemptLog;
 use crate::agent::{ApprovalPolicy, DriverOptions, Engine};
 use crate::client::AppContext;
 use crate::error::{Error, Result};
@@ -143,7 +144,7 @@ impl Verifier {
 
 /// Parses the value of `llm.agent`, and rejects the agents that cannot act as a verifier.
 fn parse_verifier_engine(agent_name: &str) -> Result<Engine> {
-    let engine = agent_selection::parse_engine(agent_name)
+    let engine = agent_preferences::parse_engine(agent_name)
         .map_err(|error| error.with_context("`llm.agent`"))?;
     if engine.name() == "devin" {
         let message =

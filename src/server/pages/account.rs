@@ -10,7 +10,7 @@ use super::browser::BrowserSession;
 use super::{PageResult, error_alert, error_response, standalone_page};
 use crate::error::{Error, ErrorKind};
 use crate::model::address::safe_redirect_path;
-use crate::ops::accounts::{self, auth};
+use crate::ops::accounts::{self, auth, tokens};
 use crate::server::AppState;
 
 /// The fields of the sign-in, sign-out and password forms. Each form sends only some of them.
@@ -73,7 +73,7 @@ pub async fn sign_out(
     Form(form): Form<AccountForm>,
 ) -> PageResult {
     let principal = browser.verify_csrf_token(&form.csrf_token)?;
-    auth::sign_out(&app.store, principal).await?;
+    tokens::sign_out(&app.store, principal).await?;
     Ok(browser.redirect_with_cookie(None, "/"))
 }
 

@@ -15,6 +15,7 @@ use maud::{Markup, html};
 
 use super::account::sign_in_page;
 use super::browser::BrowserSession;
+use super::layout::{NavSection, html_document, logo_link, nav_menu};
 use super::{PageError, PageResult};
 use crate::error::{Error, ErrorKind, Result};
 use crate::model::access::{AccessLevel, Principal};
@@ -226,4 +227,24 @@ fn new_caller(workspace: &str, role: Option<Name>) -> Caller {
 /// Returns a `303 See Other` response that sends the browser to `path`.
 pub fn redirect(path: &str) -> PageResult {
     Ok(Redirect::to(path).into_response())
+}
+
+impl BrowserUser {
+    /// Renders a full page: `content` beside the navigation menu, with `current_section` marked.
+    pub fn render_page(&self, current_section: NavSection, title: &str, content: Markup) -> Markup {
+        let body = html! {
+            a.skip href="#main" { "Skip to the content" }
+            header.rail {
+                (logo_link())
+                (nav_menu(current_section, self.principal.is_owner))
+                form.who method="post" action="/sign-out" {
+                    (self.csrf_field())
+                    span { (self.principal.user) }
+                    button.plain { "Sign out" }
+                }
+            }
+            main #main { (content) }
+        };
+        html_document(title, body)
+    }
 }

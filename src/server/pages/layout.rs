@@ -7,7 +7,6 @@ use axum::http::header::{CACHE_CONTROL, CONTENT_TYPE};
 use axum::routing::get;
 use maud::{DOCTYPE, Markup, html};
 
-use super::extractors::BrowserUser;
 use crate::model::text;
 use crate::server::App;
 
@@ -74,28 +73,8 @@ pub fn standalone_page(title: &str, content: Markup) -> Markup {
     html_document(title, body)
 }
 
-impl BrowserUser {
-    /// Renders a full page: `content` beside the navigation menu, with `current_section` marked.
-    pub fn render_page(&self, current_section: NavSection, title: &str, content: Markup) -> Markup {
-        let body = html! {
-            a.skip href="#main" { "Skip to the content" }
-            header.rail {
-                (logo_link())
-                (nav_menu(current_section, self.principal.is_owner))
-                form.who method="post" action="/sign-out" {
-                    (self.csrf_field())
-                    span { (self.principal.user) }
-                    button.plain { "Sign out" }
-                }
-            }
-            main #main { (content) }
-        };
-        html_document(title, body)
-    }
-}
-
 /// Renders the navigation menu. Only an owner sees the link to the list of users.
-fn nav_menu(current_section: NavSection, is_owner: bool) -> Markup {
+pub fn nav_menu(current_section: NavSection, is_owner: bool) -> Markup {
     let links = NAV_LINKS.iter().filter(|(section, ..)| *section != NavSection::Users || is_owner);
     html! {
         nav aria-label="Sections" {
@@ -109,7 +88,7 @@ fn nav_menu(current_section: NavSection, is_owner: bool) -> Markup {
     }
 }
 
-fn logo_link() -> Markup {
+pub fn logo_link() -> Markup {
     html! {
         a.brand href="/" {
             img src={ "/icon.svg?" (*ASSETS_DIGEST) } alt="" width="22" height="22";
@@ -118,7 +97,7 @@ fn logo_link() -> Markup {
     }
 }
 
-fn html_document(title: &str, body: Markup) -> Markup {
+pub fn html_document(title: &str, body: Markup) -> Markup {
     html! {
         (DOCTYPE)
         html lang="en" {

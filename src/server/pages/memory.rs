@@ -11,7 +11,7 @@ use super::components::{
 use super::extractors::{BrowserUser, NO_WORKSPACE, VerifiedForm, redirect};
 use super::layout::NavSection;
 use crate::model::memory::{Memory, MemoryScope, NewNote};
-use crate::model::workspace::LOCAL_ID_PREFIX;
+use crate::model::workspace_id::LOCAL_ID_PREFIX;
 use crate::ops::memory::{EditMemory, ForgetMemory, ListMemories, Recall, Remember, RestoreMemory};
 use crate::ops::workspace::ListWorkspaces;
 

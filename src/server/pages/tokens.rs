@@ -12,7 +12,7 @@ use super::extractors::{BrowserUser, VerifiedForm, redirect};
 use super::layout::NavSection;
 use crate::model::access::TokenGrant;
 use crate::model::role::Role;
-use crate::model::workspace;
+use crate::model::workspace_id;
 use crate::ops::accounts::TokenKind;
 use crate::ops::accounts::tokens::{CreateToken, ListTokens, RevokeToken, Token};
 use crate::ops::roles::ListRoles;
@@ -39,7 +39,7 @@ pub async fn submit(form: VerifiedForm) -> PageResult {
 async fn create_token(form: &VerifiedForm) -> PageResult {
     let grant = TokenGrant {
         is_full: form.non_empty("full").is_some(),
-        workspace: form.non_empty("workspace").as_deref().map(workspace::normalize_id),
+        workspace: form.non_empty("workspace").as_deref().map(workspace_id::normalize_id),
         role: form.parsed("role")?,
     };
     let days = form.number("days")?.map(NonZero::<u32>::get);

@@ -14,17 +14,17 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
-use rustix::process::{self as os, Pid, Signal, WaitId, WaitIdOptions};
 use tokio::sync::mpsc::{self, UnboundedSender};
 use tokio::task::JoinSet;
 use tokio::time::timeout;
 
 use self::runtimes::RuntimeStore;
+pub use self::state_machine::ManagerOutcome;
 use self::state_machine::{ManagerAction, ManagerEvent, StateMachine, WorkerExit};
-pub use self::state_machine::{ManagerOutcome, ManagerState, QuarantinedRuntime, Runtime};
 use super::WorkerSettings;
 use super::ipc::{self, WorkerReport, WorkerRunArgs};
 use super::launcher::{Launcher, ManagerLock, RunningWorker};
+use super::manager_state::{ManagerState, Runtime};
 use crate::client::{AppContext, Backoff};
 use crate::error::{Error, IoContext, Result};
 use crate::model::release_target::ReleaseTarget;
@@ -33,7 +33,7 @@ use crate::ops::release::AwaitRelease;
 use crate::release::{self, TrustedKeys};
 use crate::sys::config::Config;
 use crate::sys::env::{self, Env};
-use crate::sys::process::ProcessId;
+use crate::sys::process::{self, ProcessId, Signal};
 use crate::sys::{self, guard, signals};
 
 const OWN_VERSION: &str = env!("CARGO_PKG_VERSION");
@@ -224,13 +224,7 @@ fn forward_reports(pid: u32, stdout: ChildStdout, sender: &UnboundedSender<Messa
 /// Blocks until the worker exits, sends SIGTERM to the rest of its process group, and returns how
 /// the worker ended.
 fn wait_for_exit(mut worker: Child) -> WorkerExit {
-    // `NOWAIT` leaves the worker unreaped, so no other process group can take its id before the
-    // signal is sent.
-    let group = Pid::from_child(&worker);
-    let _ = rustix::io::retry_on_intr(|| {
-        os::waitid(WaitId::Pid(group), WaitIdOptions::EXITED | WaitIdOptions::NOWAIT)
-    });
-    let _ = os::kill_process_group(group, Signal::TERM);
+    process::terminate_group_after_exit(&worker);
 
     let status = worker.wait();
     let is_fenced =
@@ -250,7 +244,7 @@ fn fail_point(env: &Env, step: &str) {
     if cfg!(debug_assertions)
         && env.var("CYBORGY_TEST_KILL_AT").is_some_and(|kill_step| kill_step == step)
     {
-        let _ = os::kill_process(os::getpid(), Signal::KILL);
+        process::kill_self();
     }
 }
 

@@ -10,13 +10,13 @@ use serde::{Deserialize, Serialize};
 use tempfile::TempDir;
 
 use super::fail_point;
-use super::state_machine::Runtime;
 use crate::client::AppContext;
 use crate::error::{Error, IoContext, Result};
 use crate::model::limits;
 use crate::model::release_target::{self, PinnedRelease, ReleaseTarget};
 use crate::release::{Digest, ReleaseArtifact, ReleaseTree, TrustedKeys};
 use crate::sys::{env, fs};
+use crate::worker::manager_state::Runtime;
 
 const MANIFEST_FILE: &str = "manifest.json";
 /// The file that marks the runtime folders as a cache. Paths in a cache do not count as stable, so

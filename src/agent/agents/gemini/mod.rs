@@ -10,8 +10,9 @@ use std::path::Path;
 
 use serde_json::{Map, Value, json};
 
-use crate::agent::driver::{Driver, DriverOptions};
+use crate::agent::driver::Driver;
 use crate::agent::native_config::NativeConfig;
+use crate::agent::options::DriverOptions;
 use crate::agent::probe::{Probe, array_items};
 use crate::agent::protocol::Acp;
 use crate::agent::{

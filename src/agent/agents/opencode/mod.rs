@@ -8,8 +8,9 @@ mod permissions;
 
 use serde_json::{Map, Value, json};
 
-use crate::agent::driver::{ApprovalPolicy, Driver, DriverOptions};
+use crate::agent::driver::Driver;
 use crate::agent::native_config::NativeConfig;
+use crate::agent::options::DriverOptions;
 use crate::agent::probe::{Probe, array_items};
 use crate::agent::protocol::{Acp, AcpDialect};
 use crate::agent::{
@@ -20,6 +21,7 @@ use crate::config_edit::ConfigFormat;
 use crate::error::Result;
 use crate::model::cybo::ModelChoice;
 use crate::model::model_catalog::Model;
+use crate::model::session::ApprovalPolicy;
 use crate::model::skill::SkillFiles;
 use crate::sys::dirs::xdg_base_dir;
 use crate::sys::fs;

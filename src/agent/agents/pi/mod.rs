@@ -5,8 +5,9 @@ use std::path::PathBuf;
 
 use serde_json::{Value, json};
 
-use crate::agent::driver::{ApprovalPolicy, Driver, DriverOptions};
+use crate::agent::driver::Driver;
 use crate::agent::native_config::NativeConfig;
+use crate::agent::options::DriverOptions;
 use crate::agent::probe::{Framing, Probe, array_items};
 use crate::agent::protocol::PiRpc;
 use crate::agent::{
@@ -15,6 +16,7 @@ use crate::agent::{
 };
 use crate::error::Result;
 use crate::model::model_catalog::Model;
+use crate::model::session::ApprovalPolicy;
 use crate::model::skill::SkillFiles;
 use crate::model::tool_names;
 use crate::prompt::brief;

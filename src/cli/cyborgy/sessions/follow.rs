@@ -6,7 +6,8 @@ use std::collections::BTreeSet;
 
 use serde::Serialize;
 
-use super::{RETRY_TIMEOUT, show};
+use super::RETRY_TIMEOUT;
+use super::show::{self, release_hint};
 use crate::cli::Exit;
 use crate::cli::console::{Console, format_tool_call};
 use crate::cli::ui::{OutputFormat, Ui};
@@ -205,14 +206,6 @@ pub async fn wait_for_turn_end(
             }
         }
     }
-}
-
-/// Returns a hint that says how to run or cancel a session's held prompts.
-pub fn release_hint(session_id: &str) -> String {
-    format!(
-        "run what is held with `cyborgy sessions release {session_id}`, or drop it with \
-         `cyborgy sessions stop {session_id}`"
-    )
 }
 
 /// Returns a message that shows an approval request, and the commands that allow or refuse it. The

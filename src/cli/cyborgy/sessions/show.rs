@@ -1,6 +1,5 @@
 //! Formats sessions as text for `cyborgy sessions list` and `cyborgy sessions show`.
 
-use super::follow;
 use crate::cli::Ui;
 use crate::cli::console::format_tool_call;
 use crate::cli::cyborgy::comma_separated;
@@ -35,7 +34,7 @@ pub fn print_details(session: &Session, ui: &Ui) -> Result<()> {
 
     let id = &session.id;
     if let Some(held_prompts) = session.describe_held() {
-        let hint = ui.rewrite_commands(&follow::release_hint(id));
+        let hint = ui.rewrite_commands(&release_hint(id));
         ui.line(format!("\nWaiting for you: {held_prompts}\n  {hint}"))?;
     }
     for request in &session.approvals {
@@ -110,4 +109,12 @@ fn format_context_usage(conversation: &NativeConversation, limit: Option<u64>) -
         Some(capacity) => format!("{qualifier}{used} of {capacity} tokens"),
         None => format!("{qualifier}{used} tokens"),
     }
+}
+
+/// Returns a hint that says how to run or cancel a session's held prompts.
+pub fn release_hint(session_id: &str) -> String {
+    format!(
+        "run what is held with `cyborgy sessions release {session_id}`, or drop it with \
+         `cyborgy sessions stop {session_id}`"
+    )
 }

@@ -10,7 +10,7 @@ use crate::client::AppContext;
 use crate::error::Result;
 use crate::model::name::Name;
 use crate::ops::skills::{GetSkill, SaveOutcome, SaveSkill, SkillOrigin};
-use crate::skills::checkout;
+use crate::skills::{MARKER_FILE, checkout};
 
 #[derive(Debug, Args)]
 pub struct PullArgs {
@@ -96,5 +96,5 @@ pub async fn push(args: PushArgs, app: &AppContext, ui: &Ui) -> Result<()> {
 /// file of a pulled skill, it is chosen even when there is such a subfolder.
 fn find_skill_folder(dir: PathBuf, name: &Name) -> PathBuf {
     let subfolder = dir.join(name.as_str());
-    if subfolder.is_dir() && !dir.join(checkout::MARKER_FILE).exists() { subfolder } else { dir }
+    if subfolder.is_dir() && !dir.join(MARKER_FILE).exists() { subfolder } else { dir }
 }

@@ -18,7 +18,7 @@ use crate::model::text;
 use crate::ops::skills::{
     EnableSkills, GetSkill, ListSkills, SaveOutcome, SaveSkill, SavedSkill, SkillOrigin,
 };
-use crate::skills::{self, SkillTree, checkout};
+use crate::skills::{self, MARKER_FILE, SkillTree};
 use crate::sys::fs;
 
 /// The hint for a skill that cannot be fetched from its source.
@@ -187,7 +187,7 @@ fn resolve_install_target(argument: &str) -> Result<InstallTarget> {
 
 /// Returns whether `folder` holds any skill, and is not a copy that was pulled from the store.
 fn holds_local_skills(folder: &Path) -> Result<bool> {
-    let was_pulled = folder.join(checkout::MARKER_FILE).exists();
+    let was_pulled = folder.join(MARKER_FILE).exists();
     if was_pulled {
         return Ok(false);
     }

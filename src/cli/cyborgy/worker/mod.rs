@@ -14,6 +14,7 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::ops::workers::ListWorkers;
 use crate::release::TrustedKeys;
 use crate::sys::config::Config;
+use crate::sys::process;
 use crate::worker::{
     self, FENCED_EXIT_CODE, FenceRecord, Launcher, ManagerLock, ManagerOutcome, ManagerRecord,
     WorkerRunArgs, WorkerSettings,
@@ -100,7 +101,7 @@ pub async fn run(command: Command, app: &AppContext, ui: &Ui) -> Result<Exit> {
         Command::List(format) => status::list(format, app, ui).await?,
         Command::Manage(identity) => {
             // A new session keeps the terminal's Ctrl-C and hang-up from reaching the manager.
-            let _ = rustix::process::setsid();
+            process::detach_from_terminal();
             let settings = identity.read_settings(app)?;
             let manager_lock = launcher.acquire(&settings, false)?;
             return run_manager(manager_lock, &settings, launcher, app, ui).await;

@@ -5,7 +5,7 @@ use super::stage::{self, StageParser};
 use super::{LifecycleHooks, Pipeline, Stage};
 use crate::error::Error;
 use crate::model::{limits, text};
-use crate::pipeline::config::run_limits::{self, Limits};
+use crate::pipeline::config::run_limits::{self, LIMIT_KEYS, Limits, parse_limits};
 use crate::pipeline::config::status::{self, StatusMeaning};
 use crate::pipeline::config::yaml_reader::{Diagnostic, Severity, YamlField, YamlMap, YamlReader};
 use crate::pipeline::scaffold;
@@ -25,8 +25,6 @@ const TOP_LEVEL_KEYS: [&str; 11] = [
     "verifier",
     "read_only_paths",
 ];
-/// The keys that [`parse_limits`] reads, either under `limits` or in a stage.
-pub const LIMIT_KEYS: [&str; 4] = ["max_visits", "max_repairs", "stage_timeout", "stall_timeout"];
 
 const MOVE_TO_GLOBAL_CONFIG_HINT: &str = "move it under `llm:` in ~/.cybervisor/config.yaml";
 /// The paths of keys that have no effect in this position, each with a hint. They are rejected
@@ -189,16 +187,6 @@ fn parse_pipeline_limits(root: &YamlMap<'_>, stages: &[Stage]) -> Limits {
         limits.max_visits = Some(run_limits::DEFAULT_MAX_VISITS.max(highest_cap.saturating_mul(2)));
     }
     limits
-}
-
-/// Reads the keys in [`LIMIT_KEYS`] from `map`, and reports any invalid values.
-pub fn parse_limits(map: &YamlMap<'_>) -> Limits {
-    Limits {
-        max_visits: map.get("max_visits").and_then(|field| field.number(0)),
-        max_repairs: map.get("max_repairs").and_then(|field| field.number(0)),
-        stage_timeout: map.get("stage_timeout").and_then(YamlField::duration),
-        stall_timeout: map.get("stall_timeout").and_then(YamlField::duration),
-    }
 }
 
 /// Reads `hooks` from the top level of a pipeline file or a config file.

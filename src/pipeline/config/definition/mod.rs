@@ -9,6 +9,7 @@ use std::cell::OnceCell;
 use std::path::PathBuf;
 
 pub use self::load::{load, parse_hooks};
+use super::agent_preferences::AgentPreferences;
 use super::command::StageCommand;
 use super::contract::Contract;
 use super::pattern::PathPattern;
@@ -16,7 +17,6 @@ use super::run_limits::Limits;
 use super::template::{Placeholder, Template};
 use super::yaml_reader::did_you_mean;
 use crate::error::{Error, ErrorKind, Result};
-use crate::pipeline::run::agent_selection::AgentPreferences;
 
 /// A parsed pipeline file.
 #[derive(Debug, Clone, Default)]

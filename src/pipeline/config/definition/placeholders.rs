@@ -4,17 +4,16 @@ use std::collections::BTreeSet;
 
 use crate::error::Error;
 use crate::model::text;
-use crate::pipeline::config::speckit;
 use crate::pipeline::config::template::Template;
 use crate::pipeline::config::yaml_reader::{Severity, YamlField};
-use crate::pipeline::graph::context;
+use crate::pipeline::config::{field_names, speckit};
 
 /// The placeholders that every pipeline may use.
 const BUILT_IN_PLACEHOLDERS: [&str; 8] = [
     "objective",
     "stage_name",
-    context::LATEST_STATUS_PLACEHOLDER,
-    context::LATEST_YAML_PLACEHOLDER,
+    field_names::LATEST_STATUS_PLACEHOLDER,
+    field_names::LATEST_YAML_PLACEHOLDER,
     // These four are always empty. They are accepted because older pipeline files use them.
     "spec_content",
     "plan_content",
@@ -43,8 +42,8 @@ impl KnownPlaceholders {
         stage: &str,
         injected_fields: impl Iterator<Item = &'a String>,
     ) {
-        self.stage_prefixes.insert(context::placeholder_prefix(stage));
-        self.injected.extend(injected_fields.map(|field| context::latest_placeholder(field)));
+        self.stage_prefixes.insert(field_names::placeholder_prefix(stage));
+        self.injected.extend(injected_fields.map(|field| field_names::latest_placeholder(field)));
     }
 
     /// Parses the text of `field` as a template, and reports the unknown placeholders in it.

@@ -3,19 +3,19 @@
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
-use super::load::{LIMIT_KEYS, parse_limits};
 use super::placeholders::KnownPlaceholders;
 use super::{IterationCap, Stage, StageAction, find_stage_index};
 use crate::error::Error;
 use crate::model::text;
+use crate::pipeline::config::agent_preferences::AgentPreferences;
 use crate::pipeline::config::command::StageCommand;
 use crate::pipeline::config::contract::{self, Contract, ContractRoute, FieldDescription};
+use crate::pipeline::config::field_names;
 use crate::pipeline::config::pattern::{self, PathPattern};
+use crate::pipeline::config::run_limits::{LIMIT_KEYS, parse_limits};
 use crate::pipeline::config::status::StatusMeaning;
 use crate::pipeline::config::template::Template;
 use crate::pipeline::config::yaml_reader::{Severity, YamlField, YamlMap};
-use crate::pipeline::graph::context;
-use crate::pipeline::run::agent_selection::AgentPreferences;
 
 /// The keys that any stage may have, in addition to [`LIMIT_KEYS`].
 const COMMON_KEYS: [&str; 6] =
@@ -330,10 +330,10 @@ fn is_misspelled_route_key(entry: &YamlField<'_>, stage_names: &[&str]) -> bool 
 /// Reads a route's `injections`, and reports the fields that the contract reserves for itself.
 fn parse_injected_fields(route: &YamlMap<'_>) -> Vec<String> {
     let reserved_keys =
-        [contract::STATUS_FIELD, contract::COMPLETED_TASKS_FIELD].map(context::field_key);
+        [contract::STATUS_FIELD, contract::COMPLETED_TASKS_FIELD].map(field_names::field_key);
     let mut names = Vec::new();
     for (field, name) in route.unique_strings("injections") {
-        if reserved_keys.contains(&context::field_key(name)) {
+        if reserved_keys.contains(&field_names::field_key(name)) {
             field.report_fatal(
                 format!("`{name}` cannot be injected"),
                 "remove it, or name the field otherwise",
@@ -344,7 +344,7 @@ fn parse_injected_fields(route: &YamlMap<'_>) -> Vec<String> {
     names
 }
 
-/// Reads the descriptions of a contract's fields, keyed by [`context::field_key`]. If a field is
+/// Reads the descriptions of a contract's fields, keyed by [`field_names::field_key`]. If a field is
 /// described under both `field_descriptions` and `fields`, the latter wins.
 fn parse_field_descriptions(contract: &YamlMap<'_>) -> BTreeMap<String, FieldDescription> {
     let sections = [
@@ -354,7 +354,7 @@ fn parse_field_descriptions(contract: &YamlMap<'_>) -> BTreeMap<String, FieldDes
     let mut descriptions = BTreeMap::new();
     for section in sections.into_iter().flatten() {
         for field in section.entries() {
-            descriptions.insert(context::field_key(field.name), parse_field_description(field));
+            descriptions.insert(field_names::field_key(field.name), parse_field_description(field));
         }
     }
     descriptions

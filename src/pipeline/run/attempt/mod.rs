@@ -9,8 +9,6 @@ use serde_json::{Value, json};
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep_until};
 
-use super::agent_selection::StageAgent;
-use super::journal::{AttemptLog, Journal, JournalStatus};
 use super::plan::RunPlan;
 use super::tool_hook::ToolHookRules;
 use super::{mock, prompt, script};
@@ -19,6 +17,7 @@ use crate::error::{Error, Result};
 use crate::launch::LaunchMode;
 use crate::model::duration;
 use crate::model::event::Event;
+use crate::pipeline::agent_selection::StageAgent;
 use crate::pipeline::config::command::StageCommand;
 use crate::pipeline::config::contract::{Artifact, Contract};
 use crate::pipeline::config::definition::{Stage, StageAction};
@@ -26,6 +25,8 @@ use crate::pipeline::config::run_limits::Limits;
 use crate::pipeline::config::speckit;
 use crate::pipeline::config::template::Template;
 use crate::pipeline::graph::outcome::{AttemptError, RunOutcome};
+use crate::pipeline::paths;
+use crate::pipeline::run_dir::journal::{AttemptLog, Journal, JournalStatus};
 use crate::pipeline::run_dir::record::RunRecord;
 use crate::pipeline::run_dir::{self, ReadOnlyRules, ReadOnlySnapshot, commits};
 use crate::pipeline::verifier::turn::{self, TurnSummary};
@@ -296,14 +297,14 @@ impl<'p> Attempt<'_, 'p> {
                 &self.record.progress,
             ),
         };
-        run_dir.write(run_dir::artifact_path(&stage.name), artifact.as_bytes())?;
+        run_dir.write(paths::artifact_path(&stage.name), artifact.as_bytes())?;
         self.read_artifact(contract).map(Some)
     }
 
     /// Reads the stage's artifact, validates it against `contract`, and logs its status.
     fn read_artifact(&self, contract: &'p Contract) -> Result<Artifact<'p>, AttemptError> {
         let run_dir = self.journal.run_dir;
-        let path = run_dir::artifact_path(&self.stage().name);
+        let path = paths::artifact_path(&self.stage().name);
         let source = run_dir.read(&path).map_err(|error| AttemptError::Retryable(error.message))?;
 
         let full_path = self.root().join(&path);

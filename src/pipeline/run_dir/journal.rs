@@ -9,11 +9,11 @@ use jiff::Timestamp;
 use serde::Serialize;
 use serde_json::{Value, json};
 
+use super::record::UsageTotals;
+use super::{AUDIT_LOG, RunDir};
 use crate::error::{IoContext, Result};
 use crate::model::event::Event;
 use crate::model::mask::Secrets;
-use crate::pipeline::run_dir::record::UsageTotals;
-use crate::pipeline::run_dir::{AUDIT_LOG, RunDir};
 
 /// An observer that shows the progress of a run as it happens.
 pub trait RunReporter {

@@ -1,0 +1,37 @@
+//! Defines each agent's settings for being driven.
+
+use std::path::PathBuf;
+
+use crate::agent::options::DriverOptions;
+use crate::agent::protocol::Protocol;
+use crate::error::Result;
+use crate::model::event::TurnOutcome;
+use crate::sys::env::Env;
+
+// The amount of reasoning that a model is asked to do, from least to most.
+
+/// The settings for running one agent without a terminal.
+#[derive(Debug)]
+pub struct Driver {
+    /// Builds the arguments that make the agent speak its protocol and ask before it uses a tool.
+    pub build_args: fn(&DriverOptions) -> Result<Vec<String>>,
+    /// The environment variables that would stop the agent from asking for approval. They are
+    /// removed under `ApprovalPolicy::Ask`.
+    pub auto_approve_env_vars: &'static [&'static str],
+    /// Creates the state machine for the agent's protocol.
+    pub new_protocol: fn(&DriverOptions) -> Box<dyn Protocol>,
+    /// Corrects the outcome that the agent reported for a turn, given the turn's last piece of
+    /// text. Some agents send an error as text and then report success.
+    pub reclassify_outcome: fn(TurnOutcome, &str) -> TurnOutcome,
+    /// The providers whose models the agent can run, under the names that cybos use. An empty list
+    /// means that the agent accepts any `provider/model`.
+    pub providers: &'static [&'static str],
+    /// Returns the directory in which the agent keeps its transcripts. The name of each transcript
+    /// contains the id of its conversation.
+    pub transcripts_dir: Option<fn(&Env) -> Result<PathBuf>>,
+}
+
+impl Driver {
+    /// The value of `reclassify_outcome` for an agent whose outcomes need no correction.
+    pub const KEEP_OUTCOME: fn(TurnOutcome, &str) -> TurnOutcome = |outcome, _| outcome;
+}

@@ -1,0 +1,59 @@
+//! Keeps the session and the tunnels that a local MCP server has opened.
+
+use std::time::Duration;
+
+use tokio::sync::Mutex;
+
+use crate::client::AppContext;
+use crate::client::tunnel::TunnelHandle;
+use crate::error::Result;
+use crate::model::event::TurnOutcome;
+use crate::model::session::{Lease, SessionKind};
+use crate::session::Recorder;
+use crate::sys;
+
+/// The time for which shutdown waits for the session's last events to be uploaded.
+const SHUTDOWN_FLUSH_TIMEOUT: Duration = Duration::from_secs(1);
+
+/// The state that a local MCP server keeps for as long as it runs.
+#[derive(Default)]
+pub struct LocalServerState {
+    /// The session of an agent whose runner has none, or that has no runner. The server opens it
+    /// when a tool first needs it.
+    session: Mutex<Option<Recorder>>,
+    /// The tunnels that the agent has opened.
+    pub tunnels: Mutex<Vec<TunnelHandle>>,
+}
+
+impl LocalServerState {
+    /// Returns the lease of this server's session. Opens a session if there is none, or if the last
+    /// one has been removed.
+    pub async fn lease(&self, app: &AppContext) -> Result<Lease> {
+        let mut session = self.session.lock().await;
+        let recorder = match session.take().filter(|recorder| !recorder.is_lease_lost()) {
+            Some(recorder) => recorder,
+            None => open_launch_session(app)?,
+        };
+        let recorder = session.insert(recorder);
+        recorder.wait_until_open().await?;
+        Ok(recorder.lease().clone())
+    }
+
+    /// Closes the tunnels and ends the session's turn, so that the session does not appear to be
+    /// running until its lease expires.
+    pub async fn shutdown(&self) {
+        for tunnel in self.tunnels.lock().await.drain(..) {
+            tunnel.close().await;
+        }
+        if let Some(recorder) = self.session.lock().await.take() {
+            let _ = recorder.finish_within(TurnOutcome::Completed, SHUTDOWN_FLUSH_TIMEOUT).await;
+        }
+    }
+}
+
+fn open_launch_session(app: &AppContext) -> Result<Recorder> {
+    let folder_name = app.env.cwd()?.file_name().unwrap_or_default().to_string_lossy();
+    let agent_name = app.client()?.caller.agent;
+    let title = format!("{} in {folder_name}", agent_name.as_deref().unwrap_or("An agent"));
+    Recorder::open(app, SessionKind::Launch, &title, sys::new_id()?)
+}
