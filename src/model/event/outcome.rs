@@ -17,6 +17,28 @@ const CONTEXT_OVERFLOW_PHRASES: [&str; 5] = [
     "maximum number of tokens",
 ];
 
+/// Lowercase phrases that appear in an error when an agent lacks the conversation to resume.
+///
+/// OpenCode has no phrase, because it gives the same error for any failure of its session service.
+const MISSING_CONVERSATION_PHRASES: [&str; 8] = [
+    // Claude Code
+    "no conversation found",
+    // Codex
+    "no rollout found for thread id",
+    // Gemini
+    "invalid session identifier",
+    // Copilot
+    "resource not found: session",
+    // Grok
+    "fs_not_found",
+    // PI
+    "no session found matching",
+    // Other agents that speak ACP
+    "session not found",
+    // Our own error for an agent that cannot resume at all
+    "cannot continue a conversation",
+];
+
 /// The way in which a turn ended.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(tag = "status", rename_all = "snake_case")]
@@ -88,19 +110,9 @@ impl TurnOutcome {
 
     /// Returns whether the agent says that it does not have the conversation that it was to resume.
     pub fn is_missing_conversation(&self) -> bool {
-        const PHRASES: [&str; 8] = [
-            "no conversation found",
-            "no rollout found",
-            "no session found",
-            "no previous sessions found",
-            "invalid session identifier",
-            "session not found",
-            "resource not found",
-            "cannot continue a conversation",
-        ];
         let Self::Failed { reason } = self else { return false };
         let reason = reason.to_lowercase();
-        PHRASES.iter().any(|phrase| reason.contains(phrase))
+        MISSING_CONVERSATION_PHRASES.iter().any(|phrase| reason.contains(phrase))
     }
 }
 
