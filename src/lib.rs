@@ -12,6 +12,7 @@ mod client;
 mod config_edit;
 mod cybo;
 mod error;
+mod error_log;
 mod launch;
 mod mcp;
 mod model;
@@ -44,6 +45,7 @@ pub fn main() -> ExitCode {
         Ok(Exit::Exec(mut command)) => sys::process::exec(&mut command),
         Err(error) => error,
     };
+    error_log::log_sources(&error);
     ui.error(&error);
     ExitCode::from(error.exit_code())
 }

@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 
 use clap::ValueEnum;
+use strum::IntoStaticStr;
 
 use super::ToolHook;
 use crate::error::{Error, Result};
@@ -66,7 +67,8 @@ impl DriverOptions {
     }
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, ValueEnum)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, ValueEnum, IntoStaticStr)]
+#[strum(serialize_all = "lowercase")]
 pub enum ThinkingLevel {
     Off,
     Minimal,
@@ -80,13 +82,6 @@ impl ThinkingLevel {
     /// Returns the level's name. Agents differ in what they call [`Self::Off`], so the caller
     /// passes that as `off_name`.
     pub fn name(self, off_name: &'static str) -> &'static str {
-        match self {
-            Self::Off => off_name,
-            Self::Minimal => "minimal",
-            Self::Low => "low",
-            Self::Medium => "medium",
-            Self::High => "high",
-            Self::Xhigh => "xhigh",
-        }
+        if self == Self::Off { off_name } else { self.into() }
     }
 }

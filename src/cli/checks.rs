@@ -38,7 +38,7 @@ impl Check {
         match result {
             Ok(detail) => Self { name, status: CheckStatus::Ok, detail, fix: None },
             Err(error) => {
-                let fix = error.hint.unwrap_or_else(|| default_fix.to_owned());
+                let fix = error.joined_hints().unwrap_or_else(|| default_fix.to_owned());
                 Self { name, status: CheckStatus::Failed, detail: error.message, fix: Some(fix) }
             }
         }

@@ -52,7 +52,8 @@ fn add_man_pages(mut files: SkillFiles, command: &Command) -> Result<SkillFiles>
     let source = concat!("Cyborgy ", env!("CARGO_PKG_VERSION"));
     let page = clap_mangen::Man::new(command.clone()).source(source);
     let mut content = Vec::new();
-    page.render(&mut content).map_err(|error| Error::failed(error.to_string()))?;
+    page.render(&mut content)
+        .map_err(|error| Error::failed(error.to_string()).with_source(error))?;
     files = files.with_file(&format!("share/man/man1/{}", page.get_filename()), content);
     for subcommand in command.get_subcommands() {
         if !subcommand.is_hide_set() {

@@ -177,7 +177,10 @@ fn strip_run_as(args: &mut Vec<OsString>) {
 fn build_runtime(is_server: bool) -> Result<Runtime> {
     let mut builder =
         if is_server { Builder::new_multi_thread() } else { Builder::new_current_thread() };
-    builder.enable_all().build().map_err(|error| Error::failed(format!("cannot start: {error}")))
+    builder
+        .enable_all()
+        .build()
+        .map_err(|error| Error::failed(format!("cannot start: {error}")).with_source(error))
 }
 
 /// Converts clap's matches to a typed command or set of arguments.

@@ -173,10 +173,10 @@ impl Ui {
         self.print_labelled("warning", AnsiColor::Yellow, &text);
     }
 
-    /// Prints an error on stderr, followed by its hint if it has one.
+    /// Prints an error on stderr, followed by a line for each of its hints.
     pub fn error(&self, error: &Error) {
         self.print_labelled("error", AnsiColor::Red, &error.message);
-        if let Some(hint) = &error.hint {
+        for hint in &error.hints {
             self.print_labelled("hint", AnsiColor::Cyan, &self.rewrite_commands(hint));
         }
     }
@@ -188,10 +188,10 @@ impl Ui {
         if error.use_stderr() { Exit::Code(USAGE_EXIT_CODE) } else { Exit::SUCCESS }
     }
 
-    /// Applies [`Self::rewrite_commands`] to an error's hint.
+    /// Applies [`Self::rewrite_commands`] to an error's hints.
     pub fn rewrite_hint_commands(&self, error: Error) -> Error {
-        let hint = error.hint.map(|hint| self.rewrite_commands(&hint));
-        Error { hint, ..error }
+        let hints = error.hints.iter().map(|hint| self.rewrite_commands(hint)).collect();
+        Error { hints, ..error }
     }
 
     /// Rewrites the commands that `text` suggests, so that they act on the current profile.
@@ -240,7 +240,9 @@ fn write_stdout(bytes: &[u8]) -> Result<()> {
     match result {
         Ok(()) => Ok(()),
         Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
-        Err(error) => Err(Error::failed(format!("cannot write the output: {error}"))),
+        Err(error) => {
+            Err(Error::failed(format!("cannot write the output: {error}")).with_source(error))
+        }
     }
 }
 

@@ -193,7 +193,10 @@ impl RemoteBackend {
     ) -> Result<(StatusCode, Vec<u8>)> {
         let response = match tokio::time::timeout(timeout, request.send()).await {
             Ok(Ok(response)) => response,
-            Ok(Err(error)) => return Err(self.unavailable_error(&http::root_cause(error))),
+            Ok(Err(error)) => {
+                let error = error.without_url();
+                return Err(self.unavailable_error(&http::root_cause(&error)).with_source(error));
+            }
             Err(_elapsed) => {
                 let cause = format!("it did not answer in {} seconds", timeout.as_secs());
                 return Err(self.unavailable_error(&cause));

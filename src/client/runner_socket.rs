@@ -84,7 +84,7 @@ pub async fn read_request(stream: &mut UnixStream) -> Result<RawRequest> {
     let mut request = Vec::new();
     let mut limited_stream = stream.take(limits::REQUEST_BYTES.max as u64 + 1);
     if let Err(error) = limited_stream.read_to_end(&mut request).await {
-        return Err(Error::failed(format!("cannot read the request: {error}")));
+        return Err(Error::failed(format!("cannot read the request: {error}")).with_source(error));
     }
     limits::REQUEST_BYTES.check(request.len())?;
     Ok(serde_json::from_slice(&request)?)

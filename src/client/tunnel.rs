@@ -100,7 +100,7 @@ impl TunnelHandle {
                 }
                 let message =
                     format!("no server answers at {}: {}", connector.server, error.message);
-                return Err(Error { message, ..relay::no_server_error() });
+                return Err(Error { message, source: error.source, ..relay::no_server_error() });
             }
         };
         // The server closes the tunnel when it expires. This timeout is for when the server cannot

@@ -30,6 +30,7 @@ use self::local_state::LocalServerState;
 use self::tool::{ToolContext, ToolEntry};
 use crate::client::{AppContext, Backend, BackendClient};
 use crate::error::{Error, Result};
+use crate::error_log;
 use crate::launch;
 use crate::model::limits;
 use crate::model::profile::Profile;
@@ -202,9 +203,10 @@ impl ServerHandler for Server {
         arguments.retain(|_, value| value != "");
         let result = match self.run_tool(tool, Value::Object(arguments)).await {
             Ok(output) => CallToolResult::structured(output),
-            Err(Error { message, hint, .. }) => {
-                let hint = hint.map(|hint| self.profile.rewrite_commands(&hint));
-                CallToolResult::structured_error(json!({"error": message, "hint": hint}))
+            Err(error) => {
+                error_log::log_sources(&error);
+                let hint = error.joined_hints().map(|hint| self.profile.rewrite_commands(&hint));
+                CallToolResult::structured_error(json!({"error": error.message, "hint": hint}))
             }
         };
         Ok(result.into())

@@ -89,7 +89,7 @@ impl Tool for LoadSkill {
                 Some(folder) => format!("use it at {}", folder.join(path).display()),
                 None => format!("fetch it with `cyborgy skills pull {name}`"),
             };
-            error.with_context(path).hint(hint)
+            error.with_context(path).replace_hint(hint)
         })?;
         let listed_files: Vec<_> = sizes.keys().take(MAX_LISTED_FILES).collect();
         Ok(json!({

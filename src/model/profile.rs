@@ -1,7 +1,10 @@
 //! Defines the production and development profiles, which keep separate state.
 
+use strum::IntoStaticStr;
+
 /// A variant of the program that has its own command names, state folder and server port.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, IntoStaticStr)]
+#[strum(serialize_all = "lowercase")]
 pub enum Profile {
     Prod,
     Dev,
@@ -10,10 +13,7 @@ pub enum Profile {
 impl Profile {
     /// Returns the profile's short name.
     pub fn name(self) -> &'static str {
-        match self {
-            Self::Prod => "prod",
-            Self::Dev => "dev",
-        }
+        self.into()
     }
 
     /// Returns the name of the main command. The profile's folder in the home directory and its

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
+use strum::{EnumString, IntoStaticStr};
 
 use super::name::Name;
 use super::skill_md::SkillMd;
@@ -44,8 +45,21 @@ pub struct ActiveSkill {
 }
 
 /// The level at which a skill is enabled. The most specific level sorts first.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(
+    Debug,
+    Clone,
+    Copy,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Serialize,
+    Deserialize,
+    EnumString,
+    IntoStaticStr,
+)]
 #[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
 pub enum EnabledBy {
     Role,
     Workspace,
@@ -55,11 +69,7 @@ pub enum EnabledBy {
 impl EnabledBy {
     /// Returns the word by which this level is shown to the user.
     pub fn label(self) -> &'static str {
-        match self {
-            Self::Role => "role",
-            Self::Workspace => "workspace",
-            Self::Global => "global",
-        }
+        self.into()
     }
 }
 

@@ -13,7 +13,7 @@ use crate::model::access::AccessLevel;
 use crate::model::cybo::{Cybo, ModelChoice};
 use crate::model::name::Name;
 use crate::model::{limits, text};
-use crate::store::Db;
+use crate::store::{Db, decode_text};
 
 /// An operation that adds a cybo to the store, or updates a stored one.
 #[derive(Debug, Serialize, Deserialize)]
@@ -181,7 +181,7 @@ impl CyboRow {
     /// Converts the row to a [`Cybo`]. Fails if the stored slug is not a valid name.
     pub fn into_cybo(self) -> Result<Cybo> {
         Ok(Cybo {
-            slug: self.slug.parse()?,
+            slug: decode_text(&self.slug, "a cybo's slug")?,
             name: self.name,
             role: self.role,
             description: self.description,

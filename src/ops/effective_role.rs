@@ -3,7 +3,7 @@
 use super::OpContext;
 use crate::error::Result;
 use crate::model::name::Name;
-use crate::store::Db;
+use crate::store::{Db, decode_text};
 
 /// Returns the name of the role that the caller has chosen, or else of the role that is assigned to
 /// the caller's workspace.
@@ -17,5 +17,5 @@ pub async fn effective_role_name(db: &mut Db, cx: &OpContext<'_>) -> Result<Opti
             .bind(cx.workspace())
             .fetch_optional(db)
             .await?;
-    assigned_role.map(Name::try_from).transpose()
+    assigned_role.map(|role| decode_text(&role, "the assigned role")).transpose()
 }

@@ -36,7 +36,7 @@ use crate::error::{Error, Result};
 use crate::model::access::{AccessLevel, Principal};
 use crate::model::session::Lease;
 use crate::model::workspace::Caller;
-use crate::store::{Db, Store};
+use crate::store::{Db, Store, damaged_value_error};
 
 /// The value of a `workspace` column that makes a row apply to every workspace of its owner.
 const ALL_WORKSPACES: &str = "";
@@ -158,8 +158,7 @@ fn now_micros() -> i64 {
 
 /// Converts a stored time, in microseconds since the Unix epoch, to a timestamp.
 fn timestamp_from_micros(microseconds: i64) -> Result<Timestamp> {
-    Timestamp::from_microsecond(microseconds)
-        .map_err(|error| Error::failed(format!("the store holds an invalid time: {error}")))
+    Timestamp::from_microsecond(microseconds).map_err(|error| damaged_value_error("a time", error))
 }
 
 /// Saves a setting of the server in the store, where every replica can read it.

@@ -11,7 +11,7 @@ use super::{Op, OpContext, set_server_setting};
 use crate::error::Result;
 use crate::model::access::AccessLevel;
 use crate::model::release_target::ReleaseTarget;
-use crate::store::Store;
+use crate::store::{Store, decode_json};
 
 /// The name of the server setting that holds the release target, as JSON.
 const SETTING_NAME: &str = "release";
@@ -72,5 +72,5 @@ pub async fn get_target(store: &Store) -> Result<Option<ReleaseTarget>> {
         .fetch_optional(store.read_pool())
         .await?;
     let Some(json) = json else { return Ok(None) };
-    Ok(serde_json::from_str(&json)?)
+    decode_json(&json, "the release target")
 }

@@ -11,7 +11,7 @@ use crate::model::access::AccessLevel;
 use crate::model::name::Name;
 use crate::model::role::Role;
 use crate::model::{limits, text};
-use crate::store::Db;
+use crate::store::{Db, decode_text};
 
 /// An operation that creates a role and returns it as stored. Only an owner of the server may
 /// create a role that is granted APIs.
@@ -135,7 +135,7 @@ impl Op for ListRoles {
             sqlx::query_scalar("SELECT name FROM roles ORDER BY name").fetch_all(&mut *db).await?;
         let mut roles = Vec::new();
         for name in names {
-            let name: Name = name.parse()?;
+            let name: Name = decode_text(&name, "a role's name")?;
             roles.push(get(&mut db, &name).await?);
         }
         Ok(roles)
@@ -201,7 +201,7 @@ impl Op for AssignRole {
                 .await?;
         }
         db.commit().await?;
-        previous_role.map(Name::try_from).transpose()
+        previous_role.map(|role| decode_text(&role, "the assigned role")).transpose()
     }
 }
 

@@ -8,7 +8,7 @@ use sqlx::{Any, FromRow, Row};
 use super::{OpContext, timestamp_from_micros};
 use crate::error::Result;
 use crate::model::worker::Worker;
-use crate::store::Db;
+use crate::store::{Db, decode_json};
 
 /// The identity of one registration of a worker.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -45,11 +45,11 @@ struct WorkerRow {
 impl WorkerRow {
     fn into_worker(self, now: i64) -> Result<Worker> {
         Ok(Worker {
-            info: serde_json::from_str(&self.place)?,
+            info: decode_json(&self.place, "a worker's description")?,
             generation: self.generation as u64,
             is_live: self.live_until > now,
             seen_at: timestamp_from_micros(self.seen_at)?,
-            capabilities: serde_json::from_str(&self.facts)?,
+            capabilities: decode_json(&self.facts, "a worker's capabilities")?,
         })
     }
 }

@@ -23,7 +23,7 @@ use crate::model::session::{self, Session};
 use crate::model::turns::TurnQueue;
 use crate::model::worker::{Capabilities, Worker, WorkerInfo};
 use crate::model::{limits, text};
-use crate::store::{BatchedQuery, Db, Store, bulk_query};
+use crate::store::{BatchedQuery, Db, Store, bulk_query, decode_json};
 
 /// The lease lengths that a worker may ask for. A length outside this range is clamped to it.
 pub const LEASE_SECONDS_RANGE: RangeInclusive<u64> = 2..=600;
@@ -382,7 +382,7 @@ fn serialize_capabilities(capabilities: &Capabilities) -> Result<String> {
 
 impl ReplacementWorker {
     fn from_columns(generation: i64, info_json: &str) -> Result<Self> {
-        let info: WorkerInfo = serde_json::from_str(info_json)?;
+        let info: WorkerInfo = decode_json(info_json, "a worker's description")?;
         Ok(Self { name: info.name, generation: generation as u64 })
     }
 }

@@ -268,7 +268,7 @@ fn set_symlink(link: &Path, target: &Path) -> Result<()> {
         return Ok(());
     }
     replace_with_symlink(link, target).io_context("create", link).map_err(|error| {
-        error.hint("check the folder's owner and permissions, then run this again")
+        error.replace_hint("check the folder's owner and permissions, then run this again")
     })
 }
 

@@ -67,7 +67,7 @@ fn only_descends(path: &Path) -> bool {
 }
 
 fn damaged_error(error: io::Error) -> Error {
-    Error::invalid(format!("it is damaged, or too large when unpacked: {error}"))
+    Error::invalid(format!("it is damaged, or too large when unpacked: {error}")).with_source(error)
 }
 
 fn entry_error(name: &Path, problem: &str) -> Error {

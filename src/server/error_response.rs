@@ -8,13 +8,16 @@ use axum::http::{HeaderValue, StatusCode};
 use axum::response::{IntoResponse, Response};
 
 use crate::error::{Error, ErrorKind};
+use crate::error_log;
 
-/// Returns the HTTP status for `error`. Also logs the error if it is `Failed` or `Unavailable`.
+/// Returns the HTTP status for `error`. Also logs its sources at debug level, and its message if
+/// the fault is the server's.
 pub fn status_code(error: &Error) -> StatusCode {
     // Other kinds are not logged, because the message for a rejected request may quote user input.
-    if matches!(error.kind, ErrorKind::Failed | ErrorKind::Unavailable) {
+    if matches!(error.kind, ErrorKind::Failed | ErrorKind::Unavailable | ErrorKind::Damaged) {
         tracing::error!(error = error.message, "a request failed");
     }
+    error_log::log_sources(error);
     match error.kind {
         ErrorKind::Usage | ErrorKind::Invalid => StatusCode::BAD_REQUEST,
         ErrorKind::Unauthenticated => StatusCode::UNAUTHORIZED,
@@ -37,5 +40,20 @@ impl IntoResponse for Error {
             response.headers_mut().insert(WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
         }
         response
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::store::decode_json;
+
+    #[test]
+    fn bad_json_is_the_servers_fault_only_if_it_came_from_the_store() {
+        let stored = decode_json::<u8>("{", "a count").unwrap_err();
+        assert_eq!(status_code(&stored), StatusCode::INTERNAL_SERVER_ERROR);
+
+        let sent = Error::from(serde_json::from_str::<u8>("{").unwrap_err());
+        assert_eq!(status_code(&sent), StatusCode::BAD_REQUEST);
     }
 }

@@ -125,6 +125,7 @@ impl Server {
         let listen = settings.listen;
         let listen_error = |error| {
             Error::failed(format!("cannot listen on {listen}: {error}"))
+                .with_source(error)
                 .hint("stop what is using it, or choose another `--listen`")
         };
         let listener = bind(listen).map_err(listen_error)?;
@@ -166,7 +167,8 @@ impl Server {
     /// Serves requests until SIGINT or SIGTERM, and then lets the requests in progress finish.
     pub async fn run(self) -> Result<()> {
         let Self { app, listener, tls, signals, address, .. } = self;
-        let serve_error = |error| Error::failed(format!("cannot serve: {error}"));
+        let serve_error =
+            |error| Error::failed(format!("cannot serve: {error}")).with_source(error);
         tracing::info!(
             %address,
             listen = %listener.local_addr().map_err(serve_error)?,

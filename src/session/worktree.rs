@@ -69,7 +69,9 @@ impl<'a> Worktree<'a> {
 
         // Git removes a worktree that it could not check out, but keeps one whose hook has failed.
         if !self.is_checked_out() {
-            return Err(error.hint("a worktree needs Git, and a repository of yours with a commit"));
+            return Err(
+                error.replace_hint("a worktree needs Git, and a repository of yours with a commit")
+            );
         }
         let notice =
             format!("the worktree is made, but its post-checkout hook failed: {}", error.message);

@@ -65,5 +65,7 @@ fn run_git(folder: &Path, origin_url: &str, args: &[&str]) -> Result<Output> {
         .current_dir(folder)
         .stdin(Stdio::null())
         .output()
-        .map_err(|error| Error::failed(format!("cannot run git: {error}")).hint("install Git"))
+        .map_err(|error| {
+            Error::failed(format!("cannot run git: {error}")).with_source(error).hint("install Git")
+        })
 }

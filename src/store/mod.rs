@@ -5,6 +5,7 @@
 mod batch;
 mod bulk;
 mod columns;
+mod decode;
 mod lease_lock;
 mod migrations;
 mod notify;
@@ -13,6 +14,7 @@ pub mod search;
 mod sqlite;
 mod vault;
 
+use std::error::Error as StdError;
 use std::fmt;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -24,6 +26,7 @@ use self::batch::BatchQueues;
 pub use self::batch::BatchedQuery;
 pub use self::bulk::bulk_query;
 pub use self::columns::{Columns, SqlValue, insert_row, update_by_id};
+pub use self::decode::{damaged_value_error, decode_json, decode_text};
 pub use self::lease_lock::LeaseLock;
 pub use self::notify::Listener;
 use self::notify::Waiters;
@@ -299,16 +302,34 @@ impl Store {
 impl From<sqlx::Error> for Error {
     fn from(error: sqlx::Error) -> Self {
         let Some(database_error) = error.as_database_error() else {
-            return convert_driver_error(&error);
+            return convert_driver_error(&error).with_source(error);
         };
         let converted = Self::failed(format!("the store failed: {}", database_error.message()));
         let code = database_error.code().unwrap_or_default();
-        if code.len() == SQLSTATE_CHARS {
+        let annotated = if code.len() == SQLSTATE_CHARS {
             postgres::annotate_error(converted, &code)
         } else {
             sqlite::annotate_error(converted, &code)
-        }
+        };
+        annotated.with_source(error)
     }
+}
+
+/// Describes a database error for the log without its text, which may quote a value. Returns `None`
+/// for any other type of error.
+pub fn describe_sql_error(source: &(dyn StdError + 'static)) -> Option<String> {
+    let error = source.downcast_ref::<sqlx::Error>()?;
+    let description = match error {
+        sqlx::Error::Database(error) => format!("code {}", error.code().unwrap_or_default()),
+        sqlx::Error::ColumnDecode { index, .. } => format!("cannot decode column {index}"),
+        // The text of these errors is fixed, or names only a column.
+        sqlx::Error::RowNotFound
+        | sqlx::Error::ColumnNotFound(_)
+        | sqlx::Error::PoolTimedOut
+        | sqlx::Error::PoolClosed => error.to_string(),
+        _ => "the driver failed".to_owned(),
+    };
+    Some(description)
 }
 
 /// Converts an error that came from the driver or the pool, and not from the database itself.
@@ -334,6 +355,13 @@ fn convert_driver_error(error: &sqlx::Error) -> Error {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_database_error_is_kept_as_the_source_and_described_without_values() {
+        let cause = sqlx::Error::ColumnDecode { index: "0".into(), source: "secret".into() };
+        let error = Error::from(cause);
+        assert_eq!(describe_sql_error(error.source().unwrap()).unwrap(), "cannot decode column 0");
+    }
 
     /// Opens a new SQLite store in a temporary folder. Keep the folder while the store is in use.
     pub async fn temp_store() -> (tempfile::TempDir, Store) {

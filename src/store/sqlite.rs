@@ -154,7 +154,7 @@ pub fn listen(store_path: &Path, waiters: Arc<Waiters>) -> Result<()> {
     fs::create_private_dir(&notify_dir)?;
     let watcher = DeletionWatcher::new(&notify_dir)
         .io_context("watch", &notify_dir)
-        .map_err(|error| error.hint("raise the sysctl fs.inotify.max_user_instances"))?;
+        .map_err(|error| error.replace_hint("raise the sysctl fs.inotify.max_user_instances"))?;
     std::thread::spawn(move || forward_notifications(watcher, &waiters));
     Ok(())
 }

@@ -78,13 +78,14 @@ pub fn request_error(error: reqwest::Error) -> Error {
         Some(url) => format!("the connection to {} failed: ", url.origin().ascii_serialization()),
         None => String::new(),
     };
-    Error::failed(prefix + &root_cause(error))
+    let error = error.without_url();
+    Error::failed(prefix + &root_cause(&error)).with_source(error)
 }
 
-/// Returns the message of the innermost source of `error`, without the request's URL.
-pub fn root_cause(error: reqwest::Error) -> String {
-    let error = error.without_url();
-    let mut cause: &dyn std::error::Error = &error;
+/// Returns the message of the innermost source of `error`. Remove the URL from `error` first,
+/// because an error that has no source quotes it.
+pub fn root_cause(error: &reqwest::Error) -> String {
+    let mut cause: &dyn std::error::Error = error;
     while let Some(source) = cause.source() {
         cause = source;
     }

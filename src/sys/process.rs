@@ -113,7 +113,8 @@ impl ProcessId {
         match rustix::process::kill_process(pid, signal) {
             Ok(()) | Err(rustix::io::Errno::SRCH) => Ok(()),
             Err(error) => {
-                Err(Error::failed(format!("cannot signal process {}: {error}", self.pid)))
+                Err(Error::failed(format!("cannot signal process {}: {error}", self.pid))
+                    .with_source(error))
             }
         }
     }
@@ -144,6 +145,7 @@ pub fn exec(command: &mut Command) -> Error {
     let error = command.exec();
     Error::failed(format!("cannot start {}: {error}", command.get_program().display()))
         .hint("reinstall it")
+        .with_source(error)
 }
 
 /// Turns transparent huge pages back on. Our allocator turns them off, and an agent and all the

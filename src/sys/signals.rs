@@ -7,8 +7,9 @@ use crate::error::{Error, Result};
 
 /// Spawns a thread that calls `handler` each time one of `signals` arrives.
 pub fn spawn_handler(signals: &[i32], mut handler: impl FnMut(i32) + Send + 'static) -> Result<()> {
-    let mut incoming = Signals::new(signals)
-        .map_err(|error| Error::failed(format!("cannot catch signals: {error}")))?;
+    let mut incoming = Signals::new(signals).map_err(|error| {
+        Error::failed(format!("cannot catch signals: {error}")).with_source(error)
+    })?;
     std::thread::spawn(move || {
         for signal in incoming.forever() {
             handler(signal);

@@ -122,8 +122,9 @@ impl WorkerRunArgs {
 ///
 /// After this call, the kernel kills this process when its manager dies.
 pub fn watch_manager() -> Result<watch::Sender<RunState>> {
-    process::die_with_parent()
-        .map_err(|error| Error::failed(format!("cannot follow the manager: {error}")))?;
+    process::die_with_parent().map_err(|error| {
+        Error::failed(format!("cannot follow the manager: {error}")).with_source(error)
+    })?;
     let run_state = watch::Sender::new(RunState::Serve);
 
     let signal_sender = run_state.clone();
@@ -150,8 +151,9 @@ fn read_manager_commands(run_state: &watch::Sender<RunState>) {
 impl FenceRecord {
     /// Reads the record at `path`. Returns `None` if the file does not exist.
     pub fn read(path: &Path) -> Result<Option<Self>> {
-        let add_hint =
-            |error: Error| error.hint("inspect it; `cyborgy worker restart` lifts the fence");
+        let add_hint = |error: Error| {
+            error.replace_hint("inspect it; `cyborgy worker restart` lifts the fence")
+        };
         let json = fs::read_text_if_exists(path, limits::CONFIG_FILE_BYTES).map_err(add_hint)?;
         let Some(json) = json else { return Ok(None) };
         let record = serde_json::from_str(&json)

@@ -130,6 +130,7 @@ impl<'a> Launcher<'a> {
         let json = fs::read_text_if_exists(&path, limits::CONFIG_FILE_BYTES)?;
         serde_json::from_str(json.as_deref().unwrap_or("{}")).map_err(|error| {
             Error::invalid(format!("{} is corrupt: {error}", path.display()))
+                .with_source(error)
                 .hint("inspect it, and remove it to start from this binary")
         })
     }
@@ -289,11 +290,13 @@ impl<'a> Launcher<'a> {
         let path = self.record_path();
         let hint = "inspect it; if no worker of this profile runs, remove it";
         let json = fs::read_text_if_exists(&path, limits::CONFIG_FILE_BYTES)
-            .map_err(|error| error.hint(hint))?;
+            .map_err(|error| error.replace_hint(hint))?;
         let Some(json) = json else { return Ok(None) };
 
         let record: ManagerRecord = serde_json::from_str(&json).map_err(|error| {
-            Error::invalid(format!("{} is corrupt: {error}", path.display())).hint(hint)
+            Error::invalid(format!("{} is corrupt: {error}", path.display()))
+                .with_source(error)
+                .hint(hint)
         })?;
         if record.scope != self.scope {
             let message =

@@ -108,7 +108,9 @@ impl WorkerSettings {
         };
         if let Err(error) = settings.resolve_allowed_dir(&root) {
             let config_file = settings.config_file.display();
-            return Err(error.hint(format!("give a `--root` that is, or add it in {config_file}")));
+            return Err(
+                error.replace_hint(format!("give a `--root` that is, or add it in {config_file}"))
+            );
         }
         Ok(settings)
     }

@@ -16,7 +16,7 @@ const LAYERS: [&[&str]; 14] = [
     &["session"],
     &["launch", "cybo", "release"],
     &["client", "agent", "skills"],
-    &["ops"],
+    &["ops", "error_log"],
     &["store"],
     &["sys"],
     &["openapi", "config_edit", "prompt"],
@@ -29,7 +29,7 @@ const LAYERS: [&[&str]; 14] = [
 const RESTRICTED_TEXTS: [(&str, &[&str], &str); 8] = [
     (
         "crate::store",
-        &["server", "client", "ops", "store"],
+        &["server", "client", "ops", "error_log", "store"],
         "everything else reaches the store through an op",
     ),
     (

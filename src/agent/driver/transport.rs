@@ -71,8 +71,9 @@ impl StdioTransport {
     /// dropped, or at once if the agent cannot be started.
     pub fn spawn(command: Command, exit_marker_path: Option<PathBuf>) -> Result<Self> {
         let exit_marker = ExitMarker(exit_marker_path);
-        let (process, stdin, stdout) = PipedChild::spawn(command)
-            .map_err(|error| Error::failed(format!("cannot start the agent: {error}")))?;
+        let (process, stdin, stdout) = PipedChild::spawn(command).map_err(|error| {
+            Error::failed(format!("cannot start the agent: {error}")).with_source(error)
+        })?;
 
         // Writing needs a thread of its own, because an agent may not read the rest of a long
         // prompt until we have read its output.

@@ -39,8 +39,9 @@ pub struct PipeProbe {
 impl PipeProbe {
     /// Spawns `command`. Waiting for its output fails after `deadline`.
     pub(super) fn spawn(command: Command, framing: Framing, deadline: Instant) -> Result<Self> {
-        let (process, stdin, stdout) = PipedChild::spawn(command)
-            .map_err(|error| Error::failed(format!("cannot start it: {error}")))?;
+        let (process, stdin, stdout) = PipedChild::spawn(command).map_err(|error| {
+            Error::failed(format!("cannot start it: {error}")).with_source(error)
+        })?;
         Ok(Self {
             process,
             stdin: Some(stdin),

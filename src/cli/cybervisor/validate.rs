@@ -97,7 +97,7 @@ fn report_diagnostics(
             None => String::new(),
         };
         let mut error = Error::invalid(format!("{file}:{line}: {message}{source_line}"));
-        error.hint = hint.clone();
+        error.hints = hint.as_deref().unwrap_or_default().lines().map(str::to_owned).collect();
         if *severity >= error_threshold {
             ui.error(&error);
             error_count += 1;

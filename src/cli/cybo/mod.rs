@@ -176,9 +176,9 @@ impl CyboSelection<'_> {
         let installed_agent =
             ALL_AGENTS.into_iter().find(|agent| agent.find_executable(&self.app.env).is_ok());
         let name = installed_agent.map_or("AGENT", |agent| agent.name);
-        let install_hint = error.hint.as_deref().unwrap_or_default();
+        let install_hint = error.joined_hints().unwrap_or_default();
         let hint =
             format!("{install_hint}, or run the cybo on another agent with `--engine {name}`");
-        error.hint(hint)
+        error.replace_hint(hint)
     }
 }

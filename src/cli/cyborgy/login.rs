@@ -93,7 +93,9 @@ impl LoginTarget {
                 "for a team's server, run `cyborgy login URL`; to start one, `cyborgy serve`";
             return Error::not_found(message).hint(hint);
         }
-        error.hint("check the address; `cyborgy logout --force` returns to the embedded store")
+        error.replace_hint(
+            "check the address; `cyborgy logout --force` returns to the embedded store",
+        )
     }
 }
 
@@ -209,7 +211,7 @@ pub async fn logout(args: LogoutArgs, app: &AppContext, ui: &Ui) -> Result<()> {
         Err(error) => {
             let hint =
                 "try again, or add `--force` and later run `cyborgy tokens revoke` elsewhere";
-            return Err(error.with_context("the token is not revoked").hint(hint));
+            return Err(error.with_context("the token is not revoked").replace_hint(hint));
         }
     }
     TokenStore::new(&app.dirs).set(&address, None)?;

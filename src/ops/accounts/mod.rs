@@ -12,6 +12,7 @@ pub mod users;
 
 use jiff::SignedDuration;
 use serde::{Deserialize, Serialize};
+use strum::{EnumString, IntoStaticStr};
 
 use super::now_micros;
 use super::secret::{hash_secret, new_secret};
@@ -24,8 +25,9 @@ use crate::store::{Db, Store, Transaction};
 const TOKEN_ID_CHARS: usize = 12;
 
 /// The purpose of a token. A token of one kind is never accepted in place of another kind.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, EnumString, IntoStaticStr)]
 #[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
 pub enum TokenKind {
     /// A token that a terminal got from `cyborgy login`.
     Login,
@@ -40,12 +42,7 @@ pub enum TokenKind {
 impl TokenKind {
     /// Returns the kind's name, as it is stored and serialized.
     pub fn name(self) -> &'static str {
-        match self {
-            Self::Login => "login",
-            Self::Created => "created",
-            Self::Browser => "browser",
-            Self::Link => "link",
-        }
+        self.into()
     }
 }
 

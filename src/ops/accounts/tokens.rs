@@ -10,7 +10,7 @@ use crate::model::access::{self, AccessLevel, Principal, TokenGrant};
 use crate::model::name::Name;
 use crate::ops::secret::hash_secret;
 use crate::ops::{Op, OpContext, now_micros, roles, timestamp_from_micros, tombstones};
-use crate::store::{Db, Store};
+use crate::store::{Db, Store, decode_text};
 
 /// The longest lifetime that can be requested for a token that expires.
 const MAX_LIFETIME_DAYS: u32 = 3650;
@@ -71,11 +71,11 @@ impl TokenRow {
         Ok(Token {
             id: token_id(&self.digest),
             name: self.name,
-            kind: serde_json::from_value(self.kind.into())?,
+            kind: decode_text(&self.kind, "a token's kind")?,
             grant: TokenGrant {
                 is_full: self.is_full != 0,
                 workspace: self.workspace,
-                role: self.role.map(Name::try_from).transpose()?,
+                role: self.role.map(|role| decode_text(&role, "a token's role")).transpose()?,
             },
             created_at: timestamp_from_micros(self.created_at)?,
             expires_at: self.expires_at.map(timestamp_from_micros).transpose()?,

@@ -9,7 +9,7 @@ use crate::error::Result;
 use crate::model::access::AccessLevel;
 use crate::model::name::Name;
 use crate::ops::{Op, OpContext, now_micros};
-use crate::store::Db;
+use crate::store::{Db, decode_json};
 
 /// The length of time for which a call stays in the log.
 const RETENTION_PERIOD: SignedDuration = SignedDuration::from_hours(90 * 24);
@@ -55,7 +55,7 @@ impl Op for ListApiCalls {
         .bind(i64::from(self.limit))
         .fetch_all(cx.store.read_pool())
         .await?;
-        rows.iter().map(|json| Ok(serde_json::from_str(json)?)).collect()
+        rows.iter().map(|json| decode_json(json, "a logged API call")).collect()
     }
 }
 

@@ -12,6 +12,7 @@ use std::collections::BTreeSet;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use sqlx::FromRow;
+use strum::IntoStaticStr;
 use url::Url;
 
 pub use self::call::{ApiResponse, CallApi};
@@ -25,7 +26,7 @@ use crate::model::name::Name;
 use crate::model::{limits, text};
 use crate::openapi::{self, ApiOperation};
 use crate::store::search::{self, Partition};
-use crate::store::{Db, bulk_query};
+use crate::store::{Db, bulk_query, decode_json, decode_text};
 
 /// A row of the `apis` table.
 #[derive(Debug, Clone, FromRow, Serialize, Deserialize)]
@@ -61,8 +62,9 @@ pub struct Api {
 }
 
 /// The set of an API's operations that a caller may call.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, IntoStaticStr)]
 #[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
 pub enum ApiPermission {
     /// The caller may not call any operation.
     Nothing,
@@ -301,7 +303,7 @@ impl ApiRow {
     }
 
     fn parse_base_url(&self) -> Result<Url> {
-        self.base_url.parse().map_err(|_| Error::failed("the API's address is damaged"))
+        decode_text(&self.base_url, format_args!("the address of the API `{}`", self.name))
     }
 
     /// Returns a text that identifies where the credential may be sent: the API's name, its base
@@ -334,11 +336,7 @@ impl ApiPermission {
 
     /// Returns the word with which this permission is shown to users.
     pub fn label(self) -> &'static str {
-        match self {
-            Self::Nothing => "nothing",
-            Self::Reading => "reading",
-            Self::Everything => "everything",
-        }
+        self.into()
     }
 }
 
@@ -434,7 +432,7 @@ pub(super) async fn list_operations(db: &mut Db, api: &str) -> Result<Vec<ApiOpe
             .bind(api)
             .fetch_all(db)
             .await?;
-    rows.iter().map(|json| Ok(serde_json::from_str(json)?)).collect()
+    rows.iter().map(|json| decode_json(json, format_args!("an operation of `{api}`"))).collect()
 }
 
 /// Returns the API with this name, or fails if there is none.
@@ -458,7 +456,7 @@ async fn get_operation(db: &mut Db, api: &str, id: &str) -> Result<ApiOperation>
         return Err(Error::not_found(format!("`{api}` has no operation `{id}`"))
             .hint("search for it, and give its name exactly"));
     };
-    Ok(serde_json::from_str(&json)?)
+    decode_json(&json, format_args!("the operation `{id}` of `{api}`"))
 }
 
 /// Returns the names of the roles that an API is granted to, in alphabetical order.

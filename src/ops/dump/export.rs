@@ -15,7 +15,7 @@ use crate::ops::skills::CurrentSkillVersion;
 use crate::ops::{
     LARGE_RESPONSE_TIMEOUT, Op, OpContext, apis, cybos, files, memory, roles, sessions,
 };
-use crate::store::Db;
+use crate::store::{Db, decode_json, decode_text};
 
 /// The time allowed for [`FindDamagedRows`], which reads most of the store.
 const DAMAGE_SCAN_TIMEOUT: Duration = Duration::from_secs(120);
@@ -376,7 +376,7 @@ async fn read_record(db: &mut Db, section: Section, row: &AnyRow) -> Result<Opti
             operations: apis::list_operations(db, &text_column(row, "name")?).await?,
         },
         Section::Roles => {
-            let name: Name = text_column(row, "key")?.parse()?;
+            let name: Name = decode_text(row.try_get("key")?, "a role's name")?;
             let role = roles::get(db, &name).await?;
             DumpRecord::Role { role, updated_at: row.try_get("updated_at")? }
         }
@@ -426,10 +426,10 @@ async fn read_record(db: &mut Db, section: Section, row: &AnyRow) -> Result<Opti
 
 /// Converts a row of [`Section::Skills`] to a record that has no files yet.
 fn read_skill_record(row: &AnyRow) -> Result<DumpRecord> {
-    let name: Name = text_column(row, "skill")?.parse()?;
+    let name: Name = decode_text(row.try_get("skill")?, "a skill's name")?;
     let version = text_column(row, "version")?;
     let source_json: Option<String> = row.try_get("source")?;
-    let source = source_json.as_deref().map(serde_json::from_str).transpose()?;
+    let source = source_json.map(|json| decode_json(&json, "a skill's source")).transpose()?;
     let updated_at = row.try_get("updated_at")?;
     let source_version: Option<String> = row.try_get("source_version")?;
     let author = text_column(row, "author")?;

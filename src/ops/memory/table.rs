@@ -16,7 +16,7 @@ use crate::model::{limits, text};
 use crate::ops::sharing::sharers;
 use crate::ops::{ALL_WORKSPACES, OpContext, now_micros, timestamp_from_micros};
 use crate::store::search::{self, Partition};
-use crate::store::{Db, bulk_query};
+use crate::store::{Db, bulk_query, decode_json};
 
 const ALL_SCOPES: [MemoryScope; 2] = [MemoryScope::Workspace, MemoryScope::User];
 
@@ -45,7 +45,7 @@ impl MemoryRow {
     /// remove it.
     pub fn into_memory(self) -> Result<Memory> {
         let id = self.id.clone();
-        self.parse().map_err(|_| super::damaged_error(&id))
+        self.parse().map_err(|error| super::damaged_error(&id).with_source(error))
     }
 
     fn parse(self) -> Result<Memory> {
@@ -53,7 +53,7 @@ impl MemoryRow {
             id: self.id,
             text: self.text,
             scope: scope_for_workspace(&self.workspace),
-            tags: serde_json::from_str(&self.tags)?,
+            tags: decode_json(&self.tags, "a note's tags")?,
             pinned: self.pinned != 0,
             author: self.owner,
             agent: self.agent,

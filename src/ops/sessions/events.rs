@@ -413,7 +413,7 @@ impl EventRow {
     pub fn into_stored_event(self) -> Result<StoredEvent> {
         let Self { session, number, turn, time, event } = self;
         let event = serde_json::from_str(&event)
-            .map_err(|_| table::damaged_event_error(&session, number))?;
+            .map_err(|error| table::damaged_event_error(&session, number).with_source(error))?;
         Ok(StoredEvent {
             number: number as u64,
             turn: turn as u32,

@@ -12,7 +12,7 @@ use crate::model::turns::ClaimResult;
 use crate::model::{limits, text};
 use crate::ops::worker_table::{self, WorkerEpoch};
 use crate::ops::{Op, OpContext};
-use crate::store::Db;
+use crate::store::{Db, decode_json};
 
 /// Acquires the lease on a queued turn for a worker.
 ///
@@ -71,7 +71,8 @@ impl Op for ClaimTurn {
         .bind(i64::from(turn))
         .fetch_one(&mut *db)
         .await?;
-        let QueuedTask { prompt } = serde_json::from_str(&task_json)?;
+        let QueuedTask { prompt } =
+            decode_json(&task_json, format_args!("turn {turn} of session {}", lease.session))?;
         let session = txn.commit(db, cx.store).await?;
         Ok(Some(ClaimedTurn { session, prompt, persona }))
     }

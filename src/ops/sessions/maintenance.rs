@@ -16,6 +16,7 @@ use crate::error::{Error, Result};
 use crate::model::access::AccessLevel;
 use crate::model::{limits, session};
 use crate::ops::{Op, OpContext};
+use crate::store::decode_json;
 
 /// How long [`AwaitMaintenance`] waits before it checks again that the worker is live.
 const LONG_POLL_TIMEOUT: Duration = Duration::from_secs(2);
@@ -133,7 +134,9 @@ impl AwaitMaintenance {
         .await?;
         Ok(match row {
             None => MaintenanceState::NotRequested,
-            Some((Some(result), _)) => MaintenanceState::Finished(serde_json::from_str(&result)?),
+            Some((Some(result), _)) => {
+                MaintenanceState::Finished(decode_json(&result, "a maintenance job's result")?)
+            }
             Some((None, Some(live_until))) if live_until > now => MaintenanceState::Pending,
             Some((None, _)) => MaintenanceState::WorkerOffline,
         })

@@ -83,7 +83,7 @@ impl SessionRows {
             return Ok(());
         }
         let input = serde_json::from_str(row.try_get("input")?)
-            .map_err(|_| damaged_session_error(&session.id))?;
+            .map_err(|error| damaged_session_error(&session.id).with_source(error))?;
         session.approvals.push(PendingApproval { id, tool: row.try_get("tool")?, input });
         Ok(())
     }

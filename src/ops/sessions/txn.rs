@@ -15,7 +15,7 @@ use crate::model::session::{self, Lease, Session, SessionKind, SessionSettings, 
 use crate::model::turns::TurnQueue;
 use crate::model::worker::WorkerInfo;
 use crate::ops::{OpContext, timestamp_from_micros};
-use crate::store::{Db, Store, Transaction, bulk_query};
+use crate::store::{Db, Store, Transaction, bulk_query, decode_json};
 
 /// A session that has been read in a write transaction. Changes to it and its new events are kept
 /// in memory until [`Self::commit`] or [`Self::commit_all`] writes them.
@@ -282,7 +282,7 @@ impl SessionTxn {
             _ => self.session.settings.clone(),
         };
         for change_json in queued_changes {
-            let change: SettingsChange = serde_json::from_str(&change_json)?;
+            let change: SettingsChange = decode_json(&change_json, "a queued turn's settings")?;
             change.apply(&mut settings);
         }
         Ok(settings)
@@ -414,7 +414,7 @@ impl SessionTxn {
                 .fetch_optional(db)
                 .await?;
         if let Some(change_json) = change_json {
-            self.begin_turn(serde_json::from_str(&change_json)?);
+            self.begin_turn(decode_json(&change_json, "a queued turn's settings")?);
         }
         Ok(())
     }

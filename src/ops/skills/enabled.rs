@@ -15,7 +15,7 @@ use crate::model::skill::{ActiveSkill, EnabledBy};
 use crate::ops::OpContext;
 use crate::ops::effective_role::effective_role_name;
 use crate::prompt::brief::{MAX_CATALOG_SKILLS, SkillCatalog};
-use crate::store::{Db, bulk_query};
+use crate::store::{Db, bulk_query, decode_text};
 
 /// A subquery for the first `$4` skills of each scope, by name. A skill appears once for each scope
 /// that enables it. [`bind_query`] binds the parameters.
@@ -164,9 +164,9 @@ fn parse_skill_line(line: &str) -> Result<ActiveSkill> {
     let version = fields.next().unwrap_or_default();
     let description = fields.next().unwrap_or_default();
     Ok(ActiveSkill {
-        enabled_by: serde_json::from_value(scope.into())?,
+        enabled_by: decode_text(scope, "an enabled skill's level")?,
         disable_model_invocation: on_request != "0",
-        name: name.parse()?,
+        name: decode_text(name, "an enabled skill's name")?,
         version: version.to_owned(),
         description: description.to_owned(),
     })

@@ -25,7 +25,7 @@ use crate::model::name::Name;
 use crate::model::skill::{EnabledBy, Skill};
 use crate::model::source::SkillSource;
 use crate::store::search::{self, Partition};
-use crate::store::{Db, EraseMode};
+use crate::store::{Db, EraseMode, decode_json, decode_text};
 
 /// Lists the stored skills by name, each with the scopes in which it is enabled for the caller.
 #[derive(Debug, Default, Serialize, Deserialize)]
@@ -84,7 +84,8 @@ impl Op for SearchSkills {
 
         let mut rows = Vec::new();
         for name in ranked_names.iter().take(self.limit as usize) {
-            rows.push(get(&mut db, &name.parse()?).await?);
+            let name = decode_text(name, "an indexed skill's name")?;
+            rows.push(get(&mut db, &name).await?);
         }
         rows_into_skills(&mut db, cx, rows).await
     }
@@ -316,7 +317,7 @@ impl SkillRow {
             self.parse_source()?.filter(|source| !source.is_on_disk() || was_fetched_by_caller);
         Ok(Skill {
             enabled,
-            name: self.name.parse()?,
+            name: decode_text(&self.name, "a skill's name")?,
             description: self.description,
             version: self.version,
             source,
@@ -326,7 +327,7 @@ impl SkillRow {
 
     fn parse_source(&self) -> Result<Option<SkillSource>> {
         let Some(json) = &self.source else { return Ok(None) };
-        Ok(Some(serde_json::from_str(json)?))
+        decode_json(json, format_args!("the source of the skill `{}`", self.name)).map(Some)
     }
 }
 

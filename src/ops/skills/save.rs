@@ -1,6 +1,7 @@
 //! Stores a version of a skill, and decides whether it may replace the current version.
 
 use serde::{Deserialize, Serialize};
+use strum::Display;
 
 use super::{find, write};
 use crate::error::{Error, Result};
@@ -43,7 +44,7 @@ pub struct SavedSkill {
 }
 
 /// The effect that a save had on a skill's current version.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, Display)]
 #[serde(rename_all = "lowercase")]
 pub enum SaveOutcome {
     Added,

@@ -96,8 +96,8 @@ impl<'a> YamlReader<'a> {
             file: self.file.to_owned(),
             line,
             severity,
+            hint: error.joined_hints(),
             message: error.message,
-            hint: error.hint,
             excerpt: None,
         });
     }

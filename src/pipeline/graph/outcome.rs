@@ -1,5 +1,7 @@
 //! Defines the ways in which a run can end, their exit codes, and the ways an attempt can fail.
 
+use strum::IntoStaticStr;
+
 use crate::error::Error;
 use crate::model::mask::Secrets;
 use crate::pipeline::config::status::DECLARE_STATUS_HINT;
@@ -14,7 +16,8 @@ const EXIT_USAGE_LIMITED: u8 = 75;
 const EXIT_INTERRUPTED: u8 = 130;
 
 /// The way in which a run ended.
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, IntoStaticStr)]
+#[strum(serialize_all = "snake_case")]
 pub enum RunOutcome {
     /// The run reached the end of the pipeline, and succeeded.
     Completed,
@@ -22,6 +25,7 @@ pub enum RunOutcome {
     Paused(String),
     /// The run neither succeeded nor failed: a review's findings are unresolved, or a stage's last
     /// status is not declared a success or a failure.
+    #[strum(serialize = "unsatisfied")]
     Unresolved(Error),
     /// A stage did not pass or reported a failure, or another error stopped the run.
     Failed(Error),
@@ -74,14 +78,7 @@ impl RunOutcome {
 
     /// Returns the word that stands for this outcome in logs and other output.
     pub fn name(&self) -> &'static str {
-        match self {
-            Self::Completed => "completed",
-            Self::Paused(_) => "paused",
-            Self::Unresolved(_) => "unsatisfied",
-            Self::Failed(_) => "failed",
-            Self::UsageLimited(_) => "usage_limited",
-            Self::Interrupted => "interrupted",
-        }
+        self.into()
     }
 
     /// Returns the error that explains this outcome, if it has one.

@@ -123,10 +123,10 @@ fn suggest_other_agents(error: Error) -> Error {
     if error.kind != ErrorKind::AgentMissing {
         return error;
     }
-    let Some(install_hint) = &error.hint else { return error };
+    let Some(install_hint) = error.joined_hints() else { return error };
     let hint = format!(
         "{install_hint}, choose another with `cybervisor use AGENT`, or try the pipeline with \
          `--agent mock`"
     );
-    error.hint(hint)
+    error.replace_hint(hint)
 }

@@ -96,8 +96,9 @@ async fn add_api(name: Name, form: &VerifiedForm) -> Result<Markup> {
 /// Calls the operation that the form names. Returns a card that shows the API's response.
 async fn call_operation(api: Name, query: &ApisQuery, form: &VerifiedForm) -> Result<Markup> {
     let inputs_json = form.non_empty("inputs").unwrap_or("{}".to_owned());
-    let inputs = serde_json::from_str(&inputs_json)
-        .map_err(|error| Error::invalid(format!("the inputs are no JSON object: {error}")))?;
+    let inputs = serde_json::from_str(&inputs_json).map_err(|error| {
+        Error::invalid(format!("the inputs are no JSON object: {error}")).with_source(error)
+    })?;
     let operation = form.text("operation");
     let role = query.parse_role()?;
     let call = CallApi { is_unapproved: false, api, operation: operation.clone(), inputs };

@@ -2,6 +2,7 @@
 
 use jiff::Timestamp;
 use maud::{Markup, html};
+use strum::IntoStaticStr;
 
 use crate::error::Error;
 use crate::model::text;
@@ -16,8 +17,10 @@ const WARNING_PERCENT: f64 = 70.0;
 const CRITICAL_PERCENT: f64 = 90.0;
 
 /// The kind of status that a badge or a progress bar shows, which determines its colour.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, IntoStaticStr)]
+#[strum(serialize_all = "lowercase")]
 pub enum Tone {
+    #[strum(serialize = "")]
     Plain,
     Busy,
     Good,
@@ -28,13 +31,7 @@ pub enum Tone {
 impl Tone {
     /// Returns the class that gives an element this tone's colour in `style.css`.
     pub fn css_class(self) -> &'static str {
-        match self {
-            Self::Plain => "",
-            Self::Busy => "busy",
-            Self::Good => "good",
-            Self::Warning => "warning",
-            Self::Bad => "bad",
-        }
+        self.into()
     }
 }
 
@@ -80,13 +77,13 @@ pub fn secret_card(title: &str, text: &str, secret: &str) -> Markup {
     }
 }
 
-/// Renders an error's message and hint as an alert. Renders nothing if there is no error.
+/// Renders an error's message and hints as an alert. Renders nothing if there is no error.
 pub fn error_alert(error: Option<&Error>) -> Markup {
     html! {
         @if let Some(error) = error {
             div.error role="alert" {
                 p { (render_inline_code(&error.message)) "." }
-                @if let Some(hint) = &error.hint {
+                @for hint in &error.hints {
                     p { (render_inline_code(hint)) "." }
                 }
             }

@@ -116,7 +116,12 @@ pub async fn update(args: UpdateArgs, app: &AppContext, ui: &Ui) -> Result<()> {
                 }
             }
             Err(error) => {
-                ui.error(&error.hint(MISSING_SOURCE_HINT));
+                // The advice on a Git failure still applies, but "check the path" does not.
+                let error = match error.kind {
+                    ErrorKind::NotFound => error.replace_hint(MISSING_SOURCE_HINT),
+                    _ => error.hint(MISSING_SOURCE_HINT),
+                };
+                ui.error(&error);
                 batch.failure_count += skills_in_root.len();
             }
         }
@@ -256,7 +261,7 @@ impl<'a> SaveBatch<'a> {
         let skill_md = SkillSource { path: source.path.join(SKILL_MD), ..source.clone() };
         if let Err(mut error) = self.save(tree, source, name).await {
             if error.kind == ErrorKind::NotFound {
-                error = error.hint(MISSING_SOURCE_HINT);
+                error = error.replace_hint(MISSING_SOURCE_HINT);
             }
             self.ui.error(&error.with_context(skill_md));
             self.failure_count += 1;
@@ -293,12 +298,7 @@ impl<'a> SaveBatch<'a> {
             force: self.force,
         };
         let saved = self.client.call(request).await?;
-        let change = match saved.change {
-            SaveOutcome::Added => "Added",
-            SaveOutcome::Updated => "Updated",
-            SaveOutcome::Unchanged => "Unchanged",
-        };
-        self.ui.status(format!("{change} {} {}", saved.name, saved.version));
+        self.ui.status(format!("{} {} {}", saved.change, saved.name, saved.version));
         self.saved.push(saved);
         Ok(())
     }

@@ -333,7 +333,8 @@ fn print_table(workers: &[Worker], ui: &Ui) -> Result<()> {
 pub async fn print_log(follow: bool, launcher: &Launcher<'_>, ui: &Ui) -> Result<()> {
     let path = launcher.log_path();
     let hint = "only a worker in the background has a log; start one with `cyborgy worker start`";
-    let file = File::open(&path).io_context("read", &path).map_err(|error| error.hint(hint))?;
+    let file =
+        File::open(&path).io_context("read", &path).map_err(|error| error.replace_hint(hint))?;
     let mut reader = BufReader::new(file);
     loop {
         let mut line = Vec::new();
