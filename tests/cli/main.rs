@@ -60,6 +60,7 @@ mod skills;
 mod skills_edit;
 mod stand_ins;
 mod store;
+mod structure;
 mod team_safety;
 mod tidy;
 mod tunnels;
