@@ -88,6 +88,8 @@ impl<'a, Observer: TurnObserver> Pump<'a, Observer> {
         let attempt = Attempt {
             outcome: TurnOutcome::Cancelled,
             was_resumed,
+            was_warm: conversation.has_finished_turn(),
+            // An agent names its conversation only once, so a warm one may not do so again.
             has_opened: conversation.has_finished_turn(),
             has_output: false,
             has_crashed: false,

@@ -11,6 +11,8 @@ pub struct Attempt {
     pub outcome: TurnOutcome,
     /// Whether the attempt continued an earlier conversation.
     pub was_resumed: bool,
+    /// Whether the agent's process was left over from an earlier turn.
+    pub was_warm: bool,
     /// Whether the agent got as far as opening the conversation.
     pub has_opened: bool,
     /// Whether the model responded to the prompt. If so, its tools may have run.
@@ -26,6 +28,8 @@ pub struct Attempt {
 pub enum NextStep {
     /// The attempt's outcome is the turn's outcome.
     Finish,
+    /// Replace a warm agent that turned out to be gone. That is routine, and is not reported.
+    ReplaceWarmAgent,
     /// Start the agent again, and resume the same conversation.
     RetryResume,
     /// Start a fresh conversation with the same agent, from the session's history.
@@ -94,6 +98,9 @@ impl RecoveryPolicy {
         if !attempt.has_opened && attempt.outcome.is_missing_conversation() {
             return self.roll_over(RolloverReason::CannotResume);
         }
+        if attempt.was_warm && attempt.has_crashed {
+            return NextStep::ReplaceWarmAgent;
+        }
         // An error from the model is not retried here, because the agents do that themselves.
         let is_agents_fault = attempt.has_crashed || !attempt.has_opened;
         if is_agents_fault && !self.has_retried {
@@ -127,6 +134,7 @@ mod tests {
         Attempt {
             outcome: TurnOutcome::failed(reason),
             was_resumed: true,
+            was_warm: false,
             has_opened: false,
             has_output: false,
             has_crashed: false,
@@ -163,6 +171,13 @@ mod tests {
 
         let after_opening = Attempt { has_opened: true, ..crash() };
         assert_eq!(steps(session_policy(), &[after_opening.clone(), after_opening]), expected);
+    }
+
+    #[test]
+    fn replacing_a_warm_agent_that_has_died_does_not_use_up_the_retry() {
+        let warm = Attempt { was_warm: true, has_opened: true, ..crash() };
+        let expected = [NextStep::ReplaceWarmAgent, NextStep::RetryResume];
+        assert_eq!(steps(session_policy(), &[warm, crash()]), expected);
     }
 
     #[test]
@@ -223,32 +238,37 @@ mod tests {
         let flags = any::<[bool; 3]>();
         (outcome, flags, prop::bool::weighted(0.1)).prop_map(|(outcome, flags, was_aborted)| {
             let [has_opened, has_output, has_crashed] = flags;
-            Attempt { outcome, was_resumed: true, has_opened, has_output, has_crashed, was_aborted }
+            Attempt { outcome, has_opened, has_output, has_crashed, was_aborted, ..crash() }
         })
     }
 
     proptest! {
         #![proptest_config(crate::model::proptest_config())]
 
-        /// The most that one turn can take is a retry, a rollover, two fallbacks and its end.
+        /// The most that one turn can take is a new process, a retry, a rollover, two fallbacks and
+        /// its end.
         #[test]
         fn every_turn_ends_and_never_repeats_a_prompt_that_had_an_effect(
-            attempts in prop::collection::vec(any_attempt(), 5),
+            attempts in prop::collection::vec(any_attempt(), 6),
             previous_turn_failed: bool,
+            mut was_warm: bool,
         ) {
             let fallbacks = vec!["codex".to_owned(), "pi".to_owned()];
             let mut policy = RecoveryPolicy::with_rollover(fallbacks, previous_turn_failed);
             let mut agent = "claude".to_owned();
             let mut was_resumed = true;
             for attempt in attempts {
-                let attempt = Attempt { was_resumed, ..attempt };
+                let attempt = Attempt { was_resumed, was_warm, ..attempt };
                 let step = policy.next_step(&agent, &attempt);
                 let is_final = attempt.was_aborted || attempt.outcome == TurnOutcome::Completed;
                 prop_assert!(!is_final || step == NextStep::Finish);
-                was_resumed = step == NextStep::RetryResume;
+                was_resumed = matches!(step, NextStep::ReplaceWarmAgent | NextStep::RetryResume);
+                was_warm = false;
                 match step {
                     NextStep::Finish => return Ok(()),
-                    NextStep::RetryResume => prop_assert!(!attempt.has_output),
+                    NextStep::ReplaceWarmAgent | NextStep::RetryResume => {
+                        prop_assert!(!attempt.has_output);
+                    }
                     NextStep::RollOver(_) => {}
                     NextStep::FallBackTo(fallback) => agent = fallback,
                 }

@@ -128,6 +128,7 @@ impl Runner {
             let notice = Event::Notice { text: format!("{agent_name} {}", result.attempt.outcome) };
             let (reason, engine) = match step {
                 NextStep::Finish => break TurnReport::from(result),
+                NextStep::ReplaceWarmAgent => continue,
                 NextStep::RetryResume => {
                     let text = format!("{agent_name} {}; trying again", result.attempt.outcome);
                     observer.on_event(&Event::Notice { text }).await?;

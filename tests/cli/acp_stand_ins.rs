@@ -114,7 +114,11 @@ fn devin_that_edits_without_asking_is_refused_with_a_hint_to_approve_all() {
 #[test]
 fn cursor_gets_its_briefing_and_the_mcp_server_through_acp() {
     let world = acp_agent_world("cursor-agent", "agent", SUPPORTS_RESUME);
-    world.run_ok("cybo THE_PROMPT");
+    // The tools work only while `cybo` runs, so it is kept waiting for a second prompt.
+    let mut terminal = world.spawn_terminal("cybo");
+    terminal.wait_and_type("> ", "THE_PROMPT\r");
+    let requests = || std::fs::read_to_string(world.path("home/heard")).unwrap_or_default();
+    assert!(rig::eventually(|| requests().contains("THE_PROMPT")));
     let prompt_params = request_params(&world, PROMPT_REQUEST_INDEX);
     let prompt = prompt_params["prompt"][0]["text"].as_str().unwrap();
     assert_contains_briefing(prompt);

@@ -8,7 +8,9 @@ use sqlx::sqlite::{SqliteConnectOptions, SqliteConnection};
 use sqlx::{AssertSqlSafe, Connection};
 
 /// The tables that are not exported, each with the reason.
-const LEFT_OUT: [(&str, &str); 14] = [
+const LEFT_OUT: [(&str, &str); 16] = [
+    ("approvals", "a request expires with its turn, and no turn runs in a copy"),
+    ("maintenance", "a task is for a worker of the original store"),
     ("api_calls", "the log of calls stays on the server that made them"),
     ("tunnels", "a tunnel expires within minutes"),
     ("tunnel_passes", "a pass expires with its tunnel"),

@@ -76,7 +76,7 @@ fn a_damaged_session_is_reported_left_out_of_an_export_and_can_be_removed() {
     let backup = world.read("app/backup.jsonl");
     execute_sql(
         &world,
-        "UPDATE sessions SET session = substr(session, 1, 40) WHERE session LIKE '%DAMAGED%'",
+        "UPDATE sessions SET worker = substr(worker, 1, 40) WHERE title = 'DAMAGED'",
     );
 
     let doctor = world.run("cyborgy doctor");
@@ -105,7 +105,7 @@ fn a_damaged_session_is_reported_left_out_of_an_export_and_can_be_removed() {
 fn a_row_with_invalid_utf8_does_not_affect_other_rows() {
     // The bytes are `{"` followed by the first byte of a three-byte character.
     let invalid_utf8 = "CAST(x'7b22e7' AS TEXT)";
-    for (table, column) in [("sessions", "session"), ("events", "event"), ("memories", "text")] {
+    for (table, column) in [("sessions", "title"), ("events", "event"), ("memories", "text")] {
         let world = World::with_local_store();
         let worker = world.start_worker("");
         for text in ["FIRST", "DAMAGED", "THIRD"] {

@@ -1,5 +1,4 @@
-//! Tests how sessions and workers recover from faults, such as a server that becomes unavailable,
-//! and what an agent's token can do on a server.
+//! Tests how sessions and workers recover from faults, such as a server that becomes unavailable.
 //!
 //! Prompts such as `COUNT` and `HANG` select a behaviour of `tests/rig/scripted-claude`.
 
@@ -113,58 +112,28 @@ fn a_worker_that_cannot_renew_its_lease_stops_its_agent_and_reconnects_later() {
 }
 
 #[test]
-fn an_agents_token_reaches_its_session_and_role_and_ends_with_its_turn() {
+fn a_paused_worker_cannot_write_after_its_lease_expires_but_runs_the_next_turn() {
     let server = Server::start();
     let world = worker_host(&server);
-    world.run_ok("cyborgy roles create r");
-    world.run_ok("cyborgy roles create admin");
-    world.run_ok("cyborgy memory add personal --scope user");
-    let _worker = world.start_worker("");
-    let other_id = world.run_ok("cyborgy sessions start --agent mock other");
-    let id = world.run_ok("cyborgy sessions start --agent claude --role r ASK");
-    let session = world.wait_for_session(&id, |session| session["status"] == "waiting");
-    let request_id = &session["approvals"][0]["id"];
+    world.write("home/.cyborgy/config.toml", "[worker]\nlease_seconds = 6");
+    let worker = world.start_worker("");
+    // The agent counts to 10, and then waits for `~/more` before it goes on.
+    let id = world.run_ok("cyborgy sessions start --agent claude COUNT");
+    let bytes_before_waiting = "COUNT1,2,3,4,5,6,7,8,9,10,".len();
+    world.wait_for_session(&id, |session| session["conversation"]["bytes"] == bytes_before_waiting);
 
-    // The agent saves the token that it is given. It got none when the worker only probed it.
-    assert_eq!(world.read("home/probe"), "probed \n");
-    let agent_token = world.read("home/token");
-    let run_as_agent = |args: &str| {
-        world.command_line(&format!("cyborgy {args}")).env("CYBORGY_TOKEN", &agent_token).run()
-    };
-    assert!(run_as_agent("memory list").assert_success().stdout.contains("personal"));
-    for args in ["sessions list", "sessions start --agent mock x", "worker list", "tokens create t"]
-    {
-        run_as_agent(args).assert_failure(1, "this token cannot manage");
-    }
-    run_as_agent("--role admin workspace show").assert_failure(1, "limited to the role `r`");
-    run_as_agent("roles edit r --instructions x").assert_failure(1, "would reach beyond it");
+    worker.signal("STOP");
+    world.write("home/more", "");
+    world
+        .run(&format!("cyborgy sessions attach {id}"))
+        .assert_failure(1, "the turn was interrupted");
+    world.run_ok(&format!("cyborgy sessions send {id} again"));
 
-    // The agent cannot approve its own request, either directly or by recording a forged event.
-    let post_as_agent =
-        |op_name: &str, op| server.post_op(&agent_token, &format!("sessions/{op_name}"), op);
-    let decision = json!({"session": id, "request": request_id, "is_allowed": true});
-    assert_eq!(post_as_agent("decide", decision).status, 403);
-    let forged_events = json!({
-        "lease": {"session": id, "key": ""},
-        "offset": 0,
-        "events": [{"type": "decision", "id": request_id, "is_allowed": true}],
-    });
-    assert_eq!(post_as_agent("record", forged_events).status, 409);
-
-    // It can read the events of its own session only.
-    let read_events = |session_id: &str| {
-        post_as_agent("events", json!({"session": session_id, "after": 0, "long_poll": false}))
-    };
-    assert_eq!(read_events(&id).status, 200);
-    assert_eq!(read_events(&other_id).status, 404);
-
-    // The token is revoked when the turn ends, and it appears in no log and no export.
-    world.run_ok(&format!("cyborgy sessions deny {id}"));
-    assert_eq!(world.event_values(&id, "text", "/text"), ["It was denied."]);
-    run_as_agent("memory list").assert_failure(1, "does not know this token");
-    assert!(!server.log().contains(&agent_token));
-    assert!(!world.run_ok("cyborgy worker logs").contains(&agent_token));
-    assert!(!world.run_ok("cyborgy export").contains(&agent_token));
+    // The numbers that the agent printed while the worker was paused are not recorded.
+    worker.signal("CONT");
+    assert_eq!(world.event_values(&id, "text", "/text").concat(), "1,2,3,4,5,6,7,8,9,10,Done.");
+    let worker_log = world.run_ok("cyborgy worker logs");
+    assert!(worker_log.contains("the store refuses this write"), "{worker_log}");
 }
 
 #[test]

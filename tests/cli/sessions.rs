@@ -253,30 +253,6 @@ fn a_killed_worker_interrupts_its_turn_and_leaves_no_agent() {
 }
 
 #[test]
-fn a_paused_worker_cannot_write_after_its_lease_expires_but_runs_the_next_turn() {
-    let world = world_with_claude();
-    world.write("home/.cyborgy/config.toml", SHORT_LEASE_CONFIG);
-    let worker = world.start_worker("");
-    // The agent counts to 10, and then waits for `~/more` before it goes on.
-    let id = start_session(&world, "--agent claude COUNT");
-    let bytes_before_waiting = "COUNT1,2,3,4,5,6,7,8,9,10,".len();
-    world.wait_for_session(&id, |session| session["conversation"]["bytes"] == bytes_before_waiting);
-
-    worker.signal("STOP");
-    world.write("home/more", "");
-    world
-        .run(&format!("cyborgy sessions attach {id}"))
-        .assert_failure(1, "the turn was interrupted");
-    world.run_ok(&format!("cyborgy sessions send {id} again"));
-
-    // The numbers that the agent printed while the worker was paused are not recorded.
-    worker.signal("CONT");
-    assert_eq!(world.event_values(&id, "text", "/text").concat(), "1,2,3,4,5,6,7,8,9,10,Done.");
-    let worker_log = world.run_ok("cyborgy worker logs");
-    assert!(worker_log.contains("the store refuses this write"), "{worker_log}");
-}
-
-#[test]
 fn every_rollover_is_an_event_and_carries_the_first_request_and_the_latest_turn() {
     const MAX_PROMPT_BYTES: usize = 1 << 20;
 

@@ -177,7 +177,7 @@ fn a_store_with_a_newer_format_is_refused() {
     assert_output!(world.run("cyborgy memory list"), @"
     exit status: 1
     --- stderr
-    error: [WORLD]/home/.cyborgy/store.db: the store has format 99, and this version of Cyborgy knows only format 2
+    error: [WORLD]/home/.cyborgy/store.db: the store has format 99, and this version of Cyborgy knows only format 3
     hint: upgrade Cyborgy
     ");
 }
@@ -209,11 +209,11 @@ fn a_damaged_session_does_not_hide_other_sessions_or_stop_the_worker() {
     world.events(&damaged_id);
     world.events(&intact_id);
 
-    // Besides corrupting its JSON, mark the session as overdue and as running on the worker.
+    // Besides corrupting a column, mark the session as overdue and as running on the worker.
     execute_sql(
         &world,
-        "UPDATE sessions SET session = '{', due_at = 1, busy_worker = (SELECT id FROM workers)
-         WHERE session LIKE '%\"title\":\"first\"%'",
+        "UPDATE sessions SET worker = '{', due_at = 1, busy_worker = (SELECT id FROM workers)
+         WHERE title = 'first'",
     );
     assert_eq!(world.json_column("cyborgy sessions list", "title"), ["second"]);
     world.run(&format!("cyborgy sessions show {damaged_id}")).assert_failure(1, "is damaged");

@@ -20,6 +20,7 @@ mod read_only;
 mod release_compat;
 mod resource_limits;
 mod safe_defaults;
+mod session_diffs;
 mod sessions;
 mod shared_memory;
 mod shells;

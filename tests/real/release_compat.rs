@@ -39,7 +39,13 @@ fn assert_store_is_intact(world: World) {
 /// Compares each exported record with the same line of the dump that the release wrote.
 fn assert_export_matches_released_dump(world: &World) {
     let released_dump = String::from_utf8(read_gzipped_fixture("dump.jsonl.gz")).unwrap();
-    let released_records = parse_dump(&released_dump);
+    let mut released_records = parse_dump(&released_dump);
+    // Format 1 marked the turn that removed a worktree. Such a removal is not a turn any more.
+    for record in &mut released_records {
+        if let Some(Value::Object(session)) = record.pointer_mut("/session/session") {
+            session.shift_remove("chore");
+        }
+    }
     let current_records = parse_dump(&world.run_ok("cyborgy export --direct"));
     assert_eq!(current_records.len(), released_records.len());
     for (index, (current, released)) in current_records.iter().zip(&released_records).enumerate() {

@@ -5,6 +5,7 @@ use std::io::{BufRead, BufReader, Read};
 use std::process::{Child, ChildStdout, Command, Stdio};
 
 use serde_json::{Value, json};
+use sha2::{Digest, Sha256};
 
 use crate::http::{HttpResponse, proxy, send};
 use crate::run::kill_and_reap;
@@ -112,13 +113,20 @@ impl Server {
     /// Records a session for the server's first owner, and returns its id. The session has
     /// `event_count` events, rounded down to whole steps of four events.
     pub fn record_session(&self, event_count: usize) -> String {
-        let id = format!("{event_count:016x}");
+        let session_key = format!("{event_count:016x}");
+        let id = session_id_for_key(&session_key);
         let token = self.create_token(&format!("recorder-{event_count}"));
-        let lease = json!({"session": id, "key": "k"});
+        let lease = json!({"session": id, "key": session_key});
         let step_count = event_count / EVENTS_PER_STEP;
         let events: Vec<_> = (0..step_count).flat_map(events_of_step).collect();
 
-        let open_op = json!({"lease": lease, "kind": "pipeline", "title": "Long", "folder": "/"});
+        let open_op = json!({
+            "session_key": session_key,
+            "lease_key": lease["key"],
+            "kind": "pipeline",
+            "title": "Long",
+            "folder": "/",
+        });
         let record_op = json!({"lease": lease, "offset": 0, "events": events});
         let open_status = self.post_op(&token, "sessions/open", open_op).status;
         let record_status = self.post_op(&token, "sessions/record", record_op).status;
@@ -288,4 +296,14 @@ impl WebSession {
         let url_without_query = link.split('?').next().unwrap();
         assert_eq!(self.send("POST", url_without_query, &form).status, 200);
     }
+}
+
+/// Returns the id of the session that `sessions/open` creates for `session_key`.
+fn session_id_for_key(session_key: &str) -> String {
+    let mut hasher = Sha256::new();
+    for part in ["session", session_key] {
+        hasher.update((part.len() as u64).to_be_bytes());
+        hasher.update(part);
+    }
+    hex::encode(&hasher.finalize()[..8])
 }
