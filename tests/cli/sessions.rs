@@ -215,6 +215,9 @@ fn stop_ends_an_agent_that_ignores_signals_while_other_sessions_run() {
     assert_eq!(turn_statuses(&world, &id), ["cancelled", "cancelled", "completed"]);
     assert!(!world.read("home/prompts").contains("NEVER"));
 
+    for id in world.json_column("cyborgy sessions list", "id") {
+        world.run_ok(&format!("cyborgy sessions stop {id}"));
+    }
     // A file in `launches` records that an overlay is in use, and keeps it from being collected.
     let cache = rig::snapshot_tree(&world.path("home/.cache"));
     let usage_records = cache.keys().filter(|path| path.parent().unwrap().ends_with("launches"));
@@ -280,7 +283,8 @@ fn every_rollover_is_an_event_and_carries_the_first_request_and_the_latest_turn(
     assert!(rollover_prompt.ends_with("\nfull"));
     assert!(rollover_prompt.len() < 16_000);
 
-    // The agent cannot resume the conversation without its transcript.
+    // An agent that starts again cannot resume the conversation without its transcript.
+    world.run_ok(&format!("cyborgy sessions stop {id}"));
     fs::remove_dir_all(world.path("home/.claude")).unwrap();
     assert_eq!(send_and_wait("lost"), "Done.\n");
     assert!(last_prompt(&world).contains("User: \"full\"\nAgent: \"Done.\""));
