@@ -119,7 +119,7 @@ fn a_verifier_starts_bare() {
     assert_eq!(system_prompt.trim(), "This conversation has no shared memory, skills or role.");
     assert!(rig::snapshot_tree(world.read("home/verifier-dir").trim().as_ref()).is_empty());
     let mut mcp = world.connect_mcp_as_agent();
-    assert_eq!(mcp.request("tools/list", json!({}))["result"]["tools"], json!([]));
+    assert_eq!(mcp.request("tools/list", json!({}))["tools"], json!([]));
 
     world.write("home/more", "");
     assert!(run.wait().unwrap().success());
