@@ -74,6 +74,50 @@ install_from_pypi() {
     echo "$venv"
 }
 
+# The version of Node to install if this machine has none that is recent enough.
+fallback_node_version=22.22.3
+
+# Succeeds if the Node on PATH is version 22.19 or later.
+has_recent_node() {
+    node -e '
+        const [major, minor] = process.versions.node.split(".");
+        const isRecent = major > 22 || (major == 22 && minor >= 19);
+        process.exit(isRecent ? 0 : 1);
+    ' 2>/dev/null
+}
+
+# Installs the pinned agents into `agents_dir`. Exports CYBORGY_TEST_PATH, a search path that has
+# the agents and a Node that can run them.
+install_agents() {
+    local node_bin_dir
+    if has_recent_node; then
+        node_bin_dir=$(dirname "$(node -p process.execPath)")
+    else
+        node_bin_dir=$(install_from_conda "nodejs=$fallback_node_version")
+    fi
+
+    agents_dir=$cache_dir/agents-$(short_hash <tests/agents/package-lock.json)
+    if [[ ! -e $agents_dir/installed ]]; then
+        log_step "Installing the pinned agents"
+        mkdir -p "$agents_dir"
+        cp tests/agents/package*.json "$agents_dir"
+        (
+            cd "$agents_dir" || exit
+            PATH=$node_bin_dir:$PATH npm ci --ignore-scripts --no-audit --no-fund
+            # Only these two packages get their install scripts run, to link their native binaries
+            # into place. Grok's install script is skipped, because it would write to HOME.
+            run_offline env -i HOME="$agents_dir/home" PATH="$node_bin_dir:/usr/bin:/bin" \
+                npm rebuild @anthropic-ai/claude-code opencode-ai
+            # Both PI packages provide a command named `pi`, so link each one explicitly.
+            ln -sf ../@earendil-works/pi-coding-agent/dist/bundle/cli.js node_modules/.bin/pi
+            ln -sf ../pi-0.73/dist/cli.js node_modules/.bin/pi-0.73
+            chmod +x node_modules/.bin/pi*
+        )
+        touch "$agents_dir/installed"
+    fi
+    export CYBORGY_TEST_PATH=$agents_dir/node_modules/.bin:$node_bin_dir:/usr/bin:/bin
+}
+
 # Builds the static binary for the architecture $1, which defaults to this machine's. Sets
 # `static_binary` to the binary's path.
 build_static() {

@@ -230,6 +230,9 @@ fn write_events(mut connection: OpConnection, lease: &Value, first_due: Instant,
 
 /// Reads `count` events of a session. Returns the delay of each in milliseconds, from when it was
 /// due at its worker until it was read.
+///
+/// Like a real reader, it names the revision of the session that it has, and so is sent the session
+/// again only when that has changed.
 fn read_events(
     mut connection: OpConnection,
     session: &Value,
@@ -237,11 +240,17 @@ fn read_events(
     count: u32,
 ) -> Vec<f64> {
     let session = session.to_string();
+    let mut known_revision = Value::Null;
     let mut delays_ms = Vec::new();
     while delays_ms.len() < count as usize {
         let after = INITIAL_EVENT_COUNT + delays_ms.len() as u64;
-        let op = format!(r#"{{"session":{session},"after":{after},"long_poll":true}}"#);
+        let cursor = format!(r#""after":{after},"known_revision":{known_revision}"#);
+        let op = format!(r#"{{"session":{session},{cursor},"long_poll":true}}"#);
         let response = connection.send("sessions/events", &op).unwrap();
+        if let Some(revision) = numbers_after(&response, r#""revision":"#).pop() {
+            known_revision = revision.into();
+        }
+        assert!(known_revision.is_number(), "the first page has no session: {response}");
         let event_numbers = numbers_after(&response, r#""number":"#);
         assert!(!event_numbers.is_empty(), "the stream has dried up");
         for event_number in event_numbers {

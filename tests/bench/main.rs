@@ -17,6 +17,7 @@ mod recall_speed;
 mod scale;
 mod speed;
 mod timing;
+mod warm;
 mod worker;
 
 use std::path::{Path, PathBuf};
@@ -44,10 +45,11 @@ fn main() -> ExitCode {
         Some(path) => measure(Path::new(path)),
         None => Vec::new(),
     };
-    let benchmarks: [(&str, &dyn Fn() -> Vec<Target>); 8] = [
+    let benchmarks: [(&str, &dyn Fn() -> Vec<Target>); 9] = [
         ("speed", &|| speed::measure(&peer_venv("CYBORGY_BENCH_CYBORGY"))),
         ("pipeline", &|| pipeline::measure(&peer_venv("CYBORGY_BENCH_CYBERVISOR")).into()),
         ("worker", &worker::measure),
+        ("warm", &warm::measure),
         ("extensions", &extensions::measure),
         ("recall", &|| measure_with_data(recall::measure)),
         ("recall_speed", &|| measure_with_data(recall_speed::measure)),

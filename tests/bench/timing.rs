@@ -12,10 +12,19 @@ const MEASURED_ROUNDS: usize = 60;
 /// Each round takes one sample of everything that is compared, so that a moment in which the
 /// machine is busy affects all of them equally.
 pub fn medians(run_round: impl Fn() -> Vec<f64>) -> Vec<f64> {
-    for _ in 0..WARM_UP_ROUNDS {
+    medians_of_rounds(WARM_UP_ROUNDS, MEASURED_ROUNDS, run_round)
+}
+
+/// Does the same as [`medians`], with the given numbers of discarded and of measured rounds.
+pub fn medians_of_rounds(
+    warm_up_rounds: usize,
+    measured_rounds: usize,
+    run_round: impl Fn() -> Vec<f64>,
+) -> Vec<f64> {
+    for _ in 0..warm_up_rounds {
         run_round();
     }
-    let rounds: Vec<_> = (0..MEASURED_ROUNDS).map(|_| run_round()).collect();
+    let rounds: Vec<_> = (0..measured_rounds).map(|_| run_round()).collect();
     let median_of_column = |column: usize| {
         let samples = rounds.iter().map(|round| round[column]).collect();
         percentile(samples, 50)

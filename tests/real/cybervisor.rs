@@ -6,7 +6,11 @@ use rig::{ModelReply, RunExt, World, eventually};
 use serde_json::json;
 
 use crate::driver::shell_tool_call;
-use crate::{commit_all, real_world};
+use crate::every_agent::agent_case;
+use crate::{commit_all, real_world, seed_skill_and_role};
+
+/// The first words of the instructions that a verifier gets.
+const VERIFIER_PROMPT: &str = "You check the work of a coding agent";
 
 /// Returns the path, relative to the project, of the file in which a stage reports its result.
 fn artifact_path(stage: &str) -> String {
@@ -25,6 +29,28 @@ fn final_reply() -> ModelReply {
     ModelReply::Text("Finished.".into())
 }
 
+/// Makes `agent` the verifier.
+///
+/// As a verifier, Claude Code has no tools, and the mock model neither records a request without
+/// tools nor replies to it from its script. So Claude gets an MCP server with two unused tools.
+fn use_agent_as_verifier(world: &World, agent: &str) {
+    const SERVER_SCRIPT: &str = "
+        const tools = ['one', 'two'].map(name => ({name, inputSchema: {type: 'object'}}));
+        require('readline').createInterface(process.stdin).on('line', line => {
+            const {id, method, params} = JSON.parse(line);
+            const serverInfo = {name: 'unused', version: '1'};
+            const hello = {...params, capabilities: {tools: {}}, serverInfo};
+            const result = method == 'initialize' ? hello : {tools};
+            if (id !== undefined) console.log(JSON.stringify({jsonrpc: '2.0', id, result}));
+        });";
+
+    world.write("home/.cybervisor/config.yaml", format!("llm: {{agent: {agent}}}"));
+    if agent == "claude" {
+        let server = json!({"command": "node", "args": ["-e", SERVER_SCRIPT]});
+        world.write("home/.claude.json", json!({"mcpServers": {"unused": server}}).to_string());
+    }
+}
+
 #[test]
 fn claude_implements_and_codex_requests_rework_once() {
     let (world, model) = real_world();
@@ -38,7 +64,7 @@ fn claude_implements_and_codex_requests_rework_once() {
     contract: {routes: {approved: , rework: {next_stage: Implement, injections: [Findings]}}}",
     );
     commit_all(&world);
-    world.write("home/.cybervisor/config.yaml", "llm: {agent: claude}");
+    use_agent_as_verifier(&world, "claude");
 
     let readme_path = world.cwd.join("README.md");
     let implement_replies = |old: &str, new: &str| {
@@ -181,7 +207,7 @@ fn a_committed_file_is_read_only_despite_gitignore_and_a_verifier_cannot_run_com
         "app/cybervisor.yaml",
         "stages: [{name: A, max_retries: 1, read_only_paths: ['tests/**']}]",
     );
-    world.write("home/.cybervisor/config.yaml", "llm: {agent: claude}");
+    use_agent_as_verifier(&world, "claude");
     world.write("home/.claude/settings.json", r#"{"permissions": {"allow": ["Bash"]}}"#);
     model.set_script([
         // The stage's agent gets these two replies.
@@ -223,3 +249,82 @@ fn nothing_of_a_real_agent_outlives_a_kill_or_a_hangup() {
         assert!(eventually(|| world.processes().is_empty()), "{agent}: {:?}", world.processes());
     }
 }
+
+/// Asserts that `agent` can use our tools in the run's session when it works on a stage, and that
+/// it gets none of the workspace's context and none of our tools when it is the verifier.
+fn assert_stage_has_tools_and_verifier_is_bare(agent: &str) {
+    let (world, model) = real_world();
+    seed_skill_and_role(&world);
+    for name in ["AGENTS.md", "CLAUDE.md", "GEMINI.md"] {
+        world.write(&format!("app/{name}"), "PROJECT_INSTRUCTIONS");
+    }
+    // Only the second stage is verified, as it has no contract. The verifier is shown the tool
+    // calls of the stage that it judges, so the note is saved in the first.
+    world.write(
+        "app/cybervisor.yaml",
+        "stages:
+  - {name: A, max_retries: 1, contract: {routes: {ok: {next_stage: B}}}}
+  - {name: B, max_retries: 1}",
+    );
+    commit_all(&world);
+    if agent == "grok" {
+        // Grok reads a project's instructions only after the user has trusted its folder.
+        world.run_ok("grok --trust inspect");
+    }
+    use_agent_as_verifier(&world, agent);
+    // The agent's own config starts our server as well, and that must not give the verifier tools.
+    world.install_binary();
+    world.run_ok(&format!("cyborgy mcp install --target {agent}"));
+
+    let case = agent_case(agent);
+    let mut script = vec![
+        case.tool_call("remember", json!({"text": "THE_NOTE"})),
+        case.tool_call("send_file_to_user", json!({"path": "README.md"})),
+        shell_tool_call(agent, &format!("echo 'status: ok' >{}", artifact_path("A"))),
+    ];
+    // The verdict ends each of the three turns, and also serves for Grok's summary of each.
+    let verdict = ModelReply::Text(r#"{"decision": "approve", "reason": "r"}"#.into());
+    script.extend(vec![verdict; 6]);
+    model.set_script(script);
+    world.run_ok(&format!("cybervisor run THE_TASK --agent {agent}"));
+
+    assert_eq!(world.json_column("cyborgy memory list", "text"), ["THE_NOTE"]);
+    assert_eq!(world.json_column("cyborgy sessions list", "kind"), ["pipeline"]);
+    assert_eq!(world.json_column("cyborgy files list", "name"), ["README.md"]);
+    assert_eq!(
+        world.json_column("cyborgy files list", "session"),
+        world.json_column("cyborgy sessions list", "id")
+    );
+
+    let (verifier_requests, stage_requests): (Vec<_>, Vec<_>) =
+        model.requests().into_iter().partition(|request| request.contains(VERIFIER_PROMPT));
+    assert!(!verifier_requests.is_empty());
+    // Grok lists the servers, and other agents name each tool.
+    let tool_marker = if agent == "grok" { "- cyborgy (" } else { "send_file_to_user" };
+    let markers = ["THE_NOTE", "OUR_ROLE_INSTRUCTIONS", "PROJECT_INSTRUCTIONS", tool_marker];
+    let other_markers = ["OUR_SKILL", "`recall`", "get_workspace", "load_skill", "session_history"];
+    let has_marker =
+        |line: &&str| markers.iter().chain(&other_markers).any(|marker| line.contains(marker));
+    let verifier_lines = verifier_requests.iter().flat_map(|request| request.lines());
+    assert_eq!(verifier_lines.filter(has_marker).collect::<Vec<_>>(), [""; 0]);
+
+    // The second stage does get these, which shows that the check above could find them.
+    let last_request = stage_requests.last().unwrap();
+    let missing: Vec<_> = markers.iter().filter(|marker| !last_request.contains(*marker)).collect();
+    assert!(missing.is_empty(), "the second stage never got {missing:?}");
+}
+
+/// Defines one test for each agent, named after it, that calls
+/// [`assert_stage_has_tools_and_verifier_is_bare`].
+macro_rules! stage_and_verifier_tests {
+    ($($agent:ident),*) => {
+        mod a_stage_has_our_tools_and_a_verifier_is_bare {$(
+            #[test]
+            fn $agent() {
+                super::assert_stage_has_tools_and_verifier_is_bare(stringify!($agent));
+            }
+        )*}
+    };
+}
+
+stage_and_verifier_tests!(claude, codex, gemini, opencode, copilot, grok, pi);

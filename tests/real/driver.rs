@@ -21,6 +21,14 @@ pub fn shell_tool_call(agent: &str, command: &str) -> ModelReply {
     ModelReply::tool_call(tool, input)
 }
 
+/// Waits for the extra request with which Grok summarizes a turn of `request_count` requests.
+/// An agent that outlives its turn would otherwise use up a reply of the next script with it.
+pub fn wait_for_turn_summary(agent: &str, model: &MockModel, request_count: usize) {
+    if agent == "grok" {
+        assert!(eventually(|| model.requests().len() > request_count), "Grok sums up each turn");
+    }
+}
+
 /// Parses the output of `cybo --json`, which has one event per line.
 fn parse_events(stdout: &str) -> Vec<Value> {
     stdout.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
@@ -114,11 +122,7 @@ fn assert_chat_keeps_its_history(agent: &str, world: &World, model: &MockModel) 
     let mut chat = world.spawn_terminal("cybo");
     chat.wait_and_type("> ", "LIVE_ONE\r");
     chat.wait_and_type("One.", "");
-
-    // Grok sends an extra request to summarize each turn. Wait for it, so that it cannot use up the
-    // next scripted reply.
-    let requests_per_turn = if agent == "grok" { 2 } else { 1 };
-    assert!(eventually(|| model.requests().len() >= requests_per_turn), "Grok sums up each turn");
+    wait_for_turn_summary(agent, model, 1);
 
     model.set_script([ModelReply::Text("Two.".into())]);
     chat.wait_and_type("> ", "LIVE_TWO\r");

@@ -193,7 +193,7 @@ fn vite_hot_reloads_through_another_replica_for_the_tunnels_owner_until_the_tunn
 }
 
 #[test]
-fn an_agent_and_its_background_processes_keep_running_between_turns_while_it_has_a_tunnel() {
+fn an_agent_with_a_tunnel_keeps_running_between_turns_even_if_no_agent_is_kept_warm() {
     // `/proc` ends each argument of a command line with a NUL.
     const DETACHED_SLEEP_CMDLINE: &str = "sleep\u{0}987\0";
 
@@ -203,6 +203,7 @@ fn an_agent_and_its_background_processes_keep_running_between_turns_while_it_has
     let local_app =
         MockHttpServer::start(|_, stream| MockHttpServer::reply(stream, "200 OK", "THE_PAGE"));
     let chromium = signed_in_browser(&mut server);
+    world.write("home/.cyborgy/config.toml", "[worker]\nmax_warm_agents = 0\n");
     let _worker = world.start_worker("");
     let is_detached_sleep_running =
         || world.processes().iter().any(|cmdline| cmdline == DETACHED_SLEEP_CMDLINE);

@@ -25,6 +25,7 @@ mod sessions;
 mod shared_memory;
 mod shells;
 mod team;
+mod warm_agents;
 mod web;
 mod worktrees;
 

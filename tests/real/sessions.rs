@@ -3,7 +3,7 @@
 use rig::{MockModel, ModelReply, RunExt, Server, World, eventually};
 use serde_json::{Value, json};
 
-use crate::driver::shell_tool_call;
+use crate::driver::{shell_tool_call, wait_for_turn_summary};
 use crate::every_agent::agent_case;
 use crate::{commit_all, real_world};
 
@@ -24,7 +24,7 @@ pub fn world_with_agents(agents: &[&str], server: Option<(&Server, &str)>) -> (W
 }
 
 /// Waits until every worker has reported the models and the usage of its first agent.
-fn wait_for_agent_reports(world: &World) {
+pub fn wait_for_agent_reports(world: &World) {
     let first_agents = || -> Vec<Value> {
         let workers = world.run_json("cyborgy worker list");
         workers.as_array().unwrap().iter().map(|worker| worker["agents"][0].clone()).collect()
@@ -136,7 +136,10 @@ fn assert_resumes_then_rolls_over(agent: &str, record_paths: &[&str]) {
     };
     let rollover_reasons = || world.event_values(&id, "rollover", "/reason");
     world.run_ok(&format!("cyborgy sessions attach {id}"));
+    wait_for_turn_summary(agent, &model, 1);
 
+    // Without its warm agent, the second turn has to resume the conversation from the records.
+    world.run_ok(&format!("cyborgy sessions stop {id}"));
     run_turn("SECOND", vec![agent_case(agent).tool_call("session_history", json!({}))]);
     assert_eq!(rollover_reasons(), [""; 0]);
     model.assert_received(&["turn_started"]);
@@ -228,7 +231,7 @@ fn a_worktree_persists_and_loses_no_work_unless_its_removal_is_forced() {
 
     // A commit on a detached HEAD is kept on a branch when the worktree is removed.
     git("update-index --no-assume-unchanged new");
-    world.run_ok(&format!("cyborgy sessions attach {id}"));
+    assert_eq!(world.session(&id)["turns"], 1, "a refused removal is not a turn");
     world.run_ok(&remove);
     assert_eq!(world.run_ok(&format!("git show cyborgy/{id}-detached:sub/new")), "work");
 
