@@ -22,6 +22,7 @@ use tokio::time::timeout;
 use super::{AppContext, Backend, Backoff};
 use crate::error::{Error, ErrorKind, Result};
 use crate::model::address::ServerAddress;
+use crate::model::ids::{LeaseKey, SessionId, TunnelId};
 use crate::model::workspace::Caller;
 use crate::ops::tunnels::{CloseTunnel, OpenTunnel, Tunnel, relay};
 use crate::sys::{self, http};
@@ -66,12 +67,12 @@ impl TunnelHandle {
         port: u16,
         lifetime: Duration,
         is_public: bool,
-        session: Option<(String, Option<String>)>,
+        session: Option<(SessionId, Option<LeaseKey>)>,
     ) -> Result<Self> {
         let client = app.client()?;
         let key = hex::encode(sys::random_bytes::<KEY_BYTES>()?);
         let open_tunnel = OpenTunnel {
-            id: sys::new_id()?,
+            id: sys::new_id()?.parse()?,
             key: key.clone(),
             port,
             seconds: lifetime.as_secs(),
@@ -94,7 +95,7 @@ impl TunnelHandle {
         let connection = match connector.connect().await {
             Ok(connection) => connection,
             Err(error) => {
-                let _ = client.call(CloseTunnel { id: tunnel.id, key: Some(key) }).await;
+                let _ = client.call(CloseTunnel { id: tunnel.id.into(), key: Some(key) }).await;
                 if app.backend.remote().is_some() {
                     return Err(error);
                 }
@@ -131,7 +132,8 @@ impl TunnelHandle {
     /// open tunnels immediately.
     pub async fn close(self) {
         self.forwarding_task.abort();
-        let close_tunnel = CloseTunnel { id: self.tunnel.id.clone(), key: Some(self.key.clone()) };
+        let close_tunnel =
+            CloseTunnel { id: self.tunnel.id.to_string(), key: Some(self.key.clone()) };
         let _ = timeout(CLOSE_TIMEOUT, self.backend.call(&self.caller, close_tunnel)).await;
     }
 }
@@ -146,7 +148,7 @@ impl Drop for TunnelHandle {
 struct TunnelConnector {
     client: reqwest::Client,
     server: ServerAddress,
-    tunnel_id: String,
+    tunnel_id: TunnelId,
     key: String,
 }
 

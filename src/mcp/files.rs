@@ -10,6 +10,7 @@ use super::session;
 use super::tool::{Tool, ToolContext, ToolEffect};
 use crate::client::AppContext;
 use crate::error::{Error, ErrorKind, IoContext, Result};
+use crate::model::ids::FileId;
 use crate::model::{limits, tool_names};
 use crate::ops::files::{FileContent, SendFile};
 use crate::sys::pinned_file::PinnedFile;
@@ -36,7 +37,7 @@ impl Tool for SendFileToUser {
         let path = app.env.cwd()?.join(self.path);
         let content = read_sendable_file(&path, app)?;
         let (session, lease_key) = session::current_id_and_lease_key(context).await?;
-        let id = sys::new_id()?;
+        let id: FileId = sys::new_id()?.parse()?;
         let name = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
 
         let location = format!(

@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 use super::tool::{Tool, ToolContext, ToolEffect};
 use crate::error::{Error, Result};
 use crate::model::event::Event;
+use crate::model::ids::{LeaseKey, SessionId};
 use crate::model::tool_names;
 use crate::ops::sessions::ReadEvents;
 use crate::sys::env;
@@ -72,14 +73,14 @@ fn is_shown_in_history(event: &Event) -> bool {
 /// For a local agent that has no session yet, this opens one.
 pub async fn current_id_and_lease_key(
     context: &ToolContext<'_>,
-) -> Result<(String, Option<String>)> {
+) -> Result<(SessionId, Option<LeaseKey>)> {
     let Some((app, state)) = context.local else {
         return Err(Error::not_found("an agent that connects over HTTP has no session")
             .hint("start the agent through `cyborgy`"));
     };
     // The runner holds the lease on this session, and adds its key to each op.
     if let Some(session) = app.env.var_string(env::SESSION) {
-        return Ok((session, None));
+        return Ok((session.parse()?, None));
     }
     let lease = state.lease(app).await?;
     Ok((lease.session, Some(lease.key)))

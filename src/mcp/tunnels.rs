@@ -66,7 +66,7 @@ impl Tool for CloseTunnel {
         // The block releases the lock before the tunnel is closed.
         let handle = {
             let mut tunnels = state.tunnels.lock().await;
-            tunnels.extract_if(.., |handle| handle.tunnel.id == self.id).next()
+            tunnels.extract_if(.., |handle| handle.tunnel.id.as_str() == self.id).next()
         };
         let Some(handle) = handle else {
             return Err(Error::not_found("you have no such tunnel open")

@@ -8,6 +8,7 @@ pub mod duration;
 pub mod event;
 #[cfg(test)]
 pub mod fuzz;
+pub mod ids;
 pub mod limits;
 pub mod mask;
 pub mod memory;

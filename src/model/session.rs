@@ -1,7 +1,6 @@
 //! Defines a session, which is a stored conversation, and derives its state from its events.
 
 use std::collections::BTreeMap;
-use std::fmt;
 use std::time::Duration;
 
 use clap::ValueEnum;
@@ -12,6 +11,7 @@ use strum::{EnumString, IntoStaticStr};
 
 use super::cybo::ModelChoice;
 use super::event::{Event, RolloverReason, TokenUsage, TurnOutcome};
+use super::ids::{LeaseKey, SessionId, WorkerId};
 use super::name::Name;
 use super::pipeline_trace::PipelineTrace;
 use super::text;
@@ -19,20 +19,19 @@ use super::worker::WorkerInfo;
 use crate::error::{Error, Result};
 
 const MAX_TITLE_CHARS: usize = 80;
-const ID_HEX_DIGITS: usize = 16;
 /// The assumed size of a token, for estimating the context use of agents that report no count.
 pub const BYTES_PER_TOKEN: u64 = 4;
 
 /// The current state of a session. [`Session::apply_event`] updates it for each stored event.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Session {
-    pub id: String,
+    pub id: SessionId,
     pub kind: SessionKind,
     pub title: String,
     pub status: SessionStatus,
     /// The session whose agent has started this one, if an agent did.
     #[serde(default)]
-    pub parent: Option<String>,
+    pub parent: Option<SessionId>,
     #[serde(flatten)]
     pub settings: SessionSettings,
     pub created_at: Timestamp,
@@ -177,7 +176,7 @@ pub struct NativeConversation {
     pub id: String,
     pub agent: String,
     /// The id of the worker on which the conversation began.
-    pub worker: Option<String>,
+    pub worker: Option<WorkerId>,
     pub folder: String,
     /// The number of tokens in the context, as the agent last reported it.
     pub context_used: Option<u64>,
@@ -201,13 +200,11 @@ pub struct StoredEvent {
 }
 
 /// The right to write the events of one turn.
-#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Lease {
-    /// The id of the session.
-    pub session: String,
-
+    pub session: SessionId,
     /// A secret that identifies the holder. The holder generates it, and it is never displayed.
-    pub key: String,
+    pub key: LeaseKey,
 }
 
 /// The conversation in which a turn runs.
@@ -224,7 +221,7 @@ pub enum ConversationStart {
 impl Session {
     /// Creates an idle session that has no turns or events.
     pub fn new(
-        id: String,
+        id: SessionId,
         kind: SessionKind,
         title: String,
         settings: SessionSettings,
@@ -312,7 +309,7 @@ impl Session {
         self.conversation = Some(NativeConversation {
             id: id.to_owned(),
             agent: self.settings.agent.clone(),
-            worker: self.settings.worker_id().map(str::to_owned),
+            worker: self.settings.worker_id().cloned(),
             folder: self.settings.folder.clone(),
             context_used: None,
             context_size: None,
@@ -359,7 +356,7 @@ impl Session {
         if conversation.agent != self.settings.agent {
             return ConversationStart::RollOver(RolloverReason::AgentChanged);
         }
-        if conversation.worker.as_deref() != self.settings.worker_id() {
+        if conversation.worker.as_ref() != self.settings.worker_id() {
             return ConversationStart::RollOver(RolloverReason::WorkerChanged);
         }
         if conversation.folder != self.settings.folder {
@@ -417,8 +414,8 @@ impl Session {
 
 impl SessionSettings {
     /// Returns the id of the session's worker, if it has one.
-    pub fn worker_id(&self) -> Option<&str> {
-        self.worker.as_ref().map(|worker| worker.id.as_str())
+    pub fn worker_id(&self) -> Option<&WorkerId> {
+        self.worker.as_ref().map(|worker| &worker.id)
     }
 
     /// Switches to `agent`. A model choice is specific to one agent, so a different agent starts
@@ -443,13 +440,6 @@ impl Lease {
     pub const DEFAULT_TTL: Duration = Duration::from_secs(60);
 }
 
-/// The key is left out, so that it cannot reach a log.
-impl fmt::Debug for Lease {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Lease").field("session", &self.session).finish_non_exhaustive()
-    }
-}
-
 impl NativeConversation {
     /// Returns the number of tokens in the context: the agent's own count if it has reported one,
     /// and otherwise an estimate from the size of the events.
@@ -466,13 +456,8 @@ impl SessionStatus {
 }
 
 /// Returns the name of the Git branch for a session's worktree.
-pub fn branch_name(session_id: &str) -> String {
+pub fn branch_name(session_id: &SessionId) -> String {
     format!("cyborgy/{session_id}")
-}
-
-/// Returns the id of the session that is opened with `session_key`, without a worker.
-pub fn id_for_key(session_key: &str) -> String {
-    text::short_digest(["session", session_key])
 }
 
 /// Checks that `commit`, if there is one, is a Git object id. It is passed to Git as an argument.
@@ -492,18 +477,6 @@ pub fn title_from_prompt(prompt: &str) -> String {
     text::one_line(&start)
 }
 
-/// Checks that `id` consists of 16 lowercase hexadecimal digits.
-///
-/// Ids are generated by callers, and a session's id becomes the name of a folder and of a branch,
-/// so nothing else is safe to accept.
-pub fn validate_id(id: &str) -> Result<()> {
-    let is_lowercase_hex = id.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'));
-    if id.len() != ID_HEX_DIGITS || !is_lowercase_hex {
-        return Err(Error::invalid("an id has to be 16 hexadecimal digits"));
-    }
-    Ok(())
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -512,7 +485,7 @@ mod tests {
     fn a_conversation_is_resumed_until_it_is_full_or_the_agent_changes() {
         let settings = SessionSettings { agent: "claude".to_owned(), ..SessionSettings::default() };
         let mut session = Session::new(
-            String::new(),
+            SessionId::for_key(""),
             SessionKind::Worker,
             String::new(),
             settings,

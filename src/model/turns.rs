@@ -8,6 +8,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::event::TurnOutcome;
+use super::ids::LeaseKey;
 
 /// An expiry time that is always in the past.
 const ALREADY_EXPIRED: i64 = 0;
@@ -40,7 +41,7 @@ pub struct TurnQueue {
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct LeaseRecord {
     /// The secret that identifies the holder.
-    pub key: String,
+    pub key: LeaseKey,
     /// The time for which the lease stays valid after each renewal.
     pub length: i64,
     pub expires_at: i64,
@@ -81,8 +82,8 @@ impl TurnQueue {
     }
 
     /// Returns whether the current turn has been claimed with `key`.
-    pub fn is_leased_with(&self, key: &str) -> bool {
-        self.lease.as_ref().is_some_and(|lease| lease.key == key)
+    pub fn is_leased_with(&self, key: &LeaseKey) -> bool {
+        self.lease.as_ref().is_some_and(|lease| lease.key == *key)
     }
 
     /// Returns whether the current turn is to be cancelled.
@@ -156,12 +157,12 @@ impl TurnQueue {
         self.stop();
         self.revoke_lease();
         if let Some(lease) = &mut self.lease {
-            lease.key.clear();
+            lease.key = LeaseKey::default();
         }
     }
 
     /// Returns the key of the lease if that is past its expiry time.
-    pub fn overdue_lease_key(&self, now: i64) -> Option<&str> {
+    pub fn overdue_lease_key(&self, now: i64) -> Option<&LeaseKey> {
         let lease = self.lease.as_ref().filter(|lease| lease.expires_at <= now)?;
         Some(&lease.key)
     }
@@ -181,8 +182,8 @@ impl TurnQueue {
     /// can write on where it left off. Returns whether `key` is that lease's.
     ///
     /// This is only for a session that nobody else could have taken over in the meantime.
-    pub fn continue_after_expiry(&mut self, key: &str, now: i64) -> bool {
-        let Some(mut lease) = self.expired_lease.take_if(|lease| lease.key == key) else {
+    pub fn continue_after_expiry(&mut self, key: &LeaseKey, now: i64) -> bool {
+        let Some(mut lease) = self.expired_lease.take_if(|lease| lease.key == *key) else {
             return false;
         };
         self.enqueue();
@@ -215,7 +216,7 @@ impl TurnQueue {
     pub fn claim(
         &mut self,
         turn: u32,
-        key: &str,
+        key: &LeaseKey,
         lease_micros: i64,
         now: i64,
     ) -> Option<ClaimResult> {
@@ -230,7 +231,7 @@ impl TurnQueue {
             return None;
         }
         self.lease = Some(LeaseRecord {
-            key: key.to_owned(),
+            key: key.clone(),
             length: lease_micros,
             expires_at: now.saturating_add(lease_micros),
             written: 0,
@@ -246,7 +247,7 @@ impl TurnQueue {
     /// if the batch would leave a gap.
     pub fn record_write(
         &mut self,
-        key: &str,
+        key: &LeaseKey,
         first_index: u64,
         count: u64,
         now: i64,
@@ -264,9 +265,9 @@ impl TurnQueue {
     }
 
     /// Extends the lease and returns it, provided that it belongs to `key` and has not expired.
-    fn renew(&mut self, key: &str, now: i64) -> Option<&mut LeaseRecord> {
+    fn renew(&mut self, key: &LeaseKey, now: i64) -> Option<&mut LeaseRecord> {
         let lease = self.lease.as_mut()?;
-        if lease.key != key || now >= lease.expires_at {
+        if lease.key != *key || now >= lease.expires_at {
             return None;
         }
         // The store indexes the expiry time. Rounding it up means that a turn with many writes
@@ -343,7 +344,7 @@ mod tests {
     /// A worker that was granted a lease at some point.
     struct Holder {
         turn: u32,
-        key: String,
+        key: LeaseKey,
         renewed_at: i64,
         /// The indexes of this holder's events, in the order in which they were stored.
         stored_events: Vec<u64>,
@@ -359,7 +360,7 @@ mod tests {
         needs_user: bool,
         holders: Vec<Holder>,
         /// The key that each turn was claimed with.
-        claimed_turns: BTreeMap<u32, String>,
+        claimed_turns: BTreeMap<u32, LeaseKey>,
         ended_turns: Vec<u32>,
     }
 
@@ -403,7 +404,7 @@ mod tests {
             let current_turn = self.ended_turns.len() as u32 + 1;
             let turn = current_turn.saturating_add_signed(turn_offset);
             // A holder generates a new key for each turn.
-            let key = format!("{turn}-{key}");
+            let key: LeaseKey = format!("{turn}-{key}").parse().unwrap();
             match self.queue.claim(turn, &key, LEASE_MICROS, self.now) {
                 Some(ClaimResult::Acquired) => {
                     prop_assert!(!self.needs_user, "it ran behind an interrupted turn");

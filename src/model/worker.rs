@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
+use super::ids::WorkerId;
 use super::model_catalog::ModelCatalog;
 use super::quota::QuotaUsage;
 use super::workspace_id::LOCAL_ID_PREFIX;
@@ -31,7 +32,7 @@ pub struct Worker {
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct WorkerInfo {
     /// A digest of the worker's scope: its device, profile, server address and state folder.
-    pub id: String,
+    pub id: WorkerId,
     pub name: String,
     /// The id of the machine that the worker runs on.
     pub device: String,
@@ -150,7 +151,8 @@ impl Worker {
     }
 
     fn matches_name_or_id(&self, name_or_id: &str) -> bool {
-        self.info.id == name_or_id || self.info.name.to_lowercase() == name_or_id.to_lowercase()
+        self.info.id.as_str() == name_or_id
+            || self.info.name.to_lowercase() == name_or_id.to_lowercase()
     }
 }
 
@@ -207,7 +209,7 @@ mod tests {
 
     fn worker_on(device: &str, root: &str) -> WorkerInfo {
         WorkerInfo {
-            id: device.to_owned(),
+            id: "0123456789abcdef".parse().unwrap(),
             name: device.to_owned(),
             device: device.to_owned(),
             root: root.to_owned(),

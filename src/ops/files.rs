@@ -14,7 +14,8 @@ use super::{LARGE_RESPONSE_TIMEOUT, Op, OpContext, timestamp_from_micros};
 use crate::error::{Error, Result};
 use crate::model::access::AccessLevel;
 use crate::model::event::Event;
-use crate::model::{limits, session};
+use crate::model::ids::{FileId, LeaseKey, SessionId};
+use crate::model::limits;
 use crate::store::Db;
 
 /// The columns from which a [`FileRow`] is read.
@@ -25,9 +26,9 @@ const FILES_WITH_OWNER: &str = "files JOIN sessions ON sessions.id = files.sessi
 /// The description of a file that an agent has sent. It does not include the content.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct SentFile {
-    pub id: String,
+    pub id: FileId,
     /// The id of the session whose agent sent the file.
-    pub session: String,
+    pub session: SessionId,
     pub name: String,
     /// The size of the content, in bytes.
     pub size: u64,
@@ -43,10 +44,10 @@ pub struct FileContent(#[serde(with = "hex")] pub Vec<u8>);
 #[derive(Clone, Serialize, Deserialize)]
 pub struct SendFile {
     /// The id of the file, which the sender chooses. Sending the same id again has no effect.
-    pub id: String,
-    pub session: String,
+    pub id: FileId,
+    pub session: SessionId,
     /// The key of the session's lease, if the caller holds that lease.
-    pub lease_key: Option<String>,
+    pub lease_key: Option<LeaseKey>,
     pub name: String,
     pub content: FileContent,
 }
@@ -60,7 +61,7 @@ impl Op for SendFile {
         let Self { id, session, lease_key, name, content } = self;
         let mut db = cx.store.write().await?;
         let mut txn =
-            SessionTxn::open_authorized(&mut db, cx, &session, lease_key.as_deref()).await?;
+            SessionTxn::open_authorized(&mut db, cx, &session, lease_key.as_ref()).await?;
         if !txn.turns.is_leased() {
             return Err(Error::conflict("the session's turn is over"));
         }
@@ -81,7 +82,7 @@ impl Op for SendFile {
 #[derive(Debug, Serialize, Deserialize)]
 pub struct ListFiles {
     /// The id of the session whose files to list, or `None` for all of the user's sessions.
-    pub session: Option<String>,
+    pub session: Option<SessionId>,
     pub limit: u32,
 }
 
@@ -91,9 +92,6 @@ impl Op for ListFiles {
     type Output = Vec<SentFile>;
 
     async fn run(self, cx: &OpContext<'_>) -> Result<Vec<SentFile>> {
-        if let Some(session_id) = &self.session {
-            session::validate_id(session_id)?;
-        }
         // Without a session, `$2` is bound to an empty string, so the filter is always true.
         let session_filter = if self.session.is_some() { "files.session = $2" } else { "$2 = ''" };
         let sql = format!(
@@ -102,7 +100,7 @@ impl Op for ListFiles {
         );
         let rows: Vec<FileRow> = sqlx::query_as(AssertSqlSafe(sql))
             .bind(cx.user)
-            .bind(self.session.unwrap_or_default())
+            .bind(self.session.as_ref().map_or("", SessionId::as_str))
             .bind(i64::from(self.limit))
             .fetch_all(cx.store.read_pool())
             .await?;
@@ -113,6 +111,7 @@ impl Op for ListFiles {
 /// An operation that returns one of the user's files, with its content.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct GetFile {
+    /// The id of the file, as the user gave it.
     pub id: String,
 }
 
@@ -127,17 +126,14 @@ impl Op for GetFile {
     }
 
     async fn run(self, cx: &OpContext<'_>) -> Result<Self::Output> {
-        // A file's id has the same format as a session's id.
-        if session::validate_id(&self.id).is_err() {
-            return Err(not_found_error());
-        }
+        let id: FileId = self.id.parse().map_err(|_| not_found_error())?;
         let sql = format!(
             "SELECT content, {FILE_COLUMNS} FROM {FILES_WITH_OWNER}
              WHERE owner = $1 AND files.id = $2"
         );
         let row = sqlx::query(AssertSqlSafe(sql))
             .bind(cx.user)
-            .bind(&self.id)
+            .bind(id)
             .fetch_optional(cx.store.read_pool())
             .await?
             .ok_or_else(not_found_error)?;
@@ -162,7 +158,6 @@ pub(super) async fn insert(
     file: &SentFile,
     FileContent(content): FileContent,
 ) -> Result<bool> {
-    session::validate_id(&file.id)?;
     limits::SENT_FILE_BYTES.check(content.len())?;
     validate_file_name(&file.name)?;
     let inserted = sqlx::query(
@@ -192,8 +187,8 @@ fn validate_file_name(name: &str) -> Result<()> {
 /// A row of the `files` table, without the content.
 #[derive(FromRow)]
 struct FileRow {
-    id: String,
-    session: String,
+    id: FileId,
+    session: SessionId,
     name: String,
     size: i64,
     sent_at: i64,

@@ -34,6 +34,7 @@ use serde::de::DeserializeOwned;
 
 use crate::error::{Error, Result};
 use crate::model::access::{AccessLevel, Principal};
+use crate::model::ids::LeaseKey;
 use crate::model::session::Lease;
 use crate::model::workspace::Caller;
 use crate::store::{Db, Store, damaged_value_error};
@@ -104,8 +105,8 @@ impl OpContext<'_> {
 
     /// Returns the lease key with which the caller proves its right to a session: the one that it
     /// has given in its request, or else that of its runner.
-    fn lease_key<'a>(&'a self, given_key: Option<&'a str>) -> Option<&'a str> {
-        given_key.or(self.agent_lease().map(|lease| lease.key.as_str()))
+    fn lease_key<'a>(&'a self, given_key: Option<&'a LeaseKey>) -> Option<&'a LeaseKey> {
+        given_key.or(self.agent_lease().map(|lease| &lease.key))
     }
 
     /// Returns whether an agent is making the call, be it through a tool, from its shell or with

@@ -7,13 +7,14 @@ use sqlx::{Any, FromRow, Row};
 
 use super::{OpContext, timestamp_from_micros};
 use crate::error::Result;
+use crate::model::ids::WorkerId;
 use crate::model::worker::Worker;
 use crate::store::{Db, decode_json};
 
 /// The identity of one registration of a worker.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct WorkerEpoch {
-    pub id: String,
+    pub id: WorkerId,
     /// The number of this registration among those of the worker, counted from 1.
     pub generation: u64,
 }
@@ -63,7 +64,7 @@ pub async fn list(db: &mut Db, cx: &OpContext<'_>) -> Result<Vec<Worker>> {
 }
 
 /// Returns the user's worker with this id, whether or not it is live.
-pub async fn find(db: &mut Db, cx: &OpContext<'_>, id: &str) -> Result<Option<Worker>> {
+pub async fn find(db: &mut Db, cx: &OpContext<'_>, id: &WorkerId) -> Result<Option<Worker>> {
     let now = cx.store.now_micros(db).await?;
     let sql = "SELECT * FROM workers WHERE owner = $1 AND id = $2";
     let row: Option<WorkerRow> =
@@ -72,7 +73,7 @@ pub async fn find(db: &mut Db, cx: &OpContext<'_>, id: &str) -> Result<Option<Wo
 }
 
 /// Returns whether the owner has a worker with this id that is live at the time `now`.
-pub async fn is_live(db: &mut Db, owner: &str, id: &str, now: i64) -> Result<bool> {
+pub async fn is_live(db: &mut Db, owner: &str, id: &WorkerId, now: i64) -> Result<bool> {
     let sql = "SELECT id FROM workers WHERE owner = $1 AND id = $2 AND live_until > $3";
     let row = sqlx::query(sql).bind(owner).bind(id).bind(now).fetch_optional(db).await?;
     Ok(row.is_some())

@@ -19,7 +19,8 @@ pub use super::worker_table::WorkerEpoch;
 use super::{Op, OpContext, worker_table};
 use crate::error::Result;
 use crate::model::access::AccessLevel;
-use crate::model::session::{self, Session};
+use crate::model::ids::{InstanceId, WorkerId};
+use crate::model::session::Session;
 use crate::model::turns::TurnQueue;
 use crate::model::worker::{Capabilities, Worker, WorkerInfo};
 use crate::model::{limits, text};
@@ -41,7 +42,7 @@ pub struct RegisterWorker {
     pub info: WorkerInfo,
     pub capabilities: Capabilities,
     /// An id that the worker process generates, so that it does not fence itself when it retries.
-    pub instance: String,
+    pub instance: InstanceId,
     /// How long the worker's leases last without being renewed.
     pub lease_seconds: u64,
     /// The manager that started this worker, if there is one.
@@ -55,7 +56,7 @@ pub struct RegisterWorker {
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct RestartInfo {
     /// An id that the manager process generates.
-    pub manager: String,
+    pub manager: InstanceId,
     /// The generation of the manager's previous worker. This is `None` for its first worker, which
     /// a user has asked for, and which therefore always takes over.
     pub generation: Option<u64>,
@@ -91,14 +92,14 @@ impl Op for RegisterWorker {
             txns.push(SessionTxn::from_row(&mut db, cx.store, (session, turns), now, None).await?);
         }
         // Waking the worker's topic tells a poll of the previous registration that it is fenced.
-        SessionTxn::commit_all(&mut txns, db, cx.store, vec![id.clone()]).await?;
+        SessionTxn::commit_all(&mut txns, db, cx.store, vec![id.to_string()]).await?;
         Ok(Ok(WorkerEpoch { id, generation }))
     }
 }
 
 impl RegisterWorker {
     /// Returns the id of the worker's manager. A worker without one counts as its own manager.
-    fn manager_id(&self) -> &str {
+    fn manager_id(&self) -> &InstanceId {
         match &self.restart {
             Some(restart) => &restart.manager,
             None => &self.instance,
@@ -107,9 +108,6 @@ impl RegisterWorker {
 
     fn validate(&self) -> Result<()> {
         let info = &self.info;
-        session::validate_id(&info.id)?;
-        session::validate_id(&self.instance)?;
-        session::validate_id(self.manager_id())?;
         limits::LABEL_BYTES.check(info.name.len() + info.device.len())?;
         limits::PATH_BYTES.check(info.root.len().max(info.home.len()))
     }
@@ -255,8 +253,7 @@ impl Op for PollAssignments {
     async fn run(self, cx: &OpContext<'_>) -> Result<PollResponse> {
         let started = Instant::now();
         let worker_id = &self.worker.id;
-        session::validate_id(worker_id)?;
-        let mut listener = cx.store.listen(worker_id).await?;
+        let mut listener = cx.store.listen(worker_id.as_str()).await?;
         expire_leases(cx).await?;
 
         let mut is_first_pass = true;
@@ -345,7 +342,7 @@ pub fn assignments_digest(assignments: &WorkerAssignments) -> Result<String> {
 async fn list_assignments(
     db: &mut Db,
     cx: &OpContext<'_>,
-    worker_id: &str,
+    worker_id: &WorkerId,
 ) -> Result<Vec<Assignment>> {
     let mut sessions = busy_sessions(db, cx, worker_id).await?;
     sessions.sort_by_key(|(session, turns)| {
@@ -364,7 +361,7 @@ async fn list_assignments(
 async fn busy_sessions(
     db: &mut Db,
     cx: &OpContext<'_>,
-    worker_id: &str,
+    worker_id: &WorkerId,
 ) -> Result<Vec<(Session, TurnQueue)>> {
     let sql = "SELECT id FROM sessions WHERE owner = $1 AND busy_worker = $2";
     let ids = sqlx::query_scalar(sql).bind(cx.user).bind(worker_id).fetch_all(&mut *db).await?;

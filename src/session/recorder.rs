@@ -13,6 +13,7 @@ use tokio::time::{Instant, timeout, timeout_at};
 use crate::client::{AppContext, Backoff, LeaseLock, SharedClient};
 use crate::error::{Error, ErrorKind, Result};
 use crate::model::event::{Event, TurnOutcome};
+use crate::model::ids::SessionId;
 use crate::model::session::{self, Lease, SessionKind};
 use crate::ops::Op;
 use crate::ops::sessions::{ClaimTurn, ClaimedTurn, OpenSession, RecordEvents};
@@ -89,11 +90,11 @@ impl Recorder {
     pub async fn claim(
         client: &SharedClient,
         worker: WorkerEpoch,
-        session: String,
+        session: SessionId,
         turn: u32,
         lease_ttl: Duration,
     ) -> Result<Option<(Self, ClaimedTurn)>> {
-        let lease = Lease { session, key: sys::new_id()? };
+        let lease = Lease { session, key: sys::new_id()?.parse()? };
         let requested_at = Instant::now();
         let claim = ClaimTurn { worker, turn, lease: lease.clone() };
         let Some(claimed) = client.as_client().call_with_retry(claim, lease_ttl / 2).await? else {
@@ -124,14 +125,15 @@ impl Recorder {
         title: &str,
         session_key: String,
     ) -> Result<Self> {
-        let lease = Lease { session: session::id_for_key(&session_key), key: sys::new_id()? };
+        let lease =
+            Lease { session: SessionId::for_key(&session_key), key: sys::new_id()?.parse()? };
         let request = OpenSession {
             session_key,
             lease_key: lease.key.clone(),
             kind,
             title: session::title_from_prompt(title),
             folder: app.env.cwd()?.to_string_lossy().into_owned(),
-            parent: app.env.var_string(env::SESSION),
+            parent: app.env.var_string(env::SESSION).and_then(|id| id.parse().ok()),
         };
         let uploader = EventUploader {
             client: app.shared_client()?,

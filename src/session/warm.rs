@@ -15,6 +15,7 @@ use tokio::time::{sleep, timeout};
 use super::agent::RunningAgent;
 use crate::client::SharedClient;
 use crate::error::Result;
+use crate::model::ids::SessionId;
 use crate::ops::tunnels::ListTunnels;
 
 /// How often an agent that is kept only for its tunnels checks whether they are still open.
@@ -49,7 +50,7 @@ struct PoolState {
 }
 
 struct PoolEntry {
-    session: String,
+    session: SessionId,
     request: watch::Sender<Request>,
     /// The task that watches the agent. It returns the agent if it was asked for it.
     task: JoinHandle<Option<RunningAgent>>,
@@ -73,7 +74,7 @@ impl WarmPool {
     }
 
     /// Keeps `agent` for the next turn of `session`, or closes it if the pool keeps none.
-    pub async fn keep(&self, session: &str, agent: RunningAgent) {
+    pub async fn keep(&self, session: &SessionId, agent: RunningAgent) {
         let is_disabled = self.limits.max_agents == 0 || self.limits.idle_timeout.is_zero();
         if is_disabled && !matches!(latest_tunnel_expiry(&self.client, session).await, Ok(Some(_)))
         {
@@ -86,10 +87,10 @@ impl WarmPool {
 
     /// Removes the session's agent from the pool and returns it. If that agent is being ended,
     /// waits until it is gone, so that it never runs beside its successor.
-    pub async fn take(&self, session: &str) -> Option<RunningAgent> {
+    pub async fn take(&self, session: &SessionId) -> Option<RunningAgent> {
         let entry = {
             let mut state = self.lock();
-            let index = state.entries.iter().position(|entry| entry.session == session)?;
+            let index = state.entries.iter().position(|entry| entry.session == *session)?;
             state.entries.remove(index)
         };
         entry.request.send_replace(Request::Take);
@@ -114,7 +115,7 @@ impl WarmPool {
 
     /// Adds `agent`, and evicts those that are then over the limit. Returns the agent if the pool
     /// is closed.
-    fn insert(&self, session: &str, agent: RunningAgent) -> Option<RunningAgent> {
+    fn insert(&self, session: &SessionId, agent: RunningAgent) -> Option<RunningAgent> {
         let mut state = self.lock();
         if state.is_closed {
             return Some(agent);
@@ -123,13 +124,13 @@ impl WarmPool {
         let watcher = watch_agent(
             agent,
             self.client.clone(),
-            session.to_owned(),
+            session.clone(),
             self.limits.idle_timeout,
             receiver,
         );
         state.entries.retain(|entry| !entry.task.is_finished());
         let task = tokio::spawn(watcher);
-        state.entries.push(PoolEntry { session: session.to_owned(), request, task });
+        state.entries.push(PoolEntry { session: session.clone(), request, task });
 
         let newest_first = state.entries.iter().rev();
         let kept = newest_first.filter(|entry| *entry.request.borrow() == Request::Keep);
@@ -148,7 +149,7 @@ impl WarmPool {
 async fn watch_agent(
     mut agent: RunningAgent,
     client: SharedClient,
-    session: String,
+    session: SessionId,
     idle_timeout: Duration,
     mut request: watch::Receiver<Request>,
 ) -> Option<RunningAgent> {
@@ -168,7 +169,7 @@ async fn watch_agent(
         },
         () = expiry => "it was idle",
     };
-    tracing::info!(session, "ending a warm agent, as {reason}");
+    tracing::info!(session = session.as_str(), "ending a warm agent, as {reason}");
 
     // Ending an agent blocks until all its processes are gone, which must not hold up other tasks.
     let runtime = Handle::current();
@@ -177,7 +178,7 @@ async fn watch_agent(
 }
 
 /// Waits until the session has no open tunnel. A tunnel ends with the agent that opened it.
-async fn wait_until_tunnels_close(client: &SharedClient, session: &str) {
+async fn wait_until_tunnels_close(client: &SharedClient, session: &SessionId) {
     // While the store is unavailable, the tunnels count as open until the last known one expires.
     let mut open_until = None;
     let mut checks_to_ignore = 0;
@@ -196,8 +197,11 @@ async fn wait_until_tunnels_close(client: &SharedClient, session: &str) {
 }
 
 /// Returns the latest expiry among the session's tunnels, or `None` if it has no tunnel.
-async fn latest_tunnel_expiry(client: &SharedClient, session: &str) -> Result<Option<Timestamp>> {
-    let request = ListTunnels { session: Some(session.to_owned()) };
+async fn latest_tunnel_expiry(
+    client: &SharedClient,
+    session: &SessionId,
+) -> Result<Option<Timestamp>> {
+    let request = ListTunnels { session: Some(session.clone()) };
     let tunnels = client.as_client().call_with_retry(request, TUNNEL_CHECK_TIMEOUT).await?;
     Ok(tunnels.into_iter().map(|tunnel| tunnel.expires_at).max())
 }

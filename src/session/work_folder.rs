@@ -42,7 +42,7 @@ impl WorkFolder {
     ) -> Result<Self> {
         let mut path = source_dir.to_owned();
         if session.settings.has_worktree {
-            let worktree = Worktree::for_session(app, &session.id)?;
+            let worktree = Worktree::for_session(app, &session.id);
             if let Some(notice) = worktree.create(source_dir).await? {
                 recorder.record(Event::Notice { text: app.env.secrets().masked(&notice) }).await;
             }

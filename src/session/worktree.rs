@@ -9,6 +9,7 @@ use std::path::{Path, PathBuf};
 use super::submodules;
 use crate::client::AppContext;
 use crate::error::{Error, IoContext, Result};
+use crate::model::ids::SessionId;
 use crate::model::session;
 use crate::sys::env::Env;
 use crate::sys::fs;
@@ -26,10 +27,10 @@ pub struct Worktree<'a> {
 
 impl<'a> Worktree<'a> {
     /// Returns the worktree of the session with the given id, without creating it.
-    pub fn for_session(app: &'a AppContext, session_id: &str) -> Result<Self> {
-        session::validate_id(session_id)?;
-        let path = fs::canonicalize_lenient(&app.dirs.data.join("worktrees").join(session_id));
-        Ok(Self { env: &app.env, path, branch: session::branch_name(session_id) })
+    pub fn for_session(app: &'a AppContext, session_id: &SessionId) -> Self {
+        let path =
+            fs::canonicalize_lenient(&app.dirs.data.join("worktrees").join(session_id.as_str()));
+        Self { env: &app.env, path, branch: session::branch_name(session_id) }
     }
 
     /// Creates the worktree from the `HEAD` of `source`, unless it already exists. Returns a notice

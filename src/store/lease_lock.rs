@@ -8,6 +8,7 @@ use std::fs::{File, TryLockError};
 use std::path::{Path, PathBuf};
 
 use super::{DatabaseLocation, Store};
+use crate::model::ids::LeaseKey;
 use crate::model::text;
 use crate::sys::fs;
 
@@ -21,7 +22,7 @@ pub struct LeaseLock {
 impl DatabaseLocation {
     /// Takes the lock for the lease with this key. Returns `None` if the store is not an SQLite
     /// file or the lock cannot be taken, and the lease then depends on its heartbeats alone.
-    pub fn lock_lease(&self, lease_key: &str) -> Option<LeaseLock> {
+    pub fn lock_lease(&self, lease_key: &LeaseKey) -> Option<LeaseLock> {
         let Self::Sqlite(store_path) = self else { return None };
         let path = lock_path(store_path, lease_key);
         fs::create_private_dir(path.parent()?).ok()?;
@@ -34,7 +35,7 @@ impl DatabaseLocation {
 impl Store {
     /// Returns whether a live process holds the lock for the lease with this key. A lock file that
     /// a dead process has left is removed.
-    pub fn is_lease_locked(&self, lease_key: &str) -> bool {
+    pub fn is_lease_locked(&self, lease_key: &LeaseKey) -> bool {
         let DatabaseLocation::Sqlite(store_path) = &self.database else { return false };
         let path = lock_path(store_path, lease_key);
         let Ok(file) = File::open(&path) else { return false };
@@ -53,8 +54,8 @@ impl Drop for LeaseLock {
 }
 
 /// Returns the path of a lease's lock file. The key is a secret, so the name is its digest.
-fn lock_path(store_path: &Path, lease_key: &str) -> PathBuf {
+fn lock_path(store_path: &Path, lease_key: &LeaseKey) -> PathBuf {
     let mut folder = fs::canonicalize_lenient(store_path).into_os_string();
     folder.push("-leases");
-    Path::new(&folder).join(text::short_digest([lease_key]))
+    Path::new(&folder).join(text::short_digest([lease_key.as_str()]))
 }

@@ -12,6 +12,7 @@ mod notify;
 mod postgres;
 pub mod search;
 mod sqlite;
+mod types;
 mod vault;
 
 use std::error::Error as StdError;

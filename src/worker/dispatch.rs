@@ -13,20 +13,21 @@ use tokio::time::{Instant, sleep_until};
 use super::context::WorkerContext;
 use super::ipc::RunState;
 use super::{maintenance, turn};
+use crate::model::ids::{JobId, SessionId};
 use crate::ops::workers::WorkerAssignments;
 
 /// The jobs that a worker is running.
 pub struct Dispatcher {
     worker: Arc<WorkerContext>,
     /// Each job returns the id of its session.
-    jobs: JoinSet<String>,
-    sessions_in_turn: BTreeSet<String>,
-    sessions_in_maintenance: BTreeSet<String>,
+    jobs: JoinSet<SessionId>,
+    sessions_in_turn: BTreeSet<SessionId>,
+    sessions_in_maintenance: BTreeSet<SessionId>,
     /// The turns that were started since the assignments last changed. Assignments that have not
     /// caught up with a turn still show it as unclaimed.
-    started_turns: BTreeSet<(String, u32)>,
+    started_turns: BTreeSet<(SessionId, u32)>,
     /// The ids of the maintenance tasks that were started, for as long as they are assigned.
-    started_maintenance: BTreeSet<String>,
+    started_maintenance: BTreeSet<JobId>,
 }
 
 impl Dispatcher {
@@ -76,7 +77,7 @@ impl Dispatcher {
     }
 
     fn start_maintenance(&mut self, assignments: &WorkerAssignments) {
-        let is_assigned = |id: &String| assignments.maintenance.iter().any(|job| job.id == *id);
+        let is_assigned = |id: &JobId| assignments.maintenance.iter().any(|job| job.id == *id);
         self.started_maintenance.retain(is_assigned);
         for job in &assignments.maintenance {
             if self.is_busy(&job.session) || self.started_maintenance.contains(&job.id) {
@@ -114,7 +115,11 @@ impl Dispatcher {
     }
 
     /// Runs a job on a thread of its own, because ending an agent blocks until it is gone.
-    fn spawn(&mut self, session: String, job: impl AsyncFnOnce(&WorkerContext) + Send + 'static) {
+    fn spawn(
+        &mut self,
+        session: SessionId,
+        job: impl AsyncFnOnce(&WorkerContext) + Send + 'static,
+    ) {
         let worker = self.worker.clone();
         let runtime = Handle::current();
         self.jobs.spawn_blocking(move || {
@@ -123,14 +128,14 @@ impl Dispatcher {
         });
     }
 
-    fn on_job_finished(&mut self, session: &str) {
+    fn on_job_finished(&mut self, session: &SessionId) {
         self.sessions_in_maintenance.remove(session);
         if self.sessions_in_turn.remove(session) {
             self.worker.inventory.session_finished.notify_one();
         }
     }
 
-    fn is_busy(&self, session: &str) -> bool {
+    fn is_busy(&self, session: &SessionId) -> bool {
         self.sessions_in_turn.contains(session) || self.sessions_in_maintenance.contains(session)
     }
 }

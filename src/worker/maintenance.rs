@@ -36,7 +36,7 @@ async fn perform(worker: &WorkerContext, job: &MaintenanceJob) -> Result<Mainten
     match &job.task {
         MaintenanceTask::EndAgent => {}
         MaintenanceTask::RemoveWorktree { source_folder, force } => {
-            let worktree = Worktree::for_session(&worker.app, &job.session)?;
+            let worktree = Worktree::for_session(&worker.app, &job.session);
             report.notices = worktree.remove(Path::new(source_folder), *force).await?;
         }
     }

@@ -76,9 +76,9 @@ async fn register_and_work(
     let registration = RegisterWorker {
         info: settings.info.clone(),
         capabilities: inventory::detect_capabilities(&app, &args.release),
-        instance: sys::new_id()?,
+        instance: sys::new_id()?.parse()?,
         lease_seconds: settings.lease_duration.as_secs(),
-        restart: Some(RestartInfo { manager: args.manager, generation: args.after }),
+        restart: Some(RestartInfo { manager: args.manager.parse()?, generation: args.after }),
     };
     let backend_client = client.as_client();
     let mut state_changes = run_state.subscribe();

@@ -68,7 +68,7 @@ impl WorkerSettings {
         let user_home = app.env.user_home()?;
         let name = worker_name(name)?;
         let info = WorkerInfo {
-            id: scope_id(app)?,
+            id: scope_id(app)?.parse()?,
             name,
             device: caller::device_id(&app.dirs)?,
             root: fs::path_to_str(&root)?.to_owned(),

@@ -9,6 +9,7 @@ use tokio::sync::{Notify, watch};
 use super::context::WorkerContext;
 use crate::error::{Error, Result};
 use crate::model::event::{Event, TurnOutcome};
+use crate::model::ids::SessionId;
 use crate::model::session::PendingApproval;
 use crate::ops::sessions::ClaimedTurn;
 use crate::ops::workers::{Assignment, WorkerAssignments};
@@ -16,7 +17,7 @@ use crate::session::{Recorder, Runner, StoredSession, TurnCommand, TurnObserver,
 use crate::sys::{env, git};
 
 /// Runs turn number `turn` of `session`, unless the store no longer offers it to this worker.
-pub async fn run(worker: &WorkerContext, session: &str, turn: u32) {
+pub async fn run(worker: &WorkerContext, session: &SessionId, turn: u32) {
     match claim_and_run(worker, session, turn).await {
         Ok(Some(outcome)) => {
             // The outcome's reason may quote the agent, so it is in the session and not in the log.
@@ -31,12 +32,12 @@ pub async fn run(worker: &WorkerContext, session: &str, turn: u32) {
 /// Returns the turn's outcome once it is stored, or `None` if the turn could not be claimed.
 async fn claim_and_run(
     worker: &WorkerContext,
-    session_id: &str,
+    session_id: &SessionId,
     turn: u32,
 ) -> Result<Option<TurnOutcome>> {
     let epoch = worker.epoch.borrow().clone();
     let lease_ttl = worker.settings.lease_duration;
-    let claim = Recorder::claim(&worker.client, epoch, session_id.to_owned(), turn, lease_ttl);
+    let claim = Recorder::claim(&worker.client, epoch, session_id.clone(), turn, lease_ttl);
     let claimed = tokio::select! {
         claimed = claim => claimed?,
         () = worker.wait_for_stop() => None,

@@ -63,8 +63,8 @@ async fn list(
     ui.show(format, &files, |files| {
         let rows = files.iter().map(|file| {
             [
-                file.id.clone(),
-                file.session.clone(),
+                file.id.to_string(),
+                file.session.to_string(),
                 file.sent_at.strftime("%F %R").to_string(),
                 text::format_bytes(file.size),
                 file.name.clone(),

@@ -10,6 +10,7 @@ use crate::client::AppContext;
 use crate::client::tunnel::{DEFAULT_LIFETIME, TunnelHandle};
 use crate::error::Result;
 use crate::model::duration;
+use crate::model::ids::SessionId;
 use crate::ops::tunnels::{CloseTunnel, ListTunnels, Tunnel};
 use crate::sys::{env, signals};
 
@@ -72,7 +73,8 @@ async fn open(
     })?;
     // A tunnel that is opened from inside a session belongs to that session. This process does not
     // hold the session's lease, so it has no lease key to send.
-    let session = app.env.var_string(env::SESSION).map(|session_id| (session_id, None));
+    let session_id = app.env.var_string(env::SESSION).map(SessionId::try_from).transpose()?;
+    let session = session_id.map(|session_id| (session_id, None));
     let mut handle = TunnelHandle::open(app, port, lifetime, is_public, session).await?;
     ui.show(format, &handle.tunnel, |tunnel| ui.line(&tunnel.url))?;
     ui.status(format!(
@@ -92,7 +94,7 @@ fn print_table(tunnels: &[Tunnel], ui: &Ui) -> Result<()> {
     let rows = tunnels.iter().map(|tunnel| {
         let state = if tunnel.is_connected { "connected" } else { "disconnected" };
         [
-            tunnel.id.clone(),
+            tunnel.id.to_string(),
             tunnel.port.to_string(),
             state.to_owned(),
             describe_audience(tunnel).to_owned(),

@@ -10,6 +10,7 @@ use serde_json::Value;
 
 pub use self::outcome::TurnOutcome;
 use super::text;
+use crate::model::ids::FileId;
 
 /// The size to which the id and the name of a tool call are truncated.
 const MAX_LABEL_BYTES: usize = 4 * 1024;
@@ -46,7 +47,7 @@ pub enum Event {
     /// Something happened that does not end the turn, such as a retry.
     Notice { text: String },
     /// The agent sent a file to its user.
-    File { id: String, name: String, size: u64 },
+    File { id: FileId, name: String, size: u64 },
     /// A pipeline run started. The stages are in the order in which the pipeline's file lists them.
     Pipeline { stages: Vec<String> },
     /// An attempt at a pipeline stage started or ended.

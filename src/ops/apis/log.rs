@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::error::Result;
 use crate::model::access::AccessLevel;
+use crate::model::ids::SessionId;
 use crate::model::name::Name;
 use crate::ops::{Op, OpContext, now_micros};
 use crate::store::{Db, decode_json};
@@ -25,7 +26,7 @@ pub struct ApiCallRecord {
     pub role: Option<Name>,
     pub agent: Option<String>,
     /// The id of the session whose token made the call, if it was made with such a token.
-    pub session: Option<String>,
+    pub session: Option<SessionId>,
     pub api: Name,
     pub operation: String,
     /// The HTTP status that the API returned, or else one of `refused`, `invalid`, `failed` and

@@ -401,7 +401,8 @@ async fn read_record(db: &mut Db, section: Section, row: &AnyRow) -> Result<Opti
         }
         Section::Sessions => {
             let owner = text_column(row, "owner")?;
-            let (session, mut turns) = sessions::table::get(db, &owner, row.try_get("id")?).await?;
+            let (session, mut turns) =
+                sessions::table::get(db, &owner, &row.try_get("id")?).await?;
             // The copy must not run a turn that the original session may also run.
             turns.cancel_all_and_revoke();
             DumpRecord::Session {
@@ -413,7 +414,7 @@ async fn read_record(db: &mut Db, section: Section, row: &AnyRow) -> Result<Opti
         }
         Section::Events => DumpRecord::Event {
             owner: text_column(row, "owner")?,
-            session: text_column(row, "session")?,
+            session: row.try_get("session")?,
             entry: sessions::EventRow::from_row(row)?.into_stored_event()?,
         },
         Section::Files => {

@@ -11,10 +11,11 @@ use super::{DumpRecord, WorkspaceSetting};
 use crate::error::{Error, Result};
 use crate::model::access::{self, AccessLevel};
 use crate::model::cybo::Cybo;
+use crate::model::ids::SessionId;
 use crate::model::memory::Memory;
 use crate::model::name::Name;
 use crate::model::role::Role;
-use crate::model::session::{self, Session, StoredEvent};
+use crate::model::session::{Session, StoredEvent};
 use crate::model::turns::TurnQueue;
 use crate::openapi::ApiOperation;
 use crate::ops::accounts::users;
@@ -272,9 +273,6 @@ impl Importer<'_> {
         let Some(owner) = self.resolve_owner(owner, ALL_WORKSPACES)? else {
             return Ok(RecordOutcome::Refused);
         };
-        if let Some(worker_id) = session.settings.worker_id() {
-            session::validate_id(worker_id)?;
-        }
         // The copy must not run a turn that the original session may also run.
         turns.cancel_all_and_revoke();
 
@@ -298,7 +296,7 @@ impl Importer<'_> {
         &self,
         db: &mut Db,
         owner: &str,
-        session_id: &str,
+        session_id: &SessionId,
         entry: StoredEvent,
     ) -> Result<RecordOutcome> {
         let Some(owner) = self.resolve_owner(owner, ALL_WORKSPACES)? else {
@@ -490,6 +488,6 @@ async fn was_revoked(db: &mut Db, record: &DumpRecord) -> Result<bool> {
     }
 }
 
-fn session_conflict(session_id: &str) -> RecordOutcome {
+fn session_conflict(session_id: &SessionId) -> RecordOutcome {
     RecordOutcome::Conflict(format!("session {session_id}"))
 }

@@ -22,6 +22,7 @@ use super::{Op, OpContext, apis};
 use crate::error::Result;
 use crate::model::access::AccessLevel;
 use crate::model::cybo::Cybo;
+use crate::model::ids::SessionId;
 use crate::model::memory::Memory;
 use crate::model::name::Name;
 use crate::model::role::Role;
@@ -81,7 +82,7 @@ pub enum DumpRecord {
         persona: Option<String>,
     },
     /// One event of the session with the id `session`.
-    Event { owner: String, session: String, entry: StoredEvent },
+    Event { owner: String, session: SessionId, entry: StoredEvent },
     /// A file that a session's agent has sent to its user.
     File { owner: String, file: SentFile, content: FileContent },
 }

@@ -12,6 +12,7 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::model::access::AccessLevel;
 use crate::model::cybo::ModelChoice;
 use crate::model::event::Event;
+use crate::model::ids::{SessionId, TurnId};
 use crate::model::limits;
 use crate::model::mask::Secrets;
 use crate::model::name::Name;
@@ -40,7 +41,7 @@ pub struct TurnOverrides {
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct StartSession {
     /// The id of the new session. The caller generates it, so a retry finds the same session.
-    pub id: String,
+    pub id: SessionId,
     /// The first prompt. Without one, the session is idle until a prompt is sent.
     pub prompt: Option<String>,
     /// A copy of the prompt in which the sender has masked the secrets that only it knows.
@@ -56,7 +57,7 @@ pub struct StartSession {
     /// The number of tokens at which the agent's context counts as full.
     pub context_limit: Option<u64>,
     /// The session of the agent that starts this one, if an agent does.
-    pub parent: Option<String>,
+    pub parent: Option<SessionId>,
 }
 
 impl Op for StartSession {
@@ -117,13 +118,13 @@ impl Op for StartSession {
 
         let kind = SessionKind::Worker;
         let mut txn = SessionTxn::create(&mut db, cx, id.clone(), kind, title, settings).await?;
-        txn.session.parent = parent.filter(|id| session::validate_id(id).is_ok());
+        txn.session.parent = parent;
         if let Some(cybo) = stored_cybo {
             table::set_persona(&mut db, &id, cybo.prompt()).await?;
         }
         if let Some(prompt) = prompt {
-            // The first turn takes the id of its session.
-            txn.enqueue_turn(&mut db, &id, prompt, masked_prompt, SettingsChange::default())
+            let turn_id = TurnId::first_of(&id);
+            txn.enqueue_turn(&mut db, &turn_id, prompt, masked_prompt, SettingsChange::default())
                 .await?;
         }
         txn.commit(db, cx.store).await
@@ -133,9 +134,9 @@ impl Op for StartSession {
 /// Queues a turn in a session, and returns the turn's number.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct SendTurn {
-    pub session: String,
+    pub session: SessionId,
     /// The idempotency key of the turn. The sender generates it, so a retry queues no second turn.
-    pub id: String,
+    pub id: TurnId,
     pub prompt: String,
     /// A copy of the prompt in which the sender has masked the secrets that only it knows.
     pub masked_prompt: Option<String>,
@@ -175,7 +176,7 @@ impl Op for SendTurn {
 /// Returns `true` if this call made the decision, and `false` if the same one was made before.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct DecideApproval {
-    pub session: String,
+    pub session: SessionId,
     /// The id of the approval request.
     pub request: String,
     pub is_allowed: bool,
@@ -218,7 +219,7 @@ impl Op for DecideApproval {
 /// run. Returns how many there were.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct ReleaseHeldTurns {
-    pub session: String,
+    pub session: SessionId,
 }
 
 impl Op for ReleaseHeldTurns {
@@ -232,7 +233,7 @@ impl Op for ReleaseHeldTurns {
         let held_count = txn.turns.paused_count();
         txn.turns.unpause();
         // The status changes without a new event, so the commit would not wake readers by itself.
-        txn.wake_topics.push(self.session);
+        txn.wake_topics.push(self.session.into());
         txn.commit(db, cx.store).await?;
         Ok(held_count)
     }
@@ -242,7 +243,7 @@ impl Op for ReleaseHeldTurns {
 /// agent ended. The session still accepts new turns afterwards.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct StopSession {
-    pub session: String,
+    pub session: SessionId,
 }
 
 impl Op for StopSession {
@@ -266,7 +267,7 @@ impl Op for StopSession {
 /// This is part of resetting an account: someone else who had access may have sent those turns.
 pub async fn stop_all(cx: &OpContext<'_>, owner: &str) -> Result<()> {
     let owner_cx = OpContext { user: owner, ..*cx };
-    let ids: Vec<String> =
+    let ids: Vec<SessionId> =
         sqlx::query_scalar("SELECT id FROM sessions WHERE owner = $1 AND busy_worker IS NOT NULL")
             .bind(owner)
             .fetch_all(cx.store.read_pool())
@@ -315,7 +316,7 @@ impl Op for RemoveSession {
 
         maintenance_table::withdraw_removal(&mut db, &id).await?;
         sqlx::query("DELETE FROM sessions WHERE id = $1").bind(&id).execute(&mut *db).await?;
-        wake_topics.push(id);
+        wake_topics.push(id.into());
         cx.store.commit_and_wake(db, &wake_topics).await?;
         cx.store.erase_deleted(EraseMode::Quick).await
     }
@@ -404,7 +405,11 @@ fn ensure_worktree_stays(
 }
 
 /// Opens a session that a worker runs. Fails for the other kinds, which a user can only read.
-async fn open_worker_session(db: &mut Db, cx: &OpContext<'_>, id: &str) -> Result<SessionTxn> {
+async fn open_worker_session(
+    db: &mut Db,
+    cx: &OpContext<'_>,
+    id: &SessionId,
+) -> Result<SessionTxn> {
     let txn = SessionTxn::open(db, cx, id).await?;
     match txn.session.kind {
         SessionKind::Worker => Ok(txn),
@@ -424,7 +429,7 @@ fn validate_prompt(prompt: &str) -> Result<()> {
 
 /// Deletes all the tunnels of a session, and returns their ids. The caller must wake those topics
 /// when it commits, so that the server cuts the tunnels' connections.
-async fn delete_tunnels(db: &mut Db, session: &str) -> Result<Vec<String>> {
+async fn delete_tunnels(db: &mut Db, session: &SessionId) -> Result<Vec<String>> {
     let sql = "DELETE FROM tunnels WHERE session = $1 RETURNING id";
     let tunnel_ids = sqlx::query_scalar(sql).bind(session).fetch_all(db).await?;
     Ok(tunnel_ids)

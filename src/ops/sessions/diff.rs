@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::txn::SessionTxn;
 use crate::error::Result;
 use crate::model::access::AccessLevel;
+use crate::model::ids::SessionId;
 use crate::model::session::{self, Lease};
 use crate::model::{limits, text};
 use crate::ops::{Op, OpContext, timestamp_from_micros};
@@ -52,7 +53,7 @@ impl Op for SaveDiff {
 /// Returns the stored diff of a session and the time at which it was taken, if there is one.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct GetDiff {
-    pub session: String,
+    pub session: SessionId,
 }
 
 impl Op for GetDiff {
@@ -61,7 +62,6 @@ impl Op for GetDiff {
     type Output = Option<(String, Timestamp)>;
 
     async fn run(self, cx: &OpContext<'_>) -> Result<Self::Output> {
-        session::validate_id(&self.session)?;
         let row: Option<(String, i64)> = sqlx::query_as(
             "SELECT diff, taken_at FROM diffs JOIN sessions ON id = diffs.session
              WHERE owner = $1 AND id = $2",

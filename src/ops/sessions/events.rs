@@ -16,7 +16,8 @@ use super::table::{self, SessionRows};
 use super::txn::expire_leases;
 use crate::error::{Error, Result};
 use crate::model::access::AccessLevel;
-use crate::model::session::{self, Session, StoredEvent};
+use crate::model::ids::{LeaseKey, SessionId, WorkerId};
+use crate::model::session::{Session, StoredEvent};
 use crate::ops::{Op, OpContext, timestamp_from_micros, worker_table};
 use crate::store::{BatchedQuery, Db, Store, bulk_query};
 
@@ -26,9 +27,9 @@ const LONG_POLL_TIMEOUT: Duration = Duration::from_secs(20);
 
 /// Returns one page of a session's events. The caller must be the session's user, its agent, or
 /// the holder of its lease.
-#[derive(Clone, Default, Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct ReadEvents {
-    pub session: String,
+    pub session: SessionId,
     /// The number of the last event that the reader already has.
     pub after: u64,
     /// If set, the events are read backward: the page ends just before the event with this number.
@@ -39,7 +40,7 @@ pub struct ReadEvents {
     /// however large, if there is one to return.
     pub max_bytes: Option<usize>,
     /// The key of the session's lease, with which its holder proves that it may read the session.
-    pub lease_key: Option<String>,
+    pub lease_key: Option<LeaseKey>,
     /// The [`Session::revision`] that the reader already has. The response then includes the session
     /// only if it has changed.
     pub known_revision: Option<u64>,
@@ -90,12 +91,11 @@ impl Op for ReadEvents {
     }
 
     async fn run(mut self, cx: &OpContext<'_>) -> Result<ReadEventsResponse> {
-        session::validate_id(&self.session)?;
         // Listening starts before the first read, so that no event in between is missed.
         let mut listener =
-            if self.long_poll { Some(cx.store.listen(&self.session).await?) } else { None };
+            if self.long_poll { Some(cx.store.listen(self.session.as_str()).await?) } else { None };
         let mut deadline = Instant::now() + self.max_wait();
-        let lease_key = cx.lease_key(self.lease_key.as_deref()).map(str::to_owned);
+        let lease_key = cx.lease_key(self.lease_key.as_ref()).cloned();
         loop {
             let query = EventQuery {
                 user: cx.user.to_owned(),
@@ -127,8 +127,16 @@ impl Op for ReadEvents {
 
 impl ReadEvents {
     /// Returns a request for the first page of a session.
-    pub fn new(session: String) -> Self {
-        Self { session, ..Self::default() }
+    pub fn new(session: SessionId) -> Self {
+        Self {
+            session,
+            after: 0,
+            before: None,
+            long_poll: false,
+            max_bytes: None,
+            lease_key: None,
+            known_revision: None,
+        }
     }
 
     /// Returns the event numbers of a full page, in a session that has `event_count` events. The
@@ -191,7 +199,7 @@ struct EventPage {
 struct EventRange<'a> {
     /// The position of the query in its batch.
     query_index: usize,
-    session_id: &'a str,
+    session_id: &'a SessionId,
     numbers: Range<u64>,
 }
 
@@ -237,18 +245,18 @@ impl BatchedQuery for EventQuery {
 /// The few columns of a session that every read of its events needs.
 #[derive(FromRow)]
 struct SessionHeader {
-    id: String,
+    id: SessionId,
     owner: String,
     event_count: i64,
     revision: i64,
-    worker_id: Option<String>,
-    lease_key: Option<String>,
+    worker_id: Option<WorkerId>,
+    lease_key: Option<LeaseKey>,
     lease_expires_at: Option<i64>,
     due_at: Option<i64>,
 }
 
 /// The headers of the sessions in a batch, keyed by session id.
-type SessionHeaders = HashMap<String, SessionHeader>;
+type SessionHeaders = HashMap<SessionId, SessionHeader>;
 
 impl SessionHeader {
     async fn read_all(db: &mut Db, queries: &[EventQuery]) -> Result<SessionHeaders> {
@@ -289,7 +297,8 @@ impl EventQuery {
         now: i64,
     ) -> Result<EventPage> {
         let id = &self.request.session;
-        let header = self.authorized_header(headers).ok_or_else(|| table::not_found_error(id))?;
+        let header =
+            self.authorized_header(headers).ok_or_else(|| table::not_found_error(id.as_str()))?;
         let mut response = ReadEventsResponse {
             entries: Vec::new(),
             event_count: header.event_count as u64,
@@ -400,7 +409,7 @@ async fn select_ranges(
 /// A row of the `events` table.
 #[derive(FromRow)]
 pub(in crate::ops) struct EventRow {
-    session: String,
+    session: SessionId,
     number: i64,
     turn: i64,
     time: i64,
@@ -412,8 +421,9 @@ impl EventRow {
     /// Parses the row. Fails with an error that names the event if its JSON is damaged.
     pub fn into_stored_event(self) -> Result<StoredEvent> {
         let Self { session, number, turn, time, event } = self;
-        let event = serde_json::from_str(&event)
-            .map_err(|error| table::damaged_event_error(&session, number).with_source(error))?;
+        let event = serde_json::from_str(&event).map_err(|error| {
+            table::damaged_event_error(session.as_str(), number).with_source(error)
+        })?;
         Ok(StoredEvent {
             number: number as u64,
             turn: turn as u32,

@@ -7,6 +7,7 @@ use super::txn::{QueuedTask, SessionTxn};
 use crate::error::{Error, Result};
 use crate::model::access::{self, AccessLevel};
 use crate::model::event::Event;
+use crate::model::ids::{LeaseKey, SessionId};
 use crate::model::session::{self, Lease, Session, SessionKind, SessionSettings};
 use crate::model::turns::ClaimResult;
 use crate::model::{limits, text};
@@ -82,15 +83,15 @@ impl Op for ClaimTurn {
 /// the lease on it. The session is created if it does not exist.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct OpenSession {
-    /// The secret from which [`session::id_for_key`] derives the session's id. Knowing only the id
+    /// The secret from which [`SessionId::for_key`] derives the session's id. Knowing only the id
     /// is therefore not enough to take a session over.
     pub session_key: String,
-    pub lease_key: String,
+    pub lease_key: LeaseKey,
     pub kind: SessionKind,
     pub title: String,
     pub folder: String,
     /// The session of the agent that has started this one, if an agent did.
-    pub parent: Option<String>,
+    pub parent: Option<SessionId>,
 }
 
 impl Op for OpenSession {
@@ -102,12 +103,12 @@ impl Op for OpenSession {
         if self.kind == SessionKind::Worker {
             return Err(Error::invalid("a worker's session begins with `sessions/start`"));
         }
-        session::validate_id(&self.lease_key)?;
+        self.lease_key.require_generated()?;
         limits::LABEL_BYTES.check(self.title.len())?;
         limits::PATH_BYTES.check(self.folder.len())?;
         text::reject_nul(&self.folder)?;
 
-        let id = session::id_for_key(&self.session_key);
+        let id = SessionId::for_key(&self.session_key);
         let mut db = cx.store.write().await?;
         let mut txn = match table::find(&mut db, cx.user, &id).await? {
             // This is a retry of a request that succeeded.
@@ -136,7 +137,7 @@ impl OpenSession {
         &self,
         db: &mut Db,
         cx: &OpContext<'_>,
-        id: String,
+        id: SessionId,
     ) -> Result<SessionTxn> {
         let settings = SessionSettings {
             agent: cx.caller.agent.clone().unwrap_or_default(),
@@ -146,7 +147,7 @@ impl OpenSession {
         };
         let title = text::one_line(&self.title);
         let mut txn = SessionTxn::create(db, cx, id, self.kind, title, settings).await?;
-        txn.session.parent = self.parent.clone().filter(|id| session::validate_id(id).is_ok());
+        txn.session.parent = self.parent.clone();
         Ok(txn)
     }
 }

@@ -14,7 +14,8 @@ use super::maintenance_table::{
 use super::txn::SessionTxn;
 use crate::error::{Error, Result};
 use crate::model::access::AccessLevel;
-use crate::model::{limits, session};
+use crate::model::ids::{SessionId, WorkerId};
+use crate::model::limits;
 use crate::ops::{Op, OpContext};
 use crate::store::decode_json;
 
@@ -33,7 +34,7 @@ pub struct MaintenanceReport {
 /// Asks a session's worker to remove its worktree. [`AwaitMaintenance`] returns the result.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct RemoveWorktree {
-    pub session: String,
+    pub session: SessionId,
     /// Whether to discard uncommitted work.
     pub force: bool,
 }
@@ -55,7 +56,7 @@ impl Op for RemoveWorktree {
         let task = MaintenanceTask::RemoveWorktree { source_folder, force: self.force };
         maintenance_table::request(&mut db, &self.session, worker_id, &task, txn.now_micros)
             .await?;
-        txn.wake_topics.push(worker_id.to_owned());
+        txn.wake_topics.push(worker_id.to_string());
         txn.commit(db, cx.store).await?;
         Ok(())
     }
@@ -65,10 +66,10 @@ impl Op for RemoveWorktree {
 /// been removed already.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct AwaitMaintenance {
-    pub session: String,
+    pub session: SessionId,
     pub kind: MaintenanceKind,
     /// The id of the worker that has the task.
-    pub worker: String,
+    pub worker: WorkerId,
 }
 
 /// The result of [`AwaitMaintenance`].
@@ -94,9 +95,7 @@ impl Op for AwaitMaintenance {
     }
 
     async fn run(self, cx: &OpContext<'_>) -> Result<MaintenanceState> {
-        session::validate_id(&self.session)?;
-        session::validate_id(&self.worker)?;
-        let mut listener = cx.store.listen(&self.session).await?;
+        let mut listener = cx.store.listen(self.session.as_str()).await?;
         let deadline = Instant::now() + LONG_POLL_TIMEOUT;
         let mut state = self.read_state(cx).await?;
         while matches!(state, MaintenanceState::Pending) {
@@ -165,7 +164,7 @@ impl AwaitMaintenance {
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct FinishMaintenance {
     /// The id of the worker that did the task.
-    pub worker: String,
+    pub worker: WorkerId,
     pub job: MaintenanceJob,
     pub result: Result<MaintenanceReport>,
 }
@@ -176,9 +175,6 @@ impl Op for FinishMaintenance {
     type Output = ();
 
     async fn run(self, cx: &OpContext<'_>) -> Result<()> {
-        for id in [&self.worker, &self.job.id, &self.job.session] {
-            session::validate_id(id)?;
-        }
         let result = serde_json::to_string(&self.result)?;
         limits::EVENT_BYTES.check(result.len())?;
 
@@ -194,6 +190,6 @@ impl Op for FinishMaintenance {
         .bind(result)
         .execute(&mut *db)
         .await?;
-        cx.store.commit_and_wake(db, &[self.job.session, self.worker]).await
+        cx.store.commit_and_wake(db, &[self.job.session.into(), self.worker.into()]).await
     }
 }

@@ -5,6 +5,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::error::Result;
+use crate::model::ids::{JobId, SessionId, WorkerId};
 use crate::store::Db;
 use crate::sys;
 
@@ -37,8 +38,8 @@ pub enum MaintenanceKind {
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct MaintenanceJob {
     /// An id that is new each time the task is requested.
-    pub id: String,
-    pub session: String,
+    pub id: JobId,
+    pub session: SessionId,
     pub task: MaintenanceTask,
 }
 
@@ -46,8 +47,8 @@ pub struct MaintenanceJob {
 /// has to wake the worker after the commit.
 pub async fn request(
     db: &mut Db,
-    session_id: &str,
-    worker_id: &str,
+    session_id: &SessionId,
+    worker_id: &WorkerId,
     task: &MaintenanceTask,
     now_micros: i64,
 ) -> Result<()> {
@@ -55,6 +56,7 @@ pub async fn request(
         MaintenanceTask::EndAgent => (MaintenanceKind::EndAgent, END_AGENT_TTL),
         MaintenanceTask::RemoveWorktree { .. } => (MaintenanceKind::RemoveWorktree, REMOVAL_TTL),
     };
+    let job_id: JobId = sys::new_id()?.parse()?;
     sqlx::query(
         "INSERT INTO maintenance (owner, worker, session, kind, id, task, expires_at)
          SELECT owner, $2, id, $3, $4, $5, $6 FROM sessions WHERE id = $1
@@ -64,7 +66,7 @@ pub async fn request(
     .bind(session_id)
     .bind(worker_id)
     .bind(<&str>::from(kind))
-    .bind(sys::new_id()?)
+    .bind(job_id)
     .bind(serde_json::to_string(task)?)
     .bind(now_micros + ttl.as_micros() as i64)
     .execute(db)
@@ -73,7 +75,7 @@ pub async fn request(
 }
 
 /// Withdraws the request to remove a session's worktree, and deletes any result of one.
-pub async fn withdraw_removal(db: &mut Db, session_id: &str) -> Result<()> {
+pub async fn withdraw_removal(db: &mut Db, session_id: &SessionId) -> Result<()> {
     sqlx::query("DELETE FROM maintenance WHERE session = $1 AND kind = $2")
         .bind(session_id)
         .bind(<&str>::from(MaintenanceKind::RemoveWorktree))
@@ -86,10 +88,10 @@ pub async fn withdraw_removal(db: &mut Db, session_id: &str) -> Result<()> {
 pub async fn list_for_worker(
     db: &mut Db,
     owner: &str,
-    worker_id: &str,
+    worker_id: &WorkerId,
     now_micros: i64,
 ) -> Result<Vec<MaintenanceJob>> {
-    let rows: Vec<(String, String, String)> = sqlx::query_as(
+    let rows: Vec<(JobId, SessionId, String)> = sqlx::query_as(
         "SELECT id, session, task FROM maintenance
          WHERE owner = $1 AND worker = $2 AND result IS NULL AND expires_at > $3
          ORDER BY session, kind",

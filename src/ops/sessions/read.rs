@@ -8,6 +8,7 @@ use super::table;
 use super::txn::expire_leases;
 use crate::error::{Error, Result};
 use crate::model::access::AccessLevel;
+use crate::model::ids::SessionId;
 use crate::model::session::{Session, SessionKind, SessionStatus};
 use crate::ops::{Op, OpContext};
 
@@ -39,7 +40,7 @@ impl Op for ListSessions {
         // lease (`due_at`) or a pending turn (`busy_worker`), so all such sessions are read too.
         // An empty `$3` matches every kind.
         let mut db = cx.store.read().await?;
-        let ids: Vec<String> = sqlx::query_scalar(
+        let ids: Vec<SessionId> = sqlx::query_scalar(
             "SELECT id FROM sessions WHERE owner = $1 AND $3 IN ('', kind) AND due_at IS NOT NULL
              UNION
              SELECT id FROM sessions

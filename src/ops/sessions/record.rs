@@ -10,7 +10,7 @@ use crate::error::{Error, Result};
 use crate::model::access::AccessLevel;
 use crate::model::event::Event;
 use crate::model::limits;
-use crate::model::session::{self, Lease};
+use crate::model::session::Lease;
 use crate::ops::{Op, OpContext};
 use crate::store::{BatchedQuery, Store};
 
@@ -30,7 +30,6 @@ impl Op for RecordEvents {
     type Output = ();
 
     async fn run(self, cx: &OpContext<'_>) -> Result<()> {
-        session::validate_id(&self.lease.session)?;
         for event in &self.events {
             if let Event::Unknown(unknown) = event {
                 let message = format!("the server cannot read an event of type `{}`", unknown.kind);
@@ -91,7 +90,7 @@ impl BatchedQuery for EventWrite {
             let index = match txns.iter().position(|txn| txn.session.id == *session_id) {
                 Some(index) => index,
                 None => {
-                    let lease_key = Some(request.lease.key.as_str());
+                    let lease_key = Some(&request.lease.key);
                     txns.push(SessionTxn::from_row(&mut db, store, row, now, lease_key).await?);
                     txns.len() - 1
                 }

@@ -8,6 +8,7 @@ use sqlx::FromRow;
 
 use crate::error::Result;
 use crate::model::cybo::ModelChoice;
+use crate::model::ids::{LeaseKey, SessionId, WorkerId};
 use crate::model::name::Name;
 use crate::model::session::{NativeConversation, Session, SessionSettings};
 use crate::model::turns::{LeaseRecord, TurnQueue};
@@ -28,11 +29,11 @@ pub const COUNTER_COLUMNS: [&str; 6] = [
 /// A row of the `sessions` table. `003-session-columns.sql` describes the columns.
 #[derive(FromRow)]
 pub struct SessionRow {
-    id: String,
+    id: SessionId,
     kind: String,
     title: String,
     status: String,
-    parent: Option<String>,
+    parent: Option<SessionId>,
     created_at: i64,
     updated_at: i64,
     revision: i64,
@@ -73,7 +74,7 @@ struct SettingsColumns {
 struct ConversationColumns {
     conversation_id: Option<String>,
     conversation_agent: String,
-    conversation_worker: Option<String>,
+    conversation_worker: Option<WorkerId>,
     conversation_folder: String,
     conversation_bytes: i64,
     conversation_cost_usd: f64,
@@ -87,7 +88,7 @@ struct TurnColumns {
     turns_ended: i64,
     turns_stopped: i64,
     is_paused: i64,
-    lease_key: Option<String>,
+    lease_key: Option<LeaseKey>,
     lease_length: i64,
     lease_expires_at: Option<i64>,
     lease_written: i64,
@@ -197,7 +198,7 @@ pub fn encode(session: &Session, turns: &TurnQueue) -> Result<Columns> {
         ("kind", <&str>::from(session.kind).into()),
         ("title", session.title.as_str().into()),
         ("status", <&str>::from(session.status).into()),
-        ("parent", session.parent.as_deref().into()),
+        ("parent", session.parent.as_ref().map(SessionId::as_str).into()),
         ("created_at", SqlValue::Integer(Some(session.created_at.as_microsecond()))),
         ("updated_at", SqlValue::Integer(Some(session.updated_at.as_microsecond()))),
         ("settings_before_turn", to_json(session.settings_before_turn.as_ref())?),
@@ -211,7 +212,7 @@ pub fn encode(session: &Session, turns: &TurnQueue) -> Result<Columns> {
         ("pipeline_trace", to_json(session.pipeline_trace.as_ref())?),
         ("last_prompt_bytes", session.last_prompt_bytes.into()),
         ("has_approvals", has_approvals.into()),
-        ("busy_worker", busy_worker.into()),
+        ("busy_worker", busy_worker.map(WorkerId::as_str).into()),
     ];
     columns.extend(encode_settings(&session.settings)?);
     columns.extend(encode_conversation(session.conversation.as_ref()));
@@ -224,7 +225,7 @@ fn encode_settings(settings: &SessionSettings) -> Result<[(&'static str, SqlValu
         ("agent", settings.agent.as_str().into()),
         ("provider", settings.model.provider.as_deref().into()),
         ("model", settings.model.model.as_deref().into()),
-        ("worker_id", settings.worker_id().into()),
+        ("worker_id", settings.worker_id().map(WorkerId::as_str).into()),
         ("worker", to_json(settings.worker.as_ref())?),
         ("folder", settings.folder.as_str().into()),
         ("role", settings.role.as_ref().map(Name::as_str).into()),
@@ -243,7 +244,7 @@ fn encode_conversation(conversation: Option<&NativeConversation>) -> [(&'static 
     [
         ("conversation_id", id.into()),
         ("conversation_agent", conversation.agent.as_str().into()),
-        ("conversation_worker", conversation.worker.as_deref().into()),
+        ("conversation_worker", conversation.worker.as_ref().map(WorkerId::as_str).into()),
         ("conversation_folder", conversation.folder.as_str().into()),
         ("conversation_bytes", conversation.bytes.into()),
         ("conversation_cost_usd", SqlValue::Real(Some(conversation.cost_usd))),

@@ -7,13 +7,14 @@ use sqlx::{FromRow, Row};
 
 use super::row::{self, COUNTER_COLUMNS, SessionRow};
 use crate::error::{Error, ErrorKind, Result};
-use crate::model::session::{self, PendingApproval, Session};
+use crate::model::ids::SessionId;
+use crate::model::session::{PendingApproval, Session};
 use crate::model::turns::TurnQueue;
 use crate::store::{Columns, Db, SqlValue, bulk_query, insert_row, update_by_id};
 
 /// Several sessions that were read together, keyed by their ids.
 #[derive(Default)]
-pub struct SessionRows(HashMap<String, OwnedRow>);
+pub struct SessionRows(HashMap<SessionId, OwnedRow>);
 
 struct OwnedRow {
     owner: String,
@@ -29,8 +30,8 @@ pub struct Snapshot {
 }
 
 impl SessionRows {
-    /// Reads the sessions with these ids, whoever owns them. The caller must validate the ids.
-    pub async fn read(db: &mut Db, ids: &[&String]) -> Result<Self> {
+    /// Reads the sessions with these ids, whoever owns them.
+    pub async fn read(db: &mut Db, ids: &[&SessionId]) -> Result<Self> {
         let mut rows = Self::default();
         match rows.read_together(db, ids).await {
             Err(error) if error.kind == ErrorKind::Damaged => {}
@@ -47,18 +48,18 @@ impl SessionRows {
     }
 
     /// Returns the session with this id. A session of another owner is reported as not found.
-    pub fn get(&self, owner: &str, id: &str) -> Result<(Session, TurnQueue)> {
+    pub fn get(&self, owner: &str, id: &SessionId) -> Result<(Session, TurnQueue)> {
         let Some(row) = self.0.get(id).filter(|row| row.owner == owner) else {
-            return Err(not_found_error(id));
+            return Err(not_found_error(id.as_str()));
         };
-        row.state.clone().ok_or_else(|| damaged_session_error(id))
+        row.state.clone().ok_or_else(|| damaged_session_error(id.as_str()))
     }
 
-    async fn read_together(&mut self, db: &mut Db, ids: &[&String]) -> Result<()> {
+    async fn read_together(&mut self, db: &mut Db, ids: &[&SessionId]) -> Result<()> {
         let sql = "SELECT * FROM sessions WHERE id IN (VALUES (?))";
         let mut ids_with_approvals = Vec::new();
         for row in bulk_query(db, sql, ids, |query, id| query.bind(*id)).await? {
-            let id: String = row.try_get("id")?;
+            let id: SessionId = row.try_get("id")?;
             if row.try_get::<i64, _>("has_approvals")? != 0 {
                 ids_with_approvals.push(id.clone());
             }
@@ -83,24 +84,27 @@ impl SessionRows {
             return Ok(());
         }
         let input = serde_json::from_str(row.try_get("input")?)
-            .map_err(|error| damaged_session_error(&session.id).with_source(error))?;
+            .map_err(|error| damaged_session_error(session.id.as_str()).with_source(error))?;
         session.approvals.push(PendingApproval { id, tool: row.try_get("tool")?, input });
         Ok(())
     }
 
-    async fn add_damaged(&mut self, db: &mut Db, id: &str) -> Result<()> {
+    async fn add_damaged(&mut self, db: &mut Db, id: &SessionId) -> Result<()> {
         let query = sqlx::query_scalar("SELECT owner FROM sessions WHERE id = $1").bind(id);
         if let Some(owner) = query.fetch_optional(db).await? {
-            self.0.insert(id.to_owned(), OwnedRow { owner, state: None });
+            self.0.insert(id.clone(), OwnedRow { owner, state: None });
         }
         Ok(())
     }
 }
 
 /// Returns the owner's session with exactly this id, or `None` if the owner has no such session.
-pub async fn find(db: &mut Db, owner: &str, id: &str) -> Result<Option<(Session, TurnQueue)>> {
-    session::validate_id(id)?;
-    let rows = SessionRows::read(db, &[&id.to_owned()]).await?;
+pub async fn find(
+    db: &mut Db,
+    owner: &str,
+    id: &SessionId,
+) -> Result<Option<(Session, TurnQueue)>> {
+    let rows = SessionRows::read(db, &[id]).await?;
     match rows.get(owner, id) {
         Ok(found) => Ok(Some(found)),
         Err(error) if error.kind == ErrorKind::NotFound => Ok(None),
@@ -109,15 +113,15 @@ pub async fn find(db: &mut Db, owner: &str, id: &str) -> Result<Option<(Session,
 }
 
 /// Returns the owner's session with exactly this id, and fails if there is none.
-pub async fn get(db: &mut Db, owner: &str, id: &str) -> Result<(Session, TurnQueue)> {
-    find(db, owner, id).await?.ok_or_else(|| not_found_error(id))
+pub async fn get(db: &mut Db, owner: &str, id: &SessionId) -> Result<(Session, TurnQueue)> {
+    find(db, owner, id).await?.ok_or_else(|| not_found_error(id.as_str()))
 }
 
 /// Reads the owner's sessions with these ids. Each damaged session is an error of its own.
 pub async fn get_many(
     db: &mut Db,
     owner: &str,
-    ids: &[String],
+    ids: &[SessionId],
 ) -> Result<Vec<Result<(Session, TurnQueue)>>> {
     let rows = SessionRows::read(db, &Vec::from_iter(ids)).await?;
     Ok(ids.iter().map(|id| rows.get(owner, id)).collect())
@@ -125,7 +129,7 @@ pub async fn get_many(
 
 /// Returns the id of the owner's session that starts with `typed_prefix`, ignoring case and
 /// surrounding whitespace. Fails unless exactly one session matches.
-pub async fn resolve_id_prefix(db: &mut Db, owner: &str, typed_prefix: &str) -> Result<String> {
+pub async fn resolve_id_prefix(db: &mut Db, owner: &str, typed_prefix: &str) -> Result<SessionId> {
     let prefix = typed_prefix.trim().to_lowercase();
     if prefix.is_empty() || !prefix.bytes().all(|byte| byte.is_ascii_hexdigit()) {
         return Err(not_found_error(typed_prefix));
@@ -149,7 +153,6 @@ pub async fn insert(
     session: &Session,
     turns: &TurnQueue,
 ) -> Result<bool> {
-    session::validate_id(&session.id)?;
     let mut columns = row::encode(session, turns)?;
     columns.push(("id", session.id.as_str().into()));
     columns.push(("owner", owner.into()));
@@ -206,7 +209,7 @@ pub async fn update_all(
             session.revision += 1;
             columns.push(("revision", session.revision.into()));
         }
-        updates.push((session.id.clone(), columns));
+        updates.push((session.id.to_string(), columns));
     }
     update_by_id(db, "sessions", updates).await
 }
@@ -238,7 +241,7 @@ async fn insert_approvals(db: &mut Db, session: &Session) -> Result<()> {
 
 /// Stores a copy of the prompt of a session's cybo, so that later edits to the cybo do not affect
 /// the session.
-pub async fn set_persona(db: &mut Db, session: &str, prompt: String) -> Result<()> {
+pub async fn set_persona(db: &mut Db, session: &SessionId, prompt: String) -> Result<()> {
     sqlx::query("INSERT INTO personas (session, prompt) VALUES ($1, $2)")
         .bind(session)
         .bind(prompt)

@@ -10,8 +10,9 @@ use super::table::{self, SessionRows, Snapshot};
 use crate::error::{Error, Result};
 use crate::model::cybo::ModelChoice;
 use crate::model::event::{Event, TurnOutcome};
+use crate::model::ids::{LeaseKey, SessionId, TurnId, WorkerId};
 use crate::model::mask::Secrets;
-use crate::model::session::{self, Lease, Session, SessionKind, SessionSettings, SessionStatus};
+use crate::model::session::{Lease, Session, SessionKind, SessionSettings, SessionStatus};
 use crate::model::turns::TurnQueue;
 use crate::model::worker::WorkerInfo;
 use crate::ops::{OpContext, timestamp_from_micros};
@@ -31,9 +32,9 @@ pub struct SessionTxn {
     /// The turns that have ended, and whose tasks have not been cleared yet.
     ended_turns: Vec<u32>,
     /// The result of [`current_assignment`] when the session was opened.
-    initial_assignment: Option<(String, Assignment)>,
+    initial_assignment: Option<(WorkerId, Assignment)>,
     /// The id of the session's worker when the session was opened.
-    initial_worker_id: Option<String>,
+    initial_worker_id: Option<WorkerId>,
     /// The session as it was read, so that only what has changed is written.
     snapshot: Snapshot,
 }
@@ -66,7 +67,7 @@ pub struct SettingsChange {
 /// What a worker needs to know about a session that has a running or queued turn.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Assignment {
-    pub session: String,
+    pub session: SessionId,
     /// The number of the turn that is running, or that is next to run.
     pub turn: u32,
     /// Whether the lease on the turn has been acquired.
@@ -81,7 +82,7 @@ pub struct Assignment {
 
 impl SessionTxn {
     /// Opens one of the user's sessions. If its lease has expired, that turn is ended first.
-    pub async fn open(db: &mut Db, cx: &OpContext<'_>, id: &str) -> Result<Self> {
+    pub async fn open(db: &mut Db, cx: &OpContext<'_>, id: &SessionId) -> Result<Self> {
         let row = table::get(db, cx.user, id).await?;
         let now = cx.store.now_micros(db).await?;
         Self::from_row(db, cx.store, row, now, None).await
@@ -92,8 +93,8 @@ impl SessionTxn {
     pub async fn open_authorized(
         db: &mut Db,
         cx: &OpContext<'_>,
-        id: &str,
-        lease_key: Option<&str>,
+        id: &SessionId,
+        lease_key: Option<&LeaseKey>,
     ) -> Result<Self> {
         let row = table::get(db, cx.user, id).await?;
         let now = cx.store.now_micros(db).await?;
@@ -101,7 +102,7 @@ impl SessionTxn {
         let txn = Self::from_row(db, cx.store, row, now, lease_key).await?;
         let holds_lease = lease_key.is_some_and(|key| txn.turns.is_leased_with(key));
         if !cx.has_full_access() && !holds_lease {
-            return Err(table::not_found_error(id));
+            return Err(table::not_found_error(id.as_str()));
         }
         Ok(txn)
     }
@@ -113,10 +114,10 @@ impl SessionTxn {
         store: &Store,
         (session, turns): (Session, TurnQueue),
         now_micros: i64,
-        callers_lease_key: Option<&str>,
+        callers_lease_key: Option<&LeaseKey>,
     ) -> Result<Self> {
         let initial_assignment = current_assignment(&session, &turns);
-        let initial_worker_id = session.settings.worker_id().map(str::to_owned);
+        let initial_worker_id = session.settings.worker_id().cloned();
         let snapshot = Snapshot::take(&session, &turns)?;
         let mut txn = Self {
             now_micros,
@@ -135,7 +136,11 @@ impl SessionTxn {
     }
 
     /// Ends the turn if its lease is overdue, unless its holder was merely suspended.
-    fn check_for_expiry(&mut self, store: &Store, callers_lease_key: Option<&str>) -> Result<()> {
+    fn check_for_expiry(
+        &mut self,
+        store: &Store,
+        callers_lease_key: Option<&LeaseKey>,
+    ) -> Result<()> {
         // A worker that is late may have been replaced. Nobody can replace the process that runs
         // any other kind of session, so that process may always come back.
         let may_come_back = self.session.kind != SessionKind::Worker;
@@ -173,7 +178,7 @@ impl SessionTxn {
         let Some(worker_id) = &self.initial_worker_id else { return Ok(()) };
         let task = MaintenanceTask::EndAgent;
         maintenance_table::request(db, &self.session.id, worker_id, &task, self.now_micros).await?;
-        self.wake_topics.push(worker_id.clone());
+        self.wake_topics.push(worker_id.to_string());
         Ok(())
     }
 
@@ -187,7 +192,7 @@ impl SessionTxn {
     pub async fn create(
         db: &mut Db,
         cx: &OpContext<'_>,
-        id: String,
+        id: SessionId,
         kind: SessionKind,
         title: String,
         settings: SessionSettings,
@@ -222,12 +227,11 @@ impl SessionTxn {
     pub async fn enqueue_turn(
         &mut self,
         db: &mut Db,
-        turn_id: &str,
+        turn_id: &TurnId,
         prompt: String,
         masked_prompt: Option<String>,
         change: SettingsChange,
     ) -> Result<u32> {
-        session::validate_id(turn_id)?;
         // The agent is about to work in the worktree again.
         if self.session.settings.has_worktree {
             maintenance_table::withdraw_removal(db, &self.session.id).await?;
@@ -338,7 +342,7 @@ impl SessionTxn {
     ) -> Result<()> {
         for txn in txns.iter_mut() {
             txn.advance_past_ended_turns(&mut db).await?;
-            if txn.session.settings.worker_id() != txn.initial_worker_id.as_deref() {
+            if txn.session.settings.worker_id() != txn.initial_worker_id.as_ref() {
                 txn.end_warm_agent(&mut db).await?;
             }
             txn.update_derived_fields()?;
@@ -367,17 +371,17 @@ impl SessionTxn {
     /// topics of the worker that had the assignment and of the worker that has it now.
     fn add_wake_topics_for_changes(&mut self) {
         if !self.unsaved_events.is_empty() {
-            self.wake_topics.push(self.session.id.clone());
+            self.wake_topics.push(self.session.id.to_string());
         }
         let new_assignment = current_assignment(&self.session, &self.turns);
         if new_assignment == self.initial_assignment {
             return;
         }
         if let Some((worker_id, _)) = &self.initial_assignment {
-            self.wake_topics.push(worker_id.clone());
+            self.wake_topics.push(worker_id.to_string());
         }
         if let Some((worker_id, _)) = new_assignment {
-            self.wake_topics.push(worker_id);
+            self.wake_topics.push(worker_id.into());
         }
     }
 
@@ -463,7 +467,7 @@ impl SettingsChange {
 /// No timer does this in the background. Instead, an operation calls it before it reads sessions.
 pub async fn expire_leases(cx: &OpContext<'_>) -> Result<()> {
     // The block releases the read connection before any write begins.
-    let expired_session_ids: Vec<String> = {
+    let expired_session_ids: Vec<SessionId> = {
         let mut db = cx.store.read_pool().acquire().await?;
         let now = cx.store.now_micros(&mut db).await?;
         sqlx::query_scalar("SELECT id FROM sessions WHERE owner = $1 AND due_at <= $2")
@@ -481,7 +485,7 @@ pub async fn expire_leases(cx: &OpContext<'_>) -> Result<()> {
 }
 
 /// Opens a session and commits it, which ends its turn if the lease has expired.
-async fn expire_lease(cx: &OpContext<'_>, session_id: &String) -> Result<()> {
+async fn expire_lease(cx: &OpContext<'_>, session_id: &SessionId) -> Result<()> {
     let mut db = cx.store.write().await?;
     let rows = SessionRows::read(&mut db, &[session_id]).await?;
     // The session may have been removed in the meantime, and a damaged session must not keep the
@@ -497,7 +501,7 @@ async fn expire_lease(cx: &OpContext<'_>, session_id: &String) -> Result<()> {
 ///
 /// Returns `None` if the session has no worker, has no running or queued turn, or is holding its
 /// turns until the user releases them.
-pub fn current_assignment(session: &Session, turns: &TurnQueue) -> Option<(String, Assignment)> {
+pub fn current_assignment(session: &Session, turns: &TurnQueue) -> Option<(WorkerId, Assignment)> {
     if turns.paused_count() > 0 {
         return None;
     }
@@ -511,7 +515,7 @@ pub fn current_assignment(session: &Session, turns: &TurnQueue) -> Option<(Strin
         needs_approval: !session.approvals.is_empty(),
         decisions: session.decisions.clone(),
     };
-    Some((worker_id.to_owned(), assignment))
+    Some((worker_id.clone(), assignment))
 }
 
 fn derive_status(session: &Session, turns: &TurnQueue) -> SessionStatus {

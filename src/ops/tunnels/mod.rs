@@ -17,7 +17,8 @@ use super::{Op, OpContext, secret, timestamp_from_micros};
 use crate::error::{Error, Result};
 use crate::model::access::AccessLevel;
 use crate::model::event::Event;
-use crate::model::{limits, session};
+use crate::model::ids::{LeaseKey, SessionId, TunnelId};
+use crate::model::limits;
 use crate::store::Db;
 use crate::sys;
 
@@ -29,7 +30,7 @@ const SUBDOMAIN_RANDOM_BYTES: usize = 16;
 /// An open tunnel, as its user sees it.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Tunnel {
-    pub id: String,
+    pub id: TunnelId,
     /// The address at which visitors reach the tunnel.
     pub url: String,
     /// The port on the opener's machine that the tunnel leads to.
@@ -39,14 +40,14 @@ pub struct Tunnel {
     /// Whether the opener is connected to a server.
     pub is_connected: bool,
     /// The id of the session that the tunnel belongs to. Stopping that session closes the tunnel.
-    pub session: Option<String>,
+    pub session: Option<SessionId>,
     pub expires_at: Timestamp,
 }
 
 /// Creates a tunnel with a random subdomain, for its opener to connect to.
 #[derive(Serialize, Deserialize)]
 pub struct OpenTunnel {
-    pub id: String,
+    pub id: TunnelId,
     /// A secret that the opener generates, and then connects with. Unlike an agent's token, it
     /// stays valid after the agent's turn has ended.
     pub key: String,
@@ -57,7 +58,7 @@ pub struct OpenTunnel {
     pub is_public: bool,
     /// The id of the session that the tunnel belongs to, and the key of that session's lease if the
     /// caller holds it.
-    pub session: Option<(String, Option<String>)>,
+    pub session: Option<(SessionId, Option<LeaseKey>)>,
 }
 
 impl Op for OpenTunnel {
@@ -75,7 +76,7 @@ impl Op for OpenTunnel {
         let mut db = cx.store.write().await?;
         let mut session_txn = match &self.session {
             Some((id, lease_key)) => {
-                Some(SessionTxn::open_authorized(&mut db, cx, id, lease_key.as_deref()).await?)
+                Some(SessionTxn::open_authorized(&mut db, cx, id, lease_key.as_ref()).await?)
             }
             None => None,
         };
@@ -104,7 +105,6 @@ impl Op for OpenTunnel {
 
 impl OpenTunnel {
     fn validate(&self) -> Result<()> {
-        session::validate_id(&self.id)?;
         let minutes = self.seconds.div_ceil(60);
         limits::TUNNEL_MINUTES.check(minutes as usize)?;
         if self.port == 0 || self.seconds == 0 {
@@ -152,7 +152,7 @@ impl OpenTunnel {
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct ListTunnels {
     /// If set, only the tunnels of the session with this id are listed.
-    pub session: Option<String>,
+    pub session: Option<SessionId>,
 }
 
 impl Op for ListTunnels {
@@ -174,6 +174,7 @@ impl Op for ListTunnels {
 /// Closes a tunnel. The caller must have access to the user's account, or present the tunnel's key.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct CloseTunnel {
+    /// The id of the tunnel, as the user gave it.
     pub id: String,
     /// The [`OpenTunnel::key`], if the caller is the tunnel's opener.
     pub key: Option<String>,
@@ -193,14 +194,14 @@ impl Op for CloseTunnel {
             Error::not_found("you have no such tunnel open")
                 .hint("run `cyborgy tunnel list` to see yours")
         };
-        session::validate_id(&self.id).map_err(|_| not_found_error())?;
+        let id: TunnelId = self.id.parse().map_err(|_| not_found_error())?;
 
         let mut db = cx.store.write().await?;
         // Without a key the digest is empty, and the statement then accepts any key.
         let key_digest = self.key.as_deref().map(secret::hash_secret).unwrap_or_default();
         let deleted =
             sqlx::query("DELETE FROM tunnels WHERE id = $1 AND owner = $2 AND $3 IN ('', key)")
-                .bind(&self.id)
+                .bind(&id)
                 .bind(cx.user)
                 .bind(key_digest)
                 .execute(&mut *db)
@@ -208,7 +209,7 @@ impl Op for CloseTunnel {
         if deleted.rows_affected() == 0 {
             return Err(not_found_error());
         }
-        cx.store.commit_and_wake(db, &[self.id]).await
+        cx.store.commit_and_wake(db, &[id.into()]).await
     }
 }
 
@@ -231,8 +232,8 @@ async fn list_open(db: &mut Db, cx: &OpContext<'_>, now: i64) -> Result<Vec<Tunn
 /// A row of the `tunnels` table.
 #[derive(FromRow)]
 struct TunnelRow {
-    id: String,
-    session: Option<String>,
+    id: TunnelId,
+    session: Option<SessionId>,
     url: String,
     port: i64,
     is_public: i64,

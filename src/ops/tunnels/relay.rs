@@ -11,7 +11,7 @@ use sqlx::{AssertSqlSafe, FromRow, Row};
 use super::{DISCONNECT_GRACE_PERIOD, Tunnel, TunnelRow};
 use crate::error::{Error, Result};
 use crate::model::access::Principal;
-use crate::model::session;
+use crate::model::ids::TunnelId;
 use crate::ops::{secret, set_server_setting};
 use crate::store::{Db, Store};
 
@@ -73,12 +73,11 @@ pub fn no_server_error() -> Error {
 /// tunnel is open and `key` is its key.
 pub async fn attach(
     store: &Store,
-    id: &str,
+    id: &TunnelId,
     key: &str,
     connection: &str,
     replica: Option<&str>,
 ) -> Result<()> {
-    session::validate_id(id)?;
     let mut db = store.write().await?;
     let now = store.now_micros(&mut db).await?;
     let sql = format!(
@@ -97,15 +96,15 @@ pub async fn attach(
         return Err(Error::not_found("the tunnel is closed, or has expired"));
     }
     // The wake-up makes the server that has the earlier connection cut it.
-    store.commit_and_wake(db, &[id.to_owned()]).await
+    store.commit_and_wake(db, &[id.to_string()]).await
 }
 
 /// Marks the tunnel as seen at regular intervals, and returns when `connection` has to be cut.
 ///
 /// That is when the tunnel expires, is closed or gets another connection, or when the server stops.
-pub async fn keep_alive_until_closed(store: &Store, id: &str, connection: &str) -> Result<()> {
+pub async fn keep_alive_until_closed(store: &Store, id: &TunnelId, connection: &str) -> Result<()> {
     let heartbeat_interval = DISCONNECT_GRACE_PERIOD / HEARTBEATS_PER_GRACE_PERIOD;
-    let mut listener = store.listen(id).await?;
+    let mut listener = store.listen(id.as_str()).await?;
     loop {
         let Some(time_left) = record_heartbeat(store, id, connection).await? else { return Ok(()) };
         let wait_started = Instant::now();
@@ -121,7 +120,11 @@ pub async fn keep_alive_until_closed(store: &Store, id: &str, connection: &str) 
 
 /// Marks the tunnel as seen now, and returns the time until it expires. Returns `None` if the
 /// tunnel is no longer open, or if `connection` is no longer its connection.
-async fn record_heartbeat(store: &Store, id: &str, connection: &str) -> Result<Option<Duration>> {
+async fn record_heartbeat(
+    store: &Store,
+    id: &TunnelId,
+    connection: &str,
+) -> Result<Option<Duration>> {
     let mut db = store.write().await?;
     let now = store.now_micros(&mut db).await?;
     let sql = format!(
@@ -183,10 +186,10 @@ pub async fn find(store: &Store, subdomain: &str, pass: &str) -> Result<Option<T
 pub async fn issue_ticket(
     store: &Store,
     browser: &Principal,
-    id: &str,
+    typed_id: &str,
 ) -> Result<(String, String)> {
     let not_found_error = || Error::not_found("this tunnel is not yours, or is no longer open");
-    session::validate_id(id).map_err(|_| not_found_error())?;
+    let id: TunnelId = typed_id.parse().map_err(|_| not_found_error())?;
 
     let mut db = store.write().await?;
     let ticket = secret::new_secret()?;
@@ -194,7 +197,7 @@ pub async fn issue_ticket(
     let sql = format!("SELECT url FROM tunnels WHERE id = $2 AND owner = $3 AND {IS_OPEN_SQL}");
     let url: Option<String> = sqlx::query_scalar(AssertSqlSafe(sql))
         .bind(now)
-        .bind(id)
+        .bind(&id)
         .bind(&browser.user)
         .fetch_optional(&mut *db)
         .await?;
@@ -207,7 +210,7 @@ pub async fn issue_ticket(
          SELECT $1, $2, digest, 1 FROM tokens WHERE owner = $3 AND substr(digest, 1, 12) = $4",
     )
     .bind(secret::hash_secret(&ticket))
-    .bind(id)
+    .bind(&id)
     .bind(&browser.user)
     .bind(&browser.token)
     .execute(&mut *db)
@@ -219,7 +222,7 @@ pub async fn issue_ticket(
 /// Exchanges a ticket for a pass, or returns `None` if the ticket is unknown or already used.
 ///
 /// The pass is a new secret, so unlike the ticket it has never appeared in a URL.
-pub async fn redeem_ticket(store: &Store, id: &str, ticket: &str) -> Result<Option<String>> {
+pub async fn redeem_ticket(store: &Store, id: &TunnelId, ticket: &str) -> Result<Option<String>> {
     let mut db = store.write().await?;
     let pass = secret::new_secret()?;
     let updated = sqlx::query(

@@ -52,7 +52,7 @@ fn worker_card(worker: &Worker) -> Markup {
                     }
                 }
                 @if *is_live {
-                    @let url = url_with_query("/sessions/new", &[("worker", &info.id)]);
+                    @let url = url_with_query("/sessions/new", &[("worker", info.id.as_str())]);
                     a.button.quiet href=(url) { "New session" }
                 }
             }

@@ -22,6 +22,7 @@ use super::AppState;
 use crate::client::tunnel::{COPY_BUFFER_BYTES, PING_INTERVAL, UPGRADE_PROTOCOL};
 use crate::error::{Error, Result};
 use crate::model::address::ServerAddress;
+use crate::model::ids::TunnelId;
 use crate::ops::tunnels::relay;
 use crate::sys;
 
@@ -100,6 +101,7 @@ pub async fn accept(
         Error::invalid("the tunnel's connection was not upgraded")
             .hint("have the proxy before the server pass `Upgrade` requests on")
     })?;
+    let tunnel_id: TunnelId = tunnel_id.parse()?;
     let key = bearer_token(&request).unwrap_or_default().to_owned();
     let connection_id = sys::new_id()?;
     let (client_tx, client_rx) = watch::channel(None);
@@ -133,7 +135,7 @@ fn bearer_token(request: &Request) -> Option<&str> {
 /// disconnected.
 async fn hold_connection(
     app: &AppState,
-    tunnel_id: String,
+    tunnel_id: TunnelId,
     connection_id: &str,
     upgrade: OnUpgrade,
     client_tx: watch::Sender<OpenerClient>,

@@ -27,6 +27,7 @@ use super::launcher::{Launcher, ManagerLock, RunningWorker};
 use super::manager_state::{ManagerState, Runtime};
 use crate::client::{AppContext, Backoff};
 use crate::error::{Error, IoContext, Result};
+use crate::model::ids::InstanceId;
 use crate::model::release_target::ReleaseTarget;
 use crate::model::text;
 use crate::ops::release::AwaitRelease;
@@ -70,7 +71,7 @@ struct Manager<'a> {
     /// The task that installs and checks a runtime. Replacing the set cancels the task.
     prepare_task: JoinSet<Result<()>>,
     /// The id of this manager process, which its workers pass to the store.
-    id: String,
+    id: InstanceId,
     /// The generation of the last worker that registered under this manager.
     last_generation: Option<u64>,
     /// The release that the server advertises.
@@ -125,7 +126,7 @@ pub async fn run_manager(
         saved_state,
         unsaved_state: None,
         prepare_task: JoinSet::new(),
-        id: sys::new_id()?,
+        id: sys::new_id()?.parse()?,
         last_generation: None,
         release_target: None,
         worker: None,
@@ -427,7 +428,7 @@ impl Manager<'_> {
         let version = runtime.version().map_or(OWN_VERSION.to_owned(), ToString::to_string);
         let run_args = WorkerRunArgs {
             release: version.clone(),
-            manager: self.id.clone(),
+            manager: self.id.to_string(),
             after: self.last_generation,
         };
         let mut command = Command::new(&program);

@@ -14,6 +14,7 @@ use crate::cli::ui::{OutputFormat, Ui};
 use crate::client::{BackendClient, Backoff};
 use crate::error::{Error, ErrorKind, Result};
 use crate::model::event::{Event, TurnOutcome};
+use crate::model::ids::SessionId;
 use crate::model::session::{PendingApproval, Session, SessionKind, SessionStatus, StoredEvent};
 use crate::ops::sessions::{DecideApproval, ReadEvents, SessionPage};
 
@@ -46,7 +47,7 @@ struct EventReader<'a> {
 /// One line of the `--json` output.
 #[derive(Serialize)]
 struct EventLine<'a> {
-    session: &'a str,
+    session: &'a SessionId,
     #[serde(flatten)]
     entry: &'a StoredEvent,
 }
@@ -56,7 +57,7 @@ struct EventLine<'a> {
 ///
 /// A signal such as Ctrl-C ends only this command. The session keeps running.
 pub async fn follow(
-    id: &str,
+    id: &SessionId,
     after: u64,
     until: FollowUntil,
     format: OutputFormat,
@@ -83,7 +84,7 @@ pub async fn follow(
                     return Ok(Exit::INTERRUPTED);
                 };
                 let decide = DecideApproval {
-                    session: id.to_owned(),
+                    session: id.clone(),
                     request: request_id.clone(),
                     is_allowed,
                 };
@@ -158,7 +159,7 @@ pub async fn follow(
 ///
 /// The requests of an earlier turn are included, because the followed turn waits for that turn.
 fn prompt_for_approval(
-    session_id: &str,
+    session_id: &SessionId,
     pending: &[PendingApproval],
     shown_requests: &mut BTreeSet<String>,
     console: &mut Console<'_>,
@@ -210,7 +211,7 @@ pub async fn wait_for_turn_end(
 
 /// Returns a message that shows an approval request, and the commands that allow or refuse it. The
 /// tool call is never shortened, because its last part may be what decides its effect.
-pub fn approval_hint(session_id: &str, request: &PendingApproval) -> String {
+pub fn approval_hint(session_id: &SessionId, request: &PendingApproval) -> String {
     let PendingApproval { id, tool, input } = request;
     format!(
         "Waiting for you · {}\n  Allow it: `cyborgy sessions approve {session_id} {id}`\n  \
@@ -271,8 +272,8 @@ fn exit_for_outcome(outcome: &TurnOutcome, session: &Session) -> Result<Exit> {
 }
 
 impl<'a> EventReader<'a> {
-    fn new(session_id: &str, after: u64, client: &'a BackendClient<'a>, ui: &'a Ui) -> Self {
-        let request = ReadEvents { session: session_id.to_owned(), after, ..ReadEvents::default() };
+    fn new(session_id: &SessionId, after: u64, client: &'a BackendClient<'a>, ui: &'a Ui) -> Self {
+        let request = ReadEvents { after, ..ReadEvents::new(session_id.clone()) };
         Self { client, ui, request, session: None, last_warning: None }
     }
 

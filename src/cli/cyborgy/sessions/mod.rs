@@ -208,7 +208,7 @@ async fn remove(session: Session, force: bool, client: &BackendClient<'_>, ui: &
     if is_idle && may_have_worktree {
         remove_worktree(&session, force, client, ui).await?;
     }
-    client.call(RemoveSession { session: session.id.clone() }).await?;
+    client.call(RemoveSession { session: session.id.to_string() }).await?;
     wait_for_warm_agent_to_end(&session, client).await?;
     ui.status(format!("Removed session {}.", session.id));
     Ok(())
@@ -270,7 +270,7 @@ async fn wait_for_maintenance(
     let Some(worker) = session.settings.worker_id() else {
         return Ok(MaintenanceState::NotRequested);
     };
-    let request = AwaitMaintenance { session: session.id.clone(), kind, worker: worker.to_owned() };
+    let request = AwaitMaintenance { session: session.id.clone(), kind, worker: worker.clone() };
     loop {
         match client.call_with_retry(request.clone(), RETRY_TIMEOUT).await? {
             MaintenanceState::Pending => {}

@@ -5,6 +5,7 @@ use crate::cli::console::format_tool_call;
 use crate::cli::cyborgy::comma_separated;
 use crate::error::Result;
 use crate::model::cybo::ModelChoice;
+use crate::model::ids::SessionId;
 use crate::model::session::{self, ApprovalPolicy, NativeConversation, Session, SessionKind};
 use crate::model::text;
 
@@ -12,7 +13,7 @@ use crate::model::text;
 pub fn print_table(sessions: &[Session], ui: &Ui) -> Result<()> {
     let rows = sessions.iter().map(|session| {
         [
-            session.id.clone(),
+            session.id.to_string(),
             session.status_label().to_owned(),
             session.settings.agent.clone(),
             worker_label(session).to_owned(),
@@ -67,9 +68,9 @@ fn print_fields(session: &Session, ui: &Ui) -> Result<()> {
     let cost = session.cost_usd.map(|cost| format!("${cost:.2}"));
 
     ui.fields(&[
-        ("Session", session.id.clone()),
+        ("Session", session.id.to_string()),
         ("Title", session.title.clone()),
-        ("Started by", session.parent.clone().unwrap_or_default()),
+        ("Started by", session.parent.clone().map(String::from).unwrap_or_default()),
         ("Status", session.status_label().to_owned()),
         ("Last turn", last_outcome.unwrap_or_default()),
         ("Agent", settings.agent.clone()),
@@ -112,7 +113,7 @@ fn format_context_usage(conversation: &NativeConversation, limit: Option<u64>) -
 }
 
 /// Returns a hint that says how to run or cancel a session's held prompts.
-pub fn release_hint(session_id: &str) -> String {
+pub fn release_hint(session_id: &SessionId) -> String {
     format!(
         "run what is held with `cyborgy sessions release {session_id}`, or drop it with \
          `cyborgy sessions stop {session_id}`"

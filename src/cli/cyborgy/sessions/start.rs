@@ -10,6 +10,7 @@ use crate::cli::ui::{OutputFormat, Ui};
 use crate::cli::{Exit, cybo_model_or_default, engine_parser, stdin};
 use crate::client::{AppContext, BackendClient};
 use crate::error::{Error, Result};
+use crate::model::ids::SessionId;
 use crate::model::name::Name;
 use crate::model::session::ApprovalPolicy;
 use crate::model::text;
@@ -144,8 +145,13 @@ pub async fn send(args: SendArgs, app: &AppContext, ui: &Ui) -> Result<Exit> {
     let mut overrides = args.turn.to_overrides(engine, app)?;
     overrides.agent = args.agent.map(|agent| agent.name().to_owned());
 
-    let request =
-        SendTurn { session: id.clone(), id: sys::new_id()?, prompt, masked_prompt, overrides };
+    let request = SendTurn {
+        session: id.clone(),
+        id: sys::new_id()?.parse()?,
+        prompt,
+        masked_prompt,
+        overrides,
+    };
     let turn = client.call_with_retry(request, RETRY_TIMEOUT).await?;
     let has_released_prompts = session.held_turns > 0;
     if has_released_prompts {
@@ -179,7 +185,7 @@ impl NewSessionArgs {
     ) -> Result<Exit> {
         let client = &app.client()?;
         let request = StartSession {
-            id: sys::new_id()?,
+            id: sys::new_id()?.parse()?,
             masked_prompt: prompt.as_deref().and_then(|prompt| redact_secrets(prompt, app)),
             prompt,
             overrides,
@@ -189,7 +195,7 @@ impl NewSessionArgs {
             approve: self.approve,
             fallbacks: self.fallback.iter().map(|engine| engine.name().to_owned()).collect(),
             context_limit: self.context_limit,
-            parent: app.env.var_string(sys::env::SESSION),
+            parent: app.env.var_string(sys::env::SESSION).and_then(|id| id.parse().ok()),
         };
         let session = client.call_with_retry(request, RETRY_TIMEOUT).await?;
 
@@ -247,9 +253,9 @@ fn read_prompt(words: &[String], ui: &Ui) -> Result<String> {
 
 /// Warns if the session's worker is not running. The turn is already stored at this point, so a
 /// failure of the check must not fail the command.
-async fn warn_if_worker_offline(session_id: &str, client: &BackendClient<'_>, ui: &Ui) {
+async fn warn_if_worker_offline(session_id: &SessionId, client: &BackendClient<'_>, ui: &Ui) {
     // A page that starts after the last event has only the state of the session and its worker.
-    let request = ReadEvents { after: u64::MAX, ..ReadEvents::new(session_id.to_owned()) };
+    let request = ReadEvents { after: u64::MAX, ..ReadEvents::new(session_id.clone()) };
     if let Ok(response) = client.call(request).await
         && let Ok(state) = response.into_page(None)
         && let Some(warning) = follow::worker_offline_warning(&state)

@@ -292,7 +292,7 @@ pub async fn show(
 /// warning, because the rest of the status comes from local files.
 async fn find_registered_worker(id: &str, app: &AppContext, ui: &Ui) -> Option<Worker> {
     match app.call(ListWorkers).await {
-        Ok(workers) => workers.into_iter().find(|worker| worker.info.id == id),
+        Ok(workers) => workers.into_iter().find(|worker| worker.info.id.as_str() == id),
         Err(error) => {
             ui.warn(&error.message);
             None
@@ -314,7 +314,7 @@ fn print_table(workers: &[Worker], ui: &Ui) -> Result<()> {
             format!("last seen {}", format_time(worker.seen_at))
         };
         [
-            worker.info.id.clone(),
+            worker.info.id.to_string(),
             worker.info.name.clone(),
             state,
             worker.capabilities.version.clone(),

@@ -13,6 +13,7 @@ use super::panels::{self, MAX_FILES_SHOWN};
 use super::transcript::Transcript;
 use crate::error::Result;
 use crate::model::event::Event;
+use crate::model::ids::{SessionId, WorkerId};
 use crate::model::session::{Session, SessionKind, StoredEvent};
 use crate::model::worker::Worker;
 use crate::ops::files::ListFiles;
@@ -47,8 +48,9 @@ pub async fn show(
     Path(id): Path<String>,
     Query(HistoryQuery { before }): Query<HistoryQuery>,
 ) -> PageResult<Markup> {
+    let id: SessionId = id.parse()?;
     // No event comes after `u64::MAX`, so this reads only the session's state.
-    let read_state = ReadEvents { session: id.clone(), after: u64::MAX, ..ReadEvents::default() };
+    let read_state = ReadEvents { after: u64::MAX, ..ReadEvents::new(id.clone()) };
     let SessionPage { session, has_live_worker, .. } =
         user.call(read_state).await?.into_page(None)?;
     let is_pipeline = session.kind == SessionKind::Pipeline;
@@ -112,8 +114,8 @@ pub async fn control(Path(session): Path<String>, form: VerifiedForm) -> PageRes
         "send" => {
             let idempotency_key = form.text("idempotency_key");
             let send_turn = SendTurn {
-                session,
-                id: idempotency_key,
+                session: session.parse()?,
+                id: idempotency_key.parse()?,
                 prompt: form.text("prompt"),
                 masked_prompt: None,
                 overrides: new::parse_overrides(&form)?,
@@ -123,16 +125,16 @@ pub async fn control(Path(session): Path<String>, form: VerifiedForm) -> PageRes
         action @ ("allow" | "deny") => {
             let request = form.text("request");
             let is_allowed = action == "allow";
-            user.call(DecideApproval { session, request, is_allowed }).await?;
+            user.call(DecideApproval { session: session.parse()?, request, is_allowed }).await?;
         }
         "close" => {
             user.call(CloseTunnel { id: form.text("tunnel"), key: None }).await?;
         }
         "release" => {
-            user.call(ReleaseHeldTurns { session }).await?;
+            user.call(ReleaseHeldTurns { session: session.parse()? }).await?;
         }
         "stop" => {
-            user.call(StopSession { session }).await?;
+            user.call(StopSession { session: session.parse()? }).await?;
         }
         "remove" => {
             user.call(RemoveSession { session }).await?;
@@ -149,18 +151,14 @@ pub async fn control(Path(session): Path<String>, form: VerifiedForm) -> PageRes
 /// [`page_start_indexes`], so that no text is cut in two.
 async fn read_entries_before(
     user: &BrowserUser,
-    session_id: &str,
+    session_id: &SessionId,
     end_number: u64,
 ) -> Result<Vec<StoredEvent>> {
     let mut entries: Vec<StoredEvent> = Vec::new();
     let mut total_bytes = 0;
     for _ in 0..MAX_READS_PER_PAGE {
         let before = entries.first().map_or(end_number, |entry| entry.number);
-        let read_batch = ReadEvents {
-            session: session_id.to_owned(),
-            before: Some(before),
-            ..ReadEvents::default()
-        };
+        let read_batch = ReadEvents { before: Some(before), ..ReadEvents::new(session_id.clone()) };
         let batch = user.call(read_batch).await?.into_page(None)?.entries;
         total_bytes += batch.iter().map(|entry| entry.event.approx_bytes()).sum::<usize>();
         let has_reached_first_event = batch.first().is_none_or(|entry| entry.number == 1);
@@ -215,11 +213,11 @@ fn page_start_indexes(entries: &[StoredEvent]) -> Vec<usize> {
 /// Renders the form that sends the next prompt, and the form that its Stop button submits.
 async fn prompt_form(user: &BrowserUser, session: &Session) -> Result<Markup> {
     let mut workers = user.call(ListWorkers).await?;
-    let current_worker_id = session.settings.worker_id().unwrap_or_default();
+    let current_worker_id = session.settings.worker_id();
     // The session can move to any live worker, unless it has a worktree on its current one.
     let can_change_worker = !session.settings.has_worktree;
     workers.retain(|worker| {
-        worker.info.id == current_worker_id || (worker.is_live && can_change_worker)
+        Some(&worker.info.id) == current_worker_id || (worker.is_live && can_change_worker)
     });
 
     let page_path = format!("/sessions/{}", session.id);
@@ -247,14 +245,14 @@ async fn prompt_form(user: &BrowserUser, session: &Session) -> Result<Markup> {
 }
 
 /// Renders the menu of agents for the next turn. `app.js` shows only those of the selected worker.
-fn agent_select(workers: &[Worker], current_worker_id: &str) -> Markup {
+fn agent_select(workers: &[Worker], current_worker_id: Option<&WorkerId>) -> Markup {
     html! {
         select name="agent" aria-label="Agent" {
             (select_option("", "Same agent", ""))
             @for worker in workers {
                 // In the menu of workers, the current one has an empty value.
-                @let worker_id = worker.info.id.as_str();
-                @let worker_value = if worker_id == current_worker_id { "" } else { worker_id };
+                @let worker_id = &worker.info.id;
+                @let worker_value = if Some(worker_id) == current_worker_id { "" } else { worker_id.as_str() };
                 @for agent in &worker.capabilities.agents {
                     option value=(agent.name) data-if={ "worker=" (worker_value) } {
                         (agent_title(&agent.name))
@@ -266,14 +264,14 @@ fn agent_select(workers: &[Worker], current_worker_id: &str) -> Markup {
 }
 
 /// Renders the menu of workers for the next turn. It is hidden if there is no other worker.
-fn worker_select(workers: &[Worker], current_worker_id: &str) -> Markup {
+fn worker_select(workers: &[Worker], current_worker_id: Option<&WorkerId>) -> Markup {
     let other_workers: Vec<&Worker> =
-        workers.iter().filter(|worker| worker.info.id != current_worker_id).collect();
+        workers.iter().filter(|worker| Some(&worker.info.id) != current_worker_id).collect();
     html! {
         select name="worker" aria-label="Worker" hidden[other_workers.is_empty()] {
             (select_option("", "Same worker", ""))
             @for worker in &other_workers {
-                (select_option(&worker.info.id, &worker.info.name, ""))
+                (select_option(worker.info.id.as_str(), &worker.info.name, ""))
             }
         }
     }

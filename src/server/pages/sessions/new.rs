@@ -125,7 +125,7 @@ pub async fn start(form: VerifiedForm) -> PageResult {
     let approves_all = form.non_empty("approve_all").is_some();
     let idempotency_key = form.text("idempotency_key");
     let start_session = StartSession {
-        id: idempotency_key,
+        id: idempotency_key.parse()?,
         prompt: Some(form.text("prompt")),
         masked_prompt: None,
         overrides,
@@ -172,7 +172,7 @@ fn worker_select(workers: &[Worker], selected_id: &str) -> Markup {
         select name="worker" {
             @for worker in workers {
                 @let label = format!("{} · {}", worker.info.name, worker.info.root);
-                (select_option(&worker.info.id, &label, selected_id))
+                (select_option(worker.info.id.as_str(), &label, selected_id))
             }
         }
     }

@@ -225,7 +225,7 @@ fn detail_rows(session: &Session) -> [(&'static str, Option<String>); 12] {
         ("Branch", settings.has_worktree.then(|| session::branch_name(&session.id))),
         ("Context", context),
         ("Cost", session.cost_usd.map(format_dollars)),
-        ("Id", Some(session.id.clone())),
+        ("Id", Some(session.id.to_string())),
     ]
 }
 

@@ -42,7 +42,7 @@ pub async fn stream(
     Path(session): Path<String>,
     Query(StreamQuery { after }): Query<StreamQuery>,
 ) -> PageResult {
-    let read_events = ReadEvents { session, after, ..ReadEvents::default() };
+    let read_events = ReadEvents { after, ..ReadEvents::new(session.parse()?) };
     let first_batch = user.call(read_events.clone()).await?.into_page(None)?;
     let (sender, mut receiver) = mpsc::channel(1);
     tokio::spawn(async move {

@@ -55,7 +55,7 @@ fn tunnel_row(user: &BrowserUser, session: &Session, tunnel: &Tunnel) -> Markup 
                 span.grow { "Expires " (relative_time(tunnel.expires_at)) }
                 (user.action_form(
                     &format!("/sessions/{}", session.id),
-                    &[("do", "close"), ("tunnel", &tunnel.id)],
+                    &[("do", "close"), ("tunnel", tunnel.id.as_str())],
                     "",
                     html! { button.plain { "Close" } },
                 ))
