@@ -20,13 +20,14 @@ const CONTEXT_OVERFLOW_PHRASES: [&str; 5] = [
 /// Lowercase phrases that appear in an error when an agent lacks the conversation to resume.
 ///
 /// OpenCode has no phrase, because it gives the same error for any failure of its session service.
-const MISSING_CONVERSATION_PHRASES: [&str; 8] = [
+const MISSING_CONVERSATION_PHRASES: [&str; 9] = [
     // Claude Code
     "no conversation found",
     // Codex
     "no rollout found for thread id",
     // Gemini
     "invalid session identifier",
+    "no previous sessions found",
     // Copilot
     "resource not found: session",
     // Grok
