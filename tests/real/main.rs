@@ -17,6 +17,7 @@ mod postgres;
 mod postgres_network;
 mod probes;
 mod read_only;
+mod recordings;
 mod release_compat;
 mod resource_limits;
 mod safe_defaults;

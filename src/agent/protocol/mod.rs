@@ -7,6 +7,8 @@ mod app_server;
 mod json_rpc;
 mod mock;
 mod pi_rpc;
+#[cfg(test)]
+mod replay_tests;
 mod stream_json;
 
 use serde_json::{Map, Value};
