@@ -232,6 +232,17 @@ impl<T, E: Into<io::Error>> IoContext<T> for Result<T, E> {
     }
 }
 
+/// Returns the error for a stored value that cannot be decoded. The message leaves out `source`,
+/// which may quote the value.
+pub fn damaged_value_error(
+    subject: impl fmt::Display,
+    source: impl StdError + Send + Sync + 'static,
+) -> Error {
+    Error::new(ErrorKind::Damaged, format!("the store's copy of {subject} is damaged"))
+        .hint("run `cyborgy doctor` to check the store")
+        .with_source(source)
+}
+
 #[cfg(test)]
 mod tests {
     use serde_json::json;

@@ -1,8 +1,9 @@
 //! Defines a memory, which is a short stored note with tags, an author and a creation time.
 
 use std::collections::BTreeSet;
+use std::time::Duration;
 
-use jiff::{SignedDuration, Timestamp};
+use jiff::Timestamp;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use unicode_normalization::UnicodeNormalization;
@@ -12,7 +13,7 @@ use super::{limits, text};
 use crate::error::{Error, Result};
 
 /// The length of time for which a forgotten memory can still be restored.
-pub const RESTORE_WINDOW: SignedDuration = SignedDuration::from_hours(30 * 24);
+pub const RESTORE_WINDOW: Duration = Duration::from_hours(30 * 24);
 
 /// A note that has been stored.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]

@@ -24,6 +24,7 @@ pub mod skill;
 pub mod skill_md;
 pub mod source;
 pub mod text;
+pub mod time;
 pub mod tool_names;
 pub mod turns;
 pub mod worker;

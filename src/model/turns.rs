@@ -3,18 +3,21 @@
 //!
 //! Turns are numbered from 1 and end in that order. Each is claimed at most once, with a key that
 //! its holder generates. There is only one way to recover from a failed holder: its lease expires,
-//! and its turn ends as interrupted. All times are microseconds on the store's clock.
+//! and its turn ends as interrupted. All times are on the store's clock.
+
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
 use super::event::TurnOutcome;
 use super::ids::LeaseKey;
+use super::time::{UnixMicros, duration_as_micros};
 
 /// An expiry time that is always in the past.
-const ALREADY_EXPIRED: i64 = 0;
+const ALREADY_EXPIRED: UnixMicros = UnixMicros::EPOCH;
 /// The number of steps into which a lease's length is divided. A renewal rounds the expiry time up
 /// to a whole step.
-const EXPIRY_STEPS_PER_LEASE: i64 = 60;
+const EXPIRY_STEPS_PER_LEASE: u32 = 60;
 
 /// The queue of a session's turns, and the lease on the one that is running.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -43,8 +46,9 @@ pub struct LeaseRecord {
     /// The secret that identifies the holder.
     pub key: LeaseKey,
     /// The time for which the lease stays valid after each renewal.
-    pub length: i64,
-    pub expires_at: i64,
+    #[serde(with = "duration_as_micros")]
+    pub length: Duration,
+    pub expires_at: UnixMicros,
     /// The number of the holder's events that have been stored.
     pub written: u64,
 }
@@ -118,7 +122,7 @@ impl TurnQueue {
     }
 
     /// Returns the time from which [`Self::expire_next`] has a turn to end, if there is one.
-    pub fn next_expiry(&self) -> Option<i64> {
+    pub fn next_expiry(&self) -> Option<UnixMicros> {
         if let Some(lease) = &self.lease {
             return Some(lease.expires_at);
         }
@@ -162,19 +166,19 @@ impl TurnQueue {
     }
 
     /// Returns the key of the lease if that is past its expiry time.
-    pub fn overdue_lease_key(&self, now: i64) -> Option<&LeaseKey> {
+    pub fn overdue_lease_key(&self, now: UnixMicros) -> Option<&LeaseKey> {
         let lease = self.lease.as_ref().filter(|lease| lease.expires_at <= now)?;
         Some(&lease.key)
     }
 
     /// Renews an overdue lease whose holder is known to be alive, as after a suspend. A lease that
     /// was revoked, or whose turn the user has stopped, is left to expire.
-    pub fn extend_overdue_lease(&mut self, now: i64) {
+    pub fn extend_overdue_lease(&mut self, now: UnixMicros) {
         if !self.is_stopped()
             && let Some(lease) = &mut self.lease
             && lease.expires_at != ALREADY_EXPIRED
         {
-            lease.expires_at = now.saturating_add(lease.length);
+            lease.expires_at = now + lease.length;
         }
     }
 
@@ -182,12 +186,12 @@ impl TurnQueue {
     /// can write on where it left off. Returns whether `key` is that lease's.
     ///
     /// This is only for a session that nobody else could have taken over in the meantime.
-    pub fn continue_after_expiry(&mut self, key: &LeaseKey, now: i64) -> bool {
+    pub fn continue_after_expiry(&mut self, key: &LeaseKey, now: UnixMicros) -> bool {
         let Some(mut lease) = self.expired_lease.take_if(|lease| lease.key == *key) else {
             return false;
         };
         self.enqueue();
-        lease.expires_at = now.saturating_add(lease.length);
+        lease.expires_at = now + lease.length;
         self.lease = Some(lease);
         true
     }
@@ -196,7 +200,7 @@ impl TurnQueue {
     /// the case if its lease has expired, or if it was stopped before anyone claimed it.
     ///
     /// Call this repeatedly until it returns `None`.
-    pub fn expire_next(&mut self, now: i64) -> Option<(u32, TurnOutcome)> {
+    pub fn expire_next(&mut self, now: UnixMicros) -> Option<(u32, TurnOutcome)> {
         let expires_at = self.next_expiry()?;
         if now < expires_at {
             return None;
@@ -217,8 +221,8 @@ impl TurnQueue {
         &mut self,
         turn: u32,
         key: &LeaseKey,
-        lease_micros: i64,
-        now: i64,
+        lease_length: Duration,
+        now: UnixMicros,
     ) -> Option<ClaimResult> {
         if self.current() != Some(turn) {
             return None;
@@ -232,8 +236,8 @@ impl TurnQueue {
         }
         self.lease = Some(LeaseRecord {
             key: key.clone(),
-            length: lease_micros,
-            expires_at: now.saturating_add(lease_micros),
+            length: lease_length,
+            expires_at: now + lease_length,
             written: 0,
         });
         Some(ClaimResult::Acquired)
@@ -250,7 +254,7 @@ impl TurnQueue {
         key: &LeaseKey,
         first_index: u64,
         count: u64,
-        now: i64,
+        now: UnixMicros,
     ) -> Option<u64> {
         let lease = self.renew(key, now)?;
         let already_stored = lease.written.checked_sub(first_index)?;
@@ -265,17 +269,15 @@ impl TurnQueue {
     }
 
     /// Extends the lease and returns it, provided that it belongs to `key` and has not expired.
-    fn renew(&mut self, key: &LeaseKey, now: i64) -> Option<&mut LeaseRecord> {
+    fn renew(&mut self, key: &LeaseKey, now: UnixMicros) -> Option<&mut LeaseRecord> {
         let lease = self.lease.as_mut()?;
         if lease.key != *key || now >= lease.expires_at {
             return None;
         }
         // The store indexes the expiry time. Rounding it up means that a turn with many writes
         // seldom changes it, and so seldom updates those indexes.
-        let exact_expiry = now.saturating_add(lease.length);
-        let step = (lease.length / EXPIRY_STEPS_PER_LEASE).max(1);
-        let until_next_step = (-exact_expiry).rem_euclid(step);
-        lease.expires_at = exact_expiry.saturating_add(until_next_step);
+        let exact_expiry = now + lease.length;
+        lease.expires_at = exact_expiry.round_up_to(lease.length / EXPIRY_STEPS_PER_LEASE);
         Some(lease)
     }
 }
@@ -289,9 +291,11 @@ mod tests {
 
     use super::*;
 
-    const LEASE_MICROS: i64 = 600;
+    const LEASE_MICROS: u64 = 600;
+    const LEASE_LENGTH: Duration = Duration::from_micros(LEASE_MICROS);
     /// The longest that a lease can last, given that its expiry is rounded up by at most one step.
-    const MAX_LEASE_MICROS: i64 = LEASE_MICROS + LEASE_MICROS / EXPIRY_STEPS_PER_LEASE;
+    const MAX_LEASE_LENGTH: Duration =
+        Duration::from_micros(LEASE_MICROS + LEASE_MICROS / EXPIRY_STEPS_PER_LEASE as u64);
 
     /// Something that happens to a queue. Workers stall, miss responses and retry requests, so any
     /// action can come at any time.
@@ -301,7 +305,7 @@ mod tests {
         Stop,
         Unpause,
         RevokeLease,
-        AdvanceClock(i64),
+        AdvanceClock(Duration),
         ExpireNext,
         Claim {
             /// The distance of the claimed turn from the current one.
@@ -334,7 +338,7 @@ mod tests {
             1 => Just(Action::Stop),
             2 => Just(Action::Unpause),
             1 => Just(Action::RevokeLease),
-            2 => (0..2 * LEASE_MICROS).prop_map(Action::AdvanceClock),
+            2 => (0..2 * LEASE_MICROS).prop_map(Duration::from_micros).prop_map(Action::AdvanceClock),
             3 => Just(Action::ExpireNext),
             6 => claim,
             6 => write,
@@ -345,7 +349,7 @@ mod tests {
     struct Holder {
         turn: u32,
         key: LeaseKey,
-        renewed_at: i64,
+        renewed_at: UnixMicros,
         /// The indexes of this holder's events, in the order in which they were stored.
         stored_events: Vec<u64>,
     }
@@ -354,7 +358,7 @@ mod tests {
     #[derive(Default)]
     struct Simulation {
         queue: TurnQueue,
-        now: i64,
+        now: UnixMicros,
         last_stopped_turn: u32,
         /// Whether the queued turns have to wait for the user.
         needs_user: bool,
@@ -379,7 +383,7 @@ mod tests {
                 }
                 Action::Unpause => self.queue.unpause(),
                 Action::RevokeLease => self.queue.revoke_lease(),
-                Action::AdvanceClock(micros) => self.now += micros,
+                Action::AdvanceClock(duration) => self.now = self.now + duration,
                 Action::ExpireNext => self.expire_next()?,
                 Action::Claim { turn_offset, key } => self.claim(turn_offset, key.to_string())?,
                 Action::Write(batch) => self.write(batch)?,
@@ -405,7 +409,7 @@ mod tests {
             let turn = current_turn.saturating_add_signed(turn_offset);
             // A holder generates a new key for each turn.
             let key: LeaseKey = format!("{turn}-{key}").parse().unwrap();
-            match self.queue.claim(turn, &key, LEASE_MICROS, self.now) {
+            match self.queue.claim(turn, &key, LEASE_LENGTH, self.now) {
                 Some(ClaimResult::Acquired) => {
                     prop_assert!(!self.needs_user, "it ran behind an interrupted turn");
                     let earlier_claim = self.claimed_turns.insert(turn, key.clone());
@@ -438,7 +442,7 @@ mod tests {
                 return Ok(());
             };
             prop_assert!(!self.ended_turns.contains(&holder.turn));
-            prop_assert!(self.now < holder.renewed_at + MAX_LEASE_MICROS);
+            prop_assert!(self.now < holder.renewed_at + MAX_LEASE_LENGTH);
             holder.renewed_at = self.now;
 
             // However batches overlap, each event has to be stored exactly once, and in order.
@@ -457,7 +461,7 @@ mod tests {
         /// Ends the remaining turns, by stopping them and waiting for any lease to expire.
         fn drain(&mut self) {
             self.queue.stop();
-            self.now += MAX_LEASE_MICROS;
+            self.now = self.now + MAX_LEASE_LENGTH;
             while let Some((turn, _)) = self.queue.expire_next(self.now) {
                 self.ended_turns.push(turn);
             }
@@ -471,7 +475,8 @@ mod tests {
         fn no_turn_runs_twice_and_each_ends_once_in_order(
             actions in prop::collection::vec(any_action(), 0..200),
         ) {
-            let mut simulation = Simulation { now: 1, ..Simulation::default() };
+            let now = UnixMicros::from_i64(1);
+            let mut simulation = Simulation { now, ..Simulation::default() };
             for action in actions {
                 simulation.apply(action)?;
             }

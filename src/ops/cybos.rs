@@ -12,6 +12,7 @@ use crate::error::{Error, Result};
 use crate::model::access::AccessLevel;
 use crate::model::cybo::{Cybo, ModelChoice};
 use crate::model::name::Name;
+use crate::model::time::UnixMicros;
 use crate::model::{limits, text};
 use crate::store::{Db, decode_text};
 
@@ -123,7 +124,7 @@ pub fn not_found_error(slug: &Name) -> Error {
 pub(super) async fn save(
     db: &mut Db,
     author: &str,
-    updated_at_micros: i64,
+    updated_at: UnixMicros,
     cybo: Cybo,
 ) -> Result<()> {
     let prompt = cybo.prompt();
@@ -147,7 +148,7 @@ pub(super) async fn save(
     .bind(cybo.engine)
     .bind(cybo.soul)
     .bind(author)
-    .bind(updated_at_micros)
+    .bind(updated_at)
     .execute(db)
     .await?;
     Ok(())

@@ -10,12 +10,13 @@ use sqlx::any::AnyRow;
 use sqlx::{AssertSqlSafe, FromRow, Row};
 
 use super::sessions::txn::SessionTxn;
-use super::{LARGE_RESPONSE_TIMEOUT, Op, OpContext, timestamp_from_micros};
+use super::{LARGE_RESPONSE_TIMEOUT, Op, OpContext};
 use crate::error::{Error, Result};
 use crate::model::access::AccessLevel;
 use crate::model::event::Event;
 use crate::model::ids::{FileId, LeaseKey, SessionId};
 use crate::model::limits;
+use crate::model::time::UnixMicros;
 use crate::store::Db;
 
 /// The columns from which a [`FileRow`] is read.
@@ -67,7 +68,7 @@ impl Op for SendFile {
         }
 
         let size = content.0.len() as u64;
-        let sent_at = timestamp_from_micros(txn.now_micros)?;
+        let sent_at = txn.now.to_timestamp()?;
         let file = SentFile { id, session, name, size, sent_at };
         let is_new = insert(&mut db, &file, content).await?;
         if is_new {
@@ -168,7 +169,7 @@ pub(super) async fn insert(
     .bind(&file.session)
     .bind(&file.name)
     .bind(content.len() as i64)
-    .bind(file.sent_at.as_microsecond())
+    .bind(UnixMicros::from(file.sent_at))
     .bind(content)
     .execute(db)
     .await?;
@@ -191,7 +192,7 @@ struct FileRow {
     session: SessionId,
     name: String,
     size: i64,
-    sent_at: i64,
+    sent_at: UnixMicros,
 }
 
 impl FileRow {
@@ -201,7 +202,7 @@ impl FileRow {
             session: self.session,
             name: self.name,
             size: self.size as u64,
-            sent_at: timestamp_from_micros(self.sent_at)?,
+            sent_at: self.sent_at.to_timestamp()?,
         })
     }
 }

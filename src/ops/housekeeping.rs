@@ -38,7 +38,7 @@ async fn delete_expired_rows(store: &Store) -> Result<()> {
     // Accounts use this machine's clock, and workers use the store's.
     let local_now = now_micros();
     let store_now = store.now_micros(&mut db).await?;
-    let worker_cutoff = store_now - WORKER_RETENTION_PERIOD.as_micros() as i64;
+    let worker_cutoff = store_now - WORKER_RETENTION_PERIOD;
     for (sql, cutoff) in [
         ("DELETE FROM tokens WHERE expires_at < $1", local_now),
         ("DELETE FROM devices WHERE expires_at < $1", local_now),

@@ -36,8 +36,9 @@ use crate::error::{Error, Result};
 use crate::model::access::{AccessLevel, Principal};
 use crate::model::ids::LeaseKey;
 use crate::model::session::Lease;
+use crate::model::time::UnixMicros;
 use crate::model::workspace::Caller;
-use crate::store::{Db, Store, damaged_value_error};
+use crate::store::{Db, Store};
 
 /// The value of a `workspace` column that makes a row apply to every workspace of its owner.
 const ALL_WORKSPACES: &str = "";
@@ -152,14 +153,9 @@ fn check_base_digest(base_digest: Option<&str>, stored_digest: &str) -> Result<(
     Ok(())
 }
 
-/// Returns this machine's current time, in microseconds since the Unix epoch.
-fn now_micros() -> i64 {
-    Timestamp::now().as_microsecond()
-}
-
-/// Converts a stored time, in microseconds since the Unix epoch, to a timestamp.
-fn timestamp_from_micros(microseconds: i64) -> Result<Timestamp> {
-    Timestamp::from_microsecond(microseconds).map_err(|error| damaged_value_error("a time", error))
+/// Returns this machine's current time.
+fn now_micros() -> UnixMicros {
+    Timestamp::now().into()
 }
 
 /// Saves a setting of the server in the store, where every replica can read it.

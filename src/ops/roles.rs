@@ -10,6 +10,7 @@ use crate::error::{Error, Result};
 use crate::model::access::AccessLevel;
 use crate::model::name::Name;
 use crate::model::role::Role;
+use crate::model::time::UnixMicros;
 use crate::model::{limits, text};
 use crate::store::{Db, decode_text};
 
@@ -255,7 +256,7 @@ fn parse_names(names: Option<&str>) -> Result<BTreeSet<Name>> {
 pub(super) async fn save(
     db: &mut Db,
     author: &str,
-    updated_at_micros: i64,
+    updated_at: UnixMicros,
     mut role: Role,
 ) -> Result<Role> {
     limits::PROMPT_BYTES.check(role.instructions.len())?;
@@ -269,7 +270,7 @@ pub(super) async fn save(
     .bind(role.name.as_str())
     .bind(&role.instructions)
     .bind(author)
-    .bind(updated_at_micros)
+    .bind(updated_at)
     .execute(&mut *db)
     .await?;
     set_role_skills(db, &role.name, &role.skills).await?;

@@ -1,13 +1,16 @@
 //! Looks up workers and their registrations in the `workers` table.
 
+use std::time::Duration;
+
 use serde::{Deserialize, Serialize};
 use sqlx::any::AnyArguments;
 use sqlx::query::Query;
 use sqlx::{Any, FromRow, Row};
 
-use super::{OpContext, timestamp_from_micros};
+use super::OpContext;
 use crate::error::Result;
 use crate::model::ids::WorkerId;
+use crate::model::time::{UnixMicros, duration_from_micros};
 use crate::model::worker::Worker;
 use crate::store::{Db, decode_json};
 
@@ -35,8 +38,8 @@ impl WorkerEpoch {
 #[derive(FromRow)]
 struct WorkerRow {
     generation: i64,
-    seen_at: i64,
-    live_until: i64,
+    seen_at: UnixMicros,
+    live_until: UnixMicros,
     /// The worker's [`WorkerInfo`] as JSON.
     place: String,
     /// The worker's [`Capabilities`] as JSON.
@@ -44,12 +47,12 @@ struct WorkerRow {
 }
 
 impl WorkerRow {
-    fn into_worker(self, now: i64) -> Result<Worker> {
+    fn into_worker(self, now: UnixMicros) -> Result<Worker> {
         Ok(Worker {
             info: decode_json(&self.place, "a worker's description")?,
             generation: self.generation as u64,
             is_live: self.live_until > now,
-            seen_at: timestamp_from_micros(self.seen_at)?,
+            seen_at: self.seen_at.to_timestamp()?,
             capabilities: decode_json(&self.facts, "a worker's capabilities")?,
         })
     }
@@ -73,20 +76,20 @@ pub async fn find(db: &mut Db, cx: &OpContext<'_>, id: &WorkerId) -> Result<Opti
 }
 
 /// Returns whether the owner has a worker with this id that is live at the time `now`.
-pub async fn is_live(db: &mut Db, owner: &str, id: &WorkerId, now: i64) -> Result<bool> {
+pub async fn is_live(db: &mut Db, owner: &str, id: &WorkerId, now: UnixMicros) -> Result<bool> {
     let sql = "SELECT id FROM workers WHERE owner = $1 AND id = $2 AND live_until > $3";
     let row = sqlx::query(sql).bind(owner).bind(id).bind(now).fetch_optional(db).await?;
     Ok(row.is_some())
 }
 
-/// Returns the length of the worker's leases in microseconds, or `None` if this registration is
-/// not the worker's current one.
-pub async fn lease_micros(
+/// Returns the length of the worker's leases, or `None` if this registration is not the
+/// worker's current one.
+pub async fn lease_length(
     db: &mut Db,
     cx: &OpContext<'_>,
     worker: &WorkerEpoch,
-) -> Result<Option<i64>> {
+) -> Result<Option<Duration>> {
     let sql = "SELECT lease FROM workers WHERE owner = $1 AND id = $2 AND generation = $3";
     let Some(row) = worker.bind_query(sql, cx).fetch_optional(db).await? else { return Ok(None) };
-    Ok(Some(row.try_get("lease")?))
+    Ok(Some(duration_from_micros(row.try_get("lease")?)))
 }

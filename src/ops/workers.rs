@@ -21,6 +21,7 @@ use crate::error::Result;
 use crate::model::access::AccessLevel;
 use crate::model::ids::{InstanceId, WorkerId};
 use crate::model::session::Session;
+use crate::model::time::{UnixMicros, duration_from_micros, duration_to_micros};
 use crate::model::turns::TurnQueue;
 use crate::model::worker::{Capabilities, Worker, WorkerInfo};
 use crate::model::{limits, text};
@@ -31,7 +32,7 @@ pub const LEASE_SECONDS_RANGE: RangeInclusive<u64> = 2..=600;
 const LONG_POLL_TIMEOUT: Duration = Duration::from_secs(20);
 /// The minimum number of polls in the length of one lease. Polls are what keeps a worker live, so
 /// each has to return well before the lease runs out.
-const MIN_POLLS_PER_LEASE: u64 = 3;
+const MIN_POLLS_PER_LEASE: u32 = 3;
 
 /// Registers a worker. This fences the worker's previous registration, and interrupts the turns
 /// that it was running.
@@ -138,10 +139,10 @@ impl RegisterWorker {
 
     /// Inserts or updates the worker's row, and returns its generation. The generation goes up by
     /// one, unless the same process has made the current registration.
-    async fn upsert(&self, db: &mut Db, cx: &OpContext<'_>, now: i64) -> Result<u64> {
+    async fn upsert(&self, db: &mut Db, cx: &OpContext<'_>, now: UnixMicros) -> Result<u64> {
         let lease_seconds =
             self.lease_seconds.clamp(*LEASE_SECONDS_RANGE.start(), *LEASE_SECONDS_RANGE.end());
-        let lease_micros = Duration::from_secs(lease_seconds).as_micros() as i64;
+        let lease_length = Duration::from_secs(lease_seconds);
         let generation: i64 = sqlx::query_scalar(
             "INSERT INTO workers (
                  owner, id, generation, instance, lease, seen_at, live_until, place, facts, manager
@@ -156,9 +157,9 @@ impl RegisterWorker {
         .bind(cx.user)
         .bind(&self.info.id)
         .bind(&self.instance)
-        .bind(lease_micros)
+        .bind(duration_to_micros(lease_length))
         .bind(now)
-        .bind(now + lease_micros)
+        .bind(now + lease_length)
         .bind(serde_json::to_string(&self.info)?)
         .bind(serialize_capabilities(&self.capabilities)?)
         .bind(self.manager_id())
@@ -259,7 +260,7 @@ impl Op for PollAssignments {
         let mut is_first_pass = true;
         loop {
             let mut db = cx.store.read().await?;
-            let row: Option<(i64, i64, i64, String)> = sqlx::query_as(
+            let row: Option<(i64, i64, UnixMicros, String)> = sqlx::query_as(
                 "SELECT generation, lease, live_until, place FROM workers
                  WHERE owner = $1 AND id = $2",
             )
@@ -270,6 +271,7 @@ impl Op for PollAssignments {
             let Some((stored_generation, lease_micros, live_until, info_json)) = row else {
                 return Ok(PollResponse::Unknown);
             };
+            let lease_length = duration_from_micros(lease_micros);
             if self.worker.generation > stored_generation as u64 {
                 return Ok(PollResponse::Unknown);
             }
@@ -287,7 +289,7 @@ impl Op for PollAssignments {
 
             // Only the arrival of a request shows that the worker is alive. On a later pass, the
             // worker may have died while its request was waiting.
-            if is_first_pass && is_heartbeat_due(live_until, lease_micros, now) {
+            if is_first_pass && is_heartbeat_due(live_until, lease_length, now) {
                 let heartbeat =
                     Heartbeat { owner: cx.user.to_owned(), worker: self.worker.clone(), time: now };
                 cx.store.batched(heartbeat).await?;
@@ -297,7 +299,7 @@ impl Op for PollAssignments {
             if assignments_digest(&assignments)? != self.known_digest {
                 return Ok(PollResponse::Assignments(assignments));
             }
-            let max_poll_time = Duration::from_micros(lease_micros as u64 / MIN_POLLS_PER_LEASE);
+            let max_poll_time = lease_length / MIN_POLLS_PER_LEASE;
             let deadline = started + LONG_POLL_TIMEOUT.min(max_poll_time);
             let was_woken = listener.wait_with_jitter(deadline).await;
             if !was_woken {
@@ -311,9 +313,9 @@ impl Op for PollAssignments {
 
 /// Returns whether more than a quarter of a lease has passed since the worker was last recorded as
 /// live. Until then, a poll needs no write.
-fn is_heartbeat_due(live_until: i64, lease_micros: i64, now: i64) -> bool {
-    let micros_left = live_until - now;
-    micros_left < lease_micros * 3 / 4
+fn is_heartbeat_due(live_until: UnixMicros, lease_length: Duration, now: UnixMicros) -> bool {
+    let time_left = live_until.saturating_duration_since(now);
+    time_left < lease_length * 3 / 4
 }
 
 /// Lists the user's workers, including those that are offline.
@@ -389,8 +391,8 @@ impl ReplacementWorker {
 struct Heartbeat {
     owner: String,
     worker: WorkerEpoch,
-    /// When the worker was seen, in microseconds by the store's clock.
-    time: i64,
+    /// When the worker was seen, by the store's clock.
+    time: UnixMicros,
 }
 
 impl BatchedQuery for Heartbeat {

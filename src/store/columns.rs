@@ -1,6 +1,7 @@
 //! Inserts and updates rows whose columns are chosen at run time, such as only those that changed.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use sqlx::any::AnyArguments;
 use sqlx::query::Query;
@@ -8,6 +9,7 @@ use sqlx::{Any, AssertSqlSafe};
 
 use super::{Db, bulk_query};
 use crate::error::Result;
+use crate::model::time::{UnixMicros, duration_to_micros};
 
 /// The value of one column. `None` is SQL's `NULL`, which PostgreSQL needs to know the type of.
 #[derive(Debug, Clone, PartialEq)]
@@ -107,6 +109,25 @@ impl From<Option<u64>> for SqlValue {
 impl From<u64> for SqlValue {
     fn from(integer: u64) -> Self {
         Some(integer).into()
+    }
+}
+
+impl From<Option<UnixMicros>> for SqlValue {
+    fn from(time: Option<UnixMicros>) -> Self {
+        Self::Integer(time.map(UnixMicros::as_i64))
+    }
+}
+
+impl From<UnixMicros> for SqlValue {
+    fn from(time: UnixMicros) -> Self {
+        Some(time).into()
+    }
+}
+
+impl From<Duration> for SqlValue {
+    /// A duration is stored as a number of microseconds.
+    fn from(duration: Duration) -> Self {
+        Self::Integer(Some(duration_to_micros(duration)))
     }
 }
 

@@ -6,7 +6,7 @@ use std::str::FromStr;
 
 use serde::de::DeserializeOwned;
 
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::{Result, damaged_value_error};
 
 /// Decodes JSON from a column. `subject` names the value in the error, as in "a worker's settings".
 pub fn decode_json<T: DeserializeOwned>(json: &str, subject: impl Display) -> Result<T> {
@@ -21,20 +21,10 @@ where
     text.parse().map_err(|error| damaged_value_error(subject, error))
 }
 
-/// Returns the error for a stored value that cannot be decoded. The message leaves out `source`,
-/// which may quote the value.
-pub fn damaged_value_error(
-    subject: impl Display,
-    source: impl StdError + Send + Sync + 'static,
-) -> Error {
-    Error::new(ErrorKind::Damaged, format!("the store's copy of {subject} is damaged"))
-        .hint("run `cyborgy doctor` to check the store")
-        .with_source(source)
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::error::ErrorKind;
     use crate::model::name::Name;
 
     #[test]

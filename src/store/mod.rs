@@ -27,12 +27,13 @@ use self::batch::BatchQueues;
 pub use self::batch::BatchedQuery;
 pub use self::bulk::bulk_query;
 pub use self::columns::{Columns, SqlValue, insert_row, update_by_id};
-pub use self::decode::{damaged_value_error, decode_json, decode_text};
+pub use self::decode::{decode_json, decode_text};
 pub use self::lease_lock::LeaseLock;
 pub use self::notify::Listener;
 use self::notify::Waiters;
 pub use self::vault::SecretKey;
 use crate::error::{Error, ErrorKind, Result};
+use crate::model::time::UnixMicros;
 
 /// A connection to either kind of database. A [`Transaction`] dereferences to one.
 pub type Db = AnyConnection;
@@ -202,9 +203,8 @@ impl Store {
         Ok(self.writers.begin_with(self.database.dialect().begin_write).await?)
     }
 
-    /// Returns the database's time in microseconds since the Unix epoch. Unlike the local clock, it
-    /// is the same for every replica.
-    pub async fn now_micros(&self, db: &mut Db) -> Result<i64> {
+    /// Returns the database's time. Unlike the local clock, it is the same for every replica.
+    pub async fn now_micros(&self, db: &mut Db) -> Result<UnixMicros> {
         Ok(sqlx::query_scalar(self.database.dialect().select_now).fetch_one(db).await?)
     }
 

@@ -8,6 +8,7 @@ use crate::error::Error;
 use crate::model::ids::{
     FileId, InstanceId, JobId, LeaseKey, SessionId, TunnelId, TurnId, WorkerId,
 };
+use crate::model::time::UnixMicros;
 
 type Arguments = <Any as Database>::ArgumentBuffer;
 type TypeInfo = <Any as Database>::TypeInfo;
@@ -38,3 +39,25 @@ macro_rules! store_as_text {
 }
 
 store_as_text!(FileId, InstanceId, JobId, LeaseKey, SessionId, TunnelId, TurnId, WorkerId);
+
+impl Type<Any> for UnixMicros {
+    fn type_info() -> TypeInfo {
+        <i64 as Type<Any>>::type_info()
+    }
+
+    fn compatible(column_type: &TypeInfo) -> bool {
+        <i64 as Type<Any>>::compatible(column_type)
+    }
+}
+
+impl Encode<'_, Any> for UnixMicros {
+    fn encode_by_ref(&self, arguments: &mut Arguments) -> Result<IsNull, BoxDynError> {
+        <i64 as Encode<Any>>::encode(self.as_i64(), arguments)
+    }
+}
+
+impl<'r> Decode<'r, Any> for UnixMicros {
+    fn decode(value: ValueRef<'r>) -> Result<Self, BoxDynError> {
+        <i64 as Decode<Any>>::decode(value).map(Self::from_i64)
+    }
+}

@@ -2,10 +2,12 @@
 
 use std::fmt;
 
+use jiff::Timestamp;
 use semver::Version;
 use serde::{Deserialize, Serialize};
 
 use crate::model::release_target::PinnedRelease;
+use crate::model::time::timestamp_as_millis;
 
 /// A version of the program that a worker can run.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -76,7 +78,7 @@ impl ManagerState {
     }
 
     /// Shortens every quarantine that would last beyond `deadline`.
-    pub fn end_quarantines_by(&mut self, deadline: i64) {
+    pub fn end_quarantines_by(&mut self, deadline: Timestamp) {
         for entry in &mut self.quarantine {
             entry.retry_at = entry.retry_at.min(deadline);
         }
@@ -91,6 +93,7 @@ pub struct QuarantinedRuntime {
     pub reason: String,
     /// The number of times that the runtime has been quarantined.
     pub failures: u32,
-    /// The Unix time, in milliseconds, from which the runtime may be tried again.
-    pub retry_at: i64,
+    /// The time from which the runtime may be tried again.
+    #[serde(with = "timestamp_as_millis")]
+    pub retry_at: Timestamp,
 }

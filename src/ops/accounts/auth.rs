@@ -1,9 +1,9 @@
 //! Authenticates a user by a token, a password or a password link.
 
 use std::collections::{BTreeSet, HashMap};
+use std::time::Duration;
 
 use argon2::{Argon2, PasswordHasher, PasswordVerifier};
-use jiff::SignedDuration;
 use sqlx::{FromRow, Row};
 use tokio::sync::Semaphore;
 
@@ -20,7 +20,7 @@ use crate::ops::{now_micros, set_server_setting, tombstones};
 use crate::store::{BatchedQuery, Db, Store, bulk_query};
 
 /// The time for which a browser stays signed in.
-pub const BROWSER_TOKEN_LIFETIME: SignedDuration = SignedDuration::from_hours(30 * 24);
+pub const BROWSER_TOKEN_LIFETIME: Duration = Duration::from_hours(30 * 24);
 /// The length of the shortest password that a user may choose.
 pub const MIN_PASSWORD_CHARS: usize = 10;
 /// The number of sign-in attempts that are allowed for one user name in each throttle window.

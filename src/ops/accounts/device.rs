@@ -1,23 +1,25 @@
 //! Stores the state of the OAuth device flow (RFC 8628), in which a terminal requests a login and
 //! its user approves the request in a browser.
 
-use jiff::SignedDuration;
+use std::time::Duration;
+
 use sqlx::FromRow;
 
 use super::throttle::{throttle, throttle_peer};
-use super::{TokenKind, begin_authenticated_write, issue_token, micros_from_now};
+use super::{TokenKind, begin_authenticated_write, issue_token};
 use crate::error::{Error, Result};
 use crate::model::access::{Principal, TokenGrant};
 use crate::model::text;
+use crate::model::time::UnixMicros;
 use crate::ops::now_micros;
 use crate::ops::secret::{hash_secret, new_secret};
 use crate::store::Store;
 use crate::sys;
 
 /// The time after which a login request and its codes expire.
-pub const CODE_LIFETIME: SignedDuration = SignedDuration::from_mins(15);
+pub const CODE_LIFETIME: Duration = Duration::from_mins(15);
 /// The time that a terminal is told to wait between polls.
-pub const POLL_INTERVAL: SignedDuration = SignedDuration::from_secs(1);
+pub const POLL_INTERVAL: Duration = Duration::from_secs(1);
 /// The letters that user codes are made of. There are no vowels, so that no code is a word, and no
 /// letters that look like digits.
 const USER_CODE_ALPHABET: &[u8; 16] = b"CDFGHJKLMNPRTVWX";
@@ -53,7 +55,7 @@ pub enum DevicePoll {
 struct LoginRequest {
     /// The name that the device gave for itself.
     name: String,
-    polled_at: i64,
+    polled_at: UnixMicros,
     /// The user who approved or denied the request, if anyone has.
     decided_by: Option<String>,
     is_approved: i64,
@@ -77,7 +79,7 @@ pub async fn begin(store: &Store, device_name: &str, peer: &str) -> Result<Devic
     .bind(hash_secret(&device_code))
     .bind(&user_code)
     .bind(&*device_name)
-    .bind(micros_from_now(CODE_LIFETIME))
+    .bind(now_micros() + CODE_LIFETIME)
     .execute(&mut *db)
     .await?;
     db.commit().await?;
@@ -163,7 +165,7 @@ pub async fn poll(store: &Store, device_code: &str) -> Result<DevicePoll> {
     let Some(request) = select_request().fetch_optional(store.read_pool()).await? else {
         return Ok(DevicePoll::Expired);
     };
-    let half_an_interval_ago = micros_from_now(-POLL_INTERVAL / 2);
+    let half_an_interval_ago = now_micros() - POLL_INTERVAL / 2;
     if request.decided_by.is_none() && request.polled_at > half_an_interval_ago {
         return Ok(DevicePoll::SlowDown);
     }

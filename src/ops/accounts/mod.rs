@@ -10,7 +10,8 @@ mod throttle;
 pub mod tokens;
 pub mod users;
 
-use jiff::SignedDuration;
+use std::time::Duration;
+
 use serde::{Deserialize, Serialize};
 use strum::{EnumString, IntoStaticStr};
 
@@ -51,12 +52,6 @@ pub(super) fn token_id(digest: &str) -> String {
     digest.chars().take(TOKEN_ID_CHARS).collect()
 }
 
-/// Returns the Unix time, in microseconds, that is `offset` from now.
-fn micros_from_now(offset: SignedDuration) -> i64 {
-    let offset_micros = i64::try_from(offset.as_micros()).unwrap_or(i64::MAX);
-    now_micros().saturating_add(offset_micros)
-}
-
 /// Begins a write transaction for a request that grants someone access.
 ///
 /// The principal's token is checked again inside the transaction. Otherwise, a request that raced
@@ -87,7 +82,7 @@ async fn issue_token(
     kind: TokenKind,
     name: &str,
     grant: &TokenGrant,
-    lifetime: Option<SignedDuration>,
+    lifetime: Option<Duration>,
 ) -> Result<String> {
     let secret = new_secret()?;
 
@@ -100,7 +95,7 @@ async fn issue_token(
         workspace: grant.workspace.clone(),
         role: grant.role.as_ref().map(Name::to_string),
         created_at: now_micros(),
-        expires_at: lifetime.map(micros_from_now),
+        expires_at: lifetime.map(|lifetime| now_micros() + lifetime),
     };
     token.insert(db).await?;
     Ok(secret)

@@ -2,15 +2,14 @@
 //!
 //! The counts are kept in the store, so that all replicas of the server share them.
 
-use jiff::SignedDuration;
+use std::time::Duration;
 
-use super::micros_from_now;
 use crate::error::{Error, ErrorKind, Result};
 use crate::ops::now_micros;
 use crate::store::Store;
 
 /// The time from a subject's first attempt until its count is reset.
-const THROTTLE_WINDOW_MINUTES: i64 = 15;
+const THROTTLE_WINDOW_MINUTES: u64 = 15;
 /// The number of attempts that one network address may make in each window. The limit is high
 /// because a whole office can share one address.
 const MAX_ATTEMPTS_PER_PEER: i64 = 200;
@@ -55,7 +54,7 @@ async fn record_attempt(store: &Store, subject: &str) -> Result<i64> {
         .bind(now_micros())
         .execute(&mut *db)
         .await?;
-    let window_end = micros_from_now(SignedDuration::from_mins(THROTTLE_WINDOW_MINUTES));
+    let window_end = now_micros() + Duration::from_mins(THROTTLE_WINDOW_MINUTES);
     let count = sqlx::query_scalar(
         "INSERT INTO attempts (subject, count, expires_at) VALUES ($1, 1, $2)
          ON CONFLICT (subject) DO UPDATE SET count = attempts.count + 1 RETURNING count",

@@ -1,6 +1,8 @@
 //! Defines the operations with which users create, list and revoke their own tokens.
 
-use jiff::{SignedDuration, Timestamp};
+use std::time::Duration;
+
+use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use sqlx::FromRow;
 
@@ -8,8 +10,9 @@ use super::{TokenKind, issue_token, token_id};
 use crate::error::{Error, Result};
 use crate::model::access::{self, AccessLevel, Principal, TokenGrant};
 use crate::model::name::Name;
+use crate::model::time::UnixMicros;
 use crate::ops::secret::hash_secret;
-use crate::ops::{Op, OpContext, now_micros, roles, timestamp_from_micros, tombstones};
+use crate::ops::{Op, OpContext, now_micros, roles, tombstones};
 use crate::store::{Db, Store, decode_text};
 
 /// The longest lifetime that can be requested for a token that expires.
@@ -29,7 +32,7 @@ pub struct Token {
     pub expires_at: Option<Timestamp>,
 }
 
-/// A row of the `tokens` table. Its times are in microseconds since the Unix epoch.
+/// A row of the `tokens` table.
 #[derive(Debug, FromRow, Serialize, Deserialize)]
 pub struct TokenRow {
     /// The hash of the token's secret. The secret itself is never stored.
@@ -40,8 +43,8 @@ pub struct TokenRow {
     pub is_full: i64,
     pub workspace: Option<String>,
     pub role: Option<String>,
-    pub created_at: i64,
-    pub expires_at: Option<i64>,
+    pub created_at: UnixMicros,
+    pub expires_at: Option<UnixMicros>,
 }
 
 impl TokenRow {
@@ -77,8 +80,8 @@ impl TokenRow {
                 workspace: self.workspace,
                 role: self.role.map(|role| decode_text(&role, "a token's role")).transpose()?,
             },
-            created_at: timestamp_from_micros(self.created_at)?,
-            expires_at: self.expires_at.map(timestamp_from_micros).transpose()?,
+            created_at: self.created_at.to_timestamp()?,
+            expires_at: self.expires_at.map(UnixMicros::to_timestamp).transpose()?,
         })
     }
 }
@@ -140,7 +143,7 @@ impl Op for CreateToken {
                 .hint(format!("choose another name, or run `cyborgy tokens revoke {name}`")));
         }
 
-        let lifetime = days.map(|days| SignedDuration::from_hours(24 * i64::from(days)));
+        let lifetime = days.map(|days| Duration::from_hours(24 * u64::from(days)));
         let secret =
             issue_token(&mut db, cx.user, TokenKind::Created, name.as_str(), &grant, lifetime)
                 .await?;

@@ -1,6 +1,7 @@
 //! Defines the operations with which a server's owners invite, reset, list and remove users.
 
-use jiff::SignedDuration;
+use std::time::Duration;
+
 use serde::{Deserialize, Serialize};
 use sqlx::FromRow;
 
@@ -9,11 +10,12 @@ use crate::error::{Error, Result};
 use crate::model::access::{AccessLevel, TokenGrant};
 use crate::model::name::Name;
 use crate::model::text;
+use crate::model::time::UnixMicros;
 use crate::ops::{Op, OpContext, now_micros, sessions, tombstones};
 use crate::store::Db;
 
 /// The number of days for which a [`PasswordLink`] is valid.
-pub const LINK_LIFETIME_DAYS: i64 = 7;
+pub const LINK_LIFETIME_DAYS: u64 = 7;
 
 /// The description of a user that is shown to the server's owners.
 #[derive(Debug, Serialize, Deserialize)]
@@ -43,8 +45,8 @@ pub struct UserRow {
     pub is_owner: i64,
     /// The hash of the user's password, if they have one.
     pub password: Option<String>,
-    /// The time at which the user was removed, in microseconds since the Unix epoch.
-    pub removed_at: Option<i64>,
+    /// The time at which the user was removed.
+    pub removed_at: Option<UnixMicros>,
 }
 
 impl UserRow {
@@ -211,7 +213,7 @@ async fn revoke_all_access(db: &mut Db, name: &str) -> Result<()> {
 /// Issues a token with which the user can set a password once, and returns the link that holds it.
 pub(super) async fn create_password_link(db: &mut Db, name: &str) -> Result<PasswordLink> {
     let grant = TokenGrant::default();
-    let lifetime = SignedDuration::from_hours(24 * LINK_LIFETIME_DAYS);
+    let lifetime = Duration::from_hours(24 * LINK_LIFETIME_DAYS);
     let secret =
         issue_token(db, name, TokenKind::Link, "sign-in link", &grant, Some(lifetime)).await?;
     let server = sqlx::query_scalar("SELECT value FROM server_facts WHERE name = 'address'")

@@ -2,18 +2,21 @@
 //!
 //! The log holds neither inputs nor responses, because they may be private.
 
-use jiff::{SignedDuration, Timestamp};
+use std::time::Duration;
+
+use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use crate::error::Result;
 use crate::model::access::AccessLevel;
 use crate::model::ids::SessionId;
 use crate::model::name::Name;
+use crate::model::time::UnixMicros;
 use crate::ops::{Op, OpContext, now_micros};
 use crate::store::{Db, decode_json};
 
 /// The length of time for which a call stays in the log.
-const RETENTION_PERIOD: SignedDuration = SignedDuration::from_hours(90 * 24);
+const RETENTION_PERIOD: Duration = Duration::from_hours(90 * 24);
 
 /// The log entry for one call to an extension API.
 #[derive(Debug, Serialize, Deserialize)]
@@ -62,7 +65,7 @@ impl Op for ListApiCalls {
 
 /// Deletes the records that are past the retention period.
 pub async fn purge_old_calls(db: &mut Db) -> Result<()> {
-    let cutoff = now_micros() - RETENTION_PERIOD.as_micros() as i64;
+    let cutoff = now_micros() - RETENTION_PERIOD;
     sqlx::query("DELETE FROM api_calls WHERE called_at < $1").bind(cutoff).execute(db).await?;
     Ok(())
 }
@@ -70,7 +73,7 @@ pub async fn purge_old_calls(db: &mut Db) -> Result<()> {
 /// Inserts or updates a record, and deletes the records that are past the retention period.
 pub async fn save(cx: &OpContext<'_>, record: &ApiCallRecord) -> Result<()> {
     let mut db = cx.store.write().await?;
-    let called_at = record.called_at.as_microsecond();
+    let called_at = UnixMicros::from(record.called_at);
     purge_old_calls(&mut db).await?;
     sqlx::query(
         "INSERT INTO api_calls (id, owner, called_at, record) VALUES ($1, $2, $3, $4)

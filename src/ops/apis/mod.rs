@@ -23,6 +23,7 @@ use super::{Op, OpContext, now_micros};
 use crate::error::{Error, Result};
 use crate::model::access::AccessLevel;
 use crate::model::name::Name;
+use crate::model::time::UnixMicros;
 use crate::model::{limits, text};
 use crate::openapi::{self, ApiOperation};
 use crate::store::search::{self, Partition};
@@ -40,8 +41,8 @@ pub struct ApiRow {
     pub sealed: Option<String>,
     /// The number of operations that the API has.
     pub operations: i64,
-    /// The time of the last change, in microseconds since the Unix epoch.
-    pub updated_at: i64,
+    /// The time of the last change.
+    pub updated_at: UnixMicros,
 }
 
 /// The description of an API that is shown to a caller. It does not include the credential.

@@ -16,14 +16,14 @@ use crate::model::memory::Memory;
 use crate::model::name::Name;
 use crate::model::role::Role;
 use crate::model::session::{Session, StoredEvent};
+use crate::model::time::UnixMicros;
 use crate::model::turns::TurnQueue;
 use crate::openapi::ApiOperation;
 use crate::ops::accounts::users;
 use crate::ops::files::{self, FileContent, SentFile};
 use crate::ops::sessions::table as sessions;
 use crate::ops::{
-    ALL_WORKSPACES, Op, OpContext, apis, cybos, memory, roles, sharing, skills,
-    timestamp_from_micros, tombstones,
+    ALL_WORKSPACES, Op, OpContext, apis, cybos, memory, roles, sharing, skills, tombstones,
 };
 use crate::store::Db;
 
@@ -191,7 +191,7 @@ impl Importer<'_> {
                 }
                 let author = self.resolve_author(Some(author));
                 // The conversion rejects a time that is out of range, which could not be read back.
-                let created_at = timestamp_from_micros(created_at)?.as_microsecond();
+                created_at.to_timestamp()?;
                 let is_new =
                     skills::restore(db, &name, &files, &author, created_at, current).await?;
                 Ok(RecordOutcome::added_if(is_new))
@@ -312,15 +312,15 @@ impl Importer<'_> {
         }
 
         let event_json = serde_json::to_string(&entry.event)?;
-        let time_micros = entry.time.as_microsecond();
-        let stored: Option<(String, i64)> =
+        let time = UnixMicros::from(entry.time);
+        let stored: Option<(String, UnixMicros)> =
             sqlx::query_as("SELECT event, time FROM events WHERE session = $1 AND number = $2")
                 .bind(session_id)
                 .bind(entry.number as i64)
                 .fetch_optional(&mut *db)
                 .await?;
-        if let Some((stored_json, stored_time_micros)) = stored {
-            if stored_json == event_json && stored_time_micros == time_micros {
+        if let Some((stored_json, stored_time)) = stored {
+            if stored_json == event_json && stored_time == time {
                 return Ok(RecordOutcome::AlreadyPresent);
             }
             return Ok(session_conflict(session_id));
@@ -332,7 +332,7 @@ impl Importer<'_> {
         .bind(session_id)
         .bind(entry.number as i64)
         .bind(i64::from(entry.turn))
-        .bind(time_micros)
+        .bind(time)
         .bind(event_json)
         .execute(db)
         .await?;
@@ -377,7 +377,7 @@ impl Importer<'_> {
         &self,
         db: &mut Db,
         mut role: Role,
-        updated_at: i64,
+        updated_at: UnixMicros,
     ) -> Result<RecordOutcome> {
         // A role keeps an API grant only with direct access to the store, and only if the API
         // exists. Granting an API is reserved for owners, and only a dump of a whole store includes
@@ -400,7 +400,12 @@ impl Importer<'_> {
         Ok(RecordOutcome::Added)
     }
 
-    async fn add_cybo(&self, db: &mut Db, cybo: Cybo, updated_at: i64) -> Result<RecordOutcome> {
+    async fn add_cybo(
+        &self,
+        db: &mut Db,
+        cybo: Cybo,
+        updated_at: UnixMicros,
+    ) -> Result<RecordOutcome> {
         if let Some(stored) = cybos::find(db, &cybo.slug).await? {
             if stored.eq_ignoring_author(&cybo) {
                 return Ok(RecordOutcome::AlreadyPresent);

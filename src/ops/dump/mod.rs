@@ -28,13 +28,14 @@ use crate::model::name::Name;
 use crate::model::role::Role;
 use crate::model::session::{Session, StoredEvent};
 use crate::model::skill::SkillFiles;
+use crate::model::time::UnixMicros;
 use crate::model::turns::TurnQueue;
 use crate::openapi::ApiOperation;
 
 /// One record of a dump.
 ///
 /// The variants are listed in the order in which they appear in a dump, so that no record comes
-/// before one that it refers to. Integer times are in microseconds since the Unix epoch.
+/// before one that it refers to.
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum DumpRecord {
@@ -46,7 +47,7 @@ pub enum DumpRecord {
     Skill {
         name: Name,
         author: String,
-        created_at: i64,
+        created_at: UnixMicros,
         /// The id of the skill's current version, which may be this one.
         latest: String,
         /// The details of the current version. They are present only in the record of that version.
@@ -56,9 +57,9 @@ pub enum DumpRecord {
     /// An extension API. Its credential stays encrypted.
     Api { api: apis::ApiRow, operations: Vec<ApiOperation> },
     /// A role.
-    Role { role: Role, updated_at: i64 },
+    Role { role: Role, updated_at: UnixMicros },
     /// A stored cybo.
-    Cybo { cybo: Cybo, updated_at: i64 },
+    Cybo { cybo: Cybo, updated_at: UnixMicros },
     /// A skill that a user has enabled.
     EnabledSkill(WorkspaceSetting),
     /// A role that a user has assigned to a workspace.

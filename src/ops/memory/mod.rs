@@ -11,12 +11,13 @@ use serde::{Deserialize, Serialize};
 
 pub(super) use self::restore::restore_from_dump;
 pub(super) use self::table::{MemoryRow, has_expired, list, move_workspace, purge_expired};
-use super::{ERASE_TIMEOUT, Op, OpContext, now_micros, timestamp_from_micros, tombstones};
+use super::{ERASE_TIMEOUT, Op, OpContext, now_micros, tombstones};
 use crate::error::{Error, ErrorKind, Result};
 use crate::model::access::AccessLevel;
 use crate::model::limits;
 use crate::model::mask::Secrets;
 use crate::model::memory::{Memory, MemoryScope, NewNote};
+use crate::model::time::UnixMicros;
 use crate::store::{Db, EraseMode, search};
 use crate::sys;
 
@@ -101,16 +102,16 @@ fn check_pin_permission(cx: &OpContext<'_>, is_pinned: bool) -> Result<()> {
 }
 
 /// Turns a note into a memory that has a new id and the caller as its author.
-fn new_memory(note: NewNote, cx: &OpContext<'_>, created_at_micros: i64) -> Result<Memory> {
+fn new_memory(note: NewNote, cx: &OpContext<'_>, created_at: UnixMicros) -> Result<Memory> {
     Ok(Memory {
-        id: generate_id(created_at_micros)?,
+        id: generate_id(created_at)?,
         text: note.text,
         scope: note.scope.unwrap_or_default(),
         tags: note.tags,
         pinned: note.pinned,
         author: cx.user.to_owned(),
         agent: cx.caller.agent.clone(),
-        created_at: timestamp_from_micros(created_at_micros)?,
+        created_at: created_at.to_timestamp()?,
         forgotten_at: None,
         replaced_by: None,
     })
@@ -119,10 +120,11 @@ fn new_memory(note: NewNote, cx: &OpContext<'_>, created_at_micros: i64) -> Resu
 /// Generates the id of a memory, which is its creation time followed by a random suffix, in hex.
 ///
 /// Ids therefore sort by age, which lets a search rank the newer of two equal matches first.
-fn generate_id(created_at_micros: i64) -> Result<String> {
+fn generate_id(created_at: UnixMicros) -> Result<String> {
     let suffix_count = 16_u32.pow(ID_SUFFIX_DIGITS as u32);
     let suffix = sys::random_u32()? % suffix_count;
-    Ok(format!("{created_at_micros:0ID_TIME_DIGITS$x}{suffix:0ID_SUFFIX_DIGITS$x}"))
+    let micros = created_at.as_i64();
+    Ok(format!("{micros:0ID_TIME_DIGITS$x}{suffix:0ID_SUFFIX_DIGITS$x}"))
 }
 
 /// Inserts a memory, or merges it into an existing memory that has the same text and scope.
@@ -201,9 +203,11 @@ impl Op for RememberAll {
         // Each note is dated one microsecond after the previous one, so that the ids are distinct
         // and sort in the order of the notes.
         let mut memories = Vec::with_capacity(self.notes.len());
-        for (note, created_at_micros) in self.notes.into_iter().zip(now_micros()..) {
+        let mut created_at = now_micros();
+        for note in self.notes {
             let note = prepare_note(note, cx)?;
-            memories.push(new_memory(note, cx, created_at_micros)?);
+            memories.push(new_memory(note, cx, created_at)?);
+            created_at = created_at + Duration::from_micros(1);
         }
 
         // The new texts are inserted in bulk. The others have to be checked one at a time.

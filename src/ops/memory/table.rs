@@ -12,9 +12,10 @@ use sqlx::{Any, FromRow, Row};
 use super::ListMemories;
 use crate::error::{Error, ErrorKind, Result};
 use crate::model::memory::{Memory, MemoryScope, RESTORE_WINDOW};
+use crate::model::time::UnixMicros;
 use crate::model::{limits, text};
 use crate::ops::sharing::sharers;
-use crate::ops::{ALL_WORKSPACES, OpContext, now_micros, timestamp_from_micros};
+use crate::ops::{ALL_WORKSPACES, OpContext, now_micros};
 use crate::store::search::{self, Partition};
 use crate::store::{Db, bulk_query, decode_json};
 
@@ -23,7 +24,7 @@ const ALL_SCOPES: [MemoryScope; 2] = [MemoryScope::Workspace, MemoryScope::User]
 /// The length at which an unknown id is truncated when an error repeats it.
 const MAX_SHOWN_ID_CHARS: usize = 40;
 
-/// A row of the `memories` table. Its times are in microseconds since the Unix epoch.
+/// A row of the `memories` table.
 #[derive(FromRow)]
 pub struct MemoryRow {
     id: String,
@@ -35,8 +36,8 @@ pub struct MemoryRow {
     tags: String,
     pinned: i64,
     agent: Option<String>,
-    created_at: i64,
-    forgotten_at: Option<i64>,
+    created_at: UnixMicros,
+    forgotten_at: Option<UnixMicros>,
     replaced_by: Option<String>,
 }
 
@@ -57,8 +58,8 @@ impl MemoryRow {
             pinned: self.pinned != 0,
             author: self.owner,
             agent: self.agent,
-            created_at: timestamp_from_micros(self.created_at)?,
-            forgotten_at: self.forgotten_at.map(timestamp_from_micros).transpose()?,
+            created_at: self.created_at.to_timestamp()?,
+            forgotten_at: self.forgotten_at.map(UnixMicros::to_timestamp).transpose()?,
             replaced_by: self.replaced_by,
         })
     }
@@ -110,7 +111,7 @@ pub async fn find(db: &mut Db, cx: &OpContext<'_>, id: &str) -> Result<Option<Me
     .bind(id)
     .bind(cx.user)
     .bind(cx.workspace())
-    .bind(restore_cutoff_micros())
+    .bind(restore_cutoff())
     .bind(readable_workspace(cx, MemoryScope::User));
     Ok(fetch_memories(db, query).await?.pop())
 }
@@ -225,7 +226,7 @@ async fn list_for_owner(
     .bind(workspaces[0])
     .bind(workspaces[1])
     .bind(i64::from(filter.forgotten))
-    .bind(restore_cutoff_micros())
+    .bind(restore_cutoff())
     .bind(limit)
     .bind(max_pinned);
     fetch_memories(db, query).await
@@ -245,8 +246,8 @@ pub async fn insert(db: &mut Db, cx: &OpContext<'_>, memories: &[Memory]) -> Res
             .bind(serde_json::json!(memory.tags).to_string())
             .bind(i64::from(memory.pinned))
             .bind(&memory.agent)
-            .bind(memory.created_at.as_microsecond())
-            .bind(memory.forgotten_at.map(|time| time.as_microsecond()))
+            .bind(UnixMicros::from(memory.created_at))
+            .bind(memory.forgotten_at.map(UnixMicros::from))
             .bind(&memory.replaced_by)
     })
     .await?;
@@ -355,7 +356,7 @@ pub async fn move_workspace(db: &mut Db, cx: &OpContext<'_>, source_workspace: &
     for mut memory in fetch_memories(db, duplicates_query).await? {
         let merged = merge_into_duplicate(db, cx, &memory).await?;
         memory.replaced_by = merged.map(|merged| merged.id);
-        memory.forgotten_at = Some(timestamp_from_micros(now_micros())?);
+        memory.forgotten_at = Some(now_micros().to_timestamp()?);
         save(db, cx, &memory).await?;
     }
 
@@ -380,7 +381,7 @@ pub async fn was_forgotten(db: &mut Db, cx: &OpContext<'_>, memory: &Memory) -> 
     .bind(cx.user)
     .bind(workspace_for_scope(cx, memory.scope))
     .bind(text_digest(memory))
-    .bind(restore_cutoff_micros())
+    .bind(restore_cutoff())
     .fetch_optional(db)
     .await?;
     Ok(row.is_some())
@@ -389,7 +390,7 @@ pub async fn was_forgotten(db: &mut Db, cx: &OpContext<'_>, memory: &Memory) -> 
 /// Deletes the forgotten memories of all users that can no longer be restored.
 pub async fn purge_expired(db: &mut Db) -> Result<()> {
     sqlx::query("DELETE FROM memories WHERE forgotten_at < $1")
-        .bind(restore_cutoff_micros())
+        .bind(restore_cutoff())
         .execute(db)
         .await?;
     Ok(())
@@ -432,11 +433,11 @@ fn text_digest(memory: &Memory) -> String {
 
 /// Returns whether a memory was forgotten too long ago to be restored.
 pub fn has_expired(memory: &Memory) -> bool {
-    memory.forgotten_at.is_some_and(|time| time.as_microsecond() < restore_cutoff_micros())
+    memory.forgotten_at.is_some_and(|time| UnixMicros::from(time) < restore_cutoff())
 }
 
 /// Returns the start of the restore window. A memory that was forgotten before this time can no
 /// longer be restored.
-fn restore_cutoff_micros() -> i64 {
-    now_micros() - RESTORE_WINDOW.as_micros() as i64
+fn restore_cutoff() -> UnixMicros {
+    now_micros() - RESTORE_WINDOW
 }

@@ -10,8 +10,9 @@ use crate::error::Result;
 use crate::model::access::AccessLevel;
 use crate::model::ids::SessionId;
 use crate::model::session::{self, Lease};
+use crate::model::time::UnixMicros;
 use crate::model::{limits, text};
-use crate::ops::{Op, OpContext, timestamp_from_micros};
+use crate::ops::{Op, OpContext};
 
 /// Replaces the stored diff of a session. Only the holder of the session's lease may do this.
 #[derive(Clone, Serialize, Deserialize)]
@@ -42,7 +43,7 @@ impl Op for SaveDiff {
         )
         .bind(&self.lease.session)
         .bind(self.diff)
-        .bind(txn.now_micros)
+        .bind(txn.now)
         .execute(&mut *db)
         .await?;
         txn.commit(db, cx.store).await?;
@@ -62,7 +63,7 @@ impl Op for GetDiff {
     type Output = Option<(String, Timestamp)>;
 
     async fn run(self, cx: &OpContext<'_>) -> Result<Self::Output> {
-        let row: Option<(String, i64)> = sqlx::query_as(
+        let row: Option<(String, UnixMicros)> = sqlx::query_as(
             "SELECT diff, taken_at FROM diffs JOIN sessions ON id = diffs.session
              WHERE owner = $1 AND id = $2",
         )
@@ -71,6 +72,6 @@ impl Op for GetDiff {
         .fetch_optional(cx.store.read_pool())
         .await?;
         let Some((diff, taken_at)) = row else { return Ok(None) };
-        Ok(Some((diff, timestamp_from_micros(taken_at)?)))
+        Ok(Some((diff, taken_at.to_timestamp()?)))
     }
 }

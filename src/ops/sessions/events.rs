@@ -18,7 +18,8 @@ use crate::error::{Error, Result};
 use crate::model::access::AccessLevel;
 use crate::model::ids::{LeaseKey, SessionId, WorkerId};
 use crate::model::session::{Session, StoredEvent};
-use crate::ops::{Op, OpContext, timestamp_from_micros, worker_table};
+use crate::model::time::UnixMicros;
+use crate::ops::{Op, OpContext, worker_table};
 use crate::store::{BatchedQuery, Db, Store, bulk_query};
 
 const MAX_PAGE_EVENTS: u64 = 500;
@@ -251,8 +252,8 @@ struct SessionHeader {
     revision: i64,
     worker_id: Option<WorkerId>,
     lease_key: Option<LeaseKey>,
-    lease_expires_at: Option<i64>,
-    due_at: Option<i64>,
+    lease_expires_at: Option<UnixMicros>,
+    due_at: Option<UnixMicros>,
 }
 
 /// The headers of the sessions in a batch, keyed by session id.
@@ -294,7 +295,7 @@ impl EventQuery {
         db: &mut Db,
         headers: &SessionHeaders,
         rows: &SessionRows,
-        now: i64,
+        now: UnixMicros,
     ) -> Result<EventPage> {
         let id = &self.request.session;
         let header =
@@ -306,7 +307,7 @@ impl EventQuery {
             has_live_worker: header.lease_expires_at.is_some(),
         };
         let lease_time_left = match header.due_at {
-            Some(expires_at) => Duration::from_micros((expires_at - now).max(0) as u64),
+            Some(expires_at) => expires_at.saturating_duration_since(now),
             None => Duration::MAX,
         };
         if self.needs_session(headers) {
@@ -412,7 +413,7 @@ pub(in crate::ops) struct EventRow {
     session: SessionId,
     number: i64,
     turn: i64,
-    time: i64,
+    time: UnixMicros,
     /// The event as JSON.
     event: String,
 }
@@ -427,7 +428,7 @@ impl EventRow {
         Ok(StoredEvent {
             number: number as u64,
             turn: turn as u32,
-            time: timestamp_from_micros(time)?,
+            time: time.to_timestamp()?,
             event,
         })
     }

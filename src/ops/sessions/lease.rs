@@ -45,7 +45,7 @@ impl Op for ClaimTurn {
         let Self { worker, turn, lease } = self;
         let mut db = cx.store.write().await?;
         let mut txn = SessionTxn::open(&mut db, cx, &lease.session).await?;
-        let Some(lease_micros) = worker_table::lease_micros(&mut db, cx, &worker).await? else {
+        let Some(lease_length) = worker_table::lease_length(&mut db, cx, &worker).await? else {
             return Ok(None);
         };
         let worker_name = match &txn.session.settings.worker {
@@ -54,7 +54,7 @@ impl Op for ClaimTurn {
             }
             _ => return Ok(None),
         };
-        match txn.turns.claim(turn, &lease.key, lease_micros, txn.now_micros) {
+        match txn.turns.claim(turn, &lease.key, lease_length, txn.now) {
             Some(ClaimResult::Acquired) => {
                 let agent = txn.session.settings.agent.clone();
                 txn.record_event(&Event::TurnStarted { agent, worker: worker_name })?;
@@ -125,8 +125,7 @@ impl Op for OpenSession {
         txn.session.workspace = Some(cx.workspace().to_owned());
 
         let turn = txn.turns.enqueue();
-        let lease_micros = Lease::DEFAULT_TTL.as_micros() as i64;
-        txn.turns.claim(turn, &self.lease_key, lease_micros, txn.now_micros);
+        txn.turns.claim(turn, &self.lease_key, Lease::DEFAULT_TTL, txn.now);
         txn.commit(db, cx.store).await?;
         Ok(())
     }

@@ -16,6 +16,7 @@ use crate::error::{Error, Result};
 use crate::model::access::AccessLevel;
 use crate::model::ids::{SessionId, WorkerId};
 use crate::model::limits;
+use crate::model::time::UnixMicros;
 use crate::ops::{Op, OpContext};
 use crate::store::decode_json;
 
@@ -54,8 +55,7 @@ impl Op for RemoveWorktree {
         };
         let source_folder = settings.folder.clone();
         let task = MaintenanceTask::RemoveWorktree { source_folder, force: self.force };
-        maintenance_table::request(&mut db, &self.session, worker_id, &task, txn.now_micros)
-            .await?;
+        maintenance_table::request(&mut db, &self.session, worker_id, &task, txn.now).await?;
         txn.wake_topics.push(worker_id.to_string());
         txn.commit(db, cx.store).await?;
         Ok(())
@@ -120,7 +120,7 @@ impl AwaitMaintenance {
     async fn read_state(&self, cx: &OpContext<'_>) -> Result<MaintenanceState> {
         let mut db = cx.store.read_pool().acquire().await?;
         let now = cx.store.now_micros(&mut db).await?;
-        let row: Option<(Option<String>, Option<i64>)> = sqlx::query_as(
+        let row: Option<(Option<String>, Option<UnixMicros>)> = sqlx::query_as(
             "SELECT result, live_until FROM maintenance AS task
              LEFT JOIN workers ON workers.owner = task.owner AND workers.id = task.worker
              WHERE task.owner = $1 AND worker = $2 AND session = $3 AND kind = $4",
@@ -153,7 +153,7 @@ impl AwaitMaintenance {
         .bind(&self.worker)
         .bind(&self.session)
         .bind(<&str>::from(self.kind))
-        .bind(now + ttl.as_micros() as i64)
+        .bind(now + ttl)
         .execute(&mut *db)
         .await?;
         Ok(db.commit().await?)

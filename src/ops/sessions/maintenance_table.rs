@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::error::Result;
 use crate::model::ids::{JobId, SessionId, WorkerId};
+use crate::model::time::UnixMicros;
 use crate::store::Db;
 use crate::sys;
 
@@ -50,7 +51,7 @@ pub async fn request(
     session_id: &SessionId,
     worker_id: &WorkerId,
     task: &MaintenanceTask,
-    now_micros: i64,
+    now: UnixMicros,
 ) -> Result<()> {
     let (kind, ttl) = match task {
         MaintenanceTask::EndAgent => (MaintenanceKind::EndAgent, END_AGENT_TTL),
@@ -68,7 +69,7 @@ pub async fn request(
     .bind(<&str>::from(kind))
     .bind(job_id)
     .bind(serde_json::to_string(task)?)
-    .bind(now_micros + ttl.as_micros() as i64)
+    .bind(now + ttl)
     .execute(db)
     .await?;
     Ok(())
@@ -89,7 +90,7 @@ pub async fn list_for_worker(
     db: &mut Db,
     owner: &str,
     worker_id: &WorkerId,
-    now_micros: i64,
+    now: UnixMicros,
 ) -> Result<Vec<MaintenanceJob>> {
     let rows: Vec<(JobId, SessionId, String)> = sqlx::query_as(
         "SELECT id, session, task FROM maintenance
@@ -98,7 +99,7 @@ pub async fn list_for_worker(
     )
     .bind(owner)
     .bind(worker_id)
-    .bind(now_micros)
+    .bind(now)
     .fetch_all(db)
     .await?;
     let jobs = rows.into_iter().filter_map(|(id, session, task)| {

@@ -1,6 +1,7 @@
 //! Converts between a session and the columns of its row in the `sessions` table.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -11,8 +12,8 @@ use crate::model::cybo::ModelChoice;
 use crate::model::ids::{LeaseKey, SessionId, WorkerId};
 use crate::model::name::Name;
 use crate::model::session::{NativeConversation, Session, SessionSettings};
+use crate::model::time::{UnixMicros, duration_from_micros};
 use crate::model::turns::{LeaseRecord, TurnQueue};
-use crate::ops::timestamp_from_micros;
 use crate::store::{Columns, SqlValue};
 
 /// The columns that change with nearly every event. A change to them alone is no new revision, and
@@ -34,8 +35,8 @@ pub struct SessionRow {
     title: String,
     status: String,
     parent: Option<SessionId>,
-    created_at: i64,
-    updated_at: i64,
+    created_at: UnixMicros,
+    updated_at: UnixMicros,
     revision: i64,
     #[sqlx(flatten)]
     settings: SettingsColumns,
@@ -90,7 +91,7 @@ struct TurnColumns {
     is_paused: i64,
     lease_key: Option<LeaseKey>,
     lease_length: i64,
-    lease_expires_at: Option<i64>,
+    lease_expires_at: Option<UnixMicros>,
     lease_written: i64,
 }
 
@@ -106,8 +107,8 @@ impl SessionRow {
             status: self.status.parse().ok()?,
             parent: self.parent,
             settings: self.settings.decode()?,
-            created_at: timestamp_from_micros(self.created_at).ok()?,
-            updated_at: timestamp_from_micros(self.updated_at).ok()?,
+            created_at: self.created_at.to_timestamp().ok()?,
+            updated_at: self.updated_at.to_timestamp().ok()?,
             revision: self.revision.cast_unsigned(),
             turn_count: turns.sent_count(),
             current_turn: turns.current(),
@@ -176,7 +177,7 @@ impl TurnColumns {
         if let Some(key) = self.lease_key {
             let lease = Some(LeaseRecord {
                 key,
-                length: self.lease_length,
+                length: duration_from_micros(self.lease_length),
                 expires_at: self.lease_expires_at.unwrap_or_default(),
                 written: self.lease_written.cast_unsigned(),
             });
@@ -199,8 +200,8 @@ pub fn encode(session: &Session, turns: &TurnQueue) -> Result<Columns> {
         ("title", session.title.as_str().into()),
         ("status", <&str>::from(session.status).into()),
         ("parent", session.parent.as_ref().map(SessionId::as_str).into()),
-        ("created_at", SqlValue::Integer(Some(session.created_at.as_microsecond()))),
-        ("updated_at", SqlValue::Integer(Some(session.updated_at.as_microsecond()))),
+        ("created_at", UnixMicros::from(session.created_at).into()),
+        ("updated_at", UnixMicros::from(session.updated_at).into()),
         ("settings_before_turn", to_json(session.settings_before_turn.as_ref())?),
         ("workspace", session.workspace.as_deref().into()),
         ("work_folder", session.work_folder.as_deref().into()),
@@ -261,10 +262,10 @@ fn encode_turns(turns: &TurnQueue) -> [(&'static str, SqlValue); 9] {
         ("turns_stopped", u64::from(turns.stopped).into()),
         ("is_paused", turns.is_paused.into()),
         ("lease_key", last_lease.map(|lease| lease.key.as_str()).into()),
-        ("lease_length", SqlValue::Integer(Some(last_lease.map_or(0, |lease| lease.length)))),
-        ("lease_expires_at", SqlValue::Integer(turns.lease.as_ref().map(|lease| lease.expires_at))),
+        ("lease_length", last_lease.map_or(Duration::ZERO, |lease| lease.length).into()),
+        ("lease_expires_at", turns.lease.as_ref().map(|lease| lease.expires_at).into()),
         ("lease_written", last_lease.map_or(0, |lease| lease.written).into()),
-        ("due_at", SqlValue::Integer(turns.next_expiry())),
+        ("due_at", turns.next_expiry().into()),
     ]
 }
 

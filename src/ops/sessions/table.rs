@@ -9,6 +9,7 @@ use super::row::{self, COUNTER_COLUMNS, SessionRow};
 use crate::error::{Error, ErrorKind, Result};
 use crate::model::ids::SessionId;
 use crate::model::session::{PendingApproval, Session};
+use crate::model::time::UnixMicros;
 use crate::model::turns::TurnQueue;
 use crate::store::{Columns, Db, SqlValue, bulk_query, insert_row, update_by_id};
 
@@ -215,7 +216,7 @@ pub async fn update_all(
 }
 
 fn sorted_at_column(session: &Session) -> (&'static str, SqlValue) {
-    ("sorted_at", SqlValue::Integer(Some(session.updated_at.as_microsecond())))
+    ("sorted_at", UnixMicros::from(session.updated_at).into())
 }
 
 /// Inserts a row for each of the session's waiting requests, and for each of its decisions.

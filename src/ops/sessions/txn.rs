@@ -13,16 +13,17 @@ use crate::model::event::{Event, TurnOutcome};
 use crate::model::ids::{LeaseKey, SessionId, TurnId, WorkerId};
 use crate::model::mask::Secrets;
 use crate::model::session::{Lease, Session, SessionKind, SessionSettings, SessionStatus};
+use crate::model::time::UnixMicros;
 use crate::model::turns::TurnQueue;
 use crate::model::worker::WorkerInfo;
-use crate::ops::{OpContext, timestamp_from_micros};
+use crate::ops::OpContext;
 use crate::store::{Db, Store, Transaction, bulk_query, decode_json};
 
 /// A session that has been read in a write transaction. Changes to it and its new events are kept
 /// in memory until [`Self::commit`] or [`Self::commit_all`] writes them.
 pub struct SessionTxn {
     /// The time at which the session was opened, by the store's clock.
-    pub now_micros: i64,
+    pub now: UnixMicros,
     pub session: Session,
     pub turns: TurnQueue,
     /// The topics whose listeners are woken after the commit. The commit itself adds the topics of
@@ -113,14 +114,14 @@ impl SessionTxn {
         db: &mut Db,
         store: &Store,
         (session, turns): (Session, TurnQueue),
-        now_micros: i64,
+        now: UnixMicros,
         callers_lease_key: Option<&LeaseKey>,
     ) -> Result<Self> {
         let initial_assignment = current_assignment(&session, &turns);
         let initial_worker_id = session.settings.worker_id().cloned();
         let snapshot = Snapshot::take(&session, &turns)?;
         let mut txn = Self {
-            now_micros,
+            now,
             session,
             turns,
             wake_topics: Vec::new(),
@@ -145,15 +146,15 @@ impl SessionTxn {
         // any other kind of session, so that process may always come back.
         let may_come_back = self.session.kind != SessionKind::Worker;
         let returning_key = callers_lease_key.filter(|_| may_come_back);
-        if let Some(key) = self.turns.overdue_lease_key(self.now_micros)
+        if let Some(key) = self.turns.overdue_lease_key(self.now)
             && (store.is_lease_locked(key) || returning_key == Some(key))
         {
-            self.turns.extend_overdue_lease(self.now_micros);
+            self.turns.extend_overdue_lease(self.now);
         }
         self.end_abandoned_turns()?;
 
         if let Some(key) = returning_key
-            && self.turns.continue_after_expiry(key, self.now_micros)
+            && self.turns.continue_after_expiry(key, self.now)
         {
             let text = "it was out of reach for a while, and carries on".to_owned();
             self.record_event(&Event::Notice { text })?;
@@ -177,7 +178,7 @@ impl SessionTxn {
     pub async fn end_warm_agent(&mut self, db: &mut Db) -> Result<()> {
         let Some(worker_id) = &self.initial_worker_id else { return Ok(()) };
         let task = MaintenanceTask::EndAgent;
-        maintenance_table::request(db, &self.session.id, worker_id, &task, self.now_micros).await?;
+        maintenance_table::request(db, &self.session.id, worker_id, &task, self.now).await?;
         self.wake_topics.push(worker_id.to_string());
         Ok(())
     }
@@ -198,7 +199,7 @@ impl SessionTxn {
         settings: SessionSettings,
     ) -> Result<Self> {
         let now = cx.store.now_micros(db).await?;
-        let session = Session::new(id, kind, title, settings, timestamp_from_micros(now)?);
+        let session = Session::new(id, kind, title, settings, now.to_timestamp()?);
         let turns = TurnQueue::default();
         let was_inserted = table::insert(db, cx.user, &session, &turns).await?;
         if !was_inserted {
@@ -212,7 +213,7 @@ impl SessionTxn {
     ///
     /// Returns how many events at the start of this write the session already has.
     pub fn renew_lease(&mut self, lease: &Lease, offset: u64, event_count: usize) -> Result<usize> {
-        match self.turns.record_write(&lease.key, offset, event_count as u64, self.now_micros) {
+        match self.turns.record_write(&lease.key, offset, event_count as u64, self.now) {
             Some(already_stored) => Ok(already_stored as usize),
             None => Err(Error::conflict(
                 "the store refuses this write: the lease on the turn has passed",
@@ -314,7 +315,7 @@ impl SessionTxn {
     /// Ends the turns that no lease holder will end: a turn whose lease has expired, and turns that
     /// were stopped before they were claimed.
     pub fn end_abandoned_turns(&mut self) -> Result<()> {
-        while let Some((turn, outcome)) = self.turns.expire_next(self.now_micros) {
+        while let Some((turn, outcome)) = self.turns.expire_next(self.now) {
             self.append_event(turn, &Event::TurnEnded { outcome })?;
             self.ended_turns.push(turn);
         }
@@ -358,7 +359,7 @@ impl SessionTxn {
     /// Recomputes the fields of the session that follow from its turn queue and its new events.
     fn update_derived_fields(&mut self) -> Result<()> {
         if !self.unsaved_events.is_empty() {
-            self.session.updated_at = timestamp_from_micros(self.now_micros)?;
+            self.session.updated_at = self.now.to_timestamp()?;
         }
         self.session.current_turn = self.turns.current();
         self.session.status = derive_status(&self.session, &self.turns);
@@ -433,7 +434,7 @@ async fn insert_events(db: &mut Db, txns: &[SessionTxn]) -> Result<()> {
     bulk_query(db, sql, &events, |query, (txn, event)| {
         query
             .bind(&txn.session.id)
-            .bind(txn.now_micros)
+            .bind(txn.now)
             .bind(event.number as i64)
             .bind(i64::from(event.turn))
             .bind(&event.json)

@@ -17,13 +17,14 @@ pub use self::save::{SaveOutcome, SaveSkill, SavedSkill, SkillOrigin};
 pub use self::write::CurrentSkillVersion;
 pub(super) use self::write::restore;
 use super::effective_role::effective_role_name;
-use super::{ALL_WORKSPACES, ERASE_TIMEOUT, Op, OpContext, timestamp_from_micros};
+use super::{ALL_WORKSPACES, ERASE_TIMEOUT, Op, OpContext};
 use crate::error::{Error, Result};
 use crate::model::access::AccessLevel;
 use crate::model::limits;
 use crate::model::name::Name;
 use crate::model::skill::{EnabledBy, Skill};
 use crate::model::source::SkillSource;
+use crate::model::time::UnixMicros;
 use crate::store::search::{self, Partition};
 use crate::store::{Db, EraseMode, decode_json, decode_text};
 
@@ -126,7 +127,7 @@ impl Op for GetSkill {
         let scopes = enabled_scopes(&mut db, cx, &self.name).await?;
         let skill = row.into_skill(cx, scopes)?;
 
-        let version_rows: Vec<(String, String, i64)> = sqlx::query_as(
+        let version_rows: Vec<(String, String, UnixMicros)> = sqlx::query_as(
             "SELECT version, author, created_at FROM skill_versions WHERE skill = $1
              ORDER BY created_at DESC",
         )
@@ -135,7 +136,7 @@ impl Op for GetSkill {
         .await?;
         let mut versions = Vec::new();
         for (version, author, created_at) in version_rows {
-            let created_at = timestamp_from_micros(created_at)?;
+            let created_at = created_at.to_timestamp()?;
             versions.push(SkillVersion { version, author, created_at });
         }
         Ok(SkillHistory { skill, versions })
@@ -303,7 +304,7 @@ struct SkillRow {
     source_version: Option<String>,
     /// The author of `source_version`.
     fetched_by: Option<String>,
-    updated_at: i64,
+    updated_at: UnixMicros,
 }
 
 impl SkillRow {
@@ -321,7 +322,7 @@ impl SkillRow {
             description: self.description,
             version: self.version,
             source,
-            updated_at: timestamp_from_micros(self.updated_at)?,
+            updated_at: self.updated_at.to_timestamp()?,
         })
     }
 

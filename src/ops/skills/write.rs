@@ -9,8 +9,8 @@ use crate::model::name::Name;
 use crate::model::skill::SkillFiles;
 use crate::model::skill_md::SkillMd;
 use crate::model::source::SkillSource;
+use crate::model::time::UnixMicros;
 use crate::model::{chunks, text};
-use crate::ops::timestamp_from_micros;
 use crate::store::{Db, search};
 
 /// Makes `version` the current version of a skill, and updates the search index. Creates the skill
@@ -20,7 +20,7 @@ pub async fn make_current(
     name: &Name,
     version: &str,
     skill_md: &SkillMd,
-    updated_at: i64,
+    updated_at: UnixMicros,
 ) -> Result<()> {
     sqlx::query(
         "INSERT INTO skills (name, version, description, on_request, updated_at)
@@ -49,7 +49,7 @@ pub async fn add_version(
     name: &Name,
     files: &SkillFiles,
     author: &str,
-    created_at: i64,
+    created_at: UnixMicros,
 ) -> Result<bool> {
     let version = files.version();
     let inserted = sqlx::query(
@@ -129,7 +129,7 @@ pub async fn restore(
     name: &Name,
     files: &SkillFiles,
     author: &str,
-    created_at: i64,
+    created_at: UnixMicros,
     current: Option<CurrentSkillVersion>,
 ) -> Result<bool> {
     let skill_md = files.validate()?;
@@ -138,7 +138,7 @@ pub async fn restore(
     if is_new_skill {
         let updated_at = current.as_ref().map_or(created_at, |current| current.updated_at);
         // The conversion rejects a time that is out of range, which could not be read back.
-        let updated_at = timestamp_from_micros(updated_at)?.as_microsecond();
+        updated_at.to_timestamp()?;
         make_current(db, name, &version, &skill_md, updated_at).await?;
 
         let fetched = current.as_ref().and_then(|current| current.fetched.as_ref());
@@ -150,7 +150,7 @@ pub async fn restore(
 /// The details of a skill that a dump holds only for the skill's current version.
 #[derive(Serialize, Deserialize)]
 pub struct CurrentSkillVersion {
-    pub updated_at: i64,
+    pub updated_at: UnixMicros,
     /// The skill's source and the version that was last fetched from it, if it has a source.
     pub fetched: Option<(SkillSource, String)>,
 }

@@ -13,12 +13,13 @@ use serde::{Deserialize, Serialize};
 use sqlx::FromRow;
 
 use super::sessions::txn::SessionTxn;
-use super::{Op, OpContext, secret, timestamp_from_micros};
+use super::{Op, OpContext, secret};
 use crate::error::{Error, Result};
 use crate::model::access::AccessLevel;
 use crate::model::event::Event;
 use crate::model::ids::{LeaseKey, SessionId, TunnelId};
 use crate::model::limits;
+use crate::model::time::UnixMicros;
 use crate::store::Db;
 use crate::sys;
 
@@ -120,12 +121,12 @@ impl OpenTunnel {
         db: &mut Db,
         cx: &OpContext<'_>,
         origin_pattern: &str,
-        now: i64,
+        now: UnixMicros,
     ) -> Result<TunnelRow> {
         let subdomain = hex::encode(sys::random_bytes::<SUBDOMAIN_RANDOM_BYTES>()?);
         let url = origin_pattern.replace('*', &subdomain);
         let session_id = self.session.as_ref().map(|(id, _lease_key)| id);
-        let expires_at = now + Duration::from_secs(self.seconds).as_micros() as i64;
+        let expires_at = now + Duration::from_secs(self.seconds);
         let row = sqlx::query_as(
             "INSERT INTO tunnels
                  (id, owner, session, label, url, port, is_public, key, expires_at, seen_at)
@@ -215,8 +216,8 @@ impl Op for CloseTunnel {
 
 /// Returns the user's tunnels that have not expired, and whose opener was seen within the
 /// [`DISCONNECT_GRACE_PERIOD`].
-async fn list_open(db: &mut Db, cx: &OpContext<'_>, now: i64) -> Result<Vec<Tunnel>> {
-    let seen_after = now - DISCONNECT_GRACE_PERIOD.as_micros() as i64;
+async fn list_open(db: &mut Db, cx: &OpContext<'_>, now: UnixMicros) -> Result<Vec<Tunnel>> {
+    let seen_after = now - DISCONNECT_GRACE_PERIOD;
     let rows: Vec<TunnelRow> = sqlx::query_as(
         "SELECT * FROM tunnels WHERE owner = $1 AND expires_at > $2 AND seen_at > $3
          ORDER BY expires_at",
@@ -237,7 +238,7 @@ struct TunnelRow {
     url: String,
     port: i64,
     is_public: i64,
-    expires_at: i64,
+    expires_at: UnixMicros,
     /// The id of the opener's connection, while it is connected.
     connection: Option<String>,
     /// The address at which other replicas of the server reach the one that has the connection.
@@ -253,7 +254,7 @@ impl TunnelRow {
             is_public: self.is_public != 0,
             is_connected: self.connection.is_some(),
             session: self.session,
-            expires_at: timestamp_from_micros(self.expires_at)?,
+            expires_at: self.expires_at.to_timestamp()?,
         })
     }
 }

@@ -12,6 +12,7 @@ use super::{DISCONNECT_GRACE_PERIOD, Tunnel, TunnelRow};
 use crate::error::{Error, Result};
 use crate::model::access::Principal;
 use crate::model::ids::TunnelId;
+use crate::model::time::UnixMicros;
 use crate::ops::{secret, set_server_setting};
 use crate::store::{Db, Store};
 
@@ -131,7 +132,7 @@ async fn record_heartbeat(
         "UPDATE tunnels SET seen_at = $1 WHERE id = $2 AND connection = $3 AND {IS_OPEN_SQL}
          RETURNING expires_at"
     );
-    let expires_at: Option<i64> = sqlx::query_scalar(AssertSqlSafe(sql))
+    let expires_at: Option<UnixMicros> = sqlx::query_scalar(AssertSqlSafe(sql))
         .bind(now)
         .bind(id)
         .bind(connection)
@@ -139,7 +140,7 @@ async fn record_heartbeat(
         .await?;
     let Some(expires_at) = expires_at else { return Ok(None) };
     db.commit().await?;
-    Ok(Some(Duration::from_micros((expires_at - now) as u64)))
+    Ok(Some(expires_at.saturating_duration_since(now)))
 }
 
 /// Marks the tunnel that has this connection as disconnected. The tunnel stays open, so its opener

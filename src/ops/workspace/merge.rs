@@ -11,6 +11,7 @@ use sqlx::AssertSqlSafe;
 use crate::error::{Error, Result};
 use crate::model::access::{self, AccessLevel};
 use crate::model::text;
+use crate::model::time::UnixMicros;
 use crate::model::workspace::WorkspaceSummary;
 use crate::ops::sharing::is_shared;
 use crate::ops::{Op, OpContext, memory};
@@ -119,7 +120,7 @@ pub async fn migrate_from_former_id(cx: &OpContext<'_>, former_id: &str) -> Resu
 ///   that it did.
 async fn can_migrate(cx: &OpContext<'_>, former_id: &str) -> Result<bool> {
     let identity = &cx.caller.workspace;
-    let folder_created_at = identity.folder_created_at.map_or(0, |time| time.as_microsecond());
+    let folder_created_at = identity.folder_created_at.map_or(UnixMicros::EPOCH, UnixMicros::from);
     let row = sqlx::query(
         "SELECT owner FROM (
              SELECT owner FROM memories WHERE owner = $1 AND workspace = $2

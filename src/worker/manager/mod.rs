@@ -109,13 +109,13 @@ pub async fn run_manager(
 
     // Saved times have to be wall-clock times. The wall clock is read only once, and time is then
     // measured with the monotonic clock, so that a change to the wall clock moves no deadline.
-    let started_at_ms = Timestamp::now().as_millisecond();
+    let started_at = Timestamp::now();
     let started = Instant::now();
     let saved_state = launcher.read_state()?;
     let own_version =
         OWN_VERSION.parse().map_err(|_| Error::failed("this build has no version"))?;
     let mut machine =
-        StateMachine::new(saved_state.clone(), own_version, no_update_reason, started_at_ms);
+        StateMachine::new(saved_state.clone(), own_version, no_update_reason, started_at);
     let mut manager = Manager {
         app,
         settings,
@@ -134,8 +134,8 @@ pub async fn run_manager(
 
     let mut event = ManagerEvent::Tick;
     loop {
-        let now_ms = started_at_ms + started.elapsed().as_millis() as i64;
-        for action in machine.step(event, now_ms) {
+        let now = started_at + started.elapsed();
+        for action in machine.step(event, now) {
             if let Some(outcome) = manager.perform(action) {
                 return Ok(outcome);
             }

@@ -6,32 +6,32 @@
 //! 2. The active runtime's worker is drained.
 //! 3. Only after that worker has exited is the candidate started.
 //! 4. The candidate becomes the active runtime when its worker registers.
-//!
-//! All times are in milliseconds.
 
+use std::time::Duration;
+
+use jiff::Timestamp;
 use semver::Version;
 
 use crate::model::release_target::PinnedRelease;
 use crate::worker::manager_state::{ManagerState, QuarantinedRuntime, Runtime};
 
-const SECOND_MS: i64 = 1000;
-const MINUTE_MS: i64 = 60 * SECOND_MS;
 /// How long a candidate's worker has to register. A worker of the active runtime may wait longer
 /// for its server, but has to send some report within this time.
-const STARTUP_TIMEOUT_MS: i64 = 30 * SECOND_MS;
+const STARTUP_TIMEOUT: Duration = Duration::from_secs(30);
 /// How long a worker may send no report before it is killed as hung.
-const HEARTBEAT_TIMEOUT_MS: i64 = 5 * MINUTE_MS;
+const HEARTBEAT_TIMEOUT: Duration = Duration::from_mins(5);
 /// How long a worker has to exit after it is told to stop, before it is killed.
-const STOP_TIMEOUT_MS: i64 = 10 * SECOND_MS;
+const STOP_TIMEOUT: Duration = Duration::from_secs(10);
 /// The number of crashes after which a release is rolled back.
 const CRASHES_BEFORE_ROLLBACK: u32 = 3;
 /// How long a worker has to run for the crashes before it to be forgotten.
-const STABLE_UPTIME_MS: i64 = 10 * MINUTE_MS;
+const STABLE_UPTIME: Duration = Duration::from_mins(10);
 /// The delay before a crashed worker is restarted.
-const RESTART_BACKOFF: BackoffRange = BackoffRange { initial_ms: SECOND_MS / 2, max_ms: MINUTE_MS };
+const RESTART_BACKOFF: BackoffRange =
+    BackoffRange { initial: Duration::from_millis(500), max: Duration::from_mins(1) };
 /// The delay before a quarantined runtime is tried again.
 const QUARANTINE_BACKOFF: BackoffRange =
-    BackoffRange { initial_ms: MINUTE_MS, max_ms: 360 * MINUTE_MS };
+    BackoffRange { initial: Duration::from_mins(1), max: Duration::from_hours(6) };
 /// The most times that a delay is doubled, which keeps it from overflowing.
 const MAX_BACKOFF_DOUBLINGS: u32 = 20;
 const MAX_QUARANTINE_ENTRIES: usize = 8;
@@ -121,7 +121,7 @@ pub struct StateMachine {
     /// The number of times that the active runtime has crashed without a stable run in between.
     crash_count: u32,
     /// The time from which a worker of the active runtime may be started.
-    restart_at: i64,
+    restart_at: Timestamp,
     /// The outcome with which the manager exits once its worker is gone, if it is shutting down.
     pending_outcome: Option<ManagerOutcome>,
 }
@@ -145,9 +145,9 @@ struct Candidate {
 /// The state machine's view of the running worker.
 struct Worker {
     runtime: Runtime,
-    started_at: i64,
+    started_at: Timestamp,
     /// The time of the worker's latest report, or `None` if it has sent none.
-    last_report_at: Option<i64>,
+    last_report_at: Option<Timestamp>,
     is_registered: bool,
     phase: WorkerPhase,
 }
@@ -158,10 +158,10 @@ enum WorkerPhase {
     /// The worker has not been asked to exit.
     Running,
     Draining {
-        since: i64,
+        since: Timestamp,
     },
     Stopping {
-        since: i64,
+        since: Timestamp,
     },
     /// The worker was killed because it did not respond in time, which counts as a failure.
     Killed {
@@ -171,8 +171,8 @@ enum WorkerPhase {
 
 /// The bounds of a delay that doubles with each failure.
 struct BackoffRange {
-    initial_ms: i64,
-    max_ms: i64,
+    initial: Duration,
+    max: Duration,
 }
 
 impl StateMachine {
@@ -184,7 +184,7 @@ impl StateMachine {
         mut state: ManagerState,
         own_version: Version,
         no_update_reason: Option<String>,
-        now: i64,
+        now: Timestamp,
     ) -> Self {
         for runtime in [&mut state.active, &mut state.previous] {
             let is_outdated = runtime.version().is_some_and(|version| *version < own_version);
@@ -193,7 +193,7 @@ impl StateMachine {
             }
         }
         // The clock may have been wrong when the retry times were saved.
-        state.end_quarantines_by(now + QUARANTINE_BACKOFF.max_ms);
+        state.end_quarantines_by(now + QUARANTINE_BACKOFF.max);
         Self {
             state,
             last_saved_state: None,
@@ -211,7 +211,7 @@ impl StateMachine {
     }
 
     /// Applies `event`, which has happened at the time `now`, and returns the actions to perform.
-    pub fn step(&mut self, event: ManagerEvent, now: i64) -> Vec<ManagerAction> {
+    pub fn step(&mut self, event: ManagerEvent, now: Timestamp) -> Vec<ManagerAction> {
         self.apply_event(event, now);
         (self.state.wanted, self.state.wanted_reason) = self.choose_wanted_runtime();
         self.drop_obsolete_candidate();
@@ -230,7 +230,7 @@ impl StateMachine {
         actions
     }
 
-    fn apply_event(&mut self, event: ManagerEvent, now: i64) {
+    fn apply_event(&mut self, event: ManagerEvent, now: Timestamp) {
         match event {
             ManagerEvent::Tick => {}
             ManagerEvent::StopRequested => {
@@ -267,7 +267,7 @@ impl StateMachine {
         &mut self,
         release: Option<PinnedRelease>,
         digest: String,
-        now: i64,
+        now: Timestamp,
     ) {
         self.advertised = release.map_or(Advertised::Nothing, Advertised::Release);
         // The manager has cancelled the preparation of a candidate that is not ready yet.
@@ -280,7 +280,7 @@ impl StateMachine {
     }
 
     /// Marks the worker as registered. If it runs a candidate, makes that the active runtime.
-    fn on_registered(&mut self, now: i64) {
+    fn on_registered(&mut self, now: Timestamp) {
         self.has_ever_registered = true;
         let Some(worker) = &mut self.worker else { return };
         worker.is_registered = true;
@@ -292,7 +292,7 @@ impl StateMachine {
     }
 
     /// Decides whether a worker's exit leads to a restart, a rollback or the manager's own exit.
-    fn on_worker_exit(&mut self, worker: Worker, exit: WorkerExit, now: i64) {
+    fn on_worker_exit(&mut self, worker: Worker, exit: WorkerExit, now: Timestamp) {
         let can_roll_back =
             !matches!(exit, WorkerExit::InvalidSettings(_)) && worker.runtime != Runtime::Own;
         let (cause, failed_to_start) = match (exit, worker.phase) {
@@ -318,9 +318,9 @@ impl StateMachine {
             return;
         }
 
-        let was_stable = now - worker.started_at >= STABLE_UPTIME_MS;
+        let was_stable = now >= worker.started_at + STABLE_UPTIME;
         self.crash_count = if was_stable { 1 } else { self.crash_count + 1 };
-        self.restart_at = now + RESTART_BACKOFF.delay_ms(self.crash_count);
+        self.restart_at = now + RESTART_BACKOFF.delay(self.crash_count);
 
         if !can_roll_back {
             if !self.has_ever_registered {
@@ -334,7 +334,7 @@ impl StateMachine {
     }
 
     /// Makes the previous runtime active again, to be started at once, and quarantines `failed`.
-    fn roll_back(&mut self, failed: Runtime, reason: String, now: i64) {
+    fn roll_back(&mut self, failed: Runtime, reason: String, now: Timestamp) {
         self.state.active = std::mem::replace(&mut self.state.previous, Runtime::Own);
         self.state.min_version.clone_from(&self.state.previous_min_version);
         self.crash_count = 0;
@@ -343,7 +343,7 @@ impl StateMachine {
     }
 
     /// Records a failure of `runtime`. The time until its next retry doubles with each failure.
-    fn quarantine(&mut self, runtime: Runtime, reason: String, now: i64) {
+    fn quarantine(&mut self, runtime: Runtime, reason: String, now: Timestamp) {
         let entries = &mut self.state.quarantine;
         let earlier_failures: u32 = entries
             .iter()
@@ -353,7 +353,7 @@ impl StateMachine {
         entries.retain(|entry| entry.runtime != runtime);
 
         let failures = earlier_failures + 1;
-        let retry_at = now + QUARANTINE_BACKOFF.delay_ms(failures);
+        let retry_at = now + QUARANTINE_BACKOFF.delay(failures);
         entries.insert(0, QuarantinedRuntime { runtime, reason, failures, retry_at });
         entries.truncate(MAX_QUARANTINE_ENTRIES);
     }
@@ -432,7 +432,7 @@ impl StateMachine {
     }
 
     /// Returns a `Prepare` action if an update to the wanted runtime can begin.
-    fn prepare_if_needed(&mut self, now: i64) -> Option<ManagerAction> {
+    fn prepare_if_needed(&mut self, now: Timestamp) -> Option<ManagerAction> {
         let ManagerState { active, wanted, quarantine, .. } = &self.state;
         let is_updating = self.candidate.is_some()
             || self.worker.as_ref().is_some_and(|worker| worker.runtime != *active);
@@ -447,19 +447,19 @@ impl StateMachine {
 
     /// Returns the action that starts a missing worker, kills an unresponsive one, or drains the
     /// worker to make way for a ready candidate.
-    fn supervise_worker(&mut self, now: i64) -> Option<ManagerAction> {
+    fn supervise_worker(&mut self, now: Timestamp) -> Option<ManagerAction> {
         let Some(worker) = &mut self.worker else { return self.start_worker_if_due(now) };
         if matches!(worker.phase, WorkerPhase::Killed { .. }) {
             return None;
         }
 
         let is_starting = worker.runtime != self.state.active || worker.last_report_at.is_none();
-        if is_starting && now - worker.started_at > STARTUP_TIMEOUT_MS {
+        if is_starting && now > worker.started_at + STARTUP_TIMEOUT {
             worker.phase = WorkerPhase::Killed { reason: "it took too long to start" };
             return Some(ManagerAction::Kill);
         }
         if let Some(last_report_at) = worker.last_report_at
-            && now - last_report_at > HEARTBEAT_TIMEOUT_MS
+            && now > last_report_at + HEARTBEAT_TIMEOUT
         {
             worker.phase = WorkerPhase::Killed { reason: "it hangs" };
             return Some(ManagerAction::Kill);
@@ -467,7 +467,7 @@ impl StateMachine {
         // A worker that has not registered has no turns to finish, so it should drain quickly.
         if let WorkerPhase::Draining { since } = worker.phase
             && !worker.is_registered
-            && now - since > STOP_TIMEOUT_MS
+            && now > since + STOP_TIMEOUT
         {
             return Some(ManagerAction::Kill);
         }
@@ -483,7 +483,7 @@ impl StateMachine {
 
     /// Returns a `Start` action for a ready candidate, or else for the active runtime once its
     /// restart delay has passed.
-    fn start_worker_if_due(&mut self, now: i64) -> Option<ManagerAction> {
+    fn start_worker_if_due(&mut self, now: Timestamp) -> Option<ManagerAction> {
         let ready_candidate = self.candidate.take_if(|candidate| candidate.is_ready);
         let runtime = match ready_candidate {
             Some(candidate) => candidate.runtime,
@@ -502,14 +502,14 @@ impl StateMachine {
 
     /// Returns the next action of a shutdown: stop the worker, kill it if it takes too long, and
     /// exit once it is gone.
-    fn shut_down(&mut self, outcome: ManagerOutcome, now: i64) -> Option<ManagerAction> {
+    fn shut_down(&mut self, outcome: ManagerOutcome, now: Timestamp) -> Option<ManagerAction> {
         let Some(worker) = &mut self.worker else { return Some(ManagerAction::Exit(outcome)) };
         match worker.phase {
             WorkerPhase::Running | WorkerPhase::Draining { .. } => {
                 worker.phase = WorkerPhase::Stopping { since: now };
                 Some(ManagerAction::Stop)
             }
-            WorkerPhase::Stopping { since } if now - since > STOP_TIMEOUT_MS => {
+            WorkerPhase::Stopping { since } if now > since + STOP_TIMEOUT => {
                 Some(ManagerAction::Kill)
             }
             WorkerPhase::Stopping { .. } | WorkerPhase::Killed { .. } => None,
@@ -519,9 +519,9 @@ impl StateMachine {
 
 impl BackoffRange {
     /// Returns the delay after the given number of failures, which must be at least 1.
-    fn delay_ms(&self, failures: u32) -> i64 {
+    fn delay(&self, failures: u32) -> Duration {
         let doublings = (failures - 1).min(MAX_BACKOFF_DOUBLINGS);
-        self.max_ms.min(self.initial_ms << doublings)
+        self.max.min(self.initial * 2_u32.pow(doublings))
     }
 }
 

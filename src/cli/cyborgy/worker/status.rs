@@ -179,11 +179,9 @@ fn explain_running_runtime(runtime: &Runtime, state: &ManagerState) -> &'static 
     if state.active == state.wanted {
         return "it is the wanted one";
     }
-    let now_ms = Timestamp::now().as_millisecond();
-    let is_wanted_quarantined = state
-        .quarantine
-        .iter()
-        .any(|entry| entry.runtime == state.wanted && now_ms < entry.retry_at);
+    let now = Timestamp::now();
+    let is_wanted_quarantined =
+        state.quarantine.iter().any(|entry| entry.runtime == state.wanted && now < entry.retry_at);
     if is_wanted_quarantined {
         return "the wanted one is in quarantine";
     }
@@ -239,7 +237,7 @@ impl QuarantineStatus {
         Self {
             runtime: RuntimeStatus::new(&entry.runtime, &entry.reason, manager_version),
             failures: entry.failures,
-            retry_at: Timestamp::from_millisecond(entry.retry_at).unwrap_or_default(),
+            retry_at: entry.retry_at,
         }
     }
 

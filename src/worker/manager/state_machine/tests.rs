@@ -8,14 +8,17 @@ use crate::model::release_target::PinnedRelease;
 
 /// The major version of the manager's own binary. All versions here have only a major part.
 const OWN_MAJOR: u64 = 2;
+const MILLISECOND: Duration = Duration::from_millis(1);
+const SECOND: Duration = Duration::from_secs(1);
+const MINUTE: Duration = Duration::from_mins(1);
 
 /// Something that happens in the simulation.
 #[derive(Debug, Clone)]
 enum Input {
-    /// This many milliseconds pass, and then the worker sends a heartbeat.
-    Wait(i64),
-    /// This many milliseconds pass without a heartbeat.
-    WaitSilently(i64),
+    /// This much time passes, and then the worker sends a heartbeat.
+    Wait(Duration),
+    /// This much time passes without a heartbeat.
+    WaitSilently(Duration),
     /// The server advertises the release with this major version, or no release.
     Advertise(Option<u64>),
     PrepareFinishes {
@@ -31,7 +34,7 @@ enum Input {
 /// A state machine together with the processes and files that its actions affect.
 struct Simulation {
     machine: StateMachine,
-    now: i64,
+    now: Timestamp,
     saved_state: ManagerState,
     installed: Vec<Runtime>,
     /// The runtime that is being prepared.
@@ -55,15 +58,15 @@ fn release_runtime(major: u64) -> Runtime {
     Runtime::Release(release(major))
 }
 
-fn new_machine(state: ManagerState, now: i64) -> StateMachine {
+fn new_machine(state: ManagerState, now: Timestamp) -> StateMachine {
     StateMachine::new(state, release(OWN_MAJOR).version, None, now)
 }
 
 impl Simulation {
     fn new() -> Self {
         Self {
-            machine: new_machine(ManagerState::default(), 0),
-            now: 0,
+            machine: new_machine(ManagerState::default(), Timestamp::UNIX_EPOCH),
+            now: Timestamp::UNIX_EPOCH,
             saved_state: ManagerState::default(),
             installed: vec![Runtime::Own],
             preparing: None,
@@ -209,7 +212,7 @@ impl Simulation {
             self.min_major = self.min_major.max(version.major);
         }
 
-        let latest_retry_at = self.now + QUARANTINE_BACKOFF.max_ms;
+        let latest_retry_at = self.now + QUARANTINE_BACKOFF.max;
         assert!(state.quarantine.iter().all(|entry| entry.retry_at <= latest_retry_at));
         self.saved_state = state;
     }
@@ -223,7 +226,7 @@ impl Simulation {
             }
             self.apply_all([
                 Input::WorkerRegisters,
-                Input::Wait(MINUTE_MS),
+                Input::Wait(MINUTE),
                 Input::Advertise(Some(major)),
                 Input::PrepareFinishes { is_ok: true },
                 Input::WorkerRegisters,
@@ -238,8 +241,8 @@ fn worker_exits() -> Input {
 }
 
 fn any_input() -> impl Strategy<Value = Input> {
-    let wait = prop::sample::select(vec![0, SECOND_MS, MINUTE_MS, 20 * MINUTE_MS]);
-    let silence = prop::sample::select(vec![MINUTE_MS, 20 * MINUTE_MS]);
+    let wait = prop::sample::select(vec![Duration::ZERO, SECOND, MINUTE, 20 * MINUTE]);
+    let silence = prop::sample::select(vec![MINUTE, 20 * MINUTE]);
     let unusual_exit = prop::sample::select(vec![
         WorkerExit::Fenced,
         WorkerExit::LaunchFailed(String::new()),
@@ -289,8 +292,8 @@ fn a_release_that_keeps_crashing_is_rolled_back_and_retried_with_backoff() {
             assert_eq!(simulation.running, Some(release_runtime(4)));
             simulation.apply_all([
                 worker_exits(),
-                Input::Wait(0),
-                Input::Wait(SECOND_MS),
+                Input::Wait(Duration::ZERO),
+                Input::Wait(SECOND),
                 Input::WorkerRegisters,
             ]);
         }
@@ -298,10 +301,11 @@ fn a_release_that_keeps_crashing_is_rolled_back_and_retried_with_backoff() {
         assert_eq!(simulation.preparing, None);
 
         // One second of the quarantine has already passed since the last crash.
-        let remaining_ms = simulation.saved_state.quarantine[0].retry_at - simulation.now;
-        quarantine_minutes.push((remaining_ms + SECOND_MS) / MINUTE_MS);
+        let retry_at = simulation.saved_state.quarantine[0].retry_at;
+        let remaining = retry_at.duration_since(simulation.now).unsigned_abs();
+        quarantine_minutes.push((remaining + SECOND).as_secs() / 60);
         simulation.apply_all([
-            Input::Wait(remaining_ms),
+            Input::Wait(remaining),
             Input::PrepareFinishes { is_ok: true },
             worker_exits(),
             Input::WorkerRegisters,
@@ -318,15 +322,15 @@ fn the_managers_own_binary_is_restarted_with_backoff_and_killed_if_it_hangs() {
 
     for delay_ms in [500, 1000, 2000, 4000, 8000, 16_000, 32_000, 60_000, 60_000] {
         let earlier_starts = simulation.start_count;
-        simulation.apply_all([worker_exits(), Input::Wait(delay_ms - 1)]);
+        simulation.apply_all([worker_exits(), Input::Wait(Duration::from_millis(delay_ms - 1))]);
         assert_eq!(simulation.start_count, earlier_starts);
 
-        simulation.apply(Input::Wait(1));
+        simulation.apply(Input::Wait(MILLISECOND));
         assert_eq!(simulation.start_count, earlier_starts + 1);
         assert_eq!(simulation.running, Some(Runtime::Own));
     }
 
-    let after_timeout = simulation.now + HEARTBEAT_TIMEOUT_MS + 1;
+    let after_timeout = simulation.now + HEARTBEAT_TIMEOUT + MILLISECOND;
     let actions = simulation.machine.step(ManagerEvent::Tick, after_timeout);
     assert_eq!(actions, [ManagerAction::Kill]);
 }
@@ -339,7 +343,7 @@ fn a_candidate_that_never_registers_is_replaced_by_the_active_runtime() {
         Input::Advertise(Some(4)),
         Input::PrepareFinishes { is_ok: true },
         worker_exits(),
-        Input::Wait(STARTUP_TIMEOUT_MS + 1),
+        Input::Wait(STARTUP_TIMEOUT + MILLISECOND),
     ]);
     assert!(simulation.is_worker_exiting);
 
@@ -358,8 +362,8 @@ fn an_active_release_that_hangs_at_startup_is_rolled_back_with_its_minimum_versi
     simulation.settle_on_release(5);
     simulation.apply_all([
         worker_exits(),
-        Input::WaitSilently(SECOND_MS),
-        Input::WaitSilently(STARTUP_TIMEOUT_MS + 1),
+        Input::WaitSilently(SECOND),
+        Input::WaitSilently(STARTUP_TIMEOUT + MILLISECOND),
     ]);
     assert!(simulation.is_worker_exiting);
 
