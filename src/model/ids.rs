@@ -108,6 +108,12 @@ id_type! {
 }
 
 id_type! {
+    /// The id of a note. The ids of notes sort by age.
+    #[derive(Debug)]
+    NoteId, validate_hex_id
+}
+
+id_type! {
     /// The secret that identifies the holder of a lease. The default is the empty key, which stands
     /// in for one that was erased.
     #[derive(Default)]

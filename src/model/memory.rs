@@ -8,6 +8,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use unicode_normalization::UnicodeNormalization;
 
+use super::ids::NoteId;
 use super::mask::Secrets;
 use super::{limits, text};
 use crate::error::{Error, Result};
@@ -18,7 +19,7 @@ pub const RESTORE_WINDOW: Duration = Duration::from_hours(30 * 24);
 /// A note that has been stored.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Memory {
-    pub id: String,
+    pub id: NoteId,
     pub text: String,
     pub scope: MemoryScope,
     pub tags: BTreeSet<String>,
@@ -34,7 +35,7 @@ pub struct Memory {
     pub forgotten_at: Option<Timestamp>,
     /// The id of the note that replaced this one, if there is one.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub replaced_by: Option<String>,
+    pub replaced_by: Option<NoteId>,
 }
 
 // Whether a note belongs to one workspace or to a user. This is not a doc comment, because clap and

@@ -229,7 +229,7 @@ mod tests {
 
     fn note(text: &str, pinned: bool) -> Memory {
         Memory {
-            id: "0123456789abcdef".into(),
+            id: "0123456789abcdef".parse().unwrap(),
             text: text.into(),
             scope: MemoryScope::Workspace,
             tags: [].into(),

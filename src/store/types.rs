@@ -6,7 +6,7 @@ use sqlx::{Any, Database, Decode, Encode, Type};
 
 use crate::error::Error;
 use crate::model::ids::{
-    FileId, InstanceId, JobId, LeaseKey, SessionId, TunnelId, TurnId, WorkerId,
+    FileId, InstanceId, JobId, LeaseKey, NoteId, SessionId, TunnelId, TurnId, WorkerId,
 };
 use crate::model::time::UnixMicros;
 
@@ -38,7 +38,7 @@ macro_rules! store_as_text {
     )+};
 }
 
-store_as_text!(FileId, InstanceId, JobId, LeaseKey, SessionId, TunnelId, TurnId, WorkerId);
+store_as_text!(FileId, InstanceId, JobId, LeaseKey, NoteId, SessionId, TunnelId, TurnId, WorkerId);
 
 impl Type<Any> for UnixMicros {
     fn type_info() -> TypeInfo {

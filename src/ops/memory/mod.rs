@@ -14,6 +14,7 @@ pub(super) use self::table::{MemoryRow, has_expired, list, move_workspace, purge
 use super::{ERASE_TIMEOUT, Op, OpContext, now_micros, tombstones};
 use crate::error::{Error, ErrorKind, Result};
 use crate::model::access::AccessLevel;
+use crate::model::ids::NoteId;
 use crate::model::limits;
 use crate::model::mask::Secrets;
 use crate::model::memory::{Memory, MemoryScope, NewNote};
@@ -120,11 +121,11 @@ fn new_memory(note: NewNote, cx: &OpContext<'_>, created_at: UnixMicros) -> Resu
 /// Generates the id of a memory, which is its creation time followed by a random suffix, in hex.
 ///
 /// Ids therefore sort by age, which lets a search rank the newer of two equal matches first.
-fn generate_id(created_at: UnixMicros) -> Result<String> {
+fn generate_id(created_at: UnixMicros) -> Result<NoteId> {
     let suffix_count = 16_u32.pow(ID_SUFFIX_DIGITS as u32);
     let suffix = sys::random_u32()? % suffix_count;
     let micros = created_at.as_i64();
-    Ok(format!("{micros:0ID_TIME_DIGITS$x}{suffix:0ID_SUFFIX_DIGITS$x}"))
+    format!("{micros:0ID_TIME_DIGITS$x}{suffix:0ID_SUFFIX_DIGITS$x}").parse()
 }
 
 /// Inserts a memory, or merges it into an existing memory that has the same text and scope.
@@ -384,7 +385,7 @@ impl Op for PurgeMemory {
         }
         let mut db = cx.store.write().await?;
         let id = match table::get_owned(&mut db, cx, &self.id).await {
-            Ok(memory) => memory.id,
+            Ok(memory) => memory.id.into(),
             // Purging is the way to remove a damaged note. It is safe to continue, because this
             // error occurs only for a note that the caller can see, and `table::delete` checks that
             // the caller owns it.

@@ -1,7 +1,8 @@
 //! Imports a memory from a dump into the store.
 
 use super::{ID_SUFFIX_DIGITS, ID_TIME_DIGITS, table};
-use crate::error::{Error, Result};
+use crate::error::Result;
+use crate::model::ids::NoteId;
 use crate::model::memory::{Memory, NewNote};
 use crate::model::workspace::Caller;
 use crate::model::{limits, text};
@@ -32,7 +33,7 @@ pub async fn restore_from_dump(
     if table::has_expired(&memory) {
         return Ok(false);
     }
-    let was_purged = tombstones::exists(db, &memory.author, &memory.id).await?;
+    let was_purged = tombstones::exists(db, &memory.author, memory.id.as_str()).await?;
     if was_purged {
         return Ok(false);
     }
@@ -51,11 +52,6 @@ pub async fn restore_from_dump(
 /// Validates a memory from a dump. Returns it with its text and tags normalized, and with the scope
 /// that `workspace` implies.
 fn validate_and_normalize(memory: Memory, workspace: &str) -> Result<Memory> {
-    let has_valid_ids =
-        is_valid_id(&memory.id) && memory.replaced_by.as_deref().is_none_or(is_valid_id);
-    if !has_valid_ids {
-        return Err(Error::invalid("its id is not one of ours"));
-    }
     if let Some(agent) = &memory.agent {
         limits::LABEL_BYTES.check(agent.len())?;
     }
@@ -64,19 +60,13 @@ fn validate_and_normalize(memory: Memory, workspace: &str) -> Result<Memory> {
     Ok(Memory { text: note.text, tags: note.tags, scope, ..memory })
 }
 
-/// Returns whether `id` has the length of a memory's id and consists of lowercase hex digits.
-fn is_valid_id(id: &str) -> bool {
-    id.len() == ID_TIME_DIGITS + ID_SUFFIX_DIGITS
-        && id.bytes().all(|digit| matches!(digit, b'0'..=b'9' | b'a'..=b'f'))
-}
-
 /// Returns the id under which to store a memory, or `None` if its author already has the memory.
 ///
 /// Two users may import the same dump, and the second one then finds the memory's id taken. That
 /// user's copy gets an id with another suffix. The suffix is derived from the author and the
 /// original id, so a repeated import arrives at the same id and recognises the copy.
-async fn choose_id(db: &mut Db, memory: &Memory) -> Result<Option<String>> {
-    let time_prefix = &memory.id[..ID_TIME_DIGITS];
+async fn choose_id(db: &mut Db, memory: &Memory) -> Result<Option<NoteId>> {
+    let time_prefix = &memory.id.as_str()[..ID_TIME_DIGITS];
     let mut candidate_id = memory.id.clone();
     for attempt in 0..u8::MAX {
         let owner: Option<String> = sqlx::query_scalar("SELECT owner FROM memories WHERE id = $1")
@@ -87,9 +77,10 @@ async fn choose_id(db: &mut Db, memory: &Memory) -> Result<Option<String>> {
         if owner == memory.author {
             return Ok(None);
         }
-        let digest = text::digest([memory.author.as_bytes(), memory.id.as_bytes(), &[attempt]]);
+        let digest =
+            text::digest([memory.author.as_bytes(), memory.id.as_str().as_bytes(), &[attempt]]);
         let suffix = &digest[..ID_SUFFIX_DIGITS];
-        candidate_id = format!("{time_prefix}{suffix}");
+        candidate_id = format!("{time_prefix}{suffix}").parse()?;
     }
     Ok(Some(candidate_id))
 }

@@ -11,6 +11,7 @@ use sqlx::{Any, FromRow, Row};
 
 use super::ListMemories;
 use crate::error::{Error, ErrorKind, Result};
+use crate::model::ids::NoteId;
 use crate::model::memory::{Memory, MemoryScope, RESTORE_WINDOW};
 use crate::model::time::UnixMicros;
 use crate::model::{limits, text};
@@ -51,7 +52,7 @@ impl MemoryRow {
 
     fn parse(self) -> Result<Memory> {
         Ok(Memory {
-            id: self.id,
+            id: self.id.try_into()?,
             text: self.text,
             scope: scope_for_workspace(&self.workspace),
             tags: decode_json(&self.tags, "a note's tags")?,
@@ -60,7 +61,7 @@ impl MemoryRow {
             agent: self.agent,
             created_at: self.created_at.to_timestamp()?,
             forgotten_at: self.forgotten_at.map(UnixMicros::to_timestamp).transpose()?,
-            replaced_by: self.replaced_by,
+            replaced_by: self.replaced_by.map(NoteId::try_from).transpose()?,
         })
     }
 }
@@ -256,7 +257,7 @@ pub async fn insert(db: &mut Db, cx: &OpContext<'_>, memories: &[Memory]) -> Res
         let documents = memories
             .iter()
             .filter(|memory| memory.scope == scope && memory.forgotten_at.is_none())
-            .map(|memory| (memory.id.clone(), searchable_text(memory)))
+            .map(|memory| (memory.id.to_string(), searchable_text(memory)))
             .collect();
         let partition = search_partition(cx.user, workspace_for_scope(cx, scope));
         search::add(db, partition, documents).await?;
@@ -322,7 +323,7 @@ pub async fn split_new_and_known(
 /// Replaces the stored memory that has the same id, even if that one is in another scope or
 /// workspace.
 pub async fn save(db: &mut Db, cx: &OpContext<'_>, memory: &Memory) -> Result<()> {
-    delete(db, cx, &memory.id).await?;
+    delete(db, cx, memory.id.as_str()).await?;
     insert(db, cx, std::slice::from_ref(memory)).await
 }
 

@@ -121,7 +121,7 @@ pub async fn submit(Query(query): Query<MemoryQuery>, form: VerifiedForm) -> Pag
         }
         "forget" => {
             let forgotten = user.call_in_workspace(workspace, ForgetMemory { id }).await?;
-            forgotten_id = forgotten.id;
+            forgotten_id = forgotten.id.into();
         }
         "restore" => {
             user.call_in_workspace(workspace, RestoreMemory { id }).await?;
@@ -211,7 +211,7 @@ fn note_row(user: &BrowserUser, note: &Memory, page_url: &str) -> Markup {
 fn note_controls(user: &BrowserUser, note: &Memory, page_url: &str) -> Markup {
     let action_button = |action, label| {
         let button = html! { button.plain { (label) } };
-        user.action_form(page_url, &[("do", action), ("id", &note.id)], "", button)
+        user.action_form(page_url, &[("do", action), ("id", note.id.as_str())], "", button)
     };
     let tags: Vec<&str> = note.tags.iter().map(String::as_str).collect();
     html! {

@@ -244,7 +244,7 @@ fn text_or_stdin(text: String) -> Result<String> {
 fn print_table(ui: &Ui, memories: &[Memory], empty_message: &str) -> Result<()> {
     let rows = memories.iter().map(|memory| {
         [
-            memory.id.clone(),
+            memory.id.to_string(),
             memory.created_at.strftime("%F").to_string(),
             memory.agent.clone().unwrap_or_else(|| memory.author.clone()),
             format_note(memory),
