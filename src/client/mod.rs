@@ -62,7 +62,7 @@ impl AppContext {
         let dirs = Dirs::resolve(&env, profile)?;
         let backend = match login::configured_server(&env, &dirs, profile) {
             Ok(None) => Backend::local(DatabaseLocation::Sqlite(dirs.store_path()), &env),
-            Ok(Some(remote)) => match runner_backend(&env, Some(&remote.address)) {
+            Ok(Some(remote)) => match runner_backend(&env) {
                 Some(runner) => Backend::Runner(runner),
                 None => Backend::Remote(remote),
             },
@@ -73,9 +73,9 @@ impl AppContext {
 
     /// Returns a context that sends its ops to the runner that started this process's agent, if one
     /// did. With a server, every command does that. With the embedded store, only the MCP server
-    /// does, and other commands open the store as usual.
+    /// and `apis call` do, and other commands open the store as usual.
     pub fn through_runner(&self) -> Self {
-        match (&*self.backend, runner_backend(&self.env, None)) {
+        match (&*self.backend, runner_backend(&self.env)) {
             (Backend::Local { .. }, Some(runner)) => self.with_backend(Backend::Runner(runner)),
             _ => self.clone(),
         }
@@ -130,12 +130,14 @@ impl AppContext {
 
 /// Returns the backend for the runner's socket, if the environment names one. A token that is set
 /// explicitly takes precedence, and a runner never passes its own token on.
-fn runner_backend(env: &Env, server_address: Option<&ServerAddress>) -> Option<RunnerBackend> {
+fn runner_backend(env: &Env) -> Option<RunnerBackend> {
     if env.var_string(env::TOKEN).is_some() {
         return None;
     }
     let socket_path = env.var_path(env::SOCKET)?;
-    Some(RunnerBackend { socket_path, server_address: server_address.cloned() })
+    // A runner that uses a server names it in this variable, whatever the config file says by now.
+    let server_address = login::address_from_env(env).ok()?;
+    Some(RunnerBackend { socket_path, server_address })
 }
 
 /// The place where operations run.

@@ -26,6 +26,8 @@ pub struct RawRequest {
     pub name: String,
     /// The op's [`Op::max_wait`].
     pub max_wait: Duration,
+    /// The address of the server that the request is meant for, if the environment names one.
+    pub server: Option<String>,
     pub caller: Caller,
     pub op: Box<RawValue>,
 }
@@ -43,6 +45,7 @@ impl RunnerBackend {
         let request = RawRequest {
             name: O::NAME.to_owned(),
             max_wait: op.max_wait(),
+            server: self.server_address.as_ref().map(ToString::to_string),
             caller: caller.clone(),
             op: serde_json::value::to_raw_value(&op)?,
         };

@@ -1,5 +1,7 @@
 //! Starts an agent's process for a runner, and holds what that process needs while it lives.
 
+use std::os::unix::fs::MetadataExt;
+
 use super::socket::AgentSocket;
 use crate::agent::{Conversation, DriverOptions, Engine};
 use crate::client::AppContext;
@@ -128,10 +130,12 @@ pub(super) async fn close_if_any(agent: Option<RunningAgent>) {
 /// the dev server that it runs. It finds newer notes with `recall`.
 fn fingerprint(config: &AgentConfig, inputs: &LaunchInputs) -> String {
     let DriverOptions { model, approval, working_dir, .. } = &config.options;
+    // If the folder was deleted and made again, a warm agent is still in the deleted one.
+    let inode = working_dir.metadata().ok().map(|folder| (folder.dev(), folder.ino()));
     text::short_digest([
         config.engine.name(),
         &config.persona,
-        &format!("{model:?} {approval:?} {working_dir:?}"),
+        &format!("{model:?} {approval:?} {working_dir:?} {inode:?}"),
         &inputs.role_and_skills_digest(),
     ])
 }

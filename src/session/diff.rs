@@ -8,6 +8,7 @@ use std::path::Path;
 use jiff::Timestamp;
 
 use crate::error::Result;
+use crate::model::event::TurnOutcome;
 use crate::model::session::{self, Session};
 use crate::model::{limits, text};
 use crate::sys::env::Env;
@@ -50,7 +51,10 @@ pub async fn choose_base_commit(
 
     let head_commit = git.resolve_commit("HEAD").await?;
     let is_same_folder = session.work_folder.as_deref().map(Path::new) == Some(source_dir);
-    if is_same_folder && session.base_commit.is_some() && session.head_commit == head_commit {
+    // An interrupted turn stores no last diff, so a `HEAD` that has moved may be its own doing.
+    let was_moved_by_others =
+        session.head_commit != head_commit && session.outcome != Some(TurnOutcome::Interrupted);
+    if is_same_folder && session.base_commit.is_some() && !was_moved_by_others {
         return Ok(session.base_commit.clone());
     }
     Ok(Some(git.commit_or_empty_tree(head_commit).await?))

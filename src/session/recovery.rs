@@ -107,7 +107,10 @@ impl RecoveryPolicy {
             self.has_retried = true;
             return NextStep::RetryResume;
         }
-        let is_refused_again = !attempt.has_opened && !attempt.has_crashed;
+        if attempt.has_crashed {
+            return NextStep::Finish;
+        }
+        let is_refused_again = !attempt.has_opened;
         // Two turns in a row without a response suggest that something in the conversation is
         // rejected every time. Without a rollover, the session would be stuck for good.
         if is_refused_again || self.previous_turn_failed {
@@ -168,6 +171,9 @@ mod tests {
     fn a_crash_is_retried_once_and_keeps_the_conversation() {
         let expected = [NextStep::RetryResume, NextStep::Finish];
         assert_eq!(steps(session_policy(), &[crash(), crash()]), expected);
+
+        let after_failed_turn = RecoveryPolicy::with_rollover(Vec::new(), true);
+        assert_eq!(steps(after_failed_turn, &[crash(), crash()]), expected);
 
         let after_opening = Attempt { has_opened: true, ..crash() };
         assert_eq!(steps(session_policy(), &[after_opening.clone(), after_opening]), expected);

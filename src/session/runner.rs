@@ -252,6 +252,8 @@ impl Runner {
             stall_timeout: self.stall_timeout,
             stores_approvals: self.stored_session.is_some(),
         };
+        // An agent keeps no record of an ephemeral conversation, so that cannot be tried again.
+        let is_resumable = !self.config.options.ephemeral;
         observer.before_launch(self.config.engine.name()).await;
         let agent = tokio::select! {
             biased;
@@ -259,7 +261,7 @@ impl Runner {
             agent = self.start_agent() => agent?,
         };
 
-        let was_resumed = agent.conversation_id.is_some();
+        let was_resumed = is_resumable && agent.conversation_id.is_some();
         agent.conversation.send_with_preface(handover.to_owned(), prompt)?;
         let result =
             Pump::new(&mut agent.conversation, observer, limits, was_resumed).run().await?;

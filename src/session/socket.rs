@@ -16,7 +16,7 @@ use crate::error::{Error, ErrorKind, IoContext, Result};
 use crate::model::session::Lease;
 use crate::model::workspace::{AgentScope, Caller};
 use crate::sys::process::ProcessId;
-use crate::sys::{self, fs, unix_socket};
+use crate::sys::{self, env, fs, unix_socket};
 
 /// The listening socket of one agent. Dropping it closes and removes the socket.
 pub struct AgentSocket {
@@ -92,12 +92,26 @@ async fn serve_connection(
     let response = async {
         let mut request = runner_socket::read_request(&mut stream).await?;
         let granted = granted_caller.borrow().clone();
+        check_server(&request, &backend)?;
         restrict_caller(&mut request, granted)?;
         backend.call_raw(request).await
     };
     let response = response.await;
     // An agent that has gone needs no response.
     let _ = runner_socket::write_response(&mut stream, response).await;
+}
+
+/// Fails if the agent has named another server than the runner's, and so means another store.
+fn check_server(request: &RawRequest, backend: &Backend) -> Result<()> {
+    let own_server = backend.server_address()?.map(ToString::to_string);
+    match &request.server {
+        Some(server) if request.server != own_server => {
+            let message = format!("an agent that Cyborgy runs cannot use another server, {server}");
+            let hint = format!("set {} to a token for it", env::TOKEN);
+            Err(Error::new(ErrorKind::Forbidden, message).hint(hint))
+        }
+        Some(_) | None => Ok(()),
+    }
 }
 
 /// Replaces the caller that the agent has claimed to be with the one that it was granted.
@@ -110,6 +124,17 @@ fn restrict_caller(request: &mut RawRequest, granted: Option<Caller>) -> Result<
     if claimed.role.is_some() && claimed.role != caller.role {
         let message = "an agent cannot choose another role than the one that it was started with";
         return Err(Error::new(ErrorKind::Forbidden, message).hint("leave out `--role`"));
+    }
+    // The project's id changes if the agent gives it an origin. Its calls then go on under the id
+    // that the turn began with.
+    let workspace = &claimed.workspace;
+    let former_ids = workspace.previous_ids.iter().chain(&workspace.auto_merge_ids);
+    if !former_ids.chain([&workspace.id]).any(|id| *id == caller.workspace.id) {
+        let message = format!(
+            "this agent works in the workspace {}, and this is {}",
+            caller.workspace.id, workspace.id
+        );
+        return Err(Error::new(ErrorKind::Forbidden, message).hint("run this in that project"));
     }
     caller.agent = claimed.agent.clone();
     caller.is_tool_call = claimed.is_tool_call;

@@ -28,6 +28,8 @@ pub struct WorkFolder {
     pub app: AppContext,
     /// The session as of the start of the turn, with the base commit that applies now.
     session: Session,
+    /// The reason why Git could not find the base commit, if it could not.
+    base_error: Option<Error>,
     recorder: Recorder,
 }
 
@@ -51,10 +53,11 @@ impl WorkFolder {
         let app = app.in_folder(&path, session.settings.role.clone());
 
         // If Git fails, the turn still runs, and the failure is reported with the diff.
-        let base_commit = diff::choose_base_commit(&app.env, source_dir, session);
-        let base_commit = match timeout(GIT_TIMEOUT, base_commit).await {
-            Ok(Ok(base_commit)) => base_commit,
-            Ok(Err(_)) | Err(_) => session.base_commit.clone(),
+        let chosen =
+            with_git_timeout(diff::choose_base_commit(&app.env, source_dir, session)).await;
+        let (base_commit, base_error) = match chosen {
+            Ok(base_commit) => (base_commit, None),
+            Err(error) => (session.base_commit.clone(), Some(error)),
         };
         let client = app.client()?;
         let request = SetWorkFolder {
@@ -67,7 +70,7 @@ impl WorkFolder {
             client.call_with_retry(request, recorder.lease_ttl()).await?;
         }
         let session = Session { base_commit, ..session.clone() };
-        Ok(Self { app, session, recorder: recorder.clone() })
+        Ok(Self { app, session, base_error, recorder: recorder.clone() })
     }
 
     /// Stores a new diff whenever `tool_finished` is notified, as a tool may have changed files.
@@ -90,6 +93,9 @@ impl WorkFolder {
     }
 
     async fn save_diff(&self) -> Result<()> {
+        if let Some(error) = &self.base_error {
+            return Err(error.clone());
+        }
         let saving = async {
             let Some(changes) = diff::since_base_commit(&self.app.env, &self.session).await? else {
                 return Ok(());
@@ -104,7 +110,11 @@ impl WorkFolder {
             let app = self.app.clone();
             sys::run_detached(async move { app.call(request).await }).await
         };
-        let result = timeout(GIT_TIMEOUT, saving).await;
-        result.unwrap_or_else(|_| Err(Error::failed("Git took too long")))
+        with_git_timeout(saving).await
     }
+}
+
+async fn with_git_timeout<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
+    let result = timeout(GIT_TIMEOUT, work).await;
+    result.unwrap_or_else(|_| Err(Error::failed("Git took too long")))
 }

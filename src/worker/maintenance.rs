@@ -1,9 +1,9 @@
 //! Does a maintenance task for a session, and reports its result to the store.
 
 use std::path::Path;
-use std::time::Duration;
 
 use super::context::WorkerContext;
+use crate::client::Backoff;
 use crate::error::Result;
 use crate::ops::sessions::{FinishMaintenance, MaintenanceJob, MaintenanceReport, MaintenanceTask};
 use crate::session::Worktree;
@@ -15,14 +15,17 @@ pub async fn run(worker: &WorkerContext, job: MaintenanceJob) {
         mask_secrets(worker, &mut result);
         let worker_id = worker.epoch.borrow().id.clone();
         let finish = FinishMaintenance { worker: worker_id, job: job.clone(), result };
-        worker.client.as_client().call_with_retry(finish, Duration::MAX).await
-    };
-    tokio::select! {
-        reported = work => {
-            if let Err(error) = reported {
+        // Someone may be waiting for the result, so every kind of error is retried.
+        let mut backoff = Backoff::default();
+        while let Err(error) = worker.client.as_client().call(finish.clone()).await {
+            if !backoff.has_failed() {
                 tracing::warn!(session = %job.session, "cannot report a task: {}", error.message);
             }
+            backoff.sleep().await;
         }
+    };
+    tokio::select! {
+        () = work => {}
         () = worker.wait_for_shutdown_timeout() => {}
     }
 }

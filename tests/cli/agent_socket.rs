@@ -1,7 +1,32 @@
 //! Tests what a driven agent can do through its runner's socket.
 
+use std::io::{Read, Write};
+use std::net::Shutdown;
+use std::os::unix::net::UnixStream;
+
 use rig::{RunExt, Server, World};
 use serde_json::json;
+
+/// Sends an op that has no fields straight to the agent's socket, and returns the response.
+fn send_raw_op(world: &World, name: &str) -> String {
+    let agent_env = world.read("home/agent-env");
+    let socket = agent_env.lines().find_map(|line| line.strip_prefix("CYBORGY_SOCKET=")).unwrap();
+    // The link gives the socket an address that is short enough.
+    world.symlink("socket", socket);
+    let workspace_id = world.run_json("cyborgy workspace show")["id"].take();
+    let request = json!({
+        "name": name,
+        "max_wait": {"secs": 0, "nanos": 0},
+        "caller": {"workspace": {"id": workspace_id, "formerly": []}},
+        "op": null,
+    });
+    let mut stream = UnixStream::connect(world.path("socket")).unwrap();
+    stream.write_all(request.to_string().as_bytes()).unwrap();
+    stream.shutdown(Shutdown::Write).unwrap();
+    let mut response = String::new();
+    stream.read_to_string(&mut response).unwrap();
+    response
+}
 
 /// Starts a session whose agent saves its environment and then waits for an approval.
 fn start_waiting_agent(world: &World, options: &str) -> String {
@@ -39,10 +64,22 @@ fn an_agent_has_its_sessions_rights_and_only_during_a_turn() {
     }
     run_as_agent("--role admin workspace show").assert_failure(1, "cannot choose another role");
 
-    // Its notes go to the session's workspace, whichever it names.
-    let mut add_note = world.command_as_agent("cyborgy memory add FROM_THE_AGENT");
-    add_note.env("CYBORGY_WORKSPACE", "elsewhere").run().assert_success();
+    run_as_agent("memory add FROM_THE_AGENT").assert_success();
     assert!(world.run_ok("cyborgy memory list").contains("FROM_THE_AGENT"));
+    assert!(run_as_agent("whoami --json").stdout.contains(r#""is_full": false"#));
+
+    // A note that is meant for another place is refused, and not stored here instead.
+    for (variable, value, message) in [
+        ("CYBORGY_WORKSPACE", "elsewhere", "this agent works in the workspace"),
+        ("CYBORGY_API_URL", "http://127.0.0.1:1", "cannot use another server"),
+    ] {
+        let mut add_note = world.command_as_agent("cyborgy memory add MISPLACED");
+        add_note.env(variable, value).run().assert_failure(1, message);
+    }
+
+    // No command sends this op to the socket, but an agent could. It would end the worker's token.
+    let response = send_raw_op(&world, "tokens/log-out");
+    assert!(response.contains("cannot log its user out"), "{response}");
 
     // It can read its own session only.
     let mut mcp = world.connect_mcp_as_agent();
@@ -68,6 +105,7 @@ fn an_agents_tools_need_no_store_and_work_under_a_long_path() {
     let mut world = World::with_local_store().with_scripted_claude();
     // The address of a Unix socket holds only 107 bytes.
     world.set_env("CYBORGY_CACHE_HOME", world.path("c".repeat(150)));
+    world.set_env("CYBORGY_WORKSPACE", "app");
     let _worker = world.start_worker("");
     start_waiting_agent(&world, "");
 

@@ -88,6 +88,17 @@ fn another_model_role_text_or_skill_restarts_the_agent_in_the_same_conversation(
 }
 
 #[test]
+fn an_agent_whose_folder_was_deleted_and_made_again_is_restarted() {
+    let world = world_with_config("");
+    let _worker = world.start_worker("");
+    world.write("app/clone/file", "");
+    let (id, agent_pid) = start_serving(&world, "--dir clone");
+    std::fs::remove_dir_all(world.path("app/clone")).unwrap();
+    world.write("app/clone/file", "");
+    assert_ne!(pid_of_next_turn(&world, &id, ""), agent_pid);
+}
+
+#[test]
 fn an_idle_agent_ends_after_its_time() {
     let world = world_with_config("warm_seconds = 1");
     let _worker = world.start_worker("");

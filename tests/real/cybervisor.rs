@@ -30,25 +30,8 @@ fn final_reply() -> ModelReply {
 }
 
 /// Makes `agent` the verifier.
-///
-/// As a verifier, Claude Code has no tools, and the mock model neither records a request without
-/// tools nor replies to it from its script. So Claude gets an MCP server with two unused tools.
 fn use_agent_as_verifier(world: &World, agent: &str) {
-    const SERVER_SCRIPT: &str = "
-        const tools = ['one', 'two'].map(name => ({name, inputSchema: {type: 'object'}}));
-        require('readline').createInterface(process.stdin).on('line', line => {
-            const {id, method, params} = JSON.parse(line);
-            const serverInfo = {name: 'unused', version: '1'};
-            const hello = {...params, capabilities: {tools: {}}, serverInfo};
-            const result = method == 'initialize' ? hello : {tools};
-            if (id !== undefined) console.log(JSON.stringify({jsonrpc: '2.0', id, result}));
-        });";
-
     world.write("home/.cybervisor/config.yaml", format!("llm: {{agent: {agent}}}"));
-    if agent == "claude" {
-        let server = json!({"command": "node", "args": ["-e", SERVER_SCRIPT]});
-        world.write("home/.claude.json", json!({"mcpServers": {"unused": server}}).to_string());
-    }
 }
 
 #[test]

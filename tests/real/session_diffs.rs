@@ -103,6 +103,21 @@ fn a_session_in_the_users_checkout_shows_its_own_commits_and_not_those_of_others
 }
 
 #[test]
+fn a_commit_from_an_interrupted_turn_stays_in_the_diff() {
+    let project = Project::new();
+    let world = &project.world;
+    let _worker = world.start_worker("");
+    let script = "commit ONE; touch \"$HOME/busy\"; sleep 600";
+    world.write("home/script", format!("{COMMIT_FUNCTION}\n{script}"));
+    let id = world.run_ok("cyborgy sessions start --agent claude SCRIPT");
+    assert!(rig::eventually(|| world.path("home/busy").exists()));
+
+    world.run_ok("cyborgy worker restart");
+    project.run_turn(&format!("send {id}"), "commit TWO");
+    assert_eq!(project.changed_files(&id), ["ONE", "TWO"]);
+}
+
+#[test]
 fn a_refused_removal_is_no_part_of_the_conversation() {
     let project = Project::new();
     let world = &project.world;

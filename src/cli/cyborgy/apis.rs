@@ -294,6 +294,8 @@ async fn call(
             .hint("write them as in '{\"id\": 7}'")
     })?;
 
+    // A driven agent is not given the key to the stored credentials, but its runner has it.
+    let app = app.through_runner();
     let response = app.call(CallApi { api, operation, inputs, is_unapproved: false }).await?;
     ui.show(format, &response, |response| ui.line(response.text()))?;
     if response.is_cut {

@@ -231,7 +231,7 @@ pub async fn logout(args: LogoutArgs, app: &AppContext, ui: &Ui) -> Result<()> {
 /// Prints the current user, the server, and the id and rights of the token.
 pub async fn whoami(format: OutputFormat, app: &AppContext, ui: &Ui) -> Result<()> {
     let principal = app.call(WhoAmI).await?;
-    let server = app.backend.remote().map(|remote| remote.address.to_string());
+    let server = app.backend.server_address()?.map(ToString::to_string);
     let report = json!({
         "name": principal.user,
         "is_owner": principal.is_owner,

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use sqlx::FromRow;
 
 use super::{TokenKind, issue_token, token_id};
-use crate::error::{Error, Result};
+use crate::error::{Error, ErrorKind, Result};
 use crate::model::access::{self, AccessLevel, Principal, TokenGrant};
 use crate::model::name::Name;
 use crate::model::time::UnixMicros;
@@ -96,7 +96,13 @@ impl Op for WhoAmI {
     type Output = Principal;
 
     async fn run(self, cx: &OpContext<'_>) -> Result<Principal> {
-        Ok(cx.principal.clone())
+        if cx.caller.agent_scope.is_none() {
+            return Ok(cx.principal.clone());
+        }
+        // The token is the runner's, and an agent has fewer rights than that.
+        let workspace = Some(cx.workspace().to_owned());
+        let grant = TokenGrant { is_full: false, workspace, role: cx.caller.role.clone() };
+        Ok(Principal { user: cx.user.to_owned(), is_owner: false, token: None, grant })
     }
 }
 
@@ -228,6 +234,10 @@ impl Op for LogOut {
     type Output = ();
 
     async fn run(self, cx: &OpContext<'_>) -> Result<()> {
+        if cx.caller.agent_scope.is_some() {
+            let message = "an agent that Cyborgy runs cannot log its user out";
+            return Err(Error::new(ErrorKind::Forbidden, message).hint("ask your user to run this"));
+        }
         sign_out(cx.store, cx.principal).await
     }
 }

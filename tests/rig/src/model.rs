@@ -172,6 +172,7 @@ fn handle_request(mut request: Request, state: &Mutex<State>) {
 ///
 /// Agents also make side requests, for example to generate a title. Those offer at most one tool.
 /// A conversation request offers several, or has the `additional_tools` item of Codex's code mode.
+/// A verifier may have no tools at all, and is known by its system prompt.
 fn is_conversation_request(body: &Value) -> bool {
     let has_several = |tools: &Value| tools.as_array().is_some_and(|tools| tools.len() > 1);
     let gemini_tools = &body["tools"][0]["functionDeclarations"];
@@ -179,7 +180,8 @@ fn is_conversation_request(body: &Value) -> bool {
     let is_code_mode = body["input"]
         .as_array()
         .is_some_and(|items| items.iter().any(|item| item["type"] == "additional_tools"));
-    has_tools || is_code_mode
+    let is_verifier = body["system"].to_string().contains("This conversation has no shared memory");
+    has_tools || is_code_mode || is_verifier
 }
 
 /// Returns the JSON body that goes with an HTTP error status.

@@ -26,6 +26,8 @@ use crate::ops::sessions::{
 /// The time for which a request that is safe to repeat is retried, in case the server is
 /// restarting.
 const RETRY_TIMEOUT: Duration = Duration::from_secs(5);
+/// How long a worker is given to end an idle agent. The agent itself gets less than two seconds.
+const END_AGENT_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Debug, Subcommand)]
 #[command(defer = true)]
@@ -125,7 +127,7 @@ pub async fn run(command: Command, app: &AppContext, ui: &Ui) -> Result<Exit> {
         Command::Stop(args) => {
             let session = args.fetch_session(client).await?;
             stop(&session, client, ui).await?;
-            let had_warm_agent = wait_for_warm_agent_to_end(&session, client).await?;
+            let had_warm_agent = wait_for_warm_agent_to_end(&session, client, ui).await?;
             let was_running = session.status.is_busy() || had_warm_agent;
             ui.status(if was_running { "Stopped." } else { "Nothing was running." });
         }
@@ -209,7 +211,7 @@ async fn remove(session: Session, force: bool, client: &BackendClient<'_>, ui: &
         remove_worktree(&session, force, client, ui).await?;
     }
     client.call(RemoveSession { session: session.id.to_string() }).await?;
-    wait_for_warm_agent_to_end(&session, client).await?;
+    wait_for_warm_agent_to_end(&session, client, ui).await?;
     ui.status(format!("Removed session {}.", session.id));
     Ok(())
 }
@@ -250,10 +252,22 @@ async fn remove_worktree(
     }
 }
 
-/// Waits until the session's worker has done as a stop or a removal asks, or is no longer live.
-/// Returns whether it had a warm agent to end.
-async fn wait_for_warm_agent_to_end(session: &Session, client: &BackendClient<'_>) -> Result<bool> {
-    match wait_for_maintenance(session, MaintenanceKind::EndAgent, client).await? {
+/// Waits until the session's worker has done as a stop or a removal asks, and warns if it does not
+/// answer. Returns whether it had a warm agent to end.
+async fn wait_for_warm_agent_to_end(
+    session: &Session,
+    client: &BackendClient<'_>,
+    ui: &Ui,
+) -> Result<bool> {
+    let waiting = wait_for_maintenance(session, MaintenanceKind::EndAgent, client);
+    let Ok(state) = tokio::time::timeout(END_AGENT_TIMEOUT, waiting).await else {
+        ui.warn(format!(
+            "the worker `{}` did not answer. If it has kept the agent running, it ends it when it is back",
+            show::worker_label(session)
+        ));
+        return Ok(false);
+    };
+    match state? {
         MaintenanceState::Finished(result) => Ok(result?.has_ended_agent),
         MaintenanceState::Pending
         | MaintenanceState::WorkerOffline
