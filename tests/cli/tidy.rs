@@ -129,7 +129,7 @@ fn every_test_file_is_compiled() {
         for entry in fs::read_dir(repo_path(suite)).unwrap() {
             let path = entry.unwrap().path();
             let name = path.file_stem().unwrap().to_str().unwrap();
-            if name == "main" || name.starts_with('.') {
+            if name == "main" || path.extension().is_none_or(|extension| extension != "rs") {
                 continue;
             }
             assert!(main_source.contains(&format!("mod {name};")), "{suite}/main.rs lacks {name}");

@@ -417,3 +417,21 @@ fn a_turn_that_waits_for_approval_delays_the_upgrade_but_not_other_sessions() {
     wait_for_version(&world, "7.0.0");
     assert_eq!(world.event_values(&id, "text", "/text"), ["It was allowed."]);
 }
+
+#[test]
+fn a_warm_agent_does_not_delay_an_update_and_its_conversation_goes_on() {
+    let (mut server, world) = server_and_worker_world();
+    world.write("home/.cyborgy/config.toml", "[worker]\nwarm_seconds = 86400");
+    let _worker = world.start_worker("");
+    let id = world.run_ok("cyborgy sessions start --agent claude SERVE");
+    let agent_pid = world.event_values(&id, "text", "/text").concat();
+    let agent_dir = Path::new("/proc").join(agent_pid);
+    assert!(agent_dir.exists());
+
+    let release_world = bare_world();
+    advertise(&mut server, &signed_release(&release_world, "9.0.0"), &[]);
+    let program = wait_for_version(&world, "9.0.0");
+    assert!(!agent_dir.exists());
+    assert_eq!(world.run_ok(&format!("cyborgy sessions send {id} --wait RUNTIME")), program);
+    assert!(world.event_values(&id, "rollover", "/reason").is_empty());
+}

@@ -7,7 +7,7 @@ use crate::agent::driver::Driver;
 use crate::agent::native_config::NativeConfig;
 use crate::agent::options::DriverOptions;
 use crate::agent::probe::{Framing, Probe, array_items};
-use crate::agent::protocol::{Acp, reclassify_trailing_error};
+use crate::agent::protocol::{Acp, AcpDialect, reclassify_trailing_error};
 use crate::agent::{
     Agent, AgentArgs, Invocation, LaunchContext, ModelSource, ModelSourceKind, UsageSource,
 };
@@ -49,7 +49,10 @@ pub static AGENT: Agent = Agent {
     driver: Driver {
         build_args: build_driver_args,
         auto_approve_env_vars: &["COPILOT_ALLOW_ALL"],
-        new_protocol: Acp::start,
+        new_protocol: |options| {
+            let dialect = AcpDialect { has_cumulative_usage: true, ..AcpDialect::STANDARD };
+            Acp::start_with_dialect(options, dialect)
+        },
         reclassify_outcome: reclassify_trailing_error,
         providers: &["copilot", "github-copilot"],
         transcripts_dir: Some(|env| {

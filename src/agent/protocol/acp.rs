@@ -47,12 +47,18 @@ pub struct AcpDialect {
     /// Whether a tool call's input may arrive just after its permission request, in the update that
     /// says that the call has started.
     pub sends_tool_input_late: bool,
+    /// Whether the token counts at the end of a turn include those of the process's earlier turns.
+    pub has_cumulative_usage: bool,
 }
 
 impl AcpDialect {
     /// The dialect of an agent that needs no special handling.
-    pub const STANDARD: Self =
-        Self { session_meta: |_| json!({}), auto_reply: |_, _| None, sends_tool_input_late: false };
+    pub const STANDARD: Self = Self {
+        session_meta: |_| json!({}),
+        auto_reply: |_, _| None,
+        sends_tool_input_late: false,
+        has_cumulative_usage: false,
+    };
 }
 
 /// The state of a conversation with an agent that speaks ACP.
@@ -74,6 +80,8 @@ pub struct Acp {
     is_silent_since_denial: bool,
     /// Whether the prompt is a command, and the agent has sent no text, thought or tool call since.
     is_command_unanswered: bool,
+    /// The token counts that the agent gave at the end of its last turn.
+    last_usage: TokenUsage,
 }
 
 impl Acp {
@@ -93,6 +101,7 @@ impl Acp {
             deferred_requests: BTreeMap::new(),
             is_silent_since_denial: false,
             is_command_unanswered: false,
+            last_usage: TokenUsage::default(),
         })
     }
 
@@ -150,12 +159,18 @@ impl Acp {
     }
 
     /// Handles the result of `session/prompt`, which ends the turn.
-    fn on_prompt_finished(&self, result: &Value) -> Vec<ProtocolAction> {
+    fn on_prompt_finished(&mut self, result: &Value) -> Vec<ProtocolAction> {
         let mut actions = Vec::new();
         let input = result["usage"]["inputTokens"].as_u64();
         let output = result["usage"]["outputTokens"].as_u64();
         if input.is_some() || output.is_some() {
-            let usage = TokenUsage { input, output, ..TokenUsage::default() };
+            let mut usage = TokenUsage { input, output, ..TokenUsage::default() };
+            let earlier = std::mem::replace(&mut self.last_usage, usage);
+            if self.dialect.has_cumulative_usage {
+                usage.input = input.map(|total| total.saturating_sub(earlier.input.unwrap_or(0)));
+                usage.output =
+                    output.map(|total| total.saturating_sub(earlier.output.unwrap_or(0)));
+            }
             actions.push(ProtocolAction::Emit(Event::Tokens(usage)));
         }
         actions.push(ProtocolAction::EndTurn(self.turn_outcome(&result["stopReason"])));

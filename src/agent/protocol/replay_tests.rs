@@ -9,8 +9,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::{Protocol, ProtocolAction};
-use crate::agent::driver::Driver;
-use crate::agent::{DriverOptions, find_by_name};
+use crate::agent::{Agent, DriverOptions, find_by_name};
 use crate::model::event::{Event, TurnOutcome};
 use crate::sys::guard;
 
@@ -48,7 +47,7 @@ enum Entry {
 
 /// A minimal driver, which allows every tool call and sends each prompt as soon as it can.
 struct Replay {
-    driver: &'static Driver,
+    agent: &'static Agent,
     protocol: Box<dyn Protocol>,
     unsent_prompts: VecDeque<&'static str>,
     sent: Vec<Value>,
@@ -66,10 +65,10 @@ impl Replay {
             protocol_instructions: Some("The instructions.".to_owned()),
             ..DriverOptions::default()
         };
-        let driver = &find_by_name(agent).unwrap().driver;
+        let agent = find_by_name(agent).unwrap();
         let mut replay = Self {
-            driver,
-            protocol: (driver.new_protocol)(&options),
+            agent,
+            protocol: (agent.driver.new_protocol)(&options),
             unsent_prompts: case.prompts.iter().copied().collect(),
             sent: Vec::new(),
             events: Vec::new(),
@@ -114,7 +113,7 @@ impl Replay {
     }
 
     fn end_turn(&mut self, reported_outcome: TurnOutcome) {
-        let outcome = (self.driver.reclassify_outcome)(reported_outcome, &self.last_text);
+        let outcome = (self.agent.driver.reclassify_outcome)(reported_outcome, &self.last_text);
         self.events.push(Event::TurnEnded { outcome });
         self.last_text.clear();
     }
