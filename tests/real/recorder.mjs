@@ -39,7 +39,10 @@ const DROPPED_FIELDS = new Set([
 /** The text that stands for our instructions to Grok. The replay tests send the same text. */
 const INSTRUCTIONS = "The instructions.";
 
-/** The texts that depend on the machine, each with its replacement. */
+/**
+ * The texts that depend on the machine, each with its replacement.
+ * @type {[string | RegExp, string][]}
+ */
 const REPLACEMENTS = [
   [`${root}/app`, "/project"],
   [`${root}/home`, "/home/user"],
@@ -48,7 +51,11 @@ const REPLACEMENTS = [
   [/\/gemini\/homes\/[^/]+/g, "/gemini/homes/1"],
 ];
 
-/** Returns the recorded form of one field. This is a replacer for `JSON.stringify`. */
+/**
+ * Returns the recorded form of one field. This is a replacer for `JSON.stringify`.
+ * @param {string} name
+ * @param {unknown} value
+ */
 function cleanField(name, value) {
   const isEmptyList = Array.isArray(value) && value.length === 0;
   if (DROPPED_FIELDS.has(name) && !isEmptyList) return undefined;
@@ -61,21 +68,37 @@ function cleanField(name, value) {
   return text;
 }
 
+/**
+ * Appends an entry to the recording.
+ * @param {object} entry
+ */
 function record(entry) {
   appendFileSync(recordingPath, `${JSON.stringify(entry, cleanField)}\n`);
 }
 
-/** Records a line under `direction` if it is a JSON object. The driver ignores other lines too. */
+/**
+ * Records a line under `direction` if it is a JSON object. The driver ignores other lines too.
+ * @param {"sent" | "received"} direction
+ * @param {string} line
+ */
 function recordMessage(direction, line) {
   if (line.startsWith("{")) record({ [direction]: JSON.parse(line) });
 }
 
-/** Records a line of stderr, unless it is a frame of a stack trace. */
+/**
+ * Records a line of stderr, unless it is a frame of a stack trace.
+ * @param {string} line
+ */
 function recordStderr(line) {
   if (!/^\s+at /.test(line)) record({ stderr: line });
 }
 
-/** Copies lines from `input` to `output`. Each is recorded first, so that it precedes its reply. */
+/**
+ * Copies lines from `input` to `output`. Each is recorded first, so that it precedes its reply.
+ * @param {NodeJS.ReadableStream} input
+ * @param {NodeJS.WritableStream} output
+ * @param {(line: string) => void} recordLine
+ */
 function forward(input, output, recordLine) {
   createInterface({ input }).on("line", (line) => {
     recordLine(line);
