@@ -134,7 +134,7 @@ pub fn register_if_needed(app: &AppContext, agent: &Agent) -> Result<Option<Path
 
     // If Cyborgy has no stable path, the entry points to whichever binary launched the agent last.
     let command =
-        stable_path::find_executable(&app.env).unwrap_or_else(|_| current_binary.to_owned());
+        stable_path::find_stable_path(&app.env).unwrap_or_else(|_| current_binary.to_owned());
     let has_changed = registration.install(fs::path_to_str(&command)?)?;
     Ok(has_changed.then_some(registration.config_path))
 }

@@ -16,7 +16,7 @@ pub const DEFAULT_OWNER: &str = "owner";
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum AccessLevel {
     /// The operation accepts any token, from any workspace.
-    Identity,
+    Authenticated,
     /// The operation uses the caller's workspace, or reads the library.
     Workspace,
     /// The operation uses the notes in the `user` scope.
@@ -111,7 +111,7 @@ impl Principal {
         }
         // Naming a workspace as a former id moves its notes into the caller's workspace. That must
         // not be possible with a token for one workspace, nor where the workspace is not checked.
-        if self.grant.workspace.is_some() || access == AccessLevel::Identity {
+        if self.grant.workspace.is_some() || access == AccessLevel::Authenticated {
             caller.workspace.auto_merge_ids.clear();
             caller.workspace.previous_ids.clear();
         }

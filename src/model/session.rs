@@ -157,7 +157,10 @@ pub struct SessionSettings {
 pub enum ApprovalPolicy {
     #[default]
     Ask,
-    All,
+    #[value(name = "all")]
+    #[serde(rename = "all")]
+    #[strum(serialize = "all")]
+    AllowAll,
 }
 
 /// A tool call that the user has yet to allow or deny.

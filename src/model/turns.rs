@@ -23,11 +23,14 @@ const EXPIRY_STEPS_PER_LEASE: u32 = 60;
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct TurnQueue {
     /// The number of turns that have been enqueued.
-    pub sent: u32,
+    #[serde(rename = "sent")]
+    pub enqueued_count: u32,
     /// The number of turns that have ended.
-    pub ended: u32,
+    #[serde(rename = "ended")]
+    pub ended_count: u32,
     /// The last turn that the user has stopped. Every turn up to this one is to be cancelled.
-    pub stopped: u32,
+    #[serde(rename = "stopped")]
+    pub stopped_through: u32,
     /// The lease on the current turn, which is turn `ended + 1`.
     #[serde(rename = "hold")]
     pub lease: Option<LeaseRecord>,
@@ -47,10 +50,12 @@ pub struct LeaseRecord {
     pub key: LeaseKey,
     /// The time for which the lease stays valid after each renewal.
     #[serde(with = "duration_as_micros")]
-    pub length: Duration,
+    #[serde(rename = "length")]
+    pub ttl: Duration,
     pub expires_at: UnixMicros,
     /// The number of the holder's events that have been stored.
-    pub written: u64,
+    #[serde(rename = "written")]
+    pub stored_event_count: u64,
 }
 
 /// The result of a successful [`TurnQueue::claim`].
@@ -65,19 +70,21 @@ pub enum ClaimResult {
 impl TurnQueue {
     /// Returns the number of turns that have been enqueued, including those that have ended.
     pub fn sent_count(&self) -> u32 {
-        self.sent
+        self.enqueued_count
     }
 
     /// Returns whether the counters and the lease agree with each other, as they do unless the store
     /// or a dump is damaged.
     pub fn is_consistent(&self) -> bool {
         let has_turn_for_lease = self.lease.is_none() || self.current().is_some();
-        self.ended <= self.sent && self.stopped <= self.sent && has_turn_for_lease
+        self.ended_count <= self.enqueued_count
+            && self.stopped_through <= self.enqueued_count
+            && has_turn_for_lease
     }
 
     /// Returns the turn that is running, or else the next one in the queue.
     pub fn current(&self) -> Option<u32> {
-        (self.ended < self.sent).then_some(self.ended + 1)
+        (self.ended_count < self.enqueued_count).then_some(self.ended_count + 1)
     }
 
     /// Returns whether the current turn has been claimed. The lease may be past its expiry time.
@@ -92,17 +99,17 @@ impl TurnQueue {
 
     /// Returns whether the current turn is to be cancelled.
     pub fn is_stopped(&self) -> bool {
-        self.ended < self.stopped
+        self.ended_count < self.stopped_through
     }
 
     /// Returns the last turn that has ended or is to be cancelled.
     pub fn last_ended_or_stopped(&self) -> u32 {
-        self.ended.max(self.stopped)
+        self.ended_count.max(self.stopped_through)
     }
 
     /// Returns the number of turns that are waiting for the user to release them.
     pub fn paused_count(&self) -> u32 {
-        if self.is_paused { self.sent - self.ended } else { 0 }
+        if self.is_paused { self.enqueued_count - self.ended_count } else { 0 }
     }
 
     /// Keeps the queued turns from running. Call this after a turn has ended without completing,
@@ -110,9 +117,9 @@ impl TurnQueue {
     ///
     /// The queue is not paused if the user stopped that turn. In that case, each queued turn is
     /// either cancelled too, or was sent after the stop.
-    pub fn pause(&mut self) {
+    pub fn pause_unless_stopped(&mut self) {
         let has_queued_turns = self.current().is_some();
-        let last_turn_was_stopped = self.ended <= self.stopped;
+        let last_turn_was_stopped = self.ended_count <= self.stopped_through;
         self.is_paused = has_queued_turns && !last_turn_was_stopped;
     }
 
@@ -134,14 +141,14 @@ impl TurnQueue {
     pub fn enqueue(&mut self) -> u32 {
         self.expired_lease = None;
         self.unpause();
-        self.sent += 1;
-        self.sent
+        self.enqueued_count += 1;
+        self.enqueued_count
     }
 
     /// Marks the running turn, and every turn that is queued so far, to be cancelled.
     pub fn stop(&mut self) {
         self.unpause();
-        self.stopped = self.sent;
+        self.stopped_through = self.enqueued_count;
     }
 
     /// Makes the lease expire immediately. Call this when its holder is known to be gone.
@@ -173,12 +180,12 @@ impl TurnQueue {
 
     /// Renews an overdue lease whose holder is known to be alive, as after a suspend. A lease that
     /// was revoked, or whose turn the user has stopped, is left to expire.
-    pub fn extend_overdue_lease(&mut self, now: UnixMicros) {
+    pub fn extend_lease(&mut self, now: UnixMicros) {
         if !self.is_stopped()
             && let Some(lease) = &mut self.lease
             && lease.expires_at != ALREADY_EXPIRED
         {
-            lease.expires_at = now + lease.length;
+            lease.expires_at = now + lease.ttl;
         }
     }
 
@@ -191,7 +198,7 @@ impl TurnQueue {
             return false;
         };
         self.enqueue();
-        lease.expires_at = now + lease.length;
+        lease.expires_at = now + lease.ttl;
         self.lease = Some(lease);
         true
     }
@@ -209,8 +216,8 @@ impl TurnQueue {
             if self.is_leased() { TurnOutcome::Interrupted } else { TurnOutcome::Cancelled };
         self.expired_lease = self.lease.take().filter(|lease| lease.expires_at != ALREADY_EXPIRED);
         self.end_turn();
-        self.pause();
-        Some((self.ended, outcome))
+        self.pause_unless_stopped();
+        Some((self.ended_count, outcome))
     }
 
     /// Gives `key` a lease on `turn`, or renews the lease if `key` already holds it.
@@ -236,35 +243,35 @@ impl TurnQueue {
         }
         self.lease = Some(LeaseRecord {
             key: key.clone(),
-            length: lease_length,
+            ttl: lease_length,
             expires_at: now + lease_length,
-            written: 0,
+            stored_event_count: 0,
         });
         Some(ClaimResult::Acquired)
     }
 
-    /// Renews the lease, and records a batch of `count` events from its holder. `first_index` is
+    /// Renews the lease, and records a batch of `count` events from its holder. `offset` is
     /// the number of events that the holder sent before this batch.
     ///
-    /// Returns how many events from `first_index` on were already stored, which the caller has to
+    /// Returns how many events from `offset` on were already stored, which the caller has to
     /// skip when a batch is retried. Returns `None` if the writer does not hold a valid lease, or
     /// if the batch would leave a gap.
     pub fn record_write(
         &mut self,
         key: &LeaseKey,
-        first_index: u64,
+        offset: u64,
         count: u64,
         now: UnixMicros,
     ) -> Option<u64> {
         let lease = self.renew(key, now)?;
-        let already_stored = lease.written.checked_sub(first_index)?;
-        lease.written = lease.written.max(first_index + count);
+        let already_stored = lease.stored_event_count.checked_sub(offset)?;
+        lease.stored_event_count = lease.stored_event_count.max(offset + count);
         Some(already_stored)
     }
 
     /// Ends the current turn and releases its lease.
     pub fn end_turn(&mut self) {
-        self.ended += 1;
+        self.ended_count += 1;
         self.lease = None;
     }
 
@@ -276,8 +283,8 @@ impl TurnQueue {
         }
         // The store indexes the expiry time. Rounding it up means that a turn with many writes
         // seldom changes it, and so seldom updates those indexes.
-        let exact_expiry = now + lease.length;
-        lease.expires_at = exact_expiry.round_up_to(lease.length / EXPIRY_STEPS_PER_LEASE);
+        let exact_expiry = now + lease.ttl;
+        lease.expires_at = exact_expiry.round_up_to(lease.ttl / EXPIRY_STEPS_PER_LEASE);
         Some(lease)
     }
 }
@@ -435,9 +442,9 @@ mod tests {
             let Some(holder) = self.holders.iter_mut().rev().nth(batch.holder_index) else {
                 return Ok(());
             };
-            let first_index = (holder.stored_events.len() as u64).saturating_sub(batch.repeated);
+            let offset = (holder.stored_events.len() as u64).saturating_sub(batch.repeated);
             let Some(already_stored) =
-                self.queue.record_write(&holder.key, first_index, batch.count, self.now)
+                self.queue.record_write(&holder.key, offset, batch.count, self.now)
             else {
                 return Ok(());
             };
@@ -446,7 +453,7 @@ mod tests {
             holder.renewed_at = self.now;
 
             // However batches overlap, each event has to be stored exactly once, and in order.
-            let sent_events = first_index..first_index + batch.count;
+            let sent_events = offset..offset + batch.count;
             holder.stored_events.extend(sent_events.skip(already_stored as usize));
             let expected_events: Vec<u64> = (0..holder.stored_events.len() as u64).collect();
             prop_assert_eq!(&holder.stored_events, &expected_events);

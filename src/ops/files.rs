@@ -55,7 +55,7 @@ pub struct SendFile {
 
 impl Op for SendFile {
     const NAME: &'static str = "files/send";
-    const ACCESS: AccessLevel = AccessLevel::Identity;
+    const ACCESS: AccessLevel = AccessLevel::Authenticated;
     type Output = ();
 
     async fn run(self, cx: &OpContext<'_>) -> Result<()> {

@@ -37,7 +37,7 @@ impl StageAgent {
             working_dir,
             model,
             thinking,
-            approval: ApprovalPolicy::All,
+            approval: ApprovalPolicy::AllowAll,
             ..DriverOptions::default()
         };
         if let Engine::Agent(agent) = engine {

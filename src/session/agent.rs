@@ -97,7 +97,7 @@ impl RunningAgent {
     }
 
     /// Refuses the agent's tool calls until its next turn.
-    pub(super) fn revoke_access(&self) {
+    pub(super) fn revoke_socket_access(&self) {
         if let Some(resources) = &self.resources {
             resources.socket.revoke_access();
         }

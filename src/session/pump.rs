@@ -47,10 +47,10 @@ pub enum TurnCommand {
 }
 
 /// The state of one attempt while its events are being passed on.
-pub struct Pump<'a, Observer> {
+pub struct EventPump<'a, Observer> {
     conversation: &'a mut Conversation,
     observer: &'a mut Observer,
-    limits: PumpLimits,
+    limits: PumpOptions,
     result: PumpResult,
     /// The id that the agent has given its conversation, until the model first responds.
     unconfirmed_id: Option<String>,
@@ -58,7 +58,7 @@ pub struct Pump<'a, Observer> {
 
 /// The limits that the pump enforces on an agent.
 #[derive(Clone, Copy)]
-pub struct PumpLimits {
+pub struct PumpOptions {
     /// How long the agent may be silent before the attempt fails.
     pub stall_timeout: Option<Duration>,
     /// Whether approval requests are stored, and so have to fit [`limits::APPROVAL_REQUEST_BYTES`].
@@ -77,17 +77,17 @@ pub struct PumpResult {
     pub has_stalled: bool,
 }
 
-impl<'a, Observer: TurnObserver> Pump<'a, Observer> {
+impl<'a, Observer: TurnObserver> EventPump<'a, Observer> {
     /// Prepares to follow the turn whose prompt has just been sent to `conversation`.
     pub fn new(
         conversation: &'a mut Conversation,
         observer: &'a mut Observer,
-        limits: PumpLimits,
+        limits: PumpOptions,
         was_resumed: bool,
     ) -> Self {
         let attempt = Attempt {
             outcome: TurnOutcome::Cancelled,
-            was_resumed,
+            continues_conversation: was_resumed,
             was_warm: conversation.has_finished_turn(),
             // An agent names its conversation only once, so a warm one may not do so again.
             has_opened: conversation.has_finished_turn(),

@@ -10,7 +10,7 @@ use crate::model::event::{RolloverReason, TurnOutcome};
 pub struct Attempt {
     pub outcome: TurnOutcome,
     /// Whether the attempt continued an earlier conversation.
-    pub was_resumed: bool,
+    pub continues_conversation: bool,
     /// Whether the agent's process was left over from an earlier turn.
     pub was_warm: bool,
     /// Whether the agent got as far as opening the conversation.
@@ -76,7 +76,9 @@ impl RecoveryPolicy {
             TurnOutcome::UsageLimited { .. } if !self.untried_fallbacks.is_empty() => {
                 NextStep::FallBackTo(self.untried_fallbacks.remove(0))
             }
-            TurnOutcome::Failed { .. } if attempt.was_resumed => self.after_failed_resume(attempt),
+            TurnOutcome::Failed { .. } if attempt.continues_conversation => {
+                self.after_failed_resume(attempt)
+            }
             TurnOutcome::Completed
             | TurnOutcome::Failed { .. }
             | TurnOutcome::Cancelled
@@ -136,7 +138,7 @@ mod tests {
     fn refusal(reason: &str) -> Attempt {
         Attempt {
             outcome: TurnOutcome::failed(reason),
-            was_resumed: true,
+            continues_conversation: true,
             was_warm: false,
             has_opened: false,
             has_output: false,
@@ -211,7 +213,7 @@ mod tests {
     #[test]
     fn a_context_overflow_causes_a_rollover_unless_the_conversation_is_fresh() {
         let resumed = model_error("Prompt is too long");
-        let fresh = Attempt { was_resumed: false, ..resumed.clone() };
+        let fresh = Attempt { continues_conversation: false, ..resumed.clone() };
         let expected = [NextStep::RollOver(RolloverReason::ContextFull), NextStep::Finish];
         assert_eq!(steps(session_policy(), &[resumed, fresh]), expected);
     }
@@ -264,7 +266,7 @@ mod tests {
             let mut agent = "claude".to_owned();
             let mut was_resumed = true;
             for attempt in attempts {
-                let attempt = Attempt { was_resumed, was_warm, ..attempt };
+                let attempt = Attempt { continues_conversation: was_resumed, was_warm, ..attempt };
                 let step = policy.next_step(&agent, &attempt);
                 let is_final = attempt.was_aborted || attempt.outcome == TurnOutcome::Completed;
                 prop_assert!(!is_final || step == NextStep::Finish);

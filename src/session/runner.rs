@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::agent::{AgentConfig, RunningAgent, close_if_any};
 use super::history::StoredSession;
-use super::pump::{Pump, PumpLimits, PumpResult, TurnCommand, TurnObserver};
+use super::pump::{EventPump, PumpOptions, PumpResult, TurnCommand, TurnObserver};
 use super::recorder::Recorder;
 use super::recovery::{NextStep, RecoveryPolicy};
 use crate::agent::{DriverOptions, Engine};
@@ -97,7 +97,7 @@ impl Runner {
     }
 
     /// Returns the id by which the conversation can be resumed, and what it has cost in dollars.
-    pub fn conversation(&self) -> Option<(&str, f64)> {
+    pub fn resume_id_and_cost(&self) -> Option<(&str, f64)> {
         let id = self.config.options.resume_id.as_deref()?;
         Some((id, self.config.options.spent_usd))
     }
@@ -190,7 +190,7 @@ impl Runner {
         let agent = self.agent.take_if(|agent| can_continue && agent.is_worth_keeping());
         self.close().await;
         let agent = agent?;
-        agent.revoke_access();
+        agent.revoke_socket_access();
         Some(agent)
     }
 
@@ -248,7 +248,7 @@ impl Runner {
         prompt: &str,
         observer: &mut impl TurnObserver,
     ) -> Result<Option<PumpResult>> {
-        let limits = PumpLimits {
+        let limits = PumpOptions {
             stall_timeout: self.stall_timeout,
             stores_approvals: self.stored_session.is_some(),
         };
@@ -262,9 +262,9 @@ impl Runner {
         };
 
         let was_resumed = is_resumable && agent.conversation_id.is_some();
-        agent.conversation.send_with_preface(handover.to_owned(), prompt)?;
+        agent.conversation.start_turn(handover.to_owned(), prompt)?;
         let result =
-            Pump::new(&mut agent.conversation, observer, limits, was_resumed).run().await?;
+            EventPump::new(&mut agent.conversation, observer, limits, was_resumed).run().await?;
 
         if let Some(id) = &result.conversation_id {
             agent.conversation_id = Some(id.clone());

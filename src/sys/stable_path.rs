@@ -26,7 +26,7 @@ pub fn install_prefix(binary: &Path) -> Option<PathBuf> {
 ///
 /// A link is preferred to its target, because upgrades move the target. A Nix profile is such a
 /// link.
-pub fn find_executable(env: &Env) -> Result<PathBuf> {
+pub fn find_stable_path(env: &Env) -> Result<PathBuf> {
     let binary = env.executable()?;
     let resolves_to_binary = |path: &Path| path.canonicalize().is_ok_and(|target| target == binary);
 

@@ -150,7 +150,7 @@ impl Conversation {
     ///
     /// `preface` goes in front of the prompt. It is our own text, so it does not count against the
     /// size limit of a prompt.
-    pub fn send_with_preface(&mut self, preface: String, prompt: &str) -> Result<()> {
+    pub fn start_turn(&mut self, preface: String, prompt: &str) -> Result<()> {
         limits::PROMPT_BYTES.check(prompt.len())?;
         self.last_activity_at = Instant::now();
         self.turn = Some(Turn { unsent_prompt: Some(preface + prompt), ..Turn::default() });
@@ -475,7 +475,7 @@ mod tests {
                 Driver::KEEP_OUTCOME,
                 Secrets::default(),
             );
-            conversation.send_with_preface(String::new(), "hello").unwrap();
+            conversation.start_turn(String::new(), "hello").unwrap();
             let mut was_cancelled = false;
             for (index, message) in messages.iter().enumerate() {
                 if index == cancel_index {

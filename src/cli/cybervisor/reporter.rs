@@ -145,7 +145,7 @@ impl<'a> TerminalReporter<'a> {
 }
 
 impl RunReporter for TerminalReporter<'_> {
-    fn on_entry(&self, entry: &JournalEntry<'_>) {
+    fn on_journal_entry(&self, entry: &JournalEntry<'_>) {
         let stage_label = entry.stage.map(|stage| format!("[{stage}] ")).unwrap_or_default();
         let message = entry.message.replace('\n', &format!("\n{QUOTE_PREFIX}"));
         let line = format!("{stage_label}{message}");

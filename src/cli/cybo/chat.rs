@@ -208,7 +208,7 @@ impl Chat<'_> {
         let report = self.runner.run_turn(&prompt, &mut self.console).await?;
         if report.has_output
             && let Some(file) = &self.last_conversation
-            && let Some((id, spent_usd)) = self.runner.conversation()
+            && let Some((id, spent_usd)) = self.runner.resume_id_and_cost()
         {
             file.write(id, spent_usd)?;
         }

@@ -51,7 +51,7 @@ fn install(args: &TargetArgs, app: &AppContext, ui: &Ui) -> Result<()> {
     let changed = if args.project_local {
         registration.install(ProjectInstaller::PORTABLE_COMMAND)?
     } else {
-        let executable = stable_path::find_executable(&app.env)?;
+        let executable = stable_path::find_stable_path(&app.env)?;
         registration.install(fs::path_to_str(&executable)?)?
     };
 

@@ -92,7 +92,7 @@ pub struct WhoAmI;
 
 impl Op for WhoAmI {
     const NAME: &'static str = "tokens/who-am-i";
-    const ACCESS: AccessLevel = AccessLevel::Identity;
+    const ACCESS: AccessLevel = AccessLevel::Authenticated;
     type Output = Principal;
 
     async fn run(self, cx: &OpContext<'_>) -> Result<Principal> {
@@ -230,7 +230,7 @@ pub struct LogOut;
 
 impl Op for LogOut {
     const NAME: &'static str = "tokens/log-out";
-    const ACCESS: AccessLevel = AccessLevel::Identity;
+    const ACCESS: AccessLevel = AccessLevel::Authenticated;
     type Output = ();
 
     async fn run(self, cx: &OpContext<'_>) -> Result<()> {

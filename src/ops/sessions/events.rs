@@ -84,7 +84,7 @@ pub struct SessionPage {
 
 impl Op for ReadEvents {
     const NAME: &'static str = "sessions/events";
-    const ACCESS: AccessLevel = AccessLevel::Identity;
+    const ACCESS: AccessLevel = AccessLevel::Authenticated;
     type Output = ReadEventsResponse;
 
     fn max_wait(&self) -> Duration {

@@ -26,7 +26,7 @@ pub struct RecordEvents {
 
 impl Op for RecordEvents {
     const NAME: &'static str = "sessions/record";
-    const ACCESS: AccessLevel = AccessLevel::Identity;
+    const ACCESS: AccessLevel = AccessLevel::Authenticated;
     type Output = ();
 
     async fn run(self, cx: &OpContext<'_>) -> Result<()> {
@@ -51,7 +51,8 @@ impl Op for RecordEvents {
 impl RecordEvents {
     /// Renews the lease, and records those of the events that the session does not have yet.
     fn apply(&self, txn: &mut SessionTxn) -> Result<()> {
-        let already_stored = txn.renew_lease(&self.lease, self.offset, self.events.len())?;
+        let already_stored =
+            txn.renew_lease_and_record_write(&self.lease, self.offset, self.events.len())?;
         for event in self.events.iter().skip(already_stored) {
             txn.record_event(event)?;
         }

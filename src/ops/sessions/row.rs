@@ -167,9 +167,9 @@ impl ConversationColumns {
 impl TurnColumns {
     fn decode(self) -> Option<TurnQueue> {
         let mut turns = TurnQueue {
-            sent: self.turns_sent.try_into().ok()?,
-            ended: self.turns_ended.try_into().ok()?,
-            stopped: self.turns_stopped.try_into().ok()?,
+            enqueued_count: self.turns_sent.try_into().ok()?,
+            ended_count: self.turns_ended.try_into().ok()?,
+            stopped_through: self.turns_stopped.try_into().ok()?,
             is_paused: self.is_paused != 0,
             lease: None,
             expired_lease: None,
@@ -177,9 +177,9 @@ impl TurnColumns {
         if let Some(key) = self.lease_key {
             let lease = Some(LeaseRecord {
                 key,
-                length: duration_from_micros(self.lease_length),
+                ttl: duration_from_micros(self.lease_length),
                 expires_at: self.lease_expires_at.unwrap_or_default(),
-                written: self.lease_written.cast_unsigned(),
+                stored_event_count: self.lease_written.cast_unsigned(),
             });
             match self.lease_expires_at {
                 Some(_) => turns.lease = lease,
@@ -257,14 +257,14 @@ fn encode_conversation(conversation: Option<&NativeConversation>) -> [(&'static 
 fn encode_turns(turns: &TurnQueue) -> [(&'static str, SqlValue); 9] {
     let last_lease = turns.lease.as_ref().or(turns.expired_lease.as_ref());
     [
-        ("turns_sent", u64::from(turns.sent).into()),
-        ("turns_ended", u64::from(turns.ended).into()),
-        ("turns_stopped", u64::from(turns.stopped).into()),
+        ("turns_sent", u64::from(turns.enqueued_count).into()),
+        ("turns_ended", u64::from(turns.ended_count).into()),
+        ("turns_stopped", u64::from(turns.stopped_through).into()),
         ("is_paused", turns.is_paused.into()),
         ("lease_key", last_lease.map(|lease| lease.key.as_str()).into()),
-        ("lease_length", last_lease.map_or(Duration::ZERO, |lease| lease.length).into()),
+        ("lease_length", last_lease.map_or(Duration::ZERO, |lease| lease.ttl).into()),
         ("lease_expires_at", turns.lease.as_ref().map(|lease| lease.expires_at).into()),
-        ("lease_written", last_lease.map_or(0, |lease| lease.written).into()),
+        ("lease_written", last_lease.map_or(0, |lease| lease.stored_event_count).into()),
         ("due_at", turns.next_expiry().into()),
     ]
 }

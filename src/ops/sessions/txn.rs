@@ -149,7 +149,7 @@ impl SessionTxn {
         if let Some(key) = self.turns.overdue_lease_key(self.now)
             && (store.is_lease_locked(key) || returning_key == Some(key))
         {
-            self.turns.extend_overdue_lease(self.now);
+            self.turns.extend_lease(self.now);
         }
         self.end_abandoned_turns()?;
 
@@ -185,7 +185,7 @@ impl SessionTxn {
 
     /// Renews a lease, and fails if it is no longer valid.
     pub fn check_lease(&mut self, lease: &Lease) -> Result<()> {
-        self.renew_lease(lease, 0, 0)?;
+        self.renew_lease_and_record_write(lease, 0, 0)?;
         Ok(())
     }
 
@@ -212,7 +212,12 @@ impl SessionTxn {
     /// `offset` others. Fails if the lease is no longer valid.
     ///
     /// Returns how many events at the start of this write the session already has.
-    pub fn renew_lease(&mut self, lease: &Lease, offset: u64, event_count: usize) -> Result<usize> {
+    pub fn renew_lease_and_record_write(
+        &mut self,
+        lease: &Lease,
+        offset: u64,
+        event_count: usize,
+    ) -> Result<usize> {
         match self.turns.record_write(&lease.key, offset, event_count as u64, self.now) {
             Some(already_stored) => Ok(already_stored as usize),
             None => Err(Error::conflict(
@@ -304,7 +309,7 @@ impl SessionTxn {
             self.turns.end_turn();
             // The queued prompts were written on the assumption that this one would succeed.
             if *outcome != TurnOutcome::Completed {
-                self.turns.pause();
+                self.turns.pause_unless_stopped();
             }
             self.ended_turns.push(turn);
             self.end_abandoned_turns()?;

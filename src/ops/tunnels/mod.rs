@@ -183,7 +183,7 @@ pub struct CloseTunnel {
 
 impl Op for CloseTunnel {
     const NAME: &'static str = "tunnels/close";
-    const ACCESS: AccessLevel = AccessLevel::Identity;
+    const ACCESS: AccessLevel = AccessLevel::Authenticated;
     type Output = ();
 
     fn access(&self) -> AccessLevel {

@@ -76,14 +76,14 @@ impl<'a> RecordingReporter<'a> {
             let cause = error.message;
             let message = format!("this run is not, or not wholly, recorded as a session: {cause}");
             let warning = JournalEntry { stage: None, status: JournalStatus::Warning, message };
-            self.inner.on_entry(&warning);
+            self.inner.on_journal_entry(&warning);
         }
     }
 }
 
 impl RunReporter for RecordingReporter<'_> {
-    fn on_entry(&self, entry: &JournalEntry<'_>) {
-        self.inner.on_entry(entry);
+    fn on_journal_entry(&self, entry: &JournalEntry<'_>) {
+        self.inner.on_journal_entry(entry);
         let stage_state = match entry.status {
             JournalStatus::Running => Some(StageState::Running),
             JournalStatus::Success => Some(StageState::Passed),

@@ -18,7 +18,7 @@ use crate::model::mask::Secrets;
 /// An observer that shows the progress of a run as it happens.
 pub trait RunReporter {
     /// Receives each entry of the audit log, with the secrets in its message masked.
-    fn on_entry(&self, entry: &JournalEntry<'_>);
+    fn on_journal_entry(&self, entry: &JournalEntry<'_>);
     /// Receives the output of an agent or a script.
     fn on_event(&self, event: &Event);
 }
@@ -84,7 +84,7 @@ impl Journal<'_> {
     ) -> Result<()> {
         let mut entry = JournalEntry { stage, status, message: message.into() };
         self.secrets.mask(&mut entry.message);
-        self.reporter.on_entry(&entry);
+        self.reporter.on_journal_entry(&entry);
 
         let mut record = json!({
             "timestamp": Timestamp::now(),

@@ -53,7 +53,7 @@ fn print_fields(session: &Session, ui: &Ui) -> Result<()> {
     let last_outcome = session.known_outcome().map(ToString::to_string);
     let has_default_model = settings.model == ModelChoice::default();
     let model = if has_default_model { String::new() } else { settings.model.label() };
-    let allows_all = settings.approval_policy == ApprovalPolicy::All;
+    let allows_all = settings.approval_policy == ApprovalPolicy::AllowAll;
     let approvals = if allows_all { "all are allowed" } else { "" };
     let (worktree, branch) = match &session.work_folder {
         Some(folder) if settings.has_worktree => {

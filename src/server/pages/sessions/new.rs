@@ -132,7 +132,7 @@ pub async fn start(form: VerifiedForm) -> PageResult {
         role: form.parsed("role")?,
         cybo: cybo_slug,
         has_worktree: form.non_empty("worktree").is_some(),
-        approve: if approves_all { ApprovalPolicy::All } else { ApprovalPolicy::Ask },
+        approve: if approves_all { ApprovalPolicy::AllowAll } else { ApprovalPolicy::Ask },
         fallbacks: Vec::from_iter(form.non_empty("fallback")),
         context_limit: form.number("context_limit")?.map(NonZero::<u64>::get),
         parent: None,

@@ -207,7 +207,7 @@ pub fn details(user: &BrowserUser, session: &Session) -> Markup {
 fn detail_rows(session: &Session) -> [(&'static str, Option<String>); 12] {
     let settings = &session.settings;
     let fallbacks: Vec<&str> = settings.fallbacks.iter().map(|name| agent_title(name)).collect();
-    let approves_all = settings.approval_policy == ApprovalPolicy::All;
+    let approves_all = settings.approval_policy == ApprovalPolicy::AllowAll;
     let context = session.conversation.as_ref().map(|conversation| {
         let is_estimate = conversation.context_used.is_none();
         let prefix = if is_estimate { "About " } else { "" };
