@@ -1,10 +1,11 @@
-//! Selects the agent, the model and the cybo that run a stage.
+//! Selects the engine (an agent CLI or the mock), the model and the cybo (a saved persona) that
+//! run a stage.
 
 use std::collections::BTreeMap;
 
 use super::config::agent_preferences::{AgentPreferences, parse_engine};
 use super::config::definition::Stage;
-use super::config::settings::PipelineSettings;
+use super::config::settings::{FROM_THE_START, PipelineSettings};
 use crate::agent::{ApprovalPolicy, DriverOptions, Engine, ThinkingLevel};
 use crate::client::AppContext;
 use crate::cybo;
@@ -13,9 +14,10 @@ use crate::model::cybo::{Cybo, ModelChoice};
 
 const DEFAULT_AGENT: &str = "claude";
 
-/// An installed agent, with everything that is needed to start it for a stage.
+/// An installed agent or the mock, with everything that is needed to start it for a stage.
 #[derive(Debug, Clone)]
 pub struct StageAgent {
+    /// The agent CLI to start, or the mock, which starts no process.
     pub engine: Engine,
     /// The prompt of the stage's cybo. It is empty if the stage has no cybo.
     pub persona: String,
@@ -24,6 +26,8 @@ pub struct StageAgent {
 
 impl StageAgent {
     /// Creates an agent that has no persona and may use every tool without approval.
+    ///
+    /// `thinking` is the level that the configuration calls `effort` or `model_effort`.
     ///
     /// Fails if the agent is not installed, or if it cannot be started with these options.
     pub fn new(
@@ -46,37 +50,38 @@ impl StageAgent {
             (agent.driver.build_args)(&options).map_err(|error| {
                 Error::invalid(error.message)
                     .with_context(agent.name)
-                    .hint("remove `effort`, or `model_effort` from the global config")
+                    .hint("remove the stage's `effort`, or `model_effort` in the global config")
             })?;
         }
         Ok(Self { engine, persona: String::new(), options })
     }
 }
 
-/// Returns the agents for `stage`, keyed by the first iteration that each of them runs.
+/// Returns the agents for `stage`, keyed by the first iteration that each of them runs. An
+/// iteration is one round of the stage's loop. The first agent has the key [`FROM_THE_START`].
 ///
-/// `run_engine` is the agent that the user chose for the whole run, if any.
+/// `engine_for_run` is the engine that the user chose for the whole run with `--agent`, if any.
 pub async fn select_stage_agents(
     app: &AppContext,
     stage: &Stage,
     settings: &PipelineSettings,
-    run_engine: Option<Engine>,
+    engine_for_run: Option<Engine>,
 ) -> Result<BTreeMap<u32, StageAgent>> {
-    // A user who chooses the mock wants to spend nothing, so it overrides every other preference.
-    if let Some(Engine::Mock) = run_engine {
+    // A user who chooses the mock wants to spend nothing, so no other preference applies.
+    if let Some(Engine::Mock) = engine_for_run {
         let mock = StageAgent::new(app, Engine::Mock, ModelChoice::default(), None)?;
-        return Ok(BTreeMap::from([(0, mock)]));
+        return Ok(BTreeMap::from([(FROM_THE_START, mock)]));
     }
     let overrides_by_iteration = match settings.overrides.get(&stage.name) {
         Some(overrides) => overrides.clone(),
-        None => BTreeMap::from([(0, AgentPreferences::default())]),
+        None => BTreeMap::from([(FROM_THE_START, AgentPreferences::default())]),
     };
 
     let stage_preferences = &stage.agent_preferences;
     let mut agents = BTreeMap::new();
     let mut active_overrides = AgentPreferences::default();
     for (iteration, overrides) in overrides_by_iteration {
-        // An override stays in effect until that of a later iteration replaces it.
+        // Each overridden setting stays in effect until a later iteration sets it again.
         active_overrides = overrides.with_fallback(&active_overrides);
         let mut preferences = active_overrides.clone().with_fallback(stage_preferences);
 
@@ -86,19 +91,22 @@ pub async fn select_stage_agents(
         if is_agent_replaced {
             preferences.model.clone_from(&active_overrides.model);
         }
-        let agent = resolve_agent(app, preferences, &settings.defaults, run_engine).await?;
+        let agent = resolve_agent(app, preferences, &settings.defaults, engine_for_run).await?;
         agents.insert(iteration, agent);
     }
     Ok(agents)
 }
 
-/// Builds the agent that `preferences` ask for. Whatever they leave unset comes from the run's
-/// agent, the cybo or `defaults`, in that order.
+/// Builds the agent that `preferences` ask for. Each unset preference has its own fallbacks:
+///
+/// - The engine comes from `engine_for_run`, the cybo, `defaults` or [`DEFAULT_AGENT`], in order.
+/// - The model is the cybo's model if the engine supports it, and otherwise the engine's default.
+/// - The effort comes from `defaults`.
 async fn resolve_agent(
     app: &AppContext,
     preferences: AgentPreferences,
     defaults: &AgentPreferences,
-    run_engine: Option<Engine>,
+    engine_for_run: Option<Engine>,
 ) -> Result<StageAgent> {
     let cybo = match &preferences.cybo {
         Some(slug) => Some(cybo::find_by_slug(slug, app).await?),
@@ -109,7 +117,7 @@ async fn resolve_agent(
     let agent_name = preferences
         .agent
         .as_deref()
-        .or(run_engine.map(Engine::name))
+        .or(engine_for_run.map(Engine::name))
         .or(cybo_agent)
         .or(defaults.agent.as_deref())
         .unwrap_or(DEFAULT_AGENT);

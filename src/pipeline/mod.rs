@@ -2,7 +2,8 @@
 //!
 //! [`LoadedPipeline`] reads the pipeline file, [`RunPlan`] checks before the first stage that the
 //! run has everything it needs, and [`run()`] visits the stages. Whether a stage passes is decided
-//! by its contract, its command's exit code or the verifier. An agent's own claim is never enough.
+//! by its contract (the rules for its YAML result file), its command's exit code or the verifier (a
+//! model that judges the work). An agent's own claim is never enough.
 //!
 //! Each module imports only from those before it in this list: `paths`, `scaffold`, `config`,
 //! `graph`, `run_dir`, `agent_selection`, `verifier`, `run`.

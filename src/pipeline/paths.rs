@@ -1,4 +1,4 @@
-//! Locates a project's pipeline file and the contract artifacts of its stages.
+//! Locates a project's pipeline file and its stages' contract artifacts (their YAML result files).
 
 use std::path::Path;
 

@@ -140,7 +140,7 @@ stages:
     hint: run in a container to confine the agents
     error: cybervisor.yaml:2: `hook.api_key` does not belong here
     hint: move it under `llm:` in ~/.cybervisor/config.yaml
-    error: cybervisor.yaml:4: a stage's name has to serve as a file's name
+    error: cybervisor.yaml:4: a stage's name has to be usable as a file name
         4 |   - name: ../up
     hint: use at most 200 bytes, with no `/`, `\` or `..`
     error: cybervisor.yaml:5: the key `promt` is unknown
@@ -197,7 +197,7 @@ fn an_invalid_pipeline_file_starts_no_run() {
         ("stages:", "`stages` has to be a list"),
         ("- name: A", "has to be a map"),
         ("pipeline: {stages: [{name: A}]}", "move `stages` to the top level"),
-        ("stages: [{name: a/b}]", "has to serve as a file's name"),
+        ("stages: [{name: a/b}]", "has to be usable as a file name"),
         ("stages: [{name: A, prompt: a, prompt_template: b}]", "is another name for"),
         ("stages: [{name: A, prompt: {objective}}]", "write it in quotes"),
         (&too_many_stages, "limited to 1000 stages"),

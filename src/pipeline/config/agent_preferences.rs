@@ -1,4 +1,5 @@
-//! Reads the agent, the model, the cybo and the effort that the configuration asks for.
+//! Reads the agent, the model, the cybo (a saved persona) and the effort that the configuration
+//! asks for. Effort is the configuration's name for the model's thinking level.
 
 use clap::ValueEnum;
 
@@ -10,7 +11,7 @@ use crate::model::name::Name;
 /// The choices made in one part of the configuration: a stage, a stage override or the defaults.
 #[derive(Debug, Clone, Default)]
 pub struct AgentPreferences {
-    /// The agent's name as it was written. It may not name a known agent.
+    /// The agent's name as it was written. It is kept even if no such agent exists.
     pub agent: Option<String>,
     pub model: Option<String>,
     /// The slug of the cybo whose persona the agent takes.
@@ -32,8 +33,8 @@ impl AgentPreferences {
         }
     }
 
-    /// Reads an agent's name. An unknown name is reported as suspect rather than fatal, because it
-    /// only has to stop a run in which a stage would use it.
+    /// Reads an agent's name. An unknown name is reported as suspect rather than fatal, because a
+    /// run only has to fail if one of its stages would use that agent.
     pub fn parse_agent(field: YamlField<'_>) -> Option<String> {
         let name = field.non_blank_text()?;
         if let Err(error) = parse_engine(name) {
@@ -45,10 +46,11 @@ impl AgentPreferences {
     /// Reads a level of effort. `none` and `max` are aliases for `off` and `xhigh`.
     pub fn parse_effort(field: YamlField<'_>) -> Option<ThinkingLevel> {
         let name = field.non_blank_text()?.to_lowercase();
+        let ignore_case = true;
         let level = match name.as_str() {
             "none" => Ok(ThinkingLevel::Off),
             "max" => Ok(ThinkingLevel::Xhigh),
-            _ => ThinkingLevel::from_str(&name, true).map_err(|_| {
+            _ => ThinkingLevel::from_str(&name, ignore_case).map_err(|_| {
                 Error::invalid(format!("`{name}` is not a level of effort"))
                     .hint("use off, minimal, low, medium, high or xhigh")
             }),
@@ -73,8 +75,8 @@ impl AgentPreferences {
     }
 }
 
-/// Parses an agent's name in any letter case. Also accepts the names that the Python cybervisor
-/// uses for agents.
+/// Parses the name of an engine (an agent CLI or the mock) in any letter case. Also accepts
+/// `cursor`, which is the Python cybervisor's name for `cursor-agent`.
 pub fn parse_engine(name: &str) -> Result<Engine> {
     match name.to_lowercase().as_str() {
         "cursor" => "cursor-agent".parse(),

@@ -1,5 +1,5 @@
-//! Defines a stage's contract: what the stage's artifact, a YAML file, has to contain. Validates
-//! artifacts, and renders the guidance that tells the agent how to write one.
+//! Defines a stage's contract: what the stage's artifact (its YAML result file) has to contain.
+//! Validates artifacts, and renders the guidance that tells the agent how to write one.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Write;
@@ -14,9 +14,9 @@ pub const STATUS_FIELD: &str = "status";
 /// The artifact field in which the agent lists the required tasks that it has done.
 pub const COMPLETED_TASKS_FIELD: &str = "Completed Tasks";
 
-/// The limit on the total size of the fields that a route injects. It is a fraction of the limit on
-/// prompts, because the fields may be in the next prompt twice: in a placeholder and as the
-/// handoff.
+/// The limit on the total size of the fields that a route injects. The next prompt may hold the
+/// fields twice: in a placeholder, and in the handoff (the section that lists them). With a quarter
+/// of the limit on prompts for each copy, half is left for the rest of the prompt.
 const MAX_HANDOFF_BYTES: usize = limits::PROMPT_BYTES.max / 4;
 /// The length to which an unknown status is truncated in an error message.
 const MAX_SHOWN_STATUS_CHARS: usize = 80;
@@ -40,7 +40,8 @@ pub struct ContractRoute {
     pub next_stage: Option<usize>,
     /// The explanation of the status that the agent is given. It may be empty.
     pub description: String,
-    /// The fields that the artifact needs for this route. They are passed to the next stage.
+    /// The fields that the artifact needs for this route. They are injected into (added to) the
+    /// next stage's prompt.
     pub injected_fields: Vec<String>,
     /// Whether the run follows this route even after the stage has reached its iteration cap.
     pub ignores_iteration_cap: bool,
@@ -84,13 +85,13 @@ impl ContractRoute {
 
 impl Contract {
     /// Parses `source` and checks it against the contract. The error is written for the agent, and
-    /// lists everything that it has to fix.
+    /// lists the problems that the agent has to fix.
     pub fn validate_artifact(&self, source: String) -> Result<Artifact<'_>, String> {
         let root = yaml::parse(&source)
             .map_err(|error| format!("it is not valid YAML: {}", error.message))?;
         let route = self.select_route(&root)?;
 
-        // In text such as `Fix issue #12`, YAML takes the end for a comment, so it is put back.
+        // YAML reads the `#12` in `Fix issue #12` as a comment, so such text is restored.
         let mut restored = root.clone();
         yaml_comments::restore_trailing_comments(&mut restored, &source);
         let fields: BTreeMap<_, _> = restored

@@ -1,4 +1,5 @@
-//! Derives the keys and the placeholder names by which an artifact's fields are looked up.
+//! Derives the keys and the placeholder names by which an artifact's fields are looked up. An
+//! artifact is a stage's YAML result file.
 
 /// The placeholder for the status of the most recent artifact.
 pub const LATEST_STATUS_PLACEHOLDER: &str = "latest_contract_status";

@@ -45,7 +45,7 @@ impl Limits {
         }
     }
 
-    /// Returns whether a stage may have its visit with this number, counting from 1.
+    /// Returns whether `max_visits` allows visit `visit_number` to a stage, counting from 1.
     pub fn allows_visit(self, visit_number: u32) -> bool {
         let max_visits = self.max_visits.unwrap_or(DEFAULT_MAX_VISITS);
         max_visits == 0 || visit_number <= max_visits
@@ -67,7 +67,7 @@ impl Limits {
     }
 }
 
-/// Caps `timeout` at [`MAX_TIMEOUT`], and also returns that for zero, which means no timeout.
+/// Caps `timeout` at [`MAX_TIMEOUT`]. Zero means no timeout, so it also becomes [`MAX_TIMEOUT`].
 fn normalize_timeout(timeout: Duration) -> Duration {
     if timeout.is_zero() { MAX_TIMEOUT } else { timeout.min(MAX_TIMEOUT) }
 }

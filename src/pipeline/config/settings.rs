@@ -29,8 +29,11 @@ const IGNORED_KEYS: [&str; 6] =
     ["server", "mcp", "sandbox", "harnesses", "usage_recording", "usage_reporting"];
 const BYTE_ORDER_MARK: &str = "\u{feff}";
 
-/// The agent preferences of one stage, keyed by the first iteration to which they apply. The key 0
-/// holds the preferences that apply from the start.
+/// The key for a stage's initial preferences. Iterations count from 1, so it sorts before them all.
+pub const FROM_THE_START: u32 = 0;
+
+/// The agent preferences of one stage, keyed by the first iteration to which they apply, or by
+/// [`FROM_THE_START`].
 type PreferencesByIteration = BTreeMap<u32, AgentPreferences>;
 
 /// The settings that apply to every pipeline.
@@ -43,7 +46,8 @@ pub struct PipelineSettings {
     pub overrides: BTreeMap<String, PreferencesByIteration>,
     /// The scripts that run around each attempt, unless the pipeline file sets its own.
     pub hooks: LifecycleHooks,
-    /// The verifier's settings, merged from the environment and from both settings files.
+    /// The settings of the verifier (the model that judges stages without a contract), merged from
+    /// the environment and from both settings files.
     pub verifier: VerifierConfig,
     /// Every API key in the settings files, whether or not it is used, so that all can be masked.
     pub secrets: Vec<String>,
@@ -52,7 +56,7 @@ pub struct PipelineSettings {
 }
 
 impl PipelineSettings {
-    /// Loads the settings from the project's file if there is one, and otherwise from the user's.
+    /// Loads the settings from the project's file if it exists, or else from the user's file.
     ///
     /// The verifier's settings, the secrets and the diagnostics always come from both files.
     pub fn load(env: &Env) -> Result<Self> {
@@ -139,13 +143,13 @@ fn initial_preferences<'a>(
     stage: &str,
 ) -> &'a mut AgentPreferences {
     let by_iteration = overrides.entry(stage.to_owned()).or_default();
-    by_iteration.entry(0).or_default()
+    by_iteration.entry(FROM_THE_START).or_default()
 }
 
 /// Parses one stage's entry in `stage_overrides`, including the entries under its `iterations` key.
 fn parse_stage_override(field: YamlField<'_>) -> PreferencesByIteration {
     let mut by_iteration = PreferencesByIteration::new();
-    by_iteration.insert(0, parse_preferences(field, &["goal", "iterations"]));
+    by_iteration.insert(FROM_THE_START, parse_preferences(field, &["goal", "iterations"]));
 
     let iteration_entries = field
         .entries()

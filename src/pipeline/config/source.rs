@@ -58,14 +58,14 @@ impl LoadedPipeline {
 
 /// Returns the name of the project's pipeline file, or `None` if the default stages apply.
 ///
-/// They apply only inside a Git repository, and only if no parent directory in that repository has
-/// a pipeline file. Otherwise a missing file is an error.
+/// The default stages apply only inside a Git repository, and only if no parent directory in that
+/// repository has a pipeline file. Otherwise a missing file is an error.
 fn find_project_pipeline(project: &Path) -> Result<Option<String>> {
     if let Some(file) = find_pipeline_file(project) {
         return Ok(Some(file));
     }
     let Some(repository) = Repository::discover(project) else {
-        let message = format!("there is no {PIPELINE_FILE} here, and this is no Git repository");
+        let message = format!("there is no {PIPELINE_FILE} here, and this is not a Git repository");
         let hint = "run `cybervisor init` to make one, or name one with `--config`";
         return Err(Error::not_found(message).hint(hint));
     };
@@ -80,7 +80,8 @@ fn find_project_pipeline(project: &Path) -> Result<Option<String>> {
     Ok(None)
 }
 
-/// Returns `config_path`, with `.yaml` or `.yml` appended if only that names an existing file.
+/// Returns the first of `config_path`, `config_path.yaml` and `config_path.yml` that is an existing
+/// file. Returns `config_path` unchanged if none is.
 fn resolve_extension(project: &Path, config_path: &str) -> String {
     for extension in ["", ".yaml", ".yml"] {
         let candidate = format!("{config_path}{extension}");
@@ -104,7 +105,7 @@ fn load_guidance(stage: &Stage, project: &Path, search_dirs: &[PathBuf]) -> Resu
         None => String::new(),
     };
     // The path is absolute, because the agent may change its working directory before it writes the
-    // artifact.
+    // artifact (the stage's YAML result file).
     let artifact_path = project.join(paths::artifact_path(&stage.name));
     let contract_guidance = contract.render_guidance(&artifact_path.to_string_lossy());
     Ok(brief::join_sections([contract_guidance.as_str(), &custom_guidance]))

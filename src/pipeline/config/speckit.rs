@@ -25,7 +25,8 @@ pub fn parse_placeholder(placeholder: &str) -> Option<&str> {
     placeholder.strip_prefix("speckit_").filter(|command| COMMANDS.contains(command))
 }
 
-/// Returns the text that refers to a Spec Kit command in a prompt for `engine`.
+/// Returns the text that refers to a Spec Kit command in a prompt for `engine`, which is an agent
+/// CLI, the mock, or `None` for a stage that runs a shell command.
 ///
 /// The text also names the file with the command's instructions, if the project has one. An agent
 /// expands a command only at the start of a prompt, if at all, and Spec Kit may have been set up

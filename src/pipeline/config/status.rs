@@ -29,10 +29,11 @@ const FAILURE_WORDS: [&str; 15] = [
     "aborted", "blocked", "broken", "denied", "error", "errored", "errors", "fail", "failed",
     "failing", "fails", "failure", "failures", "reject", "rejected",
 ];
-/// The words that suggest a failure when they are negated, as in `not_ready`.
+/// The words for a good result. They suggest a failure when they are negated, as in `not_ready`.
 const GOAL_WORDS: [&str; 9] =
     ["approved", "complete", "completed", "done", "ok", "pass", "passed", "passing", "ready"];
-/// The words that negate the words after them.
+/// The words that negate the words after them. `expected` is one, because `expected_failure` is
+/// not a failure.
 const NEGATION_WORDS: [&str; 8] =
     ["0", "no", "not", "none", "nothing", "without", "zero", "expected"];
 /// The number of words after a negation that it applies to, as in `no_new_errors`.

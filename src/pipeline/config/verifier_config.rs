@@ -1,4 +1,6 @@
 //! Reads and merges the verifier's settings, so that a project never receives the user's API key.
+//!
+//! The verifier is the model that judges the work of an agent's stage that has no contract.
 
 use url::Url;
 
@@ -116,8 +118,9 @@ impl VerifierConfig {
         self.agent.is_some() || self.api_key.is_some()
     }
 
-    /// Returns this source's model, unless the source selects a different verifier, for which that
-    /// model is meant. `chosen_agent` is `None` if the chosen verifier is an endpoint.
+    /// Returns this source's model, or `None` if the source selects a different verifier than
+    /// `chosen_agent`, because the model is then meant for that other verifier. `chosen_agent` is
+    /// `None` if the chosen verifier is an endpoint.
     fn model_for(&self, chosen_agent: Option<&str>) -> Option<String> {
         if self.selects_verifier() && self.agent.as_deref() != chosen_agent {
             return None;

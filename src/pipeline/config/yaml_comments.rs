@@ -1,7 +1,8 @@
-//! Recovers or detects text in an artifact that YAML would drop as a comment.
+//! Handles text that YAML would drop from an artifact (a stage's YAML result file).
 //!
 //! Agents write lines such as `Findings: Fix issue #12` without quotes. They mean the whole line,
-//! but YAML reads `#12` as a comment.
+//! but YAML reads `#12` as a comment. A comment that follows an unquoted value is restored to that
+//! value. Other dropped text is only detected, so that the agent can be asked to quote it.
 
 use std::ops::Range;
 
@@ -10,8 +11,10 @@ use super::yaml::{Node, Value};
 /// The characters that make YAML drop text from a value. They start a comment, an anchor and a tag.
 const YAML_MARKERS: [char; 3] = ['#', '&', '!'];
 
-/// Appends to each unquoted text value under `node` the comment that follows it on the same line.
-/// `source` is the document that `node` was parsed from.
+/// Finds each unquoted text value under `node` that has a comment after it on the same line, and
+/// appends the comment to the value. `source` is the document that `node` was parsed from.
+///
+/// The value's span is extended too, so [`first_line_with_dropped_text`] does not report the text.
 pub fn restore_trailing_comments(node: &mut Node, source: &str) {
     match &mut node.value {
         Value::Text(text) => {
@@ -45,7 +48,8 @@ fn trailing_comment<'a>(
     let source_text = source.get(span.clone())?;
     let after = source.get(span.end..)?;
 
-    // An unquoted value on one line is parsed exactly as it is written.
+    // An unquoted value on one line is parsed exactly as it is written, so a one-line value that
+    // parsing has changed was quoted. So was a value that directly follows a quotation mark.
     let was_changed_by_parsing = source_text != parsed_text && !source_text.contains('\n');
     if was_changed_by_parsing || before.ends_with(['"', '\'']) {
         return None;
@@ -62,7 +66,8 @@ pub fn first_line_with_dropped_text(root: &Node, source: &str) -> Option<usize> 
     collect_text_spans(root, &mut text_spans);
     text_spans.sort_by_key(|span| span.start);
 
-    // Comments before the first field or on the status line are not part of what is passed on.
+    // Comments on the status line, or before the first other field, cannot belong to a value that
+    // later stages receive, so they are allowed.
     let fields = root.entries().iter().filter(|entry| !entry.key.eq_ignore_ascii_case("status"));
     let first_field_line = fields.map(|entry| entry.line).min()?;
 
@@ -90,16 +95,18 @@ fn is_marker_meant_as_text(line: &str, column: usize) -> bool {
     let starts_word = before.is_empty() || before.ends_with([' ', '\t']);
     let starts_value =
         !before.is_empty() && (before.trim().is_empty() || before.trim_end().ends_with([':', '-']));
-    // Except at the start of a value, a `#` that is followed by a space is a real comment, whereas
-    // `#12` or `##` is text.
+    // Any marker at the start of a value is taken as text. Elsewhere, only a `#` with no space
+    // after it is text, as in `#12` or `##`, whereas `# note` is a real comment.
     let is_hash_without_space =
         from_marker.strip_prefix('#').is_some_and(|after| !after.starts_with(char::is_whitespace));
+    // YAML drops nothing inside quotes, but keys have no spans, so a quoted key is detected here.
     let is_in_quoted_key = before.trim_start().starts_with('"') && before.matches('"').count() == 1;
     starts_word && (starts_value || is_hash_without_space) && !is_in_quoted_key
 }
 
 /// Returns whether `offset` is in one of the spans, which have to be sorted by their start.
 fn is_in_any_span(sorted_spans: &[Range<usize>], offset: usize) -> bool {
+    // The spans do not overlap, so only the last span that starts by `offset` can contain it.
     let started_count = sorted_spans.partition_point(|span| span.start <= offset);
     sorted_spans[..started_count].last().is_some_and(|span| span.contains(&offset))
 }

@@ -22,8 +22,8 @@ pub enum Severity {
     Notice,
     /// The setting is recognised, but this program does not implement it.
     Unsupported,
-    /// The problem makes `validate` fail. A run only warns and continues, like the tools that these
-    /// files were written for.
+    /// The problem makes `validate` fail. A run only warns and continues, so that files written for
+    /// other implementations of cybervisor still run.
     Suspect,
     /// The problem makes the file unusable.
     Fatal,
@@ -109,7 +109,7 @@ impl<'a> YamlReader<'a> {
 /// another type, and then returns `None` or an empty collection.
 #[derive(Clone, Copy)]
 pub struct YamlField<'a> {
-    /// The key, as diagnostics call it. An item of a list has the key of the list.
+    /// The key that diagnostics show for this value. An item of a list has the key of the list.
     pub name: &'a str,
     /// The line at which diagnostics are reported.
     line: usize,
@@ -170,7 +170,7 @@ impl<'a> YamlField<'a> {
     pub fn non_blank_text(self) -> Option<&'a str> {
         let text = self.text()?.trim();
         if text.is_empty() {
-            self.report_expected("more than blank", "a value, or remove it");
+            self.report_expected("non-blank text", "a value, or remove it");
             return None;
         }
         Some(text)
@@ -208,7 +208,7 @@ impl<'a> YamlField<'a> {
     /// Reads the value as a list, and returns its items.
     pub fn items(self) -> Vec<Self> {
         if !matches!(self.node.value, Value::List(_)) {
-            self.report_expected("a list", "it as `[a, b]`, or an item a line after `- `");
+            self.report_expected("a list", "it as `[a, b]`, or one item per line after `- `");
         }
         self.node.items().iter().map(|node| Self { line: node.line, node, ..self }).collect()
     }

@@ -1,4 +1,5 @@
-//! Keeps the fields of earlier stages' artifacts, under the names that placeholders use for them.
+//! Keeps the fields of earlier stages' artifacts (their YAML result files), under the names that
+//! placeholders use for those fields.
 
 use std::collections::BTreeMap;
 
@@ -20,6 +21,8 @@ pub struct RoutedContext {
 }
 
 /// The artifact fields that a route injects into the next stage's prompt.
+///
+/// The renamed field keeps the name that saved runs have.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Handoff {
     /// The name of the stage that wrote the artifact.

@@ -1,5 +1,7 @@
-//! Tracks the objections to the work that stages have raised and not withdrawn. These findings
-//! decide the run's exit code.
+//! Tracks the objections to the work that stages have raised and not withdrawn. Such an objection
+//! is called a finding, and the findings decide the run's exit code.
+//!
+//! A stage's iteration cap is its `max_iterations`, which forces the run out of a loop.
 
 use serde::{Deserialize, Serialize};
 
@@ -40,8 +42,8 @@ enum FindingKind {
 impl UnresolvedFindings {
     /// Updates the findings after the stage at `stage_index` has passed.
     ///
-    /// `route` is the route that its artifact chose, or `None` if it has no contract. `is_capped`
-    /// says whether its iteration cap sent the run somewhere other than where it wanted to go.
+    /// `route` is the route that the stage's status selected, or `None` if it has no contract.
+    /// `is_capped` says whether the iteration cap replaced the next stage that was requested.
     pub fn record_stage_result(
         &mut self,
         pipeline: &Pipeline,
@@ -77,9 +79,8 @@ impl UnresolvedFindings {
         }
     }
 
-    /// Removes the finding of a stage that has run again. Its loop is complete, and so is every
-    /// loop that was opened inside it, so later open requests are removed too unless they are
-    /// failures.
+    /// Removes the finding of a stage that has run again. That stage's loop is complete, and so is
+    /// every loop nested in it, so later open requests are removed too unless they are failures.
     fn withdraw_previous_finding(&mut self, stage: &str) {
         let Some(index) = self.0.iter().position(|finding| finding.stage == stage) else { return };
         let still_stands =
@@ -122,7 +123,7 @@ impl UnresolvedFindings {
             let finding = open_requests.find(|finding| finding.is_failure)?;
             return Some(RunOutcome::from_undeclared_status(&finding.stage, &finding.status));
         }
-        // A stage that cannot approve always loops back, so that alone is not an objection.
+        // A stage that cannot approve always loops back, so its open request is not an objection.
         let finding = open_requests.find(|finding| {
             let can_approve =
                 pipeline.stage_index(&finding.stage).is_ok_and(|index| pipeline.can_approve(index));

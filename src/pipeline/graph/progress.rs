@@ -15,7 +15,7 @@ use crate::pipeline::config::status::StatusMeaning;
 /// The position of a run in its pipeline, and what its stages have produced so far.
 ///
 /// Stages are identified by name and not by index, so that a run can be resumed after its pipeline
-/// file has been edited.
+/// file has been edited. Renamed fields keep the names that saved runs have.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct RunProgress {
     /// The stage that runs next, or `None` once the run has reached the end.
@@ -68,7 +68,8 @@ impl RunProgress {
 
     /// Records that the stage at `stage_index` has passed, and moves on to the next stage.
     ///
-    /// `artifact` is the stage's artifact, if the stage has a contract.
+    /// `artifact` is the stage's YAML result file, if the stage has a contract. If its status ends
+    /// the run without success, nothing is recorded and only the outcome is returned.
     pub fn advance(
         &mut self,
         pipeline: &Pipeline,
@@ -152,10 +153,10 @@ impl StopPoint {
         Ok(())
     }
 
-    /// Returns whether the run stops when it moves from the stage at index `from` to that at `to`.
+    /// Returns whether the run stops when it moves from stage index `from` to stage index `to`.
     ///
-    /// A route that skips over the named stage also stops the run, unless that route is the back
-    /// edge of a loop.
+    /// A route that skips over the named stage also stops the run, unless that route starts
+    /// another round of a loop.
     pub fn stops_between(&self, pipeline: &Pipeline, from: usize, to: usize) -> bool {
         let (name, compared_index) = match self {
             Self::None => return false,

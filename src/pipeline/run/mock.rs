@@ -1,4 +1,4 @@
-//! Generates the artifacts that the `mock` agent writes for stages with a contract.
+//! Generates the artifact (the YAML result file) that the mock writes for a stage with a contract.
 
 use crate::pipeline::config::contract::{Contract, ContractRoute};
 use crate::pipeline::config::definition::Pipeline;
@@ -11,6 +11,7 @@ struct RouteRank {
     /// Whether the route blocks success, and so is a last resort.
     is_avoided: bool,
     /// The number of steps to the end of the run, or `None` on the first visit to the stage.
+    /// It is `usize::MAX` for an endless loop, and the number of stages for an unsuccessful end.
     distance_to_end: Option<usize>,
     loops_back: bool,
 }

@@ -1,4 +1,7 @@
 //! Runs a pipeline: visits one stage after another, and cleans up however the run ends.
+//!
+//! A visit retries its stage, with a new attempt each time, until the stage passes or has no
+//! attempts left. A stage with a contract produces an artifact, which is a YAML result file.
 
 pub mod attempt;
 pub mod mock;
@@ -37,7 +40,7 @@ struct Run<'a> {
     plan: &'a RunPlan,
     journal: Journal<'a>,
     record: &'a mut RunRecord,
-    /// The holder of the lease on the run's session.
+    /// The recorder that writes the run's events to its session in the store.
     recorder: &'a Recorder,
     /// A flag that becomes true when the run is interrupted.
     interrupted: watch::Receiver<bool>,
@@ -64,13 +67,15 @@ pub async fn run(
     result
 }
 
-/// Starts the run, visits its stages, and cleans up however they end.
+/// Starts the run, visits its stages, and cleans up whatever the outcome is.
 async fn run_to_end(mut run: Run<'_>, start_mode: StartMode) -> Result<RunOutcome> {
     let plan = run.plan;
     let run_dir = run.journal.run_dir;
     run.begin(start_mode)?;
     let settings_snapshots = if plan.has_real_agent() {
-        AgentSettingsSnapshot::capture_all(run_dir, &record::new_run_id()?)?
+        // A resumed run keeps its id, so a new id is needed to leave earlier snapshots intact.
+        let snapshot_id = record::new_run_id()?;
+        AgentSettingsSnapshot::capture_all(run_dir, &snapshot_id)?
     } else {
         Vec::new()
     };
@@ -249,6 +254,7 @@ impl<'a> Run<'a> {
     async fn save_attempt_start(&mut self, stage: &Stage, agent_name: &str) -> Result<()> {
         let stats = self.record.stage_stats_mut(&stage.name);
         stats.agent = agent_name.to_owned();
+        // This result is replaced when the attempt ends, so it remains only if the run dies first.
         stats.result = "stopped".to_owned();
         stats.attempts += 1;
 

@@ -23,9 +23,10 @@ pub struct RunPlan {
     pub pipeline: Pipeline,
     /// The text that tells each stage's agent about its contract, indexed by stage.
     pub guidance: Vec<String>,
-    /// The hooks of the pipeline file, or those of the config where the file sets none.
+    /// The lifecycle hooks. Each comes from the pipeline file, or else from the user's settings.
     pub hooks: LifecycleHooks,
-    /// The verifier. It is `None` unless a reachable stage has a real agent and no contract.
+    /// The verifier, which is the model that judges a stage's work. It is `None` unless a reachable
+    /// stage has a real agent and no contract.
     pub verifier: Option<Verifier>,
     command_line_limits: Limits,
     /// The agents of each stage that the run can reach, keyed by the stage's index and then by the
@@ -49,7 +50,7 @@ impl RunPlan {
             Some(name) => pipeline.stage_index(name)?,
             None => 0,
         };
-        let run_engine =
+        let engine_for_run =
             record.agent.as_deref().map(agent_preferences::parse_engine).transpose()?;
         let is_reachable = pipeline.reachable_stages(start, |from, to| {
             !record.stop_point.stops_between(&pipeline, from, to)
@@ -66,7 +67,7 @@ impl RunPlan {
             };
             let agents = match stage.action {
                 StageAction::Prompt(_) => {
-                    agent_selection::select_stage_agents(&app, stage, &settings, run_engine)
+                    agent_selection::select_stage_agents(&app, stage, &settings, engine_for_run)
                         .await
                         .map_err(explain)?
                 }
@@ -106,8 +107,8 @@ impl RunPlan {
         Some(agent)
     }
 
-    /// Returns the limits that apply to `stage`. Those of the command line take priority over the
-    /// stage's own, which take priority over the pipeline's.
+    /// Returns the limits that apply to `stage`. Each limit comes from the first source that sets
+    /// it: the command line, the stage or the pipeline.
     pub fn limits_for(&self, stage: &Stage) -> Limits {
         self.command_line_limits.or(stage.limits).or(self.pipeline.limits)
     }
@@ -117,8 +118,8 @@ fn is_real_agent(stage_agent: &StageAgent) -> bool {
     matches!(stage_agent.engine, Engine::Agent(_))
 }
 
-/// Adds the alternatives to installing a missing agent to the error's hint. Any other error is
-/// returned unchanged.
+/// Extends the hint of a missing-agent error with ways to run without installing that agent. Any
+/// other error is returned unchanged.
 fn suggest_other_agents(error: Error) -> Error {
     if error.kind != ErrorKind::AgentMissing {
         return error;

@@ -16,7 +16,7 @@ const UNATTENDED_RULE: &str = "Nobody is watching this run, and nobody can answe
                                only what is true of it.";
 
 /// Renders a stage's task from the pipeline's instructions, the stage's own prompt and the handoff
-/// from the previous stage.
+/// (the fields that the previous stage passes on).
 ///
 /// `prompt_parts` are the rendered parts of the stage's prompt template. Fails as soon as they
 /// exceed the size limit of a prompt.

@@ -19,9 +19,9 @@ const MAX_ATTEMPT_BYTES: usize = 256 << 10;
 /// How much of that output is recorded for all attempts together.
 const MAX_RUN_BYTES: usize = 8 << 20;
 const MAX_EVENT_BYTES: usize = 16 << 10;
-/// The size that each event counts for in addition to its text.
+/// The number of bytes that each event adds to those totals, in addition to its text.
 const EVENT_OVERHEAD_BYTES: usize = 128;
-/// How long the end of a run waits for the store to take its last events.
+/// How long the end of a run waits for the store to save the last events.
 const FINISH_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// A reporter that passes everything on to another one, and also records it in the run's session.
@@ -53,6 +53,7 @@ impl<'a> RecordingReporter<'a> {
         Ok(Self {
             inner,
             recorder,
+            // This allowance is set when an attempt starts.
             attempt_bytes_left: Cell::new(0),
             run_bytes_left: Cell::new(MAX_RUN_BYTES),
         })
@@ -111,7 +112,8 @@ impl RunReporter for RecordingReporter<'_> {
 
     fn on_event(&self, event: &Event) {
         self.inner.on_event(event);
-        // An agent's turn is not the session's turn, and nobody is asked about its requests.
+        // The whole run is one turn of the session, so the agent's own turns and conversations are
+        // left out. So are its approval requests, which no user is asked to answer.
         let is_private_to_agent = matches!(
             event,
             Event::TurnEnded { .. } | Event::ApprovalRequest { .. } | Event::Conversation { .. }

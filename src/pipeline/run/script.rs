@@ -38,6 +38,7 @@ pub async fn run(
 ) -> Result<i32, AttemptError> {
     let shell = find_shell(env);
     let (output_reader, output_writer) = std::io::pipe().io_context("start", &shell)?;
+    // The guard is a helper process that ends the shell and everything that the shell started.
     let mut command = guard::command(&shell);
     command.args(SHELL_OPTIONS).arg(script).env_remove(env::VERIFIER_KEY).stdin(Stdio::null());
     for (name, value) in env_vars {
@@ -68,6 +69,7 @@ pub async fn run(
     for event in masker.finish() {
         attempt_log.log_and_report_event(&event)?;
     }
+    // The guard keeps the output pipe open until it exits, so this blocking wait returns promptly.
     let status = child.0.wait().io_context("wait for", &shell)?;
     Ok(status.code().unwrap_or(SIGNAL_EXIT_CODE))
 }
@@ -83,7 +85,8 @@ fn forward_output(mut output: PipeReader, sender: mpsc::Sender<String>) {
     {
         let Some(capacity) = decoder.max_utf8_buffer_length(length) else { return };
         let mut text = String::with_capacity(capacity);
-        let _ = decoder.decode_to_string(&buffer[..length], &mut text, false);
+        let is_last_chunk = false;
+        let _ = decoder.decode_to_string(&buffer[..length], &mut text, is_last_chunk);
         if sender.blocking_send(text).is_err() {
             return;
         }

@@ -82,7 +82,7 @@ impl Run<'_> {
         pruned_count: usize,
     ) -> Result<()> {
         let is_resumed = start_mode == StartMode::Resumed;
-        // Secrets are masked before the text is truncated, which could leave half of a secret.
+        // Secrets are masked first, because truncation could cut a secret and leave half unmasked.
         let mut objective = self.record.objective.clone();
         self.journal.secrets.mask(&mut objective);
         let details = json!({
@@ -103,10 +103,11 @@ impl Run<'_> {
         self.journal.log_with_details(None, JournalStatus::RunStarted, message, details)
     }
 
-    /// Rebuilds the context from the contract artifacts on disk.
+    /// Rebuilds the placeholders' values from the artifacts (the stages' YAML result files).
     ///
-    /// It reads them from the oldest to the newest, which is the order in which the previous run
-    /// recorded them. The handoff comes from the newest one that routes to this run's first stage.
+    /// The files are read from the oldest to the newest, which is the order in which the previous
+    /// run recorded them. The handoff (the fields that are passed on to the next stage) comes from
+    /// the newest artifact that routes to this run's first stage.
     fn load_context_from_artifacts(&mut self) {
         let run_dir = self.journal.run_dir;
         let pipeline = &self.plan.pipeline;

@@ -1,9 +1,8 @@
 //! Implements the hook that stops an agent before it asks a question, enters plan mode, edits a
 //! read-only path or uses a disabled skill.
 //!
-//! The hook only saves the agent from wasting an attempt. The guarantees that hold for every agent
-//! are checked after the turn, so they still hold if the hook is turned off or cannot read its
-//! rules.
+//! The hook only saves the agent from wasting an attempt. Read-only paths and the stage's result
+//! are checked afterwards for every agent, even if the hook is off or cannot read its rules.
 
 use std::path::Path;
 use std::sync::Arc;

@@ -77,7 +77,7 @@ impl AgentSettingsSnapshot {
             return Ok(None);
         }
 
-        // The snapshot copy is written again, because the agent could have changed that too.
+        // The snapshot copy is written again, because the agent could have changed the copy too.
         self.save_snapshot_copy(run_dir)?;
         let changed_copy = self.copy_path(CHANGED_SUFFIX);
         save_copy(run_dir, &changed_copy, current_bytes.as_deref().unwrap_or_default())?;
@@ -108,8 +108,8 @@ impl AgentSettingsSnapshot {
     /// Checks the snapshot copies that a killed run left behind. Removes those that still match
     /// their settings file, and returns a warning for each one that does not.
     ///
-    /// These snapshots are never restored, because that would undo any edits that the user has made
-    /// since.
+    /// These snapshots are never restored, because restoring would undo any edits that the user
+    /// has made since the run was killed.
     pub fn check_stale_snapshots(run_dir: &RunDir) -> Result<Vec<String>> {
         let mut warnings = Vec::new();
         let hooks_dir = run_dir.symlink_free_path(HOOKS_DIR.as_ref())?;

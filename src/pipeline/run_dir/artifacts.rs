@@ -1,4 +1,6 @@
 //! Cleans up, checks for and backs up the files that stages produce.
+//!
+//! Here, an artifact is any such file, and a contract artifact is a stage's YAML result file.
 
 use std::path::{Path, PathBuf};
 
@@ -17,7 +19,7 @@ use crate::pipeline::paths::artifact_path;
 use crate::pipeline::scaffold;
 use crate::sys::fs;
 
-/// The paths that a stage's `cleanup` never removes. It also keeps the logs of the current run.
+/// The paths that a stage's `cleanup` never removes. The current run's logs are kept as well.
 const PATHS_KEPT_BY_CLEANUP: [&str; 8] = [
     AUDIT_LOG,
     BACKUPS_DIR,

@@ -1,4 +1,6 @@
 //! Archives the previous run's files before a new run starts, and prunes old logs and backups.
+//!
+//! Artifacts are the files that stages produce. A contract artifact is a stage's YAML result file.
 
 use std::cmp::Reverse;
 use std::path::{Path, PathBuf};

@@ -26,7 +26,7 @@ const ORDINARY_FILE_TAG: &str = "H";
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct GitBaseline(BTreeMap<PathBuf, HeadState>);
 
-/// The state of `HEAD` in one repository.
+/// The state of `HEAD` in one repository. The renamed field keeps the name that saved runs have.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 struct HeadState {
     /// The commit at `HEAD`, or `None` if there is no commit yet.
@@ -36,7 +36,8 @@ struct HeadState {
     branch: Option<String>,
     /// The number of entries in the reflog of `HEAD`. Entries that are added later reveal the
     /// agent's commits to other branches.
-    moves: usize,
+    #[serde(rename = "moves")]
+    reflog_length: usize,
 }
 
 /// The project's repository, or one of its submodules.
@@ -65,7 +66,7 @@ impl GitBaseline {
             let head = HeadState {
                 commit: git.resolve_commit("HEAD").await?,
                 branch: branch_name.map(|name| format!("refs/heads/{name}")),
-                moves: read_reflog(&git).await?.len(),
+                reflog_length: read_reflog(&git).await?.len(),
             };
             heads.insert(relative_dir, head);
         }
@@ -80,7 +81,7 @@ impl GitBaseline {
         let project_dir = Path::new("");
         let mut heads: Vec<_> = self.0.iter().map(|(dir, head)| (dir.as_path(), head)).collect();
         // If the project had no repository, the agent may have created one and committed to it.
-        let unborn_head = HeadState { commit: None, branch: None, moves: 0 };
+        let unborn_head = HeadState { commit: None, branch: None, reflog_length: 0 };
         if !self.0.contains_key(project_dir) {
             heads.push((project_dir, &unborn_head));
         }
@@ -112,8 +113,8 @@ async fn read_reflog(git: &GitRunner<'_>) -> Result<Vec<String>> {
 }
 
 impl Checkout<'_> {
-    /// Returns the read-only paths to which commits since `start`, on any branch, have made
-    /// forbidden changes.
+    /// Returns the read-only paths that have forbidden changes in any commit made since `start`,
+    /// on any branch.
     async fn forbidden_changes_since(&self, start: &HeadState) -> Result<BTreeSet<PathBuf>> {
         let base = self.git.commit_or_empty_tree(start.commit.clone()).await?;
         let mut references = vec!["HEAD"];
@@ -148,7 +149,7 @@ impl Checkout<'_> {
     /// Returns the commits that have been made in this work tree since `start`, oldest first.
     async fn commits_since(&self, start: &HeadState) -> Result<Vec<String>> {
         let reflog = read_reflog(&self.git).await?;
-        let new_entries = reflog.iter().rev().skip(start.moves);
+        let new_entries = reflog.iter().rev().skip(start.reflog_length);
         let commits = new_entries
             .filter_map(|entry| entry.split_once(' '))
             .filter(|(_commit, action)| action.starts_with("commit"))
@@ -174,8 +175,8 @@ impl Checkout<'_> {
             }
         }
 
-        // It also misses a file that the index tells Git not to check, with `assume-unchanged` or
-        // `skip-worktree`.
+        // That diff also misses a file that the index tells Git not to check, with
+        // `assume-unchanged` or `skip-worktree`.
         for entry in self.git.paths(&["ls-files", "-z", "-v"]).await? {
             if let Some((tag, path)) = entry.to_string_lossy().split_once(' ')
                 && tag != ORDINARY_FILE_TAG
@@ -241,6 +242,7 @@ pub async fn unstage_changes(
     }
     let differs_from_work_tree = checkout.diff(&[]).await?;
     let staged_deletions = checkout.diff(&["--cached", "--diff-filter=D"]).await?;
+    // A path stays staged if the index holds the same protected content as the work tree.
     for path in newly_staged {
         if differs_from_work_tree.contains(path) || staged_deletions.contains(path) {
             let args = ["--literal-pathspecs", "reset", "--quiet", "--", &path.to_string_lossy()];

@@ -51,6 +51,12 @@ impl IgnoreRules {
         }
     }
 
+    /// Returns whether a rule ignores the directory at the absolute path `dir` itself.
+    pub fn is_ignored_dir(&self, dir: &Path) -> bool {
+        let is_dir = true;
+        self.is_ignored(dir, is_dir)
+    }
+
     /// Returns whether a rule ignores the absolute `path` itself. A path does not count as ignored
     /// only because one of its parents is. The nearest directory with a matching rule decides.
     pub fn is_ignored(&self, path: &Path, is_dir: bool) -> bool {

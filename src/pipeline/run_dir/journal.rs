@@ -1,4 +1,6 @@
 //! Records what happens in a run: in the audit log, in a log for each attempt, and on the screen.
+//!
+//! The audit log is also called the journal, and an attempt's log is also called its transcript.
 
 use std::cell::Cell;
 use std::fs::File;
@@ -23,7 +25,7 @@ pub trait RunReporter {
     fn on_event(&self, event: &Event);
 }
 
-/// The kind of an entry in the audit log.
+/// The kind of an entry in the audit log. The renamed variant keeps the name that logs have.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
 pub enum JournalStatus {
     RunStarted,
@@ -32,7 +34,7 @@ pub enum JournalStatus {
     /// A turn did not pass, so the agent is told why in the same conversation.
     #[serde(rename = "SessionResumed")]
     RepairRequested,
-    /// The stage's artifact meets its contract.
+    /// The stage's artifact (its YAML result file) meets its contract.
     ArtifactValidated,
     /// The verifier has approved the stage's work.
     Approved,

@@ -1,8 +1,8 @@
 //! Manages the project's directory during a run, including the record, the logs and the artifacts
-//! in `.cybervisor/`.
+//! (the files that stages produce) in `.cybervisor/`.
 //!
 //! A repository or an agent can put a symlink anywhere, so nothing in this module writes or removes
-//! files through one.
+//! files through a symlink.
 
 mod agent_settings;
 mod artifacts;
@@ -116,8 +116,8 @@ impl RunDir {
         let mut run_dir = Self { root, data_dir, _locks: Vec::new() };
         fs::create_private_dir(&run_dir.data_dir)?;
 
-        // The lock inside the project also works across users and containers. The lock outside it
-        // still holds if an agent removes `.cybervisor/`.
+        // The lock inside the project also works across users and containers. The lock in the data
+        // directory still holds if an agent removes `.cybervisor/`.
         let project_state_dir = run_dir.ensure_dir(CYBERVISOR_DIR)?;
         run_dir._locks.push(try_lock_dir(&project_state_dir)?);
         run_dir._locks.push(try_lock_dir(&run_dir.data_dir)?);
@@ -137,8 +137,8 @@ impl RunDir {
         Ok(Some(record))
     }
 
-    /// Writes `record` to a temporary file, with its secrets sealed. That file replaces the stored
-    /// record only when the caller commits it.
+    /// Writes `record` to a temporary file, with its secrets encrypted. That file replaces the
+    /// stored record only when the caller commits it.
     pub fn write_pending_record(
         &self,
         record: &RunRecord,
@@ -242,7 +242,7 @@ impl RunDir {
     }
 }
 
-/// Takes an exclusive lock on `dir` without waiting. The lock lasts until the file is closed.
+/// Takes an exclusive lock on `dir` without waiting. Closing the returned file releases it.
 fn try_lock_dir(dir: &Path) -> Result<File> {
     let file = File::open(dir).io_context("open", dir)?;
     match file.try_lock() {

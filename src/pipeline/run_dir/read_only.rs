@@ -25,7 +25,7 @@ use crate::sys::{fs, git};
 pub struct ReadOnlyRules {
     /// The absolute path of the project.
     pub(super) root: PathBuf,
-    /// The name of the stage. A stage may always write its own contract artifact.
+    /// The name of the stage. A stage may always write its own artifact (its YAML result file).
     stage: String,
     /// The stage's `read_only_paths`, followed by their equivalents with symlinks resolved.
     patterns: Vec<PathPattern>,
@@ -102,7 +102,7 @@ impl ReadOnlyRules {
             let includes_ignored = self.is_ignored_prefix(&prefix);
             let is_searched = |dir: &Path| {
                 should_enter(dir)
-                    && (includes_ignored || !self.ignored.is_ignored(&self.root.join(dir), true))
+                    && (includes_ignored || !self.ignored.is_ignored_dir(&self.root.join(dir)))
             };
             files.extend(walk_files(&self.root, &prefix, is_searched)?);
         }
@@ -112,7 +112,8 @@ impl ReadOnlyRules {
 
     /// Returns whether a path that Git tracks is read-only. Ignore rules do not exempt such a path.
     pub(super) fn covers_tracked(&self, path: &Path) -> bool {
-        self.is_read_only(path, true)
+        let is_tracked = true;
+        self.is_read_only(path, is_tracked)
     }
 
     fn covers_absolute(&self, path: &Path) -> bool {
@@ -143,21 +144,25 @@ impl ReadOnlyRules {
             // A pattern such as `.env*` selects files by name, so it covers an ignored file too.
             // Only an ignored directory above the file exempts it.
             let parent_dir = path.with_file_name("");
-            self.is_ignored_below(&prefix, &parent_dir, true)
+            let is_dir = true;
+            self.is_ignored_below(&prefix, &parent_dir, is_dir)
         } else {
-            self.is_ignored_below(&prefix, path, false)
+            let is_dir = false;
+            self.is_ignored_below(&prefix, path, is_dir)
         };
         if is_ignored && !is_tracked && !self.is_ignored_prefix(&prefix) {
             return true;
         }
-        // An artifact is read-only only if the pattern itself points into an artifact directory.
+        // A file in an artifact directory is covered only by a pattern that points into one.
         is_under_any(path, &ARTIFACT_DIRS) && !is_under_any(&prefix, &ARTIFACT_DIRS)
     }
 
     /// Returns whether the literal prefix of a pattern is itself ignored, as `dist` may be in
     /// `dist/**`. Such a pattern is aimed at ignored files, so it covers them.
     fn is_ignored_prefix(&self, prefix: &Path) -> bool {
-        self.is_ignored_below(Path::new(""), prefix, true)
+        let project_dir = Path::new("");
+        let is_dir = true;
+        self.is_ignored_below(project_dir, prefix, is_dir)
     }
 
     /// Returns whether `path`, or any directory between `base` and `path`, is ignored. `base`
@@ -198,7 +203,7 @@ fn load_ignore_rules(root: &Path, patterns: &[PathPattern]) -> Result<IgnoreRule
         // The walk is only needed to visit the directories, so the files that it finds are unused.
         walk_files(root, &prefix, |dir| {
             let full_dir = root.join(dir);
-            if rules.is_ignored(&full_dir, true) {
+            if rules.is_ignored_dir(&full_dir) {
                 return false;
             }
             rules.load_dir(&full_dir);

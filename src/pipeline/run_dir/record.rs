@@ -18,6 +18,8 @@ const FORMAT_VERSION: u32 = 1;
 const RUN_ID_PART_LENGTHS: [usize; 3] = [8, 6, 4];
 
 /// The state of a run, as stored in `.cybervisor/run.json`.
+///
+/// Renamed fields keep the names that stored records have.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct RunRecord {
     /// The format version of the release that created the record.

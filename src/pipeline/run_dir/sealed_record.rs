@@ -32,7 +32,8 @@ pub fn seal(record: &RunRecord, app: &AppContext) -> Result<RunRecord> {
     }
     if !originals.is_empty() {
         let json = serde_json::to_string(&originals)?;
-        let cipher = load_cipher(app, true)?;
+        let may_create_key = true;
+        let cipher = load_cipher(app, may_create_key)?;
         record.sealed = Some(cipher.encrypt(&json, &record.id)?);
     }
     Ok(record)
@@ -42,7 +43,8 @@ pub fn seal(record: &RunRecord, app: &AppContext) -> Result<RunRecord> {
 /// key that this machine does not have.
 pub fn unseal(mut record: RunRecord, app: &AppContext) -> Result<RunRecord> {
     let Some(sealed) = record.sealed.take() else { return Ok(record) };
-    let cipher = load_cipher(app, false).ok();
+    let may_create_key = false;
+    let cipher = load_cipher(app, may_create_key).ok();
     let Some(json) = cipher.and_then(|cipher| cipher.decrypt(&sealed, &record.id)) else {
         return Err(missing_key_error(&record));
     };
@@ -66,5 +68,6 @@ fn missing_key_error(record: &RunRecord) -> Error {
 /// Loads the encryption key. If there is none and `may_create_key` is true, generates one first.
 fn load_cipher(app: &AppContext, may_create_key: bool) -> Result<Cipher> {
     let key_path = app.dirs.data.join(KEY_FILE);
-    Cipher::from_file(&key_path, may_create_key, "remove it")
+    let damaged_key_hint = "remove it";
+    Cipher::from_file(&key_path, may_create_key, damaged_key_hint)
 }

@@ -75,8 +75,8 @@ impl ReadOnlySnapshot {
     /// Compares the project with the snapshot that a killed attempt of the given run left behind.
     ///
     /// Returns the changed paths and the directory that holds their originals. It restores nothing,
-    /// because the user may have made these changes since. If nothing has changed, it removes the
-    /// snapshot and returns `None`.
+    /// because the user may have made these changes after the kill. If nothing has changed, it
+    /// removes the snapshot and returns `None`.
     pub fn changes_since_killed_attempt(
         run_id: &str,
         run_dir: &RunDir,
@@ -146,7 +146,7 @@ impl ReadOnlySnapshot {
         Ok(changed)
     }
 
-    /// Creates the original file, symlink or directory at `path`, where nothing may exist.
+    /// Creates the original file, symlink or directory at `path`, which has to be unoccupied.
     fn recreate(
         &self,
         run_dir: &RunDir,

@@ -10,7 +10,7 @@ use crate::model::skill::SkillFiles;
 use crate::sys::fs::{self, FileAccess};
 
 /// The directory of the guidance files, which add to what a stage's agent is told about its
-/// contract.
+/// contract (the rules for the stage's YAML result file).
 pub const GUIDANCE_DIR: &str = ".cybervisor/contracts/prompts";
 /// The pipeline whose stages are used when a project defines none.
 pub const DEFAULT_PIPELINE: &str = include_str!("default.yaml");

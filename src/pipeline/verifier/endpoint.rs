@@ -1,4 +1,7 @@
 //! Implements the verifier's client for an OpenAI-compatible chat completions endpoint.
+//!
+//! The verifier is the model that judges a stage's work. This file retries only the API calls for
+//! which the endpoint asks for a short wait. The verifier retries other failures itself.
 
 use std::ops::Range;
 use std::time::Duration;
@@ -140,7 +143,7 @@ impl ChatEndpoint {
 
         let bytes = http::read_body(response, limits::VERIFIER_RESPONSE_BYTES, |_| ()).await?;
         let mut body: Value = serde_json::from_slice(&bytes).unwrap_or_default();
-        // The API key is masked before any text is truncated, which could leave half of the key.
+        // The API key is masked first, because truncation could cut it and leave half unmasked.
         Secrets::from_env_vars([(env::VERIFIER_KEY, self.api_key.as_str())]).mask_json(&mut body);
 
         let is_empty_success = status.is_success() && message_text(&body).is_empty();
@@ -209,7 +212,7 @@ fn missing_api_key_error(settings: &VerifierConfig) -> Error {
         let hint = "if you trust that address, set CYBERVISOR_LLM_BASE_URL to it";
         return Error::invalid(message).hint(hint);
     }
-    let message = "it has no contract, so it needs the verifier, and that has no API key";
+    let message = "it has no contract, so it needs the verifier, which has no API key";
     let hint = format!(
         "in ~/.cybervisor/config.yaml write `llm: {{api_key: KEY, model: MODEL}}`, or \
          `llm: {{agent: claude}}` to use an agent's login; in CI set {}",
@@ -218,7 +221,7 @@ fn missing_api_key_error(settings: &VerifierConfig) -> Error {
     Error::invalid(message).hint(hint)
 }
 
-/// Returns the time that is `seconds` from now, or `None` if that is out of range.
+/// Returns the time that is `seconds` from now, or `None` if that time is out of range.
 fn timestamp_after_seconds(seconds: u64) -> Option<Timestamp> {
     let unix_seconds = Timestamp::now().as_second().checked_add_unsigned(seconds)?;
     Timestamp::from_second(unix_seconds).ok()

@@ -103,7 +103,7 @@ fn has_xargs_replace_option(command: &SimpleCommand) -> bool {
 enum CodeSource<'a> {
     /// This argument is the code itself, as in `sh -c CODE`.
     Argument(&'a str),
-    /// This argument names a script or selects a module.
+    /// This argument is a script's path, or the `-m` option that selects a module.
     File(&'a str),
     Stdin,
 }
@@ -135,7 +135,7 @@ fn find_code_source<'a>(program: &str, arguments: &'a [String]) -> Option<CodeSo
             continue;
         }
 
-        // The first word that is not an option decides.
+        // The first word that is not an option determines where the code comes from.
         let Some(option) = word.strip_prefix('-') else {
             if has_code_option {
                 return Some(CodeSource::Argument(word));
@@ -220,7 +220,7 @@ impl Taint {
                     let is_first_tainted = taint.selects_program(first) || may_shift_to_first;
                     taint.reaches_first_positional |= is_first_tainted;
                 }
-                // These may read a value from their input, and any word may name the variable.
+                // These may read a value from their input, and any word may be the variable's name.
                 ["read" | "mapfile" | "readarray", ..] => {
                     taint.variables.extend(words.iter().map(|word| (*word).to_owned()));
                 }
@@ -265,8 +265,8 @@ impl Taint {
     }
 }
 
-/// Returns `words` from the command's name on. Skips the keywords, assignments and wrappers, such
-/// as `timeout 5`, that come before it.
+/// Returns the part of `words` that starts with the command's name. Skips the keywords, assignments
+/// and wrapper programs, such as `timeout 5`, that come before the name.
 pub fn strip_command_prefixes(mut words: &[String]) -> &[String] {
     let mut is_after_prefix = false;
     while let [word, rest @ ..] = words {

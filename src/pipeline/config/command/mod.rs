@@ -22,7 +22,7 @@ const VARIABLE_PREFIX: &str = "CYBERVISOR_VALUE_";
 pub struct StageCommand {
     /// The script, with a reference to a variable in place of each placeholder.
     pub script: String,
-    /// The placeholders in order of appearance. The index of each is the suffix of its variable.
+    /// The placeholders in order of appearance. Each index is the suffix of a variable's name.
     pub placeholders: Vec<Placeholder>,
     evaluation_risk: EvaluationRisk,
 }
@@ -103,7 +103,7 @@ fn variable_reference(
 ) -> Result<String> {
     let follows_dollar_sign = preceding.ends_with('$') && !preceding.ends_with("\\$");
     if follows_dollar_sign {
-        let message = format!("`${{{}}}` is no variable of the shell", placeholder.name);
+        let message = format!("`${{{}}}` is not a shell variable", placeholder.name);
         return Err(Error::invalid(message).hint("leave out the `$`"));
     }
     scanner.quoted_reference(variable).ok_or_else(|| {

@@ -74,7 +74,7 @@ impl ShellScanner {
         while let Some((index, c)) = chars.next() {
             let before = &text[..index];
             let after = &text[index + c.len_utf8()..];
-            // The order of the arms matters: each group only sees what the groups above it leave.
+            // The order of the arms matters: each group assumes that no earlier group has matched.
             match (self.open_constructs.last(), c) {
                 // These characters close the innermost construct.
                 (Some(SingleQuotes), '\'')
@@ -198,7 +198,8 @@ impl ShellScanner {
         self.end_command();
     }
 
-    /// Appends a character that the shell takes literally. See [`SimpleCommand::words`] for `$`.
+    /// Appends a character that the shell takes literally. A literal `$` becomes a space, so that
+    /// it is not mistaken for a reference to a variable.
     fn push_literal(&mut self, c: char) {
         self.push(if c == '$' { ' ' } else { c });
     }

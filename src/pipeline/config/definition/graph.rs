@@ -1,5 +1,8 @@
 //! Treats a pipeline as a directed graph of stages, to find its loops, its exits and the stages
 //! that a run can reach.
+//!
+//! A stage's cap is its `max_iterations`, which forces the run out of a loop. A route is one status
+//! in a stage's contract, together with the stage that the status leads to.
 
 use std::collections::BTreeSet;
 
@@ -62,8 +65,8 @@ impl Pipeline {
     /// runs again.
     ///
     /// The order of the stages is not enough to tell, because a stage that makes fixes may be
-    /// listed after its review. If such a stage can also leave the loop, the edge to it is a back
-    /// edge only if it is a request for more work.
+    /// listed after its review. If the fixing stage can also lead to a successful end without the
+    /// review, the edge to that stage is a back edge only if the edge is a request for more work.
     pub fn is_back_edge(&self, from: usize, to: usize) -> bool {
         let reachability = self.reachability(from);
         if !reachability.reaches_target[to] {
@@ -72,8 +75,8 @@ impl Pipeline {
         to <= from || !reachability.succeeds_without_target[to] || self.requests_work(from, to)
     }
 
-    /// Returns whether `from` has routes to `to`, and all of them ask for more work. A route does
-    /// so if it blocks success, or if a capped review takes it instead of letting the work pass.
+    /// Returns whether `from` has routes to `to`, and all of them ask for more work. A route asks
+    /// for more work if it blocks success, or if a review with a cap chooses it over an approval.
     fn requests_work(&self, from: usize, to: usize) -> bool {
         let stage = &self.stages[from];
         let is_cap_target = stage.iteration_cap.is_some_and(|cap| cap.next_stage == Some(to));
@@ -107,7 +110,7 @@ impl Pipeline {
     /// Treats an undeclared status as a success if it is the only exit that a run can reach, since
     /// the run could never succeed otherwise. A status that reads like a failure stays undeclared.
     pub(super) fn mark_sole_exit_as_success(&mut self) {
-        let is_reachable = self.reachable_stages(0, |_, _| true);
+        let is_reachable = self.reachable_from_first_stage();
         let stages_with_exits: Vec<usize> = (0..self.stages.len())
             .filter(|index| is_reachable[*index] && self.stages[*index].exit_count() > 0)
             .collect();
@@ -133,13 +136,18 @@ impl Pipeline {
     }
 
     /// Returns whether the stage can choose to leave its loops, by a route that does not block
-    /// success. A stage that cannot do so only returns its work to another stage.
+    /// success. Any other stage can only loop back or block success.
     pub fn can_approve(&self, stage_index: usize) -> bool {
         let Some(contract) = &self.stages[stage_index].contract else { return false };
         contract.routes.iter().any(|route| {
             let loops_back = route.next_stage.is_some_and(|to| self.is_back_edge(stage_index, to));
             !route.blocks_success() && !loops_back
         })
+    }
+
+    /// Returns, for each stage, whether a run that starts at the first stage can visit it.
+    pub(super) fn reachable_from_first_stage(&self) -> Vec<bool> {
+        self.reachable_stages(0, |_from, _to| true)
     }
 
     /// Returns, for each stage, whether a run from `start` can visit it. The run only goes from one
@@ -154,7 +162,7 @@ impl Pipeline {
     }
 
     /// Returns the stage that runs after the one at `stage_index` has passed in `iteration`, or
-    /// `None` if the run ends. `route` is the route that its artifact chose, if it has a contract.
+    /// `None` if the run ends. `route` is the route that the stage chose, if it has a contract.
     pub fn resolve_next_stage(
         &self,
         stage_index: usize,
@@ -184,13 +192,15 @@ impl Pipeline {
     /// been reached. The distance is `None` for a stage that can only lead into an endless loop.
     pub fn distances_to_end(&self) -> Vec<Option<usize>> {
         // An unsuccessful exit is an end too, but counts as further away than any successful one.
+        // No shortest path has as many steps as there are stages, so that number is large enough.
         let unsuccessful_exit_distance = self.stages.len();
+        let iteration_past_every_cap = u32::MAX;
         let mut predecessors = vec![Vec::new(); self.stages.len()];
         // This is a priority queue of distances and stage indexes, with the nearest stage first.
         let mut queue = BTreeSet::new();
         for (index, stage) in self.stages.iter().enumerate() {
             for (route, _) in stage.transitions() {
-                if let Some(to) = self.resolve_next_stage(index, route, u32::MAX) {
+                if let Some(to) = self.resolve_next_stage(index, route, iteration_past_every_cap) {
                     predecessors[to].push(index);
                 } else if route.is_some_and(ContractRoute::blocks_success) {
                     queue.insert((unsuccessful_exit_distance, index));

@@ -1,4 +1,5 @@
-//! Parses a pipeline file. One schema covers both dialects of the format, with no version switch.
+//! Parses a pipeline file. The format has no version field: one schema accepts every alias of a
+//! key, such as `prompt` and `prompt_template`.
 
 use super::placeholders::KnownPlaceholders;
 use super::stage::{self, StageParser};
@@ -28,7 +29,7 @@ const TOP_LEVEL_KEYS: [&str; 11] = [
 
 const MOVE_TO_GLOBAL_CONFIG_HINT: &str = "move it under `llm:` in ~/.cybervisor/config.yaml";
 /// The paths of keys that have no effect in this position, each with a hint. They are rejected
-/// rather than ignored, because the run would depend on them.
+/// rather than ignored, because the author expects them to change how the run behaves.
 const MISPLACED_KEYS: [(&[&str], &str); 10] = [
     (&["read_only_paths"], "move it into each stage that it is for"),
     (&["protected_paths"], "give each stage that it is for `read_only_paths`"),
@@ -73,8 +74,8 @@ fn parse_pipeline(reader: &YamlReader<'_>) -> Pipeline {
     let stage_list = root.get_including_null("stages");
     let stage_fields = stage_list.map(YamlField::items).unwrap_or_default();
 
-    // A file without `stages` normally gets the default ones. If it also has an unknown key, which
-    // is all that can have been reported so far, that key may have been meant as `stages`.
+    // A file without `stages` normally gets the default ones. At this point, any diagnostic for a
+    // file with keys is about an unknown key, and that key may be a misspelling of `stages`.
     let has_keys = !reader.root().node.entries().is_empty();
     if stage_list.is_none() && has_keys && reader.has_diagnostics() {
         reader.root().report_fatal(
@@ -181,7 +182,8 @@ fn parse_pipeline_limits(root: &YamlMap<'_>, stages: &[Stage]) -> Limits {
         None => Limits::default(),
     };
     if limits.max_visits.is_none() {
-        // A pipeline that allows many iterations needs enough visits to run them.
+        // A pipeline that allows many iterations needs enough visits to run them. Doubling the
+        // highest cap leaves room for a loop that is entered a second time.
         let caps = stages.iter().filter_map(|stage| stage.iteration_cap);
         let highest_cap = caps.map(|cap| cap.max_iterations).max().unwrap_or_default();
         limits.max_visits = Some(run_limits::DEFAULT_MAX_VISITS.max(highest_cap.saturating_mul(2)));
@@ -219,7 +221,7 @@ fn report_suspect_stages(pipeline: &Pipeline, stage_fields: &[YamlField<'_>]) {
         report(index, message, "add a route out of the loop, or `max_iterations`");
     }
 
-    let reachable = pipeline.reachable_stages(0, |_, _| true);
+    let reachable = pipeline.reachable_from_first_stage();
     if let Some(index) = reachable.iter().position(|is_reachable| !is_reachable) {
         let message = format!("no route leads to `{}`", pipeline.stages[index].name);
         let hint = "a route without `next_stage` ends the run, so add one that names it";

@@ -39,17 +39,19 @@ pub struct Pipeline {
 pub struct Stage {
     pub name: String,
     pub action: StageAction,
-    /// The number of attempts that one visit may make, including the first.
+    /// The number of attempts allowed each time the run reaches this stage, including the first.
+    /// The pipeline file calls it `max_retries`.
     pub max_attempts: u32,
     /// The index of the stage that follows if this one has no contract. `None` ends the run.
     pub next_stage: Option<usize>,
+    /// The rules for the stage's YAML result file, whose status selects the next stage.
     pub contract: Option<Contract>,
     pub iteration_cap: Option<IterationCap>,
     /// The indexes of the stages whose iteration counts are reset when this one passes.
     pub reset_iterations: Vec<usize>,
     /// The paths that the stage must not change.
     pub read_only_paths: Vec<PathPattern>,
-    /// The patterns that each have to match something for the stage to pass.
+    /// The files that the stage has to leave behind. Each pattern has to match at least one file.
     pub keep_artifacts: Vec<PathPattern>,
     /// The files that are backed up after the stage has passed.
     pub backup_artifacts: Vec<PathPattern>,

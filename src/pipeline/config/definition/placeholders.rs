@@ -30,8 +30,8 @@ const MAX_REPORTED_PLACEHOLDERS: usize = 10;
 pub struct KnownPlaceholders {
     /// The `latest_contract_*` placeholders for the fields that routes inject.
     injected: BTreeSet<String>,
-    /// The prefix for each stage with a contract. An artifact may have any field, so every name
-    /// that starts with one of these prefixes may get a value.
+    /// The placeholder prefix of each stage with a contract. An artifact (a stage's YAML result
+    /// file) may have any field, so every name that starts with such a prefix may get a value.
     stage_prefixes: BTreeSet<String>,
 }
 
@@ -61,8 +61,9 @@ impl KnownPlaceholders {
         let known_names = BUILT_IN_PLACEHOLDERS.into_iter().chain(injected);
         let suggestion = text::closest_match(name, known_names);
 
-        // A typo is fatal if the stage would run without its task or without a field that it is
-        // passed. That is the case unless the template also has the correct spelling.
+        // A typo is fatal if the stage would run without its task or without an injected field.
+        // Nothing important is lost if the template also has the correct spelling, or if only the
+        // stage's name is missing.
         let loses_input = suggestion.is_some_and(|intended| {
             let is_used = template.placeholders().any(|placeholder| placeholder.name == intended);
             intended != "stage_name" && !is_used

@@ -1,4 +1,4 @@
-//! Parses one stage of a pipeline file, including its contract.
+//! Parses one stage of a pipeline file, including its contract (the rules for its result file).
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -82,7 +82,7 @@ impl<'a> StageParser<'a> {
         let name = field.non_blank_text().unwrap_or_default();
         if !is_safe_in_file_name(name) {
             field.report_fatal(
-                "a stage's name has to serve as a file's name",
+                "a stage's name has to be usable as a file name",
                 format!("use at most {MAX_NAME_BYTES} bytes, with no `/`, `\\` or `..`"),
             );
         } else if !name.is_empty() && earlier_names.contains(&name) {
@@ -110,6 +110,7 @@ impl<'a> StageParser<'a> {
         }
         let iteration_cap = self.parse_iteration_cap(stage_index, names);
         let action = self.parse_action(placeholders);
+        // Despite its name, `max_retries` includes the first attempt, so its minimum is 1.
         let max_attempts = self.map.get("max_retries").and_then(|field| field.number(1));
         Stage {
             name: names[stage_index].to_owned(),
@@ -170,8 +171,8 @@ impl<'a> StageParser<'a> {
         indexes
     }
 
-    /// Returns the stage's command or prompt, or `None` if that is invalid. A stage whose prompt is
-    /// missing or blank gets [`DEFAULT_PROMPT`].
+    /// Returns the stage's command or prompt, or `None` if the command or prompt is invalid. A
+    /// stage whose prompt is missing or blank gets [`DEFAULT_PROMPT`].
     fn parse_action(&self, placeholders: &KnownPlaceholders) -> Option<StageAction> {
         if let Some(field) = self.map.get_including_null("command") {
             return self.parse_command(field, placeholders).map(StageAction::Command);
@@ -295,7 +296,7 @@ fn parse_route(field: YamlField<'_>, stage_index: usize, names: &[&str]) -> Cont
     let ends_run = next_stage.is_none();
     if ends_run && field.entries().iter().any(|entry| is_misspelled_route_key(entry, names)) {
         field.report_fatal(
-            format!("the route `{}` would end the run, but looks meant otherwise", field.name),
+            format!("the route `{}` would end the run, which looks unintended", field.name),
             "correct its unknown key",
         );
     }
@@ -345,7 +346,7 @@ fn parse_injected_fields(route: &YamlMap<'_>) -> Vec<String> {
 }
 
 /// Reads the descriptions of a contract's fields, keyed by [`field_names::field_key`]. If a field is
-/// described under both `field_descriptions` and `fields`, the latter wins.
+/// described under both `field_descriptions` and `fields`, `fields` wins.
 fn parse_field_descriptions(contract: &YamlMap<'_>) -> BTreeMap<String, FieldDescription> {
     let sections = [
         contract.get("field_descriptions"),

@@ -10,7 +10,7 @@ use crate::pipeline::run::script;
 impl Attempt<'_, '_> {
     /// Runs `script` as the hook for `phase`, unless it is unset or empty.
     ///
-    /// `stage_result` is the result of the stage's work, or `None` if that has not run yet.
+    /// `stage_result` is the result of the stage's work, or `None` if the work has not run yet.
     pub(super) async fn run_lifecycle_hook(
         &self,
         phase: &str,
@@ -60,8 +60,8 @@ impl Attempt<'_, '_> {
             ("STAGE_ERROR", error.unwrap_or_default()),
         ];
         // Linux refuses to start a process with an oversized variable, so such a variable is left
-        // out. The objective and the routed context can be that long, and the hook can read both
-        // from the run's record.
+        // out. The objective and the routed context (the earlier stages' results) can be
+        // oversized, but the hook can read both from the run's record.
         variables
             .into_iter()
             .filter(|(_, value)| value.len() <= limits::COMMAND_BYTES.max)

@@ -1,4 +1,7 @@
 //! Runs one attempt at a stage: its hooks, its command or agent, and the checks on the result.
+//!
+//! A repair is another turn in the same conversation, after work that did not pass. A retry is a
+//! whole new attempt, which the caller starts after an [`AttemptError::Retryable`].
 
 mod lifecycle;
 
@@ -32,7 +35,8 @@ use crate::pipeline::run_dir::{self, ReadOnlyRules, ReadOnlySnapshot, commits};
 use crate::pipeline::verifier::turn::{self, TurnSummary};
 use crate::session::{AgentConfig, Recorder, Runner};
 
-/// The output of an attempt that passed: the artifact, or `None` if the stage has no contract.
+/// The output of an attempt that passed: the stage's artifact (its YAML result file), or `None` if
+/// the stage has no contract.
 pub type AttemptOutput<'a> = Option<Artifact<'a>>;
 
 /// One attempt at a stage. A visit to a stage makes attempts until one passes or none are left.
@@ -41,7 +45,7 @@ pub struct Attempt<'a, 'p> {
     pub stage_index: usize,
     pub record: &'a RunRecord,
     pub journal: &'a Journal<'a>,
-    /// The holder of the lease on the run's session, in which the agent's tools act.
+    /// The recorder of the run's session. The agent's tools act in that session.
     pub recorder: &'a Recorder,
     /// The log of this attempt's prompts and events.
     pub transcript: AttemptLog<'a>,
@@ -112,7 +116,7 @@ impl<'p> Attempt<'_, 'p> {
             .hint("run `cybervisor resume`, with a longer `--stage-timeout` if it needs one")
     }
 
-    /// Runs the stage's work, and fails the attempt if that changed any read-only paths.
+    /// Runs the stage's work, and fails the attempt if the work changed any read-only paths.
     ///
     /// The paths are restored however the work ends, and only after all its processes have ended.
     async fn run_with_read_only_checks(&self) -> Result<AttemptOutput<'p>, AttemptError> {
@@ -162,7 +166,8 @@ impl<'p> Attempt<'_, 'p> {
         let changes = format!("it changed read-only paths: {}", run_dir::format_paths(&changed));
         let mut warning = format!("{changes}; they are put back");
         if run_dir.root.join(&rejected_dir).exists() {
-            warning += &format!(", and its versions kept in {}", rejected_dir.display());
+            warning +=
+                &format!(", and the changed versions are kept in {}", rejected_dir.display());
         }
         self.log(JournalStatus::Warning, warning, json!({}))?;
         Ok(Some(format!("{changes}, which were put back")))
@@ -246,7 +251,7 @@ impl<'p> Attempt<'_, 'p> {
     }
 
     /// Checks the agent's work after a turn. The files in `keep_artifacts` have to exist. Then the
-    /// contract decides, or the verifier does if the stage has no contract.
+    /// artifact has to meet the contract or, if there is no contract, the verifier has to approve.
     async fn check_work(
         &self,
         task: &str,
@@ -378,6 +383,7 @@ impl<'p> Attempt<'_, 'p> {
     /// JSON object `details`.
     pub fn log(&self, status: JournalStatus, message: String, mut details: Value) -> Result<()> {
         let agent_name = self.stage_agent().map(|stage_agent| stage_agent.engine.name());
+        // The configuration has both of these names for the agent, so the log has both too.
         details["agent_tool"] = json!(agent_name);
         details["harness"] = json!(agent_name);
         details["attempt"] = json!(self.record.attempts_used + 1);
