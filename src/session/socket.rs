@@ -1,7 +1,9 @@
-//! The Unix socket on which a driven agent's MCP server runs ops through the runner.
+//! The Unix socket through which an agent's MCP server sends ops (requests to the store) to the
+//! runner, which is the process that drives the agent.
 //!
 //! The runner runs each op on its own backend, but with no more than an agent's rights, and only in
-//! its own workspace and role. The agent therefore needs neither the store nor a login.
+//! the workspace and role that it has granted. The agent therefore needs neither the store nor a
+//! login.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -51,6 +53,7 @@ impl AgentSocket {
     }
 
     /// Lets the agent run ops in the workspace and role of `caller`, and in the session of `lease`.
+    /// A lease is the runner's exclusive right to run that session's turn.
     pub fn grant_access(&self, caller: &Caller, lease: Option<&Lease>) {
         let agent_scope = Some(AgentScope { lease: lease.cloned() });
         self.granted_caller.send_replace(Some(Caller { agent_scope, ..caller.clone() }));
@@ -76,7 +79,7 @@ async fn accept_connections(
     let mut backoff = Backoff::default();
     loop {
         let Ok((stream, _)) = listener.accept().await else {
-            // The usual cause is a lack of file descriptors, which passes.
+            // The usual cause is a temporary shortage of file descriptors.
             backoff.sleep().await;
             continue;
         };
@@ -97,11 +100,11 @@ async fn serve_connection(
         backend.call_raw(request).await
     };
     let response = response.await;
-    // An agent that has gone needs no response.
+    // The write fails if the agent has disconnected, and then no response is needed.
     let _ = runner_socket::write_response(&mut stream, response).await;
 }
 
-/// Fails if the agent has named another server than the runner's, and so means another store.
+/// Fails if the request is for a different server than the runner's, and so for a different store.
 fn check_server(request: &RawRequest, backend: &Backend) -> Result<()> {
     let own_server = backend.server_address()?.map(ToString::to_string);
     match &request.server {
@@ -114,7 +117,8 @@ fn check_server(request: &RawRequest, backend: &Backend) -> Result<()> {
     }
 }
 
-/// Replaces the caller that the agent has claimed to be with the one that it was granted.
+/// Replaces the caller in the agent's request with the `granted` one. Fails if no caller is
+/// granted, or if the request asks for a different role or workspace.
 fn restrict_caller(request: &mut RawRequest, granted: Option<Caller>) -> Result<()> {
     let Some(mut caller) = granted else {
         let message = "this agent has no turn running in which it may use Cyborgy";
@@ -125,8 +129,8 @@ fn restrict_caller(request: &mut RawRequest, granted: Option<Caller>) -> Result<
         let message = "an agent cannot choose another role than the one that it was started with";
         return Err(Error::new(ErrorKind::Forbidden, message).hint("leave out `--role`"));
     }
-    // The project's id changes if the agent gives it an origin. Its calls then go on under the id
-    // that the turn began with.
+    // The workspace id changes if the agent adds a Git `origin` to the project. The agent's calls
+    // then continue under the id that the turn began with.
     let workspace = &claimed.workspace;
     let former_ids = workspace.previous_ids.iter().chain(&workspace.auto_merge_ids);
     if !former_ids.chain([&workspace.id]).any(|id| *id == caller.workspace.id) {
@@ -139,7 +143,7 @@ fn restrict_caller(request: &mut RawRequest, granted: Option<Caller>) -> Result<
     caller.agent = claimed.agent.clone();
     caller.is_tool_call = claimed.is_tool_call;
     // The agent may run a pipeline of its own, whose agents then act in that pipeline's session.
-    // Trusting this lease gives nothing away, because the store checks its key.
+    // It is safe to accept the agent's lease, because the store checks the lease's secret key.
     if claimed.agent_scope.as_ref().is_some_and(|scope| scope.lease.is_some()) {
         caller.agent_scope = claimed.agent_scope.clone();
     }

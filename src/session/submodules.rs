@@ -1,7 +1,7 @@
 //! Saves the commits that were made in a worktree's submodules.
 //!
 //! Git keeps a worktree's submodules inside that worktree's own Git directory, so removing the
-//! worktree deletes their commits too.
+//! worktree deletes the submodules' commits too.
 
 use std::path::{Path, PathBuf};
 
@@ -184,11 +184,13 @@ impl Submodule<'_> {
 
     /// Runs Git in the submodule's Git directory, and returns its output.
     async fn git(&self, args: &[&str]) -> Result<String> {
-        // The work tree is overridden because the submodule's own may have been deleted.
+        // The work tree is overridden because the submodule's work tree may have been deleted.
+        // `clone` takes both locations as arguments, so it gets no override.
         let location_args: &[&str] =
             if args[0] == "clone" { &[] } else { &["--git-dir=.", "--work-tree=."] };
         let all_args = [location_args, args].concat();
-        let output = git::run(self.env, &self.git_dir, &all_args, u64::MAX).await?;
+        let max_output_bytes = u64::MAX;
+        let output = git::run(self.env, &self.git_dir, &all_args, max_output_bytes).await?;
         Ok(String::from_utf8_lossy(&output).into_owned())
     }
 }

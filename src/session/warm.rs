@@ -2,6 +2,9 @@
 //!
 //! A follow-up turn then does not wait for the agent to start, and a dev server that the agent has
 //! started keeps running. Each warm agent is watched by a task of its own, which notices its death.
+//!
+//! A tunnel exposes a local port, such as that dev server's, through the Cyborgy server. It ends
+//! with the agent that opened it, so an agent is kept for as long as its session has a tunnel.
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
@@ -25,7 +28,7 @@ const TUNNEL_CHECK_TIMEOUT: Duration = Duration::from_secs(10);
 /// How many checks a tunnel gets to connect again after the store was unavailable.
 const CHECKS_AFTER_OUTAGE: u32 = 3;
 
-/// When a warm agent is ended. Neither limit applies while its session has an open tunnel.
+/// The limits on warm agents. Neither one ends an agent whose session has an open tunnel.
 #[derive(Debug, Clone, Copy)]
 pub struct WarmLimits {
     /// How long an agent is kept without a turn.
@@ -52,7 +55,7 @@ struct PoolState {
 struct PoolEntry {
     session: SessionId,
     request: watch::Sender<Request>,
-    /// The task that watches the agent. It returns the agent if it was asked for it.
+    /// The task that watches the agent. It returns the agent after a [`Request::Take`].
     task: JoinHandle<Option<RunningAgent>>,
 }
 
@@ -73,7 +76,8 @@ impl WarmPool {
         Self { client: client.clone(), limits, state: Mutex::default() }
     }
 
-    /// Keeps `agent` for the next turn of `session`, or closes it if the pool keeps none.
+    /// Keeps `agent` for the next turn of `session`. Closes the agent instead if the pool is
+    /// closed, or if the limits disable the pool and the session has no tunnel.
     pub async fn keep(&self, session: &SessionId, agent: RunningAgent) {
         let is_disabled = self.limits.max_agents == 0 || self.limits.idle_timeout.is_zero();
         if is_disabled && !matches!(latest_tunnel_expiry(&self.client, session).await, Ok(Some(_)))
@@ -113,8 +117,8 @@ impl WarmPool {
         }
     }
 
-    /// Adds `agent`, and evicts those that are then over the limit. Returns the agent if the pool
-    /// is closed.
+    /// Adds `agent`, and evicts the longest-idle agents beyond `max_agents`. If the pool is closed,
+    /// returns `agent` instead of adding it.
     fn insert(&self, session: &SessionId, agent: RunningAgent) -> Option<RunningAgent> {
         let mut state = self.lock();
         if state.is_closed {
@@ -145,7 +149,8 @@ impl WarmPool {
     }
 }
 
-/// Watches an idle agent until a turn takes it, it dies, or it has to end.
+/// Watches an idle agent until a turn takes it, it dies, or it has to end. Returns the agent if a
+/// turn takes it, and closes it otherwise.
 async fn watch_agent(
     mut agent: RunningAgent,
     client: SharedClient,
@@ -177,7 +182,7 @@ async fn watch_agent(
     None
 }
 
-/// Waits until the session has no open tunnel. A tunnel ends with the agent that opened it.
+/// Waits until the session has no open tunnel.
 async fn wait_until_tunnels_close(client: &SharedClient, session: &SessionId) {
     // While the store is unavailable, the tunnels count as open until the last known one expires.
     let mut open_until = None;

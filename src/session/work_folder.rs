@@ -77,7 +77,7 @@ impl WorkFolder {
     pub async fn keep_diff_current(&self, tool_finished: &Notify) -> Infallible {
         loop {
             tool_finished.notified().await;
-            // A failure that lasts is reported at the end of the turn.
+            // If the failure persists, `save_final_diff` reports it at the end of the turn.
             let _ = self.save_diff().await;
             sleep(DIFF_INTERVAL).await;
         }
@@ -105,8 +105,8 @@ impl WorkFolder {
                 diff: changes.patch,
                 head_commit: changes.head_commit,
             };
-            // The op gets a task of its own, because this thread may block, for example to end an
-            // agent, while the op has its transaction open.
+            // The store request gets a task of its own, because this thread may block, for example
+            // to end an agent, while the request has its transaction open.
             let app = self.app.clone();
             sys::run_detached(async move { app.call(request).await }).await
         };

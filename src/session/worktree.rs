@@ -38,7 +38,9 @@ impl<'a> Worktree<'a> {
     pub async fn create(&self, source: &Path) -> Result<Option<String>> {
         require_repository(source)?;
         if self.unfinished_marker().exists() {
-            self.remove(source, true).await?;
+            // An earlier checkout was interrupted, so the folder holds no work.
+            let force = true;
+            self.remove(source, force).await?;
         }
         if self.path.exists() {
             return Ok(None);
@@ -50,7 +52,8 @@ impl<'a> Worktree<'a> {
         fs::write_atomic(&self.unfinished_marker(), b"")?;
         let notice = self.check_out(source, path).await?;
         fs::remove(&self.unfinished_marker())?;
-        // If a crash brought the marker back, the next call would discard the agent's work.
+        // Sync the marker's removal to disk. If a crash brought the marker back, the next call
+        // would discard the agent's work.
         std::fs::File::open(parent_dir)
             .and_then(|dir| dir.sync_all())
             .io_context("write", &self.path)?;
@@ -64,6 +67,8 @@ impl<'a> Worktree<'a> {
         let add_args = if matching_branches.is_empty() {
             ["worktree", "add", "-b", &self.branch, path, "HEAD"]
         } else {
+            // Git may still list the deleted worktree, and even as locked. Overriding both takes
+            // `--force` twice.
             ["worktree", "add", "--force", "--force", path, &self.branch]
         };
         let Err(error) = self.git(source, &add_args).await else { return Ok(None) };
@@ -74,8 +79,10 @@ impl<'a> Worktree<'a> {
                 error.replace_hint("a worktree needs Git, and a repository of yours with a commit")
             );
         }
-        let notice =
-            format!("the worktree is made, but its post-checkout hook failed: {}", error.message);
+        let notice = format!(
+            "the worktree was created, but its post-checkout hook failed: {}",
+            error.message
+        );
         Ok(Some(notice))
     }
 
@@ -256,7 +263,8 @@ impl<'a> Worktree<'a> {
 
     /// Runs Git in `dir`, and returns its whole output.
     async fn git(&self, dir: &Path, args: &[&str]) -> Result<Vec<u8>> {
-        git::run(self.env, dir, args, u64::MAX).await
+        let max_output_bytes = u64::MAX;
+        git::run(self.env, dir, args, max_output_bytes).await
     }
 }
 
@@ -272,7 +280,7 @@ fn parse_abandoned_commit(reflog_entry: &str) -> Option<&str> {
 /// Returns the repository that contains `source`, and fails if there is none.
 fn require_repository(source: &Path) -> Result<Repository> {
     Repository::discover(source).ok_or_else(|| {
-        Error::invalid(format!("{} is in no Git repository", source.display()))
+        Error::invalid(format!("{} is not in a Git repository", source.display()))
             .hint("leave out `--worktree`")
     })
 }

@@ -85,13 +85,14 @@ fn check_replaceable(folder: &Path, name: &Name, force: bool) -> Result<()> {
     Ok(())
 }
 
-/// Removes `folder` if it is an unedited checkout of the skill `name`. Returns whether it was.
+/// Removes `folder` if it is an unedited checkout of the skill `name`. Returns whether it did so.
 pub fn remove_if_clean(folder: &Path, name: &Name) -> Result<bool> {
     let Ok(Some(version)) = base_version(folder, name) else { return Ok(false) };
     if !matches_version(folder, &version) {
         return Ok(false);
     }
     remove_entries(list_entries(folder)?.iter())?;
+    // The folder stays if it still holds a `.git`.
     let _ = fs::remove_dir(folder);
     Ok(true)
 }

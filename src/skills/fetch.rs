@@ -22,8 +22,8 @@ pub fn fetch(source: &SourceRoot) -> Result<SkillTree> {
     let temp_dir =
         TempDir::with_prefix("cyborgy-").io_context("create", Path::new("a temporary folder"))?;
     let redacted_url = without_credentials(url);
-    // A skill without a name is named after its folder. For a skill at the root of the repository,
-    // that should be the repository's name.
+    // A skill without a name is named after its folder. The folder therefore gets the repository's
+    // name, in case there is a skill at the root of the repository.
     let folder_name = repository_name(&redacted_url).unwrap_or(OsStr::new("skill"));
     let folder = temp_dir.path().join(folder_name);
     std::fs::create_dir(&folder).io_context("create", &folder)?;

@@ -13,7 +13,7 @@ use crate::model::name::Name;
 use crate::model::skill::{SKILL_MD, SkillFileData, SkillFiles};
 use crate::model::{limits, text};
 
-/// The name of the file that marks a folder as a checkout.
+/// The name of the file that marks a folder as a checkout: a skill that was pulled for editing.
 pub const MARKER_FILE: &str = ".cyborgy-skill.json";
 
 /// The names of files and folders that tools leave behind, and that are not part of a skill.
@@ -59,8 +59,8 @@ impl SkillTree {
         Ok(Self { root, _temp_dir: None })
     }
 
-    /// Takes ownership of the temporary folder that holds the tree, so that it lives as long as the
-    /// tree does.
+    /// Takes ownership of the temporary folder that holds the tree, so that the folder is not
+    /// deleted before the tree is dropped.
     pub(super) fn with_temp_dir(self, temp_dir: TempDir) -> Self {
         Self { _temp_dir: Some(temp_dir), ..self }
     }
@@ -101,13 +101,15 @@ impl SkillTree {
         let (paths, skipped) = self.list_files(&skill_dir)?;
         let files = self.read_files(&skill_dir, paths)?;
         if !files.0.contains_key(SKILL_MD) {
-            // Resolving the path reports why it is absent: it is missing, or it leaves the tree.
+            // This fails with the reason: `SKILL.md` is missing, or is a link that leaves the tree.
             self.resolve(&skill_dir.join(SKILL_MD))?;
         }
 
         let name_from_folder = || Name::slugify(&skill_dir.file_name()?.to_string_lossy());
         let Some(name) = files.validate()?.name.or_else(name_from_folder) else {
-            return Err(Error::invalid("it has no name").hint("add `name:` to its front matter"));
+            return Err(
+                Error::invalid("the skill has no name").hint("add `name:` to its front matter")
+            );
         };
         Ok(LoadedSkill { name, files, skipped })
     }
@@ -161,7 +163,7 @@ impl SkillTree {
 
         for (index, entry) in walk.filter_entry(should_visit).enumerate() {
             if index > MAX_ENTRIES {
-                let error = Error::invalid("it has too many folders");
+                let error = Error::invalid("the skill has too many folders");
                 return Err(error.hint("remove the links between them"));
             }
             match entry {
@@ -192,8 +194,8 @@ impl SkillTree {
         Ok((paths, skipped))
     }
 
-    /// Returns the absolute form of `path` with all links resolved, and fails if that is outside
-    /// the tree. A `.git` folder counts as outside, because it can hold credentials.
+    /// Returns the absolute form of `path` with all links resolved. Fails if the resolved path is
+    /// outside the tree. A `.git` folder counts as outside, because it can hold credentials.
     fn resolve(&self, path: &Path) -> Result<PathBuf> {
         let display_path = self.relative(path);
         let real_path = self.root.join(path).canonicalize().io_context("read", display_path)?;

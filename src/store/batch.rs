@@ -45,7 +45,8 @@ type Queue<Q> = Vec<(Q, oneshot::Sender<Result<<Q as BatchedQuery>::Output>>)>;
 impl Store {
     /// Runs `query` in the next batch of its type, and returns its result.
     ///
-    /// The caller must not hold a transaction, because the batch might have to wait for it.
+    /// The caller must not hold a transaction, because the batch might wait for that transaction
+    /// and deadlock.
     pub async fn batched<Q: BatchedQuery>(&self, query: Q) -> Result<Q::Output> {
         let (sender, receiver) = oneshot::channel();
         self.enqueue(query, sender);
@@ -75,8 +76,8 @@ impl Store {
 async fn drain_queue<Q: BatchedQuery>(store: Store) {
     while let Some(batch) = store.queues.next_batch::<Q>() {
         let task = tokio::spawn(run_and_reply(store.clone(), batch));
-        // A batch whose connection hangs must not block the queue. After the timeout it is left
-        // running in the background.
+        // A batch whose connection hangs must not block the queue. After the timeout, the batch is
+        // left running in the background.
         let _ = tokio::time::timeout(PREVIOUS_BATCH_TIMEOUT, task).await;
     }
 }

@@ -11,7 +11,7 @@ use crate::error::Result;
 /// with the square of their number.
 const MAX_PARAMETERS: usize = 192;
 
-/// Runs `sql` for all `rows`, in one or more statements, and returns the rows that they selected.
+/// Runs `sql` for all `rows`, in one or more statements, and returns all the result rows.
 ///
 /// `sql` must hold exactly one placeholder tuple, such as `(?, ?, ?)`, which is repeated once for
 /// each row. `bind_row` binds the values of one row.

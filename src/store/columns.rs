@@ -24,6 +24,7 @@ pub type Columns = Vec<(&'static str, SqlValue)>;
 
 /// Inserts a row into `table`. Returns `false`, and changes nothing, if its key is already taken.
 pub async fn insert_row(db: &mut Db, table: &'static str, mut columns: Columns) -> Result<bool> {
+    // Columns without a value are left out of the statement, and so get their defaults.
     columns.retain(|(_, value)| !value.is_null());
     let names: Vec<_> = columns.iter().map(|(name, _)| *name).collect();
     let parameters: Vec<_> = (1..=columns.len()).map(|number| format!("${number}")).collect();

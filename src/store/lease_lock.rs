@@ -1,8 +1,11 @@
 //! File locks that show whether the holder of a lease on an SQLite store is still alive.
 //!
-//! A process that is suspended, as when a laptop sleeps, cannot send heartbeats, but it keeps its
-//! file locks. The kernel releases them when the process dies. Everyone who opens an SQLite store
-//! is on the same machine, so the store can test the lock before it lets a lease expire.
+//! A lease is the exclusive right to run a session's turn, and its holder is the process that runs
+//! the turn. The holder renews the lease with heartbeats.
+//!
+//! A process that is suspended, as when a laptop sleeps, cannot send lease heartbeats, but it keeps
+//! its file locks. The kernel releases them when the process dies. Everyone who opens an SQLite
+//! store is on the same machine, so the store can test the lock before it lets a lease expire.
 
 use std::fs::{File, TryLockError};
 use std::path::{Path, PathBuf};

@@ -92,8 +92,8 @@ pub struct Store {
 struct Dialect {
     /// The SQL that begins a read transaction.
     begin_read: &'static str,
-    /// The SQL that begins a write transaction. Only one runs at a time, so that what an op reads
-    /// cannot change before it writes.
+    /// The SQL that begins a write transaction. Only one runs at a time, so that the data that a
+    /// transaction has read cannot change before it writes.
     begin_write: &'static str,
     /// The query that selects the current time, in microseconds since the Unix epoch.
     select_now: &'static str,
@@ -116,8 +116,8 @@ impl DatabaseLocation {
         }
     }
 
-    /// Makes a PostgreSQL connection also trust the certificates in `root_certs_file`, unless its
-    /// URL already names such a file.
+    /// Makes a PostgreSQL connection also trust the certificates in `root_certs_file`, unless the
+    /// URL already has a parameter for root certificates.
     pub fn with_root_certs(self, root_certs_file: Option<PathBuf>) -> Self {
         let Self::Postgres(url) = &self else { return self };
         let Some(root_certs_file) = root_certs_file else { return self };
@@ -239,7 +239,7 @@ impl Store {
         }
     }
 
-    /// Makes every op that waits for a change return immediately, so that a server can shut down.
+    /// Makes every request that waits for a change return at once, so that a server can shut down.
     pub fn close_listeners(&self) {
         self.waiters.close();
     }
@@ -248,7 +248,8 @@ impl Store {
     /// opened.
     pub async fn check_ready(&self) -> Result<()> {
         let mut db = self.readers.acquire().await?;
-        migrations::applied_version(&mut db, "").await?;
+        let setup_sql = "";
+        migrations::applied_version(&mut db, setup_sql).await?;
         Ok(())
     }
 
@@ -270,8 +271,10 @@ impl Store {
             DatabaseLocation::Sqlite(path) => {
                 let mut db = self.writers.acquire().await?;
                 sqlite::erase_deleted(&mut db, mode).await.map_err(|error| {
-                    let context =
-                        format!("it is deleted, but may still be readable in {}", path.display());
+                    let context = format!(
+                        "the data is deleted, but may still be readable in {}",
+                        path.display()
+                    );
                     error.with_context(context)
                 })
             }
@@ -287,8 +290,8 @@ impl Store {
         Ok(())
     }
 
-    /// Closes all connections, unless the store is an SQLite file with an empty journal. See
-    /// [`sqlite::has_empty_journal`] for the reason.
+    /// Closes all connections, unless the store is an SQLite file with an empty journal
+    /// (write-ahead log). See [`sqlite::has_empty_journal`] for the reason.
     pub async fn close(&self) {
         if let DatabaseLocation::Sqlite(path) = &self.database
             && sqlite::has_empty_journal(path)
@@ -316,8 +319,8 @@ impl From<sqlx::Error> for Error {
     }
 }
 
-/// Describes a database error for the log without its text, which may quote a value. Returns `None`
-/// for any other type of error.
+/// Describes a database error for the log. The error's own message is left out, because it may
+/// quote a stored value. Returns `None` for any other type of error.
 pub fn describe_sql_error(source: &(dyn StdError + 'static)) -> Option<String> {
     let error = source.downcast_ref::<sqlx::Error>()?;
     let description = match error {

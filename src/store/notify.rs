@@ -14,7 +14,7 @@ use tokio::time::Instant;
 
 use crate::sys;
 
-/// The smallest share of the time until its deadline that a wait with jitter lasts.
+/// The shortest timeout of [`Listener::wait_with_jitter`], as a share of the time to its deadline.
 const MIN_WAIT_PERCENT: u32 = 50;
 
 /// The registry of this process's listeners.

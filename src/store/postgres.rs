@@ -13,8 +13,8 @@ use crate::error::{Error, ErrorKind, Result};
 /// The SQL that is specific to PostgreSQL.
 pub const DIALECT: Dialect = Dialect {
     begin_read: "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY",
-    // The advisory lock admits one writer at a time, and the timeout frees it if the replica that
-    // holds it hangs. Both the lock and the setting end with the transaction.
+    // The advisory lock, whose key is arbitrary, admits one writer at a time. The timeout frees the
+    // lock if the replica that holds it hangs. The lock and the timeout end with the transaction.
     begin_write: "BEGIN ISOLATION LEVEL READ COMMITTED; \
                   SET LOCAL idle_in_transaction_session_timeout = '8s'; \
                   SELECT pg_advisory_xact_lock(7420)",
@@ -44,7 +44,8 @@ const MAX_WRITE_CONNECTIONS: u32 = 2;
 
 /// The `LISTEN` and `NOTIFY` channel that carries all topics.
 const NOTIFY_CHANNEL: &str = "cyborgy";
-/// The number of topics that safely fit in a notification, whose payload is limited to 8,000 bytes.
+/// The most topics in one notification. A topic takes up to 17 bytes with its separator, and a
+/// notification's payload is limited to 8,000 bytes.
 const MAX_TOPICS_PER_NOTIFICATION: usize = 400;
 const RECONNECT_DELAY: Duration = Duration::from_millis(250);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(8);
@@ -71,6 +72,7 @@ const CODE_INSUFFICIENT_PRIVILEGE: &str = "42501";
 pub async fn open(url: &str) -> Result<[AnyPool; 2]> {
     run_migrations(url).await?;
     let readers = create_pool(url, MAX_READ_CONNECTIONS, CONNECT_TIMEOUT)?;
+    // Writers run one at a time, so they may have to wait longer for a free connection.
     let writers = create_pool(url, MAX_WRITE_CONNECTIONS, 4 * CONNECT_TIMEOUT)?;
     Ok([readers, writers])
 }

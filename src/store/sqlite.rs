@@ -1,4 +1,4 @@
-//! Implements the store on an SQLite file.
+//! Implements the store on an SQLite file. "The journal" here is SQLite's write-ahead log (WAL).
 
 use std::fs::File;
 use std::io::ErrorKind;
@@ -19,7 +19,8 @@ use crate::sys::fs;
 /// The SQL that is specific to SQLite.
 pub const DIALECT: Dialect = Dialect {
     begin_read: "BEGIN",
-    // Take the write lock at once. SQLite cannot wait for it in a transaction that has read.
+    // Take the write lock at once, because SQLite cannot wait for that lock in a transaction that
+    // has already read data.
     begin_write: "BEGIN IMMEDIATE",
     select_now: "SELECT CAST(unixepoch('subsec') * 1000000 AS BIGINT)",
     migration_replacements: &[("/* clustered */", "WITHOUT ROWID")],
@@ -29,19 +30,22 @@ pub const DIALECT: Dialect = Dialect {
 ///
 /// Other processes write only in short transactions, so a busy timeout of a minute outlasts any
 /// normal queue of writers. No statement here may read the file, because the pool would silently
-/// retry if that failed.
+/// retry the connection if the read failed.
 const CONNECTION_SETTINGS: &str = "PRAGMA busy_timeout = 60000; PRAGMA secure_delete = ON";
 
 /// The longest time to wait for a free connection in a pool.
 const ACQUIRE_TIMEOUT: Duration = Duration::from_secs(90);
 const MAX_SERVER_READ_CONNECTIONS: u32 = 4;
+/// SQLite allows only one writer at a time.
+const MAX_WRITE_CONNECTIONS: u32 = 1;
 
 /// The largest amount of data that SQLite rewrites in about a second.
 const MAX_QUICK_VACUUM_BYTES: i64 = 128 << 20;
 
 const RESTORE_HINT: &str = "restore store.db from a backup, or move it aside to start afresh";
 
-/// The number of topics that fit in a file name, which is limited to 255 bytes.
+/// The most topics in one file name. A topic takes up to 17 bytes with its separator, and a file
+/// name is limited to 255 bytes.
 const MAX_TOPICS_PER_FILE_NAME: usize = 15;
 
 // These are SQLite's primary result codes, under the names that its documentation uses.
@@ -77,7 +81,7 @@ pub async fn open(path: &Path, pool_profile: PoolProfile) -> Result<[AnyPool; 2]
 /// Migrates an existing file, and returns the pool for reads and the pool for writes.
 async fn connect(path: &Path, pool_profile: PoolProfile) -> Result<[AnyPool; 2]> {
     let url = format!("sqlite:{}", utf8_percent_encode(fs::path_to_str(path)?, NON_ALPHANUMERIC));
-    let writers = create_pool(&url, 1)?;
+    let writers = create_pool(&url, MAX_WRITE_CONNECTIONS)?;
     let mut db = writers.acquire().await?;
     run_migrations(&mut db).await?;
     let readers = match pool_profile {
@@ -104,7 +108,7 @@ fn create_pool(url: &str, max_connections: u32) -> sqlx::Result<AnyPool> {
         .connect_lazy(url)
 }
 
-/// Switches the file to WAL mode, and applies each pending migration in its own transaction.
+/// Switches the file to WAL mode, and applies all pending migrations in one transaction.
 async fn run_migrations(db: &mut Db) -> Result<()> {
     let setup_sql = format!("PRAGMA journal_mode = WAL; {}", migrations::CREATE_MIGRATIONS_TABLE);
     let applied = migrations::applied_version(db, &setup_sql).await?;
@@ -138,7 +142,7 @@ pub fn wake(store_path: &Path, topics: &[String]) {
         let path = notify_dir.join(chunk.join(" "));
         if let Err(error) = create_and_delete(&path) {
             // Another writer may have deleted the same file first, which wakes the same listeners.
-            tracing::debug!(%error, "another writer may have rung for us");
+            tracing::debug!(%error, "another writer may have sent the same notification");
         }
     }
 }
@@ -176,9 +180,9 @@ fn notify_dir(store_path: &Path) -> PathBuf {
 
 /// Removes the remains of deleted rows from the database file and its journal.
 ///
-/// SQLite overwrites a row with zeros when it deletes it, but not the copies that it left behind
-/// when it moved that row earlier. Only `VACUUM`, which rewrites the file, removes those and
-/// shrinks the file. Other writers have to wait while it runs.
+/// SQLite overwrites a deleted row with zeros, but not the stale copies that were left when the row
+/// was moved earlier. Only `VACUUM`, which rewrites the file, removes those copies and shrinks the
+/// file. Other writers have to wait while `VACUUM` runs.
 pub async fn erase_deleted(db: &mut Db, mode: EraseMode) -> Result<()> {
     let sql = "SELECT page_count * page_size, freelist_count * page_size
                FROM pragma_page_count(), pragma_freelist_count(), pragma_page_size()";
@@ -193,7 +197,7 @@ pub async fn erase_deleted(db: &mut Db, mode: EraseMode) -> Result<()> {
         sqlx::query_scalar("PRAGMA wal_checkpoint(TRUNCATE)").fetch_one(db).await?;
     if is_blocked != 0 {
         return Err(Error::failed("another process keeps reading the store")
-            .hint("end it; the next removal then erases this too"));
+            .hint("end that process; the next removal then erases this data too"));
     }
     Ok(())
 }
@@ -208,9 +212,9 @@ pub async fn check_integrity(pool: &AnyPool) -> Result<()> {
     Err(Error::failed(message).hint(RESTORE_HINT))
 }
 
-/// Returns whether the write-ahead log of the store at `path` is empty or missing.
+/// Returns whether the journal of the store at `path` is empty or missing.
 ///
-/// Closing the store merges that journal into the file and deletes it, so that the next process
+/// Closing the store merges the journal into the database and deletes it, so that the next process
 /// need not replay it. An empty journal is better left in place, because deleting and recreating
 /// it would cost each launch a millisecond.
 pub fn has_empty_journal(path: &Path) -> bool {
@@ -226,7 +230,9 @@ pub fn annotate_error(error: Error, code: &str) -> Error {
     let Ok(extended_code) = code.parse::<u32>() else { return error };
     // The low byte of an extended result code is the primary result code.
     match extended_code as u8 {
-        SQLITE_BUSY => error.hint("another process has held it for a minute; end it and try again"),
+        SQLITE_BUSY => error.hint(
+            "another process has locked the store for a minute; end that process and try again",
+        ),
         SQLITE_READONLY | SQLITE_CANTOPEN => {
             error.hint("check that you may write to store.db and its folder")
         }

@@ -30,8 +30,8 @@ enum IfKeyMissing {
 impl Store {
     /// Encrypts `secret` for storage in the database.
     ///
-    /// The result can be decrypted only with the same `purpose`. Someone who can edit the row
-    /// therefore cannot have the secret sent somewhere else.
+    /// The result can be decrypted only with the same `purpose`, which says where the secret is
+    /// used. Someone who can edit the row therefore cannot have the secret sent somewhere else.
     pub fn seal(&self, secret: &str, purpose: &str) -> Result<String> {
         self.cipher(IfKeyMissing::Create)?.encrypt(secret, purpose)
     }

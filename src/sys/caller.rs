@@ -1,4 +1,7 @@
 //! Determines the workspace, role and agent that this process acts for.
+//!
+//! A workspace is a project as the store knows it. Its id comes from the project's Git `origin`, or
+//! else from this device and the project's path.
 
 use std::path::{Component, Path, PathBuf};
 
@@ -20,8 +23,8 @@ const DEVICE_ID_DIGITS: usize = 8;
 
 /// Returns the caller for a command that runs in `folder`.
 ///
-/// A workspace that is named in the environment overrides the folder's own. A `role` that is passed
-/// in overrides the one in the environment.
+/// A workspace from the environment overrides the folder's workspace. The `role` argument overrides
+/// the role from the environment.
 pub fn identify(env: &Env, dirs: &Dirs, folder: &Path, role: Option<Name>) -> Result<Caller> {
     let workspace = match env.var_string(env::WORKSPACE) {
         Some(name) => WorkspaceIdentity::from_id(normalize_id(&name)),
@@ -66,8 +69,8 @@ fn identify_workspace(folder: &Path, dirs: &Dirs) -> Result<WorkspaceIdentity> {
     identity.previous_ids.truncate(limits::FORMER_IDS_PER_WORKSPACE.max);
 
     // Another project may have used this path before. Without the folder's creation time, that
-    // project's notes cannot be told apart by their age. Only the ids that this very folder is
-    // known to have had are then merged automatically.
+    // project's notes cannot be recognized as older than the folder. In that case, only the ids in
+    // this folder's own history are merged automatically.
     if identity.folder_created_at.is_none() {
         identity.auto_merge_ids.retain(is_in_history);
     }
@@ -78,8 +81,8 @@ fn identify_workspace(folder: &Path, dirs: &Dirs) -> Result<WorkspaceIdentity> {
 
 /// Derives a workspace's identity by following `origin` through any chain of local clones.
 ///
-/// The id is that of the remote at the end of the chain, or else that of the last local folder. The
-/// ids of the folders along the way become the ids to merge automatically.
+/// The workspace id comes from the remote at the end of the chain, or from the last local folder if
+/// there is no remote. The ids of the folders along the way become the ids to merge automatically.
 fn identity_from_origins(
     project_dir: &Path,
     repository: Option<Repository>,
@@ -123,7 +126,7 @@ fn replace_id(identity: &mut WorkspaceIdentity, new_id: String) {
 }
 
 /// Returns what [`Repository::main_worktree_dir`] was for a repository that no longer exists at
-/// `path`, so that its clones keep their workspace and its notes.
+/// `path`, so that the repository's clones keep their workspace and notes.
 fn former_project_dir(path: &Path) -> PathBuf {
     let mut folder = PathBuf::new();
     for component in path.components() {

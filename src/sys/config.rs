@@ -1,4 +1,5 @@
-//! Reads and edits `config.toml`, which holds the operator's settings for a profile.
+//! Reads and edits `config.toml`, which holds the operator's settings for a profile (production or
+//! development).
 
 use std::path::PathBuf;
 
@@ -68,9 +69,10 @@ pub struct WorkerSection {
     pub max_warm_agents: Option<u64>,
     /// How long an agent is kept running after a turn.
     pub warm_seconds: Option<u64>,
-    /// The share of the agent's context window at which a session rolls over to a new conversation.
+    /// The percentage of the agent's context window at which a session rolls over to a new
+    /// conversation that starts from a summary.
     pub rollover_percent: Option<u64>,
-    /// The duration of the worker's lease.
+    /// How long the worker's lease (its exclusive right to run a turn) is valid without renewal.
     pub lease_seconds: Option<u64>,
 }
 
@@ -90,7 +92,7 @@ impl Config {
                 continue;
             }
             if !value.is_object() {
-                return Err(invalid_config(format!("`{name}` is under no table")));
+                return Err(invalid_config(format!("`{name}` is not inside a table")));
             }
             if text::closest_match(name, KNOWN_TABLES).is_some() {
                 return Err(invalid_config(format!("there is no table `[{name}]`")));

@@ -1,4 +1,4 @@
-//! Locates the folders in which a profile keeps its files.
+//! Locates the folders in which a profile (production or development) keeps its files.
 
 use std::path::PathBuf;
 

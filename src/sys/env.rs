@@ -1,6 +1,7 @@
 //! Captures the process environment once, so that it can be passed down as a value.
 //!
-//! This module also defines the names of Cyborgy's environment variables.
+//! This module also defines the names of Cyborgy's environment variables. Several are set by a
+//! wrapper: a command that sets up an agent's CLI for Cyborgy and then replaces itself with it.
 
 use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
@@ -17,9 +18,11 @@ pub const ROLE: &str = "CYBORGY_ROLE";
 pub const AGENT: &str = "CYBORGY_AGENT";
 /// The session for which an agent is running a turn. A worker sets it.
 pub const SESSION: &str = "CYBORGY_SESSION";
-/// The path of the socket on which the runner that started this agent runs ops for it.
+/// The path of the socket to which an agent sends its store requests. The runner that started the
+/// agent listens on it.
 pub const SOCKET: &str = "CYBORGY_SOCKET";
-/// If this is set, the MCP server offers no tools and no instructions. It is set for a verifier.
+/// The flag that makes the MCP server offer no tools and no instructions. It is set for an agent
+/// that acts as cybervisor's verifier.
 pub const NO_TOOLS: &str = "CYBORGY_NO_TOOLS";
 /// The number of wrappers that have run on the way to this process.
 pub const WRAPPER_DEPTH: &str = "CYBORGY_DEPTH";
@@ -64,7 +67,7 @@ pub struct Env {
     cwd: Option<PathBuf>,
     user_home: Option<PathBuf>,
     executable: Option<PathBuf>,
-    /// The secrets to redact that no variable holds, each after the name to show in its place.
+    /// The secrets to redact that no variable holds, as pairs of a placeholder name and a secret.
     extra_secrets: Vec<(&'static str, String)>,
 }
 

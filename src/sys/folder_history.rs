@@ -1,8 +1,8 @@
 //! Remembers which workspace ids a folder on this machine has had, even after the folder is moved.
 //!
 //! The record is kept in Cyborgy's home, because a launch must not write into the project. Its name
-//! is derived from the folder's inode number and creation time. A move preserves those two, while a
-//! new folder at the same path gets different ones.
+//! is derived from the folder's inode number and creation time. A move preserves both values, while
+//! a new folder at the same path gets different ones.
 
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
@@ -29,8 +29,8 @@ pub struct FolderHistory {
 
 /// Records that `folder` belongs to the workspace `current_id`, and returns the folder's history.
 ///
-/// This never fails. A lost record costs only a notice or a manual `workspace merge`, which is not
-/// worth stopping a command for.
+/// This never fails. A lost record costs only a notice or a manual `workspace merge`, so it should
+/// not stop a command.
 pub fn record(dirs: &Dirs, folder: &Path, current_id: &str) -> FolderHistory {
     let Ok(metadata) = folder.metadata() else { return FolderHistory::default() };
     let folder_key = format!("{} {:?}", metadata.ino(), fs::created_at(folder));

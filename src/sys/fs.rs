@@ -201,7 +201,7 @@ pub fn require_inside(root: &Path, path: &Path) -> Result<()> {
         return Ok(());
     }
     Err(Error::invalid(format!("{} leads out of the project", path.display()))
-        .hint("remove the link on the way to it"))
+        .hint("remove the symbolic link in that path"))
 }
 
 /// Returns the paths of the entries in `folder`, or an empty list if it cannot be read.
@@ -236,7 +236,7 @@ pub fn create_private_dir(path: &Path) -> Result<()> {
         .mode(PRIVATE_DIR_MODE)
         .create(path)
         .map_err(|error| match error.kind() {
-            // An existing folder is not an error, so this means that something else is in the way.
+            // A recursive create accepts an existing folder, so some other file is in the way.
             io::ErrorKind::AlreadyExists => io::ErrorKind::NotADirectory.into(),
             _ => error,
         })

@@ -1,8 +1,9 @@
 //! Acts as a minimal init process when this program is PID 1 in a container.
 //!
-//! The kernel makes PID 1 reap every orphan, and discards the signals for which it has no handler.
-//! A wrapper loses its handlers when it calls `exec` to become the agent. PID 1 therefore only
-//! reaps orphans and forwards signals, and runs the real command as its child.
+//! The kernel makes PID 1 reap every orphan, and discards the signals for which PID 1 has no
+//! handler. A wrapper (the command that launches an agent's CLI) loses its handlers when it calls
+//! `exec` to become the agent. PID 1 therefore only reaps orphans and forwards signals, and runs
+//! the real command as its child.
 
 use std::ffi::OsString;
 use std::os::unix::process::CommandExt;
@@ -54,5 +55,6 @@ pub fn supervise(args: &[OsString]) -> Result<u8> {
             return Ok(exit_code);
         }
     }
+    // The stream of signals never ends, so this is not reached.
     Ok(1)
 }

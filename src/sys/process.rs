@@ -97,8 +97,8 @@ impl ProcessId {
         }
     }
 
-    /// Returns whether the process is known to be running. A process in another pid namespace
-    /// never is.
+    /// Returns whether the process is known to be running. This is always `false` for a process in
+    /// another pid namespace.
     pub fn is_running(&self) -> bool {
         Self::current().is_ok_and(|current| self.liveness(&current) == Liveness::Running)
     }
@@ -154,10 +154,10 @@ pub fn restore_huge_pages() {
     let _ = rustix::thread::disable_transparent_huge_pages(false);
 }
 
-/// A guard that keeps the current thread, and the threads that it starts, on one CPU core. Threads
-/// that only run in turn then never wait for another core to wake up.
+/// Keeps the current thread, and the threads that it starts, on one CPU core. Threads that only
+/// run one after another then never wait for another core to wake up.
 pub struct CpuPinGuard {
-    /// The cores that the thread may use again once the guard is dropped, or `None` if pinning
+    /// The cores that the thread may use again once this value is dropped, or `None` if pinning
     /// failed.
     original_cpus: Option<CpuSet>,
 }
@@ -223,7 +223,7 @@ fn stat_field<T: FromStr>(pid: impl fmt::Display, field_number: usize) -> Option
     let bytes = fs::read(format!("/proc/{pid}/stat")).ok()?;
     let stat = String::from_utf8_lossy(&bytes);
     // The second field is the program's name in parentheses, which may contain any bytes. The
-    // other fields are therefore counted from its end, where the state field starts.
+    // other fields are therefore counted from the name's end, where the state field starts.
     let (_, after_name) = stat.rsplit_once(") ")?;
     let field = after_name.split(' ').nth(field_number - STAT_STATE_FIELD)?;
     field.parse().ok()

@@ -7,7 +7,8 @@ use std::path::{Path, PathBuf};
 use super::env::Env;
 use crate::error::{Error, Result};
 
-/// The name of the file that holds an installation's prefix. It is next to the release folders.
+/// The name of the file that records the `--prefix` of `self install`: the folder whose `bin` holds
+/// the links to this program. The file is next to the release folders.
 pub const PREFIX_FILE: &str = "prefix";
 
 const NIX_STORE_DIR: &str = "/nix/store";
@@ -52,11 +53,18 @@ fn unstable_path_error(binary: &Path) -> Error {
     } else {
         "install it with `cyborgy self install`, and run this again from there"
     };
-    Error::failed(format!("{} is in a place that does not last", binary.display())).hint(hint)
+    Error::failed(format!(
+        "{} is in a location that an upgrade or a cleanup may remove",
+        binary.display()
+    ))
+    .hint(hint)
 }
 
-/// Returns whether `path` is outside the Nix store, and is neither in nor a link into a build or
-/// temporary folder. A relative path always counts as stable.
+/// Returns whether `path` is likely to keep working after upgrades and cleanups.
+///
+/// A path in the Nix store is unstable, but a link into that store is stable, because Nix updates
+/// its profile links. A path in a build or temporary folder is unstable, and so is a link into one.
+/// A relative path, such as a bare command name, has no fixed location and counts as stable.
 pub fn is_stable(env: &Env, path: &Path) -> bool {
     if path.is_relative() {
         return true;

@@ -38,7 +38,7 @@ pub fn restore_settings(terminal: &File, settings: &TerminalSettings) {
     let _ = termios::tcsetattr(terminal, OptionalActions::Now, &settings.0);
 }
 
-/// Waits up to `timeout` until a write to `stream` would not block, and returns whether that is so.
+/// Waits until a write to `stream` would not block. Returns `false` if `timeout` passes first.
 pub fn is_writable_within(stream: impl AsFd, timeout: Duration) -> bool {
     let timeout = Timespec::try_from(timeout).ok();
     let mut poll_fds = [PollFd::new(&stream, PollFlags::OUT)];

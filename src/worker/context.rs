@@ -13,7 +13,7 @@ use crate::client::{AppContext, SharedClient};
 use crate::ops::workers::{WorkerAssignments, WorkerEpoch};
 use crate::session::WarmPool;
 
-/// How long a worker that is stopping waits for the store to take its last requests.
+/// How long a worker that is stopping waits for the store to accept its last requests.
 pub const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// What every turn and maintenance task of a worker can use.
@@ -25,7 +25,7 @@ pub struct WorkerContext {
     pub warm_agents: WarmPool,
     /// The worker's current registration.
     pub epoch: watch::Receiver<WorkerEpoch>,
-    /// The latest list of what the store has for this worker to do.
+    /// The turns and maintenance tasks that the store currently assigns to this worker.
     pub assignments: watch::Receiver<WorkerAssignments>,
     pub run_state: watch::Receiver<RunState>,
 }

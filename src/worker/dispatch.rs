@@ -44,8 +44,9 @@ impl Dispatcher {
 
     /// Starts jobs until the worker has been told to drain, and no job is left.
     ///
-    /// New turns are held back so that the worker can drain, but only for the length of a lease.
-    /// A turn that waits for its user all night must not keep the others waiting.
+    /// To drain is to finish the running jobs and then exit. New turns are held back meanwhile, but
+    /// only for `lease_duration`, because a turn that waits all night for an approval must not
+    /// block all other turns.
     pub async fn run_until_drained(&mut self) {
         let mut assignments = self.worker.assignments.clone();
         let mut run_state = self.worker.run_state.clone();
@@ -114,7 +115,7 @@ impl Dispatcher {
         }
     }
 
-    /// Runs a job on a thread of its own, because ending an agent blocks until it is gone.
+    /// Runs a job on a thread of its own, because ending an agent blocks until the agent is gone.
     fn spawn(
         &mut self,
         session: SessionId,

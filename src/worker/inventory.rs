@@ -29,7 +29,7 @@ pub struct AgentInventory {
     app: AppContext,
     /// One cell for each of [`agent::ALL_AGENTS`], which is set after that agent's first start.
     initialized: [OnceCell<()>; agent::ALL_AGENTS.len()],
-    /// The signal that a session has finished, which allows the next refresh of models and usage.
+    /// The signal that a turn has finished, which allows the next refresh of models and usage.
     pub session_finished: Notify,
 }
 
@@ -42,7 +42,7 @@ impl AgentInventory {
     /// Waits until the agent called `name` has been asked for its models once.
     ///
     /// An agent sets up its files when it first starts, and OpenCode fails if two of its processes
-    /// do so at once. The start that asks for the models therefore comes before all others.
+    /// do so at once. The process that lists the models therefore runs alone, before any other.
     pub async fn ensure_initialized(&self, name: &str) {
         for (&agent, initialized) in agent::ALL_AGENTS.iter().zip(&self.initialized) {
             if agent.name != name {
@@ -58,7 +58,7 @@ impl AgentInventory {
     /// Keeps the store up to date with the installed agents, their models and their usage.
     ///
     /// A refresh starts every agent, so an idle worker refreshes only when an agent is installed or
-    /// removed.
+    /// removed. Otherwise a refresh needs both an expired model catalog and a finished turn.
     pub async fn refresh_loop(
         self: Arc<Self>,
         mut capabilities: Capabilities,

@@ -1,13 +1,15 @@
-//! The protocol between a manager and its worker.
+//! The protocol between a manager and the worker process that it keeps running and up to date.
 //!
 //! The worker may be a much later release than its manager, so this protocol may only be added to.
 //!
 //! The manager runs `worker check` and then `worker run`, both set up by
-//! [`configure_worker_command`]. It writes [`DRAIN_COMMAND`] to the worker's stdin to drain it, and
-//! closes that stdin to stop it. The worker prints one [`WorkerReport`] per line on its stdout.
+//! [`configure_worker_command`]. It writes [`DRAIN_COMMAND`] to the worker's stdin to drain the
+//! worker, and closes that stdin to stop the worker. The worker prints one [`WorkerReport`] per
+//! line on its stdout. The heartbeats here are those from the worker to its manager.
 //!
-//! A worker is fenced when another worker registers with its identity. It then writes a
-//! [`FenceRecord`] to a file, which outlives both processes, and exits with [`FENCED_EXIT_CODE`].
+//! A worker is fenced (locked out) when another worker registers with the same identity. The fenced
+//! worker writes a [`FenceRecord`] to a file, which outlives both the worker and its manager, and
+//! exits with [`FENCED_EXIT_CODE`].
 
 use std::io::BufRead;
 use std::path::Path;
@@ -52,7 +54,7 @@ pub struct WorkerRunArgs {
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(tag = "type", rename_all = "snake_case")]
 pub enum WorkerReport {
-    /// The worker has registered with the store.
+    /// The worker has registered with the store. `generation` counts its identity's registrations.
     Registered { generation: u64 },
     /// A heartbeat. A report of an unknown type, from a later release, is also read as this.
     #[serde(other)]
@@ -80,7 +82,7 @@ pub struct FenceRecord {
     pub runtime: String,
     /// The time at which the worker learned that it was fenced.
     pub fenced_at: Timestamp,
-    /// The name of the worker that has replaced it.
+    /// The name of the worker that has replaced the fenced one.
     pub active_worker: String,
     /// The generation of that replacement's registration.
     pub generation: u64,
@@ -89,7 +91,7 @@ pub struct FenceRecord {
 /// Makes `command` run `worker SUBCOMMAND` with this worker's name, root and store.
 ///
 /// The store is passed explicitly because the config may have changed since this process started.
-/// A child that followed the new config would act for another scope.
+/// A child that followed the new config would have a different worker identity.
 pub fn configure_worker_command(
     command: &mut Command,
     subcommand: &str,

@@ -1,5 +1,9 @@
 //! Starts and stops the one manager process of each scope, and never signals any other process.
 //!
+//! A manager keeps one worker running. A scope is a worker's identity (see [`settings::scope_id`]),
+//! and a runtime is a version of the program that a worker can run. A worker is fenced (locked out)
+//! when another worker registers with the same identity.
+//!
 //! ```text
 //! launcher/             locked by whoever starts or stops a manager, so only one does at a time
 //! launcher/SCOPE.json   the manager's record: its pid and start time, and whether its worker has
@@ -60,7 +64,8 @@ pub struct ManagerRecord {
     /// The manager's process.
     #[serde(flatten)]
     pub process: ProcessId,
-    /// The boot during which `process` was started.
+    /// The boot during which `process` was started. The field keeps the name that saved records
+    /// have.
     #[serde(rename = "boot")]
     boot_id: String,
     /// The worker's name.
@@ -90,7 +95,7 @@ pub struct RunningWorker {
     pub runtime: Runtime,
 }
 
-/// A manager's exclusive hold on its scope, which lasts until this value is dropped.
+/// A manager's exclusive lock on its scope. Dropping this value releases the lock.
 pub struct ManagerLock {
     /// The manager's record. Change it through [`Self::update`], which also saves it.
     pub record: ManagerRecord,
@@ -140,7 +145,8 @@ impl<'a> Launcher<'a> {
         fs::write_atomic(&self.scope_file("state"), &serde_json::to_vec_pretty(state)?)
     }
 
-    /// Removes the fence and releases every runtime from quarantine. No manager may be running.
+    /// Removes the fence record, and lets every failed (quarantined) runtime be tried again. No
+    /// manager may be running.
     pub fn clear_fence_and_quarantine(&self) -> Result<()> {
         let mut state = self.read_state()?;
         state.quarantine.clear();
@@ -155,7 +161,7 @@ impl<'a> Launcher<'a> {
 
     /// Returns the record of the running manager, or `None` if no manager is running.
     ///
-    /// Fails if the scope is locked but the record names no process that is running here.
+    /// Fails if the scope is locked but the record is missing or its process is not running here.
     pub fn running_manager(&self) -> Result<Option<ManagerRecord>> {
         let record = self.read_record()?;
         let boot_id = process::boot_id()?;
@@ -243,7 +249,7 @@ impl<'a> Launcher<'a> {
         command.spawn().io_context("start a worker in", root.as_ref())
     }
 
-    /// Waits until the worker of a manager that another process has started is registered.
+    /// Waits until the manager in `record`, which another process started, has a registered worker.
     pub fn await_registration(&self, record: ManagerRecord) -> Result<ManagerRecord> {
         self.poll_for_registration(record.process.pid, || record.process.is_running())
     }
@@ -263,7 +269,8 @@ impl<'a> Launcher<'a> {
         Ok(running)
     }
 
-    /// Makes this process the scope's manager. Whoever has started it must hold [`Self::lock`].
+    /// Makes this process the scope's manager. The caller, or the process that spawned it, must
+    /// hold [`Self::lock`].
     pub fn acquire(&self, settings: &WorkerSettings, is_foreground: bool) -> Result<ManagerLock> {
         let Some(lock_file) = self.try_lock_scope()? else {
             return Err(Error::conflict("another worker holds this scope"));
@@ -307,7 +314,7 @@ impl<'a> Launcher<'a> {
     }
 
     /// Polls the record until it shows that the manager `pid` has a registered worker, and returns
-    /// it. Fails if `is_alive` returns false first, or after [`REGISTRATION_TIMEOUT`].
+    /// the record. Fails if `is_alive` returns false first, or after [`REGISTRATION_TIMEOUT`].
     fn poll_for_registration(
         &self,
         pid: u32,

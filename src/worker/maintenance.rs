@@ -8,14 +8,14 @@ use crate::error::Result;
 use crate::ops::sessions::{FinishMaintenance, MaintenanceJob, MaintenanceReport, MaintenanceTask};
 use crate::session::Worktree;
 
-/// Runs `job`. If the worker stops first, the task stays assigned, and its successor repeats it.
+/// Runs `job`. If the worker stops first, the task stays assigned, and the next worker repeats it.
 pub async fn run(worker: &WorkerContext, job: MaintenanceJob) {
     let work = async {
         let mut result = perform(worker, &job).await;
         mask_secrets(worker, &mut result);
         let worker_id = worker.epoch.borrow().id.clone();
         let finish = FinishMaintenance { worker: worker_id, job: job.clone(), result };
-        // Someone may be waiting for the result, so every kind of error is retried.
+        // Someone may be waiting for the result, so the report is retried after any error.
         let mut backoff = Backoff::default();
         while let Err(error) = worker.client.as_client().call(finish.clone()).await {
             if !backoff.has_failed() {
@@ -30,6 +30,7 @@ pub async fn run(worker: &WorkerContext, job: MaintenanceJob) {
     }
 }
 
+/// Ends the session's idle agent, which every task needs, and then does the rest of the task.
 async fn perform(worker: &WorkerContext, job: &MaintenanceJob) -> Result<MaintenanceReport> {
     let mut report = MaintenanceReport::default();
     if let Some(agent) = worker.warm_agents.take(&job.session).await {

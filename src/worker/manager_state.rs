@@ -40,6 +40,8 @@ impl fmt::Display for Runtime {
 }
 
 /// The state that is saved to disk, and so outlives the manager process.
+///
+/// Renamed fields keep the names that saved state files have.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct ManagerState {
@@ -70,14 +72,15 @@ impl ManagerState {
     /// Makes `runtime` the active runtime, and remembers what a rollback has to restore.
     pub fn activate(&mut self, runtime: Runtime) {
         self.previous_min_version = self.min_version.clone();
-        // `None`, which is the version of the manager's own binary here, is less than any `Some`.
+        // The manager's own binary has the version `None`, which is less than any `Some`, so it
+        // leaves the minimum unchanged.
         self.min_version = self.min_version.take().max(runtime.version().cloned());
-        // The manager's own binary is never rolled back, so no release has to be kept for that.
+        // There is no rollback from the manager's own binary, so no previous release is kept.
         self.previous = if runtime == Runtime::Own { Runtime::Own } else { self.active.clone() };
         self.active = runtime;
     }
 
-    /// Shortens every quarantine that would last beyond `deadline`.
+    /// Lets every quarantined runtime be tried again at `deadline` at the latest.
     pub fn end_quarantines_by(&mut self, deadline: Timestamp) {
         for entry in &mut self.quarantine {
             entry.retry_at = entry.retry_at.min(deadline);

@@ -1,4 +1,7 @@
 //! The worker's main loop. It registers with the store, polls for assignments, and dispatches them.
+//!
+//! The worker has two heartbeats here: one to its manager, and its poll of the store. It is fenced
+//! (locked out) when another worker registers with the same identity.
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -23,8 +26,8 @@ use crate::session::WarmPool;
 use crate::sys::process::ProcessId;
 use crate::sys::{self, env};
 
-/// Runs the worker until it is told to stop or to drain, or until another registration fences it.
-/// Returns whether it was fenced. No agent is left running when this returns.
+/// Runs the worker until it is told to stop, has drained (finished its turns on request), or is
+/// fenced. Returns whether it was fenced. No agent is left running when this returns.
 ///
 /// `report` sends a message to the worker's manager.
 pub async fn serve(
@@ -55,7 +58,7 @@ pub async fn serve(
     Ok(true)
 }
 
-/// Tells the manager at intervals that this process does not hang.
+/// Tells the manager at intervals that this process has not hung.
 async fn send_heartbeats(report: impl Fn(&WorkerReport) -> Result<()>) -> Infallible {
     loop {
         let _ = report(&WorkerReport::Alive);
@@ -63,7 +66,7 @@ async fn send_heartbeats(report: impl Fn(&WorkerReport) -> Result<()>) -> Infall
     }
 }
 
-/// Does the work of [`serve`]. Returns the registration that has replaced this worker's, if any.
+/// Does the work of [`serve`]. Returns the worker that has replaced this one, if any.
 async fn register_and_work(
     app: &AppContext,
     settings: WorkerSettings,
@@ -114,7 +117,7 @@ async fn register_and_work(
             Some(replacement?)
         }
         () = dispatcher.run_until_drained() => {
-            // The worker stays online, so that sessions can still be started for its successor.
+            // The worker is not marked offline, so sessions can still be started for its successor.
             let _ = warm_agents_closed.await;
             return Ok(None);
         }
@@ -151,20 +154,20 @@ async fn close_warm_agents_on_exit(worker: Arc<WorkerContext>) {
     worker.warm_agents.close_all().await;
 }
 
-/// Registers the worker. The inner error is the newer registration that keeps this one out.
+/// Registers the worker. The inner error is the newer worker that has fenced this one.
 ///
-/// An error that a later login or the server's return can cure is retried without end. It is no
-/// fault of this runtime, which the manager would quarantine if the worker exited.
+/// An error that a later login or the server's return can fix is retried indefinitely. If the
+/// worker exited instead, the manager would wrongly blame this release and quarantine it.
 async fn register(
     client: &BackendClient<'_>,
     registration: &RegisterWorker,
 ) -> Result<Result<WorkerEpoch, ReplacementWorker>> {
-    const CURABLE: [ErrorKind; 3] =
+    const RETRYABLE: [ErrorKind; 3] =
         [ErrorKind::Unavailable, ErrorKind::Unauthenticated, ErrorKind::Forbidden];
     let mut backoff = Backoff::default();
     loop {
         match client.call(registration.clone()).await {
-            Err(error) if CURABLE.contains(&error.kind) => back_off(&error, &mut backoff).await,
+            Err(error) if RETRYABLE.contains(&error.kind) => back_off(&error, &mut backoff).await,
             Ok(Ok(epoch)) => {
                 let name = &registration.info.name;
                 tracing::info!("registered as `{name}`, generation {}", epoch.generation);
@@ -213,7 +216,7 @@ async fn poll_assignments(
     }
 }
 
-/// Registers with a store that has forgotten this worker, as one that was restored from a backup.
+/// Registers again with a store that has forgotten this worker, as after a restore from a backup.
 async fn register_again(
     client: &BackendClient<'_>,
     registration: &RegisterWorker,

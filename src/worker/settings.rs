@@ -35,11 +35,11 @@ pub struct WorkerSettings {
     /// The number of turns that may run at once.
     pub max_turns: usize,
     /// The share of the context window, in percent, at which a session rolls over to a new
-    /// conversation.
+    /// conversation that starts from a summary.
     pub rollover_percent: u64,
-    /// How long the worker's leases last unless they are renewed.
+    /// How long the worker's lease (its exclusive right to run a turn) is valid without renewal.
     pub lease_duration: Duration,
-    /// How long, and how many, agents are kept running between turns.
+    /// The limits on the agents that are kept running between turns.
     pub warm_limits: WarmLimits,
     /// The folders within which sessions may work, with symbolic links resolved.
     allowed_dirs: Vec<PathBuf>,
@@ -108,9 +108,9 @@ impl WorkerSettings {
         };
         if let Err(error) = settings.resolve_allowed_dir(&root) {
             let config_file = settings.config_file.display();
-            return Err(
-                error.replace_hint(format!("give a `--root` that is, or add it in {config_file}"))
-            );
+            return Err(error.replace_hint(format!(
+                "choose another `--root`, or allow this folder in {config_file}"
+            )));
         }
         Ok(settings)
     }

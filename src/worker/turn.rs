@@ -1,4 +1,6 @@
 //! Runs one turn that the worker is assigned: claims it, hands it to a session runner, and ends it.
+//!
+//! Claiming a turn gives this worker its lease: the exclusive right to run the turn.
 
 use std::collections::BTreeSet;
 use std::future::pending;
@@ -54,7 +56,7 @@ async fn claim_and_run(
         recorder: recorder.clone(),
         rollover_percent: worker.settings.rollover_percent,
     };
-    // The first two branches drop the third, and that ends its agent.
+    // If either of the first two branches finishes, `run_prompt` is dropped, which ends the agent.
     let outcome = tokio::select! {
         biased;
         error = recorder.wait_until_lease_lost() => return Err(error),
@@ -67,14 +69,14 @@ async fn claim_and_run(
     tokio::select! {
         stored = recorder.finish(outcome.clone()) => stored?,
         () = worker.wait_for_shutdown_timeout() => {
-            return Err(Error::failed("the store did not take its last events in time"));
+            return Err(Error::failed("the store did not accept the turn's last events in time"));
         }
     }
     Ok(Some(outcome))
 }
 
-/// Takes the prompt through the session's agent. When this returns, the agent is either in the pool
-/// of warm agents or gone.
+/// Runs the prompt on the session's agent. When this returns, the agent has either exited or is in
+/// the pool of warm agents, which stay running between turns.
 async fn run_prompt(
     worker: &WorkerContext,
     stored: StoredSession,
@@ -142,8 +144,9 @@ impl<'a> StoreObserver<'a> {
     /// Waits until the user has stopped the turn.
     async fn wait_until_stopped(&self) {
         let is_stopped = |assignments: &WorkerAssignments| {
-            self.find_own(assignments).is_some_and(|assignment| assignment.is_stopped)
+            self.find_own_assignment(assignments).is_some_and(|assignment| assignment.is_stopped)
         };
+        // If the channel has closed, no stop can arrive any more, so this waits forever.
         if self.assignments.clone().wait_for(is_stopped).await.is_err() {
             pending().await
         }
@@ -152,7 +155,7 @@ impl<'a> StoreObserver<'a> {
     /// Returns a command that the user has given, and that has not been passed on yet.
     fn new_command(&self) -> Option<TurnCommand> {
         let assignments = self.assignments.borrow();
-        let assignment = self.find_own(&assignments)?;
+        let assignment = self.find_own_assignment(&assignments)?;
         if assignment.is_stopped {
             return (!self.has_cancelled).then_some(TurnCommand::Cancel);
         }
@@ -161,7 +164,10 @@ impl<'a> StoreObserver<'a> {
         Some(TurnCommand::Decide { request_id: id.clone(), is_allowed: *is_allowed })
     }
 
-    fn find_own<'b>(&self, assignments: &'b WorkerAssignments) -> Option<&'b Assignment> {
+    fn find_own_assignment<'b>(
+        &self,
+        assignments: &'b WorkerAssignments,
+    ) -> Option<&'b Assignment> {
         let session = &self.recorder.lease().session;
         let mut turns = assignments.turns.iter();
         turns.find(|assignment| assignment.session == *session && assignment.turn == self.turn)
@@ -173,13 +179,15 @@ impl TurnObserver for StoreObserver<'_> {
         if let Event::ToolResult { .. } = event {
             self.tool_finished.notify_one();
         }
-        // The end of the turn releases the lease, so it is recorded only after the last diff.
+        // Recording the end of the turn releases the lease, so `claim_and_run` does that later,
+        // after the last diff is stored.
         if !matches!(event, Event::TurnEnded { .. }) {
             self.recorder.record(event.clone()).await;
         }
         Ok(())
     }
 
+    /// Returns no decision, because the user's decision arrives later, through `next_command`.
     async fn on_approval_request(&mut self, _request: PendingApproval) -> Option<TurnCommand> {
         None
     }

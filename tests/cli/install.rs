@@ -126,7 +126,7 @@ fn install_refuses_to_record_a_binary_in_a_cache_folder() {
     assert_output!(world.run("cyborgy mcp install --target codex"), @"
     exit status: 1
     --- stderr
-    error: [WORLD]/opt/cyborgy-1.0 is in a place that does not last
+    error: [WORLD]/opt/cyborgy-1.0 is in a location that an upgrade or a cleanup may remove
     hint: install it with `cyborgy self install`, and run this again from there
     ");
     assert!(!world.path("home/.codex").exists());

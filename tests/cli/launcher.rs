@@ -232,7 +232,7 @@ fn a_server_with_an_incomplete_or_invalid_release_target_does_not_start() {
 fn a_misplaced_or_mistyped_setting_is_an_error_that_does_not_quote_its_value() {
     let world = World::new();
     for (config, expected_error) in [
-        ("allowed_dirs = ['/srv']", "`allowed_dirs` is under no table"),
+        ("allowed_dirs = ['/srv']", "`allowed_dirs` is not inside a table"),
         ("[wroker]\nallowed_dirs = ['/srv']", "there is no table `[wroker]`"),
         ("[worker]\nmax_turns = 'THE_SECRET'", "wrong type: it has to be a number"),
     ] {

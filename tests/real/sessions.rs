@@ -243,7 +243,7 @@ fn a_worktree_persists_and_loses_no_work_unless_its_removal_is_forced() {
 
     world
         .run("cyborgy sessions start --agent mock --worktree --dir ~ --wait go")
-        .assert_failure(1, "is in no Git repository");
+        .assert_failure(1, "is not in a Git repository");
 }
 
 #[test]

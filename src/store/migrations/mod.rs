@@ -24,7 +24,7 @@ const MIGRATIONS: [&[Step]; 3] = [
     ],
 ];
 
-/// The statement that creates the table of applied versions.
+/// The statement that creates the table that lists the applied migrations.
 pub const CREATE_MIGRATIONS_TABLE: &str =
     "CREATE TABLE IF NOT EXISTS migrations (version BIGINT NOT NULL PRIMARY KEY);";
 

@@ -26,7 +26,7 @@ enum Conversion {
     Json,
 }
 
-/// The columns for which every sound session has a value, each with the JSON pointer of that value.
+/// The columns for which every undamaged session has a value, each with the value's JSON pointer.
 const REQUIRED_COLUMNS: [(&str, &str, Conversion); 14] = [
     ("title", "/session/title", Conversion::Text),
     ("status", "/session/status", Conversion::Text),
@@ -78,7 +78,7 @@ const OPTIONAL_COLUMNS: [(&str, &str, Conversion); 26] = [
 pub async fn fill(db: &mut Db) -> Result<()> {
     let mut last_id = String::new();
     loop {
-        // The view returns the JSON as bytes, so that text which is not UTF-8 fails no query.
+        // The view returns the JSON as bytes, so that invalid UTF-8 cannot make the query fail.
         let rows = sqlx::query(
             "SELECT id, session, turns FROM session_rows WHERE id > $1 ORDER BY id LIMIT $2",
         )
@@ -107,14 +107,15 @@ async fn fill_session(db: &mut Db, id: &str, session_json: &[u8], turns_json: &[
     let approval_count = insert_approvals(db, id, &blobs["session"]).await?;
     columns.push(("has_approvals", (approval_count > 0).into()));
     if has_cancelled_turns && blobs["turns"]["hold"].is_null() {
-        // This makes the next reader end the cancelled turns.
+        // No process holds the lease (`hold`), so none would end the cancelled turns. `due_at` is
+        // when the lease expires, and a time in the past makes the next reader end them.
         columns.push(("due_at", SqlValue::Integer(Some(0))));
     }
     update_by_id(db, "sessions", vec![(id.to_owned(), columns)]).await
 }
 
-/// Marks a turn that was to remove the worktree as stopped, if it has not ended. Such a removal is
-/// no longer a turn. Returns whether there was one.
+/// Marks an unfinished turn that was to remove the worktree (the `chore`) as stopped, because the
+/// new format does not run a removal as a turn. Returns whether there was such a turn.
 fn cancel_worktree_removal(blobs: &mut Value) -> bool {
     let turns = &blobs["turns"];
     let last_settled_turn = turns["ended"].as_u64().max(turns["stopped"].as_u64());
@@ -140,8 +141,8 @@ fn convert_columns(blobs: &Value) -> Option<Vec<(&'static str, SqlValue)>> {
     Some(columns)
 }
 
-/// Keeps a damaged session's JSON in its title, for whoever wants to repair it. Its status stays
-/// empty, so it is still reported as damaged, and can still be removed.
+/// Keeps a damaged session's JSON in the `title` column, for whoever wants to repair it. The status
+/// stays empty, so the session is still reported as damaged, and can still be removed.
 async fn keep_as_damaged(db: &mut Db, id: &str, session: &[u8], turns: &[u8]) -> Result<()> {
     let json = format!("{}\n{}", String::from_utf8_lossy(session), String::from_utf8_lossy(turns));
     let columns = vec![
@@ -152,7 +153,7 @@ async fn keep_as_damaged(db: &mut Db, id: &str, session: &[u8], turns: &[u8]) ->
     update_by_id(db, "sessions", vec![(id.to_owned(), columns)]).await
 }
 
-/// Inserts the session's waiting requests and its decisions, and returns how many there were.
+/// Inserts the session's pending and decided approval requests, and returns how many there were.
 async fn insert_approvals(db: &mut Db, id: &str, session: &Value) -> Result<usize> {
     let mut rows: Vec<Vec<(&str, SqlValue)>> = Vec::new();
     for request in session["approvals"].as_array().into_iter().flatten() {

@@ -5,9 +5,10 @@
 //! therefore never slow down or skew another project's search, and SQLite and PostgreSQL rank
 //! alike. A database's built-in full-text index guarantees neither.
 //!
-//! A partition numbers its documents consecutively. One row holds a term's postings for a block of
-//! those numbers, as text that SQL can append to and cut from. A search therefore fetches only a
-//! few long strings, and scores them in this process.
+//! A partition numbers its documents consecutively. A posting records that a term occurs in a
+//! document. One row holds a term's postings for a block of document numbers, as text that SQL can
+//! append to and cut from. A search therefore fetches only a few long strings, and scores them in
+//! this process.
 
 mod tokenizer;
 
@@ -260,7 +261,7 @@ fn add_term_scores(
         let partition_scores = scores.entry(partition_id).or_default();
         for posting in postings {
             let occurrences = posting.occurrences as f64;
-            // This is `b` times the document's length relative to the mean length.
+            // This is `BM25_B` times the document's length relative to the mean length.
             let length_penalty = BM25_B * posting.document_length as f64 * corpus.document_count
                 / corpus.total_length;
             let damping = BM25_K1 * (1.0 - BM25_B + length_penalty);

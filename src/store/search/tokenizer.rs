@@ -13,8 +13,8 @@ use unicode_normalization::char::is_combining_mark;
 
 use crate::model::text::is_unspaced_script;
 
-/// The length at which a term is cut off. Longer terms are hashes and encoded data, which their
-/// start identifies well enough.
+/// The length at which a term is cut off. Longer terms are hashes or encoded data, and a prefix
+/// identifies those well enough.
 const MAX_TERM_CHARS: usize = 48;
 
 /// Common English words that carry little meaning, and the endings of contractions.
@@ -90,8 +90,9 @@ fn extract_terms(text: &str) -> Vec<Term> {
 /// Adds the terms for text in a script without spaces. Its word boundaries are unknown, so each
 /// character and each pair of adjacent characters becomes a term.
 fn push_character_terms(run: &[char], terms: &mut Vec<Term>) {
-    let is_phrase = run.len() > 1;
-    terms.extend(run.iter().map(|c| Term::new(&c.to_string(), is_phrase)));
+    // A single character is a weak term if it is only part of a longer phrase.
+    let is_weak = run.len() > 1;
+    terms.extend(run.iter().map(|c| Term::new(&c.to_string(), is_weak)));
     terms.extend(run.windows(2).map(|pair| Term::strong(&String::from_iter(pair))));
 }
 
@@ -144,7 +145,7 @@ fn strip_accents(text: &str) -> String {
     text.nfkd().filter(|c| !is_optional_mark(*c)).nfc().collect()
 }
 
-/// Replaces the lowercase letters that Unicode does not decompose with their plain equivalents.
+/// Replaces the lowercase letters that Unicode does not decompose with basic ones, as `ø` with `o`.
 fn fold_special_letters(word: &str) -> String {
     let mut folded = String::with_capacity(word.len());
     for c in word.chars() {

@@ -15,7 +15,7 @@ const SUBMODULE_ENTRY_PREFIX: &str = "160000 ";
 
 /// Runs Git in `folder`, and returns up to `max_bytes` of its stdout.
 ///
-/// Git runs under a [`guard`], so that the hooks and filters that it starts cannot outlive it.
+/// Git runs under a [`guard`], a parent process that ends every hook and filter when Git exits.
 pub async fn run(env: &Env, folder: &Path, args: &[&str], max_bytes: u64) -> Result<Vec<u8>> {
     let mut command = guard::command("git".as_ref());
     command.env_clear().envs(env.vars());
@@ -141,7 +141,7 @@ impl<'a> GitRunner<'a> {
         Ok(names.map(|name| OsStr::from_bytes(name).into()).collect())
     }
 
-    /// Returns the commit that `reference` names, or `None` if it names none.
+    /// Returns the commit that `reference` points to, or `None` if there is no such commit.
     pub async fn resolve_commit(&self, reference: &str) -> Result<Option<String>> {
         self.first_line(&["rev-list", "-1", "--ignore-missing", reference, "--"]).await
     }
@@ -162,8 +162,8 @@ impl<'a> GitRunner<'a> {
     }
 }
 
-/// Fails if `folder`, in which no repository was found, has a `.git` file in or above it. That
-/// happens when a linked work tree is mounted in a container without its repository.
+/// Fails if there is a `.git` file in or above `folder`, where no repository was found. Such a file
+/// dangles, as when a linked work tree is mounted in a container without its repository.
 fn check_no_dangling_git_file(folder: &Path) -> Result<()> {
     for ancestor in folder.ancestors() {
         let dot_git = ancestor.join(".git");

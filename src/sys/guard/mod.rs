@@ -3,8 +3,8 @@
 //! A parent-death signal reaches only the direct child, and a process group misses any descendant
 //! that starts its own session. A second copy of this binary, the guard, therefore runs between
 //! this process and the program. The guard is a subreaper, so orphaned descendants become its
-//! children. It terminates them all when the program exits, when this process asks it to, or when
-//! this process dies.
+//! children. The guard terminates them all when the program exits, when this process sends it
+//! SIGTERM, or when this process dies.
 
 mod subreaper;
 
@@ -34,7 +34,7 @@ const MAX_SMOKE_TEST_OUTPUT_BYTES: u64 = 1 << 20;
 
 /// Returns a command that runs `program` under a guard.
 ///
-/// The thread that spawns the command has to outlive it, because Linux sends the parent-death
+/// The spawning thread has to outlive the guard, because Linux sends the parent-death
 /// signal when that thread exits.
 pub fn command(program: &Path) -> Command {
     let mut command = Command::new(process::PROC_SELF_EXE);

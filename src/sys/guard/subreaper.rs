@@ -14,7 +14,7 @@ use crate::sys::process;
 
 /// The time that processes get to clean up after SIGTERM, before they are sent SIGKILL.
 const GRACE_PERIOD: Duration = Duration::from_millis(500);
-/// The time after which the guard gives up if there is a process that it may not kill.
+/// The time after which the guard stops waiting for a process that it lacks permission to kill.
 const GIVE_UP_TIMEOUT: Duration = Duration::from_secs(2);
 /// The time between two checks for remaining children.
 const POLL_INTERVAL: Duration = Duration::from_millis(10);
@@ -26,7 +26,7 @@ const SIGTERM_EXIT_CODE: u8 = 143;
 /// `args` holds the pid of the guard's parent, the program to run, and the program's arguments.
 pub fn run(args: &[OsString]) -> Result<u8> {
     let [expected_parent_pid, program, program_args @ ..] = args else {
-        return Err(Error::usage("Cyborgy starts this by itself"));
+        return Err(Error::usage("the guard process is only meant to be started by Cyborgy"));
     };
     let program = Path::new(program);
     let mut signals =

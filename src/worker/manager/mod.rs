@@ -3,6 +3,9 @@
 //!
 //! [`state_machine`] makes the decisions, and [`runtimes`] manages the installed releases. This
 //! file passes events to the state machine and performs the actions that it returns.
+//!
+//! A runtime is a version of the program that a worker can run: the manager's own binary or an
+//! installed release. The heartbeats here are those from the worker to the manager.
 
 mod runtimes;
 mod state_machine;
@@ -38,7 +41,7 @@ use crate::sys::process::{self, ProcessId, Signal};
 use crate::sys::{self, guard, signals};
 
 const OWN_VERSION: &str = env!("CARGO_PKG_VERSION");
-/// The longest time between two steps of the state machine, which checks its deadlines at each.
+/// The longest time between two steps of the state machine, which checks deadlines at each step.
 const TICK_INTERVAL: Duration = Duration::from_millis(500);
 const INSTALL_TIMEOUT: Duration = Duration::from_secs(30 * 60);
 
@@ -72,7 +75,7 @@ struct Manager<'a> {
     prepare_task: JoinSet<Result<()>>,
     /// The id of this manager process, which its workers pass to the store.
     id: InstanceId,
-    /// The generation of the last worker that registered under this manager.
+    /// The generation (registration number) of the last worker that registered under this manager.
     last_generation: Option<u64>,
     /// The release that the server advertises.
     release_target: Option<Box<ReleaseTarget>>,
@@ -86,7 +89,8 @@ struct WorkerProcess {
     stdin: Option<ChildStdin>,
 }
 
-/// Runs the manager until it is told to stop, its worker is fenced, or no worker can be started.
+/// Runs the manager until it is told to stop, no worker can be started, or its worker is fenced
+/// (locked out by another worker that has registered with the same identity).
 pub async fn run_manager(
     app: &AppContext,
     settings: &WorkerSettings,
@@ -238,7 +242,7 @@ fn wait_for_exit(mut worker: Child) -> WorkerExit {
     if is_fenced { WorkerExit::Fenced } else { WorkerExit::Ended(cause) }
 }
 
-/// Kills this process if `CYBORGY_TEST_KILL_AT` names `step`.
+/// Kills this process if `CYBORGY_TEST_KILL_AT` is set to `step`.
 ///
 /// Tests use this to interrupt an update at each of its steps. It does nothing in a release build.
 fn fail_point(env: &Env, step: &str) {
@@ -336,6 +340,7 @@ impl Manager<'_> {
             }
             ManagerAction::Stop => {
                 if let Some(worker) = &mut self.worker {
+                    // Closing the pipe tells the worker to stop.
                     worker.stdin = None;
                 }
             }
@@ -345,8 +350,8 @@ impl Manager<'_> {
                 }
             }
             ManagerAction::PruneRuntimes(mut keep) => {
-                // A save may have failed, so the state on disk can name other runtimes than the
-                // state machine does. Those have to stay too.
+                // If a save has failed, the state on disk can refer to runtimes that are not in
+                // `keep`. Those have to stay too.
                 keep.push(self.saved_state.active.clone());
                 keep.push(self.saved_state.previous.clone());
                 log_failure(self.runtimes.prune(&keep));

@@ -1,4 +1,5 @@
-//! Installs, verifies and removes the releases that one scope's worker runs.
+//! Installs, verifies and removes the releases that one scope's worker runs. A scope is a worker's
+//! identity, and a runtime is either one of these releases or the manager's own binary.
 //!
 //! Each release has a folder of its own. The folder appears complete, through a rename, and is
 //! never written to again.
@@ -47,7 +48,7 @@ struct Manifest {
 }
 
 impl RuntimeStore {
-    /// Returns the store of `scope`, without creating its folder.
+    /// Returns the runtime store of `scope`, without creating its folder.
     pub fn new(app: &AppContext, scope: &str, trusted_keys: TrustedKeys) -> Self {
         Self { app: app.clone(), dir: app.dirs.data.join("runtimes").join(scope), trusted_keys }
     }
@@ -89,7 +90,8 @@ impl RuntimeStore {
         let artifact = ReleaseArtifact::from_release_target(target, &self.trusted_keys).await?;
         let staging_dir = self.create_temp_dir()?;
         let tree = ReleaseTree(staging_dir.path().to_owned());
-        artifact.download_and_unpack(&tree.0, &self.trusted_keys, |_, _| ()).await?;
+        let ignore_progress = |_, _| ();
+        artifact.download_and_unpack(&tree.0, &self.trusted_keys, ignore_progress).await?;
         fail_point(&self.app.env, "unpacked");
 
         let manifest = Manifest {
@@ -134,7 +136,7 @@ impl RuntimeStore {
         Ok(())
     }
 
-    /// Creates a temporary folder next to the releases. Also creates the store's own folder and its
+    /// Creates a temporary folder next to the releases. Also creates their parent folder and the
     /// cache tag.
     fn create_temp_dir(&self) -> Result<TempDir> {
         fs::create_private_dir(&self.dir)?;

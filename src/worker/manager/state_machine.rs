@@ -3,9 +3,12 @@
 //! A runtime is a version of the program that a worker can run. An update has these steps:
 //!
 //! 1. The wanted runtime is prepared as a candidate, while the active runtime keeps serving.
-//! 2. The active runtime's worker is drained.
+//! 2. The active runtime's worker is drained: it finishes its turns and exits.
 //! 3. Only after that worker has exited is the candidate started.
 //! 4. The candidate becomes the active runtime when its worker registers.
+//!
+//! A runtime that fails is quarantined, which means that it is not tried again for a while. The
+//! heartbeats here are those from the worker to the manager.
 
 use std::time::Duration;
 
@@ -24,7 +27,7 @@ const HEARTBEAT_TIMEOUT: Duration = Duration::from_mins(5);
 const STOP_TIMEOUT: Duration = Duration::from_secs(10);
 /// The number of crashes after which a release is rolled back.
 const CRASHES_BEFORE_ROLLBACK: u32 = 3;
-/// How long a worker has to run for the crashes before it to be forgotten.
+/// The uptime after which a worker's crash counts as the first, so earlier crashes are forgotten.
 const STABLE_UPTIME: Duration = Duration::from_mins(10);
 /// The delay before a crashed worker is restarted.
 const RESTART_BACKOFF: BackoffRange =
@@ -111,7 +114,7 @@ pub struct StateMachine {
     /// The runtimes in the last `PruneRuntimes` action.
     last_kept_runtimes: Option<Vec<Runtime>>,
     own_version: Version,
-    /// The reason why this machine runs only the manager's own binary, if it does.
+    /// The reason why updates are disabled, if they are. Only the manager's own binary then runs.
     no_update_reason: Option<String>,
     advertised: Advertised,
     candidate: Option<Candidate>,
@@ -295,6 +298,7 @@ impl StateMachine {
     fn on_worker_exit(&mut self, worker: Worker, exit: WorkerExit, now: Timestamp) {
         let can_roll_back =
             !matches!(exit, WorkerExit::InvalidSettings(_)) && worker.runtime != Runtime::Own;
+        // The order of the arms matters: a fence or a failed launch counts in every phase.
         let (cause, failed_to_start) = match (exit, worker.phase) {
             (WorkerExit::Fenced, _) => {
                 self.pending_outcome = Some(ManagerOutcome::Fenced);
@@ -448,7 +452,7 @@ impl StateMachine {
     /// Returns the action that starts a missing worker, kills an unresponsive one, or drains the
     /// worker to make way for a ready candidate.
     fn supervise_worker(&mut self, now: Timestamp) -> Option<ManagerAction> {
-        let Some(worker) = &mut self.worker else { return self.start_worker_if_due(now) };
+        let Some(worker) = &mut self.worker else { return self.start_worker_if_ready(now) };
         if matches!(worker.phase, WorkerPhase::Killed { .. }) {
             return None;
         }
@@ -483,7 +487,7 @@ impl StateMachine {
 
     /// Returns a `Start` action for a ready candidate, or else for the active runtime once its
     /// restart delay has passed.
-    fn start_worker_if_due(&mut self, now: Timestamp) -> Option<ManagerAction> {
+    fn start_worker_if_ready(&mut self, now: Timestamp) -> Option<ManagerAction> {
         let ready_candidate = self.candidate.take_if(|candidate| candidate.is_ready);
         let runtime = match ready_candidate {
             Some(candidate) => candidate.runtime,
