@@ -196,7 +196,8 @@ impl From<WireError> for Error {
 }
 
 impl From<serde_json::Error> for Error {
-    /// Blames the caller's input. JSON from the store goes through `store::decode_json` instead.
+    /// Reports the JSON as invalid input. JSON from the store goes through `store::decode_json`
+    /// instead, which reports it as damaged.
     fn from(error: serde_json::Error) -> Self {
         Self::invalid(error.to_string()).with_source(error)
     }

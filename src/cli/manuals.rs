@@ -21,7 +21,8 @@ pub fn completion_script(shell: Shell, mut command: Command) -> String {
 }
 
 /// Returns all the completion scripts and manual pages. Their paths are relative to an installation
-/// prefix, and are the ones where shells and `man` look for them.
+/// prefix, and follow the layout that shells and `man` search. [`SkillFiles`] serves here only as a
+/// map from paths to contents.
 pub fn generate_files() -> Result<SkillFiles> {
     let mut files = SkillFiles::default();
     for (program, profile) in ENTRY_POINTS {

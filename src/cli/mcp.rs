@@ -45,8 +45,8 @@ fn find_instructions_file<'a>(args: &'a ServeArgs, app: &'a AppContext) -> Optio
     {
         return Some(Path::new(path));
     }
-    // If the launched agent starts another agent, that one inherits the variable. It must not get
-    // the instructions that were meant for the first.
+    // If the launched agent starts a second agent, the second inherits `env::INSTRUCTIONS_FILE`,
+    // but must not get the instructions that were meant for the first.
     let is_launched_agent = args.agent.is_some() && args.agent == app.env.var_string(env::AGENT);
     if !is_launched_agent {
         return None;

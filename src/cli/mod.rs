@@ -45,7 +45,7 @@ pub enum Exit {
 
 impl Exit {
     const SUCCESS: Self = Self::Code(0);
-    /// The status that a shell reports for a command that was ended by Ctrl-C.
+    /// The status that a shell reports for a command that was ended by Ctrl-C: 128 + SIGINT.
     const INTERRUPTED: Self = Self::Code(130);
 }
 
@@ -104,8 +104,8 @@ pub fn entry_points() -> [Command; 4] {
 
 /// Runs the entry point that `args[0]` names. Any name that is not recognized means `cyborgy`.
 pub fn run(env: Env, mut args: Vec<OsString>, ui: &Ui) -> Result<Exit> {
-    // A process guard and a container's first process only supervise a child, so neither has a
-    // command line to parse.
+    // A guard (a process that ends its child when its own parent dies) and a container's first
+    // process only supervise a child, so neither has a command line to parse.
     if let [name, command @ ..] = args.as_slice()
         && name == guard::ARGV0
     {
@@ -150,8 +150,8 @@ pub fn run(env: Env, mut args: Vec<OsString>, ui: &Ui) -> Result<Exit> {
     });
     // Do not wait for the runtime's threads, because one may still be blocked on stdin.
     runtime.shutdown_background();
-    // The store may still be open. Dropping it would make its thread close it at the same time as
-    // the process exits.
+    // The store may still be open. Dropping `app` would make the database's thread close the store
+    // while the process is exiting.
     std::mem::forget(app);
     result.map_err(|error| ui.rewrite_hint_commands(error))
 }
@@ -188,13 +188,13 @@ fn parse_matches<T: FromArgMatches>(matches: &ArgMatches) -> Result<T> {
     T::from_arg_matches(matches).map_err(|error| Error::usage(error.to_string()))
 }
 
-/// Returns a clap value parser that accepts the name of any engine.
+/// Returns a clap value parser that accepts the name of any engine (an agent CLI or the mock).
 fn engine_parser() -> impl TypedValueParser<Value = Engine> {
     PossibleValuesParser::new(Engine::names()).try_map(|name| name.parse::<Engine>())
 }
 
-/// Returns the cybo's model if `engine` can run it. Otherwise tells the user, and returns the
-/// choice that leaves the model to the engine.
+/// Returns the model of `cybo` (a saved persona) if `engine` can run that model. Otherwise tells
+/// the user, and returns the choice that selects the engine's default model.
 fn cybo_model_or_default(cybo: &Cybo, engine: Engine, ui: &Ui) -> ModelChoice {
     if engine.supports_model(&cybo.model) {
         return cybo.model.clone();

@@ -12,7 +12,7 @@ use tokio::sync::mpsc;
 use crate::sys::terminal::{self, TerminalSettings};
 
 /// The length of the longest line that Linux lets a user type into a terminal in canonical mode.
-const MAX_PLAIN_LINE_BYTES: usize = 4096;
+const MAX_CANONICAL_LINE_BYTES: usize = 4096;
 
 /// The result of asking the user for a line.
 pub enum LineInput {
@@ -57,11 +57,12 @@ impl TerminalInput {
         terminal::discard_input(&self.terminal);
     }
 
-    /// Reads a line with only the terminal's built-in editing. Returns an empty string on failure.
+    /// Reads a line in the terminal's canonical mode, without the line editor or its history.
+    /// Returns an empty string on failure.
     ///
     /// Unlike with [`Self::read_line`], dropping the future stops the read.
     pub async fn read_plain_line(&self) -> String {
-        let mut buffer = [0; MAX_PLAIN_LINE_BYTES];
+        let mut buffer = [0; MAX_CANONICAL_LINE_BYTES];
         let length = self.read_into(&mut buffer).await.unwrap_or(0);
         String::from_utf8_lossy(&buffer[..length]).into_owned()
     }

@@ -153,7 +153,7 @@ impl Ui {
         write_stdout_line(&table.trim_fmt())
     }
 
-    /// Returns a table as text. This is for a summary that is not data, and so is not for stdout.
+    /// Returns a table as text without printing it, for a summary that does not belong on stdout.
     pub fn format_table<const N: usize>(
         header: [&str; N],
         rows: impl IntoIterator<Item = [String; N]>,
@@ -217,7 +217,8 @@ fn build_table<const N: usize>(
         rows.into_iter().map(|row| row.map(|cell| escape_control(&cell).into_owned()));
     table.add_rows(escaped_rows);
     for (index, column) in table.column_iter_mut().enumerate() {
-        column.set_padding((0, COLUMN_GAP));
+        let left_padding = 0;
+        column.set_padding((left_padding, COLUMN_GAP));
         let is_last_column = index + 1 >= N;
         if !is_last_column {
             column.set_constraint(ColumnConstraint::ContentWidth);

@@ -9,7 +9,7 @@ use crate::model::address::ServerAddress;
 use crate::sys::dirs::Dirs;
 use crate::sys::{env, fs};
 
-const DAMAGED_FILE_HINT: &str = "remove it, and run `cyborgy login`";
+const DAMAGED_FILE_HINT: &str = "remove the file, and run `cyborgy login`";
 
 /// The source of the bearer token that is sent to a server.
 pub enum Credential {
@@ -39,6 +39,7 @@ impl Credential {
     }
 }
 
+// This is not derived, so that the token is redacted from debug output.
 impl fmt::Debug for Credential {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("a token")

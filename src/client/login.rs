@@ -19,6 +19,7 @@ pub fn configured_server(
     profile: Profile,
 ) -> Result<Option<RemoteBackend>> {
     let env_token = env.var_string(env::TOKEN).map(|token| token.trim().to_owned());
+    // Only a saved address comes with its own permission for plain HTTP.
     let (address, allows_http) = if let Some(address) = address_from_env(env)? {
         (address, false)
     } else if let Some(saved) = saved_address(&Config::read(dirs)?, profile)? {
@@ -54,7 +55,8 @@ pub fn saved_address(config: &Config, profile: Profile) -> Result<Option<(Server
     };
     let address =
         url.parse::<ServerAddress>().map_err(|error| error.with_context(config.path.display()))?;
-    // The other profile's default address is left over from copying that profile's configuration.
+    // The other profile's default address is ignored. It is left over from copying that profile's
+    // configuration, and would connect this profile to the wrong server.
     if address.is_default_for(profile.other()) {
         return Ok(None);
     }
@@ -85,5 +87,3 @@ pub fn require_secure_transport(
 fn env_allows_http(env: &Env) -> bool {
     env.var_string(env::ALLOW_HTTP).is_some_and(|value| value == "1" || value == "true")
 }
-
-// This is not derived, so that the token is redacted from debug output.

@@ -1,4 +1,7 @@
-//! Runs operations, on a local store or a server, for the commands, wrappers and MCP server.
+//! Runs operations (ops), which are typed requests to the store, locally or on a server.
+//!
+//! The callers are the commands, the wrappers (`cyborgy AGENT`) and the MCP server. A runner is the
+//! process that drives a session's agent, and it forwards the ops of that agent's subprocesses.
 
 pub mod credential;
 pub mod device_flow;
@@ -71,9 +74,11 @@ impl AppContext {
         Ok(Self { backend: Arc::new(backend), env, profile, dirs, role, agent_name: None })
     }
 
-    /// Returns a context that sends its ops to the runner that started this process's agent, if one
-    /// did. With a server, every command does that. With the embedded store, only the MCP server
-    /// and `apis call` do, and other commands open the store as usual.
+    /// Returns a context that sends its ops to the runner of this process's agent, if any.
+    ///
+    /// This matters only with the embedded store, where the MCP server and `apis call` use it and
+    /// other commands open the store directly. With a server, [`Self::new`] has already chosen the
+    /// runner.
     pub fn through_runner(&self) -> Self {
         match (&*self.backend, runner_backend(&self.env)) {
             (Backend::Local { .. }, Some(runner)) => self.with_backend(Backend::Runner(runner)),
@@ -81,7 +86,7 @@ impl AppContext {
         }
     }
 
-    /// Returns a client for the workspace of the working directory that can be moved into a task.
+    /// Returns a client like that of [`Self::client`], but one that can be moved into a task.
     pub fn shared_client(&self) -> Result<SharedClient> {
         Ok(SharedClient { backend: self.backend.clone(), caller: self.client()?.caller })
     }
@@ -106,7 +111,7 @@ impl AppContext {
         self.client_in(self.env.cwd()?)
     }
 
-    /// Returns the id of the workspace of `folder`, or `None` if it is not in a Git repository.
+    /// Returns the workspace id of `folder`, or `None` if the folder is not in a Git repository.
     pub fn repository_workspace_id(&self, folder: &Path) -> Result<Option<String>> {
         if Repository::discover(folder).is_none() {
             return Ok(None);
@@ -128,14 +133,15 @@ impl AppContext {
     }
 }
 
-/// Returns the backend for the runner's socket, if the environment names one. A token that is set
-/// explicitly takes precedence, and a runner never passes its own token on.
+/// Returns the backend for the runner's socket, if the environment names one. Returns `None` if
+/// the environment also has a token. A runner never passes its own token on, so that token was set
+/// deliberately and takes precedence.
 fn runner_backend(env: &Env) -> Option<RunnerBackend> {
     if env.var_string(env::TOKEN).is_some() {
         return None;
     }
     let socket_path = env.var_path(env::SOCKET)?;
-    // A runner that uses a server names it in this variable, whatever the config file says by now.
+    // A runner puts its server's address in the environment. The config may have changed since.
     let server_address = login::address_from_env(env).ok()?;
     Some(RunnerBackend { socket_path, server_address })
 }
@@ -202,7 +208,7 @@ impl Backend {
     /// Runs an operation that is given as JSON, and returns the JSON of its output.
     pub async fn call_raw(&self, request: RawRequest) -> Result<Vec<u8>> {
         let body = || serde_json::to_vec(&OpRequest { caller: &request.caller, op: &request.op });
-        // The name becomes part of a URL, so only that of a known operation is accepted.
+        // The name becomes part of a URL, so only the names of known operations are accepted.
         let Some(handler) = registry::find(&request.name) else {
             let message = format!("there is no operation `{}`", request.name);
             return Err(Error::not_found(message).hint("use the same release throughout"));
@@ -218,7 +224,8 @@ impl Backend {
         }
     }
 
-    /// Starts the periodic work of a local store that is open. A server does that for its own store.
+    /// Starts periodic housekeeping if the backend is a local store that is already open. A server
+    /// does the housekeeping of its own store.
     pub fn spawn_housekeeping(&self) {
         if let Self::Local { store, .. } = self
             && let Some(store) = store.get()
@@ -227,8 +234,8 @@ impl Backend {
         }
     }
 
-    /// Takes the lock that shows an embedded store that the holder of `lease` is alive. Returns
-    /// `None` for any other backend.
+    /// Takes a lock that tells an embedded store that the holder of `lease` (the process that runs
+    /// the turn) is alive. Returns `None` for any other backend.
     pub fn lock_lease(&self, lease: &Lease) -> Option<LeaseLock> {
         let Self::Local { database, .. } = self else { return None };
         database.lock_lease(&lease.key)
@@ -244,7 +251,7 @@ impl Backend {
         }
     }
 
-    /// Returns the server, if this backend is one.
+    /// Returns the HTTP client, if this backend connects directly to a server.
     pub fn remote(&self) -> Option<&RemoteBackend> {
         match self {
             Self::Remote(remote) => Some(remote),

@@ -37,12 +37,12 @@ impl ApiRegistration {
         self.parse(&source, None).map_err(|error| error.with_context(path.display()))
     }
 
-    /// Downloads the document at `address`, and returns the same as [`Self::load_file`].
+    /// Downloads the document at `address`, and returns the same values as [`Self::load_file`].
     pub async fn load_url(self, address: &str) -> Result<(AddApi, Vec<String>)> {
         let url = Url::parse(address)
             .ok()
             .filter(release_target::is_http_url)
-            .ok_or_else(|| Error::invalid("the document's address is no http or https URL"))?;
+            .ok_or_else(|| Error::invalid("the document's address is not an http or https URL"))?;
         // Errors name only the origin, because the rest of the URL may contain a secret.
         let description = format!("the document at {}", url.origin().ascii_serialization());
         let client = http::client(Policy::default())?;

@@ -80,8 +80,8 @@ impl RemoteBackend {
 
     /// Runs an operation with a short timeout, and caches the response.
     ///
-    /// If the server is unavailable or too slow, or was a moment ago, this returns the cached
-    /// response instead, or `None` if there is none.
+    /// If the server is unavailable or too slow, or had an outage within the last [`OUTAGE_TTL`],
+    /// this returns the cached response instead, or `None` if there is none.
     pub async fn call_or_cached<O: Op>(
         &self,
         caller: &Caller,
@@ -206,7 +206,7 @@ impl RemoteBackend {
         match http::read_body(response, limits::REQUEST_BYTES, |_| ()).await {
             Ok(body) => Ok((status, body)),
             Err(error) if error.kind == ErrorKind::TooLarge => Err(error),
-            Err(_) => Err(self.unavailable_error("its answer broke off")),
+            Err(_) => Err(self.unavailable_error("the response was cut short")),
         }
     }
 
@@ -217,9 +217,9 @@ impl RemoteBackend {
             return server_error;
         }
         if status == StatusCode::PAYLOAD_TOO_LARGE {
-            let message = format!("{} takes no request of this size", self.address);
+            let message = format!("{} does not accept a request of this size", self.address);
             return Error::new(ErrorKind::TooLarge, message)
-                .hint("raise the limit of the proxy before it");
+                .hint("raise the size limit of the proxy in front of the server");
         }
         self.unavailable_error(&format!("something else answered there, with {status}"))
     }
@@ -258,15 +258,14 @@ impl RemoteBackend {
     /// Parses the JSON body of a successful response. If that fails, the server counts as
     /// unavailable.
     pub(super) fn parse_response<T: DeserializeOwned>(&self, body: &[u8]) -> Result<T> {
-        serde_json::from_slice(body).map_err(|_| {
-            self.unavailable_error("its answer is not one that this release understands")
-        })
+        serde_json::from_slice(body)
+            .map_err(|_| self.unavailable_error("this release does not understand the response"))
     }
 
     fn unavailable_error(&self, cause: &str) -> Error {
         let message = format!("cannot use the server {}: {cause}", self.address);
         let hint = "try again when it is back, and check whether a write got through; \
-                    `cyborgy config show` says why it is used";
+                    `cyborgy config show` says why this server is used";
         Error::new(ErrorKind::Unavailable, message).hint(hint)
     }
 

@@ -8,7 +8,8 @@ use crate::error::{ErrorKind, Result};
 
 const INITIAL_DELAY: Duration = Duration::from_millis(25);
 /// The longest delay between attempts, before jitter adds up to as much again. It is short compared
-/// with a lease, so that a server which comes back before a lease expires is reached before then.
+/// with a lease (a process's time-limited claim on a turn), so that a lease can still be renewed in
+/// time when the server comes back.
 const MAX_DELAY: Duration = Duration::from_millis(1500);
 
 /// Calls `attempt` until it returns anything but an [`ErrorKind::Unavailable`] error, or until

@@ -1,4 +1,5 @@
-//! The protocol by which a driven agent's processes send ops to the session runner that started it.
+//! The protocol by which an agent's subprocesses send ops (store requests) to the session runner,
+//! which is the process that started the agent and drives it.
 //!
 //! Each op takes one connection to a Unix socket. The client writes a [`RawRequest`] as JSON and
 //! closes its side. The runner writes the JSON of a `Result` and closes the connection.
@@ -32,7 +33,7 @@ pub struct RawRequest {
     pub op: Box<RawValue>,
 }
 
-/// The backend of a process that a driven agent has started.
+/// The backend of an agent's subprocess, which sends each op to the session runner.
 #[derive(Debug)]
 pub struct RunnerBackend {
     pub socket_path: PathBuf,
@@ -57,9 +58,10 @@ impl RunnerBackend {
     pub async fn call_raw(&self, request: &RawRequest) -> Result<Vec<u8>> {
         let request = serde_json::to_vec(request)?;
         limits::REQUEST_BYTES.check(request.len())?;
-        let response = self.exchange(&request).await.map_err(|error| self.unreachable(error))?;
+        let response =
+            self.exchange(&request).await.map_err(|error| self.unreachable_error(error))?;
         let result: Result<&RawValue> =
-            serde_json::from_slice(&response).map_err(|error| self.unreachable(error))?;
+            serde_json::from_slice(&response).map_err(|error| self.unreachable_error(error))?;
         Ok(result?.get().into())
     }
 
@@ -72,7 +74,7 @@ impl RunnerBackend {
         Ok(response)
     }
 
-    fn unreachable(&self, cause: impl std::fmt::Display) -> Error {
+    fn unreachable_error(&self, cause: impl std::fmt::Display) -> Error {
         let message = format!(
             "cannot reach the process that started this agent, at {}: {cause}",
             self.socket_path.display()
@@ -85,6 +87,7 @@ impl RunnerBackend {
 /// Reads the request of a connection, on the runner's side.
 pub async fn read_request(stream: &mut UnixStream) -> Result<RawRequest> {
     let mut request = Vec::new();
+    // Reading one byte past the limit is enough to detect a request that is too long.
     let mut limited_stream = stream.take(limits::REQUEST_BYTES.max as u64 + 1);
     if let Err(error) = limited_stream.read_to_end(&mut request).await {
         return Err(Error::failed(format!("cannot read the request: {error}")).with_source(error));

@@ -33,7 +33,8 @@ pub const CONNECT_PATH: &str = "/api/tunnels/";
 pub const UPGRADE_PROTOCOL: &str = "cyborgy-tunnel";
 /// The time for which a tunnel stays open if no other lifetime is requested.
 pub const DEFAULT_LIFETIME: Duration = Duration::from_mins(15);
-/// The time between the pings that each end sends, which is also the timeout for a reply.
+/// The time between the HTTP/2 pings that each end sends as the tunnel's heartbeat. It is also the
+/// timeout for a ping's reply, and for connecting.
 pub const PING_INTERVAL: Duration = Duration::from_secs(10);
 /// The size of the buffer that is used to copy each direction of a stream.
 pub const COPY_BUFFER_BYTES: usize = 64 << 10;
@@ -104,8 +105,8 @@ impl TunnelHandle {
                 return Err(Error { message, source: error.source, ..relay::no_server_error() });
             }
         };
-        // The server closes the tunnel when it expires. This timeout is for when the server cannot
-        // be reached.
+        // The server closes the tunnel when it expires. This timeout, which is slightly longer,
+        // ends the forwarding if the server cannot be reached.
         let forwarding_task = tokio::spawn(async move {
             let _ = timeout(lifetime + PING_INTERVAL, connector.run(connection, port)).await;
         });

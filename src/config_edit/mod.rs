@@ -51,7 +51,7 @@ impl ConfigFormat {
         };
         match value {
             Value::Object(fields) => Ok(fields),
-            _ => Err(Error::invalid("it does not hold an object")),
+            _ => Err(Error::invalid("the file does not hold an object")),
         }
     }
 
@@ -63,7 +63,7 @@ impl ConfigFormat {
         let is_table_or_absent = |value: &Value| value.is_object() || value.is_null();
         if !is_table_or_absent(&original[table]) || !is_table_or_absent(old_entry) {
             return Err(Error::invalid(format!(
-                "`{table}.{name}` cannot be set, as something on the way is not a table"
+                "`{table}.{name}` cannot be set, as a key in that path is not a table"
             )));
         }
         let mut new_entry = old_entry.as_object().cloned().unwrap_or_default();
@@ -95,7 +95,8 @@ impl ConfigFormat {
         let edited = edit_preserving_file_style(text, |text| match self {
             Self::Json if remove_table => json_text::remove(text, &[table]),
             Self::Json => json_text::remove(text, &[table, name]),
-            // A TOML table that `set` created has no header of its own, so it goes with its entry.
+            // `remove_table` needs no handling here. A TOML table that `set` created has no header
+            // of its own, so it disappears with its last entry.
             Self::Toml => toml_text::remove(text, table, name),
         })?;
         let original = Value::Object(self.parse(text)?);

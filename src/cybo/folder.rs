@@ -1,4 +1,5 @@
-//! Loads, creates and edits a cybo's folder, which holds a `cybo.json` and usually a `soul.md`.
+//! Loads, creates and edits the folder of a cybo (a saved persona). The folder holds a manifest,
+//! `cybo.json`, and usually a `soul.md`.
 
 use std::path::{Path, PathBuf};
 
@@ -23,7 +24,7 @@ Be direct, and say so when you are unsure.
 Ask before you do anything that is hard to undo.
 ";
 
-/// The number of words from which a `soul` value that names no existing file counts as a sentence.
+/// A `soul` value with at least this many words is a sentence, unless a file has that name.
 const MIN_SENTENCE_WORDS: usize = 3;
 
 /// A cybo that was loaded from a folder.
@@ -42,7 +43,7 @@ impl CyboFolder {
         start.ancestors().find(|folder| folder.join(MANIFEST_FILE).symlink_metadata().is_ok())
     }
 
-    /// Reads and validates the manifest in `folder`, and the soul file if it names one.
+    /// Reads and validates the manifest in `folder`, and any soul file that the manifest names.
     pub fn load(folder: &Path) -> Result<Self> {
         let path = folder.canonicalize().io_context("open", folder)?;
         let manifest = path.join(MANIFEST_FILE);

@@ -1,5 +1,4 @@
-//! Manages cybos (reusable agent identities) on disk: their folders, and the registry of links to
-//! those folders.
+//! Manages cybos (saved personas) on disk: their folders, and the registry of links to them.
 
 mod folder;
 mod registry;
@@ -30,7 +29,7 @@ pub async fn find_by_slug(slug: &Name, app: &AppContext) -> Result<Cybo> {
     match CyboRegistry::from_env(&app.env).and_then(|registry| registry.get(slug)) {
         Ok(folder) => Ok(folder.cybo),
         Err(error) => {
-            // If the server is unavailable, the cybo may well be there, so report the outage.
+            // If the server is unavailable, the cybo may be stored on it, so report the outage.
             let outage = app.backend.remote().and_then(RemoteBackend::recent_outage);
             Err(outage.unwrap_or(error))
         }

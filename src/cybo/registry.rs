@@ -1,5 +1,7 @@
-//! Manages `~/.cybo/agents/`, which has a symlink or a folder for each cybo that can be named by
-//! its slug.
+//! Manages the registry of cybos (saved personas) in `~/.cybo/agents/`.
+//!
+//! Each entry is a cybo's folder or a symlink to one. The entry's file name is the cybo's slug,
+//! which is the short id that users type, as in `cybo @slug`.
 
 use std::path::{Path, PathBuf};
 
@@ -11,7 +13,7 @@ use crate::sys::fs;
 
 /// The user's registry of cybos.
 pub struct CyboRegistry {
-    folder: PathBuf,
+    registry_dir: PathBuf,
 }
 
 /// One symlink or folder in the registry.
@@ -26,17 +28,17 @@ pub struct RegistryEntry {
 impl CyboRegistry {
     /// Returns the registry in the user's home directory.
     pub fn from_env(env: &Env) -> Result<Self> {
-        Ok(Self { folder: env.user_home()?.join(".cybo/agents") })
+        Ok(Self { registry_dir: env.user_home()?.join(".cybo/agents") })
     }
 
-    /// Loads the cybo that `slug` names. Without a slug, it loads the nearest cybo from the current
-    /// directory upward, or else the default cybo.
+    /// Loads the cybo that is registered under `slug`. Without a slug, loads the nearest cybo from
+    /// the current directory upward, or else the default cybo.
     pub fn resolve(env: &Env, slug: Option<&Name>) -> Result<CyboFolder> {
-        let nearest = CyboFolder::find_nearest(env.cwd()?);
+        let cwd = env.cwd()?;
         if let Some(slug) = slug {
             return Self::from_env(env)?.get(slug);
         }
-        if let Some(folder) = nearest {
+        if let Some(folder) = CyboFolder::find_nearest(cwd) {
             return CyboFolder::load(folder);
         }
         Self::from_env(env)?.default_cybo()
@@ -48,7 +50,7 @@ impl CyboRegistry {
             Some(entry) => entry.cybo,
             None => {
                 Err(Error::not_found("there is no cybo.json here or above, and no default cybo")
-                    .hint("run `cybo init` to make one, or name one from `cybo list` as `@slug`"))
+                    .hint("run `cybo init` to create a cybo, or pass `@SLUG` from `cybo list`"))
             }
         }
     }
@@ -56,7 +58,7 @@ impl CyboRegistry {
     /// Returns whether the entry's manifest sets `isDefault`. It reads the raw manifest instead of
     /// the loaded cybo, so that an invalid default cybo is reported and not skipped.
     fn is_default(&self, entry: &RegistryEntry) -> bool {
-        let manifest = self.folder.join(&entry.slug).join(MANIFEST_FILE);
+        let manifest = self.registry_dir.join(&entry.slug).join(MANIFEST_FILE);
         let Ok(fields) = fs::read_config(&manifest) else {
             return false;
         };
@@ -65,7 +67,7 @@ impl CyboRegistry {
 
     /// Loads the cybo that is registered under `slug`.
     pub fn get(&self, slug: &Name) -> Result<CyboFolder> {
-        let entry_path = self.folder.join(slug.as_str());
+        let entry_path = self.registry_dir.join(slug.as_str());
         if entry_path.symlink_metadata().is_err() {
             return Err(Error::not_found(format!("no cybo is named `{slug}`"))
                 .hint("run `cybo list` to see yours, or `cybo link` in its folder"));
@@ -75,7 +77,7 @@ impl CyboRegistry {
 
     /// Returns all entries except hidden files, sorted by slug.
     pub fn entries(&self) -> Vec<RegistryEntry> {
-        let mut paths = fs::list_dir(&self.folder);
+        let mut paths = fs::list_dir(&self.registry_dir);
         paths.sort();
 
         let mut entries = Vec::new();
@@ -96,21 +98,23 @@ impl CyboRegistry {
 
     /// Registers a cybo under its slug, and returns whether the symlink is new. An existing symlink
     /// whose target is gone is replaced.
-    pub fn link(&self, folder: &CyboFolder) -> Result<bool> {
-        let slug = &folder.cybo.slug;
-        let entry_path = self.folder.join(slug.as_str());
-        let _lock = fs::lock_dir(&self.folder)?;
+    pub fn link(&self, cybo_folder: &CyboFolder) -> Result<bool> {
+        let slug = &cybo_folder.cybo.slug;
+        let entry_path = self.registry_dir.join(slug.as_str());
+        let _lock = fs::lock_dir(&self.registry_dir)?;
         if let Ok(target) = entry_path.canonicalize() {
-            if target == folder.path {
+            if target == cybo_folder.path {
                 return Ok(false);
             }
-            return Err(Error::conflict(format!("`{slug}` already names {}", target.display()))
+            let message = format!("`{slug}` is already registered for {}", target.display());
+            return Err(Error::conflict(message)
                 .hint(format!("change the slug in cybo.json, or run `cybo unlink {slug}`")));
         }
         if entry_path.is_symlink() {
             fs::remove(&entry_path)?;
         }
-        std::os::unix::fs::symlink(&folder.path, &entry_path).io_context("create", &entry_path)?;
+        std::os::unix::fs::symlink(&cybo_folder.path, &entry_path)
+            .io_context("create", &entry_path)?;
         Ok(true)
     }
 
@@ -118,7 +122,7 @@ impl CyboRegistry {
     pub fn unlink(&self, slug: &str) -> Result<()> {
         let has_slug =
             |path: &PathBuf| path.file_name().is_some_and(|name| name.eq_ignore_ascii_case(slug));
-        let Some(entry_path) = fs::list_dir(&self.folder).into_iter().find(has_slug) else {
+        let Some(entry_path) = fs::list_dir(&self.registry_dir).into_iter().find(has_slug) else {
             return Err(Error::not_found(format!("no cybo is named `{slug}`"))
                 .hint("run `cybo list` to see yours"));
         };
@@ -135,8 +139,8 @@ fn load_entry(entry_path: &Path) -> Result<CyboFolder> {
     if let Ok(target) = entry_path.read_link()
         && !entry_path.exists()
     {
-        return Err(Error::not_found(format!("its folder, {}, is gone", target.display()))
-            .hint("run `cybo link` in its new place, or `cybo unlink SLUG`"));
+        return Err(Error::not_found(format!("the cybo's folder, {}, is gone", target.display()))
+            .hint("run `cybo link` in the folder's new location, or `cybo unlink SLUG`"));
     }
     CyboFolder::load(entry_path)
 }

@@ -15,8 +15,11 @@ use crate::sys::{self, env, guard};
 pub struct DrivenCommand {
     agent: &'static Agent,
     command: Command,
-    /// The caller's options, with what the agent has to be given through its protocol.
+    /// The caller's options, plus the instructions and the MCP server that the driver has to send
+    /// through the agent's protocol.
     options: DriverOptions,
+    /// A file that the driver creates once the agent has exited. Later launches read it to learn
+    /// that they may clean up this launch's files.
     exit_marker: Option<PathBuf>,
     warnings: Vec<String>,
 }
@@ -32,7 +35,8 @@ pub fn prepare_driven_agent(
 ) -> Result<DrivenCommand> {
     let mut app = app.clone();
     if inputs.mode == LaunchMode::Bare {
-        // The user's own config may start our MCP server too, so the server itself has to hold back.
+        // The user's own config may start our MCP server too, so the server is told to offer no
+        // tools.
         app.env.set(env::NO_TOOLS, "1");
     }
     for warning in agent.sync_home(&app.dirs) {
@@ -67,8 +71,9 @@ impl DrivenCommand {
     /// Starts the agent. `secrets` are masked in all of the conversation's events.
     pub async fn spawn(self, secrets: Secrets) -> Result<Conversation> {
         let Self { agent, command, options, exit_marker, warnings } = self;
-        // A guard ends its program when the thread that spawned it ends, and a warm agent outlives
-        // the thread of its first turn. A task runs on the runtime's thread, which lasts.
+        // The agent runs under a guard, a process that ends the agent when the spawning thread
+        // exits. An agent that is kept between turns outlives the thread of its first turn, so it
+        // is spawned from a task on the async runtime's long-lived thread.
         let start = async move {
             Conversation::start(&agent.driver, command, exit_marker, &options, secrets)
         };

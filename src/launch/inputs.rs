@@ -1,4 +1,7 @@
 //! Fetches what a launch gives to an agent: the workspace's role, notes and skills.
+//!
+//! The store returns the three together as a briefing. Their files go into overlays, which are
+//! generated folders outside the repository. The overlay with the skills is called the plugin.
 
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -53,15 +56,16 @@ pub(super) struct Outage {
 }
 
 impl LaunchInputs {
-    /// Fetches the inputs for a wrapper command. Their overlays are kept for as long as this
-    /// process lives, even after it execs the agent.
+    /// Fetches the inputs for a wrapper command (`cyborgy AGENT`). The overlays are kept for as
+    /// long as this process lives, even after it execs the agent.
     pub(super) async fn for_wrapper(app: &AppContext, working_dir: &Path) -> Result<Self> {
         let client = app.client_in(working_dir)?;
         let overlays = OverlayStore::new(&app.dirs, &client.caller.workspace.id)?;
         Self::fetch(client, overlays, working_dir, LaunchMode::Interactive).await
     }
 
-    /// Fetches the inputs for a driven agent. Their overlays are kept until they are dropped.
+    /// Fetches the inputs for an agent that a session runner drives. The overlays are kept until
+    /// the returned value is dropped.
     pub async fn for_driver(
         app: &AppContext,
         working_dir: &Path,
@@ -72,7 +76,8 @@ impl LaunchInputs {
             OverlayStore::new(&app.dirs, &client.caller.workspace.id)?.until_dropped()?;
         let inputs = Self::fetch(client, overlays, working_dir, mode).await?;
         if inputs.outage.is_some() {
-            // A server that is merely slow fills the cache for the next launch.
+            // The server may be merely slow, so a background fetch refreshes the cache for the next
+            // launch.
             let app = app.clone();
             tokio::spawn(async move { sync_skills(&app).await });
         }
@@ -139,7 +144,8 @@ fn explain_unattended_failure(error: Error) -> Error {
     error.with_context("the agent was not started, as it would lack its role, notes and skills")
 }
 
-/// Fetches the briefing and builds its plugin, or makes do with the cache if the server is slow.
+/// Fetches the briefing and builds its plugin. If the server is slow or unavailable, uses the cache
+/// instead and also returns the outage.
 async fn fetch_or_use_cache(
     client: &BackendClient<'_>,
     overlays: &OverlayStore,

@@ -32,11 +32,11 @@ use crate::sys::{fs, git, stable_path};
 /// this limit stops an endless chain of them.
 const MAX_WRAPPER_DEPTH: u32 = 8;
 
-/// Builds the overlays for a wrapper command, and returns the agent's arguments and environment
-/// variables.
+/// Builds the overlays for a wrapper command (`cyborgy AGENT`), and returns the agent's arguments
+/// and environment variables.
 ///
 /// The overlays are kept for as long as this process lives, even after it execs the agent. If the
-/// server is unavailable, the launch goes ahead with what is cached, and has a warning about that.
+/// server is unavailable, the launch goes ahead with cached data, and the result has a warning.
 pub async fn prepare_wrapper(
     app: &AppContext,
     agent: &Agent,
@@ -45,10 +45,12 @@ pub async fn prepare_wrapper(
 ) -> Result<Invocation> {
     let working_dir = agent.working_dir(&args, &app.env)?;
     let inputs = LaunchInputs::for_wrapper(app, &working_dir).await?;
-    build_invocation(app, agent, args, &inputs, persona, None)
+    let driver_options = None;
+    build_invocation(app, agent, args, &inputs, persona, driver_options)
 }
 
-/// Turns `inputs` into the agent's arguments and environment variables, in the agent's own way.
+/// Turns `inputs` into the arguments and environment variables that this agent needs. Also removes
+/// old overlays.
 fn build_invocation(
     app: &AppContext,
     agent: &Agent,
@@ -140,7 +142,7 @@ pub fn register_if_needed(app: &AppContext, agent: &Agent) -> Result<Option<Path
 }
 
 /// Returns whether the agent's user config or project config starts Cyborgy's MCP server. A config
-/// that cannot be read is ignored, because reporting it is up to the agent.
+/// that cannot be read is ignored, because the agent reports its own config errors.
 fn is_mcp_registered(app: &AppContext, agent: &Agent, working_dir: &Path) -> bool {
     let project_root = git::project_root(working_dir);
     let registrations = [
@@ -211,6 +213,7 @@ fn apply_invocation(
         return Err(Error::failed(format!("{} keeps starting Cyborgy again", program.display()))
             .hint("put the real agent first on PATH, and use a shell alias to wrap it"));
     }
+    // An inherited instructions file belongs to an outer launch, so this agent must not get it.
     command.env_clear().envs(env.vars()).env_remove(env::INSTRUCTIONS_FILE);
     command
         .args(invocation.args)

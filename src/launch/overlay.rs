@@ -82,8 +82,8 @@ impl OverlayStore {
         })
     }
 
-    /// Makes the store hold its overlays only until it is dropped. This is for a driven agent, which
-    /// the process that starts it may outlive by months.
+    /// Makes the store hold its overlays only until the store is dropped. This is for a session's
+    /// agent, because the process that starts such an agent may keep running for months.
     pub fn until_dropped(mut self) -> Result<Self> {
         self.usage_record_name = format!("{}.{}", self.process, crate::sys::new_id()?);
         self.is_released_on_drop = true;
@@ -109,7 +109,8 @@ impl OverlayStore {
         if let Some(base) = base {
             draft.hard_link_from(base)?;
         }
-        draft.add("", files)?;
+        let top_folder = "";
+        draft.add(top_folder, files)?;
         draft.commit(overlay)
     }
 
@@ -170,7 +171,8 @@ impl OverlayStore {
             vec![self.workspace_dir.clone()]
         };
         for workspace_dir in workspace_dirs.iter().filter(|dir| is_overlay_workspace(dir)) {
-            if let Err(error) = self.collect_garbage_in(workspace_dir, |_| false) {
+            let must_discard = |_: &Path| false;
+            if let Err(error) = self.collect_garbage_in(workspace_dir, must_discard) {
                 tracing::warn!(%error, "cannot collect old overlays");
             }
         }
@@ -187,8 +189,9 @@ impl OverlayStore {
         Ok(())
     }
 
-    /// Removes those of a workspace's unused overlays that are too many or too old, and those that
-    /// `must_discard` selects. It also removes the records and drafts of processes that are gone.
+    /// Removes each unused overlay of a workspace that is too old, is beyond the newest
+    /// [`MAX_UNUSED_OVERLAYS`], or is selected by `must_discard`. Also removes the usage records
+    /// and drafts of processes that have exited.
     fn collect_garbage_in(
         &self,
         workspace_dir: &Path,

@@ -147,7 +147,7 @@ fn a_broken_link_is_listed_and_can_be_replaced_or_removed() {
     SLUG     NAME      MODEL    PATH
     fine     fine      default  [WORLD]/fine
     garbled  (broken)  -        [WORLD]/garbled/cybo.json: `name` is missing
-    moved    (broken)  -        its folder, [WORLD]/moved, is gone
+    moved    (broken)  -        the cybo's folder, [WORLD]/moved, is gone
     ");
 
     // The first command replaces the broken link, and the second shows that repeating it is safe.
@@ -156,7 +156,7 @@ fn a_broken_link_is_listed_and_can_be_replaced_or_removed() {
 
     // A working link is not replaced by another cybo with the same slug.
     init_cybo_in(&mut world, "rival/fine");
-    world.run("cybo link").assert_failure(1, "`fine` already names");
+    world.run("cybo link").assert_failure(1, "`fine` is already registered for");
     world.run("cybo unlink").assert_failure(1, "no linked cybo is here");
 
     world.run_ok("cybo unlink garbled");

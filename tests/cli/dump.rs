@@ -195,7 +195,7 @@ fn importing_a_damaged_dump_fails_and_the_intact_one_can_still_be_imported() {
         (dump.replace("\"data.bin\"", "\"../data.bin\""), "is not a path inside the skill"),
         (dump.replacen(":1,", ":2,", 1), "the dump has format 2"),
         ("- a note".to_owned(), "cyborgy memory import"),
-        (String::new(), "this is no dump"),
+        (String::new(), "this is not a Cyborgy dump"),
     ] {
         import_from_stdin(&world, &damaged_dump).assert_failure(1, expected_error);
     }

@@ -102,8 +102,8 @@ pub async fn export(args: ExportArgs, app: &AppContext, ui: &Ui) -> Result<()> {
     report_damaged_rows(&summary.damaged, ui)
 }
 
-/// Writes a dump to `path` atomically. If the dump lacks damaged rows and the file already exists,
-/// writes a `.partial` file next to it instead.
+/// Writes a dump to `path` atomically. If damaged rows were left out and `path` already exists,
+/// keeps that file and writes the dump to `PATH.partial` instead.
 async fn write_dump_to_file(path: &Path, app: &AppContext, ui: &Ui) -> Result<ExportSummary> {
     let mut output = fs::AtomicFile::create_private(path)?;
     let mut writer = BufWriter::new(&output.file);
@@ -115,7 +115,11 @@ async fn write_dump_to_file(path: &Path, app: &AppContext, ui: &Ui) -> Result<Ex
     // The existing file may be an older backup with the only good copy of the damaged rows.
     if !summary.damaged.is_empty() && path.is_file() {
         let partial = fs::canonicalize_lenient(path).with_added_extension("partial");
-        ui.warn(format!("{} is kept, and this dump is {}", path.display(), partial.display()));
+        ui.warn(format!(
+            "{} is kept, and this dump is written to {}",
+            path.display(),
+            partial.display()
+        ));
         output.set_target(partial);
     }
     output.commit()?;
@@ -202,7 +206,7 @@ async fn import_records(
         match serde_json::from_slice::<DumpRecord>(&line) {
             Ok(record) => batch.push(record),
             Err(parse_error) => {
-                break reader.find_footer_error(&line, &parse_error, record_count)?;
+                break reader.diagnose_non_record_line(&line, &parse_error, record_count)?;
             }
         }
         batch_bytes += line.len();
@@ -240,6 +244,7 @@ async fn import_batch(
 pub async fn copy_personal_data(source: &AppContext, target: &AppContext, ui: &Ui) -> Result<()> {
     let mut report = ImportReport::default();
     let mut damaged = Vec::new();
+    // The default cursor points to the first page.
     let mut next_cursor = Some(Default::default());
     while let Some(cursor) = next_cursor {
         let page = fetch_page(source, ExportDump { cursor, is_personal: true }).await?;
@@ -324,7 +329,7 @@ impl DumpReader {
         let Some(header) = header else {
             let hint =
                 "make one with `cyborgy export`; for a file of notes, use `cyborgy memory import`";
-            return Err(self.error_at_line("this is no dump of Cyborgy's, in UTF-8").hint(hint));
+            return Err(self.error_at_line("this is not a Cyborgy dump in UTF-8").hint(hint));
         };
         if header.cyborgy_dump > FORMAT_VERSION {
             let message = format!(
@@ -341,7 +346,7 @@ impl DumpReader {
     /// Returns `None` if the line is a footer that matches `record_count` and ends the dump.
     /// Otherwise returns an error that says what is wrong with the dump. Fails only if the input
     /// after the line cannot be read.
-    fn find_footer_error(
+    fn diagnose_non_record_line(
         &mut self,
         line: &[u8],
         parse_error: &serde_json::Error,

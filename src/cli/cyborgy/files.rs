@@ -13,7 +13,7 @@ use crate::ops::files::{FileContent, GetFile, ListFiles};
 use crate::ops::sessions::GetSession;
 use crate::sys::fs;
 
-/// The permissions of a downloaded file that does not exist yet, before the umask is applied.
+/// The permissions of a file that a download creates, before the umask is applied.
 const NEW_FILE_MODE: u32 = 0o666;
 
 #[derive(Debug, Subcommand)]
@@ -99,7 +99,7 @@ async fn download(id: String, output: Option<PathBuf>, app: &AppContext, ui: &Ui
 fn default_output_path(name: &str, app: &AppContext) -> Result<PathBuf> {
     let path = app.env.cwd()?.join(name);
     let problem = if name.starts_with('.') || name.contains('/') {
-        "would be hidden, or elsewhere"
+        "would be hidden, or outside the current folder"
     } else if path.symlink_metadata().is_ok() {
         "exists"
     } else {

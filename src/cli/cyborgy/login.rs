@@ -78,8 +78,8 @@ impl LoginTarget {
         })
     }
 
-    /// Adds advice to an error that says that the server is unavailable. Returns any other error
-    /// unchanged.
+    /// Adds advice to an `Unavailable` error, or replaces that error if no server was ever
+    /// configured. Returns any other error unchanged.
     fn explain_unavailable(&self, error: Error) -> Error {
         if error.kind != ErrorKind::Unavailable {
             return error;
@@ -151,8 +151,8 @@ async fn try_revoke_token(token: String, address: &ServerAddress, app: &AppConte
     let _ = app.with_backend(Backend::Remote(remote)).call(LogOut).await;
 }
 
-/// Copies the user's data from the embedded store to the server, if there is any and the user
-/// agrees. Asks on the terminal unless `is_confirmed` is set.
+/// Copies the user's data from the embedded store to the server, if there is such data and the
+/// user agrees. Asks on the terminal unless `is_confirmed` is set.
 async fn offer_to_copy_embedded_store(
     is_confirmed: bool,
     server: &AppContext,

@@ -46,7 +46,7 @@ pub async fn run(command: Command, app: &AppContext, ui: &Ui) -> Result<()> {
 
 /// Adds the MCP server to the agent's config.
 fn install(args: &TargetArgs, app: &AppContext, ui: &Ui) -> Result<()> {
-    let registration = prepare_registration(args, app, ui)?;
+    let registration = sync_home_and_find_registration(args, app, ui)?;
     // A project's config may be committed, so it must not hold a path on this machine.
     let changed = if args.project_local {
         registration.install(ProjectInstaller::PORTABLE_COMMAND)?
@@ -67,7 +67,7 @@ fn install(args: &TargetArgs, app: &AppContext, ui: &Ui) -> Result<()> {
 /// Removes the MCP server from the agent's config.
 fn uninstall(args: &TargetArgs, app: &AppContext, ui: &Ui) -> Result<()> {
     let agent = args.target;
-    let registration = prepare_registration(args, app, ui)?;
+    let registration = sync_home_and_find_registration(args, app, ui)?;
     let changed = registration.uninstall()?;
 
     let path = registration.config_path.display();
@@ -87,7 +87,7 @@ fn uninstall(args: &TargetArgs, app: &AppContext, ui: &Ui) -> Result<()> {
 
 /// Brings the agent's own files up to date, and returns the registration in either the project's
 /// config or the user's config.
-fn prepare_registration<'a>(
+fn sync_home_and_find_registration<'a>(
     args: &TargetArgs,
     app: &'a AppContext,
     ui: &Ui,

@@ -176,6 +176,7 @@ pub fn command() -> Command {
 /// Removes and returns the arguments that follow an agent's name. They belong to the agent, so clap
 /// must not get the chance to drop any of them or to act on one such as `--help`.
 pub fn split_off_agent_args(args: &mut Vec<OsString>) -> Vec<OsString> {
+    // The argument at index 0 is the program's name.
     let mut index = 1;
     while let Some(arg) = args.get(index).map(|arg| arg.to_string_lossy()) {
         if agent::find_by_name(&arg).is_some() {
@@ -191,7 +192,7 @@ pub fn split_off_agent_args(args: &mut Vec<OsString>) -> Vec<OsString> {
     Vec::new()
 }
 
-/// Runs the chosen subcommand. If that is the name of an agent, starts the agent with `agent_args`.
+/// Runs the chosen subcommand. A subcommand named after an agent starts it with `agent_args`.
 pub async fn run(
     matches: &ArgMatches,
     agent_args: Vec<OsString>,

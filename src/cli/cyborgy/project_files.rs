@@ -10,7 +10,7 @@ use crate::model::name::Name;
 use crate::model::skill::EnabledBy;
 use crate::ops::workspace::GetWorkspace;
 
-/// Makes the project's files match the workspace, and prints and returns what happened to each.
+/// Makes the project's files match the workspace, and prints and returns each file's change.
 ///
 /// Registers the MCP server, writes the workspace's skills, and removes the unedited skills that
 /// this device wrote earlier and the workspace no longer has.

@@ -205,7 +205,9 @@ async fn install(
     if !conflicts.is_empty() {
         let paths = super::comma_separated(conflicts.iter().map(|path| path.display()));
         let message = format!("something else is in the way, so nothing was installed: {paths}");
-        return Err(Error::conflict(message).hint("uninstall that, or choose another `--prefix`"));
+        return Err(
+            Error::conflict(message).hint("remove those files, or choose another `--prefix`")
+        );
     }
     let signed_tree = ReleaseTree::from_signed_binary(binary);
     let version = check_binary_to_install(signed_tree.as_ref(), app, ui)?;
@@ -228,7 +230,7 @@ async fn install(
 }
 
 /// Checks the running binary before it is installed, and returns its version. `signed_tree` is the
-/// release that it came in, if that has a signed digest.
+/// release folder that holds the binary, or `None` if there is no signed digest.
 ///
 /// The user has already chosen to trust this binary by running it. A missing or untrusted signature
 /// is therefore at most a warning, but a binary that differs from its signed digest is an error.
@@ -280,7 +282,8 @@ fn uninstall(installation: &Installation, app: &AppContext, ui: &Ui) -> Result<(
     let was_installed = installation.remove()?;
     if !was_installed {
         let message = format!("`cyborgy self install` has put nothing under {prefix}");
-        let hint = "name its `--prefix`, or remove this program the way that you installed it";
+        let hint = "pass the installation's `--prefix`, or remove this program the way that you \
+                    installed it";
         return Err(Error::not_found(message).hint(hint));
     }
     ui.status(format!(
@@ -308,8 +311,8 @@ async fn update(args: UpdateArgs, app: &AppContext, ui: &Ui) -> Result<()> {
     let source = ReleaseSource::resolve(args.from.as_deref(), &config, app.env.cwd()?)?;
     let artifact = ReleaseArtifact::find(&source, &trusted_keys, args.sha256).await?;
 
-    // Staging locks the installation. The installed version is read only after that, because
-    // another update may be about to change it.
+    // Staging locks the installation. The installed version is read only under that lock,
+    // because another update may be about to change the version.
     let staged = match writable {
         Some(installation) if !args.check => Some(installation.stage_release()?),
         _ => None,

@@ -97,6 +97,7 @@ pub async fn run(args: ServeArgs, app: &AppContext, ui: &Ui) -> Result<()> {
 fn parse_socket_address(text: &str) -> Result<SocketAddr, &'static str> {
     let expected = "write an address and a port, as in 127.0.0.1:7420";
     let addresses = text.to_socket_addrs().map_err(|_| expected)?;
+    // `false` sorts before `true`, so the minimum is the first IPv4 address if there is one.
     addresses.min_by_key(SocketAddr::is_ipv6).ok_or(expected)
 }
 

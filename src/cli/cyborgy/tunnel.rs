@@ -72,7 +72,7 @@ async fn open(
         let _ = shutdown_sender.send(());
     })?;
     // A tunnel that is opened from inside a session belongs to that session. This process does not
-    // hold the session's lease, so it has no lease key to send.
+    // hold the session's lease (the claim on its running turn), so it has no lease key to send.
     let session_id = app.env.var_string(env::SESSION).map(SessionId::try_from).transpose()?;
     let session = session_id.map(|session_id| (session_id, None));
     let mut handle = TunnelHandle::open(app, port, lifetime, is_public, session).await?;

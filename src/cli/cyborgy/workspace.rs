@@ -62,8 +62,8 @@ pub async fn run(command: Command, app: &AppContext, ui: &Ui) -> Result<()> {
             ui.show(format, &summaries, |summaries| print_table(summaries, &current_id, ui))
         }
         Command::Merge { old, publish, format } => merge(&old, publish, format, app, ui).await,
-        Command::Share => set_shared(true, app, ui).await,
-        Command::Unshare => set_shared(false, app, ui).await,
+        Command::Share => set_sharing(ShareWorkspace { is_shared: true }, app, ui).await,
+        Command::Unshare => set_sharing(ShareWorkspace { is_shared: false }, app, ui).await,
         Command::Sync { target: Some(agent), project_local: true, format } => {
             let report = project_files::sync(app, agent, ui).await?;
             ui.json_if_requested(format, &report)
@@ -114,9 +114,10 @@ async fn merge(
 }
 
 /// Shares the user's notes in the current workspace with the other users, or makes them private.
-async fn set_shared(is_shared: bool, app: &AppContext, ui: &Ui) -> Result<()> {
+async fn set_sharing(request: ShareWorkspace, app: &AppContext, ui: &Ui) -> Result<()> {
+    let is_shared = request.is_shared;
     let id = app.client()?.caller.workspace.id;
-    let note_count = app.call(ShareWorkspace { is_shared }).await?;
+    let note_count = app.call(request).await?;
     let notes = text::plural(note_count, "note");
     let readers = if !is_shared {
         "you alone".to_owned()
@@ -135,7 +136,8 @@ async fn set_shared(is_shared: bool, app: &AppContext, ui: &Ui) -> Result<()> {
     Ok(())
 }
 
-/// Builds the overlay that gives agents this workspace's skills, and prints its path.
+/// Builds the overlay (a generated folder outside the repository) that gives agents this
+/// workspace's skills, and prints its path.
 async fn build_overlay(format: OutputFormat, app: &AppContext, ui: &Ui) -> Result<()> {
     let (plugin_dir, catalog) = launch::sync_skills(app).await?;
     let listed_count = catalog.listed.len();

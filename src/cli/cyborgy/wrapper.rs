@@ -1,4 +1,6 @@
 //! Implements `cyborgy AGENT`, which starts an agent with the workspace's memory, skills and role.
+//!
+//! This command is called the wrapper, because it stands in for the agent's own command.
 
 use crate::agent::{Agent, AgentArgs, Invocation};
 use crate::cli::{Exit, Ui};
@@ -29,14 +31,16 @@ pub async fn run(
     let invocation = if agent.starts_conversation(&args) {
         prepare_conversation(agent, args, cybo, app, ui).await?
     } else {
-        Invocation::new([], args)
+        let added_args = [];
+        Invocation::new(added_args, args)
     };
     let command = launch::build_command(&app.env, &program, invocation)?;
     Ok(Exit::Exec(Box::new(command)))
 }
 
 /// Builds an invocation that gives the agent its role, its skills and the MCP server, and the
-/// persona of `cybo` if one is named.
+/// saved persona `cybo` if one is given. Also registers the server in the user's config, for an
+/// agent that can get it in no other way.
 async fn prepare_conversation(
     agent: &Agent,
     args: AgentArgs,

@@ -90,8 +90,8 @@ fn parse_notes(path: &Path, source: &str) -> Result<Vec<NewNote>> {
         "md" | "markdown" | "mdc" | "mdx" => note_file::from_markdown(source),
         "" | "txt" if looks_like_json(source) => note_file::from_json_lines(source),
         "" | "txt" => note_file::from_markdown(source),
-        _ => Err(Error::invalid("it is neither Markdown nor JSON Lines")
-            .hint("if it is, end its name in `.md` or `.jsonl`")),
+        _ => Err(Error::invalid("the file is neither Markdown nor JSON Lines")
+            .hint("if the file is in one of those formats, end its name in `.md` or `.jsonl`")),
     }
 }
 

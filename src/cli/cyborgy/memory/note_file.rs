@@ -33,7 +33,7 @@ impl From<Line> for NewNote {
 /// Parses a file that has one JSON object on each line. Blank lines are skipped.
 pub fn from_json_lines(source: &str) -> Result<Vec<NewNote>> {
     if source.trim_start().starts_with('[') {
-        return Err(Error::invalid("it holds a JSON array, and not one object on each line")
+        return Err(Error::invalid("the file holds a JSON array, and not one object on each line")
             .hint("convert it, as with `jq -c '.[]'`"));
     }
     let mut notes = Vec::new();
@@ -104,7 +104,7 @@ struct DraftCollector {
     follows_text: bool,
     /// The estimated total size of the notes from [`Self::add_note`]. It has its own limit, because
     /// repeating the headings can make the notes far larger than the file.
-    expanded_bytes: usize,
+    estimated_note_bytes: usize,
 }
 
 impl DraftCollector {
@@ -188,8 +188,8 @@ impl DraftCollector {
             return Ok(());
         }
         let prefix = context_prefix(&self.headings, self.list_introduction.as_deref());
-        self.expanded_bytes += prefix.len() + content.len() + NOTE_OVERHEAD_BYTES;
-        limits::IMPORT_EXPANDED_BYTES.check(self.expanded_bytes)?;
+        self.estimated_note_bytes += prefix.len() + content.len() + NOTE_OVERHEAD_BYTES;
+        limits::IMPORT_EXPANDED_BYTES.check(self.estimated_note_bytes)?;
         self.drafts.push(Draft { offset, text: prefix + content });
         Ok(())
     }
@@ -214,6 +214,7 @@ fn top_level_blocks(source: &str) -> Vec<(BlockKind, Range<usize>)> {
     for (event, range) in Parser::new_ext(source, options).into_offset_iter() {
         match event {
             Event::Start(tag) => {
+                // The order of the arms matters: `(0, _)` takes every other top-level block.
                 let kind = match (depth, tag) {
                     (0, Tag::Heading { level, .. }) => Some(BlockKind::Heading(level)),
                     (0, Tag::CodeBlock(_) | Tag::Table(_)) => Some(BlockKind::CodeOrTable),
@@ -247,7 +248,8 @@ fn is_html_comment(html: &str) -> bool {
 }
 
 /// Returns the part of a list's introduction that each item repeats. That is the whole of a short
-/// paragraph. For a long one, it is the last sentence, or as many of its last words as fit.
+/// paragraph. For a long one, it is the last sentence, cut to its last [`MAX_CONTEXT_CHARS`]
+/// characters or so at a word boundary.
 fn shorten_introduction(paragraph: &str) -> &str {
     let Some((tail_start, _)) = paragraph.char_indices().nth_back(MAX_CONTEXT_CHARS) else {
         return paragraph;
@@ -260,7 +262,7 @@ fn shorten_introduction(paragraph: &str) -> &str {
     tail.split_once(' ').map_or(tail, |(_, whole_words)| whole_words)
 }
 
-/// Returns whether a heading is worth keeping. A title such as `CLAUDE.md` only names the file.
+/// Returns whether a heading's title is neither empty nor just a file name, such as `CLAUDE.md`.
 fn is_meaningful_title(title: &str) -> bool {
     let is_file_name = !title.contains(' ') && title.to_lowercase().ends_with(".md");
     !title.is_empty() && !is_file_name

@@ -1,6 +1,7 @@
 //! Streams a session's events to the terminal.
 //!
-//! Events are read from a cursor, so a lost connection neither skips nor repeats any of them.
+//! Events are read from a cursor, so a lost connection neither skips nor repeats any of them. The
+//! retries here repeat store calls, and never a turn.
 
 use std::collections::BTreeSet;
 
@@ -18,8 +19,8 @@ use crate::model::ids::SessionId;
 use crate::model::session::{PendingApproval, Session, SessionKind, SessionStatus, StoredEvent};
 use crate::ops::sessions::{DecideApproval, ReadEvents, SessionPage};
 
-/// The exit status when stdout has lost its reader, which is the same as after SIGPIPE. It is not a
-/// success, because the outcome of the turn is still unknown.
+/// The exit status when stdout has lost its reader, which is 128 + SIGPIPE as in a shell. It is
+/// not a success, because the outcome of the turn is still unknown.
 const EXIT_BROKEN_PIPE: Exit = Exit::Code(141);
 
 /// The point at which [`follow`] stops.
@@ -102,7 +103,7 @@ pub async fn follow(
             && !session.approvals.iter().any(|request| request.id == *request_id)
         {
             prompted_request = None;
-            ui.status("\nThat request no longer waits.");
+            ui.status("\nThat request is no longer pending.");
         }
 
         let shows_all_turns = until == FollowUntil::Idle;
@@ -183,7 +184,7 @@ fn prompt_for_approval(
 /// Waits for turn number `turn` to end, and prints only that turn's notices in the meantime. The
 /// turn must not have ended yet when `session` was read.
 ///
-/// Returns the outcomes of all the turns that have ended since then. The last is that of `turn`.
+/// Returns the outcomes of all the turns that have ended since then, with `turn`'s outcome last.
 pub async fn wait_for_turn_end(
     session: &Session,
     turn: u32,
@@ -245,21 +246,21 @@ fn exit_for_outcome(outcome: &TurnOutcome, session: &Session) -> Result<Exit> {
         }
         TurnOutcome::Interrupted if session.kind == SessionKind::Pipeline => {
             let hint = format!(
-                "if it is not running, run `cybervisor resume` in {}",
+                "if the pipeline is not running, run `cybervisor resume` in {}",
                 session.settings.folder
             );
             Error::failed(format!("the run {outcome}")).hint(hint)
         }
         TurnOutcome::Interrupted => {
             let hint = format!(
-                "its worker stopped or lost the store, and it is not run again unasked; go on \
-                 with `cyborgy sessions send {id} PROMPT`"
+                "the worker stopped or lost the store, and the turn is not rerun automatically; \
+                 continue with `cyborgy sessions send {id} PROMPT`"
             );
             Error::failed(format!("the turn {outcome}")).hint(hint)
         }
         TurnOutcome::UsageLimited { .. } => {
             let hint =
-                format!("go on with another: `cyborgy sessions send {id} --agent AGENT PROMPT`");
+                format!("use another agent: `cyborgy sessions send {id} --agent AGENT PROMPT`");
             Error::failed(format!("{agent} {outcome}")).hint(hint)
         }
         TurnOutcome::NotSignedIn { .. } => {
@@ -287,7 +288,7 @@ impl<'a> EventReader<'a> {
         self.session = Some(page.session.clone());
         let event_count = page.session.event_count;
         let last_read = page.entries.last().map_or(self.request.after, |entry| entry.number);
-        // The user may have asked to start after an event that does not exist yet.
+        // The cursor is clamped, because `--after` may be past the session's last event.
         self.request.after = last_read.min(event_count);
         if page.entries.is_empty() && self.request.after < event_count {
             let after = self.request.after;

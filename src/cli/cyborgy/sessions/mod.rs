@@ -23,10 +23,10 @@ use crate::ops::sessions::{
     ReleaseHeldTurns, RemoveSession, RemoveWorktree, StopSession,
 };
 
-/// The time for which a request that is safe to repeat is retried, in case the server is
-/// restarting.
+/// How long a store call that is safe to repeat is retried, in case the server is restarting.
 const RETRY_TIMEOUT: Duration = Duration::from_secs(5);
-/// How long a worker is given to end an idle agent. The agent itself gets less than two seconds.
+/// How long a worker is given to end a warm agent, which is an agent process that is kept running
+/// between turns. The worker gives the agent less than two seconds to exit.
 const END_AGENT_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Debug, Subcommand)]
@@ -93,14 +93,21 @@ pub struct DecisionArgs {
     request: Option<String>,
 }
 
+/// The user's response to an approval request.
+#[derive(PartialEq)]
+enum Decision {
+    Allow,
+    Deny,
+}
+
 /// Runs a subcommand of `cyborgy sessions`.
 pub async fn run(command: Command, app: &AppContext, ui: &Ui) -> Result<Exit> {
     let client = &app.client()?;
     match command {
         Command::Start(args) => return start::start(args, app, ui).await,
         Command::Send(args) => return start::send(args, app, ui).await,
-        Command::Approve(args) => decide_approval(args, true, client, ui).await?,
-        Command::Deny(args) => decide_approval(args, false, client, ui).await?,
+        Command::Approve(args) => decide_approval(args, Decision::Allow, client, ui).await?,
+        Command::Deny(args) => decide_approval(args, Decision::Deny, client, ui).await?,
         Command::List { limit, format } => {
             let list = client.call(ListSessions { limit, kind: None }).await?;
             ui.show(format, &list.sessions, |sessions| show::print_table(sessions, ui))?;
@@ -156,18 +163,23 @@ impl SessionIdArgs {
 /// Allows or refuses the approval request that `args` names, or else the only pending one.
 async fn decide_approval(
     args: DecisionArgs,
-    is_allowed: bool,
+    decision: Decision,
     client: &BackendClient<'_>,
     ui: &Ui,
 ) -> Result<()> {
     let Session { id: session_id, approvals, .. } = args.session.fetch_session(client).await?;
-    let hint = format!("run `cyborgy sessions show {session_id}` to see what waits");
+    let hint = format!("run `cyborgy sessions show {session_id}` to see the pending requests");
     let request_id = match (args.request, approvals.as_slice()) {
         (Some(request_id), _) => request_id,
         (None, [only_request]) => only_request.id.clone(),
-        (None, []) => return Err(Error::not_found("no request waits in this session").hint(hint)),
-        (None, _) => return Err(Error::usage("several requests wait, so name one").hint(hint)),
+        (None, []) => {
+            return Err(Error::not_found("this session has no pending request").hint(hint));
+        }
+        (None, _) => {
+            return Err(Error::usage("several requests are pending, so name one").hint(hint));
+        }
     };
+    let is_allowed = decision == Decision::Allow;
     let decide = DecideApproval { session: session_id, request: request_id.clone(), is_allowed };
     client.call_with_retry(decide, RETRY_TIMEOUT).await?;
 
@@ -182,7 +194,8 @@ async fn decide_approval(
     Ok(())
 }
 
-/// Cancels a session's turns. Returns once the agent has exited or the worker's lease has expired.
+/// Cancels a session's turns. Returns once the agent has exited, or once the lease (the worker's
+/// time-limited claim on the running turn) has expired.
 async fn stop(session: &Session, client: &BackendClient<'_>, ui: &Ui) -> Result<()> {
     let stopping = client.call(StopSession { session: session.id.clone() }).await?;
     if !stopping.status.is_busy() {
@@ -216,7 +229,7 @@ async fn remove(session: Session, force: bool, client: &BackendClient<'_>, ui: &
     Ok(())
 }
 
-/// Has the session's worker remove its worktree, and waits for that.
+/// Asks the worker to remove the session's worktree, and waits for the result.
 async fn remove_worktree(
     session: &Session,
     force: bool,
@@ -252,8 +265,8 @@ async fn remove_worktree(
     }
 }
 
-/// Waits until the session's worker has done as a stop or a removal asks, and warns if it does not
-/// answer. Returns whether it had a warm agent to end.
+/// Waits for the worker to end the session's warm agent, which stopping or removing the session has
+/// already requested. Returns whether an agent was ended, and warns if the worker does not respond.
 async fn wait_for_warm_agent_to_end(
     session: &Session,
     client: &BackendClient<'_>,
@@ -262,7 +275,8 @@ async fn wait_for_warm_agent_to_end(
     let waiting = wait_for_maintenance(session, MaintenanceKind::EndAgent, client);
     let Ok(state) = tokio::time::timeout(END_AGENT_TIMEOUT, waiting).await else {
         ui.warn(format!(
-            "the worker `{}` did not answer. If it has kept the agent running, it ends it when it is back",
+            "the worker `{}` did not answer. If the agent is still running, the worker ends it \
+             on reconnecting",
             show::worker_label(session)
         ));
         return Ok(false);
@@ -275,7 +289,8 @@ async fn wait_for_warm_agent_to_end(
     }
 }
 
-/// Waits for as long as the session's task of this kind is pending, and returns its last state.
+/// Waits while the worker has a maintenance task of this kind pending for the session, and returns
+/// the task's last state.
 async fn wait_for_maintenance(
     session: &Session,
     kind: MaintenanceKind,

@@ -112,7 +112,8 @@ fn format_context_usage(conversation: &NativeConversation, limit: Option<u64>) -
     }
 }
 
-/// Returns a hint that says how to run or cancel a session's held prompts.
+/// Returns a hint that says how to run ("release") or cancel a session's held prompts. Queued
+/// prompts are held when the turn before them does not complete.
 pub fn release_hint(session_id: &SessionId) -> String {
     format!(
         "run what is held with `cyborgy sessions release {session_id}`, or drop it with \

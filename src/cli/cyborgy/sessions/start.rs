@@ -1,4 +1,6 @@
 //! Implements the commands that send a prompt: `sessions start`, `sessions send` and `cybo spawn`.
+//!
+//! A cybo is a saved persona. An engine is what runs a session: an agent CLI or the mock.
 
 use clap::Args;
 use serde_json::json;
@@ -105,7 +107,8 @@ pub async fn start(args: StartArgs, app: &AppContext, ui: &Ui) -> Result<Exit> {
     let StartArgs { words, agent, setup } = args;
     let overrides = setup.turn.to_overrides(agent, app)?;
     let prompt = read_prompt(&words, ui)?;
-    setup.start_session(overrides, None, Some(prompt), app, ui).await
+    let cybo = None;
+    setup.start_session(overrides, cybo, Some(prompt), app, ui).await
 }
 
 /// Runs `cyborgy cybo spawn`, which creates a session in which the agent acts as a stored cybo.
@@ -133,13 +136,13 @@ pub async fn spawn(args: SpawnArgs, app: &AppContext, ui: &Ui) -> Result<Exit> {
 /// Runs `cyborgy sessions send`, which queues another turn in an existing session.
 pub async fn send(args: SendArgs, app: &AppContext, ui: &Ui) -> Result<Exit> {
     let prompt = read_prompt(&args.words, ui)?;
-    let masked_prompt = redact_secrets(&prompt, app);
+    let masked_prompt = masked_copy_if_secret(&prompt, app);
     let client = &app.client()?;
     let session = args.session.fetch_session(client).await?;
     let id = &session.id;
 
     // The engine is needed only to interpret `--model`. The session keeps its agent unless
-    // `--agent` was given.
+    // `--agent` was given. The mock stands in for an agent that this release does not know.
     let session_engine = session.settings.agent.parse().unwrap_or(Engine::Mock);
     let engine = args.agent.unwrap_or(session_engine);
     let mut overrides = args.turn.to_overrides(engine, app)?;
@@ -186,7 +189,7 @@ impl NewSessionArgs {
         let client = &app.client()?;
         let request = StartSession {
             id: sys::new_id()?.parse()?,
-            masked_prompt: prompt.as_deref().and_then(|prompt| redact_secrets(prompt, app)),
+            masked_prompt: prompt.as_deref().and_then(|prompt| masked_copy_if_secret(prompt, app)),
             prompt,
             overrides,
             role: self.role.or(client.caller.role.clone()),
@@ -208,7 +211,10 @@ impl NewSessionArgs {
             settings.agent, settings.folder
         ));
         if self.turn.wait {
-            return follow::follow(id, 0, FollowUntil::Turn(1), self.turn.format, client, ui).await;
+            // Events and turns are numbered from 1.
+            let after_event = 0;
+            let first_turn = FollowUntil::Turn(1);
+            return follow::follow(id, after_event, first_turn, self.turn.format, client, ui).await;
         }
         if session.turn_count == 0 {
             ui.status(format!("Give it a task with `cyborgy sessions send {id} PROMPT`."));
@@ -241,7 +247,7 @@ impl TurnArgs {
 
 /// Returns a copy of the prompt with its secrets masked, which is recorded in place of the
 /// original. Returns `None` if the prompt holds no secret.
-fn redact_secrets(prompt: &str, app: &AppContext) -> Option<String> {
+fn masked_copy_if_secret(prompt: &str, app: &AppContext) -> Option<String> {
     let redacted = app.env.secrets().masked(prompt);
     if redacted == prompt { None } else { Some(redacted) }
 }

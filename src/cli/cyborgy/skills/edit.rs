@@ -93,7 +93,7 @@ pub async fn push(args: PushArgs, app: &AppContext, ui: &Ui) -> Result<()> {
 /// Returns the subfolder of `dir` that is named after the skill, or else `dir` itself.
 ///
 /// A skill may contain a folder with its own name, such as a package. So if `dir` has the marker
-/// file of a pulled skill, it is chosen even when there is such a subfolder.
+/// file of a pulled skill, `dir` is chosen even when there is such a subfolder.
 fn find_skill_folder(dir: PathBuf, name: &Name) -> PathBuf {
     let subfolder = dir.join(name.as_str());
     if subfolder.is_dir() && !dir.join(MARKER_FILE).exists() { subfolder } else { dir }

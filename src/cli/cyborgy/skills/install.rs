@@ -116,7 +116,8 @@ pub async fn update(args: UpdateArgs, app: &AppContext, ui: &Ui) -> Result<()> {
                 }
             }
             Err(error) => {
-                // The advice on a Git failure still applies, but "check the path" does not.
+                // A missing folder's hint, "check the path", is replaced, because the user typed
+                // no path. Other hints, such as those for a Git failure, are kept.
                 let error = match error.kind {
                     ErrorKind::NotFound => error.replace_hint(MISSING_SOURCE_HINT),
                     _ => error.hint(MISSING_SOURCE_HINT),
@@ -241,7 +242,7 @@ impl<'a> SaveBatch<'a> {
                 .hint("name a skill's folder, or a folder with skills below it"));
         }
         if name.is_some() && skill_count > 1 {
-            // If the source is itself a skill, the name is for that one and not for those below it.
+            // If the source is itself a skill, it is listed first, and it alone gets the name.
             let source_is_skill = found.skills[0] == source.path;
             if !source_is_skill {
                 let message = format!("`--name` names one skill, and {source} has {skill_count}");

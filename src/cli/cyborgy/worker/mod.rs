@@ -1,4 +1,8 @@
 //! Implements `cyborgy worker`, which starts, stops and inspects this machine's worker.
+//!
+//! The manager is the process that starts and supervises the worker. A worker is fenced when
+//! another worker registers in its place, and stays stopped until `restart` clears the fence. A
+//! worker binary that has failed is quarantined, which delays the next attempt to run it.
 
 mod status;
 
@@ -79,6 +83,13 @@ pub struct WorkerIdentityArgs {
     embedded: bool,
 }
 
+/// The subcommand that [`start`] runs for.
+#[derive(PartialEq)]
+enum StartMode {
+    Start,
+    Restart,
+}
+
 /// Runs a subcommand of `cyborgy worker`.
 pub async fn run(command: Command, app: &AppContext, ui: &Ui) -> Result<Exit> {
     if let Backend::Runner(_) = *app.backend {
@@ -93,17 +104,18 @@ pub async fn run(command: Command, app: &AppContext, ui: &Ui) -> Result<Exit> {
         }
     }
     match command {
-        Command::Start(args) => return start(args, false, launcher, app, ui).await,
-        Command::Restart(args) => return start(args, true, launcher, app, ui).await,
+        Command::Start(args) => return start(args, StartMode::Start, launcher, app, ui).await,
+        Command::Restart(args) => return start(args, StartMode::Restart, launcher, app, ui).await,
         Command::Stop => stop(launcher, ui)?,
         Command::Status(format) => return status::show(format, launcher, app, ui).await,
         Command::Logs { follow } => status::print_log(follow, launcher, ui).await?,
         Command::List(format) => status::list(format, app, ui).await?,
         Command::Manage(identity) => {
-            // A new session keeps the terminal's Ctrl-C and hang-up from reaching the manager.
+            // A new Unix session keeps the terminal's Ctrl-C and hang-up from reaching the manager.
             process::detach_from_terminal();
             let settings = identity.read_settings(app)?;
-            let manager_lock = launcher.acquire(&settings, false)?;
+            let is_foreground = false;
+            let manager_lock = launcher.acquire(&settings, is_foreground)?;
             return run_manager(manager_lock, &settings, launcher, app, ui).await;
         }
         Command::Check(identity) => {
@@ -158,12 +170,13 @@ fn stop(launcher: &Launcher<'_>, ui: &Ui) -> Result<()> {
 /// the running manager and clears the fence and the quarantines.
 async fn start(
     args: StartArgs,
-    is_restart: bool,
+    mode: StartMode,
     launcher: &Launcher<'_>,
     app: &AppContext,
     ui: &Ui,
 ) -> Result<Exit> {
     let StartArgs { mut identity, foreground, format } = args;
+    let is_restart = mode == StartMode::Restart;
     let launcher_lock = launcher.lock()?;
     let running = launcher.running_manager()?;
     if is_restart {
@@ -211,7 +224,7 @@ async fn start(
         launcher.clear_fence_and_quarantine()?;
     }
     if foreground {
-        let manager_lock = launcher.acquire(&settings, true)?;
+        let manager_lock = launcher.acquire(&settings, foreground)?;
         // Other commands, such as `worker stop`, need this lock while the manager runs.
         drop(launcher_lock);
         return run_manager(manager_lock, &settings, launcher, app, ui).await;
@@ -241,8 +254,7 @@ async fn run_manager(
     }
 }
 
-/// Prints that the worker is fenced, which means that another worker has registered in its place.
-/// Returns the exit status that is reserved for this case.
+/// Prints that the worker is fenced, and returns the exit status that is reserved for this case.
 fn report_fenced(fence: &FenceRecord, ui: &Ui) -> Exit {
     ui.error(&fence.to_error());
     Exit::Code(FENCED_EXIT_CODE)

@@ -1,7 +1,8 @@
 //! Implements the commands that inspect workers: `cyborgy worker status`, `list` and `logs`.
 //!
 //! A runtime is the binary that the manager runs as the worker. It is either the manager's own
-//! binary or a release that the server advertises.
+//! binary or a release that the server advertises. The wanted runtime is the one that the manager
+//! should be running. It becomes the active runtime once its worker has registered.
 
 use std::fs::File;
 use std::io::{BufRead, BufReader};
@@ -54,7 +55,7 @@ pub struct ManagerStatus {
     /// The path of the log file, or `None` if the manager runs in the foreground.
     log: Option<String>,
     started_at: Timestamp,
-    /// The generation of the worker's registration, or `None` if it has not registered yet.
+    /// The sequence number of the worker's registration, or `None` if it has not registered yet.
     generation: Option<u64>,
 }
 
@@ -110,8 +111,8 @@ impl WorkerStatusReport {
         } else {
             None
         };
-        // The other entries are not shown. The manager keeps them only so that a runtime that fails
-        // again has its earlier failures counted.
+        // Only the entries that hold back the wanted runtime are shown. The manager keeps the
+        // others just to count the earlier failures of a runtime that fails again.
         let quarantine = state
             .quarantine
             .iter()
@@ -217,7 +218,7 @@ impl ManagerStatus {
 }
 
 impl RuntimeStatus {
-    /// Describes `runtime`. If that is the manager's own binary, its version is `manager_version`.
+    /// Describes `runtime`. The manager's own binary is reported with `manager_version`.
     fn new(runtime: &Runtime, reason: &str, manager_version: &str) -> Self {
         let version = match runtime.version() {
             Some(version) => version.to_string(),
@@ -260,6 +261,7 @@ pub async fn show(
     drop(launcher_lock);
 
     let registered = if record.is_some() {
+        // The launcher's scope id is also the worker's id in the store.
         find_registered_worker(&launcher.scope, app, ui).await
     } else {
         None
