@@ -34,8 +34,8 @@ pub use self::cli::entry_points;
 use self::cli::{Exit, Ui};
 use self::sys::env::Env;
 
-/// Captures the environment once, and runs the entry point that argv names. That entry point either
-/// returns an exit code, or asks for this process to be replaced by an agent.
+/// Captures the environment once, and runs the entry point that argv selects. The entry point
+/// either returns an exit code, or asks for this process to be replaced by an agent.
 pub fn main() -> ExitCode {
     let env = Env::capture();
     let ui = Ui::new(&env);

@@ -15,6 +15,7 @@ impl OwnershipMarker {
     /// Returns the marker for `created_path`, whether or not it has been written.
     pub fn for_path(dirs: &Dirs, created_path: &Path) -> Self {
         let file_name = text::short_digest([created_path.as_os_str().as_encoded_bytes()]);
+        // The folder keeps the name under which existing installations have their markers.
         Self(dirs.data.join("receipts").join(file_name))
     }
 

@@ -1,4 +1,5 @@
-//! Builds the plugin, which is the overlay that holds a workspace's skills.
+//! Builds the plugin, which is the overlay that holds a workspace's skills. An overlay is a
+//! generated folder, outside the repository, that an agent is given at launch.
 
 use std::path::PathBuf;
 
@@ -44,7 +45,7 @@ pub async fn materialize_skill(
 
 /// Returns the folder of a plugin that holds `skills`, and builds it if it does not exist.
 ///
-/// The plugin is named after the skills' versions, so a launch that finds it in the cache does not
+/// The folder is named after the skills' versions, so a launch that finds it in the cache does not
 /// have to read any skill.
 pub(super) async fn build_plugin(
     client: &BackendClient<'_>,
@@ -68,7 +69,10 @@ pub(super) async fn build_plugin(
         "version": CYBORGY_VERSION,
         "description": "The skills of this workspace",
     });
-    draft.add("", &SkillFiles::default().with_file(PLUGIN_MANIFEST_FILE, manifest.to_string()))?;
+    let manifest_files =
+        SkillFiles::default().with_file(PLUGIN_MANIFEST_FILE, manifest.to_string());
+    let plugin_root = "";
+    draft.add(plugin_root, &manifest_files)?;
     for ActiveSkill { name, version, .. } in skills {
         let files = client.skill_files(name, version).await?;
         let files = files

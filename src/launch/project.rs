@@ -66,9 +66,11 @@ impl<'a> ProjectInstaller<'a> {
         let change = if checkout::read(&folder).is_ok_and(|existing| existing.files == files) {
             FileChangeKind::Unchanged
         } else {
-            match checkout::write(&folder, name, &files, false) {
+            let force = false;
+            match checkout::write(&folder, name, &files, force) {
                 Ok(()) => {
-                    OwnershipMarker::for_path(&self.app.dirs, &folder).write("")?;
+                    let no_detail = "";
+                    OwnershipMarker::for_path(&self.app.dirs, &folder).write(no_detail)?;
                     FileChangeKind::Written
                 }
                 Err(error) if error.kind == ErrorKind::Conflict => FileChangeKind::Kept,

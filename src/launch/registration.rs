@@ -93,6 +93,7 @@ impl<'a> McpRegistration<'a> {
         let Some((command, args)) = registered_words.split_first() else {
             return Ok(None);
         };
+        // Only the arguments are compared, so the expected entry needs no command.
         let expected_words = command_line(&self.build_entry(""));
         if expected_words.get(1..) != Some(args) {
             return Ok(None);
@@ -205,7 +206,7 @@ impl<'a> McpRegistration<'a> {
         servers.get(self.server_name())?.as_object()
     }
 
-    /// Returns the entry that has Cyborgy's server name, and fails if it starts an unrelated
+    /// Returns the entry that has Cyborgy's server name, and fails if the entry starts an unrelated
     /// program. An entry from another release or from the Python implementation is accepted.
     fn find_own_entry<'c>(&self, config: &'c ConfigEntry) -> Result<Option<&'c ConfigEntry>> {
         let Some(entry) = self.find_entry(config) else {

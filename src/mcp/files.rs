@@ -96,6 +96,9 @@ fn read_sendable_file(path: &Path, app: &AppContext) -> Result<Vec<u8>> {
 /// Fails unless `real_path`, to which `path` resolves, is inside the work tree or the temporary
 /// folder, and is not private.
 ///
+/// The private files are those in Cyborgy's own home folder, and those under a hidden entry of the
+/// user's home directory if the allowed folder contains that directory.
+///
 /// The tool runs without the user's approval, so it must not give access to every file that the
 /// user can read.
 fn check_location(path: &Path, real_path: &Path, app: &AppContext) -> Result<()> {

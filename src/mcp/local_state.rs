@@ -18,16 +18,16 @@ const SHUTDOWN_FLUSH_TIMEOUT: Duration = Duration::from_secs(1);
 /// The state that a local MCP server keeps for as long as it runs.
 #[derive(Default)]
 pub struct LocalServerState {
-    /// The session of an agent whose runner has none, or that has no runner. The server opens it
-    /// when a tool first needs it.
+    /// The session that this server opens itself, when a tool first needs one. It is not used if a
+    /// `session::Runner` started the agent and gave it a session.
     session: Mutex<Option<Recorder>>,
     /// The tunnels that the agent has opened.
     pub tunnels: Mutex<Vec<TunnelHandle>>,
 }
 
 impl LocalServerState {
-    /// Returns the lease of this server's session. Opens a session if there is none, or if the last
-    /// one has been removed.
+    /// Returns the lease (the right to write events) on this server's session. Opens a session if
+    /// there is none, or if the lease was lost, as happens when the session is removed.
     pub async fn lease(&self, app: &AppContext) -> Result<Lease> {
         let mut session = self.session.lock().await;
         let recorder = match session.take().filter(|recorder| !recorder.is_lease_lost()) {
@@ -39,7 +39,7 @@ impl LocalServerState {
         Ok(recorder.lease().clone())
     }
 
-    /// Closes the tunnels and ends the session's turn, so that the session does not appear to be
+    /// Closes the tunnels and ends the session's turn. Otherwise the session would appear to be
     /// running until its lease expires.
     pub async fn shutdown(&self) {
         for tunnel in self.tunnels.lock().await.drain(..) {

@@ -12,9 +12,10 @@ use crate::ops::memory as ops;
 
 /// The number of notes that `recall` returns if the agent gives no limit.
 const DEFAULT_RECALL_LIMIT: u32 = 10;
-/// The length to which `recall` truncates a note that does not fit in what is left of its output.
+/// The length to which `recall` truncates a note that exceeds the remaining output budget.
 const EXCERPT_CHARS: usize = 250;
-/// The largest possible size of an excerpt in UTF-8. A note up to this size is never truncated.
+/// The largest possible size of an excerpt, at 4 bytes for each UTF-8 character. A note up to this
+/// size is never truncated.
 const MAX_EXCERPT_BYTES: usize = EXCERPT_CHARS * 4;
 
 #[derive(Deserialize, JsonSchema)]

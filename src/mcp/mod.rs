@@ -63,7 +63,8 @@ const DEFAULT_INSTRUCTIONS: &str = "\
 /// needs it.
 pub async fn serve(app: AppContext, instructions: Option<String>) -> Result<()> {
     if app.env.var(env::STALE_CACHE).is_some() {
-        // The launch could not wait for the server, so refresh its cache in the background.
+        // The command that launched the agent could not wait for the Cyborgy server, so the cached
+        // skills are refreshed here, in the background.
         let app = app.clone();
         tokio::spawn(async move {
             let _ = launch::sync_skills(&app).await;

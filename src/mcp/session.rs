@@ -12,7 +12,8 @@ use crate::model::tool_names;
 use crate::ops::sessions::ReadEvents;
 use crate::sys::env;
 
-/// The size of a page of history. It is small enough to leave the model context for its own work.
+/// The size of a page of history. It is small, so that most of the model's context stays free for
+/// other work.
 const MAX_PAGE_BYTES: usize = 24_000;
 /// The size to which a prompt or a reply in the history is truncated.
 const MAX_MESSAGE_BYTES: usize = 3 * MAX_PAGE_BYTES;
@@ -43,7 +44,8 @@ impl Tool for SessionHistory {
             lease_key,
             known_revision: None,
         };
-        let page = context.client.call(request).await?.into_page(None)?;
+        let known_session = None;
+        let page = context.client.call(request).await?.into_page(known_session)?;
         let last_number = page.entries.last().map(|entry| entry.number);
         let next_cursor = last_number.filter(|number| *number < page.session.event_count);
 
@@ -69,8 +71,9 @@ fn is_shown_in_history(event: &Event) -> bool {
     )
 }
 
-/// Returns the id of the agent's session, and the key of its lease if this process holds the lease.
-/// For a local agent that has no session yet, this opens one.
+/// Returns the id of the agent's session, and the key of the session's lease (the right to write
+/// its events) if this process holds the lease. Opens a session for a local agent that has none
+/// yet.
 pub async fn current_id_and_lease_key(
     context: &ToolContext<'_>,
 ) -> Result<(SessionId, Option<LeaseKey>)> {
@@ -78,7 +81,8 @@ pub async fn current_id_and_lease_key(
         return Err(Error::not_found("an agent that connects over HTTP has no session")
             .hint("start the agent through `cyborgy`"));
     };
-    // The runner holds the lease on this session, and adds its key to each op.
+    // The `session::Runner` that started the agent holds the lease on this session. It adds the
+    // lease's key to each store operation that it forwards for the agent.
     if let Some(session) = app.env.var_string(env::SESSION) {
         return Ok((session.parse()?, None));
     }

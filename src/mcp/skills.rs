@@ -61,7 +61,7 @@ impl Tool for LoadSkill {
 
     async fn call(self, context: &ToolContext<'_>) -> Result<Value> {
         let client = &context.client;
-        // An agent's own skill list prefixes the plugin's name, as in `cyborgy-workspace:pdf`.
+        // An agent may put the plugin's name before the skill's, as in `cyborgy-workspace:pdf`.
         let wanted_name = self.name.rsplit(':').next().and_then(Name::slugify);
         let skills = client.call(GetWorkspace).await?.skills;
         let Some(skill) = skills.iter().find(|skill| Some(&skill.name) == wanted_name.as_ref())

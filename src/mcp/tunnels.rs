@@ -35,9 +35,10 @@ impl Tool for OpenTunnel {
             Some(minutes) => Duration::from_secs(60 * u64::from(minutes)),
             None => DEFAULT_LIFETIME,
         };
-        let session = session::current_id_and_lease_key(context).await?;
+        let session_and_key = session::current_id_and_lease_key(context).await?;
         let is_public = false;
-        let handle = TunnelHandle::open(app, self.port, lifetime, is_public, Some(session)).await?;
+        let handle =
+            TunnelHandle::open(app, self.port, lifetime, is_public, Some(session_and_key)).await?;
         let output = json!({
             "id": handle.tunnel.id,
             "url": handle.tunnel.url,

@@ -1,5 +1,8 @@
 //! Decides who may run which operations. [`Principal::authorize`] is the only place where that is
 //! decided.
+//!
+//! The library is the server's shared collection of skills, roles and cybos (saved personas). A
+//! token is scoped if it is limited to one workspace or one role.
 
 use serde::{Deserialize, Serialize};
 
@@ -8,11 +11,12 @@ use super::workspace::Caller;
 use super::{limits, text};
 use crate::error::{Error, ErrorKind, Result};
 
-/// The name of an embedded store's only user, and of a server's first user. The login name is not
-/// used for this, because it differs between containers that share a home directory.
+/// The name of an embedded store's only user, and of a server's first user. The system's login name
+/// is not used, because it differs between containers that share a home directory.
 pub const DEFAULT_OWNER: &str = "owner";
 
-/// The rights that an operation requires. Each level also requires all the levels before it.
+/// The rights that an operation requires. The variants are compared by their order, and each level
+/// also requires all the levels before it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum AccessLevel {
     /// The operation accepts any token, from any workspace.
@@ -41,7 +45,7 @@ pub struct Principal {
     pub grant: TokenGrant,
 }
 
-/// The part of its user's rights that a token has.
+/// The subset of a user's rights that one token grants.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct TokenGrant {
     /// Whether the token may be used at [`AccessLevel::Account`] and above.
@@ -74,8 +78,8 @@ impl TokenGrant {
         parts.join(", ")
     }
 
-    /// Returns whether the token may use the notes in the `user` scope. A session's token may do so
-    /// even if it is scoped, so that its agent has the same memory as under a wrapper command.
+    /// Returns whether the token may use the notes in the `user` scope. Those notes apply to every
+    /// workspace, so a scoped token may not.
     pub fn can_access_user_memory(&self) -> bool {
         !self.is_scoped()
     }
@@ -109,8 +113,9 @@ impl Principal {
         if let Some(role) = &self.grant.role {
             caller.role = Some(role.clone());
         }
-        // Naming a workspace as a former id moves its notes into the caller's workspace. That must
-        // not be possible with a token for one workspace, nor where the workspace is not checked.
+        // Naming a workspace as a former id moves its notes into the caller's workspace. Such a
+        // move must not be possible with a token for one workspace, nor in an operation that
+        // accepts any workspace.
         if self.grant.workspace.is_some() || access == AccessLevel::Authenticated {
             caller.workspace.auto_merge_ids.clear();
             caller.workspace.previous_ids.clear();
@@ -151,7 +156,7 @@ impl Principal {
             && *granted_workspace != caller.workspace.id
         {
             let message = format!(
-                "this token is for the workspace {granted_workspace}, and this is {}",
+                "this token is for the workspace {granted_workspace}, but the current one is {}",
                 caller.workspace.id
             );
             return Err(forbidden(message, "run this in that project, or set CYBORGY_WORKSPACE"));

@@ -1,10 +1,10 @@
-//! Defines a cybo, which is a reusable identity for an agent, and builds its prompt.
+//! Defines a cybo, which is a saved persona for an agent, and builds the cybo's prompt.
 
 use serde::{Deserialize, Serialize};
 
 use super::name::Name;
 
-/// A reusable identity for an agent, loaded from a folder or from the store.
+/// A saved persona for an agent, loaded from a folder or from the store.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Cybo {
     /// The short name by which commands refer to the cybo.
@@ -17,12 +17,12 @@ pub struct Cybo {
     pub avatar: Option<String>,
     #[serde(flatten)]
     pub model: ModelChoice,
-    /// The agent that runs the cybo. The default is PI.
+    /// The name of the agent CLI that runs the cybo. The default is PI.
     pub engine: Option<String>,
     /// The cybo's free-form instructions. After loading, this is their text, even if the manifest
     /// gives the path of a file.
     pub soul: Option<String>,
-    /// The user who put the cybo in the store, if it comes from there.
+    /// The user who saved the cybo, if the cybo was loaded from the store.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub author: Option<String>,
 }
@@ -39,7 +39,7 @@ impl Cybo {
         *self == Self { author: self.author.clone(), ..other.clone() }
     }
 
-    /// Returns the prompt that gives an agent this identity. Fields that are not set are left out.
+    /// Returns the prompt that gives an agent this persona. Fields that are not set are left out.
     pub fn prompt(&self) -> String {
         let mut prompt = format!("You are {}", self.name);
         if let Some(role) = &self.role {

@@ -112,7 +112,10 @@ pub fn json_from_literals(source: &'static str) -> impl Strategy<Value = Value> 
         })
     };
     let nested_object_of = object_of.clone();
-    let value = leaf.prop_recursive(3, 200, 8, move |value| {
+    let max_depth = 3;
+    let target_nodes = 200;
+    let branch_size = 8;
+    let value = leaf.prop_recursive(max_depth, target_nodes, branch_size, move |value| {
         prop_oneof![
             3 => nested_object_of(value.clone()),
             1 => prop::collection::vec(value, 0..3).prop_map(Value::from),

@@ -114,14 +114,14 @@ id_type! {
 }
 
 id_type! {
-    /// The secret that identifies the holder of a lease. The default is the empty key, which stands
-    /// in for one that was erased.
+    /// The secret that identifies the holder of a lease, which is the process that runs a turn. The
+    /// default is the empty key, which stands in for a key that was erased.
     #[derive(Default)]
     LeaseKey, validate_lease_key
 }
 
 impl SessionId {
-    /// Returns the id of the session that is opened with `session_key`, without a worker.
+    /// Derives the id of a session that has no worker from the secret with which it is opened.
     pub fn for_key(session_key: &str) -> Self {
         Self(text::short_digest(["session", session_key]))
     }
@@ -135,7 +135,8 @@ impl TurnId {
 }
 
 impl LeaseKey {
-    /// Fails unless the key has the form of a generated one, which a stored key need not have.
+    /// Fails unless the key has 16 hexadecimal digits, as a generated key does. Parsing does not
+    /// check this, because a key from a store or a dump may have any form.
     pub fn require_generated(&self) -> Result<()> {
         validate_hex_id(&self.0)
     }

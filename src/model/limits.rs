@@ -25,7 +25,7 @@ pub const IMPORT_MARKDOWN_BYTES: Limit =
 /// The maximum total size of the notes made from one Markdown file. Each note repeats its headings,
 /// so the notes can be much larger than the file.
 pub const IMPORT_EXPANDED_BYTES: Limit = Limit::bytes(
-    "what a file's notes come to, each with its headings,",
+    "the total size of a file's notes, each with its headings,",
     128 * MIB,
     "split the file",
 );
@@ -38,8 +38,8 @@ pub const FRONT_MATTER_BYTES: Limit =
     Limit::bytes("a skill's front matter", 64 * KIB, "move the detail into the body");
 /// The maximum size of a prompt.
 pub const PROMPT_BYTES: Limit = Limit::bytes("a prompt", MIB, "move the detail into a skill");
-/// The maximum size of one event. To fit, a longer text is split into several events, and a tool's
-/// input or output is truncated.
+/// The maximum size of one event. To stay within it, a longer text is split into several events,
+/// and a tool's input or output is truncated.
 pub const EVENT_BYTES: Limit = Limit::bytes("an event", 2 * MIB, "send it in pieces");
 /// The maximum size of an agent's request for approval.
 pub const APPROVAL_REQUEST_BYTES: Limit =
@@ -87,15 +87,15 @@ pub const STAGES_PER_PIPELINE: Limit =
 /// start a program if one argument or environment variable reaches 128 KiB.
 pub const COMMAND_BYTES: Limit =
     Limit::bytes("a command, and each text put into it,", 120 * KIB, "pass it through a file");
-/// The maximum size of the verifier's HTTP response.
+/// The maximum size of an HTTP response from the verifier, the model that judges a pipeline stage.
 pub const VERIFIER_RESPONSE_BYTES: Limit =
-    Limit::bytes("the verifier's answer", 4 * MIB, "check its address");
+    Limit::bytes("the verifier's response", 4 * MIB, "check its address");
 /// The maximum size of a release archive, both as downloaded and when decompressed.
 pub const RELEASE_BYTES: Limit = Limit::bytes("a release", 256 * MIB, "check its address");
 /// The maximum size of a request to the server, of its response, and of one line of a dump. It is
 /// large enough for the largest skill in hex encoding.
 pub const REQUEST_BYTES: Limit =
-    Limit::bytes("a request, an answer or a dump's line", 128 * MIB, "ask for less at once");
+    Limit::bytes("a request, a response or a dump's line", 128 * MIB, "ask for less at once");
 /// The maximum length of a workspace's id. PostgreSQL cannot index a longer key.
 pub const WORKSPACE_ID_BYTES: Limit =
     Limit::bytes("a workspace's id", 2 * KIB, "name it with CYBORGY_WORKSPACE");
@@ -115,7 +115,7 @@ pub const AGENT_CONFIG_BYTES: Limit =
     Limit::bytes("an agent's config file", 32 * MIB, "check that it is the right file");
 /// The maximum size of an agent's reply, and of any one line that an agent prints.
 pub const AGENT_OUTPUT_BYTES: Limit =
-    Limit::bytes("an agent's answer", 64 * MIB, "have it write large output to a file");
+    Limit::bytes("an agent's output", 64 * MIB, "have it write large output to a file");
 
 const SKILL_TOO_LARGE_HINT: &str = "remove build output and data from its folder";
 

@@ -1,4 +1,5 @@
-//! Defines a memory, which is a short stored note with tags, an author and a creation time.
+//! Defines a memory, which is a short stored note with tags, an author and a creation time. The
+//! words "memory" and "note" are used interchangeably.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -39,7 +40,7 @@ pub struct Memory {
 }
 
 // Whether a note belongs to one workspace or to a user. This is not a doc comment, because clap and
-// schemars would show one to users and agents.
+// schemars would show a doc comment to users and agents.
 #[derive(
     Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema, clap::ValueEnum,
 )]

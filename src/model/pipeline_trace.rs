@@ -1,4 +1,6 @@
 //! Records the path that a pipeline run has taken through its stages.
+//!
+//! Renamed fields keep the names that stored data has.
 
 use std::collections::BTreeSet;
 
@@ -39,8 +41,8 @@ pub struct TraceEdge {
 }
 
 impl PipelineTrace {
-    /// Adds those of the named stages that the trace does not have yet. A resumed run names its
-    /// stages again, and its pipeline file may have gained some.
+    /// Adds each of `stage_names` that the trace does not have yet. A resumed run reports its
+    /// stages again, and its pipeline file may have gained new ones.
     pub fn add_stages(&mut self, stage_names: &[String]) {
         let known: BTreeSet<String> = self.stages.iter().map(|stage| stage.name.clone()).collect();
         for name in stage_names.iter().filter(|name| !known.contains(*name)) {

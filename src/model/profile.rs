@@ -46,7 +46,7 @@ impl Profile {
         }
     }
 
-    /// Returns the profile that this one is not.
+    /// Returns the opposite profile.
     pub fn other(self) -> Self {
         match self {
             Self::Prod => Self::Dev,

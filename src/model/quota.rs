@@ -33,7 +33,7 @@ pub enum QuotaStatus {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct QuotaWindow {
     pub name: String,
-    /// The share of the limit that is used. Overage takes it past 100.
+    /// The share of the limit that is used. It exceeds 100 if the account is over its limit.
     pub used_percent: f64,
     /// The share of the limit that is left. It is never negative.
     pub remaining_percent: f64,

@@ -27,8 +27,9 @@ const COMMIT_HASH_CHARS: [usize; 2] = [40, 64];
 
 /// A release, and where to download it.
 ///
-/// A worker's manager keeps running through many releases of the server, so fields may be added to
-/// this type, but never changed or removed.
+/// A worker's manager (the parent process that restarts and updates it) reads this type, and keeps
+/// running through many releases of the server. So fields may be added, but never changed or
+/// removed.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ReleaseTarget {
     #[serde(flatten)]
@@ -72,7 +73,7 @@ impl ReleaseTarget {
             }
             let missing: Vec<_> = REQUIRED_VARS.into_iter().filter(is_unset).collect();
             let message = format!("the advertised release lacks {}", missing.join(", "));
-            let hint = "set that too, or unset every CYBORGY_CLI_ variable";
+            let hint = "set what is missing, or unset every CYBORGY_CLI_ variable";
             return Err(Error::invalid(message).hint(hint));
         };
 

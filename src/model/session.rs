@@ -1,4 +1,10 @@
-//! Defines a session, which is a stored conversation, and derives its state from its events.
+//! Defines a session, which is a stored log of turns with an agent, and derives its state from its
+//! events.
+//!
+//! Over time, a session may use several of its agent's own conversations. A rollover replaces the
+//! current one with a new conversation that starts from a summary.
+//!
+//! Renamed fields keep the names that stored data and JSON output have.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -36,7 +42,8 @@ pub struct Session {
     pub settings: SessionSettings,
     pub created_at: Timestamp,
     pub updated_at: Timestamp,
-    /// A number that the store increases whenever more than the event count and the time changes.
+    /// A number that the store increases whenever the session changes, unless the change is only to
+    /// the counters and the time that every event updates.
     #[serde(default)]
     pub revision: u64,
     /// The number of turns that have been sent, including those that have not run yet.
@@ -73,8 +80,8 @@ pub struct Session {
     /// The path through the stages, if the session records a pipeline run.
     #[serde(rename = "route")]
     pub pipeline_trace: Option<PipelineTrace>,
-    /// The number of prompts that are held until the user releases them, because the turn before
-    /// them did not complete.
+    /// The number of queued prompts that wait for the user to let them run, because the turn before
+    /// them did not complete. `TurnQueue` calls these turns paused.
     #[serde(default)]
     pub held_turns: u32,
     /// The previous settings, if the current turn has changed them. They are restored if that turn
@@ -127,6 +134,7 @@ pub struct SessionSettings {
     /// The folder to work in, as an absolute path on the machine that runs the session.
     pub folder: String,
     pub role: Option<Name>,
+    /// The saved persona that the agent takes on, if any.
     pub cybo: Option<Name>,
     /// Whether the agent works in a Git worktree of its own instead of in `folder` itself.
     pub has_worktree: bool,
@@ -138,7 +146,8 @@ pub struct SessionSettings {
     pub context_limit: Option<u64>,
 }
 
-// Whether an agent's approval requests go to the user (`Ask`) or are all allowed (`All`).
+// Whether an agent's approval requests go to the user (`Ask`) or are all allowed (`AllowAll`). This
+// is not a doc comment, because clap could show a doc comment to users.
 #[derive(
     Debug,
     Clone,
@@ -206,7 +215,8 @@ pub struct StoredEvent {
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Lease {
     pub session: SessionId,
-    /// A secret that identifies the holder. The holder generates it, and it is never displayed.
+    /// A secret that identifies the holder, which is the process that runs the turn. The holder
+    /// generates the key, and it is never displayed.
     pub key: LeaseKey,
 }
 
@@ -217,7 +227,7 @@ pub enum ConversationStart {
     Fresh,
     /// The turn resumes the agent's conversation with this id.
     Resume(String),
-    /// The turn starts a new conversation that takes over from the earlier turns.
+    /// The turn starts a new conversation from a summary of the earlier turns.
     RollOver(RolloverReason),
 }
 
@@ -388,7 +398,8 @@ impl Session {
     }
 
     /// Returns the outcome of the last turn, except for a [`SessionKind::Launch`] session. Nothing
-    /// reports when a launch is over, so the end of its turn does not indicate a failure.
+    /// reliably reports when a launched agent exits, so an interrupted turn there does not mean a
+    /// failure.
     pub fn known_outcome(&self) -> Option<&TurnOutcome> {
         if self.kind == SessionKind::Launch {
             return None;

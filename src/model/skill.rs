@@ -1,4 +1,6 @@
 //! Defines a skill, which is a versioned folder in the Agent Skills format.
+//!
+//! Renamed fields keep the names that stored data and JSON output have.
 
 use std::collections::BTreeMap;
 
@@ -119,8 +121,8 @@ impl SkillFiles {
     /// Returns the files as agents receive them, with every `SKILL.md` rewritten to follow the
     /// specification.
     ///
-    /// Some agents also load a `SKILL.md` from a subfolder, so those are rewritten too. One that
-    /// cannot be parsed is left out.
+    /// Some agents also load a `SKILL.md` from a subfolder, so those are rewritten too. A nested
+    /// `SKILL.md` that cannot be parsed is left out.
     pub fn normalized(mut self, name: &Name) -> Result<Self> {
         let skill_md = self.validate()?.render(name)?;
         self.0.retain(|path, file| {

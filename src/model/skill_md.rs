@@ -69,7 +69,7 @@ impl SkillMd {
             .map(|description| text::one_line(&description))
             .unwrap_or_default();
         if !description.chars().any(char::is_alphanumeric) {
-            let message = "it has no description, and no text to take one from";
+            let message = "the skill has no description, and no text to take one from";
             return Err(Error::invalid(message).hint(FRONT_MATTER_HINT));
         }
         text::reject_nul(&description)?;
@@ -134,7 +134,7 @@ fn split_front_matter(source: &str) -> Result<(&str, &str)> {
         }
         line_start += line.len();
     }
-    Err(Error::invalid("its front matter never ends").hint("close it with a `---` line"))
+    Err(Error::invalid("the front matter never ends").hint("close it with a `---` line"))
 }
 
 /// Skips a comment, such as a licence notice, that stands before the front matter.
@@ -183,7 +183,7 @@ fn split_entries(front_matter: &str) -> Result<Vec<(String, String)>> {
             raw_value.push_str(line);
         } else if !line.trim().is_empty() {
             let line = text::truncate(line, MAX_QUOTED_LINE_CHARS);
-            let message = format!("its front matter has `{line}` where a key should be");
+            let message = format!("the front matter has `{line}` where a key should be");
             return Err(Error::invalid(message).hint(FRONT_MATTER_HINT));
         }
     }
@@ -210,14 +210,15 @@ fn parse_value(key: &str, raw_value: &str) -> Result<Value> {
 
     let is_scalar = parsed.as_ref().is_some_and(|value| !value.is_array() && !value.is_object());
     if key == "name" && !is_scalar && raw_value.contains(['[', '{']) {
-        return Err(Error::invalid("its `name` is not text").hint(FRONT_MATTER_HINT));
+        return Err(Error::invalid("the skill's `name` is not text").hint(FRONT_MATTER_HINT));
     }
 
-    // YAML takes the ` #12` in an unquoted "Fix bug #12" for a comment, but the author does not.
+    // YAML takes the ` #12` in an unquoted "Fix bug #12" for a comment, but the author means it as
+    // text.
     let is_quoted_or_block = raw_value.trim_start().starts_with(['"', '\'', '|', '>']);
-    let is_plain_description = key == "description" && !is_quoted_or_block;
+    let is_unquoted_description = key == "description" && !is_quoted_or_block;
     match parsed {
-        Some(value) if !is_plain_description => Ok(value),
+        Some(value) if !is_unquoted_description => Ok(value),
         _ => Ok(text::one_line(raw_value).into()),
     }
 }
@@ -360,10 +361,10 @@ mod tests {
     #[test]
     fn unusable_files_are_rejected_with_a_reason() {
         for (source, reason) in [
-            ("", "it has no description, and no text to take one from"),
-            ("---\nname: a\n", "its front matter never ends"),
-            ("---\n: : [\n---\nText", "its front matter has `: : [` where a key should be"),
-            ("---\nname: [a\n---\nText", "its `name` is not text"),
+            ("", "the skill has no description, and no text to take one from"),
+            ("---\nname: a\n", "the front matter never ends"),
+            ("---\n: : [\n---\nText", "the front matter has `: : [` where a key should be"),
+            ("---\nname: [a\n---\nText", "the skill's `name` is not text"),
         ] {
             assert_eq!(SkillMd::parse(source).unwrap_err().message, reason);
         }

@@ -66,7 +66,8 @@ impl SkillSource {
         }
     }
 
-    /// Creates a source in a Git repository. Returns `None` if the path could lead outside it.
+    /// Creates a source in a Git repository. Returns `None` if the path could lead outside the
+    /// repository.
     fn in_repository(url: String, reference: Option<&str>, path_segments: &[&str]) -> Option<Self> {
         if path_segments.iter().any(|segment| matches!(*segment, "" | "..")) {
             return None;
@@ -75,8 +76,8 @@ impl SkillSource {
         Some(Self { root, path: path_segments.iter().collect() })
     }
 
-    /// Returns whether both sources name the same skill, even if they write the address differently
-    /// or name different revisions.
+    /// Returns whether both sources point to the same skill, even if their addresses are spelled
+    /// differently or their revisions differ.
     pub fn is_same_location(&self, other: &Self) -> bool {
         self.normalized_location() == other.normalized_location()
     }

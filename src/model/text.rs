@@ -7,7 +7,8 @@ use unicode_script::{Script, UnicodeScript};
 
 use crate::error::{Error, Result};
 
-/// The length up to which a word is so short that a suggestion may differ by only one edit.
+/// The maximum length of a short word. A typo of a short word may have one edit, and a typo of a
+/// longer word may have two.
 const MAX_SHORT_WORD_BYTES: usize = 4;
 /// The length of the longest word that is suggested. Edit distance takes quadratic time.
 const MAX_SUGGESTION_BYTES: usize = 256;
@@ -34,8 +35,8 @@ pub fn unix_newlines(text: &str) -> String {
     }
 }
 
-/// Fails if `text` contains a NUL character. Neither PostgreSQL nor a command-line argument can
-/// hold one, so no stored text may.
+/// Fails if `text` contains a NUL character. Stored text must not contain one, because neither
+/// PostgreSQL nor a command-line argument can hold it.
 pub fn reject_nul(text: &str) -> Result<()> {
     if text.contains('\0') {
         return Err(Error::invalid("the text holds a NUL character").hint("remove it"));
@@ -51,8 +52,8 @@ pub fn one_line(text: &str) -> String {
 /// Shortens `text` to at most `max_chars` characters. If anything is cut off, the last of these
 /// characters is an ellipsis.
 pub fn truncate(text: &str, max_chars: usize) -> Cow<'_, str> {
-    let fits = text.chars().nth(max_chars).is_none();
-    if fits {
+    let is_short_enough = text.chars().nth(max_chars).is_none();
+    if is_short_enough {
         return text.into();
     }
     let kept: String = text.chars().take(max_chars.saturating_sub(1)).collect();

@@ -33,7 +33,7 @@ impl UnixMicros {
         Timestamp::from_microsecond(self.0).map_err(|error| damaged_value_error("a time", error))
     }
 
-    /// Returns the time that has passed since `earlier`, or zero if that is in fact later.
+    /// Returns the time that has passed since `earlier`, or zero if `earlier` is in fact later.
     pub fn saturating_duration_since(self, earlier: Self) -> Duration {
         duration_from_micros(self.0.saturating_sub(earlier.0))
     }
@@ -68,7 +68,7 @@ impl Sub<Duration> for UnixMicros {
     }
 }
 
-/// Returns the whole microseconds in `duration`, or `i64::MAX` if there are more.
+/// Returns the whole microseconds in `duration`, saturating at `i64::MAX`.
 pub fn duration_to_micros(duration: Duration) -> i64 {
     i64::try_from(duration.as_micros()).unwrap_or(i64::MAX)
 }
@@ -105,7 +105,7 @@ pub mod timestamp_as_millis {
         output.serialize_i64(time.as_millisecond())
     }
 
-    /// Reads the timestamp from an integer. One that is out of range becomes the nearest timestamp.
+    /// Reads the timestamp from an integer. A value out of range is clamped.
     pub fn deserialize<'de, D: Deserializer<'de>>(input: D) -> Result<Timestamp, D::Error> {
         let millis = i64::deserialize(input)?;
         let nearest = if millis < 0 { Timestamp::MIN } else { Timestamp::MAX };

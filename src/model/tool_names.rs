@@ -14,8 +14,8 @@ pub const CALL_API: &str = "call_api";
 pub const OPEN_TUNNEL: &str = "open_tunnel";
 pub const CLOSE_TUNNEL: &str = "close_tunnel";
 
-/// The tools that an agent launched by one of our wrapper commands may call without asking the
-/// user. [`CALL_API`] and [`OPEN_TUNNEL`] are the only tools that are left out.
+/// The tools that an agent launched by a wrapper command, such as `cyborgy claude`, may call
+/// without asking the user. [`CALL_API`] and [`OPEN_TUNNEL`] are the only tools that are left out.
 pub const PRE_APPROVED: [&str; 11] = [
     REMEMBER,
     RECALL,

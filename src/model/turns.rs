@@ -1,9 +1,16 @@
 //! Implements the state machine that decides which turn of a session runs, and who may write its
 //! events. All rules about turns and leases are here.
 //!
-//! Turns are numbered from 1 and end in that order. Each is claimed at most once, with a key that
-//! its holder generates. There is only one way to recover from a failed holder: its lease expires,
-//! and its turn ends as interrupted. All times are on the store's clock.
+//! Turns are numbered from 1 and end in that order. A process claims a turn with a key that it
+//! generates, and becomes the holder of the turn's lease, which is the exclusive, expiring right to
+//! write the turn's events. Each turn is claimed at most once. Every write renews the lease, so
+//! writes are also the lease's heartbeat. All times are on the store's clock.
+//!
+//! If the holder dies, its lease expires and its turn ends as interrupted. A holder that is alive
+//! but late can be let back in: by [`TurnQueue::extend_lease`] before the turn is ended, or by
+//! [`TurnQueue::continue_after_expiry`] afterwards.
+//!
+//! Renamed fields keep the names that stored data has.
 
 use std::time::Duration;
 
@@ -13,10 +20,10 @@ use super::event::TurnOutcome;
 use super::ids::LeaseKey;
 use super::time::{UnixMicros, duration_as_micros};
 
-/// An expiry time that is always in the past.
+/// An expiry time that is always in the past. On a lease, it also marks the lease as revoked.
 const ALREADY_EXPIRED: UnixMicros = UnixMicros::EPOCH;
-/// The number of steps into which a lease's length is divided. A renewal rounds the expiry time up
-/// to a whole step.
+/// A renewal rounds the expiry time up to a multiple of the lease's TTL divided by this number.
+/// With the default TTL of 60 seconds, the expiry time therefore changes at most once a second.
 const EXPIRY_STEPS_PER_LEASE: u32 = 60;
 
 /// The queue of a session's turns, and the lease on the one that is running.
@@ -31,13 +38,14 @@ pub struct TurnQueue {
     /// The last turn that the user has stopped. Every turn up to this one is to be cancelled.
     #[serde(rename = "stopped")]
     pub stopped_through: u32,
-    /// The lease on the current turn, which is turn `ended + 1`.
+    /// The lease on the current turn, which is turn `ended_count + 1`.
     #[serde(rename = "hold")]
     pub lease: Option<LeaseRecord>,
-    /// The lease that expired last, for as long as its holder may [continue](Self::continue_after_expiry).
+    /// The most recently expired lease, which is kept for [`Self::continue_after_expiry`] until
+    /// another turn is enqueued. A revoked lease is not kept.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub expired_lease: Option<LeaseRecord>,
-    /// Whether the queued turns wait for the user to release them, because the turn before them did
+    /// Whether the queued turns wait for the user to unpause them, because the turn before them did
     /// not complete.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_paused: bool,
@@ -58,12 +66,20 @@ pub struct LeaseRecord {
     pub stored_event_count: u64,
 }
 
+impl LeaseRecord {
+    /// Returns whether the lease was revoked, as opposed to being valid or having timed out.
+    fn is_revoked(&self) -> bool {
+        self.expires_at == ALREADY_EXPIRED
+    }
+}
+
 /// The result of a successful [`TurnQueue::claim`].
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum ClaimResult {
     /// The claim created the lease.
     Acquired,
-    /// The same key already holds the lease. Its holder missed the response and is retrying.
+    /// The same key already holds the lease. The holder missed the response to its first claim, and
+    /// is retrying the store call.
     AlreadyHeld,
 }
 
@@ -73,8 +89,8 @@ impl TurnQueue {
         self.enqueued_count
     }
 
-    /// Returns whether the counters and the lease agree with each other, as they do unless the store
-    /// or a dump is damaged.
+    /// Returns whether the counters and the lease agree with each other, as they do unless the
+    /// store or a dump is damaged.
     pub fn is_consistent(&self) -> bool {
         let has_turn_for_lease = self.lease.is_none() || self.current().is_some();
         self.ended_count <= self.enqueued_count
@@ -107,7 +123,7 @@ impl TurnQueue {
         self.ended_count.max(self.stopped_through)
     }
 
-    /// Returns the number of turns that are waiting for the user to release them.
+    /// Returns the number of turns that are waiting for the user to unpause them.
     pub fn paused_count(&self) -> u32 {
         if self.is_paused { self.enqueued_count - self.ended_count } else { 0 }
     }
@@ -119,16 +135,19 @@ impl TurnQueue {
     /// either cancelled too, or was sent after the stop.
     pub fn pause_unless_stopped(&mut self) {
         let has_queued_turns = self.current().is_some();
+        // This asks about turn `ended_count`, which has just ended. `is_stopped` asks about the
+        // turn after it, and therefore compares with `<`.
         let last_turn_was_stopped = self.ended_count <= self.stopped_through;
         self.is_paused = has_queued_turns && !last_turn_was_stopped;
     }
 
-    /// Allows the queued turns to run again.
+    /// Ends the pause, so that the queued turns can be claimed.
     pub fn unpause(&mut self) {
         self.is_paused = false;
     }
 
-    /// Returns the time from which [`Self::expire_next`] has a turn to end, if there is one.
+    /// Returns the earliest time at which [`Self::expire_next`] would end the current turn, or
+    /// `None` if it has no turn to end.
     pub fn next_expiry(&self) -> Option<UnixMicros> {
         if let Some(lease) = &self.lease {
             return Some(lease.expires_at);
@@ -167,30 +186,34 @@ impl TurnQueue {
         }
         self.stop();
         self.revoke_lease();
+        // The key is a secret that still gives access to the original session.
         if let Some(lease) = &mut self.lease {
             lease.key = LeaseKey::default();
         }
     }
 
-    /// Returns the key of the lease if that is past its expiry time.
+    /// Returns the lease's key if the lease is past its expiry time.
     pub fn overdue_lease_key(&self, now: UnixMicros) -> Option<&LeaseKey> {
         let lease = self.lease.as_ref().filter(|lease| lease.expires_at <= now)?;
         Some(&lease.key)
     }
 
-    /// Renews an overdue lease whose holder is known to be alive, as after a suspend. A lease that
-    /// was revoked, or whose turn the user has stopped, is left to expire.
+    /// Makes the lease valid for one more TTL, even if it is overdue. No key is checked, so the
+    /// caller must already know that the holder is alive, as after the machine was suspended.
+    ///
+    /// Does nothing if the lease was revoked, or if the user has stopped the turn.
     pub fn extend_lease(&mut self, now: UnixMicros) {
         if !self.is_stopped()
             && let Some(lease) = &mut self.lease
-            && lease.expires_at != ALREADY_EXPIRED
+            && !lease.is_revoked()
         {
             lease.expires_at = now + lease.ttl;
         }
     }
 
-    /// Gives the holder of the lease that expired last a new turn under the same key, so that it
-    /// can write on where it left off. Returns whether `key` is that lease's.
+    /// Gives the holder of the most recently expired lease a new turn under the same key, so that
+    /// the holder can continue writing events where it left off. Returns false, and changes
+    /// nothing, if `key` is not the key of that lease.
     ///
     /// This is only for a session that nobody else could have taken over in the meantime.
     pub fn continue_after_expiry(&mut self, key: &LeaseKey, now: UnixMicros) -> bool {
@@ -203,8 +226,8 @@ impl TurnQueue {
         true
     }
 
-    /// Ends the current turn if no holder is going to, and returns its number and outcome. That is
-    /// the case if its lease has expired, or if it was stopped before anyone claimed it.
+    /// Ends the current turn if its lease has expired, or if it was stopped before anyone claimed
+    /// it. Returns the turn's number and outcome, and may pause the turns behind it.
     ///
     /// Call this repeatedly until it returns `None`.
     pub fn expire_next(&mut self, now: UnixMicros) -> Option<(u32, TurnOutcome)> {
@@ -214,7 +237,7 @@ impl TurnQueue {
         }
         let outcome =
             if self.is_leased() { TurnOutcome::Interrupted } else { TurnOutcome::Cancelled };
-        self.expired_lease = self.lease.take().filter(|lease| lease.expires_at != ALREADY_EXPIRED);
+        self.expired_lease = self.lease.take().filter(|lease| !lease.is_revoked());
         self.end_turn();
         self.pause_unless_stopped();
         Some((self.ended_count, outcome))
@@ -275,7 +298,7 @@ impl TurnQueue {
         self.lease = None;
     }
 
-    /// Extends the lease and returns it, provided that it belongs to `key` and has not expired.
+    /// Renews the lease and returns it, provided that it belongs to `key` and has not expired.
     fn renew(&mut self, key: &LeaseKey, now: UnixMicros) -> Option<&mut LeaseRecord> {
         let lease = self.lease.as_mut()?;
         if lease.key != *key || now >= lease.expires_at {
@@ -418,9 +441,9 @@ mod tests {
             let key: LeaseKey = format!("{turn}-{key}").parse().unwrap();
             match self.queue.claim(turn, &key, LEASE_LENGTH, self.now) {
                 Some(ClaimResult::Acquired) => {
-                    prop_assert!(!self.needs_user, "it ran behind an interrupted turn");
+                    prop_assert!(!self.needs_user, "a turn ran while the queue should be paused");
                     let earlier_claim = self.claimed_turns.insert(turn, key.clone());
-                    prop_assert!(earlier_claim.is_none(), "it ran twice");
+                    prop_assert!(earlier_claim.is_none(), "a turn ran twice");
                     prop_assert_eq!(turn, current_turn);
                     prop_assert!(turn > self.last_stopped_turn);
                     let renewed_at = self.now;

@@ -16,8 +16,8 @@ use crate::error::{Error, Result};
 pub struct Worker {
     #[serde(flatten)]
     pub info: WorkerInfo,
-    /// The number of times that the worker has registered. It serves as a fencing token: each
-    /// registration invalidates the earlier ones.
+    /// The number of times that the worker has registered. It serves as a fencing token: the store
+    /// rejects a worker process that has an older generation.
     pub generation: u64,
     /// Whether the worker has been in contact recently enough to count as running.
     pub is_live: bool,
@@ -31,7 +31,8 @@ pub struct Worker {
 /// record may be deleted.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct WorkerInfo {
-    /// A digest of the worker's scope: its device, profile, server address and state folder.
+    /// A digest of what identifies the worker: its device, profile, server address and state
+    /// folder.
     pub id: WorkerId,
     pub name: String,
     /// The id of the machine that the worker runs on.
@@ -105,14 +106,14 @@ impl WorkerInfo {
         Ok(join_and_clean(&root, relative_to_root))
     }
 
-    /// Returns the worker's root. Fails if the work is meant for a `repository` that does not
-    /// contain the root.
+    /// Returns the worker's root. Fails if `repository` is given and the root is not inside a
+    /// checkout of that repository.
     pub fn root_for(&self, repository: Option<&str>) -> Result<String> {
         if let Some(repository) = repository
             && self.repository.as_deref() != Some(repository)
         {
             let message = format!(
-                "the root of the worker `{}`, {}, is no checkout of {repository}",
+                "the root of the worker `{}`, {}, is not a checkout of {repository}",
                 self.name, self.root
             );
             let hint = "name the folder on that machine with `--dir`; `--dir .` is its root";

@@ -1,4 +1,6 @@
-//! Defines a workspace, which is a project under an id that all of its checkouts share.
+//! Defines a workspace, which is a project with one id that all of its checkouts share.
+//!
+//! Renamed fields keep the JSON names that other releases send and expect.
 
 use serde::{Deserialize, Serialize};
 
@@ -20,7 +22,7 @@ pub struct Caller {
     /// alone does not tell an agent from a person.
     #[serde(default)]
     pub is_tool_call: bool,
-    /// The limits that a session runner has put on the call, if it forwards it for its agent.
+    /// The restrictions that apply if a `session::Runner` forwards this call for its agent.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub agent_scope: Option<AgentScope>,
 }
@@ -43,17 +45,19 @@ impl Caller {
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct WorkspaceIdentity {
     pub id: String,
-    /// The ids that this folder's path had while the folder, or the one it was cloned from, had no
-    /// origin. Their contents move to `id` automatically. Notes stay behind if moving would share
-    /// them, and nothing moves from a workspace that has a note older than `folder_created_at`.
+    /// The path-based ids that this folder had while it, or the folder that it was cloned from, had
+    /// no Git origin. The contents of those workspaces move to `id` automatically, with two
+    /// exceptions. Notes stay behind if the move would share them with other users, and nothing
+    /// moves from a workspace that has a note older than `folder_created_at`.
     #[serde(rename = "formerly")]
     pub auto_merge_ids: Vec<String>,
     /// The creation time of the oldest of the folders that `auto_merge_ids` refer to, if the file
     /// system records it. An older note must be from another project that had the same path.
     #[serde(default)]
     pub folder_created_at: Option<jiff::Timestamp>,
-    /// Whether this same folder has been seen with one of `auto_merge_ids`. If it has not, such a
-    /// workspace is merged only if it has a note, whose age shows that it belongs to this folder.
+    /// Whether this same folder has been seen with one of `auto_merge_ids`. If not, a workspace in
+    /// that list is merged only if it has a note, because only a note's age can show that the
+    /// workspace belongs to this folder.
     #[serde(default)]
     pub was_seen_before: bool,
     /// Every id other than `id` that this folder or its path has had. The user is told what those
@@ -127,11 +131,11 @@ pub struct Workspace {
     pub skills: Vec<ActiveSkill>,
 }
 
-/// Marks a call as made by a driven agent, through its runner. Such a call may use the workspace,
-/// the user's memory and the library, but can change neither the library nor the account, whatever
-/// the runner's own token allows.
+/// Marks a call that a `session::Runner` forwards for the agent that it controls. Such a call may
+/// use the workspace, the user's memory and the library, but can change neither the library nor the
+/// account, whatever the runner's own token allows.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct AgentScope {
-    /// The lease on the turn that the agent works in, which lets it use that session.
+    /// The runner's lease on the current turn, which gives the agent access to that turn's session.
     pub lease: Option<Lease>,
 }

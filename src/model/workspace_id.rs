@@ -47,7 +47,7 @@ pub fn parse_remote_url(address: &str) -> Option<Url> {
         Url::parse(address).ok()?
     } else {
         let (host, path) = address.split_once(':')?;
-        // Git takes an address with a slash before its first colon for a local path.
+        // Git treats an address with a slash before its first colon as a local path.
         if host.contains('/') {
             return None;
         }

@@ -19,8 +19,9 @@ const MAX_OPERATION_ID_CHARS: usize = 200;
 const MAX_TAGS_PER_OPERATION: usize = 8;
 /// The header parameters that the OpenAPI specification says to ignore.
 const IGNORED_HEADERS: [&str; 3] = ["accept", "content-type", "authorization"];
-/// The headers that a caller may not set, because they could change how a request is routed, its
-/// method or its apparent sender. An entry that ends in `-` is a prefix.
+/// The headers that a caller may not set, because they could change a request's routing, framing,
+/// method or apparent sender, or the encoding of its response. An entry that ends in `-` is a
+/// prefix.
 const RESERVED_HEADERS: [&str; 15] = [
     "host",
     "cookie",
@@ -85,8 +86,8 @@ pub fn parse_spec(
     let (operations, skipped) = parser.parse_paths()?;
     if operations.is_empty() {
         let example = skipped.first().map(|cause| format!(" ({cause})")).unwrap_or_default();
-        return Err(Error::invalid(format!("it has no operation that can be called{example}"))
-            .hint("check its `paths`"));
+        let message = format!("the document has no operation that can be called{example}");
+        return Err(Error::invalid(message).hint("check the document's `paths`"));
     }
 
     let title = schema::short_description(document["info"]["title"].as_str().unwrap_or_default());
@@ -99,11 +100,11 @@ fn check_openapi_version(document: &Value) -> Result<()> {
         return Ok(());
     }
     let hint = if document["swagger"].is_null() {
-        "name the document itself, not a page about it"
+        "give the path or URL of the JSON or YAML file, not of a documentation page"
     } else {
         "convert it from Swagger 2 first"
     };
-    Err(Error::invalid("it is no OpenAPI 3.0 or 3.1 document").hint(hint))
+    Err(Error::invalid("the document is not OpenAPI 3.0 or 3.1").hint(hint))
 }
 
 /// Returns the user's override if there is one, and otherwise the document's server URL.
@@ -114,12 +115,12 @@ fn resolve_base_url(
 ) -> Result<Url> {
     let invalid = |cause: &str| Error::invalid(cause).hint("give `--base-url https://HOST/PATH`");
     if let Some(base_url) = base_url_override {
-        return Url::parse(base_url).map_err(|_| invalid("the base address is no URL"));
+        return Url::parse(base_url).map_err(|_| invalid("the base address is not a valid URL"));
     }
     Url::options()
         .base_url(document_url)
         .parse(server_url)
-        .map_err(|_| invalid("it does not say at which host the API is"))
+        .map_err(|_| invalid("the document does not give the API's host"))
 }
 
 /// Returns the URL of the first server that `parent` lists, with each `{variable}` replaced by its
@@ -130,8 +131,9 @@ fn first_server_url(parent: &Value) -> Option<String> {
     let mut url = pieces.next()?.to_owned();
     for piece in pieces {
         let (name, rest) = piece.split_once('}').unwrap_or_default();
-        // A URL that has grown past the limit cannot be a real address, so expansion stops. The
-        // variable that is left in it makes it invalid as a base URL.
+        // Repeated variables could make the URL enormous, so expansion stops at the size limit for
+        // a path. An unknown or unexpanded `{variable}` stays in the URL, and `validate_base_url`
+        // then rejects the URL.
         if url.len() < limits::PATH_BYTES.max
             && let Some(variable) = server["variables"].get(name)
         {
@@ -145,10 +147,12 @@ fn first_server_url(parent: &Value) -> Option<String> {
     Some(url)
 }
 
-/// Adds a name to `taken` and returns it. The name is `preferred` if that is free, and otherwise
-/// `preferred` with a number appended.
+/// Adds a name to `taken` and returns it. The name is `preferred` unless `taken` already has it, in
+/// which case a number is appended.
 fn claim_unique_name(taken: &mut BTreeSet<String>, preferred: &str) -> String {
     let mut name = preferred.to_owned();
+    // Starting from the size of the set usually finds a free number at once. Counting from 1 would
+    // take quadratic time if many names were the same.
     let mut number = taken.len();
     while taken.contains(&name) {
         name = format!("{preferred}_{number}");
@@ -168,6 +172,7 @@ impl OperationParser<'_> {
         };
 
         let mut taken_ids = BTreeSet::new();
+        // This is the total size of the operations as JSON, with their `$ref`s expanded.
         let mut expanded_bytes = 0;
         for (path, path_item) in paths {
             // A key that starts with `x-` is a vendor extension, not a path.
@@ -209,10 +214,10 @@ impl OperationParser<'_> {
         request::validate_path(path)?;
         // The response to TRACE echoes the request, which would reveal the credential.
         if method == "trace" {
-            return Err("its answer would be the credential".to_owned());
+            return Err("a TRACE response would reveal the credential".to_owned());
         }
         if self.is_on_another_server(operation, path_item) {
-            return Err("it is on another server".to_owned());
+            return Err("the operation is on another server".to_owned());
         }
         let inputs = self.parse_inputs(operation, path_item, path)?;
         Ok(ApiOperation {
@@ -283,7 +288,7 @@ impl OperationParser<'_> {
             return Ok(None);
         };
 
-        let schema_parent = first_media_type(parameter).unwrap_or(parameter);
+        let schema_parent = content_definition(parameter).unwrap_or(parameter);
         let mut schema = schema::compact(self.document, &schema_parent["schema"]);
         if let Some(description) = parameter["description"].as_str() {
             schema["description"] = schema::short_description(description).into();
@@ -304,14 +309,14 @@ impl OperationParser<'_> {
         let style = &parameter["style"];
         match parameter["in"].as_str().unwrap_or_default() {
             "path" if style == "matrix" || style == "label" => {
-                Err(format!("we do not write `{name}` in the style {style}"))
+                Err(format!("the path parameter `{name}` has the unsupported style {style}"))
             }
             "path" if request::placeholders(path).any(|placeholder| placeholder == name) => {
                 Ok(Some(InputLocation::Path(name.to_owned())))
             }
             "path" => Ok(None),
             "query" => {
-                let style = match first_media_type(parameter) {
+                let style = match content_definition(parameter) {
                     Some(_) => ParamStyle::Json,
                     None => parse_style(parameter),
                 };
@@ -322,9 +327,9 @@ impl OperationParser<'_> {
                 Ok(Some(InputLocation::Header(name.to_owned())))
             }
             // What remains is a cookie, a forbidden header or an unknown location.
-            location if parameter["required"] == true => {
-                Err(format!("it needs the {location} `{name}`, which a caller may not set"))
-            }
+            location if parameter["required"] == true => Err(format!(
+                "the operation needs the {location} `{name}`, which a caller may not set"
+            )),
             _ => Ok(None),
         }
     }
@@ -344,6 +349,7 @@ impl OperationParser<'_> {
             return Ok(None);
         };
 
+        // `BodyEncoding` is ordered by preference, so the minimum is the best supported encoding.
         let preferred = content
             .iter()
             .filter_map(|(media_type, definition)| {
@@ -353,7 +359,10 @@ impl OperationParser<'_> {
             .min_by_key(|(encoding, ..)| *encoding);
         let Some((encoding, media_type, definition)) = preferred else {
             let media_types: Vec<_> = content.keys().map(String::as_str).collect();
-            return Err(format!("its body has to be {}", media_types.join(" or ")));
+            return Err(format!(
+                "the request body has an unsupported type: {}",
+                media_types.join(" or ")
+            ));
         };
 
         // A wildcard cannot be sent as a content type.
@@ -401,6 +410,7 @@ fn operation_id(operation: &Value, method: &str, path: &str) -> String {
         Some(id) => text::one_line(id),
         None => format!("{method} {}", path.replace('{', " by ")).to_snake_case(),
     };
+    // The id is stored as text, and PostgreSQL cannot store a NUL character.
     text::truncate(&id, MAX_OPERATION_ID_CHARS).replace('\0', "")
 }
 
@@ -428,17 +438,19 @@ fn non_blank_text(value: &Value) -> Option<&str> {
     value.as_str().map(str::trim).filter(|text| !text.is_empty())
 }
 
-/// Returns the first entry under a parameter's `content`, which a parameter may have in place of a
-/// `schema` and a `style`.
-fn first_media_type(parameter: &Value) -> Option<&Value> {
+/// Returns the definition of the first media type under a parameter's `content`. A parameter may
+/// have `content` in place of a `schema` and a `style`, and the definition then holds the schema.
+fn content_definition(parameter: &Value) -> Option<&Value> {
     parameter["content"].as_object()?.values().next()
 }
 
-/// Returns whether a caller may set the header. Its name must be plain and must not be reserved.
+/// Returns whether a caller may set the header. The name must not be reserved, and may contain only
+/// ASCII letters, digits, `-`, `_` and `.`.
 fn is_settable_header(name: &str) -> bool {
-    let is_plain = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte));
+    let has_only_safe_chars =
+        name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte));
     // Some servers treat an underscore in a header's name as a hyphen.
-    is_plain && !is_reserved_header(&name.to_lowercase().replace('_', "-"))
+    has_only_safe_chars && !is_reserved_header(&name.to_lowercase().replace('_', "-"))
 }
 
 /// Returns whether a lowercase header name matches one of the [`RESERVED_HEADERS`].
@@ -451,6 +463,8 @@ fn is_reserved_header(name: &str) -> bool {
 
 /// Converts the `style` and `explode` settings of a parameter or a form field to a [`ParamStyle`].
 fn parse_style(settings: &Value) -> ParamStyle {
+    // The arms' order matters: `deepObject` ignores `explode`, and `explode: true` overrides every
+    // other style.
     match (settings["style"].as_str(), settings["explode"].as_bool()) {
         (Some("deepObject"), _) => ParamStyle::Brackets,
         // The default style is `form`, for which `explode` defaults to true.

@@ -35,7 +35,7 @@ pub struct ApiOperation {
     pub inputs: Vec<OperationInput>,
 }
 
-/// A parameter or the request body of an operation.
+/// A parameter or the request body of an operation. The renamed field keeps its stored name.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct OperationInput {
     /// The name by which callers refer to the input. It is the parameter's own name, with a number
@@ -97,7 +97,8 @@ impl ApiOperation {
 
     /// Returns one JSON Schema for all of the operation's inputs, for a language model to read.
     ///
-    /// The schema has as many levels of nesting as fit in a search result, but at least one.
+    /// The schema has as many levels of nesting as [`MAX_SHOWN_SCHEMA_BYTES`] allows, but at least
+    /// one.
     pub fn input_schema(&self) -> Value {
         for depth in (2..=schema::MAX_DEPTH).rev() {
             let candidate = self.input_schema_to_depth(depth);

@@ -71,7 +71,7 @@ impl ApiOperation {
         let mut parts = self.build_parts(values).map_err(|cause| {
             Error::invalid(cause)
                 .with_context(&self.id)
-                .hint("follow the inputs that a search for it shows")
+                .hint("search for the operation to see its inputs")
         })?;
         // Some servers reject these methods without a content length, even if there is no body.
         if parts.body.is_none() && matches!(self.method.as_str(), "POST" | "PUT" | "PATCH") {
@@ -115,7 +115,10 @@ impl ApiOperation {
             return Ok(());
         };
         let known_keys: Vec<_> = self.inputs.iter().map(|input| input.key.as_str()).collect();
-        Err(format!("it has no input `{unknown}`; it has [{}]", known_keys.join(", ")))
+        Err(format!(
+            "the operation has no input `{unknown}`; its inputs are [{}]",
+            known_keys.join(", ")
+        ))
     }
 }
 
@@ -158,8 +161,8 @@ impl RequestParts {
     }
 }
 
-/// Returns whether a path parameter's value could make the server choose another route. That is so
-/// if the value is empty, consists only of slashes, or has a `.` or `..` segment.
+/// Returns whether a path parameter's value could make the server choose another route. This can
+/// happen if the value is empty, consists only of slashes, or has a `.` or `..` segment.
 fn could_change_route(value: &str) -> bool {
     // Encoding the value is not enough, because a server may decode a slash before it routes.
     let decoded = percent_decode_str(value).decode_utf8_lossy();
@@ -189,7 +192,9 @@ pub fn validate_path(path: &str) -> Result<(), String> {
     let decoded = percent_decode_str(path).decode_utf8_lossy();
     let has_dot_segment = decoded.split('/').any(is_dot_segment);
     if !path.starts_with('/') || has_forbidden_char || has_dot_segment {
-        return Err("its path is not a plain one".to_owned());
+        let cause = "the path has to start with `/`, and have no `?`, backslash, \
+                     control character, or `.` or `..` segment";
+        return Err(cause.to_owned());
     }
     Ok(())
 }

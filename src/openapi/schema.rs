@@ -1,6 +1,7 @@
 //! Reduces a JSON Schema to a small subset, and validates values against that subset.
 //!
-//! A keyword outside the subset is dropped and allows any value. The API itself has to enforce it.
+//! A keyword outside the subset is dropped and allows any value. The API itself has to enforce such
+//! a keyword.
 
 use percent_encoding::percent_decode_str;
 use serde_json::{Map, Value, json};
@@ -15,7 +16,7 @@ pub const MAX_DEPTH: usize = 6;
 const MAX_SUBSCHEMAS: usize = 400;
 /// The maximum number of choices in an `enum` that is kept.
 const MAX_ENUM_CHOICES: usize = 100;
-/// The length from which a string is too long to keep as a default, a format or an `enum` choice.
+/// A string has to be shorter than this to be kept as a default, a format or an `enum` choice.
 const LONG_STRING_BYTES: usize = 200;
 const MAX_DESCRIPTION_CHARS: usize = 120;
 /// The number of outer levels of a schema whose descriptions are always kept.
@@ -112,11 +113,11 @@ impl<'a> Compactor<'a> {
     }
 
     /// Adds a shortened description to `compacted`. A deeply nested description is kept only while
-    /// the descriptions so far would still fit in a search result.
+    /// the descriptions so far total less than [`MAX_SHOWN_SCHEMA_BYTES`].
     fn copy_description(&mut self, schema: &Value, compacted: &mut Map<String, Value>) {
-        let is_worth_keeping = self.ancestors.len() < ALWAYS_DESCRIBED_LEVELS
+        let should_keep = self.ancestors.len() < ALWAYS_DESCRIBED_LEVELS
             || self.description_bytes < MAX_SHOWN_SCHEMA_BYTES;
-        if is_worth_keeping && let Some(text) = schema["description"].as_str() {
+        if should_keep && let Some(text) = schema["description"].as_str() {
             let description = short_description(text);
             self.description_bytes += description.len();
             compacted.insert("description".to_owned(), description.into());
@@ -376,7 +377,7 @@ fn validate_fields(schema: &Value, fields: &Map<String, Value>, name: &str) -> R
 }
 
 /// Checks that `value` matches at least one of `alternatives`, unless there are none. If it matches
-/// none of them, the error is that of the first alternative.
+/// none of them, the first alternative's error is returned.
 fn validate_any_of(alternatives: &[Value], value: &Value, name: &str) -> Result<(), String> {
     let Some((first, others)) = alternatives.split_first() else {
         return Ok(());

@@ -18,7 +18,8 @@ pub fn parse(source: &str) -> Result<Value> {
         return serde_json::from_str(source).map_err(|error| syntax_error(error.to_string()));
     }
 
-    // The parser's budget is scaled to the largest document that is accepted.
+    // The parser's budget is scaled to the largest document that is accepted. It allows one parser
+    // event for every 4 bytes of that document, and one node for every 8.
     let max_document_bytes = limits::OPENAPI_BYTES.max;
     let max_events = max_document_bytes / 4;
     let max_nodes = max_document_bytes / 8;
@@ -40,7 +41,7 @@ pub fn parse(source: &str) -> Result<Value> {
     Ok(document)
 }
 
-/// A JSON value that, unlike a plain [`Value`], can be deserialized from an integer of any size.
+/// A JSON value that, unlike [`Value`] itself, can be deserialized from an integer of any size.
 /// An integer that does not fit in 64 bits becomes a float.
 struct LenientValue(Value);
 

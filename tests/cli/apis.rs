@@ -84,7 +84,8 @@ fn an_api_is_registered_found_and_called_and_its_key_never_shows() {
     let tools_before = mcp.request("tools/list", json!({}));
 
     let output = add_pets_api(&world, &api, "").assert_success();
-    let warning = "left out POST /photos: its body has to be multipart/form-data";
+    let warning =
+        "left out POST /photos: the request body has an unsupported type: multipart/form-data";
     assert!(output.stderr.contains(warning));
     add_pets_api(&world, &api, "").assert_failure(1, "add `--force`");
     assert_eq!(world.connect_mcp().request("tools/list", json!({})), tools_before);
@@ -238,7 +239,7 @@ fn an_unusable_openapi_document_is_rejected_with_the_reason() {
         ("swagger: '2.0'".to_owned(), "convert it from Swagger 2"),
         ("{\"openapi\": ".to_owned(), "my api.yaml: EOF"),
         (alias_bomb, "my api.yaml: "),
-        (path_traversal.to_owned(), "not a plain one"),
+        (path_traversal.to_owned(), "or `.` or `..` segment"),
     ] {
         world.write("app/my api.yaml", document);
         world.run("cyborgy apis add x --spec 'my api.yaml'").assert_failure(1, expected_error);

@@ -104,7 +104,7 @@ fn a_turn_survives_noise_invalid_bytes_a_huge_line_and_a_child_that_holds_stdout
     --- stdout
     hi � �
     --- stderr
-    warning: a line was skipped: an agent's answer is limited to 64 MiB
+    warning: a line was skipped: an agent's output is limited to 64 MiB
     ");
     assert_eq!(world.processes(), Vec::<String>::new());
 }

@@ -99,7 +99,7 @@ fn a_broken_agent_does_not_affect_the_others_and_leaves_no_process() {
       haiku
     codex: failed (codex debug models: its answer could not be read)
     gemini: failed (gemini --list-models: it exited with code 3: Error: bad key [hidden:SOME_API_KEY])
-    opencode: failed (opencode models: an agent's answer is limited to 64 MiB)
+    opencode: failed (opencode models: an agent's output is limited to 64 MiB)
     cursor-agent, from cursor-agent models
       auto   Auto
       gpt-6  GPT-6 \u{1b}[31m

@@ -55,7 +55,7 @@ fn install_adds_the_valid_skills_of_a_messy_collection_and_reports_the_rest() {
     error: [WORLD]/lib/binary/SKILL.md: not UTF-8 text
     hint: save the file as UTF-8
     Added ship-it [ID------------]
-    error: [WORLD]/lib/hopeless/SKILL.md: its front matter never ends
+    error: [WORLD]/lib/hopeless/SKILL.md: the front matter never ends
     hint: close it with a `---` line
     Added linked [ID------------]
     Added outer [ID------------]

@@ -1,8 +1,8 @@
 //! Recognizes a usage limit or a missing login in an error that an agent reports only as text.
 //!
-//! A wrong guess switches agents or makes a run wait. So the only things that count are a number in
-//! the position of an HTTP status, and a whole phrase that model vendors use. Everything else is an
-//! ordinary failure.
+//! A false match would switch agents or make a run wait for no reason. So only two things match: a
+//! number in the position of an HTTP status, and a whole phrase that model vendors use. Everything
+//! else is an ordinary failure.
 
 /// The words that introduce an HTTP status. A number counts as a status only after one of these, or
 /// at the start of the text.
@@ -144,7 +144,8 @@ impl ErrorText {
     }
 }
 
-/// Returns whether `token` names a file or an address, as `cli.js:429:17` and `quota.json` do.
+/// Returns whether `token` looks like a file name or an address, as `cli.js:429:17` and
+/// `quota.json` do.
 fn is_path(token: &str) -> bool {
     let token = token.trim_matches(['.', ':']);
     token.contains(['/', '.'])

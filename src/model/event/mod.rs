@@ -26,9 +26,10 @@ pub enum Event {
     Prompt { text: String },
     /// `worker` started to run the turn with `agent`.
     TurnStarted { agent: String, worker: String },
-    /// The session continues in a new conversation with `agent`.
+    /// The session continues with `agent` in a new conversation, which starts from a summary of the
+    /// earlier turns.
     Rollover { reason: RolloverReason, agent: String },
-    /// The agent reported its own id for the conversation, with which it can be resumed.
+    /// The agent reported its own id for the conversation. The id is needed to resume it.
     Conversation { id: String },
     /// The agent produced the next piece of its reply.
     Text { text: String },
@@ -44,7 +45,7 @@ pub enum Event {
     Decision { id: String, is_allowed: bool },
     /// The agent reported its token usage.
     Tokens(TokenUsage),
-    /// Something happened that does not end the turn, such as a retry.
+    /// Something happened that does not end the turn, such as a retry of the agent.
     Notice { text: String },
     /// The agent sent a file to its user.
     File { id: FileId, name: String, size: u64 },
@@ -54,8 +55,8 @@ pub enum Event {
     Stage { name: String, state: StageState, text: String },
     /// The turn ended. This is the last event of every turn.
     TurnEnded { outcome: TurnOutcome },
-    /// An event that this release cannot read, as a newer release may store. It is kept as it is,
-    /// and otherwise ignored.
+    /// An event that this release cannot read, such as one that a newer release stored. It is kept
+    /// unchanged, and otherwise ignored. Serde requires this variant to be the last.
     #[serde(untagged)]
     Unknown(UnknownEvent),
 }
@@ -98,7 +99,7 @@ pub struct TokenUsage {
     pub input: Option<u64>,
     pub output: Option<u64>,
     pub cost_usd: Option<f64>,
-    /// The number of tokens that the model's context window holds.
+    /// The number of tokens that are currently in the model's context window.
     pub context_used: Option<u64>,
     /// The capacity of the model's context window, in tokens.
     pub context_size: Option<u64>,
@@ -185,7 +186,7 @@ impl Event {
         }
     }
 
-    /// Returns whether the event comes from the model, which shows that it has received the prompt.
+    /// Returns whether the event comes from the model, which shows that the model got the prompt.
     pub fn is_model_output(&self) -> bool {
         matches!(
             self,

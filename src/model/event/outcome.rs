@@ -17,7 +17,8 @@ const CONTEXT_OVERFLOW_PHRASES: [&str; 5] = [
     "maximum number of tokens",
 ];
 
-/// Lowercase phrases that appear in an error when an agent lacks the conversation to resume.
+/// Lowercase phrases that appear in an error when an agent cannot find the conversation that it was
+/// asked to resume.
 ///
 /// OpenCode has no phrase, because it gives the same error for any failure of its session service.
 const MISSING_CONVERSATION_PHRASES: [&str; 9] = [
@@ -50,14 +51,14 @@ pub enum TurnOutcome {
     Failed { reason: String },
     /// The turn was stopped on request.
     Cancelled,
-    /// The process that ran the turn went away. The turn is not retried unless someone asks.
+    /// The process that ran the turn went away. The turn is not retried automatically.
     Interrupted,
     /// The agent's account reached a usage limit, which ends at `resets_at` if that is known.
     UsageLimited { reason: String, resets_at: Option<Timestamp> },
     /// The agent has no valid login.
     NotSignedIn { reason: String },
-    /// An outcome that this release cannot read, as a newer release may store. It is kept as it is,
-    /// and is not a success.
+    /// An outcome that this release cannot read, such as one that a newer release stored. It is
+    /// kept unchanged, and does not count as a success.
     #[serde(untagged)]
     Unknown(UnknownOutcome),
 }
@@ -109,7 +110,7 @@ impl TurnOutcome {
         }
     }
 
-    /// Returns whether the agent says that it does not have the conversation that it was to resume.
+    /// Returns whether the agent failed because it could not find the conversation to resume.
     pub fn is_missing_conversation(&self) -> bool {
         let Self::Failed { reason } = self else { return false };
         let reason = reason.to_lowercase();

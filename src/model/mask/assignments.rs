@@ -12,7 +12,7 @@ const MIN_PASSWORD_BYTES: usize = 6;
 /// The maximum length of a value. The search for the value's end stops there.
 const MAX_VALUE_BYTES: usize = 1 << 10;
 
-/// The maximum length of a value that may be taken for the name of a type.
+/// The maximum length of a value that can be treated as a type name rather than as a secret.
 const MAX_TYPE_NAME_BYTES: usize = 19;
 const QUOTES: [char; 2] = ['"', '\''];
 /// Text that marks a value as code that reads a secret from the environment, as in
@@ -50,7 +50,7 @@ pub fn find(text: &str, extent: MaskExtent) -> impl Iterator<Item = (Range<usize
     })
 }
 
-/// Returns the start of the first value that more text could continue, if there is one.
+/// Returns the start of the first value that is cut off by the end of `text`, if there is one.
 pub fn partial_match_start(text: &str) -> Option<usize> {
     // An unterminated value is near the end. The doubled length leaves room for its name.
     let tail_start = text.ceil_char_boundary(text.len().saturating_sub(2 * MAX_VALUE_BYTES));
@@ -157,8 +157,8 @@ impl<'a> Assignment<'a> {
         looks_like_type_name(value) || has_brackets || (has_field_access && !self.contains_key())
     }
 
-    /// Returns the secret up to the first character that a shell would interpret. Returns `None` if
-    /// the value is not a secret, or if that part of it does not look random.
+    /// Returns the secret's prefix up to the first character that a shell would interpret. Returns
+    /// `None` if the value is not a secret, or if the prefix does not look random.
     fn shell_safe_secret(&self) -> Option<&'a str> {
         let is_shell_safe = |c: char| c.is_ascii_alphanumeric() || "_-+/=.:@%^!#~".contains(c);
         let prefix = self.value.split(|c| !is_shell_safe(c)).next()?;

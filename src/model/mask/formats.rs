@@ -1,5 +1,5 @@
-//! Recognizes secrets by their format, which catches those that no known environment variable
-//! holds.
+//! Recognizes secrets by their format. This catches the secrets that are not in any known
+//! environment variable.
 //!
 //! A match never contains a space or a character that a shell would interpret. Masking a match in
 //! an approval request therefore cannot hide a command from the user.
@@ -110,8 +110,8 @@ fn ends_with_partial_key(word: &str) -> bool {
     if token.is_empty() {
         return false;
     }
-    let fits_prefix = |prefix: &str| prefix.starts_with(token) || token.starts_with(prefix);
-    fits_prefix(PEM_BEGIN) || KEY_FORMATS.iter().any(|(prefix, ..)| fits_prefix(prefix))
+    let may_have_prefix = |prefix: &str| prefix.starts_with(token) || token.starts_with(prefix);
+    may_have_prefix(PEM_BEGIN) || KEY_FORMATS.iter().any(|(prefix, ..)| may_have_prefix(prefix))
 }
 
 /// Matches the token of an `Authorization: Bearer` header. The token begins at `start`.

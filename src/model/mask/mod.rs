@@ -48,8 +48,8 @@ const PLACEHOLDER_VALUES: [&str; 16] = [
     "secret",
     "wordpress",
 ];
-/// The amount of already released text that is scanned again with the next piece of a stream. That
-/// text may hold the name, such as `PASSWORD=`, that marks the next piece as a secret.
+/// The amount of already released (passed on) text that is scanned again with the next piece of a
+/// stream. That text may hold the name, such as `PASSWORD=`, that marks the next piece as a secret.
 const LOOKBEHIND_BYTES: usize = 128;
 
 /// The part of an assigned value that is masked.
@@ -144,7 +144,8 @@ impl Secrets {
     }
 
     fn mask_text(&self, text: &mut String, extent: MaskExtent) {
-        self.mask_with_lookbehind(text, 0, extent);
+        let lookbehind_bytes = 0;
+        self.mask_with_lookbehind(text, lookbehind_bytes, extent);
     }
 
     /// Masks the secrets in `text`, and removes its first `lookbehind_bytes`. Those bytes are only
@@ -158,7 +159,8 @@ impl Secrets {
         let mut masked = String::with_capacity(text.len());
         let mut position = lookbehind_bytes;
         for (range, name) in matches {
-            // A match that overlaps earlier text gets no marker of its own, but is still removed.
+            // A match that starts in the lookbehind or inside the previous match is removed, but
+            // gets no `[hidden:NAME]` of its own.
             if range.start >= position {
                 masked.push_str(&text[position..range.start]);
                 masked.extend(["[hidden:", name, "]"]);
@@ -274,7 +276,7 @@ enum ReleaseMode {
 /// The buffered part of one streamed text.
 #[derive(Debug, Default)]
 struct StreamBuffer {
-    /// The last of the released text, followed by all the text that is held back. It is not masked.
+    /// The end of the released text, followed by all the text that is held back. It is not masked.
     buffer: String,
     /// The number of bytes at the start of `buffer` that have already been released.
     released_bytes: usize,

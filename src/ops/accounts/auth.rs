@@ -63,8 +63,8 @@ pub async fn authenticate(
     }
 }
 
-/// Returns the principal that `secret` belongs to, if it is valid as a bearer token. That is true
-/// of a user's login or created token.
+/// Returns the principal that `secret` belongs to, if it is valid as a bearer token. Only
+/// [`TokenKind::Login`] and [`TokenKind::Created`] tokens are.
 pub async fn authenticate_bearer(store: &Store, secret: &str) -> Result<Option<Principal>> {
     authenticate(store, secret, &[TokenKind::Login, TokenKind::Created]).await
 }
@@ -119,8 +119,8 @@ async fn find_valid_tokens(
     Ok(valid_tokens)
 }
 
-/// Checks a user's password, and returns the secret for a browser's cookie. `peer` is the network
-/// address of the request, by which attempts are throttled as well as by the user's name.
+/// Checks a user's password, and returns the secret for a browser's cookie. Attempts are throttled
+/// both by the user's name and by `peer`, the network address of the request.
 ///
 /// An unknown name takes as long as a wrong password, so timing does not reveal which names exist.
 pub async fn sign_in(store: &Store, name: &str, password: String, peer: &str) -> Result<String> {
@@ -130,8 +130,8 @@ pub async fn sign_in(store: &Store, name: &str, password: String, peer: &str) ->
     throttle_peer(store, peer).await?;
     throttle(store, &sign_in_throttle_subject(user), MAX_SIGN_IN_ATTEMPTS_PER_USER).await?;
 
-    let verified_hash = find_password_hash(&mut *store.read().await?, user).await?;
-    let is_correct = verify_password(password, verified_hash.clone()).await?;
+    let stored_hash = find_password_hash(&mut *store.read().await?, user).await?;
+    let is_correct = verify_password(password, stored_hash.clone()).await?;
     if !is_correct {
         return Err(wrong_credentials_error());
     }
@@ -139,7 +139,7 @@ pub async fn sign_in(store: &Store, name: &str, password: String, peer: &str) ->
     let mut db = store.write().await?;
     // The password may have been changed, or the user removed, while the hash was being computed.
     let current_hash = find_password_hash(&mut db, user).await?;
-    if current_hash != verified_hash {
+    if current_hash != stored_hash {
         return Err(wrong_credentials_error());
     }
     let secret = start_browser_session(&mut db, user).await?;
@@ -162,7 +162,8 @@ async fn find_password_hash(db: &mut Db, name: &str) -> Result<Option<String>> {
 }
 
 /// Sets the password of the user that a link belongs to, and returns the secret for a browser's
-/// cookie. All of the user's links, logins and earlier browser sessions are revoked.
+/// cookie. All of the user's links, logins and earlier browser sessions are revoked, but not the
+/// tokens from `cyborgy tokens create`.
 pub async fn redeem_link(store: &Store, link: &str, password: String) -> Result<String> {
     if authenticate(store, link, &[TokenKind::Link]).await?.is_none() {
         return Err(link_expired_error());

@@ -98,7 +98,7 @@ fn new_user_code() -> Result<String> {
 /// Converts a user code, however it was typed, to the form in which it is shown and stored, such as
 /// `CDFG-HJKL`.
 pub fn normalize_user_code(typed: &str) -> String {
-    // One extra letter is kept, so that a code that is too long does not match by its start.
+    // One extra letter is kept, so that an overlong code is not cut down to a valid one.
     let letters: String =
         typed.chars().filter(char::is_ascii_alphabetic).take(USER_CODE_LETTERS + 1).collect();
     let (first_half, second_half) = letters.split_at(letters.len().min(USER_CODE_LETTERS / 2));
@@ -119,7 +119,7 @@ pub async fn pending_device_name(store: &Store, user: &str, user_code: &str) -> 
         .await?;
     device_name.ok_or_else(|| {
         Error::not_found("no login is waiting under this code")
-            .hint("check it, or run `cyborgy login` again")
+            .hint("check the code, or run `cyborgy login` again")
     })
 }
 
@@ -165,6 +165,7 @@ pub async fn poll(store: &Store, device_code: &str) -> Result<DevicePoll> {
     let Some(request) = select_request().fetch_optional(store.read_pool()).await? else {
         return Ok(DevicePoll::Expired);
     };
+    // Only half the interval is enforced, so that network delays do not penalize a punctual client.
     let half_an_interval_ago = now_micros() - POLL_INTERVAL / 2;
     if request.decided_by.is_none() && request.polled_at > half_an_interval_ago {
         return Ok(DevicePoll::SlowDown);
@@ -179,7 +180,9 @@ pub async fn poll(store: &Store, device_code: &str) -> Result<DevicePoll> {
         Some(LoginRequest { is_approved: 0, .. }) => DevicePoll::Denied,
         Some(LoginRequest { name, decided_by: Some(user), .. }) => {
             let grant = &TokenGrant::FULL;
-            let secret = issue_token(&mut db, &user, TokenKind::Login, &name, grant, None).await?;
+            let lifetime = None;
+            let secret =
+                issue_token(&mut db, &user, TokenKind::Login, &name, grant, lifetime).await?;
             DevicePoll::Granted(secret)
         }
     };

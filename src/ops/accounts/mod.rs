@@ -1,7 +1,7 @@
 //! Manages users, and the passwords and tokens that authenticate them.
 //!
 //! [`users`] and [`tokens`] contain operations, which need an authenticated caller. [`auth`] and
-//! [`device`] come before any operation: the server calls them directly, to authenticate a request
+//! [`device`] do not: the server calls their functions directly, to authenticate a request
 //! or to serve someone who has no token yet.
 
 pub mod auth;
@@ -75,7 +75,8 @@ async fn begin_authenticated_write(store: &Store, principal: &Principal) -> Resu
     Ok(db)
 }
 
-/// Stores a new token and returns its secret. Every user's expired tokens are deleted first.
+/// Stores a new token and returns its secret. The token never expires if `lifetime` is `None`.
+/// Every user's expired tokens are deleted first.
 async fn issue_token(
     db: &mut Db,
     owner: &str,

@@ -8,7 +8,8 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::ops::now_micros;
 use crate::store::Store;
 
-/// The time from a subject's first attempt until its count is reset.
+/// The time from a subject's first attempt until its count is reset. A subject is the key under
+/// which attempts are counted, such as a user name or a network address.
 const THROTTLE_WINDOW_MINUTES: u64 = 15;
 /// The number of attempts that one network address may make in each window. The limit is high
 /// because a whole office can share one address.
@@ -25,7 +26,7 @@ pub(super) async fn throttle_peer(store: &Store, peer: &str) -> Result<()> {
 /// Call this before making the attempt, so that many concurrent attempts cannot all slip under the
 /// limit.
 pub(super) async fn throttle(store: &Store, subject: &str, max_attempts: i64) -> Result<()> {
-    // Reading first keeps a subject that has reached its limit out of the queue of writers.
+    // Reading first means that a subject that has reached its limit costs no write transaction.
     let earlier_attempts = read_attempt_count(store, subject).await?;
     if earlier_attempts >= max_attempts {
         return Err(too_many_attempts_error());
