@@ -1,4 +1,4 @@
-//! Defines the operations on the cybos that are kept in the store.
+//! Defines the operations on the cybos (saved personas) that are kept in the store.
 //!
 //! A stored cybo is a snapshot of a cybo's folder on disk. Changes to the snapshot are never
 //! written back to that folder.

@@ -5,8 +5,8 @@ use crate::error::Result;
 use crate::model::name::Name;
 use crate::store::{Db, decode_text};
 
-/// Returns the name of the role that the caller has chosen, or else of the role that is assigned to
-/// the caller's workspace.
+/// Returns the name of the role that the caller has chosen. If the caller has chosen none, returns
+/// the name of the role that is assigned to the caller's workspace.
 pub async fn effective_role_name(db: &mut Db, cx: &OpContext<'_>) -> Result<Option<Name>> {
     if let Some(chosen_role) = &cx.caller.role {
         return Ok(Some(chosen_role.clone()));

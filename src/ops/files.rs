@@ -47,7 +47,8 @@ pub struct SendFile {
     /// The id of the file, which the sender chooses. Sending the same id again has no effect.
     pub id: FileId,
     pub session: SessionId,
-    /// The key of the session's lease, if the caller holds that lease.
+    /// The key of the session's lease (the exclusive right to write the running turn's events), if
+    /// the caller holds that lease.
     pub lease_key: Option<LeaseKey>,
     pub name: String,
     pub content: FileContent,

@@ -1,8 +1,10 @@
-//! The store's periodic work: it expires leases, and deletes rows that are past their time.
+//! Does the store's periodic work, which is to delete expired rows and to end the turns whose
+//! leases have expired. A lease is a process's temporary right to run a turn.
 //!
-//! A server runs it, and so does a worker on the embedded store. No op depends on it for a right
-//! result, because each ignores rows that have expired. Forgotten notes and the log of API calls
-//! are also trimmed when they are written to, since many stores have neither a server nor a worker.
+//! A server does this work, and so does a worker on the embedded store. No operation depends on it
+//! for a correct result, because each operation ignores rows that have expired. Forgotten notes and
+//! the log of API calls are also trimmed when they are written to, since many stores have neither a
+//! server nor a worker.
 
 use std::convert::Infallible;
 use std::time::Duration;
@@ -30,12 +32,12 @@ pub async fn run_periodically(store: Store) -> Infallible {
 
 async fn run_once(store: &Store) -> Result<()> {
     delete_expired_rows(store).await?;
-    expire_workers_leases(store).await
+    expire_worker_leases(store).await
 }
 
 async fn delete_expired_rows(store: &Store) -> Result<()> {
     let mut db = store.write().await?;
-    // Accounts use this machine's clock, and workers use the store's.
+    // Accounts use this machine's clock, and workers use the store's clock.
     let local_now = now_micros();
     let store_now = store.now_micros(&mut db).await?;
     let worker_cutoff = store_now - WORKER_RETENTION_PERIOD;
@@ -56,7 +58,7 @@ async fn delete_expired_rows(store: &Store) -> Result<()> {
 
 /// Ends the turns of workers that have gone, so that the unmasked prompts of those turns are deleted
 /// even if nobody looks at their sessions.
-async fn expire_workers_leases(store: &Store) -> Result<()> {
+async fn expire_worker_leases(store: &Store) -> Result<()> {
     let owners: Vec<String> = {
         let mut db = store.read_pool().acquire().await?;
         let now = store.now_micros(&mut db).await?;

@@ -47,7 +47,8 @@ const ALL_WORKSPACES: &str = "";
 /// whole store.
 const ERASE_TIMEOUT: Duration = Duration::from_secs(120);
 
-/// The time for which an operation with a large response may wait until the server has room for it.
+/// The time for which an operation with a large response may wait until the server has room for
+/// that response.
 const LARGE_RESPONSE_TIMEOUT: Duration = Duration::from_secs(120);
 
 /// An operation on the store. The implementing type holds the parameters of the request.
@@ -99,19 +100,21 @@ impl OpContext<'_> {
         self.principal.grant.is_full && self.caller.agent_scope.is_none()
     }
 
-    /// Returns the lease on the turn that the calling agent works in, if a runner forwards the call.
+    /// Returns the lease (the exclusive right to write a turn's events) on the turn that the
+    /// calling agent works in. There is one only if the call was forwarded by a runner, which is
+    /// the code that drives the agent.
     fn agent_lease(&self) -> Option<&Lease> {
         self.caller.agent_scope.as_ref()?.lease.as_ref()
     }
 
-    /// Returns the lease key with which the caller proves its right to a session: the one that it
-    /// has given in its request, or else that of its runner.
+    /// Returns the lease key with which the caller proves its right to a session. This is
+    /// `given_key` if the request has one, and otherwise the key of the runner's lease.
     fn lease_key<'a>(&'a self, given_key: Option<&'a LeaseKey>) -> Option<&'a LeaseKey> {
         given_key.or(self.agent_lease().map(|lease| &lease.key))
     }
 
-    /// Returns whether an agent is making the call, be it through a tool, from its shell or with
-    /// its session's token.
+    /// Returns whether an agent is making the call, whether through a tool, from its shell or
+    /// through its runner.
     fn is_agent(&self) -> bool {
         self.caller.is_tool_call || self.caller.agent.is_some() || self.caller.agent_scope.is_some()
     }

@@ -29,8 +29,8 @@ pub async fn set_target(store: &Store, release_target: Option<&ReleaseTarget>) -
 
 /// An operation that returns the release target, and that can long-poll for a change to it.
 ///
-/// The worker managers of every earlier release send this request, so its name and its fields must
-/// not change.
+/// The managers (the processes that restart and update workers) of every earlier release send this
+/// request, so its name and its fields must not change.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct AwaitRelease {
     /// The release target that the caller has last seen.

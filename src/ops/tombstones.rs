@@ -1,7 +1,8 @@
 //! Records what users have revoked, so that importing an older dump does not bring it back.
 //!
-//! A tombstone has an owner and a key. The key is the digest of a revoked token or of an ended
-//! password, the id of a workspace that is no longer shared, or the id of a purged note.
+//! A tombstone has an owner and a key. The key is the digest of a revoked token or password, the id
+//! of a workspace that is no longer shared, or the id of a purged note. The `withdrawn` table holds
+//! the tombstones, with the key in its `thing` column.
 
 use crate::error::Result;
 use crate::store::Db;

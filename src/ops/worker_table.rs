@@ -82,8 +82,8 @@ pub async fn is_live(db: &mut Db, owner: &str, id: &WorkerId, now: UnixMicros) -
     Ok(row.is_some())
 }
 
-/// Returns the length of the worker's leases, or `None` if this registration is not the
-/// worker's current one.
+/// Returns how long the worker's lease on a turn (its right to run that turn) is valid without
+/// renewal. Returns `None` if this registration is not the worker's current one.
 pub async fn lease_length(
     db: &mut Db,
     cx: &OpContext<'_>,

@@ -3,6 +3,9 @@
 //! A worker is private to its owner. Each registration of a worker has a higher generation than the
 //! one before, and fences it: the older one can no longer claim turns or receive assignments.
 //!
+//! The heartbeat here is a worker's poll, which keeps the worker live for the length of one lease.
+//! A lease is the worker's expiring right to run a turn, and is renewed separately.
+//!
 //! In the `workers` table, the `place` column holds a [`WorkerInfo`] as JSON, and the `facts`
 //! column holds [`Capabilities`] as JSON.
 
@@ -37,14 +40,15 @@ const MIN_POLLS_PER_LEASE: u32 = 3;
 /// Registers a worker. This fences the worker's previous registration, and interrupts the turns
 /// that it was running.
 ///
-/// Returns the new registration, or the one that prevents it as described at [`RestartInfo`].
+/// Returns the new registration. If the store refuses it, as described at [`RestartInfo`], returns
+/// the registration that has replaced this worker.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct RegisterWorker {
     pub info: WorkerInfo,
     pub capabilities: Capabilities,
     /// An id that the worker process generates, so that it does not fence itself when it retries.
     pub instance: InstanceId,
-    /// How long the worker's leases last without being renewed.
+    /// How long the worker's leases are valid without being renewed.
     pub lease_seconds: u64,
     /// The manager that started this worker, if there is one.
     pub restart: Option<RestartInfo>,
@@ -52,8 +56,9 @@ pub struct RegisterWorker {
 
 /// What a worker tells the store about the manager that started it.
 ///
-/// A manager restarts its worker automatically. Such a worker must not take the identity back from
-/// a newer registration under another manager, so the store refuses to register it.
+/// A manager is the parent process that restarts a worker automatically. A restarted worker must
+/// not take the identity back from a newer registration under another manager, so the store refuses
+/// to register it.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct RestartInfo {
     /// An id that the manager process generates.
@@ -121,7 +126,8 @@ impl RegisterWorker {
         cx: &OpContext<'_>,
     ) -> Result<Option<ReplacementWorker>> {
         let previous_generation = self.restart.as_ref().and_then(|restart| restart.generation);
-        // A worker that is not an automatic restart yields to no generation.
+        // A worker that is not an automatic restart always takes over, and no generation is above
+        // `i64::MAX`.
         let yields_above = previous_generation.map_or(i64::MAX, |generation| generation as i64);
         let row: Option<(i64, String)> = sqlx::query_as(
             "SELECT generation, place FROM workers
@@ -289,7 +295,7 @@ impl Op for PollAssignments {
 
             // Only the arrival of a request shows that the worker is alive. On a later pass, the
             // worker may have died while its request was waiting.
-            if is_first_pass && is_heartbeat_due(live_until, lease_length, now) {
+            if is_first_pass && should_record_heartbeat(live_until, lease_length, now) {
                 let heartbeat =
                     Heartbeat { owner: cx.user.to_owned(), worker: self.worker.clone(), time: now };
                 cx.store.batched(heartbeat).await?;
@@ -313,7 +319,11 @@ impl Op for PollAssignments {
 
 /// Returns whether more than a quarter of a lease has passed since the worker was last recorded as
 /// live. Until then, a poll needs no write.
-fn is_heartbeat_due(live_until: UnixMicros, lease_length: Duration, now: UnixMicros) -> bool {
+fn should_record_heartbeat(
+    live_until: UnixMicros,
+    lease_length: Duration,
+    now: UnixMicros,
+) -> bool {
     let time_left = live_until.saturating_duration_since(now);
     time_left < lease_length * 3 / 4
 }
@@ -348,6 +358,7 @@ async fn list_assignments(
 ) -> Result<Vec<Assignment>> {
     let mut sessions = busy_sessions(db, cx, worker_id).await?;
     sessions.sort_by_key(|(session, turns)| {
+        // `None` sorts before `Some`, which puts the running turns first.
         let queued_since = if turns.is_leased() { None } else { Some(session.updated_at) };
         (queued_since, session.id.clone())
     });
@@ -372,7 +383,7 @@ async fn busy_sessions(
     Ok(rows.into_iter().flatten().collect())
 }
 
-/// Returns the capabilities as JSON. Fails if that is too large to store.
+/// Returns the capabilities as JSON. Fails if the JSON is too large to store.
 fn serialize_capabilities(capabilities: &Capabilities) -> Result<String> {
     let json = serde_json::to_string(capabilities)?;
     limits::CONFIG_FILE_BYTES.check(json.len())?;

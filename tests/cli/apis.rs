@@ -147,7 +147,7 @@ fn a_role_has_what_it_is_granted_and_only_what_is_safe_is_retried() {
 
     // A refused or invalid call never reaches the API.
     let add_pet = r#"cyborgy apis call pets addPet '{"body": {"name": "Rex"}}'"#;
-    world.run(add_pet).assert_failure(1, "takes a role that is granted `pets`");
+    world.run(add_pet).assert_failure(1, "requires a role that is granted `pets`");
     world
         .run(r#"cyborgy --role other apis call pets getPet '{"id": 1}'"#)
         .assert_failure(1, "the role `other` is not granted `pets`");

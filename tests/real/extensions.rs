@@ -81,7 +81,7 @@ fn claude_finds_and_calls_an_operation_and_its_model_never_gets_the_key() {
         "Look up a pet",
         "REX_THE_DOG",
         "Bearer [hidden]",
-        "takes a role that is granted",
+        "requires a role that is granted",
     ]);
     assert!(!model.received(API_KEY));
     assert!(!events_json.contains(API_KEY));

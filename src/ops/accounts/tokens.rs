@@ -99,7 +99,8 @@ impl Op for WhoAmI {
         if cx.caller.agent_scope.is_none() {
             return Ok(cx.principal.clone());
         }
-        // The token is the runner's, and an agent has fewer rights than that.
+        // The call comes through a runner (the code that drives the agent) and carries the runner's
+        // token. The agent has fewer rights than that token grants.
         let workspace = Some(cx.workspace().to_owned());
         let grant = TokenGrant { is_full: false, workspace, role: cx.caller.role.clone() };
         Ok(Principal { user: cx.user.to_owned(), is_owner: false, token: None, grant })
@@ -165,12 +166,16 @@ impl CreateToken {
             access::validate_workspace_id(workspace)?;
         }
         if self.days.is_some_and(|days| !(1..=MAX_LIFETIME_DAYS).contains(&days)) {
-            return Err(Error::usage(format!("a token lasts from 1 to {MAX_LIFETIME_DAYS} days"))
-                .hint("give no days for one that never expires"));
+            return Err(Error::usage(format!(
+                "a token's lifetime must be from 1 to {MAX_LIFETIME_DAYS} days"
+            ))
+            .hint("leave out the days for a token that never expires"));
         }
         if self.grant.is_full && self.grant.is_scoped() {
-            return Err(Error::usage("a full token could make itself one without limits")
-                .hint("leave out `--full`"));
+            return Err(Error::usage(
+                "a full token cannot be limited, because it could create an unlimited token",
+            )
+            .hint("leave out `--full`"));
         }
         Ok(())
     }

@@ -170,7 +170,7 @@ impl Op for RemoveUser {
         let name = self.name.as_str();
         if name == cx.user {
             return Err(Error::conflict("you cannot remove yourself")
-                .hint("invite another with `--owner`, and have them do it"));
+                .hint("invite another user with `--owner`, and have them remove you"));
         }
         let mut db = begin_authenticated_write(cx.store, cx.principal).await?;
         // This fails if the user does not exist.
@@ -190,8 +190,8 @@ impl Op for RemoveUser {
     }
 }
 
-/// Revokes everything with which someone can act as this user: the password, the tokens of their
-/// sessions' agents, the device logins that they decided on, their tunnels and their tokens.
+/// Revokes everything with which someone can act as this user: the password, the device logins that
+/// they approved or denied, their tunnels and their tokens.
 ///
 /// The password and the tokens leave tombstones, so that an older dump cannot bring them back.
 async fn revoke_all_access(db: &mut Db, name: &str) -> Result<()> {

@@ -1,7 +1,10 @@
 //! Calls an operation of an extension API over HTTP.
 //!
 //! The API's credential is added to the request here, and is redacted from the response and from
-//! any error, so that the caller never sees it.
+//! any error, so that the caller never sees the credential.
+//!
+//! The retry here is of API calls. It applies only to safe operations, which are those that only
+//! read data (GET and HEAD).
 
 use std::time::Duration;
 
@@ -138,7 +141,7 @@ fn not_granted_error(api: &ApiRow, operation: &ApiOperation, role: Option<&Name>
     let message = match role {
         Some(role) => format!("the role `{role}` is not granted `{}`", api.name),
         None => format!(
-            "`{}` changes something, which takes a role that is granted `{}`",
+            "`{}` changes something, which requires a role that is granted `{}`",
             operation.id, api.name
         ),
     };
@@ -181,14 +184,16 @@ async fn call_operation(
     let error = match tokio::time::timeout(CALL_TIMEOUT, send_and_read).await {
         Ok(Ok(response)) => return Ok(response),
         Ok(Err(error)) => error,
-        Err(_) => Error::failed(format!("it did not answer in {} seconds", CALL_TIMEOUT.as_secs())),
+        Err(_) => {
+            Error::failed(format!("no response came within {} seconds", CALL_TIMEOUT.as_secs()))
+        }
     };
 
     let message = redact::redact_credential(&error.message, &secret);
     let hint = if operation.is_safe() {
         "try again later"
     } else {
-        "check whether it took effect before you try again"
+        "check whether the call took effect before you try again"
     };
     Err(Error { message, ..error }.with_context(format!("the API `{}`", api.name)).hint(hint))
 }
@@ -301,7 +306,7 @@ fn redirect_target(response: &Response, request_url: &Url) -> Option<Url> {
 }
 
 /// Returns whether `url` has the same origin as `base_url`, has no user name, and has a path at or
-/// below that of `base_url`.
+/// below the base URL's path.
 fn is_within_base_url(url: &Url, base_url: &Url) -> bool {
     if url.origin() != base_url.origin() || !url.username().is_empty() {
         return false;
@@ -356,6 +361,7 @@ fn redacted_header(response: &Response, name: HeaderName, secret: &str) -> Optio
 /// Returns whether `bytes` holds control characters that do not occur in text. Backspace, escape
 /// and whitespace characters are accepted as text.
 fn looks_binary(bytes: &[u8]) -> bool {
+    // The gap from 0x08 to 0x0d is backspace and whitespace, and 0x1b is escape.
     bytes.iter().any(|byte| matches!(byte, 0x00..=0x07 | 0x0e..=0x1a))
 }
 

@@ -28,7 +28,7 @@ pub struct ApiCallRecord {
     /// The role that was in effect for the call.
     pub role: Option<Name>,
     pub agent: Option<String>,
-    /// The id of the session whose token made the call, if it was made with such a token.
+    /// The id of the session whose agent made the call, if the call came from within a turn.
     pub session: Option<SessionId>,
     pub api: Name,
     pub operation: String,

@@ -37,7 +37,7 @@ pub struct ApiRow {
     pub base_url: String,
     /// The name of the header that carries the credential, or `None` for a bearer token.
     pub header: Option<String>,
-    /// The encrypted credential, if the API has one.
+    /// The encrypted (sealed) credential, if the API has one.
     pub sealed: Option<String>,
     /// The number of operations that the API has.
     pub operations: i64,
@@ -410,6 +410,7 @@ pub(super) async fn set_role_grants(db: &mut Db, role: &Name, apis: &BTreeSet<Na
         .execute(&mut *db)
         .await?;
     for api in apis {
+        // This fails if the API does not exist.
         get(db, api).await?;
         sqlx::query("INSERT INTO role_apis (role, api) VALUES ($1, $2)")
             .bind(role.as_str())
@@ -455,7 +456,7 @@ async fn get_operation(db: &mut Db, api: &str, id: &str) -> Result<ApiOperation>
             .await?;
     let Some(json) = json else {
         return Err(Error::not_found(format!("`{api}` has no operation `{id}`"))
-            .hint("search for it, and give its name exactly"));
+            .hint("search for the operation, and give its name exactly"));
     };
     decode_json(&json, format_args!("the operation `{id}` of `{api}`"))
 }

@@ -1,9 +1,10 @@
-//! Redacts a credential from an API's response, in each encoding that a response may give it.
+//! Redacts a credential from an API's response, in each encoding that a response may use.
 
 use base64::Engine;
 use base64::engine::general_purpose::{STANDARD, STANDARD_NO_PAD, URL_SAFE_NO_PAD};
 
-/// The most bytes that an encoding takes for each byte of the credential.
+/// The most bytes that an encoding takes for each byte of the credential. A doubly escaped JSON
+/// character, such as `\\u002f`, takes 7.
 pub const MAX_ENCODING_EXPANSION: usize = 8;
 /// The length of the shortest part of a credential that is redacted by itself. A shorter part
 /// could be ordinary text.

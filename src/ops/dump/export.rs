@@ -49,7 +49,8 @@ enum Section {
 ///
 /// - `$2 IN ('', owner)` selects that user's rows, or the rows of all users.
 /// - `$2 = ''` selects rows only for a dump of the whole store.
-/// - `$2 = $2` is always true. It is for the library, which is part of every dump.
+/// - `$2 = $2` is always true. It is for the library (skills, roles and saved personas, called
+///   cybos), which is part of every dump.
 const SECTIONS: [(Section, &str); 13] = [
     (Section::Users, "SELECT name AS key, * FROM users WHERE $2 = ''"),
     (

@@ -451,7 +451,8 @@ impl Importer<'_> {
         if stored.is_some() {
             return Ok(RecordOutcome::AlreadyPresent);
         }
-        // Either the skill or the role does not exist, or the workspace has a different role.
+        // Nothing was inserted because the named skill or role does not exist, or because the
+        // workspace has a different role.
         Ok(RecordOutcome::Conflict(format!("the choice of {noun} `{name}` in {workspace}")))
     }
 
@@ -472,7 +473,7 @@ impl Importer<'_> {
         Ok(None)
     }
 
-    /// Returns the author to store for a skill, a role or a cybo.
+    /// Returns the author to store for a skill, a role or a cybo (a saved persona).
     ///
     /// Another user's name is kept only with direct access to the store, so that nobody can
     /// attribute something to someone else through a server.

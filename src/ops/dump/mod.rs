@@ -2,8 +2,8 @@
 //! and as the way to move data from one store to another.
 //!
 //! A process that has opened the store itself exports and imports all of it. Through a server, a
-//! dump covers only the library (skills, roles and cybos) and the caller's own rows, so that not
-//! even an owner of the server can read another user's private notes.
+//! dump covers only the library (skills, roles, and saved personas, called cybos) and the caller's
+//! own rows, so that not even an owner of the server can read another user's private notes.
 
 mod export;
 mod import;

@@ -1,4 +1,6 @@
 //! Defines the operations that store, search, edit, forget and restore memories (stored notes).
+//!
+//! A memory's scope is either one workspace or `user`, which covers all of the user's workspaces.
 
 mod restore;
 mod table;
@@ -36,7 +38,7 @@ const ID_SUFFIX_DIGITS: usize = 3;
 pub struct Remember {
     pub note: NewNote,
     /// The id of a memory to forget in favour of this note. The note inherits that memory's pin,
-    /// and also its scope and tags unless it has its own.
+    /// and also that memory's scope and tags unless the note has its own.
     pub replaces: Option<String>,
 }
 
@@ -44,7 +46,8 @@ pub struct Remember {
 #[derive(Debug, Serialize, Deserialize)]
 pub struct RememberOutcome {
     pub memory: Memory,
-    /// Whether the memory was created. It is `false` if one with the same text already existed.
+    /// Whether the memory was created. It is `false` if a memory with the same text already
+    /// existed.
     pub is_new: bool,
 }
 
@@ -379,7 +382,7 @@ impl Op for PurgeMemory {
 
     async fn run(self, cx: &OpContext<'_>) -> Result<()> {
         if cx.is_agent() {
-            let message = "an agent cannot erase a note for good";
+            let message = "an agent cannot erase a note permanently";
             return Err(Error::new(ErrorKind::Forbidden, message)
                 .hint("forget it, or ask the user to purge it"));
         }

@@ -10,7 +10,7 @@ use crate::ops::{OpContext, tombstones};
 use crate::store::Db;
 
 /// Returns whether a memory from a dump is new to its author. If it is new and `may_add` is true,
-/// this also stores it in `workspace`, as that author's.
+/// this also stores the memory in `workspace`, with that author as its owner.
 ///
 /// A memory is not new if the author already has its id or its text, if they have purged it, or if
 /// it was forgotten too long ago to be restored.
@@ -26,7 +26,8 @@ pub async fn restore_from_dump(
     memory.id = id;
 
     // The `table` module acts for the user and the workspace of the context that it is given. Here
-    // those have to be the memory's own, which may differ from those of the importing caller.
+    // they have to be the memory's author and workspace, which may differ from the importing
+    // caller's user and workspace.
     let caller = Caller::in_workspace(workspace);
     let author_cx = OpContext { user: &memory.author, caller: &caller, ..*cx };
 

@@ -1,7 +1,8 @@
 //! Reads and writes the `memories` table, and keeps the search index in sync with it.
 //!
-//! A caller reaches only their own memories in their workspace and in the `user` scope, and the
-//! memories that other users have shared in that workspace. Those of other users are read-only.
+//! A caller reaches only their own memories in their workspace and in the `user` scope (which
+//! covers all their workspaces), and the memories that other users have shared in that workspace.
+//! Other users' memories are read-only.
 
 use std::collections::HashSet;
 
@@ -43,8 +44,8 @@ pub struct MemoryRow {
 }
 
 impl MemoryRow {
-    /// Converts the row to a [`Memory`]. If it is damaged, the error names it and says how to
-    /// remove it.
+    /// Converts the row to a [`Memory`]. If the row is damaged, the error names the note and says
+    /// how to remove it.
     pub fn into_memory(self) -> Result<Memory> {
         let id = self.id.clone();
         self.parse().map_err(|error| super::damaged_error(&id).with_source(error))
@@ -80,7 +81,8 @@ async fn fetch_memories(
 ///
 /// The id may be as a user typed it: its case and any surrounding whitespace are ignored.
 pub async fn get_owned(db: &mut Db, cx: &OpContext<'_>, id: &str) -> Result<Memory> {
-    // PostgreSQL rejects NUL in text, so it is replaced by a character that no id has either.
+    // PostgreSQL rejects NUL in text, so each NUL becomes a space. No id contains a space, so the
+    // lookup then finds nothing.
     let normalized_id = id.trim().to_lowercase().replace('\0', " ");
     let Some(memory) = find(db, cx, &normalized_id).await? else {
         let shown_id = text::truncate(id, MAX_SHOWN_ID_CHARS);
@@ -189,6 +191,7 @@ pub async fn list(db: &mut Db, cx: &OpContext<'_>, filter: &ListMemories) -> Res
     let mut memories = list_for_owner(db, cx.user, own_workspaces, filter).await?;
 
     // Other users share only their current memories, and only those of this workspace.
+    // `ALL_SCOPES` starts with the workspace scope, so only the first entry has to be checked.
     let includes_workspace = own_workspaces[0] == cx.workspace();
     if filter.forgotten || !includes_workspace {
         return Ok(memories);
@@ -320,8 +323,8 @@ pub async fn split_new_and_known(
     Ok((new_memories, known_memories))
 }
 
-/// Replaces the stored memory that has the same id, even if that one is in another scope or
-/// workspace.
+/// Replaces the stored memory that has the same id, even if the stored memory is in another scope
+/// or workspace.
 pub async fn save(db: &mut Db, cx: &OpContext<'_>, memory: &Memory) -> Result<()> {
     delete(db, cx, memory.id.as_str()).await?;
     insert(db, cx, std::slice::from_ref(memory)).await

@@ -1,6 +1,6 @@
 //! The operations with which a user starts, controls and removes a session.
 //!
-//! Each request is idempotent: repeating it changes nothing.
+//! Each request is idempotent, so a client can retry a call to the store without a second effect.
 
 use std::time::Duration;
 
@@ -44,10 +44,11 @@ pub struct StartSession {
     pub id: SessionId,
     /// The first prompt. Without one, the session is idle until a prompt is sent.
     pub prompt: Option<String>,
-    /// A copy of the prompt in which the sender has masked the secrets that only it knows.
+    /// A copy of the prompt in which the sender has masked the secrets that the store cannot know.
     pub masked_prompt: Option<String>,
     pub overrides: TurnOverrides,
     pub role: Option<Name>,
+    /// The slug of the stored cybo (saved persona) whose prompt the agent is given.
     pub cybo: Option<Name>,
     /// Whether the agent works in a Git worktree of its own.
     pub has_worktree: bool,
@@ -138,7 +139,7 @@ pub struct SendTurn {
     /// The idempotency key of the turn. The sender generates it, so a retry queues no second turn.
     pub id: TurnId,
     pub prompt: String,
-    /// A copy of the prompt in which the sender has masked the secrets that only it knows.
+    /// A copy of the prompt in which the sender has masked the secrets that the store cannot know.
     pub masked_prompt: Option<String>,
     pub overrides: TurnOverrides,
 }
@@ -173,7 +174,7 @@ impl Op for SendTurn {
 
 /// Allows or denies an agent's approval request.
 ///
-/// Returns `true` if this call made the decision, and `false` if the same one was made before.
+/// Returns `true` if this call made the decision, and `false` if the same decision was made before.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct DecideApproval {
     pub session: SessionId,
@@ -205,8 +206,9 @@ impl Op for DecideApproval {
 
         let is_pending = txn.session.approvals.iter().any(|approval| approval.id == request);
         if txn.turns.is_stopped() || !is_pending {
-            let message = "no such request waits: it has expired with its turn, or the id is wrong";
-            let hint = format!("run `cyborgy sessions show {session}` to see what waits");
+            let message =
+                "no such request is pending: it expired with its turn, or the id is wrong";
+            let hint = format!("run `cyborgy sessions show {session}` to see the pending requests");
             return Err(Error::not_found(message).hint(hint));
         }
         txn.record_event(&Event::Decision { id: request, is_allowed })?;
@@ -215,8 +217,8 @@ impl Op for DecideApproval {
     }
 }
 
-/// Releases the prompts that are held because the turn before them did not complete, so that they
-/// run. Returns how many there were.
+/// Unpauses a session's queue, so that its held turns run, and returns how many were held. Turns
+/// are held (paused) when the turn before them did not complete. This does not release a lease.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct ReleaseHeldTurns {
     pub session: SessionId,
@@ -239,8 +241,9 @@ impl Op for ReleaseHeldTurns {
     }
 }
 
-/// Cancels the running turn and all queued turns of a session, closes its tunnels, and has its warm
-/// agent ended. The session still accepts new turns afterwards.
+/// Cancels the running turn and all queued turns of a session, closes its tunnels, and asks the
+/// worker to end the session's warm agent (the process kept running between turns). The session
+/// still accepts new turns afterwards.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct StopSession {
     pub session: SessionId,
@@ -324,7 +327,7 @@ impl Op for RemoveSession {
 
 impl TurnOverrides {
     /// Checks the overrides against the user's workers, and returns the change that they make to
-    /// `settings`. For a new session, `settings` names no worker yet.
+    /// `settings`. For a new session, `settings.worker` is still `None`.
     async fn resolve(
         self,
         db: &mut Db,
@@ -399,7 +402,7 @@ fn ensure_worktree_stays(
         let message =
             format!("the session's work is in a worktree on `{name}`, and would be left behind");
         return Err(Error::conflict(message)
-            .hint("push its branch, and start a new session in the other place"));
+            .hint("push the session's branch, and start a new session in the other place"));
     }
     Ok(())
 }
@@ -415,7 +418,7 @@ async fn open_worker_session(
         SessionKind::Worker => Ok(txn),
         SessionKind::Launch | SessionKind::Pipeline => {
             Err(Error::conflict("no worker runs this session, so it can only be read")
-                .hint("steer it where it was started"))
+                .hint("control the session from where it was started"))
         }
     }
 }

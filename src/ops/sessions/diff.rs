@@ -14,7 +14,8 @@ use crate::model::time::UnixMicros;
 use crate::model::{limits, text};
 use crate::ops::{Op, OpContext};
 
-/// Replaces the stored diff of a session. Only the holder of the session's lease may do this.
+/// Replaces the stored diff of a session. Only the holder of the session's lease, which is the
+/// process that runs the current turn, may do this.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct SaveDiff {
     pub lease: Lease,

@@ -26,8 +26,8 @@ const MAX_PAGE_EVENTS: u64 = 500;
 const MAX_PAGE_BYTES: usize = 1024 * 1024;
 const LONG_POLL_TIMEOUT: Duration = Duration::from_secs(20);
 
-/// Returns one page of a session's events. The caller must be the session's user, its agent, or
-/// the holder of its lease.
+/// Returns one page of a session's events. The caller must be the session's user, its agent, or the
+/// holder of its lease (the process that runs the current turn).
 #[derive(Clone, Serialize, Deserialize)]
 pub struct ReadEvents {
     pub session: SessionId,
@@ -59,7 +59,8 @@ pub struct ReadEventsResponse {
 }
 
 impl ReadEventsResponse {
-    /// Returns the page. `known_session` is the session whose revision the request named, if any.
+    /// Returns the page. `known_session` is the session whose revision was sent in the request, if
+    /// any.
     pub fn into_page(self, known_session: Option<&Session>) -> Result<SessionPage> {
         let session = self.session.map(|session| *session).or_else(|| known_session.cloned());
         let mut session = session.ok_or_else(|| Error::failed("the store sent no session"))?;
@@ -78,7 +79,7 @@ pub struct SessionPage {
     pub entries: Vec<StoredEvent>,
     /// The session as it was when the events were read. It may have more events than this page.
     pub session: Session,
-    /// Whether a turn of the session is leased, or else whether the session's worker is live.
+    /// Whether a turn of the session is leased or the session's worker is live.
     pub has_live_worker: bool,
 }
 
@@ -107,7 +108,8 @@ impl Op for ReadEvents {
             if lease_time_left.is_zero() {
                 // Expiring the lease ends its turn and adds an event, so the page is read again.
                 expire_leases(cx).await?;
-                // If the session is damaged and cannot expire, reading all of it reports that.
+                // A damaged session's lease cannot be expired, so this loop would never end. Asking
+                // for the whole session makes the next read fail with the damage.
                 self.known_revision = None;
                 continue;
             }
@@ -155,8 +157,8 @@ impl ReadEvents {
         first..last + 1
     }
 
-    /// Returns the numbers of those `events` that fit the page's size limit, starting from the
-    /// cursor. The event next to the cursor is included even if it alone exceeds the limit.
+    /// Returns the numbers of those `events` that are within the page's size limit, starting from
+    /// the cursor. The event next to the cursor is included even if it alone exceeds the limit.
     fn numbers_within_size_limit(&self, mut events: Vec<EventSize>) -> Range<u64> {
         if self.before.is_some() {
             events.sort_by_key(|event| Reverse(event.number));
@@ -191,7 +193,8 @@ struct EventQuery {
 /// The result of an [`EventQuery`].
 struct EventPage {
     response: ReadEventsResponse,
-    /// The time until the session's lease expires, or [`Duration::MAX`] if nothing is due to.
+    /// The time until the session's lease expires, or [`Duration::MAX`] if there is nothing to
+    /// expire.
     lease_time_left: Duration,
 }
 
@@ -253,6 +256,7 @@ struct SessionHeader {
     worker_id: Option<WorkerId>,
     lease_key: Option<LeaseKey>,
     lease_expires_at: Option<UnixMicros>,
+    /// The time from which the session has an abandoned turn to end, such as its lease's expiry.
     due_at: Option<UnixMicros>,
 }
 
@@ -326,7 +330,8 @@ impl EventQuery {
     }
 }
 
-/// Shrinks each range to the events that fit its page. There is one range for each query.
+/// Shrinks each range to the events that are within its page's size limit. There is one range for
+/// each query.
 ///
 /// Only the sizes of the events are read here, so that no event is loaded just to be dropped.
 async fn apply_size_limits(
@@ -334,7 +339,7 @@ async fn apply_size_limits(
     queries: &[EventQuery],
     ranges: &mut [EventRange<'_>],
 ) -> Result<()> {
-    // A single event always fits, so its size does not matter.
+    // A single event is always included, so its size does not matter.
     let has_several_events = |range: &EventRange<'_>| range.numbers.end - range.numbers.start > 1;
     let ranges_to_measure: Vec<_> =
         ranges.iter().filter(|range| has_several_events(range)).cloned().collect();

@@ -1,4 +1,7 @@
 //! The operations that acquire the lease on a turn, and that say where the turn's agent works.
+//!
+//! A lease is the exclusive, expiring right to write a turn's events. Its holder is the process
+//! that runs the turn. A retry here is a client's repeat of a call to the store.
 
 use serde::{Deserialize, Serialize};
 
@@ -32,7 +35,7 @@ pub struct ClaimTurn {
 pub struct ClaimedTurn {
     pub session: Session,
     pub prompt: String,
-    /// The prompt of the session's cybo, as it was when the session started.
+    /// The prompt of the session's cybo (a saved persona), as it was when the session started.
     pub persona: Option<String>,
 }
 
@@ -114,7 +117,8 @@ impl Op for OpenSession {
             // This is a retry of a request that succeeded.
             Some((_, turns)) if turns.is_leased_with(&self.lease_key) => return Ok(()),
             Some((session, mut turns)) if session.kind == self.kind => {
-                // The run that held the lease was killed, or it could not be resumed now.
+                // The caller is resuming the session, so any earlier run that still has the lease
+                // must have been killed.
                 turns.revoke_lease();
                 let now = cx.store.now_micros(&mut db).await?;
                 SessionTxn::from_row(&mut db, cx.store, (session, turns), now, None).await?

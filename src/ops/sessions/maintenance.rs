@@ -26,13 +26,15 @@ const LONG_POLL_TIMEOUT: Duration = Duration::from_secs(2);
 /// What a worker reports about a task that has succeeded.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct MaintenanceReport {
-    /// Whether the session had a warm agent, which is now gone.
+    /// Whether the session had a warm agent (a process kept running between turns), which has now
+    /// been ended.
     pub has_ended_agent: bool,
     /// What the user should know, such as where commits were saved.
     pub notices: Vec<String>,
 }
 
-/// Asks a session's worker to remove its worktree. [`AwaitMaintenance`] returns the result.
+/// Asks a session's worker to remove the session's worktree. [`AwaitMaintenance`] returns the
+/// result.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct RemoveWorktree {
     pub session: SessionId,
@@ -105,10 +107,13 @@ impl Op for AwaitMaintenance {
             state = self.read_state(cx).await?;
         }
 
+        // A removal stays requested only while someone waits for it and its worker is live.
         if self.kind == MaintenanceKind::RemoveWorktree {
             match state {
-                MaintenanceState::Pending => self.offer_for(cx, REMOVAL_TTL).await?,
-                MaintenanceState::WorkerOffline => self.offer_for(cx, Duration::ZERO).await?,
+                MaintenanceState::Pending => self.set_time_to_live(cx, REMOVAL_TTL).await?,
+                MaintenanceState::WorkerOffline => {
+                    self.set_time_to_live(cx, Duration::ZERO).await?;
+                }
                 MaintenanceState::Finished(_) | MaintenanceState::NotRequested => {}
             }
         }
@@ -142,7 +147,7 @@ impl AwaitMaintenance {
     }
 
     /// Sets the task to expire after `ttl` from now.
-    async fn offer_for(&self, cx: &OpContext<'_>, ttl: Duration) -> Result<()> {
+    async fn set_time_to_live(&self, cx: &OpContext<'_>, ttl: Duration) -> Result<()> {
         let mut db = cx.store.write().await?;
         let now = cx.store.now_micros(&mut db).await?;
         sqlx::query(

@@ -10,10 +10,11 @@ use crate::model::time::UnixMicros;
 use crate::store::Db;
 use crate::sys;
 
-/// How long a worktree's removal stays on offer after its client last asked for the result. A
+/// How long a worktree's removal stays requested after the client last asked for the result. A
 /// removal that nobody waits for any more must not surprise the user hours later.
 pub const REMOVAL_TTL: Duration = Duration::from_secs(60);
-/// How long a request to end an agent stays on offer. No warm agent is kept for longer.
+/// How long a request to end an agent stays valid. No warm agent (a process kept running between
+/// turns) is kept for longer.
 const END_AGENT_TTL: Duration = Duration::from_secs(24 * 60 * 60);
 
 /// What a worker is to do for a session.
@@ -22,7 +23,7 @@ const END_AGENT_TTL: Duration = Duration::from_secs(24 * 60 * 60);
 pub enum MaintenanceTask {
     /// End the session's warm agent, if it has one.
     EndAgent,
-    /// End that agent too, and remove the worktree that was made from `source_folder`.
+    /// End the warm agent, and remove the worktree that was made from `source_folder`.
     RemoveWorktree { source_folder: String, force: bool },
 }
 

@@ -1,9 +1,10 @@
 //! Operations on sessions, their turns and their events. A session is private to its owner.
 //!
-//! [`control`] has the operations that a user requests. [`lease`], [`record`] and [`diff`] have
-//! those that the holder of a lease uses. [`read`] and [`events`] let both of them read a session.
-//! All of these change a session only through a [`txn::SessionTxn`]. [`maintenance`] has the work
-//! that a worker does outside a session's turns.
+//! [`control`] has the operations that a user requests. [`lease`], [`record`] and [`diff`] have the
+//! operations for the process that runs a turn. That process is called the holder of the lease,
+//! which is the exclusive, expiring right to write the turn's events. [`read`] and [`events`] let
+//! both the user and the holder read a session. All of these change a session only through a
+//! [`txn::SessionTxn`]. [`maintenance`] has the work that a worker does outside a session's turns.
 
 mod control;
 mod diff;

@@ -36,9 +36,9 @@ impl Op for ListSessions {
 
     async fn run(self, cx: &OpContext<'_>) -> Result<SessionList> {
         expire_leases(cx).await?;
-        // A session that waits for the user may be too old to be among the latest. It always has a
-        // lease (`due_at`) or a pending turn (`busy_worker`), so all such sessions are read too.
-        // An empty `$3` matches every kind.
+        // A session that waits for the user may be too old to be among the latest. Such a session
+        // always has a running turn (`due_at`) or a queued turn (`busy_worker`), so all such
+        // sessions are read too. An empty `$3` matches every kind.
         let mut db = cx.store.read().await?;
         let ids: Vec<SessionId> = sqlx::query_scalar(
             "SELECT id FROM sessions WHERE owner = $1 AND $3 IN ('', kind) AND due_at IS NOT NULL

@@ -1,4 +1,8 @@
-//! Stores the events that the holder of a lease sends.
+//! Stores the events of a running turn.
+//!
+//! They are sent by the process that runs the turn, which holds the turn's lease: the exclusive,
+//! expiring right to write its events. Each request renews the lease, so it is also the lease's
+//! heartbeat. A retry here is the holder's repeat of an upload of events.
 //!
 //! A busy server commits the events of many sessions in one transaction.
 
@@ -19,7 +23,7 @@ use crate::store::{BatchedQuery, Store};
 #[derive(Clone, Serialize, Deserialize)]
 pub struct RecordEvents {
     pub lease: Lease,
-    /// The number of events that were sent under this lease before these.
+    /// The number of events that were sent under this lease before this request.
     pub offset: u64,
     pub events: Vec<Event>,
 }
@@ -75,6 +79,8 @@ impl BatchedQuery for EventWrite {
         let rows = SessionRows::read(&mut db, &session_ids).await?;
         let now = store.now_micros(&mut db).await?;
 
+        // There is one `SessionTxn` for each session, and all of them share the one database
+        // transaction `db`. There is one outcome for each write, in order.
         let mut txns: Vec<SessionTxn> = Vec::new();
         let mut outcomes = Vec::new();
         for Self { user, request } in writes {
@@ -86,8 +92,9 @@ impl BatchedQuery for EventWrite {
                     continue;
                 }
             };
-            // A retry can land in the same batch as the original request, and has to see its
-            // changes. So each session is opened only once.
+            // A retry can land in the same batch as the original request, and has to see the
+            // original's changes. So each session is opened only once, and `row` is unused if the
+            // session is already open.
             let index = match txns.iter().position(|txn| txn.session.id == *session_id) {
                 Some(index) => index,
                 None => {
@@ -98,7 +105,8 @@ impl BatchedQuery for EventWrite {
             };
             outcomes.push(request.apply(&mut txns[index]));
         }
-        SessionTxn::commit_all(&mut txns, db, store, Vec::new()).await?;
+        let extra_wake_topics = Vec::new();
+        SessionTxn::commit_all(&mut txns, db, store, extra_wake_topics).await?;
         Ok(outcomes)
     }
 }

@@ -16,8 +16,8 @@ use crate::model::time::{UnixMicros, duration_from_micros};
 use crate::model::turns::{LeaseRecord, TurnQueue};
 use crate::store::{Columns, SqlValue};
 
-/// The columns that change with nearly every event. A change to them alone is no new revision, and
-/// readers are not sent the session again for it.
+/// The columns that change with nearly every event. A change to them alone does not count as a new
+/// revision, so readers are not sent the session again.
 pub const COUNTER_COLUMNS: [&str; 6] = [
     "event_count",
     "updated_at",
@@ -181,6 +181,7 @@ impl TurnColumns {
                 expires_at: self.lease_expires_at.unwrap_or_default(),
                 stored_event_count: self.lease_written.cast_unsigned(),
             });
+            // A key with no expiry time belongs to a lease that has already expired.
             match self.lease_expires_at {
                 Some(_) => turns.lease = lease,
                 None => turns.expired_lease = lease,
@@ -194,6 +195,7 @@ impl TurnColumns {
 /// `revision` and `sorted_at` are left to the caller.
 pub fn encode(session: &Session, turns: &TurnQueue) -> Result<Columns> {
     let has_approvals = !session.approvals.is_empty() || !session.decisions.is_empty();
+    // This column is set only while the session has a running or queued turn.
     let busy_worker = turns.current().and(session.settings.worker_id());
     let mut columns: Columns = vec![
         ("kind", <&str>::from(session.kind).into()),

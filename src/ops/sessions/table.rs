@@ -23,7 +23,7 @@ struct OwnedRow {
     state: Option<(Session, TurnQueue)>,
 }
 
-/// A session as it is stored, with which its later state is compared to find what has to be written.
+/// A session as it is stored. Its later state is compared with this to find what has to be written.
 pub struct Snapshot {
     columns: Columns,
     approvals: Vec<PendingApproval>,
@@ -176,8 +176,8 @@ impl Snapshot {
     }
 }
 
-/// Writes what has changed in each session since its snapshot, and counts a new revision for those
-/// in which more than the counters has changed.
+/// Writes what has changed in each session since its snapshot, and increments the revision of each
+/// session that has changed in more than its [`COUNTER_COLUMNS`].
 ///
 /// Only the changed columns are written. That is cheap for a busy turn, and it leaves alone any
 /// field that a newer release has added to a JSON column.
@@ -200,8 +200,9 @@ pub async fn update_all(
         }
         let is_new_revision = have_approvals_changed
             || columns.iter().any(|(name, _)| !COUNTER_COLUMNS.contains(name));
-        // A session with a lease is listed whatever its `sorted_at`, so that indexed column can
-        // wait until the index of expiries has to be updated anyway.
+        // Writing an indexed column is costly. `ListSessions` reads a running session whatever its
+        // `sorted_at`, so that column's update can wait until `due_at`, which is also indexed, has
+        // to be written anyway.
         let has_expiry_moved = columns.iter().any(|(name, _)| *name == "due_at");
         if is_new_revision || has_expiry_moved {
             columns.push(sorted_at_column(session));
@@ -240,8 +241,8 @@ async fn insert_approvals(db: &mut Db, session: &Session) -> Result<()> {
     Ok(())
 }
 
-/// Stores a copy of the prompt of a session's cybo, so that later edits to the cybo do not affect
-/// the session.
+/// Stores a copy of the prompt of a session's cybo (a saved persona), so that later edits to the
+/// cybo do not affect the session.
 pub async fn set_persona(db: &mut Db, session: &SessionId, prompt: String) -> Result<()> {
     sqlx::query("INSERT INTO personas (session, prompt) VALUES ($1, $2)")
         .bind(session)
@@ -269,7 +270,9 @@ pub fn damaged_event_error(session: &str, number: impl std::fmt::Display) -> Err
 
 /// Returns the error for a `part` of a session that cannot be read.
 fn damaged_error(part: &str, session: &str) -> Error {
-    let hint =
-        format!("upgrade Cyborgy, or give it up with `cyborgy sessions remove {session} --force`");
-    Error::new(ErrorKind::Damaged, format!("{part} is damaged, or a newer release's")).hint(hint)
+    let hint = format!(
+        "upgrade Cyborgy, or delete the session with `cyborgy sessions remove {session} --force`"
+    );
+    Error::new(ErrorKind::Damaged, format!("{part} is damaged, or was written by a newer release"))
+        .hint(hint)
 }

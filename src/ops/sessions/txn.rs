@@ -1,5 +1,9 @@
-//! Changes a session inside a write transaction. This is the only code that numbers events and
-//! ends turns.
+//! Changes a session inside a write transaction. This is the only code that numbers events and ends
+//! turns.
+//!
+//! A lease is the exclusive, expiring right to write a turn's events. Its holder is the process
+//! that runs the turn. A topic is a name, such as a session's id, on which long polls wait to be
+//! woken.
 
 use std::collections::BTreeMap;
 
@@ -30,7 +34,8 @@ pub struct SessionTxn {
     /// the session and its worker, if something has changed for them.
     pub wake_topics: Vec<String>,
     unsaved_events: Vec<UnsavedEvent>,
-    /// The turns that have ended, and whose tasks have not been cleared yet.
+    /// The turns that have ended, and whose stored prompts ([`QueuedTask`]) have not been cleared
+    /// yet.
     ended_turns: Vec<u32>,
     /// The result of [`current_assignment`] when the session was opened.
     initial_assignment: Option<(WorkerId, Assignment)>,
@@ -54,7 +59,7 @@ pub struct QueuedTask {
     pub prompt: String,
 }
 
-/// The change that a turn makes to its session's settings. It also holds for all later turns.
+/// The change that a turn makes to its session's settings. It also applies to all later turns.
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct SettingsChange {
     pub agent: Option<String>,
@@ -131,13 +136,15 @@ impl SessionTxn {
             initial_worker_id,
             snapshot,
         };
-        txn.check_for_expiry(store, callers_lease_key)?;
+        txn.expire_or_extend_lease(store, callers_lease_key)?;
         txn.advance_past_ended_turns(db).await?;
         Ok(txn)
     }
 
-    /// Ends the turn if its lease is overdue, unless its holder was merely suspended.
-    fn check_for_expiry(
+    /// Ends the turn if its lease has expired, unless the holder is known to be alive, in which
+    /// case the lease is extended. If the caller's turn was already ended in this way and no worker
+    /// runs the session, the caller continues in a new turn.
+    fn expire_or_extend_lease(
         &mut self,
         store: &Store,
         callers_lease_key: Option<&LeaseKey>,
@@ -146,6 +153,7 @@ impl SessionTxn {
         // any other kind of session, so that process may always come back.
         let may_come_back = self.session.kind != SessionKind::Worker;
         let returning_key = callers_lease_key.filter(|_| may_come_back);
+        // A holder is alive if it is the caller, or if it still has its lock file on a local store.
         if let Some(key) = self.turns.overdue_lease_key(self.now)
             && (store.is_lease_locked(key) || returning_key == Some(key))
         {
@@ -156,7 +164,7 @@ impl SessionTxn {
         if let Some(key) = returning_key
             && self.turns.continue_after_expiry(key, self.now)
         {
-            let text = "it was out of reach for a while, and carries on".to_owned();
+            let text = "the session was unreachable for a while, and is continuing".to_owned();
             self.record_event(&Event::Notice { text })?;
         }
         Ok(())
@@ -169,12 +177,15 @@ impl SessionTxn {
         }
         let hint = match self.session.kind {
             SessionKind::Worker => format!("run `cyborgy sessions stop {}` first", self.session.id),
-            SessionKind::Launch | SessionKind::Pipeline => "end it where it was started".to_owned(),
+            SessionKind::Launch | SessionKind::Pipeline => {
+                "end the session where it was started".to_owned()
+            }
         };
         Err(Error::conflict("the session is still at work").hint(hint))
     }
 
-    /// Asks the worker that the session had when it was opened to end the session's warm agent.
+    /// Asks the worker that the session had when it was opened to end the session's warm agent,
+    /// which is the process kept running between turns.
     pub async fn end_warm_agent(&mut self, db: &mut Db) -> Result<()> {
         let Some(worker_id) = &self.initial_worker_id else { return Ok(()) };
         let task = MaintenanceTask::EndAgent;
@@ -185,7 +196,10 @@ impl SessionTxn {
 
     /// Renews a lease, and fails if it is no longer valid.
     pub fn check_lease(&mut self, lease: &Lease) -> Result<()> {
-        self.renew_lease_and_record_write(lease, 0, 0)?;
+        // A write of no events only renews the lease.
+        let offset = 0;
+        let event_count = 0;
+        self.renew_lease_and_record_write(lease, offset, event_count)?;
         Ok(())
     }
 
@@ -208,8 +222,8 @@ impl SessionTxn {
         Self::from_row(db, cx.store, (session, turns), now, None).await
     }
 
-    /// Renews a lease for a write of `event_count` events, before which its holder has sent
-    /// `offset` others. Fails if the lease is no longer valid.
+    /// Renews a lease for a write of `event_count` events. `offset` is the number of events that
+    /// the holder sent before this write. Fails if the lease is no longer valid.
     ///
     /// Returns how many events at the start of this write the session already has.
     pub fn renew_lease_and_record_write(
@@ -221,7 +235,7 @@ impl SessionTxn {
         match self.turns.record_write(&lease.key, offset, event_count as u64, self.now) {
             Some(already_stored) => Ok(already_stored as usize),
             None => Err(Error::conflict(
-                "the store refuses this write: the lease on the turn has passed",
+                "the store refuses this write: the lease on the turn is no longer valid",
             )),
         }
     }
@@ -274,8 +288,8 @@ impl SessionTxn {
 
     /// Returns the settings that the session will have once all its queued turns have run.
     pub async fn settings_after_queued_turns(&self, db: &mut Db) -> Result<SessionSettings> {
-        // The change of the current turn is already applied, and that of a stopped turn never will
-        // be. With no current turn, nothing is queued.
+        // The current turn's change is already applied, and a stopped turn's change never will be.
+        // With no current turn, nothing is queued.
         let current_turn = self.turns.current().unwrap_or(u32::MAX);
         let last_skipped_turn = current_turn.max(self.turns.last_ended_or_stopped());
         let queued_changes: Vec<String> = sqlx::query_scalar(
@@ -325,6 +339,7 @@ impl SessionTxn {
             self.ended_turns.push(turn);
         }
         if self.session.kind == SessionKind::Worker {
+            // A late worker may have been replaced, so it must not continue under its old lease.
             self.turns.expired_lease = None;
         }
         Ok(())
@@ -333,7 +348,8 @@ impl SessionTxn {
     /// Commits this one session as [`Self::commit_all`] does, and returns its new state.
     pub async fn commit(self, db: Transaction, store: &Store) -> Result<Session> {
         let mut txns = [self];
-        Self::commit_all(&mut txns, db, store, Vec::new()).await?;
+        let extra_wake_topics = Vec::new();
+        Self::commit_all(&mut txns, db, store, extra_wake_topics).await?;
         let [txn] = txns;
         Ok(txn.session)
     }
@@ -399,8 +415,8 @@ impl SessionTxn {
         Ok(())
     }
 
-    /// If any turns have ended, deletes their tasks (which hold the
-    /// unmasked prompts), and applies the settings change of the turn that is now the current one.
+    /// If any turns have ended, deletes their tasks (which hold the unmasked prompts), and applies
+    /// the settings change of the turn that is now the current one.
     async fn advance_past_ended_turns(&mut self, db: &mut Db) -> Result<()> {
         if self.ended_turns.is_empty() {
             return Ok(());
@@ -470,7 +486,8 @@ impl SettingsChange {
 
 /// Ends the turns of the user's sessions whose leases have expired.
 ///
-/// No timer does this in the background. Instead, an operation calls it before it reads sessions.
+/// Operations call this before they read sessions, because housekeeping calls it only once a
+/// minute, and many stores have no process that does housekeeping.
 pub async fn expire_leases(cx: &OpContext<'_>) -> Result<()> {
     // The block releases the read connection before any write begins.
     let expired_session_ids: Vec<SessionId> = {
@@ -505,8 +522,8 @@ async fn expire_lease(cx: &OpContext<'_>, session_id: &SessionId) -> Result<()> 
 
 /// Returns the id of the session's worker, and that worker's assignment for the session.
 ///
-/// Returns `None` if the session has no worker, has no running or queued turn, or is holding its
-/// turns until the user releases them.
+/// Returns `None` if the session has no worker, has no running or queued turn, or has a queue that
+/// is paused until the user resumes it.
 pub fn current_assignment(session: &Session, turns: &TurnQueue) -> Option<(WorkerId, Assignment)> {
     if turns.paused_count() > 0 {
         return None;

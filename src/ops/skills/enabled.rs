@@ -109,6 +109,7 @@ pub async fn scopes_by_skill(
     })
     .await?;
 
+    // These are the positions of the three counts in each row. Column 0 is the skill's name.
     let count_columns = [(1, EnabledBy::Role), (2, EnabledBy::Workspace), (3, EnabledBy::Global)];
     let mut scopes: BTreeMap<String, Vec<EnabledBy>> = BTreeMap::new();
     for row in rows {
@@ -174,6 +175,7 @@ fn parse_skill_line(line: &str) -> Result<ActiveSkill> {
 
 /// Sorts the skills by scope and then by name, and keeps only the most specific entry for each.
 fn sort_and_deduplicate(mut skills: Vec<ActiveSkill>) -> Vec<ActiveSkill> {
+    // `EnabledBy` declares its variants from the most specific to the least.
     skills.sort_by(|a, b| (a.enabled_by, &a.name).cmp(&(b.enabled_by, &b.name)));
     let mut seen_names = BTreeSet::new();
     skills.retain(|skill| seen_names.insert(skill.name.clone()));

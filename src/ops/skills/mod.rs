@@ -1,4 +1,6 @@
 //! Operations on the library of skills: listing, searching, enabling, disabling and removing them.
+//!
+//! A scope is where a skill is enabled: for a role, for a workspace, or globally for the user.
 
 pub(super) mod enabled;
 mod read;
@@ -185,7 +187,7 @@ impl Op for EnableSkills {
 #[derive(Debug, Serialize, Deserialize)]
 pub struct DisableSkill {
     pub name: Name,
-    /// Whether to undo the global setting, rather than that of the caller's workspace.
+    /// Whether to undo the global setting, rather than the setting for the caller's workspace.
     pub global: bool,
 }
 
@@ -230,7 +232,7 @@ fn not_enabled_error(name: &Name, global: bool, actual_scopes: &[EnabledBy]) -> 
             "it is enabled for this workspace: leave out `--global`".to_owned()
         }
         Some(EnabledBy::Role) => {
-            format!("the role has it: run `cyborgy roles edit ROLE --remove-skill {name}`")
+            format!("the role enables it: run `cyborgy roles edit ROLE --remove-skill {name}`")
         }
         None => "add `--purge` to delete it from the store".to_owned(),
     };

@@ -1,6 +1,7 @@
 //! Reads the files of a version of a skill: all of them, one page of chunks, or a single file.
 //!
-//! The store keeps each file as numbered chunks, in the `blob_pieces` table.
+//! The store keeps each file as numbered chunks, in the `blob_pieces` table. The table and the
+//! responses call a chunk a piece.
 
 use std::collections::BTreeMap;
 
@@ -51,8 +52,8 @@ impl Op for GetSkillChunks {
         let (after_path, after_number) = after.unwrap_or_default();
         let mut db = cx.store.read().await?;
 
-        // The sizes are read first, so that only the chunks that fit the page are loaded. One row
-        // more than a page can hold shows whether there is a next page.
+        // The sizes are read first, so that only the chunks within the page's size limit are
+        // loaded. One row more than a page can hold shows whether there is a next page.
         let sql = format!("SELECT CAST(length(content) AS BIGINT) {CHUNKS_AFTER_CURSOR_SQL}");
         let chunk_sizes: Vec<i64> = sqlx::query_scalar(AssertSqlSafe(sql))
             .bind(name.as_str())
@@ -94,7 +95,8 @@ impl Op for GetSkillChunks {
     }
 }
 
-/// Returns how many of the leading chunks fit one page. That is at least one, however large it is.
+/// Returns how many of the leading chunks are within the limits of one page. The first chunk is
+/// always counted, however large it is.
 fn count_chunks_for_page(chunk_sizes: &[i64]) -> usize {
     let mut count = 0;
     let mut total_bytes = 0;

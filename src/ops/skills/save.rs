@@ -20,8 +20,8 @@ pub struct SaveSkill {
     pub name: Name,
     pub files: FileChunks,
     pub origin: SkillOrigin,
-    /// Whether to replace the current version even if the two conflict. The replaced version stays
-    /// in the skill's history.
+    /// Whether to replace the current version even if the saved files conflict with it. The
+    /// replaced version stays in the skill's history.
     pub force: bool,
 }
 
@@ -52,7 +52,7 @@ pub enum SaveOutcome {
     Unchanged,
 }
 
-/// The current version of a stored skill, and where the skill was fetched from.
+/// The head of a stored skill: its current version, and where the skill was fetched from.
 #[derive(Debug, Clone, PartialEq)]
 struct SkillHead {
     version: String,

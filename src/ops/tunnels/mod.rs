@@ -1,8 +1,8 @@
 //! The operations that open, list and close tunnels.
 //!
 //! A tunnel makes a local port reachable through a server. Its opener is the process that asked for
-//! it, and that stays connected to the server to carry its traffic. [`relay`] has the queries that
-//! the server runs while it forwards that traffic.
+//! the tunnel. The opener stays connected to the server to carry the tunnel's traffic. [`relay`]
+//! has the queries that the server runs while it forwards that traffic.
 
 pub mod relay;
 
@@ -49,16 +49,16 @@ pub struct Tunnel {
 #[derive(Serialize, Deserialize)]
 pub struct OpenTunnel {
     pub id: TunnelId,
-    /// A secret that the opener generates, and then connects with. Unlike an agent's token, it
-    /// stays valid after the agent's turn has ended.
+    /// A secret that the opener generates, and then connects with. Unlike the key of a turn's
+    /// lease, it stays valid after the agent's turn has ended.
     pub key: String,
     pub port: u16,
     /// How long the tunnel stays open.
     pub seconds: u64,
     /// Whether anyone who has the URL may use the tunnel, without signing in.
     pub is_public: bool,
-    /// The id of the session that the tunnel belongs to, and the key of that session's lease if the
-    /// caller holds it.
+    /// The id of the session that the tunnel belongs to, and the key of that session's lease (the
+    /// right to write the running turn's events) if the caller holds it.
     pub session: Option<(SessionId, Option<LeaseKey>)>,
 }
 
@@ -99,7 +99,8 @@ impl Op for OpenTunnel {
             txn.record_event(&Event::Notice { text })?;
         }
         // This commits the tunnel whether or not there is a session to write with it.
-        SessionTxn::commit_all(session_txn.as_mut_slice(), db, cx.store, Vec::new()).await?;
+        let extra_wake_topics = Vec::new();
+        SessionTxn::commit_all(session_txn.as_mut_slice(), db, cx.store, extra_wake_topics).await?;
         Ok((row.into_tunnel()?, server_address))
     }
 }
@@ -109,7 +110,7 @@ impl OpenTunnel {
         let minutes = self.seconds.div_ceil(60);
         limits::TUNNEL_MINUTES.check(minutes as usize)?;
         if self.port == 0 || self.seconds == 0 {
-            return Err(Error::invalid("a tunnel needs a port and a time above zero"));
+            return Err(Error::invalid("a tunnel needs a port and a duration that are above zero"));
         }
         Ok(())
     }
@@ -241,7 +242,7 @@ struct TunnelRow {
     expires_at: UnixMicros,
     /// The id of the opener's connection, while it is connected.
     connection: Option<String>,
-    /// The address at which other replicas of the server reach the one that has the connection.
+    /// The address at which other replicas of the server reach the replica that has the connection.
     replica: Option<String>,
 }
 

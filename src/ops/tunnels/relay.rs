@@ -1,8 +1,12 @@
 //! The queries that a server runs to relay tunnel traffic.
 //!
-//! They are plain functions rather than operations, because neither a tunnel's opener nor its
-//! visitor presents a token. The opener connects with the tunnel's key. A visitor of a private
-//! tunnel is given a single-use ticket in a URL, and exchanges it for a pass in a cookie.
+//! They are ordinary functions rather than operations, because neither a tunnel's opener (the
+//! process that asked for it) nor its visitor presents a token. The opener connects with the
+//! tunnel's key. A visitor of a private tunnel is given a single-use ticket in a URL, and exchanges
+//! it for a pass in a cookie.
+//!
+//! The heartbeat here is a tunnel's: the server regularly records that the opener is still
+//! connected.
 
 use std::time::{Duration, Instant};
 
@@ -31,7 +35,7 @@ pub struct TunnelRoute {
     pub is_authorized: bool,
     /// The id of the opener's connection, while it is connected.
     pub connection: Option<String>,
-    /// The address at which other replicas of the server reach the one that has the connection.
+    /// The address at which other replicas of the server reach the replica that has the connection.
     pub replica: Option<String>,
 }
 
@@ -100,7 +104,7 @@ pub async fn attach(
     store.commit_and_wake(db, &[id.to_string()]).await
 }
 
-/// Marks the tunnel as seen at regular intervals, and returns when `connection` has to be cut.
+/// Marks the tunnel as seen at regular intervals, and returns once `connection` has to be cut.
 ///
 /// That is when the tunnel expires, is closed or gets another connection, or when the server stops.
 pub async fn keep_alive_until_closed(store: &Store, id: &TunnelId, connection: &str) -> Result<()> {

@@ -69,12 +69,12 @@ impl Op for MergeWorkspace {
         let list_hint = "run `cyborgy workspace list` to see the others";
         access::validate_workspace_id(&old)?;
         if old == cx.workspace() {
-            return Err(Error::usage(format!("{old} is this very workspace")).hint(list_hint));
+            return Err(Error::usage(format!("{old} is the current workspace")).hint(list_hint));
         }
 
         let mut db = cx.store.write().await?;
         let Some(summary) = summarize(&mut db, cx, Some(&old)).await?.pop() else {
-            let message = format!("you have nothing in a workspace {old}");
+            let message = format!("you have nothing in the workspace {old}");
             return Err(Error::not_found(message).hint(list_hint));
         };
         let has_private_notes = summary.notes > 0 && !summary.is_shared;
@@ -95,7 +95,8 @@ impl Op for MergeWorkspace {
 }
 
 /// Moves what the caller's folder stored under `former_id`, while it had no Git origin, to the
-/// workspace of its origin. The notes are left where they are if the user shares that workspace.
+/// workspace of the folder's origin. The notes are left where they are if the user shares that
+/// workspace.
 pub async fn migrate_from_former_id(cx: &OpContext<'_>, former_id: &str) -> Result<()> {
     // This runs before every operation, so it opens a write transaction only if something can move.
     if former_id == cx.workspace() || !can_migrate(cx, former_id).await? {
@@ -116,8 +117,8 @@ pub async fn migrate_from_former_id(cx: &OpContext<'_>, former_id: &str) -> Resu
 /// - It has an enabled skill, a role, or notes that the move would not share.
 /// - None of its notes is older than the caller's folder. Such a note shows that the workspace
 ///   belonged to another project at the same path.
-/// - Either this folder is known to have had that id, or the workspace has a note, whose age shows
-///   that it did.
+/// - Either this folder is known to have had that id, or the workspace has a note. By the
+///   previous condition, that note was written after this folder was created.
 async fn can_migrate(cx: &OpContext<'_>, former_id: &str) -> Result<bool> {
     let identity = &cx.caller.workspace;
     let folder_created_at = identity.folder_created_at.map_or(UnixMicros::EPOCH, UnixMicros::from);

@@ -37,7 +37,8 @@ impl Op for GetWorkspace {
     }
 }
 
-/// Returns everything that launching an agent needs from the store, in a single request.
+/// Returns the briefing, which is everything that launching an agent needs from the store, in a
+/// single request.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct GetBriefing;
 
