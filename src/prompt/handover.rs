@@ -1,5 +1,5 @@
-//! Builds a compact record of a session's history, so that an agent can continue the session in a
-//! new conversation of its own.
+//! Builds a handover: a compact record of a session's history, from which an agent continues the
+//! session in a new conversation. In this file, a prompt from the user is also called a request.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::fmt::Write;
@@ -54,7 +54,7 @@ pub struct HandoverBuilder {
 struct TurnSummary {
     /// Whether the user sent a prompt in this turn.
     has_prompt: bool,
-    /// The user's prompt. It is `None` for the first turn and for the current one, whose prompts
+    /// The user's prompt. It is `None` for the first turn and for the current turn, whose prompts
     /// are shown elsewhere.
     request: Option<String>,
     /// The most recent things that happened in the turn, each as a label and a text.
@@ -102,6 +102,7 @@ impl HandoverBuilder {
         match event {
             // The current prompt is sent in full after the handover.
             Event::Prompt { .. } if turn_number == self.current_turn => {}
+            // The first request usually states the task, so it gets twice as much room.
             Event::Prompt { text } if self.first_request.is_none() => {
                 self.first_request = Some(text::truncate_middle(&text, 2 * max_bytes));
             }
@@ -116,7 +117,8 @@ impl HandoverBuilder {
                 let output = text::truncate_middle(&output, MAX_DETAIL_BYTES);
                 turn.add_line(label, output, max_bytes);
             }
-            // Stores of format 1 have turns without a prompt, in which a worktree was to be removed.
+            // A store of format 1 recorded the removal of a worktree as a turn without a prompt.
+            // The outcome of such a turn is not part of the conversation.
             Event::TurnEnded { outcome }
                 if outcome != TurnOutcome::Completed && turn.has_prompt =>
             {
@@ -139,7 +141,7 @@ impl HandoverBuilder {
         }
     }
 
-    /// Drops the oldest turns until the remaining ones fit in the budget.
+    /// Drops the oldest turns until the rest fit in the budget, or only [`MIN_KEPT_TURNS`] remain.
     fn drop_oldest_turns(&mut self) {
         while self.total_bytes() > self.budget_bytes
             && self.turns.len() > MIN_KEPT_TURNS
@@ -209,7 +211,7 @@ impl TurnSummary {
         self.request.is_none() && self.lines_bytes == 0
     }
 
-    /// Returns the size that the turn counts for in the budget.
+    /// Returns the number of bytes of the budget that the turn uses.
     fn total_bytes(&self) -> usize {
         let request_bytes = self.request.as_ref().map_or(0, String::len);
         LINE_OVERHEAD_BYTES + self.lines_bytes + request_bytes

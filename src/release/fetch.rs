@@ -1,4 +1,6 @@
 //! Finds a release's tarball for this machine, and unpacks it only after it has been verified.
+//!
+//! A pin is a digest that the tarball must have. It comes from the user or from a server.
 
 use std::fmt;
 use std::fs::File;
@@ -41,7 +43,7 @@ impl ReleaseSource {
         let Some(location) = requested.or(config.release.url.as_deref()).or(built_in) else {
             let config_path = config.path.display();
             let hint = format!("give `--from URL`, or set `release.url` in {config_path}");
-            return Err(Error::usage("this build knows no place for releases").hint(hint));
+            return Err(Error::usage("this build has no default release URL").hint(hint));
         };
         let parsed_url = if location.contains("://") {
             Url::parse(location).ok()
@@ -51,7 +53,7 @@ impl ReleaseSource {
         let supported_url =
             parsed_url.filter(|url| matches!(url.scheme(), "https" | "http" | "file"));
         let Some(mut url) = supported_url else {
-            let message = "the place of the release is neither a web address nor a path";
+            let message = "the release location is neither a web address nor a path";
             return Err(Error::usage(message).hint("name the folder that holds SHA256SUMS"));
         };
         // A directory needs a trailing slash, because `sibling` replaces the last path segment.
@@ -190,7 +192,7 @@ impl ReleaseArtifact {
     ) -> Result<Self> {
         let ReleaseTarget { release, url, file_name: pinned_name, index_url, .. } = target;
         if !release_target::is_http_url(url) || !release_target::is_http_url(index_url) {
-            return Err(Error::invalid("the server names no web address for it"));
+            return Err(Error::invalid("the server's release URL is not an HTTP or HTTPS URL"));
         }
         let index_source = ReleaseSource(index_url.clone());
         let mut signature_url = index_url.clone();
@@ -209,7 +211,8 @@ impl ReleaseArtifact {
             .ok_or_else(|| not_listed_error("the advertised tarball"))?;
         listed_digest.ensure_matches(release.sha256.into(), pinned_name, "the server's pin")?;
 
-        // The pinned tarball may be for another architecture than this machine's.
+        // The pinned tarball may be for a different architecture, so the index is searched again
+        // for this machine's tarball of the same version.
         let (digest, file_name) = Digest::parse_checksums(&index)
             .find(|(_, name)| version_for_this_machine(name).as_ref() == Some(&version))
             .ok_or_else(|| not_listed_error(env::ARCHITECTURE))?;
@@ -253,7 +256,7 @@ impl ReleaseArtifact {
     }
 }
 
-/// Returns the version in a tarball's name, or `None` if the name is not that of a tarball for this
+/// Returns the version in a tarball's name, or `None` unless `file_name` names a tarball for this
 /// machine's architecture.
 fn version_for_this_machine(file_name: &str) -> Option<Version> {
     let (version, architecture) = release_target::parse_tarball_name(file_name)?;
@@ -271,5 +274,5 @@ fn not_listed_error(missing_entry: &str) -> Error {
 
 /// Adds the hint for a tarball that was downloaded but cannot be used.
 fn with_retry_hint(error: Error) -> Error {
-    error.hint("try again, and tell the release's maintainer if it stays so")
+    error.hint("try again, and tell the release's maintainer if the problem persists")
 }

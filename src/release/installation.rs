@@ -1,7 +1,7 @@
 //! Installs, switches and removes releases under a prefix, such as `/usr/local`.
 //!
 //! ```text
-//! lib/cyborgy/VERSION+DIGEST/   a release tree, which never changes after it is installed
+//! lib/cyborgy/VERSION+DIGEST.N/ a release tree, which never changes after it is installed
 //! lib/cyborgy/current           a symlink to one of the trees
 //! lib/cyborgy/prefix            a file that names the prefix, because `lib` may be a symlink
 //! bin/…, share/…                symlinks that lead through `current`
@@ -36,7 +36,7 @@ pub struct Installation {
 }
 
 /// A temporary directory in which the next release is assembled. It holds the installation's lock,
-/// so no other process changes the installation while it exists.
+/// so no other process changes the installation while this value exists.
 pub struct StagedRelease<'a> {
     installation: &'a Installation,
     temp_dir: TempDir,
@@ -66,8 +66,8 @@ impl Installation {
         fs::is_writable(&self.releases_dir())
     }
 
-    /// Returns whether the current release matches its signed digest and has all its symlinks, in
-    /// which case installing it again would change nothing.
+    /// Returns whether the current release matches its digest file and has all its symlinks, in
+    /// which case installing it again would change nothing. The signature is not verified.
     pub fn is_intact(&self) -> bool {
         let Some((_, tree)) = self.current() else { return false };
         let Ok(digest) = Digest::from_file(&tree.binary()) else { return false };
@@ -95,7 +95,8 @@ impl Installation {
         paths.filter(|path| self.is_conflict(path, binary)).collect()
     }
 
-    /// Locks the installation, and creates an empty directory in which to build the next tree.
+    /// Locks the installation, removes the leftovers of interrupted installations, and creates an
+    /// empty directory in which to build the next tree.
     pub fn stage_release(&self) -> Result<StagedRelease<'_>> {
         let releases_dir = self.releases_dir();
         create_world_readable_dir(&releases_dir).io_context("create", &releases_dir)?;
@@ -152,7 +153,7 @@ impl Installation {
         path.read_link().is_ok_and(|target| target.starts_with(self.current_link()))
     }
 
-    /// Returns whether something is at `path` that the installer must not replace. It may replace
+    /// Returns whether something is at `path` that must not be replaced. The installer may replace
     /// only its own symlinks, and a path that resolves to `binary`.
     fn is_conflict(&self, path: &Path, binary: &Path) -> bool {
         let exists = path.symlink_metadata().is_ok();

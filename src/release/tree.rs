@@ -98,7 +98,7 @@ impl ReleaseTree {
         let (expected, _) = Digest::parse_checksums(&checksums)
             .find(|(_, name)| *name == BINARY_PATH)
             .ok_or_else(|| Error::invalid(format!("{DIGEST_FILE} does not list {BINARY_PATH}")))?;
-        let hint = "it has been changed since its release: do not trust it, and install it again";
+        let hint = "the binary has been changed since its release: do not trust it, and reinstall";
         digest
             .ensure_matches(expected, &self.binary().to_string_lossy(), "its signed digest")
             .map_err(|error| error.hint(hint))
@@ -108,10 +108,11 @@ impl ReleaseTree {
     /// replaces one that can.
     pub async fn smoke_test(&self) -> Result<()> {
         let mut command = guard::command(&self.binary());
+        // A pin on the old binary's digest would make the new binary refuse to start.
         command.arg("--version").env_remove(env::PIN_SHA256);
         guard::smoke_test(&mut command).await.map_err(|cause| {
             Error::failed(format!("the new binary does not run here: {cause}"))
-                .hint("the installed one stays; tell the release's maintainer")
+                .hint("the installed binary stays; tell the release's maintainer")
         })
     }
 

@@ -30,7 +30,7 @@ pub struct VerifiedSignature {
 
 impl TrustedKeys {
     /// Parses the keys in `release.keys`, or the built-in key if that setting is absent. Configured
-    /// keys replace the built-in key, so that an operator can revoke it.
+    /// keys are used instead of the built-in key, so that an operator can revoke the built-in key.
     pub fn new(config: &Config) -> Result<Self> {
         let config_file = config.path.display().to_string();
         let key_texts = config.release.keys.clone().unwrap_or_else(built_in_keys);
@@ -82,7 +82,7 @@ impl TrustedKeys {
             return Err(self.signature_error(file_name, problem));
         };
         let version = parse_trusted_comment(signature.trusted_comment(), file_name)
-            .ok_or_else(|| self.signature_error(file_name, "was made for something else"))?;
+            .ok_or_else(|| self.signature_error(file_name, "was made for a different file"))?;
         Ok(VerifiedSignature { version, key: signer.text.clone() })
     }
 

@@ -67,11 +67,12 @@ fn only_descends(path: &Path) -> bool {
 }
 
 fn damaged_error(error: io::Error) -> Error {
-    Error::invalid(format!("it is damaged, or too large when unpacked: {error}")).with_source(error)
+    Error::invalid(format!("the archive is damaged, or too large when unpacked: {error}"))
+        .with_source(error)
 }
 
 fn entry_error(name: &Path, problem: &str) -> Error {
-    Error::invalid(format!("its entry {} {problem}", name.display()))
+    Error::invalid(format!("the archive's entry {} {problem}", name.display()))
 }
 
 #[cfg(test)]

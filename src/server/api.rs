@@ -19,7 +19,7 @@ use crate::model::{limits, workspace_id};
 use crate::ops::registry;
 use crate::sys;
 
-/// Runs the operation that the path names, and responds with its output or its error as JSON.
+/// Runs the operation ("op") that the path names, and responds with its output or error as JSON.
 pub async fn handle_op(
     app: AppState,
     Bearer(principal): Bearer,
@@ -49,7 +49,7 @@ async fn run_op(
 
     let start_op = |body: &[u8]| (handler.run)(app.store.clone(), principal.clone(), body);
     let result = if handler.has_large_response {
-        // The response needs nothing besides its body, so the details are `()`.
+        // `build_large_response` can return details beside the body. None are needed, hence `()`.
         let build = || async { start_op(&body).await.map(|json| ((), json)) };
         memory_budget::build_large_response(build).await.map(|((), json)| json)
     } else {

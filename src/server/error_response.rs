@@ -13,7 +13,8 @@ use crate::error_log;
 /// Returns the HTTP status for `error`. Also logs its sources at debug level, and its message if
 /// the fault is the server's.
 pub fn status_code(error: &Error) -> StatusCode {
-    // Other kinds are not logged, because the message for a rejected request may quote user input.
+    // Only the server's own faults are logged. The message for a rejected request may quote user
+    // input.
     if matches!(error.kind, ErrorKind::Failed | ErrorKind::Unavailable | ErrorKind::Damaged) {
         tracing::error!(error = error.message, "a request failed");
     }

@@ -5,7 +5,7 @@ use axum::body::Bytes;
 use tokio::sync::{Semaphore, SemaphorePermit};
 
 /// The size up to which a body is exempt from the budget. A worker's batch of events is smaller, so
-/// a large upload never delays the renewal of a lease.
+/// a large upload never delays such a batch, which also renews the worker's claim on its turn.
 const MAX_SMALL_BODY_BYTES: usize = 4 << 20;
 /// The size of the budget for requests, and of the separate budget for responses.
 const BUDGET_BYTES: usize = 64 << 20;

@@ -98,7 +98,8 @@ type AppState = axum::extract::State<Arc<App>>;
 pub struct Server {
     /// The address at which clients reach the server.
     pub address: ServerAddress,
-    /// The link at which the first owner sets a password. It exists while no owner has one.
+    /// The link at which the first owner sets a password. It is `None` once an owner has a
+    /// password.
     pub sign_in_link: Option<String>,
     /// The release that workers are told to run. Another replica may have set it.
     pub release_target: Option<ReleaseTarget>,
@@ -126,7 +127,7 @@ impl Server {
         let listen_error = |error| {
             Error::failed(format!("cannot listen on {listen}: {error}"))
                 .with_source(error)
-                .hint("stop what is using it, or choose another `--listen`")
+                .hint("stop what is using that address, or choose another `--listen`")
         };
         let listener = bind(listen).map_err(listen_error)?;
         let local_addr = listener.local_addr().map_err(listen_error)?;
@@ -217,7 +218,7 @@ impl ServerSettings {
         };
         if self.tls.is_some() && !clients_use_https {
             let message = "the server would speak TLS, but its `--public-url` is plain HTTP";
-            return Err(Error::usage(message).hint("start that with https://"));
+            return Err(Error::usage(message).hint("start the public URL with https://"));
         }
 
         let has_insecure_url = self.public_url.as_ref().is_some_and(ServerAddress::is_insecure);
@@ -240,7 +241,7 @@ impl Tls {
         Ok(Self { config, files })
     }
 
-    /// Reads the files again. If that fails, it logs the error and keeps the current certificate.
+    /// Reads the files again. On failure, logs the error and keeps the current certificate.
     async fn reload(&self) {
         match read_tls_config(&self.files).await {
             Ok(new_config) => self.config.reload_from_config(new_config.get_inner()),
@@ -286,6 +287,7 @@ async fn handle_signals(
         }
     }
     tracing::info!("stopping");
+    // This ends the long polls, which would otherwise delay the shutdown.
     store.close_listeners();
     server_handle.graceful_shutdown(Some(DRAIN_TIMEOUT));
     signals.recv().await;

@@ -89,8 +89,8 @@ impl RequestTimer {
         Self { started_at: Instant::now(), method: request.method().clone(), matched_path }
     }
 
-    /// Adds the request to the metrics and to the log. Both name the operation or the route's
-    /// pattern, and never the actual path, which may contain the secret of a link.
+    /// Adds the request to the metrics and to the log. Both record the operation's name or the
+    /// route's pattern, and never the actual path, which may contain the secret of a link.
     pub fn record(self, metrics: &Metrics, response: &Response) {
         let Self { started_at, method, matched_path } = self;
         let op_name = response.extensions().get::<OpName>().map(|op| op.0);

@@ -16,7 +16,7 @@ use crate::ops::accounts::device::{self, DeviceCodes, DevicePoll};
 #[derive(Default, Deserialize)]
 #[serde(default)]
 pub struct DeviceFlowForm {
-    /// The fallback for `device_name`. Clients are not registered, so it has no other use.
+    /// The fallback for `device_name`. Clients are not registered, so the id has no other use.
     client_id: String,
     /// The name that is shown to the user who approves the login.
     device_name: Option<String>,

@@ -71,7 +71,7 @@ impl OriginGuard {
         self.content_security_policy = policy
             .trim_end()
             .parse()
-            .map_err(|_| Error::usage("`--tunnel-domain` is no domain"))?;
+            .map_err(|_| Error::usage("`--tunnel-domain` is not a valid domain"))?;
         Ok(())
     }
 
@@ -92,7 +92,7 @@ impl OriginGuard {
         Ok(RequestInfo { base_url, peer_ip })
     }
 
-    /// Returns the address that a `Host` header names. Fails if it is not one of this server's.
+    /// Returns the address in a `Host` header. Fails unless that address belongs to this server.
     fn check_host(&self, host: &str) -> Result<ServerAddress> {
         if let Some(public_url) = &self.public_url
             && with_host(public_url, host).as_ref() == Some(public_url)
@@ -104,8 +104,9 @@ impl OriginGuard {
         {
             return Ok(requested_url);
         }
-        Err(Error::new(ErrorKind::Forbidden, "the server does not answer under this name")
-            .hint("use its own address, or start it with this one as `--public-url`"))
+        Err(Error::new(ErrorKind::Forbidden, "the server does not answer under this name").hint(
+            "use the server's own address, or start the server with this address as `--public-url`",
+        ))
     }
 
     /// Returns whether `address` is a loopback address or an IP address that the server listens on.
@@ -119,7 +120,7 @@ impl OriginGuard {
         self.listens_on_all_interfaces || Some(ip) == self.listen_url.ip()
     }
 
-    /// Returns the address that an `Origin` header names. Fails unless that is `requested_url` or
+    /// Returns the address in an `Origin` header. Fails unless the address is `requested_url` or
     /// the public URL.
     fn check_origin(&self, origin: &str, requested_url: ServerAddress) -> Result<ServerAddress> {
         if origin == requested_url.to_string() {
@@ -154,7 +155,8 @@ fn header_text<'a>(request: &'a Request, name: &str) -> Option<&'a str> {
     Some(value.to_str().unwrap_or_default())
 }
 
-/// Returns the address with the scheme of `base` and the host and port in `host`, if it is valid.
+/// Combines the scheme of `base` with the host and port in `host`. Returns `None` if the result is
+/// not a valid address.
 fn with_host(base: &ServerAddress, host: &str) -> Option<ServerAddress> {
     if base.authority() == host {
         return Some(base.clone());

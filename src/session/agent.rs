@@ -1,4 +1,7 @@
 //! Starts an agent's process for a runner, and holds what that process needs while it lives.
+//!
+//! A warm agent is a process that was kept running after an earlier turn. A lease is the right to
+//! run one turn of a session. An overlay is a generated folder with an agent's skills or prompt.
 
 use std::os::unix::fs::MetadataExt;
 
@@ -14,8 +17,9 @@ use crate::sys::env;
 /// Which agent a runner starts, and how.
 #[derive(Clone)]
 pub struct AgentConfig {
+    /// The agent CLI to run, or the mock.
     pub engine: Engine,
-    /// The system prompt of a cybo, or an empty string.
+    /// The system prompt of a cybo (a saved persona), or an empty string.
     pub persona: String,
     pub options: DriverOptions,
     pub mode: LaunchMode,
@@ -42,7 +46,7 @@ struct AgentResources {
 impl RunningAgent {
     /// Returns an agent that is ready for a turn under `lease`.
     ///
-    /// That is `warm_agent` if it is alive, has the conversation that `config` resumes, and would
+    /// `warm_agent` is reused if it is alive, has the conversation that `config` resumes, and would
     /// be started in the same way now. Otherwise the warm agent is ended, and a new one is started.
     pub(super) async fn reuse_or_start(
         app: &AppContext,
@@ -91,7 +95,8 @@ impl RunningAgent {
         Ok(Self { conversation, conversation_id, resources: Some(resources) })
     }
 
-    /// Returns whether keeping this agent could save a later turn its start-up.
+    /// Returns whether a later turn could reuse this agent. It has to be a real agent that is still
+    /// running, and whose conversation has an id.
     pub(super) fn is_worth_keeping(&self) -> bool {
         self.resources.is_some() && self.conversation.is_open() && self.conversation_id.is_some()
     }
@@ -127,7 +132,7 @@ pub(super) async fn close_if_any(agent: Option<RunningAgent>) {
 /// Returns a digest of the settings that an agent reads only when it starts.
 ///
 /// The notes are left out on purpose. Otherwise every `remember` would restart the agent, and end
-/// the dev server that it runs. It finds newer notes with `recall`.
+/// any dev server that the agent runs. The agent finds newer notes with `recall`.
 fn fingerprint(config: &AgentConfig, inputs: &LaunchInputs) -> String {
     let DriverOptions { model, approval, working_dir, .. } = &config.options;
     // If the folder was deleted and made again, a warm agent is still in the deleted one.
@@ -140,8 +145,8 @@ fn fingerprint(config: &AgentConfig, inputs: &LaunchInputs) -> String {
     ])
 }
 
-/// Returns the context whose environment the agent gets. It has the runner's socket in place of
-/// the runner's credentials.
+/// Returns the context whose environment the agent gets. That environment has the path of the
+/// runner's socket in place of the runner's credentials.
 fn context_for_agent(app: &AppContext, socket: &AgentSocket, lease: Option<&Lease>) -> AppContext {
     let mut app = app.clone();
     for name in [env::TOKEN, env::SECRET_KEY, env::VERIFIER_KEY, env::SESSION] {
@@ -151,7 +156,7 @@ fn context_for_agent(app: &AppContext, socket: &AgentSocket, lease: Option<&Leas
     if let Some(lease) = lease {
         app.env.set(env::SESSION, lease.session.to_string());
     }
-    // A tunnel connects straight to the server, so the agent needs its address.
+    // A tunnel connects straight to the server, so the agent needs the server's address.
     if let Some(remote) = app.backend.clone().remote() {
         for (name, value) in remote.env_vars() {
             app.env.set(name, value);

@@ -32,7 +32,8 @@ pub struct Changes {
 ///
 /// A worktree keeps the commit from which it was made. A session that works in the user's own
 /// checkout keeps its base until someone else moves `HEAD` between two turns, for example with a
-/// pull. It then starts again from there, so that their commits are not shown as the agent's.
+/// pull. The new `HEAD` then becomes the base, so that the agent is not credited with the commits
+/// of others.
 pub async fn choose_base_commit(
     env: &Env,
     source_dir: &Path,
@@ -51,7 +52,7 @@ pub async fn choose_base_commit(
 
     let head_commit = git.resolve_commit("HEAD").await?;
     let is_same_folder = session.work_folder.as_deref().map(Path::new) == Some(source_dir);
-    // An interrupted turn stores no last diff, so a `HEAD` that has moved may be its own doing.
+    // An interrupted turn does not store its final `HEAD`, so that turn may have moved `HEAD`.
     let was_moved_by_others =
         session.head_commit != head_commit && session.outcome != Some(TurnOutcome::Interrupted);
     if is_same_folder && session.base_commit.is_some() && !was_moved_by_others {
@@ -100,13 +101,14 @@ pub async fn since_base_commit(env: &Env, session: &Session) -> Result<Option<Ch
         patch.truncate(patch.floor_char_boundary(MAX_DIFF_BYTES));
         patch.push_str("\n\\ The rest is too long to show. Run `git diff` in the folder.\n");
     }
+    // NUL is replaced because PostgreSQL cannot store it in text.
     Ok(Some(Changes { patch: patch.replace('\0', "\u{fffd}"), head_commit }))
 }
 
 /// Returns the patch that adds an untracked file, or `None` if the file is older than the session.
 ///
-/// An older file is not the session's work, and may be private. If the session has only moved it,
-/// the patch has its name but not its content.
+/// An older file is not the session's work, and may be private. If the session has only moved
+/// such a file, the patch has the file's name but not its content.
 fn new_file_patch(root: &Path, name: &OsStr, session_start: Timestamp) -> Option<String> {
     let path = root.join(name);
     let metadata = path.symlink_metadata().ok()?;
@@ -128,7 +130,7 @@ fn new_file_patch(root: &Path, name: &OsStr, session_start: Timestamp) -> Option
             let _ = writeln!(patch, "@@ -0,0 +1,{} @@", content.lines().count());
             patch.extend(content.lines().map(|line| format!("+{line}\n")));
         }
-        None => patch.push_str("Not shown: it is large, no text, or older than the session\n"),
+        None => patch.push_str("Not shown: the file is large, binary, or older than the session\n"),
     }
     Some(patch)
 }

@@ -1,4 +1,7 @@
-//! Gives a runner what it needs from a stored session: its conversation, and its history.
+//! Reads what a runner needs from a stored session: the conversation to resume, and the history.
+//!
+//! A rollover replaces the agent's conversation with a new one, which starts from a summary of the
+//! history. That summary is called the handover.
 
 use super::recorder::Recorder;
 use super::recovery::RecoveryPolicy;
@@ -15,15 +18,15 @@ pub struct StoredSession {
     pub session: Session,
     /// The number of the claimed turn.
     pub turn: u32,
-    /// The system prompt of the session's cybo, or an empty string.
+    /// The system prompt of the session's cybo (a saved persona), or an empty string.
     pub persona: String,
-    /// The holder of the turn's lease.
+    /// The recorder that holds the turn's lease, which is the exclusive right to run the turn.
     pub recorder: Recorder,
     /// The share of an agent's context window at which the conversation counts as full.
     pub rollover_percent: u64,
 }
 
-/// The context with which a fresh conversation carries a session on.
+/// The summary from which a fresh conversation continues a session.
 pub struct Handover {
     /// The text that goes before the prompt.
     pub text: String,
@@ -42,11 +45,11 @@ impl StoredSession {
         self.session.conversation.as_ref().map_or(0.0, |conversation| conversation.cost_usd)
     }
 
-    /// Returns the policy for this turn, with those of the fallback agents that are installed.
+    /// Returns the policy for this turn, leaving out the fallback agents that are not installed.
     pub(super) fn recovery_policy(&self, app: &AppContext) -> RecoveryPolicy {
         let mut fallbacks = self.session.settings.fallbacks.clone();
         fallbacks.retain(|name| {
-            // The mock is the one engine that is not an agent, and it is always available.
+            // `find_by_name` does not know the mock, which needs no installation.
             agent::find_by_name(name).is_none_or(|agent| agent.find_executable(&app.env).is_ok())
         });
         let previous_turn_failed = matches!(self.session.outcome, Some(TurnOutcome::Failed { .. }));
@@ -55,7 +58,7 @@ impl StoredSession {
 
     /// Builds the handover for `next_engine` from the session's events, including this turn's.
     ///
-    /// If they cannot be read, the handover points to the last agent's own transcript instead.
+    /// If the events cannot be read, the handover points to the last agent's transcript instead.
     /// `conversation_in_turn` names the agent and the conversation that this turn has used, if any.
     pub(super) async fn read_handover(
         &self,

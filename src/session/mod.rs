@@ -2,7 +2,8 @@
 //!
 //! The worker, the pipeline, the verifier and `cybo` all drive their agents through a [`Runner`].
 //! They differ only in their [`AgentConfig`] and their [`TurnObserver`]. Whoever writes to a
-//! session in the store does so through a [`Recorder`], which holds the lease.
+//! session in the store does so through a [`Recorder`], which holds the turn's lease: the
+//! exclusive right to run that turn.
 
 mod agent;
 mod diff;

@@ -14,7 +14,7 @@ use crate::model::limits::Limit;
 use crate::model::session::PendingApproval;
 use crate::model::{duration, limits};
 
-/// The party that a turn is run for. It is shown the events, and it can steer the agent.
+/// The caller's side of a turn, which receives the events and can cancel or answer approvals.
 pub trait TurnObserver {
     /// Receives the next event of the turn. An error ends the turn and the agent.
     async fn on_event(&mut self, event: &Event) -> Result<()>;
@@ -52,7 +52,8 @@ pub struct EventPump<'a, Observer> {
     observer: &'a mut Observer,
     limits: PumpOptions,
     result: PumpResult,
-    /// The id that the agent has given its conversation, until the model first responds.
+    /// The id that the agent has given its conversation. It is held back here until the model first
+    /// responds.
     unconfirmed_id: Option<String>,
 }
 
@@ -61,19 +62,21 @@ pub struct EventPump<'a, Observer> {
 pub struct PumpOptions {
     /// How long the agent may be silent before the attempt fails.
     pub stall_timeout: Option<Duration>,
-    /// Whether approval requests are stored, and so have to fit [`limits::APPROVAL_REQUEST_BYTES`].
+    /// Whether approval requests are stored, and so may not exceed
+    /// [`limits::APPROVAL_REQUEST_BYTES`].
     pub stores_approvals: bool,
 }
 
 /// What happened in an attempt.
 pub struct PumpResult {
     pub attempt: Attempt,
-    /// The id of the conversation, if the agent named it and the model then responded.
+    /// The id of the conversation, if the agent reported it and the model then responded.
     pub conversation_id: Option<String>,
     pub cost_usd: f64,
     /// Whether any approval request was denied.
     pub was_denied: bool,
-    /// Whether the agent was silent for longer than the stall timeout. It is still in its turn.
+    /// Whether the agent was silent for longer than the stall timeout. If so, the agent has not
+    /// ended its turn, and the caller has to stop it.
     pub has_stalled: bool,
 }
 
@@ -86,10 +89,12 @@ impl<'a, Observer: TurnObserver> EventPump<'a, Observer> {
         was_resumed: bool,
     ) -> Self {
         let attempt = Attempt {
+            // This is a placeholder until the turn ends or stalls.
             outcome: TurnOutcome::Cancelled,
             continues_conversation: was_resumed,
             was_warm: conversation.has_finished_turn(),
-            // An agent names its conversation only once, so a warm one may not do so again.
+            // An agent that was kept from an earlier turn has already opened its conversation, and
+            // may not report the id again.
             has_opened: conversation.has_finished_turn(),
             has_output: false,
             has_crashed: false,
@@ -173,7 +178,7 @@ impl<'a, Observer: TurnObserver> EventPump<'a, Observer> {
     }
 
     /// Notes that the model has responded, and only now tells the observer the conversation's id.
-    /// A conversation that never took up its first prompt lacks that context, and must not be
+    /// If the model never responded, the conversation may lack its first prompt, and must not be
     /// resumed.
     async fn confirm_conversation(&mut self) -> Result<()> {
         self.result.attempt.has_output = true;

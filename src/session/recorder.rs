@@ -1,8 +1,11 @@
 //! Holds the lease on a turn, and uploads the turn's events in order and exactly once.
 //!
-//! Events are uploaded in batches. When there are none, an empty batch is the heartbeat that renews
-//! the lease. While the store is unavailable, events wait in a bounded buffer, and when that is
-//! full their source has to wait. Only the store ends a lease.
+//! A lease is the exclusive right to run a turn, and it expires unless it is renewed. Events are
+//! uploaded in batches, each of which renews the lease. When there are no events, an empty batch is
+//! sent as the lease's heartbeat.
+//!
+//! While the store is unavailable, uploads are retried and events wait in a bounded buffer. When
+//! the buffer is full, the source of the events has to wait. Only the store ends a lease.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -24,9 +27,9 @@ const BUFFER_BYTES: usize = 16 << 20;
 const MAX_BATCH_BYTES: usize = 256 << 10;
 /// The memory that an event is assumed to take in addition to its text.
 const EVENT_OVERHEAD_BYTES: usize = 256;
-/// The size of one stored piece of text, and of what is kept of a tool's input or output.
+/// The maximum size of one stored piece of text. A tool's input or output is truncated to it too.
 const MAX_PIECE_BYTES: usize = 64 << 10;
-/// The number of heartbeats that an idle turn sends within the length of its lease.
+/// The number of heartbeats that an idle turn sends within the time to live of its lease.
 const HEARTBEATS_PER_LEASE: u32 = 4;
 /// How long [`Recorder::wait_until_open`] waits.
 const OPEN_TIMEOUT: Duration = Duration::from_secs(10);
@@ -71,7 +74,7 @@ struct EventUploader {
     /// Whether the store may give the session to another process once the lease has expired. The
     /// uploader then has to give up by that time, so that two agents never work in one session.
     can_be_replaced: bool,
-    /// Shows an embedded store that this process is alive, even while it is suspended.
+    /// A file lock that tells an embedded store that this process is alive, even if suspended.
     _lock: Option<LeaseLock>,
     status: watch::Sender<UploadStatus>,
 }
@@ -97,6 +100,7 @@ impl Recorder {
         let lease = Lease { session, key: sys::new_id()?.parse()? };
         let requested_at = Instant::now();
         let claim = ClaimTurn { worker, turn, lease: lease.clone() };
+        // The lease is counted from `requested_at`, so retries may use up only half of it.
         let Some(claimed) = client.as_client().call_with_retry(claim, lease_ttl / 2).await? else {
             return Ok(None);
         };
@@ -164,7 +168,7 @@ impl Recorder {
         &self.lease
     }
 
-    /// Returns how long the lease lasts without a heartbeat.
+    /// Returns the time after which the lease expires unless it is renewed.
     pub fn lease_ttl(&self) -> Duration {
         self.lease_ttl
     }
@@ -179,8 +183,8 @@ impl Recorder {
         }
     }
 
-    /// Queues an event for upload, or drops it if the buffer is full. This is for a source that a
-    /// slow store must never hold up.
+    /// Queues an event for upload, or drops it if the buffer is full. This is for a caller that
+    /// must never wait for a slow store.
     pub fn record_or_drop(&self, event: Event) {
         for piece in split_for_storage(event) {
             let free_bytes = self.free_bytes.clone();
@@ -210,7 +214,7 @@ impl Recorder {
     pub async fn finish_within(&self, outcome: TurnOutcome, time_limit: Duration) -> Result<()> {
         match timeout(time_limit, self.finish(outcome)).await {
             Ok(result) => result,
-            Err(_) => Err(self.reason_for_delay()),
+            Err(_) => Err(self.last_upload_error()),
         }
     }
 
@@ -219,20 +223,20 @@ impl Recorder {
         let mut status = self.status.clone();
         let is_decided = |status: &UploadStatus| status.is_open || status.has_given_up;
         let _ = timeout(OPEN_TIMEOUT, status.wait_for(is_decided)).await;
-        if self.status.borrow().is_open { Ok(()) } else { Err(self.reason_for_delay()) }
+        if self.status.borrow().is_open { Ok(()) } else { Err(self.last_upload_error()) }
     }
 
     /// Waits until the uploader gives up, and returns the reason.
     pub async fn wait_until_lease_lost(&self) -> Error {
         let _ = self.status.clone().wait_for(|status| status.has_given_up).await;
-        self.reason_for_delay()
+        self.last_upload_error()
     }
 
     pub fn is_lease_lost(&self) -> bool {
         self.status.borrow().has_given_up
     }
 
-    fn reason_for_delay(&self) -> Error {
+    fn last_upload_error(&self) -> Error {
         self.status.borrow().last_error.clone().unwrap_or_else(no_response_error)
     }
 }
@@ -276,7 +280,10 @@ impl EventUploader {
         Ok(())
     }
 
-    /// Sends a request that renews the lease, and retries it for as long as that can help.
+    /// Sends a request that renews the lease, and retries it after an error that may be temporary.
+    ///
+    /// An uploader that can be replaced gives up when its lease expires. Any other uploader waits
+    /// indefinitely for an unavailable store.
     async fn send_with_retry<O>(&mut self, request: O) -> Result<()>
     where
         O: Op<Output = ()> + Clone + Sync,
@@ -320,7 +327,7 @@ impl EventUploader {
             return response.await;
         }
         // After this process was suspended, the lease has probably expired. The request still gets
-        // a moment, so that the store and not our own clock has the last word.
+        // a sixtieth of the time to live, so that the store decides this and not the local clock.
         let shortest_wait = self.lease_ttl / 60;
         let deadline = (self.renewed_at + self.lease_ttl).max(Instant::now() + shortest_wait);
         timeout_at(deadline, response).await.unwrap_or_else(|_| Err(no_response_error()))

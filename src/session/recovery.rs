@@ -1,7 +1,8 @@
 //! Decides what follows an attempt at a turn: a retry, a fallback agent, a rollover, or nothing.
 //!
-//! This module does no I/O. A rollover replaces the agent's own conversation with a summary of at
-//! most 64 KB, so it is the last resort, and a crash alone never causes one.
+//! A retry here sends the turn's prompt again. A rollover replaces the agent's own conversation
+//! with a summary of at most 64 KB, so it is the last resort, and a crash alone never causes one.
+//! This module does no I/O.
 
 use crate::model::event::{RolloverReason, TurnOutcome};
 
@@ -11,7 +12,7 @@ pub struct Attempt {
     pub outcome: TurnOutcome,
     /// Whether the attempt continued an earlier conversation.
     pub continues_conversation: bool,
-    /// Whether the agent's process was left over from an earlier turn.
+    /// Whether the agent was warm, which means that its process was kept from an earlier turn.
     pub was_warm: bool,
     /// Whether the agent got as far as opening the conversation.
     pub has_opened: bool,
@@ -93,7 +94,7 @@ impl RecoveryPolicy {
         if attempt.outcome.is_context_overflow() {
             return self.roll_over(RolloverReason::ContextFull);
         }
-        // Sending the prompt again could run its tools twice.
+        // Sending the prompt again could make the agent run the same tools twice.
         if attempt.has_output {
             return NextStep::Finish;
         }
@@ -103,7 +104,7 @@ impl RecoveryPolicy {
         if attempt.was_warm && attempt.has_crashed {
             return NextStep::ReplaceWarmAgent;
         }
-        // An error from the model is not retried here, because the agents do that themselves.
+        // An error from the model is not retried here, because the agents retry those themselves.
         let is_agents_fault = attempt.has_crashed || !attempt.has_opened;
         if is_agents_fault && !self.has_retried {
             self.has_retried = true;
@@ -112,6 +113,7 @@ impl RecoveryPolicy {
         if attempt.has_crashed {
             return NextStep::Finish;
         }
+        // An attempt that did not open the conversation gets here only after its one retry.
         let is_refused_again = !attempt.has_opened;
         // Two turns in a row without a response suggest that something in the conversation is
         // rejected every time. Without a rollover, the session would be stuck for good.

@@ -1,4 +1,7 @@
-//! The session runner, which takes a prompt through an agent until the turn has an outcome.
+//! The session runner, which sends a prompt to an agent and follows the turn to its outcome.
+//!
+//! A retry here sends the turn's prompt again. A rollover starts a new conversation from a summary
+//! of the session, which is called the handover. An engine is an agent CLI or the mock.
 
 use std::time::Duration;
 
@@ -21,17 +24,22 @@ use crate::model::session::ConversationStart;
 /// runner ends the agent, and every process that the agent has started.
 pub struct Runner {
     app: AppContext,
-    /// Its `resume_id` and `spent_usd` follow the conversation from turn to turn.
+    /// How to start the agent. `options.resume_id` and `options.spent_usd` are updated after each
+    /// attempt, so that a restarted agent continues the same conversation.
     config: AgentConfig,
     stall_timeout: Option<Duration>,
-    /// The recorder of the session that the agent's tools act in, if there is one.
+    /// The recorder of the session that the agent's tools act in, if there is one. It is always set
+    /// if `stored_session` is. A pipeline's stage sets only this field, as it resumes no history.
     recorder: Option<Recorder>,
-    /// The session whose history a rollover starts from. Without one, there are no rollovers.
+    /// The session whose conversation is resumed, and whose history a rollover summarizes. If this
+    /// is `None`, the runner never rolls over or falls back to another agent.
     stored_session: Option<StoredSession>,
     agent: Option<RunningAgent>,
-    /// An agent that an earlier runner has left for this session. It is used only if it still fits.
+    /// An agent that an earlier runner has left running for this session. It is reused only if its
+    /// conversation and its launch settings match `config`.
     warm_agent: Option<RunningAgent>,
-    /// The outcome of the last turn, unless that turn ended with an error.
+    /// The outcome of the last turn. It is `None` before the first turn has ended, and if
+    /// [`Self::run_turn`] returned `Err`.
     last_outcome: Option<TurnOutcome>,
 }
 
@@ -78,13 +86,15 @@ impl Runner {
             engine: settings.agent.parse()?,
             persona: stored.persona.clone(),
             options,
+            // Waiting longer for the server is useless: the turn's lease would have expired.
             mode: LaunchMode::Unattended { server_timeout: stored.recorder.lease_ttl() },
         };
         let runner = Self::new(app, config).in_session(&stored.recorder);
         Ok(Self { stored_session: Some(stored), warm_agent, ..runner })
     }
 
-    /// Makes the agent's tools, such as `send_file_to_user`, act in the recorder's session.
+    /// Makes the agent's tools, such as `send_file_to_user`, act in the recorder's session. This
+    /// does not record the turn's events, which is the observer's job.
     pub fn in_session(mut self, recorder: &Recorder) -> Self {
         self.recorder = Some(recorder.clone());
         self
@@ -128,6 +138,7 @@ impl Runner {
             let notice = Event::Notice { text: format!("{agent_name} {}", result.attempt.outcome) };
             let (reason, engine) = match step {
                 NextStep::Finish => break TurnReport::from(result),
+                // The next attempt finds that the agent has exited, and starts a new one.
                 NextStep::ReplaceWarmAgent => continue,
                 NextStep::RetryResume => {
                     let text = format!("{agent_name} {}; trying again", result.attempt.outcome);
@@ -163,7 +174,8 @@ impl Runner {
         if let Some(recorder) = &self.recorder
             && self.config.engine != Engine::Mock
         {
-            // The agent's tools need the session to exist. If it cannot be opened, they say so.
+            // The agent's tools need the session to exist in the store. A failure is ignored here,
+            // because each tool call then reports its own error.
             let _ = recorder.wait_until_open().await;
         }
         Ok(self.agent.insert(agent))
@@ -195,7 +207,7 @@ impl Runner {
     }
 
     /// Chooses between resuming the stored session's conversation and starting a fresh one.
-    /// Returns the text that has to go before the prompt.
+    /// Returns the handover, which is empty unless there is a rollover.
     async fn open_stored_conversation(
         &mut self,
         observer: &mut impl TurnObserver,
@@ -214,7 +226,7 @@ impl Runner {
         }
     }
 
-    /// Switches to a fresh conversation with `engine`, and returns the summary that it starts from.
+    /// Switches to a fresh conversation with `engine`, and returns the handover.
     async fn roll_over(
         &mut self,
         reason: RolloverReason,
@@ -252,7 +264,7 @@ impl Runner {
             stall_timeout: self.stall_timeout,
             stores_approvals: self.stored_session.is_some(),
         };
-        // An agent keeps no record of an ephemeral conversation, so that cannot be tried again.
+        // An agent does not save an ephemeral conversation, so a retry could not resume it.
         let is_resumable = !self.config.options.ephemeral;
         observer.before_launch(self.config.engine.name()).await;
         let agent = tokio::select! {
@@ -283,7 +295,8 @@ impl Runner {
     }
 }
 
-/// Waits until the observer cancels the turn. No agent runs yet, so no decision can be due.
+/// Waits until the observer cancels the turn. Other commands are dropped: they answer approval
+/// requests, and the agent has not made any in this attempt yet.
 async fn wait_for_cancel(observer: &mut impl TurnObserver) {
     while observer.next_command().await != TurnCommand::Cancel {}
 }

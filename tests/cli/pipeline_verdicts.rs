@@ -74,7 +74,7 @@ fn a_verifier_that_gives_no_verdict_stops_the_run_without_another_turn() {
         (&["401"], 1, "rejects the key", 1),
         (&["429"], 75, "has reached a usage limit", 4),
         (&["500"], 1, "500 Internal Server Error", 3),
-        (&["Looks good to me!"], 1, "its answer was \"Looks good to me!\"", 3),
+        (&["Looks good to me!"], 1, "its response was \"Looks good to me!\"", 3),
     ] {
         let (world, verifier) = world_with_verifier(responses, "say done");
         let output = world.run("cybervisor 'do it'").assert_failure(exit_code, expected_error);

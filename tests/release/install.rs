@@ -72,7 +72,7 @@ fn one_changed_byte_is_found() {
     world.command_line("cybo --version").env("CYBORGY_PIN_SHA256", &pin).run().assert_success();
 
     corrupt_last_byte(&world, &binary);
-    world.run("cyborgy self verify").assert_failure(1, "it has been changed since its release");
+    world.run("cyborgy self verify").assert_failure(1, "has been changed since its release");
     world.run(&format!("cyborgy self verify --sha256 {pin}")).assert_failure(1, "but the pin says");
     world
         .run("cyborgy self install --prefix elsewhere")

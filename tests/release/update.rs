@@ -107,7 +107,7 @@ const DAMAGE_CASES: [(&str, &str); 8] = [
     ("rm SHA256SUMS.minisig", "404 Not Found"),
     (
         "minisign -S -s \"$KEY\" -m SHA256SUMS -t 'cyborgy 9.0.0 other'",
-        "was made for something else",
+        "was made for a different file",
     ),
     ("minisign -S -s \"$KEY\" -m SHA256SUMS -t 'cyborgy 99.0.0 SHA256SUMS'", "has no release for"),
     ("touch escaped; tar -Pczf $TREE.tar.gz $TREE $TREE/../escaped; index", "leaves its folder"),

@@ -1,7 +1,9 @@
-//! Asks another model to judge the work of a stage that has no contract.
+//! Asks another model to judge the work of a stage that has no contract, and so no result file
+//! that could be checked.
 //!
 //! The verifier approves the work, blocks it with a reason for the agent to continue, or gives no
-//! verdict. A missing verdict never counts as approval.
+//! verdict. A missing verdict never counts as approval. The retries in this file repeat only the
+//! request to the verifier, and not the stage.
 
 mod endpoint;
 pub mod turn;
@@ -77,7 +79,7 @@ pub struct Verdict {
 }
 
 impl Verifier {
-    /// Creates the verifier that `config` selects: an agent if it names one, or else an endpoint.
+    /// Creates the verifier that `config` selects: the configured agent, or else an endpoint.
     pub fn new(app: &AppContext, config: &VerifierConfig) -> Result<Self> {
         let Some(agent_name) = &config.agent else {
             return ChatEndpoint::new(config).map(Self::Endpoint);
@@ -87,6 +89,7 @@ impl Verifier {
             config.model.as_deref().filter(|name| *name != verifier_config::AUTO_MODEL);
         let model = model_name.map(|name| engine.parse_model(name)).unwrap_or_default();
         let mut stage_agent = StageAgent::new(app, engine, model, None)?;
+        // With `Ask`, requests to use a tool go to the observer in `turn`, which denies them all.
         stage_agent.options = DriverOptions {
             approval: ApprovalPolicy::Ask,
             ephemeral: true,
@@ -99,7 +102,7 @@ impl Verifier {
     /// Asks for a verdict on whether `turn` has carried out `task`, and retries if there is none.
     ///
     /// If no attempt yields a verdict, the error halts the run, because the stage's agent could do
-    /// nothing about it.
+    /// nothing about a broken verifier.
     pub async fn verify(
         &self,
         app: &AppContext,
@@ -129,7 +132,7 @@ impl Verifier {
                         return Ok(verdict);
                     }
                     let excerpt = text::truncate(&response, MAX_QUOTED_RESPONSE_CHARS);
-                    last_failure = format!("its answer was {excerpt:?}");
+                    last_failure = format!("its response was {excerpt:?}");
                 }
                 Err(AttemptError::Retryable(reason)) => last_failure = reason,
                 Err(error) => return Err(error),
@@ -158,8 +161,8 @@ fn parse_verifier_engine(agent_name: &str) -> Result<Engine> {
     Ok(engine)
 }
 
-/// Asks an agent to judge `evidence`, and returns its reply. The agent starts bare, in a new
-/// conversation in which every request to use a tool is denied.
+/// Asks an agent to judge `evidence`, and returns its reply. The agent gets no role, notes or
+/// skills, and starts a new conversation in which every request to use a tool is denied.
 async fn ask_agent(
     app: &AppContext,
     stage_agent: &StageAgent,
@@ -167,8 +170,8 @@ async fn ask_agent(
     stall_timeout: Duration,
     log: &AttemptLog<'_>,
 ) -> Result<String, AttemptError> {
-    // In the project's folder, the agent would read instruction files such as `AGENTS.md`, which
-    // the agent that it judges can write.
+    // In the project's folder, the verifier would read instruction files such as `AGENTS.md`, which
+    // the stage's agent can write.
     let empty_dir = app.dirs.cache.join("verifier");
     fs::create_private_dir(&empty_dir)?;
     let engine = stage_agent.engine;

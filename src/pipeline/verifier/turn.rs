@@ -12,7 +12,8 @@ use crate::session::{Runner, TurnObserver, TurnReport};
 const MAX_REPLY_BYTES: usize = 16 << 10;
 const MAX_ACTIONS: usize = 60;
 const MAX_ACTION_CHARS: usize = 240;
-/// The size of the end of a tool's output that is kept. It leaves room for a label in an action.
+/// How much of the end of a tool's output is kept. The 20 spare bytes leave room for the label,
+/// such as `result: `, that precedes the output.
 const MAX_RESULT_BYTES: usize = MAX_ACTION_CHARS - 20;
 
 /// The last things that an agent did and said. Its size is bounded, however long the agent ran.
@@ -24,8 +25,8 @@ pub struct TurnSummary {
     pub reply: String,
 }
 
-/// Adds a turn's events to a summary and logs them. Nobody is there to approve a tool, so it
-/// denies every request.
+/// Adds a turn's events to a summary and logs them. Nobody is there to approve a tool, so this
+/// observer keeps the trait's default, which denies every request.
 struct SummarizingObserver<'a, Log> {
     summary: &'a mut TurnSummary,
     log_event: Log,
@@ -45,7 +46,7 @@ pub async fn run(
     check_outcome(engine.name(), report)
 }
 
-/// Returns the error, if any, that the end of a turn means for its attempt.
+/// Converts the outcome of a turn that did not complete into an [`AttemptError`].
 fn check_outcome(agent: &str, report: TurnReport) -> Result<(), AttemptError> {
     let message = format!("{agent} {}", report.outcome);
     match report.outcome {

@@ -47,8 +47,8 @@ pub fn sign_in_page(name: &str, next_path: &str, error: Option<&Error>) -> Marku
     standalone_page("Sign in", content)
 }
 
-/// Checks the name and the password, and sets the session cookie. Shows the form again if they are
-/// wrong, or if there have been too many attempts.
+/// Checks the name and the password, and sets the session cookie. Shows the form again if either
+/// is wrong, or if there have been too many attempts.
 pub async fn sign_in(
     app: AppState,
     browser: BrowserSession,

@@ -1,5 +1,8 @@
 //! Serves the page on which users search and call extension APIs and see the latest calls, and on
 //! which owners add and remove APIs.
+//!
+//! An extension API is an HTTP API that is registered from its OpenAPI document. In this file, an
+//! operation is one of the endpoints of such an API.
 
 use axum::extract::Query;
 use axum::response::IntoResponse;
@@ -50,7 +53,7 @@ pub async fn list(user: BrowserUser, Query(query): Query<ApisQuery>) -> PageResu
     apis_page(&user, &query, html! {}).await
 }
 
-/// Adds an API, calls one of its operations, or removes it, depending on the form's `do` field.
+/// Adds or removes an API, or calls one of its operations, depending on the form's `do` field.
 pub async fn submit(Query(query): Query<ApisQuery>, form: VerifiedForm) -> PageResult {
     let api_name: Name = form.text("name").trim().parse()?;
     let result_card = match form.text("do").as_str() {
@@ -97,7 +100,7 @@ async fn add_api(name: Name, form: &VerifiedForm) -> Result<Markup> {
 async fn call_operation(api: Name, query: &ApisQuery, form: &VerifiedForm) -> Result<Markup> {
     let inputs_json = form.non_empty("inputs").unwrap_or("{}".to_owned());
     let inputs = serde_json::from_str(&inputs_json).map_err(|error| {
-        Error::invalid(format!("the inputs are no JSON object: {error}")).with_source(error)
+        Error::invalid(format!("the inputs are not a JSON object: {error}")).with_source(error)
     })?;
     let operation = form.text("operation");
     let role = query.parse_role()?;
@@ -291,7 +294,7 @@ fn response_card(operation: &str, response: &ApiResponse) -> Markup {
             h2.title { (operation) " " (result_badge(&response.status.to_string())) }
             pre { (response.text()) }
             @if response.is_cut {
-                p.muted { "The answer is longer, and was cut." }
+                p.muted { "The response was too long, and was truncated." }
             }
         }
     }

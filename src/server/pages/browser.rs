@@ -75,7 +75,7 @@ impl BrowserSession {
     }
 
     /// Returns a redirect to `path` that sets the session cookie to `session_token`, or deletes the
-    /// cookie if that is `None`.
+    /// cookie if `session_token` is `None`.
     pub fn redirect_with_cookie(&self, session_token: Option<&str>, path: &str) -> Response {
         let name = cookie_name(&self.request_info);
         let value = session_token.unwrap_or_default();
@@ -101,6 +101,7 @@ fn find_cookie<'a>(parts: &'a Parts, name: &str) -> Option<&'a str> {
 /// because browsers share cookies between all ports of a host, and two servers may share a host.
 fn cookie_name(request_info: &RequestInfo) -> String {
     let base_url = &request_info.base_url;
+    // Browsers do not let a subdomain, such as a tunnel's, set a `__Host-` cookie for this host.
     let prefix = if base_url.is_https() { "__Host-" } else { "" };
     let address_digest = text::digest([base_url.to_string()]);
     format!("{prefix}cyborgy-{address_digest:.8}")

@@ -40,7 +40,7 @@ pub fn badge(tone: Tone, text: &str) -> Markup {
     html! { span class={ "badge " (tone.css_class()) } { (text) } }
 }
 
-/// Renders a page's title, its main button and its description. The last two may be empty.
+/// Renders a page's heading. `description` and `main_button` may be empty.
 pub fn heading(title: &str, description: &str, main_button: Markup) -> Markup {
     html! {
         div.heading {
@@ -150,8 +150,8 @@ pub fn select_option(value: &str, label: &str, selected_value: &str) -> Markup {
 
 /// Renders a `textarea` element that contains `text`.
 pub fn text_area(name: &str, rows: u8, text: &str) -> Markup {
-    // An HTML parser drops a newline at the start of a text area. The extra newline keeps it from
-    // dropping one that belongs to `text`.
+    // An HTML parser drops a newline at the start of a text area. The extra newline is dropped in
+    // place of one that belongs to `text`.
     html! { textarea name=(name) rows=(rows) { "\n" (text) } }
 }
 

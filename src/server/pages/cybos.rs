@@ -1,4 +1,5 @@
-//! Serves the pages that list, edit and delete stored cybos.
+//! Serves the pages that list, edit and delete stored cybos. A cybo is a saved persona for an
+//! agent, and its "soul" is its free-form instructions.
 //!
 //! An edit changes only the store, and never the files from which the cybo was imported.
 
@@ -15,7 +16,7 @@ use crate::model::name::Name;
 use crate::model::text;
 use crate::ops::cybos::{self, FindCybo, ImportCybo, ListCybos, RemoveCybo};
 
-/// The length to which the list truncates a cybo's role and description together.
+/// The length to which a cybo's summary, which is its role and description, is truncated.
 const MAX_SUMMARY_CHARS: usize = 240;
 /// The length up to which an avatar counts as an emoji. One emoji may consist of several `char`s.
 const MAX_EMOJI_CHARS: usize = 8;

@@ -25,8 +25,8 @@ pub struct DeviceApprovalForm {
     decision: String,
 }
 
-/// Asks the user to approve the login with the given code. Asks them first to sign in, or to enter
-/// the code, if either is missing.
+/// Asks the user to approve the login with the given code. A signed-out user is first asked to sign
+/// in, and a user who gave no code is asked to enter one.
 pub async fn approval_form(
     app: AppState,
     browser: BrowserSession,

@@ -1,6 +1,6 @@
 //! The extractors for a signed-in user and for a form that the user has submitted.
 //!
-//! Every page of the app takes one of the two, so none of them runs for a signed-out browser.
+//! A handler that takes either extractor never runs for a signed-out browser.
 
 use std::str::FromStr;
 use std::sync::Arc;
@@ -29,7 +29,7 @@ use crate::sys;
 /// The placeholder workspace id for pages that are not about any project, which is most of them.
 pub const NO_WORKSPACE: &str = "web:none";
 
-/// The signed-in user who made the request. Pages run their operations through it.
+/// The signed-in user who made the request. Pages run operations ("ops") as this user.
 pub struct BrowserUser {
     app: Arc<App>,
     pub browser: BrowserSession,
@@ -63,6 +63,7 @@ impl FromRequestParts<Arc<App>> for BrowserUser {
 fn signed_out_response(request: &Parts) -> Response {
     if [Method::GET, Method::HEAD].contains(&request.method) {
         let next = request.uri.path_and_query().map_or("/", |path| path.as_str());
+        // The sign-in page is the normal home page of a signed-out browser, and not an error.
         let status = if next == "/" { StatusCode::OK } else { StatusCode::UNAUTHORIZED };
         return (status, sign_in_page("", next, None)).into_response();
     }

@@ -19,8 +19,8 @@ use crate::model::text;
 use crate::ops::files::{FileContent, GetFile, SentFile};
 use crate::server::memory_budget;
 
-/// The file extensions that are shown as images, each with its content type. SVG is left out
-/// because it can contain scripts, so it is shown as text.
+/// The file extensions that are shown as images, each with its content type. SVG can contain
+/// scripts, so it is left out and shown as text.
 const IMAGE_TYPES: [(&str, &str); 5] = [
     ("png", "image/png"),
     ("jpg", "image/jpeg"),
@@ -76,7 +76,7 @@ pub async fn preview(user: BrowserUser, Path(id): Path<String>) -> PageResult<Ma
 pub async fn image(user: BrowserUser, Path(id): Path<String>) -> PageResult {
     let (file, content) = read_file(&user, id).await?;
     let content_type =
-        image_content_type(&file).ok_or_else(|| Error::not_found("this file is no image"))?;
+        image_content_type(&file).ok_or_else(|| Error::not_found("this file is not an image"))?;
     let headers = [(CONTENT_TYPE, content_type), SANDBOX_HEADER];
     Ok((headers, content).into_response())
 }

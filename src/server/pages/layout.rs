@@ -16,7 +16,7 @@ const ASSETS: [(&str, &str, &str); 3] = [
     ("/app.js", "text/javascript", include_str!("app.js")),
     ("/icon.svg", "image/svg+xml", include_str!("icon.svg")),
 ];
-/// A digest of all the assets. It is part of their URLs, so a browser can cache them indefinitely.
+/// A digest of all the assets. Each asset's URL includes it, so assets can be cached indefinitely.
 static ASSETS_DIGEST: LazyLock<String> =
     LazyLock::new(|| text::short_digest(ASSETS.map(|(_, _, content)| content)));
 
@@ -54,6 +54,7 @@ const NAV_LINKS: [(NavSection, &str, &str, &str); 10] = [
 pub fn asset_routes() -> Router<Arc<App>> {
     let mut router = Router::new();
     for (path, content_type, content) in ASSETS {
+        // The maximum age is one year.
         let headers =
             [(CONTENT_TYPE, content_type), (CACHE_CONTROL, "max-age=31536000, immutable")];
         router = router.route(path, get((headers, content)));

@@ -8,9 +8,9 @@ use pulldown_cmark::{Alignment, CodeBlockKind, Event, HeadingLevel, Options, Par
 /// How a line break inside a paragraph is rendered.
 #[derive(Clone, Copy, PartialEq)]
 pub enum LineBreaks {
-    /// It starts a new line, as in a chat message or a command's output.
+    /// The break starts a new line, as in a chat message or a command's output.
     Kept,
-    /// It counts as a space, as in a Markdown document.
+    /// The break counts as a space, as in a Markdown document.
     Reflowed,
 }
 

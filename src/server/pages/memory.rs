@@ -21,7 +21,7 @@ const MAX_NOTES_SHOWN: u32 = 100;
 #[derive(Default, Deserialize)]
 #[serde(default)]
 pub struct MemoryQuery {
-    /// The id of the workspace whose notes are shown. If it is empty, the first one is shown.
+    /// The id of the workspace whose notes are shown. An empty id selects the first workspace.
     workspace: String,
     /// The words to search for.
     q: String,
@@ -185,7 +185,7 @@ fn add_note_form(user: &BrowserUser, workspace: &str, page_url: &str) -> Markup 
     }
 }
 
-/// Renders a note as an item of the list. Only its author gets the controls that change it.
+/// Renders a note as an item of the list. Only the note's author gets the editing controls.
 fn note_row(user: &BrowserUser, note: &Memory, page_url: &str) -> Markup {
     html! {
         li.note {

@@ -35,8 +35,9 @@ use super::{App, error_response};
 use crate::error::{Error, ErrorKind};
 use crate::model::limits;
 
-/// The size limit of a signed-in user's form. It has room for the longest prompt, which URL
-/// encoding can triple in size. The routes with this limit read no body from a signed-out browser.
+/// The size limit of a signed-in user's form. URL encoding can triple the size of the longest
+/// prompt, and the rest is room for the other fields. The routes with this limit read no body from
+/// a signed-out browser.
 const MAX_FORM_BYTES: usize = 4 * limits::PROMPT_BYTES.max;
 
 /// Returns all the routes of the web app.

@@ -145,7 +145,7 @@ fn token_row(user: &BrowserUser, token: &Token) -> Markup {
             (user.action_form(
                 "/tokens",
                 &[("do", "revoke"), ("id", id)],
-                "Revoke it? Whatever uses it stops working at once.",
+                "Revoke this token? Whatever uses it stops working at once.",
                 revoke_button,
             ))
         }

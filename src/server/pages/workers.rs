@@ -21,6 +21,7 @@ pub async fn list(user: BrowserUser) -> PageResult<Markup> {
     let has_live_worker = workers.iter().any(|worker| worker.is_live);
     let content = html! {
         (heading("Workers", "The machines that run your sessions.", html! {}))
+        // `app.js` reloads the `#fresh` element periodically.
         div #fresh.stack {
             @if !has_live_worker { (no_worker_notice(&user)) }
             @for worker in &workers { (worker_card(worker)) }
@@ -57,7 +58,7 @@ fn worker_card(worker: &Worker) -> Markup {
                 }
             }
             @if real_agents.is_empty() {
-                p.muted { "It has no agent installed but " code { "mock" } "." }
+                p.muted { "This worker has no agent installed except " code { "mock" } "." }
             }
             div.agents {
                 @for agent in real_agents { (agent_summary(agent)) }

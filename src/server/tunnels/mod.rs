@@ -1,7 +1,8 @@
-//! The server's end of tunnels.
+//! The server's end of tunnels, which give a local port on another machine a web address.
 //!
 //! The process that opens a tunnel (its "opener") connects to the server and stays connected. This
 //! file accepts and holds those connections, and [`proxy`] sends visitors' requests through them.
+//! The heartbeat in this file is the tunnel's: it tells the store that the opener is connected.
 
 mod proxy;
 
@@ -83,7 +84,7 @@ fn build_origin_pattern(server: &ServerAddress, domain: &str) -> Result<String> 
     // The domain is validated and normalized by parsing an address with the example subdomain `a`.
     let example: ServerAddress =
         format!("{scheme}://a.{domain}{port_suffix}").parse().map_err(|_| {
-            Error::usage("`--tunnel-domain` is no domain")
+            Error::usage("`--tunnel-domain` is not a valid domain")
                 .hint("write it as in tunnels.example.net")
         })?;
     Ok(example.to_string().replacen("://a.", "://*.", 1))
@@ -131,8 +132,8 @@ fn bearer_token(request: &Request) -> Option<&str> {
     header.to_str().ok()?.strip_prefix("Bearer ")
 }
 
-/// Runs an opener's connection until it ends or has to be cut, and then marks the tunnel as
-/// disconnected.
+/// Runs an opener's connection, and then marks the tunnel as disconnected. The connection is cut
+/// when the tunnel expires, is closed or gets another connection, or when the server stops.
 async fn hold_connection(
     app: &AppState,
     tunnel_id: TunnelId,

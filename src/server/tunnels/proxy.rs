@@ -180,6 +180,7 @@ async fn forward_to_opener(
     cookie_prefix: &str,
     mut request: Request,
 ) -> Result<Response, ProxyError> {
+    // CONNECT needs an address, but the opener always connects to the tunnel's own port.
     let connect_request = hyper::Request::connect("localhost:80")
         .body(String::new())
         .map_err(|_| OPENER_DISCONNECTED)?;
@@ -232,7 +233,7 @@ fn rewrite_location_header(headers: &mut HeaderMap, tunnel: &Tunnel, local_host:
     let Some(path) = local_origins.iter().find_map(|origin| location.strip_prefix(origin)) else {
         return;
     };
-    // Any other character would continue the origin, as port 8080 continues port 80.
+    // The prefix must be the whole origin: `localhost:80` is also a prefix of `localhost:8080`.
     if path.is_empty() || path.starts_with(['/', '?', '#']) {
         let public_location = format!("{}{path}", tunnel.url);
         set_or_remove_header(headers, "location", &public_location);

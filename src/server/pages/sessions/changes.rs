@@ -1,4 +1,5 @@
-//! The Changes page, which shows the Git diff of a session's folder.
+//! The Changes page, which shows the Git diff of a session's whole work tree against its base
+//! commit: the commit from which the session's work started.
 
 use axum::extract::Path;
 use maud::{Markup, html};
@@ -11,7 +12,7 @@ use crate::server::pages::components::{empty_state, relative_time};
 use crate::server::pages::extractors::BrowserUser;
 use crate::server::pages::layout::NavSection;
 
-/// The length of the longest file diff that is expanded when the page loads.
+/// A file's diff starts collapsed if it has more lines than this.
 const MAX_EXPANDED_LINES: usize = 400;
 /// The prefixes of the lines in a file's diff header that are not shown, because they only identify
 /// the file again.
@@ -29,27 +30,29 @@ pub async fn changes(user: BrowserUser, Path(id): Path<String>) -> PageResult<Ma
     let session = user.call(GetSession { id }).await?;
     let diff = user.call(GetDiff { session: session.id.clone() }).await?;
     let description = if session.settings.has_worktree {
-        "All that is on its branch or not yet committed"
+        "All changes in the session's worktree, committed or not"
     } else {
-        "What is not yet committed"
+        "All changes in the repository since the session's base commit, committed or not"
     };
+    let is_changes_page = true;
     let content = html! {
-        (panels::header(&session, true))
+        (panels::header(&session, is_changes_page))
+        // `app.js` reloads the `#fresh` element periodically.
         div #fresh.stack {
             @match &diff {
                 None => (empty_state(
                     "No diff",
-                    "Its folder is in no Git repository, or no turn has ended yet.",
+                    "The session's folder is not in a Git repository, or no turn has ended yet.",
                     &[],
                 )),
                 Some((diff, _)) if diff.is_empty() => (empty_state(
                     "No changes",
-                    "Git shows none in the session's folder.",
+                    "Git shows no changes since the session's base commit.",
                     &[],
                 )),
                 Some((diff, taken_at)) => {
                     p.muted {
-                        (description) ", as the worker saw it " (relative_time(*taken_at)) "."
+                        (description) ", as the worker saw them " (relative_time(*taken_at)) "."
                     }
                     @for file in split_by_file(diff) { (render_file_diff(&file)) }
                 }

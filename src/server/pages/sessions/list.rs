@@ -1,4 +1,6 @@
 //! The pages that list sessions and pipeline runs.
+//!
+//! `app.js` reloads each page's `#fresh` element periodically.
 
 use axum::extract::Query;
 use maud::{Markup, html};
@@ -134,7 +136,7 @@ fn describe_location(session: &Session) -> String {
     format!("{runner} · {}", settings.folder)
 }
 
-/// Renders a link to a longer list if this one has reached its limit, and otherwise nothing.
+/// Renders a link to a longer list if `sessions` has reached `limit`, and otherwise nothing.
 fn show_older_link(sessions: &[Session], limit: u32) -> Markup {
     let next_limit = limit.saturating_mul(LIMIT_GROWTH_FACTOR);
     html! {

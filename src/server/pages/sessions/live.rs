@@ -38,7 +38,7 @@ const MAX_EVENT_BYTES_PER_PAGE: usize = 512 << 10;
 /// The query string of a session's page.
 #[derive(Deserialize)]
 pub struct HistoryQuery {
-    /// If set, the page shows the events before the one with this number, and gets no live updates.
+    /// If set, the page shows only the events with a lower number, and gets no live updates.
     before: Option<u64>,
 }
 
@@ -55,6 +55,7 @@ pub async fn show(
         user.call(read_state).await?.into_page(None)?;
     let is_pipeline = session.kind == SessionKind::Pipeline;
 
+    // Events are numbered from 1, and the page ends just before `end_number`.
     let end_number = before.unwrap_or(u64::MAX).min(session.event_count + 1);
     let entries = read_entries_before(&user, &id, end_number).await?;
     let first_number = entries.first().map_or(end_number.max(1), |entry| entry.number);
@@ -67,8 +68,9 @@ pub async fn show(
     let tunnels = user.call(ListTunnels { session: Some(id.clone()) }).await?;
     let is_live = before.is_none();
     let stream_path = is_live.then(|| format!("/sessions/{id}/stream"));
+    let is_changes_page = false;
     let content = html! {
-        (panels::header(&session, false))
+        (panels::header(&session, is_changes_page))
         div.session {
             aside.stack aria-label="About this session" {
                 (super::tunnels::panel(&user, &session, &tunnels))
@@ -105,8 +107,8 @@ pub async fn show(
     Ok(user.render_page(section, panels::title(&session), content))
 }
 
-/// Performs the action of a form on a session's page, and redirects back to that page. After the
-/// session is removed, it redirects to the list instead.
+/// Performs the action of a form on a session's page, and redirects back to that page. The
+/// `remove` action redirects to the list of sessions instead.
 pub async fn control(Path(session): Path<String>, form: VerifiedForm) -> PageResult {
     let user = &form.user;
     let page_path = format!("/sessions/{session}");
@@ -130,6 +132,7 @@ pub async fn control(Path(session): Path<String>, form: VerifiedForm) -> PageRes
         "close" => {
             user.call(CloseTunnel { id: form.text("tunnel"), key: None }).await?;
         }
+        // This runs the queued prompts that were held back for the user to confirm.
         "release" => {
             user.call(ReleaseHeldTurns { session: session.parse()? }).await?;
         }
@@ -214,7 +217,7 @@ fn page_start_indexes(entries: &[StoredEvent]) -> Vec<usize> {
 async fn prompt_form(user: &BrowserUser, session: &Session) -> Result<Markup> {
     let mut workers = user.call(ListWorkers).await?;
     let current_worker_id = session.settings.worker_id();
-    // The session can move to any live worker, unless it has a worktree on its current one.
+    // The session can move to any live worker, unless a worktree ties it to its current worker.
     let can_change_worker = !session.settings.has_worktree;
     workers.retain(|worker| {
         Some(&worker.info.id) == current_worker_id || (worker.is_live && can_change_worker)
@@ -244,13 +247,13 @@ async fn prompt_form(user: &BrowserUser, session: &Session) -> Result<Markup> {
     })
 }
 
-/// Renders the menu of agents for the next turn. `app.js` shows only those of the selected worker.
+/// Renders the menu of agents for the next turn. `app.js` shows only the selected worker's agents.
 fn agent_select(workers: &[Worker], current_worker_id: Option<&WorkerId>) -> Markup {
     html! {
         select name="agent" aria-label="Agent" {
             (select_option("", "Same agent", ""))
             @for worker in workers {
-                // In the menu of workers, the current one has an empty value.
+                // In the menu of workers, the current worker has an empty value.
                 @let worker_id = &worker.info.id;
                 @let worker_value = if Some(worker_id) == current_worker_id { "" } else { worker_id.as_str() };
                 @for agent in &worker.capabilities.agents {

@@ -29,7 +29,7 @@ use crate::sys;
 #[derive(Default, Deserialize)]
 #[serde(default)]
 pub struct NewSessionQuery {
-    /// The slug of the cybo to select.
+    /// The slug of the cybo (saved persona) to select.
     cybo: String,
     /// The id of the worker to select.
     worker: String,
@@ -97,6 +97,7 @@ pub async fn new_form(
     };
     let content = html! {
         (heading("New session", "", html! {}))
+        // `app.js` polls for `#fresh`, and reloads the page once a live worker makes it vanish.
         @if workers.is_empty() {
             div #fresh { (no_worker_notice(&user)) }
         } @else {

@@ -1,6 +1,6 @@
 //! The panels of a session's page, which show the session's state.
 //!
-//! The live stream sends a panel again whenever it changes, and `app.js` replaces it by its id.
+//! The live stream resends each panel that changes, and `app.js` replaces the element with that id.
 
 use maud::{Markup, html};
 
@@ -89,16 +89,16 @@ pub fn status_bar(session: &Session) -> Markup {
     }
 }
 
-/// Returns the context's size as a percentage of the session's limit, or else of the agent's
-/// context window. Returns `None` if there is no conversation yet, or if neither limit is known.
+/// Returns the context's size as a percentage of the session's context limit, which defaults to the
+/// agent's context window. Returns `None` if there is no conversation yet, or if neither is known.
 fn context_used_percent(session: &Session) -> Option<f64> {
     let conversation = session.conversation.as_ref()?;
     let limit = session.settings.context_limit.or(conversation.context_size)?;
     Some(100.0 * conversation.context_tokens() as f64 / limit.max(1) as f64)
 }
 
-/// Renders the decisions that wait for the user, which are approval requests and held prompts. If
-/// the session is running or queued, this also says so.
+/// Renders what the user has to decide on: approval requests, and queued prompts that are held back
+/// until the user confirms them. Also renders the [`activity_notice`].
 pub fn pending_requests(user: &BrowserUser, session: &Session, has_live_worker: bool) -> Markup {
     let page_path = format!("/sessions/{}", session.id);
     html! {
@@ -144,7 +144,7 @@ fn long_input_warning(input: &str) -> Markup {
     html! {
         @if line_count > MAX_SHORT_INPUT_LINES || input.len() > MAX_SHORT_INPUT_BYTES {
             span.muted {
-                "It is " (text::plural(line_count, "line")) " long. Read it from its top."
+                "The input is " (text::plural(line_count, "line")) " long. Read it from its top."
             }
         }
     }
@@ -229,8 +229,8 @@ fn detail_rows(session: &Session) -> [(&'static str, Option<String>); 12] {
     ]
 }
 
-/// Renders the Delete button. For a session with a worktree, it renders the command that removes
-/// both instead.
+/// Renders the Delete button. For a session with a worktree, renders instead the command that
+/// removes both the session and the worktree.
 fn delete_control(user: &BrowserUser, session: &Session) -> Markup {
     let id = &session.id;
     if session.settings.has_worktree {

@@ -84,8 +84,8 @@ fn render_stage(stage: &StageProgress, y: usize, is_running: bool) -> Markup {
     }
 }
 
-/// Renders a transition. One to the next stage is a straight arrow down. Any other is an arc on the
-/// left, which is wider the more rows it spans.
+/// Renders a transition. A transition to the next stage is a straight arrow down. Any other is an
+/// arc on the left, which is wider the more rows it spans.
 fn render_arrow(transition: &TraceEdge) -> Markup {
     let &TraceEdge { from, to, count } = transition;
     let from_y = stage_y(from);

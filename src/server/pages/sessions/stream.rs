@@ -47,7 +47,7 @@ pub async fn stream(
     let (sender, mut receiver) = mpsc::channel(1);
     tokio::spawn(async move {
         tokio::select! {
-            // An error only ends the stream. The page finds out about it from its next request.
+            // An error only ends the stream. The page learns of the error from its next request.
             _ = send_changes(&user, read_events, first_batch, &sender) => {}
             () = sender.closed() => {}
         }
@@ -131,7 +131,8 @@ fn may_change_files(entry: &StoredEvent) -> bool {
     matches!(entry.event, Event::File { .. })
 }
 
-/// Returns whether the session's tunnels have to be listed again after this event.
+/// Returns whether the session's tunnels have to be listed again after this event. Tunnels have no
+/// event of their own, so this looks for the events that may accompany a change.
 fn may_change_tunnels(entry: &StoredEvent) -> bool {
     matches!(entry.event, Event::Notice { .. } | Event::TurnEnded { .. })
 }

@@ -1,7 +1,7 @@
 //! Turns a session's events into the blocks of HTML that its page shows.
 //!
 //! A block's id is the number of its first event. Some blocks grow: a text when its next piece
-//! arrives, and a tool call when its result does. Reading the events again from
+//! arrives, and a tool call when its result arrives. Reading the events again from
 //! [`Transcript::cursor`] produces the same blocks with the same ids. A page that replaces blocks
 //! by id therefore has no gaps and no duplicates, however often it reconnects.
 
@@ -37,7 +37,7 @@ const SUMMARY_FIELDS: [&str; 9] =
 pub struct Transcript {
     /// The blocks that have not been rendered yet or that may still grow, by id.
     blocks: BTreeMap<u64, Block>,
-    /// The id of the text or thinking block that may still grow.
+    /// The id of the text or thinking block that is open, which means that it may still grow.
     open_text: Option<u64>,
     /// The block id of each tool call that has no result yet, by the call's id.
     open_calls: BTreeMap<String, u64>,
@@ -82,7 +82,7 @@ impl Transcript {
             | Event::Unknown(_)
             | Event::Pipeline { .. }
             | Event::TurnStarted { .. } => return,
-            // A request is shown in a panel with its buttons. The transcript has only the decision.
+            // The request and its buttons are in a panel. The transcript has only the decision.
             Event::ApprovalRequest { .. } => {
                 self.open_text = None;
                 return;
@@ -110,7 +110,7 @@ impl Transcript {
     }
 
     /// Appends `event` to the open text or thinking block, if the two are of the same kind and the
-    /// block has room. Returns whether it did.
+    /// block has room. Returns whether `event` was appended.
     fn try_extend_open_text(&mut self, event: &Event) -> bool {
         let Some(block_id) = self.open_text else { return false };
         let Some(block) = self.blocks.get_mut(&block_id) else { return false };
