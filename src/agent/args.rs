@@ -37,7 +37,7 @@ impl AgentArgs {
             .any(|cluster| cluster.chars().all(char::is_alphabetic) && cluster.contains(letters))
     }
 
-    /// Returns the values of the option that goes by `names`, in command-line order.
+    /// Returns the values of an option in command-line order. `names` lists the option's spellings.
     ///
     /// The option may be written as `--name V`, `--name=V`, `-n V` or `-nV`.
     pub fn option_values(&self, names: &[&str]) -> Vec<OsString> {
@@ -60,7 +60,7 @@ impl AgentArgs {
         taken.into_iter().map(|occurrence| occurrence.value).collect()
     }
 
-    /// Returns each use of the option that goes by `names`, in command-line order.
+    /// Returns each use of an option in command-line order. `names` lists the option's spellings.
     fn occurrences(&self, names: &[&str]) -> Vec<Occurrence> {
         let mut occurrences = Vec::new();
         let mut args = self.before_separator().enumerate();

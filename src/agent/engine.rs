@@ -24,8 +24,8 @@ impl Engine {
         ALL_AGENTS.iter().map(|agent| agent.name).chain([MOCK_ENGINE_NAME]).collect()
     }
 
-    /// Returns the engine that `cybo` runs on unless the user chooses another. That is PI if there
-    /// is no cybo, or if the cybo names no engine.
+    /// Returns the engine that `cybo` (a saved persona) runs on unless the user chooses another.
+    /// The result is PI if there is no cybo, or if the cybo does not specify an engine.
     pub fn for_cybo(cybo: Option<&Cybo>) -> Result<Self> {
         let configured_name = cybo.and_then(|cybo| cybo.engine.as_deref());
         configured_name.unwrap_or(DEFAULT_ENGINE_NAME).parse()

@@ -1,4 +1,5 @@
-//! Defines the hooks that can block a tool call before a driven agent makes it.
+//! Defines the hooks that can block a tool call before it is made. They apply to driven agents,
+//! which our driver controls without a terminal.
 
 use std::fmt;
 use std::path::{Path, PathBuf};
@@ -16,8 +17,9 @@ pub struct ToolHook {
     /// The shell command that Claude Code runs as its hook. It reads a [`ToolRequest`] and prints
     /// a [`ToolRequest::hook_response`].
     pub command: String,
-    /// Returns whether the agent must not write to a path. This serves the agents that ask over
-    /// ACP before they edit. Gemini runs no tool hooks in that mode, so a command would not work.
+    /// Returns whether the agent must not write to a path. This check is for agents that ask
+    /// for permission over the Agent Client Protocol (ACP) before they edit. Gemini runs no tool
+    /// hooks when it speaks ACP, so `command` would not work there.
     pub is_read_only: Arc<dyn Fn(&Path) -> bool + Send + Sync>,
 }
 

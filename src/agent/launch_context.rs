@@ -37,10 +37,10 @@ pub struct LaunchContext<'a> {
     /// The pinned and newest notes, or an empty string. The notes are private, so they must stay
     /// out of the command line, which other users of the machine can read.
     pub notes: String,
-    /// The cybo's prompt, or an empty string if no cybo is running.
+    /// The prompt of the cybo (a saved persona), or an empty string if no cybo is running.
     pub persona: String,
     /// The driver's options, if the driver will talk to the agent. This is `None` if a person
-    /// will.
+    /// will use the agent in a terminal.
     pub driver_options: Option<&'a DriverOptions>,
     /// The role's instructions, or an empty string if there is no role.
     pub role_instructions: String,
@@ -50,7 +50,7 @@ pub struct LaunchContext<'a> {
     pub plugin_dir: PathBuf,
     /// The directory that holds this workspace's overlays. The agent must be allowed to read it.
     pub overlays_dir: &'a Path,
-    /// Writes files to an overlay that lasts as long as the launch, and returns its path.
+    /// Writes files to an overlay, and returns its path. The overlay is kept until the launch ends.
     pub publish_overlay: &'a (dyn Fn(SkillFiles) -> Result<PathBuf> + Sync),
     /// Works like `publish_overlay`, but the overlay also holds everything in `plugin_dir`.
     pub publish_plugin_overlay: &'a (dyn Fn(SkillFiles) -> Result<PathBuf> + Sync),
@@ -132,8 +132,9 @@ pub struct Invocation {
     pub mcp_server: Option<McpServerConfig>,
     /// The value for [`DriverOptions::protocol_instructions`].
     pub protocol_instructions: Option<String>,
-    /// A file that the driver creates once the agent has exited. Our own process may outlive a
-    /// driven agent, so other processes cannot tell from it whether the launch is over.
+    /// A file that the driver creates once the agent has exited. The sync of Gemini's substitute
+    /// homes looks for it to learn that the launch is over. Checking that our own process is alive
+    /// would not be enough, because our process may outlive the agent.
     pub exit_marker: Option<PathBuf>,
 }
 

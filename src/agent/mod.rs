@@ -1,6 +1,7 @@
 //! Describes the supported coding agents: how to find, launch, drive and query each of them.
 //!
-//! Each agent has a module of its own and one entry in [`ALL_AGENTS`].
+//! Each agent has a module of its own and one entry in [`ALL_AGENTS`]. To drive an agent is to
+//! control it through its protocol, without a terminal.
 
 mod agents;
 mod args;
@@ -52,8 +53,8 @@ pub static ALL_AGENTS: [&Agent; 9] = [
 /// The size limit for one command-line argument. Linux refuses to start a program with an argument
 /// of this many bytes or more.
 const MAX_ARGUMENT_BYTES: usize = 128 * 1024;
-/// A placeholder in [`Agent::working_dir_options`]. It means that the agent takes its first argument as
-/// its working directory, if that argument is a directory.
+/// A placeholder in [`Agent::working_dir_options`]. It means that the agent takes its first
+/// argument as its working directory, if that argument contains `.` or `/` and is a directory.
 const POSITIONAL_DIR_ARG: &str = "[FOLDER]";
 
 /// The description of one coding agent's command-line program.

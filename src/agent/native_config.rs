@@ -1,4 +1,4 @@
-//! Describes where an agent keeps its MCP servers and skills when it runs without our wrapper.
+//! Describes where an agent keeps its MCP servers and skills when the user runs it directly.
 
 use std::path::PathBuf;
 
@@ -26,8 +26,8 @@ pub struct NativeConfig {
     pub mcp_table_key: &'static str,
     /// Builds our entry in the table of MCP servers from the server's command and arguments.
     pub build_mcp_entry: fn(&str, &[String]) -> Value,
-    /// Whether the wrapper needs our entry in the user's config, because the agent has no flag
-    /// that adds an MCP server.
+    /// Whether our entry has to be in the user's config before we launch the agent, because the
+    /// agent has no flag that adds an MCP server.
     pub needs_registration: bool,
     /// Copies what earlier launches wrote to a substitute home into the agent's real home. This is
     /// `None` for an agent that always runs in its real home.

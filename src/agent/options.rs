@@ -1,4 +1,5 @@
-//! Defines the caller's options for a conversation with a driven agent.
+//! Defines the caller's options for a conversation with a driven agent, which is an agent that our
+//! driver controls without a terminal.
 
 use std::path::PathBuf;
 
@@ -32,8 +33,8 @@ pub struct DriverOptions {
     pub disable_builtin_tools: bool,
     /// A check that can block a tool call before the agent makes it.
     pub hook: Option<ToolHook>,
-    /// The instructions to send over the protocol, for an agent whose `build_invocation` cannot
-    /// pass them.
+    /// The instructions to send over the protocol, for an agent that cannot receive them through
+    /// its arguments or environment.
     pub protocol_instructions: Option<String>,
     /// The instructions to put before the conversation's first prompt, for an agent that has no
     /// other way to receive them.
@@ -67,6 +68,8 @@ impl DriverOptions {
     }
 }
 
+/// The amount of reasoning that a model is asked to do, which some agents call "effort". The
+/// variants are ordered from least to most, and callers compare them.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, ValueEnum, IntoStaticStr)]
 #[strum(serialize_all = "lowercase")]
 pub enum ThinkingLevel {
@@ -80,7 +83,7 @@ pub enum ThinkingLevel {
 
 impl ThinkingLevel {
     /// Returns the level's name. Agents differ in what they call [`Self::Off`], so the caller
-    /// passes that as `off_name`.
+    /// passes the agent's word for it as `off_name`.
     pub fn name(self, off_name: &'static str) -> &'static str {
         if self == Self::Off { off_name } else { self.into() }
     }

@@ -27,7 +27,7 @@ const MAX_MESSAGE_CHARS: usize = 200;
 pub struct ModelSource {
     /// The name under which the source is shown to the user.
     pub label: &'static str,
-    /// The kind of source, by which a caller can exclude it.
+    /// The kind of source. Callers can exclude sources by kind.
     pub kind: ModelSourceKind,
     /// The function that lists the models.
     pub read: fn(&Probe<'_>) -> Result<Vec<Model>>,
@@ -72,7 +72,7 @@ impl<'a> Prober<'a> {
 
     /// Runs `query` for all agents at once, and returns the results in the order of `agents`.
     ///
-    /// Each agent gets a thread of its own, so one that hangs uses up only its own timeout.
+    /// Each agent gets a thread of its own, so an agent that hangs does not block the others.
     pub fn map_parallel<T: Send>(
         &self,
         agents: &[&'static Agent],
@@ -185,7 +185,8 @@ impl<'a> Prober<'a> {
     }
 
     fn read_quota_windows(&self, agent: &Agent) -> Result<Vec<QuotaWindow>> {
-        // This comes first so that a missing agent is reported as missing, even without a source.
+        // Prepare the probe first, so that a missing agent is reported as missing even if it has no
+        // usage source.
         let probe = self.prepare_probe(agent)?;
         let Some(source) = &agent.usage_source else {
             return Err(Error::failed("it reports no quota"));
@@ -239,7 +240,7 @@ impl<'a> Prober<'a> {
     }
 }
 
-/// Returns whether a catalog is young enough to reuse. One that is dated in the future is not.
+/// Returns whether a catalog is recent enough to reuse. A catalog dated in the future is stale.
 fn is_fresh(catalog: &ModelCatalog) -> bool {
     let signed_age = Timestamp::now().duration_since(catalog.fetched_at);
     Duration::try_from(signed_age).is_ok_and(|age| age < MODEL_CATALOG_TTL)

@@ -72,7 +72,8 @@ impl Check {
 pub fn report(checks: &[Check], format: OutputFormat, ui: &Ui) -> Result<()> {
     ui.show(format, &checks, |checks| {
         let rows = checks.iter().map(|check| check.table_row(ui));
-        ui.table(["CHECK", "STATUS", "DETAIL"], rows, "")
+        let when_empty = "";
+        ui.table(["CHECK", "STATUS", "DETAIL"], rows, when_empty)
     })?;
     let failed_count = checks.iter().filter(|check| check.status == CheckStatus::Failed).count();
     if failed_count > 0 {

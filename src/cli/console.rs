@@ -112,6 +112,7 @@ impl<'a> Console<'a> {
                 let decision = if *is_allowed { "allowed" } else { "denied" };
                 self.print_status(&format!("· {decision}"))
             }
+            // A rollover replaces the conversation with a new one that starts from a summary.
             Event::Rollover { reason, agent } => {
                 let message =
                     format!("Rollover: {reason}, so {agent} carries on in a fresh conversation.");
@@ -152,7 +153,8 @@ impl<'a> Console<'a> {
     }
 
     /// Waits for the reply to [`Self::request_approval`], and returns whether the user allowed the
-    /// call, or `None` after a signal. If no request `is_pending`, this waits only for a signal.
+    /// call, or `None` after a signal. If `is_pending` is false, no question has been asked, so
+    /// this waits only for a signal.
     pub async fn read_approval(&mut self, is_pending: bool) -> Option<bool> {
         let read_reply = async {
             match &self.terminal {
@@ -176,7 +178,8 @@ impl<'a> Console<'a> {
     /// nobody can be asked, or if a signal arrives first.
     async fn ask_for_approval(&mut self, tool: &str, input: &Value) -> bool {
         if self.request_approval(tool, input) {
-            return self.read_approval(true).await == Some(true);
+            let is_pending = true;
+            return self.read_approval(is_pending).await == Some(true);
         }
         let tool = text::truncate(tool, MAX_TOOL_CALL_CHARS);
         self.ui.warn(format!(
@@ -186,7 +189,7 @@ impl<'a> Console<'a> {
     }
 }
 
-/// The console prints a turn's events and asks about its approval requests. A signal cancels it.
+/// The console prints a turn's events, asks for approvals, and cancels the turn on a signal.
 impl TurnObserver for Console<'_> {
     async fn on_event(&mut self, event: &Event) -> Result<()> {
         self.print_event(event)

@@ -168,7 +168,9 @@ fn a_role_has_what_it_is_granted_and_only_what_is_safe_is_retried() {
     world.run_ok(add_pet);
     assert!(api.take_requests()[0].contains(&format!("x-api-key: {API_KEY}\r\n")));
     for (operation, expected_attempts) in [("get_busy", 3), ("delete_busy", 1)] {
-        world.run(&format!("cyborgy apis call pets {operation}")).assert_failure(1, "answered 503");
+        world
+            .run(&format!("cyborgy apis call pets {operation}"))
+            .assert_failure(1, "responded with status 503");
         assert_eq!(api.take_requests().len(), expected_attempts);
     }
 

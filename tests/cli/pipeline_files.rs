@@ -95,7 +95,7 @@ fn a_repository_without_a_pipeline_runs_the_default_stages_with_a_notice() {
 
     world.write("app/Cybervisor.YML", "# to come\n");
     let output = world.run("cybervisor 'do it'").assert_success();
-    assert!(output.stderr.starts_with("Cybervisor.YML names no stages"));
+    assert!(output.stderr.starts_with("Cybervisor.YML does not define any stages"));
 
     world.write("app/Cybervisor.YML", include_str!("../../src/pipeline/scaffold/default.yaml"));
     world.run_ok("cybervisor validate");

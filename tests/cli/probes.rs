@@ -93,18 +93,18 @@ fn a_broken_agent_does_not_affect_the_others_and_leaves_no_process() {
     assert_output!(world.run("cyborgy models list --timeout 5"), @r"
     exit status: 0
     --- stdout
-    claude, a fallback from its usual aliases (initialize over stream-json: it did not answer in time)
+    claude, a fallback from its usual aliases (initialize over stream-json: it did not respond in time)
       opus
       sonnet
       haiku
-    codex: failed (codex debug models: its answer could not be read)
+    codex: failed (codex debug models: its output could not be parsed)
     gemini: failed (gemini --list-models: it exited with code 3: Error: bad key [hidden:SOME_API_KEY])
     opencode: failed (opencode models: an agent's output is limited to 64 MiB)
     cursor-agent, from cursor-agent models
       auto   Auto
       gpt-6  GPT-6 \u{1b}[31m
-    devin: failed (the /model selector: it did not answer in time; the model in its config: it listed no models)
-    pi: failed (get_available_models over RPC: it ended without an answer)
+    devin: failed (the /model selector: it did not respond in time; the model in its config: it listed no models)
+    pi: failed (get_available_models over RPC: it exited without responding)
     --- stderr
     Not installed: copilot, grok
     ");

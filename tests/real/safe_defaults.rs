@@ -48,7 +48,7 @@ fn a_prompt_that_looks_like_a_slash_command_reaches_the_model_or_fails() {
         for prompt in ["/help me with this", "/speckit.unknown with this"] {
             let output = send_prompt(prompt);
             if !model.received(prompt) {
-                output.assert_failure(1, "its model got nothing");
+                output.assert_failure(1, "sent nothing to the model");
             }
         }
     }

@@ -1,4 +1,6 @@
 //! Supports Claude Code, which accepts our MCP server, skills and prompt through flags.
+//!
+//! The flags point to files in an overlay, which is a generated directory in our cache.
 
 use serde_json::{Value, json};
 
@@ -102,7 +104,7 @@ const SKILL_BUDGET_CHARS: usize = 40_000 + brief::CATALOG_BUDGET_BYTES;
 
 fn build_invocation(launch: &LaunchContext<'_>, mut args: AgentArgs) -> Result<Invocation> {
     // Claude Code reads only the last prompt file that it is given, so our file has to include the
-    // text of the user's.
+    // text of the user's file.
     let user_prompt = match args.take_option_values(&[PROMPT_FILE_FLAG], |_| true).pop() {
         Some(path) => fs::read_text(&launch.working_dir.join(path), limits::PROMPT_BYTES)?,
         None => String::new(),
@@ -224,7 +226,7 @@ fn parse_quota_window(name: &str, limit: &Value) -> Option<QuotaWindow> {
     QuotaWindow::new(name, used_percent, resets_at)
 }
 
-/// Builds the arguments for a driven Claude Code.
+/// Builds the arguments for a driven Claude Code, which our driver controls without a terminal.
 ///
 /// Approval requests always come to the driver over the control channel, whatever the approval
 /// policy is, because Claude Code refuses to skip them when it runs as root.
@@ -241,8 +243,10 @@ fn build_driver_args(options: &DriverOptions) -> Result<Vec<String>> {
         .collect();
     args.extend(options.model_flag("--model"));
     if let Some(level) = options.thinking {
-        // Lower levels are raised to `Low`, so no name is needed for `Off`.
-        let effort = level.max(ThinkingLevel::Low).name("");
+        // Claude Code calls the thinking level "effort", and its lowest is `low`. Lower levels are
+        // raised to `Low`, so the name for `Off` is never used.
+        let unused_off_name = "";
+        let effort = level.max(ThinkingLevel::Low).name(unused_off_name);
         args.push(format!("--effort={effort}"));
     }
     if let Some(hook) = &options.hook {

@@ -1,5 +1,7 @@
 //! Supports GitHub Copilot CLI, which accepts our MCP server and skills through flags, and our
 //! prompt through an environment variable.
+//!
+//! The flags and the variable point to overlays, which are generated directories in our cache.
 
 use serde_json::{Value, json};
 
@@ -121,7 +123,8 @@ fn build_invocation(launch: &LaunchContext<'_>, args: AgentArgs) -> Result<Invoc
         extra_args.push(format!("--allow-tool={}({tool})", server.name));
     }
 
-    // Keep the user's directories, but drop the overlay of any launch that this one runs inside.
+    // Keep the user's directories. If Copilot is being started from inside another launch, drop
+    // the overlay that it would inherit from that launch.
     let inherited_dirs = launch.env.var_string(INSTRUCTION_DIRS_ENV_VAR).unwrap_or_default();
     let mut instruction_dirs: Vec<_> = inherited_dirs
         .split(',')
@@ -144,7 +147,7 @@ fn call_headless(probe: &Probe<'_>, method: &str) -> Result<Value> {
     pipe.request(method, json!({}))
 }
 
-/// Returns the models of the signed-in account, except for those that its policy disables.
+/// Returns the signed-in account's models, except for those that the account's policy disables.
 fn read_account_models(probe: &Probe<'_>) -> Result<Vec<Model>> {
     let response = call_headless(probe, "models.list")?;
     let models = array_items(&response["models"])

@@ -1,5 +1,5 @@
-//! Supports Cursor Agent, which accepts our MCP server, skills and prompt as one plugin. When it is
-//! driven, it gets them over ACP instead.
+//! Supports Cursor Agent, which accepts our MCP server, skills and prompt as one plugin. When our
+//! driver controls Cursor without a terminal, all three go over the Agent Client Protocol (ACP).
 //!
 //! This module follows Cursor's documentation, and has not been run against the real agent.
 
@@ -100,8 +100,8 @@ fn build_plugin_invocation(launch: &LaunchContext<'_>, args: AgentArgs) -> Resul
     );
     let mut manifest = json!({"name": PLUGIN_NAME});
     let mut files = SkillFiles::default().with_file("rules/cyborgy.mdc", rule);
-    // Cursor gives a plugin's server a name of its own. If our server is already in Cursor's
-    // config, adding it here would start a second copy.
+    // Cursor renames the servers that come from a plugin. If our server is already in Cursor's
+    // config, adding the server to the plugin would start a second copy.
     if !(launch.is_mcp_registered)() {
         let server = &launch.mcp_server;
         let mcp_entry = default_mcp_entry(&server.command, &server.args);
@@ -172,9 +172,10 @@ fn read_usage(probe: &Probe<'_>) -> Result<Vec<QuotaWindow>> {
 /// Returns the quotas on a screen. A line about the context window is skipped, because its
 /// percentage is not a quota.
 fn parse_usage_screen(screen: &str) -> Vec<QuotaWindow> {
+    let bare_means_used = false;
     screen
         .lines()
         .filter(|line| !line.to_lowercase().contains("context"))
-        .filter_map(|line| QuotaWindow::parse_screen_line(line, false))
+        .filter_map(|line| QuotaWindow::parse_screen_line(line, bare_means_used))
         .collect()
 }

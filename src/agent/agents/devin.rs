@@ -1,7 +1,8 @@
 //! Supports Devin CLI, which reads MCP servers only from its config.
 //!
 //! Older versions accept our prompt through `--agent-config`. Newer versions lack that flag, and
-//! get the prompt as our MCP server's instructions.
+//! get the prompt as our MCP server's instructions. Either way, the prompt is in a file in an
+//! overlay, which is a generated directory in our cache.
 //!
 //! This module follows public reports, and has not been run against the real agent.
 
@@ -142,7 +143,7 @@ fn supports_agent_config(launch: &LaunchContext<'_>) -> Result<bool> {
 }
 
 /// Builds an invocation that passes our prompt in an agent config file. If the user gave such a
-/// file, it is replaced by a copy that has our prompt appended.
+/// file, Devin gets a copy of the user's file with our prompt appended.
 fn build_agent_config_invocation(
     launch: &LaunchContext<'_>,
     mut args: AgentArgs,
@@ -180,7 +181,7 @@ fn read_agent_config(path: &Path) -> Result<Map<String, Value>> {
         .map_err(|error| {
             Error::invalid(error.to_string())
                 .with_context(path.display())
-                .hint("correct it: it has to be a JSON or YAML object")
+                .hint("correct the file, which has to hold a JSON or YAML object")
         })?;
     Ok(config.unwrap_or_default())
 }
@@ -242,7 +243,7 @@ fn selector_row_label(row: &str) -> Option<&str> {
     Some(label.trim_end_matches(is_decoration))
 }
 
-/// Returns whether `line` contains any of the lowercase `phrases`, ignoring its case.
+/// Returns whether `line` contains any of the lowercase `phrases`, ignoring case.
 fn mentions_any(line: &str, phrases: &[&str]) -> bool {
     let line = line.to_lowercase();
     phrases.iter().any(|phrase| line.contains(phrase))

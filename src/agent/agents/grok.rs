@@ -108,7 +108,8 @@ const FETCH_WORKSPACE_PROMPT: &str = "\
 /// Builds the arguments and variables that give Grok our prompt and approve our tools.
 ///
 /// Other users can read `--rules` on the command line, so the notes are passed as our MCP server's
-/// instructions instead. Grok truncates those at 2 KB, which is just enough for the notes.
+/// instructions instead, in a file in an overlay (a generated directory in our cache). Grok
+/// truncates a server's instructions at 2 KB, which is just enough for the notes.
 fn build_invocation(launch: &LaunchContext<'_>, mut args: AgentArgs) -> Result<Invocation> {
     let server = &launch.mcp_server;
     let mut extra_args = Vec::new();
@@ -168,7 +169,7 @@ fn merge_rules(launch: &LaunchContext<'_>, args: &mut AgentArgs) -> Result<Strin
 
 /// Builds our MCP server's config entry.
 ///
-/// All launches share this entry, so it takes the parts that differ between them from environment
+/// All launches share this entry, so the parts that differ between launches come from environment
 /// variables. Grok expands `${NAME:-default}` as a shell does.
 fn build_mcp_entry(command: &str, args: &[String]) -> Value {
     let command = format!("${{{COMMAND_ENV_VAR}:-{command}}}");
@@ -219,7 +220,7 @@ fn build_driver_args(options: &DriverOptions) -> Result<Vec<String>> {
 }
 
 /// Returns the `_meta` of an ACP session. It carries our instructions and, if the user approves
-/// tool calls, a hook that Grok calls before each of them.
+/// tool calls, a hook that Grok calls before each tool call.
 fn session_meta(options: &DriverOptions) -> Value {
     let mut meta = json!({"rules": options.protocol_instructions});
     if options.approval == ApprovalPolicy::Ask {
@@ -235,7 +236,8 @@ fn session_meta(options: &DriverOptions) -> Value {
 fn auto_reply(method: &str, params: &Value) -> Option<Value> {
     match method {
         "session/request_permission" if is_pre_approved(&params["toolCall"]) => {
-            Some(permission_response(params, true))
+            let allow = true;
+            Some(permission_response(params, allow))
         }
         "_x.ai/hooks/run" => Some(hook_reply(params)),
         _ => None,
@@ -254,8 +256,8 @@ fn is_pre_approved(tool_call: &Value) -> bool {
     own_server_names.contains(&server) && tool_names::PRE_APPROVED.contains(&tool)
 }
 
-/// Returns the reply of our `PreToolUse` hook, which denies a shell command that Grok would run
-/// without asking even though it can write.
+/// Returns the reply of our `PreToolUse` hook. The hook denies a shell command that can change
+/// something but that Grok would run without asking, and lets every other tool call continue.
 ///
 /// The hook cannot wait for the user, because Grok allows the call once a hook times out. Instead,
 /// it tells the model to send the command again in a form that Grok asks about.

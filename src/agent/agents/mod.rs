@@ -1,4 +1,4 @@
-//! Describes each supported agent, in one module for each.
+//! Describes the supported agents. Each agent has its own module.
 
 pub mod claude;
 pub mod codex;

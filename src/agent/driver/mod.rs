@@ -36,7 +36,8 @@ const CANCEL_TIMEOUT: Duration = Duration::from_secs(5);
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(1);
 /// The time that an agent has to become ready for its first prompt.
 const START_TIMEOUT: Duration = Duration::from_secs(240);
-/// The pause before the message of a [`ProtocolAction::SendDelayed`] is sent.
+/// The pause before the message of a [`ProtocolAction::SendDelayed`] is sent. It keeps a protocol
+/// that polls the agent's state from doing so in a busy loop.
 const SEND_DELAY: Duration = Duration::from_millis(25);
 
 /// A conversation with one agent process, which runs one turn at a time.
@@ -59,7 +60,7 @@ pub struct Conversation {
 }
 
 enum AgentState {
-    /// The agent cannot take a prompt yet. It is killed if that is still so at the deadline.
+    /// The agent cannot take a prompt yet. It is killed if it is not ready by the deadline.
     Starting { deadline: Instant },
     /// The agent can take a prompt.
     Ready,
@@ -88,9 +89,10 @@ impl Turn {
 impl Conversation {
     /// Spawns the agent and begins the protocol's handshake.
     ///
-    /// `command` must come from [`crate::sys::guard::command`], and must have the arguments and
-    /// environment variables that were built for `options`. The file at `exit_marker` is created
-    /// once the agent is gone.
+    /// `command` must come from [`crate::sys::guard::command`], which ensures that the agent's
+    /// processes do not outlive ours. It must have the arguments and environment variables that
+    /// were built for `options`. The file at `exit_marker` is created once the agent is gone, which
+    /// tells a later sync of Gemini's substitute home that the launch is over.
     pub fn start(
         driver: &Driver,
         command: Command,
@@ -148,12 +150,13 @@ impl Conversation {
 
     /// Starts a turn. The previous turn must have ended.
     ///
-    /// `preface` goes in front of the prompt. It is our own text, so it does not count against the
-    /// size limit of a prompt.
-    pub fn start_turn(&mut self, preface: String, prompt: &str) -> Result<()> {
+    /// `handover` goes in front of the prompt. It is the abridged history that a fresh conversation
+    /// starts from, or an empty string. We write that text ourselves, so it does not count against
+    /// the size limit of a prompt.
+    pub fn start_turn(&mut self, handover: String, prompt: &str) -> Result<()> {
         limits::PROMPT_BYTES.check(prompt.len())?;
         self.last_activity_at = Instant::now();
-        self.turn = Some(Turn { unsent_prompt: Some(preface + prompt), ..Turn::default() });
+        self.turn = Some(Turn { unsent_prompt: Some(handover + prompt), ..Turn::default() });
         match &self.state {
             // The prompt is sent when the protocol reports that the agent is ready.
             AgentState::Starting { .. } => {}
@@ -194,7 +197,7 @@ impl Conversation {
 
     /// Reads the agent's messages between turns, and returns when the agent has exited.
     ///
-    /// Its events are discarded, and its approval requests are denied. This is cancel-safe.
+    /// Meanwhile, events are discarded and approval requests are denied. This is cancel-safe.
     pub async fn idle_until_exit(&mut self) {
         while let Some(transport) = &mut self.transport {
             let transport_event = transport.recv().await;
@@ -204,7 +207,7 @@ impl Conversation {
         }
     }
 
-    /// Returns whether an earlier turn has ended in this process.
+    /// Returns whether at least one turn has ended since this agent process was started.
     pub fn has_finished_turn(&self) -> bool {
         self.has_finished_turn
     }
@@ -240,7 +243,8 @@ impl Conversation {
         let pending_approvals = std::mem::take(&mut turn.pending_approvals);
         let mut actions = self.protocol.cancel();
         for request in pending_approvals.values() {
-            actions.extend(self.protocol.answer_approval(request, false));
+            let allow = false;
+            actions.extend(self.protocol.answer_approval(request, allow));
         }
         self.apply_actions(actions);
     }
@@ -250,7 +254,7 @@ impl Conversation {
         self.emit(Event::Notice { text });
     }
 
-    /// Returns when the agent last sent any message, or when the turn began if that is later.
+    /// Returns the time of the agent's last message or of the turn's start, whichever is later.
     pub fn last_activity_at(&self) -> Instant {
         self.last_activity_at
     }
@@ -336,13 +340,14 @@ impl Conversation {
             self.emit(Event::ApprovalRequest { id, tool, input });
             return;
         }
-        let actions = self.protocol.answer_approval(&request, has_active_turn);
+        let allow = has_active_turn;
+        let actions = self.protocol.answer_approval(&request, allow);
         self.apply_actions(actions);
     }
 
     /// Masks the secrets in `event`, and queues it for the caller.
     fn emit(&mut self, event: Event) {
-        // A protocol emits an empty id when the agent's message has none.
+        // A protocol emits an empty id when the agent's message has no conversation id.
         if matches!(&event, Event::Conversation { id } if id.is_empty()) {
             return;
         }

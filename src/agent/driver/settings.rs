@@ -1,4 +1,4 @@
-//! Defines each agent's settings for being driven.
+//! Defines the settings with which the driver runs an agent without a terminal.
 
 use std::path::PathBuf;
 
@@ -7,8 +7,6 @@ use crate::agent::protocol::Protocol;
 use crate::error::Result;
 use crate::model::event::TurnOutcome;
 use crate::sys::env::Env;
-
-// The amount of reasoning that a model is asked to do, from least to most.
 
 /// The settings for running one agent without a terminal.
 #[derive(Debug)]
@@ -23,8 +21,8 @@ pub struct Driver {
     /// Corrects the outcome that the agent reported for a turn, given the turn's last piece of
     /// text. Some agents send an error as text and then report success.
     pub reclassify_outcome: fn(TurnOutcome, &str) -> TurnOutcome,
-    /// The providers whose models the agent can run, under the names that cybos use. An empty list
-    /// means that the agent accepts any `provider/model`.
+    /// The providers whose models the agent can run, under the names that cybos (saved personas)
+    /// use. An empty list means that the agent accepts any `provider/model`.
     pub providers: &'static [&'static str],
     /// Returns the directory in which the agent keeps its transcripts. The name of each transcript
     /// contains the id of its conversation.

@@ -43,19 +43,23 @@ pub struct StdioTransport {
     process: PipedChild,
     outgoing: std::sync::mpsc::Sender<OutgoingLine>,
     incoming: mpsc::Receiver<TransportEvent>,
-    /// The file that shows that the agent has exited. This field must come last, so that it is
-    /// dropped after `process`.
+    /// Creates the exit marker when the transport is dropped. This field must be declared after
+    /// `process`, because fields are dropped in order and the agent has to be gone first.
     exit_marker: ExitMarker,
 }
 
 /// A line that is queued for the agent's stdin.
 struct OutgoingLine {
-    /// The time to wait before writing the line.
+    /// The time to wait before writing the line. A protocol that polls the agent's state uses this
+    /// to avoid a busy loop. The lines that are queued behind this one wait too.
     delay: Duration,
     text: String,
 }
 
-/// A guard that creates the file at its path, if it has one, when it is dropped.
+/// Creates an empty file, the exit marker, when dropped. Does nothing if the path is `None`.
+///
+/// Only Gemini has an exit marker. The code that syncs Gemini's substitute homes looks for the file
+/// to learn that the agent has exited and that its home can be removed.
 struct ExitMarker(Option<PathBuf>);
 
 impl Drop for ExitMarker {
@@ -87,7 +91,8 @@ impl StdioTransport {
 
     /// Queues `message`, to be written after `delay`.
     ///
-    /// This never fails. If the agent has exited, [`Self::recv`] reports that.
+    /// This never fails. If the agent has exited, the message is dropped and [`Self::recv`] reports
+    /// the exit.
     pub fn send(&self, message: &Value, delay: Duration) {
         let _ = self.outgoing.send(OutgoingLine { delay, text: format!("{message}\n") });
     }
@@ -97,15 +102,20 @@ impl StdioTransport {
         if let Some(event) = self.incoming.recv().await {
             return event;
         }
+        // This call blocks, but not for long. The guard process that supervises the agent shares
+        // the agent's stdout, so the end of stdout means that the guard is exiting too.
         let (exit_code, stderr) = self.process.wait();
         TransportEvent::Exit(guard::describe_exit(exit_code, &stderr))
     }
 
     /// Closes the agent's stdin, and waits for the agent to exit.
     pub async fn close(self) {
-        // Locals are dropped in reverse order, so the marker is created after the process ends.
+        // The order of this pattern matters. Its bindings are dropped in reverse order, so
+        // `_process` ends the agent before `_exit_marker` creates the file.
         let Self { exit_marker: _exit_marker, process: _process, outgoing, mut incoming } = self;
+        // Closing the queue ends the writer thread, which closes the agent's stdin.
         drop(outgoing);
+        // Discard the remaining output until stdout ends.
         while incoming.recv().await.is_some() {}
     }
 }
@@ -120,7 +130,7 @@ fn write_lines(mut stdin: ChildStdin, lines: &std::sync::mpsc::Receiver<Outgoing
     }
 }
 
-/// Sends each message on the agent's stdout to `events`, until either of the two is closed.
+/// Sends each message on the agent's stdout to `events`, until stdout or the channel is closed.
 ///
 /// Lines that are not JSON objects are ignored, because agents also print banners and warnings.
 fn read_messages(stdout: ChildStdout, events: &mpsc::Sender<TransportEvent>) {
@@ -176,7 +186,7 @@ fn replace_lone_surrogates(json: &str) -> Cow<'_, str> {
         if is_high_surrogate && is_escape_of(LOW_SURROGATES, escape_end) {
             index = escape_end + UNICODE_ESCAPE_BYTES;
         } else if is_high_surrogate || is_escape_of(LOW_SURROGATES, index) {
-            // The replacement has the same length, so indices into `json` fit `repaired` too.
+            // The replacement has the same length, so `index` is valid in both strings.
             repaired.to_mut().replace_range(index..escape_end, "\\ufffd");
             index = escape_end;
         } else {

@@ -39,7 +39,7 @@ pub struct Probe<'a> {
 }
 
 impl Probe<'_> {
-    /// Runs the program to completion and returns its stdout. Fails if the program does.
+    /// Runs the program to completion and returns its stdout. Fails if the program fails.
     pub fn output(&self, args: &[&str]) -> Result<String> {
         let process = self.spawn_piped(args, Framing::Lines)?;
         let (stdout, _stderr) = process.wait_with_output()?;
@@ -85,7 +85,8 @@ impl Probe<'_> {
         TerminalProbe::spawn(command, self.deadline)
     }
 
-    /// Builds the command that runs the program under a guard, which kills all its descendants.
+    /// Builds the command that runs the program under a guard, which is a supervising process that
+    /// kills the program and all of its descendants when the probe ends.
     fn command(&self, args: &[&str]) -> Command {
         let mut command = guard::command(&self.program);
         command.args(args).current_dir(&self.working_dir);
@@ -103,7 +104,7 @@ pub fn array_items(value: &Value) -> impl Iterator<Item = &Value> {
 }
 
 fn unreadable_output_error() -> Error {
-    Error::failed("its answer could not be read")
+    Error::failed("its output could not be parsed")
 }
 
 /// A program's output, which a background thread reads so that waiting for it can time out.
@@ -142,7 +143,7 @@ impl OutputReader {
     /// deadline has already passed.
     fn read_chunk(&self, timeout: Duration) -> Result<ReadOutcome> {
         let Some(time_left) = self.deadline.checked_duration_since(Instant::now()) else {
-            return Err(Error::failed("it did not answer in time"));
+            return Err(Error::failed("it did not respond in time"));
         };
         match self.chunks.recv_timeout(timeout.min(time_left)) {
             Ok(chunk) => Ok(ReadOutcome::Chunk(chunk)),

@@ -40,7 +40,7 @@ impl PipeProbe {
     /// Spawns `command`. Waiting for its output fails after `deadline`.
     pub(super) fn spawn(command: Command, framing: Framing, deadline: Instant) -> Result<Self> {
         let (process, stdin, stdout) = PipedChild::spawn(command).map_err(|error| {
-            Error::failed(format!("cannot start it: {error}")).with_source(error)
+            Error::failed(format!("cannot start the program: {error}")).with_source(error)
         })?;
         Ok(Self {
             process,
@@ -97,7 +97,7 @@ impl PipeProbe {
             searched_bytes = self.buffer.len();
             if !self.read_more()? {
                 self.wait_for_success()?;
-                return Err(Error::failed("it ended without an answer"));
+                return Err(Error::failed("it exited without responding"));
             }
         }
     }

@@ -115,7 +115,8 @@ impl TerminalProbe {
         command: &str,
         is_result: impl Fn(&str) -> bool,
     ) -> Result<String> {
-        self.type_and_submit(command, 1, is_result)
+        let required_echoes = 1;
+        self.type_and_submit(command, required_echoes, is_result)
     }
 
     /// Runs a slash command that the agent may not have, and otherwise works like
@@ -128,7 +129,8 @@ impl TerminalProbe {
         command: &str,
         is_result: impl Fn(&str) -> bool,
     ) -> Result<String> {
-        self.type_and_submit(command, 2, is_result)
+        let required_echoes = 2;
+        self.type_and_submit(command, required_echoes, is_result)
     }
 
     /// Runs a slash command once the agent displays its `description`, and otherwise works like
@@ -223,8 +225,8 @@ struct QueryResponder {
 }
 
 impl QueryResponder {
-    /// The total size beyond which replies are dropped. It is less than a terminal buffers, so a
-    /// program that sends queries and never reads the replies cannot block the probe.
+    /// The total size beyond which replies are dropped. It is smaller than a terminal's input
+    /// buffer, so a program that sends queries and never reads the replies cannot block the probe.
     const MAX_TOTAL_BYTES: usize = 2048;
 
     fn reply(&mut self, reply: &str) {

@@ -33,7 +33,7 @@ const FILE_CHANGING_KINDS: [&str; 3] = ["edit", "delete", "move"];
 /// The first characters that make an agent treat a prompt as a command. An agent may discard a
 /// command that it does not know.
 const COMMAND_PREFIXES: [char; 2] = ['/', '$'];
-/// The prefix of Spec Kit's commands, which pipelines send on purpose and so are not escaped.
+/// The prefix of Spec Kit's commands. Pipelines send these on purpose, so they are not escaped.
 const SPECKIT_COMMAND_PREFIX: &str = "/speckit";
 
 /// The ways in which one agent extends the protocol or departs from it.
@@ -47,7 +47,7 @@ pub struct AcpDialect {
     /// Whether a tool call's input may arrive just after its permission request, in the update that
     /// says that the call has started.
     pub sends_tool_input_late: bool,
-    /// Whether the token counts at the end of a turn include those of the process's earlier turns.
+    /// Whether the token counts at the end of a turn are totals since the agent's process started.
     pub has_cumulative_usage: bool,
 }
 
@@ -76,7 +76,7 @@ pub struct Acp {
     /// The permission requests that wait for their tool call's input, keyed by the call's id.
     deferred_requests: BTreeMap<String, Vec<Value>>,
     /// Whether a tool call was denied and the agent has sent no text since. Some agents end the
-    /// turn at that point.
+    /// turn as soon as a call is denied.
     is_silent_since_denial: bool,
     /// Whether the prompt is a command, and the agent has sent no text, thought or tool call since.
     is_command_unanswered: bool,
@@ -245,14 +245,16 @@ impl Acp {
         call
     }
 
-    /// Merges `update` into its tool call, and returns the action that emits the call's event. That
-    /// happens only once, as soon as the call has an input or is no longer pending.
+    /// Merges `update` into its tool call, and returns the action that announces the call by
+    /// emitting its event. A call is announced once, as soon as it has an input or is no longer
+    /// pending. Returns `None` for every other update.
     fn merge_and_announce(&mut self, update: &Value) -> Option<ProtocolAction> {
         let call = self.merge_tool_call(update);
         if is_announced(call) {
             return None;
         }
-        // OpenCode reports a call before the model has written its input.
+        // OpenCode reports a call before the model has written the call's input. A `cwd` field
+        // alone does not count as input.
         let has_input =
             call["rawInput"].as_object().is_some_and(|input| input.keys().any(|key| key != "cwd"));
         if !has_input && update["status"] == "pending" {
@@ -271,9 +273,10 @@ impl Acp {
             return vec![json_rpc::reply_method_not_found(request)];
         }
         if let Some(path) = self.find_read_only_path(&params["toolCall"]) {
+            let allow = false;
             return vec![
                 ProtocolAction::notice(format!("refused a change to {path}, which is read-only")),
-                json_rpc::reply(request, permission_response(params, false)),
+                json_rpc::reply(request, permission_response(params, allow)),
             ];
         }
         self.on_permission_request(request)
@@ -309,7 +312,7 @@ impl Acp {
         }
     }
 
-    /// Returns the first path that `call` would change although the tool hook makes it read-only.
+    /// Returns the first path that `call` would change and that the tool hook marks as read-only.
     fn find_read_only_path<'a>(&self, call: &'a Value) -> Option<&'a str> {
         let hook = self.options.hook.as_ref()?;
         let changes_files = FILE_CHANGING_KINDS.iter().any(|kind| call["kind"] == *kind);

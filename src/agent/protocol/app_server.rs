@@ -183,6 +183,7 @@ impl Protocol for CodexAppServer {
 
     fn prompt(&mut self, text: &str) -> Vec<ProtocolAction> {
         self.is_cancel_requested = false;
+        // Codex calls the thinking level "effort".
         let effort = self.options.thinking.map(|level| level.name("none"));
         let params = json!({
             "threadId": self.thread_id,
@@ -251,7 +252,7 @@ fn approval_details(params: &Value) -> Vec<(&str, Value)> {
             }
         }
     }
-    // Codex gives a reason when it wants to run a command outside its sandbox, and no other sign.
+    // A `reason` field is the only sign that Codex wants to run a command outside its sandbox.
     if params["reason"].is_string() && params["command"].is_string() {
         details.push(("escalation", json!("it may run outside Codex's sandbox")));
     }
@@ -273,7 +274,8 @@ fn tool_name_and_input(item: &Value) -> (String, Value) {
     }
 }
 
-/// Returns whichever of a command's output, an MCP call's result and an error message the item has.
+/// Returns the item's command output, MCP result and error message as one text. Missing parts are
+/// left out.
 fn tool_output(item: &Value) -> String {
     let command_output = content_text(&item["aggregatedOutput"]);
     let mcp_result = content_text(&item["result"]["content"]);

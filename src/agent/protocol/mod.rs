@@ -47,7 +47,7 @@ pub trait Protocol: Send {
 pub enum ProtocolAction {
     /// Sends a message to the agent.
     Send(Value),
-    /// Sends a message to the agent after a short delay.
+    /// Sends a message to the agent after a short delay, so that polling is not a busy loop.
     SendDelayed(Value),
     /// Adds an event to the conversation.
     Emit(Event),
@@ -107,7 +107,7 @@ const DENIED_MESSAGE: &str = "The user did not allow this.";
 /// sending it to the model.
 fn handled_as_command_outcome() -> TurnOutcome {
     TurnOutcome::failed_with_hint(
-        "it took the prompt for a command of its own, and its model got nothing",
+        "it treated the prompt as one of its own commands, and sent nothing to the model",
         "put a word before the `/`",
     )
 }
@@ -116,7 +116,7 @@ fn handled_as_command_outcome() -> TurnOutcome {
 /// as a field.
 ///
 /// If the input already has a different value under a detail's name, underscores are appended to
-/// the name until it is free.
+/// the name until it no longer clashes.
 fn with_details<'a>(input: &Value, details: impl IntoIterator<Item = (&'a str, Value)>) -> Value {
     let mut details = details.into_iter().filter(|(_, value)| !value.is_null()).peekable();
     if details.peek().is_none() {

@@ -1,8 +1,9 @@
 //! The client's side of PI's RPC mode, for both the older and the newer of PI's two packages.
 //!
-//! The `agent_end` message ends one run of the agent, but not always the turn: a retry or a
-//! compaction may follow. Only the newer package sends `agent_settled` when the turn is over, so
-//! after `agent_end` the client polls PI's state until it is idle.
+//! The `agent_end` message ends one run of the agent, but not always the turn: PI may go on to
+//! retry a failed model request or to compact the context. Only the newer package sends
+//! `agent_settled` when the turn is over, so after `agent_end` the client polls PI's state until PI
+//! is idle.
 
 use serde_json::{Value, json};
 
@@ -67,7 +68,7 @@ impl PiRpc {
         }
     }
 
-    /// Finishes the handshake, unless PI has fallen back to another provider than the required one.
+    /// Finishes the handshake, or aborts if PI is not using the required provider.
     fn on_initial_state(&mut self, state: &Value) -> Vec<ProtocolAction> {
         if let Some(provider) = &self.required_provider
             && state["model"]["provider"] != *provider
@@ -222,7 +223,7 @@ fn on_ui_request(request: &Value) -> Vec<ProtocolAction> {
     if !is_dialog {
         return Vec::new();
     }
-    // Nobody can see the dialogs of the user's own extensions, so they are cancelled.
+    // Any other dialog comes from one of the user's extensions. Nobody can see it, so cancel it.
     vec![ProtocolAction::Send(json!({
         "type": "extension_ui_response",
         "id": request["id"],

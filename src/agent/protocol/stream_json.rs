@@ -1,4 +1,6 @@
 //! The client's side of Claude Code's stream-json protocol, including its control requests.
+//!
+//! The retries in this file are Claude Code's own retries of failed model requests.
 
 use jiff::Timestamp;
 use serde_json::{Value, json};
@@ -79,7 +81,7 @@ impl StreamJson {
         let mut actions = Vec::new();
         for block in array_items(&message["message"]["content"]) {
             match block["type"].as_str() {
-                // An error arrives as an assistant message, and the result repeats its text.
+                // Skip the text of an error, because the `result` message repeats it.
                 Some("text") if self.error_code.is_some() => {}
                 Some("text") if self.has_streamed_text => self.has_streamed_text = false,
                 Some("text") => actions.push(ProtocolAction::text(&block["text"])),
@@ -158,7 +160,8 @@ impl Protocol for StreamJson {
         let is_from_subagent = message["parent_tool_use_id"].is_string();
         match message["type"].as_str().unwrap_or_default() {
             "control_request" => vec![on_control_request(message)],
-            // A subagent's messages are not part of the agent's reply.
+            // A subagent's messages are not part of the agent's reply. This arm comes after
+            // `control_request` so that a subagent's approval requests are still answered.
             _ if is_from_subagent => Vec::new(),
             "system" => self.on_system_message(message),
             "stream_event" => self.on_delta(&message["event"]["delta"]),
@@ -221,7 +224,7 @@ fn control_response(response: Value) -> ProtocolAction {
 fn on_api_retry(message: &Value) -> ProtocolAction {
     let attempt = message["attempt"].as_u64().unwrap_or(0);
     if message["error_status"] == HTTP_UNAUTHORIZED && attempt >= MAX_UNAUTHORIZED_ATTEMPTS {
-        let reason = "its model answered 401".to_owned();
+        let reason = "the model's API responded with HTTP 401".to_owned();
         return ProtocolAction::Abort(TurnOutcome::NotSignedIn { reason });
     }
     let error = string_or_empty(&message["error"]);

@@ -19,8 +19,8 @@ use crate::pipeline;
 use crate::pipeline::tool_hook;
 use crate::sys::fs;
 
-/// The length of the longest text that counts as one word in a script that is written without
-/// spaces. A longer text is taken to be a sentence rather than a mistyped command.
+/// The most characters that count as one word in a writing system without spaces, such as Chinese.
+/// A longer text is taken to be a sentence rather than a mistyped command.
 const MAX_UNSPACED_WORD_CHARS: usize = 3;
 
 /// The length of the shortest prefix that counts as an abbreviation of a subcommand.
@@ -102,7 +102,8 @@ pub async fn run(args: CybervisorArgs, app: &AppContext, ui: &Ui) -> Result<Exit
     Ok(Exit::SUCCESS)
 }
 
-/// Reads an agent's tool request from stdin and prints the hook's response to it.
+/// Runs the hook that Claude Code calls before a tool: reads the tool request from stdin, and
+/// prints a response that may deny the call.
 fn run_tool_hook(rules_file: &Path, ui: &Ui) -> Result<()> {
     // An unreadable request is treated as empty. The hook must not fail, because Claude Code would
     // either take the failure as an objection to the tool call or show it to the model.

@@ -21,8 +21,9 @@ const QUOTE_PREFIX: &str = "  | ";
 /// How long the run waits for a blocked stderr before it sends output only to the logs.
 const STDERR_TIMEOUT: Duration = Duration::from_secs(3);
 
-/// The most agent output that is written to stderr at once. Even after its control characters are
-/// escaped, a chunk of this size fits into a pipe that is reported as writable.
+/// The most agent output that is written to stderr at once. A pipe that is reported as writable
+/// has room for at least 4096 bytes on Linux. Escaping a control character turns one byte into at
+/// most six (`\u{1b}`), so a chunk grows to at most 3600 bytes and the write does not block.
 const MAX_CHUNK_BYTES: usize = 600;
 
 /// A [`RunReporter`] that prints on stderr, and skips output while stderr is blocked.
@@ -57,6 +58,7 @@ impl<'a> TerminalReporter<'a> {
         self.ui.status(format!("\n{table}\n"));
         self.print_outcome(record, outcome);
 
+        // Scripts depend on these keys, so the outcome keeps the name `ending` here.
         let summary = json!({
             "id": record.id,
             "ending": outcome.name(),
@@ -89,19 +91,20 @@ impl<'a> TerminalReporter<'a> {
         }
     }
 
-    /// Returns whether stderr can be written without blocking.
+    /// Returns whether stderr can be written without blocking. If stderr has just become writable
+    /// again, first prints a notice that some output was skipped.
     ///
-    /// A blocked write would also keep the run from enforcing its limits, so callers skip their
-    /// output when this returns false. The logs still have that output. Only the first poll of a
-    /// blocked stderr waits, and a notice about the gap is printed once stderr is writable again.
-    fn poll_stderr(&self) -> bool {
+    /// A blocked write would keep the run from enforcing its timeouts, so callers skip their output
+    /// when this returns false. The logs still have that output. This waits for up to
+    /// [`STDERR_TIMEOUT`], unless the previous call already found stderr blocked.
+    fn prepare_stderr_for_write(&self) -> bool {
         let was_blocked = self.is_stderr_blocked.get();
         let timeout = if was_blocked { Duration::ZERO } else { STDERR_TIMEOUT };
         let is_writable = self.ui.is_stderr_writable_within(timeout);
         self.is_stderr_blocked.set(!is_writable);
         if was_blocked && is_writable {
             self.ui.write_stderr(
-                "\n(some output is missing here, as nobody was reading; the logs have it)\n",
+                "\n(some output was skipped because stderr was blocked; see the logs)\n",
             );
             self.is_mid_line.set(false);
         }
@@ -111,7 +114,7 @@ impl<'a> TerminalReporter<'a> {
     /// Prints a newline if the quoted output so far ends without one.
     fn end_line(&self) {
         let was_mid_line = self.is_mid_line.replace(false);
-        if was_mid_line && self.poll_stderr() {
+        if was_mid_line && self.prepare_stderr_for_write() {
             self.ui.write_stderr("\n");
         }
     }
@@ -135,7 +138,7 @@ impl<'a> TerminalReporter<'a> {
     /// Writes `text` to stderr, and drops the remainder as soon as stderr is blocked.
     fn write_in_chunks(&self, text: &str) {
         let mut remaining = text;
-        while !remaining.is_empty() && self.poll_stderr() {
+        while !remaining.is_empty() && self.prepare_stderr_for_write() {
             let chunk_end = remaining.floor_char_boundary(MAX_CHUNK_BYTES);
             let (chunk, rest) = remaining.split_at(chunk_end);
             self.ui.write_stderr(chunk);
@@ -150,7 +153,7 @@ impl RunReporter for TerminalReporter<'_> {
         let message = entry.message.replace('\n', &format!("\n{QUOTE_PREFIX}"));
         let line = format!("{stage_label}{message}");
         self.end_line();
-        if !self.poll_stderr() {
+        if !self.prepare_stderr_for_write() {
             return;
         }
         match entry.status {

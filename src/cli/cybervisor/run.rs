@@ -119,8 +119,9 @@ pub async fn start(args: RunArgs, app: &AppContext, ui: &Ui) -> Result<Exit> {
     limits::PROMPT_BYTES.check(prompt.len())?;
     let prompt = prompt.trim();
 
-    // With `--start-stage` and no prompt, the run keeps the objective of the previous run. A
-    // damaged record has no objective to keep, so it is ignored here and the run sets it aside.
+    // With `--start-stage` and no prompt, the run keeps the objective (the task) of the previous
+    // run. A damaged record has no objective to keep, so it is ignored here. The new run later
+    // moves the damaged record aside.
     let previous_run = if args.start_stage.is_some() {
         RunDir::read_last_record(app.env.cwd()?).ok().flatten()
     } else {
@@ -142,7 +143,8 @@ pub async fn start(args: RunArgs, app: &AppContext, ui: &Ui) -> Result<Exit> {
     run_and_report(&plan, record, start_mode, &run_dir, &args.options, ui).await
 }
 
-/// Decides what a new run takes over from the previous one.
+/// Decides what a new run takes over from the previous run, such as its artifacts (the YAML result
+/// files of its stages).
 fn choose_start_mode(
     first_stage_index: usize,
     prompt: &str,
@@ -164,7 +166,7 @@ fn choose_start_mode(
 /// outcome.
 pub async fn resume(options: RunOptions, app: &AppContext, ui: &Ui) -> Result<Exit> {
     // Locking creates files, so first make sure that this directory has a run at all. The record
-    // is read again under the lock, when no other run can change it.
+    // is read again under the lock, where no other run can change the record.
     read_unfinished_run(app)?;
     let run_dir = RunDir::lock(app)?;
     let mut record = sealed_record::unseal(read_unfinished_run(app)?, app)?;

@@ -63,7 +63,8 @@ fn all_diagnostics(definition: &LoadedPipeline, settings: &PipelineSettings) -> 
     definition.diagnostics.iter().chain(&settings.diagnostics).cloned().collect()
 }
 
-/// Prints what the agent of each stage is told about the stage's contract.
+/// Prints what the agent of each stage is told about the stage's contract, which is the set of
+/// rules that the stage's result file must follow.
 fn print_guidance(definition: &LoadedPipeline, ui: &Ui) -> Result<()> {
     for (stage, guidance) in definition.pipeline.stages.iter().zip(&definition.guidance) {
         if !guidance.is_empty() {
@@ -76,7 +77,7 @@ fn print_guidance(definition: &LoadedPipeline, ui: &Ui) -> Result<()> {
 /// Returns a message that lists the default stages and says why they are used.
 fn default_stages_notice(definition: &LoadedPipeline) -> String {
     let reason = match &definition.file {
-        Some(file) => format!("{file} names no stages"),
+        Some(file) => format!("{file} does not define any stages"),
         None => "There is no cybervisor.yaml".to_owned(),
     };
     let names: Vec<_> = definition.pipeline.stages.iter().map(|stage| &*stage.name).collect();

@@ -1,4 +1,6 @@
-//! Implements chatting with a cybo, either for a single prompt or interactively.
+//! Implements chatting with a cybo (a saved persona), either for a single prompt or interactively.
+//!
+//! The chat runs on an engine, which is an agent CLI or the mock.
 
 use std::io::{self, IsTerminal};
 use std::path::{Path, PathBuf};
@@ -49,8 +51,8 @@ pub struct ChatArgs {
 }
 
 impl ChatArgs {
-    /// Removes a leading `@slug` from the prompt and returns the slug. It is there because clap
-    /// parses it as the first word of the prompt.
+    /// Removes a leading `@slug` from the prompt and returns the slug. The slug ends up in the
+    /// prompt because clap parses it as the first word.
     pub fn take_slug(&mut self) -> Result<Option<Name>> {
         let Some(slug) = self.words.first().and_then(|word| word.strip_prefix('@')) else {
             return Ok(None);
@@ -67,6 +69,7 @@ impl ChatArgs {
         if is_terminal && self.words.is_empty() {
             return Ok(None);
         }
+        // Remove the markers that kept clap from parsing prompt text as an option or a slug.
         let typed = self.words.join(" ").replace(LITERAL_MARKER, "");
         let piped = if is_terminal { String::new() } else { stdin::read_prompt(ui)? };
         let has_typed_text = !typed.trim().is_empty();
@@ -150,7 +153,8 @@ struct Chat<'a> {
     cybo_folder: &'a CyboFolder,
     engine: Engine,
     runner: Runner,
-    /// Where the conversation is saved for `--continue`, unless no record of it is to be kept.
+    /// The file in which the conversation's id is saved for `--continue`, or `None` with
+    /// `--no-session`.
     last_conversation: Option<LastConversationFile>,
     console: Console<'a>,
 }
@@ -215,8 +219,8 @@ impl Chat<'_> {
         Ok(report)
     }
 
-    /// Fails unless the turn completed. Where the user can do something about the failure, the
-    /// error has a hint that says what.
+    /// Fails unless the turn completed. If the user can do something about the failure, the error
+    /// has a hint that says what to do.
     fn check_outcome(&self, report: TurnReport) -> Result<()> {
         let TurnReport { outcome, was_denied, .. } = report;
         let engine = self.engine.name();

@@ -1,4 +1,4 @@
-//! Implements `cybo doctor`, which checks that a cybo is able to run.
+//! Implements `cybo doctor`, which checks that a cybo (a saved persona) is able to run.
 
 use super::CyboSelection;
 use super::model::list_models;
@@ -34,8 +34,8 @@ pub fn run(format: OutputFormat, selection: &CyboSelection<'_>, ui: &Ui) -> Resu
     checks::report(&checks, format, ui)
 }
 
-/// Checks that the agent is signed in to the chosen provider and, if it is, that it offers the
-/// chosen model.
+/// Checks that the agent is signed in to the chosen provider. If so, also checks that the agent
+/// offers the chosen model.
 fn check_login_and_model(
     selection: &CyboSelection<'_>,
     agent: &'static Agent,
@@ -55,7 +55,7 @@ fn check_login_and_model(
         Err(error) => return vec![Check::new("auth", Err(error), &login_fix)],
     };
 
-    let login_detail = format!("it has a login for {}", provider.unwrap_or("a provider"));
+    let login_detail = format!("signed in to {}", provider.unwrap_or("a provider"));
     let model_detail = describe_chosen_model(&models, agent, model_choice);
     let model_fix = "pick one from `cybo model list`, and run `cybo model set PROVIDER/MODEL`";
     vec![
@@ -93,7 +93,7 @@ fn describe_chosen_model(
     model_choice: &ModelChoice,
 ) -> Result<String> {
     let Some(chosen_id) = &model_choice.model else {
-        return Ok("the agent picks it".to_owned());
+        return Ok("the agent picks the model".to_owned());
     };
     for model in models {
         let id_without_provider = model.id.split_once('/').map(|(_provider, id)| id);

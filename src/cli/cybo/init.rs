@@ -1,4 +1,4 @@
-//! Implements `cybo init`, which creates a cybo in the current directory.
+//! Implements `cybo init`, which creates a cybo (a saved persona) in the current directory.
 
 use std::io::{self, IsTerminal};
 

@@ -1,4 +1,7 @@
 //! Defines the `cybo` command line and dispatches its subcommands.
+//!
+//! A cybo is a saved persona, and its slug is the short name that selects it. A cybo runs on an
+//! engine, which is an agent CLI or the mock.
 
 mod chat;
 mod doctor;
@@ -167,8 +170,8 @@ impl CyboSelection<'_> {
         }
     }
 
-    /// Extends the hint of an error about a missing agent, which says how to install that agent,
-    /// with the option of using an installed one. Returns any other error unchanged.
+    /// If `error` is about a missing agent, extends its installation hint with the alternative of
+    /// using an agent that is already installed. Returns any other error unchanged.
     fn suggest_installed_agent(&self, error: Error) -> Error {
         if error.kind != ErrorKind::AgentMissing {
             return error;

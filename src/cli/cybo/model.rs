@@ -1,4 +1,6 @@
-//! Implements `cybo model`, which shows, lists and changes a cybo's model.
+//! Implements `cybo model`, which shows, lists and changes the model of a cybo (a saved persona).
+//!
+//! The available models depend on the engine, which is an agent CLI or the mock.
 
 use clap::{Args, Subcommand};
 
@@ -46,8 +48,8 @@ fn print_available_models(
     selection: &CyboSelection<'_>,
     ui: &Ui,
 ) -> Result<()> {
-    // People also use this list to pick a model before they have a cybo, so the cybo has to load
-    // only if it was named.
+    // People also use this list to pick a model before they have a cybo, so failing to load the
+    // cybo is an error only if the user gave a slug.
     let cybo_folder = if selection.slug.is_some() {
         Some(selection.load_cybo()?)
     } else {
@@ -57,7 +59,7 @@ fn print_available_models(
     let models = list_models(selection, engine)?;
     ui.show(format, &models, |models| {
         let rows = models.iter().map(|model| [model.id.clone(), model.display_name.clone()]);
-        ui.table(["MODEL", "NAME"], rows, "It offers no models.")
+        ui.table(["MODEL", "NAME"], rows, "The engine offers no models.")
     })
 }
 
@@ -84,14 +86,15 @@ pub fn list_models(selection: &CyboSelection<'_>, engine: Engine) -> Result<Vec<
     let app = selection.app;
     agent.find_executable(&app.env).map_err(|error| selection.suggest_installed_agent(error))?;
 
-    let catalog = Prober::new(&app.env, &app.dirs).fetch_models(agent, &[]);
+    let excluded_sources = [];
+    let catalog = Prober::new(&app.env, &app.dirs).fetch_models(agent, &excluded_sources);
     if !matches!(catalog.status, ModelCatalogStatus::Ok | ModelCatalogStatus::Fallback) {
         let reason = catalog.reason.unwrap_or_default();
         return Err(Error::failed(format!("{} gave no models ({reason})", agent.display_name))
             .hint(format!("run `{}` to sign in, or set its API key", agent.name)));
     }
 
-    // An agent with a fixed set of providers lists ids without a provider, so one is added.
+    // An agent with a fixed set of providers lists bare ids, so add its first provider to each.
     let mut models = catalog.models;
     if let Some(provider) = agent.driver.providers.first() {
         for model in &mut models {

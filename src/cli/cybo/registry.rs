@@ -1,4 +1,8 @@
 //! Implements `cybo link`, `cybo unlink` and `cybo list`, which manage the registry of cybos.
+//!
+//! A cybo is a saved persona, kept in a directory with a `cybo.json` manifest. The registry maps
+//! each linked cybo's slug (its short name) to that directory. The nearest cybo is the one in the
+//! current directory, or else in the closest parent directory that has one.
 
 use std::path::Path;
 
@@ -9,7 +13,7 @@ use crate::client::AppContext;
 use crate::cybo::{CyboFolder, CyboRegistry};
 use crate::error::{Error, Result};
 
-/// Adds the nearest cybo to the registry, so that its slug finds it from any directory.
+/// Adds the nearest cybo to the registry, so that `@slug` selects it from any directory.
 pub fn link(format: OutputFormat, app: &AppContext, ui: &Ui) -> Result<()> {
     let folder = load_nearest_cybo(app)?;
     let is_new = CyboRegistry::from_env(&app.env)?.link(&folder)?;
@@ -39,8 +43,8 @@ pub fn unlink(slug: Option<String>, app: &AppContext, ui: &Ui) -> Result<()> {
 
 /// Returns the slug under which the nearest cybo is linked.
 ///
-/// The entry is looked up by its directory. The slug in the manifest may have changed since the
-/// cybo was linked, or may belong to another linked cybo.
+/// The entry is looked up by directory, because the slug in the manifest may have changed since
+/// the cybo was linked, or may belong to another linked cybo.
 fn linked_slug_of_nearest_cybo(registry: &CyboRegistry, app: &AppContext) -> Result<String> {
     let cybo_dir = CyboFolder::find_nearest(app.env.cwd()?).and_then(|dir| dir.canonicalize().ok());
     for entry in registry.entries() {
@@ -70,7 +74,7 @@ pub fn list(format: OutputFormat, app: &AppContext, ui: &Ui) -> Result<()> {
         ui.table(
             ["SLUG", "NAME", "MODEL", "PATH"],
             entries.iter().map(|entry| table_row(&entry.slug, &entry.path, &entry.cybo)),
-            "No cybo is linked. Run `cybo link` in the folder of one.",
+            "No cybo is linked. Run `cybo link` in a cybo's folder.",
         )
     })
 }

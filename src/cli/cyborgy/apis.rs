@@ -133,8 +133,8 @@ async fn add(args: AddArgs, app: &AppContext, ui: &Ui) -> Result<()> {
     }
     let secret = if secret_stdin { Some(read_credential(ui)?) } else { None };
 
-    // A replaced API keeps its stored address. The address in the new document may be that of
-    // another host, which must not receive the credential unless the user asks for it.
+    // A replaced API keeps its stored address. The address in the new document may point to
+    // another host, which must not receive the credential unless the user passes `--base-url`.
     let replaced_api = if force { find_api(&name, app).await? } else { None };
     let stored_base_url = replaced_api.as_ref().map(|api| api.base_url.clone());
     let stored_header = replaced_api.and_then(|api| api.header);
@@ -184,14 +184,16 @@ async fn find_api(name: &Name, app: &AppContext) -> Result<Option<Api>> {
 /// Returns a message that says whether an added API has a credential, and how a new one is sent.
 fn describe_credential(auth_header: Option<&str>, has_new_secret: bool, force: bool) -> String {
     if !has_new_secret && force {
-        return "It keeps any credential that it had.".to_owned();
+        return "The API keeps any credential that it had.".to_owned();
     }
     if !has_new_secret {
-        return "It has no credential. `--secret-stdin` takes one.".to_owned();
+        return "The API has no credential. Add one with `--secret-stdin`.".to_owned();
     }
     match auth_header {
-        Some(header) => format!("Its credential goes as the header {header}."),
-        None => "Its credential goes as a bearer token. `--header` names another way.".to_owned(),
+        Some(header) => format!("The credential is sent in the header {header}."),
+        None => {
+            "The credential is sent as a bearer token. Use `--header` to change that.".to_owned()
+        }
     }
 }
 
@@ -256,7 +258,7 @@ async fn search(
         ui.table(
             ["API", "OPERATION", "METHOD", "INPUTS", "SUMMARY"],
             operations.iter().map(search_result_row),
-            "Nothing that you may call matches. `cyborgy apis list` shows what you may.",
+            "Nothing that you may call matches. `cyborgy apis list` shows your access.",
         )
     })
 }
@@ -290,22 +292,24 @@ async fn call(
         inputs.unwrap_or("{}".to_owned())
     };
     let inputs = serde_json::from_str(&inputs_json).map_err(|error| {
-        Error::usage(format!("the inputs are no JSON object: {error}"))
+        Error::usage(format!("the inputs are not a JSON object: {error}"))
             .hint("write them as in '{\"id\": 7}'")
     })?;
 
-    // A driven agent is not given the key to the stored credentials, but its runner has it.
+    // An agent that we run without a terminal is not given the key to the stored credentials. If
+    // such an agent ran this command, send the call through its runner, which has the key.
     let app = app.through_runner();
     let response = app.call(CallApi { api, operation, inputs, is_unapproved: false }).await?;
     ui.show(format, &response, |response| ui.line(response.text()))?;
     if response.is_cut {
-        ui.warn("the answer is longer, and was cut");
+        ui.warn("the response was too long, and was truncated");
     }
     if SUCCESS_STATUSES.contains(&response.status) {
         return Ok(());
     }
-    let redirect = response.location.map(|target| format!(", for {target}")).unwrap_or_default();
-    Err(Error::failed(format!("the API answered {}{redirect}", response.status)))
+    let redirect =
+        response.location.map(|target| format!(", redirecting to {target}")).unwrap_or_default();
+    Err(Error::failed(format!("the API responded with status {}{redirect}", response.status)))
 }
 
 /// Prints the most recent API calls, including those that were refused.

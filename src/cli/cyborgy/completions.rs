@@ -19,7 +19,8 @@ pub struct CompletionsArgs {
     entry_point: Option<String>,
 }
 
-/// Prints the completion script of every entry point, or only of the one that `--for` names.
+/// Prints the completion script of every entry point (each command that this binary can run as), or
+/// only of the entry point that `--for` selects.
 pub fn run(args: CompletionsArgs, ui: &Ui) -> Result<()> {
     for (program, profile) in ENTRY_POINTS {
         let name = program.name(profile);

@@ -107,7 +107,8 @@ fn set_url(url: &str, allows_http: bool, app: &AppContext, ui: &Ui) -> Result<()
 /// Checks that a server address may be used.
 ///
 /// Plain HTTP to another machine has to be allowed explicitly. An address that will be saved must
-/// not be the default address of the other profile, because it would be ignored when read back.
+/// not be the default address of the other profile (production or development), because such an
+/// address is ignored when the config is read.
 pub fn validate_address(
     address: &ServerAddress,
     allows_http: bool,
@@ -131,7 +132,10 @@ pub fn warn_if_env_overrides(address: &ServerAddress, app: &AppContext, ui: &Ui)
     if let Ok(Some(env_address)) = login::address_from_env(&app.env)
         && env_address != *address
     {
-        ui.warn(format!("{} names another server, and wins while it is set", env::API_URL));
+        ui.warn(format!(
+            "{} points to another server, and takes precedence while it is set",
+            env::API_URL
+        ));
     } else if app.env.var(env::TOKEN).is_some() {
         ui.warn(format!("{} is used in place of a saved token while it is set", env::TOKEN));
     }

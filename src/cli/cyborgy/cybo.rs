@@ -1,4 +1,4 @@
-//! Implements `cyborgy cybo`, which manages the cybos that are kept in the store.
+//! Implements `cyborgy cybo`, which manages the cybos (saved personas) that are kept in the store.
 
 use std::path::PathBuf;
 
@@ -72,8 +72,8 @@ async fn import(
     ui.json_if_requested(format, &cybo)
 }
 
-/// Loads the cybo that `path` names, which is its directory, its manifest or an `@slug`. Without a
-/// path, loads the nearest cybo or else the default one.
+/// Loads the cybo at `path`, which is the cybo's directory, its manifest or an `@slug`. Without a
+/// path, loads the nearest cybo in or above the current directory, or else the default cybo.
 fn load_from_disk(path: Option<PathBuf>, app: &AppContext) -> Result<CyboFolder> {
     let Some(path) = path else {
         return CyboRegistry::resolve(&app.env, None);

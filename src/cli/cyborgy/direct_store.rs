@@ -55,8 +55,8 @@ impl DirectStoreArgs {
     }
 }
 
-/// Returns the database that `url` names. Without a URL, returns the database that
-/// `CYBORGY_DATABASE_URL` names, or else the embedded store.
+/// Returns the database at `url`. Without a URL, returns the database at `CYBORGY_DATABASE_URL`,
+/// or else the embedded store.
 pub fn resolve_database(url: Option<String>, app: &AppContext) -> Result<DatabaseLocation> {
     let Some(url) = url.or(app.env.var_string(env::DATABASE_URL)) else {
         return Ok(DatabaseLocation::Sqlite(app.dirs.store_path()));

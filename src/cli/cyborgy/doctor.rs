@@ -123,7 +123,7 @@ async fn find_damaged_records(app: &AppContext, is_backend_usable: bool) -> Vec<
         Ok(errors) => errors,
         // The check of the backend already reports the cause.
         Err(_) if !is_backend_usable => Vec::new(),
-        // A token that lacks the right to ask is not a fault.
+        // The user's token may lack the right to run this search, which is not a problem to report.
         Err(error) if error.kind == ErrorKind::Forbidden => Vec::new(),
         Err(error) => vec![error],
     }
@@ -166,7 +166,9 @@ fn test_mcp_server(app: &AppContext, deadline: Instant) -> Result<String> {
     let response = server.request("tools/call", json!({"name": tool_names::GET_WORKSPACE}))?;
     let content = &response["structuredContent"];
     let Some(workspace_id) = content["id"].as_str() else {
-        return Err(Error::failed(content["error"].as_str().unwrap_or("it gave no workspace")));
+        return Err(Error::failed(
+            content["error"].as_str().unwrap_or("the MCP server did not return a workspace"),
+        ));
     };
     Ok(format!("{}, in workspace {workspace_id}", text::plural(tool_count, "tool")))
 }

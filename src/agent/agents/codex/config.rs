@@ -1,8 +1,9 @@
-//! Works out the `developer_instructions` that Codex would use without our wrapper.
+//! Works out the `developer_instructions` that Codex would use if the user ran it directly.
 //!
-//! The value that we pass replaces the user's, so it has to include it. Asking Codex for the value
-//! would add about 400 ms to each launch. This module therefore repeats Codex's rules for layering
-//! its config, and a test compares the result with that of the real Codex.
+//! The instructions that we pass to Codex replace the user's instructions, so our value has to
+//! include the user's text. Asking Codex for that text would add about 400 ms to each launch. This
+//! module therefore repeats Codex's rules for layering its config, and a test checks that the real
+//! Codex arrives at the same instructions.
 
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
@@ -70,8 +71,9 @@ pub fn home_dir(env: &Env) -> Result<PathBuf> {
 
 /// Returns the directories whose config Codex reads, from the project root down to `working_dir`.
 ///
-/// A directory that has no trust level of its own takes that of the project root, or else that of
-/// the repository's main worktree. If those have none either, `trust_by_default` decides.
+/// Codex reads only trusted directories. A directory's trust level is the first one that `layers`
+/// set for the directory itself, the project root, or the repository's main worktree. If none of
+/// the three has a trust level, `trust_by_default` decides.
 fn trusted_project_dirs(
     working_dir: &Path,
     layers: &[&DocumentMut],

@@ -83,11 +83,12 @@ const OMIT_TOOLS_FROM: [&str; 1] = ["deferred"];
 ///
 /// Text can reach the model in two ways:
 ///
-/// - `developer_instructions` carries more weight, so the role and the skills go there. But it is
-///   passed on the command line, which is limited in size and which other users can read. A resumed
-///   thread also keeps the first value that it was given.
-/// - Our MCP server's instructions are read from a file. They always carry the notes, and they
-///   carry the role and the skills too whenever the command line cannot.
+/// - `developer_instructions` carries more weight, so the role and the skills go there. But the
+///   value is passed on the command line, which is limited in size and which other users can read.
+///   A resumed thread also keeps the first value that it was given.
+/// - Our MCP server's instructions are read from a file in an overlay (a generated directory in our
+///   cache). The file always carries the notes, and carries the role and the skills too whenever
+///   the command line cannot.
 fn build_invocation(launch: &LaunchContext<'_>, mut args: AgentArgs) -> Result<Invocation> {
     let mut server_instructions = brief::join_sections([launch.memory_guide, &launch.notes]);
     let instructions = launch.instructions();
@@ -100,7 +101,8 @@ fn build_invocation(launch: &LaunchContext<'_>, mut args: AgentArgs) -> Result<I
         let is_resuming = args.has_any(&["resume", "fork"])
             || launch.driver_options.is_some_and(|options| options.resume_id.is_some());
         if assignment.len() < MAX_ARGUMENT_BYTES && !is_resuming {
-            // The merged value includes the user's own override, which would otherwise replace it.
+            // Remove the user's own override, which would come later and replace the merged value.
+            // The merged value already includes the user's text.
             args.take_option_values(&config::OVERRIDE_FLAGS, config::sets_instructions);
             overrides.push(assignment);
         } else {
@@ -140,7 +142,7 @@ fn mcp_server_overrides(server: &McpServerConfig, instructions_file: &str) -> Ve
 }
 
 /// Builds our MCP server's config entry. Codex gives a server only the environment variables that
-/// its entry names.
+/// the server's entry lists.
 fn build_mcp_entry(command: &str, args: &[String]) -> serde_json::Value {
     let forwarded_env_vars = [
         env::API_URL,

@@ -4,8 +4,8 @@
 //! follow those links into the real home. But Gemini also creates new files, replaces links by
 //! renaming files over them, and removes links, for example when the user logs in or out.
 //!
-//! [`sync_to_real_home`] repeats such changes in the real home. It removes a substitute only once
-//! that has succeeded and the launch that used it is over.
+//! [`sync_to_real_home`] repeats such changes in the real home. A substitute is removed only once
+//! its sync has succeeded and the launch that used it is over.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -48,15 +48,15 @@ const REAL_HOME_LINK: &str = ".cyborgy-real-home";
 /// A file in a substitute that lists the paths whose removal must be repeated in the real home. Its
 /// modification time is the time of the last sync.
 const SYNC_RECORD_FILE: &str = ".cyborgy-shared";
-/// A file that is created in a substitute once Gemini has exited. It is needed when the process
-/// that started Gemini lives on.
+/// A file that the driver creates in a substitute once Gemini has exited. It tells
+/// [`sync_to_real_home`] that the launch is over even if the process that started Gemini lives on.
 pub const EXIT_MARKER_FILE: &str = ".cyborgy-over";
 
 /// The allowance for file timestamps, which lag the system clock by up to one kernel tick.
 const MAX_FILE_TIME_LAG: Duration = Duration::from_millis(20);
 
-/// Returns the home that Gemini would use without our wrapper. This also works when we run inside
-/// a launch of Gemini, where the environment names a substitute.
+/// Returns the home that Gemini would use if the user ran it directly. This also works when we run
+/// inside a launch of Gemini, where the environment points to a substitute.
 pub fn real_home(env: &Env) -> Result<PathBuf> {
     let home = env.var_dir_or_home(HOME_ENV_VAR, "")?;
     Ok(home.join(REAL_HOME_LINK).read_link().unwrap_or(home))
@@ -186,7 +186,7 @@ impl HomeSync<'_> {
     }
 
     /// Moves each tracked path that Gemini removed from the substitute out of the real home and
-    /// into the backup directory, unless the real one has changed since the last sync.
+    /// into the backup directory, unless the real home's copy has changed since the last sync.
     fn repeat_removals(&self) -> Result<()> {
         for relative_path in self.tracked_paths.lines() {
             let is_still_present = self.substitute.join(relative_path).symlink_metadata().is_ok();
@@ -206,7 +206,8 @@ impl HomeSync<'_> {
         Ok(())
     }
 
-    /// Copies one file, directory or link from the substitute to the real home, if it needs that.
+    /// Copies one file, directory or link from the substitute to the real home, unless the entry is
+    /// one of our own or is already in sync.
     fn sync_entry(&mut self, source: &Path) -> Result<()> {
         let relative_path = source.strip_prefix(self.substitute).unwrap_or(source);
         let real_path = self.real_home.join(relative_path);
@@ -245,7 +246,7 @@ impl HomeSync<'_> {
         if modified_at(real_path) > self.last_synced_at {
             self.back_up(real_path)?;
         }
-        // The copy fails if the real file is read-only, as one that Nix manages is.
+        // The copy fails if the real file is read-only, for example because Nix manages it.
         if copy_with_metadata(source, real_path).is_err() {
             self.back_up(source)?;
         }

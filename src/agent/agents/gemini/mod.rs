@@ -120,7 +120,7 @@ fn extension_manifest(launch: &LaunchContext<'_>) -> Value {
     }
     let mcp_entry = json!({"command": server.command, "args": server.args, "env": env_vars});
 
-    // When Gemini is driven, nobody is there to answer its questions or to approve its plans.
+    // When our driver runs Gemini, nobody is there to answer its questions or to approve its plans.
     let excluded_tools: &[&str] =
         if launch.driver_options.is_some() { &["ask_user", "enter_plan_mode"] } else { &[] };
     json!({
@@ -181,8 +181,8 @@ fn allow_rule(conditions: &str) -> String {
     )
 }
 
-/// Returns the paths of the user's policies that we have to pass along with our own. Gemini stops
-/// loading them by itself once it is given `--policy`.
+/// Returns the paths of the user's policies that we have to pass along with our own policy. Once
+/// Gemini is given `--policy`, it no longer loads the user's policies by itself.
 ///
 /// Returns `None` if we cannot know those paths, in which case we must not pass `--policy` at all.
 fn user_policy_paths(
@@ -243,11 +243,12 @@ fn read_usage(probe: &Probe<'_>) -> Result<Vec<QuotaWindow>> {
     let shows_selector = |screen: &str| screen.contains("Select Model");
     let model_screen =
         terminal.run_slash_command_when_described("/model", "Manage model", shows_selector)?;
+    let bare_means_used = true;
     let windows = model_screen
         .lines()
         .skip_while(|line| !line.contains("Model usage"))
         .take_while(|line| !line.contains("Esc"))
-        .filter_map(|line| QuotaWindow::parse_screen_line(line, true))
+        .filter_map(|line| QuotaWindow::parse_screen_line(line, bare_means_used))
         .collect();
     Ok(windows)
 }

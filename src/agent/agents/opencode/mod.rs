@@ -2,7 +2,7 @@
 //! variable. It merges that config over the user's config files.
 //!
 //! The skills are listed in the prompt. OpenCode's own ways to add skills would either replace the
-//! user's `skills.paths`, or make it install packages into our directory.
+//! user's `skills.paths`, or make OpenCode install packages into our directory.
 
 mod permissions;
 
@@ -113,7 +113,7 @@ fn build_invocation(launch: &LaunchContext<'_>, args: AgentArgs) -> Result<Invoc
         if options.approval == ApprovalPolicy::Ask {
             permissions::require_tool_approval(&mut config, &layers, server.name)?;
         }
-        // A driven OpenCode takes its model only from its config.
+        // Under our driver, OpenCode takes its model only from its config.
         if let Some(model_id) = qualified_model_id(&options.model) {
             config.insert("model".to_owned(), model_id.into());
         }
@@ -125,8 +125,9 @@ fn build_invocation(launch: &LaunchContext<'_>, args: AgentArgs) -> Result<Invoc
     Ok(Invocation::new([], args).with_env_var(INLINE_CONFIG_ENV_VAR, config_json))
 }
 
-/// Appends `path` to the config's list of instruction files, and drops from that list the prompt
-/// of any launch that this one runs inside.
+/// Appends `path` to the config's list of instruction files. If OpenCode is being started from
+/// inside another launch, also drops that launch's prompt, which is recognised by being in an
+/// overlay (a generated directory in our cache).
 fn add_instructions_file(
     config: &mut Map<String, Value>,
     launch: &LaunchContext<'_>,

@@ -2,8 +2,8 @@
 //!
 //! The rules for a tool are either a single action, as in `"bash": "deny"`, or an object that maps
 //! patterns to actions. OpenCode merges its configs key by key, so our patterns would replace a
-//! user's single action unless we repeat it. Of the merged rules, the last one that matches wins,
-//! and the rules of an OpenCode agent such as `build` come after the top-level rules.
+//! user's single action unless we repeat that action. Of the merged rules, the last one that
+//! matches wins. The rules of an OpenCode agent such as `build` come after the top-level rules.
 
 use serde_json::{Map, Value, json};
 
@@ -22,7 +22,7 @@ const DEFAULT_AGENT: &str = "build";
 
 /// Returns the user's configs from lowest to highest precedence, ending with `inline_config`.
 ///
-/// A file that cannot be read or parsed is skipped, because OpenCode reports that itself.
+/// A file that cannot be read or parsed is skipped, because OpenCode reports the error itself.
 pub fn user_config_layers(
     launch: &LaunchContext<'_>,
     inline_config: &JsonObject,
@@ -51,7 +51,7 @@ pub fn user_config_layers(
 }
 
 /// Allows OpenCode to access `dir`, which is outside the project. Without this rule, reading a
-/// skill's files needs approval, which ends a run that has no terminal.
+/// skill's files needs approval, and a request for approval ends a run that has no terminal.
 pub fn allow_external_dir(config: &mut JsonObject, layers: &[Value], dir: &str) {
     let user_rules = layers.iter().map(|layer| &layer["permission"]["external_directory"]);
     let mut patterns = merge_patterns(user_rules);

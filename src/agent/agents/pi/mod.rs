@@ -1,5 +1,6 @@
 //! Supports PI, which accepts our skills through a flag. Our MCP server, our prompt and the
-//! approvals come from the extension in `extension.mjs`.
+//! approvals come from the extension in `extension.mjs`. The extension and its settings are written
+//! to an overlay, which is a generated directory in our cache.
 
 use std::path::PathBuf;
 
@@ -69,8 +70,8 @@ pub static AGENT: Agent = Agent {
 
 const APPEND_PROMPT_FLAG: &str = "--append-system-prompt";
 
-/// Builds the arguments that load our extension and skills. A cybo's prompt is passed with
-/// `--append-system-prompt`, and the extension adds the rest of our prompt.
+/// Builds the arguments that load our extension and skills. The prompt of a cybo (a saved persona)
+/// is passed with `--append-system-prompt`, and the extension adds the rest of our prompt.
 fn build_invocation(launch: &LaunchContext<'_>, args: AgentArgs) -> Result<Invocation> {
     let has_persona = !launch.persona.is_empty();
     let extension_config = build_extension_config(launch, &args)?;
