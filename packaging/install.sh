@@ -136,7 +136,7 @@ verify_tarball() {
     for expected_digest in "$index_digest" ${pinned_digest:+"$pinned_digest"}; do
         [ "$digest" = "$expected_digest" ] ||
             die "$tarball has the SHA-256 $digest, and not $expected_digest" \
-                "try again, and tell its maintainer if it stays so"
+                "try again, and tell its maintainer if the error remains"
     done
     if list_escaping_entries | grep -q .; then
         die "$tarball has an entry that leaves its folder" "tell its maintainer"
@@ -159,7 +159,7 @@ main() {
             die "this script trusts no signing key" \
                 "give --key KEY, or pin the tarball with --sha256 HEX"
     fi
-    [ -n "$release_url" ] || die "this script knows no place for releases" "give --from URL"
+    [ -n "$release_url" ] || die "this script has no address to download releases from" "give --from URL"
     case $(uname -sm) in
     'Linux x86_64' | 'Linux aarch64') target_suffix=-$(uname -m)-unknown-linux-musl ;;
     *) die "there are releases only for Linux on x86_64 and aarch64" "use the container image" ;;

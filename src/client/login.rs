@@ -50,7 +50,8 @@ pub fn address_from_env(env: &Env) -> Result<Option<ServerAddress>> {
 /// Returns the server address in the configuration file, and whether the user has allowed plain
 /// HTTP to it.
 pub fn saved_address(config: &Config, profile: Profile) -> Result<Option<(ServerAddress, bool)>> {
-    let Some(url) = &config.server.url else {
+    let server = config.server()?;
+    let Some(url) = &server.url else {
         return Ok(None);
     };
     let address =
@@ -60,7 +61,7 @@ pub fn saved_address(config: &Config, profile: Profile) -> Result<Option<(Server
     if address.is_default_for(profile.other()) {
         return Ok(None);
     }
-    Ok(Some((address, config.server.allow_http)))
+    Ok(Some((address, server.allow_http)))
 }
 
 /// Fails if `address` is plain HTTP to another machine, unless `allows_http` or the environment

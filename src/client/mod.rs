@@ -32,7 +32,7 @@ use crate::model::skill::SkillFiles;
 use crate::model::workspace::Caller;
 use crate::ops::registry::{self, OpRequest};
 use crate::ops::{self, Op, skills};
-pub use crate::store::{DatabaseLocation, LeaseLock, SecretKey};
+pub use crate::store::{DatabaseLocation, LeaseLock, STORE_FORMAT, SecretKey};
 use crate::store::{PoolProfile, Store};
 use crate::sys::caller;
 use crate::sys::dirs::Dirs;
@@ -51,7 +51,7 @@ pub struct AppContext {
     /// The backend that runs operations.
     pub backend: Arc<Backend>,
     /// The role that was explicitly chosen for calls, if any.
-    role: Option<Name>,
+    pub role: Option<Name>,
     /// The name of the agent that this process serves. If it is set, it overrides the name that is
     /// detected from the environment.
     pub agent_name: Option<String>,
@@ -78,10 +78,12 @@ impl AppContext {
     ///
     /// This matters only with the embedded store, where the MCP server and `apis call` use it and
     /// other commands open the store directly. With a server, [`Self::new`] has already chosen the
-    /// runner.
+    /// runner. The runner is also used if the settings have become invalid since it started.
     pub fn through_runner(&self) -> Self {
         match (&*self.backend, runner_backend(&self.env)) {
-            (Backend::Local { .. }, Some(runner)) => self.with_backend(Backend::Runner(runner)),
+            (Backend::Local { .. } | Backend::Misconfigured(_), Some(runner)) => {
+                self.with_backend(Backend::Runner(runner))
+            }
             _ => self.clone(),
         }
     }

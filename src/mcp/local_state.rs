@@ -1,8 +1,9 @@
 //! Keeps the session and the tunnels that a local MCP server has opened.
 
+use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::sync::Mutex;
+use tokio::sync::{Mutex, Notify};
 
 use crate::client::AppContext;
 use crate::client::tunnel::TunnelHandle;
@@ -10,7 +11,7 @@ use crate::error::Result;
 use crate::model::event::TurnOutcome;
 use crate::model::session::{Lease, SessionKind};
 use crate::session::Recorder;
-use crate::sys;
+use crate::sys::{self, signals};
 
 /// The time for which shutdown waits for the session's last events to be uploaded.
 const SHUTDOWN_FLUSH_TIMEOUT: Duration = Duration::from_secs(1);
@@ -23,6 +24,8 @@ pub struct LocalServerState {
     session: Mutex<Option<Recorder>>,
     /// The tunnels that the agent has opened.
     pub tunnels: Mutex<Vec<TunnelHandle>>,
+    /// Notified when a signal asks the server to stop, once the server has a session to end.
+    pub stop_signal: Arc<Notify>,
 }
 
 impl LocalServerState {
@@ -32,7 +35,12 @@ impl LocalServerState {
         let mut session = self.session.lock().await;
         let recorder = match session.take().filter(|recorder| !recorder.is_lease_lost()) {
             Some(recorder) => recorder,
-            None => open_launch_session(app)?,
+            None => {
+                // Some agents end an MCP server with a signal, and not by closing its stdin.
+                let stop_signal = self.stop_signal.clone();
+                signals::on_shutdown(move || stop_signal.notify_one())?;
+                open_launch_session(app)?
+            }
         };
         let recorder = session.insert(recorder);
         recorder.wait_until_open().await?;

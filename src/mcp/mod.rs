@@ -80,7 +80,10 @@ pub async fn serve(app: AppContext, instructions: Option<String>) -> Result<()> 
     }
     let state = Arc::<LocalServerState>::default();
     let location = AgentLocation::Local(app, state.clone());
-    let result = serve_stdio(Server { location, profile, instructions, tools }).await;
+    let result = tokio::select! {
+        result = serve_stdio(Server { location, profile, instructions, tools }) => result,
+        () = state.stop_signal.notified() => Ok(()),
+    };
     state.shutdown().await;
     result
 }

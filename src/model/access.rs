@@ -101,8 +101,8 @@ impl Principal {
     pub fn authorize(&self, access: AccessLevel, mut caller: Caller) -> Result<Caller> {
         if caller.agent_scope.is_some() && access >= AccessLevel::Unscoped {
             return Err(forbidden(
-                "an agent that Cyborgy runs cannot change the library, or manage users, tokens, \
-                 sharing, sessions or workers",
+                "an agent that Cyborgy runs cannot change the library, or see or manage users, \
+                 tokens, sharing, sessions, their files, workers or other workspaces",
                 "ask your user to run this",
             ));
         }

@@ -40,7 +40,8 @@ impl ReleaseSource {
     /// the one that is built into this binary. A relative path is resolved against `cwd`.
     pub fn resolve(requested: Option<&str>, config: &Config, cwd: &Path) -> Result<Self> {
         let built_in = BUILT_IN_URL.filter(|url| !url.is_empty());
-        let Some(location) = requested.or(config.release.url.as_deref()).or(built_in) else {
+        let configured = config.release()?.url;
+        let Some(location) = requested.or(configured.as_deref()).or(built_in) else {
             let config_path = config.path.display();
             let hint = format!("give `--from URL`, or set `release.url` in {config_path}");
             return Err(Error::usage("this build has no default release URL").hint(hint));

@@ -33,7 +33,7 @@ impl TrustedKeys {
     /// keys are used instead of the built-in key, so that an operator can revoke the built-in key.
     pub fn new(config: &Config) -> Result<Self> {
         let config_file = config.path.display().to_string();
-        let key_texts = config.release.keys.clone().unwrap_or_else(built_in_keys);
+        let key_texts = config.release()?.keys.unwrap_or_else(built_in_keys);
         let mut keys = Vec::new();
         for text in key_texts {
             let Ok(public_key) = PublicKey::from_base64(text.trim()) else {

@@ -29,6 +29,7 @@ pub use self::bulk::bulk_query;
 pub use self::columns::{Columns, SqlValue, insert_row, update_by_id};
 pub use self::decode::{decode_json, decode_text};
 pub use self::lease_lock::LeaseLock;
+pub use self::migrations::STORE_FORMAT;
 pub use self::notify::Listener;
 use self::notify::Waiters;
 pub use self::vault::SecretKey;

@@ -233,9 +233,10 @@ pub fn annotate_error(error: Error, code: &str) -> Error {
         SQLITE_BUSY => error.hint(
             "another process has locked the store for a minute; end that process and try again",
         ),
-        SQLITE_READONLY | SQLITE_CANTOPEN => {
-            error.hint("check that you may write to store.db and its folder")
-        }
+        SQLITE_READONLY | SQLITE_CANTOPEN => error.hint(
+            "check that you may write to store.db and its folder; an agent in a sandbox has to \
+                 use its Cyborgy tools instead",
+        ),
         SQLITE_CORRUPT | SQLITE_NOTADB => error.hint(RESTORE_HINT),
         // A full disk is also reported as an I/O error, when the journal's index cannot grow.
         SQLITE_IOERR => error.hint("free some disk space if it is short, or else check the disk"),

@@ -1,9 +1,11 @@
 //! Reads and edits `config.toml`, which holds the operator's settings for a profile (production or
 //! development).
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use serde_json::{Map, Value};
 use toml_edit::{DocumentMut, Item, Table};
 
 use super::dirs::Dirs;
@@ -24,17 +26,14 @@ const VALID_KEYS_HINT: &str = "`[server]` takes `url` and `allow_http`; \
 
 /// The settings in `config.toml`.
 ///
-/// Unknown tables are ignored, so that a release can still read the file after a rollback from a
-/// newer one.
-#[derive(Debug, Default, Deserialize)]
-#[serde(default)]
+/// Each table is checked only by the commands that use it. A mistake under `[worker]` therefore
+/// does not keep a user from stopping the worker. Unknown tables are ignored, so that a release can
+/// still read the file after a rollback from a newer one.
+#[derive(Debug)]
 pub struct Config {
     /// The path of the file, which need not exist.
-    #[serde(skip)]
     pub path: PathBuf,
-    pub server: ServerSection,
-    pub release: ReleaseSection,
-    pub worker: WorkerSection,
+    tables: Map<String, Value>,
 }
 
 /// The `[server]` table, which selects the server to use.
@@ -81,9 +80,6 @@ impl Config {
     pub fn read(dirs: &Dirs) -> Result<Self> {
         let path = dirs.home.join(CONFIG_FILE);
         let tables = fs::read_config(&path)?;
-        let invalid_config = |message: String| {
-            Error::invalid(message).with_context(path.display()).hint(VALID_KEYS_HINT)
-        };
 
         // Reject what looks like a mistake, although other unknown tables are ignored. Ignoring a
         // misspelled `[worker]` would silently leave a worker without its `allowed_dirs`.
@@ -92,16 +88,41 @@ impl Config {
                 continue;
             }
             if !value.is_object() {
-                return Err(invalid_config(format!("`{name}` is not inside a table")));
+                return Err(invalid_config(&path, format!("`{name}` is not inside a table")));
             }
             if text::closest_match(name, KNOWN_TABLES).is_some() {
-                return Err(invalid_config(format!("there is no table `[{name}]`")));
+                return Err(invalid_config(&path, format!("there is no table `[{name}]`")));
             }
         }
 
-        let config: Self = serde_json::from_value(tables.into())
-            .map_err(|error| invalid_config(describe_without_value(&error)))?;
-        Ok(Self { path, ..config })
+        Ok(Self { path, tables })
+    }
+
+    pub fn server(&self) -> Result<ServerSection> {
+        self.parse_table("server")
+    }
+
+    pub fn release(&self) -> Result<ReleaseSection> {
+        self.parse_table("release")
+    }
+
+    pub fn worker(&self) -> Result<WorkerSection> {
+        self.parse_table("worker")
+    }
+
+    /// Fails if any table has an unknown key or a value of the wrong type.
+    pub fn check_all_tables(&self) -> Result<()> {
+        self.server()?;
+        self.release()?;
+        self.worker()?;
+        Ok(())
+    }
+
+    /// Parses the table with this name. A missing table gives the defaults.
+    fn parse_table<T: DeserializeOwned + Default>(&self, name: &str) -> Result<T> {
+        let Some(table) = self.tables.get(name) else { return Ok(T::default()) };
+        serde_path_to_error::deserialize(table)
+            .map_err(|error| invalid_config(&self.path, describe_without_value(name, &error)))
     }
 
     /// Reads the settings that apply to releases, which are always those of the production profile.
@@ -138,15 +159,28 @@ impl Config {
     }
 }
 
-/// Describes a deserialization error without quoting the value, which may be a secret.
-fn describe_without_value(error: &serde_json::Error) -> String {
-    let message = error.to_string();
-    match message.rsplit_once(", expected ") {
-        // The message for an unknown field quotes only the key, so it is safe to show.
-        Some((_, expected_type)) if !message.starts_with("unknown field") => {
-            let expected_type = expected_type.replace("u64", "a number");
-            format!("a value is of the wrong type: it has to be {expected_type}")
-        }
-        _ => message,
+fn invalid_config(path: &Path, message: String) -> Error {
+    Error::invalid(message).with_context(path.display()).hint(VALID_KEYS_HINT)
+}
+
+/// Describes an error in the table `table_name` without quoting the value, which may be a secret.
+fn describe_without_value(
+    table_name: &str,
+    error: &serde_path_to_error::Error<serde_json::Error>,
+) -> String {
+    if error.path().iter().next().is_none() {
+        return format!("`{table_name}` has to be a table");
     }
+    let key = format!("{table_name}.{}", error.path());
+    let message = error.inner().to_string();
+    if message.starts_with("unknown field") {
+        return format!("there is no setting `{key}`");
+    }
+    let expected_type = match message.rsplit_once(", expected ").map(|(_, expected)| expected) {
+        Some("u64") => "a whole number, 0 or more",
+        Some("a boolean") => "true or false",
+        Some("a sequence") => "a list",
+        _ => "text in quotes",
+    };
+    format!("`{key}` has to be {expected_type}")
 }

@@ -29,7 +29,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::{ManagerState, Runtime, WorkerSettings, ipc, settings};
-use crate::client::AppContext;
+use crate::client::{AppContext, Backend, STORE_FORMAT};
 use crate::error::{Error, ErrorKind, IoContext, Result};
 use crate::model::limits;
 use crate::sys::fs;
@@ -80,6 +80,10 @@ pub struct ManagerRecord {
     pub generation: Option<u64>,
     /// The manager's own version, which may differ from its worker's.
     pub version: String,
+    /// The store format that the manager's own binary uses. Release 0.1.0 did not record it, which
+    /// reads as 0.
+    #[serde(default)]
+    store_format: usize,
     /// The worker process, if one is running.
     pub worker: Option<RunningWorker>,
 }
@@ -163,11 +167,8 @@ impl<'a> Launcher<'a> {
     ///
     /// Fails if the scope is locked but the record is missing or its process is not running here.
     pub fn running_manager(&self) -> Result<Option<ManagerRecord>> {
-        let record = self.read_record()?;
-        let boot_id = process::boot_id()?;
-        if let Some(record) = record
-            && record.boot_id == boot_id
-            && record.process.is_running()
+        if let Some(record) = self.read_record()?
+            && self.is_running(&record)?
         {
             return Ok(Some(record));
         }
@@ -184,6 +185,31 @@ impl<'a> Launcher<'a> {
             self.scope_file("lock").display()
         );
         Err(Error::conflict(message).hint(hint))
+    }
+
+    /// Fails if a worker of an older release is running on the embedded store. This release
+    /// migrates the store, after which that worker can neither start a turn nor record one.
+    pub fn check_worker_can_use_store(&self) -> Result<()> {
+        let Backend::Local { .. } = *self.app.backend else { return Ok(()) };
+        // A record that cannot be read is reported by the commands that need it.
+        let Ok(Some(record)) = self.read_record() else { return Ok(()) };
+        if record.store_format >= STORE_FORMAT || !self.is_running(&record)? {
+            return Ok(());
+        }
+        let message = format!(
+            "the worker, pid {}, runs an older release, which cannot share the store with this one",
+            record.process.pid
+        );
+        let hint = if record.is_foreground {
+            "restart the worker where it was started, such as with systemctl"
+        } else {
+            "run `cyborgy worker restart`, which interrupts any turn that is running"
+        };
+        Err(Error::conflict(message).hint(hint))
+    }
+
+    fn is_running(&self, record: &ManagerRecord) -> Result<bool> {
+        Ok(record.boot_id == process::boot_id()? && record.process.is_running())
     }
 
     /// Returns the pids of the running managers of other scopes in the launcher folder. A login to
@@ -285,6 +311,7 @@ impl<'a> Launcher<'a> {
             started_at: Timestamp::now(),
             generation: None,
             version: env!("CARGO_PKG_VERSION").to_owned(),
+            store_format: STORE_FORMAT,
             worker: None,
         };
         let lock = ManagerLock { record, record_path: self.record_path(), _lock: lock_file };

@@ -62,7 +62,9 @@ impl WorkerSettings {
     /// Reads and validates the settings. `name` defaults to the host name, and `root` to the
     /// working directory.
     pub fn read(app: &AppContext, name: Option<String>, root: Option<&Path>) -> Result<Self> {
-        let Config { path: config_file, worker: config, .. } = Config::read(&app.dirs)?;
+        let whole_config = Config::read(&app.dirs)?;
+        let config = whole_config.worker()?;
+        let config_file = whole_config.path;
         let root = app.env.cwd()?.join(root.unwrap_or(Path::new(".")));
         let root = canonicalize_readable_dir(&root)?;
         let user_home = app.env.user_home()?;

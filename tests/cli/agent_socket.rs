@@ -126,3 +126,37 @@ fn a_session_that_an_agent_starts_names_its_parent() {
     let start = world.command_as_agent("cyborgy sessions start --agent mock child").run();
     assert_eq!(world.session(start.assert_success().stdout.trim())["parent"], parent_id);
 }
+
+#[test]
+fn an_agent_cannot_stop_the_worker_that_runs_it_on_the_embedded_store() {
+    let world = World::with_local_store().with_scripted_claude();
+    let _worker = world.start_worker("");
+    let id = start_waiting_agent(&world, "");
+    for command in ["cyborgy worker restart", "cyborgy worker stop"] {
+        world.command_as_agent(command).run().assert_failure(1, "cannot manage workers");
+    }
+    world.command_as_agent("cyborgy worker status").run().assert_success();
+    assert_eq!(world.session(&id)["status"], "waiting");
+}
+
+#[test]
+fn an_agents_tools_work_while_the_config_file_is_broken() {
+    let world = World::with_local_store().with_scripted_claude();
+    let _worker = world.start_worker("");
+    let id = start_waiting_agent(&world, "");
+    world.write("home/.cyborgy/config.toml", "[worker");
+    let mut mcp = world.connect_mcp_as_agent();
+    assert_eq!(mcp.call("session_history", json!({}))["session"], id);
+    world.write("home/.cyborgy/config.toml", "");
+}
+
+#[test]
+fn a_prompt_cannot_be_sent_under_another_role_than_the_sessions() {
+    let world = World::with_local_store();
+    world.run_ok("cyborgy roles create r");
+    let _worker = world.start_worker("");
+    let id = world.run_ok("cyborgy sessions start --agent mock --role r first");
+    let send = |role: &str| world.run(&format!("cyborgy --role {role} sessions send {id} next"));
+    send("other").assert_failure(2, "cannot change the role of an existing session");
+    send("r").assert_success();
+}

@@ -234,10 +234,50 @@ fn a_misplaced_or_mistyped_setting_is_an_error_that_does_not_quote_its_value() {
     for (config, expected_error) in [
         ("allowed_dirs = ['/srv']", "`allowed_dirs` is not inside a table"),
         ("[wroker]\nallowed_dirs = ['/srv']", "there is no table `[wroker]`"),
-        ("[worker]\nmax_turns = 'THE_SECRET'", "wrong type: it has to be a number"),
+        ("[worker]\nmax_turns = 'THE_SECRET'", "`worker.max_turns` has to be a whole number"),
+        ("[worker]\nwarm_seconds = -1", "`worker.warm_seconds` has to be a whole number, 0 or"),
+        ("[worker]\nwarm_second = 5", "there is no setting `worker.warm_second`"),
+        ("[worker]\nallowed_dirs = 'THE_SECRET'", "`worker.allowed_dirs` has to be a list"),
+        ("[release]\nkeys = [1]", "`release.keys[0]` has to be text in quotes"),
+        ("[server]\nallow_http = 'THE_SECRET'", "`server.allow_http` has to be true or false"),
+        ("worker = 'THE_SECRET'", "`worker` has to be a table"),
     ] {
         world.write("home/.cyborgy/config.toml", config);
         let output = world.run("cyborgy worker start").assert_failure(1, expected_error);
         assert!(!output.stderr.contains("THE_SECRET"));
     }
+}
+
+#[test]
+fn a_mistake_in_the_workers_settings_does_not_keep_it_from_being_stopped() {
+    let world = World::new();
+    let _worker = world.start_worker("");
+    world.write("home/.cyborgy/config.toml", "[worker]\nwarm_second = 5");
+    let error = "there is no setting `worker.warm_second`";
+    world.run("cyborgy worker restart").assert_failure(1, error);
+    world.run("cyborgy config show").assert_failure(1, error);
+    assert!(world.run("cyborgy doctor").stdout.contains(error));
+
+    world.run_ok("cyborgy sessions start --agent mock --wait hello");
+    world.run_ok("cyborgy worker stop");
+    assert_eq!(worker_process_count(&world), 0);
+}
+
+#[test]
+fn a_worker_of_an_older_release_has_to_be_restarted_before_it_is_given_work() {
+    let world = World::new();
+    world.run_ok("cyborgy worker start");
+    // The record of a 0.1.0 manager is the same but for this field.
+    let path = record_path(&world);
+    let mut record: Value = serde_json::from_slice(&fs::read(&path).unwrap()).unwrap();
+    record.as_object_mut().unwrap().remove("store_format").unwrap();
+    fs::write(&path, record.to_string()).unwrap();
+
+    let start_session = "cyborgy sessions start --agent mock --wait hello";
+    for command in [start_session, "cyborgy worker status", "cyborgy worker start"] {
+        world.run(command).assert_failure(1, "run `cyborgy worker restart`");
+    }
+    world.run_ok("cyborgy worker restart");
+    world.run_ok(start_session);
+    world.run_ok("cyborgy worker stop");
 }

@@ -88,7 +88,7 @@ fn a_token_goes_only_to_its_own_server_and_the_variable_wins() {
     }
 
     world.write("home/.cyborgy/config.toml", "[server]\nurll = 'x'");
-    world.run("cyborgy memory add x").assert_failure(1, "unknown field `urll`");
+    world.run("cyborgy memory add x").assert_failure(1, "there is no setting `server.urll`");
 
     // A token without a URL selects the profile's default server.
     world.write("home/.cyborgy/config.toml", "");

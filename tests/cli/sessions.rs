@@ -205,7 +205,7 @@ fn stop_ends_an_agent_that_ignores_signals_while_other_sessions_run() {
     assert!(eventually(|| has_hanging_agent(&world)));
     world.run_ok(&format!("cyborgy sessions send {id} NEVER"));
     assert_eq!(world.run_ok("cyborgy sessions start --agent claude --wait other"), "Done.");
-    world.run(&format!("cyborgy sessions remove {id}")).assert_failure(1, "still at work");
+    world.run(&format!("cyborgy sessions remove {id}")).assert_failure(1, "still running");
 
     // `stop` cancels both the running turn and the queued one.
     world.run_ok(&format!("cyborgy sessions stop {id}"));
@@ -411,6 +411,18 @@ fn the_session_history_tool_pages_through_its_own_session_or_begins_one() {
     let session = world.session(new_id);
     assert_eq!(session["kind"], "launch");
     assert_eq!(session["status"], "ended");
+}
+
+#[test]
+fn an_mcp_server_that_is_stopped_by_a_signal_ends_the_session_that_it_began() {
+    let world = World::new();
+    for signal in ["INT", "TERM"] {
+        let mut mcp = world.connect_mcp();
+        let first_page = mcp.call("session_history", json!({}));
+        world.signal(signal, mcp.process.id().into());
+        assert!(mcp.process.wait().unwrap().success());
+        assert_eq!(world.session(first_page["session"].as_str().unwrap())["status"], "ended");
+    }
 }
 
 #[test]

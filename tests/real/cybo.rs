@@ -215,3 +215,15 @@ fn a_continued_conversation_reports_only_the_cost_of_the_new_turn() {
     assert!(first_cost > 0.0, "{first_cost} {second_cost}");
     assert!((second_cost - first_cost).abs() < first_cost / 2.0, "{first_cost} {second_cost}");
 }
+
+#[test]
+fn the_session_that_holds_a_cybos_file_ends_with_the_cybo() {
+    let (world, model) = world_with_atlas();
+    model.set_script([
+        ModelReply::tool_call("mcp__cyborgy__send_file_to_user", json!({"path": "soul.md"})),
+        ModelReply::Text("Sent.".into()),
+    ]);
+    assert_eq!(world.run_ok("cybo --engine claude --approve all send"), "Sent.");
+    assert_eq!(world.json_column("cyborgy files list", "name"), ["soul.md"]);
+    assert_eq!(world.json_column("cyborgy sessions list", "status"), ["ended"]);
+}

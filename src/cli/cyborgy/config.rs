@@ -36,6 +36,7 @@ pub fn run(command: Command, app: &AppContext, ui: &Ui) -> Result<()> {
 /// Prints which store or server is in use, and which setting selects it.
 fn show(format: OutputFormat, app: &AppContext, ui: &Ui) -> Result<()> {
     let config = Config::read(&app.dirs)?;
+    config.check_all_tables()?;
     let remote = login::configured_server(&app.env, &app.dirs, app.profile)?;
     let chosen_by = if remote.is_some() { Some(server_source(&config, app)) } else { None };
     let token = remote.as_ref().and_then(token_source);

@@ -17,6 +17,7 @@ use crate::model::{text, tool_names};
 use crate::ops::accounts::tokens::WhoAmI;
 use crate::ops::dump::FindDamagedRows;
 use crate::ops::health::CheckStore;
+use crate::sys::config::Config;
 use crate::sys::fs;
 
 /// The amount of data that is written to find out whether a directory is writable and has space.
@@ -35,6 +36,12 @@ pub async fn run(args: DoctorArgs, app: &AppContext, ui: &Ui) -> Result<()> {
     let prober = args.timeout.prober(app);
     let mut checks = check_agents(&prober);
     checks.extend(check_agent_configs(app));
+    if let Ok(config) = Config::read(&app.dirs)
+        && let Err(error) = config.check_all_tables()
+    {
+        // A file that cannot be read at all is reported by the check of the backend.
+        checks.push(Check::new("config", Err(error), "correct the file"));
+    }
 
     let backend_check = check_backend(app).await;
     let is_backend_usable = backend_check.status == CheckStatus::Ok;

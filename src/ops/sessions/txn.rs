@@ -178,10 +178,11 @@ impl SessionTxn {
         let hint = match self.session.kind {
             SessionKind::Worker => format!("run `cyborgy sessions stop {}` first", self.session.id),
             SessionKind::Launch | SessionKind::Pipeline => {
-                "end the session where it was started".to_owned()
+                "end it where it was started; if that process was killed, try again in a minute"
+                    .to_owned()
             }
         };
-        Err(Error::conflict("the session is still at work").hint(hint))
+        Err(Error::conflict("the session is still running").hint(hint))
     }
 
     /// Asks the worker that the session had when it was opened to end the session's warm agent,

@@ -12,9 +12,12 @@ use sqlx::{AssertSqlSafe, Executor, Row};
 use super::{Db, Dialect};
 use crate::error::{Error, Result};
 
+/// The format to which this release migrates a store, which is the version of its last migration.
+pub const STORE_FORMAT: usize = 3;
+
 /// All migrations in order, starting at version 1. Never change a migration that has been released;
 /// add another instead.
-const MIGRATIONS: [&[Step]; 3] = [
+const MIGRATIONS: [&[Step]; STORE_FORMAT] = [
     &[Step::Sql(include_str!("001-initial.sql"))],
     &[Step::Sql(include_str!("002-blob-pieces.sql"))],
     &[
@@ -49,10 +52,10 @@ pub async fn applied_version(db: &mut Db, setup_sql: &str) -> Result<usize> {
     let version_row = rows.last().ok_or(sqlx::Error::RowNotFound)?;
     let applied = version_row.try_get::<i64, _>(0)? as usize;
 
-    let latest = MIGRATIONS.len();
-    if applied > latest {
+    if applied > STORE_FORMAT {
         return Err(Error::conflict(format!(
-            "the store has format {applied}, and this version of Cyborgy knows only format {latest}"
+            "the store has format {applied}, and this version of Cyborgy knows only format \
+             {STORE_FORMAT}"
         ))
         .hint("upgrade Cyborgy"));
     }
@@ -61,7 +64,7 @@ pub async fn applied_version(db: &mut Db, setup_sql: &str) -> Result<usize> {
 
 /// Returns whether a store at the version `applied` needs no migration.
 pub fn is_current(applied: usize) -> bool {
-    applied == MIGRATIONS.len()
+    applied == STORE_FORMAT
 }
 
 /// Applies every migration after the version `applied`. `db` must be in a write transaction.

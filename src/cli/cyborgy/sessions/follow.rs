@@ -79,9 +79,7 @@ pub async fn follow(
                 else {
                     // A signal arrived instead of a decision.
                     console.end_line()?;
-                    ui.status(format!(
-                        "The session goes on. To end its turn, run `cyborgy sessions stop {id}`."
-                    ));
+                    ui.status(reader.describe_how_to_stop());
                     return Ok(Exit::INTERRUPTED);
                 };
                 let decide = DecideApproval {
@@ -241,6 +239,12 @@ fn exit_for_outcome(outcome: &TurnOutcome, session: &Session) -> Result<Exit> {
     let agent = &session.settings.agent;
     let error = match outcome {
         TurnOutcome::Completed => return Ok(Exit::SUCCESS),
+        TurnOutcome::Failed { .. }
+            if session.kind == SessionKind::Worker && !outcome.has_hint() =>
+        {
+            let hint = format!("continue with `cyborgy sessions send {id} PROMPT`");
+            Error::failed(format!("the turn {outcome}")).hint(hint)
+        }
         TurnOutcome::Failed { .. } | TurnOutcome::Cancelled | TurnOutcome::Unknown(_) => {
             Error::failed(format!("the turn {outcome}"))
         }
@@ -301,6 +305,19 @@ impl<'a> EventReader<'a> {
         self.request.long_poll = true;
         self.warn_if_turn_is_delayed(&page, poll_was_empty);
         Ok(page)
+    }
+
+    /// Returns the message for a user who has stopped following the session.
+    fn describe_how_to_stop(&self) -> String {
+        let id = &self.request.session;
+        match self.session.as_ref().map(|session| session.kind) {
+            Some(SessionKind::Launch | SessionKind::Pipeline) => {
+                "The session goes on. It can be ended only where it was started.".to_owned()
+            }
+            Some(SessionKind::Worker) | None => {
+                format!("The session goes on. To end its turn, run `cyborgy sessions stop {id}`.")
+            }
+        }
     }
 
     /// Sends the request, and retries with backoff for as long as the store is unavailable.

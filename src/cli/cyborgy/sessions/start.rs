@@ -20,6 +20,7 @@ use crate::model::worker::FolderArg;
 use crate::ops::cybos::{self, FindCybo};
 use crate::ops::sessions::{ReadEvents, SendTurn, StartSession, TurnOverrides};
 use crate::sys::{self, caller, fs};
+use crate::worker::Launcher;
 
 #[derive(Debug, Args)]
 pub struct StartArgs {
@@ -118,6 +119,7 @@ pub async fn spawn(args: SpawnArgs, app: &AppContext, ui: &Ui) -> Result<Exit> {
         return Err(Error::usage("there is no turn to wait for")
             .hint("give a prompt, or leave out `--wait`"));
     }
+    Launcher::new(app)?.check_worker_can_use_store()?;
     let Some(cybo) = app.call(FindCybo { slug: slug.clone() }).await? else {
         return Err(cybos::not_found_error(&slug));
     };
@@ -140,6 +142,10 @@ pub async fn send(args: SendArgs, app: &AppContext, ui: &Ui) -> Result<Exit> {
     let client = &app.client()?;
     let session = args.session.fetch_session(client).await?;
     let id = &session.id;
+    if app.role.is_some() && app.role != session.settings.role {
+        return Err(Error::usage("`--role` cannot change the role of an existing session")
+            .hint("start a new session with that role, or use `cyborgy roles assign`"));
+    }
 
     // The engine is needed only to interpret `--model`. The session keeps its agent unless
     // `--agent` was given. The mock stands in for an agent that this release does not know.

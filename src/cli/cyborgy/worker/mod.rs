@@ -92,7 +92,12 @@ enum StartMode {
 
 /// Runs a subcommand of `cyborgy worker`.
 pub async fn run(command: Command, app: &AppContext, ui: &Ui) -> Result<Exit> {
-    if let Backend::Runner(_) = *app.backend {
+    // With the embedded store, an agent may inspect the worker. It may not stop the worker, because
+    // that would also end the agent, halfway through a restart.
+    let controls_worker =
+        matches!(command, Command::Start(_) | Command::Stop | Command::Restart(_));
+    let backend = if controls_worker { app.through_runner().backend } else { app.backend.clone() };
+    if let Backend::Runner(_) = *backend {
         let message = "an agent that Cyborgy runs cannot manage workers";
         return Err(Error::new(ErrorKind::Forbidden, message).hint("ask your user to run this"));
     }
@@ -102,6 +107,9 @@ pub async fn run(command: Command, app: &AppContext, ui: &Ui) -> Result<Exit> {
         for pid in launcher.other_manager_pids() {
             ui.warn(format!("a worker for another store runs here too; `kill {pid}` stops it"));
         }
+    }
+    if matches!(command, Command::Start(_) | Command::Status(_) | Command::List(_)) {
+        launcher.check_worker_can_use_store()?;
     }
     match command {
         Command::Start(args) => return start(args, StartMode::Start, launcher, app, ui).await,
