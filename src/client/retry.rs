@@ -1,4 +1,4 @@
-//! Retries calls to a store that is unavailable, with exponential backoff.
+//! The general retry helper, which repeats a call to an unavailable store with exponential backoff.
 
 use std::time::{Duration, Instant};
 

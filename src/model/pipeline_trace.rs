@@ -1,6 +1,6 @@
 //! Records the path that a pipeline run has taken through its stages.
 //!
-//! Renamed fields keep the names that stored data has.
+//! `serde(rename)` keeps the JSON keys that are used in stored data.
 
 use std::collections::BTreeSet;
 

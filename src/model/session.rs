@@ -4,7 +4,7 @@
 //! Over time, a session may use several of its agent's own conversations. A rollover replaces the
 //! current one with a new conversation that starts from a summary.
 //!
-//! Renamed fields keep the names that stored data and JSON output have.
+//! `serde(rename)` keeps the JSON keys that are used in stored data and JSON output.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -66,7 +66,8 @@ pub struct Session {
     /// commit, it is the id of the empty tree.
     #[serde(default)]
     pub base_commit: Option<String>,
-    /// The commit that was checked out when the session's diff was last stored.
+    /// The commit that was checked out at the end of the last turn. It is `None` during a turn, and
+    /// after a turn that could not store its final diff.
     #[serde(default)]
     pub head_commit: Option<String>,
     /// The approval requests that are waiting for the user.

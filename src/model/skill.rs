@@ -1,6 +1,6 @@
 //! Defines a skill, which is a versioned folder in the Agent Skills format.
 //!
-//! Renamed fields keep the names that stored data and JSON output have.
+//! `serde(rename)` keeps the JSON keys that are used in stored data and JSON output.
 
 use std::collections::BTreeMap;
 

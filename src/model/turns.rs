@@ -10,7 +10,7 @@
 //! but late can be let back in: by [`TurnQueue::extend_lease`] before the turn is ended, or by
 //! [`TurnQueue::continue_after_expiry`] afterwards.
 //!
-//! Renamed fields keep the names that stored data has.
+//! `serde(rename)` keeps the JSON keys that are used in stored data.
 
 use std::time::Duration;
 

@@ -1,6 +1,6 @@
 //! Defines a workspace, which is a project with one id that all of its checkouts share.
 //!
-//! Renamed fields keep the JSON names that other releases send and expect.
+//! `serde(rename)` keeps the older JSON keys, which other releases send and expect.
 
 use serde::{Deserialize, Serialize};
 

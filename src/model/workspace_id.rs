@@ -6,6 +6,12 @@ use url::Url;
 /// The prefix of the workspace id of a project that has no Git origin.
 pub const LOCAL_ID_PREFIX: &str = "local:";
 
+/// Returns the folder in an id of the form `local:DEVICE:FOLDER`, or `None` for any other id.
+pub fn local_folder(id: &str) -> Option<&str> {
+    let (_device, folder) = id.strip_prefix(LOCAL_ID_PREFIX)?.split_once(':')?;
+    Some(folder)
+}
+
 /// Returns the id of a workspace that a user has named, either by its id or by its Git address.
 pub fn normalize_id(name: &str) -> String {
     id_from_git_address(name).unwrap_or_else(|| strip_userinfo(name))

@@ -35,7 +35,7 @@ pub struct ApiOperation {
     pub inputs: Vec<OperationInput>,
 }
 
-/// A parameter or the request body of an operation. The renamed field keeps its stored name.
+/// A parameter or the request body of an operation. `serde(rename)` keeps a stored JSON key.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct OperationInput {
     /// The name by which callers refer to the input. It is the parameter's own name, with a number

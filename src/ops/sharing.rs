@@ -4,7 +4,8 @@ use super::OpContext;
 use crate::error::Result;
 use crate::store::Db;
 
-/// Shares the owner's notes in a workspace. Returns `false` if they were already shared.
+/// Shares the notes that the user `owner` has in a workspace with the server's other users. Returns
+/// `false` if they were already shared.
 pub async fn share(db: &mut Db, owner: &str, workspace: &str) -> Result<bool> {
     let sql = "INSERT INTO shared_workspaces (owner, workspace) VALUES ($1, $2)
                ON CONFLICT DO NOTHING";
@@ -12,7 +13,7 @@ pub async fn share(db: &mut Db, owner: &str, workspace: &str) -> Result<bool> {
     Ok(inserted.rows_affected() > 0)
 }
 
-/// Returns whether the owner shares their notes in this workspace.
+/// Returns whether the user `owner` shares their notes in this workspace.
 pub async fn is_shared(db: &mut Db, owner: &str, workspace: &str) -> Result<bool> {
     let sql = "SELECT owner FROM shared_workspaces WHERE owner = $1 AND workspace = $2";
     let row = sqlx::query(sql).bind(owner).bind(workspace).fetch_optional(db).await?;

@@ -199,7 +199,7 @@ impl StagedRelease<'_> {
         let releases_dir = installation.releases_dir();
         let previous_tree = installation.current().map(|(_, tree)| tree);
         staged_tree.set_permissions_and_sync()?;
-        staged_tree.smoke_test().await?;
+        staged_tree.run_health_check().await?;
 
         let digest = Digest::from_file(&staged_tree.binary())?;
         let tree_name = unused_tree_name(&releases_dir, version, digest);

@@ -106,11 +106,11 @@ impl ReleaseTree {
 
     /// Checks that the binary starts on this machine, so that a release that cannot start never
     /// replaces one that can.
-    pub async fn smoke_test(&self) -> Result<()> {
+    pub async fn run_health_check(&self) -> Result<()> {
         let mut command = guard::command(&self.binary());
         // A pin on the old binary's digest would make the new binary refuse to start.
         command.arg("--version").env_remove(env::PIN_SHA256);
-        guard::smoke_test(&mut command).await.map_err(|cause| {
+        guard::run_health_check(&mut command).await.map_err(|cause| {
             Error::failed(format!("the new binary does not run here: {cause}"))
                 .hint("the installed binary stays; tell the release's maintainer")
         })

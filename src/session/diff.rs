@@ -8,7 +8,7 @@ use std::path::Path;
 use jiff::Timestamp;
 
 use crate::error::Result;
-use crate::model::event::TurnOutcome;
+
 use crate::model::session::{self, Session};
 use crate::model::{limits, text};
 use crate::sys::env::Env;
@@ -23,8 +23,8 @@ const MAX_NEW_FILE_BYTES: u64 = 64 << 10;
 pub struct Changes {
     /// The changes as a patch, with secrets masked.
     pub patch: String,
-    /// The commit that was checked out when the patch was made.
-    pub head_commit: Option<String>,
+    /// The commit that was checked out when the patch was made, or else the empty tree.
+    pub head_commit: String,
 }
 
 /// Returns the commit with which the session's changes are compared, for a turn that is about to
@@ -50,15 +50,20 @@ pub async fn choose_base_commit(
         return git.first_line(&["merge-base", "HEAD", &branch]).await;
     }
 
-    let head_commit = git.resolve_commit("HEAD").await?;
+    let head_commit = head_or_empty_tree(&git).await?;
     let is_same_folder = session.work_folder.as_deref().map(Path::new) == Some(source_dir);
-    // An interrupted turn does not store its final `HEAD`, so that turn may have moved `HEAD`.
-    let was_moved_by_others =
-        session.head_commit != head_commit && session.outcome != Some(TurnOutcome::Interrupted);
+    // If the last turn could not store its final `HEAD`, that turn may have moved `HEAD` itself.
+    let was_moved_by_others = session.head_commit.as_ref().is_some_and(|last| *last != head_commit);
     if is_same_folder && session.base_commit.is_some() && !was_moved_by_others {
         return Ok(session.base_commit.clone());
     }
-    Ok(Some(git.commit_or_empty_tree(head_commit).await?))
+    Ok(Some(head_commit))
+}
+
+/// Returns the commit that is checked out, or the empty tree in a repository with no commit.
+async fn head_or_empty_tree(git: &GitRunner<'_>) -> Result<String> {
+    let head_commit = git.resolve_commit("HEAD").await?;
+    git.commit_or_empty_tree(head_commit).await
 }
 
 /// Returns all that differs from the session's base commit, whether committed or not, in the whole
@@ -66,7 +71,7 @@ pub async fn choose_base_commit(
 pub async fn since_base_commit(env: &Env, session: &Session) -> Result<Option<Changes>> {
     let Some(repository) = Repository::discover(env.cwd()?) else { return Ok(None) };
     let git = GitRunner::for_repository(env, &repository, &repository.root).await?;
-    let head_commit = git.resolve_commit("HEAD").await?;
+    let head_commit = head_or_empty_tree(&git).await?;
     // The agent may have created the repository during this turn, so that there is no base.
     let base = git.commit_or_empty_tree(session.base_commit.clone()).await?;
 

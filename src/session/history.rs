@@ -52,8 +52,9 @@ impl StoredSession {
             // `find_by_name` does not know the mock, which needs no installation.
             agent::find_by_name(name).is_none_or(|agent| agent.find_executable(&app.env).is_ok())
         });
-        let previous_turn_failed = matches!(self.session.outcome, Some(TurnOutcome::Failed { .. }));
-        RecoveryPolicy::with_rollover(fallbacks, previous_turn_failed)
+        let was_previous_turn_rejected =
+            matches!(self.session.outcome, Some(TurnOutcome::Failed { was_rejected: true, .. }));
+        RecoveryPolicy::with_rollover(fallbacks, was_previous_turn_rejected)
     }
 
     /// Builds the handover for `next_engine` from the session's events, including this turn's.

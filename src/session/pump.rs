@@ -95,7 +95,7 @@ impl<'a, Observer: TurnObserver> EventPump<'a, Observer> {
             was_warm: conversation.has_finished_turn(),
             // An agent that was kept from an earlier turn has already opened its conversation, and
             // may not report the id again.
-            has_opened: conversation.has_finished_turn(),
+            has_opened_conversation: conversation.has_finished_turn(),
             has_output: false,
             has_crashed: false,
             was_aborted: false,
@@ -158,7 +158,7 @@ impl<'a, Observer: TurnObserver> EventPump<'a, Observer> {
         }
         match event {
             Event::Conversation { id } => {
-                self.result.attempt.has_opened = true;
+                self.result.attempt.has_opened_conversation = true;
                 self.unconfirmed_id = Some(id);
                 if self.result.attempt.has_output {
                     self.confirm_conversation().await?;

@@ -15,13 +15,24 @@ pub struct Attempt {
     /// Whether the agent was warm, which means that its process was kept from an earlier turn.
     pub was_warm: bool,
     /// Whether the agent got as far as opening the conversation.
-    pub has_opened: bool,
+    pub has_opened_conversation: bool,
     /// Whether the model responded to the prompt. If so, its tools may have run.
     pub has_output: bool,
     /// Whether the agent's process died, as opposed to reporting an error.
     pub has_crashed: bool,
-    /// Whether the user cancelled the turn, or the agent was stopped for its silence.
+    /// Whether the user cancelled the turn, or the stall timeout stopped the agent.
     pub was_aborted: bool,
+}
+
+impl Attempt {
+    /// Returns whether the model failed to answer in a resumed conversation, although the agent
+    /// itself worked.
+    pub fn was_rejected(&self) -> bool {
+        let has_failed = matches!(self.outcome, TurnOutcome::Failed { .. });
+        let has_agent_worked = self.has_opened_conversation && !self.has_crashed;
+        let is_unanswered = !self.has_output && !self.was_aborted;
+        has_failed && self.continues_conversation && has_agent_worked && is_unanswered
+    }
 }
 
 /// What the runner does after an attempt.
@@ -44,8 +55,8 @@ pub enum NextStep {
 pub struct RecoveryPolicy {
     /// Whether there is a stored history that a fresh conversation could start from.
     can_roll_over: bool,
-    /// Whether the turn before this one failed.
-    previous_turn_failed: bool,
+    /// Whether the turn before this one ended in an attempt that [`Attempt::was_rejected`].
+    was_previous_turn_rejected: bool,
     /// The fallback agents that have not been tried in this turn, in order.
     untried_fallbacks: Vec<String>,
     has_retried: bool,
@@ -58,10 +69,10 @@ impl RecoveryPolicy {
     }
 
     /// Returns the policy for a turn of a stored session. `fallbacks` must all be installed.
-    pub fn with_rollover(fallbacks: Vec<String>, previous_turn_failed: bool) -> Self {
+    pub fn with_rollover(fallbacks: Vec<String>, was_previous_turn_rejected: bool) -> Self {
         Self {
             can_roll_over: true,
-            previous_turn_failed,
+            was_previous_turn_rejected,
             untried_fallbacks: fallbacks,
             has_retried: false,
         }
@@ -98,15 +109,15 @@ impl RecoveryPolicy {
         if attempt.has_output {
             return NextStep::Finish;
         }
-        if !attempt.has_opened && attempt.outcome.is_missing_conversation() {
+        if !attempt.has_opened_conversation && attempt.outcome.is_missing_conversation() {
             return self.roll_over(RolloverReason::CannotResume);
         }
         if attempt.was_warm && attempt.has_crashed {
             return NextStep::ReplaceWarmAgent;
         }
         // An error from the model is not retried here, because the agents retry those themselves.
-        let is_agents_fault = attempt.has_crashed || !attempt.has_opened;
-        if is_agents_fault && !self.has_retried {
+        let is_agent_process_failure = attempt.has_crashed || !attempt.has_opened_conversation;
+        if is_agent_process_failure && !self.has_retried {
             self.has_retried = true;
             return NextStep::RetryResume;
         }
@@ -114,10 +125,10 @@ impl RecoveryPolicy {
             return NextStep::Finish;
         }
         // An attempt that did not open the conversation gets here only after its one retry.
-        let is_refused_again = !attempt.has_opened;
+        let has_failed_to_open_twice = !attempt.has_opened_conversation;
         // Two turns in a row without a response suggest that something in the conversation is
         // rejected every time. Without a rollover, the session would be stuck for good.
-        if is_refused_again || self.previous_turn_failed {
+        if has_failed_to_open_twice || self.was_previous_turn_rejected {
             return self.roll_over(RolloverReason::CannotResume);
         }
         NextStep::Finish
@@ -137,12 +148,12 @@ mod tests {
     const CANNOT_RESUME: NextStep = NextStep::RollOver(RolloverReason::CannotResume);
 
     /// Returns a resumed attempt in which the agent reported `reason` before it opened anything.
-    fn refusal(reason: &str) -> Attempt {
+    fn open_failure(reason: &str) -> Attempt {
         Attempt {
             outcome: TurnOutcome::failed(reason),
             continues_conversation: true,
             was_warm: false,
-            has_opened: false,
+            has_opened_conversation: false,
             has_output: false,
             has_crashed: false,
             was_aborted: false,
@@ -150,11 +161,11 @@ mod tests {
     }
 
     fn crash() -> Attempt {
-        Attempt { has_crashed: true, ..refusal("it exited with code 139") }
+        Attempt { has_crashed: true, ..open_failure("it exited with code 139") }
     }
 
     fn model_error(reason: &str) -> Attempt {
-        Attempt { has_opened: true, ..refusal(reason) }
+        Attempt { has_opened_conversation: true, ..open_failure(reason) }
     }
 
     fn usage_limit() -> Attempt {
@@ -179,28 +190,28 @@ mod tests {
         let after_failed_turn = RecoveryPolicy::with_rollover(Vec::new(), true);
         assert_eq!(steps(after_failed_turn, &[crash(), crash()]), expected);
 
-        let after_opening = Attempt { has_opened: true, ..crash() };
+        let after_opening = Attempt { has_opened_conversation: true, ..crash() };
         assert_eq!(steps(session_policy(), &[after_opening.clone(), after_opening]), expected);
     }
 
     #[test]
     fn replacing_a_warm_agent_that_has_died_does_not_use_up_the_retry() {
-        let warm = Attempt { was_warm: true, has_opened: true, ..crash() };
+        let warm = Attempt { was_warm: true, has_opened_conversation: true, ..crash() };
         let expected = [NextStep::ReplaceWarmAgent, NextStep::RetryResume];
         assert_eq!(steps(session_policy(), &[warm, crash()]), expected);
     }
 
     #[test]
     fn a_conversation_that_the_agent_says_it_lacks_is_rolled_over_at_once() {
-        let reported = refusal("No conversation found with session ID: 1");
+        let reported = open_failure("No conversation found with session ID: 1");
         let printed_on_exit = Attempt { has_crashed: true, ..reported.clone() };
         assert_eq!(steps(session_policy(), &[reported]), [CANNOT_RESUME]);
         assert_eq!(steps(session_policy(), &[printed_on_exit]), [CANNOT_RESUME]);
     }
 
     #[test]
-    fn any_other_refusal_has_to_be_repeated_before_a_rollover() {
-        let attempts = [refusal("internal error"), refusal("internal error")];
+    fn any_other_failure_to_open_has_to_be_repeated_before_a_rollover() {
+        let attempts = [open_failure("internal error"), open_failure("internal error")];
         assert_eq!(steps(session_policy(), &attempts), [NextStep::RetryResume, CANNOT_RESUME]);
     }
 
@@ -232,7 +243,7 @@ mod tests {
 
     #[test]
     fn without_a_history_there_is_a_retry_but_no_rollover() {
-        let attempts = [crash(), refusal("No conversation found")];
+        let attempts = [crash(), open_failure("No conversation found")];
         let expected = [NextStep::RetryResume, NextStep::Finish];
         assert_eq!(steps(RecoveryPolicy::retry_only(), &attempts), expected);
     }
@@ -247,24 +258,31 @@ mod tests {
         ]);
         let flags = any::<[bool; 3]>();
         (outcome, flags, prop::bool::weighted(0.1)).prop_map(|(outcome, flags, was_aborted)| {
-            let [has_opened, has_output, has_crashed] = flags;
-            Attempt { outcome, has_opened, has_output, has_crashed, was_aborted, ..crash() }
+            let [has_opened_conversation, has_output, has_crashed] = flags;
+            Attempt {
+                outcome,
+                has_opened_conversation,
+                has_output,
+                has_crashed,
+                was_aborted,
+                ..crash()
+            }
         })
     }
 
     proptest! {
         #![proptest_config(crate::model::proptest_config())]
 
-        /// The most that one turn can take is a new process, a retry, a rollover, two fallbacks and
-        /// its end.
+        /// A turn has at most six attempts: the first, the replacement of a warm agent, a retry, a
+        /// rollover and two fallbacks.
         #[test]
         fn every_turn_ends_and_never_repeats_a_prompt_that_had_an_effect(
             attempts in prop::collection::vec(any_attempt(), 6),
-            previous_turn_failed: bool,
+            was_previous_turn_rejected: bool,
             mut was_warm: bool,
         ) {
             let fallbacks = vec!["codex".to_owned(), "pi".to_owned()];
-            let mut policy = RecoveryPolicy::with_rollover(fallbacks, previous_turn_failed);
+            let mut policy = RecoveryPolicy::with_rollover(fallbacks, was_previous_turn_rejected);
             let mut agent = "claude".to_owned();
             let mut was_resumed = true;
             for attempt in attempts {

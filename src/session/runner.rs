@@ -137,7 +137,7 @@ impl Runner {
             let step = policy.next_step(agent_name, &result.attempt);
             let notice = Event::Notice { text: format!("{agent_name} {}", result.attempt.outcome) };
             let (reason, engine) = match step {
-                NextStep::Finish => break TurnReport::from(result),
+                NextStep::Finish => break self.final_report(result),
                 // The next attempt finds that the agent has exited, and starts a new one.
                 NextStep::ReplaceWarmAgent => continue,
                 NextStep::RetryResume => {
@@ -289,6 +289,22 @@ impl Runner {
         Ok(Some(result))
     }
 
+    /// Returns the report of a turn whose last attempt had this result.
+    fn final_report(&self, result: PumpResult) -> TurnReport {
+        // The next turn of a stored session reads this from the outcome, to decide on a rollover.
+        let is_rejection = self.stored_session.is_some() && result.attempt.was_rejected();
+        let mut outcome = result.attempt.outcome;
+        if let TurnOutcome::Failed { was_rejected, .. } = &mut outcome {
+            *was_rejected = is_rejection;
+        }
+        TurnReport {
+            outcome,
+            has_output: result.attempt.has_output,
+            was_denied: result.was_denied,
+            has_stalled: result.has_stalled,
+        }
+    }
+
     fn forget_conversation(&mut self) {
         self.config.options.resume_id = None;
         self.config.options.spent_usd = 0.0;
@@ -305,16 +321,5 @@ impl TurnReport {
     fn cancelled() -> Self {
         let outcome = TurnOutcome::Cancelled;
         Self { outcome, has_output: false, was_denied: false, has_stalled: false }
-    }
-}
-
-impl From<PumpResult> for TurnReport {
-    fn from(result: PumpResult) -> Self {
-        Self {
-            outcome: result.attempt.outcome,
-            has_output: result.attempt.has_output,
-            was_denied: result.was_denied,
-            has_stalled: result.has_stalled,
-        }
     }
 }

@@ -16,7 +16,9 @@ use crate::client::runner_socket::{self, RawRequest};
 use crate::client::{AppContext, Backend, Backoff};
 use crate::error::{Error, ErrorKind, IoContext, Result};
 use crate::model::session::Lease;
-use crate::model::workspace::{AgentScope, Caller};
+use crate::model::workspace::{AgentScope, Caller, WorkspaceIdentity};
+use crate::model::workspace_id::local_folder;
+use crate::sys::git::Repository;
 use crate::sys::process::ProcessId;
 use crate::sys::{self, env, fs, unix_socket};
 
@@ -129,14 +131,10 @@ fn restrict_caller(request: &mut RawRequest, granted: Option<Caller>) -> Result<
         let message = "an agent cannot choose another role than the one that it was started with";
         return Err(Error::new(ErrorKind::Forbidden, message).hint("leave out `--role`"));
     }
-    // The workspace id changes if the agent adds a Git `origin` to the project. The agent's calls
-    // then continue under the id that the turn began with.
-    let workspace = &claimed.workspace;
-    let former_ids = workspace.previous_ids.iter().chain(&workspace.auto_merge_ids);
-    if !former_ids.chain([&workspace.id]).any(|id| *id == caller.workspace.id) {
+    if !is_same_project(&claimed.workspace, &caller.workspace.id) {
         let message = format!(
             "this agent works in the workspace {}, and this is {}",
-            caller.workspace.id, workspace.id
+            caller.workspace.id, claimed.workspace.id
         );
         return Err(Error::new(ErrorKind::Forbidden, message).hint("run this in that project"));
     }
@@ -149,4 +147,18 @@ fn restrict_caller(request: &mut RawRequest, granted: Option<Caller>) -> Result<
     }
     request.caller = caller;
     Ok(())
+}
+
+/// Returns whether a command in the workspace `claimed` runs in the project of `granted_id`.
+fn is_same_project(claimed: &WorkspaceIdentity, granted_id: &str) -> bool {
+    // The workspace id changes if the agent adds a Git `origin` to the project. The agent's calls
+    // then continue under the id that the turn began with.
+    let former_ids = claimed.previous_ids.iter().chain(&claimed.auto_merge_ids);
+    if former_ids.chain([&claimed.id]).any(|id| id == granted_id) {
+        return true;
+    }
+    // Outside Git, each subfolder has an id of its own, but it is part of the agent's project.
+    let Some(folder) = local_folder(&claimed.id).map(Path::new) else { return false };
+    let Some(project) = local_folder(granted_id).map(Path::new) else { return false };
+    folder == project || (folder.starts_with(project) && Repository::discover(folder).is_none())
 }

@@ -78,21 +78,23 @@ impl WorkFolder {
         loop {
             tool_finished.notified().await;
             // If the failure persists, `save_final_diff` reports it at the end of the turn.
-            let _ = self.save_diff().await;
+            let is_final = false;
+            let _ = self.save_diff(is_final).await;
             sleep(DIFF_INTERVAL).await;
         }
     }
 
     /// Stores the diff at the end of a turn, or records a notice that says why there is none.
     pub async fn save_final_diff(&self) {
-        if let Err(error) = self.save_diff().await {
+        let is_final = true;
+        if let Err(error) = self.save_diff(is_final).await {
             let notice = format!("the session's changes cannot be shown: {}", error.message);
             let text = self.app.env.secrets().masked(&notice);
             self.recorder.record(Event::Notice { text }).await;
         }
     }
 
-    async fn save_diff(&self) -> Result<()> {
+    async fn save_diff(&self, is_final: bool) -> Result<()> {
         if let Some(error) = &self.base_error {
             return Err(error.clone());
         }
@@ -103,7 +105,7 @@ impl WorkFolder {
             let request = SaveDiff {
                 lease: self.recorder.lease().clone(),
                 diff: changes.patch,
-                head_commit: changes.head_commit,
+                head_commit: is_final.then_some(changes.head_commit),
             };
             // The store request gets a task of its own, because this thread may block, for example
             // to end an agent, while the request has its transaction open.

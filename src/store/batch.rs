@@ -1,8 +1,8 @@
 //! Combines concurrent queries of the same type into one round trip to the database.
 //!
 //! This is group commit: the queries that arrive while one batch runs form the next batch. No query
-//! is delayed to fill a batch, and none gets a result that was read before it arrived. A busy
-//! server pays for one commit or query instead of hundreds.
+//! is delayed to fill a batch. A query never joins a batch that has already started, so its result
+//! is not stale. A busy server pays for one commit or query instead of hundreds.
 
 use std::any::{Any, TypeId};
 use std::collections::HashMap;

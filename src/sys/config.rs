@@ -110,14 +110,6 @@ impl Config {
         self.parse_table("worker")
     }
 
-    /// Fails if any table has an unknown key or a value of the wrong type.
-    pub fn check_all_tables(&self) -> Result<()> {
-        self.server()?;
-        self.release()?;
-        self.worker()?;
-        Ok(())
-    }
-
     /// Parses the table with this name. A missing table gives the defaults.
     fn parse_table<T: DeserializeOwned + Default>(&self, name: &str) -> Result<T> {
         let Some(table) = self.tables.get(name) else { return Ok(T::default()) };

@@ -45,9 +45,9 @@ pub struct WorkerRunArgs {
     /// The id that its manager has minted
     #[arg(long)]
     pub manager: String,
-    /// The generation of that manager's last worker
-    #[arg(long)]
-    pub after: Option<u64>,
+    /// The generation (registration number) of that manager's last worker
+    #[arg(long = "after")]
+    pub previous_generation: Option<u64>,
 }
 
 /// A message from a worker to its manager.
@@ -112,7 +112,7 @@ impl WorkerRunArgs {
     pub fn to_args(&self) -> impl Iterator<Item = String> {
         let mut args =
             vec![format!("--release={}", self.release), format!("--manager={}", self.manager)];
-        if let Some(generation) = self.after {
+        if let Some(generation) = self.previous_generation {
             args.push(format!("--after={generation}"));
         }
         args.into_iter()

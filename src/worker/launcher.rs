@@ -64,8 +64,7 @@ pub struct ManagerRecord {
     /// The manager's process.
     #[serde(flatten)]
     pub process: ProcessId,
-    /// The boot during which `process` was started. The field keeps the name that saved records
-    /// have.
+    /// The boot during which `process` was started. Saved records call it `boot`.
     #[serde(rename = "boot")]
     boot_id: String,
     /// The worker's name.
@@ -168,7 +167,7 @@ impl<'a> Launcher<'a> {
     /// Fails if the scope is locked but the record is missing or its process is not running here.
     pub fn running_manager(&self) -> Result<Option<ManagerRecord>> {
         if let Some(record) = self.read_record()?
-            && self.is_running(&record)?
+            && record.is_running()?
         {
             return Ok(Some(record));
         }
@@ -189,11 +188,11 @@ impl<'a> Launcher<'a> {
 
     /// Fails if a worker of an older release is running on the embedded store. This release
     /// migrates the store, after which that worker can neither start a turn nor record one.
-    pub fn check_worker_can_use_store(&self) -> Result<()> {
-        let Backend::Local { .. } = *self.app.backend else { return Ok(()) };
+    pub fn check_worker_can_use_store(app: &'a AppContext) -> Result<()> {
+        let Backend::Local { .. } = *app.backend else { return Ok(()) };
         // A record that cannot be read is reported by the commands that need it.
-        let Ok(Some(record)) = self.read_record() else { return Ok(()) };
-        if record.store_format >= STORE_FORMAT || !self.is_running(&record)? {
+        let Ok(Some(record)) = Self::new(app)?.read_record() else { return Ok(()) };
+        if record.store_format >= STORE_FORMAT || !record.is_running()? {
             return Ok(());
         }
         let message = format!(
@@ -206,10 +205,6 @@ impl<'a> Launcher<'a> {
             "run `cyborgy worker restart`, which interrupts any turn that is running"
         };
         Err(Error::conflict(message).hint(hint))
-    }
-
-    fn is_running(&self, record: &ManagerRecord) -> Result<bool> {
-        Ok(record.boot_id == process::boot_id()? && record.process.is_running())
     }
 
     /// Returns the pids of the running managers of other scopes in the launcher folder. A login to
@@ -391,6 +386,13 @@ impl<'a> Launcher<'a> {
     /// Returns the path of `SCOPE.EXTENSION` in the launcher folder.
     fn scope_file(&self, extension: &str) -> PathBuf {
         self.dir.join(format!("{}.{extension}", self.scope))
+    }
+}
+
+impl ManagerRecord {
+    /// Returns whether the manager's process is running on this machine.
+    fn is_running(&self) -> Result<bool> {
+        Ok(self.boot_id == process::boot_id()? && self.process.is_running())
     }
 }
 

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use super::context::WorkerContext;
 use crate::client::Backoff;
-use crate::error::Result;
+use crate::error::{ErrorKind, Result};
 use crate::ops::sessions::{FinishMaintenance, MaintenanceJob, MaintenanceReport, MaintenanceTask};
 use crate::session::Worktree;
 
@@ -14,12 +14,16 @@ pub async fn run(worker: &WorkerContext, job: MaintenanceJob) {
         let mut result = perform(worker, &job).await;
         mask_secrets(worker, &mut result);
         let worker_id = worker.epoch.borrow().id.clone();
-        let finish = FinishMaintenance { worker: worker_id, job: job.clone(), result };
+        let mut finish = FinishMaintenance { worker: worker_id, job: job.clone(), result };
         // Someone may be waiting for the result, so the report is retried after any error.
         let mut backoff = Backoff::default();
         while let Err(error) = worker.client.as_client().call(finish.clone()).await {
             if !backoff.has_failed() {
                 tracing::warn!(session = %job.session, "cannot report a task: {}", error.message);
+            }
+            if !matches!(error.kind, ErrorKind::Unavailable | ErrorKind::Failed) {
+                // The store would refuse the same result again, for example for its size.
+                finish.result = Err(error.with_context("the worker's result was refused"));
             }
             backoff.sleep().await;
         }

@@ -41,7 +41,7 @@ impl fmt::Display for Runtime {
 
 /// The state that is saved to disk, and so outlives the manager process.
 ///
-/// Renamed fields keep the names that saved state files have.
+/// `serde(rename)` keeps the JSON keys that are used in saved state files.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct ManagerState {

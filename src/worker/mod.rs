@@ -1,9 +1,12 @@
-//! The worker, a process that connects outward to the store and runs its owner's turns.
+//! The worker, a process that runs agents' turns for the user who started it. It polls the store
+//! for work, and so needs no inbound port.
 //!
-//! [`Launcher`] keeps one manager process running for each scope, which is a worker's identity. The
-//! manager, in [`run_manager`], keeps its worker alive and up to date. In the worker, [`serve()`]
-//! polls for assignments, `dispatch` starts a job for each, and `turn` hands a turn to a session
-//! runner.
+//! A scope is one combination of device, profile, server address and config folder. [`Launcher`]
+//! keeps one manager process running for each scope. The manager, in [`run_manager`], keeps its
+//! worker alive and up to date.
+//!
+//! In the worker, [`serve()`] polls for assignments, each of which names a session's next turn.
+//! `dispatch` starts a task for each, in which `turn` hands the turn to a session runner.
 
 mod context;
 mod dispatch;

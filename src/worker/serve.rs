@@ -81,7 +81,10 @@ async fn register_and_work(
         capabilities: inventory::detect_capabilities(&app, &args.release),
         instance: sys::new_id()?.parse()?,
         lease_seconds: settings.lease_duration.as_secs(),
-        restart: Some(RestartInfo { manager: args.manager.parse()?, generation: args.after }),
+        restart: Some(RestartInfo {
+            manager: args.manager.parse()?,
+            generation: args.previous_generation,
+        }),
     };
     let backend_client = client.as_client();
     let mut state_changes = run_state.subscribe();

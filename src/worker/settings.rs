@@ -12,7 +12,7 @@ use crate::model::text;
 use crate::model::worker::WorkerInfo;
 use crate::ops::workers::LEASE_SECONDS_RANGE;
 use crate::session::WarmLimits;
-use crate::sys::config::Config;
+use crate::sys::config::{Config, WorkerSection};
 use crate::sys::{self, caller, fs};
 
 const DEFAULT_MAX_TURNS: u64 = 16;
@@ -63,7 +63,7 @@ impl WorkerSettings {
     /// working directory.
     pub fn read(app: &AppContext, name: Option<String>, root: Option<&Path>) -> Result<Self> {
         let whole_config = Config::read(&app.dirs)?;
-        let config = whole_config.worker()?;
+        let config = Self::read_section(&whole_config, app)?;
         let config_file = whole_config.path;
         let root = app.env.cwd()?.join(root.unwrap_or(Path::new(".")));
         let root = canonicalize_readable_dir(&root)?;
@@ -79,22 +79,16 @@ impl WorkerSettings {
         };
 
         let max_turns = config.max_turns.unwrap_or(DEFAULT_MAX_TURNS);
-        check_range(&config_file, "max_turns", max_turns, MAX_TURNS_RANGE)?;
-        let max_warm_agents = config.max_warm_agents.unwrap_or(DEFAULT_MAX_WARM_AGENTS);
-        check_range(&config_file, "max_warm_agents", max_warm_agents, MAX_WARM_AGENTS_RANGE)?;
-        let warm_seconds = config.warm_seconds.unwrap_or(DEFAULT_WARM_SECONDS);
-        check_range(&config_file, "warm_seconds", warm_seconds, WARM_SECONDS_RANGE)?;
-        let rollover_percent = config.rollover_percent.unwrap_or(DEFAULT_ROLLOVER_PERCENT);
-        check_range(&config_file, "rollover_percent", rollover_percent, ROLLOVER_PERCENT_RANGE)?;
-        let lease_seconds = config.lease_seconds.unwrap_or(Lease::DEFAULT_TTL.as_secs());
-        check_range(&config_file, "lease_seconds", lease_seconds, LEASE_SECONDS_RANGE)?;
 
-        let configured_dirs =
-            config.allowed_dirs.unwrap_or_else(|| vec![user_home.to_owned(), root.clone()]);
-        let allowed_dirs = configured_dirs
-            .iter()
-            .map(|dir| expand_allowed_dir(&config_file, dir, user_home))
-            .collect::<Result<_>>()?;
+        let max_warm_agents = config.max_warm_agents.unwrap_or(DEFAULT_MAX_WARM_AGENTS);
+
+        let warm_seconds = config.warm_seconds.unwrap_or(DEFAULT_WARM_SECONDS);
+
+        let rollover_percent = config.rollover_percent.unwrap_or(DEFAULT_ROLLOVER_PERCENT);
+
+        let lease_seconds = config.lease_seconds.unwrap_or(Lease::DEFAULT_TTL.as_secs());
+        let default_dirs = || vec![fs::canonicalize_lenient(user_home), root.clone()];
+        let allowed_dirs = config.allowed_dirs.unwrap_or_else(default_dirs);
 
         let settings = Self {
             info,
@@ -115,6 +109,26 @@ impl WorkerSettings {
             )));
         }
         Ok(settings)
+    }
+
+    /// Returns the `[worker]` table with its folders resolved. Fails if any value is invalid.
+    pub fn read_section(config: &Config, app: &AppContext) -> Result<WorkerSection> {
+        let mut section = config.worker()?;
+        for (key, value, range) in [
+            ("max_turns", section.max_turns, MAX_TURNS_RANGE),
+            ("max_warm_agents", section.max_warm_agents, MAX_WARM_AGENTS_RANGE),
+            ("warm_seconds", section.warm_seconds, WARM_SECONDS_RANGE),
+            ("rollover_percent", section.rollover_percent, ROLLOVER_PERCENT_RANGE),
+            ("lease_seconds", section.lease_seconds, LEASE_SECONDS_RANGE),
+        ] {
+            if let Some(value) = value {
+                check_range(&config.path, key, value, range)?;
+            }
+        }
+        for dir in section.allowed_dirs.iter_mut().flatten() {
+            *dir = expand_allowed_dir(&config.path, dir, app.env.user_home()?)?;
+        }
+        Ok(section)
     }
 
     /// Returns the canonical form of `path`. Fails unless it is a readable folder in which a

@@ -68,6 +68,20 @@ fn an_agent_has_its_sessions_rights_and_only_during_a_turn() {
     assert!(world.run_ok("cyborgy memory list").contains("FROM_THE_AGENT"));
     assert!(run_as_agent("whoami --json").stdout.contains(r#""is_full": false"#));
 
+    // A subfolder belongs to the agent's project, unless it is a repository of its own.
+    let add_note_in = |folder: &str| {
+        let mut add_note = world.command_as_agent("cyborgy memory add FROM_A_SUBFOLDER");
+        add_note.current_dir(world.path(folder)).run()
+    };
+    world.write("app/src/main.rs", "");
+    add_note_in("app/src").assert_success();
+    assert!(world.run_ok("cyborgy memory list").contains("FROM_A_SUBFOLDER"));
+    world.write("app/vendor/.git/HEAD", "ref: refs/heads/main\n");
+    world.write("app/vendor/.git/config", "");
+    for folder in ["app/vendor", "home"] {
+        add_note_in(folder).assert_failure(1, "this agent works in the workspace");
+    }
+
     // A note that is meant for another place is refused, and not stored here instead.
     for (variable, value, message) in [
         ("CYBORGY_WORKSPACE", "elsewhere", "this agent works in the workspace"),
@@ -105,7 +119,7 @@ fn an_agents_tools_need_no_store_and_work_under_a_long_path() {
     let mut world = World::with_local_store().with_scripted_claude();
     // The address of a Unix socket holds only 107 bytes.
     world.set_env("CYBORGY_CACHE_HOME", world.path("c".repeat(150)));
-    world.set_env("CYBORGY_WORKSPACE", "app");
+
     let _worker = world.start_worker("");
     start_waiting_agent(&world, "");
 

@@ -252,11 +252,16 @@ fn a_misplaced_or_mistyped_setting_is_an_error_that_does_not_quote_its_value() {
 fn a_mistake_in_the_workers_settings_does_not_keep_it_from_being_stopped() {
     let world = World::new();
     let _worker = world.start_worker("");
-    world.write("home/.cyborgy/config.toml", "[worker]\nwarm_second = 5");
-    let error = "there is no setting `worker.warm_second`";
-    world.run("cyborgy worker restart").assert_failure(1, error);
-    world.run("cyborgy config show").assert_failure(1, error);
-    assert!(world.run("cyborgy doctor").stdout.contains(error));
+    for (setting, error) in [
+        ("max_turns = 0", "`worker.max_turns` is out of range"),
+        ("allowed_dirs = ['src']", "`src` in `worker.allowed_dirs` is relative"),
+        ("warm_second = 5", "there is no setting `worker.warm_second`"),
+    ] {
+        world.write("home/.cyborgy/config.toml", format!("[worker]\n{setting}"));
+        world.run("cyborgy worker restart").assert_failure(1, error);
+        world.run("cyborgy config show").assert_failure(1, error);
+        assert!(world.run("cyborgy doctor").stdout.contains(error));
+    }
 
     world.run_ok("cyborgy sessions start --agent mock --wait hello");
     world.run_ok("cyborgy worker stop");

@@ -39,8 +39,13 @@ fn a_crash_during_a_resume_is_retried_and_never_replaces_the_conversation() {
     world.write("home/crash-1", "");
     world.write("home/crash-2", "");
     world.run(&send).assert_failure(1, "exited with code 139");
+    // One error from the model is no reason for a rollover, even after a turn that has crashed.
+    world
+        .run(&format!("cyborgy sessions send {id} --wait POISON"))
+        .assert_failure(1, "Bad request");
     world.run_ok(&send);
-    assert_eq!(turn_statuses(&world, &id), ["completed", "completed", "failed", "completed"]);
+    let statuses = ["completed", "completed", "failed", "failed", "completed"];
+    assert_eq!(turn_statuses(&world, &id), statuses);
     assert_eq!(conversation_id(), first_conversation);
     assert!(world.event_values(&id, "rollover", "/reason").is_empty());
 

@@ -179,7 +179,7 @@ fn a_terminal_prompts_for_approval_until_any_client_decides() {
     let _worker = world.start_worker("");
     let mut terminal = world.spawn_terminal("cyborgy sessions start --agent claude --wait ASK");
     terminal.wait_and_type(APPROVAL_PROMPT, "y\r");
-    terminal.wait_and_type("It was allowed.", "");
+    terminal.wait_for("It was allowed.");
     assert_eq!(terminal.exit_code(), Some(0));
 
     // Ctrl-C detaches the terminal, and leaves the request undecided.
@@ -191,9 +191,9 @@ fn a_terminal_prompts_for_approval_until_any_client_decides() {
 
     // A terminal stops prompting when another client decides.
     let mut terminal = world.spawn_terminal(&format!("cyborgy sessions attach {id}"));
-    terminal.wait_and_type(APPROVAL_PROMPT, "");
+    terminal.wait_for(APPROVAL_PROMPT);
     world.run_ok(&format!("cyborgy sessions deny {id}"));
-    terminal.wait_and_type("It was denied.", "");
+    terminal.wait_for("It was denied.");
     assert_eq!(terminal.exit_code(), Some(0));
 }
 

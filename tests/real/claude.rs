@@ -13,7 +13,7 @@ fn the_users_own_configuration_still_applies() {
     let (command, args) = user_mcp_server_command(&world);
     let server = json!({"command": command, "args": args, "alwaysLoad": true});
     world.write("home/.claude.json", json!({"mcpServers": {"mine": server}}).to_string());
-    world.write("flag.json", json!({"mcpServers": {"flagged": server}}).to_string());
+    world.write("option.json", json!({"mcpServers": {"option": server}}).to_string());
     let hook = json!([{"hooks": [{"type": "command", "command": "echo USERS_HOOK"}]}]);
     let settings = json!({"hooks": {"UserPromptSubmit": hook}});
     world.write("home/.claude/settings.json", settings.to_string());
@@ -28,7 +28,7 @@ fn the_users_own_configuration_still_applies() {
     ]);
     world.run_ok(
         "cyborgy claude USERS_TASK -p --append-system-prompt USERS_PROMPT_TEXT \
-         --append-system-prompt-file ../prompt.md --mcp-config ../flag.json \
+         --append-system-prompt-file ../prompt.md --mcp-config ../option.json \
          --allowedTools Bash --disallowedTools mcp__cyborgy__forget",
     );
     model.assert_received(&[
@@ -39,7 +39,7 @@ fn the_users_own_configuration_still_applies() {
         "USERS_HOOK",
         "USERS_SKILL",
         "mcp__mine__recall",
-        "mcp__flagged__recall",
+        "mcp__option__recall",
         "OUR_ROLE_INSTRUCTIONS",
         "OUR_SKILL_DESCRIPTION",
     ]);
@@ -67,6 +67,9 @@ fn every_listed_skill_keeps_its_description() {
     const NUMBERED_SKILL_COUNT: usize = 150;
 
     let (world, model) = real_world();
+    // The prefix `a-` puts these two skills first in the list. The first is saved as on Windows,
+    // and has an unquoted colon. The second has `---` in its description, and may be used only on
+    // request.
     world.write(
         "library/a-colon/SKILL.md",
         "\u{feff}---\r\ndescription: Ship it. Use when: tests pass\r\n---\r\n",
@@ -75,7 +78,7 @@ fn every_listed_skill_keeps_its_description() {
         "library/a-manual",
         "ONLY_ON_REQUEST --- or so\ndisable-model-invocation: true",
     );
-    // The topic ends each description, so the model sees it only if nothing is truncated.
+    // The topic ends each description, so the model sees it only if that description is whole.
     let padding = "word ".repeat(20);
     for number in 0..NUMBERED_SKILL_COUNT {
         let description = format!("{padding}topic{number}.");
@@ -86,7 +89,8 @@ fn every_listed_skill_keeps_its_description() {
 
     // Claude Code allows the least space for the list of skills with this model.
     world.run_ok("cyborgy claude -p hello --model claude-haiku-4-5");
-    model.assert_received(&["Ship it. Use when: tests pass", "cut short"]);
+    // Cyborgy leaves out the skills that do not fit, and tells the model so.
+    model.assert_received(&["Ship it. Use when: tests pass", "The list of skills is cut short"]);
     let received_topic_count = (0..NUMBERED_SKILL_COUNT)
         .filter(|number| model.received(&format!("topic{number}.")))
         .count();

@@ -64,7 +64,7 @@ fn current_and_old_pi_get_the_cybos_prompt_as_well_as_the_users_own() {
         assert_eq!(world.json_column("cyborgy memory list", "text"), ["planned"]);
     };
     run_and_check_turn();
-    world.use_old_pi();
+    world.use_pi_0_73();
     run_and_check_turn();
 }
 
@@ -173,19 +173,19 @@ fn a_chat_on_a_terminal_asks_for_approval_and_can_be_interrupted_and_cleared() {
     terminal.wait_and_type("> ", "FIRST\n");
     terminal.wait_and_type("Allow?", "y\n");
     terminal.wait_and_type("Allow?", "\n");
-    terminal.wait_and_type("One.", "");
+    terminal.wait_for("One.");
 
     // Cancel the turn in which the model hangs. The chat continues afterwards.
     terminal.wait_and_type("> ", "SECOND\n");
     assert!(eventually(|| model.received("SECOND")));
     terminal.wait_and_type("", CTRL_C);
-    terminal.wait_and_type("was cancelled", "");
+    terminal.wait_for("was cancelled");
     terminal.wait_and_type("> ", "THIRD\n");
-    terminal.wait_and_type("Two.", "");
+    terminal.wait_for("Two.");
 
     terminal.wait_and_type("> ", "/clear\n");
     terminal.wait_and_type("> ", "FOURTH\n");
-    terminal.wait_and_type("Done.", "");
+    terminal.wait_for("Done.");
     terminal.wait_and_type("> ", "/exit\n");
     assert_eq!(terminal.exit_code(), Some(0));
 

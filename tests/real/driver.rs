@@ -1,4 +1,7 @@
-//! Tests the turn driver through `cybo`, mainly by running one scenario on each real agent.
+//! Tests the driver, which runs an agent's turns over its protocol with no terminal interface.
+//!
+//! The tests use the `cybo` command, which chats with a cybo (a saved persona). Most of them run
+//! one scenario on each real agent.
 
 use std::process::{Child, Stdio};
 
@@ -22,7 +25,7 @@ pub fn shell_tool_call(agent: &str, command: &str) -> ModelReply {
 }
 
 /// Waits for the extra request with which Grok summarizes a turn of `request_count` requests.
-/// An agent that outlives its turn would otherwise use up a reply of the next script with it.
+/// Otherwise that request could arrive late, and consume the first reply of the next script.
 pub fn wait_for_turn_summary(agent: &str, model: &MockModel, request_count: usize) {
     if agent == "grok" {
         assert!(eventually(|| model.requests().len() > request_count), "Grok sums up each turn");
@@ -93,12 +96,16 @@ fn assert_unapproved_calls_are_denied(agent: &str, world: &World, model: &MockMo
 
     let case = agent_case(agent);
     model.set_script([
-        case.tool_call("remember", json!({"text": "unasked"})),
+        case.tool_call("remember", json!({"text": "NOTE_WITHOUT_APPROVAL"})),
         shell_tool_call(agent, "touch denied"),
     ]);
     let output = world.run("cybo go");
     assert!(!world.path("app/denied").exists(), "{output}");
-    assert_eq!(world.json_column("cyborgy memory search unasked", "agent"), [agent], "{output}");
+    assert_eq!(
+        world.json_column("cyborgy memory search NOTE_WITHOUT_APPROVAL", "agent"),
+        [agent],
+        "{output}"
+    );
 
     model.set_script([case.tool_call("call_api", json!({"api": "pets", "operation": "getPet"}))]);
     let output = world.run("cybo --json go");
@@ -121,12 +128,12 @@ fn assert_chat_keeps_its_history(agent: &str, world: &World, model: &MockModel) 
     model.set_script([ModelReply::Text("One.".into())]);
     let mut chat = world.spawn_terminal("cybo");
     chat.wait_and_type("> ", "LIVE_ONE\r");
-    chat.wait_and_type("One.", "");
+    chat.wait_for("One.");
     wait_for_turn_summary(agent, model, 1);
 
     model.set_script([ModelReply::Text("Two.".into())]);
     chat.wait_and_type("> ", "LIVE_TWO\r");
-    chat.wait_and_type("Two.", "");
+    chat.wait_for("Two.");
     chat.wait_and_type("> ", "/exit\r");
     assert_eq!(chat.exit_code(), Some(0));
     assert!(model.received("LIVE_ONE"));
@@ -184,9 +191,9 @@ macro_rules! test_each_agent {
 test_each_agent!(claude, codex, gemini, opencode, copilot, grok, pi);
 
 #[test]
-fn old_pi() {
+fn pi_0_73() {
     let (world, model) = real_world();
-    world.use_old_pi();
+    world.use_pi_0_73();
     run_scenario("pi", (world, model));
 }
 
@@ -209,7 +216,7 @@ fn a_usage_limit_is_distinguished_from_a_failure_even_after_retries() {
 
     // Without `--engine`, the cybo runs on PI.
     assert_errors_are_classified("--model lab/scripted");
-    world.use_old_pi();
+    world.use_pi_0_73();
     assert_errors_are_classified("--model lab/scripted");
 }
 
@@ -239,6 +246,7 @@ fn the_chosen_model_and_thinking_level_are_sent_in_the_request() {
         ("--model lab/other-model --thinking low --no-session", &["\nother-model\n", "\nlow\n"]),
     ];
     for (options, expected_texts) in cases {
+        // With an empty script, the model answers "Done."
         model.set_script([]);
         assert_eq!(world.run_ok(&format!("cybo {options} hello")), "Done.");
         model.assert_received(expected_texts);
@@ -306,7 +314,7 @@ fn opencode_runs_no_command_without_approval_whatever_its_config_allows() {
 }
 
 #[test]
-fn claude_can_run_background_tasks_in_the_wrapper_but_not_under_the_driver() {
+fn claude_can_run_background_tasks_under_cyborgy_claude_but_not_under_cybo() {
     let (world, model) = real_world();
     world.run_ok("cybo init --engine claude");
     for (line, runs_in_background) in

@@ -236,7 +236,7 @@ test_each_agent!(
 #[test]
 fn the_old_pi_gets_the_workspace_although_it_has_no_mcp_support() {
     let (world, model) = real_world();
-    world.use_old_pi();
+    world.use_pi_0_73();
     assert!(world.run("pi --version").to_string().contains("0.73.1"));
     assert_wrapper_provides_workspace(&PI, (world, model));
 }

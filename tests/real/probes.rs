@@ -58,7 +58,7 @@ fn each_agent_lists_its_own_models() {
     assert_eq!(fallback["status"], "fallback", "{fallback}");
     assert!(model_ids(fallback).contains(&"gpt-6-sol"), "{fallback}");
 
-    world.use_old_pi();
+    world.use_pi_0_73();
     let listing = world.run_json("cyborgy models list --tool pi");
     assert!(model_ids(&listing["catalogs"][0]).contains(&"lab/scripted"));
 }

@@ -55,7 +55,7 @@ impl Recorder {
         let mut chat = self.world.spawn_terminal("cybo");
         chat.wait_and_type("> ", "Copy the README.\r");
         chat.wait_and_type("Allow? [y/N] ", "y\r");
-        chat.wait_and_type("It is copied.", "");
+        chat.wait_for("It is copied.");
 
         // Grok sends an extra request to summarize each turn. Wait for it, so that it cannot use up
         // the next scripted reply.
@@ -64,7 +64,7 @@ impl Recorder {
 
         self.model.set_script([ModelReply::Text("You are welcome.".into())]);
         chat.wait_and_type("> ", "Thanks.\r");
-        chat.wait_and_type("You are welcome.", "");
+        chat.wait_for("You are welcome.");
         chat.wait_and_type("> ", "/exit\r");
         assert_eq!(chat.exit_code(), Some(0));
         self.save("two-turns");

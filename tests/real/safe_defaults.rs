@@ -191,10 +191,10 @@ fn a_wrapped_opencode_asks_before_it_calls_an_api_unless_its_user_allows_that() 
 
 #[test]
 fn a_wrapped_pi_asks_before_it_calls_an_api_and_only_reads_where_it_cannot_ask() {
-    for use_old_pi in [false, true] {
+    for use_pi_0_73 in [false, true] {
         let (world, model, api) = world_with_api();
-        if use_old_pi {
-            world.use_old_pi();
+        if use_pi_0_73 {
+            world.use_pi_0_73();
         }
 
         // Without a terminal nobody can approve the DELETE, so only the GET is sent.
@@ -208,11 +208,11 @@ fn a_wrapped_pi_asks_before_it_calls_an_api_and_only_reads_where_it_cannot_ask()
         // On a terminal, the DELETE is sent only after the user confirms it with Enter.
         model.set_script([pets_api_call("pi", "delete_pets"), ModelReply::Text("THE_END".into())]);
         let mut terminal = world.spawn_terminal("cyborgy pi go");
-        terminal.wait_and_type("delete_pets", "");
-        terminal.wait_and_type("Yes", "");
+        terminal.wait_for("delete_pets");
+        terminal.wait_for("Yes");
         assert!(api.take_requests().is_empty());
         terminal.wait_and_type("", "\r");
-        terminal.wait_and_type("THE_END", "");
+        terminal.wait_for("THE_END");
         assert_eq!(api.take_requests().len(), 1);
     }
 }

@@ -112,7 +112,10 @@ fn a_commit_from_an_interrupted_turn_stays_in_the_diff() {
     let id = world.run_ok("cyborgy sessions start --agent claude SCRIPT");
     assert!(rig::eventually(|| world.path("home/busy").exists()));
 
+    // Dropping a held prompt makes "cancelled" the session's latest outcome.
+    world.run_ok(&format!("cyborgy sessions send {id} queued"));
     world.run_ok("cyborgy worker restart");
+    world.run_ok(&format!("cyborgy sessions stop {id}"));
     project.run_turn(&format!("send {id}"), "commit TWO");
     assert_eq!(project.changed_files(&id), ["ONE", "TWO"]);
 }

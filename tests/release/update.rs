@@ -49,7 +49,7 @@ fn an_update_switches_and_goes_back_only_when_asked() {
     // This MCP server keeps running the first release during the updates that follow.
     let mut mcp = world.connect_mcp();
     let mut terminal = world.spawn_terminal(&update);
-    terminal.wait_and_type("Downloading", "");
+    terminal.wait_for("Downloading");
     assert_eq!(terminal.exit_code(), Some(0));
     assert_eq!(installed_version(&world), "10.0.0-rc.1");
     world.run_ok("new-name --version");

@@ -316,7 +316,7 @@ fn a_manager_killed_at_any_step_leaves_a_working_runtime_and_the_next_one_finish
         ("installed", &old),
         ("checked", &old),
         ("draining", &old),
-        ("drained", &old),
+        ("worker_exited", &old),
         ("started", &old),
         ("registered", &old),
         ("switched", &new),

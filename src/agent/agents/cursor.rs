@@ -137,7 +137,7 @@ fn reclassify_outcome(outcome: TurnOutcome, last_text: &str) -> TurnOutcome {
         "Upgrade your plan to continue" | "Add a payment method to continue" => {
             TurnOutcome::UsageLimited { reason, resets_at: None }
         }
-        "Check your settings to continue" => TurnOutcome::Failed { reason },
+        "Check your settings to continue" => TurnOutcome::failed(reason),
         _ => reclassify_trailing_error(outcome, last_text),
     }
 }

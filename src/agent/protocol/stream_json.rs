@@ -139,7 +139,7 @@ impl StreamJson {
             Some("rate_limit" | "billing_error") => {
                 TurnOutcome::UsageLimited { reason, resets_at: self.rate_limit_resets_at }
             }
-            _ => TurnOutcome::Failed { reason },
+            _ => TurnOutcome::failed(reason),
         }
     }
 }

@@ -11,6 +11,8 @@ use crate::model::address::ServerAddress;
 use crate::sys::config::Config;
 use crate::sys::env;
 
+use crate::worker::WorkerSettings;
+
 #[derive(Debug, Subcommand)]
 pub enum Command {
     /// Show which store or server is in use, and why
@@ -36,7 +38,7 @@ pub fn run(command: Command, app: &AppContext, ui: &Ui) -> Result<()> {
 /// Prints which store or server is in use, and which setting selects it.
 fn show(format: OutputFormat, app: &AppContext, ui: &Ui) -> Result<()> {
     let config = Config::read(&app.dirs)?;
-    config.check_all_tables()?;
+    check_all_tables(&config, app)?;
     let remote = login::configured_server(&app.env, &app.dirs, app.profile)?;
     let chosen_by = if remote.is_some() { Some(server_source(&config, app)) } else { None };
     let token = remote.as_ref().and_then(token_source);
@@ -67,6 +69,15 @@ fn show(format: OutputFormat, app: &AppContext, ui: &Ui) -> Result<()> {
             ("Token", token_field.to_owned()),
         ])
     })
+}
+
+/// Fails if any table has an unknown key or an invalid value. Most commands check only the tables
+/// that they use.
+pub fn check_all_tables(config: &Config, app: &AppContext) -> Result<()> {
+    config.server()?;
+    config.release()?;
+    WorkerSettings::read_section(config, app)?;
+    Ok(())
 }
 
 /// Returns the name of the environment variable or file that selects the server in use.

@@ -7,6 +7,7 @@ use clap::Args;
 use serde_json::json;
 
 use super::ProbeTimeoutArgs;
+use super::config::check_all_tables;
 use crate::agent::{self, Agent, Framing, Probe, Prober};
 use crate::cli::checks::{self, Check, CheckStatus};
 use crate::cli::ui::{OutputFormat, Ui};
@@ -37,7 +38,7 @@ pub async fn run(args: DoctorArgs, app: &AppContext, ui: &Ui) -> Result<()> {
     let mut checks = check_agents(&prober);
     checks.extend(check_agent_configs(app));
     if let Ok(config) = Config::read(&app.dirs)
-        && let Err(error) = config.check_all_tables()
+        && let Err(error) = check_all_tables(&config, app)
     {
         // A file that cannot be read at all is reported by the check of the backend.
         checks.push(Check::new("config", Err(error), "correct the file"));

@@ -57,7 +57,7 @@ pub enum Command {
         /// The role's name
         name: Name,
     },
-    /// Give every launch in this workspace a role
+    /// Use a role for every agent that is started in this workspace
     Assign {
         /// The role's name
         name: Name,
@@ -79,7 +79,7 @@ pub struct RoleArgs {
     /// Give it this stored skill; repeatable
     #[arg(long = "skill", value_name = "SKILL")]
     skills: Vec<Name>,
-    /// Grant it all of this API, as only an owner may; repeatable
+    /// Let the role call every operation of this API (server owners only); repeatable
     #[arg(long = "api", value_name = "API")]
     apis: Vec<Name>,
     #[command(flatten)]

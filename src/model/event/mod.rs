@@ -153,7 +153,7 @@ impl Event {
             | Self::ToolResult { output: text, .. }
             | Self::TurnEnded {
                 outcome:
-                    TurnOutcome::Failed { reason: text }
+                    TurnOutcome::Failed { reason: text, .. }
                     | TurnOutcome::UsageLimited { reason: text, .. }
                     | TurnOutcome::NotSignedIn { reason: text },
             } => *text = text::truncate_middle(text, max_bytes),

@@ -48,7 +48,13 @@ pub enum TurnOutcome {
     /// The agent finished the turn.
     Completed,
     /// The turn ended with an error that no other variant describes.
-    Failed { reason: String },
+    Failed {
+        reason: String,
+        /// Whether the model returned an error, and nothing else, for a stored session's resumed
+        /// conversation. If that happens in two turns in a row, the conversation is replaced.
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        was_rejected: bool,
+    },
     /// The turn was stopped on request.
     Cancelled,
     /// The process that ran the turn went away. The turn is not retried automatically.
@@ -74,7 +80,7 @@ pub struct UnknownOutcome {
 impl TurnOutcome {
     /// Creates a failed outcome with the given reason.
     pub fn failed(reason: impl Into<String>) -> Self {
-        Self::Failed { reason: reason.into() }
+        Self::Failed { reason: reason.into(), was_rejected: false }
     }
 
     /// Creates a failed outcome for a known cause. The hint, which says what to do about it, is
@@ -85,12 +91,12 @@ impl TurnOutcome {
 
     /// Returns whether this is a failure whose reason already includes a hint.
     pub fn has_hint(&self) -> bool {
-        matches!(self, Self::Failed { reason } if reason.contains("\nhint: "))
+        matches!(self, Self::Failed { reason, .. } if reason.contains("\nhint: "))
     }
 
     /// Returns whether the model rejected the conversation because it is too long.
     pub fn is_context_overflow(&self) -> bool {
-        let Self::Failed { reason } = self else {
+        let Self::Failed { reason, .. } = self else {
             return false;
         };
         let reason = reason.to_lowercase();
@@ -106,13 +112,13 @@ impl TurnOutcome {
         } else if text.is_missing_login() {
             Self::NotSignedIn { reason }
         } else {
-            Self::Failed { reason }
+            Self::failed(reason)
         }
     }
 
     /// Returns whether the agent failed because it could not find the conversation to resume.
     pub fn is_missing_conversation(&self) -> bool {
-        let Self::Failed { reason } = self else { return false };
+        let Self::Failed { reason, .. } = self else { return false };
         let reason = reason.to_lowercase();
         MISSING_CONVERSATION_PHRASES.iter().any(|phrase| reason.contains(phrase))
     }
@@ -122,7 +128,7 @@ impl fmt::Display for TurnOutcome {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Completed => f.write_str("finished"),
-            Self::Failed { reason } => write!(f, "failed: {reason}"),
+            Self::Failed { reason, .. } => write!(f, "failed: {reason}"),
             Self::Cancelled => f.write_str("was cancelled"),
             Self::Unknown(outcome) => {
                 write!(f, "ended as `{}`, which this release does not know", outcome.status)

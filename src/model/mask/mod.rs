@@ -342,7 +342,7 @@ impl EventMasker {
             }
             Event::ToolResult { output: text, .. } | Event::Notice { text } => secrets.mask(text),
             Event::TurnEnded { outcome } => match outcome {
-                TurnOutcome::Failed { reason }
+                TurnOutcome::Failed { reason, .. }
                 | TurnOutcome::UsageLimited { reason, .. }
                 | TurnOutcome::NotSignedIn { reason } => secrets.mask(reason),
                 TurnOutcome::Completed

@@ -3,8 +3,9 @@
 use base64::Engine;
 use base64::engine::general_purpose::{STANDARD, STANDARD_NO_PAD, URL_SAFE_NO_PAD};
 
-/// The most bytes that an encoding takes for each byte of the credential. A doubly escaped JSON
-/// character, such as `\\u002f`, takes 7.
+/// An upper bound on the bytes that an encoding takes for each byte of the credential. Callers use
+/// it to allow for a credential that straddles the point at which they cut a response. The longest
+/// encoding is a doubly escaped JSON character, such as `\\u002f`, which takes 7 bytes.
 pub const MAX_ENCODING_EXPANSION: usize = 8;
 /// The length of the shortest part of a credential that is redacted by itself. A shorter part
 /// could be ordinary text.

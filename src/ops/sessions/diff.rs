@@ -20,7 +20,7 @@ use crate::ops::{Op, OpContext};
 pub struct SaveDiff {
     pub lease: Lease,
     pub diff: String,
-    /// The commit that was checked out when the diff was made.
+    /// The commit that is checked out at the end of the turn, or `None` for a diff during the turn.
     pub head_commit: Option<String>,
 }
 

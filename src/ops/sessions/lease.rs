@@ -57,6 +57,8 @@ impl Op for ClaimTurn {
             }
             _ => return Ok(None),
         };
+        // The agent may move `HEAD`, so it is unknown until the turn stores its final diff.
+        let previous_head_commit = txn.session.head_commit.take();
         match txn.turns.claim(turn, &lease.key, lease_length, txn.now) {
             Some(ClaimResult::Acquired) => {
                 let agent = txn.session.settings.agent.clone();
@@ -77,7 +79,8 @@ impl Op for ClaimTurn {
         .await?;
         let QueuedTask { prompt } =
             decode_json(&task_json, format_args!("turn {turn} of session {}", lease.session))?;
-        let session = txn.commit(db, cx.store).await?;
+        let mut session = txn.commit(db, cx.store).await?;
+        session.head_commit = previous_head_commit;
         Ok(Some(ClaimedTurn { session, prompt, persona }))
     }
 }

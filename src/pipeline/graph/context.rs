@@ -22,7 +22,7 @@ pub struct RoutedContext {
 
 /// The artifact fields that a route injects into the next stage's prompt.
 ///
-/// The renamed field keeps the name that saved runs have.
+/// `serde(rename)` keeps the older JSON key, so that saved runs still load.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Handoff {
     /// The name of the stage that wrote the artifact.

@@ -15,7 +15,7 @@ use crate::pipeline::config::status::StatusMeaning;
 /// The position of a run in its pipeline, and what its stages have produced so far.
 ///
 /// Stages are identified by name and not by index, so that a run can be resumed after its pipeline
-/// file has been edited. Renamed fields keep the names that saved runs have.
+/// file has been edited. `serde(rename)` keeps the older JSON keys, so that saved runs still load.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct RunProgress {
     /// The stage that runs next, or `None` once the run has reached the end.

@@ -1,17 +1,22 @@
-//! Generates the artifact (the YAML result file) that the mock writes for a stage with a contract.
+//! Generates the artifact (the YAML result file) that the mock agent writes for a stage.
+//!
+//! The stage's contract declares the artifact's fields, and its routes. A route is a status that
+//! the artifact may report, together with the stage that it leads to.
 
 use crate::pipeline::config::contract::{Contract, ContractRoute};
 use crate::pipeline::config::definition::Pipeline;
 use crate::pipeline::graph::progress::RunProgress;
 
-/// How much the mock wants to take a route. The lowest rank wins, and the fields are compared in
-/// the order in which they are declared.
+/// The cost of a route. The mock takes the cheapest route, and compares the fields in the order in
+/// which they are declared.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
-struct RouteRank {
-    /// Whether the route blocks success, and so is a last resort.
+struct RouteCost {
+    /// Whether the route is a last resort, because the run cannot succeed while the stage has this
+    /// status. It is `false` for a route that ends the run on a later visit to the stage.
     is_avoided: bool,
     /// The number of steps to the end of the run, or `None` on the first visit to the stage.
-    /// It is `usize::MAX` for an endless loop, and the number of stages for an unsuccessful end.
+    /// An unsuccessful end counts as `stages.len()`, which is more than any successful path. An
+    /// endless loop counts as `usize::MAX`.
     distance_to_end: Option<usize>,
     loops_back: bool,
 }
@@ -29,10 +34,11 @@ pub fn generate_artifact(
 ) -> String {
     let stage_name = &pipeline.stages[stage_index].name;
     let iteration = progress.iteration_number(stage_name);
+    // A pipeline can reset a stage's iteration number, but never its visit number.
     let is_revisit = progress.visit_number(stage_name) > 1;
     let distances = is_revisit.then(|| pipeline.distances_to_end());
 
-    let rank = |route: &ContractRoute| {
+    let cost = |route: &ContractRoute| {
         let next_stage = pipeline.resolve_next_stage(stage_index, Some(route), iteration);
         let distance_to_end = distances.as_ref().map(|distances| match next_stage {
             Some(to) => distances[to].map_or(usize::MAX, |distance| distance + 1),
@@ -43,13 +49,13 @@ pub fn generate_artifact(
         // therefore ranked by its distance, which puts it after any successful end and before an
         // endless loop.
         let is_exit_on_revisit = is_revisit && next_stage.is_none();
-        RouteRank {
+        RouteCost {
             is_avoided: route.blocks_success() && !is_exit_on_revisit,
             distance_to_end,
             loops_back: route.next_stage.is_some_and(|to| pipeline.is_back_edge(stage_index, to)),
         }
     };
-    let Some(route) = contract.routes.iter().min_by_key(|route| rank(route)) else {
+    let Some(route) = contract.routes.iter().min_by_key(|route| cost(route)) else {
         return String::new();
     };
     contract.example_artifact(route, |field| format!("The mock's {field}."))

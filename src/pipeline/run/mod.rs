@@ -172,7 +172,7 @@ impl<'a> Run<'a> {
         loop {
             let reason = match self.run_attempt(stage_index, deadline).await {
                 Ok(artifact) => {
-                    self.record.attempts_used = 0;
+                    self.record.failed_attempts = 0;
                     self.record.feedback = None;
                     self.record.git_baseline = None;
                     return Ok(artifact);
@@ -181,12 +181,12 @@ impl<'a> Run<'a> {
                 Err(AttemptError::Retryable(reason)) => reason,
             };
 
-            self.record.attempts_used += 1;
+            self.record.failed_attempts += 1;
             self.record.feedback = Some(reason.clone());
-            if self.record.attempts_used >= stage.max_attempts {
-                let attempts = text::plural(self.record.attempts_used as usize, "attempt");
+            if self.record.failed_attempts >= stage.max_attempts {
+                let attempts = text::plural(self.record.failed_attempts as usize, "attempt");
                 // A resumed run gets the full number of attempts again.
-                self.record.attempts_used = 0;
+                self.record.failed_attempts = 0;
                 let message = format!("`{}` did not pass in {attempts}: {reason}", stage.name);
                 let hint = "run `cybervisor resume` to try again from this stage";
                 return Err(RunOutcome::Failed(Error::failed(message).hint(hint)));
@@ -347,7 +347,7 @@ impl<'a> AttemptSummary<'a> {
 fn attempt_start_message(record: &RunRecord, stage: &Stage, agent_name: &str) -> String {
     let visit_number = record.progress.visit_number(&stage.name);
     let prefix = if visit_number > 1 { format!("visit {visit_number}, ") } else { String::new() };
-    let attempt_number = record.attempts_used + 1;
+    let attempt_number = record.failed_attempts + 1;
     format!("{prefix}attempt {attempt_number} of {}, on {agent_name}", stage.max_attempts)
 }
 

@@ -26,7 +26,7 @@ const ORDINARY_FILE_TAG: &str = "H";
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct GitBaseline(BTreeMap<PathBuf, HeadState>);
 
-/// The state of `HEAD` in one repository. The renamed field keeps the name that saved runs have.
+/// The state of `HEAD` in one repository. `serde(rename)` keeps the JSON key that saved runs use.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 struct HeadState {
     /// The commit at `HEAD`, or `None` if there is no commit yet.

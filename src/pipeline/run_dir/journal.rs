@@ -25,7 +25,7 @@ pub trait RunReporter {
     fn on_event(&self, event: &Event);
 }
 
-/// The kind of an entry in the audit log. The renamed variant keeps the name that logs have.
+/// The kind of an entry in the audit log. `serde(rename)` keeps the name that existing logs use.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
 pub enum JournalStatus {
     RunStarted,

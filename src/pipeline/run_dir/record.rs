@@ -19,14 +19,14 @@ const RUN_ID_PART_LENGTHS: [usize; 3] = [8, 6, 4];
 
 /// The state of a run, as stored in `.cybervisor/run.json`.
 ///
-/// Renamed fields keep the names that stored records have.
+/// `serde(rename)` keeps the JSON keys that are used in stored records.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct RunRecord {
     /// The format version of the release that created the record.
     format: u32,
     /// The id of the run, from [`new_run_id`].
     pub id: String,
-    /// The key with which the run opens its session, so that a resumed run continues that session.
+    /// The secret that identifies the run's session, so that a resumed run continues that session.
     /// It is `None` until the run first starts.
     #[serde(default)]
     pub session_key: Option<String>,
@@ -37,7 +37,7 @@ pub struct RunRecord {
     pub config_path: Option<String>,
     /// The value of `--agent`.
     pub agent: Option<String>,
-    /// The point at which the user asked the run to stop.
+    /// Where in the pipeline the run should stop, from `--end-before` or `--end-after`.
     #[serde(rename = "boundary")]
     pub stop_point: StopPoint,
     /// The limits that were set on the command line.
@@ -45,21 +45,21 @@ pub struct RunRecord {
     pub limits: Limits,
     /// The run's position in its pipeline.
     pub progress: RunProgress,
-    /// The number of failed attempts in the current visit to a stage.
+    /// The number of failed attempts since the run last entered its current stage.
     #[serde(rename = "spent")]
-    pub attempts_used: u32,
+    pub failed_attempts: u32,
     /// The reason why the previous attempt did not pass. The next attempt's prompt includes it.
     pub feedback: Option<String>,
     /// The statistics of each stage, in the order in which the stages were first attempted.
     #[serde(rename = "stages")]
     pub stage_stats: Vec<StageStats>,
-    /// The state of Git when the current visit began, if the visited stage has read-only paths.
+    /// The state of Git when the run entered its current stage, if that stage has read-only paths.
     #[serde(default)]
     pub git_baseline: Option<commits::GitBaseline>,
-    /// The encrypted originals of the texts in which secrets were masked. See
-    /// [`super::sealed_record`].
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub sealed: Option<String>,
+    /// The encrypted originals of this record's fields in which secrets were masked, such as the
+    /// objective. See [`super::sealed_record`].
+    #[serde(rename = "sealed", default, skip_serializing_if = "Option::is_none")]
+    pub encrypted_originals: Option<String>,
 }
 
 /// The attempts, time and tokens that a stage has used over all its visits.

@@ -34,7 +34,7 @@ pub fn seal(record: &RunRecord, app: &AppContext) -> Result<RunRecord> {
         let json = serde_json::to_string(&originals)?;
         let may_create_key = true;
         let cipher = load_cipher(app, may_create_key)?;
-        record.sealed = Some(cipher.encrypt(&json, &record.id)?);
+        record.encrypted_originals = Some(cipher.encrypt(&json, &record.id)?);
     }
     Ok(record)
 }
@@ -42,7 +42,7 @@ pub fn seal(record: &RunRecord, app: &AppContext) -> Result<RunRecord> {
 /// Returns a stored record with its original texts restored. Fails if they were encrypted with a
 /// key that this machine does not have.
 pub fn unseal(mut record: RunRecord, app: &AppContext) -> Result<RunRecord> {
-    let Some(sealed) = record.sealed.take() else { return Ok(record) };
+    let Some(sealed) = record.encrypted_originals.take() else { return Ok(record) };
     let may_create_key = false;
     let cipher = load_cipher(app, may_create_key).ok();
     let Some(json) = cipher.and_then(|cipher| cipher.decrypt(&sealed, &record.id)) else {

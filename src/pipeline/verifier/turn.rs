@@ -51,7 +51,7 @@ fn check_outcome(agent: &str, report: TurnReport) -> Result<(), AttemptError> {
     let message = format!("{agent} {}", report.outcome);
     match report.outcome {
         TurnOutcome::Completed => Ok(()),
-        TurnOutcome::Failed { reason } if report.has_stalled => {
+        TurnOutcome::Failed { reason, .. } if report.has_stalled => {
             Err(AttemptError::Retryable(format!("{agent} stalled: {reason}")))
         }
         TurnOutcome::Failed { .. }

@@ -11,7 +11,7 @@ use super::components::{
 use super::extractors::{BrowserUser, NO_WORKSPACE, VerifiedForm, redirect};
 use super::layout::NavSection;
 use crate::model::memory::{Memory, MemoryScope, NewNote};
-use crate::model::workspace_id::LOCAL_ID_PREFIX;
+use crate::model::workspace_id::local_folder;
 use crate::ops::memory::{EditMemory, ForgetMemory, ListMemories, Recall, Remember, RestoreMemory};
 use crate::ops::workspace::ListWorkspaces;
 
@@ -250,10 +250,5 @@ fn note_fields(text: &str, tags: &str) -> Markup {
 /// Returns the name to show for a workspace: its folder if the project has no Git origin, and
 /// otherwise its id.
 fn workspace_label(id: &str) -> &str {
-    if let Some(local_id) = id.strip_prefix(LOCAL_ID_PREFIX)
-        && let Some((_, folder)) = local_id.split_once(':')
-    {
-        return folder;
-    }
-    id
+    local_folder(id).unwrap_or(id)
 }

@@ -111,7 +111,7 @@ fn push_word_terms(run: &str, terms: &mut Vec<Term>) {
                 parts.push(fold_special_letters(part));
             }
         }
-        // Pairs are joined below, so only a longer identifier needs a term for the whole of it.
+        // Only an identifier of three or more parts needs its own term. Pairs are added below.
         let identifier_parts = &parts[identifier_start..];
         if identifier_parts.len() > 2 {
             terms.push(Term::stemmed(&identifier_parts.concat()));
@@ -145,7 +145,7 @@ fn strip_accents(text: &str) -> String {
     text.nfkd().filter(|c| !is_optional_mark(*c)).nfc().collect()
 }
 
-/// Replaces the lowercase letters that Unicode does not decompose with basic ones, as `ø` with `o`.
+/// Maps lowercase letters that have no Unicode decomposition to plain ones, such as `ø` to `o`.
 fn fold_special_letters(word: &str) -> String {
     let mut folded = String::with_capacity(word.len());
     for c in word.chars() {

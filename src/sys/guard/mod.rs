@@ -148,7 +148,7 @@ async fn capture_stdout(command: &mut Command, max_bytes: u64) -> io::Result<Vec
 }
 
 /// Runs a guarded command that should succeed quickly. If it fails or times out, returns why.
-pub async fn smoke_test(command: &mut Command) -> Result<(), String> {
+pub async fn run_health_check(command: &mut Command) -> Result<(), String> {
     let run = output(command, MAX_SMOKE_TEST_OUTPUT_BYTES);
     match tokio::time::timeout(SMOKE_TEST_TIMEOUT, run).await {
         Ok(Ok(_stdout)) => Ok(()),

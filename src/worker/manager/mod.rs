@@ -5,7 +5,7 @@
 //! file passes events to the state machine and performs the actions that it returns.
 //!
 //! A runtime is a version of the program that a worker can run: the manager's own binary or an
-//! installed release. The heartbeats here are those from the worker to the manager.
+//! installed release. The worker sends heartbeats to the manager on its stdout.
 
 mod runtimes;
 mod state_machine;
@@ -64,6 +64,7 @@ struct Manager<'a> {
     app: &'a AppContext,
     settings: &'a WorkerSettings,
     launcher: &'a Launcher<'a>,
+    /// The manager's lock, together with its record file, which names the running worker.
     lock: ManagerLock,
     runtimes: Arc<RuntimeStore>,
     sender: UnboundedSender<Message>,
@@ -107,8 +108,9 @@ pub async fn run_manager(
     let runtimes = Arc::new(RuntimeStore::new(app, &launcher.scope, trusted_keys));
     let no_update_reason = no_update_reason(app, &runtimes.trusted_keys)?;
     if no_update_reason.is_none() {
-        let app_in_root = app.in_folder(settings.info.root.as_ref(), None);
-        tokio::spawn(poll_release_target(app_in_root, sender.clone()));
+        let role = None;
+        let app_in_worker_root = app.in_folder(settings.info.root.as_ref(), role);
+        tokio::spawn(poll_release_target(app_in_worker_root, sender.clone()));
     }
 
     // Saved times have to be wall-clock times. The wall clock is read only once, and time is then
@@ -296,16 +298,18 @@ impl Manager<'_> {
             record.worker = None;
             record.generation = None;
         }));
-        fail_point(&self.app.env, "drained");
+        fail_point(&self.app.env, "worker_exited");
 
+        // A worker writes this file when another worker has registered in its place. It must then
+        // stay stopped, however it exited.
+        if self.launcher.fence_path().exists() {
+            return ManagerEvent::Exited(WorkerExit::Fenced);
+        }
         // The settings are read again, so that a runtime is not blamed for a config file that has
         // become invalid.
         let info = &self.settings.info;
         let current_settings =
             WorkerSettings::read(self.app, Some(info.name.clone()), Some(info.root.as_ref()));
-        if self.launcher.fence_path().exists() {
-            return ManagerEvent::Exited(WorkerExit::Fenced);
-        }
         if matches!(exit, WorkerExit::Ended(_))
             && let Err(error) = current_settings
         {
@@ -416,7 +420,7 @@ impl Manager<'_> {
             }
             let mut health_check = guard::command(&runtimes.verified_program(&runtime)?);
             ipc::configure_worker_command(&mut health_check, "check", &app, &settings);
-            if let Err(cause) = guard::smoke_test(&mut health_check).await {
+            if let Err(cause) = guard::run_health_check(&mut health_check).await {
                 return Err(Error::failed(format!("it failed its health check: {cause}")));
             }
             fail_point(&app.env, "checked");
@@ -434,7 +438,7 @@ impl Manager<'_> {
         let run_args = WorkerRunArgs {
             release: version.clone(),
             manager: self.id.to_string(),
-            after: self.last_generation,
+            previous_generation: self.last_generation,
         };
         let mut command = Command::new(&program);
         ipc::configure_worker_command(&mut command, "run", self.app, self.settings);

@@ -34,7 +34,7 @@ impl World {
 
     /// Makes `pi` run version 0.73, the last release under the npm package name that PI had before
     /// version 1.0.
-    pub fn use_old_pi(&self) {
+    pub fn use_pi_0_73(&self) {
         let old_pi = self.run_ok("sh -c 'command -v pi-0.73'");
         self.symlink("bin/pi", old_pi);
     }

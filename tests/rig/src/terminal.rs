@@ -41,16 +41,21 @@ impl Terminal {
         Self { process, pty, unread_output }
     }
 
-    /// Waits until the command prints `text`, and then types `keys`. The next call searches only
-    /// the output that follows `text`.
+    /// Waits until the command prints `text`. The next wait searches only the output after `text`.
     #[track_caller]
-    pub fn wait_and_type(&mut self, text: &str, keys: &str) {
+    pub fn wait_for(&mut self, text: &str) {
         let has_appeared = eventually(|| self.unread_output.lock().unwrap().contains(text));
         assert!(has_appeared, "no {text:?} in {:?}", self.unread_output.lock().unwrap());
 
         let mut unread_output = self.unread_output.lock().unwrap();
         let (_, after_text) = unread_output.split_once(text).unwrap();
         *unread_output = after_text.to_owned();
+    }
+
+    /// Waits until the command prints `text`, and then types `keys`.
+    #[track_caller]
+    pub fn wait_and_type(&mut self, text: &str, keys: &str) {
+        self.wait_for(text);
         self.pty.write_all(keys.as_bytes()).unwrap();
     }
 

@@ -103,7 +103,7 @@ enum Decision {
 
 /// Runs a subcommand of `cyborgy sessions`.
 pub async fn run(command: Command, app: &AppContext, ui: &Ui) -> Result<Exit> {
-    Launcher::new(app)?.check_worker_can_use_store()?;
+    Launcher::check_worker_can_use_store(app)?;
     let client = &app.client()?;
     match command {
         Command::Start(args) => return start::start(args, app, ui).await,

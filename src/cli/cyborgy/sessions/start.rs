@@ -119,7 +119,7 @@ pub async fn spawn(args: SpawnArgs, app: &AppContext, ui: &Ui) -> Result<Exit> {
         return Err(Error::usage("there is no turn to wait for")
             .hint("give a prompt, or leave out `--wait`"));
     }
-    Launcher::new(app)?.check_worker_can_use_store()?;
+    Launcher::check_worker_can_use_store(app)?;
     let Some(cybo) = app.call(FindCybo { slug: slug.clone() }).await? else {
         return Err(cybos::not_found_error(&slug));
     };

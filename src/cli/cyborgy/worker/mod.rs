@@ -109,7 +109,7 @@ pub async fn run(command: Command, app: &AppContext, ui: &Ui) -> Result<Exit> {
         }
     }
     if matches!(command, Command::Start(_) | Command::Status(_) | Command::List(_)) {
-        launcher.check_worker_can_use_store()?;
+        Launcher::check_worker_can_use_store(app)?;
     }
     match command {
         Command::Start(args) => return start(args, StartMode::Start, launcher, app, ui).await,

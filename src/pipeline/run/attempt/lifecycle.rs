@@ -51,7 +51,7 @@ impl Attempt<'_, '_> {
             ("ROUTED_CONTEXT_JSON", json!(self.record.progress.context.values).to_string()),
             ("STAGE_NAME", stage.name.clone()),
             ("STAGE_EXECUTOR", executor.to_owned()),
-            ("STAGE_ATTEMPT", (self.record.attempts_used + 1).to_string()),
+            ("STAGE_ATTEMPT", (self.record.failed_attempts + 1).to_string()),
             ("STAGE_MAX_RETRIES", stage.max_attempts.to_string()),
             ("STAGE_ITERATION", self.iteration().to_string()),
             ("STAGE_MAX_ITERATIONS", max_iterations.to_string()),

@@ -386,7 +386,7 @@ impl<'p> Attempt<'_, 'p> {
         // The configuration has both of these names for the agent, so the log has both too.
         details["agent_tool"] = json!(agent_name);
         details["harness"] = json!(agent_name);
-        details["attempt"] = json!(self.record.attempts_used + 1);
+        details["attempt"] = json!(self.record.failed_attempts + 1);
         details["iteration"] = json!(self.iteration());
         details["exit_status"] = json!(self.exit_code.get());
         details["log_path"] = json!(self.transcript.path);
