@@ -96,13 +96,13 @@ fn assert_unapproved_calls_are_denied(agent: &str, world: &World, model: &MockMo
 
     let case = agent_case(agent);
     model.set_script([
-        case.tool_call("remember", json!({"text": "NOTE_WITHOUT_APPROVAL"})),
+        case.tool_call("remember", json!({"text": "preapproved"})),
         shell_tool_call(agent, "touch denied"),
     ]);
     let output = world.run("cybo go");
     assert!(!world.path("app/denied").exists(), "{output}");
     assert_eq!(
-        world.json_column("cyborgy memory search NOTE_WITHOUT_APPROVAL", "agent"),
+        world.json_column("cyborgy memory search preapproved", "agent"),
         [agent],
         "{output}"
     );

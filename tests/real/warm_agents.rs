@@ -12,8 +12,9 @@ use crate::sessions::{wait_for_agent_reports, world_with_agents};
 
 /// A command that leaves a process running in a session of its own, and writes down its pid. It
 /// waits for that session to exist, because an agent may end the shell's own processes at its exit.
-const START_SLEEP: &str = "setsid sh -c 'echo $$ >sleep.pid; exec sleep 987' >/dev/null 2>&1 \
-                           </dev/null & until [ -s sleep.pid ]; do sleep 0.05; done";
+const START_SLEEP: &str = "setsid nohup sleep 987 >/dev/null 2>&1 </dev/null & \
+                           echo $! >sleep.pid && \
+                           until grep -qx sleep /proc/$!/comm; do sleep 0.05; done";
 
 /// Returns whether the process that [`START_SLEEP`] has started is still running.
 fn is_sleep_running(world: &World) -> bool {
