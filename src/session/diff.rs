@@ -71,7 +71,6 @@ async fn head_or_empty_tree(git: &GitRunner<'_>) -> Result<String> {
 pub async fn since_base_commit(env: &Env, session: &Session) -> Result<Option<Changes>> {
     let Some(repository) = Repository::discover(env.cwd()?) else { return Ok(None) };
     let git = GitRunner::for_repository(env, &repository, &repository.root).await?;
-    let head_commit = head_or_empty_tree(&git).await?;
     // The agent may have created the repository during this turn, so that there is no base.
     let base = git.commit_or_empty_tree(session.base_commit.clone()).await?;
 
@@ -90,10 +89,15 @@ pub async fn since_base_commit(env: &Env, session: &Session) -> Result<Option<Ch
         "--",
     ];
     // Twice as much is read as is shown, so that no secret is cut in two before it is masked.
-    let tracked_changes = git.run_limited(&args, 2 * MAX_DIFF_BYTES as u64).await?;
-    let mut patch = String::from_utf8_lossy(&tracked_changes).into_owned();
+    let max_read_bytes = 2 * MAX_DIFF_BYTES as u64;
+    // The end of every turn waits for these commands, so they run at the same time.
+    let (tracked_changes, untracked_files, head_commit) = tokio::try_join!(
+        git.run_limited(&args, max_read_bytes),
+        git.paths(&["ls-files", "-z", "--others", "--exclude-standard"]),
+        head_or_empty_tree(&git),
+    )?;
 
-    let untracked_files = git.paths(&["ls-files", "-z", "--others", "--exclude-standard"]).await?;
+    let mut patch = String::from_utf8_lossy(&tracked_changes).into_owned();
     for name in untracked_files {
         if patch.len() > MAX_DIFF_BYTES {
             break;

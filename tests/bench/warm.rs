@@ -14,7 +14,7 @@ const AGENTS_WITH_TARGET: [&str; 3] = ["codex", "gemini", "opencode"];
 const MAX_RATIO: f64 = 0.25;
 
 const WARM_UP_ROUNDS: usize = 1;
-const MEASURED_ROUNDS: usize = 5;
+const MEASURED_ROUNDS: usize = 15;
 
 /// Measures each agent, one after the other.
 pub fn measure() -> Vec<Target> {

@@ -86,9 +86,20 @@ impl Op for GetSession {
     type Output = Session;
 
     async fn run(self, cx: &OpContext<'_>) -> Result<Session> {
-        expire_leases(cx).await?;
         let mut db = cx.store.read().await?;
         let id = table::resolve_id_prefix(&mut db, cx.user, &self.id).await?;
+        let (session, turns) = table::get(&mut db, cx.user, &id).await?;
+        let has_expired = match turns.next_expiry() {
+            Some(expiry) => expiry <= cx.store.now_micros(&mut db).await?,
+            None => false,
+        };
+        if !has_expired {
+            return Ok(session);
+        }
+        // A single command has one connection, which the write needs.
+        drop(db);
+        expire_leases(cx).await?;
+        let mut db = cx.store.read().await?;
         let (session, _) = table::get(&mut db, cx.user, &id).await?;
         Ok(session)
     }
