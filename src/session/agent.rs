@@ -14,7 +14,7 @@ use crate::model::session::Lease;
 use crate::model::text;
 use crate::sys::env;
 
-/// Which agent a runner starts, and how.
+/// The settings with which a runner starts its agent.
 #[derive(Clone)]
 pub struct AgentConfig {
     /// The agent CLI to run, or the mock.

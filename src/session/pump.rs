@@ -39,7 +39,7 @@ pub trait TurnObserver {
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum TurnCommand {
     Cancel,
-    /// Answers an approval request.
+    /// Allows or denies the approval request with this id.
     Decide {
         request_id: String,
         is_allowed: bool,
@@ -50,14 +50,14 @@ pub enum TurnCommand {
 pub struct EventPump<'a, Observer> {
     conversation: &'a mut Conversation,
     observer: &'a mut Observer,
-    limits: PumpOptions,
+    options: PumpOptions,
     result: PumpResult,
     /// The id that the agent has given its conversation. It is held back here until the model first
     /// responds.
     unconfirmed_id: Option<String>,
 }
 
-/// The limits that the pump enforces on an agent.
+/// The options that decide which limits the pump enforces on an agent.
 #[derive(Clone, Copy)]
 pub struct PumpOptions {
     /// How long the agent may be silent before the attempt fails.
@@ -85,7 +85,7 @@ impl<'a, Observer: TurnObserver> EventPump<'a, Observer> {
     pub fn new(
         conversation: &'a mut Conversation,
         observer: &'a mut Observer,
-        limits: PumpOptions,
+        options: PumpOptions,
         was_resumed: bool,
     ) -> Self {
         let attempt = Attempt {
@@ -107,7 +107,7 @@ impl<'a, Observer: TurnObserver> EventPump<'a, Observer> {
             was_denied: false,
             has_stalled: false,
         };
-        Self { conversation, observer, limits, result, unconfirmed_id: None }
+        Self { conversation, observer, options, result, unconfirmed_id: None }
     }
 
     /// Passes events and commands on until the agent ends its turn, or stalls.
@@ -116,7 +116,7 @@ impl<'a, Observer: TurnObserver> EventPump<'a, Observer> {
     pub async fn run(mut self) -> Result<PumpResult> {
         loop {
             let last_activity = self.conversation.last_activity_at();
-            let stall_timeout = self.limits.stall_timeout;
+            let stall_timeout = self.options.stall_timeout;
             let stall_deadline = last_activity + stall_timeout.unwrap_or_default();
             tokio::select! {
                 biased;
@@ -193,7 +193,7 @@ impl<'a, Observer: TurnObserver> EventPump<'a, Observer> {
         const SIZE_LIMIT: Limit = limits::APPROVAL_REQUEST_BYTES;
         let PendingApproval { id, tool, input } = request.clone();
         let event = Event::ApprovalRequest { id, tool, input };
-        if self.limits.stores_approvals && event.approx_bytes() > SIZE_LIMIT.max {
+        if self.options.stores_approvals && event.approx_bytes() > SIZE_LIMIT.max {
             self.apply(TurnCommand::Decide { request_id: request.id, is_allowed: false });
             let text = format!("a request was denied, as it is too large to show: {SIZE_LIMIT}");
             return self.observer.on_event(&Event::Notice { text }).await;
@@ -210,7 +210,7 @@ impl<'a, Observer: TurnObserver> EventPump<'a, Observer> {
     }
 
     fn mark_as_stalled(&mut self) {
-        let silence = duration::describe(self.limits.stall_timeout.unwrap_or_default());
+        let silence = duration::describe(self.options.stall_timeout.unwrap_or_default());
         self.result.attempt.outcome = TurnOutcome::failed(format!("it said nothing for {silence}"));
         self.result.attempt.was_aborted = true;
         self.result.has_stalled = true;

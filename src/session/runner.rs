@@ -260,7 +260,7 @@ impl Runner {
         prompt: &str,
         observer: &mut impl TurnObserver,
     ) -> Result<Option<PumpResult>> {
-        let limits = PumpOptions {
+        let options = PumpOptions {
             stall_timeout: self.stall_timeout,
             stores_approvals: self.stored_session.is_some(),
         };
@@ -276,7 +276,7 @@ impl Runner {
         let was_resumed = is_resumable && agent.conversation_id.is_some();
         agent.conversation.start_turn(handover.to_owned(), prompt)?;
         let result =
-            EventPump::new(&mut agent.conversation, observer, limits, was_resumed).run().await?;
+            EventPump::new(&mut agent.conversation, observer, options, was_resumed).run().await?;
 
         if let Some(id) = &result.conversation_id {
             agent.conversation_id = Some(id.clone());

@@ -75,8 +75,8 @@ pub async fn follow(
         let SessionPage { entries, session, .. } = tokio::select! {
             page = reader.next_page() => page?,
             decision = console.read_approval(prompted_request.is_some()) => {
-                let (Some(is_allowed), Some(request_id)) = (decision, prompted_request.take())
-                else {
+                let answered_request = prompted_request.take().zip(decision);
+                let Some((request_id, is_allowed)) = answered_request else {
                     // A signal arrived instead of a decision.
                     console.end_line()?;
                     ui.status(reader.describe_how_to_stop());
