@@ -8,7 +8,6 @@ use std::path::Path;
 use jiff::Timestamp;
 
 use crate::error::Result;
-
 use crate::model::session::{self, Session};
 use crate::model::{limits, text};
 use crate::sys::env::Env;
