@@ -24,13 +24,14 @@ use tokio::runtime::{Builder, Runtime};
 
 pub use self::ui::Ui;
 use crate::agent::Engine;
-use crate::client::AppContext;
+use crate::client::{AppContext, Backend};
 use crate::error::{Error, Result};
 use crate::model::cybo::{Cybo, ModelChoice};
 use crate::model::profile::Profile;
 use crate::release;
 use crate::sys::env::Env;
 use crate::sys::{guard, init};
+use crate::worker::Launcher;
 
 /// The longest time to wait for the backend to close when a command ends.
 const BACKEND_CLOSE_TIMEOUT: Duration = Duration::from_secs(1);
@@ -133,7 +134,13 @@ pub fn run(env: Env, mut args: Vec<OsString>, ui: &Ui) -> Result<Exit> {
     logging::init(&env, matches.subcommand_name());
     // Not every program has a `--role` option, so a failure to look it up is ignored.
     let role = matches.try_get_one("role").ok().flatten().cloned();
-    let app = AppContext::new(env, profile, role)?;
+    let mut app = AppContext::new(env, profile, role)?;
+    // The `worker` commands make this check themselves, as some of them have to replace the worker.
+    if matches.subcommand_name() != Some("worker")
+        && let Err(error) = Launcher::check_worker_can_use_store(&app)
+    {
+        app = app.with_backend(Backend::Misconfigured(error));
+    }
 
     let runtime = build_runtime(is_server)?;
     let result = runtime.block_on(async {

@@ -33,14 +33,14 @@ impl LocalServerState {
     /// there is none, or if the lease was lost, as happens when the session is removed.
     pub async fn lease(&self, app: &AppContext) -> Result<Lease> {
         let mut session = self.session.lock().await;
-        let recorder = match session.take().filter(|recorder| !recorder.is_lease_lost()) {
-            Some(recorder) => recorder,
-            None => {
-                // Some agents end an MCP server with a signal, and not by closing its stdin.
-                let stop_signal = self.stop_signal.clone();
-                signals::on_shutdown(move || stop_signal.notify_one())?;
-                open_launch_session(app)?
-            }
+        if session.is_none() {
+            // Some agents end an MCP server with a signal, and not by closing its stdin.
+            let stop_signal = self.stop_signal.clone();
+            signals::on_shutdown(move || stop_signal.notify_one())?;
+        }
+        let recorder = match session.clone() {
+            Some(recorder) if !recorder.is_lease_lost() => recorder,
+            Some(_) | None => open_launch_session(app)?,
         };
         let recorder = session.insert(recorder);
         recorder.wait_until_open().await?;

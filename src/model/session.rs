@@ -477,13 +477,15 @@ pub fn branch_name(session_id: &SessionId) -> String {
 
 /// Checks that `commit`, if there is one, is a Git object id. It is passed to Git as an argument.
 pub fn validate_commit(commit: Option<&str>) -> Result<()> {
-    // Git's object ids are SHA-1 or SHA-256 digests.
-    let is_object_id =
-        |id: &str| [40, 64].contains(&id.len()) && id.bytes().all(|byte| byte.is_ascii_hexdigit());
     if !commit.is_none_or(is_object_id) {
         return Err(Error::invalid("a commit has to be given by its full id"));
     }
     Ok(())
+}
+
+/// Returns whether `text` has the form of a Git object id, which is a SHA-1 or SHA-256 digest.
+pub fn is_object_id(text: &str) -> bool {
+    [40, 64].contains(&text.len()) && text.bytes().all(|byte| byte.is_ascii_hexdigit())
 }
 
 /// Returns the start of `prompt`, on one line, for use as a session's title.

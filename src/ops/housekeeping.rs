@@ -68,7 +68,8 @@ async fn expire_worker_leases(store: &Store) -> Result<()> {
     let principal = &Principal::local_owner();
     let caller = &Caller::in_workspace("housekeeping");
     for owner in &owners {
-        sessions::txn::expire_leases(&OpContext { store, principal, user: owner, caller }).await?;
+        sessions::expiry::expire_leases(&OpContext { store, principal, user: owner, caller })
+            .await?;
     }
     Ok(())
 }

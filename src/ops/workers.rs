@@ -15,8 +15,10 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
-pub use super::sessions::txn::Assignment;
-use super::sessions::txn::{self, SessionTxn, expire_leases};
+pub use super::sessions::assignment::Assignment;
+use super::sessions::assignment::current_assignment;
+use super::sessions::expiry::expire_leases;
+use super::sessions::txn::SessionTxn;
 use super::sessions::{MaintenanceJob, maintenance_table, table};
 pub use super::worker_table::WorkerEpoch;
 use super::{Op, OpContext, worker_table};
@@ -364,7 +366,7 @@ async fn list_assignments(
     });
     let assignments = sessions
         .iter()
-        .filter_map(|(session, turns)| txn::current_assignment(session, turns))
+        .filter_map(|(session, turns)| current_assignment(session, turns))
         .map(|(_worker_id, assignment)| assignment)
         .collect();
     Ok(assignments)

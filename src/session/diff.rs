@@ -32,11 +32,12 @@ pub struct Changes {
 /// A worktree keeps the commit from which it was made. A session that works in the user's own
 /// checkout keeps its base until someone else moves `HEAD` between two turns, for example with a
 /// pull. The new `HEAD` then becomes the base, so that the agent is not credited with the commits
-/// of others.
+/// of others. `previous_head_commit` is the `HEAD` at the end of the last turn, if that is known.
 pub async fn choose_base_commit(
     env: &Env,
     source_dir: &Path,
     session: &Session,
+    previous_head_commit: Option<&str>,
 ) -> Result<Option<String>> {
     let has_worktree = session.settings.has_worktree;
     if has_worktree && session.base_commit.is_some() {
@@ -52,7 +53,7 @@ pub async fn choose_base_commit(
     let head_commit = head_or_empty_tree(&git).await?;
     let is_same_folder = session.work_folder.as_deref().map(Path::new) == Some(source_dir);
     // If the last turn could not store its final `HEAD`, that turn may have moved `HEAD` itself.
-    let was_moved_by_others = session.head_commit.as_ref().is_some_and(|last| *last != head_commit);
+    let was_moved_by_others = previous_head_commit.is_some_and(|previous| previous != head_commit);
     if is_same_folder && session.base_commit.is_some() && !was_moved_by_others {
         return Ok(session.base_commit.clone());
     }
@@ -61,7 +62,7 @@ pub async fn choose_base_commit(
 
 /// Returns the commit that is checked out, or the empty tree in a repository with no commit.
 async fn head_or_empty_tree(git: &GitRunner<'_>) -> Result<String> {
-    let head_commit = git.resolve_commit("HEAD").await?;
+    let head_commit = git.head_commit().await?;
     git.commit_or_empty_tree(head_commit).await
 }
 

@@ -18,6 +18,8 @@ pub struct StoredSession {
     pub session: Session,
     /// The number of the claimed turn.
     pub turn: u32,
+    /// The commit that was checked out at the end of the last turn, if that is known.
+    pub previous_head_commit: Option<String>,
     /// The system prompt of the session's cybo (a saved persona), or an empty string.
     pub persona: String,
     /// The recorder that holds the turn's lease, which is the exclusive right to run the turn.

@@ -121,14 +121,12 @@ impl RecoveryPolicy {
             self.has_retried = true;
             return NextStep::RetryResume;
         }
-        if attempt.has_crashed {
-            return NextStep::Finish;
-        }
         // An attempt that did not open the conversation gets here only after its one retry.
-        let has_failed_to_open_twice = !attempt.has_opened_conversation;
+        let has_failed_to_open_twice = !attempt.has_opened_conversation && !attempt.has_crashed;
         // Two turns in a row without a response suggest that something in the conversation is
         // rejected every time. Without a rollover, the session would be stuck for good.
-        if has_failed_to_open_twice || self.was_previous_turn_rejected {
+        let is_rejected_twice = attempt.was_rejected() && self.was_previous_turn_rejected;
+        if has_failed_to_open_twice || is_rejected_twice {
             return self.roll_over(RolloverReason::CannotResume);
         }
         NextStep::Finish

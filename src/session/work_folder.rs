@@ -8,6 +8,7 @@ use tokio::sync::Notify;
 use tokio::time::{sleep, timeout};
 
 use super::diff;
+use super::history::StoredSession;
 use super::recorder::Recorder;
 use super::worktree::Worktree;
 use crate::client::AppContext;
@@ -39,9 +40,9 @@ impl WorkFolder {
     pub async fn prepare(
         app: &AppContext,
         source_dir: &Path,
-        session: &Session,
-        recorder: &Recorder,
+        stored: &StoredSession,
     ) -> Result<Self> {
+        let StoredSession { session, recorder, previous_head_commit, .. } = stored;
         let mut path = source_dir.to_owned();
         if session.settings.has_worktree {
             let worktree = Worktree::for_session(app, &session.id);
@@ -53,8 +54,9 @@ impl WorkFolder {
         let app = app.in_folder(&path, session.settings.role.clone());
 
         // If Git fails, the turn still runs, and the failure is reported with the diff.
-        let chosen =
-            with_git_timeout(diff::choose_base_commit(&app.env, source_dir, session)).await;
+        let previous_head_commit = previous_head_commit.as_deref();
+        let choice = diff::choose_base_commit(&app.env, source_dir, session, previous_head_commit);
+        let chosen = with_git_timeout(choice).await;
         let (base_commit, base_error) = match chosen {
             Ok(base_commit) => (base_commit, None),
             Err(error) => (session.base_commit.clone(), Some(error)),

@@ -35,6 +35,8 @@ use crate::model::limits;
 use crate::sys::fs;
 use crate::sys::process::{self, ProcessId, Signal};
 
+/// The folder in Cyborgy's home that holds the files of every scope.
+const LAUNCHER_DIR: &str = "launcher";
 /// How long to wait for a manager's worker to register.
 const REGISTRATION_TIMEOUT: Duration = Duration::from_secs(45);
 /// How long to wait for a manager to exit after a signal. Its worker needs time to stop its agents
@@ -109,7 +111,7 @@ pub struct ManagerLock {
 impl<'a> Launcher<'a> {
     /// Creates the launcher for the scope that `app` belongs to.
     pub fn new(app: &'a AppContext) -> Result<Self> {
-        Ok(Self { app, scope: settings::scope_id(app)?, dir: app.dirs.home.join("launcher") })
+        Ok(Self { app, scope: settings::scope_id(app)?, dir: app.dirs.home.join(LAUNCHER_DIR) })
     }
 
     /// Locks the launcher folder. Other launchers wait until the returned file is dropped.
@@ -190,6 +192,10 @@ impl<'a> Launcher<'a> {
     /// migrates the store, after which that worker can neither start a turn nor record one.
     pub fn check_worker_can_use_store(app: &'a AppContext) -> Result<()> {
         let Backend::Local { .. } = *app.backend else { return Ok(()) };
+        // Every command makes this check, and most users have never started a worker.
+        if !app.dirs.home.join(LAUNCHER_DIR).exists() {
+            return Ok(());
+        }
         // A record that cannot be read is reported by the commands that need it.
         let Ok(Some(record)) = Self::new(app)?.read_record() else { return Ok(()) };
         if record.store_format >= STORE_FORMAT || !record.is_running()? {

@@ -44,14 +44,14 @@ async fn claim_and_run(
         claimed = claim => claimed?,
         () = worker.wait_for_stop() => None,
     };
-    let Some((recorder, ClaimedTurn { session, prompt, persona })) = claimed else {
-        return Ok(None);
-    };
+    let Some((recorder, claimed)) = claimed else { return Ok(None) };
+    let ClaimedTurn { session, prompt, persona, previous_head_commit } = claimed;
     tracing::info!(session = %session.id, turn, agent = session.settings.agent, "a turn has begun");
 
     let stored = StoredSession {
         session,
         turn,
+        previous_head_commit,
         persona: persona.unwrap_or_default(),
         recorder: recorder.clone(),
         rollover_percent: worker.settings.rollover_percent,
@@ -113,7 +113,7 @@ async fn prepare_folder(worker: &WorkerContext, stored: &StoredSession) -> Resul
     if git::project_root(&source_dir) != git::project_root(Path::new(&settings.info.root)) {
         app.env.unset(env::WORKSPACE);
     }
-    WorkFolder::prepare(&app, &source_dir, &stored.session, &stored.recorder).await
+    WorkFolder::prepare(&app, &source_dir, stored).await
 }
 
 /// Records a turn's events in the store, and gets the user's commands from the worker's assignments.

@@ -279,7 +279,9 @@ fn a_worker_of_an_older_release_has_to_be_restarted_before_it_is_given_work() {
     fs::write(&path, record.to_string()).unwrap();
 
     let start_session = "cyborgy sessions start --agent mock --wait hello";
-    for command in [start_session, "cyborgy worker status", "cyborgy worker start"] {
+    for command in
+        [start_session, "cyborgy memory list", "cyborgy worker status", "cyborgy worker start"]
+    {
         world.run(command).assert_failure(1, "run `cyborgy worker restart`");
     }
     world.run_ok("cyborgy worker restart");

@@ -6,7 +6,8 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::txn::{SessionTxn, SettingsChange};
+use super::settings_change::SettingsChange;
+use super::txn::SessionTxn;
 use super::{maintenance_table, table};
 use crate::error::{Error, ErrorKind, Result};
 use crate::model::access::AccessLevel;

@@ -12,8 +12,8 @@ use sqlx::any::AnyRow;
 use sqlx::{FromRow, Row};
 use tokio::time::Instant;
 
+use super::expiry::expire_leases;
 use super::table::{self, SessionRows};
-use super::txn::expire_leases;
 use crate::error::{Error, Result};
 use crate::model::access::AccessLevel;
 use crate::model::ids::{LeaseKey, SessionId, WorkerId};

@@ -37,6 +37,8 @@ pub struct ClaimedTurn {
     pub prompt: String,
     /// The prompt of the session's cybo (a saved persona), as it was when the session started.
     pub persona: Option<String>,
+    /// The commit that was checked out at the end of the last turn, if that is known.
+    pub previous_head_commit: Option<String>,
 }
 
 impl Op for ClaimTurn {
@@ -79,9 +81,8 @@ impl Op for ClaimTurn {
         .await?;
         let QueuedTask { prompt } =
             decode_json(&task_json, format_args!("turn {turn} of session {}", lease.session))?;
-        let mut session = txn.commit(db, cx.store).await?;
-        session.head_commit = previous_head_commit;
-        Ok(Some(ClaimedTurn { session, prompt, persona }))
+        let session = txn.commit(db, cx.store).await?;
+        Ok(Some(ClaimedTurn { session, prompt, persona, previous_head_commit }))
     }
 }
 

@@ -6,15 +6,18 @@
 //! both the user and the holder read a session. All of these change a session only through a
 //! [`txn::SessionTxn`]. [`maintenance`] has the work that a worker does outside a session's turns.
 
+pub(super) mod assignment;
 mod control;
 mod diff;
 mod events;
+pub(super) mod expiry;
 mod lease;
 mod maintenance;
 pub(super) mod maintenance_table;
 mod read;
 mod record;
 mod row;
+mod settings_change;
 pub(super) mod table;
 pub(super) mod txn;
 

@@ -4,8 +4,8 @@ use std::cmp::Reverse;
 
 use serde::{Deserialize, Serialize};
 
+use super::expiry::expire_leases;
 use super::table;
-use super::txn::expire_leases;
 use crate::error::{Error, Result};
 use crate::model::access::AccessLevel;
 use crate::model::ids::SessionId;

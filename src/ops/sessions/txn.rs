@@ -5,21 +5,19 @@
 //! that runs the turn. A topic is a name, such as a session's id, on which long polls wait to be
 //! woken.
 
-use std::collections::BTreeMap;
-
 use serde::{Deserialize, Serialize};
 
+use super::assignment::{Assignment, current_assignment};
 use super::maintenance_table::{self, MaintenanceTask};
-use super::table::{self, SessionRows, Snapshot};
+use super::settings_change::SettingsChange;
+use super::table::{self, Snapshot};
 use crate::error::{Error, Result};
-use crate::model::cybo::ModelChoice;
 use crate::model::event::{Event, TurnOutcome};
 use crate::model::ids::{LeaseKey, SessionId, TurnId, WorkerId};
 use crate::model::mask::Secrets;
 use crate::model::session::{Lease, Session, SessionKind, SessionSettings, SessionStatus};
 use crate::model::time::UnixMicros;
 use crate::model::turns::TurnQueue;
-use crate::model::worker::WorkerInfo;
 use crate::ops::OpContext;
 use crate::store::{Db, Store, Transaction, bulk_query, decode_json};
 
@@ -57,33 +55,6 @@ struct UnsavedEvent {
 pub struct QueuedTask {
     /// The prompt as it was typed, with no secret masked.
     pub prompt: String,
-}
-
-/// The change that a turn makes to its session's settings. It also applies to all later turns.
-#[derive(Debug, Default, Serialize, Deserialize)]
-pub struct SettingsChange {
-    pub agent: Option<String>,
-    /// The agent that the model was chosen for, and the model. The model is ignored if a fallback
-    /// agent has taken over by the time that the turn begins.
-    pub model: Option<(String, ModelChoice)>,
-    pub worker: Option<WorkerInfo>,
-    pub folder: Option<String>,
-}
-
-/// What a worker needs to know about a session that has a running or queued turn.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Assignment {
-    pub session: SessionId,
-    /// The number of the turn that is running, or that is next to run.
-    pub turn: u32,
-    /// Whether the lease on the turn has been acquired.
-    pub is_claimed: bool,
-    /// Whether the user has asked for the turn to be cancelled.
-    pub is_stopped: bool,
-    /// Whether the turn is waiting for the user to decide on an approval request.
-    pub needs_approval: bool,
-    /// The user's decisions in this turn, by the id of the approval request. `true` allows it.
-    pub decisions: BTreeMap<String, bool>,
 }
 
 impl SessionTxn {
@@ -463,83 +434,6 @@ async fn insert_events(db: &mut Db, txns: &[SessionTxn]) -> Result<()> {
     })
     .await?;
     Ok(())
-}
-
-impl SettingsChange {
-    /// Overwrites the settings that this change has a value for.
-    pub fn apply(self, settings: &mut SessionSettings) {
-        if let Some(agent) = &self.agent {
-            settings.switch_agent(agent);
-        }
-        if let Some((intended_agent, model)) = self.model
-            && intended_agent == settings.agent
-        {
-            settings.model = model;
-        }
-        if let Some(folder) = self.folder {
-            settings.folder = folder;
-        }
-        if let Some(worker) = self.worker {
-            settings.worker = Some(worker);
-        }
-    }
-}
-
-/// Ends the turns of the user's sessions whose leases have expired.
-///
-/// Operations call this before they read sessions, because housekeeping calls it only once a
-/// minute, and many stores have no process that does housekeeping.
-pub async fn expire_leases(cx: &OpContext<'_>) -> Result<()> {
-    // The block releases the read connection before any write begins.
-    let expired_session_ids: Vec<SessionId> = {
-        let mut db = cx.store.read_pool().acquire().await?;
-        let now = cx.store.now_micros(&mut db).await?;
-        sqlx::query_scalar("SELECT id FROM sessions WHERE owner = $1 AND due_at <= $2")
-            .bind(cx.user)
-            .bind(now)
-            .fetch_all(&mut *db)
-            .await?
-    };
-    for session_id in expired_session_ids {
-        // Boxing keeps this function's future small. That matters because it is part of the future
-        // of every long poll, and thousands of those can be waiting at once.
-        Box::pin(expire_lease(cx, &session_id)).await?;
-    }
-    Ok(())
-}
-
-/// Opens a session and commits it, which ends its turn if the lease has expired.
-async fn expire_lease(cx: &OpContext<'_>, session_id: &SessionId) -> Result<()> {
-    let mut db = cx.store.write().await?;
-    let rows = SessionRows::read(&mut db, &[session_id]).await?;
-    // The session may have been removed in the meantime, and a damaged session must not keep the
-    // other leases from expiring.
-    let Ok(row) = rows.get(cx.user, session_id) else { return Ok(()) };
-    let now = cx.store.now_micros(&mut db).await?;
-    let txn = SessionTxn::from_row(&mut db, cx.store, row, now, None).await?;
-    txn.commit(db, cx.store).await?;
-    Ok(())
-}
-
-/// Returns the id of the session's worker, and that worker's assignment for the session.
-///
-/// Returns `None` if the session has no worker, has no running or queued turn, or has a queue that
-/// is paused until the user resumes it.
-pub fn current_assignment(session: &Session, turns: &TurnQueue) -> Option<(WorkerId, Assignment)> {
-    if turns.paused_count() > 0 {
-        return None;
-    }
-    let turn = turns.current()?;
-    let worker_id = session.settings.worker_id()?;
-    let assignment = Assignment {
-        session: session.id.clone(),
-        turn,
-        is_claimed: turns.is_leased(),
-        is_stopped: turns.is_stopped(),
-        needs_approval: !session.approvals.is_empty(),
-        decisions: session.decisions.clone(),
-    };
-    Some((worker_id.clone(), assignment))
 }
 
 fn derive_status(session: &Session, turns: &TurnQueue) -> SessionStatus {

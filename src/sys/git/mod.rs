@@ -14,6 +14,7 @@ mod runner;
 
 pub use self::runner::{GitRunner, run};
 use crate::error::{Error, Result};
+use crate::model::session;
 
 /// The variables that point Git at a particular repository. A Git hook or alias passes them down,
 /// and they would then redirect Cyborgy's own Git commands to the user's repository.
@@ -73,6 +74,16 @@ impl Repository {
             Some(parent) if self.common_dir.ends_with(".git") => parent,
             _ => &self.common_dir,
         }
+    }
+
+    /// Returns the commit that is checked out, if `HEAD` names a branch that is stored in a file of
+    /// its own, as it is after every commit. Otherwise only Git can tell, and this returns `None`.
+    fn read_head_commit(&self) -> Option<String> {
+        let head = fs::read_to_string(self.git_dir.join("HEAD")).ok()?;
+        let branch = head.strip_prefix("ref: refs/heads/")?.trim_end();
+        let content = fs::read_to_string(self.common_dir.join("refs/heads").join(branch)).ok()?;
+        let commit = content.trim_end();
+        session::is_object_id(commit).then(|| commit.to_owned())
     }
 
     /// Returns the path of the file that holds the ignore rules that are not committed.

@@ -36,6 +36,7 @@ pub async fn run(env: &Env, folder: &Path, args: &[&str], max_bytes: u64) -> Res
 /// trigger, and marks the repository as safe.
 pub struct GitRunner<'a> {
     env: &'a Env,
+    repository: Repository,
     /// The working directory of every command.
     folder: &'a Path,
     /// The `-c` options that go before every subcommand.
@@ -63,7 +64,8 @@ impl<'a> GitRunner<'a> {
         repository: &Repository,
         folder: &'a Path,
     ) -> Result<Self> {
-        let mut runner = Self { env, folder, config_args: Vec::new() };
+        let mut runner =
+            Self { env, repository: repository.clone(), folder, config_args: Vec::new() };
         runner.override_config("core.fsmonitor=false");
         runner.override_config("core.hooksPath=/dev/null");
         if is_owned_by_current_user(&repository.root)
@@ -144,6 +146,15 @@ impl<'a> GitRunner<'a> {
     /// Returns the commit that `reference` points to, or `None` if there is no such commit.
     pub async fn resolve_commit(&self, reference: &str) -> Result<Option<String>> {
         self.first_line(&["rev-list", "-1", "--ignore-missing", reference, "--"]).await
+    }
+
+    /// Returns the commit that is checked out, or `None` before the first commit.
+    pub async fn head_commit(&self) -> Result<Option<String>> {
+        // Every turn waits for this twice, and starting Git takes far longer than reading a file.
+        match self.repository.read_head_commit() {
+            Some(commit) => Ok(Some(commit)),
+            None => self.resolve_commit("HEAD").await,
+        }
     }
 
     /// Returns `commit`. If there is none, as before the first commit, returns the id of the empty

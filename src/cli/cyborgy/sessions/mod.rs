@@ -22,7 +22,6 @@ use crate::ops::sessions::{
     AwaitMaintenance, DecideApproval, GetSession, ListSessions, MaintenanceKind, MaintenanceState,
     ReleaseHeldTurns, RemoveSession, RemoveWorktree, StopSession,
 };
-use crate::worker::Launcher;
 
 /// How long a store call that is safe to repeat is retried, in case the server is restarting.
 const RETRY_TIMEOUT: Duration = Duration::from_secs(5);
@@ -103,7 +102,6 @@ enum Decision {
 
 /// Runs a subcommand of `cyborgy sessions`.
 pub async fn run(command: Command, app: &AppContext, ui: &Ui) -> Result<Exit> {
-    Launcher::check_worker_can_use_store(app)?;
     let client = &app.client()?;
     match command {
         Command::Start(args) => return start::start(args, app, ui).await,

@@ -20,7 +20,6 @@ use crate::model::worker::FolderArg;
 use crate::ops::cybos::{self, FindCybo};
 use crate::ops::sessions::{ReadEvents, SendTurn, StartSession, TurnOverrides};
 use crate::sys::{self, caller, fs};
-use crate::worker::Launcher;
 
 #[derive(Debug, Args)]
 pub struct StartArgs {
@@ -119,7 +118,7 @@ pub async fn spawn(args: SpawnArgs, app: &AppContext, ui: &Ui) -> Result<Exit> {
         return Err(Error::usage("there is no turn to wait for")
             .hint("give a prompt, or leave out `--wait`"));
     }
-    Launcher::check_worker_can_use_store(app)?;
+
     let Some(cybo) = app.call(FindCybo { slug: slug.clone() }).await? else {
         return Err(cybos::not_found_error(&slug));
     };
