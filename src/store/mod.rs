@@ -11,6 +11,7 @@ mod migrations;
 mod notify;
 mod postgres;
 pub mod search;
+mod session_cache;
 mod sqlite;
 mod types;
 mod vault;
@@ -32,6 +33,7 @@ pub use self::lease_lock::LeaseLock;
 pub use self::migrations::STORE_FORMAT;
 pub use self::notify::Listener;
 use self::notify::Waiters;
+pub use self::session_cache::SessionCache;
 pub use self::vault::SecretKey;
 use crate::error::{Error, ErrorKind, Result};
 use crate::model::time::UnixMicros;
@@ -83,6 +85,7 @@ pub struct Store {
     writers: AnyPool,
     secret_key: SecretKey,
     queues: Arc<BatchQueues>,
+    pub session_cache: Arc<SessionCache>,
     waiters: Arc<Waiters>,
     /// A cell that is set once notifications are being delivered to `waiters`. Delivery starts on
     /// first use, because most commands never wait for a change.
@@ -179,6 +182,7 @@ impl Store {
             writers,
             secret_key,
             queues: Arc::default(),
+            session_cache: Arc::default(),
             waiters: Arc::default(),
             is_listening: Arc::default(),
         })

@@ -76,7 +76,7 @@ impl BatchedQuery for EventWrite {
     async fn run_batch(store: &Store, writes: &[Self]) -> Result<Vec<Result<()>>> {
         let mut db = store.write().await?;
         let session_ids: Vec<_> = writes.iter().map(|write| &write.request.lease.session).collect();
-        let rows = SessionRows::read(&mut db, &session_ids).await?;
+        let rows = SessionRows::read_through(&store.session_cache, &mut db, &session_ids).await?;
         let now = store.now_micros(&mut db).await?;
 
         // There is one `SessionTxn` for each session, and all of them share the one database
@@ -107,6 +107,9 @@ impl BatchedQuery for EventWrite {
         }
         let extra_wake_topics = Vec::new();
         SessionTxn::commit_all(&mut txns, db, store, extra_wake_topics).await?;
+        for txn in txns {
+            store.session_cache.insert(txn.session, txn.turns);
+        }
         Ok(outcomes)
     }
 }

@@ -11,7 +11,7 @@ use crate::model::ids::SessionId;
 use crate::model::session::{PendingApproval, Session};
 use crate::model::time::UnixMicros;
 use crate::model::turns::TurnQueue;
-use crate::store::{Columns, Db, SqlValue, bulk_query, insert_row, update_by_id};
+use crate::store::{Columns, Db, SessionCache, SqlValue, bulk_query, insert_row, update_by_id};
 
 /// Several sessions that were read together, keyed by their ids.
 #[derive(Default)]
@@ -45,6 +45,34 @@ impl SessionRows {
                 result => result?,
             }
         }
+        Ok(rows)
+    }
+
+    /// Returns what [`Self::read`] does, but takes each session from `cache` if its row has not
+    /// changed since. Every change to a row changes one of the three columns that are compared.
+    pub async fn read_through(
+        cache: &SessionCache,
+        db: &mut Db,
+        ids: &[&SessionId],
+    ) -> Result<Self> {
+        let sql = "SELECT id, owner, revision, event_count, due_at FROM sessions
+                   WHERE id IN (VALUES (?))";
+        let mut cached_rows = HashMap::new();
+        for row in bulk_query(db, sql, ids, |query, id| query.bind(*id)).await? {
+            let (id, owner, revision, event_count, due_at) =
+                <(SessionId, String, i64, i64, Option<UnixMicros>)>::from_row(&row)?;
+            let stored_version = (revision.cast_unsigned(), event_count.cast_unsigned(), due_at);
+            if let Some((session, turns)) = cache.take(&id)
+                && (session.revision, session.event_count, turns.next_expiry()) == stored_version
+            {
+                cached_rows.insert(id, OwnedRow { owner, state: Some((session, turns)) });
+            }
+        }
+
+        let mut other_ids = ids.to_vec();
+        other_ids.retain(|id| !cached_rows.contains_key(*id));
+        let mut rows = Self::read(db, &other_ids).await?;
+        rows.0.extend(cached_rows);
         Ok(rows)
     }
 
