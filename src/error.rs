@@ -55,6 +55,8 @@ pub enum ErrorKind {
     Forbidden,
     /// The caller has made too many attempts and is rate limited.
     Throttled,
+    /// An agent's account has reached a usage limit.
+    UsageLimit,
     /// A server or a database does not respond. A later retry may succeed.
     Unavailable,
     /// A row in Cyborgy's own store is corrupt and cannot be read.
@@ -125,10 +127,11 @@ impl Error {
     }
 
     /// Returns the code with which the process exits after this error. As in a shell, 2 means wrong
-    /// usage and 127 means that a program was not found.
+    /// usage and 127 means that a program was not found. 75 is `EX_TEMPFAIL`: try again later.
     pub fn exit_code(&self) -> u8 {
         match self.kind {
             ErrorKind::Usage => 2,
+            ErrorKind::UsageLimit => 75,
             ErrorKind::AgentMissing => 127,
             ErrorKind::Invalid
             | ErrorKind::NotFound

@@ -7,6 +7,7 @@
 #![recursion_limit = "256"]
 
 mod agent;
+mod checkpoint;
 mod cli;
 mod client;
 mod config_edit;

@@ -2,8 +2,10 @@
 
 use std::str::FromStr;
 
+use super::driver::LiveUsage;
 use super::{ALL_AGENTS, Agent, find_by_name};
 use crate::error::{Error, Result};
+use crate::model::budget::Budget;
 use crate::model::cybo::{Cybo, ModelChoice};
 
 const MOCK_ENGINE_NAME: &str = "mock";
@@ -46,6 +48,35 @@ impl Engine {
         let Some(provider) = &choice.provider else { return true };
         let supported_providers = agent.driver.providers;
         supported_providers.is_empty() || supported_providers.contains(&provider.as_str())
+    }
+
+    /// Fails if `budget` has a cap that could not stop this engine in the middle of a turn, because
+    /// the engine does not report that figure as it goes.
+    pub fn check_budget(self, budget: Budget) -> Result<()> {
+        let Self::Agent(agent) = self else { return Ok(()) };
+        let live_usage = agent.driver.live_usage;
+        let (figure, required) = if budget.max_cost_usd.is_some() {
+            ("cost", LiveUsage::TokensAndCost)
+        } else if budget.max_tokens.is_some() {
+            ("tokens", LiveUsage::Tokens)
+        } else {
+            return Ok(());
+        };
+        if live_usage >= required {
+            return Ok(());
+        }
+
+        let message = format!(
+            "{} does not report its {figure} during a turn, so a cap on that could not stop it",
+            agent.name
+        );
+        let mut error = Error::usage(message);
+        if live_usage == LiveUsage::Tokens {
+            error = error.hint("cap its tokens instead, with `--max-tokens`");
+        }
+        let capable_agents = ALL_AGENTS.iter().filter(|agent| agent.driver.live_usage >= required);
+        let names: Vec<_> = capable_agents.map(|agent| agent.name).collect();
+        Err(error.hint(format!("the agents that report it are {}", names.join(", "))))
     }
 
     /// Parses a model name that the user typed.

@@ -18,9 +18,11 @@ pub struct DriverOptions {
     pub working_dir: PathBuf,
     /// The agent's own id of the conversation to resume, or `None` to start a new one.
     pub resume_id: Option<String>,
-    /// The cost so far of the conversation to resume. Claude Code includes this amount again in
-    /// the costs that it reports.
+    /// The cost so far of the conversation to resume. Claude Code and OpenCode include this amount
+    /// again in the costs that they report.
     pub spent_usd: f64,
+    /// What is left of a cap on cost, if there is one.
+    pub remaining_budget_usd: Option<f64>,
     /// Whether the agent should keep no record of the conversation. Not every agent supports this.
     pub ephemeral: bool,
     /// The provider and model to use.

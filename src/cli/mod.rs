@@ -2,6 +2,7 @@
 //!
 //! This is the only module that prints.
 
+mod budget;
 mod checks;
 mod console;
 mod cybervisor;

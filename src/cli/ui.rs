@@ -141,7 +141,7 @@ impl Ui {
         rows: impl IntoIterator<Item = [String; N]>,
         when_empty: &str,
     ) -> Result<()> {
-        let mut table = build_table(header, rows);
+        let mut table = build_table(&header, rows);
         if table.is_empty() {
             self.status(when_empty);
             return Ok(());
@@ -154,10 +154,7 @@ impl Ui {
     }
 
     /// Returns a table as text without printing it, for a summary that does not belong on stdout.
-    pub fn format_table<const N: usize>(
-        header: [&str; N],
-        rows: impl IntoIterator<Item = [String; N]>,
-    ) -> String {
+    pub fn format_table(header: &[&str], rows: &[Vec<String>]) -> String {
         build_table(header, rows).trim_fmt()
     }
 
@@ -207,19 +204,18 @@ impl Ui {
 }
 
 /// Builds a table without borders, in which only the last column is allowed to wrap.
-fn build_table<const N: usize>(
-    header: [&str; N],
-    rows: impl IntoIterator<Item = [String; N]>,
-) -> Table {
+fn build_table(header: &[&str], rows: impl IntoIterator<Item = impl AsRef<[String]>>) -> Table {
     let mut table = Table::new();
-    table.load_style(presets::NOTHING).set_header(header);
-    let escaped_rows =
-        rows.into_iter().map(|row| row.map(|cell| escape_control(&cell).into_owned()));
+    table.load_style(presets::NOTHING).set_header(header.to_vec());
+    let escape_row = |row: &[String]| -> Vec<String> {
+        row.iter().map(|cell| escape_control(cell).into_owned()).collect()
+    };
+    let escaped_rows = rows.into_iter().map(|row| escape_row(row.as_ref()));
     table.add_rows(escaped_rows);
     for (index, column) in table.column_iter_mut().enumerate() {
         let left_padding = 0;
         column.set_padding((left_padding, COLUMN_GAP));
-        let is_last_column = index + 1 >= N;
+        let is_last_column = index + 1 >= header.len();
         if !is_last_column {
             column.set_constraint(ColumnConstraint::ContentWidth);
         }

@@ -2,6 +2,7 @@
 
 pub mod access;
 pub mod address;
+pub mod budget;
 pub mod chunks;
 pub mod cybo;
 pub mod duration;

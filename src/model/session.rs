@@ -15,6 +15,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use strum::{EnumString, IntoStaticStr};
 
+use super::budget::{Budget, Spending};
 use super::cybo::ModelChoice;
 use super::event::{Event, RolloverReason, TokenUsage, TurnOutcome};
 use super::ids::{LeaseKey, SessionId, WorkerId};
@@ -78,6 +79,9 @@ pub struct Session {
     pub conversation: Option<NativeConversation>,
     /// The total cost of all turns, or `None` if no agent has reported a cost.
     pub cost_usd: Option<f64>,
+    /// The total of the input and output tokens that agents have reported in all turns.
+    #[serde(default, rename = "tokens")]
+    pub token_count: u64,
     /// The path through the stages, if the session records a pipeline run.
     #[serde(rename = "route")]
     pub pipeline_trace: Option<PipelineTrace>,
@@ -145,6 +149,9 @@ pub struct SessionSettings {
     pub fallbacks: Vec<String>,
     /// The number of context tokens at which the conversation rolls over to a new one.
     pub context_limit: Option<u64>,
+    /// The caps on what all the session's turns may spend together.
+    #[serde(flatten)]
+    pub budget: Budget,
 }
 
 // Whether an agent's approval requests go to the user (`Ask`) or are all allowed (`AllowAll`). This
@@ -263,6 +270,7 @@ impl Session {
             decisions: BTreeMap::new(),
             conversation: None,
             cost_usd: None,
+            token_count: 0,
             pipeline_trace: None,
             held_turns: 0,
             settings_before_turn: None,
@@ -332,7 +340,13 @@ impl Session {
         });
     }
 
+    /// Returns what all the session's turns have spent.
+    pub fn spending(&self) -> Spending {
+        Spending { cost_usd: self.cost_usd.unwrap_or(0.0), tokens: self.token_count }
+    }
+
     fn apply_token_usage(&mut self, usage: &TokenUsage) {
+        self.token_count = self.token_count.saturating_add(Spending::from(*usage).tokens);
         if let Some(cost) = usage.cost_usd {
             let total = self.cost_usd.map_or(cost, |earlier_cost| earlier_cost + cost);
             self.cost_usd = Some(total);
@@ -422,6 +436,7 @@ impl Session {
             (_, Some(TurnOutcome::Cancelled)) => "stopped",
             (_, Some(TurnOutcome::Interrupted)) => "interrupted",
             (_, Some(TurnOutcome::UsageLimited { .. })) => "usage limit",
+            (_, Some(TurnOutcome::OverBudget { .. })) => "budget spent",
             (_, Some(TurnOutcome::NotSignedIn { .. })) => "not signed in",
         }
     }

@@ -120,6 +120,11 @@ fn needs_escape(c: char) -> bool {
     is_terminal_control || is_bidi_control
 }
 
+/// Returns the end of `text`, with at most `max_bytes` and only whole characters.
+pub fn last_bytes(text: &str, max_bytes: usize) -> &str {
+    &text[text.ceil_char_boundary(text.len().saturating_sub(max_bytes))..]
+}
+
 /// Formats a size, as in `512 B`, `12 KiB` or `1.5 MiB`.
 pub fn format_bytes(bytes: u64) -> String {
     match bytes {

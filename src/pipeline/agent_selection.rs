@@ -21,6 +21,7 @@ pub struct StageAgent {
     pub engine: Engine,
     /// The prompt of the stage's cybo. It is empty if the stage has no cybo.
     pub persona: String,
+    /// The options, without the working directory, which a run's own worktree may yet change.
     pub options: DriverOptions,
 }
 
@@ -36,9 +37,7 @@ impl StageAgent {
         model: ModelChoice,
         thinking: Option<ThinkingLevel>,
     ) -> Result<Self> {
-        let working_dir = app.env.cwd()?.to_owned();
         let options = DriverOptions {
-            working_dir,
             model,
             thinking,
             approval: ApprovalPolicy::AllowAll,
@@ -57,18 +56,26 @@ impl StageAgent {
     }
 }
 
+/// What the command line chooses for the stages that do not choose for themselves.
+#[derive(Clone, Copy)]
+pub struct RunChoices<'a> {
+    /// The value of `--agent`.
+    pub engine: Option<Engine>,
+    /// The value of `--model`.
+    pub model: Option<&'a str>,
+}
+
 /// Returns the agents for `stage`, keyed by the first iteration that each of them runs. An
 /// iteration is one round of the stage's loop. The first agent has the key [`FROM_THE_START`].
-///
-/// `engine_for_run` is the engine that the user chose for the whole run with `--agent`, if any.
+
 pub async fn select_stage_agents(
     app: &AppContext,
     stage: &Stage,
     settings: &PipelineSettings,
-    engine_for_run: Option<Engine>,
+    choices: RunChoices<'_>,
 ) -> Result<BTreeMap<u32, StageAgent>> {
     // A user who chooses the mock wants to spend nothing, so no other preference applies.
-    if let Some(Engine::Mock) = engine_for_run {
+    if let Some(Engine::Mock) = choices.engine {
         let mock = StageAgent::new(app, Engine::Mock, ModelChoice::default(), None)?;
         return Ok(BTreeMap::from([(FROM_THE_START, mock)]));
     }
@@ -91,7 +98,7 @@ pub async fn select_stage_agents(
         if is_agent_replaced {
             preferences.model.clone_from(&active_overrides.model);
         }
-        let agent = resolve_agent(app, preferences, &settings.defaults, engine_for_run).await?;
+        let agent = resolve_agent(app, preferences, &settings.defaults, choices).await?;
         agents.insert(iteration, agent);
     }
     Ok(agents)
@@ -99,14 +106,15 @@ pub async fn select_stage_agents(
 
 /// Builds the agent that `preferences` ask for. Each unset preference has its own fallbacks:
 ///
-/// - The engine comes from `engine_for_run`, the cybo, `defaults` or [`DEFAULT_AGENT`], in order.
-/// - The model is the cybo's model if the engine supports it, and otherwise the engine's default.
+/// - The engine comes from `choices`, the cybo, `defaults` or [`DEFAULT_AGENT`], in order.
+/// - The model comes from `choices` if the engine is the run's own, or else from the cybo if the
+///   engine supports its model. Otherwise it is the engine's default.
 /// - The effort comes from `defaults`.
 async fn resolve_agent(
     app: &AppContext,
     preferences: AgentPreferences,
     defaults: &AgentPreferences,
-    engine_for_run: Option<Engine>,
+    choices: RunChoices<'_>,
 ) -> Result<StageAgent> {
     let cybo = match &preferences.cybo {
         Some(slug) => Some(cybo::find_by_slug(slug, app).await?),
@@ -114,18 +122,19 @@ async fn resolve_agent(
     };
 
     let cybo_agent = cybo.as_ref().and_then(|cybo| cybo.engine.as_deref());
-    let agent_name = preferences
-        .agent
-        .as_deref()
-        .or(engine_for_run.map(Engine::name))
-        .or(cybo_agent)
-        .or(defaults.agent.as_deref())
-        .unwrap_or(DEFAULT_AGENT);
+    let chosen_agent = choices.engine.map(Engine::name);
+    let default_agent = defaults.agent.as_deref().unwrap_or(DEFAULT_AGENT);
+    let agent_name =
+        preferences.agent.as_deref().or(chosen_agent).or(cybo_agent).unwrap_or(default_agent);
     let engine = parse_engine(agent_name)?;
+    // A model belongs to one agent, so a stage that is on another agent cannot use the run's.
+    let is_runs_agent = parse_engine(chosen_agent.unwrap_or(default_agent)) == Ok(engine);
+    let chosen_model = choices.model.filter(|_| is_runs_agent);
 
     let cybo_model =
         cybo.as_ref().map(|cybo| cybo.model.clone()).filter(|model| engine.supports_model(model));
-    let preferred_model = preferences.model.map(|model| engine.parse_model(&model));
+    let preferred_model =
+        preferences.model.as_deref().or(chosen_model).map(|model| engine.parse_model(model));
     let model = preferred_model.or(cybo_model).unwrap_or_default();
     let effort = preferences.effort.or(defaults.effort);
 

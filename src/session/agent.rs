@@ -10,6 +10,7 @@ use crate::agent::{Conversation, DriverOptions, Engine};
 use crate::client::AppContext;
 use crate::error::Result;
 use crate::launch::{self, LaunchInputs, LaunchMode};
+use crate::model::budget::Budget;
 use crate::model::session::Lease;
 use crate::model::text;
 use crate::sys::env;
@@ -51,6 +52,7 @@ impl RunningAgent {
     pub(super) async fn reuse_or_start(
         app: &AppContext,
         config: &AgentConfig,
+        budget: Budget,
         lease: Option<&Lease>,
         warm_agent: Option<Self>,
     ) -> Result<Self> {
@@ -65,7 +67,7 @@ impl RunningAgent {
         let program = agent.find_executable(&app.env)?;
         let inputs =
             LaunchInputs::for_driver(app, &config.options.working_dir, config.mode).await?;
-        let fingerprint = fingerprint(config, &inputs);
+        let fingerprint = fingerprint(config, budget, &inputs);
         if let Some(warm_agent) = warm_agent {
             if let Some(resources) = &warm_agent.resources {
                 // Even an agent that is about to end gets access, so that it can close its tunnels.
@@ -133,14 +135,14 @@ pub(super) async fn close_if_any(agent: Option<RunningAgent>) {
 ///
 /// The notes are left out on purpose. Otherwise every `remember` would restart the agent, and end
 /// any dev server that the agent runs. The agent finds newer notes with `recall`.
-fn fingerprint(config: &AgentConfig, inputs: &LaunchInputs) -> String {
+fn fingerprint(config: &AgentConfig, budget: Budget, inputs: &LaunchInputs) -> String {
     let DriverOptions { model, approval, working_dir, .. } = &config.options;
     // If the folder was deleted and made again, a warm agent is still in the deleted one.
     let inode = working_dir.metadata().ok().map(|folder| (folder.dev(), folder.ino()));
     text::short_digest([
         config.engine.name(),
         &config.persona,
-        &format!("{model:?} {approval:?} {working_dir:?} {inode:?}"),
+        &format!("{model:?} {approval:?} {working_dir:?} {inode:?} {:?}", budget.max_cost_usd),
         &inputs.role_and_skills_digest(),
     ])
 }

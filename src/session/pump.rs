@@ -7,9 +7,11 @@ use std::time::Duration;
 use tokio::time::sleep_until;
 
 use super::recovery::Attempt;
+use super::repeats::RepeatCounter;
 use crate::agent::Conversation;
 use crate::error::Result;
-use crate::model::event::{Event, TurnOutcome};
+use crate::model::budget::{Budget, Spending};
+use crate::model::event::{Event, TokenUsage, TurnOutcome};
 use crate::model::limits::Limit;
 use crate::model::session::PendingApproval;
 use crate::model::{duration, limits};
@@ -55,6 +57,9 @@ pub struct EventPump<'a, Observer> {
     /// The id that the agent has given its conversation. It is held back here until the model first
     /// responds.
     unconfirmed_id: Option<String>,
+    repeats: RepeatCounter,
+    /// The reason why the pump has told the agent to stop, if it has.
+    stop_reason: Option<TurnOutcome>,
 }
 
 /// The options that decide which limits the pump enforces on an agent.
@@ -62,6 +67,11 @@ pub struct EventPump<'a, Observer> {
 pub struct PumpOptions {
     /// How long the agent may be silent before the attempt fails.
     pub stall_timeout: Option<Duration>,
+    /// The number of identical tool calls in a row at which the attempt fails. Zero means no limit.
+    pub max_repeats: u32,
+    pub budget: Budget,
+    /// What was spent of the budget before this attempt.
+    pub spent: Spending,
     /// Whether approval requests are stored, and so may not exceed
     /// [`limits::APPROVAL_REQUEST_BYTES`].
     pub stores_approvals: bool,
@@ -72,7 +82,7 @@ pub struct PumpResult {
     pub attempt: Attempt,
     /// The id of the conversation, if the agent reported it and the model then responded.
     pub conversation_id: Option<String>,
-    pub cost_usd: f64,
+    pub spent: Spending,
     /// Whether any approval request was denied.
     pub was_denied: bool,
     /// Whether the agent was silent for longer than the stall timeout. If so, the agent has not
@@ -103,11 +113,19 @@ impl<'a, Observer: TurnObserver> EventPump<'a, Observer> {
         let result = PumpResult {
             attempt,
             conversation_id: None,
-            cost_usd: 0.0,
+            spent: Spending::default(),
             was_denied: false,
             has_stalled: false,
         };
-        Self { conversation, observer, options, result, unconfirmed_id: None }
+        Self {
+            conversation,
+            observer,
+            options,
+            result,
+            unconfirmed_id: None,
+            repeats: RepeatCounter::default(),
+            stop_reason: None,
+        }
     }
 
     /// Passes events and commands on until the agent ends its turn, or stalls.
@@ -156,6 +174,7 @@ impl<'a, Observer: TurnObserver> EventPump<'a, Observer> {
         if event.is_model_output() || is_completion {
             self.confirm_conversation().await?;
         }
+        self.enforce_max_repeats(&event);
         match event {
             Event::Conversation { id } => {
                 self.result.attempt.has_opened_conversation = true;
@@ -164,17 +183,51 @@ impl<'a, Observer: TurnObserver> EventPump<'a, Observer> {
                     self.confirm_conversation().await?;
                 }
             }
-            Event::TurnEnded { outcome } => self.result.attempt.outcome = outcome,
+            // The agent may have completed the turn before it could be stopped.
+            Event::TurnEnded { outcome } if is_completion => self.result.attempt.outcome = outcome,
+            Event::TurnEnded { outcome } => {
+                self.result.attempt.outcome = self.stop_reason.take().unwrap_or(outcome);
+            }
             Event::ApprovalRequest { id, tool, input } => {
                 self.request_approval(PendingApproval { id, tool, input }).await?;
             }
             Event::Tokens(usage) => {
-                self.result.cost_usd += usage.cost_usd.unwrap_or(0.0);
+                self.enforce_budget(usage);
                 self.observer.on_event(&event).await?;
             }
             event => self.observer.on_event(&event).await?,
         }
         Ok(())
+    }
+
+    /// Adds `usage` to what the attempt has spent, and stops the agent if that reaches a cap.
+    fn enforce_budget(&mut self, usage: TokenUsage) {
+        self.result.spent += usage.into();
+        let mut total = self.options.spent;
+        total += self.result.spent;
+        total.tokens = total.tokens.saturating_add(usage.pending.unwrap_or(0));
+        if let Some(reason) = self.options.budget.describe_reached_cap(total) {
+            self.stop_agent(TurnOutcome::OverBudget { reason });
+        }
+    }
+
+    fn enforce_max_repeats(&mut self, event: &Event) {
+        let max_repeats = self.options.max_repeats;
+        if max_repeats > 0 && self.repeats.observe(event) >= max_repeats {
+            self.stop_agent(TurnOutcome::failed(format!(
+                "it was stopped, as it made the same tool call {max_repeats} times in a row with \
+                 the same result"
+            )));
+        }
+    }
+
+    /// Cancels the agent's turn, which then ends with `reason`, unless the user has cancelled it.
+    fn stop_agent(&mut self, reason: TurnOutcome) {
+        let was_cancelled_by_user = self.result.attempt.was_aborted && self.stop_reason.is_none();
+        if !was_cancelled_by_user {
+            self.stop_reason = Some(reason);
+            self.apply(TurnCommand::Cancel);
+        }
     }
 
     /// Notes that the model has responded, and only now tells the observer the conversation's id.

@@ -20,7 +20,7 @@ pub struct Attempt {
     pub has_output: bool,
     /// Whether the agent's process died, as opposed to reporting an error.
     pub has_crashed: bool,
-    /// Whether the user cancelled the turn, or the stall timeout stopped the agent.
+    /// Whether the user cancelled the turn, or a limit such as the budget stopped the agent.
     pub was_aborted: bool,
 }
 
@@ -96,6 +96,7 @@ impl RecoveryPolicy {
             | TurnOutcome::Cancelled
             | TurnOutcome::Interrupted
             | TurnOutcome::UsageLimited { .. }
+            | TurnOutcome::OverBudget { .. }
             | TurnOutcome::NotSignedIn { .. }
             | TurnOutcome::Unknown(_) => NextStep::Finish,
         }

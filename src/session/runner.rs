@@ -10,10 +10,12 @@ use super::history::StoredSession;
 use super::pump::{EventPump, PumpOptions, PumpResult, TurnCommand, TurnObserver};
 use super::recorder::Recorder;
 use super::recovery::{NextStep, RecoveryPolicy};
+use super::repeats::DEFAULT_MAX_REPEATS;
 use crate::agent::{DriverOptions, Engine};
 use crate::client::AppContext;
 use crate::error::Result;
 use crate::launch::LaunchMode;
+use crate::model::budget::{Budget, Spending};
 use crate::model::cybo::ModelChoice;
 use crate::model::event::{Event, RolloverReason, TurnOutcome};
 use crate::model::session::ConversationStart;
@@ -28,6 +30,10 @@ pub struct Runner {
     /// attempt, so that a restarted agent continues the same conversation.
     config: AgentConfig,
     stall_timeout: Option<Duration>,
+    max_repeats: u32,
+    budget: Budget,
+    /// What has been spent of the budget, by this runner and before it.
+    spent: Spending,
     /// The recorder of the session that the agent's tools act in, if there is one. It is always set
     /// if `stored_session` is. A pipeline's stage sets only this field, as it resumes no history.
     recorder: Option<Recorder>,
@@ -61,6 +67,9 @@ impl Runner {
             app: app.clone(),
             config,
             stall_timeout: None,
+            max_repeats: DEFAULT_MAX_REPEATS,
+            budget: Budget::default(),
+            spent: Spending::default(),
             recorder: None,
             stored_session: None,
             agent: None,
@@ -89,7 +98,8 @@ impl Runner {
             // Waiting longer for the server is useless: the turn's lease would have expired.
             mode: LaunchMode::Unattended { server_timeout: stored.recorder.lease_ttl() },
         };
-        let runner = Self::new(app, config).in_session(&stored.recorder);
+        let mut runner = Self::new(app, config).in_session(&stored.recorder);
+        runner.set_budget(settings.budget, stored.session.spending());
         Ok(Self { stored_session: Some(stored), warm_agent, ..runner })
     }
 
@@ -104,6 +114,19 @@ impl Runner {
     pub fn with_stall_timeout(mut self, stall_timeout: Duration) -> Self {
         self.stall_timeout = Some(stall_timeout);
         self
+    }
+
+    /// Makes a turn fail if the agent makes the same tool call this many times in a row, with the
+    /// same result. Zero means no limit.
+    pub fn with_max_repeats(mut self, max_repeats: u32) -> Self {
+        self.max_repeats = max_repeats;
+        self
+    }
+
+    /// Makes the following turns stop when `budget` is used up. `spent` is what is already gone.
+    pub fn set_budget(&mut self, budget: Budget, spent: Spending) {
+        self.budget = budget;
+        self.spent = spent;
     }
 
     /// Returns the id by which the conversation can be resumed, and what it has cost in dollars.
@@ -130,8 +153,12 @@ impl Runner {
         }
 
         let report = loop {
+            if let Some(reason) = self.budget.describe_reached_cap(self.spent) {
+                break TurnReport::not_started(TurnOutcome::OverBudget { reason });
+            }
+            self.config.engine.check_budget(self.budget)?;
             let Some(result) = self.attempt(&handover, prompt, observer).await? else {
-                break TurnReport::cancelled();
+                break TurnReport::not_started(TurnOutcome::Cancelled);
             };
             let agent_name = self.config.engine.name();
             let step = policy.next_step(agent_name, &result.attempt);
@@ -167,10 +194,13 @@ impl Runner {
         if self.config.options.ephemeral {
             self.forget_conversation();
         }
+        self.config.options.remaining_budget_usd =
+            self.budget.max_cost_usd.map(|cap| cap - self.spent.cost_usd);
         let lease = self.recorder.as_ref().map(Recorder::lease);
         let warm_agent = self.warm_agent.take();
         let agent =
-            RunningAgent::reuse_or_start(&self.app, &self.config, lease, warm_agent).await?;
+            RunningAgent::reuse_or_start(&self.app, &self.config, self.budget, lease, warm_agent)
+                .await?;
         if let Some(recorder) = &self.recorder
             && self.config.engine != Engine::Mock
         {
@@ -262,6 +292,9 @@ impl Runner {
     ) -> Result<Option<PumpResult>> {
         let options = PumpOptions {
             stall_timeout: self.stall_timeout,
+            max_repeats: self.max_repeats,
+            budget: self.budget,
+            spent: self.spent,
             stores_approvals: self.stored_session.is_some(),
         };
         // An agent does not save an ephemeral conversation, so a retry could not resume it.
@@ -282,7 +315,8 @@ impl Runner {
             agent.conversation_id = Some(id.clone());
             self.config.options.resume_id = Some(id.clone());
         }
-        self.config.options.spent_usd += result.cost_usd;
+        self.config.options.spent_usd += result.spent.cost_usd;
+        self.spent += result.spent;
         if result.has_stalled {
             self.agent = None;
         }
@@ -318,8 +352,8 @@ async fn wait_for_cancel(observer: &mut impl TurnObserver) {
 }
 
 impl TurnReport {
-    fn cancelled() -> Self {
-        let outcome = TurnOutcome::Cancelled;
+    /// Returns the report of a turn that ended before its agent got the prompt.
+    fn not_started(outcome: TurnOutcome) -> Self {
         Self { outcome, has_output: false, was_denied: false, has_stalled: false }
     }
 }

@@ -46,7 +46,8 @@ impl WorkFolder {
         let mut path = source_dir.to_owned();
         if session.settings.has_worktree {
             let worktree = Worktree::for_session(app, &session.id);
-            if let Some(notice) = worktree.create(source_dir).await? {
+            let setup_command = None;
+            for notice in worktree.create(source_dir, setup_command).await? {
                 recorder.record(Event::Notice { text: app.env.secrets().masked(&notice) }).await;
             }
             path = worktree.ensure_working_dir(source_dir)?;

@@ -1,4 +1,4 @@
-//! Creates and removes a session's own Git worktree and branch.
+//! Creates and removes the Git worktree and the branch of a session or a pipeline run.
 //!
 //! Worktrees are kept under the data directory, because cleanup tools do not empty it.
 
@@ -6,7 +6,7 @@ use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use super::submodules;
+use super::{submodules, worktree_setup};
 use crate::client::AppContext;
 use crate::error::{Error, IoContext, Result};
 use crate::model::ids::SessionId;
@@ -18,7 +18,7 @@ use crate::sys::git::{self, Repository};
 /// The number of hex digits in a SHA-1 commit id. A SHA-256 id is longer.
 const MIN_COMMIT_ID_CHARS: usize = 40;
 
-/// The Git worktree of one session, which may not exist yet.
+/// The Git worktree of one session or run, which may not exist yet.
 pub struct Worktree<'a> {
     env: &'a Env,
     path: PathBuf,
@@ -28,36 +28,43 @@ pub struct Worktree<'a> {
 impl<'a> Worktree<'a> {
     /// Returns the worktree of the session with the given id, without creating it.
     pub fn for_session(app: &'a AppContext, session_id: &SessionId) -> Self {
-        let path =
-            fs::canonicalize_lenient(&app.dirs.data.join("worktrees").join(session_id.as_str()));
-        Self { env: &app.env, path, branch: session::branch_name(session_id) }
+        Self::new(app, session_id.as_str(), session::branch_name(session_id))
     }
 
-    /// Creates the worktree from the `HEAD` of `source`, unless it already exists. Returns a notice
-    /// for the user, if there is one.
-    pub async fn create(&self, source: &Path) -> Result<Option<String>> {
-        require_repository(source)?;
+    /// Returns the worktree whose folder has the name `dir_name`, without creating it.
+    pub fn new(app: &'a AppContext, dir_name: &str, branch: String) -> Self {
+        let path = fs::canonicalize_lenient(&app.dirs.data.join("worktrees").join(dir_name));
+        Self { env: &app.env, path, branch }
+    }
+
+    /// Creates the worktree from the `HEAD` of `source` and sets it up, unless it already exists.
+    /// Returns notices for the user. `setup_command` takes the place of the one in Git's config.
+    pub async fn create(&self, source: &Path, setup_command: Option<&str>) -> Result<Vec<String>> {
+        let repository = require_repository(source)?;
         if self.unfinished_marker().exists() {
             // An earlier checkout was interrupted, so the folder holds no work.
             let force = true;
             self.remove(source, force).await?;
         }
         if self.path.exists() {
-            return Ok(None);
+            return Ok(Vec::new());
         }
         let path = fs::path_to_str(&self.path)?;
         let parent_dir = self.path.with_file_name("");
         fs::create_private_dir(&parent_dir)?;
 
         fs::write_atomic(&self.unfinished_marker(), b"")?;
-        let notice = self.check_out(source, path).await?;
+        let mut notices = Vec::from_iter(self.check_out(source, path).await?);
+        notices.extend(
+            worktree_setup::prepare(self.env, &repository, &self.path, setup_command).await?,
+        );
         fs::remove(&self.unfinished_marker())?;
         // Sync the marker's removal to disk. If a crash brought the marker back, the next call
         // would discard the agent's work.
         std::fs::File::open(parent_dir)
             .and_then(|dir| dir.sync_all())
             .io_context("write", &self.path)?;
-        Ok(notice)
+        Ok(notices)
     }
 
     /// Runs `git worktree add` for `path`. Returns a notice if only the post-checkout hook failed.
@@ -255,7 +262,7 @@ impl<'a> Worktree<'a> {
         Ok(listing.split(|byte| *byte == 0).any(is_hidden_file))
     }
 
-    /// Returns the path of a file that exists until the checkout is complete. No agent has worked
+    /// Returns the path of a file that exists until the set-up is complete. No agent has worked
     /// in a worktree that still has this marker.
     fn unfinished_marker(&self) -> PathBuf {
         self.path.with_extension("unfinished")

@@ -53,6 +53,9 @@ pub const PIN_SHA256: &str = "CYBORGY_PIN_SHA256";
 /// The API key of cybervisor's verifier. It is not passed to a pipeline's agents or scripts.
 pub const VERIFIER_KEY: &str = "CYBERVISOR_LLM_API_KEY";
 
+/// The file to which a step of a GitHub Actions job appends Markdown for the job's page.
+pub const GITHUB_STEP_SUMMARY: &str = "GITHUB_STEP_SUMMARY";
+
 /// The CPU architecture that this binary was built for, such as `x86_64`.
 pub const ARCHITECTURE: &str = std::env::consts::ARCH;
 

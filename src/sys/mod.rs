@@ -14,6 +14,7 @@ pub mod http;
 pub mod init;
 pub mod pinned_file;
 pub mod process;
+pub mod shell;
 pub mod signals;
 pub mod stable_path;
 pub mod terminal;

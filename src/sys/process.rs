@@ -27,8 +27,11 @@ const UNKNOWN_OWNER_TIMEOUT: Duration = Duration::from_secs(30 * 24 * 60 * 60);
 // These are the numbers of fields in `/proc/PID/stat`, counted from 1 as in proc(5).
 const STAT_STATE_FIELD: usize = 3;
 const STAT_PARENT_PID_FIELD: usize = 4;
+const STAT_GROUP_FIELD: usize = 5;
 const STAT_THREAD_COUNT_FIELD: usize = 20;
 const STAT_START_TIME_FIELD: usize = 22;
+
+const OWNER_WRITE_BIT: u32 = 0o200;
 
 /// The number that a shell adds to a signal's number to get the exit code of a killed process.
 const SIGNAL_EXIT_CODE_BASE: i32 = 128;
@@ -190,6 +193,27 @@ pub fn child_pids() -> Vec<i32> {
         .filter_map(|path| path.file_name()?.to_str()?.parse().ok())
         .filter(|pid| stat_field(pid, STAT_PARENT_PID_FIELD) == Some(std::process::id()))
         .collect()
+}
+
+/// Returns the files to which the processes of our process group are writing. One of them has this
+/// process's own output if that is redirected, or is piped through a program such as `tee`.
+pub fn output_files_of_process_group() -> Vec<PathBuf> {
+    let own_group = rustix::process::getpgrp().as_raw_pid();
+    let mut files = Vec::new();
+    for process_dir in super::fs::list_dir(Path::new("/proc")) {
+        let name = process_dir.file_name().unwrap_or_default().to_string_lossy();
+        if name.parse::<u32>().is_err() || stat_field(name, STAT_GROUP_FIELD) != Some(own_group) {
+            continue;
+        }
+        for descriptor in super::fs::list_dir(&process_dir.join("fd")) {
+            // The mode of a descriptor's link says how the file was opened.
+            let mode = descriptor.symlink_metadata().map_or(0, |link| link.mode());
+            if mode & OWNER_WRITE_BIT != 0 {
+                files.extend(descriptor.read_link().ok().filter(|target| target.is_absolute()));
+            }
+        }
+    }
+    files
 }
 
 /// Returns the executables of all the processes that we are allowed to inspect.

@@ -9,6 +9,7 @@
     reason = "a benchmark prints, and fails by panicking"
 )]
 
+mod checkpoints;
 mod extensions;
 mod load;
 mod pipeline;
@@ -45,9 +46,10 @@ fn main() -> ExitCode {
         Some(path) => measure(Path::new(path)),
         None => Vec::new(),
     };
-    let benchmarks: [(&str, &dyn Fn() -> Vec<Target>); 9] = [
+    let benchmarks: [(&str, &dyn Fn() -> Vec<Target>); 10] = [
         ("speed", &|| speed::measure(&peer_venv("CYBORGY_BENCH_CYBORGY"))),
         ("pipeline", &|| pipeline::measure(&peer_venv("CYBORGY_BENCH_CYBERVISOR")).into()),
+        ("checkpoints", &checkpoints::measure),
         ("worker", &worker::measure),
         ("warm", &warm::measure),
         ("extensions", &extensions::measure),

@@ -2,7 +2,7 @@
 
 use rig::{RunExt, World, snapshot_tree};
 
-use crate::pipelines::{ONE_STAGE, pipeline_world, prompts};
+use crate::pipelines::{ONE_STAGE, pipeline_world};
 
 /// Runs a pipeline, and returns the names of the stages in its summary, separated by commas.
 fn run_and_list_stages(world: &World, command_line: &str) -> String {
@@ -66,7 +66,7 @@ fn spec_kit_placeholders_expand_to_the_commands_that_the_agent_has() {
     world.write("app/.agents/skills/speckit-plan/SKILL.md", "");
     world.run_ok("cybervisor run");
 
-    let prompt = prompts(&world).remove(0);
+    let prompt = world.prompts().remove(0);
     let expansions: Vec<_> = prompt.split('|').take(3).collect();
     assert_eq!(
         expansions,
@@ -250,17 +250,17 @@ fn a_mistyped_command_starts_no_run() {
         ("Init", "init"),
         ("res", "resume"),
         ("submit", "no daemon"),
-        ("satus", "no daemon"),
+        ("satus", "`cybervisor status`"),
         ("sandbox", "no sandbox"),
-        ("report", "`cybervisor run report`"),
-        ("diff --json", "`cybervisor run diff`"),
+        ("refactor", "`cybervisor run refactor`"),
+        ("tidy --json", "`cybervisor run tidy`"),
         ("Résumé", "is not a command"),
         ("us claude", "unexpected"),
     ] {
         world.run(&format!("cybervisor {args}")).assert_failure(2, expected_hint);
     }
     world.run("cybervisor --agent mock resume").assert_failure(2, "no effect");
-    assert!(prompts(&world).is_empty());
+    assert!(world.prompts().is_empty());
 
     // A single word is a task if it follows `run`, or if its language is written without spaces.
     world.run_ok("cybervisor run valdate");
@@ -283,7 +283,7 @@ fn a_pipeline_in_windows_format_outside_the_project_runs_with_the_guidance_besid
     world.write("shared flows/.cybervisor/contracts/prompts/审查.md", "BESIDE_THE_FILE");
 
     world.command_line("cybervisor 'do it' --config '../shared flows/ci'").run().assert_success();
-    assert!(prompts(&world)[0].contains("BESIDE_THE_FILE"));
+    assert!(world.prompts()[0].contains("BESIDE_THE_FILE"));
     assert_eq!(world.read("app/out"), "无\n");
     let guidance =
         world.run_ok("cybervisor validate --config '../shared flows/ci.yml' --show-guidance");

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use rig::{RunExt, World, eventually, snapshot_tree};
 use serde_json::{Value, json};
 
-use crate::pipelines::{ONE_STAGE, pipeline_world, prompts, send_signal, spawn_until_busy};
+use crate::pipelines::{ONE_STAGE, pipeline_world, send_signal};
 
 /// A settings file with a byte order mark and odd whitespace, which only an exact copy preserves.
 const ORIGINAL_SETTINGS: &str = "\u{feff}{\r\n\t\"a\":1 }";
@@ -81,7 +81,7 @@ fn a_change_to_a_read_only_path_is_put_back_and_fails_the_attempt() {
         let summary = world.run_json("cybervisor 'do it'");
         assert_eq!(summary["total"]["attempts"], 2, "{change}");
         assert!(snapshot_protected_files(&world) == files_before, "{change}");
-        assert!(prompts(&world)[1].contains("it changed read-only paths"), "{change}");
+        assert!(world.prompts()[1].contains("it changed read-only paths"), "{change}");
 
         // Whatever the agent wrote is saved under `.cybervisor` instead of being discarded.
         let saved_contents = read_files_with_suffix(&world, "app/.cybervisor", "");
@@ -119,7 +119,7 @@ fn the_tool_hook_denies_questions_plans_disabled_skills_and_read_only_paths() {
     world.write("app/src/a.rs", "");
     world.symlink("app/alias", "src");
     world.run_ok("cybervisor 'do it'");
-    assert!(prompts(&world)[0].contains("Do not use these skills: `brainstorming`"));
+    assert!(world.prompts()[0].contains("Do not use these skills: `brainstorming`"));
 
     let hook_denies = |rules_path: &str, tool: &str, input: Value| {
         let request = json!({"cwd": world.cwd, "tool_name": tool, "tool_input": input});
@@ -171,7 +171,7 @@ fn agent_settings_are_restored_exactly_and_the_changed_versions_are_saved() {
     assert_eq!(saved_settings, ["{broken\n", ORIGINAL_SETTINGS, "NEW\n"]);
 
     // The settings are also restored when the run is interrupted.
-    let mut run = spawn_until_busy(&world, "cybervisor 'do it'");
+    let mut run = world.spawn_until_busy("cybervisor 'do it'");
     send_signal(&world, &run, "TERM");
     assert_eq!(run.wait().unwrap().code(), Some(130));
     assert!(settings_are_restored());
@@ -184,7 +184,7 @@ fn resuming_a_killed_run_reports_changed_files_and_does_not_overwrite_them() {
     let world = pipeline_world(&one_stage_with("read_only_paths: [src]"), turn_script);
     world.write("app/src/a.rs", "ORIGINAL");
     world.write("app/.claude/settings.json", ORIGINAL_SETTINGS);
-    let mut run = spawn_until_busy(&world, "cybervisor 'do it'");
+    let mut run = world.spawn_until_busy("cybervisor 'do it'");
     run.kill().unwrap();
     run.wait().unwrap();
     assert!(eventually(|| world.processes().is_empty()));

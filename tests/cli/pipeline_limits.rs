@@ -3,25 +3,16 @@
 
 use std::process::Stdio;
 
-use rig::eventually;
+use rig::{USAGE_LIMIT_SCRIPT, eventually};
 
 use crate::pipelines::{
     BUILD_AND_REVIEW, BUILD_STAGE_SCRIPT, ONE_STAGE, audit_log, launch_count, pipeline_world,
-    prompts, send_signal, spawn_until_busy,
+    send_signal,
 };
 
 /// Shell code for an agent that is hard to stop. It ignores signals, starts a child in a separate
 /// process session, and hangs.
 const HANG_SCRIPT: &str = "trap '' INT TERM HUP; setsid sleep 1000 & touch ~/busy; sleep 1000";
-
-/// Shell code that reports a usage limit in the way that Claude Code does, and then exits.
-const USAGE_LIMIT_SCRIPT: &str = concat!(
-    r#"echo '{"type":"rate_limit_event","#,
-    r#""rate_limit_info":{"status":"rejected","resetsAt":1900000000}}'"#,
-    "\n",
-    r#"echo '{"type":"assistant","error":"rate_limit"}'; "#,
-    r#"echo '{"type":"result","is_error":true,"result":"Limit reached"}'; exit"#,
-);
 
 #[test]
 fn an_endless_loop_stops_at_the_visit_limit() {
@@ -83,7 +74,7 @@ fn a_usage_limit_exits_with_75_and_does_not_count_as_an_attempt() {
     let output = world.run("cybervisor resume").assert_success();
     assert!(output.stderr.contains("[Review] attempt 1 of 1"));
     assert_eq!(launch_count(&world), 4);
-    assert!(prompts(&world)[3].contains("## Summary\nTHE_SUMMARY"));
+    assert!(world.prompts()[3].contains("## Summary\nTHE_SUMMARY"));
 }
 
 #[test]
@@ -94,7 +85,7 @@ fn a_signal_leaves_nothing_running_and_the_run_can_be_resumed() {
     for signal_name in ["INT", "TERM", "HUP", "KILL"] {
         let world = pipeline_world(BUILD_AND_REVIEW, &turn_script);
         // The run would otherwise inherit any signal that the test process ignores.
-        let mut run = spawn_until_busy(&world, "/usr/bin/env --default-signal cybervisor 'do it'");
+        let mut run = world.spawn_until_busy("/usr/bin/env --default-signal cybervisor 'do it'");
         world.run("cybervisor 'do it'").assert_failure(1, "another run is under way");
         world.run("cybervisor resume").assert_failure(1, "another run is under way");
 
@@ -109,7 +100,7 @@ fn a_signal_leaves_nothing_running_and_the_run_can_be_resumed() {
         }
 
         world.run_ok("cybervisor resume");
-        let resumed_prompt = prompts(&world).remove(2);
+        let resumed_prompt = world.prompts().remove(2);
         for expected in ["Review THE_SUMMARY", "## Summary", "cut short"] {
             assert!(resumed_prompt.contains(expected), "{resumed_prompt}");
         }
@@ -122,7 +113,7 @@ fn a_signal_leaves_nothing_running_and_the_run_can_be_resumed() {
 fn a_run_under_nohup_survives_sighup() {
     let turn_script = "touch ~/busy; until [ -e ~/go ]; do sleep 0.05; done; verdict A ok";
     let world = pipeline_world(ONE_STAGE, turn_script);
-    let mut run = spawn_until_busy(&world, "/usr/bin/env --ignore-signal=HUP cybervisor 'do it'");
+    let mut run = world.spawn_until_busy("/usr/bin/env --ignore-signal=HUP cybervisor 'do it'");
     send_signal(&world, &run, "HUP");
     world.write("home/go", "");
     assert!(run.wait().unwrap().success());

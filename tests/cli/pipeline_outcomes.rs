@@ -1,6 +1,6 @@
 //! Tests when a pipeline run counts as a success, and how its stages pass values to each other.
 
-use crate::pipelines::{ONE_STAGE, pipeline_world, prompts};
+use crate::pipelines::{ONE_STAGE, pipeline_world};
 
 const EXIT_SUCCESS: i32 = 0;
 const EXIT_FAILED: i32 = 1;
@@ -107,7 +107,7 @@ fn a_misspelt_key_or_placeholder_stops_the_run() {
         let pipeline = ONE_STAGE.replace("name: A,", &format!("name: A, {misspelt_setting},"));
         let world = pipeline_world(&pipeline, "verdict A ok");
         world.run("cybervisor 'do it'").assert_failure(EXIT_FAILED, "did you mean");
-        assert!(prompts(&world).is_empty());
+        assert!(world.prompts().is_empty());
     }
 }
 
@@ -119,7 +119,7 @@ fn a_hash_in_an_injected_field_is_not_taken_for_a_yaml_comment() {
     let turn_script = "verdict A ok 'Findings: Fix issue #12 and #13'; verdict B ok";
     let world = pipeline_world(pipeline, turn_script);
     world.run_ok("cybervisor 'do it'");
-    assert!(prompts(&world)[1].contains("Fix issue #12 and #13"));
+    assert!(world.prompts()[1].contains("Fix issue #12 and #13"));
 }
 
 #[test]

@@ -5,7 +5,7 @@ use std::net::TcpListener;
 use rig::{MockVerifier, World};
 use serde_json::Value;
 
-use crate::pipelines::{ONE_STAGE, launch_count, pipeline_world, prompts};
+use crate::pipelines::{ONE_STAGE, launch_count, pipeline_world};
 
 /// The API key for the verifier in the user's own config.
 const USER_API_KEY: &str = "sk-the-users-key";
@@ -46,7 +46,7 @@ fn a_block_verdict_sends_its_reason_to_the_same_conversation() {
     // Each of the two turns uses 10 tokens, and each of the two verdicts uses 100.
     assert_eq!(summary["total"]["input_tokens"], 220);
     assert_eq!(launch_count(&world), 1);
-    assert!(prompts(&world)[1].contains("THE_REASON"));
+    assert!(world.prompts()[1].contains("THE_REASON"));
 
     let second_request = verifier.requests().remove(1);
     assert_is_chat_request(&second_request, "judge");
@@ -64,7 +64,7 @@ fn the_last_attempt_is_judged_like_the_others() {
 
     // Each attempt has a first turn and three repair turns, and every turn is judged.
     assert_eq!(launch_count(&world), 2);
-    assert_eq!(prompts(&world).len(), 8);
+    assert_eq!(world.prompts().len(), 8);
     assert_eq!(verifier.requests().len(), 8);
 }
 
@@ -78,7 +78,7 @@ fn a_verifier_that_gives_no_verdict_stops_the_run_without_another_turn() {
     ] {
         let (world, verifier) = world_with_verifier(responses, "say done");
         let output = world.run("cybervisor 'do it'").assert_failure(exit_code, expected_error);
-        assert_eq!(prompts(&world).len(), 1);
+        assert_eq!(world.prompts().len(), 1);
         assert_eq!(verifier.requests().len(), expected_requests);
         assert_key_is_not_leaked(&world, &output.stderr);
     }
@@ -131,7 +131,7 @@ fn an_agent_can_be_the_verifier() {
     world.set_env("CYBERVISOR_LLM_AGENT", "claude");
     world.run_ok("cybervisor 'do it'");
 
-    let prompts = prompts(&world);
+    let prompts = world.prompts();
     assert_eq!(launch_count(&world), 3);
     assert!(prompts[1].contains("THE_REPLY"));
     assert!(prompts[2].contains("THE_REASON"));
@@ -193,7 +193,7 @@ fn only_a_fresh_and_complete_artifact_passes() {
     let world = pipeline_world(pipeline, turn_script);
     world.run_ok("cybervisor 'do it'");
     let expected_reasons = ["do not: notes/*.md", "has not been written", "lacks Read it"];
-    for (repair_prompt, reason) in prompts(&world)[1..].iter().zip(expected_reasons) {
+    for (repair_prompt, reason) in world.prompts()[1..].iter().zip(expected_reasons) {
         assert!(repair_prompt.contains(reason), "{repair_prompt}");
     }
 
@@ -232,7 +232,7 @@ fn a_handoff_that_is_too_large_for_a_prompt_is_sent_back_to_the_agent() {
         "verdict A ok \"Findings: $(head -c $((n == 1 ? 2000000 : 9)) /dev/zero | tr '\\0' x)\"";
     let world = pipeline_world(&pipeline, turn_script);
     world.run_ok("cybervisor run it");
-    assert!(prompts(&world)[1].contains("it hands on more than 256 KiB"));
+    assert!(world.prompts()[1].contains("it hands on more than 256 KiB"));
 }
 
 #[test]

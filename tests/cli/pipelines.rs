@@ -1,9 +1,9 @@
 //! Tests how cybervisor moves through the stages of a pipeline. This file also has the helpers that
 //! the other pipeline tests share.
 
-use std::process::{Child, Stdio};
+use std::process::Child;
 
-use rig::{RunExt, World, eventually};
+use rig::{RunExt, World};
 use serde_json::Value;
 
 /// A pipeline with a single stage, which passes once its agent has run `verdict A ok`.
@@ -33,44 +33,13 @@ stages:
 pub const BUILD_STAGE_SCRIPT: &str = "case $prompt in *'Build '*'{ok}'*) \
     verdict Build built 'Summary: THE_SUMMARY\nwhen: 2026-01-02'; return;; esac";
 
-/// A shell script that stands in for Claude Code. It records its arguments in `~/launches`. For
-/// each prompt, it records the prompt in `~/prompts`, runs `~/turn`, and reports a successful turn.
-const CLAUDE_STAND_IN_SCRIPT: &str = r#"say() { printf '{"type":"assistant","message":{"content":[{"type":"text","text":"%s"}]}}\n' "$1"; }
-        verdict() { printf 'status: %s\n%s\n' "$2" "${3:-}" >".cybervisor/contracts/artifacts/$1.yaml"; }
-        echo "$*" >>"$HOME/launches"
-        while read -r prompt; do
-            printf '%s\n' "$prompt" >>"$HOME/prompts"; n=$(wc -l <"$HOME/prompts")
-            . "$HOME/turn" </dev/null
-            echo '{"type":"result","subtype":"success","is_error":false,"usage":{"input_tokens":10,"output_tokens":2},"total_cost_usd":0.25}'
-        done"#;
-
 /// Returns a world whose project has `pipeline` as its `cybervisor.yaml`, and whose `claude` runs
-/// the shell code `turn_script` for each prompt.
-///
-/// The script can use:
-/// - `$n`, the number of the turn, counted from 1 across all launches;
-/// - `$prompt`, the line of JSON that holds the prompt;
-/// - `say TEXT`, which sends a reply;
-/// - `verdict STAGE STATUS [YAML]`, which writes the contract artifact of a stage.
+/// `turn_script`. [`World::install_pipeline_agent`] lists what the script can use.
 pub fn pipeline_world(pipeline: &str, turn_script: &str) -> World {
     let world = World::new();
     world.write("app/cybervisor.yaml", pipeline);
-    world.write("home/turn", turn_script);
-    world.write("home/prompts", "");
-    world.install_script("claude", CLAUDE_STAND_IN_SCRIPT);
+    world.install_pipeline_agent(turn_script);
     world
-}
-
-fn parse_json_lines(text: &str) -> Vec<Value> {
-    text.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
-}
-
-/// Returns the prompts that the agent has received, one for each turn.
-pub fn prompts(world: &World) -> Vec<String> {
-    parse_json_lines(&world.read("home/prompts"))
-        .iter()
-        .map(|line| line["message"]["content"].as_str().unwrap().to_owned())
-        .collect()
 }
 
 /// Returns how many times the agent's process has been started.
@@ -80,17 +49,8 @@ pub fn launch_count(world: &World) -> usize {
 
 /// Returns the records in the project's audit log, oldest first.
 pub fn audit_log(world: &World) -> Vec<Value> {
-    parse_json_lines(&world.read("app/.cybervisor/logs/cybervisor.log.jsonl"))
-}
-
-/// Spawns a command line, and waits until the agent has run `touch ~/busy`. Removes that file, so
-/// that a later call waits again.
-pub fn spawn_until_busy(world: &World, command_line: &str) -> Child {
-    let mut command = world.command_line(command_line);
-    let child = command.stdin(Stdio::null()).stderr(Stdio::null()).spawn().unwrap();
-    let busy_marker = world.path("home/busy");
-    assert!(eventually(|| std::fs::remove_file(&busy_marker).is_ok()));
-    child
+    let log = world.read("app/.cybervisor/logs/cybervisor.log.jsonl");
+    log.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
 }
 
 /// Sends `child` the signal that has this name, such as `TERM`.
@@ -117,6 +77,7 @@ fn a_review_sends_work_back_with_its_fields() {
         exit status: 0
         --- stderr
         Starting run [RUN].
+        This is not a project in Git, so the run takes no checkpoints: `diff`, `undo` and the inspection of its changes are not available.
         [Build] attempt 1 of 3, on claude
           | At work.
           | ::error::x \u{1b}[2J
@@ -134,16 +95,21 @@ fn a_review_sends_work_back_with_its_fields() {
           | ::error::x \u{1b}[2J
         [Review] yes
 
+        The pipeline succeeded, but no checks ran.
+
+        Run     [RUN]
+        Task    the thing
+        Checks  none ran
+        Log     .cybervisor/logs/cybervisor.log.jsonl
+
         STAGE   AGENT   RESULT  ATTEMPTS  [TIME] TOKENS IN  OUT  COST
         Build   claude  built   2         [TIME] 20         4    $0.50
         Review  claude  yes     2         [TIME] 20         4    $0.50
         total                   4         [TIME] 40         8    $1.00
-
-        The pipeline succeeded. The log is .cybervisor/logs/cybervisor.log.jsonl.
         ");
     });
 
-    let prompts = prompts(&world);
+    let prompts = world.prompts();
     let second_build_prompt = prompts[2].replace(world.cwd.to_str().unwrap(), "[APP]");
     insta::assert_snapshot!(second_build_prompt, @r#"
     <instructions>
@@ -212,7 +178,7 @@ fn every_attempt_has_its_own_log_and_the_audit_log_is_append_only() {
     let last_record = records.last().unwrap();
     assert_eq!(last_record["status"], "RunEnded");
     assert_eq!(last_record["exit_status"], 0);
-    assert!(prompts(&world)[1].contains("did not pass: claude failed: it exited with code 3"));
+    assert!(world.prompts()[1].contains("did not pass: claude failed: it exited with code 3"));
 }
 
 #[test]
@@ -239,7 +205,7 @@ fn a_run_that_starts_at_a_later_stage_has_the_context_of_the_earlier_stages() {
     let world = pipeline_world(BUILD_AND_REVIEW, &turn_script);
     let run_for_last_prompt = |command_line: &str| {
         world.run_ok(command_line);
-        prompts(&world).pop().unwrap()
+        world.prompts().pop().unwrap()
     };
     let prompt = run_for_last_prompt("cybervisor 'do it' --end-before Review");
     assert!(prompt.contains("Build do it"));
@@ -265,7 +231,7 @@ fn a_run_that_starts_at_a_later_stage_has_the_context_of_the_earlier_stages() {
     // A run that is given no task uses the task of the previous run.
     let output = world.run("cybervisor --start-stage Build").assert_success();
     assert!(output.stderr.contains("[Build] built"));
-    assert!(prompts(&world).concat().contains("Build another task"));
+    assert!(world.prompts().concat().contains("Build another task"));
 
     world.run("cybervisor resume").assert_failure(1, "no run in this folder is waiting");
     world
@@ -379,5 +345,5 @@ fn huge_prompts_long_lines_and_invalid_utf8_do_not_fail_a_run() {
     let output =
         world.command_line("cybervisor run").run_with_input(objective.as_bytes()).assert_success();
     assert!(output.stderr.contains(&"x".repeat(2_000_000)));
-    assert!(prompts(&world)[0].contains(&objective));
+    assert!(world.prompts()[0].contains(&objective));
 }

@@ -305,7 +305,7 @@ fn every_rollover_is_an_event_and_carries_the_first_request_and_the_latest_turn(
     // Without a fallback, a usage limit fails the turn.
     world
         .run("cyborgy sessions start --agent claude --wait LIMIT")
-        .assert_failure(1, "claude has reached a usage limit");
+        .assert_failure(75, "claude has reached a usage limit");
 }
 
 #[test]

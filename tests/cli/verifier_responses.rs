@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use rig::{MockHttpServer, RunOutput};
 use serde_json::{Value, json};
 
-use crate::pipelines::{pipeline_world, prompts};
+use crate::pipelines::pipeline_world;
 
 /// A verdict that lets the stage pass.
 const APPROVAL: &str = r#"{"decision": "approve", "reason": "fine"}"#;
@@ -81,5 +81,5 @@ fn openai_without_a_model_is_refused_before_the_first_stage() {
     let mut world = pipeline_world("stages: [{name: A}]", "exit 1");
     world.set_env("CYBERVISOR_LLM_API_KEY", "a-dummy-key");
     world.run("cybervisor 'do it'").assert_failure(1, "OpenAI has no model `auto`");
-    assert!(prompts(&world).is_empty());
+    assert!(world.prompts().is_empty());
 }

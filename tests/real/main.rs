@@ -3,6 +3,10 @@
 
 #![allow(clippy::unwrap_used, reason = "a test fails by panicking")]
 
+mod budgets;
+mod checkpoints;
+mod checks;
+mod ci_guide;
 mod claude;
 mod codex;
 mod cybervisor;
@@ -20,12 +24,14 @@ mod read_only;
 mod recordings;
 mod release_compat;
 mod resource_limits;
+mod run_worktrees;
 mod safe_defaults;
 mod session_diffs;
 mod sessions;
 mod shared_memory;
 mod shells;
 mod team;
+mod verified_runs;
 mod warm_agents;
 mod web;
 mod worktrees;
@@ -37,13 +43,25 @@ use rig::{MockModel, RunExt, World};
 fn real_world() -> (World, MockModel) {
     let mut world = World::new();
     let model = world.with_real_agents();
+    init_repository(&world);
+    (world, model)
+}
+
+/// Returns a world like that of [`real_world`], with the system's programs but with no agent.
+fn git_world() -> World {
+    let mut world = World::new();
+    world.append_to_path("/usr/bin:/bin");
+    init_repository(&world);
+    world
+}
+
+fn init_repository(world: &World) {
     world.write(
         "home/.gitconfig",
         "[user]\nname = Test\nemail = test@example.com\n[init]\ndefaultBranch = main\n",
     );
     world.write("app/README.md", "An app.\n");
-    commit_all(&world);
-    (world, model)
+    commit_all(world);
 }
 
 /// Commits everything in the current folder, after making it a Git repository if it is not one.

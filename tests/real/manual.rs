@@ -12,7 +12,7 @@ use crate::real_world;
 /// The commands that cannot run here. Each entry has a text that identifies such a command, and
 /// either the file that tests a similar one or the reason why no test is needed.
 /// `tests/cli/tidy.rs` still checks that their subcommands and options exist.
-const SKIPPED_COMMANDS: [(&str, &str); 29] = [
+const SKIPPED_COMMANDS: [(&str, &str); 37] = [
     ("cargo ", "release/install.rs"),
     ("scripts/", "it runs this test"),
     ("install.sh", "release/install.rs"),
@@ -35,7 +35,15 @@ const SKIPPED_COMMANDS: [(&str, &str); 29] = [
     ("tunnel close", "cli/tunnels.rs"),
     ("files get", "cli/files.rs"),
     ("| source", "real/shells.rs"),
-    ("cybervisor \"Add rate limiting\"  ", "real/cybervisor.rs"),
+    ("cybervisor \"Add rate limiting\"  ", "real/verified_runs.rs"),
+    ("limiting\" --check", "real/checks.rs"),
+    ("limiting\" --max-", "real/budgets.rs"),
+    ("limiting\" --worktree", "real/run_worktrees.rs"),
+    ("git merge cybervisor/", "real/run_worktrees.rs"),
+    ("cybervisor status  ", "cli/pipeline_reports.rs"),
+    ("cybervisor report  ", "cli/pipeline_reports.rs"),
+    ("cybervisor diff  ", "real/checkpoints.rs"),
+    ("cybervisor undo  ", "real/checkpoints.rs"),
     ("cybervisor resume  ", "cli/pipelines.rs"),
     ("cyborgy claude  ", "real/claude.rs"),
     ("--role reviewer codex", "real/codex.rs"),

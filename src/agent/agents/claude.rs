@@ -4,7 +4,7 @@
 
 use serde_json::{Value, json};
 
-use crate::agent::driver::Driver;
+use crate::agent::driver::{Driver, LiveUsage};
 use crate::agent::native_config::NativeConfig;
 use crate::agent::options::{DriverOptions, ThinkingLevel};
 use crate::agent::probe::{Framing, Probe, array_items};
@@ -57,6 +57,7 @@ pub static AGENT: Agent = Agent {
         auto_approve_env_vars: &[],
         new_protocol: StreamJson::start,
         reclassify_outcome: Driver::KEEP_OUTCOME,
+        live_usage: LiveUsage::TokensAndCost,
         providers: &["claude", "anthropic"],
         transcripts_dir: Some(|env| {
             Ok(env.var_dir_or_home("CLAUDE_CONFIG_DIR", ".claude")?.join("projects"))
@@ -248,6 +249,10 @@ fn build_driver_args(options: &DriverOptions) -> Result<Vec<String>> {
         let unused_off_name = "";
         let effort = level.max(ThinkingLevel::Low).name(unused_off_name);
         args.push(format!("--effort={effort}"));
+    }
+    if let Some(usd) = options.remaining_budget_usd {
+        // Our requests for the cost may be slow to be answered, and this limit does not wait for them.
+        args.push(format!("--max-budget-usd={usd}"));
     }
     if let Some(hook) = &options.hook {
         args.push(format!("--settings={}", hook.claude_settings()));

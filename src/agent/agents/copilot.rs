@@ -5,11 +5,11 @@
 
 use serde_json::{Value, json};
 
-use crate::agent::driver::Driver;
+use crate::agent::driver::{Driver, LiveUsage};
 use crate::agent::native_config::NativeConfig;
 use crate::agent::options::DriverOptions;
 use crate::agent::probe::{Framing, Probe, array_items};
-use crate::agent::protocol::{Acp, AcpDialect, reclassify_trailing_error};
+use crate::agent::protocol::{Acp, AcpDialect, TokenReports, reclassify_trailing_error};
 use crate::agent::{
     Agent, AgentArgs, Invocation, LaunchContext, ModelSource, ModelSourceKind, UsageSource,
 };
@@ -52,10 +52,12 @@ pub static AGENT: Agent = Agent {
         build_args: build_driver_args,
         auto_approve_env_vars: &["COPILOT_ALLOW_ALL"],
         new_protocol: |options| {
-            let dialect = AcpDialect { has_cumulative_usage: true, ..AcpDialect::STANDARD };
+            let dialect =
+                AcpDialect { token_reports: TokenReports::ProcessTotal, ..AcpDialect::STANDARD };
             Acp::start_with_dialect(options, dialect)
         },
         reclassify_outcome: reclassify_trailing_error,
+        live_usage: LiveUsage::Nothing,
         providers: &["copilot", "github-copilot"],
         transcripts_dir: Some(|env| {
             Ok(env.var_dir_or_home("COPILOT_HOME", ".copilot")?.join("session-state"))

@@ -5,7 +5,7 @@
 
 use serde_json::json;
 
-use crate::agent::driver::Driver;
+use crate::agent::driver::{Driver, LiveUsage};
 use crate::agent::native_config::{NativeConfig, default_mcp_entry};
 use crate::agent::options::DriverOptions;
 use crate::agent::probe::{Probe, shows_prompt};
@@ -49,6 +49,7 @@ pub static AGENT: Agent = Agent {
         auto_approve_env_vars: &[],
         new_protocol: Acp::start,
         reclassify_outcome,
+        live_usage: LiveUsage::Nothing,
         providers: &["cursor-agent", "cursor"],
         transcripts_dir: None,
     },

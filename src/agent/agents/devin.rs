@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 
 use serde_json::{Map, Value};
 
-use crate::agent::driver::Driver;
+use crate::agent::driver::{Driver, LiveUsage};
 use crate::agent::native_config::{NativeConfig, default_mcp_entry};
 use crate::agent::options::DriverOptions;
 use crate::agent::probe::{Probe, shows_prompt};
@@ -57,6 +57,7 @@ pub static AGENT: Agent = Agent {
         auto_approve_env_vars: &["DEVIN_PERMISSION_MODE"],
         new_protocol: Acp::start,
         reclassify_outcome: Driver::KEEP_OUTCOME,
+        live_usage: LiveUsage::Nothing,
         providers: &["devin"],
         transcripts_dir: None,
     },

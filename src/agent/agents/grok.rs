@@ -3,11 +3,11 @@
 
 use serde_json::{Value, json};
 
-use crate::agent::driver::Driver;
+use crate::agent::driver::{Driver, LiveUsage};
 use crate::agent::native_config::NativeConfig;
 use crate::agent::options::DriverOptions;
 use crate::agent::probe::{Framing, Probe};
-use crate::agent::protocol::{Acp, AcpDialect, permission_response};
+use crate::agent::protocol::{Acp, AcpDialect, TokenReports, permission_response};
 use crate::agent::{
     Agent, AgentArgs, Invocation, LaunchContext, MAX_ARGUMENT_BYTES, ModelSource, ModelSourceKind,
     UsageSource,
@@ -61,10 +61,16 @@ pub static AGENT: Agent = Agent {
         build_args: build_driver_args,
         auto_approve_env_vars: &[],
         new_protocol: |options| {
-            let dialect = AcpDialect { session_meta, auto_reply, ..AcpDialect::STANDARD };
+            let dialect = AcpDialect {
+                session_meta,
+                auto_reply,
+                token_reports: TokenReports::ResponseNotifications,
+                ..AcpDialect::STANDARD
+            };
             Acp::start_with_dialect(options, dialect)
         },
         reclassify_outcome: Driver::KEEP_OUTCOME,
+        live_usage: LiveUsage::Tokens,
         providers: &["grok", "xai"],
         transcripts_dir: Some(|env| {
             Ok(env.var_dir_or_home("GROK_HOME", ".grok")?.join("sessions"))

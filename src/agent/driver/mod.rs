@@ -20,7 +20,7 @@ use jiff::Timestamp;
 use serde_json::Value;
 use tokio::time::{Instant, timeout_at};
 
-pub use self::settings::Driver;
+pub use self::settings::{Driver, LiveUsage};
 use self::transport::{StdioTransport, TransportEvent};
 use super::options::DriverOptions;
 use super::protocol::{MockProtocol, Protocol, ProtocolAction};

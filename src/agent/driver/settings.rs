@@ -21,12 +21,22 @@ pub struct Driver {
     /// Corrects the outcome that the agent reported for a turn, given the turn's last piece of
     /// text. Some agents send an error as text and then report success.
     pub reclassify_outcome: fn(TurnOutcome, &str) -> TurnOutcome,
+    /// What the agent reports after each request to its model, which decides the caps that it allows.
+    pub live_usage: LiveUsage,
     /// The providers whose models the agent can run, under the names that cybos (saved personas)
     /// use. An empty list means that the agent accepts any `provider/model`.
     pub providers: &'static [&'static str],
     /// Returns the directory in which the agent keeps its transcripts. The name of each transcript
     /// contains the id of its conversation.
     pub transcripts_dir: Option<fn(&Env) -> Result<PathBuf>>,
+}
+
+/// The figures that an agent reports during a turn. Each variant includes those before it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum LiveUsage {
+    Nothing,
+    Tokens,
+    TokensAndCost,
 }
 
 impl Driver {

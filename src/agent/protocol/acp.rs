@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use serde_json::{Value, json};
 
+use super::acp_usage::{TokenReports, UsageTracker};
 use super::json_rpc::{self, IncomingMessage, JsonRpc};
 use super::{
     Protocol, ProtocolAction, content_text, handled_as_command_outcome, string_or_empty,
@@ -11,7 +12,7 @@ use super::{
 };
 use crate::agent::options::DriverOptions;
 use crate::agent::probe::array_items;
-use crate::model::event::{Event, TokenUsage, TurnOutcome};
+use crate::model::event::TurnOutcome;
 use crate::model::session::ApprovalPolicy;
 
 const PROTOCOL_VERSION: u64 = 1;
@@ -47,8 +48,7 @@ pub struct AcpDialect {
     /// Whether a tool call's input may arrive just after its permission request, in the update that
     /// says that the call has started.
     pub sends_tool_input_late: bool,
-    /// Whether the token counts at the end of a turn are totals since the agent's process started.
-    pub has_cumulative_usage: bool,
+    pub token_reports: TokenReports,
 }
 
 impl AcpDialect {
@@ -57,7 +57,7 @@ impl AcpDialect {
         session_meta: |_| json!({}),
         auto_reply: |_, _| None,
         sends_tool_input_late: false,
-        has_cumulative_usage: false,
+        token_reports: TokenReports::TurnTotal,
     };
 }
 
@@ -80,8 +80,7 @@ pub struct Acp {
     is_silent_since_denial: bool,
     /// Whether the prompt is a command, and the agent has sent no text, thought or tool call since.
     is_command_unanswered: bool,
-    /// The token counts that the agent gave at the end of its last turn.
-    last_usage: TokenUsage,
+    usage: UsageTracker,
 }
 
 impl Acp {
@@ -101,7 +100,7 @@ impl Acp {
             deferred_requests: BTreeMap::new(),
             is_silent_since_denial: false,
             is_command_unanswered: false,
-            last_usage: TokenUsage::default(),
+            usage: UsageTracker::new(dialect.token_reports, options.spent_usd),
         })
     }
 
@@ -158,22 +157,11 @@ impl Acp {
         actions
     }
 
-    /// Handles the result of `session/prompt`, which ends the turn.
-    fn on_prompt_finished(&mut self, result: &Value) -> Vec<ProtocolAction> {
-        let mut actions = Vec::new();
-        let input = result["usage"]["inputTokens"].as_u64();
-        let output = result["usage"]["outputTokens"].as_u64();
-        if input.is_some() || output.is_some() {
-            let mut usage = TokenUsage { input, output, ..TokenUsage::default() };
-            let earlier = std::mem::replace(&mut self.last_usage, usage);
-            if self.dialect.has_cumulative_usage {
-                usage.input = input.map(|total| total.saturating_sub(earlier.input.unwrap_or(0)));
-                usage.output =
-                    output.map(|total| total.saturating_sub(earlier.output.unwrap_or(0)));
-            }
-            actions.push(ProtocolAction::Emit(Event::Tokens(usage)));
-        }
-        actions.push(ProtocolAction::EndTurn(self.turn_outcome(&result["stopReason"])));
+    /// Ends the turn. `result` is the result of `session/prompt`, or null if that request failed.
+    fn end_turn(&mut self, result: &Value, outcome: TurnOutcome) -> Vec<ProtocolAction> {
+        let mut actions =
+            Vec::from_iter(self.usage.on_turn_end(result).map(ProtocolAction::tokens));
+        actions.push(ProtocolAction::EndTurn(outcome));
         actions
     }
 
@@ -190,14 +178,7 @@ impl Acp {
             }
             "agent_thought_chunk" => vec![ProtocolAction::thinking(&update["content"]["text"])],
             "tool_call" | "tool_call_update" => self.on_tool_call_update(update),
-            "usage_update" => {
-                let usage = TokenUsage {
-                    context_used: update["used"].as_u64(),
-                    context_size: update["size"].as_u64(),
-                    ..TokenUsage::default()
-                };
-                vec![ProtocolAction::Emit(Event::Tokens(usage))]
-            }
+            "usage_update" => vec![ProtocolAction::tokens(self.usage.on_usage_update(update))],
             _ => Vec::new(),
         }
     }
@@ -373,10 +354,11 @@ impl Protocol for Acp {
     fn receive(&mut self, message: &Value) -> Vec<ProtocolAction> {
         match self.rpc.classify(message) {
             IncomingMessage::Response("session/prompt", Ok(result)) => {
-                self.on_prompt_finished(result)
+                let outcome = self.turn_outcome(&result["stopReason"]);
+                self.end_turn(result, outcome)
             }
             IncomingMessage::Response("session/prompt", Err(error)) => {
-                vec![ProtocolAction::EndTurn(TurnOutcome::classify_error(error))]
+                self.end_turn(&Value::Null, TurnOutcome::classify_error(error))
             }
             // Every other request is part of the handshake, which the agent cannot work without.
             IncomingMessage::Response(_, Err(error)) => {
@@ -390,6 +372,11 @@ impl Protocol for Acp {
                 if self.session_id.as_ref() == Some(&params["sessionId"]) =>
             {
                 self.on_session_update(&params["update"])
+            }
+            // A subagent has a session of its own, whose tokens count too.
+            IncomingMessage::Notification(_, params) if self.session_id.is_some() => {
+                let usage = self.usage.on_extension_update(&params["update"]);
+                Vec::from_iter(usage.map(ProtocolAction::tokens))
             }
             IncomingMessage::Request(method, params) => self.on_request(message, method, params),
             IncomingMessage::Notification(..) | IncomingMessage::Other => Vec::new(),

@@ -2,12 +2,14 @@
 
 use std::collections::BTreeMap;
 
+use jiff::Timestamp;
 use serde_json::{Value, json};
 
 use super::json_rpc::{self, IncomingMessage, JsonRpc};
 use super::{Protocol, ProtocolAction, content_text, string_or_empty, with_details};
 use crate::agent::options::DriverOptions;
-use crate::model::event::{Event, TokenUsage, TurnOutcome};
+use crate::model::event::{TokenUsage, TurnOutcome};
+use crate::model::session::ApprovalPolicy;
 
 /// The fields of an approval request that only serve the protocol, and are hidden from the user.
 const PROTOCOL_FIELDS: [&str; 11] = [
@@ -39,6 +41,8 @@ pub struct CodexAppServer {
     pending_edits: BTreeMap<String, Value>,
     /// Whether the text of the current message has already been emitted as deltas.
     has_streamed_text: bool,
+    /// The time at which the account's exhausted quota resets, if one is exhausted.
+    quota_resets_at: Option<Timestamp>,
 }
 
 impl CodexAppServer {
@@ -52,19 +56,25 @@ impl CodexAppServer {
             is_cancel_requested: false,
             pending_edits: BTreeMap::new(),
             has_streamed_text: false,
+            quota_resets_at: None,
         })
     }
 
     /// Returns the request that starts a new thread or resumes an existing one.
     fn open_thread(&mut self) -> ProtocolAction {
-        // The `untrusted` policy asks before everything but harmless reads. No sandbox is named, so
-        // the user's own sandbox setting stays in force.
+        // The `untrusted` policy asks before everything but harmless reads.
         let mut params = json!({
             "cwd": self.options.working_dir.to_string_lossy(),
             "model": self.options.model.model,
             "approvalPolicy": "untrusted",
             "approvalsReviewer": "user",
         });
+        // Codex runs even an approved command in its own sandbox, which is read-only by default,
+        // and tries again outside it only if the command fails at once. So `make test` could
+        // never pass. Where a person approves, that person's own setting stays in force.
+        if self.options.approval == ApprovalPolicy::AllowAll {
+            params["sandbox"] = json!("danger-full-access");
+        }
         let Some(resume_id) = &self.options.resume_id else {
             params["ephemeral"] = json!(self.options.ephemeral);
             return self.rpc.request("thread/start", params);
@@ -97,8 +107,18 @@ impl CodexAppServer {
     fn on_notification(&mut self, method: &str, params: &Value) -> Vec<ProtocolAction> {
         let item = &params["item"];
         self.track_edit(method, item);
-        // Ignore the threads of subagents, whose turns start and complete on their own.
-        if params["threadId"] != self.thread_id {
+        if method == "account/rateLimits/updated" {
+            self.quota_resets_at = exhausted_quota_reset_time(&params["rateLimits"]);
+        }
+        let is_own_thread = params["threadId"] == self.thread_id;
+        if method == "thread/tokenUsage/updated" && self.turn_id.is_some() {
+            return vec![ProtocolAction::tokens(parse_token_usage(
+                &params["tokenUsage"],
+                is_own_thread,
+            ))];
+        }
+        // Only the tokens of a subagent's thread count. Its turns start and complete on their own.
+        if !is_own_thread {
             return Vec::new();
         }
 
@@ -129,16 +149,13 @@ impl CodexAppServer {
                 let is_error = item["status"] != "completed";
                 vec![ProtocolAction::tool_result(&item["id"], tool_output(item), is_error)]
             }
-            "thread/tokenUsage/updated" if self.turn_id.is_some() => {
-                let usage = parse_token_usage(&params["tokenUsage"]);
-                vec![ProtocolAction::Emit(Event::Tokens(usage))]
-            }
+
             "error" if params["willRetry"] == true => {
                 vec![ProtocolAction::notice(string_or_empty(&params["error"]["message"]))]
             }
             "turn/completed" => {
                 self.turn_id = None;
-                vec![ProtocolAction::EndTurn(turn_outcome(&params["turn"]))]
+                vec![ProtocolAction::EndTurn(turn_outcome(&params["turn"], self.quota_resets_at))]
             }
             _ => Vec::new(),
         }
@@ -284,31 +301,43 @@ fn tool_output(item: &Value) -> String {
 }
 
 /// Reads the token counts of the latest model request from a thread's `tokenUsage`.
-fn parse_token_usage(usage: &Value) -> TokenUsage {
+fn parse_token_usage(usage: &Value, is_own_thread: bool) -> TokenUsage {
     let last_request = &usage["last"];
-    TokenUsage {
+    let mut tokens = TokenUsage {
         input: last_request["inputTokens"].as_u64(),
         output: last_request["outputTokens"].as_u64(),
-        cost_usd: None,
-        context_used: last_request["totalTokens"].as_u64(),
-        context_size: usage["modelContextWindow"].as_u64(),
+        ..TokenUsage::default()
+    };
+    if is_own_thread {
+        tokens.context_used = last_request["totalTokens"].as_u64();
+        tokens.context_size = usage["modelContextWindow"].as_u64();
     }
+    tokens
 }
 
-fn turn_outcome(turn: &Value) -> TurnOutcome {
+/// Returns the time by which every exhausted window of the account's quota has reset.
+fn exhausted_quota_reset_time(rate_limits: &Value) -> Option<Timestamp> {
+    [&rate_limits["primary"], &rate_limits["secondary"]]
+        .into_iter()
+        .filter(|window| window["usedPercent"].as_f64().is_some_and(|percent| percent >= 100.0))
+        .filter_map(|window| Timestamp::from_second(window["resetsAt"].as_i64()?).ok())
+        .max()
+}
+
+fn turn_outcome(turn: &Value, quota_resets_at: Option<Timestamp>) -> TurnOutcome {
     match turn["status"].as_str() {
         Some("completed") => TurnOutcome::Completed,
         Some("interrupted") => TurnOutcome::Cancelled,
-        _ => error_outcome(&turn["error"]),
+        _ => error_outcome(&turn["error"], quota_resets_at),
     }
 }
 
-fn error_outcome(error: &Value) -> TurnOutcome {
+fn error_outcome(error: &Value, quota_resets_at: Option<Timestamp>) -> TurnOutcome {
     let reason = string_or_empty(&error["message"]);
     match error["codexErrorInfo"].as_str() {
         Some("unauthorized") => TurnOutcome::NotSignedIn { reason },
         Some(code) if code.ends_with("LimitExceeded") => {
-            TurnOutcome::UsageLimited { reason, resets_at: None }
+            TurnOutcome::UsageLimited { reason, resets_at: quota_resets_at }
         }
         _ => TurnOutcome::classify_error(reason),
     }

@@ -3,6 +3,7 @@
 //! Each implementation reads only the fields that it needs, and ignores unknown messages.
 
 mod acp;
+mod acp_usage;
 mod app_server;
 mod json_rpc;
 mod mock;
@@ -10,16 +11,18 @@ mod pi_rpc;
 #[cfg(test)]
 mod replay_tests;
 mod stream_json;
+mod stream_json_usage;
 
 use serde_json::{Map, Value};
 
 pub use self::acp::{Acp, AcpDialect, permission_response, reclassify_trailing_error};
+pub use self::acp_usage::TokenReports;
 pub use self::app_server::CodexAppServer;
 pub use self::mock::MockProtocol;
 pub use self::pi_rpc::PiRpc;
 pub use self::stream_json::StreamJson;
 use super::probe::array_items;
-use crate::model::event::{Event, TurnOutcome};
+use crate::model::event::{Event, TokenUsage, TurnOutcome};
 
 /// The client's side of an agent's protocol.
 ///
@@ -72,6 +75,10 @@ impl ProtocolAction {
     /// Returns an action that emits a notice for the user.
     pub fn notice(text: impl Into<String>) -> Self {
         Self::Emit(Event::Notice { text: text.into() })
+    }
+
+    fn tokens(usage: TokenUsage) -> Self {
+        Self::Emit(Event::Tokens(usage))
     }
 
     fn text(text: &Value) -> Self {

@@ -12,7 +12,7 @@ use super::{
 };
 use crate::agent::options::DriverOptions;
 use crate::agent::probe::array_items;
-use crate::model::event::{Event, TokenUsage, TurnOutcome};
+use crate::model::event::{TokenUsage, TurnOutcome};
 
 /// The name that identifies Cyborgy's extension for PI. The extension registers a command of this
 /// name to show that it has loaded, and uses it as the title of its approval dialogs.
@@ -95,10 +95,11 @@ impl PiRpc {
             input: sum_fields(counts, &["input", "cacheRead", "cacheWrite"]),
             output: counts["output"].as_u64(),
             cost_usd: counts["cost"]["total"].as_f64(),
+            pending: None,
             context_used: counts["totalTokens"].as_u64().filter(|tokens| *tokens > 0),
             context_size: self.context_size,
         };
-        vec![ProtocolAction::Emit(Event::Tokens(usage))]
+        vec![ProtocolAction::tokens(usage)]
     }
 
     /// Returns the action that asks for PI's state after a short delay.

@@ -5,17 +5,17 @@
 use jiff::Timestamp;
 use serde_json::{Value, json};
 
+use super::stream_json_usage::{INPUT_TOKEN_FIELDS, UsageCounter};
 use super::{
     DENIED_MESSAGE, Protocol, ProtocolAction, content_text, handled_as_command_outcome,
     string_or_empty, sum_fields, with_details,
 };
 use crate::agent::options::DriverOptions;
 use crate::agent::probe::array_items;
-use crate::model::event::{Event, TokenUsage, TurnOutcome};
+use crate::model::event::{TokenUsage, TurnOutcome};
 
-/// The fields of a `usage` object that add up to the number of input tokens.
-const INPUT_TOKEN_FIELDS: [&str; 3] =
-    ["input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens"];
+/// The id of the control request that asks for the conversation's cost.
+const COST_REQUEST_ID: &str = "cost";
 const HTTP_UNAUTHORIZED: u16 = 401;
 /// The attempt at which HTTP 401 is taken to mean that the user is not signed in. A retry or two
 /// may refresh a login, but Claude Code by itself would keep retrying for minutes.
@@ -32,17 +32,84 @@ pub struct StreamJson {
     rate_limit_resets_at: Option<Timestamp>,
     /// The number of input tokens in the latest model request that reported any.
     context_used: Option<u64>,
-    /// The cost of all earlier turns. Claude Code reports only the total since the conversation
-    /// began, so this is subtracted to get the cost of one turn.
-    total_cost_usd: f64,
+    usage: UsageCounter,
+    /// The id of the model's message that is being streamed.
+    streamed_message_id: String,
+    /// Whether to ask for the cost after each request to the model. Unasked, Claude Code reports it
+    /// only at the end of a turn.
+    polls_cost: bool,
+    cost_request: CostRequest,
     /// Whether the prompt starts with `/`, and has not turned out to be `/compact`.
     may_be_command: bool,
+}
+
+/// The state of the request for the conversation's cost. At most one is open at a time.
+#[derive(Default, PartialEq)]
+enum CostRequest {
+    #[default]
+    None,
+    Open,
+    /// The turn has ended since the request was sent, so its answer may be out of date.
+    Outdated,
 }
 
 impl StreamJson {
     /// Creates the protocol for one conversation.
     pub fn start(options: &DriverOptions) -> Box<dyn Protocol> {
-        Box::new(Self { total_cost_usd: options.spent_usd, ..Self::default() })
+        Box::new(Self {
+            usage: UsageCounter::new(options.spent_usd),
+            polls_cost: options.remaining_budget_usd.is_some(),
+            ..Self::default()
+        })
+    }
+
+    /// Handles an event of the model's streamed response.
+    fn on_stream_event(&mut self, event: &Value) -> Vec<ProtocolAction> {
+        match event["type"].as_str() {
+            Some("message_start") => {
+                self.streamed_message_id = string_or_empty(&event["message"]["id"]);
+                Vec::new()
+            }
+            Some("message_delta") => {
+                let usage = self.usage.count_request(&self.streamed_message_id, &event["usage"]);
+                Vec::from_iter(usage.map(ProtocolAction::tokens))
+            }
+            Some("message_stop") => Vec::from_iter(self.request_cost()),
+            _ => self.on_delta(&event["delta"]),
+        }
+    }
+
+    /// Counts the tokens of a message from the model, unless they have been counted already.
+    fn count_message(&mut self, message: &Value) -> Option<ProtocolAction> {
+        let usage = self.usage.count_request(message["id"].as_str()?, &message["usage"]);
+        usage.map(ProtocolAction::tokens)
+    }
+
+    fn request_cost(&mut self) -> Option<ProtocolAction> {
+        if !self.polls_cost || self.cost_request != CostRequest::None {
+            return None;
+        }
+        self.cost_request = CostRequest::Open;
+        Some(ProtocolAction::Send(json!({
+            "type": "control_request",
+            "request_id": COST_REQUEST_ID,
+            "request": {"subtype": "get_usage"},
+        })))
+    }
+
+    /// Handles the answer to one of our control requests.
+    fn on_control_response(&mut self, response: &Value) -> Option<ProtocolAction> {
+        if response["request_id"] != COST_REQUEST_ID {
+            return None;
+        }
+        if std::mem::take(&mut self.cost_request) != CostRequest::Open {
+            return None;
+        }
+        let cost_usd = self.usage.count_cost(&response["response"]["session"]["total_cost_usd"])?;
+        Some(ProtocolAction::tokens(TokenUsage {
+            cost_usd: Some(cost_usd),
+            ..TokenUsage::default()
+        }))
     }
 
     fn on_system_message(&mut self, message: &Value) -> Vec<ProtocolAction> {
@@ -93,41 +160,39 @@ impl StreamJson {
                 _ => {}
             }
         }
+        actions.extend(self.count_message(&message["message"]));
         actions
     }
 
     /// Handles the `result` message, which ends the turn.
     fn on_result(&mut self, result: &Value) -> Vec<ProtocolAction> {
-        let mut cost_usd = None;
-        if let Some(new_total) = result["total_cost_usd"].as_f64() {
-            cost_usd = Some((new_total - self.total_cost_usd).max(0.0));
-            self.total_cost_usd = new_total;
+        if self.cost_request == CostRequest::Open {
+            self.cost_request = CostRequest::Outdated;
         }
         let usage = TokenUsage {
-            input: sum_fields(&result["usage"], &INPUT_TOKEN_FIELDS),
-            output: result["usage"]["output_tokens"].as_u64(),
-            cost_usd,
             context_used: self.context_used,
             context_size: largest_context_window(result),
+            ..self.usage.count_result(result)
         };
 
         let error_code = self.error_code.take();
         // The subtype alone is not enough, because an API error has the subtype `success` too.
         let is_success = result["is_error"] == false && result["subtype"] == "success";
         let outcome = if is_success {
-            self.success_outcome(&usage)
+            self.success_outcome(result, usage.cost_usd)
         } else {
             self.failure_outcome(error_code.as_deref(), failure_reason(result))
         };
-        vec![ProtocolAction::Emit(Event::Tokens(usage)), ProtocolAction::EndTurn(outcome)]
+        vec![ProtocolAction::tokens(usage), ProtocolAction::EndTurn(outcome)]
     }
 
     /// Returns the outcome of a turn that Claude Code reports as a success.
-    fn success_outcome(&self, usage: &TokenUsage) -> TurnOutcome {
+    fn success_outcome(&self, result: &Value, cost_usd: Option<f64>) -> TurnOutcome {
         // A command such as `/help` succeeds without calling the model. A skill that runs in a
         // subagent reports no tokens either, but it does have a cost.
-        let is_free = usage.cost_usd.is_none_or(|cost| cost == 0.0);
-        if self.may_be_command && usage.input == Some(0) && is_free {
+        let is_free = cost_usd.is_none_or(|cost| cost == 0.0);
+        let has_no_input = sum_fields(&result["usage"], &INPUT_TOKEN_FIELDS) == Some(0);
+        if self.may_be_command && has_no_input && is_free {
             return handled_as_command_outcome();
         }
         TurnOutcome::Completed
@@ -160,11 +225,16 @@ impl Protocol for StreamJson {
         let is_from_subagent = message["parent_tool_use_id"].is_string();
         match message["type"].as_str().unwrap_or_default() {
             "control_request" => vec![on_control_request(message)],
-            // A subagent's messages are not part of the agent's reply. This arm comes after
-            // `control_request` so that a subagent's approval requests are still answered.
+            "control_response" => Vec::from_iter(self.on_control_response(&message["response"])),
+            // A subagent's messages are not part of the agent's reply, but they do cost tokens. These
+            // arms come after `control_request` so that its approval requests are still answered.
+            "assistant" if is_from_subagent => {
+                let tokens = self.count_message(&message["message"]);
+                tokens.into_iter().chain(self.request_cost()).collect()
+            }
             _ if is_from_subagent => Vec::new(),
             "system" => self.on_system_message(message),
-            "stream_event" => self.on_delta(&message["event"]["delta"]),
+            "stream_event" => self.on_stream_event(&message["event"]),
             "assistant" => self.on_assistant_message(message),
             "user" => tool_results(&message["message"]["content"]),
             "rate_limit_event" => {

@@ -1,5 +1,6 @@
 //! Defines the `cybervisor` command line and dispatches its subcommands.
 
+mod inspect;
 mod reporter;
 mod run;
 mod setup;
@@ -27,13 +28,14 @@ const MAX_UNSPACED_WORD_CHARS: usize = 3;
 const MIN_ABBREVIATION_BYTES: usize = 3;
 
 /// The subcommands that can be suggested in place of a mistyped one.
-const SUBCOMMAND_NAMES: [&str; 5] = ["run", "resume", "init", "use", "validate"];
+const SUBCOMMAND_NAMES: [&str; 9] =
+    ["run", "resume", "status", "report", "diff", "undo", "init", "use", "validate"];
 
 /// The commands of the Python cybervisor that this program lacks, with advice on what to do
 /// instead.
 const UNSUPPORTED_COMMANDS: [(&[&str], &str); 5] = [
     (
-        &["serve", "submit", "attach", "status", "cancel", "logs", "end"],
+        &["serve", "submit", "attach", "cancel", "logs", "end"],
         "there is no daemon: start a run with `cybervisor \"the task\"`; its logs are in \
          .cybervisor/logs",
     ),
@@ -59,7 +61,15 @@ enum Commands {
     /// Take a task through the pipeline, as a bare PROMPT does
     Run(run::RunArgs),
     /// Continue the run that stopped or was killed in this folder
-    Resume(run::RunOptions),
+    Resume(run::ResumeArgs),
+    /// Show a run's verdict, checks, changed files and cost, and what to do next
+    Status(inspect::StatusArgs),
+    /// Show all that, with each stage's findings and the output of failed checks
+    Report(inspect::ReportArgs),
+    /// Show what a run has changed, as a patch
+    Diff(inspect::DiffArgs),
+    /// Put the files that a run has changed back as they were; a second undo reverses that
+    Undo(inspect::StatusArgs),
     /// Write a pipeline and its guidance files into this folder
     Init(setup::InitArgs),
     /// Choose the agent for stages that name none
@@ -93,7 +103,11 @@ pub async fn run(args: CybervisorArgs, app: &AppContext, ui: &Ui) -> Result<Exit
             return run::start(args.run, app, ui).await;
         }
         Some(Commands::Run(args)) => return run::start(args, app, ui).await,
-        Some(Commands::Resume(options)) => return run::resume(options, app, ui).await,
+        Some(Commands::Resume(args)) => return run::resume(args, app, ui).await,
+        Some(Commands::Status(args)) => inspect::status(args, app, ui).await?,
+        Some(Commands::Report(args)) => inspect::report(args, app, ui).await?,
+        Some(Commands::Diff(args)) => inspect::diff(args, app, ui).await?,
+        Some(Commands::Undo(args)) => inspect::undo(args, app, ui).await?,
         Some(Commands::Init(args)) => setup::init(args, app, ui)?,
         Some(Commands::Use(args)) => setup::set_default_agent(args, app, ui)?,
         Some(Commands::Validate(args)) => validate::run(args, app, ui)?,

@@ -1,22 +1,16 @@
-//! Prints the progress of a pipeline run on stderr, followed by a summary.
+//! Prints the progress of a pipeline run on stderr.
 
 use std::cell::Cell;
 use std::time::Duration;
 
-use serde_json::json;
-
 use crate::cli::console::format_tool_call_short;
-use crate::cli::ui::{OutputFormat, Ui};
-use crate::error::Result;
-use crate::model::duration;
+use crate::cli::ui::Ui;
 use crate::model::event::Event;
-use crate::pipeline::{
-    AUDIT_LOG, JournalEntry, JournalStatus, RunOutcome, RunRecord, RunReporter, StageStats,
-};
+use crate::pipeline::{JournalEntry, JournalStatus, RunReporter};
 
 /// The prefix of each line of an agent's output. It keeps such a line from being mistaken for one
 /// of this program's own messages, or for a command to a CI runner.
-const QUOTE_PREFIX: &str = "  | ";
+pub const QUOTE_PREFIX: &str = "  | ";
 
 /// How long the run waits for a blocked stderr before it sends output only to the logs.
 const STDERR_TIMEOUT: Duration = Duration::from_secs(3);
@@ -41,54 +35,6 @@ impl<'a> TerminalReporter<'a> {
     /// Creates a reporter. A quiet one leaves out the output of agents and commands.
     pub fn new(ui: &'a Ui, is_quiet: bool) -> Self {
         Self { ui, is_quiet, is_mid_line: Cell::new(false), is_stderr_blocked: Cell::new(false) }
-    }
-
-    /// Prints the statistics of each stage and the outcome of the run. If JSON was requested, also
-    /// prints them as JSON on stdout.
-    pub fn print_summary(
-        &self,
-        record: &RunRecord,
-        outcome: &RunOutcome,
-        format: OutputFormat,
-    ) -> Result<()> {
-        let total = record.total_stats();
-        let header = ["STAGE", "AGENT", "RESULT", "ATTEMPTS", "TIME", "TOKENS IN", "OUT", "COST"];
-        let rows = record.stage_stats.iter().chain([&total]).map(stats_row);
-        let table = Ui::format_table(header, rows);
-        self.ui.status(format!("\n{table}\n"));
-        self.print_outcome(record, outcome);
-
-        // Scripts depend on these keys, so the outcome keeps the name `ending` here.
-        let summary = json!({
-            "id": record.id,
-            "ending": outcome.name(),
-            "exit_code": outcome.exit_code(),
-            "error": outcome.error().map(|error| &error.message),
-            "stages": record.stage_stats,
-            "total": total,
-        });
-        self.ui.json_if_requested(format, &summary)
-    }
-
-    fn print_outcome(&self, record: &RunRecord, outcome: &RunOutcome) {
-        let was_mocked = record.stage_stats.iter().any(|stage| stage.agent == "mock");
-        match outcome {
-            RunOutcome::Completed if was_mocked => self.ui.status(format!(
-                "The pipeline ran to its end, but the mock does no work. The log is {AUDIT_LOG}."
-            )),
-            RunOutcome::Completed => {
-                self.ui.status(format!("The pipeline succeeded. The log is {AUDIT_LOG}."))
-            }
-            RunOutcome::Paused(next_stage) => self.ui.status(format!(
-                "Stopped before `{next_stage}`, as asked. `cybervisor resume` goes on from there."
-            )),
-            RunOutcome::Interrupted => {
-                self.ui.status("Interrupted. `cybervisor resume` goes on from here.")
-            }
-            RunOutcome::Unresolved(error)
-            | RunOutcome::Failed(error)
-            | RunOutcome::UsageLimited(error) => self.ui.error(error),
-        }
     }
 
     /// Returns whether stderr can be written without blocking. If stderr has just become writable
@@ -162,6 +108,8 @@ impl RunReporter for TerminalReporter<'_> {
             | JournalStatus::Running
             | JournalStatus::RepairRequested
             | JournalStatus::Approved
+            | JournalStatus::Checked
+            | JournalStatus::Notice
             | JournalStatus::Success
             | JournalStatus::Failed
             | JournalStatus::Interrupted => self.ui.status(line),
@@ -199,21 +147,4 @@ impl RunReporter for TerminalReporter<'_> {
         self.end_line();
         self.print_quoted(&format!("{line}\n"));
     }
-}
-
-/// Formats one row of the summary table. A figure that is unknown is shown as a dash.
-fn stats_row(stats: &StageStats) -> [String; 8] {
-    let format_tokens =
-        |tokens: Option<u64>| tokens.map_or("-".to_owned(), |count| count.to_string());
-    let elapsed = Duration::try_from_secs_f64(stats.seconds).unwrap_or_default();
-    [
-        stats.name.clone(),
-        stats.agent.clone(),
-        stats.result.clone(),
-        stats.attempts.to_string(),
-        duration::describe(elapsed),
-        format_tokens(stats.usage.input_tokens),
-        format_tokens(stats.usage.output_tokens),
-        stats.usage.cost_usd.map_or("-".to_owned(), |cost| format!("${cost:.2}")),
-    ]
 }

@@ -6,16 +6,23 @@ use std::time::Duration;
 use clap::Args;
 use tokio::sync::watch;
 
+use super::inspect::{self, RunChoice};
 use super::reporter::TerminalReporter;
 use super::validate;
 use crate::agent::Engine;
+use crate::cli::budget::BudgetArgs;
 use crate::cli::ui::OutputFormat;
 use crate::cli::{Exit, Ui, engine_parser, stdin};
 use crate::client::AppContext;
 use crate::error::{Error, Result};
+use crate::model::name::Name;
 use crate::model::{duration, limits};
-use crate::pipeline::sealed_record;
-use crate::pipeline::{self, Limits, RunDir, RunPlan, RunRecord, StartMode, StopPoint};
+use crate::pipeline::report::Detail;
+use crate::pipeline::stored_run::StoredRun;
+use crate::pipeline::{
+    self, CheckOption, Limits, RunDir, RunPlan, RunRecord, StartMode, StopPoint,
+};
+use crate::pipeline::{sealed_record, worktree};
 use crate::sys::signals;
 
 /// How often to check for a shutdown signal while the summary waits for a blocked stderr.
@@ -31,6 +38,9 @@ pub struct RunArgs {
     /// Start at this stage, with what the last run's artifacts say
     #[arg(long, value_name = "STAGE", visible_alias = "start-from")]
     start_stage: Option<String>,
+    /// Work in a Git worktree and on a branch of the run's own, and commit there at the end
+    #[arg(long, conflicts_with = "start_stage")]
+    worktree: bool,
     /// The Python cybervisor needs this for what `--start-stage` always does here.
     #[arg(long, hide = true, requires = "start_stage")]
     resume: bool,
@@ -38,9 +48,25 @@ pub struct RunArgs {
     options: RunOptions,
 }
 
-/// What `resume` can change too.
+#[derive(Debug, Args)]
+pub struct ResumeArgs {
+    /// Your answer to what has blocked the run, or other advice for its stages
+    answer: Option<String>,
+    #[command(flatten)]
+    run: RunChoice,
+    #[command(flatten)]
+    options: RunOptions,
+}
+
+// These are the options that `resume` can change too.
 #[derive(Debug, Default, PartialEq, Args)]
 pub struct RunOptions {
+    /// A command that has to pass before the run succeeds; repeat it for more
+    #[arg(long, value_name = "COMMAND", value_parser = parse_check)]
+    check: Vec<String>,
+    /// Run no checks, and take the agent's word that the work is right
+    #[arg(long, conflicts_with = "check")]
+    no_check: bool,
     /// Stop before this stage
     #[arg(long, value_name = "STAGE", group = "end")]
     end_before: Option<String>,
@@ -50,6 +76,20 @@ pub struct RunOptions {
     /// The agent for stages that name none; `mock` takes every stage
     #[arg(long, value_parser = engine_parser())]
     agent: Option<Engine>,
+    /// That agent's model, for stages that name none
+    #[arg(long)]
+    model: Option<String>,
+    /// Use this role in place of the workspace's
+    #[arg(long)]
+    role: Option<Name>,
+    /// An agent to take a stage over at a usage limit; repeat it for more
+    #[arg(long, value_name = "AGENT", value_parser = engine_parser())]
+    fallback: Vec<Engine>,
+    /// At a usage limit, sleep until it resets, and go on
+    #[arg(long)]
+    wait_for_reset: bool,
+    #[command(flatten)]
+    budget: BudgetArgs,
     /// How often one stage may be visited; 0 for no limit [default: 10]
     #[arg(long, value_name = "N")]
     max_visits: Option<u32>,
@@ -73,11 +113,28 @@ impl RunOptions {
             max_visits: self.max_visits,
             stage_timeout: self.stage_timeout,
             stall_timeout: self.stall_timeout,
-            max_repairs: None,
+            ..Limits::default()
         };
         record.limits = overrides.or(record.limits);
         if let Some(engine) = self.agent {
+            // A model belongs to one agent.
+            if record.agent.as_deref() != Some(engine.name()) {
+                record.model = None;
+            }
             record.agent = Some(engine.name().to_owned());
+        }
+        record.model = self.model.clone().or(record.model.take());
+        record.role = self.role.clone().or(record.role.take());
+        record.budget_option = self.budget.to_budget().or(record.budget_option);
+        record.waits_for_reset |= self.wait_for_reset;
+        if !self.fallback.is_empty() {
+            record.fallbacks =
+                self.fallback.iter().map(|engine| engine.name().to_owned()).collect();
+        }
+        if self.no_check {
+            record.set_check_option(CheckOption::Skip);
+        } else if !self.check.is_empty() {
+            record.set_check_option(CheckOption::Commands(self.check.clone()));
         }
         if let Some(stop_point) = self.stop_point() {
             record.stop_point = stop_point;
@@ -93,6 +150,14 @@ impl RunOptions {
     }
 }
 
+fn parse_check(command: &str) -> Result<String> {
+    limits::COMMAND_BYTES.check(command.len())?;
+    if command.trim().is_empty() {
+        return Err(Error::usage("an empty check would pass whatever the run does"));
+    }
+    Ok(command.trim().to_owned())
+}
+
 /// Starts a new run in the current directory, and returns the exit code for its outcome.
 pub async fn start(args: RunArgs, app: &AppContext, ui: &Ui) -> Result<Exit> {
     let (definition, settings) = validate::load_for_run(args.config.as_deref(), app, ui)?;
@@ -106,7 +171,7 @@ pub async fn start(args: RunArgs, app: &AppContext, ui: &Ui) -> Result<Exit> {
     record.progress.next_stage = first_stage.map(|stage| stage.name.clone());
     args.options.apply_to(&mut record);
     record.stop_point.validate(&definition.pipeline, first_stage_index)?;
-    let plan = RunPlan::new(app, definition, settings, &record).await?;
+    let mut plan = RunPlan::new(app, definition, settings, &record).await?;
 
     let stage_needing_objective = plan.stage_that_needs_objective();
     let prompt = match args.prompt {
@@ -139,7 +204,14 @@ pub async fn start(args: RunArgs, app: &AppContext, ui: &Ui) -> Result<Exit> {
             .hint("give it as an argument, in quotes, or on stdin"));
     }
 
-    let run_dir = RunDir::lock(app)?;
+    if args.worktree {
+        for warning in worktree::create(&mut plan, &mut record).await? {
+            ui.warn(plan.app.env.secrets().masked(&warning));
+        }
+        let branch = record.worktree.as_ref().map_or("", |worktree| &worktree.branch);
+        ui.status(format!("Working on the branch {branch}, in {}.", plan.app.env.cwd()?.display()));
+    }
+    let run_dir = RunDir::lock(&plan.app)?;
     run_and_report(&plan, record, start_mode, &run_dir, &args.options, ui).await
 }
 
@@ -162,34 +234,56 @@ fn choose_start_mode(
     if is_different_task { StartMode::KeepFilesOnly } else { StartMode::FromArtifacts }
 }
 
-/// Continues the unfinished run in the current directory, and returns the exit code for its
-/// outcome.
-pub async fn resume(options: RunOptions, app: &AppContext, ui: &Ui) -> Result<Exit> {
-    // Locking creates files, so first make sure that this directory has a run at all. The record
-    // is read again under the lock, where no other run can change the record.
-    read_unfinished_run(app)?;
+/// Continues an unfinished run of the current directory, and returns the exit code for its outcome.
+pub async fn resume(args: ResumeArgs, app: &AppContext, ui: &Ui) -> Result<Exit> {
+    let ResumeArgs { answer, run, options } = args;
+    // Locking creates files, so first make sure that there is a run at all. The record is read
+    // again under the lock, where no other run can change the record.
+    let app = &find_resumable_run(app, run.name.as_deref())?.app;
     let run_dir = RunDir::lock(app)?;
-    let mut record = sealed_record::unseal(read_unfinished_run(app)?, app)?;
+    let record = RunDir::read_last_record(&run_dir.root)?.filter(RunRecord::is_resumable);
+    let mut record = sealed_record::unseal(record.ok_or_else(nothing_to_resume_error)?, app)?;
+    if let Some(answer) = answer.as_deref().map(str::trim).filter(|answer| !answer.is_empty()) {
+        record.add_answer(answer)?;
+    }
 
-    let (definition, settings) = validate::load_for_run(record.config_path.as_deref(), app, ui)?;
-    let next_stage = record.progress.next_stage.as_deref().unwrap_or_default();
-    let next_stage_index = definition.pipeline.stage_index(next_stage)?;
-    if let Some(stop_point) = options.stop_point() {
-        stop_point.validate(&definition.pipeline, next_stage_index)?;
+    // A run in a worktree has its pipeline file where it was started, as it may be uncommitted.
+    let source_dir =
+        record.worktree.as_ref().map_or(&run_dir.root, |worktree| &worktree.source_dir);
+    let source_app = app.in_folder(source_dir, app.role.clone());
+    let (definition, settings) =
+        validate::load_for_run(record.config_path.as_deref(), &source_app, ui)?;
+    if let Some(next_stage) = &record.progress.next_stage {
+        let next_stage_index = definition.pipeline.stage_index(next_stage)?;
+        if let Some(stop_point) = options.stop_point() {
+            stop_point.validate(&definition.pipeline, next_stage_index)?;
+        }
     }
     options.apply_to(&mut record);
     let plan = RunPlan::new(app, definition, settings, &record).await?;
     run_and_report(&plan, record, StartMode::Resumed, &run_dir, &options, ui).await
 }
 
-/// Returns the record of the last run in the current directory. Fails unless that run has a stage
-/// left to do.
-fn read_unfinished_run(app: &AppContext) -> Result<RunRecord> {
-    match RunDir::read_last_record(app.env.cwd()?)? {
-        Some(record) if record.progress.next_stage.is_some() => Ok(record),
-        _ => Err(Error::not_found("no run in this folder is waiting to be resumed")
-            .hint("start one with `cybervisor \"the task\"`")),
+/// Returns the run with this name, or else the latest. Fails unless it has something left to do.
+fn find_resumable_run(app: &AppContext, name: Option<&str>) -> Result<StoredRun> {
+    let mut runs = StoredRun::list(app)?;
+    if name.is_some() {
+        runs.insert(0, StoredRun::find(app, name)?);
     }
+    let mut runs = runs.into_iter();
+    let is_resumable = |run: &StoredRun| run.record.is_resumable() && !run.is_superseded;
+    if let Some(run) = runs.next().filter(is_resumable) {
+        return Ok(run);
+    }
+    let Some(other_run) = runs.find(is_resumable) else { return Err(nothing_to_resume_error()) };
+    let hint =
+        format!("for another that is, run `cybervisor resume --run {}`", other_run.record.id);
+    Err(Error::not_found("that run is not waiting to be resumed").hint(hint))
+}
+
+fn nothing_to_resume_error() -> Error {
+    Error::not_found("no run in this folder is waiting to be resumed")
+        .hint("start one with `cybervisor \"the task\"`")
 }
 
 /// Runs the pipeline until it ends or a shutdown signal arrives, and then prints the summary.
@@ -208,17 +302,20 @@ async fn run_and_report(
     })?;
 
     let terminal = TerminalReporter::new(ui, options.quiet);
-    let outcome =
+    let report =
         pipeline::run(plan, &mut record, start_mode, run_dir, &terminal, interrupted.clone())
             .await?;
+
+    let exit = Exit::Code(report.exit_code.unwrap_or(1));
 
     // The run has cleaned up, so it is safe to wait for a slow reader of stderr. A shutdown signal
     // ends the wait and skips the summary.
     while !ui.is_stderr_writable_within(SHUTDOWN_POLL_INTERVAL) {
         if *interrupted.borrow() {
-            return Ok(Exit::Code(outcome.exit_code()));
+            return Ok(exit);
         }
     }
-    terminal.print_summary(&record, &outcome, options.format)?;
-    Ok(Exit::Code(outcome.exit_code()))
+    ui.status(format!("\n{}", inspect::render_report(&report, Detail::Brief)));
+    ui.json_if_requested(options.format, &report)?;
+    Ok(exit)
 }

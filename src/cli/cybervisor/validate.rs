@@ -1,12 +1,14 @@
 //! Implements `cybervisor validate`, and the similar check that comes before each run.
 
+use std::path::Path;
+
 use clap::Args;
 
 use crate::cli::ui::{OutputFormat, Ui};
 use crate::client::AppContext;
 use crate::error::{Error, Result};
 use crate::model::text;
-use crate::pipeline::{Diagnostic, LoadedPipeline, PipelineSettings, Severity};
+use crate::pipeline::{Diagnostic, LoadedPipeline, PipelineSettings, Severity, render_guidance};
 
 #[derive(Debug, Args)]
 pub struct ValidateArgs {
@@ -30,7 +32,7 @@ pub fn run(args: ValidateArgs, app: &AppContext, ui: &Ui) -> Result<()> {
     report_diagnostics(&diagnostics, Severity::Suspect, ui)?;
 
     if args.show_guidance {
-        print_guidance(&definition, ui)?;
+        print_guidance(&definition, app.env.cwd()?, ui)?;
     }
     if let Some(file) = &definition.file
         && !definition.pipeline.uses_default_stages
@@ -65,8 +67,10 @@ fn all_diagnostics(definition: &LoadedPipeline, settings: &PipelineSettings) -> 
 
 /// Prints what the agent of each stage is told about the stage's contract, which is the set of
 /// rules that the stage's result file must follow.
-fn print_guidance(definition: &LoadedPipeline, ui: &Ui) -> Result<()> {
-    for (stage, guidance) in definition.pipeline.stages.iter().zip(&definition.guidance) {
+fn print_guidance(definition: &LoadedPipeline, project: &Path, ui: &Ui) -> Result<()> {
+    for (stage, guidance_file) in definition.pipeline.stages.iter().zip(&definition.guidance_files)
+    {
+        let guidance = render_guidance(stage, guidance_file, project);
         if !guidance.is_empty() {
             ui.line(format!("==> {}\n{guidance}", stage.name))?;
         }

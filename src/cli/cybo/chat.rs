@@ -227,9 +227,10 @@ impl Chat<'_> {
         let error = Error::failed(format!("{engine} {outcome}"));
         match outcome {
             TurnOutcome::Completed => Ok(()),
-            TurnOutcome::Cancelled | TurnOutcome::Interrupted | TurnOutcome::Unknown(_) => {
-                Err(error)
-            }
+            TurnOutcome::Cancelled
+            | TurnOutcome::Interrupted
+            | TurnOutcome::OverBudget { .. }
+            | TurnOutcome::Unknown(_) => Err(error),
             TurnOutcome::Failed { .. } if outcome.has_hint() => Err(error),
             TurnOutcome::Failed { .. } if was_denied => {
                 Err(error.hint("allow the tool when asked, or use `--approve all`"))

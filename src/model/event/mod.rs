@@ -99,6 +99,10 @@ pub struct TokenUsage {
     pub input: Option<u64>,
     pub output: Option<u64>,
     pub cost_usd: Option<f64>,
+    /// The tokens that the turn has used so far, from an agent that gives `input` and `output` only
+    /// when the turn ends. A budget counts these until then.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub pending: Option<u64>,
     /// The number of tokens that are currently in the model's context window.
     pub context_used: Option<u64>,
     /// The capacity of the model's context window, in tokens.
@@ -155,6 +159,7 @@ impl Event {
                 outcome:
                     TurnOutcome::Failed { reason: text, .. }
                     | TurnOutcome::UsageLimited { reason: text, .. }
+                    | TurnOutcome::OverBudget { reason: text }
                     | TurnOutcome::NotSignedIn { reason: text },
             } => *text = text::truncate_middle(text, max_bytes),
             Self::ToolCall { input, .. } | Self::ApprovalRequest { input, .. } => {

@@ -61,6 +61,8 @@ pub enum TurnOutcome {
     Interrupted,
     /// The agent's account reached a usage limit, which ends at `resets_at` if that is known.
     UsageLimited { reason: String, resets_at: Option<Timestamp> },
+    /// The session or the run has used up its budget. The reason says which cap it has reached.
+    OverBudget { reason: String },
     /// The agent has no valid login.
     NotSignedIn { reason: String },
     /// An outcome that this release cannot read, such as one that a newer release stored. It is
@@ -139,6 +141,9 @@ impl fmt::Display for TurnOutcome {
             }
             Self::UsageLimited { reason, resets_at: Some(time) } => {
                 write!(f, "has reached a usage limit, until {time}: {reason}")
+            }
+            Self::OverBudget { reason } => {
+                write!(f, "was stopped, as the budget is spent: {reason}")
             }
             Self::NotSignedIn { reason } => write!(f, "is not signed in: {reason}"),
         }

@@ -344,6 +344,7 @@ impl EventMasker {
             Event::TurnEnded { outcome } => match outcome {
                 TurnOutcome::Failed { reason, .. }
                 | TurnOutcome::UsageLimited { reason, .. }
+                | TurnOutcome::OverBudget { reason }
                 | TurnOutcome::NotSignedIn { reason } => secrets.mask(reason),
                 TurnOutcome::Completed
                 | TurnOutcome::Cancelled

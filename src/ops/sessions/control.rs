@@ -11,6 +11,7 @@ use super::txn::SessionTxn;
 use super::{maintenance_table, table};
 use crate::error::{Error, ErrorKind, Result};
 use crate::model::access::AccessLevel;
+use crate::model::budget::Budget;
 use crate::model::cybo::ModelChoice;
 use crate::model::event::Event;
 use crate::model::ids::{SessionId, TurnId};
@@ -30,6 +31,9 @@ pub struct TurnOverrides {
     /// The name or the id of the worker.
     pub worker: Option<String>,
     pub folder: Option<FolderArg>,
+    /// The caps on what the whole session may spend, including its earlier turns.
+    #[serde(default)]
+    pub budget: Budget,
     /// The device that the user is on. A worker on this device is preferred.
     pub device: Option<String>,
     /// The user's current folder, which is the default folder for a worker on the user's device.
@@ -362,7 +366,13 @@ impl TurnOverrides {
         ensure_worktree_stays(settings, &info, &folder)?;
 
         let model = self.model.map(|model| (next_agent.to_owned(), model));
-        Ok(SettingsChange { agent: self.agent, model, worker: Some(info), folder: Some(folder) })
+        Ok(SettingsChange {
+            agent: self.agent,
+            model,
+            worker: Some(info),
+            folder: Some(folder),
+            budget: self.budget,
+        })
     }
 
     /// Returns the worker for the turn. A session keeps its worker unless the user names another.

@@ -8,6 +8,7 @@ use serde::de::DeserializeOwned;
 use sqlx::FromRow;
 
 use crate::error::Result;
+use crate::model::budget::Budget;
 use crate::model::cybo::ModelChoice;
 use crate::model::ids::{LeaseKey, SessionId, WorkerId};
 use crate::model::name::Name;
@@ -48,6 +49,7 @@ pub struct SessionRow {
     event_count: i64,
     outcome: Option<String>,
     cost_usd: Option<f64>,
+    token_count: i64,
     pipeline_trace: Option<String>,
     last_prompt_bytes: i64,
     #[sqlx(flatten)]
@@ -69,6 +71,8 @@ struct SettingsColumns {
     approval_policy: String,
     fallbacks: String,
     context_limit: Option<i64>,
+    max_cost_usd: Option<f64>,
+    max_tokens: Option<i64>,
 }
 
 #[derive(FromRow)]
@@ -123,6 +127,7 @@ impl SessionRow {
             decisions: BTreeMap::new(),
             conversation: self.conversation.decode(),
             cost_usd: self.cost_usd,
+            token_count: self.token_count.cast_unsigned(),
             pipeline_trace: from_json(self.pipeline_trace.as_deref())?,
             settings_before_turn: from_json(self.settings_before_turn.as_deref())?,
             last_prompt_bytes: self.last_prompt_bytes.cast_unsigned(),
@@ -144,6 +149,10 @@ impl SettingsColumns {
             approval_policy: self.approval_policy.parse().ok()?,
             fallbacks: from_json(Some(&self.fallbacks))?,
             context_limit: self.context_limit.map(i64::cast_unsigned),
+            budget: Budget {
+                max_cost_usd: self.max_cost_usd,
+                max_tokens: self.max_tokens.map(i64::cast_unsigned),
+            },
         })
     }
 }
@@ -212,6 +221,7 @@ pub fn encode(session: &Session, turns: &TurnQueue) -> Result<Columns> {
         ("event_count", session.event_count.into()),
         ("outcome", to_json(session.outcome.as_ref())?),
         ("cost_usd", SqlValue::Real(session.cost_usd)),
+        ("token_count", session.token_count.into()),
         ("pipeline_trace", to_json(session.pipeline_trace.as_ref())?),
         ("last_prompt_bytes", session.last_prompt_bytes.into()),
         ("has_approvals", has_approvals.into()),
@@ -223,7 +233,7 @@ pub fn encode(session: &Session, turns: &TurnQueue) -> Result<Columns> {
     Ok(columns)
 }
 
-fn encode_settings(settings: &SessionSettings) -> Result<[(&'static str, SqlValue); 12]> {
+fn encode_settings(settings: &SessionSettings) -> Result<[(&'static str, SqlValue); 14]> {
     Ok([
         ("agent", settings.agent.as_str().into()),
         ("provider", settings.model.provider.as_deref().into()),
@@ -237,6 +247,8 @@ fn encode_settings(settings: &SessionSettings) -> Result<[(&'static str, SqlValu
         ("approval_policy", <&str>::from(settings.approval_policy).into()),
         ("fallbacks", to_json(Some(&settings.fallbacks))?),
         ("context_limit", settings.context_limit.into()),
+        ("max_cost_usd", SqlValue::Real(settings.budget.max_cost_usd)),
+        ("max_tokens", settings.budget.max_tokens.into()),
     ])
 }
 

@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::model::budget::Budget;
 use crate::model::cybo::ModelChoice;
 use crate::model::session::SessionSettings;
 use crate::model::worker::WorkerInfo;
@@ -15,6 +16,8 @@ pub struct SettingsChange {
     pub model: Option<(String, ModelChoice)>,
     pub worker: Option<WorkerInfo>,
     pub folder: Option<String>,
+    #[serde(default)]
+    pub budget: Budget,
 }
 
 impl SettingsChange {
@@ -28,6 +31,7 @@ impl SettingsChange {
         {
             settings.model = model;
         }
+        settings.budget = self.budget.or(settings.budget);
         if let Some(folder) = self.folder {
             settings.folder = folder;
         }

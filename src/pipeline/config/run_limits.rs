@@ -5,9 +5,14 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::yaml_reader::{YamlField, YamlMap};
+use crate::model::budget::{self, Budget};
+use crate::session::DEFAULT_MAX_REPEATS;
 
 /// The keys that [`parse_limits`] reads, either under `limits` or in a stage.
-pub const LIMIT_KEYS: [&str; 4] = ["max_visits", "max_repairs", "stage_timeout", "stall_timeout"];
+pub const LIMIT_KEYS: [&str; 5] =
+    ["max_visits", "max_repairs", "max_repeats", "stage_timeout", "stall_timeout"];
+/// The keys that [`parse_budget`] reads. A budget is for the whole run, so a stage cannot have them.
+pub const BUDGET_KEYS: [&str; 2] = ["max_cost", "max_tokens"];
 
 /// The number of times that a run may visit one stage, unless `max_visits` is set.
 pub const DEFAULT_MAX_VISITS: u32 = 10;
@@ -28,6 +33,8 @@ pub struct Limits {
     /// The number of times that one attempt may ask its agent to repair work that did not pass.
     /// Zero means no repairs, so this limit cannot be turned off.
     pub max_repairs: Option<u32>,
+    /// The number of identical tool calls in a row at which an agent is stopped. Zero means no limit.
+    pub max_repeats: Option<u32>,
     /// The time that one visit to a stage may take, over all its attempts. Zero means no limit.
     pub stage_timeout: Option<Duration>,
     /// The time for which an agent or a script may produce no output. Zero means no limit.
@@ -40,6 +47,7 @@ impl Limits {
         Self {
             max_visits: self.max_visits.or(fallback.max_visits),
             max_repairs: self.max_repairs.or(fallback.max_repairs),
+            max_repeats: self.max_repeats.or(fallback.max_repeats),
             stage_timeout: self.stage_timeout.or(fallback.stage_timeout),
             stall_timeout: self.stall_timeout.or(fallback.stall_timeout),
         }
@@ -54,6 +62,11 @@ impl Limits {
     /// Returns `max_repairs`, or its default if it is unset.
     pub fn effective_max_repairs(self) -> u32 {
         self.max_repairs.unwrap_or(DEFAULT_MAX_REPAIRS)
+    }
+
+    /// Returns `max_repeats`, or its default if it is unset.
+    pub fn effective_max_repeats(self) -> u32 {
+        self.max_repeats.unwrap_or(DEFAULT_MAX_REPEATS)
     }
 
     /// Returns `stage_timeout`, or its default if it is unset. Zero becomes a very long timeout.
@@ -77,7 +90,20 @@ pub fn parse_limits(map: &YamlMap<'_>) -> Limits {
     Limits {
         max_visits: map.get("max_visits").and_then(|field| field.number(0)),
         max_repairs: map.get("max_repairs").and_then(|field| field.number(0)),
+        max_repeats: map.get("max_repeats").and_then(|field| field.number(0)),
         stage_timeout: map.get("stage_timeout").and_then(YamlField::duration),
         stall_timeout: map.get("stall_timeout").and_then(YamlField::duration),
+    }
+}
+
+/// Reads the keys in [`BUDGET_KEYS`] from `map`, and reports any invalid values.
+pub fn parse_budget(map: &YamlMap<'_>) -> Budget {
+    let read_cost =
+        |field: YamlField<'_>| field.ok_or_report(budget::parse_max_cost(field.text()?));
+    let read_tokens =
+        |field: YamlField<'_>| field.ok_or_report(budget::parse_max_tokens(field.text()?));
+    Budget {
+        max_cost_usd: map.get("max_cost").and_then(read_cost),
+        max_tokens: map.get("max_tokens").and_then(read_tokens),
     }
 }

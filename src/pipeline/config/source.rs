@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use super::definition::{self, Pipeline, Stage};
+use super::definition::{self, Pipeline, Stage, StageAction};
 use super::yaml_reader::Diagnostic;
 use crate::error::{Error, Result};
 use crate::model::limits;
@@ -20,10 +20,11 @@ pub struct LoadedPipeline {
     pub diagnostics: Vec<Diagnostic>,
     /// The parsed pipeline.
     pub pipeline: Pipeline,
-    /// The text that tells each stage's agent about its contract, in the order of the stages.
+    /// The text of each stage's guidance file, in the order of the stages. It is empty for a stage
+    /// that has none.
     ///
     /// It is read before the run starts, so that no stage can rewrite the rules of a later stage.
-    pub guidance: Vec<String>,
+    pub guidance_files: Vec<String>,
 }
 
 impl LoadedPipeline {
@@ -47,12 +48,12 @@ impl LoadedPipeline {
             search_dirs.push(project.join(file).with_file_name(""));
         }
         search_dirs.push(project.to_owned());
-        let guidance = pipeline
+        let guidance_files = pipeline
             .stages
             .iter()
-            .map(|stage| load_guidance(stage, project, &search_dirs))
+            .map(|stage| read_guidance_file(stage, &search_dirs))
             .collect::<Result<_>>()?;
-        Ok(Self { file, diagnostics, pipeline, guidance })
+        Ok(Self { file, diagnostics, pipeline, guidance_files })
     }
 }
 
@@ -92,21 +93,28 @@ fn resolve_extension(project: &Path, config_path: &str) -> String {
     config_path.to_owned()
 }
 
-/// Returns the description of the stage's contract, followed by the stage's guidance file from the
-/// first of `search_dirs` that has one. Returns an empty string if the stage has no contract.
-fn load_guidance(stage: &Stage, project: &Path, search_dirs: &[PathBuf]) -> Result<String> {
-    let Some(contract) = &stage.contract else { return Ok(String::new()) };
-    let guidance_file = search_dirs
-        .iter()
-        .map(|dir| dir.join(scaffold::guidance_path(&stage.name)))
-        .find(|file| file.is_file());
-    let custom_guidance = match guidance_file {
-        Some(file) => fs::read_text(&file, limits::PROMPT_BYTES)?,
-        None => String::new(),
+/// Returns the stage's guidance file from the first of `search_dirs` that has one.
+fn read_guidance_file(stage: &Stage, search_dirs: &[PathBuf]) -> Result<String> {
+    if stage.contract.is_none() {
+        return Ok(String::new());
+    }
+    let mut candidates =
+        search_dirs.iter().map(|dir| dir.join(scaffold::guidance_path(&stage.name)));
+    match candidates.find(|file| file.is_file()) {
+        Some(file) => fs::read_text(&file, limits::PROMPT_BYTES),
+        None => Ok(String::new()),
+    }
+}
+
+/// Returns what an agent that works in `project` is told about the stage's contract, followed by
+/// the text of the stage's guidance file. Returns an empty string if there is nothing to tell.
+pub fn render_guidance(stage: &Stage, guidance_file: &str, project: &Path) -> String {
+    let (StageAction::Prompt(_), Some(contract)) = (&stage.action, &stage.contract) else {
+        return String::new();
     };
     // The path is absolute, because the agent may change its working directory before it writes the
     // artifact (the stage's YAML result file).
     let artifact_path = project.join(paths::artifact_path(&stage.name));
     let contract_guidance = contract.render_guidance(&artifact_path.to_string_lossy());
-    Ok(brief::join_sections([contract_guidance.as_str(), &custom_guidance]))
+    brief::join_sections([contract_guidance.as_str(), guidance_file])
 }

@@ -253,6 +253,16 @@ impl<'a> YamlField<'a> {
         YamlMap(entries)
     }
 
+    /// Reads the value as [`Self::map_with_keys`] does, but any other key is fatal.
+    pub fn map_with_only_keys(self, known_keys: &[&str]) -> YamlMap<'a> {
+        let entries = self.entries();
+        for entry in entries.iter().filter(|entry| !known_keys.contains(&entry.name)) {
+            let message = format!("the key `{}` is unknown", entry.name);
+            entry.report_fatal(message, did_you_mean(entry.name, known_keys));
+        }
+        YamlMap(entries)
+    }
+
     /// Reports that this field's key is not among `known_keys`. A likely typo is fatal, because a
     /// run that ignored a misspelt `read_only_paths` or `command` would do harm.
     fn report_unknown_key(self, known_keys: &[&str]) {

@@ -1,9 +1,10 @@
 //! Defines the ways in which a run can end, their exit codes, and the ways an attempt can fail.
 
+use jiff::Timestamp;
 use strum::IntoStaticStr;
 
 use crate::error::Error;
-use crate::model::mask::Secrets;
+
 use crate::pipeline::config::status::DECLARE_STATUS_HINT;
 use crate::pipeline::paths::artifact_path;
 
@@ -23,12 +24,14 @@ pub enum RunOutcome {
     Completed,
     /// The run stopped where the user asked it to. The string names the stage that would run next.
     Paused(String),
-    /// The run neither succeeded nor failed: a review's findings are unresolved, or a stage's last
-    /// status is not declared a success or a failure.
+    /// The run neither succeeded nor failed: its work is not verified, a review's findings are
+    /// unresolved, or a stage's last status is not declared a success or a failure.
     #[strum(serialize = "unsatisfied")]
     Unresolved(Error),
     /// A stage did not pass or reported a failure, or another error stopped the run.
     Failed(Error),
+    /// The run has used up its budget.
+    OverBudget(Error),
     /// A usage limit was reached. The run can be resumed once the limit has reset.
     UsageLimited(Error),
     /// The run was interrupted, for example by Ctrl-C.
@@ -54,22 +57,22 @@ impl RunOutcome {
         Self::Unresolved(Error::failed(message).hint(hint))
     }
 
-    /// Returns the outcome with the secrets in its error message masked.
-    pub fn masked(mut self, secrets: &Secrets) -> Self {
-        match &mut self {
-            Self::Unresolved(error) | Self::Failed(error) | Self::UsageLimited(error) => {
-                secrets.mask(&mut error.message);
-            }
-            Self::Completed | Self::Paused(_) | Self::Interrupted => {}
+    /// Returns the error that explains this outcome, so that it can be changed.
+    pub fn error_mut(&mut self) -> Option<&mut Error> {
+        match self {
+            Self::Unresolved(error)
+            | Self::Failed(error)
+            | Self::OverBudget(error)
+            | Self::UsageLimited(error) => Some(error),
+            Self::Completed | Self::Paused(_) | Self::Interrupted => None,
         }
-        self
     }
 
     /// Returns the code with which the process exits after this outcome.
     pub fn exit_code(&self) -> u8 {
         match self {
             Self::Completed | Self::Paused(_) => EXIT_SUCCESS,
-            Self::Failed(_) => EXIT_FAILED,
+            Self::Failed(_) | Self::OverBudget(_) => EXIT_FAILED,
             Self::Unresolved(_) => EXIT_UNRESOLVED,
             Self::UsageLimited(_) => EXIT_USAGE_LIMITED,
             Self::Interrupted => EXIT_INTERRUPTED,
@@ -84,9 +87,10 @@ impl RunOutcome {
     /// Returns the error that explains this outcome, if it has one.
     pub fn error(&self) -> Option<&Error> {
         match self {
-            Self::Unresolved(error) | Self::Failed(error) | Self::UsageLimited(error) => {
-                Some(error)
-            }
+            Self::Unresolved(error)
+            | Self::Failed(error)
+            | Self::OverBudget(error)
+            | Self::UsageLimited(error) => Some(error),
             Self::Completed | Self::Paused(_) | Self::Interrupted => None,
         }
     }
@@ -100,13 +104,22 @@ pub enum AttemptError {
     /// A retry would not help, so the run ends with this outcome. The attempt does not count
     /// towards the stage's limit.
     Fatal(RunOutcome),
+    /// Another agent, or the same one later, may do better. The attempt does not count either.
+    UsageLimit(UsageLimit),
 }
 
-impl AttemptError {
-    /// Returns the error that ends the run because a usage limit was reached.
-    pub fn usage_limit(message: String) -> Self {
-        let error = Error::failed(message).hint("run `cybervisor resume` once the limit has reset");
-        Self::Fatal(RunOutcome::UsageLimited(error))
+/// A usage limit that has ended an attempt.
+#[derive(Debug, Clone)]
+pub struct UsageLimit {
+    /// The stage's agent that has reached the limit, or `None` if the verifier has.
+    pub agent: Option<&'static str>,
+    pub message: String,
+    pub resets_at: Option<Timestamp>,
+}
+
+impl From<Error> for RunOutcome {
+    fn from(error: Error) -> Self {
+        Self::Failed(error)
     }
 }
 

@@ -122,8 +122,14 @@ impl RunProgress {
         StageTransition { hit_iteration_cap, outcome }
     }
 
+    /// Makes `stage` the next one, whatever the routes have said.
+    pub fn go_back_to(&mut self, stage: &str) {
+        self.next_stage = Some(stage.to_owned());
+        self.context.handoff = None;
+    }
+
     /// Returns the outcome of a run that stops at its current position.
-    fn final_outcome(&self, pipeline: &Pipeline) -> RunOutcome {
+    pub fn final_outcome(&self, pipeline: &Pipeline) -> RunOutcome {
         let is_paused = self.next_stage.is_some();
         if let Some(outcome) = self.findings.unsuccessful_outcome(pipeline, is_paused) {
             return outcome;

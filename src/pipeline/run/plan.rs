@@ -6,7 +6,9 @@ use std::collections::BTreeMap;
 use crate::agent::Engine;
 use crate::client::AppContext;
 use crate::error::{Error, ErrorKind, Result};
-use crate::pipeline::agent_selection::{self, StageAgent};
+use crate::model::budget::Budget;
+use crate::model::cybo::ModelChoice;
+use crate::pipeline::agent_selection::{self, RunChoices, StageAgent};
 use crate::pipeline::config::agent_preferences;
 use crate::pipeline::config::definition::{LifecycleHooks, Pipeline, Stage, StageAction};
 use crate::pipeline::config::run_limits::Limits;
@@ -21,8 +23,12 @@ pub struct RunPlan {
     /// The application context, whose secrets include the verifier's API keys.
     pub app: AppContext,
     pub pipeline: Pipeline,
-    /// The text that tells each stage's agent about its contract, indexed by stage.
-    pub guidance: Vec<String>,
+    /// The text of each stage's guidance file, indexed by stage.
+    pub guidance_files: Vec<String>,
+    /// The caps in force. Each comes from the command line, or else from the pipeline file.
+    pub budget: Budget,
+    /// The agents that take over at a usage limit, in order.
+    fallbacks: Vec<StageAgent>,
     /// The lifecycle hooks. Each comes from the pipeline file, or else from the user's settings.
     pub hooks: LifecycleHooks,
     /// The verifier, which is the model that judges a stage's work. It is `None` unless a reachable
@@ -43,18 +49,32 @@ impl RunPlan {
         settings: PipelineSettings,
         record: &RunRecord,
     ) -> Result<Self> {
-        let LoadedPipeline { pipeline, guidance, .. } = loaded;
+        let LoadedPipeline { pipeline, guidance_files, .. } = loaded;
         let mut app = app.clone();
+        app.role = record.role.clone().or(app.role);
         app.env.add_secrets(env::VERIFIER_KEY, settings.secrets.clone());
         let start = match &record.progress.next_stage {
             Some(name) => pipeline.stage_index(name)?,
             None => 0,
         };
-        let engine_for_run =
-            record.agent.as_deref().map(agent_preferences::parse_engine).transpose()?;
-        let is_reachable = pipeline.reachable_stages(start, |from, to| {
-            !record.stop_point.stops_between(&pipeline, from, to)
-        });
+        let engine = record.agent.as_deref().map(agent_preferences::parse_engine).transpose()?;
+        let choices = RunChoices { engine, model: record.model.as_deref() };
+        let budget = record.budget_option.or(pipeline.budget);
+        let reachable_from = |start| {
+            pipeline.reachable_stages(start, |from, to| {
+                !record.stop_point.stops_between(&pipeline, from, to)
+            })
+        };
+        let mut is_reachable = reachable_from(start);
+        // A failing check sends the run back to the stage that did the work.
+        if let Some(Ok(index)) =
+            record.implementing_stage.as_ref().map(|name| pipeline.stage_index(name))
+            && record.checks.is_some()
+        {
+            for (is_reachable, is_revisited) in is_reachable.iter_mut().zip(reachable_from(index)) {
+                *is_reachable |= is_revisited;
+            }
+        }
 
         let mut stage_agents = BTreeMap::new();
         let mut verifier = None;
@@ -67,12 +87,15 @@ impl RunPlan {
             };
             let agents = match stage.action {
                 StageAction::Prompt(_) => {
-                    agent_selection::select_stage_agents(&app, stage, &settings, engine_for_run)
+                    agent_selection::select_stage_agents(&app, stage, &settings, choices)
                         .await
                         .map_err(explain)?
                 }
                 StageAction::Command(_) => BTreeMap::new(),
             };
+            for agent in agents.values() {
+                agent.engine.check_budget(budget).map_err(explain)?;
+            }
             let needs_verifier = stage.contract.is_none() && agents.values().any(is_real_agent);
             if needs_verifier && verifier.is_none() {
                 verifier = Some(Verifier::new(&app, &settings.verifier).map_err(explain)?);
@@ -80,12 +103,33 @@ impl RunPlan {
             stage_agents.insert(index, agents);
         }
 
+        if let Some(verifier) = &verifier {
+            verifier.check_budget(budget).map_err(|error| error.with_context("the verifier"))?;
+        }
+        let mut fallbacks = Vec::new();
+        for name in record.fallbacks.iter().filter(|_| engine != Some(Engine::Mock)) {
+            fallbacks.push(
+                select_fallback(&app, name, budget)
+                    .map_err(|error| error.with_context("`--fallback`"))?,
+            );
+        }
+
         let hooks = LifecycleHooks {
             before_stage: pipeline.hooks.before_stage.clone().or(settings.hooks.before_stage),
             after_stage: pipeline.hooks.after_stage.clone().or(settings.hooks.after_stage),
         };
         let command_line_limits = record.limits;
-        Ok(Self { app, pipeline, guidance, hooks, verifier, command_line_limits, stage_agents })
+        Ok(Self {
+            app,
+            pipeline,
+            guidance_files,
+            budget,
+            fallbacks,
+            hooks,
+            verifier,
+            command_line_limits,
+            stage_agents,
+        })
     }
 
     /// Returns the name of the first reachable stage that uses the `{objective}` placeholder.
@@ -100,11 +144,48 @@ impl RunPlan {
         self.stage_agents.values().flat_map(BTreeMap::values).any(is_real_agent)
     }
 
-    /// Returns the agent that runs `iteration` of a stage, or `None` if the stage runs a command.
-    pub fn stage_agent(&self, stage_index: usize, iteration: u32) -> Option<&StageAgent> {
-        let agents = self.stage_agents.get(&stage_index)?;
-        let (_, agent) = agents.range(..=iteration).next_back()?;
-        Some(agent)
+    /// Returns whether the mock takes the place of every agent, so that there is no work to verify.
+    pub fn is_dry_run(&self) -> bool {
+        let has_agent = self.stage_agents.values().any(|agents| !agents.is_empty());
+        has_agent && !self.has_real_agent()
+    }
+
+    /// Returns whether anything in the run could change a file of the project.
+    pub fn can_change_files(&self) -> bool {
+        let mut stages = self.stage_agents.keys().map(|index| &self.pipeline.stages[*index]);
+        let has_hook = self.hooks.before_stage.is_some() || self.hooks.after_stage.is_some();
+        self.has_real_agent()
+            || has_hook
+            || stages.any(|stage| {
+                matches!(stage.action, StageAction::Command(_)) || !stage.cleanup.is_empty()
+            })
+    }
+
+    /// Returns the agent that runs `iteration` of a stage, followed by the fallbacks, which keep the
+    /// stage's persona. The list is empty if the stage runs a command.
+    pub fn agents_for(&self, stage_index: usize, iteration: u32) -> Vec<StageAgent> {
+        let agents = self.stage_agents.get(&stage_index);
+        let Some((_, agent)) = agents.and_then(|agents| agents.range(..=iteration).next_back())
+        else {
+            return Vec::new();
+        };
+        let with_persona = |fallback: &StageAgent| StageAgent {
+            persona: agent.persona.clone(),
+            ..fallback.clone()
+        };
+        [agent.clone()].into_iter().chain(self.fallbacks.iter().map(with_persona)).collect()
+    }
+
+    /// Returns the context in which agents start. They must not add to the page that shows the report.
+    pub fn app_for_agents(&self) -> AppContext {
+        let mut app = self.app.clone();
+        app.env.unset(env::GITHUB_STEP_SUMMARY);
+        app
+    }
+
+    /// Returns the limits that apply outside any stage.
+    pub fn run_limits(&self) -> Limits {
+        self.command_line_limits.or(self.pipeline.limits)
     }
 
     /// Returns the limits that apply to `stage`. Each limit comes from the first source that sets
@@ -112,6 +193,18 @@ impl RunPlan {
     pub fn limits_for(&self, stage: &Stage) -> Limits {
         self.command_line_limits.or(stage.limits).or(self.pipeline.limits)
     }
+}
+
+/// Returns the fallback agent of this name. It has its own default model and effort.
+fn select_fallback(app: &AppContext, name: &str, budget: Budget) -> Result<StageAgent> {
+    let engine = agent_preferences::parse_engine(name)?;
+    if engine == Engine::Mock {
+        return Err(
+            Error::usage("`mock` cannot finish a real agent's work").hint("name a real agent")
+        );
+    }
+    engine.check_budget(budget)?;
+    StageAgent::new(app, engine, ModelChoice::default(), None)
 }
 
 fn is_real_agent(stage_agent: &StageAgent) -> bool {

@@ -4,6 +4,7 @@ use std::path::Path;
 
 use crate::error::Result;
 use crate::model::limits;
+use crate::pipeline::checks::{CheckSet, list_names};
 use crate::pipeline::config::definition::{Pipeline, Stage};
 use crate::pipeline::config::pattern::PathPattern;
 use crate::pipeline::graph::context::Handoff;
@@ -15,8 +16,21 @@ const UNATTENDED_RULE: &str = "Nobody is watching this run, and nobody can answe
                                reasonable choice and say that you did. Do the work now, and report \
                                only what is true of it.";
 
-/// Renders a stage's task from the pipeline's instructions, the stage's own prompt and the handoff
-/// (the fields that the previous stage passes on).
+/// The rule for a stage with `read_only`.
+const READ_ONLY_RULE: &str = "Change no file of the project in this stage. If you do, that is undone \
+                              and the attempt fails. Put scratch files in a temporary folder.";
+
+/// What an agent is told about the limits of its stage.
+pub struct StageRules<'a> {
+    pub root: &'a Path,
+    pub stage: &'a Stage,
+    pub disabled_skills: &'a [&'a str],
+    /// The checks that the stage has to make pass, if there are any.
+    pub checks: Option<&'a CheckSet>,
+}
+
+/// Renders a stage's task from the pipeline's instructions, the stage's own prompt, the handoff
+/// (the fields that the previous stage passes on), and the user's `answers` to earlier stops.
 ///
 /// `prompt_parts` are the rendered parts of the stage's prompt template. Fails as soon as they
 /// exceed the size limit of a prompt.
@@ -24,6 +38,7 @@ pub fn render_task(
     pipeline: &Pipeline,
     prompt_parts: impl Iterator<Item = String>,
     handoff: Option<&Handoff>,
+    answers: &[String],
 ) -> Result<String> {
     let mut stage_prompt = String::new();
     for part in prompt_parts {
@@ -35,6 +50,7 @@ pub fn render_task(
         tagged_block("instructions", &pipeline.instructions).as_str(),
         &stage_prompt,
         &tagged_block("handoff", &handoff),
+        &tagged_block("answers_from_the_user", &answers.join("\n\n")),
     ]))
 }
 
@@ -51,15 +67,16 @@ fn render_handoff(handoff: &Handoff) -> String {
 /// previous attempt failed (`feedback`), and the guidance for the stage's contract.
 pub fn render_full(
     task: &str,
-    root: &Path,
-    stage: &Stage,
-    disabled_skills: &[&str],
+    stage_rules: &StageRules<'_>,
     feedback: Option<&str>,
     guidance: &str,
 ) -> String {
+    let StageRules { root, stage, disabled_skills, checks } = stage_rules;
     let rules = brief::join_sections([
         UNATTENDED_RULE,
         &format!("Relative paths in this prompt start from `{}`.", root.display()),
+        if stage.is_read_only { READ_ONLY_RULE } else { "" },
+        &checks.map(render_check_rule).unwrap_or_default(),
         &rule_with_list(
             "These paths are read-only. If you change, add or remove a file there, that is undone \
              and the attempt fails:",
@@ -84,6 +101,19 @@ pub fn render_full(
         &tagged_block("earlier_attempt", &earlier_attempt),
         &tagged_block("contract_guidance", guidance),
     ])
+}
+
+fn render_check_rule(checks: &CheckSet) -> String {
+    let mut rule = format!(
+        "When you finish, these checks are run, and have to pass: {}. The run is not accepted if you \
+         change what they run, delete or empty a test file, or discard uncommitted work.",
+        list_names(&Vec::from_iter(&checks.checks))
+    );
+    let failing: Vec<_> = checks.checks.iter().filter(|check| check.failed_at_baseline()).collect();
+    if !failing.is_empty() {
+        rule += &format!(" These failed before the work began: {}.", list_names(&failing));
+    }
+    rule
 }
 
 /// Renders the prompt that continues a conversation whose last turn did not pass.

@@ -91,6 +91,8 @@ impl RunReporter for RecordingReporter<'_> {
             JournalStatus::Failed | JournalStatus::Interrupted => Some(StageState::Failed),
             JournalStatus::RepairRequested
             | JournalStatus::MaxIterationsExceeded
+            | JournalStatus::Checked
+            | JournalStatus::Notice
             | JournalStatus::Warning => None,
             JournalStatus::RunStarted
             | JournalStatus::ArtifactValidated

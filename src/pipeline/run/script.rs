@@ -1,24 +1,23 @@
-//! Runs a stage's command or a lifecycle hook in a shell, and leaves none of its processes behind.
+//! Runs a stage's command, a check or a lifecycle hook in a shell, and leaves none of its processes behind.
 
 use std::io::{PipeReader, Read};
-use std::path::PathBuf;
+use std::path::Path;
 use std::process::Stdio;
 use std::time::Duration;
 
 use tokio::sync::mpsc;
 
-use crate::error::IoContext;
-use crate::model::duration;
+use crate::error::{IoContext, Result};
 use crate::model::event::Event;
 use crate::model::mask::EventMasker;
-use crate::pipeline::graph::outcome::AttemptError;
+use crate::model::{duration, text};
 use crate::pipeline::run_dir::journal::AttemptLog;
-use crate::sys::env::{self, Env};
-use crate::sys::guard::{self, GuardedChild};
+use crate::sys::env::Env;
+use crate::sys::guard::GuardedChild;
+use crate::sys::shell;
 
-/// The shell's options. They make a script fail as soon as one of its commands fails, even a
-/// command whose output is piped into another.
-const SHELL_OPTIONS: [&str; 4] = ["-e", "-o", "pipefail", "-c"];
+/// How much of the end of a script's output is kept, to show why it has failed.
+const MAX_TAIL_BYTES: usize = 8 << 10;
 /// The size of the largest chunk of output that is read at once.
 const READ_BUFFER_BYTES: usize = 64 * 1024;
 /// The number of chunks of output that may wait to be logged before the reader thread blocks.
@@ -26,28 +25,59 @@ const MAX_QUEUED_CHUNKS: usize = 2;
 /// The exit code that is reported for a process that a signal has killed.
 const SIGNAL_EXIT_CODE: i32 = -1;
 
-/// Runs `script`, logs its output with secrets masked, and returns its exit code.
+/// The way in which a script has ended.
+pub struct ScriptResult {
+    /// The exit code, or `None` if the script was ended because it printed nothing.
+    pub exit_code: Option<i32>,
+    /// The end of what the script has printed, with secrets masked.
+    pub output_tail: String,
+    stall_timeout: Duration,
+}
+
+impl ScriptResult {
+    /// Describes why the script, which the sentence calls `subject`, has failed. Returns `None` if
+    /// it has passed.
+    pub fn describe_failure(&self, subject: &str) -> Option<String> {
+        match self.exit_code {
+            Some(0) => None,
+            Some(code) => Some(format!("{subject} exited with code {code}")),
+            None => {
+                Some(format!("it printed nothing for {}", duration::describe(self.stall_timeout)))
+            }
+        }
+    }
+
+    fn log(&mut self, event: &Event, attempt_log: &AttemptLog<'_>) -> Result<()> {
+        if let Event::Text { text } = event {
+            self.output_tail += text::last_bytes(text, MAX_TAIL_BYTES);
+            let kept_bytes = text::last_bytes(&self.output_tail, MAX_TAIL_BYTES).len();
+            self.output_tail.drain(..self.output_tail.len() - kept_bytes);
+        }
+        attempt_log.log_and_report_event(event)
+    }
+}
+
+/// Runs `script` in the current folder of `env`, and logs its output with secrets masked.
 ///
-/// Fails if the script prints nothing for `stall_timeout`. Dropping the future kills the script.
+/// The script is ended if it prints nothing for `stall_timeout`, or if the future is dropped.
 pub async fn run(
     script: &str,
     env_vars: Vec<(String, String)>,
     env: &Env,
     stall_timeout: Duration,
     attempt_log: &AttemptLog<'_>,
-) -> Result<i32, AttemptError> {
-    let shell = find_shell(env);
-    let (output_reader, output_writer) = std::io::pipe().io_context("start", &shell)?;
-    // The guard is a helper process that ends the shell and everything that the shell started.
-    let mut command = guard::command(&shell);
-    command.args(SHELL_OPTIONS).arg(script).env_remove(env::VERIFIER_KEY).stdin(Stdio::null());
+) -> Result<ScriptResult> {
+    let shell = Path::new("the shell");
+    let (output_reader, output_writer) = std::io::pipe().io_context("start", shell)?;
+    let mut command = shell::command(env, script)?;
+    command.stdin(Stdio::null());
     for (name, value) in env_vars {
         // An environment variable cannot hold a NUL character.
         command.env(name, value.replace('\0', ""));
     }
-    command.stdout(output_writer.try_clone().io_context("start", &shell)?);
+    command.stdout(output_writer.try_clone().io_context("start", shell)?);
     command.stderr(output_writer);
-    let mut child = GuardedChild(command.spawn().io_context("start", &shell)?);
+    let mut child = GuardedChild(command.spawn().io_context("start", shell)?);
     // `command` holds this process's copies of the pipe's write end, and the reader sees the end of
     // the output only once every copy is closed.
     drop(command);
@@ -56,22 +86,25 @@ pub async fn run(
     std::thread::spawn(move || forward_output(output_reader, sender));
 
     let mut masker = EventMasker::new(env.secrets());
-    loop {
+    let mut result = ScriptResult { exit_code: None, output_tail: String::new(), stall_timeout };
+    let has_stalled = loop {
         let Ok(chunk) = tokio::time::timeout(stall_timeout, receiver.recv()).await else {
-            let reason = format!("it printed nothing for {}", duration::describe(stall_timeout));
-            return Err(AttemptError::Retryable(reason));
+            break true;
         };
-        let Some(text) = chunk else { break };
+        let Some(text) = chunk else { break false };
         for event in masker.push(Event::Text { text }) {
-            attempt_log.log_and_report_event(&event)?;
+            result.log(&event, attempt_log)?;
         }
-    }
+    };
     for event in masker.finish() {
-        attempt_log.log_and_report_event(&event)?;
+        result.log(&event, attempt_log)?;
     }
-    // The guard keeps the output pipe open until it exits, so this blocking wait returns promptly.
-    let status = child.0.wait().io_context("wait for", &shell)?;
-    Ok(status.code().unwrap_or(SIGNAL_EXIT_CODE))
+    if !has_stalled {
+        // The guard keeps the output pipe open until it exits, so this blocking wait is short.
+        let status = child.0.wait().io_context("wait for", shell)?;
+        result.exit_code = Some(status.code().unwrap_or(SIGNAL_EXIT_CODE));
+    }
+    Ok(result)
 }
 
 /// Decodes a script's output as UTF-8 and sends it in chunks, until the output ends or the receiver
@@ -91,12 +124,4 @@ fn forward_output(mut output: PipeReader, sender: mpsc::Sender<String>) {
             return;
         }
     }
-}
-
-/// Returns the path of Bash, or of `sh` if Bash is not installed. A container image without Bash
-/// has BusyBox, whose `sh` also supports `pipefail`.
-fn find_shell(env: &Env) -> PathBuf {
-    which::which_in("bash", env.var("PATH"), "/")
-        .or_else(|_| which::which("/bin/bash"))
-        .unwrap_or_else(|_| "/bin/sh".into())
 }

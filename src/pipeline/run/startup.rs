@@ -4,14 +4,19 @@ use std::path::Path;
 
 use serde_json::json;
 
-use super::Run;
+use super::{Run, interruption};
+use crate::checkpoint::MAX_COPIED_BYTES;
+use crate::client::AppContext;
 use crate::error::{Error, Result};
 use crate::model::text;
 use crate::pipeline::config::contract::Artifact;
 use crate::pipeline::config::definition::Stage;
-use crate::pipeline::run_dir::journal::JournalStatus;
+use crate::pipeline::graph::outcome::RunOutcome;
+use crate::pipeline::paths::format_paths;
+use crate::pipeline::run_dir::checkpoints::RunCheckpoints;
+use crate::pipeline::run_dir::journal::{self, JournalStatus};
 use crate::pipeline::run_dir::record::{self, RunRecord};
-use crate::pipeline::run_dir::{self, AgentSettingsSnapshot, ReadOnlySnapshot, RunDir, StartMode};
+use crate::pipeline::run_dir::{self, AgentSettingsSnapshot, RunDir, StartMode, read_only_guard};
 use crate::pipeline::{paths, shell_quote};
 use crate::sys::fs;
 
@@ -20,13 +25,14 @@ const MAX_LOGGED_OBJECTIVE_CHARS: usize = 2000;
 
 impl Run<'_> {
     /// Archives the previous run, saves this run's record in its place, and logs the start.
-    pub(super) fn begin(&mut self, start_mode: StartMode) -> Result<()> {
+    pub(super) async fn begin(&mut self, start_mode: StartMode) -> Result<()> {
         let run_dir = self.journal.run_dir;
         let mut warnings = Vec::new();
         // A damaged record is not an error here. It is archived below, like any other record.
         let last_run = RunDir::read_last_record(&run_dir.root).ok().flatten();
         if let Some(last_run) = &last_run
-            && let Some(warning) = check_killed_attempt(last_run, run_dir, start_mode)?
+            && let Some(warning) =
+                check_killed_attempt(&self.plan.app, last_run, run_dir, start_mode).await?
         {
             warnings.push(warning);
         }
@@ -34,6 +40,11 @@ impl Run<'_> {
         if start_mode == StartMode::FromArtifacts {
             self.load_context_from_artifacts();
         }
+
+        journal::add_unfinished_usage(self.record, &run_dir.root);
+        self.record.result = None;
+        self.record.waiting_until = None;
+        self.record.budget = self.plan.budget;
 
         // The new record is written before anything is archived. If the write fails, the previous
         // run can still be resumed.
@@ -44,6 +55,7 @@ impl Run<'_> {
         };
         let backup_dir = run_dir.archive_last_run(&last_run_id, start_mode)?;
         pending_record.commit()?;
+        run_dir.remove_if_exists(run_dir::REPORT_FILE.as_ref())?;
         let pruned_count = run_dir.prune_old_runs()?;
 
         if let Some(last_run) = &last_run
@@ -53,6 +65,46 @@ impl Run<'_> {
         }
         self.log_start(start_mode, backup_dir.as_deref(), pruned_count)?;
         for warning in warnings {
+            self.journal.log(JournalStatus::Warning, warning)?;
+        }
+        Ok(())
+    }
+
+    /// Opens the checkpoints of a resumed run, or takes the first one. Says what they cannot do.
+    pub(super) async fn open_checkpoints(&mut self) -> Result<(), RunOutcome> {
+        let app = &self.plan.app;
+        let run_dir = self.journal.run_dir;
+        let run_id = &self.record.id;
+        self.checkpoints =
+            RunCheckpoints::resume(app, run_dir, run_id, self.record.total_stats().attempts)?;
+        if self.checkpoints.is_some() || !(self.plan.can_change_files() || self.requires_checks()) {
+            return Ok(());
+        }
+
+        let is_interrupted = &|| *self.interrupted.borrow();
+        let needs_work_tree = self.is_inspected();
+        let start = RunCheckpoints::start(app, run_dir, run_id, needs_work_tree, is_interrupted);
+        let started = interruption::unless_interrupted(&self.interrupted, start).await?;
+        let started = started.map_err(|error| error.with_context("no checkpoint can be taken"))?;
+        let store = &self.checkpoints.insert(started.ok_or(RunOutcome::Interrupted)?).store;
+
+        if !store.has_work_tree() {
+            let notice = "This is not a project in Git, so the run takes no checkpoints: `diff`, \
+                          `undo` and the inspection of its changes are not available.";
+            self.journal.log(JournalStatus::Notice, notice)?;
+        } else if !store.knows_uncommitted_files() {
+            let notice = "This is not a project in Git, or Git is not installed, so checkpoints copy \
+                          every file, and the check for discarded work is not available.";
+            self.journal.log(JournalStatus::Notice, notice)?;
+        }
+        let unsaved_paths = store.start().unsaved_paths();
+        if !unsaved_paths.is_empty() {
+            let warning = format!(
+                "`undo` cannot bring back these files, as they cannot be read or are beyond the {} \
+                 GiB that a checkpoint copies: {}",
+                MAX_COPIED_BYTES >> 30,
+                format_paths(&unsaved_paths)
+            );
             self.journal.log(JournalStatus::Warning, warning)?;
         }
         Ok(())
@@ -135,16 +187,20 @@ impl Run<'_> {
 /// Checks whether read-only paths have changed since the start of an attempt that was killed.
 ///
 /// Such a change is an error for a resumed run. For a new run, this returns a warning.
-fn check_killed_attempt(
+async fn check_killed_attempt(
+    app: &AppContext,
     last_run: &RunRecord,
     run_dir: &RunDir,
     start_mode: StartMode,
 ) -> Result<Option<String>> {
-    let changes = ReadOnlySnapshot::changes_since_killed_attempt(&last_run.id, run_dir)?;
+    let by_products = last_run.check_by_products();
+    let changes =
+        read_only_guard::changes_since_killed_attempt(app, run_dir, &last_run.id, &by_products)
+            .await?;
     let Some((changed_paths, originals_dir)) = changes else { return Ok(None) };
     let message = format!(
         "read-only paths changed in or since an attempt that did not finish: {}",
-        run_dir::format_paths(&changed_paths)
+        format_paths(&changed_paths)
     );
     if start_mode == StartMode::Resumed {
         let stage = shell_quote(last_run.progress.next_stage.as_deref().unwrap_or_default());

@@ -75,7 +75,7 @@ impl GitBaseline {
 
     /// Returns the read-only paths that have forbidden changes in commits since this baseline.
     pub async fn changed_since(&self, env: &Env, rules: &ReadOnlyRules) -> Result<Vec<PathBuf>> {
-        if rules.is_empty() {
+        if rules.has_no_patterns() {
             return Ok(Vec::new());
         }
         let project_dir = Path::new("");
@@ -257,7 +257,7 @@ async fn open_project_checkout<'a>(
     env: &'a Env,
     rules: &'a ReadOnlyRules,
 ) -> Result<Option<Checkout<'a>>> {
-    if rules.is_empty() {
+    if rules.has_no_patterns() {
         return Ok(None);
     }
     let git = GitRunner::open(env, &rules.root).await?;

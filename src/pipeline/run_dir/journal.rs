@@ -4,15 +4,15 @@
 
 use std::cell::Cell;
 use std::fs::File;
-use std::io::Write;
-use std::path::PathBuf;
+use std::io::{BufRead, BufReader, Write};
+use std::path::{Path, PathBuf};
 
 use jiff::Timestamp;
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::record::UsageTotals;
-use super::{AUDIT_LOG, RunDir};
+use super::record::{RunRecord, UNFINISHED_RESULT, UsageTotals};
+use super::{AUDIT_LOG, RunDir, attempt_log_path};
 use crate::error::{IoContext, Result};
 use crate::model::event::Event;
 use crate::model::mask::Secrets;
@@ -38,6 +38,10 @@ pub enum JournalStatus {
     ArtifactValidated,
     /// The verifier has approved the stage's work.
     Approved,
+    /// One of the run's checks has been run.
+    Checked,
+    /// Something has happened that the user should know of, such as a change of agent.
+    Notice,
     /// An attempt has passed.
     Success,
     /// An attempt has failed.
@@ -136,6 +140,11 @@ impl<'a> AttemptLog<'a> {
         Ok(Self { journal, path, file, usage })
     }
 
+    /// Returns the total of the usage that the logged events have reported.
+    pub fn usage(&self) -> UsageTotals {
+        self.usage.get()
+    }
+
     /// Logs a prompt, with its secrets masked.
     pub fn log_prompt(&self, text: &str) -> Result<()> {
         let record = json!({"type": "prompt", "text": text});
@@ -159,4 +168,32 @@ impl<'a> AttemptLog<'a> {
         line.push(b'\n');
         (&self.file).write_all(&line).io_context("write", &self.path)
     }
+}
+
+/// Adds to `record` the usage of an attempt that is under way or was killed. The record gets an
+/// attempt's usage only when the attempt ends, but its log has every report at once.
+pub fn add_unfinished_usage(record: &mut RunRecord, project: &Path) {
+    const TOKENS_LINE_START: &[u8] = br#"{"type":"tokens""#;
+    let attempt_number = record.total_stats().attempts;
+    let is_unfinished = record.result.is_none();
+    let next_stage = record.progress.next_stage.as_ref().filter(|_| is_unfinished);
+    let Some(stats) = record
+        .stage_stats
+        .iter_mut()
+        .find(|stats| Some(&stats.name) == next_stage && stats.result == UNFINISHED_RESULT)
+    else {
+        return;
+    };
+    let path = project.join(attempt_log_path(&record.id, attempt_number, &stats.name));
+    // Opening something like a named pipe would block forever.
+    let Some(file) = path.is_file().then(|| File::open(path).ok()).flatten() else { return };
+    for line in BufReader::new(file).split(b'\n').map_while(Result::ok) {
+        if line.starts_with(TOKENS_LINE_START)
+            && let Ok(Event::Tokens(tokens)) = serde_json::from_slice(&line)
+        {
+            stats.usage += tokens.into();
+        }
+    }
+    // With another result, the same usage is not added again if this record is saved.
+    stats.result = "unfinished".to_owned();
 }

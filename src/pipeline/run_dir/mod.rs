@@ -7,24 +7,25 @@
 mod agent_settings;
 mod artifacts;
 mod backups;
+pub mod checkpoints;
 pub mod commits;
-mod ignore_rules;
 pub mod journal;
 mod read_only;
+pub mod read_only_guard;
 pub mod record;
 pub mod sealed_record;
-mod snapshot;
 
 use std::fs::{File, OpenOptions, TryLockError};
 use std::io::Write;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 pub use self::agent_settings::AgentSettingsSnapshot;
 pub use self::backups::StartMode;
 pub use self::read_only::ReadOnlyRules;
 use self::record::RunRecord;
-pub use self::snapshot::ReadOnlySnapshot;
+
 use super::paths::CONTRACT_ARTIFACTS_DIR;
 use crate::client::AppContext;
 use crate::error::{Error, IoContext, Result};
@@ -37,6 +38,8 @@ const CYBERVISOR_DIR: &str = ".cybervisor";
 const GITIGNORE_FILE: &str = ".cybervisor/.gitignore";
 /// The record of the current or most recent run.
 const RECORD_FILE: &str = ".cybervisor/run.json";
+/// The report on the most recent run, in Markdown.
+pub const REPORT_FILE: &str = ".cybervisor/report.md";
 /// The directory for the tool hook's rules and for copies of the agents' settings files.
 const HOOKS_DIR: &str = ".cybervisor/hooks";
 /// The directory for all logs.
@@ -57,13 +60,20 @@ pub const HOOK_CONFIG: &str = ".cybervisor/hooks/hook_config.json";
 pub const MOCK_PAYLOAD: &str = ".cybervisor/mock_artifact_payload.yaml";
 
 /// The paths that cybervisor itself writes during a run.
-const INTERNAL_PATHS: [&str; 6] =
-    [GITIGNORE_FILE, RECORD_FILE, HOOKS_DIR, LOGS_DIR, REJECTED_CHANGES_DIR, BACKUPS_DIR];
+const INTERNAL_PATHS: [&str; 7] = [
+    GITIGNORE_FILE,
+    RECORD_FILE,
+    REPORT_FILE,
+    HOOKS_DIR,
+    LOGS_DIR,
+    REJECTED_CHANGES_DIR,
+    BACKUPS_DIR,
+];
 /// The directories in which agents write their artifacts.
 const ARTIFACT_DIRS: [&str; 2] = [FILE_ARTIFACTS_DIR, CONTRACT_ARTIFACTS_DIR];
 
-/// The number of paths that [`format_paths`] lists by name.
-const MAX_LISTED_PATHS: usize = 10;
+/// The pauses between the tries to lock a directory. [`RunDir::is_in_use`] holds its lock briefly.
+const LOCK_RETRY_DELAYS: [Duration; 2] = [Duration::from_millis(5), Duration::from_millis(50)];
 /// The mode of a new log. Logs are private, because they hold prompts and all that the agents read.
 const LOG_FILE_MODE: u32 = 0o600;
 /// The mode of any other new file, before the umask is applied.
@@ -81,16 +91,26 @@ pub fn rejected_changes_dir(log_path: &Path) -> PathBuf {
     Path::new(REJECTED_CHANGES_DIR).join(run_and_attempt)
 }
 
-/// Formats `paths` for a message. It lists the first few, and gives the number of the rest.
-pub fn format_paths(paths: &[PathBuf]) -> String {
-    let listed: Vec<_> =
-        paths.iter().take(MAX_LISTED_PATHS).map(|path| path.to_string_lossy()).collect();
-    let mut formatted = listed.join(", ");
-    let omitted_count = paths.len() - listed.len();
-    if omitted_count > 0 {
-        formatted += &format!(" and {omitted_count} more");
-    }
-    formatted
+/// Returns the directory that keeps what was in the way of one undo of the run `run_id`.
+pub fn undo_leftovers_dir(run_id: &str, undo_id: &str) -> PathBuf {
+    format!("{REJECTED_CHANGES_DIR}/{run_id}/undo {undo_id}").into()
+}
+
+/// Returns the path of the record that the run `run_id` has left among the backups of `project`.
+pub fn archived_record_path(project: &Path, run_id: &str) -> PathBuf {
+    project.join(BACKUPS_DIR).join(run_id).join("run.json")
+}
+
+/// Returns the path of the record of the most recent run in `project`.
+pub fn record_path(project: &Path) -> PathBuf {
+    project.join(RECORD_FILE)
+}
+
+/// Returns cybervisor's own directory for `project`. It is outside the project, where `git clean`
+/// cannot remove it.
+pub fn data_dir(app: &AppContext, project: &Path) -> PathBuf {
+    let digest = text::short_digest([project.as_os_str().as_encoded_bytes()]);
+    fs::canonicalize_lenient(&app.dirs.data).join("cybervisor").join(digest)
 }
 
 /// A project directory that is locked for one run. No other run can start in the directory until
@@ -100,8 +120,7 @@ pub fn format_paths(paths: &[PathBuf]) -> String {
 pub struct RunDir {
     /// The absolute path of the project.
     pub root: PathBuf,
-    /// Cybervisor's own directory for this project. It is outside the project, where `git clean`
-    /// cannot remove it.
+    /// The project's [`data_dir`].
     data_dir: PathBuf,
     /// The open directories that hold the locks.
     _locks: Vec<File>,
@@ -111,8 +130,7 @@ impl RunDir {
     /// Locks the current directory for a run. Fails if another run is in progress there.
     pub fn lock(app: &AppContext) -> Result<Self> {
         let root = app.env.cwd()?.to_owned();
-        let root_digest = text::short_digest([root.as_os_str().as_encoded_bytes()]);
-        let data_dir = app.dirs.data.join("cybervisor").join(root_digest);
+        let data_dir = data_dir(app, &root);
         let mut run_dir = Self { root, data_dir, _locks: Vec::new() };
         fs::create_private_dir(&run_dir.data_dir)?;
 
@@ -124,10 +142,23 @@ impl RunDir {
         Ok(run_dir)
     }
 
+    /// Returns whether a run is under way in `project`.
+    pub fn is_in_use(app: &AppContext, project: &Path) -> bool {
+        [project.join(CYBERVISOR_DIR), data_dir(app, project)].iter().any(|dir| {
+            let is_locked =
+                |dir: File| matches!(dir.try_lock_shared(), Err(TryLockError::WouldBlock));
+            dir.is_dir() && File::open(dir).is_ok_and(is_locked)
+        })
+    }
+
     /// Reads the record of the most recent run in `project`, whether or not that run finished.
     pub fn read_last_record(project: &Path) -> Result<Option<RunRecord>> {
-        let Some(json) = fs::read_if_exists(&project.join(RECORD_FILE), limits::RUN_RECORD_BYTES)?
-        else {
+        Self::read_record(&record_path(project))
+    }
+
+    /// Reads the record in the file at the absolute `path`, if there is one.
+    pub fn read_record(path: &Path) -> Result<Option<RunRecord>> {
+        let Some(json) = fs::read_if_exists(path, limits::RUN_RECORD_BYTES)? else {
             return Ok(None);
         };
         let record = RunRecord::parse(&json).map_err(|error| {
@@ -196,6 +227,11 @@ impl RunDir {
         self.open_for_writing(path.as_ref(), OpenOptions::new().append(true))
     }
 
+    /// Moves whatever is at the absolute path `source` to `destination`, so that it is not lost.
+    pub fn move_into(&self, source: &Path, destination: &Path) -> Result<()> {
+        std::fs::rename(source, self.prepare_file_path(destination)?).io_context("move", source)
+    }
+
     /// Opens or creates a file, without following a symlink or blocking on a named pipe.
     fn open_for_writing(&self, path: &Path, options: &mut OpenOptions) -> Result<File> {
         let mode = if path.starts_with(LOGS_DIR) { LOG_FILE_MODE } else { DEFAULT_FILE_MODE };
@@ -242,15 +278,21 @@ impl RunDir {
     }
 }
 
-/// Takes an exclusive lock on `dir` without waiting. Closing the returned file releases it.
+/// Takes an exclusive lock on `dir` without waiting for a run. Closing the returned file releases it.
 fn try_lock_dir(dir: &Path) -> Result<File> {
     let file = File::open(dir).io_context("open", dir)?;
+    for delay in LOCK_RETRY_DELAYS {
+        if file.try_lock().is_ok() {
+            return Ok(file);
+        }
+        std::thread::sleep(delay);
+    }
     match file.try_lock() {
         Ok(()) => Ok(file),
         Err(TryLockError::Error(error)) => Err(error).io_context("lock", dir),
         Err(TryLockError::WouldBlock) => {
             let error = Error::conflict("another run is under way in this folder");
-            Err(error.hint("wait for it, or use another Git worktree"))
+            Err(error.hint("wait for it, or give this run a folder of its own with `--worktree`"))
         }
     }
 }

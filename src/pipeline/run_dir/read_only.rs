@@ -1,4 +1,4 @@
-//! Decides which files a stage's `read_only_paths` cover.
+//! Decides which files a stage must not change, by its `read_only_paths` and its `read_only`.
 //!
 //! Running a project's tests can fill `src/` with caches, so files that Git ignores are not
 //! covered. There are two exceptions: a file that Git tracks anyway, and a pattern that is clearly
@@ -9,8 +9,8 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use super::ignore_rules::IgnoreRules;
 use super::{ARTIFACT_DIRS, INTERNAL_PATHS};
+use crate::checkpoint::{ExtraFiles, IgnoreRules};
 use crate::error::{IoContext, Result};
 use crate::pipeline::config::definition::Stage;
 use crate::pipeline::config::pattern::PathPattern;
@@ -29,6 +29,8 @@ pub struct ReadOnlyRules {
     stage: String,
     /// The stage's `read_only_paths`, followed by their equivalents with symlinks resolved.
     patterns: Vec<PathPattern>,
+    /// Whether the stage has `read_only`, and so must leave the whole work tree as it is.
+    pub(super) covers_work_tree: bool,
     /// Git's ignore rules as they were when the attempt began.
     ignored: IgnoreRules,
     /// The files that match a pattern and that Git tracks even though an ignore rule matches them.
@@ -41,7 +43,7 @@ impl ReadOnlyRules {
     /// A pattern that passes through a symlink also covers the symlink's target, if that target is
     /// inside the project.
     pub async fn new(env: &Env, root: &Path, stage: &Stage) -> Result<Self> {
-        if stage.read_only_paths.is_empty() {
+        if !stage.has_read_only_files() {
             return Ok(Self::default());
         }
         let mut patterns = stage.read_only_paths.clone();
@@ -50,12 +52,18 @@ impl ReadOnlyRules {
                 patterns.push(resolved);
             }
         }
-        let ignored = load_ignore_rules(root, &patterns)?;
+        let mut prefixes: Vec<_> = patterns.iter().map(PathPattern::literal_prefix).collect();
+        if stage.is_read_only {
+            prefixes.push(PathBuf::new());
+        }
+        let ignored = load_ignore_rules(root, &prefixes)?;
 
-        let tracked_ignored_paths = match git::GitRunner::open(env, root).await? {
-            Some(git) => git.tracked_ignored_paths().await?,
-            None => Vec::new(),
-        };
+        let mut tracked_ignored_paths = Vec::new();
+        if !patterns.is_empty()
+            && let Some(git) = git::GitRunner::open(env, root).await?
+        {
+            tracked_ignored_paths = git.tracked_ignored_paths().await?;
+        }
         let tracked_though_ignored = tracked_ignored_paths
             .iter()
             .map(|path| path.to_string_lossy().into_owned())
@@ -65,13 +73,14 @@ impl ReadOnlyRules {
             root: root.to_owned(),
             stage: stage.name.clone(),
             patterns,
+            covers_work_tree: stage.is_read_only,
             ignored,
             tracked_though_ignored,
         })
     }
 
-    /// Returns whether the stage has no read-only paths.
-    pub fn is_empty(&self) -> bool {
+    /// Returns whether the stage has no `read_only_paths`.
+    pub fn has_no_patterns(&self) -> bool {
         self.patterns.is_empty()
     }
 
@@ -87,37 +96,24 @@ impl ReadOnlyRules {
             }
         }
         let resolved = fs::canonicalize_lenient(&normalized);
-        self.covers_absolute(&resolved) || self.covers_absolute(&normalized)
+        [resolved, normalized]
+            .iter()
+            .any(|path| self.contains(path) || self.is_in_read_only_work_tree(path))
     }
 
-    /// Returns the covered files and symlinks that currently exist. The search skips every
-    /// directory for which `should_enter` returns false.
-    pub(super) fn covered_files(
-        &self,
-        should_enter: impl Fn(&Path) -> bool,
-    ) -> Result<BTreeSet<PathBuf>> {
-        let mut files: BTreeSet<_> =
-            self.tracked_though_ignored.iter().map(PathBuf::from).collect();
-        for prefix in self.patterns.iter().map(PathPattern::literal_prefix) {
-            let includes_ignored = self.is_ignored_prefix(&prefix);
-            let is_searched = |dir: &Path| {
-                should_enter(dir)
-                    && (includes_ignored || !self.ignored.is_ignored_dir(&self.root.join(dir)))
-            };
-            files.extend(walk_files(&self.root, &prefix, is_searched)?);
-        }
-        files.retain(|path| self.covers(path) && is_file_or_symlink(&self.root.join(path)));
-        Ok(files)
+    /// Returns whether the stage has `read_only`, and the absolute `path` is a file of the project.
+    fn is_in_read_only_work_tree(&self, path: &Path) -> bool {
+        let Ok(path) = path.strip_prefix(&self.root) else { return false };
+        let is_own_file = is_under_any(path, &INTERNAL_PATHS) || is_under_any(path, &ARTIFACT_DIRS);
+        let project_dir = Path::new("");
+        let is_dir = false;
+        self.covers_work_tree && !is_own_file && !self.is_ignored_below(project_dir, path, is_dir)
     }
 
     /// Returns whether a path that Git tracks is read-only. Ignore rules do not exempt such a path.
     pub(super) fn covers_tracked(&self, path: &Path) -> bool {
         let is_tracked = true;
         self.is_read_only(path, is_tracked)
-    }
-
-    fn covers_absolute(&self, path: &Path) -> bool {
-        path.strip_prefix(&self.root).is_ok_and(|relative_path| self.covers(relative_path))
     }
 
     /// Returns whether `path` is read-only. An ignored path counts as tracked only if Git tracked
@@ -177,6 +173,27 @@ impl ReadOnlyRules {
     }
 }
 
+/// The files that the patterns cover are in every checkpoint of the stage, even the ignored ones.
+impl ExtraFiles for ReadOnlyRules {
+    fn may_be_in(&self, full_dir: &Path) -> bool {
+        let Ok(dir) = full_dir.strip_prefix(&self.root) else {
+            return self.root.starts_with(full_dir);
+        };
+        let has_tracked_file =
+            self.tracked_though_ignored.iter().any(|path| Path::new(path).starts_with(dir));
+        has_tracked_file
+            || self.patterns.iter().map(PathPattern::literal_prefix).any(|prefix| {
+                let is_searched =
+                    || self.is_ignored_prefix(&prefix) || !self.ignored.is_ignored_dir(full_dir);
+                prefix.starts_with(dir) || (dir.starts_with(&prefix) && is_searched())
+            })
+    }
+
+    fn contains(&self, file: &Path) -> bool {
+        file.strip_prefix(&self.root).is_ok_and(|relative_path| self.covers(relative_path))
+    }
+}
+
 /// Returns `pattern` with the symlinks in its literal prefix resolved. Returns `None` if that
 /// changes nothing, or if the result is not a valid pattern inside the project.
 fn resolve_symlinks_in_pattern(root: &Path, pattern: &PathPattern) -> Option<PathPattern> {
@@ -189,67 +206,31 @@ fn resolve_symlinks_in_pattern(root: &Path, pattern: &PathPattern) -> Option<Pat
     pattern.with_prefix(real_prefix).ok()
 }
 
-/// Loads the ignore rules that can apply to `patterns`. These are the rules of each pattern's
-/// literal prefix, of its parents up to the repository's root, and of the directories below it that
-/// are not ignored.
-fn load_ignore_rules(root: &Path, patterns: &[PathPattern]) -> Result<IgnoreRules> {
-    let repository_root = git::project_root(root);
+/// Loads the ignore rules that can apply below `prefixes`. These are the rules of each prefix, of
+/// its parents up to the repository's root, and of the directories below it that are not ignored.
+fn load_ignore_rules(root: &Path, prefixes: &[PathBuf]) -> Result<IgnoreRules> {
     let mut rules = IgnoreRules::default();
-    for prefix in patterns.iter().map(PathPattern::literal_prefix) {
-        let full_prefix = root.join(&prefix);
-        for dir in full_prefix.ancestors().take_while(|dir| dir.starts_with(&repository_root)) {
-            rules.load_dir(dir);
-        }
-        // The walk is only needed to visit the directories, so the files that it finds are unused.
-        walk_files(root, &prefix, |dir| {
-            let full_dir = root.join(dir);
-            if rules.is_ignored_dir(&full_dir) {
-                return false;
-            }
-            rules.load_dir(&full_dir);
-            true
-        })?;
-    }
-    Ok(rules)
-}
-
-/// Returns every path at or under `base` that is not a directory, relative to `root`.
-///
-/// It skips `.git`, and every directory below `base` for which `should_enter` returns false. It
-/// follows no symlink, so it returns nothing if one of the parents of `base` is a symlink.
-fn walk_files(
-    root: &Path,
-    base: &Path,
-    mut should_enter: impl FnMut(&Path) -> bool,
-) -> Result<Vec<PathBuf>> {
-    let is_behind_symlink = base.ancestors().skip(1).any(|dir| root.join(dir).is_symlink());
-    if is_behind_symlink {
-        return Ok(Vec::new());
-    }
-    let mut files = Vec::new();
-    let mut pending = vec![base.to_owned()];
-    while let Some(path) = pending.pop() {
-        let full_path = root.join(&path);
-        let is_dir = full_path.symlink_metadata().is_ok_and(|metadata| metadata.is_dir());
-        if !is_dir {
-            files.push(path);
-        } else if path == base || should_enter(&path) {
-            for entry in full_path.read_dir().io_context("read", &full_path)? {
-                let name = entry.io_context("read", &full_path)?.file_name();
-                if name != ".git" {
-                    pending.push(path.join(name));
+    for prefix in prefixes {
+        let full_prefix = root.join(prefix);
+        rules.load_parents(&full_prefix);
+        let is_behind_symlink = prefix.ancestors().any(|dir| root.join(dir).is_symlink());
+        let mut pending = Vec::from_iter((!is_behind_symlink).then_some(full_prefix));
+        while let Some(dir) = pending.pop() {
+            rules.load_dir(&dir);
+            let Ok(entries) = dir.read_dir() else { continue };
+            for entry in entries {
+                let entry = entry.io_context("read", &dir)?;
+                let is_dir = entry.file_type().is_ok_and(|file_type| file_type.is_dir());
+                if is_dir && entry.file_name() != ".git" && !rules.is_ignored_dir(&entry.path()) {
+                    pending.push(entry.path());
                 }
             }
         }
     }
-    Ok(files)
+    Ok(rules)
 }
 
 /// Returns whether `path` is one of `bases` or is inside one of them.
 fn is_under_any(path: &Path, bases: &[&str]) -> bool {
     bases.iter().any(|base| path.starts_with(base))
-}
-
-fn is_file_or_symlink(path: &Path) -> bool {
-    path.symlink_metadata().is_ok_and(|metadata| metadata.is_file() || metadata.is_symlink())
 }

@@ -1,6 +1,7 @@
 # The stages of a project that names none. Each has a contract, so none needs the verifier.
 stages:
   - name: Spec
+    read_only: true
     prompt: |
       Write the specification for this objective. Change no file of the project in this stage.
 
@@ -12,8 +13,10 @@ stages:
       tests. Then write what someone who has seen none of this would need in order to build it:
       - the behaviour that is wanted, with its edge cases and errors, and what is out of scope;
       - numbered acceptance criteria, each of which can be checked by running something;
-      - the files to change, the existing code to build on, and the commands that test the project;
-      - each assumption that you made where the objective was silent.
+      - the files to change, and the existing code to build on;
+      - each assumption that you made where the objective was silent;
+      - last, under the heading `## Checks`, a code block with the commands that test the project,
+        one on each line. Each has to exit with 0 only if the work is right.
 
       Match its length to the task, and add no feature that the objective does not ask for. If a
       review's findings follow, revise your earlier version so that it answers each of them:
@@ -30,6 +33,7 @@ stages:
         blocked: {description: No reasonable assumption makes the objective possible., injections: [Reason], fail: true}
 
   - name: Review Spec
+    read_only: true
     max_iterations: 3
     prompt: |
       Review the specification that you are handed, before anything is built from it. Change no file
@@ -40,8 +44,9 @@ stages:
       </objective>
 
       Check what it says about the project against the code itself. Would building exactly this meet
-      the whole objective and nothing more? Can each criterion be checked? Does it miss an edge case,
-      an existing caller, or stored data that has to keep working?
+      the whole objective and nothing more? Can each criterion be checked, and would the commands
+      under `Checks` fail on wrong work? Does it miss an edge case, an existing caller, or stored
+      data that has to keep working?
 
       Ask for changes only where they would change what gets built. Wording is no reason.
     contract:
@@ -52,6 +57,7 @@ stages:
         changes_requested: {description: Building it would give a wrong result., next_stage: Spec, injections: [Findings]}
 
   - name: Implement
+    implements: true
     prompt: |
       Implement this objective. Follow the specification if there is one; where the two disagree,
       the objective wins.
@@ -79,6 +85,7 @@ stages:
         blocked: {description: Something outside your reach keeps you from finishing., injections: [Reason], fail: true}
 
   - name: Review Code
+    read_only: true
     max_iterations: 3
     prompt: |
       Review the changes that were made for this objective. Change no file of the project.
@@ -106,6 +113,7 @@ stages:
         changes_requested: {description: You found at least one., next_stage: Implement, injections: [Findings]}
 
   - name: Verify
+    read_only: true
     max_iterations: 3
     reset_iterations: [Review Code]
     prompt: |

@@ -8,7 +8,11 @@ instructions: |
   input. Where they would ask the user, take the answer that you would recommend, and record it in the
   specification as an assumption. Leave alone uncommitted work that is not yours.
 
+# The commands that have to pass. `auto` follows the project's convention; or list your own.
+checks: auto
+
 limits:
+  # max_tokens: 5M
   max_visits: 10
   stage_timeout: 2h
   stall_timeout: 20m
@@ -17,6 +21,8 @@ stages:
   - name: Specify
     prompt: |
       Run {speckit_specify} for this feature, and leave no point marked as needing clarification.
+      End its spec.md with the heading `## Checks` and a code block with the commands that test the
+      project, one on each line.
 
       <objective>
       {objective}
@@ -40,6 +46,7 @@ stages:
         blocked: *blocked
 
   - name: Review Spec
+    read_only: true
     max_iterations: 3
     prompt: |
       Review the spec.md of the current feature ({specify_contract_feature}) against the constitution
@@ -77,6 +84,7 @@ stages:
         blocked: *blocked
 
   - name: Implement
+    implements: true
     prompt: |
       Run {speckit_implement} for the current feature ({specify_contract_feature}), through to its last
       task. Tick a task only when you have seen it work. At the end run the project's tests and linters,
@@ -90,6 +98,7 @@ stages:
         blocked: *blocked
 
   - name: Fix Code
+    implements: true
     prompt: |
       The current feature ({specify_contract_feature}) is implemented, but you are handed findings about
       it. Fix the cause of each and add a test for it, or show why it is mistaken. Then run the project's
@@ -97,6 +106,7 @@ stages:
     contract: *implementation
 
   - name: Review Code
+    read_only: true
     max_iterations: 3
     prompt: |
       Review the code of the current feature ({specify_contract_feature}) against its spec.md, plan.md
@@ -110,6 +120,7 @@ stages:
         changes_requested: {description: You found a fault., next_stage: Fix Code, injections: [Findings]}
 
   - name: Verify E2E
+    read_only: true
     max_iterations: 3
     reset_iterations: [Review Code]
     prompt: |

@@ -1,19 +1,23 @@
 # Run it with `cybervisor "the task"`, try it with `--agent mock`, and check it with `cybervisor validate`.
 # A stage's file in .cybervisor/contracts/prompts/ is added to its prompt: put your standards there.
-# To have another agent review, give a stage `agent: codex`. To gate on your tests, add a stage with
-# `command: make test` and route to it.
+# To have another agent review, give a stage `agent: codex`.
 
 instructions: |
   Follow the project's own instructions and conventions. Leave alone what the objective does not need,
   above all uncommitted work that is not yours. Do not commit.
 
+# The commands that have to pass. `auto` follows the project's convention; or list your own.
+checks: auto
+
 limits:
+  # max_tokens: 5M
   max_visits: 10
   stage_timeout: 2h
   stall_timeout: 20m
 
 stages:
   - name: Specify
+    read_only: true
     prompt: |
       Write the specification for this objective: what is to be true afterwards, and not yet how.
       Read the code and the tests that it touches first. Change no file of the project.
@@ -36,6 +40,7 @@ stages:
         blocked: {description: No reasonable assumption makes the objective possible., injections: [Reason], fail: true}
 
   - name: Review Spec
+    read_only: true
     max_iterations: 3
     prompt: |
       Review the specification that you are handed, before anything is built from it. Change no file
@@ -52,6 +57,7 @@ stages:
         changes_requested: {description: Building it would give a wrong result., next_stage: Specify, injections: [Findings]}
 
   - name: Plan
+    read_only: true
     prompt: |
       Decide how to build this specification in this project. Change no file of the project.
 
@@ -67,6 +73,7 @@ stages:
         blocked: {description: The specification cannot be built here., injections: [Reason], fail: true}
 
   - name: Tasks
+    read_only: true
     prompt: |
       Break the plan that you are handed into tasks. Change no file of the project. It is for this
       specification:
@@ -81,6 +88,7 @@ stages:
         listed: {description: The tasks cover the whole plan., next_stage: Implement, injections: [Tasks]}
 
   - name: Implement
+    implements: true
     prompt: |
       Implement this objective, by the specification and the plan if there are any. Where they
       disagree, the objective wins.
@@ -111,6 +119,7 @@ stages:
         blocked: {description: Something outside your reach keeps you from finishing., injections: [Reason], fail: true}
 
   - name: Review Code
+    read_only: true
     max_iterations: 3
     prompt: |
       Review the changes that were made for this objective. Change no file of the project.
@@ -130,6 +139,7 @@ stages:
         changes_requested: {description: You found a fault., next_stage: Implement, injections: [Findings]}
 
   - name: Verify
+    read_only: true
     max_iterations: 3
     reset_iterations: [Review Code]
     prompt: |

@@ -17,7 +17,7 @@ use crate::model::event::{Event, TokenUsage, TurnOutcome};
 use crate::model::mask::Secrets;
 use crate::model::{limits, text};
 use crate::pipeline::config::verifier_config::{self, VerifierConfig};
-use crate::pipeline::graph::outcome::AttemptError;
+use crate::pipeline::graph::outcome::{AttemptError, UsageLimit};
 use crate::pipeline::run_dir::journal::AttemptLog;
 use crate::sys::{env, http};
 
@@ -177,7 +177,8 @@ impl ChatEndpoint {
             StatusCode::TOO_MANY_REQUESTS | StatusCode::PAYMENT_REQUIRED => {
                 let resets_at = response.retry_after_seconds.and_then(timestamp_after_seconds);
                 let outcome = TurnOutcome::UsageLimited { reason, resets_at };
-                AttemptError::usage_limit(format!("the verifier {outcome}"))
+                let message = format!("the verifier {outcome}");
+                AttemptError::UsageLimit(UsageLimit { agent: None, message, resets_at })
             }
             _ => AttemptError::Retryable(reason),
         }

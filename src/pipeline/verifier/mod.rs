@@ -17,12 +17,13 @@ use self::turn::TurnSummary;
 use super::agent_selection::StageAgent;
 use super::config::agent_preferences;
 use super::config::verifier_config::{self, VerifierConfig};
-use super::graph::outcome::{AttemptError, RunOutcome};
+use super::graph::outcome::{AttemptError, RunOutcome, UsageLimit};
 use super::run_dir::journal::AttemptLog;
 use crate::agent::{ApprovalPolicy, DriverOptions, Engine};
 use crate::client::AppContext;
 use crate::error::{Error, Result};
 use crate::launch::LaunchMode;
+use crate::model::budget::Budget;
 use crate::model::event::Event;
 use crate::model::text;
 use crate::session::{AgentConfig, Runner};
@@ -99,6 +100,18 @@ impl Verifier {
         Ok(Self::Agent(stage_agent))
     }
 
+    /// Fails if `budget` has a cap on a figure that the verifier does not report.
+    pub fn check_budget(&self, budget: Budget) -> Result<()> {
+        match self {
+            Self::Agent(stage_agent) => stage_agent.engine.check_budget(budget),
+            Self::Endpoint(_) if budget.max_cost_usd.is_some() => Err(Error::usage(
+                "an endpoint reports no cost, so a cap on cost could not count it",
+            )
+            .hint("cap the tokens instead, with `--max-tokens`, or set `llm.agent`")),
+            Self::Endpoint(_) => Ok(()),
+        }
+    }
+
     /// Asks for a verdict on whether `turn` has carried out `task`, and retries if there is none.
     ///
     /// If no attempt yields a verdict, the error halts the run, because the stage's agent could do
@@ -135,6 +148,9 @@ impl Verifier {
                     last_failure = format!("its response was {excerpt:?}");
                 }
                 Err(AttemptError::Retryable(reason)) => last_failure = reason,
+                Err(AttemptError::UsageLimit(limit)) => {
+                    return Err(AttemptError::UsageLimit(UsageLimit { agent: None, ..limit }));
+                }
                 Err(error) => return Err(error),
             }
         }

@@ -6,7 +6,7 @@ use crate::agent::Engine;
 use crate::error::{Error, Result};
 use crate::model::event::{Event, TurnOutcome};
 use crate::model::text;
-use crate::pipeline::graph::outcome::AttemptError;
+use crate::pipeline::graph::outcome::{AttemptError, RunOutcome, UsageLimit};
 use crate::session::{Runner, TurnObserver, TurnReport};
 
 const MAX_REPLY_BYTES: usize = 16 << 10;
@@ -47,7 +47,7 @@ pub async fn run(
 }
 
 /// Converts the outcome of a turn that did not complete into an [`AttemptError`].
-fn check_outcome(agent: &str, report: TurnReport) -> Result<(), AttemptError> {
+fn check_outcome(agent: &'static str, report: TurnReport) -> Result<(), AttemptError> {
     let message = format!("{agent} {}", report.outcome);
     match report.outcome {
         TurnOutcome::Completed => Ok(()),
@@ -58,7 +58,10 @@ fn check_outcome(agent: &str, report: TurnReport) -> Result<(), AttemptError> {
         | TurnOutcome::Cancelled
         | TurnOutcome::Interrupted
         | TurnOutcome::Unknown(_) => Err(AttemptError::Retryable(message)),
-        TurnOutcome::UsageLimited { .. } => Err(AttemptError::usage_limit(message)),
+        TurnOutcome::UsageLimited { resets_at, .. } => {
+            Err(AttemptError::UsageLimit(UsageLimit { agent: Some(agent), message, resets_at }))
+        }
+        TurnOutcome::OverBudget { reason } => Err(over_budget_error(&reason)),
         TurnOutcome::NotSignedIn { .. } => {
             let hint = format!(
                 "run `{agent}` to sign in, or set its API key; then run `cybervisor resume`"
@@ -66,6 +69,12 @@ fn check_outcome(agent: &str, report: TurnReport) -> Result<(), AttemptError> {
             Err(Error::failed(message).hint(hint).into())
         }
     }
+}
+
+/// Returns the error that ends a run whose budget is spent. `reached_cap` says how much that is.
+pub fn over_budget_error(reached_cap: &str) -> AttemptError {
+    let error = Error::failed(format!("its budget is spent: {reached_cap}"));
+    AttemptError::Fatal(RunOutcome::OverBudget(error))
 }
 
 impl<Log: FnMut(&Event) -> Result<()>> TurnObserver for SummarizingObserver<'_, Log> {
@@ -76,17 +85,29 @@ impl<Log: FnMut(&Event) -> Result<()>> TurnObserver for SummarizingObserver<'_, 
 }
 
 impl TurnSummary {
+    /// Describes the work for an agent that takes it over. Returns `None` if there was no work.
+    pub fn describe(&self) -> Option<String> {
+        let reply = self.reply.trim();
+        let mut lines: Vec<String> =
+            self.actions.iter().map(|action| format!("- {}", text::one_line(action))).collect();
+        if !reply.is_empty() {
+            lines.push(format!("- said: {}", text::one_line(reply)));
+        }
+        (!lines.is_empty()).then(|| lines.join("\n"))
+    }
+
     fn record_event(&mut self, event: &Event) {
         if let Event::Text { text } = event {
             self.reply += text;
-            let excess_bytes = self.reply.len() - last_bytes(&self.reply, MAX_REPLY_BYTES).len();
+            let excess_bytes =
+                self.reply.len() - text::last_bytes(&self.reply, MAX_REPLY_BYTES).len();
             self.reply.drain(..excess_bytes);
         } else if let Event::ToolCall { name, input, .. } = event {
             self.reply.clear();
             self.add_action(&format!("{name} {input}"));
         } else if let Event::ToolResult { output, is_error, .. } = event {
             let label = if *is_error { "failed" } else { "result" };
-            self.add_action(&format!("{label}: {}", last_bytes(output, MAX_RESULT_BYTES)));
+            self.add_action(&format!("{label}: {}", text::last_bytes(output, MAX_RESULT_BYTES)));
         }
     }
 
@@ -96,9 +117,4 @@ impl TurnSummary {
             self.actions.pop_front();
         }
     }
-}
-
-/// Returns the end of `text`, with at most `max_bytes` and only whole characters.
-fn last_bytes(text: &str, max_bytes: usize) -> &str {
-    &text[text.ceil_char_boundary(text.len().saturating_sub(max_bytes))..]
 }

@@ -27,6 +27,8 @@ ALTER TABLE sessions ADD COLUMN has_worktree BIGINT NOT NULL DEFAULT 0;
 ALTER TABLE sessions ADD COLUMN approval_policy TEXT NOT NULL DEFAULT '';
 ALTER TABLE sessions ADD COLUMN fallbacks TEXT NOT NULL DEFAULT '';
 ALTER TABLE sessions ADD COLUMN context_limit BIGINT;
+ALTER TABLE sessions ADD COLUMN max_cost_usd DOUBLE PRECISION;
+ALTER TABLE sessions ADD COLUMN max_tokens BIGINT;
 ALTER TABLE sessions ADD COLUMN settings_before_turn TEXT;
 
 -- Where the agent last worked.
@@ -39,6 +41,7 @@ ALTER TABLE sessions ADD COLUMN head_commit TEXT;
 ALTER TABLE sessions ADD COLUMN event_count BIGINT NOT NULL DEFAULT 0;
 ALTER TABLE sessions ADD COLUMN outcome TEXT;
 ALTER TABLE sessions ADD COLUMN cost_usd DOUBLE PRECISION;
+ALTER TABLE sessions ADD COLUMN token_count BIGINT NOT NULL DEFAULT 0;
 ALTER TABLE sessions ADD COLUMN pipeline_trace TEXT;
 ALTER TABLE sessions ADD COLUMN last_prompt_bytes BIGINT NOT NULL DEFAULT 0;
 ALTER TABLE sessions ADD COLUMN has_approvals BIGINT NOT NULL DEFAULT 0;

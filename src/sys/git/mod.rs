@@ -15,6 +15,7 @@ mod runner;
 pub use self::runner::{GitRunner, run};
 use crate::error::{Error, Result};
 use crate::model::session;
+use crate::sys::env::Env;
 
 /// The variables that point Git at a particular repository. A Git hook or alias passes them down,
 /// and they would then redirect Cyborgy's own Git commands to the user's repository.
@@ -109,6 +110,11 @@ impl Repository {
         let urls = config.strings("remote.origin.url").unwrap_or_default();
         Ok(urls.first().map(ToString::to_string))
     }
+}
+
+/// Returns whether there is a `git` program on the search path.
+pub fn is_installed(env: &Env) -> bool {
+    which::which_in("git", env.var("PATH"), "/").is_ok()
 }
 
 /// Returns the root of the work tree that contains `folder`, or else `folder` itself.

@@ -4,6 +4,7 @@ use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::process::Command;
 
 use super::{Repository, clear_repository_env};
 use crate::error::{Error, Result};
@@ -13,16 +14,30 @@ use crate::sys::guard;
 /// The start of a submodule's entry in `git ls-files --stage`: its file mode and a space.
 const SUBMODULE_ENTRY_PREFIX: &str = "160000 ";
 
+/// The number of paths that are given to one command. Even if each has the longest length that
+/// Linux allows, they fit in its limit on arguments.
+const MAX_PATHS_PER_COMMAND: usize = 400;
+
 /// Runs Git in `folder`, and returns up to `max_bytes` of its stdout.
 ///
 /// Git runs under a [`guard`], a parent process that ends every hook and filter when Git exits.
 pub async fn run(env: &Env, folder: &Path, args: &[&str], max_bytes: u64) -> Result<Vec<u8>> {
+    let mut command = git_command(env, folder);
+    command.args(args);
+    capture_output(command, folder, max_bytes).await
+}
+
+fn git_command(env: &Env, folder: &Path) -> Command {
     let mut command = guard::command("git".as_ref());
     command.env_clear().envs(env.vars());
     // A command that only inspects the repository must not lock the index while the agent needs it.
     command.env("GIT_OPTIONAL_LOCKS", "0");
     clear_repository_env(&mut command);
-    command.args(args).current_dir(folder);
+    command.current_dir(folder);
+    command
+}
+
+async fn capture_output(mut command: Command, folder: &Path, max_bytes: u64) -> Result<Vec<u8>> {
     guard::output(&mut command, max_bytes)
         .await
         .map_err(|cause| Error::failed(format!("Git failed in {}: {cause}", folder.display())))
@@ -41,6 +56,8 @@ pub struct GitRunner<'a> {
     folder: &'a Path,
     /// The `-c` options that go before every subcommand.
     config_args: Vec<String>,
+    /// The variables that name a Git directory, a work tree or an index other than the usual ones.
+    location_vars: Vec<(&'static str, PathBuf)>,
 }
 
 impl<'a> GitRunner<'a> {
@@ -64,8 +81,42 @@ impl<'a> GitRunner<'a> {
         repository: &Repository,
         folder: &'a Path,
     ) -> Result<Self> {
-        let mut runner =
-            Self { env, repository: repository.clone(), folder, config_args: Vec::new() };
+        Self::new(env, repository, folder, Vec::new()).await
+    }
+
+    /// Returns a runner that uses the objects and the config of `repository`, but has `work_tree`
+    /// and `index_file` in place of the repository's own, which it leaves alone.
+    pub async fn with_work_tree(
+        env: &'a Env,
+        repository: &Repository,
+        work_tree: &'a Path,
+        index_file: &Path,
+    ) -> Result<Self> {
+        let location_vars = vec![
+            ("GIT_DIR", repository.git_dir.clone()),
+            ("GIT_WORK_TREE", work_tree.to_owned()),
+            ("GIT_INDEX_FILE", index_file.to_owned()),
+        ];
+        let mut runner = Self::new(env, repository, work_tree, location_vars).await?;
+        // A split index would put a part of itself into the repository.
+        runner.override_config("core.splitIndex=false");
+        runner.override_config("core.sparseCheckout=false");
+        Ok(runner)
+    }
+
+    async fn new(
+        env: &'a Env,
+        repository: &Repository,
+        folder: &'a Path,
+        location_vars: Vec<(&'static str, PathBuf)>,
+    ) -> Result<Self> {
+        let mut runner = Self {
+            env,
+            repository: repository.clone(),
+            folder,
+            config_args: Vec::new(),
+            location_vars,
+        };
         runner.override_config("core.fsmonitor=false");
         runner.override_config("core.hooksPath=/dev/null");
         if is_owned_by_current_user(&repository.root)
@@ -99,9 +150,30 @@ impl<'a> GitRunner<'a> {
 
     /// Runs a command, and returns up to `max_bytes` of its stdout.
     pub async fn run_limited(&self, args: &[&str], max_bytes: u64) -> Result<Vec<u8>> {
-        let config_args = self.config_args.iter().map(String::as_str);
-        let all_args: Vec<&str> = config_args.chain(args.iter().copied()).collect();
-        run(self.env, self.folder, &all_args, max_bytes).await.map_err(|error| {
+        self.run_command(self.command(args), max_bytes).await
+    }
+
+    /// Runs a command with `paths` as its last arguments, as many times as it takes to pass them
+    /// all. Returns the stdout of all those runs.
+    pub async fn run_for_paths(&self, args: &[&str], paths: &[&Path]) -> Result<Vec<u8>> {
+        let mut output = Vec::new();
+        for some_paths in paths.chunks(MAX_PATHS_PER_COMMAND) {
+            let mut command = self.command(args);
+            command.arg("--").args(some_paths);
+            output.extend(self.run_command(command, u64::MAX).await?);
+        }
+        Ok(output)
+    }
+
+    fn command(&self, args: &[&str]) -> Command {
+        let mut command = git_command(self.env, self.folder);
+        command.envs(self.location_vars.iter().cloned());
+        command.args(&self.config_args).args(args);
+        command
+    }
+
+    async fn run_command(&self, command: Command, max_bytes: u64) -> Result<Vec<u8>> {
+        capture_output(command, self.folder, max_bytes).await.map_err(|error| {
             error.hint("check that Git is installed, and that `git status` works there")
         })
     }
@@ -168,7 +240,7 @@ impl<'a> GitRunner<'a> {
     }
 
     /// Applies `setting`, in the form `key=value`, to every later command.
-    fn override_config(&mut self, setting: &str) {
+    pub fn override_config(&mut self, setting: &str) {
         self.config_args.extend(["-c".to_owned(), setting.to_owned()]);
     }
 }

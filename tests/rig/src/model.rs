@@ -23,6 +23,9 @@ pub enum ModelReply {
     Hang,
     /// An HTTP error status, for this request and every later one in the conversation.
     HttpError(u16),
+    /// Anthropic's response to a spent subscription, for this request and every later one to that
+    /// API. A request to another API passes over this reply.
+    ClaudeUsageLimit,
 }
 
 impl ModelReply {
@@ -149,6 +152,10 @@ fn handle_request(mut request: Request, state: &Mutex<State>) {
     if is_conversation_request(&body) {
         // The path is recorded too, because Gemini names its model there.
         state.requests.push(json!([path, body]));
+        let is_at_limit = matches!(state.script.front(), Some(ModelReply::ClaudeUsageLimit));
+        if is_at_limit && !path.ends_with("/messages") {
+            state.script.pop_front();
+        }
         scripted_reply = state.script.pop_front();
     }
     state.request_count += 1;
@@ -159,6 +166,10 @@ fn handle_request(mut request: Request, state: &Mutex<State>) {
             // Put the error back, so that the agent's retries fail as well.
             state.script.push_front(ModelReply::HttpError(status));
             respond(request, status, "application/json", error_body(status));
+        }
+        ModelReply::ClaudeUsageLimit => {
+            state.script.push_front(ModelReply::ClaudeUsageLimit);
+            respond_with_usage_limit(request);
         }
         reply => {
             let events = encode(reply, &format!("id{}", state.request_count));
@@ -205,6 +216,19 @@ fn format_server_sent_event(event: &Value) -> String {
         Some(event_name) => format!("event: {event_name}\ndata: {event}\n\n"),
         None => format!("data: {event}\n\n"),
     }
+}
+
+/// Responds as Anthropic does when a subscription's five-hour limit is used up until the year 2030.
+fn respond_with_usage_limit(request: Request) {
+    let body = json!({"type": "error", "error": {"type": "rate_limit_error", "message": "limit"}});
+    let mut response = Response::from_string(body.to_string()).with_status_code(429);
+    let limit =
+        [("status", "rejected"), ("reset", "1900000000"), ("representative-claim", "five_hour")];
+    for (name, value) in limit {
+        let name = format!("anthropic-ratelimit-unified-{name}");
+        response.add_header(Header::from_bytes(name, value).unwrap());
+    }
+    let _ = request.respond(response);
 }
 
 fn respond(request: Request, status: u16, content_type: &str, body: String) {

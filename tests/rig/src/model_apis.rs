@@ -137,5 +137,10 @@ fn encode_gemini(reply: ModelReply, _id: &str) -> Vec<Value> {
         other => panic!("this API cannot stream {other:?}"),
     };
     let candidate = json!({"content": {"role": "model", "parts": [part]}, "finishReason": "STOP"});
-    vec![json!({"candidates": [candidate], "usageMetadata": {"totalTokenCount": TOTAL_TOKENS}})]
+    let usage = json!({
+        "promptTokenCount": INPUT_TOKENS,
+        "candidatesTokenCount": OUTPUT_TOKENS,
+        "totalTokenCount": TOTAL_TOKENS,
+    });
+    vec![json!({"candidates": [candidate], "usageMetadata": usage})]
 }

@@ -5,7 +5,7 @@ mod probes;
 
 use toml_edit::{Array, Value};
 
-use crate::agent::driver::Driver;
+use crate::agent::driver::{Driver, LiveUsage};
 use crate::agent::native_config::NativeConfig;
 use crate::agent::protocol::CodexAppServer;
 use crate::agent::{
@@ -51,6 +51,7 @@ pub static AGENT: Agent = Agent {
         auto_approve_env_vars: &[],
         new_protocol: CodexAppServer::start,
         reclassify_outcome: Driver::KEEP_OUTCOME,
+        live_usage: LiveUsage::Tokens,
         providers: &["codex", "openai", "openai-codex"],
         transcripts_dir: Some(|env| Ok(config::home_dir(env)?.join("sessions"))),
     },

@@ -10,11 +10,11 @@ use std::path::Path;
 
 use serde_json::{Map, Value, json};
 
-use crate::agent::driver::Driver;
+use crate::agent::driver::{Driver, LiveUsage};
 use crate::agent::native_config::NativeConfig;
 use crate::agent::options::DriverOptions;
 use crate::agent::probe::{Probe, array_items};
-use crate::agent::protocol::Acp;
+use crate::agent::protocol::{Acp, AcpDialect, TokenReports};
 use crate::agent::{
     Agent, AgentArgs, Invocation, LaunchContext, ModelSource, ModelSourceKind, PLUGIN_NAME,
     UsageSource,
@@ -49,8 +49,12 @@ pub static AGENT: Agent = Agent {
     driver: Driver {
         build_args: build_driver_args,
         auto_approve_env_vars: &[],
-        new_protocol: Acp::start,
+        new_protocol: |options| {
+            let token_reports = TokenReports::TurnTotalAndRequestSizes;
+            Acp::start_with_dialect(options, AcpDialect { token_reports, ..AcpDialect::STANDARD })
+        },
         reclassify_outcome: Driver::KEEP_OUTCOME,
+        live_usage: LiveUsage::Tokens,
         providers: &["gemini", "google", "google-vertex"],
         transcripts_dir: None,
     },

@@ -8,7 +8,7 @@ mod permissions;
 
 use serde_json::{Map, Value, json};
 
-use crate::agent::driver::Driver;
+use crate::agent::driver::{Driver, LiveUsage};
 use crate::agent::native_config::NativeConfig;
 use crate::agent::options::DriverOptions;
 use crate::agent::probe::{Probe, array_items};
@@ -61,6 +61,7 @@ pub static AGENT: Agent = Agent {
             Acp::start_with_dialect(options, dialect)
         },
         reclassify_outcome: Driver::KEEP_OUTCOME,
+        live_usage: LiveUsage::Nothing,
         providers: &[],
         transcripts_dir: None,
     },

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 
 use serde_json::{Value, json};
 
-use crate::agent::driver::Driver;
+use crate::agent::driver::{Driver, LiveUsage};
 use crate::agent::native_config::NativeConfig;
 use crate::agent::options::DriverOptions;
 use crate::agent::probe::{Framing, Probe, array_items};
@@ -47,6 +47,7 @@ pub static AGENT: Agent = Agent {
         auto_approve_env_vars: &[],
         new_protocol: |options| PiRpc::start(options, canonical_provider(&options.model)),
         reclassify_outcome: Driver::KEEP_OUTCOME,
+        live_usage: LiveUsage::TokensAndCost,
         providers: &[],
         transcripts_dir: Some(|env| Ok(config_dir(env)?.join("sessions"))),
     },

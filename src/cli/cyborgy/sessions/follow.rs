@@ -135,7 +135,9 @@ pub async fn follow(
         }
         if let Some(message) = session.describe_held() {
             console.end_line()?;
-            return Err(Error::failed(message).hint(release_hint(id)));
+            let is_usage_limit = matches!(session.outcome, Some(TurnOutcome::UsageLimited { .. }));
+            let kind = if is_usage_limit { ErrorKind::UsageLimit } else { ErrorKind::Failed };
+            return Err(Error::new(kind, message).hint(release_hint(id)));
         }
         if !session.status.is_busy() {
             return match session.known_outcome() {
@@ -265,7 +267,12 @@ fn exit_for_outcome(outcome: &TurnOutcome, session: &Session) -> Result<Exit> {
         TurnOutcome::UsageLimited { .. } => {
             let hint =
                 format!("use another agent: `cyborgy sessions send {id} --agent AGENT PROMPT`");
-            Error::failed(format!("{agent} {outcome}")).hint(hint)
+            Error::new(ErrorKind::UsageLimit, format!("{agent} {outcome}")).hint(hint)
+        }
+        TurnOutcome::OverBudget { .. } => {
+            let options = session.settings.budget.options_to_continue(session.spending());
+            let hint = format!("to go on, run `cyborgy sessions send {id} {options} PROMPT`");
+            Error::failed(format!("the turn {outcome}")).hint(hint)
         }
         TurnOutcome::NotSignedIn { .. } => {
             let worker = show::worker_label(session);

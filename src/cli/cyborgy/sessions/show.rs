@@ -7,7 +7,7 @@ use crate::error::Result;
 use crate::model::cybo::ModelChoice;
 use crate::model::ids::SessionId;
 use crate::model::session::{self, ApprovalPolicy, NativeConversation, Session, SessionKind};
-use crate::model::text;
+use crate::model::{budget, text};
 
 /// Prints a table with one row for each session.
 pub fn print_table(sessions: &[Session], ui: &Ui) -> Result<()> {
@@ -65,7 +65,8 @@ fn print_fields(session: &Session, ui: &Ui) -> Result<()> {
         .conversation
         .as_ref()
         .map(|conversation| format_context_usage(conversation, settings.context_limit));
-    let cost = session.cost_usd.map(|cost| format!("${cost:.2}"));
+    let cost = session.cost_usd.map(budget::format_cost);
+    let tokens = (session.token_count > 0).then(|| session.token_count.to_string());
 
     ui.fields(&[
         ("Session", session.id.to_string()),
@@ -85,7 +86,9 @@ fn print_fields(session: &Session, ui: &Ui) -> Result<()> {
         ("Branch", branch),
         ("Turns", session.turn_count.to_string()),
         ("Context", context_usage.unwrap_or_default()),
+        ("Tokens", tokens.unwrap_or_default()),
         ("Cost", cost.unwrap_or_default()),
+        ("Budget", settings.budget.describe()),
         ("Updated", text::format_time(session.updated_at)),
     ])
 }

@@ -8,6 +8,7 @@ use serde_json::json;
 use super::follow::{self, FollowUntil};
 use super::{RETRY_TIMEOUT, SessionIdArgs, show};
 use crate::agent::Engine;
+use crate::cli::budget::BudgetArgs;
 use crate::cli::ui::{OutputFormat, Ui};
 use crate::cli::{Exit, cybo_model_or_default, engine_parser, stdin};
 use crate::client::{AppContext, BackendClient};
@@ -95,6 +96,8 @@ struct TurnArgs {
     /// The folder on the worker's machine; by default the current one, or a remote worker's root
     #[arg(long)]
     dir: Option<String>,
+    #[command(flatten)]
+    budget: BudgetArgs,
     /// Stream the turn, and exit with its outcome
     #[arg(long)]
     wait: bool,
@@ -152,6 +155,7 @@ pub async fn send(args: SendArgs, app: &AppContext, ui: &Ui) -> Result<Exit> {
     let engine = args.agent.unwrap_or(session_engine);
     let mut overrides = args.turn.to_overrides(engine, app)?;
     overrides.agent = args.agent.map(|agent| agent.name().to_owned());
+    engine.check_budget(overrides.budget.or(session.settings.budget))?;
 
     let request = SendTurn {
         session: id.clone(),
@@ -191,6 +195,9 @@ impl NewSessionArgs {
         app: &AppContext,
         ui: &Ui,
     ) -> Result<Exit> {
+        for fallback in &self.fallback {
+            fallback.check_budget(overrides.budget)?;
+        }
         let client = &app.client()?;
         let request = StartSession {
             id: sys::new_id()?.parse()?,
@@ -235,6 +242,8 @@ impl TurnArgs {
     /// Returns the overrides that these options ask for. They include the user's device, folder and
     /// repository, from which the defaults for the worker and the folder are chosen.
     fn to_overrides(&self, engine: Engine, app: &AppContext) -> Result<TurnOverrides> {
+        let budget = self.budget.to_budget();
+        engine.check_budget(budget)?;
         let device = caller::device_id(&app.dirs)?;
         let cwd = fs::path_to_str(app.env.cwd()?)?.to_owned();
         let device_and_cwd = Some((device.clone(), cwd.clone()));
@@ -243,6 +252,7 @@ impl TurnArgs {
             model: self.model.as_deref().map(|model| engine.parse_model(model)),
             worker: self.worker.clone(),
             folder: self.dir.clone().map(|path| FolderArg { path, device_and_cwd }),
+            budget,
             device: Some(device),
             cwd: Some(cwd),
             repository: app.repository_workspace_id(app.env.cwd()?)?,

@@ -3,18 +3,22 @@
 
 use super::placeholders::KnownPlaceholders;
 use super::stage::{self, StageParser};
-use super::{LifecycleHooks, Pipeline, Stage};
+use super::{ChecksSetting, LifecycleHooks, Pipeline, Stage};
 use crate::error::Error;
 use crate::model::{limits, text};
-use crate::pipeline::config::run_limits::{self, LIMIT_KEYS, Limits, parse_limits};
+use crate::pipeline::config::run_limits::{
+    self, BUDGET_KEYS, LIMIT_KEYS, Limits, parse_budget, parse_limits,
+};
 use crate::pipeline::config::status::{self, StatusMeaning};
 use crate::pipeline::config::yaml_reader::{Diagnostic, Severity, YamlField, YamlMap, YamlReader};
 use crate::pipeline::scaffold;
 
 /// The keys that are recognized at the top level. Some are listed only so that they get a more
 /// helpful diagnostic than an unknown key does.
-const TOP_LEVEL_KEYS: [&str; 11] = [
+const TOP_LEVEL_KEYS: [&str; 13] = [
     "stages",
+    "checks",
+    "worktree_setup",
     "instructions",
     "hooks",
     "limits",
@@ -30,7 +34,9 @@ const TOP_LEVEL_KEYS: [&str; 11] = [
 const MOVE_TO_GLOBAL_CONFIG_HINT: &str = "move it under `llm:` in ~/.cybervisor/config.yaml";
 /// The paths of keys that have no effect in this position, each with a hint. They are rejected
 /// rather than ignored, because the author expects them to change how the run behaves.
-const MISPLACED_KEYS: [(&[&str], &str); 10] = [
+const MISPLACED_KEYS: [(&[&str], &str); 12] = [
+    (&["max_cost"], "move it under `limits:`"),
+    (&["max_tokens"], "move it under `limits:`"),
     (&["read_only_paths"], "move it into each stage that it is for"),
     (&["protected_paths"], "give each stage that it is for `read_only_paths`"),
     (&["pipeline", "stages"], "move `stages` to the top level"),
@@ -87,7 +93,12 @@ fn parse_pipeline(reader: &YamlReader<'_>) -> Pipeline {
     report_unsupported_keys(&root);
 
     let stages = parse_stages_or_default(&stage_fields);
-    let limits = parse_pipeline_limits(&root, &stages);
+    // Ignoring a misspelt limit would let a run go on, or spend, without one.
+    let known_limits = [&LIMIT_KEYS[..], &BUDGET_KEYS].concat();
+    let limit_map = root.get("limits").map(|field| field.map_with_only_keys(&known_limits));
+    let limits = parse_pipeline_limits(limit_map.as_ref(), &stages);
+    let default_checks =
+        if stage_fields.is_empty() { ChecksSetting::Auto } else { ChecksSetting::Unset };
     let instructions = root.get("instructions").and_then(YamlField::text).unwrap_or_default();
     let hooks = parse_hooks(&root);
     let disabled_skills =
@@ -99,6 +110,9 @@ fn parse_pipeline(reader: &YamlReader<'_>) -> Pipeline {
         hooks,
         disabled_skills: disabled_skills.collect(),
         limits,
+        budget: limit_map.as_ref().map(parse_budget).unwrap_or_default(),
+        checks: root.get("checks").map_or(default_checks, parse_checks),
+        worktree_setup: parse_script(&root, "worktree_setup"),
     };
 
     // After a fatal error the graph may be wrong, and checking it would report misleading problems.
@@ -176,11 +190,8 @@ fn parse_stages(stage_fields: &[YamlField<'_>]) -> Vec<Stage> {
 }
 
 /// Reads the top-level `limits`, and chooses a `max_visits` that suits `stages` if none is set.
-fn parse_pipeline_limits(root: &YamlMap<'_>, stages: &[Stage]) -> Limits {
-    let mut limits = match root.get("limits") {
-        Some(field) => parse_limits(&field.map_with_keys(&LIMIT_KEYS)),
-        None => Limits::default(),
-    };
+fn parse_pipeline_limits(limit_map: Option<&YamlMap<'_>>, stages: &[Stage]) -> Limits {
+    let mut limits = limit_map.map(parse_limits).unwrap_or_default();
     if limits.max_visits.is_none() {
         // A pipeline that allows many iterations needs enough visits to run them. Doubling the
         // highest cap leaves room for a loop that is entered a second time.
@@ -191,19 +202,38 @@ fn parse_pipeline_limits(root: &YamlMap<'_>, stages: &[Stage]) -> Limits {
     limits
 }
 
+/// Reads `checks`, which is `auto`, one command, or a list of commands.
+fn parse_checks(field: YamlField<'_>) -> ChecksSetting {
+    let commands = match field.node.text().map(str::trim) {
+        Some("auto") => return ChecksSetting::Auto,
+        // As a command, `true` would pass whatever the run does.
+        Some("" | "true" | "false" | "none" | "yes" | "no") => Vec::new(),
+        Some(command) => vec![(field, command)],
+        None => field.unique_strings(),
+    };
+    if commands.is_empty() {
+        let hint = "list the commands, or write `auto`; to do without, run with `--no-check`";
+        field.report_fatal("`checks` names no command", hint);
+    }
+    for (item, command) in &commands {
+        item.ok_or_report(limits::COMMAND_BYTES.check(command.len()));
+    }
+    ChecksSetting::Commands(commands.into_iter().map(|(_, command)| command.to_owned()).collect())
+}
+
 /// Reads `hooks` from the top level of a pipeline file or a config file.
 pub fn parse_hooks(root: &YamlMap<'_>) -> LifecycleHooks {
     let Some(field) = root.get("hooks") else { return LifecycleHooks::default() };
     let hooks = field.map_with_keys(&["before_stage", "after_stage"]);
     LifecycleHooks {
-        before_stage: parse_hook_script(&hooks, "before_stage"),
-        after_stage: parse_hook_script(&hooks, "after_stage"),
+        before_stage: parse_script(&hooks, "before_stage"),
+        after_stage: parse_script(&hooks, "after_stage"),
     }
 }
 
-/// Reads one hook's script. A null value is read as an empty script, which turns the hook off.
-fn parse_hook_script(hooks: &YamlMap<'_>, key: &str) -> Option<String> {
-    let field = hooks.get_including_null(key)?;
+/// Reads the script under `key`. A null value is read as an empty script, which turns it off.
+fn parse_script(map: &YamlMap<'_>, key: &str) -> Option<String> {
+    let field = map.get_including_null(key)?;
     let script = if field.is_null() { "" } else { field.text()? };
     field.ok_or_report(limits::COMMAND_BYTES.check(script.len()))?;
     Some(script.trim().to_owned())

@@ -2,6 +2,7 @@
 
 mod graph;
 mod load;
+pub mod on_failure;
 mod placeholders;
 mod stage;
 
@@ -17,6 +18,7 @@ use super::run_limits::Limits;
 use super::template::{Placeholder, Template};
 use super::yaml_reader::did_you_mean;
 use crate::error::{Error, ErrorKind, Result};
+use crate::model::budget::Budget;
 
 /// A parsed pipeline file.
 #[derive(Debug, Clone, Default)]
@@ -32,6 +34,22 @@ pub struct Pipeline {
     pub disabled_skills: Vec<String>,
     /// The limits that apply wherever the command line and the stage set none.
     pub limits: Limits,
+    /// The caps that apply wherever the command line sets none.
+    pub budget: Budget,
+    pub checks: ChecksSetting,
+    /// The script that prepares a run's own worktree.
+    pub worktree_setup: Option<String>,
+}
+
+/// The value of a pipeline's `checks` key.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub enum ChecksSetting {
+    /// The pipeline needs no checks.
+    #[default]
+    Unset,
+    /// The checks come from the project's convention, or else from the specification.
+    Auto,
+    Commands(Vec<String>),
 }
 
 /// One step of a pipeline, which runs either an agent or a command.
@@ -44,11 +62,16 @@ pub struct Stage {
     pub max_attempts: u32,
     /// The index of the stage that follows if this one has no contract. `None` ends the run.
     pub next_stage: Option<usize>,
-    /// The rules for the stage's YAML result file, whose status selects the next stage.
+    /// The rules for the stage's YAML result file, whose status selects the next stage. A command
+    /// stage has them if it has `on_failure`, and the supervisor then writes that file.
     pub contract: Option<Contract>,
     pub iteration_cap: Option<IterationCap>,
     /// The indexes of the stages whose iteration counts are reset when this one passes.
     pub reset_iterations: Vec<usize>,
+    /// Whether this is a stage that does the run's work. It has to make the checks pass.
+    pub implements: bool,
+    /// Whether the stage must leave the whole work tree as it is.
+    pub is_read_only: bool,
     /// The paths that the stage must not change.
     pub read_only_paths: Vec<PathPattern>,
     /// The files that the stage has to leave behind. Each pattern has to match at least one file.
@@ -100,6 +123,11 @@ impl Pipeline {
 }
 
 impl Stage {
+    /// Returns whether there are any files that the stage must not change.
+    pub fn has_read_only_files(&self) -> bool {
+        self.is_read_only || !self.read_only_paths.is_empty()
+    }
+
     /// Returns whether the stage's prompt or command uses the `{objective}` placeholder.
     pub fn needs_objective(&self) -> bool {
         let is_objective = |placeholder: &Placeholder| placeholder.name == "objective";

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use super::placeholders::KnownPlaceholders;
-use super::{IterationCap, Stage, StageAction, find_stage_index};
+use super::{IterationCap, Stage, StageAction, find_stage_index, on_failure};
 use crate::error::Error;
 use crate::model::text;
 use crate::pipeline::config::agent_preferences::AgentPreferences;
@@ -12,16 +12,18 @@ use crate::pipeline::config::command::StageCommand;
 use crate::pipeline::config::contract::{self, Contract, ContractRoute, FieldDescription};
 use crate::pipeline::config::field_names;
 use crate::pipeline::config::pattern::{self, PathPattern};
-use crate::pipeline::config::run_limits::{LIMIT_KEYS, parse_limits};
+use crate::pipeline::config::run_limits::{BUDGET_KEYS, LIMIT_KEYS, parse_limits};
 use crate::pipeline::config::status::StatusMeaning;
 use crate::pipeline::config::template::Template;
 use crate::pipeline::config::yaml_reader::{Severity, YamlField, YamlMap};
 
 /// The keys that any stage may have, in addition to [`LIMIT_KEYS`].
-const COMMON_KEYS: [&str; 6] =
-    ["name", "command", "max_retries", "next_stage", "cleanup", "backup_artifacts"];
+const COMMON_KEYS: [&str; 7] =
+    ["name", "command", "on_failure", "max_retries", "next_stage", "cleanup", "backup_artifacts"];
 /// The keys that a stage with a `command` cannot have, in addition to [`AgentPreferences::KEYS`].
-const AGENT_ONLY_KEYS: [&str; 8] = [
+const AGENT_ONLY_KEYS: [&str; 10] = [
+    "implements",
+    "read_only",
     "prompt",
     "prompt_template",
     "contract",
@@ -69,8 +71,14 @@ impl<'a> StageParser<'a> {
     pub fn new(mut field: YamlField<'a>) -> Self {
         // A list item has no key of its own for diagnostics to show.
         field.name = "stages[]";
-        let known_keys =
-            [&COMMON_KEYS[..], &AGENT_ONLY_KEYS, &AgentPreferences::KEYS, &LIMIT_KEYS].concat();
+        let known_keys = [
+            &COMMON_KEYS[..],
+            &AGENT_ONLY_KEYS,
+            &AgentPreferences::KEYS,
+            &LIMIT_KEYS,
+            &BUDGET_KEYS,
+        ]
+        .concat();
         Self { field, map: field.map_with_keys(&known_keys) }
     }
 
@@ -100,7 +108,8 @@ impl<'a> StageParser<'a> {
         contract: Option<Contract>,
         placeholders: &KnownPlaceholders,
     ) -> Stage {
-        if contract.is_some()
+        self.report_misplaced_keys();
+        if self.map.get("contract").is_some()
             && let Some(field) = self.map.get("next_stage")
         {
             field.report_fatal(
@@ -112,15 +121,20 @@ impl<'a> StageParser<'a> {
         let action = self.parse_action(placeholders);
         // Despite its name, `max_retries` includes the first attempt, so its minimum is 1.
         let max_attempts = self.map.get("max_retries").and_then(|field| field.number(1));
+        // A failure that is handed to another stage is not worth repeating first.
+        let default_attempts =
+            if self.map.get("on_failure").is_some() { 1 } else { DEFAULT_MAX_ATTEMPTS };
         Stage {
             name: names[stage_index].to_owned(),
             // An invalid action has been reported as fatal, so the empty prompt is never run.
             action: action.unwrap_or(StageAction::Prompt(Template::default())),
-            max_attempts: max_attempts.unwrap_or(DEFAULT_MAX_ATTEMPTS),
+            max_attempts: max_attempts.unwrap_or(default_attempts),
             next_stage: self.parse_next_stage("next_stage", stage_index, names),
             contract,
             iteration_cap,
             reset_iterations: self.parse_reset_iterations(stage_index, names),
+            implements: self.is_set("implements"),
+            is_read_only: self.is_set("read_only"),
             read_only_paths: self.parse_patterns("read_only_paths"),
             keep_artifacts: self.parse_patterns("keep_artifacts"),
             backup_artifacts: self.parse_patterns("backup_artifacts"),
@@ -129,6 +143,42 @@ impl<'a> StageParser<'a> {
             limits: parse_limits(&self.map),
             reachability: Default::default(),
         }
+    }
+
+    fn is_set(&self, key: &str) -> bool {
+        self.map.get(key).and_then(YamlField::boolean) == Some(true)
+    }
+
+    /// Reports the known keys that this stage cannot have.
+    fn report_misplaced_keys(&self) {
+        for field in BUDGET_KEYS.iter().filter_map(|key| self.map.get(key)) {
+            let message = format!("`{}` is for the whole run, and not for one stage", field.name);
+            field.report_fatal(message, "move it under `limits:` at the top level");
+        }
+        if self.map.get("command").is_none()
+            && let Some(field) = self.map.get("on_failure")
+        {
+            let hint = "give an agent's stage a `contract` with a route for a failure";
+            field.report_fatal("only a stage with a `command` can have `on_failure`", hint);
+        }
+        if self.is_set("implements") && self.is_set("read_only") {
+            self.field
+                .report_fatal("a stage with `implements` cannot be `read_only`", "remove one");
+        }
+    }
+
+    /// Returns the contract that stands for the stage's `on_failure`, if it has one.
+    fn parse_on_failure(&self, stage_index: usize, names: &[&str]) -> Option<Contract> {
+        let field = self.map.get("on_failure")?;
+        let failure_stage = parse_stage_reference(field, names)?;
+        if failure_stage == stage_index {
+            field.report_fatal("`on_failure` cannot name its own stage", "use `max_retries`");
+        }
+        // A stage that is listed next in order to mend a failure has nothing to do after a success.
+        let is_listed_next = failure_stage == stage_index + 1;
+        let preceding_index = if is_listed_next { failure_stage } else { stage_index };
+        let next_stage = self.parse_next_stage("next_stage", preceding_index, names);
+        Some(on_failure::contract(next_stage, failure_stage))
     }
 
     /// Returns the index of the stage that `key` names. Without that key, returns the next stage in
@@ -236,7 +286,9 @@ impl<'a> StageParser<'a> {
     /// Parses the stage's contract, if it has one. `names` are the names of all stages, and
     /// `stage_index` is this stage's index among them.
     pub fn parse_contract(&self, stage_index: usize, names: &[&str]) -> Option<Contract> {
-        let field = self.map.get("contract")?;
+        let Some(field) = self.map.get("contract") else {
+            return self.parse_on_failure(stage_index, names);
+        };
         let map = field.map_with_keys(&[CONTRACT_KEYS, RETIRED_CONTRACT_KEYS].concat());
         for key in RETIRED_CONTRACT_KEYS {
             if let Some(retired_field) = map.get_including_null(key) {

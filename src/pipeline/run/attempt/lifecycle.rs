@@ -23,12 +23,11 @@ impl Attempt<'_, '_> {
         let env_vars = self.hook_env_vars(phase, stage_result);
         let stall_timeout = self.limits().effective_stall_timeout();
         let env = &self.plan.app.env;
-        let code = script::run(script, env_vars, env, stall_timeout, &self.transcript).await?;
-        if code != 0 {
-            let reason = format!("the `{phase}` hook exited with code {code}");
-            return Err(AttemptError::Retryable(reason));
+        let result = script::run(script, env_vars, env, stall_timeout, &self.transcript).await?;
+        match result.describe_failure(&format!("the `{phase}` hook")) {
+            Some(reason) => Err(AttemptError::Retryable(reason)),
+            None => Ok(()),
         }
-        Ok(())
     }
 
     /// Returns the `CYBERVISOR_*` variables that describe this attempt to a hook.
@@ -38,7 +37,7 @@ impl Attempt<'_, '_> {
         stage_result: Option<&Result<AttemptOutput<'_>, AttemptError>>,
     ) -> Vec<(String, String)> {
         let stage = self.stage();
-        let executor = if self.stage_agent().is_some() { "agent" } else { "command" };
+        let executor = if self.agent.is_some() { "agent" } else { "command" };
         let max_iterations = stage.iteration_cap.map_or(0, |cap| cap.max_iterations);
         let success = stage_result.map(|result| result.is_ok().to_string());
         let exit_code = self.exit_code.get().map(|code| code.to_string());
@@ -74,6 +73,7 @@ impl Attempt<'_, '_> {
 fn describe_error(error: &AttemptError) -> String {
     match error {
         AttemptError::Retryable(reason) => reason.clone(),
+        AttemptError::UsageLimit(limit) => limit.message.clone(),
         AttemptError::Fatal(outcome) => match outcome.error() {
             Some(error) => error.message.clone(),
             None => outcome.name().to_owned(),

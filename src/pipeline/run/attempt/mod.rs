@@ -4,34 +4,40 @@
 //! whole new attempt, which the caller starts after an [`AttemptError::Retryable`].
 
 mod lifecycle;
+mod read_only;
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::path::Path;
 
 use serde_json::{Value, json};
 use tokio::sync::watch;
-use tokio::time::{Instant, sleep_until};
+use tokio::time::Instant;
 
 use super::plan::RunPlan;
 use super::tool_hook::ToolHookRules;
-use super::{mock, prompt, script};
+use super::{check_runner, interruption, mock, prompt, script};
 use crate::agent::{ALL_AGENTS, DriverOptions, Engine};
+use crate::checkpoint::FilePath;
 use crate::error::{Error, Result};
 use crate::launch::LaunchMode;
+use crate::model::budget::Spending;
 use crate::model::duration;
 use crate::model::event::Event;
 use crate::pipeline::agent_selection::StageAgent;
+use crate::pipeline::checks::{CheckSet, without_check_output};
 use crate::pipeline::config::command::StageCommand;
 use crate::pipeline::config::contract::{Artifact, Contract};
 use crate::pipeline::config::definition::{Stage, StageAction};
 use crate::pipeline::config::run_limits::Limits;
+use crate::pipeline::config::source::render_guidance;
 use crate::pipeline::config::speckit;
 use crate::pipeline::config::template::Template;
-use crate::pipeline::graph::outcome::{AttemptError, RunOutcome};
+use crate::pipeline::graph::outcome::AttemptError;
 use crate::pipeline::paths;
+use crate::pipeline::run_dir::checkpoints::RunCheckpoints;
 use crate::pipeline::run_dir::journal::{AttemptLog, Journal, JournalStatus};
 use crate::pipeline::run_dir::record::RunRecord;
-use crate::pipeline::run_dir::{self, ReadOnlyRules, ReadOnlySnapshot, commits};
+use crate::pipeline::run_dir::{self, ReadOnlyRules};
 use crate::pipeline::verifier::turn::{self, TurnSummary};
 use crate::session::{AgentConfig, Recorder, Runner};
 
@@ -43,6 +49,8 @@ pub type AttemptOutput<'a> = Option<Artifact<'a>>;
 pub struct Attempt<'a, 'p> {
     pub plan: &'p RunPlan,
     pub stage_index: usize,
+    /// The agent that takes the attempt, or `None` if the stage runs a command.
+    pub agent: Option<&'a StageAgent>,
     pub record: &'a RunRecord,
     pub journal: &'a Journal<'a>,
     /// The recorder of the run's session. The agent's tools act in that session.
@@ -57,6 +65,20 @@ pub struct Attempt<'a, 'p> {
     pub interrupted: watch::Receiver<bool>,
     /// The exit code of the stage's command, once it has exited.
     pub exit_code: Cell<Option<i32>>,
+    pub results: RefCell<AttemptResults>,
+}
+
+/// What an attempt leaves for the run, whether or not it passes.
+#[derive(Default)]
+pub struct AttemptResults {
+    /// The run's checks with their latest results, if this attempt has to make them pass.
+    pub checks: Option<CheckSet>,
+    /// The end of the output of the stage's command.
+    pub command_output: String,
+    /// What the agent had done when it reached a usage limit.
+    pub unfinished_work: Option<String>,
+    /// The source files that the attempt has edited although its stage has `read_only`.
+    pub edited_sources: Vec<FilePath>,
 }
 
 /// The text that starts a conversation with a stage's agent.
@@ -70,13 +92,27 @@ struct StagePrompt {
 impl<'p> Attempt<'_, 'p> {
     /// Runs the `before_stage` hook, the stage's work and the `after_stage` hook. The work is
     /// skipped if the first hook fails, but the second hook is attempted in either case.
-    pub async fn run(&self) -> Result<AttemptOutput<'p>, AttemptError> {
+    pub async fn run(
+        &self,
+        mut checkpoints: Option<&mut RunCheckpoints>,
+    ) -> Result<AttemptOutput<'p>, AttemptError> {
         let hooks = &self.plan.hooks;
         let before_hook = self.run_lifecycle_hook("before_stage", &hooks.before_stage, None);
-        let result = match self.run_until(self.deadline, before_hook).await {
-            Ok(()) => self.run_with_read_only_checks().await,
-            Err(error) => Err(error),
+        let is_guarded = self.stage().has_read_only_files() && self.has_real_agent();
+        let result = match (self.run_until(self.deadline, before_hook).await, &mut checkpoints) {
+            (Err(error), _) => Err(error),
+            (Ok(()), Some(checkpoints)) if is_guarded => {
+                self.run_with_read_only_checks(checkpoints).await
+            }
+            (Ok(()), _) => {
+                self.run_until(self.deadline, self.run_action(&ReadOnlyRules::default())).await
+            }
         };
+        if let Some(checkpoints) = checkpoints
+            && hooks.after_stage.is_some()
+        {
+            checkpoints.expect_changes();
+        }
 
         let after_hook = self.run_lifecycle_hook("after_stage", &hooks.after_stage, Some(&result));
         // This hook gets its own deadline, so that it can also clean up after a timeout.
@@ -99,14 +135,10 @@ impl<'p> Attempt<'_, 'p> {
         deadline: Instant,
         work: impl Future<Output = Result<T, AttemptError>>,
     ) -> Result<T, AttemptError> {
-        let mut interrupted = self.interrupted.clone();
-        tokio::select! {
-            biased;
-            _ = interrupted.wait_for(|is_set| *is_set) => {
-                Err(AttemptError::Fatal(RunOutcome::Interrupted))
-            }
-            () = sleep_until(deadline) => Err(self.timeout_error().into()),
-            result = work => result,
+        match interruption::run_until(&self.interrupted, deadline, work).await {
+            Ok(Some(result)) => result,
+            Ok(None) => Err(self.timeout_error().into()),
+            Err(outcome) => Err(AttemptError::Fatal(outcome)),
         }
     }
 
@@ -114,63 +146,6 @@ impl<'p> Attempt<'_, 'p> {
         let timeout = duration::describe(self.limits().effective_stage_timeout());
         Error::failed(format!("`{}` timed out after {timeout}", self.stage().name))
             .hint("run `cybervisor resume`, with a longer `--stage-timeout` if it needs one")
-    }
-
-    /// Runs the stage's work, and fails the attempt if the work changed any read-only paths.
-    ///
-    /// The paths are restored however the work ends, and only after all its processes have ended.
-    async fn run_with_read_only_checks(&self) -> Result<AttemptOutput<'p>, AttemptError> {
-        let run_dir = self.journal.run_dir;
-        let env = &self.plan.app.env;
-        let read_only = ReadOnlyRules::new(env, &run_dir.root, self.stage()).await?;
-        let staged_before = commits::staged_read_only_paths(env, &read_only).await?;
-        let snapshot = ReadOnlySnapshot::take(&read_only, run_dir, &self.record.id)?;
-
-        let result = self.run_until(self.deadline, self.run_action(&read_only)).await;
-
-        let mut violations = Vec::new();
-        if let Some(snapshot) = snapshot
-            && let Some(violation) = self.restore_snapshot(snapshot)?
-        {
-            violations.push(violation);
-        }
-        commits::unstage_changes(env, &read_only, &staged_before).await?;
-        if let Some(baseline) = &self.record.git_baseline {
-            let committed = baseline.changed_since(env, &read_only).await?;
-            if !committed.is_empty() {
-                violations.push(format!(
-                    "a commit changes read-only paths: {}. The work tree has them as they should \
-                     be, so amend or revert that commit",
-                    run_dir::format_paths(&committed)
-                ));
-            }
-        }
-
-        let is_fatal = matches!(result, Err(AttemptError::Fatal(_)));
-        if !is_fatal && !violations.is_empty() {
-            return Err(AttemptError::Retryable(violations.join("; ")));
-        }
-        result
-    }
-
-    /// Restores the read-only paths. If any had changed, logs a warning and returns the reason for
-    /// failing the attempt.
-    fn restore_snapshot(&self, snapshot: ReadOnlySnapshot) -> Result<Option<String>> {
-        let run_dir = self.journal.run_dir;
-        let rejected_dir = run_dir::rejected_changes_dir(&self.transcript.path);
-        let changed = snapshot.restore(run_dir, &rejected_dir)?;
-        if changed.is_empty() {
-            return Ok(None);
-        }
-
-        let changes = format!("it changed read-only paths: {}", run_dir::format_paths(&changed));
-        let mut warning = format!("{changes}; they are put back");
-        if run_dir.root.join(&rejected_dir).exists() {
-            warning +=
-                &format!(", and the changed versions are kept in {}", rejected_dir.display());
-        }
-        self.log(JournalStatus::Warning, warning, json!({}))?;
-        Ok(Some(format!("{changes}, which were put back")))
     }
 
     /// Runs the stage's command, or gives its prompt to a real agent or to the mock.
@@ -182,8 +157,8 @@ impl<'p> Attempt<'_, 'p> {
             StageAction::Command(command) => return self.run_command(command).await,
             StageAction::Prompt(template) => template,
         };
-        if let Some(stage_agent) = self.stage_agent()
-            && let Engine::Agent(_) = stage_agent.engine
+        if let Some(stage_agent) = self.agent
+            && self.has_real_agent()
         {
             return self.run_agent(template, stage_agent, read_only).await;
         }
@@ -194,13 +169,15 @@ impl<'p> Attempt<'_, 'p> {
         let env_vars = command.env_vars(|name| self.placeholder_value(name))?;
         let stall_timeout = self.limits().effective_stall_timeout();
         let env = &self.plan.app.env;
-        let code =
+        let result =
             script::run(&command.script, env_vars, env, stall_timeout, &self.transcript).await?;
-        self.exit_code.set(Some(code));
-        if code != 0 {
-            return Err(AttemptError::Retryable(format!("its command exited with code {code}")));
+        self.exit_code.set(result.exit_code);
+        let failure = result.describe_failure("its command");
+        self.results.borrow_mut().command_output = result.output_tail;
+        match failure {
+            Some(reason) => Err(AttemptError::Retryable(reason)),
+            None => Ok(None),
         }
-        Ok(None)
     }
 
     /// Gives the agent its task, and asks it for repairs until its work passes or `max_repairs` is
@@ -212,20 +189,25 @@ impl<'p> Attempt<'_, 'p> {
         read_only: &ReadOnlyRules,
     ) -> Result<AttemptOutput<'p>, AttemptError> {
         let StagePrompt { task, full: mut next_prompt } = self.render_prompt(template)?;
-        let app = &self.plan.app;
+        let app = &self.plan.app_for_agents();
         let rules = ToolHookRules {
             run_id: self.record.id.clone(),
             read_only: read_only.clone(),
             disabled_skills: self.plan.pipeline.disabled_skills.clone(),
         };
         let hook = rules.install(self.journal.run_dir, &app.env)?;
-        let options = DriverOptions { hook: Some(hook), ..stage_agent.options.clone() };
+        let options = DriverOptions {
+            hook: Some(hook),
+            working_dir: self.root().to_owned(),
+            ..stage_agent.options.clone()
+        };
         let engine = stage_agent.engine;
         let persona = stage_agent.persona.clone();
         let config = AgentConfig { engine, persona, options, mode: LaunchMode::UNATTENDED };
         let mut runner = Runner::new(app, config)
             .in_session(self.recorder)
-            .with_stall_timeout(self.limits().effective_stall_timeout());
+            .with_stall_timeout(self.limits().effective_stall_timeout())
+            .with_max_repeats(self.limits().effective_max_repeats());
 
         let max_repairs = self.limits().effective_max_repairs();
         let mut summary = TurnSummary::default();
@@ -233,11 +215,17 @@ impl<'p> Attempt<'_, 'p> {
         loop {
             self.transcript.log_prompt(&next_prompt)?;
             let log_event = |event: &Event| self.transcript.log_and_report_event(event);
-            turn::run(&mut runner, engine, &next_prompt, &mut summary, log_event).await?;
+            runner.set_budget(self.record.budget, self.spending());
+            let turn = turn::run(&mut runner, engine, &next_prompt, &mut summary, log_event).await;
+            if let Err(AttemptError::UsageLimit(_)) = turn {
+                self.results.borrow_mut().unfinished_work = summary.describe();
+            }
+            turn?;
 
-            match self.check_work(&task, &summary).await {
-                Err(AttemptError::Retryable(reason)) if repairs < max_repairs => {
-                    let message = format!("not accepted yet: {reason}");
+            let can_repair = repairs < max_repairs;
+            match self.judge_turn(&task, &summary, can_repair).await {
+                Err(AttemptError::Retryable(reason)) if can_repair => {
+                    let message = format!("not accepted yet: {}", without_check_output(&reason));
                     self.log(JournalStatus::RepairRequested, message, json!({}))?;
                     next_prompt = prompt::render_repair(&reason);
                     repairs += 1;
@@ -247,6 +235,37 @@ impl<'p> Attempt<'_, 'p> {
                     return result;
                 }
             }
+        }
+    }
+
+    /// Decides whether the stage has passed after a turn. Work that is accepted in itself has to
+    /// make the run's checks pass too, unless the agent reports that it could not be done.
+    async fn judge_turn(
+        &self,
+        task: &str,
+        summary: &TurnSummary,
+        can_repair: bool,
+    ) -> Result<AttemptOutput<'p>, AttemptError> {
+        let output = self.check_work(task, summary).await?;
+        let is_blocked = output.as_ref().is_some_and(|artifact| artifact.route.blocks_success());
+        let checks = self.results.borrow().checks.clone();
+        let Some(mut checks) = checks.filter(|_| !is_blocked) else { return Ok(output) };
+
+        let stall_timeout = self.limits().effective_stall_timeout();
+        let runner = check_runner::CheckRunner {
+            env: &self.plan.app.env,
+            journal: self.journal,
+            log: &self.transcript,
+            label: &self.stage().name,
+            stall_timeout,
+        };
+        checks.record_results(runner.run(&checks).await?);
+        // An old failure does not fail the attempt, so it is shown only if a repair can follow.
+        let feedback = checks.take_feedback(can_repair);
+        self.results.borrow_mut().checks = Some(checks);
+        match feedback {
+            Some(reason) => Err(AttemptError::Retryable(reason)),
+            None => Ok(output),
         }
     }
 
@@ -269,6 +288,9 @@ impl<'p> Attempt<'_, 'p> {
         let Some(verifier) = &self.plan.verifier else {
             return Err(Error::failed("there is no verifier").into());
         };
+        if let Some(reached_cap) = self.record.budget.describe_reached_cap(self.spending()) {
+            return Err(turn::over_budget_error(&reached_cap));
+        }
         let stall_timeout = self.limits().effective_stall_timeout();
         let verdict =
             verifier.verify(&self.plan.app, task, summary, stall_timeout, &self.transcript).await?;
@@ -336,7 +358,7 @@ impl<'p> Attempt<'_, 'p> {
         let pipeline = &self.plan.pipeline;
         let handoff = self.record.progress.context.handoff.as_ref();
         let pieces = template.render(|name| self.placeholder_value(name));
-        let task = prompt::render_task(pipeline, pieces, handoff)
+        let task = prompt::render_task(pipeline, pieces, handoff, &self.record.answers)
             .map_err(|error| error.with_context(format!("stage `{}`", self.stage().name)))?;
 
         let disabled_skills: Vec<_> = pipeline
@@ -345,14 +367,16 @@ impl<'p> Attempt<'_, 'p> {
             .map(String::as_str)
             .filter(|skill| self.is_skill_installed(skill))
             .collect();
-        let full = prompt::render_full(
-            &task,
-            self.root(),
-            self.stage(),
-            &disabled_skills,
-            self.feedback.as_deref(),
-            &self.plan.guidance[self.stage_index],
-        );
+        let results = self.results.borrow();
+        let rules = prompt::StageRules {
+            root: self.root(),
+            stage: self.stage(),
+            disabled_skills: &disabled_skills,
+            checks: results.checks.as_ref(),
+        };
+        let guidance_file = &self.plan.guidance_files[self.stage_index];
+        let guidance = render_guidance(self.stage(), guidance_file, self.root());
+        let full = prompt::render_full(&task, &rules, self.feedback.as_deref(), &guidance);
         Ok(StagePrompt { task, full })
     }
 
@@ -373,7 +397,7 @@ impl<'p> Attempt<'_, 'p> {
             return self.stage().name.clone();
         }
         if let Some(command) = speckit::parse_placeholder(name) {
-            let engine = self.stage_agent().map(|stage_agent| stage_agent.engine);
+            let engine = self.agent.map(|stage_agent| stage_agent.engine);
             return speckit::render_reference(command, engine, self.root());
         }
         self.record.progress.context.values.get(name).cloned().unwrap_or_default()
@@ -382,7 +406,7 @@ impl<'p> Attempt<'_, 'p> {
     /// Writes an entry to the journal, after adding the fields that identify this attempt to the
     /// JSON object `details`.
     pub fn log(&self, status: JournalStatus, message: String, mut details: Value) -> Result<()> {
-        let agent_name = self.stage_agent().map(|stage_agent| stage_agent.engine.name());
+        let agent_name = self.agent.map(|stage_agent| stage_agent.engine.name());
         // The configuration has both of these names for the agent, so the log has both too.
         details["agent_tool"] = json!(agent_name);
         details["harness"] = json!(agent_name);
@@ -401,9 +425,15 @@ impl<'p> Attempt<'_, 'p> {
         self.record.progress.iteration_number(&self.stage().name)
     }
 
-    /// Returns the agent for this iteration, or `None` if the stage runs a command.
-    fn stage_agent(&self) -> Option<&'p StageAgent> {
-        self.plan.stage_agent(self.stage_index, self.iteration())
+    fn has_real_agent(&self) -> bool {
+        self.agent.is_some_and(|stage_agent| stage_agent.engine != Engine::Mock)
+    }
+
+    /// Returns what the run has spent so far, including this attempt.
+    fn spending(&self) -> Spending {
+        let mut usage = self.record.total_stats().usage;
+        usage += self.transcript.usage();
+        usage.into()
     }
 
     fn limits(&self) -> Limits {

@@ -204,7 +204,7 @@ pub fn details(user: &BrowserUser, session: &Session) -> Markup {
 
 /// Returns the label and value of each of a session's details. A row whose value is missing or
 /// empty is not shown.
-fn detail_rows(session: &Session) -> [(&'static str, Option<String>); 12] {
+fn detail_rows(session: &Session) -> [(&'static str, Option<String>); 13] {
     let settings = &session.settings;
     let fallbacks: Vec<&str> = settings.fallbacks.iter().map(|name| agent_title(name)).collect();
     let approves_all = settings.approval_policy == ApprovalPolicy::AllowAll;
@@ -225,6 +225,7 @@ fn detail_rows(session: &Session) -> [(&'static str, Option<String>); 12] {
         ("Branch", settings.has_worktree.then(|| session::branch_name(&session.id))),
         ("Context", context),
         ("Cost", session.cost_usd.map(format_dollars)),
+        ("Budget", Some(settings.budget.describe())),
         ("Id", Some(session.id.to_string())),
     ]
 }

@@ -1,4 +1,4 @@
-//! Keeps a copy of Git's ignore rules as they were before an agent could change them.
+//! Reads Git's ignore rules, and keeps them as they were even if an agent changes the files.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use ignore::gitignore::{Gitignore, GitignoreBuilder, gitconfig_excludes_path};
 use serde::{Deserialize, Serialize};
 
-use crate::sys::git::Repository;
+use crate::sys::git::{self, Repository};
 
 /// The ignore rules of every directory that has been loaded, keyed by its absolute path.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
@@ -21,6 +21,15 @@ struct DirRules {
 }
 
 impl IgnoreRules {
+    /// Loads the rules of the folders above `dir`, up to the root of its repository.
+    pub fn load_parents(&mut self, dir: &Path) {
+        let repository_root = git::project_root(dir);
+        let parents = dir.ancestors().skip(1);
+        for parent in parents.take_while(|parent| parent.starts_with(&repository_root)) {
+            self.load_dir(parent);
+        }
+    }
+
     /// Loads the `.gitignore` of `dir`. If `dir` is the root of a repository, this also loads the
     /// user's global excludes file and the repository's own excludes file.
     pub fn load_dir(&mut self, dir: &Path) {

@@ -1,0 +1,200 @@
+//! Implements the commands that act on a run afterwards: `status`, `report`, `diff` and `undo`.
+
+use std::io::{self, IsTerminal};
+
+use clap::Args;
+
+use super::reporter::QUOTE_PREFIX;
+use crate::checkpoint::PatchFormat;
+use crate::cli::ui::{OutputFormat, Ui};
+use crate::client::AppContext;
+use crate::error::{Error, Result};
+use crate::model::{session, text};
+use crate::pipeline::format_paths;
+use crate::pipeline::report::{Block, Detail, Report};
+use crate::pipeline::stored_run::{StoredRun, UndoResult};
+
+#[derive(Debug, Args)]
+pub struct RunChoice {
+    /// The run's id or branch [default: the latest in this folder or its worktrees]
+    #[arg(long = "run", value_name = "ID")]
+    pub name: Option<String>,
+}
+
+#[derive(Debug, Args)]
+pub struct StatusArgs {
+    #[command(flatten)]
+    run: RunChoice,
+    #[command(flatten)]
+    format: OutputFormat,
+}
+
+#[derive(Debug, Args)]
+pub struct ReportArgs {
+    #[command(flatten)]
+    run: RunChoice,
+    /// Print Markdown, as in .cybervisor/report.md
+    #[arg(long, conflicts_with = "json")]
+    markdown: bool,
+    #[command(flatten)]
+    format: OutputFormat,
+}
+
+#[derive(Debug, Args)]
+pub struct DiffArgs {
+    #[command(flatten)]
+    run: RunChoice,
+    /// Show only the number of changed lines in each file
+    #[arg(long)]
+    stat: bool,
+    /// Show only what this attempt changed; its number is in the name of its log
+    #[arg(long, value_name = "N")]
+    attempt: Option<u32>,
+}
+
+impl RunChoice {
+    fn find(&self, app: &AppContext) -> Result<StoredRun> {
+        StoredRun::find(app, self.name.as_deref())
+    }
+}
+
+/// Prints the short form of a run's report, and lists the folder's other runs.
+pub async fn status(args: StatusArgs, app: &AppContext, ui: &Ui) -> Result<()> {
+    let report = args.run.find(app)?.report().await?;
+    ui.show(args.format, &report, |report| {
+        ui.line(render_report(report, Detail::Brief))?;
+        print_other_runs(&report.id, app, ui)
+    })
+}
+
+/// Prints a run's whole report.
+pub async fn report(args: ReportArgs, app: &AppContext, ui: &Ui) -> Result<()> {
+    let report = args.run.find(app)?.report().await?;
+    if args.markdown {
+        return ui.stream(&report.to_markdown());
+    }
+    ui.show(args.format, &report, |report| ui.line(render_report(report, Detail::Full)))
+}
+
+/// Prints a run's changes as a patch.
+pub async fn diff(args: DiffArgs, app: &AppContext, ui: &Ui) -> Result<()> {
+    let run = args.run.find(app)?;
+    let format = if args.stat {
+        PatchFormat::Stat
+    } else if io::stdout().is_terminal() {
+        PatchFormat::Text
+    } else {
+        PatchFormat::Binary
+    };
+    let patch = run.patch(args.attempt, format).await?;
+    if run.is_running()? {
+        ui.status("The run is under way, so this is the work of its finished attempts.");
+    }
+    if patch.is_empty() {
+        ui.status("No file was changed.");
+    }
+    ui.write_bytes(&patch)
+}
+
+/// Takes a run's changes back, or brings them back if they have been taken back.
+pub async fn undo(args: StatusArgs, app: &AppContext, ui: &Ui) -> Result<()> {
+    let result = args.run.find(app)?.undo().await?;
+    ui.json_if_requested(args.format, &result)?;
+    let UndoResult {
+        id,
+        is_undone,
+        restored_files,
+        edited_files,
+        lost_files,
+        moved_to,
+        start_commit,
+    } = result;
+    let files = text::plural(restored_files.len(), "file");
+    let command = if args.run.name.is_some() {
+        format!("cybervisor undo --run {id}")
+    } else {
+        "cybervisor undo".to_owned()
+    };
+    if is_undone {
+        ui.status(format!(
+            "Restored {files} to the start of run {id}. Run `{command}` again to reverse that."
+        ));
+    } else {
+        ui.status(format!(
+            "Brought the work of run {id} back in {files}. Run `{command}` again to reverse that."
+        ));
+    }
+    if !edited_files.is_empty() {
+        ui.warn(format!(
+            "that includes later edits to {}, which come back if you do",
+            format_paths(&edited_files)
+        ));
+    }
+    if let Some(dir) = moved_to {
+        ui.warn(format!("what was in the way is now in {}", dir.display()));
+    }
+    if let Some(commit) = start_commit.filter(|_| is_undone) {
+        ui.warn(format!("commits are left as they are; the run began at {commit:.12}, to which `git reset {commit:.12}` moves the branch"));
+    }
+    if !lost_files.is_empty() {
+        let message = format!("there is no copy to restore of {}", format_paths(&lost_files));
+        return Err(
+            Error::failed(message).hint("restore them from a backup, or from another clone")
+        );
+    }
+    Ok(())
+}
+
+/// Returns a report as text for a terminal.
+pub fn render_report(report: &Report, detail: Detail) -> String {
+    let mut output = String::new();
+    let mut is_after_heading = false;
+    for block in report.to_blocks(detail) {
+        let continues_last_block = is_after_heading || matches!(block, Block::Quote(_));
+        if !output.is_empty() {
+            output += if continues_last_block { "\n" } else { "\n\n" };
+        }
+        is_after_heading = matches!(block, Block::Heading(_));
+        output += &render_block(block);
+    }
+    output
+}
+
+fn render_block(block: Block) -> String {
+    let lines: Vec<String> = match block {
+        Block::Heading(title) => vec![format!("{}:", text::one_line(&title))],
+        Block::Paragraph(sentence) => vec![sentence],
+        Block::Fields(fields) => {
+            let width = fields.iter().map(|(label, _)| label.len()).max().unwrap_or_default();
+            fields.iter().map(|(label, value)| format!("{label:width$}  {value}")).collect()
+        }
+        Block::List(items) => {
+            items.iter().map(|item| format!("  - {}", item.replace('\n', " "))).collect()
+        }
+        Block::Table { header, rows } => vec![Ui::format_table(header, &rows)],
+        Block::Quote(quoted) => {
+            quoted.lines().map(|line| format!("{QUOTE_PREFIX}{line}")).collect()
+        }
+    };
+    lines.join("\n")
+}
+
+fn print_other_runs(shown_id: &str, app: &AppContext, ui: &Ui) -> Result<()> {
+    let mut rows = Vec::new();
+    for run in StoredRun::list(app)?.iter().filter(|run| run.record.id != shown_id) {
+        let record = &run.record;
+        let state = match &record.result {
+            Some(result) => <&str>::from(result.verdict),
+            None if run.is_running()? => "running",
+            None => "unfinished",
+        };
+        let branch = record.worktree.as_ref().map(|worktree| worktree.branch.clone());
+        let task = session::title_from_prompt(&record.objective);
+        rows.push(vec![record.id.clone(), state.to_owned(), branch.unwrap_or_default(), task]);
+    }
+    if rows.is_empty() {
+        return Ok(());
+    }
+    let table = Ui::format_table(&["ID", "VERDICT", "BRANCH", "TASK"], &rows);
+    ui.line(format!("\nOther runs, which `--run` chooses:\n{table}"))
+}
