@@ -30,7 +30,7 @@ pub enum Command {
     /// List the stored cybos
     List(OutputFormat),
     /// Start a session as a stored cybo
-    Spawn(SpawnArgs),
+    Spawn(Box<SpawnArgs>),
     /// Delete a stored cybo; its files on disk stay
     Remove {
         /// The cybo's slug
@@ -41,7 +41,7 @@ pub enum Command {
 /// Runs a subcommand of `cyborgy cybo`.
 pub async fn run(command: Command, app: &AppContext, ui: &Ui) -> Result<Exit> {
     match command {
-        Command::Spawn(args) => return spawn(args, app, ui).await,
+        Command::Spawn(args) => return spawn(*args, app, ui).await,
         Command::Import { path, force, format } => import(path, force, format, app, ui).await?,
         Command::List(format) => list(format, app, ui).await?,
         Command::Remove { slug } => {
