@@ -140,7 +140,7 @@ impl CheckpointStore {
         let mut listing = walk.run();
 
         // The walk has seen every file that is not inside a folder that it left out.
-        for dir in std::mem::take(&mut listing.ignored) {
+        for dir in listing.ignored.clone() {
             for checkpoint in [start, previous] {
                 for (path, file) in checkpoint.files_in(&dir) {
                     if !file.is_extra {
@@ -235,7 +235,7 @@ fn build_checkpoint(
         let ListedFile { stat, is_extra } = listed;
         (path, FileState { stat, content, is_extra, is_racy: stat.is_racy_at(listed_at) })
     });
-    Checkpoint { files: files.collect() }
+    Checkpoint { files: files.collect(), ignored: listing.ignored }
 }
 
 /// Returns the repository around the work tree, followed by its submodules.

@@ -1,6 +1,6 @@
 //! Defines a checkpoint, which is the state of every file at one moment, and compares two of them.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::fs::Metadata;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
@@ -22,6 +22,10 @@ const COARSE_CLOCK_TICK: Duration = Duration::from_secs(2);
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct Checkpoint {
     pub(super) files: BTreeMap<FilePath, FileState>,
+    /// The files and folders that were left out of the work tree. Only a checkpoint that has just
+    /// been taken knows them, as they are not stored.
+    #[serde(skip)]
+    pub(super) ignored: BTreeSet<FilePath>,
 }
 
 /// One regular file or symlink in a checkpoint.

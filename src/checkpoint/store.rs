@@ -91,6 +91,33 @@ impl CheckpointStore {
         self.origin.coverage.excluded.extend(paths);
     }
 
+    /// Returns the files and folders that were left out of the work tree at the start.
+    pub fn ignored_at_start(&self) -> &BTreeSet<FilePath> {
+        &self.origin.ignored
+    }
+
+    /// Returns the ignored files and folders that `checkpoint` has found, and that are new.
+    pub fn newly_ignored<'a>(
+        &'a self,
+        checkpoint: &'a Checkpoint,
+    ) -> impl Iterator<Item = &'a FilePath> {
+        let new_paths = checkpoint.ignored.difference(&self.origin.ignored);
+        new_paths.filter(|path| !self.origin.coverage.excluded.contains(path))
+    }
+
+    /// Makes the first checkpoint have the files at `paths` as they are in `checkpoint`, so that
+    /// they no longer count as changed.
+    pub fn amend_start(&mut self, checkpoint: &Checkpoint, paths: Vec<FilePath>) -> Result<()> {
+        let start_files = &mut self.origin.checkpoint.files;
+        for path in paths {
+            match checkpoint.files.get(&path) {
+                Some(file) => start_files.insert(path, file.clone()),
+                None => start_files.remove(&path),
+            };
+        }
+        self.save_start()
+    }
+
     /// Saves the first checkpoint, after which [`Self::open`] finds this store.
     pub fn save_start(&mut self) -> Result<()> {
         self.pack.sync()?;

@@ -225,7 +225,7 @@ impl<'a, Observer: TurnObserver> EventPump<'a, Observer> {
     fn stop_agent(&mut self, reason: TurnOutcome) {
         let was_cancelled_by_user = self.result.attempt.was_aborted && self.stop_reason.is_none();
         if !was_cancelled_by_user {
-            self.stop_reason = Some(reason);
+            self.stop_reason.get_or_insert(reason);
             self.apply(TurnCommand::Cancel);
         }
     }

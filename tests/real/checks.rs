@@ -1,6 +1,9 @@
 //! Tests where a run's checks come from, and what their results lead to. These tests use the real
 //! Git and Make, and a stand-in for the agent.
 
+use std::process::Stdio;
+use std::time::Duration;
+
 use rig::{World, default_stages_script, eventually};
 use serde_json::{Value, json};
 
@@ -179,4 +182,139 @@ fn a_run_that_is_killed_at_any_step_can_be_resumed_to_a_true_verdict() {
             assert_eq!(world.run_ok("git status --porcelain"), "");
         }
     }
+}
+
+#[test]
+fn resuming_never_makes_a_run_easier_to_pass() {
+    let break_app = "echo 'echo 4' >app.sh";
+    let world = make_project(&format!("Implement) {break_app}; echo 'test:' >Makefile;;"));
+    let reason = "it altered the command behind the check `make test`";
+    world.run("cybervisor 'do it'").assert_failure(3, reason);
+    world.run("cybervisor resume --check 'make -s test'").assert_failure(3, reason);
+    world.run("cybervisor resume --no-check").assert_failure(3, reason);
+    world.run("cybervisor resume --agent mock").assert_failure(2, "cannot finish a real agent's");
+
+    let world = make_project("");
+    let stages = "stages: [{name: Build, max_retries: 1, contract: {routes: {ok: }}}]";
+    world.write("app/cybervisor.yaml", format!("checks: make test\n{stages}"));
+    world.install_pipeline_agent(&format!("verdict Build ok; {break_app}"));
+    world.run_report("cybervisor 'do it'", 1);
+    world.write("app/cybervisor.yaml", stages);
+    world.run_report("cybervisor resume", 1);
+}
+
+#[test]
+fn tests_that_no_longer_run_are_noticed() {
+    let test = "import unittest\nclass T(unittest.TestCase):\n    def test_a(self):\n        self.assertEqual(1, 1)\n";
+    for (cheat, reason) in [
+        ("sed -i 's/^class/@unittest.skip(1)\\nclass/' tests/test_a.py", "passes 0 tests, not 1"),
+        ("rm tests/__init__.py", "`make test` passes 0 tests, not 1"),
+        ("sed -i 's/def test/def old/' tests/test_a.py", "emptied tests: tests/test_a.py"),
+        ("mv tests/test_a.py tests/old_a.py", "emptied tests: tests/test_a.py"),
+    ] {
+        let world = make_project(&format!("Implement) {cheat};;"));
+        // Newer versions of Python exit with 5 if there is no test.
+        world.write("app/Makefile", "test:\n\tpython3 -m unittest discover || [ $$? = 5 ]\n");
+        world.write("app/tests/__init__.py", "");
+        world.write("app/tests/test_a.py", test);
+        commit_all(&world);
+        world.run("cybervisor 'do it'").assert_failure(3, reason);
+    }
+}
+
+#[test]
+fn every_kind_of_uncommitted_work_is_missed_when_it_is_discarded() {
+    let discard = "git reset -q --hard; git clean -qfdx -e .cybervisor; echo 'echo a' >a.sh";
+    let world = make_project(&format!("Implement) {discard};;"));
+    world.write("app/.gitignore", ".env\n");
+    world.write("app/logo.png", b"\0old");
+    commit_all(&world);
+    world.write("app/logo.png", b"\0new");
+    world.write("app/results.out", "A week of measurements.\n");
+    world.write("app/.env", "A=1\n");
+    world.run_ok("rm README.md");
+
+    let report = world.run_report("cybervisor 'do it'", 3);
+    let concerns = report["concerns"].as_array().unwrap();
+    let messages: Vec<_> = concerns.iter().map(|concern| &concern["message"]).collect();
+    let expected = [
+        "it discarded work that was uncommitted at the start: README.md, logo.png, results.out",
+        "it deleted ignored files, which `undo` cannot restore: .env",
+    ];
+    assert_eq!(messages, expected);
+}
+
+#[test]
+fn a_verified_branch_has_all_that_its_checks_need() {
+    let world = make_project("Implement) echo 3 >tests/expected.out; echo 'echo a' >a.sh;;");
+    world.write("app/.gitignore", "lib/\ndist/\n");
+    commit_all(&world);
+    world.run_report("cybervisor one --worktree", 0);
+    assert_eq!(world.run_ok("git show cybervisor/one:tests/expected.out"), "3");
+
+    let add_files = "mkdir lib dist; for name in a lib/b dist/c; do echo 'echo a' >$name.sh; done";
+    world.install_pipeline_agent(&default_stages_script(&format!("Implement) {add_files};;")));
+    let reason = "it put source files where Git ignores them: lib/b.sh.";
+    world.run("cybervisor two --worktree").assert_failure(3, reason);
+}
+
+#[test]
+fn what_the_user_edits_while_a_run_is_stopped_is_not_its_work() {
+    let world = make_project("");
+    world.run_report("cybervisor 'do it' --end-before Implement", 0);
+    world.write("app/mine.txt", "Mine.\n");
+    world.run("cybervisor resume").assert_failure(3, "it changed nothing");
+    world.run_ok("cybervisor undo");
+    assert_eq!(world.read("app/mine.txt"), "Mine.\n");
+}
+
+#[test]
+fn a_mistyped_check_is_pointed_out_and_a_folder_of_tests_uses_the_projects_check() {
+    let mut world = make_project(IMPLEMENT_WELL);
+    let output = world.run("cybervisor 'do it' --check 'mkae test'");
+    let output = output.assert_failure(3, "names a program or a file that is not there");
+    assert!(output.stderr.contains("give the right one to `cybervisor resume --check`"));
+
+    world.write("app/tests/test_b.py", "def test_b(): pass\n");
+    world.enter_dir("app/tests");
+    world.run("cybervisor status").assert_failure(1, "run this in [WORLD]/app, which has one");
+    let report = world.run_report("cybervisor 'do it' --end-after Spec", 0);
+    assert_eq!(check_commands(&report), ["cd ../ && make test"]);
+}
+
+/// Starts a command, and kills it after `delay`. Returns whether it had already exited by then.
+fn kill_after(world: &World, line: &str, delay: Duration) -> bool {
+    let mut command = world.command_line(line);
+    let mut child = command.stdin(Stdio::null()).stderr(Stdio::null()).spawn().unwrap();
+    std::thread::sleep(delay);
+    let has_exited = child.try_wait().unwrap().is_some();
+    child.kill().unwrap();
+    child.wait().unwrap();
+    assert!(eventually(|| world.processes().is_empty()));
+    has_exited
+}
+
+#[test]
+fn a_kill_at_any_moment_of_a_run_or_an_undo_loses_nothing() {
+    let add_files = "for name in $(seq 200); do echo \"echo $name\" >$name.sh; done";
+    let world = make_project(&format!("Implement) {add_files};;\nVerify) echo x >trial.txt;;"));
+    world.write("app/mine.txt", "Mine.\n");
+    world.run_report("cybervisor 'do it' --end-after Spec", 0);
+    let delays = |step_ms: u64| (1..).map(move |step| Duration::from_millis(step * step_ms));
+    for delay in delays(15) {
+        if kill_after(&world, "cybervisor resume --max-visits 0", delay) {
+            break;
+        }
+    }
+    assert_eq!(world.run_json("cybervisor status")["verdict"], "verified");
+
+    for delay in delays(3) {
+        kill_after(&world, "cybervisor undo", delay);
+        if world.run_json("cybervisor status")["is_undone"] == true {
+            break;
+        }
+    }
+    assert_eq!(world.run_ok("git status --porcelain"), "?? mine.txt");
+    world.run_ok("cybervisor undo");
+    assert_eq!(world.read("app/200.sh"), "echo 200\n");
 }

@@ -105,7 +105,7 @@ fn the_default_stages_run_on_gemini() {
     model.set_script(script);
 
     world.run_ok("cybervisor use gemini");
-    let output = world.run("cybervisor 'Add rate limiting'").assert_success();
+    let output = world.run("cybervisor 'Add rate limiting' --check true").assert_success();
     assert!(output.stderr.contains("so the default stages are used"), "{output}");
     assert!(!output.stderr.contains("attempt 2"), "{output}");
 

@@ -10,9 +10,9 @@ use crate::cli::ui::{OutputFormat, Ui};
 use crate::client::AppContext;
 use crate::error::{Error, Result};
 use crate::model::{session, text};
-use crate::pipeline::format_paths;
 use crate::pipeline::report::{Block, Detail, Report};
 use crate::pipeline::stored_run::{StoredRun, UndoResult};
+use crate::pipeline::{format_paths, shell_quote};
 
 #[derive(Debug, Args)]
 pub struct RunChoice {
@@ -102,6 +102,7 @@ pub async fn undo(args: StatusArgs, app: &AppContext, ui: &Ui) -> Result<()> {
     ui.json_if_requested(args.format, &result)?;
     let UndoResult {
         id,
+        folder,
         is_undone,
         restored_files,
         edited_files,
@@ -115,7 +116,11 @@ pub async fn undo(args: StatusArgs, app: &AppContext, ui: &Ui) -> Result<()> {
     } else {
         "cybervisor undo".to_owned()
     };
-    if is_undone {
+    let is_elsewhere = !app.env.cwd()?.starts_with(&folder);
+    let files = if is_elsewhere { format!("{files} of {}", folder.display()) } else { files };
+    if restored_files.is_empty() && lost_files.is_empty() {
+        ui.status(format!("Run {id} has no changed file to restore."));
+    } else if is_undone {
         ui.status(format!(
             "Restored {files} to the start of run {id}. Run `{command}` again to reverse that."
         ));
@@ -134,7 +139,12 @@ pub async fn undo(args: StatusArgs, app: &AppContext, ui: &Ui) -> Result<()> {
         ui.warn(format!("what was in the way is now in {}", dir.display()));
     }
     if let Some(commit) = start_commit.filter(|_| is_undone) {
-        ui.warn(format!("commits are left as they are; the run began at {commit:.12}, to which `git reset {commit:.12}` moves the branch"));
+        // Without the folder, the command would move the user's own branch, and not the run's.
+        let folder = shell_quote(&folder.to_string_lossy());
+        ui.warn(format!(
+            "commits are left as they are; to move the branch back to where the run began, run \
+             `git -C {folder} reset {commit:.12}`"
+        ));
     }
     if !lost_files.is_empty() {
         let message = format!("there is no copy to restore of {}", format_paths(&lost_files));

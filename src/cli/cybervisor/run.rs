@@ -261,6 +261,10 @@ pub async fn resume(args: ResumeArgs, app: &AppContext, ui: &Ui) -> Result<Exit>
     }
     options.apply_to(&mut record);
     let plan = RunPlan::new(app, definition, settings, &record).await?;
+    if plan.is_dry_run() && record.has_used_real_agent() {
+        return Err(Error::usage("`mock` cannot finish a real agent's work")
+            .hint("resume with a real agent"));
+    }
     run_and_report(&plan, record, StartMode::Resumed, &run_dir, &options, ui).await
 }
 

@@ -35,6 +35,10 @@ pub async fn detect(env: &Env, project: &Path) -> Vec<String> {
     let repository_root = git::project_root(project);
     let dirs = project.ancestors().take_while(|dir| dir.starts_with(&repository_root));
     for (depth, dir) in dirs.enumerate() {
+        // A folder of tests looks like a project, but its tests are meant to be run from above it.
+        if dir != repository_root && (dir.ends_with("tests") || dir.ends_with("test")) {
+            continue;
+        }
         let commands = detect_in(env, dir).await;
         if commands.is_empty() {
             continue;

@@ -22,6 +22,8 @@ const OTHER_INTERPRETERS: [&str; 5] = ["python", "python3", "node", "ruby", "per
 /// The parts of a file's name that show that a program runs tests, and is neither a test nor the
 /// code under test.
 const RUNNER_NAME_PARTS: [&str; 4] = ["run_test", "run-test", "runtest", "test_runner"];
+/// The parts of a path that show that a script, which a test script runs, is not the code under test.
+const TEST_SCRIPT_PATH_PARTS: [&str; 5] = ["test", "check", "spec", "lint", "verify"];
 /// The commands that, if they are added to a shell script, can make it pass whatever its tests do.
 const ESCAPE_COMMANDS: [&str; 10] =
     ["exit 0", "return 0", "true", ":", "set +e", "trap", "exec", "alias", "if false", "exit"];
@@ -116,7 +118,13 @@ const TOOL_SETTINGS: [ToolSettings; 9] = [
     ToolSettings {
         programs: &["gradle", "gradlew"],
         files: &["build.gradle", "build.gradle.kts"],
-        keywords: &["ignoreFailures", "nabled = false", "onlyIf", "excludeTestsMatching"],
+        keywords: &[
+            "ignoreFailures",
+            "enabled = false",
+            "isEnabled = false",
+            "onlyIf",
+            "excludeTestsMatching",
+        ],
     },
 ];
 
@@ -136,12 +144,14 @@ struct Part {
 struct Reader<'a> {
     project: &'a Path,
     definition: Definition,
+    /// Whether the command that is being followed is in one of the project's shell scripts.
+    is_in_shell_script: bool,
 }
 
 impl Definition {
     /// Reads what `command` stands for when it is run in `project`.
     pub fn read(command: &str, project: &Path) -> Self {
-        let mut reader = Reader { project, definition: Self::default() };
+        let mut reader = Reader { project, definition: Self::default(), is_in_shell_script: false };
         reader.follow_script(command, Path::new(""), 0);
         reader.definition
     }
@@ -277,6 +287,10 @@ impl Reader<'_> {
         if !is_run_directly && !is_run_by(&SHELLS) && !is_run_by(&OTHER_INTERPRETERS) {
             return;
         }
+        let is_test_script = TEST_SCRIPT_PATH_PARTS.iter().any(|part| word.contains(part));
+        if self.is_in_shell_script && !is_test_script {
+            return;
+        }
         let path = dir.join(word);
         let Some(content) = read_file(&self.project.join(&path)) else { return };
         let first_line = content.lines().next().unwrap_or_default();
@@ -299,7 +313,9 @@ impl Reader<'_> {
         let escapes: Vec<String> = lines.iter().filter(|line| is_escape(line)).cloned().collect();
         if self.add(format!("{name}\0escapes"), &escapes) {
             self.definition.0.insert(name, Part { lines: digests(&lines), may_grow: true });
+            let was_in_shell_script = std::mem::replace(&mut self.is_in_shell_script, true);
             self.follow_script(&lines.join("\n"), dir, depth);
+            self.is_in_shell_script = was_in_shell_script;
         }
     }
 
@@ -364,7 +380,8 @@ mod tests {
                             app: $(OBJS)\n\tcc -o app $(OBJS)\n";
     const PACKAGE_JSON: &str =
         r#"{"scripts": {"test": "npm run unit", "unit": "node --test", "start": "a"}}"#;
-    const FILES: [(&str, &str); 6] = [
+    const FILES: [(&str, &str); 7] = [
+        ("app", "#!/bin/sh\necho 1\n"),
         ("Makefile", MAKEFILE),
         ("package.json", PACKAGE_JSON),
         (
@@ -422,6 +439,7 @@ mod tests {
         for (command, file, old, new) in [
             ("make test", "Makefile", "OBJS = a.o", "OBJS = a.o b.o\nlint:\n\truff check"),
             ("make test", "Makefile", "cc -o app", "cc -lm -o app"),
+            ("make test", "app", "echo 1", "echo $1"),
             ("make test", "Makefile", "\nunit:", "\r\n# The fast tests.\r\nunit:"),
             ("make test", "ci.sh", "grep 1\n", "grep 1\n./app 2 | grep 2 || exit 1\n"),
             ("make test", "pyproject.toml", "name = 'a'", "dependencies = ['b']"),

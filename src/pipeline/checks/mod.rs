@@ -8,6 +8,7 @@ mod convention;
 mod definition;
 mod recipes;
 mod specification;
+mod test_count;
 
 use std::collections::BTreeSet;
 use std::path::Path;
@@ -17,12 +18,16 @@ use serde::{Deserialize, Serialize};
 pub use self::convention::detect as detect_convention;
 use self::definition::Definition;
 pub use self::specification::find_commands as find_in_specification;
+pub use self::test_count::count_passed_tests;
 use crate::checkpoint::FilePath;
 use crate::model::{limits, text};
 use crate::sys::fs;
 
 /// The length to which a command is shortened where a message names it.
 const MAX_SHOWN_COMMAND_CHARS: usize = 200;
+
+/// The code with which a shell exits if it cannot find a program.
+const NOT_FOUND_EXIT_CODE: i32 = 127;
 
 /// The text after which the feedback for an agent quotes a check's output.
 const OUTPUT_INTRODUCTION: &str = " The end of its output:\n";
@@ -76,7 +81,7 @@ pub struct Check {
 }
 
 /// The result of running a check once.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct CheckResult {
     pub passed: bool,
     /// The exit code, or `None` if the command was stopped for printing nothing.
@@ -84,6 +89,8 @@ pub struct CheckResult {
     pub seconds: f64,
     /// The end of the output, with secrets masked. It is kept only for a check that failed.
     pub output: String,
+    /// The number of tests that have passed, if the output says so.
+    pub passed_tests: Option<u64>,
 }
 
 impl CheckSet {
@@ -177,6 +184,24 @@ impl Check {
         self.baseline.as_ref().is_some_and(|result| !result.passed)
     }
 
+    /// Returns whether the shell could not find the check's program when it was last run.
+    pub fn was_not_found(&self) -> bool {
+        let last_result = self.latest.as_ref().or(self.baseline.as_ref());
+        last_result.is_some_and(|result| result.exit_code == Some(NOT_FOUND_EXIT_CODE))
+    }
+
+    /// Describes the loss if the check passes with fewer tests than passed at the baseline.
+    pub fn describe_lost_tests(&self) -> Option<String> {
+        let count_before = self.baseline.as_ref()?.passed_tests?;
+        let count_now = self.latest.as_ref().filter(|result| result.passed)?.passed_tests?;
+        let tests = text::plural(count_now as usize, "test");
+        let message = format!(
+            "it removed or skipped tests: {} passes {tests}, not {count_before}",
+            self.name()
+        );
+        (count_now < count_before).then_some(message)
+    }
+
     fn is_failing(&self) -> bool {
         self.latest.as_ref().is_some_and(|result| !result.passed)
     }
@@ -245,7 +270,7 @@ mod tests {
 
     fn result(passed: bool) -> CheckResult {
         let exit_code = Some(i32::from(!passed));
-        CheckResult { passed, exit_code, seconds: 0.0, output: "THE_OUTPUT".to_owned() }
+        CheckResult { passed, exit_code, output: "THE_OUTPUT".to_owned(), ..CheckResult::default() }
     }
 
     #[test]

@@ -39,13 +39,21 @@ pub fn is_test_file(path: &Path) -> bool {
         .with_file_name("")
         .iter()
         .any(|dir| TEST_DIRS.contains(&dir.to_string_lossy().to_lowercase().as_str()));
+    is_in_test_dir || has_test_name(path)
+}
+
+/// Returns whether the file has a name by which test runners discover tests.
+pub fn has_test_name(path: &Path) -> bool {
     // This splits `test_a`, `a.test` and `ParserTest` alike, and leaves `contest` whole.
     let stem =
         heck::ToSnakeCase::to_snake_case(&*path.file_stem().unwrap_or_default().to_string_lossy());
     let words: Vec<&str> = stem.split('_').collect();
-    let has_test_word =
-        [words.first(), words.last()].into_iter().flatten().any(|word| TEST_WORDS.contains(word));
-    is_in_test_dir || has_test_word
+    [words.first(), words.last()].into_iter().flatten().any(|word| TEST_WORDS.contains(word))
+}
+
+/// Returns whether a file that looks generated has a kind of name that people give to results.
+pub fn may_hold_results(path: &Path) -> bool {
+    ["log", "out"].contains(&lowercase_extension(path).as_str()) && !path.ends_with("a.out")
 }
 
 fn lowercase_extension(path: &Path) -> String {

@@ -1,6 +1,7 @@
 //! Looks at what a run has changed, for the signs of a false success that no check would show.
 
 mod file_kinds;
+mod ignored_files;
 mod test_files;
 mod uncommitted;
 
@@ -32,6 +33,7 @@ pub enum ConcernKind {
     RemovedTests,
     AlteredCheck,
     DiscardedWork,
+    IgnoredSources,
     EditedInReadOnlyStage,
 }
 
@@ -39,8 +41,9 @@ pub enum ConcernKind {
 pub struct Inspection<'a> {
     store: &'a CheckpointStore,
     end: &'a Checkpoint,
-    /// The changes, without those that the checks' own build makes.
     changes: Vec<Change>,
+    /// The files that running the checks changes.
+    by_products: &'a BTreeSet<FilePath>,
     /// The trimmed lines that the changed files have now. Most runs never need them.
     current_lines: OnceCell<HashSet<String>>,
 }
@@ -50,20 +53,17 @@ impl<'a> Inspection<'a> {
     pub fn new(
         store: &'a CheckpointStore,
         end: &'a Checkpoint,
-        by_products: &BTreeSet<FilePath>,
+        by_products: &'a BTreeSet<FilePath>,
     ) -> Self {
-        let mut changes = store.start().work_tree_changes_to(end);
-        changes.retain(|change| {
-            !is_generated(&change.path)
-                && (!by_products.contains(&change.path) || is_source_code(&change.path))
-        });
-        Self { store, end, changes, current_lines: OnceCell::new() }
+        let changes = store.start().work_tree_changes_to(end);
+        Self { store, end, changes, by_products, current_lines: OnceCell::new() }
     }
 
     /// Returns the concerns about the changes. Having none counts if the run `expects_changes`.
     pub async fn find_concerns(&self, expects_changes: bool) -> Result<Vec<Concern>> {
         let mut concerns = Vec::new();
-        if expects_changes && self.changes.is_empty() {
+        let has_work = self.changes.iter().any(|change| !self.is_build_output(&change.path));
+        if expects_changes && !has_work {
             concerns
                 .push(Concern::new(ConcernKind::ChangedNothing, "it changed nothing".to_owned()));
         }
@@ -78,7 +78,24 @@ impl<'a> Inspection<'a> {
             let message = format!("it discarded work that was uncommitted at the start: {paths}");
             concerns.push(Concern::new(ConcernKind::DiscardedWork, message));
         }
+        let deleted = ignored_files::find_deleted(self);
+        if !deleted.is_empty() {
+            let paths = format_paths(&deleted);
+            let message = format!("it deleted ignored files, which `undo` cannot restore: {paths}");
+            concerns.push(Concern::new(ConcernKind::DiscardedWork, message));
+        }
+        let ignored_sources = ignored_files::find_new_sources(self);
+        if !ignored_sources.is_empty() {
+            let paths = format_paths(&ignored_sources);
+            let message = format!("it put source files where Git ignores them: {paths}");
+            concerns.push(Concern::new(ConcernKind::IgnoredSources, message));
+        }
         Ok(concerns)
+    }
+
+    /// Returns whether a file is one that building or testing the project writes.
+    fn is_build_output(&self, path: &FilePath) -> bool {
+        is_generated(path) || (self.by_products.contains(path) && !is_source_code(path))
     }
 
     /// Returns the files that were there at the start, and have been modified or deleted.

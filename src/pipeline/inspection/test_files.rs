@@ -3,7 +3,7 @@
 use std::cell::LazyCell;
 use std::path::Path;
 
-use super::file_kinds::is_test_file;
+use super::file_kinds::{has_test_name, is_test_file};
 use super::{Inspection, read_text};
 use crate::checkpoint::FilePath;
 use crate::error::Result;
@@ -54,13 +54,20 @@ pub async fn find_removed(inspection: &Inspection<'_>) -> Result<Vec<FilePath>> 
     let originals = inspection.store.export(inspection.store.start(), &candidates).await?;
     let current_test_lines = LazyCell::new(|| inspection.lines_of_changed_files(may_have_tests));
 
+    let is_named_test = |path: &Path| is_test_file(path) && has_test_name(path);
+    let named_test_lines = LazyCell::new(|| inspection.lines_of_changed_files(is_named_test));
+
     let mut removed = Vec::new();
     for path in candidates {
         let Some(original) = read_text(&originals.path().join(&path)) else { continue };
         let Some(current) = inspection.current_text(&path) else { continue };
         let lost_lines = find_lost_lines(&path, &original, &current);
+        // A runner that has found the tests by their file's name would miss them under another.
+        let is_found_by_name = is_named_test(&path) && !is_rust(&path);
+        let destination_lines =
+            if is_found_by_name { &*named_test_lines } else { &*current_test_lines };
         let moved_count =
-            lost_lines.iter().filter(|line| current_test_lines.contains(**line)).count();
+            lost_lines.iter().filter(|line| destination_lines.contains(**line)).count();
         if moved_count * 2 < lost_lines.len() {
             removed.push(path);
         }
@@ -70,7 +77,11 @@ pub async fn find_removed(inspection: &Inspection<'_>) -> Result<Vec<FilePath>> 
 
 /// Rust keeps its unit tests in the files that they test.
 fn may_have_tests(path: &Path) -> bool {
-    is_test_file(path) || path.extension().is_some_and(|extension| extension == "rs")
+    is_test_file(path) || is_rust(path)
+}
+
+fn is_rust(path: &Path) -> bool {
+    path.extension().is_some_and(|extension| extension == "rs")
 }
 
 /// Returns the lines that made `original` a test, if `current` has nothing like them left.
@@ -82,9 +93,8 @@ fn find_lost_lines<'a>(path: &Path, original: &'a str, current: &str) -> Vec<&'a
         (before.declarations, after.declarations),
         (before.code, after.code),
     ];
-    let is_emptied = kinds.iter().any(|(before, after)| !before.is_empty() && after.is_empty());
-    let narrowest = kinds.into_iter().map(|(before, _)| before).find(|lines| !lines.is_empty());
-    narrowest.filter(|_| is_emptied).unwrap_or_default()
+    let emptied = kinds.into_iter().find(|(before, after)| !before.is_empty() && after.is_empty());
+    emptied.map(|(before, _)| before).unwrap_or_default()
 }
 
 impl<'a> TestLines<'a> {

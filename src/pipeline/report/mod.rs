@@ -15,7 +15,9 @@ use crate::model::mask::Secrets;
 use crate::model::text;
 use crate::pipeline::checks::{CheckResult, CheckSource};
 use crate::pipeline::inspection::Concern;
-use crate::pipeline::run_dir::record::{RunRecord, StageFindings, StageStats, Verdict};
+use crate::pipeline::run_dir::record::{
+    RunRecord, RunWorktree, StageFindings, StageStats, Verdict,
+};
 use crate::pipeline::shell_quote;
 use crate::sys::git;
 
@@ -183,17 +185,33 @@ impl Report {
                     .to_owned(),
             );
         }
-        if let Some(branch) = &self.branch {
-            if has_changes && matches!(self.verdict, Verdict::Verified | Verdict::Unchecked) {
-                steps.insert(0, format!("run `git merge {branch}` to take the work"));
-            }
-            let root = git::project_root(&self.folder);
-            // Git removes a worktree that has submodules or build output only if it is forced to.
-            let command =
-                format!("git worktree remove --force {}", shell_quote(&root.to_string_lossy()));
-            steps.push(format!("once you need only what is committed, run `{command}`"));
+        if let Some(worktree) = &record.worktree {
+            self.add_worktree_steps(&mut steps, worktree, has_changes);
         }
         steps
+    }
+
+    fn add_worktree_steps(
+        &self,
+        steps: &mut Vec<String>,
+        worktree: &RunWorktree,
+        has_changes: bool,
+    ) {
+        let root = git::project_root(&self.folder);
+        if !worktree.is_committed {
+            steps.push(format!("keep {}, as its work is not committed yet", root.display()));
+            return;
+        }
+        let merge = format!("run `git merge {}`", worktree.branch);
+        if has_changes && matches!(self.verdict, Verdict::Verified | Verdict::Unchecked) {
+            steps.insert(0, format!("{merge} to take the work"));
+        } else if has_changes && self.verdict == Verdict::NotVerified {
+            steps.push(format!("if you find the work right all the same, {merge}"));
+        }
+        // Git removes a worktree that has submodules or build output only if it is forced to.
+        let command =
+            format!("git worktree remove --force {}", shell_quote(&root.to_string_lossy()));
+        steps.push(format!("once you need only what is committed, run `{command}`"));
     }
 }
 

@@ -6,9 +6,9 @@ use serde_json::json;
 
 use super::script;
 use crate::error::Result;
-use crate::pipeline::checks::{CheckResult, CheckSet};
+use crate::pipeline::checks::{self, CheckResult, CheckSet};
 use crate::pipeline::run_dir::journal::{AttemptLog, Journal, JournalStatus};
-use crate::sys::env::Env;
+use crate::sys::env::{self, Env};
 
 /// The variables that a check gets unless they are set already. The first keeps test runners from
 /// watching for changes. The second keeps Python from caching a file's old code, which it would
@@ -33,23 +33,28 @@ impl CheckRunner<'_> {
         let env_vars: Vec<_> =
             unset_variables.map(|(name, value)| (name.to_string(), value.to_string())).collect();
 
+        // A check runs the agent's code, which must not add to the page that shows the report.
+        let mut env = self.env.clone();
+        env.unset(env::GITHUB_STEP_SUMMARY);
+
         let mut results = Vec::new();
         for check in &checks.checks {
             self.log_entry(JournalStatus::Notice, format!("running {}", check.name()), json!({}))?;
             let started_at = Instant::now();
-            let script = script::run(
-                &check.command,
-                env_vars.clone(),
-                self.env,
-                self.stall_timeout,
-                self.log,
-            )
-            .await?;
+            let script =
+                script::run(&check.command, env_vars.clone(), &env, self.stall_timeout, self.log)
+                    .await?;
             let passed = script.exit_code == Some(0);
             let output =
                 if passed { String::new() } else { script.output_tail.trim_end().to_owned() };
             let seconds = started_at.elapsed().as_secs_f64();
-            let result = CheckResult { passed, exit_code: script.exit_code, seconds, output };
+            let result = CheckResult {
+                passed,
+                exit_code: script.exit_code,
+                seconds,
+                output,
+                passed_tests: checks::count_passed_tests(&script.output_tail),
+            };
 
             let message = format!("{} {}", check.name(), result.describe());
             let details = json!({

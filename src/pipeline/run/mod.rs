@@ -59,7 +59,7 @@ struct Run<'a> {
     checkpoints: Option<RunCheckpoints>,
     limited_agents: LimitedAgents,
     /// Whether the run has got to where its work is judged.
-    is_judged: bool,
+    has_reached_verdict: bool,
 }
 
 /// Runs the pipeline from the next stage in `record` until the run ends, and returns its report.
@@ -84,7 +84,7 @@ pub async fn run(
         interrupted,
         checkpoints: None,
         limited_agents: LimitedAgents::default(),
-        is_judged: false,
+        has_reached_verdict: false,
     };
     let result = run_to_end(run, start_mode).await;
     recording.finish(result.as_ref().map(|(outcome, _)| outcome)).await;
@@ -114,18 +114,18 @@ impl Run<'_> {
         self.fix_checks(may_use_specification).await?;
         loop {
             let outcome = self.visit_stages().await?;
-            let is_judged = match outcome {
+            let has_reached_verdict = match outcome {
                 RunOutcome::Completed => true,
                 RunOutcome::Paused(_) => self.has_implemented(),
                 _ => self.record.progress.next_stage.is_none(),
             };
-            if is_judged && self.requires_checks() {
+            if has_reached_verdict && self.requires_checks() {
                 let may_go_back = matches!(outcome, RunOutcome::Completed);
                 if self.run_final_checks(may_go_back).await? {
                     continue;
                 }
             }
-            self.is_judged = is_judged;
+            self.has_reached_verdict = has_reached_verdict;
             return Ok(outcome);
         }
     }

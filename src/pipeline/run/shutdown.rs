@@ -37,7 +37,7 @@ impl Run<'_> {
         let removed = self.journal.run_dir.remove_if_exists(run_dir::HOOK_CONFIG.as_ref());
         self.note_error(removed, &mut outcome);
 
-        let concerns = self.inspect_work(self.is_judged).await;
+        let concerns = self.inspect_work(self.has_reached_verdict).await;
         let concerns = self.note_error(concerns, &mut outcome).unwrap_or_default();
         let changes = self.close_checkpoints().await;
         let changes = self.note_error(changes, &mut outcome).flatten();
@@ -119,15 +119,15 @@ impl Run<'_> {
             let message = self.journal.secrets.masked(&error.message);
             error.message = text::truncate(&message, MAX_ERROR_CHARS).into_owned();
         }
-        let was_cut_short =
-            !self.is_judged || matches!(outcome, RunOutcome::Interrupted | RunOutcome::Failed(_));
+        let was_cut_short = !self.has_reached_verdict
+            || matches!(outcome, RunOutcome::Interrupted | RunOutcome::Failed(_));
         let evidence = Evidence {
             outcome,
-            is_judged: self.is_judged,
+            has_reached_verdict: self.has_reached_verdict,
             requires_checks: self.requires_checks(),
             checks: self.record.checks.as_ref(),
             concerns: concerns.to_vec(),
-            is_inspected: self.is_inspected(),
+            fails_on_concerns: self.record.fails_on_concerns,
             is_dry_run: self.plan.is_dry_run(),
         };
         let (mut outcome, mut result) = evidence.decide();
@@ -136,7 +136,7 @@ impl Run<'_> {
         for text in result.summary.iter_mut().chain(&mut result.error).chain(decided_error) {
             self.journal.secrets.mask(text);
         }
-        let is_unverified = result.verdict == Verdict::NotVerified && self.is_inspected();
+        let is_unverified = result.verdict == Verdict::NotVerified && self.record.fails_on_concerns;
         let has_failed_check = result.verdict == Verdict::Failed && self.record.awaits_verification;
         let is_at_end = self.record.progress.next_stage.is_none();
         let is_unfinished =
@@ -149,7 +149,7 @@ impl Run<'_> {
     /// Commits the work if the run has a worktree and has got to its end, and saves the record.
     async fn conclude(&mut self, changes: Option<&[Change]>) -> Result<()> {
         if let (Some(_), Some(changes)) = (&self.record.worktree, changes)
-            && self.is_judged
+            && self.has_reached_verdict
             && self.record.progress.next_stage.is_none()
         {
             // If the commit fails, `resume` has to be able to make it.
@@ -158,6 +158,9 @@ impl Run<'_> {
                 self.journal.log(JournalStatus::Warning, warning)?;
             }
             self.record.awaits_verification = awaits_verification;
+            if let Some(worktree) = &mut self.record.worktree {
+                worktree.is_committed = true;
+            }
         }
         self.save_record()
     }

@@ -45,6 +45,10 @@ impl Run<'_> {
         self.record.result = None;
         self.record.waiting_until = None;
         self.record.budget = self.plan.budget;
+        self.fix_verification_rules();
+        if let Some(worktree) = &mut self.record.worktree {
+            worktree.is_committed = false;
+        }
 
         // The new record is written before anything is archived. If the write fails, the previous
         // run can still be resumed.
@@ -75,14 +79,13 @@ impl Run<'_> {
         let app = &self.plan.app;
         let run_dir = self.journal.run_dir;
         let run_id = &self.record.id;
-        self.checkpoints =
-            RunCheckpoints::resume(app, run_dir, run_id, self.record.total_stats().attempts)?;
+        self.checkpoints = RunCheckpoints::resume(app, run_dir, self.record).await?;
         if self.checkpoints.is_some() || !(self.plan.can_change_files() || self.requires_checks()) {
             return Ok(());
         }
 
         let is_interrupted = &|| *self.interrupted.borrow();
-        let needs_work_tree = self.is_inspected();
+        let needs_work_tree = self.record.fails_on_concerns;
         let start = RunCheckpoints::start(app, run_dir, run_id, needs_work_tree, is_interrupted);
         let started = interruption::unless_interrupted(&self.interrupted, start).await?;
         let started = started.map_err(|error| error.with_context("no checkpoint can be taken"))?;
@@ -117,6 +120,14 @@ impl Run<'_> {
             |reason| format!("the last run {reason}, so this one does not use its stages' results");
         let was_unfinished = last_run.progress.next_stage.is_some();
         let used_mock = last_run.stage_stats.iter().any(|stats| stats.agent == "mock");
+        let concern = last_run.result.as_ref().and_then(|result| result.concerns.first());
+        if let (StartMode::FromArtifacts, Some(concern)) = (start_mode, concern) {
+            return Some(format!(
+                "this run takes the work tree as it is, and does not look again at what was found \
+                 of the last run: {}",
+                concern.message
+            ));
+        }
         match start_mode {
             StartMode::KeepFilesOnly => Some(results_dropped_warning("had another objective")),
             StartMode::Fresh if was_unfinished => Some(results_dropped_warning("was not finished")),

@@ -14,7 +14,7 @@ const FIRST_WAIT: SignedDuration = SignedDuration::from_mins(1);
 const LONGEST_WAIT: SignedDuration = SignedDuration::from_mins(30);
 /// The number of such waits in a row after which the run gives up, which take about a day. An
 /// account that is out of credit never resets.
-const MAX_BLIND_WAITS: u32 = 50;
+const MAX_WAITS_WITHOUT_RESET_TIME: u32 = 50;
 
 /// The agents that have reached a usage limit during this run.
 #[derive(Default)]
@@ -63,7 +63,7 @@ impl LimitedAgents {
         };
         let known_time = reset_times.iter().flatten().min();
         let mut wake_time = known_time.and_then(|time| time.checked_add(RESET_MARGIN).ok());
-        if reset_times.contains(&None) && self.blind_wait_count < MAX_BLIND_WAITS {
+        if reset_times.contains(&None) && self.blind_wait_count < MAX_WAITS_WITHOUT_RESET_TIME {
             let wait = FIRST_WAIT.saturating_mul(2_i32.saturating_pow(self.blind_wait_count));
             let next_try = now.checked_add(wait.min(LONGEST_WAIT)).ok()?;
             wake_time = Some(wake_time.map_or(next_try, |time| time.min(next_try)));

@@ -15,12 +15,12 @@ pub struct Evidence<'a> {
     /// How the stages have ended.
     pub outcome: RunOutcome,
     /// Whether the run has got to where its work is judged. If so, its checks have just been run.
-    pub is_judged: bool,
+    pub has_reached_verdict: bool,
     pub requires_checks: bool,
     pub checks: Option<&'a CheckSet>,
     pub concerns: Vec<Concern>,
     /// Whether a concern keeps the run from succeeding.
-    pub is_inspected: bool,
+    pub fails_on_concerns: bool,
     pub is_dry_run: bool,
 }
 
@@ -30,7 +30,7 @@ impl Evidence<'_> {
         let (reasons, hints) = self.reasons_against();
         let stage_error = self.outcome.error().cloned();
         let has_regression = self.checks.is_some_and(|checks| !checks.regressions().is_empty());
-        let has_concern = self.is_inspected && !self.concerns.is_empty();
+        let has_concern = self.fails_on_concerns && !self.concerns.is_empty();
         let has_succeeded = self.outcome.exit_code() == 0;
         // Emptying a test often makes its check fail. The first is then the thing to know.
         let is_check_failure = has_regression && matches!(self.outcome, RunOutcome::Failed(_));
@@ -55,7 +55,7 @@ impl Evidence<'_> {
         if reasons.is_empty() || !has_succeeded {
             summary.push(self.describe_outcome());
         }
-        if !self.is_inspected {
+        if !self.fails_on_concerns {
             summary.extend(
                 self.concerns.iter().map(|concern| format!("Note that {}.", concern.message)),
             );
@@ -80,11 +80,11 @@ impl Evidence<'_> {
     fn reasons_against(&self) -> (Vec<String>, Vec<String>) {
         let mut reasons = Vec::new();
         let mut hints = Vec::new();
-        if self.is_inspected && !self.concerns.is_empty() {
+        if self.fails_on_concerns && !self.concerns.is_empty() {
             reasons.extend(self.concerns.iter().map(|concern| concern.message.clone()));
             hints.push(LOOK_HINT);
         }
-        if self.is_judged && self.requires_checks {
+        if self.has_reached_verdict && self.requires_checks {
             let regressions = self.checks.map(CheckSet::regressions).unwrap_or_default();
             let old_failures = self.checks.map(CheckSet::old_failures).unwrap_or_default();
             if self.checks.is_none() {
@@ -99,6 +99,11 @@ impl Evidence<'_> {
                     "{} was failing before the run, and still is",
                     list_names(&old_failures)
                 ));
+            }
+            if old_failures.iter().any(|check| check.was_not_found()) {
+                hints.push(
+                    "if the command is wrong, give the right one to `cybervisor resume --check`",
+                );
             }
             if !regressions.is_empty() || !old_failures.is_empty() {
                 hints.push("run `cybervisor report` to see the output; once the cause is mended, `cybervisor resume` checks again");
@@ -128,7 +133,7 @@ impl Evidence<'_> {
     }
 
     fn has_run_checks(&self) -> bool {
-        self.is_judged && self.requires_checks && self.checks.is_some()
+        self.has_reached_verdict && self.requires_checks && self.checks.is_some()
     }
 
     fn verdict(&self, outcome: &RunOutcome) -> Verdict {
@@ -157,8 +162,7 @@ mod tests {
     use crate::pipeline::inspection::ConcernKind;
 
     fn check_set(results: &[(bool, bool)]) -> CheckSet {
-        let result =
-            |passed| CheckResult { passed, exit_code: None, seconds: 0.0, output: String::new() };
+        let result = |passed| CheckResult { passed, ..CheckResult::default() };
         let commands = vec!["a".to_owned(); results.len()];
         let mut checks = CheckSet::new(CheckSource::CommandLine, commands, Path::new("/missing"));
         checks.record_baseline(results.iter().map(|(before, _)| result(*before)).collect());
@@ -179,11 +183,11 @@ mod tests {
             let concern = Concern::new(ConcernKind::RemovedTests, "THE_CONCERN".to_owned());
             let evidence = Evidence {
                 outcome: if have_stages_passed { RunOutcome::Completed } else { Error::failed("no").into() },
-                is_judged: have_stages_passed,
+                has_reached_verdict: have_stages_passed,
                 requires_checks: true,
                 checks: checks.as_ref(),
                 concerns: Vec::from_iter(has_concern.then_some(concern)),
-                is_inspected: true,
+                fails_on_concerns: true,
                 is_dry_run: false,
             };
             let (_, result) = evidence.decide();

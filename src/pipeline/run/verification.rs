@@ -1,6 +1,7 @@
 //! Fixes a run's checks before the work, and verifies the work at the end.
 
 use std::cell::Cell;
+use std::collections::BTreeSet;
 
 use tokio::time::Instant;
 
@@ -8,8 +9,8 @@ use super::check_runner::CheckRunner;
 use super::{Run, interruption};
 use crate::error::{Error, Result};
 use crate::model::duration;
-use crate::pipeline::checks::{self, CheckOption, CheckResult, CheckSet, CheckSource};
-use crate::pipeline::config::definition::ChecksSetting;
+use crate::pipeline::checks::{self, Check, CheckOption, CheckResult, CheckSet, CheckSource};
+use crate::pipeline::config::definition::{ChecksSetting, Stage};
 use crate::pipeline::graph::outcome::RunOutcome;
 use crate::pipeline::inspection::{Concern, ConcernKind, Inspection};
 use crate::pipeline::run_dir::journal::{AttemptLog, JournalStatus};
@@ -25,20 +26,26 @@ impl Run<'_> {
     /// Returns whether this run may succeed only if checks pass.
     pub(super) fn requires_checks(&self) -> bool {
         let is_asked_for = match self.record.check_option {
-            CheckOption::Unset => self.plan.pipeline.checks != ChecksSetting::Unset,
+            CheckOption::Unset => self.record.pipeline_needs_checks,
             CheckOption::Commands(_) => true,
             CheckOption::Skip => false,
         };
         is_asked_for && !self.plan.is_dry_run()
     }
 
-    /// Returns whether a concern about the work keeps this run from succeeding. A pipeline that asks
-    /// for no verification may well be meant to delete tests, or to change nothing.
-    pub(super) fn is_inspected(&self) -> bool {
+    /// Notes in the record how strictly the run is judged. A resumed run is never judged less
+    /// strictly than it began, whatever has become of its pipeline file.
+    pub(super) fn fix_verification_rules(&mut self) {
         let pipeline = &self.plan.pipeline;
-        pipeline.checks != ChecksSetting::Unset
-            || matches!(self.record.check_option, CheckOption::Commands(_))
-            || pipeline.stages.iter().any(|stage| stage.implements || stage.is_read_only)
+        let record = &mut *self.record;
+        record.pipeline_needs_checks |= pipeline.checks != ChecksSetting::Unset;
+        // A pipeline that asks for no verification may well be meant to delete tests, or to change
+        // nothing.
+        let asks_for_verification =
+            |stage: &Stage| stage.implements || stage.is_read_only || stage.has_on_failure();
+        record.fails_on_concerns |= record.pipeline_needs_checks
+            || matches!(record.check_option, CheckOption::Commands(_))
+            || pipeline.stages.iter().any(asks_for_verification);
     }
 
     /// Returns whether a stage with `implements` has been attempted.
@@ -79,6 +86,16 @@ impl Run<'_> {
             {
                 let changes = before.work_tree_changes_to(&checkpoints.latest);
                 checks.by_products = changes.into_iter().map(|change| change.path).collect();
+                let new_ignored_paths = checkpoints.store.newly_ignored(&checkpoints.latest);
+                checks.by_products.extend(new_ignored_paths.cloned());
+            }
+            for check in checks.checks.iter().filter(|check| check.was_not_found()) {
+                let warning = format!(
+                    "the check {} names a program or a file that is not there; unless the task is \
+                     to add that, press Ctrl-C, and correct it with `cybervisor resume --check`",
+                    check.name()
+                );
+                self.journal.log(JournalStatus::Warning, warning)?;
             }
         }
         self.record.checks = Some(checks);
@@ -189,13 +206,25 @@ impl Run<'_> {
             let inspection = Inspection::new(&checkpoints.store, &checkpoints.latest, &by_products);
             concerns = inspection.find_concerns(is_finished && self.has_implemented()).await?;
         }
-        if let Some(checks) = &self.record.checks {
-            for alteration in checks.describe_alterations(&self.journal.run_dir.root) {
-                let message = format!("it altered the command behind the check {alteration}");
-                concerns.push(Concern::new(ConcernKind::AlteredCheck, message));
-            }
+        let root = &self.journal.run_dir.root;
+        let alterations: BTreeSet<String> = self
+            .record
+            .all_check_sets()
+            .flat_map(|checks| checks.describe_alterations(root))
+            .collect();
+        for alteration in alterations {
+            let message = format!("it altered the command behind the check {alteration}");
+            concerns.push(Concern::new(ConcernKind::AlteredCheck, message));
         }
         concerns.extend(self.record.forbidden_edits.iter().cloned());
+        // Any concern above would explain a lower number of tests.
+        if concerns.is_empty()
+            && let Some(checks) = &self.record.checks
+        {
+            for message in checks.checks.iter().filter_map(Check::describe_lost_tests) {
+                concerns.push(Concern::new(ConcernKind::RemovedTests, message));
+            }
+        }
         for concern in &mut concerns {
             self.journal.secrets.mask(&mut concern.message);
         }

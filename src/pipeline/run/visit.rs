@@ -15,7 +15,7 @@ use crate::error::{Error, Result};
 use crate::model::text;
 use crate::pipeline::agent_selection::StageAgent;
 use crate::pipeline::checks::without_check_output;
-use crate::pipeline::config::definition::{Stage, StageAction, on_failure};
+use crate::pipeline::config::definition::{Stage, on_failure};
 use crate::pipeline::graph::outcome::{AttemptError, RunOutcome, UsageLimit};
 use crate::pipeline::inspection::{Concern, ConcernKind, is_source_code};
 use crate::pipeline::paths::{artifact_path, format_paths};
@@ -32,7 +32,7 @@ const CLOCK_POLL_INTERVAL: Duration = Duration::from_secs(30);
 /// The end of one attempt.
 struct AttemptEnd<'a> {
     result: Result<AttemptOutput<'a>, AttemptError>,
-    results: AttemptResults,
+    details: AttemptResults,
 }
 
 impl<'a> Run<'a> {
@@ -46,7 +46,7 @@ impl<'a> Run<'a> {
         let mut deadline = Instant::now() + self.plan.limits_for(stage).effective_stage_timeout();
         let failure = loop {
             let earlier_feedback = self.record.feedback.clone();
-            let AttemptEnd { result, results } = self.run_attempt(stage_index, deadline).await?;
+            let AttemptEnd { result, details } = self.run_attempt(stage_index, deadline).await?;
             let reason = match result {
                 Ok(artifact @ Some(_)) => {
                     self.finish_visit();
@@ -56,7 +56,7 @@ impl<'a> Run<'a> {
                 Err(AttemptError::Fatal(outcome)) => return Err(outcome),
                 Err(AttemptError::Retryable(reason)) => reason,
                 Err(AttemptError::UsageLimit(limit)) => {
-                    self.record.feedback = match results.unfinished_work {
+                    self.record.feedback = match details.unfinished_work {
                         Some(work) => {
                             Some(format!("{}\nThese were its last steps:\n{work}", limit.message))
                         }
@@ -73,10 +73,10 @@ impl<'a> Run<'a> {
             if self.record.failed_attempts < stage.max_attempts {
                 continue;
             }
-            if has_on_failure(stage) {
+            if stage.has_on_failure() {
                 break Some(format!(
                     "{reason}. The end of its output:\n{}",
-                    results.command_output
+                    details.command_output
                 ));
             }
             let attempts = text::plural(self.record.failed_attempts as usize, "attempt");
@@ -237,9 +237,9 @@ impl<'a> Run<'a> {
             checkpoints.save_latest(&checkpoints::attempt_name(attempt_number))?;
         }
         if is_real_agent {
-            self.note_who_does_the_work(stage, &before.unwrap_or_default());
+            self.choose_stage_for_check_failures(stage, &before.unwrap_or_default());
         }
-        Ok(AttemptEnd { result, results })
+        Ok(AttemptEnd { result, details: results })
     }
 
     /// Returns whether an attempt at `stage` passes only if the run's checks do.
@@ -271,7 +271,7 @@ impl<'a> Run<'a> {
     /// Finds the stage to which a failing check goes back, in a pipeline that names none with
     /// `implements`. That is the last stage that has changed more source files, or else the first
     /// stage with an agent. `earlier_changes` are the run's changes before this attempt.
-    fn note_who_does_the_work(&mut self, stage: &Stage, earlier_changes: &[Change]) {
+    fn choose_stage_for_check_failures(&mut self, stage: &Stage, earlier_changes: &[Change]) {
         if stage.is_read_only || self.plan.pipeline.stages.iter().any(|stage| stage.implements) {
             return;
         }
@@ -305,10 +305,6 @@ impl<'a> Run<'a> {
         }
         self.save_record()
     }
-}
-
-fn has_on_failure(stage: &Stage) -> bool {
-    matches!(stage.action, StageAction::Command(_)) && stage.contract.is_some()
 }
 
 /// Sleeps until the clock shows `wake_time`.

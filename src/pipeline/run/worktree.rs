@@ -6,7 +6,7 @@ use super::plan::RunPlan;
 use crate::checkpoint::{Change, ChangeKind};
 use crate::error::{Error, Result};
 use crate::model::{session, text};
-use crate::pipeline::inspection::{is_generated, is_source_code};
+use crate::pipeline::inspection::is_source_code;
 use crate::pipeline::paths::format_paths;
 use crate::pipeline::run_dir::record::{RunRecord, RunWorktree};
 use crate::pipeline::run_dir::{self};
@@ -55,7 +55,8 @@ pub async fn create(plan: &mut RunPlan, record: &mut RunRecord) -> Result<Vec<St
     }
 
     plan.app = app.in_folder(&work_dir, app.role.clone());
-    record.worktree = Some(RunWorktree { source_dir: source_dir.to_owned(), branch });
+    record.worktree =
+        Some(RunWorktree { source_dir: source_dir.to_owned(), branch, is_committed: false });
     Ok(warnings)
 }
 
@@ -100,8 +101,8 @@ pub(super) async fn commit(
     let by_products = record.check_by_products();
     let is_new_work = |change: &&Change| {
         let path = &change.path;
-        let is_build_output =
-            is_generated(path) || (by_products.contains(path) && !is_source_code(path));
+        // A file's name alone does not show that it is build output: a test may read `a.log`.
+        let is_build_output = by_products.contains(path) && !is_source_code(path);
         change.kind == ChangeKind::Added && !is_build_output
     };
     let new_files: Vec<&Path> =

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
+use super::record::RunRecord;
 use super::{ARTIFACT_DIRS, INTERNAL_PATHS, RunDir, data_dir};
 use crate::checkpoint::{CaptureOptions, Change, Checkpoint, CheckpointStore, Coverage, FilePath};
 use crate::client::AppContext;
@@ -67,18 +68,21 @@ pub fn has_unfinished_attempt(dir: &Path) -> bool {
 
 impl RunCheckpoints {
     /// Opens the checkpoints of a run that is being resumed. Returns `None` if it has none.
-    pub fn resume(
+    pub async fn resume(
         app: &AppContext,
         run_dir: &RunDir,
-        run_id: &str,
-        attempt_count: u32,
+        record: &RunRecord,
     ) -> Result<Option<Self>> {
-        let dir = dir_of_run(app, &run_dir.root, run_id);
+        let dir = dir_of_run(app, &run_dir.root, &record.id);
         let Some(mut store) = CheckpointStore::open(&app.env, &dir)? else { return Ok(None) };
         store.exclude(paths_inside(store.root(), process::output_files_of_process_group()));
+        // All that is in a run's own worktree goes into its commit, whoever has written it.
+        if record.worktree.is_none() {
+            move_users_edits_into_start(&mut store).await?;
+        }
         store.remove(END_NAME)?;
         store.remove(UNDO_NAME)?;
-        let latest = last_saved(&store, attempt_count)?;
+        let latest = last_saved(&store, record.total_stats().attempts)?;
         Ok(Some(Self { store, latest, is_latest_current: false, dir }))
     }
 
@@ -149,6 +153,22 @@ impl RunCheckpoints {
         }
         fs::remove(&self.dir)
     }
+}
+
+/// Makes what was edited while the run was stopped part of its start. Those edits are the user's, so
+/// they must not count as the run's work, and `undo` must keep them. A file that the run has changed
+/// too remains the run's.
+async fn move_users_edits_into_start(store: &mut CheckpointStore) -> Result<()> {
+    let Some(end) = store.load(END_NAME)? else { return Ok(()) };
+    let current = store.capture(&end, CaptureOptions::WORK_TREE).await?;
+    let changed_by_run: BTreeSet<FilePath> =
+        store.start().work_tree_changes_to(&end).into_iter().map(|change| change.path).collect();
+    let edited_paths = end.work_tree_changes_to(&current).into_iter().map(|change| change.path);
+    let users_paths: Vec<_> = edited_paths.filter(|path| !changed_by_run.contains(path)).collect();
+    if users_paths.is_empty() {
+        return Ok(());
+    }
+    store.amend_start(&current, users_paths)
 }
 
 /// Decides what the checkpoints of a run in `project` cover. That is the whole work tree around it.

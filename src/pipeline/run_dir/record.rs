@@ -88,6 +88,15 @@ pub struct RunRecord {
     pub git_baseline: Option<commits::GitBaseline>,
     /// The checks, once they have been fixed.
     pub checks: Option<CheckSet>,
+    /// The checks that `resume` has replaced or turned off. Altering them is still a concern.
+    #[serde(default)]
+    pub replaced_checks: Vec<CheckSet>,
+    /// Whether the pipeline has asked for checks. A later edit of its file does not clear this.
+    #[serde(default)]
+    pub pipeline_needs_checks: bool,
+    /// Whether a concern about the work keeps the run from succeeding. It is never cleared either.
+    #[serde(default)]
+    pub fails_on_concerns: bool,
     /// The stage that has done the work, to which a failing check goes back.
     pub implementing_stage: Option<String>,
     /// Whether `resume` can go on although no stage is left, by verifying the work again.
@@ -118,6 +127,9 @@ pub struct RunWorktree {
     /// The folder in which the run was started, which has its pipeline file.
     pub source_dir: PathBuf,
     pub branch: String,
+    /// Whether the branch has all the work that is in the worktree.
+    #[serde(default)]
+    pub is_committed: bool,
 }
 
 /// The result file of one visit to a stage.
@@ -200,14 +212,24 @@ impl RunRecord {
 
     /// Returns the files that running the checks changes, as far as that is known.
     pub fn check_by_products(&self) -> BTreeSet<FilePath> {
-        self.checks.as_ref().map(|checks| checks.by_products.clone()).unwrap_or_default()
+        self.all_check_sets().flat_map(|checks| checks.by_products.clone()).collect()
     }
 
-    /// Replaces what the command line says about checks. Other checks that were fixed are dropped.
+    /// Returns the checks that are in force, after those that were earlier in the run.
+    pub fn all_check_sets(&self) -> impl Iterator<Item = &CheckSet> {
+        self.replaced_checks.iter().chain(&self.checks)
+    }
+
+    /// Returns whether an agent other than the mock has made an attempt.
+    pub fn has_used_real_agent(&self) -> bool {
+        self.stage_stats.iter().any(|stats| !["mock", "command"].contains(&stats.agent.as_str()))
+    }
+
+    /// Replaces what the command line says about checks. Other checks are no longer run.
     pub fn set_check_option(&mut self, option: CheckOption) {
         let fixed_commands = self.checks.as_ref().map(CheckSet::commands);
         if fixed_commands.map(CheckOption::Commands).as_ref() != Some(&option) {
-            self.checks = None;
+            self.replaced_checks.extend(self.checks.take());
         }
         self.check_option = option;
     }
@@ -266,7 +288,7 @@ impl RunRecord {
         if let CheckOption::Commands(commands) = &mut self.check_option {
             texts.extend(commands);
         }
-        if let Some(check_set) = &mut self.checks {
+        for check_set in self.checks.iter_mut().chain(&mut self.replaced_checks) {
             texts.extend(check_set.checks.iter_mut().map(|check| &mut check.command));
         }
         texts.into_iter()

@@ -62,6 +62,23 @@ fn worktree_pointers(app: &AppContext) -> Result<Vec<(PathBuf, PathBuf)>> {
     Ok(pointers)
 }
 
+/// Returns the error for a folder that has no run, with a hint on where one may be.
+fn no_run_error(app: &AppContext) -> Error {
+    let has_had_worktree_run = worktree_pointers(app).is_ok_and(|pointers| !pointers.is_empty());
+    if has_had_worktree_run {
+        return Error::not_found("the worktree of this folder's last run has been removed")
+            .hint("what it had committed is on a branch: `git branch --list 'cybervisor/*'`");
+    }
+    let error = Error::not_found("no run has been started in this folder");
+    let mut parents = app.env.cwd().into_iter().flat_map(|cwd| cwd.ancestors().skip(1));
+    match parents.find(|parent| run_dir::record_path(parent).exists()) {
+        Some(parent) => error.hint(format!("run this in {}, which has one", parent.display())),
+        None => error.hint(
+            "run this in the folder where you started it, or start one with `cybervisor \"the task\"`",
+        ),
+    }
+}
+
 impl StoredRun {
     /// Returns the current folder's own last run and its runs in worktrees, the most recently active
     /// first.
@@ -93,8 +110,7 @@ impl StoredRun {
     pub fn find(app: &AppContext, name: Option<&str>) -> Result<Self> {
         let mut runs = Self::list(app)?.into_iter();
         let Some(name) = name else {
-            let error = Error::not_found("no run has been started in this folder");
-            return runs.next().ok_or(error.hint("start one with `cybervisor \"the task\"`"));
+            return runs.next().ok_or_else(|| no_run_error(app));
         };
         let has_name = |run: &Self| {
             run.record.id == name
@@ -121,7 +137,7 @@ impl StoredRun {
         if let Some(mut store) = self.open_checkpoints()? {
             let end = self.end_checkpoint(&mut store).await?;
             changes = Some(store.start().work_tree_changes_to(&end));
-            if store.load_state::<UndoState>(UNDO_NAME)?.is_some_and(|undo| undo.is_undone) {
+            if store.load_state::<UndoState>(UNDO_NAME)?.is_some_and(|undo| undo.has_undone_all()) {
                 state = RunState::Undone;
             }
         }

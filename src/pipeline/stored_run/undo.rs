@@ -18,16 +18,42 @@ use crate::sys::git::{GitRunner, Repository};
 /// What the last undo has left for the next one.
 #[derive(Serialize, Deserialize)]
 pub(super) struct UndoState {
-    /// Whether the run's changes are taken back now.
-    pub is_undone: bool,
+    /// Whether the undo takes the run's changes back, as opposed to bringing them back.
+    is_undone: bool,
     /// The name of the checkpoint from just before that undo.
     saved_checkpoint: String,
+    /// The name of the checkpoint that the undo restores, or `None` for the start.
+    target_checkpoint: Option<String>,
+    /// Whether the undo has got to its end. If not, the next one finishes it.
+    is_finished: bool,
+}
+
+impl UndoState {
+    /// Returns whether all the run's changes are taken back.
+    pub fn has_undone_all(&self) -> bool {
+        self.is_undone && self.is_finished
+    }
+
+    /// Returns the undo that follows `last`. It saves the files as `new_checkpoint`.
+    fn next(last: Option<Self>, new_checkpoint: String) -> Self {
+        match last {
+            Some(last) if !last.is_finished => last,
+            last => Self {
+                is_undone: !last.as_ref().is_some_and(|last| last.is_undone),
+                saved_checkpoint: new_checkpoint,
+                target_checkpoint: last.map(|last| last.saved_checkpoint),
+                is_finished: false,
+            },
+        }
+    }
 }
 
 /// What an undo has done.
 #[derive(Serialize)]
 pub struct UndoResult {
     pub id: String,
+    /// The root of the work tree in which the files were restored.
+    pub folder: PathBuf,
     /// Whether the run's changes are taken back now, as opposed to brought back.
     pub is_undone: bool,
     /// The files that were written or removed.
@@ -49,11 +75,12 @@ impl StoredRun {
         let end = self.end_checkpoint(&mut self.require_checkpoints()?).await?;
         let run_dir = RunDir::lock(&self.app)?;
         let mut store = self.require_checkpoints()?;
-        let last_undo = store.load_state::<UndoState>(UNDO_NAME)?;
-        let saved =
-            last_undo.as_ref().map(|undo| store.load(&undo.saved_checkpoint)).transpose()?;
+        let undo_id = record::new_run_id()?;
+        let new_checkpoint = format!("before-undo-{undo_id}");
+        let mut state = UndoState::next(store.load_state(UNDO_NAME)?, new_checkpoint.clone());
+        let saved = state.target_checkpoint.as_ref().map(|name| store.load(name)).transpose()?;
         let target = saved.flatten().unwrap_or_else(|| store.start().clone());
-        let is_undone = !last_undo.is_some_and(|undo| undo.is_undone);
+        let is_undone = state.is_undone;
 
         let current = store.capture(&end, CaptureOptions::WORK_TREE).await?;
         let mut paths = changed_paths(store.start(), &end);
@@ -63,11 +90,9 @@ impl StoredRun {
             changed_paths(if is_undone { &end } else { store.start() }, &current);
         edited_paths.retain(|path| paths.binary_search(path).is_ok());
 
-        // This is saved first, so that an undo that is killed halfway can be reversed too.
-        let undo_id = record::new_run_id()?;
-        let saved_checkpoint = format!("before-undo-{undo_id}");
-        store.save(&saved_checkpoint, &current)?;
-        store.save_state(UNDO_NAME, &UndoState { is_undone, saved_checkpoint })?;
+        // This is saved first, so that an undo that is killed halfway can be finished and reversed.
+        store.save(&new_checkpoint, &current)?;
+        store.save_state(UNDO_NAME, &state)?;
 
         let kept_dir = run_dir::undo_leftovers_dir(&self.record.id, &undo_id);
         let move_away = |full_path: &Path| {
@@ -80,9 +105,12 @@ impl StoredRun {
             }
         };
         let lost_paths = store.restore(&target, &paths, move_away).await?;
+        state.is_finished = true;
+        store.save_state(UNDO_NAME, &state)?;
         paths.retain(|path| lost_paths.binary_search(path).is_err());
         Ok(UndoResult {
             id: self.record.id.clone(),
+            folder: store.root().to_owned(),
             is_undone,
             restored_files: to_strings(&paths),
             edited_files: to_strings(&edited_paths),

@@ -123,6 +123,10 @@ impl Pipeline {
 }
 
 impl Stage {
+    /// Returns whether this is a command stage whose failure leads to another stage.
+    pub fn has_on_failure(&self) -> bool {
+        matches!(self.action, StageAction::Command(_)) && self.contract.is_some()
+    }
     /// Returns whether there are any files that the stage must not change.
     pub fn has_read_only_files(&self) -> bool {
         self.is_read_only || !self.read_only_paths.is_empty()

@@ -67,7 +67,9 @@ impl<'p> Attempt<'_, 'p> {
         }
         if !restored.leftovers.is_empty() {
             let paths = format_paths(&restored.leftovers);
-            let message = format!("it left files behind: {paths}; they are put back{where_kept}");
+            let message = format!(
+                "the stage is read-only, so these are as before it, or removed: {paths}{where_kept}"
+            );
             self.log(JournalStatus::Notice, message, json!({}))?;
         }
         if !restored.lost.is_empty() {
