@@ -67,7 +67,6 @@ pub struct RunChoices<'a> {
 
 /// Returns the agents for `stage`, keyed by the first iteration that each of them runs. An
 /// iteration is one round of the stage's loop. The first agent has the key [`FROM_THE_START`].
-
 pub async fn select_stage_agents(
     app: &AppContext,
     stage: &Stage,
