@@ -118,6 +118,16 @@ install_agents() {
     export CYBORGY_TEST_PATH=$agents_dir/node_modules/.bin:$node_bin_dir:/usr/bin:/bin
 }
 
+# Installs the tools with which the tests build small projects in the sandbox. Exports
+# CYBORGY_TEST_BUILD_TOOLS, a search path that has them and Cargo.
+install_build_tools() {
+    local python_dir go_bin_dir
+    python_dir=$(install_from_pypi pytest==9.2.0 uv==0.14.0)
+    go_bin_dir=$(install_from_conda go-nocgo=1.26.3)
+    CYBORGY_TEST_BUILD_TOOLS=$(rustc --print sysroot)/bin:$python_dir/bin:$go_bin_dir
+    export CYBORGY_TEST_BUILD_TOOLS
+}
+
 # Builds the static binary for the architecture $1, which defaults to this machine's. Sets
 # `static_binary` to the binary's path.
 build_static() {

@@ -22,6 +22,7 @@ mod ops;
 mod pipeline;
 mod prompt;
 mod release;
+mod sandbox;
 mod server;
 mod session;
 mod skills;

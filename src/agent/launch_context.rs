@@ -11,6 +11,7 @@ use super::{AgentArgs, DriverOptions};
 use crate::error::Result;
 use crate::model::skill::SkillFiles;
 use crate::prompt::brief::{self, SkillCatalog};
+use crate::sys::access_policy::Access;
 use crate::sys::dirs::Dirs;
 use crate::sys::env::Env;
 
@@ -136,6 +137,8 @@ pub struct Invocation {
     /// homes looks for it to learn that the launch is over. Checking that our own process is alive
     /// would not be enough, because our process may outlive the agent.
     pub exit_marker: Option<PathBuf>,
+    /// The folders of ours, apart from the overlays, that the agent needs even in the sandbox.
+    pub needed_dirs: Vec<(PathBuf, Access)>,
 }
 
 impl Invocation {

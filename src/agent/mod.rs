@@ -14,6 +14,7 @@ mod options;
 mod probe;
 mod prober;
 mod protocol;
+mod state;
 
 use std::path::PathBuf;
 
@@ -31,6 +32,7 @@ pub use self::options::{DriverOptions, ThinkingLevel};
 pub use self::probe::{Framing, Probe};
 pub use self::prober::{MODEL_CATALOG_TTL, ModelSourceKind, Prober};
 use self::prober::{ModelSource, UsageSource};
+use self::state::AgentState;
 use crate::error::{Error, ErrorKind, Result};
 use crate::model::cybo::ModelChoice;
 pub use crate::model::session::ApprovalPolicy;
@@ -78,6 +80,8 @@ pub struct Agent {
     pub driver: Driver,
     /// The locations and format of the agent's own configuration.
     pub native_config: NativeConfig,
+    /// The files that the agent keeps, which the sandbox opens to it and hides from other agents.
+    pub state: AgentState,
     /// The prefix of Spec Kit's commands in this agent, such as `/speckit-`.
     pub speckit_prefix: &'static str,
     /// The ways to list the agent's models, in order of preference.

@@ -33,6 +33,8 @@ pub struct DriverOptions {
     pub approval: ApprovalPolicy,
     /// Whether to turn off the agent's built-in tools. Not every agent supports this.
     pub disable_builtin_tools: bool,
+    /// Whether the agent runs in our sandbox, in which it could not set up its own.
+    pub is_sandboxed: bool,
     /// A check that can block a tool call before the agent makes it.
     pub hook: Option<ToolHook>,
     /// The instructions to send over the protocol, for an agent that cannot receive them through

@@ -104,7 +104,7 @@ impl CheckpointStore {
         let mut unread_paths = Vec::new();
         let mut checkpoint = build_checkpoint(listing, listed_at, |path, listed| {
             let earlier = previous.files.get(path);
-            let unchanged = earlier.filter(|file| file.stat == listed.stat && !file.is_racy);
+            let unchanged = earlier.filter(|file| file.is_unchanged(listed.stat));
             let content = unchanged.map(|file| file.content.clone());
             let is_wanted_now = content == Some(Content::NotSaved) && self.must_save(path, options);
             if content.is_none() || is_wanted_now {

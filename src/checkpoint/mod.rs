@@ -12,6 +12,7 @@ mod committed;
 mod file_path;
 mod ignore_rules;
 mod listing;
+mod loose_files;
 mod pack;
 mod patch;
 mod restore;

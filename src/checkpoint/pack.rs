@@ -97,6 +97,12 @@ impl Pack {
         Ok(())
     }
 
+    /// Saves the index, so that the contents outlast a kill, though perhaps not a power cut.
+    pub fn save_index_unsynced(&self) -> Result<()> {
+        let path = self.dir.join(INDEX_FILE);
+        std::fs::write(&path, serde_json::to_vec(&self.index)?).io_context("write", &path)
+    }
+
     /// Writes the content at `offset` to a new file.
     pub fn extract(&self, offset: u64, length: u64, destination: &Path) -> io::Result<()> {
         let mut pack = &self.file;

@@ -19,6 +19,21 @@ impl CheckpointStore {
         let committed_paths: Vec<_> =
             paths.iter().filter(|path| checkpoint.is_committed(path)).cloned().collect();
         let export_dir = self.export_committed(&committed_paths).await?;
+        self.complete_export(checkpoint, paths, export_dir)
+    }
+
+    /// Does the same as [`Self::export`] for a checkpoint that refers to no committed file.
+    pub fn export_copies(&self, checkpoint: &Checkpoint, paths: &[FilePath]) -> Result<TempDir> {
+        self.complete_export(checkpoint, paths, self.scratch_dir()?)
+    }
+
+    /// Adds the copied files to an `export_dir` that has the committed ones, and sets all modes.
+    fn complete_export(
+        &self,
+        checkpoint: &Checkpoint,
+        paths: &[FilePath],
+        export_dir: TempDir,
+    ) -> Result<TempDir> {
         for path in paths {
             let Some(file) = checkpoint.files.get(path) else { continue };
             let destination = export_dir.path().join(path);
@@ -59,7 +74,7 @@ impl CheckpointStore {
             for (path, path_in_repository) in &members {
                 let source = checkout_dir.join(path_in_repository);
                 if source.symlink_metadata().is_ok_and(|metadata| metadata.is_file()) {
-                    move_file(&source, &export_dir.path().join(path))?;
+                    fs::move_path(&source, &export_dir.path().join(path))?;
                 }
             }
         }
@@ -75,10 +90,21 @@ impl CheckpointStore {
         &self,
         checkpoint: &Checkpoint,
         paths: &[FilePath],
-        mut move_away: impl FnMut(&Path) -> Result<()>,
+        move_away: impl FnMut(&Path) -> Result<()>,
     ) -> Result<Vec<FilePath>> {
         // The files are fetched first, so that a failure there leaves the work tree as it is.
         let export_dir = self.export(checkpoint, paths).await?;
+        self.put_in_place(checkpoint, paths, export_dir.path(), move_away)
+    }
+
+    /// Does the same as [`Self::restore`], with files that have been exported to `export_dir`.
+    pub fn put_in_place(
+        &self,
+        checkpoint: &Checkpoint,
+        paths: &[FilePath],
+        export_dir: &Path,
+        mut move_away: impl FnMut(&Path) -> Result<()>,
+    ) -> Result<Vec<FilePath>> {
         let (kept_paths, removed_paths): (Vec<_>, Vec<_>) =
             paths.iter().partition(|path| checkpoint.files.contains_key(path));
         for path in removed_paths {
@@ -92,7 +118,7 @@ impl CheckpointStore {
 
         let mut lost_paths = Vec::new();
         for path in kept_paths {
-            let source = export_dir.path().join(path);
+            let source = export_dir.join(path);
             if source.symlink_metadata().is_err() {
                 lost_paths.push(path.clone());
                 continue;
@@ -104,7 +130,7 @@ impl CheckpointStore {
             if destination.symlink_metadata().is_ok() {
                 move_away(&destination)?;
             }
-            move_file(&source, &destination)?;
+            fs::move_path(&source, &destination)?;
         }
         Ok(lost_paths)
     }
@@ -127,20 +153,6 @@ impl CheckpointStore {
             }
         }
     }
-}
-
-/// Moves a file or a symlink to an unused path, which may be on another file system.
-fn move_file(source: &Path, destination: &Path) -> Result<()> {
-    let parent_dir = destination.with_file_name("");
-    std::fs::create_dir_all(&parent_dir).io_context("create", &parent_dir)?;
-    if std::fs::rename(source, destination).is_ok() {
-        return Ok(());
-    }
-    let copied = match source.read_link() {
-        Ok(target) => symlink(target, destination),
-        Err(_) => std::fs::copy(source, destination).map(drop),
-    };
-    copied.io_context("write", destination)
 }
 
 /// Gives a checked-out file the line endings that it had, which its original size reveals. Git may

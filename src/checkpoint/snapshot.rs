@@ -162,6 +162,11 @@ impl Checkpoint {
 }
 
 impl FileState {
+    /// Returns whether a file that now has `stat` is known to be as this describes it.
+    pub fn is_unchanged(&self, stat: Stat) -> bool {
+        self.stat == stat && !self.is_racy
+    }
+
     /// Returns whether both have the same mode and content.
     pub fn is_same_as(&self, other: &Self) -> bool {
         if self.content == Content::NotSaved || other.content == Content::NotSaved {

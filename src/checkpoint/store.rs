@@ -124,6 +124,18 @@ impl CheckpointStore {
         write_json(&self.dir, START_NAME, &self.origin)
     }
 
+    /// Saves the first checkpoint like [`Self::save_start`], but does not wait for the disk.
+    pub(super) fn save_start_unsynced(&self) -> Result<()> {
+        self.pack.save_index_unsynced()?;
+        self.save_state_unsynced(START_NAME, &self.origin)
+    }
+
+    /// Saves `state` like [`Self::save_state`], but neither atomically nor waiting for the disk.
+    pub fn save_state_unsynced(&self, name: &str, state: &impl Serialize) -> Result<()> {
+        let path = json_path(&self.dir, name);
+        std::fs::write(&path, serde_json::to_vec(state)?).io_context("write", &path)
+    }
+
     /// Saves `checkpoint` under `name`, in place of any earlier one of that name.
     pub fn save(&mut self, name: &str, checkpoint: &Checkpoint) -> Result<()> {
         self.pack.sync()?;

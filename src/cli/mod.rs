@@ -11,6 +11,7 @@ mod cyborgy;
 mod logging;
 mod manuals;
 mod mcp;
+mod sandbox;
 mod stdin;
 mod terminal_input;
 mod ui;

@@ -63,22 +63,22 @@ impl AppContext {
     /// Invalid server settings do not fail here. They are reported when the backend is used.
     pub fn new(env: Env, profile: Profile, role: Option<Name>) -> Result<Self> {
         let dirs = Dirs::resolve(&env, profile)?;
-        let backend = match login::configured_server(&env, &dirs, profile) {
-            Ok(None) => Backend::local(DatabaseLocation::Sqlite(dirs.store_path()), &env),
-            Ok(Some(remote)) => match runner_backend(&env) {
-                Some(runner) => Backend::Runner(runner),
-                None => Backend::Remote(remote),
-            },
-            Err(error) => Backend::Misconfigured(error),
+        let backend = match (login::configured_server(&env, &dirs, profile), runner_backend(&env)) {
+            // The sandbox hides the store and the login.
+            (_, Some(runner)) if env.var(env::SANDBOX).is_some() => Backend::Runner(runner),
+            (Ok(None), _) => Backend::local(DatabaseLocation::Sqlite(dirs.store_path()), &env),
+            (Ok(Some(_)), Some(runner)) => Backend::Runner(runner),
+            (Ok(Some(remote)), None) => Backend::Remote(remote),
+            (Err(error), _) => Backend::Misconfigured(error),
         };
         Ok(Self { backend: Arc::new(backend), env, profile, dirs, role, agent_name: None })
     }
 
     /// Returns a context that sends its ops to the runner of this process's agent, if any.
     ///
-    /// This matters only with the embedded store, where the MCP server and `apis call` use it and
-    /// other commands open the store directly. With a server, [`Self::new`] has already chosen the
-    /// runner. The runner is also used if the settings have become invalid since it started.
+    /// This matters only with the embedded store and outside the sandbox, where the MCP server and
+    /// `apis call` use it and other commands open the store directly. Otherwise [`Self::new`] has
+    /// already chosen the runner. It is also used if the settings have become invalid since.
     pub fn through_runner(&self) -> Self {
         match (&*self.backend, runner_backend(&self.env)) {
             (Backend::Local { .. } | Backend::Misconfigured(_), Some(runner)) => {

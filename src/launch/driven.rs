@@ -9,7 +9,8 @@ use crate::agent::{Agent, AgentArgs, ApprovalPolicy, Conversation, DriverOptions
 use crate::client::AppContext;
 use crate::error::Result;
 use crate::model::mask::Secrets;
-use crate::sys::{self, env, guard};
+use crate::sys::access_policy::Access;
+use crate::sys::{self, env, fs, guard};
 
 /// A driven agent that is ready to be spawned.
 pub struct DrivenCommand {
@@ -42,6 +43,8 @@ pub fn prepare_driven_agent(
     for warning in agent.sync_home(&app.dirs) {
         tracing::warn!("{warning}");
     }
+    let is_sandboxed = app.env.access_policy.is_some();
+    let options = &DriverOptions { is_sandboxed, ..options.clone() };
     let driver_args = (agent.driver.build_args)(options)?;
     let args = AgentArgs(driver_args.into_iter().map(Into::into).collect());
     let mut invocation = build_invocation(&app, agent, args, inputs, persona, Some(options))?;
@@ -56,7 +59,14 @@ pub fn prepare_driven_agent(
         ..options.clone()
     };
 
-    let mut command = apply_invocation(guard::command(program), &app.env, program, invocation)?;
+    if let Some(policy) = &mut app.env.access_policy {
+        let overlays = (inputs.overlays.folder(), Access::Read);
+        for (dir, access) in invocation.needed_dirs.iter().chain([&overlays]) {
+            policy.allow(fs::canonicalize_lenient(dir), *access);
+        }
+    }
+    let command = guard::command_in(&app.env, program);
+    let mut command = apply_invocation(command, &app.env, program, invocation)?;
     command.current_dir(&options.working_dir);
     if options.approval == ApprovalPolicy::Ask {
         for name in agent.driver.auto_approve_env_vars {

@@ -75,6 +75,9 @@ pub const TUNNELS_PER_USER: Limit = Limit::count("a user", 20, "open tunnels", "
 /// The maximum number of fallback agents that one session may name.
 pub const FALLBACKS_PER_SESSION: Limit =
     Limit::count("a session", 16, "fallback agents", "name fewer");
+/// The maximum number of paths with which the user may widen the sandbox.
+pub const SANDBOX_PATHS: Limit =
+    Limit::count("the sandbox", 100, "allowed paths", "name a folder that holds several of them");
 /// The maximum length of a folder's path.
 pub const PATH_BYTES: Limit = Limit::bytes("a folder's path", 4 * KIB, "check the path");
 /// The maximum size of a config file.

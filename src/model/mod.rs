@@ -20,6 +20,7 @@ pub mod profile;
 pub mod quota;
 pub mod release_target;
 pub mod role;
+pub mod sandbox;
 pub mod session;
 pub mod skill;
 pub mod skill_md;

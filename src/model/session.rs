@@ -21,6 +21,7 @@ use super::event::{Event, RolloverReason, TokenUsage, TurnOutcome};
 use super::ids::{LeaseKey, SessionId, WorkerId};
 use super::name::Name;
 use super::pipeline_trace::PipelineTrace;
+use super::sandbox::SandboxSettings;
 use super::text;
 use super::worker::WorkerInfo;
 use crate::error::{Error, Result};
@@ -71,6 +72,10 @@ pub struct Session {
     /// after a turn that could not store its final diff.
     #[serde(default)]
     pub head_commit: Option<String>,
+    /// What the sandbox enforced in the last turn, in sentences. It is `None` if that turn needed
+    /// no sandbox.
+    #[serde(default)]
+    pub sandbox_status: Option<String>,
     /// The approval requests that are waiting for the user.
     pub approvals: Vec<PendingApproval>,
     /// Whether the user allowed each request that was decided in the running turn, by request id.
@@ -152,6 +157,9 @@ pub struct SessionSettings {
     /// The caps on what all the session's turns may spend together.
     #[serde(flatten)]
     pub budget: Budget,
+    /// The user's changes to the sandbox, which applies if all tool calls are approved.
+    #[serde(default)]
+    pub sandbox: SandboxSettings,
 }
 
 // Whether an agent's approval requests go to the user (`Ask`) or are all allowed (`AllowAll`). This
@@ -262,6 +270,7 @@ impl Session {
             parent: None,
             base_commit: None,
             head_commit: None,
+            sandbox_status: None,
             outcome: None,
             event_count: 0,
             work_folder: None,

@@ -1,6 +1,7 @@
 //! Provides small text helpers that several modules share.
 
 use std::borrow::Cow;
+use std::path::Path;
 
 use sha2::{Digest, Sha256};
 use unicode_script::{Script, UnicodeScript};
@@ -13,6 +14,8 @@ const MAX_SHORT_WORD_BYTES: usize = 4;
 /// The length of the longest word that is suggested. Edit distance takes quadratic time.
 const MAX_SUGGESTION_BYTES: usize = 256;
 const SHORT_DIGEST_CHARS: usize = 16;
+/// The number of paths that [`format_paths`] lists by name.
+const MAX_LISTED_PATHS: usize = 10;
 const KIB: u64 = 1024;
 const MIB: u64 = 1024 * KIB;
 
@@ -137,6 +140,23 @@ pub fn format_bytes(bytes: u64) -> String {
 /// Formats a time to the minute, as in `2026-01-02 15:04 UTC`.
 pub fn format_time(time: jiff::Timestamp) -> String {
     time.strftime("%F %R UTC").to_string()
+}
+
+/// Formats `paths` for a message. It lists the first few, and gives the number of the rest.
+pub fn format_paths(paths: &[impl AsRef<Path>]) -> String {
+    let listed = paths.iter().take(MAX_LISTED_PATHS);
+    let listed: Vec<_> = listed.map(|path| one_line(&path.as_ref().to_string_lossy())).collect();
+    let mut formatted = listed.join(", ");
+    let omitted_count = paths.len() - listed.len();
+    if omitted_count > 0 {
+        formatted += &format!(" and {omitted_count} more");
+    }
+    formatted
+}
+
+/// Quotes `word`, if necessary, so that it can be typed into a shell as a single argument.
+pub fn shell_quote(word: &str) -> String {
+    shlex::try_quote(word).unwrap_or_default().into_owned()
 }
 
 /// Formats a count with its noun, as in `1 note` or `2 notes`.

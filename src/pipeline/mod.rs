@@ -32,14 +32,8 @@ pub use self::config::source::{LoadedPipeline, render_guidance};
 pub use self::config::yaml_reader::{Diagnostic, Severity};
 
 pub use self::graph::progress::StopPoint;
-pub use self::paths::format_paths;
 pub use self::run::plan::RunPlan;
 pub use self::run::{run, tool_hook, worktree};
 pub use self::run_dir::journal::{JournalEntry, JournalStatus, RunReporter};
 pub use self::run_dir::record::RunRecord;
 pub use self::run_dir::{RunDir, StartMode, sealed_record};
-
-/// Quotes `word`, if necessary, so that it can be typed into a shell as a single argument.
-pub fn shell_quote(word: &str) -> String {
-    shlex::try_quote(word).unwrap_or_default().into_owned()
-}

@@ -1,9 +1,7 @@
-//! Locates a project's pipeline file and its stages' contract artifacts (their YAML result files),
-//! and lists paths in messages.
+//! Locates a project's pipeline file and its stages' contract artifacts (their YAML result files).
 
 use std::path::Path;
 
-use crate::model::text;
 use crate::sys::fs;
 
 /// The directory for the artifacts that the stages' contracts require.
@@ -11,9 +9,6 @@ pub const CONTRACT_ARTIFACTS_DIR: &str = ".cybervisor/contracts/artifacts";
 
 /// The standard name of a project's pipeline file.
 pub const PIPELINE_FILE: &str = "cybervisor.yaml";
-
-/// The number of paths that [`format_paths`] lists by name.
-const MAX_LISTED_PATHS: usize = 10;
 
 /// Returns the name of the pipeline file in `dir`. The name may be in any letter case, and may end
 /// in `.yaml` or `.yml`.
@@ -32,17 +27,4 @@ pub fn find_pipeline_file(dir: &Path) -> Option<String> {
 /// Returns the path of the contract artifact of `stage`, relative to the project.
 pub fn artifact_path(stage: &str) -> String {
     format!("{CONTRACT_ARTIFACTS_DIR}/{stage}.yaml")
-}
-
-/// Formats `paths` for a message. It lists the first few, and gives the number of the rest.
-pub fn format_paths(paths: &[impl AsRef<Path>]) -> String {
-    let listed = paths.iter().take(MAX_LISTED_PATHS);
-    let listed: Vec<_> =
-        listed.map(|path| text::one_line(&path.as_ref().to_string_lossy())).collect();
-    let mut formatted = listed.join(", ");
-    let omitted_count = paths.len() - listed.len();
-    if omitted_count > 0 {
-        formatted += &format!(" and {omitted_count} more");
-    }
-    formatted
 }

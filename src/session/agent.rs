@@ -13,6 +13,7 @@ use crate::launch::{self, LaunchInputs, LaunchMode};
 use crate::model::budget::Budget;
 use crate::model::session::Lease;
 use crate::model::text;
+use crate::sandbox::{Sandbox, ScratchDir};
 use crate::sys::env;
 
 /// The settings with which a runner starts its agent.
@@ -24,6 +25,8 @@ pub struct AgentConfig {
     pub persona: String,
     pub options: DriverOptions,
     pub mode: LaunchMode,
+    /// The sandbox that confines the agent, if it has one.
+    pub sandbox: Option<Sandbox>,
 }
 
 /// An agent's process, or the mock. Dropping this ends the agent and all that it has started.
@@ -42,6 +45,7 @@ struct AgentResources {
     fingerprint: String,
     /// Holding these keeps the agent's overlays from being garbage-collected.
     _inputs: LaunchInputs,
+    _scratch_dir: Option<ScratchDir>,
 }
 
 impl RunningAgent {
@@ -83,7 +87,11 @@ impl RunningAgent {
         if config.mode != LaunchMode::Bare {
             socket.grant_access(inputs.caller(), lease);
         }
-        let agent_app = context_for_agent(app, &socket, lease);
+        let mut agent_app = context_for_agent(app, &socket, lease);
+        let scratch_dir = match &config.sandbox {
+            Some(sandbox) => sandbox.confine(&mut agent_app.env, Some(agent))?,
+            None => None,
+        };
         let command = launch::prepare_driven_agent(
             &agent_app,
             agent,
@@ -93,7 +101,8 @@ impl RunningAgent {
             &config.options,
         )?;
         let conversation = command.spawn(app.env.secrets()).await?;
-        let resources = AgentResources { socket, fingerprint, _inputs: inputs };
+        let resources =
+            AgentResources { socket, fingerprint, _inputs: inputs, _scratch_dir: scratch_dir };
         Ok(Self { conversation, conversation_id, resources: Some(resources) })
     }
 
@@ -144,12 +153,17 @@ fn fingerprint(config: &AgentConfig, budget: Budget, inputs: &LaunchInputs) -> S
         &config.persona,
         &format!("{model:?} {approval:?} {working_dir:?} {inode:?} {:?}", budget.max_cost_usd),
         &inputs.role_and_skills_digest(),
+        &config.sandbox.as_ref().map(Sandbox::fingerprint).unwrap_or_default(),
     ])
 }
 
 /// Returns the context whose environment the agent gets. That environment has the path of the
 /// runner's socket in place of the runner's credentials.
-fn context_for_agent(app: &AppContext, socket: &AgentSocket, lease: Option<&Lease>) -> AppContext {
+pub(super) fn context_for_agent(
+    app: &AppContext,
+    socket: &AgentSocket,
+    lease: Option<&Lease>,
+) -> AppContext {
     let mut app = app.clone();
     for name in [env::TOKEN, env::SECRET_KEY, env::VERIFIER_KEY, env::SESSION] {
         app.env.unset(name);

@@ -15,6 +15,11 @@ use crate::model::event::{Event, TokenUsage, TurnOutcome};
 use crate::model::limits::Limit;
 use crate::model::session::PendingApproval;
 use crate::model::{duration, limits};
+use crate::sandbox::Sandbox;
+
+/// The size up to which a tool's output is searched for denied paths even if the tool has not
+/// failed. Some agents report a command with any exit code as a success.
+const MAX_SHORT_OUTPUT_BYTES: usize = 4 << 10;
 
 /// The caller's side of a turn, which receives the events and can cancel or answer approvals.
 pub trait TurnObserver {
@@ -63,7 +68,6 @@ pub struct EventPump<'a, Observer> {
 }
 
 /// The options that decide which limits the pump enforces on an agent.
-#[derive(Clone, Copy)]
 pub struct PumpOptions {
     /// How long the agent may be silent before the attempt fails.
     pub stall_timeout: Option<Duration>,
@@ -75,6 +79,8 @@ pub struct PumpOptions {
     /// Whether approval requests are stored, and so may not exceed
     /// [`limits::APPROVAL_REQUEST_BYTES`].
     pub stores_approvals: bool,
+    /// The sandbox that is told of the paths on which tools have failed.
+    pub sandbox: Option<Sandbox>,
 }
 
 /// What happened in an attempt.
@@ -175,6 +181,12 @@ impl<'a, Observer: TurnObserver> EventPump<'a, Observer> {
             self.confirm_conversation().await?;
         }
         self.enforce_max_repeats(&event);
+        if let Event::ToolResult { output, is_error, .. } = &event
+            && let Some(sandbox) = &self.options.sandbox
+            && (*is_error || output.len() <= MAX_SHORT_OUTPUT_BYTES)
+        {
+            sandbox.note_denials(output);
+        }
         match event {
             Event::Conversation { id } => {
                 self.result.attempt.has_opened_conversation = true;

@@ -19,6 +19,7 @@ use crate::model::budget::{Budget, Spending};
 use crate::model::cybo::ModelChoice;
 use crate::model::event::{Event, RolloverReason, TurnOutcome};
 use crate::model::session::ConversationStart;
+use crate::sandbox::{LOGIN_HINT, ProtectedFiles, Sandbox};
 
 /// Runs the turns of one conversation, one after the other.
 ///
@@ -44,6 +45,9 @@ pub struct Runner {
     /// An agent that an earlier runner has left running for this session. It is reused only if its
     /// conversation and its launch settings match `config`.
     warm_agent: Option<RunningAgent>,
+    /// The files that are put back after each attempt. This field comes after the agents, so that
+    /// the files are put back once more when their processes are gone.
+    protected_files: Option<ProtectedFiles>,
     /// The outcome of the last turn. It is `None` before the first turn has ended, and if
     /// [`Self::run_turn`] returned `Err`.
     last_outcome: Option<TurnOutcome>,
@@ -74,6 +78,7 @@ impl Runner {
             stored_session: None,
             agent: None,
             warm_agent: None,
+            protected_files: None,
             last_outcome: None,
         }
     }
@@ -82,6 +87,7 @@ impl Runner {
     pub fn for_stored_session(
         app: &AppContext,
         stored: StoredSession,
+        sandbox: Option<Sandbox>,
         warm_agent: Option<RunningAgent>,
     ) -> Result<Self> {
         let settings = &stored.session.settings;
@@ -97,6 +103,7 @@ impl Runner {
             options,
             // Waiting longer for the server is useless: the turn's lease would have expired.
             mode: LaunchMode::Unattended { server_timeout: stored.recorder.lease_ttl() },
+            sandbox,
         };
         let mut runner = Self::new(app, config).in_session(&stored.recorder);
         runner.set_budget(settings.budget, stored.session.spending());
@@ -160,6 +167,7 @@ impl Runner {
             let Some(result) = self.attempt(&handover, prompt, observer).await? else {
                 break TurnReport::not_started(TurnOutcome::Cancelled);
             };
+            self.report_sandbox_findings(&result, observer).await?;
             let agent_name = self.config.engine.name();
             let step = policy.next_step(agent_name, &result.attempt);
             let notice = Event::Notice { text: format!("{agent_name} {}", result.attempt.outcome) };
@@ -179,6 +187,10 @@ impl Runner {
             observer.on_event(&notice).await?;
             handover = self.roll_over(reason, engine, observer).await?;
         };
+        if self.config.mode == LaunchMode::Interactive {
+            // Until the next turn, any change to these files is the user's own.
+            self.protected_files = None;
+        }
         observer.on_event(&Event::TurnEnded { outcome: report.outcome.clone() }).await?;
         self.last_outcome = Some(report.outcome.clone());
         Ok(report)
@@ -186,9 +198,10 @@ impl Runner {
 
     /// Starts the agent unless it is running. [`Self::run_turn`] does this by itself, but calling
     /// it earlier lets the agent start while the user types.
-    pub async fn start_agent(&mut self) -> Result<&mut RunningAgent> {
-        if let Some(agent) = self.agent.take().filter(|agent| agent.conversation.is_open()) {
-            return Ok(self.agent.insert(agent));
+    pub async fn start_agent(&mut self) -> Result<()> {
+        self.agent.take_if(|agent| !agent.conversation.is_open());
+        if self.agent.is_some() {
+            return Ok(());
         }
         // The agent has kept no record of an ephemeral conversation.
         if self.config.options.ephemeral {
@@ -208,12 +221,14 @@ impl Runner {
             // because each tool call then reports its own error.
             let _ = recorder.wait_until_open().await;
         }
-        Ok(self.agent.insert(agent))
+        self.agent = Some(agent);
+        Ok(())
     }
 
     /// Ends the agent, so that the next turn begins a fresh conversation.
     pub async fn clear_conversation(&mut self) {
         close_if_any(self.agent.take()).await;
+        self.protected_files = None;
         self.forget_conversation();
     }
 
@@ -296,15 +311,23 @@ impl Runner {
             budget: self.budget,
             spent: self.spent,
             stores_approvals: self.stored_session.is_some(),
+            sandbox: self.config.sandbox.clone(),
         };
         // An agent does not save an ephemeral conversation, so a retry could not resume it.
         let is_resumable = !self.config.options.ephemeral;
         observer.before_launch(self.config.engine.name()).await;
-        let agent = tokio::select! {
+        tokio::select! {
             biased;
             () = wait_for_cancel(observer) => return Ok(None),
-            agent = self.start_agent() => agent?,
+            started = self.start_agent() => started?,
         };
+        // Starting an agent may add our MCP server to its settings, so they are saved only now.
+        if let (Some(sandbox), Engine::Agent(agent)) = (&self.config.sandbox, self.config.engine)
+            && self.protected_files.is_none()
+        {
+            self.protected_files = Some(sandbox.protect(Some(agent))?);
+        }
+        let Some(agent) = &mut self.agent else { return Ok(None) };
 
         let was_resumed = is_resumable && agent.conversation_id.is_some();
         agent.conversation.start_turn(handover.to_owned(), prompt)?;
@@ -321,6 +344,28 @@ impl Runner {
             self.agent = None;
         }
         Ok(Some(result))
+    }
+
+    /// Puts the protected files back after an attempt, and tells `observer` of those, and of what
+    /// the sandbox has denied.
+    async fn report_sandbox_findings(
+        &mut self,
+        result: &PumpResult,
+        observer: &mut impl TurnObserver,
+    ) -> Result<()> {
+        let Some(sandbox) = &self.config.sandbox else { return Ok(()) };
+        if let Some(protected_files) = &mut self.protected_files {
+            protected_files.restore()?;
+        }
+        let mut notices = sandbox.take_notices();
+        let lacks_login = matches!(result.attempt.outcome, TurnOutcome::NotSignedIn { .. });
+        if lacks_login && sandbox.is_enforced() {
+            notices.push(LOGIN_HINT.to_owned());
+        }
+        for text in notices {
+            observer.on_event(&Event::Notice { text }).await?;
+        }
+        Ok(())
     }
 
     /// Returns the report of a turn whose last attempt had this result.

@@ -11,11 +11,14 @@ use super::diff;
 use super::history::StoredSession;
 use super::recorder::Recorder;
 use super::worktree::Worktree;
+use crate::agent::Engine;
 use crate::client::AppContext;
 use crate::error::{Error, Result};
 use crate::model::event::Event;
-use crate::model::session::Session;
+use crate::model::session::{ApprovalPolicy, Session, SessionSettings};
 use crate::ops::sessions::{SaveDiff, SetWorkFolder};
+use crate::sandbox::{Enforcement, Sandbox};
+use crate::sys::env::Env;
 use crate::sys::{self, fs};
 
 /// The shortest time between two diffs during a turn.
@@ -27,6 +30,10 @@ const GIT_TIMEOUT: Duration = Duration::from_secs(10);
 pub struct WorkFolder {
     /// The context in which the agent runs: in this folder, and with the session's role.
     pub app: AppContext,
+    /// The sandbox of the turn, if it has one.
+    pub sandbox: Option<Sandbox>,
+    /// The environment for Git, which reads the repository's config while the agent can change it.
+    git_env: Env,
     /// The session as of the start of the turn, with the base commit that applies now.
     session: Session,
     /// The reason why Git could not find the base commit, if it could not.
@@ -53,10 +60,22 @@ impl WorkFolder {
             path = worktree.ensure_working_dir(source_dir)?;
         }
         let app = app.in_folder(&path, session.settings.role.clone());
+        let mut sandbox = None;
+        let mut sandbox_status = None;
+        if is_unattended(&session.settings) {
+            sandbox = Sandbox::for_session(&app, &session.settings.sandbox, source_dir)?;
+            let status = sandbox.as_ref().map_or(Enforcement::Off.describe(), Sandbox::describe);
+            if session.sandbox_status.as_ref() != Some(&status) {
+                recorder.record(Event::Notice { text: format!("Sandbox: {status}") }).await;
+            }
+            sandbox_status = Some(status);
+        }
+        let git_env =
+            sandbox.as_ref().map_or(app.env.clone(), |sandbox| sandbox.restrict(&app.env));
 
         // If Git fails, the turn still runs, and the failure is reported with the diff.
         let previous_head_commit = previous_head_commit.as_deref();
-        let choice = diff::choose_base_commit(&app.env, source_dir, session, previous_head_commit);
+        let choice = diff::choose_base_commit(&git_env, source_dir, session, previous_head_commit);
         let chosen = with_git_timeout(choice).await;
         let (base_commit, base_error) = match chosen {
             Ok(base_commit) => (base_commit, None),
@@ -68,12 +87,13 @@ impl WorkFolder {
             workspace: client.caller.workspace.id.clone(),
             folder: fs::path_to_str(&path)?.to_owned(),
             base_commit: base_commit.clone(),
+            sandbox_status,
         };
         if request.would_change(session) {
             client.call_with_retry(request, recorder.lease_ttl()).await?;
         }
         let session = Session { base_commit, ..session.clone() };
-        Ok(Self { app, session, base_error, recorder: recorder.clone() })
+        Ok(Self { app, sandbox, git_env, session, base_error, recorder: recorder.clone() })
     }
 
     /// Stores a new diff whenever `tool_finished` is notified, as a tool may have changed files.
@@ -84,6 +104,13 @@ impl WorkFolder {
             let is_final = false;
             let _ = self.save_diff(is_final).await;
             sleep(DIFF_INTERVAL).await;
+        }
+    }
+
+    /// Records what the sandbox has put back while the turn was ending.
+    pub async fn record_sandbox_notices(&self) {
+        for text in self.sandbox.iter().flat_map(Sandbox::take_notices) {
+            self.recorder.record(Event::Notice { text }).await;
         }
     }
 
@@ -102,7 +129,7 @@ impl WorkFolder {
             return Err(error.clone());
         }
         let saving = async {
-            let Some(changes) = diff::since_base_commit(&self.app.env, &self.session).await? else {
+            let Some(changes) = diff::since_base_commit(&self.git_env, &self.session).await? else {
                 return Ok(());
             };
             let request = SaveDiff {
@@ -117,6 +144,12 @@ impl WorkFolder {
         };
         with_git_timeout(saving).await
     }
+}
+
+/// Returns whether a real agent may take the turn with nobody to approve its tool calls.
+fn is_unattended(settings: &SessionSettings) -> bool {
+    let has_real_agent = settings.agent != Engine::Mock.name() || !settings.fallbacks.is_empty();
+    has_real_agent && settings.approval_policy == ApprovalPolicy::AllowAll
 }
 
 async fn with_git_timeout<T>(work: impl Future<Output = Result<T>>) -> Result<T> {

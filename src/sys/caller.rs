@@ -18,6 +18,7 @@ use crate::model::workspace_id::{LOCAL_ID_PREFIX, normalize_id, remote_id};
 /// The maximum number of origins to follow from one local clone to the next. A limit is needed
 /// because they may form a cycle.
 const MAX_CLONE_CHAIN: usize = 8;
+const DEVICE_ID_FILE: &str = "device-id";
 /// The number of hexadecimal digits in a device id.
 const DEVICE_ID_DIGITS: usize = 8;
 
@@ -145,7 +146,7 @@ fn former_project_dir(path: &Path) -> PathBuf {
 /// Returns this device's random id, and generates it on first use. The id keeps projects that have
 /// the same path on two machines apart.
 pub fn device_id(dirs: &Dirs) -> Result<String> {
-    let path = dirs.home.join("device-id");
+    let path = dirs.home.join(DEVICE_ID_FILE);
     if !path.exists() {
         let _lock = fs::lock_dir(&dirs.home)?;
         // Another process may have written the file while this one waited for the lock.
@@ -163,4 +164,12 @@ pub fn device_id(dirs: &Dirs) -> Result<String> {
         return Err(fs::corrupt_file_error(&path, hint));
     }
     Ok(id.to_owned())
+}
+
+/// Gives the folder `other_home` this device's id, so that a process which has that folder as its
+/// home finds the same workspaces.
+pub fn copy_device_id(dirs: &Dirs, other_home: &Path) -> Result<()> {
+    fs::create_private_dir(other_home)?;
+    let path = other_home.join(DEVICE_ID_FILE);
+    std::fs::write(&path, device_id(dirs)?).io_context("write", &path)
 }

@@ -17,9 +17,10 @@ use crate::model::profile::Profile;
 use crate::model::{limits, text};
 
 const CONFIG_FILE: &str = "config.toml";
-const KNOWN_TABLES: [&str; 3] = ["server", "release", "worker"];
+const KNOWN_TABLES: [&str; 4] = ["server", "release", "sandbox", "worker"];
 const VALID_KEYS_HINT: &str = "`[server]` takes `url` and `allow_http`; \
                                `[release]` takes `url` and a list of `keys`; \
+                               `[sandbox]` takes `required`, and the lists `write` and `read`; \
                                `[worker]` takes a list of `allowed_dirs`, and the numbers \
                                `max_turns`, `max_warm_agents`, `warm_seconds`, \
                                `rollover_percent` and `lease_seconds`";
@@ -54,6 +55,18 @@ pub struct ReleaseSection {
     pub keys: Option<Vec<String>>,
     /// The address from which releases are downloaded.
     pub url: Option<String>,
+}
+
+/// The `[sandbox]` table, which applies to all unattended work on this machine.
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct SandboxSection {
+    /// Whether work without a sandbox is refused.
+    pub required: bool,
+    /// The further paths that may be written.
+    pub write: Vec<String>,
+    /// The paths that may be read although the sandbox would hide them.
+    pub read: Vec<String>,
 }
 
 /// The `[worker]` table. The worker supplies a default for each setting that is missing.
@@ -104,6 +117,10 @@ impl Config {
 
     pub fn release(&self) -> Result<ReleaseSection> {
         self.parse_table("release")
+    }
+
+    pub fn sandbox(&self) -> Result<SandboxSection> {
+        self.parse_table("sandbox")
     }
 
     pub fn worker(&self) -> Result<WorkerSection> {

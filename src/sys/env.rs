@@ -7,6 +7,7 @@ use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
 
+use super::access_policy::AccessPolicy;
 use crate::error::{Error, Result};
 use crate::model::mask::{self, Secrets};
 
@@ -24,6 +25,10 @@ pub const SOCKET: &str = "CYBORGY_SOCKET";
 /// The flag that makes the MCP server offer no tools and no instructions. It is set for an agent
 /// that acts as cybervisor's verifier.
 pub const NO_TOOLS: &str = "CYBORGY_NO_TOOLS";
+/// The flag that tells a process that it is in the sandbox, which hides Cyborgy's own files.
+pub const SANDBOX: &str = "CYBORGY_SANDBOX";
+/// The newest version of Landlock's interface that the sandbox may use. Zero means no Landlock.
+pub const LANDLOCK_ABI: &str = "CYBORGY_LANDLOCK_ABI";
 /// The number of wrappers that have run on the way to this process.
 pub const WRAPPER_DEPTH: &str = "CYBORGY_DEPTH";
 /// The folder for the store, the config file and the device id.
@@ -72,6 +77,9 @@ pub struct Env {
     executable: Option<PathBuf>,
     /// The secrets to redact that no variable holds, as pairs of a placeholder name and a secret.
     extra_secrets: Vec<(&'static str, String)>,
+    /// The files that the guarded programs which are started from this snapshot may use. If this is
+    /// `None`, they are not confined.
+    pub access_policy: Option<AccessPolicy>,
 }
 
 impl Env {
@@ -83,6 +91,7 @@ impl Env {
             user_home: std::env::home_dir(),
             executable: std::env::current_exe().ok(),
             extra_secrets: Vec::new(),
+            access_policy: None,
         }
     }
 
@@ -138,6 +147,15 @@ impl Env {
             }
         }
         env.set("PWD", folder);
+        env
+    }
+
+    /// Returns a copy in which no variable moves Cyborgy's own folders.
+    pub fn with_default_dirs(&self) -> Self {
+        let mut env = self.clone();
+        for name in DIR_VARIABLES.into_iter().chain(["XDG_DATA_HOME", "XDG_CACHE_HOME"]) {
+            env.unset(name);
+        }
         env
     }
 

@@ -294,6 +294,25 @@ pub fn write_files(folder: &Path, files: &SkillFiles, access: FileAccess) -> Res
     Ok(())
 }
 
+/// Moves a file, a link or a folder to an unused path, which may be on another file system.
+pub fn move_path(source: &Path, destination: &Path) -> Result<()> {
+    let parent_dir = destination.with_file_name("");
+    fs::create_dir_all(&parent_dir).io_context("create", &parent_dir)?;
+    if fs::rename(source, destination).is_ok() {
+        return Ok(());
+    }
+    if let Ok(target) = source.read_link() {
+        std::os::unix::fs::symlink(target, destination).io_context("write", destination)?;
+    } else if source.is_file() {
+        fs::copy(source, destination).io_context("write", destination)?;
+    } else {
+        for entry in list_dir(source) {
+            move_path(&entry, &destination.join(entry.file_name().unwrap_or_default()))?;
+        }
+    }
+    remove(source)
+}
+
 /// Removes a file, a link, or a folder with all its contents. Links are never followed.
 pub fn remove(path: &Path) -> Result<()> {
     let is_dir = path.symlink_metadata().io_context("remove", path)?.is_dir();

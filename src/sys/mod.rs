@@ -1,5 +1,6 @@
 //! Gives access to the local machine: its environment, files, processes and Git repositories.
 
+pub mod access_policy;
 pub mod caller;
 pub mod cipher;
 pub mod config;

@@ -14,7 +14,7 @@ const SHELL_OPTIONS: [&str; 4] = ["-e", "-o", "pipefail", "-c"];
 /// Returns a command that runs `script` in the current folder and with the variables of `env`. It
 /// runs under a guard, which ends the shell and everything that the shell has started.
 pub fn command(env: &Env, script: &str) -> Result<Command> {
-    let mut command = guard::command(&find_shell(env));
+    let mut command = guard::command_in(env, &find_shell(env));
     command.args(SHELL_OPTIONS).arg(script).current_dir(env.cwd()?);
     command.env_clear().envs(env.vars()).env_remove(env::VERIFIER_KEY);
     Ok(command)

@@ -92,7 +92,8 @@ async fn run_prompt(
         folder = prepare_folder(worker, &stored) => folder?,
     };
 
-    let mut runner = Runner::for_stored_session(&folder.app, stored, warm_agent)?;
+    let sandbox = folder.sandbox.clone();
+    let mut runner = Runner::for_stored_session(&folder.app, stored, sandbox, warm_agent)?;
     let result = tokio::select! {
         result = runner.run_turn(prompt, &mut observer) => result,
         never = folder.keep_diff_current(&tool_finished) => match never {},
@@ -100,6 +101,7 @@ async fn run_prompt(
     if let Some(agent) = runner.into_warm_agent().await {
         worker.warm_agents.keep(&session_id, agent).await;
     }
+    folder.record_sandbox_notices().await;
     folder.save_final_diff().await;
     Ok(result?.outcome)
 }

@@ -63,7 +63,7 @@ pub fn measure() -> Vec<Target> {
 fn large_repository() -> World {
     let mut world = World::new();
     world.append_to_path("/usr/bin:/bin");
-    world.install_pipeline_agent("echo $n >notes.txt; verdict A ok");
+    world.install_sandboxed_agent("echo $n >notes.txt; verdict A ok");
     world.write("app/cybervisor.yaml", PIPELINE);
     for folder in 0..FOLDER_COUNT {
         for file in 0..FILES_PER_FOLDER {

@@ -15,6 +15,7 @@ mod load;
 mod pipeline;
 mod recall;
 mod recall_speed;
+mod sandbox;
 mod scale;
 mod speed;
 mod timing;
@@ -46,10 +47,11 @@ fn main() -> ExitCode {
         Some(path) => measure(Path::new(path)),
         None => Vec::new(),
     };
-    let benchmarks: [(&str, &dyn Fn() -> Vec<Target>); 10] = [
-        ("speed", &|| speed::measure(&peer_venv("CYBORGY_BENCH_CYBORGY"))),
-        ("pipeline", &|| pipeline::measure(&peer_venv("CYBORGY_BENCH_CYBERVISOR")).into()),
+    let benchmarks: [(&str, &dyn Fn() -> Vec<Target>); 11] = [
+        ("speed", &|| speed::measure(&peer_dir("CYBORGY_BENCH_CYBORGY"))),
+        ("pipeline", &|| pipeline::measure(&peer_dir("CYBORGY_BENCH_CYBERVISOR")).into()),
         ("checkpoints", &checkpoints::measure),
+        ("sandbox", &|| sandbox::measure(&peer_dir("CYBORGY_BENCH_SANDBOX_RUNTIME"))),
         ("worker", &worker::measure),
         ("warm", &warm::measure),
         ("extensions", &extensions::measure),
@@ -71,9 +73,9 @@ fn main() -> ExitCode {
     if targets.iter().all(|target| target.is_met) { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }
 
-/// Returns the Python virtual environment of a program to compare with. `scripts/bench` passes its
+/// Returns the folder in which a program to compare with is installed. `scripts/bench` passes its
 /// path in the environment variable `variable`.
-fn peer_venv(variable: &str) -> PathBuf {
+fn peer_dir(variable: &str) -> PathBuf {
     std::env::var_os(variable).expect("run this through scripts/bench").into()
 }
 

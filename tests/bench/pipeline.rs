@@ -53,6 +53,7 @@ pub fn measure(peer_venv: &Path) -> [Target; 2] {
 fn peak_memory_with_large_output_mib() -> f64 {
     let mut world = World::new();
     world.append_to_path("/usr/bin:/bin");
+    world.enable_sandbox();
 
     let line = "x".repeat(LINE_BYTES - 1) + "\n";
     let message = json!({

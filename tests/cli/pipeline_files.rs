@@ -108,7 +108,7 @@ fn a_repository_without_a_pipeline_runs_the_default_stages_with_a_notice() {
 #[test]
 fn validate_shows_every_mistake_with_its_line() {
     let pipeline = "\
-sandbox: {mounts: []}
+server: {port: 8765}
 hook: {api_key: THE_SECRET}
 stages:
   - name: ../up
@@ -135,9 +135,9 @@ stages:
     assert_output!(world.run("cybervisor validate"), @r"
     exit status: 1
     --- stderr
-    warning: cybervisor.yaml:1: `sandbox` is ignored: there is no daemon or sandbox here
-        1 | sandbox: {mounts: []}
-    hint: run in a container to confine the agents
+    warning: cybervisor.yaml:1: `server` is ignored: there is no daemon here
+        1 | server: {port: 8765}
+    hint: remove it
     error: cybervisor.yaml:2: `hook.api_key` does not belong here
     hint: move it under `llm:` in ~/.cybervisor/config.yaml
     error: cybervisor.yaml:4: a stage's name has to be usable as a file name
@@ -251,7 +251,7 @@ fn a_mistyped_command_starts_no_run() {
         ("res", "resume"),
         ("submit", "no daemon"),
         ("satus", "`cybervisor status`"),
-        ("sandbox", "no sandbox"),
+        ("sandbox", "in a sandbox already"),
         ("refactor", "`cybervisor run refactor`"),
         ("tidy --json", "`cybervisor run tidy`"),
         ("Résumé", "is not a command"),

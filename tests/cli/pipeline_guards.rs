@@ -163,12 +163,13 @@ fn agent_settings_are_restored_exactly_and_the_changed_versions_are_saved() {
             && !world.path("app/.gemini/settings.json").exists()
     };
 
-    let output = world.run("cybervisor 'do it'").assert_success();
+    // This holds even if the sandbox is off.
+    let output = world.run("cybervisor 'do it' --no-sandbox").assert_success();
     assert!(settings_are_restored(), "{output}");
-    let notice = ".claude/settings.json changed during the run, and is restored";
+    let notice = "their changes were undone: .gemini/settings.json, [WORLD]/dotfiles/claude.json";
     assert!(output.stderr.contains(notice), "{output}");
-    let saved_settings = read_files_with_suffix(&world, "app/.cybervisor/hooks", ".json");
-    assert_eq!(saved_settings, ["{broken\n", ORIGINAL_SETTINGS, "NEW\n"]);
+    let changed_dir = "home/.local/share/cyborgy/prod/protected/changed";
+    assert_eq!(read_files_with_suffix(&world, changed_dir, ".json"), ["NEW\n", "{broken\n"]);
 
     // The settings are also restored when the run is interrupted.
     let mut run = world.spawn_until_busy("cybervisor 'do it'");
@@ -192,6 +193,7 @@ fn resuming_a_killed_run_reports_changed_files_and_does_not_overwrite_them() {
     world.write("app/.claude/settings.json", users_settings);
 
     // After a kill, a change could be the agent's or the user's, so the user has to decide.
+    world.run("cybervisor resume").assert_failure(1, "was cut off: .claude/settings.json");
     world.run("cybervisor resume").assert_failure(
         1,
         "read-only paths changed in or since an attempt that did not finish: src/a.rs",
@@ -200,8 +202,7 @@ fn resuming_a_killed_run_reports_changed_files_and_does_not_overwrite_them() {
     assert_eq!(originals, ["ORIGINAL"]);
 
     world.write("app/src/a.rs", "ORIGINAL");
-    let output = world.run("cybervisor resume").assert_success();
-    assert!(output.stderr.contains("has changed since a killed run began"));
+    world.run_ok("cybervisor resume");
     assert_eq!(world.read("app/.claude/settings.json"), users_settings);
 }
 

@@ -7,13 +7,14 @@ use rig::repo_path;
 
 /// The top-level modules, with one row per layer and the highest layer first. A module may import
 /// only from the rows below its own.
-const LAYERS: [&[&str]; 14] = [
+const LAYERS: [&[&str]; 15] = [
     &["main", "lib"],
     &["cli"],
     &["server"],
     &["mcp"],
     &["worker", "pipeline"],
     &["session"],
+    &["sandbox"],
     &["launch", "cybo", "release", "checkpoint"],
     &["client", "agent", "skills"],
     &["ops", "error_log"],

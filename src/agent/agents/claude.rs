@@ -2,6 +2,8 @@
 //!
 //! The flags point to files in an overlay, which is a generated directory in our cache.
 
+use std::path::{Path, PathBuf};
+
 use serde_json::{Value, json};
 
 use crate::agent::driver::{Driver, LiveUsage};
@@ -9,15 +11,20 @@ use crate::agent::native_config::NativeConfig;
 use crate::agent::options::{DriverOptions, ThinkingLevel};
 use crate::agent::probe::{Framing, Probe, array_items};
 use crate::agent::protocol::StreamJson;
+use crate::agent::state::{self, AgentState, StatePaths};
 use crate::agent::{
-    Agent, AgentArgs, Invocation, LaunchContext, ModelSource, ModelSourceKind, UsageSource,
+    Agent, AgentArgs, Invocation, LaunchContext, ModelSource, ModelSourceKind, ToolHook,
+    UsageSource,
 };
+use crate::config_edit::ConfigEntry;
 use crate::error::{Error, Result};
 use crate::model::model_catalog::Model;
 use crate::model::quota::QuotaWindow;
 use crate::model::skill::SkillFiles;
 use crate::model::{limits, tool_names};
 use crate::prompt::brief;
+use crate::sys::dirs::xdg_base_dir;
+use crate::sys::env::Env;
 use crate::sys::fs;
 
 /// The description of Claude Code.
@@ -59,20 +66,21 @@ pub static AGENT: Agent = Agent {
         reclassify_outcome: Driver::KEEP_OUTCOME,
         live_usage: LiveUsage::TokensAndCost,
         providers: &["claude", "anthropic"],
-        transcripts_dir: Some(|env| {
-            Ok(env.var_dir_or_home("CLAUDE_CONFIG_DIR", ".claude")?.join("projects"))
-        }),
+        transcripts_dir: Some(|env| Ok(config_dir(env)?.join("projects"))),
     },
     native_config: NativeConfig {
-        user_config_paths: |env| {
-            Ok(vec![env.var_dir_or_home("CLAUDE_CONFIG_DIR", "")?.join(".claude.json")])
-        },
+        user_config_paths: |env| Ok(vec![global_state_file(env)?]),
         project_config_paths: &[".mcp.json"],
         project_skills_dir: ".claude/skills",
         mcp_table_key: "mcpServers",
         build_mcp_entry,
         needs_registration: false,
         sync_home: None,
+    },
+    state: AgentState {
+        locate: locate_state,
+        project_settings: &[".claude/settings.json", ".claude/settings.local.json"],
+        remove_harmless_keys,
     },
     speckit_prefix: "/speckit-",
     model_sources: &[
@@ -152,6 +160,47 @@ fn build_invocation(launch: &LaunchContext<'_>, mut args: AgentArgs) -> Result<I
         invocation.env_vars.push(("CLAUDE_BASH_MAINTAIN_PROJECT_WORKING_DIR", "1".into()));
     }
     Ok(invocation)
+}
+
+fn config_dir(env: &Env) -> Result<PathBuf> {
+    env.var_dir_or_home("CLAUDE_CONFIG_DIR", ".claude")
+}
+
+/// Returns the file that has the user's MCP servers, and much that Claude Code notes for itself.
+fn global_state_file(env: &Env) -> Result<PathBuf> {
+    Ok(env.var_dir_or_home("CLAUDE_CONFIG_DIR", "")?.join(".claude.json"))
+}
+
+fn locate_state(env: &Env) -> Result<StatePaths> {
+    let settings = [
+        "CLAUDE.md",
+        "agents",
+        "commands",
+        "hooks",
+        "plugins/installed_plugins.json",
+        "rules",
+        "settings.json",
+        "settings.local.json",
+        "skills",
+    ];
+    let mut paths = StatePaths::new(config_dir(env)?, &settings)
+        .with_dir(xdg_base_dir(env, "XDG_CACHE_HOME", ".cache")?.join("claude-cli-nodejs"))
+        .with_dir(xdg_base_dir(env, "XDG_STATE_HOME", ".local/state")?.join("claude"));
+    paths.settings.push(global_state_file(env)?);
+    Ok(paths)
+}
+
+fn remove_harmless_keys(path: &Path, settings: &mut ConfigEntry) {
+    if !path.ends_with(".claude.json") {
+        return state::remove_keys(settings, &["$schema", "model"]);
+    }
+    // In this file, only the MCP servers run anything: the user's, and those of each project.
+    let mut projects = settings.remove("projects").unwrap_or_default();
+    settings.retain(|key, _| key == "mcpServers");
+    for (project, entry) in projects.as_object_mut().into_iter().flatten() {
+        let servers = entry.get("mcpServers").filter(|servers| **servers != json!({}));
+        settings.extend(servers.map(|servers| (project.clone(), servers.clone())));
+    }
 }
 
 /// Returns the permission rules for the tool calls that Claude Code may make without asking.
@@ -254,8 +303,12 @@ fn build_driver_args(options: &DriverOptions) -> Result<Vec<String>> {
         // Our requests for the cost may be slow to be answered, and this limit does not wait for them.
         args.push(format!("--max-budget-usd={usd}"));
     }
-    if let Some(hook) = &options.hook {
-        args.push(format!("--settings={}", hook.claude_settings()));
+    let mut settings = options.hook.as_ref().map(ToolHook::claude_settings).unwrap_or_default();
+    if options.is_sandboxed {
+        settings["sandbox"] = json!({"enabled": false});
+    }
+    if !settings.is_null() {
+        args.push(format!("--settings={settings}"));
     }
     if options.disable_builtin_tools {
         args.push("--tools=".to_owned());

@@ -3,6 +3,8 @@
 //!
 //! The flags and the variable point to overlays, which are generated directories in our cache.
 
+use std::path::{Path, PathBuf};
+
 use serde_json::{Value, json};
 
 use crate::agent::driver::{Driver, LiveUsage};
@@ -10,15 +12,19 @@ use crate::agent::native_config::NativeConfig;
 use crate::agent::options::DriverOptions;
 use crate::agent::probe::{Framing, Probe, array_items};
 use crate::agent::protocol::{Acp, AcpDialect, TokenReports, reclassify_trailing_error};
+use crate::agent::state::{self, AgentState, StatePaths};
 use crate::agent::{
     Agent, AgentArgs, Invocation, LaunchContext, ModelSource, ModelSourceKind, UsageSource,
 };
+use crate::config_edit::ConfigEntry;
 use crate::error::{Error, Result};
 use crate::model::model_catalog::Model;
 use crate::model::quota::QuotaWindow;
 use crate::model::skill::SkillFiles;
 use crate::model::tool_names;
 use crate::prompt::brief;
+use crate::sys::dirs::xdg_base_dir;
+use crate::sys::env::Env;
 use crate::sys::fs;
 
 /// The description of GitHub Copilot CLI.
@@ -59,14 +65,10 @@ pub static AGENT: Agent = Agent {
         reclassify_outcome: reclassify_trailing_error,
         live_usage: LiveUsage::Nothing,
         providers: &["copilot", "github-copilot"],
-        transcripts_dir: Some(|env| {
-            Ok(env.var_dir_or_home("COPILOT_HOME", ".copilot")?.join("session-state"))
-        }),
+        transcripts_dir: Some(|env| Ok(home_dir(env)?.join("session-state"))),
     },
     native_config: NativeConfig {
-        user_config_paths: |env| {
-            Ok(vec![env.var_dir_or_home("COPILOT_HOME", ".copilot")?.join("mcp-config.json")])
-        },
+        user_config_paths: |env| Ok(vec![home_dir(env)?.join("mcp-config.json")]),
         // Copilot also reads `.mcp.json`, but we leave that file to Claude Code.
         project_config_paths: &[".github/mcp.json"],
         project_skills_dir: ".github/skills",
@@ -74,6 +76,17 @@ pub static AGENT: Agent = Agent {
         build_mcp_entry,
         needs_registration: false,
         sync_home: None,
+    },
+    state: AgentState {
+        locate: locate_state,
+        project_settings: &[
+            ".github/copilot/settings.json",
+            ".github/copilot/settings.local.json",
+            ".github/extensions",
+            ".github/hooks",
+            ".github/lsp.json",
+        ],
+        remove_harmless_keys,
     },
     speckit_prefix: "/speckit-",
     model_sources: &[
@@ -95,6 +108,39 @@ pub static AGENT: Agent = Agent {
     ],
     usage_source: Some(UsageSource { label: "account.getQuota over --headless", read: read_usage }),
 };
+
+fn home_dir(env: &Env) -> Result<PathBuf> {
+    env.var_dir_or_home("COPILOT_HOME", ".copilot")
+}
+
+fn locate_state(env: &Env) -> Result<StatePaths> {
+    let settings = [
+        "agents",
+        "config.json",
+        "copilot-instructions.md",
+        "extensions",
+        "hooks",
+        "lsp-config.json",
+        "mcp-config.json",
+        "permissions-config.json",
+        "settings.json",
+        "skills",
+    ];
+    let cache_dir = xdg_base_dir(env, "XDG_CACHE_HOME", ".cache")?.join("copilot");
+    Ok(StatePaths::new(home_dir(env)?, &settings).with_dir(cache_dir))
+}
+
+fn remove_harmless_keys(path: &Path, settings: &mut ConfigEntry) {
+    if path.ends_with("config.json") {
+        // Copilot keeps its login and its own notes here, beside the settings of older releases.
+        let significant_words = ["hook", "plugin", "trusted", "statusline", "allowed"];
+        settings.retain(|key, _| {
+            let key = key.to_lowercase().replace('_', "");
+            significant_words.iter().any(|word| key.contains(word))
+        });
+    }
+    state::remove_keys(settings, &["$schema", "model"]);
+}
 
 /// The variable that lists, separated by commas, the directories that hold extra instructions.
 const INSTRUCTION_DIRS_ENV_VAR: &str = "COPILOT_CUSTOM_INSTRUCTIONS_DIRS";

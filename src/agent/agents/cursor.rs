@@ -10,6 +10,7 @@ use crate::agent::native_config::{NativeConfig, default_mcp_entry};
 use crate::agent::options::DriverOptions;
 use crate::agent::probe::{Probe, shows_prompt};
 use crate::agent::protocol::{Acp, reclassify_trailing_error};
+use crate::agent::state::{AgentState, StatePaths};
 use crate::agent::{
     Agent, AgentArgs, Invocation, LaunchContext, ModelSource, ModelSourceKind, PLUGIN_NAME,
     UsageSource,
@@ -20,6 +21,7 @@ use crate::model::model_catalog::Model;
 use crate::model::quota::QuotaWindow;
 use crate::model::skill::SkillFiles;
 use crate::prompt::brief;
+use crate::sys::dirs::xdg_base_dir;
 use crate::sys::fs;
 
 /// The description of Cursor Agent.
@@ -61,6 +63,15 @@ pub static AGENT: Agent = Agent {
         build_mcp_entry: default_mcp_entry,
         needs_registration: false,
         sync_home: None,
+    },
+    state: AgentState {
+        locate: |env| {
+            let settings = ["commands", "hooks", "hooks.json", "mcp.json", "rules", "skills"];
+            let login_dir = xdg_base_dir(env, "XDG_CONFIG_HOME", ".config")?.join("cursor");
+            Ok(StatePaths::new(env.user_home()?.join(".cursor"), &settings).with_dir(login_dir))
+        },
+        project_settings: &[".cursor/cli.json", ".cursor/hooks", ".cursor/hooks.json"],
+        remove_harmless_keys: |_, _| {},
     },
     speckit_prefix: "/speckit-",
     model_sources: &[ModelSource {

@@ -16,6 +16,7 @@ use crate::agent::native_config::{NativeConfig, default_mcp_entry};
 use crate::agent::options::DriverOptions;
 use crate::agent::probe::{Probe, shows_prompt};
 use crate::agent::protocol::Acp;
+use crate::agent::state::{AgentState, StatePaths};
 use crate::agent::{Agent, AgentArgs, Invocation, LaunchContext, ModelSource, ModelSourceKind};
 use crate::config_edit::ConfigFormat;
 use crate::error::{Error, Result};
@@ -73,6 +74,15 @@ pub static AGENT: Agent = Agent {
         build_mcp_entry: default_mcp_entry,
         needs_registration: true,
         sync_home: None,
+    },
+    state: AgentState {
+        locate: |env| {
+            let settings = ["AGENTS.md", "agents", "config.json", "mcp_config.json", "skills"];
+            let data_dir = xdg_base_dir(env, "XDG_DATA_HOME", ".local/share")?.join("devin");
+            Ok(StatePaths::new(config_dir(env)?, &settings).with_dir(data_dir))
+        },
+        project_settings: &[".devin/config.local.json", ".devin/hooks.v1.json"],
+        remove_harmless_keys: |_, _| {},
     },
     speckit_prefix: "/speckit-",
     model_sources: &[

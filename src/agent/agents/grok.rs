@@ -1,6 +1,8 @@
 //! Supports Grok Build, which accepts our prompt through `--rules`, and reads MCP servers only from
 //! its config.
 
+use std::path::PathBuf;
+
 use serde_json::{Value, json};
 
 use crate::agent::driver::{Driver, LiveUsage};
@@ -8,6 +10,7 @@ use crate::agent::native_config::NativeConfig;
 use crate::agent::options::DriverOptions;
 use crate::agent::probe::{Framing, Probe};
 use crate::agent::protocol::{Acp, AcpDialect, TokenReports, permission_response};
+use crate::agent::state::{self, AgentState, StatePaths};
 use crate::agent::{
     Agent, AgentArgs, Invocation, LaunchContext, MAX_ARGUMENT_BYTES, ModelSource, ModelSourceKind,
     UsageSource,
@@ -20,6 +23,7 @@ use crate::model::session::ApprovalPolicy;
 use crate::model::skill::SkillFiles;
 use crate::model::tool_names;
 use crate::prompt::brief;
+use crate::sys::env::Env;
 use crate::sys::fs;
 
 /// The description of Grok Build.
@@ -72,20 +76,24 @@ pub static AGENT: Agent = Agent {
         reclassify_outcome: Driver::KEEP_OUTCOME,
         live_usage: LiveUsage::Tokens,
         providers: &["grok", "xai"],
-        transcripts_dir: Some(|env| {
-            Ok(env.var_dir_or_home("GROK_HOME", ".grok")?.join("sessions"))
-        }),
+        transcripts_dir: Some(|env| Ok(home_dir(env)?.join("sessions"))),
     },
     native_config: NativeConfig {
-        user_config_paths: |env| {
-            Ok(vec![env.var_dir_or_home("GROK_HOME", ".grok")?.join("config.toml")])
-        },
+        user_config_paths: |env| Ok(vec![home_dir(env)?.join("config.toml")]),
         project_config_paths: &[".grok/config.toml"],
         project_skills_dir: ".grok/skills",
         mcp_table_key: "mcp_servers",
         build_mcp_entry,
         needs_registration: true,
         sync_home: None,
+    },
+    state: AgentState {
+        locate: |env| {
+            let settings = ["AGENTS.md", "agents", "config.toml", "hooks", "plugins", "rules"];
+            Ok(StatePaths::new(home_dir(env)?, &settings))
+        },
+        project_settings: &[".grok/hooks", ".grok/lsp.json", ".grok/plugins"],
+        remove_harmless_keys: |_, settings| state::remove_keys(settings, &["models", "ui"]),
     },
     speckit_prefix: "/speckit-",
     model_sources: &[ModelSource {
@@ -95,6 +103,10 @@ pub static AGENT: Agent = Agent {
     }],
     usage_source: Some(UsageSource { label: "x.ai/billing over ACP", read: read_usage }),
 };
+
+fn home_dir(env: &Env) -> Result<PathBuf> {
+    env.var_dir_or_home("GROK_HOME", ".grok")
+}
 
 /// The variable that gives our config entry the MCP server's executable for this launch.
 const COMMAND_ENV_VAR: &str = "CYBORGY_GROK_COMMAND";

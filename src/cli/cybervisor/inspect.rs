@@ -12,7 +12,6 @@ use crate::error::{Error, Result};
 use crate::model::{session, text};
 use crate::pipeline::report::{Block, Detail, Report};
 use crate::pipeline::stored_run::{StoredRun, UndoResult};
-use crate::pipeline::{format_paths, shell_quote};
 
 #[derive(Debug, Args)]
 pub struct RunChoice {
@@ -132,7 +131,7 @@ pub async fn undo(args: StatusArgs, app: &AppContext, ui: &Ui) -> Result<()> {
     if !edited_files.is_empty() {
         ui.warn(format!(
             "that includes later edits to {}, which come back if you do",
-            format_paths(&edited_files)
+            text::format_paths(&edited_files)
         ));
     }
     if let Some(dir) = moved_to {
@@ -140,14 +139,14 @@ pub async fn undo(args: StatusArgs, app: &AppContext, ui: &Ui) -> Result<()> {
     }
     if let Some(commit) = start_commit.filter(|_| is_undone) {
         // Without the folder, the command would move the user's own branch, and not the run's.
-        let folder = shell_quote(&folder.to_string_lossy());
+        let folder = text::shell_quote(&folder.to_string_lossy());
         ui.warn(format!(
             "commits are left as they are; to move the branch back to where the run began, run \
              `git -C {folder} reset {commit:.12}`"
         ));
     }
     if !lost_files.is_empty() {
-        let message = format!("there is no copy to restore of {}", format_paths(&lost_files));
+        let message = format!("there is no copy to restore of {}", text::format_paths(&lost_files));
         return Err(
             Error::failed(message).hint("restore them from a backup, or from another clone")
         );

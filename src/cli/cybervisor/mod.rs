@@ -16,7 +16,6 @@ use crate::client::AppContext;
 use crate::error::{Error, Result};
 use crate::model::{limits, text};
 
-use crate::pipeline;
 use crate::pipeline::tool_hook;
 use crate::sys::fs;
 
@@ -41,7 +40,7 @@ const UNSUPPORTED_COMMANDS: [(&[&str], &str); 5] = [
     ),
     (
         &["sandbox", "sandbox-service"],
-        "there is no sandbox: run in a container to confine the agents",
+        "every run is in a sandbox already; `--allow-write PATH` widens it",
     ),
     (&["doctor", "usage"], "`cyborgy doctor` and `cyborgy usage` report on your agents"),
     (&["completion"], "run `cyborgy completions SHELL`"),
@@ -134,7 +133,7 @@ fn reject_single_word_prompt(prompt: &str) -> Result<()> {
         return Ok(());
     }
     let suggestion = suggest_command(&word);
-    let quoted_prompt = pipeline::shell_quote(prompt);
+    let quoted_prompt = text::shell_quote(prompt);
     let hint = format!("{suggestion} If it is the task, run `cybervisor run {quoted_prompt}`");
     Err(Error::usage(format!("`{}` is not a command", prompt.trim())).hint(hint))
 }

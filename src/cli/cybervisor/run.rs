@@ -11,6 +11,7 @@ use super::reporter::TerminalReporter;
 use super::validate;
 use crate::agent::Engine;
 use crate::cli::budget::BudgetArgs;
+use crate::cli::sandbox::SandboxArgs;
 use crate::cli::ui::OutputFormat;
 use crate::cli::{Exit, Ui, engine_parser, stdin};
 use crate::client::AppContext;
@@ -23,6 +24,7 @@ use crate::pipeline::{
     self, CheckOption, Limits, RunDir, RunPlan, RunRecord, StartMode, StopPoint,
 };
 use crate::pipeline::{sealed_record, worktree};
+use crate::sandbox;
 use crate::sys::signals;
 
 /// How often to check for a shutdown signal while the summary waits for a blocked stderr.
@@ -90,6 +92,8 @@ pub struct RunOptions {
     wait_for_reset: bool,
     #[command(flatten)]
     budget: BudgetArgs,
+    #[command(flatten)]
+    sandbox: SandboxArgs,
     /// How often one stage may be visited; 0 for no limit [default: 10]
     #[arg(long, value_name = "N")]
     max_visits: Option<u32>,
@@ -160,6 +164,7 @@ fn parse_check(command: &str) -> Result<String> {
 
 /// Starts a new run in the current directory, and returns the exit code for its outcome.
 pub async fn start(args: RunArgs, app: &AppContext, ui: &Ui) -> Result<Exit> {
+    sandbox::check_interrupted_steps(app)?;
     let (definition, settings) = validate::load_for_run(args.config.as_deref(), app, ui)?;
     let first_stage_index = match &args.start_stage {
         Some(stage) => definition.pipeline.stage_index(stage)?,
@@ -171,7 +176,8 @@ pub async fn start(args: RunArgs, app: &AppContext, ui: &Ui) -> Result<Exit> {
     record.progress.next_stage = first_stage.map(|stage| stage.name.clone());
     args.options.apply_to(&mut record);
     record.stop_point.validate(&definition.pipeline, first_stage_index)?;
-    let mut plan = RunPlan::new(app, definition, settings, &record).await?;
+    let sandbox_option = args.options.sandbox.to_settings()?;
+    let mut plan = RunPlan::new(app, definition, settings, sandbox_option, &record).await?;
 
     let stage_needing_objective = plan.stage_that_needs_objective();
     let prompt = match args.prompt {
@@ -241,6 +247,7 @@ pub async fn resume(args: ResumeArgs, app: &AppContext, ui: &Ui) -> Result<Exit>
     // again under the lock, where no other run can change the record.
     let app = &find_resumable_run(app, run.name.as_deref())?.app;
     let run_dir = RunDir::lock(app)?;
+    sandbox::check_interrupted_steps(app)?;
     let record = RunDir::read_last_record(&run_dir.root)?.filter(RunRecord::is_resumable);
     let mut record = sealed_record::unseal(record.ok_or_else(nothing_to_resume_error)?, app)?;
     if let Some(answer) = answer.as_deref().map(str::trim).filter(|answer| !answer.is_empty()) {
@@ -260,7 +267,8 @@ pub async fn resume(args: ResumeArgs, app: &AppContext, ui: &Ui) -> Result<Exit>
         }
     }
     options.apply_to(&mut record);
-    let plan = RunPlan::new(app, definition, settings, &record).await?;
+    let sandbox_option = options.sandbox.to_settings()?;
+    let plan = RunPlan::new(app, definition, settings, sandbox_option, &record).await?;
     if plan.is_dry_run() && record.has_used_real_agent() {
         return Err(Error::usage("`mock` cannot finish a real agent's work")
             .hint("resume with a real agent"));

@@ -11,6 +11,7 @@ use signal_hook::consts::SIGTERM;
 use super::{CyboSelection, LITERAL_MARKER};
 use crate::agent::{ApprovalPolicy, DriverOptions, Engine, ThinkingLevel};
 use crate::cli::console::Console;
+use crate::cli::sandbox::SandboxArgs;
 use crate::cli::ui::OutputFormat;
 use crate::cli::{Exit, Ui, cybo_model_or_default, stdin};
 use crate::client::AppContext;
@@ -20,6 +21,7 @@ use crate::launch::LaunchMode;
 use crate::model::event::TurnOutcome;
 use crate::model::name::Name;
 use crate::model::text;
+use crate::sandbox::{Enforcement, Sandbox};
 use crate::session::{AgentConfig, Runner, TurnReport};
 use crate::sys::fs;
 
@@ -37,6 +39,8 @@ pub struct ChatArgs {
     /// Ask before the agent uses a tool that can change something, or allow all
     #[arg(long, value_name = "POLICY", default_value = "ask")]
     approve: ApprovalPolicy,
+    #[command(flatten)]
+    sandbox: SandboxArgs,
     /// Continue this cybo's last conversation in this folder
     #[arg(short = 'c', long = "continue", group = "history")]
     continues: bool,
@@ -88,6 +92,25 @@ impl ChatArgs {
         Ok(Some(prompt))
     }
 
+    /// Returns the sandbox if nobody approves the agent's tool calls, and warns if it has no effect.
+    fn open_sandbox(&self, engine: Engine, app: &AppContext, ui: &Ui) -> Result<Option<Sandbox>> {
+        let settings = self.sandbox.to_settings()?;
+        if self.approve == ApprovalPolicy::Ask {
+            settings.ensure_unset()?;
+            return Ok(None);
+        }
+        if engine == Engine::Mock {
+            return Ok(None);
+        }
+        let sandbox = Sandbox::for_session(app, &settings, app.env.cwd()?)?;
+        if let Some(sandbox) = &sandbox
+            && sandbox.enforcement() == Enforcement::Unavailable
+        {
+            ui.warn(format!("Sandbox: {}", sandbox.describe()));
+        }
+        Ok(sandbox)
+    }
+
     /// Returns the id and the cost so far, in US dollars, of the conversation that `--session` or
     /// `--continue` asks for. Returns `None` if neither option was given.
     fn conversation_to_resume(&self, file: &LastConversationFile) -> Result<Option<(String, f64)>> {
@@ -128,11 +151,13 @@ pub async fn run(args: ChatArgs, selection: &CyboSelection<'_>, ui: &Ui) -> Resu
         working_dir,
         ..DriverOptions::default()
     };
+    let sandbox = args.open_sandbox(engine, app, ui)?;
     let prompt = args.read_prompt(ui)?;
 
     let console = Console::open(ui, args.format)?;
     let mode = if console.is_attended() { LaunchMode::Interactive } else { LaunchMode::UNATTENDED };
-    let config = AgentConfig { engine, persona: cybo_folder.cybo.prompt(), options, mode };
+    let persona = cybo_folder.cybo.prompt();
+    let config = AgentConfig { engine, persona, options, mode, sandbox: sandbox.clone() };
     let mut chat = Chat {
         cybo_folder: &cybo_folder,
         engine,
@@ -145,6 +170,9 @@ pub async fn run(args: ChatArgs, selection: &CyboSelection<'_>, ui: &Ui) -> Resu
         None => chat.run_interactive(ui).await,
     };
     chat.runner.close().await;
+    for notice in sandbox.iter().flat_map(Sandbox::take_notices) {
+        ui.warn(notice);
+    }
     result.map_err(|error| selection.suggest_installed_agent(error))
 }
 

@@ -8,6 +8,7 @@ use crate::client::credential::{Credential, TokenStore};
 use crate::client::{AppContext, RemoteBackend, login};
 use crate::error::{Error, Result};
 use crate::model::address::ServerAddress;
+use crate::sandbox;
 use crate::sys::config::Config;
 use crate::sys::env;
 
@@ -76,6 +77,7 @@ fn show(format: OutputFormat, app: &AppContext, ui: &Ui) -> Result<()> {
 pub fn check_all_tables(config: &Config, app: &AppContext) -> Result<()> {
     config.server()?;
     config.release()?;
+    sandbox::machine_settings(app)?;
     WorkerSettings::read_section(config, app)?;
     Ok(())
 }

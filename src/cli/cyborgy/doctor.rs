@@ -1,4 +1,4 @@
-//! Implements `cyborgy doctor`, which checks the agents, the store and the MCP server.
+//! Implements `cyborgy doctor`, which checks the agents, the store, the sandbox and the MCP server.
 
 use std::io::Write;
 use std::time::Instant;
@@ -18,6 +18,7 @@ use crate::model::{text, tool_names};
 use crate::ops::accounts::tokens::WhoAmI;
 use crate::ops::dump::FindDamagedRows;
 use crate::ops::health::CheckStore;
+use crate::sandbox::{self, Enforcement};
 use crate::sys::config::Config;
 use crate::sys::fs;
 
@@ -56,6 +57,7 @@ pub async fn run(args: DoctorArgs, app: &AppContext, ui: &Ui) -> Result<()> {
         test_dirs_are_writable(app),
         "free some space, or check their owner and permissions",
     ));
+    checks.push(check_sandbox(app));
     checks.push(Check::new(
         "mcp",
         test_mcp_server(app, Instant::now() + prober.timeout),
@@ -110,6 +112,18 @@ fn describe_mcp_registration(app: &AppContext, agent: &Agent) -> Result<Option<S
         return Ok(Some(format!("our server is in {path}")));
     }
     Err(Error::failed(format!("our entry in {path} is out of date, or its program is gone")))
+}
+
+/// Says what the kernel enforces. A kernel without Landlock fails only if the sandbox is required.
+fn check_sandbox(app: &AppContext) -> Check {
+    // Settings that cannot be read are reported by another check.
+    let settings = sandbox::machine_settings(app).unwrap_or_default();
+    match Enforcement::choose(&app.env, &settings) {
+        Ok(Enforcement::Unavailable) => {
+            Check::absent("sandbox", &Enforcement::Unavailable.describe())
+        }
+        result => Check::new("sandbox", result.map(Enforcement::describe), "use a newer kernel"),
+    }
 }
 
 /// Checks the login if a server is in use, and otherwise checks the embedded store.

@@ -18,6 +18,7 @@ use crate::model::ids::{SessionId, TurnId};
 use crate::model::limits;
 use crate::model::mask::Secrets;
 use crate::model::name::Name;
+use crate::model::sandbox::SandboxSettings;
 use crate::model::session::{self, ApprovalPolicy, Session, SessionKind, SessionSettings};
 use crate::model::worker::{self, FolderArg, Worker, WorkerInfo};
 use crate::ops::{ERASE_TIMEOUT, Op, OpContext, cybos, roles, worker_table};
@@ -34,6 +35,9 @@ pub struct TurnOverrides {
     /// The caps on what the whole session may spend, including its earlier turns.
     #[serde(default)]
     pub budget: Budget,
+    /// The changes to the sandbox, which are added to those of the earlier turns.
+    #[serde(default)]
+    pub sandbox: SandboxSettings,
     /// The device that the user is on. A worker on this device is preferred.
     pub device: Option<String>,
     /// The user's current folder, which is the default folder for a worker on the user's device.
@@ -364,6 +368,12 @@ impl TurnOverrides {
         let model_label_bytes = self.model.as_ref().map_or(0, |model| model.label().len());
         limits::LABEL_BYTES.check(model_label_bytes)?;
         ensure_worktree_stays(settings, &info, &folder)?;
+        if settings.approval_policy == ApprovalPolicy::Ask {
+            self.sandbox.ensure_unset()?;
+        }
+        let mut merged_sandbox = settings.sandbox.clone();
+        merged_sandbox.merge(&self.sandbox);
+        merged_sandbox.validate()?;
 
         let model = self.model.map(|model| (next_agent.to_owned(), model));
         Ok(SettingsChange {
@@ -372,6 +382,7 @@ impl TurnOverrides {
             worker: Some(info),
             folder: Some(folder),
             budget: self.budget,
+            sandbox: self.sandbox,
         })
     }
 

@@ -159,13 +159,17 @@ impl OpenSession {
     }
 }
 
-/// Records where a session's agent works, and which commit its changes are compared with.
+/// Records where a session's agent works, how it is confined there, and which commit its changes
+/// are compared with.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct SetWorkFolder {
     pub lease: Lease,
     pub workspace: String,
     pub folder: String,
     pub base_commit: Option<String>,
+    /// The value for [`Session::sandbox_status`].
+    #[serde(default)]
+    pub sandbox_status: Option<String>,
 }
 
 impl SetWorkFolder {
@@ -174,6 +178,7 @@ impl SetWorkFolder {
         session.workspace.as_ref() != Some(&self.workspace)
             || session.work_folder.as_ref() != Some(&self.folder)
             || session.base_commit != self.base_commit
+            || session.sandbox_status != self.sandbox_status
     }
 }
 
@@ -187,6 +192,10 @@ impl Op for SetWorkFolder {
         limits::PATH_BYTES.check(self.folder.len())?;
         text::reject_nul(&self.folder)?;
         session::validate_commit(self.base_commit.as_deref())?;
+        if let Some(status) = &self.sandbox_status {
+            limits::COMMAND_BYTES.check(status.len())?;
+            text::reject_nul(status)?;
+        }
 
         let mut db = cx.store.write().await?;
         let mut txn = SessionTxn::open(&mut db, cx, &self.lease.session).await?;
@@ -194,6 +203,7 @@ impl Op for SetWorkFolder {
         txn.session.work_folder = Some(self.folder);
         txn.session.workspace = Some(self.workspace);
         txn.session.base_commit = self.base_commit;
+        txn.session.sandbox_status = self.sandbox_status;
         txn.commit(db, cx.store).await?;
         Ok(())
     }

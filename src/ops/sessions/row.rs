@@ -46,6 +46,7 @@ pub struct SessionRow {
     work_folder: Option<String>,
     base_commit: Option<String>,
     head_commit: Option<String>,
+    sandbox_status: Option<String>,
     event_count: i64,
     outcome: Option<String>,
     cost_usd: Option<f64>,
@@ -73,6 +74,7 @@ struct SettingsColumns {
     context_limit: Option<i64>,
     max_cost_usd: Option<f64>,
     max_tokens: Option<i64>,
+    sandbox: String,
 }
 
 #[derive(FromRow)]
@@ -123,6 +125,7 @@ impl SessionRow {
             workspace: self.workspace,
             base_commit: self.base_commit,
             head_commit: self.head_commit,
+            sandbox_status: self.sandbox_status,
             approvals: Vec::new(),
             decisions: BTreeMap::new(),
             conversation: self.conversation.decode(),
@@ -149,6 +152,7 @@ impl SettingsColumns {
             approval_policy: self.approval_policy.parse().ok()?,
             fallbacks: from_json(Some(&self.fallbacks))?,
             context_limit: self.context_limit.map(i64::cast_unsigned),
+            sandbox: from_json(Some(&self.sandbox))?,
             budget: Budget {
                 max_cost_usd: self.max_cost_usd,
                 max_tokens: self.max_tokens.map(i64::cast_unsigned),
@@ -218,6 +222,7 @@ pub fn encode(session: &Session, turns: &TurnQueue) -> Result<Columns> {
         ("work_folder", session.work_folder.as_deref().into()),
         ("base_commit", session.base_commit.as_deref().into()),
         ("head_commit", session.head_commit.as_deref().into()),
+        ("sandbox_status", session.sandbox_status.as_deref().into()),
         ("event_count", session.event_count.into()),
         ("outcome", to_json(session.outcome.as_ref())?),
         ("cost_usd", SqlValue::Real(session.cost_usd)),
@@ -233,7 +238,7 @@ pub fn encode(session: &Session, turns: &TurnQueue) -> Result<Columns> {
     Ok(columns)
 }
 
-fn encode_settings(settings: &SessionSettings) -> Result<[(&'static str, SqlValue); 14]> {
+fn encode_settings(settings: &SessionSettings) -> Result<[(&'static str, SqlValue); 15]> {
     Ok([
         ("agent", settings.agent.as_str().into()),
         ("provider", settings.model.provider.as_deref().into()),
@@ -249,6 +254,7 @@ fn encode_settings(settings: &SessionSettings) -> Result<[(&'static str, SqlValu
         ("context_limit", settings.context_limit.into()),
         ("max_cost_usd", SqlValue::Real(settings.budget.max_cost_usd)),
         ("max_tokens", settings.budget.max_tokens.into()),
+        ("sandbox", to_json(Some(&settings.sandbox))?),
     ])
 }
 

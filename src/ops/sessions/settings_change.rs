@@ -4,6 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::model::budget::Budget;
 use crate::model::cybo::ModelChoice;
+use crate::model::sandbox::SandboxSettings;
 use crate::model::session::SessionSettings;
 use crate::model::worker::WorkerInfo;
 
@@ -18,6 +19,9 @@ pub struct SettingsChange {
     pub folder: Option<String>,
     #[serde(default)]
     pub budget: Budget,
+    /// What the turn adds to the session's changes to the sandbox.
+    #[serde(default)]
+    pub sandbox: SandboxSettings,
 }
 
 impl SettingsChange {
@@ -32,6 +36,7 @@ impl SettingsChange {
             settings.model = model;
         }
         settings.budget = self.budget.or(settings.budget);
+        settings.sandbox.merge(&self.sandbox);
         if let Some(folder) = self.folder {
             settings.folder = folder;
         }

@@ -154,7 +154,7 @@ fn is_written_for_unittest(file: &Path) -> bool {
 }
 
 async fn has_pytest(env: &Env, dir: &Path, python: &str) -> bool {
-    let mut command = guard::command(python.as_ref());
+    let mut command = guard::command_in(env, python.as_ref());
     let probe = "import importlib.util, sys; sys.exit(not importlib.util.find_spec('pytest'))";
     command.env_clear().envs(env.vars()).current_dir(dir).args(["-c", probe]);
     guard::run_health_check(&mut command).await.is_ok()

@@ -8,6 +8,7 @@ pub mod definition;
 pub mod field_names;
 pub mod pattern;
 pub mod run_limits;
+pub mod sandbox;
 pub mod settings;
 pub mod source;
 pub mod speckit;

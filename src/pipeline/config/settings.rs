@@ -7,13 +7,15 @@ use std::path::{Path, PathBuf};
 
 use super::agent_preferences::AgentPreferences;
 use super::definition::{self, LifecycleHooks};
+use super::sandbox::parse_sandbox;
 use super::verifier_config::VerifierConfig;
 use super::yaml;
 use super::yaml_reader::{Diagnostic, Severity, YamlField, YamlMap, YamlReader};
 use crate::agent::Engine;
 use crate::error::{Error, Result};
 use crate::model::limits;
-use crate::sys::env::Env;
+use crate::model::sandbox::SandboxSettings;
+use crate::sys::env::{self, Env};
 use crate::sys::fs;
 
 /// The path of the settings file, relative to the user's home directory or to a project.
@@ -21,12 +23,12 @@ pub const SETTINGS_FILE: &str = ".cybervisor/config.yaml";
 /// The alternative names of the key that sets the default agent, in order of precedence.
 const AGENT_KEYS: [&str; 3] = ["harness", "agent_tool", "agent"];
 /// The other top-level keys that have an effect.
-const OTHER_KEYS: [&str; 6] =
-    ["llm", "hooks", "model_effort", "stage_overrides", "stage_agents", "stage_models"];
+const OTHER_KEYS: [&str; 7] =
+    ["llm", "hooks", "sandbox", "model_effort", "stage_overrides", "stage_agents", "stage_models"];
 /// The top-level keys that are accepted but have no effect. They configure features of the Python
 /// cybervisor that this program does not have.
-const IGNORED_KEYS: [&str; 6] =
-    ["server", "mcp", "sandbox", "harnesses", "usage_recording", "usage_reporting"];
+const IGNORED_KEYS: [&str; 5] =
+    ["server", "mcp", "harnesses", "usage_recording", "usage_reporting"];
 const BYTE_ORDER_MARK: &str = "\u{feff}";
 
 /// The key for a stage's initial preferences. Iterations count from 1, so it sorts before them all.
@@ -49,6 +51,8 @@ pub struct PipelineSettings {
     /// The settings of the verifier (the model that judges stages without a contract), merged from
     /// the environment and from both settings files.
     pub verifier: VerifierConfig,
+    /// The changes to the sandbox, from both settings files.
+    pub sandbox: SandboxSettings,
     /// Every API key in the settings files, whether or not it is used, so that all can be masked.
     pub secrets: Vec<String>,
     /// The problems that were found in the settings files.
@@ -58,12 +62,14 @@ pub struct PipelineSettings {
 impl PipelineSettings {
     /// Loads the settings from the project's file if it exists, or else from the user's file.
     ///
-    /// The verifier's settings, the secrets and the diagnostics always come from both files.
+    /// The verifier, the sandbox, the secrets and the diagnostics always come from both files.
     pub fn load(env: &Env) -> Result<Self> {
         let user = match user_settings_path(env) {
-            Ok(path) => Self::from_file(&path)?.unwrap_or_default(),
-            // A user in a container may have no home directory.
-            Err(_) => Self::default(),
+            Ok(path) if env.var(env::SANDBOX).is_none() => {
+                Self::from_file(&path)?.unwrap_or_default()
+            }
+            // The sandbox hides the file, and a user in a container may have no home directory.
+            Ok(_) | Err(_) => Self::default(),
         };
         let project = match project_settings_path(env)? {
             Some(path) => Self::from_file(&path)?,
@@ -75,8 +81,11 @@ impl PipelineSettings {
             user.verifier,
         );
         let Some(project) = project else { return Ok(Self { verifier, ..user }) };
+        let mut sandbox = user.sandbox;
+        sandbox.merge(&project.sandbox);
         Ok(Self {
             verifier,
+            sandbox,
             secrets: [user.secrets, project.secrets].concat(),
             diagnostics: [user.diagnostics, project.diagnostics].concat(),
             ..project
@@ -106,6 +115,7 @@ impl PipelineSettings {
             defaults: AgentPreferences { agent, effort, ..AgentPreferences::default() },
             overrides,
             hooks: definition::parse_hooks(&root),
+            sandbox: parse_sandbox(&root),
             verifier,
             secrets,
             diagnostics: reader.into_diagnostics(),

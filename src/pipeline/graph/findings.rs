@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::outcome::RunOutcome;
 use crate::error::Error;
+use crate::model::text::shell_quote;
 use crate::pipeline::config::contract::ContractRoute;
 use crate::pipeline::config::definition::Pipeline;
 use crate::pipeline::config::status::StatusMeaning;
@@ -146,7 +147,7 @@ impl Finding {
         );
         let hint = format!(
             "read its artifact; to go on, repeat the command with `--start-stage {}`",
-            crate::pipeline::shell_quote(stage)
+            shell_quote(stage)
         );
         RunOutcome::Unresolved(Error::failed(message).hint(hint))
     }

@@ -15,7 +15,6 @@ pub use self::file_kinds::{is_generated, is_source_code};
 use crate::checkpoint::{Change, ChangeKind, Checkpoint, CheckpointStore, FilePath};
 use crate::error::Result;
 use crate::model::{limits, text};
-use crate::pipeline::paths::format_paths;
 use crate::sys::fs;
 
 /// Something about a run's work that keeps it from being verified.
@@ -69,24 +68,25 @@ impl<'a> Inspection<'a> {
         }
         let removed_tests = test_files::find_removed(self).await?;
         if !removed_tests.is_empty() {
-            let message = format!("it deleted or emptied tests: {}", format_paths(&removed_tests));
+            let message =
+                format!("it deleted or emptied tests: {}", text::format_paths(&removed_tests));
             concerns.push(Concern::new(ConcernKind::RemovedTests, message));
         }
         let discarded = uncommitted::find_discarded(self).await?;
         if !discarded.is_empty() {
-            let paths = format_paths(&discarded);
+            let paths = text::format_paths(&discarded);
             let message = format!("it discarded work that was uncommitted at the start: {paths}");
             concerns.push(Concern::new(ConcernKind::DiscardedWork, message));
         }
         let deleted = ignored_files::find_deleted(self);
         if !deleted.is_empty() {
-            let paths = format_paths(&deleted);
+            let paths = text::format_paths(&deleted);
             let message = format!("it deleted ignored files, which `undo` cannot restore: {paths}");
             concerns.push(Concern::new(ConcernKind::DiscardedWork, message));
         }
         let ignored_sources = ignored_files::find_new_sources(self);
         if !ignored_sources.is_empty() {
-            let paths = format_paths(&ignored_sources);
+            let paths = text::format_paths(&ignored_sources);
             let message = format!("it put source files where Git ignores them: {paths}");
             concerns.push(Concern::new(ConcernKind::IgnoredSources, message));
         }

@@ -58,6 +58,10 @@ impl Report {
         blocks.push(self.overview());
         blocks.extend(self.check_blocks(detail));
         blocks.extend(self.changed_file_blocks(detail));
+        if !self.sandbox_notices.is_empty() {
+            blocks.push(Block::Heading("Sandbox".to_owned()));
+            blocks.push(Block::List(self.sandbox_notices.clone()));
+        }
         let rows = self.stages.iter().chain([&self.total]).map(stage_row).collect();
         blocks.push(Block::Table { header: &STAGE_HEADER, rows });
         if detail == Detail::Full {
@@ -84,6 +88,7 @@ impl Report {
                 "Checks",
                 check_source.or(no_checks.then(|| "none ran".to_owned())).unwrap_or_default(),
             ),
+            ("Sandbox", self.sandbox.clone().unwrap_or_default()),
             ("Log", AUDIT_LOG.to_owned()),
         ];
         fields.retain(|(_, value)| !value.is_empty());

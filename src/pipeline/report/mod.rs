@@ -18,7 +18,6 @@ use crate::pipeline::inspection::Concern;
 use crate::pipeline::run_dir::record::{
     RunRecord, RunWorktree, StageFindings, StageStats, Verdict,
 };
-use crate::pipeline::shell_quote;
 use crate::sys::git;
 
 /// The length to which the task is shortened.
@@ -53,6 +52,10 @@ pub struct Report {
     stages: Vec<StageStats>,
     total: StageStats,
     budget: Budget,
+    /// What the sandbox enforced, or `None` if the run started no process.
+    sandbox: Option<String>,
+    /// What the sandbox has denied or put back.
+    sandbox_notices: Vec<String>,
     /// What the user can do now, the most likely step first.
     next_steps: Vec<String>,
 }
@@ -122,6 +125,8 @@ impl Report {
             stages: record.stage_stats.clone(),
             total: record.total_stats(),
             budget: record.budget,
+            sandbox: record.sandbox.clone(),
+            sandbox_notices: record.sandbox_notices.clone(),
             next_steps: Vec::new(),
         };
         if let Some(result) = &record.result {
@@ -210,7 +215,7 @@ impl Report {
         }
         // Git removes a worktree that has submodules or build output only if it is forced to.
         let command =
-            format!("git worktree remove --force {}", shell_quote(&root.to_string_lossy()));
+            format!("git worktree remove --force {}", text::shell_quote(&root.to_string_lossy()));
         steps.push(format!("once you need only what is committed, run `{command}`"));
     }
 }

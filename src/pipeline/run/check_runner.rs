@@ -1,14 +1,13 @@
 //! Runs a run's checks, one after the other.
 
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use serde_json::json;
 
-use super::script;
+use super::script::ScriptRunner;
 use crate::error::Result;
 use crate::pipeline::checks::{self, CheckResult, CheckSet};
-use crate::pipeline::run_dir::journal::{AttemptLog, Journal, JournalStatus};
-use crate::sys::env::{self, Env};
+use crate::pipeline::run_dir::journal::{Journal, JournalStatus};
 
 /// The variables that a check gets unless they are set already. The first keeps test runners from
 /// watching for changes. The second keeps Python from caching a file's old code, which it would
@@ -17,33 +16,25 @@ const DEFAULT_VARIABLES: [(&str, &str); 2] = [("CI", "true"), ("PYTHONDONTWRITEB
 
 /// The place where checks run, and where their output goes.
 pub struct CheckRunner<'a> {
-    pub env: &'a Env,
+    pub scripts: ScriptRunner<'a>,
     pub journal: &'a Journal<'a>,
-    pub log: &'a AttemptLog<'a>,
     /// The name of the stage that the checks belong to, or of the step of the run.
     pub label: &'a str,
-    pub stall_timeout: Duration,
 }
 
 impl CheckRunner<'_> {
     /// Runs every check, even after one has failed, and returns their results in order.
     pub async fn run(&self, checks: &CheckSet) -> Result<Vec<CheckResult>> {
         let unset_variables =
-            DEFAULT_VARIABLES.iter().filter(|(name, _)| self.env.var(name).is_none());
+            DEFAULT_VARIABLES.iter().filter(|(name, _)| self.scripts.app.env.var(name).is_none());
         let env_vars: Vec<_> =
             unset_variables.map(|(name, value)| (name.to_string(), value.to_string())).collect();
-
-        // A check runs the agent's code, which must not add to the page that shows the report.
-        let mut env = self.env.clone();
-        env.unset(env::GITHUB_STEP_SUMMARY);
 
         let mut results = Vec::new();
         for check in &checks.checks {
             self.log_entry(JournalStatus::Notice, format!("running {}", check.name()), json!({}))?;
             let started_at = Instant::now();
-            let script =
-                script::run(&check.command, env_vars.clone(), &env, self.stall_timeout, self.log)
-                    .await?;
+            let script = self.scripts.run(&check.command, env_vars.clone()).await?;
             let passed = script.exit_code == Some(0);
             let output =
                 if passed { String::new() } else { script.output_tail.trim_end().to_owned() };
@@ -61,7 +52,7 @@ impl CheckRunner<'_> {
                 "command": check.command,
                 "passed": passed,
                 "exit_status": result.exit_code,
-                "log_path": self.log.path,
+                "log_path": self.scripts.log.path,
             });
             self.log_entry(JournalStatus::Checked, message, details)?;
             results.push(result);

@@ -6,6 +6,7 @@
 
 pub mod attempt;
 mod check_runner;
+mod confinement;
 mod interruption;
 pub mod mock;
 pub mod plan;
@@ -34,11 +35,13 @@ use super::graph::progress::{StageTransition, StopPoint};
 use super::report::Report;
 use super::run_dir::checkpoints::RunCheckpoints;
 use super::run_dir::journal::{Journal, JournalStatus, RunReporter};
-use super::run_dir::record::{self, RunRecord, StageFindings};
-use super::run_dir::{AgentSettingsSnapshot, RunDir, StartMode};
+use super::run_dir::record::{RunRecord, StageFindings};
+use super::run_dir::{RunDir, StartMode};
 use crate::error::{Error, Result};
 use crate::model::text;
+use crate::sandbox::Sandbox;
 use crate::session::Recorder;
+use crate::sys::env::Env;
 
 /// The length to which a field of an artifact is shortened for the report.
 const MAX_FINDING_CHARS: usize = 3000;
@@ -57,6 +60,8 @@ struct Run<'a> {
     interrupted: watch::Receiver<bool>,
     /// The run's checkpoints. A run that cannot change any file has none.
     checkpoints: Option<RunCheckpoints>,
+    /// The run's sandbox. A run that starts no process has none.
+    sandbox: Option<Sandbox>,
     limited_agents: LimitedAgents,
     /// Whether the run has got to where its work is judged.
     has_reached_verdict: bool,
@@ -83,6 +88,7 @@ pub async fn run(
         recorder: recording.recorder(),
         interrupted,
         checkpoints: None,
+        sandbox: None,
         limited_agents: LimitedAgents::default(),
         has_reached_verdict: false,
     };
@@ -94,15 +100,8 @@ pub async fn run(
 /// Starts the run, visits its stages, and cleans up whatever the outcome is.
 async fn run_to_end(mut run: Run<'_>, start_mode: StartMode) -> Result<(RunOutcome, Report)> {
     run.begin(start_mode).await?;
-    let settings_snapshots = if run.plan.has_real_agent() {
-        // A resumed run keeps its id, so a new id is needed to leave earlier snapshots intact.
-        let snapshot_id = record::new_run_id()?;
-        AgentSettingsSnapshot::capture_all(run.journal.run_dir, &snapshot_id)?
-    } else {
-        Vec::new()
-    };
     let (Ok(outcome) | Err(outcome)) = run.work().await;
-    Ok(run.end(outcome, &settings_snapshots).await)
+    Ok(run.end(outcome).await)
 }
 
 impl Run<'_> {
@@ -229,6 +228,17 @@ impl Run<'_> {
             "next_stage": next_stage,
         });
         self.journal.log_with_details(Some(stage_name), status, message, details)
+    }
+
+    /// Returns the environment for the supervisor's own commands in the work tree.
+    fn restricted_env(&self) -> Env {
+        confinement::restricted_env(self.plan, self.sandbox.as_ref())
+    }
+
+    /// Warns of what the sandbox has newly found, and keeps it for the report.
+    fn keep_sandbox_findings(&mut self) -> Result<()> {
+        let Some(sandbox) = &self.sandbox else { return Ok(()) };
+        confinement::keep_findings(&self.journal, sandbox, self.record)
     }
 
     fn save_record(&self) -> Result<()> {

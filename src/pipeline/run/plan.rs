@@ -8,6 +8,7 @@ use crate::client::AppContext;
 use crate::error::{Error, ErrorKind, Result};
 use crate::model::budget::Budget;
 use crate::model::cybo::ModelChoice;
+use crate::model::sandbox::SandboxSettings;
 use crate::pipeline::agent_selection::{self, RunChoices, StageAgent};
 use crate::pipeline::config::agent_preferences;
 use crate::pipeline::config::definition::{LifecycleHooks, Pipeline, Stage, StageAction};
@@ -16,6 +17,7 @@ use crate::pipeline::config::settings::PipelineSettings;
 use crate::pipeline::config::source::LoadedPipeline;
 use crate::pipeline::run_dir::record::RunRecord;
 use crate::pipeline::verifier::Verifier;
+use crate::sandbox::{self, Enforcement};
 use crate::sys::env;
 
 /// A pipeline together with the agents, hooks, verifier and limits that one run of it uses.
@@ -34,6 +36,12 @@ pub struct RunPlan {
     /// The verifier, which is the model that judges a stage's work. It is `None` unless a reachable
     /// stage has a real agent and no contract.
     pub verifier: Option<Verifier>,
+    /// The path of the pipeline file, from the folder in which the run was started.
+    pub pipeline_file: Option<String>,
+    /// The changes to the sandbox that the pipeline file and the settings files ask for now.
+    pub sandbox_from_files: SandboxSettings,
+    /// The changes to the sandbox that the command line asks for.
+    pub sandbox_option: SandboxSettings,
     command_line_limits: Limits,
     /// The agents of each stage that the run can reach, keyed by the stage's index and then by the
     /// first iteration that each agent runs. The inner map is empty for a stage with a command.
@@ -47,9 +55,10 @@ impl RunPlan {
         app: &AppContext,
         loaded: LoadedPipeline,
         settings: PipelineSettings,
+        sandbox_option: SandboxSettings,
         record: &RunRecord,
     ) -> Result<Self> {
-        let LoadedPipeline { pipeline, guidance_files, .. } = loaded;
+        let LoadedPipeline { file: pipeline_file, pipeline, guidance_files, .. } = loaded;
         let mut app = app.clone();
         app.role = record.role.clone().or(app.role);
         app.env.add_secrets(env::VERIFIER_KEY, settings.secrets.clone());
@@ -118,8 +127,11 @@ impl RunPlan {
             before_stage: pipeline.hooks.before_stage.clone().or(settings.hooks.before_stage),
             after_stage: pipeline.hooks.after_stage.clone().or(settings.hooks.after_stage),
         };
+        let mut sandbox_from_files = sandbox::machine_settings(&app)?;
+        sandbox_from_files.merge(&settings.sandbox);
+        sandbox_from_files.merge(&pipeline.sandbox);
         let command_line_limits = record.limits;
-        Ok(Self {
+        let plan = Self {
             app,
             pipeline,
             guidance_files,
@@ -127,9 +139,24 @@ impl RunPlan {
             fallbacks,
             hooks,
             verifier,
+            pipeline_file,
+            sandbox_from_files,
+            sandbox_option,
             command_line_limits,
             stage_agents,
-        })
+        };
+        if plan.needs_sandbox() {
+            // A run that lacks a required sandbox is refused before it gets a worktree.
+            let mut settings = plan.sandbox_from_files.clone();
+            settings.merge(&plan.sandbox_option);
+            Enforcement::choose(&plan.app.env, &settings)?;
+        }
+        Ok(plan)
+    }
+
+    /// Returns whether the run may start any process, unlike a dry run that has no commands.
+    pub fn needs_sandbox(&self) -> bool {
+        !self.is_dry_run() || self.can_change_files()
     }
 
     /// Returns the name of the first reachable stage that uses the `{objective}` placeholder.
@@ -176,7 +203,8 @@ impl RunPlan {
         [agent.clone()].into_iter().chain(self.fallbacks.iter().map(with_persona)).collect()
     }
 
-    /// Returns the context in which agents start. They must not add to the page that shows the report.
+    /// Returns the context in which agents and checks start. Neither the agent nor its code may add
+    /// to the page that shows the report.
     pub fn app_for_agents(&self) -> AppContext {
         let mut app = self.app.clone();
         app.env.unset(env::GITHUB_STEP_SUMMARY);

@@ -7,11 +7,14 @@ use std::time::Duration;
 
 use tokio::sync::mpsc;
 
+use crate::client::AppContext;
 use crate::error::{IoContext, Result};
 use crate::model::event::Event;
 use crate::model::mask::EventMasker;
 use crate::model::{duration, text};
 use crate::pipeline::run_dir::journal::AttemptLog;
+use crate::sandbox::Sandbox;
+use crate::session::{Recorder, ScriptContext};
 use crate::sys::env::Env;
 use crate::sys::guard::GuardedChild;
 use crate::sys::shell;
@@ -24,6 +27,37 @@ const READ_BUFFER_BYTES: usize = 64 * 1024;
 const MAX_QUEUED_CHUNKS: usize = 2;
 /// The exit code that is reported for a process that a signal has killed.
 const SIGNAL_EXIT_CODE: i32 = -1;
+
+/// The place where scripts run, and where their output goes.
+pub struct ScriptRunner<'a> {
+    /// The context whose current folder and variables the scripts get.
+    pub app: &'a AppContext,
+    pub sandbox: Option<&'a Sandbox>,
+    /// The recorder of the session in which a sandboxed script's `cyborgy` commands act.
+    pub recorder: &'a Recorder,
+    pub log: &'a AttemptLog<'a>,
+    /// How long a script may print nothing before it is ended.
+    pub stall_timeout: Duration,
+}
+
+impl ScriptRunner<'_> {
+    /// Runs `script` in the sandbox, with `env_vars` added to its variables. However the script
+    /// ends, even if the future is dropped, the protected files are then put back.
+    pub async fn run(&self, script: &str, env_vars: Vec<(String, String)>) -> Result<ScriptResult> {
+        let Some(sandbox) = self.sandbox else {
+            return run(script, env_vars, &self.app.env, self.stall_timeout, self.log).await;
+        };
+        let agent = None;
+        let mut protected_files = sandbox.protect(agent)?;
+        let context = ScriptContext::new(self.app, sandbox, self.recorder).await?;
+        let result = run(script, env_vars, &context.env, self.stall_timeout, self.log).await?;
+        protected_files.restore()?;
+        if result.exit_code != Some(0) {
+            sandbox.note_denials(&result.output_tail);
+        }
+        Ok(result)
+    }
+}
 
 /// The way in which a script has ended.
 pub struct ScriptResult {
@@ -60,7 +94,7 @@ impl ScriptResult {
 /// Runs `script` in the current folder of `env`, and logs its output with secrets masked.
 ///
 /// The script is ended if it prints nothing for `stall_timeout`, or if the future is dropped.
-pub async fn run(
+async fn run(
     script: &str,
     env_vars: Vec<(String, String)>,
     env: &Env,

@@ -13,10 +13,10 @@ use crate::model::text;
 use crate::pipeline::graph::outcome::RunOutcome;
 use crate::pipeline::inspection::Concern;
 use crate::pipeline::report::{Report, RunState};
+use crate::pipeline::run_dir;
 use crate::pipeline::run_dir::checkpoints::END_NAME;
 use crate::pipeline::run_dir::journal::JournalStatus;
 use crate::pipeline::run_dir::record::Verdict;
-use crate::pipeline::run_dir::{self, AgentSettingsSnapshot};
 use crate::sys::env;
 
 /// The length to which the reason for a run's end is shortened. It may quote an agent.
@@ -25,15 +25,9 @@ const MAX_ERROR_CHARS: usize = 8000;
 impl Run<'_> {
     /// Ends the run after its stages have ended with `outcome`. Every step is tried, even if an
     /// earlier one has failed.
-    pub(super) async fn end(
-        &mut self,
-        mut outcome: RunOutcome,
-        settings_snapshots: &[AgentSettingsSnapshot],
-    ) -> (RunOutcome, Report) {
-        for snapshot in settings_snapshots {
-            let restored = self.restore_agent_settings(snapshot);
-            self.note_error(restored, &mut outcome);
-        }
+    pub(super) async fn end(&mut self, mut outcome: RunOutcome) -> (RunOutcome, Report) {
+        let kept = self.keep_sandbox_findings();
+        self.note_error(kept, &mut outcome);
         let removed = self.journal.run_dir.remove_if_exists(run_dir::HOOK_CONFIG.as_ref());
         self.note_error(removed, &mut outcome);
 
@@ -86,14 +80,6 @@ impl Run<'_> {
             let _ = self.journal.log(JournalStatus::Warning, error.to_string());
         }
         None
-    }
-
-    fn restore_agent_settings(&mut self, snapshot: &AgentSettingsSnapshot) -> Result<()> {
-        let Some(warning) = snapshot.restore(self.journal.run_dir)? else { return Ok(()) };
-        if let Some(checkpoints) = &mut self.checkpoints {
-            checkpoints.expect_changes();
-        }
-        self.journal.log(JournalStatus::Warning, warning)
     }
 
     /// Saves the last checkpoint, and returns the run's changes if they are known.
@@ -154,7 +140,7 @@ impl Run<'_> {
         {
             // If the commit fails, `resume` has to be able to make it.
             let awaits_verification = std::mem::replace(&mut self.record.awaits_verification, true);
-            for warning in worktree::commit(&self.plan.app.env, self.record, changes).await? {
+            for warning in worktree::commit(&self.restricted_env(), self.record, changes).await? {
                 self.journal.log(JournalStatus::Warning, warning)?;
             }
             self.record.awaits_verification = awaits_verification;

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use serde_json::json;
 
-use super::{Run, interruption};
+use super::{Run, confinement, interruption};
 use crate::checkpoint::MAX_COPIED_BYTES;
 use crate::client::AppContext;
 use crate::error::{Error, Result};
@@ -12,12 +12,11 @@ use crate::model::text;
 use crate::pipeline::config::contract::Artifact;
 use crate::pipeline::config::definition::Stage;
 use crate::pipeline::graph::outcome::RunOutcome;
-use crate::pipeline::paths::format_paths;
+use crate::pipeline::paths;
 use crate::pipeline::run_dir::checkpoints::RunCheckpoints;
 use crate::pipeline::run_dir::journal::{self, JournalStatus};
 use crate::pipeline::run_dir::record::{self, RunRecord};
-use crate::pipeline::run_dir::{self, AgentSettingsSnapshot, RunDir, StartMode, read_only_guard};
-use crate::pipeline::{paths, shell_quote};
+use crate::pipeline::run_dir::{self, RunDir, StartMode, read_only_guard};
 use crate::sys::fs;
 
 /// The length to which the objective is truncated in the audit log.
@@ -36,7 +35,10 @@ impl Run<'_> {
         {
             warnings.push(warning);
         }
-        warnings.extend(AgentSettingsSnapshot::check_stale_snapshots(run_dir)?);
+        let confinement = confinement::open(self.plan, self.record, run_dir)?;
+        if let Some((sandbox, _)) = &confinement {
+            self.record.sandbox = Some(sandbox.describe());
+        }
         if start_mode == StartMode::FromArtifacts {
             self.load_context_from_artifacts();
         }
@@ -58,6 +60,9 @@ impl Run<'_> {
             None => record::new_run_id()?,
         };
         let backup_dir = run_dir.archive_last_run(&last_run_id, start_mode)?;
+        if let Some((_, settings)) = &confinement {
+            confinement::save_settings(self.plan, self.record, run_dir, settings)?;
+        }
         pending_record.commit()?;
         run_dir.remove_if_exists(run_dir::REPORT_FILE.as_ref())?;
         let pruned_count = run_dir.prune_old_runs()?;
@@ -68,6 +73,10 @@ impl Run<'_> {
             warnings.push(warning);
         }
         self.log_start(start_mode, backup_dir.as_deref(), pruned_count)?;
+        if let Some((sandbox, settings)) = confinement {
+            confinement::log_start(&self.journal, self.plan, &sandbox, &settings)?;
+            self.sandbox = Some(sandbox);
+        }
         for warning in warnings {
             self.journal.log(JournalStatus::Warning, warning)?;
         }
@@ -106,7 +115,7 @@ impl Run<'_> {
                 "`undo` cannot bring back these files, as they cannot be read or are beyond the {} \
                  GiB that a checkpoint copies: {}",
                 MAX_COPIED_BYTES >> 30,
-                format_paths(&unsaved_paths)
+                text::format_paths(&unsaved_paths)
             );
             self.journal.log(JournalStatus::Warning, warning)?;
         }
@@ -211,10 +220,10 @@ async fn check_killed_attempt(
     let Some((changed_paths, originals_dir)) = changes else { return Ok(None) };
     let message = format!(
         "read-only paths changed in or since an attempt that did not finish: {}",
-        format_paths(&changed_paths)
+        text::format_paths(&changed_paths)
     );
     if start_mode == StartMode::Resumed {
-        let stage = shell_quote(last_run.progress.next_stage.as_deref().unwrap_or_default());
+        let stage = text::shell_quote(last_run.progress.next_stage.as_deref().unwrap_or_default());
         let hint = format!(
             "undo that, with the originals in {}; or accept it by repeating the run's command with \
              `--start-stage {stage}`",

@@ -13,8 +13,8 @@ use serde_json::Value;
 use crate::agent::{ToolHook, ToolIntent, ToolRequest};
 use crate::error::Result;
 use crate::model::limits;
+use crate::model::text::shell_quote;
 use crate::pipeline::run_dir::{HOOK_CONFIG, ReadOnlyRules, RunDir};
-use crate::pipeline::shell_quote;
 use crate::sys::env::Env;
 use crate::sys::fs;
 

@@ -6,6 +6,7 @@ use std::collections::BTreeSet;
 use tokio::time::Instant;
 
 use super::check_runner::CheckRunner;
+use super::script::ScriptRunner;
 use super::{Run, interruption};
 use crate::error::{Error, Result};
 use crate::model::duration;
@@ -115,7 +116,7 @@ impl Run<'_> {
             return (CheckSource::Convention, Vec::new());
         }
         let project = &self.journal.run_dir.root;
-        let commands = checks::detect_convention(&self.plan.app.env, project).await;
+        let commands = checks::detect_convention(&self.restricted_env(), project).await;
         if commands.is_empty() && may_use_specification {
             let placeholders = &self.record.progress.context.values;
             return (
@@ -167,14 +168,14 @@ impl Run<'_> {
             run_dir::attempt_log_path(&self.record.id, self.record.total_stats().attempts, label);
         let log = AttemptLog::open(&self.journal, log_path, &usage)?;
         let limits = self.plan.run_limits();
-        let stall_timeout = limits.effective_stall_timeout();
-        let runner = CheckRunner {
-            env: &self.plan.app.env,
-            journal: &self.journal,
+        let scripts = ScriptRunner {
+            app: &self.plan.app_for_agents(),
+            sandbox: self.sandbox.as_ref(),
+            recorder: self.recorder,
             log: &log,
-            label,
-            stall_timeout,
+            stall_timeout: limits.effective_stall_timeout(),
         };
+        let runner = CheckRunner { scripts, journal: &self.journal, label };
 
         let timeout = limits.effective_stage_timeout();
         let deadline = Instant::now() + timeout;
@@ -189,6 +190,7 @@ impl Run<'_> {
                 .hint("run `cybervisor resume`, with a longer `--stage-timeout`")
                 .into());
         };
+        self.keep_sandbox_findings()?;
         Ok(results?)
     }
 

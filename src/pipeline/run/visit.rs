@@ -18,7 +18,7 @@ use crate::pipeline::checks::without_check_output;
 use crate::pipeline::config::definition::{Stage, on_failure};
 use crate::pipeline::graph::outcome::{AttemptError, RunOutcome, UsageLimit};
 use crate::pipeline::inspection::{Concern, ConcernKind, is_source_code};
-use crate::pipeline::paths::{artifact_path, format_paths};
+use crate::pipeline::paths::artifact_path;
 use crate::pipeline::run_dir::checkpoints::{self, RunCheckpoints};
 use crate::pipeline::run_dir::journal::{AttemptLog, JournalStatus};
 use crate::pipeline::run_dir::record::{RunRecord, UNFINISHED_RESULT};
@@ -200,6 +200,7 @@ impl<'a> Run<'a> {
             journal: &self.journal,
             transcript: AttemptLog::open(&self.journal, log_path, &usage)?,
             recorder: self.recorder,
+            sandbox: self.sandbox.as_ref(),
             feedback,
             deadline,
             interrupted: self.interrupted.clone(),
@@ -228,6 +229,7 @@ impl<'a> Run<'a> {
         logged?;
 
         self.keep_results(stage, &mut results);
+        self.keep_sandbox_findings()?;
         if !matches!(result, Err(AttemptError::UsageLimit(_))) {
             self.limited_agents.record_progress();
         }
@@ -258,7 +260,7 @@ impl<'a> Run<'a> {
         if results.edited_sources.is_empty() {
             return;
         }
-        let paths = format_paths(&results.edited_sources);
+        let paths = text::format_paths(&results.edited_sources);
         let message =
             format!("`{}` is read-only, but edited {paths}, which was put back", stage.name);
         let concern =
@@ -300,7 +302,7 @@ impl<'a> Run<'a> {
         }
         if self.record.git_baseline.is_none() && !stage.read_only_paths.is_empty() {
             let root = &self.journal.run_dir.root;
-            let baseline = commits::GitBaseline::capture(&self.plan.app.env, root).await?;
+            let baseline = commits::GitBaseline::capture(&self.restricted_env(), root).await?;
             self.record.git_baseline = Some(baseline);
         }
         self.save_record()

@@ -7,7 +7,6 @@ use crate::checkpoint::{Change, ChangeKind};
 use crate::error::{Error, Result};
 use crate::model::{session, text};
 use crate::pipeline::inspection::is_source_code;
-use crate::pipeline::paths::format_paths;
 use crate::pipeline::run_dir::record::{RunRecord, RunWorktree};
 use crate::pipeline::run_dir::{self};
 use crate::pipeline::stored_run;
@@ -139,7 +138,7 @@ pub(super) async fn commit(
         nested_changes.iter().map(|change| change.path.to_path_buf()).collect();
     Ok(vec![format!(
         "these files are in a submodule, where they may have yet to be committed: {}",
-        format_paths(&paths)
+        text::format_paths(&paths)
     )])
 }
 

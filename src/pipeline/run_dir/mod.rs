@@ -4,7 +4,6 @@
 //! A repository or an agent can put a symlink anywhere, so nothing in this module writes or removes
 //! files through a symlink.
 
-mod agent_settings;
 mod artifacts;
 mod backups;
 pub mod checkpoints;
@@ -21,7 +20,6 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-pub use self::agent_settings::AgentSettingsSnapshot;
 pub use self::backups::StartMode;
 pub use self::read_only::ReadOnlyRules;
 use self::record::RunRecord;
@@ -40,7 +38,7 @@ const GITIGNORE_FILE: &str = ".cybervisor/.gitignore";
 const RECORD_FILE: &str = ".cybervisor/run.json";
 /// The report on the most recent run, in Markdown.
 pub const REPORT_FILE: &str = ".cybervisor/report.md";
-/// The directory for the tool hook's rules and for copies of the agents' settings files.
+/// The directory for the tool hook's rules.
 const HOOKS_DIR: &str = ".cybervisor/hooks";
 /// The directory for all logs.
 const LOGS_DIR: &str = ".cybervisor/logs";

@@ -111,6 +111,11 @@ pub struct RunRecord {
     /// The edits that read-only stages have made. They were put back, so the end cannot show them.
     #[serde(default)]
     pub forbidden_edits: Vec<Concern>,
+    /// What the sandbox enforces, in sentences. It is `None` for a run that starts no process.
+    pub sandbox: Option<String>,
+    /// What the sandbox has denied or put back, with secrets masked.
+    #[serde(default)]
+    pub sandbox_notices: Vec<String>,
     /// The time until which the run is waiting for a usage limit to reset, if it is.
     pub waiting_until: Option<Timestamp>,
     /// How the run has stopped. It is `None` while the run lasts, and after it was killed.

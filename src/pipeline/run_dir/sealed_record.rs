@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use super::record::RunRecord;
 use crate::client::AppContext;
 use crate::error::{Error, Result};
-use crate::pipeline::shell_quote;
+use crate::model::text::shell_quote;
 use crate::sys::cipher::Cipher;
 
 /// The name of the file in the user's data directory that holds the encryption key.

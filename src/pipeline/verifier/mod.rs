@@ -26,6 +26,7 @@ use crate::launch::LaunchMode;
 use crate::model::budget::Budget;
 use crate::model::event::Event;
 use crate::model::text;
+use crate::sandbox::Sandbox;
 use crate::session::{AgentConfig, Runner};
 use crate::sys::fs;
 
@@ -119,6 +120,7 @@ impl Verifier {
     pub async fn verify(
         &self,
         app: &AppContext,
+        sandbox: Option<&Sandbox>,
         task: &str,
         turn: &TurnSummary,
         stall_timeout: Duration,
@@ -136,7 +138,7 @@ impl Verifier {
             let result = match self {
                 Self::Endpoint(endpoint) => endpoint.complete(SYSTEM_PROMPT, &evidence, log).await,
                 Self::Agent(stage_agent) => {
-                    ask_agent(app, stage_agent, &evidence, stall_timeout, log).await
+                    ask_agent(app, sandbox, stage_agent, &evidence, stall_timeout, log).await
                 }
             };
             match result {
@@ -181,6 +183,7 @@ fn parse_verifier_engine(agent_name: &str) -> Result<Engine> {
 /// skills, and starts a new conversation in which every request to use a tool is denied.
 async fn ask_agent(
     app: &AppContext,
+    run_sandbox: Option<&Sandbox>,
     stage_agent: &StageAgent,
     evidence: &str,
     stall_timeout: Duration,
@@ -190,9 +193,15 @@ async fn ask_agent(
     // the stage's agent can write.
     let empty_dir = app.dirs.cache.join("verifier");
     fs::create_private_dir(&empty_dir)?;
+    // The evidence could talk the verifier into reading a file, and quoting it to the agent.
+    let sandbox = match run_sandbox.filter(|sandbox| sandbox.is_enforced()) {
+        Some(sandbox) => Some(sandbox.for_other_folder(&app.in_folder(&empty_dir, None))?),
+        None => None,
+    };
     let engine = stage_agent.engine;
     let options = DriverOptions { working_dir: empty_dir, ..stage_agent.options.clone() };
-    let config = AgentConfig { engine, persona: String::new(), options, mode: LaunchMode::Bare };
+    let persona = String::new();
+    let config = AgentConfig { engine, persona, options, mode: LaunchMode::Bare, sandbox };
     let mut runner = Runner::new(app, config).with_stall_timeout(stall_timeout);
 
     let prompt = format!("{SYSTEM_PROMPT}\n\n{evidence}");

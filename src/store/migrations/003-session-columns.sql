@@ -14,7 +14,8 @@ ALTER TABLE sessions ADD COLUMN updated_at BIGINT NOT NULL DEFAULT 0;
 -- This counts the changes to anything but the counters, so that a reader knows when to read again.
 ALTER TABLE sessions ADD COLUMN revision BIGINT NOT NULL DEFAULT 0;
 
--- The settings for the next turn. `worker`, `fallbacks` and `settings_before_turn` hold JSON.
+-- The settings for the next turn. `worker`, `fallbacks`, `sandbox` and `settings_before_turn` hold
+-- JSON.
 ALTER TABLE sessions ADD COLUMN agent TEXT NOT NULL DEFAULT '';
 ALTER TABLE sessions ADD COLUMN provider TEXT;
 ALTER TABLE sessions ADD COLUMN model TEXT;
@@ -29,6 +30,7 @@ ALTER TABLE sessions ADD COLUMN fallbacks TEXT NOT NULL DEFAULT '';
 ALTER TABLE sessions ADD COLUMN context_limit BIGINT;
 ALTER TABLE sessions ADD COLUMN max_cost_usd DOUBLE PRECISION;
 ALTER TABLE sessions ADD COLUMN max_tokens BIGINT;
+ALTER TABLE sessions ADD COLUMN sandbox TEXT NOT NULL DEFAULT '{}';
 ALTER TABLE sessions ADD COLUMN settings_before_turn TEXT;
 
 -- Where the agent last worked.
@@ -36,6 +38,7 @@ ALTER TABLE sessions ADD COLUMN workspace TEXT;
 ALTER TABLE sessions ADD COLUMN work_folder TEXT;
 ALTER TABLE sessions ADD COLUMN base_commit TEXT;
 ALTER TABLE sessions ADD COLUMN head_commit TEXT;
+ALTER TABLE sessions ADD COLUMN sandbox_status TEXT;
 
 -- What the events add up to. `outcome` and `pipeline_trace` hold JSON.
 ALTER TABLE sessions ADD COLUMN event_count BIGINT NOT NULL DEFAULT 0;

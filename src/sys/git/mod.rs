@@ -10,8 +10,10 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
+mod config;
 mod runner;
 
+pub use self::config::{ConfigSetting, config_settings, config_value};
 pub use self::runner::{GitRunner, run};
 use crate::error::{Error, Result};
 use crate::model::session;
@@ -98,10 +100,7 @@ impl Repository {
         if !path.exists() {
             return Ok(None);
         }
-        let parsed =
-            gix_config::File::from_path_no_includes(path.clone(), gix_config::Source::Local);
-        // The parser's error is discarded, because it would quote the file and any credentials.
-        let Ok(config) = parsed else {
+        let Some(config) = config::parse(&path) else {
             let message = format!("cannot read {} as Git configuration", path.display());
             return Err(Error::invalid(message)
                 .hint("run `git config --list` to see what is wrong with it"));

@@ -28,7 +28,7 @@ pub async fn run(env: &Env, folder: &Path, args: &[&str], max_bytes: u64) -> Res
 }
 
 fn git_command(env: &Env, folder: &Path) -> Command {
-    let mut command = guard::command("git".as_ref());
+    let mut command = guard::command_in(env, "git".as_ref());
     command.env_clear().envs(env.vars());
     // A command that only inspects the repository must not lock the index while the agent needs it.
     command.env("GIT_OPTIONAL_LOCKS", "0");

@@ -4,8 +4,9 @@
 //! that starts its own session. A second copy of this binary, the guard, therefore runs between
 //! this process and the program. The guard is a subreaper, so orphaned descendants become its
 //! children. The guard terminates them all when the program exits, when this process sends it
-//! SIGTERM, or when this process dies.
+//! SIGTERM, or when this process dies. It also puts the program into the sandbox, if there is one.
 
+mod confinement;
 mod subreaper;
 
 use std::collections::VecDeque;
@@ -20,11 +21,17 @@ use rustix::process::{self as os, Pid, Signal};
 use tokio::io::AsyncReadExt;
 use tokio::net::unix::pipe;
 
+pub use self::confinement::landlock_abi;
 pub use self::subreaper::run;
+use super::access_policy::AccessPolicy;
+use super::env::Env;
 use super::process;
 
 /// The `argv[0]` that makes this binary run as a guard.
 pub const ARGV0: &str = "cyborgy-guard";
+
+/// The argument that ends the guard's own arguments. The program follows it.
+const END_OF_POLICY: &str = "--";
 
 /// The number of bytes at the end of stderr that are kept to explain why a program exited.
 const MAX_STDERR_TAIL_BYTES: usize = 1 << 16;
@@ -37,8 +44,19 @@ const MAX_SMOKE_TEST_OUTPUT_BYTES: u64 = 1 << 20;
 /// The spawning thread has to outlive the guard, because Linux sends the parent-death
 /// signal when that thread exits.
 pub fn command(program: &Path) -> Command {
+    command_with_policy(None, program)
+}
+
+/// Returns a command like [`command`], whose program is confined if `env` has an access policy.
+pub fn command_in(env: &Env, program: &Path) -> Command {
+    command_with_policy(env.access_policy.as_ref(), program)
+}
+
+fn command_with_policy(policy: Option<&AccessPolicy>, program: &Path) -> Command {
     let mut command = Command::new(process::PROC_SELF_EXE);
-    command.arg0(ARGV0).arg(std::process::id().to_string()).arg(program);
+    command.arg0(ARGV0).arg(std::process::id().to_string());
+    command.args(policy.map(AccessPolicy::to_args).unwrap_or_default());
+    command.arg(END_OF_POLICY).arg(program);
     command
 }
 

@@ -9,7 +9,9 @@ use rustix::process::{self as os, Pid, Signal, WaitOptions};
 use signal_hook::consts::{SIGCHLD, SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 
+use super::{END_OF_POLICY, confinement};
 use crate::error::{Error, IoContext, Result};
+use crate::sys::access_policy::AccessPolicy;
 use crate::sys::process;
 
 /// The time that processes get to clean up after SIGTERM, before they are sent SIGKILL.
@@ -21,14 +23,33 @@ const POLL_INTERVAL: Duration = Duration::from_millis(10);
 /// The exit code that a shell reports for a process that was ended by SIGTERM.
 const SIGTERM_EXIT_CODE: u8 = 143;
 
+/// The guard's command line, which is `PARENT_PID [POLICY…] -- PROGRAM [ARGS…]`.
+struct GuardArgs<'a> {
+    expected_parent_pid: &'a OsString,
+    policy: Option<AccessPolicy>,
+    program: &'a Path,
+    program_args: &'a [OsString],
+}
+
+impl<'a> GuardArgs<'a> {
+    fn parse(args: &'a [OsString]) -> Option<Self> {
+        let (expected_parent_pid, args) = args.split_first()?;
+        let (policy_args, args) = args.split_at(args.iter().position(|arg| arg == END_OF_POLICY)?);
+        let [_end_of_policy, program, program_args @ ..] = args else { return None };
+        let policy = match policy_args {
+            [] => None,
+            _ => Some(AccessPolicy::from_args(policy_args)?),
+        };
+        Some(Self { expected_parent_pid, policy, program: program.as_ref(), program_args })
+    }
+}
+
 /// Runs the guard, and returns the program's exit code.
-///
-/// `args` holds the pid of the guard's parent, the program to run, and the program's arguments.
 pub fn run(args: &[OsString]) -> Result<u8> {
-    let [expected_parent_pid, program, program_args @ ..] = args else {
+    let Some(args) = GuardArgs::parse(args) else {
         return Err(Error::usage("the guard process is only meant to be started by Cyborgy"));
     };
-    let program = Path::new(program);
+    let GuardArgs { expected_parent_pid, policy, program, program_args } = args;
     let mut signals =
         Signals::new([SIGCHLD, SIGHUP, SIGINT, SIGTERM]).io_context("guard", program)?;
     os::set_child_subreaper(Some(os::getpid())).io_context("guard", program)?;
@@ -44,7 +65,13 @@ pub fn run(args: &[OsString]) -> Result<u8> {
     }
 
     process::restore_huge_pages();
-    let child = Command::new(program).args(program_args).spawn().io_context("start", program)?;
+    let mut command = Command::new(program);
+    command.args(program_args);
+    let spawned = match &policy {
+        Some(policy) => confinement::spawn(&mut command, policy),
+        None => command.spawn(),
+    };
+    let child = spawned.io_context("start", program)?;
     let child_pid = Pid::from_child(&child);
 
     // Wait until the program exits, or until any signal other than SIGCHLD asks the guard to stop.

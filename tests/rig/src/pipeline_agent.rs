@@ -61,6 +61,17 @@ impl World {
         self.install_script("claude", STAND_IN_SCRIPT);
     }
 
+    /// Does the same as [`Self::install_pipeline_agent`], and enables the sandbox. The stand-in's
+    /// records are then kept in Claude Code's own folder, which it may write to.
+    pub fn install_sandboxed_agent(&mut self, turn_script: &str) {
+        self.enable_sandbox();
+        for name in ["launches", "prompts"] {
+            let record = self.write(&format!("home/.claude/{name}"), "");
+            self.symlink(&format!("home/{name}"), record);
+        }
+        self.install_pipeline_agent(turn_script);
+    }
+
     /// Returns the prompts that the pipeline's agent has received, one for each turn.
     pub fn prompts(&self) -> Vec<String> {
         let parse_prompt = |line| {

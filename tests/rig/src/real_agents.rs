@@ -9,12 +9,13 @@ use crate::{MockModel, World};
 
 impl World {
     /// Puts the pinned agents on PATH. Starts a mock model, configures every agent to use it with a
-    /// dummy key, and returns it.
+    /// dummy key, and returns it. Unattended agents then run in the sandbox.
     pub fn with_real_agents(&mut self) -> MockModel {
         Self::assert_offline();
         let agents_path =
             std::env::var_os("CYBORGY_TEST_PATH").expect("scripts/test installs the agents");
         self.append_to_path(agents_path);
+        self.enable_sandbox();
 
         let model = MockModel::start();
         let base_url = model.url();

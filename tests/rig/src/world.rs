@@ -19,6 +19,9 @@ const ENTRY_POINTS: [&str; 6] =
 
 const MCP_PROTOCOL_VERSION: &str = "2025-11-25";
 
+/// The variable that caps the version of Landlock with which the sandbox is enforced.
+const LANDLOCK_ABI_VARIABLE: &str = "CYBORGY_LANDLOCK_ABI";
+
 /// Returns the path of the binary under test. That is `$CYBORGY_TEST_BINARY` if it is set, and
 /// otherwise the binary that cargo built.
 pub fn binary() -> PathBuf {
@@ -84,6 +87,9 @@ impl World {
             world.set_env(variable, world.path(dir));
         }
         world.set_env("LANG", "C.UTF-8");
+        // Stand-ins for agents report to their test through files in HOME, which the sandbox keeps
+        // them from writing. So a world has no Landlock until `enable_sandbox` is called.
+        world.set_env(LANDLOCK_ABI_VARIABLE, "0");
         for name in ENTRY_POINTS {
             world.symlink(&format!("bin/{name}"), binary());
         }
@@ -104,6 +110,11 @@ impl World {
     /// Removes an environment variable for later commands.
     pub fn unset_env(&mut self, name: &str) {
         self.env_vars.remove(name);
+    }
+
+    /// Lets the sandbox use all that the kernel offers, as it does for users.
+    pub fn enable_sandbox(&mut self) {
+        self.unset_env(LANDLOCK_ABI_VARIABLE);
     }
 
     /// Appends one or more colon-separated directories to PATH.

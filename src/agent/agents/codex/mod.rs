@@ -8,6 +8,7 @@ use toml_edit::{Array, Value};
 use crate::agent::driver::{Driver, LiveUsage};
 use crate::agent::native_config::NativeConfig;
 use crate::agent::protocol::CodexAppServer;
+use crate::agent::state::{self, AgentState, StatePaths};
 use crate::agent::{
     Agent, AgentArgs, Invocation, LaunchContext, MAX_ARGUMENT_BYTES, McpServerConfig, ModelSource,
     ModelSourceKind, UsageSource,
@@ -64,6 +65,11 @@ pub static AGENT: Agent = Agent {
         needs_registration: false,
         sync_home: None,
     },
+    state: AgentState {
+        locate: |env| Ok(StatePaths::new(config::home_dir(env)?, &USER_SETTINGS)),
+        project_settings: &[".codex/hooks.json", ".codex/rules"],
+        remove_harmless_keys: |_, settings| state::remove_keys(settings, &HARMLESS_KEYS),
+    },
     speckit_prefix: "$speckit-",
     model_sources: &[ModelSource {
         label: "codex debug models",
@@ -75,6 +81,20 @@ pub static AGENT: Agent = Agent {
         read: probes::read_usage,
     }),
 };
+
+/// The entries of Codex's folder that say what it runs, or what it is told.
+const USER_SETTINGS: [&str; 8] = [
+    ".env",
+    "AGENTS.md",
+    "AGENTS.override.md",
+    "config.toml",
+    "hooks.json",
+    "prompts",
+    "rules",
+    "skills",
+];
+/// The keys that Codex sets by itself. Under `projects`, it notes the folders in which it has worked.
+const HARMLESS_KEYS: [&str; 5] = ["model", "model_reasoning_effort", "notice", "projects", "tui"];
 
 /// The value of our MCP server's `omit_tools_from` setting. Without it, models that call tools from
 /// code are not told about our tools.

@@ -52,6 +52,25 @@ const SYNC_RECORD_FILE: &str = ".cyborgy-shared";
 /// [`sync_to_real_home`] that the launch is over even if the process that started Gemini lives on.
 pub const EXIT_MARKER_FILE: &str = ".cyborgy-over";
 
+/// A file in a substitute whose Gemini is in the sandbox. Only new state is synced from there, as
+/// the sync would otherwise write settings, or follow links, on behalf of a confined process.
+const SANDBOX_MARKER_FILE: &str = ".cyborgy-sandboxed";
+
+/// The entries of `.gemini` that say what Gemini runs, or what it is told.
+pub const USER_SETTINGS: [&str; 11] = [
+    ".env",
+    "GEMINI.md",
+    "agents",
+    "commands",
+    "extensions",
+    "hooks",
+    "policies",
+    "settings.json",
+    "skills",
+    "trustedFolders.json",
+    "trusted_hooks.json",
+];
+
 /// The allowance for file timestamps, which lag the system clock by up to one kernel tick.
 const MAX_FILE_TIME_LAG: Duration = Duration::from_millis(20);
 
@@ -97,6 +116,12 @@ pub fn create_substitute(dirs: &Dirs, real_home: &Path, extension_dir: &Path) ->
     Ok(substitute)
 }
 
+/// Notes that the Gemini which uses `substitute` is in the sandbox.
+pub fn mark_as_sandboxed(substitute: &Path) -> Result<()> {
+    let marker = substitute.join(SANDBOX_MARKER_FILE);
+    fs::write(&marker, "").io_context("create", &marker)
+}
+
 /// Copies the changes in every substitute to its real home, and removes the substitutes whose
 /// launch is over. Returns warnings for the user.
 pub fn sync_to_real_home(dirs: &Dirs) -> Vec<String> {
@@ -111,6 +136,10 @@ pub fn sync_to_real_home(dirs: &Dirs) -> Vec<String> {
     for substitute in list_dir(&homes_dir) {
         let is_launch_over = !current_process.owner_may_be_alive(&substitute)
             || substitute.join(EXIT_MARKER_FILE).exists();
+        if !is_launch_over && substitute.join(SANDBOX_MARKER_FILE).exists() {
+            // A running agent could turn a file into a link while it is being copied.
+            continue;
+        }
         let mut result = sync_substitute(dirs, &substitute, &mut warnings);
         if !is_launch_over {
             // An error is not reported here, because files come and go while we read a home that
@@ -149,6 +178,9 @@ fn sync_substitute(dirs: &Dirs, substitute: &Path, warnings: &mut Vec<String>) -
         tracked_paths,
         warnings,
     };
+    if substitute.join(SANDBOX_MARKER_FILE).exists() {
+        return sync.copy_state_files();
+    }
     sync.copy_changes()?;
     sync.repeat_removals()?;
     write_sync_record(substitute, started_at)
@@ -170,17 +202,29 @@ impl HomeSync<'_> {
     /// Copies the files, directories and links that were created or changed in the substitute.
     fn copy_changes(&mut self) -> Result<()> {
         let gemini_dir = self.substitute.join(".gemini");
-        let is_temporary = |path: &Path| {
-            let extension = path.extension().unwrap_or_default();
-            path.parent() == Some(&gemini_dir) && (extension == "lock" || extension == "tmp")
-        };
+        let is_skipped = |path: &Path| path.parent() == Some(&gemini_dir) && is_temporary(path);
         let entries = WalkDir::new(self.substitute)
             .min_depth(1)
             .into_iter()
-            .filter_entry(|entry| !is_temporary(entry.path()));
+            .filter_entry(|entry| !is_skipped(entry.path()));
         for entry in entries {
             let entry = entry.io_context("read", self.substitute)?;
             self.sync_entry(entry.path())?;
+        }
+        Ok(())
+    }
+
+    /// Copies the regular files at the top of `.gemini` that are not settings, such as a login.
+    fn copy_state_files(&mut self) -> Result<()> {
+        for path in list_dir(&self.substitute.join(".gemini")) {
+            let is_setting = USER_SETTINGS.iter().any(|name| path.ends_with(name));
+            let real_path =
+                self.real_home.join(path.strip_prefix(self.substitute).unwrap_or(&path));
+            // The agent could have put a link into the real folder too.
+            let has_link = path.is_symlink() || real_path.is_symlink();
+            if path.is_file() && !has_link && !is_setting && !is_temporary(&path) {
+                self.sync_entry(&path)?;
+            }
         }
         Ok(())
     }
@@ -278,6 +322,11 @@ impl HomeSync<'_> {
         let backup_name = format!("{}.{}", file_name.display(), since_epoch.as_nanos());
         Ok(self.backup_dir.join(backup_name))
     }
+}
+
+/// Returns whether the name of a file shows that Gemini needs it only while it runs.
+fn is_temporary(path: &Path) -> bool {
+    path.extension().is_some_and(|extension| extension == "lock" || extension == "tmp")
 }
 
 /// Returns the path of our extension, relative to a substitute.

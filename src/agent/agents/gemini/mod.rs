@@ -15,6 +15,7 @@ use crate::agent::native_config::NativeConfig;
 use crate::agent::options::DriverOptions;
 use crate::agent::probe::{Probe, array_items};
 use crate::agent::protocol::{Acp, AcpDialect, TokenReports};
+use crate::agent::state::{self, AgentState, StatePaths};
 use crate::agent::{
     Agent, AgentArgs, Invocation, LaunchContext, ModelSource, ModelSourceKind, PLUGIN_NAME,
     UsageSource,
@@ -25,6 +26,7 @@ use crate::model::quota::QuotaWindow;
 use crate::model::skill::SkillFiles;
 use crate::model::tool_names;
 use crate::prompt::brief;
+use crate::sys::access_policy::Access;
 use crate::sys::{env, fs};
 
 /// The description of Gemini CLI.
@@ -66,6 +68,15 @@ pub static AGENT: Agent = Agent {
         build_mcp_entry,
         needs_registration: false,
         sync_home: Some(home::sync_to_real_home),
+    },
+    state: AgentState {
+        locate: |env| {
+            Ok(StatePaths::new(home::real_home(env)?.join(".gemini"), &home::USER_SETTINGS))
+        },
+        project_settings: &[".gemini/.env", ".gemini/hooks", ".gemini/policies"],
+        remove_harmless_keys: |_, settings| {
+            state::remove_keys(settings, &["$schema", "model", "ui"])
+        },
     },
     speckit_prefix: "/speckit.",
     model_sources: &[ModelSource {
@@ -109,7 +120,13 @@ fn build_invocation(launch: &LaunchContext<'_>, mut args: AgentArgs) -> Result<I
 
     let substitute_home = home::create_substitute(launch.dirs, &real_home, &extension_dir)?;
     let exit_marker = Some(substitute_home.join(home::EXIT_MARKER_FILE));
-    let invocation = Invocation { exit_marker, ..Invocation::new(extra_args, args) };
+    let mut invocation = Invocation { exit_marker, ..Invocation::new(extra_args, args) };
+    if launch.driver_options.is_some_and(|options| options.is_sandboxed) {
+        home::mark_as_sandboxed(&substitute_home)?;
+        invocation.needed_dirs.push((substitute_home.clone(), Access::Read));
+        invocation.needed_dirs.push((substitute_home.join(".gemini"), Access::Write));
+        invocation.env_vars.push(("GEMINI_SANDBOX", "false".into()));
+    }
     Ok(invocation.with_env_var(home::HOME_ENV_VAR, substitute_home))
 }
 

@@ -6,6 +6,8 @@
 
 mod permissions;
 
+use std::path::PathBuf;
+
 use serde_json::{Map, Value, json};
 
 use crate::agent::driver::{Driver, LiveUsage};
@@ -13,6 +15,7 @@ use crate::agent::native_config::NativeConfig;
 use crate::agent::options::DriverOptions;
 use crate::agent::probe::{Probe, array_items};
 use crate::agent::protocol::{Acp, AcpDialect};
+use crate::agent::state::{self, AgentState, StatePaths};
 use crate::agent::{
     Agent, AgentArgs, Invocation, LaunchContext, ModelSource, ModelSourceKind, POSITIONAL_DIR_ARG,
     canonical_provider,
@@ -24,6 +27,7 @@ use crate::model::model_catalog::Model;
 use crate::model::session::ApprovalPolicy;
 use crate::model::skill::SkillFiles;
 use crate::sys::dirs::xdg_base_dir;
+use crate::sys::env::Env;
 use crate::sys::fs;
 
 /// The description of OpenCode.
@@ -67,7 +71,7 @@ pub static AGENT: Agent = Agent {
     },
     native_config: NativeConfig {
         user_config_paths: |env| {
-            let config_dir = xdg_base_dir(env, "XDG_CONFIG_HOME", ".config")?.join("opencode");
+            let config_dir = config_dir(env)?;
             Ok(CONFIG_FILES.map(|name| config_dir.join(name)).into())
         },
         project_config_paths: &CONFIG_FILES,
@@ -76,6 +80,18 @@ pub static AGENT: Agent = Agent {
         build_mcp_entry,
         needs_registration: false,
         sync_home: None,
+    },
+    state: AgentState {
+        locate: locate_state,
+        project_settings: &[
+            ".opencode/opencode.json",
+            ".opencode/opencode.jsonc",
+            ".opencode/plugin",
+            ".opencode/plugins",
+            ".opencode/tool",
+            ".opencode/tools",
+        ],
+        remove_harmless_keys: |_, settings| state::remove_keys(settings, &["$schema"]),
     },
     speckit_prefix: "/speckit.",
     model_sources: &[ModelSource {
@@ -176,4 +192,17 @@ fn parse_model_line(line: &str) -> Option<Model> {
     }
     let (provider, _) = id.split_once('/')?;
     Some(Model { provider: Some(provider.to_owned()), ..Model::new(id, None) })
+}
+
+fn config_dir(env: &Env) -> Result<PathBuf> {
+    Ok(xdg_base_dir(env, "XDG_CONFIG_HOME", ".config")?.join("opencode"))
+}
+
+fn locate_state(env: &Env) -> Result<StatePaths> {
+    let folders = ["agent", "agents", "command", "commands", "plugin", "plugins", "skills"];
+    let settings = [&CONFIG_FILES[..], &folders, &["AGENTS.md", "config.json", "tool", "tools"]];
+    Ok(StatePaths::new(config_dir(env)?, &settings.concat())
+        .with_dir(xdg_base_dir(env, "XDG_DATA_HOME", ".local/share")?.join("opencode"))
+        .with_dir(xdg_base_dir(env, "XDG_STATE_HOME", ".local/state")?.join("opencode"))
+        .with_dir(xdg_base_dir(env, "XDG_CACHE_HOME", ".cache")?.join("opencode")))
 }

@@ -11,6 +11,7 @@ use crate::agent::native_config::NativeConfig;
 use crate::agent::options::DriverOptions;
 use crate::agent::probe::{Framing, Probe, array_items};
 use crate::agent::protocol::PiRpc;
+use crate::agent::state::{self, AgentState, StatePaths};
 use crate::agent::{
     Agent, AgentArgs, Invocation, LaunchContext, ModelSource, ModelSourceKind, SKILLS_DIR,
     canonical_provider,
@@ -60,6 +61,11 @@ pub static AGENT: Agent = Agent {
         needs_registration: false,
         sync_home: None,
     },
+    state: AgentState {
+        locate: |env| Ok(StatePaths::new(config_dir(env)?, &USER_SETTINGS)),
+        project_settings: &[".pi/extensions", ".pi/settings.json"],
+        remove_harmless_keys: |_, settings| state::remove_keys(settings, &HARMLESS_KEYS),
+    },
     speckit_prefix: "/speckit.",
     model_sources: &[ModelSource {
         label: "get_available_models over RPC",
@@ -68,6 +74,22 @@ pub static AGENT: Agent = Agent {
     }],
     usage_source: None,
 };
+
+/// The entries of PI's folder that say what it runs, or what it is told.
+const USER_SETTINGS: [&str; 9] = [
+    "AGENTS.md",
+    "APPEND_SYSTEM.md",
+    "SYSTEM.md",
+    "extensions",
+    "mcp.json",
+    "models.json",
+    "prompts",
+    "settings.json",
+    "skills",
+];
+/// The keys that PI sets by itself.
+const HARMLESS_KEYS: [&str; 5] =
+    ["defaultModel", "defaultProvider", "defaultThinkingLevel", "lastChangelogVersion", "theme"];
 
 const APPEND_PROMPT_FLAG: &str = "--append-system-prompt";
 

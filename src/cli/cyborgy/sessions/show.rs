@@ -80,6 +80,7 @@ fn print_fields(session: &Session, ui: &Ui) -> Result<()> {
         ("Cybo", settings.cybo.as_ref().map(ToString::to_string).unwrap_or_default()),
         ("Role", settings.role.as_ref().map(ToString::to_string).unwrap_or_default()),
         ("Approvals", approvals.to_owned()),
+        ("Sandbox", session.sandbox_status.clone().unwrap_or_default()),
         ("Worker", worker_label(session).to_owned()),
         ("Folder", settings.folder.clone()),
         ("Worktree", worktree),

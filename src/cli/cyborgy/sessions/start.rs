@@ -9,6 +9,7 @@ use super::follow::{self, FollowUntil};
 use super::{RETRY_TIMEOUT, SessionIdArgs, show};
 use crate::agent::Engine;
 use crate::cli::budget::BudgetArgs;
+use crate::cli::sandbox::SandboxArgs;
 use crate::cli::ui::{OutputFormat, Ui};
 use crate::cli::{Exit, cybo_model_or_default, engine_parser, stdin};
 use crate::client::{AppContext, BackendClient};
@@ -98,6 +99,8 @@ struct TurnArgs {
     dir: Option<String>,
     #[command(flatten)]
     budget: BudgetArgs,
+    #[command(flatten)]
+    sandbox: SandboxArgs,
     /// Stream the turn, and exit with its outcome
     #[arg(long)]
     wait: bool,
@@ -253,6 +256,7 @@ impl TurnArgs {
             worker: self.worker.clone(),
             folder: self.dir.clone().map(|path| FolderArg { path, device_and_cwd }),
             budget,
+            sandbox: self.sandbox.to_settings()?,
             device: Some(device),
             cwd: Some(cwd),
             repository: app.repository_workspace_id(app.env.cwd()?)?,

@@ -9,6 +9,7 @@ use crate::model::{limits, text};
 use crate::pipeline::config::run_limits::{
     self, BUDGET_KEYS, LIMIT_KEYS, Limits, parse_budget, parse_limits,
 };
+use crate::pipeline::config::sandbox::parse_sandbox;
 use crate::pipeline::config::status::{self, StatusMeaning};
 use crate::pipeline::config::yaml_reader::{Diagnostic, Severity, YamlField, YamlMap, YamlReader};
 use crate::pipeline::scaffold;
@@ -113,6 +114,7 @@ fn parse_pipeline(reader: &YamlReader<'_>) -> Pipeline {
         budget: limit_map.as_ref().map(parse_budget).unwrap_or_default(),
         checks: root.get("checks").map_or(default_checks, parse_checks),
         worktree_setup: parse_script(&root, "worktree_setup"),
+        sandbox: parse_sandbox(&root),
     };
 
     // After a fatal error the graph may be wrong, and checking it would report misleading problems.
@@ -142,12 +144,10 @@ fn find_nested_field<'a>(root: YamlField<'a>, path: &[&str]) -> Option<YamlField
 }
 
 fn report_unsupported_keys(root: &YamlMap<'_>) {
-    for key in ["sandbox", "server"] {
-        if let Some(field) = root.get(key) {
-            let message = format!("`{key}` is ignored: there is no daemon or sandbox here");
-            let error = Error::invalid(message).hint("run in a container to confine the agents");
-            field.report(Severity::Unsupported, error);
-        }
+    if let Some(field) = root.get("server") {
+        let error =
+            Error::invalid("`server` is ignored: there is no daemon here").hint("remove it");
+        field.report(Severity::Unsupported, error);
     }
 }
 

@@ -19,6 +19,7 @@ use super::template::{Placeholder, Template};
 use super::yaml_reader::did_you_mean;
 use crate::error::{Error, ErrorKind, Result};
 use crate::model::budget::Budget;
+use crate::model::sandbox::SandboxSettings;
 
 /// A parsed pipeline file.
 #[derive(Debug, Clone, Default)]
@@ -39,6 +40,7 @@ pub struct Pipeline {
     pub checks: ChecksSetting,
     /// The script that prepares a run's own worktree.
     pub worktree_setup: Option<String>,
+    pub sandbox: SandboxSettings,
 }
 
 /// The value of a pipeline's `checks` key.

@@ -5,7 +5,6 @@ use serde_json::json;
 use super::{Attempt, AttemptOutput};
 use crate::model::limits;
 use crate::pipeline::graph::outcome::AttemptError;
-use crate::pipeline::run::script;
 
 impl Attempt<'_, '_> {
     /// Runs `script` as the hook for `phase`, unless it is unset or empty.
@@ -21,9 +20,7 @@ impl Attempt<'_, '_> {
             return Ok(());
         };
         let env_vars = self.hook_env_vars(phase, stage_result);
-        let stall_timeout = self.limits().effective_stall_timeout();
-        let env = &self.plan.app.env;
-        let result = script::run(script, env_vars, env, stall_timeout, &self.transcript).await?;
+        let result = self.script_runner(&self.plan.app).run(script, env_vars).await?;
         match result.describe_failure(&format!("the `{phase}` hook")) {
             Some(reason) => Err(AttemptError::Retryable(reason)),
             None => Ok(()),

@@ -14,10 +14,12 @@ use tokio::sync::watch;
 use tokio::time::Instant;
 
 use super::plan::RunPlan;
+use super::script::ScriptRunner;
 use super::tool_hook::ToolHookRules;
-use super::{check_runner, interruption, mock, prompt, script};
+use super::{check_runner, interruption, mock, prompt};
 use crate::agent::{ALL_AGENTS, DriverOptions, Engine};
 use crate::checkpoint::FilePath;
+use crate::client::AppContext;
 use crate::error::{Error, Result};
 use crate::launch::LaunchMode;
 use crate::model::budget::Spending;
@@ -39,6 +41,7 @@ use crate::pipeline::run_dir::journal::{AttemptLog, Journal, JournalStatus};
 use crate::pipeline::run_dir::record::RunRecord;
 use crate::pipeline::run_dir::{self, ReadOnlyRules};
 use crate::pipeline::verifier::turn::{self, TurnSummary};
+use crate::sandbox::Sandbox;
 use crate::session::{AgentConfig, Recorder, Runner};
 
 /// The output of an attempt that passed: the stage's artifact (its YAML result file), or `None` if
@@ -55,6 +58,7 @@ pub struct Attempt<'a, 'p> {
     pub journal: &'a Journal<'a>,
     /// The recorder of the run's session. The agent's tools act in that session.
     pub recorder: &'a Recorder,
+    pub sandbox: Option<&'a Sandbox>,
     /// The log of this attempt's prompts and events.
     pub transcript: AttemptLog<'a>,
     /// The reason why the previous attempt failed.
@@ -167,10 +171,7 @@ impl<'p> Attempt<'_, 'p> {
 
     async fn run_command(&self, command: &StageCommand) -> Result<AttemptOutput<'p>, AttemptError> {
         let env_vars = command.env_vars(|name| self.placeholder_value(name))?;
-        let stall_timeout = self.limits().effective_stall_timeout();
-        let env = &self.plan.app.env;
-        let result =
-            script::run(&command.script, env_vars, env, stall_timeout, &self.transcript).await?;
+        let result = self.script_runner(&self.plan.app).run(&command.script, env_vars).await?;
         self.exit_code.set(result.exit_code);
         let failure = result.describe_failure("its command");
         self.results.borrow_mut().command_output = result.output_tail;
@@ -203,7 +204,9 @@ impl<'p> Attempt<'_, 'p> {
         };
         let engine = stage_agent.engine;
         let persona = stage_agent.persona.clone();
-        let config = AgentConfig { engine, persona, options, mode: LaunchMode::UNATTENDED };
+        let sandbox = self.sandbox.cloned();
+        let config =
+            AgentConfig { engine, persona, options, mode: LaunchMode::UNATTENDED, sandbox };
         let mut runner = Runner::new(app, config)
             .in_session(self.recorder)
             .with_stall_timeout(self.limits().effective_stall_timeout())
@@ -251,13 +254,11 @@ impl<'p> Attempt<'_, 'p> {
         let checks = self.results.borrow().checks.clone();
         let Some(mut checks) = checks.filter(|_| !is_blocked) else { return Ok(output) };
 
-        let stall_timeout = self.limits().effective_stall_timeout();
+        let app = self.plan.app_for_agents();
         let runner = check_runner::CheckRunner {
-            env: &self.plan.app.env,
+            scripts: self.script_runner(&app),
             journal: self.journal,
-            log: &self.transcript,
             label: &self.stage().name,
-            stall_timeout,
         };
         checks.record_results(runner.run(&checks).await?);
         // An old failure does not fail the attempt, so it is shown only if a repair can follow.
@@ -292,8 +293,9 @@ impl<'p> Attempt<'_, 'p> {
             return Err(turn::over_budget_error(&reached_cap));
         }
         let stall_timeout = self.limits().effective_stall_timeout();
-        let verdict =
-            verifier.verify(&self.plan.app, task, summary, stall_timeout, &self.transcript).await?;
+        let verdict = verifier
+            .verify(&self.plan.app, self.sandbox, task, summary, stall_timeout, &self.transcript)
+            .await?;
         if !verdict.is_approved {
             return Err(AttemptError::Retryable(format!("the verifier says: {}", verdict.reason)));
         }
@@ -415,6 +417,17 @@ impl<'p> Attempt<'_, 'p> {
         details["exit_status"] = json!(self.exit_code.get());
         details["log_path"] = json!(self.transcript.path);
         self.journal.log_with_details(Some(&self.stage().name), status, message, details)
+    }
+
+    /// Returns the runner for this attempt's scripts, which get the variables of `app`.
+    fn script_runner<'s>(&'s self, app: &'s AppContext) -> ScriptRunner<'s> {
+        ScriptRunner {
+            app,
+            sandbox: self.sandbox,
+            recorder: self.recorder,
+            log: &self.transcript,
+            stall_timeout: self.limits().effective_stall_timeout(),
+        }
     }
 
     fn stage(&self) -> &'p Stage {

@@ -3,13 +3,16 @@
 use serde_json::json;
 
 use super::{Attempt, AttemptOutput};
+use crate::checkpoint::FilePath;
 use crate::error::Result;
+use crate::model::text::format_paths;
 use crate::pipeline::graph::outcome::{AttemptError, RunOutcome};
-use crate::pipeline::paths::format_paths;
+use crate::pipeline::run::confinement;
 use crate::pipeline::run_dir::checkpoints::RunCheckpoints;
 use crate::pipeline::run_dir::journal::JournalStatus;
 use crate::pipeline::run_dir::read_only_guard::{ReadOnlyGuard, Restored};
 use crate::pipeline::run_dir::{self, ReadOnlyRules, commits};
+use crate::sandbox::Sandbox;
 
 impl<'p> Attempt<'_, 'p> {
     /// Runs the stage's work, and fails the attempt if the work changed any read-only files.
@@ -20,7 +23,7 @@ impl<'p> Attempt<'_, 'p> {
         checkpoints: &mut RunCheckpoints,
     ) -> Result<AttemptOutput<'p>, AttemptError> {
         let run_dir = self.journal.run_dir;
-        let env = &self.plan.app.env;
+        let env = &confinement::restricted_env(self.plan, self.sandbox);
         let rules = ReadOnlyRules::new(env, &run_dir.root, self.stage()).await?;
         let staged_before = commits::staged_read_only_paths(env, &rules).await?;
         let by_products = &self.record.check_by_products();
@@ -30,13 +33,18 @@ impl<'p> Attempt<'_, 'p> {
             return Err(AttemptError::Fatal(RunOutcome::Interrupted));
         };
 
+        // What earlier steps have changed is not this attempt's doing.
+        if let Some(sandbox) = self.sandbox {
+            sandbox.take_restored_paths();
+        }
         let result = self.run_until(self.deadline, self.run_action(&rules)).await;
 
         let rejected_dir = run_dir::rejected_changes_dir(&self.transcript.path);
         let restored = guard.finish(checkpoints, &before, run_dir, &rejected_dir).await;
-        let restored = restored.map_err(|error| {
+        let mut restored = restored.map_err(|error| {
             error.hint("clear that cause; `cybervisor resume` then says where the originals are")
         })?;
+        restored.violations.extend(self.violations_that_sandbox_restored(&rules));
         let mut violations = Vec::from_iter(self.report_restored(restored)?);
         commits::unstage_changes(env, &rules, &staged_before).await?;
         if let Some(baseline) = &self.record.git_baseline {
@@ -55,6 +63,15 @@ impl<'p> Attempt<'_, 'p> {
             return Err(AttemptError::Retryable(violations.join("; ")));
         }
         result
+    }
+
+    /// Returns the read-only files that the sandbox has put back before the guard could see them.
+    fn violations_that_sandbox_restored(&self, rules: &ReadOnlyRules) -> Vec<FilePath> {
+        let restored_paths = self.sandbox.map(Sandbox::take_restored_paths).unwrap_or_default();
+        let forbidden = restored_paths.iter().filter(|path| rules.forbids_write(path));
+        let in_project = forbidden.filter_map(|path| path.strip_prefix(self.root()).ok());
+        // Installing a project's dependencies may set Git's hooks, even in a review.
+        in_project.filter(|path| !path.starts_with(".git")).map(FilePath::from).collect()
     }
 
     /// Logs what was put back. Returns the reason for failing the attempt, if there is one.

@@ -13,6 +13,7 @@ use serde::Deserialize;
 use crate::agent::{self, Engine};
 use crate::error::{Error, Result};
 use crate::model::model_catalog::ModelCatalogStatus;
+use crate::model::sandbox::SandboxSettings;
 use crate::model::session::ApprovalPolicy;
 use crate::model::worker::{AgentInfo, FolderArg, Worker};
 use crate::ops::cybos::{FindCybo, ListCybos};
@@ -121,7 +122,11 @@ pub async fn start(form: VerifiedForm) -> PageResult {
     // If the form names no model, the cybo's model is used, provided that the agent supports it.
     let form_model = form.non_empty("model").map(|model| engine.parse_model(&model));
     let cybo_model = cybo.map(|cybo| cybo.model).filter(|model| engine.supports_model(model));
-    let overrides = TurnOverrides { model: form_model.or(cybo_model), ..parse_overrides(&form)? };
+    let overrides = TurnOverrides {
+        model: form_model.or(cybo_model),
+        sandbox: parse_sandbox(&form),
+        ..parse_overrides(&form)?
+    };
 
     let approves_all = form.non_empty("approve_all").is_some();
     let idempotency_key = form.text("idempotency_key");
@@ -140,6 +145,16 @@ pub async fn start(form: VerifiedForm) -> PageResult {
     };
     let session = user.call(start_session).await?;
     redirect(&format!("/sessions/{}", session.id))
+}
+
+fn parse_sandbox(form: &VerifiedForm) -> SandboxSettings {
+    let paths = form.text("allow_write");
+    let paths = paths.lines().map(str::trim).filter(|path| !path.is_empty());
+    SandboxSettings {
+        is_disabled: form.non_empty("no_sandbox").is_some(),
+        write: paths.map(str::to_owned).collect(),
+        ..SandboxSettings::default()
+    }
 }
 
 /// Reads the agent, worker and folder for a turn from a form. A blank field overrides nothing.
@@ -251,7 +266,16 @@ fn more_options(workers: &[Worker]) -> Markup {
                 }
                 label.check {
                     input type="checkbox" name="approve_all";
-                    "Allow every tool without asking"
+                    "Allow every tool without asking, in a sandbox"
+                }
+                label {
+                    "Further paths that the sandbox may write to"
+                    textarea name="allow_write" rows="2" placeholder="One on each line"
+                        autocapitalize="none" spellcheck="false" {}
+                }
+                label.check {
+                    input type="checkbox" name="no_sandbox";
+                    "Do without the sandbox"
                 }
             }
         }

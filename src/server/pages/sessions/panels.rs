@@ -204,7 +204,7 @@ pub fn details(user: &BrowserUser, session: &Session) -> Markup {
 
 /// Returns the label and value of each of a session's details. A row whose value is missing or
 /// empty is not shown.
-fn detail_rows(session: &Session) -> [(&'static str, Option<String>); 13] {
+fn detail_rows(session: &Session) -> [(&'static str, Option<String>); 14] {
     let settings = &session.settings;
     let fallbacks: Vec<&str> = settings.fallbacks.iter().map(|name| agent_title(name)).collect();
     let approves_all = settings.approval_policy == ApprovalPolicy::AllowAll;
@@ -220,6 +220,7 @@ fn detail_rows(session: &Session) -> [(&'static str, Option<String>); 13] {
         ("Cybo", settings.cybo.as_ref().map(ToString::to_string)),
         ("Role", settings.role.as_ref().map(ToString::to_string)),
         ("Tools", approves_all.then(|| "Allowed without asking".to_owned())),
+        ("Sandbox", session.sandbox_status.clone()),
         ("Worker", settings.worker.as_ref().map(|worker| worker.name.clone())),
         ("Folder", Some(settings.folder.clone())),
         ("Branch", settings.has_worktree.then(|| session::branch_name(&session.id))),
